@@ -1,0 +1,37 @@
+"""Choices made inside compiled code."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+@jax.custom_batching.custom_vmap
+def max_over_lanes(value: Array) -> Array:
+    """An integer or boolean `value`; under `vmap`, the largest of any lane.
+
+    `lax.switch` on a batched index runs every branch. When a later branch is right wherever an
+    earlier one is, all lanes can take the latest that any of them needs.
+    """
+    return value
+
+
+@max_over_lanes.def_vmap
+def _reduce_lanes(lanes: int, is_batched: list[bool], value: Array) -> tuple[Array, bool]:
+    return max_over_lanes(value.max(0) if is_batched[0] else value), False
+
+
+def choose(condition: Array, if_true: Any, if_false: Any) -> Any:
+    """One of two pytrees of the same structure."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def nan_unless(is_valid: Array, tree: Any) -> Any:
+    """Mark results as NaN, or -1 in integers. `is_valid` is a scalar or one flag a row."""
+
+    def mark(array: Array) -> Array:
+        keep = is_valid.reshape(is_valid.shape + (1,) * (array.ndim - is_valid.ndim))
+        return jnp.where(keep, array, jnp.nan if jnp.issubdtype(array.dtype, jnp.floating) else -1)
+
+    return jax.tree.map(mark, tree)

@@ -1,0 +1,46 @@
+"""Weighted summaries of the columns of `(rows, d)` arrays, in which NaN is a gap."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.numerics.linalg import matmul
+from jaxprob.numerics.logspace import ratio
+
+
+def split_gaps(x: Array) -> tuple[Array, Array]:
+    """`x` with zeros in its gaps, and ones where it is observed."""
+    is_gap = jnp.isnan(x)
+    return jnp.where(is_gap, 0, x), (~is_gap).astype(x.dtype)
+
+
+def column_means(x: Array, weights: Array, otherwise: Array | float = 0.0) -> Array:
+    """Means `(..., d)` under weights `(..., rows)`; `otherwise` where nothing is observed."""
+    filled, observed = split_gaps(x)
+    return ratio(matmul(weights, filled), matmul(weights, observed), otherwise)
+
+
+def group_means(x: Array, weights: Array) -> Array:
+    """Means `(k, d)` under weights `(k, rows)`; a group that lacks a column gets that of all."""
+    overall = column_means(x, weights.sum(0))[None]
+    return overall + column_means(x - overall, weights)
+
+
+def standardize(x: Array, weights: Array) -> Array:
+    """Columns with mean 0 and variance 1; those constant to within rounding become 0."""
+    mean = group_means(x, weights[None])
+    spread = jnp.sqrt(column_means((x - mean) ** 2, weights))[None]
+    is_constant = spread <= jnp.finfo(x.dtype).eps * jnp.abs(mean)
+    return (x - mean) / jnp.where(is_constant, jnp.inf, spread)
+
+
+def clip_outliers(x: Array, weights: Array) -> Array:
+    """Pull entries in to the 10% and 90% quantiles, widened by half the distance between them."""
+    order = jnp.argsort(x, axis=0)
+    ranked = jnp.take_along_axis(x, order, axis=0)
+    below = jnp.cumsum(jnp.where(jnp.isnan(ranked), 0, weights[order]), axis=0)
+    low, high = (
+        jnp.take_along_axis(ranked, jnp.argmax(below >= share * below[-1:], 0)[None], axis=0)
+        for share in (0.1, 0.9)
+    )
+    margin = (high - low) / 2
+    return jnp.where(margin > 0, jnp.clip(x, low - margin, high + margin), x)

@@ -1,0 +1,59 @@
+"""What every quadratic form provides."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from jax import Array
+
+
+class Distances(NamedTuple):
+    """Over each row's observed entries. The arrays broadcast to `(k, rows)`."""
+
+    squared: Array
+    log_det: Array
+    dims: Array | int
+    hidden: Any
+
+
+class Moments(NamedTuple):
+    """Sums about the current means.
+
+    `share` and `weight` are `(k, 1)` for a full form. A diagonal one leaves gaps out, so there
+    they are `(k, d)`.
+    """
+
+    share: Array
+    weight: Array
+    first: Array  # (k, d)
+    second: Array  # (k, d, d) or (k, d)
+
+
+class Form(ABC):
+    """`k` means and covariances, made ready for blocks `(rows, d)`."""
+
+    mean: Array
+    row_cost: int
+    cancellation: Array | None = None
+
+    @abstractmethod
+    def measure(self, block: Array) -> Distances: ...
+
+    @abstractmethod
+    def moments(self, hidden: Any, weights: Array, shares: Array) -> Any:
+        """Sums under `weights` `(k, rows)`. What the gaps leave uncertain counts under `shares`."""
+
+    def finish(self, sums: Any) -> Moments:
+        """The total of `moments` over all blocks, about the means."""
+        return sums
+
+    def noise(self, key: Array, component: Array) -> Array:
+        """Centred normal draws `(rows, d)` with the covariance of each row's `component`."""
+        raise NotImplementedError
+
+    def gap_means(self, hidden: Any, shares: Array) -> Array:
+        """`(rows, d)`: conditional means in the gaps, averaged under `shares` `(k, rows)`."""
+        raise NotImplementedError
+
+    def gap_noise(self, key: Array, hidden: Any, component: Array) -> Array:
+        """As `noise`, with the conditional covariance of each row's gaps."""
+        raise NotImplementedError

@@ -1,0 +1,117 @@
+"""Forms expanded into features that all components share, so that each step is one product.
+
+The expansion is about one common centre, and cancels when a component lies many of its own
+standard deviations from there. `cancellation` says how much, before any row is touched.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.numerics.columns import split_gaps
+from jaxprob.numerics.floors import SUM_ROUNDING
+from jaxprob.numerics.forms.base import Distances, Form, Moments
+from jaxprob.numerics.linalg import (
+    diagonal,
+    diagonal_matrix,
+    einsum,
+    log_determinant,
+    matmul,
+    outer,
+    whitener,
+)
+from jaxprob.numerics.logspace import ratio
+
+
+def _cancellation(offset: Array, variances: Array, precisions: Array) -> Array:
+    magnification = precisions * (offset**2 + variances)
+    return jnp.sqrt((magnification**2).mean(1)).max()
+
+
+def _least_second(weight: Array, first: Array, raw_second: Array) -> Array:
+    """A second moment below this may be rounding alone, and must not send a variance to zero."""
+    return first * ratio(first, weight) + SUM_ROUNDING * jnp.finfo(first.dtype).eps * raw_second
+
+
+class ExpandedFullForm(Form):
+    """The features are the products of all pairs from `[x, 1]`."""
+
+    def __init__(self, mean: Array, covariance: Array) -> None:
+        k, d = mean.shape
+        self.mean, self.center = mean, lax.stop_gradient(mean.mean(0))
+        self.offset = mean - self.center[None]
+        self.left, self.right = np.triu_indices(d + 1)
+        factor = whitener(covariance)
+        affine = jnp.concatenate([factor, -matmul(factor, self.offset[..., None])], axis=2)
+        quadratic = matmul(affine.mT, affine)
+        copies = np.where(self.left == self.right, 1, 2).astype(mean.dtype)
+        self.coefficients = quadratic[:, self.left, self.right] * copies[None]
+        self.log_det = log_determinant(factor)[:, None]
+        precisions = diagonal(quadratic)[:, :d]
+        self.cancellation = _cancellation(self.offset, diagonal(covariance), precisions)
+        self.row_cost = 2 * len(self.left) + 4 * k
+
+    def measure(self, block: Array) -> Distances:
+        x = jnp.pad(block.T - self.center[:, None], ((0, 1), (0, 0)), constant_values=1)
+        features = x[self.left] * x[self.right]
+        return Distances(matmul(self.coefficients, features), self.log_det, len(x) - 1, features)
+
+    def moments(self, hidden: Array, weights: Array, shares: Array) -> tuple[Array, Array]:
+        return shares.sum(1, keepdims=True), einsum("fr,kr->fk", hidden, weights)
+
+    def finish(self, sums: tuple[Array, Array]) -> Moments:
+        share, packed = sums
+        d = len(self.center)
+        position = np.zeros((d + 1, d + 1), np.int32)
+        position[self.left, self.right] = position[self.right, self.left] = range(len(self.left))
+        raw = packed.T[:, position]
+        weight, raw_first, raw_second = raw[:, d, d:], raw[:, d, :d], raw[:, :d, :d]
+        first = raw_first - weight * self.offset
+        second = raw_second - outer(raw_first, self.offset) - outer(self.offset, first)
+        shortfall = _least_second(weight, first, diagonal(raw_second)) - diagonal(second)
+        return Moments(share, weight, first, second + diagonal_matrix(jnp.maximum(shortfall, 0)))
+
+
+class ExpandedDiagonalForm(Form):
+    """The features are `x` and its square; with gaps, also the flags of what is observed."""
+
+    def __init__(self, mean: Array, variances: Array, gaps: bool) -> None:
+        k, d = mean.shape
+        self.mean, self.center, self.gaps = mean, lax.stop_gradient(mean.mean(0)), gaps
+        self.offset = mean - self.center[None]
+        precisions = 1 / variances
+        self.coefficients = jnp.concatenate([-2 * precisions * self.offset, precisions], axis=1)
+        self.constants, self.logs = precisions * self.offset**2, jnp.log(variances)
+        self.cancellation = _cancellation(self.offset, variances, precisions)
+        self.row_cost = 3 * d + 2 * k
+
+    def measure(self, block: Array) -> Distances:
+        x, observed = block - self.center[None], None
+        if self.gaps:
+            x, observed = split_gaps(x)
+        features = jnp.concatenate([x, x * x], axis=1)
+
+        def over_columns(terms: Array) -> Array:
+            return terms.sum(1, keepdims=True) if observed is None else matmul(terms, observed.T)
+
+        squared = matmul(self.coefficients, features.T) + over_columns(self.constants)
+        dims = x.shape[1] if observed is None else observed.sum(1)[None]
+        return Distances(squared, over_columns(self.logs), dims, (features, observed))
+
+    def moments(
+        self, hidden: tuple[Array, Array | None], weights: Array, shares: Array
+    ) -> tuple[Array, Array, Array]:
+        features, observed = hidden
+
+        def over_rows(terms: Array) -> Array:
+            return terms.sum(1, keepdims=True) if observed is None else matmul(terms, observed)
+
+        return over_rows(shares), over_rows(weights), matmul(weights, features)
+
+    def finish(self, sums: tuple[Array, Array, Array]) -> Moments:
+        share, weight = (jnp.broadcast_to(total, self.mean.shape) for total in sums[:2])
+        raw_first, raw_second = jnp.split(sums[2], 2, axis=1)
+        first = raw_first - weight * self.offset
+        second = raw_second - self.offset * (raw_first + first)
+        second = jnp.maximum(second, _least_second(weight, first, raw_second))
+        return Moments(share, weight, first, second)

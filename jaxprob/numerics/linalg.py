@@ -1,0 +1,122 @@
+"""Every matrix product and factorisation in the package."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+# The default precision is TF32 on GPUs and bfloat16 on TPUs.
+matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+
+# Up to this size, elimination across the whole batch beats one LAPACK call for each matrix.
+ELEMENTWISE_SIZE = 16
+
+
+def diagonal(matrices: Array) -> Array:
+    """The diagonals `(..., d)` of `(..., d, d)`."""
+    return jnp.diagonal(matrices, axis1=-2, axis2=-1)
+
+
+def diagonal_matrix(values: Array) -> Array:
+    """Matrices `(..., d, d)` with `values` on their diagonals."""
+    shape = (*values.shape, values.shape[-1])
+    return jnp.where(_identity(shape), values[..., None], 0)
+
+
+def outer(left: Array, right: Array) -> Array:
+    """Outer products along the last axis."""
+    return left[..., :, None] * right[..., None, :]
+
+
+def _identity(shape: tuple[int, ...]) -> Array:
+    return jnp.broadcast_to(jnp.eye(shape[-1], dtype=bool), shape)
+
+
+@jax.custom_jvp
+def whitener(matrices: Array) -> Array:
+    """Inverse Cholesky factors: lower-triangular `W` with `W @ matrix @ W.T = I`.
+
+    Takes `(k, d, d)`. A matrix that is not positive definite gives NaN.
+    """
+    if matrices.shape[-1] <= ELEMENTWISE_SIZE:
+        return _whiten_by_elimination(matrices)
+    return lax.platform_dependent(
+        matrices, cpu=partial(lax.map, _whiten_alone), default=_whiten_by_library
+    )
+
+
+@whitener.defjvp
+def _whitener_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    factor = whitener(*primals)
+    change = matmul(matmul(factor, (tangents[0] + tangents[0].mT) / 2), factor.mT)
+    size = factor.shape[-1]
+    lower = jnp.tri(size, dtype=factor.dtype) - jnp.eye(size, dtype=factor.dtype) / 2
+    return factor, -matmul(change * lower[None], factor)
+
+
+def log_determinant(factor: Array) -> Array:
+    """The log-determinants of the matrices that `factor` whitens."""
+    return -2 * jnp.log(diagonal(factor)).sum(-1)
+
+
+def square_root(matrices: Array, factor: Array) -> Array:
+    """The Cholesky factors of `matrices`, given their whitener."""
+    return jnp.tril(matmul(matrices, factor.mT))
+
+
+def _whiten_by_library(matrices: Array) -> Array:
+    identity = _identity(matrices.shape).astype(matrices.dtype)
+    lower = lax.linalg.cholesky(matrices)
+    return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+
+
+# jaxlib 0.10 can deadlock on two concurrent batched solves, so none is made, even under vmap.
+_whiten_alone = jax.custom_batching.sequential_vmap(_whiten_by_library)
+
+
+def _whiten_by_elimination(matrices: Array) -> Array:
+    """Reduce `[A | I]` to `[L.T | inverse(L)]`."""
+    size = matrices.shape[-1]
+    index = jnp.arange(size)[None, :, None]
+
+    def eliminate(j: Array, work: Array) -> Array:
+        row = lax.dynamic_slice_in_dim(work, j, 1, axis=1)
+        column = lax.dynamic_slice_in_dim(work, j, 1, axis=2)
+        pivot = lax.dynamic_slice_in_dim(row, j, 1, axis=2)
+        pivot = jnp.where(pivot > 0, pivot, jnp.nan)
+        others = jnp.where(index > j, work - column / pivot * row, work)
+        return jnp.where(index == j, row / jnp.sqrt(pivot), others)
+
+    identity = _identity(matrices.shape).astype(matrices.dtype)
+    work = jnp.concatenate([(matrices + matrices.mT) / 2, identity], axis=-1)
+    return lax.fori_loop(0, size, eliminate, work)[..., size:]
+
+
+def solve_many(matrices: Array, vectors: Array) -> tuple[Array, Array, Array]:
+    """Solutions, inverses and log-determinants of positive definite systems.
+
+    The batch is the last axis: `matrices` is `(m, m, batch)` and `vectors` is `(m, batch)`.
+    """
+    size = len(matrices)
+    if size > ELEMENTWISE_SIZE:
+        factor = whitener(jnp.moveaxis(matrices, -1, 0))
+        solution = einsum("bij,bi->jb", factor, einsum("bij,jb->bi", factor, vectors))
+        return solution, einsum("bli,blj->ijb", factor, factor), log_determinant(factor)
+
+    rows = jnp.arange(size)[:, None, None]
+    columns = jnp.arange(size + 1)[None, :, None]
+
+    def pivot_on(work: Array, j: Array) -> tuple[Array, Array]:
+        row = lax.dynamic_slice_in_dim(work, j, 1, axis=0)
+        column = lax.dynamic_slice_in_dim(work, j, 1, axis=1)
+        pivot = lax.dynamic_slice_in_dim(row, j, 1, axis=1)
+        row = jnp.where(columns == j, 1, row) / pivot
+        others = jnp.where(columns == j, 0, work) - column * row
+        return jnp.where(rows == j, row, others), pivot[0, 0]
+
+    # Gauss-Jordan in place: each spent column of the matrix receives a column of the inverse.
+    work = jnp.concatenate([matrices, vectors[:, None]], axis=1)
+    work, pivots = lax.scan(pivot_on, work, jnp.arange(size))
+    return work[:, size], work[:, :size], jnp.log(pivots).sum(0)

@@ -1,0 +1,39 @@
+"""Logarithms and ratios that keep their values and gradients sound at zero."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def safe_log(x: Array, at_zero: float = -jnp.inf) -> Array:
+    """`log(x)`, with the value `at_zero` and no gradient where `x` is zero."""
+    return jnp.where(x == 0, at_zero, jnp.log(jnp.where(x == 0, 1, x)))
+
+
+def ratio(top: Array, bottom: Array, otherwise: Array | float = 0.0) -> Array:
+    """`top / bottom`, or `otherwise` where the non-negative `bottom` has underflowed."""
+    limits = jnp.finfo(bottom.dtype)
+    vanished = bottom < limits.tiny / limits.eps
+    return jnp.where(vanished, otherwise, top / jnp.where(vanished, 1, bottom))
+
+
+def normalize(scores: Array, axis: int) -> tuple[Array, Array]:
+    """The softmax and the log-sum-exp along `axis`.
+
+    Where every score is `-inf`, the softmax is uniform and the log-sum-exp is `-inf`.
+    """
+    bounded = jnp.maximum(scores, jnp.finfo(scores.dtype).min)
+    peak = lax.stop_gradient(scores.max(axis, keepdims=True))
+    terms = jnp.exp(bounded - jnp.maximum(peak, jnp.finfo(scores.dtype).min))
+    total = terms.sum(axis, keepdims=True)
+    return terms * (1 / total), (peak + jnp.log(total)).squeeze(axis)
+
+
+def first_max(scores: Array, axis: int) -> tuple[Array, Array]:
+    """The index of the first maximum along `axis`, and the maximum.
+
+    Two vectorised reductions are several times faster than `argmax` on a CPU.
+    """
+    peak = scores.max(axis, keepdims=True)
+    position = lax.broadcasted_iota(scores.dtype, scores.shape, axis)
+    index = jnp.where(scores == peak, position, scores.shape[axis] - 1).min(axis)
+    return index.astype(jnp.int32), peak.squeeze(axis)

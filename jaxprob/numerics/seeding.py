@@ -1,0 +1,104 @@
+"""k-means++ on a sample small enough to hold whole, with gaps, weights and partial labels."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.numerics.branching import choose
+from jaxprob.numerics.columns import split_gaps
+from jaxprob.numerics.linalg import matmul
+from jaxprob.numerics.logspace import first_max, ratio
+
+_SEEDINGS = 5
+_LLOYD_STEPS = 10
+
+
+class _Points(NamedTuple):
+    filled: Array  # (rows, features), zero in the gaps
+    observed: Array
+    norms: Array
+    weights: Array
+    labels: Array | None
+
+    def distances(self, centers: Array) -> Array:
+        """Squared distances `(centers, rows)` over the observed features."""
+        terms = matmul(centers**2, self.observed.T) - 2 * matmul(centers, self.filled.T)
+        return jnp.maximum(terms + self.norms[None], 0)
+
+    def means(self, members: Array, otherwise: Array | float) -> Array:
+        return ratio(matmul(members, self.filled), matmul(members, self.observed), otherwise)
+
+
+def partition(
+    key: Array, features: Array, weights: Array, k: int, labels: Array | None, attempt: Array
+) -> Array:
+    """Split the rows of centred `features` into `k` groups: the weight `(k, rows)` each gets.
+
+    Attempt 0 keeps the tightest of several greedy seedings, each refined by Lloyd's steps.
+    Refining leads most seedings to one place, so later attempts go without it, and every other
+    one is not greedy either.
+    """
+    filled, observed = split_gaps(features)
+    points = _Points(filled, observed, (filled**2).sum(1), weights, labels)
+    candidates = 2 + int(math.log(k))
+    uniforms = jax.random.uniform(key, (_SEEDINGS, k, candidates), features.dtype)
+    is_first = attempt == 0
+
+    def refine(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        centers = state[0]
+        distances = points.distances(centers)
+        group = first_max(-distances, 0)[0]
+        if labels is not None:
+            group = jnp.where(labels >= 0, labels, group)
+        members = jnp.where(group[None] == jnp.arange(k)[:, None], weights[None], 0)
+        return points.means(members, centers), members, (members * distances).sum()
+
+    def try_seeding(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        draws = uniforms[index]
+        centers = _seed(points, jnp.where(attempt % 2 == 0, draws, draws[:, :1]), is_first)
+        steps = jnp.where(is_first, _LLOYD_STEPS, 1)
+        _, members, inertia = lax.fori_loop(0, steps, refine, (centers, *best))
+        # Equal partitions differ by rounding alone, which must not decide their order.
+        return choose((index == 0) | (inertia < 0.9999 * best[1]), (members, inertia), best)
+
+    nothing = jnp.zeros((k, len(weights)), weights.dtype), jnp.zeros((), weights.dtype)
+    return lax.fori_loop(0, jnp.where(is_first, _SEEDINGS, 1), try_seeding, nothing)[0]
+
+
+def _seed(points: _Points, uniforms: Array, use_class_means: Array) -> Array:
+    """Centres `(k, features)`: from the labelled rows of a class first, else by k-means++."""
+    k = len(uniforms)
+    order = jnp.arange(k)
+    if points.labels is not None:
+        members = jnp.where(points.labels[None] == order[:, None], points.weights[None], 0)
+        has_labels = members.sum(1) > 0
+        class_means = points.means(members, 0.0)
+        order = jnp.argsort(~has_labels)
+
+    def add_center(nearest: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        group, draws = step
+        is_opening = jnp.isinf(nearest[0])
+        odds = points.weights * jnp.where(is_opening, 1, nearest)
+        if points.labels is not None:
+            odds = jnp.where(has_labels[group], members[group], odds)
+        # A greedy first centre would always lie near the middle.
+        centers = points.filled[_draw_rows(odds, jnp.where(is_opening, draws[0], draws))]
+        if points.labels is not None:
+            centers = jnp.where(
+                has_labels[group] & use_class_means, class_means[group, None], centers
+            )
+        closer = jnp.minimum(points.distances(centers), nearest[None])
+        winner = jnp.argmin(matmul(closer, points.weights))
+        return closer[winner], centers[winner]
+
+    centers = lax.scan(add_center, jnp.full_like(points.weights, jnp.inf), (order, uniforms))[1]
+    return centers if points.labels is None else centers[jnp.argsort(order)]
+
+
+def _draw_rows(odds: Array, uniforms: Array) -> Array:
+    """A few draws by the inverse CDF, so that a weighted row is drawn as its copies would be."""
+    bounds = jnp.cumsum(odds)
+    return jnp.argmax((bounds[None] >= uniforms[:, None] * bounds[-1]) & (odds[None] > 0), axis=1)
