@@ -1,0 +1,1 @@
+"""The model protocol, data and its checks, results and the solver loop."""

@@ -1,0 +1,72 @@
+"""Warnings, and checks on options."""
+
+import inspect
+import operator
+import warnings
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+_PACKAGE = str(Path(__file__).parents[1])
+
+
+class ConvergenceWarning(UserWarning):
+    """A fit ran out of steps."""
+
+
+class DegenerateFitWarning(UserWarning):
+    """A fit has a variance on the floor, an empty component or a likelihood that is not finite."""
+
+
+class DataWarning(UserWarning):
+    """The data may not be read as it was meant."""
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn at the line that called into the package."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """`value` as an `int` of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return operator.index(value)
+
+
+def non_negative(name: str, value: Any) -> float:
+    """`value` as a finite `float` of at least 0."""
+    if isinstance(value, str) or value is None or np.ndim(value) or not 0 <= value < np.inf:
+        raise ValueError(f"{name} must be a finite number of at least 0, not {value!r}")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
+    """Refuse a `value` that is not among `choices`."""
+    if np.ndim(value) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def level_counts(levels: Any) -> int | tuple[int, ...]:
+    """One number of levels for all columns, or a tuple with one for each."""
+    if np.ndim(levels) == 0:
+        return whole_number("levels", levels, 1)
+    if len(levels) == 0:
+        raise ValueError("levels is empty: give a number for each column")
+    return tuple(whole_number("levels", count, 1) for count in np.asarray(levels).tolist())
+
+
+def checked_key(key: Any) -> jax.Array:
+    """`key`, if it is one random key, typed or raw."""
+    is_array = isinstance(key, jax.Array | np.ndarray)
+    is_typed = is_array and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if not is_array or (key.ndim != 0 if is_typed else key.ndim != 1 or key.dtype != np.uint32):
+        found = f"an array {key.dtype}{list(key.shape)}" if is_array else f"a {type(key).__name__}"
+        raise TypeError(f"key must be one random key, such as jax.random.key(0), not {found}")
+    return key

@@ -1,0 +1,56 @@
+"""Frozen dataclasses that JAX can look inside."""
+
+import dataclasses
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+import numpy as np
+
+_Class = TypeVar("_Class", bound=type)
+
+
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """A hashable field that is part of the compiled program rather than an input to it."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def pytree(cls: _Class) -> _Class:
+    """Make `cls` a frozen dataclass and register it."""
+    dataclasses.dataclass(frozen=True, eq=False)(cls)
+    fields = dataclasses.fields(cls)
+    options = [field.name for field in fields if field.metadata.get("static")]
+    arrays = [field.name for field in fields if field.name not in options]
+
+    def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in arrays]
+        return children, tuple(getattr(node, name) for name in options)
+
+    # JAX rebuilds nodes around placeholders of its own, which __post_init__ must not see.
+    def unflatten(values: tuple[Any, ...], children: Any) -> Any:
+        node: Any = object.__new__(cls)
+        vars(node).update(zip(options + arrays, (*values, *children), strict=True))
+        return node
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    return cls
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any array in `tree` has no concrete value."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def working_dtype() -> np.dtype:
+    """float32, or float64 when the user has enabled it."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
+
+
+def stack(tree: Any) -> Any:
+    """Give every array a leading axis of length 1."""
+    return jax.tree.map(lambda array: array[None], tree)
+
+
+def unstack(tree: Any) -> Any:
+    """Undo `stack`."""
+    return jax.tree.map(lambda array: array[0], tree)

@@ -1,0 +1,132 @@
+"""Turning what the user holds into arrays of the right shape."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxprob.core.errors import DataWarning, warn
+from jaxprob.core.protocol import Domain
+from jaxprob.core.pytree import is_traced, working_dtype
+
+# A column whose spread is below this many float32 steps is visibly coarsened.
+_FEWEST_STEPS = 64
+_TEXT_ADVICE = "use jaxprob.schema for frames with text or categorical columns"
+
+
+def read_parts(domain: Any, x: Any, name: str = "x") -> Any:
+    """`x` as arrays, with the structure of `domain`: one array, or a dict of parts."""
+    if isinstance(domain, Domain):
+        return read_array(x, name)
+    if not isinstance(x, Mapping) or set(x) != set(domain):
+        found = f"keys {list(x)}" if isinstance(x, Mapping) else f"a {type(x).__name__}"
+        advice = "; encode a frame with jaxprob.schema" if hasattr(x, "columns") else ""
+        raise ValueError(f"{name} must be a dict with keys {list(domain)}, not {found}{advice}")
+    return {key: read_parts(part, x[key], f"{name}[{key!r}]") for key, part in domain.items()}
+
+
+def read_array(x: Any, name: str) -> Any:
+    """A NumPy or JAX array of numbers, with NaN for masked entries and nulls."""
+    if isinstance(x, Mapping):
+        raise ValueError(f"{name} is a dict, which only a product takes")
+    if hasattr(x, "toarray"):
+        raise ValueError(f"{name} is sparse: pass {name}.toarray()")
+    if isinstance(x, jax.Array) or is_traced(x):
+        array = jnp.asarray(x)
+    elif isinstance(x, np.ma.MaskedArray):
+        array = _as_floats(x.astype(float).filled(np.nan), name)
+    elif hasattr(x, "to_numpy"):
+        array = _read_frame(x, name)
+    else:
+        try:
+            array = np.asarray(x)
+        except ValueError as error:
+            raise ValueError(f"{name} has rows of different lengths: pad them with NaN") from error
+    if array.dtype.kind in "cmM":
+        raise ValueError(f"{name} has dtype {array.dtype}: convert it to real numbers")
+    return _as_floats(array, name) if array.dtype.kind in "OUST" else array
+
+
+def _read_frame(frame: Any, name: str) -> Any:
+    """Frames have nulls of their own, so their integers become floats, and -1 stays a number."""
+    array = np.asarray(frame)
+    if array.dtype.kind == "O" and hasattr(frame, "isna"):
+        array = np.where(np.asarray(frame.isna()), np.nan, array)
+    if array.dtype.kind in "fcmM":
+        return array
+    return _as_floats(array, name, list(getattr(frame, "columns", ())))
+
+
+def _as_floats(array: np.ndarray, name: str, columns: list[Any] | None = None) -> np.ndarray:
+    try:
+        return array.astype(float)
+    except (TypeError, ValueError) as error:
+        for index, value in np.ndenumerate(array):
+            try:
+                np.float64(value)
+            except (TypeError, ValueError):
+                where = f" in row {index[0]}" if index else ""
+                if len(index) == 2:
+                    where += f", column {(columns[index[1]] if columns else index[1])!r}"
+                message = f"{name} holds {str(value)!r}{where}, which is not a number"
+                raise ValueError(f"{message}: {_TEXT_ADVICE}") from error
+        raise ValueError(f"{name} is not a table of numbers") from error
+
+
+def to_columns(array: Any, domain: Domain, name: str) -> jax.Array:
+    """A `(rows, width)` device array. Narrow integers stay narrow; the rest become floats."""
+    if array.ndim not in (1, 2):
+        raise ValueError(
+            f"{name} must have shape (rows, columns) or (rows,), not {array.shape}: "
+            "reshape it so that each example is one row"
+        )
+    shape = array.shape
+    array = array[:, None] if array.ndim == 1 else array
+    if 0 in shape:
+        raise ValueError(f"{name} has no {'rows' if shape[0] == 0 else 'columns'}")
+    if domain.width not in (None, array.shape[1]):
+        hint = f"; write one row as [{name}]" if shape == (domain.width,) else ""
+        raise ValueError(
+            f"{name} has the wrong width: {array.shape[1]} column(s) in shape {shape}, "
+            f"where {domain.width} are expected{hint}"
+        )
+    if array.dtype.kind in "biu" and array.dtype.itemsize <= 2 and array.dtype.isnative:
+        return jnp.asarray(array)
+    if isinstance(array, jax.Array):
+        return array if array.dtype.kind in "iu" else array.astype(working_dtype())
+    return jax.device_put(_narrow(array, domain, name))
+
+
+def _narrow(array: np.ndarray, domain: Domain, name: str) -> np.ndarray:
+    """Cast host data to the working precision, and warn when that loses what matters."""
+    dtype = working_dtype()
+    if array.dtype != dtype and domain.kind in ("real", "count"):
+        _warn_if_coarsened(array[:: len(array) // 1024 + 1].astype(float), name)
+    if array.dtype.kind == "i" and _fits_int32(array):
+        return array.astype(np.int32, copy=False)
+    with np.errstate(over="ignore"):
+        return np.ascontiguousarray(array, dtype)
+
+
+def _fits_int32(array: np.ndarray) -> bool:
+    return bool(array.min() > -(2**31) and array.max() < 2**31)
+
+
+def _warn_if_coarsened(rows: np.ndarray, name: str) -> None:
+    with np.errstate(all="ignore"):
+        rounded = rows.astype(working_dtype())
+        spread = np.fmax.reduce(rows) - np.fmin.reduce(rows)
+        step = np.fmax.reduce(np.abs(np.spacing(rounded)))
+        is_changed = np.fmax.reduce(np.abs(rounded - rows)) > 0
+        # A spread at the level of float64's own rounding is a constant column.
+        is_lost = is_changed & (spread > 1e-7 * step) & (spread < _FEWEST_STEPS * step)
+    if is_lost.any():
+        column = int(is_lost.argmax())
+        warn(
+            f"column {column} of {name} spans {spread[column]:.3g} at a size where float32 moves "
+            f"in steps of {step[column]:.3g}, so float32 loses its differences: subtract an "
+            "offset first, or enable float64 with jax.config.update('jax_enable_x64', True)",
+            DataWarning,
+        )

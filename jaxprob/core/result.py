@@ -1,0 +1,124 @@
+"""What solvers return."""
+
+import enum
+import operator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxprob.core.errors import ConvergenceWarning, DegenerateFitWarning, warn
+from jaxprob.core.pytree import is_traced, pytree
+
+
+class Status(enum.IntFlag):
+    """The bits of `Fit.status`. Several can be set, and zero means that all is well.
+
+    >>> jp.Status(3)
+    <Status.NOT_CONVERGED|ON_FLOOR: 3>
+    """
+
+    OK = 0
+    NOT_CONVERGED = 1
+    ON_FLOOR = 2
+    EMPTY_COMPONENT = 4
+    NOT_FINITE = 8
+    INVALID_INPUT = 16
+
+
+_EXPLANATIONS = {
+    Status.NOT_CONVERGED: "the fit did not converge: raise max_steps or tol, or go on with em",
+    Status.ON_FLOOR: (
+        "a variance sits on the floor, which inflates the likelihood: a column is constant or "
+        "collinear with others, or a component has too few distinct rows; drop such columns, "
+        "or use fewer components, more restarts or a simpler covariance"
+    ),
+    Status.EMPTY_COMPONENT: (
+        "a component is empty (see the weights): use fewer components or another start"
+    ),
+    Status.NOT_FINITE: "the likelihood is not finite: check the start, and rescale extreme data",
+    Status.INVALID_INPUT: "the data, weights or labels are invalid: call outside jit to see where",
+}
+
+
+def explain(status: Array | int) -> str:
+    """A concrete status in words."""
+    return "; ".join(_EXPLANATIONS[flag] for flag in Status(int(status))) or "converged"
+
+
+def warn_about(status: Array, wanted_convergence: bool) -> None:
+    """Turn a concrete status into warnings."""
+    if is_traced(status):
+        return
+    for flag in Status(int(status)):
+        if flag != Status.NOT_CONVERGED:
+            warn(explain(flag), DegenerateFitWarning)
+        elif wanted_convergence:
+            warn(explain(flag), ConvergenceWarning)
+
+
+@pytree
+class Fit:
+    """A fitted model, and how the solver got there.
+
+    Attributes:
+        model: the model after the last step.
+        log_likelihood: its weighted total over the rows; a labelled row gives `log p(x, label)`.
+        steps: how many steps were taken.
+        history: `(max_steps,)`, the objective after each step. The last value fills the rest.
+        converged: whether the stopping rule was met.
+        status: the bits of `Status`.
+
+    >>> fit = jp.fit(jax.random.key(0), jp.gaussian(), [1.0, 2.0, 6.0])
+    >>> fit.message
+    'converged'
+    """
+
+    model: Any
+    log_likelihood: Array
+    steps: Array
+    history: Array
+    converged: Array
+    status: Array
+
+    @property
+    def on_floor(self) -> Array:
+        """Whether a variance sits on the floor, or columns are collinear within a component."""
+        return self.status & int(Status.ON_FLOOR) != 0
+
+    @property
+    def has_empty_component(self) -> Array:
+        """Whether a component has next to no weight."""
+        return self.status & int(Status.EMPTY_COMPONENT) != 0
+
+    @property
+    def message(self) -> str:
+        """The status in words; for a batch of fits, that of all of them together."""
+        return explain(np.bitwise_or.reduce(np.asarray(self.status), axis=None))
+
+
+@pytree
+class Statistics:
+    """What `e_step` gathers. Those taken under the same model add with `+`.
+
+    Attributes:
+        log_likelihood: the weighted total over the rows.
+        weight: the rows' total weight.
+        sums: the input of `m_step`, in a form that is private to each family.
+
+    >>> model = jp.Gaussian([0.0], [[1.0]])
+    >>> float((jp.e_step(model, [1.0, 2.0]) + jp.e_step(model, [6.0])).weight)
+    3.0
+    """
+
+    log_likelihood: Array
+    weight: Array
+    sums: Any
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        return jax.tree.map(operator.add, self, other)
+
+    def __radd__(self, other: int) -> "Statistics":
+        # The built-in sum starts from 0.
+        return self if other == 0 else NotImplemented

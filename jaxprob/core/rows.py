@@ -1,0 +1,130 @@
+"""Checked data, ready for compiled code."""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.core.protocol import Domain
+from jaxprob.core.pytree import is_traced, pytree, static, working_dtype
+from jaxprob.core.reading import read_array, read_parts, to_columns
+from jaxprob.core.survey import GAP, is_fault, is_sound, minus_one_is_gap, report, survey
+from jaxprob.numerics.blocks import count_rows
+
+
+@pytree
+class Rows:
+    """Data with its weights and labels. Every array is `(n, width)`, in its stored dtype."""
+
+    values: Any
+    weights: Array | None
+    labels: Array | None
+    traced_gaps: Array | None  # whether there are gaps, when that is known only at run time
+    is_valid: Array | None  # likewise; concrete data is valid, or has been refused
+    domains: tuple[Domain, ...] = static()
+    may_have_gaps: bool = static()
+
+    def __len__(self) -> int:
+        return count_rows(self.values)
+
+    @property
+    def arrays(self) -> tuple[Any, Array | None, Array | None]:
+        """What to slice into blocks."""
+        return self.values, self.weights, self.labels
+
+    @property
+    def width(self) -> int:
+        """The columns of all parts together."""
+        return sum(leaf.shape[1] for leaf in jax.tree.leaves(self.values))
+
+    def decode(self, values: Any, gaps: bool = True) -> Any:
+        """A slice of `values` as a block: floats, with NaN in the gaps."""
+
+        def decode_part(domain: Domain, part: Array) -> Array:
+            floats = part.astype(working_dtype())
+            if gaps and self.may_have_gaps and minus_one_is_gap(domain, part.dtype):
+                return jnp.where(floats == -1, jnp.nan, floats)
+            return floats
+
+        parts, structure = jax.tree.flatten(values)
+        return jax.tree.unflatten(structure, map(decode_part, self.domains, parts))
+
+    def unpack(self, arrays: Any, gaps: bool = True) -> tuple[Any, Array, Array | None]:
+        """A slice of `arrays` as a block, weights `(rows,)` and labels `(rows,)`."""
+        values, weights, labels = arrays
+        dtype = working_dtype()
+        weights = jnp.ones(count_rows(values), dtype) if weights is None else weights[:, 0]
+        if labels is not None:
+            labels = jnp.where(labels[:, 0] >= 0, labels[:, 0].astype(jnp.int32), -1)
+        return self.decode(values, gaps), weights.astype(dtype), labels
+
+    def valid_rows(self, block: Any) -> Array:
+        """Which rows of a block lie in the domain."""
+        faults = map(is_fault, jax.tree.leaves(block), self.domains)
+        return ~functools.reduce(operator.or_, (fault.any(1) for fault in faults))
+
+
+def load_rows(
+    owner: Any,
+    x: Any,
+    weights: Any = None,
+    labels: Any = None,
+    *,
+    for_start: bool = False,
+    name: str = "x",
+) -> Rows:
+    """Read and check data for `owner`, a family or a model."""
+    domain = owner._domain()
+    paths, structure = jax.tree_util.tree_flatten_with_path(domain)
+    parts = structure.flatten_up_to(read_parts(domain, x, name))
+    names = [name + jax.tree_util.keystr(path) for path, _ in paths]
+    domains = [leaf for _, leaf in paths]
+    given = list(parts)
+    if labels is not None and owner._classes() is None:
+        raise ValueError("labels name the components of a mixture: use mixture(family, k)")
+    extras = {
+        "weights": (weights, Domain("weight", 1)),
+        "labels": (labels, Domain("level", 1, owner._classes() or 0)),
+    }
+    for name, (value, extra_domain) in extras.items():
+        if value is not None:
+            names.append(name)
+            domains.append(extra_domain)
+            given.append(read_array(value, name))
+
+    # Data that a jitted function closes over is concrete, and gets the same errors as any other.
+    with jax.ensure_compile_time_eval():
+        arrays = list(map(to_columns, given, domains, names))
+    for name, array in zip(names, arrays, strict=True):
+        if len(array) != len(arrays[0]):
+            raise ValueError(f"{name} has {len(array)} rows, but {names[0]} has {len(arrays[0])}")
+    seen = list(map(_survey, domains, arrays))
+    for name, leaf, array, columns in zip(names, domains, arrays, seen, strict=True):
+        if not is_traced(columns):
+            report(name, leaf, array, columns, for_start)
+
+    count = len(parts)
+    has_gaps = functools.reduce(operator.or_, ((bits & GAP).any() for bits in seen[:count]))
+    is_valid = functools.reduce(operator.and_, map(is_sound, domains, seen))
+    named = dict(zip(names[count:], arrays[count:], strict=True))
+    return Rows(
+        values=structure.unflatten(arrays[:count]),
+        weights=named.get("weights"),
+        labels=named.get("labels"),
+        traced_gaps=has_gaps if is_traced(has_gaps) else None,
+        is_valid=is_valid if is_traced(is_valid) else None,
+        domains=tuple(domains[:count]),
+        may_have_gaps=is_traced(has_gaps) or bool(has_gaps),
+    )
+
+
+def _survey(domain: Domain, array: Array) -> Any:
+    """Survey a concrete array at once, and a traced one as part of the program."""
+    if is_traced(array):
+        return survey(domain, array)
+    with jax.core.eval_context():
+        return np.asarray(survey(domain, array))

@@ -1,0 +1,109 @@
+"""One pass over the data that finds its gaps and its faults."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.core.errors import DataWarning, warn
+from jaxprob.core.protocol import Domain
+from jaxprob.core.pytree import working_dtype
+from jaxprob.numerics.blocks import block_size, fold_blocks
+
+# What a column can be seen to hold, as bits.
+FAULT, GAP, MINUS_ONE, ONE, ZERO, OTHER = (1 << bit for bit in range(6))
+
+
+def largest_value() -> float:
+    """Past this, sums of squares overflow."""
+    return 1e15 if working_dtype() == np.float32 else 1e150
+
+
+def minus_one_is_gap(domain: Domain, dtype: Any) -> bool:
+    """-1 marks a gap in integers, and wherever it cannot be a value."""
+    return domain.kind in ("level", "count") or (domain.kind == "real" and dtype.kind == "i")
+
+
+def is_fault(values: Any, domain: Domain) -> Any:
+    """Which of the NumPy or JAX floats `(rows, d)` are neither a gap nor in the domain."""
+    is_huge = abs(values) > largest_value()
+    if domain.kind == "real":
+        return is_huge
+    if domain.kind == "weight":
+        return is_huge | ~(values >= 0)
+    is_bad = is_huge | (values < -1) | (abs(values - values.round()) > 0)
+    if domain.kind == "level":
+        is_bad |= values >= np.array(domain.levels, values.dtype, ndmin=2)
+    return is_bad
+
+
+@partial(jax.jit, static_argnums=0)
+def survey(domain: Domain, array: Array) -> Array:
+    """The bits `(d,)` of what each column holds."""
+
+    def look(seen: Array, block: Array, _: Array) -> Array:
+        x = block.astype(working_dtype())
+        is_marker = (x == -1) & minus_one_is_gap(domain, block.dtype)
+        bits = jnp.where(x == 0, ZERO, jnp.where(x == 1, ONE, OTHER))
+        bits = jnp.where(is_marker, GAP | MINUS_ONE, jnp.where(jnp.isnan(x), GAP, bits))
+        bits = jnp.where(is_fault(x, domain), FAULT, bits).astype(jnp.int32)
+        return seen | lax.reduce(bits, np.int32(0), lax.bitwise_or, (0,))
+
+    width = array.shape[1]
+    nothing = jnp.zeros(width, jnp.int32)
+    return fold_blocks(look, nothing, lax.stop_gradient(array), block_size(4 * width))
+
+
+def is_sound(domain: Domain, columns: Any) -> Any:
+    """Whether an array with these surveyed columns can be used."""
+    has_fault = (columns & FAULT).any()
+    return ~has_fault & (columns != ZERO).any() if domain.kind == "weight" else ~has_fault
+
+
+def report(name: str, domain: Domain, array: Array, columns: np.ndarray, for_start: bool) -> None:
+    """Raise on a fault in concrete data, and warn where it may be misread."""
+    seen = np.bitwise_or.reduce(columns)
+    if seen & FAULT:
+        raise ValueError(_describe_fault(name, domain, array, int((columns & FAULT).argmax())))
+    if not is_sound(domain, columns):
+        raise ValueError(f"all {name} are zero: at least one row needs a positive weight")
+    is_binary = name == "labels" or domain.levels == 2
+    if is_binary and seen == GAP | MINUS_ONE | ONE:
+        message = "holds only -1 and +1, and -1 means missing: recode two classes as 0 and 1"
+        warn(f"{name} {message}", DataWarning)
+    elif domain.kind == "real" and seen & MINUS_ONE:
+        message = "holds the integer -1, which means missing: pass floats if it is a measurement"
+        warn(f"{name} {message}", DataWarning)
+    is_blank = columns & (ZERO | ONE | OTHER) == 0
+    if for_start and name != "labels" and is_blank.any():
+        message = "has no observed entry, so its parameters are arbitrary"
+        warn(f"column {is_blank.argmax()} of {name} {message}", DataWarning)
+
+
+def _describe_fault(name: str, domain: Domain, array: Array, column: int) -> str:
+    levels = int(np.broadcast_to(domain.levels, array.shape[1])[column])
+    values = np.asarray(array[:, column : column + 1], working_dtype())
+    with np.errstate(invalid="ignore"):
+        row = int(is_fault(values, Domain(domain.kind, levels=levels)).argmax())
+    value = values[row, 0]
+    gap = "or NaN or -1 for a gap"
+    if abs(value) > largest_value():
+        rule = (
+            f"values must be finite and, in {working_dtype()}, at most {largest_value():g} in "
+            "size (write a gap as NaN, and rescale a large column)"
+        )
+    elif domain.kind == "weight":
+        rule = "a weight cannot be negative or NaN"
+    elif domain.kind == "count":
+        rule = f"a count must be a whole number of at least 0, {gap}"
+    elif name == "labels":
+        rule = f"a label must be a whole number from 0 to {levels - 1}, or -1 for no label"
+    elif levels == 2:
+        rule = f"binary (Bernoulli) data must be 0 or 1, {gap}"
+    else:
+        rule = f"a level must be a whole number from 0 to {levels - 1}, {gap}"
+    where = f"row {row}" if name in ("weights", "labels") else f"row {row}, column {column}"
+    return f"{name} holds {value:g} in {where}: {rule}"
