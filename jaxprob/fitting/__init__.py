@@ -1,0 +1,1 @@
+"""The verbs, written against the model protocol alone."""

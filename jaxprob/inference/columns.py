@@ -1,0 +1,138 @@
+"""Models of some columns, alone or given the others."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.core.parameters import checked_model
+from jaxprob.core.protocol import Domain, Mode, Model
+from jaxprob.core.pytree import is_traced, stack, unstack
+from jaxprob.core.reading import read_parts
+from jaxprob.core.rows import Rows, load_rows
+from jaxprob.numerics.branching import nan_unless
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Indices:
+    """The columns of one part. They fix shapes, so they belong to the compiled program."""
+
+    values: tuple[int, ...]
+
+
+def marginal(model: Model, columns: Any) -> Any:
+    """The model of `columns` alone, in the order given.
+
+    Args:
+        model: any model.
+        columns: an index, a sequence of them, a slice or a boolean mask. For a product: a name, a
+            sequence of names, or a dict from names to their columns.
+
+    >>> jp.marginal(jp.Poisson([1.0, 2.0, 3.0]), [2, 0]).rates
+    Array([3., 1.], dtype=float32)
+    """
+    model = checked_model(model)
+    return _marginal(model, _resolve(model._domain(), columns))
+
+
+@jax.jit
+def _marginal(model: Model, chosen: Any) -> Model:
+    return unstack(stack(model)._marginal(_plain(chosen)))
+
+
+def condition(model: Model, columns: Any, values: Any) -> Any:
+    """The model of the other columns, in their order, given that `columns` hold `values`.
+
+    Args:
+        model: any model.
+        columns: as in `marginal`.
+        values: one for each of `columns`; for a product, a dict of those. A gap is integrated out.
+            For many rows of values, use `jax.vmap`.
+
+    >>> model = jp.Gaussian([0.0, 0.0], [[1.0, 0.5], [0.5, 1.0]])
+    >>> given = jp.condition(model, [0], [2.0])
+    >>> given.mean.tolist(), given.covariance.tolist()
+    ([1.0], [[0.75]])
+    """
+    model = checked_model(model)
+    given = _resolve(model._domain(), columns)
+    rest = _complement(model._domain(), given)
+    if rest is None:
+        raise ValueError("no column is left when all are given: log_prob scores a whole row")
+    known = jax.eval_shape(_marginal, model, given)
+    if isinstance(columns, str) and not isinstance(values, Mapping):
+        values = {columns: values}
+    row = jax.tree.map(_as_row, known._domain(), read_parts(known._domain(), values, "values"))
+    result, log_evidence = _condition(model, given, load_rows(known, row, name="values"), rest)
+    if not is_traced(log_evidence) and log_evidence == -np.inf:
+        raise ValueError("the values have probability zero under the model, so nothing follows")
+    return result
+
+
+def _as_row(domain: Domain, values: Any) -> Any:
+    if values.size != domain.width:
+        raise ValueError(
+            f"values must hold one number for each of the {domain.width} column(s), not shape "
+            f"{values.shape}; many rows go through jax.vmap"
+        )
+    # Nobody conditions on a gap by typing -1 for a measurement.
+    return (values * 1.0 if domain.kind == "real" else values).reshape(1, -1)
+
+
+@jax.jit
+def _condition(model: Model, given: Any, rows: Rows, rest: Any) -> tuple[Model, Array]:
+    model, given, values = stack(model), _plain(given), rows.decode(rows.values)
+    log_evidence = model._marginal(given)._kernel(Mode(gaps=True)).infer(values)[0][0, 0]
+    result = unstack(model._condition(given, values, _plain(rest)))
+    return nan_unless((log_evidence > -jnp.inf) & rows.valid_rows(values)[0], result), log_evidence
+
+
+def _plain(chosen: Any) -> Any:
+    if isinstance(chosen, _Indices):
+        return chosen.values
+    return {name: _plain(own) for name, own in chosen.items()}
+
+
+def _resolve(domain: Any, columns: Any) -> Any:
+    """`columns` as `_Indices`, or a dict of them."""
+    if isinstance(domain, Domain):
+        return _resolve_indices(domain.width or 0, columns)
+    if isinstance(columns, slice) and columns == slice(None):
+        columns = list(domain)
+    if not isinstance(columns, Mapping):
+        columns = dict.fromkeys(np.atleast_1d(columns).tolist(), slice(None))
+    if not columns or any(name not in domain for name in columns):
+        raise ValueError(f"columns must name some of the parts {list(domain)}, not {list(columns)}")
+    return {name: _resolve(domain[name], own) for name, own in columns.items()}
+
+
+def _resolve_indices(width: int, columns: Any) -> _Indices:
+    if is_traced(columns):
+        raise ValueError("columns fix the shape of the result, so they cannot be traced")
+    index = columns if isinstance(columns, slice) else np.atleast_1d(columns)
+    try:
+        chosen = np.arange(width)[index if np.size(index) else slice(0)]
+    except IndexError as error:
+        raise ValueError(f"columns {columns!r} do not fit a model of {width} column(s)") from error
+    if chosen.ndim != 1 or not 0 < len(set(chosen)) == len(chosen):
+        raise ValueError(
+            f"columns must be a list of at least one, with no repeats, not {columns!r}"
+        )
+    return _Indices(tuple(chosen.tolist()))
+
+
+def _complement(domain: Any, chosen: Any) -> Any:
+    """The other columns, or `None`."""
+    if isinstance(domain, Domain):
+        others = sorted(set(range(domain.width or 0)) - set(chosen.values))
+        return _Indices(tuple(others)) if others else None
+    parts = {
+        name: _complement(own, chosen[name]) if name in chosen else _resolve(own, slice(None))
+        for name, own in domain.items()
+    }
+    return {name: own for name, own in parts.items() if own is not None} or None

@@ -1,0 +1,53 @@
+"""The mean and the covariance of a model."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxprob.core.parameters import checked_model
+from jaxprob.core.protocol import Model
+from jaxprob.core.pytree import is_traced, stack
+
+
+def mean(model: Model) -> Any:
+    """`(d,)`, or a dict of those for a product. Levels count as the numbers 0, 1, 2 and so on.
+
+    >>> jp.mean(jp.Mixture([0.25, 0.75], jp.Poisson([[1.0], [5.0]])))
+    Array([4.], dtype=float32)
+    """
+    return _defined("mean", _mean(checked_model(model)))
+
+
+def covariance(model: Model) -> Any:
+    """`(d, d)`. For a product, a dict of dicts, in which `[a][b]` is that of part `a` with `b`.
+
+    >>> jp.covariance(jp.Mixture([0.5, 0.5], jp.Poisson([[1.0], [5.0]])))
+    Array([[7.]], dtype=float32)
+    """
+    return _defined("covariance", _covariance(checked_model(model)))
+
+
+@jax.jit
+def _mean(model: Model) -> Any:
+    vector = stack(model)._mean()[0]
+    return jax.tree.map(lambda span: vector[span], _spans(model))
+
+
+@jax.jit
+def _covariance(model: Model) -> Any:
+    matrix, spans = stack(model)._covariance()[0], _spans(model)
+    return jax.tree.map(lambda a: jax.tree.map(lambda b: matrix[a, b], spans), spans)
+
+
+def _spans(model: Model) -> Any:
+    """Where each part lies when all are side by side."""
+    domains, structure = jax.tree.flatten(model._domain())
+    edges = np.cumsum([0, *(domain.width for domain in domains)]).tolist()
+    return structure.unflatten(map(slice, edges, edges[1:]))
+
+
+def _defined(name: str, moment: Any) -> Any:
+    if not is_traced(moment) and any(np.isnan(leaf).any() for leaf in jax.tree.leaves(moment)):
+        raise ValueError(f"the model has no {name}: its tails are too heavy (see df)")
+    return moment

@@ -1,0 +1,1 @@
+"""One family to a file, with the kernels that several of them share."""

@@ -1,0 +1,169 @@
+"""The multivariate normal distribution."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.core.errors import one_of
+from jaxprob.core.parameters import checked_model
+from jaxprob.core.protocol import Domain, Family, Health, Kernel, Mode, Model, Sample
+from jaxprob.core.pytree import pytree, stack, static, unstack
+from jaxprob.models import spread
+from jaxprob.models.spread import Ellipsoids
+from jaxprob.numerics.columns import standardize
+from jaxprob.numerics.forms import Form, Moments
+from jaxprob.numerics.linalg import matmul, whitener
+from jaxprob.numerics.special import LOG_TWO_PI
+
+
+@pytree
+class Gaussian(Model):
+    """A normal distribution.
+
+    Attributes:
+        mean: `(d,)`.
+        covariance: `(d, d)`; `(d,)` when diagonal; `()` when spherical.
+        tied: whether fitting gives the components of a mixture one covariance. Each of them
+            holds a copy.
+
+    >>> round(float(jp.log_prob(jp.Gaussian([0.0, 0.0], 1.0), [[1.0, np.nan]])[0]), 4)
+    -1.4189
+    """
+
+    mean: Array
+    covariance: Array
+    tied: bool = static(False)
+
+    @property
+    def _ellipsoids(self) -> Ellipsoids:
+        return Ellipsoids(self.mean, self.covariance)
+
+    def _check(self, batch: tuple[int, ...]) -> None:
+        spread.check_shapes("covariance", self.mean, self.covariance, batch)
+
+    def _check_values(self) -> None:
+        spread.check_values("covariance", self.mean, self.covariance)
+
+    def _domain(self) -> Domain:
+        return Domain("real", self.mean.shape[-1])
+
+    def _kernel(self, mode: Mode) -> Kernel:
+        return _GaussianKernel(self._ellipsoids.form(mode))
+
+    def _update(self, sums: Moments) -> tuple["Gaussian", Health]:
+        ellipsoids, health = self._ellipsoids.update(sums, self.tied)
+        return Gaussian(*ellipsoids, self.tied), health
+
+    def _parameter_count(self) -> int:
+        return self._ellipsoids.parameter_count(self.tied)
+
+    def _marginal(self, columns: tuple[int, ...]) -> "Gaussian":
+        return Gaussian(*self._ellipsoids.marginal(columns), self.tied)
+
+    def _condition(self, given: Any, values: Array, rest: Any) -> "Gaussian":
+        return Gaussian(*self._ellipsoids.condition(given, values, rest), self.tied)
+
+    def _mean(self) -> Array:
+        return self.mean
+
+    def _covariance(self) -> Array:
+        return self._ellipsoids.matrices
+
+
+class _GaussianKernel(Kernel):
+    def __init__(self, form: Form) -> None:
+        self.form, self.row_cost, self.cancellation = form, form.row_cost, form.cancellation
+
+    def infer(self, block: Array) -> tuple[Array, Any]:
+        squared, log_det, dims, hidden = self.form.measure(block)
+        return -0.5 * (squared + (log_det + dims * LOG_TWO_PI)), hidden
+
+    def statistics(self, hidden: Any, responsibilities: Array) -> Any:
+        return self.form.moments(hidden, responsibilities, responsibilities)
+
+    def finish(self, sums: Any) -> Moments:
+        return self.form.finish(sums)
+
+    def draw(self, key: Array, component: Array) -> Array:
+        return self.form.mean[component] + self.form.noise(key, component)
+
+    def fill(self, hidden: Any, responsibilities: Array) -> Array:
+        return self.form.gap_means(hidden, responsibilities)
+
+    def fill_at_random(self, key: Array, hidden: Any, component: Array) -> Array:
+        mean = self.form.mean
+        shares = jax.nn.one_hot(component, len(mean), dtype=mean.dtype, axis=0)
+        return self.fill(hidden, shares) + self.form.gap_noise(key, hidden, component)
+
+
+@dataclasses.dataclass(frozen=True)
+class gaussian(Family):
+    """The family of `Gaussian` models, for data `(n, d)`.
+
+    Args:
+        covariance: `"full"`, `"diag"` or `"spherical"`.
+        tied: whether the components of a mixture share one covariance.
+
+    >>> jp.fit(jax.random.key(0), jp.gaussian("diag"), [[0.0, 1.0], [2.0, 5.0]]).model.covariance
+    Array([1., 4.], dtype=float32)
+    """
+
+    covariance: str = "full"
+    tied: bool = False
+
+    def __post_init__(self) -> None:
+        one_of("covariance", self.covariance, spread.STRUCTURES)
+        one_of("tied", self.tied, (False, True))
+
+    def _domain(self) -> Domain:
+        return Domain("real")
+
+    def _embed(self, block: Array, weights: Array) -> Array:
+        return standardize(block, weights)
+
+    def _start(self, key: Array, sample: Sample) -> Gaussian:
+        ellipsoids = spread.start(sample.block, sample.weights, self.covariance, self.tied)
+        return Gaussian(*ellipsoids, self.tied)
+
+
+def multiply(first: Gaussian, second: Gaussian) -> tuple[Gaussian, Array]:
+    """The product of two Gaussian densities over the same `d` columns.
+
+    Returns a `Gaussian` and a scalar `log_scale`, so that at every `x`,
+    `log p1(x) + log p2(x) = log p(x) + log_scale`. The covariance has the more general of the two
+    structures.
+
+    >>> both, log_scale = jp.multiply(jp.Gaussian([0.0], 1.0), jp.Gaussian([2.0], 1.0))
+    >>> float(both.mean[0]), float(both.covariance)
+    (1.0, 0.5)
+    """
+    models = checked_model(first), checked_model(second)
+    if not (isinstance(models[0], Gaussian) and isinstance(models[1], Gaussian)):
+        names = " and a ".join(type(model).__name__ for model in models)
+        raise TypeError(f"multiply takes two Gaussian models, not a {names}")
+    widths = len(models[0].mean), len(models[1].mean)
+    if widths[0] != widths[1]:
+        raise ValueError(f"the Gaussians must have the same width, not {widths[0]} and {widths[1]}")
+    return _multiply(*models)
+
+
+@jax.jit
+def _multiply(first: Gaussian, second: Gaussian) -> tuple[Gaussian, Array]:
+    a, b = stack(first)._ellipsoids, stack(second)._ellipsoids
+    if a.is_full or b.is_full:
+        total = a.matrices + b.matrices
+        factor = whitener(total)
+        left, right = matmul(factor, a.matrices).mT, matmul(factor, b.matrices).mT
+        mean = a.mean + matmul(left, matmul(factor, (b.mean - a.mean)[..., None]))[..., 0]
+        covariance = matmul(left, right.mT)
+        covariance = (covariance + covariance.mT) / 2
+    else:
+        total = a.variances + b.variances
+        mean = a.mean + a.variances / total * (b.mean - a.mean)
+        covariance = jnp.asarray(a.variances / total * b.variances)
+        covariance = covariance[:, 0] if a.spread.ndim == b.spread.ndim == 1 else covariance
+    log_scale = Gaussian(a.mean, total)._kernel(Mode()).infer(b.mean)[0][0, 0]
+    return unstack(Gaussian(mean, covariance)), log_scale
