@@ -4,6 +4,9 @@ from jaxprob.core.errors import ConvergenceWarning, DataWarning, DegenerateFitWa
 from jaxprob.core.result import Fit, Statistics, Status
 from jaxprob.fitting.criteria import aic, bic, icl, parameter_count
 from jaxprob.fitting.em import e_step, em, fit, init, m_step
+from jaxprob.fitting.kmeans import KMeans, kmeans
+from jaxprob.fitting.selection import Selection, select
+from jaxprob.frames.schema import Schema, schema
 from jaxprob.inference.columns import condition, marginal
 from jaxprob.inference.moments import covariance, mean
 from jaxprob.inference.sampling import impute, sample
@@ -26,9 +29,12 @@ __all__ = [
     "Fit",
     "Gaussian",
     "JointTable",
+    "KMeans",
     "Mixture",
     "Poisson",
     "Product",
+    "Schema",
+    "Selection",
     "Statistics",
     "Status",
     "StudentT",
@@ -46,6 +52,7 @@ __all__ = [
     "impute",
     "init",
     "joint_table",
+    "kmeans",
     "log_prob",
     "m_step",
     "marginal",
@@ -58,5 +65,7 @@ __all__ = [
     "predict",
     "product",
     "sample",
+    "schema",
+    "select",
     "student_t",
 ]

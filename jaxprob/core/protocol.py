@@ -143,7 +143,7 @@ class Model(ABC):
         """The model of `columns`: a tuple of indices, or a dict of them for a product."""
 
     def _condition(self, given: Any, values: Any, rest: Any) -> "Model":
-        """The model of the columns `rest`, when the columns `given` hold the one-row block `values`.
+        """The model of the columns `rest`, when those `given` hold the one-row block `values`.
 
         This default is for independent columns.
         """

@@ -9,7 +9,7 @@ import numpy as np
 _Class = TypeVar("_Class", bound=type)
 
 
-def static(default: Any = dataclasses.MISSING) -> Any:
+def static(*, default: Any = dataclasses.MISSING) -> Any:
     """A hashable field that is part of the compiled program rather than an input to it."""
     return dataclasses.field(default=default, metadata={"static": True})
 

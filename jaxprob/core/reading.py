@@ -33,10 +33,11 @@ def read_array(x: Any, name: str) -> Any:
         raise ValueError(f"{name} is a dict, which only a product takes")
     if hasattr(x, "toarray"):
         raise ValueError(f"{name} is sparse: pass {name}.toarray()")
+    array: Any
     if isinstance(x, jax.Array) or is_traced(x):
         array = jnp.asarray(x)
     elif isinstance(x, np.ma.MaskedArray):
-        array = _as_floats(x.astype(float).filled(np.nan), name)
+        array = _as_floats(np.ma.filled(x.astype(float), np.nan), name)
     elif hasattr(x, "to_numpy"):
         array = _read_frame(x, name)
     else:

@@ -77,18 +77,19 @@ def load_rows(
     for_start: bool = False,
     name: str = "x",
 ) -> Rows:
-    """Read and check data for `owner`, a family or a model."""
-    domain = owner._domain()
+    """Read and check data for `owner`: a family, a model or a bare `Domain`."""
+    is_bare = isinstance(owner, Domain)
+    domain, classes = (owner, None) if is_bare else (owner._domain(), owner._classes())
     paths, structure = jax.tree_util.tree_flatten_with_path(domain)
-    parts = structure.flatten_up_to(read_parts(domain, x, name))
+    parts = jax.tree.leaves(read_parts(domain, x, name))
     names = [name + jax.tree_util.keystr(path) for path, _ in paths]
     domains = [leaf for _, leaf in paths]
     given = list(parts)
-    if labels is not None and owner._classes() is None:
+    if labels is not None and classes is None:
         raise ValueError("labels name the components of a mixture: use mixture(family, k)")
     extras = {
         "weights": (weights, Domain("weight", 1)),
-        "labels": (labels, Domain("level", 1, owner._classes() or 0)),
+        "labels": (labels, Domain("level", 1, classes or 0)),
     }
     for name, (value, extra_domain) in extras.items():
         if value is not None:
@@ -112,7 +113,7 @@ def load_rows(
     is_valid = functools.reduce(operator.and_, map(is_sound, domains, seen))
     named = dict(zip(names[count:], arrays[count:], strict=True))
     return Rows(
-        values=structure.unflatten(arrays[:count]),
+        values=jax.tree.unflatten(structure, arrays[:count]),
         weights=named.get("weights"),
         labels=named.get("labels"),
         traced_gaps=has_gaps if is_traced(has_gaps) else None,

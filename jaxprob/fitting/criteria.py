@@ -52,19 +52,21 @@ def icl(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Arr
 
 
 class _Scores(NamedTuple):
+    deviance: Array
     bic: Array
     aic: Array
 
 
 def _penalised(model: Model, x: Any, weights: Any, labels: Any, mode: Mode) -> _Scores:
     model = checked_model(model)
-    return _scores(model, load_rows(model, x, weights, labels), mode)
+    return criteria(model, load_rows(model, x, weights, labels), mode)
 
 
 @jax.jit(static_argnames="mode")
-def _scores(model: Model, rows: Rows, mode: Mode) -> _Scores:
+def criteria(model: Model, rows: Rows, mode: Mode) -> _Scores:
+    """The criteria on checked data."""
     model = stack(model)
     found, size = gather(model._kernel, rows, mode)[0], model._parameter_count()
     deviance = -2 * found.log_likelihood
-    scores = _Scores(deviance + size * jnp.log(found.weight), deviance + 2 * size)
+    scores = _Scores(deviance, deviance + size * jnp.log(found.weight), deviance + 2 * size)
     return scores if rows.is_valid is None else nan_unless(rows.is_valid, scores)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxprob.core.errors import checked_key, whole_number
+from jaxprob.core.errors import checked_key
 from jaxprob.core.parameters import checked_family, checked_model
 from jaxprob.core.protocol import Family, Mode, Model
 from jaxprob.core.pytree import stack, unstack
@@ -54,43 +54,21 @@ def fit(
     >>> sorted(fit.model.components.mean.round(2).ravel().tolist())
     [1.0, 11.0]
     """
-    result = fit_quietly(
-        key,
-        family,
-        x,
-        weights=weights,
-        labels=labels,
-        restarts=restarts,
-        hard=hard,
-        max_steps=max_steps,
-        tol=tol,
-        unlabelled_weight=unlabelled_weight,
-    )
-    warn_about(result.status, options.wants_convergence(tol))
+    settings = options.settings(hard, max_steps, tol, restarts)
+    rows = rows_for_start(family, x, weights, labels, unlabelled_weight)
+    result = run_fit(checked_key(key), family, rows, settings)
+    warn_about(result.status, settings.wants_convergence)
     return result
 
 
-def fit_quietly(
-    key: Array,
-    family: Family,
-    x: Any,
-    *,
-    weights: Any = None,
-    labels: Any = None,
-    restarts: int = 1,
-    hard: Hard = False,
-    max_steps: int = MAX_STEPS,
-    tol: float = TOL,
-    unlabelled_weight: float = 1.0,
-) -> Fit:
-    """`fit`, leaving the status for the caller to report."""
-    key, family = checked_key(key), checked_family(family)
-    mode, max_steps = options.mode_for(hard), whole_number("max_steps", max_steps, 1)
-    count, tol = options.restart_count(restarts), options.tolerance(tol)
-    rows = load_rows(family, x, weights, labels, for_start=True)
+def rows_for_start(
+    family: Family, x: Any, weights: Any, labels: Any, unlabelled_weight: float = 1.0
+) -> Rows:
+    """Checked data that `family` can be fitted to."""
+    rows = load_rows(checked_family(family), x, weights, labels, for_start=True)
     rows = options.weigh_unlabelled(rows, unlabelled_weight)
     options.require_enough_rows(rows, family._components())
-    return run_fit(key, family, rows, count, mode, max_steps, tol)
+    return rows
 
 
 def init(key: Array, family: Family, x: Any, *, weights: Any = None, labels: Any = None) -> Any:
@@ -99,10 +77,7 @@ def init(key: Array, family: Family, x: Any, *, weights: Any = None, labels: Any
     >>> jp.init(jax.random.key(0), jp.mixture(jp.poisson(), 2), [0, 1, 9, 11]).weights.shape
     (2,)
     """
-    key, family = checked_key(key), checked_family(family)
-    rows = load_rows(family, x, weights, labels, for_start=True)
-    options.require_enough_rows(rows, family._components())
-    return run_init(key, family, rows)
+    return run_init(checked_key(key), family, rows_for_start(family, x, weights, labels))
 
 
 def em(
@@ -122,11 +97,10 @@ def em(
     >>> int(jp.em(start, [0, 1, 9, 11], max_steps=3, tol=0).steps)
     3
     """
-    model = checked_model(model)
-    mode, max_steps = options.mode_for(hard), whole_number("max_steps", max_steps, 1)
+    model, settings = checked_model(model), options.settings(hard, max_steps, tol)
     rows = options.weigh_unlabelled(load_rows(model, x, weights, labels), unlabelled_weight)
-    result = run_em(model, rows, mode, max_steps, options.tolerance(tol))
-    warn_about(result.status, options.wants_convergence(tol))
+    result = run_em(model, rows, settings)
+    warn_about(result.status, settings.wants_convergence)
     return result
 
 

@@ -13,19 +13,24 @@ from jaxprob.core.protocol import Family, Mode, Model, Sample
 from jaxprob.core.pytree import stack, unstack
 from jaxprob.core.result import Fit
 from jaxprob.core.rows import Rows
+from jaxprob.fitting.options import Settings
 from jaxprob.fitting.passes import cancellation_limit, gather
 from jaxprob.fitting.restarts import best_of, flag_invalid
 from jaxprob.fitting.subsample import subsample
 from jaxprob.numerics.branching import nan_unless
 
 
-def _solve(model: Model, rows: Rows, mode: Mode, max_steps: int, tol: Array) -> Solution:
+def _solve(model: Model, rows: Rows, settings: Settings) -> Solution:
     def evaluate(model: Model, must_be_exact: Array) -> Evaluation:
-        found, is_rough = gather(model._kernel, rows, mode, cancellation_limit(must_be_exact))
+        found, is_rough = gather(
+            model._kernel, rows, settings.mode, cancellation_limit(must_be_exact)
+        )
         objective = found.log_likelihood + model._log_prior()
         return Evaluation(objective, found.log_likelihood, found.weight, found.sums, is_rough)
 
-    return climb(evaluate, lambda model, sums: model._update(sums), model, max_steps, tol)
+    return climb(
+        evaluate, lambda model, sums: model._update(sums), model, settings.max_steps, settings.tol
+    )
 
 
 def _deliver(fit: Fit, rows: Rows, mode: Mode) -> Fit:
@@ -40,8 +45,6 @@ def _starter(key: Array, family: Family, rows: Rows) -> Any:
     """A function from the number of an attempt to its start."""
     sample_key, start_key = jax.random.split(key)
     block, weights, labels = subsample(sample_key, rows, family._components())
-    # Only the proportions matter here, and tiny or huge weights must not leave the float range.
-    weights = weights / weights.max()
 
     def start(attempt: Array) -> Model:
         sample = Sample(block, weights[None], labels, attempt, rows.decode(rows.values))
@@ -56,15 +59,13 @@ def run_init(key: Array, family: Family, rows: Rows) -> Model:
     return model if rows.is_valid is None else nan_unless(rows.is_valid, model)
 
 
-@partial(jax.jit, static_argnames=("mode", "max_steps"))
-def run_em(model: Model, rows: Rows, mode: Mode, max_steps: int, tol: Array) -> Fit:
-    return _deliver(_solve(stack(model), rows, mode, max_steps, tol).fit, rows, mode)
+@jax.jit
+def run_em(model: Model, rows: Rows, settings: Settings) -> Fit:
+    return _deliver(_solve(stack(model), rows, settings).fit, rows, settings.mode)
 
 
-@partial(jax.jit, static_argnames=("family", "mode", "max_steps"))
-def run_fit(
-    key: Array, family: Family, rows: Rows, restarts: Array, mode: Mode, max_steps: int, tol: Array
-) -> Fit:
+@partial(jax.jit, static_argnames="family")
+def run_fit(key: Array, family: Family, rows: Rows, settings: Settings) -> Fit:
     start = _starter(key, family, rows)
-    best = best_of(lambda attempt: _solve(start(attempt), rows, mode, max_steps, tol), restarts)
-    return _deliver(best.fit, rows, mode)
+    best = best_of(lambda attempt: _solve(start(attempt), rows, settings), settings.restarts)
+    return _deliver(best.fit, rows, settings.mode)

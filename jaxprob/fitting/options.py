@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxprob.core.errors import non_negative, one_of, whole_number
 from jaxprob.core.protocol import Mode
-from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.pytree import is_traced, pytree, static, working_dtype
 from jaxprob.core.rows import Rows
 
 MAX_STEPS = 1000
@@ -18,22 +18,31 @@ TOL = 1e-6
 Hard = bool | Literal["assignments"]
 
 
-def mode_for(hard: Hard) -> Mode:
+@pytree
+class Settings:
+    """How to solve. `tol` and `restarts` are inputs, so that changing them compiles nothing."""
+
+    tol: Any
+    restarts: Any
+    mode: Mode = static()
+    max_steps: int = static()
+
+    @property
+    def wants_convergence(self) -> bool:
+        return not is_traced(self.tol) and bool(self.tol > 0)
+
+
+def settings(
+    hard: Hard = False, max_steps: int = MAX_STEPS, tol: Any = TOL, restarts: int = 1
+) -> Settings:
+    """Checked `Settings`."""
     one_of("hard", hard, (False, True, "assignments"))
-    return Mode(hard_components=bool(hard), hard_gaps=bool(hard) and hard != "assignments")
-
-
-def tolerance(tol: Any) -> Any:
-    """`tol` as an input to a compiled program, so that changing it compiles nothing."""
-    return tol if is_traced(tol) else working_dtype().type(non_negative("tol", tol))
-
-
-def wants_convergence(tol: Any) -> bool:
-    return not is_traced(tol) and bool(tol > 0)
-
-
-def restart_count(restarts: Any) -> np.int32:
-    return np.int32(whole_number("restarts", restarts, 1))
+    return Settings(
+        tol=tol if is_traced(tol) else working_dtype().type(non_negative("tol", tol)),
+        restarts=np.int32(whole_number("restarts", restarts, 1)),
+        mode=Mode(hard_components=bool(hard), hard_gaps=bool(hard) and hard != "assignments"),
+        max_steps=whole_number("max_steps", max_steps, 1),
+    )
 
 
 def require_enough_rows(rows: Rows, components: int) -> None:

@@ -29,7 +29,7 @@ def best_of(solve: Callable[[Array], Solution], restarts: Array) -> Solution:
 def _beats(new: Solution, old: Solution) -> Array:
     """A collapsed component has an unbounded likelihood, so health ranks before the objective."""
 
-    def ranks(solution: Solution) -> tuple[Array, ...]:
+    def ranks(solution: Solution) -> tuple[Array | int, ...]:
         objective, health = solution.objective, solution.health
         return jnp.isfinite(objective), -health.floored, -health.empty, objective
 

@@ -16,14 +16,15 @@ _ROWS_TO_A_COMPONENT = 32
 
 
 def subsample(key: Array, rows: Rows, components: int) -> tuple[Any, Array, Array | None]:
-    """A block, its weights and its labels; all the rows, when they are few.
+    """A block, its relative weights and its labels; all the rows, when they are few.
 
     Each place in a block keeps one of the rows that pass through it. Far rows and labelled rows
     are likelier to be kept, and weigh less for it, so that small groups are not missed.
     """
     size = max(_SAMPLE_ROWS, _ROWS_TO_A_COMPONENT * components)
     if len(rows) <= size:
-        return rows.unpack(rows.arrays)
+        block, weights, labels = rows.unpack(rows.arrays)
+        return block, weights / weights.max(), labels
     count, places = plan_blocks(len(rows), size)
     pilot = rows.decode(jax.tree.map(lambda array: array[::count], rows.values))
     scales = [_center_and_precision(part) for part in _measured_parts(rows, pilot)]
@@ -47,7 +48,7 @@ def subsample(key: Array, rows: Rows, components: int) -> tuple[Any, Array, Arra
     start = jnp.arange(places, dtype=jnp.int32), zeros + 1, zeros
     kept, boost, total = fold_blocks(visit, start, rows.arrays, size)
     block, _, labels = rows.unpack(jax.tree.map(lambda array: array[kept], rows.arrays))
-    return block, total / boost, labels
+    return block, total / boost / total.max(), labels
 
 
 def _measured_parts(rows: Rows, block: Any) -> list[Array]:

@@ -114,7 +114,7 @@ def _resolve(domain: Any, columns: Any) -> Any:
 def _resolve_indices(width: int, columns: Any) -> _Indices:
     if is_traced(columns):
         raise ValueError("columns fix the shape of the result, so they cannot be traced")
-    index = columns if isinstance(columns, slice) else np.atleast_1d(columns)
+    index: Any = columns if isinstance(columns, slice) else np.atleast_1d(columns)
     try:
         chosen = np.arange(width)[index if np.size(index) else slice(0)]
     except IndexError as error:

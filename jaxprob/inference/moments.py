@@ -44,7 +44,7 @@ def _spans(model: Model) -> Any:
     """Where each part lies when all are side by side."""
     domains, structure = jax.tree.flatten(model._domain())
     edges = np.cumsum([0, *(domain.width for domain in domains)]).tolist()
-    return structure.unflatten(map(slice, edges, edges[1:]))
+    return jax.tree.unflatten(structure, map(slice, edges, edges[1:]))
 
 
 def _defined(name: str, moment: Any) -> Any:

@@ -31,7 +31,7 @@ class Bernoulli(Model):
     """
 
     probs: Array
-    pseudocount: float = static(0.0)
+    pseudocount: float = static(default=0.0)
 
     @property
     def _table(self) -> Array:

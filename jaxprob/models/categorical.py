@@ -29,8 +29,8 @@ class Categorical(Model):
     """
 
     probs: Array
-    levels: tuple[int, ...] | None = static(None)
-    pseudocount: float = static(0.0)
+    levels: tuple[int, ...] | None = static(default=None)
+    pseudocount: float = static(default=0.0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

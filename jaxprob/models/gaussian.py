@@ -35,7 +35,7 @@ class Gaussian(Model):
 
     mean: Array
     covariance: Array
-    tied: bool = static(False)
+    tied: bool = static(default=False)
 
     @property
     def _ellipsoids(self) -> Ellipsoids:

@@ -45,7 +45,7 @@ class JointTable(Model):
     log_probs: Array
     log_unlisted: Array
     levels: int | tuple[int, ...] = static()
-    pseudocount: float = static(0.0)
+    pseudocount: float = static(default=0.0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

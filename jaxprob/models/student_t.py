@@ -54,8 +54,8 @@ class StudentT(Model):
     mean: Array
     scale: Array
     df: Array
-    tied: bool = static(False)
-    fixed_df: bool = static(False)
+    tied: bool = static(default=False)
+    fixed_df: bool = static(default=False)
 
     @property
     def _ellipsoids(self) -> Ellipsoids:

@@ -181,7 +181,7 @@ class TableKernel(Kernel):
         return self._complete(cell_key, hidden[0], component, pick_in_rows(slot_key, posterior.T))
 
     def _complete(self, key: Array, block: Array, component: Array, slots: Array) -> Array:
-        """The rows in `slots`; past the last slot, `block` is filled at random until it is unlisted."""
+        """The rows in `slots`; past the last slot, a random unlisted way to fill `block`."""
         m, sizes = self.table.rows.shape[1], np.array(self.table.sizes)[None]
         block = lax.stop_gradient(block)
 

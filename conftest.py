@@ -1,0 +1,17 @@
+"""Settings for the tests, and for the examples in docstrings and docs."""
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import jaxprob
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _example_names(doctest_namespace):
+    doctest_namespace.update(jax=jax, jp=jaxprob, np=np)
