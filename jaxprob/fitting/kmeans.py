@@ -136,8 +136,16 @@ def _run(key: Array, rows: Rows, k: int, start: Array | None, settings: options.
     return KMeans(centers, labels, -fit.log_likelihood, fit.steps, fit.converged, fit.status)
 
 
-def _members(nearest: Array, weights: Array, k: int) -> Array:
-    return jnp.where(nearest[None] == jnp.arange(k)[:, None], weights, 0)
+class _Assigned(NamedTuple):
+    nearest: Array
+    deviations: Array
+    observed: Array
+
+    def sums(self, weights: Array, k: int) -> tuple[Array, Array]:
+        def by_center(terms: Array) -> Array:
+            return jax.ops.segment_sum(terms * weights.T, self.nearest, k, mode="promise_in_bounds")
+
+        return by_center(self.observed), by_center(self.deviations)
 
 
 class _DirectKernel(Kernel):
@@ -145,42 +153,35 @@ class _DirectKernel(Kernel):
         self.form = DiagonalForm(state.centers, jnp.ones_like(state.centers), gaps, hard=False)
         self.row_cost = self.form.row_cost
 
-    def infer(self, block: Array) -> tuple[Array, tuple[Array, Array]]:
+    def infer(self, block: Array) -> tuple[Array, _Assigned]:
         nearest, score = first_max(-self.form.measure(block).squared, 0)
-        return score[None], (nearest, block)
+        return score[None], _Assigned(nearest, *split_gaps(block - self.form.mean[nearest]))
 
-    def statistics(self, hidden: tuple[Array, Array], weights: Array) -> tuple[Array, Array]:
-        nearest, block = hidden
-        deviations, observed = split_gaps(block - self.form.mean[nearest])
-        members = _members(nearest, weights, len(self.form.mean))
-        return matmul(members, observed), matmul(members, deviations)
+    def statistics(self, hidden: _Assigned, responsibilities: Array) -> tuple[Array, Array]:
+        return hidden.sums(responsibilities, len(self.form.mean))
 
 
 class _ProductKernel(Kernel):
     """Expands the squared distance about the middle of the centres."""
 
     def __init__(self, state: _Centers, gaps: bool) -> None:
-        k, d = state.centers.shape
         self.middle, self.gaps = state.centers.mean(0, keepdims=True), gaps
         self.offsets = state.centers - self.middle
         self.cancellation = (self.offsets**2).mean(1).max() / state.variance
-        self.row_cost = 2 * (d + k)
+        self.row_cost = 2 * sum(state.centers.shape)
 
-    def infer(self, block: Array) -> tuple[Array, tuple[Array, Array, Array | None]]:
-        x, observed, halves = block - self.middle, None, self.offsets**2 / 2
+    def infer(self, block: Array) -> tuple[Array, _Assigned]:
+        x, halves = block - self.middle, self.offsets.T**2 / 2
         if self.gaps:
             x, observed = split_gaps(x)
-        halves = halves.sum(1, keepdims=True) if observed is None else matmul(halves, observed.T)
-        nearest, score = first_max(matmul(self.offsets, x.T) - halves, 0)
-        return (2 * score - (x * x).sum(1))[None], (nearest, x, observed)
+            halves = matmul(observed, halves)
+        else:
+            observed, halves = jnp.ones_like(x[:, :1]), halves.sum(0, keepdims=True)
+        nearest, score = first_max(matmul(x, self.offsets.T) - halves, 1)
+        return (2 * score - (x * x).sum(1))[None], _Assigned(nearest, x, observed)
 
-    def statistics(
-        self, hidden: tuple[Array, Array, Array | None], weights: Array
-    ) -> tuple[Array, Array]:
-        nearest, x, observed = hidden
-        members = _members(nearest, weights, len(self.offsets))
-        counts = members.sum(1, keepdims=True) if observed is None else matmul(members, observed)
-        return counts, matmul(members, x)
+    def statistics(self, hidden: _Assigned, responsibilities: Array) -> tuple[Array, Array]:
+        return hidden.sums(responsibilities, len(self.offsets))
 
     def finish(self, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         counts, totals = sums

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 # Working values for a block, and its most rows. A CPU block should stay in cache; an
 # accelerator needs enough work to hide the launch of each kernel.
-_CPU_BUDGET = (2**20, 4096)
+_CPU_BUDGET = (2**21, 8192)
 _ACCELERATOR_BUDGET = (2**26, 2**20)
 _FEWEST_ROWS = 64
 

@@ -1,0 +1,65 @@
+"""The jobs, and their seeded data."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+_GAUSSIAN_PEERS = ("scikit-learn", "pomegranate", "tgmm", "gmmx")
+
+
+class Problem(NamedTuple):
+    """float32 data, and the start that every library gets: equal weights and unit covariances."""
+
+    kind: str
+    x: np.ndarray
+    means: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    kind: str  # "full", "diag", "bernoulli" or "kmeans"
+    n: int
+    d: int
+    k: int
+    peers: tuple[str, ...] = ()
+    target: float | None = None
+    gaps: float = 0.0
+    separation: float = 6.0  # the typical distance between two means, in standard deviations
+    steps: tuple[int, int] = (2, 12)  # of the short run and the long one
+    agreement: float = 1e-3  # the most that two libraries' fitted means may differ
+
+    def problem(self) -> Problem:
+        rng = np.random.default_rng(0)
+        group = rng.integers(self.k, size=self.n)
+        if self.kind == "bernoulli":
+            common = rng.beta(0.6, 3.0, self.d)
+            probs = np.clip(common * rng.lognormal(0, 0.3, (self.k, self.d)), 0.01, 0.99)
+            x = rng.random((self.n, self.d), np.float32) < probs.astype(np.float32)[group]
+            start = np.clip((probs + probs.mean(0)) / 2, 0.01, 0.99)
+            return Problem(self.kind, x.astype(np.float32), start.astype(np.float32))
+        means = rng.normal(size=(self.k, self.d)) * self.separation / np.sqrt(2 * self.d)
+        x = rng.standard_normal((self.n, self.d), np.float32)
+        for index, mean in enumerate(means):
+            mixing = np.eye(self.d) + 0.3 * rng.normal(size=(self.d, self.d)) / np.sqrt(self.d)
+            x[group == index] = x[group == index] @ mixing + mean
+        if self.gaps:
+            x[rng.random(x.shape, np.float32) < self.gaps] = np.nan
+        start = means + rng.normal(size=means.shape) / np.sqrt(self.d)
+        return Problem(self.kind, x, start.astype(np.float32))
+
+
+JOBS = {
+    # The float32 sums of three of the peers drift by about 0.01 over this many rows.
+    "full-2": Job("full", 2**20, 2, 8, _GAUSSIAN_PEERS, 12, agreement=0.03),
+    "full-16": Job("full", 2**17, 16, 16, _GAUSSIAN_PEERS, 5),
+    "full-64": Job("full", 2**16, 64, 32, _GAUSSIAN_PEERS, 2.5, steps=(2, 7)),
+    "diag": Job("diag", 2**17, 64, 32, _GAUSSIAN_PEERS, 3),
+    "bernoulli": Job("bernoulli", 60_000, 784, 10, ("stepmix", "pomegranate"), 20),
+    "gaps": Job("full", 2**14, 16, 8, ("tgmm",), 15, gaps=0.1, steps=(2, 7)),
+    "kmeans": Job("kmeans", 2**17, 64, 32, ("scikit-learn",), 1, separation=3, steps=(2, 22)),
+    "gaps-million": Job("full", 10**6, 32, 8, gaps=0.2, separation=10, steps=(1, 3)),
+    # Clusters so far apart that jaxprob's shortcuts would cancel, and it takes the direct forms.
+    "full-16-far": Job("full", 2**17, 16, 16, ("scikit-learn",), separation=300),
+    "diag-far": Job("diag", 2**17, 64, 32, ("scikit-learn",), separation=400),
+}
