@@ -57,7 +57,10 @@ JOBS = {
     "diag": Job("diag", 2**17, 64, 32, _GAUSSIAN_PEERS, 3),
     "bernoulli": Job("bernoulli", 60_000, 784, 10, ("stepmix", "pomegranate"), 20),
     "gaps": Job("full", 2**14, 16, 8, ("tgmm",), 15, gaps=0.1, steps=(2, 7)),
-    "kmeans": Job("kmeans", 2**17, 64, 32, ("scikit-learn",), 1, separation=3, steps=(2, 22)),
+    # When rounding sends one row across a boundary, the centres part by about 0.01.
+    "kmeans": Job(
+        "kmeans", 2**17, 64, 32, ("scikit-learn",), 1, separation=3, steps=(2, 32), agreement=0.03
+    ),
     "gaps-million": Job("full", 10**6, 32, 8, gaps=0.2, separation=10, steps=(1, 3)),
     # Clusters so far apart that jaxprob's shortcuts would cancel, and it takes the direct forms.
     "full-16-far": Job("full", 2**17, 16, 16, ("scikit-learn",), separation=300),

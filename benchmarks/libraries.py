@@ -44,7 +44,11 @@ def run_sklearn(problem: Problem, steps: int) -> Any:
         return solver.cluster_centers_
     weights, precisions = _unit_start(problem)
     start = {"weights_init": weights, "means_init": means, "precisions_init": precisions}
-    return GaussianMixture(len(means), covariance_type=kind, max_iter=steps, tol=0, **start).fit(x).means_
+    return (
+        GaussianMixture(len(means), covariance_type=kind, max_iter=steps, tol=0, **start)
+        .fit(x)
+        .means_
+    )
 
 
 def run_pomegranate(problem: Problem, steps: int) -> Any:

@@ -58,4 +58,6 @@ def whole_fit(job: Job) -> WholeFit:
     jax.devices()
     (first, _), (later, steps) = (_timed(default_jaxprob, problem) for _ in range(2))
     unit = 1 if sys.platform == "darwin" else 1024
-    return WholeFit(first, later, int(steps), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit)
+    return WholeFit(
+        first, later, int(steps), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    )

@@ -179,4 +179,7 @@ class Family(ABC):
 
     @abstractmethod
     def _start(self, key: Array, sample: Sample) -> Model:
-        """A stacked model that EM can move away from in any direction."""
+        """A stacked model that EM can move away from in any direction.
+
+        Every restart gets the same `key`: fold `sample.attempt` into it.
+        """

@@ -1,5 +1,6 @@
 """Checked data, ready for compiled code."""
 
+import dataclasses
 import functools
 import operator
 from typing import Any
@@ -14,6 +15,9 @@ from jaxprob.core.pytree import is_traced, pytree, static, working_dtype
 from jaxprob.core.reading import read_array, read_parts, to_columns
 from jaxprob.core.survey import GAP, is_fault, is_sound, minus_one_is_gap, report, survey
 from jaxprob.numerics.blocks import count_rows
+
+# Fewer entries than this stay in cache from one pass to the next.
+_CACHED_ENTRIES = 2**21
 
 
 @pytree
@@ -62,10 +66,34 @@ class Rows:
             labels = jnp.where(labels[:, 0] >= 0, labels[:, 0].astype(jnp.int32), -1)
         return self.decode(values, gaps), weights.astype(dtype), labels
 
+    def compact(self) -> "Rows":
+        """With large concrete arrays of levels in one byte each, to be read many times."""
+
+        def compact_part(domain: Domain, part: Array) -> Array:
+            fits = domain.kind == "level" and np.max(domain.levels) <= np.iinfo(np.int8).max
+            if (
+                not fits
+                or is_traced(part)
+                or part.dtype.itemsize == 1
+                or part.size < _CACHED_ENTRIES
+            ):
+                return part
+            with jax.core.eval_context():
+                return _as_bytes(part)
+
+        parts, structure = jax.tree.flatten(self.values)
+        values = jax.tree.unflatten(structure, map(compact_part, self.domains, parts))
+        return dataclasses.replace(self, values=values)
+
     def valid_rows(self, block: Any) -> Array:
         """Which rows of a block lie in the domain."""
         faults = map(is_fault, jax.tree.leaves(block), self.domains)
         return ~functools.reduce(operator.or_, (fault.any(1) for fault in faults))
+
+
+@jax.jit
+def _as_bytes(levels: Array) -> Array:
+    return jnp.where(jnp.isnan(levels), -1, levels).astype(jnp.int8)
 
 
 def load_rows(

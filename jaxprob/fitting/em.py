@@ -68,7 +68,7 @@ def rows_for_start(
     rows = load_rows(checked_family(family), x, weights, labels, for_start=True)
     rows = options.weigh_unlabelled(rows, unlabelled_weight)
     options.require_enough_rows(rows, family._components())
-    return rows
+    return rows.compact()
 
 
 def init(key: Array, family: Family, x: Any, *, weights: Any = None, labels: Any = None) -> Any:
@@ -99,7 +99,7 @@ def em(
     """
     model, settings = checked_model(model), options.settings(hard, max_steps, tol)
     rows = options.weigh_unlabelled(load_rows(model, x, weights, labels), unlabelled_weight)
-    result = run_em(model, rows, settings)
+    result = run_em(model, rows.compact(), settings)
     warn_about(result.status, settings.wants_convergence)
     return result
 

@@ -43,12 +43,11 @@ def _deliver(fit: Fit, rows: Rows, mode: Mode) -> Fit:
 
 def _starter(key: Array, family: Family, rows: Rows) -> Any:
     """A function from the number of an attempt to its start."""
-    sample_key, start_key = jax.random.split(key)
-    block, weights, labels = subsample(sample_key, rows, family._components())
+    block, weights, labels = subsample(key, rows, family._components())
 
     def start(attempt: Array) -> Model:
         sample = Sample(block, weights[None], labels, attempt, rows.decode(rows.values))
-        return family._start(jax.random.fold_in(start_key, attempt), sample)
+        return family._start(key, sample)
 
     return start
 

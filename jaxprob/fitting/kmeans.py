@@ -25,7 +25,7 @@ from jaxprob.numerics.columns import group_means, split_gaps
 from jaxprob.numerics.forms.centred import DiagonalForm
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import first_max, ratio
-from jaxprob.numerics.seeding import partition
+from jaxprob.numerics.seeding import partition, seeding_draws
 
 _PILOT_ROWS = 256
 
@@ -107,15 +107,12 @@ class _Centers(NamedTuple):
 
 @partial(jax.jit, static_argnames="k")
 def _run(key: Array, rows: Rows, k: int, start: Array | None, settings: options.Settings) -> KMeans:
-    sample_key, seed_key = jax.random.split(key)
-    sample, weights, _ = subsample(sample_key, rows, k)
+    sample, weights, _ = subsample(key, rows, k)
     pilot = rows.decode(rows.values[:: len(rows) // _PILOT_ROWS + 1])
 
     def seed(attempt: Array) -> Array:
         centred = sample - group_means(sample, weights[None])
-        members = partition(
-            jax.random.fold_in(seed_key, attempt), centred, weights, k, None, attempt
-        )
+        members = partition(seeding_draws(key, attempt, 1, k)[0], centred, weights, None, attempt)
         return group_means(sample, members)
 
     def evaluate(state: _Centers, must_be_exact: Array) -> Evaluation:

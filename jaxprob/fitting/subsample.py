@@ -40,7 +40,9 @@ def subsample(key: Array, rows: Rows, components: int) -> tuple[Any, Array, Arra
             boost += jnp.where(labels >= 0, label_boost[labels], 0)
         odds = jnp.where(numbers >= 0, weights * boost, 0)
         total += odds
-        uniforms = jax.random.uniform(jax.random.fold_in(key, numbers[-1]), odds.shape, odds.dtype)
+        # Negative, to stay clear of the restarts, which fold their numbers into the same key.
+        own_key = jax.random.fold_in(key, -numbers[-1])
+        uniforms = jax.random.uniform(own_key, odds.shape, odds.dtype)
         is_kept = uniforms * total < odds
         return jnp.where(is_kept, numbers, kept), jnp.where(is_kept, boost, kept_boost), total
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.errors import whole_number
@@ -14,7 +15,7 @@ from jaxprob.core.pytree import pytree
 from jaxprob.numerics.draws import pick, pick_in_rows
 from jaxprob.numerics.linalg import outer
 from jaxprob.numerics.logspace import first_max, normalize, ratio, safe_log
-from jaxprob.numerics.seeding import partition
+from jaxprob.numerics.seeding import partition, seeding_draws
 
 _EMPTY_WEIGHT = 1e-8
 # The share of a start's weight that is spread evenly, so that no component begins empty.
@@ -200,14 +201,14 @@ class mixture(Family):
 
     def _start(self, key: Array, sample: Sample) -> Mixture:
         def split(own: tuple[Array, Array]) -> Array:
-            key, weights = own
+            uniforms, weights = own
             features = self._embed(sample.block, weights)
-            return partition(key, features, weights, self.k, sample.labels, sample.attempt)
+            return partition(uniforms, features, weights, sample.labels, sample.attempt)
 
-        keys = jax.random.split(key, len(sample.weights) + 1)
-        members = lax.map(split, (keys[1:], sample.weights))
+        uniforms = seeding_draws(key, sample.attempt, len(sample.weights), self.k)
+        members = lax.map(split, (uniforms, sample.weights))
         counts = members.sum(2)
         shares = ratio(counts, counts.sum(1, keepdims=True), 1 / self.k)
         weights = (1 - _START_SMOOTHING) * shares + _START_SMOOTHING / self.k
         inner = sample._replace(weights=members.reshape(counts.size, -1), labels=None)
-        return _grouped(weights, self.family._start(keys[0], inner))
+        return _grouped(weights, self.family._start(jax.random.fold_in(key, np.int32(-1)), inner))

@@ -19,7 +19,8 @@ from jaxprob.numerics.logspace import ratio
 
 STRUCTURES = ("spherical", "diag", "full")
 
-# A start borrows this share of an average component's weight from the pooled variances.
+# A start borrows this share of an average component's weight from the pooled variances, which
+# keeps it positive definite with no further guard.
 _START_SHRINKAGE = 0.02
 
 
@@ -101,6 +102,14 @@ class Ellipsoids(NamedTuple):
 
     def update(self, moments: Moments, tied: bool) -> tuple["Ellipsoids", Health]:
         """The M-step, under the floors."""
+        mean, spread, floored = self._estimate(moments, tied)
+        if self.is_full:
+            spread, is_lifted = guard_correlations(spread)
+            floored += is_lifted.sum()
+        return Ellipsoids(mean, jnp.broadcast_to(spread, self.spread.shape)), Health(floored)
+
+    def _estimate(self, moments: Moments, tied: bool) -> tuple[Array, Array, Array]:
+        """Means, spreads (only one, if `tied`), and how many variances the floor holds up."""
         share, weight, first, second = moments
         shift = ratio(first, weight)
         mean = self.mean + shift
@@ -129,10 +138,7 @@ class Ellipsoids(NamedTuple):
             spread = average(second - outer(first, shift), share[..., None], self.spread)
             is_diagonal = jnp.eye(mean.shape[1], dtype=bool)[None]
             spread = jnp.where(is_diagonal, variances[..., None], (spread + spread.mT) / 2)
-            spread, is_lifted = guard_correlations(spread)
-            floored += is_lifted.sum()
-        spread = spread[:, 0] if self.spread.ndim == 1 else spread
-        return Ellipsoids(mean, jnp.broadcast_to(spread, self.spread.shape)), Health(floored)
+        return mean, spread[:, 0] if self.spread.ndim == 1 else spread, floored
 
 
 def start(x: Array, weights: Array, structure: str, tied: bool) -> Ellipsoids:
@@ -152,9 +158,10 @@ def start(x: Array, weights: Array, structure: str, tied: bool) -> Ellipsoids:
     total = column_means((x - column_means(x, weights.sum(0))[None]) ** 2, weights.sum(0))
     # Groups that are each constant in a column would start on the floor, and never leave it.
     pooled = jnp.where(within > jnp.finfo(x.dtype).eps ** 2 * total, within, total)
-    share = weights.sum(1, keepdims=True) + _START_SHRINKAGE / k
+    share = weights.sum(1, keepdims=True) + _START_SHRINKAGE / min(k, 100)
     borrowed = (share - observed) * pooled[None]
     second = scatter + (diagonal_matrix(borrowed) if is_full else borrowed)
     share = share if is_full else jnp.broadcast_to(share, mean.shape)
     shell = Ellipsoids(mean, jnp.ones((k, *(d,) * STRUCTURES.index(structure)), x.dtype))
-    return shell.update(Moments(share, share, jnp.zeros_like(mean), second), tied)[0]
+    spread = shell._estimate(Moments(share, share, jnp.zeros_like(mean), second), tied)[1]
+    return Ellipsoids(mean, jnp.broadcast_to(spread, shell.spread.shape))

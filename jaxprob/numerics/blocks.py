@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
 # Working values for a block, and its most rows. A CPU block should stay in cache; an
 # accelerator needs enough work to hide the launch of each kernel.
@@ -73,19 +74,17 @@ def sum_blocks(function: Callable[[Any, Array], Any], tree: Any, size: int) -> A
         return function(tree, jnp.ones(rows, bool))
     function = jax.jit(function)
 
-    def add(state: Any, block: Any, numbers: Array) -> Any:
+    # As one vector, the sums need a few compiled kernels instead of a few for each array.
+    def add(state: tuple[Array, Array], block: Any, numbers: Array) -> tuple[Array, Array]:
         total, lost = state
-        term = jax.tree.map(jnp.add, function(block, numbers >= 0), lost)
-        grown = jax.tree.map(jnp.add, total, term)
-        return grown, jax.tree.map(_rounding_loss, total, term, grown)
+        term = ravel_pytree(function(block, numbers >= 0))[0] + lost
+        grown = total + term
+        return grown, lax.stop_gradient(jnp.where(jnp.isfinite(grown), term - (grown - total), 0))
 
     _, even = plan_blocks(rows, size)
-    zero = zeros_like_result(function, _take(tree, jnp.int32(0), even)[0], jnp.ones(even, bool))
-    return fold_blocks(add, (zero, zero), tree, size)[0]
-
-
-def _rounding_loss(total: Array, term: Array, grown: Array) -> Array:
-    return lax.stop_gradient(jnp.where(jnp.isfinite(grown), term - (grown - total), 0))
+    first = _take(tree, jnp.int32(0), even)[0]
+    zero, unravel = ravel_pytree(zeros_like_result(function, first, jnp.ones(even, bool)))
+    return unravel(fold_blocks(add, (zero, zero), tree, size)[0])
 
 
 def map_blocks(function: Callable[[Any, Array], Any], tree: Any, rows: int, size: int) -> Any:

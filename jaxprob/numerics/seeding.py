@@ -32,8 +32,14 @@ class _Points(NamedTuple):
         return ratio(matmul(members, self.filled), matmul(members, self.observed), otherwise)
 
 
+def seeding_draws(key: Array, attempt: Array, partitions: int, k: int) -> Array:
+    """The uniforms for so many calls of `partition`, in one call: each is slow to compile."""
+    shape = (partitions, _SEEDINGS, k, 2 + int(math.log(k)))
+    return jax.random.uniform(jax.random.fold_in(key, attempt), shape)
+
+
 def partition(
-    key: Array, features: Array, weights: Array, k: int, labels: Array | None, attempt: Array
+    uniforms: Array, features: Array, weights: Array, labels: Array | None, attempt: Array
 ) -> Array:
     """Split the rows of centred `features` into `k` groups: the weight `(k, rows)` each gets.
 
@@ -43,9 +49,7 @@ def partition(
     """
     filled, observed = split_gaps(features)
     points = _Points(filled, observed, (filled**2).sum(1), weights, labels)
-    candidates = 2 + int(math.log(k))
-    uniforms = jax.random.uniform(key, (_SEEDINGS, k, candidates), features.dtype)
-    is_first = attempt == 0
+    k, is_first = uniforms.shape[1], attempt == 0
 
     def refine(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         centers = state[0]

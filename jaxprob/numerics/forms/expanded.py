@@ -22,6 +22,9 @@ from jaxprob.numerics.linalg import (
 )
 from jaxprob.numerics.logspace import ratio
 
+# Narrow rows are bound by elementwise work, which is fastest in blocks that fit the L2 cache.
+_LEAST_ROW_COST = 512
+
 
 def _cancellation(offset: Array, variances: Array, precisions: Array) -> Array:
     magnification = precisions * (offset**2 + variances)
@@ -49,7 +52,7 @@ class ExpandedFullForm(Form):
         self.log_det = log_determinant(factor)[:, None]
         precisions = diagonal(quadratic)[:, :d]
         self.cancellation = _cancellation(self.offset, diagonal(covariance), precisions)
-        self.row_cost = 2 * len(self.left) + 4 * k
+        self.row_cost = max(len(self.left) + 4 * k, _LEAST_ROW_COST)
 
     def measure(self, block: Array) -> Distances:
         x = jnp.pad(block.T - self.center[:, None], ((0, 1), (0, 0)), constant_values=1)
