@@ -15,3 +15,10 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _example_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jp=jaxprob, np=np)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _optimization(request):
+    """Most tests take far longer to compile than to run, so machine code is left unoptimised."""
+    is_wanted = request.node.get_closest_marker("optimized") is not None
+    jax.config.update("jax_disable_most_optimizations", not is_wanted)

@@ -11,8 +11,9 @@ from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.protocol import Domain
 from jaxprob.core.pytree import is_traced, working_dtype
 
-# A column whose spread is below this many float32 steps is visibly coarsened.
-_FEWEST_STEPS = 64
+# A column whose spread is below this many float32 steps is visibly coarsened. Once a step exceeds
+# 1, whole units such as seconds are lost, and more steps are asked for.
+_FEWEST_STEPS, _FEWEST_WIDE_STEPS = 64, 4096
 _TEXT_ADVICE = "use jaxprob.schema for frames with text or categorical columns"
 
 
@@ -121,8 +122,9 @@ def _warn_if_coarsened(rows: np.ndarray, name: str) -> None:
         spread = np.fmax.reduce(rows) - np.fmin.reduce(rows)
         step = np.fmax.reduce(np.abs(np.spacing(rounded)))
         is_changed = np.fmax.reduce(np.abs(rounded - rows)) > 0
+        enough = step * np.where(step > 1, _FEWEST_WIDE_STEPS, _FEWEST_STEPS)
         # A spread at the level of float64's own rounding is a constant column.
-        is_lost = is_changed & (spread > 1e-7 * step) & (spread < _FEWEST_STEPS * step)
+        is_lost = is_changed & (spread > 1e-7 * step) & (spread < enough)
     if is_lost.any():
         column = int(is_lost.argmax())
         warn(

@@ -85,7 +85,7 @@ def report(name: str, domain: Domain, array: Array, columns: np.ndarray, for_sta
 
 def _describe_fault(name: str, domain: Domain, array: Array, column: int) -> str:
     levels = int(np.broadcast_to(domain.levels, array.shape[1])[column])
-    values = np.asarray(array[:, column : column + 1], working_dtype())
+    values = np.asarray(array)[:, column : column + 1].astype(working_dtype())
     with np.errstate(invalid="ignore"):
         row = int(is_fault(values, Domain(domain.kind, levels=levels)).argmax())
     value = values[row, 0]

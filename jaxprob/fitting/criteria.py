@@ -1,9 +1,11 @@
 """Scores that weigh a model's likelihood against its size. Lower is better."""
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxprob.core.parameters import checked_model
@@ -20,7 +22,9 @@ def parameter_count(model: Model) -> float:
     >>> jp.parameter_count(jp.Gaussian([0.0, 0.0], np.eye(2)))
     5
     """
-    return stack(checked_model(model))._parameter_count()
+    # Only shapes matter, and this way nothing is compiled.
+    shapes = jax.tree.map(lambda a: np.broadcast_to(0.0, (1, *a.shape)), checked_model(model))
+    return shapes._parameter_count()
 
 
 def bic(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Array:
@@ -29,7 +33,7 @@ def bic(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Arr
     >>> round(float(jp.bic(jp.Poisson([1.0]), [0, 0])), 3)
     4.693
     """
-    return _penalised(model, x, weights, labels, Mode()).bic
+    return _score("bic", model, x, weights, labels)
 
 
 def aic(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Array:
@@ -38,7 +42,7 @@ def aic(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Arr
     >>> float(jp.aic(jp.Poisson([1.0]), [0, 0]))
     6.0
     """
-    return _penalised(model, x, weights, labels, Mode()).aic
+    return _score("aic", model, x, weights, labels)
 
 
 def icl(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Array:
@@ -48,25 +52,23 @@ def icl(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Arr
     >>> bool(jp.icl(twins, [0, 2]) > jp.bic(twins, [0, 2]))
     True
     """
-    return _penalised(model, x, weights, labels, Mode(hard_components=True)).bic
+    return _score("icl", model, x, weights, labels)
 
 
-class _Scores(NamedTuple):
-    deviance: Array
-    bic: Array
-    aic: Array
+def penalty(criterion: str, parameters: float, weight: Any) -> Any:
+    """What a criterion adds to -2 times the log-likelihood."""
+    return 2 * parameters if criterion == "aic" else parameters * jnp.log(weight)
 
 
-def _penalised(model: Model, x: Any, weights: Any, labels: Any, mode: Mode) -> _Scores:
+def _score(criterion: str, model: Model, x: Any, weights: Any, labels: Any) -> Array:
     model = checked_model(model)
-    return criteria(model, load_rows(model, x, weights, labels), mode)
+    total, weight = total_score(model, load_rows(model, x, weights, labels), criterion == "icl")
+    return penalty(criterion, parameter_count(model), weight) - 2 * total
 
 
-@jax.jit(static_argnames="mode")
-def criteria(model: Model, rows: Rows, mode: Mode) -> _Scores:
-    """The criteria on checked data."""
-    model = stack(model)
-    found, size = gather(model._kernel, rows, mode)[0], model._parameter_count()
-    deviance = -2 * found.log_likelihood
-    scores = _Scores(deviance, deviance + size * jnp.log(found.weight), deviance + 2 * size)
-    return scores if rows.is_valid is None else nan_unless(rows.is_valid, scores)
+@partial(jax.jit, static_argnames="classified")
+def total_score(model: Model, rows: Rows, classified: bool = False) -> tuple[Array, Array]:
+    """The log-likelihood, or that with each row in its best component; and the total weight."""
+    found = gather(stack(model)._kernel, rows, Mode(hard_components=classified))[0]
+    totals = found.log_likelihood, found.weight
+    return totals if rows.is_valid is None else nan_unless(rows.is_valid, totals)

@@ -7,15 +7,16 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxprob.core.errors import checked_key, one_of, whole_number
-from jaxprob.core.protocol import Family, Mode
+from jaxprob.core.protocol import Family
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.result import Fit, Status, warn_about
 from jaxprob.core.rows import Rows
 from jaxprob.fitting import options
-from jaxprob.fitting.criteria import criteria, parameter_count
+from jaxprob.fitting.criteria import parameter_count, penalty, total_score
 from jaxprob.fitting.em import rows_for_start
 from jaxprob.fitting.engine import run_fit
 
@@ -125,16 +126,15 @@ def select(
         fit = run_fit(checked_key(key), family, rows, settings)
         if is_traced(fit):
             raise TypeError("select cannot run under jit or vmap: there, use fit and bic")
+        total, status = float(fit.log_likelihood), Status(int(fit.status))
+        size = math.nan if math.isnan(total) else parameter_count(fit.model)
         if criterion == "held_out":
-            score = _held_out_deviance(key, family, rows, settings, folds)
+            score = -2 * _held_out_total(key, family, rows, settings, folds)
         else:
-            scores = criteria(fit.model, rows, Mode(hard_components=criterion == "icl"))
-            score = float(scores.aic if criterion == "aic" else scores.bic)
-        status = Status(int(fit.status))
-        size = math.nan if Status.NOT_FINITE in status else parameter_count(fit.model)
-        entries.append(
-            (Candidate(name, score, float(fit.log_likelihood), size, status), family, fit)
-        )
+            weight = len(rows) if rows.weights is None else np.sum(np.asarray(rows.weights, float))
+            own = total_score(fit.model, rows, classified=True)[0] if criterion == "icl" else total
+            score = float(penalty(criterion, size, weight)) - 2 * float(own)
+        entries.append((Candidate(name, score, total, size, status), family, fit))
 
     table, ranked, fits = zip(*sorted(entries, key=lambda entry: _rank(entry[0])), strict=True)
     warn_about(fits[0].status, settings.wants_convergence)
@@ -155,7 +155,7 @@ def _rank(candidate: Candidate) -> tuple[bool, bool, float]:
     return not math.isfinite(candidate.score), Status.ON_FLOOR in candidate.status, candidate.score
 
 
-def _held_out_deviance(
+def _held_out_total(
     key: Array, family: Family, rows: Rows, settings: options.Settings, folds: int
 ) -> float:
     """Folds are made by zero weights, so they all share one compiled program."""
@@ -165,8 +165,8 @@ def _held_out_deviance(
     def only(is_kept: Array) -> Rows:
         return dataclasses.replace(rows, weights=jnp.where(is_kept, weights, 0)[:, None])
 
-    def deviance(fold: int) -> float:
+    def total(fold: int) -> float:
         model = run_fit(key, family, only(fold_of_row != fold), settings).model
-        return float(criteria(model, only(fold_of_row == fold), Mode()).deviance)
+        return float(total_score(model, only(fold_of_row == fold))[0])
 
-    return sum(map(deviance, range(folds)))
+    return sum(map(total, range(folds)))

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.core.pytree import working_dtype
 from jaxprob.core.rows import Rows
-from jaxprob.numerics.blocks import fold_blocks, plan_blocks
+from jaxprob.numerics.blocks import block_size, fold_blocks, plan_blocks, sum_blocks
 from jaxprob.numerics.columns import column_means, group_means, split_gaps
 from jaxprob.numerics.logspace import ratio
 
@@ -28,7 +29,7 @@ def subsample(key: Array, rows: Rows, components: int) -> tuple[Any, Array, Arra
     count, places = plan_blocks(len(rows), size)
     pilot = rows.decode(jax.tree.map(lambda array: array[::count], rows.values))
     scales = [_center_and_precision(part) for part in _measured_parts(rows, pilot)]
-    label_boost = _label_boost(rows, components)
+    label_boost = None if rows.labels is None else _label_boost(rows, components)
 
     def visit(state: tuple[Array, ...], arrays: Any, numbers: Array) -> tuple[Array, ...]:
         kept, kept_boost, total = state
@@ -36,7 +37,7 @@ def subsample(key: Array, rows: Rows, components: int) -> tuple[Any, Array, Arra
         boost = jnp.ones_like(weights)
         for part, (center, precision) in zip(_measured_parts(rows, block), scales, strict=True):
             boost += jnp.minimum((split_gaps(part - center)[0] ** 2 * precision).mean(1), len(rows))
-        if labels is not None:
+        if labels is not None and label_boost is not None:
             boost += jnp.where(labels >= 0, label_boost[labels], 0)
         odds = jnp.where(numbers >= 0, weights * boost, 0)
         total += odds
@@ -46,7 +47,7 @@ def subsample(key: Array, rows: Rows, components: int) -> tuple[Any, Array, Arra
         is_kept = uniforms * total < odds
         return jnp.where(is_kept, numbers, kept), jnp.where(is_kept, boost, kept_boost), total
 
-    zeros = jnp.zeros(places, label_boost.dtype)
+    zeros = jnp.zeros(places, working_dtype())
     start = jnp.arange(places, dtype=jnp.int32), zeros + 1, zeros
     kept, boost, total = fold_blocks(visit, start, rows.arrays, size)
     block, _, labels = rows.unpack(jax.tree.map(lambda array: array[kept], rows.arrays))
@@ -67,7 +68,11 @@ def _center_and_precision(x: Array) -> tuple[Array, Array]:
 
 def _label_boost(rows: Rows, classes: int) -> Array:
     """For each class, the factor that gives its labelled rows an equal share of the sample."""
-    _, weights, labels = rows.unpack(rows.arrays)
-    if labels is None:
-        return jnp.zeros(classes, weights.dtype)
-    return ratio(weights.sum() / classes, jax.ops.segment_sum(weights, labels, classes))
+
+    def totals(arrays: Any, is_new: Array) -> tuple[Array, Array]:
+        _, weights, labels = rows.unpack(arrays)
+        assert labels is not None
+        weights = jnp.where(is_new, weights, 0)
+        return weights.sum() / classes, jax.ops.segment_sum(weights, labels, classes)
+
+    return ratio(*sum_blocks(totals, rows.arrays, block_size(4)))

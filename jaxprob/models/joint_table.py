@@ -74,6 +74,10 @@ class JointTable(Model):
         rows, is_used = self.rows, self.rows[..., 0] >= 0
         is_level = (rows >= 0) & (rows < np.array(self._sizes)) & (rows == rows.round())
         require("rows", rows, np.where(is_used[..., None], is_level, rows == -1), "levels")
+        for table in rows.reshape(-1, *rows.shape[-2:]):
+            used = table[table[:, 0] >= 0]
+            if len({row.tobytes() for row in used}) < len(used):
+                raise ValueError("rows must list each row once")
         with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
             log_cells = np.log(self._sizes).sum()
             unlisted = np.maximum(1 - is_used.sum(-1) * np.exp(-log_cells), 0)

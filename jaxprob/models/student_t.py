@@ -78,10 +78,10 @@ class StudentT(Model):
     def _update(self, sums: _Sums) -> tuple["StudentT", Health]:
         # Letting the mean of u differ from 1, then folding it into the scale, keeps the fixed
         # points and takes far fewer steps (parameter-expanded EM).
-        own = ratio(sums.precision, sums.share, 1.0)
-        expansion = (
-            jnp.full_like(own, sums.precision.sum() / sums.share.sum()) if self.tied else own
-        )
+        own = expansion = ratio(sums.precision, sums.share, 1.0)
+        if self.tied:
+            pooled = (self.df * sums.precision).sum() / (self.df * sums.share).sum()
+            expansion = jnp.full_like(own, pooled)
         moments = sums.moments._replace(share=sums.moments.share * expansion[:, None])
         ellipsoids, health = self._ellipsoids.update(moments, self.tied)
         df = self.df

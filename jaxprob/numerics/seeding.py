@@ -47,6 +47,8 @@ def partition(
     Refining leads most seedings to one place, so later attempts go without it, and every other
     one is not greedy either.
     """
+    if uniforms.shape[1] == 1:
+        return weights[None]
     filled, observed = split_gaps(features)
     points = _Points(filled, observed, (filled**2).sum(1), weights, labels)
     k, is_first = uniforms.shape[1], attempt == 0

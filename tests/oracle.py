@@ -1,0 +1,109 @@
+"""Slow float64 answers from SciPy and from enumeration, which share no code with the package."""
+
+import itertools
+
+import jax
+import numpy as np
+from scipy import special, stats
+
+import jaxprob as jp
+
+
+def as_float64(tree):
+    return jax.tree.map(lambda array: np.asarray(array, float), tree)
+
+
+def component(mixture, index):
+    return jax.tree.map(lambda array: array[index], mixture.components)
+
+
+def as_matrix(spread, d):
+    return spread if np.ndim(spread) == 2 else np.eye(d) * spread
+
+
+def joint_scores(mixture, x):
+    """`(n, k)`: log p(x, component)."""
+    with np.errstate(divide="ignore"):
+        logs = np.log(np.asarray(mixture.weights, float))
+    return np.stack([log + log_prob(component(mixture, i), x) for i, log in enumerate(logs)], 1)
+
+
+def dense_table(model):
+    """The probabilities of a `JointTable`, with an axis for each column."""
+    sizes = np.broadcast_to(model.levels, model.rows.shape[1])
+    table = np.full(sizes, np.exp(float(model.log_unlisted)))
+    for row, log in zip(np.asarray(model.rows, int), np.asarray(model.log_probs), strict=True):
+        if row[0] >= 0:
+            table[tuple(row)] = np.exp(float(log))
+    return table
+
+
+def all_rows(sizes):
+    return np.array(list(itertools.product(*map(range, sizes))), float)
+
+
+def log_prob(model, x):
+    model, x = as_float64(model), as_float64(x) if isinstance(x, dict) else np.asarray(x, float)
+    if isinstance(model, jp.Mixture):
+        return special.logsumexp(joint_scores(model, x), axis=1)
+    if isinstance(model, jp.Product):
+        return sum(log_prob(part, x[name]) for name, part in model.parts.items())
+    scores = np.zeros(len(x))
+    patterns, pattern_of_row = np.unique(~np.isnan(x), axis=0, return_inverse=True)
+    for index, seen in enumerate(patterns):
+        if seen.any():
+            rows = pattern_of_row == index
+            with np.errstate(divide="ignore"):
+                scores[rows] = _observed(model, x[rows][:, seen], seen)
+    return scores
+
+
+def _observed(model, x, seen):
+    if isinstance(model, jp.Gaussian | jp.StudentT):
+        is_normal = isinstance(model, jp.Gaussian)
+        spread = as_matrix(model.covariance if is_normal else model.scale, len(seen))
+        scale = np.sqrt(np.diag(spread))[seen]
+        shape = spread[seen][:, seen] / np.outer(scale, scale)
+        law = (
+            stats.multivariate_normal(cov=shape)
+            if is_normal
+            else stats.multivariate_t(shape=shape, df=float(model.df))
+        )
+        return law.logpdf((x - model.mean[seen]) / scale) - np.log(scale).sum()
+    if isinstance(model, jp.Bernoulli):
+        return stats.bernoulli.logpmf(x, model.probs[seen]).sum(1)
+    if isinstance(model, jp.Poisson):
+        return stats.poisson.logpmf(x, model.rates[seen]).sum(1)
+    if isinstance(model, jp.Categorical):
+        return np.log(model.probs[np.flatnonzero(seen), x.astype(int)]).sum(1)
+    return np.log(dense_table(model).sum(tuple(np.flatnonzero(~seen)))[tuple(x.astype(int).T)])
+
+
+def gaussian_conditional(mean, covariance, row):
+    """`row` with conditional means in its gaps, and their covariance, padded with zeros."""
+    gap, filled, uncertainty = np.isnan(row), row.copy(), np.zeros_like(covariance)
+    gain = covariance[gap][:, ~gap] @ np.linalg.inv(covariance[~gap][:, ~gap])
+    filled[gap] = mean[gap] + gain @ (row - mean)[~gap]
+    uncertainty[np.ix_(gap, gap)] = covariance[gap][:, gap] - gain @ covariance[~gap][:, gap]
+    return filled, uncertainty
+
+
+def gaussian_em_step(mixture, x, weights, labels, hard=False):
+    """One textbook step for full covariances, a row at a time."""
+    mixture = as_float64(mixture)
+    parts = [component(mixture, index) for index in range(len(mixture.weights))]
+    expected = [[gaussian_conditional(p.mean, p.covariance, row) for row in x] for p in parts]
+    filled, uncertainty = (np.array([[e[i] for e in own] for own in expected]) for i in (0, 1))
+    scores = joint_scores(mixture, x)
+    if hard:
+        completed = [log_prob(part, rows) for part, rows in zip(parts, filled, strict=True)]
+        scores = np.log(mixture.weights) + np.stack(completed, 1)
+    scores[(labels[:, None] >= 0) & (labels[:, None] != np.arange(len(parts)))] = -np.inf
+    shares = np.eye(len(parts))[scores.argmax(1)] if hard else special.softmax(scores, axis=1)
+    shares = shares.T * weights
+    counts = shares.sum(1)
+    means = np.einsum("kn,knd->kd", shares, filled) / counts[:, None]
+    deviations = filled - means[:, None]
+    spread = deviations[..., None] * deviations[..., None, :] + (0 if hard else uncertainty)
+    covariances = np.einsum("kn,knij->kij", shares, spread) / counts[:, None, None]
+    return jp.Mixture(counts / counts.sum(), jp.Gaussian(means, covariances))

@@ -1,0 +1,103 @@
+"""Data large enough to go through in blocks and to take the shortcuts."""
+
+import jax
+import numpy as np
+import pytest
+from scipy import special
+
+import jaxprob as jp
+from tests import oracle
+from tests.support import KEY, assert_close, normal, with_gaps
+
+pytestmark = pytest.mark.optimized
+
+# Not a multiple of any block size.
+ROWS = 33_333
+GROUP = np.arange(ROWS) % 3
+CENTERS = np.array([[0, 0, 0, 0], [3, 1, 0, -1], [0, -2, 3, 1]], float)
+
+
+@pytest.mark.parametrize("structure", ["full", "diag"])
+@pytest.mark.parametrize(("offset", "distance"), [(0, 0), (3e4, 0), (0, 30), (0, 1e4)])
+def test_gaussian_steps_equal_float64_however_far_the_clusters_lie(structure, offset, distance):
+    centers = CENTERS + offset + np.array([0, 0, distance])[:, None]
+    x = (normal(ROWS, 4) + centers[GROUP]).astype(np.float32)
+    unit = np.eye(4) if structure == "full" else np.ones(4)
+    start = expected = jp.Mixture(np.full(3, 1 / 3), jp.Gaussian(centers + 0.5, [2 * unit] * 3))
+    for _ in range(4):
+        shares = special.softmax(oracle.joint_scores(expected, x), axis=1).T
+        spreads = np.array([np.cov(x.T, aweights=own, bias=True) for own in shares])
+        spreads = spreads if structure == "full" else np.diagonal(spreads, axis1=1, axis2=2)
+        means = shares @ x / shares.sum(1, keepdims=True)
+        expected = jp.Mixture(shares.mean(1), jp.Gaussian(means, spreads))
+    fit = jp.em(start, x, max_steps=4, tol=0)
+    # A mean near 3e4 is itself rounded by 1e-3.
+    assert_close(fit.model, expected, 1e-3 if offset else 2e-5)
+    scores = oracle.log_prob(fit.model, x)
+    assert_close(jp.log_prob(fit.model, x), scores, 1e-5)
+    assert_close(fit.log_likelihood, scores.sum(), 1e-6)
+
+
+def mixed_rows():
+    rng = np.random.default_rng(0)
+    return {
+        "size": normal(ROWS, 2) + CENTERS[GROUP, :2],
+        "count": 1.0 * rng.poisson(np.array([[1, 20], [3, 25], [8, 15]])[GROUP]),
+        "flag": 1.0
+        * (rng.random((ROWS, 3)) < np.array([[0, 0.9, 1], [0.5, 0.99, 1], [0.1, 0.6, 1]])[GROUP]),
+        "kind": 1.0 * rng.binomial([49, 2], 0.3 + 0.1 * GROUP[:, None]),
+    }
+
+
+@pytest.mark.parametrize("gaps", [0, 0.1])
+def test_the_shortcuts_of_every_family_equal_small_batches(gaps):
+    row = jp.product(
+        size=jp.student_t(scale="diag"),
+        count=jp.poisson(),
+        flag=jp.bernoulli(),
+        kind=jp.categorical([50, 3]),
+    )
+    x, weights = with_gaps(mixed_rows(), gaps), 1.0 + GROUP
+    batches = [jax.tree.map(lambda a, i=i: a[i::3], (x, weights)) for i in range(3)]
+    model = jp.init(KEY, jp.mixture(row, 3), x)
+    assert_close(jp.log_prob(model, x), oracle.log_prob(model, x), 1e-5)
+    parts = sum(jp.e_step(model, rows, weights=own) for rows, own in batches)
+    assert_close(jp.m_step(model, jp.e_step(model, x, weights=weights)), jp.m_step(model, parts))
+
+
+def test_wide_binary_floats_with_gaps_give_their_column_means():
+    x = with_gaps(1.0 * (normal(3000, 800) > 1), 0.05)
+    assert_close(jp.fit(KEY, jp.bernoulli(), x).model.probs, np.nanmean(x, 0), 1e-6)
+
+
+def test_a_start_finds_a_small_far_cluster_and_the_few_labels():
+    x = normal(ROWS, 4) + 10 * (GROUP == 1)[:, None]
+    x[1000:1012] += 300
+    labels = np.full(ROWS, -1)
+    labels[[30_000, 30_001]] = 2, 0
+    for seed in range(3):
+        model = jp.init(jax.random.key(seed), jp.mixture(jp.gaussian("diag"), 3), x, labels=labels)
+        assert_close(model.components.mean.mean(1), [10, 303, 0], 0.1)
+
+
+def test_sums_do_not_drift_past_the_integers_of_float32():
+    x = np.ones(2**24 + 2**20, np.uint8)
+    x[::4] = 0
+    fit = jp.em(jp.Bernoulli([0.5]), x, max_steps=1, tol=0)
+    assert_close(fit.model.probs, [0.75], 1e-6)
+    assert_close(fit.log_likelihood, len(x) * (0.75 * np.log(0.75) + 0.25 * np.log(0.25)), 1e-6)
+
+
+def test_working_memory_does_not_grow_with_the_rows():
+    def working_bytes(rows):
+        fit = jax.jit(lambda x, y: jp.fit(KEY, jp.mixture(jp.gaussian("diag"), 4), x, labels=y))
+        shapes = jax.ShapeDtypeStruct((rows, 8), "float32"), jax.ShapeDtypeStruct((rows,), "int32")
+        return fit.lower(*shapes).compile().memory_analysis().temp_size_in_bytes
+
+    assert working_bytes(2**24) < 1.1 * working_bytes(2**18)
+
+
+def test_blocks_of_samples_differ():
+    draws = np.asarray(jp.sample(KEY, jp.Gaussian(np.zeros(12), np.eye(12) + 1), ROWS))
+    assert len(np.unique(draws, axis=0)) == ROWS
+    assert_close(np.cov(draws.T), np.eye(12) + 1, 0.04)

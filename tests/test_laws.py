@@ -1,0 +1,335 @@
+"""Laws that every EM family obeys, alone and in a mixture.
+
+All the data of a case has one shape, with gaps and weights, so each verb is compiled once.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxprob as jp
+from tests import oracle
+from tests.support import KEY, assert_close, compilations, with_gaps
+
+ROWS, STEPS, DRAWS = 400, 40, 20_000
+
+
+def reals(rng, group):
+    noise = rng.standard_normal((len(group), 3)) @ [[1, 0.5, 0], [0, 1, -0.4], [0, 0, 1]]
+    return noise + np.array([[0, 0, 0], [5, -4, 3], [-5, -6, -4], [0, 7, 7]])[group]
+
+
+def heavy_tails(rng, group):
+    return (
+        reals(rng, 0 * group) / np.sqrt(rng.chisquare(6, (len(group), 1)) / 6) + 5 * group[:, None]
+    )
+
+
+def flags(rng, group):
+    return 1.0 * (
+        rng.random((len(group), 3)) < np.array([[0.35, 0.4, 0.65], [0.65, 0.6, 0.35]])[group]
+    )
+
+
+def levels(rng, group):
+    return 1.0 * rng.binomial([2, 1, 3], np.array([[0.3, 0.3, 0.6], [0.7, 0.7, 0.4]])[group])
+
+
+def counts(rng, group):
+    return 1.0 * rng.poisson(np.array([[1, 8, 30], [6, 2, 20]])[group])
+
+
+def mixed(rng, group):
+    return {"size": reals(rng, group), "visits": counts(rng, group), "kind": levels(rng, group)}
+
+
+# A new family takes one line here.
+FAMILIES = {
+    "full": (jp.gaussian(), reals),
+    "diag": (jp.gaussian("diag"), reals),
+    "spherical": (jp.gaussian("spherical"), reals),
+    "bernoulli": (jp.bernoulli(), flags),
+    "categorical": (jp.categorical([3, 2, 4]), levels),
+    "poisson": (jp.poisson(), counts),
+    "student_t": (jp.student_t(), heavy_tails),
+    "joint_table": (jp.joint_table(2), flags),
+    "product": (
+        jp.product(size=jp.gaussian("diag"), visits=jp.poisson(), kind=jp.categorical([3, 2, 4])),
+        mixed,
+    ),
+}
+CASES = FAMILIES | {
+    f"mixed-{name}": (jp.mixture(family, 2), data) for name, (family, data) in FAMILIES.items()
+}
+CASES |= {
+    "tied-full": (jp.mixture(jp.gaussian(tied=True), 2), reals),
+    "student_t": (jp.student_t(df=4, scale="spherical"), heavy_tails),
+    "tied-student_t": (jp.mixture(jp.student_t(scale="diag", tied=True), 2), heavy_tails),
+    "nested": (jp.mixture(jp.mixture(jp.gaussian("spherical", tied=True), 2), 2), reals),
+}
+# For the laws that are slow to compile. The product holds the other families.
+EVERY_KERNEL = (
+    "mixed-full",
+    "mixed-bernoulli",
+    "mixed-joint_table",
+    "mixed-product",
+    "tied-student_t",
+)
+
+
+def cases(*names):
+    marked = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in names or CASES]
+    return pytest.mark.parametrize("name", marked)
+
+
+class Case(NamedTuple):
+    x: Any
+    weights: np.ndarray
+    labels: np.ndarray | None
+    start: Any
+
+    def e_step(self, model, **changes):
+        x, weights, labels, _ = self._replace(**changes)
+        return jp.e_step(model, x, weights=weights, labels=labels)
+
+    def em(self, model, hard=False, **changes):
+        x, weights, labels, _ = self._replace(**changes)
+        return jp.em(model, x, weights=weights, labels=labels, hard=hard, max_steps=STEPS, tol=0)
+
+    def take(self, rows):
+        x, weights, labels = jax.tree.map(lambda array: array[rows], self[:3])
+        return Case(x, weights, labels, self.start)
+
+
+@functools.cache
+def case_of(name):
+    family, make = CASES[name]
+    rng = np.random.default_rng(0)
+    group = rng.integers(4 if name == "nested" else 2, size=ROWS)
+    x, weights = with_gaps(make(rng, group), 0.15), rng.uniform(0.5, 2, ROWS)
+    labels = (
+        np.where(rng.random(ROWS) < 0.5, group % 2, -1) if isinstance(family, jp.mixture) else None
+    )
+    # Lopsided weights give a poor start, so that there is something to climb.
+    lopsided = weights**12
+    return Case(x, weights, labels, jp.init(KEY, family, x, weights=lopsided, labels=labels))
+
+
+@functools.cache
+def fitted(name):
+    case = case_of(name)
+    return functools.reduce(lambda model, _: case.em(model).model, range(8), case.start)
+
+
+def assert_same_statistics(model, actual, expected):
+    assert_close(actual.log_likelihood, expected.log_likelihood, 1e-5)
+    assert_close(jp.m_step(model, actual), jp.m_step(model, expected), 2e-4)
+
+
+def blank(x, columns):
+    return jax.tree.map(lambda part: np.where(np.isin(range(3), columns), np.nan, part), x)
+
+
+def each_part(x, value):
+    return dict.fromkeys(x, value) if isinstance(x, dict) else value
+
+
+@cases()
+def test_scores_equal_the_float64_formula(name):
+    case = case_of(name)
+    assert_close(jp.log_prob(case.start, case.x), oracle.log_prob(case.start, case.x), 2e-5)
+
+
+@cases()
+@settings(max_examples=5)
+@given(seed=st.integers(0, 2**32), share=st.floats(0.1, 0.9))
+def test_statistics_of_parts_add_to_the_whole(name, seed, share):
+    case, is_left = case_of(name), np.random.default_rng(seed).random(ROWS) < share
+    parts = [case.e_step(case.start, weights=case.weights * side) for side in (is_left, ~is_left)]
+    assert_same_statistics(case.start, sum(parts), case.e_step(case.start))
+
+
+@cases()
+@settings(max_examples=5)
+@given(seed=st.integers(0, 2**32))
+def test_whole_weights_repeat_rows_and_zero_removes_them(name, seed):
+    case, rows = case_of(name), np.random.default_rng(seed).integers(ROWS, size=ROWS)
+    weighted = case.e_step(case.start, weights=1.0 * np.bincount(rows, minlength=ROWS))
+    repeated = case.take(rows).e_step(case.start, weights=np.ones(ROWS))
+    assert_same_statistics(case.start, weighted, repeated)
+
+
+@cases()
+def test_a_row_with_nothing_observed_scores_zero(name):
+    assert_close(jp.log_prob(fitted(name), blank(case_of(name).x, [0, 1, 2])), np.zeros(ROWS), 1e-6)
+
+
+@cases()
+def test_a_missing_column_equals_the_marginal_model(name):
+    x, model = case_of(name).x, fitted(name)
+    smaller = jp.marginal(model, each_part(x, [2, 0]))
+    expected = oracle.log_prob(smaller, jax.tree.map(lambda part: part[:, [2, 0]], x))
+    assert_close(jp.log_prob(model, blank(x, [1])), expected, 2e-5)
+
+
+@cases()
+def test_the_conditional_is_the_joint_over_the_marginal(name):
+    model, x = fitted(name), case_of(name).x
+    x = jax.tree.map(lambda part: np.column_stack([part[:, 0], np.ones(ROWS), part[:, 2]]), x)
+    rest = jp.condition(model, each_part(x, [1]), each_part(x, [1.0]))
+    expected = oracle.log_prob(model, x) - oracle.log_prob(model, blank(x, [0, 2]))
+    assert_close(oracle.log_prob(rest, jax.tree.map(lambda part: part[:, [0, 2]], x)), expected)
+
+
+@cases()
+def test_the_objective_never_falls(name):
+    case = case_of(name)
+    fit = case.em(case.start)
+    history = np.append(case.e_step(case.start).log_likelihood, fit.history)
+    assert np.diff(history).min() >= -1e-6 * abs(history[-1])
+    assert history[-1] > history[0]
+    assert_close(fit.log_likelihood, case.e_step(fit.model).log_likelihood, 1e-6)
+
+
+@cases(*EVERY_KERNEL)
+def test_hard_em_climbs_the_density_of_the_completed_rows(name):
+    case = case_of(name)
+    fit = case.em(case.start, hard=True)
+    assert np.diff(fit.history).min() >= -1e-6 * abs(fit.history[-1])
+    assert_close(fit.log_likelihood, case.e_step(fit.model).log_likelihood, 1e-6)
+
+
+def toward(model, other):
+    """A direction that keeps `model` valid: for a table, one that is straight in probabilities."""
+
+    def direction(path, own, target):
+        is_log = "log_" in jax.tree_util.keystr(path)
+        with np.errstate(invalid="ignore"):
+            return (
+                np.nan_to_num(np.expm1(np.subtract(target, own)))
+                if is_log
+                else np.subtract(target, own)
+            )
+
+    return jax.tree_util.tree_map_with_path(direction, model, other)
+
+
+@cases()
+def test_the_gradient_vanishes_at_the_fixed_point(name):
+    case, end = case_of(name), fitted(name)
+    gradient = jax.jit(jax.grad(lambda model: case.e_step(model).log_likelihood))
+
+    def slope(model, other):
+        terms = jax.tree.map(np.vdot, jax.device_get(gradient(model)), toward(model, other))
+        return sum(jax.tree.leaves(terms))
+
+    assert abs(slope(end, case.start)) < 0.02 * slope(case.start, end)
+
+
+@cases()
+def test_samples_agree_with_the_density_and_the_moments(name):
+    case, model = case_of(name), fitted(name)
+    other = case.em(model, weights=case.weights**8).model
+
+    # From either side, this bounded mean estimates the integral of p q / (p + q).
+    def overlap(own, rival, seed):
+        draws = jax.device_get(jp.sample(jax.random.key(seed), own, DRAWS))
+        return draws, 1 / (1 + np.exp(oracle.log_prob(own, draws) - oracle.log_prob(rival, draws)))
+
+    (draws, forward), (_, backward) = overlap(model, other, 1), overlap(other, model, 2)
+    assert abs(forward.mean() - backward.mean()) < 4 * np.sqrt(
+        (forward.var() + backward.var()) / DRAWS
+    )
+    draws = np.hstack(jax.tree.leaves(draws)).astype(float)
+    mean = np.hstack(jax.tree.leaves(jp.mean(model)))
+    assert (abs(draws.mean(0) - mean) < 4 * draws.std(0) / np.sqrt(DRAWS)).all()
+    covariance = jp.covariance(model)
+    if isinstance(covariance, dict):
+        covariance = np.block(
+            [[np.asarray(row[b]) for b in sorted(row)] for _, row in sorted(covariance.items())]
+        )
+    products = (draws - mean)[:, :, None] * (draws - mean)[:, None]
+    assert (abs(products.mean(0) - covariance) < 5 * products.std(0) / np.sqrt(DRAWS)).all()
+
+
+@cases("full", "mixed-full", "mixed-diag", "mixed-student_t", "tied-full", "nested")
+@settings(max_examples=5)
+@given(powers=st.lists(st.integers(-6, 6), min_size=3, max_size=3), shift=st.floats(-100, 100))
+def test_new_units_move_the_fit_with_them(name, powers, shift):
+    case, family = case_of(name), CASES[name][0]
+    scale = 10.0 ** np.array(powers[:1] * 3 if name == "nested" else powers)
+    x = (case.x + shift) * scale
+    moved = case.em(
+        jp.init(KEY, family, x, weights=case.weights**12, labels=case.labels), x=x
+    ).model
+    jacobian = ~np.isnan(x) @ np.log(scale)
+    assert_close(
+        jp.log_prob(moved, x) + jacobian, jp.log_prob(case.em(case.start).model, case.x), 1e-3
+    )
+
+
+@cases(*EVERY_KERNEL)
+def test_each_lane_of_a_traced_batch_equals_the_plain_call(name):
+    case = case_of(name)
+    lanes = [case, case.take(np.arange(ROWS) // 2), case._replace(weights=-case.weights)]
+    batch = jax.tree.map(lambda *arrays: np.stack(arrays), *lanes)
+    fits = jax.jit(jax.vmap(lambda lane: lane.em(lane.start)))(batch)
+    for index in (0, 1):
+        assert_close(fits.log_likelihood[index], lanes[index].em(case.start).log_likelihood, 1e-5)
+    assert fits.status[2] == jp.Status.INVALID_INPUT
+    assert jnp.isnan(fits.log_likelihood[2])
+
+
+@cases()
+def test_a_refit_compiles_nothing(name):
+    case, family = case_of(name), CASES[name][0]
+    case.em(case.start)
+    other, key = case.take(np.arange(ROWS)[::-1]), jax.random.key(1)
+    equal = (
+        jp.product(**family.parts)
+        if isinstance(family, jp.product)
+        else dataclasses.replace(family)
+    )
+    with compilations() as compiled:
+        other.em(
+            other.em(jp.init(key, equal, other.x, weights=other.weights, labels=other.labels)).model
+        )
+    assert not compiled
+
+
+@cases(*EVERY_KERNEL, "nested")
+def test_imputation_follows_the_conditional(name):
+    model, x = fitted(name), case_of(name).x
+    x = blank(jax.tree.map(lambda part: np.ones((4000, 3)), x), [0, 2])
+    rest = jp.condition(model, each_part(x, [1]), each_part(x, [1.0]))
+    drawn, expected = jp.impute(model, x, key=KEY), jp.mean(rest)
+    for part, mean in zip(*map(jax.tree.leaves, jax.device_get((drawn, expected))), strict=True):
+        assert (part[:, 1] == 1).all()
+        gaps = part[:, [0, 2]]
+        assert (abs(gaps.mean(0) - mean) < 4 * gaps.std(0) / np.sqrt(len(gaps))).all()
+    if not isinstance(x, dict):
+        products = (gaps - mean)[:, :, None] * (gaps - mean)[:, None]
+        error = abs(products.mean(0) - jp.covariance(rest))
+        assert (error < 5 * products.std(0) / np.sqrt(len(gaps))).all()
+
+
+@cases("mixed-full", "mixed-student_t", "mixed-joint_table", "mixed-product", "mixed-bernoulli")
+def test_every_product_asks_for_full_precision(name):
+    case, family = case_of(name), CASES[name][0]
+    large = case.take(np.arange(2**16) % ROWS)
+
+    def verbs(x):
+        model = jp.fit(KEY, family, x, weights=large.weights, labels=large.labels).model
+        given = jp.condition(model, each_part(x, [1]), each_part(x, [1.0]))
+        filled = jp.impute(model, x), jp.impute(model, x, key=KEY)
+        return jp.log_prob(model, x), jp.sample(KEY, model, 9), jp.covariance(given), filled
+
+    program = str(jax.make_jaxpr(verbs)(large.x))
+    assert program.count("dot_general[") == program.count("precision=(Precision.HIGHEST,") > 0
