@@ -50,9 +50,7 @@ def main(arguments: list[str] | None = None) -> None:
     start = time.perf_counter()
     fit = jp.fit(fit_key, jp.mixture(jp.bernoulli(), COMPONENTS), train)
     seconds = time.perf_counter() - start
-    print(
-        f"{len(train):,} digits: {fit.message} in {fit.steps} steps, {seconds:.1f} s with compilation"
-    )
+    print(f"{len(train):,} digits: {fit.message} in {fit.steps} steps, {seconds:.1f} s in all")
     print(f"held-out log-likelihood: {jp.log_prob(fit.model, test).mean():.2f} a digit")
 
     samples = jp.sample(sample_key, fit.model, SAMPLE_ROWS * COMPONENTS)

@@ -127,8 +127,8 @@ def _declared_levels(series: nw.Series[Any]) -> tuple[Any, ...]:
     if isinstance(series.dtype, nw.Enum):
         return tuple(series.dtype.categories)
     # The categories of a polars Categorical are shared with other columns.
-    if series.dtype == nw.Categorical and series.implementation.is_pandas_like():
-        return tuple(series.cat.get_categories().to_list())
+    if series.dtype == nw.Categorical and series.implementation.is_pandas():
+        return tuple(series.to_native().cat.categories.tolist())
     return ()
 
 

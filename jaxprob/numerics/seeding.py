@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxprob.numerics.branching import choose
-from jaxprob.numerics.columns import split_gaps
+from jaxprob.numerics.columns import column_means, split_gaps
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import first_max, ratio
 
 _SEEDINGS = 5
 _LLOYD_STEPS = 10
+# A few labels can agree by chance, which must not give one feature all the say.
+_LEAST_WITHIN_SHARE = 0.1
 
 
 class _Points(NamedTuple):
@@ -49,6 +51,11 @@ def partition(
     """
     if uniforms.shape[1] == 1:
         return weights[None]
+    emphasis = jnp.ones_like(weights)
+    if labels is not None:
+        features = _stress_class_differences(features, weights, labels, uniforms.shape[1])
+        # However few, the labelled rows pull as hard as the rest, so groups stay with their class.
+        emphasis = jnp.where(labels >= 0, ratio(weights.sum(), weights.sum(where=labels >= 0)), 1)
     filled, observed = split_gaps(features)
     points = _Points(filled, observed, (filled**2).sum(1), weights, labels)
     k, is_first = uniforms.shape[1], attempt == 0
@@ -60,7 +67,7 @@ def partition(
         if labels is not None:
             group = jnp.where(labels >= 0, labels, group)
         members = jnp.where(group[None] == jnp.arange(k)[:, None], weights[None], 0)
-        return points.means(members, centers), members, (members * distances).sum()
+        return points.means(members * emphasis[None], centers), members, (members * distances).sum()
 
     def try_seeding(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
         draws = uniforms[index]
@@ -72,6 +79,15 @@ def partition(
 
     nothing = jnp.zeros((k, len(weights)), weights.dtype), jnp.zeros((), weights.dtype)
     return lax.fori_loop(0, jnp.where(is_first, _SEEDINGS, 1), try_seeding, nothing)[0]
+
+
+def _stress_class_differences(features: Array, weights: Array, labels: Array, k: int) -> Array:
+    """Stretch the features that vary little within a labelled class, so others cannot mislead."""
+    members = jnp.where(labels[None] == jnp.arange(k)[:, None], weights[None], 0)
+    residuals = features - column_means(features, members)[labels]
+    total = column_means(features**2, weights)
+    within = column_means(residuals**2, members.sum(0), total)
+    return features * lax.rsqrt(ratio(within, total, 1.0) + _LEAST_WITHIN_SHARE)[None]
 
 
 def _seed(points: _Points, uniforms: Array, use_class_means: Array) -> Array:
