@@ -14,7 +14,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _example_names(doctest_namespace):
-    doctest_namespace.update(jax=jax, jp=jaxprob, np=np)
+    doctest_namespace.update(jax=jax, jnp=jax.numpy, jp=jaxprob, np=np)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -1,4 +1,4 @@
-"""Time EM steps beside other libraries, check that the results agree, and print the ratios."""
+"""Time jaxprob beside other libraries, check that the results agree, and print the ratios."""
 
 import argparse
 import multiprocessing
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.chains import RACES, run_race
 from benchmarks.jobs import JOBS, Job
 from benchmarks.timing import Timing, turn_about, whole_fit
 
@@ -62,35 +63,56 @@ def _print_row(*cells: str) -> None:
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
+def _print_header(*cells: str) -> None:
+    print()
+    _print_row("Job", *cells)
+    _print_row(*["---"] * (len(cells) + 1))
+
+
+def _run_jobs(names: list[str], options: argparse.Namespace) -> bool:
+    all_agree = True
+    _print_header("Step, ms", "Peers, ms", "Ratio", "Target", "Means differ by")
+    for name in names:
+        cells, agrees = _compare(JOBS[name], options)
+        all_agree &= agrees
+        _print_row(name, *cells)
+    _print_header("First fit, s", "Later fit, s", "Steps", "Data, MB", "Peak memory, MB")
+    for name in names:
+        job = JOBS[name]
+        first, later, steps, peak = _in_new_process(20 * options.limit, whole_fit, job)
+        sizes = (f"{size / 1e6:.0f}" for size in (4 * job.n * job.d, peak))
+        _print_row(name, f"{first:.1f}", f"{later:.2f}", str(steps), *sizes)
+    return all_agree
+
+
+def _run_races(names: list[str], options: argparse.Namespace) -> bool:
+    all_agree = True
+    _print_header("Call, ms", "Peer, ms", "Ratio", "Target", "First call, s", "Peak memory, MB")
+    for name in names:
+        cells, agrees = _in_new_process(2 * options.limit, run_race, name, options.repeats)
+        all_agree &= agrees
+        _print_row(name, *cells)
+    return all_agree
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("jobs", nargs="*", help=f"all by default: {', '.join(JOBS)}")
-    parser.add_argument("--peers", nargs="*", help="only these libraries")
+    parser.add_argument("jobs", nargs="*", help=f"all by default: {', '.join([*JOBS, *RACES])}")
+    parser.add_argument("--peers", nargs="*", help="only these libraries, in the EM jobs")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--limit", type=float, default=60, help="seconds for a peer's trial run")
     options = parser.parse_args()
-    if unknown := set(options.jobs) - set(JOBS):
+    if unknown := set(options.jobs) - {*JOBS, *RACES}:
         parser.error(f"no such job: {', '.join(sorted(unknown))}")
     # Where these are set, they hold NumPy, and so the peers, below their best speed.
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(name, None)
-    jobs = {name: JOBS[name] for name in options.jobs or JOBS}
 
-    print(f"jax {version('jax')}, {os.cpu_count()} cores\n")
-    _print_row("Job", "Step, ms", "Peers, ms", "Ratio", "Target", "Means differ by")
-    _print_row(*["---"] * 6)
+    print(f"jax {version('jax')}, {os.cpu_count()} cores")
     all_agree = True
-    for name, job in jobs.items():
-        cells, agrees = _compare(job, options)
-        all_agree &= agrees
-        _print_row(name, *cells)
-    print()
-    _print_row("Job", "First fit, s", "Later fit, s", "Steps", "Data, MB", "Peak memory, MB")
-    _print_row(*["---"] * 6)
-    for name, job in jobs.items():
-        first, later, steps, peak = _in_new_process(20 * options.limit, whole_fit, job)
-        sizes = (f"{size / 1e6:.0f}" for size in (4 * job.n * job.d, peak))
-        _print_row(name, f"{first:.1f}", f"{later:.2f}", str(steps), *sizes)
+    for known, run in ((JOBS, _run_jobs), (RACES, _run_races)):
+        if names := [name for name in options.jobs or known if name in known]:
+            all_agree &= run(names, options)
     return 0 if all_agree else 1
 
 

@@ -26,7 +26,7 @@ class WholeFit(NamedTuple):
     peak_bytes: int
 
 
-def _timed(function: Callable[..., Any], *args: Any) -> tuple[float, np.ndarray]:
+def timed(function: Callable[..., Any], *args: Any) -> tuple[float, np.ndarray]:
     start = time.perf_counter()
     result = np.asarray(function(*args))
     return time.perf_counter() - start, result
@@ -34,7 +34,7 @@ def _timed(function: Callable[..., Any], *args: Any) -> tuple[float, np.ndarray]
 
 def _one_step(library: str, job: Job, problem: Problem) -> Timing:
     """The difference between a long run and a short one, which leaves out what both do once."""
-    (short, _), (long, means) = (_timed(RUNNERS[library], problem, steps) for steps in job.steps)
+    (short, _), (long, means) = (timed(RUNNERS[library], problem, steps) for steps in job.steps)
     return Timing((long - short) / (job.steps[1] - job.steps[0]), means)
 
 
@@ -56,8 +56,12 @@ def whole_fit(job: Job) -> WholeFit:
     warnings.simplefilter("ignore")
     problem = job.problem()
     jax.devices()
-    (first, _), (later, steps) = (_timed(default_jaxprob, problem) for _ in range(2))
-    unit = 1 if sys.platform == "darwin" else 1024
-    return WholeFit(
-        first, later, int(steps), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    (first, _), (later, steps) = (timed(default_jaxprob, problem) for _ in range(2))
+    return WholeFit(first, later, int(steps), peak_bytes())
+
+
+def peak_bytes() -> int:
+    """The most memory that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
     )

@@ -1,5 +1,6 @@
 """Probabilistic models in JAX: families say what to fit, models are pytrees, and verbs are pure."""
 
+from jaxprob import markov, montecarlo
 from jaxprob.core.errors import ConvergenceWarning, DataWarning, DegenerateFitWarning
 from jaxprob.core.result import Fit, Statistics, Status
 from jaxprob.fitting.criteria import aic, bic, icl, parameter_count
@@ -13,6 +14,8 @@ from jaxprob.inference.sampling import impute, sample
 from jaxprob.inference.scoring import log_prob, posterior, predict
 from jaxprob.models.bernoulli import Bernoulli, bernoulli
 from jaxprob.models.categorical import Categorical, categorical
+from jaxprob.models.chains.gaussian_chain import GaussianChain, gaussian_chain
+from jaxprob.models.chains.markov_chain import MarkovChain, markov_chain
 from jaxprob.models.gaussian import Gaussian, gaussian, multiply
 from jaxprob.models.joint_table import JointTable, joint_table
 from jaxprob.models.mixture import Mixture, mixture
@@ -28,8 +31,10 @@ __all__ = [
     "DegenerateFitWarning",
     "Fit",
     "Gaussian",
+    "GaussianChain",
     "JointTable",
     "KMeans",
+    "MarkovChain",
     "Mixture",
     "Poisson",
     "Product",
@@ -48,6 +53,7 @@ __all__ = [
     "em",
     "fit",
     "gaussian",
+    "gaussian_chain",
     "icl",
     "impute",
     "init",
@@ -56,8 +62,11 @@ __all__ = [
     "log_prob",
     "m_step",
     "marginal",
+    "markov",
+    "markov_chain",
     "mean",
     "mixture",
+    "montecarlo",
     "multiply",
     "parameter_count",
     "poisson",

@@ -4,7 +4,7 @@ import itertools
 
 import jax
 import numpy as np
-from scipy import special, stats
+from scipy import linalg, special, stats
 
 import jaxprob as jp
 
@@ -48,6 +48,8 @@ def log_prob(model, x):
         return special.logsumexp(joint_scores(model, x), axis=1)
     if isinstance(model, jp.Product):
         return sum(log_prob(part, x[name]) for name, part in model.parts.items())
+    if isinstance(model, jp.MarkovChain):
+        return _path_scores(model, x.astype(int))
     scores = np.zeros(len(x))
     patterns, pattern_of_row = np.unique(~np.isnan(x), axis=0, return_inverse=True)
     for index, seen in enumerate(patterns):
@@ -107,3 +109,37 @@ def gaussian_em_step(mixture, x, weights, labels, hard=False):
     spread = deviations[..., None] * deviations[..., None, :] + (0 if hard else uncertainty)
     covariances = np.einsum("kn,knij->kij", shares, spread) / counts[:, None, None]
     return jp.Mixture(counts / counts.sum(), jp.Gaussian(means, covariances))
+
+
+def _path_scores(chain, x):
+    """Of complete sequences."""
+    order, scores = chain.order, np.log(chain.initial[tuple(x.T[: chain.order])])
+    steps = x.shape[1] - order
+    index = tuple(x[:, start : start + steps] for start in range(order + 1))
+    if chain.transition.ndim > order + 1:
+        index = (np.arange(steps), *index)
+    return scores + np.log(chain.transition[index]).sum(1)
+
+
+def dense_chain(chain, length):
+    """The `Gaussian` over a whole flattened sequence, from its block-bidiagonal equations."""
+    chain, d = as_float64(chain), len(chain.initial_mean)
+    matrices, noises = (
+        np.broadcast_to(own, (length - 1, d, d)) for own in (chain.transition, chain.noise)
+    )
+    system = np.eye(length * d)
+    system[d:, :-d] -= linalg.block_diag(*matrices)
+    solution = np.linalg.inv(system)
+    offsets = np.append(chain.initial_mean, np.broadcast_to(chain.offset, (length - 1, d)))
+    noise = linalg.block_diag(chain.initial_covariance, *noises)
+    return jp.Gaussian(solution @ offsets, solution @ noise @ solution.T)
+
+
+def assert_frequencies(indices, weights):
+    """A chi-squared test, with the rare cells pooled."""
+    counts = np.bincount(indices, minlength=len(weights))
+    expected = len(indices) * weights / weights.sum()
+    assert not counts[weights == 0].any()
+    cell = np.where(expected < 5, expected.argmax(), np.arange(len(weights)))
+    counts, expected = np.bincount(cell, counts), np.bincount(cell, expected)
+    assert stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 1e-3

@@ -50,3 +50,14 @@ def test_the_quickstart_scores_digits_and_draws_them(tmp_path, capsys):
     score = float(capsys.readouterr().out.split("held-out log-likelihood: ")[1].split()[0])
     assert -180 < score < -160
     assert (tmp_path / "digits.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("homogeneous", "expected"), [(True, -168.9159), (False, -135.7451)])
+def test_pixels_as_a_chain(digits, homogeneous, expected):
+    model = jp.fit(KEY, jp.markov_chain(2, homogeneous=homogeneous, pseudocount=1), digits[0]).model
+    assert abs(jp.log_prob(model, digits[1]).mean() - expected) < 0.002
+
+
+def test_a_mixture_of_ten_chains(digits):
+    family = jp.mixture(jp.markov_chain(2, homogeneous=False, pseudocount=1), 10)
+    assert jp.log_prob(jp.fit(KEY, family, digits[0], tol=1e-2).model, digits[1]).mean() >= -117

@@ -16,11 +16,17 @@ def examples(path):
     return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
 
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("notebooks/*.ipynb"))]
+PAGES = [
+    ROOT / "README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("notebooks/*.ipynb")),
+]
 
 
 # These pages share their compiled programs with the tests of frames.
 @pytest.mark.xdist_group("frames")
-@pytest.mark.parametrize("path", [page for page in PAGES if examples(page)], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", [page for page in PAGES if examples(page)], ids=lambda path: path.name
+)
 def test_the_examples_run(path):
     exec(compile("\n".join(examples(path)), path.name, "exec"), {})

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.pytree import is_traced, pytree
+from jaxprob.numerics.blocks import block_size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Domain:
     kind: Literal["real", "count", "level", "weight"]
     width: int | None = None
     levels: int | tuple[int, ...] = 0
+    order: int = 0  # of a chain: then a row is a sequence, and `width` is the longest allowed
+    depth: int | None = None  # the measurements at each position of a sequence
 
     @classmethod
     def of_levels(cls, levels: int | tuple[int, ...]) -> "Domain":
@@ -36,6 +39,7 @@ class Mode(NamedTuple):
     shortcut: bool = False  # a faster form that cancels is allowed
     hard_components: bool = False  # maximise over the component instead of summing
     hard_gaps: bool = False  # maximise over the gaps instead of integrating
+    length: int | None = None  # of the sequences to draw
 
 
 @pytree
@@ -65,8 +69,15 @@ class Kernel(ABC):
     row_cost: int
     """About how many working values a row takes."""
 
+    entry_cost: int = 0
+    """And how many more for each entry, when the model does not fix the width."""
+
     cancellation: Array | None = None
     """For a shortcut, the factor by which it magnifies rounding."""
+
+    def block_rows(self, width: int) -> int:
+        """How many rows of `width` entries to take at once."""
+        return block_size(self.row_cost + self.entry_cost * width)
 
     @abstractmethod
     def infer(self, block: Any) -> tuple[Array, Any]:
@@ -149,13 +160,13 @@ class Model(ABC):
         """
         return self._marginal(rest)
 
-    @abstractmethod
     def _mean(self) -> Array:
         """`(k, d)`, with the parts of a product side by side in order of name."""
+        raise ValueError("the moments of a chain depend on the position: use markov.marginals")
 
-    @abstractmethod
     def _covariance(self) -> Array:
         """`(k, d, d)`, laid out as `_mean` is."""
+        return self._mean()
 
 
 class Family(ABC):
@@ -172,6 +183,10 @@ class Family(ABC):
     def _components(self) -> int:
         """The fewest rows that a start needs."""
         return 1
+
+    def _closed_form(self, stored: Any, weights: Array | None) -> tuple[Model, Array] | None:
+        """The fit to complete stored data, and its log-likelihood, if one pass gives them."""
+        return None
 
     @abstractmethod
     def _embed(self, block: Any, weights: Array) -> Array:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxprob.core import sequences
 from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.protocol import Domain
 from jaxprob.core.pytree import is_traced, working_dtype
@@ -20,6 +21,8 @@ _TEXT_ADVICE = "use jaxprob.schema for frames with text or categorical columns"
 def read_parts(domain: Any, x: Any, name: str = "x") -> Any:
     """`x` as arrays, with the structure of `domain`: one array, or a dict of parts."""
     if isinstance(domain, Domain):
+        if domain.order and sequences.is_ragged(x):
+            return sequences.pad([read_array(own, name) for own in x], domain, name)
         return read_array(x, name)
     if not isinstance(x, Mapping) or set(x) != set(domain):
         found = f"keys {list(x)}" if isinstance(x, Mapping) else f"a {type(x).__name__}"
@@ -77,8 +80,17 @@ def _as_floats(array: np.ndarray, name: str, columns: list[Any] | None = None) -
         raise ValueError(f"{name} is not a table of numbers") from error
 
 
-def to_columns(array: Any, domain: Domain, name: str) -> jax.Array:
-    """A `(rows, width)` device array. Narrow integers stay narrow; the rest become floats."""
+def to_device(array: Any, domain: Domain, name: str) -> jax.Array:
+    """A device array with a row for each example. Integers stay so; the rest become floats."""
+    array = (sequences.to_sequences if domain.order else _to_columns)(array, domain, name)
+    if array.dtype.kind in "biu" and array.dtype.itemsize <= 2 and array.dtype.isnative:
+        return jnp.asarray(array)
+    if isinstance(array, jax.Array):
+        return array if array.dtype.kind in "iu" else array.astype(working_dtype())
+    return jax.device_put(_narrow(array, domain, name))
+
+
+def _to_columns(array: Any, domain: Domain, name: str) -> Any:
     if array.ndim not in (1, 2):
         raise ValueError(
             f"{name} must have shape (rows, columns) or (rows,), not {array.shape}: "
@@ -94,26 +106,24 @@ def to_columns(array: Any, domain: Domain, name: str) -> jax.Array:
             f"{name} has the wrong width: {array.shape[1]} column(s) in shape {shape}, "
             f"where {domain.width} are expected{hint}"
         )
-    if array.dtype.kind in "biu" and array.dtype.itemsize <= 2 and array.dtype.isnative:
-        return jnp.asarray(array)
-    if isinstance(array, jax.Array):
-        return array if array.dtype.kind in "iu" else array.astype(working_dtype())
-    return jax.device_put(_narrow(array, domain, name))
+    return array
 
 
 def _narrow(array: np.ndarray, domain: Domain, name: str) -> np.ndarray:
     """Cast host data to the working precision, and warn when that loses what matters."""
     dtype = working_dtype()
     if array.dtype != dtype and domain.kind in ("real", "count"):
-        _warn_if_coarsened(array[:: len(array) // 1024 + 1].astype(float), name)
-    if array.dtype.kind == "i" and _fits_int32(array):
-        return array.astype(np.int32, copy=False)
+        table = array.reshape(-1, array.shape[-1])
+        _warn_if_coarsened(table[:: len(table) // 1024 + 1].astype(float), name)
+    if array.dtype.kind == "i":
+        # Checked before the cast, which would wrap a bad value round into a good one.
+        low, high, most = array.min(), array.max(), int(np.max(domain.levels))
+        if low >= -1 and high < most:
+            return array.astype(np.min_scalar_type(-most))
+        if low > -(2**31) and high < 2**31:
+            return array.astype(np.int32, copy=False)
     with np.errstate(over="ignore"):
         return np.ascontiguousarray(array, dtype)
-
-
-def _fits_int32(array: np.ndarray) -> bool:
-    return bool(array.min() > -(2**31) and array.max() < 2**31)
 
 
 def _warn_if_coarsened(rows: np.ndarray, name: str) -> None:

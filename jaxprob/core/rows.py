@@ -12,8 +12,16 @@ from jax import Array
 
 from jaxprob.core.protocol import Domain
 from jaxprob.core.pytree import is_traced, pytree, static, working_dtype
-from jaxprob.core.reading import read_array, read_parts, to_columns
-from jaxprob.core.survey import GAP, is_fault, is_sound, minus_one_is_gap, report, survey
+from jaxprob.core.reading import read_array, read_parts, to_device
+from jaxprob.core.survey import (
+    GAP,
+    is_fault,
+    is_sound,
+    minus_one_is_gap,
+    report,
+    survey,
+    survey_sequences,
+)
 from jaxprob.numerics.blocks import count_rows
 
 # Fewer entries than this stay in cache from one pass to the next.
@@ -42,15 +50,16 @@ class Rows:
 
     @property
     def width(self) -> int:
-        """The columns of all parts together."""
-        return sum(leaf.shape[1] for leaf in jax.tree.leaves(self.values))
+        """The entries in a row, of all parts together."""
+        return sum(leaf.size // len(leaf) for leaf in jax.tree.leaves(self.values))
 
     def decode(self, values: Any, gaps: bool = True) -> Any:
         """A slice of `values` as a block: floats, with NaN in the gaps."""
 
         def decode_part(domain: Domain, part: Array) -> Array:
             floats = part.astype(working_dtype())
-            if gaps and self.may_have_gaps and minus_one_is_gap(domain, part.dtype):
+            may_be_marked = domain.order or (gaps and self.may_have_gaps)
+            if may_be_marked and minus_one_is_gap(domain, part.dtype):
                 return jnp.where(floats == -1, jnp.nan, floats)
             return floats
 
@@ -88,7 +97,9 @@ class Rows:
     def valid_rows(self, block: Any) -> Array:
         """Which rows of a block lie in the domain."""
         faults = map(is_fault, jax.tree.leaves(block), self.domains)
-        return ~functools.reduce(operator.or_, (fault.any(1) for fault in faults))
+        return ~functools.reduce(
+            operator.or_, (fault.reshape(len(fault), -1).any(1) for fault in faults)
+        )
 
 
 @jax.jit
@@ -127,17 +138,17 @@ def load_rows(
 
     # Data that a jitted function closes over is concrete, and gets the same errors as any other.
     with jax.ensure_compile_time_eval():
-        arrays = list(map(to_columns, given, domains, names))
+        arrays = list(map(to_device, given, domains, names))
     for name, array in zip(names, arrays, strict=True):
         if len(array) != len(arrays[0]):
             raise ValueError(f"{name} has {len(array)} rows, but {names[0]} has {len(arrays[0])}")
-    seen = list(map(_survey, domains, arrays))
+    seen = [_at_once(survey, *pair) for pair in zip(domains, arrays, strict=True)]
     for name, leaf, array, columns in zip(names, domains, arrays, seen, strict=True):
         if not is_traced(columns):
             report(name, leaf, array, columns, for_start)
 
     count = len(parts)
-    has_gaps = functools.reduce(operator.or_, ((bits & GAP).any() for bits in seen[:count]))
+    has_gaps = functools.reduce(operator.or_, map(_has_gaps, domains[:count], arrays, seen))
     is_valid = functools.reduce(operator.and_, map(is_sound, domains, seen))
     named = dict(zip(names[count:], arrays[count:], strict=True))
     return Rows(
@@ -151,9 +162,17 @@ def load_rows(
     )
 
 
-def _survey(domain: Domain, array: Array) -> Any:
-    """Survey a concrete array at once, and a traced one as part of the program."""
+def _at_once(function: Any, domain: Domain, array: Array) -> Any:
+    """Look at a concrete array now, and at a traced one as part of the program."""
     if is_traced(array):
-        return survey(domain, array)
+        return function(domain, array)
     with jax.core.eval_context():
-        return np.asarray(survey(domain, array))
+        return np.asarray(function(domain, array))
+
+
+def _has_gaps(domain: Domain, array: Array, columns: Any) -> Any:
+    """The padding of a sequence is no gap: it needs no inference."""
+    found = (columns & GAP).any()
+    if domain.order and (is_traced(found) or found or array.shape[1] < domain.order):
+        return _at_once(survey_sequences, domain, array)
+    return found

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.protocol import Domain
 from jaxprob.core.pytree import working_dtype
+from jaxprob.core.sequences import has_inner_gaps
 from jaxprob.numerics.blocks import block_size, fold_blocks
 
 # What a column can be seen to hold, as bits.
@@ -42,7 +43,7 @@ def is_fault(values: Any, domain: Domain) -> Any:
 
 @partial(jax.jit, static_argnums=0)
 def survey(domain: Domain, array: Array) -> Array:
-    """The bits `(d,)` of what each column holds."""
+    """The bits `(d,)` of what each column holds. All of a sequence counts as one column."""
 
     def look(seen: Array, block: Array, _: Array) -> Array:
         x = block.astype(working_dtype())
@@ -52,9 +53,23 @@ def survey(domain: Domain, array: Array) -> Array:
         bits = jnp.where(is_fault(x, domain), FAULT, bits).astype(jnp.int32)
         return seen | lax.reduce(bits, np.int32(0), lax.bitwise_or, (0,))
 
+    array = array.reshape(-1, 1) if domain.order else array
     width = array.shape[1]
     nothing = jnp.zeros(width, jnp.int32)
     return fold_blocks(look, nothing, lax.stop_gradient(array), block_size(4 * width))
+
+
+@partial(jax.jit, static_argnums=0)
+def survey_sequences(domain: Domain, array: Array) -> Array:
+    """Whether any sequence has a gap that is more than padding."""
+
+    def look(found: Array, block: Array, _: Array) -> Array:
+        x = block.astype(working_dtype())
+        is_gap = jnp.isnan(x) | ((x == -1) & minus_one_is_gap(domain, block.dtype))
+        return found | has_inner_gaps(is_gap, domain.order)
+
+    size = block_size(2 * array.size // len(array))
+    return fold_blocks(look, jnp.bool_(False), lax.stop_gradient(array), size)
 
 
 def is_sound(domain: Domain, columns: Any) -> Any:
@@ -77,6 +92,9 @@ def report(name: str, domain: Domain, array: Array, columns: np.ndarray, for_sta
     elif domain.kind == "real" and seen & MINUS_ONE:
         message = "holds the integer -1, which means missing: pass floats if it is a measurement"
         warn(f"{name} {message}", DataWarning)
+    if for_start and array.shape[1] <= domain.order:
+        message = f"has rows of length {array.shape[1]}, which hold no transition"
+        warn(f"{name} {message}: pass one sequence as a 1-D array", DataWarning)
     is_blank = columns & (ZERO | ONE | OTHER) == 0
     if for_start and name != "labels" and is_blank.any():
         message = "has no observed entry, so its parameters are arbitrary"
@@ -85,11 +103,14 @@ def report(name: str, domain: Domain, array: Array, columns: np.ndarray, for_sta
 
 def _describe_fault(name: str, domain: Domain, array: Array, column: int) -> str:
     levels = int(np.broadcast_to(domain.levels, array.shape[1])[column])
-    values = np.asarray(array)[:, column : column + 1].astype(working_dtype())
+    values = np.asarray(array)
+    values = (values.reshape(-1, 1) if domain.order else values[:, column : column + 1]).astype(
+        working_dtype()
+    )
     with np.errstate(invalid="ignore"):
         row = int(is_fault(values, Domain(domain.kind, levels=levels)).argmax())
     value = values[row, 0]
-    gap = "or NaN or -1 for a gap"
+    gap, noun = "or NaN or -1 for a gap", "state" if domain.order else "level"
     if abs(value) > largest_value():
         rule = (
             f"values must be finite and, in {working_dtype()}, at most {largest_value():g} in "
@@ -101,9 +122,11 @@ def _describe_fault(name: str, domain: Domain, array: Array, column: int) -> str
         rule = f"a count must be a whole number of at least 0, {gap}"
     elif name == "labels":
         rule = f"a label must be a whole number from 0 to {levels - 1}, or -1 for no label"
-    elif levels == 2:
+    elif levels == 2 and not domain.order:
         rule = f"binary (Bernoulli) data must be 0 or 1, {gap}"
     else:
-        rule = f"a level must be a whole number from 0 to {levels - 1}, {gap}"
+        rule = f"a {noun} must be a whole number from 0 to {levels - 1}, {gap}"
     where = f"row {row}" if name in ("weights", "labels") else f"row {row}, column {column}"
+    if domain.order:
+        where = "sequence {}, position {}".format(*np.unravel_index(row, array.shape))
     return f"{name} holds {value:g} in {where}: {rule}"

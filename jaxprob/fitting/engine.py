@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxprob.core.loop import Evaluation, Solution, climb
 from jaxprob.core.protocol import Family, Mode, Model, Sample
@@ -17,7 +17,7 @@ from jaxprob.fitting.options import Settings
 from jaxprob.fitting.passes import cancellation_limit, gather
 from jaxprob.fitting.restarts import best_of, flag_invalid
 from jaxprob.fitting.subsample import subsample
-from jaxprob.numerics.branching import nan_unless
+from jaxprob.numerics.branching import max_over_lanes, nan_unless
 
 
 def _solve(model: Model, rows: Rows, settings: Settings) -> Solution:
@@ -65,6 +65,22 @@ def run_em(model: Model, rows: Rows, settings: Settings) -> Fit:
 
 @partial(jax.jit, static_argnames="family")
 def run_fit(key: Array, family: Family, rows: Rows, settings: Settings) -> Fit:
-    start = _starter(key, family, rows)
-    best = best_of(lambda attempt: _solve(start(attempt), rows, settings), settings.restarts)
-    return _deliver(best.fit, rows, settings.mode)
+    def iterate() -> Fit:
+        start = _starter(key, family, rows)
+        best = best_of(lambda attempt: _solve(start(attempt), rows, settings), settings.restarts)
+        return _deliver(best.fit, rows, settings.mode)
+
+    is_complete = not rows.may_have_gaps
+    may_be_complete = is_complete or rows.traced_gaps is not None
+    solved = family._closed_form(rows.values, rows.weights) if may_be_complete else None
+    if solved is None:
+        return iterate()
+    model, total = solved
+    history = jnp.full(settings.max_steps, total + model._log_prior())
+    steps, status = jnp.ones((), int), jnp.zeros((), int)
+    direct = _deliver(Fit(model, total, steps, history, jnp.bool_(True), status), rows, Mode())
+    return (
+        direct
+        if is_complete
+        else lax.cond(max_over_lanes(rows.traced_gaps), iterate, lambda: direct)
+    )

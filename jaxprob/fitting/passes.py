@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxprob.core.protocol import Kernel, Mode
 from jaxprob.core.result import Statistics
 from jaxprob.core.rows import Rows
-from jaxprob.numerics.blocks import block_size, map_blocks, sum_blocks
+from jaxprob.numerics.blocks import map_blocks, sum_blocks
 from jaxprob.numerics.branching import max_over_lanes, nan_unless
 
 KernelMaker = Callable[[Mode], Kernel]
@@ -75,7 +75,7 @@ def gather(
             sums = kernel.statistics(hidden, weights[None])
             return Statistics((weights * scores).sum(), weights.sum(), sums)
 
-        total = sum_blocks(of_block, rows.arrays, block_size(kernel.row_cost))
+        total = sum_blocks(of_block, rows.arrays, kernel.block_rows(rows.width))
         return Statistics(total.log_likelihood, total.weight, kernel.finish(total.sums))
 
     return _by_best_kernel(make, rows, mode, limit, work)
@@ -92,6 +92,6 @@ def for_each_row(
             result = function(kernel, block, labels)
             return result if rows.is_valid is None else nan_unless(rows.valid_rows(block), result)
 
-        return map_blocks(of_block, rows.arrays, len(rows), block_size(kernel.row_cost))
+        return map_blocks(of_block, rows.arrays, len(rows), kernel.block_rows(rows.width))
 
     return _by_best_kernel(make, rows, Mode(), _NEGLIGIBLE_CANCELLATION, work)[0]

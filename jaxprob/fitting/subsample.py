@@ -56,7 +56,7 @@ def subsample(key: Array, rows: Rows, components: int) -> tuple[Any, Array, Arra
 
 def _measured_parts(rows: Rows, block: Any) -> list[Array]:
     parts = zip(jax.tree.leaves(block), rows.domains, strict=True)
-    return [part for part, domain in parts if domain.kind != "level"]
+    return [part for part, domain in parts if domain.kind != "level" and not domain.order]
 
 
 def _center_and_precision(x: Array) -> tuple[Array, Array]:

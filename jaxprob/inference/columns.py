@@ -14,6 +14,7 @@ from jaxprob.core.protocol import Domain, Mode, Model
 from jaxprob.core.pytree import is_traced, stack, unstack
 from jaxprob.core.reading import read_parts
 from jaxprob.core.rows import Rows, load_rows
+from jaxprob.core.sequences import resolve_length
 from jaxprob.numerics.branching import nan_unless
 
 
@@ -45,7 +46,7 @@ def _marginal(model: Model, chosen: Any) -> Model:
     return unstack(stack(model)._marginal(_plain(chosen)))
 
 
-def condition(model: Model, columns: Any, values: Any) -> Any:
+def condition(model: Model, columns: Any, values: Any, *, length: int | None = None) -> Any:
     """The model of the other columns, in their order, given that `columns` hold `values`.
 
     Args:
@@ -53,6 +54,7 @@ def condition(model: Model, columns: Any, values: Any) -> Any:
         columns: as in `marginal`.
         values: one for each of `columns`; for a product, a dict of those. A gap is integrated out.
             For many rows of values, use `jax.vmap`.
+        length: of the whole sequence, for a homogeneous chain. Its columns are its positions.
 
     >>> model = jp.Gaussian([0.0, 0.0], [[1.0, 0.5], [0.5, 1.0]])
     >>> given = jp.condition(model, [0], [2.0])
@@ -60,8 +62,12 @@ def condition(model: Model, columns: Any, values: Any) -> Any:
     ([1.0], [[0.75]])
     """
     model = checked_model(model)
-    given = _resolve(model._domain(), columns)
-    rest = _complement(model._domain(), given)
+    length = resolve_length(model._domain(), length)
+    domain = jax.tree.map(
+        lambda own: dataclasses.replace(own, width=length) if own.order else own, model._domain()
+    )
+    given = _resolve(domain, columns)
+    rest = _complement(domain, given)
     if rest is None:
         raise ValueError("no column is left when all are given: log_prob scores a whole row")
     known = jax.eval_shape(_marginal, model, given)
@@ -101,7 +107,7 @@ def _plain(chosen: Any) -> Any:
 def _resolve(domain: Any, columns: Any) -> Any:
     """`columns` as `_Indices`, or a dict of them."""
     if isinstance(domain, Domain):
-        return _resolve_indices(domain.width or 0, columns)
+        return _resolve_indices(domain.width or _reach(columns), columns)
     if isinstance(columns, slice) and columns == slice(None):
         columns = list(domain)
     if not isinstance(columns, Mapping):
@@ -109,6 +115,14 @@ def _resolve(domain: Any, columns: Any) -> Any:
     if not columns or any(name not in domain for name in columns):
         raise ValueError(f"columns must name some of the parts {list(domain)}, not {list(columns)}")
     return {name: _resolve(domain[name], own) for name, own in columns.items()}
+
+
+def _reach(columns: Any) -> int:
+    """How far `columns` go into a homogeneous chain."""
+    ends = np.atleast_1d((columns.stop or 0) - 1 if isinstance(columns, slice) else columns)
+    if not ends.size or ends.min() < 0:
+        raise ValueError("a homogeneous chain has no end: give its positions from 0 up")
+    return len(ends) if ends.dtype == bool else int(ends.max()) + 1
 
 
 def _resolve_indices(width: int, columns: Any) -> _Indices:

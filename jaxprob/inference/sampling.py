@@ -13,23 +13,29 @@ from jaxprob.core.protocol import Domain, Mode, Model
 from jaxprob.core.pytree import stack
 from jaxprob.core.reading import read_parts
 from jaxprob.core.rows import Rows, load_rows
-from jaxprob.numerics.blocks import block_size, count_rows, map_blocks
+from jaxprob.core.sequences import resolve_length
+from jaxprob.numerics.blocks import count_rows, map_blocks
 from jaxprob.numerics.branching import nan_unless
 
 
-def sample(key: Array, model: Model, n: int) -> Any:
+def sample(key: Array, model: Model, n: int, *, length: int | None = None) -> Any:
     """`n` independent rows `(n, d)`, or a dict of those for a product. Levels and counts are int32.
+
+    A chain gives `(n, length)` or `(n, length, d)`. An inhomogeneous one has a default `length`.
 
     >>> jp.sample(jax.random.key(0), jp.Bernoulli([0.0, 1.0]), 2).tolist()
     [[0, 1], [0, 1]]
     """
-    return _sample(checked_key(key), checked_model(model), whole_number("n", n, 0))
+    model = checked_model(model)
+    length = resolve_length(model._domain(), length)
+    return _sample(checked_key(key), model, whole_number("n", n, 0), length)
 
 
-@partial(jax.jit, static_argnames="n")
-def _sample(key: Array, model: Model, n: int) -> Any:
-    kernel = stack(model)._kernel(Mode())
-    size = max(min(block_size(kernel.row_cost), n), 1)
+@partial(jax.jit, static_argnames=("n", "length"))
+def _sample(key: Array, model: Model, n: int, length: int | None) -> Any:
+    kernel = stack(model)._kernel(Mode(length=length))
+    width = (length or 0) * max(domain.depth or 1 for domain in jax.tree.leaves(model._domain()))
+    size = max(min(kernel.block_rows(width), n), 1)
 
     def stored(domain: Domain, part: Array) -> Array:
         return (part if domain.kind == "real" else part.astype(jnp.int32))[:n]
@@ -46,7 +52,8 @@ def impute(model: Model, x: Any, *, key: Array | None = None) -> Any:
 
     Without a key, a measurement or a count gets its conditional mean, and a level the most likely
     one. With a key, the gaps of a row are drawn jointly; several keys give multiple imputation.
-    Levels that came as integers return as int32, and all else as floats.
+    Levels that came as integers return as int32, and all else as floats. The padding of a sequence
+    is filled too, as a forecast.
 
     >>> model = jp.Gaussian([0.0, 0.0], [[1.0, 0.5], [0.5, 1.0]])
     >>> jp.impute(model, [[2.0, np.nan]]).round(3).tolist()
@@ -55,7 +62,7 @@ def impute(model: Model, x: Any, *, key: Array | None = None) -> Any:
     model = checked_model(model)
     x = read_parts(model._domain(), x)
     filled = _impute(model, load_rows(model, x), None if key is None else checked_key(key))
-    return jax.tree.map(lambda new, old: new[:, 0] if old.ndim == 1 else new, filled, x)
+    return jax.tree.map(lambda new, old: new.reshape(old.shape), filled, x)
 
 
 @jax.jit
@@ -69,7 +76,7 @@ def _impute(model: Model, rows: Rows, key: Array | None) -> Any:
 
     def fill(values: Any, index: Array) -> Any:
         block = guess = rows.decode(values)
-        if rows.may_have_gaps:
+        if rows.may_have_gaps or any(domain.order for domain in rows.domains):
             scores, hidden = kernel.infer(block)
             if key is None:
                 guess = kernel.fill(hidden, jnp.ones_like(scores))
@@ -79,4 +86,4 @@ def _impute(model: Model, rows: Rows, key: Array | None) -> Any:
         filled = jax.tree.map(merge, model._domain(), values, block, guess)
         return filled if rows.is_valid is None else nan_unless(rows.valid_rows(block), filled)
 
-    return map_blocks(fill, rows.values, len(rows), block_size(kernel.row_cost))
+    return map_blocks(fill, rows.values, len(rows), kernel.block_rows(rows.width))

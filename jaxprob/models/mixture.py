@@ -116,7 +116,7 @@ class _MixtureKernel(Kernel):
     def __init__(self, weights: Array, inner: Kernel, mode: Mode) -> None:
         # Weights typed to a few decimals must still give an all-missing row the score 0.
         self.weights = weights / lax.stop_gradient(weights.sum(1, keepdims=True))
-        self.inner, self.mode = inner, mode
+        self.inner, self.mode, self.entry_cost = inner, mode, inner.entry_cost
         self.row_cost, self.cancellation = inner.row_cost + weights.size, inner.cancellation
 
     def infer(self, block: Any) -> tuple[Array, _Hidden]:

@@ -91,6 +91,7 @@ class _ProductKernel(Kernel):
     def __init__(self, parts: dict[str, Kernel]) -> None:
         self.parts = parts
         self.row_cost = sum(part.row_cost for part in parts.values())
+        self.entry_cost = max(part.entry_cost for part in parts.values())
         factors = [part.cancellation for part in parts.values() if part.cancellation is not None]
         self.cancellation = functools.reduce(jnp.maximum, factors) if factors else None
 

@@ -16,14 +16,25 @@ from jax.flatten_util import ravel_pytree
 # accelerator needs enough work to hide the launch of each kernel.
 _CPU_BUDGET = (2**21, 8192)
 _ACCELERATOR_BUDGET = (2**26, 2**20)
-_FEWEST_ROWS = 64
+# Fewer rows make poor matrix products, but very long ones must still fit in memory.
+_FEWEST_ROWS, _LARGEST_BLOCK = 64, 2**26
+_RUN = 256
 
 
 def block_size(row_cost: int) -> int:
     """Rows to a block, when each takes `row_cost` working values."""
     values, most = _CPU_BUDGET if jax.default_backend() == "cpu" else _ACCELERATOR_BUDGET
     fitting = 1 << max(values // row_cost, 1).bit_length() - 1
-    return min(max(fitting, _FEWEST_ROWS), most)
+    return min(max(fitting, min(_FEWEST_ROWS, _LARGEST_BLOCK // row_cost), 1), most)
+
+
+def long_sum(terms: Array) -> Array:
+    """The sum over the last axis, in short runs, so that millions of terms do not drift."""
+    while terms.shape[-1] > 4 * _RUN:
+        whole = terms.shape[-1] - terms.shape[-1] % _RUN
+        runs = terms[..., :whole].reshape(*terms.shape[:-1], -1, _RUN).sum(-1)
+        terms = jnp.concatenate([runs, terms[..., whole:].sum(-1, keepdims=True)], axis=-1)
+    return terms.sum(-1)
 
 
 def count_rows(tree: Any) -> int:

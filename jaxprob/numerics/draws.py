@@ -22,3 +22,9 @@ def pick_in_rows(key: Array, weights: Array) -> Array:
     flat = lax.stop_gradient(weights.reshape(-1, weights.shape[-1]))
     uniforms = jax.random.uniform(key, (len(flat),), flat.dtype)
     return jax.vmap(pick)(flat, uniforms).reshape(weights.shape[:-1])
+
+
+def open_uniforms(bits: Array) -> Array:
+    """Uniforms strictly between 0 and 1, from unsigned `bits` as wide as the floats."""
+    limits = jnp.finfo(f"float{8 * bits.dtype.itemsize}")
+    return jnp.minimum((bits.astype(limits.dtype) + 0.5) * 2.0**-limits.bits, 1 - limits.epsneg)

@@ -1,0 +1,73 @@
+"""Checks on the chains and the evidence that inference is given."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.core.errors import whole_number
+from jaxprob.core.parameters import checked_model
+from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.reading import read_array
+from jaxprob.core.rows import Rows, load_rows
+from jaxprob.core.sequences import resolve_length
+from jaxprob.models.chains.gaussian_chain import GaussianChain
+from jaxprob.models.chains.markov_chain import MarkovChain
+
+
+def any_chain(chain: Any) -> MarkovChain | GaussianChain:
+    chain = checked_model(chain)
+    if not isinstance(chain, MarkovChain | GaussianChain):
+        hint = "; for a mixture, map over its components" if chain._classes() else ""
+        raise TypeError(f"expected a chain, not a {type(chain).__name__}{hint}")
+    return chain
+
+
+def discrete_chain(chain: Any) -> MarkovChain:
+    chain = any_chain(chain)
+    if not isinstance(chain, MarkovChain):
+        raise TypeError("this needs a MarkovChain, whose states are discrete")
+    return chain
+
+
+def homogeneous_chain(chain: Any, *, any_order: bool = False) -> MarkovChain:
+    chain = discrete_chain(chain)
+    if chain._layout.steps is not None:
+        raise ValueError("this needs a homogeneous chain, and this one changes with time")
+    if chain.order > 1 and not any_order:
+        raise ValueError("this needs a first-order chain: use markov.first_order(chain)")
+    return chain
+
+
+def to_one(chances: Array) -> Array:
+    """Remove the rounding from sums over the last axis, which many steps would compound."""
+    return chances / lax.stop_gradient(chances.sum(-1, keepdims=True))
+
+
+def load_evidence(chain: MarkovChain | GaussianChain, evidence: Any, length: int | None) -> Rows:
+    """One sequence of at least `length`, from a shorter one or a dict from positions to states."""
+    depth = chain._domain().depth
+    with jax.ensure_compile_time_eval():
+        if isinstance(evidence, Mapping):
+            positions = [whole_number("a position", position, 0) for position in evidence]
+            values = read_array(list(evidence.values()), "evidence")
+        else:
+            values = read_array(evidence, "evidence")
+            positions = list(range(len(values))) if values.ndim else [0]
+        shape = () if depth is None else (depth,)
+        if values.size != len(positions) * (depth or 1) or (depth is None and values.ndim > 1):
+            raise ValueError(
+                f"evidence must be one sequence of states of shape {shape}, not {values.shape}"
+            )
+        length = resolve_length(chain._domain(), max(max(positions, default=0) + 1, length or 1))
+        x = jnp.full((1, length, *shape), jnp.nan, working_dtype())
+        x = x.at[0, np.array(positions, int)].set(values.reshape(-1, *shape).astype(x.dtype))
+    return load_rows(chain, x, name="evidence")
+
+
+def require_possible(is_possible: Array) -> None:
+    if not is_traced(is_possible) and not is_possible:
+        raise ValueError("the evidence has probability zero under the chain")

@@ -1,0 +1,94 @@
+"""Whole paths, given what is known of them."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.core.errors import checked_key, whole_number
+from jaxprob.core.protocol import Mode
+from jaxprob.core.pytree import stack
+from jaxprob.core.rows import Rows
+from jaxprob.markov.arguments import any_chain, load_evidence, require_possible
+from jaxprob.models.chains import kalman, recursions
+from jaxprob.models.chains.counting import as_states
+from jaxprob.models.chains.gaussian_chain import GaussianChain
+from jaxprob.models.chains.markov_chain import MarkovChain
+from jaxprob.numerics.blocks import map_blocks
+from jaxprob.numerics.branching import nan_unless
+from jaxprob.numerics.draws import pick
+
+
+def most_likely_path(chain: MarkovChain | GaussianChain, length: int, evidence: Any = ()) -> Array:
+    """`(length,)` or `(length, d)`: the likeliest sequence. `evidence` is as in `marginals`.
+
+    >>> cycle = jp.MarkovChain([0.5, 0.5], [[0.1, 0.9], [0.9, 0.1]])
+    >>> jp.markov.most_likely_path(cycle, 4, {3: 0}).tolist()
+    [1, 0, 1, 0]
+    """
+    chain, length = any_chain(chain), whole_number("length", length, 1)
+    path, is_possible = _best(chain, load_evidence(chain, evidence, length), length)
+    require_possible(is_possible)
+    return path
+
+
+@partial(jax.jit, static_argnames="length")
+def _best(model: MarkovChain | GaussianChain, rows: Rows, length: int) -> tuple[Array, Array]:
+    x, is_possible = _sequence(model, rows)
+    if isinstance(model, GaussianChain):
+        path = kalman.smooth(model._dynamics, x)[0]
+    else:
+        path = recursions.best_path(model._chain, as_states(x), jnp.ones(len(x), bool))
+    return nan_unless(is_possible, path[:length]), is_possible
+
+
+def sample_given(
+    key: Array, chain: MarkovChain | GaussianChain, n: int, length: int, evidence: Any
+) -> Array:
+    """`(n, length)` or `(n, length, d)`: draws that agree with `evidence`, as in `marginals`.
+
+    >>> rain = jp.MarkovChain([0.5, 0.5], [[1.0, 0.0], [0.5, 0.5]])
+    >>> jp.markov.sample_given(jax.random.key(0), rain, 2, 3, {2: 1}).tolist()
+    [[1, 1, 1], [1, 1, 1]]
+    """
+    chain, length = any_chain(chain), whole_number("length", length, 1)
+    rows = load_evidence(chain, evidence, length)
+    paths, is_possible = _draw(checked_key(key), chain, rows, whole_number("n", n, 1), length)
+    require_possible(is_possible)
+    return paths
+
+
+@partial(jax.jit, static_argnames=("n", "length"))
+def _draw(
+    key: Array, model: MarkovChain | GaussianChain, rows: Rows, n: int, length: int
+) -> tuple[Array, Array]:
+    x, is_possible = _sequence(model, rows)
+    kernel = stack(model)._kernel(Mode(gaps=True))
+    size = min(kernel.block_rows(rows.width), n)
+    ahead = (
+        recursions.look_ahead(model._chain, as_states(x)) if isinstance(model, MarkovChain) else x
+    )
+
+    def draw(_: None, index: Array) -> Array:
+        own_key = jax.random.fold_in(key, index)
+        if isinstance(model, MarkovChain):
+            uniforms = jax.random.uniform(own_key, (size, len(ahead)), ahead.dtype)
+            return jax.vmap(partial(recursions.walk, model._chain, ahead, pick))(uniforms)[
+                :, :length
+            ]
+        block = jnp.broadcast_to(x, (size, *x.shape))
+        drawn = kernel.fill_at_random(own_key, block, jnp.zeros(size, jnp.int32))
+        return jnp.where(jnp.isnan(block), drawn, block)[:, :length]
+
+    return nan_unless(is_possible, map_blocks(draw, None, n, size)), is_possible
+
+
+def _sequence(model: MarkovChain | GaussianChain, rows: Rows) -> tuple[Array, Array]:
+    """The evidence, and whether it can happen."""
+    block = rows.decode(rows.values)
+    is_possible = rows.valid_rows(block)[0]
+    if isinstance(model, MarkovChain):
+        is_possible &= recursions.log_likelihood(model._chain, as_states(block[0])) > -jnp.inf
+    return block[0], is_possible

@@ -1,0 +1,104 @@
+"""When and where a homogeneous first-order chain stops."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.core.errors import whole_number
+from jaxprob.core.pytree import is_traced
+from jaxprob.markov.arguments import homogeneous_chain, to_one
+from jaxprob.markov.elimination import reduce_chain
+from jaxprob.models.chains.markov_chain import MarkovChain
+from jaxprob.numerics.linalg import matmul
+
+
+class Absorption(NamedTuple):
+    """From each state, until the chain first stands on a target.
+
+    Attributes:
+        expected_steps, variance: `(states,)`; infinite where it may never get there.
+        probabilities: `[from, to]`, the chance that the target is `to`; 0 for other states.
+
+    >>> jp.markov.absorption(jp.MarkovChain([1, 0], [[0.75, 0.25], [0, 1]])).variance.tolist()
+    [12.0, 0.0]
+    """
+
+    expected_steps: Array
+    variance: Array
+    probabilities: Array
+
+
+def absorption(chain: MarkovChain) -> Absorption:
+    """`hitting`, with the absorbing states as the targets.
+
+    >>> chain = jp.MarkovChain([1, 0], [[0.75, 0.25], [0, 1]])
+    >>> jp.markov.absorption(chain).expected_steps.tolist()
+    [4.0, 0.0]
+    """
+    return hitting(chain, None)
+
+
+def hitting(chain: MarkovChain, targets: Any) -> Absorption:
+    """The time to reach `targets`: a state, a sequence of them, or a mask `(states,)`.
+
+    >>> jp.markov.hitting(jp.MarkovChain([1, 0], np.full((2, 2), 0.5)), 0).expected_steps.tolist()
+    [0.0, 2.0]
+    """
+    chain = homogeneous_chain(chain)
+    return _hitting(chain.transition, _target_mask(chain, targets))
+
+
+@jax.jit
+def _hitting(transition: Array, is_target: Array) -> Absorption:
+    transition = to_one(transition)
+    reduction = reduce_chain(jnp.where(is_target[:, None], 0, transition))
+    destinations = reduction.destinations()
+    steps = reduction.total(jnp.ones_like(transition[0]))
+    # By the law of total variance, which unlike the second moment does not cancel.
+    variance = reduction.total((transition * (1 + (steps[None] - steps[:, None])) ** 2).sum(1))
+    may_be_lost = (jnp.where(is_target[None], 0, destinations) > 0).any(1)
+    steps, variance = (jnp.where(may_be_lost, jnp.inf, own) for own in (steps, variance))
+    return Absorption(steps, variance, jnp.where(is_target[None], destinations, 0))
+
+
+def hitting_time_distribution(chain: MarkovChain, length: int, targets: Any = None) -> Array:
+    """`(length,)`: from `initial`, the chance of first reaching `targets` after 0, 1, 2... steps.
+
+    The default targets are the absorbing states, which gives the length of a game.
+
+    >>> chain = jp.MarkovChain([1, 0], [[0.5, 0.5], [0, 1]])
+    >>> jp.markov.hitting_time_distribution(chain, 4).tolist()
+    [0.0, 0.5, 0.25, 0.125]
+    """
+    chain = homogeneous_chain(chain)
+    return _arrivals(chain, _target_mask(chain, targets), whole_number("length", length, 1))
+
+
+@partial(jax.jit, static_argnames="length")
+def _arrivals(chain: MarkovChain, is_target: Array, length: int) -> Array:
+    transition = to_one(chain.transition)
+
+    def step(chances: Array, _: None) -> tuple[Array, Array]:
+        return matmul(jnp.where(is_target, 0, chances), transition), chances.sum(where=is_target)
+
+    return lax.scan(step, chain.initial, length=length)[1]
+
+
+def _target_mask(chain: MarkovChain, targets: Any) -> Array:
+    size = len(chain.initial)
+    if targets is None:
+        mask = ((chain.transition == 0) | np.eye(size, dtype=bool)).all(1)
+        if not is_traced(mask) and not mask.any():
+            raise ValueError("the chain has no absorbing state: name the targets, as in hitting")
+        return mask
+    targets = (jnp if is_traced(targets) else np).asarray(targets).ravel()
+    if targets.dtype == bool and len(targets) == size:
+        return targets
+    is_outside = not is_traced(targets) and not np.isin(targets, range(size)).all()
+    if targets.dtype.kind not in "iu" or is_outside:
+        raise ValueError(f"targets must be states from 0 to {size - 1}, or a mask of them")
+    return (targets[:, None] == np.arange(size)[None]).any(0)

@@ -1,0 +1,149 @@
+"""The distribution of the state at each position."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.core.errors import whole_number
+from jaxprob.core.pytree import is_traced
+from jaxprob.core.rows import Rows
+from jaxprob.core.sequences import resolve_length
+from jaxprob.markov.arguments import any_chain, load_evidence, require_possible, to_one
+from jaxprob.markov.structure import first_order
+from jaxprob.models.chains import kalman, recursions
+from jaxprob.models.chains.counting import as_states
+from jaxprob.models.chains.gaussian_chain import GaussianChain
+from jaxprob.models.chains.markov_chain import MarkovChain
+from jaxprob.numerics.branching import choose, nan_unless
+from jaxprob.numerics.linalg import matmul
+
+
+class GaussianMarginals(NamedTuple):
+    """`mean` `(length, d)` and `covariance` `(length, d, d)`; without `length` for one position.
+
+    >>> walk = jp.GaussianChain([0.0], [[1.0]], [[1.0]], [0.0], [[1.0]])
+    >>> jp.markov.marginals(walk, 3).covariance.ravel().tolist()
+    [1.0, 2.0, 3.0]
+    """
+
+    mean: Array
+    covariance: Array
+
+
+def marginals(chain: MarkovChain | GaussianChain, length: int, evidence: Any = None) -> Any:
+    """`(length, states)`: the chances at each position; `GaussianMarginals` for a Gaussian chain.
+
+    Args:
+        chain: without evidence, row 0 is its `initial`.
+        length: how many positions.
+        evidence: what is known, earlier or later: a dict from positions to states, or one sequence
+            with gaps, of any length.
+
+    >>> rain = jp.MarkovChain([0.5, 0.5], [[0.75, 0.25], [0.5, 0.5]])
+    >>> jp.markov.marginals(rain, 3, {0: 1}).tolist()
+    [[0.0, 1.0], [0.5, 0.5], [0.625, 0.375]]
+    """
+    chain, length = any_chain(chain), whole_number("length", length, 1)
+    resolve_length(chain._domain(), length)
+    if evidence is None:
+        return _forward(chain, length)
+    result, is_possible = _smoothed(chain, load_evidence(chain, evidence, length), length)
+    require_possible(is_possible)
+    return result
+
+
+@partial(jax.jit, static_argnames="length")
+def _forward(model: MarkovChain | GaussianChain, length: int) -> Any:
+    if isinstance(model, GaussianChain):
+        return GaussianMarginals(*kalman.moments(model._dynamics, length))
+    chain = model._chain
+
+    def step(chances: Array, matrix: Array | None) -> tuple[Array, Array]:
+        return to_one(chain.advance(chances, chain.table if matrix is None else matrix)), chances
+
+    steps = max(length - chain.order, 0)
+    last, earlier = lax.scan(
+        step, chain.initial, None if chain.homogeneous else chain.table[:steps], steps
+    )
+    return chain.by_position(jnp.concatenate([earlier, last[None]]))[:length]
+
+
+@partial(jax.jit, static_argnames="length")
+def _smoothed(model: MarkovChain | GaussianChain, rows: Rows, length: int) -> tuple[Any, Array]:
+    block = rows.decode(rows.values)
+    is_possible = rows.valid_rows(block)[0]
+    result: Any
+    if isinstance(model, GaussianChain):
+        result = GaussianMarginals(*kalman.smooth(model._dynamics, block[0])[:2])
+    else:
+        result = recursions.smooth(model._chain, as_states(block[0]))
+        is_possible &= (result.sum(1) > 0).all()
+    return nan_unless(is_possible, jax.tree.map(lambda own: own[:length], result)), is_possible
+
+
+def distribution_at(chain: MarkovChain | GaussianChain, position: Any) -> Any:
+    """One row of `marginals`, for a homogeneous chain by repeated squaring, so it can lie far off.
+
+    `position` is a whole number of any size, or a traced one.
+
+    >>> rain = jp.MarkovChain([1.0, 0.0], [[0.9, 0.1], [0.3, 0.7]])
+    >>> np.round(jp.markov.distribution_at(rain, 10**9).tolist(), 5).tolist()
+    [0.75, 0.25]
+    """
+    chain = any_chain(chain)
+    end, is_valid = chain._domain().width, jnp.bool_(True)
+    if is_traced(position):
+        is_valid = (position >= 0) & (end is None or position < end)
+        bits = (
+            position >> jnp.arange(jnp.iinfo(position.dtype).bits - 1, dtype=position.dtype) & 1 > 0
+        )
+    else:
+        position = whole_number("position", np.asarray(position).item(), 0)
+        resolve_length(chain._domain(), position + 1)
+        bits = np.array(
+            [position >> bit & 1 for bit in range(max(position.bit_length(), 31))], bool
+        )
+    if end is not None:
+        return nan_unless(is_valid, jax.tree.map(lambda own: own[position], _forward(chain, end)))
+    return _squared(chain, bits, is_valid)
+
+
+@jax.jit
+def _squared(chain: MarkovChain | GaussianChain, bits: Array, is_valid: Array) -> Any:
+    # Squaring stops at the highest bit, past which an unstable chain would overflow.
+    digits = bits, jnp.cumsum(bits[::-1])[::-1] > bits
+
+    def apply_bits(start: Any, power: Any, apply: Any, square: Any) -> Any:
+        def step(state: tuple[Any, Any], digit: tuple[Array, Array]) -> tuple[Any, None]:
+            now, power = state
+            return (
+                choose(digit[0], apply(now, power), now),
+                choose(digit[1], square(power), power),
+            ), None
+
+        return nan_unless(is_valid, lax.scan(step, (start, power), digits)[0][0])
+
+    if isinstance(chain, GaussianChain):
+        mean, covariance, steps = chain._dynamics
+        moments = apply_bits(
+            (mean, covariance),
+            steps,
+            lambda now, step: step.carry(*now),
+            lambda step: kalman.Step(
+                matmul(step.matrix, step.matrix), *step.carry(step.offset, step.noise)
+            ),
+        )
+        return GaussianMarginals(*moments)
+    flat = first_order(chain)
+    chances = apply_bits(
+        flat.initial,
+        to_one(flat.transition),
+        lambda now, matrix: to_one(matmul(now, matrix)),
+        lambda matrix: to_one(matmul(matrix, matrix)),
+    )
+    # The context that is so many steps on begins at that position.
+    return chances.reshape(chain._layout.states, -1).sum(1)

@@ -1,0 +1,123 @@
+"""What a homogeneous chain does in the long run."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.core.pytree import is_traced
+from jaxprob.markov.arguments import homogeneous_chain
+from jaxprob.markov.elimination import reduce_chain
+from jaxprob.models.chains.markov_chain import MarkovChain
+from jaxprob.numerics.linalg import matmul
+
+_MOST_CONTEXTS = 2**14
+
+
+class Classes(NamedTuple):
+    """For each state, `(states,)`.
+
+    Attributes:
+        labels: the lowest state of its communicating class.
+        is_closed: whether that class is never left.
+        period: that of the class; 0 for a state that is never returned to.
+
+    >>> jp.markov.classes(jp.MarkovChain([1.0, 0.0], [[0.0, 1.0], [1.0, 0.0]])).period.tolist()
+    [2, 2]
+    """
+
+    labels: Array
+    is_closed: Array
+    period: Array
+
+
+def first_order(chain: MarkovChain) -> MarkovChain:
+    """The first-order chain whose states are the last `order` states, as digits, oldest first.
+
+    >>> chain = jp.MarkovChain(np.full((2, 2), 0.25), np.full((2, 2, 2), 0.5), order=2)
+    >>> jp.markov.first_order(chain).transition[1].tolist()
+    [0.0, 0.0, 0.5, 0.5]
+    """
+    chain = homogeneous_chain(chain, any_order=True)
+    if chain.order == 1:
+        return chain
+    flat = chain._chain
+    size = len(flat.initial)
+    if size > _MOST_CONTEXTS:
+        raise ValueError(
+            f"the first-order chain would have {size:,} states; the limit is {_MOST_CONTEXTS:,}"
+        )
+    contexts = jnp.arange(size)[:, None]
+    following = flat.shift(contexts, jnp.arange(flat.states)[None])
+    matrix = jnp.zeros((size, size), flat.table.dtype).at[contexts, following].set(flat.table)
+    return MarkovChain(flat.initial, matrix)
+
+
+def stationary(chain: MarkovChain) -> Array:
+    """`(states,)`: the distribution that a step leaves unchanged.
+
+    With several closed classes it is not unique: that raises, or gives NaN when traced.
+
+    >>> jp.markov.stationary(jp.MarkovChain([1.0, 0.0], [[0.0, 1.0], [1.0, 0.0]])).tolist()
+    [0.5, 0.5]
+    """
+    chain = homogeneous_chain(chain, any_order=True)
+    chances = _stationary(chain)
+    if not is_traced(chances) and np.isnan(chances).any():
+        labels, is_closed, _ = map(np.asarray, classes(first_order(chain)))
+        closed = [
+            np.flatnonzero(labels == label).tolist() for label in np.unique(labels[is_closed])
+        ]
+        raise ValueError(
+            f"the stationary distribution is not unique: the chain has {len(closed)} closed "
+            f"classes, {str(closed)[1:-1][:200]}"
+        )
+    return chances
+
+
+@jax.jit
+def _stationary(chain: MarkovChain) -> Array:
+    reduction = reduce_chain(first_order(chain).transition)
+    chances = reduction.stationary().reshape(-1, chain._layout.states).sum(0)
+    return jnp.where(reduction.is_root.sum() == 1, chances, jnp.nan)
+
+
+def classes(chain: MarkovChain) -> Classes:
+    """The communicating classes of a first-order chain, and their periods.
+
+    >>> chain = jp.MarkovChain([1.0, 0.0], [[0.5, 0.5], [0.0, 1.0]])
+    >>> jp.markov.classes(chain).is_closed.tolist()
+    [False, True]
+    """
+    return _classes(homogeneous_chain(chain).transition > 0)
+
+
+@jax.jit
+def _classes(edges: Array) -> Classes:
+    size = len(edges)
+
+    def extend(_: Array, reach: Array) -> Array:
+        return jnp.minimum(matmul(reach, reach), 1)
+
+    reach = (edges | jnp.eye(size, dtype=bool)).astype(jnp.float32)
+    reaches = lax.fori_loop(0, (size - 1).bit_length(), extend, reach) > 0
+    together = reaches & reaches.T
+    labels, inner = together.argmax(1), edges & together
+
+    def spread(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        depth, level = state
+        is_new = (depth < 0) & (inner & (depth == level)[:, None]).any(0)
+        return jnp.where(is_new, level + 1, depth), level + 1
+
+    start = jnp.where(labels == jnp.arange(size), 0, -1), jnp.zeros((), int)
+    depth = lax.while_loop(lambda state: (state[0] < 0).any(), spread, start)[0]
+
+    def column_gcds(matrix: Array) -> Array:
+        return lax.scan(lambda gcd, row: (jnp.gcd(gcd, row), None), matrix[0] * 0, matrix)[0]
+
+    # The period divides the amount by which any edge of a class departs from the depths.
+    into_each = column_gcds(jnp.where(inner, depth[:, None] + 1 - depth[None], 0))
+    period = column_gcds(jnp.where(together, into_each[:, None], 0))
+    return Classes(labels, (reaches == together).all(1), period)

@@ -1,0 +1,139 @@
+"""The kernel of stacked discrete chains."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.core.protocol import Kernel, Mode
+from jaxprob.core.pytree import stack, unstack
+from jaxprob.models.chains import recursions
+from jaxprob.models.chains.counting import Layout, as_states
+from jaxprob.models.chains.recursions import Chain
+from jaxprob.models.levels import LevelKernel
+from jaxprob.numerics.alias import alias_cells, alias_draw
+from jaxprob.numerics.blocks import block_size, long_sum
+from jaxprob.numerics.draws import pick
+from jaxprob.numerics.linalg import einsum
+from jaxprob.numerics.logspace import safe_log
+
+
+def _each(function: Any, chains: Chain, x: Array) -> Any:
+    """`function(chain, sequence)` for `(k, rows)` pairs."""
+    return jax.vmap(jax.vmap(function, (None, 0)), (0, None))(chains, x)
+
+
+class ChainKernel(Kernel):
+    """Looks complete sequences up, and runs the forward recursion on those with inner gaps."""
+
+    def __init__(self, chains: Chain, layout: Layout, mode: Mode) -> None:
+        self.chains, self.layout, self.mode = chains, layout, mode
+        k, contexts = chains.initial.shape
+        self.row_cost = 0
+        self.entry_cost = k * (4 * contexts if mode.gaps else 1) + 6
+        if mode.length is not None:
+            self.entry_cost = 4
+            self.alias_tables = _alias_tables(chains.initial), _alias_tables(chains.table)
+
+    def infer(self, block: Array) -> tuple[Array, Array]:
+        x = as_states(block)
+        if not self.mode.gaps:
+            return self._look_up(self.chains, x), x
+        if not self.mode.hard_gaps:
+            return _each(recursions.log_likelihood, self.chains, x), x
+        paths = _each(
+            lambda chain, row: recursions.best_path(chain, row, self._extent(row)), self.chains, x
+        )
+        return jax.vmap(lambda chain, own: self._look_up(stack(chain), own)[0])(
+            self.chains, paths
+        ), paths
+
+    def _extent(self, row: Array) -> Array:
+        """What hard EM fills: up to the padding, and all of a first context that has begun."""
+        is_live = recursions.before_padding(row >= 0)
+        return is_live | (is_live[0] & (jnp.arange(len(row)) < self.layout.order))
+
+    def _look_up(self, chains: Chain, x: Array) -> Array:
+        layout, k = self.layout, len(chains.initial)
+
+        def entries(probs: Array, codes: Array) -> Array:
+            return jnp.take(
+                safe_log(probs.reshape(k, -1)), codes, axis=1, mode="fill", fill_value=0
+            )
+
+        first, codes = entries(chains.initial, layout.openings(x)), layout.transitions(x)
+        if not codes.size:
+            return first
+        if layout.steps is None:
+            return first + long_sum(entries(chains.table, codes))
+        block = jnp.where(codes == layout.cells, jnp.nan, codes).astype(first.dtype)
+        return (
+            first
+            + LevelKernel(chains.table.reshape(k, layout.steps, -1).mT, Mode()).infer(block)[0]
+        )
+
+    def statistics(self, hidden: Array, responsibilities: Array) -> tuple[Array, Array]:
+        count = self.layout.count_weighted
+        if not self.mode.gaps:
+            return count(hidden, responsibilities)
+        if self.mode.hard_gaps:
+            return jax.vmap(lambda paths, own: unstack(count(paths, own[None])))(
+                hidden, responsibilities
+            )
+        _, pull_back = jax.vjp(
+            lambda chains: _each(recursions.log_likelihood, chains, hidden), self.chains
+        )
+        slopes = pull_back(responsibilities)[0]
+        return self.chains.initial * slopes.initial, self.chains.table * slopes.table
+
+    def draw(self, key: Array, component: Array) -> Array:
+        chains, length = self.chains, self.mode.length or 0
+        contexts, steps = chains.initial.shape[1], self.layout.steps
+        bits = jax.random.bits(key, (max(length - chains.order, 0) + 1, len(component)), jnp.uint32)
+
+        def step(state: tuple[Array, Array], bits: Array) -> tuple[tuple[Array, Array], Array]:
+            table, context = state
+            drawn = alias_draw(self.alias_tables[1], table + context, bits)
+            return (
+                table if steps is None else table + contexts,
+                chains.shift(context, drawn),
+            ), drawn
+
+        first = alias_draw(self.alias_tables[0], component, bits[0])
+        path = jnp.asarray(chains.digits)[:, first]
+        if length > chains.order:
+            rest = lax.scan(step, (component * (steps or 1) * contexts, first), bits[1:])[1]
+            path = jnp.concatenate([path, rest])
+        return path[:length].T
+
+    def fill(self, hidden: Array, responsibilities: Array) -> Array:
+        chances = einsum(
+            "kr,krts->rts", responsibilities, _each(recursions.smooth, self.chains, hidden)
+        )
+        return jnp.where(chances.max(2) > 0, chances.argmax(2), -1).astype(chances.dtype)
+
+    def fill_at_random(self, key: Array, hidden: Array, component: Array) -> Array:
+        def path(chain: Chain, row: Array) -> Array:
+            ahead = recursions.look_ahead(chain, row)
+            uniforms = jax.random.uniform(
+                jax.random.fold_in(key, lax.axis_index("rows")), ahead.shape[:1], ahead.dtype
+            )
+            drawn = recursions.walk(chain, ahead, pick, uniforms)[: len(row)]
+            return jnp.where((chain.initial * ahead[0]).sum() > 0, drawn, -1)
+
+        paths = jax.vmap(jax.vmap(path, (None, 0), axis_name="rows"), (0, None))(
+            self.chains, hidden
+        )
+        return paths[component, jnp.arange(len(component))].astype(self.chains.table.dtype)
+
+
+def _alias_tables(probs: Array) -> Array:
+    """One for each distribution on the last axis."""
+    flat = probs.reshape(-1, probs.shape[-1])
+    batch = min(block_size(16 * flat.shape[1]), len(flat))
+    return (
+        lax.map(alias_cells, flat, batch_size=batch)
+        if batch < len(flat)
+        else jax.vmap(alias_cells)(flat)
+    )

@@ -1,0 +1,23 @@
+"""Random draws, and estimates made from them."""
+
+from jaxprob.montecarlo.discrete import AliasTable, CdfTable, alias_table, cdf_table, discrete
+from jaxprob.montecarlo.estimate import Estimate, estimate
+from jaxprob.montecarlo.inversion import invert, normal_quantile
+from jaxprob.montecarlo.samplers import ancestral, inverse_transform
+from jaxprob.montecarlo.univariate import cdf, quantile
+
+__all__ = [
+    "AliasTable",
+    "CdfTable",
+    "Estimate",
+    "alias_table",
+    "ancestral",
+    "cdf",
+    "cdf_table",
+    "discrete",
+    "estimate",
+    "inverse_transform",
+    "invert",
+    "normal_quantile",
+    "quantile",
+]

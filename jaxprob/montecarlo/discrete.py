@@ -1,0 +1,121 @@
+"""Draws of an index. Probabilities are held to 2**-31, and one of zero is never drawn."""
+
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.core.errors import checked_key, one_of, whole_number
+from jaxprob.core.parameters import require
+from jaxprob.core.pytree import is_traced, pytree, working_dtype
+from jaxprob.core.reading import read_array
+from jaxprob.numerics.alias import BITS, alias_cells, alias_draw, to_units
+from jaxprob.numerics.blocks import block_size, map_blocks
+from jaxprob.numerics.branching import nan_unless
+
+_MOST_CATEGORIES = 2**24
+
+
+@pytree
+class AliasTable:
+    """What `alias_table` builds: each draw costs one look-up. Its fields are private.
+
+    >>> jp.montecarlo.discrete(jax.random.key(0), jp.montecarlo.alias_table([0, 3]), 2).tolist()
+    [1, 1]
+    """
+
+    _cells: Array
+    _is_valid: Array
+
+    def _draw(self, bits: Array) -> Array:
+        return nan_unless(self._is_valid, alias_draw(self._cells[None], 0, bits))
+
+
+@pytree
+class CdfTable:
+    """What `cdf_table` builds: each draw is a binary search. Its fields are private.
+
+    >>> jp.montecarlo.cdf_table([0.0, 0.5, 0.5]).quantile([0.0, 0.6, 1.0]).tolist()
+    [1, 2, 2]
+    """
+
+    _bounds: Array
+    _is_valid: Array
+
+    def quantile(self, u: Any) -> Array:
+        """The index whose stretch of [0, 1] holds each `u`."""
+        scaled = (jnp.clip(jnp.asarray(u, working_dtype()), 0, 1) * 2.0**BITS).astype(jnp.uint32)
+        return self._find(jnp.minimum(scaled, 2**BITS - 1))
+
+    def _find(self, units: Array) -> Array:
+        index = jnp.searchsorted(self._bounds, units, side="right").astype(jnp.int32)
+        return nan_unless(self._is_valid, index)
+
+    def _draw(self, bits: Array) -> Array:
+        return self._find(bits >> 32 - BITS)
+
+
+def alias_table(probs: Any) -> AliasTable:
+    """A table for `discrete`, from `probs` `(k,)`, which need not sum to 1.
+
+    >>> table = jp.montecarlo.alias_table([1, 2, 5])
+    >>> jp.montecarlo.discrete(jax.random.key(0), table, 4).shape
+    (4,)
+    """
+    return _build(_checked(probs), "alias")
+
+
+def cdf_table(probs: Any) -> CdfTable:
+    """As `alias_table`. It is quicker to build, slower to draw from, and monotone.
+
+    >>> int(jp.montecarlo.cdf_table([1, 2, 5]).quantile(0.25))
+    1
+    """
+    return _build(_checked(probs), "cdf")
+
+
+def discrete(key: Array, probs: Any, n: int, *, method: Literal["alias", "cdf"] = "alias") -> Array:
+    """`(n,)` indices, drawn in proportion to `probs` `(k,)`, or from a table built before.
+
+    >>> jp.montecarlo.discrete(jax.random.key(0), [0.0, 0.0, 1.0], 3).tolist()
+    [2, 2, 2]
+    """
+    one_of("method", method, ("alias", "cdf"))
+    table = probs if isinstance(probs, AliasTable | CdfTable) else _build(_checked(probs), method)
+    return _draw(checked_key(key), table, whole_number("n", n, 0))
+
+
+def _checked(probs: Any) -> Any:
+    probs = read_array(probs, "probs")
+    if probs.ndim != 1 or not 0 < len(probs) <= _MOST_CATEGORIES:
+        raise ValueError(
+            f"probs must have shape (k,), with k from 1 to {_MOST_CATEGORIES:,}, not {probs.shape}"
+        )
+    if is_traced(probs):
+        return probs.astype(working_dtype())
+    probs = np.asarray(probs, float)
+    require("probs", probs, probs >= 0, "finite and at least 0")
+    if not probs.any():
+        raise ValueError("all probs are zero")
+    return (probs / probs.max()).astype(working_dtype())
+
+
+@partial(jax.jit, static_argnames="method")
+def _build(probs: Array, method: str) -> Any:
+    is_valid = ((probs >= 0) & jnp.isfinite(probs)).all() & (probs > 0).any()
+    if method == "alias":
+        return AliasTable(alias_cells(probs), is_valid)
+    return CdfTable(jnp.cumsum(to_units(probs)), is_valid)
+
+
+@partial(jax.jit, static_argnames="n")
+def _draw(key: Array, table: AliasTable | CdfTable, n: int) -> Array:
+    size = min(8 * block_size(1), n)
+
+    def draw(_: None, index: Array) -> Array:
+        return table._draw(jax.random.bits(jax.random.fold_in(key, index), (size,), jnp.uint32))
+
+    return map_blocks(draw, None, n, size)

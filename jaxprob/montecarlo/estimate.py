@@ -1,0 +1,203 @@
+"""Expectations from random draws, in constant memory."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from jaxprob.core.errors import checked_key, one_of, whole_number
+from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.montecarlo.tally import Tally
+from jaxprob.numerics.blocks import block_size, zeros_like_result
+from jaxprob.numerics.linalg import diagonal, matmul, outer, whitener
+from jaxprob.numerics.logspace import ratio
+
+
+class Estimate(NamedTuple):
+    """What `estimate` returns. The first four are pytrees, shaped as one value of `g`.
+
+    Attributes:
+        value, standard_error: the estimate, and its standard deviation.
+        lower, upper: the interval. It is Wilson's for an event, so it has a width also when the
+            event was never seen; otherwise it is the normal one.
+        effective_sample_size: `sum(w)**2 / sum(w**2)` for importance weights, and else `n`.
+
+    >>> never = jp.montecarlo.estimate(jax.random.key(0), lambda z: z > 9, jax.random.normal, 1000)
+    >>> float(never.value), round(float(never.upper), 4)
+    (0.0, 0.0038)
+    """
+
+    value: Any
+    standard_error: Any
+    lower: Any
+    upper: Any
+    effective_sample_size: Array
+
+
+class _Functions(NamedTuple):
+    g: Callable[[Any], Any]
+    sampler: Callable[[Array], Any]
+    antithetic: Callable[[Any], Any] | None
+    control: Callable[[Any], Any] | None
+    log_weight: Callable[[Any], Array] | None
+
+
+def estimate(
+    key: Array,
+    g: Callable[[Any], Any],
+    sampler: Callable[[Array], Any],
+    n: int,
+    *,
+    antithetic: Callable[[Any], Any] | None = None,
+    control: Callable[[Any], Any] | None = None,
+    log_weight: Callable[[Any], Array] | None = None,
+    self_normalize: bool = False,
+    level: float = 0.95,
+) -> Estimate:
+    """The expectation of `g`, or the probability of an event, from `n` draws.
+
+    Args:
+        key: a random key.
+        g: maps one draw to a pytree of numbers or booleans.
+        sampler: maps a key to one draw.
+        n: how many draws. Memory does not grow with it.
+        antithetic: maps a draw to a partner with the same distribution, such as `jnp.negative`.
+            Each of the `n` draws is averaged with its partner.
+        control: maps a draw to a pytree whose expectation is known to be zero. Its best linear
+            fit to `g` is taken off.
+        log_weight: maps a draw to its log-density under the target less that under the sampler.
+        self_normalize: divide by the sum of the weights, when they are known only up to a factor.
+        level: the coverage of the interval.
+
+    >>> found = jp.montecarlo.estimate(jax.random.key(0), jnp.square, jax.random.normal, 10**5)
+    >>> round(float(found.value), 1), round(float(found.standard_error), 3)
+    (1.0, 0.004)
+    """
+    one_of("self_normalize", self_normalize, (False, True))
+    if self_normalize and log_weight is None:
+        raise ValueError("self_normalize needs log_weight")
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, not {level!r}")
+    given = g, sampler, antithetic, control, log_weight
+    functions = jax.tree.map(jax.tree_util.Partial, _Functions(*given), is_leaf=callable)
+    result = _estimate(
+        checked_key(key), functions, whole_number("n", n, 2), self_normalize, float(level)
+    )
+    if not is_traced(result) and not all(
+        np.isfinite(own).all() for own in jax.tree.leaves(result.value)
+    ):
+        raise ValueError(
+            "the estimate is not finite: g, control or log_weight gave NaN or infinity, "
+            "or all weights are zero"
+        )
+    return result
+
+
+def _floats(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, working_dtype()), tree)
+
+
+def _evaluate(functions: _Functions, key: Array) -> tuple[Array, Array, Array]:
+    """Values, controls and log-weights, with a leading axis for the draw and its partner."""
+
+    def of(draw: Any) -> tuple[Array, Array, Array]:
+        values, controls = (
+            ravel_pytree(_floats(() if own is None else own(draw)))[0]
+            for own in (functions.g, functions.control)
+        )
+        log_weight = _floats(0 if functions.log_weight is None else functions.log_weight(draw))
+        return values, controls.astype(values.dtype), log_weight.reshape(())
+
+    draw = functions.sampler(key)
+    draws = [draw] if functions.antithetic is None else [draw, functions.antithetic(draw)]
+    return jax.tree.map(lambda *own: jnp.stack(own), *map(of, draws))
+
+
+@partial(jax.jit, static_argnames=("n", "self_normalize"))
+def _estimate(
+    key: Array, functions: _Functions, n: int, self_normalize: bool, level: Array
+) -> Estimate:
+    one_draw = jax.eval_shape(functions.sampler, key)
+    template, unravel = ravel_pytree(_floats(zeros_like_result(functions.g, one_draw)))
+    row_cost = 8 * (template.size + sum(leaf.size for leaf in jax.tree.leaves(one_draw)))
+    size, is_weighted = min(block_size(row_cost), n), functions.log_weight is not None
+    blocks = -(-n // size)
+    # A ratio of sums cancels unless the values are first brought near zero.
+    origin = template
+    if self_normalize:
+        origin = lax.stop_gradient(
+            jnp.nan_to_num(_evaluate(functions, key)[0][0], posinf=0, neginf=0)
+        )
+
+    @jax.jit
+    def tally_of(index: Array) -> Tally:
+        keys = jax.random.split(jax.random.fold_in(key, index), size)
+        values, controls, log_weights = jax.vmap(partial(_evaluate, functions), out_axes=-1)(keys)
+        is_counted = jnp.arange(size) < jnp.where(
+            index == blocks - 1, n - (blocks - 1) * size, size
+        )
+        return Tally.of(
+            values - origin[None, :, None],
+            controls,
+            log_weights if is_weighted else None,
+            is_counted,
+        )
+
+    first = jnp.int32(0)
+    add = jax.checkpoint(lambda index, total: total.merge(tally_of(index)), prevent_cse=False)
+    tally = lax.fori_loop(
+        first, np.int32(blocks), add, zeros_like_result(tally_of, first).emptied()
+    )
+    value, error = _adjust(tally, float(n), self_normalize)
+    value += origin
+
+    z = jax.scipy.special.ndtri((1 + level) / 2)
+    is_plain = functions.antithetic is None and functions.control is None and not is_weighted
+    is_event = tally.is_binary & (is_plain or error == 0) & (not self_normalize)
+    if self_normalize:
+        is_event = (error == 0) & ((origin == 0) | (origin == 1))
+    lower, upper = _wilson(value, z**2 / float(n))
+    # A sampler that never reaches the event says nothing about its chance under the target.
+    lower, upper = (jnp.zeros_like(value), jnp.ones_like(value)) if is_weighted else (lower, upper)
+    lower, upper = (
+        jnp.where(is_event, lower, value - z * error),
+        jnp.where(is_event, upper, value + z * error),
+    )
+    return Estimate(*map(unravel, (value, error, lower, upper)), tally.effective_size(float(n)))
+
+
+def _adjust(tally: Tally, n: float, self_normalize: bool) -> tuple[Array, Array]:
+    """The estimate and its standard error, once the controls and the weights' sum are allowed for.
+
+    The tally's companions are the controls, and last the weight.
+    """
+    mean, others = tally.totals / n, tally.companion_totals / n
+    squares, cross, inner = tally.squares, tally.cross, tally.companion_cross
+    if self_normalize:
+        value = mean / others[-1]
+        squares += value * (value * inner[-1, -1] - 2 * cross[:, -1])
+        cross -= outer(value, inner[-1])
+    if len(others) > 1:
+        scale = ratio(jnp.ones_like(others), jnp.sqrt(diagonal(inner)))[:-1]
+        # The ridge lets controls repeat each other, or be constant.
+        ridge = 16 * jnp.finfo(mean.dtype).eps * jnp.eye(len(scale))
+        factor = whitener((inner[:-1, :-1] * outer(scale, scale) + ridge)[None])[0] * scale[None]
+        explained = matmul(cross[:, :-1], factor.T)
+        mean -= matmul(explained, matmul(factor, others[:-1]))
+        squares -= (explained**2).sum(1)
+    unit = 1 / others[-1] if self_normalize else jnp.exp(tally.log_unit)
+    variance = squares / max(n - len(others), 1)
+    deviation = jnp.where(variance <= 0, 0, jnp.sqrt(jnp.where(variance <= 0, 1, variance)))
+    return mean * unit, deviation * unit / n**0.5
+
+
+def _wilson(share: Array, pull: Array) -> tuple[Array, Array]:
+    share = jnp.clip(share, 0, 1)
+    reach = jnp.sqrt(pull * (share * (1 - share) + pull / 4))
+    lower, upper = ((share + pull / 2 + side * reach) / (1 + pull) for side in (-1, 1))
+    return jnp.where(share == 0, 0, lower), jnp.where(share == 1, 1, upper)

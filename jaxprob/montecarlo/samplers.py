@@ -1,0 +1,83 @@
+"""Draws from a user's own functions. A call compiles once for each function object."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.core.errors import checked_key, whole_number
+from jaxprob.core.pytree import working_dtype
+from jaxprob.numerics.blocks import block_size, map_blocks
+from jaxprob.numerics.draws import open_uniforms
+
+
+def inverse_transform(key: Array, quantile: Callable[[Array], Any], n: int) -> Any:
+    """`(n,)` draws of `quantile(u)`, for one uniform `u` that is never exactly 0 or 1.
+
+    Gradients reach whatever `quantile` closes over. `invert` makes one from a CDF.
+
+    >>> jp.montecarlo.inverse_transform(jax.random.key(0), jp.montecarlo.normal_quantile, 5).shape
+    (5,)
+    """
+    return _inverse_transform(
+        checked_key(key), jax.tree_util.Partial(quantile), whole_number("n", n, 0)
+    )
+
+
+@partial(jax.jit, static_argnames="n")
+def _inverse_transform(key: Array, quantile: Callable[[Array], Any], n: int) -> Any:
+    size = min(8 * block_size(1), n)
+
+    def draw(_: None, index: Array) -> Any:
+        unsigned = f"uint{8 * working_dtype().itemsize}"
+        bits = jax.random.bits(jax.random.fold_in(key, index), (size,), unsigned)
+        return jax.vmap(quantile)(open_uniforms(bits))
+
+    return map_blocks(draw, None, n, size)
+
+
+def ancestral(
+    key: Array, initial: Any, step: Callable[[Array, Any], Any], n: int, length: int
+) -> Any:
+    """`n` paths of any process: a pytree like the state, with leading axes `(n, length)`.
+
+    Args:
+        key: a random key.
+        initial: the first state, or a function from a key to one.
+        step: `step(key, state)` draws the next state. To depend on time, keep a clock in the state.
+        n: how many paths.
+        length: how many states in each, the first included.
+
+    >>> walk = lambda key, x: x + jax.random.normal(key)
+    >>> jp.montecarlo.ancestral(jax.random.key(0), 0.0, walk, 100, 20).shape
+    (100, 20)
+    """
+    initial = jax.tree_util.Partial(initial) if callable(initial) else initial
+    counts = whole_number("n", n, 0), whole_number("length", length, 1)
+    return _ancestral(checked_key(key), initial, jax.tree_util.Partial(step), *counts)
+
+
+@partial(jax.jit, static_argnames=("n", "length"))
+def _ancestral(
+    key: Array, initial: Any, step: Callable[[Array, Any], Any], n: int, length: int
+) -> Any:
+    size = min(block_size(4 * length), n)
+
+    def path(keys: Array) -> Any:
+        first = initial(keys[0]) if callable(initial) else initial
+        # A start of 0 is commonly written for a state that is a float.
+        first = jax.tree.map(
+            lambda a, b: jnp.asarray(a, jnp.result_type(a, b)),
+            first,
+            jax.eval_shape(step, keys[0], first),
+        )
+        rest = lax.scan(lambda state, key: (step(key, state),) * 2, first, keys[1:])[1]
+        return jax.tree.map(lambda one, others: jnp.concatenate([one[None], others]), first, rest)
+
+    def draw(_: None, index: Array) -> Any:
+        return jax.vmap(path)(jax.random.split(jax.random.fold_in(key, index), (size, length)))
+
+    return map_blocks(draw, None, n, size)

@@ -1,0 +1,89 @@
+"""The distribution function and the quantiles of one-dimensional models."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy import special
+
+from jaxprob.core.parameters import checked_model, require
+from jaxprob.core.protocol import Model
+from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.models.gaussian import Gaussian
+from jaxprob.models.mixture import Mixture
+from jaxprob.models.student_t import StudentT
+from jaxprob.montecarlo.inversion import for_each_level, root
+
+
+def cdf(model: Model, x: Any) -> Array:
+    """The chance of at most `x`, of any shape, under a `Gaussian`, `StudentT` or their mixture.
+
+    The model has one column; `marginal` makes one.
+
+    >>> float(jp.montecarlo.cdf(jp.Mixture([0.5, 0.5], jp.Gaussian([[-1], [1]], [1, 1])), 0))
+    0.5
+    """
+    return _cdf(_checked(model), jnp.asarray(x, working_dtype()))
+
+
+def quantile(model: Model, u: Any) -> Array:
+    """The inverse of `cdf` at `u`, of any shape, with gradients in the model and in `u`.
+
+    >>> round(float(jp.montecarlo.quantile(jp.Gaussian([10.0], 4.0), 0.975)), 2)
+    13.92
+    """
+    if not is_traced(u):
+        u = np.asarray(u, float)
+        require("u", u, (u >= 0) & (u <= 1), "between 0 and 1")
+    return _quantile(_checked(model), jnp.asarray(u, working_dtype()))
+
+
+def _checked(model: Any) -> Model:
+    inner = model = checked_model(model)
+    while isinstance(inner, Mixture):
+        inner = inner.components
+    if not isinstance(inner, Gaussian | StudentT):
+        raise TypeError(
+            f"expected a Gaussian, a StudentT or a mixture of them, not a {type(inner).__name__}"
+        )
+    if inner.mean.shape[-1] != 1:
+        raise ValueError(f"the model has {inner.mean.shape[-1]} columns: choose one with marginal")
+    return model
+
+
+def _tail(model: Any, x: Array, side: Array | int) -> Array:
+    """The chance below one `x` when `side` is 1, and above it when -1."""
+    if isinstance(model, Mixture):
+        return (model.weights * jax.vmap(_tail, (0, None, None))(model.components, x, side)).sum()
+    spread = model.covariance if isinstance(model, Gaussian) else model.scale
+    z = side * (x - model.mean[0]) / jnp.sqrt(spread.sum())
+    if isinstance(model, Gaussian):
+        return special.ndtr(z)
+    # Each form of the incomplete beta function loses its digits where the other keeps them.
+    df, square = model.df, jnp.maximum(z * z, 1e-20)
+    near = 1 - special.betainc(0.5, df / 2, jnp.minimum(square, 1) / (df + jnp.minimum(square, 1)))
+    beyond = (
+        jnp.where(
+            square < 1, near, special.betainc(df / 2, 0.5, df / (df + jnp.maximum(square, 1)))
+        )
+        / 2
+    )
+    return jnp.where(z < 0, beyond, 1 - beyond)
+
+
+@jax.jit
+def _cdf(model: Model, x: Array) -> Array:
+    return jax.vmap(_tail, (None, 0, None))(model, x.ravel(), 1).reshape(x.shape)
+
+
+@jax.jit
+def _quantile(model: Model, u: Array) -> Array:
+    def solve(level: Array) -> Array:
+        # Working from the nearer tail keeps the digits that lie just under 1.
+        side, chance = jnp.where(level > 0.5, -1, 1), jnp.where(level > 0.5, 1 - level, level)
+        x = root(lambda x: side * (_tail(model, x, side) - chance), -jnp.inf, jnp.inf)
+        return jnp.where(chance == 0, -side * jnp.inf, x)
+
+    return for_each_level(solve, u)
