@@ -31,7 +31,7 @@ def counts(x: Any, states: int, *, order: int = 1, homogeneous: bool = True) -> 
 
 @partial(jax.jit, static_argnames="layout")
 def _counts(rows: Rows, layout: Layout) -> Array:
-    table = layout.count(rows.values)[1]
+    table = layout.count_whole(rows.values)[1]
     table = table.reshape(*table.shape[:-2], *(layout.states,) * (layout.order + 1))
     return table if rows.is_valid is None else nan_unless(rows.is_valid, table)
 

@@ -148,11 +148,12 @@ def _estimate(
             is_counted,
         )
 
+    def add(state: tuple[Tally, Array], _: None) -> tuple[tuple[Tally, Array], None]:
+        return (state[0].merge(tally_of(state[1])), state[1] + 1), None
+
     first = jnp.int32(0)
-    add = jax.checkpoint(lambda index, total: total.merge(tally_of(index)), prevent_cse=False)
-    tally = lax.fori_loop(
-        first, np.int32(blocks), add, zeros_like_result(tally_of, first).emptied()
-    )
+    start = zeros_like_result(tally_of, first).emptied(), first
+    tally = lax.scan(jax.checkpoint(add, prevent_cse=False), start, length=blocks)[0][0]
     value, error = _adjust(tally, float(n), self_normalize)
     value += origin
 
@@ -168,7 +169,8 @@ def _estimate(
         jnp.where(is_event, lower, value - z * error),
         jnp.where(is_event, upper, value + z * error),
     )
-    return Estimate(*map(unravel, (value, error, lower, upper)), tally.effective_size(float(n)))
+    size_in_effect = tally.effective_size(float(n))
+    return Estimate(unravel(value), unravel(error), unravel(lower), unravel(upper), size_in_effect)
 
 
 def _adjust(tally: Tally, n: float, self_normalize: bool) -> tuple[Array, Array]:

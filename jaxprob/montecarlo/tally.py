@@ -16,7 +16,7 @@ class Tally(NamedTuple):
     Weights are in units of `exp(log_unit)`. Scatter is about the means.
     """
 
-    count: Array
+    draws: Array
     log_unit: Array
     sums: Array  # of the values, then of the companions
     lost: Array  # what rounding has dropped from `sums`
@@ -64,16 +64,16 @@ class Tally(NamedTuple):
             (self.sums * factor, self.lost * factor),
             (self.squares * factor**2, self.all_cross * factor**2),
         )
-        return Tally(self.count, log_unit, *linear, *quadratic, self.is_binary)
+        return Tally(self.draws, log_unit, *linear, *quadratic, self.is_binary)
 
     def merge(self, block: "Tally") -> "Tally":
         log_unit, size = jnp.maximum(self.log_unit, block.log_unit), len(self.squares)
         old, new = self._in_unit(log_unit), block._in_unit(log_unit)
-        count, term = old.count + new.count, new.sums + old.lost
+        count, term = old.draws + new.draws, new.sums + old.lost
         sums = old.sums + term
         shift, pairs = (
-            new.sums / new.count - ratio(old.sums, old.count),
-            old.count / count * new.count,
+            new.sums / new.draws - ratio(old.sums, old.draws),
+            old.draws / count * new.draws,
         )
         return Tally(
             count,

@@ -9,10 +9,15 @@ def safe_log(x: Array, at_zero: float = -jnp.inf) -> Array:
     return jnp.where(x == 0, at_zero, jnp.log(jnp.where(x == 0, 1, x)))
 
 
+def has_vanished(x: Array) -> Array:
+    """Whether the non-negative `x` is too near underflow to keep its digits."""
+    limits = jnp.finfo(x.dtype)
+    return x < limits.tiny / limits.eps
+
+
 def ratio(top: Array, bottom: Array, otherwise: Array | float = 0.0) -> Array:
     """`top / bottom`, or `otherwise` where the non-negative `bottom` has underflowed."""
-    limits = jnp.finfo(bottom.dtype)
-    vanished = bottom < limits.tiny / limits.eps
+    vanished = has_vanished(bottom)
     return jnp.where(vanished, otherwise, top / jnp.where(vanished, 1, bottom))
 
 

@@ -67,7 +67,7 @@ class Layout(NamedTuple):
         """`(cells,)`: how often each code occurs, in integers."""
         return jnp.zeros(self.cells, jnp.int32).at[codes].add(1, mode="drop")
 
-    def count(self, stored: Array) -> tuple[Array, Array]:
+    def count_whole(self, stored: Array) -> tuple[Array, Array]:
         """Integer counts of first contexts and of transitions, in one pass of constant memory."""
         length, flat = stored.shape[1], stored.ravel()
         openings = self.openings(as_states(stored[:, : self.order]))

@@ -190,12 +190,15 @@ class markov_chain(Family):
             return layout.count_weighted(as_states(arrays[0]), own[None])
 
         if weights is None:
-            counts = jax.tree.map(lambda a: a.astype(working_dtype()), stack(layout.count(stored)))
+            counts = jax.tree.map(
+                lambda a: a.astype(working_dtype()), stack(layout.count_whole(stored))
+            )
         else:
             counts = sum_blocks(count, (stored, weights), block_size(8 * stored.shape[1]))
         model = _estimate(counts, layout, self.pseudocount)
         pairs = zip(counts, (model.initial, model.transition), strict=True)
-        return model, sum(long_sum(n.ravel() * safe_log(p.ravel(), 0)) for n, p in pairs)
+        first, rest = (long_sum(n.ravel() * safe_log(p.ravel(), 0)) for n, p in pairs)
+        return model, first + rest
 
     def _embed(self, block: Array, weights: Array) -> Array:
         if not self.homogeneous:

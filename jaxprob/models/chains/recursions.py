@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxprob.core.pytree import pytree, static
 from jaxprob.numerics.blocks import long_sum
 from jaxprob.numerics.linalg import einsum
-from jaxprob.numerics.logspace import ratio, safe_log
+from jaxprob.numerics.logspace import has_vanished, ratio, safe_log
 
 # Up to this many states, plain arithmetic fuses into the loop, and beats a matrix product.
 _FUSED_STATES = 8
@@ -113,13 +113,20 @@ def log_likelihood(chain: Chain, x: Array) -> Array:
     """
     is_live = before_padding(x >= 0)
 
-    def step(chances: Array, matrix: Array, seen: tuple[Array, Array]) -> tuple[Array, Array]:
-        joint = chain.advance(chances, matrix) * chain.allows(seen[0])
-        return _normalized(joint), jnp.where(seen[1], safe_log(joint.sum()), 0)
+    # The scales are constants, so the whole gradient comes through the last sum. A derivative is
+    # at most one over its chance, and dropping the vanishing chances keeps it from overflowing.
+    def rescaled(joint: Array) -> tuple[Array, Array]:
+        joint = jnp.where(has_vanished(joint), 0, joint)
+        scale = lax.stop_gradient(joint.sum())
+        return joint * ratio(jnp.ones_like(scale), scale), jnp.log(scale)
 
-    joint = chain.initial * chain.opening(x)
-    terms = chain.scan(step, _normalized(joint), (x[chain.order :], is_live[chain.order :]))[1]
-    return jnp.where(is_live[0], safe_log(joint.sum()), 0) + long_sum(terms)
+    def step(chances: Array, matrix: Array, seen: tuple[Array, Array]) -> tuple[Array, Array]:
+        later, log_scale = rescaled(chain.advance(chances, matrix) * chain.allows(seen[0]))
+        return jnp.where(seen[1], later, chances), jnp.where(seen[1], log_scale, 0)
+
+    first, log_scale = rescaled(chain.initial * chain.opening(x))
+    last, log_scales = chain.scan(step, first, (x[chain.order :], is_live[chain.order :]))
+    return jnp.where(is_live[0], log_scale + long_sum(log_scales) + safe_log(last.sum()), 0)
 
 
 def look_ahead(chain: Chain, x: Array, best_until: Array | None = None) -> Array:
