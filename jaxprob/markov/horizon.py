@@ -62,12 +62,15 @@ def _forward(model: MarkovChain | GaussianChain, length: int) -> Any:
         return GaussianMarginals(*kalman.moments(model._dynamics, length))
     chain = model._chain
 
-    def step(chances: Array, matrix: Array | None) -> tuple[Array, Array]:
-        return to_one(chain.advance(chances, chain.table if matrix is None else matrix)), chances
+    table, steps = to_one(chain.table), max(length - chain.order, 0)
 
-    steps = max(length - chain.order, 0)
+    def step(chances: Array, matrix: Array | None) -> tuple[Array, Array]:
+        # Near 1, this is the reciprocal of the sum, without a division to wait for.
+        correction = lax.stop_gradient(2 - chances.sum())
+        return chain.advance(chances, table if matrix is None else matrix) * correction, chances
+
     last, earlier = lax.scan(
-        step, chain.initial, None if chain.homogeneous else chain.table[:steps], steps
+        step, chain.initial, None if chain.homogeneous else table[:steps], steps
     )
     return chain.by_position(jnp.concatenate([earlier, last[None]]))[:length]
 

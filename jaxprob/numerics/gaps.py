@@ -3,7 +3,7 @@
 With precision `P`, and deviations `v` that are zero in the gaps `m`, the gaps have conditional
 mean `-inverse(P[m, m]) (P v)[m]` and covariance `inverse(P[m, m])`. Only that small block is
 inverted. Rows are sorted by their number of gaps and cut into tiles, and each tile is solved at
-the least power of two that holds its gaps, so one program serves every pattern.
+the least of a few widths that holds its gaps, so one program serves every pattern.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,8 @@ from jaxprob.numerics.linalg import solve_many
 
 # Enough tiles to a block that the few rows with many gaps do not set the cost of the rest.
 _TILES = 8
+# Each is compiled, and its cost grows as the cube.
+_WIDTHS = (0, 2, 4, 8, 12, 16, *(2**power for power in range(5, 12)))
 
 
 class Tiling(NamedTuple):
@@ -102,7 +104,7 @@ def conditional_covariance_sum(precision: Array, tiling: Tiling, weights: Array)
 def _at_least_width(function: Callable[..., Any], is_gap: Array, *args: Array) -> Any:
     """Call `function(width, is_gap, *args)` with a static width that holds every row's gaps."""
     d = len(is_gap)
-    widths = [0, *(2**power for power in range(1, d.bit_length()) if 2**power < d), d]
+    widths = [*(width for width in _WIDTHS if width < d), d]
     tier = (is_gap.sum(0).max() > jnp.array(widths)).sum()
     branches = [partial(function, width) for width in widths]
     return lax.switch(max_over_lanes(tier), branches, is_gap, *args)

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.protocol import Kernel, Mode
@@ -90,22 +91,22 @@ class ChainKernel(Kernel):
     def draw(self, key: Array, component: Array) -> Array:
         chains, length = self.chains, self.mode.length or 0
         contexts, steps = chains.initial.shape[1], self.layout.steps
-        bits = jax.random.bits(key, (max(length - chains.order, 0) + 1, len(component)), jnp.uint32)
-
-        def step(state: tuple[Array, Array], bits: Array) -> tuple[tuple[Array, Array], Array]:
-            table, context = state
-            drawn = alias_draw(self.alias_tables[1], table + context, bits)
-            return (
-                table if steps is None else table + contexts,
-                chains.shift(context, drawn),
-            ), drawn
-
+        bits = jax.random.bits(key, (length + 1, len(component)), jnp.uint32)
         first = alias_draw(self.alias_tables[0], component, bits[0])
-        path = jnp.asarray(chains.digits)[:, first]
-        if length > chains.order:
-            rest = lax.scan(step, (component * (steps or 1) * contexts, first), bits[1:])[1]
-            path = jnp.concatenate([path, rest])
-        return path[:length].T
+        if length <= chains.order:
+            return jnp.asarray(chains.digits.T)[first, :length]
+
+        # Each turn gives up the oldest state of the context, so the last few draws go unused.
+        def step(context: Array, own: tuple[Array, Array]) -> tuple[Array, Array]:
+            table = (
+                component if steps is None else component * steps + jnp.minimum(own[0], steps - 1)
+            )
+            drawn = alias_draw(self.alias_tables[1], table * contexts + context, own[1])
+            return chains.shift(context, drawn), lax.div(
+                context, np.int32(contexts // chains.states)
+            )
+
+        return lax.scan(step, first, (jnp.arange(length, dtype=jnp.int32), bits[1:]))[1].T
 
     def fill(self, hidden: Array, responsibilities: Array) -> Array:
         chances = einsum(
