@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.chains import RACES, run_race
-from benchmarks.jobs import JOBS, Job
-from benchmarks.timing import Timing, turn_about, whole_fit
+from benchmarks.jobs import JOBS, SOLO_JOBS, Job
+from benchmarks.timing import Timing, one_step_alone, turn_about, whole_fit
 
 # A peer this much slower than the best in its trial run is not timed again.
 _CONTENDER = 2.0
@@ -85,6 +85,14 @@ def _run_jobs(names: list[str], options: argparse.Namespace) -> bool:
     return all_agree
 
 
+def _run_solo(names: list[str], options: argparse.Namespace) -> bool:
+    _print_header("Compilation and two passes, s", "Peak memory, MB")
+    for name in names:
+        seconds, peak = _in_new_process(10 * options.limit, one_step_alone, SOLO_JOBS[name])
+        _print_row(name, f"{seconds:.0f}", f"{peak / 1e6:.0f}")
+    return True
+
+
 def _run_races(names: list[str], options: argparse.Namespace) -> bool:
     all_agree = True
     _print_header("Call, ms", "Peer, ms", "Ratio", "Target", "First call, s", "Peak memory, MB")
@@ -97,12 +105,14 @@ def _run_races(names: list[str], options: argparse.Namespace) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("jobs", nargs="*", help=f"all by default: {', '.join([*JOBS, *RACES])}")
+    parser.add_argument(
+        "jobs", nargs="*", help=f"all by default: {', '.join([*JOBS, *SOLO_JOBS, *RACES])}"
+    )
     parser.add_argument("--peers", nargs="*", help="only these libraries, in the EM jobs")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--limit", type=float, default=60, help="seconds for a peer's trial run")
     options = parser.parse_args()
-    if unknown := set(options.jobs) - {*JOBS, *RACES}:
+    if unknown := set(options.jobs) - {*JOBS, *SOLO_JOBS, *RACES}:
         parser.error(f"no such job: {', '.join(sorted(unknown))}")
     # Where these are set, they hold NumPy, and so the peers, below their best speed.
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
@@ -110,7 +120,7 @@ def main() -> int:
 
     print(f"jax {version('jax')}, {os.cpu_count()} cores")
     all_agree = True
-    for known, run in ((JOBS, _run_jobs), (RACES, _run_races)):
+    for known, run in ((JOBS, _run_jobs), (SOLO_JOBS, _run_solo), (RACES, _run_races)):
         if names := [name for name in options.jobs or known if name in known]:
             all_agree &= run(names, options)
     return 0 if all_agree else 1

@@ -61,8 +61,10 @@ JOBS = {
     "kmeans": Job(
         "kmeans", 2**17, 64, 32, ("scikit-learn",), 1, separation=3, steps=(2, 32), agreement=0.03
     ),
-    "gaps-million": Job("full", 10**6, 32, 8, gaps=0.2, separation=10, steps=(1, 3)),
     # Clusters so far apart that jaxprob's shortcuts would cancel, and it takes the direct forms.
     "full-16-far": Job("full", 2**17, 16, 16, ("scikit-learn",), separation=300),
     "diag-far": Job("diag", 2**17, 64, 32, ("scikit-learn",), separation=400),
 }
+
+# Too large for the peers; nearly every row has a pattern of gaps of its own.
+SOLO_JOBS = {"gaps-million": Job("full", 10**6, 32, 8, gaps=0.2, separation=10)}

@@ -60,6 +60,11 @@ def whole_fit(job: Job) -> WholeFit:
     return WholeFit(first, later, int(steps), peak_bytes())
 
 
+def one_step_alone(job: Job) -> tuple[float, int]:
+    """A first call for one step, which makes two passes, and the peak memory of the process."""
+    return timed(RUNNERS["jaxprob"], job.problem(), 1)[0], peak_bytes()
+
+
 def peak_bytes() -> int:
     """The most memory that this process has held."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (

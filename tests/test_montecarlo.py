@@ -175,3 +175,8 @@ def test_the_gradient_of_an_estimate_and_a_bad_integrand():
     assert abs(slope - 2) < 0.03
     with pytest.raises(ValueError, match="not finite"):
         mc.estimate(KEY, jnp.log, jax.random.normal, 100)
+
+
+def test_the_unrolled_generator_is_threefry():
+    seed = jax.random.wrap_key_data(jax.random.bits(KEY, (2,), jnp.uint32))
+    assert (draws.random_words(KEY, (3, 50)) == jax.random.bits(seed, (3, 50), jnp.uint32)).all()

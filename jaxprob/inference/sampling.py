@@ -35,7 +35,8 @@ def sample(key: Array, model: Model, n: int, *, length: int | None = None) -> An
 def _sample(key: Array, model: Model, n: int, length: int | None) -> Any:
     kernel = stack(model)._kernel(Mode(length=length))
     width = (length or 0) * max(domain.depth or 1 for domain in jax.tree.leaves(model._domain()))
-    size = max(min(kernel.block_rows(width), n), 1)
+    # Just off a power of two, at which transposing a block would thrash the cache.
+    size = max(min(kernel.block_rows(width) * 63 // 64, n), 1)
 
     def stored(domain: Domain, part: Array) -> Array:
         return (part if domain.kind == "real" else part.astype(jnp.int32))[:n]

@@ -15,6 +15,7 @@ from jaxprob.core.reading import read_array
 from jaxprob.numerics.alias import BITS, alias_cells, alias_draw, to_units
 from jaxprob.numerics.blocks import block_size, map_blocks
 from jaxprob.numerics.branching import nan_unless
+from jaxprob.numerics.draws import random_words
 
 _MOST_CATEGORIES = 2**24
 
@@ -116,6 +117,6 @@ def _draw(key: Array, table: AliasTable | CdfTable, n: int) -> Array:
     size = min(8 * block_size(1), n)
 
     def draw(_: None, index: Array) -> Array:
-        return table._draw(jax.random.bits(jax.random.fold_in(key, index), (size,), jnp.uint32))
+        return table._draw(random_words(jax.random.fold_in(key, index), (size,)))
 
     return map_blocks(draw, None, n, size)

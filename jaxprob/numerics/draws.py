@@ -1,7 +1,10 @@
 """Discrete draws from uniforms."""
 
+import math
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 
@@ -28,3 +31,19 @@ def open_uniforms(bits: Array) -> Array:
     """Uniforms strictly between 0 and 1, from unsigned `bits` as wide as the floats."""
     limits = jnp.finfo(f"float{8 * bits.dtype.itemsize}")
     return jnp.minimum((bits.astype(limits.dtype) + 0.5) * 2.0**-limits.bits, 1 - limits.epsneg)
+
+
+def random_words(key: Array, shape: tuple[int, ...]) -> Array:
+    """Fewer than 2**32 random uint32, from Threefry-2x32 as JAX's own are.
+
+    JAX runs the rounds as a loop over memory on a CPU. Written out, they fuse into one kernel.
+    """
+    first, second = jax.random.bits(key, (2,), jnp.uint32)
+    schedule = first, second, first ^ second ^ np.uint32(0x1BD11BDA)
+    left, right = first, second + lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
+    for group in range(1, 6):
+        for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+            left = left + right
+            right = left ^ (right << turn | right >> 32 - turn)
+        left, right = left + schedule[group % 3], right + (schedule[(group + 1) % 3] + group)
+    return lax.optimization_barrier(left ^ right)

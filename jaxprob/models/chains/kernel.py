@@ -15,7 +15,7 @@ from jaxprob.models.chains.recursions import Chain
 from jaxprob.models.levels import LevelKernel
 from jaxprob.numerics.alias import alias_cells, alias_draw
 from jaxprob.numerics.blocks import block_size, long_sum
-from jaxprob.numerics.draws import pick
+from jaxprob.numerics.draws import pick, random_words
 from jaxprob.numerics.linalg import einsum
 from jaxprob.numerics.logspace import safe_log
 
@@ -34,7 +34,7 @@ class ChainKernel(Kernel):
         self.row_cost = 0
         self.entry_cost = k * (4 * contexts if mode.gaps else 1) + 6
         if mode.length is not None:
-            self.entry_cost = 4
+            self.entry_cost = 2
             self.alias_tables = _alias_tables(chains.initial), _alias_tables(chains.table)
 
     def infer(self, block: Array) -> tuple[Array, Array]:
@@ -91,7 +91,7 @@ class ChainKernel(Kernel):
     def draw(self, key: Array, component: Array) -> Array:
         chains, length = self.chains, self.mode.length or 0
         contexts, steps = chains.initial.shape[1], self.layout.steps
-        bits = jax.random.bits(key, (length + 1, len(component)), jnp.uint32)
+        bits = random_words(key, (length + 1, len(component)))
         first = alias_draw(self.alias_tables[0], component, bits[0])
         if length <= chains.order:
             return jnp.asarray(chains.digits.T)[first, :length]
