@@ -128,3 +128,19 @@ def test_five_labels_of_each_species_classify_the_other_penguins(seed):
     assert on_torgersen.weights[table.classes.index("Adelie")] > 0.95
     mass = jp.mean(jp.marginal(fit.model, table.locate("body_mass_g")))["measurement"]
     assert_close(mass, [penguins.body_mass_g.mean()], 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (["39.1", "40.2", "?", "38.0", "41.5"], r"looks like numbers.*'\?'"),
+        (["39,1", "40,2", "1 200", "38,0", "41,5"], "looks like numbers"),
+        (["male", "Male ", "female"], "'Male ' and 'male', which may be one"),
+        (["caf\u00e9", "cafe\u0301"], "may be one"),
+    ],
+)
+def test_text_that_may_not_be_levels_warns_unless_confirmed(values, message):
+    frame = pd.DataFrame({"entry": values})
+    with pytest.warns(jp.DataWarning, match=message):
+        jp.schema(frame)
+    assert set(jp.schema(frame, kinds={"entry": "category"}).levels["entry"]) == set(values)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import numbers
+import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +16,8 @@ KINDS = ("measurement", "count", "flag", "category")
 
 # Whole numbers that are typically larger than this are ages, years or grams rather than counts.
 _LARGEST_TYPICAL_COUNT = 20
-_MANY_LEVELS = 50
+_MANY_LEVELS = 20
+_NUMERAL = re.compile(r"\s*[-+]?\d[\d.,\s]*(e[-+]?\d+)?\s*", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Column:
     def describe(cls, series: nw.Series[Any], kind: str | None) -> "Column":
         """Read the levels from `series`, and propose a kind unless one is given."""
         values = [] if series.dtype.is_numeric() else _present(series)
-        kind = kind or _propose_kind(series, values)
+        is_proposed, kind = kind is None, kind or _propose_kind(series, values)
         one_of(f"the kind of column {series.name!r}", kind, KINDS)
         if kind in ("measurement", "count"):
             return cls(series.name, kind)
@@ -39,10 +42,8 @@ class Column:
             levels = (0, 1) if series.dtype.is_numeric() else (False, True)
         if not levels or (kind == "flag" and len(levels) != 2):
             raise ValueError(f"column {series.name!r} has {len(levels)} levels, so it is no {kind}")
-        if len(set(values)) > max(_MANY_LEVELS, len(values) / 2):
-            message = f"column {series.name!r} has {len(levels)} levels in {len(values)} entries"
-            advice = "drop it if it is an identifier, or convert it if it holds numbers or dates"
-            warn(f"{message}: {advice}", DataWarning)
+        if is_proposed and (doubt := _doubt(values)):
+            warn(f"column {series.name!r} {doubt}; kinds= confirms it as a category", DataWarning)
         return cls(series.name, kind, levels)
 
     def encode(self, series: nw.Series[Any]) -> np.ndarray:
@@ -130,6 +131,23 @@ def _declared_levels(series: nw.Series[Any]) -> tuple[Any, ...]:
     if series.dtype == nw.Categorical and series.implementation.is_pandas():
         return tuple(series.to_native().cat.categories.tolist())
     return ()
+
+
+def _doubt(values: list[Any]) -> str | None:
+    """Why these values may not be the levels that they seem."""
+    levels = _in_order(set(values))
+    texts = [level for level in levels if isinstance(level, str)]
+    words = [text for text in texts if not _NUMERAL.fullmatch(text)]
+    if texts and len(levels) > 4 and len(words) <= len(levels) / 4:
+        return f"looks like numbers, but holds text such as {(words or texts)[0]!r}: convert it"
+    spellings: dict[str, str] = {}
+    for text in texts:
+        other = spellings.setdefault(unicodedata.normalize("NFKC", text).strip().casefold(), text)
+        if other != text:
+            return f"has the levels {other!r} and {text!r}, which may be one: spell them alike"
+    if len(levels) > max(_MANY_LEVELS, len(values) / 2):
+        return f"has {len(levels)} levels in {len(values)} entries: drop it if it is an identifier"
+    return None
 
 
 def _propose_kind(series: nw.Series[Any], values: list[Any]) -> str:
