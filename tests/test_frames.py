@@ -119,7 +119,9 @@ def test_five_labels_of_each_species_classify_the_other_penguins(seed):
     frame = penguins.assign(species=penguins.species.where(is_known))
     table = jp.schema(frame, label="species")
     x = table.encode(frame)
-    fit = jp.fit(jax.random.key(seed), jp.mixture(table.family, 3), x, labels=table.labels(frame))
+    # One start alone ends in a lower optimum, split by sex, for about 1 draw of labels in 70.
+    family, labels = jp.mixture(table.family, 3), table.labels(frame)
+    fit = jp.fit(jax.random.key(seed), family, x, labels=labels, restarts=4)
     assert (table.decode_labels(jp.predict(fit.model, x)) == penguins.species)[
         ~is_known
     ].mean() >= 0.95
