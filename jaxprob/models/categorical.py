@@ -1,17 +1,23 @@
 """Independent columns of unordered levels."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.errors import level_counts, non_negative
+from jaxprob.core.errors import level_counts
 from jaxprob.core.parameters import require, require_distributions, require_shape
-from jaxprob.core.protocol import Domain, Family, Health, Kernel, Mode, Model, Sample
+from jaxprob.core.protocol import Domain, Health, Kernel, Mode, Model, Sample
 from jaxprob.core.pytree import pytree, static
-from jaxprob.models.levels import LevelKernel, embed, estimate, log_prior, start, valid_levels
+from jaxprob.models.levels import (
+    LevelFamily,
+    LevelKernel,
+    estimate,
+    log_prior,
+    start,
+    valid_levels,
+)
 from jaxprob.numerics.linalg import diagonal_matrix
 
 
@@ -88,8 +94,7 @@ class Categorical(Model):
         return diagonal_matrix((self.probs * (self._codes - self._mean()[..., None]) ** 2).sum(2))
 
 
-@dataclasses.dataclass(frozen=True)
-class categorical(Family):
+class categorical(LevelFamily):
     """The family of `Categorical` models, for whole numbers `(n, d)` from 0.
 
     Args:
@@ -100,19 +105,6 @@ class categorical(Family):
     >>> np.round(fit.model.probs.tolist(), 2).tolist()
     [[0.5, 0.5, 0.0], [0.2, 0.2, 0.6]]
     """
-
-    levels: int | Sequence[int]
-    pseudocount: float = 0.0
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "levels", level_counts(self.levels))
-        object.__setattr__(self, "pseudocount", non_negative("pseudocount", self.pseudocount))
-
-    def _domain(self) -> Domain:
-        return Domain.of_levels(level_counts(self.levels))
-
-    def _embed(self, block: Array, weights: Array) -> Array:
-        return embed(block, weights, int(np.max(self.levels)))
 
     def _start(self, key: Array, sample: Sample) -> Categorical:
         levels = level_counts(self.levels)

@@ -1,19 +1,18 @@
 """The general distribution over rows of levels."""
 
-import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.errors import level_counts, non_negative
+from jaxprob.core.errors import level_counts
 from jaxprob.core.parameters import require, require_distributions, require_shape
-from jaxprob.core.protocol import Domain, Family, Health, Kernel, Mode, Model, Sample
+from jaxprob.core.protocol import Domain, Health, Kernel, Mode, Model, Sample
 from jaxprob.core.pytree import pytree, static
 from jaxprob.models import levels as level_tools
+from jaxprob.models.levels import LevelFamily
 from jaxprob.models.table_kernel import Table, TableKernel
 from jaxprob.numerics.linalg import diagonal_matrix, einsum, outer
 from jaxprob.numerics.logspace import normalize, ratio, safe_log
@@ -155,8 +154,7 @@ def _column_sizes(levels: int | tuple[int, ...], d: int) -> tuple[int, ...]:
     return levels if isinstance(levels, tuple) else (levels,) * d
 
 
-@dataclasses.dataclass(frozen=True)
-class joint_table(Family):
+class joint_table(LevelFamily):
     """The family of `JointTable` models, for whole numbers `(n, d)` from 0.
 
     A table with more than 4,096 cells, and more cells than rows, lists only the rows it saw. It
@@ -170,19 +168,6 @@ class joint_table(Family):
     >>> np.exp(jp.log_prob(fit.model, [[0, 1], [0, 0]])).round(2).tolist()
     [0.5, 0.0]
     """
-
-    levels: int | Sequence[int]
-    pseudocount: float = 0.0
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "levels", level_counts(self.levels))
-        object.__setattr__(self, "pseudocount", non_negative("pseudocount", self.pseudocount))
-
-    def _domain(self) -> Domain:
-        return Domain.of_levels(level_counts(self.levels))
-
-    def _embed(self, block: Array, weights: Array) -> Array:
-        return level_tools.embed(block, weights, int(np.max(self.levels)))
 
     def _start(self, key: Array, sample: Sample) -> JointTable:
         (n, d), k, levels = sample.source.shape, len(sample.weights), level_counts(self.levels)

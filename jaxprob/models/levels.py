@@ -3,11 +3,15 @@
 Probabilities and counts are `(k, levels, d)`.
 """
 
+import dataclasses
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.protocol import Kernel, Mode
+from jaxprob.core.errors import level_counts, non_negative
+from jaxprob.core.protocol import Domain, Family, Kernel, Mode
 from jaxprob.numerics.columns import column_means
 from jaxprob.numerics.draws import pick_in_rows
 from jaxprob.numerics.linalg import einsum, matmul
@@ -79,6 +83,24 @@ def start(block: Array, weights: Array, is_valid: np.ndarray) -> Array:
     overall = (1 - _START_SMOOTHING) * overall + _START_SMOOTHING * uniform
     own = estimate(counts, 0.0, is_valid, overall)
     return (1 - _START_SMOOTHING) * own + _START_SMOOTHING * overall
+
+
+@dataclasses.dataclass(frozen=True)
+class LevelFamily(Family):
+    """The options, the domain and the seeding of a family over columns of levels."""
+
+    levels: int | Sequence[int]
+    pseudocount: float = 0.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "levels", level_counts(self.levels))
+        object.__setattr__(self, "pseudocount", non_negative("pseudocount", self.pseudocount))
+
+    def _domain(self) -> Domain:
+        return Domain.of_levels(level_counts(self.levels))
+
+    def _embed(self, block: Array, weights: Array) -> Array:
+        return embed(block, weights, int(np.max(self.levels)))
 
 
 class LevelKernel(Kernel):

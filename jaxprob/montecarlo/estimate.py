@@ -159,9 +159,10 @@ def _estimate(
 
     z = jax.scipy.special.ndtri((1 + level) / 2)
     is_plain = functions.antithetic is None and functions.control is None and not is_weighted
-    is_event = tally.is_binary & (is_plain or error == 0) & (not self_normalize)
     if self_normalize:
         is_event = (error == 0) & ((origin == 0) | (origin == 1))
+    else:
+        is_event = tally.is_binary & (is_plain or error == 0)
     lower, upper = _wilson(value, z**2 / float(n))
     # A sampler that never reaches the event says nothing about its chance under the target.
     lower, upper = (jnp.zeros_like(value), jnp.ones_like(value)) if is_weighted else (lower, upper)
