@@ -9,6 +9,7 @@ from jaxprob.fitting.kmeans import KMeans, kmeans
 from jaxprob.fitting.selection import Selection, select
 from jaxprob.frames.schema import Schema, schema
 from jaxprob.inference.columns import condition, marginal
+from jaxprob.inference.latent import reconstruct, transform
 from jaxprob.inference.moments import covariance, mean
 from jaxprob.inference.sampling import impute, sample
 from jaxprob.inference.scoring import log_prob, posterior, predict
@@ -16,25 +17,46 @@ from jaxprob.models.bernoulli import Bernoulli, bernoulli
 from jaxprob.models.categorical import Categorical, categorical
 from jaxprob.models.chains.gaussian_chain import GaussianChain, gaussian_chain
 from jaxprob.models.chains.markov_chain import MarkovChain, markov_chain
+from jaxprob.models.factors.families import factor_analyzer, ppca
+from jaxprob.models.factors.model import FactorAnalyzer
+from jaxprob.models.factors.rotation import rotate
 from jaxprob.models.gaussian import Gaussian, gaussian, multiply
+from jaxprob.models.ica.family import ica
+from jaxprob.models.ica.model import ICA
 from jaxprob.models.joint_table import JointTable, joint_table
+from jaxprob.models.kde.family import kde
+from jaxprob.models.kde.model import KDE, leave_one_out
 from jaxprob.models.mixture import Mixture, mixture
 from jaxprob.models.poisson import Poisson, poisson
 from jaxprob.models.product import Product, product
 from jaxprob.models.student_t import StudentT, student_t
+from jaxprob.sources.causes import CausalOrder, causal_order
+from jaxprob.sources.editing import remove_sources, source_stability
+from jaxprob.sources.measures import (
+    Match,
+    amari_distance,
+    excess_kurtosis,
+    match_sources,
+    negentropy,
+)
 
 __all__ = [
+    "ICA",
+    "KDE",
     "Bernoulli",
     "Categorical",
+    "CausalOrder",
     "ConvergenceWarning",
     "DataWarning",
     "DegenerateFitWarning",
+    "FactorAnalyzer",
     "Fit",
     "Gaussian",
     "GaussianChain",
     "JointTable",
     "KMeans",
     "MarkovChain",
+    "Match",
     "Mixture",
     "Poisson",
     "Product",
@@ -44,37 +66,52 @@ __all__ = [
     "Status",
     "StudentT",
     "aic",
+    "amari_distance",
     "bernoulli",
     "bic",
     "categorical",
+    "causal_order",
     "condition",
     "covariance",
     "e_step",
     "em",
+    "excess_kurtosis",
+    "factor_analyzer",
     "fit",
     "gaussian",
     "gaussian_chain",
+    "ica",
     "icl",
     "impute",
     "init",
     "joint_table",
+    "kde",
     "kmeans",
+    "leave_one_out",
     "log_prob",
     "m_step",
     "marginal",
     "markov",
     "markov_chain",
+    "match_sources",
     "mean",
     "mixture",
     "montecarlo",
     "multiply",
+    "negentropy",
     "parameter_count",
     "poisson",
     "posterior",
+    "ppca",
     "predict",
     "product",
+    "reconstruct",
+    "remove_sources",
+    "rotate",
     "sample",
     "schema",
     "select",
+    "source_stability",
     "student_t",
+    "transform",
 ]

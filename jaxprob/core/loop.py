@@ -1,4 +1,7 @@
-"""The one solver loop: evaluate, improve, and stop when the objective is flat."""
+"""The one solver loop: evaluate, improve, and stop when the objective is flat.
+
+`climb` runs it whole. Streams and progress bars drive the same steps from the host.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,6 +26,17 @@ class Evaluation(NamedTuple):
     weight: Array  # the tolerance is per unit of this
     sums: Any
     is_rough: Array  # taken by a shortcut whose rounding is not negligible
+    residual: Array | None = None  # if given, the tolerance bounds this instead of the gain
+    model: Any = None  # if given, where a line search moved the model to
+
+
+class Solver(NamedTuple):
+    """A way to fit. Its models may carry working state, which `deliver` strips."""
+
+    start: Callable[[Array], Any]  # from the number of an attempt
+    evaluate: Callable[[Any, Array], Evaluation]  # of a model, and whether it must be exact
+    improve: Callable[[Any, Any], tuple[Any, Health]]  # from a model and its sums
+    deliver: Callable[[Fit], Fit]
 
 
 class Solution(NamedTuple):
@@ -33,7 +47,9 @@ class Solution(NamedTuple):
     health: Health
 
 
-class _State(NamedTuple):
+class Ascent(NamedTuple):
+    """Everything that the loop carries from one step to the next."""
+
     model: Any
     health: Health
     step: Array
@@ -46,60 +62,90 @@ class _State(NamedTuple):
     converged: Array
     is_done: Array
 
+    @classmethod
+    def begin(cls, model: Any, max_steps: int) -> "Ascent":
+        zero, none, no = jnp.zeros((), working_dtype()), jnp.zeros((), int), jnp.zeros((), bool)
+        history = jnp.zeros(max_steps + 1, zero.dtype)
+        return cls(model, Health(none, none), none, history, zero, zero, none, no, no, no, no)
 
-def climb(
-    evaluate: Callable[[Any, Array], Evaluation],
-    improve: Callable[[Any, Any], tuple[Any, Health]],
-    model: Any,
-    max_steps: int,
-    tol: Array,
-) -> Solution:
-    """Alternate `evaluate(model, must_be_exact)` and `improve(model, sums)`.
+    @property
+    def must_be_exact(self) -> Array:
+        """Rough evaluations only bring the model near.
 
-    Rough evaluations only bring the model near: the last step, the test of convergence and the
-    likelihood that is returned all rest on exact ones.
-    """
+        The last step, the test of convergence and the likelihood returned rest on exact ones.
+        """
+        return self.is_finishing | (self.step >= len(self.history) - 2)
 
-    def advance(state: _State) -> _State:
-        step = state.step
-        now = evaluate(state.model, state.is_finishing | (step >= max_steps - 1))
-        gain = now.objective - state.history[jnp.maximum(step - 1, 0)]
+    def advance(
+        self, now: Evaluation, improve: Callable[[Any, Any], tuple[Any, Health]], tol: Array
+    ) -> "Ascent":
+        """Take one step, given the evaluation of `self.model`."""
+        step, model = self.step, self.model if now.model is None else now.model
+        gain = now.objective - self.history[jnp.maximum(step - 1, 0)]
         # A start may break the constraints, and rough values are not comparable with exact ones.
-        is_fresh = (step <= 1) | (state.was_rough != now.is_rough)
-        is_record = is_fresh | (now.objective > state.record)
-        stale_steps = jnp.where(is_record, 0, state.stale_steps + 1)
-        is_small = jnp.where(now.is_rough & ~is_fresh, gain, jnp.abs(gain)) <= tol * now.weight
-        is_flat = (tol > 0) & (step > 0) & (is_small | (stale_steps >= _PATIENCE))
-        converged = is_flat & ~now.is_rough & ~state.was_rough
-        is_done = converged | (step >= max_steps) | jnp.isnan(now.objective)
-        improved = improve(state.model, now.sums)
-        model, health = choose(is_done, (state.model, state.health), improved)
-        return _State(
+        is_fresh = (step <= 1) | (self.was_rough != now.is_rough)
+        is_record = is_fresh | (now.objective > self.record)
+        stale_steps = jnp.where(is_record, 0, self.stale_steps + 1)
+        if now.residual is None:
+            is_small = jnp.where(now.is_rough & ~is_fresh, gain, jnp.abs(gain)) <= tol * now.weight
+            is_small |= stale_steps >= _PATIENCE
+        else:
+            is_small = now.residual <= tol
+        is_flat = (tol > 0) & (step > 0) & is_small
+        converged = is_flat & ~now.is_rough & ~self.was_rough
+        is_done = converged | (step >= len(self.history) - 1) | jnp.isnan(now.objective)
+        model, health = choose(is_done, (model, self.health), improve(model, now.sums))
+        return Ascent(
             model=model,
             health=health,
             step=step + ~is_done,
-            history=state.history.at[step].set(now.objective),
+            history=self.history.at[step].set(now.objective),
             log_likelihood=now.log_likelihood,
-            record=jnp.where(is_record, now.objective, state.record),
+            record=jnp.where(is_record, now.objective, self.record),
             stale_steps=stale_steps,
             was_rough=now.is_rough,
-            is_finishing=state.is_finishing | is_flat,
+            is_finishing=self.is_finishing | is_flat,
             converged=converged,
             is_done=is_done,
         )
 
-    zero, none, no = jnp.zeros((), working_dtype()), jnp.zeros((), int), jnp.zeros((), bool)
-    history = jnp.zeros(max_steps + 1, zero.dtype)
-    start = _State(model, Health(none, none), none, history, zero, zero, none, no, no, no, no)
-    end = lax.while_loop(lambda state: ~state.is_done, advance, start)
+    def run(self, solver: Solver, tol: Array, until: Array | None = None) -> "Ascent":
+        """Step to the end, or until so many steps have been taken."""
 
-    objective = end.history[end.step]
-    history = jnp.where(jnp.arange(max_steps) < end.step, end.history[1:], objective)
+        def goes_on(state: Ascent) -> Array:
+            return ~state.is_done if until is None else ~state.is_done & (state.step < until)
+
+        def step(state: Ascent) -> Ascent:
+            now = solver.evaluate(state.model, state.must_be_exact)
+            return state.advance(now, solver.improve, tol)
+
+        return lax.while_loop(goes_on, step, self)
+
+    def conclude(self) -> Solution:
+        objective, history = self.history[self.step], self.history[1:]
+        history = jnp.where(jnp.arange(len(history)) < self.step, history, objective)
+        status = status_of(self.converged, self.health, objective)
+        fit = Fit(self.model, self.log_likelihood, self.step, history, self.converged, status)
+        return Solution(fit, objective, self.health)
+
+
+def status_of(converged: Array, health: Health, objective: Array) -> Array:
+    """The bits of `Fit.status`."""
     status = (
-        int(Status.NOT_CONVERGED) * ~end.converged
-        + int(Status.ON_FLOOR) * (end.health.floored > 0)
-        + int(Status.EMPTY_COMPONENT) * (end.health.empty > 0)
+        int(Status.NOT_CONVERGED) * ~converged
+        + int(Status.ON_FLOOR) * (health.floored > 0)
+        + int(Status.EMPTY_COMPONENT) * (health.empty > 0)
         + int(Status.NOT_FINITE) * ~jnp.isfinite(objective)
     )
-    fit = Fit(end.model, end.log_likelihood, end.step, history, end.converged, status.astype(int))
-    return Solution(fit, objective, end.health)
+    return status.astype(int)
+
+
+def climb(solver: Solver, attempt: Array, max_steps: int, tol: Array) -> Solution:
+    """Solve from the start of one attempt. The result is yet to be delivered."""
+    return Ascent.begin(solver.start(attempt), max_steps).run(solver, tol).conclude()
+
+
+def solved(model: Any, total: Array, objective: Array, health: Health, max_steps: int) -> Fit:
+    """The fit that a formula gave in one step."""
+    yes, history = jnp.bool_(True), jnp.full(max_steps, objective)
+    return Fit(model, total, jnp.ones((), int), history, yes, status_of(yes, health, objective))

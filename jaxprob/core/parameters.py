@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxprob.core.protocol import Family, Model
+from jaxprob.core.protocol import Family, Model, not_by_em
 from jaxprob.core.pytree import is_traced, working_dtype
 
 # Loose enough for probabilities typed to three decimals.
@@ -31,6 +31,13 @@ def checked_family(family: Any) -> Family:
         raise TypeError(
             f"expected a family such as gaussian(), not a {type(family).__name__}{hint}"
         )
+    return family
+
+
+def checked_em_family(family: Any) -> Family:
+    """`family`, if EM fits it."""
+    if not checked_family(family)._is_em:
+        raise not_by_em(family)
     return family
 
 

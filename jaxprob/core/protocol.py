@@ -7,7 +7,7 @@ a dict of blocks for a product. Scores and responsibilities are `(k, rows)`.
 
 import dataclasses
 from abc import ABC, abstractmethod
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +15,8 @@ from jax import Array
 
 from jaxprob.core.pytree import is_traced, pytree
 from jaxprob.numerics.blocks import block_size
+
+TOL = 1e-6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Domain:
     levels: int | tuple[int, ...] = 0
     order: int = 0  # of a chain: then a row is a sequence, and `width` is the longest allowed
     depth: int | None = None  # the measurements at each position of a sequence
+    complete_for: str = ""  # the method that cannot take gaps, if any: then -1 is a number
 
     @classmethod
     def of_levels(cls, levels: int | tuple[int, ...]) -> "Domain":
@@ -83,9 +86,9 @@ class Kernel(ABC):
     def infer(self, block: Any) -> tuple[Array, Any]:
         """Log-densities of the observed entries, and the posterior over what is hidden."""
 
-    @abstractmethod
     def statistics(self, hidden: Any, responsibilities: Array) -> Any:
-        """Weighted sums, which add over blocks."""
+        """Weighted sums, which add over blocks. A model that EM does not fit has none."""
+        return ()
 
     def finish(self, sums: Any) -> Any:
         """Bring the total into the form that every kernel of the model shares."""
@@ -137,9 +140,9 @@ class Model(ABC):
     @abstractmethod
     def _kernel(self, mode: Mode) -> Kernel: ...
 
-    @abstractmethod
     def _update(self, sums: Any) -> tuple[Self, Health]:
         """The M-step. A component that saw nothing keeps its parameters."""
+        raise not_by_em(self)
 
     def _log_prior(self) -> Array | float:
         """What smoothing adds to the objective."""
@@ -168,9 +171,33 @@ class Model(ABC):
         """`(k, d, d)`, laid out as `_mean` is."""
         return self._mean()
 
+    def _encode(self, block: Array, gaps: bool) -> Array:
+        """The factors or sources `(k, rows, rank)` of a block."""
+        raise _no_factors(self)
+
+    def _decoder(self) -> tuple[Array, Array]:
+        """The mean and the matrix `(rank, d)` that turn factors into rows. Need not be stacked."""
+        raise _no_factors(self)
+
+
+def _no_factors(model: Model) -> ValueError:
+    return ValueError(
+        f"a {type(model).__name__} has no factors or sources: fit ppca, factor_analyzer or ica"
+    )
+
+
+def not_by_em(owner: object) -> ValueError:
+    """The error for a verb or a wrapper that works through EM."""
+    return ValueError(
+        f"{type(owner).__name__} is not fitted by EM, so it takes no part in mixtures, products, "
+        "streams, init, em or m_step: pass its family alone to fit"
+    )
+
 
 class Family(ABC):
     """What to fit. Hashable, and holds no arrays."""
+
+    _is_em: ClassVar[bool] = True
 
     @abstractmethod
     def _domain(self) -> Any:
@@ -184,17 +211,25 @@ class Family(ABC):
         """The fewest rows that a start needs."""
         return 1
 
-    def _closed_form(self, stored: Any, weights: Array | None) -> tuple[Model, Array] | None:
-        """The fit to complete stored data, and its log-likelihood, if one pass gives them."""
+    def _tolerance(self) -> float:
+        """The default of `tol`."""
+        return TOL
+
+    def _route(self, key: Array, rows: Any, max_steps: int) -> Any:
+        """For complete `Rows`, a way that is not EM's passes: a `Fit`, a `Solver`, or `None`."""
         return None
 
-    @abstractmethod
+    def _present(self, fit: Any) -> Any:
+        """Last touches to a `Fit`, outside the compiled program."""
+        return fit
+
     def _embed(self, block: Any, weights: Array) -> Array:
         """Centred features `(rows, f)` whose distances do not depend on the columns' units."""
+        raise not_by_em(self)
 
-    @abstractmethod
     def _start(self, key: Array, sample: Sample) -> Model:
         """A stacked model that EM can move away from in any direction.
 
         Every restart gets the same `key`: fold `sample.attempt` into it.
         """
+        raise not_by_em(self)

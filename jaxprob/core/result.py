@@ -25,6 +25,7 @@ class Status(enum.IntFlag):
     EMPTY_COMPONENT = 4
     NOT_FINITE = 8
     INVALID_INPUT = 16
+    UNIDENTIFIED = 32
 
 
 _EXPLANATIONS = {
@@ -35,10 +36,15 @@ _EXPLANATIONS = {
         "or use fewer components, more restarts or a simpler covariance"
     ),
     Status.EMPTY_COMPONENT: (
-        "a component is empty (see the weights): use fewer components or another start"
+        "a component is empty (a weight near 0, or a source past the rank of the data): use fewer "
+        "components or another start"
     ),
     Status.NOT_FINITE: "the likelihood is not finite: check the start, and rescale extreme data",
     Status.INVALID_INPUT: "the data, weights or labels are invalid: call outside jit to see where",
+    Status.UNIDENTIFIED: (
+        "two or more sources look Gaussian, and those cannot be identified: any rotation of them "
+        "fits as well (they have an excess kurtosis near 0); use fewer components or more rows"
+    ),
 }
 
 

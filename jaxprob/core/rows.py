@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,7 +23,7 @@ from jaxprob.core.survey import (
     survey,
     survey_sequences,
 )
-from jaxprob.numerics.blocks import count_rows
+from jaxprob.numerics.blocks import count_rows, sum_blocks
 
 # Fewer entries than this stay in cache from one pass to the next.
 _CACHED_ENTRIES = 2**21
@@ -74,6 +75,17 @@ class Rows:
         if labels is not None:
             labels = jnp.where(labels[:, 0] >= 0, labels[:, 0].astype(jnp.int32), -1)
         return self.decode(values, gaps), weights.astype(dtype), labels
+
+    def total(
+        self, function: Callable[[Any, Array, Array | None], Any], size: int, gaps: bool = True
+    ) -> Any:
+        """The sum of `function(block, weights, labels)` over blocks of at most `size` rows."""
+
+        def of_block(arrays: Any, is_new: Array) -> Any:
+            block, weights, labels = self.unpack(arrays, gaps)
+            return function(block, jnp.where(is_new, weights, 0), labels)
+
+        return sum_blocks(of_block, self.arrays, size)
 
     def compact(self) -> "Rows":
         """With large concrete arrays of levels in one byte each, to be read many times."""

@@ -1,5 +1,6 @@
 """One pass over the data that finds its gaps and its faults."""
 
+import dataclasses
 from functools import partial
 from typing import Any
 
@@ -25,14 +26,16 @@ def largest_value() -> float:
 
 def minus_one_is_gap(domain: Domain, dtype: Any) -> bool:
     """-1 marks a gap in integers, and wherever it cannot be a value."""
-    return domain.kind in ("level", "count") or (domain.kind == "real" and dtype.kind == "i")
+    if domain.kind == "real":
+        return dtype.kind == "i" and not domain.complete_for
+    return domain.kind != "weight"
 
 
 def is_fault(values: Any, domain: Domain) -> Any:
     """Which of the NumPy or JAX floats `(rows, d)` are neither a gap nor in the domain."""
     is_huge = abs(values) > largest_value()
     if domain.kind == "real":
-        return is_huge
+        return is_huge | (values != values) if domain.complete_for else is_huge
     if domain.kind == "weight":
         return is_huge | ~(values >= 0)
     is_bad = is_huge | (values < -1) | (abs(values - values.round()) > 0)
@@ -108,13 +111,18 @@ def _describe_fault(name: str, domain: Domain, array: Array, column: int) -> str
         working_dtype()
     )
     with np.errstate(invalid="ignore"):
-        row = int(is_fault(values, Domain(domain.kind, levels=levels)).argmax())
+        row = int(is_fault(values, dataclasses.replace(domain, levels=levels)).argmax())
     value = values[row, 0]
     gap, noun = "or NaN or -1 for a gap", "state" if domain.order else "level"
     if abs(value) > largest_value():
         rule = (
             f"values must be finite and, in {working_dtype()}, at most {largest_value():g} in "
             "size (write a gap as NaN, and rescale a large column)"
+        )
+    elif domain.complete_for:
+        rule = (
+            f"{domain.complete_for} cannot take gaps (missing values); drop such rows, or first "
+            "fill them in with impute, from a gaussian or a mixture fitted to the same data"
         )
     elif domain.kind == "weight":
         rule = "a weight cannot be negative or NaN"

@@ -1,5 +1,6 @@
 """Scores that weigh a model's likelihood against its size. Lower is better."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from jaxprob.numerics.branching import nan_unless
 
 
 def parameter_count(model: Model) -> float:
-    """The number of free parameters.
+    """The number of free parameters; NaN for a `KDE`.
 
     >>> jp.parameter_count(jp.Gaussian([0.0, 0.0], np.eye(2)))
     5
@@ -55,6 +56,15 @@ def icl(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Arr
     return _score("icl", model, x, weights, labels)
 
 
+def require_parameters(model: Model) -> None:
+    """Refuse a model whose size cannot be counted."""
+    if math.isnan(parameter_count(model)):
+        raise ValueError(
+            f"a {type(model).__name__} has no count of parameters: compare it by held-out "
+            "likelihood, as select(..., criterion='held_out') does"
+        )
+
+
 def penalty(criterion: str, parameters: float, weight: Any) -> Any:
     """What a criterion adds to -2 times the log-likelihood."""
     return 2 * parameters if criterion == "aic" else parameters * jnp.log(weight)
@@ -62,6 +72,7 @@ def penalty(criterion: str, parameters: float, weight: Any) -> Any:
 
 def _score(criterion: str, model: Model, x: Any, weights: Any, labels: Any) -> Array:
     model = checked_model(model)
+    require_parameters(model)
     total, weight = total_score(model, load_rows(model, x, weights, labels), criterion == "icl")
     return penalty(criterion, parameter_count(model), weight) - 2 * total
 

@@ -7,13 +7,13 @@ from jax import Array
 
 from jaxprob.core.errors import checked_key
 from jaxprob.core.parameters import checked_family, checked_model
-from jaxprob.core.protocol import Family, Mode, Model
+from jaxprob.core.protocol import TOL, Family, Mode, Model
 from jaxprob.core.pytree import stack, unstack
 from jaxprob.core.result import Fit, Statistics, warn_about
 from jaxprob.core.rows import Rows, load_rows
 from jaxprob.fitting import options
 from jaxprob.fitting.engine import run_em, run_fit, run_init
-from jaxprob.fitting.options import MAX_STEPS, TOL, Hard
+from jaxprob.fitting.options import MAX_STEPS, Hard
 from jaxprob.fitting.passes import gather
 from jaxprob.numerics.branching import nan_unless
 
@@ -28,7 +28,7 @@ def fit(
     restarts: int = 1,
     hard: Hard = False,
     max_steps: int = MAX_STEPS,
-    tol: float = TOL,
+    tol: float | None = None,
     unlabelled_weight: float = 1.0,
 ) -> Fit:
     """Fit a family to data: start, solve, and keep the best restart.
@@ -46,7 +46,7 @@ def fit(
             the component alone, and still integrates the gaps out.
         max_steps: the most steps for each restart.
         tol: stop when a step changes the objective by less than this for each unit of weight.
-            At 0, take exactly `max_steps`.
+            At 0, take exactly `max_steps`. The default is 1e-6; `ica` has rules of its own.
         unlabelled_weight: a factor on the weight of the rows that have no label.
 
     >>> x = [0.0, 1.0, 2.0, np.nan, 10.0, 11.0, 12.0]
@@ -54,9 +54,9 @@ def fit(
     >>> sorted(fit.model.components.mean.round(2).ravel().tolist())
     [1.0, 11.0]
     """
-    settings = options.settings(hard, max_steps, tol, restarts)
+    settings = options.settings_for(family, hard, max_steps, tol, restarts)
     rows = rows_for_start(family, x, weights, labels, unlabelled_weight)
-    result = run_fit(checked_key(key), family, rows, settings)
+    result = family._present(run_fit(checked_key(key), family, rows, settings))
     warn_about(result.status, settings.wants_convergence)
     return result
 

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.errors import checked_key, whole_number
-from jaxprob.core.loop import Evaluation, Solution, climb
+from jaxprob.core.loop import Evaluation, Solver, climb
 from jaxprob.core.parameters import require, require_shape
-from jaxprob.core.protocol import Domain, Health, Kernel, Mode
+from jaxprob.core.protocol import TOL, Domain, Health, Kernel, Mode
 from jaxprob.core.pytree import is_traced, pytree, working_dtype
 from jaxprob.core.reading import read_array
 from jaxprob.core.result import warn_about
@@ -60,7 +60,7 @@ def kmeans(
     weights: Any = None,
     restarts: int = 1,
     max_steps: int = options.MAX_STEPS,
-    tol: float = options.TOL,
+    tol: float = TOL,
     start: Any = None,
 ) -> KMeans:
     """Find `k` centres by Lloyd's steps from k-means++, in the units of `x`.
@@ -120,12 +120,13 @@ def _run(key: Array, rows: Rows, k: int, start: Array | None, settings: options.
         inertia = jnp.abs(found.log_likelihood)
         return Evaluation(-inertia, -inertia, inertia, (*found.sums, inertia), is_rough)
 
-    def solve(attempt: Array) -> Solution:
+    def begin(attempt: Array) -> _Centers:
         state = _Centers(seed(attempt) if start is None else start, jnp.zeros((), pilot.dtype))
         distances = -_DirectKernel(state, rows.may_have_gaps).infer(pilot)[0]
-        state = state._replace(variance=distances.mean() / rows.width)
-        return climb(evaluate, _Centers.update, state, settings.max_steps, settings.tol)
+        return state._replace(variance=distances.mean() / rows.width)
 
+    solver = Solver(begin, evaluate, _Centers.update, lambda fit: fit)
+    solve = partial(climb, solver, max_steps=settings.max_steps, tol=settings.tol)
     fit = best_of(solve, settings.restarts).fit
     labels = for_each_row(fit.model.kernel, rows, lambda kernel, x, _: kernel.infer(x)[1][0])
     fit = flag_invalid(dataclasses.replace(fit, model=(fit.model.centers, labels)), rows)

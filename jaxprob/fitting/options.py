@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxprob.core.errors import non_negative, one_of, whole_number
-from jaxprob.core.protocol import Mode
+from jaxprob.core.parameters import checked_family
+from jaxprob.core.protocol import TOL, Family, Mode
 from jaxprob.core.pytree import is_traced, pytree, static, working_dtype
 from jaxprob.core.rows import Rows
 
 MAX_STEPS = 1000
-TOL = 1e-6
 
 Hard = bool | Literal["assignments"]
 
@@ -43,6 +43,13 @@ def settings(
         mode=Mode(hard_components=bool(hard), hard_gaps=bool(hard) and hard != "assignments"),
         max_steps=whole_number("max_steps", max_steps, 1),
     )
+
+
+def settings_for(family: Family, hard: Hard, max_steps: int, tol: Any, restarts: int) -> Settings:
+    """Checked `Settings` that suit `family`. A `tol` of `None` is the family's own."""
+    if not checked_family(family)._is_em and hard:
+        raise ValueError(f"hard is an option of EM, which does not fit {family}")
+    return settings(hard, max_steps, family._tolerance() if tol is None else tol, restarts)
 
 
 def require_enough_rows(rows: Rows, components: int) -> None:

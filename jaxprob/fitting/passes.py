@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxprob.core.protocol import Kernel, Mode
 from jaxprob.core.result import Statistics
 from jaxprob.core.rows import Rows
-from jaxprob.numerics.blocks import map_blocks, sum_blocks
+from jaxprob.numerics.blocks import map_blocks
 from jaxprob.numerics.branching import max_over_lanes, nan_unless
 
 KernelMaker = Callable[[Mode], Kernel]
@@ -64,9 +64,7 @@ def gather(
     """The E-step, and whether it is rough. `limit` is the most cancellation to accept."""
 
     def work(kernel: Kernel, gaps: bool) -> Statistics:
-        def of_block(arrays: Any, is_new: Array) -> Statistics:
-            block, weights, labels = rows.unpack(arrays, gaps)
-            weights = jnp.where(is_new, weights, 0)
+        def of_block(block: Any, weights: Array, labels: Array | None) -> Statistics:
             scores, hidden = (
                 kernel.infer(block) if labels is None else kernel.classify(block, labels)[:2]
             )
@@ -75,7 +73,7 @@ def gather(
             sums = kernel.statistics(hidden, weights[None])
             return Statistics((weights * scores).sum(), weights.sum(), sums)
 
-        total = sum_blocks(of_block, rows.arrays, kernel.block_rows(rows.width))
+        total = rows.total(of_block, kernel.block_rows(rows.width), gaps)
         return Statistics(total.log_likelihood, total.weight, kernel.finish(total.sums))
 
     return _by_best_kernel(make, rows, mode, limit, work)

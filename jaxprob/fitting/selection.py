@@ -16,7 +16,7 @@ from jaxprob.core.pytree import is_traced
 from jaxprob.core.result import Fit, Status, warn_about
 from jaxprob.core.rows import Rows
 from jaxprob.fitting import options
-from jaxprob.fitting.criteria import parameter_count, penalty, total_score
+from jaxprob.fitting.criteria import parameter_count, penalty, require_parameters, total_score
 from jaxprob.fitting.em import rows_for_start
 from jaxprob.fitting.engine import run_fit
 
@@ -88,7 +88,7 @@ def select(
     restarts: int = 5,
     hard: options.Hard = False,
     max_steps: int = options.MAX_STEPS,
-    tol: float = options.TOL,
+    tol: float | None = None,
     unlabelled_weight: float = 1.0,
 ) -> Selection:
     """Fit each family to `x`, and rank them. Lower scores are better.
@@ -109,13 +109,10 @@ def select(
     mixture(family=poisson(), k=2)
     """
     one_of("criterion", criterion, ("bic", "aic", "icl", "held_out"))
-    settings, folds = (
-        options.settings(hard, max_steps, tol, restarts),
-        whole_number("folds", folds, 2),
-    )
-    named = _named(families)
+    folds, named = whole_number("folds", folds, 2), _named(families)
     # Every family must take the data before any is fitted.
     for _, family in named:
+        settings = options.settings_for(family, hard, max_steps, tol, restarts)
         rows = rows_for_start(family, x, weights, labels, unlabelled_weight)
         if criterion == "held_out" and len(rows) < max(folds, 2 * family._components()):
             raise ValueError(f"{len(rows)} row(s) are too few to fit {family} in {folds} folds")
@@ -123,7 +120,8 @@ def select(
     entries = []
     for name, family in named:
         rows = rows_for_start(family, x, weights, labels, unlabelled_weight)
-        fit = run_fit(checked_key(key), family, rows, settings)
+        settings = options.settings_for(family, hard, max_steps, tol, restarts)
+        fit = family._present(run_fit(checked_key(key), family, rows, settings))
         if is_traced(fit):
             raise TypeError("select cannot run under jit or vmap: there, use fit and bic")
         total, status = float(fit.log_likelihood), Status(int(fit.status))
@@ -131,6 +129,8 @@ def select(
         if criterion == "held_out":
             score = -2 * _held_out_total(key, family, rows, settings, folds)
         else:
+            if not math.isnan(total):
+                require_parameters(fit.model)
             weight = len(rows) if rows.weights is None else np.sum(np.asarray(rows.weights, float))
             own = total_score(fit.model, rows, classified=True)[0] if criterion == "icl" else total
             score = float(penalty(criterion, size, weight)) - 2 * float(own)

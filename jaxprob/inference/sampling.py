@@ -61,6 +61,12 @@ def impute(model: Model, x: Any, *, key: Array | None = None) -> Any:
     [[2.0, 1.0]]
     """
     model = checked_model(model)
+    for domain in jax.tree.leaves(model._domain()):
+        if domain.complete_for:
+            raise ValueError(
+                f"{domain.complete_for} cannot take gaps (missing values), so it cannot fill them: "
+                "impute from a gaussian, a factor_analyzer or a mixture"
+            )
     x = read_parts(model._domain(), x)
     filled = _impute(model, load_rows(model, x), None if key is None else checked_key(key))
     return jax.tree.map(lambda new, old: new.reshape(old.shape), filled, x)

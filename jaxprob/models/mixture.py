@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.errors import whole_number
-from jaxprob.core.parameters import checked_family, require_distributions, require_shape
+from jaxprob.core.parameters import checked_em_family, require_distributions, require_shape
 from jaxprob.core.protocol import Family, Health, Kernel, Mode, Model, Sample
 from jaxprob.core.pytree import pytree
 from jaxprob.numerics.draws import pick, pick_in_rows
@@ -104,6 +104,12 @@ class Mixture(Model):
         offsets = components._mean() - jnp.repeat(self._mean(), self._classes(), axis=0)
         return self._average(components._covariance() + outer(offsets, offsets))
 
+    def _encode(self, block: Array, gaps: bool) -> Array:
+        return self._all_components._encode(block, gaps)
+
+    def _decoder(self) -> tuple[Array, Array]:
+        return self.components._decoder()
+
 
 def _grouped(weights: Array, components: Model) -> Mixture:
     """Undo `Mixture._all_components`."""
@@ -184,7 +190,7 @@ class mixture(Family):
     k: int
 
     def __post_init__(self) -> None:
-        checked_family(self.family)
+        checked_em_family(self.family)
         object.__setattr__(self, "k", whole_number("k", self.k, 1))
 
     def _domain(self) -> Any:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.core.parameters import checked_family
+from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.protocol import Family, Health, Kernel, Mode, Model, Sample
 from jaxprob.core.pytree import pytree
 
@@ -139,7 +139,7 @@ class product(Family):
     def __init__(self, /, **parts: Family) -> None:
         if not parts:
             raise ValueError("a product needs at least one part, as in product(size=gaussian())")
-        named = tuple((name, checked_family(parts[name])) for name in sorted(parts))
+        named = tuple((name, checked_em_family(parts[name])) for name in sorted(parts))
         object.__setattr__(self, "_parts", named)
 
     @property

@@ -1,6 +1,8 @@
 """Every matrix product and factorisation in the package."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -92,6 +94,59 @@ def _whiten_by_elimination(matrices: Array) -> Array:
     identity = _identity(matrices.shape).astype(matrices.dtype)
     work = jnp.concatenate([(matrices + matrices.mT) / 2, identity], axis=-1)
     return lax.fori_loop(0, size, eliminate, work)[..., size:]
+
+
+def _in_turn_on_cpu(factorize: Callable[[Array], Any]) -> Callable[[Array], Any]:
+    """`factorize` of one matrix, which under `vmap` makes no batched LAPACK call either."""
+    in_turn = jax.custom_batching.sequential_vmap(factorize)
+    return lambda matrix: lax.platform_dependent(matrix, cpu=in_turn, default=factorize)
+
+
+def _orthonormalize(rows: Array) -> tuple[Array, Array]:
+    basis, upper = jnp.linalg.qr(rows.T)
+    signs = jnp.where(diagonal(upper) < 0, -1, 1).astype(rows.dtype)
+    return upper.T * signs[None], basis.T * signs[:, None]
+
+
+# These take one matrix, and have no gradient.
+eigh = _in_turn_on_cpu(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
+svd = _in_turn_on_cpu(lambda matrix: tuple(jnp.linalg.svd(matrix, full_matrices=False)))
+gram_schmidt = _in_turn_on_cpu(_orthonormalize)
+"""`lower` and orthonormal `basis` rows with `rows = lower @ basis`."""
+
+
+def nearest_orthogonal(matrix: Array) -> Array:
+    """The orthogonal factor of the polar decomposition of one square matrix."""
+    left, _, right = svd(matrix)
+    return matmul(left, right)
+
+
+@jax.custom_jvp
+def log_volume(columns: Array) -> Array:
+    """The log of the volume that the `columns` of one matrix span."""
+    return jnp.log(diagonal(gram_schmidt(columns.T)[0])).sum()
+
+
+@log_volume.defjvp
+def _log_volume_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    factor = row_whitener(primals[0].T[None])[0]
+    slope = matmul(matmul(primals[0], factor.T), factor)
+    return log_volume(*primals), (slope * tangents[0]).sum()
+
+
+def row_whitener(rows: Array) -> Array:
+    """`whitener(rows @ rows.mT)` for `(k, m, d)`, without the loss of squaring the condition."""
+    gram = matmul(rows, rows.mT)
+    margin = 8 * gram.shape[-1] * jnp.finfo(gram.dtype).eps
+    rough = whitener(lax.stop_gradient(gram + margin * diagonal_matrix(diagonal(gram))))
+    rows = matmul(rough, rows)
+    return matmul(whitener(matmul(rows, rows.mT)), rough)
+
+
+def leading_signs(rows: Array) -> Array:
+    """`(..., m, 1)`: the sign of the largest entry of each row, to settle a free choice of sign."""
+    is_negative = -rows.min(-1, keepdims=True) > rows.max(-1, keepdims=True)
+    return jnp.where(is_negative, -1, 1).astype(rows.dtype)
 
 
 def solve_many(matrices: Array, vectors: Array) -> tuple[Array, Array, Array]:

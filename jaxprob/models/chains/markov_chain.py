@@ -9,9 +9,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.errors import non_negative, one_of, whole_number
+from jaxprob.core.loop import solved
 from jaxprob.core.parameters import require_distributions, require_shape
 from jaxprob.core.protocol import Domain, Family, Health, Kernel, Mode, Model, Sample
-from jaxprob.core.pytree import pytree, stack, static, working_dtype
+from jaxprob.core.pytree import pytree, stack, static, unstack, working_dtype
+from jaxprob.core.result import Fit
+from jaxprob.core.rows import Rows
 from jaxprob.models import levels
 from jaxprob.models.chains.counting import Layout, as_states
 from jaxprob.models.chains.kernel import ChainKernel
@@ -182,7 +185,9 @@ class markov_chain(Family):
     def _domain(self) -> Domain:
         return Domain("level", None, self.states, self.order)
 
-    def _closed_form(self, stored: Array, weights: Array | None) -> tuple[MarkovChain, Array]:
+    def _route(self, key: Array, rows: Rows, max_steps: int) -> Fit:
+        """Without gaps, counting is the whole fit."""
+        stored, weights = rows.values, rows.weights
         layout = self._layout(stored.shape[1])
 
         def count(arrays: tuple[Array, Array], is_new: Array) -> tuple[Array, Array]:
@@ -198,7 +203,8 @@ class markov_chain(Family):
         model = _estimate(counts, layout, self.pseudocount)
         pairs = zip(counts, (model.initial, model.transition), strict=True)
         first, rest = (long_sum(n.ravel() * safe_log(p.ravel(), 0)) for n, p in pairs)
-        return model, first + rest
+        total = first + rest
+        return solved(unstack(model), total, total + model._log_prior(), Health(), max_steps)
 
     def _embed(self, block: Array, weights: Array) -> Array:
         if not self.homogeneous:

@@ -1,0 +1,116 @@
+"""The mean and the covariance of complete rows, as a pair of inverse square roots.
+
+A float32 covariance resolves directions only to the square root of the precision. So when it is
+ill-conditioned, the rows are measured again in the coordinates that it gave, which resolves
+directions down to the rounding of the data itself.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.core.rows import Rows
+from jaxprob.numerics.blocks import block_size
+from jaxprob.numerics.floors import variance_floor
+from jaxprob.numerics.linalg import diagonal, eigh, einsum, matmul, outer, svd
+
+# A direction is absent if it varies by less than these, in units of the machine epsilon, times
+# its columns' standard deviations or their root mean squares.
+_SPREAD_NOISE, _SIZE_NOISE = 128, 2
+_WELL_CONDITIONED = 100.0
+_MOST_PASSES = 3
+
+
+class Whitening(NamedTuple):
+    """Rows `z = (x - mean) @ forward.T` are white, and `x = mean + z @ backward.T`.
+
+    Directions that are absent from the data come last, and are zero in both matrices.
+    """
+
+    mean: Array  # (d,)
+    forward: Array  # (k, d)
+    backward: Array  # (d, k)
+    is_live: Array  # (k,)
+    weight: Array  # of all rows
+    squared_weight: Array  # the sum of the squares of the rows' shares of that
+
+    def keep(self, count: int) -> "Whitening":
+        """The `count` principal directions, in the units of the data."""
+        size = len(self.forward)
+        if count == size:
+            return self
+        # A direction of tiny units could be mixed up with an absent one, so turn only if needed.
+        identity = jnp.eye(size, dtype=self.mean.dtype)
+        turn = jnp.where(self.is_live.sum() > count, svd(self.backward)[2], identity)[:count]
+        return self._replace(
+            forward=matmul(turn, self.forward),
+            backward=matmul(self.backward, turn.T),
+            is_live=self.is_live[:count],
+        )
+
+
+class _Pass(NamedTuple):
+    number: Array
+    is_settled: Array
+    mean: Array
+    forward: Array
+    backward: Array
+    covariance: Array  # in the coordinates of `forward`
+
+
+def mean_of(rows: Rows) -> tuple[Array, Array]:
+    """The weighted mean `(d,)`, to within the rounding of a sum, and the total weight."""
+    total, weight = rows.total(lambda x, w, _: (matmul(w, x), w.sum()), block_size(2 * rows.width))
+    return total / weight, weight
+
+
+def whiten(rows: Rows) -> Whitening:
+    """Measure complete rows, in two to four passes."""
+    rough_mean, weight = mean_of(rows)
+    d, eps = rows.width, jnp.finfo(weight.dtype).eps
+
+    def measure(state: _Pass) -> tuple[_Pass, Array]:
+        def moments(x: Array, weights: Array, _: Any) -> tuple[Array, Array, Array]:
+            z, shares = einsum("kd,rd->kr", state.forward, x - state.mean[None]), weights / weight
+            weighted = z * shares[None]
+            return weighted.sum(1), einsum("ir,jr->ij", weighted, z), (shares**2).sum()
+
+        shift, second, squared_weight = rows.total(moments, block_size(6 * d))
+        covariance = second - outer(shift, shift)
+        mean = state.mean + matmul(state.backward, shift)
+        variances = jnp.abs((matmul(state.backward, covariance) * state.backward).sum(1))
+        noise = (_SPREAD_NOISE * eps) ** 2 * variances
+        noise += _SIZE_NOISE**2 * variance_floor(variances + mean**2)
+        # With the noise added, an absent direction is stretched no further than to its rounding.
+        padded = covariance + matmul(state.forward * noise[None], state.forward.T)
+        scale = jnp.sqrt(jnp.maximum(diagonal(padded), eps * diagonal(second)))
+        values, vectors = eigh(padded / outer(scale, scale))
+        roots = jnp.sqrt(jnp.maximum(values, 4 * eps * values[-1]))
+        forward = vectors.T / outer(roots, scale)
+        is_centred = (shift**2 <= diagonal(padded)).all()
+        return _Pass(
+            number=state.number + 1,
+            is_settled=(values[-1] <= _WELL_CONDITIONED * values[0]) & is_centred,
+            mean=mean,
+            forward=matmul(forward, state.forward),
+            backward=matmul(state.backward, vectors * outer(scale, roots)),
+            covariance=matmul(matmul(forward, covariance), forward.T),
+        ), squared_weight
+
+    identity = jnp.eye(d, dtype=weight.dtype)
+    start = _Pass(jnp.int32(0), jnp.bool_(False), rough_mean, identity, identity, identity)
+    end, squared_weight = lax.while_loop(
+        lambda carry: ~carry[0].is_settled & (carry[0].number < _MOST_PASSES),
+        lambda carry: measure(carry[0]),
+        (start, weight),
+    )
+    values, vectors = eigh(-end.covariance)
+    is_live = -values > 0.5
+    roots = jnp.sqrt(jnp.where(is_live, -values, 1))[None]
+    vectors = jnp.where(is_live[None], vectors, 0)
+    forward, backward = (
+        matmul((vectors / roots).T, end.forward),
+        matmul(end.backward, vectors * roots),
+    )
+    return Whitening(end.mean, forward, backward, is_live, weight, squared_weight)

@@ -1,0 +1,44 @@
+"""Bootstrap samples, as weights on the rows."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.core.pytree import working_dtype
+from jaxprob.core.rows import Rows
+
+# Entries of data that a batch of resamples may work on at once.
+_CPU_ENTRIES, _ACCELERATOR_ENTRIES = 2**17, 2**25
+
+
+def resample(key: Array, rows: Rows) -> Rows:
+    """Draw `n` of `n` rows. A weight stands for copies, so a weighted row gets a Poisson count."""
+    n = len(rows)
+    if rows.weights is None:
+        counts = jnp.zeros((n, 1), jnp.int32).at[jax.random.randint(key, (n,), 0, n)].add(1)
+    else:
+        counts = jax.random.poisson(key, rows.weights.astype(working_dtype()))
+    is_valid = (counts > 0).any() & (True if rows.is_valid is None else rows.is_valid)
+    return dataclasses.replace(rows, weights=counts.astype(working_dtype()), is_valid=is_valid)
+
+
+def map_resamples(
+    function: Callable[[Rows], Any], key: Array, rows: Rows, count: int, batch_size: int | None
+) -> Any:
+    """Stack `function` of `count` resamples, taking `batch_size` at once to bound the memory."""
+    if batch_size is None:
+        entries = _CPU_ENTRIES if jax.default_backend() == "cpu" else _ACCELERATOR_ENTRIES
+        batch_size = max(entries // (len(rows) * rows.width), 1)
+    # Equal batches, with a few resamples to spare, compile once.
+    batches = -(-count // batch_size)
+    size = -(-count // batches)
+
+    def of_number(number: Array) -> Any:
+        return function(resample(jax.random.fold_in(key, number), rows))
+
+    results = lax.map(of_number, jnp.arange(batches * size), batch_size=size if size > 1 else None)
+    return jax.tree.map(lambda array: array[:count], results)

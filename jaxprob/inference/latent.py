@@ -1,0 +1,75 @@
+"""From rows to their factors or sources, and back."""
+
+import math
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxprob.core.parameters import checked_model
+from jaxprob.core.protocol import Domain, Mode, Model
+from jaxprob.core.pytree import stack
+from jaxprob.core.reading import read_array
+from jaxprob.core.rows import Rows, load_rows
+from jaxprob.numerics.blocks import map_blocks
+from jaxprob.numerics.branching import nan_unless
+from jaxprob.numerics.linalg import einsum
+
+
+def transform(model: Model, x: Any) -> Array:
+    """`(n, rank)`: the sources of the rows `x` `(n, d)`, or the posterior means of their factors.
+
+    A mixture gives `(n, k, rank)`: the factors under each of its components.
+
+    >>> model = jp.FactorAnalyzer([0.0, 0.0], [[1.0, 1.0]], [1.0, 1.0])
+    >>> jp.transform(model, [[3.0, 3.0], [3.0, np.nan]]).round(3).tolist()
+    [[2.0], [1.5]]
+    """
+    model = checked_model(model)
+    _latent_shape(model)
+    return _transform(model, load_rows(model, x))
+
+
+@jax.jit
+def _transform(model: Model, rows: Rows) -> Array:
+    stacked, gaps = stack(model), rows.may_have_gaps
+
+    def encode(values: Array, _: Array) -> Array:
+        block = rows.decode(values)
+        z = stacked._encode(block, gaps).swapaxes(0, 1).reshape(-1, *_latent_shape(model))
+        return z if rows.is_valid is None else nan_unless(rows.valid_rows(block), z)
+
+    size = stacked._kernel(Mode(gaps=gaps)).block_rows(rows.width)
+    return map_blocks(encode, rows.values, len(rows), size)
+
+
+def reconstruct(model: Model, z: Any) -> Array:
+    """`(n, d)`: the rows that the factors or sources `z` `(n, rank)` give, without noise.
+
+    A mixture takes `(n, k, rank)` and gives `(n, k, d)`: a row from each of its components.
+
+    >>> jp.reconstruct(jp.FactorAnalyzer([0.0, 1.0], [[1.0, 2.0]], [1.0, 1.0]), [[2.0]]).tolist()
+    [[2.0, 5.0]]
+    """
+    model, z = checked_model(model), read_array(z, "z")
+    shape = _latent_shape(model)
+    if len(shape) > 1:
+        if z.shape[1:] != shape:
+            raise ValueError(
+                f"z must have shape (n, {str(shape)[1:]} for this mixture, not {z.shape}"
+            )
+        z = z.reshape(len(z), -1)
+    domain = Domain("real", math.prod(shape), complete_for="reconstruct")
+    return _reconstruct(model, load_rows(domain, z, name="z"))
+
+
+@jax.jit
+def _reconstruct(model: Model, rows: Rows) -> Array:
+    mean, matrices = model._decoder()
+    z = rows.decode(rows.values).reshape(len(rows), *matrices.shape[:-1])
+    return einsum("n...i,...id->n...d", z, matrices) + mean[None]
+
+
+def _latent_shape(model: Model) -> tuple[int, ...]:
+    """That of one row's factors: the axes of the components, then the rank."""
+    return model._decoder()[1].shape[:-1]

@@ -1,0 +1,128 @@
+"""The model that factor analysis and probabilistic PCA share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.core.parameters import require, require_shape
+from jaxprob.core.protocol import Domain, Health, Mode, Model
+from jaxprob.core.pytree import pytree, static
+from jaxprob.models.factors.kernel import FactorKernel, FactorSums, regress
+from jaxprob.numerics.columns import split_gaps
+from jaxprob.numerics.floors import SUM_ROUNDING, variance_floor
+from jaxprob.numerics.linalg import diagonal_matrix, einsum, matmul
+from jaxprob.numerics.logspace import has_vanished, ratio
+
+
+@pytree
+class FactorAnalyzer(Model):
+    """Rows `mean + z @ loadings + e`, from standard normal factors `z` and independent noise `e`.
+
+    Attributes:
+        mean: `(d,)`.
+        loadings: `(rank, d)`.
+        noise: `(d,)`, the variances of `e`.
+        isotropic: whether fitting gives every column the same noise, as in `ppca`.
+        tied: whether fitting gives the components of a mixture the same noise.
+
+    >>> jp.covariance(jp.FactorAnalyzer([0.0, 0.0], [[1.0, 2.0]], [1.0, 1.0])).tolist()
+    [[2.0, 2.0], [2.0, 5.0]]
+    """
+
+    mean: Array
+    loadings: Array
+    noise: Array
+    isotropic: bool = static(default=False)
+    tied: bool = static(default=False)
+
+    @property
+    def uniquenesses(self) -> Array:
+        """`(d,)`: the share of each column's variance that is noise."""
+        return self.noise / (self.noise + (self.loadings**2).sum(-2))
+
+    def _holding(self, mean: Array, loadings: Array, noise: Array) -> "FactorAnalyzer":
+        return FactorAnalyzer(mean, loadings, noise, self.isotropic, self.tied)
+
+    def _check(self, batch: tuple[int, ...]) -> None:
+        require_shape("mean", self.mean, batch, "d")
+        require_shape("loadings", self.loadings, batch, "rank", self.mean.shape[-1])
+        require_shape("noise", self.noise, batch, self.mean.shape[-1])
+
+    def _check_values(self) -> None:
+        require("mean", self.mean, True, "finite")
+        require("loadings", self.loadings, True, "finite")
+        require("noise", self.noise, self.noise > 0, "positive")
+
+    def _domain(self) -> Domain:
+        return Domain("real", self.mean.shape[-1])
+
+    def _kernel(self, mode: Mode) -> FactorKernel:
+        return FactorKernel(self.mean, self.loadings, self.noise, mode)
+
+    def _update(self, sums: FactorSums) -> tuple["FactorAnalyzer", Health]:
+        def per_component(values: Array, like: Array) -> Array:
+            return jnp.expand_dims(values, range(1, like.ndim))
+
+        means = jax.tree.map(lambda a: ratio(a, per_component(sums.weight, a)), sums)
+        mean, loadings, noise = regress(means, self.mean, self.loadings)
+        # After a long move, what is left of the squares may be only rounding.
+        noise = jnp.maximum(noise, SUM_ROUNDING * jnp.finfo(noise.dtype).eps * means.squares)
+        is_empty = has_vanished(sums.weight)
+        kept = jax.tree.map(
+            lambda old, new: jnp.where(per_component(is_empty, old), old, new),
+            self,
+            self._holding(mean, loadings, noise),
+        )
+        return kept._constrained(sums.weight)
+
+    def _constrained(self, weights: Array) -> tuple["FactorAnalyzer", Health]:
+        """With the noise shared as the options ask, and on or above its floor."""
+        eps, noise = jnp.finfo(self.noise.dtype).eps, self.noise
+        shares = ratio(weights, weights.sum(), 1 / len(weights))[None]
+        variances = jnp.maximum(noise, 0) + (self.loadings**2).sum(1)
+        mean_square = matmul(shares, variances + self.mean**2)
+        if self.tied:
+            noise, variances = matmul(shares, noise), matmul(shares, variances)
+        least_share = 4 * SUM_ROUNDING * eps
+        if self.isotropic:
+            noise, variances, mean_square = (
+                array.mean(1, keepdims=True) for array in (noise, variances, mean_square)
+            )
+            # One noise for all columns leaves the factors well conditioned however small it is.
+            least_share = (4 * least_share) ** 2
+        floor = jnp.maximum(least_share * variances, variance_floor(mean_square))
+        lifted = jnp.broadcast_to(jnp.maximum(noise, floor), self.noise.shape)
+        return self._holding(self.mean, self.loadings, lifted), Health((noise <= floor).sum())
+
+    def _parameter_count(self) -> int:
+        k, rank, d = self.loadings.shape
+        rank = min(rank, d)
+        noises = (1 if self.tied else k) * (1 if self.isotropic else d)
+        return k * (d + d * rank - rank * (rank - 1) // 2) + noises
+
+    def _marginal(self, columns: tuple[int, ...]) -> "FactorAnalyzer":
+        return jax.tree.map(lambda array: array[..., np.array(columns)], self)
+
+    def _condition(self, given: Any, values: Array, rest: Any) -> "FactorAnalyzer":
+        known, others = self._marginal(given), self._marginal(rest)
+        values, observed = split_gaps(values)
+        # A gap becomes a column with no loadings, which then tells nothing.
+        kernel = FactorKernel(known.mean, known.loadings * observed[None], known.noise, Mode())
+        factors = kernel.infer(values)[1].factors[..., 0]
+        mean = others.mean + einsum("ki,kid->kd", factors, others.loadings)
+        return self._holding(mean, matmul(kernel.root, others.loadings), others.noise)
+
+    def _mean(self) -> Array:
+        return self.mean
+
+    def _covariance(self) -> Array:
+        return matmul(self.loadings.mT, self.loadings) + diagonal_matrix(self.noise)
+
+    def _encode(self, block: Array, gaps: bool) -> Array:
+        return self._kernel(Mode(gaps=gaps)).infer(block)[1].factors.mT
+
+    def _decoder(self) -> tuple[Array, Array]:
+        return self.mean, self.loadings

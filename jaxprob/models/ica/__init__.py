@@ -1,0 +1,1 @@
+"""Independent component analysis: three methods on one whitening."""

@@ -1,0 +1,75 @@
+"""Hyvärinen's fixed-point iteration."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.core.loop import Evaluation
+from jaxprob.core.rows import Rows
+from jaxprob.models.ica.state import Separation, products
+from jaxprob.numerics.linalg import (
+    diagonal,
+    diagonal_matrix,
+    gram_schmidt,
+    matmul,
+    nearest_orthogonal,
+)
+
+
+def _log_cosh(y: Array) -> tuple[Array, Array]:
+    slope = jnp.tanh(y)
+    return slope, 1 - slope * slope
+
+
+def _exponential(y: Array) -> tuple[Array, Array]:
+    bell = jnp.exp(-0.5 * y * y)
+    return y * bell, (1 - y * y) * bell
+
+
+# The first two derivatives of each contrast.
+CONTRASTS = {"logcosh": _log_cosh, "exp": _exponential, "kurtosis": lambda y: (y**3, 3 * y * y)}
+_LEAST_DAMPING, _RECOVERY = 1 / 64, 1.05
+
+
+class Memory(NamedTuple):
+    move: Array  # (k, k): the last step's change to `turn`
+    damping: Array  # (k, 1): the share of a full step that each source takes
+
+
+def begin(state: Separation) -> Separation:
+    memory = Memory(jnp.zeros_like(state.turn), jnp.ones_like(state.turn[:, :1]))
+    return state._replace(memory=memory)
+
+
+def evaluate(state: Separation, rows: Rows, contrast: str, deflation: bool) -> Evaluation:
+    """The residual is one less the cosine of the widest angle that a full step turns a source by.
+
+    With `deflation`, each source is confined to the space that the earlier ones leave, and has no
+    effect on them. Later sources do not wait idle for earlier ones, so all share each pass.
+    """
+
+    def moments(y: Array, shares: Array) -> tuple[Array, Array]:
+        slope, curvature = CONTRASTS[contrast](y)
+        return products(slope * shares, y), (curvature * shares).sum(1)
+
+    cross, curvature = state.expect(rows, moments)
+    # This is zero for a Gaussian source, and costs nothing more to find.
+    strengths = jnp.where(state.whitening.is_live, diagonal(cross) - curvature, 0)
+    last_move, damping = state.memory
+    pull = jnp.where(strengths[:, None] < 0, -cross, cross)
+    pull = damping * (pull - diagonal_matrix(diagonal(pull)))
+    target = matmul(state.among_live(pull + diagonal_matrix(abs(strengths)), 1.0), state.turn)
+    turn = gram_schmidt(target)[1] if deflation else nearest_orthogonal(target)
+    turn = state.among_live(turn, 1.0)
+
+    move = turn - state.turn
+    angles = jnp.sqrt((move**2).sum(1, keepdims=True)) / damping
+    # The plain iteration can swing between two points for ever, so a swing shortens the steps.
+    axis = 1 if deflation else None
+    overlap, last = ((last_move * own).sum(axis, keepdims=True) for own in (move, last_move))
+    damping = jnp.where(overlap < -0.7 * last, damping / 2, damping * _RECOVERY)
+    following = Separation(
+        state.whitening, turn, Memory(move, jnp.clip(damping, _LEAST_DAMPING, 1))
+    )
+    return state.evaluation(abs(strengths).sum(), state.beyond_rounding(angles) ** 2 / 2, following)

@@ -1,0 +1,41 @@
+"""Gradient ascent on the sizes of the sources' excess kurtoses, over orthogonal matrices."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxprob.core.loop import Evaluation
+from jaxprob.core.rows import Rows
+from jaxprob.models.ica.state import Separation, products
+from jaxprob.numerics.linalg import diagonal, matmul, nearest_orthogonal
+
+# Keeps the steps between two nearly Gaussian sources short.
+_LEAST_CURVATURE = 0.05
+
+
+def default_optimizer() -> Any:
+    # Imported here, since it adds a fifth to the time that importing the package takes.
+    import optax
+
+    return optax.sgd(0.8, momentum=0.3)
+
+
+def begin(state: Separation, optimizer: Any) -> Separation:
+    return state._replace(memory=optimizer.init(jnp.zeros_like(state.turn)))
+
+
+def evaluate(state: Separation, rows: Rows, optimizer: Any) -> Evaluation:
+    """The optimiser sees the angles between pairs of sources, which are zero at each step.
+
+    Each angle's slope is divided by its curvature, so that one learning rate suits all data.
+    The residual is the largest of those ratios.
+    """
+    cross = state.expect(rows, lambda y, shares: products(y**3 * shares, y))
+    kurtoses = jnp.where(state.whitening.is_live, diagonal(cross) - 3, 0)
+    slopes = jnp.where(kurtoses[:, None] < 0, -cross, cross)
+    slopes, sizes = state.among_live(slopes - slopes.T), jnp.abs(kurtoses)
+    slopes /= sizes[:, None] + sizes[None] + jnp.abs(slopes) + _LEAST_CURVATURE
+    angles, memory = optimizer.update(-slopes, state.memory, jnp.zeros_like(slopes))
+    turn = nearest_orthogonal(state.turn + matmul((angles - angles.T) / 2, state.turn))
+    following = Separation(state.whitening, state.among_live(turn, 1.0), memory)
+    return state.evaluation(sizes.sum(), state.beyond_rounding(slopes), following)

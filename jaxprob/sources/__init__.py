@@ -1,0 +1,1 @@
+"""Measures of separated sources, and the direction of cause."""

@@ -1,0 +1,119 @@
+"""Deciding which sources to trust, and taking some out of a signal."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.core.errors import checked_key, whole_number
+from jaxprob.core.parameters import checked_model
+from jaxprob.core.pytree import is_traced
+from jaxprob.core.rows import Rows, load_rows
+from jaxprob.core.whitening import whiten
+from jaxprob.fitting import options
+from jaxprob.fitting.engine import run_fit
+from jaxprob.models.ica.family import ica
+from jaxprob.models.ica.model import ICA
+from jaxprob.numerics.blocks import block_size, map_blocks
+from jaxprob.numerics.branching import nan_unless
+from jaxprob.numerics.linalg import matmul
+from jaxprob.numerics.logspace import ratio
+from jaxprob.sources.measures import match_correlations
+
+
+def _checked_ica(model: Any, verb: str) -> ICA:
+    checked = checked_model(model)
+    if not isinstance(checked, ICA):
+        raise TypeError(f"{verb} takes an ICA model, not a {type(model).__name__}")
+    return checked
+
+
+def remove_sources(model: ICA, x: Any, sources: Any) -> Array:
+    """`x` `(n, d)` less what the chosen sources add to it. What no source explains is kept.
+
+    Args:
+        model: an `ICA` model.
+        x: the signal.
+        sources: an index, a sequence of them, or a boolean mask `(k,)`.
+
+    >>> model = jp.ICA([0.0, 0.0], [[1.0, 0.0], [-1.0, 1.0]], [[1.0, 0.0], [1.0, 1.0]])
+    >>> jp.remove_sources(model, [[2.0, 5.0]], [0]).tolist()
+    [[0.0, 3.0]]
+    """
+    model = _checked_ica(model, "remove_sources")
+    count = len(model.unmixing)
+    is_removed: Any
+    if is_traced(sources):
+        is_removed = sources = jnp.asarray(sources)
+        if sources.dtype != bool:
+            is_removed = jnp.zeros(count, bool).at[sources].set(True, mode="drop")
+    else:
+        is_removed = np.zeros(count, bool)
+        try:
+            is_removed[np.asarray(sources) if np.size(sources) else []] = True
+        except IndexError as error:
+            raise ValueError(f"sources {sources!r} do not fit a model of {count}") from error
+    return _remove_sources(model, load_rows(model, x), is_removed)
+
+
+@jax.jit
+def _remove_sources(model: ICA, rows: Rows, is_removed: Array) -> Array:
+    unmixing = jnp.where(is_removed[:, None], model.unmixing, 0)
+
+    def clean(values: Array, _: Array) -> Array:
+        x = rows.decode(values)
+        cleaned = x - matmul(matmul(x - model.mean[None], unmixing.T), model.mixing.T)
+        return cleaned if rows.is_valid is None else nan_unless(rows.valid_rows(x), cleaned)
+
+    return map_blocks(clean, rows.values, len(rows), block_size(4 * rows.width))
+
+
+def source_stability(
+    key: Array,
+    family: ica,
+    x: Any,
+    model: ICA,
+    *,
+    weights: Any = None,
+    restarts: int = 10,
+    max_steps: int = options.MAX_STEPS,
+    tol: float | None = None,
+) -> Array:
+    """`(restarts, k)`: how well each source of `model` comes back in fits from new starts.
+
+    Each entry is a source's correlation, over `x`, with its match in one fit of `family`. A
+    source to trust is near 1 in all of them. The other arguments are as in `fit`.
+
+    >>> key, x = jax.random.key(0), np.random.default_rng(0).laplace(size=(2000, 2))
+    >>> model = jp.fit(key, jp.ica(), x).model
+    >>> bool(jp.source_stability(key, jp.ica(), x, model).min() > 0.99)
+    True
+    """
+    model = _checked_ica(model, "source_stability")
+    if not isinstance(family, ica):
+        raise TypeError(f"family must be an ica(...), not a {type(family).__name__}")
+    if (family.components or len(model.mean)) < len(model.unmixing):
+        raise ValueError(f"{family} has fewer sources than the model's {len(model.unmixing)}")
+    keys = jax.random.split(checked_key(key), whole_number("restarts", restarts, 1))
+    settings = options.settings_for(family, False, max_steps, tol, 1)
+    return _source_stability(keys, family, load_rows(model, x, weights), model, settings)
+
+
+@partial(jax.jit, static_argnames="family")
+def _source_stability(
+    keys: Array, family: ica, rows: Rows, model: ICA, settings: options.Settings
+) -> Array:
+    root = whiten(rows).backward
+
+    def directions(own: ICA) -> Array:
+        white = matmul(own.unmixing, root)
+        return ratio(white, jnp.linalg.norm(white, axis=1, keepdims=True))
+
+    def refit(key: Array) -> Array:
+        other = run_fit(key, family, rows, settings).model
+        return match_correlations(matmul(directions(model), directions(other).T)).correlations
+
+    return lax.map(refit, keys)
