@@ -10,10 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.chains import RACES, run_race
+from benchmarks import chains, signals
 from benchmarks.jobs import JOBS, SOLO_JOBS, Job
+from benchmarks.races import run_race
+from benchmarks.studies import STUDIES
 from benchmarks.timing import Timing, one_step_alone, turn_about, whole_fit
 
+RACES = chains.RACES | signals.RACES
 # A peer this much slower than the best in its trial run is not timed again.
 _CONTENDER = 2.0
 
@@ -97,22 +100,31 @@ def _run_races(names: list[str], options: argparse.Namespace) -> bool:
     all_agree = True
     _print_header("Call, ms", "Peer, ms", "Ratio", "Target", "First call, s", "Peak memory, MB")
     for name in names:
-        cells, agrees = _in_new_process(2 * options.limit, run_race, name, options.repeats)
+        cells, agrees = _in_new_process(10 * options.limit, run_race, RACES[name], options.repeats)
         all_agree &= agrees
         _print_row(name, *cells)
     return all_agree
 
 
+def _run_studies(names: list[str], options: argparse.Namespace) -> bool:
+    _print_header("Result")
+    for name in names:
+        _print_row(name, _in_new_process(30 * options.limit, STUDIES[name]))
+    return True
+
+
+_KINDS = (JOBS, _run_jobs), (SOLO_JOBS, _run_solo), (RACES, _run_races), (STUDIES, _run_studies)
+
+
 def main() -> int:
+    known_names = [name for known, _ in _KINDS for name in known]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "jobs", nargs="*", help=f"all by default: {', '.join([*JOBS, *SOLO_JOBS, *RACES])}"
-    )
+    parser.add_argument("jobs", nargs="*", help=f"all by default: {', '.join(known_names)}")
     parser.add_argument("--peers", nargs="*", help="only these libraries, in the EM jobs")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--limit", type=float, default=60, help="seconds for a peer's trial run")
     options = parser.parse_args()
-    if unknown := set(options.jobs) - {*JOBS, *SOLO_JOBS, *RACES}:
+    if unknown := set(options.jobs) - set(known_names):
         parser.error(f"no such job: {', '.join(sorted(unknown))}")
     # Where these are set, they hold NumPy, and so the peers, below their best speed.
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
@@ -120,7 +132,7 @@ def main() -> int:
 
     print(f"jax {version('jax')}, {os.cpu_count()} cores")
     all_agree = True
-    for known, run in ((JOBS, _run_jobs), (SOLO_JOBS, _run_solo), (RACES, _run_races)):
+    for known, run in _KINDS:
         if names := [name for name in options.jobs or known if name in known]:
             all_agree &= run(names, options)
     return 0 if all_agree else 1

@@ -1,11 +1,18 @@
 """The jobs, and their seeded data."""
 
 import dataclasses
+import os
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 _GAUSSIAN_PEERS = ("scikit-learn", "pomegranate", "tgmm", "gmmx")
+
+
+def real_data(name: str) -> dict[str, np.ndarray]:
+    """An archive from the folder that `JAXPROB_DATA` names."""
+    return dict(np.load(Path(os.environ["JAXPROB_DATA"]) / name))
 
 
 class Problem(NamedTuple):

@@ -61,6 +61,8 @@ def log_prob(model, x):
 
 
 def _observed(model, x, seen):
+    if isinstance(model, jp.FactorAnalyzer):
+        model = jp.Gaussian(model.mean, model.loadings.T @ model.loadings + np.diag(model.noise))
     if isinstance(model, jp.Gaussian | jp.StudentT):
         is_normal = isinstance(model, jp.Gaussian)
         spread = as_matrix(model.covariance if is_normal else model.scale, len(seen))

@@ -26,6 +26,11 @@ def reals(rng, group):
     return noise + np.array([[0, 0, 0], [5, -4, 3], [-5, -6, -4], [0, 7, 7]])[group]
 
 
+def one_factor(rng, group):
+    common = rng.standard_normal((len(group), 1)) * [1, 1.5, -1] + 2 * group[:, None] * [2, 2, -3]
+    return common + rng.standard_normal((len(group), 3))
+
+
 def heavy_tails(rng, group):
     return (
         reals(rng, 0 * group) / np.sqrt(rng.chisquare(6, (len(group), 1)) / 6) + 5 * group[:, None]
@@ -57,6 +62,8 @@ FAMILIES = {
     "spherical": (jp.gaussian("spherical"), reals),
     "bernoulli": (jp.bernoulli(), flags),
     "categorical": (jp.categorical([3, 2, 4]), levels),
+    "ppca": (jp.ppca(1), one_factor),
+    "factor_analyzer": (jp.factor_analyzer(1), one_factor),
     "poisson": (jp.poisson(), counts),
     "student_t": (jp.student_t(), heavy_tails),
     "joint_table": (jp.joint_table(2), flags),
@@ -78,6 +85,7 @@ CASES |= {
 EVERY_KERNEL = (
     "mixed-full",
     "mixed-bernoulli",
+    "mixed-factor_analyzer",
     "mixed-joint_table",
     "mixed-product",
     "tied-student_t",
@@ -259,7 +267,15 @@ def test_samples_agree_with_the_density_and_the_moments(name):
     assert (abs(products.mean(0) - covariance) < 5 * products.std(0) / np.sqrt(DRAWS)).all()
 
 
-@cases("full", "mixed-full", "mixed-diag", "mixed-student_t", "tied-full", "nested")
+@cases(
+    "full",
+    "mixed-full",
+    "mixed-diag",
+    "mixed-student_t",
+    "mixed-factor_analyzer",
+    "tied-full",
+    "nested",
+)
 @settings(max_examples=5)
 @given(powers=st.lists(st.integers(-6, 6), min_size=3, max_size=3), shift=st.floats(-100, 100))
 def test_new_units_move_the_fit_with_them(name, powers, shift):

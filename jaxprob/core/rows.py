@@ -184,6 +184,8 @@ def _at_once(function: Any, domain: Domain, array: Array) -> Any:
 
 def _has_gaps(domain: Domain, array: Array, columns: Any) -> Any:
     """The padding of a sequence is no gap: it needs no inference."""
+    if domain.complete_for:
+        return False
     found = (columns & GAP).any()
     if domain.order and (is_traced(found) or found or array.shape[1] < domain.order):
         return _at_once(survey_sequences, domain, array)

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxprob.core.rows import Rows
 from jaxprob.numerics.blocks import block_size
 from jaxprob.numerics.floors import variance_floor
-from jaxprob.numerics.linalg import diagonal, eigh, einsum, matmul, outer, svd
+from jaxprob.numerics.linalg import diagonal, eigh, einsum, gram_schmidt, matmul, outer, svd
 
 # A direction is absent if it varies by less than these, in units of the machine epsilon, times
 # its columns' standard deviations or their root mean squares.
@@ -69,6 +69,7 @@ def whiten(rows: Rows) -> Whitening:
     """Measure complete rows, in two to four passes."""
     rough_mean, weight = mean_of(rows)
     d, eps = rows.width, jnp.finfo(weight.dtype).eps
+    identity = jnp.eye(d, dtype=weight.dtype)
 
     def measure(state: _Pass) -> tuple[_Pass, Array]:
         def moments(x: Array, weights: Array, _: Any) -> tuple[Array, Array, Array]:
@@ -85,20 +86,25 @@ def whiten(rows: Rows) -> Whitening:
         # With the noise added, an absent direction is stretched no further than to its rounding.
         padded = covariance + matmul(state.forward * noise[None], state.forward.T)
         scale = jnp.sqrt(jnp.maximum(diagonal(padded), eps * diagonal(second)))
-        values, vectors = eigh(padded / outer(scale, scale))
-        roots = jnp.sqrt(jnp.maximum(values, 4 * eps * values[-1]))
-        forward = vectors.T / outer(roots, scale)
+        values, vectors = (part[..., ::-1] for part in eigh(padded / outer(scale, scale)))
+        roots = jnp.sqrt(jnp.maximum(values, 4 * eps * values[0]))
+        # Later passes are triangular, so that a much stretched direction drowns no other.
+        turn = jnp.where(state.number == 0, identity, gram_schmidt(vectors * roots[None])[1])
+        forward = matmul(turn, vectors.T / roots[:, None])
+        backward = matmul(vectors * roots[None], turn.T)
+        is_kept = (state.number == 0) | jnp.tri(d, dtype=bool)
+        forward = jnp.where(is_kept, forward / scale[None], 0)
+        backward = jnp.where(is_kept, backward * scale[:, None], 0)
         is_centred = (shift**2 <= diagonal(padded)).all()
         return _Pass(
             number=state.number + 1,
-            is_settled=(values[-1] <= _WELL_CONDITIONED * values[0]) & is_centred,
+            is_settled=(values[0] <= _WELL_CONDITIONED * values[-1]) & is_centred,
             mean=mean,
             forward=matmul(forward, state.forward),
-            backward=matmul(state.backward, vectors * outer(scale, roots)),
+            backward=matmul(state.backward, backward),
             covariance=matmul(matmul(forward, covariance), forward.T),
         ), squared_weight
 
-    identity = jnp.eye(d, dtype=weight.dtype)
     start = _Pass(jnp.int32(0), jnp.bool_(False), rough_mean, identity, identity, identity)
     end, squared_weight = lax.while_loop(
         lambda carry: ~carry[0].is_settled & (carry[0].number < _MOST_PASSES),
@@ -109,8 +115,8 @@ def whiten(rows: Rows) -> Whitening:
     is_live = -values > 0.5
     roots = jnp.sqrt(jnp.where(is_live, -values, 1))[None]
     vectors = jnp.where(is_live[None], vectors, 0)
-    forward, backward = (
-        matmul((vectors / roots).T, end.forward),
-        matmul(end.backward, vectors * roots),
-    )
+    # Equal eigenvalues leave the vectors to rounding, so turn back unless some must be set apart.
+    turn = jnp.where(is_live.all(), vectors, identity)
+    forward = matmul(matmul(turn, (vectors / roots).T), end.forward)
+    backward = matmul(end.backward, matmul(vectors * roots, turn.T))
     return Whitening(end.mean, forward, backward, is_live, weight, squared_weight)

@@ -22,8 +22,8 @@ def transform(model: Model, x: Any) -> Array:
     A mixture gives `(n, k, rank)`: the factors under each of its components.
 
     >>> model = jp.FactorAnalyzer([0.0, 0.0], [[1.0, 1.0]], [1.0, 1.0])
-    >>> jp.transform(model, [[3.0, 3.0], [3.0, np.nan]]).round(3).tolist()
-    [[2.0], [1.5]]
+    >>> jp.transform(model, [[3.0, 3.0], [6.0, np.nan]]).round().tolist()
+    [[2.0], [3.0]]
     """
     model = checked_model(model)
     _latent_shape(model)

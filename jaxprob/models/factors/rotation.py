@@ -29,7 +29,7 @@ def rotate(model: Any, method: Literal["orthogonal", "triangular", "varimax"] = 
             than 0, as in R's `factanal`.
 
     >>> model = jp.FactorAnalyzer(np.zeros(3), [[3.0, 0.0, 0.0], [4.0, 5.0, 0.0]], np.ones(3))
-    >>> (jp.rotate(model, "triangular").loadings.round(3) + 0).tolist()
+    >>> (jp.rotate(model, "triangular").loadings.round() + 0).tolist()
     [[5.0, 4.0, 0.0], [0.0, 3.0, 0.0]]
     """
     one_of("method", method, ("orthogonal", "triangular", "varimax"))

@@ -11,7 +11,7 @@ from jaxprob.models.ica.state import Separation
 from jaxprob.numerics.entropy import log_cosh
 
 # Under a standard normal, n times the variances of the skewness, the kurtosis and the stability.
-_SKEW_VARIANCE, _KURTOSIS_VARIANCE, _STABILITY_VARIANCE = 6.0, 24.0, 0.1167
+_SKEW_VARIANCE, _KURTOSIS_VARIANCE, _STABILITY_VARIANCE = 6.0, 24.0, 0.125
 
 
 class Shapes(NamedTuple):

@@ -1,0 +1,53 @@
+"""Measurements that are no race. Each runs in a new process, and gives a line of text."""
+
+import time
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+
+from benchmarks.jobs import real_data
+from benchmarks.races import first_key
+from benchmarks.timing import peak_bytes
+
+
+def _digit_factors() -> str:
+    import jaxprob as jp
+
+    warnings.simplefilter("ignore")
+    data, rng = real_data("mnist.npz"), np.random.default_rng(0)
+    # Uniform noise below one grey level keeps the pixels that are always 0 off the floor.
+    train, test = (
+        (data[name] + rng.random(data[name].shape, np.float32)) / 256
+        for name in ("X_train", "X_test")
+    )
+    start = time.perf_counter()
+    fit = jp.fit(first_key(), jp.mixture(jp.factor_analyzer(10), 10), train, tol=1e-2)
+    return (
+        f"{int(fit.steps)} steps in {time.perf_counter() - start:.0f} s ({fit.message}), "
+        f"{jp.log_prob(fit.model, test).mean():.1f} nats a test digit, "
+        f"peak memory {peak_bytes() / 1e6:.0f} MB"
+    )
+
+
+def _tuebingen() -> str:
+    import jax
+    from lingam import DirectLiNGAM, ICALiNGAM
+
+    import jaxprob as jp
+
+    warnings.simplefilter("ignore")
+    rng, right = np.random.default_rng(0), []
+    for pair in real_data("tuebingen_pairs.npz").values():
+        cause = rng.integers(2)
+        x = pair[:, ::-1] if cause else pair
+        orders = [peer.fit(x).causal_order_ for peer in (DirectLiNGAM(), ICALiNGAM(random_state=0))]
+        right.append([own[0] == cause for own in (jp.causal_order(first_key(), x).order, *orders)])
+        jax.clear_caches()
+    counts = np.sum(right, axis=0)
+    return "right in {} of {} pairs; DirectLiNGAM in {}, ICALiNGAM in {}".format(
+        counts[0], len(right), *counts[1:]
+    )
+
+
+STUDIES: dict[str, Callable[[], str]] = {"digit-factors": _digit_factors, "tuebingen": _tuebingen}
