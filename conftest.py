@@ -17,6 +17,22 @@ def _example_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jax.numpy, jp=jaxprob, np=np)
 
 
+_compile_seconds = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, seconds, **_: (
+        _compile_seconds.append(seconds) if event.endswith("backend_compile_duration") else None
+    )
+)
+
+
+@pytest.fixture(autouse=True)
+def _forget_old_programs():
+    """Each compiled kernel takes a few of the 65,530 memory maps that Linux allows a process."""
+    if sum(_compile_seconds) > 120:
+        _compile_seconds.clear()
+        jax.clear_caches()
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _optimization(request):
     """Most tests take far longer to compile than to run, so machine code is left unoptimised."""

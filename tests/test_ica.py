@@ -174,7 +174,7 @@ def test_the_foetal_ecg():
 def test_one_source_of_the_eeg_carries_the_blinks():
     with np.load(data_path("eeg_eeglab.npz")) as archive:
         x, front = archive["X"], list(archive["channels"]).index("FPz")
-    model = jp.fit(KEY, jp.ica(method="likelihood"), x, tol=1e-3).model
+    model = jp.fit(KEY, jp.ica(method="likelihood", extended=False), x).model
     blink = int(abs(model.mixing[front]).argmax())
     assert blink == 0 and abs(model.mixing[:, blink]).argmax() == front
     cleaned = np.asarray(jp.remove_sources(model, x, blink))

@@ -67,6 +67,15 @@ def test_many_points_and_columns_go_in_tiles():
         assert program.lower(shape, shape).compile().memory_analysis().temp_size_in_bytes < 3e7
 
 
+@pytest.mark.parametrize(("offset", "width"), [(0, 0.5), (3e4, 0.5), (0, 0.3), (0, 1e-3)])
+def test_the_shortcut_is_taken_only_where_it_is_accurate(offset, width):
+    points, queries = offset + normal(4100, 2), offset + normal(1030, 2, seed=1)
+    queries[-3:] += 40
+    bandwidth = width**2 * np.eye(2)
+    expected = special.logsumexp(kernels(queries, points, bandwidth), axis=1) - np.log(4100)
+    assert_close(jp.log_prob(jp.KDE(points, bandwidth), queries), expected, 1e-5)
+
+
 def test_leave_one_out_leaves_out_every_copy():
     x = np.round(2 * X) / 2
 

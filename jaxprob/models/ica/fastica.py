@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxprob.core.loop import Evaluation
 from jaxprob.core.rows import Rows
-from jaxprob.models.ica.state import Separation, products
+from jaxprob.models.ica.state import Separation, products, totals
 from jaxprob.numerics.linalg import (
     diagonal,
     diagonal_matrix,
@@ -51,7 +51,7 @@ def evaluate(state: Separation, rows: Rows, contrast: str, deflation: bool) -> E
 
     def moments(y: Array, shares: Array) -> tuple[Array, Array]:
         slope, curvature = CONTRASTS[contrast](y)
-        return products(slope * shares, y), (curvature * shares).sum(1)
+        return products(slope * shares, y), totals(curvature, shares)
 
     cross, curvature = state.expect(rows, moments)
     # This is zero for a Gaussian source, and costs nothing more to find.

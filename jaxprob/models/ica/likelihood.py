@@ -13,9 +13,8 @@ from jaxprob.core.loop import Evaluation
 from jaxprob.core.rows import Rows
 from jaxprob.models.ica import densities
 from jaxprob.models.ica.model import log_stretch
-from jaxprob.models.ica.state import Separation, products
+from jaxprob.models.ica.state import Separation, products, totals
 from jaxprob.numerics.branching import choose
-from jaxprob.numerics.entropy import log_cosh
 from jaxprob.numerics.linalg import diagonal, diagonal_matrix, log_volume, matmul
 from jaxprob.numerics.logspace import ratio
 
@@ -56,9 +55,9 @@ def begin(state: Separation) -> Separation:
 def _measure(state: Separation, rows: Rows) -> _Means:
     def means(y: Array, shares: Array) -> tuple[Array, ...]:
         tanh = jnp.tanh(y)
-        slope = (1 - tanh * tanh) * shares
-        logs = (log_cosh(y) * shares).sum(1)
-        return logs, slope.sum(1), products(tanh * shares, y), products(slope, y * y)
+        slope, logs = 1 - tanh * tanh, totals(abs(y) - jnp.log(1 + abs(tanh)), shares)
+        weighted = y * shares
+        return logs, totals(slope, shares), products(tanh, weighted), products(slope, weighted * y)
 
     turn = state.turn
     logs, slope, pull, bend = state.expect(rows, means)

@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxprob.core.rows import Rows
 from jaxprob.models.ica.densities import HEAVY_DEVIATION, LIGHT_DEVIATION
-from jaxprob.models.ica.state import Separation
+from jaxprob.models.ica.state import Separation, totals
 from jaxprob.numerics.entropy import log_cosh
 
 # Under a standard normal, n times the variances of the skewness, the kurtosis and the stability.
@@ -34,7 +34,7 @@ class Shapes(NamedTuple):
             terms = [y**2, y**3, y**4, 1 - tanh * tanh, tanh * y]
             for deviation in (HEAVY_DEVIATION, LIGHT_DEVIATION):
                 terms.append(log_cosh(y * deviation) if with_densities else jnp.zeros_like(y))
-            return cls(*((term * shares).sum(1) for term in terms))
+            return cls(*(totals(term, shares) for term in terms))
 
         return state.expect(rows, means)
 

@@ -31,7 +31,9 @@ class Separation(NamedTuple):
         def of_block(x: Array, weights: Array, _: Any) -> Any:
             return function(einsum("kd,rd->kr", unmixing, x - mean[None]), weights[None] / weight)
 
-        return rows.total(of_block, block_size(2 * rows.width + 4 * len(self.turn)))
+        # Just off a power of two, at which the sources' rows would share cache lines.
+        size = block_size(2 * rows.width + 4 * len(self.turn)) * 125 // 64
+        return rows.total(of_block, size)
 
     def among_live(self, matrix: Array, on_diagonal: float = 0.0) -> Array:
         """`matrix` with a multiple of the identity in the rows and columns of absent sources."""
@@ -50,6 +52,11 @@ class Separation(NamedTuple):
         """For the loop, from the `objective` of one row. `following` goes to `improve`."""
         total, weight = objective * self.whitening.weight, self.whitening.weight
         return Evaluation(total, total, weight, following, jnp.bool_(False), residual, self)
+
+
+def totals(terms: Array, shares: Array) -> Array:
+    """`(k,)` from a block `(k, rows)`. As a product, this is faster on a CPU than a reduction."""
+    return matmul(terms, shares[0])
 
 
 def products(left: Array, right: Array) -> Array:

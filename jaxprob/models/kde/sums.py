@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxprob.numerics.blocks import fold_blocks, map_blocks
-from jaxprob.numerics.linalg import diagonal, log_determinant, matmul, whitener
+from jaxprob.numerics.branching import max_over_lanes
+from jaxprob.numerics.linalg import diagonal, einsum, log_determinant, matmul, whitener
 from jaxprob.numerics.logspace import ratio, safe_log
 from jaxprob.numerics.special import LOG_TWO_PI
 
@@ -15,6 +16,9 @@ from jaxprob.numerics.special import LOG_TWO_PI
 _CPU_TILE, _ACCELERATOR_TILE = (32, 16384), (2048, 16384)
 # Columns whose differences are written out into one fused loop.
 _COLUMNS_AT_ONCE = 16
+_PAIRS_WORTH_A_SHORTCUT = 2**22
+# The shortcut's error in a log-density is a few roundings of the query's squared norm.
+_LARGEST_NORM, _LEAST_TOTAL = 128.0, 1e-25
 
 
 def tile() -> tuple[int, int]:
@@ -25,8 +29,8 @@ def tile() -> tuple[int, int]:
 class KernelSum:
     """One estimate: `points` `(n, d)`, their `weights` `(n,)` and a kernel's covariance `(d, d)`.
 
-    Distances come from direct differences, which do not cancel. The points are only sheared
-    beforehand, and not at all by a diagonal bandwidth, so they keep their digits.
+    Direct differences do not cancel. For them the points are only sheared beforehand, and not at
+    all by a diagonal bandwidth, so they keep their digits.
     """
 
     def __init__(self, points: Array, weights: Array, bandwidth: Array, kernel: str) -> None:
@@ -66,8 +70,46 @@ class KernelSum:
         return add(total, tuple(a[done:] for a in columns))[0]
 
     def log_density(self, queries: Array) -> Array:
-        """`(m,)` for `queries` `(m, d)`."""
-        return self._at(self._sheared(queries), leave_out=False)
+        """`(m,)` for `queries` `(m, d)`.
+
+        Expanding the square turns the distances into one product. A block takes that shortcut
+        only if its queries lie near the middle, so that little cancels, and nothing underflows.
+        """
+        queries = self._sheared(queries)
+        if not self.is_gaussian or len(queries) * len(self.points) < _PAIRS_WORTH_A_SHORTCUT:
+            return self._at(queries, leave_out=False)
+        middle = lax.stop_gradient(matmul(self.weights, self.points))[None]
+        points = (self.points - middle) * self.scales[None]
+        points = jnp.column_stack([points, (points**2).sum(1), jnp.ones_like(self.weights)])
+
+        def of_queries(block: Array, _: Array) -> Array:
+            scaled = (block - middle) * self.scales[None]
+            norms = (scaled**2).sum(1)
+            left = jnp.column_stack([2 * scaled, -jnp.ones_like(norms), -norms])
+
+            def add(total: Array, part: tuple[Array, Array], numbers: Array) -> Array:
+                terms = jnp.exp(einsum("qd,nd->qn", left, part[0]))
+                return total + matmul(terms, jnp.where(numbers >= 0, part[1], 0))
+
+            zeros = jnp.zeros_like(norms)
+            total = lax.cond(
+                max_over_lanes(~(norms <= _LARGEST_NORM).all()),
+                lambda: zeros,
+                lambda: fold_blocks(add, zeros, (points, self.weights), tile()[1]),
+            )
+            return lax.cond(
+                max_over_lanes(~(total >= _LEAST_TOTAL).all()),
+                lambda: self._at(block, leave_out=False),
+                lambda: jnp.log(total) - self.log_volume,
+            )
+
+        return map_blocks(of_queries, queries, len(queries), 2 * self._queries_at_once)
+
+    @property
+    def _queries_at_once(self) -> int:
+        """Few points leave room for more queries."""
+        size, span = tile()
+        return size << max(span // len(self.points), 1).bit_length() - 1
 
     def leave_one_out(self) -> Array:
         """`(n,)`: at each point, under the points that differ from it."""
@@ -75,9 +117,7 @@ class KernelSum:
 
     def _at(self, queries: Array, leave_out: bool) -> Array:
         lowest = jnp.finfo(queries.dtype).min
-        size, span = tile()
-        # Few points leave room for more queries.
-        size *= 1 << max(span // len(self.points), 1).bit_length() - 1
+        size, span = self._queries_at_once, tile()[1]
 
         def of_queries(block: Array, _: Array) -> Array:
             def add(state: tuple[Array, ...], part: tuple[Array, ...], numbers: Array) -> tuple:
