@@ -1,5 +1,7 @@
 """Settings for the tests, and for the examples in docstrings and docs."""
 
+import os
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,9 @@ from hypothesis import settings
 
 import jaxprob
 
+# Test processes share one accelerator, and the tests of sharding need several CPU devices.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

@@ -1,12 +1,17 @@
 """Probabilistic models in JAX: families say what to fit, models are pytrees, and verbs are pure."""
 
 from jaxprob import markov, montecarlo
+from jaxprob.core.batches import Batch
 from jaxprob.core.errors import ConvergenceWarning, DataWarning, DegenerateFitWarning
 from jaxprob.core.result import Fit, Statistics, Status
+from jaxprob.fitting.bootstrap import Bootstrap, bootstrap
 from jaxprob.fitting.criteria import aic, bic, icl, parameter_count
 from jaxprob.fitting.em import e_step, em, fit, init, m_step
+from jaxprob.fitting.gradient import fit_gradient, unconstrain
 from jaxprob.fitting.kmeans import KMeans, kmeans
+from jaxprob.fitting.online import fit_online
 from jaxprob.fitting.selection import Selection, select
+from jaxprob.fitting.streams import fit_stream
 from jaxprob.frames.schema import Schema, schema
 from jaxprob.inference.columns import condition, marginal
 from jaxprob.inference.latent import reconstruct, transform
@@ -39,11 +44,14 @@ from jaxprob.sources.measures import (
     match_sources,
     negentropy,
 )
+from jaxprob.storage import load, save
 
 __all__ = [
     "ICA",
     "KDE",
+    "Batch",
     "Bernoulli",
+    "Bootstrap",
     "Categorical",
     "CausalOrder",
     "ConvergenceWarning",
@@ -69,6 +77,7 @@ __all__ = [
     "amari_distance",
     "bernoulli",
     "bic",
+    "bootstrap",
     "categorical",
     "causal_order",
     "condition",
@@ -78,6 +87,9 @@ __all__ = [
     "excess_kurtosis",
     "factor_analyzer",
     "fit",
+    "fit_gradient",
+    "fit_online",
+    "fit_stream",
     "gaussian",
     "gaussian_chain",
     "ica",
@@ -88,6 +100,7 @@ __all__ = [
     "kde",
     "kmeans",
     "leave_one_out",
+    "load",
     "log_prob",
     "m_step",
     "marginal",
@@ -109,9 +122,11 @@ __all__ = [
     "remove_sources",
     "rotate",
     "sample",
+    "save",
     "schema",
     "select",
     "source_stability",
     "student_t",
     "transform",
+    "unconstrain",
 ]

@@ -70,3 +70,10 @@ def checked_key(key: Any) -> jax.Array:
         found = f"an array {key.dtype}{list(key.shape)}" if is_array else f"a {type(key).__name__}"
         raise TypeError(f"key must be one random key, such as jax.random.key(0), not {found}")
     return key
+
+
+def checked_optimizer(optimizer: Any) -> Any:
+    """`optimizer`, if it is one of optax's."""
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError("optimizer must be an optax optimiser, such as optax.adam(0.01)")
+    return optimizer

@@ -109,17 +109,8 @@ class Ascent(NamedTuple):
             is_done=is_done,
         )
 
-    def run(self, solver: Solver, tol: Array, until: Array | None = None) -> "Ascent":
-        """Step to the end, or until so many steps have been taken."""
-
-        def goes_on(state: Ascent) -> Array:
-            return ~state.is_done if until is None else ~state.is_done & (state.step < until)
-
-        def step(state: Ascent) -> Ascent:
-            now = solver.evaluate(state.model, state.must_be_exact)
-            return state.advance(now, solver.improve, tol)
-
-        return lax.while_loop(goes_on, step, self)
+    def take_step(self, solver: Solver, tol: Array) -> "Ascent":
+        return self.advance(solver.evaluate(self.model, self.must_be_exact), solver.improve, tol)
 
     def conclude(self) -> Solution:
         objective, history = self.history[self.step], self.history[1:]
@@ -142,7 +133,9 @@ def status_of(converged: Array, health: Health, objective: Array) -> Array:
 
 def climb(solver: Solver, attempt: Array, max_steps: int, tol: Array) -> Solution:
     """Solve from the start of one attempt. The result is yet to be delivered."""
-    return Ascent.begin(solver.start(attempt), max_steps).run(solver, tol).conclude()
+    start = Ascent.begin(solver.start(attempt), max_steps)
+    end = lax.while_loop(lambda now: ~now.is_done, lambda now: now.take_step(solver, tol), start)
+    return end.conclude()
 
 
 def solved(model: Any, total: Array, objective: Array, health: Health, max_steps: int) -> Fit:

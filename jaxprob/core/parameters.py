@@ -12,12 +12,17 @@ from jaxprob.core.pytree import is_traced, working_dtype
 _SUM_TOLERANCE = 5e-3
 
 
-def checked_model(model: Any) -> Model:
-    """`model` in the working precision, once its shapes and any concrete values are found sound."""
+def require_model(model: Any) -> Model:
+    """`model`, if it is one or a batch of them."""
     if not isinstance(model, Model):
         hint = "pass fit.model" if hasattr(model, "model") else "fit a family first"
         raise TypeError(f"expected a model, not a {type(model).__name__}: {hint}")
-    model = jax.tree.map(_cast, model)
+    return model
+
+
+def checked_model(model: Any) -> Model:
+    """`model` in the working precision, once its shapes and any concrete values are found sound."""
+    model = jax.tree.map(_cast, require_model(model))
     model._check(())
     if not is_traced(model):
         jax.tree.map(np.asarray, model)._check_values()
@@ -39,6 +44,17 @@ def checked_em_family(family: Any) -> Family:
     if not checked_family(family)._is_em:
         raise not_by_em(family)
     return family
+
+
+def checked_origin(origin: Any, restarts: int) -> Family | Model:
+    """An EM family, or a model to go on from."""
+    if not isinstance(origin, Model):
+        return checked_em_family(origin)
+    if type(origin)._update is Model._update:
+        raise not_by_em(origin)
+    if restarts != 1:
+        raise ValueError("a model is one start: pass its family to use restarts")
+    return checked_model(origin)
 
 
 def _cast(leaf: Any) -> Any:

@@ -15,6 +15,7 @@ from jax import Array
 
 from jaxprob.core.pytree import is_traced, pytree
 from jaxprob.numerics.blocks import block_size
+from jaxprob.numerics.charts import Free
 
 TOL = 1e-6
 
@@ -63,7 +64,8 @@ class Sample(NamedTuple):
     weights: Array  # (k, rows): each component's share of each row
     labels: Array | None
     attempt: Array  # which restart this is
-    source: Any  # every row, laid out as `block` is; costs nothing unless it is used
+    size: int  # how many rows it stands for
+    source: Any  # all of those, at no cost unless used; `None` for a stream or for shards
 
 
 class Kernel(ABC):
@@ -144,6 +146,21 @@ class Model(ABC):
         """The M-step. A component that saw nothing keeps its parameters."""
         raise not_by_em(self)
 
+    def _recentred(self, sums: Any, previous: Self) -> Any:
+        """The `sums` that moved `previous` to this model, as if taken under this one."""
+        return sums
+
+    @abstractmethod
+    def _moved(self, free: Free) -> Self:
+        """A valid model, moved from this one by free parameters. It has any leading axes."""
+
+    def _aligned(self, reference: Self, sample: Sample | None) -> Self:
+        """The same distribution, with what is arbitrary in it made to match `reference`.
+
+        Neither is stacked, nor are the sample's weights. Without one, components keep their order.
+        """
+        return self
+
     def _log_prior(self) -> Array | float:
         """What smoothing adds to the objective."""
         return 0.0
@@ -198,6 +215,7 @@ class Family(ABC):
     """What to fit. Hashable, and holds no arrays."""
 
     _is_em: ClassVar[bool] = True
+    _keeps_rows: ClassVar[bool] = False  # the model is the data itself
 
     @abstractmethod
     def _domain(self) -> Any:

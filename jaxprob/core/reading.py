@@ -11,6 +11,7 @@ from jaxprob.core import sequences
 from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.protocol import Domain
 from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 # A column whose spread is below this many float32 steps is visibly coarsened. Once a step exceeds
 # 1, whole units such as seconds are lost, and more steps are asked for.
@@ -80,9 +81,16 @@ def _as_floats(array: np.ndarray, name: str, columns: list[Any] | None = None) -
         raise ValueError(f"{name} is not a table of numbers") from error
 
 
+def with_all_axes(array: Any, domain: Domain, name: str) -> Any:
+    """`array` with a row for each example, once its shape is found to suit `domain`."""
+    return (sequences.to_sequences if domain.order else _to_columns)(array, domain, name)
+
+
 def to_device(array: Any, domain: Domain, name: str) -> jax.Array:
     """A device array with a row for each example. Integers stay so; the rest become floats."""
-    array = (sequences.to_sequences if domain.order else _to_columns)(array, domain, name)
+    array = with_all_axes(array, domain, name)
+    if len(array) > MOST_ENTRIES or (domain.order and array.size > MOST_ENTRIES):
+        require_size(name, array.size, MOST_ENTRIES, "use fit_stream, or work in batches")
     if array.dtype.kind in "biu" and array.dtype.itemsize <= 2 and array.dtype.isnative:
         return jnp.asarray(array)
     if isinstance(array, jax.Array):
@@ -112,9 +120,7 @@ def _to_columns(array: Any, domain: Domain, name: str) -> Any:
 def _narrow(array: np.ndarray, domain: Domain, name: str) -> np.ndarray:
     """Cast host data to the working precision, and warn when that loses what matters."""
     dtype = working_dtype()
-    if array.dtype != dtype and domain.kind in ("real", "count"):
-        table = array.reshape(-1, array.shape[-1])
-        _warn_if_coarsened(table[:: len(table) // 1024 + 1].astype(float), name)
+    warn_if_coarsened(array, domain, name)
     if array.dtype.kind == "i":
         # Checked before the cast, which would wrap a bad value round into a good one.
         low, high, most = array.min(), array.max(), int(np.max(domain.levels))
@@ -126,7 +132,12 @@ def _narrow(array: np.ndarray, domain: Domain, name: str) -> np.ndarray:
         return np.ascontiguousarray(array, dtype)
 
 
-def _warn_if_coarsened(rows: np.ndarray, name: str) -> None:
+def warn_if_coarsened(array: np.ndarray, domain: Domain, name: str) -> None:
+    """Warn when the working precision cannot tell the values of a column apart."""
+    if array.dtype == working_dtype() or domain.kind not in ("real", "count"):
+        return
+    table = array.reshape(-1, array.shape[-1])
+    rows = table[:: len(table) // 1024 + 1].astype(float)
     with np.errstate(all="ignore"):
         rounded = rows.astype(working_dtype())
         spread = np.fmax.reduce(rows) - np.fmin.reduce(rows)

@@ -4,29 +4,26 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxprob.core.protocol import Domain
 from jaxprob.core.pytree import is_traced, pytree, static, working_dtype
-from jaxprob.core.reading import read_array, read_parts, to_device
+from jaxprob.core.shards import Shards
 from jaxprob.core.survey import (
-    GAP,
     is_fault,
-    is_sound,
     minus_one_is_gap,
-    report,
-    survey,
-    survey_sequences,
 )
 from jaxprob.numerics.blocks import count_rows, sum_blocks
 
 # Fewer entries than this stay in cache from one pass to the next.
 _CACHED_ENTRIES = 2**21
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 @pytree
@@ -40,9 +37,34 @@ class Rows:
     is_valid: Array | None  # likewise; concrete data is valid, or has been refused
     domains: tuple[Domain, ...] = static()
     may_have_gaps: bool = static()
+    shards: Shards | None = static(default=None)
+    is_one_shard: bool = static(default=False)  # the arrays hold only this device's rows
 
     def __len__(self) -> int:
-        return count_rows(self.values)
+        """On all devices together."""
+        return count_rows(self.values) * (
+            self.shards.count if self.shards and self.is_one_shard else 1
+        )
+
+    @property
+    def first_row(self) -> Array | int:
+        """The number, among all rows, of the first in these arrays."""
+        if self.shards is None:
+            return 0
+        return lax.axis_index(self.shards.axes) * count_rows(self.values)
+
+    def add_up(self, tree: Any) -> Any:
+        """The total over the devices."""
+        return tree if self.shards is None else self.shards.add_up(tree)
+
+    def require_one_device(self, what: str) -> "Rows":
+        if self.shards is not None:
+            raise ValueError(f"{what} cannot take rows that are sharded: put them on one device")
+        return self
+
+    def holding(self, arrays: Any) -> "Rows":
+        """With other `arrays`."""
+        return dataclasses.replace(self, values=arrays[0], weights=arrays[1], labels=arrays[2])
 
     @property
     def arrays(self) -> tuple[Any, Array | None, Array | None]:
@@ -85,7 +107,7 @@ class Rows:
             block, weights, labels = self.unpack(arrays, gaps)
             return function(block, jnp.where(is_new, weights, 0), labels)
 
-        return sum_blocks(of_block, self.arrays, size)
+        return self.add_up(sum_blocks(of_block, self.arrays, size))
 
     def compact(self) -> "Rows":
         """With large concrete arrays of levels in one byte each, to be read many times."""
@@ -119,74 +141,29 @@ def _as_bytes(levels: Array) -> Array:
     return jnp.where(jnp.isnan(levels), -1, levels).astype(jnp.int8)
 
 
-def load_rows(
-    owner: Any,
-    x: Any,
-    weights: Any = None,
-    labels: Any = None,
-    *,
-    for_start: bool = False,
-    name: str = "x",
-) -> Rows:
-    """Read and check data for `owner`: a family, a model or a bare `Domain`."""
-    is_bare = isinstance(owner, Domain)
-    domain, classes = (owner, None) if is_bare else (owner._domain(), owner._classes())
-    paths, structure = jax.tree_util.tree_flatten_with_path(domain)
-    parts = jax.tree.leaves(read_parts(domain, x, name))
-    names = [name + jax.tree_util.keystr(path) for path, _ in paths]
-    domains = [leaf for _, leaf in paths]
-    given = list(parts)
-    if labels is not None and classes is None:
-        raise ValueError("labels name the components of a mixture: use mixture(family, k)")
-    extras = {
-        "weights": (weights, Domain("weight", 1)),
-        "labels": (labels, Domain("level", 1, classes or 0)),
-    }
-    for name, (value, extra_domain) in extras.items():
-        if value is not None:
-            names.append(name)
-            domains.append(extra_domain)
-            given.append(read_array(value, name))
+def across_shards(gives_rows: Any = False) -> Callable[[_Function], _Function]:
+    """Inside `jit`, run a function of `Rows` on each device that holds some of them.
 
-    # Data that a jitted function closes over is concrete, and gets the same errors as any other.
-    with jax.ensure_compile_time_eval():
-        arrays = list(map(to_device, given, domains, names))
-    for name, array in zip(names, arrays, strict=True):
-        if len(array) != len(arrays[0]):
-            raise ValueError(f"{name} has {len(array)} rows, but {names[0]} has {len(arrays[0])}")
-    seen = [_at_once(survey, *pair) for pair in zip(domains, arrays, strict=True)]
-    for name, leaf, array, columns in zip(names, domains, arrays, seen, strict=True):
-        if not is_traced(columns):
-            report(name, leaf, array, columns, for_start)
+    Its other arrays are on every device. `gives_rows` says which results have a row for each row.
+    """
 
-    count = len(parts)
-    has_gaps = functools.reduce(operator.or_, map(_has_gaps, domains[:count], arrays, seen))
-    is_valid = functools.reduce(operator.and_, map(is_sound, domains, seen))
-    named = dict(zip(names[count:], arrays[count:], strict=True))
-    return Rows(
-        values=jax.tree.unflatten(structure, arrays[:count]),
-        weights=named.get("weights"),
-        labels=named.get("labels"),
-        traced_gaps=has_gaps if is_traced(has_gaps) else None,
-        is_valid=is_valid if is_traced(is_valid) else None,
-        domains=tuple(domains[:count]),
-        may_have_gaps=is_traced(has_gaps) or bool(has_gaps),
-    )
+    def decorate(function: Any) -> Any:
+        @functools.wraps(function)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            place, rows = next(pair for pair in enumerate(args) if isinstance(pair[1], Rows))
+            if rows.shards is None or rows.is_one_shard:
+                return function(*args, **kwargs)
+            shell = dataclasses.replace(rows.holding((None,) * 3), is_one_shard=True)
+            leaves, structure = jax.tree.flatten((args[:place], shell, args[place + 1 :], kwargs))
+            shared = {index: leaf for index, leaf in enumerate(leaves) if is_traced(leaf)}
 
+            def on_device(arrays: Any, shared: dict[int, Array]) -> Any:
+                own = [shared.get(index, leaf) for index, leaf in enumerate(leaves)]
+                before, shell, after, named = jax.tree.unflatten(structure, own)
+                return function(*before, shell.holding(arrays), *after, **named)
 
-def _at_once(function: Any, domain: Domain, array: Array) -> Any:
-    """Look at a concrete array now, and at a traced one as part of the program."""
-    if is_traced(array):
-        return function(domain, array)
-    with jax.core.eval_context():
-        return np.asarray(function(domain, array))
+            return rows.shards.run(on_device, (True, False), gives_rows)(rows.arrays, shared)
 
+        return run
 
-def _has_gaps(domain: Domain, array: Array, columns: Any) -> Any:
-    """The padding of a sequence is no gap: it needs no inference."""
-    if domain.complete_for:
-        return False
-    found = (columns & GAP).any()
-    if domain.order and (is_traced(found) or found or array.shape[1] < domain.order):
-        return _at_once(survey_sequences, domain, array)
-    return found
+    return decorate

@@ -83,9 +83,8 @@ def is_sound(domain: Domain, columns: Any) -> Any:
 
 def report(name: str, domain: Domain, array: Array, columns: np.ndarray, for_start: bool) -> None:
     """Raise on a fault in concrete data, and warn where it may be misread."""
+    raise_on_fault(name, domain, array, columns)
     seen = np.bitwise_or.reduce(columns)
-    if seen & FAULT:
-        raise ValueError(_describe_fault(name, domain, array, int((columns & FAULT).argmax())))
     if not is_sound(domain, columns):
         raise ValueError(f"all {name} are zero: at least one row needs a positive weight")
     is_binary = name == "labels" or domain.levels == 2
@@ -104,15 +103,36 @@ def report(name: str, domain: Domain, array: Array, columns: np.ndarray, for_sta
         warn(f"column {is_blank.argmax()} of {name} {message}", DataWarning)
 
 
-def _describe_fault(name: str, domain: Domain, array: Array, column: int) -> str:
+def raise_on_fault(
+    name: str, domain: Domain, array: Array, columns: np.ndarray, first_row: int = 0
+) -> None:
+    """Name the first fault of a column that has one. Rows are numbered from `first_row`."""
+    if not (columns & FAULT).any():
+        return
+    column = int((columns & FAULT).argmax())
     levels = int(np.broadcast_to(domain.levels, array.shape[1])[column])
-    values = np.asarray(array)
-    values = (values.reshape(-1, 1) if domain.order else values[:, column : column + 1]).astype(
-        working_dtype()
-    )
-    with np.errstate(invalid="ignore"):
-        row = int(is_fault(values, dataclasses.replace(domain, levels=levels)).argmax())
-    value = values[row, 0]
+    domain = dataclasses.replace(domain, levels=levels)
+    for shard in array.addressable_shards:
+        values = np.asarray(shard.data)
+        values = values.reshape(-1, 1) if domain.order else values[:, column : column + 1]
+        with np.errstate(invalid="ignore"):
+            faults = is_fault(values.astype(working_dtype()), domain)
+        if faults.any():
+            index = int(faults.argmax())
+            row, position = (
+                np.unravel_index(index, shard.data.shape)[:2] if domain.order else (index, 0)
+            )
+            row += first_row + (shard.index[0].start or 0)
+            where = f"row {row}" if name in ("weights", "labels") else f"row {row}, column {column}"
+            where = f"sequence {row}, position {position}" if domain.order else where
+            value = float(values[index, 0])
+            raise ValueError(
+                f"{name} holds {value:g} in {where}: {_rule(name, domain, levels, value)}"
+            )
+    raise ValueError(f"column {column} of {name} holds a bad value, which another process names")
+
+
+def _rule(name: str, domain: Domain, levels: int, value: float) -> str:
     gap, noun = "or NaN or -1 for a gap", "state" if domain.order else "level"
     if abs(value) > largest_value():
         rule = (
@@ -134,7 +154,4 @@ def _describe_fault(name: str, domain: Domain, array: Array, column: int) -> str
         rule = f"binary (Bernoulli) data must be 0 or 1, {gap}"
     else:
         rule = f"a {noun} must be a whole number from 0 to {levels - 1}, {gap}"
-    where = f"row {row}" if name in ("weights", "labels") else f"row {row}, column {column}"
-    if domain.order:
-        where = "sequence {}, position {}".format(*np.unravel_index(row, array.shape))
-    return f"{name} holds {value:g} in {where}: {rule}"
+    return rule

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxprob.core.rows import Rows
 from jaxprob.numerics.blocks import block_size
 from jaxprob.numerics.floors import variance_floor
+from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
 from jaxprob.numerics.linalg import diagonal, eigh, einsum, gram_schmidt, matmul, outer, svd
 
 # A direction is absent if it varies by less than these, in units of the machine epsilon, times
@@ -67,6 +68,7 @@ def mean_of(rows: Rows) -> tuple[Array, Array]:
 
 def whiten(rows: Rows) -> Whitening:
     """Measure complete rows, in two to four passes."""
+    require_size("the covariance of x", rows.width**2, MOST_PARAMETERS, "use fewer columns")
     rough_mean, weight = mean_of(rows)
     d, eps = rows.width, jnp.finfo(weight.dtype).eps
     identity = jnp.eye(d, dtype=weight.dtype)

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.core.loading import load_rows
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.protocol import Mode, Model
 from jaxprob.core.pytree import stack
-from jaxprob.core.rows import Rows, load_rows
+from jaxprob.core.rows import Rows, across_shards
 from jaxprob.fitting.passes import gather
 from jaxprob.numerics.branching import nan_unless
 
@@ -78,6 +79,7 @@ def _score(criterion: str, model: Model, x: Any, weights: Any, labels: Any) -> A
 
 
 @partial(jax.jit, static_argnames="classified")
+@across_shards()
 def total_score(model: Model, rows: Rows, classified: bool = False) -> tuple[Array, Array]:
     """The log-likelihood, or that with each row in its best component; and the total weight."""
     found = gather(stack(model)._kernel, rows, Mode(hard_components=classified))[0]

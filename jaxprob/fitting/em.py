@@ -5,13 +5,16 @@ from typing import Any
 import jax
 from jax import Array
 
+from jaxprob.core.archive import FilePath
 from jaxprob.core.errors import checked_key
+from jaxprob.core.loading import load_rows
 from jaxprob.core.parameters import checked_family, checked_model
 from jaxprob.core.protocol import TOL, Family, Mode, Model
 from jaxprob.core.pytree import stack, unstack
 from jaxprob.core.result import Fit, Statistics, warn_about
-from jaxprob.core.rows import Rows, load_rows
+from jaxprob.core.rows import Rows, across_shards
 from jaxprob.fitting import options
+from jaxprob.fitting.driver import fit_watched
 from jaxprob.fitting.engine import run_em, run_fit, run_init
 from jaxprob.fitting.options import MAX_STEPS, Hard
 from jaxprob.fitting.passes import gather
@@ -30,6 +33,8 @@ def fit(
     max_steps: int = MAX_STEPS,
     tol: float | None = None,
     unlabelled_weight: float = 1.0,
+    progress: bool = False,
+    checkpoint: FilePath | None = None,
 ) -> Fit:
     """Fit a family to data: start, solve, and keep the best restart.
 
@@ -37,6 +42,7 @@ def fit(
         key: a random key, for the starts.
         family: what to fit.
         x: `(n, d)`, `(n,)`, or a dict of those for a product. A gap is NaN, or -1 in integers.
+            If its rows are sharded, each device works on its own.
         weights: `(n,)`, at least 0. A whole number counts as that many copies of the row.
         labels: `(n,)`, the component of a mixture that each row came from, or -1.
         restarts: how many starts to try. One that ends on the variance floor loses to one that
@@ -48,6 +54,8 @@ def fit(
         tol: stop when a step changes the objective by less than this for each unit of weight.
             At 0, take exactly `max_steps`. The default is 1e-6; `ica` has rules of its own.
         unlabelled_weight: a factor on the weight of the rows that have no label.
+        progress: show a bar with the objective. Ctrl-C then stops the fit within a step.
+        checkpoint: a file to keep the state in. The same call goes on from it, if it exists.
 
     >>> x = [0.0, 1.0, 2.0, np.nan, 10.0, 11.0, 12.0]
     >>> fit = jp.fit(jax.random.key(0), jp.mixture(jp.gaussian(), 2), x, restarts=4)
@@ -56,7 +64,11 @@ def fit(
     """
     settings = options.settings_for(family, hard, max_steps, tol, restarts)
     rows = rows_for_start(family, x, weights, labels, unlabelled_weight)
-    result = family._present(run_fit(checked_key(key), family, rows, settings))
+    if progress or checkpoint is not None:
+        result = fit_watched(checked_key(key), family, rows, settings, progress, checkpoint)
+    else:
+        result = run_fit(checked_key(key), family, rows, settings)
+    result = family._present(result)
     warn_about(result.status, settings.wants_convergence)
     return result
 
@@ -67,6 +79,8 @@ def rows_for_start(
     """Checked data that `family` can be fitted to."""
     rows = load_rows(checked_family(family), x, weights, labels, for_start=True)
     rows = options.weigh_unlabelled(rows, unlabelled_weight)
+    if family._keeps_rows:
+        rows.require_one_device(f"{family}, whose model holds every row,")
     options.require_enough_rows(rows, family._components())
     return rows.compact()
 
@@ -90,6 +104,8 @@ def em(
     max_steps: int = MAX_STEPS,
     tol: float = TOL,
     unlabelled_weight: float = 1.0,
+    progress: bool = False,
+    checkpoint: FilePath | None = None,
 ) -> Fit:
     """Go on fitting from `model`. Arguments are as in `fit`.
 
@@ -99,7 +115,10 @@ def em(
     """
     model, settings = checked_model(model), options.settings(hard, max_steps, tol)
     rows = options.weigh_unlabelled(load_rows(model, x, weights, labels), unlabelled_weight)
-    result = run_em(model, rows.compact(), settings)
+    if progress or checkpoint is not None:
+        result = fit_watched(None, model, rows.compact(), settings, progress, checkpoint)
+    else:
+        result = run_em(model, rows.compact(), settings)
     warn_about(result.status, settings.wants_convergence)
     return result
 
@@ -116,6 +135,7 @@ def e_step(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> 
 
 
 @jax.jit
+@across_shards()
 def _e_step(model: Model, rows: Rows) -> Statistics:
     found = gather(stack(model)._kernel, rows, Mode())[0]
     return found if rows.is_valid is None else nan_unless(rows.is_valid, found)

@@ -13,12 +13,14 @@ from jaxprob.core.loop import Evaluation, Solver, climb
 from jaxprob.core.protocol import Family, Mode, Model, Sample
 from jaxprob.core.pytree import stack, unstack
 from jaxprob.core.result import Fit, Statistics
-from jaxprob.core.rows import Rows
+from jaxprob.core.rows import Rows, across_shards
+from jaxprob.fitting.implicit import differentiable, without_gradient
 from jaxprob.fitting.options import Settings
 from jaxprob.fitting.passes import cancellation_limit, gather
 from jaxprob.fitting.restarts import best_of, flag_invalid
-from jaxprob.fitting.subsample import subsample
+from jaxprob.fitting.subsample import Subsample, subsample
 from jaxprob.numerics.branching import max_over_lanes, nan_unless
+from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
 
 
 def evaluation_of(model: Model, found: Statistics, is_rough: Array) -> Evaluation:
@@ -49,24 +51,48 @@ def em_solver(start: Callable[[Array], Model], rows: Rows, mode: Mode) -> Solver
     return Solver(start, evaluate, update, deliver)
 
 
+def start_from(
+    key: Array, family: Family, drawn: Subsample, count: int, source: Any, attempt: Array
+) -> Model:
+    """The stacked start of one attempt on `count` rows; `source` is all of them, if at hand."""
+    block, weights, labels = drawn
+    source = block if len(weights) == count else source
+    model = family._start(key, Sample(block, weights[None], labels, attempt, count, source))
+    size = sum(leaf.size for leaf in jax.tree.leaves(model))
+    advice = "use fewer components or columns, a diagonal covariance or a factor model"
+    require_size("the model", size, MOST_PARAMETERS, advice)
+    return model
+
+
 def _starter(key: Array, family: Family, rows: Rows) -> Callable[[Array], Model]:
-    block, weights, labels = subsample(key, rows, family._components())
+    source = rows.decode(rows.values) if rows.shards is None else None
+    drawn = subsample(key, rows, family._components())
+    return partial(start_from, key, family, drawn, len(rows), source)
 
-    def start(attempt: Array) -> Model:
-        sample = Sample(block, weights[None], labels, attempt, rows.decode(rows.values))
-        return family._start(key, sample)
 
-    return start
+def solver_for(key: Any, origin: Family | Model, rows: Rows, settings: Settings) -> Solver | Fit:
+    """The way from a family or a model to a fit, on rows that are known to have gaps or none."""
+    if isinstance(origin, Model):
+        return em_solver(lambda _: stack(origin), rows, settings.mode)
+    route = None if rows.may_have_gaps else origin._route(key, rows, settings.max_steps)
+    return route or em_solver(_starter(key, origin, rows), rows, settings.mode)
 
 
 @partial(jax.jit, static_argnames="family")
+@across_shards()
 def run_init(key: Array, family: Family, rows: Rows) -> Model:
-    model = unstack(_starter(key, family, rows)(jnp.int32(0)))
+    model = unstack(_starter(key, family, without_gradient(rows))(jnp.int32(0)))
     return model if rows.is_valid is None else nan_unless(rows.is_valid, model)
 
 
 @jax.jit
 def run_em(model: Model, rows: Rows, settings: Settings) -> Fit:
+    fit = _go_on(without_gradient(model), without_gradient(rows), settings)
+    return differentiable(fit, rows, settings)
+
+
+@across_shards()
+def _go_on(model: Model, rows: Rows, settings: Settings) -> Fit:
     solver = em_solver(lambda _: stack(model), rows, settings.mode)
     fit = climb(solver, jnp.int32(0), settings.max_steps, settings.tol).fit
     return flag_invalid(solver.deliver(fit), rows)
@@ -74,24 +100,24 @@ def run_em(model: Model, rows: Rows, settings: Settings) -> Fit:
 
 @partial(jax.jit, static_argnames="family")
 def run_fit(key: Array, family: Family, rows: Rows, settings: Settings) -> Fit:
-    def solve(solver: Solver) -> Fit:
-        attempt = partial(climb, solver, max_steps=settings.max_steps, tol=settings.tol)
-        return solver.deliver(best_of(attempt, settings.restarts).fit)
+    if not family._is_em:
+        return _solve(key, family, rows, settings)
+    return differentiable(_solve(key, family, without_gradient(rows), settings), rows, settings)
 
-    def by_em() -> Fit:
-        return solve(em_solver(_starter(key, family, rows), rows, settings.mode))
 
-    is_complete = not rows.may_have_gaps
-    may_be_complete = is_complete or rows.traced_gaps is not None
-    route: Any = family._route(key, rows, settings.max_steps) if may_be_complete else None
+@across_shards()
+def _solve(key: Array, family: Family, rows: Rows, settings: Settings) -> Fit:
+    def finish(way: Solver | Fit) -> Fit:
+        if isinstance(way, Fit):
+            return way
+        attempt = partial(climb, way, max_steps=settings.max_steps, tol=settings.tol)
+        return way.deliver(best_of(attempt, settings.restarts).fit)
 
-    def by_own_route() -> Fit:
-        return solve(route) if isinstance(route, Solver) else route
+    def in_general() -> Fit:
+        return finish(solver_for(key, family, rows, settings))
 
+    route = None if rows.traced_gaps is None else family._route(key, rows, settings.max_steps)
     if route is None:
-        fit = by_em()
-    elif is_complete:
-        fit = by_own_route()
-    else:
-        fit = lax.cond(max_over_lanes(rows.traced_gaps), by_em, by_own_route)
+        return flag_invalid(in_general(), rows)
+    fit = lax.cond(max_over_lanes(rows.traced_gaps), in_general, partial(finish, route))
     return flag_invalid(fit, rows)

@@ -10,13 +10,14 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.errors import checked_key, whole_number
+from jaxprob.core.loading import load_rows
 from jaxprob.core.loop import Evaluation, Solver, climb
 from jaxprob.core.parameters import require, require_shape
 from jaxprob.core.protocol import TOL, Domain, Health, Kernel, Mode
 from jaxprob.core.pytree import is_traced, pytree, working_dtype
 from jaxprob.core.reading import read_array
 from jaxprob.core.result import warn_about
-from jaxprob.core.rows import Rows, load_rows
+from jaxprob.core.rows import Rows, across_shards
 from jaxprob.fitting import options
 from jaxprob.fitting.passes import cancellation_limit, for_each_row, gather
 from jaxprob.fitting.restarts import best_of, flag_invalid
@@ -28,6 +29,7 @@ from jaxprob.numerics.logspace import first_max, ratio
 from jaxprob.numerics.seeding import partition, seeding_draws
 
 _PILOT_ROWS = 256
+_RESULTS_BY_ROW: Any = False, True, False, False, False, False
 
 
 @pytree
@@ -106,11 +108,13 @@ class _Centers(NamedTuple):
 
 
 @partial(jax.jit, static_argnames="k")
+@across_shards(gives_rows=KMeans(*_RESULTS_BY_ROW))
 def _run(key: Array, rows: Rows, k: int, start: Array | None, settings: options.Settings) -> KMeans:
-    sample, weights, _ = subsample(key, rows, k)
+    drawn: Any = subsample(key, rows, k) if start is None else None
     pilot = rows.decode(rows.values[:: len(rows) // _PILOT_ROWS + 1])
 
     def seed(attempt: Array) -> Array:
+        sample, weights, _ = drawn
         centred = sample - group_means(sample, weights[None])
         members = partition(seeding_draws(key, attempt, 1, k)[0], centred, weights, None, attempt)
         return group_means(sample, members)
@@ -123,7 +127,10 @@ def _run(key: Array, rows: Rows, k: int, start: Array | None, settings: options.
     def begin(attempt: Array) -> _Centers:
         state = _Centers(seed(attempt) if start is None else start, jnp.zeros((), pilot.dtype))
         distances = -_DirectKernel(state, rows.may_have_gaps).infer(pilot)[0]
-        return state._replace(variance=distances.mean() / rows.width)
+        ones = jnp.ones_like(distances)
+        return state._replace(
+            variance=rows.add_up(distances.sum()) / rows.add_up(ones.sum()) / rows.width
+        )
 
     solver = Solver(begin, evaluate, _Centers.update, lambda fit: fit)
     solve = partial(climb, solver, max_steps=settings.max_steps, tol=settings.tol)

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxprob.core.protocol import Kernel, Mode
 from jaxprob.core.result import Statistics
 from jaxprob.core.rows import Rows
-from jaxprob.numerics.blocks import map_blocks
+from jaxprob.numerics.blocks import count_rows, map_blocks
 from jaxprob.numerics.branching import max_over_lanes, nan_unless
 
 KernelMaker = Callable[[Mode], Kernel]
@@ -90,6 +90,8 @@ def for_each_row(
             result = function(kernel, block, labels)
             return result if rows.is_valid is None else nan_unless(rows.valid_rows(block), result)
 
-        return map_blocks(of_block, rows.arrays, len(rows), kernel.block_rows(rows.width))
+        return map_blocks(
+            of_block, rows.arrays, count_rows(rows.values), kernel.block_rows(rows.width)
+        )
 
     return _by_best_kernel(make, rows, Mode(), _NEGLIGIBLE_CANCELLATION, work)[0]

@@ -30,6 +30,7 @@ def map_resamples(
     function: Callable[[Rows], Any], key: Array, rows: Rows, count: int, batch_size: int | None
 ) -> Any:
     """Stack `function` of `count` resamples, taking `batch_size` at once to bound the memory."""
+    rows.require_one_device("a bootstrap")
     if batch_size is None:
         entries = _CPU_ENTRIES if jax.default_backend() == "cpu" else _ACCELERATOR_ENTRIES
         batch_size = max(entries // (len(rows) * rows.width), 1)

@@ -19,11 +19,15 @@ def best_of(solve: Callable[[Array], Solution], restarts: Array) -> Solution:
     solve = jax.jit(solve)
 
     def try_again(attempt: Array, best: Solution) -> Solution:
-        new = solve(attempt)
-        return choose((attempt == 0) | _beats(new, best), new, best)
+        return keep_better(attempt, solve(attempt), best)
 
     first = jnp.int32(0)
     return lax.fori_loop(first, restarts, try_again, zeros_like_result(solve, first))
+
+
+def keep_better(attempt: Array, new: Solution, best: Solution) -> Solution:
+    """The best so far. Before attempt 0, `best` only holds a place."""
+    return choose((attempt == 0) | _beats(new, best), new, best)
 
 
 def _beats(new: Solution, old: Solution) -> Array:

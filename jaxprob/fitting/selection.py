@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxprob.core.errors import checked_key, one_of, whole_number
@@ -114,6 +113,8 @@ def select(
     for _, family in named:
         settings = options.settings_for(family, hard, max_steps, tol, restarts)
         rows = rows_for_start(family, x, weights, labels, unlabelled_weight)
+        if criterion == "held_out":
+            rows.require_one_device("criterion='held_out'")
         if criterion == "held_out" and len(rows) < max(folds, 2 * family._components()):
             raise ValueError(f"{len(rows)} row(s) are too few to fit {family} in {folds} folds")
 
@@ -131,7 +132,7 @@ def select(
         else:
             if not math.isnan(total):
                 require_parameters(fit.model)
-            weight = len(rows) if rows.weights is None else np.sum(np.asarray(rows.weights, float))
+            weight = len(rows) if rows.weights is None else rows.weights.sum(dtype=float)
             own = total_score(fit.model, rows, classified=True)[0] if criterion == "icl" else total
             score = float(penalty(criterion, size, weight)) - 2 * float(own)
         entries.append((Candidate(name, score, total, size, status), family, fit))

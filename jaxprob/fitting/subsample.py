@@ -1,57 +1,52 @@
-"""A weighted sample that stands in for all the rows while a start is made."""
+"""A weighted sample that stands in for all the rows while a start is made.
 
-from typing import Any
+Row `i` competes for place `i % size`, with a random number that depends only on `i` and the key. So
+the sample is the same however the rows are cut into blocks, batches or shards. Far rows and
+labelled rows are likelier to win, and weigh less for it, so that small groups are not missed.
+"""
+
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.rows import Rows
-from jaxprob.numerics.blocks import block_size, fold_blocks, plan_blocks, sum_blocks
-from jaxprob.numerics.columns import column_means, group_means, split_gaps
+from jaxprob.numerics.blocks import block_size, count_rows, fold_blocks
+from jaxprob.numerics.columns import column_means, split_gaps
+from jaxprob.numerics.draws import hashed_uniforms
+from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
+from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import ratio
 
-_SAMPLE_ROWS = 4096
+_SAMPLE_ROWS, _ANCHOR_ROWS = 4096, 256
 _ROWS_TO_A_COMPONENT = 32
 
+Subsample = tuple[Any, Array, Array | None]
+"""A block, its relative weights and its labels."""
 
-def subsample(key: Array, rows: Rows, components: int) -> tuple[Any, Array, Array | None]:
-    """A block, its relative weights and its labels; all the rows, when they are few.
 
-    Each place in a block keeps one of the rows that pass through it. Far rows and labelled rows
-    are likelier to be kept, and weigh less for it, so that small groups are not missed.
-    """
-    size = max(_SAMPLE_ROWS, _ROWS_TO_A_COMPONENT * components)
-    if len(rows) <= size:
+def sample_size(rows: int, components: int) -> int:
+    """A power of two, or all the rows. A start weighs every one of them for each component."""
+    wanted = min(_ROWS_TO_A_COMPONENT * components, MOST_PARAMETERS // (4 * components))
+    size = min(1 << (max(_SAMPLE_ROWS, wanted, 2 * components) - 1).bit_length(), rows)
+    advice = "use fewer components, or give the start yourself"
+    require_size(f"seeding {components:,} components", size * components, MOST_PARAMETERS, advice)
+    return size
+
+
+def subsample(key: Array, rows: Rows, components: int) -> Subsample:
+    """The sample of rows that are in memory."""
+    size = sample_size(len(rows), components)
+    if len(rows) == size and rows.shards is None:
         block, weights, labels = rows.unpack(rows.arrays)
         return block, weights / weights.max(), labels
-    count, places = plan_blocks(len(rows), size)
-    pilot = rows.decode(jax.tree.map(lambda array: array[::count], rows.values))
-    scales = [_center_and_precision(part) for part in _measured_parts(rows, pilot)]
-    label_boost = None if rows.labels is None else _label_boost(rows, components)
-
-    def visit(state: tuple[Array, ...], arrays: Any, numbers: Array) -> tuple[Array, ...]:
-        kept, kept_boost, total = state
-        block, weights, labels = rows.unpack(arrays)
-        boost = jnp.ones_like(weights)
-        for part, (center, precision) in zip(_measured_parts(rows, block), scales, strict=True):
-            boost += jnp.minimum((split_gaps(part - center)[0] ** 2 * precision).mean(1), len(rows))
-        if labels is not None and label_boost is not None:
-            boost += jnp.where(labels >= 0, label_boost[labels], 0)
-        odds = jnp.where(numbers >= 0, weights * boost, 0)
-        total += odds
-        # Negative, to stay clear of the restarts, which fold their numbers into the same key.
-        own_key = jax.random.fold_in(key, -numbers[-1])
-        uniforms = jax.random.uniform(own_key, odds.shape, odds.dtype)
-        is_kept = uniforms * total < odds
-        return jnp.where(is_kept, numbers, kept), jnp.where(is_kept, boost, kept_boost), total
-
-    zeros = jnp.zeros(places, working_dtype())
-    start = jnp.arange(places, dtype=jnp.int32), zeros + 1, zeros
-    kept, boost, total = fold_blocks(visit, start, rows.arrays, size)
-    block, _, labels = rows.unpack(jax.tree.map(lambda array: array[kept], rows.arrays))
-    return block, total / boost / total.max(), labels
+    anchors = anchors_of(rows)
+    census = Census.of(rows, anchors, components)
+    found = Reservoir.of(key, rows, rows.first_row, anchors, census, size)
+    return (found if rows.shards is None else found.across(rows.shards.axes)).sample()
 
 
 def _measured_parts(rows: Rows, block: Any) -> list[Array]:
@@ -59,20 +54,102 @@ def _measured_parts(rows: Rows, block: Any) -> list[Array]:
     return [part for part, domain in parts if domain.kind != "level" and not domain.order]
 
 
-def _center_and_precision(x: Array) -> tuple[Array, Array]:
-    weights = jnp.ones((1, len(x)), x.dtype)
-    center = group_means(x, weights)
-    variances = column_means((x - center) ** 2, weights)
-    return center, ratio(jnp.ones_like(variances), variances)
+def anchors_of(rows: Rows) -> list[Array]:
+    """A point `(1, d)` near each measured part, about which its moments do not cancel."""
+    block, weights, _ = rows.unpack(jax.tree.map(lambda array: array[:_ANCHOR_ROWS], rows.arrays))
+    devices = rows.add_up(jnp.ones((), weights.dtype))
+    means = [column_means(part, weights[None]) for part in _measured_parts(rows, block)]
+    return [rows.add_up(mean) / devices for mean in means]
 
 
-def _label_boost(rows: Rows, classes: int) -> Array:
-    """For each class, the factor that gives its labelled rows an equal share of the sample."""
+class Census(NamedTuple):
+    """Sums that say which rows are far or rare. They add over batches."""
 
-    def totals(arrays: Any, is_new: Array) -> tuple[Array, Array]:
-        _, weights, labels = rows.unpack(arrays)
-        assert labels is not None
-        weights = jnp.where(is_new, weights, 0)
-        return weights.sum() / classes, jax.ops.segment_sum(weights, labels, classes)
+    moments: list[Array]  # for each measured part, `(3, d)`: of order 0, 1 and 2
+    weight: Array
+    labelled: Array  # the weight of each class
 
-    return ratio(*sum_blocks(totals, rows.arrays, block_size(4)))
+    @classmethod
+    def of(cls, rows: Rows, anchors: list[Array], classes: int) -> "Census":
+        def sums(block: Any, weights: Array, labels: Array | None) -> Census:
+            moments = []
+            for part, anchor in zip(_measured_parts(rows, block), anchors, strict=True):
+                x, observed = split_gaps(part - anchor)
+                moments.append(jnp.stack([matmul(weights, own) for own in (observed, x, x * x)]))
+            labelled = jnp.zeros(classes, weights.dtype)
+            if labels is not None:
+                labelled = jax.ops.segment_sum(weights, labels, classes)
+            return cls(moments, weights.sum(), labelled)
+
+        return rows.total(sums, block_size(4 * rows.width))
+
+    def boosts(self, parts: list[Array], anchors: list[Array], labels: Array | None) -> Any:
+        """Distance, and each class, draw about as much of the sample as weight alone does."""
+        boost: Any = 1.0
+        for part, anchor, moments in zip(parts, anchors, self.moments, strict=True):
+            shift, square = ratio(moments[1:, None], moments[:1, None])
+            variance = jnp.maximum(square - shift**2, jnp.finfo(square.dtype).eps * square)
+            boost += ratio(split_gaps(part - anchor - shift)[0] ** 2, variance).mean(1)
+        if labels is not None:
+            shares = ratio(self.weight / len(self.labelled), self.labelled)
+            boost += jnp.where(labels >= 0, shares[labels], 0)
+        return boost
+
+
+class Reservoir(NamedTuple):
+    """The winner of each place so far."""
+
+    priority: Array
+    boost: Array
+    row: Any  # its number while a pass lasts; then its block and labels
+    odds: Array  # of all the rows that competed
+
+    @classmethod
+    def of(
+        cls, key: Array, rows: Rows, first_row: Any, anchors: list[Array], census: Census, size: int
+    ) -> "Reservoir":
+        """`first_row` is the number that the first of these rows has among all."""
+        first_row = jnp.asarray(first_row).astype(jnp.uint32)
+
+        def visit(kept: Reservoir, arrays: Any, numbers: Array) -> Reservoir:
+            block, weights, labels = rows.unpack(arrays)
+            boost = census.boosts(_measured_parts(rows, block), anchors, labels)
+            odds = jnp.where((numbers >= 0) & (weights > 0), weights * boost, 0)
+            overall = first_row + numbers.astype(jnp.uint32)
+            # Whichever row's exponential clock rings first is drawn in proportion to its odds.
+            priority = odds / -jnp.log(hashed_uniforms(key, overall).astype(odds.dtype))
+            # Among repeated rows, only the last number is sure to be there.
+            turn = (overall[-1] - np.uint32(len(odds) - 1)) % np.uint32(size)
+            found = cls(priority, jnp.broadcast_to(boost, odds.shape), numbers, odds)
+            places = (jnp.arange(size) - turn.astype(jnp.int32)) % size
+            return kept.merge(
+                jax.tree.map(lambda a: a.at[places].get(mode="fill", fill_value=0), found)
+            )
+
+        zeros = jnp.zeros(size, working_dtype())
+        start = cls(zeros, zeros + 1, jnp.zeros(size, jnp.int32), zeros)
+        kept = fold_blocks(visit, start, rows.arrays, min(size, count_rows(rows.values)))
+        block, _, labels = rows.unpack(jax.tree.map(lambda array: array[kept.row], rows.arrays))
+        return kept._replace(row=(block, labels))
+
+    def merge(self, later: "Reservoir") -> "Reservoir":
+        winners = _select(later.priority > self.priority, later, self)
+        return winners._replace(odds=self.odds + later.odds)
+
+    def across(self, axes: tuple[str, ...]) -> "Reservoir":
+        """Merge those of all devices."""
+        is_best, index = self.priority == lax.pmax(self.priority, axes), lax.axis_index(axes)
+        is_winner = index == lax.pmin(jnp.where(is_best, index, lax.axis_size(axes)), axes)
+        winners = _select(is_winner, self, jax.tree.map(jnp.zeros_like, self))
+        return lax.psum(winners._replace(odds=self.odds), axes)
+
+    def sample(self) -> Subsample:
+        weights = self.odds / self.boost
+        return self.row[0], weights / weights.max(), self.row[1]
+
+
+def _select(is_first: Array, first: Any, second: Any) -> Any:
+    def by_row(one: Array, other: Array) -> Array:
+        return jnp.where(jnp.expand_dims(is_first, range(1, one.ndim)), one, other)
+
+    return jax.tree.map(by_row, first, second)

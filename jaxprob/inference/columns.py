@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.core.loading import load_rows
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.protocol import Domain, Mode, Model
 from jaxprob.core.pytree import is_traced, stack, unstack
 from jaxprob.core.reading import read_parts
-from jaxprob.core.rows import Rows, load_rows
+from jaxprob.core.rows import Rows
 from jaxprob.core.sequences import resolve_length
 from jaxprob.numerics.branching import nan_unless
 

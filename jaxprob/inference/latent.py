@@ -6,12 +6,13 @@ from typing import Any
 import jax
 from jax import Array
 
+from jaxprob.core.loading import load_rows
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.protocol import Domain, Mode, Model
 from jaxprob.core.pytree import stack
 from jaxprob.core.reading import read_array
-from jaxprob.core.rows import Rows, load_rows
-from jaxprob.numerics.blocks import map_blocks
+from jaxprob.core.rows import Rows, across_shards
+from jaxprob.numerics.blocks import count_rows, map_blocks
 from jaxprob.numerics.branching import nan_unless
 from jaxprob.numerics.linalg import einsum
 
@@ -31,6 +32,7 @@ def transform(model: Model, x: Any) -> Array:
 
 
 @jax.jit
+@across_shards(gives_rows=True)
 def _transform(model: Model, rows: Rows) -> Array:
     stacked, gaps = stack(model), rows.may_have_gaps
 
@@ -40,7 +42,7 @@ def _transform(model: Model, rows: Rows) -> Array:
         return z if rows.is_valid is None else nan_unless(rows.valid_rows(block), z)
 
     size = stacked._kernel(Mode(gaps=gaps)).block_rows(rows.width)
-    return map_blocks(encode, rows.values, len(rows), size)
+    return map_blocks(encode, rows.values, count_rows(rows.values), size)
 
 
 def reconstruct(model: Model, z: Any) -> Array:
@@ -64,9 +66,10 @@ def reconstruct(model: Model, z: Any) -> Array:
 
 
 @jax.jit
+@across_shards(gives_rows=True)
 def _reconstruct(model: Model, rows: Rows) -> Array:
     mean, matrices = model._decoder()
-    z = rows.decode(rows.values).reshape(len(rows), *matrices.shape[:-1])
+    z = rows.decode(rows.values).reshape(-1, *matrices.shape[:-1])
     return einsum("n...i,...id->n...d", z, matrices) + mean[None]
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import is_traced, stack
+from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 
 def mean(model: Model) -> Any:
@@ -37,6 +38,7 @@ def _mean(model: Model) -> Any:
 @jax.jit
 def _covariance(model: Model) -> Any:
     matrix, spans = stack(model)._covariance()[0], _spans(model)
+    require_size("the covariance", matrix.size, MOST_ENTRIES, "take a marginal first")
     return jax.tree.map(lambda a: jax.tree.map(lambda b: matrix[a, b], spans), spans)
 
 

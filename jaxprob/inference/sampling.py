@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.errors import checked_key, whole_number
+from jaxprob.core.loading import load_rows
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.protocol import Domain, Mode, Model
 from jaxprob.core.pytree import stack
 from jaxprob.core.reading import read_parts
-from jaxprob.core.rows import Rows, load_rows
+from jaxprob.core.rows import Rows, across_shards
 from jaxprob.core.sequences import resolve_length
 from jaxprob.numerics.blocks import count_rows, map_blocks
 from jaxprob.numerics.branching import nan_unless
@@ -73,6 +74,7 @@ def impute(model: Model, x: Any, *, key: Array | None = None) -> Any:
 
 
 @jax.jit
+@across_shards(gives_rows=True)
 def _impute(model: Model, rows: Rows, key: Array | None) -> Any:
     kernel = stack(model)._kernel(Mode(gaps=True))
 
@@ -89,8 +91,9 @@ def _impute(model: Model, rows: Rows, key: Array | None) -> Any:
                 guess = kernel.fill(hidden, jnp.ones_like(scores))
             else:
                 first = jnp.zeros(count_rows(block), jnp.int32)
-                guess = kernel.fill_at_random(jax.random.fold_in(key, index), hidden, first)
+                own_key = jax.random.fold_in(key, rows.first_row + index)
+                guess = kernel.fill_at_random(own_key, hidden, first)
         filled = jax.tree.map(merge, model._domain(), values, block, guess)
         return filled if rows.is_valid is None else nan_unless(rows.valid_rows(block), filled)
 
-    return map_blocks(fill, rows.values, len(rows), kernel.block_rows(rows.width))
+    return map_blocks(fill, rows.values, count_rows(rows.values), kernel.block_rows(rows.width))

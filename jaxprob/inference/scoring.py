@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.core.loading import load_rows
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.protocol import Kernel, Model
 from jaxprob.core.pytree import stack
-from jaxprob.core.rows import Rows, load_rows
+from jaxprob.core.rows import Rows, across_shards
 from jaxprob.fitting.passes import for_each_row
 from jaxprob.numerics.logspace import first_max
 
@@ -26,6 +27,7 @@ def log_prob(model: Model, x: Any) -> Array:
 
 
 @jax.jit
+@across_shards(gives_rows=True)
 def _log_prob(model: Model, rows: Rows) -> Array:
     return for_each_row(stack(model)._kernel, rows, lambda kernel, x, _: kernel.infer(x)[0][0])
 
@@ -43,6 +45,7 @@ def posterior(model: Model, x: Any) -> Array:
 
 
 @jax.jit
+@across_shards(gives_rows=True)
 def _posterior(model: Model, rows: Rows) -> Array:
     return for_each_row(stack(model)._kernel, rows, lambda kernel, x, y: kernel.classify(x, y)[2].T)
 
@@ -58,6 +61,7 @@ def predict(model: Model, x: Any) -> Array:
 
 
 @jax.jit
+@across_shards(gives_rows=True)
 def _predict(model: Model, rows: Rows) -> Array:
     def likeliest(kernel: Kernel, block: Any, labels: Array | None) -> Array:
         index, chance = first_max(kernel.classify(block, labels)[2], 0)

@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.errors import whole_number
+from jaxprob.core.loading import load_rows
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.pytree import is_traced, working_dtype
 from jaxprob.core.reading import read_array
-from jaxprob.core.rows import Rows, load_rows
+from jaxprob.core.rows import Rows
 from jaxprob.core.sequences import resolve_length
 from jaxprob.models.chains.gaussian_chain import GaussianChain
 from jaxprob.models.chains.markov_chain import MarkovChain

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.core.loading import load_rows
 from jaxprob.core.protocol import Mode
 from jaxprob.core.pytree import stack
-from jaxprob.core.rows import Rows, load_rows
+from jaxprob.core.rows import Rows, across_shards
 from jaxprob.markov.arguments import discrete_chain
 from jaxprob.models.chains.counting import Layout, as_states
 from jaxprob.models.chains.markov_chain import MarkovChain, markov_chain
-from jaxprob.numerics.blocks import sum_blocks
 from jaxprob.numerics.branching import nan_unless
 from jaxprob.numerics.logspace import ratio
 
@@ -30,8 +30,9 @@ def counts(x: Any, states: int, *, order: int = 1, homogeneous: bool = True) -> 
 
 
 @partial(jax.jit, static_argnames="layout")
+@across_shards()
 def _counts(rows: Rows, layout: Layout) -> Array:
-    table = layout.count_whole(rows.values)[1]
+    table = rows.add_up(layout.count_whole(rows.values)[1])
     table = table.reshape(*table.shape[:-2], *(layout.states,) * (layout.order + 1))
     return table if rows.is_valid is None else nan_unless(rows.is_valid, table)
 
@@ -51,13 +52,13 @@ def standard_errors(chain: MarkovChain, x: Any, *, weights: Any = None) -> Array
 
 
 @jax.jit
+@across_shards()
 def _standard_errors(chain: MarkovChain, rows: Rows) -> Array:
-    def count(arrays: Any, is_new: Array) -> Array:
-        block, weights, _ = rows.unpack(arrays)
-        return chain._layout.count_weighted(as_states(block), (weights * is_new)[None])[1][0]
+    def count(block: Array, weights: Array, _: Any) -> Array:
+        return chain._layout.count_weighted(as_states(block), weights[None])[1][0]
 
     size = stack(chain)._kernel(Mode()).block_rows(rows.width)
     probs = chain.transition
-    departures = sum_blocks(count, rows.arrays, size).reshape(probs.shape).sum(-1, keepdims=True)
+    departures = rows.total(count, size).reshape(probs.shape).sum(-1, keepdims=True)
     errors = jnp.sqrt(ratio(probs * (1 - probs), departures, jnp.inf))
     return errors if rows.is_valid is None else nan_unless(rows.is_valid, errors)

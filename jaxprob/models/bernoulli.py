@@ -12,8 +12,12 @@ from jaxprob.core.parameters import require, require_shape
 from jaxprob.core.protocol import Domain, Family, Health, Kernel, Mode, Model, Sample
 from jaxprob.core.pytree import pytree, static
 from jaxprob.models import levels
+from jaxprob.numerics.charts import (
+    Free,
+)
 from jaxprob.numerics.columns import column_means
 from jaxprob.numerics.linalg import diagonal_matrix, matmul
+from jaxprob.numerics.logspace import safe_log
 
 _BOTH_LEVELS = np.ones((1, 2, 1), bool)
 
@@ -58,6 +62,12 @@ class Bernoulli(Model):
 
     def _log_prior(self) -> Array | float:
         return levels.log_prior(self._table, self.pseudocount, _BOTH_LEVELS)
+
+    def _moved(self, free: Free) -> "Bernoulli":
+        odds = safe_log(self.probs) - safe_log(1 - self.probs) + free("probs", self.probs.shape)
+        # Rounding must not make a possible level impossible.
+        most = jnp.maximum(self.probs, 1 - levels.PROBABILITY_FLOOR)
+        return Bernoulli(jnp.minimum(jax.nn.sigmoid(odds), most), self.pseudocount)
 
     def _parameter_count(self) -> int:
         return self.probs.size

@@ -18,6 +18,10 @@ from jaxprob.models.levels import (
     start,
     valid_levels,
 )
+from jaxprob.numerics.charts import (
+    Free,
+    move_distributions,
+)
 from jaxprob.numerics.linalg import diagonal_matrix
 
 
@@ -71,6 +75,9 @@ class Categorical(Model):
 
     def _log_prior(self) -> Array | float:
         return log_prior(self.probs.mT, self.pseudocount, self._is_valid)
+
+    def _moved(self, free: Free) -> "Categorical":
+        return dataclasses.replace(self, probs=move_distributions(free, "probs", self.probs))
 
     def _parameter_count(self) -> int:
         k, d, _ = self.probs.shape

@@ -13,6 +13,9 @@ from jaxprob.core.protocol import Domain, Family, Health, Kernel, Mode, Model, S
 from jaxprob.core.pytree import pytree, stack, static, unstack
 from jaxprob.models import spread
 from jaxprob.models.spread import Ellipsoids
+from jaxprob.numerics.charts import (
+    Free,
+)
 from jaxprob.numerics.columns import standardize
 from jaxprob.numerics.forms import Form, Moments
 from jaxprob.numerics.linalg import matmul, whitener
@@ -56,6 +59,13 @@ class Gaussian(Model):
     def _update(self, sums: Moments) -> tuple["Gaussian", Health]:
         ellipsoids, health = self._ellipsoids.update(sums, self.tied)
         return Gaussian(*ellipsoids, self.tied), health
+
+    def _recentred(self, sums: Moments, previous: "Gaussian") -> Moments:
+        return sums.about(self.mean - previous.mean)
+
+    def _moved(self, free: Free) -> "Gaussian":
+        moved = spread.moved(free, "covariance", self.mean, self.covariance, self.tied)
+        return Gaussian(*moved, self.tied)
 
     def _parameter_count(self) -> int:
         return self._ellipsoids.parameter_count(self.tied)

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,6 +15,9 @@ from jaxprob.core.pytree import pytree, static
 from jaxprob.models import levels as level_tools
 from jaxprob.models.levels import LevelFamily
 from jaxprob.models.table_kernel import Table, TableKernel
+from jaxprob.numerics.charts import (
+    Free,
+)
 from jaxprob.numerics.linalg import diagonal_matrix, einsum, outer
 from jaxprob.numerics.logspace import normalize, ratio, safe_log
 from jaxprob.numerics.row_index import merge_repeats
@@ -98,6 +102,7 @@ class JointTable(Model):
             table.log_vacancies > -jnp.inf, safe_log(unlisted) - table.log_vacancies, -jnp.inf
         )
         counts = table._replace(log_probs=log_listed, log_unlisted=jnp.logaddexp(each, log_extra))
+        counts = counts._replace(rows=jax.lax.stop_gradient(self.rows))
         return self._holding(counts.normalized(table)), Health()
 
     def _holding(self, table: Table) -> "JointTable":
@@ -119,6 +124,14 @@ class JointTable(Model):
             vacancies = jnp.exp(table.log_vacancies)
             total += jnp.where(vacancies > 0, vacancies * deviance(self.log_unlisted), 0).sum()
         return -self.pseudocount * total
+
+    def _moved(self, free: Free) -> "JointTable":
+        listed = self.log_probs + free("log_probs", self.log_probs.shape)
+        unlisted = self.log_unlisted + free("log_unlisted", self.log_unlisted.shape)
+        rows = self.rows.reshape(-1, *self.rows.shape[-2:])
+        table = Table(rows, listed.reshape(rows.shape[:2]), unlisted.ravel(), self._sizes)
+        stacked = self._holding(table.normalized(table))
+        return jax.tree.map(lambda new, old: new.reshape(old.shape), stacked, self)
 
     def _parameter_count(self) -> float:
         cells = math.prod(self._sizes)
@@ -170,7 +183,8 @@ class joint_table(LevelFamily):
     """
 
     def _start(self, key: Array, sample: Sample) -> JointTable:
-        (n, d), k, levels = sample.source.shape, len(sample.weights), level_counts(self.levels)
+        n, d, k = sample.size, sample.block.shape[1], len(sample.weights)
+        levels = level_counts(self.levels)
         sizes = _column_sizes(levels, d)
         independent = level_tools.start(
             sample.block, sample.weights, level_tools.valid_levels(levels, d)
@@ -179,6 +193,11 @@ class joint_table(LevelFamily):
             places = np.cumprod((*sizes[1:], 1)[::-1])[::-1]
             cells = jnp.arange(math.prod(sizes))[:, None] // places[None] % np.array(sizes)[None]
             rows = cells.astype(independent.dtype)
+        elif sample.source is None:
+            raise ValueError(
+                f"a joint_table with more cells than its {n:,} rows lists every row, so it needs "
+                "them all on one device: use fit on those, or fewer columns"
+            )
         else:
             commonest = einsum("k,kld->ld", sample.weights.sum(1), independent).argmax(0)[None]
             rows = merge_repeats(jnp.where(jnp.isnan(sample.source), commonest, sample.source))[0]
@@ -196,4 +215,4 @@ class joint_table(LevelFamily):
             levels,
             self.pseudocount,
         )
-        return shell._update((shares * (n / k), nothing))[0]
+        return shell._update((shares * float(n / k), nothing))[0]

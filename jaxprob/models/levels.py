@@ -14,6 +14,7 @@ from jaxprob.core.errors import level_counts, non_negative
 from jaxprob.core.protocol import Domain, Family, Kernel, Mode
 from jaxprob.numerics.columns import column_means
 from jaxprob.numerics.draws import pick_in_rows
+from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
 from jaxprob.numerics.linalg import einsum, matmul
 from jaxprob.numerics.logspace import ratio, safe_log
 
@@ -36,6 +37,8 @@ def indicators(block: Array, levels: int) -> Array:
 
 def valid_levels(levels: int | tuple[int, ...], d: int) -> np.ndarray:
     """`(1, most levels, d)`: which levels each column has."""
+    advice = "number the levels 0, 1, 2 and so on, or merge rare ones"
+    require_size("the table of levels", int(np.max(levels)) * d, MOST_PARAMETERS, advice)
     return np.arange(np.max(levels))[None, :, None] < np.broadcast_to(levels, d)[None, None]
 
 

@@ -11,10 +11,16 @@ from jax import Array, lax
 from jaxprob.core.errors import whole_number
 from jaxprob.core.parameters import checked_em_family, require_distributions, require_shape
 from jaxprob.core.protocol import Family, Health, Kernel, Mode, Model, Sample
-from jaxprob.core.pytree import pytree
+from jaxprob.core.pytree import pytree, stack
+from jaxprob.numerics.charts import (
+    Free,
+    move_distributions,
+    within,
+)
 from jaxprob.numerics.draws import pick, pick_in_rows
-from jaxprob.numerics.linalg import outer
+from jaxprob.numerics.linalg import matmul, outer
 from jaxprob.numerics.logspace import first_max, normalize, ratio, safe_log
+from jaxprob.numerics.matching import cheapest_pairing
 from jaxprob.numerics.seeding import partition, seeding_draws
 
 _EMPTY_WEIGHT = 1e-8
@@ -79,6 +85,33 @@ class Mixture(Model):
 
     def _log_prior(self) -> Array | float:
         return self._all_components._log_prior()
+
+    def _recentred(self, sums: _Sums, previous: "Mixture") -> _Sums:
+        own = self._all_components._recentred(sums.components, previous._all_components)
+        return sums._replace(components=own)
+
+    def _moved(self, free: Free) -> "Mixture":
+        weights = move_distributions(free, "weights", self.weights)
+        return Mixture(weights, self.components._moved(within(free, "components")))
+
+    def _aligned(self, reference: "Mixture", sample: Sample | None) -> "Mixture":
+        """Components are paired by the rows that they share."""
+
+        def align(own: Model, other: Model, weights: Any) -> Model:
+            return own._aligned(other, sample and sample._replace(weights=weights, labels=None))
+
+        model, shares = self, None
+        if sample is not None:
+            own, wanted = (
+                stack(each)._kernel(Mode(gaps=True)).classify(sample.block, sample.labels)[2]
+                for each in (self, reference)
+            )
+            shares = wanted * sample.weights[None]
+            order = cheapest_pairing(-matmul(shares, own.T))
+            model = jax.tree.map(lambda array: array[order], self)
+        return Mixture(
+            model.weights, jax.vmap(align)(model.components, reference.components, shares)
+        )
 
     def _parameter_count(self) -> float:
         return self.weights.size - len(self.weights) + self._all_components._parameter_count()

@@ -10,6 +10,10 @@ from jax import Array, lax
 from jaxprob.core.parameters import require, require_shape
 from jaxprob.core.protocol import Domain, Family, Health, Kernel, Mode, Model, Sample
 from jaxprob.core.pytree import pytree
+from jaxprob.numerics.charts import (
+    Free,
+    move_positive,
+)
 from jaxprob.numerics.columns import column_means, group_means, split_gaps, standardize
 from jaxprob.numerics.linalg import diagonal_matrix, matmul
 from jaxprob.numerics.logspace import ratio
@@ -51,6 +55,9 @@ class Poisson(Model):
 
     def _update(self, sums: tuple[Array, Array]) -> tuple["Poisson", Health]:
         return Poisson(jnp.maximum(ratio(*sums, self.rates), _RATE_FLOOR)), Health()
+
+    def _moved(self, free: Free) -> "Poisson":
+        return Poisson(move_positive(free, "rates", self.rates))
 
     def _parameter_count(self) -> int:
         return self.rates.size

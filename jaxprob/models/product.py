@@ -13,6 +13,10 @@ from jax import Array
 from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.protocol import Family, Health, Kernel, Mode, Model, Sample
 from jaxprob.core.pytree import pytree
+from jaxprob.numerics.charts import (
+    Free,
+    within,
+)
 
 Parts = dict[str, Any]
 
@@ -23,6 +27,10 @@ def _total(terms: Iterable[Any]) -> Any:
 
 def _keys_for(key: Array, parts: Parts) -> dict[str, Array]:
     return dict(zip(sorted(parts), jax.random.split(key, len(parts)), strict=True))
+
+
+def _part_of(sample: Sample, name: str) -> Sample:
+    return sample._replace(block=sample.block[name], source=sample.source and sample.source[name])
 
 
 @pytree
@@ -64,6 +72,19 @@ class Product(Model):
 
     def _log_prior(self) -> Array | float:
         return _total(part._log_prior() for part in self.parts.values())
+
+    def _recentred(self, sums: Parts, previous: "Product") -> Parts:
+        parts = self.parts.items()
+        return {name: part._recentred(sums[name], previous.parts[name]) for name, part in parts}
+
+    def _moved(self, free: Free) -> "Product":
+        return Product({name: part._moved(within(free, name)) for name, part in self.parts.items()})
+
+    def _aligned(self, reference: "Product", sample: Sample | None) -> "Product":
+        def align(name: str, part: Model) -> Model:
+            return part._aligned(reference.parts[name], sample and _part_of(sample, name))
+
+        return Product({name: align(name, part) for name, part in self.parts.items()})
 
     def _parameter_count(self) -> float:
         return _total(part._parameter_count() for part in self.parts.values())
@@ -161,8 +182,6 @@ class product(Family):
 
     def _start(self, key: Array, sample: Sample) -> Product:
         keys = _keys_for(key, self.parts)
-
-        def own(name: str) -> Sample:
-            return sample._replace(block=sample.block[name], source=sample.source[name])
-
-        return Product({name: part._start(keys[name], own(name)) for name, part in self._parts})
+        return Product(
+            {name: part._start(keys[name], _part_of(sample, name)) for name, part in self._parts}
+        )

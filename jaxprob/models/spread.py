@@ -11,6 +11,12 @@ from jax import Array, lax
 
 from jaxprob.core.parameters import require, require_covariances, require_shape
 from jaxprob.core.protocol import Health, Mode
+from jaxprob.numerics.charts import (
+    Free,
+    move_covariances,
+    move_positive,
+    move_vectors,
+)
 from jaxprob.numerics.columns import column_means, group_means, split_gaps
 from jaxprob.numerics.floors import SUM_ROUNDING, guard_correlations, variance_floor
 from jaxprob.numerics.forms import Form, Moments, choose_form
@@ -38,6 +44,17 @@ def check_values(name: str, mean: Any, spread: Any) -> None:
         require_covariances(name, spread)
     else:
         require(name, spread, spread > 0, "positive")
+
+
+def moved(free: Free, name: str, mean: Array, spread: Array, tied: bool) -> tuple[Array, Array]:
+    """The mean, and the spread that is the field `name`, moved by free parameters."""
+    shared_axes = mean.ndim - 1 if tied else 0
+    if spread.ndim > mean.ndim:
+        mean = move_vectors(free, "mean", mean, spread)
+        return mean, move_covariances(free, name, spread, shared_axes)
+    deviations = jnp.sqrt(spread if spread.ndim == mean.ndim else spread[..., None])
+    mean = mean + deviations * free("mean", mean.shape)
+    return mean, move_positive(free, name, spread, shared_axes)
 
 
 class Ellipsoids(NamedTuple):

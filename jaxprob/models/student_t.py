@@ -13,6 +13,10 @@ from jaxprob.core.protocol import Domain, Family, Health, Kernel, Mode, Model, S
 from jaxprob.core.pytree import pytree, static
 from jaxprob.models import spread
 from jaxprob.models.spread import Ellipsoids
+from jaxprob.numerics.charts import (
+    Free,
+    move_positive,
+)
 from jaxprob.numerics.columns import clip_outliers, standardize
 from jaxprob.numerics.forms import Distances, Form
 from jaxprob.numerics.logspace import ratio
@@ -84,13 +88,21 @@ class StudentT(Model):
             expansion = jnp.full_like(own, pooled)
         moments = sums.moments._replace(share=sums.moments.share * expansion[:, None])
         ellipsoids, health = self._ellipsoids.update(moments, self.tied)
-        df = self.df
+        df = lax.stop_gradient(self.df) if self.fixed_df else self.df
         if not self.fixed_df:
             dispersion = ratio(sums.dispersion, sums.share, log_minus_digamma(df / 2))
             dispersion += relative_deviance(own, expansion) - relative_deviance(own, 1.0)
             half = invert_log_minus_digamma(jnp.maximum(dispersion, 0.5 / _DF_RANGE[1]))
             df = jnp.clip(2 * half, *_DF_RANGE)
         return StudentT(*ellipsoids, df, self.tied, self.fixed_df), health
+
+    def _recentred(self, sums: _Sums, previous: "StudentT") -> _Sums:
+        return sums._replace(moments=sums.moments.about(self.mean - previous.mean))
+
+    def _moved(self, free: Free) -> "StudentT":
+        moved = spread.moved(free, "scale", self.mean, self.scale, self.tied)
+        df = self.df if self.fixed_df else move_positive(free, "df", self.df)
+        return StudentT(*moved, df, self.tied, self.fixed_df)
 
     def _parameter_count(self) -> int:
         return self._ellipsoids.parameter_count(self.tied) + (0 if self.fixed_df else len(self.df))

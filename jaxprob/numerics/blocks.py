@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from jaxprob.numerics.limits import MOST_ENTRIES, require_size
+
 # Working values for a block, and its most rows. A CPU block should stay in cache; an
 # accelerator needs enough work to hide the launch of each kernel.
 _CPU_BUDGET = (2**21, 8192)
@@ -21,11 +23,21 @@ _FEWEST_ROWS, _LARGEST_BLOCK = 64, 2**26
 _RUN = 256
 
 
+def _budget() -> tuple[int, int]:
+    return _CPU_BUDGET if jax.default_backend() == "cpu" else _ACCELERATOR_BUDGET
+
+
 def block_size(row_cost: int) -> int:
     """Rows to a block, when each takes `row_cost` working values."""
-    values, most = _CPU_BUDGET if jax.default_backend() == "cpu" else _ACCELERATOR_BUDGET
+    values, most = _budget()
     fitting = 1 << max(values // row_cost, 1).bit_length() - 1
     return min(max(fitting, min(_FEWEST_ROWS, _LARGEST_BLOCK // row_cost), 1), most)
+
+
+def chunk_size(width: int) -> int:
+    """Rows of `width` entries to send to the device at once: many blocks, but a power of two."""
+    values, most = _budget()
+    return min(1 << max(values // width, 1).bit_length() - 1, 32 * most)
 
 
 def long_sum(terms: Array) -> Array:
@@ -115,5 +127,7 @@ def map_blocks(function: Callable[[Any, Array], Any], tree: Any, rows: int, size
         return jax.tree.map(lambda whole, new: write(whole, new, start, 0), result, part), None
 
     shapes = jax.eval_shape(function, block_at(first), first)
+    entries = sum(rows * (shape.size // size) for shape in jax.tree.leaves(shapes))
+    require_size("the result", entries, MOST_ENTRIES, "ask for it in batches")
     result = jax.tree.map(lambda s: jnp.zeros((rows, *s.shape[1:]), s.dtype), shapes)
     return lax.scan(visit, result, jnp.arange(-(-rows // size), dtype=jnp.int32))[0]

@@ -47,3 +47,16 @@ def random_words(key: Array, shape: tuple[int, ...]) -> Array:
             right = left ^ (right << turn | right >> 32 - turn)
         left, right = left + schedule[group % 3], right + (schedule[(group + 1) % 3] + group)
     return lax.optimization_barrier(left ^ right)
+
+
+def hashed_uniforms(key: Array, numbers: Array) -> Array:
+    """A float32 uniform for each of the uint32 `numbers`, whichever others come with it.
+
+    Two rounds of MurmurHash3's finaliser are random enough to pick a sample, and quick to compile.
+    """
+    words, mixed = jax.random.key_data(key), numbers
+    for salt in (words[0] ^ np.uint32(0x9E3779B9), words[-1]):
+        mixed = mixed + salt
+        for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+            mixed = (mixed ^ (mixed >> shift)) * np.uint32(multiplier)
+    return open_uniforms(mixed)

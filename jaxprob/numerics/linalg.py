@@ -68,6 +68,16 @@ def square_root(matrices: Array, factor: Array) -> Array:
     return jnp.tril(matmul(matrices, factor.mT))
 
 
+def factor_of(covariances: Array) -> Array:
+    """`whitener`, for any leading axes."""
+    return whitener(covariances.reshape(-1, *covariances.shape[-2:])).reshape(covariances.shape)
+
+
+def cholesky(covariances: Array) -> Array:
+    """Lower-triangular roots, for any leading axes."""
+    return square_root(covariances, factor_of(covariances))
+
+
 def _whiten_by_library(matrices: Array) -> Array:
     identity = _identity(matrices.shape).astype(matrices.dtype)
     lower = lax.linalg.cholesky(matrices)
@@ -115,10 +125,19 @@ gram_schmidt = _in_turn_on_cpu(_orthonormalize)
 """`lower` and orthonormal `basis` rows with `rows = lower @ basis`."""
 
 
+@jax.custom_jvp
 def nearest_orthogonal(matrix: Array) -> Array:
     """The orthogonal factor of the polar decomposition of one square matrix."""
     left, _, right = svd(matrix)
     return matmul(left, right)
+
+
+@nearest_orthogonal.defjvp
+def _nearest_orthogonal_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    left, values, right = svd(lax.stop_gradient(primals[0]))
+    change = matmul(matmul(left.T, tangents[0]), right.T)
+    turn = (change - change.T) / (values[:, None] + values[None])
+    return nearest_orthogonal(*primals), matmul(matmul(left, turn), right)
 
 
 @jax.custom_jvp
@@ -141,6 +160,16 @@ def row_whitener(rows: Array) -> Array:
     rough = whitener(lax.stop_gradient(gram + margin * diagonal_matrix(diagonal(gram))))
     rows = matmul(rough, rows)
     return matmul(whitener(matmul(rows, rows.mT)), rough)
+
+
+def exponential(matrices: Array) -> Array:
+    """The matrix exponential for norms up to about 20, by products alone."""
+    identity, small = _identity(matrices.shape).astype(matrices.dtype), matrices / 256
+    # Kept as its difference from the identity, which squaring would otherwise round away.
+    change = small
+    for order in (5, 4, 3, 2):
+        change = matmul(small, identity + change / order)
+    return identity + lax.fori_loop(0, 8, lambda _, own: 2 * own + matmul(own, own), change)
 
 
 def leading_signs(rows: Array) -> Array:

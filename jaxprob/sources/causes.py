@@ -13,10 +13,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxprob.core.errors import checked_key, whole_number
+from jaxprob.core.loading import load_rows
 from jaxprob.core.protocol import Domain
 from jaxprob.core.pytree import is_traced, pytree
 from jaxprob.core.result import Status, warn_about
-from jaxprob.core.rows import Rows, load_rows
+from jaxprob.core.rows import Rows, across_shards
 from jaxprob.core.whitening import Whitening, whiten
 from jaxprob.fitting.resampling import map_resamples
 from jaxprob.models.ica.shapes import Shapes
@@ -97,6 +98,7 @@ def causal_order(
 
 
 @partial(jax.jit, static_argnames=("bootstrap", "batch_size"))
+@across_shards()
 def _run(key: Array, rows: Rows, bootstrap: int, batch_size: int | None) -> CausalOrder:
     found = _search(rows)
     resamples = map_resamples(_search, key, rows, bootstrap, batch_size) if bootstrap else None

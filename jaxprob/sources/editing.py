@@ -9,15 +9,16 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.errors import checked_key, whole_number
+from jaxprob.core.loading import load_rows
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.pytree import is_traced
-from jaxprob.core.rows import Rows, load_rows
+from jaxprob.core.rows import Rows, across_shards
 from jaxprob.core.whitening import whiten
 from jaxprob.fitting import options
 from jaxprob.fitting.engine import run_fit
 from jaxprob.models.ica.family import ica
 from jaxprob.models.ica.model import ICA
-from jaxprob.numerics.blocks import block_size, map_blocks
+from jaxprob.numerics.blocks import block_size, count_rows, map_blocks
 from jaxprob.numerics.branching import nan_unless
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import ratio
@@ -60,6 +61,7 @@ def remove_sources(model: ICA, x: Any, sources: Any) -> Array:
 
 
 @jax.jit
+@across_shards(gives_rows=True)
 def _remove_sources(model: ICA, rows: Rows, is_removed: Array) -> Array:
     unmixing = jnp.where(is_removed[:, None], model.unmixing, 0)
 
@@ -68,7 +70,7 @@ def _remove_sources(model: ICA, rows: Rows, is_removed: Array) -> Array:
         cleaned = x - matmul(matmul(x - model.mean[None], unmixing.T), model.mixing.T)
         return cleaned if rows.is_valid is None else nan_unless(rows.valid_rows(x), cleaned)
 
-    return map_blocks(clean, rows.values, len(rows), block_size(4 * rows.width))
+    return map_blocks(clean, rows.values, count_rows(rows.values), block_size(4 * rows.width))
 
 
 def source_stability(
@@ -103,6 +105,7 @@ def source_stability(
 
 
 @partial(jax.jit, static_argnames="family")
+@across_shards()
 def _source_stability(
     keys: Array, family: ica, rows: Rows, model: ICA, settings: options.Settings
 ) -> Array:

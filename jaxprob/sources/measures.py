@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.core.loading import load_rows
 from jaxprob.core.protocol import Domain
 from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.reading import read_array
-from jaxprob.core.rows import Rows, load_rows
+from jaxprob.core.rows import Rows, across_shards
 from jaxprob.core.whitening import mean_of
 from jaxprob.numerics.blocks import block_size
 from jaxprob.numerics.branching import nan_unless
@@ -55,6 +56,7 @@ def excess_kurtosis(x: Any, *, weights: Any = None) -> Array:
 
 
 @jax.jit
+@across_shards()
 def _excess_kurtosis(rows: Rows) -> Array:
     return _expect_standardized(rows, lambda z, shares: (z**4 * shares).sum(1)) - 3
 
@@ -73,6 +75,7 @@ def negentropy(x: Any, *, weights: Any = None) -> Array:
 
 
 @jax.jit
+@across_shards()
 def _negentropy(rows: Rows) -> Array:
     return negentropy_from(*_expect_standardized(rows, contrast_sums))
 
@@ -133,6 +136,8 @@ def match_sources(sources: Any, reference: Any) -> Match:
     """
     own = _signals(sources, None, "match_sources", "sources")
     other = _signals(reference, None, "match_sources", "reference")
+    for rows in (own, other):
+        rows.require_one_device("match_sources")
     if len(own) != len(other) or own.width < other.width:
         raise ValueError(
             "sources must have the rows of reference and at least its columns, but they have "

@@ -15,10 +15,23 @@ from jaxprob.models import spread
 from jaxprob.models.chains.gaussian_kernel import GaussianChainKernel, centers, sums
 from jaxprob.models.chains.kalman import Dynamics, Step
 from jaxprob.models.spread import Ellipsoids
+from jaxprob.numerics.charts import (
+    Free,
+    move_covariances,
+    move_vectors,
+)
 from jaxprob.numerics.columns import standardize
 from jaxprob.numerics.floors import SUM_ROUNDING
 from jaxprob.numerics.forms import Moments
-from jaxprob.numerics.linalg import diagonal, diagonal_matrix, matmul, outer, whitener
+from jaxprob.numerics.linalg import (
+    cholesky,
+    diagonal,
+    diagonal_matrix,
+    factor_of,
+    matmul,
+    outer,
+    whitener,
+)
 from jaxprob.numerics.logspace import ratio
 
 _START_SHRINKAGE = 0.02
@@ -85,6 +98,36 @@ class GaussianChain(Model):
         flat, step_health = _regress(flat, jax.vmap(centers)(self._dynamics).reshape(-1, d), pairs)
         steps = jax.tree.map(lambda new, old: new.reshape(old.shape), flat, steps)
         return GaussianChain(*initial, *steps), health + step_health
+
+    def _recentred(
+        self, sums: tuple[Moments, Moments], previous: "GaussianChain"
+    ) -> tuple[Moments, Moments]:
+        """The M-step leaves each residual centred, and apart from the state before it."""
+        first, pairs, d = sums[0], sums[1], self.initial_mean.shape[1]
+        shift = jax.vmap(centers)(self._dynamics) - jax.vmap(centers)(previous._dynamics)
+        states = Moments(*pairs[:2], pairs.first[..., :d], pairs.second[..., :d, :d]).about(shift)
+        noise = pairs.share[..., None] * self.noise.reshape(states.second.shape)
+        pairs = pairs._replace(
+            first=jnp.concatenate([states.first, 0 * states.first], axis=-1),
+            second=jnp.block([[states.second, 0 * noise], [0 * noise, noise]]),
+        )
+        return first.about((self.initial_mean - previous.initial_mean)[:, None]), pairs
+
+    def _moved(self, free: Free) -> "GaussianChain":
+        """A step turns about the first state's mean, so that its offset need not follow."""
+        mean, covariance = self.initial_mean, self.initial_covariance
+        if self.offset.ndim > mean.ndim:
+            mean, covariance = mean[..., None, :], covariance[..., None, :, :]
+        change = matmul(cholesky(self.noise), free("transition", self.transition.shape))
+        change = matmul(change, factor_of(covariance + self.noise))
+        offset = move_vectors(free, "offset", self.offset, self.noise)
+        return GaussianChain(
+            move_vectors(free, "initial_mean", self.initial_mean, self.initial_covariance),
+            move_covariances(free, "initial_covariance", self.initial_covariance),
+            self.transition + change,
+            offset - matmul(change, mean[..., None])[..., 0],
+            move_covariances(free, "noise", self.noise),
+        )
 
     def _parameter_count(self) -> int:
         d = self.initial_mean.shape[1]

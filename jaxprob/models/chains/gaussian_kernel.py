@@ -16,7 +16,7 @@ from jaxprob.models.chains.kalman import Dynamics, Step
 from jaxprob.models.chains.recursions import before_padding
 from jaxprob.numerics.blocks import long_sum
 from jaxprob.numerics.forms import Moments
-from jaxprob.numerics.linalg import einsum, log_determinant, matmul
+from jaxprob.numerics.linalg import einsum, factor_of, log_determinant, matmul
 from jaxprob.numerics.special import LOG_TWO_PI
 
 
@@ -58,7 +58,7 @@ def _whole(x: Array) -> tuple[Array, Array, Array]:
 
 def _score(chain: Dynamics, x: Array) -> Array:
     def log_densities(covariances: Array, deviations: Array) -> Array:
-        factors = kalman.factor_of(covariances)
+        factors = factor_of(covariances)
         constant = log_determinant(factors)[None] + x.shape[2] * LOG_TWO_PI
         return -((_apply(factors, deviations) ** 2).sum(2) + constant) / 2
 

@@ -10,12 +10,12 @@ from jax import Array, lax
 from jaxprob.numerics.blocks import long_sum
 from jaxprob.numerics.columns import split_gaps
 from jaxprob.numerics.linalg import (
+    cholesky,
     diagonal_matrix,
+    factor_of,
     log_determinant,
     matmul,
     outer,
-    square_root,
-    whitener,
 )
 from jaxprob.numerics.special import LOG_TWO_PI
 
@@ -55,11 +55,6 @@ class Dynamics(NamedTuple):
 
 def prepend(first: Any, rest: Any) -> Any:
     return jax.tree.map(lambda one, others: jnp.concatenate([one[None], others]), first, rest)
-
-
-def factor_of(covariance: Array) -> Array:
-    """`whitener`, for any leading axes."""
-    return whitener(covariance.reshape(-1, *covariance.shape[-2:])).reshape(covariance.shape)
 
 
 def moments(chain: Dynamics, length: int) -> tuple[Array, Array]:
@@ -122,10 +117,8 @@ def smooth(chain: Dynamics, x: Array) -> tuple[Array, Array, Array]:
 
 def simulate(chain: Dynamics, normal: Array) -> Array:
     """The sequence that standard normal draws `(length, d)` give."""
-    roots = square_root(chain.steps.noise, factor_of(chain.steps.noise))
-    first = chain.mean + matmul(
-        square_root(chain.covariance, factor_of(chain.covariance)), normal[0]
-    )
+    roots = cholesky(chain.steps.noise)
+    first = chain.mean + matmul(cholesky(chain.covariance), normal[0])
 
     def visit(state: Array, step: Step, draw: Array) -> tuple[Array, Array]:
         state = matmul(step.matrix, state) + step.offset + matmul(step.noise, draw)

@@ -20,11 +20,15 @@ from jaxprob.models.chains.counting import Layout, as_states
 from jaxprob.models.chains.kernel import ChainKernel
 from jaxprob.models.chains.recursions import Chain, look_ahead
 from jaxprob.numerics.blocks import block_size, long_sum, sum_blocks
+from jaxprob.numerics.charts import (
+    Free,
+    move_distributions,
+)
 from jaxprob.numerics.columns import column_means
+from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import ratio, safe_log
 
-_LARGEST_TABLE = 2**28
 _START_SMOOTHING = 0.1
 # A start compares sequences by how often they make each transition, folded into so many bins.
 _START_BINS = 251
@@ -90,6 +94,13 @@ class MarkovChain(Model):
         if not self.pseudocount:
             return 0.0
         return self.pseudocount * (jnp.log(self.initial).sum() + jnp.log(self.transition).sum())
+
+    def _moved(self, free: Free) -> "MarkovChain":
+        initial = move_distributions(free, "initial", self._chain.initial)
+        transition = move_distributions(free, "transition", self.transition)
+        return dataclasses.replace(
+            self, initial=initial.reshape(self.initial.shape), transition=transition
+        )
 
     def _parameter_count(self) -> int:
         free_transitions = self.transition.size - self.transition.size // self._layout.states
@@ -175,11 +186,8 @@ class markov_chain(Family):
             self.states, self.order, None if self.homogeneous else max(length - self.order, 0)
         )
         size = k * layout.cells * (layout.steps or 1)
-        if size > _LARGEST_TABLE:
-            raise ValueError(
-                f"the transition tables would hold {size:,} entries, and the limit is "
-                f"{_LARGEST_TABLE:,}: use fewer states, a lower order or a homogeneous chain"
-            )
+        advice = "use fewer states, a lower order or a homogeneous chain"
+        require_size("the transition tables", size, MOST_PARAMETERS, advice)
         return layout
 
     def _domain(self) -> Domain:
@@ -200,6 +208,7 @@ class markov_chain(Family):
             )
         else:
             counts = sum_blocks(count, (stored, weights), block_size(8 * stored.shape[1]))
+        counts = rows.add_up(counts)
         model = _estimate(counts, layout, self.pseudocount)
         pairs = zip(counts, (model.initial, model.transition), strict=True)
         first, rest = (long_sum(n.ravel() * safe_log(p.ravel(), 0)) for n, p in pairs)

@@ -35,7 +35,7 @@ class _Summary(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows) -> "_Summary":
-        if len(rows) > rows.width:
+        if len(rows) > rows.width or rows.shards is not None:
             found = whiten(rows)
             return cls(found.mean[None], found.backward.T, found.weight)
         x, weights, _ = rows.unpack(rows.arrays, gaps=False)
@@ -120,10 +120,10 @@ class ppca(_FactorFamily):
 
     def _route(self, key: Array, rows: Rows, max_steps: int) -> Fit | None:
         self._require_width(rows.width)
-        if min(len(rows), rows.width) > _LARGEST_SUMMARY:
+        if (rows.width if rows.shards else min(len(rows), rows.width)) > _LARGEST_SUMMARY:
             return None
         summary, rank, d = _Summary.of(rows), self.rank, rows.width
-        _, roots, axes = svd(jnp.pad(summary.root, ((0, max(rank - len(rows), 0)), (0, 0))))
+        _, roots, axes = svd(jnp.pad(summary.root, ((0, max(rank - len(summary.root), 0)), (0, 0))))
         noise = (roots[rank:] ** 2).sum() / (d - rank)
         lengths = jnp.sqrt(jnp.maximum(roots[:rank] ** 2 - noise, 0))[:, None]
         loadings = lengths * axes[:rank] * leading_signs(axes[:rank])

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxprob.core.protocol import Kernel, Mode
 from jaxprob.numerics.columns import split_gaps
 from jaxprob.numerics.linalg import (
+    cholesky,
     einsum,
     log_determinant,
     matmul,
@@ -148,7 +149,7 @@ class FactorKernel(Kernel):
         rank = covariance.shape[-1]
         margin = 1 + 16 * rank * jnp.finfo(covariance.dtype).eps
         covariance = jnp.where(jnp.eye(rank, dtype=bool)[None], covariance * margin, covariance)
-        root = square_root(covariance, whitener(covariance))
+        root = cholesky(covariance)
         return self._draw_given(key, component, hidden.factors, root)
 
 

@@ -8,12 +8,16 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.parameters import require, require_shape
-from jaxprob.core.protocol import Domain, Health, Mode, Model
+from jaxprob.core.protocol import Domain, Health, Mode, Model, Sample
 from jaxprob.core.pytree import pytree, static
 from jaxprob.models.factors.kernel import FactorKernel, FactorSums, regress
+from jaxprob.numerics.charts import (
+    Free,
+    move_positive,
+)
 from jaxprob.numerics.columns import split_gaps
 from jaxprob.numerics.floors import SUM_ROUNDING, variance_floor
-from jaxprob.numerics.linalg import diagonal_matrix, einsum, matmul
+from jaxprob.numerics.linalg import diagonal_matrix, einsum, matmul, nearest_orthogonal
 from jaxprob.numerics.logspace import has_vanished, ratio
 
 
@@ -96,6 +100,29 @@ class FactorAnalyzer(Model):
         floor = jnp.maximum(least_share * variances, variance_floor(mean_square))
         lifted = jnp.broadcast_to(jnp.maximum(noise, floor), self.noise.shape)
         return self._holding(self.mean, self.loadings, lifted), Health((noise <= floor).sum())
+
+    def _recentred(self, sums: FactorSums, previous: "FactorAnalyzer") -> FactorSums:
+        """The M-step leaves the factors standard, and the residual centred and apart from them."""
+        weight = sums.weight[:, None]
+        return jax.tree.map(jnp.zeros_like, sums)._replace(
+            weight=sums.weight,
+            factor_products=diagonal_matrix(weight * jnp.ones_like(sums.factors)),
+            squares=weight * self.noise,
+        )
+
+    def _moved(self, free: Free) -> "FactorAnalyzer":
+        deviations = jnp.sqrt(self.noise + (self.loadings**2).sum(-2))
+        mean = self.mean + deviations * free("mean", self.mean.shape)
+        loadings = self.loadings + deviations[..., None, :] * free("loadings", self.loadings.shape)
+        noise = self.noise[..., :1] if self.isotropic else self.noise
+        noise = move_positive(free, "noise", noise, noise.ndim - 1 if self.tied else 0)
+        return self._holding(mean, loadings, jnp.broadcast_to(noise, self.noise.shape))
+
+    def _aligned(self, reference: "FactorAnalyzer", sample: Sample | None) -> "FactorAnalyzer":
+        """Turn the factors as near as they go to those of `reference`, whatever the units."""
+        variances = reference.noise + (reference.loadings**2).sum(0)
+        turn = nearest_orthogonal(matmul(reference.loadings / variances[None], self.loadings.T))
+        return self._holding(self.mean, matmul(turn, self.loadings), self.noise)
 
     def _parameter_count(self) -> int:
         k, rank, d = self.loadings.shape

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxprob.core.errors import one_of, whole_number
+from jaxprob.core.errors import checked_optimizer, one_of, whole_number
 from jaxprob.core.loop import Solver
 from jaxprob.core.protocol import Domain, Family, Health
 from jaxprob.core.pytree import is_traced
@@ -72,8 +72,8 @@ class ica(Family):
         one_of("contrast", self.contrast, tuple(fastica.CONTRASTS))
         one_of("deflation", self.deflation, (False, True))
         one_of("extended", self.extended, (False, True))
-        if self.optimizer is not None and not hasattr(self.optimizer, "update"):
-            raise TypeError("optimizer must be an optax optimiser, such as optax.adam(0.01)")
+        if self.optimizer is not None:
+            checked_optimizer(self.optimizer)
         for option, method in _METHOD_OF_OPTION.items():
             if method != self.method and getattr(self, option) != getattr(ica, option):
                 raise ValueError(f"{option} is an option of method={method!r}, not {self.method!r}")

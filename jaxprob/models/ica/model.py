@@ -8,11 +8,23 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.parameters import require, require_shape
-from jaxprob.core.protocol import Domain, Kernel, Mode, Model
+from jaxprob.core.protocol import Domain, Kernel, Mode, Model, Sample
 from jaxprob.core.pytree import pytree
 from jaxprob.models.ica import densities
+from jaxprob.numerics.charts import (
+    Free,
+)
 from jaxprob.numerics.entropy import log_cosh
-from jaxprob.numerics.linalg import diagonal_matrix, einsum, log_volume, matmul
+from jaxprob.numerics.linalg import (
+    diagonal_matrix,
+    einsum,
+    exponential,
+    leading_signs,
+    log_volume,
+    matmul,
+    outer,
+)
+from jaxprob.numerics.matching import cheapest_pairing
 
 DOMAIN = Domain("real", complete_for="ICA")
 
@@ -73,6 +85,23 @@ class ICA(Model):
 
     def _kernel(self, mode: Mode) -> Kernel:
         return _SourceKernel(self)
+
+    def _moved(self, free: Free) -> "ICA":
+        """Sources mix among themselves, so the span of `mixing` stays."""
+        shift = matmul(self.mixing, free("mean", self.scales.shape)[..., None])[..., 0]
+        is_present = (self.unmixing != 0).any(-1)
+        change = free("unmixing", (*self.scales.shape, self.scales.shape[-1]))
+        change = jnp.where(outer(is_present, is_present), change, 0)
+        forward, backward = exponential(change), exponential(-change)
+        unmixing, mixing = matmul(forward, self.unmixing), matmul(self.mixing, backward)
+        return ICA(self.mean + shift, unmixing, mixing, self.scales, self.light)
+
+    def _aligned(self, reference: "ICA", sample: Sample | None) -> "ICA":
+        overlaps = matmul(self.unmixing, reference.mixing).T
+        order = cheapest_pairing(-abs(overlaps))
+        signs = leading_signs(jnp.take_along_axis(overlaps, order[:, None], axis=1))
+        unmixing, mixing = self.unmixing[order] * signs, self.mixing[:, order] * signs.T
+        return ICA(self.mean, unmixing, mixing, self.scales[order], self.light[order])
 
     def _parameter_count(self) -> int:
         count, k, d = self.unmixing.shape

@@ -50,7 +50,7 @@ class kde(Family):
     kernel: str = "gaussian"
     covariance: str = "full"
 
-    _is_em = False
+    _is_em, _keeps_rows = False, True
 
     def __post_init__(self) -> None:
         one_of("kernel", self.kernel, KERNELS)

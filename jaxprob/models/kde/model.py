@@ -12,8 +12,12 @@ from jaxprob.core.parameters import checked_model, require, require_covariances,
 from jaxprob.core.protocol import Domain, Kernel, Mode, Model
 from jaxprob.core.pytree import pytree, static
 from jaxprob.models.kde.sums import KernelSum
+from jaxprob.numerics.charts import (
+    Free,
+    move_covariances,
+)
 from jaxprob.numerics.draws import pick
-from jaxprob.numerics.linalg import einsum, matmul, square_root, whitener
+from jaxprob.numerics.linalg import cholesky, einsum, matmul, whitener
 from jaxprob.numerics.logspace import normalize, safe_log
 
 KERNELS = ("gaussian", "epanechnikov")
@@ -69,6 +73,10 @@ class KDE(Model):
     def _kernel(self, mode: Mode) -> Kernel:
         return _PointKernel(self)
 
+    def _moved(self, free: Free) -> "KDE":
+        bandwidth = move_covariances(free, "bandwidth", self.bandwidth)
+        return KDE(self.points, bandwidth, self.weights, self.kernel)
+
     def _parameter_count(self) -> float:
         return float("nan")
 
@@ -118,7 +126,7 @@ class _PointKernel(Kernel):
             # A sphere in d + 4 dimensions casts Epanechnikov's density on any d of them.
             noise = jax.random.normal(noise_key, (len(component), d + 4), dtype)
             noise = noise[:, :d] * lax.rsqrt((noise**2).mean(1, keepdims=True))
-        roots = square_root(model.bandwidth, whitener(model.bandwidth))
+        roots = cholesky(model.bandwidth)
         draws = jnp.take_along_axis(model.points, choices[..., None], 1) + matmul(
             noise[None], roots.mT
         )

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
+from jaxprob.numerics.linalg import outer
+
 
 class Distances(NamedTuple):
     """Over each row's observed entries. The arrays broadcast to `(k, rows)`."""
@@ -26,6 +28,14 @@ class Moments(NamedTuple):
     weight: Array
     first: Array  # (k, d)
     second: Array  # (k, d, d) or (k, d)
+
+    def about(self, shift: Array) -> "Moments":
+        """The same sums about means that have moved by `shift`."""
+        first = self.first - self.weight * shift
+        if self.second.ndim == first.ndim:
+            return self._replace(first=first, second=self.second - (self.first + first) * shift)
+        second = self.second - outer(self.first, shift) - outer(shift, first)
+        return self._replace(first=first, second=second)
 
 
 class Form(ABC):

@@ -1,0 +1,94 @@
+"""Derivatives of a converged EM fit with respect to its data and weights.
+
+At a fixed point `model = step(model, rows)`, a change in the rows moves the model by
+`(I - J)^-1` times what it does to one step, where `J` is the step's Jacobian in the model. EM
+converges because `J` shrinks every direction, so that inverse is the series `I + J + J^2 + ...`.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.core.protocol import Mode, Model
+from jaxprob.core.pytree import stack, unstack
+from jaxprob.core.result import Fit
+from jaxprob.core.rows import Rows, across_shards
+from jaxprob.fitting.options import MAX_STEPS, Settings
+from jaxprob.fitting.passes import gather
+
+
+def without_gradient(tree: Any) -> Any:
+    """What a solver is given, so that its loop is never differentiated."""
+    return jax.tree.map(lax.stop_gradient, tree)
+
+
+def differentiable(fit: Fit, rows: Rows, settings: Settings) -> Fit:
+    """`fit`, with a model and a likelihood that follow `rows` under `grad` and `jvp`."""
+    is_settled = fit.converged | (settings.tol == 0)
+    most_terms = 4 * max(settings.max_steps, MAX_STEPS)
+    model, total = _attach(
+        settings.mode, most_terms, (fit.model, fit.log_likelihood), is_settled, rows
+    )
+    return dataclasses.replace(fit, model=model, log_likelihood=total)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _attach(mode: Mode, most_terms: int, found: Any, is_settled: Array, rows: Rows) -> Any:
+    return found
+
+
+@_attach.defjvp
+def _attach_jvp(mode: Mode, most_terms: int, primals: Any, tangents: Any) -> Any:
+    found = _attach(mode, most_terms, *primals)
+    model, is_settled, rows, change = found[0], primals[1], primals[2], tangents[2]
+
+    def step(own: Model, rows: Rows) -> Model:
+        return _step(own, rows, mode)._aligned(without_gradient(model), None)
+
+    def undo(direction: Model) -> Model:
+        moved = jax.jvp(lambda own: step(own, rows), (model,), (direction,))[1]
+        return jax.tree.map(jnp.subtract, direction, moved)
+
+    push = jax.jvp(partial(step, model), (rows,), (change,))[1]
+    solve = partial(_sum_series, most_terms)
+    motion = lax.custom_linear_solve(undo, push, solve, solve)
+    moved = motion, jax.jvp(_log_likelihood, (model, rows), (motion, change))[1]
+    return found, jax.tree.map(lambda own: own * jnp.where(is_settled, 1, jnp.nan), moved)
+
+
+@across_shards()
+def _step(model: Model, rows: Rows, mode: Mode) -> Model:
+    stacked = stack(model)
+    return unstack(stacked._update(gather(stacked._kernel, rows, mode)[0].sums)[0])
+
+
+@across_shards()
+def _log_likelihood(model: Model, rows: Rows) -> Array:
+    return gather(stack(model)._kernel, rows, Mode())[0].log_likelihood
+
+
+def _sum_series(most_terms: int, undo: Callable[[Any], Any], first: Any) -> Any:
+    """The solution of `undo(x) = first`, or NaN if the terms do not die away."""
+
+    def is_large(term: Array, total: Array) -> Array:
+        return abs(term).max(initial=0) > 16 * jnp.finfo(term.dtype).eps * abs(total).max(initial=0)
+
+    def is_open(term: Any, total: Any) -> Array:
+        return jnp.stack(jax.tree.leaves(jax.tree.map(is_large, term, total))).any()
+
+    def add_term(state: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:
+        count, term, total = state
+        term = jax.tree.map(jnp.subtract, term, undo(term))
+        return count + 1, term, jax.tree.map(jnp.add, total, term)
+
+    _, term, total = lax.while_loop(
+        lambda state: (state[0] < most_terms) & is_open(*state[1:]),
+        add_term,
+        (jnp.int32(0), first, first),
+    )
+    return jax.tree.map(lambda own: jnp.where(is_open(term, total), jnp.nan, own), total)

@@ -1,0 +1,112 @@
+"""Models in files. The format is described in `docs/saving.md`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxprob.core.archive import FilePath, read_archive, write_archive
+from jaxprob.core.parameters import require_model
+from jaxprob.core.protocol import Model
+from jaxprob.core.pytree import is_traced
+from jaxprob.models.bernoulli import Bernoulli
+from jaxprob.models.categorical import Categorical
+from jaxprob.models.chains.gaussian_chain import GaussianChain
+from jaxprob.models.chains.markov_chain import MarkovChain
+from jaxprob.models.factors.model import FactorAnalyzer
+from jaxprob.models.gaussian import Gaussian
+from jaxprob.models.ica.model import ICA
+from jaxprob.models.joint_table import JointTable
+from jaxprob.models.kde.model import KDE
+from jaxprob.models.mixture import Mixture
+from jaxprob.models.poisson import Poisson
+from jaxprob.models.product import Product
+from jaxprob.models.student_t import StudentT
+
+_FORMAT, _VERSION = "jaxprob model", 1
+_MODELS: dict[str, Any] = {
+    model.__name__: model
+    for model in (
+        *(Bernoulli, Categorical, FactorAnalyzer, Gaussian, GaussianChain, ICA, JointTable),
+        *(KDE, MarkovChain, Mixture, Poisson, Product, StudentT),
+    )
+}
+
+
+def save(path: FilePath, model: Model) -> None:
+    """Write any model, nested or batched, to one `.npz` file at exactly `path`.
+
+    The file is replaced in one move, so a crash leaves the old one whole. It holds no pickle.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     jp.save(f"{folder}/visits.npz", jp.Poisson([2.0]))
+    """
+    require_model(model)
+    if is_traced(model):
+        raise ValueError("a traced model cannot be saved: return it from jit or vmap first")
+    arrays: dict[str, np.ndarray] = {}
+    header = {"format": _FORMAT, "version": _VERSION, "model": _describe(model, arrays)}
+    write_archive(path, header, arrays)
+
+
+def _describe(node: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    if isinstance(node, Mapping):
+        return {"parts": [[name, _describe(part, arrays)] for name, part in node.items()]}
+    if not isinstance(node, Model):
+        name, array = f"array_{len(arrays)}", np.asarray(node)
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"a model holds arrays of numbers, and not of {array.dtype}")
+        arrays[name] = array
+        return {"array": name}
+    if _MODELS.get(type(node).__name__) is not type(node):
+        raise TypeError(
+            f"{type(node).__name__} is not one of jaxprob's models, so it has no format"
+        )
+    described: dict[str, Any] = {"type": type(node).__name__, "options": {}, "fields": {}}
+    for field in dataclasses.fields(node):  # type: ignore[arg-type]
+        value = getattr(node, field.name)
+        if field.metadata.get("static"):
+            described["options"][field.name] = value
+        else:
+            described["fields"][field.name] = _describe(value, arrays)
+    return described
+
+
+def load(path: FilePath) -> Any:
+    """Read a model that `save` wrote, with its values unchanged.
+
+    Arrays of float64 come back as NumPy arrays unless float64 is enabled in JAX.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     jp.save(f"{folder}/visits.npz", jp.Poisson([2.0]))
+    ...     jp.load(f"{folder}/visits.npz").rates.tolist()
+    [2.0]
+    """
+    header, arrays = read_archive(path, _FORMAT)
+    if header.get("version") != _VERSION:
+        raise ValueError(
+            f"{path} has format version {header.get('version')}, and this jaxprob reads version "
+            f"{_VERSION}: upgrade jaxprob"
+        )
+    try:
+        return require_model(_rebuild(header["model"], arrays))
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ValueError(
+            f"{path} describes no model that this jaxprob knows ({error!r}): it is damaged, or "
+            "from a later release"
+        ) from error
+
+
+def _rebuild(node: dict[str, Any], arrays: dict[str, np.ndarray]) -> Any:
+    if "parts" in node:
+        return {name: _rebuild(part, arrays) for name, part in node["parts"]}
+    if "array" in node:
+        array = arrays[node["array"]]
+        is_exact = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+        return jax.device_put(array) if is_exact else array
+    fields = {name: _rebuild(field, arrays) for name, field in node["fields"].items()}
+    return _MODELS[node["type"]](**fields, **node["options"])

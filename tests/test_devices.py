@@ -1,0 +1,122 @@
+"""Rows that are sharded give what one device gives, and are never gathered."""
+
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxprob as jp
+from tests import hosts
+from tests.kinds import EM_KINDS, KINDS, assert_same_fit, kind_of, kinds
+from tests.support import KEY, assert_close, normal
+
+
+def mesh_of(shape=(4,), names=("rows",), kind=AxisType.Explicit):
+    return jax.make_mesh(shape, names, (kind,) * len(shape), devices=jax.devices("cpu"))
+
+
+def shard(tree, mesh=None, axes="rows"):
+    return jax.device_put(tree, NamedSharding(mesh or mesh_of(), P(axes)))
+
+
+@kinds(*EM_KINDS, "ica", "likelihood")
+def test_a_sharded_fit_equals_the_plain_one(name):
+    kind = kind_of(name)
+    assert_same_fit(kind.fit(x=shard(kind.x)), kind.fitted, kind.x)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [jp.ppca(1), jp.factor_analyzer(1), jp.markov_chain(3), jp.ica(method="kurtosis")],
+    ids=str,
+)
+def test_the_routes_for_complete_rows(family):
+    x = np.random.default_rng(0).integers(3, size=(2000, 3))
+    x = x if isinstance(family, jp.markov_chain) else x @ [[1.0, 1, 2], [0, 1, 0], [0, 0, 1]]
+    assert_same_fit(jp.fit(KEY, family, shard(x)), jp.fit(KEY, family, x), x)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "axes"),
+    [
+        ({"kind": AxisType.Auto}, "rows"),
+        ({"shape": (2, 2), "names": ("hosts", "chips")}, ("hosts", "chips")),
+        ({"shape": (2, 2), "names": ("rows", "spare")}, "rows"),
+    ],
+)
+def test_kmeans_seeds_from_the_same_sample_on_any_mesh(mesh, axes):
+    x, weights = hosts.clusters(), np.random.default_rng(0).integers(3, size=hosts.ROWS)
+    found = jp.kmeans(KEY, shard(x, mesh_of(**mesh), axes), 3, weights=weights)
+    assert_close(found, jp.kmeans(KEY, x, 3, weights=weights))
+    assert not found.labels.is_fully_replicated
+
+
+def test_the_verbs_on_rows_keep_them_sharded():
+    kind = kind_of("gaussians")
+    x, model = shard(kind.x), kind.fit(x=shard(kind.x)).model
+    for verb in (jp.log_prob, jp.posterior, jp.predict, jp.impute):
+        assert_close(verb(model, x), verb(model, kind.x))
+        assert not verb(model, x).is_fully_replicated
+    assert_close(jp.bic(model, x), jp.bic(model, kind.x))
+    assert_close(jp.m_step(model, jp.e_step(model, x)), jp.m_step(model, jp.e_step(model, kind.x)))
+    draws = np.asarray(jp.impute(model, shard(np.full((8, 3), np.nan)), key=KEY))
+    assert len(np.unique(draws[:, 0])) == 8
+    assert jp.sample(KEY, model, 5).shape == (5, 3)
+
+
+def test_no_exchange_grows_with_the_rows():
+    def fit(x, weights):
+        return jp.fit(KEY, jp.mixture(jp.gaussian("diag"), 3), x, weights=weights).model
+
+    x, weights = shard((normal(80_000, 2), np.ones(80_000, np.float32)))
+    with jax.set_mesh(mesh_of()):
+        program = jax.jit(fit).lower(x, weights).compile().as_text()
+    exchanged = re.findall(r"= (.*?) (?:all-\w+|collective-\w+)(?:-start)?\(", program)
+    sizes = [int(size) for shapes in exchanged for size in re.findall(r"[\[,](\d+)[,\]]", shapes)]
+    assert max(sizes) == 4096
+    assert "[80000" not in program
+
+
+def test_gradients_and_batches_of_weights_go_through_shards():
+    x, weights = normal(64, 2), np.linspace(1, 2, 64, dtype=np.float32)
+
+    def spread(weights, x):
+        return jp.fit(KEY, jp.gaussian("diag"), x, weights=weights).model.covariance.sum()
+
+    assert_close(jax.grad(spread)(shard(weights), shard(x)), jax.grad(spread)(weights, x))
+    lanes = jax.vmap(spread, (0, None))(np.stack([weights, weights**2]), shard(x))
+    assert_close(lanes, [spread(weights, x), spread(weights**2, x)])
+
+
+def test_faults_and_what_cannot_be_sharded_are_named():
+    x = normal(400, 4)
+    with pytest.raises(ValueError, match="only its rows may be split"):
+        jp.fit(KEY, jp.gaussian(), jax.device_put(x, NamedSharding(mesh_of(), P(None, "rows"))))
+    with pytest.raises(ValueError, match="put them on one device"):
+        jp.fit(KEY, KINDS["kde"][0], shard(x))
+    x[333, 2] = np.inf
+    with pytest.raises(ValueError, match="row 333, column 2"):
+        jp.fit(KEY, jp.gaussian(), shard(x))
+
+
+def test_two_processes_equal_one(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "tests.hosts", str(port), str(tmp_path)]
+    workers = [subprocess.Popen([*command, rank], cwd=Path(__file__).parents[1]) for rank in "01"]
+    try:
+        expected = hosts.results(hosts.clusters())
+        assert [worker.wait(240) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    for rank in "01":
+        with np.load(tmp_path / f"{rank}.npz") as found:
+            assert_close(list(found.values()), expected, 1e-3)

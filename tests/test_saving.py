@@ -1,0 +1,102 @@
+"""Models in files. Those in `saved/v1` stand for files in users' hands: never write them again."""
+
+import json
+import pickle
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import jaxprob as jp
+from tests.kinds import kind_of, kinds
+
+SHAPE = [[2.0, 0.5], [0.5, 1.0]]
+STEP = [[0.75, 0.25], [0.5, 0.5]]
+PAIR = jp.Gaussian([[0.0], [3.0]], [1.5, 1.5], tied=True)
+VERSION_1 = {
+    "bernoulli": jp.Bernoulli([0.25, 1.0], 0.5),
+    "categorical": jp.Categorical([[0.5, 0.5, 0], [0.25, 0.25, 0.5]], (2, 3), 1.0),
+    "factor_analyzer": jp.FactorAnalyzer([0.0, 1.0], [[1.0, 2.0]], [0.5, 0.5], isotropic=True),
+    "gaussian": jp.Gaussian([0.1, 1.0], SHAPE),
+    "gaussian_chain": jp.GaussianChain([0.0, 1.0], SHAPE, STEP, [1.0, 2.0], SHAPE),
+    "ica": jp.ICA([0.0, 1.0], [[1.0, 0], [-1, 1]], [[1.0, 0], [1, 1]], [2.0, 0.5], [0.0, 1.0]),
+    "joint_table": jp.JointTable([[0, 0], [1, 2]], np.log([0.25, 0.75]), -np.inf, (2, 3)),
+    "kde": jp.KDE(STEP, SHAPE, [1.0, 3.0], "epanechnikov"),
+    "markov_chain": jp.MarkovChain(np.full((2, 2), 0.25), [STEP, STEP], 2, 0.5),
+    "mixture": jp.Mixture([0.25, 0.75], PAIR),
+    "poisson": jp.Poisson(np.float32([0.1, 7])),
+    "product": jp.Product({"größe/cm": jp.Mixture([0.5, 0.5], PAIR), "header": jp.Poisson([1.0])}),
+    "student_t": jp.StudentT([0.0, 1.0], [1.0, 2.0], 4.0, fixed_df=True),
+}
+
+
+def assert_identical(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for own, other in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_array_equal(np.asarray(own), np.asarray(other), strict=True)
+
+
+def test_every_model_has_a_file_of_version_1():
+    models = {name for name in jp.__all__ if hasattr(getattr(jp, name), "_kernel")}
+    assert {type(model).__name__ for model in VERSION_1.values()} == models
+
+
+@pytest.mark.parametrize("name", VERSION_1)
+def test_version_1_opens_whole(name):
+    assert_identical(jp.load(Path(__file__).parent / f"saved/v1/{name}.npz"), VERSION_1[name])
+
+
+@kinds()
+def test_a_model_and_a_batch_come_back_as_they_were(name, tmp_path):
+    model = kind_of(name).fitted.model
+    for own in (model, jax.tree.map(lambda array: np.stack([array, np.nan + array]), model)):
+        jp.save(tmp_path / "model", own)
+        assert_identical(jp.load(tmp_path / "model"), own)
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+@settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(share=st.floats(0, 1, exclude_max=True), is_cut=st.booleans())
+def test_damage_is_noticed_or_harmless(share, is_cut, tmp_path):
+    path, model = tmp_path / "model.npz", VERSION_1["product"]
+    jp.save(path, model)
+    data = path.read_bytes()
+    place = int(share * len(data))
+    path.write_bytes(
+        data[:place] + (b"" if is_cut else bytes([data[place] ^ 85]) + data[place + 1 :])
+    )
+    try:
+        assert_identical(jp.load(path), model)
+        assert not is_cut
+    except ValueError as error:
+        assert "damaged" in str(error) or "something else" in str(error)
+
+
+def test_foreign_files_are_refused(tmp_path):
+    (tmp_path / "pickle").write_bytes(pickle.dumps(VERSION_1["poisson"]))
+    np.save(tmp_path / "array.npy", np.zeros(3))
+    np.savez(tmp_path / "arrays.npz", x=np.zeros(3))
+    np.savez(tmp_path / "objects.npz", header=np.array({}, object))
+    for path in tmp_path.iterdir():
+        with pytest.raises(ValueError, match="not a jaxprob model file"):
+            jp.load(path)
+    np.savez(tmp_path / "later.npz", header=json.dumps({"format": "jaxprob model", "version": 2}))
+    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+        jp.load(tmp_path / "later.npz")
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    def fail(file, **_):
+        file.write(b"PK")
+        raise OSError("the disk is full")
+
+    jp.save(tmp_path / "model", VERSION_1["poisson"])
+    monkeypatch.setattr(np, "savez", fail)
+    with pytest.raises(OSError, match="full"):
+        jp.save(tmp_path / "model", VERSION_1["kde"])
+    with pytest.raises(TypeError, match=r"pass fit\.model"):
+        jp.save(tmp_path / "model", jp.Fit(*[None] * 6))
+    assert_identical(jp.load(*tmp_path.iterdir()), VERSION_1["poisson"])
