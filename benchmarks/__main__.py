@@ -3,20 +3,22 @@
 import argparse
 import multiprocessing
 import os
+import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 
-from benchmarks import chains, signals
-from benchmarks.jobs import JOBS, SOLO_JOBS, Job
-from benchmarks.races import run_race
+from benchmarks import chains, many, signals
+from benchmarks.jobs import JOBS, SOLO_JOBS, Job, Unavailable
+from benchmarks.processes import PROCESSES, run_process
+from benchmarks.races import run_alone, run_race
 from benchmarks.studies import STUDIES
-from benchmarks.timing import Timing, one_step_alone, turn_about, whole_fit
+from benchmarks.timing import Timing, one_step_alone, steps_alone, turn_about, whole_fit
 
-RACES = chains.RACES | signals.RACES
+RACES = chains.RACES | signals.RACES | many.RACES
 # A peer this much slower than the best in its trial run is not timed again.
 _CONTENDER = 2.0
 
@@ -46,14 +48,16 @@ def _compare(job: Job, options: argparse.Namespace) -> tuple[list[str], bool]:
     best = min((timing.step for timing in timings.values()), default=0)
     contenders = [peer for peer, timing in timings.items() if timing.step <= _CONTENDER * best]
     limit = options.limit * options.repeats * (len(contenders) + 1)
-    timings |= _in_new_process(limit, turn_about, job, ["jaxprob", *contenders], options.repeats)
-    own = timings.pop("jaxprob")
+    libraries = ["jaxprob", "jaxprob in jit", *contenders]
+    timings |= _in_new_process(limit, turn_about, job, libraries, options.repeats)
+    own, traced = timings.pop("jaxprob"), timings.pop("jaxprob in jit")
     errors = {peer: np.abs(timing.means - own.means).max() for peer, timing in timings.items()}
     steps = {peer: timing.step for peer, timing in timings.items() if errors[peer] <= job.agreement}
     notes += [f"{peer} DISAGREES by {errors[peer]:.2g}" for peer in timings if peer not in steps]
     listed = [f"{peer} {1e3 * steps[peer]:.0f}" for peer in sorted(steps, key=steps.__getitem__)]
     cells = [
         f"{1e3 * own.step:.1f}",
+        f"{traced.step / own.step:.1f}x",
         ", ".join(listed + notes),
         f"{min(steps.values()) / own.step:.1f}x" if steps else "",
         f"{job.target:g}x" if job.target else "",
@@ -74,7 +78,7 @@ def _print_header(*cells: str) -> None:
 
 def _run_jobs(names: list[str], options: argparse.Namespace) -> bool:
     all_agree = True
-    _print_header("Step, ms", "Peers, ms", "Ratio", "Target", "Means differ by")
+    _print_header("Step, ms", "In jit", "Peers, ms", "Ratio", "Target", "Means differ by")
     for name in names:
         cells, agrees = _compare(JOBS[name], options)
         all_agree &= agrees
@@ -96,24 +100,68 @@ def _run_solo(names: list[str], options: argparse.Namespace) -> bool:
     return True
 
 
+def _rows_that_can_run(names: list[str], run: Callable[[str], Any]) -> Iterator[tuple[str, Any]]:
+    for name in names:
+        try:
+            yield name, run(name)
+        except (Unavailable, ModuleNotFoundError) as error:
+            _print_row(name, f"skipped: {error}")
+
+
 def _run_races(names: list[str], options: argparse.Namespace) -> bool:
+    def race(name: str) -> Any:
+        return _in_new_process(10 * options.limit, run_race, RACES[name], options.repeats)
+
     all_agree = True
     _print_header("Call, ms", "Peer, ms", "Ratio", "Target", "First call, s", "Peak memory, MB")
-    for name in names:
-        cells, agrees = _in_new_process(10 * options.limit, run_race, RACES[name], options.repeats)
+    for name, (cells, agrees) in _rows_that_can_run(names, race):
         all_agree &= agrees
         _print_row(name, *cells)
     return all_agree
 
 
 def _run_studies(names: list[str], options: argparse.Namespace) -> bool:
+    def study(name: str) -> str:
+        return _in_new_process(30 * options.limit, STUDIES[name])
+
     _print_header("Result")
-    for name in names:
-        _print_row(name, _in_new_process(30 * options.limit, STUDIES[name]))
+    for name, line in _rows_that_can_run(names, study):
+        _print_row(name, line)
     return True
 
 
-_KINDS = (JOBS, _run_jobs), (SOLO_JOBS, _run_solo), (RACES, _run_races), (STUDIES, _run_studies)
+def _run_processes(names: list[str], options: argparse.Namespace) -> bool:
+    _print_header("jaxprob, s", "With the cache, s", "scikit-learn, s", "Ratio", "Log-likelihoods")
+    for name, cells in _rows_that_can_run(names, lambda name: run_process(name, options.repeats)):
+        _print_row(name, *cells)
+    return True
+
+
+def _run_larger(names: list[str], options: argparse.Namespace) -> bool:
+    def at_both_sizes(name: str) -> list[tuple[float, int]]:
+        call = (steps_alone, JOBS[name]) if name in JOBS else (run_alone, RACES[name])
+        return [_in_new_process(30 * options.limit, *call, factor) for factor in (1, 10)]
+
+    _print_header("Time, s", "At ten times the rows, s", "Ratio", "Peak memory, MB")
+    for name, (small, large) in _rows_that_can_run(names, at_both_sizes):
+        times = f"{small[0]:.3f}", f"{large[0]:.2f}", f"{large[0] / small[0]:.1f}x"
+        _print_row(name, *times, f"{small[1] / 1e6:.0f}, then {large[1] / 1e6:.0f}")
+    return True
+
+
+_KINDS: tuple[tuple[Any, Any], ...] = (
+    (JOBS, _run_jobs),
+    (SOLO_JOBS, _run_solo),
+    (RACES, _run_races),
+    (PROCESSES, _run_processes),
+    (STUDIES, _run_studies),
+)
+
+
+def _device() -> str:
+    import jax
+
+    return jax.devices()[0].device_kind
 
 
 def main() -> int:
@@ -123,6 +171,10 @@ def main() -> int:
     parser.add_argument("--peers", nargs="*", help="only these libraries, in the EM jobs")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--limit", type=float, default=60, help="seconds for a peer's trial run")
+    parser.add_argument(
+        "--larger", action="store_true", help="jaxprob alone, at ten times the rows"
+    )
+    parser.add_argument("--tests", action="store_true", help="run the tests first")
     options = parser.parse_args()
     if unknown := set(options.jobs) - set(known_names):
         parser.error(f"no such job: {', '.join(sorted(unknown))}")
@@ -130,9 +182,14 @@ def main() -> int:
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(name, None)
 
-    print(f"jax {version('jax')}, {os.cpu_count()} cores")
+    # Several processes may hold the accelerator at once.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+    print(f"jax {version('jax')} on {_in_new_process(300, _device)}, {os.cpu_count()} cores")
+    if options.tests and subprocess.run([sys.executable, "-m", "pytest", "-q"]).returncode:
+        return 1
     all_agree = True
-    for known, run in _KINDS:
+    for known, run in [(JOBS | RACES, _run_larger)] if options.larger else _KINDS:
         if names := [name for name in options.jobs or known if name in known]:
             all_agree &= run(names, options)
     return 0 if all_agree else 1

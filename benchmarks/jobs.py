@@ -10,8 +10,14 @@ import numpy as np
 _GAUSSIAN_PEERS = ("scikit-learn", "pomegranate", "tgmm", "gmmx")
 
 
+class Unavailable(Exception):
+    """A job's data is not on this machine."""
+
+
 def real_data(name: str) -> dict[str, np.ndarray]:
     """An archive from the folder that `JAXPROB_DATA` names."""
+    if "JAXPROB_DATA" not in os.environ:
+        raise Unavailable(f"needs {name} in the folder that JAXPROB_DATA names")
     return dict(np.load(Path(os.environ["JAXPROB_DATA"]) / name))
 
 

@@ -1,5 +1,6 @@
 """Each library's public call: exactly `steps` from the problem's start, returning the means."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,17 @@ def run_jaxprob(problem: Problem, steps: int) -> Any:
     components = jp.Bernoulli(means) if kind == "bernoulli" else jp.Gaussian(means, covariances)
     fitted = jp.em(jp.Mixture(weights, components), x, max_steps=steps, tol=0).model.components
     return fitted.probs if kind == "bernoulli" else fitted.mean
+
+
+def run_jaxprob_in_jit(problem: Problem, steps: int) -> Any:
+    return _traced(problem.kind, steps)(problem.x, problem.means)
+
+
+@functools.cache
+def _traced(kind: str, steps: int) -> Any:
+    import jax
+
+    return jax.jit(lambda x, means: run_jaxprob(Problem(kind, x, means), steps))
 
 
 def run_sklearn(problem: Problem, steps: int) -> Any:
@@ -126,6 +138,7 @@ def default_jaxprob(problem: Problem) -> int:
 
 RUNNERS: dict[str, Callable[[Problem, int], Any]] = {
     "jaxprob": run_jaxprob,
+    "jaxprob in jit": run_jaxprob_in_jit,
     "scikit-learn": run_sklearn,
     "pomegranate": run_pomegranate,
     "tgmm": run_tgmm,

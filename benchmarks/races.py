@@ -31,6 +31,13 @@ def first_key() -> Any:
     return jax.random.key(0)
 
 
+def run_alone(entry: Entry, factor: int) -> tuple[float, int]:
+    """The seconds of jaxprob's call on `factor` times the rows, and the peak memory."""
+    warnings.simplefilter("ignore")
+    race = entry.make(factor)
+    return min(timed(race.own)[0] for _ in range(3)), peak_bytes()
+
+
 def run_race(entry: Entry, repeats: int) -> tuple[list[str], bool]:
     """The cells of one row, and whether the results agree."""
     warnings.simplefilter("ignore")

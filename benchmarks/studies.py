@@ -1,8 +1,9 @@
 """Measurements that are no race. Each runs in a new process, and gives a line of text."""
 
+import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -50,4 +51,36 @@ def _tuebingen() -> str:
     )
 
 
-STUDIES: dict[str, Callable[[], str]] = {"digit-factors": _digit_factors, "tuebingen": _tuebingen}
+def _stream() -> str:
+    import jaxprob as jp
+
+    rng, rows, batch = np.random.default_rng(0), 10**8, 10**6
+    means = np.float32([[0, 0, 0, 0], [4, 0, 0, 2], [0, 4, 2, 0]])
+    with tempfile.NamedTemporaryFile() as file:
+        for _ in range(rows // batch):
+            x = means[rng.integers(3, size=batch)] + rng.standard_normal((batch, 4), np.float32)
+            x.tofile(file)
+        file.flush()
+
+        # A new map for each batch, since pages count as memory for as long as they are mapped.
+        def batches() -> Iterator[np.ndarray]:
+            for first in range(0, rows, batch):
+                yield np.memmap(file.name, np.float32, "r", 16 * first, (batch, 4))
+
+        lines = []
+        for verb in (jp.fit_stream, jp.fit_online):
+            start = time.perf_counter()
+            fit = verb(first_key(), jp.mixture(jp.gaussian(), 3), batches)
+            error = abs(np.asarray(fit.model.components.mean)[:, None] - means).max(2).min(0).max()
+            lines.append(
+                f"{verb.__name__} {int(fit.steps):,} steps in {time.perf_counter() - start:.0f} s, "
+                f"means within {error:.1g}"
+            )
+    return f"{'; '.join(lines)}; peak memory {peak_bytes() / 1e6:.0f} MB"
+
+
+STUDIES: dict[str, Callable[[], str]] = {
+    "digit-factors": _digit_factors,
+    "tuebingen": _tuebingen,
+    "stream": _stream,
+}

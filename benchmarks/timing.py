@@ -1,5 +1,6 @@
 """The measurements. Each function here runs in a new process."""
 
+import dataclasses
 import resource
 import statistics
 import sys
@@ -58,6 +59,14 @@ def whole_fit(job: Job) -> WholeFit:
     jax.devices()
     (first, _), (later, steps) = (timed(default_jaxprob, problem) for _ in range(2))
     return WholeFit(first, later, int(steps), peak_bytes())
+
+
+def steps_alone(job: Job, factor: int) -> tuple[float, int]:
+    """The seconds of a short run on `factor` times the rows, and the peak memory."""
+    warnings.simplefilter("ignore")
+    problem = dataclasses.replace(job, n=job.n * factor).problem()
+    seconds = min(timed(RUNNERS["jaxprob"], problem, job.steps[0])[0] for _ in range(3))
+    return seconds, peak_bytes()
 
 
 def one_step_alone(job: Job) -> tuple[float, int]:

@@ -90,7 +90,9 @@ def test_gradients_and_batches_of_weights_go_through_shards():
     def spread(weights, x):
         return jp.fit(KEY, jp.gaussian("diag"), x, weights=weights).model.covariance.sum()
 
-    assert_close(jax.grad(spread)(shard(weights), shard(x)), jax.grad(spread)(weights, x))
+    with jax.set_mesh(mesh_of()):
+        gradient = jax.grad(spread)(shard(weights), shard(x))
+    assert_close(gradient, jax.grad(spread)(weights, x))
     lanes = jax.vmap(spread, (0, None))(np.stack([weights, weights**2]), shard(x))
     assert_close(lanes, [spread(weights, x), spread(weights**2, x)])
 

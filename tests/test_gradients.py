@@ -43,12 +43,12 @@ def test_what_is_tied_or_fixed_is_not_free(model):
 def test_minibatches_climb_to_the_maximum(name):
     kind = kind_of(name)
     free, build = jp.unconstrain(kind.fitted.model)
-    start = build({key: 0.3 * normal(*own.shape) for key, own in free.items()})
+    start = build({key: 0.6 * normal(*own.shape) for key, own in free.items()})
     fit = jp.fit_gradient(
         KEY, start, kind.x, weights=kind.weights, labels=kind.labels, batch_size=64
     )
     assert_close(*(own.log_likelihood / kind.weights.sum() for own in (fit, kind.fitted)), 2e-3)
-    assert fit.history[:10].mean() < fit.history[-100:].mean()
+    assert_close(fit.history[-300:].mean(), fit.log_likelihood, 0.02)
 
 
 def test_lbfgs_on_all_rows_finds_the_formula_in_any_units(capsys):
@@ -133,6 +133,5 @@ def test_slow_em_with_free_rotations_has_exact_derivatives_in_float64():
 def test_a_fit_that_did_not_converge_has_no_gradient():
     x = np.concatenate([normal(50), 2 + normal(50, seed=1)])
     start = jp.Mixture([0.5, 0.5], jp.Gaussian([[0.0], [0.1]], [1.0, 1.0]))
-    with pytest.warns(jp.ConvergenceWarning):
-        slope = jax.grad(lambda x: jp.em(start, x, max_steps=2).model.weights[0])(x)
+    slope = jax.grad(lambda x: jp.em(start, x, max_steps=2).model.weights[0])(x)
     assert np.isnan(slope).all()

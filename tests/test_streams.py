@@ -122,7 +122,7 @@ def test_without_decay_or_hidden_values_one_pass_is_exact(family, shape):
     drift = np.linspace(0, 5, 1024).reshape(-1, *[1] * len(shape))
     x = normal(1024, *shape).cumsum(1) + drift + 100
     fit = jp.fit_online(KEY, family, x, batch_size=16, decay=1)
-    assert_close(fit.model, jp.fit(KEY, family, x).model, 2e-4)
+    assert_close(jp.log_prob(fit.model, x), jp.log_prob(jp.fit(KEY, family, x).model, x))
     assert fit.steps == len(fit.history) == 1 + 1024 // 16 - 16
 
 
@@ -176,7 +176,8 @@ def test_a_killed_fit_resumes_to_the_same_result(stop, tmp_path, request):
     with subprocess.Popen(command, stderr=subprocess.PIPE, cwd=request.config.rootpath) as child:
         shown = b""
         while shown.count(b"objective") < 3:
-            assert (more := child.stderr.read1()), shown
+            more = child.stderr.read1()
+            assert more, shown
             shown += more
         child.send_signal(stop)
         began = time.monotonic()

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
 from jaxprob.core.protocol import Mode, Model
 from jaxprob.core.pytree import stack, unstack
@@ -50,13 +51,15 @@ def _attach_jvp(mode: Mode, most_terms: int, primals: Any, tangents: Any) -> Any
     def step(own: Model, rows: Rows) -> Model:
         return _step(own, rows, mode)._aligned(without_gradient(model), None)
 
-    def undo(direction: Model) -> Model:
-        moved = jax.jvp(lambda own: step(own, rows), (model,), (direction,))[1]
-        return jax.tree.map(jnp.subtract, direction, moved)
+    # As one vector, since JAX cannot transpose the solve when some arrays do not move at all.
+    push, unravel = ravel_pytree(jax.jvp(partial(step, model), (rows,), (change,))[1])
 
-    push = jax.jvp(partial(step, model), (rows,), (change,))[1]
-    solve = partial(_sum_series, most_terms)
-    motion = lax.custom_linear_solve(undo, push, solve, solve)
+    def undo(direction: Array) -> Array:
+        moved = jax.jvp(lambda own: step(own, rows), (model,), (unravel(direction),))[1]
+        return direction - ravel_pytree(moved)[0]
+
+    solve = partial(_sum_series, most_terms, unravel)
+    motion = unravel(lax.custom_linear_solve(undo, push, solve, solve))
     moved = motion, jax.jvp(_log_likelihood, (model, rows), (motion, change))[1]
     return found, jax.tree.map(lambda own: own * jnp.where(is_settled, 1, jnp.nan), moved)
 
@@ -72,23 +75,27 @@ def _log_likelihood(model: Model, rows: Rows) -> Array:
     return gather(stack(model)._kernel, rows, Mode())[0].log_likelihood
 
 
-def _sum_series(most_terms: int, undo: Callable[[Any], Any], first: Any) -> Any:
+def _sum_series(
+    most_terms: int, unravel: Callable[[Array], Any], undo: Callable[[Array], Array], first: Array
+) -> Array:
     """The solution of `undo(x) = first`, or NaN if the terms do not die away."""
 
-    def is_large(term: Array, total: Array) -> Array:
-        return abs(term).max(initial=0) > 16 * jnp.finfo(term.dtype).eps * abs(total).max(initial=0)
+    def is_open(term: Array, total: Array) -> Array:
+        # Each array of the model has units of its own.
+        sizes = [
+            jnp.stack([abs(array).max(initial=0) for array in jax.tree.leaves(unravel(own))])
+            for own in (term, total)
+        ]
+        return (sizes[0] > 16 * jnp.finfo(term.dtype).eps * sizes[1]).any()
 
-    def is_open(term: Any, total: Any) -> Array:
-        return jnp.stack(jax.tree.leaves(jax.tree.map(is_large, term, total))).any()
-
-    def add_term(state: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:
+    def add_term(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         count, term, total = state
-        term = jax.tree.map(jnp.subtract, term, undo(term))
-        return count + 1, term, jax.tree.map(jnp.add, total, term)
+        term -= undo(term)
+        return count + 1, term, total + term
 
     _, term, total = lax.while_loop(
         lambda state: (state[0] < most_terms) & is_open(*state[1:]),
         add_term,
         (jnp.int32(0), first, first),
     )
-    return jax.tree.map(lambda own: jnp.where(is_open(term, total), jnp.nan, own), total)
+    return jnp.where(is_open(term, total), jnp.nan, total)

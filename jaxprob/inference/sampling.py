@@ -17,6 +17,7 @@ from jaxprob.core.rows import Rows, across_shards
 from jaxprob.core.sequences import resolve_length
 from jaxprob.numerics.blocks import count_rows, map_blocks
 from jaxprob.numerics.branching import nan_unless
+from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 
 def sample(key: Array, model: Model, n: int, *, length: int | None = None) -> Any:
@@ -29,7 +30,9 @@ def sample(key: Array, model: Model, n: int, *, length: int | None = None) -> An
     """
     model = checked_model(model)
     length = resolve_length(model._domain(), length)
-    return _sample(checked_key(key), model, whole_number("n", n, 0), length)
+    n = whole_number("n", n, 0)
+    require_size("the sample", n * (length or 0), MOST_ENTRIES, "ask for it in batches")
+    return _sample(checked_key(key), model, n, length)
 
 
 @partial(jax.jit, static_argnames=("n", "length"))

@@ -17,6 +17,7 @@ from jaxprob.core.rows import Rows
 from jaxprob.core.sequences import resolve_length
 from jaxprob.models.chains.gaussian_chain import GaussianChain
 from jaxprob.models.chains.markov_chain import MarkovChain
+from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 
 def any_chain(chain: Any) -> MarkovChain | GaussianChain:
@@ -43,6 +44,15 @@ def homogeneous_chain(chain: Any, *, any_order: bool = False) -> MarkovChain:
     return chain
 
 
+def checked_length(chain: MarkovChain | GaussianChain, length: int) -> int:
+    """A number of positions, for each of which inference holds a distribution."""
+    length = whole_number("length", length, 1)
+    each = chain.initial.size if isinstance(chain, MarkovChain) else chain.initial_covariance.size
+    advice = "use distribution_at for one far position"
+    require_size("the distributions at all positions", length * each, MOST_ENTRIES, advice)
+    return length
+
+
 def to_one(chances: Array) -> Array:
     """Remove the rounding from sums over the last axis, which many steps would compound."""
     return chances / lax.stop_gradient(chances.sum(-1, keepdims=True))
@@ -64,7 +74,7 @@ def load_evidence(chain: MarkovChain | GaussianChain, evidence: Any, length: int
                 f"evidence must be one sequence of states of shape {shape}, not {values.shape}"
             )
         length = resolve_length(chain._domain(), max(max(positions, default=0) + 1, length or 1))
-        x = jnp.full((1, length, *shape), jnp.nan, working_dtype())
+        x = jnp.full((1, checked_length(chain, length or 1), *shape), jnp.nan, working_dtype())
         x = x.at[0, np.array(positions, int)].set(values.reshape(-1, *shape).astype(x.dtype))
     return load_rows(chain, x, name="evidence")
 

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.core.errors import whole_number
 from jaxprob.core.pytree import is_traced
-from jaxprob.markov.arguments import homogeneous_chain, to_one
+from jaxprob.markov.arguments import checked_length, homogeneous_chain, to_one
 from jaxprob.markov.elimination import reduce_chain
 from jaxprob.models.chains.markov_chain import MarkovChain
 from jaxprob.numerics.linalg import matmul
@@ -75,7 +74,7 @@ def hitting_time_distribution(chain: MarkovChain, length: int, targets: Any = No
     [0.0, 0.5, 0.25, 0.125]
     """
     chain = homogeneous_chain(chain)
-    return _arrivals(chain, _target_mask(chain, targets), whole_number("length", length, 1))
+    return _arrivals(chain, _target_mask(chain, targets), checked_length(chain, length))
 
 
 @partial(jax.jit, static_argnames="length")

@@ -12,7 +12,13 @@ from jaxprob.core.errors import whole_number
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.rows import Rows
 from jaxprob.core.sequences import resolve_length
-from jaxprob.markov.arguments import any_chain, load_evidence, require_possible, to_one
+from jaxprob.markov.arguments import (
+    any_chain,
+    checked_length,
+    load_evidence,
+    require_possible,
+    to_one,
+)
 from jaxprob.markov.structure import first_order
 from jaxprob.models.chains import kalman, recursions
 from jaxprob.models.chains.counting import as_states
@@ -47,7 +53,8 @@ def marginals(chain: MarkovChain | GaussianChain, length: int, evidence: Any = N
     >>> jp.markov.marginals(rain, 3, {0: 1}).tolist()
     [[0.0, 1.0], [0.5, 0.5], [0.625, 0.375]]
     """
-    chain, length = any_chain(chain), whole_number("length", length, 1)
+    chain = any_chain(chain)
+    length = checked_length(chain, length)
     resolve_length(chain._domain(), length)
     if evidence is None:
         return _forward(chain, length)

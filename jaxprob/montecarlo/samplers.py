@@ -12,6 +12,7 @@ from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.pytree import working_dtype
 from jaxprob.numerics.blocks import block_size, map_blocks
 from jaxprob.numerics.draws import open_uniforms
+from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 
 def inverse_transform(key: Array, quantile: Callable[[Array], Any], n: int) -> Any:
@@ -57,6 +58,7 @@ def ancestral(
     """
     initial = jax.tree_util.Partial(initial) if callable(initial) else initial
     counts = whole_number("n", n, 0), whole_number("length", length, 1)
+    require_size("the paths", counts[0] * counts[1], MOST_ENTRIES, "ask for them in batches")
     return _ancestral(checked_key(key), initial, jax.tree_util.Partial(step), *counts)
 
 
