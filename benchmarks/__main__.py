@@ -16,7 +16,14 @@ from benchmarks.jobs import JOBS, SOLO_JOBS, Job, Unavailable
 from benchmarks.processes import PROCESSES, run_process
 from benchmarks.races import run_alone, run_race
 from benchmarks.studies import STUDIES
-from benchmarks.timing import Timing, one_step_alone, steps_alone, turn_about, whole_fit
+from benchmarks.timing import (
+    Timing,
+    device_kind,
+    one_step_alone,
+    steps_alone,
+    turn_about,
+    whole_fit,
+)
 
 RACES = chains.RACES | signals.RACES | many.RACES
 # A peer this much slower than the best in its trial run is not timed again.
@@ -158,12 +165,6 @@ _KINDS: tuple[tuple[Any, Any], ...] = (
 )
 
 
-def _device() -> str:
-    import jax
-
-    return jax.devices()[0].device_kind
-
-
 def main() -> int:
     known_names = [name for known, _ in _KINDS for name in known]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -185,7 +186,7 @@ def main() -> int:
     # Several processes may hold the accelerator at once.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-    print(f"jax {version('jax')} on {_in_new_process(300, _device)}, {os.cpu_count()} cores")
+    print(f"jax {version('jax')} on {_in_new_process(300, device_kind)}, {os.cpu_count()} cores")
     if options.tests and subprocess.run([sys.executable, "-m", "pytest", "-q"]).returncode:
         return 1
     all_agree = True

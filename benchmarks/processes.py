@@ -1,4 +1,4 @@
-"""Whole processes: start Python, import, read the data, compile, fit with the defaults, and exit."""
+"""Whole processes: start Python, import, read the data, compile, and fit with the defaults."""
 
 import os
 import statistics

@@ -79,3 +79,10 @@ def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )
+
+
+def device_kind() -> str:
+    """What JAX runs on."""
+    import jax
+
+    return jax.devices()[0].device_kind
