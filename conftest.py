@@ -3,6 +3,7 @@
 import os
 
 import jax
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -20,6 +21,13 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _example_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jax.numpy, jp=jaxprob, np=np)
+
+
+@pytest.fixture(autouse=True)
+def _blank_figures():
+    plt.switch_backend("agg")
+    yield
+    plt.close("all")
 
 
 _compile_seconds = []

@@ -1,5 +1,7 @@
 """Probabilistic models in JAX: families say what to fit, models are pytrees, and verbs are pure."""
 
+import importlib as _importlib
+
 from jaxprob import markov, montecarlo
 from jaxprob.core.batches import Batch
 from jaxprob.core.errors import ConvergenceWarning, DataWarning, DegenerateFitWarning
@@ -130,3 +132,10 @@ __all__ = [
     "transform",
     "unconstrain",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`jp.plot` and `jp.sklearn` need extras, so they are imported when first used."""
+    if name not in ("plot", "sklearn"):
+        raise AttributeError(f"module 'jaxprob' has no attribute {name!r}")
+    return _importlib.import_module(f"jaxprob.{name}")

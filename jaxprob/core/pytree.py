@@ -6,6 +6,8 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 import numpy as np
 
+from jaxprob.core.summary import summarise
+
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -16,8 +18,10 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def pytree(cls: _Class) -> _Class:
-    """Make `cls` a frozen dataclass and register it."""
-    dataclasses.dataclass(frozen=True, eq=False)(cls)
+    """Make `cls` a frozen dataclass that prints as a summary, and register it."""
+    dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+    if "__repr__" not in vars(cls):
+        cls.__repr__ = summarise  # type: ignore[assignment,method-assign]
     fields = dataclasses.fields(cls)
     options = [field.name for field in fields if field.metadata.get("static")]
     arrays = [field.name for field in fields if field.name not in options]

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxprob.core.errors import ConvergenceWarning, DegenerateFitWarning, warn
 from jaxprob.core.pytree import is_traced, pytree
+from jaxprob.core.summary import is_readable, outline
 
 
 class Status(enum.IntFlag):
@@ -53,6 +54,11 @@ def explain(status: Array | int) -> str:
     return "; ".join(_EXPLANATIONS[flag] for flag in Status(int(status))) or "converged"
 
 
+def name_of(status: Array | int) -> str:
+    """The names of the bits of a concrete status."""
+    return str(Status(int(status)).name).lower().replace("_", " ").replace("|", ", ")
+
+
 def warn_about(status: Array, wanted_convergence: bool) -> None:
     """Turn a concrete status into warnings."""
     if is_traced(status):
@@ -77,8 +83,13 @@ class Fit:
         status: the bits of `Status`.
 
     >>> fit = jp.fit(jax.random.key(0), jp.gaussian(), [1.0, 2.0, 6.0])
-    >>> fit.message
-    'converged'
+    >>> fit
+    Fit: converged
+      steps: 1
+      log_likelihood: -6.57
+      model: Gaussian
+        mean: [3]
+        covariance: [[4.667]]
     """
 
     model: Any
@@ -102,6 +113,21 @@ class Fit:
     def message(self) -> str:
         """The status in words; for a batch of fits, that of all of them together."""
         return explain(np.bitwise_or.reduce(np.asarray(self.status), axis=None))
+
+    def _figures(self) -> dict[str, Any]:
+        """What is printed above the model."""
+        total = self.log_likelihood
+        is_one = is_readable(total) and not total.ndim
+        return {"steps": self.steps, "log_likelihood": round(float(total), 2) if is_one else total}
+
+    def __repr__(self) -> str:
+        title = "Fit"
+        if is_readable(self.status):
+            statuses, counts = np.unique(np.asarray(self.status), return_counts=True)
+            names = [name_of(status) if status else "converged" for status in statuses]
+            tally = "; ".join(f"{n:,} {name}" for n, name in zip(counts, names, strict=True))
+            title += f"s {self.status.shape}: {tally}" if self.status.ndim else f": {names[0]}"
+        return outline(title, (self._figures() | {"model": self.model}).items())
 
 
 @pytree

@@ -64,13 +64,27 @@ def fit(
     """
     settings = options.settings_for(family, hard, max_steps, tol, restarts)
     rows = rows_for_start(family, x, weights, labels, unlabelled_weight)
-    if progress or checkpoint is not None:
-        result = fit_watched(checked_key(key), family, rows, settings, progress, checkpoint)
-    else:
-        result = run_fit(checked_key(key), family, rows, settings)
-    result = family._present(result)
+    result = solve(checked_key(key), family, rows, settings, progress, checkpoint)
     warn_about(result.status, settings.wants_convergence)
     return result
+
+
+def solve(
+    key: Array | None,
+    origin: Family | Model,
+    rows: Rows,
+    settings: options.Settings,
+    progress: bool = False,
+    checkpoint: FilePath | None = None,
+) -> Fit:
+    """The fit from a family or a model, on checked arguments. It does not warn."""
+    if progress or checkpoint is not None:
+        result = fit_watched(key, origin, rows, settings, progress, checkpoint)
+    elif isinstance(origin, Model):
+        result = run_em(origin, rows, settings)
+    else:
+        result = run_fit(key, origin, rows, settings)
+    return result if isinstance(origin, Model) else origin._present(result)
 
 
 def rows_for_start(
@@ -115,10 +129,7 @@ def em(
     """
     model, settings = checked_model(model), options.settings(hard, max_steps, tol)
     rows = options.weigh_unlabelled(load_rows(model, x, weights, labels), unlabelled_weight)
-    if progress or checkpoint is not None:
-        result = fit_watched(None, model, rows.compact(), settings, progress, checkpoint)
-    else:
-        result = run_em(model, rows.compact(), settings)
+    result = solve(None, model, rows.compact(), settings, progress, checkpoint)
     warn_about(result.status, settings.wants_convergence)
     return result
 

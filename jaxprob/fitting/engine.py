@@ -80,8 +80,8 @@ def solver_for(key: Any, origin: Family | Model, rows: Rows, settings: Settings)
 
 @partial(jax.jit, static_argnames="family")
 @across_shards()
-def run_init(key: Array, family: Family, rows: Rows) -> Model:
-    model = unstack(_starter(key, family, without_gradient(rows))(jnp.int32(0)))
+def run_init(key: Array, family: Family, rows: Rows, attempt: Any = 0) -> Model:
+    model = unstack(_starter(key, family, without_gradient(rows))(jnp.int32(attempt)))
     return model if rows.is_valid is None else nan_unless(rows.is_valid, model)
 
 

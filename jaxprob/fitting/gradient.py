@@ -18,8 +18,8 @@ from jaxprob.core.result import Fit, warn_about
 from jaxprob.core.rows import Rows
 from jaxprob.fitting import options
 from jaxprob.fitting.driver import progress_bar, require_concrete
-from jaxprob.fitting.em import rows_for_start
-from jaxprob.fitting.engine import run_fit, run_init
+from jaxprob.fitting.em import rows_for_start, solve
+from jaxprob.fitting.engine import run_init
 from jaxprob.fitting.passes import gather
 from jaxprob.fitting.restarts import flag_invalid
 
@@ -135,7 +135,7 @@ def _start(
         )
     if origin._is_em:
         return run_init(key, origin, rows), rows
-    return origin._present(run_fit(key, origin, rows, options.settings(max_steps=1))).model, rows
+    return solve(key, origin, rows, options.settings(max_steps=1)).model, rows
 
 
 @cache

@@ -12,11 +12,11 @@ from jax import Array
 from jaxprob.core.errors import checked_key, one_of, whole_number
 from jaxprob.core.protocol import Family
 from jaxprob.core.pytree import is_traced
-from jaxprob.core.result import Fit, Status, warn_about
+from jaxprob.core.result import Fit, Status, name_of, warn_about
 from jaxprob.core.rows import Rows
 from jaxprob.fitting import options
 from jaxprob.fitting.criteria import parameter_count, penalty, require_parameters, total_score
-from jaxprob.fitting.em import rows_for_start
+from jaxprob.fitting.em import rows_for_start, solve
 from jaxprob.fitting.engine import run_fit
 
 
@@ -63,7 +63,7 @@ class Selection:
     def __repr__(self) -> str:
         lines = [("family", self.criterion, "behind", "log-likelihood", "parameters", "status")]
         for name, score, total, size, status in self.table:
-            words = str(status.name).lower().replace("_", " ").replace("|", ", ")
+            words = name_of(status)
             behind = score - self.table[0].score
             lines.append(
                 (name, f"{score:.2f}", f"{behind:.2f}", f"{total:.2f}", f"{size:g}", words)
@@ -122,7 +122,7 @@ def select(
     for name, family in named:
         rows = rows_for_start(family, x, weights, labels, unlabelled_weight)
         settings = options.settings_for(family, hard, max_steps, tol, restarts)
-        fit = family._present(run_fit(checked_key(key), family, rows, settings))
+        fit = solve(checked_key(key), family, rows, settings)
         if is_traced(fit):
             raise TypeError("select cannot run under jit or vmap: there, use fit and bic")
         total, status = float(fit.log_likelihood), Status(int(fit.status))

@@ -14,7 +14,7 @@ from jaxprob.models.factors.model import FactorAnalyzer
 from jaxprob.numerics.linalg import gram_schmidt, leading_signs, matmul, nearest_orthogonal, svd
 from jaxprob.numerics.logspace import ratio
 
-_VARIMAX_STEPS = 1000
+_MOST_STEPS = 1000
 
 
 def rotate(model: Any, method: Literal["orthogonal", "triangular", "varimax"] = "varimax") -> Any:
@@ -50,7 +50,7 @@ def _is_factor_model(node: Any) -> bool:
 
 @partial(jax.jit, static_argnames="method")
 def _rotate(model: Any, method: str) -> Any:
-    turn = {"orthogonal": _orthogonal, "triangular": _triangular, "varimax": _varimax}[method]
+    turn = {"orthogonal": orthogonal, "triangular": _triangular, "varimax": _varimax}[method]
     turn = jnp.vectorize(turn, signature="(r,d),(d)->(r,d)")
 
     def turned(node: Any) -> Any:
@@ -61,7 +61,9 @@ def _rotate(model: Any, method: str) -> Any:
     return jax.tree.map(turned, model, is_leaf=_is_factor_model)
 
 
-def _orthogonal(loadings: Array, _: Array | None = None) -> Array:
+@jax.jit
+def orthogonal(loadings: Array, _: Array | None = None) -> Array:
+    """Turned to be orthogonal, longest first, each with its largest entry positive."""
     turned = matmul(svd(loadings)[0].T, loadings)
     return turned * leading_signs(turned)
 
@@ -75,24 +77,31 @@ def _varimax(loadings: Array, noise: Array) -> Array:
     common = (loadings**2).sum(0, keepdims=True)
     scale = jnp.sqrt(common + noise[None])
     # Starting from the principal axes, the result does not depend on how the loadings came.
-    standard = _orthogonal(loadings / scale)
-    unit = ratio(standard * scale, jnp.sqrt(common))
+    standard = orthogonal(loadings / scale)
+    standard = matmul(orthomax(ratio(standard * scale, jnp.sqrt(common)), 1.0), standard)
+    standard = standard[jnp.argsort(-(standard**2).sum(1))]
+    return jnp.where(standard.sum(1, keepdims=True) < 0, -standard, standard) * scale
+
+
+@jax.jit
+def orthomax(loadings: Array, evenness: Array | float) -> Array:
+    """The rotation `(rank, rank)` of varimax, at an `evenness` of 1, or of quartimax, at 0."""
     identity = jnp.eye(len(loadings), dtype=loadings.dtype)
+    # Fourth powers must not overflow.
+    loadings = ratio(loadings, abs(loadings).max())
 
     def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         count, turn, _ = state
-        now = matmul(turn, unit)
-        slope = matmul(now**3 - now * (now**2).mean(1, keepdims=True), unit.T)
+        now = matmul(turn, loadings)
+        slope = matmul(now**3 - evenness * now * (now**2).mean(1, keepdims=True), loadings.T)
         # Without the second term, two factors can swing about the optimum for ever.
         moved = nearest_orthogonal(slope + 0.25 * jnp.abs(slope).max() * turn)
         return count + 1, moved, jnp.abs(moved - turn).max()
 
     def goes_on(state: tuple[Array, Array, Array]) -> Array:
-        return (state[0] < _VARIMAX_STEPS) & (state[2] > 16 * jnp.finfo(loadings.dtype).eps)
+        return (state[0] < _MOST_STEPS) & (state[2] > 16 * jnp.finfo(loadings.dtype).eps)
 
     # A little off the axes, which can be a stationary point.
     skew = jnp.tri(len(identity), dtype=identity.dtype) / 16
     start = jnp.int32(0), nearest_orthogonal(identity + skew - skew.T), jnp.ones((), skew.dtype)
-    standard = matmul(lax.while_loop(goes_on, step, start)[1], standard)
-    standard = standard[jnp.argsort(-(standard**2).sum(1))]
-    return jnp.where(standard.sum(1, keepdims=True) < 0, -standard, standard) * scale
+    return lax.while_loop(goes_on, step, start)[1]

@@ -113,9 +113,13 @@ class ICA(Model):
     def _mean(self) -> Array:
         return self.mean
 
+    @property
+    def _root(self) -> Array:
+        """`mixing`, for sources that have variance 1 under their densities."""
+        return self.mixing * (self.scales * densities.deviation(self.light))[:, None]
+
     def _covariance(self) -> Array:
-        root = self.mixing * (self.scales * densities.deviation(self.light))[:, None]
-        return matmul(root, root.mT)
+        return matmul(self._root, self._root.mT)
 
     def _encode(self, block: Array, gaps: bool) -> Array:
         return matmul(block[None] - self.mean[:, None], self.unmixing.mT)

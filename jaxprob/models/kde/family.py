@@ -155,6 +155,9 @@ class _UnscoredFit(Fit):
     def history(self) -> Array:
         return jnp.repeat(self.log_likelihood[..., None], vars(self)["_length"], axis=-1)
 
+    def _figures(self) -> dict[str, Any]:
+        return {}
+
     def tree_flatten(self) -> tuple[tuple[Any, ...], int]:
         return (self.model, self.steps, self.converged, self.status), vars(self)["_length"]
 

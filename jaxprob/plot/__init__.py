@@ -1,0 +1,20 @@
+"""Pictures of models and results. They need the `plot` extra.
+
+Each function draws on the matplotlib axes `ax`, by default the current ones, and returns them.
+"""
+
+from jaxprob.plot.curves import estimate, history, marginals, selection, sources
+from jaxprob.plot.densities import density
+from jaxprob.plot.matrices import images, loadings, transition
+
+__all__ = [
+    "density",
+    "estimate",
+    "history",
+    "images",
+    "loadings",
+    "marginals",
+    "selection",
+    "sources",
+    "transition",
+]

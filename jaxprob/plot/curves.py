@@ -1,0 +1,153 @@
+"""Values along steps, time or a ranking."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from jaxprob.core.result import Fit, name_of
+from jaxprob.fitting.selection import Selection
+from jaxprob.markov.horizon import GaussianMarginals
+from jaxprob.montecarlo.estimate import Estimate
+from jaxprob.plot.canvas import Names, as_table, axes_or_current, names_for, require_kind
+
+_MOST_IN_A_LEGEND = 10
+
+
+def history(fit: Fit, *, label: str | None = None, ax: Axes | None = None) -> Axes:
+    """The objective after each step of a fit, or of each fit in a batch.
+
+    >>> fit = jp.em(jp.Poisson([1.0]), [2, 6], max_steps=3, tol=0)
+    >>> jp.plot.history(fit).lines[0].get_xdata().tolist()
+    [1, 2, 3]
+    """
+    steps, ax = np.ravel(require_kind(fit, Fit, "history").steps), axes_or_current(ax)
+    for count, values in zip(steps, np.reshape(fit.history, (len(steps), -1)), strict=True):
+        ax.plot(np.arange(1, count + 1), values[:count], ".-" if count < 50 else "-", label=label)
+        label = None
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.ticklabel_format(axis="y", useOffset=False)
+    ax.set(xlabel="step", ylabel="objective")
+    return ax
+
+
+def selection(found: Selection, *, ax: Axes | None = None) -> Axes:
+    """How far each family of `select` lies behind the best. One with a bad status is grey.
+
+    >>> found = jp.select(jax.random.key(0), {"counts": jp.poisson()}, [0, 1, 2])
+    >>> jp.plot.selection(found).get_xlabel()
+    'bic, less the best'
+    """
+    table, ax = require_kind(found, Selection, "selection").table, axes_or_current(ax)
+    behind = np.array([row.score - table[0].score for row in table])
+    colours = ["0.7" if row.status else "C0" for row in table]
+    bars = ax.barh(range(len(table)), np.where(np.isfinite(behind), behind, 0), color=colours)
+    notes = [f"{row.score:,.1f}" + f" ({name_of(row.status)})" * bool(row.status) for row in table]
+    ax.bar_label(bars, notes, padding=3, fontsize="small")
+    ax.set_yticks(range(len(table)), [row.name for row in table])
+    ax.margins(x=0.25)
+    ax.set(
+        xlabel=f"{found.criterion.replace('_', ' ')}, less the best", ylim=(len(table) - 0.4, -0.6)
+    )
+    return ax
+
+
+def sources(
+    signals: Any, *, rate: float | None = None, names: Names = None, ax: Axes | None = None
+) -> Axes:
+    """The columns of `signals` `(n, k)`, one under another, each scaled to its own range.
+
+    Args:
+        signals: sources, or the channels that mix them.
+        rate: samples in a second.
+        names: one for each column; by default a frame's own, or numbers.
+        ax: where to draw.
+
+    >>> len(jp.plot.sources(np.eye(3), rate=100).lines)
+    3
+    """
+    table = as_table(signals, "signals")
+    labels = names_for(
+        getattr(signals, "columns", None) if names is None else names, table.shape[1]
+    )
+    if rate is not None and not rate > 0:
+        raise ValueError(f"rate must be above 0, not {rate!r}")
+    low, high, ax = np.fmin.reduce(table), np.fmax.reduce(table), axes_or_current(ax)
+    scaled = 0.9 * (table - (low + high) / 2) / np.where(high > low, high - low, 1)
+    offsets = -np.arange(len(labels))
+    ax.plot(np.arange(len(table)) / (rate or 1), scaled + offsets, linewidth=0.6)
+    ax.set_yticks(offsets, labels)
+    ax.margins(x=0, y=0.02)
+    ax.set_xlabel("sample" if rate is None else "seconds")
+    return ax
+
+
+def marginals(found: Any, *, names: Names = None, ax: Axes | None = None) -> Axes:
+    """What `markov.marginals` gives, over the positions.
+
+    Each state gets a line. For a Gaussian chain, each column gets its mean, in a band of two
+    standard deviations.
+
+    >>> rain = jp.MarkovChain([1.0, 0.0], [[0.75, 0.25], [0.5, 0.5]])
+    >>> len(jp.plot.marginals(jp.markov.marginals(rain, 7), names=["dry", "wet"]).lines)
+    2
+    """
+    is_gaussian = isinstance(found, GaussianMarginals)
+    table = as_table(found.mean if is_gaussian else found, "the marginals")
+    labels, ax = names_for(names, table.shape[1]), axes_or_current(ax)
+    for index, (values, label) in enumerate(zip(table.T, labels, strict=True)):
+        (line,) = ax.plot(values, label=label)
+        if is_gaussian:
+            reach = 2 * np.sqrt(np.asarray(found.covariance)[:, index, index])
+            _band(ax, np.arange(len(values)), values - reach, values + reach, line.get_color())
+    if len(labels) <= _MOST_IN_A_LEGEND:
+        ax.legend()
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set(xlabel="position", ylabel="value" if is_gaussian else "probability")
+    return ax
+
+
+def estimate(
+    found: Estimate | Sequence[Estimate],
+    at: Any = None,
+    *,
+    exact: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """A Monte Carlo estimate inside its interval.
+
+    Args:
+        found: an estimate of a vector `(m,)`, or `m` estimates of a number.
+        at: `(m,)`, their places along the axis, such as the numbers of draws; by default 0, 1, ...
+        exact: the true value, or `m` of them, to draw dashed.
+        ax: where to draw.
+
+    >>> runs = [jp.montecarlo.estimate(jax.random.key(0), jnp.square, jax.random.normal, 1000)]
+    >>> len(jp.plot.estimate(runs, [1000], exact=1.0).lines)
+    2
+    """
+    runs = [found] if isinstance(found, Estimate) else found
+    parts = [(require_kind(run, Estimate, "estimate").value, run.lower, run.upper) for run in runs]
+    stacked = np.asarray(parts) if parts and not isinstance(parts[0][0], dict) else np.empty(0)
+    if stacked.ndim not in (2, 3) or (stacked.ndim == 3 and len(stacked) > 1):
+        raise ValueError("plot.estimate takes one estimate of a vector, or several of a number")
+    value, lower, upper = stacked.swapaxes(0, 1).reshape(3, -1)
+    places = np.arange(len(value)) if at is None else np.ravel(at)
+    if len(places) != len(value):
+        raise ValueError(f"at must have {len(value)} entries, not {len(places)}")
+    ax = axes_or_current(ax)
+    (line,) = ax.plot(places, value, ".-" if len(value) < 50 else "-", label="estimate")
+    _band(ax, places, lower, upper, line.get_color())
+    if exact is not None:
+        ax.plot(places, np.broadcast_to(exact, places.shape), "--", color="0.2", label="exact")
+        ax.legend()
+    return ax
+
+
+def _band(ax: Axes, places: Any, lower: Any, upper: Any, colour: Any) -> None:
+    if len(places) == 1:
+        ax.vlines(places, lower, upper, color=colour)
+    else:
+        ax.fill_between(places, lower, upper, color=colour, alpha=0.25, linewidth=0)

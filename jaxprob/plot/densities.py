@@ -1,0 +1,117 @@
+"""A density over one or two columns."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Ellipse
+
+from jaxprob.core.parameters import checked_model
+from jaxprob.core.protocol import Domain, Model
+from jaxprob.inference.columns import marginal
+from jaxprob.inference.moments import covariance, mean
+from jaxprob.inference.sampling import sample
+from jaxprob.inference.scoring import log_prob
+from jaxprob.models.mixture import Mixture
+from jaxprob.models.student_t import StudentT
+from jaxprob.plot.canvas import as_table, axes_or_current
+
+_GRID, _DRAWS, _MOST_POINTS = 160, 4096, 20_000
+_MASSES = (0.99, 0.9, 0.7, 0.5, 0.3, 0.1)
+_DEVIATIONS = 2
+
+
+def density(model: Model, x: Any = None, *, columns: Any = None, ax: Axes | None = None) -> Axes:
+    """Contours of a density over two columns, or its curve over one.
+
+    The contours hold 10, 30, 50, 70, 90 and 99% of the mass. Each component of a mixture gets an
+    ellipse at two standard deviations (two scales, for Student's t), or a dashed curve.
+
+    Args:
+        model: a model of measurements.
+        x: `(n, d)`, rows to show beneath it. A frame's names label the axes.
+        columns: which one or two to draw, as in `marginal`; by default the first two.
+        ax: where to draw.
+
+    >>> model = jp.Mixture([0.5, 0.5], jp.Gaussian([[0.0, 0.0], [4.0, 1.0]], [1.0, 0.5]))
+    >>> len(jp.plot.density(model).patches)
+    2
+    """
+    model = checked_model(model)
+    domain = model._domain()
+    if not isinstance(domain, Domain) or domain.kind != "real" or domain.order:
+        raise ValueError(
+            "plot.density draws a model of measurements; from a product, pass one part, as in "
+            "Mixture(model.weights, model.components.parts[name])"
+        )
+    width, chosen = domain.width or 0, slice(2) if columns is None else columns
+    if columns is not None or width > 2:
+        model = marginal(model, chosen)
+    index = np.atleast_1d(
+        np.arange(width)[chosen if isinstance(chosen, slice) else np.array(chosen)]
+    )
+    if len(index) > 2:
+        raise ValueError(f"plot.density draws one or two columns, not {len(index)}")
+    rows = np.empty((0, width)) if x is None else as_table(x, "x")
+    if rows.shape[1] != width:
+        raise ValueError(f"x has {rows.shape[1]} column(s), and the model has {width}")
+    rows = rows[~np.isnan(rows[:, index]).any(1)][:, index]
+
+    draws = np.asarray(sample(jax.random.key(0), model, _DRAWS), float)
+    reach = np.concatenate([np.quantile(draws, [0.002, 0.998], axis=0), rows])
+    margin = 0.08 * np.ptp(reach, axis=0)
+    grids = np.linspace(reach.min(0) - margin, reach.max(0) + margin, _GRID).T
+    ax, names = axes_or_current(ax), list(getattr(x, "columns", ()))
+    if len(index) == 1:
+        _draw_curve(ax, model, rows[:, 0], np.linspace(grids[0, 0], grids[0, -1], 4 * _GRID))
+    else:
+        _draw_contours(ax, model, rows, grids, draws)
+    for axis, column in zip((ax.xaxis, ax.yaxis), index, strict=False):
+        axis.set_label_text(str(names[column]) if names else f"column {column}")
+    return ax
+
+
+def _components(model: Model, weight: float = 1.0) -> Iterator[tuple[float, Model]]:
+    """Those of the innermost mixtures, with their weights."""
+    if isinstance(model, Mixture):
+        for index, share in enumerate(np.asarray(model.weights) * weight):
+            own = jax.tree.map(lambda array, index=index: array[index], model.components)
+            yield from _components(own, share) if isinstance(own, Mixture) else [(share, own)]
+
+
+def _draw_curve(ax: Axes, model: Model, values: np.ndarray, grid: np.ndarray) -> None:
+    if len(values):
+        ax.hist(values, min(int(2 * len(values) ** 0.4) + 1, 100), density=True, color="0.85")
+    ax.plot(grid, np.exp(log_prob(model, grid)), color="0.2")
+    for index, (weight, own) in enumerate(_components(model)):
+        ax.plot(grid, weight * np.exp(log_prob(own, grid)), "--", color=f"C{index}")
+    ax.set_ylabel("density")
+
+
+def _draw_contours(
+    ax: Axes, model: Model, rows: np.ndarray, grids: np.ndarray, draws: np.ndarray
+) -> None:
+    shown = rows[:: len(rows) // _MOST_POINTS + 1]
+    ax.scatter(shown[:, 0], shown[:, 1], s=6, color="0.6", linewidths=0)
+    mesh = np.stack(np.meshgrid(*grids), -1)
+    heights = np.asarray(log_prob(model, mesh.reshape(-1, 2))).reshape(_GRID, _GRID)
+    levels = np.unique(np.quantile(log_prob(model, draws), 1 - np.array(_MASSES)))
+    # A kernel of bounded reach gives -inf, which would cut the outer contour.
+    heights = np.maximum(heights, levels[0] - 10)
+    ax.contour(*grids, heights, levels, colors="0.2", linewidths=0.6, linestyles="solid")
+    for index, (_, own) in enumerate(_components(model)):
+        centre, spread = _ellipsoid(own)
+        variances, axes = np.linalg.eigh(np.asarray(spread, float))
+        width, height = 2 * _DEVIATIONS * np.sqrt(np.maximum(variances, 0))
+        angle = np.degrees(np.arctan2(axes[1, 0], axes[0, 0]))
+        style: Any = {"fill": False, "color": f"C{index}", "linewidth": 2, "zorder": 3}
+        ax.add_patch(Ellipse(tuple(np.asarray(centre)), width, height, angle=angle, **style))
+
+
+def _ellipsoid(model: Model) -> tuple[Any, Any]:
+    if not isinstance(model, StudentT):
+        return mean(model), covariance(model)
+    scale = np.asarray(model.scale)
+    return model.mean, scale if scale.ndim == 2 else np.diag(np.broadcast_to(scale, 2))

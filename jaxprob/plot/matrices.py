@@ -1,0 +1,120 @@
+"""Arrays drawn as shades."""
+
+import itertools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+
+from jaxprob.core.errors import whole_number
+from jaxprob.core.parameters import checked_model
+from jaxprob.core.protocol import Model
+from jaxprob.core.pytree import stack
+from jaxprob.core.reading import read_array
+from jaxprob.inference.moments import mean
+from jaxprob.models.chains.markov_chain import MarkovChain
+from jaxprob.models.factors.model import FactorAnalyzer
+from jaxprob.models.ica.model import ICA
+from jaxprob.models.mixture import Mixture
+from jaxprob.plot.canvas import Names, axes_or_current, names_for, require_kind
+
+_MOST_NUMBERS, _MOST_NAMES, _MOST_IMAGES = 150, 40, 1000
+_GAP_COLOUR = "#cfe2f3"
+
+
+def images(
+    rows: Any, shape: tuple[int, int] | None = None, *, across: int = 10, ax: Axes | None = None
+) -> Axes:
+    """A grid of images on one grey scale, in which high values are dark and gaps are blue.
+
+    Args:
+        rows: `(n, height * width)` or `(n, height, width)`; or a model, for its mean or the means
+            of its components.
+        shape: `(height, width)`; by default a square.
+        across: how many images go in a row.
+        ax: where to draw.
+
+    >>> jp.plot.images(np.eye(4), across=2).images[0].get_array().shape
+    (5, 5)
+    """
+    if isinstance(rows, Model):
+        model = checked_model(rows)
+        rows = jax.vmap(mean)(model.components) if isinstance(model, Mixture) else mean(model)
+    array = np.atleast_2d(np.asarray(read_array(rows, "rows"), float))
+    count, pixels = len(array), math.prod(array.shape[1:])
+    height, width = shape or (array.shape[1:] if array.ndim == 3 else (math.isqrt(pixels),) * 2)
+    if height * width != pixels:
+        raise ValueError(f"{pixels} pixels make no image of {height} x {width}: pass its shape")
+    if not 0 < count <= _MOST_IMAGES:
+        raise ValueError(f"plot.images draws 1 to {_MOST_IMAGES:,} images, not {count:,}")
+    across = min(whole_number("across", across, 1), count)
+    margins = (0, -count % across), (0, 1), (0, 1)
+    tiles = np.pad(array.reshape(count, height, width), margins, constant_values=np.nan)
+    grid = tiles.reshape(-1, across, height + 1, width + 1).swapaxes(1, 2)
+    ax, shades = axes_or_current(ax), colormaps["gray_r"].with_extremes(bad=_GAP_COLOUR)
+    ax.imshow(grid.reshape(-1, across * (width + 1))[:-1, :-1], shades, interpolation="nearest")
+    ax.set_axis_off()
+    return ax
+
+
+def loadings(model: FactorAnalyzer | ICA, *, names: Names = None, ax: Axes | None = None) -> Axes:
+    """The correlation of each column with each factor or source. `names` are the columns'.
+
+    >>> model = jp.FactorAnalyzer([0.0, 0.0], [[3.0, 0.0]], [16.0, 1.0])
+    >>> jp.plot.loadings(model).images[0].get_array().round(2).tolist()
+    [[0.6], [0.0]]
+    """
+    own = checked_model(model)
+    noise: Any
+    if isinstance(own, ICA):
+        matrix, noise, noun = np.asarray(stack(own)._root[0], float), 0.0, "source"
+    else:
+        own = require_kind(own, FactorAnalyzer, "loadings")
+        matrix, noise, noun = np.asarray(own.loadings, float).T, np.asarray(own.noise), "factor"
+    deviations = np.sqrt((matrix**2).sum(1) + noise)[:, None]
+    matrix = matrix / np.where(deviations > 0, deviations, 1)
+    labels = names_for(names, len(matrix)), names_for(None, matrix.shape[1])
+    ax = _shade(ax, matrix, *labels, "correlation", cmap="RdBu_r", vmin=-1, aspect="auto")
+    ax.set_xlabel(noun)
+    return ax
+
+
+def transition(chain: MarkovChain, *, names: Names = None, ax: Axes | None = None) -> Axes:
+    """The chance of each step of a homogeneous chain. `names` are the states'.
+
+    >>> rain = jp.MarkovChain([1.0, 0.0], [[0.75, 0.25], [0.5, 0.5]])
+    >>> [text.get_text() for text in jp.plot.transition(rain).texts]
+    ['0.75', '0.25', '0.50', '0.50']
+    """
+    chain = require_kind(checked_model(chain), MarkovChain, "transition")
+    states, order, steps = chain._layout
+    if steps is not None:
+        raise ValueError(
+            "plot.transition draws a homogeneous chain: for one step of this one, pass "
+            "MarkovChain(chain.initial, chain.transition[step])"
+        )
+    labels = names_for(names, states)
+    pasts = [", ".join(past) for past in itertools.product(labels, repeat=order)]
+    matrix = np.reshape(chain.transition, (-1, states))
+    ax = _shade(ax, matrix, pasts, labels, "probability", cmap="Blues", vmin=0, vmax=matrix.max())
+    ax.set(xlabel="to", ylabel="from")
+    return ax
+
+
+def _shade(
+    ax: Axes | None, matrix: Any, rows: list[str], columns: list[str], unit: str, **style: Any
+) -> Axes:
+    ax, style = axes_or_current(ax), {"vmax": 1} | style
+    image = ax.imshow(matrix, interpolation="nearest", **style)
+    ax.figure.colorbar(image, ax=ax, label=unit)
+    for mark, labels in ((ax.set_yticks, rows), (ax.set_xticks, columns)):
+        stride = 1 if len(labels) <= _MOST_NAMES else -(-len(labels) // 10)
+        mark(range(0, len(labels), stride), labels[::stride])
+    if matrix.size <= _MOST_NUMBERS:
+        for (row, column), value in np.ndenumerate(matrix):
+            colour = "white" if abs(value) > 0.6 * style["vmax"] else "black"
+            ax.text(column, row, f"{value:z.2f}", ha="center", va="center", size=8, color=colour)
+    return ax

@@ -1,0 +1,16 @@
+"""scikit-learn estimators over the verbs. They need the `sklearn` extra."""
+
+from jaxprob.sklearn.decomposition import FactorAnalysis, FastICA
+from jaxprob.sklearn.gaussian_mixture import GaussianMixture
+from jaxprob.sklearn.kernel_density import KernelDensity
+from jaxprob.sklearn.mixtures import BernoulliMixture, MixtureClassifier, MixtureImputer
+
+__all__ = [
+    "BernoulliMixture",
+    "FactorAnalysis",
+    "FastICA",
+    "GaussianMixture",
+    "KernelDensity",
+    "MixtureClassifier",
+    "MixtureImputer",
+]

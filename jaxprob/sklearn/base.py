@@ -1,0 +1,109 @@
+"""What the estimators share: scikit-learn's conventions for data, precision and warnings."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import Any, ClassVar, TypeVar, dataclass_transform
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from jaxprob.core.errors import warn
+from jaxprob.core.result import Fit, warn_about
+
+_Class = TypeVar("_Class", bound=type)
+
+
+@dataclass_transform(eq_default=False)
+def with_parameters(cls: _Class) -> _Class:
+    """Give an estimator the constructor that scikit-learn asks for, from its annotated fields."""
+    dataclasses.dataclass(repr=False, eq=False)(cls)
+    return cls
+
+
+def key_from(random_state: Any) -> jax.Array:
+    """A key from a seed, a `RandomState` or `None`."""
+    return jax.random.key(check_random_state(random_state).randint(2**31 - 1))
+
+
+def in_precision_of(array: np.ndarray) -> Any:
+    """A context in which this thread works in float64 if `array` is, and else in float32."""
+    return jax.enable_x64(array.dtype == np.float64)
+
+
+def to_numpy(tree: Any) -> Any:
+    """With arrays that their owner may write to."""
+    return jax.tree.map(np.array, tree)
+
+
+def read_weights(sample_weight: Any, x: np.ndarray) -> np.ndarray | None:
+    """One weight for each row. The verbs check their values."""
+    if sample_weight is None:
+        return None
+    if np.isscalar(sample_weight):
+        return np.full(len(x), sample_weight, x.dtype)
+    return check_array(sample_weight, ensure_2d=False, dtype=x.dtype, input_name="sample_weight")
+
+
+def total_weight(weights: np.ndarray | None, x: np.ndarray) -> float:
+    """That of the rows `x`."""
+    return len(x) if weights is None else float(weights.sum(dtype=float))
+
+
+def mean_score(scores: np.ndarray, sample_weight: Any) -> float:
+    """The weighted mean, in which a row of no weight may be impossible."""
+    weights = read_weights(sample_weight, scores)
+    scores = scores if weights is None else np.where(weights > 0, scores, 0)
+    return float(np.average(scores.astype(float), weights=weights))
+
+
+class Estimator(BaseEstimator):
+    """An estimator whose fitted jaxprob model is `model_`."""
+
+    _takes_gaps: ClassVar[bool] = True
+    model_: Any
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = self._takes_gaps
+        if tags.transformer_tags is not None:
+            tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def _read(self, X: Any, fitting: bool = False, least_rows: int = 1) -> np.ndarray:
+        """`X` as floats, so that -1 is a number."""
+        if not fitting:
+            check_is_fitted(self)
+        return validate_data(
+            self,
+            np.ma.filled(X.astype(float), np.nan) if isinstance(X, np.ma.MaskedArray) else X,
+            reset=fitting,
+            dtype=[np.float64, np.float32],
+            ensure_all_finite="allow-nan" if self._takes_gaps else True,
+            ensure_min_samples=least_rows,
+        )
+
+    def _apply(self, verb: Callable[[Any, Any], Any], X: Any) -> Any:
+        x = self._read(X)
+        with in_precision_of(x):
+            return to_numpy(verb(self.model_, x))
+
+    def _supports(self, name: str, choices: Collection[Any]) -> None:
+        """Refuse a value of the parameter `name` that is not among `choices`."""
+        value = getattr(self, name)
+        if np.ndim(value) or value not in tuple(choices):
+            raise ValueError(
+                f"{name}={value!r} is not supported by jaxprob's {type(self).__name__}: use "
+                + " or ".join(map(repr, choices))
+            )
+
+    def _record(self, fit: Fit) -> None:
+        """Keep `n_iter_` and `converged_`, and warn as scikit-learn does."""
+        self.n_iter_, self.converged_ = int(fit.steps), bool(fit.converged)
+        warn_about(fit.status, wanted_convergence=False)
+        if not self.converged_:
+            message = f"{type(self).__name__} did not converge: raise max_iter or tol"
+            warn(message, ConvergenceWarning)

@@ -1,0 +1,155 @@
+"""scikit-learn's `GaussianMixture`."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from sklearn.utils.validation import check_is_fitted
+
+from jaxprob.core.errors import non_negative, whole_number
+from jaxprob.core.parameters import require_shape
+from jaxprob.core.protocol import Health
+from jaxprob.core.pytree import pytree
+from jaxprob.models.gaussian import Gaussian, gaussian
+from jaxprob.models.mixture import Mixture, mixture
+from jaxprob.numerics.forms import Moments
+from jaxprob.numerics.linalg import diagonal_matrix
+from jaxprob.sklearn.base import with_parameters
+from jaxprob.sklearn.mixture_base import DensityMixture, Starter
+
+_FAMILIES = {
+    "full": gaussian(),
+    "tied": gaussian(tied=True),
+    "diag": gaussian("diag"),
+    "spherical": gaussian("spherical"),
+}
+
+
+@pytree
+class _Ridged(Gaussian):
+    """Gaussians whose M-step adds `ridge` `(k,)` to the variances."""
+
+    ridge: Any = None
+
+    def _update(self, sums: Moments) -> tuple["_Ridged", Health]:
+        plain, health = Gaussian._update(self, sums)
+        extra: Array = self.ridge
+        if plain.covariance.ndim > 1:
+            extra = jnp.broadcast_to(extra[:, None], self.mean.shape)
+        extra = diagonal_matrix(extra) if plain.covariance.ndim == 3 else extra
+        ridged = _Ridged(plain.mean, plain.covariance + extra, self.tied, self.ridge)
+        # A ridge bounds the likelihood, so a constant column is then no fault.
+        return ridged, Health(jnp.where(self.ridge[0] > 0, 0, health.floored))
+
+
+@with_parameters
+class GaussianMixture(DensityMixture):
+    """scikit-learn's `GaussianMixture`, which also takes NaN in `X`, and `sample_weight`.
+
+    `init_params` of `"kmeans"` and `"k-means++"` both give the start of `jaxprob.init`, and both
+    random ones move its means to random rows. Set `reg_covar=0` for a fit that follows the units.
+
+    Attributes:
+        weights_, means_, covariances_, precisions_, precisions_cholesky_: as in scikit-learn.
+        converged_, n_iter_, lower_bound_, lower_bounds_: likewise.
+        model_: the `Mixture` that those describe.
+
+    >>> from jaxprob.sklearn import GaussianMixture
+    >>> X = [[0.0], [2.0], [np.nan], [10.0], [12.0]]
+    >>> sorted(GaussianMixture(2, random_state=0).fit(X).means_.round(1).ravel().tolist())
+    [1.0, 11.0]
+    """
+
+    n_components: int = 1
+    _: dataclasses.KW_ONLY
+    covariance_type: str = "full"
+    tol: float = 1e-3
+    reg_covar: float = 1e-6
+    max_iter: int = 100
+    n_init: int = 1
+    init_params: str = "kmeans"
+    weights_init: Any = None
+    means_init: Any = None
+    precisions_init: Any = None
+    random_state: Any = None
+    warm_start: bool = False
+    verbose: int = 0
+    verbose_interval: int = 10
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit to the rows `X` `(n, d)`."""
+        self._supports("covariance_type", _FAMILIES)
+        self._supports("init_params", ("kmeans", "k-means++", "random", "random_from_data"))
+        k = whole_number("n_components", self.n_components, 1)
+        x = self._read(X, fitting=not self._is_warm(), least_rows=2)
+        model = self._fit_mixture(mixture(_FAMILIES[self.covariance_type], k), x, sample_weight)
+        spread = model.components.covariance
+        self.weights_, self.means_ = model.weights, model.components.mean
+        self.covariances_ = spread[0] if self.covariance_type == "tied" else spread
+        if spread.ndim == 3:
+            factor = np.triu(np.linalg.inv(np.linalg.cholesky(self.covariances_)).mT)
+            self.precisions_cholesky_, self.precisions_ = factor, factor @ factor.mT
+        else:
+            self.precisions_cholesky_, self.precisions_ = spread**-0.5, 1 / spread
+        return self
+
+    @property
+    def model_(self) -> Mixture:
+        check_is_fitted(self)
+        return self._mixture(self.weights_, self.means_, self.covariances_)
+
+    def _mixture(self, weights: Any, means: Any, covariances: Any) -> Mixture:
+        """From arrays in scikit-learn's shapes."""
+        is_tied = self.covariance_type == "tied"
+        if is_tied and np.ndim(covariances) == 2:
+            covariances = np.stack([covariances] * len(means))
+        return Mixture(weights, Gaussian(means, covariances, is_tied))
+
+    def _is_warm(self) -> bool:
+        return bool(self.warm_start) and hasattr(self, "converged_")
+
+    def _attempts(self) -> int:
+        return 1 if self._is_warm() else super()._attempts()
+
+    def _start(self, usual: Starter, x: np.ndarray, weights: Any, random: Any) -> Mixture:
+        if self._is_warm():
+            start = self.model_
+            require_shape("weights_", start.weights, (), self.n_components)
+        else:
+            parts = self._given_start(x.shape[1])
+            if any(part is None for part in parts):
+                drawn = self._drawn_start(usual(), x, weights, random)
+                parts = [b if a is None else a for a, b in zip(parts, drawn, strict=True)]
+            start = self._mixture(*parts)
+        own, ridge = start.components, non_negative("reg_covar", self.reg_covar)
+        ridged = _Ridged(own.mean, own.covariance, own.tied, np.full(len(own.mean), ridge))
+        return Mixture(start.weights, ridged)
+
+    def _given_start(self, d: int) -> list[Any]:
+        """Weights, means and covariances, or `None` for each that is not given."""
+        k = self.n_components
+        spread = {"full": (k, d, d), "tied": (d, d), "diag": (k, d), "spherical": (k,)}
+        shapes = {"weights_init": (k,), "means_init": (k, d)}
+        parts: list[Any] = []
+        for name, shape in (shapes | {"precisions_init": spread[self.covariance_type]}).items():
+            given = getattr(self, name)
+            if given is not None and np.shape(given) != shape:
+                raise ValueError(f"{name} must have shape {shape}, not {np.shape(given)}")
+            parts.append(None if given is None else np.asarray(given, float))
+        if parts[2] is not None:
+            is_matrix = self.covariance_type in ("full", "tied")
+            parts[2] = np.linalg.inv(parts[2]) if is_matrix else 1 / parts[2]
+        return parts
+
+    def _drawn_start(self, usual: Mixture, x: np.ndarray, weights: Any, random: Any) -> list[Any]:
+        shares, means = np.asarray(usual.weights), np.asarray(usual.components.mean)
+        if self.init_params in ("random", "random_from_data"):
+            odds = None if weights is None else weights / weights.sum(dtype=float)
+            rows = x[random.choice(len(x), len(means), replace=False, p=odds)]
+            shares, means = (
+                np.full_like(shares, 1 / len(means)),
+                np.where(np.isnan(rows), means, rows),
+            )
+        return [shares, means, np.asarray(usual.components.covariance)]

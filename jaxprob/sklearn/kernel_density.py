@@ -1,0 +1,88 @@
+"""scikit-learn's `KernelDensity`."""
+
+import dataclasses
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import DensityMixin
+from sklearn.utils.validation import check_is_fitted
+
+from jaxprob.core.errors import non_negative
+from jaxprob.core.loading import load_rows
+from jaxprob.inference.sampling import sample
+from jaxprob.inference.scoring import log_prob
+from jaxprob.models.kde.family import kde
+from jaxprob.models.kde.model import KDE, KERNELS
+from jaxprob.sklearn.base import (
+    Estimator,
+    in_precision_of,
+    key_from,
+    read_weights,
+    to_numpy,
+    with_parameters,
+)
+
+
+@with_parameters
+class KernelDensity(DensityMixin, Estimator):
+    """scikit-learn's `KernelDensity`, for the Gaussian and Epanechnikov kernels.
+
+    Sums are exact and need no tree, so the tree's options and the tolerances change nothing. As in
+    scikit-learn, `"scott"` and `"silverman"` assume columns of variance 1, unlike `jaxprob.kde`.
+
+    Attributes:
+        bandwidth_: the Gaussian kernel's standard deviation, or the radius of Epanechnikov's.
+        model_: the `KDE`.
+
+    >>> from jaxprob.sklearn import KernelDensity
+    >>> KernelDensity().fit([[0.0], [2.0]]).score_samples([[1.0]]).round(4).tolist()
+    [-1.4189]
+    """
+
+    _: dataclasses.KW_ONLY
+    bandwidth: float | str = 1.0
+    algorithm: str = "auto"
+    kernel: str = "gaussian"
+    metric: str = "euclidean"
+    atol: float = 0
+    rtol: float = 0
+    breadth_first: bool = True
+    leaf_size: int = 40
+    metric_params: Any = None
+
+    _takes_gaps = False
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Put a kernel on each row of `X` `(n, d)`."""
+        self._supports("kernel", KERNELS)
+        self._supports("algorithm", ("auto", "kd_tree", "ball_tree"))
+        self._supports("metric", ("euclidean", "l2"))
+        self._supports("metric_params", (None, {}))
+        x = self._read(X, fitting=True)
+        (n, d), weights = x.shape, read_weights(sample_weight, x)
+        with in_precision_of(x):
+            load_rows(kde(), x, weights)
+        if isinstance(self.bandwidth, str):
+            self._supports("bandwidth", ("scott", "silverman"))
+            width = (n if self.bandwidth == "scott" else n * (d + 2) / 4) ** (-1 / (d + 4))
+        elif not (width := non_negative("bandwidth", self.bandwidth)):
+            raise ValueError("bandwidth must be above 0")
+        variance = width**2 / (1 if self.kernel == "gaussian" else d + 4)
+        weights = None if weights is None else weights.flatten()
+        self.bandwidth_ = width
+        self.model_ = KDE(to_numpy(x), to_numpy(variance * np.eye(d)), weights, self.kernel)
+        return self
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """`(n,)`: the log-density of each row."""
+        return self._apply(log_prob, X)
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """The total of `score_samples`."""
+        return float(self.score_samples(X).sum(dtype=float))
+
+    def sample(self, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
+        """`(n_samples, d)`: independent draws."""
+        check_is_fitted(self)
+        with in_precision_of(self.model_.points):
+            return np.array(sample(key_from(random_state), self.model_, n_samples))

@@ -1,0 +1,124 @@
+"""Fitting a mixture from several starts, and the methods of scikit-learn's mixtures."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from sklearn.base import DensityMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from jaxprob.core.errors import whole_number
+from jaxprob.core.parameters import checked_model
+from jaxprob.core.protocol import Family
+from jaxprob.core.result import Fit
+from jaxprob.fitting import options
+from jaxprob.fitting.criteria import aic, bic
+from jaxprob.fitting.em import rows_for_start, solve
+from jaxprob.fitting.engine import run_init
+from jaxprob.inference.sampling import sample
+from jaxprob.inference.scoring import log_prob, posterior, predict
+from jaxprob.models.mixture import Mixture
+from jaxprob.sklearn.base import (
+    Estimator,
+    in_precision_of,
+    key_from,
+    mean_score,
+    read_weights,
+    to_numpy,
+    total_weight,
+)
+
+Starter = Callable[[], Mixture]
+
+
+class MixtureEstimator(Estimator):
+    """Has the parameters `tol`, `max_iter`, `n_init`, `random_state` and `verbose`."""
+
+    def _start(self, usual: Starter, x: np.ndarray, weights: Any, random: Any) -> Mixture:
+        """The model that one attempt begins at."""
+        return usual()
+
+    def _attempts(self) -> int:
+        return whole_number("n_init", self.n_init, 1)
+
+    def _fit_mixture(
+        self,
+        family: Family,
+        x: np.ndarray,
+        sample_weight: Any,
+        labels: np.ndarray | None = None,
+        unlabelled_weight: float = 1.0,
+    ) -> Mixture:
+        weights, random = read_weights(sample_weight, x), check_random_state(self.random_state)
+        steps = whole_number("max_iter", self.max_iter, 1)
+        with in_precision_of(x):
+            key, settings = key_from(random), options.settings(max_steps=steps, tol=self.tol)
+            rows = rows_for_start(family, x, weights, labels, unlabelled_weight)
+
+            def attempt(number: int) -> Fit:
+                usual = partial(run_init, key, family, rows, np.int32(number))
+                start = checked_model(self._start(usual, x, weights, random))
+                return to_numpy(solve(None, start, rows, settings, bool(self.verbose)))
+
+            fit = max(map(attempt, range(self._attempts())), key=_rank)
+        self._record(fit)
+        self.lower_bounds_ = (fit.history[: fit.steps] / total_weight(weights, x)).tolist()
+        self.lower_bound_ = float(fit.history[-1]) / total_weight(weights, x)
+        return fit.model
+
+
+def _rank(fit: Fit) -> tuple[Any, ...]:
+    """As among the restarts of `fit`: a collapsed component has an unbounded likelihood."""
+    objective = fit.history[-1]
+    return np.isfinite(objective), ~fit.on_floor, ~fit.has_empty_component, objective
+
+
+class DensityMixture(DensityMixin, MixtureEstimator):
+    """A mixture as a density, and as a clustering."""
+
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
+        """`fit`, then `predict`."""
+        return self.fit(X, y, sample_weight).predict(X)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """`(n,)`: the likeliest component of each row."""
+        return self._apply(predict, X).astype(int)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """`(n, n_components)`: the chance of each component."""
+        return self._apply(posterior, X)
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """`(n,)`: the log-density of each row's observed entries."""
+        return self._apply(log_prob, X)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The mean of `score_samples`."""
+        return mean_score(self.score_samples(X), sample_weight)
+
+    def bic(self, X: Any) -> float:
+        """The Bayesian information criterion. Lower is better."""
+        return float(self._apply(bic, X))
+
+    def aic(self, X: Any) -> float:
+        """Akaike's information criterion. Lower is better."""
+        return float(self._apply(aic, X))
+
+    def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        """Rows `(n_samples, d)`, in order of their component, and those components."""
+        check_is_fitted(self)
+        model, random = self.model_, check_random_state(self.random_state)
+        shares = np.asarray(model.weights, float)
+        counts = random.multinomial(whole_number("n_samples", n_samples, 1), shares / shares.sum())
+
+        # Counts are rounded up to powers of two, so that few programs are compiled.
+        def draw(index: int, count: int) -> np.ndarray:
+            own = jax.tree.map(lambda array: array[index], model.components)
+            return np.asarray(sample(key_from(random), own, 1 << count.bit_length()))[:count]
+
+        with in_precision_of(model.weights):
+            parts = [draw(*pair) for pair in enumerate(counts.tolist())]
+        return np.concatenate(parts), np.repeat(np.arange(len(counts)), counts)

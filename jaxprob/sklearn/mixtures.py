@@ -1,0 +1,188 @@
+"""Mixture estimators that scikit-learn lacks."""
+
+import dataclasses
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin, OneToOneFeatureMixin, TransformerMixin
+from sklearn.metrics import accuracy_score
+from sklearn.utils import check_consistent_length, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+
+from jaxprob.core.errors import whole_number
+from jaxprob.core.protocol import Family
+from jaxprob.inference.sampling import impute
+from jaxprob.inference.scoring import posterior
+from jaxprob.models.bernoulli import bernoulli
+from jaxprob.models.gaussian import gaussian
+from jaxprob.models.mixture import mixture
+from jaxprob.sklearn.base import key_from, with_parameters
+from jaxprob.sklearn.mixture_base import DensityMixture, MixtureEstimator
+
+
+def _components(family: Family | None, count: int) -> mixture:
+    return mixture(gaussian() if family is None else family, whole_number("n_components", count, 1))
+
+
+@with_parameters
+class BernoulliMixture(DensityMixture):
+    """Latent classes of binary rows, with the methods of `GaussianMixture`. NaN is a gap.
+
+    Args:
+        alpha: a pseudocount, added to the ones and to the zeros.
+        binarize: values above this are ones. With `None`, `X` must be binary already.
+
+    The other arguments are as in `GaussianMixture`.
+
+    Attributes:
+        weights_: `(n_components,)`.
+        means_: `(n_components, d)`, the chance of a one.
+        model_: the fitted `Mixture`.
+
+    >>> from jaxprob.sklearn import BernoulliMixture
+    >>> BernoulliMixture().fit([[1, 0], [1, 1], [1, np.nan]]).means_.round(2).tolist()
+    [[1.0, 0.5]]
+    """
+
+    n_components: int = 1
+    _: dataclasses.KW_ONLY
+    alpha: float = 0.0
+    binarize: float | None = 0.0
+    tol: float = 1e-3
+    max_iter: int = 100
+    n_init: int = 1
+    random_state: Any = None
+    verbose: int = 0
+
+    def _read(self, X: Any, fitting: bool = False, least_rows: int = 1) -> np.ndarray:
+        x = super()._read(X, fitting, least_rows)
+        return x if self.binarize is None else np.where(np.isnan(x), x, x > self.binarize)
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit to the rows `X` `(n, d)`."""
+        family = _components(bernoulli(self.alpha), self.n_components)
+        self.model_ = self._fit_mixture(family, self._read(X, fitting=True), sample_weight)
+        self.weights_, self.means_ = self.model_.weights, self.model_.components.probs
+        return self
+
+
+@with_parameters
+class MixtureClassifier(ClassifierMixin, MixtureEstimator):
+    """A generative classifier that also learns from rows without a label. NaN in `X` is a gap.
+
+    A label of -1, `None` or NaN is missing.
+
+    Args:
+        family: the EM family of one component; by default `gaussian()`.
+        n_components: how many components each class has.
+        unlabelled_weight: a factor on the weight of the rows without a label.
+
+    The other arguments are as in `GaussianMixture`.
+
+    Attributes:
+        classes_, class_prior_: the classes, and the share of each.
+        transduction_: `(n,)`, the labels that it was given, with the missing ones predicted.
+        model_: the fitted `Mixture`, with a component for each class.
+
+    >>> from jaxprob.sklearn import MixtureClassifier
+    >>> X, y = [[0.0], [1.0], [2.0], [10.0], [11.0], [12.0]], ["low", -1, -1, -1, -1, "high"]
+    >>> MixtureClassifier().fit(X, np.array(y, object)).predict([[3.0]]).tolist()
+    ['low']
+    """
+
+    family: Family | None = None
+    _: dataclasses.KW_ONLY
+    n_components: int = 1
+    unlabelled_weight: float = 1.0
+    tol: float = 1e-6
+    max_iter: int = 1000
+    n_init: int = 1
+    random_state: Any = None
+    verbose: int = 0
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to the rows `X` `(n, d)` and their labels `y` `(n,)`."""
+        if y is None:
+            raise ValueError("MixtureClassifier requires y to be passed, but the target y is None")
+        x, (known, is_known) = self._read(X, fitting=True), _known_labels(y)
+        check_consistent_length(x, is_known)
+        classes, labels = np.unique(known), np.full(len(x), -1)
+        if len(classes) < 2:
+            raise ValueError(f"y names {len(classes)} class, and two are needed; -1 means no label")
+        labels[is_known] = np.searchsorted(classes, known)
+        each = _components(self.family, self.n_components)
+        family = mixture(each if each.k > 1 else each.family, len(classes))
+        self.model_ = self._fit_mixture(family, x, sample_weight, labels, self.unlabelled_weight)
+        self.classes_, self.class_prior_ = classes, self.model_.weights
+        self.transduction_ = classes[np.where(is_known, labels, self.predict_proba(X).argmax(1))]
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """`(n, classes)`: the chance of each class."""
+        return self._apply(posterior, X)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """`(n,)`: the likeliest class."""
+        likeliest = self.predict_proba(X).argmax(1)
+        return self.classes_[likeliest]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy on the rows that have a label."""
+        known, is_known = _known_labels(y)
+        weights = None if sample_weight is None else np.asarray(sample_weight)[is_known]
+        return accuracy_score(known, self.predict(X)[is_known], sample_weight=weights)
+
+
+def _known_labels(y: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The labels that are there, and which rows have one."""
+    if hasattr(y, "isna") and np.any(y.isna()):
+        y = np.where(y.isna(), -1, np.asarray(y, object))
+    # NumPy would turn the -1 or NaN in a list of words into a word.
+    y = column_or_1d(np.array(y, object) if isinstance(y, list) else y, warn=True)
+    is_known = (y == y) & (y != -1) & (y != None)  # noqa: E711
+    known = np.array(y[is_known].tolist()) if y.dtype == object else y[is_known]
+    check_classification_targets(known)
+    return known, is_known
+
+
+@with_parameters
+class MixtureImputer(OneToOneFeatureMixin, TransformerMixin, MixtureEstimator):
+    """Fills each NaN from a mixture, given the rest of its row.
+
+    Args:
+        n_components: how many components.
+        family: the EM family of one component; by default `gaussian()`.
+        sample_posterior: draw the gaps, instead of giving them their conditional means.
+
+    The other arguments are as in `GaussianMixture`.
+
+    Attributes:
+        model_: the fitted `Mixture`.
+
+    >>> from jaxprob.sklearn import MixtureImputer
+    >>> X = [[0.0, 0.0], [1.0, 3.0], [2.0, 3.0], [3.0, 6.0], [4.0, np.nan]]
+    >>> MixtureImputer().fit_transform(X)[4].round(1).tolist()
+    [4.0, 7.5]
+    """
+
+    n_components: int = 1
+    _: dataclasses.KW_ONLY
+    family: Family | None = None
+    sample_posterior: bool = False
+    tol: float = 1e-6
+    max_iter: int = 1000
+    n_init: int = 1
+    random_state: Any = None
+    verbose: int = 0
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit to the rows `X` `(n, d)`."""
+        family = _components(self.family, self.n_components)
+        self.model_ = self._fit_mixture(family, self._read(X, fitting=True), sample_weight)
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        """`X` `(n, d)`, filled in."""
+        key = key_from(self.random_state) if self.sample_posterior else None
+        return self._apply(partial(impute, key=key), X)

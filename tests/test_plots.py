@@ -1,0 +1,132 @@
+"""What the pictures hold, against formulas."""
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import jaxprob as jp
+from tests.support import KEY, assert_close, normal
+
+pytestmark = pytest.mark.xdist_group("plots")
+
+SHAPE = np.array([[4.0, 0.0, 1.5], [0.0, 1.0, 0.0], [1.5, 0.0, 1.0]])
+PAIR = jp.Mixture([0.25, 0.75], jp.Gaussian([[0.0, 0, 0], [20, 1, 5]], [SHAPE, np.eye(3)]))
+RAIN = jp.MarkovChain([1.0, 0.0], [[0.75, 0.25], [0.5, 0.5]])
+
+
+@pytest.fixture
+def ax():
+    figure, axes = plt.subplots(1, 2)
+    yield axes[0]
+    assert not axes[1].has_data()
+    figure.canvas.draw()
+
+
+def test_ellipses_lie_at_two_standard_deviations(ax):
+    frame = pd.DataFrame(normal(20, 3), columns=["a", "b", "c"]).mask(np.eye(20, 3, dtype=bool))
+    assert jp.plot.density(PAIR, frame, columns=[2, 0], ax=ax) is ax
+    edge = ax.patches[0].get_patch_transform().transform([[1, 0], [0, 1], [0.6, 0.8]])
+    precision = np.linalg.inv(SHAPE[np.ix_([2, 0], [2, 0])])
+    assert_close(np.einsum("ri,ij,rj->r", edge, precision, edge), [4, 4, 4])
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("c", "a")
+    assert len(ax.collections[0].get_offsets()) == 18
+
+
+def test_contours_hold_their_share_of_the_mass(ax):
+    jp.plot.density(jp.Gaussian([0.0, 0.0], 1.0), ax=ax)
+    radii = [np.linalg.norm(path.vertices, axis=1).mean() for path in ax.collections[1].get_paths()]
+    assert_close(stats.chi2(2).cdf(np.square(radii)), [0.99, 0.9, 0.7, 0.5, 0.3, 0.1], 0.02)
+
+
+def test_one_column_is_a_curve(ax):
+    whole, first, _ = jp.plot.density(PAIR, normal(50, 3), columns=0, ax=ax).lines
+    grid = whole.get_xdata()
+    assert_close(first.get_ydata(), 0.25 * stats.norm(0, 2).pdf(grid))
+    assert_close(whole.get_ydata() - first.get_ydata(), 0.75 * stats.norm(20).pdf(grid))
+
+
+def test_tails_without_moments_and_bounded_kernels_are_drawn(ax):
+    cauchy = jp.Mixture([1.0], jp.StudentT([[0.0, 0.0]], [[1.0, 4.0]], [1.0]))
+    assert_close(jp.plot.density(cauchy, ax=ax).patches[0].height, 8)
+    jp.plot.density(jp.KDE(normal(5, 2), np.eye(2), kernel="epanechnikov"), ax=ax)
+
+
+def test_histories_end_at_their_last_step(ax):
+    start = jp.Mixture([0.5, 0.5], jp.Poisson([[1.0], [5.0]]))
+    fits = jax.vmap(lambda x: jp.em(start, x))(np.array([[0, 1, 9, 11], [1, 2, 3, 9]]))
+    lines = jp.plot.history(fits, ax=ax).lines
+    assert [len(line.get_xdata()) for line in lines] == fits.steps.tolist()
+    assert_close([line.get_ydata()[-1] for line in lines], list(fits.log_likelihood))
+
+
+def test_the_selection_shows_how_far_each_is_behind(ax):
+    families = {k: jp.mixture(jp.poisson(), k) for k in (1, 2)}
+    found = jp.select(KEY, families, [0, 1, 2, 30, 31, 32])
+    widths = [bar.get_width() for bar in jp.plot.selection(found, ax=ax).patches]
+    assert widths == [0, found.table[1].score - found.table[0].score]
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["2", "1"]
+
+
+def test_images_are_laid_out_by_rows(ax):
+    model = jp.Mixture(np.ones(3) / 3, jp.Poisson(np.arange(18.0).reshape(3, 6)))
+    grid = jp.plot.images(model, (2, 3), across=2, ax=ax).images[0].get_array()
+    assert grid[:2, 4:].tolist() == [[6, 7, 8], [9, 10, 11]]
+    assert grid[3:, :3].tolist() == [[12, 13, 14], [15, 16, 17]]
+    assert grid.mask[3:, 3:].all()
+
+
+def test_sources_do_not_overlap(ax):
+    signals = np.column_stack([1e6 + normal(50), np.zeros(50), 1e-6 * normal(50)])
+    for index, line in enumerate(jp.plot.sources(signals, rate=10, ax=ax).lines):
+        assert abs(line.get_ydata() + index).max() < 0.5
+        assert line.get_xdata()[-1] == 4.9
+
+
+def test_loadings_of_sources_are_correlations(ax):
+    model = jp.ICA([0.0, 0.0], [[1.0, 0], [-1, 1]], [[1.0, 0], [1, 1]], [3.0, 4.0])
+    assert_close(jp.plot.loadings(model, ax=ax).images[0].get_array().data, [[1, 0], [0.6, 0.8]])
+
+
+def test_transitions_of_order_two_name_their_pasts(ax):
+    table = np.random.default_rng(0).dirichlet([1, 1], (2, 2))
+    jp.plot.transition(jp.MarkovChain(np.full((2, 2), 0.25), table, 2), names="ab", ax=ax)
+    assert ax.get_yticklabels()[1].get_text() == "a, b"
+    assert_close(ax.images[0].get_array().data[1], table[0, 1])
+
+
+def test_marginals_and_their_bands(ax):
+    walk = jp.GaussianChain([0.0], [[1.0]], [[1.0]], [0.0], [[1.0]])
+    jp.plot.marginals(jp.markov.marginals(walk, 4), ax=ax)
+    assert_close(ax.collections[0].get_paths()[0].vertices[:, 1].max(), 4)
+    wet = jp.plot.marginals(jp.markov.marginals(RAIN, 3), ax=ax).lines[-1]
+    assert_close(wet.get_ydata(), [0, 0.25, 0.3125])
+
+
+def test_an_estimate_lies_in_its_band(ax):
+    found = jp.montecarlo.estimate(KEY, lambda z: z > np.arange(2.0), jax.random.normal, 1000)
+    jp.plot.estimate(found, [5, 6], exact=stats.norm.sf([0, 1]), ax=ax)
+    heights = ax.collections[0].get_paths()[0].vertices[:, 1]
+    assert_close([heights.min(), heights.max()], [found.lower[1], found.upper[0]])
+    assert_close(ax.lines[0].get_ydata(), found.value)
+
+
+@pytest.mark.parametrize(
+    ("picture", "arguments", "message"),
+    [
+        ("density", (RAIN,), "model of measurements"),
+        ("density", (PAIR, np.ones((4, 2))), "2 column.* has 3"),
+        ("history", (PAIR,), "takes a Fit"),
+        ("images", (np.ones((2, 6)),), "pass its shape"),
+        ("images", (np.ones((1001, 4)),), "not 1,001"),
+        ("loadings", (PAIR,), "takes a FactorAnalyzer"),
+        ("transition", (jp.MarkovChain([1.0], [[[1.0]]]),), "homogeneous"),
+        ("sources", (np.ones((2, 2, 2)),), "must have shape"),
+        ("estimate", ([],), "one estimate of a vector"),
+    ],
+)
+def test_what_cannot_be_drawn_is_named(picture, arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        getattr(jp.plot, picture)(*arguments)

@@ -1,0 +1,19 @@
+"""scikit-learn's own checks on estimators."""
+
+import pytest
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from jaxprob import sklearn as ours
+
+ESTIMATORS = [getattr(ours, name)() for name in ours.__all__]
+EXCEPTIONS = {}
+
+
+# The checks' data is a few rows of noise, on which the fits rightly warn.
+@pytest.mark.filterwarnings("ignore::jaxprob.DegenerateFitWarning")
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@parametrize_with_checks(
+    ESTIMATORS, expected_failed_checks=lambda own: EXCEPTIONS.get(type(own).__name__, {})
+)
+def test_the_checks_pass(estimator, check):
+    check(estimator)
