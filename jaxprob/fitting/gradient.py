@@ -37,8 +37,9 @@ def unconstrain(model: Model) -> tuple[Parameters, Callable[[Parameters], Any]]:
     changes stays: probabilities of exactly 0, a fixed `df`, and the points of a KDE.
 
     >>> free, build = jp.unconstrain(jp.Poisson([2.0]))
-    >>> jax.grad(lambda free: jp.log_prob(build(free), [5]).sum())(free)["rates"].round(3)
-    Array([3.], dtype=float32)
+    >>> slopes = jax.grad(lambda free: jp.log_prob(build(free), [5]).sum())(free)
+    >>> round(float(slopes["rates"][0]), 3)
+    3.0
     """
     model = checked_model(model)
     zeros = _zeros(model)

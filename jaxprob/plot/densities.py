@@ -14,6 +14,8 @@ from jaxprob.inference.columns import marginal
 from jaxprob.inference.moments import covariance, mean
 from jaxprob.inference.sampling import sample
 from jaxprob.inference.scoring import log_prob
+from jaxprob.models.factors.model import FactorAnalyzer
+from jaxprob.models.gaussian import Gaussian
 from jaxprob.models.mixture import Mixture
 from jaxprob.models.student_t import StudentT
 from jaxprob.plot.canvas import as_table, axes_or_current
@@ -26,8 +28,8 @@ _DEVIATIONS = 2
 def density(model: Model, x: Any = None, *, columns: Any = None, ax: Axes | None = None) -> Axes:
     """Contours of a density over two columns, or its curve over one.
 
-    The contours hold 10, 30, 50, 70, 90 and 99% of the mass. Each component of a mixture gets an
-    ellipse at two standard deviations (two scales, for Student's t), or a dashed curve.
+    The contours hold 10, 30, 50, 70, 90 and 99% of the mass. A Gaussian, and each component of
+    a mixture, gets an ellipse at two standard deviations (two scales, for Student's t).
 
     Args:
         model: a model of measurements.
@@ -101,7 +103,8 @@ def _draw_contours(
     # A kernel of bounded reach gives -inf, which would cut the outer contour.
     heights = np.maximum(heights, levels[0] - 10)
     ax.contour(*grids, heights, levels, colors="0.2", linewidths=0.6, linestyles="solid")
-    for index, (_, own) in enumerate(_components(model)):
+    is_round = isinstance(model, Gaussian | StudentT | FactorAnalyzer)
+    for index, (_, own) in enumerate([(1.0, model)] if is_round else _components(model)):
         centre, spread = _ellipsoid(own)
         variances, axes = np.linalg.eigh(np.asarray(spread, float))
         width, height = 2 * _DEVIATIONS * np.sqrt(np.maximum(variances, 0))

@@ -55,7 +55,7 @@ def images(
     tiles = np.pad(array.reshape(count, height, width), margins, constant_values=np.nan)
     grid = tiles.reshape(-1, across, height + 1, width + 1).swapaxes(1, 2)
     ax, shades = axes_or_current(ax), colormaps["gray_r"].with_extremes(bad=_GAP_COLOUR)
-    ax.imshow(grid.reshape(-1, across * (width + 1))[:-1, :-1], shades, interpolation="nearest")
+    ax.imshow(grid.reshape(-1, across * (width + 1))[:-1, :-1], shades)
     ax.set_axis_off()
     return ax
 
