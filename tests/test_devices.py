@@ -97,6 +97,14 @@ def test_gradients_and_batches_of_weights_go_through_shards():
     assert_close(lanes, [spread(weights, x), spread(weights**2, x)])
 
 
+def test_lanes_that_are_sharded_stay_so():
+    x, mesh = normal(8, 50, 2), jax.sharding.Mesh(jax.devices("cpu"), ("lanes",))
+    fit = jax.jit(jax.vmap(lambda x: jp.fit(KEY, jp.gaussian("diag"), x).model.mean))
+    means = fit(jax.device_put(x, NamedSharding(mesh, P("lanes"))))
+    assert_close(means, x.mean(1))
+    assert not means.is_fully_replicated
+
+
 def test_faults_and_what_cannot_be_sharded_are_named():
     x = normal(400, 4)
     with pytest.raises(ValueError, match="only its rows may be split"):

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxprob.core.archive import FilePath
 from jaxprob.core.loop import Ascent, Solution, Solver
-from jaxprob.core.protocol import Family, Model
+from jaxprob.core.protocol import Family
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.result import Fit
 from jaxprob.core.rows import Rows, across_shards
@@ -93,18 +93,19 @@ def require_concrete(*arguments: Any) -> None:
 
 def fit_watched(
     key: Array | None,
-    origin: Family | Model,
+    origin: Any,
     rows: Rows,
     settings: Settings,
     progress: bool,
     path: FilePath | None,
+    make: Callable[..., Solver | Fit] = solver_for,
 ) -> Fit:
-    """What `run_fit` gives for a family, or `run_em` for a model."""
+    """The fit by the solver that `make` gives for `origin`: a family, or any pytree."""
     require_concrete(key, origin, rows, settings)
     family, model = (origin, None) if isinstance(origin, Family) else (None, origin)
 
     def call(action: Callable[..., Any], argument: Any) -> Any:
-        return _call(action, key, family, model, rows, settings, argument)
+        return _call(make, action, key, family, model, rows, settings, argument)
 
     first = call(_begin, np.int32(0))
     require_concrete(first)
@@ -117,13 +118,20 @@ def fit_watched(
     return call(_deliver, best)
 
 
-@partial(jax.jit, static_argnames=("action", "family"))
+@partial(jax.jit, static_argnames=("make", "action", "family"))
 @across_shards()
 def _call(
-    action: Any, key: Any, family: Any, model: Any, rows: Rows, settings: Settings, argument: Any
+    make: Any,
+    action: Any,
+    key: Any,
+    family: Any,
+    model: Any,
+    rows: Rows,
+    settings: Settings,
+    argument: Any,
 ) -> Any:
     """The compiler drops the parts of the solver that `action` does not use."""
-    way = solver_for(key, family or model, rows, settings)
+    way = make(key, family or model, rows, settings)
     return way if isinstance(way, Fit) else action(way, settings, argument)
 
 

@@ -20,6 +20,7 @@ from jaxprob.fitting.passes import cancellation_limit, gather
 from jaxprob.fitting.restarts import best_of, flag_invalid
 from jaxprob.fitting.subsample import Subsample, subsample
 from jaxprob.numerics.branching import max_over_lanes, nan_unless
+from jaxprob.numerics.lanes import call_grouping_lanes
 from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
 
 
@@ -87,8 +88,13 @@ def run_init(key: Array, family: Family, rows: Rows, attempt: Any = 0) -> Model:
 
 @jax.jit
 def run_em(model: Model, rows: Rows, settings: Settings) -> Fit:
-    fit = _go_on(without_gradient(model), without_gradient(rows), settings)
-    return differentiable(fit, rows, settings)
+    return _by_em(_go_on, model, rows, settings)
+
+
+def _by_em(solve: Callable[..., Fit], origin: Any, rows: Rows, settings: Settings) -> Fit:
+    """`solve`, made ready for `vmap` and `grad`."""
+    arguments, entries = without_gradient((origin, rows, settings)), len(rows) * rows.width
+    return differentiable(call_grouping_lanes(solve, entries, *arguments), rows, settings)
 
 
 @across_shards()
@@ -102,7 +108,7 @@ def _go_on(model: Model, rows: Rows, settings: Settings) -> Fit:
 def run_fit(key: Array, family: Family, rows: Rows, settings: Settings) -> Fit:
     if not family._is_em:
         return _solve(key, family, rows, settings)
-    return differentiable(_solve(key, family, without_gradient(rows), settings), rows, settings)
+    return _by_em(lambda key, *rest: _solve(key, family, *rest), key, rows, settings)
 
 
 @across_shards()

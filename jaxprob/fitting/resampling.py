@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.rows import Rows
+from jaxprob.numerics.lanes import map_in_groups
 
 # Entries of data that a batch of resamples may work on at once.
 _CPU_ENTRIES, _ACCELERATOR_ENTRIES = 2**17, 2**25
@@ -34,12 +35,8 @@ def map_resamples(
     if batch_size is None:
         entries = _CPU_ENTRIES if jax.default_backend() == "cpu" else _ACCELERATOR_ENTRIES
         batch_size = max(entries // (len(rows) * rows.width), 1)
-    # Equal batches, with a few resamples to spare, compile once.
-    batches = -(-count // batch_size)
-    size = -(-count // batches)
 
     def of_number(number: Array) -> Any:
         return function(resample(jax.random.fold_in(key, number), rows))
 
-    results = lax.map(of_number, jnp.arange(batches * size), batch_size=size if size > 1 else None)
-    return jax.tree.map(lambda array: array[:count], results)
+    return map_in_groups(of_number, count, batch_size)

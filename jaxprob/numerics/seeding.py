@@ -3,41 +3,51 @@
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.columns import column_means, split_gaps
-from jaxprob.numerics.linalg import matmul
+from jaxprob.numerics.draws import hashed_uniforms
+from jaxprob.numerics.linalg import einsum, matmul
 from jaxprob.numerics.logspace import first_max, ratio
 
 _SEEDINGS = 5
-_LLOYD_STEPS = 10
+# Lloyd's steps for each seeding, and then for the tightest.
+_TRIAL_STEPS, _FINAL_STEPS = 3, 8
+# Up to this many features, differences written out fuse into one kernel, and beat a product.
+_NARROW = 8
 # A few labels can agree by chance, which must not give one feature all the say.
 _LEAST_WITHIN_SHARE = 0.1
 
 
 class _Points(NamedTuple):
-    filled: Array  # (rows, features), zero in the gaps
-    observed: Array
+    parts: Array  # (2, features, rows): the values, with zero in the gaps; and what is observed
     norms: Array
     weights: Array
     labels: Array | None
 
     def distances(self, centers: Array) -> Array:
         """Squared distances `(centers, rows)` over the observed features."""
-        terms = matmul(centers**2, self.observed.T) - 2 * matmul(centers, self.filled.T)
+        _, width, rows = self.parts.shape
+        if width <= _NARROW:
+            columns = zip(*self.parts, centers.T, strict=True)
+            squares = [seen[None] * (x[None] - own[:, None]) ** 2 for x, seen, own in columns]
+            return sum(squares[1:], squares[0])
+        terms = matmul(jnp.hstack([-2 * centers, centers**2]), self.parts.reshape(-1, rows))
         return jnp.maximum(terms + self.norms[None], 0)
 
     def means(self, members: Array, otherwise: Array | float) -> Array:
-        return ratio(matmul(members, self.filled), matmul(members, self.observed), otherwise)
+        totals, counts = einsum("kr,pfr->pkf", members, self.parts)
+        return ratio(totals, counts, otherwise)
 
 
 def seeding_draws(key: Array, attempt: Array, partitions: int, k: int) -> Array:
-    """The uniforms for so many calls of `partition`, in one call: each is slow to compile."""
+    """The uniforms for so many calls of `partition`. JAX's own are slow to compile."""
     shape = (partitions, _SEEDINGS, k, 2 + int(math.log(k)))
-    return jax.random.uniform(jax.random.fold_in(key, attempt), shape)
+    numbers = attempt * math.prod(shape) + jnp.arange(math.prod(shape)).reshape(shape)
+    # From the top, since the rows of the subsample are numbered from 0.
+    return hashed_uniforms(key, ~numbers.astype(jnp.uint32))
 
 
 def partition(
@@ -45,7 +55,7 @@ def partition(
 ) -> Array:
     """Split the rows of centred `features` into `k` groups: the weight `(k, rows)` each gets.
 
-    Attempt 0 keeps the tightest of several greedy seedings, each refined by Lloyd's steps.
+    Attempt 0 keeps the tightest of several greedy seedings, refined by Lloyd's steps.
     Refining leads most seedings to one place, so later attempts go without it, and every other
     one is not greedy either.
     """
@@ -57,7 +67,7 @@ def partition(
         # However few, the labelled rows pull as hard as the rest, so groups stay with their class.
         emphasis = jnp.where(labels >= 0, ratio(weights.sum(), weights.sum(where=labels >= 0)), 1)
     filled, observed = split_gaps(features)
-    points = _Points(filled, observed, (filled**2).sum(1), weights, labels)
+    points = _Points(jnp.stack([filled.T, observed.T]), (filled**2).sum(1), weights, labels)
     k, is_first = uniforms.shape[1], attempt == 0
 
     def refine(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -69,16 +79,18 @@ def partition(
         members = jnp.where(group[None] == jnp.arange(k)[:, None], weights[None], 0)
         return points.means(members * emphasis[None], centers), members, (members * distances).sum()
 
-    def try_seeding(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-        draws = uniforms[index]
-        centers = _seed(points, jnp.where(attempt % 2 == 0, draws, draws[:, :1]), is_first)
-        steps = jnp.where(is_first, _LLOYD_STEPS, 1)
-        _, members, inertia = lax.fori_loop(0, steps, refine, (centers, *best))
+    def try_seeding(index: Array, best: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        draws, is_final = uniforms[index], index == _SEEDINGS
+        draws = jnp.where(attempt % 2 == 0, draws, draws[:, :1])
+        centers = lax.cond(is_final, lambda: best[0], lambda: _seed(points, draws, is_first))
+        steps = jnp.where(is_first, jnp.where(is_final, _FINAL_STEPS, _TRIAL_STEPS), 1)
+        found = lax.fori_loop(0, steps, refine, (centers, *best[1:]))
         # Equal partitions differ by rounding alone, which must not decide their order.
-        return choose((index == 0) | (inertia < 0.9999 * best[1]), (members, inertia), best)
+        return choose((index == 0) | is_final | (found[2] < 0.9999 * best[2]), found, best)
 
-    nothing = jnp.zeros((k, len(weights)), weights.dtype), jnp.zeros((), weights.dtype)
-    return lax.fori_loop(0, jnp.where(is_first, _SEEDINGS, 1), try_seeding, nothing)[0]
+    shapes = (k, features.shape[1]), (k, len(weights)), ()
+    nothing = tuple(jnp.zeros(shape, weights.dtype) for shape in shapes)
+    return lax.fori_loop(0, jnp.where(is_first, _SEEDINGS + 1, 1), try_seeding, nothing)[1]
 
 
 def _stress_class_differences(features: Array, weights: Array, labels: Array, k: int) -> Array:
@@ -107,7 +119,7 @@ def _seed(points: _Points, uniforms: Array, use_class_means: Array) -> Array:
         if points.labels is not None:
             odds = jnp.where(has_labels[group], members[group], odds)
         # A greedy first centre would always lie near the middle.
-        centers = points.filled[_draw_rows(odds, jnp.where(is_opening, draws[0], draws))]
+        centers = points.parts[0].T[_draw_rows(odds, jnp.where(is_opening, draws[0], draws))]
         if points.labels is not None:
             centers = jnp.where(
                 has_labels[group] & use_class_means, class_means[group, None], centers

@@ -1,5 +1,7 @@
 """Forms that subtract each component's mean first, so that nothing cancels."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,6 +11,8 @@ from jaxprob.numerics.linalg import einsum, log_determinant, matmul, square_root
 
 # Up to this width, a matrix for each row costs less than a product for each component.
 _NARROW = 8
+# And up to this, the triangular product is faster written out, as one fused kernel.
+_WRITTEN_OUT = 4
 
 
 class FullForm(Form):
@@ -21,7 +25,15 @@ class FullForm(Form):
 
     def measure(self, block: Array) -> Distances:
         deviations = block.T[None] - self.mean[..., None]
-        squared = (matmul(self.factor, deviations) ** 2).sum(1)
+        d = block.shape[1]
+        if d <= _WRITTEN_OUT:
+            terms = [
+                [self.factor[:, i, j, None] * deviations[:, j] for j in range(i + 1)]
+                for i in range(d)
+            ]
+            squared: Any = sum(sum(row) ** 2 for row in terms)
+        else:
+            squared = (matmul(self.factor, deviations) ** 2).sum(1)
         log_det = log_determinant(self.factor)[:, None]
         return Distances(squared, log_det, block.shape[1], deviations)
 
