@@ -11,10 +11,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxprob.core.rows import Rows
-from jaxprob.numerics.blocks import block_size
+from jaxprob.numerics.blocks import block_size, long_sum
 from jaxprob.numerics.floors import variance_floor
 from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
-from jaxprob.numerics.linalg import diagonal, eigh, einsum, gram_schmidt, matmul, outer, svd
+from jaxprob.numerics.linalg import (
+    diagonal,
+    diagonal_matrix,
+    eigh,
+    einsum,
+    gram_schmidt,
+    matmul,
+    outer,
+    svd,
+)
 
 # A direction is absent if it varies by less than these, in units of the machine epsilon, times
 # its columns' standard deviations or their root mean squares.
@@ -77,7 +86,10 @@ def whiten(rows: Rows) -> Whitening:
         def moments(x: Array, weights: Array, _: Any) -> tuple[Array, Array, Array]:
             z, shares = einsum("kd,rd->kr", state.forward, x - state.mean[None]), weights / weight
             weighted = z * shares[None]
-            return weighted.sum(1), einsum("ir,jr->ij", weighted, z), (shares**2).sum()
+            # A product adds squares in one long run, which drifts where values repeat.
+            squares = diagonal_matrix(long_sum(weighted * z))
+            second = jnp.where(identity > 0, squares, einsum("ir,jr->ij", weighted, z))
+            return weighted.sum(1), second, (shares**2).sum()
 
         shift, second, squared_weight = rows.total(moments, block_size(6 * d))
         covariance = second - outer(shift, shift)

@@ -118,8 +118,15 @@ def _orthonormalize(rows: Array) -> tuple[Array, Array]:
     return upper.T * signs[None], basis.T * signs[:, None]
 
 
+def _eigenpairs(matrix: Array) -> tuple[Array, Array]:
+    values, vectors = jnp.linalg.eigh(matrix)
+    # The library leaves their lengths and angles off by several roundings, which this takes out.
+    excess = matmul(vectors.T, vectors) - jnp.eye(len(matrix), dtype=matrix.dtype)
+    return values, vectors - matmul(vectors, excess) / 2
+
+
 # These take one matrix, and have no gradient.
-eigh = _in_turn_on_cpu(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
+eigh = _in_turn_on_cpu(_eigenpairs)
 svd = _in_turn_on_cpu(lambda matrix: tuple(jnp.linalg.svd(matrix, full_matrices=False)))
 gram_schmidt = _in_turn_on_cpu(_orthonormalize)
 """`lower` and orthonormal `basis` rows with `rows = lower @ basis`."""

@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxprob.core.loop import Evaluation
 from jaxprob.core.rows import Rows
-from jaxprob.models.ica.state import Separation, products, totals
+from jaxprob.models.ica.state import Separation, Sums
 from jaxprob.numerics.linalg import (
     diagonal,
     diagonal_matrix,
@@ -17,18 +17,22 @@ from jaxprob.numerics.linalg import (
 )
 
 
-def _log_cosh(y: Array) -> tuple[Array, Array]:
+def _log_cosh(y: Array, sums: Sums) -> tuple[Array, Array]:
     slope = jnp.tanh(y)
-    return slope, 1 - slope * slope
+    return slope, sums.weights.sum() - sums.squares(slope)
 
 
-def _exponential(y: Array) -> tuple[Array, Array]:
+def _exponential(y: Array, sums: Sums) -> tuple[Array, Array]:
     bell = jnp.exp(-0.5 * y * y)
-    return y * bell, (1 - y * y) * bell
+    return y * bell, sums.totals((1 - y * y) * bell)
 
 
-# The first two derivatives of each contrast.
-CONTRASTS = {"logcosh": _log_cosh, "exp": _exponential, "kurtosis": lambda y: (y**3, 3 * y * y)}
+def _fourth_power(y: Array, sums: Sums) -> tuple[Array, Array]:
+    return y**3, 3 * sums.squares(y)
+
+
+# The first derivative of each contrast, and the total of its second.
+CONTRASTS = {"logcosh": _log_cosh, "exp": _exponential, "kurtosis": _fourth_power}
 _LEAST_DAMPING, _RECOVERY = 1 / 64, 1.05
 
 
@@ -49,9 +53,9 @@ def evaluate(state: Separation, rows: Rows, contrast: str, deflation: bool) -> E
     effect on them. Later sources do not wait idle for earlier ones, so all share each pass.
     """
 
-    def moments(y: Array, shares: Array) -> tuple[Array, Array]:
-        slope, curvature = CONTRASTS[contrast](y)
-        return products(slope * shares, y), totals(curvature, shares)
+    def moments(y: Array, sums: Sums) -> tuple[Array, Array]:
+        slope, curvature = CONTRASTS[contrast](y, sums)
+        return sums.products(slope, y), curvature
 
     cross, curvature = state.expect(rows, moments)
     # This is zero for a Gaussian source, and costs nothing more to find.

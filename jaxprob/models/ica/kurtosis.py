@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from jaxprob.core.loop import Evaluation
 from jaxprob.core.rows import Rows
-from jaxprob.models.ica.state import Separation, products
+from jaxprob.models.ica.state import Separation
 from jaxprob.numerics.linalg import diagonal, matmul, nearest_orthogonal
 
 # Keeps the steps between two nearly Gaussian sources short.
@@ -30,7 +30,7 @@ def evaluate(state: Separation, rows: Rows, optimizer: Any) -> Evaluation:
     Each angle's slope is divided by its curvature, so that one learning rate suits all data.
     The residual is the largest of those ratios.
     """
-    cross = state.expect(rows, lambda y, shares: products(y**3 * shares, y))
+    cross = state.expect(rows, lambda y, sums: sums.products(y**3, y))
     kurtoses = jnp.where(state.whitening.is_live, diagonal(cross) - 3, 0)
     slopes = jnp.where(kurtoses[:, None] < 0, -cross, cross)
     slopes, sizes = state.among_live(slopes - slopes.T), jnp.abs(kurtoses)

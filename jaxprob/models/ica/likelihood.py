@@ -13,13 +13,15 @@ from jaxprob.core.loop import Evaluation
 from jaxprob.core.rows import Rows
 from jaxprob.models.ica import densities
 from jaxprob.models.ica.model import log_stretch
-from jaxprob.models.ica.state import Separation, products, totals
+from jaxprob.models.ica.state import Separation, Sums
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.linalg import diagonal, diagonal_matrix, log_volume, matmul
 from jaxprob.numerics.logspace import ratio
 
 _PAIRS_REMEMBERED, _MOST_HALVINGS = 10, 10
 _LEAST_CURVATURE = 0.01
+# A step with a larger entry than this is nearly always refused, at the cost of a pass.
+_LONGEST_MOVE = 0.3
 # A nearly Gaussian source could change its density for ever.
 _MOST_SWITCHES = 8
 
@@ -53,11 +55,10 @@ def begin(state: Separation) -> Separation:
 
 
 def _measure(state: Separation, rows: Rows) -> _Means:
-    def means(y: Array, shares: Array) -> tuple[Array, ...]:
+    def means(y: Array, sums: Sums) -> tuple[Array, ...]:
         tanh = jnp.tanh(y)
-        slope, logs = 1 - tanh * tanh, totals(abs(y) - jnp.log(1 + abs(tanh)), shares)
-        weighted = y * shares
-        return logs, totals(slope, shares), products(tanh, weighted), products(slope, weighted * y)
+        slope, logs = 1 - tanh * tanh, sums.totals(abs(y)) - sums.logs(1 + abs(tanh))
+        return logs, sums.totals(slope), sums.products(tanh, y), sums.products(slope, y * y)
 
     turn = state.turn
     logs, slope, pull, bend = state.expect(rows, means)
@@ -118,6 +119,7 @@ def evaluate(state: Separation, rows: Rows, extended: bool) -> Evaluation:
     moves, changes = (jnp.where(is_stale, 0, own) for own in pairs)
     bend = jnp.where(light[:, None] > 0, squares[None] - means.bend, means.bend)
     direction = -state.among_live(_inverse_hessian_times(gradient, bend, moves, changes))
+    direction /= jnp.maximum(abs(direction).max() / _LONGEST_MOVE, 1)
     switches = old.switches + (light != old.light)
     state = Separation(
         state.whitening, turn, Memory(loss, gradient, direction, moves, changes, light, switches)

@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxprob.core.rows import Rows
 from jaxprob.models.ica.densities import HEAVY_DEVIATION, LIGHT_DEVIATION
-from jaxprob.models.ica.state import Separation, totals
+from jaxprob.models.ica.state import Separation, Sums
 from jaxprob.numerics.entropy import log_cosh
 
 # Under a standard normal, n times the variances of the skewness, the kurtosis and the stability.
@@ -29,12 +29,12 @@ class Shapes(NamedTuple):
     def of(cls, state: Separation, rows: Rows, with_densities: bool = False) -> "Shapes":
         """The rows of `state.turn` must have unit length."""
 
-        def means(y: Array, shares: Array) -> Shapes:
+        def means(y: Array, sums: Sums) -> Shapes:
             tanh = jnp.tanh(y)
             terms = [y**2, y**3, y**4, 1 - tanh * tanh, tanh * y]
             for deviation in (HEAVY_DEVIATION, LIGHT_DEVIATION):
                 terms.append(log_cosh(y * deviation) if with_densities else jnp.zeros_like(y))
-            return cls(*(totals(term, shares) for term in terms))
+            return cls(*map(sums.totals, terms))
 
         return state.expect(rows, means)
 

@@ -1,16 +1,52 @@
 """What the three methods work on."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.loop import Evaluation
 from jaxprob.core.rows import Rows
 from jaxprob.core.whitening import Whitening
-from jaxprob.numerics.blocks import block_size
+from jaxprob.numerics.blocks import block_size, long_sum
 from jaxprob.numerics.linalg import einsum, matmul, outer
+
+# So many terms are multiplied before one logarithm is taken.
+_FACTORS = 8
+
+
+class Sums(NamedTuple):
+    """Weighted sums over a block `(k, rows)`, in which a row of no weight has sources of zero.
+
+    So weights that are all 0 or 1 can be left out of any product that vanishes with the sources.
+    """
+
+    weights: Array
+    is_weighted: bool
+
+    def _weigh(self, terms: Array) -> Array:
+        return terms * self.weights[None] if self.is_weighted else terms
+
+    def totals(self, terms: Array) -> Array:
+        """`(k,)`. As a product, this is faster on a CPU than a reduction."""
+        return matmul(terms, self.weights)
+
+    def squares(self, terms: Array) -> Array:
+        """`(k,)`, for `terms` that vanish with the sources."""
+        return einsum("kr,kr->k", self._weigh(terms), terms)
+
+    def products(self, left: Array, right: Array) -> Array:
+        """`(k, k)`, for a `right` that vanishes with the sources."""
+        return einsum("ir,jr->ij", left, self._weigh(right))
+
+    def logs(self, terms: Array) -> Array:
+        """`(k,)`: of the logarithms of `terms` from 1 to 2, which are 1 at sources of zero."""
+        if self.is_weighted or terms.shape[1] % _FACTORS:
+            return self.totals(jnp.log(terms))
+        return long_sum(jnp.log(math.prod(jnp.split(terms, _FACTORS, axis=1))))
 
 
 class Separation(NamedTuple):
@@ -20,20 +56,21 @@ class Separation(NamedTuple):
     turn: Array  # (k, k)
     memory: Any = None  # the method's own
 
-    def expect(self, rows: Rows, function: Callable[[Array, Array], Any]) -> Any:
-        """The total of `function(sources, shares)`, on blocks `(k, rows)` and `(1, rows)`.
+    def expect(self, rows: Rows, function: Callable[[Array, Sums], Any]) -> Any:
+        """The mean over the rows, from the totals `function(sources, sums)` of blocks `(k, rows)`.
 
         The white rows are never stored: the whitening is folded into the one product.
         """
-        mean, weight = self.whitening.mean, self.whitening.weight
-        unmixing = matmul(self.turn, self.whitening.forward)
+        mean, unmixing = self.whitening.mean, matmul(self.turn, self.whitening.forward)
 
         def of_block(x: Array, weights: Array, _: Any) -> Any:
-            return function(einsum("kd,rd->kr", unmixing, x - mean[None]), weights[None] / weight)
+            centred = jnp.where(weights[:, None] > 0, x - mean[None], 0)
+            sums = Sums(weights, rows.weights is not None)
+            return function(einsum("kd,rd->kr", unmixing, centred), sums)
 
         # Just off a power of two, at which the sources' rows would share cache lines.
         size = block_size(2 * rows.width + 4 * len(self.turn)) * 125 // 64
-        return rows.total(of_block, size)
+        return jax.tree.map(lambda total: total / self.whitening.weight, rows.total(of_block, size))
 
     def among_live(self, matrix: Array, on_diagonal: float = 0.0) -> Array:
         """`matrix` with a multiple of the identity in the rows and columns of absent sources."""
@@ -52,13 +89,3 @@ class Separation(NamedTuple):
         """For the loop, from the `objective` of one row. `following` goes to `improve`."""
         total, weight = objective * self.whitening.weight, self.whitening.weight
         return Evaluation(total, total, weight, following, jnp.bool_(False), residual, self)
-
-
-def totals(terms: Array, shares: Array) -> Array:
-    """`(k,)` from a block `(k, rows)`. As a product, this is faster on a CPU than a reduction."""
-    return matmul(terms, shares[0])
-
-
-def products(left: Array, right: Array) -> Array:
-    """`(k, k)` from two blocks `(k, rows)`."""
-    return einsum("ir,jr->ij", left, right)
