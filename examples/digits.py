@@ -30,10 +30,7 @@ def draw(components: np.ndarray, samples: np.ndarray, path: str) -> None:
     for axes, title, images in zip(
         panels, ("Components", "Samples"), (components, samples), strict=True
     ):
-        grid = np.reshape(images, (-1, COMPONENTS, SIDE, SIDE)).swapaxes(1, 2)
-        axes.imshow(grid.reshape(-1, COMPONENTS * SIDE), cmap="gray_r", vmin=0, vmax=1)
-        axes.set_title(title)
-        axes.set_axis_off()
+        jp.plot.images(images, across=COMPONENTS, ax=axes).set_title(title)
     figure.savefig(path)
 
 

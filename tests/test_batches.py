@@ -32,6 +32,16 @@ def test_each_lane_has_its_own_key_data_weights_and_status(name):
     assert fits.status[1] == fits.status[3] == jp.Status.INVALID_INPUT
 
 
+def test_nested_lanes_that_fill_no_whole_group_keep_their_places_and_gradients():
+    x = normal(2, 7, 700, 2)
+
+    def means(x):
+        return jax.vmap(jax.vmap(lambda own: jp.fit(KEY, jp.gaussian("diag"), own).model.mean))(x)
+
+    assert_close(means(x), x.mean(2))
+    assert_close(700 * jax.grad(lambda x: means(x).sum())(x), np.ones_like(x))
+
+
 def test_the_bootstrap_has_the_errors_of_the_formulas():
     x = np.concatenate([normal(300, 1), 20 + 2 * normal(100, 1, seed=1)])
     family = jp.mixture(jp.gaussian("diag"), 2)

@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,10 +25,29 @@ PAGES = [
 ]
 
 
-# These pages share their compiled programs with the tests of frames.
-@pytest.mark.xdist_group("frames")
 @pytest.mark.parametrize(
     "path", [page for page in PAGES if examples(page)], ids=lambda path: path.name
 )
 def test_the_examples_run(path):
     exec(compile("\n".join(examples(path)), path.name, "exec"), {})
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+def test_notebooks_are_saved_with_their_pictures_and_no_error(path):
+    outputs = [
+        own for cell in json.loads(path.read_text())["cells"] for own in cell.get("outputs", ())
+    ]
+    assert any("image/png" in output.get("data", ()) for output in outputs)
+    assert not any("traceback" in output or output.get("name") == "stderr" for output in outputs)
+
+
+def test_importing_loads_no_extra_and_starts_no_device():
+    # The number of CPU devices can be set only while none has started.
+    program = (
+        "import sys, jax, jaxprob; jax.config.update('jax_num_cpu_devices', 3); print(*sys.modules)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    )
+    extras = {"matplotlib", "narwhals", "optax", "pandas", "polars", "sklearn", "tqdm"}
+    assert not extras & set(done.stdout.split())

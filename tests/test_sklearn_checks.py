@@ -6,7 +6,14 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from jaxprob import sklearn as ours
 
 ESTIMATORS = [getattr(ours, name)() for name in ours.__all__]
-EXCEPTIONS = {}
+EXCEPTIONS = {
+    "FastICA": {
+        "check_sample_weight_equivalence_on_dense_data": "15 rows of 30 columns settle no sources",
+    },
+    "MixtureClassifier": {
+        "check_classifiers_classes": "-1 means no label, as in sklearn.semi_supervised",
+    },
+}
 
 
 # The checks' data is a few rows of noise, on which the fits rightly warn.

@@ -136,6 +136,13 @@ def test_a_bar_shows_the_objective_and_changes_nothing(name, capsys):
         jax.jit(lambda key: kind.fit(key, progress=True))(KEY)
 
 
+def test_k_means_has_a_bar_too(capsys):
+    x = kind_of("gaussians").x
+    watched = jp.kmeans(KEY, x, 3, restarts=2, progress=True)
+    assert f"objective={-watched.inertia:.4g}"[:-2] in capsys.readouterr().err
+    assert_close(watched, jp.kmeans(KEY, x, 3, restarts=2))
+
+
 def test_an_interrupted_stream_resumes_to_the_same_result(tmp_path):
     kind, passes = kind_of("gaussians"), []
 

@@ -11,13 +11,7 @@ from jaxprob.core.loading import Inputs
 from jaxprob.core.protocol import Domain
 from jaxprob.core.pytree import is_traced, working_dtype
 from jaxprob.core.reading import warn_if_coarsened, with_all_axes
-from jaxprob.core.survey import (
-    GAP,
-    MINUS_ONE,
-    minus_one_is_gap,
-    raise_on_fault,
-    report,
-)
+from jaxprob.core.survey import GAP, MINUS_ONE, minus_one_is_gap, raise_on_fault, report
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -14,10 +14,7 @@ from jax import Array, lax
 from jaxprob.core.protocol import Domain
 from jaxprob.core.pytree import is_traced, pytree, static, working_dtype
 from jaxprob.core.shards import Shards
-from jaxprob.core.survey import (
-    is_fault,
-    minus_one_is_gap,
-)
+from jaxprob.core.survey import is_fault, minus_one_is_gap
 from jaxprob.numerics.blocks import count_rows, sum_blocks
 
 # Fewer entries than this stay in cache from one pass to the next.

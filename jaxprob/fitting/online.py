@@ -56,7 +56,8 @@ def fit_online(
         batch_size: the rows of a minibatch, whatever the sizes of the batches.
         decay: above 0.5 and at most 1. At 1 all rows count alike; lower forgets the start sooner.
         restarts: how many starts to try on the first rows.
-        unlabelled_weight, progress: as in `fit`.
+
+    The other arguments are as in `fit`.
 
     >>> counts = np.random.default_rng(0).poisson(3, 50_000)
     >>> fit = jp.fit_online(jax.random.key(0), jp.poisson(), iter(np.split(counts, 5)))

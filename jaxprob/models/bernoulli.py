@@ -12,9 +12,7 @@ from jaxprob.core.parameters import require, require_shape
 from jaxprob.core.protocol import Domain, Family, Health, Kernel, Mode, Model, Sample
 from jaxprob.core.pytree import pytree, static
 from jaxprob.models import levels
-from jaxprob.numerics.charts import (
-    Free,
-)
+from jaxprob.numerics.charts import Free
 from jaxprob.numerics.columns import column_means
 from jaxprob.numerics.linalg import diagonal_matrix, matmul
 from jaxprob.numerics.logspace import safe_log

@@ -10,18 +10,8 @@ from jaxprob.core.errors import level_counts
 from jaxprob.core.parameters import require, require_distributions, require_shape
 from jaxprob.core.protocol import Domain, Health, Kernel, Mode, Model, Sample
 from jaxprob.core.pytree import pytree, static
-from jaxprob.models.levels import (
-    LevelFamily,
-    LevelKernel,
-    estimate,
-    log_prior,
-    start,
-    valid_levels,
-)
-from jaxprob.numerics.charts import (
-    Free,
-    move_distributions,
-)
+from jaxprob.models.levels import LevelFamily, LevelKernel, estimate, log_prior, start, valid_levels
+from jaxprob.numerics.charts import Free, move_distributions
 from jaxprob.numerics.linalg import diagonal_matrix
 
 

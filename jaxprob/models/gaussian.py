@@ -13,9 +13,7 @@ from jaxprob.core.protocol import Domain, Family, Health, Kernel, Mode, Model, S
 from jaxprob.core.pytree import pytree, stack, static, unstack
 from jaxprob.models import spread
 from jaxprob.models.spread import Ellipsoids
-from jaxprob.numerics.charts import (
-    Free,
-)
+from jaxprob.numerics.charts import Free
 from jaxprob.numerics.columns import standardize
 from jaxprob.numerics.forms import Form, Moments
 from jaxprob.numerics.linalg import matmul, whitener

@@ -15,9 +15,7 @@ from jaxprob.core.pytree import pytree, static
 from jaxprob.models import levels as level_tools
 from jaxprob.models.levels import LevelFamily
 from jaxprob.models.table_kernel import Table, TableKernel
-from jaxprob.numerics.charts import (
-    Free,
-)
+from jaxprob.numerics.charts import Free
 from jaxprob.numerics.linalg import diagonal_matrix, einsum, outer
 from jaxprob.numerics.logspace import normalize, ratio, safe_log
 from jaxprob.numerics.row_index import merge_repeats

@@ -12,11 +12,7 @@ from jaxprob.core.errors import whole_number
 from jaxprob.core.parameters import checked_em_family, require_distributions, require_shape
 from jaxprob.core.protocol import Family, Health, Kernel, Mode, Model, Sample
 from jaxprob.core.pytree import pytree, stack
-from jaxprob.numerics.charts import (
-    Free,
-    move_distributions,
-    within,
-)
+from jaxprob.numerics.charts import Free, move_distributions, within
 from jaxprob.numerics.draws import pick, pick_in_rows
 from jaxprob.numerics.linalg import matmul, outer
 from jaxprob.numerics.logspace import first_max, normalize, ratio, safe_log

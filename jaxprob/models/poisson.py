@@ -10,10 +10,7 @@ from jax import Array, lax
 from jaxprob.core.parameters import require, require_shape
 from jaxprob.core.protocol import Domain, Family, Health, Kernel, Mode, Model, Sample
 from jaxprob.core.pytree import pytree
-from jaxprob.numerics.charts import (
-    Free,
-    move_positive,
-)
+from jaxprob.numerics.charts import Free, move_positive
 from jaxprob.numerics.columns import column_means, group_means, split_gaps, standardize
 from jaxprob.numerics.linalg import diagonal_matrix, matmul
 from jaxprob.numerics.logspace import ratio

@@ -13,10 +13,7 @@ from jax import Array
 from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.protocol import Family, Health, Kernel, Mode, Model, Sample
 from jaxprob.core.pytree import pytree
-from jaxprob.numerics.charts import (
-    Free,
-    within,
-)
+from jaxprob.numerics.charts import Free, within
 
 Parts = dict[str, Any]
 

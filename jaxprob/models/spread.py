@@ -11,12 +11,7 @@ from jax import Array, lax
 
 from jaxprob.core.parameters import require, require_covariances, require_shape
 from jaxprob.core.protocol import Health, Mode
-from jaxprob.numerics.charts import (
-    Free,
-    move_covariances,
-    move_positive,
-    move_vectors,
-)
+from jaxprob.numerics.charts import Free, move_covariances, move_positive, move_vectors
 from jaxprob.numerics.columns import column_means, group_means, split_gaps
 from jaxprob.numerics.floors import SUM_ROUNDING, guard_correlations, variance_floor
 from jaxprob.numerics.forms import Form, Moments, choose_form

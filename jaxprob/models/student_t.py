@@ -13,10 +13,7 @@ from jaxprob.core.protocol import Domain, Family, Health, Kernel, Mode, Model, S
 from jaxprob.core.pytree import pytree, static
 from jaxprob.models import spread
 from jaxprob.models.spread import Ellipsoids
-from jaxprob.numerics.charts import (
-    Free,
-    move_positive,
-)
+from jaxprob.numerics.charts import Free, move_positive
 from jaxprob.numerics.columns import clip_outliers, standardize
 from jaxprob.numerics.forms import Distances, Form
 from jaxprob.numerics.logspace import ratio

@@ -1,7 +1,7 @@
 """Random draws, and estimates made from them."""
 
-from jaxprob.montecarlo.discrete import AliasTable, CdfTable, alias_table, cdf_table, discrete
-from jaxprob.montecarlo.estimate import Estimate, estimate
+from jaxprob.montecarlo.expectation import Estimate, estimate
+from jaxprob.montecarlo.indices import AliasTable, CdfTable, alias_table, cdf_table, discrete
 from jaxprob.montecarlo.inversion import invert, normal_quantile
 from jaxprob.montecarlo.samplers import ancestral, inverse_transform
 from jaxprob.montecarlo.univariate import cdf, quantile

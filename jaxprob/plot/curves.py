@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from jaxprob.core.result import Fit, name_of
 from jaxprob.fitting.selection import Selection
 from jaxprob.markov.horizon import GaussianMarginals
-from jaxprob.montecarlo.estimate import Estimate
+from jaxprob.montecarlo.expectation import Estimate
 from jaxprob.plot.canvas import Names, as_table, axes_or_current, names_for, require_kind
 
 _MOST_IN_A_LEGEND = 10

@@ -1,8 +1,7 @@
 """What the estimators share: scikit-learn's conventions for data, precision and warnings."""
 
-import dataclasses
 from collections.abc import Callable, Collection
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -13,15 +12,6 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxprob.core.errors import warn
 from jaxprob.core.result import Fit, warn_about
-
-_Class = TypeVar("_Class", bound=type)
-
-
-@dataclass_transform(eq_default=False)
-def with_parameters(cls: _Class) -> _Class:
-    """Give an estimator the constructor that scikit-learn asks for, from its annotated fields."""
-    dataclasses.dataclass(repr=False, eq=False)(cls)
-    return cls
 
 
 def key_from(random_state: Any) -> jax.Array:

@@ -29,7 +29,6 @@ from jaxprob.sklearn.base import (
     read_weights,
     to_numpy,
     total_weight,
-    with_parameters,
 )
 
 _CONTRASTS = {"logcosh": "logcosh", "exp": "exp", "cube": "kurtosis"}
@@ -58,7 +57,7 @@ class _Decomposition(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
         return fit
 
 
-@with_parameters
+@dataclasses.dataclass(repr=False, eq=False)
 class FastICA(_Decomposition):
     """scikit-learn's `FastICA`, which also takes `sample_weight`.
 
@@ -101,7 +100,10 @@ class FastICA(_Decomposition):
         weights, most = read_weights(sample_weight, x), min(len(x) - 1, x.shape[1])
         if count is not None and count > most:
             warn(f"n_components is too large, and is taken as {most}", UserWarning)
-        count = min(count or most, most) if count or most < x.shape[1] else None
+        if count is not None:
+            count = min(count, most)
+        elif most < x.shape[1]:
+            count = max(int(np.linalg.matrix_rank(x - x[0])), 1)
         family = ica(count, contrast=_CONTRASTS[self.fun], deflation=self.algorithm == "deflation")
         model = self._solve(family, x, weights, self.tol).model
         # scikit-learn's whitening gives columns of length 1, not of variance 1.
@@ -128,7 +130,7 @@ class FastICA(_Decomposition):
             return np.array(reconstruct(self.model_, sources))
 
 
-@with_parameters
+@dataclasses.dataclass(repr=False, eq=False)
 class FactorAnalysis(_Decomposition):
     """scikit-learn's `FactorAnalysis`, which also takes NaN in `X`, and `sample_weight`.
 

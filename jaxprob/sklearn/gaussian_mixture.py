@@ -16,7 +16,6 @@ from jaxprob.models.gaussian import Gaussian, gaussian
 from jaxprob.models.mixture import Mixture, mixture
 from jaxprob.numerics.forms import Moments
 from jaxprob.numerics.linalg import diagonal_matrix
-from jaxprob.sklearn.base import with_parameters
 from jaxprob.sklearn.mixture_base import DensityMixture, Starter
 
 _FAMILIES = {
@@ -44,7 +43,7 @@ class _Ridged(Gaussian):
         return ridged, Health(jnp.where(self.ridge[0] > 0, 0, health.floored))
 
 
-@with_parameters
+@dataclasses.dataclass(repr=False, eq=False)
 class GaussianMixture(DensityMixture):
     """scikit-learn's `GaussianMixture`, which also takes NaN in `X`, and `sample_weight`.
 

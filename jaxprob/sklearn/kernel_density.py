@@ -13,17 +13,10 @@ from jaxprob.inference.sampling import sample
 from jaxprob.inference.scoring import log_prob
 from jaxprob.models.kde.family import kde
 from jaxprob.models.kde.model import KDE, KERNELS
-from jaxprob.sklearn.base import (
-    Estimator,
-    in_precision_of,
-    key_from,
-    read_weights,
-    to_numpy,
-    with_parameters,
-)
+from jaxprob.sklearn.base import Estimator, in_precision_of, key_from, read_weights, to_numpy
 
 
-@with_parameters
+@dataclasses.dataclass(repr=False, eq=False)
 class KernelDensity(DensityMixin, Estimator):
     """scikit-learn's `KernelDensity`, for the Gaussian and Epanechnikov kernels.
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import ClassifierMixin, OneToOneFeatureMixin, TransformerMixin
 from sklearn.metrics import accuracy_score
-from sklearn.utils import check_consistent_length, column_or_1d
+from sklearn.utils import assert_all_finite, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from jaxprob.core.errors import whole_number
@@ -17,7 +17,7 @@ from jaxprob.inference.scoring import posterior
 from jaxprob.models.bernoulli import bernoulli
 from jaxprob.models.gaussian import gaussian
 from jaxprob.models.mixture import mixture
-from jaxprob.sklearn.base import key_from, with_parameters
+from jaxprob.sklearn.base import key_from
 from jaxprob.sklearn.mixture_base import DensityMixture, MixtureEstimator
 
 
@@ -25,7 +25,7 @@ def _components(family: Family | None, count: int) -> mixture:
     return mixture(gaussian() if family is None else family, whole_number("n_components", count, 1))
 
 
-@with_parameters
+@dataclasses.dataclass(repr=False, eq=False)
 class BernoulliMixture(DensityMixture):
     """Latent classes of binary rows, with the methods of `GaussianMixture`. NaN is a gap.
 
@@ -67,7 +67,7 @@ class BernoulliMixture(DensityMixture):
         return self
 
 
-@with_parameters
+@dataclasses.dataclass(repr=False, eq=False)
 class MixtureClassifier(ClassifierMixin, MixtureEstimator):
     """A generative classifier that also learns from rows without a label. NaN in `X` is a gap.
 
@@ -142,11 +142,12 @@ def _known_labels(y: Any) -> tuple[np.ndarray, np.ndarray]:
     y = column_or_1d(np.array(y, object) if isinstance(y, list) else y, warn=True)
     is_known = (y == y) & (y != -1) & (y != None)  # noqa: E711
     known = np.array(y[is_known].tolist()) if y.dtype == object else y[is_known]
+    assert_all_finite(known, input_name="y")
     check_classification_targets(known)
     return known, is_known
 
 
-@with_parameters
+@dataclasses.dataclass(repr=False, eq=False)
 class MixtureImputer(OneToOneFeatureMixin, TransformerMixin, MixtureEstimator):
     """Fills each NaN from a mixture, given the rest of its row.
 

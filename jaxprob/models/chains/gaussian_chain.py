@@ -15,11 +15,7 @@ from jaxprob.models import spread
 from jaxprob.models.chains.gaussian_kernel import GaussianChainKernel, centers, sums
 from jaxprob.models.chains.kalman import Dynamics, Step
 from jaxprob.models.spread import Ellipsoids
-from jaxprob.numerics.charts import (
-    Free,
-    move_covariances,
-    move_vectors,
-)
+from jaxprob.numerics.charts import Free, move_covariances, move_vectors
 from jaxprob.numerics.columns import standardize
 from jaxprob.numerics.floors import SUM_ROUNDING
 from jaxprob.numerics.forms import Moments

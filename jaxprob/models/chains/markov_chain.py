@@ -20,10 +20,7 @@ from jaxprob.models.chains.counting import Layout, as_states
 from jaxprob.models.chains.kernel import ChainKernel
 from jaxprob.models.chains.recursions import Chain, look_ahead
 from jaxprob.numerics.blocks import block_size, long_sum, sum_blocks
-from jaxprob.numerics.charts import (
-    Free,
-    move_distributions,
-)
+from jaxprob.numerics.charts import Free, move_distributions
 from jaxprob.numerics.columns import column_means
 from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
 from jaxprob.numerics.linalg import matmul

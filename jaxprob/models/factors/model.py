@@ -11,10 +11,7 @@ from jaxprob.core.parameters import require, require_shape
 from jaxprob.core.protocol import Domain, Health, Mode, Model, Sample
 from jaxprob.core.pytree import pytree, static
 from jaxprob.models.factors.kernel import FactorKernel, FactorSums, regress
-from jaxprob.numerics.charts import (
-    Free,
-    move_positive,
-)
+from jaxprob.numerics.charts import Free, move_positive
 from jaxprob.numerics.columns import split_gaps
 from jaxprob.numerics.floors import SUM_ROUNDING, variance_floor
 from jaxprob.numerics.linalg import diagonal_matrix, einsum, matmul, nearest_orthogonal

@@ -11,9 +11,7 @@ from jaxprob.core.parameters import require, require_shape
 from jaxprob.core.protocol import Domain, Kernel, Mode, Model, Sample
 from jaxprob.core.pytree import pytree
 from jaxprob.models.ica import densities
-from jaxprob.numerics.charts import (
-    Free,
-)
+from jaxprob.numerics.charts import Free
 from jaxprob.numerics.entropy import log_cosh
 from jaxprob.numerics.linalg import (
     diagonal_matrix,

@@ -12,10 +12,7 @@ from jaxprob.core.parameters import checked_model, require, require_covariances,
 from jaxprob.core.protocol import Domain, Kernel, Mode, Model
 from jaxprob.core.pytree import pytree, static
 from jaxprob.models.kde.sums import KernelSum
-from jaxprob.numerics.charts import (
-    Free,
-    move_covariances,
-)
+from jaxprob.numerics.charts import Free, move_covariances
 from jaxprob.numerics.draws import pick
 from jaxprob.numerics.linalg import cholesky, einsum, matmul, whitener
 from jaxprob.numerics.logspace import normalize, safe_log
