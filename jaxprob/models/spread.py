@@ -13,7 +13,7 @@ from jaxprob.core.parameters import require, require_covariances, require_shape
 from jaxprob.core.protocol import Health, Mode
 from jaxprob.numerics.charts import Free, move_covariances, move_positive, move_vectors
 from jaxprob.numerics.columns import column_means, group_means, split_gaps
-from jaxprob.numerics.floors import SUM_ROUNDING, guard_correlations, variance_floor
+from jaxprob.numerics.floors import guard_correlations, rounding_of, variance_floor
 from jaxprob.numerics.forms import Form, Moments, choose_form
 from jaxprob.numerics.linalg import diagonal, diagonal_matrix, matmul, outer, whitener
 from jaxprob.numerics.logspace import ratio
@@ -126,7 +126,7 @@ class Ellipsoids(NamedTuple):
         shift = ratio(first, weight)
         mean = self.mean + shift
         # After a long move, what is left of the second moment may be only rounding.
-        rounding = SUM_ROUNDING * jnp.finfo(mean.dtype).eps * first * shift
+        rounding = rounding_of(first * shift)
         scatter = jnp.maximum(
             (diagonal(second) if self.is_full else second) - first * shift, rounding
         )

@@ -9,6 +9,11 @@ from jaxprob.numerics.linalg import diagonal, diagonal_matrix, matmul, outer, wh
 SUM_ROUNDING = 16
 
 
+def rounding_of(total: Array) -> Array:
+    """How much of a difference from the sum `total` may be rounding alone."""
+    return SUM_ROUNDING * jnp.finfo(total.dtype).eps * total
+
+
 def variance_floor(mean_square: Array) -> Array:
     """The squared resolution of columns with these mean squares; a column of zeros has scale 1."""
     limits = jnp.finfo(mean_square.dtype)

@@ -17,7 +17,7 @@ from jaxprob.models.chains.kalman import Dynamics, Step
 from jaxprob.models.spread import Ellipsoids
 from jaxprob.numerics.charts import Free, move_covariances, move_vectors
 from jaxprob.numerics.columns import standardize
-from jaxprob.numerics.floors import SUM_ROUNDING
+from jaxprob.numerics.floors import rounding_of
 from jaxprob.numerics.forms import Moments
 from jaxprob.numerics.linalg import (
     cholesky,
@@ -145,7 +145,7 @@ def _regress(steps: Step, center: Array, pairs: Moments) -> tuple[Step, Health]:
     slope = ratio(matmul(explained.mT, factor), share[..., None])
     left = scatter[:, d:, d:] - ratio(matmul(explained.mT, explained), share[..., None])
     # After a long move, what is left may be only rounding.
-    rounding = SUM_ROUNDING * jnp.finfo(left.dtype).eps * diagonal(pairs.second)[:, d:]
+    rounding = rounding_of(diagonal(pairs.second)[:, d:])
     left += diagonal_matrix(jnp.maximum(rounding - diagonal(left), 0))
     noise, health = Ellipsoids(previous.mean, steps.noise).update(
         Moments(share, share, 0 * center, left), False

@@ -13,7 +13,7 @@ from jaxprob.core.pytree import pytree, static
 from jaxprob.models.factors.kernel import FactorKernel, FactorSums, regress
 from jaxprob.numerics.charts import Free, move_positive
 from jaxprob.numerics.columns import split_gaps
-from jaxprob.numerics.floors import SUM_ROUNDING, variance_floor
+from jaxprob.numerics.floors import SUM_ROUNDING, rounding_of, variance_floor
 from jaxprob.numerics.linalg import diagonal_matrix, einsum, matmul, nearest_orthogonal
 from jaxprob.numerics.logspace import has_vanished, ratio
 
@@ -70,7 +70,7 @@ class FactorAnalyzer(Model):
         means = jax.tree.map(lambda a: ratio(a, per_component(sums.weight, a)), sums)
         mean, loadings, noise = regress(means, self.mean, self.loadings)
         # After a long move, what is left of the squares may be only rounding.
-        noise = jnp.maximum(noise, SUM_ROUNDING * jnp.finfo(noise.dtype).eps * means.squares)
+        noise = jnp.maximum(noise, rounding_of(means.squares))
         is_empty = has_vanished(sums.weight)
         kept = jax.tree.map(
             lambda old, new: jnp.where(per_component(is_empty, old), old, new),

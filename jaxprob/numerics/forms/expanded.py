@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.numerics.columns import split_gaps
-from jaxprob.numerics.floors import SUM_ROUNDING
+from jaxprob.numerics.floors import rounding_of
 from jaxprob.numerics.forms.base import Distances, Form, Moments
 from jaxprob.numerics.linalg import (
     diagonal,
@@ -33,7 +33,7 @@ def _cancellation(offset: Array, variances: Array, precisions: Array) -> Array:
 
 def _least_second(weight: Array, first: Array, raw_second: Array) -> Array:
     """A second moment below this may be rounding alone, and must not send a variance to zero."""
-    return first * ratio(first, weight) + SUM_ROUNDING * jnp.finfo(first.dtype).eps * raw_second
+    return first * ratio(first, weight) + rounding_of(raw_second)
 
 
 class ExpandedFullForm(Form):
