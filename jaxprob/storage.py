@@ -1,6 +1,7 @@
-"""Models in files. The format is described in `docs/saving.md`."""
+"""Models and schemas in files. The format is described in `docs/saving.md`."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from jaxprob.core.archive import FilePath, read_archive, write_archive
 from jaxprob.core.parameters import require_model
 from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import is_traced
+from jaxprob.frames.record import describe_schema, rebuild_schema
+from jaxprob.frames.schema import Schema
 from jaxprob.models.bernoulli import Bernoulli
 from jaxprob.models.categorical import Categorical
 from jaxprob.models.chains.gaussian_chain import GaussianChain
@@ -35,8 +38,8 @@ _MODELS: dict[str, Any] = {
 }
 
 
-def save(path: FilePath, model: Model) -> None:
-    """Write any model, nested or batched, to one `.npz` file at exactly `path`.
+def save(path: FilePath, model: Model | Schema) -> None:
+    """Write any model, nested or batched, or a `Schema`, to one `.npz` file at exactly `path`.
 
     The file is replaced in one move, so a crash leaves the old one whole. It holds no pickle.
 
@@ -44,12 +47,16 @@ def save(path: FilePath, model: Model) -> None:
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     jp.save(f"{folder}/visits.npz", jp.Poisson([2.0]))
     """
-    require_model(model)
-    if is_traced(model):
-        raise ValueError("a traced model cannot be saved: return it from jit or vmap first")
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"save takes the path first, then the model, not a {type(path).__name__}")
     arrays: dict[str, np.ndarray] = {}
-    header = {"format": _FORMAT, "version": _VERSION, "model": _describe(model, arrays)}
-    write_archive(path, header, arrays)
+    if isinstance(model, Schema):
+        content = {"schema": describe_schema(model)}
+    elif is_traced(require_model(model)):
+        raise ValueError("a traced model cannot be saved: return it from jit or vmap first")
+    else:
+        content = {"model": _describe(model, arrays)}
+    write_archive(path, {"format": _FORMAT, "version": _VERSION, **content}, arrays)
 
 
 def _describe(node: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
@@ -76,7 +83,7 @@ def _describe(node: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
 
 
 def load(path: FilePath) -> Any:
-    """Read a model that `save` wrote, with its values unchanged.
+    """Read a model or a `Schema` that `save` wrote, with its values unchanged.
 
     Arrays of float64 come back as NumPy arrays unless float64 is enabled in JAX.
 
@@ -93,6 +100,8 @@ def load(path: FilePath) -> Any:
             f"{_VERSION}: upgrade jaxprob"
         )
     try:
+        if "schema" in header:
+            return rebuild_schema(header["schema"])
         return require_model(_rebuild(header["model"], arrays))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(

@@ -146,3 +146,14 @@ def test_text_that_may_not_be_levels_warns_unless_confirmed(values, message):
     with pytest.warns(jp.DataWarning, match=message):
         jp.schema(frame)
     assert set(jp.schema(frame, kinds={"entry": "category"}).levels["entry"]) == set(values)
+
+
+def test_a_schema_with_other_levels_than_the_model_is_refused():
+    frame = pd.DataFrame({"city": ["a", "b", "c", None], "class": ["x", "y", "x", "y"]})
+    table = jp.schema(frame, label="class")
+    assert repr(table).endswith("class  label  ['x', 'y']")
+    model = jp.fit(KEY, table.family, table.encode(frame)).model
+    with pytest.raises(ValueError, match=r"\[3\] levels.*\[2\]"):
+        jp.schema(frame[1:], label="class").impute(model, frame[1:])
+    with pytest.raises(TypeError, match=r"pass its \.family"):
+        jp.mixture(table, 2)

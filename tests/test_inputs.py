@@ -176,6 +176,8 @@ def test_bad_input_names_its_cause(call, message):
     [
         (lambda: jp.fit(0, PAIR, X), r"jax.random.key\(0\)"),
         (lambda: jp.fit(KEY, NORMAL, X), "use em"),
+        (lambda: jp.mixture(jp.gaussian, 2), r"call it, as gaussian\("),
+        (lambda: jp.log_prob(jp.select(KEY, jp.bernoulli(), FLAGS), FLAGS), r"\.best\.model"),
         (lambda: jp.log_prob(PAIR, X), "fit a family first"),
         (lambda: jp.log_prob(jp.fit(KEY, jp.bernoulli(), FLAGS), FLAGS), "pass fit.model"),
     ],

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -47,6 +48,36 @@ def test_every_model_has_a_file_of_version_1():
 @pytest.mark.parametrize("name", VERSION_1)
 def test_version_1_opens_whole(name):
     assert_identical(jp.load(Path(__file__).parent / f"saved/v1/{name}.npz"), VERSION_1[name])
+
+
+TABLE = pd.DataFrame(
+    {"größe": [1.5, 2.5], 0: [0, 9], "wet": [True, False], "town": ["b", "a"], "class": [7, 3]}
+)
+
+
+def test_a_schema_of_version_1_opens_whole():
+    table = jp.load(Path(__file__).parent / "saved/v1/schema.npz")
+    measurements = jp.mixture(jp.student_t(4.0), 2)
+    assert table == jp.schema(TABLE, label="class", measurements=measurements, pseudocount=0.5)
+    assert table.encode(TABLE[:1])["category"].tolist() == [[1]]
+    assert table.decode(table.encode(TABLE)).wet.dtype == bool
+
+
+@pytest.mark.parametrize(
+    "family", [jp.gaussian("diag"), jp.student_t(), jp.ppca(1), jp.factor_analyzer(1, True)]
+)
+def test_a_schema_comes_back_as_it_was(family, tmp_path):
+    table = jp.schema(TABLE, measurements=family)
+    jp.save(tmp_path / "table", table)
+    assert jp.load(tmp_path / "table") == table
+
+
+def test_what_has_no_format_is_refused(tmp_path):
+    with pytest.raises(TypeError, match=r"column 'band'.*to text"):
+        jp.save(tmp_path / "table", jp.schema(pd.DataFrame({"band": pd.cut([1, 5], 2)})))
+    with pytest.raises(TypeError, match="the path first"):
+        jp.save(PAIR, tmp_path / "model")
+    assert not list(tmp_path.iterdir())
 
 
 @kinds()

@@ -10,12 +10,15 @@ from jaxprob.core.pytree import is_traced, working_dtype
 
 # Loose enough for probabilities typed to three decimals.
 _SUM_TOLERANCE = 5e-3
+# Where results and estimators keep their model, by an attribute that marks each.
+_HOLDERS = {"model": "pass fit.model", "best": "pass its .best.model", "model_": "pass its .model_"}
 
 
 def require_model(model: Any) -> Model:
     """`model`, if it is one or a batch of them."""
     if not isinstance(model, Model):
-        hint = "pass fit.model" if hasattr(model, "model") else "fit a family first"
+        hints = (hint for name, hint in _HOLDERS.items() if hasattr(model, name))
+        hint = next(hints, "fit a family first")
         raise TypeError(f"expected a model, not a {type(model).__name__}: {hint}")
     return model
 
@@ -32,7 +35,10 @@ def checked_model(model: Any) -> Model:
 def checked_family(family: Any) -> Family:
     """`family`, if it is one."""
     if not isinstance(family, Family):
-        hint = "; to go on from a model, use em" if isinstance(family, Model) else ""
+        if isinstance(family, type) and issubclass(family, Family):
+            raise TypeError(f"expected a family: call it, as {family.__name__}(...)")
+        hint = "; pass its .family" if hasattr(family, "family") else ""
+        hint = "; to go on from a model, use em" if isinstance(family, Model) else hint
         raise TypeError(
             f"expected a family such as gaussian(), not a {type(family).__name__}{hint}"
         )

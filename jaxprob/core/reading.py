@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxprob.core import sequences
 from jaxprob.core.errors import DataWarning, warn
-from jaxprob.core.protocol import Domain
+from jaxprob.core.protocol import Domain, Model
 from jaxprob.core.pytree import is_traced, working_dtype
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
@@ -27,7 +27,7 @@ def read_parts(domain: Any, x: Any, name: str = "x") -> Any:
         return read_array(x, name)
     if not isinstance(x, Mapping) or set(x) != set(domain):
         found = f"keys {list(x)}" if isinstance(x, Mapping) else f"a {type(x).__name__}"
-        advice = "; encode a frame with jaxprob.schema" if hasattr(x, "columns") else ""
+        advice = "; pass table.encode(frame), with the model's own schema" * hasattr(x, "columns")
         raise ValueError(f"{name} must be a dict with keys {list(domain)}, not {found}{advice}")
     return {key: read_parts(part, x[key], f"{name}[{key!r}]") for key, part in domain.items()}
 
@@ -36,6 +36,8 @@ def read_array(x: Any, name: str) -> Any:
     """A NumPy or JAX array of numbers, with NaN for masked entries and nulls."""
     if isinstance(x, Mapping):
         raise ValueError(f"{name} is a dict, which only a product takes")
+    if isinstance(x, Model):
+        raise ValueError(f"{name} must be an array, not a model: see sample and transform")
     if hasattr(x, "toarray"):
         raise ValueError(f"{name} is sparse: pass {name}.toarray()")
     array: Any

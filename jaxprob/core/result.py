@@ -44,7 +44,8 @@ _EXPLANATIONS = {
     Status.INVALID_INPUT: "the data, weights or labels are invalid: call outside jit to see where",
     Status.UNIDENTIFIED: (
         "two or more sources look Gaussian, and those cannot be identified: any rotation of them "
-        "fits as well (they have an excess kurtosis near 0); use fewer components or more rows"
+        "fits as well (they have an excess kurtosis near 0); use fewer components or more rows, "
+        "and check that each row is a sample"
     ),
 }
 

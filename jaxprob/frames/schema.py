@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jax import Array
 
-from jaxprob.core.parameters import checked_family
+from jaxprob.core.parameters import checked_family, checked_model
 from jaxprob.core.protocol import Family, Model
 from jaxprob.inference.sampling import impute
 from jaxprob.models.bernoulli import bernoulli
@@ -76,6 +76,9 @@ def schema(
 class Schema:
     """What `schema` returns: a family, and the names and levels that carry rows in and out.
 
+    A model's codes mean what the schema that it was fitted through says. Keep that schema, with
+    `save`: one made from other rows may number the levels differently.
+
     Attributes:
         family: a `product`, whose parts are named for the kinds of column.
 
@@ -116,12 +119,13 @@ class Schema:
         return self._label
 
     def __repr__(self) -> str:
-        width = max(len(str(column.name)) for column in self._columns)
+        columns = (*self._columns, self._label) if self._label else self._columns
+        width = max(len(str(column.name)) for column in columns)
         return "\n".join(
-            f"{column.name!s:{width}}  {column.kind}"
+            f"{column.name!s:{width}}  {'label' if column is self._label else column.kind}"
             + (f"  {list(column.levels[:8])}" if column.kind == "category" else "")
             + (f" and {len(column.levels) - 8} more" if len(column.levels) > 8 else "")
-            for column in self._columns
+            for column in columns
         )
 
     def encode(self, frame: Any) -> dict[str, np.ndarray]:
@@ -156,6 +160,7 @@ class Schema:
 
         An integer column becomes a float one if it gets a value that is not whole.
         """
+        self._require_own(model)
         arrays, frame = self._by_name(impute(model, self.encode(frame), key=key)), _wrap(frame)
         filled = [c.fill(frame.get_column(c.name), arrays[c.name]) for c in self._columns]
         return frame.with_columns(filled).to_native()
@@ -175,6 +180,16 @@ class Schema:
             code = column.codes([value])[0] if column.levels else value
             encoded.setdefault(column.kind, []).append(code)
         return self.locate(*values), encoded
+
+    def _require_own(self, model: Model) -> None:
+        theirs, ours = checked_model(model)._domain(), self.family._domain().get("category")
+        if ours and isinstance(theirs, dict) and "category" in theirs:
+            counts = np.broadcast_to(theirs["category"].levels, theirs["category"].width).tolist()
+            if counts != list(ours.levels):
+                raise ValueError(
+                    f"the model's categories have {counts} levels, and this schema's have "
+                    f"{list(ours.levels)}: use the schema that the model was fitted through"
+                )
 
     def _find(self, name: Any) -> "Column":
         for column in self._columns:

@@ -133,7 +133,9 @@ def _resolve_indices(width: int, columns: Any) -> _Indices:
     try:
         chosen = np.arange(width)[index if np.size(index) else slice(0)]
     except IndexError as error:
-        raise ValueError(f"columns {columns!r} do not fit a model of {width} column(s)") from error
+        raise ValueError(
+            f"columns {columns!r} do not fit a model of {width} column(s): give positions from 0"
+        ) from error
     if chosen.ndim != 1 or not 0 < len(set(chosen)) == len(chosen):
         raise ValueError(
             f"columns must be a list of at least one, with no repeats, not {columns!r}"
