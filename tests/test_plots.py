@@ -14,6 +14,9 @@ pytestmark = pytest.mark.xdist_group("plots")
 
 SHAPE = np.array([[4.0, 0.0, 1.5], [0.0, 1.0, 0.0], [1.5, 0.0, 1.0]])
 PAIR = jp.Mixture([0.25, 0.75], jp.Gaussian([[0.0, 0, 0], [20, 1, 5]], [SHAPE, np.eye(3)]))
+TABLE = jp.Mixture(
+    PAIR.weights, jp.Product({"size": PAIR.components, "count": jp.Poisson([[1.0], [2.0]])})
+)
 RAIN = jp.MarkovChain([1.0, 0.0], [[0.75, 0.25], [0.5, 0.5]])
 
 
@@ -25,9 +28,13 @@ def ax():
     figure.canvas.draw()
 
 
-def test_ellipses_lie_at_two_standard_deviations(ax):
+@pytest.mark.parametrize(
+    ("model", "columns"),
+    [(PAIR, [2, 0]), (PAIR, ["c", "a"]), (TABLE, ["c", "a"]), (TABLE, {"size": [2, 0]})],
+)
+def test_ellipses_lie_at_two_standard_deviations(model, columns, ax):
     frame = pd.DataFrame(normal(20, 3), columns=["a", "b", "c"]).mask(np.eye(20, 3, dtype=bool))
-    assert jp.plot.density(PAIR, frame, columns=[2, 0], ax=ax) is ax
+    assert jp.plot.density(model, frame, columns=columns, ax=ax) is ax
     edge = ax.patches[0].get_patch_transform().transform([[1, 0], [0, 1], [0.6, 0.8]])
     precision = np.linalg.inv(SHAPE[np.ix_([2, 0], [2, 0])])
     assert_close(np.einsum("ri,ij,rj->r", edge, precision, edge), [4, 4, 4])
@@ -68,6 +75,13 @@ def test_the_selection_shows_how_far_each_is_behind(ax):
     widths = [bar.get_width() for bar in jp.plot.selection(found, ax=ax).patches]
     assert widths == [0, found.table[1].score - found.table[0].score]
     assert [label.get_text() for label in ax.get_yticklabels()] == ["2", "1"]
+
+
+def test_families_are_named_as_they_are_typed(ax):
+    found = jp.select(KEY, [jp.mixture(jp.gaussian("diag"), 1)], normal(20, 2))
+    (label,) = jp.plot.selection(found, ax=ax).get_yticklabels()
+    assert label.get_text() == "mixture(gaussian(covariance='diag'), 1)"
+    assert label.get_window_extent().x0 >= ax.get_window_extent().x0
 
 
 def test_images_are_laid_out_by_rows(ax):
@@ -124,6 +138,8 @@ def test_an_estimate_lies_in_its_band(ax):
         ("loadings", (PAIR,), "takes a FactorAnalyzer"),
         ("transition", (jp.MarkovChain([1.0], [[[1.0]]]),), "homogeneous"),
         ("sources", (np.ones((2, 2, 2)),), "must have shape"),
+        ("sources", (np.ones((8, 2500)),), "transpose"),
+        ("sources", (PAIR,), "not a model"),
         ("estimate", ([],), "one estimate of a vector"),
     ],
 )

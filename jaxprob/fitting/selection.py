@@ -145,11 +145,28 @@ def select(
 def _named(families: Any) -> list[tuple[str, Family]]:
     if isinstance(families, Family):
         families = [families]
-    pairs = families.items() if isinstance(families, Mapping) else ((f, f) for f in families)
-    named = [(str(name), family) for name, family in pairs]
+    if isinstance(families, Mapping):
+        named = [(str(name), family) for name, family in families.items()]
+    else:
+        named = [(_as_call(family), family) for family in families]
     if not named:
         raise ValueError("families is empty")
     return named
+
+
+def _as_call(value: Any) -> str:
+    """A family as one would type it: without the options that are at their defaults."""
+    if not dataclasses.is_dataclass(value):
+        return repr(value)
+    if parts := getattr(value, "parts", None):
+        arguments = [f"{name}={_as_call(part)}" for name, part in parts.items()]
+    else:
+        arguments = [
+            f"{field.name}=" * (field.default is not dataclasses.MISSING) + _as_call(own)
+            for field in dataclasses.fields(value)
+            if (own := getattr(value, field.name)) != field.default
+        ]
+    return f"{type(value).__name__}({', '.join(arguments)})"
 
 
 def _rank(candidate: Candidate) -> tuple[bool, bool, float]:

@@ -14,6 +14,8 @@ from jaxprob.montecarlo.expectation import Estimate
 from jaxprob.plot.canvas import Names, as_table, axes_or_current, names_for, require_kind
 
 _MOST_IN_A_LEGEND = 10
+# With more signals than this and than samples, the table must be on its side.
+_MOST_WIDE_SIGNALS = 64
 
 
 def history(fit: Fit, *, label: str | None = None, ax: Axes | None = None) -> Axes:
@@ -43,13 +45,16 @@ def selection(found: Selection, *, ax: Axes | None = None) -> Axes:
     table, ax = require_kind(found, Selection, "selection").table, axes_or_current(ax)
     behind = np.array([row.score - table[0].score for row in table])
     colours = ["0.7" if row.status else "C0" for row in table]
-    bars = ax.barh(range(len(table)), np.where(np.isfinite(behind), behind, 0), color=colours)
+    lengths = np.where(np.isfinite(behind), behind, 0)
+    bars = ax.barh(np.arange(len(table)) + 0.25, lengths, 0.4, color=colours)
     notes = [f"{row.score:,.1f}" + f" ({name_of(row.status)})" * bool(row.status) for row in table]
     ax.bar_label(bars, notes, padding=3, fontsize="small")
-    ax.set_yticks(range(len(table)), [row.name for row in table])
+    ax.set_yticks(range(len(table)), [row.name for row in table], ha="left", va="bottom")
+    # Names go above the bars, since the margin of a figure would cut long ones.
+    ax.tick_params(axis="y", length=0, pad=-3)
     ax.margins(x=0.25)
     ax.set(
-        xlabel=f"{found.criterion.replace('_', ' ')}, less the best", ylim=(len(table) - 0.4, -0.6)
+        xlabel=f"{found.criterion.replace('_', ' ')}, less the best", ylim=(len(table) - 0.4, -0.55)
     )
     return ax
 
@@ -69,6 +74,8 @@ def sources(
     3
     """
     table = as_table(signals, "signals")
+    if table.shape[1] > max(len(table), _MOST_WIDE_SIGNALS):
+        raise ValueError(f"signals has shape {table.shape}: each row is a sample, so transpose it")
     labels = names_for(
         getattr(signals, "columns", None) if names is None else names, table.shape[1]
     )

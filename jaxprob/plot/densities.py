@@ -1,6 +1,6 @@
 """A density over one or two columns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -32,23 +32,22 @@ def density(model: Model, x: Any = None, *, columns: Any = None, ax: Axes | None
     a mixture, gets an ellipse at two standard deviations (two scales, for Student's t).
 
     Args:
-        model: a model of measurements.
-        x: `(n, d)`, rows to show beneath it. A frame's names label the axes.
-        columns: which one or two to draw, as in `marginal`; by default the first two.
+        model: a model of measurements. Of a product, the one part that holds them is drawn.
+        x: `(n, d)`, rows of those measurements to show beneath it. A frame's names label the axes.
+        columns: which one or two to draw, by position or by name in `x`; by default the first two.
         ax: where to draw.
 
     >>> model = jp.Mixture([0.5, 0.5], jp.Gaussian([[0.0, 0.0], [4.0, 1.0]], [1.0, 0.5]))
     >>> len(jp.plot.density(model).patches)
     2
     """
-    model = checked_model(model)
-    domain = model._domain()
-    if not isinstance(domain, Domain) or domain.kind != "real" or domain.order:
-        raise ValueError(
-            "plot.density draws a model of measurements; from a product, pass one part, as in "
-            "Mixture(model.weights, model.components.parts[name])"
-        )
-    width, chosen = domain.width or 0, slice(2) if columns is None else columns
+    model, x, columns = _measurements(checked_model(model), x, columns)
+    names = list(getattr(x, "columns", ()))
+    if np.asarray(columns).dtype.kind == "U":
+        if absent := sorted(set(np.ravel(columns).tolist()) - set(names)):
+            raise ValueError(f"x has no column named {absent[0]!r}")
+        columns = [names.index(name) for name in np.ravel(columns)]
+    width, chosen = model._domain().width, slice(2) if columns is None else columns
     if columns is not None or width > 2:
         model = marginal(model, chosen)
     index = np.atleast_1d(
@@ -65,7 +64,7 @@ def density(model: Model, x: Any = None, *, columns: Any = None, ax: Axes | None
     reach = np.concatenate([np.quantile(draws, [0.002, 0.998], axis=0), rows])
     margin = 0.08 * np.ptp(reach, axis=0)
     grids = np.linspace(reach.min(0) - margin, reach.max(0) + margin, _GRID).T
-    ax, names = axes_or_current(ax), list(getattr(x, "columns", ()))
+    ax = axes_or_current(ax)
     if len(index) == 1:
         _draw_curve(ax, model, rows[:, 0], np.linspace(grids[0, 0], grids[0, -1], 4 * _GRID))
     else:
@@ -73,6 +72,33 @@ def density(model: Model, x: Any = None, *, columns: Any = None, ax: Axes | None
     for axis, column in zip((ax.xaxis, ax.yaxis), index, strict=False):
         axis.set_label_text(str(names[column]) if names else f"column {column}")
     return ax
+
+
+def _measurements(model: Model, x: Any, columns: Any) -> tuple[Model, Any, Any]:
+    """The arguments, cut down to the one part that holds measurements."""
+    domain = model._domain()
+    if _is_measured(domain):
+        return model, x, columns
+    parts = domain if isinstance(domain, dict) else {}
+    wanted = columns if isinstance(columns, Mapping) else parts
+    found = [name for name in wanted if _is_measured(parts.get(name))]
+    if len(found) != 1 or (wanted is columns and len(wanted) > 1):
+        raise ValueError(
+            "plot.density draws a model of measurements, or one such part of a product: "
+            "name it, as columns={part: [0, 1]}"
+        )
+    x, columns = (own[found[0]] if isinstance(own, Mapping) else own for own in (x, columns))
+    return _part(model, found[0]), x, columns
+
+
+def _is_measured(domain: Any) -> bool:
+    return isinstance(domain, Domain) and domain.kind == "real" and not domain.order
+
+
+def _part(model: Any, name: str) -> Model:
+    if isinstance(model, Mixture):
+        return Mixture(model.weights, _part(model.components, name))
+    return model.parts[name]
 
 
 def _components(model: Model, weight: float = 1.0) -> Iterator[tuple[float, Model]]:
