@@ -101,3 +101,13 @@ def test_blocks_of_samples_differ():
     draws = np.asarray(jp.sample(KEY, jp.Gaussian(np.zeros(12), np.eye(12) + 1), ROWS))
     assert len(np.unique(draws, axis=0)) == ROWS
     assert_close(np.cov(draws.T), np.eye(12) + 1, 0.04)
+
+
+def test_many_traced_levels_keep_their_gaps_and_their_faults():
+    x = (np.random.default_rng(0).random((2**15, 64)) < 0.3).astype(np.float32)
+    fit = jax.jit(lambda x: jp.em(jp.Bernoulli(np.full(64, 0.5)), x))
+    assert_close(fit(x).model.probs, x.mean(0, dtype=float))
+    x[::3, 5] = np.nan
+    assert_close(fit(x).model.probs, np.nanmean(x, 0, dtype=float), 1e-3)
+    x[7, 7] = 0.5
+    assert fit(x).status & jp.Status.INVALID_INPUT

@@ -106,18 +106,18 @@ class Rows:
 
         return self.add_up(sum_blocks(of_block, self.arrays, size))
 
-    def compact(self) -> "Rows":
-        """With large concrete arrays of levels in one byte each, to be read many times."""
+    def compact(self, traced_too: bool = False) -> "Rows":
+        """With large arrays of levels in one byte each, to be read many times.
+
+        Bytes carry no gradient, so traced arrays are left alone unless `traced_too`.
+        """
 
         def compact_part(domain: Domain, part: Array) -> Array:
             fits = domain.kind == "level" and np.max(domain.levels) <= np.iinfo(np.int8).max
-            if (
-                not fits
-                or is_traced(part)
-                or part.dtype.itemsize == 1
-                or part.size < _CACHED_ENTRIES
-            ):
+            if not fits or part.dtype.itemsize == 1 or part.size < _CACHED_ENTRIES:
                 return part
+            if is_traced(part):
+                return _as_bytes(part) if traced_too else part
             with jax.core.eval_context():
                 return _as_bytes(part)
 

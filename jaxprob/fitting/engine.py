@@ -93,8 +93,10 @@ def run_em(model: Model, rows: Rows, settings: Settings) -> Fit:
 
 def _by_em(solve: Callable[..., Fit], origin: Any, rows: Rows, settings: Settings) -> Fit:
     """`solve`, made ready for `vmap` and `grad`."""
-    arguments, entries = without_gradient((origin, rows, settings)), len(rows) * rows.width
-    return differentiable(call_grouping_lanes(solve, entries, *arguments), rows, settings)
+    origin, fixed, settings = without_gradient((origin, rows, settings))
+    arguments = origin, fixed.compact(traced_too=True), settings
+    fit = call_grouping_lanes(solve, len(rows) * rows.width, *arguments)
+    return differentiable(fit, rows, settings)
 
 
 @across_shards()
