@@ -306,7 +306,8 @@ def test_each_lane_of_a_traced_batch_equals_the_plain_call(name):
 @cases()
 def test_a_refit_compiles_nothing(name):
     case, family = case_of(name), CASES[name][0]
-    case.em(case.start)
+    # The start of a case may have been made before compiled programs were last forgotten.
+    case.em(jp.init(KEY, family, case.x, weights=case.weights, labels=case.labels))
     other, key = case.take(np.arange(ROWS)[::-1]), jax.random.key(1)
     equal = (
         jp.product(**family.parts)
