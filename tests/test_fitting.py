@@ -171,7 +171,7 @@ class TestSelect:
         assert found.family.k == 2 and found.best is found.fits[0]
         for row, fit in zip(found.table, found.fits, strict=True):
             assert_close(row.score, getattr(jp, criterion)(fit.model, np.tile(self.X, 2)))
-        assert str(found).splitlines()[1].startswith("mixture(family=poisson(), k=2)")
+        assert str(found).splitlines()[1].startswith("mixture(poisson(), 2)")
 
     def test_leaving_one_out_has_a_closed_form(self):
         x = self.X[:12]
