@@ -12,7 +12,13 @@ import jaxprob
 
 # Test processes share one accelerator, and the tests of sharding need several CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# What the package asks for in its own programs, for those that the tests compile.
+if jax.__version_info__ < (0, 11):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 jax.config.update("jax_num_cpu_devices", 4)
+# What the package asks for in its own programs, for those that the tests compile.
+if jax.__version_info__ < (0, 11):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -40,7 +46,7 @@ jax.monitoring.register_event_duration_secs_listener(
 
 @pytest.fixture(autouse=True)
 def _forget_old_programs():
-    """Each compiled kernel takes a few of the 65,530 memory maps that Linux allows a process."""
+    """The package bounds its own programs, but not those that the tests make with `jax.jit`."""
     if sum(_compile_seconds) > 120:
         _compile_seconds.clear()
         jax.clear_caches()

@@ -55,10 +55,10 @@ def _marginals(factor: int) -> Race:
 
     def loop() -> np.ndarray:
         rows = np.empty((10**5 * factor, 4), np.float32)
-        chances, matrix = chain.initial, chain.transition
+        probs, matrix = chain.initial, chain.transition
         for step in range(10**5 * factor):
-            rows[step] = chances
-            chances = chances @ matrix
+            rows[step] = probs
+            probs = probs @ matrix
         return rows
 
     return Race(

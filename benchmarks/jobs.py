@@ -37,7 +37,7 @@ class Job:
     k: int
     peers: tuple[str, ...] = ()
     target: float | None = None
-    gaps: float = 0.0
+    missing: float = 0.0
     separation: float = 6.0  # the typical distance between two means, in standard deviations
     steps: tuple[int, int] = (2, 12)  # of the short run and the long one
     agreement: float = 1e-3  # the most that two libraries' fitted means may differ
@@ -56,8 +56,8 @@ class Job:
         for index, mean in enumerate(means):
             mixing = np.eye(self.d) + 0.3 * rng.normal(size=(self.d, self.d)) / np.sqrt(self.d)
             x[group == index] = x[group == index] @ mixing + mean
-        if self.gaps:
-            x[rng.random(x.shape, np.float32) < self.gaps] = np.nan
+        if self.missing:
+            x[rng.random(x.shape, np.float32) < self.missing] = np.nan
         start = means + rng.normal(size=means.shape) / np.sqrt(self.d)
         return Problem(self.kind, x, start.astype(np.float32))
 
@@ -69,15 +69,16 @@ JOBS = {
     "full-64": Job("full", 2**16, 64, 32, _GAUSSIAN_PEERS, 2.5, steps=(2, 7)),
     "diag": Job("diag", 2**17, 64, 32, _GAUSSIAN_PEERS, 3),
     "bernoulli": Job("bernoulli", 60_000, 784, 10, ("stepmix", "pomegranate"), 20),
-    "gaps": Job("full", 2**14, 16, 8, ("tgmm",), 15, gaps=0.1, steps=(2, 7)),
+    "gaps": Job("full", 2**14, 16, 8, ("tgmm",), 15, missing=0.1, steps=(2, 7)),
     # When rounding sends one row across a boundary, the centres part by about 0.01.
     "kmeans": Job(
         "kmeans", 2**17, 64, 32, ("scikit-learn",), 1, separation=3, steps=(2, 32), agreement=0.03
     ),
-    # Clusters so far apart that jaxprob's shortcuts would cancel, and it takes the direct forms.
+    # Clusters so far apart that jaxprob's expanded forms would cancel, and it takes the direct
+    # forms.
     "full-16-far": Job("full", 2**17, 16, 16, ("scikit-learn",), separation=300),
     "diag-far": Job("diag", 2**17, 64, 32, ("scikit-learn",), separation=400),
 }
 
-# Too large for the peers; nearly every row has a pattern of gaps of its own.
-SOLO_JOBS = {"gaps-million": Job("full", 10**6, 32, 8, gaps=0.2, separation=10)}
+# Too large for the peers; nearly every row has a pattern of missing values of its own.
+SOLO_JOBS = {"gaps-million": Job("full", 10**6, 32, 8, missing=0.2, separation=10)}

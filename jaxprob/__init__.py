@@ -3,42 +3,40 @@
 import importlib as _importlib
 
 from jaxprob import markov, montecarlo
-from jaxprob.core.batches import Batch
+from jaxprob.compose.mixture import Mixture, mixture
+from jaxprob.compose.product import Product, product
 from jaxprob.core.errors import ConvergenceWarning, DataWarning, DegenerateFitWarning
 from jaxprob.core.result import Fit, Statistics, Status
-from jaxprob.fitting.bootstrap import Bootstrap, bootstrap
-from jaxprob.fitting.criteria import aic, bic, icl, parameter_count
-from jaxprob.fitting.em import e_step, em, fit, init, m_step
-from jaxprob.fitting.gradient import fit_gradient, unconstrain
-from jaxprob.fitting.kmeans import KMeans, kmeans
-from jaxprob.fitting.online import fit_online
-from jaxprob.fitting.selection import Selection, select
-from jaxprob.fitting.streams import fit_stream
+from jaxprob.data.batches import Batch
+from jaxprob.density.family import kde
+from jaxprob.density.model import KDE, leave_one_out
+from jaxprob.families.discrete.bernoulli import Bernoulli, bernoulli
+from jaxprob.families.discrete.categorical import Categorical, categorical
+from jaxprob.families.discrete.joint_table import JointTable, joint_table
+from jaxprob.families.discrete.poisson import Poisson, poisson
+from jaxprob.families.factors.families import factor_analyzer, ppca
+from jaxprob.families.factors.model import FactorAnalyzer
+from jaxprob.families.factors.rotation import rotate
+from jaxprob.families.gaussian.model import Gaussian, gaussian, multiply
+from jaxprob.families.gaussian.student_t import StudentT, student_t
 from jaxprob.frames.schema import Schema, schema
+from jaxprob.inference.bootstrap import Bootstrap, bootstrap
 from jaxprob.inference.columns import condition, marginal
+from jaxprob.inference.criteria import aic, bic, icl, parameter_count
 from jaxprob.inference.latent import reconstruct, transform
 from jaxprob.inference.moments import covariance, mean
 from jaxprob.inference.sampling import impute, sample
 from jaxprob.inference.scoring import log_prob, posterior, predict
-from jaxprob.models.bernoulli import Bernoulli, bernoulli
-from jaxprob.models.categorical import Categorical, categorical
-from jaxprob.models.chains.gaussian_chain import GaussianChain, gaussian_chain
-from jaxprob.models.chains.markov_chain import MarkovChain, markov_chain
-from jaxprob.models.factors.families import factor_analyzer, ppca
-from jaxprob.models.factors.model import FactorAnalyzer
-from jaxprob.models.factors.rotation import rotate
-from jaxprob.models.gaussian import Gaussian, gaussian, multiply
-from jaxprob.models.ica.family import ica
-from jaxprob.models.ica.model import ICA
-from jaxprob.models.joint_table import JointTable, joint_table
-from jaxprob.models.kde.family import kde
-from jaxprob.models.kde.model import KDE, leave_one_out
-from jaxprob.models.mixture import Mixture, mixture
-from jaxprob.models.poisson import Poisson, poisson
-from jaxprob.models.product import Product, product
-from jaxprob.models.student_t import StudentT, student_t
+from jaxprob.inference.selection import Selection, select
+from jaxprob.markov.discrete_chain import MarkovChain, markov_chain
+from jaxprob.markov.gaussian_chain import GaussianChain, gaussian_chain
+from jaxprob.solvers.fitting import e_step, em, fit, fit_stream, init, m_step
+from jaxprob.solvers.gradient import fit_gradient, unconstrain
+from jaxprob.solvers.kmeans import KMeans, kmeans
+from jaxprob.solvers.online import fit_online
 from jaxprob.sources.causes import CausalOrder, causal_order
 from jaxprob.sources.editing import remove_sources, source_stability
+from jaxprob.sources.family import ica
 from jaxprob.sources.measures import (
     Match,
     amari_distance,
@@ -46,6 +44,7 @@ from jaxprob.sources.measures import (
     match_sources,
     negentropy,
 )
+from jaxprob.sources.model import ICA
 from jaxprob.storage import load, save
 
 __all__ = [

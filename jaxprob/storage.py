@@ -8,25 +8,25 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxprob.compose.mixture import Mixture
+from jaxprob.compose.product import Product
 from jaxprob.core.archive import FilePath, read_archive, write_archive
 from jaxprob.core.parameters import require_model
 from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import is_traced
+from jaxprob.density.model import KDE
+from jaxprob.families.discrete.bernoulli import Bernoulli
+from jaxprob.families.discrete.categorical import Categorical
+from jaxprob.families.discrete.joint_table import JointTable
+from jaxprob.families.discrete.poisson import Poisson
+from jaxprob.families.factors.model import FactorAnalyzer
+from jaxprob.families.gaussian.model import Gaussian
+from jaxprob.families.gaussian.student_t import StudentT
 from jaxprob.frames.record import describe_schema, rebuild_schema
 from jaxprob.frames.schema import Schema
-from jaxprob.models.bernoulli import Bernoulli
-from jaxprob.models.categorical import Categorical
-from jaxprob.models.chains.gaussian_chain import GaussianChain
-from jaxprob.models.chains.markov_chain import MarkovChain
-from jaxprob.models.factors.model import FactorAnalyzer
-from jaxprob.models.gaussian import Gaussian
-from jaxprob.models.ica.model import ICA
-from jaxprob.models.joint_table import JointTable
-from jaxprob.models.kde.model import KDE
-from jaxprob.models.mixture import Mixture
-from jaxprob.models.poisson import Poisson
-from jaxprob.models.product import Product
-from jaxprob.models.student_t import StudentT
+from jaxprob.markov.discrete_chain import MarkovChain
+from jaxprob.markov.gaussian_chain import GaussianChain
+from jaxprob.sources.model import ICA
 
 _FORMAT, _VERSION = "jaxprob model", 1
 _MODELS: dict[str, Any] = {

@@ -13,7 +13,7 @@ import pytest
 
 import jaxprob as jp
 from tests import test_laws as laws
-from tests.support import KEY, assert_close, with_gaps
+from tests.support import KEY, assert_close, with_missing
 
 ROWS = 400
 
@@ -95,7 +95,7 @@ def kind_of(name, rows=ROWS):
     x, weights = make(rng, group), rng.uniform(1, 3, rows)
     if name not in EM_KINDS:
         return Kind(family, x, weights, None)
-    return Kind(family, with_gaps(x, 0.1), weights, np.where(rng.random(rows) < 0.3, group, -1))
+    return Kind(family, with_missing(x, 0.1), weights, np.where(rng.random(rows) < 0.3, group, -1))
 
 
 def assert_same_fit(actual, expected, x):

@@ -84,11 +84,13 @@ def _observed(model, x, seen):
 
 
 def gaussian_conditional(mean, covariance, row):
-    """`row` with conditional means in its gaps, and their covariance, padded with zeros."""
-    gap, filled, uncertainty = np.isnan(row), row.copy(), np.zeros_like(covariance)
-    gain = covariance[gap][:, ~gap] @ np.linalg.inv(covariance[~gap][:, ~gap])
-    filled[gap] = mean[gap] + gain @ (row - mean)[~gap]
-    uncertainty[np.ix_(gap, gap)] = covariance[gap][:, gap] - gain @ covariance[~gap][:, gap]
+    """`row` with conditional means for missing values, and their covariance, padded with zeros."""
+    missing, filled, uncertainty = np.isnan(row), row.copy(), np.zeros_like(covariance)
+    gain = covariance[missing][:, ~missing] @ np.linalg.inv(covariance[~missing][:, ~missing])
+    filled[missing] = mean[missing] + gain @ (row - mean)[~missing]
+    uncertainty[np.ix_(missing, missing)] = (
+        covariance[missing][:, missing] - gain @ covariance[~missing][:, missing]
+    )
     return filled, uncertainty
 
 

@@ -36,7 +36,7 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def with_gaps(x, share, seed=1):
+def with_missing(x, share, seed=1):
     rng = np.random.default_rng(seed)
     return jax.tree.map(lambda part: np.where(rng.random(part.shape) < share, np.nan, part), x)
 

@@ -28,7 +28,7 @@ def assert_portable(function, *arguments):
 
 
 def enlarged(tree):
-    """Shapes with enough rows for the shortcuts and for several blocks."""
+    """Shapes with enough rows for the expanded forms and for several blocks."""
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct((2**21 + 1, *a.shape[1:]), "f"), tree)
 
 

@@ -10,9 +10,9 @@ from tests.support import KEY, assert_close, normal
 
 
 @kinds()
-def test_each_lane_has_its_own_key_data_weights_and_status(name):
+def test_each_element_has_its_own_key_data_weights_and_status(name):
     kind, keys = kind_of(name), jax.random.split(KEY, 4)
-    lanes = [
+    elements = [
         (kind.x, kind.weights),
         (
             jax.tree.map(lambda part: np.where(part == np.nanmax(part), np.inf, part), kind.x),
@@ -24,15 +24,15 @@ def test_each_lane_has_its_own_key_data_weights_and_status(name):
         ),
         (kind.x, 0 * kind.weights),
     ]
-    batch = jax.tree.map(lambda *arrays: np.stack(arrays), *lanes)
+    batch = jax.tree.map(lambda *arrays: np.stack(arrays), *elements)
     fits = jax.vmap(lambda key, x, weights: kind.fit(key, x=x, weights=weights))(keys, *batch)
     for index in (0, 2):
-        expected = kind.fit(keys[index], x=lanes[index][0], weights=lanes[index][1])
+        expected = kind.fit(keys[index], x=elements[index][0], weights=elements[index][1])
         assert_same_fit(jax.tree.map(lambda array, i=index: array[i], fits), expected, kind.x)
     assert fits.status[1] == fits.status[3] == jp.Status.INVALID_INPUT
 
 
-def test_nested_lanes_that_fill_no_whole_group_keep_their_places_and_gradients():
+def test_nested_batch_elements_that_fill_no_whole_group_keep_their_places_and_gradients():
     x = normal(2, 7, 700, 2)
 
     def means(x):
@@ -57,7 +57,7 @@ def test_the_bootstrap_has_the_errors_of_the_formulas():
 
 
 def test_sources_line_up_over_the_resamples():
-    # Equal kurtoses leave the order to chance, and equal entries the sign.
+    # Equal kurtoses leave the order to luck, and equal entries the sign.
     x = np.random.default_rng(0).laplace(size=(3000, 2)) @ [[1.0, -1.0], [1.0, 1.0]]
     found = jp.bootstrap(KEY, jp.ica(), x, 40)
     assert abs(found.resamples.model.mixing - found.fit.model.mixing[None]).max() < 0.3
@@ -74,7 +74,7 @@ def test_aligning_undoes_any_order_of_components_and_turn_of_factors():
         model.weights, jp.FactorAnalyzer(9 * normal(3, 5), turn @ loadings, np.ones((3, 5)))
     )
     other = jax.tree.map(lambda array: jax.numpy.asarray(array[[2, 0, 1]]), other)
-    sample = Sample(jp.sample(KEY, model, 200), np.ones(200), None, 0, 200, None)
+    sample = Sample(jp.sample(KEY, model, 200), np.ones(200), None, 0, 200)
     assert_close(jax.jit(lambda own, wanted: own._aligned(wanted, sample))(other, model), model)
 
 

@@ -48,11 +48,11 @@ def test_gaussian_noise_and_bad_data_are_reported():
         jp.causal_order(KEY, normal(3000, 4) @ (np.eye(4) + EFFECTS))
     with pytest.raises(ValueError, match="exact linear function"):
         jp.causal_order(KEY, caused()[:, [0, 1, 2, 0]])
-    with pytest.raises(ValueError, match="cannot take gaps"):
+    with pytest.raises(ValueError, match="cannot take missing values"):
         jp.causal_order(KEY, np.where(caused() > 2, np.nan, caused()))
 
 
-def test_each_lane_stands_alone():
+def test_each_element_stands_alone():
     found = jax.vmap(lambda x: jp.causal_order(KEY, x))(np.stack([caused(), np.nan * caused()]))
     assert found.order.tolist() == [[0, 1, 2, 3], [-1] * 4]
     assert found.status.tolist() == [0, jp.Status.INVALID_INPUT]

@@ -9,7 +9,7 @@ from scipy import special
 
 import jaxprob as jp
 from tests import oracle
-from tests.support import KEY, assert_close, compilations, normal, read_csv, reference, with_gaps
+from tests.support import KEY, assert_close, compilations, normal, read_csv, reference, with_missing
 
 LENGTH = 5
 PATHS = oracle.all_rows([3] * LENGTH).astype(int)
@@ -40,10 +40,10 @@ def agreeing(row):
 
 def expected_counts(chain, x, weights):
     """Up to the last observed position of each row."""
-    chances = np.exp(oracle.log_prob(chain, PATHS))
+    probs = np.exp(oracle.log_prob(chain, PATHS))
     initial, table = np.zeros(chain.initial.shape), np.zeros(chain.transition.shape)
     for row, weight in zip(x, weights, strict=True):
-        shares = chances * agreeing(row)
+        shares = probs * agreeing(row)
         shares *= weight / shares.sum() * (~np.isnan(row)).any()
         np.add.at(initial, tuple(PATHS.T[: chain.order]), shares)
         for end in range(chain.order, np.flatnonzero(~np.isnan(row)).max(initial=0) + 1):
@@ -55,12 +55,12 @@ def expected_counts(chain, x, weights):
 @KINDS
 @pytest.mark.parametrize("gaps", [0, 0.3])
 @seeds
-def test_scores_and_a_step_equal_enumeration(order, steps, gaps, seed):
+def test_scores_and_a_step_equal_enumeration(order, steps, missing, seed):
     rng = np.random.default_rng(seed)
     chain, weights = random_chain(rng, order, steps), rng.uniform(0, 2, 100)
-    x = with_gaps(ragged(rng.integers(3, size=(100, LENGTH)), seed), gaps, seed)
-    chances = np.exp(oracle.log_prob(chain, PATHS))
-    assert_close(jp.log_prob(chain, x), np.log([chances[agreeing(row)].sum() for row in x]))
+    x = with_missing(ragged(rng.integers(3, size=(100, LENGTH)), seed), missing, seed)
+    probs = np.exp(oracle.log_prob(chain, PATHS))
+    assert_close(jp.log_prob(chain, x), np.log([probs[agreeing(row)].sum() for row in x]))
     halves = [
         jp.e_step(chain, x, weights=weights * (np.arange(100) % 2 == side)) for side in (0, 1)
     ]
@@ -74,7 +74,7 @@ def test_inference_given_evidence_equals_enumeration(order, steps, seed):
     rng = np.random.default_rng(seed)
     chain, row = (
         random_chain(rng, order, steps),
-        with_gaps(1.0 * rng.integers(3, size=LENGTH), 0.6, seed),
+        with_missing(1.0 * rng.integers(3, size=LENGTH), 0.6, seed),
     )
     row[1] = np.nan
     prior = np.exp(oracle.log_prob(chain, PATHS))
@@ -97,13 +97,13 @@ def test_draws_have_the_frequencies_of_the_paths(order, steps):
         np.exp(oracle.log_prob(chain, PATHS)),
         np.array([np.nan, np.nan, np.nan, 2, np.nan]),
     )
-    for draws, chances in [
+    for draws, probs in [
         (jp.sample(KEY, chain, n, length=LENGTH), prior),
         (jp.markov.sample_given(KEY, chain, n, LENGTH, {3: 2}), prior * agreeing(row)),
         (jp.impute(chain, np.tile(row, (n, 1)), key=KEY), prior * agreeing(row)),
     ]:
         oracle.assert_frequencies(
-            np.ravel_multi_index(np.asarray(draws, int).T, [3] * LENGTH), chances
+            np.ravel_multi_index(np.asarray(draws, int).T, [3] * LENGTH), probs
         )
 
 
@@ -139,10 +139,10 @@ class TestGaussianChain:
     def test_inference_equals_the_dense_gaussian(self, steps, seed):
         chain = random_gaussian_chain(np.random.default_rng(seed), steps)
         dense, whole = oracle.dense_chain(chain, LENGTH), normal(20, LENGTH, 2, seed=seed)
-        gapped = with_gaps(whole, 0.3, seed)
-        for x in (ragged(whole, seed), gapped):
+        incomplete = with_missing(whole, 0.3, seed)
+        for x in (ragged(whole, seed), incomplete):
             assert_close(jp.log_prob(chain, x), oracle.log_prob(dense, x.reshape(20, -1)), 1e-3)
-        for evidence in (None, gapped[0]):
+        for evidence in (None, incomplete[0]):
             row = (
                 np.full(2 * LENGTH, np.nan) if evidence is None else evidence.ravel().astype(float)
             )
@@ -151,7 +151,7 @@ class TestGaussianChain:
             assert_close(
                 jp.markov.marginals(chain, LENGTH, evidence), (mean.reshape(-1, 2), blocks), 1e-3
             )
-        assert_close(jp.impute(chain, gapped)[0].ravel(), mean, 1e-3)
+        assert_close(jp.impute(chain, incomplete)[0].ravel(), mean, 1e-3)
         assert_close(
             jp.markov.distribution_at(chain, 3), (dense.mean[6:8], dense.covariance[6:8, 6:8])
         )
@@ -185,11 +185,11 @@ def two_groups(name):
         x = normal(300, 12, 2)
         for t in range(1, 12):
             x[:, t] += np.where(group, 0.8, -0.8)[:, None] * x[:, t - 1]
-        return jp.gaussian_chain(), with_gaps(x, 0.1), group
+        return jp.gaussian_chain(), with_missing(x, 0.1), group
     moves = rng.random((300, 12)) < np.where(group, 0.15, 0.85)[:, None]
     return (
         jp.markov_chain(3, homogeneous=name == "homogeneous"),
-        with_gaps(1.0 * (moves.cumsum(1) % 3), 0.1),
+        with_missing(1.0 * (moves.cumsum(1) % 3), 0.1),
         group,
     )
 
@@ -198,7 +198,7 @@ def two_groups(name):
     ("name", "hard"),
     [("homogeneous", False), ("homogeneous", True), ("inhomogeneous", False), ("gaussian", False)],
 )
-def test_a_mixture_of_chains_with_gaps_and_a_few_labels(name, hard):
+def test_a_mixture_of_chains_with_missing_values_and_a_few_labels(name, hard):
     family, x, group = two_groups(name)
     options = {
         "labels": np.where(np.arange(300) < 6, group, -1),
@@ -214,23 +214,26 @@ def test_a_mixture_of_chains_with_gaps_and_a_few_labels(name, hard):
     assert not compiled
 
 
-def test_the_gradient_vanishes_where_a_gaussian_chain_with_gaps_converges():
+def test_the_gradient_vanishes_where_a_gaussian_chain_with_missing_values_converges():
     family, x, _ = two_groups("gaussian")
     model = jp.fit(KEY, family, x[1::2], tol=0, max_steps=60).model
     gradient = jax.grad(lambda model: jp.log_prob(model, x[1::2]).mean())(model)
     assert max(np.abs(leaf).max() for leaf in jax.tree.leaves(gradient)) < 1e-3
 
 
-def test_traced_sequences_with_and_without_gaps():
+def test_traced_sequences_with_and_without_missing_values():
     whole = np.random.default_rng(0).integers(2, size=(30, 6))
-    gapped = np.where(normal(30, 6) > 1, -1, whole)
+    incomplete = np.where(normal(30, 6) > 1, -1, whole)
     fit = jax.jit(lambda x: jp.fit(KEY, jp.markov_chain(2), x))
     assert fit(whole).steps == 1 and fit(whole + 1).status == jp.Status.INVALID_INPUT
-    lanes = jax.vmap(fit)(np.stack([whole, gapped]))
+    elements = jax.vmap(fit)(np.stack([whole, incomplete]))
     assert_close(
-        lanes.log_likelihood, np.array([fit(whole).log_likelihood, fit(gapped).log_likelihood])
+        elements.log_likelihood,
+        np.array([fit(whole).log_likelihood, fit(incomplete).log_likelihood]),
     )
-    assert_close(fit(gapped).log_likelihood, jp.log_prob(fit(gapped).model, gapped).sum())
+    assert_close(
+        fit(incomplete).log_likelihood, jp.log_prob(fit(incomplete).model, incomplete).sum()
+    )
 
 
 @pytest.mark.parametrize(

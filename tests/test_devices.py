@@ -93,11 +93,11 @@ def test_gradients_and_batches_of_weights_go_through_shards():
     with jax.set_mesh(mesh_of()):
         gradient = jax.grad(spread)(shard(weights), shard(x))
     assert_close(gradient, jax.grad(spread)(weights, x))
-    lanes = jax.vmap(spread, (0, None))(np.stack([weights, weights**2]), shard(x))
-    assert_close(lanes, [spread(weights, x), spread(weights**2, x)])
+    elements = jax.vmap(spread, (0, None))(np.stack([weights, weights**2]), shard(x))
+    assert_close(elements, [spread(weights, x), spread(weights**2, x)])
 
 
-def test_lanes_that_are_sharded_stay_so():
+def test_batch_elements_that_are_sharded_stay_so():
     x, mesh = normal(8, 50, 2), jax.sharding.Mesh(jax.devices("cpu"), ("lanes",))
     fit = jax.jit(jax.vmap(lambda x: jp.fit(KEY, jp.gaussian("diag"), x).model.mean))
     means = fit(jax.device_put(x, NamedSharding(mesh, P("lanes"))))
@@ -105,7 +105,7 @@ def test_lanes_that_are_sharded_stay_so():
     assert not means.is_fully_replicated
 
 
-def test_faults_and_what_cannot_be_sharded_are_named():
+def test_invalid_values_and_what_cannot_be_sharded_are_named():
     x = normal(400, 4)
     with pytest.raises(ValueError, match="only its rows may be split"):
         jp.fit(KEY, jp.gaussian(), jax.device_put(x, NamedSharding(mesh_of(), P(None, "rows"))))

@@ -11,7 +11,7 @@ from scipy import stats
 
 import jaxprob as jp
 from tests import oracle
-from tests.support import KEY, assert_close, normal, read_csv, reference, with_gaps
+from tests.support import KEY, assert_close, normal, read_csv, reference, with_missing
 
 pytestmark = pytest.mark.xdist_group("factors")
 
@@ -79,8 +79,8 @@ def test_the_route_through_the_covariance_ends_where_em_does():
     assert_close(jp.em(TRUTH, rows(), max_steps=300, tol=0).model.noise, fit.model.noise, 0.005)
 
 
-def test_factors_and_gaps_follow_the_gaussian_conditional():
-    x = with_gaps(rows()[:40], 0.3)
+def test_factors_and_missing_values_follow_the_gaussian_conditional():
+    x = with_missing(rows()[:40], 0.3)
     joint = np.hstack([TRUTH.loadings, np.eye(2)]).astype(float)
     covariance = joint.T @ joint + np.diag(np.append(TRUTH.noise, [0, 0]))
     mean, padded = np.append(TRUTH.mean, [0, 0]), np.hstack([x, np.full((40, 2), np.nan)])

@@ -10,7 +10,7 @@ from sklearn import cluster, datasets, discriminant_analysis, naive_bayes
 
 import jaxprob as jp
 from tests import oracle
-from tests.support import KEY, assert_close, normal, with_gaps
+from tests.support import KEY, assert_close, normal, with_missing
 
 IRIS, SPECIES = datasets.load_iris(return_X_y=True)
 IRIS, SPECIES = IRIS[20:], SPECIES[20:]
@@ -24,17 +24,17 @@ def random_mixture(rng, k, d):
 
 
 @pytest.mark.parametrize(("d", "hard"), [(5, False), (5, True), (20, False)])
-@given(seed=st.integers(0, 2**32), gaps=st.floats(0.05, 0.6))
-def test_a_step_with_gaps_weights_and_labels_is_the_textbook_one(d, hard, seed, gaps):
+@given(seed=st.integers(0, 2**32), missing=st.floats(0.05, 0.6))
+def test_a_step_with_missing_values_weights_and_labels_is_the_textbook_one(d, hard, seed, missing):
     rng = np.random.default_rng(seed)
-    start, x = random_mixture(rng, 2, d), with_gaps(rng.normal(size=(60, d)), gaps, seed)
+    start, x = random_mixture(rng, 2, d), with_missing(rng.normal(size=(60, d)), missing, seed)
     weights, labels = rng.uniform(0, 2, 60), np.resize([0, 1, -1], 60)
     fit = jp.em(start, x, weights=weights, labels=labels, hard=hard, max_steps=1, tol=0)
     assert_close(fit.model, oracle.gaussian_em_step(start, x, weights, labels, hard))
 
 
-def test_hard_em_reports_the_objective_that_it_climbs():
-    x = with_gaps(IRIS, 0.1)
+def test_hard_em_reports_the_objective_that_it_maximises():
+    x = with_missing(IRIS, 0.1)
     fit = jp.fit(KEY, jp.mixture(jp.gaussian(), 3), x, hard=True)
     model = oracle.as_float64(fit.model)
 
@@ -47,8 +47,8 @@ def test_hard_em_reports_the_objective_that_it_climbs():
     assert_close(fit.log_likelihood, oracle.log_prob(model, x).sum())
 
 
-def test_hard_assignments_still_integrate_the_gaps_out():
-    x = with_gaps(IRIS, 0.1)
+def test_hard_assignments_still_integrate_the_missing_values_out():
+    x = with_missing(IRIS, 0.1)
     fit = jp.fit(KEY, jp.mixture(jp.gaussian("diag"), 3), x, hard="assignments")
     classified = oracle.joint_scores(fit.model, x).max(1).sum()
     assert_close(fit.history[-1], classified)
@@ -149,8 +149,8 @@ class TestKMeans:
         best = cluster.KMeans(5, n_init=100, random_state=0).fit(IRIS).inertia_
         assert_close(jp.kmeans(KEY, IRIS, 5, restarts=100).inertia, best)
 
-    def test_gaps_are_left_out_in_every_lane(self):
-        x = with_gaps(self.X, 0.1)
+    def test_missing_values_are_left_out_in_every_element(self):
+        x = with_missing(self.X, 0.1)
         found = jax.vmap(lambda key: jp.kmeans(key, x, 4))(jax.random.split(KEY, 2))
         for centers, inertia in zip(np.asarray(found.centers), found.inertia, strict=True):
             assert_close(

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import jaxprob as jp
 from tests.kinds import EM_KINDS, ROWS, kind_of, kinds
-from tests.support import KEY, assert_close, normal, with_gaps
+from tests.support import KEY, assert_close, normal, with_missing
 
 
 @kinds("ica", "kde", *EM_KINDS)
@@ -40,7 +40,7 @@ def test_what_is_tied_or_fixed_is_not_free(model):
 
 
 @kinds("likelihood", *EM_KINDS)
-def test_minibatches_climb_to_the_maximum(name):
+def test_minibatches_reach_the_maximum(name):
     kind = kind_of(name)
     free, build = jp.unconstrain(kind.fitted.model)
     start = build({key: 0.6 * normal(*own.shape) for key, own in free.items()})
@@ -116,7 +116,7 @@ def test_the_gradient_of_a_fit_equals_finite_differences(name):
 
 def test_slow_em_with_free_rotations_has_exact_derivatives_in_float64():
     rng = np.random.default_rng(0)
-    x = with_gaps(
+    x = with_missing(
         rng.normal(size=(300, 2)) @ rng.normal(size=(2, 6)) + rng.normal(size=(300, 6)), 0.2
     )
     direction = rng.normal(size=x.shape)

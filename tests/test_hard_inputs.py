@@ -7,7 +7,7 @@ from scipy import stats
 
 import jaxprob as jp
 from tests import oracle
-from tests.support import KEY, assert_close, normal, with_gaps
+from tests.support import KEY, assert_close, normal, with_missing
 
 GROUP = np.arange(500) % 2
 
@@ -71,10 +71,10 @@ def test_the_same_labels_in_any_units(structure, scale):
 @pytest.mark.filterwarnings("ignore:.*is empty:jaxprob.DegenerateFitWarning")
 @pytest.mark.parametrize("gaps", [0, 0.1])
 @pytest.mark.parametrize("third", ["sum", "constant", "zero"])
-def test_a_redundant_column_gives_a_finite_fit_on_the_floor(third, gaps):
+def test_a_redundant_column_gives_a_finite_fit_on_the_floor(third, missing):
     x = normal(500, 3) + 6 * GROUP[:, None].astype(np.float32)
     x[:, 2] = {"sum": x[:, 0] + x[:, 1], "constant": 7.3, "zero": 0}[third]
-    x = with_gaps(x, gaps)
+    x = with_missing(x, missing)
     with pytest.warns(jp.DegenerateFitWarning, match="floor"):
         fit = jp.fit(KEY, pair(), x)
     assert fit.on_floor and np.isfinite(jp.log_prob(fit.model, x)).all()
@@ -121,7 +121,7 @@ def test_bernoulli_probabilities_of_exactly_zero_and_one():
         jp.condition(model, [0, 3], [1, 1])
 
 
-def test_gaps_that_depend_on_what_is_observed():
+def test_missing_values_that_depend_on_what_is_observed():
     x = normal(4000, 2) @ np.linalg.cholesky([[1, 0.8], [0.8, 1]]).T
     x[x[:, 0] > 0, 1] = np.nan
     # The estimate has a closed form: regress on the complete rows, and predict at the full mean.
@@ -131,7 +131,7 @@ def test_gaps_that_depend_on_what_is_observed():
 
 
 @pytest.mark.parametrize("covariance", [np.eye(2), np.ones(2), 1.0])
-def test_a_gap_under_a_standard_normal(covariance):
+def test_a_missing_value_under_a_standard_normal(covariance):
     model, x = jp.Gaussian(np.zeros(2), covariance), np.array([[1, np.nan], [np.nan, np.nan]])
     assert_close(jp.log_prob(model, x), [-1.41894, 0], 1e-5)
     by_model, by_x = jax.grad(lambda *both: jp.log_prob(*both).sum(), (0, 1))(model, x)

@@ -227,7 +227,10 @@ def test_matching_undoes_any_order_and_sign(order, signs):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda x: jp.fit(KEY, jp.ica(), np.where(x > 5, np.nan, x)), "cannot take gaps.*impute"),
+        (
+            lambda x: jp.fit(KEY, jp.ica(), np.where(x > 5, np.nan, x)),
+            "cannot take missing values.*impute",
+        ),
         (lambda x: jp.fit(KEY, jp.ica(3), x), "more than the 2 column"),
         (lambda x: jp.fit(KEY, jp.ica(), x[:50].T), "transpose"),
         (lambda x: jp.fit(KEY, jp.ica(2), x[:, [0, 0]]), "rank 1"),

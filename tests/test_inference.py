@@ -9,7 +9,7 @@ from scipy import special
 
 import jaxprob as jp
 from tests import oracle
-from tests.support import KEY, assert_close, normal, with_gaps
+from tests.support import KEY, assert_close, normal, with_missing
 from tests.test_fitting import random_mixture
 
 SIZES = (2, 3, 4)
@@ -19,7 +19,7 @@ seeds = given(seed=st.integers(0, 2**32))
 @seeds
 def test_gaussian_mixtures_impute_the_conditional_mean(seed):
     rng = np.random.default_rng(seed)
-    model, x = random_mixture(rng, 3, 4), with_gaps(normal(20, 4, seed=seed), 0.4, seed)
+    model, x = random_mixture(rng, 3, 4), with_missing(normal(20, 4, seed=seed), 0.4, seed)
     parts = [oracle.component(model, index) for index in range(3)]
     means = [
         [oracle.gaussian_conditional(p.mean, p.covariance, row)[0] for p in parts] for row in x

@@ -14,7 +14,7 @@ X = normal(6, 2)
 PAIR = jp.mixture(jp.gaussian(), 2)
 NORMAL = jp.Gaussian([0.0, 0.0], np.eye(2))
 FLAGS = np.array([[0, 1], [1, 1], [0, 0], [1, 1]], np.float32)
-IS_GAP = np.array([[0, 0], [1, 0], [0, 0], [0, 1]], bool)
+IS_MISSING = np.array([[0, 0], [1, 0], [0, 0], [0, 1]], bool)
 
 
 def changed(x, index, value):
@@ -43,12 +43,14 @@ COMPLETE = {
     "pandas": pd.DataFrame(FLAGS).astype({0: bool, 1: int}),
     "polars": pl.DataFrame(FLAGS),
 }
-GAPPED = {
-    "masked": np.ma.masked_array(np.where(IS_GAP, 99, FLAGS).astype(int), IS_GAP),
-    "None": np.where(IS_GAP, None, FLAGS).tolist(),
-    "Int64": pd.DataFrame(FLAGS).astype("Int64").mask(IS_GAP),
-    "boolean and Float32": pd.DataFrame(FLAGS).astype({0: "boolean", 1: "Float32"}).mask(IS_GAP),
-    "arrow": pd.DataFrame(FLAGS).astype("int64[pyarrow]").mask(IS_GAP),
+INCOMPLETE = {
+    "masked": np.ma.masked_array(np.where(IS_MISSING, 99, FLAGS).astype(int), IS_MISSING),
+    "None": np.where(IS_MISSING, None, FLAGS).tolist(),
+    "Int64": pd.DataFrame(FLAGS).astype("Int64").mask(IS_MISSING),
+    "boolean and Float32": pd.DataFrame(FLAGS)
+    .astype({0: "boolean", 1: "Float32"})
+    .mask(IS_MISSING),
+    "arrow": pd.DataFrame(FLAGS).astype("int64[pyarrow]").mask(IS_MISSING),
     "polars": pl.DataFrame({"a": [False, None, False, True], "b": [1, 1, 0, None]}),
 }
 
@@ -59,17 +61,19 @@ def test_complete_data_in_any_container(form):
     assert_close(jp.log_prob(NORMAL, COMPLETE[form]), -np.log(2 * np.pi) - FLAGS.sum(1) / 2)
 
 
-@pytest.mark.parametrize("form", GAPPED)
-def test_gaps_in_any_container(form):
-    assert_close(jp.fit(KEY, jp.bernoulli(), GAPPED[form]).model.probs, [1 / 3, 2 / 3])
-    assert_close(jp.impute(jp.Gaussian([5, 6], 1.0), GAPPED[form]), np.where(IS_GAP, [5, 6], FLAGS))
+@pytest.mark.parametrize("form", INCOMPLETE)
+def test_missing_values_in_any_container(form):
+    assert_close(jp.fit(KEY, jp.bernoulli(), INCOMPLETE[form]).model.probs, [1 / 3, 2 / 3])
+    assert_close(
+        jp.impute(jp.Gaussian([5, 6], 1.0), INCOMPLETE[form]), np.where(IS_MISSING, [5, 6], FLAGS)
+    )
 
 
-def test_minus_one_is_a_gap_in_integers():
-    x = np.where(IS_GAP, -1, FLAGS).astype(int)
+def test_minus_one_is_a_missing_value_in_integers():
+    x = np.where(IS_MISSING, -1, FLAGS).astype(int)
     assert_close(jp.fit(KEY, jp.bernoulli(), x).model.probs, [1 / 3, 2 / 3])
     with pytest.warns(jp.DataWarning, match="-1, which means missing"):
-        assert_close(jp.impute(jp.Gaussian([5, 6], 1.0), x), np.where(IS_GAP, [5, 6], FLAGS))
+        assert_close(jp.impute(jp.Gaussian([5, 6], 1.0), x), np.where(IS_MISSING, [5, 6], FLAGS))
     assert_close(jp.impute(NORMAL, x.astype(float)), x)
 
 

@@ -68,7 +68,7 @@ def test_many_points_and_columns_go_in_tiles():
 
 
 @pytest.mark.parametrize(("offset", "width"), [(0, 0.5), (3e4, 0.5), (0, 0.3), (0, 1e-3)])
-def test_the_shortcut_is_taken_only_where_it_is_accurate(offset, width):
+def test_the_expanded_form_is_taken_only_where_it_is_accurate(offset, width):
     points, queries = offset + normal(4100, 2), offset + normal(1030, 2, seed=1)
     queries[-3:] += 40
     bandwidth = width**2 * np.eye(2)
@@ -124,7 +124,7 @@ def test_a_constant_column_is_on_the_floor():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: jp.fit(KEY, jp.kde(), [0.0, np.nan]), "cannot take gaps.*impute"),
+        (lambda: jp.fit(KEY, jp.kde(), [0.0, np.nan]), "cannot take missing values.*impute"),
         (lambda: jp.fit(KEY, jp.kde([1, 2, 3]), X), "wrong width"),
         (lambda: jp.kde(0), "positive"),
         (lambda: jp.kde("wide"), "bandwidth must be"),

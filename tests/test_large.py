@@ -1,4 +1,4 @@
-"""Data large enough to go through in blocks and to take the shortcuts."""
+"""Data large enough to go through in blocks and to take the expanded forms."""
 
 import jax
 import numpy as np
@@ -7,7 +7,7 @@ from scipy import special
 
 import jaxprob as jp
 from tests import oracle
-from tests.support import KEY, assert_close, normal, with_gaps
+from tests.support import KEY, assert_close, normal, with_missing
 
 pytestmark = pytest.mark.optimized
 
@@ -50,14 +50,14 @@ def mixed_rows():
 
 
 @pytest.mark.parametrize("gaps", [0, 0.1])
-def test_the_shortcuts_of_every_family_equal_small_batches(gaps):
+def test_the_expanded_forms_of_every_family_equal_small_batches(missing):
     row = jp.product(
         size=jp.student_t(scale="diag"),
         count=jp.poisson(),
         flag=jp.bernoulli(),
         kind=jp.categorical([50, 3]),
     )
-    x, weights = with_gaps(mixed_rows(), gaps), 1.0 + GROUP
+    x, weights = with_missing(mixed_rows(), missing), 1.0 + GROUP
     batches = [jax.tree.map(lambda a, i=i: a[i::3], (x, weights)) for i in range(3)]
     model = jp.init(KEY, jp.mixture(row, 3), x)
     assert_close(jp.log_prob(model, x), oracle.log_prob(model, x), 1e-5)
@@ -65,8 +65,8 @@ def test_the_shortcuts_of_every_family_equal_small_batches(gaps):
     assert_close(jp.m_step(model, jp.e_step(model, x, weights=weights)), jp.m_step(model, parts))
 
 
-def test_wide_binary_floats_with_gaps_give_their_column_means():
-    x = with_gaps(1.0 * (normal(3000, 800) > 1), 0.05)
+def test_wide_binary_floats_with_missing_values_give_their_column_means():
+    x = with_missing(1.0 * (normal(3000, 800) > 1), 0.05)
     assert_close(jp.fit(KEY, jp.bernoulli(), x).model.probs, np.nanmean(x, 0), 1e-6)
 
 
@@ -103,7 +103,7 @@ def test_blocks_of_samples_differ():
     assert_close(np.cov(draws.T), np.eye(12) + 1, 0.04)
 
 
-def test_many_traced_levels_keep_their_gaps_and_their_faults():
+def test_many_traced_levels_keep_their_missing_values_and_their_invalid_values():
     x = (np.random.default_rng(0).random((2**15, 64)) < 0.3).astype(np.float32)
     fit = jax.jit(lambda x: jp.em(jp.Bernoulli(np.full(64, 0.5)), x))
     assert_close(fit(x).model.probs, x.mean(0, dtype=float))

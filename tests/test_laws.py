@@ -1,6 +1,7 @@
 """Laws that every EM family obeys, alone and in a mixture.
 
-All the data of a case has one shape, with gaps and weights, so each verb is compiled once.
+All the data of a case has one shape, with missing values and weights, so each verb is compiled
+once.
 """
 
 import dataclasses
@@ -16,7 +17,7 @@ from hypothesis import strategies as st
 
 import jaxprob as jp
 from tests import oracle
-from tests.support import KEY, assert_close, compilations, with_gaps
+from tests.support import KEY, assert_close, compilations, with_missing
 
 ROWS, STEPS, DRAWS = 400, 40, 20_000
 
@@ -82,7 +83,7 @@ CASES |= {
     "nested": (jp.mixture(jp.mixture(jp.gaussian("spherical", tied=True), 2), 2), reals),
 }
 # For the laws that are slow to compile. The product holds the other families.
-EVERY_KERNEL = (
+EVERY_E_STEP = (
     "mixed-full",
     "mixed-bernoulli",
     "mixed-factor_analyzer",
@@ -121,7 +122,7 @@ def case_of(name):
     family, make = CASES[name]
     rng = np.random.default_rng(0)
     group = rng.integers(4 if name == "nested" else 2, size=ROWS)
-    x, weights = with_gaps(make(rng, group), 0.15), rng.uniform(0.5, 2, ROWS)
+    x, weights = with_missing(make(rng, group), 0.15), rng.uniform(0.5, 2, ROWS)
     labels = (
         np.where(rng.random(ROWS) < 0.5, group % 2, -1) if isinstance(family, jp.mixture) else None
     )
@@ -206,8 +207,8 @@ def test_the_objective_never_falls(name):
     assert_close(fit.log_likelihood, case.e_step(fit.model).log_likelihood, 1e-6)
 
 
-@cases(*EVERY_KERNEL)
-def test_hard_em_climbs_the_density_of_the_completed_rows(name):
+@cases(*EVERY_E_STEP)
+def test_hard_em_maximises_the_density_of_the_completed_rows(name):
     case = case_of(name)
     fit = case.em(case.start, hard=True)
     assert np.diff(fit.history).min() >= -1e-6 * abs(fit.history[-1])
@@ -291,14 +292,16 @@ def test_new_units_move_the_fit_with_them(name, powers, shift):
     )
 
 
-@cases(*EVERY_KERNEL)
-def test_each_lane_of_a_traced_batch_equals_the_plain_call(name):
+@cases(*EVERY_E_STEP)
+def test_each_element_of_a_traced_batch_equals_the_plain_call(name):
     case = case_of(name)
-    lanes = [case, case.take(np.arange(ROWS) // 2), case._replace(weights=-case.weights)]
-    batch = jax.tree.map(lambda *arrays: np.stack(arrays), *lanes)
-    fits = jax.jit(jax.vmap(lambda lane: lane.em(lane.start)))(batch)
+    elements = [case, case.take(np.arange(ROWS) // 2), case._replace(weights=-case.weights)]
+    batch = jax.tree.map(lambda *arrays: np.stack(arrays), *elements)
+    fits = jax.jit(jax.vmap(lambda element: element.em(element.start)))(batch)
     for index in (0, 1):
-        assert_close(fits.log_likelihood[index], lanes[index].em(case.start).log_likelihood, 1e-5)
+        assert_close(
+            fits.log_likelihood[index], elements[index].em(case.start).log_likelihood, 1e-5
+        )
     assert fits.status[2] == jp.Status.INVALID_INPUT
     assert jnp.isnan(fits.log_likelihood[2])
 
@@ -321,7 +324,7 @@ def test_a_refit_compiles_nothing(name):
     assert not compiled
 
 
-@cases(*EVERY_KERNEL, "nested")
+@cases(*EVERY_E_STEP, "nested")
 def test_imputation_follows_the_conditional(name):
     model, x = fitted(name), case_of(name).x
     x = blank(jax.tree.map(lambda part: np.ones((4000, 3)), x), [0, 2])
@@ -329,12 +332,12 @@ def test_imputation_follows_the_conditional(name):
     drawn, expected = jp.impute(model, x, key=KEY), jp.mean(rest)
     for part, mean in zip(*map(jax.tree.leaves, jax.device_get((drawn, expected))), strict=True):
         assert (part[:, 1] == 1).all()
-        gaps = part[:, [0, 2]]
-        assert (abs(gaps.mean(0) - mean) < 4 * gaps.std(0) / np.sqrt(len(gaps))).all()
+        missing = part[:, [0, 2]]
+        assert (abs(missing.mean(0) - mean) < 4 * missing.std(0) / np.sqrt(len(missing))).all()
     if not isinstance(x, dict):
-        products = (gaps - mean)[:, :, None] * (gaps - mean)[:, None]
+        products = (missing - mean)[:, :, None] * (missing - mean)[:, None]
         error = abs(products.mean(0) - jp.covariance(rest))
-        assert (error < 5 * products.std(0) / np.sqrt(len(gaps))).all()
+        assert (error < 5 * products.std(0) / np.sqrt(len(missing))).all()
 
 
 @cases("mixed-full", "mixed-student_t", "mixed-joint_table", "mixed-product", "mixed-bernoulli")

@@ -29,7 +29,7 @@ def test_stationary_distributions(transition, expected):
     assert_close(jp.markov.stationary(from_first(transition)), expected, 1e-6)
 
 
-def test_a_queue_whose_chances_span_more_than_float32():
+def test_a_queue_whose_probabilities_span_more_than_float32():
     transition = np.eye(200, k=1) / 3 + 2 * np.eye(200, k=-1) / 3
     transition[0, 0], transition[-1, -1] = 2 / 3, 1 / 3
     found = jp.markov.stationary(from_first(transition))
@@ -49,10 +49,10 @@ def test_far_horizons():
     assert_close(jp.markov.marginals(chain, 10**5)[-1], [0.75, 0.25], 1e-6)
     slow = from_first([[1 - 1e-9, 1e-9], [0, 1]])
     assert_close(jp.markov.distribution_at(slow, 10**9)[0], np.exp(-1), 1e-5)
-    lanes = jax.vmap(jp.markov.distribution_at, (None, 0))(
+    elements = jax.vmap(jp.markov.distribution_at, (None, 0))(
         from_first([[0, 1], [1, 0]]), np.array([10**9, 7])
     )
-    assert lanes.tolist() == [[1, 0], [0, 1]]
+    assert elements.tolist() == [[1, 0], [0, 1]]
 
 
 @given(seed=st.integers(0, 2**32))

@@ -48,7 +48,7 @@ def test_restarts_find_the_best_three_components(check_fit):
     check_fit(jp.mixture(jp.gaussian(), 3), read_csv("faithful"), best, restarts=100)
 
 
-def test_air_quality_with_its_gaps(check_fit):
+def test_air_quality_with_its_missing_values(check_fit):
     x = read_csv("airquality")[["Ozone", "Solar.R", "Wind", "Temp"]]
     expected = reference("airquality_gaussian_missing")
     model = check_fit(jp.gaussian(), x, expected["loglik"]).model

@@ -18,7 +18,7 @@ from sklearn.preprocessing import StandardScaler, scale
 import jaxprob as jp
 from jaxprob import sklearn as ours
 from tests.kinds import signals
-from tests.support import assert_close, with_gaps
+from tests.support import assert_close, with_missing
 
 pytestmark = pytest.mark.xdist_group("sklearn")
 
@@ -100,8 +100,8 @@ def test_samples_follow_their_components():
     assert_close([rows[components == index].mean(0) for index in range(3)], list(own.means_), 0.02)
 
 
-def test_gaps_and_weights_are_those_of_the_verbs():
-    x, counts = with_gaps(IRIS, 0.1), np.resize([1, 2, 0], 150)
+def test_missing_values_and_weights_are_those_of_the_verbs():
+    x, counts = with_missing(IRIS, 0.1), np.resize([1, 2, 0], 150)
     options = {"tol": 1e-12, "reg_covar": 0}
     own = ours.GaussianMixture(**options).fit(
         pd.DataFrame(x).convert_dtypes(), sample_weight=counts
@@ -188,7 +188,7 @@ def test_what_is_not_supported_raises(estimator):
 
 def test_a_bernoulli_mixture_finds_its_classes():
     rng, probs = np.random.default_rng(0), np.repeat([[0.1], [0.8]], 12, axis=1)
-    x = with_gaps(3.0 * (rng.random((4000, 12)) < probs[rng.integers(2, size=4000)]), 0.1)
+    x = with_missing(3.0 * (rng.random((4000, 12)) < probs[rng.integers(2, size=4000)]), 0.1)
     own = ours.BernoulliMixture(2, random_state=0).fit(x)
     assert_close(np.sort(own.means_, 0), probs, 0.03)
     with pytest.raises(ValueError, match="must be 0 or 1"):
@@ -221,8 +221,8 @@ def test_missing_labels_as_people_write_them(hide):
     assert (own.transduction_ == names).mean() > 0.95 and own.score(IRIS, y) > 0.9
 
 
-def test_a_pipeline_is_searched_with_gaps_and_few_labels():
-    x, y = with_gaps(IRIS, 0.1), np.where(np.arange(150) % 3, -1, SPECIES)
+def test_a_pipeline_is_searched_with_missing_values_and_few_labels():
+    x, y = with_missing(IRIS, 0.1), np.where(np.arange(150) % 3, -1, SPECIES)
     steps = StandardScaler(), ours.MixtureImputer(), ours.MixtureClassifier(random_state=0)
     grid = {"mixtureclassifier__family": [jp.gaussian("spherical"), jp.gaussian(tied=True)]}
     folds = KFold(3, shuffle=True, random_state=0)
@@ -246,7 +246,7 @@ def test_densities_are_searched_by_their_score(estimator, name, values, best):
 
 
 def test_the_imputer_keeps_what_was_observed_and_the_frame():
-    frame = pd.DataFrame(with_gaps(IRIS, 0.1) + 1e9, columns=list("abcd"), index=range(5, 155))
+    frame = pd.DataFrame(with_missing(IRIS, 0.1) + 1e9, columns=list("abcd"), index=range(5, 155))
     for is_drawn in (False, True):
         imputer = ours.MixtureImputer(sample_posterior=is_drawn, random_state=0)
         filled = imputer.set_output(transform="pandas").fit_transform(frame)

@@ -1,1 +1,1 @@
-"""The model protocol, data and its checks, results and the solver loop."""
+"""The protocol, results, compiled programs, and checks on arguments."""

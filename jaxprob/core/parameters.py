@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxprob.core.protocol import Family, Model, not_by_em
+from jaxprob.core.protocol import Family, M, Model, not_by_em
 from jaxprob.core.pytree import is_traced, working_dtype
 
 # Loose enough for probabilities typed to three decimals.
@@ -23,7 +23,7 @@ def require_model(model: Any) -> Model:
     return model
 
 
-def checked_model(model: Any) -> Model:
+def checked_model(model: M) -> M:
     """`model` in the working precision, once its shapes and any concrete values are found sound."""
     model = jax.tree.map(_cast, require_model(model))
     model._check(())
@@ -32,7 +32,7 @@ def checked_model(model: Any) -> Model:
     return model
 
 
-def checked_family(family: Any) -> Family:
+def checked_family(family: Family[M]) -> Family[M]:
     """`family`, if it is one."""
     if not isinstance(family, Family):
         if isinstance(family, type) and issubclass(family, Family):
@@ -45,18 +45,18 @@ def checked_family(family: Any) -> Family:
     return family
 
 
-def checked_em_family(family: Any) -> Family:
+def checked_em_family(family: Family[M]) -> Family[M]:
     """`family`, if EM fits it."""
     if not checked_family(family)._is_em:
         raise not_by_em(family)
     return family
 
 
-def checked_origin(origin: Any, restarts: int) -> Family | Model:
+def checked_origin(origin: Family[M] | M, restarts: int) -> Family[M] | M:
     """An EM family, or a model to go on from."""
     if not isinstance(origin, Model):
         return checked_em_family(origin)
-    if type(origin)._update is Model._update:
+    if type(origin)._m_step is Model._m_step:
         raise not_by_em(origin)
     if restarts != 1:
         raise ValueError("a model is one start: pass its family to use restarts")

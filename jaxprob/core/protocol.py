@@ -1,27 +1,40 @@
-"""What the engine asks of a family, a model and its kernel.
+"""What the engine asks of a family, a model and its E-step. Only abstract methods are required.
 
 Unless a method says otherwise, a model here is *stacked*: each array has a leading axis of `k`
-components, and a lone model is `k = 1`. A *block* is `(rows, d)` floats with NaN in the gaps, or
-a dict of blocks for a product. Scores and responsibilities are `(k, rows)`.
+components, and a lone model is `k = 1`. A *block* is `(rows, d)` floats with NaN for missing
+values, or a dict of blocks for a product. Scores and responsibilities are `(k, rows)`.
 """
 
 import dataclasses
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.pytree import is_traced, pytree
+from jaxprob.core.programs import program
+from jaxprob.core.pytree import is_traced, stack, unstack
+from jaxprob.core.result import Diagnostics
+from jaxprob.core.solver import Solver
+from jaxprob.numerics.bijectors import Free
 from jaxprob.numerics.blocks import block_size
-from jaxprob.numerics.charts import Free
+from jaxprob.numerics.columns import standardize
+from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
+
+if TYPE_CHECKING:
+    from jaxprob.data.rows import Rows
 
 TOL = 1e-6
 
+Block = Any
+"""An array, or for a product a dict of blocks."""
+
 
 @dataclasses.dataclass(frozen=True)
-class Domain:
+class Support:
     """The values that an array of data may hold. A family leaves the width open."""
 
     kind: Literal["real", "count", "level", "weight"]
@@ -29,46 +42,42 @@ class Domain:
     levels: int | tuple[int, ...] = 0
     order: int = 0  # of a chain: then a row is a sequence, and `width` is the longest allowed
     depth: int | None = None  # the measurements at each position of a sequence
-    complete_for: str = ""  # the method that cannot take gaps, if any: then -1 is a number
+    complete_for: str = ""  # the method that takes no missing values, if any: then -1 is a number
 
     @classmethod
-    def of_levels(cls, levels: int | tuple[int, ...]) -> "Domain":
+    def of_levels(cls, levels: int | tuple[int, ...]) -> "Support":
         return cls("level", len(levels) if isinstance(levels, tuple) else None, levels)
 
 
-class Mode(NamedTuple):
-    """Which kernel to build."""
+class Form(NamedTuple):
+    """Which implementation of an E-step to build. All give the same answer, but for rounding."""
 
-    gaps: bool = False  # blocks may hold NaN
-    shortcut: bool = False  # a faster form that cancels is allowed
-    hard_components: bool = False  # maximise over the component instead of summing
-    hard_gaps: bool = False  # maximise over the gaps instead of integrating
-    length: int | None = None  # of the sequences to draw
+    missing: bool = False  # blocks may hold NaN
+    expanded: bool = False  # squares may be multiplied out, which is faster but can cancel
 
 
-@pytree
-class Health:
-    """How many variances sit on the floor, and how many components are empty."""
+class Hard(NamedTuple):
+    """What an E-step maximises over, where EM proper would sum or integrate."""
 
-    floored: Array | int = 0
-    empty: Array | int = 0
+    components: bool = False
+    missing: bool = False
 
-    def __add__(self, other: "Health") -> "Health":
-        return Health(self.floored + other.floored, self.empty + other.empty)
+
+COMPLETE, INCOMPLETE, SOFT = Form(), Form(missing=True), Hard()
 
 
 class Sample(NamedTuple):
-    """The rows that a start is made from."""
+    """The rows that a start is made from. Some may be padding, which has no weight."""
 
-    block: Any
-    weights: Array  # (k, rows): each component's share of each row
+    block: Block
+    weights: Array  # (k, rows): the weight that each component takes from each row
     labels: Array | None
-    attempt: Array  # which restart this is
-    size: int  # how many rows it stands for
-    source: Any  # all of those, at no cost unless used; `None` for a stream or for shards
+    restart: Any  # its number, an int32
+    size: Any  # how many rows it stands for
+    source: Block = None  # all of those, for the parts that `Family._lists_rows` names
 
 
-class Kernel(ABC):
+class EStep(ABC):
     """A stacked model, made ready to work on blocks."""
 
     row_cost: int
@@ -78,37 +87,41 @@ class Kernel(ABC):
     """And how many more for each entry, when the model does not fix the width."""
 
     cancellation: Array | None = None
-    """For a shortcut, the factor by which it magnifies rounding."""
+    """For an expanded form, the factor by which it magnifies rounding."""
 
     def block_rows(self, width: int) -> int:
         """How many rows of `width` entries to take at once."""
         return block_size(self.row_cost + self.entry_cost * width)
 
     @abstractmethod
-    def infer(self, block: Any) -> tuple[Array, Any]:
+    def infer(self, block: Block) -> tuple[Array, Any]:
         """Log-densities of the observed entries, and the posterior over what is hidden."""
 
     def statistics(self, hidden: Any, responsibilities: Array) -> Any:
-        """Weighted sums, which add over blocks. A model that EM does not fit has none."""
+        """Sufficient statistics, which add over blocks. A model that EM does not fit has none."""
         return ()
 
-    def finish(self, sums: Any) -> Any:
-        """Bring the total into the form that every kernel of the model shares."""
-        return sums
+    def finish(self, statistics: Any) -> Any:
+        """Convert the total of those to what the M-step takes, which is the same for all forms."""
+        return statistics
 
-    def draw(self, key: Array, component: Array) -> Any:
+    def draw(self, key: Array, component: Array) -> Block:
         """A block with one row from each entry of `component`."""
         raise NotImplementedError
 
-    def fill(self, hidden: Any, responsibilities: Array) -> Any:
-        """A block whose gaps hold the best guess. Needs `Mode.gaps`."""
+    def sampler(self, length: int | None) -> Callable[[Array, Array], Block]:
+        """`draw`, made ready for sequences of this `length`."""
+        return self.draw
+
+    def fill(self, hidden: Any, responsibilities: Array) -> Block:
+        """A block with the best guess for each missing value. Needs `Form.missing`."""
         raise NotImplementedError
 
-    def fill_at_random(self, key: Array, hidden: Any, component: Array) -> Any:
-        """A block whose gaps hold a joint draw from each row's `component`. Needs `Mode.gaps`."""
+    def fill_at_random(self, key: Array, hidden: Any, component: Array) -> Block:
+        """As `fill`, with a joint draw from each row's `component`."""
         raise NotImplementedError
 
-    def classify(self, block: Any, labels: Array | None) -> tuple[Array, Any, Array]:
+    def classify(self, block: Block, labels: Array | None) -> tuple[Array, Any, Array]:
         """`infer` given partial labels, and the posterior over classes. Needs `Model._classes`."""
         raise NotImplementedError
 
@@ -124,35 +137,49 @@ class Model(ABC):
                 object.__setattr__(self, field.name, array)
 
     @abstractmethod
-    def _check(self, batch: tuple[int, ...]) -> None:
+    def _support(self) -> Any:
+        """A `Support`, or a dict of them. The model need not be stacked."""
+
+    @abstractmethod
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep: ...
+
+    def _m_step(self, statistics: Any) -> tuple[Self, Diagnostics]:
+        """The next model. A component that saw nothing keeps its parameters."""
+        raise not_by_em(self)
+
+    def _lone_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        """That of a model that is not stacked."""
+        return stack(self)._e_step(form, hard)
+
+    def _check(self, batch: tuple[int, ...]) -> None:  # noqa: B027
         """Raise unless the arrays have leading axes `batch` and agree in shape."""
 
-    @abstractmethod
-    def _check_values(self) -> None:
+    def _check_values(self) -> None:  # noqa: B027
         """Raise unless the arrays, here NumPy ones with any leading axes, are valid parameters."""
-
-    @abstractmethod
-    def _domain(self) -> Any:
-        """A `Domain`, or a dict of them. The model need not be stacked."""
 
     def _classes(self) -> int | None:
         """How many classes a label can name. The model need not be stacked."""
         return None
 
-    @abstractmethod
-    def _kernel(self, mode: Mode) -> Kernel: ...
+    def _padded(self) -> Self:
+        """The same distribution, with any rows that it holds padded as data is. Not stacked."""
+        return self
 
-    def _update(self, sums: Any) -> tuple[Self, Health]:
-        """The M-step. A component that saw nothing keeps its parameters."""
-        raise not_by_em(self)
+    def _log_prior(self) -> Array | float:
+        """What smoothing adds to the objective."""
+        return 0.0
 
-    def _recentred(self, sums: Any, previous: Self) -> Any:
-        """The `sums` that moved `previous` to this model, as if taken under this one."""
-        return sums
+    def _parameter_count(self) -> float:
+        """Free parameters of all components together."""
+        return sum(leaf.size for leaf in jax.tree.leaves(self))
 
-    @abstractmethod
-    def _moved(self, free: Free) -> Self:
-        """A valid model, moved from this one by free parameters. It has any leading axes."""
+    def _recentred(self, statistics: Any, previous: Self) -> Any:
+        """The `statistics` that moved `previous` to this model, as if taken under this one."""
+        return statistics
+
+    def _constrain(self, free: Free) -> Self:
+        """The valid model that free parameters map to; zeros give this one. Any leading axes."""
+        raise ValueError(f"a {type(self).__name__} has no bijector to free parameters")
 
     def _aligned(self, reference: Self, sample: Sample | None) -> Self:
         """The same distribution, with what is arbitrary in it made to match `reference`.
@@ -161,19 +188,11 @@ class Model(ABC):
         """
         return self
 
-    def _log_prior(self) -> Array | float:
-        """What smoothing adds to the objective."""
-        return 0.0
-
-    @abstractmethod
-    def _parameter_count(self) -> float:
-        """Free parameters of all components together."""
-
-    @abstractmethod
     def _marginal(self, columns: Any) -> "Model":
         """The model of `columns`: a tuple of indices, or a dict of them for a product."""
+        raise ValueError(f"a {type(self).__name__} has no model of some of its columns")
 
-    def _condition(self, given: Any, values: Any, rest: Any) -> "Model":
+    def _condition(self, given: Any, values: Block, rest: Any) -> "Model":
         """The model of the columns `rest`, when those `given` hold the one-row block `values`.
 
         This default is for independent columns.
@@ -188,13 +207,71 @@ class Model(ABC):
         """`(k, d, d)`, laid out as `_mean` is."""
         return self._mean()
 
-    def _encode(self, block: Array, gaps: bool) -> Array:
+    def _encode(self, block: Array, missing: bool) -> Array:
         """The factors or sources `(k, rows, rank)` of a block."""
         raise _no_factors(self)
 
     def _decoder(self) -> tuple[Array, Array]:
         """The mean and the matrix `(rank, d)` that turn factors into rows. Need not be stacked."""
         raise _no_factors(self)
+
+
+M = TypeVar("M", bound=Model)
+
+
+class Family(ABC, Generic[M]):
+    """What to fit. Hashable, and holds no arrays."""
+
+    _is_em: ClassVar[bool] = True
+
+    @abstractmethod
+    def _support(self) -> Any:
+        """A `Support`, or a dict of them."""
+
+    def _start(self, key: Array, sample: Sample) -> M:
+        """A stacked model that EM can move away from in any direction.
+
+        Every restart gets the same `key`: fold `sample.restart` into it.
+        """
+        raise not_by_em(self)
+
+    def _lone_start(self, key: Array, sample: Sample) -> M:
+        """`_start` for one group of rows, compiled and not stacked."""
+        return compiled_start(self._start, key, sample)
+
+    def _solver(self, key: Array, rows: "Rows") -> Solver | None:
+        """A solver for complete rows, if there is a better one than EM's passes."""
+        return None
+
+    # Centred features `(rows, f)` of a block with weights, for k-means++ to cluster. As one
+    # function for many families, it lets them share the program that does so.
+    _embed: ClassVar[Callable[..., Array]] = staticmethod(standardize)
+
+    def _classes(self) -> int | None:
+        """How many classes a label can name."""
+        return None
+
+    def _components(self) -> int:
+        """The fewest rows that a start needs."""
+        return 1
+
+    def _tolerance(self) -> float:
+        """The default of `tol`."""
+        return TOL
+
+    def _lists_rows(self, block: Block, count: int) -> Any:
+        """For each part of `block`, whether the model of `count` such rows holds them all."""
+        return False
+
+
+@program
+def compiled_start(start: Callable[..., M], *args: Any) -> M:
+    """The one model of the stack `start(*args)`. One that is too large is refused unmade."""
+    model = start(*args)
+    size = sum(leaf.size for leaf in jax.tree.leaves(model))
+    advice = "use fewer components or columns, a diagonal covariance or a factor model"
+    require_size("the model", size, MOST_PARAMETERS, advice)
+    return unstack(model)
 
 
 def _no_factors(model: Model) -> ValueError:
@@ -209,45 +286,3 @@ def not_by_em(owner: object) -> ValueError:
         f"{type(owner).__name__} is not fitted by EM, so it takes no part in mixtures, products, "
         "streams, init, em or m_step: pass its family alone to fit"
     )
-
-
-class Family(ABC):
-    """What to fit. Hashable, and holds no arrays."""
-
-    _is_em: ClassVar[bool] = True
-    _keeps_rows: ClassVar[bool] = False  # the model is the data itself
-
-    @abstractmethod
-    def _domain(self) -> Any:
-        """A `Domain`, or a dict of them."""
-
-    def _classes(self) -> int | None:
-        """How many classes a label can name."""
-        return None
-
-    def _components(self) -> int:
-        """The fewest rows that a start needs."""
-        return 1
-
-    def _tolerance(self) -> float:
-        """The default of `tol`."""
-        return TOL
-
-    def _route(self, key: Array, rows: Any, max_steps: int) -> Any:
-        """For complete `Rows`, a way that is not EM's passes: a `Fit`, a `Solver`, or `None`."""
-        return None
-
-    def _present(self, fit: Any) -> Any:
-        """Last touches to a `Fit`, outside the compiled program."""
-        return fit
-
-    def _embed(self, block: Any, weights: Array) -> Array:
-        """Centred features `(rows, f)` whose distances do not depend on the columns' units."""
-        raise not_by_em(self)
-
-    def _start(self, key: Array, sample: Sample) -> Model:
-        """A stacked model that EM can move away from in any direction.
-
-        Every restart gets the same `key`: fold `sample.attempt` into it.
-        """
-        raise not_by_em(self)

@@ -6,9 +6,10 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 import numpy as np
 
-from jaxprob.core.summary import summarise
+from jaxprob.core.printing import summarise
 
 _Class = TypeVar("_Class", bound=type)
+_Tree = TypeVar("_Tree")
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
@@ -26,9 +27,15 @@ def pytree(cls: _Class) -> _Class:
     options = [field.name for field in fields if field.metadata.get("static")]
     arrays = [field.name for field in fields if field.name not in options]
 
+    keys = list(map(jax.tree_util.GetAttrKey, arrays))
+
     def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
-        children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in arrays]
-        return children, tuple(getattr(node, name) for name in options)
+        values = vars(node)
+        return [values[name] for name in arrays], tuple([values[name] for name in options])
+
+    def flatten_with_keys(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        children, values = flatten(node)
+        return list(zip(keys, children, strict=True)), values
 
     # JAX rebuilds nodes around placeholders of its own, which __post_init__ must not see.
     def unflatten(values: tuple[Any, ...], children: Any) -> Any:
@@ -36,7 +43,7 @@ def pytree(cls: _Class) -> _Class:
         vars(node).update(zip(options + arrays, (*values, *children), strict=True))
         return node
 
-    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     return cls
 
 
@@ -50,11 +57,11 @@ def working_dtype() -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
 
 
-def stack(tree: Any) -> Any:
+def stack(tree: _Tree) -> _Tree:
     """Give every array a leading axis of length 1."""
     return jax.tree.map(lambda array: array[None], tree)
 
 
-def unstack(tree: Any) -> Any:
+def unstack(tree: _Tree) -> _Tree:
     """Undo `stack`."""
     return jax.tree.map(lambda array: array[0], tree)

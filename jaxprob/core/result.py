@@ -1,16 +1,19 @@
 """What solvers return."""
 
+import copy
 import enum
 import operator
-from typing import Any
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
 from jax import Array
 
 from jaxprob.core.errors import ConvergenceWarning, DegenerateFitWarning, warn
+from jaxprob.core.printing import is_readable, outline
 from jaxprob.core.pytree import is_traced, pytree
-from jaxprob.core.summary import is_readable, outline
+
+M = TypeVar("M")
 
 
 class Status(enum.IntFlag):
@@ -50,6 +53,27 @@ _EXPLANATIONS = {
 }
 
 
+class Diagnostics(NamedTuple):
+    """How many variances sit on the floor, and how many components are empty."""
+
+    floored: Any = 0
+    empty: Any = 0
+
+    def __add__(self, other: "Diagnostics") -> "Diagnostics":  # type: ignore[override]
+        return Diagnostics(self.floored + other.floored, self.empty + other.empty)
+
+
+def status_of(converged: Any, diagnostics: Diagnostics, objective: Any) -> Any:
+    """The bits of `Fit.status`, from NumPy or JAX scalars."""
+    status = (
+        int(Status.NOT_CONVERGED) * ~converged
+        + int(Status.ON_FLOOR) * (diagnostics.floored > 0)
+        + int(Status.EMPTY_COMPONENT) * (diagnostics.empty > 0)
+        + int(Status.NOT_FINITE) * ~(abs(objective) < np.inf)
+    )
+    return status.astype(jax.dtypes.canonicalize_dtype(int))
+
+
 def explain(status: Array | int) -> str:
     """A concrete status in words."""
     return "; ".join(_EXPLANATIONS[flag] for flag in Status(int(status))) or "converged"
@@ -72,7 +96,7 @@ def warn_about(status: Array, wanted_convergence: bool) -> None:
 
 
 @pytree
-class Fit:
+class Fit(Generic[M]):
     """A fitted model, and how the solver got there.
 
     Attributes:
@@ -93,7 +117,7 @@ class Fit:
         covariance: [[4.667]]
     """
 
-    model: Any
+    model: M
     log_likelihood: Array
     steps: Array
     history: Array
@@ -115,6 +139,11 @@ class Fit:
         """The status in words; for a batch of fits, that of all of them together."""
         return explain(np.bitwise_or.reduce(np.asarray(self.status), axis=None))
 
+    def _replace(self, **changes: Any) -> Self:
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
+
     def _figures(self) -> dict[str, Any]:
         """What is printed above the model."""
         total = self.log_likelihood
@@ -133,12 +162,12 @@ class Fit:
 
 @pytree
 class Statistics:
-    """What `e_step` gathers. Those taken under the same model add with `+`.
+    """What `e_step` returns. Those taken under the same model add with `+`.
 
     Attributes:
         log_likelihood: the weighted total over the rows.
         weight: the rows' total weight.
-        sums: the input of `m_step`, in a form that is private to each family.
+        sums: the sufficient statistics, in a form that is private to each family.
 
     >>> model = jp.Gaussian([0.0], [[1.0]])
     >>> float((jp.e_step(model, [1.0, 2.0]) + jp.e_step(model, [6.0])).weight)

@@ -83,20 +83,20 @@ class Column:
         return list(map((*self.levels, None).__getitem__, codes.tolist()))
 
     def fill(self, series: nw.Series[Any], values: np.ndarray) -> nw.Series[Any]:
-        """`series` with its gaps taken from the encoded `values`; the rest keeps every digit."""
+        """`series` with its nulls filled from the encoded `values`. The rest keeps every digit."""
         own = self.encode(series)
-        gaps = np.flatnonzero(own < 0 if self.levels else np.isnan(own))
-        if not len(gaps):
+        missing = np.flatnonzero(own < 0 if self.levels else np.isnan(own))
+        if not len(missing):
             return series
-        filling = self.decode(values[gaps])
+        filling = self.decode(values[missing])
         if not self.levels and not (series.dtype.is_integer() and (filling % 1 == 0).all()):
             own = own.copy()
-            own[gaps] = filling
+            own[missing] = filling
             whole = nw.new_series(series.name, own, backend=series.implementation)
             return whole.cast(series.dtype) if series.dtype.is_float() else whole
-        if len(gaps) == len(series):
+        if len(missing) == len(series):
             return nw.new_series(series.name, filling, backend=series.implementation)
-        return series.scatter(gaps.tolist(), filling if self.levels else filling.astype(int))
+        return series.scatter(missing.tolist(), filling if self.levels else filling.astype(int))
 
 
 def _as_list(series: nw.Series[Any]) -> list[Any]:

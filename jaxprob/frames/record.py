@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from jaxprob.compose.mixture import mixture
+from jaxprob.compose.product import product
 from jaxprob.core.protocol import Family
+from jaxprob.families.discrete.bernoulli import bernoulli
+from jaxprob.families.discrete.categorical import categorical
+from jaxprob.families.discrete.poisson import poisson
+from jaxprob.families.factors.families import factor_analyzer, ppca
+from jaxprob.families.gaussian.model import gaussian
+from jaxprob.families.gaussian.student_t import student_t
 from jaxprob.frames.schema import Schema
-from jaxprob.models.bernoulli import bernoulli
-from jaxprob.models.categorical import categorical
-from jaxprob.models.factors.families import factor_analyzer, ppca
-from jaxprob.models.gaussian import gaussian
-from jaxprob.models.mixture import mixture
-from jaxprob.models.poisson import poisson
-from jaxprob.models.product import product
-from jaxprob.models.student_t import student_t
 
 _FAMILIES: dict[str, Any] = {
     family.__name__: family

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jax import Array
 
+from jaxprob.compose.product import product
 from jaxprob.core.parameters import checked_family, checked_model
 from jaxprob.core.protocol import Family, Model
+from jaxprob.families.discrete.bernoulli import bernoulli
+from jaxprob.families.discrete.categorical import categorical
+from jaxprob.families.discrete.poisson import poisson
+from jaxprob.families.gaussian.model import gaussian
 from jaxprob.inference.sampling import impute
-from jaxprob.models.bernoulli import bernoulli
-from jaxprob.models.categorical import categorical
-from jaxprob.models.gaussian import gaussian
-from jaxprob.models.poisson import poisson
-from jaxprob.models.product import product
 
 if TYPE_CHECKING:
     from jaxprob.frames.column import Column
@@ -156,7 +156,7 @@ class Schema:
         return nw.from_dict(decoded, backend=self._backend).to_native()
 
     def impute(self, model: Model, frame: Any, *, key: Array | None = None) -> Any:
-        """A copy of `frame` with its gaps filled, as by `impute`. All else in it is unchanged.
+        """A copy of `frame` with its missing values filled by `impute`, and no other change.
 
         An integer column becomes a float one if it gets a value that is not whole.
         """
@@ -182,7 +182,7 @@ class Schema:
         return self.locate(*values), encoded
 
     def _require_own(self, model: Model) -> None:
-        theirs, ours = checked_model(model)._domain(), self.family._domain().get("category")
+        theirs, ours = checked_model(model)._support(), self.family._support().get("category")
         if ours and isinstance(theirs, dict) and "category" in theirs:
             counts = np.broadcast_to(theirs["category"].levels, theirs["category"].width).tolist()
             if counts != list(ours.levels):

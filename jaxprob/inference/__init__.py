@@ -1,1 +1,1 @@
-"""What a model says about rows, and about its own columns."""
+"""What a model says about rows and columns, and how far to trust it."""

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.loading import load_rows
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.protocol import Domain, Mode, Model
+from jaxprob.core.programs import program
+from jaxprob.core.protocol import INCOMPLETE, Model, Support
 from jaxprob.core.pytree import is_traced, stack, unstack
-from jaxprob.core.reading import read_parts
-from jaxprob.core.rows import Rows
-from jaxprob.core.sequences import resolve_length
+from jaxprob.data.loading import load_rows
+from jaxprob.data.reading import read_parts
+from jaxprob.data.rows import Rows
+from jaxprob.data.sequences import resolve_length
 from jaxprob.numerics.branching import nan_unless
 
 
@@ -39,10 +40,10 @@ def marginal(model: Model, columns: Any) -> Any:
     Array([3., 1.], dtype=float32)
     """
     model = checked_model(model)
-    return _marginal(model, _resolve(model._domain(), columns))
+    return _marginal(model, _resolve(model._support(), columns))
 
 
-@jax.jit
+@program
 def _marginal(model: Model, chosen: Any) -> Model:
     return unstack(stack(model)._marginal(_plain(chosen)))
 
@@ -53,8 +54,8 @@ def condition(model: Model, columns: Any, values: Any, *, length: int | None = N
     Args:
         model: any model.
         columns: as in `marginal`.
-        values: one for each of `columns`; for a product, a dict of those. A gap is integrated out.
-            For many rows of values, use `jax.vmap`.
+        values: one for each of `columns`; for a product, a dict of those. A missing value is
+            integrated out. For many rows of values, use `jax.vmap`.
         length: of the whole sequence, for a homogeneous chain. Its columns are its positions.
 
     >>> model = jp.Gaussian([0.0, 0.0], [[1.0, 0.5], [0.5, 1.0]])
@@ -63,38 +64,40 @@ def condition(model: Model, columns: Any, values: Any, *, length: int | None = N
     ([1.0], [[0.75]])
     """
     model = checked_model(model)
-    length = resolve_length(model._domain(), length)
-    domain = jax.tree.map(
-        lambda own: dataclasses.replace(own, width=length) if own.order else own, model._domain()
+    length = resolve_length(model._support(), length)
+    support = jax.tree.map(
+        lambda own: dataclasses.replace(own, width=length) if own.order else own, model._support()
     )
-    given = _resolve(domain, columns)
-    rest = _complement(domain, given)
+    given = _resolve(support, columns)
+    rest = _complement(support, given)
     if rest is None:
         raise ValueError("no column is left when all are given: log_prob scores a whole row")
     known = jax.eval_shape(_marginal, model, given)
     if isinstance(columns, str) and not isinstance(values, Mapping):
         values = {columns: values}
-    row = jax.tree.map(_as_row, known._domain(), read_parts(known._domain(), values, "values"))
-    result, log_evidence = _condition(model, given, load_rows(known, row, name="values"), rest)
+    row = jax.tree.map(_as_row, known._support(), read_parts(known._support(), values, "values"))
+    result, log_evidence = _condition(
+        model, given, load_rows(known, row, name="values", pad=False), rest
+    )
     if not is_traced(log_evidence) and log_evidence == -np.inf:
         raise ValueError("the values have probability zero under the model, so nothing follows")
     return result
 
 
-def _as_row(domain: Domain, values: Any) -> Any:
-    if values.size != domain.width:
+def _as_row(support: Support, values: Any) -> Any:
+    if values.size != support.width:
         raise ValueError(
-            f"values must hold one number for each of the {domain.width} column(s), not shape "
+            f"values must hold one number for each of the {support.width} column(s), not shape "
             f"{values.shape}; many rows go through jax.vmap"
         )
-    # Nobody conditions on a gap by typing -1 for a measurement.
-    return (values * 1.0 if domain.kind == "real" else values).reshape(1, -1)
+    # Here an integer -1 for a measurement is the number, and not a missing value.
+    return (values * 1.0 if support.kind == "real" else values).reshape(1, -1)
 
 
-@jax.jit
+@program
 def _condition(model: Model, given: Any, rows: Rows, rest: Any) -> tuple[Model, Array]:
     model, given, values = stack(model), _plain(given), rows.decode(rows.values)
-    log_evidence = model._marginal(given)._kernel(Mode(gaps=True)).infer(values)[0][0, 0]
+    log_evidence = model._marginal(given)._e_step(INCOMPLETE).infer(values)[0][0, 0]
     result = unstack(model._condition(given, values, _plain(rest)))
     return nan_unless((log_evidence > -jnp.inf) & rows.valid_rows(values)[0], result), log_evidence
 
@@ -105,17 +108,19 @@ def _plain(chosen: Any) -> Any:
     return {name: _plain(own) for name, own in chosen.items()}
 
 
-def _resolve(domain: Any, columns: Any) -> Any:
+def _resolve(support: Any, columns: Any) -> Any:
     """`columns` as `_Indices`, or a dict of them."""
-    if isinstance(domain, Domain):
-        return _resolve_indices(domain.width or _reach(columns), columns)
+    if isinstance(support, Support):
+        return _resolve_indices(support.width or _reach(columns), columns)
     if isinstance(columns, slice) and columns == slice(None):
-        columns = list(domain)
+        columns = list(support)
     if not isinstance(columns, Mapping):
         columns = dict.fromkeys(np.atleast_1d(columns).tolist(), slice(None))
-    if not columns or any(name not in domain for name in columns):
-        raise ValueError(f"columns must name some of the parts {list(domain)}, not {list(columns)}")
-    return {name: _resolve(domain[name], own) for name, own in columns.items()}
+    if not columns or any(name not in support for name in columns):
+        raise ValueError(
+            f"columns must name some of the parts {list(support)}, not {list(columns)}"
+        )
+    return {name: _resolve(support[name], own) for name, own in columns.items()}
 
 
 def _reach(columns: Any) -> int:
@@ -143,13 +148,13 @@ def _resolve_indices(width: int, columns: Any) -> _Indices:
     return _Indices(tuple(chosen.tolist()))
 
 
-def _complement(domain: Any, chosen: Any) -> Any:
+def _complement(support: Any, chosen: Any) -> Any:
     """The other columns, or `None`."""
-    if isinstance(domain, Domain):
-        others = sorted(set(range(domain.width or 0)) - set(chosen.values))
+    if isinstance(support, Support):
+        others = sorted(set(range(support.width or 0)) - set(chosen.values))
         return _Indices(tuple(others)) if others else None
     parts = {
         name: _complement(own, chosen[name]) if name in chosen else _resolve(own, slice(None))
-        for name, own in domain.items()
+        for name, own in support.items()
     }
     return {name: own for name, own in parts.items() if own is not None} or None

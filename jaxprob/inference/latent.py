@@ -3,17 +3,15 @@
 import math
 from typing import Any
 
-import jax
 from jax import Array
 
-from jaxprob.core.loading import load_rows
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.protocol import Domain, Mode, Model
+from jaxprob.core.programs import rearranged
+from jaxprob.core.protocol import Form, Model, Support
 from jaxprob.core.pytree import stack
-from jaxprob.core.reading import read_array
-from jaxprob.core.rows import Rows, across_shards
-from jaxprob.numerics.blocks import count_rows, map_blocks
-from jaxprob.numerics.branching import nan_unless
+from jaxprob.data.loading import load_rows
+from jaxprob.data.reading import read_array
+from jaxprob.data.rows import Rows, maps_rows
 from jaxprob.numerics.linalg import einsum
 
 
@@ -31,18 +29,14 @@ def transform(model: Model, x: Any) -> Array:
     return _transform(model, load_rows(model, x))
 
 
-@jax.jit
-@across_shards(gives_rows=True)
+@maps_rows
 def _transform(model: Model, rows: Rows) -> Array:
-    stacked, gaps = stack(model), rows.may_have_gaps
+    stacked, missing = stack(model), rows.may_have_missing
 
-    def encode(values: Array, _: Array) -> Array:
-        block = rows.decode(values)
-        z = stacked._encode(block, gaps).swapaxes(0, 1).reshape(-1, *_latent_shape(model))
-        return z if rows.is_valid is None else nan_unless(rows.valid_rows(block), z)
+    def encode(block: Array, _: Array) -> Array:
+        return stacked._encode(block, missing).swapaxes(0, 1).reshape(-1, *_latent_shape(model))
 
-    size = stacked._kernel(Mode(gaps=gaps)).block_rows(rows.width)
-    return map_blocks(encode, rows.values, count_rows(rows.values), size)
+    return rows.map(encode, stacked._e_step(Form(missing)).block_rows(rows.width))
 
 
 def reconstruct(model: Model, z: Any) -> Array:
@@ -60,13 +54,12 @@ def reconstruct(model: Model, z: Any) -> Array:
             raise ValueError(
                 f"z must have shape (n, {str(shape)[1:]} for this mixture, not {z.shape}"
             )
-        z = z.reshape(len(z), -1)
-    domain = Domain("real", math.prod(shape), complete_for="reconstruct")
-    return _reconstruct(model, load_rows(domain, z, name="z"))
+        z = rearranged(lambda own: own.reshape(len(own), -1), z)
+    support = Support("real", math.prod(shape), complete_for="reconstruct")
+    return _reconstruct(model, load_rows(support, z, name="z"))
 
 
-@jax.jit
-@across_shards(gives_rows=True)
+@maps_rows
 def _reconstruct(model: Model, rows: Rows) -> Array:
     mean, matrices = model._decoder()
     z = rows.decode(rows.values).reshape(-1, *matrices.shape[:-1])

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxprob.core.parameters import checked_model
+from jaxprob.core.programs import program
 from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import is_traced, stack
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
@@ -29,13 +30,13 @@ def covariance(model: Model) -> Any:
     return _defined("covariance", _covariance(checked_model(model)))
 
 
-@jax.jit
+@program
 def _mean(model: Model) -> Any:
     vector = stack(model)._mean()[0]
     return jax.tree.map(lambda span: vector[span], _spans(model))
 
 
-@jax.jit
+@program
 def _covariance(model: Model) -> Any:
     matrix, spans = stack(model)._covariance()[0], _spans(model)
     require_size("the covariance", matrix.size, MOST_ENTRIES, "take a marginal first")
@@ -44,8 +45,8 @@ def _covariance(model: Model) -> Any:
 
 def _spans(model: Model) -> Any:
     """Where each part lies when all are side by side."""
-    domains, structure = jax.tree.flatten(model._domain())
-    edges = np.cumsum([0, *(domain.width for domain in domains)]).tolist()
+    supports, structure = jax.tree.flatten(model._support())
+    edges = np.cumsum([0, *(support.width for support in supports)]).tolist()
     return jax.tree.unflatten(structure, map(slice, edges, edges[1:]))
 
 

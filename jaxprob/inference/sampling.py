@@ -1,22 +1,23 @@
-"""Drawing whole rows, and filling in gaps."""
+"""Drawing whole rows, and filling in missing values."""
 
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxprob.core.errors import checked_key, whole_number
-from jaxprob.core.loading import load_rows
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.protocol import Domain, Mode, Model
-from jaxprob.core.pytree import stack
-from jaxprob.core.reading import read_parts
-from jaxprob.core.rows import Rows, across_shards
-from jaxprob.core.sequences import resolve_length
-from jaxprob.numerics.blocks import count_rows, map_blocks
-from jaxprob.numerics.branching import nan_unless
+from jaxprob.core.programs import is_tracing, program, rearranged
+from jaxprob.core.protocol import INCOMPLETE, Block, Model, Support
+from jaxprob.data.loading import load_rows
+from jaxprob.data.padding import SMALL_ENTRIES, capacity_for, power_of_four
+from jaxprob.data.reading import read_parts
+from jaxprob.data.rows import Rows, maps_rows
+from jaxprob.data.sequences import resolve_length
+from jaxprob.numerics.blocks import block_size, count_rows, map_blocks
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 
@@ -29,74 +30,101 @@ def sample(key: Array, model: Model, n: int, *, length: int | None = None) -> An
     [[0, 1], [0, 1]]
     """
     model = checked_model(model)
-    length = resolve_length(model._domain(), length)
+    length = resolve_length(model._support(), length)
     n = whole_number("n", n, 0)
-    require_size("the sample", n * (length or 0), MOST_ENTRIES, "ask for it in batches")
-    return _sample(checked_key(key), model, n, length)
+    supports = jax.tree.leaves(model._support())
+    width = sum(
+        length * (own.depth or 1) if length and own.order else own.width for own in supports
+    )
+    require_size("the sample", n * width, MOST_ENTRIES, "ask for it in batches")
+    # Draws depend on the size of a block, so that follows `n` alone, whether traced or not.
+    key, most = checked_key(key), power_of_four(n)
+    if is_tracing():
+        drawn = _sample(key, model, length, most, n, None)
+    else:
+        capacity = most if most * width <= SMALL_ENTRIES else capacity_for(n, width)
+        drawn = _sample(key, model._padded(), length, most, capacity, np.int32(n))
+    return jax.tree.map(partial(rearranged, lambda part: part[:n]), drawn)
 
 
-@partial(jax.jit, static_argnames=("n", "length"))
-def _sample(key: Array, model: Model, n: int, length: int | None) -> Any:
-    kernel = stack(model)._kernel(Mode(length=length))
-    width = (length or 0) * max(domain.depth or 1 for domain in jax.tree.leaves(model._domain()))
+@program
+def _sample(key: Array, model: Model, length: int | None, most: int, rows: int, count: Any) -> Any:
+    """At least `rows`, of which only `count` need be drawn, in blocks of up to `most`."""
+    e_step, supports = model._lone_e_step(), model._support()
+    entries = (length or 0) * max(own.depth or 1 for own in jax.tree.leaves(supports))
     # Just off a power of two, at which transposing a block would thrash the cache.
-    size = max(min(kernel.block_rows(width) * 63 // 64, n), 1)
+    size = max(min(block_size(e_step.row_cost + 2 * entries) * 63 // 64, most), 1)
+    sampler = e_step.sampler(length)
 
-    def stored(domain: Domain, part: Array) -> Array:
-        return (part if domain.kind == "real" else part.astype(jnp.int32))[:n]
+    def stored(support: Support, part: Array) -> Array:
+        return part if support.kind == "real" else part.astype(jnp.int32)
 
     def draw(_: None, index: Array) -> Any:
-        block = kernel.draw(jax.random.fold_in(key, index), jnp.zeros(size, jnp.int32))
-        return jax.tree.map(stored, model._domain(), block)
+        block = sampler(jax.random.fold_in(key, index), jnp.zeros(size, jnp.int32))
+        return jax.tree.map(stored, supports, block)
 
-    return map_blocks(draw, None, n, size)
+    return map_blocks(draw, None, rows, size, count)
 
 
 def impute(model: Model, x: Any, *, key: Array | None = None) -> Any:
-    """`x` `(n, d)` with its gaps filled in, given the rest of each row.
+    """`x` `(n, d)` with its missing values filled in, given the rest of each row.
 
     Without a key, a measurement or a count gets its conditional mean, and a level the most likely
-    one. With a key, the gaps of a row are drawn jointly; several keys give multiple imputation.
-    Levels that came as integers return as int32, and all else as floats. The padding of a sequence
-    is filled too, as a forecast.
+    one. With a key, the missing values of a row are drawn jointly; several keys give multiple
+    imputation. Levels that came as integers return as int32, and all else as floats. The padding of
+    a sequence is filled too, as a forecast.
 
     >>> model = jp.Gaussian([0.0, 0.0], [[1.0, 0.5], [0.5, 1.0]])
     >>> jp.impute(model, [[2.0, np.nan]]).round(3).tolist()
     [[2.0, 1.0]]
     """
     model = checked_model(model)
-    for domain in jax.tree.leaves(model._domain()):
-        if domain.complete_for:
+    for support in jax.tree.leaves(model._support()):
+        if support.complete_for:
             raise ValueError(
-                f"{domain.complete_for} cannot take gaps (missing values), so it cannot fill them: "
+                f"{support.complete_for} cannot take missing values, so it cannot fill them: "
                 "impute from a gaussian, a factor_analyzer or a mixture"
             )
-    x = read_parts(model._domain(), x)
-    filled = _impute(model, load_rows(model, x), None if key is None else checked_key(key))
-    return jax.tree.map(lambda new, old: new.reshape(old.shape), filled, x)
+    x = read_parts(model._support(), x)
+    rows = load_rows(model, x)
+    if key is None:
+        filled = _impute(model, rows, None, None)
+    else:
+        filled = _impute(model, rows, checked_key(key), power_of_four(len(rows)))
+
+    def shaped_as(new: Array, old: Any) -> Array:
+        return new if new.shape == old.shape else rearranged(lambda a: a.reshape(old.shape), new)
+
+    return jax.tree.map(shaped_as, filled, x)
 
 
-@jax.jit
-@across_shards(gives_rows=True)
-def _impute(model: Model, rows: Rows, key: Array | None) -> Any:
-    kernel = stack(model)._kernel(Mode(gaps=True))
+@maps_rows
+def _impute(model: Model, rows: Rows, key: Array | None, most: int | None) -> Any:
+    """Draws go in blocks of `most` rows or fewer, which are the same with padding or without."""
+    e_step = model._lone_e_step(INCOMPLETE)
 
-    def merge(domain: Domain, stored: Array, observed: Array, guess: Array) -> Array:
+    def merge(support: Support, stored: Array, observed: Array, guess: Array) -> Array:
         filled = jnp.where(jnp.isnan(observed), guess, observed)
-        is_integer = domain.kind == "level" and not jnp.issubdtype(stored.dtype, jnp.floating)
+        is_integer = support.kind == "level" and not jnp.issubdtype(stored.dtype, jnp.floating)
         return filled.astype(jnp.int32) if is_integer else filled
 
-    def fill(values: Any, index: Array) -> Any:
-        block = guess = rows.decode(values)
-        if rows.may_have_gaps or any(domain.order for domain in rows.domains):
-            scores, hidden = kernel.infer(block)
+    def fill(block: Block, index: Array) -> Block:
+        guess = block
+        if rows.may_have_missing or any(support.order for support in rows.supports):
+            scores, hidden = e_step.infer(block)
             if key is None:
-                guess = kernel.fill(hidden, jnp.ones_like(scores))
+                guess = e_step.fill(hidden, jnp.ones_like(scores))
             else:
                 first = jnp.zeros(count_rows(block), jnp.int32)
                 own_key = jax.random.fold_in(key, rows.first_row + index)
-                guess = kernel.fill_at_random(own_key, hidden, first)
-        filled = jax.tree.map(merge, model._domain(), values, block, guess)
-        return filled if rows.is_valid is None else nan_unless(rows.valid_rows(block), filled)
+                guess = e_step.fill_at_random(own_key, hidden, first)
+        return jax.tree.map(merge, model._support(), rows.values, block, guess)
 
-    return map_blocks(fill, rows.values, count_rows(rows.values), kernel.block_rows(rows.width))
+    size, here = e_step.block_rows(rows.width), count_rows(rows.values)
+    if most is None:
+        return rows.map(fill, size)
+    size, whole = min(size, most), rows
+    if here < size:
+        places = np.arange(size) * (np.arange(size) < here)
+        whole = rows.holding(jax.tree.map(lambda array: array[places], rows.arrays))
+    return jax.tree.map(lambda part: part[:here], whole.map_exactly(fill, size))

@@ -2,17 +2,14 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.core.loading import load_rows
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.protocol import Kernel, Model
-from jaxprob.core.pytree import stack
-from jaxprob.core.rows import Rows, across_shards
-from jaxprob.fitting.passes import for_each_row
+from jaxprob.core.protocol import Block, EStep, Model
+from jaxprob.data.loading import load_rows
 from jaxprob.numerics.logspace import first_max
+from jaxprob.solvers.passes import for_each_row
 
 
 def log_prob(model: Model, x: Any) -> Array:
@@ -23,31 +20,27 @@ def log_prob(model: Model, x: Any) -> Array:
     [-1.838, -0.919]
     """
     model = checked_model(model)
-    return _log_prob(model, load_rows(model, x))
+    return for_each_row(model._padded(), load_rows(model, x), _log_density)
 
 
-@jax.jit
-@across_shards(gives_rows=True)
-def _log_prob(model: Model, rows: Rows) -> Array:
-    return for_each_row(stack(model)._kernel, rows, lambda kernel, x, _: kernel.infer(x)[0][0])
+def _log_density(e_step: EStep, block: Block) -> Array:
+    return e_step.infer(block)[0][0]
 
 
 def posterior(model: Model, x: Any) -> Array:
-    """`(n, k)`: the chance that each row of `x` `(n, d)` came from each component of a mixture.
+    """`(n, k)`: the probability that each row of `x` `(n, d)` came from each component.
 
-    A row that no component could have made gets equal chances.
+    A row that no component could have made gets equal probabilities.
 
     >>> jp.posterior(jp.Mixture([0.5, 0.5], jp.Bernoulli([[0.25], [0.75]])), [1]).round(2)
     Array([[0.25, 0.75]], dtype=float32)
     """
     model = _checked_mixture(model, "posterior")
-    return _posterior(model, load_rows(model, x))
+    return for_each_row(model, load_rows(model, x), _class_probabilities)
 
 
-@jax.jit
-@across_shards(gives_rows=True)
-def _posterior(model: Model, rows: Rows) -> Array:
-    return for_each_row(stack(model)._kernel, rows, lambda kernel, x, y: kernel.classify(x, y)[2].T)
+def _class_probabilities(e_step: EStep, block: Block) -> Array:
+    return e_step.classify(block, None)[2].T
 
 
 def predict(model: Model, x: Any) -> Array:
@@ -57,17 +50,12 @@ def predict(model: Model, x: Any) -> Array:
     Array([0, 1], dtype=int32)
     """
     model = _checked_mixture(model, "predict")
-    return _predict(model, load_rows(model, x))
+    return for_each_row(model, load_rows(model, x), _likeliest_class)
 
 
-@jax.jit
-@across_shards(gives_rows=True)
-def _predict(model: Model, rows: Rows) -> Array:
-    def likeliest(kernel: Kernel, block: Any, labels: Array | None) -> Array:
-        index, chance = first_max(kernel.classify(block, labels)[2], 0)
-        return jnp.where(chance > 0, index, -1)
-
-    return for_each_row(stack(model)._kernel, rows, likeliest)
+def _likeliest_class(e_step: EStep, block: Block) -> Array:
+    index, probability = first_max(e_step.classify(block, None)[2], 0)
+    return jnp.where(probability > 0, index, -1)
 
 
 def _checked_mixture(model: Any, verb: str) -> Model:

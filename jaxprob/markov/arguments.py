@@ -9,14 +9,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.errors import whole_number
-from jaxprob.core.loading import load_rows
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.pytree import is_traced, working_dtype
-from jaxprob.core.reading import read_array
-from jaxprob.core.rows import Rows
-from jaxprob.core.sequences import resolve_length
-from jaxprob.models.chains.gaussian_chain import GaussianChain
-from jaxprob.models.chains.markov_chain import MarkovChain
+from jaxprob.data.loading import load_rows
+from jaxprob.data.reading import read_array
+from jaxprob.data.rows import Rows
+from jaxprob.data.sequences import resolve_length
+from jaxprob.markov.discrete_chain import MarkovChain
+from jaxprob.markov.gaussian_chain import GaussianChain
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 
@@ -53,14 +53,14 @@ def checked_length(chain: MarkovChain | GaussianChain, length: int) -> int:
     return length
 
 
-def to_one(chances: Array) -> Array:
+def to_one(probs: Array) -> Array:
     """Remove the rounding from sums over the last axis, which many steps would compound."""
-    return chances / lax.stop_gradient(chances.sum(-1, keepdims=True))
+    return probs / lax.stop_gradient(probs.sum(-1, keepdims=True))
 
 
 def load_evidence(chain: MarkovChain | GaussianChain, evidence: Any, length: int | None) -> Rows:
     """One sequence of at least `length`, from a shorter one or a dict from positions to states."""
-    depth = chain._domain().depth
+    depth = chain._support().depth
     with jax.ensure_compile_time_eval():
         if isinstance(evidence, Mapping):
             positions = [whole_number("a position", position, 0) for position in evidence]
@@ -73,10 +73,10 @@ def load_evidence(chain: MarkovChain | GaussianChain, evidence: Any, length: int
             raise ValueError(
                 f"evidence must be one sequence of states of shape {shape}, not {values.shape}"
             )
-        length = resolve_length(chain._domain(), max(max(positions, default=0) + 1, length or 1))
+        length = resolve_length(chain._support(), max(max(positions, default=0) + 1, length or 1))
         x = jnp.full((1, checked_length(chain, length or 1), *shape), jnp.nan, working_dtype())
         x = x.at[0, np.array(positions, int)].set(values.reshape(-1, *shape).astype(x.dtype))
-    return load_rows(chain, x, name="evidence")
+    return load_rows(chain, x, name="evidence", pad=False)
 
 
 def require_possible(is_possible: Array) -> None:

@@ -1,6 +1,6 @@
 """Removing states one at a time, with no subtraction (Grassmann, Taksar and Heyman).
 
-The chance of leaving a state is taken as the sum of its exits, never as `1 - P[i, i]`, so rare
+The probability of leaving a state is taken as the sum of its exits, never as `1 - P[i, i]`, so rare
 exits keep their accuracy. A state with no exit left is the last of a closed class: a *root*.
 """
 
@@ -16,23 +16,23 @@ class Reduction(NamedTuple):
     """For each state, as the chain stood when its turn came."""
 
     exits: Array  # (states, states): where it goes next, among the states still there
-    entries: Array  # (states, states): the chances of coming to it from those
-    leaving: Array  # its chance of going to any of them; 1 for a root
+    entries: Array  # (states, states): the probabilities of coming to it from those
+    leaving: Array  # its probability of going to any of them; 1 for a root
     is_root: Array
 
     def stationary(self) -> Array:
-        """The long-run chances, when there is one root."""
+        """The long-run probabilities, when there is one root."""
 
-        def restore(chances: Array, state: Array) -> tuple[Array, None]:
-            inflow = matmul(self.entries[state], chances)
-            chances = (chances * self.leaving[state]).at[state].add(inflow)
-            return chances / chances.sum(), None
+        def restore(probs: Array, state: Array) -> tuple[Array, None]:
+            inflow = matmul(self.entries[state], probs)
+            probs = (probs * self.leaving[state]).at[state].add(inflow)
+            return probs / probs.sum(), None
 
         start = self.is_root.astype(self.leaving.dtype)
         return lax.scan(restore, start, jnp.arange(len(start)), reverse=True)[0]
 
     def destinations(self) -> Array:
-        """`[from, root]`: the chance of ending in each root's class."""
+        """`[from, root]`: the probability of ending in each root's class."""
         return self._back_substitute(jnp.diag(self.is_root).astype(self.leaving.dtype))
 
     def total(self, rewards: Array) -> Array:

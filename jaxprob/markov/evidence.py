@@ -8,14 +8,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.errors import checked_key, whole_number
-from jaxprob.core.protocol import Mode
+from jaxprob.core.programs import program
+from jaxprob.core.protocol import INCOMPLETE
 from jaxprob.core.pytree import stack
-from jaxprob.core.rows import Rows
+from jaxprob.data.rows import Rows
+from jaxprob.markov import kalman, recursions
 from jaxprob.markov.arguments import any_chain, load_evidence, require_possible
-from jaxprob.models.chains import kalman, recursions
-from jaxprob.models.chains.counting import as_states
-from jaxprob.models.chains.gaussian_chain import GaussianChain
-from jaxprob.models.chains.markov_chain import MarkovChain
+from jaxprob.markov.discrete_chain import MarkovChain
+from jaxprob.markov.gaussian_chain import GaussianChain
+from jaxprob.markov.layout import as_states
 from jaxprob.numerics.blocks import map_blocks
 from jaxprob.numerics.branching import nan_unless
 from jaxprob.numerics.draws import pick
@@ -34,13 +35,13 @@ def most_likely_path(chain: MarkovChain | GaussianChain, length: int, evidence: 
     return path
 
 
-@partial(jax.jit, static_argnames="length")
+@program
 def _best(model: MarkovChain | GaussianChain, rows: Rows, length: int) -> tuple[Array, Array]:
     x, is_possible = _sequence(model, rows)
     if isinstance(model, GaussianChain):
         path = kalman.smooth(model._dynamics, x)[0]
     else:
-        path = recursions.best_path(model._chain, as_states(x), jnp.ones(len(x), bool))
+        path = recursions.viterbi(model._chain, as_states(x), jnp.ones(len(x), bool))
     return nan_unless(is_possible, path[:length]), is_possible
 
 
@@ -60,15 +61,17 @@ def sample_given(
     return paths
 
 
-@partial(jax.jit, static_argnames=("n", "length"))
+@program
 def _draw(
     key: Array, model: MarkovChain | GaussianChain, rows: Rows, n: int, length: int
 ) -> tuple[Array, Array]:
     x, is_possible = _sequence(model, rows)
-    kernel = stack(model)._kernel(Mode(gaps=True))
-    size = min(kernel.block_rows(rows.width), n)
+    e_step = stack(model)._e_step(INCOMPLETE)
+    size = min(e_step.block_rows(rows.width), n)
     ahead = (
-        recursions.look_ahead(model._chain, as_states(x)) if isinstance(model, MarkovChain) else x
+        recursions.backward_pass(model._chain, as_states(x))
+        if isinstance(model, MarkovChain)
+        else x
     )
 
     def draw(_: None, index: Array) -> Array:
@@ -79,7 +82,7 @@ def _draw(
                 :, :length
             ]
         block = jnp.broadcast_to(x, (size, *x.shape))
-        drawn = kernel.fill_at_random(own_key, block, jnp.zeros(size, jnp.int32))
+        drawn = e_step.fill_at_random(own_key, block, jnp.zeros(size, jnp.int32))
         return jnp.where(jnp.isnan(block), drawn, block)[:, :length]
 
     return nan_unless(is_possible, map_blocks(draw, None, n, size)), is_possible

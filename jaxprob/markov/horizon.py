@@ -1,6 +1,5 @@
 """The distribution of the state at each position."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +8,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.errors import whole_number
+from jaxprob.core.programs import program
 from jaxprob.core.pytree import is_traced
-from jaxprob.core.rows import Rows
-from jaxprob.core.sequences import resolve_length
+from jaxprob.data.rows import Rows
+from jaxprob.data.sequences import resolve_length
+from jaxprob.markov import kalman, recursions
 from jaxprob.markov.arguments import (
     any_chain,
     checked_length,
@@ -19,11 +20,10 @@ from jaxprob.markov.arguments import (
     require_possible,
     to_one,
 )
+from jaxprob.markov.discrete_chain import MarkovChain
+from jaxprob.markov.gaussian_chain import GaussianChain
+from jaxprob.markov.layout import as_states
 from jaxprob.markov.structure import first_order
-from jaxprob.models.chains import kalman, recursions
-from jaxprob.models.chains.counting import as_states
-from jaxprob.models.chains.gaussian_chain import GaussianChain
-from jaxprob.models.chains.markov_chain import MarkovChain
 from jaxprob.numerics.branching import choose, nan_unless
 from jaxprob.numerics.linalg import matmul
 
@@ -41,13 +41,13 @@ class GaussianMarginals(NamedTuple):
 
 
 def marginals(chain: MarkovChain | GaussianChain, length: int, evidence: Any = None) -> Any:
-    """`(length, states)`: the chances at each position; `GaussianMarginals` for a Gaussian chain.
+    """`(length, states)`: each position's probabilities, or a Gaussian chain's `GaussianMarginals`.
 
     Args:
         chain: without evidence, row 0 is its `initial`.
         length: how many positions.
         evidence: what is known, earlier or later: a dict from positions to states, or one sequence
-            with gaps, of any length.
+            with missing values, of any length.
 
     >>> rain = jp.MarkovChain([0.5, 0.5], [[0.75, 0.25], [0.5, 0.5]])
     >>> jp.markov.marginals(rain, 3, {0: 1}).tolist()
@@ -55,7 +55,7 @@ def marginals(chain: MarkovChain | GaussianChain, length: int, evidence: Any = N
     """
     chain = any_chain(chain)
     length = checked_length(chain, length)
-    resolve_length(chain._domain(), length)
+    resolve_length(chain._support(), length)
     if evidence is None:
         return _forward(chain, length)
     result, is_possible = _smoothed(chain, load_evidence(chain, evidence, length), length)
@@ -63,7 +63,7 @@ def marginals(chain: MarkovChain | GaussianChain, length: int, evidence: Any = N
     return result
 
 
-@partial(jax.jit, static_argnames="length")
+@program
 def _forward(model: MarkovChain | GaussianChain, length: int) -> Any:
     if isinstance(model, GaussianChain):
         return GaussianMarginals(*kalman.moments(model._dynamics, length))
@@ -71,10 +71,10 @@ def _forward(model: MarkovChain | GaussianChain, length: int) -> Any:
 
     table, steps = to_one(chain.table), max(length - chain.order, 0)
 
-    def step(chances: Array, matrix: Array | None) -> tuple[Array, Array]:
+    def step(probs: Array, matrix: Array | None) -> tuple[Array, Array]:
         # Near 1, this is the reciprocal of the sum, without a division to wait for.
-        correction = lax.stop_gradient(2 - chances.sum())
-        return chain.advance(chances, table if matrix is None else matrix) * correction, chances
+        correction = lax.stop_gradient(2 - probs.sum())
+        return chain.advance(probs, table if matrix is None else matrix) * correction, probs
 
     last, earlier = lax.scan(
         step, chain.initial, None if chain.homogeneous else table[:steps], steps
@@ -82,7 +82,7 @@ def _forward(model: MarkovChain | GaussianChain, length: int) -> Any:
     return chain.by_position(jnp.concatenate([earlier, last[None]]))[:length]
 
 
-@partial(jax.jit, static_argnames="length")
+@program
 def _smoothed(model: MarkovChain | GaussianChain, rows: Rows, length: int) -> tuple[Any, Array]:
     block = rows.decode(rows.values)
     is_possible = rows.valid_rows(block)[0]
@@ -105,7 +105,7 @@ def distribution_at(chain: MarkovChain | GaussianChain, position: Any) -> Any:
     [0.75, 0.25]
     """
     chain = any_chain(chain)
-    end, is_valid = chain._domain().width, jnp.bool_(True)
+    end, is_valid = chain._support().width, jnp.bool_(True)
     if is_traced(position):
         is_valid = (position >= 0) & (end is None or position < end)
         bits = (
@@ -113,7 +113,7 @@ def distribution_at(chain: MarkovChain | GaussianChain, position: Any) -> Any:
         )
     else:
         position = whole_number("position", np.asarray(position).item(), 0)
-        resolve_length(chain._domain(), position + 1)
+        resolve_length(chain._support(), position + 1)
         bits = np.array(
             [position >> bit & 1 for bit in range(max(position.bit_length(), 31))], bool
         )
@@ -122,7 +122,7 @@ def distribution_at(chain: MarkovChain | GaussianChain, position: Any) -> Any:
     return _squared(chain, bits, is_valid)
 
 
-@jax.jit
+@program
 def _squared(chain: MarkovChain | GaussianChain, bits: Array, is_valid: Array) -> Any:
     # Squaring stops at the highest bit, past which an unstable chain would overflow.
     digits = bits, jnp.cumsum(bits[::-1])[::-1] > bits
@@ -149,11 +149,11 @@ def _squared(chain: MarkovChain | GaussianChain, bits: Array, is_valid: Array) -
         )
         return GaussianMarginals(*moments)
     flat = first_order(chain)
-    chances = apply_bits(
+    probs = apply_bits(
         flat.initial,
         to_one(flat.transition),
         lambda now, matrix: to_one(matmul(now, matrix)),
         lambda matrix: to_one(matmul(matrix, matrix)),
     )
     # The context that is so many steps on begins at that position.
-    return chances.reshape(chain._layout.states, -1).sum(1)
+    return probs.reshape(chain._layout.states, -1).sum(1)

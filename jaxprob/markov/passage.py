@@ -1,17 +1,16 @@
 """When and where a homogeneous first-order chain stops."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxprob.core.programs import program
 from jaxprob.core.pytree import is_traced
 from jaxprob.markov.arguments import checked_length, homogeneous_chain, to_one
+from jaxprob.markov.discrete_chain import MarkovChain
 from jaxprob.markov.elimination import reduce_chain
-from jaxprob.models.chains.markov_chain import MarkovChain
 from jaxprob.numerics.linalg import matmul
 
 
@@ -20,7 +19,7 @@ class Absorption(NamedTuple):
 
     Attributes:
         expected_steps, variance: `(states,)`; infinite where it may never get there.
-        probabilities: `[from, to]`, the chance that the target is `to`; 0 for other states.
+        probabilities: `[from, to]`, the probability that the target is `to`; 0 for other states.
 
     >>> jp.markov.absorption(jp.MarkovChain([1, 0], [[0.75, 0.25], [0, 1]])).variance.tolist()
     [12.0, 0.0]
@@ -51,7 +50,7 @@ def hitting(chain: MarkovChain, targets: Any) -> Absorption:
     return _hitting(chain.transition, _target_mask(chain, targets))
 
 
-@jax.jit
+@program
 def _hitting(transition: Array, is_target: Array) -> Absorption:
     transition = to_one(transition)
     reduction = reduce_chain(jnp.where(is_target[:, None], 0, transition))
@@ -65,7 +64,7 @@ def _hitting(transition: Array, is_target: Array) -> Absorption:
 
 
 def hitting_time_distribution(chain: MarkovChain, length: int, targets: Any = None) -> Array:
-    """`(length,)`: from `initial`, the chance of first reaching `targets` after 0, 1, 2... steps.
+    """`(length,)`: the probability of first reaching `targets` 0, 1, 2... steps from `initial`.
 
     The default targets are the absorbing states, which gives the length of a game.
 
@@ -77,12 +76,12 @@ def hitting_time_distribution(chain: MarkovChain, length: int, targets: Any = No
     return _arrivals(chain, _target_mask(chain, targets), checked_length(chain, length))
 
 
-@partial(jax.jit, static_argnames="length")
+@program
 def _arrivals(chain: MarkovChain, is_target: Array, length: int) -> Array:
     transition = to_one(chain.transition)
 
-    def step(chances: Array, _: None) -> tuple[Array, Array]:
-        return matmul(jnp.where(is_target, 0, chances), transition), chances.sum(where=is_target)
+    def step(probs: Array, _: None) -> tuple[Array, Array]:
+        return matmul(jnp.where(is_target, 0, probs), transition), probs.sum(where=is_target)
 
     return lax.scan(step, chain.initial, length=length)[1]
 

@@ -2,15 +2,15 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxprob.core.programs import program
 from jaxprob.core.pytree import is_traced
 from jaxprob.markov.arguments import homogeneous_chain
+from jaxprob.markov.discrete_chain import MarkovChain
 from jaxprob.markov.elimination import reduce_chain
-from jaxprob.models.chains.markov_chain import MarkovChain
 from jaxprob.numerics.linalg import matmul
 
 _MOST_CONTEXTS = 2**14
@@ -64,8 +64,8 @@ def stationary(chain: MarkovChain) -> Array:
     [0.5, 0.5]
     """
     chain = homogeneous_chain(chain, any_order=True)
-    chances = _stationary(chain)
-    if not is_traced(chances) and np.isnan(chances).any():
+    probs = _stationary(chain)
+    if not is_traced(probs) and np.isnan(probs).any():
         labels, is_closed, _ = map(np.asarray, classes(first_order(chain)))
         closed = [
             np.flatnonzero(labels == label).tolist() for label in np.unique(labels[is_closed])
@@ -74,14 +74,14 @@ def stationary(chain: MarkovChain) -> Array:
             f"the stationary distribution is not unique: the chain has {len(closed)} closed "
             f"classes, {str(closed)[1:-1][:200]}"
         )
-    return chances
+    return probs
 
 
-@jax.jit
+@program
 def _stationary(chain: MarkovChain) -> Array:
     reduction = reduce_chain(first_order(chain).transition)
-    chances = reduction.stationary().reshape(-1, chain._layout.states).sum(0)
-    return jnp.where(reduction.is_root.sum() == 1, chances, jnp.nan)
+    probs = reduction.stationary().reshape(-1, chain._layout.states).sum(0)
+    return jnp.where(reduction.is_root.sum() == 1, probs, jnp.nan)
 
 
 def classes(chain: MarkovChain) -> Classes:
@@ -94,7 +94,7 @@ def classes(chain: MarkovChain) -> Classes:
     return _classes(homogeneous_chain(chain).transition > 0)
 
 
-@jax.jit
+@program
 def _classes(edges: Array) -> Classes:
     size = len(edges)
 

@@ -11,10 +11,11 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jaxprob.core.errors import checked_key, one_of, whole_number
+from jaxprob.core.programs import program
 from jaxprob.core.pytree import is_traced, working_dtype
 from jaxprob.montecarlo.tally import Tally
 from jaxprob.numerics.blocks import block_size, zeros_like_result
-from jaxprob.numerics.linalg import diagonal, matmul, outer, whitener
+from jaxprob.numerics.linalg import diagonal, matmul, outer, precision_cholesky
 from jaxprob.numerics.logspace import ratio
 
 
@@ -118,9 +119,9 @@ def _evaluate(functions: _Functions, key: Array) -> tuple[Array, Array, Array]:
     return jax.tree.map(lambda *own: jnp.stack(own), *map(of, draws))
 
 
-@partial(jax.jit, static_argnames=("n", "self_normalize"))
+@program
 def _estimate(
-    key: Array, functions: _Functions, n: int, self_normalize: bool, level: Array
+    key: Array, functions: _Functions, n: int, self_normalize: bool, level: float
 ) -> Estimate:
     one_draw = jax.eval_shape(functions.sampler, key)
     template, unravel = ravel_pytree(_floats(zeros_like_result(functions.g, one_draw)))
@@ -164,7 +165,7 @@ def _estimate(
     else:
         is_event = tally.is_binary & (is_plain or error == 0)
     lower, upper = _wilson(value, z**2 / float(n))
-    # A sampler that never reaches the event says nothing about its chance under the target.
+    # A sampler that never reaches the event says nothing about its probability under the target.
     lower, upper = (jnp.zeros_like(value), jnp.ones_like(value)) if is_weighted else (lower, upper)
     lower, upper = (
         jnp.where(is_event, lower, value - z * error),
@@ -189,7 +190,10 @@ def _adjust(tally: Tally, n: float, self_normalize: bool) -> tuple[Array, Array]
         scale = ratio(jnp.ones_like(others), jnp.sqrt(diagonal(inner)))[:-1]
         # The ridge lets controls repeat each other, or be constant.
         ridge = 16 * jnp.finfo(mean.dtype).eps * jnp.eye(len(scale))
-        factor = whitener((inner[:-1, :-1] * outer(scale, scale) + ridge)[None])[0] * scale[None]
+        factor = (
+            precision_cholesky((inner[:-1, :-1] * outer(scale, scale) + ridge)[None])[0]
+            * scale[None]
+        )
         explained = matmul(cross[:, :-1], factor.T)
         mean -= matmul(explained, matmul(factor, others[:-1]))
         squares -= (explained**2).sum(1)

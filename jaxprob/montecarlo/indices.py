@@ -1,6 +1,5 @@
 """Draws of an index. Probabilities are held to 2**-31, and one of zero is never drawn."""
 
-from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -10,8 +9,9 @@ from jax import Array
 
 from jaxprob.core.errors import checked_key, one_of, whole_number
 from jaxprob.core.parameters import require
+from jaxprob.core.programs import program
 from jaxprob.core.pytree import is_traced, pytree, working_dtype
-from jaxprob.core.reading import read_array
+from jaxprob.data.reading import read_array
 from jaxprob.numerics.alias import BITS, alias_cells, alias_draw, to_units
 from jaxprob.numerics.blocks import block_size, map_blocks
 from jaxprob.numerics.branching import nan_unless
@@ -104,7 +104,7 @@ def _checked(probs: Any) -> Any:
     return (probs / probs.max()).astype(working_dtype())
 
 
-@partial(jax.jit, static_argnames="method")
+@program
 def _build(probs: Array, method: str) -> Any:
     is_valid = ((probs >= 0) & jnp.isfinite(probs)).all() & (probs > 0).any()
     if method == "alias":
@@ -112,7 +112,7 @@ def _build(probs: Array, method: str) -> Any:
     return CdfTable(jnp.cumsum(to_units(probs)), is_valid)
 
 
-@partial(jax.jit, static_argnames="n")
+@program
 def _draw(key: Array, table: AliasTable | CdfTable, n: int) -> Array:
     size = min(8 * block_size(1), n)
 

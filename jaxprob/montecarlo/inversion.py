@@ -23,7 +23,7 @@ def normal_quantile(u: Any) -> Array:
 def invert(
     cdf: Callable[[Array], Array], lower: Any = -jnp.inf, upper: Any = jnp.inf
 ) -> Callable[[Any], Array]:
-    """The quantile function of `cdf`, which maps one number in `[lower, upper]` to its chance.
+    """The quantile function of `cdf`, which maps one number in `[lower, upper]` to its probability.
 
     The result takes `u` of any shape. It has gradients in `u` and in whatever `cdf` closes over.
 

@@ -1,7 +1,6 @@
 """Draws from a user's own functions. A call compiles once for each function object."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxprob.core.errors import checked_key, whole_number
+from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
 from jaxprob.numerics.blocks import block_size, map_blocks
 from jaxprob.numerics.draws import open_uniforms
@@ -28,7 +28,7 @@ def inverse_transform(key: Array, quantile: Callable[[Array], Any], n: int) -> A
     )
 
 
-@partial(jax.jit, static_argnames="n")
+@program
 def _inverse_transform(key: Array, quantile: Callable[[Array], Any], n: int) -> Any:
     size = min(8 * block_size(1), n)
 
@@ -62,7 +62,7 @@ def ancestral(
     return _ancestral(checked_key(key), initial, jax.tree_util.Partial(step), *counts)
 
 
-@partial(jax.jit, static_argnames=("n", "length"))
+@program
 def _ancestral(
     key: Array, initial: Any, step: Callable[[Array, Any], Any], n: int, length: int
 ) -> Any:

@@ -8,17 +8,18 @@ import numpy as np
 from jax import Array
 from jax.scipy import special
 
+from jaxprob.compose.mixture import Mixture
 from jaxprob.core.parameters import checked_model, require
+from jaxprob.core.programs import program
 from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import is_traced, working_dtype
-from jaxprob.models.gaussian import Gaussian
-from jaxprob.models.mixture import Mixture
-from jaxprob.models.student_t import StudentT
+from jaxprob.families.gaussian.model import Gaussian
+from jaxprob.families.gaussian.student_t import StudentT
 from jaxprob.montecarlo.inversion import for_each_level, root
 
 
 def cdf(model: Model, x: Any) -> Array:
-    """The chance of at most `x`, of any shape, under a `Gaussian`, `StudentT` or their mixture.
+    """`P(X <= x)`, for `x` of any shape, under a `Gaussian`, `StudentT` or their mixture.
 
     The model has one column; `marginal` makes one.
 
@@ -54,7 +55,7 @@ def _checked(model: Any) -> Model:
 
 
 def _tail(model: Any, x: Array, side: Array | int) -> Array:
-    """The chance below one `x` when `side` is 1, and above it when -1."""
+    """The probability below one `x` when `side` is 1, and above it when -1."""
     if isinstance(model, Mixture):
         return (model.weights * jax.vmap(_tail, (0, None, None))(model.components, x, side)).sum()
     spread = model.covariance if isinstance(model, Gaussian) else model.scale
@@ -73,17 +74,17 @@ def _tail(model: Any, x: Array, side: Array | int) -> Array:
     return jnp.where(z < 0, beyond, 1 - beyond)
 
 
-@jax.jit
+@program
 def _cdf(model: Model, x: Array) -> Array:
     return jax.vmap(_tail, (None, 0, None))(model, x.ravel(), 1).reshape(x.shape)
 
 
-@jax.jit
+@program
 def _quantile(model: Model, u: Array) -> Array:
     def solve(level: Array) -> Array:
         # Working from the nearer tail keeps the digits that lie just under 1.
-        side, chance = jnp.where(level > 0.5, -1, 1), jnp.where(level > 0.5, 1 - level, level)
-        x = root(lambda x: side * (_tail(model, x, side) - chance), -jnp.inf, jnp.inf)
-        return jnp.where(chance == 0, -side * jnp.inf, x)
+        side, probability = jnp.where(level > 0.5, -1, 1), jnp.where(level > 0.5, 1 - level, level)
+        x = root(lambda x: side * (_tail(model, x, side) - probability), -jnp.inf, jnp.inf)
+        return jnp.where(probability == 0, -side * jnp.inf, x)
 
     return for_each_level(solve, u)

@@ -1,42 +1,50 @@
 """Walking over rows in blocks, so that working memory does not grow with their number.
 
-Blocks are sliced from the data where it lies. The last one is moved back to end on the last
-row rather than padded, which would copy the data.
+Blocks are sliced from the data where it lies, and the last is moved back to end on the last row.
+With a run-time `count`, the rows past it are padding, and blocks of padding alone are skipped.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
-# Working values for a block, and its most rows. A CPU block should stay in cache; an
-# accelerator needs enough work to hide the launch of each kernel.
-_CPU_BUDGET = (2**21, 8192)
-_ACCELERATOR_BUDGET = (2**26, 2**20)
+# Working values for a block, its most rows, and the fewest rows that are worth a turn of the loop.
+# A CPU block should stay in cache; an accelerator needs enough work to hide each kernel's launch.
+_CPU_BUDGET = (2**21, 8192, 256)
+_ACCELERATOR_BUDGET = (2**26, 2**20, 2**16)
 # Fewer rows make poor matrix products, but very long ones must still fit in memory.
 _FEWEST_ROWS, _LARGEST_BLOCK = 64, 2**26
 _RUN = 256
+_ZERO = np.int32(0)
 
 
-def _budget() -> tuple[int, int]:
+def _budget() -> tuple[int, int, int]:
     return _CPU_BUDGET if jax.default_backend() == "cpu" else _ACCELERATOR_BUDGET
 
 
 def block_size(row_cost: int) -> int:
     """Rows to a block, when each takes `row_cost` working values."""
-    values, most = _budget()
+    values, most, _ = _budget()
     fitting = 1 << max(values // row_cost, 1).bit_length() - 1
     return min(max(fitting, min(_FEWEST_ROWS, _LARGEST_BLOCK // row_cost), 1), most)
 
 
+def padded_block_size(most: int, capacity: int) -> int:
+    """Rows to a block of padded data: a small part of it, since only whole blocks are skipped."""
+    return min(most, max(capacity // 16, _budget()[2]))
+
+
 def chunk_size(width: int) -> int:
     """Rows of `width` entries to send to the device at once: many blocks, but a power of two."""
-    values, most = _budget()
+    values, most, _ = _budget()
     return min(1 << max(values // width, 1).bit_length() - 1, 32 * most)
 
 
@@ -59,42 +67,59 @@ def zeros_like_result(function: Callable[..., Any], *args: Any) -> Any:
     return jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(function, *args))
 
 
-def plan_blocks(rows: int, size: int) -> tuple[int, int]:
-    """The number of blocks, and a size of at most `size` that spreads the rows evenly over them."""
-    count = -(-rows // size)
-    return count, min(size, rows, -(-rows // (count * _FEWEST_ROWS)) * _FEWEST_ROWS)
+def _even_size(rows: int, size: int) -> int:
+    """A size of at most `size` that spreads the rows evenly over the fewest blocks."""
+    blocks = -(-rows // size)
+    return min(size, rows, -(-rows // (blocks * _FEWEST_ROWS)) * _FEWEST_ROWS)
 
 
-def _take(tree: Any, index: Array, size: int) -> tuple[Any, Array]:
-    start = jnp.minimum(index * size, count_rows(tree) - size)
-    block = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), tree)
-    return block, start
+def _walk(visit: Callable[[Any, Array, Array], Any], state: Any, used: Any, size: int) -> Any:
+    """Thread `state` through `visit(state, block_index, first_row)` over `used` rows."""
+
+    def turn(index: Array, state: Any) -> Any:
+        return visit(state, index, lax.max(lax.min(index * size, jnp.int32(used - size)), _ZERO))
+
+    if not isinstance(used, int):
+        return lax.fori_loop(_ZERO, lax.div(used - 1, np.int32(size)) + 1, turn, state)
+    # Only a loop of fixed length has a reverse mode. That keeps no block's working values.
+    step = jax.checkpoint(lambda state, index: (turn(index, state), None), prevent_cse=False)
+    return lax.scan(step, state, jnp.arange(-(-used // size), dtype=jnp.int32))[0]
 
 
-def fold_blocks(step: Callable[[Any, Any, Array], Any], state: Any, tree: Any, size: int) -> Any:
+def _slice(tree: Any, start: Any, size: int) -> Any:
+    take = partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+    return jax.tree.map(lambda array: take(array, start, size), tree)
+
+
+def fold_blocks(
+    step: Callable[[Any, Any, Array], Any],
+    state: Any,
+    tree: Any,
+    size: int,
+    count: Array | None = None,
+) -> Any:
     """Thread `state` through `step(state, block, row_numbers)`.
 
-    A row that an earlier block held has the number -1.
+    Padding, and a row that an earlier block held, have the number -1.
     """
     rows = count_rows(tree)
-    if rows <= size:
-        return step(state, tree, jnp.arange(rows, dtype=jnp.int32))
-    count, size = plan_blocks(rows, size)
+    size, used = _even_size(rows, size), rows if count is None else count
 
-    def visit(state: Any, index: Array) -> tuple[Any, None]:
-        block, start = _take(tree, index, size)
+    def visit(state: Any, index: Any, start: Any) -> Any:
         numbers = start + jnp.arange(size, dtype=jnp.int32)
-        return step(state, block, jnp.where(numbers >= index * size, numbers, -1)), None
+        is_new = (numbers >= index * size) & (numbers < used)
+        return step(state, _slice(tree, start, size), jnp.where(is_new, numbers, -1))
 
-    indices = jnp.arange(count, dtype=jnp.int32)
-    return lax.scan(jax.checkpoint(visit, prevent_cse=False), state, indices)[0]
+    return visit(state, 0, 0) if rows == size else _walk(visit, state, used, size)
 
 
-def sum_blocks(function: Callable[[Any, Array], Any], tree: Any, size: int) -> Any:
+def sum_blocks(
+    function: Callable[[Any, Array], Any], tree: Any, size: int, count: Array | None = None
+) -> Any:
     """The compensated sum of `function(block, is_new)`, which must ignore rows that are not new."""
     rows = count_rows(tree)
     if rows <= size:
-        return function(tree, jnp.ones(rows, bool))
+        return function(tree, jnp.ones(rows, bool) if count is None else jnp.arange(rows) < count)
     function = jax.jit(function)
 
     # As one vector, the sums need a few compiled kernels instead of a few for each array.
@@ -104,30 +129,32 @@ def sum_blocks(function: Callable[[Any, Array], Any], tree: Any, size: int) -> A
         grown = total + term
         return grown, lax.stop_gradient(jnp.where(jnp.isfinite(grown), term - (grown - total), 0))
 
-    _, even = plan_blocks(rows, size)
-    first = _take(tree, jnp.int32(0), even)[0]
-    zero, unravel = ravel_pytree(zeros_like_result(function, first, jnp.ones(even, bool)))
-    return unravel(fold_blocks(add, (zero, zero), tree, size)[0])
+    even = _even_size(rows, size)
+    first = _slice(tree, 0, even), jnp.ones(even, bool)
+    zero, unravel = ravel_pytree(zeros_like_result(function, *first))
+    return unravel(fold_blocks(add, (zero, zero), tree, size, count)[0])
 
 
-def map_blocks(function: Callable[[Any, Array], Any], tree: Any, rows: int, size: int) -> Any:
+def map_blocks(
+    function: Callable[[Any, Array], Any],
+    tree: Any,
+    rows: int,
+    size: int,
+    count: Array | None = None,
+) -> Any:
     """Join `function(block, block_index)` along the rows. `tree` may be `None`."""
     first = jnp.int32(0)
     if rows <= size:
         return function(tree, first)
     function = jax.jit(function)
 
-    def block_at(start: Array) -> Any:
-        return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), tree)
+    def visit(result: Any, index: Array, start: Array) -> Any:
+        write = partial(lax.dynamic_update_slice_in_dim, allow_negative_indices=False)
+        part = function(_slice(tree, start, size), index)
+        return jax.tree.map(lambda whole, new: write(whole, new, start, 0), result, part)
 
-    def visit(result: Any, index: Array) -> tuple[Any, None]:
-        start = jnp.minimum(index * size, rows - size)
-        part = jax.checkpoint(function, prevent_cse=False)(block_at(start), index)
-        write = lax.dynamic_update_slice_in_dim
-        return jax.tree.map(lambda whole, new: write(whole, new, start, 0), result, part), None
-
-    shapes = jax.eval_shape(function, block_at(first), first)
+    shapes = jax.eval_shape(function, _slice(tree, 0, size), first)
     entries = sum(rows * (shape.size // size) for shape in jax.tree.leaves(shapes))
     require_size("the result", entries, MOST_ENTRIES, "ask for it in batches")
     result = jax.tree.map(lambda s: jnp.zeros((rows, *s.shape[1:]), s.dtype), shapes)
-    return lax.scan(visit, result, jnp.arange(-(-rows // size), dtype=jnp.int32))[0]
+    return _walk(visit, result, rows if count is None else count, size)

@@ -8,18 +8,18 @@ from jax import Array
 
 
 @jax.custom_batching.custom_vmap
-def max_over_lanes(value: Array) -> Array:
-    """An integer or boolean `value`; under `vmap`, the largest of any lane.
+def max_over_batch(value: Array) -> Array:
+    """An integer or boolean `value`; under `vmap`, the largest of any batch element.
 
     `lax.switch` on a batched index runs every branch. When a later branch is right wherever an
-    earlier one is, all lanes can take the latest that any of them needs.
+    earlier one is, all batch elements can take the latest that any of them needs.
     """
     return value
 
 
-@max_over_lanes.def_vmap
-def _reduce_lanes(lanes: int, is_batched: list[bool], value: Array) -> tuple[Array, bool]:
-    return max_over_lanes(value.max(0) if is_batched[0] else value), False
+@max_over_batch.def_vmap
+def _reduce_batch(elements: int, is_batched: list[bool], value: Array) -> tuple[Array, bool]:
+    return max_over_batch(value.max(0) if is_batched[0] else value), False
 
 
 def choose(condition: Array, if_true: Any, if_false: Any) -> Any:

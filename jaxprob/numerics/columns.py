@@ -1,4 +1,4 @@
-"""Weighted summaries of the columns of `(rows, d)` arrays, in which NaN is a gap."""
+"""Weighted summaries of the columns of `(rows, d)` arrays, in which NaN is a missing value."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -7,15 +7,15 @@ from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import ratio
 
 
-def split_gaps(x: Array) -> tuple[Array, Array]:
-    """`x` with zeros in its gaps, and ones where it is observed."""
-    is_gap = jnp.isnan(x)
-    return jnp.where(is_gap, 0, x), (~is_gap).astype(x.dtype)
+def split_missing(x: Array) -> tuple[Array, Array]:
+    """`x` with zeros for missing values, and ones where it is observed."""
+    is_missing = jnp.isnan(x)
+    return jnp.where(is_missing, 0, x), (~is_missing).astype(x.dtype)
 
 
 def column_means(x: Array, weights: Array, otherwise: Array | float = 0.0) -> Array:
     """Means `(..., d)` under weights `(..., rows)`; `otherwise` where nothing is observed."""
-    filled, observed = split_gaps(x)
+    filled, observed = split_missing(x)
     return ratio(matmul(weights, filled), matmul(weights, observed), otherwise)
 
 
@@ -28,9 +28,9 @@ def group_means(x: Array, weights: Array) -> Array:
 def standardize(x: Array, weights: Array) -> Array:
     """Columns with mean 0 and variance 1; those constant to within rounding become 0."""
     mean = group_means(x, weights[None])
-    spread = jnp.sqrt(column_means((x - mean) ** 2, weights))[None]
-    is_constant = spread <= jnp.finfo(x.dtype).eps * jnp.abs(mean)
-    return (x - mean) / jnp.where(is_constant, jnp.inf, spread)
+    deviation = jnp.sqrt(column_means((x - mean) ** 2, weights))[None]
+    is_constant = deviation <= jnp.finfo(x.dtype).eps * jnp.abs(mean)
+    return (x - mean) / jnp.where(is_constant, jnp.inf, deviation)
 
 
 def clip_outliers(x: Array, weights: Array) -> Array:

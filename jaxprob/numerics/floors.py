@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.numerics.linalg import diagonal, diagonal_matrix, matmul, outer, whitener
+from jaxprob.numerics.linalg import diagonal, diagonal_matrix, matmul, outer, precision_cholesky
 
 # Rounding in a sum over one block, in units of the machine epsilon.
 SUM_ROUNDING = 16
@@ -40,7 +40,7 @@ def guard_correlations(covariances: Array) -> tuple[Array, Array]:
 
     def shift_further(state: tuple[Array, Array]) -> tuple[Array, Array]:
         shift = jnp.where(state[1] > 0, state[0], 8 * state[0])
-        factor = whitener(correlations + shift[:, None, None] * identity)
+        factor = precision_cholesky(correlations + shift[:, None, None] * identity)
         # One over the Frobenius norm of the inverse is a close lower bound on the least eigenvalue.
         return shift, lax.rsqrt((matmul(factor.mT, factor) ** 2).sum((1, 2)))
 

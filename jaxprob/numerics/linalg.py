@@ -37,7 +37,7 @@ def _identity(shape: tuple[int, ...]) -> Array:
 
 
 @jax.custom_jvp
-def whitener(matrices: Array) -> Array:
+def precision_cholesky(matrices: Array) -> Array:
     """Inverse Cholesky factors: lower-triangular `W` with `W @ matrix @ W.T = I`.
 
     Takes `(k, d, d)`. A matrix that is not positive definite gives NaN.
@@ -49,9 +49,9 @@ def whitener(matrices: Array) -> Array:
     )
 
 
-@whitener.defjvp
-def _whitener_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    factor = whitener(*primals)
+@precision_cholesky.defjvp
+def _precision_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    factor = precision_cholesky(*primals)
     change = matmul(matmul(factor, (tangents[0] + tangents[0].mT) / 2), factor.mT)
     size = factor.shape[-1]
     lower = jnp.tri(size, dtype=factor.dtype) - jnp.eye(size, dtype=factor.dtype) / 2
@@ -64,13 +64,15 @@ def log_determinant(factor: Array) -> Array:
 
 
 def square_root(matrices: Array, factor: Array) -> Array:
-    """The Cholesky factors of `matrices`, given their whitener."""
+    """The Cholesky factors of `matrices`, given their precision Cholesky."""
     return jnp.tril(matmul(matrices, factor.mT))
 
 
 def factor_of(covariances: Array) -> Array:
-    """`whitener`, for any leading axes."""
-    return whitener(covariances.reshape(-1, *covariances.shape[-2:])).reshape(covariances.shape)
+    """`precision_cholesky`, for any leading axes."""
+    return precision_cholesky(covariances.reshape(-1, *covariances.shape[-2:])).reshape(
+        covariances.shape
+    )
 
 
 def cholesky(covariances: Array) -> Array:
@@ -155,18 +157,20 @@ def log_volume(columns: Array) -> Array:
 
 @log_volume.defjvp
 def _log_volume_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    factor = row_whitener(primals[0].T[None])[0]
-    slope = matmul(matmul(primals[0], factor.T), factor)
-    return log_volume(*primals), (slope * tangents[0]).sum()
+    factor = gram_precision_cholesky(primals[0].T[None])[0]
+    gradient = matmul(matmul(primals[0], factor.T), factor)
+    return log_volume(*primals), (gradient * tangents[0]).sum()
 
 
-def row_whitener(rows: Array) -> Array:
-    """`whitener(rows @ rows.mT)` for `(k, m, d)`, without the loss of squaring the condition."""
+def gram_precision_cholesky(rows: Array) -> Array:
+    """`precision_cholesky(rows @ rows.mT)` for `(k, m, d)`, without squaring the condition."""
     gram = matmul(rows, rows.mT)
     margin = 8 * gram.shape[-1] * jnp.finfo(gram.dtype).eps
-    rough = whitener(lax.stop_gradient(gram + margin * diagonal_matrix(diagonal(gram))))
-    rows = matmul(rough, rows)
-    return matmul(whitener(matmul(rows, rows.mT)), rough)
+    approximate = precision_cholesky(
+        lax.stop_gradient(gram + margin * diagonal_matrix(diagonal(gram)))
+    )
+    rows = matmul(approximate, rows)
+    return matmul(precision_cholesky(matmul(rows, rows.mT)), approximate)
 
 
 def exponential(matrices: Array) -> Array:
@@ -192,7 +196,7 @@ def solve_many(matrices: Array, vectors: Array) -> tuple[Array, Array, Array]:
     """
     size = len(matrices)
     if size > ELEMENTWISE_SIZE:
-        factor = whitener(jnp.moveaxis(matrices, -1, 0))
+        factor = precision_cholesky(jnp.moveaxis(matrices, -1, 0))
         solution = einsum("bij,bi->jb", factor, einsum("bij,jb->bi", factor, vectors))
         return solution, einsum("bli,blj->ijb", factor, factor), log_determinant(factor)
 

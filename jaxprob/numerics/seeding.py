@@ -1,13 +1,13 @@
-"""k-means++ on a sample small enough to hold whole, with gaps, weights and partial labels."""
+"""k-means++ on a small sample, with missing values, weights and partial labels."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxprob.numerics.branching import choose
-from jaxprob.numerics.columns import column_means, split_gaps
+from jaxprob.numerics.columns import column_means, split_missing
 from jaxprob.numerics.draws import hashed_uniforms
 from jaxprob.numerics.linalg import einsum, matmul
 from jaxprob.numerics.logspace import first_max, ratio
@@ -17,12 +17,12 @@ _SEEDINGS = 5
 _TRIAL_STEPS, _FINAL_STEPS = 3, 8
 # Up to this many features, differences written out fuse into one kernel, and beat a product.
 _NARROW = 8
-# A few labels can agree by chance, which must not give one feature all the say.
+# A few labelled rows can agree by accident, so no feature is stretched without bound.
 _LEAST_WITHIN_SHARE = 0.1
 
 
 class _Points(NamedTuple):
-    parts: Array  # (2, features, rows): the values, with zero in the gaps; and what is observed
+    parts: Array  # (2, features, rows): the values, zero if missing; and what is observed
     norms: Array
     weights: Array
     labels: Array | None
@@ -42,21 +42,33 @@ class _Points(NamedTuple):
         return ratio(totals, counts, otherwise)
 
 
-def seeding_draws(key: Array, attempt: Array, partitions: int, k: int) -> Array:
-    """The uniforms for so many calls of `partition`. JAX's own are slow to compile."""
-    shape = (partitions, _SEEDINGS, k, 2 + int(math.log(k)))
-    numbers = attempt * math.prod(shape) + jnp.arange(math.prod(shape)).reshape(shape)
+def seeding_draws(key: Array, restart: Any, partitions: int, k: Any, most: int) -> Array:
+    """The uniforms for so many partitions into `k` groups, padded to the shape for `most`.
+
+    They are hashed from their positions, since JAX's own generator is slow to compile.
+    """
+    shape = partitions * _SEEDINGS, most, _candidates(most)
+    seeding, group, candidate = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(3))
+    candidates = 2 + sum(k >= math.exp(power) for power in range(1, shape[2] - 1))
+    numbers = ((restart * shape[0] + seeding) * k + group) * candidates
+    # Spare candidates repeat the first, and so does every one of every other restart.
+    numbers += jnp.where((candidate < candidates) & (restart % 2 == 0), candidate, 0)
     # From the top, since the rows of the subsample are numbered from 0.
-    return hashed_uniforms(key, ~numbers.astype(jnp.uint32))
+    return hashed_uniforms(key, ~numbers.astype(jnp.uint32)).reshape(partitions, -1, *shape[1:])
+
+
+def _candidates(k: int) -> int:
+    """How many rows greedy k-means++ tries for each centre."""
+    return 2 + int(math.log(k))
 
 
 def partition(
-    uniforms: Array, features: Array, weights: Array, labels: Array | None, attempt: Array
+    uniforms: Array, features: Array, weights: Array, labels: Array | None, restart: Any, k: Any
 ) -> Array:
-    """Split the rows of centred `features` into `k` groups: the weight `(k, rows)` each gets.
+    """Split the rows of centred `features` into `k` groups: the weight `(most, rows)` each gets.
 
-    Attempt 0 keeps the tightest of several greedy seedings, refined by Lloyd's steps.
-    Refining leads most seedings to one place, so later attempts go without it, and every other
+    Restart 0 keeps the tightest of several greedy seedings, refined by Lloyd's steps.
+    Refining leads most seedings to one place, so later restarts go without it, and every other
     one is not greedy either.
     """
     if uniforms.shape[1] == 1:
@@ -66,29 +78,29 @@ def partition(
         features = _stress_class_differences(features, weights, labels, uniforms.shape[1])
         # However few, the labelled rows pull as hard as the rest, so groups stay with their class.
         emphasis = jnp.where(labels >= 0, ratio(weights.sum(), weights.sum(where=labels >= 0)), 1)
-    filled, observed = split_gaps(features)
+    filled, observed = split_missing(features)
     points = _Points(jnp.stack([filled.T, observed.T]), (filled**2).sum(1), weights, labels)
-    k, is_first = uniforms.shape[1], attempt == 0
+    most, is_first = uniforms.shape[1], restart == 0
+    groups = jnp.arange(most)[:, None]
 
     def refine(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         centers = state[0]
         distances = points.distances(centers)
-        group = first_max(-distances, 0)[0]
+        group = first_max(jnp.where(groups < k, -distances, -jnp.inf), 0)[0]
         if labels is not None:
             group = jnp.where(labels >= 0, labels, group)
-        members = jnp.where(group[None] == jnp.arange(k)[:, None], weights[None], 0)
+        members = jnp.where(group[None] == groups, weights[None], 0)
         return points.means(members * emphasis[None], centers), members, (members * distances).sum()
 
     def try_seeding(index: Array, best: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         draws, is_final = uniforms[index], index == _SEEDINGS
-        draws = jnp.where(attempt % 2 == 0, draws, draws[:, :1])
         centers = lax.cond(is_final, lambda: best[0], lambda: _seed(points, draws, is_first))
         steps = jnp.where(is_first, jnp.where(is_final, _FINAL_STEPS, _TRIAL_STEPS), 1)
         found = lax.fori_loop(0, steps, refine, (centers, *best[1:]))
         # Equal partitions differ by rounding alone, which must not decide their order.
         return choose((index == 0) | is_final | (found[2] < 0.9999 * best[2]), found, best)
 
-    shapes = (k, features.shape[1]), (k, len(weights)), ()
+    shapes = (most, features.shape[1]), (most, len(weights)), ()
     nothing = tuple(jnp.zeros(shape, weights.dtype) for shape in shapes)
     return lax.fori_loop(0, jnp.where(is_first, _SEEDINGS + 1, 1), try_seeding, nothing)[1]
 

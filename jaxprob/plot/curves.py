@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from jaxprob.core.result import Fit, name_of
-from jaxprob.fitting.selection import Selection
+from jaxprob.inference.selection import Selection
 from jaxprob.markov.horizon import GaussianMarginals
 from jaxprob.montecarlo.expectation import Estimate
 from jaxprob.plot.canvas import Names, as_table, axes_or_current, names_for, require_kind

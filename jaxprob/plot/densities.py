@@ -8,16 +8,16 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Ellipse
 
+from jaxprob.compose.mixture import Mixture
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.protocol import Domain, Model
+from jaxprob.core.protocol import Model, Support
+from jaxprob.families.factors.model import FactorAnalyzer
+from jaxprob.families.gaussian.model import Gaussian
+from jaxprob.families.gaussian.student_t import StudentT
 from jaxprob.inference.columns import marginal
 from jaxprob.inference.moments import covariance, mean
 from jaxprob.inference.sampling import sample
 from jaxprob.inference.scoring import log_prob
-from jaxprob.models.factors.model import FactorAnalyzer
-from jaxprob.models.gaussian import Gaussian
-from jaxprob.models.mixture import Mixture
-from jaxprob.models.student_t import StudentT
 from jaxprob.plot.canvas import as_table, axes_or_current
 
 _GRID, _DRAWS, _MOST_POINTS = 160, 4096, 20_000
@@ -47,7 +47,7 @@ def density(model: Model, x: Any = None, *, columns: Any = None, ax: Axes | None
         if absent := sorted(set(np.ravel(columns).tolist()) - set(names)):
             raise ValueError(f"x has no column named {absent[0]!r}")
         columns = [names.index(name) for name in np.ravel(columns)]
-    width, chosen = model._domain().width, slice(2) if columns is None else columns
+    width, chosen = model._support().width, slice(2) if columns is None else columns
     if columns is not None or width > 2:
         model = marginal(model, chosen)
     index = np.atleast_1d(
@@ -76,10 +76,10 @@ def density(model: Model, x: Any = None, *, columns: Any = None, ax: Axes | None
 
 def _measurements(model: Model, x: Any, columns: Any) -> tuple[Model, Any, Any]:
     """The arguments, cut down to the one part that holds measurements."""
-    domain = model._domain()
-    if _is_measured(domain):
+    support = model._support()
+    if _is_measured(support):
         return model, x, columns
-    parts = domain if isinstance(domain, dict) else {}
+    parts = support if isinstance(support, dict) else {}
     wanted = columns if isinstance(columns, Mapping) else parts
     found = [name for name in wanted if _is_measured(parts.get(name))]
     if len(found) != 1 or (wanted is columns and len(wanted) > 1):
@@ -91,8 +91,8 @@ def _measurements(model: Model, x: Any, columns: Any) -> tuple[Model, Any, Any]:
     return _part(model, found[0]), x, columns
 
 
-def _is_measured(domain: Any) -> bool:
-    return isinstance(domain, Domain) and domain.kind == "real" and not domain.order
+def _is_measured(support: Any) -> bool:
+    return isinstance(support, Support) and support.kind == "real" and not support.order
 
 
 def _part(model: Any, name: str) -> Model:

@@ -9,26 +9,26 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
+from jaxprob.compose.mixture import Mixture
 from jaxprob.core.errors import whole_number
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import stack
-from jaxprob.core.reading import read_array
+from jaxprob.data.reading import read_array
+from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.inference.moments import mean
-from jaxprob.models.chains.markov_chain import MarkovChain
-from jaxprob.models.factors.model import FactorAnalyzer
-from jaxprob.models.ica.model import ICA
-from jaxprob.models.mixture import Mixture
+from jaxprob.markov.discrete_chain import MarkovChain
 from jaxprob.plot.canvas import Names, axes_or_current, names_for, require_kind
+from jaxprob.sources.model import ICA
 
 _MOST_NUMBERS, _MOST_NAMES, _MOST_IMAGES = 150, 40, 1000
-_GAP_COLOUR = "#cfe2f3"
+_MISSING_COLOUR = "#cfe2f3"
 
 
 def images(
     rows: Any, shape: tuple[int, int] | None = None, *, across: int = 10, ax: Axes | None = None
 ) -> Axes:
-    """A grid of images on one grey scale, in which high values are dark and gaps are blue.
+    """A grid of images on one grey scale, with high values dark and missing values blue.
 
     Args:
         rows: `(n, height * width)` or `(n, height, width)`; or a model, for its mean or the means
@@ -54,7 +54,7 @@ def images(
     margins = (0, -count % across), (0, 1), (0, 1)
     tiles = np.pad(array.reshape(count, height, width), margins, constant_values=np.nan)
     grid = tiles.reshape(-1, across, height + 1, width + 1).swapaxes(1, 2)
-    ax, shades = axes_or_current(ax), colormaps["gray_r"].with_extremes(bad=_GAP_COLOUR)
+    ax, shades = axes_or_current(ax), colormaps["gray_r"].with_extremes(bad=_MISSING_COLOUR)
     ax.imshow(grid.reshape(-1, across * (width + 1))[:-1, :-1], shades)
     ax.set_axis_off()
     return ax
@@ -83,7 +83,7 @@ def loadings(model: FactorAnalyzer | ICA, *, names: Names = None, ax: Axes | Non
 
 
 def transition(chain: MarkovChain, *, names: Names = None, ax: Axes | None = None) -> Axes:
-    """The chance of each step of a homogeneous chain. `names` are the states'.
+    """The probability of each step of a homogeneous chain. `names` are the states'.
 
     >>> rain = jp.MarkovChain([1.0, 0.0], [[0.75, 0.25], [0.5, 0.5]])
     >>> [text.get_text() for text in jp.plot.transition(rain).texts]

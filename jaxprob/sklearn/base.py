@@ -53,12 +53,12 @@ def mean_score(scores: np.ndarray, sample_weight: Any) -> float:
 class Estimator(BaseEstimator):
     """An estimator whose fitted jaxprob model is `model_`."""
 
-    _takes_gaps: ClassVar[bool] = True
+    _takes_missing: ClassVar[bool] = True
     model_: Any
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = self._takes_gaps
+        tags.input_tags.allow_nan = self._takes_missing
         if tags.transformer_tags is not None:
             tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
@@ -72,7 +72,7 @@ class Estimator(BaseEstimator):
             np.ma.filled(X.astype(float), np.nan) if isinstance(X, np.ma.MaskedArray) else X,
             reset=fitting,
             dtype=[np.float64, np.float32],
-            ensure_all_finite="allow-nan" if self._takes_gaps else True,
+            ensure_all_finite="allow-nan" if self._takes_missing else True,
             ensure_min_samples=least_rows,
         )
 

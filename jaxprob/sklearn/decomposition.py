@@ -11,16 +11,12 @@ from sklearn.utils.validation import check_is_fitted
 from jaxprob.core.errors import non_negative, warn, whole_number
 from jaxprob.core.protocol import Family
 from jaxprob.core.result import Fit
-from jaxprob.fitting import options
-from jaxprob.fitting.em import rows_for_start, solve
+from jaxprob.families.factors.families import factor_analyzer
+from jaxprob.families.factors.model import FactorAnalyzer
+from jaxprob.families.factors.rotation import orthogonal, orthomax
+from jaxprob.families.gaussian.model import gaussian
 from jaxprob.inference.latent import reconstruct, transform
 from jaxprob.inference.scoring import log_prob
-from jaxprob.models.factors.families import factor_analyzer
-from jaxprob.models.factors.model import FactorAnalyzer
-from jaxprob.models.factors.rotation import orthogonal, orthomax
-from jaxprob.models.gaussian import gaussian
-from jaxprob.models.ica.family import ica
-from jaxprob.models.ica.model import ICA
 from jaxprob.sklearn.base import (
     Estimator,
     in_precision_of,
@@ -30,6 +26,11 @@ from jaxprob.sklearn.base import (
     to_numpy,
     total_weight,
 )
+from jaxprob.solvers import options
+from jaxprob.solvers.em import fit_data
+from jaxprob.solvers.fitting import rows_for_start
+from jaxprob.sources.family import ica
+from jaxprob.sources.model import ICA
 
 _CONTRASTS = {"logcosh": "logcosh", "exp": "exp", "cube": "kurtosis"}
 _ORTHOMAX_WEIGHTS = {"varimax": 1.0, "quartimax": 0.0}
@@ -50,9 +51,9 @@ class _Decomposition(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
 
     def _solve(self, family: Family, x: np.ndarray, weights: Any, tol: float) -> Fit:
         with in_precision_of(x):
-            settings = options.settings(False, whole_number("max_iter", self.max_iter, 1), tol)
+            settings = options.settings(whole_number("max_iter", self.max_iter, 1), tol)
             rows = rows_for_start(family, x, weights, None)
-            fit = to_numpy(solve(key_from(self.random_state), family, rows, settings))
+            fit = to_numpy(fit_data(key_from(self.random_state), family, rows, settings))
         self._record(fit)
         return fit
 
@@ -86,7 +87,7 @@ class FastICA(_Decomposition):
     whiten_solver: str = "svd"
     random_state: Any = None
 
-    _takes_gaps = False
+    _takes_missing = False
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit to the rows `X` `(n, d)`."""

@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array
 from sklearn.utils.validation import check_is_fitted
 
+from jaxprob.compose.mixture import Mixture, mixture
 from jaxprob.core.errors import non_negative, whole_number
 from jaxprob.core.parameters import require_shape
-from jaxprob.core.protocol import Health
 from jaxprob.core.pytree import pytree
-from jaxprob.models.gaussian import Gaussian, gaussian
-from jaxprob.models.mixture import Mixture, mixture
-from jaxprob.numerics.forms import Moments
+from jaxprob.core.result import Diagnostics
+from jaxprob.families.gaussian.model import Gaussian, gaussian
+from jaxprob.families.gaussian.quadratic import Moments
 from jaxprob.numerics.linalg import diagonal_matrix
 from jaxprob.sklearn.mixture_base import DensityMixture, Starter
 
@@ -32,15 +32,15 @@ class _Ridged(Gaussian):
 
     ridge: Any = None
 
-    def _update(self, sums: Moments) -> tuple["_Ridged", Health]:
-        plain, health = Gaussian._update(self, sums)
+    def _m_step(self, sums: Moments) -> tuple["_Ridged", Diagnostics]:
+        plain, diagnostics = Gaussian._m_step(self, sums)
         extra: Array = self.ridge
         if plain.covariance.ndim > 1:
             extra = jnp.broadcast_to(extra[:, None], self.mean.shape)
         extra = diagonal_matrix(extra) if plain.covariance.ndim == 3 else extra
         ridged = _Ridged(plain.mean, plain.covariance + extra, self.tied, self.ridge)
-        # A ridge bounds the likelihood, so a constant column is then no fault.
-        return ridged, Health(jnp.where(self.ridge[0] > 0, 0, health.floored))
+        # A ridge bounds the likelihood, so a constant column is then no cause to warn.
+        return ridged, Diagnostics(jnp.where(self.ridge[0] > 0, 0, diagnostics.floored))
 
 
 @dataclasses.dataclass(repr=False, eq=False)
@@ -84,14 +84,14 @@ class GaussianMixture(DensityMixture):
         k = whole_number("n_components", self.n_components, 1)
         x = self._read(X, fitting=not self._is_warm(), least_rows=2)
         model = self._fit_mixture(mixture(_FAMILIES[self.covariance_type], k), x, sample_weight)
-        spread = model.components.covariance
+        covariances = model.components.covariance
         self.weights_, self.means_ = model.weights, model.components.mean
-        self.covariances_ = spread[0] if self.covariance_type == "tied" else spread
-        if spread.ndim == 3:
+        self.covariances_ = covariances[0] if self.covariance_type == "tied" else covariances
+        if covariances.ndim == 3:
             factor = np.triu(np.linalg.inv(np.linalg.cholesky(self.covariances_)).mT)
             self.precisions_cholesky_, self.precisions_ = factor, factor @ factor.mT
         else:
-            self.precisions_cholesky_, self.precisions_ = spread**-0.5, 1 / spread
+            self.precisions_cholesky_, self.precisions_ = covariances**-0.5, 1 / covariances
         return self
 
     @property
@@ -109,8 +109,8 @@ class GaussianMixture(DensityMixture):
     def _is_warm(self) -> bool:
         return bool(self.warm_start) and hasattr(self, "converged_")
 
-    def _attempts(self) -> int:
-        return 1 if self._is_warm() else super()._attempts()
+    def _restarts(self) -> int:
+        return 1 if self._is_warm() else super()._restarts()
 
     def _start(self, usual: Starter, x: np.ndarray, weights: Any, random: Any) -> Mixture:
         if self._is_warm():
@@ -129,10 +129,12 @@ class GaussianMixture(DensityMixture):
     def _given_start(self, d: int) -> list[Any]:
         """Weights, means and covariances, or `None` for each that is not given."""
         k = self.n_components
-        spread = {"full": (k, d, d), "tied": (d, d), "diag": (k, d), "spherical": (k,)}
+        covariances = {"full": (k, d, d), "tied": (d, d), "diag": (k, d), "spherical": (k,)}
         shapes = {"weights_init": (k,), "means_init": (k, d)}
         parts: list[Any] = []
-        for name, shape in (shapes | {"precisions_init": spread[self.covariance_type]}).items():
+        for name, shape in (
+            shapes | {"precisions_init": covariances[self.covariance_type]}
+        ).items():
             given = getattr(self, name)
             if given is not None and np.shape(given) != shape:
                 raise ValueError(f"{name} must have shape {shape}, not {np.shape(given)}")

@@ -8,11 +8,11 @@ from sklearn.base import DensityMixin
 from sklearn.utils.validation import check_is_fitted
 
 from jaxprob.core.errors import non_negative
-from jaxprob.core.loading import load_rows
+from jaxprob.data.loading import load_rows
+from jaxprob.density.family import kde
+from jaxprob.density.model import KDE, KERNELS
 from jaxprob.inference.sampling import sample
 from jaxprob.inference.scoring import log_prob
-from jaxprob.models.kde.family import kde
-from jaxprob.models.kde.model import KDE, KERNELS
 from jaxprob.sklearn.base import Estimator, in_precision_of, key_from, read_weights, to_numpy
 
 
@@ -43,7 +43,7 @@ class KernelDensity(DensityMixin, Estimator):
     leaf_size: int = 40
     metric_params: Any = None
 
-    _takes_gaps = False
+    _takes_missing = False
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Put a kernel on each row of `X` `(n, d)`."""

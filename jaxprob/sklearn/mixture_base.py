@@ -1,7 +1,7 @@
 """Fitting a mixture from several starts, and the methods of scikit-learn's mixtures."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -10,17 +10,13 @@ from sklearn.base import DensityMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
+from jaxprob.compose.mixture import Mixture
 from jaxprob.core.errors import whole_number
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.protocol import Family
-from jaxprob.core.result import Fit
-from jaxprob.fitting import options
-from jaxprob.fitting.criteria import aic, bic
-from jaxprob.fitting.em import rows_for_start, solve
-from jaxprob.fitting.engine import run_init
+from jaxprob.inference.criteria import aic, bic
 from jaxprob.inference.sampling import sample
 from jaxprob.inference.scoring import log_prob, posterior, predict
-from jaxprob.models.mixture import Mixture
 from jaxprob.sklearn.base import (
     Estimator,
     in_precision_of,
@@ -30,6 +26,10 @@ from jaxprob.sklearn.base import (
     to_numpy,
     total_weight,
 )
+from jaxprob.solvers import options
+from jaxprob.solvers.driver import solve
+from jaxprob.solvers.em import em_solver, starts
+from jaxprob.solvers.fitting import rows_for_start
 
 Starter = Callable[[], Mixture]
 
@@ -38,10 +38,10 @@ class MixtureEstimator(Estimator):
     """Has the parameters `tol`, `max_iter`, `n_init`, `random_state` and `verbose`."""
 
     def _start(self, usual: Starter, x: np.ndarray, weights: Any, random: Any) -> Mixture:
-        """The model that one attempt begins at."""
+        """The model that one restart begins at."""
         return usual()
 
-    def _attempts(self) -> int:
+    def _restarts(self) -> int:
         return whole_number("n_init", self.n_init, 1)
 
     def _fit_mixture(
@@ -55,25 +55,19 @@ class MixtureEstimator(Estimator):
         weights, random = read_weights(sample_weight, x), check_random_state(self.random_state)
         steps = whole_number("max_iter", self.max_iter, 1)
         with in_precision_of(x):
-            key, settings = key_from(random), options.settings(max_steps=steps, tol=self.tol)
+            key = key_from(random)
+            settings = options.settings(steps, self.tol, self._restarts(), bool(self.verbose))
             rows = rows_for_start(family, x, weights, labels, unlabelled_weight)
+            usual = cache(partial(starts, key, family, rows))
 
-            def attempt(number: int) -> Fit:
-                usual = partial(run_init, key, family, rows, np.int32(number))
-                start = checked_model(self._start(usual, x, weights, random))
-                return to_numpy(solve(None, start, rows, settings, bool(self.verbose)))
+            def init(restart: np.int32) -> Mixture:
+                return checked_model(self._start(lambda: usual()(restart), x, weights, random))
 
-            fit = max(map(attempt, range(self._attempts())), key=_rank)
+            fit = to_numpy(solve(partial(em_solver, init), rows, settings))
         self._record(fit)
         self.lower_bounds_ = (fit.history[: fit.steps] / total_weight(weights, x)).tolist()
         self.lower_bound_ = float(fit.history[-1]) / total_weight(weights, x)
         return fit.model
-
-
-def _rank(fit: Fit) -> tuple[Any, ...]:
-    """As among the restarts of `fit`: a collapsed component has an unbounded likelihood."""
-    objective = fit.history[-1]
-    return np.isfinite(objective), ~fit.on_floor, ~fit.has_empty_component, objective
 
 
 class DensityMixture(DensityMixin, MixtureEstimator):
@@ -88,7 +82,7 @@ class DensityMixture(DensityMixin, MixtureEstimator):
         return self._apply(predict, X).astype(int)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """`(n, n_components)`: the chance of each component."""
+        """`(n, n_components)`: the probability of each component."""
         return self._apply(posterior, X)
 
     def score_samples(self, X: Any) -> np.ndarray:
@@ -114,10 +108,9 @@ class DensityMixture(DensityMixin, MixtureEstimator):
         shares = np.asarray(model.weights, float)
         counts = random.multinomial(whole_number("n_samples", n_samples, 1), shares / shares.sum())
 
-        # Counts are rounded up to powers of two, so that few programs are compiled.
         def draw(index: int, count: int) -> np.ndarray:
             own = jax.tree.map(lambda array: array[index], model.components)
-            return np.asarray(sample(key_from(random), own, 1 << count.bit_length()))[:count]
+            return np.asarray(sample(key_from(random), own, count))
 
         with in_precision_of(model.weights):
             parts = [draw(*pair) for pair in enumerate(counts.tolist())]

@@ -10,13 +10,13 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils import assert_all_finite, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
+from jaxprob.compose.mixture import mixture
 from jaxprob.core.errors import whole_number
 from jaxprob.core.protocol import Family
+from jaxprob.families.discrete.bernoulli import bernoulli
+from jaxprob.families.gaussian.model import gaussian
 from jaxprob.inference.sampling import impute
 from jaxprob.inference.scoring import posterior
-from jaxprob.models.bernoulli import bernoulli
-from jaxprob.models.gaussian import gaussian
-from jaxprob.models.mixture import mixture
 from jaxprob.sklearn.base import key_from
 from jaxprob.sklearn.mixture_base import DensityMixture, MixtureEstimator
 
@@ -27,7 +27,7 @@ def _components(family: Family | None, count: int) -> mixture:
 
 @dataclasses.dataclass(repr=False, eq=False)
 class BernoulliMixture(DensityMixture):
-    """Latent classes of binary rows, with the methods of `GaussianMixture`. NaN is a gap.
+    """Latent classes of binary rows, with the methods of `GaussianMixture`. NaN is a missing value.
 
     Args:
         alpha: a pseudocount, added to the ones and to the zeros.
@@ -37,7 +37,7 @@ class BernoulliMixture(DensityMixture):
 
     Attributes:
         weights_: `(n_components,)`.
-        means_: `(n_components, d)`, the chance of a one.
+        means_: `(n_components, d)`, the probability of a one.
         model_: the fitted `Mixture`.
 
     >>> from jaxprob.sklearn import BernoulliMixture
@@ -69,7 +69,7 @@ class BernoulliMixture(DensityMixture):
 
 @dataclasses.dataclass(repr=False, eq=False)
 class MixtureClassifier(ClassifierMixin, MixtureEstimator):
-    """A generative classifier that also learns from rows without a label. NaN in `X` is a gap.
+    """A generative classifier that also learns from rows without a label. `X` may hold NaN.
 
     A label of -1, `None` or NaN is missing.
 
@@ -119,7 +119,7 @@ class MixtureClassifier(ClassifierMixin, MixtureEstimator):
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """`(n, classes)`: the chance of each class."""
+        """`(n, classes)`: the probability of each class."""
         return self._apply(posterior, X)
 
     def predict(self, X: Any) -> np.ndarray:
@@ -154,7 +154,7 @@ class MixtureImputer(OneToOneFeatureMixin, TransformerMixin, MixtureEstimator):
     Args:
         n_components: how many components.
         family: the EM family of one component; by default `gaussian()`.
-        sample_posterior: draw the gaps, instead of giving them their conditional means.
+        sample_posterior: draw the missing values, instead of giving them their conditional means.
 
     The other arguments are as in `GaussianMixture`.
 

@@ -1,1 +1,1 @@
-"""Measures of separated sources, and the direction of cause."""
+"""Independent component analysis, measures of sources, and the direction of cause."""

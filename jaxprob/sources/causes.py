@@ -5,28 +5,26 @@ and Smith (2013). Columns and their residuals are held as directions among the w
 data is read in blocks and never rewritten.
 """
 
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxprob.core.errors import checked_key, whole_number
-from jaxprob.core.loading import load_rows
-from jaxprob.core.protocol import Domain
+from jaxprob.core.protocol import Support
 from jaxprob.core.pytree import is_traced, pytree
 from jaxprob.core.result import Status, warn_about
-from jaxprob.core.rows import Rows, across_shards
-from jaxprob.core.whitening import Whitening, whiten
-from jaxprob.fitting.resampling import map_resamples
-from jaxprob.models.ica.shapes import Shapes
-from jaxprob.models.ica.state import Separation
+from jaxprob.data.loading import load_rows
+from jaxprob.data.resampling import map_resamples
+from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.whitening import Whitening, whiten
 from jaxprob.numerics.blocks import block_size
 from jaxprob.numerics.branching import nan_unless
-from jaxprob.numerics.entropy import contrast_sums, negentropy_from
 from jaxprob.numerics.linalg import diagonal, einsum, gram_schmidt, matmul, outer
 from jaxprob.numerics.logspace import ratio
+from jaxprob.sources.entropy import contrast_sums, negentropy_from
+from jaxprob.sources.shapes import Shapes
+from jaxprob.sources.state import Separation
 
 
 @pytree
@@ -83,12 +81,12 @@ def causal_order(
     >>> found.order.tolist(), round(float(found.effects[0, 1]), 1)
     ([1, 0], 2.0)
     """
-    rows = load_rows(Domain("real", complete_for="causal_order"), x, weights)
+    rows = load_rows(Support("real", complete_for="causal_order"), x, weights)
     if len(rows) <= rows.width:
-        raise ValueError(f"x needs more rows than columns, but has shape {rows.values.shape}")
+        raise ValueError(f"x needs more rows than columns, but has shape {len(rows), rows.width}")
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
     found = _run(checked_key(key), rows, whole_number("bootstrap", bootstrap, 0), batch_size)
-    if not is_traced(found.status) and found.status == Status.INVALID_INPUT:
+    if not is_traced(found.status) and int(found.status) == Status.INVALID_INPUT:
         raise ValueError(
             "a column of x is constant, or an exact linear function of others, so it has no noise "
             "to tell a direction by: drop it"
@@ -97,8 +95,7 @@ def causal_order(
     return found
 
 
-@partial(jax.jit, static_argnames=("bootstrap", "batch_size"))
-@across_shards()
+@reduces_rows
 def _run(key: Array, rows: Rows, bootstrap: int, batch_size: int | None) -> CausalOrder:
     found = _search(rows)
     resamples = map_resamples(_search, key, rows, bootstrap, batch_size) if bootstrap else None

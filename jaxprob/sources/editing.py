@@ -1,6 +1,5 @@
 """Deciding which sources to trust, and taking some out of a signal."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,20 +8,20 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.errors import checked_key, whole_number
-from jaxprob.core.loading import load_rows
 from jaxprob.core.parameters import checked_model
+from jaxprob.core.programs import is_tracing, program
 from jaxprob.core.pytree import is_traced
-from jaxprob.core.rows import Rows, across_shards
-from jaxprob.core.whitening import whiten
-from jaxprob.fitting import options
-from jaxprob.fitting.engine import run_fit
-from jaxprob.models.ica.family import ica
-from jaxprob.models.ica.model import ICA
-from jaxprob.numerics.blocks import block_size, count_rows, map_blocks
-from jaxprob.numerics.branching import nan_unless
+from jaxprob.data.loading import load_rows
+from jaxprob.data.rows import Rows, maps_rows
+from jaxprob.data.whitening import whiten
+from jaxprob.numerics.blocks import block_size
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import ratio
+from jaxprob.solvers import options
+from jaxprob.solvers.em import fit_data
+from jaxprob.sources.family import ica
 from jaxprob.sources.measures import match_correlations
+from jaxprob.sources.model import ICA
 
 
 def _checked_ica(model: Any, verb: str) -> ICA:
@@ -60,17 +59,14 @@ def remove_sources(model: ICA, x: Any, sources: Any) -> Array:
     return _remove_sources(model, load_rows(model, x), is_removed)
 
 
-@jax.jit
-@across_shards(gives_rows=True)
+@maps_rows
 def _remove_sources(model: ICA, rows: Rows, is_removed: Array) -> Array:
     unmixing = jnp.where(is_removed[:, None], model.unmixing, 0)
 
-    def clean(values: Array, _: Array) -> Array:
-        x = rows.decode(values)
-        cleaned = x - matmul(matmul(x - model.mean[None], unmixing.T), model.mixing.T)
-        return cleaned if rows.is_valid is None else nan_unless(rows.valid_rows(x), cleaned)
+    def clean(x: Array, _: Array) -> Array:
+        return x - matmul(matmul(x - model.mean[None], unmixing.T), model.mixing.T)
 
-    return map_blocks(clean, rows.values, count_rows(rows.values), block_size(4 * rows.width))
+    return rows.map(clean, block_size(4 * rows.width))
 
 
 def source_stability(
@@ -100,23 +96,25 @@ def source_stability(
     if (family.components or len(model.mean)) < len(model.unmixing):
         raise ValueError(f"{family} has fewer sources than the model's {len(model.unmixing)}")
     keys = jax.random.split(checked_key(key), whole_number("restarts", restarts, 1))
-    settings = options.settings_for(family, False, max_steps, tol, 1)
-    return _source_stability(keys, family, load_rows(model, x, weights), model, settings)
-
-
-@partial(jax.jit, static_argnames="family")
-@across_shards()
-def _source_stability(
-    keys: Array, family: ica, rows: Rows, model: ICA, settings: options.Settings
-) -> Array:
+    settings = options.settings(max_steps, options.tolerance(family, tol))
+    rows = load_rows(model, x, weights)
     root = whiten(rows).backward
+
+    def refit(key: Array) -> Array:
+        return _agreement(root, model, fit_data(key, family, rows, settings).model)
+
+    return lax.map(refit, keys) if is_tracing() else jnp.stack(list(map(refit, keys)))
+
+
+@program
+def _agreement(root: Array, model: ICA, other: ICA) -> Array:
+    """The correlation of each source with its match, over rows of covariance `root @ root.T`."""
 
     def directions(own: ICA) -> Array:
         white = matmul(own.unmixing, root)
         return ratio(white, jnp.linalg.norm(white, axis=1, keepdims=True))
 
-    def refit(key: Array) -> Array:
-        other = run_fit(key, family, rows, settings).model
-        return match_correlations(matmul(directions(model), directions(other).T)).correlations
-
-    return lax.map(refit, keys)
+    # Rows of low rank give fewer sources, and one that has no match scores 0.
+    correlations = matmul(directions(model), directions(other).T)
+    spare = max(len(model.unmixing) - len(other.unmixing), 0)
+    return match_correlations(jnp.pad(correlations, ((0, 0), (0, spare)))).correlations

@@ -1,29 +1,29 @@
 """How far columns are from Gaussian, and how alike two separations are."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxprob.core.loading import load_rows
-from jaxprob.core.protocol import Domain
+from jaxprob.core.programs import is_tracing, on_host, program
+from jaxprob.core.protocol import Support
 from jaxprob.core.pytree import pytree, working_dtype
-from jaxprob.core.reading import read_array
-from jaxprob.core.rows import Rows, across_shards
-from jaxprob.core.whitening import mean_of
+from jaxprob.data.loading import load_rows
+from jaxprob.data.reading import read_array
+from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.whitening import mean_of
 from jaxprob.numerics.blocks import block_size
-from jaxprob.numerics.branching import nan_unless
-from jaxprob.numerics.entropy import contrast_sums, negentropy_from
 from jaxprob.numerics.linalg import einsum, matmul
 from jaxprob.numerics.logspace import ratio
 from jaxprob.numerics.matching import cheapest_pairing
+from jaxprob.sources.entropy import contrast_sums, negentropy_from
 
 
 def _signals(x: Any, weights: Any, verb: str, name: str = "x") -> Rows:
-    return load_rows(Domain("real", complete_for=verb), x, weights, name=name)
+    return load_rows(Support("real", complete_for=verb), x, weights, name=name)
 
 
 def _expect_standardized(rows: Rows, function: Callable[[Array, Array], Any]) -> Any:
@@ -41,7 +41,7 @@ def _expect_standardized(rows: Rows, function: Callable[[Array, Array], Any]) ->
     is_constant = variance <= 16 * jnp.finfo(second.dtype).eps * second
     scale = jnp.where(is_constant, jnp.nan, jax.lax.rsqrt(variance))
     result = total(lambda x, shares: function((x - shift[:, None]) * scale[:, None], shares))
-    return result if rows.is_valid is None else nan_unless(rows.is_valid, result)
+    return rows.unless_invalid(result)
 
 
 def excess_kurtosis(x: Any, *, weights: Any = None) -> Array:
@@ -55,8 +55,7 @@ def excess_kurtosis(x: Any, *, weights: Any = None) -> Array:
     return _excess_kurtosis(_signals(x, weights, "excess_kurtosis"))
 
 
-@jax.jit
-@across_shards()
+@reduces_rows
 def _excess_kurtosis(rows: Rows) -> Array:
     return _expect_standardized(rows, lambda z, shares: (z**4 * shares).sum(1)) - 3
 
@@ -74,8 +73,7 @@ def negentropy(x: Any, *, weights: Any = None) -> Array:
     return _negentropy(_signals(x, weights, "negentropy"))
 
 
-@jax.jit
-@across_shards()
+@reduces_rows
 def _negentropy(rows: Rows) -> Array:
     return negentropy_from(*_expect_standardized(rows, contrast_sums))
 
@@ -98,7 +96,7 @@ def amari_distance(unmixing: Any, mixing: Any) -> Array:
     return _amari_distance(unmixing.astype(working_dtype()), mixing.astype(working_dtype()))
 
 
-@jax.jit
+@program
 def _amari_distance(unmixing: Array, mixing: Array) -> Array:
     sizes, k = jnp.abs(matmul(unmixing, mixing)), len(unmixing)
     spills = [(sizes.sum(axis) / sizes.max(axis) - 1).sum() for axis in (0, 1)]
@@ -141,21 +139,19 @@ def match_sources(sources: Any, reference: Any) -> Match:
     if len(own) != len(other) or own.width < other.width:
         raise ValueError(
             "sources must have the rows of reference and at least its columns, but they have "
-            f"shapes {own.values.shape} and {other.values.shape}"
+            f"shapes {len(own), own.width} and {len(other), other.width}"
         )
-    return _match_sources(own, other)
+    parts = [on_host(rows.without_padding(rows.values)) for rows in (other, own)]
+    both = (jnp if is_tracing() else np).concatenate(parts, axis=1, dtype=working_dtype())
+    return _match_sources(_signals(both, None, "match_sources"), other.width)
 
 
-@jax.jit
-def _match_sources(own: Rows, other: Rows) -> Match:
-    both = jnp.concatenate([other.decode(other.values), own.decode(own.values)], axis=1)
-    product = partial(einsum, "ir,jr->ij")
-    return match_correlations(
-        _expect_standardized(
-            _signals(both, None, "match_sources"),
-            lambda z, shares: product(z[: other.width] * shares, z[other.width :]),
-        )
-    )
+@reduces_rows
+def _match_sources(both: Rows, references: int) -> Match:
+    def products(z: Array, shares: Array) -> Array:
+        return einsum("ir,jr->ij", z[:references] * shares, z[references:])
+
+    return match_correlations(_expect_standardized(both, products))
 
 
 def match_correlations(correlations: Array) -> Match:

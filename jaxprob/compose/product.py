@@ -1,0 +1,197 @@
+"""Named parts that are independent of each other."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.core.parameters import checked_em_family
+from jaxprob.core.protocol import COMPLETE, SOFT, EStep, Family, Form, Hard, Model, Sample
+from jaxprob.core.pytree import pytree
+from jaxprob.core.result import Diagnostics
+from jaxprob.numerics.bijectors import Free, within
+
+Parts = dict[str, Any]
+
+
+def _total(terms: Iterable[Any]) -> Any:
+    return functools.reduce(operator.add, terms)
+
+
+def _keys_for(key: Array, parts: Parts) -> dict[str, Array]:
+    return dict(zip(sorted(parts), jax.random.split(key, len(parts)), strict=True))
+
+
+def _part_of(sample: Sample, name: str) -> Sample:
+    return sample._replace(block=sample.block[name], source=sample.source and sample.source[name])
+
+
+@pytree
+class Product(Model):
+    """Independent models of named parts. Its data is a dict with the same keys.
+
+    Attributes:
+        parts: a dict of models.
+
+    >>> row = jp.Product({"smokes": jp.Bernoulli([0.25]), "visits": jp.Poisson([2.0])})
+    >>> jp.log_prob(row, {"smokes": [1, 0], "visits": [3, -1]}).shape
+    (2,)
+    """
+
+    parts: Parts
+
+    def _check(self, batch: tuple[int, ...]) -> None:
+        if not isinstance(self.parts, Mapping) or not self.parts:
+            raise TypeError("parts must be a dict of models, with at least one")
+        for name, part in self.parts.items():
+            if not isinstance(part, Model):
+                raise TypeError(f"part {name!r} must be a model, not a {type(part).__name__}")
+            part._check(batch)
+
+    def _check_values(self) -> None:
+        for part in self.parts.values():
+            part._check_values()
+
+    def _support(self) -> Parts:
+        return {name: part._support() for name, part in self.parts.items()}
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        return _ProductEStep({name: part._e_step(form, hard) for name, part in self.parts.items()})
+
+    def _m_step(self, statistics: Parts) -> tuple["Product", Diagnostics]:
+        updates = {name: part._m_step(statistics[name]) for name, part in self.parts.items()}
+        parts = {name: part for name, (part, _) in updates.items()}
+        return Product(parts), _total(diagnostics for _, diagnostics in updates.values())
+
+    def _log_prior(self) -> Array | float:
+        return _total(part._log_prior() for part in self.parts.values())
+
+    def _recentred(self, statistics: Parts, previous: "Product") -> Parts:
+        parts = self.parts.items()
+        return {
+            name: part._recentred(statistics[name], previous.parts[name]) for name, part in parts
+        }
+
+    def _constrain(self, free: Free) -> "Product":
+        return Product(
+            {name: part._constrain(within(free, name)) for name, part in self.parts.items()}
+        )
+
+    def _aligned(self, reference: "Product", sample: Sample | None) -> "Product":
+        def align(name: str, part: Model) -> Model:
+            return part._aligned(reference.parts[name], sample and _part_of(sample, name))
+
+        return Product({name: align(name, part) for name, part in self.parts.items()})
+
+    def _parameter_count(self) -> float:
+        return _total(part._parameter_count() for part in self.parts.values())
+
+    def _marginal(self, columns: Parts) -> "Product":
+        return Product({name: self.parts[name]._marginal(own) for name, own in columns.items()})
+
+    def _condition(self, given: Parts, values: Parts, rest: Parts) -> "Product":
+        def remainder(name: str) -> Model:
+            if name in given:
+                return self.parts[name]._condition(given[name], values[name], rest[name])
+            return self.parts[name]
+
+        return Product({name: remainder(name) for name in rest})
+
+    def _mean(self) -> Array:
+        return jnp.concatenate([self.parts[name]._mean() for name in sorted(self.parts)], axis=1)
+
+    def _covariance(self) -> Array:
+        blocks = [self.parts[name]._covariance() for name in sorted(self.parts)]
+        return jax.vmap(jax.scipy.linalg.block_diag)(*blocks)
+
+
+class _ProductEStep(EStep):
+    def __init__(self, parts: dict[str, EStep]) -> None:
+        self.parts = parts
+        self.row_cost = sum(part.row_cost for part in parts.values())
+        self.entry_cost = max(part.entry_cost for part in parts.values())
+        factors = [part.cancellation for part in parts.values() if part.cancellation is not None]
+        self.cancellation = functools.reduce(jnp.maximum, factors) if factors else None
+
+    def infer(self, block: Parts) -> tuple[Array, Parts]:
+        found = {name: part.infer(block[name]) for name, part in self.parts.items()}
+        hidden = {name: own for name, (_, own) in found.items()}
+        return _total(scores for scores, _ in found.values()), hidden
+
+    def statistics(self, hidden: Parts, responsibilities: Array) -> Parts:
+        parts = self.parts.items()
+        return {name: part.statistics(hidden[name], responsibilities) for name, part in parts}
+
+    def finish(self, statistics: Parts) -> Parts:
+        return {name: part.finish(statistics[name]) for name, part in self.parts.items()}
+
+    def sampler(self, length: int | None) -> Callable[[Array, Array], Parts]:
+        samplers = {name: part.sampler(length) for name, part in self.parts.items()}
+
+        def draw(key: Array, component: Array) -> Parts:
+            keys = _keys_for(key, self.parts)
+            return {name: own(keys[name], component) for name, own in samplers.items()}
+
+        return draw
+
+    def fill(self, hidden: Parts, responsibilities: Array) -> Parts:
+        return {
+            name: part.fill(hidden[name], responsibilities) for name, part in self.parts.items()
+        }
+
+    def fill_at_random(self, key: Array, hidden: Parts, component: Array) -> Parts:
+        keys = _keys_for(key, self.parts)
+        return {
+            name: part.fill_at_random(keys[name], hidden[name], component)
+            for name, part in self.parts.items()
+        }
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class product(Family[Product]):
+    """The family of `Product` models, with a family for each named part.
+
+    In a mixture the parts are independent given the component, which is what relates them.
+
+    >>> jp.product(visits=jp.poisson(), sex=jp.categorical(2))
+    product(sex=categorical(levels=2, pseudocount=0.0), visits=poisson())
+    """
+
+    _parts: tuple[tuple[str, Family], ...]
+
+    def __init__(self, /, **parts: Family) -> None:
+        if not parts:
+            raise ValueError("a product needs at least one part, as in product(size=gaussian())")
+        named = tuple((name, checked_em_family(parts[name])) for name in sorted(parts))
+        object.__setattr__(self, "_parts", named)
+
+    @property
+    def parts(self) -> dict[str, Family]:
+        """A copy of the families, by name."""
+        return dict(self._parts)
+
+    def __repr__(self) -> str:
+        return f"product({', '.join(f'{name}={part!r}' for name, part in self._parts)})"
+
+    def _support(self) -> Parts:
+        return {name: part._support() for name, part in self._parts}
+
+    def _components(self) -> int:
+        return max(part._components() for _, part in self._parts)
+
+    def _lists_rows(self, block: Parts, count: int) -> Parts:
+        return {name: part._lists_rows(block[name], count) for name, part in self._parts}
+
+    def _embed(self, block: Parts, weights: Array) -> Array:
+        return jnp.concatenate([part._embed(block[name], weights) for name, part in self._parts], 1)
+
+    def _start(self, key: Array, sample: Sample) -> Product:
+        keys = _keys_for(key, self.parts)
+        return Product(
+            {name: part._start(keys[name], _part_of(sample, name)) for name, part in self._parts}
+        )

@@ -1,0 +1,222 @@
+"""From what the user passes to validated `Rows`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.core.errors import non_negative
+from jaxprob.core.programs import is_tracing, on_host, program
+from jaxprob.core.protocol import Family, Model, Support
+from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.data import validation
+from jaxprob.data.padding import capacity_for, padded
+from jaxprob.data.reading import read_array, read_parts, stored_dtype, with_all_axes
+from jaxprob.data.rows import Rows
+from jaxprob.data.shards import Shards
+
+# Padding goes through the host. An array of more entries that is on a device already stays there.
+_MOST_ENTRIES_FETCHED = 2**24
+
+Owner = Family | Model | Support
+
+
+class Inputs(NamedTuple):
+    """The parts of the data, then any weights and labels, each with its name and support."""
+
+    structure: Any  # of the parts
+    names: list[str]
+    supports: list[Support]
+    arrays: list[Any]
+    used: int | None = None  # how many rows are not padding, if any are
+    shards: Shards | None = None
+
+    @classmethod
+    def read(cls, owner: Owner, x: Any, weights: Any, labels: Any, name: str = "x") -> "Inputs":
+        support, classes = (
+            (owner, None) if isinstance(owner, Support) else (owner._support(), owner._classes())
+        )
+        paths, structure = jax.tree_util.tree_flatten_with_path(support)
+        arrays = jax.tree.leaves(read_parts(support, x, name))
+        names = [name + jax.tree_util.keystr(path) for path, _ in paths]
+        supports = [leaf for _, leaf in paths]
+        if labels is not None and classes is None:
+            raise ValueError("labels name the components of a mixture: use mixture(family, k)")
+        extras = {
+            "weights": (weights, Support("weight", 1)),
+            "labels": (labels, Support("level", 1, classes or 0)),
+        }
+        for name, (value, extra_support) in extras.items():
+            if value is not None:
+                names.append(name)
+                supports.append(extra_support)
+                arrays.append(read_array(value, name))
+        return cls(structure, names, supports, arrays)
+
+    def each(self) -> list[tuple[Any, Support, str]]:
+        return list(zip(self.arrays, self.supports, self.names, strict=True))
+
+    def shaped(self, convert: Callable[[Any], Any] = np.asarray) -> "Inputs":
+        """With each array converted and given all its axes. Their lengths must agree."""
+        arrays = [with_all_axes(convert(array), own, name) for array, own, name in self.each()]
+        for name, array in zip(self.names, arrays, strict=True):
+            if len(array) != len(arrays[0]):
+                raise ValueError(
+                    f"{name} has {len(array)} rows, but {self.names[0]} has {len(arrays[0])}"
+                )
+        return self._replace(arrays=arrays)
+
+
+class Validation:
+    """Checks the chunks of one pass, and then what only all of them together show."""
+
+    def __init__(self) -> None:
+        self.count, self.has_missing = 0, False
+        self.flags: dict[str, Any] = {}
+
+    def check(self, chunk: Inputs) -> Rows:
+        """Raise on an invalid concrete value, and name its row among all. Flag a traced one."""
+        parts, has_missing, is_valid = chunk.structure.num_leaves, False, True
+        for index, (array, support, name) in enumerate(chunk.each()):
+            place = array, support, chunk.used, chunk.shards
+            flags = validation.column_flags(*place)
+            if is_traced(flags):
+                is_valid &= validation.is_usable(support, flags)
+            else:
+                validation.raise_on_invalid(name, support, array, flags, self.count)
+                self.flags[name] = self.flags.get(name, 0) | flags
+            if index < parts:
+                has_missing = has_missing | validation.needs_inference(flags, *place)
+        self.count += chunk.used or len(chunk.arrays[0])
+        self.last, self.has_missing = chunk, self.has_missing | has_missing
+        return as_rows(chunk, has_missing, is_valid)
+
+    def conclude(self, for_start: bool) -> None:
+        for array, support, name in self.last.each():
+            if name in self.flags:
+                validation.report(name, support, array, self.flags[name], for_start)
+
+
+def as_rows(chunk: Inputs, has_missing: Any, is_valid: Any = True) -> Rows:
+    parts = chunk.structure.num_leaves
+    named = dict(zip(chunk.names[parts:], chunk.arrays[parts:], strict=True))
+    return Rows(
+        values=jax.tree.unflatten(chunk.structure, chunk.arrays[:parts]),
+        weights=named.get("weights"),
+        labels=named.get("labels"),
+        count=None if chunk.used is None else np.int32(chunk.used),
+        traced_missing=has_missing if is_traced(has_missing) else None,
+        is_valid=is_valid if is_traced(is_valid) else None,
+        supports=tuple(chunk.supports[:parts]),
+        may_have_missing=is_traced(has_missing) or bool(has_missing),
+        shards=chunk.shards,
+    )
+
+
+def load_rows(
+    owner: Owner,
+    x: Any,
+    weights: Any = None,
+    labels: Any = None,
+    *,
+    unlabelled_weight: Any = 1.0,
+    for_start: bool = False,
+    name: str = "x",
+    pad: bool = True,
+) -> Rows:
+    """Read and validate data. Outside a trace, rows on one device are padded to a capacity."""
+    inputs = Inputs.read(owner, x, weights, labels, name)
+    shards = Shards.of(inputs.arrays, inputs.names)
+    on_device = [array for array in inputs.arrays if isinstance(array, Array)]
+    is_resident = any(array.size > _MOST_ENTRIES_FETCHED for array in on_device)
+    # A loop over a run-time count has no reverse mode, and a trace fixes its shapes anyway.
+    if pad and not (is_tracing() or shards or is_resident):
+        inputs = _padded(
+            inputs.shaped(), next((a.sharding for a in on_device if a.committed), None)
+        )
+    else:
+        inputs = _unpadded(inputs, shards)
+    checks = Validation()
+    rows = checks.check(inputs)
+    checks.conclude(for_start)
+    return weigh_unlabelled(rows, unlabelled_weight)
+
+
+def _padded(inputs: Inputs, device: Any) -> Inputs:
+    count, parts = len(inputs.arrays[0]), inputs.arrays[: inputs.structure.num_leaves]
+    capacity = capacity_for(count, sum(part.size for part in parts) // count)
+    arrays = [
+        padded(array, capacity, stored_dtype(array, own, name), 0 if own.kind == "weight" else None)
+        for array, own, name in inputs.each()
+    ]
+    return inputs._replace(arrays=jax.device_put(arrays, device), used=count)
+
+
+def _unpadded(inputs: Inputs, shards: Shards | None) -> Inputs:
+    def stored(array: Any, support: Support, name: str) -> Array:
+        dtype = stored_dtype(array, support, name)
+        if isinstance(array, np.ndarray):
+            array = jax.device_put(padded(array, len(array), dtype))
+        return array.astype(dtype) if shards is None else shards.place(array.astype(dtype))
+
+    # Data that a jitted function closes over is concrete, and gets the same errors as any other.
+    with jax.ensure_compile_time_eval():
+        inputs = inputs.shaped(lambda array: array)
+        return inputs._replace(arrays=[stored(*own) for own in inputs.each()], shards=shards)
+
+
+def reweigh(rows: Rows, factor: Any) -> Rows:
+    """Multiply the weight of the rows that have no label by `factor`."""
+    if not is_traced(factor) and (factor := non_negative("unlabelled_weight", factor)) == 1:
+        return rows
+    if rows.labels is None:
+        raise ValueError("unlabelled_weight needs labels")
+    return dataclasses.replace(rows, weights=_reweighed(rows, factor))
+
+
+@program
+def _reweighed(rows: Rows, factor: Array) -> Array:
+    assert rows.labels is not None
+    weights = jnp.where(rows.labels >= 0, 1, factor).astype(working_dtype())
+    if rows.count is not None:
+        weights = jnp.where(jnp.arange(rows.capacity)[:, None] < rows.count, weights, 0)
+    return weights if rows.weights is None else weights * rows.weights
+
+
+def weigh_unlabelled(rows: Rows, factor: Any) -> Rows:
+    """`reweigh` all the rows, of which some must keep a weight."""
+    with jax.ensure_compile_time_eval():
+        weighed = reweigh(rows, factor)
+        if weighed is rows or weighed.weights is None:
+            return rows
+        weights = weighed.weights if rows.shards else on_host(weighed.weights)
+        is_valid: Any = (weights > 0).any() & (factor >= 0)
+    if is_traced(is_valid):
+        is_valid = is_valid if rows.is_valid is None else is_valid & rows.is_valid
+        return dataclasses.replace(weighed, is_valid=is_valid)
+    require_labelled_weight(bool(is_valid))
+    return weighed
+
+
+def require_labelled_weight(is_any_left: bool) -> None:
+    if not is_any_left:
+        raise ValueError("unlabelled_weight is 0, and no row of positive weight has a label")
+
+
+def require_enough_rows(rows: Rows, components: int) -> None:
+    """Refuse more components than rows."""
+    require_components_fit(components, len(rows))
+    if rows.weights is not None and rows.shards is None and not is_traced(rows.weights):
+        count = int(np.count_nonzero(np.asarray(rows.weights)))
+        require_components_fit(components, count, "of positive weight ")
+
+
+def require_components_fit(components: int, count: int, which: str = "") -> None:
+    if components > count:
+        raise ValueError(
+            f"k = {components} components are more than the {count} row(s) {which}in x"
+        )

@@ -1,0 +1,45 @@
+"""The ladder of capacities that rows are padded to, so that a new number compiles nothing."""
+
+import math
+
+import numpy as np
+
+SMALL_ENTRIES = 2**17
+"""Up to this many entries, compiling and calling a program take longer than its arithmetic."""
+
+_FIRST_ROWS = 4096
+# Each rung is four times the last up to so many entries, and then twice. Past the second figure
+# memory matters more than compilation, so each doubling is cut into four.
+_QUADRUPLED_ENTRIES, _DOUBLED_ENTRIES = 2**20, 2**24
+# XLA on a CPU takes memory that is aligned to so many bytes as it is, without a copy.
+_ALIGNMENT = 64
+
+
+def capacity_for(count: int, width: int) -> int:
+    """The rows of the least rung that holds `count` rows of `width` entries."""
+    rows = min(1 << max(SMALL_ENTRIES // width, 1).bit_length() - 1, _FIRST_ROWS)
+    while rows < count:
+        rows *= 4 if 4 * rows * width <= _QUADRUPLED_ENTRIES else 2
+    step = max(rows // 8, 1) if rows * width > _DOUBLED_ENTRIES else rows
+    return min(-(-count // step) * step, max(2**31 - 1, count))
+
+
+def power_of_four(count: int) -> int:
+    """The least that is at least `count`."""
+    return 4 ** math.ceil(max(count - 1, 0).bit_length() / 2)
+
+
+def padded(
+    array: np.ndarray, capacity: int, dtype: np.dtype, fill: float | None = None
+) -> np.ndarray:
+    """`array` as `dtype`, lengthened with `fill`, or else with its first row, which is valid."""
+    with np.errstate(over="ignore"):
+        if len(array) == capacity:
+            return np.ascontiguousarray(array, dtype)
+        size = capacity * math.prod(array.shape[1:]) * dtype.itemsize
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        memory = memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+        result = memory.view(dtype).reshape(capacity, *array.shape[1:])
+        result[: len(array)] = array
+    result[len(array) :] = result[0] if fill is None else fill
+    return result

@@ -1,0 +1,44 @@
+"""Bootstrap samples, as weights on the rows."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.core.pytree import working_dtype
+from jaxprob.data.rows import Rows
+from jaxprob.numerics.batching import map_in_groups
+
+# Entries of data that a batch of resamples may work on at once.
+_CPU_ENTRIES, _ACCELERATOR_ENTRIES = 2**17, 2**25
+
+
+def resample(key: Array, rows: Rows) -> Rows:
+    """Draw `n` of `n` rows. A weight stands for copies, so a weighted row gets a Poisson count."""
+    # A longer draw begins with the shorter, so padding changes nothing.
+    if rows.weights is None:
+        drawn = jax.random.randint(key, (rows.capacity,), 0, rows.size)
+        is_used = (jnp.arange(rows.capacity) < rows.size).astype(jnp.int32)
+        counts = jnp.zeros((rows.capacity, 1), jnp.int32).at[drawn, 0].add(is_used)
+    else:
+        counts = jax.random.poisson(key, rows.weights.astype(working_dtype()))
+    is_valid = (counts > 0).any() & (True if rows.is_valid is None else rows.is_valid)
+    return dataclasses.replace(rows, weights=counts.astype(working_dtype()), is_valid=is_valid)
+
+
+def map_resamples(
+    function: Callable[[Rows], Any], key: Array, rows: Rows, count: int, batch_size: int | None
+) -> Any:
+    """Stack `function` of `count` resamples, taking `batch_size` at once to bound the memory."""
+    rows.require_one_device("a bootstrap")
+    if batch_size is None:
+        entries = _CPU_ENTRIES if jax.default_backend() == "cpu" else _ACCELERATOR_ENTRIES
+        batch_size = max(entries // (rows.capacity * rows.width), 1)
+
+    def of_number(number: Array) -> Any:
+        return function(resample(jax.random.fold_in(key, number), rows))
+
+    return map_in_groups(of_number, count, batch_size)

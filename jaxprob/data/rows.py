@@ -1,0 +1,251 @@
+"""A chunk of validated data, ready for compiled code."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.core.programs import is_tracing, program, rearranged
+from jaxprob.core.protocol import Block, Support
+from jaxprob.core.pytree import is_traced, pytree, static, working_dtype
+from jaxprob.data.padding import SMALL_ENTRIES
+from jaxprob.data.shards import Shards
+from jaxprob.data.validation import is_invalid, minus_one_is_missing
+from jaxprob.numerics.blocks import count_rows, map_blocks, padded_block_size, sum_blocks
+from jaxprob.numerics.branching import nan_unless
+
+# Fewer entries than this stay in cache from one pass to the next.
+_CACHED_ENTRIES = 2**21
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Result = TypeVar("_Result")
+Unpacked = tuple[Block, Array, Array | None]
+"""A block, its weights `(rows,)` and its labels `(rows,)`."""
+
+
+@pytree
+class Rows:
+    """Data with its weights and labels. Every array is `(capacity, width)`, in its stored dtype.
+
+    Past `count`, the arrays repeat their first row, and any weights are zero.
+    """
+
+    values: Any
+    weights: Array | None
+    labels: Array | None
+    count: Any  # an int32, which is an input to programs; `None` when there is no padding
+    traced_missing: Array | None  # whether any value is missing, if known only at run time
+    is_valid: Array | None  # likewise; concrete data is valid, or has been refused
+    supports: tuple[Support, ...] = static()
+    may_have_missing: bool = static()
+    shards: Shards | None = static(default=None)
+    is_one_shard: bool = static(default=False)  # the arrays hold only this device's rows
+
+    @property
+    def capacity(self) -> int:
+        """On all devices together."""
+        devices = self.shards.count if self.shards and self.is_one_shard else 1
+        return count_rows(self.values) * devices
+
+    @property
+    def size(self) -> Any:
+        """The rows in use. Unlike `len`, this works inside a program."""
+        return self.capacity if self.count is None else self.count
+
+    def __len__(self) -> int:
+        return int(self.size)
+
+    @property
+    def width(self) -> int:
+        """The entries in a row, of all parts together."""
+        return sum(leaf.size // len(leaf) for leaf in jax.tree.leaves(self.values))
+
+    @property
+    def is_large(self) -> bool:
+        """Whether a pass is long enough to repay the compiling of a faster form."""
+        return self.capacity * self.width > SMALL_ENTRIES
+
+    @property
+    def is_small(self) -> bool:
+        """Whether a pass takes about as long as a call from Python."""
+        return self.shards is None and not self.is_large
+
+    @property
+    def first_row(self) -> Array | int:
+        """The number, among all rows, of the first in these arrays."""
+        if self.shards is None:
+            return 0
+        return lax.axis_index(self.shards.axes) * count_rows(self.values)
+
+    @property
+    def arrays(self) -> tuple[Any, Array | None, Array | None]:
+        """What to slice into blocks."""
+        return self.values, self.weights, self.labels
+
+    def holding(self, arrays: Any, count: Any = None) -> "Rows":
+        """With other `arrays`."""
+        values, weights, labels = arrays
+        return dataclasses.replace(self, values=values, weights=weights, labels=labels, count=count)
+
+    def chunks(self) -> Iterator["Rows"]:
+        """Data in memory is a stream of one chunk."""
+        yield self
+
+    def sum(self, function: Callable[["Rows"], _Result]) -> _Result:
+        """The total of `function` over the chunks."""
+        return function(self)
+
+    def add_up(self, tree: _Result) -> _Result:
+        """The total over the devices."""
+        return tree if self.shards is None else self.shards.add_up(tree)
+
+    def require_one_device(self, what: str) -> "Rows":
+        if self.shards is not None:
+            raise ValueError(f"{what} cannot take rows that are sharded: put them on one device")
+        return self
+
+    def without_padding(self, tree: _Result) -> _Result:
+        """Cut arrays that have a row for each of the capacity."""
+        if self.count is None:
+            return tree
+        return jax.tree.map(functools.partial(rearranged, lambda a: a[: len(self)]), tree)
+
+    def decode(self, values: Any, missing: bool = True) -> Block:
+        """A slice of `values` as a block: floats, with NaN for missing values."""
+
+        def decode_part(support: Support, part: Array) -> Array:
+            floats = part.astype(working_dtype())
+            may_be_marked = support.order or (missing and self.may_have_missing)
+            if may_be_marked and minus_one_is_missing(support, part.dtype):
+                return jnp.where(floats == -1, jnp.nan, floats)
+            return floats
+
+        parts, structure = jax.tree.flatten(values)
+        return jax.tree.unflatten(structure, map(decode_part, self.supports, parts))
+
+    def unpack(self, arrays: Any, is_counted: Any, missing: bool = True) -> Unpacked:
+        """A slice of `arrays`, in which only the rows that are counted have weight."""
+        values, weights, labels = arrays
+        weights = jnp.ones(count_rows(values)) if weights is None else weights[:, 0]
+        if labels is not None:
+            labels = jnp.where(labels[:, 0] >= 0, labels[:, 0].astype(jnp.int32), -1)
+        weights = jnp.where(is_counted, weights.astype(working_dtype()), 0)
+        return self.decode(values, missing), weights, labels
+
+    def head(self, most: int | None = None) -> Unpacked:
+        """The first rows on this device, or all of them."""
+        arrays = jax.tree.map(lambda array: array[:most], self.arrays)
+        return self.unpack(arrays, jnp.arange(count_rows(arrays)) < self.size)
+
+    def block_size(self, most: int) -> int:
+        return most if self.count is None else padded_block_size(most, self.capacity)
+
+    def total(
+        self,
+        function: Callable[[Block, Array, Array | None], _Result],
+        size: int,
+        missing: bool = True,
+    ) -> _Result:
+        """The sum of `function(block, weights, labels)` over blocks of at most `size` rows."""
+
+        def of_block(arrays: Any, is_new: Array) -> _Result:
+            return function(*self.unpack(arrays, is_new, missing))
+
+        return self.add_up(sum_blocks(of_block, self.arrays, self.block_size(size), self.count))
+
+    def map(self, function: Callable[[Block, Array], Any], size: int, missing: bool = True) -> Any:
+        """Join `function(block, block_index)` along the rows, in blocks of at most `size`."""
+        return self.map_exactly(function, self.block_size(size), missing)
+
+    def map_exactly(
+        self, function: Callable[[Block, Array], Any], size: int, missing: bool = True
+    ) -> Any:
+        """`map` with blocks of that very size. An invalid traced row gives NaN or -1."""
+
+        def of_block(values: Any, index: Array) -> Any:
+            block = self.decode(values, missing)
+            result = function(block, index)
+            return result if self.is_valid is None else nan_unless(self.valid_rows(block), result)
+
+        return map_blocks(of_block, self.values, count_rows(self.values), size, self.count)
+
+    def unless_invalid(self, tree: _Result) -> _Result:
+        """`tree`, or NaN and -1 if these are traced rows that could not be refused."""
+        return tree if self.is_valid is None else nan_unless(self.is_valid, tree)
+
+    def valid_rows(self, block: Block) -> Array:
+        """Which rows of a block lie in the support."""
+        parts = map(is_invalid, jax.tree.leaves(block), self.supports)
+        flags = (part.reshape(len(part), -1).any(1) for part in parts)
+        return ~functools.reduce(operator.or_, flags)
+
+    def compact(self, traced_too: bool = False) -> "Rows":
+        """With large arrays of levels in one byte each, to be read many times.
+
+        Bytes carry no gradient, so traced arrays are left alone unless `traced_too`.
+        """
+
+        def compact_part(support: Support, part: Array) -> Array:
+            fits = support.kind == "level" and np.max(support.levels) <= np.iinfo(np.int8).max
+            if not fits or part.dtype.itemsize == 1 or part.size < _CACHED_ENTRIES:
+                return part
+            if is_traced(part):
+                return _as_bytes(part) if traced_too else part
+            with jax.core.eval_context():
+                return _as_bytes(part)
+
+        parts, structure = jax.tree.flatten(self.values)
+        values = jax.tree.unflatten(structure, map(compact_part, self.supports, parts))
+        return dataclasses.replace(self, values=values)
+
+
+@program
+def _as_bytes(levels: Array) -> Array:
+    return jnp.where(jnp.isnan(levels), -1, levels).astype(jnp.int8)
+
+
+def reduces_rows(function: _Function) -> _Function:
+    """A program that takes `Rows` and gives totals. Each device runs it on its own shard."""
+    return _over_rows(function, gives_rows=False)
+
+
+def maps_rows(function: _Function) -> _Function:
+    """As `reduces_rows`, with a result for each row. Those of the padding are cut off."""
+    return _over_rows(function, gives_rows=True)
+
+
+def _over_rows(function: Any, gives_rows: bool) -> Any:
+    @program
+    @functools.wraps(function)
+    def compiled(before: tuple[Any, ...], rows: Rows, after: tuple[Any, ...]) -> Any:
+        if rows.shards is None or rows.is_one_shard:
+            return function(*before, rows, *after)
+        shell = dataclasses.replace(rows.holding((None,) * 3), is_one_shard=True)
+        leaves, structure = jax.tree.flatten((before, shell, after))
+        shared = {index: leaf for index, leaf in enumerate(leaves) if is_traced(leaf)}
+
+        def on_device(arrays: Any, shared: dict[int, Array]) -> Any:
+            own = [shared.get(index, leaf) for index, leaf in enumerate(leaves)]
+            before, shell, after = jax.tree.unflatten(structure, own)
+            return function(*before, shell.holding(arrays), *after)
+
+        return rows.shards.run(on_device, (True, False), gives_rows)(rows.arrays, shared)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        place, rows = next(pair for pair in enumerate(args) if isinstance(pair[1], Rows))
+        result = compiled(args[:place], rows, args[place + 1 :])
+        if is_tracing():
+            return result
+        if gives_rows:
+            return rows.without_padding(result)
+        # Off the mesh, totals go on through the same programs as those of rows on one device.
+        return result if rows.shards is None else jax.device_put(jax.device_get(result))
+
+    return call

@@ -1,0 +1,179 @@
+"""A weighted sample that stands in for all the rows while a start is made.
+
+Row `i` competes for place `i % size`, with a random number that depends only on `i` and the key. So
+the sample is the same however the rows are cut into blocks, batches or shards. Far rows and
+labelled rows are likelier to win, and weigh less for it, so that small groups are not missed.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.core.programs import program
+from jaxprob.core.protocol import Block, Sample
+from jaxprob.core.pytree import working_dtype
+from jaxprob.data.batches import Data
+from jaxprob.data.rows import Rows, Unpacked, reduces_rows
+from jaxprob.numerics.blocks import block_size, fold_blocks
+from jaxprob.numerics.columns import column_means, split_missing
+from jaxprob.numerics.draws import hashed_uniforms
+from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
+from jaxprob.numerics.linalg import matmul
+from jaxprob.numerics.logspace import ratio
+
+_SAMPLE_ROWS, _ANCHOR_ROWS = 4096, 256
+_ROWS_TO_A_COMPONENT = 32
+
+
+def subsample(key: Array, data: Data, components: int) -> Sample:
+    """The sample that a start of so many components is made from. It reads the data twice."""
+    size = _sample_size(data, components)
+    if isinstance(data, Rows) and data.shards is None and len(data) <= size:
+        found = _all_rows(data, size)
+    else:
+        anchors: list[Array] = []
+
+        def summarise(rows: Rows) -> _Summary:
+            anchors[:] = anchors or _anchors(rows)
+            return _summarise(rows, anchors, components)
+
+        summary, kept, first_row = data.sum(summarise), None, 0
+        for rows in data.chunks():
+            new = _compete(key, rows, np.uint32(first_row % 2**32), anchors, summary, size)
+            kept = new if kept is None else jax.block_until_ready(_merge(kept, new))
+            first_row += len(rows)
+        found = _winners(kept)
+    return Sample(*found, np.int32(0), working_dtype().type(len(data)))
+
+
+def _sample_size(data: Data, components: int) -> int:
+    """A power of two, or all the rows. A start weighs every one of them for each component."""
+    wanted = min(_ROWS_TO_A_COMPONENT * components, MOST_PARAMETERS // (4 * components))
+    size = min(1 << (max(_SAMPLE_ROWS, wanted, 2 * components) - 1).bit_length(), data.capacity)
+    entries = min(size, len(data)) * components
+    advice = "use fewer components, or give the start yourself"
+    require_size(f"seeding {components:,} components", entries, MOST_PARAMETERS, advice)
+    return size
+
+
+@program
+def _all_rows(rows: Rows, size: int) -> Unpacked:
+    block, weights, labels = rows.head(size)
+    return block, (weights / weights.max())[None], labels
+
+
+def _measured_parts(rows: Rows, block: Block) -> list[Array]:
+    parts = zip(jax.tree.leaves(block), rows.supports, strict=True)
+    return [part for part, support in parts if support.kind != "level" and not support.order]
+
+
+@reduces_rows
+def _anchors(rows: Rows) -> list[Array]:
+    """A point `(1, d)` near each measured part, about which its moments do not cancel."""
+    block, weights, _ = rows.head(_ANCHOR_ROWS)
+    devices = rows.add_up(jnp.ones((), weights.dtype))
+    means = [column_means(part, weights[None]) for part in _measured_parts(rows, block)]
+    return [rows.add_up(mean) / devices for mean in means]
+
+
+class _Summary(NamedTuple):
+    """Sums that say which rows are far or rare. They add over chunks."""
+
+    moments: list[Array]  # for each measured part, `(3, d)`: of order 0, 1 and 2
+    weight: Array
+    labelled: Array  # the weight of each class
+
+    def boosts(self, parts: list[Array], anchors: list[Array], labels: Array | None) -> Any:
+        """Distance, and each class, draw about as much of the sample as weight alone does."""
+        boost: Any = 1.0
+        for part, anchor, moments in zip(parts, anchors, self.moments, strict=True):
+            shift, square = ratio(moments[1:, None], moments[:1, None])
+            variance = jnp.maximum(square - shift**2, jnp.finfo(square.dtype).eps * square)
+            boost += ratio(split_missing(part - anchor - shift)[0] ** 2, variance).mean(1)
+        if labels is not None:
+            rarity = ratio(self.weight / len(self.labelled), self.labelled)
+            boost += jnp.where(labels >= 0, rarity[labels], 0)
+        return boost
+
+
+@reduces_rows
+def _summarise(rows: Rows, anchors: list[Array], classes: int) -> _Summary:
+    def of_block(block: Block, weights: Array, labels: Array | None) -> _Summary:
+        moments = []
+        for part, anchor in zip(_measured_parts(rows, block), anchors, strict=True):
+            x, observed = split_missing(part - anchor)
+            moments.append(jnp.stack([matmul(weights, own) for own in (observed, x, x * x)]))
+        labelled = weights[:0] if labels is None else jax.ops.segment_sum(weights, labels, classes)
+        return _Summary(moments, weights.sum(), labelled)
+
+    return rows.total(of_block, block_size(4 * rows.width))
+
+
+class _Reservoir(NamedTuple):
+    """The winner of each place so far."""
+
+    priority: Array
+    boost: Array
+    row: Any  # its number while a pass lasts; then its block and labels
+    odds: Array  # of all the rows that competed
+
+    def merge(self, later: "_Reservoir") -> "_Reservoir":
+        winners = _select(later.priority > self.priority, later, self)
+        return winners._replace(odds=self.odds + later.odds)
+
+    def across(self, axes: tuple[str, ...]) -> "_Reservoir":
+        """Merge those of all devices."""
+        is_best, index = self.priority == lax.pmax(self.priority, axes), lax.axis_index(axes)
+        is_winner = index == lax.pmin(jnp.where(is_best, index, lax.axis_size(axes)), axes)
+        winners = _select(is_winner, self, jax.tree.map(jnp.zeros_like, self))
+        return lax.psum(winners._replace(odds=self.odds), axes)
+
+
+_merge = program(_Reservoir.merge)
+
+
+@reduces_rows
+def _compete(
+    key: Array, rows: Rows, first_row: Any, anchors: list[Array], summary: _Summary, size: int
+) -> _Reservoir:
+    """`first_row` is the number that the first row of this chunk has among all."""
+    first_row += jnp.asarray(rows.first_row).astype(jnp.uint32)
+
+    def visit(kept: _Reservoir, arrays: Any, numbers: Array) -> _Reservoir:
+        block, weights, labels = rows.unpack(arrays, numbers >= 0)
+        boost = summary.boosts(_measured_parts(rows, block), anchors, labels)
+        odds = jnp.where(weights > 0, weights * boost, 0)
+        # The largest ratio of odds to an exponential draw falls to a row in proportion to its odds.
+        uniforms = hashed_uniforms(key, first_row + numbers.astype(jnp.uint32))
+        priority = odds / -jnp.log(uniforms.astype(odds.dtype))
+        # The block's rows are consecutive, so their places are a rotation of them.
+        start = (numbers - jnp.arange(len(numbers), dtype=jnp.int32)).max()
+        rotation = (first_row + start.astype(jnp.uint32)) % np.uint32(size)
+        places = (jnp.arange(size) - rotation.astype(jnp.int32)) % size
+        found = _Reservoir(priority, jnp.broadcast_to(boost, odds.shape), numbers, odds)
+        return kept.merge(
+            jax.tree.map(lambda a: a.at[places].get(mode="fill", fill_value=0), found)
+        )
+
+    zeros = jnp.zeros(size, working_dtype())
+    empty = _Reservoir(zeros, zeros + 1, jnp.zeros(size, jnp.int32), zeros)
+    kept = fold_blocks(visit, empty, rows.arrays, size, rows.count)
+    block, _, labels = rows.unpack(jax.tree.map(lambda array: array[kept.row], rows.arrays), True)
+    kept = kept._replace(row=(block, labels))
+    return kept if rows.shards is None else kept.across(rows.shards.axes)
+
+
+@program
+def _winners(kept: Any) -> Unpacked:
+    weights = kept.odds / kept.boost
+    return kept.row[0], (weights / weights.max())[None], kept.row[1]
+
+
+def _select(is_first: Array, first: _Reservoir, second: _Reservoir) -> _Reservoir:
+    def by_row(one: Array, other: Array) -> Array:
+        return jnp.where(jnp.expand_dims(is_first, range(1, one.ndim)), one, other)
+
+    return jax.tree.map(by_row, first, second)

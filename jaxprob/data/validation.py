@@ -1,0 +1,213 @@
+"""Finding the missing and the invalid values in data, and saying where they are."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.core.errors import DataWarning, warn
+from jaxprob.core.programs import program
+from jaxprob.core.protocol import Block, Support
+from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.data.padding import SMALL_ENTRIES
+from jaxprob.data.sequences import has_inner_missing
+from jaxprob.data.shards import Shards
+from jaxprob.numerics.blocks import block_size, fold_blocks, zeros_like_result
+
+# What a column can be seen to hold, as bits.
+INVALID, MISSING, MINUS_ONE, ONE, ZERO, OTHER = (np.uint8(1 << bit) for bit in range(6))
+
+
+def largest_value() -> float:
+    """Past this, sums of squares overflow."""
+    return 1e15 if working_dtype() == np.float32 else 1e150
+
+
+def minus_one_is_missing(support: Support, dtype: Any) -> bool:
+    """-1 marks a missing value in integers, and wherever it cannot be a value."""
+    if support.kind == "real":
+        return dtype.kind == "i" and not support.complete_for
+    return support.kind != "weight"
+
+
+def is_invalid(values: Any, support: Support) -> Any:
+    """Which of the NumPy or JAX floats `(rows, d)` are neither missing nor in the support."""
+    is_huge = abs(values) > largest_value()
+    if support.kind == "real":
+        return is_huge | (values != values) if support.complete_for else is_huge
+    if support.kind == "weight":
+        return is_huge | ~(values >= 0)
+    is_bad = is_huge | (values < -1) | (abs(values - values.round()) > 0)
+    if support.kind == "level":
+        is_bad |= values >= np.array(support.levels, values.dtype, ndmin=2)
+    return is_bad
+
+
+def column_flags(array: Array, support: Support, used: int | None, shards: Shards | None) -> Any:
+    """The bits `(d,)` of what each column holds. All of a sequence counts as one column."""
+    return _union(_flags, bool(support.order), array, support, used, shards)
+
+
+def needs_inference(
+    flags: Any, array: Array, support: Support, used: int | None, shards: Shards | None
+) -> Any:
+    """Whether any value is missing. Those after the end of a sequence do not count."""
+    if support.complete_for:
+        return False
+    found = (flags & MISSING).any()
+    if support.order and (is_traced(found) or found or array.shape[1] < support.order):
+        return _union(_inner_flag, False, array, support, used, shards) > 0
+    return found
+
+
+def _flags(support: Support, block: Block) -> Any:
+    xp, x = block.__array_namespace__(), block.astype(working_dtype())
+    is_marker = (x == -1) & minus_one_is_missing(support, block.dtype)
+    bits = xp.where(x == 0, ZERO, xp.where(x == 1, ONE, OTHER))
+    bits = xp.where(is_marker, MISSING | MINUS_ONE, xp.where(x != x, MISSING, bits))
+    return xp.bitwise_or.reduce(xp.where(is_invalid(x, support), INVALID, bits), axis=0)
+
+
+def _inner_flag(support: Support, block: Block) -> Any:
+    x = block.astype(working_dtype())
+    is_missing = (x != x) | ((x == -1) & minus_one_is_missing(support, block.dtype))
+    return has_inner_missing(is_missing, support.order).astype(np.uint8)
+
+
+def _union(
+    find: Callable[[Support, Any], Any],
+    as_one_column: bool,
+    array: Array,
+    support: Support,
+    used: int | None,
+    shards: Shards | None,
+) -> Any:
+    """The bits that `find` gives for any block. Concrete data is looked at now, even in a trace."""
+    arguments = (
+        find,
+        as_one_column,
+        array,
+        support,
+        None if used is None else np.int32(used),
+        shards,
+    )
+    if is_traced(array):
+        return _compiled_union(*arguments)
+    if shards is None and array.size // len(array) * (used or len(array)) <= SMALL_ENTRIES:
+        block = np.asarray(array)[:used]
+        with np.errstate(invalid="ignore"):
+            return find(support, block.reshape(-1, 1) if as_one_column else block)
+    with jax.core.eval_context():
+        return np.asarray(_compiled_union(*arguments))
+
+
+@program
+def _compiled_union(
+    find: Callable[[Support, Any], Any],
+    as_one_column: bool,
+    array: Array,
+    support: Support,
+    used: Array | np.int32 | None,
+    shards: Shards | None,
+) -> Array:
+    def add(found: Array, block: Array, _: Array) -> Array:
+        return found | find(support, block)
+
+    def look(own: Array) -> Array:
+        count: Any = used
+        if as_one_column:
+            count = None if used is None else used * (own.size // len(own))
+            own = own.reshape(-1, 1)
+        nothing = zeros_like_result(partial(find, support), own[:1])
+        found = fold_blocks(add, nothing, own, block_size(4 * own.size // len(own)), count)
+        return (
+            found if shards is None else jnp.bitwise_or.reduce(lax.all_gather(found, shards.axes))
+        )
+
+    return (look if shards is None else shards.run(look, True, False))(lax.stop_gradient(array))
+
+
+def is_usable(support: Support, columns: Any) -> Any:
+    """Whether an array with these flags is valid. Weights must not all be zero."""
+    is_valid = ~(columns & INVALID).any()
+    return is_valid & (columns != ZERO).any() if support.kind == "weight" else is_valid
+
+
+def report(name: str, support: Support, array: Array, columns: np.ndarray, for_start: bool) -> None:
+    """From the flags of all the rows, refuse zero weights, and warn where data may be misread."""
+    seen = np.bitwise_or.reduce(columns)
+    if not is_usable(support, columns):
+        raise ValueError(f"all {name} are zero: at least one row needs a positive weight")
+    is_binary = name == "labels" or support.levels == 2
+    if is_binary and seen == MISSING | MINUS_ONE | ONE:
+        message = "holds only -1 and +1, and -1 means missing: recode two classes as 0 and 1"
+        warn(f"{name} {message}", DataWarning)
+    elif support.kind == "real" and seen & MINUS_ONE:
+        message = "holds the integer -1, which means missing: pass floats if it is a measurement"
+        warn(f"{name} {message}", DataWarning)
+    if for_start and array.shape[1] <= support.order:
+        message = f"has rows of length {array.shape[1]}, which hold no transition"
+        warn(f"{name} {message}: pass one sequence as a 1-D array", DataWarning)
+    is_blank = columns & (ZERO | ONE | OTHER) == 0
+    if for_start and name != "labels" and is_blank.any():
+        message = "has no observed entry, so its parameters are arbitrary"
+        warn(f"column {is_blank.argmax()} of {name} {message}", DataWarning)
+
+
+def raise_on_invalid(
+    name: str, support: Support, array: Array, columns: np.ndarray, first_row: int = 0
+) -> None:
+    """Name the first invalid value of a column that has one. Rows are numbered from `first_row`."""
+    if not (columns & INVALID).any():
+        return
+    column = int((columns & INVALID).argmax())
+    levels = int(np.broadcast_to(support.levels, array.shape[1])[column])
+    support = dataclasses.replace(support, levels=levels)
+    for shard in array.addressable_shards:
+        values = np.asarray(shard.data)
+        values = values.reshape(-1, 1) if support.order else values[:, column : column + 1]
+        with np.errstate(invalid="ignore"):
+            is_bad = is_invalid(values.astype(working_dtype()), support)
+        if is_bad.any():
+            index = int(is_bad.argmax())
+            row, position = (
+                np.unravel_index(index, shard.data.shape)[:2] if support.order else (index, 0)
+            )
+            row += first_row + (shard.index[0].start or 0)
+            where = f"row {row}" if name in ("weights", "labels") else f"row {row}, column {column}"
+            where = f"sequence {row}, position {position}" if support.order else where
+            value = float(values[index, 0])
+            raise ValueError(
+                f"{name} holds {value:g} in {where}: {_rule(name, support, levels, value)}"
+            )
+    raise ValueError(f"column {column} of {name} holds a bad value, which another process names")
+
+
+def _rule(name: str, support: Support, levels: int, value: float) -> str:
+    missing, noun = "or NaN or -1 for a missing value", "state" if support.order else "level"
+    if abs(value) > largest_value():
+        rule = (
+            f"values must be finite and, in {working_dtype()}, at most {largest_value():g} in "
+            "size (write a missing value as NaN, and rescale a large column)"
+        )
+    elif support.complete_for:
+        rule = (
+            f"{support.complete_for} cannot take missing values; drop such rows, or first "
+            "fill them in with impute, from a gaussian or a mixture fitted to the same data"
+        )
+    elif support.kind == "weight":
+        rule = "a weight cannot be negative or NaN"
+    elif support.kind == "count":
+        rule = f"a count must be a whole number of at least 0, {missing}"
+    elif name == "labels":
+        rule = f"a label must be a whole number from 0 to {levels - 1}, or -1 for no label"
+    elif levels == 2 and not support.order:
+        rule = f"binary (Bernoulli) data must be 0 or 1, {missing}"
+    else:
+        rule = f"a {noun} must be a whole number from 0 to {levels - 1}, {missing}"
+    return rule

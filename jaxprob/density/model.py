@@ -1,0 +1,175 @@
+"""A density made of one kernel on each point."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.core.errors import one_of
+from jaxprob.core.parameters import checked_model, require, require_covariances, require_shape
+from jaxprob.core.programs import is_tracing, program, rearranged
+from jaxprob.core.protocol import COMPLETE, SOFT, EStep, Form, Hard, Model, Support
+from jaxprob.core.pytree import pytree, static, working_dtype
+from jaxprob.data.padding import capacity_for, padded
+from jaxprob.density.sums import KernelSum
+from jaxprob.numerics.bijectors import Free, move_covariances
+from jaxprob.numerics.draws import pick
+from jaxprob.numerics.linalg import cholesky, einsum, matmul, precision_cholesky
+from jaxprob.numerics.logspace import normalize, safe_log
+
+KERNELS = ("gaussian", "epanechnikov")
+METHOD = "a kernel density estimate"
+
+
+@pytree
+class KDE(Model):
+    """A kernel density estimate.
+
+    Attributes:
+        points: `(n, d)`.
+        bandwidth: `(d, d)`, the covariance of the kernel. Epanechnikov's kernel reaches to
+            `sqrt(d + 4)` of its standard deviations.
+        weights: `(n,)`, at least 0, on any scale; equal by default.
+        kernel: `"gaussian"` or `"epanechnikov"`.
+
+    >>> round(float(jp.log_prob(jp.KDE([[0.0], [2.0]], [[1.0]]), [1.0])[0]), 4)
+    -1.4189
+    """
+
+    points: Array
+    bandwidth: Array
+    weights: Any = None
+    kernel: str = static(default="gaussian")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("kernel", self.kernel, KERNELS)
+        if self.weights is None:
+            object.__setattr__(self, "weights", np.ones(jnp.shape(self.points)[:-1], np.float32))
+
+    @property
+    def _sum(self) -> KernelSum:
+        """Of a model that is not stacked."""
+        return KernelSum(self.points, self.weights, self.bandwidth, self.kernel)
+
+    def _check(self, batch: tuple[int, ...]) -> None:
+        require_shape("points", self.points, batch, "n", "d")
+        n, d = self.points.shape[-2:]
+        require_shape("bandwidth", self.bandwidth, batch, d, d)
+        require_shape("weights", self.weights, batch, n)
+
+    def _check_values(self) -> None:
+        require("points", self.points, True, "finite")
+        require("weights", self.weights, self.weights >= 0, "at least 0")
+        require("the sum of weights", self.weights.sum(-1), self.weights.sum(-1) > 0, "positive")
+        require_covariances("bandwidth", self.bandwidth)
+
+    def _support(self) -> Support:
+        return Support("real", self.points.shape[-1], complete_for=METHOD)
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        return _PointEStep(self)
+
+    def _padded(self) -> "KDE":
+        if is_tracing() or self.weights.ndim > 1:
+            return self
+        (count, d), dtype = self.points.shape, working_dtype()
+        capacity = capacity_for(count, d)
+        points: Any = padded(np.asarray(self.points), capacity, dtype)
+        weights: Any = padded(np.asarray(self.weights), capacity, dtype, 0)
+        points, weights = jax.device_put((points, weights))
+        return PaddedKDE(points, self.bandwidth, weights, self.kernel, np.int32(count))
+
+    def _constrain(self, free: Free) -> "KDE":
+        bandwidth = move_covariances(free, "bandwidth", self.bandwidth)
+        return KDE(self.points, bandwidth, self.weights, self.kernel)
+
+    def _parameter_count(self) -> float:
+        return float("nan")
+
+    def _marginal(self, columns: tuple[int, ...]) -> "KDE":
+        if self.kernel != "gaussian":
+            raise ValueError("only a Gaussian kernel keeps its form in fewer columns: fit to those")
+        index = np.array(columns)
+        return KDE(self.points[..., index], self.bandwidth[:, index][..., index], self.weights)
+
+    def _condition(self, given: Any, values: Array, rest: Any) -> "KDE":
+        known, others = self._marginal(given), self._marginal(rest)
+        factor = precision_cholesky(known.bandwidth)
+        gain = matmul(factor, self.bandwidth[:, np.array(given)][..., np.array(rest)])
+        surprises = matmul(values[None] - known.points, factor.mT)
+        weights = normalize(safe_log(self.weights) - (surprises**2).sum(2) / 2, 1)[0]
+        points = others.points + matmul(surprises, gain)
+        return KDE(points, others.bandwidth - matmul(gain.mT, gain), weights)
+
+    def _average(self, values: Array) -> Array:
+        return einsum("kn,knd->kd", self.weights, values) / self.weights.sum(1, keepdims=True)
+
+    def _mean(self) -> Array:
+        approximate = self._average(self.points)
+        return approximate + self._average(self.points - approximate[:, None])
+
+    def _covariance(self) -> Array:
+        deviations = self.points - self._mean()[:, None]
+        shares = self.weights / self.weights.sum(1, keepdims=True)
+        return matmul(deviations.mT * shares[:, None], deviations) + self.bandwidth
+
+
+@pytree
+class PaddedKDE(KDE):
+    """With points of no weight past `count`, so that a new number of points compiles nothing."""
+
+    count: Any = None
+
+    @property
+    def _sum(self) -> KernelSum:
+        return KernelSum(self.points, self.weights, self.bandwidth, self.kernel, self.count)
+
+
+class _PointEStep(EStep):
+    def __init__(self, model: KDE) -> None:
+        self.model, self.row_cost = model, 4 * model.bandwidth.shape[-1]
+
+    def infer(self, block: Array) -> tuple[Array, None]:
+        return lax.map(lambda own: own._sum.log_density(block), self.model), None
+
+    def draw(self, key: Array, component: Array) -> Array:
+        model, (own_key, noise_key) = self.model, jax.random.split(key)
+        d, dtype = model.points.shape[-1], model.points.dtype
+        uniforms = jax.random.uniform(own_key, component.shape, dtype)
+        choices = jax.vmap(pick, (0, None))(lax.stop_gradient(model.weights), uniforms)
+        if model.kernel == "gaussian":
+            noise = jax.random.normal(noise_key, (len(component), d), dtype)
+        else:
+            # A sphere in d + 4 dimensions casts Epanechnikov's density on any d of them.
+            noise = jax.random.normal(noise_key, (len(component), d + 4), dtype)
+            noise = noise[:, :d] * lax.rsqrt((noise**2).mean(1, keepdims=True))
+        roots = cholesky(model.bandwidth)
+        draws = jnp.take_along_axis(model.points, choices[..., None], 1) + matmul(
+            noise[None], roots.mT
+        )
+        return jnp.take_along_axis(draws, component[None, :, None], 0)[0]
+
+
+def leave_one_out(model: KDE) -> Array:
+    """`(n,)`: the log-density of each point of a `KDE`, under the other points.
+
+    Every copy of a repeated point is left out with it. Otherwise the copies would reward a
+    bandwidth of zero. This takes time of order `n**2`.
+
+    >>> model = jp.KDE([[0.0], [0.0], [1.0]], [[1.0]])
+    >>> [round(score, 4) for score in jp.leave_one_out(model).tolist()]
+    [-1.4189, -1.4189, -1.4189]
+    """
+    checked = checked_model(model)
+    if not isinstance(checked, KDE):
+        raise TypeError(f"leave_one_out takes a KDE, not a {type(model).__name__}")
+    scores = _leave_one_out(checked._padded())
+    return rearranged(lambda own: own[: len(checked.points)], scores)
+
+
+@program
+def _leave_one_out(model: KDE) -> Array:
+    return model._sum.leave_one_out()

@@ -1,0 +1,1 @@
+"""The families of rows that EM fits."""

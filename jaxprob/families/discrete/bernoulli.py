@@ -1,0 +1,154 @@
+"""Independent binary columns."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.core.errors import non_negative
+from jaxprob.core.parameters import require, require_shape
+from jaxprob.core.protocol import (
+    COMPLETE,
+    SOFT,
+    EStep,
+    Family,
+    Form,
+    Hard,
+    Model,
+    Sample,
+    Support,
+)
+from jaxprob.core.pytree import pytree, static
+from jaxprob.core.result import Diagnostics
+from jaxprob.families.discrete import levels
+from jaxprob.numerics.bijectors import Free
+from jaxprob.numerics.columns import column_means
+from jaxprob.numerics.linalg import diagonal_matrix, matmul
+from jaxprob.numerics.logspace import safe_log
+
+_BOTH_LEVELS = np.ones((1, 2, 1), bool)
+
+
+@pytree
+class Bernoulli(Model):
+    """Independent zeros and ones.
+
+    Attributes:
+        probs: `(d,)`, the probability of a one.
+        pseudocount: what fitting adds to the count of the ones, and of the zeros.
+
+    >>> round(float(np.exp(jp.log_prob(jp.Bernoulli([0.5, 0.8]), [[1, 0]])[0])), 4)
+    0.1
+    """
+
+    probs: Array
+    pseudocount: float = static(default=0.0)
+
+    @property
+    def _table(self) -> Array:
+        return jnp.stack([1 - self.probs, self.probs], axis=1)
+
+    def _check(self, batch: tuple[int, ...]) -> None:
+        require_shape("probs", self.probs, batch, "d")
+
+    def _check_values(self) -> None:
+        require("probs", self.probs, (self.probs >= 0) & (self.probs <= 1), "between 0 and 1")
+
+    def _support(self) -> Support:
+        return Support("level", self.probs.shape[-1], 2)
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        if form.expanded and not form.missing:
+            return _LogOddsEStep(self._table)
+        return _BinaryEStep(self._table, form, hard)
+
+    def _m_step(self, statistics: Array) -> tuple["Bernoulli", Diagnostics]:
+        table = levels.estimate(statistics, self.pseudocount, _BOTH_LEVELS, self._table)
+        probs = jnp.clip(table[:, 1], levels.PROBABILITY_FLOOR, 1 - levels.PROBABILITY_FLOOR)
+        return Bernoulli(probs, self.pseudocount), Diagnostics()
+
+    def _log_prior(self) -> Array | float:
+        return levels.log_prior(self._table, self.pseudocount, _BOTH_LEVELS)
+
+    def _constrain(self, free: Free) -> "Bernoulli":
+        odds = safe_log(self.probs) - safe_log(1 - self.probs) + free("probs", self.probs.shape)
+        # Rounding must not make a possible level impossible.
+        most = jnp.maximum(self.probs, 1 - levels.PROBABILITY_FLOOR)
+        return Bernoulli(jnp.minimum(jax.nn.sigmoid(odds), most), self.pseudocount)
+
+    def _parameter_count(self) -> int:
+        return self.probs.size
+
+    def _marginal(self, columns: tuple[int, ...]) -> "Bernoulli":
+        return Bernoulli(self.probs[:, np.array(columns)], self.pseudocount)
+
+    def _mean(self) -> Array:
+        return self.probs
+
+    def _covariance(self) -> Array:
+        return diagonal_matrix(self.probs * (1 - self.probs))
+
+
+class _BinaryEStep(levels.LevelEStep):
+    def draw(self, key: Array, component: Array) -> Array:
+        return jax.random.bernoulli(key, self.probs[component, 1]).astype(self.probs.dtype)
+
+
+class _LogOddsEStep(EStep):
+    """Half the work on complete rows: only departures from a column's usual level are counted."""
+
+    def __init__(self, table: Array) -> None:
+        k, _, d = table.shape
+        self.is_one_usual = table[:, 1].mean(0, keepdims=True) > 0.5
+        is_certain = (table == 0).any()
+        logs = jnp.log(jnp.where(table == 0, 1, table))
+        usual, rare = self._by_rarity(logs[:, 0], logs[:, 1])
+        self.log_odds, self.baseline = rare - usual, usual.sum(1, keepdims=True)
+        entropy = -(table * logs).sum((1, 2))
+        self.cancellation = jnp.where(is_certain, jnp.inf, (-usual.sum(1) / (1 + entropy)).max())
+        self.row_cost = d + 4 * k
+
+    def _by_rarity(self, zeros: Array, ones: Array) -> tuple[Array, Array]:
+        """Swap the columns in which one is usual; a second call undoes it."""
+        return jnp.where(self.is_one_usual, ones, zeros), jnp.where(self.is_one_usual, zeros, ones)
+
+    def infer(self, block: Array) -> tuple[Array, Array]:
+        departures = jnp.abs(block - self.is_one_usual)
+        return matmul(self.log_odds, departures.T) + self.baseline, departures
+
+    def statistics(self, hidden: Array, responsibilities: Array) -> tuple[Array, Array]:
+        return responsibilities.sum(1, keepdims=True), matmul(responsibilities, hidden)
+
+    def finish(self, statistics: tuple[Array, Array]) -> Array:
+        total, rare = statistics
+        return jnp.stack(self._by_rarity(total - rare, rare), axis=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class bernoulli(Family[Bernoulli]):
+    """The family of `Bernoulli` models, for zeros and ones `(n, d)`.
+
+    Args:
+        pseudocount: added to the count of the ones, and of the zeros; 1 is Laplace's rule.
+
+    >>> jp.fit(jax.random.key(0), jp.bernoulli(pseudocount=1), [1, 1]).model.probs
+    Array([0.75], dtype=float32)
+    """
+
+    pseudocount: float = 0.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pseudocount", non_negative("pseudocount", self.pseudocount))
+
+    def _support(self) -> Support:
+        return Support("level", levels=2)
+
+    def _embed(self, block: Array, weights: Array) -> Array:
+        # As far apart as the two indicators of a categorical column.
+        return 2**0.5 * (block - column_means(block, weights)[None])
+
+    def _start(self, key: Array, sample: Sample) -> Bernoulli:
+        table = levels.start(sample.block, sample.weights, _BOTH_LEVELS)
+        return Bernoulli(table[:, 1], self.pseudocount)

@@ -1,0 +1,119 @@
+"""Independent columns of unordered levels."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.core.errors import level_counts
+from jaxprob.core.parameters import require, require_distributions, require_shape
+from jaxprob.core.protocol import COMPLETE, SOFT, EStep, Form, Hard, Model, Sample, Support
+from jaxprob.core.pytree import pytree, static
+from jaxprob.core.result import Diagnostics
+from jaxprob.families.discrete.levels import (
+    LevelEStep,
+    LevelFamily,
+    estimate,
+    log_prior,
+    start,
+    valid_levels,
+)
+from jaxprob.numerics.bijectors import Free, move_distributions
+from jaxprob.numerics.linalg import diagonal_matrix
+
+
+@pytree
+class Categorical(Model):
+    """Independent columns that hold the levels 0, 1, 2 and so on.
+
+    Attributes:
+        probs: `(d, levels)`; each row statistics to 1. A column with fewer levels ends in zeros.
+        levels: the number of levels in each column; `None` when all have the full number.
+        pseudocount: what fitting adds to the count of each level.
+
+    >>> jp.impute(jp.Categorical([[0.2, 0.7, 0.1]]), [2, -1])
+    Array([2, 1], dtype=int32)
+    """
+
+    probs: Array
+    levels: tuple[int, ...] | None = static(default=None)
+    pseudocount: float = static(default=0.0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.levels is not None:
+            counts = level_counts(self.levels)
+            object.__setattr__(self, "levels", counts if isinstance(counts, tuple) else None)
+
+    @property
+    def _is_valid(self) -> np.ndarray:
+        d, most = self.probs.shape[-2:]
+        return valid_levels(self.levels or most, d)
+
+    def _check(self, batch: tuple[int, ...]) -> None:
+        axes = (len(self.levels), max(self.levels)) if self.levels else ("d", "levels")
+        require_shape("probs", self.probs, batch, *axes)
+
+    def _check_values(self) -> None:
+        require_distributions("probs", self.probs)
+        require(
+            "probs", self.probs, self._is_valid[0].T | (self.probs == 0), "0 past the last level"
+        )
+
+    def _support(self) -> Support:
+        return Support("level", self.probs.shape[-2], self.levels or self.probs.shape[-1])
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        return LevelEStep(self.probs.mT, form, hard)
+
+    def _m_step(self, statistics: Array) -> tuple["Categorical", Diagnostics]:
+        probs = estimate(statistics, self.pseudocount, self._is_valid, self.probs.mT)
+        return dataclasses.replace(self, probs=probs.mT), Diagnostics()
+
+    def _log_prior(self) -> Array | float:
+        return log_prior(self.probs.mT, self.pseudocount, self._is_valid)
+
+    def _constrain(self, free: Free) -> "Categorical":
+        return dataclasses.replace(self, probs=move_distributions(free, "probs", self.probs))
+
+    def _parameter_count(self) -> int:
+        k, d, _ = self.probs.shape
+        return k * (int(self._is_valid.sum()) - d)
+
+    def _marginal(self, columns: tuple[int, ...]) -> "Categorical":
+        probs = self.probs[:, np.array(columns)]
+        if self.levels is None:
+            return Categorical(probs, None, self.pseudocount)
+        levels = tuple(self.levels[column] for column in columns)
+        return Categorical(probs[..., : max(levels)], levels, self.pseudocount)
+
+    @property
+    def _codes(self) -> Array:
+        return jnp.arange(self.probs.shape[-1], dtype=self.probs.dtype)[None, None]
+
+    def _mean(self) -> Array:
+        return (self.probs * self._codes).sum(2)
+
+    def _covariance(self) -> Array:
+        return diagonal_matrix((self.probs * (self._codes - self._mean()[..., None]) ** 2).sum(2))
+
+
+class categorical(LevelFamily[Categorical]):
+    """The family of `Categorical` models, for whole numbers `(n, d)` from 0.
+
+    Args:
+        levels: how many levels every column has, or a sequence with a number for each column.
+        pseudocount: added to the count of each level.
+
+    >>> fit = jp.fit(jax.random.key(0), jp.categorical([2, 3], 1), [[0, 2], [1, 2]])
+    >>> np.round(fit.model.probs.tolist(), 2).tolist()
+    [[0.5, 0.5, 0.0], [0.2, 0.2, 0.6]]
+    """
+
+    def _start(self, key: Array, sample: Sample) -> Categorical:
+        levels = level_counts(self.levels)
+        probs = start(sample.block, sample.weights, valid_levels(levels, sample.block.shape[1]))
+        return Categorical(
+            probs.mT, levels if isinstance(levels, tuple) else None, self.pseudocount
+        )

@@ -1,0 +1,216 @@
+"""The general distribution over rows of levels."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.core.errors import level_counts
+from jaxprob.core.parameters import require, require_distributions, require_shape
+from jaxprob.core.protocol import COMPLETE, SOFT, EStep, Form, Hard, Model, Sample, Support
+from jaxprob.core.pytree import pytree, static
+from jaxprob.core.result import Diagnostics
+from jaxprob.families.discrete import levels as level_tools
+from jaxprob.families.discrete.levels import LevelFamily
+from jaxprob.families.discrete.row_index import merge_repeats
+from jaxprob.families.discrete.table import Table, TableEStep
+from jaxprob.numerics.bijectors import Free
+from jaxprob.numerics.linalg import diagonal_matrix, einsum, outer
+from jaxprob.numerics.logspace import normalize, ratio, safe_log
+
+# A table this small lists every cell, however few rows it saw.
+_SMALL_TABLE = 4096
+
+
+@pytree
+class JointTable(Model):
+    """One probability for each whole row. Rows that are not listed share one.
+
+    Probabilities are kept as logarithms, since those of wide rows underflow.
+
+    Attributes:
+        rows: `(m, d)`, the listed rows, each once. A row of -1 is an unused slot.
+        log_probs: `(m,)`.
+        log_unlisted: `()`, that of any one row that is not listed.
+        levels: how many levels every column has, or a number for each column.
+        pseudocount: what fitting adds to the count of every possible row.
+
+    >>> same = jp.JointTable([[0, 0], [1, 1]], np.log([0.25, 0.75]), -np.inf, levels=2)
+    >>> jp.impute(same, [[0, -1], [-1, -1]]).tolist()
+    [[0, 0], [1, 1]]
+    """
+
+    rows: Array
+    log_probs: Array
+    log_unlisted: Array
+    levels: int | tuple[int, ...] = static()
+    pseudocount: float = static(default=0.0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "levels", level_counts(self.levels))
+
+    @property
+    def probs(self) -> Array:
+        """`(m,)`, the probabilities of `rows`."""
+        return jnp.exp(self.log_probs)
+
+    @property
+    def _sizes(self) -> tuple[int, ...]:
+        return _column_sizes(self.levels, self.rows.shape[-1])
+
+    @property
+    def _table(self) -> Table:
+        return Table(self.rows, self.log_probs, self.log_unlisted, self._sizes)
+
+    def _check(self, batch: tuple[int, ...]) -> None:
+        width = len(self.levels) if isinstance(self.levels, tuple) else "d"
+        require_shape("rows", self.rows, batch, "m", width)
+        require_shape("log_probs", self.log_probs, self.rows.shape[:-1])
+        require_shape("log_unlisted", self.log_unlisted, batch)
+
+    def _check_values(self) -> None:
+        rows, is_used = self.rows, self.rows[..., 0] >= 0
+        is_level = (rows >= 0) & (rows < np.array(self._sizes)) & (rows == rows.round())
+        require("rows", rows, np.where(is_used[..., None], is_level, rows == -1), "levels")
+        for table in rows.reshape(-1, *rows.shape[-2:]):
+            used = table[table[:, 0] >= 0]
+            if len({row.tobytes() for row in used}) < len(used):
+                raise ValueError("rows must list each row once")
+        with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
+            log_cells = np.log(self._sizes).sum()
+            unlisted = np.maximum(1 - is_used.sum(-1) * np.exp(-log_cells), 0)
+            mass = np.exp(self.log_unlisted + log_cells + np.log(unlisted))
+            listed = np.where(is_used, np.exp(self.log_probs), 0)
+        require_distributions("the probabilities", np.append(listed, mass[..., None], axis=-1))
+
+    def _support(self) -> Support:
+        return Support("level", self.rows.shape[-1], self.levels)
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        return TableEStep(self._table, form, hard)
+
+    def _m_step(self, statistics: tuple[Array, Array]) -> tuple["JointTable", Diagnostics]:
+        table, (listed, unlisted) = self._table, statistics
+        log_extra = math.log(self.pseudocount) if self.pseudocount else -math.inf
+        log_listed = jnp.where(table.is_used, safe_log(listed + self.pseudocount), -jnp.inf)
+        each = jnp.where(
+            table.log_vacancies > -jnp.inf, safe_log(unlisted) - table.log_vacancies, -jnp.inf
+        )
+        counts = table._replace(log_probs=log_listed, log_unlisted=jnp.logaddexp(each, log_extra))
+        counts = counts._replace(rows=jax.lax.stop_gradient(self.rows))
+        return self._holding(counts.normalized(table)), Diagnostics()
+
+    def _holding(self, table: Table) -> "JointTable":
+        levels = self.levels if isinstance(self.levels, int) else table.sizes
+        return JointTable(table.rows, table.log_probs, table.log_unlisted, levels, self.pseudocount)
+
+    def _log_prior(self) -> Array | float:
+        if not self.pseudocount:
+            return 0.0
+        # Measured from the uniform table, so that it is of ordinary size however many cells exist.
+        table = self._table
+
+        def deviance(log_probs: Array) -> Array:
+            log_ratio = log_probs + table.log_cells
+            return jnp.expm1(log_ratio) - log_ratio
+
+        total = jnp.where(table.is_used, deviance(self.log_probs), 0).sum()
+        if table.log_cells < math.log(2**24):
+            vacancies = jnp.exp(table.log_vacancies)
+            total += jnp.where(vacancies > 0, vacancies * deviance(self.log_unlisted), 0).sum()
+        return -self.pseudocount * total
+
+    def _constrain(self, free: Free) -> "JointTable":
+        listed = self.log_probs + free("log_probs", self.log_probs.shape)
+        unlisted = self.log_unlisted + free("log_unlisted", self.log_unlisted.shape)
+        rows = self.rows.reshape(-1, *self.rows.shape[-2:])
+        table = Table(rows, listed.reshape(rows.shape[:2]), unlisted.ravel(), self._sizes)
+        stacked = self._holding(table.normalized(table))
+        return jax.tree.map(lambda new, old: new.reshape(old.shape), stacked, self)
+
+    def _parameter_count(self) -> float:
+        cells = math.prod(self._sizes)
+        return len(self.rows) * (float(cells) - 1) if cells < 2**100 else math.inf
+
+    def _marginal(self, columns: tuple[int, ...]) -> "JointTable":
+        return self._holding(self._table.project(columns))
+
+    def _condition(self, given: Any, values: Array, rest: Any) -> "JointTable":
+        evidence = jnp.full(self.rows.shape[-1], jnp.nan, values.dtype)
+        table = self._table.project(rest, evidence.at[np.array(given)].set(values[0]))
+        return self._holding(table.normalized(table.uniform()))
+
+    def _moments(self) -> tuple[Array, Array]:
+        """As a uniform table, plus what the listed rows have beyond it."""
+        table, sizes = self._table, np.array(self._sizes, self.rows.dtype)[None]
+        uniform = jnp.exp(self.log_unlisted + table.log_cells)[:, None]
+        excess = jnp.where(table.is_used, self.probs - jnp.exp(self.log_unlisted)[:, None], 0)
+        mean = uniform * (sizes - 1) / 2 + einsum("km,kmd->kd", excess, self.rows)
+        offset, deviations = (sizes - 1) / 2 - mean, self.rows - mean[:, None]
+        scatter = diagonal_matrix(jnp.asarray(sizes**2 - 1) / 12) + outer(offset, offset)
+        listed = einsum("kmi,kmj->kij", excess[..., None] * deviations, deviations)
+        return mean, uniform[..., None] * scatter + listed
+
+    def _mean(self) -> Array:
+        return self._moments()[0]
+
+    def _covariance(self) -> Array:
+        return self._moments()[1]
+
+
+def _column_sizes(levels: int | tuple[int, ...], d: int) -> tuple[int, ...]:
+    return levels if isinstance(levels, tuple) else (levels,) * d
+
+
+class joint_table(LevelFamily[JointTable]):
+    """The family of `JointTable` models, for whole numbers `(n, d)` from 0.
+
+    A table with more than 4,096 cells, and more cells than rows, lists only the rows it saw. It
+    lists an incomplete row as if each missing value were its column's commonest level.
+
+    Args:
+        levels: how many levels every column has, or a sequence with a number for each column.
+        pseudocount: added to the count of every possible row. At 0, an unseen row scores `-inf`.
+
+    >>> fit = jp.fit(jax.random.key(0), jp.joint_table(2), [[0, 1], [0, 1], [1, 0], [1, 1]])
+    >>> np.exp(jp.log_prob(fit.model, [[0, 1], [0, 0]])).round(2).tolist()
+    [0.5, 0.0]
+    """
+
+    def _lists_rows(self, block: Array, count: int) -> bool:
+        sizes = _column_sizes(level_counts(self.levels), block.shape[1])
+        return math.prod(sizes) > max(_SMALL_TABLE, count)
+
+    def _start(self, key: Array, sample: Sample) -> JointTable:
+        n, d, k = sample.size, sample.block.shape[1], len(sample.weights)
+        levels = level_counts(self.levels)
+        sizes = _column_sizes(levels, d)
+        independent = level_tools.start(
+            sample.block, sample.weights, level_tools.valid_levels(levels, d)
+        )
+        if sample.source is None:
+            places = np.cumprod((*sizes[1:], 1)[::-1])[::-1]
+            cells = jnp.arange(math.prod(sizes))[:, None] // places[None] % np.array(sizes)[None]
+            rows = cells.astype(independent.dtype)
+        else:
+            commonest = einsum("k,kld->ld", sample.weights.sum(1), independent).argmax(0)[None]
+            rows = merge_repeats(jnp.where(jnp.isnan(sample.source), commonest, sample.source))[0]
+        is_used = rows[None, :, 0] >= 0
+        scores = level_tools.LevelEStep(independent, COMPLETE, SOFT).infer(rows)[0]
+        shares = normalize(jnp.where(is_used, scores, -jnp.inf), 1)[0]
+        shares = 0.9 * shares + 0.1 * ratio(
+            is_used.astype(rows.dtype), is_used.sum(dtype=rows.dtype)
+        )
+        nothing = jnp.zeros(k, rows.dtype)
+        shell = JointTable(
+            jnp.broadcast_to(rows, (k, *rows.shape)),
+            safe_log(shares),
+            nothing - jnp.inf,
+            levels,
+            self.pseudocount,
+        )
+        return shell._m_step((shares * (n / k), nothing))[0]

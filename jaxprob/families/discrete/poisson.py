@@ -1,0 +1,173 @@
+"""Independent columns of counts."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.core.parameters import require, require_shape
+from jaxprob.core.protocol import (
+    COMPLETE,
+    SOFT,
+    EStep,
+    Family,
+    Form,
+    Hard,
+    Model,
+    Sample,
+    Support,
+)
+from jaxprob.core.pytree import pytree
+from jaxprob.core.result import Diagnostics
+from jaxprob.numerics.bijectors import Free, move_positive
+from jaxprob.numerics.columns import column_means, group_means, split_missing, standardize
+from jaxprob.numerics.linalg import diagonal_matrix, matmul
+from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.special import LOG_TWO_PI, relative_deviance, stirling_remainder
+
+# So that a count in a column that held only zeros still scores finitely.
+_RATE_FLOOR = 2.0**-23
+_START_SMOOTHING = 0.05
+# JAX's rejection sampler loses its float32 accuracy at rates above this.
+_LARGE_RATE = 1e4
+
+
+@pytree
+class Poisson(Model):
+    """Independent Poisson counts.
+
+    Attributes:
+        rates: `(d,)`, the means.
+
+    >>> jp.log_prob(jp.Poisson([2.0]), [0])
+    Array([-2.], dtype=float32)
+    """
+
+    rates: Array
+
+    def _check(self, batch: tuple[int, ...]) -> None:
+        require_shape("rates", self.rates, batch, "d")
+
+    def _check_values(self) -> None:
+        require("rates", self.rates, self.rates >= 0, "finite and at least 0")
+
+    def _support(self) -> Support:
+        return Support("count", self.rates.shape[-1])
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        if form.expanded and len(self.rates) > 1 and not (form.missing and hard.missing):
+            return _LogRatioEStep(self.rates, form, hard)
+        return _PoissonEStep(self.rates, form, hard)
+
+    def _m_step(self, statistics: tuple[Array, Array]) -> tuple["Poisson", Diagnostics]:
+        return Poisson(jnp.maximum(ratio(*statistics, self.rates), _RATE_FLOOR)), Diagnostics()
+
+    def _constrain(self, free: Free) -> "Poisson":
+        return Poisson(move_positive(free, "rates", self.rates))
+
+    def _parameter_count(self) -> int:
+        return self.rates.size
+
+    def _marginal(self, columns: tuple[int, ...]) -> "Poisson":
+        return Poisson(self.rates[:, np.array(columns)])
+
+    def _mean(self) -> Array:
+        return self.rates
+
+    def _covariance(self) -> Array:
+        return diagonal_matrix(self.rates)
+
+
+def _log_saturated(x: Array) -> Array:
+    """The log-probability of `x` when the rate is `x`."""
+    positive = jnp.maximum(x, 1)
+    return jnp.where(x > 0, -(jnp.log(positive) + LOG_TWO_PI) / 2 - stirling_remainder(positive), 0)
+
+
+def _deviance(x: Array, rates: Array) -> Array:
+    """How far below `_log_saturated` these rates score. The usual formula cancels for large `x`."""
+    spent = x * relative_deviance(jnp.where(rates == 0, 1, rates), jnp.maximum(x, 1))
+    return jnp.where(x > 0, jnp.where(rates == 0, jnp.inf, spent), rates)
+
+
+class _PoissonEStep(EStep):
+    def __init__(self, rates: Array, form: Form, hard: Hard) -> None:
+        self.rates, self.modes = rates, jnp.floor(rates)
+        self.fills_missing = form.missing and hard.missing
+        self.row_cost = 4 * sum(rates.shape)
+
+    def infer(self, block: Array) -> tuple[Array, tuple[Array, Array]]:
+        x, observed = split_missing(block)
+        deviances = lax.map(lambda rates: (observed * _deviance(x, rates[None])).sum(1), self.rates)
+        scores = _log_saturated(x).sum(1)[None] - deviances
+        if self.fills_missing:
+            peaks = _log_saturated(self.modes) - _deviance(self.modes, self.rates)
+            scores += matmul(peaks, 1 - observed.T)
+        return scores, (x, observed)
+
+    def statistics(
+        self, hidden: tuple[Array, Array], responsibilities: Array
+    ) -> tuple[Array, Array]:
+        totals, exposure = (matmul(responsibilities, array) for array in hidden)
+        if self.fills_missing:
+            missing = matmul(responsibilities, 1 - hidden[1])
+            return totals + missing * self.modes, exposure + missing
+        return totals, exposure
+
+    def draw(self, key: Array, component: Array) -> Array:
+        rates = lax.stop_gradient(self.rates)[component]
+        small_key, large_key = jax.random.split(key)
+        small = jax.random.poisson(small_key, jnp.minimum(rates, _LARGE_RATE))
+        # A normal corrected for skew, whose error in probability is of order 1 / rate.
+        normal = jax.random.normal(large_key, rates.shape, rates.dtype)
+        large = jnp.round(rates + (jnp.sqrt(rates) * normal + (normal**2 - 1) / 6))
+        return jnp.where(rates <= _LARGE_RATE, small.astype(rates.dtype), large)
+
+    def fill(self, hidden: tuple[Array, Array], responsibilities: Array) -> Array:
+        return matmul(responsibilities.T, self.rates)
+
+    def fill_at_random(self, key: Array, hidden: tuple[Array, Array], component: Array) -> Array:
+        return self.draw(key, component)
+
+
+class _LogRatioEStep(_PoissonEStep):
+    """Scores each row once at the average rates, and the components' differences by a product."""
+
+    def __init__(self, rates: Array, form: Form, hard: Hard) -> None:
+        super().__init__(rates, form, hard)
+        positive = jnp.where(rates == 0, 1, rates)
+        self.center = lax.stop_gradient(positive.mean(0, keepdims=True))
+        self.excess, quotient = positive - self.center, positive / self.center
+        self.logs = jnp.where(
+            quotient > 0.5, jnp.log1p(self.excess / self.center), jnp.log(quotient)
+        )
+        size = (positive * jnp.abs(self.logs) + jnp.abs(self.excess)).mean(1).max()
+        self.cancellation = jnp.where((rates == 0).any(), jnp.inf, size)
+
+    def infer(self, block: Array) -> tuple[Array, tuple[Array, Array]]:
+        x, observed = split_missing(block)
+        baseline = (_log_saturated(x) - observed * _deviance(x, self.center)).sum(1)[None]
+        return baseline + (matmul(self.logs, x.T) - matmul(self.excess, observed.T)), (x, observed)
+
+
+@dataclasses.dataclass(frozen=True)
+class poisson(Family[Poisson]):
+    """The family of `Poisson` models, for counts `(n, d)`.
+
+    >>> jp.fit(jax.random.key(0), jp.poisson(), [1, 4, -1]).model.rates
+    Array([2.5], dtype=float32)
+    """
+
+    def _support(self) -> Support:
+        return Support("count")
+
+    def _embed(self, block: Array, weights: Array) -> Array:
+        # The square root of a count has about the same noise at every rate.
+        return standardize(jnp.sqrt(block + 3 / 8), weights)
+
+    def _start(self, key: Array, sample: Sample) -> Poisson:
+        own = group_means(sample.block, sample.weights)
+        overall = column_means(sample.block, sample.weights.sum(0), 1.0)[None]
+        return Poisson(jnp.maximum(own, _START_SMOOTHING * jnp.minimum(overall, 1) + _RATE_FLOOR))

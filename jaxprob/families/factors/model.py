@@ -1,0 +1,157 @@
+"""The model that factor analysis and probabilistic PCA share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.core.parameters import require, require_shape
+from jaxprob.core.protocol import COMPLETE, SOFT, Form, Hard, Model, Sample, Support
+from jaxprob.core.pytree import pytree, static
+from jaxprob.core.result import Diagnostics
+from jaxprob.families.factors.e_step import FactorEStep, FactorStatistics, regress
+from jaxprob.numerics.bijectors import Free, move_positive
+from jaxprob.numerics.columns import split_missing
+from jaxprob.numerics.floors import SUM_ROUNDING, rounding_of, variance_floor
+from jaxprob.numerics.linalg import diagonal_matrix, einsum, matmul, nearest_orthogonal
+from jaxprob.numerics.logspace import has_vanished, ratio
+
+
+@pytree
+class FactorAnalyzer(Model):
+    """Rows `mean + z @ loadings + e`, from standard normal factors `z` and independent noise `e`.
+
+    Attributes:
+        mean: `(d,)`.
+        loadings: `(rank, d)`.
+        noise: `(d,)`, the variances of `e`.
+        isotropic: whether fitting gives every column the same noise, as in `ppca`.
+        tied: whether fitting gives the components of a mixture the same noise.
+
+    >>> jp.covariance(jp.FactorAnalyzer([0.0, 0.0], [[1.0, 2.0]], [1.0, 1.0])).tolist()
+    [[2.0, 2.0], [2.0, 5.0]]
+    """
+
+    mean: Array
+    loadings: Array
+    noise: Array
+    isotropic: bool = static(default=False)
+    tied: bool = static(default=False)
+
+    @property
+    def uniquenesses(self) -> Array:
+        """`(d,)`: the share of each column's variance that is noise."""
+        return self.noise / (self.noise + (self.loadings**2).sum(-2))
+
+    def _holding(self, mean: Array, loadings: Array, noise: Array) -> "FactorAnalyzer":
+        return FactorAnalyzer(mean, loadings, noise, self.isotropic, self.tied)
+
+    def _check(self, batch: tuple[int, ...]) -> None:
+        require_shape("mean", self.mean, batch, "d")
+        require_shape("loadings", self.loadings, batch, "rank", self.mean.shape[-1])
+        require_shape("noise", self.noise, batch, self.mean.shape[-1])
+
+    def _check_values(self) -> None:
+        require("mean", self.mean, True, "finite")
+        require("loadings", self.loadings, True, "finite")
+        require("noise", self.noise, self.noise > 0, "positive")
+
+    def _support(self) -> Support:
+        return Support("real", self.mean.shape[-1])
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> FactorEStep:
+        return FactorEStep(self.mean, self.loadings, self.noise, form, hard)
+
+    def _m_step(self, statistics: FactorStatistics) -> tuple["FactorAnalyzer", Diagnostics]:
+        def per_component(values: Array, like: Array) -> Array:
+            return jnp.expand_dims(values, range(1, like.ndim))
+
+        means = jax.tree.map(lambda a: ratio(a, per_component(statistics.weight, a)), statistics)
+        mean, loadings, noise = regress(means, self.mean, self.loadings)
+        # After a long move, what is left of the squares may be only rounding.
+        noise = jnp.maximum(noise, rounding_of(means.squares))
+        is_empty = has_vanished(statistics.weight)
+        kept = jax.tree.map(
+            lambda old, new: jnp.where(per_component(is_empty, old), old, new),
+            self,
+            self._holding(mean, loadings, noise),
+        )
+        return kept._constrained(statistics.weight)
+
+    def _constrained(self, weights: Array) -> tuple["FactorAnalyzer", Diagnostics]:
+        """With the noise shared as the options ask, and on or above its floor."""
+        eps, noise = jnp.finfo(self.noise.dtype).eps, self.noise
+        shares = ratio(weights, weights.sum(), 1 / len(weights))[None]
+        variances = jnp.maximum(noise, 0) + (self.loadings**2).sum(1)
+        mean_square = matmul(shares, variances + self.mean**2)
+        if self.tied:
+            noise, variances = matmul(shares, noise), matmul(shares, variances)
+        least_share = 4 * SUM_ROUNDING * eps
+        if self.isotropic:
+            noise, variances, mean_square = (
+                array.mean(1, keepdims=True) for array in (noise, variances, mean_square)
+            )
+            # One noise for all columns leaves the factors well conditioned however small it is.
+            least_share = (4 * least_share) ** 2
+        floor = jnp.maximum(least_share * variances, variance_floor(mean_square))
+        lifted = jnp.broadcast_to(jnp.maximum(noise, floor), self.noise.shape)
+        return self._holding(self.mean, self.loadings, lifted), Diagnostics((noise <= floor).sum())
+
+    def _recentred(
+        self, statistics: FactorStatistics, previous: "FactorAnalyzer"
+    ) -> FactorStatistics:
+        """The M-step leaves the factors standard, and the residual centred and apart from them."""
+        weight = statistics.weight[:, None]
+        return jax.tree.map(jnp.zeros_like, statistics)._replace(
+            weight=statistics.weight,
+            factor_products=diagonal_matrix(weight * jnp.ones_like(statistics.factors)),
+            squares=weight * self.noise,
+        )
+
+    def _constrain(self, free: Free) -> "FactorAnalyzer":
+        deviations = jnp.sqrt(self.noise + (self.loadings**2).sum(-2))
+        mean = self.mean + deviations * free("mean", self.mean.shape)
+        loadings = self.loadings + deviations[..., None, :] * free("loadings", self.loadings.shape)
+        noise = self.noise[..., :1] if self.isotropic else self.noise
+        noise = move_positive(free, "noise", noise, noise.ndim - 1 if self.tied else 0)
+        return self._holding(mean, loadings, jnp.broadcast_to(noise, self.noise.shape))
+
+    def _aligned(self, reference: "FactorAnalyzer", sample: Sample | None) -> "FactorAnalyzer":
+        """Turn the factors as near as they go to those of `reference`, whatever the units."""
+        variances = reference.noise + (reference.loadings**2).sum(0)
+        turn = nearest_orthogonal(matmul(reference.loadings / variances[None], self.loadings.T))
+        return self._holding(self.mean, matmul(turn, self.loadings), self.noise)
+
+    def _parameter_count(self) -> int:
+        k, rank, d = self.loadings.shape
+        rank = min(rank, d)
+        noises = (1 if self.tied else k) * (1 if self.isotropic else d)
+        return k * (d + d * rank - rank * (rank - 1) // 2) + noises
+
+    def _marginal(self, columns: tuple[int, ...]) -> "FactorAnalyzer":
+        return jax.tree.map(lambda array: array[..., np.array(columns)], self)
+
+    def _condition(self, given: Any, values: Array, rest: Any) -> "FactorAnalyzer":
+        known, others = self._marginal(given), self._marginal(rest)
+        values, observed = split_missing(values)
+        # A missing value becomes a column with no loadings, which then tells nothing.
+        e_step = FactorEStep(
+            known.mean, known.loadings * observed[None], known.noise, COMPLETE, SOFT
+        )
+        factors = e_step.infer(values)[1].factors[..., 0]
+        mean = others.mean + einsum("ki,kid->kd", factors, others.loadings)
+        return self._holding(mean, matmul(e_step.root, others.loadings), others.noise)
+
+    def _mean(self) -> Array:
+        return self.mean
+
+    def _covariance(self) -> Array:
+        return matmul(self.loadings.mT, self.loadings) + diagonal_matrix(self.noise)
+
+    def _encode(self, block: Array, missing: bool) -> Array:
+        return self._e_step(Form(missing)).infer(block)[1].factors.mT
+
+    def _decoder(self) -> tuple[Array, Array]:
+        return self.mean, self.loadings

@@ -1,0 +1,107 @@
+"""Settling the rotation that a factor model leaves free."""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.core.errors import one_of
+from jaxprob.core.parameters import checked_model
+from jaxprob.core.programs import program
+from jaxprob.families.factors.model import FactorAnalyzer
+from jaxprob.numerics.linalg import gram_schmidt, leading_signs, matmul, nearest_orthogonal, svd
+from jaxprob.numerics.logspace import ratio
+
+_MOST_STEPS = 1000
+
+
+def rotate(model: Any, method: Literal["orthogonal", "triangular", "varimax"] = "varimax") -> Any:
+    """The same distribution, with its loadings `(rank, d)` made unique.
+
+    Args:
+        model: a `FactorAnalyzer`, or a mixture or a product that holds some.
+        method: `"orthogonal"` makes the factors' loadings orthogonal, longest first, each with its
+            largest entry positive. `"triangular"` makes `loadings.T` lower-triangular with a
+            positive diagonal. `"varimax"`, with Kaiser's normalisation, loads each column on few
+            factors; on the correlation scale, the strongest comes first and each sums to more
+            than 0, as in R's `factanal`.
+
+    >>> model = jp.FactorAnalyzer(np.zeros(3), [[3.0, 0.0, 0.0], [4.0, 5.0, 0.0]], np.ones(3))
+    >>> (jp.rotate(model, "triangular").loadings.round() + 0).tolist()
+    [[5.0, 4.0, 0.0], [0.0, 3.0, 0.0]]
+    """
+    one_of("method", method, ("orthogonal", "triangular", "varimax"))
+    model = checked_model(model)
+    found = list(filter(_is_factor_model, jax.tree.leaves(model, _is_factor_model)))
+    if not found:
+        raise TypeError(f"rotate needs factor loadings, and this {type(model).__name__} has none")
+    for own in found:
+        rank, d = own.loadings.shape[-2:]
+        if rank > d:
+            raise ValueError(f"{rank} factors of {d} column(s) have no unique rotation")
+    return _rotate(model, method)
+
+
+def _is_factor_model(node: Any) -> bool:
+    return isinstance(node, FactorAnalyzer)
+
+
+@program
+def _rotate(model: Any, method: str) -> Any:
+    turn = {"orthogonal": orthogonal, "triangular": _triangular, "varimax": _varimax}[method]
+    turn = jnp.vectorize(turn, signature="(r,d),(d)->(r,d)")
+
+    def turned(node: Any) -> Any:
+        if not _is_factor_model(node):
+            return node
+        return dataclasses.replace(node, loadings=turn(node.loadings, node.noise))
+
+    return jax.tree.map(turned, model, is_leaf=_is_factor_model)
+
+
+@program
+def orthogonal(loadings: Array, _: Array | None = None) -> Array:
+    """Turned to be orthogonal, longest first, each with its largest entry positive."""
+    turned = matmul(svd(loadings)[0].T, loadings)
+    return turned * leading_signs(turned)
+
+
+def _triangular(loadings: Array, _: Array) -> Array:
+    rank = len(loadings)
+    return jnp.triu(matmul(gram_schmidt(loadings[:, :rank].T)[1], loadings))
+
+
+def _varimax(loadings: Array, noise: Array) -> Array:
+    common = (loadings**2).sum(0, keepdims=True)
+    scale = jnp.sqrt(common + noise[None])
+    # Starting from the principal axes, the result does not depend on how the loadings came.
+    standard = orthogonal(loadings / scale)
+    standard = matmul(orthomax(ratio(standard * scale, jnp.sqrt(common)), 1.0), standard)
+    standard = standard[jnp.argsort(-(standard**2).sum(1))]
+    return jnp.where(standard.sum(1, keepdims=True) < 0, -standard, standard) * scale
+
+
+@program
+def orthomax(loadings: Array, evenness: Array | float) -> Array:
+    """The rotation `(rank, rank)` of varimax, at an `evenness` of 1, or of quartimax, at 0."""
+    identity = jnp.eye(len(loadings), dtype=loadings.dtype)
+    # Fourth powers must not overflow.
+    loadings = ratio(loadings, abs(loadings).max())
+
+    def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        count, turn, _ = state
+        now = matmul(turn, loadings)
+        gradient = matmul(now**3 - evenness * now * (now**2).mean(1, keepdims=True), loadings.T)
+        # Without the second term, two factors can swing about the optimum for ever.
+        moved = nearest_orthogonal(gradient + 0.25 * jnp.abs(gradient).max() * turn)
+        return count + 1, moved, jnp.abs(moved - turn).max()
+
+    def goes_on(state: tuple[Array, Array, Array]) -> Array:
+        return (state[0] < _MOST_STEPS) & (state[2] > 16 * jnp.finfo(loadings.dtype).eps)
+
+    # A little off the axes, which can be a stationary point.
+    skew = jnp.tri(len(identity), dtype=identity.dtype) / 16
+    start = jnp.int32(0), nearest_orthogonal(identity + skew - skew.T), jnp.ones((), skew.dtype)
+    return lax.while_loop(goes_on, step, start)[1]

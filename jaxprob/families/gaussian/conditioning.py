@@ -1,0 +1,129 @@
+"""Gaussian conditioning on a different set of missing values in every row.
+
+With precision `P`, and deviations `v` that are zero in the missing columns `m`, those have
+conditional mean `-inverse(P[m, m]) (P v)[m]` and covariance `inverse(P[m, m])`. Only that small
+block is inverted. Rows are sorted by their number of missing values and cut into tiles, and each
+tile is solved at the least of a few widths that holds its missing values, so one program serves
+every pattern.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.numerics.blocks import block_size
+from jaxprob.numerics.branching import max_over_batch
+from jaxprob.numerics.linalg import solve_many
+
+# Enough tiles to a block that the few rows with many missing values do not set the cost of the
+# rest.
+_TILES = 8
+# Each is compiled, and its cost grows as the cube.
+_WIDTHS = (0, 2, 4, 8, 12, 16, *(2**power for power in range(5, 12)))
+
+
+class Tiling(NamedTuple):
+    """The rows of a block in order of their number of missing values, padded to whole tiles."""
+
+    order: Array  # (tiles, tile): the row at each place; padding lies past the last row
+    place: Array  # (rows,): the inverse of `order`
+    is_missing: Array  # (tiles, d, tile)
+
+    def sort(self, array: Array) -> Array:
+        """Rearrange the last axis, of rows; the padding is zero."""
+        return jnp.take(array, self.order.ravel(), axis=-1, mode="fill", fill_value=0)
+
+    def restore(self, array: Array) -> Array:
+        """Undo `sort`."""
+        return jnp.take(array, self.place, axis=-1, mode="clip")
+
+    def split(self, array: Array) -> Array:
+        """Sorted `(..., places)` as `(tiles, ..., tile)`."""
+        return jnp.moveaxis(array.reshape(*array.shape[:-1], *self.order.shape), -2, 0)
+
+    def join(self, array: Array) -> Array:
+        """Undo `split`."""
+        return jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], -1)
+
+
+def tile_rows(is_missing: Array, k: int) -> Tiling:
+    """Plan the work on the missing values `(rows, d)` for `k` components."""
+    rows, d = is_missing.shape
+    tile = min(max(block_size(k * d * d // 16 + 1) // (2 * _TILES), 1), -(-rows // _TILES))
+    tile = max(min(tile, 2**24 // (k * d * d)), 1)
+    padded = jnp.pad(is_missing, ((0, -rows % tile), (0, 0)))
+    order = jnp.argsort(padded.sum(1, dtype=jnp.int32)).astype(jnp.int32)
+    place = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=jnp.int32))
+    return Tiling(order.reshape(-1, tile), place[:rows], padded[order].reshape(-1, tile, d).mT)
+
+
+def conditional_means(precision: Array, tiling: Tiling, pull: Array) -> tuple[Array, Array]:
+    """The missing values' conditional means `(k, d, places)`, and `log det P[m, m]` `(k, places)`.
+
+    `pull` is `P v`, in sorted order. Observed entries get zero.
+    """
+    k = len(precision)
+
+    def solve(width: int, is_missing: Array, pull: Array) -> tuple[Array, Array]:
+        if width == 0:
+            return jnp.zeros_like(pull), jnp.zeros_like(pull[:, 0])
+        columns, blocks = _gather_blocks(precision, is_missing, width)
+        vectors = jnp.take_along_axis(pull, columns[None], axis=1, mode="fill", fill_value=0)
+        solution, _, log_det = solve_many(blocks, jnp.moveaxis(vectors, 0, -1).reshape(width, -1))
+        solution = jnp.moveaxis(solution.reshape(width, -1, k), -1, 0)
+        slot = jnp.maximum(jnp.cumsum(is_missing, 0) - 1, 0)
+        means = jnp.take_along_axis(solution, slot[None], axis=1, mode="clip")
+        return jnp.where(is_missing[None], -means, 0), log_det.reshape(-1, k).T
+
+    solve_tile = jax.checkpoint(lambda tile: _at_least_width(solve, *tile), prevent_cse=False)
+    means, log_det = lax.map(solve_tile, (tiling.is_missing, tiling.split(pull)))
+    return tiling.join(means), tiling.join(log_det)
+
+
+def conditional_covariance_sum(precision: Array, tiling: Tiling, weights: Array) -> Array:
+    """The missing values' conditional covariances, summed under sorted `weights` `(k, places)`."""
+    k, d, _ = precision.shape
+
+    def add(width: int, is_missing: Array, weights: Array, total: Array) -> Array:
+        if width == 0:
+            return total
+        columns, blocks = _gather_blocks(precision, is_missing, width)
+        inverse = solve_many(blocks, jnp.zeros_like(blocks[0]))[1].reshape(width, width, -1, k)
+        terms = inverse * weights.T[None, None]
+        return total.at[columns[:, None], columns[None]].add(terms, mode="drop")
+
+    def add_tile(total: Array, tile: tuple[Array, Array]) -> tuple[Array, None]:
+        return _at_least_width(add, *tile, total), None
+
+    zero = jnp.zeros((d, d, k), precision.dtype)
+    return jnp.moveaxis(
+        lax.scan(add_tile, zero, (tiling.is_missing, tiling.split(weights)))[0], -1, 0
+    )
+
+
+def _at_least_width(function: Callable[..., Any], is_missing: Array, *args: Array) -> Any:
+    """Call `function(width, is_missing, *args)`, at the least static width that serves all rows."""
+    d = len(is_missing)
+    widths = [*(width for width in _WIDTHS if width < d), d]
+    tier = (is_missing.sum(0).max() > jnp.array(widths)).sum()
+    branches = [partial(function, width) for width in widths]
+    return lax.switch(max_over_batch(tier), branches, is_missing, *args)
+
+
+def _gather_blocks(precision: Array, is_missing: Array, width: int) -> tuple[Array, Array]:
+    """Each row's missing columns `(width, tile)`, and `P[m, m]` as `(width, width, tile * k)`.
+
+    Spare slots have column `d`, and hold the identity.
+    """
+    d = len(is_missing)
+    slots = jnp.arange(width)[:, None, None]
+    columns = (jnp.cumsum(is_missing, 0)[None] <= slots).sum(1)
+    blocks = jnp.moveaxis(precision, 0, -1).at[columns[:, None], columns[None]].get(mode="clip")
+    is_used = columns < d
+    identity = jnp.eye(width, dtype=precision.dtype)[..., None, None]
+    blocks = jnp.where((is_used[:, None] & is_used[None])[..., None], blocks, identity)
+    return columns, blocks.reshape(width, width, -1)

@@ -1,0 +1,200 @@
+"""Full, diagonal and spherical covariances, as the Gaussian and Student's t share them.
+
+Stacked over `k` components, a covariance is `(k, d, d)`, `(k, d)` or `(k,)`.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.core.parameters import require, require_covariances, require_shape
+from jaxprob.core.protocol import SOFT, Form, Hard
+from jaxprob.core.result import Diagnostics
+from jaxprob.families.gaussian.dense import DiagonalForm, FullForm
+from jaxprob.families.gaussian.expanded import ExpandedDiagonalForm, ExpandedFullForm
+from jaxprob.families.gaussian.missing import MissingForm
+from jaxprob.families.gaussian.quadratic import Moments, QuadraticForm
+from jaxprob.numerics.bijectors import Free, move_covariances, move_positive, move_vectors
+from jaxprob.numerics.columns import column_means, group_means, split_missing
+from jaxprob.numerics.floors import guard_correlations, rounding_of, variance_floor
+from jaxprob.numerics.linalg import diagonal, diagonal_matrix, matmul, outer, precision_cholesky
+from jaxprob.numerics.logspace import ratio
+
+STRUCTURES = ("spherical", "diag", "full")
+
+# A start borrows this share of an average component's weight from the pooled variances, which
+# keeps it positive definite with no further guard.
+_START_SHRINKAGE = 0.02
+
+
+def check_shapes(name: str, mean: Any, covariance: Any, batch: tuple[int, ...]) -> None:
+    """Raise unless `covariance`, the field `name`, has one of the three shapes."""
+    require_shape("mean", mean, batch, "d")
+    axes = min(max(covariance.ndim - len(batch), 0), 2)
+    require_shape(name, covariance, batch, *mean.shape[-1:] * axes)
+
+
+def check_values(name: str, mean: Any, covariance: Any) -> None:
+    """Raise unless the mean is finite and the covariance is positive definite."""
+    require("mean", mean, True, "finite")
+    if covariance.ndim > mean.ndim:
+        require_covariances(name, covariance)
+    else:
+        require(name, covariance, covariance > 0, "positive")
+
+
+def constrain(
+    free: Free, name: str, mean: Array, covariance: Array, tied: bool
+) -> tuple[Array, Array]:
+    """The mean, and the covariance that is the field `name`, moved by free parameters."""
+    shared_axes = mean.ndim - 1 if tied else 0
+    if covariance.ndim > mean.ndim:
+        mean = move_vectors(free, "mean", mean, covariance)
+        return mean, move_covariances(free, name, covariance, shared_axes)
+    deviations = jnp.sqrt(covariance if covariance.ndim == mean.ndim else covariance[..., None])
+    mean = mean + deviations * free("mean", mean.shape)
+    return mean, move_positive(free, name, covariance, shared_axes)
+
+
+class Ellipsoids(NamedTuple):
+    """Stacked means and covariances."""
+
+    mean: Array
+    covariance: Array
+
+    @property
+    def is_full(self) -> bool:
+        return self.covariance.ndim == 3
+
+    @property
+    def variances(self) -> Array:
+        """`(k, d)`."""
+        if self.is_full:
+            return diagonal(self.covariance)
+        return jnp.broadcast_to(self.covariance.reshape(len(self.mean), -1), self.mean.shape)
+
+    @property
+    def matrices(self) -> Array:
+        """`(k, d, d)`."""
+        return self.covariance if self.is_full else diagonal_matrix(self.variances)
+
+    def scaled(self, factor: Array) -> Array:
+        """The covariances, each times its entry of `factor` `(k,)`."""
+        return self.covariance * jnp.expand_dims(factor, range(1, self.covariance.ndim))
+
+    def quadratic(self, form: Form, hard: Hard = SOFT) -> QuadraticForm:
+        """With `hard.missing`, a missing value is set to its mode and then treated as observed."""
+        (k, d), (missing, expanded) = self.mean.shape, form
+        if not self.is_full:
+            if expanded and k > 1 and not (missing and hard.missing):
+                return ExpandedDiagonalForm(self.mean, self.variances, missing)
+            return DiagonalForm(self.mean, self.variances, missing, hard.missing)
+        if missing:
+            return MissingForm(self.mean, self.covariance, hard.missing)
+        # The d * d / 2 features of a row pay only when enough components share them.
+        if expanded and d <= min(8 * k, 128):
+            return ExpandedFullForm(self.mean, self.covariance)
+        return FullForm(self.mean, self.covariance)
+
+    def parameter_count(self, tied: bool) -> int:
+        k, d = self.mean.shape
+        return k * d + (1 if tied else k) * (1, d, d * (d + 1) // 2)[self.covariance.ndim - 1]
+
+    def marginal(self, columns: tuple[int, ...]) -> "Ellipsoids":
+        covariance = self.covariance
+        for axis in range(1, covariance.ndim):
+            covariance = jnp.take(covariance, np.array(columns), axis)
+        return Ellipsoids(self.mean[:, np.array(columns)], covariance)
+
+    def condition(
+        self, given: tuple[int, ...], values: Array, rest: tuple[int, ...]
+    ) -> "Ellipsoids":
+        """The Gaussian conditional of `rest`, given `values` `(1, given)`, which may hold NaN."""
+        others = self.marginal(rest)
+        if not self.is_full:
+            return others
+        known = self.marginal(given)
+        values, observed = split_missing(values)
+        # A missing value becomes an independent column, which then tells nothing.
+        inner = known.covariance * outer(observed, observed) + diagonal_matrix(1 - observed)
+        cross = self.covariance[:, np.array(given)][:, :, np.array(rest)] * observed[..., None]
+        factor = precision_cholesky(inner)
+        gain = matmul(factor, cross)
+        surprise = matmul(factor, ((values - known.mean) * observed)[..., None])
+        mean = others.mean + matmul(gain.mT, surprise)[..., 0]
+        return Ellipsoids(mean, others.covariance - matmul(gain.mT, gain))
+
+    def m_step(self, moments: Moments, tied: bool) -> tuple["Ellipsoids", Diagnostics]:
+        """The M-step, under the floors."""
+        mean, covariance, floored = self._estimate(moments, tied)
+        if self.is_full:
+            covariance, is_lifted = guard_correlations(covariance)
+            floored += is_lifted.sum()
+        return Ellipsoids(mean, jnp.broadcast_to(covariance, self.covariance.shape)), Diagnostics(
+            floored
+        )
+
+    def _estimate(self, moments: Moments, tied: bool) -> tuple[Array, Array, Array]:
+        """Means, covariances (only one, if `tied`), and how many variances the floor holds up."""
+        share, weight, first, second = moments
+        shift = ratio(first, weight)
+        mean = self.mean + shift
+        # After a long move, what is left of the second moment may be only rounding.
+        rounding = rounding_of(first * shift)
+        scatter = jnp.maximum(
+            (diagonal(second) if self.is_full else second) - first * shift, rounding
+        )
+        mean_square = ratio((scatter + weight * mean**2).sum(0), weight.sum(0))[None]
+
+        def average(sums: Array, share: Array, previous: Array) -> Array:
+            if tied:
+                sums, share, previous = sums.sum(0)[None], share.sum(0)[None], previous[:1]
+            return ratio(sums, share, previous)
+
+        previous = self.variances
+        if self.covariance.ndim == 1:
+            scatter, share, previous, mean_square = (
+                array.mean(1, keepdims=True) for array in (scatter, share, previous, mean_square)
+            )
+        floor = variance_floor(mean_square)
+        variances = average(scatter, share, previous)
+        floored = (variances <= floor).sum()
+        covariance = variances = jnp.maximum(variances, floor)
+        if self.is_full:
+            covariance = average(second - outer(first, shift), share[..., None], self.covariance)
+            is_diagonal = jnp.eye(mean.shape[1], dtype=bool)[None]
+            covariance = jnp.where(
+                is_diagonal, variances[..., None], (covariance + covariance.mT) / 2
+            )
+        return mean, covariance[:, 0] if self.covariance.ndim == 1 else covariance, floored
+
+
+def start(x: Array, weights: Array, structure: str, tied: bool) -> Ellipsoids:
+    """Each group's mean and covariance under `weights` `(k, rows)`, kept away from singular."""
+    (k, _), d, is_full = weights.shape, x.shape[1], structure == "full"
+    weights = ratio(weights, weights.sum())
+    mean = group_means(x, weights)
+    observed = matmul(weights, split_missing(x)[1])
+
+    def scatter_of(group: tuple[Array, Array]) -> Array:
+        deviations = split_missing(x - group[0][None])[0]
+        weighted = deviations * group[1][:, None]
+        return matmul(weighted.T, deviations) if is_full else (weighted * deviations).sum(0)
+
+    scatter = lax.map(scatter_of, (mean, weights))
+    within = ratio((diagonal(scatter) if is_full else scatter).sum(0), observed.sum(0), 1.0)
+    total = column_means((x - column_means(x, weights.sum(0))[None]) ** 2, weights.sum(0))
+    # Groups that are each constant in a column would start on the floor, and never leave it.
+    pooled = jnp.where(within > jnp.finfo(x.dtype).eps ** 2 * total, within, total)
+    share = weights.sum(1, keepdims=True)
+    extra = _START_SHRINKAGE / jnp.clip((share > 0).sum(dtype=x.dtype), 1, 100)
+    # An empty group must not pull a tied covariance, and needs one of its own otherwise.
+    share += jnp.where(share > 0, extra, 0) if tied else extra
+    borrowed = (share - observed) * pooled[None]
+    second = scatter + (diagonal_matrix(borrowed) if is_full else borrowed)
+    share = share if is_full else jnp.broadcast_to(share, mean.shape)
+    shell = Ellipsoids(mean, jnp.ones((k, *(d,) * STRUCTURES.index(structure)), x.dtype))
+    covariance = shell._estimate(Moments(share, share, jnp.zeros_like(mean), second), tied)[1]
+    return Ellipsoids(mean, jnp.broadcast_to(covariance, shell.covariance.shape))

@@ -1,0 +1,227 @@
+"""The multivariate Student's t distribution: a Gaussian whose precision has a gamma factor `u`."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.core.errors import non_negative, one_of
+from jaxprob.core.parameters import require, require_shape
+from jaxprob.core.protocol import (
+    COMPLETE,
+    INCOMPLETE,
+    SOFT,
+    EStep,
+    Family,
+    Form,
+    Hard,
+    Model,
+    Sample,
+    Support,
+)
+from jaxprob.core.pytree import pytree, static
+from jaxprob.core.result import Diagnostics
+from jaxprob.families.gaussian import covariance as covariances
+from jaxprob.families.gaussian.covariance import Ellipsoids
+from jaxprob.families.gaussian.quadratic import Distances, QuadraticForm
+from jaxprob.numerics.bijectors import Free, move_positive
+from jaxprob.numerics.columns import clip_outliers, standardize
+from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.special import (
+    LOG_TWO_PI,
+    invert_log_minus_digamma,
+    log_gamma_ratio,
+    log_minus_digamma,
+    relative_deviance,
+)
+
+_DF_RANGE = (0.25, 1000.0)
+_START_DF = 10.0
+
+
+class _Statistics(NamedTuple):
+    moments: Any  # weighted by E[u]
+    share: Array
+    precision: Array  # E[u]
+    dispersion: Array  # E[u - 1 - log u]
+
+
+@pytree
+class StudentT(Model):
+    """A heavy-tailed distribution, whose covariance is `scale * df / (df - 2)`.
+
+    Attributes:
+        mean: `(d,)`, the centre.
+        scale: `(d, d)`, `(d,)` or `()`, as the covariance of a `Gaussian`.
+        df: `()`, the degrees of freedom.
+        tied: whether fitting gives the components of a mixture one scale.
+        fixed_df: whether fitting leaves `df` alone.
+
+    >>> cauchy = jp.StudentT([0.0], [[1.0]], 1.0)
+    >>> round(float(np.exp(jp.log_prob(cauchy, [0.0])[0]) * np.pi), 4)
+    1.0
+    """
+
+    mean: Array
+    scale: Array
+    df: Array
+    tied: bool = static(default=False)
+    fixed_df: bool = static(default=False)
+
+    @property
+    def _ellipsoids(self) -> Ellipsoids:
+        return Ellipsoids(self.mean, self.scale)
+
+    def _check(self, batch: tuple[int, ...]) -> None:
+        covariances.check_shapes("scale", self.mean, self.scale, batch)
+        require_shape("df", self.df, batch)
+
+    def _check_values(self) -> None:
+        covariances.check_values("scale", self.mean, self.scale)
+        require("df", self.df, self.df > 0, "positive and finite")
+
+    def _support(self) -> Support:
+        return Support("real", self.mean.shape[-1])
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        return _StudentEStep(self._ellipsoids.quadratic(form, hard), self.df)
+
+    def _m_step(self, statistics: _Statistics) -> tuple["StudentT", Diagnostics]:
+        # Letting the mean of u differ from 1, then folding it into the scale, keeps the fixed
+        # points and takes far fewer steps (parameter-expanded EM).
+        own = expansion = ratio(statistics.precision, statistics.share, 1.0)
+        if self.tied:
+            pooled = (self.df * statistics.precision).sum() / (self.df * statistics.share).sum()
+            expansion = jnp.full_like(own, pooled)
+        moments = statistics.moments._replace(share=statistics.moments.share * expansion[:, None])
+        ellipsoids, diagnostics = self._ellipsoids.m_step(moments, self.tied)
+        df = lax.stop_gradient(self.df) if self.fixed_df else self.df
+        if not self.fixed_df:
+            dispersion = ratio(statistics.dispersion, statistics.share, log_minus_digamma(df / 2))
+            dispersion += relative_deviance(own, expansion) - relative_deviance(own, 1.0)
+            half = invert_log_minus_digamma(jnp.maximum(dispersion, 0.5 / _DF_RANGE[1]))
+            df = jnp.clip(2 * half, *_DF_RANGE)
+        return StudentT(*ellipsoids, df, self.tied, self.fixed_df), diagnostics
+
+    def _recentred(self, statistics: _Statistics, previous: "StudentT") -> _Statistics:
+        return statistics._replace(moments=statistics.moments.about(self.mean - previous.mean))
+
+    def _constrain(self, free: Free) -> "StudentT":
+        moved = covariances.constrain(free, "scale", self.mean, self.scale, self.tied)
+        df = self.df if self.fixed_df else move_positive(free, "df", self.df)
+        return StudentT(*moved, df, self.tied, self.fixed_df)
+
+    def _parameter_count(self) -> int:
+        return self._ellipsoids.parameter_count(self.tied) + (0 if self.fixed_df else len(self.df))
+
+    def _marginal(self, columns: tuple[int, ...]) -> "StudentT":
+        return StudentT(*self._ellipsoids.marginal(columns), self.df, self.tied, self.fixed_df)
+
+    def _condition(self, given: Any, values: Array, rest: Any) -> "StudentT":
+        known = self._ellipsoids.marginal(given).quadratic(INCOMPLETE).measure(values)
+        df = (self.df[:, None] + known.dims)[:, 0]
+        others = self._ellipsoids.condition(given, values, rest)
+        scale = others.scaled((self.df + known.squared[:, 0]) / df)
+        return StudentT(others.mean, scale, df, fixed_df=self.fixed_df)
+
+    def _mean(self) -> Array:
+        return jnp.where(self.df[:, None] > 1, self.mean, jnp.nan)
+
+    def _covariance(self) -> Array:
+        inflation = jnp.where(self.df > 2, self.df / (self.df - 2), jnp.nan)
+        return self._ellipsoids.matrices * inflation[:, None, None]
+
+
+class _StudentEStep(EStep):
+    def __init__(self, form: QuadraticForm, df: Array) -> None:
+        self.form, self.df = form, df[:, None]
+        self.row_cost, self.cancellation = form.row_cost + 4 * len(df), form.cancellation
+
+    def infer(self, block: Array) -> tuple[Array, Distances]:
+        found = self.form.measure(block)
+        found = found._replace(squared=jnp.maximum(found.squared, 0))
+        dims = jnp.array(found.dims, block.dtype, ndmin=2)
+        constant = log_gamma_ratio(self.df / 2, dims / 2) - (found.log_det + dims * LOG_TWO_PI) / 2
+        return constant - (self.df + dims) / 2 * jnp.log1p(found.squared / self.df), found
+
+    def statistics(self, hidden: Distances, responsibilities: Array) -> _Statistics:
+        shape = self.df + hidden.dims
+        rate = jnp.minimum(self.df + hidden.squared, 1 / jnp.finfo(shape.dtype).eps ** 4)
+        weights = responsibilities * (shape / rate)
+        dispersion = relative_deviance(shape, rate) + log_minus_digamma(shape / 2)
+        return _Statistics(
+            self.form.moments(hidden.hidden, weights, responsibilities),
+            responsibilities.sum(1),
+            weights.sum(1),
+            (responsibilities * dispersion).sum(1),
+        )
+
+    def finish(self, statistics: _Statistics) -> _Statistics:
+        return statistics._replace(moments=self.form.finish(statistics.moments))
+
+    def draw(self, key: Array, component: Array) -> Array:
+        normal_key, gamma_key = jax.random.split(key)
+        df = self.df[component]
+        noise = self.form.noise(normal_key, component)
+        return self.form.mean[component] + noise * _stretch(gamma_key, df, df)
+
+    def fill(self, hidden: Distances, responsibilities: Array) -> Array:
+        return self.form.missing_means(hidden.hidden, responsibilities)
+
+    def fill_at_random(self, key: Array, hidden: Distances, component: Array) -> Array:
+        normal_key, gamma_key = jax.random.split(key)
+        responsibilities = jax.nn.one_hot(component, len(self.df), dtype=self.df.dtype, axis=0)
+        shape, rate = (
+            jnp.where(responsibilities > 0, self.df + extra, 0).sum(0)[:, None]
+            for extra in (hidden.dims, hidden.squared)
+        )
+        noise = self.form.missing_noise(normal_key, hidden.hidden, component)
+        return self.fill(hidden, responsibilities) + noise * _stretch(gamma_key, shape, rate)
+
+
+def _stretch(key: Array, shape: Array, rate: Array) -> Array:
+    """`1 / sqrt(u)`, for `u` from `Gamma(shape / 2, rate / 2)`."""
+    gamma = jax.random.gamma(key, shape / 2, dtype=shape.dtype)
+    return jnp.sqrt(rate / 2) * lax.rsqrt(jnp.maximum(gamma, jnp.finfo(shape.dtype).tiny))
+
+
+@dataclasses.dataclass(frozen=True)
+class student_t(Family[StudentT]):
+    """The family of `StudentT` models, for data `(n, d)` with outliers.
+
+    Args:
+        df: the degrees of freedom; `None` fits them, between 0.25 and 1000.
+        scale: `"full"`, `"diag"` or `"spherical"`.
+        tied: whether the components of a mixture share one scale.
+
+    >>> x = [-1.0, -0.5, 0.0, 0.5, 1.0, 1000.0]
+    >>> round(abs(float(jp.fit(jax.random.key(0), jp.student_t(df=2), x).model.mean[0])), 1)
+    0.0
+    """
+
+    df: float | None = None
+    scale: str = "full"
+    tied: bool = False
+
+    def __post_init__(self) -> None:
+        if self.df is not None:
+            object.__setattr__(self, "df", non_negative("df", self.df))
+        if self.df == 0:
+            raise ValueError("df must be positive, or None to fit it")
+        one_of("scale", self.scale, covariances.STRUCTURES)
+        one_of("tied", self.tied, (False, True))
+
+    def _support(self) -> Support:
+        return Support("real")
+
+    @staticmethod
+    def _embed(block: Array, weights: Array) -> Array:
+        return standardize(clip_outliers(block, weights), weights)
+
+    def _start(self, key: Array, sample: Sample) -> StudentT:
+        x = clip_outliers(sample.block, sample.weights.sum(0))
+        ellipsoids = covariances.start(x, sample.weights, self.scale, self.tied)
+        df = jnp.full(len(sample.weights), self.df or _START_DF, x.dtype)
+        return StudentT(*ellipsoids, df, self.tied, self.df is not None)

@@ -1,1 +1,0 @@
-"""The verbs, written against the model protocol alone."""

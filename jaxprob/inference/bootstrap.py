@@ -1,0 +1,174 @@
+"""How much a fit would change on new rows like the ones it saw."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.core.errors import ConvergenceWarning, checked_key, non_negative, warn, whole_number
+from jaxprob.core.programs import program, rearranged
+from jaxprob.core.protocol import Family, Hard, Model, Sample
+from jaxprob.core.pytree import is_traced, pytree
+from jaxprob.core.result import Fit, Status, explain, warn_about
+from jaxprob.data.loading import reweigh, weigh_unlabelled
+from jaxprob.data.padding import power_of_four
+from jaxprob.data.resampling import map_resamples
+from jaxprob.data.rows import Rows
+from jaxprob.data.subsample import subsample
+from jaxprob.numerics.limits import MOST_ENTRIES, require_size
+from jaxprob.solvers import options
+from jaxprob.solvers.em import fit_data
+from jaxprob.solvers.fitting import rows_for_start
+
+_MOST_PADDED_HISTORY = 2**24
+_UNUSABLE = int(Status.NOT_FINITE | Status.INVALID_INPUT)
+
+
+@pytree
+class Bootstrap:
+    """What `bootstrap` returns.
+
+    Attributes:
+        fit: the `Fit` to the rows themselves.
+        resamples: a `Fit` whose arrays have a leading axis of resamples, each with its own status.
+            Components, factors and sources line up with those of `fit`.
+
+    >>> found = jp.bootstrap(jax.random.key(0), jp.poisson(), [0, 1, 1, 2, 6], 50)
+    >>> found.resamples.model.rates.shape
+    (50, 1)
+    """
+
+    fit: Fit
+    resamples: Fit
+
+    def _values(self, of: Callable[[Any], Any] | None) -> Any:
+        """With NaN for the resamples that gave no fit."""
+        values = self.resamples.model if of is None else jax.vmap(of)(self.resamples.model)
+        is_usable = self.resamples.status & _UNUSABLE == 0
+        return jax.tree.map(
+            lambda a: jnp.where(jnp.expand_dims(is_usable, range(1, a.ndim)), a, jnp.nan), values
+        )
+
+    def interval(self, level: float = 0.95, of: Callable[[Any], Any] | None = None) -> Any:
+        """Percentile intervals `(low, high)` for each entry of the model, or of `of(model)`.
+
+        >>> found = jp.bootstrap(jax.random.key(0), jp.poisson(), [0, 1, 1, 2, 6], 50)
+        >>> low, high = found.interval(0.9)
+        >>> bool(low.rates[0] < 2 < high.rates[0])
+        True
+        """
+        if not 0 < non_negative("level", level) < 1:
+            raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
+        values = self._values(of)
+        return tuple(
+            jax.tree.map(partial(jnp.nanquantile, q=share, axis=0), values)
+            for share in ((1 - level) / 2, (1 + level) / 2)
+        )
+
+    def standard_error(self, of: Callable[[Any], Any] | None = None) -> Any:
+        """The standard deviation over the resamples of each entry of the model, or of `of(model)`.
+
+        >>> found = jp.bootstrap(jax.random.key(0), jp.poisson(), [0, 1, 1, 2, 6], 50)
+        >>> round(float(found.standard_error(jp.mean)[0]))
+        1
+        """
+        return jax.tree.map(partial(jnp.nanstd, axis=0, ddof=1), self._values(of))
+
+
+def bootstrap(
+    key: Array,
+    family: Family,
+    x: Any,
+    resamples: int = 200,
+    *,
+    weights: Any = None,
+    labels: Any = None,
+    restarts: int = 1,
+    hard: options.HardOption = False,
+    max_steps: int = options.MAX_STEPS,
+    tol: float | None = None,
+    unlabelled_weight: float = 1.0,
+    batch_size: int | None = None,
+) -> Bootstrap:
+    """Fit `family` to `x`, and again to resamples of its rows.
+
+    A resample is a set of weights, so the data is never copied. EM goes on from the first fit,
+    so the intervals are those of that optimum. A weight counts as that many rows: scale survey
+    weights to sum to the sample size.
+
+    Args:
+        resamples: how many.
+        batch_size: how many of them to work on at once, which bounds the memory; by default,
+            chosen for the platform.
+
+    The other arguments are as in `fit`.
+
+    >>> found = jp.bootstrap(jax.random.key(0), jp.poisson(), [0, 1, 1, 2, 6], 50)
+    >>> found.fit.model.rates.tolist(), found.standard_error().rates.round().tolist()
+    ([2.0], [1.0])
+    """
+    key, count = checked_key(key), whole_number("resamples", resamples, 2)
+    batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
+    settings = options.settings(max_steps, options.tolerance(family, tol), restarts)
+    hardness = options.hardness(hard, family)
+    rows = rows_for_start(family, x, weights, labels).require_one_device("bootstrap")
+    fit = fit_data(key, family, weigh_unlabelled(rows, unlabelled_weight), settings, hardness)
+    size = count * sum(leaf.size for leaf in jax.tree.leaves(fit))
+    require_size("the resampled fits", size, MOST_ENTRIES, "use fewer resamples or max_steps")
+    if not family._is_em and family._lists_rows(rows.values, len(rows)):
+        rows = rows.holding(rows.without_padding(rows.arrays))
+    factor = None if labels is None else unlabelled_weight * 1.0
+    # The history is padded too, where that is cheap, so that a new `max_steps` compiles nothing.
+    slots = power_of_four(max(max_steps, options.MAX_STEPS))
+    is_padded = rows.count is not None and count * slots <= _MOST_PADDED_HISTORY
+    longer = dataclasses.replace(settings, history=slots) if is_padded else settings
+    sample = subsample(key, rows, family._components())
+    problem = _Problem(key, family, fit.model, sample, longer, hardness, factor)
+    refits = _refit_all(problem, rows, count, batch_size)
+    if is_padded:
+        refits = refits._replace(history=rearranged(lambda a: a[:, :max_steps], refits.history))
+    found = Bootstrap(fit, refits)
+    warn_about(fit.status, settings.wants_convergence)
+    if not is_traced(found):
+        ignored = int(found.fit.status) | (
+            0 if settings.wants_convergence else Status.NOT_CONVERGED
+        )
+        troubles = np.asarray(found.resamples.status) & ~int(ignored)
+        if troubles.any():
+            reasons = explain(np.bitwise_or.reduce(troubles))
+            warn(
+                f"in {np.count_nonzero(troubles)} of {count} resamples, {reasons}",
+                ConvergenceWarning,
+            )
+    return found
+
+
+class _Problem(NamedTuple):
+    key: Array
+    family: Family
+    model: Model  # fitted to the rows themselves
+    sample: Sample  # of those, by which components are paired
+    settings: options.Settings
+    hard: Hard
+    unlabelled_weight: float | None
+
+
+@program
+def _refit_all(problem: _Problem, rows: Rows, count: int, batch_size: int | None) -> Fit:
+    key, family, model, sample, settings, hard, factor = problem
+    sample = sample._replace(weights=sample.weights[0])
+    if family._is_em:
+        settings = dataclasses.replace(settings, restarts=np.int32(1))
+
+    def refit(drawn: Rows) -> Fit:
+        # The factor is no count of rows, so it comes after the draw.
+        drawn = drawn if factor is None else reweigh(drawn, factor)
+        own = fit_data(key, model if family._is_em else family, drawn, settings, hard)
+        return own._replace(model=own.model._aligned(model, sample))
+
+    return map_resamples(refit, jax.random.fold_in(key, np.int32(-2)), rows, count, batch_size)

@@ -1,0 +1,87 @@
+"""Scores that weigh a model's likelihood against its size. Lower is better."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.core.parameters import checked_model
+from jaxprob.core.programs import on_host
+from jaxprob.core.protocol import Hard, Model
+from jaxprob.core.pytree import is_traced
+from jaxprob.data.loading import load_rows
+from jaxprob.data.rows import Rows
+from jaxprob.solvers.passes import expect
+
+
+def parameter_count(model: Model) -> float:
+    """The number of free parameters; NaN for a `KDE`.
+
+    >>> jp.parameter_count(jp.Gaussian([0.0, 0.0], np.eye(2)))
+    5
+    """
+    # Only shapes matter, and this way nothing is compiled.
+    shapes = jax.tree.map(lambda a: np.broadcast_to(0.0, (1, *a.shape)), checked_model(model))
+    return shapes._parameter_count()
+
+
+def bic(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Array:
+    """`p log n - 2 log L`, for `p` parameters and rows `x` of total weight `n`.
+
+    >>> round(float(jp.bic(jp.Poisson([1.0]), [0, 0])), 3)
+    4.693
+    """
+    return _score("bic", model, x, weights, labels)
+
+
+def aic(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Array:
+    """`2 p - 2 log L`, for `p` parameters and rows `x`.
+
+    >>> float(jp.aic(jp.Poisson([1.0]), [0, 0]))
+    6.0
+    """
+    return _score("aic", model, x, weights, labels)
+
+
+def icl(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Array:
+    """`bic` with each row in its likeliest component, which favours components that do not overlap.
+
+    >>> twins = jp.Mixture([0.5, 0.5], jp.Poisson([[1.0], [1.0]]))
+    >>> bool(jp.icl(twins, [0, 2]) > jp.bic(twins, [0, 2]))
+    True
+    """
+    return _score("icl", model, x, weights, labels)
+
+
+def require_parameters(model: Model) -> None:
+    """Refuse a model whose size cannot be counted."""
+    if math.isnan(parameter_count(model)):
+        raise ValueError(
+            f"a {type(model).__name__} has no count of parameters: compare it by held-out "
+            "likelihood, as select(..., criterion='held_out') does"
+        )
+
+
+def penalty(criterion: str, parameters: float, weight: Any) -> Any:
+    """What a criterion adds to -2 times the log-likelihood."""
+    return (
+        2 * parameters
+        if criterion == "aic"
+        else parameters * (jnp if is_traced(weight) else np).log(weight)
+    )
+
+
+def _score(criterion: str, model: Model, x: Any, weights: Any, labels: Any) -> Array:
+    model = checked_model(model)
+    require_parameters(model)
+    total, weight = total_score(model, load_rows(model, x, weights, labels), criterion == "icl")
+    return jax.device_put(penalty(criterion, parameter_count(model), weight) - 2 * total)
+
+
+def total_score(model: Model, rows: Rows, classified: bool = False) -> tuple[Any, Any]:
+    """The log-likelihood, or that with each row in its best component; and the total weight."""
+    found = expect(model, rows, Hard(components=classified))[0]
+    return on_host(rows.unless_invalid((found.log_likelihood, found.weight)))

@@ -1,0 +1,252 @@
+"""Choosing among families."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxprob.compose.mixture import mixture
+from jaxprob.compose.padded_mixture import PaddedMixture, padded_mixture
+from jaxprob.core.errors import checked_key, one_of, whole_number
+from jaxprob.core.parameters import checked_family
+from jaxprob.core.printing import progress_bar
+from jaxprob.core.protocol import Family
+from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.result import Fit, Status, name_of, warn_about
+from jaxprob.data.loading import require_enough_rows
+from jaxprob.data.padding import power_of_four
+from jaxprob.data.rows import Rows
+from jaxprob.inference.criteria import parameter_count, penalty, require_parameters, total_score
+from jaxprob.solvers import options
+from jaxprob.solvers.em import fit_data
+from jaxprob.solvers.fitting import rows_for_start
+
+# Mixtures of up to so many components share programs, and then those up to each power of four.
+_SHARED_COMPONENTS = 16
+
+
+class Candidate(NamedTuple):
+    """One row of `Selection.table`."""
+
+    name: str
+    score: float
+    log_likelihood: float
+    parameters: float
+    status: Status
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Selection:
+    """What `select` returns. Print it to read the table.
+
+    Attributes:
+        criterion: what the scores are.
+        table: a named tuple for each family, best first, with its `name`, `score`,
+            `log_likelihood`, `parameters` and `status`. `pandas.DataFrame` takes it.
+        families, fits: in the order of the table.
+
+    >>> jp.select(jax.random.key(0), {"counts": jp.poisson()}, [0, 1, 2])
+    family   bic  behind  log-likelihood  parameters  status
+    counts  8.48    0.00           -3.69           1  ok
+    """
+
+    criterion: str
+    table: tuple[Candidate, ...]
+    families: tuple[Family, ...]
+    fits: tuple[Fit, ...]
+
+    @property
+    def best(self) -> Fit:
+        """The fit of the winning family."""
+        return self.fits[0]
+
+    @property
+    def family(self) -> Family:
+        """The winning family."""
+        return self.families[0]
+
+    def __repr__(self) -> str:
+        lines = [("family", self.criterion, "behind", "log-likelihood", "parameters", "status")]
+        for name, score, total, size, status in self.table:
+            words = name_of(status)
+            behind = score - self.table[0].score
+            lines.append(
+                (name, f"{score:.2f}", f"{behind:.2f}", f"{total:.2f}", f"{size:g}", words)
+            )
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join(
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), status])
+            for name, *numbers, status in lines
+        )
+
+
+def select(
+    key: Array,
+    families: Iterable[Family] | Mapping[Any, Family],
+    x: Any,
+    *,
+    criterion: Literal["bic", "aic", "icl", "held_out"] = "bic",
+    folds: int = 5,
+    weights: Any = None,
+    labels: Any = None,
+    restarts: int = 5,
+    hard: options.HardOption = False,
+    max_steps: int = options.MAX_STEPS,
+    tol: float | None = None,
+    unlabelled_weight: float = 1.0,
+    progress: bool = False,
+) -> Selection:
+    """Fit each family to `x`, and rank them. Lower scores are better.
+
+    A fit on the variance floor has an inflated likelihood, so it ranks after those that are not.
+    The winner decides the shape of the result, so `select` cannot itself be traced.
+
+    Args:
+        key: a random key, for the starts and the folds.
+        families: a sequence of them, or a dict from names for the table to them.
+        x: as in `fit`, as are the arguments that are not listed here.
+        criterion: `"bic"`, `"aic"`, `"icl"`, or `"held_out"`: -2 times the log-likelihood of all
+            the rows, each under a fit that did not see it.
+        progress: show a bar of the families, and under it that of `fit`.
+        folds: how many parts `"held_out"` splits the rows into, at random.
+
+    >>> families = [jp.mixture(jp.poisson(), k) for k in (1, 2)]
+    >>> jp.select(jax.random.key(0), families, [0, 1, 2, 30, 31, 32]).family
+    mixture(family=poisson(), k=2)
+    """
+    one_of("criterion", criterion, ("bic", "aic", "icl", "held_out"))
+    folds, named = whole_number("folds", folds, 2), _named(families)
+    key, every = checked_key(key), [checked_family(family) for _, family in named]
+    # Every family must take the options and the data before any is fitted.
+    (hardness,) = {options.hardness(hard, family) for family in every}
+    tolerances = [options.tolerance(family, tol) for family in every]
+    settings = [options.settings(max_steps, own, restarts, progress) for own in tolerances]
+    data = _read_once(every, x, weights, labels, unlabelled_weight)
+    if is_traced((key, list(data.values()), settings)):
+        raise TypeError("select cannot run under jit or vmap: there, use fit and bic")
+    for family in every if criterion == "held_out" else ():
+        rows = data[_kind_of_data(family)].require_one_device("criterion='held_out'")
+        if len(rows) < max(folds, 2 * family._components()):
+            raise ValueError(f"{len(rows)} row(s) are too few to fit {family} in {folds} folds")
+
+    entries = []
+    with jax.core.eval_context(), progress_bar(progress, total=len(every), unit=" families") as bar:
+        for (name, family), own in zip(named, settings, strict=True):
+            bar.set_postfix_str(name)
+            rows = data[_kind_of_data(family)]
+            shared = _sharing_programs(family, every) if rows.is_small else family
+            fit_to = partial(fit_data, key, shared, settings=own, hard=hardness)
+            fit, candidate = _scored(name, fit_to, rows, criterion, folds, key)
+            entries.append((candidate, family, fit))
+            bar.update()
+    table, ranked, fits = zip(*sorted(entries, key=lambda entry: _rank(entry[0])), strict=True)
+    warn_about(fits[0].status, settings[-1].wants_convergence)
+    return Selection(criterion, table, ranked, fits)
+
+
+def _kind_of_data(family: Family) -> Hashable:
+    supports, structure = jax.tree.flatten(family._support())
+    return structure, tuple(supports), family._is_em
+
+
+def _read_once(families: list[Family], *data: Any) -> dict[Hashable, Rows]:
+    """The rows for each kind of data that the families take, which is usually one."""
+    found: dict[Hashable, Rows] = {}
+    # Labels that suit the fewest classes suit all.
+    for family in sorted(families, key=lambda family: family._classes() or 0):
+        kind = _kind_of_data(family)
+        if kind not in found:
+            found[kind] = rows_for_start(family, *data)
+        require_enough_rows(found[kind], family._components())
+    return found
+
+
+def _sharing_programs(family: Family, families: list[Family]) -> Family:
+    """A mixture is padded to the largest of its kind that has not many more components."""
+    if type(family) is not mixture:
+        return family
+
+    def rung(k: int) -> int:
+        return max(power_of_four(k), _SHARED_COMPONENTS)
+
+    kin = [own.k for own in families if type(own) is mixture and own.family == family.family]
+    sizes = {k for k in kin if rung(k) == rung(family.k)}
+    return padded_mixture(family.family, family.k, max(sizes)) if len(sizes) > 1 else family
+
+
+def _scored(
+    name: str, fit_to: Callable[[Rows], Fit], rows: Rows, criterion: str, folds: int, key: Array
+) -> tuple[Fit, Candidate]:
+    fit = fit_to(rows)
+    padded = fit.model
+    fit = fit._replace(model=padded.trimmed()) if isinstance(padded, PaddedMixture) else fit
+    total, status = float(fit.log_likelihood), Status(int(fit.status))
+    size = math.nan if math.isnan(total) else parameter_count(fit.model)
+    if criterion == "held_out":
+        score = -2 * _held_out_total(key, fit_to, rows, folds)
+    else:
+        if not math.isnan(total):
+            require_parameters(fit.model)
+        own = total_score(padded, rows, classified=True)[0] if criterion == "icl" else total
+        score = float(penalty(criterion, size, _total_weight(rows))) - 2 * float(own)
+    return fit, Candidate(name, score, total, size, status)
+
+
+def _total_weight(rows: Rows) -> float:
+    if rows.weights is None:
+        return len(rows)
+    return float((rows.weights if rows.shards else np.asarray(rows.weights)).sum(dtype=float))
+
+
+def _named(families: Any) -> list[tuple[str, Family]]:
+    if isinstance(families, Family):
+        families = [families]
+    if isinstance(families, Mapping):
+        named = [(str(name), family) for name, family in families.items()]
+    else:
+        named = [(_as_call(family), family) for family in families]
+    if not named:
+        raise ValueError("families is empty")
+    return named
+
+
+def _as_call(value: Any) -> str:
+    """A family as one would type it: without the options that are at their defaults."""
+    if not dataclasses.is_dataclass(value):
+        return repr(value)
+    if parts := getattr(value, "parts", None):
+        arguments = [f"{name}={_as_call(part)}" for name, part in parts.items()]
+    else:
+        arguments = [
+            f"{field.name}=" * (field.default is not dataclasses.MISSING) + _as_call(own)
+            for field in dataclasses.fields(value)
+            if (own := getattr(value, field.name)) != field.default
+        ]
+    return f"{type(value).__name__}({', '.join(arguments)})"
+
+
+def _rank(candidate: Candidate) -> tuple[bool, bool, float]:
+    return not math.isfinite(candidate.score), Status.ON_FLOOR in candidate.status, candidate.score
+
+
+def _held_out_total(key: Array, fit_to: Callable[[Rows], Fit], rows: Rows, folds: int) -> float:
+    """Folds are made by zero weights, so they all share their programs."""
+    random = np.random.default_rng([folds, *np.asarray(jax.random.key_data(key)).tolist()])
+    fold_of_row = np.full((rows.capacity, 1), -1)
+    fold_of_row[: len(rows), 0] = random.permutation(len(rows)) % folds
+    weights = (fold_of_row >= 0) * (1 if rows.weights is None else np.asarray(rows.weights))
+
+    def only(is_kept: np.ndarray) -> Rows:
+        kept = (weights * is_kept).astype(working_dtype())
+        return dataclasses.replace(rows, weights=jax.device_put(kept))
+
+    def total(fold: int) -> float:
+        model = fit_to(only(fold_of_row != fold)).model
+        return float(total_score(model._padded(), only(fold_of_row == fold))[0])
+
+    return sum(map(total, range(folds)))

@@ -1,0 +1,226 @@
+"""Chains of vectors with linear-Gaussian steps."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.core.errors import one_of
+from jaxprob.core.parameters import require, require_covariances, require_shape
+from jaxprob.core.protocol import (
+    COMPLETE,
+    SOFT,
+    EStep,
+    Family,
+    Form,
+    Hard,
+    Model,
+    Sample,
+    Support,
+)
+from jaxprob.core.pytree import pytree
+from jaxprob.core.result import Diagnostics
+from jaxprob.families.gaussian import covariance as covariances
+from jaxprob.families.gaussian.covariance import Ellipsoids
+from jaxprob.families.gaussian.quadratic import Moments
+from jaxprob.markov.gaussian_e_step import GaussianChainEStep, centers, sufficient_statistics
+from jaxprob.markov.kalman import Dynamics, Step
+from jaxprob.numerics.bijectors import Free, move_covariances, move_vectors
+from jaxprob.numerics.columns import standardize
+from jaxprob.numerics.floors import rounding_of
+from jaxprob.numerics.linalg import (
+    cholesky,
+    diagonal,
+    diagonal_matrix,
+    factor_of,
+    matmul,
+    outer,
+    precision_cholesky,
+)
+from jaxprob.numerics.logspace import ratio
+
+_START_SHRINKAGE = 0.02
+
+
+@pytree
+class GaussianChain(Model):
+    """`x[t + 1] = transition @ x[t] + offset`, plus normal noise.
+
+    Attributes:
+        initial_mean, initial_covariance: `(d,)` and `(d, d)`, of the first state.
+        transition, offset, noise: `(d, d)`, `(d,)` and the covariance `(d, d)`; each with a
+            leading axis of steps when the chain changes with time.
+
+    >>> walk = jp.GaussianChain([0.0], [[1.0]], [[1.0]], [0.0], [[1.0]])
+    >>> jp.impute(walk, [0.0, np.nan, 4.0]).round(3).tolist()
+    [0.0, 2.0, 4.0]
+    """
+
+    initial_mean: Array
+    initial_covariance: Array
+    transition: Array
+    offset: Array
+    noise: Array
+
+    @property
+    def _dynamics(self) -> Dynamics:
+        steps = Step(self.transition, self.offset, self.noise)
+        return Dynamics(self.initial_mean, self.initial_covariance, steps)
+
+    def _check(self, batch: tuple[int, ...]) -> None:
+        require_shape("initial_mean", self.initial_mean, batch, "d")
+        d, steps = self.initial_mean.shape[-1], self.transition.shape[len(batch) : -2][:1]
+        require_shape("initial_covariance", self.initial_covariance, batch, d, d)
+        require_shape("transition", self.transition, batch, *steps, d, d)
+        require_shape("offset", self.offset, batch, *steps, d)
+        require_shape("noise", self.noise, batch, *steps, d, d)
+
+    def _check_values(self) -> None:
+        for name in ("initial_mean", "transition", "offset"):
+            require(name, getattr(self, name), True, "finite")
+        require_covariances("initial_covariance", self.initial_covariance)
+        require_covariances("noise", self.noise)
+
+    def _support(self) -> Support:
+        is_homogeneous = self.offset.ndim == self.initial_mean.ndim
+        length = None if is_homogeneous else self.offset.shape[-2] + 1
+        return Support("real", length, order=1, depth=self.offset.shape[-1])
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        return GaussianChainEStep(self._dynamics, form, hard)
+
+    def _m_step(self, statistics: tuple[Moments, Moments]) -> tuple["GaussianChain", Diagnostics]:
+        first, pairs = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), statistics)
+        initial, diagnostics = Ellipsoids(self.initial_mean, self.initial_covariance).m_step(
+            first, False
+        )
+        d, steps = self.initial_mean.shape[1], self._dynamics.steps
+        flat = Step(
+            steps.matrix.reshape(-1, d, d),
+            steps.offset.reshape(-1, d),
+            steps.noise.reshape(-1, d, d),
+        )
+        flat, step_diagnostics = _regress(
+            flat, jax.vmap(centers)(self._dynamics).reshape(-1, d), pairs
+        )
+        steps = jax.tree.map(lambda new, old: new.reshape(old.shape), flat, steps)
+        return GaussianChain(*initial, *steps), diagnostics + step_diagnostics
+
+    def _recentred(
+        self, statistics: tuple[Moments, Moments], previous: "GaussianChain"
+    ) -> tuple[Moments, Moments]:
+        """The M-step leaves each residual centred, and apart from the state before it."""
+        first, pairs, d = statistics[0], statistics[1], self.initial_mean.shape[1]
+        shift = jax.vmap(centers)(self._dynamics) - jax.vmap(centers)(previous._dynamics)
+        states = Moments(*pairs[:2], pairs.first[..., :d], pairs.second[..., :d, :d]).about(shift)
+        noise = pairs.share[..., None] * self.noise.reshape(states.second.shape)
+        pairs = pairs._replace(
+            first=jnp.concatenate([states.first, 0 * states.first], axis=-1),
+            second=jnp.block([[states.second, 0 * noise], [0 * noise, noise]]),
+        )
+        return first.about((self.initial_mean - previous.initial_mean)[:, None]), pairs
+
+    def _constrain(self, free: Free) -> "GaussianChain":
+        """A step turns about the first state's mean, so that its offset need not follow."""
+        mean, covariance = self.initial_mean, self.initial_covariance
+        if self.offset.ndim > mean.ndim:
+            mean, covariance = mean[..., None, :], covariance[..., None, :, :]
+        change = matmul(cholesky(self.noise), free("transition", self.transition.shape))
+        change = matmul(change, factor_of(covariance + self.noise))
+        offset = move_vectors(free, "offset", self.offset, self.noise)
+        return GaussianChain(
+            move_vectors(free, "initial_mean", self.initial_mean, self.initial_covariance),
+            move_covariances(free, "initial_covariance", self.initial_covariance),
+            self.transition + change,
+            offset - matmul(change, mean[..., None])[..., 0],
+            move_covariances(free, "noise", self.noise),
+        )
+
+    def _parameter_count(self) -> int:
+        d = self.initial_mean.shape[1]
+        return (self.initial_mean.size + self.offset.size) * (d + 3) // 2 + self.transition.size
+
+    def _marginal(self, columns: Any) -> Model:
+        raise ValueError("for a GaussianChain, use markov.marginals, with evidence, or impute")
+
+
+def _regress(steps: Step, center: Array, pairs: Moments) -> tuple[Step, Diagnostics]:
+    """Correct a stack of steps by the regression of their residuals on the previous states."""
+    d, share = center.shape[1], pairs.share
+    inputs = Moments(share, share, pairs.first[:, :d], pairs.second[:, :d, :d])
+    previous = Ellipsoids(center, steps.noise).m_step(inputs, False)[0]
+    means = ratio(pairs.first, share)
+    scatter = pairs.second - outer(pairs.first, means)
+    factor = precision_cholesky(previous.covariance)
+    explained = matmul(factor, scatter[:, :d, d:])
+    slope = ratio(matmul(explained.mT, factor), share[..., None])
+    left = scatter[:, d:, d:] - ratio(matmul(explained.mT, explained), share[..., None])
+    # After a long move, what is left may be only rounding.
+    rounding = rounding_of(diagonal(pairs.second)[:, d:])
+    left += diagonal_matrix(jnp.maximum(rounding - diagonal(left), 0))
+    noise, diagnostics = Ellipsoids(previous.mean, steps.noise).m_step(
+        Moments(share, share, 0 * center, left), False
+    )
+    offset = steps.offset + means[:, d:] - matmul(slope, previous.mean[..., None])[..., 0]
+    return Step(steps.matrix + slope, offset, noise.covariance), diagnostics
+
+
+@dataclasses.dataclass(frozen=True)
+class gaussian_chain(Family[GaussianChain]):
+    """The family of `GaussianChain` models.
+
+    Data is `(n, length, d)`, or a list of sequences of any lengths. With `d = 1` it may be
+    `(n, length)`, or one sequence `(length,)`. Fewer than `d + 1` sequences leave
+    `initial_covariance` on the floor, and the fit says so.
+
+    Args:
+        homogeneous: whether all steps share their parameters, so that any length can be scored.
+
+    >>> x = np.random.default_rng(0).normal(size=(100, 50)).cumsum(1)
+    >>> jp.fit(jax.random.key(0), jp.gaussian_chain(), x).model.transition.round(1).tolist()
+    [[1.0]]
+    """
+
+    homogeneous: bool = True
+
+    def __post_init__(self) -> None:
+        one_of("homogeneous", self.homogeneous, (False, True))
+
+    def _support(self) -> Support:
+        return Support("real", order=1)
+
+    def _embed(self, block: Array, weights: Array) -> Array:
+        if not self.homogeneous:
+            return standardize(block.reshape(len(block), -1), weights)
+        level = jnp.nanmean(block, 1)
+        deviations = block - level[:, None]
+        variance = jnp.nanmean(deviations**2, 1)
+        memory = ratio(jnp.nanmean(deviations[:, 1:] * deviations[:, :-1], 1), variance, jnp.nan)
+        return standardize(jnp.concatenate([level, jnp.sqrt(variance), memory], 1), weights)
+
+    def _start(self, key: Array, sample: Sample) -> GaussianChain:
+        (_, length, d), k = sample.block.shape, len(sample.weights)
+        weights = jnp.repeat(sample.weights.sum(0), length)[None]
+        mean, variances = covariances.start(sample.block.reshape(-1, d), weights, "diag", False)
+        steps = (k,) if self.homogeneous else (k, length - 1)
+        noise = jnp.broadcast_to(diagonal_matrix(variances[0]), (*steps, d, d))
+        memoryless = GaussianChain(
+            jnp.broadcast_to(mean, (k, d)),
+            jnp.broadcast_to(diagonal_matrix(variances), (k, d, d)),
+            jnp.zeros_like(noise),
+            jnp.broadcast_to(mean[0], (*steps, d)),
+            noise,
+        )
+
+        # Each group borrows a little from that chain, which keeps it away from singular.
+        def shrunk(own: Moments) -> Moments:
+            extra = _START_SHRINKAGE * own.share.mean((0, 1), keepdims=True)
+            borrowed = diagonal_matrix(extra * jnp.tile(variances, own.first.shape[2] // d)[None])
+            return Moments(own.share + extra, own.share + extra, own.first, own.second + borrowed)
+
+        first, pairs = jax.vmap(sufficient_statistics, (0, None, 0))(
+            memoryless._dynamics, sample.block, sample.weights
+        )
+        return memoryless._m_step((shrunk(first), shrunk(pairs)))[0]

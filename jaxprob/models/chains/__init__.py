@@ -1,1 +1,0 @@
-"""Families whose rows are sequences."""

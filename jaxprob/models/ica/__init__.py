@@ -1,1 +1,0 @@
-"""Independent component analysis: three methods on one whitening."""

@@ -1,0 +1,99 @@
+"""Keeping the state of a long fit on disk."""
+
+import dataclasses
+import hashlib
+import re
+import time
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.core.archive import read_archive, write_archive
+from jaxprob.data.batches import Data
+from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.solvers.options import Settings
+
+# A checkpoint holds the solver's private state. Raise the version whenever that changes.
+_FORMAT, _VERSION = "jaxprob checkpoint", 2
+# Work goes on for this many times as long as the last write took.
+_WORK_TO_A_WRITE = 20
+
+_State = TypeVar("_State")
+
+
+class Checkpoint:
+    """The file of one fit, if it has one. All processes read it, and the first writes it."""
+
+    def __init__(self, settings: Settings, problem: Any, data: Data) -> None:
+        self.path, self.due = None, 0.0
+        if settings.checkpoint is not None:
+            options = dataclasses.replace(settings, progress=False, checkpoint=None)
+            checksum = sum(int(_checksum(rows)) for rows in data.chunks())
+            self.path = Path(settings.checkpoint)
+            self.identity = _fingerprint(problem, options, len(data), checksum)
+
+    def restore(self, fresh: _State) -> _State:
+        """The saved state, which is shaped as `fresh`; or `fresh`, if there is none yet."""
+        if self.path is None or not self.path.exists():
+            self.write(fresh)
+            return fresh
+        header, arrays = read_archive(self.path, _FORMAT)
+        if header.get("version") != _VERSION:
+            raise ValueError(
+                f"{self.path} is a checkpoint from another release of jaxprob, and checkpoints do "
+                "not last between releases: finish the fit with that one, or choose another path"
+            )
+        leaves, structure = jax.tree.flatten(fresh)
+        saved = list(arrays.values())
+        is_alike = list(map(np.shape, saved)) == list(map(np.shape, leaves))
+        if header.get("identity") != self.identity or not is_alike:
+            raise ValueError(
+                f"{self.path} is the checkpoint of another fit: its key, family, data or options "
+                "differ; delete it, or choose another path"
+            )
+        return jax.tree.unflatten(structure, saved)
+
+    def write(self, state: Any) -> None:
+        began = time.monotonic()
+        if self.path is not None and jax.process_index() == 0:
+            arrays = {str(index): leaf for index, leaf in enumerate(jax.tree.leaves(state))}
+            header = {"format": _FORMAT, "version": _VERSION, "identity": self.identity}
+            write_archive(self.path, header, arrays)
+        ended = time.monotonic()
+        self.due = ended + _WORK_TO_A_WRITE * (ended - began)
+
+    def write_if_due(self, state: Any) -> None:
+        if time.monotonic() >= self.due:
+            self.write(state)
+
+
+@reduces_rows
+def _checksum(rows: Rows) -> Array:
+    """A uint32 that adds over chunks, and changes with nearly any change to the rows."""
+
+    def of(array: Array) -> Array:
+        bits = lax.bitcast_convert_type(array.astype(jnp.float32), jnp.uint32)
+        return (bits ^ (bits >> 15)).sum(dtype=jnp.uint32)
+
+    return rows.add_up(sum(map(of, jax.tree.leaves(rows.arrays)), jnp.uint32(0)))
+
+
+def _fingerprint(*arguments: Any) -> str:
+    """A digest of pytrees of arrays, keys, families and numbers."""
+
+    def described(value: Any) -> bytes:
+        # A function shows its address, which differs between processes.
+        return re.sub(r"0x\w+", "", repr(value)).encode()
+
+    leaves, structure = jax.tree.flatten(arguments)
+    digest = hashlib.sha256(described(structure))
+    for leaf in leaves:
+        if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            leaf = jax.random.key_data(leaf)
+        is_array = isinstance(leaf, jax.Array | np.ndarray)
+        digest.update(np.asarray(leaf).tobytes() if is_array else described(leaf))
+    return digest.hexdigest()

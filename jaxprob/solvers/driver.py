@@ -1,0 +1,165 @@
+"""Running any solver: from the host on concrete data, or in a `while_loop` under a trace.
+
+Both take the same steps under the same stopping rule. From the host, Python has control several
+times a second, which is what lets Ctrl-C, progress bars and checkpoints work.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.core.printing import progress_bar
+from jaxprob.core.programs import is_tracing, on_host, program, select
+from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.result import Fit, Status
+from jaxprob.core.solver import Solver, Step
+from jaxprob.data.batches import Data
+from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.numerics.blocks import zeros_like_result
+from jaxprob.solvers.checkpoint import Checkpoint
+from jaxprob.solvers.options import Settings
+from jaxprob.solvers.state import Run, SolverState
+
+# Short steps go several to a call: at first this many, and then as many as fit in this time.
+_FIRST_BURST, _LONGEST_BURST, _BURST_SECONDS = 32, 256, 0.1
+
+StepFunction = Callable[[Any, Any], Step]
+
+
+def solve(make: Callable[[Any], Solver], data: Data, settings: Settings) -> Fit:
+    """The best restart of the solver `make(data)`, where `make` is a `Partial`. No warnings."""
+    if is_tracing() and isinstance(data, Rows) and not settings.needs_host:
+        return _solve_traced(make, data, settings)
+    with outside_traces(make, data, settings):
+        solver, checkpoint = make(data), Checkpoint(settings, make, data)
+        return jax.device_put(solver.finalise(_best_from_host(solver, settings, checkpoint)))
+
+
+@contextlib.contextmanager
+def outside_traces(*arguments: Any) -> Iterator[None]:
+    """Run a loop in Python, on `arguments` whose values it can see."""
+    if is_traced(arguments):
+        raise ValueError(
+            "progress bars, checkpoints and streams run a loop in Python, so they cannot go under "
+            "jit, vmap or grad"
+        )
+    with jax.core.eval_context():
+        yield
+
+
+def _take_step(
+    step: StepFunction, iterate: Any, state: SolverState, tol: Any, max_steps: Any
+) -> tuple[Any, SolverState]:
+    now = step(iterate, state.needs_full_precision(max_steps))
+    with np.errstate(invalid="ignore", over="ignore"):
+        state = state.advance(on_host(now._replace(following=None, current=None)), tol, max_steps)
+    current = iterate if now.current is None else now.current
+    return select(state.is_done, current, now.following), state
+
+
+@program
+def _take_steps(
+    step: StepFunction, iterate: Any, state: SolverState, limits: tuple[Any, ...], slots: int
+) -> Run:
+    """Up to `burst` steps in one compiled loop. The history, of `slots` entries, begins here."""
+    tol, max_steps, burst = limits
+
+    def goes_on(run: Run) -> Array:
+        return ~run.state.is_done & (run.state.steps - state.steps < burst)
+
+    def take(run: Run) -> Run:
+        iterate, later = _take_step(step, run.iterate, run.state, tol, max_steps)
+        slot = run.state.steps - state.steps
+        history = lax.dynamic_update_index_in_dim(
+            run.history, later.objective, slot, 0, allow_negative_indices=False
+        )
+        return Run(iterate, later, history)
+
+    return lax.while_loop(goes_on, take, Run(iterate, state, jnp.zeros(slots, working_dtype())))
+
+
+@reduces_rows
+def _solve_traced(make: Callable[[Rows], Solver], rows: Rows, settings: Settings) -> Fit:
+    solver, limits = make(rows), (settings.tol, settings.max_steps, settings.max_steps + 1)
+
+    @jax.jit
+    def run(restart: Array) -> Run:
+        begun = solver.init(restart), SolverState.begin()
+        return _take_steps(solver.step, *begun, limits, settings.history + 1)
+
+    def try_again(restart: Array, best: Run) -> Run:
+        new = run(restart)
+        return select((restart == 0) | new.state.beats(best.state), new, best)
+
+    # Restarts run in turn, so that each takes only the steps it needs.
+    first = jnp.int32(0)
+    best = lax.fori_loop(first, settings.restarts, try_again, zeros_like_result(run, first))
+    fit = solver.finalise(best.as_fit())
+    if rows.is_valid is None:
+        return fit
+    return rows.unless_invalid(fit._replace(steps=None, converged=None))._replace(
+        steps=fit.steps,
+        converged=fit.converged & rows.is_valid,
+        status=jnp.where(rows.is_valid, fit.status, int(Status.INVALID_INPUT)),
+    )
+
+
+class _Progress(NamedTuple):
+    """All that a fit needs to go on."""
+
+    restart: Any
+    run: Run
+    best: Run  # of the earlier restarts, if there are any
+
+    def best_so_far(self) -> Run:
+        with np.errstate(invalid="ignore"):
+            is_best = self.restart == 0 or self.run.state.beats(self.best.state)
+        return self.run if is_best else self.best
+
+
+def _best_from_host(solver: Solver, settings: Settings, checkpoint: Checkpoint) -> Fit:
+    def begin(restart: int) -> Run:
+        history = np.zeros(settings.history + 1, working_dtype())
+        return Run(solver.init(np.int32(restart)), SolverState.begin(), history)
+
+    first, burst = begin(0), _FIRST_BURST
+    now = checkpoint.restore(_Progress(np.int32(0), first, first))
+    total = None if settings.wants_convergence else int(settings.max_steps)
+    with progress_bar(settings.progress, total=total, unit=" steps", leave=None) as bar:
+        try:
+            while not now.run.state.is_done or now.restart + 1 < settings.restarts:
+                if now.run.state.is_done:
+                    now = _Progress(now.restart + 1, begin(now.restart + 1), now.best_so_far())
+                    bar.set_description(f"start {now.restart + 1} of {settings.restarts}", False)
+                    bar.reset()
+                began = time.monotonic()
+                now = now._replace(run=_continued(solver, now.run, settings, burst))
+                is_quick = time.monotonic() - began < _BURST_SECONDS
+                burst = min(2 * burst, _LONGEST_BURST) if is_quick else max(burst // 2, 1)
+                bar.set_postfix(objective=f"{now.run.state.objective:.8g}", refresh=False)
+                bar.update(int(now.run.state.steps) - bar.n)
+                checkpoint.write_if_due(now)
+        finally:
+            checkpoint.write(now)
+    return now.best_so_far().as_fit()
+
+
+def _continued(solver: Solver, run: Run, settings: Settings, burst: int) -> Run:
+    """After up to `burst` short steps, or one long one."""
+    limits, first = (settings.tol, settings.max_steps), run.state.steps
+    if solver.is_small:
+        limits_of_burst = (*limits, np.int32(burst))
+        iterate, *rest = _take_steps(solver.step, *run[:2], limits_of_burst, _LONGEST_BURST)
+        state, objectives = on_host(rest)
+    else:
+        iterate, state = _take_step(solver.step, *run[:2], *limits)
+        objectives = [state.objective]
+    last = state.steps + state.is_done
+    run.history[first:last] = objectives[: last - first]
+    return Run(iterate, state, run.history)

@@ -1,0 +1,201 @@
+"""`fit`, and the verbs that take it apart."""
+
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxprob.core.archive import FilePath
+from jaxprob.core.errors import checked_key
+from jaxprob.core.parameters import checked_em_family, checked_family, checked_model, checked_origin
+from jaxprob.core.programs import is_tracing
+from jaxprob.core.protocol import TOL, Family, M, Model
+from jaxprob.core.result import Fit, Statistics, warn_about
+from jaxprob.data.batches import Stream
+from jaxprob.data.loading import load_rows, require_enough_rows
+from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.solvers import options
+from jaxprob.solvers.driver import outside_traces
+from jaxprob.solvers.em import fit_data, maximise, starts
+from jaxprob.solvers.implicit import without_gradient
+from jaxprob.solvers.options import MAX_STEPS, HardOption
+from jaxprob.solvers.passes import expect
+
+
+def fit(
+    key: Array,
+    family: Family[M],
+    x: Any,
+    *,
+    weights: Any = None,
+    labels: Any = None,
+    restarts: int = 1,
+    hard: HardOption = False,
+    max_steps: int = MAX_STEPS,
+    tol: float | None = None,
+    unlabelled_weight: float = 1.0,
+    progress: bool = False,
+    checkpoint: FilePath | None = None,
+) -> Fit[M]:
+    """Fit a family to data: start, solve, and keep the best restart.
+
+    Args:
+        key: a random key, for the starts.
+        family: what to fit.
+        x: `(n, d)`, `(n,)`, or a dict of those for a product. A missing value is NaN, or -1 in
+            integers. If its rows are sharded, each device works on its own.
+        weights: `(n,)`, at least 0. A whole number counts as that many copies of the row.
+        labels: `(n,)`, the component of a mixture that each row came from, or -1.
+        restarts: how many starts to try. One that ends on the variance floor loses to one that
+            does not; then the higher objective wins.
+        hard: `True` fills in each row's most likely component and missing values, and refits to
+            those. It maximises the joint log-density of the rows so completed. `"assignments"` does
+            that for the component alone, and still integrates the missing values out.
+        max_steps: the most steps for each restart.
+        tol: stop when a step changes the objective by less than this for each unit of weight.
+            At 0, take exactly `max_steps`. The default is 1e-6; `ica` has rules of its own.
+        unlabelled_weight: a factor on the weight of the rows that have no label.
+        progress: show a bar with the objective.
+        checkpoint: a file to keep the state in. The same call goes on from it, if it exists.
+
+    >>> x = [0.0, 1.0, 2.0, np.nan, 10.0, 11.0, 12.0]
+    >>> fit = jp.fit(jax.random.key(0), jp.mixture(jp.gaussian(), 2), x, restarts=4)
+    >>> sorted(fit.model.components.mean.round(2).ravel().tolist())
+    [1.0, 11.0]
+    """
+    tol = options.tolerance(family, tol)
+    settings = options.settings(max_steps, tol, restarts, progress, checkpoint)
+    hardness = options.hardness(hard, family)
+    rows = rows_for_start(family, x, weights, labels, unlabelled_weight)
+    result = fit_data(checked_key(key), family, rows, settings, hardness)
+    warn_about(result.status, settings.wants_convergence)
+    return result
+
+
+def rows_for_start(
+    family: Family, x: Any, weights: Any, labels: Any, unlabelled_weight: float = 1.0
+) -> Rows:
+    """Validated data that `family` can be fitted to."""
+    family = checked_family(family)
+    rows = load_rows(
+        family, x, weights, labels, unlabelled_weight=unlabelled_weight, for_start=True
+    )
+    require_enough_rows(rows, family._components())
+    if not family._is_em and family._lists_rows(rows.values, len(rows)):
+        rows.require_one_device(f"{family}, whose model holds every row,")
+    return rows.compact()
+
+
+def init(key: Array, family: Family[M], x: Any, *, weights: Any = None, labels: Any = None) -> M:
+    """The model that `fit` starts from: k-means++ on standardised columns. Arguments are as there.
+
+    >>> jp.init(jax.random.key(0), jp.mixture(jp.poisson(), 2), [0, 1, 9, 11]).weights.shape
+    (2,)
+    """
+    rows = rows_for_start(checked_em_family(family), x, weights, labels)
+    return first_start(checked_key(key), family, rows)
+
+
+def first_start(key: Array, family: Family[M], rows: Rows) -> M:
+    """Under a trace it is one program, which no gradient passes through."""
+    return (_traced_first_start if is_tracing() else _first_start)(key, family, rows)
+
+
+def _first_start(key: Array, family: Family[M], rows: Rows) -> M:
+    fixed = without_gradient(rows) if is_tracing() else rows
+    return rows.unless_invalid(starts(key, family, fixed)(np.int32(0)))
+
+
+_traced_first_start = reduces_rows(_first_start)
+
+
+def em(
+    model: M,
+    x: Any,
+    *,
+    weights: Any = None,
+    labels: Any = None,
+    hard: HardOption = False,
+    max_steps: int = MAX_STEPS,
+    tol: float = TOL,
+    unlabelled_weight: float = 1.0,
+    progress: bool = False,
+    checkpoint: FilePath | None = None,
+) -> Fit[M]:
+    """Go on fitting from `model`. Arguments are as in `fit`.
+
+    >>> start = jp.Mixture([0.5, 0.5], jp.Poisson([[1.0], [5.0]]))
+    >>> int(jp.em(start, [0, 1, 9, 11], max_steps=3, tol=0).steps)
+    3
+    """
+    model, settings = (
+        checked_model(model),
+        options.settings(max_steps, tol, 1, progress, checkpoint),
+    )
+    rows = load_rows(model, x, weights, labels, unlabelled_weight=unlabelled_weight)
+    result = fit_data(None, model, rows.compact(), settings, options.hardness(hard))
+    warn_about(result.status, settings.wants_convergence)
+    return result
+
+
+def fit_stream(
+    key: Array,
+    family: Family[M] | M,
+    batches: Any,
+    *,
+    restarts: int = 1,
+    hard: HardOption = False,
+    max_steps: int = MAX_STEPS,
+    tol: float = TOL,
+    unlabelled_weight: float = 1.0,
+    progress: bool = False,
+    checkpoint: FilePath | None = None,
+) -> Fit[M]:
+    """What `fit` gives, from data that is read a batch at a time, once for each step.
+
+    Args:
+        key: a random key, for the starts.
+        family: an EM family; or a model to go on from, as in `em`.
+        batches: a function that returns a fresh iterator of batches, or a list of them. A batch
+            is data as `fit` takes it, with any number of rows, or a `Batch` to add weights and
+            labels. One array, such as a `numpy.memmap`, or one `Batch` of them also works.
+
+    The other arguments are as in `fit`.
+
+    >>> def batches():
+    ...     yield from ([1, 2, 3], [6])
+    >>> jp.fit_stream(jax.random.key(0), jp.poisson(), batches).model.rates
+    Array([3.], dtype=float32)
+    """
+    key, origin = checked_key(key), checked_origin(family, restarts)
+    settings = options.settings(max_steps, tol, restarts, progress, checkpoint)
+    hardness = options.hardness(hard)
+    with outside_traces(key, origin, settings, unlabelled_weight):
+        stream = Stream(origin, batches, unlabelled_weight, progress)
+        result = fit_data(key, origin, stream, settings, hardness)
+    warn_about(result.status, settings.wants_convergence)
+    return result
+
+
+def e_step(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Statistics:
+    """The expected statistics of the rows `x` under `model`. Those of several batches add.
+
+    >>> model = jp.Gaussian([0.0], [[1.0]])
+    >>> jp.m_step(model, jp.e_step(model, [1.0, 2.0]) + jp.e_step(model, [6.0])).mean
+    Array([3.], dtype=float32)
+    """
+    model = checked_model(model)
+    rows = load_rows(model, x, weights, labels)
+    return rows.unless_invalid(expect(model, rows)[0])
+
+
+def m_step(model: M, stats: Statistics) -> M:
+    """The next model, from statistics that `e_step` took under this same `model`.
+
+    >>> model = jp.Poisson([1.0])
+    >>> jp.m_step(model, jp.e_step(model, [2, 6])).rates
+    Array([4.], dtype=float32)
+    """
+    if not isinstance(stats, Statistics):
+        raise TypeError(f"stats must come from e_step, and not be a {type(stats).__name__}")
+    return maximise(checked_model(model), stats)[0]

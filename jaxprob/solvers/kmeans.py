@@ -1,0 +1,151 @@
+"""k-means: hard EM with equal weights and one shared spherical covariance."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jaxprob.core.errors import checked_key, whole_number
+from jaxprob.core.parameters import require, require_shape
+from jaxprob.core.programs import on_host, program
+from jaxprob.core.protocol import SOFT, TOL, EStep, Form, Sample, Support
+from jaxprob.core.pytree import is_traced, pytree, working_dtype
+from jaxprob.core.result import Statistics, warn_about
+from jaxprob.core.solver import Solver, Step
+from jaxprob.data.loading import load_rows, require_enough_rows
+from jaxprob.data.reading import read_array
+from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.subsample import subsample
+from jaxprob.numerics.blocks import block_size, count_rows
+from jaxprob.numerics.columns import group_means, split_missing
+from jaxprob.numerics.linalg import matmul
+from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.seeding import partition, seeding_draws
+from jaxprob.solvers import options
+from jaxprob.solvers.driver import solve
+from jaxprob.solvers.nearest import Centers
+from jaxprob.solvers.passes import expect, for_each_row
+
+_PILOT_ROWS = 256
+
+
+@pytree
+class KMeans:
+    """What `kmeans` returns.
+
+    Attributes:
+        centers: `(k, d)`.
+        labels: `(n,)`, each row's nearest centre.
+        inertia: the weighted total of the squared distances to those.
+        steps, converged, status: as in `Fit`.
+
+    >>> float(jp.kmeans(jax.random.key(0), [0.0, 2.0, 10.0], 2).inertia)
+    2.0
+    """
+
+    centers: Array
+    labels: Array
+    inertia: Array
+    steps: Array
+    converged: Array
+    status: Array
+
+
+def kmeans(
+    key: Array,
+    x: Any,
+    k: int,
+    *,
+    weights: Any = None,
+    restarts: int = 1,
+    max_steps: int = options.MAX_STEPS,
+    tol: float = TOL,
+    start: Any = None,
+    progress: bool = False,
+) -> KMeans:
+    """Find `k` centres by Lloyd's steps from k-means++, in the units of `x`.
+
+    Args:
+        key: a random key, for the starts.
+        x: `(n, d)` or `(n,)`. Distances leave missing values out.
+        k: how many centres.
+        weights: `(n,)`, at least 0.
+        restarts: how many starts to try; the lowest inertia wins.
+        max_steps: the most steps for each restart.
+        tol: stop when a step lowers the inertia by less than this share. At 0, take every step.
+        start: `(k, d)`, centres to go on from instead.
+        progress: as in `fit`.
+
+    >>> found = jp.kmeans(jax.random.key(0), [0.0, 2.0, 10.0], 2, start=[[0.0], [2.0]])
+    >>> found.centers.tolist(), found.labels.tolist()
+    ([[1.0], [10.0]], [0, 0, 1])
+    """
+    k, settings = whole_number("k", k, 1), options.settings(max_steps, tol, restarts, progress)
+    rows = load_rows(Support("real"), x, weights, for_start=True)
+    require_enough_rows(rows, k)
+    if start is not None:
+        start = read_array(start, "start").astype(working_dtype())
+        require_shape("start", start, (), k, rows.width)
+        if not is_traced(start):
+            require("start", np.asarray(start), True, "finite")
+    fit = solve(Partial(_solver, checked_key(key), start, k), rows, settings)
+    warn_about(fit.status, settings.wants_convergence)
+    labels = rows.unless_invalid(for_each_row(fit.model, rows, _nearest))
+    inertia = jax.device_put(-on_host(fit.log_likelihood))
+    return KMeans(fit.model.centers, labels, inertia, fit.steps, fit.converged, fit.status)
+
+
+def _solver(key: Array, start: Any, k: int, rows: Rows) -> Solver:
+    sample = subsample(key, rows, k) if start is None else None
+
+    def init(restart: Any) -> Centers:
+        centers = start if sample is None else _seeds(key, sample._replace(restart=restart), k)
+        return _begin(centers, rows)
+
+    return Solver(init, Partial(_step, rows), is_small=rows.is_small)
+
+
+@program
+def _seeds(key: Array, sample: Sample, k: int) -> Array:
+    centred = sample.block - group_means(sample.block, sample.weights)
+    draws = seeding_draws(key, sample.restart, 1, k, k)[0]
+    members = partition(draws, centred, sample.weights[0], None, sample.restart, k)
+    return group_means(sample.block, members)
+
+
+@reduces_rows
+def _begin(centers: Array, rows: Rows) -> Centers:
+    """A few evenly spaced rows give the middle, and the variance that rounding is judged by."""
+    here = count_rows(rows.values) if rows.count is None else rows.count
+    places = jnp.arange(min(_PILOT_ROWS, count_rows(rows.values))) * (here // _PILOT_ROWS + 1)
+    pilot, weights, _ = rows.unpack(jax.tree.map(lambda a: a[places], rows.arrays), places < here)
+    totals, counts = rows.add_up([matmul(weights, part) for part in split_missing(pilot)])
+    middle = ratio(totals, counts, centers.mean(0))[None]
+
+    def scatter(block: Array, weights: Array, _: Any) -> Array:
+        return matmul(weights, (split_missing(block - middle)[0] ** 2).sum(1))
+
+    total = rows.total(scatter, block_size(2 * rows.width))
+    state = Centers(centers, total, middle, total, rows.weights is not None)
+    distances = -state._lone_e_step(Form(missing=rows.may_have_missing)).infer(pilot)[0][0]
+    inertia, weight = rows.add_up((matmul(weights, distances), weights.sum()))
+    return dataclasses.replace(state, variance=ratio(inertia, weight * rows.width))
+
+
+def _step(rows: Rows, centers: Centers, needs_full_precision: Any) -> Step:
+    found, is_low_precision = expect(centers, rows, SOFT, needs_full_precision)
+    return _move(centers, found)._replace(is_low_precision=is_low_precision)
+
+
+@program
+def _move(centers: Centers, found: Statistics) -> Step:
+    inertia = jnp.abs(found.sums.unscored - found.log_likelihood)
+    return Step(-inertia, -inertia, inertia, *centers.m_step(found.sums, inertia))
+
+
+def _nearest(e_step: EStep, block: Array) -> Array:
+    return e_step.infer(block)[1].nearest

@@ -1,0 +1,64 @@
+"""The options that all solvers share."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxprob.core.archive import FilePath
+from jaxprob.core.errors import non_negative, one_of, whole_number
+from jaxprob.core.parameters import checked_family
+from jaxprob.core.protocol import TOL, Family, Hard
+from jaxprob.core.pytree import is_traced, pytree, static, working_dtype
+from jaxprob.numerics.limits import MOST_STEPS, require_size
+
+MAX_STEPS = 1000
+HardOption = bool | Literal["assignments"]
+
+
+@pytree
+class Settings:
+    """How to drive a solver. The first three are inputs, so changing them compiles nothing."""
+
+    tol: Any
+    restarts: Any
+    max_steps: Any
+    history: int = static()  # the length of `Fit.history`: at least `max_steps`
+    progress: bool = static()
+    checkpoint: FilePath | None = static()
+
+    @property
+    def wants_convergence(self) -> bool:
+        return not is_traced(self.tol) and bool(self.tol > 0)
+
+    @property
+    def needs_host(self) -> bool:
+        return self.progress or self.checkpoint is not None
+
+
+def settings(
+    max_steps: int = MAX_STEPS,
+    tol: Any = TOL,
+    restarts: int = 1,
+    progress: bool = False,
+    checkpoint: FilePath | None = None,
+    name: str = "max_steps",
+) -> Settings:
+    """Checked `Settings`. `name` is what the caller's own argument for the steps is called."""
+    steps = whole_number(name, max_steps, 1)
+    require_size("the history", steps, MOST_STEPS, f"lower {name}")
+    tol = tol if is_traced(tol) else working_dtype().type(non_negative("tol", tol))
+    starts = np.int32(whole_number("restarts", restarts, 1))
+    return Settings(tol, starts, np.int32(steps), steps, bool(progress), checkpoint)
+
+
+def tolerance(family: Family, tol: Any) -> Any:
+    """`None` is the family's own."""
+    return checked_family(family)._tolerance() if tol is None else tol
+
+
+def hardness(hard: HardOption, family: Family | None = None) -> Hard:
+    """What the option `hard` asks of the E-step."""
+    one_of("hard", hard, (False, True, "assignments"))
+    if hard and family is not None and not checked_family(family)._is_em:
+        raise ValueError(f"hard is an option of EM, which does not fit {family}")
+    return Hard(components=bool(hard), missing=bool(hard) and hard != "assignments")

@@ -1,0 +1,90 @@
+"""One pass over the rows, by the fastest form of the E-step that is accurate enough."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.core.programs import on_host, program, select, switch
+from jaxprob.core.protocol import SOFT, Block, EStep, Form, Hard
+from jaxprob.core.pytree import is_traced
+from jaxprob.core.result import Statistics
+from jaxprob.data.rows import Rows, maps_rows, reduces_rows
+from jaxprob.numerics.branching import max_over_batch
+
+# An expanded form that magnifies rounding by no more than this is as good as the direct one.
+_NEGLIGIBLE_CANCELLATION = 32.0
+# Up to this, it may still take the steps before the last ones.
+_TOLERABLE_CANCELLATION = 1024.0
+
+
+class HasEStep(Protocol):
+    """A model that is not stacked, or the centres of k-means."""
+
+    def _lone_e_step(self, form: Form, hard: Hard) -> EStep: ...
+
+
+def expect(
+    model: HasEStep, rows: Rows, hard: Hard = SOFT, needs_full_precision: Any = np.True_
+) -> tuple[Statistics, Any]:
+    """The E-step, and whether it has low precision."""
+    limit = select(needs_full_precision, _NEGLIGIBLE_CANCELLATION, _TOLERABLE_CANCELLATION)
+    return _in_best_form(partial(_statistics, model, rows, hard), model, rows, hard, limit)
+
+
+def for_each_row(model: HasEStep, rows: Rows, function: Callable[[EStep, Block], Any]) -> Any:
+    """Join `function(e_step, block)` along the rows. A new `function` compiles anew."""
+    work = partial(_each_row, model, rows, function)
+    return _in_best_form(work, model, rows, SOFT, _NEGLIGIBLE_CANCELLATION)[0]
+
+
+def _in_best_form(
+    work: Callable[[Form], Any], model: HasEStep, rows: Rows, hard: Hard, limit: Any
+) -> tuple[Any, Any]:
+    """`work(form)`, and whether it has low precision. The host compiles only the form it takes."""
+    direct = Form(missing=rows.may_have_missing and rows.traced_missing is None)
+    expanded = direct._replace(expanded=True)
+    is_low_precision: Any = np.False_
+    forms, index = [direct], 0
+    factor = on_host(_cancellation(model, expanded, hard)) if rows.is_large else None
+    if factor is not None:
+        forms, index = [expanded, direct], 1 - (factor <= limit)
+        is_low_precision = factor > _NEGLIGIBLE_CANCELLATION
+    if rows.traced_missing is not None:
+        forms, index = [*forms, Form(missing=True)], select(rows.traced_missing, len(forms), index)
+    index = max_over_batch(index) if is_traced(index) else index
+    return switch(index, [partial(work, form) for form in forms]), is_low_precision & (index == 0)
+
+
+@program
+def _cancellation(model: HasEStep, form: Form, hard: Hard) -> Array | None:
+    return model._lone_e_step(form, hard).cancellation
+
+
+@reduces_rows
+def _statistics(model: HasEStep, rows: Rows, hard: Hard, form: Form) -> Statistics:
+    e_step = model._lone_e_step(form, hard)
+
+    def of_block(block: Block, weights: Array, labels: Array | None) -> Statistics:
+        scores, hidden = (
+            e_step.infer(block) if labels is None else e_step.classify(block, labels)[:2]
+        )
+        # A row of no weight may be impossible.
+        scores = jnp.where(jnp.isinf(scores[0]) & (weights == 0), 0, scores[0])
+        statistics = e_step.statistics(hidden, weights[None])
+        return Statistics((weights * scores).sum(), weights.sum(), statistics)
+
+    total = rows.total(of_block, e_step.block_rows(rows.width), form.missing)
+    return Statistics(total.log_likelihood, total.weight, e_step.finish(total.sums))
+
+
+@maps_rows
+def _each_row(
+    model: HasEStep, rows: Rows, function: Callable[[EStep, Block], Any], form: Form
+) -> Any:
+    e_step = model._lone_e_step(form, SOFT)
+    size = e_step.block_rows(rows.width)
+    return rows.map(lambda block, _: function(e_step, block), size, form.missing)

@@ -1,0 +1,105 @@
+"""The state of one restart: the stopping rule, and how restarts are ranked.
+
+All of it is scalar arithmetic that NumPy does on the host and JAX does inside a program.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxprob.core.programs import is_tracing, select
+from jaxprob.core.pytree import working_dtype
+from jaxprob.core.result import Diagnostics, Fit, status_of
+from jaxprob.core.solver import Step
+
+# On the floor, rounding can exceed any tolerance. This many steps without a record end the fit.
+_PATIENCE = 10
+# A restart must be better by this share of the objective, so that rounding does not pick one.
+_TIE = 1e-6
+
+
+class SolverState(NamedTuple):
+    """What the driver carries from one step to the next, beside the solver's own iterate."""
+
+    diagnostics: Diagnostics
+    steps: Any
+    objective: Any  # at the last evaluation
+    log_likelihood: Any
+    record: Any  # the highest objective so far
+    stale_steps: Any  # since that
+    was_low_precision: Any
+    is_finishing: Any
+    converged: Any
+    is_done: Any
+
+    @classmethod
+    def begin(cls) -> "SolverState":
+        zero, none, no = working_dtype().type(0), np.int32(0), np.False_
+        return cls(Diagnostics(none, none), none, zero, zero, zero, none, no, no, no, no)
+
+    def needs_full_precision(self, max_steps: Any) -> Any:
+        """The last step, the test of convergence and the likelihood that is returned do."""
+        return self.is_finishing | (self.steps >= max_steps - 1)
+
+    def advance(self, now: Step, tol: Any, max_steps: Any) -> "SolverState":
+        """The state after evaluating the iterate. Unless that ends the fit, a step is taken."""
+        gain = now.objective - self.objective
+        # A start may break the constraints, and values of different precision do not compare.
+        is_fresh = (self.steps <= 1) | (self.was_low_precision != now.is_low_precision)
+        is_record = is_fresh | (now.objective > self.record)
+        stale_steps = (self.stale_steps + 1) * ~is_record
+        if now.residual is None:
+            change = select(now.is_low_precision & ~is_fresh, gain, abs(gain))
+            is_small = (change <= tol * now.weight) | (stale_steps >= _PATIENCE)
+        else:
+            is_small = now.residual <= tol
+        is_flat = (self.steps > 0) & (now.is_optimal | ((tol > 0) & is_small))
+        converged = is_flat & ~now.is_low_precision & ~self.was_low_precision
+        has_failed = (now.objective != now.objective) & ~now.is_optimal
+        is_done = converged | (self.steps >= max_steps) | has_failed
+        counts = Diagnostics(*(_namespace().asarray(own, np.int32) for own in now.diagnostics))
+        return SolverState(
+            diagnostics=select(is_done, self.diagnostics, counts),
+            steps=self.steps + ~is_done,
+            objective=now.objective,
+            log_likelihood=now.log_likelihood,
+            record=select(is_record, now.objective, self.record),
+            stale_steps=stale_steps,
+            was_low_precision=now.is_low_precision,
+            is_finishing=self.is_finishing | is_flat,
+            converged=converged,
+            is_done=is_done,
+        )
+
+    def beats(self, other: "SolverState") -> Any:
+        """A collapsed component has an unbounded likelihood, so diagnostics rank first."""
+
+        def ranks(state: SolverState) -> tuple[Any, ...]:
+            floored, empty = state.diagnostics
+            return abs(state.objective) < np.inf, -floored, -empty
+
+        is_better = self.objective - other.objective > _TIE * abs(other.objective)
+        for own, rival in reversed(list(zip(ranks(self), ranks(other), strict=True))):
+            is_better = (own > rival) | ((own == rival) & is_better)
+        return is_better
+
+
+class Run(NamedTuple):
+    """One restart, so far."""
+
+    iterate: Any
+    state: SolverState
+    history: Any  # the objective before the first step, and after each
+
+    def as_fit(self) -> Fit:
+        xp, state, history = _namespace(), self.state, self.history[1:]
+        history = xp.where(xp.arange(len(history)) < state.steps, history, state.objective)
+        steps = state.steps.astype(jax.dtypes.canonicalize_dtype(int))
+        status = status_of(state.converged, state.diagnostics, state.objective)
+        return Fit(self.iterate, state.log_likelihood, steps, history, state.converged, status)
+
+
+def _namespace() -> Any:
+    return jnp if is_tracing() else np

@@ -1,0 +1,120 @@
+"""The `ica` family."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array
+from jax.tree_util import Partial
+
+from jaxprob.core.errors import checked_optimizer, one_of, whole_number
+from jaxprob.core.programs import program
+from jaxprob.core.protocol import Family, Support
+from jaxprob.core.pytree import is_traced
+from jaxprob.core.solver import Solver, Step
+from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.whitening import Whitening, whiten
+from jaxprob.numerics.linalg import gram_schmidt
+from jaxprob.sources import fastica, kurtosis, likelihood
+from jaxprob.sources.finalise import finalise
+from jaxprob.sources.model import ICA, SUPPORT
+from jaxprob.sources.state import Separation
+
+_TOLERANCES = {"fastica": 1e-7, "kurtosis": 1e-4, "likelihood": 1e-5}
+_METHOD_OF_OPTION = {
+    "contrast": "fastica",
+    "deflation": "fastica",
+    "extended": "likelihood",
+    "optimizer": "kurtosis",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class ica(Family[ICA]):
+    """The family of `ICA` models, for complete data `(n, d)`.
+
+    Sources have variance 1 and come in order of falling excess kurtosis. The largest entry of
+    each column of `mixing` is positive. In `fit`, `tol` bounds the quantity named below.
+
+    Args:
+        components: how many sources, from the leading principal directions. By default, the rank
+            of the data. Under `jit` or `vmap` the shapes cannot follow the rank, so sources past
+            it are zero, and the status has `EMPTY_COMPONENT`.
+        method: `"fastica"`, until a step turns no source by more than `1 - cos = 1e-7`;
+            `"kurtosis"`, until no scaled gradient exceeds 1e-4; or `"likelihood"`, until no entry
+            of the relative gradient exceeds 1e-5.
+        contrast: for FastICA: `"logcosh"`, `"exp"` or `"kurtosis"`.
+        deflation: for FastICA: fit each source in the space that the earlier ones leave.
+        extended: for the likelihood: switch to a light-tailed density for sources that need it.
+        optimizer: for the kurtosis: any optax optimiser. Each new one is compiled anew.
+
+    >>> x = np.random.default_rng(0).laplace(size=(2000, 2)) @ [[1.0, 1.0], [0.0, 2.0]]
+    >>> model = jp.fit(jax.random.key(0), jp.ica(), x).model
+    >>> bool(jp.amari_distance(model.unmixing, [[1.0, 0.0], [1.0, 2.0]]) < 0.05)
+    True
+    """
+
+    components: int | None = None
+    method: str = "fastica"
+    _: dataclasses.KW_ONLY
+    contrast: str = "logcosh"
+    deflation: bool = False
+    extended: bool = True
+    optimizer: Any = None
+
+    _is_em = False
+
+    def __post_init__(self) -> None:
+        if self.components is not None:
+            object.__setattr__(self, "components", whole_number("components", self.components, 1))
+        one_of("method", self.method, tuple(_TOLERANCES))
+        one_of("contrast", self.contrast, tuple(fastica.CONTRASTS))
+        one_of("deflation", self.deflation, (False, True))
+        one_of("extended", self.extended, (False, True))
+        if self.optimizer is not None:
+            checked_optimizer(self.optimizer)
+        for option, method in _METHOD_OF_OPTION.items():
+            if method != self.method and getattr(self, option) != getattr(ica, option):
+                raise ValueError(f"{option} is an option of method={method!r}, not {self.method!r}")
+
+    def _support(self) -> Support:
+        return SUPPORT
+
+    def _tolerance(self) -> float:
+        return _TOLERANCES[self.method]
+
+    def _solver(self, key: Array, rows: Rows) -> Solver:
+        count = self.components or rows.width
+        if count > rows.width:
+            raise ValueError(f"components = {count} is more than the {rows.width} column(s) of x")
+        if not is_traced(rows.size) and count >= rows.size:
+            raise ValueError(
+                f"{count} source(s) need more than the {len(rows)} row(s) of x: each row is one "
+                "sample and each column one channel, so transpose x, or lower components"
+            )
+        by_likelihood = self.method == "likelihood"
+        return Solver(
+            partial(self._begin, key, whiten(rows)),
+            Partial(ica._step, self, rows),
+            partial(finalise, rows=rows, by_likelihood=by_likelihood, components=self.components),
+            rows.is_small,
+        )
+
+    @program
+    def _begin(self, key: Array, whitening: Whitening, restart: Array) -> Separation:
+        count = self.components or len(whitening.mean)
+        noise = jax.random.normal(jax.random.fold_in(key, restart), (count, count))
+        state = Separation(whitening.keep(count), noise)
+        state = state._replace(turn=gram_schmidt(state.among_live(noise, 1.0))[1])
+        if self.method == "kurtosis":
+            return kurtosis.begin(state, self.optimizer or kurtosis.default_optimizer())
+        return (fastica if self.method == "fastica" else likelihood).begin(state)
+
+    @reduces_rows
+    def _step(self, rows: Rows, state: Separation, _: Any) -> Step:
+        if self.method == "fastica":
+            return fastica.step(state, rows, self.contrast, self.deflation)
+        if self.method == "likelihood":
+            return likelihood.step(state, rows, self.extended)
+        return kurtosis.step(state, rows, self.optimizer or kurtosis.default_optimizer())

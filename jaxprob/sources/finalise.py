@@ -1,0 +1,64 @@
+"""From a method's last state to an `ICA` model, with sources in a fixed order, sign and scale."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.core.programs import is_tracing, on_host
+from jaxprob.core.result import Fit, Status
+from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.numerics.linalg import leading_signs, matmul, svd
+from jaxprob.sources import densities
+from jaxprob.sources.model import ICA, log_stretch
+from jaxprob.sources.shapes import Shapes
+from jaxprob.sources.state import Separation
+
+
+def finalise(fit: Fit, rows: Rows, by_likelihood: bool, components: int | None) -> Fit[ICA]:
+    """A concrete fit is also cut down to the rank of the data."""
+    model, total, flags = _model_of(fit.model, rows, fit.log_likelihood, by_likelihood)
+    fit = fit._replace(model=model, log_likelihood=total, status=fit.status | on_host(flags))
+    if is_tracing() or Status.EMPTY_COMPONENT not in Status(int(fit.status)):
+        return fit
+    own = on_host(model)
+    rank = int(own.unmixing.any(1).sum())
+    if components or not rank:
+        raise ValueError(
+            f"x has rank {rank} once centred, too low for {components or 'any'} sources: "
+            "its columns are constant or collinear; leave components as None to use the rank"
+        )
+    parts = own.unmixing[:rank], own.mixing[:, :rank], own.scales[:rank], own.light[:rank]
+    status = fit.status & ~int(Status.EMPTY_COMPONENT)
+    return fit._replace(model=ICA(own.mean, *parts), status=status)
+
+
+@reduces_rows
+def _model_of(
+    state: Separation, rows: Rows, total: Array, by_likelihood: bool
+) -> tuple[ICA, Array, Array]:
+    """One last pass finds the kurtoses that order the sources, the likelihood and the status."""
+    whitening, is_live = state.whitening, state.whitening.is_live
+    lengths = jnp.linalg.norm(state.turn, axis=1)
+    turn = state.turn / lengths[:, None]
+    shapes = Shapes.of(state._replace(turn=turn), rows, with_densities=not by_likelihood)
+    left, values, right = svd(turn)
+    unmixing = matmul(turn, whitening.forward)
+    mixing = matmul(whitening.backward, state.among_live(matmul(right.T / values[None], left.T)))
+
+    if by_likelihood:
+        light, scales = state.memory.light, 1 / lengths
+    else:
+        is_light = densities.needs_light_tails(shapes.slope, shapes.second, shapes.product)
+        light = (is_light & is_live).astype(turn.dtype)
+        scales = 1 / densities.deviation(light).astype(turn.dtype)
+        log_cosh = jnp.where(is_light, shapes.light_log_cosh, shapes.heavy_log_cosh)
+        logs = densities.log_density(light, log_cosh, shapes.second / scales**2)
+        each = jnp.where(is_live, logs, 0).sum() - log_stretch(mixing * scales[None])
+        total = whitening.weight * each
+
+    order = jnp.argsort(jnp.where(is_live, -shapes.kurtoses, jnp.inf))
+    signs = leading_signs(mixing.T)
+    unmixing, mixing = (unmixing * signs)[order], (mixing * signs.T)[:, order]
+    status = int(Status.UNIDENTIFIED) * shapes.are_unidentified(state)
+    status |= int(Status.EMPTY_COMPONENT) * ~is_live.all()
+    model = ICA(whitening.mean, unmixing, mixing, scales[order], light[order])
+    return model, total, status

@@ -1,0 +1,41 @@
+"""Gradient ascent on the sizes of the sources' excess kurtoses, over orthogonal matrices."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxprob.core.solver import Step
+from jaxprob.data.rows import Rows
+from jaxprob.numerics.linalg import diagonal, matmul, nearest_orthogonal
+from jaxprob.sources.state import Separation
+
+# Keeps the steps between two nearly Gaussian sources short.
+_LEAST_CURVATURE = 0.05
+
+
+def default_optimizer() -> Any:
+    # Imported here, since it adds a fifth to the time that importing the package takes.
+    import optax
+
+    return optax.sgd(0.8, momentum=0.3)
+
+
+def begin(state: Separation, optimizer: Any) -> Separation:
+    return state._replace(memory=optimizer.init(jnp.zeros_like(state.turn)))
+
+
+def step(state: Separation, rows: Rows, optimizer: Any) -> Step:
+    """The optimiser sees the angles between pairs of sources, which are zero at each step.
+
+    Each angle's gradient is divided by its curvature, so that one learning rate suits all data.
+    The residual is the largest of those ratios.
+    """
+    cross = state.expect(rows, lambda y, sums: sums.products(y**3, y))
+    kurtoses = jnp.where(state.whitening.is_live, diagonal(cross) - 3, 0)
+    gradient = jnp.where(kurtoses[:, None] < 0, -cross, cross)
+    gradient, sizes = state.among_live(gradient - gradient.T), jnp.abs(kurtoses)
+    gradient /= sizes[:, None] + sizes[None] + jnp.abs(gradient) + _LEAST_CURVATURE
+    angles, memory = optimizer.update(-gradient, state.memory, jnp.zeros_like(gradient))
+    turn = nearest_orthogonal(state.turn + matmul((angles - angles.T) / 2, state.turn))
+    following = Separation(state.whitening, state.among_live(turn, 1.0), memory)
+    return state.step_to(following, sizes.sum(), state.beyond_rounding(gradient))
