@@ -138,7 +138,7 @@ def _run_studies(names: list[str], options: argparse.Namespace) -> bool:
 
 
 def _run_processes(names: list[str], options: argparse.Namespace) -> bool:
-    _print_header("jaxprob, s", "With the cache, s", "scikit-learn, s", "Ratio", "Log-likelihoods")
+    _print_header("jaxprob, s", "scikit-learn, s", "Ratio", "Target", "Results")
     for name, cells in _rows_that_can_run(names, lambda name: run_process(name, options.repeats)):
         _print_row(name, *cells)
     return True

@@ -1,4 +1,4 @@
-"""Whole processes: start Python, import, read the data, compile, and fit with the defaults."""
+"""Whole processes: start Python, import, read the data, compile, fit and predict."""
 
 import os
 import statistics
@@ -6,58 +6,115 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks.jobs import Job, Unavailable
 
-_OWN = """
-import sys, jax, numpy as np, jaxprob as jp
-x = np.load(sys.argv[1])
-fit = jp.fit(jax.random.key(0), jp.mixture(jp.gaussian(), int(sys.argv[2])), x)
-print(float(fit.log_likelihood) / len(x))
-"""
-_PEER = """
+# Each program reads data sets and a k, and prints a mean log-likelihood or a BIC.
+_READ = """
 import sys, numpy as np
+with np.load(sys.argv[1]) as file:
+    sets, k, total = np.split(file["x"], file["ends"][:-1]), int(sys.argv[2]), 0.0
+"""
+_OWN_FITS = """
+import jax, jaxprob as jp
+key, family = jax.random.key(0), jp.mixture(jp.gaussian(), k)
+for x in sets:
+    fit = jp.fit(key, family, x)
+    classes, total = np.asarray(jp.predict(fit.model, x)), total + float(fit.log_likelihood)
+print(total / sum(map(len, sets)))
+"""
+_PEER_FITS = """
 from sklearn.mixture import GaussianMixture
-print(GaussianMixture(int(sys.argv[2]), random_state=0).fit(np.load(sys.argv[1])).lower_bound_)
+for x in sets:
+    fit = GaussianMixture(k, random_state=0).fit(x)
+    classes, total = fit.predict(x), total + fit.lower_bound_ * len(x)
+print(total / sum(map(len, sets)))
+"""
+_OWN_TABLE = """
+import jax, jaxprob as jp
+kinds = jp.gaussian(), jp.gaussian(tied=True), jp.gaussian("diag"), jp.gaussian("spherical")
+families = [jp.mixture(kind, size) for kind in kinds for size in range(1, k + 1)]
+found = jp.select(jax.random.key(0), families, sets[0])
+classes = np.asarray(jp.predict(found.best.model, sets[0]))
+print(found.table[0].score)
+"""
+_PEER_TABLE = """
+from sklearn.mixture import GaussianMixture
+options = {"n_init": 5, "tol": 1e-6, "max_iter": 1000, "random_state": 0}
+fits = [
+    GaussianMixture(size, covariance_type=kind, **options).fit(sets[0])
+    for kind in ("full", "tied", "diag", "spherical")
+    for size in range(1, k + 1)
+]
+best = min(fits, key=lambda fit: fit.bic(sets[0]))
+classes = best.predict(sets[0])
+print(best.bic(sets[0]))
 """
 
 
-def _faithful() -> tuple[np.ndarray, int]:
+class Process(NamedTuple):
+    data: Callable[[], list[np.ndarray]]
+    k: int
+    target: float
+    programs: tuple[str, str] = _OWN_FITS, _PEER_FITS
+    cache_from: Callable[[], list[np.ndarray]] | None = None  # what fills JAX's disk cache first
+
+
+def _rows(n: int, d: int, k: int) -> Callable[[], list[np.ndarray]]:
+    return lambda: [Job("full", n, d, k).problem().x]
+
+
+def _faithful() -> list[np.ndarray]:
     if "JAXPROB_DATA" not in os.environ:
         raise Unavailable("needs faithful.csv in the folder that JAXPROB_DATA names")
     path = Path(os.environ["JAXPROB_DATA"]) / "faithful.csv"
-    return np.loadtxt(path, np.float32, delimiter=",", skiprows=1)[:, -2:], 2
+    return [np.loadtxt(path, np.float32, delimiter=",", skiprows=1)[:, -2:]]
+
+
+def _groups() -> list[np.ndarray]:
+    sizes = np.random.default_rng(0).choice(np.arange(150, 3001), 500, replace=False)
+    return np.split(Job("full", int(sizes.sum()), 4, 3).problem().x, sizes.cumsum()[:-1])
 
 
 PROCESSES = {
-    "process-faithful": _faithful,
-    "process-2": lambda: (Job("full", 10**6, 2, 8).problem().x, 8),
-    "process-16": lambda: (Job("full", 10**6, 16, 16).problem().x, 16),
+    "process-small": Process(_rows(200, 6, 2), 2, 0.7),
+    "process-cached": Process(_rows(200, 6, 2), 2, 1, cache_from=_rows(230, 6, 2)),
+    "process-select": Process(_rows(300, 4, 3), 6, 0.7, (_OWN_TABLE, _PEER_TABLE)),
+    "process-groups": Process(_groups, 3, 1.5),
+    "process-faithful": Process(_faithful, 2, 0.33),
+    "process-2": Process(_rows(10**6, 2, 8), 8, 3),
+    "process-16": Process(_rows(10**6, 16, 16), 16, 3),
 }
 
 
 def run_process(name: str, repeats: int) -> list[str]:
-    """The cells of one row. A first round, which is not counted, fills the caches."""
-    x, k = PROCESSES[name]()
-    with tempfile.TemporaryDirectory() as folder:
-        np.save(f"{folder}/x.npy", x)
+    """The cells of one row. A first round, which is not counted, warms the system's file cache."""
+    job = PROCESSES[name]
+
+    def run(program: str, sets: list[np.ndarray], folder: str) -> tuple[float, float]:
+        np.savez(f"{folder}/x.npz", x=np.concatenate(sets), ends=np.cumsum(list(map(len, sets))))
+        command = [sys.executable, "-c", _READ + program, f"{folder}/x.npz", str(job.k)]
         cache = {
-            "JAX_COMPILATION_CACHE_DIR": f"{folder}/cache",
+            "JAX_COMPILATION_CACHE_DIR": f"{folder}/cache" if job.cache_from else "",
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
+        start = time.perf_counter()
+        done = subprocess.run(command, env=os.environ | cache, capture_output=True, check=True)
+        return time.perf_counter() - start, float(done.stdout)
 
-        def run(program: str, settings: dict[str, str]) -> tuple[float, float]:
-            command, start = [sys.executable, "-c", program, f"{folder}/x.npy", str(k)], time.time()
-            done = subprocess.run(
-                command, env=os.environ | settings, capture_output=True, check=True
-            )
-            return time.time() - start, float(done.stdout)
+    def one_round(sets: list[np.ndarray]) -> list[tuple[float, float]]:
+        with tempfile.TemporaryDirectory() as folder:
+            if job.cache_from:
+                run(job.programs[0], job.cache_from(), folder)
+            return [run(program, sets, folder) for program in job.programs]
 
-        sides = (_OWN, {}), (_OWN, cache), (_PEER, {})
-        rounds = [[run(*side) for side in sides] for _ in range(repeats + 1)][1:]
-    own, cached, peer = (statistics.median(row[side][0] for row in rounds) for side in range(3))
-    scores = f"{rounds[0][0][1]:.4f}, {rounds[0][2][1]:.4f}"
-    return [f"{own:.1f}", f"{cached:.1f}", f"{peer:.1f}", f"{peer / own:.2g}x", scores]
+    sets = job.data()
+    rounds = [one_round(sets) for _ in range(repeats + 1)][1:]
+    own, peer = (statistics.median(row[side][0] for row in rounds) for side in range(2))
+    scores = ", ".join(f"{score:.4f}" for _, score in rounds[0])
+    return [f"{own:.1f}", f"{peer:.1f}", f"{peer / own:.2f}x", f"{job.target:g}x", scores]

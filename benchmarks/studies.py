@@ -4,6 +4,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -32,7 +33,6 @@ def _digit_factors() -> str:
 
 
 def _tuebingen() -> str:
-    import jax
     from lingam import DirectLiNGAM, ICALiNGAM
 
     import jaxprob as jp
@@ -44,7 +44,6 @@ def _tuebingen() -> str:
         x = pair[:, ::-1] if cause else pair
         orders = [peer.fit(x).causal_order_ for peer in (DirectLiNGAM(), ICALiNGAM(random_state=0))]
         right.append([own[0] == cause for own in (jp.causal_order(first_key(), x).order, *orders)])
-        jax.clear_caches()
     counts = np.sum(right, axis=0)
     return "right in {} of {} pairs; DirectLiNGAM in {}, ICALiNGAM in {}".format(
         counts[0], len(right), *counts[1:]
@@ -79,8 +78,25 @@ def _stream() -> str:
     return f"{'; '.join(lines)}; peak memory {peak_bytes() / 1e6:.0f} MB"
 
 
+def _many_shapes() -> str:
+    import jaxprob as jp
+
+    warnings.simplefilter("ignore")
+    rng, start, lines = np.random.default_rng(0), time.perf_counter(), []
+    families = jp.gaussian(), jp.gaussian("diag"), jp.student_t(), jp.factor_analyzer(1)
+    for number in range(300):
+        x = rng.standard_normal((150 + 9 * number, 2 + number // 4), np.float32)
+        x[::2] += 3
+        jp.predict(jp.fit(first_key(), jp.mixture(families[number % 4], 2), x).model, x)
+        if number % 100 == 99:
+            maps = len(Path("/proc/self/maps").read_text().splitlines())
+            lines.append(f"{peak_bytes() / 1e6:.0f} MB and {maps:,} maps after {number + 1}")
+    return f"{'; '.join(lines)}; {time.perf_counter() - start:.0f} s"
+
+
 STUDIES: dict[str, Callable[[], str]] = {
     "digit-factors": _digit_factors,
     "tuebingen": _tuebingen,
     "stream": _stream,
+    "many-shapes": _many_shapes,
 }

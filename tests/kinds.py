@@ -12,19 +12,24 @@ import numpy as np
 import pytest
 
 import jaxprob as jp
-from tests import test_laws as laws
+from tests import cases
 from tests.support import KEY, assert_close, with_missing
 
 ROWS = 400
 
 
 def table(rng, group):
-    makers = {"flags": laws.flags, "cells": laws.flags, "kind": laws.levels, "visits": laws.counts}
+    makers = {
+        "flags": cases.flags,
+        "cells": cases.flags,
+        "kind": cases.levels,
+        "visits": cases.counts,
+    }
     return {name: make(rng, group) for name, make in makers.items()}
 
 
 def latent(rng, group):
-    makers = {"items": laws.one_factor, "axes": laws.one_factor, "tails": laws.heavy_tails}
+    makers = {"items": cases.one_factor, "axes": cases.one_factor, "tails": cases.heavy_tails}
     return {name: make(rng, group) for name, make in makers.items()}
 
 
@@ -48,7 +53,7 @@ _TABLE = jp.product(
 _LATENT = jp.product(items=jp.factor_analyzer(1), axes=jp.ppca(1), tails=jp.student_t(scale="diag"))
 _CHAINS = jp.product(states=jp.markov_chain(2), walk=jp.gaussian_chain())
 KINDS = {
-    "gaussians": (jp.mixture(jp.gaussian(), 2), laws.reals),
+    "gaussians": (jp.mixture(jp.gaussian(), 2), cases.reals),
     "table": (jp.mixture(_TABLE, 2), table),
     "latent": (jp.mixture(_LATENT, 2), latent),
     "chains": (jp.mixture(_CHAINS, 2), sequences),

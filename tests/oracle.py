@@ -49,7 +49,11 @@ def log_prob(model, x):
     if isinstance(model, jp.Product):
         return sum(log_prob(part, x[name]) for name, part in model.parts.items())
     if isinstance(model, jp.MarkovChain):
-        return _path_scores(model, x.astype(int))
+        return (
+            _sum_over_paths(model, x) if np.isnan(x).any() else _path_scores(model, x.astype(int))
+        )
+    if isinstance(model, jp.GaussianChain):
+        return log_prob(dense_chain(model, x.shape[1]), x.reshape(len(x), -1))
     scores = np.zeros(len(x))
     patterns, pattern_of_row = np.unique(~np.isnan(x), axis=0, return_inverse=True)
     for index, seen in enumerate(patterns):
@@ -123,6 +127,12 @@ def _path_scores(chain, x):
     if chain.transition.ndim > order + 1:
         index = (np.arange(steps), *index)
     return scores + np.log(chain.transition[index]).sum(1)
+
+
+def _sum_over_paths(chain, x):
+    paths = all_rows([chain.initial.shape[-1]] * x.shape[1])
+    agrees = ((x[:, None] == paths) | np.isnan(x)[:, None]).all(2)
+    return np.log(agrees @ np.exp(_path_scores(chain, paths.astype(int))))
 
 
 def dense_chain(chain, length):

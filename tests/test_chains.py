@@ -53,7 +53,7 @@ def expected_counts(chain, x, weights):
 
 
 @KINDS
-@pytest.mark.parametrize("gaps", [0, 0.3])
+@pytest.mark.parametrize("missing", [0, 0.3])
 @seeds
 def test_scores_and_a_step_equal_enumeration(order, steps, missing, seed):
     rng = np.random.default_rng(seed)

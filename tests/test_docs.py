@@ -33,7 +33,8 @@ def test_the_examples_run(path):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
-def test_notebooks_are_saved_with_their_pictures_and_no_error(path):
+def test_notebooks_assert_a_result_and_are_saved_with_their_pictures_and_no_error(path):
+    assert any(re.search("^assert ", cell, re.MULTILINE) for cell in examples(path))
     outputs = [
         own for cell in json.loads(path.read_text())["cells"] for own in cell.get("outputs", ())
     ]

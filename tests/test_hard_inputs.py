@@ -69,7 +69,7 @@ def test_the_same_labels_in_any_units(structure, scale):
 
 
 @pytest.mark.filterwarnings("ignore:.*is empty:jaxprob.DegenerateFitWarning")
-@pytest.mark.parametrize("gaps", [0, 0.1])
+@pytest.mark.parametrize("missing", [0, 0.1])
 @pytest.mark.parametrize("third", ["sum", "constant", "zero"])
 def test_a_redundant_column_gives_a_finite_fit_on_the_floor(third, missing):
     x = normal(500, 3) + 6 * GROUP[:, None].astype(np.float32)

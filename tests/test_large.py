@@ -49,7 +49,7 @@ def mixed_rows():
     }
 
 
-@pytest.mark.parametrize("gaps", [0, 0.1])
+@pytest.mark.parametrize("missing", [0, 0.1])
 def test_the_expanded_forms_of_every_family_equal_small_batches(missing):
     row = jp.product(
         size=jp.student_t(scale="diag"),

@@ -1,145 +1,27 @@
-"""Laws that every EM family obeys, alone and in a mixture.
-
-All the data of a case has one shape, with missing values and weights, so each verb is compiled
-once.
-"""
+"""Laws that every EM family obeys through the public verbs, on data with missing values."""
 
 import dataclasses
-import functools
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxprob as jp
 from tests import oracle
-from tests.support import KEY, assert_close, compilations, with_missing
-
-ROWS, STEPS, DRAWS = 400, 40, 20_000
-
-
-def reals(rng, group):
-    noise = rng.standard_normal((len(group), 3)) @ [[1, 0.5, 0], [0, 1, -0.4], [0, 0, 1]]
-    return noise + np.array([[0, 0, 0], [5, -4, 3], [-5, -6, -4], [0, 7, 7]])[group]
-
-
-def one_factor(rng, group):
-    common = rng.standard_normal((len(group), 1)) * [1, 1.5, -1] + 2 * group[:, None] * [2, 2, -3]
-    return common + rng.standard_normal((len(group), 3))
-
-
-def heavy_tails(rng, group):
-    return (
-        reals(rng, 0 * group) / np.sqrt(rng.chisquare(6, (len(group), 1)) / 6) + 5 * group[:, None]
-    )
-
-
-def flags(rng, group):
-    return 1.0 * (
-        rng.random((len(group), 3)) < np.array([[0.35, 0.4, 0.65], [0.65, 0.6, 0.35]])[group]
-    )
-
-
-def levels(rng, group):
-    return 1.0 * rng.binomial([2, 1, 3], np.array([[0.3, 0.3, 0.6], [0.7, 0.7, 0.4]])[group])
-
-
-def counts(rng, group):
-    return 1.0 * rng.poisson(np.array([[1, 8, 30], [6, 2, 20]])[group])
-
-
-def mixed(rng, group):
-    return {"size": reals(rng, group), "visits": counts(rng, group), "kind": levels(rng, group)}
-
-
-# A new family takes one line here.
-FAMILIES = {
-    "full": (jp.gaussian(), reals),
-    "diag": (jp.gaussian("diag"), reals),
-    "spherical": (jp.gaussian("spherical"), reals),
-    "bernoulli": (jp.bernoulli(), flags),
-    "categorical": (jp.categorical([3, 2, 4]), levels),
-    "ppca": (jp.ppca(1), one_factor),
-    "factor_analyzer": (jp.factor_analyzer(1), one_factor),
-    "poisson": (jp.poisson(), counts),
-    "student_t": (jp.student_t(), heavy_tails),
-    "joint_table": (jp.joint_table(2), flags),
-    "product": (
-        jp.product(size=jp.gaussian("diag"), visits=jp.poisson(), kind=jp.categorical([3, 2, 4])),
-        mixed,
-    ),
-}
-CASES = FAMILIES | {
-    f"mixed-{name}": (jp.mixture(family, 2), data) for name, (family, data) in FAMILIES.items()
-}
-CASES |= {
-    "tied-full": (jp.mixture(jp.gaussian(tied=True), 2), reals),
-    "student_t": (jp.student_t(df=4, scale="spherical"), heavy_tails),
-    "tied-student_t": (jp.mixture(jp.student_t(scale="diag", tied=True), 2), heavy_tails),
-    "nested": (jp.mixture(jp.mixture(jp.gaussian("spherical", tied=True), 2), 2), reals),
-}
-# For the laws that are slow to compile. The product holds the other families.
-EVERY_E_STEP = (
-    "mixed-full",
-    "mixed-bernoulli",
-    "mixed-factor_analyzer",
-    "mixed-joint_table",
-    "mixed-product",
-    "tied-student_t",
+from tests.cases import (
+    CASES,
+    DRAWS,
+    EVERY_E_STEP,
+    ROW_CASES,
+    ROWS,
+    assert_same_statistics,
+    case_of,
+    cases,
+    fitted,
 )
-
-
-def cases(*names):
-    marked = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in names or CASES]
-    return pytest.mark.parametrize("name", marked)
-
-
-class Case(NamedTuple):
-    x: Any
-    weights: np.ndarray
-    labels: np.ndarray | None
-    start: Any
-
-    def e_step(self, model, **changes):
-        x, weights, labels, _ = self._replace(**changes)
-        return jp.e_step(model, x, weights=weights, labels=labels)
-
-    def em(self, model, hard=False, **changes):
-        x, weights, labels, _ = self._replace(**changes)
-        return jp.em(model, x, weights=weights, labels=labels, hard=hard, max_steps=STEPS, tol=0)
-
-    def take(self, rows):
-        x, weights, labels = jax.tree.map(lambda array: array[rows], self[:3])
-        return Case(x, weights, labels, self.start)
-
-
-@functools.cache
-def case_of(name):
-    family, make = CASES[name]
-    rng = np.random.default_rng(0)
-    group = rng.integers(4 if name == "nested" else 2, size=ROWS)
-    x, weights = with_missing(make(rng, group), 0.15), rng.uniform(0.5, 2, ROWS)
-    labels = (
-        np.where(rng.random(ROWS) < 0.5, group % 2, -1) if isinstance(family, jp.mixture) else None
-    )
-    # Lopsided weights give a poor start, so that there is something to climb.
-    lopsided = weights**12
-    return Case(x, weights, labels, jp.init(KEY, family, x, weights=lopsided, labels=labels))
-
-
-@functools.cache
-def fitted(name):
-    case = case_of(name)
-    return functools.reduce(lambda model, _: case.em(model).model, range(8), case.start)
-
-
-def assert_same_statistics(model, actual, expected):
-    assert_close(actual.log_likelihood, expected.log_likelihood, 1e-5)
-    assert_close(jp.m_step(model, actual), jp.m_step(model, expected), 2e-4)
+from tests.support import KEY, assert_close, compilations
 
 
 def blank(x, columns):
@@ -180,7 +62,7 @@ def test_a_row_with_nothing_observed_scores_zero(name):
     assert_close(jp.log_prob(fitted(name), blank(case_of(name).x, [0, 1, 2])), np.zeros(ROWS), 1e-6)
 
 
-@cases()
+@cases(*ROW_CASES)
 def test_a_missing_column_equals_the_marginal_model(name):
     x, model = case_of(name).x, fitted(name)
     smaller = jp.marginal(model, each_part(x, [2, 0]))
@@ -188,7 +70,7 @@ def test_a_missing_column_equals_the_marginal_model(name):
     assert_close(jp.log_prob(model, blank(x, [1])), expected, 2e-5)
 
 
-@cases()
+@cases(*ROW_CASES)
 def test_the_conditional_is_the_joint_over_the_marginal(name):
     model, x = fitted(name), case_of(name).x
     x = jax.tree.map(lambda part: np.column_stack([part[:, 0], np.ones(ROWS), part[:, 2]]), x)
@@ -245,17 +127,20 @@ def test_the_gradient_vanishes_at_the_fixed_point(name):
 @cases()
 def test_samples_agree_with_the_density_and_the_moments(name):
     case, model = case_of(name), fitted(name)
-    other = case.em(model, weights=case.weights**8).model
+    other = case.iterate(model, weights=case.weights**8)
+    length = None if name in ROW_CASES else 3
 
     # From either side, this bounded mean estimates the integral of p q / (p + q).
     def overlap(own, rival, seed):
-        draws = jax.device_get(jp.sample(jax.random.key(seed), own, DRAWS))
+        draws = jax.device_get(jp.sample(jax.random.key(seed), own, DRAWS, length=length))
         return draws, 1 / (1 + np.exp(oracle.log_prob(own, draws) - oracle.log_prob(rival, draws)))
 
     (draws, forward), (_, backward) = overlap(model, other, 1), overlap(other, model, 2)
     assert abs(forward.mean() - backward.mean()) < 4 * np.sqrt(
         (forward.var() + backward.var()) / DRAWS
     )
+    if length:
+        return
     draws = np.hstack(jax.tree.leaves(draws)).astype(float)
     mean = np.hstack(jax.tree.leaves(jp.mean(model)))
     assert (abs(draws.mean(0) - mean) < 4 * draws.std(0) / np.sqrt(DRAWS)).all()
@@ -307,11 +192,11 @@ def test_each_element_of_a_traced_batch_equals_the_plain_call(name):
 
 
 @cases()
-def test_a_refit_compiles_nothing(name):
+def test_a_refit_to_another_number_of_rows_compiles_nothing(name):
     case, family = case_of(name), CASES[name][0]
     # The start of a case may have been made before compiled programs were last forgotten.
     case.em(jp.init(KEY, family, case.x, weights=case.weights, labels=case.labels))
-    other, key = case.take(np.arange(ROWS)[::-1]), jax.random.key(1)
+    other, key = case.take(np.arange(3 * ROWS)[::-1] % ROWS), jax.random.key(1)
     equal = (
         jp.product(**family.parts)
         if isinstance(family, jp.product)

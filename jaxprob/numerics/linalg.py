@@ -18,7 +18,9 @@ ELEMENTWISE_SIZE = 16
 
 def diagonal(matrices: Array) -> Array:
     """The diagonals `(..., d)` of `(..., d, d)`."""
-    return jnp.diagonal(matrices, axis1=-2, axis2=-1)
+    # A strided slice fuses with what uses it, where a gather would be compiled apart.
+    *batch, d, _ = matrices.shape
+    return lax.slice_in_dim(matrices.reshape(*batch, d * d), 0, d * d, d + 1, -1)
 
 
 def diagonal_matrix(values: Array) -> Array:

@@ -1,0 +1,157 @@
+"""Data and a poor start for every EM family, alone and in a mixture, for the laws."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import pytest
+
+import jaxprob as jp
+from tests.support import KEY, assert_close, with_missing
+
+ROWS, STEPS, DRAWS = 400, 40, 20_000
+
+
+def reals(rng, group):
+    noise = rng.standard_normal((len(group), 3)) @ [[1, 0.5, 0], [0, 1, -0.4], [0, 0, 1]]
+    return noise + np.array([[0, 0, 0], [5, -4, 3], [-5, -6, -4], [0, 7, 7]])[group]
+
+
+def one_factor(rng, group):
+    common = rng.standard_normal((len(group), 1)) * [1, 1.5, -1] + 2 * group[:, None] * [2, 2, -3]
+    return common + rng.standard_normal((len(group), 3))
+
+
+def heavy_tails(rng, group):
+    return (
+        reals(rng, 0 * group) / np.sqrt(rng.chisquare(6, (len(group), 1)) / 6) + 5 * group[:, None]
+    )
+
+
+def flags(rng, group):
+    return 1.0 * (
+        rng.random((len(group), 3)) < np.array([[0.35, 0.4, 0.65], [0.65, 0.6, 0.35]])[group]
+    )
+
+
+def levels(rng, group):
+    return 1.0 * rng.binomial([2, 1, 3], np.array([[0.3, 0.3, 0.6], [0.7, 0.7, 0.4]])[group])
+
+
+def counts(rng, group):
+    return 1.0 * rng.poisson(np.array([[1, 8, 30], [6, 2, 20]])[group])
+
+
+def mixed(rng, group):
+    return {"size": reals(rng, group), "visits": counts(rng, group), "kind": levels(rng, group)}
+
+
+def states(rng, group):
+    moves = rng.random((len(group), 3)) < np.array([0.25, 0.65])[group, None]
+    return moves.cumsum(1) % 2.0
+
+
+def walks(rng, group):
+    return rng.standard_normal((len(group), 3)).cumsum(1) + 4 * group[:, None]
+
+
+# A new family takes one line here.
+FAMILIES = {
+    "full": (jp.gaussian(), reals),
+    "diag": (jp.gaussian("diag"), reals),
+    "spherical": (jp.gaussian("spherical"), reals),
+    "bernoulli": (jp.bernoulli(), flags),
+    "categorical": (jp.categorical([3, 2, 4]), levels),
+    "ppca": (jp.ppca(1), one_factor),
+    "factor_analyzer": (jp.factor_analyzer(1), one_factor),
+    "poisson": (jp.poisson(), counts),
+    "student_t": (jp.student_t(), heavy_tails),
+    "joint_table": (jp.joint_table(2), flags),
+    "product": (
+        jp.product(size=jp.gaussian("diag"), visits=jp.poisson(), kind=jp.categorical([3, 2, 4])),
+        mixed,
+    ),
+}
+CASES = FAMILIES | {
+    f"mixed-{name}": (jp.mixture(family, 2), data) for name, (family, data) in FAMILIES.items()
+}
+CASES |= {
+    "tied-full": (jp.mixture(jp.gaussian(tied=True), 2), reals),
+    "student_t": (jp.student_t(df=4, scale="spherical"), heavy_tails),
+    "tied-student_t": (jp.mixture(jp.student_t(scale="diag", tied=True), 2), heavy_tails),
+    "nested": (jp.mixture(jp.mixture(jp.gaussian("spherical", tied=True), 2), 2), reals),
+}
+ROW_CASES = tuple(CASES)
+CASES |= {
+    "markov_chain": (jp.markov_chain(2, order=2), states),
+    "mixed-markov_chain": (jp.mixture(jp.markov_chain(2, homogeneous=False), 2), states),
+    "gaussian_chain": (jp.gaussian_chain(homogeneous=False), walks),
+    "mixed-gaussian_chain": (jp.mixture(jp.gaussian_chain(), 2), walks),
+}
+# For the laws that are slow to compile. The product holds the other families.
+EVERY_E_STEP = (
+    "mixed-full",
+    "mixed-bernoulli",
+    "mixed-factor_analyzer",
+    "mixed-joint_table",
+    "mixed-product",
+    "tied-student_t",
+)
+
+
+def cases(*names):
+    marked = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in names or CASES]
+    return pytest.mark.parametrize("name", marked)
+
+
+class Case(NamedTuple):
+    x: Any
+    weights: np.ndarray
+    labels: np.ndarray | None
+    start: Any
+
+    def e_step(self, model, **changes):
+        x, weights, labels, _ = self._replace(**changes)
+        return jp.e_step(model, x, weights=weights, labels=labels)
+
+    def em(self, model, hard=False, **changes):
+        x, weights, labels, _ = self._replace(**changes)
+        return jp.em(model, x, weights=weights, labels=labels, hard=hard, max_steps=STEPS, tol=0)
+
+    def iterate(self, model, steps=STEPS, **changes):
+        """EM by its two steps, whose programs the other laws share."""
+        for _ in range(steps):
+            model = jp.m_step(model, self.e_step(model, **changes))
+        return model
+
+    def take(self, rows):
+        x, weights, labels = jax.tree.map(lambda array: array[rows], self[:3])
+        return Case(x, weights, labels, self.start)
+
+
+@functools.cache
+def case_of(name, missing=0.15):
+    family, make = CASES[name]
+    rng = np.random.default_rng(0)
+    group = rng.integers(4 if name == "nested" else 2, size=ROWS)
+    x, weights = with_missing(make(rng, group), missing), rng.uniform(0.5, 2, ROWS)
+    labels = (
+        np.where(rng.random(ROWS) < 0.5, group % 2, -1) if isinstance(family, jp.mixture) else None
+    )
+    if not missing:
+        return Case(x, weights, labels, case_of(name).start)
+    # Lopsided weights give a poor start, so that there is something to climb.
+    lopsided = weights**12
+    return Case(x, weights, labels, jp.init(KEY, family, x, weights=lopsided, labels=labels))
+
+
+@functools.cache
+def fitted(name):
+    case = case_of(name)
+    return case.iterate(case.start, 8 * STEPS)
+
+
+def assert_same_statistics(model, actual, expected):
+    assert_close(actual.log_likelihood, expected.log_likelihood, 1e-5)
+    assert_close(jp.m_step(model, actual), jp.m_step(model, expected), 2e-4)

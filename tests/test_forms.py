@@ -1,0 +1,124 @@
+"""The laws of the E-step and the M-step, in each form that the data of the other laws skips."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxprob as jp
+from jaxprob.core.protocol import SOFT, Form
+from jaxprob.data.loading import load_rows
+from jaxprob.solvers import passes
+from tests import oracle
+from tests.cases import CASES, ROWS, STEPS, assert_same_statistics, case_of, cases
+from tests.support import assert_close
+
+DIAGONAL = (
+    "mixed-diag",
+    "mixed-spherical",
+    "mixed-poisson",
+    "mixed-product",
+    "tied-student_t",
+    "nested",
+)
+COMPLETE_ONLY = "full", "bernoulli", "mixed-full", "mixed-bernoulli", "mixed-student_t", "tied-full"
+FORMS = [(name, Form()) for name in CASES]
+FORMS += [(name, Form(expanded=True)) for name in DIAGONAL + COMPLETE_ONLY]
+FORMS += [(name, Form(missing=True, expanded=True)) for name in DIAGONAL]
+
+every_form = pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        pytest.param(
+            name,
+            form,
+            marks=pytest.mark.xdist_group(name),
+            id="-".join(
+                [name, "missing" if form.missing else "complete", *["expanded"] * form.expanded]
+            ),
+        )
+        for name, form in FORMS
+    ],
+)
+
+
+def case_for(name, form):
+    return case_of(name) if form.missing else case_of(name, 0)
+
+
+def e_step(form, case, model, **changes):
+    """`jp.e_step` in this very form, on rows that are padded as a user's are."""
+    rows = load_rows(model, *case._replace(**changes)[:3])
+    assert rows.may_have_missing == form.missing
+    return passes._statistics(model, rows, SOFT, form)
+
+
+def exact_scores(model, case):
+    scores = oracle.log_prob(model, case.x)
+    if case.labels is None:
+        return scores
+    return np.where(
+        case.labels < 0, scores, oracle.joint_scores(model, case.x)[range(ROWS), case.labels]
+    )
+
+
+@cases()
+def test_every_expanded_form_is_listed(name):
+    model = case_of(name).start
+    for form in Form(expanded=True), Form(missing=True, expanded=True):
+        factor = jax.eval_shape(lambda own, form=form: own._lone_e_step(form).cancellation, model)
+        assert (factor is not None) == ((name, form) in FORMS)
+
+
+@every_form
+def test_each_row_scores_as_the_float64_formula(name, form):
+    case = case_for(name, form)
+    expected = exact_scores(case.start, case)
+    assert_close(e_step(form, case, case.start).log_likelihood, case.weights @ expected, 1e-5)
+    for row in 0, 1, 255, 256, ROWS - 1:
+        alone = e_step(form, case, case.start, weights=np.eye(ROWS)[row])
+        assert_close(alone.log_likelihood, expected[row], 2e-5)
+
+
+@every_form
+@settings(max_examples=5)
+@given(cut=st.integers(20, ROWS - 20))
+def test_statistics_of_two_parts_add_to_the_whole_whatever_their_padding(name, form, cut):
+    case = case_for(name, form)
+    parts = [e_step(form, case.take(rows), case.start) for rows in np.split(np.arange(ROWS), [cut])]
+    assert_same_statistics(case.start, sum(parts), e_step(form, case, case.start))
+
+
+@every_form
+@settings(max_examples=5)
+@given(seed=st.integers(0, 2**32))
+def test_whole_weights_repeat_rows_and_zero_removes_them(name, form, seed):
+    case, rows = case_for(name, form), np.random.default_rng(seed).integers(ROWS, size=700)
+    weighted = e_step(form, case, case.start, weights=1.0 * np.bincount(rows, minlength=ROWS))
+    repeated = e_step(form, case.take(rows), case.start, weights=np.ones(700))
+    assert_same_statistics(case.start, weighted, repeated)
+
+
+@every_form
+def test_a_step_is_that_of_the_general_form(name, form):
+    case = case_for(name, form)
+    rows = load_rows(case.start, *case[:3])
+    general = passes._statistics(
+        case.start, dataclasses.replace(rows, may_have_missing=True), SOFT, Form(missing=True)
+    )
+    assert_same_statistics(case.start, e_step(form, case, case.start), general)
+
+
+@every_form
+def test_the_objective_never_falls(name, form):
+    case, history = case_for(name, form), []
+    model = case.start
+    for _ in range(STEPS):
+        statistics = e_step(form, case, model)
+        history.append(float(statistics.log_likelihood))
+        model = jp.m_step(model, statistics)
+    assert np.diff(history).min() >= -1e-6 * abs(history[-1])
+    assert history[-1] > history[0]
