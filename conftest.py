@@ -1,6 +1,8 @@
 """Settings for the tests, and for the examples in docstrings and docs."""
 
+import gc
 import os
+import re
 
 import jax
 import matplotlib.pyplot as plt
@@ -12,9 +14,14 @@ import jaxprob
 
 # Test processes share one accelerator, and the tests of sharding need several CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# What the package asks for in its own programs, for those that the tests compile.
-if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+# Most of the tests' time is tracing and compiling, on cores that are all busy. So code is generated
+# in one piece, in the way the package asks for its own programs, and without source locations.
+_FLAGS = "--xla_cpu_parallel_codegen_split_count=1"
+_FLAGS += " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", _FLAGS)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+# Tracing makes many objects that live on, and each full collection would walk them all.
+gc.set_threshold(50_000, 20, 100)
 jax.config.update("jax_num_cpu_devices", 4)
 # What the package asks for in its own programs, for those that the tests compile.
 if jax.__version_info__ < (0, 11):
@@ -22,6 +29,17 @@ if jax.__version_info__ < (0, 11):
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share programs go to one worker: those of an estimator, or else of a file."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            group = item.path.stem if item.path.parent.name == "tests" else "docstrings"
+            if group in ("test_sklearn_checks", "test_docs") and "[" in item.name:
+                group = re.search(r"\[(\w+)", item.name)[1]
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,8 @@ import inspect
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
@@ -21,11 +23,12 @@ from jaxprob.numerics.branching import choose, max_over_batch
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-_INPUTS = (jax.Array, np.ndarray, np.generic, float)
 
 # Compiled code takes memory and memory maps, about in proportion to its operations. A process
 # that runs out of maps is aborted, so the programs that were used longest ago are dropped.
-_MOST_OPERATIONS = 60_000
+_MOST_OPERATIONS = 50_000
+# A program with no larger array than this spends its time compiling, not running.
+_LARGEST_BRIEF_ARRAY = 2**18 - 1
 
 with jax.core.eval_context():
     _NO_TRACE = core.get_opaque_trace_state()
@@ -38,11 +41,27 @@ def is_tracing() -> bool:
 
 class _Program(NamedTuple):
     run: Callable[..., Any]
+    results: Any  # their shapes
     operations: int
 
 
+class _Deferred(jax.ShapeDtypeStruct):
+    """A result of a program that is still being compiled. Reading it waits for that."""
+
+    read: Callable[[], Array]
+
+    def __init__(self, like: Any, read: Callable[[], Array]) -> None:
+        super().__init__(like.shape, like.dtype, weak_type=like.weak_type)
+        object.__setattr__(self, "read", read)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        return np.asarray(self.read(), *args, **kwargs)
+
+
+_INPUTS = (jax.Array, np.ndarray, np.generic, float, _Deferred)
 _programs: OrderedDict[Hashable, _Program] = OrderedDict()
 _lock = threading.Lock()
+_compilers: ContextVar[ThreadPoolExecutor | None] = ContextVar("compilers", default=None)
 
 
 def program(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -57,13 +76,53 @@ def program(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
         with _lock:
             if found := _programs.get(key):
                 _programs.move_to_end(key)
+        compilers, compiling = _compilers.get() if is_outermost else None, None
         if found is None:
-            options = _compiler_options() if is_outermost else None
-            run = jax.jit(_of_inputs(function, structure, leaves), compiler_options=options)
-            found = _keep(key, _Program(run, _operations(run.trace(*inputs).jaxpr.jaxpr)))
-        return found.run(*inputs)
+            flat = _of_inputs(function, structure, leaves)
+            traced = jax.jit(flat).trace(*inputs)
+            operations, largest = _measure(traced.jaxpr.jaxpr)
+            is_brief = is_outermost and largest <= _LARGEST_BRIEF_ARRAY
+            run = jax.jit(flat, compiler_options=_quick_compilation() if is_brief else None)
+            found = _keep(key, _Program(run, traced.out_info, operations))
+            compiling = compilers.submit(run.lower(*inputs).compile) if compilers else None
+        if compiling or (compilers and any(isinstance(leaf, _Deferred) for leaf in inputs)):
+            return _deferred(found, inputs, compiling)
+        return found.run(*map(_read, inputs))
 
     return call
+
+
+def overlapping_compilation(work: Callable[[], _Result]) -> _Result:
+    """`work()`, in which each new program compiles on a thread while the next is being traced.
+
+    `work` may pass the results of programs to other programs or to NumPy, and to nothing else.
+    """
+    with ThreadPoolExecutor() as compilers:
+        token = _compilers.set(compilers)
+        try:
+            result = work()
+        finally:
+            _compilers.reset(token)
+        return jax.tree.map(_read, result)
+
+
+def _deferred(found: _Program, inputs: list[Any], compiling: Future | None) -> Any:
+    @functools.cache
+    def results() -> list[Array]:
+        if compiling:
+            compiling.result()
+        return jax.tree.leaves(found.run(*map(_read, inputs)))
+
+    def deferred(index: int, like: Any) -> _Deferred:
+        return _Deferred(like, lambda: results()[index])
+
+    shapes, structure = jax.tree.flatten(found.results)
+    leaves = [deferred(*own) for own in enumerate(shapes)]
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _read(leaf: Any) -> Any:
+    return leaf.read() if isinstance(leaf, _Deferred) else leaf
 
 
 def _signature(leaf: object) -> Hashable:
@@ -87,8 +146,12 @@ def _of_inputs(function: Callable[..., Any], structure: Any, leaves: list[Any]) 
     return run
 
 
-def _operations(jaxpr: core.Jaxpr) -> int:
-    return len(jaxpr.eqns) + sum(map(_operations, core.subjaxprs(jaxpr)))
+def _measure(jaxpr: core.Jaxpr) -> tuple[int, int]:
+    """How many operations it has, and the entries of its largest array."""
+    variables = [*jaxpr.invars, *(own for equation in jaxpr.eqns for own in equation.outvars)]
+    parts = [(len(jaxpr.eqns), max((getattr(own.aval, "size", 0) for own in variables), default=0))]
+    operations, sizes = zip(*parts, *map(_measure, core.subjaxprs(jaxpr)), strict=True)
+    return sum(operations), max(sizes)
 
 
 def _keep(key: Hashable, new: _Program) -> _Program:
@@ -100,8 +163,8 @@ def _keep(key: Hashable, new: _Program) -> _Program:
     return new
 
 
-def _compiler_options() -> dict[str, Any]:
-    """On a CPU these halve the time to compile, and the code is as fast."""
+def _quick_compilation() -> dict[str, Any]:
+    """Options that halve a CPU's time to compile. On large arrays the code can be much slower."""
     options: dict[str, Any] = {}
     if jax.default_backend() == "cpu":
         if not jax.config.read("jax_disable_most_optimizations"):

@@ -20,6 +20,7 @@ class Step(NamedTuple):
     diagnostics: Diagnostics = Diagnostics()  # of `following`
     is_low_precision: Array | np.bool_ = np.False_  # an expanded form's rounding is noticeable
     residual: Array | None = None  # if given, the tolerance bounds this instead of the gain
+    least_gain: Array | float = 0.0  # of the step to `following`, however the objective rounds
     current: Any = None  # if given, where a line search moved the iterate to
     is_optimal: Array | np.bool_ = np.False_  # no step can improve it, whatever the tolerance
 

@@ -39,7 +39,8 @@ def block_size(row_cost: int) -> int:
 
 def padded_block_size(most: int, capacity: int) -> int:
     """Rows to a block of padded data: a small part of it, since only whole blocks are skipped."""
-    return min(most, max(capacity // 16, _budget()[2]))
+    fewest = _budget()[2]
+    return min(most, fewest if capacity <= 16 * fewest else capacity // 8)
 
 
 def chunk_size(width: int) -> int:

@@ -1,7 +1,7 @@
 """Weighted summaries of the columns of `(rows, d)` arrays, in which NaN is a missing value."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import ratio
@@ -23,6 +23,12 @@ def group_means(x: Array, weights: Array) -> Array:
     """Means `(k, d)` under weights `(k, rows)`; a group that lacks a column gets that of all."""
     overall = column_means(x, weights.sum(0))[None]
     return overall + column_means(x - overall, weights)
+
+
+def common_center(points: Array) -> Array:
+    """The mean `(d,)` of `points` `(k, d)`, as a constant that is the same wherever it is used."""
+    # The clip stops a compiler from fusing the division, unrounded, into only some subtractions.
+    return lax.stop_gradient(jnp.clip(points.mean(0), points.min(0), points.max(0)))
 
 
 def standardize(x: Array, weights: Array) -> Array:

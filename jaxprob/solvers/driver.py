@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.printing import progress_bar
-from jaxprob.core.programs import is_tracing, on_host, program, select
+from jaxprob.core.programs import is_tracing, on_host, overlapping_compilation, program, select
 from jaxprob.core.pytree import is_traced, working_dtype
 from jaxprob.core.result import Fit, Status
 from jaxprob.core.solver import Solver, Step
@@ -27,7 +27,7 @@ from jaxprob.solvers.options import Settings
 from jaxprob.solvers.state import Run, SolverState
 
 # Short steps go several to a call: at first this many, and then as many as fit in this time.
-_FIRST_BURST, _LONGEST_BURST, _BURST_SECONDS = 32, 256, 0.1
+_FIRST_BURST, _LONGEST_BURST, _BURST_SECONDS = 64, 256, 0.1
 
 StepFunction = Callable[[Any, Any], Step]
 
@@ -128,13 +128,21 @@ def _best_from_host(solver: Solver, settings: Settings, checkpoint: Checkpoint) 
         history = np.zeros(settings.history + 1, working_dtype())
         return Run(solver.init(np.int32(restart)), SolverState.begin(), history)
 
-    first, burst = begin(0), _FIRST_BURST
-    now = checkpoint.restore(_Progress(np.int32(0), first, first))
+    def opening() -> _Progress:
+        run = begin(0)
+        run = run if checkpoint.path else _continued(solver, run, settings, _FIRST_BURST)
+        return _Progress(np.int32(0), run, run)
+
     total = None if settings.wants_convergence else int(settings.max_steps)
     with progress_bar(settings.progress, total=total, unit=" steps", leave=None) as bar:
+        now, burst = checkpoint.restore(overlapping_compilation(opening)), _FIRST_BURST
         try:
-            while not now.run.state.is_done or now.restart + 1 < settings.restarts:
+            while True:
+                bar.set_postfix(objective=f"{now.run.state.objective:.8g}", refresh=False)
+                bar.update(int(now.run.state.steps) - bar.n)
                 if now.run.state.is_done:
+                    if now.restart + 1 >= settings.restarts:
+                        return now.best_so_far().as_fit()
                     now = _Progress(now.restart + 1, begin(now.restart + 1), now.best_so_far())
                     bar.set_description(f"start {now.restart + 1} of {settings.restarts}", False)
                     bar.reset()
@@ -142,12 +150,9 @@ def _best_from_host(solver: Solver, settings: Settings, checkpoint: Checkpoint) 
                 now = now._replace(run=_continued(solver, now.run, settings, burst))
                 is_quick = time.monotonic() - began < _BURST_SECONDS
                 burst = min(2 * burst, _LONGEST_BURST) if is_quick else max(burst // 2, 1)
-                bar.set_postfix(objective=f"{now.run.state.objective:.8g}", refresh=False)
-                bar.update(int(now.run.state.steps) - bar.n)
                 checkpoint.write_if_due(now)
         finally:
             checkpoint.write(now)
-    return now.best_so_far().as_fit()
 
 
 def _continued(solver: Solver, run: Run, settings: Settings, burst: int) -> Run:

@@ -52,7 +52,8 @@ class SolverState(NamedTuple):
         stale_steps = (self.stale_steps + 1) * ~is_record
         if now.residual is None:
             change = select(now.is_low_precision & ~is_fresh, gain, abs(gain))
-            is_small = (change <= tol * now.weight) | (stale_steps >= _PATIENCE)
+            is_small = (change <= tol * now.weight) & (now.least_gain <= tol * now.weight)
+            is_small |= stale_steps >= _PATIENCE
         else:
             is_small = now.residual <= tol
         is_flat = (self.steps > 0) & (now.is_optimal | ((tol > 0) & is_small))

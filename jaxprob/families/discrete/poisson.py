@@ -22,7 +22,13 @@ from jaxprob.core.protocol import (
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.numerics.bijectors import Free, move_positive
-from jaxprob.numerics.columns import column_means, group_means, split_missing, standardize
+from jaxprob.numerics.columns import (
+    column_means,
+    common_center,
+    group_means,
+    split_missing,
+    standardize,
+)
 from jaxprob.numerics.linalg import diagonal_matrix, matmul
 from jaxprob.numerics.logspace import ratio
 from jaxprob.numerics.special import LOG_TWO_PI, relative_deviance, stirling_remainder
@@ -138,7 +144,7 @@ class _LogRatioEStep(_PoissonEStep):
     def __init__(self, rates: Array, form: Form, hard: Hard) -> None:
         super().__init__(rates, form, hard)
         positive = jnp.where(rates == 0, 1, rates)
-        self.center = lax.stop_gradient(positive.mean(0, keepdims=True))
+        self.center = common_center(positive)[None]
         self.excess, quotient = positive - self.center, positive / self.center
         self.logs = jnp.where(
             quotient > 0.5, jnp.log1p(self.excess / self.center), jnp.log(quotient)

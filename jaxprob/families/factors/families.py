@@ -22,6 +22,7 @@ from jaxprob.families.factors.starts import start_from_root
 from jaxprob.numerics.columns import column_means, group_means, split_missing
 from jaxprob.numerics.linalg import leading_signs, svd
 from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.special import relative_deviance
 
 # The most rows or columns, whichever are fewer, that are factorised whole.
 _LARGEST_SUMMARY = 1024
@@ -184,4 +185,9 @@ class factor_analyzer(_FactorFamily):
 def _step(whitening: Whitening, model: FactorAnalyzer, _: Any) -> Step:
     total, statistics = _Summary.of(whitening).expect(stack(model))
     following, diagnostics = stack(model)._m_step(statistics)
-    return Step(total, total, whitening.weight, unstack(following), diagnostics)
+    # On many columns the likelihood's rounding exceeds the tolerance, and can hide a gain. EM
+    # gains at least what its bound does, and that follows from the moves without cancelling.
+    moves = relative_deviance(following.noise[0], model.noise)
+    moves += (statistics.cross[0] ** 2).sum(0) / model.noise
+    step = Step(total, total, whitening.weight, unstack(following), diagnostics)
+    return step._replace(least_gain=whitening.weight * moves.sum() / 2)

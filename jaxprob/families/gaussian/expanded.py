@@ -6,10 +6,10 @@ standard deviations from there. `cancellation` says how much, before any row is 
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxprob.families.gaussian.quadratic import Distances, Moments, QuadraticForm
-from jaxprob.numerics.columns import split_missing
+from jaxprob.numerics.columns import common_center, split_missing
 from jaxprob.numerics.floors import rounding_of
 from jaxprob.numerics.linalg import (
     diagonal,
@@ -41,7 +41,7 @@ class ExpandedFullForm(QuadraticForm):
 
     def __init__(self, mean: Array, covariance: Array) -> None:
         k, d = mean.shape
-        self.mean, self.center = mean, lax.stop_gradient(mean.mean(0))
+        self.mean, self.center = mean, common_center(mean)
         self.offset = mean - self.center[None]
         self.left, self.right = np.triu_indices(d + 1)
         factor = precision_cholesky(covariance)
@@ -82,7 +82,7 @@ class ExpandedDiagonalForm(QuadraticForm):
 
     def __init__(self, mean: Array, variances: Array, missing: bool) -> None:
         k, d = mean.shape
-        self.mean, self.center, self.missing = mean, lax.stop_gradient(mean.mean(0)), missing
+        self.mean, self.center, self.missing = mean, common_center(mean), missing
         self.offset = mean - self.center[None]
         precisions = 1 / variances
         self.coefficients = jnp.concatenate([-2 * precisions * self.offset, precisions], axis=1)
