@@ -26,7 +26,11 @@ jax.config.update("jax_num_cpu_devices", 4)
 # What the package asks for in its own programs, for those that the tests compile.
 if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
-jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update(
+    "jax_numpy_rank_promotion", "raise"
+)  # Far-apart tests share programs, and those compiled in this way take few memory maps.
+jaxprob.core.programs._MOST_OPERATIONS = 400_000
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
@@ -52,22 +56,6 @@ def _blank_figures():
     plt.switch_backend("agg")
     yield
     plt.close("all")
-
-
-_compile_seconds = []
-jax.monitoring.register_event_duration_secs_listener(
-    lambda event, seconds, **_: (
-        _compile_seconds.append(seconds) if event.endswith("backend_compile_duration") else None
-    )
-)
-
-
-@pytest.fixture(autouse=True)
-def _forget_old_programs():
-    """The package bounds its own programs, but not those that the tests make with `jax.jit`."""
-    if sum(_compile_seconds) > 120:
-        _compile_seconds.clear()
-        jax.clear_caches()
 
 
 @pytest.fixture(autouse=True, scope="module")

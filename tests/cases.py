@@ -119,12 +119,6 @@ class Case(NamedTuple):
         x, weights, labels, _ = self._replace(**changes)
         return jp.em(model, x, weights=weights, labels=labels, hard=hard, max_steps=STEPS, tol=0)
 
-    def iterate(self, model, steps=STEPS, **changes):
-        """EM by its two steps, whose programs the other laws share."""
-        for _ in range(steps):
-            model = jp.m_step(model, self.e_step(model, **changes))
-        return model
-
     def take(self, rows):
         x, weights, labels = jax.tree.map(lambda array: array[rows], self[:3])
         return Case(x, weights, labels, self.start)
@@ -149,7 +143,7 @@ def case_of(name, missing=0.15):
 @functools.cache
 def fitted(name):
     case = case_of(name)
-    return case.iterate(case.start, 8 * STEPS)
+    return functools.reduce(lambda model, _: case.em(model).model, range(8), case.start)
 
 
 def assert_same_statistics(model, actual, expected):

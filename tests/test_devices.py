@@ -71,6 +71,20 @@ def test_the_verbs_on_rows_keep_them_sharded():
     assert jp.sample(KEY, model, 5).shape == (5, 3)
 
 
+def test_data_or_a_model_may_lie_whole_on_any_devices():
+    x, family = normal(100, 2), jp.gaussian("diag")
+    expected, last = jp.fit(KEY, family, x), jax.devices("cpu")[-1]
+    for place in last, NamedSharding(mesh_of(), P()):
+        there, model = jax.device_put((x, expected.model), place)
+        assert_close(jp.fit(KEY, family, there), expected)
+        assert_close(jp.em(model, x).model, expected.model)
+        assert_close(jp.log_prob(model, there), jp.log_prob(expected.model, x))
+    assert jp.log_prob(expected.model, jax.device_put(x, last)).devices() == {last}
+    with jax.set_mesh(mesh_of()):
+        assert_close(jp.fit(KEY, family, x), expected)
+        assert_close(jp.fit(KEY, family, shard(x)), expected)
+
+
 def test_no_exchange_grows_with_the_rows():
     def fit(x, weights):
         return jp.fit(KEY, jp.mixture(jp.gaussian("diag"), 3), x, weights=weights).model

@@ -14,7 +14,7 @@ from jaxprob.data.loading import load_rows
 from jaxprob.solvers import passes
 from tests import oracle
 from tests.cases import CASES, ROWS, STEPS, assert_same_statistics, case_of, cases
-from tests.support import assert_close
+from tests.support import assert_close, normal, with_missing
 
 DIAGONAL = (
     "mixed-diag",
@@ -122,3 +122,16 @@ def test_the_objective_never_falls(name, form):
         model = jp.m_step(model, statistics)
     assert np.diff(history).min() >= -1e-6 * abs(history[-1])
     assert history[-1] > history[0]
+
+
+@pytest.mark.parametrize("width", [3, 20])
+def test_rows_sorted_into_tiles_take_the_textbook_step(width):
+    """The other cases are too small for that route."""
+    x = with_missing(normal(300, width) + 3 * (np.arange(300) % 2)[:, None], 0.2)
+    spread = np.stack([np.eye(width) + 0.5] * 2)
+    start = jp.Mixture([0.5, 0.5], jp.Gaussian(np.outer([0.5, 2.5], np.ones(width)), spread))
+    copies = 30 if width == 3 else 1
+    statistics = jax.jit(jp.e_step)(start, np.tile(x, (copies, 1)))
+    expected = oracle.gaussian_em_step(start, x, np.ones(300), np.full(300, -1))
+    assert_close(jp.m_step(start, statistics), expected)
+    assert_close(statistics.log_likelihood / copies, oracle.log_prob(start, x).sum(), 1e-5)

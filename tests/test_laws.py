@@ -127,7 +127,7 @@ def test_the_gradient_vanishes_at_the_fixed_point(name):
 @cases()
 def test_samples_agree_with_the_density_and_the_moments(name):
     case, model = case_of(name), fitted(name)
-    other = case.iterate(model, weights=case.weights**8)
+    other = case.em(model, weights=case.weights**8).model
     length = None if name in ROW_CASES else 3
 
     # From either side, this bounded mean estimates the integral of p q / (p + q).
@@ -194,7 +194,6 @@ def test_each_element_of_a_traced_batch_equals_the_plain_call(name):
 @cases()
 def test_a_refit_to_another_number_of_rows_compiles_nothing(name):
     case, family = case_of(name), CASES[name][0]
-    # The start of a case may have been made before compiled programs were last forgotten.
     case.em(jp.init(KEY, family, case.x, weights=case.weights, labels=case.labels))
     other, key = case.take(np.arange(3 * ROWS)[::-1] % ROWS), jax.random.key(1)
     equal = (

@@ -169,8 +169,8 @@ _LONG_FIT = """
 import sys, jax, jaxprob as jp
 from tests import hosts
 jax.config.update("jax_disable_most_optimizations", True)
-jp.em(jp.load(sys.argv[1]), hosts.clusters(), max_steps=4000, tol=0, progress=True,
-      checkpoint=sys.argv[2])
+jp.em(jp.load(sys.argv[1]), hosts.clusters()[::5], max_steps=4000, tol=0,
+      progress=True, checkpoint=sys.argv[2])
 """
 
 
@@ -197,6 +197,8 @@ def test_a_killed_fit_resumes_to_the_same_result(stop, tmp_path, request):
 
     with np.load(paths[1]) as saved:
         assert 0 < np.count_nonzero(max(saved.values(), key=np.size)) < 4000
-    assert_close(fit(hosts.clusters(), paths[1]), fit(hosts.clusters(), tmp_path / "fresh"), 1e-5)
+    assert_close(
+        fit(hosts.clusters()[::5], paths[1]), fit(hosts.clusters()[::5], tmp_path / "fresh"), 1e-5
+    )
     with pytest.raises(ValueError, match="checkpoint of another fit"):
-        fit(hosts.clusters() + 1e-3, paths[1])
+        fit(hosts.clusters()[::5] + 1e-3, paths[1])

@@ -65,6 +65,10 @@ def checked_origin(origin: Family[M] | M, restarts: int) -> Family[M] | M:
 
 def _cast(leaf: Any) -> Any:
     dtype = working_dtype()
+    # A copy on each device of a mesh would tie every program that takes it to that mesh.
+    is_concrete = isinstance(leaf, jax.Array) and not is_traced(leaf)
+    if is_concrete and len(leaf.devices()) > 1 and leaf.is_fully_replicated:
+        return np.asarray(leaf, dtype)
     if isinstance(leaf, jax.Array):
         return leaf if leaf.dtype == dtype and not leaf.aval.weak_type else leaf.astype(dtype)
     return np.asarray(leaf, dtype)

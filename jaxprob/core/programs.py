@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
-from jaxprob.core.pytree import is_traced
+from jaxprob.core.pytree import is_traced, working_dtype
 from jaxprob.numerics.branching import choose, max_over_batch
 
 _Arguments = ParamSpec("_Arguments")
@@ -72,7 +72,7 @@ def program(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
         leaves, structure = jax.tree.flatten((args, kwargs))
         inputs = [leaf for leaf in leaves if isinstance(leaf, _INPUTS)]
         is_outermost = not is_tracing()
-        key = function, structure, is_outermost, *map(_signature, leaves)
+        key = function, structure, is_outermost, working_dtype(), *map(_signature, leaves)
         with _lock:
             if found := _programs.get(key):
                 _programs.move_to_end(key)

@@ -135,9 +135,8 @@ def load_rows(
     is_resident = any(array.size > _MOST_ENTRIES_FETCHED for array in on_device)
     # A loop over a run-time count has no reverse mode, and a trace fixes its shapes anyway.
     if pad and not (is_tracing() or shards or is_resident):
-        inputs = _padded(
-            inputs.shaped(), next((a.sharding for a in on_device if a.committed), None)
-        )
+        chosen = [own.sharding for own in on_device if own.committed and len(own.devices()) == 1]
+        inputs = _padded(inputs.shaped(), chosen[0] if chosen else None)
     else:
         inputs = _unpadded(inputs, shards)
     checks = Validation()

@@ -38,7 +38,7 @@ def subsample(key: Array, data: Data, components: int) -> Sample:
 
         def summarise(rows: Rows) -> _Summary:
             anchors[:] = anchors or _anchors(rows)
-            return _summarise(rows, anchors, components)
+            return _summarise(rows, anchors, 0 if rows.labels is None else components)
 
         summary, kept, first_row = data.sum(summarise), None, 0
         for rows in data.chunks():

@@ -76,9 +76,7 @@ def _take_steps(
     def take(run: Run) -> Run:
         iterate, later = _take_step(step, run.iterate, run.state, tol, max_steps)
         slot = run.state.steps - state.steps
-        history = lax.dynamic_update_index_in_dim(
-            run.history, later.objective, slot, 0, allow_negative_indices=False
-        )
+        history = run.history.at[slot].set(later.objective, wrap_negative_indices=False)
         return Run(iterate, later, history)
 
     return lax.while_loop(goes_on, take, Run(iterate, state, jnp.zeros(slots, working_dtype())))

@@ -24,26 +24,31 @@ from jaxprob.numerics.linalg import solve_many
 _TILES = 8
 # Each is compiled, and its cost grows as the cube.
 _WIDTHS = (0, 2, 4, 8, 12, 16, *(2**power for power in range(5, 12)))
+# A block with no more rows times cubed columns is one tile, which is solved at its full width.
+# Sorting it would take longer to compile than it saves.
+_LITTLE_WORK = 2**17
 
 
 class Tiling(NamedTuple):
     """The rows of a block in order of their number of missing values, padded to whole tiles."""
 
-    order: Array  # (tiles, tile): the row at each place; padding lies past the last row
-    place: Array  # (rows,): the inverse of `order`
+    order: Array | None  # (places,): the row at each, or past the last row; `None` if unsorted
+    place: Array | None  # (rows,): the inverse of `order`
     is_missing: Array  # (tiles, d, tile)
 
     def sort(self, array: Array) -> Array:
         """Rearrange the last axis, of rows; the padding is zero."""
-        return jnp.take(array, self.order.ravel(), axis=-1, mode="fill", fill_value=0)
+        if self.order is None:
+            return array
+        return jnp.take(array, self.order, axis=-1, mode="fill", fill_value=0)
 
     def restore(self, array: Array) -> Array:
         """Undo `sort`."""
-        return jnp.take(array, self.place, axis=-1, mode="clip")
+        return array if self.place is None else jnp.take(array, self.place, axis=-1, mode="clip")
 
     def split(self, array: Array) -> Array:
         """Sorted `(..., places)` as `(tiles, ..., tile)`."""
-        return jnp.moveaxis(array.reshape(*array.shape[:-1], *self.order.shape), -2, 0)
+        return jnp.moveaxis(array.reshape(*array.shape[:-1], len(self.is_missing), -1), -2, 0)
 
     def join(self, array: Array) -> Array:
         """Undo `split`."""
@@ -53,12 +58,14 @@ class Tiling(NamedTuple):
 def tile_rows(is_missing: Array, k: int) -> Tiling:
     """Plan the work on the missing values `(rows, d)` for `k` components."""
     rows, d = is_missing.shape
+    if rows * d**3 <= _LITTLE_WORK:
+        return Tiling(None, None, is_missing.T[None])
     tile = min(max(block_size(k * d * d // 16 + 1) // (2 * _TILES), 1), -(-rows // _TILES))
     tile = max(min(tile, 2**24 // (k * d * d)), 1)
     padded = jnp.pad(is_missing, ((0, -rows % tile), (0, 0)))
     order = jnp.argsort(padded.sum(1, dtype=jnp.int32)).astype(jnp.int32)
     place = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=jnp.int32))
-    return Tiling(order.reshape(-1, tile), place[:rows], padded[order].reshape(-1, tile, d).mT)
+    return Tiling(order, place[:rows], padded[order].reshape(-1, tile, d).mT)
 
 
 def conditional_means(precision: Array, tiling: Tiling, pull: Array) -> tuple[Array, Array]:
@@ -79,7 +86,9 @@ def conditional_means(precision: Array, tiling: Tiling, pull: Array) -> tuple[Ar
         means = jnp.take_along_axis(solution, slot[None], axis=1, mode="clip")
         return jnp.where(is_missing[None], -means, 0), log_det.reshape(-1, k).T
 
-    solve_tile = jax.checkpoint(lambda tile: _at_least_width(solve, *tile), prevent_cse=False)
+    solve_tile = jax.checkpoint(
+        lambda tile: _at_least_width(solve, tiling, *tile), prevent_cse=False
+    )
     means, log_det = lax.map(solve_tile, (tiling.is_missing, tiling.split(pull)))
     return tiling.join(means), tiling.join(log_det)
 
@@ -97,7 +106,7 @@ def conditional_covariance_sum(precision: Array, tiling: Tiling, weights: Array)
         return total.at[columns[:, None], columns[None]].add(terms, mode="drop")
 
     def add_tile(total: Array, tile: tuple[Array, Array]) -> tuple[Array, None]:
-        return _at_least_width(add, *tile, total), None
+        return _at_least_width(add, tiling, *tile, total), None
 
     zero = jnp.zeros((d, d, k), precision.dtype)
     return jnp.moveaxis(
@@ -105,9 +114,13 @@ def conditional_covariance_sum(precision: Array, tiling: Tiling, weights: Array)
     )
 
 
-def _at_least_width(function: Callable[..., Any], is_missing: Array, *args: Array) -> Any:
+def _at_least_width(
+    function: Callable[..., Any], tiling: Tiling, is_missing: Array, *args: Array
+) -> Any:
     """Call `function(width, is_missing, *args)`, at the least static width that serves all rows."""
     d = len(is_missing)
+    if tiling.order is None:
+        return function(d, is_missing, *args)
     widths = [*(width for width in _WIDTHS if width < d), d]
     tier = (is_missing.sum(0).max() > jnp.array(widths)).sum()
     branches = [partial(function, width) for width in widths]
