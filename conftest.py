@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+import sys
 
 import jax
 import matplotlib.pyplot as plt
@@ -20,6 +21,14 @@ _FLAGS = "--xla_cpu_parallel_codegen_split_count=1"
 _FLAGS += " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", _FLAGS)
 jax.config.update("jax_traceback_in_locations_limit", 0)
+# Idle threads spin, so each worker keeps to its own cores. Workers inherit the environment.
+for _name in "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS":
+    os.environ.setdefault(_name, "1")
+if "PYTEST_XDIST_WORKER" in os.environ and sys.platform == "linux":
+    _cores, _worker = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER"][2:])
+    os.sched_setaffinity(
+        0, _cores[_worker % len(_cores) :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])]
+    )
 # Tracing makes many objects that live on, and each full collection would walk them all.
 gc.set_threshold(50_000, 20, 100)
 jax.config.update("jax_num_cpu_devices", 4)

@@ -58,6 +58,11 @@ def test_spare_components_leave_a_tied_covariance_alone():
     assert_close(found.best, jp.fit(KEY, families[0], x, max_steps=2, tol=0))
 
 
+def test_a_fit_can_be_debugged_without_jit():
+    with jax.disable_jit():
+        assert_close(jp.fit(KEY, jp.poisson(), [1, 2, 6]).model.rates, [3])
+
+
 _ENDLESS_FIT = """
 import sys, jax, numpy as np, jaxprob as jp
 jax.config.update("jax_disable_most_optimizations", True)

@@ -98,7 +98,7 @@ def overlapping_compilation(work: Callable[[], _Result]) -> _Result:
     `work` may pass the results of programs to other programs or to NumPy, and to nothing else.
     """
     with ThreadPoolExecutor() as compilers:
-        token = _compilers.set(compilers)
+        token = _compilers.set(None if jax.config.jax_disable_jit else compilers)  # type: ignore[attr-defined]
         try:
             result = work()
         finally:

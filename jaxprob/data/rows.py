@@ -143,21 +143,27 @@ class Rows:
         arrays = jax.tree.map(lambda array: array[:most], self.arrays)
         return self.unpack(arrays, jnp.arange(count_rows(arrays)) < self.size)
 
-    def block_size(self, most: int) -> int:
-        return most if self.count is None else padded_block_size(most, self.capacity)
+    def block_size(self, most: int, parts: int = 8) -> int:
+        return most if self.count is None else padded_block_size(most, self.capacity, parts)
 
     def total(
         self,
         function: Callable[[Block, Array, Array | None], _Result],
         size: int,
         missing: bool = True,
+        parts: int = 8,
     ) -> _Result:
-        """The sum of `function(block, weights, labels)` over blocks of at most `size` rows."""
+        """The sum of `function(block, weights, labels)` over blocks of at most `size` rows.
+
+        Padded rows are cut into at least `parts`: more skip more padding, and fewer run faster.
+        """
 
         def of_block(arrays: Any, is_new: Array) -> _Result:
             return function(*self.unpack(arrays, is_new, missing))
 
-        return self.add_up(sum_blocks(of_block, self.arrays, self.block_size(size), self.count))
+        return self.add_up(
+            sum_blocks(of_block, self.arrays, self.block_size(size, parts), self.count)
+        )
 
     def map(self, function: Callable[[Block, Array], Any], size: int, missing: bool = True) -> Any:
         """Join `function(block, block_index)` along the rows, in blocks of at most `size`."""

@@ -37,10 +37,10 @@ def block_size(row_cost: int) -> int:
     return min(max(fitting, min(_FEWEST_ROWS, _LARGEST_BLOCK // row_cost), 1), most)
 
 
-def padded_block_size(most: int, capacity: int) -> int:
+def padded_block_size(most: int, capacity: int, parts: int = 8) -> int:
     """Rows to a block of padded data: a small part of it, since only whole blocks are skipped."""
     fewest = _budget()[2]
-    return min(most, fewest if capacity <= 16 * fewest else capacity // 8)
+    return min(most, fewest if capacity <= 16 * fewest else capacity // parts)
 
 
 def chunk_size(width: int) -> int:

@@ -22,6 +22,8 @@ from jaxprob.sources.model import ICA, SUPPORT
 from jaxprob.sources.state import Separation
 
 _TOLERANCES = {"fastica": 1e-7, "kurtosis": 1e-4, "likelihood": 1e-5}
+# On no more entries, a step takes a few milliseconds.
+_SHORT_STEP_ENTRIES = 2**20
 _METHOD_OF_OPTION = {
     "contrast": "fastica",
     "deflation": "fastica",
@@ -98,7 +100,7 @@ class ica(Family[ICA]):
             partial(self._begin, key, whiten(rows)),
             Partial(ica._step, self, rows),
             partial(finalise, rows=rows, by_likelihood=by_likelihood, components=self.components),
-            rows.is_small,
+            is_small=rows.shards is None and rows.capacity * rows.width <= _SHORT_STEP_ENTRIES,
         )
 
     @program

@@ -70,7 +70,8 @@ class Separation(NamedTuple):
 
         # Just off a power of two, at which the sources' rows would share cache lines.
         size = block_size(2 * rows.width + 4 * len(self.turn)) * 125 // 64
-        return jax.tree.map(lambda total: total / self.whitening.weight, rows.total(of_block, size))
+        totals = rows.total(of_block, size, parts=2)
+        return jax.tree.map(lambda total: total / self.whitening.weight, totals)
 
     def among_live(self, matrix: Array, on_diagonal: float = 0.0) -> Array:
         """`matrix` with a multiple of the identity in the rows and columns of absent sources."""
