@@ -32,12 +32,8 @@ if "PYTEST_XDIST_WORKER" in os.environ and sys.platform == "linux":
 # Tracing makes many objects that live on, and each full collection would walk them all.
 gc.set_threshold(50_000, 20, 100)
 jax.config.update("jax_num_cpu_devices", 4)
-# What the package asks for in its own programs, for those that the tests compile.
-if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
-jax.config.update(
-    "jax_numpy_rank_promotion", "raise"
-)  # Far-apart tests share programs, and those compiled in this way take few memory maps.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+# Far-apart tests share programs, and those compiled in this way take few memory maps.
 jaxprob.core.programs._MOST_OPERATIONS = 400_000
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)

@@ -82,16 +82,15 @@ def _many_shapes() -> str:
     import jaxprob as jp
 
     warnings.simplefilter("ignore")
-    rng, start, lines = np.random.default_rng(0), time.perf_counter(), []
-    families = jp.gaussian(), jp.gaussian("diag"), jp.student_t(), jp.factor_analyzer(1)
+    rng, lines = np.random.default_rng(0), []
+    families = jp.mixture(jp.gaussian("diag"), 2), jp.gaussian(), jp.gaussian("diag"), jp.ppca(1)
     for number in range(300):
         x = rng.standard_normal((150 + 9 * number, 2 + number // 4), np.float32)
-        x[::2] += 3
-        jp.predict(jp.fit(first_key(), jp.mixture(families[number % 4], 2), x).model, x)
+        jp.fit(first_key(), families[number % 4], x, max_steps=10)
         if number % 100 == 99:
             maps = len(Path("/proc/self/maps").read_text().splitlines())
             lines.append(f"{peak_bytes() / 1e6:.0f} MB and {maps:,} maps after {number + 1}")
-    return f"{'; '.join(lines)}; {time.perf_counter() - start:.0f} s"
+    return "; ".join(lines)
 
 
 STUDIES: dict[str, Callable[[], str]] = {

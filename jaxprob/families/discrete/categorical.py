@@ -28,7 +28,7 @@ class Categorical(Model):
     """Independent columns that hold the levels 0, 1, 2 and so on.
 
     Attributes:
-        probs: `(d, levels)`; each row statistics to 1. A column with fewer levels ends in zeros.
+        probs: `(d, levels)`; each row sums to 1. A column with fewer levels ends in zeros.
         levels: the number of levels in each column; `None` when all have the full number.
         pseudocount: what fitting adds to the count of each level.
 
