@@ -23,12 +23,14 @@ from jaxprob.frames.schema import Schema, schema
 from jaxprob.inference.bootstrap import Bootstrap, bootstrap
 from jaxprob.inference.columns import condition, marginal
 from jaxprob.inference.criteria import aic, bic, icl, parameter_count
+from jaxprob.inference.imputation import impute
 from jaxprob.inference.latent import reconstruct, transform
 from jaxprob.inference.moments import covariance, mean
-from jaxprob.inference.sampling import impute, sample
+from jaxprob.inference.sampling import sample
 from jaxprob.inference.scoring import log_prob, posterior, predict
 from jaxprob.inference.selection import Selection, select
-from jaxprob.markov.discrete_chain import MarkovChain, markov_chain
+from jaxprob.markov.discrete_chain import MarkovChain
+from jaxprob.markov.discrete_family import markov_chain
 from jaxprob.markov.gaussian_chain import GaussianChain, gaussian_chain
 from jaxprob.solvers.fitting import e_step, em, fit, fit_stream, init, m_step
 from jaxprob.solvers.gradient import fit_gradient, unconstrain

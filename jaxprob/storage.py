@@ -14,6 +14,7 @@ from jaxprob.core.archive import FilePath, read_archive, write_archive
 from jaxprob.core.parameters import require_model
 from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import is_traced
+from jaxprob.core.verbs import verb
 from jaxprob.density.model import KDE
 from jaxprob.families.discrete.bernoulli import Bernoulli
 from jaxprob.families.discrete.categorical import Categorical
@@ -38,6 +39,7 @@ _MODELS: dict[str, Any] = {
 }
 
 
+@verb
 def save(path: FilePath, model: Model | Schema) -> None:
     """Write any model, nested or batched, or a `Schema`, to one `.npz` file at exactly `path`.
 
@@ -82,6 +84,7 @@ def _describe(node: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     return described
 
 
+@verb
 def load(path: FilePath) -> Any:
     """Read a model or a `Schema` that `save` wrote, with its values unchanged.
 

@@ -80,6 +80,6 @@ def test_aligning_undoes_any_order_of_components_and_turn_of_factors():
 
 def test_resamples_that_fail_are_reported_and_left_out():
     with pytest.warns(jp.ConvergenceWarning, match="of 50 resamples"):
-        found = jp.bootstrap(KEY, jp.poisson(), [1, 5], 50, weights=[0.5, 0.5])
+        found = jp.bootstrap(KEY, jp.poisson(), [1, 5], 50, weights=[1, 1])
     assert (found.resamples.status == jp.Status.INVALID_INPUT).any()
     assert_close([bound.rates[0] for bound in found.interval()], [1, 5])

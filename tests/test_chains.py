@@ -247,7 +247,8 @@ def test_traced_sequences_with_and_without_missing_values():
     ],
 )
 def test_no_count_crosses_sequences_or_padding(x, expected):
-    assert_close(jp.fit(KEY, jp.markov_chain(2), x).model.transition, np.array(expected), 1e-6)
+    fit = jp.fit(KEY, jp.markov_chain(2, unseen="uniform"), x)
+    assert_close(fit.model.transition, np.array(expected), 1e-6)
 
 
 @pytest.mark.parametrize(

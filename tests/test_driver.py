@@ -94,3 +94,14 @@ def test_a_checkpoint_of_an_earlier_release_is_refused_and_left_as_it_is(tmp_pat
     with pytest.raises(ValueError, match="from another release"):
         jp.fit(KEY, jp.poisson(), [1, 2, 6], checkpoint=path)
     assert path.read_bytes() == released.read_bytes()
+
+
+def test_a_checkpoint_is_refused_for_any_change_to_the_data(tmp_path):
+    x, weights = np.arange(12).reshape(6, 2) * np.array([2**24, 1]), np.arange(1.0, 7)
+    options = {"weights": weights, "checkpoint": tmp_path / "state"}
+    jp.fit(KEY, jp.poisson(), x, **options)
+    changes = x[:, ::-1], x[::-1], x + (x == x.max()), x + (x == 1) - (x == 3)
+    for other, own in *((own, weights) for own in changes), (x, weights[::-1]):
+        with pytest.raises(ValueError, match="checkpoint of another fit"):
+            jp.fit(KEY, jp.poisson(), other, **options | {"weights": own})
+    assert jp.fit(KEY, jp.poisson(), x.copy(), **options).converged

@@ -107,7 +107,8 @@ def test_kinds_and_declared_levels_are_kept():
     frame = pd.DataFrame(
         {0: [2008, 2007, 2008], 1: pd.Categorical(["b", "b", "a"], ["c", "b", "a"])}
     )
-    table = jp.schema(frame, kinds={0: "category"})
+    with pytest.warns(jp.DataWarning, match="which never occur"):
+        table = jp.schema(frame, kinds={0: "category"})
     assert table.levels == {0: (2007, 2008), 1: ("c", "b", "a")}
     assert table.encode(frame)["category"].tolist() == [[1, 1], [0, 1], [1, 2]]
 

@@ -111,7 +111,8 @@ def test_bernoulli_probabilities_of_exactly_zero_and_one():
     model = jp.Mixture([0.5, 0.5], jp.Bernoulli([[0, 0.7, 1, 1], [1, 0.7, 0.8, 0]]))
     x = [[0, 1, 1, 1], [1, 1, 1, 1]]
     assert_close(jp.log_prob(model, x), [np.log(0.35), -np.inf], 1e-6)
-    assert jp.posterior(model, x).tolist() == [[1, 0], [0.5, 0.5]]
+    with pytest.warns(jp.DataWarning, match="row 1, have probability zero"):
+        assert jp.posterior(model, x).tolist() == [[1, 0], [0.5, 0.5]]
     gradient = jax.grad(lambda model: jp.log_prob(model, x)[0])(model)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))
     assert_close(jp.e_step(model, x, weights=[1, 0]).log_likelihood, np.log(0.35))

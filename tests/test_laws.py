@@ -1,11 +1,12 @@
 """Laws that every EM family obeys through the public verbs, on data with missing values."""
 
 import dataclasses
+import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jaxprob as jp
@@ -22,6 +23,9 @@ from tests.cases import (
     fitted,
 )
 from tests.support import KEY, assert_close, compilations
+
+# These share a variance among their columns or positions.
+ONE_UNIT = "nested", "mixed-ppca", "mixed-gaussian_chain"
 
 
 def blank(x, columns):
@@ -161,12 +165,16 @@ def test_samples_agree_with_the_density_and_the_moments(name):
     "mixed-factor_analyzer",
     "tied-full",
     "nested",
+    "mixed-ppca",
+    "mixed-gaussian_chain",
 )
 @settings(max_examples=5)
-@given(powers=st.lists(st.integers(-6, 6), min_size=3, max_size=3), shift=st.floats(-100, 100))
+@given(powers=st.lists(st.integers(-12, 12), min_size=3, max_size=3), shift=st.floats(-100, 100))
+@example(powers=[-12, 12, -12], shift=0)
+@example(powers=[12, 12, -12], shift=0)
 def test_new_units_move_the_fit_with_them(name, powers, shift):
     case, family = case_of(name), CASES[name][0]
-    scale = 10.0 ** np.array(powers[:1] * 3 if name == "nested" else powers)
+    scale = 10.0 ** np.array(powers[:1] * 3 if name in ONE_UNIT else powers)
     x = (case.x + shift) * scale
     moved = case.em(
         jp.init(KEY, family, x, weights=case.weights**12, labels=case.labels), x=x
@@ -174,6 +182,41 @@ def test_new_units_move_the_fit_with_them(name, powers, shift):
     jacobian = ~np.isnan(x) @ np.log(scale)
     assert_close(
         jp.log_prob(moved, x) + jacobian, jp.log_prob(case.em(case.start).model, case.x), 1e-3
+    )
+
+
+@cases(
+    "full",
+    "mixed-full",
+    "tied-full",
+    "mixed-diag",
+    "mixed-student_t",
+    "tied-student_t",
+    "factor_analyzer",
+    "mixed-factor_analyzer",
+    "mixed-poisson",
+    "mixed-bernoulli",
+    "mixed-joint_table",
+)
+@settings(max_examples=3)
+@given(size=st.floats(1e-3, 1e6))
+@example(size=0)
+def test_a_constant_column_leaves_the_others_alone(name, size):
+    case, family = case_of(name), CASES[name][0]
+    constant = {"real": size, "count": size // 1000, "level": size > 0}[family._support().kind]
+    is_missing = np.isnan(case.x[:, 1])
+
+    def others(column):
+        x = np.column_stack([case.x[:, 0], column, case.x[:, 2]])
+        with warnings.catch_warnings(action="ignore"):
+            start = jp.init(KEY, family, x, weights=case.weights, labels=case.labels)
+            return jp.log_prob(case.em(start, x=x).model, blank(x, [1]))
+
+    found = others(np.where(is_missing, np.nan, constant))
+    pair = case._replace(x=case.x[:, ::2])
+    alone = pair.em(jp.init(KEY, family, pair.x, weights=case.weights, labels=case.labels))
+    assert_close(
+        case.weights @ found / ROWS, case.weights @ jp.log_prob(alone.model, pair.x) / ROWS, 1e-3
     )
 
 

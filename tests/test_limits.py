@@ -33,3 +33,8 @@ FACTORS = jp.FactorAnalyzer(np.zeros(50_000), np.ones((1, 50_000)), np.ones(50_0
 def test_the_size_is_named(call, entries):
     with pytest.raises(ValueError, match=f"would hold {entries:,} entries"):
         call()
+
+
+def test_no_more_components_are_seeded_than_is_stated():
+    with pytest.raises(ValueError, match=r"9,000 components.*8,192"):
+        jp.fit(KEY, jp.mixture(jp.gaussian("diag"), 9000), normal(10_000))

@@ -1,5 +1,6 @@
 """Models in files. Those in `saved/v1` stand for files in users' hands: never write them again."""
 
+import itertools
 import json
 import pickle
 from pathlib import Path
@@ -131,3 +132,28 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(TypeError, match=r"pass fit\.model"):
         jp.save(tmp_path / "model", jp.Fit(*[None] * 6))
     assert_identical(jp.load(*tmp_path.iterdir()), VERSION_1["poisson"])
+
+
+def test_any_flipped_bit_in_the_header_of_a_large_array_is_noticed(tmp_path):
+    path = tmp_path / "model"
+    jp.save(path, jp.Poisson(np.arange(10_000.0)))
+    data = path.read_bytes()
+    start = data.rindex(b"\x93NUMPY")
+    for place, bit in itertools.product(range(start, start + 80), (1, 2, 16)):
+        path.write_bytes(data[:place] + bytes([data[place] ^ bit]) + data[place + 1 :])
+        with pytest.raises(ValueError, match="damaged"):
+            jp.load(path)
+
+
+def test_a_save_keeps_the_mode_and_clears_up_after_a_killed_one(tmp_path, monkeypatch):
+    path = tmp_path / "model"
+    jp.save(path, VERSION_1["poisson"])
+    path.chmod(0o600)
+    with monkeypatch.context() as killed:
+        killed.setattr(Path, "replace", lambda *_: None)
+        killed.setattr(Path, "unlink", lambda *_, **__: None)
+        jp.save(path, VERSION_1["kde"])
+    assert [own.stat().st_mode & 0o777 for own in tmp_path.iterdir()] == [0o600] * 2
+    jp.save(path, VERSION_1["kde"])
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.stat().st_mode & 0o777 == 0o600

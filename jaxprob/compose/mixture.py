@@ -11,7 +11,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.errors import whole_number
-from jaxprob.core.parameters import checked_em_family, require_distributions, require_shape
+from jaxprob.core.parameters import (
+    checked_em_family,
+    normalized,
+    require_distributions,
+    require_shape,
+)
 from jaxprob.core.programs import program
 from jaxprob.core.protocol import (
     COMPLETE,
@@ -80,6 +85,9 @@ class Mixture(Model):
     def _check_values(self) -> None:
         require_distributions("weights", self.weights)
         self.components._check_values()
+
+    def _normalized(self) -> "Mixture":
+        return dataclasses.replace(self, weights=normalized(self.weights))
 
     def _support(self) -> Any:
         return self.components._support()
@@ -167,8 +175,7 @@ def _grouped(weights: Array, components: Model) -> Mixture:
 
 class _MixtureEStep(EStep):
     def __init__(self, weights: Array, inner: EStep, hard: Hard) -> None:
-        # Weights typed to a few decimals must still give an all-missing row the score 0.
-        self.weights = weights / lax.stop_gradient(weights.sum(1, keepdims=True))
+        self.weights = weights
         self.inner, self.hard, self.entry_cost = inner, hard, inner.entry_cost
         self.row_cost, self.cancellation = inner.row_cost + weights.size, inner.cancellation
 

@@ -1,8 +1,10 @@
 """Arrays and a JSON header in one `.npz` file."""
 
+import contextlib
 import json
 import os
-import tempfile
+import shutil
+import uuid
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -15,18 +17,30 @@ FilePath = str | os.PathLike[str]
 
 
 def write_archive(path: FilePath, header: dict[str, Any], arrays: Mapping[str, Any]) -> None:
-    """Replace `path` in one move, so that it always holds a whole file: the old or the new."""
+    """Replace `path` in one move, so that it always holds a whole file: the old or the new.
+
+    The drafts that killed writes to the same path left behind are then removed.
+    """
     path = Path(path).resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
     text = json.dumps(header, default=lambda value: value.item())
-    with tempfile.TemporaryDirectory(prefix=".jaxprob-", dir=path.parent) as folder:
-        draft = Path(folder) / "draft"
-        with draft.open("wb") as file:
+    prefix = f".jaxprob-{zlib.crc32(os.fsencode(path.name)):08x}-"
+    draft = path.with_name(prefix + uuid.uuid4().hex)
+    try:
+        with draft.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
             np.savez(file, header=text, **arrays)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        # The draft is gone only if another writer has finished meanwhile, and its file then stands.
+        with contextlib.suppress(FileNotFoundError):
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    for stray in path.parent.glob(f"{prefix}*"):
+        stray.unlink(missing_ok=True)
 
 
 def read_archive(path: FilePath, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -34,6 +48,9 @@ def read_archive(path: FilePath, kind: str) -> tuple[dict[str, Any], dict[str, n
     with open(path, "rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                # NumPy parses an array's header before the checksum at its end is reached.
+                if damaged := zipfile.ZipFile(file).testzip():
+                    raise ValueError(f"{damaged} fails its checksum")
                 header = json.loads(str(archive["header"])) if "header" in archive else None
                 if isinstance(header, dict) and header.get("format") == kind:
                     return header, {name: archive[name] for name in archive if name != "header"}

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 _PACKAGE = str(Path(__file__).parents[1])
+_THREEFRY = "threefry2x32"
 
 
 class ConvergenceWarning(UserWarning):
@@ -63,13 +64,17 @@ def level_counts(levels: Any) -> int | tuple[int, ...]:
 
 
 def checked_key(key: Any) -> jax.Array:
-    """`key`, if it is one random key, typed or raw."""
+    """One random key, typed or raw, as Threefry's: no other draws the same under `vmap`."""
     is_array = isinstance(key, jax.Array | np.ndarray)
     is_typed = is_array and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
     if not is_array or (key.ndim != 0 if is_typed else key.ndim != 1 or key.dtype != np.uint32):
         found = f"an array {key.dtype}{list(key.shape)}" if is_array else f"a {type(key).__name__}"
         raise TypeError(f"key must be one random key, such as jax.random.key(0), not {found}")
-    return key
+    if str(jax.random.key_impl(key) if is_typed else jax.config.jax_default_prng_impl) == _THREEFRY:  # type: ignore[attr-defined]
+        return key
+    return jax.random.wrap_key_data(
+        (jax.random.key_data(key) if is_typed else key)[:2], impl=_THREEFRY
+    )
 
 
 def checked_optimizer(optimizer: Any) -> Any:

@@ -3,13 +3,16 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxprob.core.protocol import Family, M, Model, not_by_em
+from jaxprob.core.protocol import Family, M, Model, map_models, not_by_em
 from jaxprob.core.pytree import is_traced, working_dtype
 
 # Loose enough for probabilities typed to three decimals.
 _SUM_TOLERANCE = 5e-3
+PRECISION_ADVICE = "a model that was fitted in float64 may need jax_enable_x64 to be used too"
 # Where results and estimators keep their model, by an attribute that marks each.
 _HOLDERS = {"model": "pass fit.model", "best": "pass its .best.model", "model_": "pass its .model_"}
 
@@ -29,7 +32,22 @@ def checked_model(model: M) -> M:
     model._check(())
     if not is_traced(model):
         jax.tree.map(np.asarray, model)._check_values()
-    return model
+    return map_models(lambda own: own._normalized(), model)
+
+
+def excess_of(total: Any, rounding: float = 1e-6) -> Any:
+    """What to divide by, for a `total` that should be 1; `None` if that is known to be so."""
+    is_off = abs(total - 1) > rounding
+    if is_traced(total):
+        return lax.stop_gradient(jnp.where(is_off, total, 1))
+    return np.where(is_off, total, 1).astype(working_dtype()) if is_off.any() else None
+
+
+def normalized(probs: Any, axes: int = 1) -> Any:
+    """`probs`, summing to 1 over the last `axes`. Gradients take the sum as a constant."""
+    own = probs if is_traced(probs) else np.asarray(probs)
+    excess = excess_of(own.sum(tuple(range(-axes, 0)), keepdims=True))
+    return probs if excess is None else own / excess
 
 
 def checked_family(family: Family[M]) -> Family[M]:
@@ -115,4 +133,5 @@ def require_covariances(name: str, matrices: Any) -> None:
     try:
         np.linalg.cholesky(correlations)
     except np.linalg.LinAlgError:
-        raise ValueError(f"{name} must be positive definite") from None
+        advice = f"; {PRECISION_ADVICE}" * (matrices.dtype == np.float32)
+        raise ValueError(f"{name} must be positive definite{advice}") from None

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.extend import core
 
 from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.numerics import loops
 from jaxprob.numerics.branching import choose, max_over_batch
 
 _Arguments = ParamSpec("_Arguments")
@@ -72,6 +73,8 @@ def program(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
         leaves, structure = jax.tree.flatten((args, kwargs))
         inputs = [leaf for leaf in leaves if isinstance(leaf, _INPUTS)]
         is_outermost = not is_tracing()
+        if not is_outermost and (mesh := _explicit_mesh(inputs)):
+            return _on_automatic_axes(_of_inputs(call, structure, leaves), mesh, inputs)
         key = function, structure, is_outermost, working_dtype(), *map(_signature, leaves)
         with _lock:
             if found := _programs.get(key):
@@ -104,6 +107,19 @@ def overlapping_compilation(work: Callable[[], _Result]) -> _Result:
         finally:
             _compilers.reset(token)
         return jax.tree.map(_read, result)
+
+
+def _explicit_mesh(inputs: list[Any]) -> Any:
+    """The mesh with explicit axes that traced inputs lie on, if none shows that it is split."""
+    shardings = [jax.typeof(own).sharding for own in inputs if isinstance(own, jax.core.Tracer)]
+    meshes = [own.mesh for own in shardings if own.mesh.explicit_axes]
+    return meshes[0] if meshes and not any(any(own.spec) for own in shardings) else None
+
+
+def _on_automatic_axes(function: Callable[..., Any], mesh: Any, inputs: list[Any]) -> Any:
+    """`vmap` hides the axis that it maps over, and cannot carry an explicit one through loops."""
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, out_sharding=jax.P())(*inputs)
 
 
 def _deferred(found: _Program, inputs: list[Any], compiling: Future | None) -> Any:
@@ -189,7 +205,7 @@ def select(condition: Any, if_true: _Result, if_false: _Result) -> _Result:
 def switch(index: Any, branches: Sequence[Callable[[], _Result]]) -> _Result:
     """Call one branch. Under `vmap` all take the latest that any needs, so it must serve them."""
     if is_traced(index):
-        return lax.switch(max_over_batch(index.astype(np.int32)), branches)
+        return loops.switch(max_over_batch(index.astype(np.int32)), branches)
     return branches[int(index)]()
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.programs import program
-from jaxprob.core.pytree import is_traced, stack, unstack
+from jaxprob.core.pytree import is_traced, largest_exact_integer, stack, unstack
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.solver import Solver
 from jaxprob.numerics.bijectors import Free
@@ -43,6 +43,14 @@ class Support:
     order: int = 0  # of a chain: then a row is a sequence, and `width` is the longest allowed
     depth: int | None = None  # the measurements at each position of a sequence
     complete_for: str = ""  # the method that takes no missing values, if any: then -1 is a number
+    names: tuple[str, ...] | None = None  # of the states, which data may hold as text
+    is_by_position: bool = False  # each position has parameters of its own
+    expects_departures: bool = False  # warn of states that are never left
+
+    @property
+    def needs_integers(self) -> bool:
+        """Whether floats would round the levels. Blocks are then int32, and -1 is missing."""
+        return self.kind == "level" and int(np.max(self.levels)) > largest_exact_integer()
 
     @classmethod
     def of_levels(cls, levels: int | tuple[int, ...]) -> "Support":
@@ -89,9 +97,13 @@ class EStep(ABC):
     cancellation: Array | None = None
     """For an expanded form, the factor by which it magnifies rounding."""
 
+    def cost(self, width: int) -> int:
+        """The working values of a row of `width` entries."""
+        return self.row_cost + self.entry_cost * width
+
     def block_rows(self, width: int) -> int:
-        """How many rows of `width` entries to take at once."""
-        return block_size(self.row_cost + self.entry_cost * width)
+        """How many such rows to take at once."""
+        return block_size(self.cost(width))
 
     @abstractmethod
     def infer(self, block: Block) -> tuple[Array, Any]:
@@ -165,6 +177,22 @@ class Model(ABC):
         """The same distribution, with any rows that it holds padded as data is. Not stacked."""
         return self
 
+    def _normalized(self) -> Self:
+        """With its own probabilities, which may be typed to a few decimals, summing to 1."""
+        return self
+
+    def _given_start(self) -> Self:
+        """The model to condition on data by, if that differs: see `MarkovChain`."""
+        return self
+
+    def _anchored(self, reference: Self) -> "Model":
+        """The same model, made to settle any free choice as `reference` does: see `rotate`."""
+        return self
+
+    def _plain(self) -> "Model":
+        """Undo either of those."""
+        return self
+
     def _log_prior(self) -> Array | float:
         """What smoothing adds to the objective."""
         return 0.0
@@ -217,6 +245,19 @@ class Model(ABC):
 
 
 M = TypeVar("M", bound=Model)
+
+
+def map_models(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Apply `function` to each model in `tree`, innermost first, and to its likes in `others`."""
+
+    def visit(node: Any, *likes: Any) -> Any:
+        return map_models(function, node, *likes) if isinstance(node, Model) else node
+
+    def is_inner_model(node: Any) -> bool:
+        return isinstance(node, Model) and all(node is not own for own in (tree, *others))
+
+    inner = jax.tree.map(visit, tree, *others, is_leaf=is_inner_model)
+    return function(inner, *others) if isinstance(tree, Model) else inner
 
 
 class Family(ABC, Generic[M]):

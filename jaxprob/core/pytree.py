@@ -57,6 +57,11 @@ def working_dtype() -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
 
 
+def largest_exact_integer() -> int:
+    """Up to this, the working precision holds every whole number."""
+    return 2 ** (np.finfo(working_dtype()).nmant + 1)
+
+
 def stack(tree: _Tree) -> _Tree:
     """Give every array a leading axis of length 1."""
     return jax.tree.map(lambda array: array[None], tree)

@@ -3,6 +3,7 @@
 import copy
 import enum
 import operator
+from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
@@ -30,6 +31,7 @@ class Status(enum.IntFlag):
     NOT_FINITE = 8
     INVALID_INPUT = 16
     UNIDENTIFIED = 32
+    LIGHT_TAILS = 64
 
 
 _EXPLANATIONS = {
@@ -49,6 +51,10 @@ _EXPLANATIONS = {
         "two or more sources look Gaussian, and those cannot be identified: any rotation of them "
         "fits as well (they have an excess kurtosis near 0); use fewer components or more rows, "
         "and check that each row is a sample"
+    ),
+    Status.LIGHT_TAILS: (
+        "some sources have light tails (a negative excess kurtosis), and extended=False cannot "
+        "separate those: use extended=True"
     ),
 }
 
@@ -84,12 +90,16 @@ def name_of(status: Array | int) -> str:
     return str(Status(int(status)).name).lower().replace("_", " ").replace("|", ", ")
 
 
-def warn_about(status: Array, wanted_convergence: bool) -> None:
-    """Turn a concrete status into warnings."""
+def warn_about(
+    status: Array, wanted_convergence: bool, floor_cause: Callable[[], str | None] = lambda: None
+) -> None:
+    """Turn a concrete status into warnings. `floor_cause` may know better than the usual words."""
     if is_traced(status):
         return
     for flag in Status(int(status)):
-        if flag != Status.NOT_CONVERGED:
+        if flag == Status.ON_FLOOR and (cause := floor_cause()):
+            warn(f"a variance sits on the floor, because {cause}", DegenerateFitWarning)
+        elif flag != Status.NOT_CONVERGED:
             warn(explain(flag), DegenerateFitWarning)
         elif wanted_convergence:
             warn(explain(flag), ConvergenceWarning)

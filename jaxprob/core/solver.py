@@ -23,6 +23,7 @@ class Step(NamedTuple):
     least_gain: Array | float = 0.0  # of the step to `following`, however the objective rounds
     current: Any = None  # if given, where a line search moved the iterate to
     is_optimal: Array | np.bool_ = np.False_  # no step can improve it, whatever the tolerance
+    is_moving: Array | np.bool_ = np.False_  # go on while steps are left, however small the gain
 
 
 class Solver(NamedTuple):

@@ -1,7 +1,9 @@
 """From what the user passes to validated `Rows`."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -10,14 +12,20 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.errors import non_negative
-from jaxprob.core.programs import is_tracing, on_host, program
+from jaxprob.core.printing import is_readable
+from jaxprob.core.programs import is_tracing, on_host, program, rearranged
 from jaxprob.core.protocol import Family, Model, Support
 from jaxprob.core.pytree import is_traced, working_dtype
 from jaxprob.data import validation
+from jaxprob.data.containers import column_names, read_array
+from jaxprob.data.packing import Census, Packed
 from jaxprob.data.padding import capacity_for, padded
-from jaxprob.data.reading import read_array, read_parts, stored_dtype, with_all_axes
+from jaxprob.data.ragged import RaggedRows
+from jaxprob.data.reading import read_parts, stored_dtype, with_all_axes
 from jaxprob.data.rows import Rows
+from jaxprob.data.sequences import unpacked
 from jaxprob.data.shards import Shards
+from jaxprob.data.states import note_departures, warn_of_unleft
 
 # Padding goes through the host. An array of more entries that is on a device already stays there.
 _MOST_ENTRIES_FETCHED = 2**24
@@ -34,6 +42,8 @@ class Inputs(NamedTuple):
     arrays: list[Any]
     used: int | None = None  # how many rows are not padding, if any are
     shards: Shards | None = None
+    titles: Mapping[str, list[Any]] = MappingProxyType({})  # of the columns that have names
+    census: Census | None = None  # of all the data, if these are packed sequences of a stream
 
     @classmethod
     def read(cls, owner: Owner, x: Any, weights: Any, labels: Any, name: str = "x") -> "Inputs":
@@ -44,6 +54,11 @@ class Inputs(NamedTuple):
         arrays = jax.tree.leaves(read_parts(support, x, name))
         names = [name + jax.tree_util.keystr(path) for path, _ in paths]
         supports = [leaf for _, leaf in paths]
+        given = [functools.reduce(lambda part, step: part[step.key], path, x) for path, _ in paths]
+        titles = {
+            own: [] if kind.order else column_names(part)
+            for own, kind, part in zip(names, supports, given, strict=True)
+        }
         if labels is not None and classes is None:
             raise ValueError("labels name the components of a mixture: use mixture(family, k)")
         extras = {
@@ -55,14 +70,20 @@ class Inputs(NamedTuple):
                 names.append(name)
                 supports.append(extra_support)
                 arrays.append(read_array(value, name))
-        return cls(structure, names, supports, arrays)
+        return cls(structure, names, supports, arrays, titles=titles)
 
     def each(self) -> list[tuple[Any, Support, str]]:
         return list(zip(self.arrays, self.supports, self.names, strict=True))
 
+    def unpacked(self) -> "Inputs":
+        return self._replace(arrays=list(map(unpacked, self.arrays)))
+
     def shaped(self, convert: Callable[[Any], Any] = np.asarray) -> "Inputs":
         """With each array converted and given all its axes. Their lengths must agree."""
-        arrays = [with_all_axes(convert(array), own, name) for array, own, name in self.each()]
+        arrays = [
+            with_all_axes(array if isinstance(array, Packed) else convert(array), own, name)
+            for array, own, name in self.each()
+        ]
         for name, array in zip(self.names, arrays, strict=True):
             if len(array) != len(arrays[0]):
                 raise ValueError(
@@ -71,40 +92,10 @@ class Inputs(NamedTuple):
         return self._replace(arrays=arrays)
 
 
-class Validation:
-    """Checks the chunks of one pass, and then what only all of them together show."""
-
-    def __init__(self) -> None:
-        self.count, self.has_missing = 0, False
-        self.flags: dict[str, Any] = {}
-
-    def check(self, chunk: Inputs) -> Rows:
-        """Raise on an invalid concrete value, and name its row among all. Flag a traced one."""
-        parts, has_missing, is_valid = chunk.structure.num_leaves, False, True
-        for index, (array, support, name) in enumerate(chunk.each()):
-            place = array, support, chunk.used, chunk.shards
-            flags = validation.column_flags(*place)
-            if is_traced(flags):
-                is_valid &= validation.is_usable(support, flags)
-            else:
-                validation.raise_on_invalid(name, support, array, flags, self.count)
-                self.flags[name] = self.flags.get(name, 0) | flags
-            if index < parts:
-                has_missing = has_missing | validation.needs_inference(flags, *place)
-        self.count += chunk.used or len(chunk.arrays[0])
-        self.last, self.has_missing = chunk, self.has_missing | has_missing
-        return as_rows(chunk, has_missing, is_valid)
-
-    def conclude(self, for_start: bool) -> None:
-        for array, support, name in self.last.each():
-            if name in self.flags:
-                validation.report(name, support, array, self.flags[name], for_start)
-
-
 def as_rows(chunk: Inputs, has_missing: Any, is_valid: Any = True) -> Rows:
     parts = chunk.structure.num_leaves
     named = dict(zip(chunk.names[parts:], chunk.arrays[parts:], strict=True))
-    return Rows(
+    rows = Rows(
         values=jax.tree.unflatten(chunk.structure, chunk.arrays[:parts]),
         weights=named.get("weights"),
         labels=named.get("labels"),
@@ -115,6 +106,68 @@ def as_rows(chunk: Inputs, has_missing: Any, is_valid: Any = True) -> Rows:
         may_have_missing=is_traced(has_missing) or bool(has_missing),
         shards=chunk.shards,
     )
+    is_packed = any(isinstance(array, Packed) for array in chunk.arrays)
+    return RaggedRows.of(rows, chunk.census) if is_packed else rows
+
+
+class Validation:
+    """Checks the chunks of one pass, and then what only all of them together show."""
+
+    def __init__(self, for_start: bool) -> None:
+        self.count, self.has_missing, self.for_start = 0, False, for_start
+        self.flags: dict[str, Any] = {}
+        self.is_left: dict[str, np.ndarray] = {}  # for each state of a chain
+
+    def check(self, chunk: Inputs) -> Rows:
+        """Raise on an invalid concrete value, and name its row among all. Flag a traced one."""
+        parts, has_missing, is_valid = chunk.structure.num_leaves, False, True
+        for index, (given, support, name) in enumerate(chunk.each()):
+            packed = given if isinstance(given, Packed) else None
+            array, used = (given, chunk.used) if packed is None else (_as_one_row(given.pool), None)
+            place = array, support, used, chunk.shards
+            flags = validation.column_flags(*place)
+            if is_traced(flags):
+                is_valid &= validation.is_usable(support, flags)
+            else:
+                where = (
+                    self.count,
+                    chunk.titles.get(name, []),
+                    None if packed is None else packed.starts,
+                )
+                validation.raise_on_invalid(name, support, array, flags, *where)
+                self.flags[name] = self.flags.get(name, 0) | flags
+            if packed is not None:
+                is_short = (packed.lengths > 0) & (packed.lengths < support.order)
+                has_missing = has_missing | (flags & validation.MISSING).any() | is_short.any()
+            elif index < parts:
+                has_missing = has_missing | validation.needs_inference(flags, *place)
+        self._note_departures(chunk)
+        self.count += chunk.used or len(chunk.arrays[0])
+        self.last, self.has_missing = chunk, self.has_missing | has_missing
+        return as_rows(chunk, has_missing, is_valid)
+
+    def _note_departures(self, chunk: Inputs) -> None:
+        weights = dict(zip(chunk.names, chunk.arrays, strict=True)).get("weights")
+        for array, support, name in chunk.each():
+            held = [array.pool if isinstance(array, Packed) else array, weights]
+            is_wanted = self.for_start and support.expects_departures
+            if is_wanted and all(map(is_readable, jax.tree.leaves(held))):
+                is_left = self.is_left.setdefault(name, np.zeros(support.levels, bool))
+                note_departures(is_left, array, None if weights is None else np.asarray(weights))
+
+    def conclude(self) -> None:
+        for array, support, name in self.last.each():
+            if name in self.flags:
+                titles = self.last.titles.get(name, [])
+                validation.report(
+                    name, support, array.shape[1], self.flags[name], self.for_start, titles
+                )
+            if name in self.is_left and array.shape[1] > support.order:
+                warn_of_unleft(self.is_left[name], support, name)
+
+
+def _as_one_row(pool: Array) -> Array:
+    return rearranged(lambda own: own[None], pool)
 
 
 def load_rows(
@@ -131,6 +184,7 @@ def load_rows(
     """Read and validate data. Outside a trace, rows on one device are padded to a capacity."""
     inputs = Inputs.read(owner, x, weights, labels, name)
     shards = Shards.of(inputs.arrays, inputs.names)
+    inputs = inputs.unpacked() if shards else inputs
     on_device = [array for array in inputs.arrays if isinstance(array, Array)]
     is_resident = any(array.size > _MOST_ENTRIES_FETCHED for array in on_device)
     # A loop over a run-time count has no reverse mode, and a trace fixes its shapes anyway.
@@ -139,24 +193,32 @@ def load_rows(
         inputs = _padded(inputs.shaped(), chosen[0] if chosen else None)
     else:
         inputs = _unpadded(inputs, shards)
-    checks = Validation()
+    checks = Validation(for_start)
     rows = checks.check(inputs)
-    checks.conclude(for_start)
+    checks.conclude()
     return weigh_unlabelled(rows, unlabelled_weight)
 
 
 def _padded(inputs: Inputs, device: Any) -> Inputs:
     count, parts = len(inputs.arrays[0]), inputs.arrays[: inputs.structure.num_leaves]
     capacity = capacity_for(count, sum(part.size for part in parts) // count)
-    arrays = [
-        padded(array, capacity, stored_dtype(array, own, name), 0 if own.kind == "weight" else None)
-        for array, own, name in inputs.each()
-    ]
-    return inputs._replace(arrays=jax.device_put(arrays, device), used=count)
+
+    def sent(array: Any, support: Support, name: str) -> Any:
+        if isinstance(array, Packed):
+            return array.sent(capacity, stored_dtype(array.pool, support, name), device)
+        fill = 0 if support.kind == "weight" else None
+        return jax.device_put(
+            padded(array, capacity, stored_dtype(array, support, name), fill), device
+        )
+
+    return inputs._replace(arrays=[sent(*own) for own in inputs.each()], used=count)
 
 
 def _unpadded(inputs: Inputs, shards: Shards | None) -> Inputs:
-    def stored(array: Any, support: Support, name: str) -> Array:
+    def stored(array: Any, support: Support, name: str) -> Any:
+        if isinstance(array, Packed):
+            pool = stored(array.pool, support, name)
+            return Packed(pool, array.lengths)
         dtype = stored_dtype(array, support, name)
         if isinstance(array, np.ndarray):
             array = jax.device_put(padded(array, len(array), dtype))

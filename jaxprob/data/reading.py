@@ -4,27 +4,25 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxprob.core.errors import DataWarning, warn
-from jaxprob.core.protocol import Model, Support
-from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.protocol import Support
+from jaxprob.core.pytree import working_dtype
 from jaxprob.data import sequences
+from jaxprob.data.containers import read_array
+from jaxprob.data.validation import is_invalid
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 # A column whose span is below this many float32 steps is visibly coarsened. Once a step exceeds
 # 1, whole units such as seconds are lost, and more steps are asked for.
 _FEWEST_STEPS, _FEWEST_WIDE_STEPS = 64, 4096
-_TEXT_ADVICE = "use jaxprob.schema for frames with text or categorical columns"
 
 
 def read_parts(support: Any, x: Any, name: str = "x") -> Any:
-    """`x` as arrays, with the structure of `support`: one array, or a dict of parts."""
+    """`x` as arrays or `Packed` sequences, with the structure of `support`: one, or a dict."""
     if isinstance(support, Support):
-        if support.order and sequences.is_ragged(x):
-            return sequences.pad([read_array(own, name) for own in x], support, name)
-        return read_array(x, name)
+        return sequences.read(x, support, name) if support.order else read_array(x, name)
     if not isinstance(x, Mapping) or set(x) != set(support):
         found = f"keys {list(x)}" if isinstance(x, Mapping) else f"a {type(x).__name__}"
         advice = "; pass table.encode(frame), with the model's own schema" * hasattr(x, "columns")
@@ -32,60 +30,23 @@ def read_parts(support: Any, x: Any, name: str = "x") -> Any:
     return {key: read_parts(part, x[key], f"{name}[{key!r}]") for key, part in support.items()}
 
 
-def read_array(x: Any, name: str) -> Any:
-    """A NumPy or JAX array of numbers, with NaN for masked entries and nulls."""
-    if isinstance(x, Mapping):
-        raise ValueError(f"{name} is a dict, which only a product takes")
-    if isinstance(x, Model):
-        raise ValueError(f"{name} must be an array, not a model: see sample and transform")
-    if hasattr(x, "toarray"):
-        raise ValueError(f"{name} is sparse: pass {name}.toarray()")
-    array: Any
-    if isinstance(x, jax.Array) or is_traced(x):
-        array = jnp.asarray(x)
-    elif isinstance(x, np.ma.MaskedArray):
-        array = _as_floats(np.ma.filled(x.astype(float), np.nan), name)
-    elif hasattr(x, "to_numpy"):
-        array = _read_frame(x, name)
-    else:
-        try:
-            array = np.asarray(x)
-        except ValueError as error:
-            raise ValueError(f"{name} has rows of different lengths: pad them with NaN") from error
-    if array.dtype.kind in "cmM":
-        raise ValueError(f"{name} has dtype {array.dtype}: convert it to real numbers")
-    return _as_floats(array, name) if array.dtype.kind in "OUST" else array
-
-
-def _read_frame(frame: Any, name: str) -> Any:
-    """Frames have nulls of their own, so their integers become floats, and -1 stays a number."""
-    array = np.asarray(frame)
-    if array.dtype.kind == "O" and hasattr(frame, "isna"):
-        array = np.where(np.asarray(frame.isna()), np.nan, array)
-    if array.dtype.kind in "fcmM":
-        return array
-    return _as_floats(array, name, list(getattr(frame, "columns", ())))
-
-
-def _as_floats(array: np.ndarray, name: str, columns: list[Any] | None = None) -> np.ndarray:
-    try:
-        return array.astype(float)
-    except (TypeError, ValueError) as error:
-        for index, value in np.ndenumerate(array):
-            try:
-                np.float64(value)
-            except (TypeError, ValueError):
-                where = f" in row {index[0]}" if index else ""
-                if len(index) == 2:
-                    where += f", column {(columns[index[1]] if columns else index[1])!r}"
-                message = f"{name} holds {str(value)!r}{where}, which is not a number"
-                raise ValueError(f"{message}: {_TEXT_ADVICE}") from error
-        raise ValueError(f"{name} is not a table of numbers") from error
-
-
 def with_all_axes(array: Any, support: Support, name: str) -> Any:
     """`array` with a row for each example, once its shape is found to suit `support`."""
-    return (sequences.to_sequences if support.order else _to_columns)(array, support, name)
+    array = (sequences.to_sequences if support.order else _to_columns)(array, support, name)
+    return _as_codes(array, support, name) if support.needs_integers else array
+
+
+def _as_codes(array: Any, support: Support, name: str) -> Any:
+    """Levels that the working floats would round go straight to int32, so they are checked here."""
+    if isinstance(array, jax.Array):
+        return array
+    codes = np.where(array != array, -1, array)
+    for row, column in np.argwhere(is_invalid(codes.astype(float), support))[:1]:
+        raise ValueError(
+            f"{name} holds {array[row, column]} in row {row}, column {column}: a level must be a "
+            "whole number from 0 to one less than the column's levels, or NaN or -1 if missing"
+        )
+    return codes.astype(np.int32)
 
 
 def stored_dtype(array: Any, support: Support, name: str) -> np.dtype:
@@ -93,6 +54,8 @@ def stored_dtype(array: Any, support: Support, name: str) -> np.dtype:
     if len(array) > MOST_ENTRIES or (support.order and array.size > MOST_ENTRIES):
         require_size(name, array.size, MOST_ENTRIES, "use fit_stream, or work in batches")
     dtype = array.dtype
+    if support.needs_integers and (dtype.kind in "iu" or isinstance(array, np.ndarray)):
+        return np.dtype(np.int32)
     if dtype.kind in "biu" and dtype.itemsize <= 2 and dtype.isnative:
         return dtype
     if isinstance(array, jax.Array):
@@ -127,10 +90,17 @@ def _to_columns(array: Any, support: Support, name: str) -> Any:
     return array
 
 
-def warn_if_coarsened(array: np.ndarray, support: Support, name: str) -> None:
-    """Warn when the working precision cannot tell the values of a column apart."""
+def extremes(array: np.ndarray) -> np.ndarray:
+    """`(2, d)`: about the least and the greatest value of each column, from some of the rows."""
+    table = array.reshape(-1, array.shape[-1])
+    rows = table[:: len(table) // 1024 + 1].astype(float)
+    return np.stack([np.fmin.reduce(rows), np.fmax.reduce(rows)])
+
+
+def warn_if_coarsened(array: np.ndarray, support: Support, name: str) -> bool:
+    """Warn when the working precision cannot tell the values of a column apart, and say if so."""
     if array.dtype == working_dtype() or support.kind not in ("real", "count"):
-        return
+        return False
     table = array.reshape(-1, array.shape[-1])
     rows = table[:: len(table) // 1024 + 1].astype(float)
     with np.errstate(all="ignore"):
@@ -149,3 +119,4 @@ def warn_if_coarsened(array: np.ndarray, support: Support, name: str) -> None:
             "offset first, or enable float64 with jax.config.update('jax_enable_x64', True)",
             DataWarning,
         )
+    return bool(is_lost.any())

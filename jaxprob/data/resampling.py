@@ -11,9 +11,23 @@ from jax import Array
 from jaxprob.core.pytree import working_dtype
 from jaxprob.data.rows import Rows
 from jaxprob.numerics.batching import map_in_groups
+from jaxprob.numerics.blocks import long_sum
+from jaxprob.numerics.draws import poisson_offsets
 
 # Entries of data that a batch of resamples may work on at once.
 _CPU_ENTRIES, _ACCELERATOR_ENTRIES = 2**17, 2**25
+
+
+def effective_size(rows: Rows) -> Array:
+    """How many rows these stand for: copies if all weights are whole, else Kish's figure."""
+    if rows.original_size is not None:
+        return rows.original_size
+    if rows.weights is None:
+        return jnp.asarray(rows.size, working_dtype())
+    weights = rows.weights[:, 0].astype(working_dtype())
+    total = long_sum(weights)
+    is_whole = (weights == jnp.round(weights)).all()
+    return jnp.where(is_whole, total, 1 / long_sum((weights / total) ** 2))
 
 
 def resample(key: Array, rows: Rows) -> Rows:
@@ -24,9 +38,15 @@ def resample(key: Array, rows: Rows) -> Rows:
         is_used = (jnp.arange(rows.capacity) < rows.size).astype(jnp.int32)
         counts = jnp.zeros((rows.capacity, 1), jnp.int32).at[drawn, 0].add(is_used)
     else:
-        counts = jax.random.poisson(key, rows.weights.astype(working_dtype()))
+        rates = rows.weights.astype(working_dtype())
+        counts = jnp.floor(rates) + poisson_offsets(key, rates)
     is_valid = (counts > 0).any() & (True if rows.is_valid is None else rows.is_valid)
-    return dataclasses.replace(rows, weights=counts.astype(working_dtype()), is_valid=is_valid)
+    return dataclasses.replace(
+        rows,
+        weights=counts.astype(working_dtype()),
+        is_valid=is_valid,
+        original_size=effective_size(rows),
+    )
 
 
 def map_resamples(

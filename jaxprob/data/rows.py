@@ -17,7 +17,7 @@ from jaxprob.core.pytree import is_traced, pytree, static, working_dtype
 from jaxprob.data.padding import SMALL_ENTRIES
 from jaxprob.data.shards import Shards
 from jaxprob.data.validation import is_invalid, minus_one_is_missing
-from jaxprob.numerics.blocks import count_rows, map_blocks, padded_block_size, sum_blocks
+from jaxprob.numerics.blocks import DrawPlan, count_rows, map_blocks, padded_block_size, sum_blocks
 from jaxprob.numerics.branching import nan_unless
 
 # Fewer entries than this stay in cache from one pass to the next.
@@ -44,8 +44,10 @@ class Rows:
     is_valid: Array | None  # likewise; concrete data is valid, or has been refused
     supports: tuple[Support, ...] = static()
     may_have_missing: bool = static()
+    original_size: Array | None = None  # of a resample: the rows that its source stood for
     shards: Shards | None = static(default=None)
     is_one_shard: bool = static(default=False)  # the arrays hold only this device's rows
+    window: int = static(default=0)  # the positions of a packed sequence that `decode` gives
 
     @property
     def capacity(self) -> int:
@@ -65,6 +67,11 @@ class Rows:
     def width(self) -> int:
         """The entries in a row, of all parts together."""
         return sum(leaf.size // len(leaf) for leaf in jax.tree.leaves(self.values))
+
+    @property
+    def lengths(self) -> list[int]:
+        """For each part, its columns or its longest sequence."""
+        return [leaf.shape[1] for leaf in jax.tree.leaves(self.values)]
 
     @property
     def is_large(self) -> bool:
@@ -87,6 +94,16 @@ class Rows:
     def arrays(self) -> tuple[Any, Array | None, Array | None]:
         """What to slice into blocks."""
         return self.values, self.weights, self.labels
+
+    @property
+    def contents(self) -> Any:
+        """Every array of data."""
+        return self.arrays
+
+    def drawn(self, chosen: Array, weights: Array) -> "Rows":
+        """The `chosen` rows, with their weights multiplied by `weights` `(chosen, 1)`."""
+        values, own, labels = jax.tree.map(lambda array: array[chosen], self.arrays)
+        return self.holding((values, weights if own is None else own * weights, labels))
 
     def holding(self, arrays: Any, count: Any = None) -> "Rows":
         """With other `arrays`."""
@@ -120,6 +137,8 @@ class Rows:
         """A slice of `values` as a block: floats, with NaN for missing values."""
 
         def decode_part(support: Support, part: Array) -> Array:
+            if support.needs_integers:
+                return jnp.where(part == part, part, -1).astype(jnp.int32)
             floats = part.astype(working_dtype())
             may_be_marked = support.order or (missing and self.may_have_missing)
             if may_be_marked and minus_one_is_missing(support, part.dtype):
@@ -170,16 +189,19 @@ class Rows:
         return self.map_exactly(function, self.block_size(size), missing)
 
     def map_exactly(
-        self, function: Callable[[Block, Array], Any], size: int, missing: bool = True
+        self, function: Callable[[Block, Array], Any], plan: int | DrawPlan, missing: bool = True
     ) -> Any:
-        """`map` with blocks of that very size. An invalid traced row gives NaN or -1."""
+        """`map` with blocks of that very size."""
+        of_block = functools.partial(self.on_block, function, missing)
+        return map_blocks(of_block, self.values, count_rows(self.values), plan, self.count)
 
-        def of_block(values: Any, index: Array) -> Any:
-            block = self.decode(values, missing)
-            result = function(block, index)
-            return result if self.is_valid is None else nan_unless(self.valid_rows(block), result)
-
-        return map_blocks(of_block, self.values, count_rows(self.values), size, self.count)
+    def on_block(
+        self, function: Callable[[Block, Array], Any], missing: bool, values: Any, index: Array
+    ) -> Any:
+        """An invalid traced row gives NaN or -1."""
+        block = self.decode(values, missing)
+        result = function(block, index)
+        return result if self.is_valid is None else nan_unless(self.valid_rows(block), result)
 
     def unless_invalid(self, tree: _Result) -> _Result:
         """`tree`, or NaN and -1 if these are traced rows that could not be refused."""

@@ -1,5 +1,7 @@
 """Data whose rows are sequences: `(n, length)` of levels, or `(n, length, d)` of measurements."""
 
+import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -10,34 +12,80 @@ from jax import Array
 from jaxprob.core.errors import whole_number
 from jaxprob.core.protocol import Support
 from jaxprob.core.pytree import is_traced
+from jaxprob.data.containers import as_numbers, column_names, is_null, unwrap
+from jaxprob.data.packing import Census, Packed
+from jaxprob.data.states import code_states
+from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 
-def is_ragged(x: Any) -> bool:
-    """Whether `x` is a plain collection of sequences, which may differ in length."""
-    is_objects = hasattr(x, "dtype") and str(x.dtype) == "object" and x.ndim == 1
-    is_collection = isinstance(x, list | tuple) or is_objects
-    return is_collection and len(x) > 0 and np.ndim(next(iter(x))) > 0
+def read(x: Any, support: Support, name: str) -> Any:
+    """An array; or `Packed` sequences, if padding them to the longest would waste much."""
+    if (listed := as_list(x)) is None:
+        return _as_values(unwrap(x, name), support, name)
+    packed = pack(listed, support, name)
+    return packed if Census().add(packed.lengths).is_uneven else unpacked(packed)
 
 
-def pad(sequences: list[Any], support: Support, name: str) -> Any:
-    """Join arrays along a new first axis, with missing values after the shorter ones."""
+def _as_values(array: Any, support: Support, name: str) -> Any:
+    return code_states(array, support, name) if support.kind == "level" else as_numbers(array, name)
+
+
+def pack(listed: list[Any], support: Support, name: str) -> Packed:
+    """The sequences that `as_list` gave, end to end."""
+    sequences = [unwrap(own, name) for own in listed]
     filled = [own for own in sequences if own.size] or sequences
     if len({own.shape[1:] for own in filled}) > 1 or any(own.ndim == 0 for own in sequences):
         raise ValueError(f"the sequences in {name} may differ only in their length")
-    is_integer = support.kind == "level" and all(own.dtype.kind in "biu" for own in filled)
-    shape = (len(sequences), max(map(len, sequences)), *filled[0].shape[1:])
-    is_host = not is_traced(sequences)
-    padded: Any = (np if is_host else jnp).full(shape, -1 if is_integer else np.nan)
-    for index, own in enumerate(sequences):
-        if is_host and own.size:
-            padded[index, : len(own)] = own
-        elif own.size:
-            padded = padded.at[index, : len(own)].set(own)
-    return padded
+    if any(own.dtype.kind in "UST" for own in filled):
+        filled = [own.astype(object) for own in filled]
+    pool = _as_values((jnp if is_traced(filled) else np).concatenate(filled), support, name)
+    if support.kind == "real" and pool.dtype.kind != "f":
+        pool = pool.astype(float)
+    return Packed(pool, np.array([len(own) if own.size else 0 for own in sequences]))
+
+
+def unpacked(array: Any) -> Any:
+    """`array`, padded with missing values if it is `Packed`."""
+    if not isinstance(array, Packed):
+        return array
+    entries = math.prod(array.shape)
+    require_size(
+        "the padded sequences", entries, MOST_ENTRIES, "pass those of like length together"
+    )
+    return array.padded(-1 if array.dtype.kind in "biu" else np.nan)
+
+
+def as_list(x: Any) -> list[Any] | None:
+    """The sequences, if `x` is a plain collection of them, or a column of lists."""
+    if len(names := column_names(x)) == 1:
+        x = x[names[0]]
+    if hasattr(x, "to_numpy") and not column_names(x):
+        # A column of lists becomes objects, and a null in it an empty sequence.
+        x = np.asarray(x)
+    is_objects = isinstance(x, np.ndarray) and x.dtype == object and x.ndim == 1
+    if not (isinstance(x, list | tuple) or is_objects):
+        return None
+    first = next((own for own in x if _is_sequence(own) or not is_null(own)), None)
+    if not _is_sequence(first):
+        return None
+    return [_nested(own) if _is_sequence(own) or not is_null(own) else [] for own in x]
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or np.ndim(value) > 0
+
+
+def _nested(sequence: Any) -> Any:
+    """Arrow gives a list of lists as an array of arrays."""
+    return sequence.tolist() if getattr(sequence, "dtype", None) == np.dtype(object) else sequence
 
 
 def to_sequences(array: Any, support: Support, name: str) -> Any:
     """`array` with all its axes, once its shape is found to suit `support`."""
+    if isinstance(array, Packed):
+        require_length(support, array.shape[1])
+        as_one = to_sequences(array.pool[None], dataclasses.replace(support, width=None), name)
+        return Packed(as_one[0], array.lengths)
     shape, axes = array.shape, 3 if support.kind == "real" else 2
     if not 1 <= len(shape) <= axes or 0 in shape:
         wanted = "(n, length, d), (n, length)" if axes == 3 else "(n, length)"

@@ -15,17 +15,19 @@ from jax import Array, lax
 from jaxprob.core.programs import program
 from jaxprob.core.protocol import Block, Sample
 from jaxprob.core.pytree import working_dtype
-from jaxprob.data.batches import Data
 from jaxprob.data.rows import Rows, Unpacked, reduces_rows
+from jaxprob.data.stream import Data
 from jaxprob.numerics.blocks import block_size, fold_blocks
 from jaxprob.numerics.columns import column_means, split_missing
 from jaxprob.numerics.draws import hashed_uniforms
-from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
+from jaxprob.numerics.limits import MOST_PARAMETERS, MOST_SEEDED_COMPONENTS, require_size
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import ratio
 
 _SAMPLE_ROWS, _ANCHOR_ROWS = 4096, 256
 _ROWS_TO_A_COMPONENT = 32
+# Packed sequences are padded in the sample, up to about so many positions in all.
+_SAMPLE_POSITIONS = 2**20
 
 
 def subsample(key: Array, data: Data, components: int) -> Sample:
@@ -52,10 +54,16 @@ def subsample(key: Array, data: Data, components: int) -> Sample:
 def _sample_size(data: Data, components: int) -> int:
     """A power of two, or all the rows. A start weighs every one of them for each component."""
     wanted = min(_ROWS_TO_A_COMPONENT * components, MOST_PARAMETERS // (4 * components))
-    size = min(1 << (max(_SAMPLE_ROWS, wanted, 2 * components) - 1).bit_length(), data.capacity)
+    usual = min(_SAMPLE_ROWS, _SAMPLE_POSITIONS // data.window) if data.window else _SAMPLE_ROWS
+    size = min(1 << (max(usual, wanted, 2 * components) - 1).bit_length(), data.capacity)
     entries = min(size, len(data)) * components
     advice = "use fewer components, or give the start yourself"
     require_size(f"seeding {components:,} components", entries, MOST_PARAMETERS, advice)
+    if components > MOST_SEEDED_COMPONENTS:
+        raise ValueError(
+            f"{components:,} components are too many to seed, and the limit is "
+            f"{MOST_SEEDED_COMPONENTS:,}: {advice}"
+        )
     return size
 
 

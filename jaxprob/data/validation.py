@@ -36,7 +36,9 @@ def minus_one_is_missing(support: Support, dtype: Any) -> bool:
 
 
 def is_invalid(values: Any, support: Support) -> Any:
-    """Which of the NumPy or JAX floats `(rows, d)` are neither missing nor in the support."""
+    """Which of the NumPy or JAX values `(rows, d)` are neither missing nor in the support."""
+    if values.dtype.kind == "i":
+        return (values < -1) | (values >= np.array(support.levels, values.dtype, ndmin=2))
     is_huge = abs(values) > largest_value()
     if support.kind == "real":
         return is_huge | (values != values) if support.complete_for else is_huge
@@ -65,8 +67,13 @@ def needs_inference(
     return found
 
 
+def _comparable(values: Any, support: Support) -> Any:
+    is_exact = support.needs_integers and values.dtype.kind in "iu"
+    return values.astype(np.int32 if is_exact else working_dtype())
+
+
 def _flags(support: Support, block: Block) -> Any:
-    xp, x = block.__array_namespace__(), block.astype(working_dtype())
+    xp, x = block.__array_namespace__(), _comparable(block, support)
     is_marker = (x == -1) & minus_one_is_missing(support, block.dtype)
     bits = xp.where(x == 0, ZERO, xp.where(x == 1, ONE, OTHER))
     bits = xp.where(is_marker, MISSING | MINUS_ONE, xp.where(x != x, MISSING, bits))
@@ -138,7 +145,14 @@ def is_usable(support: Support, columns: Any) -> Any:
     return is_valid & (columns != ZERO).any() if support.kind == "weight" else is_valid
 
 
-def report(name: str, support: Support, array: Array, columns: np.ndarray, for_start: bool) -> None:
+def report(
+    name: str,
+    support: Support,
+    length: int,
+    columns: np.ndarray,
+    for_start: bool,
+    titles: list[Any],
+) -> None:
     """From the flags of all the rows, refuse zero weights, and warn where data may be misread."""
     seen = np.bitwise_or.reduce(columns)
     if not is_usable(support, columns):
@@ -150,19 +164,32 @@ def report(name: str, support: Support, array: Array, columns: np.ndarray, for_s
     elif support.kind == "real" and seen & MINUS_ONE:
         message = "holds the integer -1, which means missing: pass floats if it is a measurement"
         warn(f"{name} {message}", DataWarning)
-    if for_start and array.shape[1] <= support.order:
-        message = f"has rows of length {array.shape[1]}, which hold no transition"
+    if for_start and length <= support.order:
+        message = f"has rows of length {length}, which hold no transition"
         warn(f"{name} {message}: pass one sequence as a 1-D array", DataWarning)
     is_blank = columns & (ZERO | ONE | OTHER) == 0
     if for_start and name != "labels" and is_blank.any():
         message = "has no observed entry, so its parameters are arbitrary"
-        warn(f"column {is_blank.argmax()} of {name} {message}", DataWarning)
+        warn(f"column {_title(int(is_blank.argmax()), titles)} of {name} {message}", DataWarning)
+
+
+def _title(column: int, titles: list[Any]) -> str:
+    return f"{column} ({titles[column]!r})" if titles and titles[column] != column else str(column)
 
 
 def raise_on_invalid(
-    name: str, support: Support, array: Array, columns: np.ndarray, first_row: int = 0
+    name: str,
+    support: Support,
+    array: Array,
+    columns: np.ndarray,
+    first_row: int,
+    titles: list[Any],
+    starts: np.ndarray | None,
 ) -> None:
-    """Name the first invalid value of a column that has one. Rows are numbered from `first_row`."""
+    """Name the first invalid value of a column that has one. Rows are numbered from `first_row`.
+
+    With `starts`, the array is one row of packed sequences that begin there.
+    """
     if not (columns & INVALID).any():
         return
     column = int((columns & INVALID).argmax())
@@ -172,14 +199,21 @@ def raise_on_invalid(
         values = np.asarray(shard.data)
         values = values.reshape(-1, 1) if support.order else values[:, column : column + 1]
         with np.errstate(invalid="ignore"):
-            is_bad = is_invalid(values.astype(working_dtype()), support)
+            is_bad = is_invalid(_comparable(values, support), support)
         if is_bad.any():
             index = int(is_bad.argmax())
             row, position = (
                 np.unravel_index(index, shard.data.shape)[:2] if support.order else (index, 0)
             )
+            if starts is not None:
+                row = np.searchsorted(starts, position, "right") - 1
+                position -= starts[row]
             row += first_row + (shard.index[0].start or 0)
-            where = f"row {row}" if name in ("weights", "labels") else f"row {row}, column {column}"
+            where = (
+                f"row {row}"
+                if name in ("weights", "labels")
+                else f"row {row}, column {_title(column, titles)}"
+            )
             where = f"sequence {row}, position {position}" if support.order else where
             value = float(values[index, 0])
             raise ValueError(

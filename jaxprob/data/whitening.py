@@ -8,9 +8,10 @@ directions down to the rounding of the data itself.
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import block_size, long_sum
 from jaxprob.numerics.floors import variance_floor
 from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
@@ -24,6 +25,7 @@ from jaxprob.numerics.linalg import (
     outer,
     svd,
 )
+from jaxprob.numerics.units import unit_of
 
 # A direction is absent if it varies by less than these, in units of the machine epsilon, times
 # its columns' standard deviations or their root mean squares.
@@ -64,29 +66,32 @@ class _Pass(NamedTuple):
     number: Array
     is_settled: Array
     mean: Array
-    forward: Array
+    forward: Array  # from the columns' units
     backward: Array
     covariance: Array  # in the coordinates of `forward`
 
 
-def mean_of(rows: Rows) -> tuple[Array, Array]:
-    """The weighted mean `(d,)`, to within the rounding of a sum, and the total weight."""
-    total, weight = rows.total(lambda x, w, _: (matmul(w, x), w.sum()), block_size(2 * rows.width))
-    return total / weight, weight
+def mean_of(rows: Rows) -> tuple[Array, Array, Array]:
+    """The weighted mean `(d,)` to within a sum's rounding, that of sizes, and the weight."""
+    total, size, weight = rows.total(
+        lambda x, w, _: (matmul(w, x), matmul(w, abs(x)), w.sum()), block_size(2 * rows.width)
+    )
+    return total / weight, size / weight, weight
 
 
 @reduces_rows
 def whiten(rows: Rows) -> Whitening:
     """Measure complete rows, in two to four passes."""
     require_size("the covariance of x", rows.width**2, MOST_PARAMETERS, "use fewer columns")
-    first_mean, weight = mean_of(rows)
+    first_mean, size, weight = mean_of(rows)
+    unit = unit_of(size)
     d, eps = rows.width, jnp.finfo(weight.dtype).eps
     identity = jnp.eye(d, dtype=weight.dtype)
 
     def measure(state: _Pass) -> tuple[_Pass, Array]:
         def moments(x: Array, weights: Array, _: Any) -> tuple[Array, Array, Array]:
             z, fractions = (
-                einsum("kd,rd->kr", state.forward, x - state.mean[None]),
+                einsum("kd,rd->kr", state.forward / unit[None], x - state.mean[None]),
                 weights / weight,
             )
             weighted = z * fractions[None]
@@ -97,10 +102,10 @@ def whiten(rows: Rows) -> Whitening:
 
         shift, second, squared_weight = rows.total(moments, block_size(6 * d))
         covariance = second - outer(shift, shift)
-        mean = state.mean + matmul(state.backward, shift)
+        mean = jnp.where(size > 0, state.mean + unit * matmul(state.backward, shift), 0)
         variances = jnp.abs((matmul(state.backward, covariance) * state.backward).sum(1))
         noise = (_DEVIATION_NOISE * eps) ** 2 * variances
-        noise += _SIZE_NOISE**2 * variance_floor(variances + mean**2)
+        noise += _SIZE_NOISE**2 * variance_floor((size > 0) * variances + (mean / unit) ** 2)
         # With the noise added, an absent direction is stretched no further than to its rounding.
         padded = covariance + matmul(state.forward * noise[None], state.forward.T)
         scale = jnp.sqrt(jnp.maximum(diagonal(padded), eps * diagonal(second)))
@@ -124,7 +129,7 @@ def whiten(rows: Rows) -> Whitening:
         ), squared_weight
 
     start = _Pass(jnp.int32(0), jnp.bool_(False), first_mean, identity, identity, identity)
-    end, squared_weight = lax.while_loop(
+    end, squared_weight = loops.while_loop(
         lambda carry: ~carry[0].is_settled & (carry[0].number < _MOST_PASSES),
         lambda carry: measure(carry[0]),
         (start, weight),
@@ -137,4 +142,8 @@ def whiten(rows: Rows) -> Whitening:
     turn = jnp.where(is_live.all(), vectors, identity)
     forward = matmul(matmul(turn, (vectors / roots).T), end.forward)
     backward = matmul(end.backward, matmul(vectors * roots, turn.T))
+    # Rounding leaves a trace of the other columns in a constant one, which would seem informative.
+    varies = (backward**2).sum(1) > variance_floor((end.mean / unit) ** 2)
+    forward = jnp.where(varies[None], forward / unit[None], 0)
+    backward = jnp.where(varies[:, None], backward * unit[:, None], 0)
     return Whitening(end.mean, forward, backward, is_live, weight, squared_weight)

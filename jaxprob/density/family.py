@@ -15,10 +15,13 @@ from jaxprob.core.protocol import Family, Support
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.result import Diagnostics, Fit
 from jaxprob.core.solver import Solver, closed_form
+from jaxprob.core.verbs import verb
+from jaxprob.data.resampling import effective_size
 from jaxprob.data.rows import Rows
 from jaxprob.data.whitening import whiten
 from jaxprob.density.model import KDE, KERNELS, METHOD, PaddedKDE
 from jaxprob.families.gaussian.covariance import STRUCTURES
+from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import long_sum
 from jaxprob.numerics.floors import guard_correlations, variance_floor
 from jaxprob.numerics.linalg import diagonal, diagonal_matrix, matmul
@@ -33,7 +36,8 @@ _OCTAVES, _REFINEMENTS = np.arange(-10.0, 6.0), 7
 class kde(Family[KDE]):
     """The family of `KDE` models, for complete data `(n, d)`.
 
-    The rules equal SciPy's, in which weighted rows count as `sum(w)**2 / sum(w**2)` of them.
+    The rules equal SciPy's. Weights that are all whole numbers count as copies of their rows.
+    Others have no scale, and count as `sum(w)**2 / sum(w**2)` rows.
     The likelihood of the fit takes time of order `n**2`, so it is worked out only when read.
 
     Args:
@@ -107,16 +111,18 @@ class kde(Family[KDE]):
         return points, weights, model.bandwidth, objective, floored
 
     def _by_rule(self, rows: Rows) -> tuple[Array, Array]:
-        found, d = whiten(rows), rows.width
-        count = 1 / found.squared_weight * ((d + 2) / 4 if self.bandwidth == "silverman" else 1)
-        covariance = ratio(matmul(found.backward, found.backward.T), 1 - found.squared_weight)
+        found, size = whiten(rows), effective_size(rows)
+        # A constant column adds no dimension.
+        d = jnp.maximum(found.backward.any(1).sum(dtype=size.dtype), 1)
+        count = size * ((d + 2) / 4 if self.bandwidth == "silverman" else 1)
+        covariance = ratio(matmul(found.backward, found.backward.T), 1 - 1 / size)
         matrix, mean_square = (
             covariance * count ** (-2 / (d + 4)),
             diagonal(covariance) + found.mean**2,
         )
         variances = diagonal(matrix)
         if self.covariance == "spherical":
-            variances, mean_square = jnp.full(d, variances.mean()), mean_square.mean()
+            variances, mean_square = jnp.full(rows.width, variances.mean()), mean_square.mean()
         floor = variance_floor(mean_square)
         floored, lifted = (variances <= floor).any(), diagonal_matrix(jnp.maximum(variances, floor))
         if self.covariance != "full":
@@ -141,7 +147,7 @@ def _cross_validate(model: KDE) -> tuple[KDE, Array, Array]:
         return jnp.where(score > record, octave, best), jnp.maximum(score, record)
 
     zero = jnp.zeros((), offsets.dtype)
-    best, record = lax.fori_loop(0, len(offsets), try_width, (zero, zero - jnp.inf))
+    best, record = loops.fori_loop(0, len(offsets), try_width, (zero, zero - jnp.inf))
     return scaled(best), record, best <= _OCTAVES[0]
 
 
@@ -165,10 +171,12 @@ class _UnscoredFit(Fit):
         vars(self)["_length"] = length
 
     @property
+    @verb
     def log_likelihood(self) -> Array:
         return _own_likelihood(self.model._padded())
 
     @property
+    @verb
     def history(self) -> Array:
         return rearranged(
             lambda own: own[..., None].repeat(vars(self)["_length"], -1), self.log_likelihood

@@ -12,6 +12,7 @@ from jaxprob.core.parameters import checked_model, require, require_covariances,
 from jaxprob.core.programs import is_tracing, program, rearranged
 from jaxprob.core.protocol import COMPLETE, SOFT, EStep, Form, Hard, Model, Support
 from jaxprob.core.pytree import pytree, static, working_dtype
+from jaxprob.core.verbs import verb
 from jaxprob.data.padding import capacity_for, padded
 from jaxprob.density.sums import KernelSum
 from jaxprob.numerics.bijectors import Free, move_covariances
@@ -153,6 +154,7 @@ class _PointEStep(EStep):
         return jnp.take_along_axis(draws, component[None, :, None], 0)[0]
 
 
+@verb
 def leave_one_out(model: KDE) -> Array:
     """`(n,)`: the log-density of each point of a `KDE`, under the other points.
 

@@ -1,12 +1,15 @@
 """Sums of kernels over the points, a tile of queries and points at a time."""
 
+import functools
 import math
+import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import fold_blocks, map_blocks, padded_block_size
 from jaxprob.numerics.branching import max_over_batch
 from jaxprob.numerics.linalg import diagonal, einsum, log_determinant, matmul, precision_cholesky
@@ -45,7 +48,7 @@ class KernelSum:
         self.weights = weights / weights.sum()
         is_sheared = (bandwidth != 0).sum() > d
         self.center = lax.stop_gradient(jnp.where(is_sheared, matmul(self.weights, points), 0))
-        self.points = self._sheared(points)
+        self.given, self.points = points, self._sheared(points)
         if self.is_gaussian:
             self.scales, log_volume = diagonal(factor) * 0.5**0.5, d / 2 * LOG_TWO_PI
         else:
@@ -71,7 +74,7 @@ class KernelSum:
         done = d - d % _COLUMNS_AT_ONCE if d >= 2 * _COLUMNS_AT_ONCE else 0
         if done:
             groups = [a[:done].reshape(-1, _COLUMNS_AT_ONCE, *a.shape[1:]) for a in columns]
-            total = lax.scan(add, total, tuple(groups))[0]
+            total = loops.scan(add, total, tuple(groups))[0]
         return add(total, tuple(a[done:] for a in columns))[0]
 
     def log_density(self, queries: Array, count: Any = None) -> Array:
@@ -97,12 +100,12 @@ class KernelSum:
                 return total + matmul(terms, jnp.where(numbers >= 0, part[1], 0))
 
             zeros = jnp.zeros_like(norms)
-            total = lax.cond(
+            total = loops.cond(
                 max_over_batch(~(norms <= _LARGEST_NORM).all()),
                 lambda: zeros,
                 lambda: fold_blocks(add, zeros, (points, self.weights), self.span, self.count),
             )
-            return lax.cond(
+            return loops.cond(
                 max_over_batch(~(total >= _LEAST_TOTAL).all()),
                 lambda: self._at(block, leave_out=False),
                 lambda: jnp.log(total) - self.log_volume,
@@ -121,17 +124,20 @@ class KernelSum:
         return self._at(self.points, True, self.count)
 
     def _at(self, queries: Array, leave_out: bool, count: Any = None) -> Array:
-        lowest = jnp.finfo(queries.dtype).min
+        """With `leave_out` the queries are the points, told apart as given, before any rounding."""
+        lowest, given = jnp.finfo(queries.dtype).min, self.given if leave_out else None
         size = min(self._queries_at_once, self.span) if leave_out else self._queries_at_once
 
-        def of_queries(block: Array, _: Array) -> Array:
+        def of_queries(own: tuple[Array, Any], _: Array) -> Array:
+            block, given_block = own
+
             def add(state: tuple[Array, ...], part: tuple[Array, ...], numbers: Array) -> tuple:
                 peak, total, kept = state
                 distances = self._distances(block.T, part[0].T)
                 weights = jnp.where(numbers >= 0, part[1], 0)[None]
                 logs = safe_log(weights)
                 if leave_out:
-                    is_other = distances > 0
+                    is_other = _differ(given_block.T, part[2].T)
                     weights, logs = weights * is_other, jnp.where(is_other, logs, -jnp.inf)
                 kept += weights.sum(1)
                 if not self.is_gaussian:
@@ -144,8 +150,16 @@ class KernelSum:
             zeros = jnp.zeros(len(block), block.dtype)
             start = zeros + (lowest if self.is_gaussian else 0), zeros, zeros
             peak, total, kept = fold_blocks(
-                add, start, (self.points, self.weights), self.span, self.count
+                add, start, (self.points, self.weights, given), self.span, self.count
             )
             return peak + safe_log(ratio(total, kept) if leave_out else total)
 
-        return map_blocks(of_queries, queries, len(queries), size, count) - self.log_volume
+        return map_blocks(of_queries, (queries, given), len(queries), size, count) - self.log_volume
+
+
+def _differ(queries: Array, points: Array) -> Array:
+    """`(queries, points)` from `(d, queries)` and `(d, points)`."""
+    if len(points) > _COLUMNS_AT_ONCE:
+        return (queries[:, :, None] != points[:, None]).any(0)
+    flags = (own[:, None] != other[None] for own, other in zip(queries, points, strict=True))
+    return functools.reduce(operator.or_, flags)

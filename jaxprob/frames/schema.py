@@ -2,43 +2,48 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from jax import Array
 
 from jaxprob.compose.product import product
+from jaxprob.core.errors import one_of
 from jaxprob.core.parameters import checked_family, checked_model
 from jaxprob.core.protocol import Family, Model
+from jaxprob.data.containers import NO_LABEL, require_split
 from jaxprob.families.discrete.bernoulli import bernoulli
 from jaxprob.families.discrete.categorical import categorical
 from jaxprob.families.discrete.poisson import poisson
 from jaxprob.families.gaussian.model import gaussian
-from jaxprob.inference.sampling import impute
+from jaxprob.inference.imputation import impute
 
 if TYPE_CHECKING:
     from jaxprob.frames.column import Column
+
+Unknown = Literal["raise", "missing"]
 
 
 def schema(
     frame: Any,
     *,
     label: Any = None,
-    kinds: Mapping[Any, str] | None = None,
+    kinds: Mapping[Any, str] | str | None = None,
     measurements: Family | None = None,
     pseudocount: float = 0.0,
 ) -> "Schema":
     """Propose a `product` family for a pandas or polars frame. Needs the `frames` extra.
 
-    The family has a part for each kind of column. Text and categorical columns are `"category"`.
-    Booleans, and numbers that are all 0 or 1, are `"flag"`. Whole numbers from 0, with a median of
-    at most 20 and a variance of at least half their mean, are `"count"`. Other numbers are
-    `"measurement"`. Print the result to check it.
+    The family has a part for each kind of column. Text and categorical columns are `"category"`,
+    and so are scales: whole numbers up to 10 that end more sharply than counts do. Booleans, and
+    numbers that are all 0 or 1, are `"flag"`. Other whole numbers from 0, with a median of at most
+    20 and a variance of at least half their mean, are `"count"`. The rest are `"measurement"`.
+    Print the result to check it.
 
     Args:
         frame: the columns to model; leave out identifiers and weights.
         label: the name of a column of classes, which is kept out of the family.
-        kinds: a kind for each named column, in place of the proposal.
+        kinds: a kind for each named column, or one for all, in place of the proposal.
         measurements: the family of all the measurements together; `gaussian()` by default.
         pseudocount: for the flags and the categories.
 
@@ -53,13 +58,21 @@ def schema(
     2   2.0   red
     """
     from jaxprob.frames.column import Column
+    from jaxprob.frames.proposal import propose_kinds
 
-    frame, kinds = _wrap(frame), dict(kinds or {})
-    _require_columns(frame, [*kinds, *([] if label is None else [label])])
+    frame = _wrap(frame)
     names = [name for name in frame.columns if name != label]
+    kinds = dict.fromkeys(names, kinds) if isinstance(kinds, str) else dict(kinds or {})
+    if len(frame.columns) == 1 and frame.columns[0] not in kinds:
+        require_split(frame.columns[0])
+    _require_columns(frame, [*kinds, *([] if label is None else [label])])
     if not names or not len(frame):
         raise ValueError(f"the frame has no {'rows' if names else 'columns to model'}")
-    columns = tuple(Column.describe(frame.get_column(name), kinds.get(name)) for name in names)
+    proposed = propose_kinds([frame.get_column(name) for name in names if name not in kinds])
+    kinds = proposed | kinds
+    columns = tuple(
+        Column.describe(frame.get_column(own), kinds[own], own in proposed) for own in names
+    )
     sizes = [len(column.levels) for column in columns if column.kind == "category"]
     families = {
         "measurement": gaussian() if measurements is None else checked_family(measurements),
@@ -68,7 +81,7 @@ def schema(
         "category": categorical(sizes or 1, pseudocount),
     }
     family = product(**{column.kind: families[column.kind] for column in columns})
-    classes = None if label is None else Column.describe(frame.get_column(label), "category")
+    classes = None if label is None else Column.of_classes(frame.get_column(label))
     return Schema(family, columns, classes, frame.implementation.value)
 
 
@@ -128,20 +141,36 @@ class Schema:
             for column in columns
         )
 
-    def encode(self, frame: Any) -> dict[str, np.ndarray]:
-        """The rows of `frame` as data for `family`. Columns are found by name."""
-        frame = _wrap(frame)
-        _require_columns(frame, [column.name for column in self._columns])
-        encoded = {c.name: c.encode(frame.get_column(c.name)) for c in self._columns}
+    def encode(self, frame: Any, *, unknown: Unknown = "raise") -> dict[str, np.ndarray]:
+        """The rows of `frame` as data for `family`. Columns are found by name.
+
+        With `unknown="missing"`, a new level and a column that the frame lacks are missing values.
+        """
+        encoded = self._encoded(_wrap(frame), self._columns, unknown)
         return {
             kind: np.column_stack([encoded[n] for n in own]) for kind, own in self.parts.items()
         }
 
-    def labels(self, frame: Any) -> np.ndarray:
+    def labels(self, frame: Any, *, unknown: Unknown = "raise") -> np.ndarray:
         """`(n,)`: the label column of `frame` as codes for `labels=`, with -1 for a null."""
-        frame, column = _wrap(frame), self._label_column
-        _require_columns(frame, [column.name])
-        return column.encode(frame.get_column(column.name))
+        column = self._label_column
+        return self._encoded(_wrap(frame), (column,), unknown, NO_LABEL)[column.name]
+
+    def _encoded(
+        self, frame: Any, columns: tuple["Column", ...], unknown: str, nulls: tuple[Any, ...] = ()
+    ) -> dict[Any, np.ndarray]:
+        one_of("unknown", unknown, ("raise", "missing"))
+        names, own = [column.name for column in columns], set(frame.columns)
+        # A frame with none of several columns is the wrong frame.
+        if unknown == "raise" or (len(names) > 1 and own.isdisjoint(names)):
+            advice = "; unknown='missing' takes them as missing" * (not own.isdisjoint(names))
+            _require_columns(frame, names, advice)
+        return {
+            c.name: c.encode(frame.get_column(c.name), unknown, nulls)
+            if c.name in own
+            else np.full(len(frame), np.int32(-1) if c.levels else np.nan)
+            for c in columns
+        }
 
     def decode_labels(self, codes: Any) -> list[Any]:
         """The classes that `codes` `(n,)`, such as those from `predict`, stand for."""
@@ -155,14 +184,25 @@ class Schema:
         decoded = {column.name: column.decode(arrays[column.name]) for column in self._columns}
         return nw.from_dict(decoded, backend=self._backend).to_native()
 
-    def impute(self, model: Model, frame: Any, *, key: Array | None = None) -> Any:
+    def impute(
+        self, model: Model, frame: Any, *, key: Array | None = None, unknown: Unknown = "raise"
+    ) -> Any:
         """A copy of `frame` with its missing values filled by `impute`, and no other change.
 
-        An integer column becomes a float one if it gets a value that is not whole.
+        An integer column becomes a float one if it gets a value that is not whole. With
+        `unknown="missing"`, a new level stays as it is, and a column that the frame lacks is added.
         """
         self._require_own(model)
-        arrays, frame = self._by_name(impute(model, self.encode(frame), key=key)), _wrap(frame)
-        filled = [c.fill(frame.get_column(c.name), arrays[c.name]) for c in self._columns]
+        import narwhals as nw
+
+        arrays = self._by_name(impute(model, self.encode(frame, unknown=unknown), key=key))
+        frame = _wrap(frame)
+        filled = [
+            c.fill(frame.get_column(c.name), arrays[c.name])
+            if c.name in frame.columns
+            else nw.new_series(c.name, c.decode(arrays[c.name]), backend=frame.implementation)
+            for c in self._columns
+        ]
         return frame.with_columns(filled).to_native()
 
     def locate(self, *names: Any) -> dict[str, list[int]]:
@@ -214,7 +254,9 @@ def _wrap(frame: Any) -> Any:
     return nw.from_native(frame, eager_only=True)
 
 
-def _require_columns(frame: Any, names: list[Any]) -> None:
+def _require_columns(frame: Any, names: list[Any], advice: str = "") -> None:
     absent = [name for name in names if name not in frame.columns]
     if absent:
-        raise ValueError(f"the frame lacks the column(s) {absent}; it has {frame.columns}")
+        if len(frame.columns) == 1:
+            require_split(frame.columns[0])
+        raise ValueError(f"the frame lacks the column(s) {absent}; it has {frame.columns}{advice}")

@@ -10,17 +10,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.errors import ConvergenceWarning, checked_key, non_negative, warn, whole_number
-from jaxprob.core.programs import program, rearranged
-from jaxprob.core.protocol import Family, Hard, Model, Sample
+from jaxprob.core.errors import (
+    ConvergenceWarning,
+    DataWarning,
+    checked_key,
+    non_negative,
+    warn,
+    whole_number,
+)
+from jaxprob.core.programs import on_host, program, rearranged
+from jaxprob.core.protocol import Family, Hard, Model, Sample, map_models
 from jaxprob.core.pytree import is_traced, pytree
 from jaxprob.core.result import Fit, Status, explain, warn_about
+from jaxprob.core.verbs import verb
+from jaxprob.data.diagnosis import floor_cause
 from jaxprob.data.loading import reweigh, weigh_unlabelled
 from jaxprob.data.padding import power_of_four
 from jaxprob.data.resampling import map_resamples
 from jaxprob.data.rows import Rows
 from jaxprob.data.subsample import subsample
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
+from jaxprob.numerics.units import unit_of
 from jaxprob.solvers import options
 from jaxprob.solvers.em import fit_data
 from jaxprob.solvers.fitting import rows_for_start
@@ -48,12 +58,19 @@ class Bootstrap:
 
     def _values(self, of: Callable[[Any], Any] | None) -> Any:
         """With NaN for the resamples that gave no fit."""
-        values = self.resamples.model if of is None else jax.vmap(of)(self.resamples.model)
+
+        def value_of(model: Model) -> Any:
+            assert of is not None
+            anchored = map_models(lambda own, other: own._anchored(other), model, self.fit.model)
+            return map_models(lambda own: own._plain(), of(anchored))
+
+        values = self.resamples.model if of is None else jax.vmap(value_of)(self.resamples.model)
         is_usable = self.resamples.status & _UNUSABLE == 0
         return jax.tree.map(
             lambda a: jnp.where(jnp.expand_dims(is_usable, range(1, a.ndim)), a, jnp.nan), values
         )
 
+    @verb
     def interval(self, level: float = 0.95, of: Callable[[Any], Any] | None = None) -> Any:
         """Percentile intervals `(low, high)` for each entry of the model, or of `of(model)`.
 
@@ -70,6 +87,7 @@ class Bootstrap:
             for share in ((1 - level) / 2, (1 + level) / 2)
         )
 
+    @verb
     def standard_error(self, of: Callable[[Any], Any] | None = None) -> Any:
         """The standard deviation over the resamples of each entry of the model, or of `of(model)`.
 
@@ -77,9 +95,19 @@ class Bootstrap:
         >>> round(float(found.standard_error(jp.mean)[0]))
         1
         """
-        return jax.tree.map(partial(jnp.nanstd, axis=0, ddof=1), self._values(of))
+        return jax.tree.map(_deviation, self._values(of))
 
 
+@program
+def _deviation(values: Array) -> Array:
+    unit = unit_of(jnp.nanmax(abs(values), axis=0))
+    # About one of the values, so that their mean's rounding is small beside their spread.
+    return (
+        jnp.nanstd((values - jnp.nanmax(values, axis=0)[None]) / unit[None], axis=0, ddof=1) * unit
+    )
+
+
+@verb
 def bootstrap(
     key: Array,
     family: Family,
@@ -97,9 +125,9 @@ def bootstrap(
 ) -> Bootstrap:
     """Fit `family` to `x`, and again to resamples of its rows.
 
-    A resample is a set of weights, so the data is never copied. EM goes on from the first fit,
-    so the intervals are those of that optimum. A weight counts as that many rows: scale survey
-    weights to sum to the sample size.
+    A resample is a set of weights, so the data is never copied. EM goes on from the first fit
+    until the parameters settle, so the intervals are those of that optimum. A weight counts as that
+    many rows: scale survey weights to sum to the sample size. Sequences are resampled whole.
 
     Args:
         resamples: how many.
@@ -117,6 +145,7 @@ def bootstrap(
     settings = options.settings(max_steps, options.tolerance(family, tol), restarts)
     hardness = options.hardness(hard, family)
     rows = rows_for_start(family, x, weights, labels).require_one_device("bootstrap")
+    _warn_if_too_few(rows)
     fit = fit_data(key, family, weigh_unlabelled(rows, unlabelled_weight), settings, hardness)
     size = count * sum(leaf.size for leaf in jax.tree.leaves(fit))
     require_size("the resampled fits", size, MOST_ENTRIES, "use fewer resamples or max_steps")
@@ -133,7 +162,7 @@ def bootstrap(
     if is_padded:
         refits = refits._replace(history=rearranged(lambda a: a[:, :max_steps], refits.history))
     found = Bootstrap(fit, refits)
-    warn_about(fit.status, settings.wants_convergence)
+    warn_about(fit.status, settings.wants_convergence, partial(floor_cause, rows))
     if not is_traced(found):
         ignored = int(found.fit.status) | (
             0 if settings.wants_convergence else Status.NOT_CONVERGED
@@ -146,6 +175,16 @@ def bootstrap(
                 ConvergenceWarning,
             )
     return found
+
+
+def _warn_if_too_few(rows: Rows) -> None:
+    total = len(rows) if rows.weights is None else on_host(rows.weights).sum()
+    if not is_traced(total) and total < 2:
+        warn(
+            f"x counts as {total:.3g} row(s), too few to resample, so the errors mean nothing: "
+            "scale the weights to sum to the sample size, or cut a lone sequence into several",
+            DataWarning,
+        )
 
 
 class _Problem(NamedTuple):
@@ -163,7 +202,7 @@ def _refit_all(problem: _Problem, rows: Rows, count: int, batch_size: int | None
     key, family, model, sample, settings, hard, factor = problem
     sample = sample._replace(weights=sample.weights[0])
     if family._is_em:
-        settings = dataclasses.replace(settings, restarts=np.int32(1))
+        settings = dataclasses.replace(settings, restarts=np.int32(1), settles=True)
 
     def refit(drawn: Rows) -> Fit:
         # The factor is no count of rows, so it comes after the draw.

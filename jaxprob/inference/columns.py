@@ -11,8 +11,9 @@ from jax import Array
 
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import INCOMPLETE, Model, Support
+from jaxprob.core.protocol import INCOMPLETE, Model, Support, map_models
 from jaxprob.core.pytree import is_traced, stack, unstack
+from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.data.reading import read_parts
 from jaxprob.data.rows import Rows
@@ -28,6 +29,7 @@ class _Indices:
     values: tuple[int, ...]
 
 
+@verb
 def marginal(model: Model, columns: Any) -> Any:
     """The model of `columns` alone, in the order given.
 
@@ -48,6 +50,7 @@ def _marginal(model: Model, chosen: Any) -> Model:
     return unstack(stack(model)._marginal(_plain(chosen)))
 
 
+@verb
 def condition(model: Model, columns: Any, values: Any, *, length: int | None = None) -> Any:
     """The model of the other columns, in their order, given that `columns` hold `values`.
 
@@ -97,8 +100,11 @@ def _as_row(support: Support, values: Any) -> Any:
 @program
 def _condition(model: Model, given: Any, rows: Rows, rest: Any) -> tuple[Model, Array]:
     model, given, values = stack(model), _plain(given), rows.decode(rows.values)
+    model = map_models(lambda own: own._given_start(), model)
     log_evidence = model._marginal(given)._e_step(INCOMPLETE).infer(values)[0][0, 0]
-    result = unstack(model._condition(given, values, _plain(rest)))
+    result = unstack(
+        map_models(lambda own: own._plain(), model._condition(given, values, _plain(rest)))
+    )
     return nan_unless((log_evidence > -jnp.inf) & rows.valid_rows(values)[0], result), log_evidence
 
 

@@ -10,13 +10,17 @@ from jax import Array
 
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import on_host
-from jaxprob.core.protocol import Hard, Model
+from jaxprob.core.protocol import Block, Hard, Model
 from jaxprob.core.pytree import is_traced
+from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
-from jaxprob.data.rows import Rows
+from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.numerics.blocks import block_size, long_sum
+from jaxprob.numerics.columns import is_missing
 from jaxprob.solvers.passes import expect
 
 
+@verb
 def parameter_count(model: Model) -> float:
     """The number of free parameters; NaN for a `KDE`.
 
@@ -28,8 +32,11 @@ def parameter_count(model: Model) -> float:
     return shapes._parameter_count()
 
 
+@verb
 def bic(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Array:
-    """`p log n - 2 log L`, for `p` parameters and rows `x` of total weight `n`.
+    """`p log n - 2 log L`, for `p` parameters and the total weight `n` of the observations `x`.
+
+    A row with nothing observed is none, and a sequence has one for each observed position.
 
     >>> round(float(jp.bic(jp.Poisson([1.0]), [0, 0])), 3)
     4.693
@@ -37,6 +44,7 @@ def bic(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Arr
     return _score("bic", model, x, weights, labels)
 
 
+@verb
 def aic(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Array:
     """`2 p - 2 log L`, for `p` parameters and rows `x`.
 
@@ -46,6 +54,7 @@ def aic(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Arr
     return _score("aic", model, x, weights, labels)
 
 
+@verb
 def icl(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Array:
     """`bic` with each row in its likeliest component, which favours components that do not overlap.
 
@@ -65,23 +74,40 @@ def require_parameters(model: Model) -> None:
         )
 
 
-def penalty(criterion: str, parameters: float, weight: Any) -> Any:
+def penalty(criterion: str, parameters: float, rows: Rows) -> Any:
     """What a criterion adds to -2 times the log-likelihood."""
-    return (
-        2 * parameters
-        if criterion == "aic"
-        else parameters * (jnp if is_traced(weight) else np).log(weight)
-    )
+    if criterion == "aic":
+        return 2 * parameters
+    is_plain = rows.weights is None and not rows.may_have_missing
+    if is_plain and not any(support.order for support in rows.supports):
+        return parameters * math.log(len(rows))
+    count = on_host(_observations(rows))
+    if not is_traced(count) and not count:
+        raise ValueError("x has no observed entry")
+    return parameters * (jnp if is_traced(count) else np).log(count)
+
+
+@reduces_rows
+def _observations(rows: Rows) -> Array:
+    def count(block: Block, weights: Array, labels: Array | None) -> Array:
+        each = jnp.zeros_like(weights) if labels is None else (labels >= 0).astype(weights.dtype)
+        for support, part in zip(rows.supports, jax.tree.leaves(block), strict=True):
+            positions = part.reshape(len(part), part.shape[1] if support.order else 1, -1)
+            each = jnp.maximum(each, (~is_missing(positions)).any(2).sum(1).astype(each.dtype))
+        return long_sum(weights * each)
+
+    return rows.total(count, block_size(2 * rows.width))
 
 
 def _score(criterion: str, model: Model, x: Any, weights: Any, labels: Any) -> Array:
     model = checked_model(model)
     require_parameters(model)
-    total, weight = total_score(model, load_rows(model, x, weights, labels), criterion == "icl")
-    return jax.device_put(penalty(criterion, parameter_count(model), weight) - 2 * total)
+    rows = load_rows(model, x, weights, labels)
+    total = total_score(model, rows, criterion == "icl")
+    return jax.device_put(penalty(criterion, parameter_count(model), rows) - 2 * total)
 
 
-def total_score(model: Model, rows: Rows, classified: bool = False) -> tuple[Any, Any]:
-    """The log-likelihood, or that with each row in its best component; and the total weight."""
+def total_score(model: Model, rows: Rows, classified: bool = False) -> Any:
+    """The log-likelihood, or that with each row in its best component."""
     found = expect(model, rows, Hard(components=classified))[0]
-    return on_host(rows.unless_invalid((found.log_likelihood, found.weight)))
+    return on_host(rows.unless_invalid(found.log_likelihood))

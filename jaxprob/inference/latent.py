@@ -9,12 +9,14 @@ from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import rearranged
 from jaxprob.core.protocol import Form, Model, Support
 from jaxprob.core.pytree import stack
+from jaxprob.core.verbs import verb
+from jaxprob.data.containers import read_array
 from jaxprob.data.loading import load_rows
-from jaxprob.data.reading import read_array
 from jaxprob.data.rows import Rows, maps_rows
 from jaxprob.numerics.linalg import einsum
 
 
+@verb
 def transform(model: Model, x: Any) -> Array:
     """`(n, rank)`: the sources of the rows `x` `(n, d)`, or the posterior means of their factors.
 
@@ -39,6 +41,7 @@ def _transform(model: Model, rows: Rows) -> Array:
     return rows.map(encode, stacked._e_step(Form(missing)).block_rows(rows.width))
 
 
+@verb
 def reconstruct(model: Model, z: Any) -> Array:
     """`(n, d)`: the rows that the factors or sources `z` `(n, rank)` give, without noise.
 

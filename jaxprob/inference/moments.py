@@ -9,9 +9,11 @@ from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
 from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import is_traced, stack
+from jaxprob.core.verbs import verb
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 
+@verb
 def mean(model: Model) -> Any:
     """`(d,)`, or a dict of those for a product. Levels count as the numbers 0, 1, 2 and so on.
 
@@ -21,6 +23,7 @@ def mean(model: Model) -> Any:
     return _defined("mean", _mean(checked_model(model)))
 
 
+@verb
 def covariance(model: Model) -> Any:
     """`(d, d)`. For a product, a dict of dicts, in which `[a][b]` is that of part `a` with `b`.
 

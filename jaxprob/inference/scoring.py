@@ -3,15 +3,20 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxprob.core.parameters import checked_model
+from jaxprob.core.errors import DataWarning, warn
+from jaxprob.core.parameters import PRECISION_ADVICE, checked_model
+from jaxprob.core.printing import is_readable
 from jaxprob.core.protocol import Block, EStep, Model
+from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.numerics.logspace import first_max
 from jaxprob.solvers.passes import for_each_row
 
 
+@verb
 def log_prob(model: Model, x: Any) -> Array:
     """`(n,)`: the log-density of the observed entries of each row of `x` `(n, d)`.
 
@@ -20,29 +25,32 @@ def log_prob(model: Model, x: Any) -> Array:
     [-1.838, -0.919]
     """
     model = checked_model(model)
-    return for_each_row(model._padded(), load_rows(model, x), _log_density)
+    return _resolved(for_each_row(model._padded(), load_rows(model, x), _log_density))
 
 
 def _log_density(e_step: EStep, block: Block) -> Array:
     return e_step.infer(block)[0][0]
 
 
+@verb
 def posterior(model: Model, x: Any) -> Array:
     """`(n, k)`: the probability that each row of `x` `(n, d)` came from each component.
 
-    A row that no component could have made gets equal probabilities.
+    A row that no component could have made gets equal probabilities, and a warning.
 
     >>> jp.posterior(jp.Mixture([0.5, 0.5], jp.Bernoulli([[0.25], [0.75]])), [1]).round(2)
     Array([[0.25, 0.75]], dtype=float32)
     """
     model = _checked_mixture(model, "posterior")
-    return for_each_row(model, load_rows(model, x), _class_probabilities)
+    return warn_if_impossible(*for_each_row(model, load_rows(model, x), _class_probabilities))
 
 
-def _class_probabilities(e_step: EStep, block: Block) -> Array:
-    return e_step.classify(block, None)[2].T
+def _class_probabilities(e_step: EStep, block: Block) -> tuple[Array, Array]:
+    scores, _, probabilities = e_step.classify(block, None)
+    return probabilities.T, scores[0]
 
 
+@verb
 def predict(model: Model, x: Any) -> Array:
     """`(n,)`: the likeliest component of a mixture for each row of `x` `(n, d)`.
 
@@ -50,16 +58,43 @@ def predict(model: Model, x: Any) -> Array:
     Array([0, 1], dtype=int32)
     """
     model = _checked_mixture(model, "predict")
-    return for_each_row(model, load_rows(model, x), _likeliest_class)
+    return warn_if_impossible(*for_each_row(model, load_rows(model, x), _likeliest_class))
 
 
-def _likeliest_class(e_step: EStep, block: Block) -> Array:
-    index, probability = first_max(e_step.classify(block, None)[2], 0)
-    return jnp.where(probability > 0, index, -1)
+def _likeliest_class(e_step: EStep, block: Block) -> tuple[Array, Array]:
+    scores, _, probabilities = e_step.classify(block, None)
+    index, probability = first_max(probabilities, 0)
+    return jnp.where(probability > 0, index, -1), scores[0]
 
 
-def _checked_mixture(model: Any, verb: str) -> Model:
+def _resolved(scores: Array) -> Array:
+    """Valid rows and parameters give NaN only if the working precision cannot resolve them."""
+    if is_readable(scores) and np.isnan(own := np.asarray(scores)).any():
+        raise ValueError(
+            f"row {np.isnan(own).argmax()} of x cannot be scored in {own.dtype}: the model is too "
+            f"near singular, or the row too far from it; {PRECISION_ADVICE}"
+        )
+    return scores
+
+
+def warn_if_impossible(result: Any, scores: Array) -> Any:
+    """Give `result`, once any concrete row that scores -inf has been named."""
+    if is_readable(scores) and len(
+        rows := np.flatnonzero(np.asarray(_resolved(scores)) == -np.inf)
+    ):
+        warn(
+            f"{len(rows):,} row(s) of x, such as row {rows[0]}, have probability zero under the "
+            "model, so what is inferred for them means nothing: check them with log_prob, or fit "
+            "with a pseudocount",
+            DataWarning,
+        )
+    return result
+
+
+def _checked_mixture(model: Any, caller: str) -> Model:
     model = checked_model(model)
     if model._classes() is None:
-        raise ValueError(f"{verb} needs a Mixture, and a {type(model).__name__} has no components")
+        raise ValueError(
+            f"{caller} needs a Mixture, and a {type(model).__name__} has no components"
+        )
     return model

@@ -18,6 +18,8 @@ from jaxprob.core.printing import progress_bar
 from jaxprob.core.protocol import Family
 from jaxprob.core.pytree import is_traced, working_dtype
 from jaxprob.core.result import Fit, Status, name_of, warn_about
+from jaxprob.core.verbs import verb
+from jaxprob.data.diagnosis import floor_cause
 from jaxprob.data.loading import require_enough_rows
 from jaxprob.data.padding import power_of_four
 from jaxprob.data.rows import Rows
@@ -85,6 +87,7 @@ class Selection:
         )
 
 
+@verb
 def select(
     key: Array,
     families: Iterable[Family] | Mapping[Any, Family],
@@ -145,7 +148,11 @@ def select(
             entries.append((candidate, family, fit))
             bar.update()
     table, ranked, fits = zip(*sorted(entries, key=lambda entry: _rank(entry[0])), strict=True)
-    warn_about(fits[0].status, settings[-1].wants_convergence)
+    warn_about(
+        fits[0].status,
+        settings[-1].wants_convergence,
+        partial(floor_cause, data[_kind_of_data(ranked[0])]),
+    )
     return Selection(criterion, table, ranked, fits)
 
 
@@ -192,15 +199,9 @@ def _scored(
     else:
         if not math.isnan(total):
             require_parameters(fit.model)
-        own = total_score(padded, rows, classified=True)[0] if criterion == "icl" else total
-        score = float(penalty(criterion, size, _total_weight(rows))) - 2 * float(own)
+        own = total_score(padded, rows, classified=True) if criterion == "icl" else total
+        score = float(penalty(criterion, size, rows)) - 2 * float(own)
     return fit, Candidate(name, score, total, size, status)
-
-
-def _total_weight(rows: Rows) -> float:
-    if rows.weights is None:
-        return len(rows)
-    return float((rows.weights if rows.shards else np.asarray(rows.weights)).sum(dtype=float))
 
 
 def _named(families: Any) -> list[tuple[str, Family]]:
@@ -247,6 +248,6 @@ def _held_out_total(key: Array, fit_to: Callable[[Rows], Fit], rows: Rows, folds
 
     def total(fold: int) -> float:
         model = fit_to(only(fold_of_row != fold)).model
-        return float(total_score(model._padded(), only(fold_of_row == fold))[0])
+        return float(total_score(model._padded(), only(fold_of_row == fold)))
 
     return sum(map(total, range(folds)))

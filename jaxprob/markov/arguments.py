@@ -11,10 +11,11 @@ from jax import Array, lax
 from jaxprob.core.errors import whole_number
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.data.containers import read_array, unwrap
 from jaxprob.data.loading import load_rows
-from jaxprob.data.reading import read_array
 from jaxprob.data.rows import Rows
 from jaxprob.data.sequences import resolve_length
+from jaxprob.data.states import code_states
 from jaxprob.markov.discrete_chain import MarkovChain
 from jaxprob.markov.gaussian_chain import GaussianChain
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
@@ -64,9 +65,9 @@ def load_evidence(chain: MarkovChain | GaussianChain, evidence: Any, length: int
     with jax.ensure_compile_time_eval():
         if isinstance(evidence, Mapping):
             positions = [whole_number("a position", position, 0) for position in evidence]
-            values = read_array(list(evidence.values()), "evidence")
+            values = _read_states(chain, list(evidence.values()))
         else:
-            values = read_array(evidence, "evidence")
+            values = _read_states(chain, evidence)
             positions = list(range(len(values))) if values.ndim else [0]
         shape = () if depth is None else (depth,)
         if values.size != len(positions) * (depth or 1) or (depth is None and values.ndim > 1):
@@ -77,6 +78,12 @@ def load_evidence(chain: MarkovChain | GaussianChain, evidence: Any, length: int
         x = jnp.full((1, checked_length(chain, length or 1), *shape), jnp.nan, working_dtype())
         x = x.at[0, np.array(positions, int)].set(values.reshape(-1, *shape).astype(x.dtype))
     return load_rows(chain, x, name="evidence", pad=False)
+
+
+def _read_states(chain: MarkovChain | GaussianChain, values: Any) -> Any:
+    if isinstance(chain, GaussianChain):
+        return read_array(values, "evidence")
+    return code_states(unwrap(values, "evidence"), chain._support(), "evidence")
 
 
 def require_possible(is_possible: Array) -> None:

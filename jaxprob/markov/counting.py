@@ -6,14 +6,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.pytree import stack
+from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.families.discrete.levels import as_codes
 from jaxprob.markov.arguments import discrete_chain
-from jaxprob.markov.discrete_chain import MarkovChain, markov_chain
-from jaxprob.markov.layout import Layout, as_states
+from jaxprob.markov.discrete_chain import MarkovChain
+from jaxprob.markov.discrete_family import markov_chain
+from jaxprob.markov.layout import Layout
 from jaxprob.numerics.logspace import ratio
 
 
+@verb
 def counts(x: Any, states: int, *, order: int = 1, homogeneous: bool = True) -> Array:
     """How often each transition is observed whole in `x`: int32, shaped as a chain's `transition`.
 
@@ -22,16 +26,17 @@ def counts(x: Any, states: int, *, order: int = 1, homogeneous: bool = True) -> 
     """
     family = markov_chain(states, order, homogeneous)
     rows = load_rows(family, x)
-    return _counts(rows, family._layout(rows.width))
+    return _counts(rows, family._layout(rows.lengths[0]))
 
 
 @reduces_rows
 def _counts(rows: Rows, layout: Layout) -> Array:
-    table = rows.add_up(layout.count_whole(rows.values, rows.count)[1])
+    table = layout.count_rows(rows)[1]
     table = table.reshape(*table.shape[:-2], *(layout.states,) * (layout.order + 1))
     return rows.unless_invalid(table)
 
 
+@verb
 def standard_errors(chain: MarkovChain, x: Any, *, weights: Any = None) -> Array:
     """`sqrt(p (1 - p) / n)` for each entry `p` of `transition`, whose state `x` leaves `n` times.
 
@@ -49,7 +54,7 @@ def standard_errors(chain: MarkovChain, x: Any, *, weights: Any = None) -> Array
 @reduces_rows
 def _standard_errors(chain: MarkovChain, rows: Rows) -> Array:
     def count(block: Array, weights: Array, _: Any) -> Array:
-        return chain._layout.count_weighted(as_states(block), weights[None])[1][0]
+        return chain._layout.count_weighted(as_codes(block), weights[None])[1][0]
 
     size = stack(chain)._e_step().block_rows(rows.width)
     probs = chain.transition

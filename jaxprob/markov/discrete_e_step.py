@@ -11,12 +11,13 @@ from jax import Array, lax
 
 from jaxprob.core.protocol import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.pytree import stack, unstack
-from jaxprob.families.discrete.levels import LevelEStep
+from jaxprob.families.discrete.levels import LevelEStep, as_codes
 from jaxprob.markov import recursions
-from jaxprob.markov.layout import Layout, as_states
+from jaxprob.markov.layout import Layout
 from jaxprob.markov.recursions import Chain
-from jaxprob.numerics.alias import alias_cells, alias_draw
-from jaxprob.numerics.blocks import block_size, long_sum
+from jaxprob.numerics import loops
+from jaxprob.numerics.alias import alias_draw, alias_tables
+from jaxprob.numerics.blocks import long_sum
 from jaxprob.numerics.draws import pick, random_words
 from jaxprob.numerics.linalg import einsum
 from jaxprob.numerics.logspace import safe_log
@@ -37,7 +38,7 @@ class ChainEStep(EStep):
         self.entry_cost = k * (4 * contexts if form.missing else 1) + 6
 
     def infer(self, block: Array) -> tuple[Array, Array]:
-        x = as_states(block)
+        x = as_codes(block)
         if not self.form.missing:
             return self._look_up(self.chains, x), x
         if not self.hard.missing:
@@ -67,13 +68,8 @@ class ChainEStep(EStep):
             return first
         if layout.steps is None:
             return first + long_sum(entries(chains.table, codes))
-        block = jnp.where(codes == layout.cells, jnp.nan, codes).astype(first.dtype)
-        return (
-            first
-            + LevelEStep(chains.table.reshape(k, layout.steps, -1).mT, COMPLETE, SOFT).infer(block)[
-                0
-            ]
-        )
+        tables = chains.table.reshape(k, layout.steps, -1)[:, : codes.shape[1]]
+        return first + LevelEStep(tables.mT, COMPLETE, SOFT).infer(codes)[0]
 
     def statistics(self, hidden: Array, responsibilities: Array) -> tuple[Array, Array]:
         count = self.layout.count_weighted
@@ -90,7 +86,7 @@ class ChainEStep(EStep):
         return self.chains.initial * gradient.initial, self.chains.table * gradient.table
 
     def sampler(self, length: int | None) -> Callable[[Array, Array], Array]:
-        tables = _alias_tables(self.chains.initial), _alias_tables(self.chains.table)
+        tables = alias_tables(self.chains.initial), alias_tables(self.chains.table)
         return partial(self._draw, tables, length or 0)
 
     def _draw(
@@ -113,7 +109,7 @@ class ChainEStep(EStep):
                 context, np.int32(contexts // chains.states)
             )
 
-        return lax.scan(step, first, (jnp.arange(length, dtype=jnp.int32), bits[1:]))[1].T
+        return loops.scan(step, first, (jnp.arange(length, dtype=jnp.int32), bits[1:]))[1].T
 
     def fill(self, hidden: Array, responsibilities: Array) -> Array:
         probs = einsum(
@@ -127,21 +123,10 @@ class ChainEStep(EStep):
             uniforms = jax.random.uniform(
                 jax.random.fold_in(key, lax.axis_index("rows")), ahead.shape[:1], ahead.dtype
             )
-            drawn = recursions.walk(chain, ahead, pick, uniforms)[: len(row)]
-            return jnp.where((chain.initial * ahead[0]).sum() > 0, drawn, -1)
+            drawn = recursions.walk(chain, row, ahead, pick, uniforms)[: len(row)]
+            return jnp.where((chain.start(row) * ahead[0]).sum() > 0, drawn, -1)
 
         paths = jax.vmap(jax.vmap(path, (None, 0), axis_name="rows"), (0, None))(
             self.chains, hidden
         )
         return paths[component, jnp.arange(len(component))].astype(self.chains.table.dtype)
-
-
-def _alias_tables(probs: Array) -> Array:
-    """One for each distribution on the last axis."""
-    flat = probs.reshape(-1, probs.shape[-1])
-    batch = min(block_size(16 * flat.shape[1]), len(flat))
-    return (
-        lax.map(alias_cells, flat, batch_size=batch)
-        if batch < len(flat)
-        else jax.vmap(alias_cells)(flat)
-    )

@@ -7,8 +7,9 @@ exits keep their accuracy. A state with no exit left is the last of a closed cla
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jaxprob.numerics import loops
 from jaxprob.numerics.linalg import matmul, outer
 
 
@@ -29,7 +30,7 @@ class Reduction(NamedTuple):
             return probs / probs.sum(), None
 
         start = self.is_root.astype(self.leaving.dtype)
-        return lax.scan(restore, start, jnp.arange(len(start)), reverse=True)[0]
+        return loops.scan(restore, start, jnp.arange(len(start)), reverse=True)[0]
 
     def destinations(self) -> Array:
         """`[from, root]`: the probability of ending in each root's class."""
@@ -42,13 +43,13 @@ class Reduction(NamedTuple):
             own = jnp.where(self.is_root[state], 0, rewards[state] / self.leaving[state])
             return rewards + self.entries[state] * own, own
 
-        return self._back_substitute(lax.scan(pass_on, rewards, jnp.arange(len(rewards)))[1])
+        return self._back_substitute(loops.scan(pass_on, rewards, jnp.arange(len(rewards)))[1])
 
     def _back_substitute(self, values: Array) -> Array:
         def restore(values: Array, state: Array) -> tuple[Array, None]:
             return values.at[state].add(matmul(self.exits[state], values)), None
 
-        return lax.scan(restore, values, jnp.arange(len(values)), reverse=True)[0]
+        return loops.scan(restore, values, jnp.arange(len(values)), reverse=True)[0]
 
 
 def reduce_chain(transition: Array) -> Reduction:
@@ -66,4 +67,4 @@ def reduce_chain(transition: Array) -> Reduction:
         now = matrix + outer(entries, exits), is_there.at[state].set(is_root)
         return now, Reduction(exits, entries, leaving, is_root)
 
-    return lax.scan(eliminate, (transition, jnp.ones(len(states), bool)), states)[1]
+    return loops.scan(eliminate, (transition, jnp.ones(len(states), bool)), states)[1]

@@ -11,17 +11,19 @@ from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.programs import program
 from jaxprob.core.protocol import INCOMPLETE
 from jaxprob.core.pytree import stack
+from jaxprob.core.verbs import verb
 from jaxprob.data.rows import Rows
+from jaxprob.families.discrete.levels import as_codes
 from jaxprob.markov import kalman, recursions
 from jaxprob.markov.arguments import any_chain, load_evidence, require_possible
 from jaxprob.markov.discrete_chain import MarkovChain
 from jaxprob.markov.gaussian_chain import GaussianChain
-from jaxprob.markov.layout import as_states
-from jaxprob.numerics.blocks import map_blocks
+from jaxprob.numerics.blocks import draw_plan, map_blocks
 from jaxprob.numerics.branching import nan_unless
 from jaxprob.numerics.draws import pick
 
 
+@verb
 def most_likely_path(chain: MarkovChain | GaussianChain, length: int, evidence: Any = ()) -> Array:
     """`(length,)` or `(length, d)`: the likeliest sequence. `evidence` is as in `marginals`.
 
@@ -30,7 +32,7 @@ def most_likely_path(chain: MarkovChain | GaussianChain, length: int, evidence: 
     [1, 0, 1, 0]
     """
     chain, length = any_chain(chain), whole_number("length", length, 1)
-    path, is_possible = _best(chain, load_evidence(chain, evidence, length), length)
+    path, is_possible = _best(chain._given_start(), load_evidence(chain, evidence, length), length)
     require_possible(is_possible)
     return path
 
@@ -41,10 +43,11 @@ def _best(model: MarkovChain | GaussianChain, rows: Rows, length: int) -> tuple[
     if isinstance(model, GaussianChain):
         path = kalman.smooth(model._dynamics, x)[0]
     else:
-        path = recursions.viterbi(model._chain, as_states(x), jnp.ones(len(x), bool))
+        path = recursions.viterbi(model._chain, as_codes(x), jnp.ones(len(x), bool))
     return nan_unless(is_possible, path[:length]), is_possible
 
 
+@verb
 def sample_given(
     key: Array, chain: MarkovChain | GaussianChain, n: int, length: int, evidence: Any
 ) -> Array:
@@ -56,7 +59,9 @@ def sample_given(
     """
     chain, length = any_chain(chain), whole_number("length", length, 1)
     rows = load_evidence(chain, evidence, length)
-    paths, is_possible = _draw(checked_key(key), chain, rows, whole_number("n", n, 1), length)
+    paths, is_possible = _draw(
+        checked_key(key), chain._given_start(), rows, whole_number("n", n, 1), length
+    )
     require_possible(is_possible)
     return paths
 
@@ -67,25 +72,24 @@ def _draw(
 ) -> tuple[Array, Array]:
     x, is_possible = _sequence(model, rows)
     e_step = stack(model)._e_step(INCOMPLETE)
-    size = min(e_step.block_rows(rows.width), n)
+    plan = draw_plan(e_step.cost(rows.width), n)
+    size = plan.size
     ahead = (
-        recursions.backward_pass(model._chain, as_states(x))
-        if isinstance(model, MarkovChain)
-        else x
+        recursions.backward_pass(model._chain, as_codes(x)) if isinstance(model, MarkovChain) else x
     )
 
     def draw(_: None, index: Array) -> Array:
         own_key = jax.random.fold_in(key, index)
         if isinstance(model, MarkovChain):
             uniforms = jax.random.uniform(own_key, (size, len(ahead)), ahead.dtype)
-            return jax.vmap(partial(recursions.walk, model._chain, ahead, pick))(uniforms)[
-                :, :length
-            ]
+            return jax.vmap(partial(recursions.walk, model._chain, as_codes(x), ahead, pick))(
+                uniforms
+            )[:, :length]
         block = jnp.broadcast_to(x, (size, *x.shape))
         drawn = e_step.fill_at_random(own_key, block, jnp.zeros(size, jnp.int32))
         return jnp.where(jnp.isnan(block), drawn, block)[:, :length]
 
-    return nan_unless(is_possible, map_blocks(draw, None, n, size)), is_possible
+    return nan_unless(is_possible, map_blocks(draw, None, n, plan)), is_possible
 
 
 def _sequence(model: MarkovChain | GaussianChain, rows: Rows) -> tuple[Array, Array]:
@@ -93,5 +97,5 @@ def _sequence(model: MarkovChain | GaussianChain, rows: Rows) -> tuple[Array, Ar
     block = rows.decode(rows.values)
     is_possible = rows.valid_rows(block)[0]
     if isinstance(model, MarkovChain):
-        is_possible &= recursions.log_likelihood(model._chain, as_states(block[0])) > -jnp.inf
+        is_possible &= recursions.log_likelihood(model._chain, as_codes(block[0])) > -jnp.inf
     return block[0], is_possible

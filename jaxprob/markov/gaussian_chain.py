@@ -189,7 +189,7 @@ class gaussian_chain(Family[GaussianChain]):
         one_of("homogeneous", self.homogeneous, (False, True))
 
     def _support(self) -> Support:
-        return Support("real", order=1)
+        return Support("real", order=1, is_by_position=not self.homogeneous)
 
     def _embed(self, block: Array, weights: Array) -> Array:
         if not self.homogeneous:

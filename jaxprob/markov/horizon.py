@@ -10,8 +10,10 @@ from jax import Array, lax
 from jaxprob.core.errors import whole_number
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import is_traced
+from jaxprob.core.verbs import verb
 from jaxprob.data.rows import Rows
 from jaxprob.data.sequences import resolve_length
+from jaxprob.families.discrete.levels import as_codes
 from jaxprob.markov import kalman, recursions
 from jaxprob.markov.arguments import (
     any_chain,
@@ -22,8 +24,8 @@ from jaxprob.markov.arguments import (
 )
 from jaxprob.markov.discrete_chain import MarkovChain
 from jaxprob.markov.gaussian_chain import GaussianChain
-from jaxprob.markov.layout import as_states
 from jaxprob.markov.structure import first_order
+from jaxprob.numerics import loops
 from jaxprob.numerics.branching import choose, nan_unless
 from jaxprob.numerics.linalg import matmul
 
@@ -40,6 +42,7 @@ class GaussianMarginals(NamedTuple):
     covariance: Array
 
 
+@verb
 def marginals(chain: MarkovChain | GaussianChain, length: int, evidence: Any = None) -> Any:
     """`(length, states)`: each position's probabilities, or a Gaussian chain's `GaussianMarginals`.
 
@@ -58,7 +61,9 @@ def marginals(chain: MarkovChain | GaussianChain, length: int, evidence: Any = N
     resolve_length(chain._support(), length)
     if evidence is None:
         return _forward(chain, length)
-    result, is_possible = _smoothed(chain, load_evidence(chain, evidence, length), length)
+    result, is_possible = _smoothed(
+        chain._given_start(), load_evidence(chain, evidence, length), length
+    )
     require_possible(is_possible)
     return result
 
@@ -76,8 +81,8 @@ def _forward(model: MarkovChain | GaussianChain, length: int) -> Any:
         correction = lax.stop_gradient(2 - probs.sum())
         return chain.advance(probs, table if matrix is None else matrix) * correction, probs
 
-    last, earlier = lax.scan(
-        step, chain.initial, None if chain.homogeneous else table[:steps], steps
+    last, earlier = loops.scan(
+        step, chain.initial, None if chain.homogeneous else table[:steps], length=steps
     )
     return chain.by_position(jnp.concatenate([earlier, last[None]]))[:length]
 
@@ -90,11 +95,12 @@ def _smoothed(model: MarkovChain | GaussianChain, rows: Rows, length: int) -> tu
     if isinstance(model, GaussianChain):
         result = GaussianMarginals(*kalman.smooth(model._dynamics, block[0])[:2])
     else:
-        result = recursions.smooth(model._chain, as_states(block[0]))
+        result = recursions.smooth(model._chain, as_codes(block[0]))
         is_possible &= (result.sum(1) > 0).all()
     return nan_unless(is_possible, jax.tree.map(lambda own: own[:length], result)), is_possible
 
 
+@verb
 def distribution_at(chain: MarkovChain | GaussianChain, position: Any) -> Any:
     """One row of `marginals`, for a homogeneous chain by repeated squaring, so it can lie far off.
 
@@ -135,7 +141,7 @@ def _squared(chain: MarkovChain | GaussianChain, bits: Array, is_valid: Array) -
                 choose(digit[1], square(power), power),
             ), None
 
-        return nan_unless(is_valid, lax.scan(step, (start, power), digits)[0][0])
+        return nan_unless(is_valid, loops.scan(step, (start, power), digits)[0][0])
 
     if isinstance(chain, GaussianChain):
         mean, covariance, steps = chain._dynamics

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import long_sum
 from jaxprob.numerics.columns import split_missing
 from jaxprob.numerics.linalg import (
@@ -50,7 +51,7 @@ class Dynamics(NamedTuple):
         def body(carry: Any, own: tuple[Any, Any]) -> Any:
             return visit(carry, self.steps if is_shared else own[0], own[1])
 
-        return lax.scan(body, carry, (steps, inputs), reverse=reverse)
+        return loops.scan(body, carry, (steps, inputs), reverse=reverse)
 
 
 def prepend(first: Any, rest: Any) -> Any:

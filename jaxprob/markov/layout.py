@@ -1,25 +1,20 @@
 """Counting the transitions that are observed whole. Sequences are int32, and -1 is missing."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.core.pytree import working_dtype
-from jaxprob.families.discrete.levels import count_levels
+from jaxprob.data.ragged import RaggedRows
+from jaxprob.data.rows import Rows
+from jaxprob.families.discrete.levels import as_codes, count_levels
+from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import block_size
-from jaxprob.numerics.linalg import matmul
+from jaxprob.numerics.scatter import scatter_sum, weighted_sum
 
 # Counting in floats is safe for sequences shorter than this, a block at a time.
 _LONG_SEQUENCE = 2**14
-
-
-def as_states(x: Array) -> Array:
-    """Stored or decoded levels as int32, with -1 for missing values."""
-    return (jnp.nan_to_num(x, nan=-1) if jnp.issubdtype(x.dtype, jnp.floating) else x).astype(
-        jnp.int32
-    )
 
 
 class Layout(NamedTuple):
@@ -51,12 +46,7 @@ class Layout(NamedTuple):
 
     def transitions(self, x: Array) -> Array:
         """`(rows, steps)`: the code of each transition."""
-        codes = self.codes(x, self.order + 1)
-        if self.steps is None:
-            return codes
-        return jnp.pad(
-            codes, ((0, 0), (0, self.steps - codes.shape[1])), constant_values=self.cells
-        )
+        return self.codes(x, self.order + 1)
 
     def shaped(self, flat: Array) -> Array:
         """`(..., all cells)` as `(..., contexts, states)`, after any axis of steps."""
@@ -67,10 +57,20 @@ class Layout(NamedTuple):
         """`(cells,)`: how often each code occurs, in integers."""
         return jnp.zeros(self.cells, jnp.int32).at[codes].add(1, mode="drop")
 
+    def count_rows(self, rows: Rows) -> tuple[Array, Array]:
+        """`count_whole` of all the rows, which have no weights."""
+        if not isinstance(rows, RaggedRows):
+            return rows.add_up(self.count_whole(rows.values, rows.count))
+
+        def count(block: Array, is_used: Array, _: Any) -> tuple[Array, Array]:
+            return self.count_whole(jnp.where(is_used[:, None] > 0, block, jnp.nan), None)
+
+        return rows.total(count, block_size(8 * rows.width))
+
     def count_whole(self, stored: Array, count: Array | None) -> tuple[Array, Array]:
         """Integer counts of first contexts and of transitions in `count` rows, or in all."""
         length, flat = stored.shape[1], stored.ravel()
-        openings = self.openings(as_states(stored[:, : self.order]))
+        openings = self.openings(as_codes(stored[:, : self.order]))
         used = len(stored) if count is None else count
         is_used = (jnp.arange(len(stored)) < used).astype(jnp.int32)
         initial = jnp.zeros(self.cells // self.states, jnp.int32)
@@ -84,7 +84,7 @@ class Layout(NamedTuple):
         def add(index: Array, table: Array) -> Array:
             start = jnp.minimum(index * size, total - size)
             codes = self.codes(
-                as_states(lax.dynamic_slice(flat, [start], [size + self.order])), self.order + 1
+                as_codes(lax.dynamic_slice(flat, [start], [size + self.order])), self.order + 1
             )
             position = start + jnp.arange(size, dtype=start.dtype)
             step = lax.rem(position, jnp.asarray(length, start.dtype))
@@ -95,32 +95,30 @@ class Layout(NamedTuple):
             cell = jnp.where(is_counted, cell, len(table))
             return table.at[cell].add(1, mode="drop", wrap_negative_indices=False)
 
-        return initial, self.shaped(lax.fori_loop(0, -(-end // size), add, table))
+        return initial, self.shaped(loops.fori_loop(0, -(-end // size), add, table))
 
     def count_weighted(self, x: Array, weights: Array) -> tuple[Array, Array]:
         """The counts, with a leading axis, under `weights` `(k, rows)`."""
         contexts = self.cells // self.states
-        initial = count_levels(
-            self.openings(x)[:, None].astype(working_dtype()), weights, contexts
-        )[..., 0]
+        initial = count_levels(self.openings(x)[:, None], weights, contexts)[..., 0]
         codes, k = self.transitions(x), len(weights)
-        if self.steps is not None:
-            table = count_levels(codes.astype(weights.dtype), weights, self.cells).mT.reshape(k, -1)
-        elif self.tallies_rows(x):
-            table = matmul(weights, jax.vmap(self.tally)(codes).astype(weights.dtype))
-        elif x.shape[1] < _LONG_SEQUENCE:
-            table = (
-                jnp.zeros((self.cells, k), weights.dtype)
-                .at[codes]
-                .add(weights.T[:, None], mode="drop")
-                .T
+        if not codes.size:
+            table = jnp.zeros(
+                (k, self.cells * (1 if self.steps is None else self.steps)), weights.dtype
             )
+        elif self.steps is not None:
+            table = count_levels(codes, weights, self.cells).mT.reshape(k, -1)
+            table = jnp.pad(table, ((0, 0), (0, self.steps * self.cells - table.shape[1])))
+        elif self.tallies_rows(x):
+            table = weighted_sum(weights, jax.vmap(self.tally)(codes).astype(weights.dtype))
+        elif x.shape[1] < _LONG_SEQUENCE:
+            table = scatter_sum(weights.T[:, None], codes, self.cells).T
         else:
 
             def add_row(table: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
                 return table + row[1][:, None] * self.tally(row[0])[None], None
 
-            table = lax.scan(
+            table = loops.scan(
                 add_row, jnp.zeros((k, self.cells), weights.dtype), (codes, weights.T)
             )[0]
         return initial, self.shaped(table)

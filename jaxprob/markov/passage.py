@@ -4,13 +4,15 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import is_traced
+from jaxprob.core.verbs import verb
 from jaxprob.markov.arguments import checked_length, homogeneous_chain, to_one
 from jaxprob.markov.discrete_chain import MarkovChain
 from jaxprob.markov.elimination import reduce_chain
+from jaxprob.numerics import loops
 from jaxprob.numerics.linalg import matmul
 
 
@@ -30,6 +32,7 @@ class Absorption(NamedTuple):
     probabilities: Array
 
 
+@verb
 def absorption(chain: MarkovChain) -> Absorption:
     """`hitting`, with the absorbing states as the targets.
 
@@ -40,6 +43,7 @@ def absorption(chain: MarkovChain) -> Absorption:
     return hitting(chain, None)
 
 
+@verb
 def hitting(chain: MarkovChain, targets: Any) -> Absorption:
     """The time to reach `targets`: a state, a sequence of them, or a mask `(states,)`.
 
@@ -63,6 +67,7 @@ def _hitting(transition: Array, is_target: Array) -> Absorption:
     return Absorption(steps, variance, jnp.where(is_target[None], destinations, 0))
 
 
+@verb
 def hitting_time_distribution(chain: MarkovChain, length: int, targets: Any = None) -> Array:
     """`(length,)`: the probability of first reaching `targets` 0, 1, 2... steps from `initial`.
 
@@ -83,7 +88,7 @@ def _arrivals(chain: MarkovChain, is_target: Array, length: int) -> Array:
     def step(probs: Array, _: None) -> tuple[Array, Array]:
         return matmul(jnp.where(is_target, 0, probs), transition), probs.sum(where=is_target)
 
-    return lax.scan(step, chain.initial, length=length)[1]
+    return loops.scan(step, chain.initial, length=length)[1]
 
 
 def _target_mask(chain: MarkovChain, targets: Any) -> Array:

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.pytree import pytree, static
+from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import long_sum
 from jaxprob.numerics.linalg import einsum
 from jaxprob.numerics.logspace import has_vanished, ratio, safe_log
@@ -21,6 +22,7 @@ from jaxprob.numerics.logspace import has_vanished, ratio, safe_log
 # Up to this many states, plain arithmetic fuses into the loop, and beats a matrix product.
 _FUSED_STATES = 8
 _SHORT_SCAN = 1024
+_LEAST_SUPPORT = 1e-15
 
 
 @pytree
@@ -31,6 +33,7 @@ class Chain:
     table: Array
     order: int = static()
     homogeneous: bool = static()
+    is_start_given: bool = static(default=False)
 
     @property
     def states(self) -> int:
@@ -57,14 +60,16 @@ class Chain:
 
         inputs = (None if self.homogeneous else self.table[:count], inputs)
         if reverse or count <= _SHORT_SCAN:
-            return lax.scan(visit, carry, inputs, reverse=reverse)
+            return loops.scan(visit, carry, inputs, reverse=reverse)
         # Checkpointing each stretch keeps a gradient's memory to the square root of the length.
         size = math.isqrt(count)
         whole = count - count % size
         stretches = jax.tree.map(lambda a: a[:whole].reshape(-1, size, *a.shape[1:]), inputs)
-        stretch = jax.checkpoint(lambda carry, own: lax.scan(visit, carry, own), prevent_cse=False)
-        carry, head = lax.scan(stretch, carry, stretches)
-        carry, tail = lax.scan(visit, carry, jax.tree.map(lambda a: a[whole:], inputs))
+        stretch = jax.checkpoint(
+            lambda carry, own: loops.scan(visit, carry, own), prevent_cse=False
+        )
+        carry, head = loops.scan(stretch, carry, stretches)
+        carry, tail = loops.scan(visit, carry, jax.tree.map(lambda a: a[whole:], inputs))
         return carry, jax.tree.map(
             lambda a, b: jnp.concatenate([a.reshape(whole, *b.shape[1:]), b]), head, tail
         )
@@ -87,6 +92,17 @@ class Chain:
         """Which contexts agree with the start of `x`."""
         head = x[: self.order, None]
         return ((head < 0) | (self.digits[: len(head)] == head)).all(0)
+
+    def start(self, x: Array) -> Array:
+        """`initial`, for the contexts that agree with the start of `x`.
+
+        A start that is given needs no support, so it gets a little: with less than any real
+        probability, that of a mixture's other components still prevails.
+        """
+        initial = self.initial
+        if self.is_start_given and len(x) >= self.order:
+            initial = jnp.maximum(initial, _LEAST_SUPPORT * (x[: self.order] >= 0).all())
+        return initial * self.opening(x)
 
     def by_position(self, contexts: Array) -> Array:
         """Probabilities `(steps + 1, contexts)` to those of states, `(steps + order, states)`."""
@@ -125,7 +141,7 @@ def log_likelihood(chain: Chain, x: Array) -> Array:
         later, log_scale = rescaled(chain.advance(probs, matrix) * chain.allows(seen[0]))
         return jnp.where(seen[1], later, probs), jnp.where(seen[1], log_scale, 0)
 
-    first, log_scale = rescaled(chain.initial * chain.opening(x))
+    first, log_scale = rescaled(chain.start(x))
     last, log_scales = chain.scan(step, first, (x[chain.order :], is_live[chain.order :]))
     return jnp.where(is_live[0], log_scale + long_sum(log_scales) + safe_log(last.sum()), 0)
 
@@ -155,13 +171,13 @@ def smooth(chain: Chain, x: Array) -> Array:
         probs = _normalized(chain.advance(probs, matrix) * chain.allows(state))
         return probs, probs
 
-    first = _normalized(chain.initial * chain.opening(x))
+    first = _normalized(chain.start(x))
     filtered = jnp.concatenate([first[None], chain.scan(step, first, x[chain.order :])[1]])
     return chain.by_position(_normalized(filtered * backward_pass(chain, x)))[: len(x)]
 
 
 def walk(
-    chain: Chain, ahead: Array, choose: Callable[[Array, Array], Array], inputs: Array
+    chain: Chain, x: Array, ahead: Array, choose: Callable[[Array, Array], Array], inputs: Array
 ) -> Array:
     """A path `(steps + order,)` by `choose(weights, input)`, with an input for each of `ahead`."""
 
@@ -170,7 +186,7 @@ def walk(
         state = choose(matrix[context] * later[context % len(later)], own[1]).astype(jnp.int32)
         return chain.shift(context, state), state
 
-    first = choose(chain.initial * ahead[0], inputs[0]).astype(jnp.int32)
+    first = choose(_normalized(chain.start(x)) * ahead[0], inputs[0]).astype(jnp.int32)
     rest = chain.scan(step, first, (ahead[1:], inputs[1:]))[1]
     return jnp.concatenate([jnp.asarray(chain.digits)[:, first], rest])
 
@@ -178,5 +194,5 @@ def walk(
 def viterbi(chain: Chain, x: Array, until: Array) -> Array:
     """The likeliest way to fill the positions of `x` that `until` flags; the others are -1."""
     ahead = backward_pass(chain, x, until)
-    path = walk(chain, ahead, lambda weights, _: weights.argmax(), ahead[:, 0])[: len(x)]
+    path = walk(chain, x, ahead, lambda weights, _: weights.argmax(), ahead[:, 0])[: len(x)]
     return jnp.where(x >= 0, x, jnp.where(until, path, -1))

@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import is_traced
+from jaxprob.core.verbs import verb
 from jaxprob.markov.arguments import homogeneous_chain
 from jaxprob.markov.discrete_chain import MarkovChain
 from jaxprob.markov.elimination import reduce_chain
+from jaxprob.numerics import loops
 from jaxprob.numerics.linalg import matmul
 
 _MOST_CONTEXTS = 2**14
@@ -33,6 +35,7 @@ class Classes(NamedTuple):
     period: Array
 
 
+@verb
 def first_order(chain: MarkovChain) -> MarkovChain:
     """The first-order chain whose states are the last `order` states, as digits, oldest first.
 
@@ -55,6 +58,7 @@ def first_order(chain: MarkovChain) -> MarkovChain:
     return MarkovChain(flat.initial, matrix)
 
 
+@verb
 def stationary(chain: MarkovChain) -> Array:
     """`(states,)`: the distribution that a step leaves unchanged.
 
@@ -84,6 +88,7 @@ def _stationary(chain: MarkovChain) -> Array:
     return jnp.where(reduction.is_root.sum() == 1, probs, jnp.nan)
 
 
+@verb
 def classes(chain: MarkovChain) -> Classes:
     """The communicating classes of a first-order chain, and their periods.
 
@@ -102,7 +107,7 @@ def _classes(edges: Array) -> Classes:
         return jnp.minimum(matmul(reach, reach), 1)
 
     reach = (edges | jnp.eye(size, dtype=bool)).astype(jnp.float32)
-    reaches = lax.fori_loop(0, (size - 1).bit_length(), extend, reach) > 0
+    reaches = loops.fori_loop(0, (size - 1).bit_length(), extend, reach) > 0
     together = reaches & reaches.T
     labels, inner = together.argmax(1), edges & together
 
@@ -112,10 +117,10 @@ def _classes(edges: Array) -> Classes:
         return jnp.where(is_new, level + 1, depth), level + 1
 
     start = jnp.where(labels == jnp.arange(size), 0, -1), jnp.zeros((), int)
-    depth = lax.while_loop(lambda state: (state[0] < 0).any(), spread, start)[0]
+    depth = loops.while_loop(lambda state: (state[0] < 0).any(), spread, start)[0]
 
     def column_gcds(matrix: Array) -> Array:
-        return lax.scan(lambda gcd, row: (jnp.gcd(gcd, row), None), matrix[0] * 0, matrix)[0]
+        return loops.scan(lambda gcd, row: (jnp.gcd(gcd, row), None), matrix[0] * 0, matrix)[0]
 
     # The period divides the amount by which any edge of a class departs from the depths.
     into_each = column_gcds(jnp.where(inner, depth[:, None] + 1 - depth[None], 0))

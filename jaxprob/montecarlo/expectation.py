@@ -13,31 +13,49 @@ from jax.flatten_util import ravel_pytree
 from jaxprob.core.errors import checked_key, one_of, whole_number
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.verbs import verb
 from jaxprob.montecarlo.tally import Tally
-from jaxprob.numerics.blocks import block_size, zeros_like_result
+from jaxprob.numerics import loops
+from jaxprob.numerics.blocks import draw_plan, zeros_like_result
 from jaxprob.numerics.linalg import diagonal, matmul, outer, precision_cholesky
-from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.logspace import ratio, safe_log
 
 
-class Estimate(NamedTuple):
-    """What `estimate` returns. The first four are pytrees, shaped as one value of `g`.
+class _Fields(NamedTuple):
+    value: Any
+    standard_error: Any
+    lower: Any
+    upper: Any
+    effective_sample_size: Array
+
+
+@jax.tree_util.register_pytree_node_class
+class Estimate(_Fields):
+    """What `estimate` returns: a named tuple of five. All but the size are shaped as `g`'s value.
 
     Attributes:
         value, standard_error: the estimate, and its standard deviation.
         lower, upper: the interval. It is Wilson's for an event, so it has a width also when the
             event was never seen; otherwise it is the normal one.
         effective_sample_size: `sum(w)**2 / sum(w**2)` for importance weights, and else `n`.
+        log_value: the logarithm of `value`, also where that underflows or overflows. It is no part
+            of the tuple.
 
     >>> never = jp.montecarlo.estimate(jax.random.key(0), lambda z: z > 9, jax.random.normal, 1000)
     >>> float(never.value), round(float(never.upper), 4)
     (0.0, 0.0038)
     """
 
-    value: Any
-    standard_error: Any
-    lower: Any
-    upper: Any
-    effective_sample_size: Array
+    log_value: Any = None
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
+        return (*self, self.log_value), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Any) -> "Estimate":
+        found = cls(*children[:-1])
+        found.log_value = children[-1]
+        return found
 
 
 class _Functions(NamedTuple):
@@ -48,6 +66,7 @@ class _Functions(NamedTuple):
     log_weight: Callable[[Any], Array] | None
 
 
+@verb
 def estimate(
     key: Array,
     g: Callable[[Any], Any],
@@ -89,9 +108,8 @@ def estimate(
     result = _estimate(
         checked_key(key), functions, whole_number("n", n, 2), self_normalize, float(level)
     )
-    if not is_traced(result) and not all(
-        np.isfinite(own).all() for own in jax.tree.leaves(result.value)
-    ):
+    pairs = zip(*map(jax.tree.leaves, (result.value, result.log_value)), strict=True)
+    if not is_traced(result) and not all((np.isfinite(a) | np.isfinite(b)).all() for a, b in pairs):
         raise ValueError(
             "the estimate is not finite: g, control or log_weight gave NaN or infinity, "
             "or all weights are zero"
@@ -126,19 +144,27 @@ def _estimate(
     one_draw = jax.eval_shape(functions.sampler, key)
     template, unravel = ravel_pytree(_floats(zeros_like_result(functions.g, one_draw)))
     row_cost = 8 * (template.size + sum(leaf.size for leaf in jax.tree.leaves(one_draw)))
-    size, is_weighted = min(block_size(row_cost), n), functions.log_weight is not None
+    plan, is_weighted = draw_plan(row_cost, n), functions.log_weight is not None
+    size = plan.size * plan.together
     blocks = -(-n // size)
-    # A ratio of sums cancels unless the values are first brought near zero.
+
+    def evaluate(index: Array, together: int) -> tuple[Array, Array, Array]:
+        numbers = index * together + jnp.arange(together, dtype=jnp.int32)
+        keys = jax.vmap(lambda own: jax.random.split(jax.random.fold_in(key, own), plan.size))(
+            numbers
+        )
+        keys = keys.reshape(-1, *keys.shape[2:])
+        return jax.vmap(partial(_evaluate, functions), out_axes=-1)(keys)
+
+    # A ratio of sums cancels unless the values that weigh most are first brought near zero.
     origin = template
     if self_normalize:
-        origin = lax.stop_gradient(
-            jnp.nan_to_num(_evaluate(functions, key)[0][0], posinf=0, neginf=0)
-        )
+        values, _, log_weights = lax.stop_gradient(evaluate(jnp.int32(0), 1))
+        origin = jnp.nan_to_num(values[0, :, log_weights[0].argmax()], posinf=0, neginf=0)
 
     @jax.jit
     def tally_of(index: Array) -> Tally:
-        keys = jax.random.split(jax.random.fold_in(key, index), size)
-        values, controls, log_weights = jax.vmap(partial(_evaluate, functions), out_axes=-1)(keys)
+        values, controls, log_weights = evaluate(index, plan.together)
         is_counted = jnp.arange(size) < jnp.where(
             index == blocks - 1, n - (blocks - 1) * size, size
         )
@@ -154,16 +180,19 @@ def _estimate(
 
     first = jnp.int32(0)
     start = zeros_like_result(tally_of, first).emptied(), first
-    tally = lax.scan(jax.checkpoint(add, prevent_cse=False), start, length=blocks)[0][0]
-    value, error = _adjust(tally, float(n), self_normalize)
-    value += origin
+    tally = loops.scan(jax.checkpoint(add, prevent_cse=False), start, length=blocks)[0][0]
+    mean, deviation, log_unit = _adjust(tally, float(n), self_normalize)
+    # Half at a time, since the unit alone may be out of range.
+    root = jnp.exp(log_unit / 2)
+    value, error = mean * root * root + origin, deviation * root * root
+    log_value = jnp.where(origin == 0, safe_log(mean) + log_unit, safe_log(value))
 
     z = jax.scipy.special.ndtri((1 + level) / 2)
     is_plain = functions.antithetic is None and functions.control is None and not is_weighted
     if self_normalize:
-        is_event = (error == 0) & ((origin == 0) | (origin == 1))
+        is_event = (deviation == 0) & ((origin == 0) | (origin == 1))
     else:
-        is_event = tally.is_binary & (is_plain or error == 0)
+        is_event = tally.is_binary & (is_plain or deviation == 0)
     lower, upper = _wilson(value, z**2 / float(n))
     # A sampler that never reaches the event says nothing about its probability under the target.
     lower, upper = (jnp.zeros_like(value), jnp.ones_like(value)) if is_weighted else (lower, upper)
@@ -172,11 +201,12 @@ def _estimate(
         jnp.where(is_event, upper, value + z * error),
     )
     size_in_effect = tally.effective_size(float(n))
-    return Estimate(unravel(value), unravel(error), unravel(lower), unravel(upper), size_in_effect)
+    fields = *map(unravel, (value, error, lower, upper)), size_in_effect, unravel(log_value)
+    return Estimate.tree_unflatten(None, fields)
 
 
-def _adjust(tally: Tally, n: float, self_normalize: bool) -> tuple[Array, Array]:
-    """The estimate and its standard error, once the controls and the weights' sum are allowed for.
+def _adjust(tally: Tally, n: float, self_normalize: bool) -> tuple[Array, Array, Array]:
+    """The estimate, its standard error and their log unit, given the controls and the weights' sum.
 
     The tally's companions are the controls, and last the weight.
     """
@@ -197,10 +227,12 @@ def _adjust(tally: Tally, n: float, self_normalize: bool) -> tuple[Array, Array]
         explained = matmul(cross[:, :-1], factor.T)
         mean -= matmul(explained, matmul(factor, others[:-1]))
         squares -= (explained**2).sum(1)
-    unit = 1 / others[-1] if self_normalize else jnp.exp(tally.log_unit)
+    log_unit, share = tally.log_unit[: len(mean)], jnp.ones_like(others[-1])
+    if self_normalize:
+        log_unit, share = log_unit - tally.log_unit[-1], 1 / others[-1]
     variance = squares / max(n - len(others), 1)
     deviation = jnp.where(variance <= 0, 0, jnp.sqrt(jnp.where(variance <= 0, 1, variance)))
-    return mean * unit, deviation * unit / n**0.5
+    return mean * share, deviation * share / n**0.5, log_unit
 
 
 def _wilson(share: Array, pull: Array) -> tuple[Array, Array]:

@@ -11,9 +11,10 @@ from jaxprob.core.errors import checked_key, one_of, whole_number
 from jaxprob.core.parameters import require
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import is_traced, pytree, working_dtype
-from jaxprob.data.reading import read_array
+from jaxprob.core.verbs import verb
+from jaxprob.data.containers import read_array
 from jaxprob.numerics.alias import BITS, alias_cells, alias_draw, to_units
-from jaxprob.numerics.blocks import block_size, map_blocks
+from jaxprob.numerics.blocks import draw_plan, map_blocks
 from jaxprob.numerics.branching import nan_unless
 from jaxprob.numerics.draws import random_words
 
@@ -46,9 +47,12 @@ class CdfTable:
     _bounds: Array
     _is_valid: Array
 
+    @verb
     def quantile(self, u: Any) -> Array:
         """The index whose stretch of [0, 1] holds each `u`."""
-        scaled = (jnp.clip(jnp.asarray(u, working_dtype()), 0, 1) * 2.0**BITS).astype(jnp.uint32)
+        scaled = (
+            jnp.clip(jnp.asarray(read_array(u, "u"), working_dtype()), 0, 1) * 2.0**BITS
+        ).astype(jnp.uint32)
         return self._find(jnp.minimum(scaled, 2**BITS - 1))
 
     def _find(self, units: Array) -> Array:
@@ -59,6 +63,7 @@ class CdfTable:
         return self._find(bits >> 32 - BITS)
 
 
+@verb
 def alias_table(probs: Any) -> AliasTable:
     """A table for `discrete`, from `probs` `(k,)`, which need not sum to 1.
 
@@ -69,6 +74,7 @@ def alias_table(probs: Any) -> AliasTable:
     return _build(_checked(probs), "alias")
 
 
+@verb
 def cdf_table(probs: Any) -> CdfTable:
     """As `alias_table`. It is quicker to build, slower to draw from, and monotone.
 
@@ -78,6 +84,7 @@ def cdf_table(probs: Any) -> CdfTable:
     return _build(_checked(probs), "cdf")
 
 
+@verb
 def discrete(key: Array, probs: Any, n: int, *, method: Literal["alias", "cdf"] = "alias") -> Array:
     """`(n,)` indices, drawn in proportion to `probs` `(k,)`, or from a table built before.
 
@@ -114,9 +121,9 @@ def _build(probs: Array, method: str) -> Any:
 
 @program
 def _draw(key: Array, table: AliasTable | CdfTable, n: int) -> Array:
-    size = min(8 * block_size(1), n)
+    plan = draw_plan(1, n, stretch=8)
 
     def draw(_: None, index: Array) -> Array:
-        return table._draw(random_words(jax.random.fold_in(key, index), (size,)))
+        return table._draw(random_words(jax.random.fold_in(key, index), (min(plan.size, n),)))
 
-    return map_blocks(draw, None, n, size)
+    return map_blocks(draw, None, n, plan)

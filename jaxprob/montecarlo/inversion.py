@@ -8,18 +8,23 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxprob.core.pytree import working_dtype
+from jaxprob.core.verbs import verb
+from jaxprob.data.containers import read_array
+from jaxprob.numerics import loops
 from jaxprob.numerics.logspace import ratio
 
 
+@verb
 def normal_quantile(u: Any) -> Array:
     """The standard normal's quantiles, shaped as `u`, and accurate far into the lower tail.
 
     >>> round(float(jp.montecarlo.normal_quantile(1e-9)), 4)
     -5.9978
     """
-    return jax.scipy.special.ndtri(jnp.asarray(u, working_dtype()))
+    return jax.scipy.special.ndtri(jnp.asarray(read_array(u, "u"), working_dtype()))
 
 
+@verb
 def invert(
     cdf: Callable[[Array], Array], lower: Any = -jnp.inf, upper: Any = jnp.inf
 ) -> Callable[[Any], Array]:
@@ -36,7 +41,7 @@ def invert(
     def quantile(u: Any) -> Array:
         return for_each_level(lambda level: root(lambda x: cdf(x) - level, lower, upper), u)
 
-    return lambda u: quantile(jnp.asarray(u, working_dtype()))
+    return verb(lambda u: quantile(jnp.asarray(read_array(u, "u"), working_dtype())))
 
 
 def for_each_level(function: Callable[[Array], Array], u: Array) -> Array:
@@ -70,7 +75,7 @@ def root(rising: Callable[[Array], Array], lower: Any, upper: Any) -> Array:
 
     ends = jnp.clip(jnp.array([lower, upper], limits.dtype), limits.min, limits.max)
     low, high = mirror(lax.bitcast_convert_type(lax.stop_gradient(ends), integer))
-    x = to_float(lax.fori_loop(0, limits.bits, halve, (low, high))[1])
+    x = to_float(loops.fori_loop(0, limits.bits, halve, (low, high))[1])
     value, slope = jax.jvp(rising, (x,), (jnp.ones_like(x),))
     slope = lax.stop_gradient(jnp.nan_to_num(slope))
     return x - jnp.where(jnp.isfinite(value), ratio(value - lax.stop_gradient(value), slope), 0)

@@ -5,16 +5,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
-from jaxprob.numerics.blocks import block_size, map_blocks
+from jaxprob.core.verbs import verb
+from jaxprob.numerics import loops
+from jaxprob.numerics.blocks import draw_plan, map_blocks
 from jaxprob.numerics.draws import open_uniforms
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 
+@verb
 def inverse_transform(key: Array, quantile: Callable[[Array], Any], n: int) -> Any:
     """`(n,)` draws of `quantile(u)`, for one uniform `u` that is never exactly 0 or 1.
 
@@ -30,16 +33,18 @@ def inverse_transform(key: Array, quantile: Callable[[Array], Any], n: int) -> A
 
 @program
 def _inverse_transform(key: Array, quantile: Callable[[Array], Any], n: int) -> Any:
-    size = min(8 * block_size(1), n)
+    plan = draw_plan(1, n, stretch=8)
+    size = min(plan.size, n)
 
     def draw(_: None, index: Array) -> Any:
         unsigned = f"uint{8 * working_dtype().itemsize}"
         bits = jax.random.bits(jax.random.fold_in(key, index), (size,), unsigned)
         return jax.vmap(quantile)(open_uniforms(bits))
 
-    return map_blocks(draw, None, n, size)
+    return map_blocks(draw, None, n, plan)
 
 
+@verb
 def ancestral(
     key: Array, initial: Any, step: Callable[[Array, Any], Any], n: int, length: int
 ) -> Any:
@@ -66,7 +71,8 @@ def ancestral(
 def _ancestral(
     key: Array, initial: Any, step: Callable[[Array, Any], Any], n: int, length: int
 ) -> Any:
-    size = min(block_size(4 * length), n)
+    plan = draw_plan(4 * length, n)
+    size = min(plan.size, n)
 
     def path(keys: Array) -> Any:
         first = initial(keys[0]) if callable(initial) else initial
@@ -76,10 +82,10 @@ def _ancestral(
             first,
             jax.eval_shape(step, keys[0], first),
         )
-        rest = lax.scan(lambda state, key: (step(key, state),) * 2, first, keys[1:])[1]
+        rest = loops.scan(lambda state, key: (step(key, state),) * 2, first, keys[1:])[1]
         return jax.tree.map(lambda one, others: jnp.concatenate([one[None], others]), first, rest)
 
     def draw(_: None, index: Array) -> Any:
         return jax.vmap(path)(jax.random.split(jax.random.fold_in(key, index), (size, length)))
 
-    return map_blocks(draw, None, n, size)
+    return map_blocks(draw, None, n, plan)

@@ -13,11 +13,14 @@ from jaxprob.core.parameters import checked_model, require
 from jaxprob.core.programs import program
 from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.verbs import verb
+from jaxprob.data.containers import read_array
 from jaxprob.families.gaussian.model import Gaussian
 from jaxprob.families.gaussian.student_t import StudentT
 from jaxprob.montecarlo.inversion import for_each_level, root
 
 
+@verb
 def cdf(model: Model, x: Any) -> Array:
     """`P(X <= x)`, for `x` of any shape, under a `Gaussian`, `StudentT` or their mixture.
 
@@ -26,9 +29,10 @@ def cdf(model: Model, x: Any) -> Array:
     >>> float(jp.montecarlo.cdf(jp.Mixture([0.5, 0.5], jp.Gaussian([[-1], [1]], [1, 1])), 0))
     0.5
     """
-    return _cdf(_checked(model), jnp.asarray(x, working_dtype()))
+    return _cdf(_checked(model), jnp.asarray(read_array(x, "x"), working_dtype()))
 
 
+@verb
 def quantile(model: Model, u: Any) -> Array:
     """The inverse of `cdf` at `u`, of any shape, with gradients in the model and in `u`.
 
@@ -36,7 +40,7 @@ def quantile(model: Model, u: Any) -> Array:
     13.92
     """
     if not is_traced(u):
-        u = np.asarray(u, float)
+        u = np.asarray(read_array(u, "u"), float)
         require("u", u, (u >= 0) & (u <= 1), "between 0 and 1")
     return _quantile(_checked(model), jnp.asarray(u, working_dtype()))
 

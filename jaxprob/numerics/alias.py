@@ -1,8 +1,12 @@
 """Tables for discrete draws, built in integers so that they are exact and monotone."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+from jaxprob.numerics import loops
+from jaxprob.numerics.blocks import block_size
 
 BITS = 31
 _TOTAL = np.uint32(2**BITS)
@@ -46,6 +50,15 @@ def alias_cells(weights: Array) -> Array:
     return threshold << index_bits | alias
 
 
+def alias_tables(probs: Array) -> Array:
+    """`alias_cells` for each distribution on the last axis, in one stack."""
+    flat = probs.reshape(-1, probs.shape[-1])
+    batch = min(block_size(16 * flat.shape[1]), len(flat))
+    if batch < len(flat):
+        return lax.map(alias_cells, flat, batch_size=batch)
+    return jax.vmap(alias_cells)(flat)
+
+
 def _count_at_most(ordered: Array, queries: Array) -> Array:
     """A binary search over a power of two of entries, which never goes past the last."""
     steps = len(ordered).bit_length() - 1
@@ -56,7 +69,7 @@ def _count_at_most(ordered: Array, queries: Array) -> Array:
             ordered.at[further - 1].get(mode="promise_in_bounds") <= queries, further, count
         )
 
-    return lax.fori_loop(0, steps, narrow, jnp.zeros_like(queries))
+    return loops.fori_loop(0, steps, narrow, jnp.zeros_like(queries))
 
 
 def alias_draw(cells: Array, table: Array | int, bits: Array) -> Array:

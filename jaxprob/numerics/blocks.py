@@ -6,7 +6,7 @@ With a run-time `count`, the rows past it are padding, and blocks of padding alo
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,14 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from jaxprob.numerics import loops
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 # Working values for a block, its most rows, and the fewest rows that are worth a turn of the loop.
 # A CPU block should stay in cache; an accelerator needs enough work to hide each kernel's launch.
 _CPU_BUDGET = (2**21, 8192, 256)
 _ACCELERATOR_BUDGET = (2**26, 2**20, 2**16)
+_DRAW_BUDGET = (2**21, 8192)
 # Fewer rows make poor matrix products, but very long ones must still fit in memory.
 _FEWEST_ROWS, _LARGEST_BLOCK = 64, 2**26
 _RUN = 256
@@ -32,7 +34,23 @@ def _budget() -> tuple[int, int, int]:
 
 def block_size(row_cost: int) -> int:
     """Rows to a block, when each takes `row_cost` working values."""
-    values, most, _ = _budget()
+    return _fitting_rows(row_cost, *_budget()[:2])
+
+
+class DrawPlan(NamedTuple):
+    """Random draws go in blocks of `size` rows that have a key each, `together` of them at once."""
+
+    size: int
+    together: int
+
+
+def draw_plan(row_cost: int, most: int, stretch: float = 1) -> DrawPlan:
+    """For up to `most` rows. The size is the same on every platform, and so are the draws."""
+    size = max(min(int(_fitting_rows(row_cost, *_DRAW_BUDGET) * stretch), most), 1)
+    return DrawPlan(size, max(min(int(block_size(row_cost) * stretch), most) // size, 1))
+
+
+def _fitting_rows(row_cost: int, values: int, most: int) -> int:
     fitting = 1 << max(values // row_cost, 1).bit_length() - 1
     return min(max(fitting, min(_FEWEST_ROWS, _LARGEST_BLOCK // row_cost), 1), most)
 
@@ -81,10 +99,10 @@ def _walk(visit: Callable[[Any, Array, Array], Any], state: Any, used: Any, size
         return visit(state, index, lax.max(lax.min(index * size, jnp.int32(used - size)), _ZERO))
 
     if not isinstance(used, int):
-        return lax.fori_loop(_ZERO, lax.div(used - 1, np.int32(size)) + 1, turn, state)
+        return loops.fori_loop(_ZERO, lax.div(used - 1, np.int32(size)) + 1, turn, state)
     # Only a loop of fixed length has a reverse mode. That keeps no block's working values.
     step = jax.checkpoint(lambda state, index: (turn(index, state), None), prevent_cse=False)
-    return lax.scan(step, state, jnp.arange(-(-used // size), dtype=jnp.int32))[0]
+    return loops.scan(step, state, jnp.arange(-(-used // size), dtype=jnp.int32))[0]
 
 
 def _slice(tree: Any, start: Any, size: int) -> Any:
@@ -140,11 +158,12 @@ def map_blocks(
     function: Callable[[Any, Array], Any],
     tree: Any,
     rows: int,
-    size: int,
+    plan: int | DrawPlan,
     count: Array | None = None,
 ) -> Any:
     """Join `function(block, block_index)` along the rows. `tree` may be `None`."""
-    first = jnp.int32(0)
+    size, together = plan if isinstance(plan, DrawPlan) else (plan, 1)
+    first, used = jnp.int32(0), rows if count is None else count
     if rows <= size:
         return function(tree, first)
     function = jax.jit(function)
@@ -154,8 +173,21 @@ def map_blocks(
         part = function(_slice(tree, start, size), index)
         return jax.tree.map(lambda whole, new: write(whole, new, start, 0), result, part)
 
+    def visit_several(result: Any, group: Array, _: Array) -> Any:
+        indices = group * together + jnp.arange(together, dtype=jnp.int32)
+        last_start = jnp.maximum(used - size, 0)
+        starts = jnp.minimum(indices * size, last_start)
+        parts = jax.vmap(lambda i, at: function(_slice(tree, at, size), i))(indices, starts)
+        # As when they go in turn, the last block wins the rows that it shares.
+        places = starts[:, None] + jnp.arange(size, dtype=jnp.int32)[None]
+        is_kept = (indices == (used - 1) // size)[:, None] | (places < last_start)
+        places = jnp.where(is_kept, places, rows)
+        return jax.tree.map(
+            lambda whole, new: whole.at[places].set(new, mode="drop"), result, parts
+        )
+
     shapes = jax.eval_shape(function, _slice(tree, 0, size), first)
     entries = sum(rows * (shape.size // size) for shape in jax.tree.leaves(shapes))
     require_size("the result", entries, MOST_ENTRIES, "ask for it in batches")
     result = jax.tree.map(lambda s: jnp.zeros((rows, *s.shape[1:]), s.dtype), shapes)
-    return _walk(visit, result, rows if count is None else count, size)
+    return _walk(visit_several if together > 1 else visit, result, used, size * together)

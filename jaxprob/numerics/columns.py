@@ -7,10 +7,15 @@ from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import ratio
 
 
+def is_missing(block: Array) -> Array:
+    """NaN in floats, and -1 in a block of integers."""
+    return jnp.isnan(block) if jnp.issubdtype(block.dtype, jnp.floating) else block < 0
+
+
 def split_missing(x: Array) -> tuple[Array, Array]:
     """`x` with zeros for missing values, and ones where it is observed."""
-    is_missing = jnp.isnan(x)
-    return jnp.where(is_missing, 0, x), (~is_missing).astype(x.dtype)
+    is_nan = jnp.isnan(x)
+    return jnp.where(is_nan, 0, x), (~is_nan).astype(x.dtype)
 
 
 def column_means(x: Array, weights: Array, otherwise: Array | float = 0.0) -> Array:

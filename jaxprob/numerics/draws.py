@@ -7,6 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+# JAX's rejection sampler loses its float32 accuracy at rates above this.
+_LARGE_RATE = 1e4
+
+
+def poisson_offsets(key: Array, rates: Array) -> Array:
+    """Poisson draws less `floor(rates)`, as floats. These stay exact where the draws would not."""
+    small_key, large_key = jax.random.split(key)
+    whole = jnp.floor(rates)
+    small = jax.random.poisson(small_key, jnp.minimum(rates, _LARGE_RATE)).astype(rates.dtype)
+    # A normal corrected for skew, whose error in probability is of order 1 / rate.
+    normal = jax.random.normal(large_key, rates.shape, rates.dtype)
+    large = jnp.round((rates - whole) + (jnp.sqrt(rates) * normal + (normal**2 - 1) / 6))
+    return jnp.where(rates <= _LARGE_RATE, small - whole, large)
+
 
 def pick(weights: Array, uniforms: Array) -> Array:
     """Indices drawn in proportion to `weights` `(m,)`, shaped as `uniforms`, which are in [0, 1).
@@ -52,11 +66,16 @@ def random_words(key: Array, shape: tuple[int, ...]) -> Array:
 def hashed_uniforms(key: Array, numbers: Array) -> Array:
     """A float32 uniform for each of the uint32 `numbers`, whichever others come with it.
 
-    Two rounds of MurmurHash3's finaliser are random enough to pick a sample, and quick to compile.
+    Two rounds of `scramble` are random enough to pick a sample, and quick to compile.
     """
-    words, mixed = jax.random.key_data(key), numbers
-    for salt in (words[0] ^ np.uint32(0x9E3779B9), words[-1]):
-        mixed = mixed + salt
-        for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
-            mixed = (mixed ^ (mixed >> shift)) * np.uint32(multiplier)
-    return open_uniforms(mixed)
+    words = jax.random.key_data(key)
+    return open_uniforms(
+        scramble(scramble(numbers + (words[0] ^ np.uint32(0x9E3779B9))) + words[-1])
+    )
+
+
+def scramble(words: Array) -> Array:
+    """MurmurHash3's finaliser: a one-to-one map of uint32 in which every bit sways all."""
+    for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        words = (words ^ (words >> shift)) * np.uint32(multiplier)
+    return words

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.numerics import loops
 from jaxprob.numerics.linalg import diagonal, diagonal_matrix, matmul, outer, precision_cholesky
 
 # Rounding in a sum over one block, in units of the machine epsilon.
@@ -45,6 +46,6 @@ def guard_correlations(covariances: Array) -> tuple[Array, Array]:
         return shift, lax.rsqrt((matmul(factor.mT, factor) ** 2).sum((1, 2)))
 
     untried = jnp.zeros(len(covariances), covariances.dtype)
-    shift, least = lax.while_loop(has_failed, shift_further, (untried + margin / 8, untried))
+    shift, least = loops.while_loop(has_failed, shift_further, (untried + margin / 8, untried))
     lift = jnp.maximum(2 * shift - least, 0)
     return covariances + diagonal_matrix(lift[:, None] * variances), lift > 0

@@ -5,6 +5,8 @@ MOST_PARAMETERS = 2**28
 # Positions in an array are 32-bit.
 MOST_ENTRIES = 2**31 - 1
 MOST_STEPS = 2**24
+# A start weighs every row of its sample for each component.
+MOST_SEEDED_COMPONENTS = 2**13
 
 
 def require_size(what: str, entries: int, limit: int, advice: str) -> None:

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.numerics import loops
+
 # The default precision is TF32 on GPUs and bfloat16 on TPUs.
 matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
@@ -107,7 +109,7 @@ def _whiten_by_elimination(matrices: Array) -> Array:
 
     identity = _identity(matrices.shape).astype(matrices.dtype)
     work = jnp.concatenate([(matrices + matrices.mT) / 2, identity], axis=-1)
-    return lax.fori_loop(0, size, eliminate, work)[..., size:]
+    return loops.fori_loop(0, size, eliminate, work)[..., size:]
 
 
 def _in_turn_on_cpu(factorize: Callable[[Array], Any]) -> Callable[[Array], Any]:
@@ -182,7 +184,7 @@ def exponential(matrices: Array) -> Array:
     change = small
     for order in (5, 4, 3, 2):
         change = matmul(small, identity + change / order)
-    return identity + lax.fori_loop(0, 8, lambda _, own: 2 * own + matmul(own, own), change)
+    return identity + loops.fori_loop(0, 8, lambda _, own: 2 * own + matmul(own, own), change)
 
 
 def leading_signs(rows: Array) -> Array:
@@ -215,5 +217,5 @@ def solve_many(matrices: Array, vectors: Array) -> tuple[Array, Array, Array]:
 
     # Gauss-Jordan in place: each spent column of the matrix receives a column of the inverse.
     work = jnp.concatenate([matrices, vectors[:, None]], axis=1)
-    work, pivots = lax.scan(pivot_on, work, jnp.arange(size))
+    work, pivots = loops.scan(pivot_on, work, jnp.arange(size))
     return work[:, size], work[:, :size], jnp.log(pivots).sum(0)

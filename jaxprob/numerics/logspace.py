@@ -39,6 +39,7 @@ def first_max(scores: Array, axis: int) -> tuple[Array, Array]:
     Two vectorised reductions are several times faster than `argmax` on a CPU.
     """
     peak = scores.max(axis, keepdims=True)
-    position = lax.broadcasted_iota(scores.dtype, scores.shape, axis)
+    is_exact = scores.shape[axis] <= 2**24
+    position = lax.broadcasted_iota(scores.dtype if is_exact else jnp.int32, scores.shape, axis)
     index = jnp.where(scores == peak, position, scores.shape[axis] - 1).min(axis)
     return index.astype(jnp.int32), peak.squeeze(axis)

@@ -3,6 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.numerics.loops import on_invariant
+
 
 def cheapest_pairing(costs: Array) -> Array:
     """For `costs` `(m, k)` with `m <= k`, the column `(m,)` that each row gets."""
@@ -10,5 +12,5 @@ def cheapest_pairing(costs: Array) -> Array:
     from optax.assignment import hungarian_algorithm
 
     # The algorithm would never end on a NaN.
-    rows, columns = hungarian_algorithm(jnp.where(jnp.isfinite(costs), costs, 0))
+    rows, columns = on_invariant(hungarian_algorithm, jnp.where(jnp.isfinite(costs), costs, 0))
     return columns[jnp.argsort(rows)].astype(jnp.int32)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.numerics import loops
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.columns import column_means, split_missing
 from jaxprob.numerics.draws import hashed_uniforms
@@ -94,15 +95,15 @@ def partition(
 
     def try_seeding(index: Array, best: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         draws, is_final = uniforms[index], index == _SEEDINGS
-        centers = lax.cond(is_final, lambda: best[0], lambda: _seed(points, draws, is_first))
+        centers = loops.cond(is_final, lambda: best[0], lambda: _seed(points, draws, is_first))
         steps = jnp.where(is_first, jnp.where(is_final, _FINAL_STEPS, _TRIAL_STEPS), 1)
-        found = lax.fori_loop(0, steps, refine, (centers, *best[1:]))
+        found = loops.fori_loop(0, steps, refine, (centers, *best[1:]))
         # Equal partitions differ by rounding alone, which must not decide their order.
         return choose((index == 0) | is_final | (found[2] < 0.9999 * best[2]), found, best)
 
     shapes = (most, features.shape[1]), (most, len(weights)), ()
     nothing = tuple(jnp.zeros(shape, weights.dtype) for shape in shapes)
-    return lax.fori_loop(0, jnp.where(is_first, _SEEDINGS + 1, 1), try_seeding, nothing)[1]
+    return loops.fori_loop(0, jnp.where(is_first, _SEEDINGS + 1, 1), try_seeding, nothing)[1]
 
 
 def _stress_class_differences(features: Array, weights: Array, labels: Array, k: int) -> Array:
@@ -140,7 +141,7 @@ def _seed(points: _Points, uniforms: Array, use_class_means: Array) -> Array:
         winner = jnp.argmin(matmul(closer, points.weights))
         return closer[winner], centers[winner]
 
-    centers = lax.scan(add_center, jnp.full_like(points.weights, jnp.inf), (order, uniforms))[1]
+    centers = loops.scan(add_center, jnp.full_like(points.weights, jnp.inf), (order, uniforms))[1]
     return centers if points.labels is None else centers[jnp.argsort(order)]
 
 

@@ -5,6 +5,8 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.numerics import loops
+
 LOG_TWO_PI = math.log(2 * math.pi)
 
 
@@ -45,7 +47,7 @@ def invert_log_minus_digamma(target: Array) -> Array:
     def refine(_: Array, x: Array) -> Array:
         return x * log_minus_digamma(x) / target
 
-    return lax.fori_loop(0, 20, refine, 0.5 / target)
+    return loops.fori_loop(0, 20, refine, 0.5 / target)
 
 
 def relative_deviance(value: Array, target: Array | float) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 
-from jaxprob.data.reading import read_array
+from jaxprob.data.containers import read_array
 
 _Kind = TypeVar("_Kind")
 

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from jaxprob.core.result import Fit, name_of
+from jaxprob.core.verbs import verb
 from jaxprob.inference.selection import Selection
 from jaxprob.markov.horizon import GaussianMarginals
 from jaxprob.montecarlo.expectation import Estimate
@@ -18,6 +19,7 @@ _MOST_IN_A_LEGEND = 10
 _MOST_WIDE_SIGNALS = 64
 
 
+@verb
 def history(fit: Fit, *, label: str | None = None, ax: Axes | None = None) -> Axes:
     """The objective after each step of a fit, or of each fit in a batch.
 
@@ -35,6 +37,7 @@ def history(fit: Fit, *, label: str | None = None, ax: Axes | None = None) -> Ax
     return ax
 
 
+@verb
 def selection(found: Selection, *, ax: Axes | None = None) -> Axes:
     """How far each family of `select` lies behind the best. One with a bad status is grey.
 
@@ -59,6 +62,7 @@ def selection(found: Selection, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
+@verb
 def sources(
     signals: Any, *, rate: float | None = None, names: Names = None, ax: Axes | None = None
 ) -> Axes:
@@ -91,6 +95,7 @@ def sources(
     return ax
 
 
+@verb
 def marginals(found: Any, *, names: Names = None, ax: Axes | None = None) -> Axes:
     """What `markov.marginals` gives, over the positions.
 
@@ -116,6 +121,7 @@ def marginals(found: Any, *, names: Names = None, ax: Axes | None = None) -> Axe
     return ax
 
 
+@verb
 def estimate(
     found: Estimate | Sequence[Estimate],
     at: Any = None,

@@ -11,6 +11,7 @@ from matplotlib.patches import Ellipse
 from jaxprob.compose.mixture import Mixture
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.protocol import Model, Support
+from jaxprob.core.verbs import verb
 from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.families.gaussian.model import Gaussian
 from jaxprob.families.gaussian.student_t import StudentT
@@ -25,6 +26,7 @@ _MASSES = (0.99, 0.9, 0.7, 0.5, 0.3, 0.1)
 _DEVIATIONS = 2
 
 
+@verb
 def density(model: Model, x: Any = None, *, columns: Any = None, ax: Axes | None = None) -> Axes:
     """Contours of a density over two columns, or its curve over one.
 

@@ -14,7 +14,8 @@ from jaxprob.core.errors import whole_number
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import stack
-from jaxprob.data.reading import read_array
+from jaxprob.core.verbs import verb
+from jaxprob.data.containers import read_array
 from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.inference.moments import mean
 from jaxprob.markov.discrete_chain import MarkovChain
@@ -25,6 +26,7 @@ _MOST_NUMBERS, _MOST_NAMES, _MOST_IMAGES = 150, 40, 1000
 _MISSING_COLOUR = "#cfe2f3"
 
 
+@verb
 def images(
     rows: Any, shape: tuple[int, int] | None = None, *, across: int = 10, ax: Axes | None = None
 ) -> Axes:
@@ -60,6 +62,7 @@ def images(
     return ax
 
 
+@verb
 def loadings(model: FactorAnalyzer | ICA, *, names: Names = None, ax: Axes | None = None) -> Axes:
     """The correlation of each column with each factor or source. `names` are the columns'.
 
@@ -82,6 +85,7 @@ def loadings(model: FactorAnalyzer | ICA, *, names: Names = None, ax: Axes | Non
     return ax
 
 
+@verb
 def transition(chain: MarkovChain, *, names: Names = None, ax: Axes | None = None) -> Axes:
     """The probability of each step of a homogeneous chain. `names` are the states'.
 

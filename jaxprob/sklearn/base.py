@@ -1,6 +1,7 @@
 """What the estimators share: scikit-learn's conventions for data, precision and warnings."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -12,16 +13,21 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxprob.core.errors import warn
 from jaxprob.core.result import Fit, warn_about
+from jaxprob.core.verbs import verb
+from jaxprob.data.containers import require_plain_columns, unmasked
+from jaxprob.data.diagnosis import floor_cause
+from jaxprob.data.rows import Rows
 
 
+@verb
 def key_from(random_state: Any) -> jax.Array:
     """A key from a seed, a `RandomState` or `None`."""
     return jax.random.key(check_random_state(random_state).randint(2**31 - 1))
 
 
-def in_precision_of(array: np.ndarray) -> Any:
-    """A context in which this thread works in float64 if `array` is, and else in float32."""
-    return jax.enable_x64(array.dtype == np.float64)
+def in_precision_of(*trees: Any) -> Any:
+    """A context in which this thread works in float64 if any array is, and else in float32."""
+    return jax.enable_x64(any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(trees)))
 
 
 def to_numpy(tree: Any) -> Any:
@@ -35,6 +41,7 @@ def read_weights(sample_weight: Any, x: np.ndarray) -> np.ndarray | None:
         return None
     if np.isscalar(sample_weight):
         return np.full(len(x), sample_weight, x.dtype)
+    sample_weight = unmasked(sample_weight, "sample_weight")
     return check_array(sample_weight, ensure_2d=False, dtype=x.dtype, input_name="sample_weight")
 
 
@@ -67,19 +74,25 @@ class Estimator(BaseEstimator):
         """`X` as floats, so that -1 is a number."""
         if not fitting:
             check_is_fitted(self)
+        require_plain_columns(X, "X")
         return validate_data(
             self,
-            np.ma.filled(X.astype(float), np.nan) if isinstance(X, np.ma.MaskedArray) else X,
+            unmasked(X, "X"),
             reset=fitting,
             dtype=[np.float64, np.float32],
             ensure_all_finite="allow-nan" if self._takes_missing else True,
             ensure_min_samples=least_rows,
         )
 
-    def _apply(self, verb: Callable[[Any, Any], Any], X: Any) -> Any:
+    @property
+    def _fitted_arrays(self) -> Any:
+        """Those whose dtype is that of the fit. A model that needed float64 goes on needing it."""
+        return jax.tree.leaves(self.model_)[:1]
+
+    def _apply(self, function: Callable[[Any, Any], Any], X: Any) -> Any:
         x = self._read(X)
-        with in_precision_of(x):
-            return to_numpy(verb(self.model_, x))
+        with in_precision_of(x, self._fitted_arrays):
+            return to_numpy(function(self.model_, x))
 
     def _supports(self, name: str, choices: Collection[Any]) -> None:
         """Refuse a value of the parameter `name` that is not among `choices`."""
@@ -90,10 +103,10 @@ class Estimator(BaseEstimator):
                 + " or ".join(map(repr, choices))
             )
 
-    def _record(self, fit: Fit) -> None:
+    def _record(self, fit: Fit, rows: Rows) -> None:
         """Keep `n_iter_` and `converged_`, and warn as scikit-learn does."""
         self.n_iter_, self.converged_ = int(fit.steps), bool(fit.converged)
-        warn_about(fit.status, wanted_convergence=False)
+        warn_about(fit.status, False, partial(floor_cause, rows))
         if not self.converged_:
             message = f"{type(self).__name__} did not converge: raise max_iter or tol"
             warn(message, ConvergenceWarning)

@@ -11,6 +11,8 @@ from sklearn.utils.validation import check_is_fitted
 from jaxprob.core.errors import non_negative, warn, whole_number
 from jaxprob.core.protocol import Family
 from jaxprob.core.result import Fit
+from jaxprob.core.verbs import verb
+from jaxprob.data.containers import unmasked
 from jaxprob.families.factors.families import factor_analyzer
 from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.families.factors.rotation import orthogonal, orthomax
@@ -45,16 +47,16 @@ class _Decomposition(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
     def _n_features_out(self) -> int:
         return len(self.components_)
 
-    def _count(self) -> int | None:
+    def _count(self, least: int = 1) -> int | None:
         count = self.n_components
-        return None if count is None else whole_number("n_components", count, 1)
+        return None if count is None else whole_number("n_components", count, least)
 
     def _solve(self, family: Family, x: np.ndarray, weights: Any, tol: float) -> Fit:
         with in_precision_of(x):
             settings = options.settings(whole_number("max_iter", self.max_iter, 1), tol)
             rows = rows_for_start(family, x, weights, None)
             fit = to_numpy(fit_data(key_from(self.random_state), family, rows, settings))
-        self._record(fit)
+            self._record(fit, rows)
         return fit
 
 
@@ -89,6 +91,7 @@ class FastICA(_Decomposition):
 
     _takes_missing = False
 
+    @verb
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit to the rows `X` `(n, d)`."""
         self._supports("algorithm", ("parallel", "deflation"))
@@ -126,8 +129,8 @@ class FastICA(_Decomposition):
     def inverse_transform(self, X: Any, copy: bool = True) -> np.ndarray:
         """`(n, d)`: the signal that the sources `X` give."""
         check_is_fitted(self)
-        sources = check_array(X, dtype=[np.float64, np.float32])
-        with in_precision_of(sources):
+        sources = check_array(unmasked(X, "X"), dtype=[np.float64, np.float32])
+        with in_precision_of(sources, self._fitted_arrays):
             return np.array(reconstruct(self.model_, sources))
 
 
@@ -160,6 +163,7 @@ class FactorAnalysis(_Decomposition):
     rotation: str | None = None
     random_state: Any = 0
 
+    @verb
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit to the rows `X` `(n, d)`."""
         self._supports("noise_variance_init", (None,))
@@ -167,7 +171,7 @@ class FactorAnalysis(_Decomposition):
         self._supports("rotation", (None, *_ORTHOMAX_WEIGHTS))
         x = self._read(X, fitting=True)
         weights, d = read_weights(sample_weight, x), x.shape[1]
-        count = min(self._count() or d, d)
+        count = d if (given := self._count(least=0)) is None else min(given, d)
         rank, tol = min(count, d - 1), non_negative("tol", self.tol)
         family = factor_analyzer(rank) if rank else gaussian("diag")
         fit = self._solve(family, x, weights, tol / max(total_weight(weights, x), 1))
@@ -177,7 +181,9 @@ class FactorAnalysis(_Decomposition):
         if rank:
             with in_precision_of(x):
                 self.components_[:rank] = self._rotated(fit.model)
-        self.model_ = FactorAnalyzer(self.mean_, self.components_, self.noise_variance_)
+        # A model has at least one factor, which may be zero.
+        loadings: Any = self.components_ if count else np.zeros((1, d), x.dtype)
+        self.model_ = FactorAnalyzer(self.mean_, loadings, self.noise_variance_)
         return self
 
     def _rotated(self, model: FactorAnalyzer) -> Any:
@@ -190,7 +196,7 @@ class FactorAnalysis(_Decomposition):
 
     def transform(self, X: Any) -> np.ndarray:
         """`(n, n_components)`: the posterior means of the factors."""
-        return self._apply(transform, X)
+        return self._apply(transform, X)[:, : len(self.components_)]
 
     def get_covariance(self) -> np.ndarray:
         """`(d, d)`: the covariance under the model."""

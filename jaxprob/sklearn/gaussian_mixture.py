@@ -83,6 +83,7 @@ class GaussianMixture(DensityMixture):
         self._supports("init_params", ("kmeans", "k-means++", "random", "random_from_data"))
         k = whole_number("n_components", self.n_components, 1)
         x = self._read(X, fitting=not self._is_warm(), least_rows=2)
+        x = x.astype(np.result_type(x, *self._fitted_arrays)) if self._is_warm() else x
         model = self._fit_mixture(mixture(_FAMILIES[self.covariance_type], k), x, sample_weight)
         covariances = model.components.covariance
         self.weights_, self.means_ = model.weights, model.components.mean

@@ -8,6 +8,7 @@ from sklearn.base import DensityMixin
 from sklearn.utils.validation import check_is_fitted
 
 from jaxprob.core.errors import non_negative
+from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.density.family import kde
 from jaxprob.density.model import KDE, KERNELS
@@ -45,6 +46,7 @@ class KernelDensity(DensityMixin, Estimator):
 
     _takes_missing = False
 
+    @verb
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Put a kernel on each row of `X` `(n, d)`."""
         self._supports("kernel", KERNELS)

@@ -14,6 +14,7 @@ from jaxprob.compose.mixture import Mixture
 from jaxprob.core.errors import whole_number
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.protocol import Family
+from jaxprob.core.verbs import verb
 from jaxprob.inference.criteria import aic, bic
 from jaxprob.inference.sampling import sample
 from jaxprob.inference.scoring import log_prob, posterior, predict
@@ -44,6 +45,7 @@ class MixtureEstimator(Estimator):
     def _restarts(self) -> int:
         return whole_number("n_init", self.n_init, 1)
 
+    @verb
     def _fit_mixture(
         self,
         family: Family,
@@ -64,7 +66,7 @@ class MixtureEstimator(Estimator):
                 return checked_model(self._start(lambda: usual()(restart), x, weights, random))
 
             fit = to_numpy(solve(partial(em_solver, init), rows, settings))
-        self._record(fit)
+            self._record(fit, rows)
         self.lower_bounds_ = (fit.history[: fit.steps] / total_weight(weights, x)).tolist()
         self.lower_bound_ = float(fit.history[-1]) / total_weight(weights, x)
         return fit.model
@@ -101,6 +103,7 @@ class DensityMixture(DensityMixin, MixtureEstimator):
         """Akaike's information criterion. Lower is better."""
         return float(self._apply(aic, X))
 
+    @verb
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """Rows `(n_samples, d)`, in order of their component, and those components."""
         check_is_fitted(self)

@@ -11,11 +11,12 @@ from sklearn.utils import assert_all_finite, check_consistent_length, column_or_
 from sklearn.utils.multiclass import check_classification_targets
 
 from jaxprob.compose.mixture import mixture
-from jaxprob.core.errors import whole_number
+from jaxprob.core.errors import DataWarning, warn, whole_number
 from jaxprob.core.protocol import Family
+from jaxprob.data.containers import NO_LABEL, is_null
 from jaxprob.families.discrete.bernoulli import bernoulli
 from jaxprob.families.gaussian.model import gaussian
-from jaxprob.inference.sampling import impute
+from jaxprob.inference.imputation import impute
 from jaxprob.inference.scoring import posterior
 from jaxprob.sklearn.base import key_from
 from jaxprob.sklearn.mixture_base import DensityMixture, MixtureEstimator
@@ -71,7 +72,7 @@ class BernoulliMixture(DensityMixture):
 class MixtureClassifier(ClassifierMixin, MixtureEstimator):
     """A generative classifier that also learns from rows without a label. `X` may hold NaN.
 
-    A label of -1, `None` or NaN is missing.
+    A label of -1, `None` or NaN is missing, also when NumPy has turned it into text.
 
     Args:
         family: the EM family of one component; by default `gaussian()`.
@@ -138,9 +139,17 @@ def _known_labels(y: Any) -> tuple[np.ndarray, np.ndarray]:
     """The labels that are there, and which rows have one."""
     if hasattr(y, "isna") and np.any(y.isna()):
         y = np.where(y.isna(), -1, np.asarray(y, object))
-    # NumPy would turn the -1 or NaN in a list of words into a word.
+    if isinstance(y, np.ma.MaskedArray):
+        y = np.where(np.ma.getmaskarray(y), -1, y.data.astype(object))
     y = column_or_1d(np.array(y, object) if isinstance(y, list) else y, warn=True)
-    is_known = (y == y) & (y != -1) & (y != None)  # noqa: E711
+    if y.dtype.kind in "OU":
+        is_known = np.array([not (is_null(own) or own in NO_LABEL) for own in y.tolist()], bool)
+        if y.dtype == "U1" and "-" in y and "+" not in y:
+            warn(
+                "y has the class '-': if that is -1 cut short, give y the dtype object", DataWarning
+            )
+    else:
+        is_known = (y == y) & (y != -1)
     known = np.array(y[is_known].tolist()) if y.dtype == object else y[is_known]
     assert_all_finite(known, input_name="y")
     check_classification_targets(known)

@@ -13,8 +13,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.archive import read_archive, write_archive
-from jaxprob.data.batches import Data
 from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.stream import Data
+from jaxprob.numerics.draws import scramble
 from jaxprob.solvers.options import Settings
 
 # A checkpoint holds the solver's private state. Raise the version whenever that changes.
@@ -32,9 +33,9 @@ class Checkpoint:
         self.path, self.due = None, 0.0
         if settings.checkpoint is not None:
             options = dataclasses.replace(settings, progress=False, checkpoint=None)
-            checksum = sum(int(_checksum(rows)) for rows in data.chunks())
+            checksums = [np.asarray(_checksum(rows)) for rows in data.chunks()]
             self.path = Path(settings.checkpoint)
-            self.identity = _fingerprint(problem, options, len(data), checksum)
+            self.identity = _fingerprint(problem, options, len(data), checksums)
 
     def restore(self, fresh: _State) -> _State:
         """The saved state, which is shaped as `fresh`; or `fresh`, if there is none yet."""
@@ -73,13 +74,17 @@ class Checkpoint:
 
 @reduces_rows
 def _checksum(rows: Rows) -> Array:
-    """A uint32 that adds over chunks, and changes with nearly any change to the rows."""
+    """64 bits for each array, which depend on every entry and on where it stands."""
 
     def of(array: Array) -> Array:
-        bits = lax.bitcast_convert_type(array.astype(jnp.float32), jnp.uint32)
-        return (bits ^ (bits >> 15)).sum(dtype=jnp.uint32)
+        array = array if array.dtype.itemsize >= 4 else array.astype(jnp.int32)
+        words = lax.bitcast_convert_type(array, jnp.uint32).reshape(len(array), -1)
+        row, column = (lax.broadcasted_iota(jnp.uint32, words.shape, axis) for axis in (0, 1))
+        row += jnp.asarray(rows.first_row).astype(jnp.uint32)
+        places = [scramble(scramble(row + np.uint32(salt)) + column) for salt in (1, 0x9E3779B9)]
+        return jnp.stack([scramble(words ^ own).sum(dtype=jnp.uint32) for own in places])
 
-    return rows.add_up(sum(map(of, jax.tree.leaves(rows.arrays)), jnp.uint32(0)))
+    return rows.add_up(jnp.stack(list(map(of, jax.tree.leaves(rows.contents)))))
 
 
 def _fingerprint(*arguments: Any) -> str:

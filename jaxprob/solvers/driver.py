@@ -12,18 +12,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxprob.core.printing import progress_bar
 from jaxprob.core.programs import is_tracing, on_host, overlapping_compilation, program, select
 from jaxprob.core.pytree import is_traced, working_dtype
 from jaxprob.core.result import Fit, Status
 from jaxprob.core.solver import Solver, Step
-from jaxprob.data.batches import Data
 from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.stream import Data
+from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import zeros_like_result
 from jaxprob.solvers.checkpoint import Checkpoint
 from jaxprob.solvers.options import Settings
+from jaxprob.solvers.settling import settling
 from jaxprob.solvers.state import Run, SolverState
 
 # Short steps go several to a call: at first this many, and then as many as fit in this time.
@@ -79,12 +81,13 @@ def _take_steps(
         history = run.history.at[slot].set(later.objective, wrap_negative_indices=False)
         return Run(iterate, later, history)
 
-    return lax.while_loop(goes_on, take, Run(iterate, state, jnp.zeros(slots, working_dtype())))
+    return loops.while_loop(goes_on, take, Run(iterate, state, jnp.zeros(slots, working_dtype())))
 
 
 @reduces_rows
 def _solve_traced(make: Callable[[Rows], Solver], rows: Rows, settings: Settings) -> Fit:
     solver, limits = make(rows), (settings.tol, settings.max_steps, settings.max_steps + 1)
+    solver = settling(solver, settings.tol) if settings.settles else solver
 
     @jax.jit
     def run(restart: Array) -> Run:
@@ -97,7 +100,7 @@ def _solve_traced(make: Callable[[Rows], Solver], rows: Rows, settings: Settings
 
     # Restarts run in turn, so that each takes only the steps it needs.
     first = jnp.int32(0)
-    best = lax.fori_loop(first, settings.restarts, try_again, zeros_like_result(run, first))
+    best = loops.fori_loop(first, settings.restarts, try_again, zeros_like_result(run, first))
     fit = solver.finalise(best.as_fit())
     if rows.is_valid is None:
         return fit

@@ -14,8 +14,8 @@ from jaxprob.core.protocol import SOFT, Family, Hard, M, Model
 from jaxprob.core.pytree import stack, unstack
 from jaxprob.core.result import Diagnostics, Fit, Statistics
 from jaxprob.core.solver import Solver, Step
-from jaxprob.data.batches import Data
 from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.stream import Data
 from jaxprob.data.subsample import subsample
 from jaxprob.numerics.batching import vmap_in_groups
 from jaxprob.solvers.driver import solve

@@ -1,5 +1,6 @@
 """`fit`, and the verbs that take it apart."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from jaxprob.core.parameters import checked_em_family, checked_family, checked_m
 from jaxprob.core.programs import is_tracing
 from jaxprob.core.protocol import TOL, Family, M, Model
 from jaxprob.core.result import Fit, Statistics, warn_about
-from jaxprob.data.batches import Stream
+from jaxprob.core.verbs import verb
+from jaxprob.data.diagnosis import floor_cause
 from jaxprob.data.loading import load_rows, require_enough_rows
 from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.stream import Stream
 from jaxprob.solvers import options
 from jaxprob.solvers.driver import outside_traces
 from jaxprob.solvers.em import fit_data, maximise, starts
@@ -22,6 +25,7 @@ from jaxprob.solvers.options import MAX_STEPS, HardOption
 from jaxprob.solvers.passes import expect
 
 
+@verb
 def fit(
     key: Array,
     family: Family[M],
@@ -68,7 +72,7 @@ def fit(
     hardness = options.hardness(hard, family)
     rows = rows_for_start(family, x, weights, labels, unlabelled_weight)
     result = fit_data(checked_key(key), family, rows, settings, hardness)
-    warn_about(result.status, settings.wants_convergence)
+    warn_about(result.status, settings.wants_convergence, partial(floor_cause, rows))
     return result
 
 
@@ -86,6 +90,7 @@ def rows_for_start(
     return rows.compact()
 
 
+@verb
 def init(key: Array, family: Family[M], x: Any, *, weights: Any = None, labels: Any = None) -> M:
     """The model that `fit` starts from: k-means++ on standardised columns. Arguments are as there.
 
@@ -109,6 +114,7 @@ def _first_start(key: Array, family: Family[M], rows: Rows) -> M:
 _traced_first_start = reduces_rows(_first_start)
 
 
+@verb
 def em(
     model: M,
     x: Any,
@@ -134,10 +140,11 @@ def em(
     )
     rows = load_rows(model, x, weights, labels, unlabelled_weight=unlabelled_weight)
     result = fit_data(None, model, rows.compact(), settings, options.hardness(hard))
-    warn_about(result.status, settings.wants_convergence)
+    warn_about(result.status, settings.wants_convergence, partial(floor_cause, rows))
     return result
 
 
+@verb
 def fit_stream(
     key: Array,
     family: Family[M] | M,
@@ -173,10 +180,11 @@ def fit_stream(
     with outside_traces(key, origin, settings, unlabelled_weight):
         stream = Stream(origin, batches, unlabelled_weight, progress)
         result = fit_data(key, origin, stream, settings, hardness)
-    warn_about(result.status, settings.wants_convergence)
+    warn_about(result.status, settings.wants_convergence, partial(floor_cause, stream))
     return result
 
 
+@verb
 def e_step(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Statistics:
     """The expected statistics of the rows `x` under `model`. Those of several batches add.
 
@@ -189,6 +197,7 @@ def e_step(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> 
     return rows.unless_invalid(expect(model, rows)[0])
 
 
+@verb
 def m_step(model: M, stats: Statistics) -> M:
     """The next model, from statistics that `e_step` took under this same `model`.
 

@@ -16,6 +16,7 @@ from jaxprob.core.protocol import Family, M, Model
 from jaxprob.core.pytree import stack, working_dtype
 from jaxprob.core.result import Diagnostics, Fit, status_of, warn_about
 from jaxprob.core.solver import Solver, Step
+from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.data.rows import Rows
 from jaxprob.solvers import options
@@ -29,6 +30,7 @@ _LEARNING_RATE = 0.1
 Parameters = dict[str, Array]
 
 
+@verb
 def unconstrain(model: M) -> tuple[Parameters, Callable[[Parameters], M]]:
     """A dict of free parameters, and the differentiable function from those to a valid model.
 
@@ -68,6 +70,7 @@ def _build(model: M, parameters: Parameters) -> M:
     return model._constrain(lambda name, _: parameters[name])
 
 
+@verb
 def fit_gradient(
     key: Array,
     family: Family[M] | M,
@@ -181,9 +184,8 @@ def _minibatch(plan: _Plan, rows: Rows, number: Array) -> tuple[Rows, Array]:
     size, places = plan.batch_size, jnp.arange(plan.batch_size)
     drawn = jax.random.randint(jax.random.fold_in(plan.key, -2 - number), (size,), 0, rows.size)
     chosen = jnp.where(size < rows.size, drawn, places)
-    values, weights, labels = jax.tree.map(lambda array: array[chosen], rows.arrays)
-    weights = jnp.where(places[:, None] < rows.size, 1 if weights is None else weights, 0)
-    return rows.holding((values, weights, labels)), jnp.maximum(rows.size / size, 1)
+    is_used = (places[:, None] < rows.size).astype(working_dtype())
+    return rows.drawn(chosen, is_used), jnp.maximum(rows.size / size, 1)
 
 
 def _step(plan: _Plan, rows: Rows, weight: Array, now: _Iterate, _: Any) -> Step:

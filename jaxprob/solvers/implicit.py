@@ -18,7 +18,9 @@ from jax.flatten_util import ravel_pytree
 from jaxprob.core.protocol import Hard, Model
 from jaxprob.core.pytree import stack, unstack
 from jaxprob.core.result import Fit
+from jaxprob.core.verbs import verb
 from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.numerics import loops
 from jaxprob.solvers.options import MAX_STEPS, Settings
 from jaxprob.solvers.passes import expect
 
@@ -42,6 +44,7 @@ def _attach(hard: Hard, most_terms: int, found: Any, is_settled: Array, rows: Ro
 
 
 @_attach.defjvp
+@verb
 def _attach_jvp(hard: Hard, most_terms: int, primals: Any, tangents: Any) -> Any:
     found = _attach(hard, most_terms, *primals)
     model, is_settled, rows, change = found[0], primals[1], primals[2], tangents[2]
@@ -72,6 +75,7 @@ def _log_likelihood(model: Model, rows: Rows) -> Array:
     return expect(model, rows)[0].log_likelihood
 
 
+@verb
 def _sum_series(
     most_terms: int, unravel: Callable[[Array], Any], undo: Callable[[Array], Array], first: Array
 ) -> Array:
@@ -90,7 +94,7 @@ def _sum_series(
         term -= undo(term)
         return count + 1, term, total + term
 
-    _, term, total = lax.while_loop(
+    _, term, total = loops.while_loop(
         lambda state: (state[0] < most_terms) & is_open(*state[1:]),
         add_term,
         (jnp.int32(0), first, first),

@@ -16,8 +16,9 @@ from jaxprob.core.protocol import SOFT, TOL, EStep, Form, Sample, Support
 from jaxprob.core.pytree import is_traced, pytree, working_dtype
 from jaxprob.core.result import Statistics, warn_about
 from jaxprob.core.solver import Solver, Step
+from jaxprob.core.verbs import verb
+from jaxprob.data.containers import read_array
 from jaxprob.data.loading import load_rows, require_enough_rows
-from jaxprob.data.reading import read_array
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.subsample import subsample
 from jaxprob.numerics.blocks import block_size, count_rows
@@ -25,6 +26,7 @@ from jaxprob.numerics.columns import group_means, split_missing
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import ratio
 from jaxprob.numerics.seeding import partition, seeding_draws
+from jaxprob.numerics.units import unit_of
 from jaxprob.solvers import options
 from jaxprob.solvers.driver import solve
 from jaxprob.solvers.nearest import Centers
@@ -55,6 +57,7 @@ class KMeans:
     status: Array
 
 
+@verb
 def kmeans(
     key: Array,
     x: Any,
@@ -95,8 +98,12 @@ def kmeans(
     fit = solve(Partial(_solver, checked_key(key), start, k), rows, settings)
     warn_about(fit.status, settings.wants_convergence)
     labels = rows.unless_invalid(for_each_row(fit.model, rows, _nearest))
-    inertia = jax.device_put(-on_host(fit.log_likelihood))
-    return KMeans(fit.model.centers, labels, inertia, fit.steps, fit.converged, fit.status)
+    found, total = on_host((fit.model, fit.log_likelihood))
+    with np.errstate(over="ignore"):
+        centers, inertia = jax.device_put(
+            (found.centers * found.unit, -total * found.unit * found.unit)
+        )
+    return KMeans(centers, labels, inertia, fit.steps, fit.converged, fit.status)
 
 
 def _solver(key: Array, start: Any, k: int, rows: Rows) -> Solver:
@@ -112,6 +119,7 @@ def _solver(key: Array, start: Any, k: int, rows: Rows) -> Solver:
 @program
 def _seeds(key: Array, sample: Sample, k: int) -> Array:
     centred = sample.block - group_means(sample.block, sample.weights)
+    centred /= unit_of(abs(split_missing(centred)[0]).max())
     draws = seeding_draws(key, sample.restart, 1, k, k)[0]
     members = partition(draws, centred, sample.weights[0], None, sample.restart, k)
     return group_means(sample.block, members)
@@ -124,13 +132,14 @@ def _begin(centers: Array, rows: Rows) -> Centers:
     places = jnp.arange(min(_PILOT_ROWS, count_rows(rows.values))) * (here // _PILOT_ROWS + 1)
     pilot, weights, _ = rows.unpack(jax.tree.map(lambda a: a[places], rows.arrays), places < here)
     totals, counts = rows.add_up([matmul(weights, part) for part in split_missing(pilot)])
-    middle = ratio(totals, counts, centers.mean(0))[None]
+    unit = unit_of(abs(centers).max() + rows.add_up(abs(split_missing(pilot)[0]).max()))
+    middle = ratio(totals, counts, centers.mean(0))[None] / unit
 
     def scatter(block: Array, weights: Array, _: Any) -> Array:
-        return matmul(weights, (split_missing(block - middle)[0] ** 2).sum(1))
+        return matmul(weights, (split_missing(block / unit - middle)[0] ** 2).sum(1))
 
     total = rows.total(scatter, block_size(2 * rows.width))
-    state = Centers(centers, total, middle, total, rows.weights is not None)
+    state = Centers(centers / unit, total, middle, total, unit, rows.weights is not None)
     distances = -state._lone_e_step(Form(missing=rows.may_have_missing)).infer(pilot)[0][0]
     inertia, weight = rows.add_up((matmul(weights, distances), weights.sum()))
     return dataclasses.replace(state, variance=ratio(inertia, weight * rows.width))

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -13,6 +12,7 @@ from jaxprob.families.gaussian.dense import DiagonalForm
 from jaxprob.numerics.columns import split_missing
 from jaxprob.numerics.linalg import einsum
 from jaxprob.numerics.logspace import first_max, ratio
+from jaxprob.numerics.scatter import scatter_sum
 
 
 class CenterStatistics(NamedTuple):
@@ -23,12 +23,13 @@ class CenterStatistics(NamedTuple):
 
 @pytree
 class Centers:
-    """The state of k-means."""
+    """The state of k-means, in a `unit` whose squares neither underflow nor overflow."""
 
     centers: Array
     variance: Array  # of a column within a cluster, which sets the scale of rounding
     middle: Array  # (1, d): a fixed point among the rows
     scatter: Array  # the total squared distance from there
+    unit: Array
     is_weighted: bool = static()
 
     def _lone_e_step(self, form: Form, hard: Hard = SOFT) -> EStep:
@@ -37,7 +38,7 @@ class Centers:
     def m_step(self, statistics: CenterStatistics, inertia: Array) -> tuple["Centers", Diagnostics]:
         counts, shifts, _ = statistics
         centers, variance = self.centers + ratio(shifts, counts), inertia / counts.sum()
-        moved = Centers(centers, variance, self.middle, self.scatter, self.is_weighted)
+        moved = Centers(centers, variance, self.middle, self.scatter, self.unit, self.is_weighted)
         return moved, Diagnostics(empty=(counts.max(1) == 0).sum())
 
 
@@ -59,14 +60,14 @@ class _CenterEStep(EStep):
 
         def by_center(terms: Array) -> Array:
             terms = terms * weights if self.state.is_weighted else terms
-            return jax.ops.segment_sum(terms, nearest, k + 1, mode="promise_in_bounds")[:k]
+            return scatter_sum(terms, nearest, k)
 
         return by_center(hidden.observed), by_center(hidden.deviations)
 
 
 class _DirectEStep(_CenterEStep):
     def infer(self, block: Array) -> tuple[Array, _Assigned]:
-        centers = self.state.centers
+        centers, block = self.state.centers, block * (1 / self.state.unit)
         form = DiagonalForm(centers, jnp.ones_like(centers), self.missing, hard=False)
         nearest, score = first_max(-form.measure(block).squared, 0)
         return score[None], _Assigned(nearest, *split_missing(block - centers[nearest]))
@@ -84,7 +85,7 @@ class _ExpandedEStep(_CenterEStep):
         self.cancellation = (self.offsets**2).mean(1).max() / state.variance
 
     def infer(self, block: Array) -> tuple[Array, _Assigned]:
-        x, halves = block - self.state.middle, self.offsets**2 / 2
+        x, halves = block * (1 / self.state.unit) - self.state.middle, self.offsets**2 / 2
         if self.missing:
             x, observed = split_missing(x)
             halves = einsum("kd,rd->kr", halves, observed)

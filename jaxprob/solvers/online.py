@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxprob.core.errors import checked_key, non_negative, whole_number
 from jaxprob.core.parameters import checked_origin
@@ -16,10 +16,12 @@ from jaxprob.core.programs import on_host, program
 from jaxprob.core.protocol import Family, M, Model
 from jaxprob.core.pytree import stack, unstack, working_dtype
 from jaxprob.core.result import Diagnostics, Fit, Statistics, status_of, warn_about
-from jaxprob.data.batches import Chunker
+from jaxprob.core.verbs import verb
+from jaxprob.data.chunker import Chunker
 from jaxprob.data.loading import Validation, require_enough_rows, require_labelled_weight, reweigh
 from jaxprob.data.rows import Rows
 from jaxprob.data.sequences import require_length
+from jaxprob.numerics import loops
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.logspace import ratio
 from jaxprob.solvers import options
@@ -31,6 +33,7 @@ _MINIBATCHES = 16  # to a chunk, which is one compiled call
 _OPENING_STEPS = 100
 
 
+@verb
 def fit_online(
     key: Array,
     family: Family[M] | M,
@@ -87,7 +90,7 @@ def _one_pass(
     if not 0.5 < non_negative("decay", decay) <= 1:
         raise ValueError(f"decay must be above 0.5 and at most 1, not {decay!r}")
     size, chunker = _MINIBATCHES * whole_number("batch_size", batch_size, 1), Chunker(origin)
-    checks, state, history, total = Validation(), None, [], 0.0
+    checks, state, history, total = Validation(isinstance(origin, Family)), None, [], 0.0
     with progress_bar(progress, unit=" rows", unit_scale=True) as bar:
         for chunk in chunker.chunks(batches, size):
             rows = reweigh(checks.check(chunk), unlabelled_weight)
@@ -126,10 +129,10 @@ def _opening_model(key: Array, origin: Any, rows: Rows, settings: options.Settin
 
 
 def _require_lengths(model: Model, rows: Rows) -> None:
-    parts = zip(jax.tree.leaves(model._support()), jax.tree.leaves(rows.values), strict=True)
-    for support, part in parts:
+    parts = zip(jax.tree.leaves(model._support()), rows.lengths, strict=True)
+    for support, length in parts:
         if support.order:
-            require_length(support, part.shape[1])
+            require_length(support, length)
 
 
 class _State(NamedTuple):
@@ -177,5 +180,5 @@ def _learn(state: _State, rows: Rows, decay: Array) -> tuple[_State, Array]:
         return choose(found.weight > 0, learned.refitted(), state), report
 
     split = partial(jax.tree.map, lambda array: array.reshape(_MINIBATCHES, -1, *array.shape[1:]))
-    state, reports = lax.scan(step, state, split(rows.arrays))
+    state, reports = loops.scan(step, state, split(rows.arrays))
     return state, reports.T

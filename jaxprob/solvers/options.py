@@ -25,6 +25,7 @@ class Settings:
     history: int = static()  # the length of `Fit.history`: at least `max_steps`
     progress: bool = static()
     checkpoint: FilePath | None = static()
+    settles: bool = static(default=False)  # also wait for the parameters: see `settling.py`
 
     @property
     def wants_convergence(self) -> bool:

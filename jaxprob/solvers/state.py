@@ -56,6 +56,7 @@ class SolverState(NamedTuple):
             is_small |= stale_steps >= _PATIENCE
         else:
             is_small = now.residual <= tol
+        is_small &= ~now.is_moving | (self.steps >= max_steps - 1)
         is_flat = (self.steps > 0) & (now.is_optimal | ((tol > 0) & is_small))
         converged = is_flat & ~now.is_low_precision & ~self.was_low_precision
         has_failed = (now.objective != now.objective) & ~now.is_optimal

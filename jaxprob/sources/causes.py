@@ -8,20 +8,23 @@ data is read in blocks and never rewritten.
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.protocol import Support
 from jaxprob.core.pytree import is_traced, pytree
 from jaxprob.core.result import Status, warn_about
+from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.data.resampling import map_resamples
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.whitening import Whitening, whiten
+from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import block_size
 from jaxprob.numerics.branching import nan_unless
 from jaxprob.numerics.linalg import diagonal, einsum, gram_schmidt, matmul, outer
 from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.units import norm
 from jaxprob.sources.entropy import contrast_sums, negentropy_from
 from jaxprob.sources.shapes import Shapes
 from jaxprob.sources.state import Separation
@@ -50,6 +53,7 @@ class CausalOrder:
     resamples: "CausalOrder | None" = None
 
     @property
+    @verb
     def precedes(self) -> Array:
         """`(d, d)`: the share of the resamples in which column `i` comes before column `j`.
 
@@ -62,6 +66,7 @@ class CausalOrder:
         return jnp.where(jnp.isnan(self.effects), jnp.nan, is_before)
 
 
+@verb
 def causal_order(
     key: Array, x: Any, *, weights: Any = None, bootstrap: int = 0, batch_size: int | None = None
 ) -> CausalOrder:
@@ -114,8 +119,8 @@ def _search(rows: Rows) -> CausalOrder:
         residuals -= outer(matmul(residuals, units[first]), units[first])
         return (residuals, is_left.at[first].set(False)), first
 
-    start = whitening.backward, jnp.ones(d, bool)
-    (_, is_left), order = lax.scan(take_first_cause, start, length=d - 1)
+    start = whitening.backward / norm(whitening.backward, 1), jnp.ones(d, bool)
+    (_, is_left), order = loops.scan(take_first_cause, start, length=d - 1)
     order = jnp.append(order, is_left.argmax()).astype(jnp.int32)
 
     lower, basis = gram_schmidt(whitening.backward[order])

@@ -11,6 +11,7 @@ from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import is_tracing, program
 from jaxprob.core.pytree import is_traced
+from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.data.rows import Rows, maps_rows
 from jaxprob.data.whitening import whiten
@@ -24,13 +25,14 @@ from jaxprob.sources.measures import match_correlations
 from jaxprob.sources.model import ICA
 
 
-def _checked_ica(model: Any, verb: str) -> ICA:
+def _checked_ica(model: Any, caller: str) -> ICA:
     checked = checked_model(model)
     if not isinstance(checked, ICA):
-        raise TypeError(f"{verb} takes an ICA model, not a {type(model).__name__}")
+        raise TypeError(f"{caller} takes an ICA model, not a {type(model).__name__}")
     return checked
 
 
+@verb
 def remove_sources(model: ICA, x: Any, sources: Any) -> Array:
     """`x` `(n, d)` less what the chosen sources add to it. What no source explains is kept.
 
@@ -69,6 +71,7 @@ def _remove_sources(model: ICA, rows: Rows, is_removed: Array) -> Array:
     return rows.map(clean, block_size(4 * rows.width))
 
 
+@verb
 def source_stability(
     key: Array,
     family: ica,

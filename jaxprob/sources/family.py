@@ -99,7 +99,13 @@ class ica(Family[ICA]):
         return Solver(
             partial(self._begin, key, whiten(rows)),
             Partial(ica._step, self, rows),
-            partial(finalise, rows=rows, by_likelihood=by_likelihood, components=self.components),
+            partial(
+                finalise,
+                rows=rows,
+                by_likelihood=by_likelihood,
+                extended=self.extended,
+                components=self.components,
+            ),
             is_small=rows.shards is None and rows.capacity * rows.width <= _SHORT_STEP_ENTRIES,
         )
 

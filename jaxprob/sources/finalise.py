@@ -13,9 +13,11 @@ from jaxprob.sources.shapes import Shapes
 from jaxprob.sources.state import Separation
 
 
-def finalise(fit: Fit, rows: Rows, by_likelihood: bool, components: int | None) -> Fit[ICA]:
+def finalise(
+    fit: Fit, rows: Rows, by_likelihood: bool, extended: bool, components: int | None
+) -> Fit[ICA]:
     """A concrete fit is also cut down to the rank of the data."""
-    model, total, flags = _model_of(fit.model, rows, fit.log_likelihood, by_likelihood)
+    model, total, flags = _model_of(fit.model, rows, fit.log_likelihood, by_likelihood, extended)
     fit = fit._replace(model=model, log_likelihood=total, status=fit.status | on_host(flags))
     if is_tracing() or Status.EMPTY_COMPONENT not in Status(int(fit.status)):
         return fit
@@ -33,7 +35,7 @@ def finalise(fit: Fit, rows: Rows, by_likelihood: bool, components: int | None) 
 
 @reduces_rows
 def _model_of(
-    state: Separation, rows: Rows, total: Array, by_likelihood: bool
+    state: Separation, rows: Rows, total: Array, by_likelihood: bool, extended: bool
 ) -> tuple[ICA, Array, Array]:
     """One last pass finds the kurtoses that order the sources, the likelihood and the status."""
     whitening, is_live = state.whitening, state.whitening.is_live
@@ -60,5 +62,7 @@ def _model_of(
     unmixing, mixing = (unmixing * signs)[order], (mixing * signs.T)[:, order]
     status = int(Status.UNIDENTIFIED) * shapes.are_unidentified(state)
     status |= int(Status.EMPTY_COMPONENT) * ~is_live.all()
+    if not extended:
+        status |= int(Status.LIGHT_TAILS) * shapes.have_light_tails(state)
     model = ICA(whitening.mean, unmixing, mixing, scales[order], light[order])
     return model, total, status

@@ -7,10 +7,11 @@ by preconditioning with Hessian approximations".
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxprob.core.solver import Step
 from jaxprob.data.rows import Rows
+from jaxprob.numerics import loops
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.linalg import diagonal, diagonal_matrix, log_volume, matmul
 from jaxprob.numerics.logspace import ratio
@@ -95,7 +96,7 @@ def _search(state: Separation, rows: Rows) -> tuple[Array, Array, _Means]:
     square, vector = old.gradient, old.light
     blank = _Means(old.loss, vector, vector, square, square, square)
     start = jnp.asarray(-1, old.loss.dtype), jnp.bool_(False), square, square, blank
-    return lax.while_loop(lambda trial: ~trial[1], try_move, start)[2:]
+    return loops.while_loop(lambda trial: ~trial[1], try_move, start)[2:]
 
 
 def step(state: Separation, rows: Rows, extended: bool) -> Step:
@@ -141,10 +142,10 @@ def _inverse_hessian_times(gradient: Array, bend: Array, moves: Array, changes: 
         move, change, inverse, amount = pair
         return vector + (amount - inverse * (change * vector).sum()) * move, None
 
-    vector, amounts = lax.scan(strip, gradient, (moves, changes, inverses))
+    vector, amounts = loops.scan(strip, gradient, (moves, changes, inverses))
     least = (bend + bend.T - jnp.sqrt((bend - bend.T) ** 2 + 4)) / 2
     lifted = bend + jnp.maximum(_LEAST_CURVATURE - least, 0)
     coupled = (lifted.T * vector - vector.T) / (lifted * lifted.T - 1)
     alone = diagonal_matrix(diagonal(vector) / (diagonal(bend) + 1))
     vector = jnp.where(jnp.eye(len(bend), dtype=bool), alone, coupled)
-    return lax.scan(restore, vector, (moves, changes, inverses, amounts), reverse=True)[0]
+    return loops.scan(restore, vector, (moves, changes, inverses, amounts), reverse=True)[0]

@@ -11,19 +11,21 @@ from jax import Array
 from jaxprob.core.programs import is_tracing, on_host, program
 from jaxprob.core.protocol import Support
 from jaxprob.core.pytree import pytree, working_dtype
+from jaxprob.core.verbs import verb
+from jaxprob.data.containers import read_array
 from jaxprob.data.loading import load_rows
-from jaxprob.data.reading import read_array
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.whitening import mean_of
 from jaxprob.numerics.blocks import block_size
 from jaxprob.numerics.linalg import einsum, matmul
 from jaxprob.numerics.logspace import ratio
 from jaxprob.numerics.matching import cheapest_pairing
+from jaxprob.numerics.units import unit_of
 from jaxprob.sources.entropy import contrast_sums, negentropy_from
 
 
-def _signals(x: Any, weights: Any, verb: str, name: str = "x") -> Rows:
-    return load_rows(Support("real", complete_for=verb), x, weights, name=name)
+def _signals(x: Any, weights: Any, caller: str, name: str = "x") -> Rows:
+    return load_rows(Support("real", complete_for=caller), x, weights, name=name)
 
 
 def _expect_standardized(rows: Rows, function: Callable[[Array, Array], Any]) -> Any:
@@ -31,10 +33,13 @@ def _expect_standardized(rows: Rows, function: Callable[[Array, Array], Any]) ->
 
     A constant column gives NaN.
     """
-    (mean, weight), size = mean_of(rows), block_size(4 * rows.width)
+    (mean, magnitude, weight), size = mean_of(rows), block_size(4 * rows.width)
+    unit = unit_of(magnitude)
 
     def total(of_block: Callable[[Array, Array], Any]) -> Any:
-        return rows.total(lambda x, w, _: of_block((x - mean[None]).T, w[None] / weight), size)
+        return rows.total(
+            lambda x, w, _: of_block(((x - mean[None]) / unit[None]).T, w[None] / weight), size
+        )
 
     shift, second = total(lambda x, shares: ((x * shares).sum(1), (x * x * shares).sum(1)))
     variance = second - shift**2
@@ -44,6 +49,7 @@ def _expect_standardized(rows: Rows, function: Callable[[Array, Array], Any]) ->
     return rows.unless_invalid(result)
 
 
+@verb
 def excess_kurtosis(x: Any, *, weights: Any = None) -> Array:
     """`(d,)`: the standardised fourth moment of each column of `x` `(n, d)`, less a Gaussian's 3.
 
@@ -60,6 +66,7 @@ def _excess_kurtosis(rows: Rows) -> Array:
     return _expect_standardized(rows, lambda z, shares: (z**4 * shares).sum(1)) - 3
 
 
+@verb
 def negentropy(x: Any, *, weights: Any = None) -> Array:
     """`(d,)`: about how many nats of entropy each column of `x` `(n, d)` has less than a Gaussian.
 
@@ -78,6 +85,7 @@ def _negentropy(rows: Rows) -> Array:
     return negentropy_from(*_expect_standardized(rows, contrast_sums))
 
 
+@verb
 def amari_distance(unmixing: Any, mixing: Any) -> Array:
     """How far `unmixing` `(k, d)` is from undoing `mixing` `(d, k)`, up to order and scale.
 
@@ -122,6 +130,7 @@ class Match:
     correlations: Array
 
 
+@verb
 def match_sources(sources: Any, reference: Any) -> Match:
     """Give each column of `reference` `(n, m)` its own one of `sources` `(n, k)`, for `k >= m`.
 

@@ -42,14 +42,27 @@ class Shapes(NamedTuple):
     def kurtoses(self) -> Array:
         return self.fourth / jnp.where(self.second > 0, self.second, 1) ** 2 - 3
 
+    @property
+    def stabilities(self) -> Array:
+        """Negative where the heavy-tailed density cannot hold a source apart."""
+        return self.slope * self.second - self.product
+
     def are_unidentified(self, state: Separation) -> Array:
         """Whether two sources are within sampling error of Gaussian, by each of three measures."""
-        whitening, stability = state.whitening, self.slope * self.second - self.product
         surprise = jnp.maximum(
             self.third**2 / _SKEW_VARIANCE, self.kurtoses**2 / _KURTOSIS_VARIANCE
         )
-        surprise = jnp.maximum(surprise, stability**2 / _STABILITY_VARIANCE)
-        count = jnp.maximum(whitening.weight, 1 / whitening.squared_weight)
-        # A search picks the least Gaussian directions of the sample, which widens the error.
-        limit = 3.5 + 0.4 * jnp.sqrt(whitening.is_live.sum())
-        return ((surprise * count < limit**2) & whitening.is_live).sum() >= 2
+        surprise = jnp.maximum(surprise, self.stabilities**2 / _STABILITY_VARIANCE)
+        return (~_is_significant(surprise, state) & state.whitening.is_live).sum() >= 2
+
+    def have_light_tails(self, state: Separation) -> Array:
+        """Whether a source has them beyond sampling error."""
+        surprise = jnp.minimum(self.stabilities, 0) ** 2 / _STABILITY_VARIANCE
+        return (_is_significant(surprise, state) & state.whitening.is_live).any()
+
+
+def _is_significant(surprise: Array, state: Separation) -> Array:
+    """For squared standard scores of one row."""
+    count = jnp.maximum(state.whitening.weight, 1 / state.whitening.squared_weight)
+    # A search picks the least Gaussian directions of the sample, which widens the error.
+    return surprise * count >= (3.5 + 0.4 * jnp.sqrt(state.whitening.is_live.sum())) ** 2

@@ -13,6 +13,7 @@ from jaxprob.data.rows import Rows
 from jaxprob.data.whitening import Whitening
 from jaxprob.numerics.blocks import block_size, long_sum
 from jaxprob.numerics.linalg import einsum, matmul, outer
+from jaxprob.numerics.units import norm
 
 # So many terms are multiplied before one logarithm is taken.
 _FACTORS = 8
@@ -81,8 +82,8 @@ class Separation(NamedTuple):
 
     def beyond_rounding(self, angles: Array) -> Array:
         """The largest of `angles`, less what the rounding of the unmixing matrix explains."""
-        forward, variances = self.whitening.forward, (self.whitening.backward**2).sum(1)
-        magnification = jnp.sqrt(matmul(forward**2, variances).max())
+        deviations = norm(self.whitening.backward, 1).T
+        magnification = jnp.sqrt(((self.whitening.forward * deviations) ** 2).sum(1).max())
         rounding = 2 * jnp.finfo(angles.dtype).eps * magnification
         return jnp.maximum(jnp.abs(angles).max() - rounding, 0)
 

@@ -1,6 +1,7 @@
 """Independent binary columns."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -92,8 +93,8 @@ class Bernoulli(Model):
 
 
 class _BinaryEStep(levels.LevelEStep):
-    def draw(self, key: Array, component: Array) -> Array:
-        return jax.random.bernoulli(key, self.probs[component, 1]).astype(self.probs.dtype)
+    def sampler(self, length: int | None) -> Callable[[Array, Array], Array]:
+        return lambda key, own: jax.random.bernoulli(key, self.probs[own, 1]).astype(jnp.int32)
 
 
 class _LogOddsEStep(EStep):

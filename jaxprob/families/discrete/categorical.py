@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.errors import level_counts
-from jaxprob.core.parameters import require, require_distributions, require_shape
+from jaxprob.core.parameters import normalized, require, require_distributions, require_shape
 from jaxprob.core.protocol import COMPLETE, SOFT, EStep, Form, Hard, Model, Sample, Support
 from jaxprob.core.pytree import pytree, static
 from jaxprob.core.result import Diagnostics
@@ -60,6 +60,9 @@ class Categorical(Model):
         require(
             "probs", self.probs, self._is_valid[0].T | (self.probs == 0), "0 past the last level"
         )
+
+    def _normalized(self) -> "Categorical":
+        return dataclasses.replace(self, probs=normalized(self.probs))
 
     def _support(self) -> Support:
         return Support("level", self.probs.shape[-2], self.levels or self.probs.shape[-1])

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.errors import level_counts
-from jaxprob.core.parameters import require, require_distributions, require_shape
+from jaxprob.core.parameters import excess_of, require, require_distributions, require_shape
 from jaxprob.core.protocol import COMPLETE, SOFT, EStep, Form, Hard, Model, Sample, Support
-from jaxprob.core.pytree import pytree, static
+from jaxprob.core.pytree import is_traced, largest_exact_integer, pytree, static, working_dtype
 from jaxprob.core.result import Diagnostics
 from jaxprob.families.discrete import levels as level_tools
 from jaxprob.families.discrete.levels import LevelFamily
@@ -80,15 +80,28 @@ class JointTable(Model):
             used = table[table[:, 0] >= 0]
             if len({row.tobytes() for row in used}) < len(used):
                 raise ValueError("rows must list each row once")
+        require_distributions("the probabilities", self._masses(np))
+
+    def _masses(self, xp: Any) -> Any:
+        """Of each slot, and last of all the unlisted rows together."""
+        is_used, log_cells = self.rows[..., 0] >= 0, sum(map(math.log, self._sizes))
         with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
-            log_cells = np.log(self._sizes).sum()
-            unlisted = np.maximum(1 - is_used.sum(-1) * np.exp(-log_cells), 0)
-            mass = np.exp(self.log_unlisted + log_cells + np.log(unlisted))
-            listed = np.where(is_used, np.exp(self.log_probs), 0)
-        require_distributions("the probabilities", np.append(listed, mass[..., None], axis=-1))
+            unlisted = xp.maximum(1 - is_used.sum(-1) * math.exp(-log_cells), 0)
+            mass = xp.exp(self.log_unlisted + log_cells + xp.log(unlisted))
+            listed = xp.where(is_used, xp.exp(self.log_probs), 0)
+        return xp.concatenate([listed, mass[..., None]], axis=-1)
+
+    def _normalized(self) -> "JointTable":
+        xp, own = (jnp, self) if is_traced(self) else (np, jax.tree.map(np.asarray, self))
+        # The logarithms of wide rows are large, and round coarsely.
+        excess = excess_of(own._masses(xp).sum(-1), rounding=1e-4)
+        if excess is None:
+            return self
+        logs = own.log_probs - xp.log(excess)[..., None], own.log_unlisted - xp.log(excess)
+        return JointTable(self.rows, *logs, self.levels, self.pseudocount)
 
     def _support(self) -> Support:
-        return Support("level", self.rows.shape[-1], self.levels)
+        return _held_in_floats(Support("level", self.rows.shape[-1], self.levels))
 
     def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return TableEStep(self._table, form, hard)
@@ -162,6 +175,16 @@ class JointTable(Model):
         return self._moments()[1]
 
 
+def _held_in_floats(support: Support) -> Support:
+    if support.needs_integers:
+        raise ValueError(
+            f"a joint table lists its rows in {working_dtype()}, so a column can have at most "
+            f"{largest_exact_integer():,} levels, not {np.max(support.levels):,}: number the "
+            "levels that occur from 0, or enable float64"
+        )
+    return support
+
+
 def _column_sizes(levels: int | tuple[int, ...], d: int) -> tuple[int, ...]:
     return levels if isinstance(levels, tuple) else (levels,) * d
 
@@ -180,6 +203,9 @@ class joint_table(LevelFamily[JointTable]):
     >>> np.exp(jp.log_prob(fit.model, [[0, 1], [0, 0]])).round(2).tolist()
     [0.5, 0.0]
     """
+
+    def _support(self) -> Support:
+        return _held_in_floats(super()._support())
 
     def _lists_rows(self, block: Array, count: int) -> bool:
         sizes = _column_sizes(level_counts(self.levels), block.shape[1])

@@ -1,22 +1,27 @@
 """Independent columns of levels, as the Bernoulli and the categorical families share them.
 
-Probabilities and counts are `(k, levels, d)`.
+Probabilities and counts are `(k, levels, d)`. A block is floats, or int32 with -1 if missing.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxprob.core.errors import level_counts, non_negative
 from jaxprob.core.protocol import EStep, Family, Form, Hard, M, Support
-from jaxprob.numerics.columns import column_means
-from jaxprob.numerics.draws import pick_in_rows
+from jaxprob.core.pytree import working_dtype
+from jaxprob.numerics import loops
+from jaxprob.numerics.alias import alias_draw, alias_tables
+from jaxprob.numerics.branching import choose
+from jaxprob.numerics.columns import column_means, is_missing
+from jaxprob.numerics.draws import pick_in_rows, random_words
 from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
 from jaxprob.numerics.linalg import einsum, matmul
-from jaxprob.numerics.logspace import ratio, safe_log
+from jaxprob.numerics.logspace import first_max, ratio, safe_log
+from jaxprob.numerics.scatter import scatter_sum, weighted_sum
 
 # The least step below 1 in float32. It is the same in float64, so that both give one answer.
 PROBABILITY_FLOOR = 2.0**-23
@@ -25,14 +30,20 @@ PROBABILITY_FLOOR = 2.0**-23
 _IMPOSSIBLE = -1e30
 # With more levels than this, looking them up beats multiplying by indicators.
 _MOST_INDICATORS = 32
+_LEVELS_AT_ONCE = 128
 _START_SMOOTHING = 0.1
+
+
+def as_codes(x: Array) -> Array:
+    """Stored or decoded levels as int32, with -1 for missing values."""
+    is_float = jnp.issubdtype(x.dtype, jnp.floating)
+    return (jnp.where(jnp.isnan(x), -1, x) if is_float else x).astype(jnp.int32)
 
 
 def indicators(block: Array, levels: int) -> Array:
     """`(rows, levels, d)`, all zero for a missing value."""
-    return (block[:, None] == jnp.arange(levels, dtype=block.dtype)[None, :, None]).astype(
-        block.dtype
-    )
+    is_level = block[:, None] == jnp.arange(levels, dtype=block.dtype)[None, :, None]
+    return is_level.astype(working_dtype())
 
 
 def valid_levels(levels: int | tuple[int, ...], d: int) -> np.ndarray:
@@ -46,16 +57,18 @@ def count_levels(block: Array, weights: Array, levels: int) -> Array:
     """Counts under `weights` `(k, rows)`."""
     rows, d = block.shape
     if levels <= _MOST_INDICATORS:
-        return matmul(weights, indicators(block, levels).reshape(rows, -1)).reshape(-1, levels, d)
-    table = jnp.zeros((levels, d, len(weights)), weights.dtype)
-    table = table.at[_codes(block, levels), jnp.arange(d)[None]].add(
-        weights.T[:, None], mode="drop"
-    )
-    return jnp.moveaxis(table, -1, 0)
+        return weighted_sum(weights, indicators(block, levels).reshape(rows, -1)).reshape(
+            -1, levels, d
+        )
+    table = scatter_sum(weights.T[:, None], _cells(block, levels), levels * d, rows)
+    return table.T.reshape(-1, levels, d)
 
 
-def _codes(block: Array, levels: int) -> Array:
-    return jnp.where(jnp.isnan(block), levels, block).astype(jnp.int32)
+def _cells(block: Array, levels: int) -> Array:
+    """Each entry's place in a flat table `(levels, d)`; just past its end if missing."""
+    codes, d = as_codes(block), block.shape[1]
+    places = codes * d + jnp.arange(d, dtype=jnp.int32)[None]
+    return jnp.where((codes >= 0) & (codes < levels), places, levels * d)
 
 
 def estimate(counts: Array, pseudocount: float, is_valid: np.ndarray, previous: Array) -> Array:
@@ -74,14 +87,14 @@ def log_prior(probs: Array, pseudocount: float, is_valid: np.ndarray) -> Array |
 def embed(block: Array, weights: Array, levels: int) -> Array:
     """Centred indicators. They are not scaled, which would let rare levels decide the start."""
     folded = indicators(block % _MOST_INDICATORS, min(levels, _MOST_INDICATORS))
-    features = jnp.where(jnp.isnan(block)[:, None], jnp.nan, folded).reshape(len(block), -1)
+    features = jnp.where(is_missing(block)[:, None], jnp.nan, folded).reshape(len(block), -1)
     return features - column_means(features, weights)[None]
 
 
 def start(block: Array, weights: Array, is_valid: np.ndarray) -> Array:
     """Each group's frequencies, drawn toward those of all rows: EM never leaves a zero."""
     counts = count_levels(block, weights, is_valid.shape[1])
-    uniform = jnp.asarray(is_valid / is_valid.sum(1, keepdims=True), block.dtype)
+    uniform = jnp.asarray(is_valid / is_valid.sum(1, keepdims=True), counts.dtype)
     overall = estimate(counts.sum(0, keepdims=True), 0.0, is_valid, uniform)
     overall = (1 - _START_SMOOTHING) * overall + _START_SMOOTHING * uniform
     own = estimate(counts, 0.0, is_valid, overall)
@@ -112,36 +125,68 @@ class LevelEStep(EStep):
     def __init__(self, probs: Array, form: Form, hard: Hard) -> None:
         k, self.levels, d = probs.shape
         self.probs, self.logs = probs, safe_log(probs, _IMPOSSIBLE)
-        self.fills_missing = form.missing and hard.missing
-        self.row_cost = 2 * d * (self.levels if self.levels <= _MOST_INDICATORS else k) + 2 * k
+        self.fills_missing, self.has_few = (
+            form.missing and hard.missing,
+            self.levels <= _MOST_INDICATORS,
+        )
+        self.row_cost = 2 * d * (self.levels if self.has_few else k) + 2 * k
 
     def infer(self, block: Array) -> tuple[Array, Array]:
-        rows, d = block.shape
-        if self.levels <= _MOST_INDICATORS:
-            flat = indicators(block, self.levels).reshape(rows, -1)
-            scores = matmul(self.logs.reshape(len(self.logs), -1), flat.T)
+        logs = self.logs.reshape(len(self.logs), -1)
+        if self.has_few:
+            scores = matmul(logs, indicators(block, self.levels).reshape(len(block), -1).T)
         else:
-            entries = jnp.moveaxis(self.logs, 0, -1).at[
-                _codes(block, self.levels), jnp.arange(d)[None]
-            ]
+            entries = logs.T.at[_cells(block, self.levels)]
             scores = entries.get(mode="fill", fill_value=0).sum(1).T
         if self.fills_missing:
-            scores += matmul(self.logs.max(1), jnp.isnan(block).T.astype(block.dtype))
+            scores += matmul(self.logs.max(1), is_missing(block).T.astype(logs.dtype))
         return jnp.where(scores < _IMPOSSIBLE / 2, -jnp.inf, scores), block
 
     def statistics(self, hidden: Array, responsibilities: Array) -> Array:
         counts = count_levels(hidden, responsibilities, self.levels)
         if not self.fills_missing:
             return counts
-        missing = matmul(responsibilities, jnp.isnan(hidden).astype(hidden.dtype))
-        modes = self.probs.argmax(1).astype(hidden.dtype)
-        return counts + missing[:, None] * indicators(modes, self.levels)
+        missing = matmul(responsibilities, is_missing(hidden).astype(counts.dtype))
+        return counts + missing[:, None] * indicators(self.probs.argmax(1), self.levels)
 
     def draw(self, key: Array, component: Array) -> Array:
-        return pick_in_rows(key, self.probs.mT[component]).astype(self.probs.dtype)
+        return self.sampler(None)(key, component)
+
+    def sampler(self, length: int | None) -> Callable[[Array, Array], Array]:
+        if self.has_few:
+            return lambda key, component: pick_in_rows(key, self.probs.mT[component])
+        cells, d = alias_tables(self.probs.mT), self.probs.shape[2]
+
+        def draw(key: Array, component: Array) -> Array:
+            tables = component[:, None] * d + jnp.arange(d, dtype=jnp.int32)[None]
+            return alias_draw(cells, tables, random_words(key, tables.shape))
+
+        return draw
 
     def fill(self, hidden: Array, responsibilities: Array) -> Array:
-        return einsum("kr,kld->rld", responsibilities, self.probs).argmax(1).astype(hidden.dtype)
+        if self.has_few:
+            return einsum("kr,kld->rld", responsibilities, self.probs).argmax(1)
+        if len(self.probs) == 1:
+            return jnp.broadcast_to(self.probs.argmax(1), hidden.shape)
+        probs, responsibilities = lax.stop_gradient((self.probs, responsibilities))
+        columns = jnp.moveaxis(probs, 2, 0), is_missing(hidden).any(0)
+        return lax.map(lambda own: _likeliest_levels(own[0], own[1], responsibilities), columns).T
 
     def fill_at_random(self, key: Array, hidden: Array, component: Array) -> Array:
         return self.draw(key, component)
+
+
+def _likeliest_levels(probs: Array, is_wanted: Array, responsibilities: Array) -> Array:
+    """`(rows,)` for one column `(k, levels)`, a few levels at a time."""
+    levels, size = probs.shape[1], min(probs.shape[1], _LEVELS_AT_ONCE)
+
+    def try_levels(turn: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        first = jnp.minimum(turn * size, levels - size).astype(jnp.int32)
+        own = lax.dynamic_slice_in_dim(probs, first, size, 1)
+        level, probability = first_max(matmul(own.T, responsibilities), 0)
+        return choose(probability > best[1], (first + level, probability), best)
+
+    last = jnp.where(probs.any(0), jnp.arange(levels), 0).max()
+    zeros = jnp.zeros_like(responsibilities[0])
+    turns = jnp.where(is_wanted, last // size + 1, 0)
+    return loops.fori_loop(0, turns, try_levels, (zeros.astype(jnp.int32), zeros))[0]

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -29,6 +28,7 @@ from jaxprob.numerics.columns import (
     split_missing,
     standardize,
 )
+from jaxprob.numerics.draws import poisson_offsets
 from jaxprob.numerics.linalg import diagonal_matrix, matmul
 from jaxprob.numerics.logspace import ratio
 from jaxprob.numerics.special import LOG_TWO_PI, relative_deviance, stirling_remainder
@@ -36,8 +36,6 @@ from jaxprob.numerics.special import LOG_TWO_PI, relative_deviance, stirling_rem
 # So that a count in a column that held only zeros still scores finitely.
 _RATE_FLOOR = 2.0**-23
 _START_SMOOTHING = 0.05
-# JAX's rejection sampler loses its float32 accuracy at rates above this.
-_LARGE_RATE = 1e4
 
 
 @pytree
@@ -123,19 +121,18 @@ class _PoissonEStep(EStep):
         return totals, exposure
 
     def draw(self, key: Array, component: Array) -> Array:
+        """int32, with -1 for a count that is too large."""
         rates = lax.stop_gradient(self.rates)[component]
-        small_key, large_key = jax.random.split(key)
-        small = jax.random.poisson(small_key, jnp.minimum(rates, _LARGE_RATE))
-        # A normal corrected for skew, whose error in probability is of order 1 / rate.
-        normal = jax.random.normal(large_key, rates.shape, rates.dtype)
-        large = jnp.round(rates + (jnp.sqrt(rates) * normal + (normal**2 - 1) / 6))
-        return jnp.where(rates <= _LARGE_RATE, small.astype(rates.dtype), large)
+        whole, offsets = jnp.floor(rates), poisson_offsets(key, rates)
+        counts = whole.astype(jnp.int32) + offsets.astype(jnp.int32)
+        return jnp.where((whole < 2.0**31) & (counts >= 0), counts, -1)
 
     def fill(self, hidden: tuple[Array, Array], responsibilities: Array) -> Array:
         return matmul(responsibilities.T, self.rates)
 
     def fill_at_random(self, key: Array, hidden: tuple[Array, Array], component: Array) -> Array:
-        return self.draw(key, component)
+        rates = lax.stop_gradient(self.rates)[component]
+        return jnp.floor(rates) + poisson_offsets(key, rates)
 
 
 class _LogRatioEStep(_PoissonEStep):

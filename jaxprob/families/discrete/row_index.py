@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxprob.numerics import loops
+
 
 def _hashes(rows: Array) -> tuple[Array, Array]:
     """Two independent 32-bit hashes; a million distinct rows collide with odds under 1e-7."""
@@ -42,7 +44,7 @@ class RowIndex(NamedTuple):
             is_less = (own_high < high) | ((own_high == high) & (own_low < low))
             return jnp.where(is_less & (further < size), further, before)
 
-        before = lax.fori_loop(0, size.bit_length(), narrow, jnp.zeros(len(queries), jnp.int32))
+        before = loops.fori_loop(0, size.bit_length(), narrow, jnp.zeros(len(queries), jnp.int32))
         slot = self.slots[before]
         return jnp.where((self.rows[slot] == queries).all(1), slot, size)
 

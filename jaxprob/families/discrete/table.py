@@ -10,9 +10,10 @@ from jax import Array, lax
 
 from jaxprob.core.protocol import EStep, Form, Hard
 from jaxprob.families.discrete.row_index import RowIndex, merge_repeats
+from jaxprob.numerics import loops
 from jaxprob.numerics.draws import pick, pick_in_rows
-from jaxprob.numerics.linalg import einsum
 from jaxprob.numerics.logspace import first_max, normalize, safe_log
+from jaxprob.numerics.scatter import scatter_sum
 
 
 def _log_vacancies(sizes: tuple[int, ...], is_free: Array, listed: Array) -> Array:
@@ -109,7 +110,7 @@ class TableEStep(EStep):
         k, m, d = table.rows.shape
         self.table, self.form, self.hard = table, form, hard
         self.index = jax.vmap(RowIndex.of)(table.rows)
-        self.row_cost = k * (4 * d + (m * (4 + d // 4) if form.missing else 0))
+        self.row_cost = 4 * k * d + (k * m * (4 + d // 4) + max(table.sizes)) * form.missing
 
     def _find(self, block: Array) -> Array:
         return jax.vmap(RowIndex.find, (0, None))(self.index, block)
@@ -147,7 +148,7 @@ class TableEStep(EStep):
             counts = (hidden[1] * responsibilities[:, None]).sum(2)
         else:
             slots = self.table.rows.shape[1] + 1
-            counts = jax.vmap(lambda r, s: jax.ops.segment_sum(r, s, slots))(
+            counts = jax.vmap(lambda r, s: scatter_sum(r[:, None], s, slots)[:, 0])(
                 responsibilities, hidden[1]
             )
         return counts[:, :-1], counts[:, -1]
@@ -159,13 +160,14 @@ class TableEStep(EStep):
         ways = _log_vacancies(table.sizes, jnp.isnan(block)[None], agrees.sum(1, dtype=block.dtype))
         each = posterior[:, -1] * jnp.exp(-jnp.maximum(ways, 0))
         excess = (posterior[:, :-1] - agrees * each[:, None]) * responsibilities[:, None]
-        sizes = np.array(table.sizes)[None]
+        most = max(table.sizes)
 
-        def probability(level: Array) -> Array:
-            total = einsum("kmr,kmd->rd", excess, (table.rows == level).astype(block.dtype))
-            return jnp.where(level < sizes, total, -jnp.inf)
+        def likeliest(column: tuple[Array, Array]) -> Array:
+            levels = column[0].ravel().astype(jnp.int32)
+            totals = jax.ops.segment_sum(excess.reshape(len(levels), -1), levels, most)
+            return jnp.where(jnp.arange(most)[:, None] < column[1], totals, -jnp.inf).argmax(0)
 
-        return lax.map(probability, jnp.arange(sizes.max())).argmax(0).astype(block.dtype)
+        return lax.map(likeliest, (jnp.moveaxis(table.rows, 2, 0), jnp.array(table.sizes))).T
 
     def draw(self, key: Array, component: Array) -> Array:
         slot_key, cell_key = jax.random.split(key)
@@ -202,6 +204,6 @@ class TableEStep(EStep):
         )
         count = jnp.take_along_axis(taken.sum(1, dtype=block.dtype), component[None], axis=0)[0]
         has_room = _log_vacancies(self.table.sizes, jnp.isnan(block), count) > -jnp.inf
-        return lax.while_loop(
+        return loops.while_loop(
             lambda state: state[2].any(), retry, (key, listed, (slots == m) & has_room)
         )[1]

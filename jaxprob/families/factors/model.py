@@ -124,6 +124,12 @@ class FactorAnalyzer(Model):
         turn = nearest_orthogonal(matmul(reference.loadings / variances[None], self.loadings.T))
         return self._holding(self.mean, matmul(turn, self.loadings), self.noise)
 
+    def _anchored(self, reference: "FactorAnalyzer") -> "AnchoredFactors":
+        anchor = FactorAnalyzer(reference.mean, reference.loadings, reference.noise)
+        return AnchoredFactors(
+            self.mean, self.loadings, self.noise, self.isotropic, self.tied, anchor
+        )
+
     def _parameter_count(self) -> int:
         k, rank, d = self.loadings.shape
         rank = min(rank, d)
@@ -155,3 +161,13 @@ class FactorAnalyzer(Model):
 
     def _decoder(self) -> tuple[Array, Array]:
         return self.mean, self.loadings
+
+
+@pytree
+class AnchoredFactors(FactorAnalyzer):
+    """A resampled fit, whose rotated factors must keep the order and signs of the original's."""
+
+    anchor: Any = None  # the original
+
+    def _plain(self) -> FactorAnalyzer:
+        return self._holding(self.mean, self.loadings, self.noise)

@@ -1,22 +1,25 @@
 """Settling the rotation that a factor model leaves free."""
 
-import dataclasses
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxprob.core.errors import one_of
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
-from jaxprob.families.factors.model import FactorAnalyzer
+from jaxprob.core.verbs import verb
+from jaxprob.families.factors.model import AnchoredFactors, FactorAnalyzer
+from jaxprob.numerics import loops
 from jaxprob.numerics.linalg import gram_schmidt, leading_signs, matmul, nearest_orthogonal, svd
 from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.matching import cheapest_pairing
 
 _MOST_STEPS = 1000
 
 
+@verb
 def rotate(model: Any, method: Literal["orthogonal", "triangular", "varimax"] = "varimax") -> Any:
     """The same distribution, with its loadings `(rank, d)` made unique.
 
@@ -56,9 +59,23 @@ def _rotate(model: Any, method: str) -> Any:
     def turned(node: Any) -> Any:
         if not _is_factor_model(node):
             return node
-        return dataclasses.replace(node, loadings=turn(node.loadings, node.noise))
+        loadings = turn(node.loadings, node.noise)
+        if isinstance(node, AnchoredFactors) and method != "triangular":
+            match = jnp.vectorize(_matched, signature="(r,d),(r,d),(d)->(r,d)")
+            loadings = match(
+                loadings, turn(node.anchor.loadings, node.anchor.noise), node.anchor.noise
+            )
+        return node._holding(node.mean, loadings, node.noise)
 
     return jax.tree.map(turned, model, is_leaf=_is_factor_model)
+
+
+def _matched(loadings: Array, reference: Array, noise: Array) -> Array:
+    """With the factors in the order and signs that bring them nearest to `reference`."""
+    deviations = jnp.sqrt(noise + (reference**2).sum(0))[None]
+    overlaps = matmul(reference / deviations, (loadings / deviations).T)
+    order = cheapest_pairing(-abs(overlaps))
+    return loadings[order] * leading_signs(jnp.take_along_axis(overlaps, order[:, None], axis=1))
 
 
 @program
@@ -104,4 +121,4 @@ def orthomax(loadings: Array, evenness: Array | float) -> Array:
     # A little off the axes, which can be a stationary point.
     skew = jnp.tri(len(identity), dtype=identity.dtype) / 16
     start = jnp.int32(0), nearest_orthogonal(identity + skew - skew.T), jnp.ones((), skew.dtype)
-    return lax.while_loop(goes_on, step, start)[1]
+    return loops.while_loop(goes_on, step, start)[1]

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.numerics import loops
 from jaxprob.numerics.linalg import (
     diagonal_matrix,
     eigh,
@@ -62,7 +63,7 @@ def _leading(root: Array, guess: Array, rank: int) -> tuple[Array, Array]:
     def sharpen(_: Array, basis: Array) -> Array:
         return gram_schmidt(matmul(matmul(basis, root.T), root))[1]
 
-    basis = lax.fori_loop(0, _POWER_STEPS, sharpen, guess)
+    basis = loops.fori_loop(0, _POWER_STEPS, sharpen, guess)
     image = matmul(basis, root.T)
     values, vectors = eigh(-matmul(image, image.T))
     return -values[:rank], matmul(vectors.T[:rank], basis)

@@ -15,9 +15,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import block_size
 from jaxprob.numerics.branching import max_over_batch
 from jaxprob.numerics.linalg import solve_many
+from jaxprob.numerics.scatter import scatter_sum
 
 # Enough tiles to a block that the few rows with many missing values do not set the cost of the
 # rest.
@@ -102,15 +104,19 @@ def conditional_covariance_sum(precision: Array, tiling: Tiling, weights: Array)
             return total
         columns, blocks = _gather_blocks(precision, is_missing, width)
         inverse = solve_many(blocks, jnp.zeros_like(blocks[0]))[1].reshape(width, width, -1, k)
-        terms = inverse * weights.T[None, None]
-        return total.at[columns[:, None], columns[None]].add(terms, mode="drop")
+        terms, is_used = inverse * weights.T[None, None], columns < d
+        cells = jnp.where(
+            is_used[:, None] & is_used[None], columns[:, None] * d + columns[None], d * d
+        )
+        by_row = jnp.moveaxis(terms, 2, 0), jnp.moveaxis(cells, 2, 0)
+        return total + scatter_sum(*by_row, d * d, columns.shape[1]).reshape(d, d, k)
 
     def add_tile(total: Array, tile: tuple[Array, Array]) -> tuple[Array, None]:
         return _at_least_width(add, tiling, *tile, total), None
 
     zero = jnp.zeros((d, d, k), precision.dtype)
     return jnp.moveaxis(
-        lax.scan(add_tile, zero, (tiling.is_missing, tiling.split(weights)))[0], -1, 0
+        loops.scan(add_tile, zero, (tiling.is_missing, tiling.split(weights)))[0], -1, 0
     )
 
 
@@ -124,7 +130,7 @@ def _at_least_width(
     widths = [*(width for width in _WIDTHS if width < d), d]
     tier = (is_missing.sum(0).max() > jnp.array(widths)).sum()
     branches = [partial(function, width) for width in widths]
-    return lax.switch(max_over_batch(tier), branches, is_missing, *args)
+    return loops.switch(max_over_batch(tier), branches, is_missing, *args)
 
 
 def _gather_blocks(precision: Array, is_missing: Array, width: int) -> tuple[Array, Array]:

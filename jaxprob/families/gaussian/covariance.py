@@ -80,6 +80,12 @@ class Ellipsoids(NamedTuple):
         """`(k, d, d)`."""
         return self.covariance if self.is_full else diagonal_matrix(self.variances)
 
+    @property
+    def constant_columns(self) -> Array:
+        """`(d,)`: which columns the M-step has put on the floor in every component."""
+        mean, variances = lax.stop_gradient((self.mean, self.variances))
+        return (abs(variances / variance_floor(mean**2) - 1) < 1e-3).all(0)
+
     def scaled(self, factor: Array) -> Array:
         """The covariances, each times its entry of `factor` `(k,)`."""
         return self.covariance * jnp.expand_dims(factor, range(1, self.covariance.ndim))
@@ -147,6 +153,9 @@ class Ellipsoids(NamedTuple):
             (diagonal(second) if self.is_full else second) - first * shift, rounding
         )
         mean_square = ratio((scatter + weight * mean**2).sum(0), weight.sum(0))[None]
+        # In a column of zeros, missing values bring in the floor itself, which is no scale.
+        is_zero = self.constant_columns & (mean == 0).all(0) & (mean_square[0] <= self.variances[0])
+        mean_square = jnp.where(is_zero[None], 0, mean_square)
 
         def average(sums: Array, share: Array, previous: Array) -> Array:
             if tied:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxprob.families.gaussian.quadratic import Distances, Moments, QuadraticForm
+from jaxprob.numerics import loops
 from jaxprob.numerics.linalg import einsum, log_determinant, matmul, precision_cholesky, square_root
 
 # Up to this width, a matrix for each row costs less than a product for each component.
@@ -52,7 +53,7 @@ class FullForm(QuadraticForm):
         def color(index: Array, result: Array) -> Array:
             return jnp.where((component == index)[:, None], matmul(normal, roots[index].T), result)
 
-        return lax.fori_loop(0, k, color, normal)
+        return loops.fori_loop(0, k, color, normal)
 
 
 class DiagonalForm(QuadraticForm):

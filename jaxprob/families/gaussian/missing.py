@@ -88,7 +88,8 @@ class MissingForm(QuadraticForm):
 
     def missing_noise(self, key: Array, hidden: _Filled, component: Array) -> Array:
         # What a whole draw leaves unexplained by its observed part has the conditional covariance.
-        normal = jax.random.normal(key, hidden.deviations.shape[1:], self.mean.dtype)
+        normal = jax.random.normal(key, (self.mean.shape[1], len(component)), self.mean.dtype)
+        normal = hidden.tiling.sort(normal)
         draws = einsum("kij,jr->kir", square_root(self.correlation, self.factor), normal)
         residuals = draws - self._fill(hidden.tiling, draws)[0]
         responsibilities = jax.nn.one_hot(component, len(self.mean), dtype=draws.dtype, axis=0)

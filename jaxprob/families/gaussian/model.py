@@ -23,6 +23,7 @@ from jaxprob.core.protocol import (
 )
 from jaxprob.core.pytree import pytree, stack, static, unstack
 from jaxprob.core.result import Diagnostics
+from jaxprob.core.verbs import verb
 from jaxprob.families.gaussian import covariance as covariances
 from jaxprob.families.gaussian.covariance import Ellipsoids
 from jaxprob.families.gaussian.quadratic import Moments, QuadraticForm
@@ -145,6 +146,7 @@ class gaussian(Family[Gaussian]):
         return Gaussian(*ellipsoids, self.tied)
 
 
+@verb
 def multiply(first: Gaussian, second: Gaussian) -> tuple[Gaussian, Array]:
     """The product of two Gaussian densities over the same `d` columns.
 

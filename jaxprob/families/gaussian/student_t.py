@@ -25,10 +25,11 @@ from jaxprob.core.pytree import pytree, static
 from jaxprob.core.result import Diagnostics
 from jaxprob.families.gaussian import covariance as covariances
 from jaxprob.families.gaussian.covariance import Ellipsoids
-from jaxprob.families.gaussian.quadratic import Distances, QuadraticForm
+from jaxprob.families.gaussian.quadratic import Distances
 from jaxprob.numerics.bijectors import Free, move_positive
 from jaxprob.numerics.columns import clip_outliers, standardize
 from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.loops import varying_like
 from jaxprob.numerics.special import (
     LOG_TWO_PI,
     invert_log_minus_digamma,
@@ -86,7 +87,7 @@ class StudentT(Model):
         return Support("real", self.mean.shape[-1])
 
     def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        return _StudentEStep(self._ellipsoids.quadratic(form, hard), self.df)
+        return _StudentEStep(self._ellipsoids, self.df, form, hard)
 
     def _m_step(self, statistics: _Statistics) -> tuple["StudentT", Diagnostics]:
         # Letting the mean of u differ from 1, then folding it into the scale, keeps the fixed
@@ -120,7 +121,7 @@ class StudentT(Model):
         return StudentT(*self._ellipsoids.marginal(columns), self.df, self.tied, self.fixed_df)
 
     def _condition(self, given: Any, values: Array, rest: Any) -> "StudentT":
-        known = self._ellipsoids.marginal(given).quadratic(INCOMPLETE).measure(values)
+        known = self._marginal(given)._e_step(INCOMPLETE).infer(values)[1]
         df = (self.df[:, None] + known.dims)[:, 0]
         others = self._ellipsoids.condition(given, values, rest)
         scale = others.scaled((self.df + known.squared[:, 0]) / df)
@@ -135,15 +136,21 @@ class StudentT(Model):
 
 
 class _StudentEStep(EStep):
-    def __init__(self, form: QuadraticForm, df: Array) -> None:
-        self.form, self.df = form, df[:, None]
-        self.row_cost, self.cancellation = form.row_cost + 4 * len(df), form.cancellation
+    """A constant column does not share the factor `u`, whose fit it would drive to infinity."""
+
+    def __init__(self, ellipsoids: Ellipsoids, df: Array, form: Form, hard: Hard) -> None:
+        self.form, self.df = ellipsoids.quadratic(form, hard), df[:, None]
+        self.row_cost, self.cancellation = self.form.row_cost + 4 * len(df), self.form.cancellation
+        self.is_constant = ellipsoids.constant_columns
+        self.skips_missing = form.missing and not hard.missing
 
     def infer(self, block: Array) -> tuple[Array, Distances]:
-        found = self.form.measure(block)
-        found = found._replace(squared=jnp.maximum(found.squared, 0))
-        dims = jnp.array(found.dims, block.dtype, ndmin=2)
-        constant = log_gamma_ratio(self.df / 2, dims / 2) - (found.log_det + dims * LOG_TWO_PI) / 2
+        found, is_constant = self.form.measure(block), self.is_constant[None]
+        is_constant = is_constant & ~jnp.isnan(block) if self.skips_missing else is_constant
+        dims = found.dims - is_constant.sum(1, dtype=block.dtype)[None]
+        log_volume = (found.log_det + found.dims * LOG_TWO_PI) / 2
+        found = found._replace(squared=jnp.maximum(found.squared, 0), dims=dims)
+        constant = log_gamma_ratio(self.df / 2, dims / 2) - log_volume
         return constant - (self.df + dims) / 2 * jnp.log1p(found.squared / self.df), found
 
     def statistics(self, hidden: Distances, responsibilities: Array) -> _Statistics:
@@ -183,7 +190,9 @@ class _StudentEStep(EStep):
 
 def _stretch(key: Array, shape: Array, rate: Array) -> Array:
     """`1 / sqrt(u)`, for `u` from `Gamma(shape / 2, rate / 2)`."""
-    gamma = jax.random.gamma(key, shape / 2, dtype=shape.dtype)
+    gamma = jax.random.gamma(
+        varying_like(key, shape), varying_like(shape / 2, key), dtype=shape.dtype
+    )
     return jnp.sqrt(rate / 2) * lax.rsqrt(jnp.maximum(gamma, jnp.finfo(shape.dtype).tiny))
 
 

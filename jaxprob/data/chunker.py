@@ -1,0 +1,165 @@
+"""Cutting batches of any size into chunks of one shape."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxprob.core.protocol import Support
+from jaxprob.core.pytree import working_dtype
+from jaxprob.data.batches import read_batches
+from jaxprob.data.loading import Inputs, Owner, Validation
+from jaxprob.data.packing import Census, Packed
+from jaxprob.data.padding import padded
+from jaxprob.data.reading import extremes, warn_if_coarsened
+from jaxprob.data.validation import MINUS_ONE, MISSING, minus_one_is_missing
+from jaxprob.numerics.blocks import chunk_size
+
+# Fewer rows than this can lie close together by chance.
+_TELLING_ROWS = 8
+
+
+class Chunker:
+    """Learns the shape of a stream's rows, and lays them out as floats, with NaN if missing."""
+
+    def __init__(self, owner: Owner) -> None:
+        self.owner, self.is_learning = owner, True
+        self.shapes: dict[str, tuple[int, ...]] = {}  # of one row
+        self.supports: dict[str, Support] = {}
+        self.titles: dict[str, list[Any]] = {}
+        self.held_minus_one: dict[str, Any] = {}
+        self.extremes: dict[str, np.ndarray | None] = {}  # `None` once their span has been reported
+        self.census = Census()
+
+    @property
+    def width(self) -> int:
+        """Of an average row."""
+
+        def entries(name: str) -> int:
+            first, *rest = self.shapes[name]
+            is_packed = self.supports[name].order and self.census.is_uneven
+            return (min(first, self.census.mean) if is_packed else first) * int(np.prod(rest))
+
+        return sum(map(entries, self.shapes))
+
+    def learn(self, batch: Inputs) -> None:
+        """Rows must agree in shape and names, except that sequences may grow longer."""
+        for array, support, name in batch.each():
+            shape, known = array.shape[1:], self.shapes.get(name, array.shape[1:])
+            if shape[bool(support.order) :] != known[bool(support.order) :]:
+                raise ValueError(f"a batch of {name} has rows of shape {shape}, after {known}")
+            self.shapes[name], self.supports[name] = max(shape, known), support
+            if (own := batch.titles.get(name)) and own != self.titles.setdefault(name, own):
+                raise ValueError(
+                    f"a batch of {name} has the columns {own}, after {self.titles[name]}"
+                )
+            if self.is_learning:
+                self._watch_precision(getattr(array, "pool", array), support, name)
+        self.shapes["weights"], self.supports["weights"] = (1,), Support("weight", 1)
+        if self.is_learning and (lengths := _lengths(batch)) is not None:
+            self.census.add(lengths)
+
+    def _watch_precision(self, array: np.ndarray, support: Support, name: str) -> None:
+        is_converted = array.dtype != working_dtype() and support.kind in ("real", "count")
+        if not is_converted or (known := self.extremes.get(name, extremes(array))) is None:
+            return
+        has_warned = array.size >= _TELLING_ROWS * array.shape[-1] and warn_if_coarsened(
+            array, support, name
+        )
+        self.extremes[name] = None if has_warned else extremes(np.vstack([known, extremes(array)]))
+
+    def chunks(self, batches: Any, size: int) -> Iterator[Inputs]:
+        """Chunks of `size` rows, or fewer if their sequences are long. The rest is padding."""
+        chunk: dict[str, Any] = {}
+        filled, positions, structure = 0, 0, None
+        for batch in read_batches(self.owner, batches, self.is_learning):
+            self.learn(batch)
+            structure, length, start, lengths = (
+                batch.structure,
+                len(batch.arrays[0]),
+                0,
+                _lengths(batch),
+            )
+            while start < length:
+                count, is_full = min(size - filled, length - start), False
+                if lengths is not None and self.census.is_uneven:
+                    reach = positions + np.cumsum(lengths[start : start + count])
+                    count = min(int(np.searchsorted(reach, 4 * chunk_size(1))) + 1, count)
+                    positions, is_full = reach[count - 1], reach[count - 1] >= 4 * chunk_size(1)
+                chunk = {
+                    name: chunk[name] if name in chunk else self._room(name, size)
+                    for name in self.shapes
+                }
+                for name, array in zip(batch.names, batch.arrays, strict=True):
+                    self._copy(name, array[start : start + count], chunk[name], filled)
+                start, filled = start + count, filled + count
+                if filled == size or is_full:
+                    yield self._sent(structure, chunk, filled, size)
+                    chunk, filled, positions = {}, 0, 0
+        if filled:
+            yield self._sent(structure, chunk, filled, size)
+
+    def conclude(self, checks: Validation) -> None:
+        """End a validation of all the chunks, in which the integer -1 was NaN already."""
+        for name, flags in self.held_minus_one.items():
+            checks.flags[name] |= flags
+        for name, own in self.extremes.items():
+            if own is not None:
+                warn_if_coarsened(own, self.supports[name], name)
+        checks.conclude()
+
+    def _room(self, name: str, size: int) -> Any:
+        """Each chunk has new memory, since the device may still be reading the last."""
+        support, shape = self.supports[name], (size, *self.shapes[name])
+        if support.order:
+            return []
+        if support.needs_integers:
+            return np.full(shape, -1, np.int32)
+        return np.full(shape, 1 if name == "weights" else np.nan, working_dtype())
+
+    def _copy(self, name: str, piece: Any, room: Any, first: int) -> None:
+        support = self.supports[name]
+        if support.order:
+            packed = Packed.of(piece)
+            piece, place = packed.pool, np.empty(packed.pool.shape, working_dtype())
+            room.append(Packed(place, packed.lengths))
+        else:
+            place = room[first : first + len(piece)]
+        with np.errstate(over="ignore"):
+            place[...] = piece
+        if (
+            support.kind == "real"
+            and minus_one_is_missing(support, piece.dtype)
+            and (piece == -1).any()
+        ):
+            place[piece == -1], self.held_minus_one[name] = np.nan, MISSING | MINUS_ONE
+
+    def _sent(self, structure: Any, chunk: dict[str, Any], used: int, size: int) -> Inputs:
+        def sent(name: str, room: Any) -> Any:
+            if not self.supports[name].order:
+                room[used:] = 0 if name == "weights" else room[0]
+                return jax.device_put(room)
+            pool, lengths = (
+                np.concatenate(own)
+                for own in zip(*((a.pool, a.lengths) for a in room), strict=True)
+            )
+            if self.census.is_uneven:
+                return Packed(pool, lengths, self.shapes[name][0]).sent(size, working_dtype())
+            whole = Packed(pool, lengths, self.shapes[name][0]).padded(np.nan)
+            return jax.device_put(padded(whole, size, working_dtype()))
+
+        # The parts come first, whichever of the weights and the labels was met first.
+        supports, arrays = (
+            [self.supports[name] for name in chunk],
+            [sent(*own) for own in chunk.items()],
+        )
+        return Inputs(
+            structure, list(chunk), supports, arrays, used, None, self.titles, self.census
+        )
+
+
+def _lengths(batch: Inputs) -> np.ndarray | None:
+    """Of the longest sequence in each row, if there are any."""
+    parts = [Packed.of(array).lengths for array, support, _ in batch.each() if support.order]
+    return np.max(parts, axis=0) if parts else None

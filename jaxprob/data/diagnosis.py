@@ -1,0 +1,70 @@
+"""Finding in the data why a fit has a variance on the floor."""
+
+import jax
+import numpy as np
+
+from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.data.ragged import RaggedRows
+from jaxprob.data.stream import Data
+
+_MOST_NAMED = 8
+
+
+def floor_cause(data: Data) -> str | None:
+    """The cause and its remedy, if the columns or the number of sequences show it."""
+    ranges: dict[str, np.ndarray] = {}
+    depths = {}
+    for rows in data.chunks():
+        if rows.shards is not None or is_traced(rows):
+            return None
+        parts = jax.tree_util.tree_flatten_with_path(rows.values)[0]
+        pools = rows.pools if isinstance(rows, RaggedRows) else [None] * len(parts)
+        for (path, part), pool, support in zip(parts, pools, rows.supports, strict=True):
+            if support.kind != "real":
+                continue
+            name, values = (
+                "x" + jax.tree_util.keystr(path),
+                np.asarray(part if pool is None else pool),
+            )
+            if pool is None:
+                values = values[: len(rows)]
+                if rows.weights is not None:
+                    values = values[np.asarray(rows.weights)[: len(rows), 0] > 0]
+            values = values.reshape(-1, values.shape[-1]).astype(working_dtype(), copy=False)
+            ends = [np.fmax.reduce(sign * values, initial=-np.inf) for sign in (-1, 1)]
+            ranges[name] = np.fmax(ranges.get(name, -np.inf), ends)
+            depths[name] = values.shape[1] if support.order else 0
+    causes = (
+        _cause(name, own.sum(0, dtype=float), depths[name], len(data))
+        for name, own in ranges.items()
+    )
+    return next(filter(None, causes), None)
+
+
+def _cause(name: str, spans: np.ndarray, depth: int, count: int) -> str | None:
+    limits = np.finfo(working_dtype())
+    is_tiny = (spans > 0) & (spans < 100 * np.sqrt(limits.tiny / limits.eps))
+    if is_tiny.any():
+        return (
+            f"column(s) {_listed(is_tiny)} of {name} span as little as "
+            f"{spans[is_tiny].min():.0e}, and squares so small underflow in {limits.dtype}: "
+            "rescale them" + ", or enable float64" * (limits.dtype == np.float32)
+        )
+    if (spans == 0).any():
+        return (
+            f"column(s) {_listed(spans == 0)} of {name} are constant, which inflates the "
+            "likelihood: drop them"
+        )
+    if count <= depth:
+        return (
+            f"{count} sequence(s) in {name} are too few to estimate initial_covariance, which "
+            f"takes {depth + 1}: the other parameters are sound, but to score new sequences, set "
+            "initial_mean and initial_covariance yourself, or cut the series into several"
+        )
+    return None
+
+
+def _listed(flags: np.ndarray) -> str:
+    columns = np.flatnonzero(flags).tolist()
+    rest = f" and {len(columns) - _MOST_NAMED} more" * (len(columns) > _MOST_NAMED)
+    return f"{columns[:_MOST_NAMED]}{rest}"

@@ -1,0 +1,173 @@
+"""`Rows` whose sequences are packed. Each rung of lengths is padded only to its own longest."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.core.protocol import Block
+from jaxprob.core.pytree import pytree, static, working_dtype
+from jaxprob.data.packing import Census, Packed, Rung
+from jaxprob.data.rows import Rows
+from jaxprob.numerics.blocks import count_rows, map_blocks, sum_blocks
+
+_Result = TypeVar("_Result")
+# Fewer sequences to a block would leave a recursion along them bound by its overhead.
+_FEWEST_ROWS = 8
+_LEAST_WINDOW = 64
+
+
+@pytree
+class RaggedRows(Rows):
+    """For a packed part, `values` holds each row's start and length in its pool `(total, ...)`."""
+
+    pools: Any = None  # for each part; `None` for one that is not packed
+    longest: tuple[int, ...] = static(default=())  # likewise, or 0
+    rungs: tuple[Rung, ...] = static(default=())
+
+    @classmethod
+    def of(cls, rows: Rows, census: Census | None) -> "RaggedRows":
+        """From rows that hold `Packed` parts. All the chunks of a stream share one `census`."""
+        parts, structure = jax.tree.flatten(rows.values)
+        packed = [part if isinstance(part, Packed) else None for part in parts]
+        lengths = np.max([own.lengths for own in packed if own is not None], axis=0)
+        whole = census or Census().add(lengths[: len(rows)])
+        rungs = whole.rungs
+
+        def spans(part: Any) -> Any:
+            if not isinstance(part, Packed):
+                return part
+            return jax.device_put(np.column_stack([part.starts, part.lengths]).astype(np.int32))
+
+        # A start sees enough of most sequences in their first part.
+        window = max(1 << (4 * whole.mean).bit_length(), _LEAST_WINDOW)
+        is_by_position = any(support.is_by_position for support in rows.supports)
+        window = rungs[-1].length if is_by_position else window
+        values = jax.tree.unflatten(structure, map(spans, parts))
+        shared: dict[str, Any] = vars(rows) | {"values": values, "window": window}
+        return cls(
+            **shared,
+            pools=[None if own is None else own.pool for own in packed],
+            longest=tuple(0 if own is None else own.shape[1] for own in packed),
+            rungs=rungs,
+        )
+
+    def _parts(self, values: Any) -> Iterator[tuple[Array, Array | None]]:
+        return zip(jax.tree.leaves(values), self.pools, strict=True)
+
+    @property
+    def width(self) -> int:
+        """Of an average row."""
+        sizes = (
+            part.size if pool is None else pool.size for part, pool in self._parts(self.values)
+        )
+        return -(-sum(sizes) // self.capacity)
+
+    @property
+    def lengths(self) -> list[int]:
+        return [own or plain for own, plain in zip(self.longest, super().lengths, strict=True)]
+
+    @property
+    def is_large(self) -> bool:
+        return True
+
+    @property
+    def contents(self) -> Any:
+        return self.arrays, self.pools
+
+    def compact(self, traced_too: bool = False) -> Rows:
+        return self
+
+    def drawn(self, chosen: Array, weights: Array) -> Rows:
+        """A row drawn again adds its weight to the first draw, so that no rung overflows."""
+        first = (chosen[:, None] == chosen[None]).argmax(1)
+        found = super().drawn(chosen, weights)
+        is_first = (first == jnp.arange(len(chosen)))[:, None]
+        parts = [
+            part if pool is None else jnp.where(is_first, part, -1)
+            for part, pool in self._parts(found.values)
+        ]
+        values = jax.tree.unflatten(jax.tree.structure(self.values), parts)
+        merged = jax.ops.segment_sum(found.weights, first, len(chosen))  # type: ignore[arg-type]
+        return found.holding((values, merged, found.labels))
+
+    def decode(self, values: Any, missing: bool = True) -> Block:
+        def gather(spans: Array, pool: Array | None, longest: int) -> Array:
+            if pool is None:
+                return spans
+            positions = jnp.arange(min(self.window, longest), dtype=jnp.int32)[None]
+            is_used = jnp.expand_dims(positions < spans[:, 1:], range(2, pool.ndim + 1))
+            found = pool.at[spans[:, :1] + positions].get(mode="clip")
+            return jnp.where(is_used, found.astype(working_dtype()), jnp.nan)
+
+        parts, structure = jax.tree.flatten(values)
+        dense = jax.tree.unflatten(structure, map(gather, parts, self.pools, self.longest))
+        return super().decode(dense, missing)
+
+    def _by_rung(self, size: int) -> Iterator[tuple["RaggedRows", Array, Array, int]]:
+        """The rows as that rung sees them, its members' numbers, how many, and a block's size."""
+        spans = (part[:, 1] for part, pool in self._parts(self.values) if pool is not None)
+        lengths, here = functools.reduce(jnp.maximum, spans), count_rows(self.values)
+        lengths, below = jnp.where(jnp.arange(here) < self.size, lengths, -1), -1
+        mean = max(len(pool) for pool in self.pools if pool is not None) / here
+        for length, most in self.rungs:
+            is_member = (lengths > below) & (lengths <= length)
+            members = jnp.nonzero(is_member, size=min(most, here), fill_value=here)[0]
+            rows = min(max(int(size * mean / length), _FEWEST_ROWS), size)
+            yield (
+                dataclasses.replace(self, window=length),
+                members,
+                is_member.sum(dtype=jnp.int32),
+                rows,
+            )
+            below = length
+
+    def _take(self, arrays: Any, members: Array) -> Any:
+        return jax.tree.map(lambda array: array.at[members].get(mode="clip"), arrays)
+
+    def total(
+        self,
+        function: Callable[[Block, Array, Array | None], _Result],
+        size: int,
+        missing: bool = True,
+        parts: int = 8,
+    ) -> _Result:
+        def of_block(rung: RaggedRows, members: Array, is_new: Array) -> _Result:
+            is_counted = is_new & (members < self.capacity)
+            return function(*rung.unpack(self._take(self.arrays, members), is_counted, missing))
+
+        totals = [
+            sum_blocks(
+                functools.partial(of_block, rung),
+                members,
+                rows,
+                None if self.count is None else count,
+            )
+            for rung, members, count, rows in self._by_rung(size)
+        ]
+        return functools.reduce(functools.partial(jax.tree.map, operator.add), totals)
+
+    def map(self, function: Callable[[Block, Array], Any], size: int, missing: bool = True) -> Any:
+        """The result must have no axis of positions."""
+
+        def of_block(rung: RaggedRows, members: Array, index: Array) -> Any:
+            return rung.on_block(function, missing, self._take(self.values, members), index)
+
+        numbers, results = [], []
+        for rung, members, _, rows in self._by_rung(size):
+            numbers.append(members)
+            results.append(
+                map_blocks(functools.partial(of_block, rung), members, len(members), rows)
+            )
+
+        def in_order(*parts: Array) -> Array:
+            blank = jnp.zeros((self.capacity, *parts[0].shape[1:]), parts[0].dtype)
+            return blank.at[jnp.concatenate(numbers)].set(jnp.concatenate(parts), mode="drop")
+
+        return jax.tree.map(in_order, *results)

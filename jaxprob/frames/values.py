@@ -1,0 +1,44 @@
+"""The values of a column, whichever library holds it."""
+
+import numbers
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+
+
+def as_list(series: nw.Series[Any]) -> list[Any]:
+    """The values, with `None` for every kind of null."""
+    pairs = zip(series.to_list(), series.is_null().to_list(), strict=True)
+    return [None if is_null or value != value else value for value, is_null in pairs]
+
+
+def present(series: nw.Series[Any]) -> list[Any]:
+    return [value for value in as_list(series) if value is not None]
+
+
+def as_floats(series: nw.Series[Any]) -> np.ndarray:
+    if series.dtype.is_numeric():
+        return np.asarray(series.cast(nw.Float64).to_numpy(), float)
+    try:
+        return np.array(as_list(series), float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"column {series.name!r} must hold numbers: {error}") from error
+
+
+def in_order(levels: set[Any]) -> tuple[Any, ...]:
+    return tuple(
+        sorted(levels, key=lambda v: (0, v) if isinstance(v, numbers.Real) else (1, str(v)))
+    )
+
+
+def declared_levels(series: nw.Series[Any]) -> tuple[Any, ...]:
+    if isinstance(series.dtype, nw.Enum):
+        return tuple(series.dtype.categories)
+    # The categories of a polars Categorical are shared with other columns.
+    if series.dtype != nw.Categorical or series.implementation.is_polars():
+        return ()
+    native = series.to_native()
+    if hasattr(native, "cat"):
+        return tuple(native.cat.categories.tolist())
+    return tuple(series.to_arrow().dictionary.to_pylist())

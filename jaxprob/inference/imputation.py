@@ -1,0 +1,127 @@
+"""Filling in missing values."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.core.errors import checked_key
+from jaxprob.core.parameters import checked_model
+from jaxprob.core.printing import is_readable
+from jaxprob.core.programs import on_host, rearranged
+from jaxprob.core.protocol import INCOMPLETE, Block, Model, Support, map_models
+from jaxprob.core.pytree import is_traced, largest_exact_integer
+from jaxprob.core.verbs import verb
+from jaxprob.data.loading import load_rows
+from jaxprob.data.padding import power_of_four
+from jaxprob.data.reading import read_parts
+from jaxprob.data.rows import Rows, maps_rows
+from jaxprob.data.sequences import as_list, pack, unpacked
+from jaxprob.inference.scoring import warn_if_impossible
+from jaxprob.numerics.blocks import count_rows, draw_plan
+from jaxprob.numerics.columns import is_missing
+
+
+@verb
+def impute(model: Model, x: Any, *, key: Array | None = None, forecast: bool = True) -> Any:
+    """`x` `(n, d)` with its missing values filled in, given the rest of each row.
+
+    Without a key, a measurement or a count gets its conditional mean, and a level the most likely
+    one. With a key, the missing values of a row are drawn jointly; several keys give multiple
+    imputation. Levels that came as integers return as int32, and all else as floats: NumPy's
+    float64 if counts or levels are too large for the working precision.
+
+    Sequences are padded to the longest, and the padding is filled too, as a forecast. With
+    `forecast=False`, a list of sequences gives a list with the same lengths.
+
+    >>> model = jp.Gaussian([0.0, 0.0], [[1.0, 0.5], [0.5, 1.0]])
+    >>> jp.impute(model, [[2.0, np.nan]]).round(3).tolist()
+    [[2.0, 1.0]]
+    """
+    model = checked_model(model)
+    for support in jax.tree.leaves(model._support()):
+        if support.complete_for:
+            raise ValueError(
+                f"{support.complete_for} cannot take missing values, so it cannot fill them: "
+                "impute from a gaussian, a factor_analyzer or a mixture"
+            )
+    key, support = None if key is None else checked_key(key), model._support()
+    model = map_models(lambda own: own._given_start(), model)
+    if not forecast and isinstance(support, Support) and support.order and (listed := as_list(x)):
+        return warn_if_impossible(*_by_length(model, listed, key))
+    return warn_if_impossible(*_filled(model, jax.tree.map(unpacked, read_parts(support, x)), key))
+
+
+def _by_length(model: Model, listed: list[Any], key: Array | None) -> tuple[list[Any], Any]:
+    """Sequences of like length go together, so that none is padded much."""
+    packed = pack(listed, model._support(), "x")
+    rungs = np.array([power_of_four(max(own, 1)) for own in packed.lengths.tolist()])
+    sequences = [
+        packed.pool[start : start + own]
+        for start, own in zip(packed.starts, packed.lengths, strict=True)
+    ]
+    filled, scores = list(sequences), np.zeros(len(packed))
+    for rung in np.unique(rungs).tolist():
+        members = np.flatnonzero((rungs == rung) & (packed.lengths > 0))
+        if not len(members):
+            continue
+        x = unpacked(pack([sequences[own] for own in members], model._support(), "x"))
+        found, own = on_host(
+            _filled(model, x, None if key is None else jax.random.fold_in(key, rung))
+        )
+        scores[members] = 0 if is_traced(own) else own
+        for member, row in zip(members, found, strict=True):
+            filled[member] = row[: packed.lengths[member]]
+    return filled, scores
+
+
+def _filled(model: Model, x: Any, key: Array | None) -> tuple[Any, Array]:
+    """Also gives the rows' scores."""
+    rows = load_rows(model, x)
+    filled, scores = _impute(model, rows, key, None if key is None else power_of_four(len(rows)))
+
+    def like(support: Support, new: Array, old: Any) -> Any:
+        new = new if new.shape == old.shape else rearranged(lambda a: a.reshape(old.shape), new)
+        if support.kind == "real" or not (is_readable(old) and is_readable(new)):
+            return new
+        if support.needs_integers:
+            return np.asarray(new, float) if old.dtype.kind == "f" else new
+        if support.kind == "count" and ((given := np.asarray(old)) > largest_exact_integer()).any():
+            return np.where(given >= 0, given.astype(float), np.asarray(new))
+        return new
+
+    return jax.tree.map(like, model._support(), filled, x), scores
+
+
+@maps_rows
+def _impute(model: Model, rows: Rows, key: Array | None, most: int | None) -> Any:
+    """Draws go in blocks of `most` rows or fewer, which are the same with padding or without."""
+    e_step = model._lone_e_step(INCOMPLETE)
+
+    def merge(support: Support, stored: Array, observed: Array, guess: Array) -> Array:
+        filled = jnp.where(is_missing(observed), guess.astype(observed.dtype), observed)
+        is_integer = support.kind == "level" and not jnp.issubdtype(stored.dtype, jnp.floating)
+        return filled.astype(jnp.int32) if is_integer else filled
+
+    def fill(block: Block, index: Array) -> tuple[Block, Array]:
+        guess, scores = block, jnp.zeros((1, count_rows(block)))
+        if rows.may_have_missing or any(support.order for support in rows.supports):
+            scores, hidden = e_step.infer(block)
+            if key is None:
+                guess = e_step.fill(hidden, jnp.ones_like(scores))
+            else:
+                first = jnp.zeros(count_rows(block), jnp.int32)
+                own_key = jax.random.fold_in(key, rows.first_row + index)
+                guess = e_step.fill_at_random(own_key, hidden, first)
+        return jax.tree.map(merge, model._support(), rows.values, block, guess), scores[0]
+
+    if most is None:
+        return rows.map(fill, e_step.block_rows(rows.width))
+    plan, here, whole = draw_plan(e_step.cost(rows.width), most), count_rows(rows.values), rows
+    size = plan.size
+    if here < size:
+        places = np.arange(size) * (np.arange(size) < here)
+        whole = rows.holding(jax.tree.map(lambda array: array[places], rows.arrays))
+    return jax.tree.map(lambda part: part[:here], whole.map_exactly(fill, plan))
