@@ -4,13 +4,15 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from benchmarks.jobs import real_data
 from benchmarks.races import first_key
-from benchmarks.timing import peak_bytes
+from benchmarks.timing import peak_bytes, timed
 
 
 def _digit_factors() -> str:
@@ -93,9 +95,36 @@ def _many_shapes() -> str:
     return "; ".join(lines)
 
 
+def _many_levels(factor: int) -> str:
+    import jaxprob as jp
+
+    rng, rows, levels = np.random.default_rng(0), 20_000 * factor, (5000, *[3] * 21)
+    x = rng.integers(levels, size=(rows, len(levels)))
+    model = jp.fit(first_key(), jp.mixture(jp.categorical(levels), 2), x, max_steps=1, tol=0).model
+    x[:: rows // 400, 1] = -1
+    return _time_and_memory(lambda: jp.impute(model, x))
+
+
+def _one_long_sequence(factor: int) -> str:
+    import jaxprob as jp
+
+    rng = np.random.default_rng(0)
+    x = [*rng.integers(4, size=(20_000 * factor, 10)), rng.integers(4, size=10_000 * factor)]
+    family = jp.mixture(jp.markov_chain(4), 2)
+    return _time_and_memory(lambda: jp.fit(first_key(), family, x, max_steps=10, tol=0).steps)
+
+
+def _time_and_memory(call: Callable[[], Any]) -> str:
+    return f"{timed(call)[0]:.1f} s, peak memory {peak_bytes() / 1e6:.0f} MB"
+
+
 STUDIES: dict[str, Callable[[], str]] = {
     "digit-factors": _digit_factors,
     "tuebingen": _tuebingen,
     "stream": _stream,
     "many-shapes": _many_shapes,
+    "many-levels": partial(_many_levels, 1),
+    "many-levels-10": partial(_many_levels, 10),
+    "ragged": partial(_one_long_sequence, 1),
+    "ragged-10": partial(_one_long_sequence, 10),
 }
