@@ -17,6 +17,7 @@ _LARGEST_TYPICAL_COUNT = 20
 _TOP_OF_A_SCALE = 10
 _MANY_LEVELS = 20
 _NUMERAL = re.compile(r"\s*[-+]?\d[\d.,\s]*(e[-+]?\d+)?\s*", re.IGNORECASE)
+_QUANTITY = re.compile(r"\s*[$€£]?[-+]?\d[\d.,]*\s*[^\d\s]{0,5}\s*")
 
 
 def propose_kinds(columns: list[nw.Series[Any]]) -> dict[Any, str]:
@@ -84,9 +85,12 @@ def doubt(values: list[Any], declared: tuple[Any, ...]) -> str | None:
             "read its file with decimal commas" if "," in example and not words else "convert it"
         )
         return f"looks like numbers, but holds text such as {example!r}: {advice}"
+    if sum(map(bool, map(_QUANTITY.fullmatch, texts))) > _MANY_LEVELS:
+        return f"looks like numbers with units, such as {texts[0]!r}: convert it"
     spellings: dict[str, str] = {}
     for text in texts:
-        other = spellings.setdefault(unicodedata.normalize("NFKC", text).strip().casefold(), text)
+        plain = unicodedata.normalize("NFKC", text).strip().removesuffix(".").casefold()
+        other = spellings.setdefault(plain, text)
         if other != text:
             return f"has the levels {other!r} and {text!r}, which may be one: spell them alike"
     if len(levels) > max(_MANY_LEVELS, len(values) / 2):

@@ -72,6 +72,8 @@ def long_sum(terms: Array) -> Array:
     while terms.shape[-1] > 4 * _RUN:
         whole = terms.shape[-1] - terms.shape[-1] % _RUN
         runs = terms[..., :whole].reshape(*terms.shape[:-1], -1, _RUN).sum(-1)
+        # Otherwise the compiler merges the two sums into one again.
+        runs = lax.optimization_barrier(runs)
         terms = jnp.concatenate([runs, terms[..., whole:].sum(-1, keepdims=True)], axis=-1)
     return terms.sum(-1)
 
