@@ -7,14 +7,17 @@ import numpy as np
 import pytest
 
 import jaxprob as jp
-from jaxprob.numerics import blocks
+from jaxprob.core.programs import measure, program
+from jaxprob.numerics.blocks import block_size
+from jaxprob.numerics.platform import tracing_for
 from tests.kinds import EM_KINDS, kind_of, kinds
 from tests.support import KEY, normal
 
 
 @pytest.fixture(autouse=True)
-def _accelerator_blocks(monkeypatch):
-    monkeypatch.setattr(blocks, "_budget", lambda: blocks._ACCELERATOR_BUDGET)
+def _accelerator_blocks():
+    with tracing_for("gpu"):
+        yield
 
 
 def assert_portable(function, *arguments):
@@ -95,3 +98,19 @@ def test_chains_and_monte_carlo():
         ]
 
     assert_portable(verbs, np.full((40, 40), 1 / 40, np.float32))
+
+
+def test_blocks_follow_the_device_of_the_data():
+    @program
+    def rows_to_a_block(x):
+        return block_size(1)
+
+    x = np.zeros(1, np.float32)
+    assert rows_to_a_block(x) > rows_to_a_block(jax.device_put(x, jax.devices("cpu")[0]))
+
+
+def test_a_bootstrap_plans_for_the_cost_of_its_model():
+    def resampled(x):
+        return jp.bootstrap(KEY, jp.mixture(jp.gaussian(), 16), x).resamples.log_likelihood
+
+    assert measure(jax.make_jaxpr(resampled)(normal(4000, 40)).jaxpr)[1] <= 2**27

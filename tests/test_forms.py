@@ -25,6 +25,7 @@ DIAGONAL = (
     "nested",
 )
 COMPLETE_ONLY = "full", "bernoulli", "mixed-full", "mixed-bernoulli", "mixed-student_t", "tied-full"
+COMPLETE_ONLY += "ppca", "factor_analyzer", "mixed-ppca", "mixed-factor_analyzer"
 FORMS = [(name, Form()) for name in CASES]
 FORMS += [(name, Form(expanded=True)) for name in DIAGONAL + COMPLETE_ONLY]
 FORMS += [(name, Form(missing=True, expanded=True)) for name in DIAGONAL]

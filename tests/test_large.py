@@ -6,6 +6,8 @@ import pytest
 from scipy import special
 
 import jaxprob as jp
+from jaxprob.core.protocol import NEGLIGIBLE_CANCELLATION
+from jaxprob.numerics.floors import SUM_ROUNDING
 from tests import oracle
 from tests.support import KEY, assert_close, normal, with_missing
 
@@ -36,6 +38,34 @@ def test_gaussian_steps_equal_float64_however_far_the_clusters_lie(structure, of
     scores = oracle.log_prob(fit.model, x)
     assert_close(jp.log_prob(fit.model, x), scores, 1e-5)
     assert_close(fit.log_likelihood, scores.sum(), 1e-6)
+
+
+@pytest.mark.parametrize("structure", ["full", "diag"])
+@pytest.mark.parametrize("layout", ["far", "far pairs", "collapsed", "singular"])
+def test_guarded_steps_equal_float64(structure, layout):
+    """With labels that are sometimes wrong, so that rows also count towards far components."""
+    rng, group = np.random.default_rng(0), np.arange(ROWS) % 8
+    means, scales = rng.normal(size=(8, 4)) * (2 if layout == "collapsed" else 500), np.ones((8, 4))
+    means[1::2] = means[::2] + 1 if layout == "far pairs" else means[1::2]
+    scales[:2] = 1e-3 if layout == "collapsed" else 1
+    roots = scales[..., None] * np.eye(4)
+    roots[0, 0, 1] += 30 * (layout == "singular")
+    x = (means[group] + np.einsum("ri,rij->rj", normal(ROWS, 4), roots[group])).astype(np.float32)
+    labels = np.where(np.arange(ROWS) % 5000 == 7, 6, -1)
+    covariances = roots.mT @ roots if structure == "full" else (roots**2).sum(1)
+    model = jax.tree.map(np.float32, jp.Mixture(np.full(8, 1 / 8), jp.Gaussian(means, covariances)))
+    assert_close(jp.log_prob(model, x), oracle.log_prob(model, x), 2e-4)
+    shares = special.softmax(oracle.joint_scores(model, x), axis=1)
+    shares = np.where(labels[:, None] < 0, shares, labels[:, None] == range(8)).T
+    expected = np.array([np.cov(x.T, aweights=own, bias=True) for own in shares])
+    deviations = np.sqrt(np.diagonal(expected, axis1=1, axis2=2))
+    found = jp.m_step(model, jp.e_step(model, x, labels=labels)).components
+    bound = NEGLIGIBLE_CANCELLATION * SUM_ROUNDING * np.finfo(np.float32).eps
+    if structure == "full":
+        units = deviations[..., None] * deviations[:, None]
+        assert_close(found.covariance / units, expected / units, bound)
+    else:
+        assert_close(found.covariance / deviations**2, np.ones((8, 4)), bound)
 
 
 def mixed_rows():
@@ -90,7 +120,7 @@ def test_sums_do_not_drift_past_the_integers_of_float32():
 
 def test_working_memory_does_not_grow_with_the_rows():
     def working_bytes(rows):
-        fit = jax.jit(lambda x, y: jp.fit(KEY, jp.mixture(jp.gaussian("diag"), 4), x, labels=y))
+        fit = jax.jit(lambda x, y: jp.fit(KEY, jp.mixture(jp.gaussian("diag"), 3), x, labels=y))
         shapes = jax.ShapeDtypeStruct((rows, 8), "float32"), jax.ShapeDtypeStruct((rows,), "int32")
         return fit.lower(*shapes).compile().memory_analysis().temp_size_in_bytes
 

@@ -27,7 +27,7 @@ FACTORS = jp.FactorAnalyzer(np.zeros(50_000), np.ones((1, 50_000)), np.ones(50_0
         (lambda: jp.markov.sample_given(KEY, CHAIN, 10**6, 10**4, {0: 1}), 10**10),
         (lambda: jp.montecarlo.discrete(KEY, [0.5, 0.5], 10**10), 10**10),
         (lambda: jp.covariance(FACTORS), 50_000**2),
-        (lambda: jp.bootstrap(KEY, jp.poisson(), [0, 1], 10**7), 1005 * 10**7),
+        (lambda: jp.bootstrap(KEY, jp.poisson(), [0, 1], 10**7), 1007 * 10**7),
     ],
 )
 def test_the_size_is_named(call, entries):

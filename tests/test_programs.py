@@ -49,7 +49,7 @@ def test_a_capacity_holds_its_rows_and_wastes_little(count, width):
 def test_fitting_and_scoring_other_rows_compiles_nothing(name):
     def call(n, max_steps):
         kind = kind_of(name, n)
-        fit = kind.fit(max_steps=max_steps, restarts=1 + n % 2, tol=1e-3)
+        fit = kind.fit(max_steps=max_steps, restarts=2 + n % 2, tol=1e-3)
         assert fit.history.shape == (max_steps,)
         assert jp.log_prob(fit.model, kind.x).shape == (n,)
         if name in EM_KINDS:

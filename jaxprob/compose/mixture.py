@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxprob.compose.grouping import group_rows
 from jaxprob.core.errors import whole_number
 from jaxprob.core.parameters import (
     checked_em_family,
@@ -17,7 +18,6 @@ from jaxprob.core.parameters import (
     require_distributions,
     require_shape,
 )
-from jaxprob.core.programs import program
 from jaxprob.core.protocol import (
     COMPLETE,
     INCOMPLETE,
@@ -34,11 +34,11 @@ from jaxprob.core.protocol import (
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.numerics.bijectors import Free, move_distributions, within
+from jaxprob.numerics.changes import add_to_distributions, over_root
 from jaxprob.numerics.draws import pick, pick_in_rows
 from jaxprob.numerics.linalg import matmul, outer
 from jaxprob.numerics.logspace import first_max, normalize, ratio, safe_log
 from jaxprob.numerics.matching import cheapest_pairing
-from jaxprob.numerics.seeding import partition, seeding_draws
 
 _EMPTY_WEIGHT = 1e-8
 # The share of a start's weight that is spread evenly, so that no component begins empty.
@@ -111,6 +111,19 @@ class Mixture(Model):
     def _recentred(self, statistics: _Statistics, previous: "Mixture") -> _Statistics:
         own = self._all_components._recentred(statistics.components, previous._all_components)
         return statistics._replace(components=own)
+
+    def _standardized(self, change: "Mixture") -> "Mixture":
+        def weigh(array: Array) -> Array:
+            return array * jnp.expand_dims(jnp.sqrt(self.weights).ravel(), range(1, array.ndim))
+
+        own = jax.tree.map(weigh, self._all_components._standardized(change._all_components))
+        grouped = _grouped(over_root(change.weights, self.weights), own)
+        return dataclasses.replace(change, weights=grouped.weights, components=grouped.components)
+
+    def _moved(self, change: "Mixture") -> "Mixture":
+        weights = add_to_distributions(self.weights, change.weights)
+        grouped = _grouped(weights, self._all_components._moved(change._all_components))
+        return dataclasses.replace(self, weights=weights, components=grouped.components)
 
     def _constrain(self, free: Free) -> "Mixture":
         weights = move_distributions(free, "weights", self.weights)
@@ -275,21 +288,7 @@ class mixture(Family[Mixture]):
 
     def _groups(self, key: Array, sample: Sample, slots: int) -> tuple[Array, Any]:
         """The rows' weights `(mixtures, slots, rows)` in each group, of which `k` are in use."""
-        k = np.int32(self.k)
-        return _split(self._embed, key, sample._replace(source=None), k, slots), k
-
-
-@program
-def _split(embed: Callable[..., Array], key: Array, sample: Sample, k: Any, slots: int) -> Array:
-    """A program of its own, which all families with the same `embed` share."""
-
-    def split(own: tuple[Array, Array]) -> Array:
-        uniforms, weights = own
-        features = embed(sample.block, weights)
-        return partition(uniforms, features, weights, sample.labels, sample.restart, k)
-
-    uniforms = seeding_draws(key, sample.restart, len(sample.weights), k, slots)
-    return lax.map(split, (uniforms, sample.weights))
+        return group_rows(key, self._embed, sample, self.k, slots), np.int32(self.k)
 
 
 def start_from_groups(

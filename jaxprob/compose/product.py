@@ -77,6 +77,13 @@ class Product(Model):
             name: part._recentred(statistics[name], previous.parts[name]) for name, part in parts
         }
 
+    def _standardized(self, change: "Product") -> "Product":
+        parts = self.parts.items()
+        return Product({name: part._standardized(change.parts[name]) for name, part in parts})
+
+    def _moved(self, change: "Product") -> "Product":
+        return Product({name: part._moved(change.parts[name]) for name, part in self.parts.items()})
+
     def _constrain(self, free: Free) -> "Product":
         return Product(
             {name: part._constrain(within(free, name)) for name, part in self.parts.items()}

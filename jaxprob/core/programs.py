@@ -21,6 +21,7 @@ from jax.extend import core
 from jaxprob.core.pytree import is_traced, working_dtype
 from jaxprob.numerics import loops
 from jaxprob.numerics.branching import choose, max_over_batch
+from jaxprob.numerics.platform import platform_of, tracing_for
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -65,8 +66,18 @@ _lock = threading.Lock()
 _compilers: ContextVar[ThreadPoolExecutor | None] = ContextVar("compilers", default=None)
 
 
-def program(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Like `jax.jit`, with a bounded cache. Arrays and floats are inputs; all else is static."""
+def light_program(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """A program on parameters alone, between passes over the rows. It is hardly optimised."""
+    return program(function, effort=0)
+
+
+def program(
+    function: Callable[_Arguments, _Result], effort: int = 1
+) -> Callable[_Arguments, _Result]:
+    """Like `jax.jit`, with a bounded cache. Arrays and floats are inputs; all else is static.
+
+    `effort` is LLVM's level of optimisation on a CPU, if all the arrays are small.
+    """
 
     @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
@@ -75,17 +86,18 @@ def program(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
         is_outermost = not is_tracing()
         if not is_outermost and (mesh := _explicit_mesh(inputs)):
             return _on_automatic_axes(_of_inputs(call, structure, leaves), mesh, inputs)
-        key = function, structure, is_outermost, working_dtype(), *map(_signature, leaves)
+        platform = platform_of(inputs)
+        key = function, structure, is_outermost, platform, working_dtype(), *map(_signature, leaves)
         with _lock:
             if found := _programs.get(key):
                 _programs.move_to_end(key)
         compilers, compiling = _compilers.get() if is_outermost else None, None
         if found is None:
-            flat = _of_inputs(function, structure, leaves)
+            flat = tracing_for(platform)(_of_inputs(function, structure, leaves))
             traced = jax.jit(flat).trace(*inputs)
-            operations, largest = _measure(traced.jaxpr.jaxpr)
-            is_brief = is_outermost and largest <= _LARGEST_BRIEF_ARRAY
-            run = jax.jit(flat, compiler_options=_quick_compilation() if is_brief else None)
+            operations, largest = measure(traced.jaxpr.jaxpr)
+            is_brief = is_outermost and platform == "cpu" and largest <= _LARGEST_BRIEF_ARRAY
+            run = jax.jit(flat, compiler_options=_quick_compilation(effort) if is_brief else None)
             found = _keep(key, _Program(run, traced.out_info, operations))
             compiling = compilers.submit(run.lower(*inputs).compile) if compilers else None
         if compiling or (compilers and any(isinstance(leaf, _Deferred) for leaf in inputs)):
@@ -162,11 +174,11 @@ def _of_inputs(function: Callable[..., Any], structure: Any, leaves: list[Any]) 
     return run
 
 
-def _measure(jaxpr: core.Jaxpr) -> tuple[int, int]:
+def measure(jaxpr: core.Jaxpr) -> tuple[int, int]:
     """How many operations it has, and the entries of its largest array."""
     variables = [*jaxpr.invars, *(own for equation in jaxpr.eqns for own in equation.outvars)]
     parts = [(len(jaxpr.eqns), max((getattr(own.aval, "size", 0) for own in variables), default=0))]
-    operations, sizes = zip(*parts, *map(_measure, core.subjaxprs(jaxpr)), strict=True)
+    operations, sizes = zip(*parts, *map(measure, core.subjaxprs(jaxpr)), strict=True)
     return sum(operations), max(sizes)
 
 
@@ -179,14 +191,13 @@ def _keep(key: Hashable, new: _Program) -> _Program:
     return new
 
 
-def _quick_compilation() -> dict[str, Any]:
+def _quick_compilation(effort: int) -> dict[str, Any]:
     """Options that halve a CPU's time to compile. On large arrays the code can be much slower."""
     options: dict[str, Any] = {}
-    if jax.default_backend() == "cpu":
-        if not jax.config.read("jax_disable_most_optimizations"):
-            options["xla_backend_optimization_level"] = 1
-        if jax.__version_info__ < (0, 11):
-            options["xla_cpu_use_fusion_emitters"] = False
+    if not jax.config.read("jax_disable_most_optimizations"):
+        options["xla_backend_optimization_level"] = effort
+    if jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False
     return options
 
 

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from jaxprob.data.rows import Rows
 
 TOL = 1e-6
+# An expanded form that magnifies rounding by no more than this is as good as the direct one.
+NEGLIGIBLE_CANCELLATION = 32.0
 
 Block = Any
 """An array, or for a product a dict of blocks."""
@@ -62,6 +64,7 @@ class Form(NamedTuple):
 
     missing: bool = False  # blocks may hold NaN
     expanded: bool = False  # squares may be multiplied out, which is faster but can cancel
+    guarded: bool = False  # or only where they do not, which takes longer to compile
 
 
 class Hard(NamedTuple):
@@ -204,6 +207,17 @@ class Model(ABC):
     def _recentred(self, statistics: Any, previous: Self) -> Any:
         """The `statistics` that moved `previous` to this model, as if taken under this one."""
         return statistics
+
+    def _standardized(self, change: Self) -> Self:
+        """A `change` to the arrays, in the standard errors of one row with nothing hidden.
+
+        Acceleration measures steps by it. A rough one serves, if it is linear in `change`.
+        """
+        return change
+
+    def _moved(self, change: Self) -> Self:
+        """With as much of `change` added to the arrays as their constraints allow."""
+        return jax.tree.map(jnp.add, self, change)
 
     def _constrain(self, free: Free) -> Self:
         """The valid model that free parameters map to; zeros give this one. Any leading axes."""

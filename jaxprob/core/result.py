@@ -116,6 +116,8 @@ class Fit(Generic[M]):
         history: `(max_steps,)`, the objective after each step. The last value fills the rest.
         converged: whether the stopping rule was met.
         status: the bits of `Status`.
+        restarts: how many starts were tried.
+        restarts_at_best: how many of them reached this optimum. If few did, try more.
 
     >>> fit = jp.fit(jax.random.key(0), jp.gaussian(), [1.0, 2.0, 6.0])
     >>> fit
@@ -133,6 +135,8 @@ class Fit(Generic[M]):
     history: Array
     converged: Array
     status: Array
+    restarts: Any = 1
+    restarts_at_best: Any = 1
 
     @property
     def on_floor(self) -> Array:
@@ -158,7 +162,13 @@ class Fit(Generic[M]):
         """What is printed above the model."""
         total = self.log_likelihood
         is_one = is_readable(total) and not total.ndim
-        return {"steps": self.steps, "log_likelihood": round(float(total), 2) if is_one else total}
+        figures = {
+            "steps": self.steps,
+            "log_likelihood": round(float(total), 2) if is_one else total,
+        }
+        if is_one and int(self.restarts) > 1:
+            figures |= {"restarts": self.restarts, "restarts_at_best": self.restarts_at_best}
+        return figures
 
     def __repr__(self) -> str:
         title = "Fit"

@@ -20,10 +20,9 @@ class Step(NamedTuple):
     diagnostics: Diagnostics = Diagnostics()  # of `following`
     is_low_precision: Array | np.bool_ = np.False_  # an expanded form's rounding is noticeable
     residual: Array | None = None  # if given, the tolerance bounds this instead of the gain
-    least_gain: Array | float = 0.0  # of the step to `following`, however the objective rounds
+    least_gain: Array | float = 0.0  # that is left to make, however the objective rounds
     current: Any = None  # if given, where a line search moved the iterate to
     is_optimal: Array | np.bool_ = np.False_  # no step can improve it, whatever the tolerance
-    is_moving: Array | np.bool_ = np.False_  # go on while steps are left, however small the gain
 
 
 class Solver(NamedTuple):
@@ -35,12 +34,16 @@ class Solver(NamedTuple):
             bound to it in a `Partial`, so that a program can take it as an input.
         finalise: the user's `Fit`, from one that holds the best iterate as its model.
         is_small: whether a step is so short that several should go to a compiled call.
+        is_em: whether the iterate is a model and the step is EM's, so that it can be accelerated.
+        has_one_start: whether `init` ignores its number, so that restarts would be alike.
     """
 
     init: Callable[[Any], Any]
     step: Partial
     finalise: Callable[[Fit], Fit] = lambda fit: fit
     is_small: bool = False
+    is_em: bool = False
+    has_one_start: bool = False
 
 
 def closed_form(

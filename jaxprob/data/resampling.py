@@ -8,14 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.core.programs import measure
 from jaxprob.core.pytree import working_dtype
 from jaxprob.data.rows import Rows
 from jaxprob.numerics.batching import map_in_groups
 from jaxprob.numerics.blocks import long_sum
 from jaxprob.numerics.draws import poisson_offsets
+from jaxprob.numerics.platform import is_on_cpu
 
 # Entries of data that a batch of resamples may work on at once.
 _CPU_ENTRIES, _ACCELERATOR_ENTRIES = 2**17, 2**25
+# And entries of its largest working array, which grows with the model. A few such live at once.
+_WORKING_ENTRIES = 2**27
 
 
 def effective_size(rows: Rows) -> Array:
@@ -54,11 +58,15 @@ def map_resamples(
 ) -> Any:
     """Stack `function` of `count` resamples, taking `batch_size` at once to bound the memory."""
     rows.require_one_device("a bootstrap")
-    if batch_size is None:
-        entries = _CPU_ENTRIES if jax.default_backend() == "cpu" else _ACCELERATOR_ENTRIES
-        batch_size = max(entries // (rows.capacity * rows.width), 1)
 
+    @jax.jit
     def of_number(number: Array) -> Any:
         return function(resample(jax.random.fold_in(key, number), rows))
 
+    if batch_size is None:
+        entries = _CPU_ENTRIES if is_on_cpu() else _ACCELERATOR_ENTRIES
+        largest = measure(of_number.trace(jnp.arange(1)[0]).jaxpr.jaxpr)[1]
+        batch_size = max(
+            min(entries // (rows.capacity * rows.width), _WORKING_ENTRIES // largest), 1
+        )
     return map_in_groups(of_number, count, batch_size)

@@ -49,8 +49,9 @@ class Stream:
         if not self.size:
             raise ValueError("batches gave no rows")
         self.chunker.is_learning = False
-        self.capacity = capacity_for(self.size, self.chunker.width)
-        self.chunk_rows = min(chunk_size(self.chunker.width), self.capacity)
+        self.width = self.chunker.width
+        self.capacity = capacity_for(self.size, self.width)
+        self.chunk_rows = min(chunk_size(self.width), self.capacity)
         checks, weighty = Validation(isinstance(owner, Family)), 0
         for chunk in self._read():
             rows = reweigh(checks.check(chunk), unlabelled_weight)

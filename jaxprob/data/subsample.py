@@ -5,6 +5,7 @@ the sample is the same however the rows are cut into blocks, batches or shards. 
 labelled rows are likelier to win, and weigh less for it, so that small groups are not missed.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -22,40 +23,59 @@ from jaxprob.numerics.columns import column_means, split_missing
 from jaxprob.numerics.draws import hashed_uniforms
 from jaxprob.numerics.limits import MOST_PARAMETERS, MOST_SEEDED_COMPONENTS, require_size
 from jaxprob.numerics.linalg import matmul
-from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.logspace import first_max, ratio
 
 _SAMPLE_ROWS, _ANCHOR_ROWS = 4096, 256
-_ROWS_TO_A_COMPONENT = 32
+# The sample grows with the components until it has so many rows. Then it shrinks again, down to
+# the last figure, so that the work of seeding grows no faster than they do.
+_ROWS_TO_A_COMPONENT, _MOST_ROWS, _ROWS_BY_COMPONENTS, _ROWS_FOR_MANY = 256, 2**14, 2**20, 2**13
 # Packed sequences are padded in the sample, up to about so many positions in all.
 _SAMPLE_POSITIONS = 2**20
 
 
 def subsample(key: Array, data: Data, components: int) -> Sample:
     """The sample that a start of so many components is made from. It reads the data twice."""
-    size = _sample_size(data, components)
+    size = sample_size(data, components)
     if isinstance(data, Rows) and data.shards is None and len(data) <= size:
-        found = _all_rows(data, size)
-    else:
-        anchors: list[Array] = []
+        return _as_sample(_all_rows(data, size), data)
+    return _as_sample(_winners(_reservoir(key, data, components, size)[0], size), data)
 
-        def summarise(rows: Rows) -> _Summary:
-            anchors[:] = anchors or _anchors(rows)
-            return _summarise(rows, anchors, 0 if rows.labels is None else components)
 
-        summary, kept, first_row = data.sum(summarise), None, 0
-        for rows in data.chunks():
-            new = _compete(key, rows, np.uint32(first_row % 2**32), anchors, summary, size)
-            kept = new if kept is None else jax.block_until_ready(_merge(kept, new))
-            first_row += len(rows)
-        found = _winners(kept)
+def nested_samples(key: Array, data: Data, components: int, size: int) -> tuple[Sample, Rows]:
+    """What `subsample` gives, and from the same passes `size` rows that weigh as much as all."""
+    kept, like = _reservoir(key, data, components, size)
+    sample = _as_sample(_winners(kept, sample_size(data, components)), data)
+    rows = dataclasses.replace(like.holding(_arrays(kept)), is_valid=None, is_one_shard=False)
+    return sample, dataclasses.replace(rows, shards=None)
+
+
+def _as_sample(found: Unpacked, data: Data) -> Sample:
     return Sample(*found, np.int32(0), working_dtype().type(len(data)))
 
 
-def _sample_size(data: Data, components: int) -> int:
+def _reservoir(key: Array, data: Data, components: int, size: int) -> tuple["_Reservoir", Rows]:
+    """With the last chunk."""
+    anchors: list[Array] = []
+
+    def summarise(rows: Rows) -> _Summary:
+        anchors[:] = anchors or _anchors(rows)
+        return _summarise(rows, anchors, 0 if rows.labels is None else components)
+
+    summary, kept, first_row = data.sum(summarise), None, 0
+    for rows in data.chunks():
+        new = _compete(key, rows, np.uint32(first_row % 2**32), anchors, summary, size)
+        kept = new if kept is None else jax.block_until_ready(_merge(kept, new))
+        first_row += len(rows)
+    assert kept is not None
+    return kept, rows
+
+
+def sample_size(data: Data, components: int) -> int:
     """A power of two, or all the rows. A start weighs every one of them for each component."""
-    wanted = min(_ROWS_TO_A_COMPONENT * components, MOST_PARAMETERS // (4 * components))
+    most = min(_MOST_ROWS, max(_ROWS_BY_COMPONENTS // components, _ROWS_FOR_MANY))
+    wanted = min(_ROWS_TO_A_COMPONENT * components, most) // (8 if data.window else 1)
     usual = min(_SAMPLE_ROWS, _SAMPLE_POSITIONS // data.window) if data.window else _SAMPLE_ROWS
-    size = min(1 << (max(usual, wanted, 2 * components) - 1).bit_length(), data.capacity)
+    size = min(1 << (max(usual, wanted, 4 * components) - 1).bit_length(), data.capacity)
     entries = min(size, len(data)) * components
     advice = "use fewer components, or give the start yourself"
     require_size(f"seeding {components:,} components", entries, MOST_PARAMETERS, advice)
@@ -132,6 +152,21 @@ class _Reservoir(NamedTuple):
         winners = _select(later.priority > self.priority, later, self)
         return winners._replace(odds=self.odds + later.odds)
 
+    def folded(self, size: int) -> "_Reservoir":
+        """With the places that are `size` apart made one."""
+        count = -(-len(self.priority) // size)
+
+        def lay_out(array: Array) -> Array:
+            padding = [(0, count * size - len(array)), *[(0, 0)] * (array.ndim - 1)]
+            return jnp.pad(array, padding).reshape(count, size, *array.shape[1:])
+
+        rivals = jax.tree.map(lay_out, self)
+        winner = first_max(rivals.priority, 0)[0] if count > 1 else 0
+        winners = jax.tree.map(
+            lambda array: array[winner, jnp.arange(size) if count > 1 else ...], rivals
+        )
+        return winners._replace(odds=rivals.odds.sum(0))
+
     def across(self, axes: tuple[str, ...]) -> "_Reservoir":
         """Merge those of all devices."""
         is_best, index = self.priority == lax.pmax(self.priority, axes), lax.axis_index(axes)
@@ -162,22 +197,29 @@ def _compete(
         rotation = (first_row + start.astype(jnp.uint32)) % np.uint32(size)
         places = (jnp.arange(size) - rotation.astype(jnp.int32)) % size
         found = _Reservoir(priority, jnp.broadcast_to(boost, odds.shape), numbers, odds)
-        return kept.merge(
-            jax.tree.map(lambda a: a.at[places].get(mode="fill", fill_value=0), found)
-        )
+        return kept.merge(jax.tree.map(lambda array: array[places], found.folded(size)))
 
     zeros = jnp.zeros(size, working_dtype())
     empty = _Reservoir(zeros, zeros + 1, jnp.zeros(size, jnp.int32), zeros)
-    kept = fold_blocks(visit, empty, rows.arrays, size, rows.count)
+    block_rows = max(rows.block_size(block_size(4 * rows.width)), size)
+    kept = fold_blocks(visit, empty, rows.arrays, block_rows, rows.count)
     block, _, labels = rows.unpack(jax.tree.map(lambda array: array[kept.row], rows.arrays), True)
     kept = kept._replace(row=(block, labels))
     return kept if rows.shards is None else kept.across(rows.shards.axes)
 
 
 @program
-def _winners(kept: Any) -> Unpacked:
+def _winners(kept: _Reservoir, size: int) -> Unpacked:
+    kept = kept.folded(size)
     weights = kept.odds / kept.boost
     return kept.row[0], (weights / weights.max())[None], kept.row[1]
+
+
+@program
+def _arrays(kept: _Reservoir) -> tuple[Block, Array, Array | None]:
+    """As `Rows` holds them."""
+    block, labels = kept.row
+    return block, (kept.odds / kept.boost)[:, None], None if labels is None else labels[:, None]
 
 
 def _select(is_first: Array, first: _Reservoir, second: _Reservoir) -> _Reservoir:

@@ -5,7 +5,6 @@ import math
 import operator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,6 +13,7 @@ from jaxprob.numerics.blocks import fold_blocks, map_blocks, padded_block_size
 from jaxprob.numerics.branching import max_over_batch
 from jaxprob.numerics.linalg import diagonal, einsum, log_determinant, matmul, precision_cholesky
 from jaxprob.numerics.logspace import ratio, safe_log
+from jaxprob.numerics.platform import is_on_cpu
 from jaxprob.numerics.special import LOG_TWO_PI
 
 # Queries and points to a tile: on a CPU, one that stays in cache.
@@ -27,7 +27,7 @@ _LARGEST_NORM, _LEAST_TOTAL = 128.0, 1e-25
 
 def tile() -> tuple[int, int]:
     """How many queries and how many points to take at once."""
-    return _CPU_TILE if jax.default_backend() == "cpu" else _ACCELERATOR_TILE
+    return _CPU_TILE if is_on_cpu() else _ACCELERATOR_TILE
 
 
 class KernelSum:

@@ -36,6 +36,7 @@ from jaxprob.solvers.em import fit_data
 from jaxprob.solvers.fitting import rows_for_start
 
 _MOST_PADDED_HISTORY = 2**24
+_MOST_WEIGHT_OF_TOLERANCE = 1000.0
 _UNUSABLE = int(Status.NOT_FINITE | Status.INVALID_INPUT)
 
 
@@ -125,8 +126,8 @@ def bootstrap(
 ) -> Bootstrap:
     """Fit `family` to `x`, and again to resamples of its rows.
 
-    A resample is a set of weights, so the data is never copied. EM goes on from the first fit
-    until the parameters settle, so the intervals are those of that optimum. A weight counts as that
+    A resample is a set of weights, so the data is never copied. EM goes on from the first fit,
+    so the intervals are those of that optimum. A weight counts as that
     many rows: scale survey weights to sum to the sample size. Sequences are resampled whole.
 
     Args:
@@ -202,7 +203,10 @@ def _refit_all(problem: _Problem, rows: Rows, count: int, batch_size: int | None
     key, family, model, sample, settings, hard, factor = problem
     sample = sample._replace(weights=sample.weights[0])
     if family._is_em:
-        settings = dataclasses.replace(settings, restarts=np.int32(1), settles=True)
+        # A resample gains only a few nats, however many rows it has, and must gain them all.
+        weight = rows.size if rows.weights is None else rows.weights.sum()
+        tol = settings.tol * jnp.minimum(_MOST_WEIGHT_OF_TOLERANCE / weight, 1)
+        settings = dataclasses.replace(settings, restarts=np.int32(1), has_restarts=False, tol=tol)
 
     def refit(drawn: Rows) -> Fit:
         # The factor is no count of rows, so it comes after the draw.

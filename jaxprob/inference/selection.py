@@ -103,6 +103,7 @@ def select(
     tol: float | None = None,
     unlabelled_weight: float = 1.0,
     progress: bool = False,
+    accelerate: bool | None = None,
 ) -> Selection:
     """Fit each family to `x`, and rank them. Lower scores are better.
 
@@ -128,7 +129,10 @@ def select(
     # Every family must take the options and the data before any is fitted.
     (hardness,) = {options.hardness(hard, family) for family in every}
     tolerances = [options.tolerance(family, tol) for family in every]
-    settings = [options.settings(max_steps, own, restarts, progress) for own in tolerances]
+    settings = [
+        options.settings(max_steps, own, restarts, progress, accelerate=accelerate)
+        for own in tolerances
+    ]
     data = _read_once(every, x, weights, labels, unlabelled_weight)
     if is_traced((key, list(data.values()), settings)):
         raise TypeError("select cannot run under jit or vmap: there, use fit and bic")

@@ -19,6 +19,7 @@ from jaxprob.markov.discrete_e_step import ChainEStep
 from jaxprob.markov.layout import Layout
 from jaxprob.markov.recursions import Chain, backward_pass
 from jaxprob.numerics.bijectors import Free, move_distributions
+from jaxprob.numerics.changes import add_to_distributions, over_root
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import has_vanished, ratio, safe_log
 
@@ -107,6 +108,16 @@ class MarkovChain(Model):
             return 0.0
         logs = safe_log(self.transition, 0 if self.unseen == "stay" else -jnp.inf)
         return self.pseudocount * (jnp.log(self.initial).sum() + logs.sum())
+
+    def _standardized(self, change: "MarkovChain") -> "MarkovChain":
+        return jax.tree.map(over_root, change, self)
+
+    def _moved(self, change: "MarkovChain") -> "MarkovChain":
+        initial = add_to_distributions(self._chain.initial, change._chain.initial)
+        transition = add_to_distributions(self.transition, change.transition)
+        return dataclasses.replace(
+            self, initial=initial.reshape(self.initial.shape), transition=transition
+        )
 
     def _constrain(self, free: Free) -> "MarkovChain":
         initial = move_distributions(free, "initial", self._chain.initial)

@@ -28,6 +28,7 @@ from jaxprob.families.gaussian.quadratic import Moments
 from jaxprob.markov.gaussian_e_step import GaussianChainEStep, centers, sufficient_statistics
 from jaxprob.markov.kalman import Dynamics, Step
 from jaxprob.numerics.bijectors import Free, move_covariances, move_vectors
+from jaxprob.numerics.changes import standardize_normal
 from jaxprob.numerics.columns import standardize
 from jaxprob.numerics.floors import rounding_of
 from jaxprob.numerics.linalg import (
@@ -122,11 +123,31 @@ class GaussianChain(Model):
         )
         return first.about((self.initial_mean - previous.initial_mean)[:, None]), pairs
 
+    @property
+    def _first_state(self) -> tuple[Array, Array]:
+        """Its mean and covariance, with any axis of steps."""
+        mean, covariance = self.initial_mean, self.initial_covariance
+        is_homogeneous = self.offset.ndim == mean.ndim
+        return (
+            (mean, covariance)
+            if is_homogeneous
+            else (mean[..., None, :], covariance[..., None, :, :])
+        )
+
+    def _standardized(self, change: "GaussianChain") -> "GaussianChain":
+        mean, covariance = self._first_state
+        first = standardize_normal(
+            self.initial_covariance, change.initial_mean, change.initial_covariance
+        )
+        shift = change.offset + matmul(change.transition, mean[..., None])[..., 0]
+        turn = matmul(
+            matmul(factor_of(self.noise), change.transition), cholesky(covariance + self.noise)
+        )
+        return GaussianChain(*first, turn, *standardize_normal(self.noise, shift, change.noise))
+
     def _constrain(self, free: Free) -> "GaussianChain":
         """A step turns about the first state's mean, so that its offset need not follow."""
-        mean, covariance = self.initial_mean, self.initial_covariance
-        if self.offset.ndim > mean.ndim:
-            mean, covariance = mean[..., None, :], covariance[..., None, :, :]
+        mean, covariance = self._first_state
         change = matmul(cholesky(self.noise), free("transition", self.transition.shape))
         change = matmul(change, factor_of(covariance + self.noise))
         offset = move_vectors(free, "offset", self.offset, self.noise)

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.numerics.platform import is_on_cpu
+
 # On a CPU, the data of a group should stay in cache.
 _GROUP_ENTRIES = 2**12
 
@@ -29,7 +31,7 @@ def vmap_in_groups(function: Callable[..., Any], entries: int, *args: Any) -> An
     own. Work that lies on a mesh of devices is left as it is.
     """
     meshes = [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(args)]
-    if jax.default_backend() != "cpu" or any(mesh.size > 1 for mesh in meshes):
+    if not is_on_cpu() or any(mesh.size > 1 for mesh in meshes):
         return function(*args)
     function = jax.jit(function)
     grouped = jax.custom_batching.custom_vmap(function)

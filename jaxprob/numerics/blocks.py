@@ -16,6 +16,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxprob.numerics import loops
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
+from jaxprob.numerics.platform import is_on_cpu
 
 # Working values for a block, its most rows, and the fewest rows that are worth a turn of the loop.
 # A CPU block should stay in cache; an accelerator needs enough work to hide each kernel's launch.
@@ -29,7 +30,7 @@ _ZERO = np.int32(0)
 
 
 def _budget() -> tuple[int, int, int]:
-    return _CPU_BUDGET if jax.default_backend() == "cpu" else _ACCELERATOR_BUDGET
+    return _CPU_BUDGET if is_on_cpu() else _ACCELERATOR_BUDGET
 
 
 def block_size(row_cost: int) -> int:

@@ -30,10 +30,15 @@ def group_means(x: Array, weights: Array) -> Array:
     return overall + column_means(x - overall, weights)
 
 
-def common_center(points: Array) -> Array:
-    """The mean `(d,)` of `points` `(k, d)`, as a constant that is the same wherever it is used."""
+def common_center(points: Array, variances: Array | None = None) -> Array:
+    """A point `(d,)` among `points` `(k, d)`, as a constant that is the same wherever it is used.
+
+    It lies nearest to those of least variance, which lose the most by being far from it.
+    """
+    shares = jnp.ones_like(points) if variances is None else variances.min(0)[None] / variances
+    center = (points * shares).sum(0) / shares.sum(0)
     # The clip stops a compiler from fusing the division, unrounded, into only some subtractions.
-    return lax.stop_gradient(jnp.clip(points.mean(0), points.min(0), points.max(0)))
+    return lax.stop_gradient(jnp.clip(center, points.min(0), points.max(0)))
 
 
 def standardize(x: Array, weights: Array) -> Array:

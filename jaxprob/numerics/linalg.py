@@ -204,18 +204,23 @@ def solve_many(matrices: Array, vectors: Array) -> tuple[Array, Array, Array]:
         solution = einsum("bij,bi->jb", factor, einsum("bij,jb->bi", factor, vectors))
         return solution, einsum("bli,blj->ijb", factor, factor), log_determinant(factor)
 
-    rows = jnp.arange(size)[:, None, None]
-    columns = jnp.arange(size + 1)[None, :, None]
+    index = jnp.arange(size)[:, None]
 
-    def pivot_on(work: Array, j: Array) -> tuple[Array, Array]:
-        row = lax.dynamic_slice_in_dim(work, j, 1, axis=0)
-        column = lax.dynamic_slice_in_dim(work, j, 1, axis=1)
-        pivot = lax.dynamic_slice_in_dim(row, j, 1, axis=1)
-        row = jnp.where(columns == j, 1, row) / pivot
-        others = jnp.where(columns == j, 0, work) - column * row
-        return jnp.where(rows == j, row, others), pivot[0, 0]
+    def pivot_row(work: Array, j: Any) -> tuple[Array, Array, Array]:
+        row = lax.dynamic_index_in_dim(work, j, keepdims=False)
+        pivot = lax.dynamic_slice_in_dim(row, j, 1)
+        row = jnp.where(index == j, -1, row)
+        return row, row / pivot, pivot[0]
 
-    # Gauss-Jordan in place: each spent column of the matrix receives a column of the inverse.
-    work = jnp.concatenate([matrices, vectors[:, None]], axis=1)
-    work, pivots = loops.scan(pivot_on, work, jnp.arange(size))
-    return work[:, size], work[:, :size], jnp.log(pivots).sum(0)
+    def sweep(state: tuple[Array, ...], j: Array) -> tuple[tuple[Array, ...], Array]:
+        work, vector, row, shares, pivot = state
+        is_kept = (index != j).astype(work.dtype)
+        work = work * (is_kept[:, None] * is_kept[None]) - row[:, None] * shares[None]
+        vector = vector * is_kept - shares * lax.dynamic_slice_in_dim(vector, j, 1)
+        # With the next row carried apart, the matrices are updated in place.
+        return (work, vector, *pivot_row(work, j + 1)), pivot
+
+    # The sweep operator, which keeps a matrix symmetric and ends at minus its inverse.
+    start = matrices, vectors, *pivot_row(matrices, 0)
+    (negated, solutions, *_), pivots = loops.scan(sweep, start, jnp.arange(size))
+    return solutions, -negated, jnp.log(pivots).sum(0)

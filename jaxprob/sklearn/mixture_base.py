@@ -29,8 +29,9 @@ from jaxprob.sklearn.base import (
 )
 from jaxprob.solvers import options
 from jaxprob.solvers.driver import solve
-from jaxprob.solvers.em import em_solver, starts
+from jaxprob.solvers.em import em_solver
 from jaxprob.solvers.fitting import rows_for_start
+from jaxprob.solvers.starts import starts
 
 Starter = Callable[[], Mixture]
 
@@ -58,7 +59,9 @@ class MixtureEstimator(Estimator):
         steps = whole_number("max_iter", self.max_iter, 1)
         with in_precision_of(x):
             key = key_from(random)
-            settings = options.settings(steps, self.tol, self._restarts(), bool(self.verbose))
+            settings = options.settings(
+                steps, self.tol, self._restarts(), bool(self.verbose), accelerate=False
+            )
             rows = rows_for_start(family, x, weights, labels, unlabelled_weight)
             usual = cache(partial(starts, key, family, rows))
 

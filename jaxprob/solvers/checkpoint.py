@@ -19,7 +19,7 @@ from jaxprob.numerics.draws import scramble
 from jaxprob.solvers.options import Settings
 
 # A checkpoint holds the solver's private state. Raise the version whenever that changes.
-_FORMAT, _VERSION = "jaxprob checkpoint", 2
+_FORMAT, _VERSION = "jaxprob checkpoint", 3
 # Work goes on for this many times as long as the last write took.
 _WORK_TO_A_WRITE = 20
 
@@ -29,13 +29,16 @@ _State = TypeVar("_State")
 class Checkpoint:
     """The file of one fit, if it has one. All processes read it, and the first writes it."""
 
-    def __init__(self, settings: Settings, problem: Any, data: Data) -> None:
-        self.path, self.due = None, 0.0
-        if settings.checkpoint is not None:
-            options = dataclasses.replace(settings, progress=False, checkpoint=None)
-            checksums = [np.asarray(_checksum(rows)) for rows in data.chunks()]
-            self.path = Path(settings.checkpoint)
-            self.identity = _fingerprint(problem, options, len(data), checksums)
+    def __init__(self, path: Path | None = None, identity: str = "") -> None:
+        self.path, self.identity, self.due = path, identity, 0.0
+
+    @classmethod
+    def of(cls, settings: Settings, problem: Any, data: Data) -> "Checkpoint":
+        if settings.checkpoint is None:
+            return cls()
+        options = dataclasses.replace(settings, progress=False, checkpoint=None)
+        checksums = [np.asarray(_checksum(rows)) for rows in data.chunks()]
+        return cls(Path(settings.checkpoint), _fingerprint(problem, options, len(data), checksums))
 
     def restore(self, fresh: _State) -> _State:
         """The saved state, which is shaped as `fresh`; or `fresh`, if there is none yet."""

@@ -23,10 +23,10 @@ from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import zeros_like_result
+from jaxprob.solvers.acceleration import accelerated
 from jaxprob.solvers.checkpoint import Checkpoint
 from jaxprob.solvers.options import Settings
-from jaxprob.solvers.settling import settling
-from jaxprob.solvers.state import Run, SolverState
+from jaxprob.solvers.state import Best, Run, SolverState
 
 # Short steps go several to a call: at first this many, and then as many as fit in this time.
 _FIRST_BURST, _LONGEST_BURST, _BURST_SECONDS = 64, 256, 0.1
@@ -39,8 +39,19 @@ def solve(make: Callable[[Any], Solver], data: Data, settings: Settings) -> Fit:
     if is_tracing() and isinstance(data, Rows) and not settings.needs_host:
         return _solve_traced(make, data, settings)
     with outside_traces(make, data, settings):
-        solver, checkpoint = make(data), Checkpoint(settings, make, data)
-        return jax.device_put(solver.finalise(_best_from_host(solver, settings, checkpoint)))
+        solver = _prepared(make(data), settings)
+        return jax.device_put(run(solver, settings, Checkpoint.of(settings, make, data)))
+
+
+def run(solver: Solver, settings: Settings, checkpoint: Checkpoint | None = None) -> Fit:
+    """The best restart of `solver`, just as it is."""
+    if is_tracing():
+        return solver.finalise(_best_in_trace(solver, settings))
+    return solver.finalise(_best_from_host(solver, settings, checkpoint or Checkpoint()))
+
+
+def _prepared(solver: Solver, settings: Settings) -> Solver:
+    return accelerated(solver, settings.tol) if solver.is_em and settings.accelerate else solver
 
 
 @contextlib.contextmanager
@@ -86,42 +97,46 @@ def _take_steps(
 
 @reduces_rows
 def _solve_traced(make: Callable[[Rows], Solver], rows: Rows, settings: Settings) -> Fit:
-    solver, limits = make(rows), (settings.tol, settings.max_steps, settings.max_steps + 1)
-    solver = settling(solver, settings.tol) if settings.settles else solver
-
-    @jax.jit
-    def run(restart: Array) -> Run:
-        begun = solver.init(restart), SolverState.begin()
-        return _take_steps(solver.step, *begun, limits, settings.history + 1)
-
-    def try_again(restart: Array, best: Run) -> Run:
-        new = run(restart)
-        return select((restart == 0) | new.state.beats(best.state), new, best)
-
-    # Restarts run in turn, so that each takes only the steps it needs.
-    first = jnp.int32(0)
-    best = loops.fori_loop(first, settings.restarts, try_again, zeros_like_result(run, first))
-    fit = solver.finalise(best.as_fit())
+    fit = run(_prepared(make(rows), settings), settings)
     if rows.is_valid is None:
         return fit
-    return rows.unless_invalid(fit._replace(steps=None, converged=None))._replace(
-        steps=fit.steps,
+    model, total, history = rows.unless_invalid((fit.model, fit.log_likelihood, fit.history))
+    return fit._replace(
+        model=model,
+        log_likelihood=total,
+        history=history,
         converged=fit.converged & rows.is_valid,
         status=jnp.where(rows.is_valid, fit.status, int(Status.INVALID_INPUT)),
     )
 
 
+def _best_in_trace(solver: Solver, settings: Settings) -> Fit:
+    first = np.int32(0)
+
+    def run_one(restart: Any) -> Run:
+        begun = solver.init(restart), SolverState.begin()
+        limits = settings.tol, settings.max_steps, settings.max_steps + 1
+        return _take_steps(solver.step, *begun, limits, settings.history + 1)
+
+    if settings.has_restarts and not solver.has_one_start:
+        # Restarts run in turn, so that each takes only the steps it needs.
+        once = jax.jit(run_one)
+        best = loops.fori_loop(
+            first,
+            settings.restarts,
+            lambda restart, best: best.including(once(restart), settings.tol),
+            Best(zeros_like_result(once, first), first, first),
+        )
+    else:
+        best = Best(run_one(first), 1, 1)
+    return best.as_fit()
+
+
 class _Progress(NamedTuple):
     """All that a fit needs to go on."""
 
-    restart: Any
     run: Run
-    best: Run  # of the earlier restarts, if there are any
-
-    def best_so_far(self) -> Run:
-        with np.errstate(invalid="ignore"):
-            is_best = self.restart == 0 or self.run.state.beats(self.best.state)
-        return self.run if is_best else self.best
+    best: Best  # of the earlier restarts
 
 
 def _best_from_host(solver: Solver, settings: Settings, checkpoint: Checkpoint) -> Fit:
@@ -132,7 +147,7 @@ def _best_from_host(solver: Solver, settings: Settings, checkpoint: Checkpoint) 
     def opening() -> _Progress:
         run = begin(0)
         run = run if checkpoint.path else _continued(solver, run, settings, _FIRST_BURST)
-        return _Progress(np.int32(0), run, run)
+        return _Progress(run, Best(run, np.int32(0), np.int32(0)))
 
     total = None if settings.wants_convergence else int(settings.max_steps)
     with progress_bar(settings.progress, total=total, unit=" steps", leave=None) as bar:
@@ -142,10 +157,11 @@ def _best_from_host(solver: Solver, settings: Settings, checkpoint: Checkpoint) 
                 bar.set_postfix(objective=f"{now.run.state.objective:.8g}", refresh=False)
                 bar.update(int(now.run.state.steps) - bar.n)
                 if now.run.state.is_done:
-                    if now.restart + 1 >= settings.restarts:
-                        return now.best_so_far().as_fit()
-                    now = _Progress(now.restart + 1, begin(now.restart + 1), now.best_so_far())
-                    bar.set_description(f"start {now.restart + 1} of {settings.restarts}", False)
+                    best = now.best.including(now.run, settings.tol)
+                    if best.restarts >= settings.restarts or solver.has_one_start:
+                        return best.as_fit()
+                    now = _Progress(begin(best.restarts), best)
+                    bar.set_description(f"start {best.restarts + 1} of {settings.restarts}", False)
                     bar.reset()
                 began = time.monotonic()
                 now = now._replace(run=_continued(solver, now.run, settings, burst))

@@ -5,23 +5,31 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxprob.core.programs import is_tracing, program, switch
+from jaxprob.core.programs import is_tracing, light_program, program, switch
 from jaxprob.core.protocol import SOFT, Family, Hard, M, Model
 from jaxprob.core.pytree import stack, unstack
 from jaxprob.core.result import Diagnostics, Fit, Statistics
 from jaxprob.core.solver import Solver, Step
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Data
-from jaxprob.data.subsample import subsample
+from jaxprob.data.subsample import nested_samples
 from jaxprob.numerics.batching import vmap_in_groups
-from jaxprob.solvers.driver import solve
+from jaxprob.solvers.acceleration import accelerated
+from jaxprob.solvers.driver import run, solve
 from jaxprob.solvers.implicit import differentiable, without_gradient
 from jaxprob.solvers.options import Settings
 from jaxprob.solvers.passes import expect
+from jaxprob.solvers.starts import coarse_size, starts, starts_from
+
+# A sample is fitted no more closely than this, or than it takes to rank restarts.
+_COARSE_TOL, _RANKING_TOL, _COARSE_STEPS = 1e-4, 1e-5, 100
+# That fit then takes on this share of its start, in which no level is unseen and no variance zero.
+_RETREAT = 0.01
 
 
 def fit_data(
@@ -31,34 +39,48 @@ def fit_data(
     is_em = isinstance(origin, Model) or origin._is_em
     if is_em and is_tracing() and isinstance(data, Rows) and not settings.needs_host:
         return _fit_traced(key, origin, data, settings, hard)
-    return solve(Partial(_best_solver, key, origin, hard), data, settings)
+    return solve(_maker(key, origin, hard, settings), data, settings)
 
 
-def _best_solver(key: Any, origin: Family | Model, hard: Hard, data: Data) -> Solver:
-    if isinstance(origin, Family) and isinstance(data, Rows) and not data.may_have_missing:
-        return origin._solver(key, data) or _plain_solver(key, origin, hard, data)
-    return _plain_solver(key, origin, hard, data)
+def _maker(key: Any, origin: Family | Model, hard: Hard, settings: Settings) -> Partial:
+    quiet = dataclasses.replace(settings, progress=False, checkpoint=None)
+    return Partial(_best_solver, key, origin, hard, quiet)
 
 
-def _plain_solver(key: Any, origin: Family | Model, hard: Hard, data: Data) -> Solver:
-    init = (lambda _: origin) if isinstance(origin, Model) else starts(key, origin, data)
-    return em_solver(init, data, hard)
+def _best_solver(
+    key: Any, origin: Family | Model, hard: Hard, settings: Settings, data: Data
+) -> Solver:
+
+    def plain(init: Callable[[Any], Model]) -> Solver:
+        solver = em_solver(init, data, hard)
+        # A lone model seldom needs acceleration, and step by step it is compiled only if it does.
+        is_stepwise = settings.accelerate and origin._classes() is None
+        return solver._replace(is_small=False) if is_stepwise else solver
+
+    if isinstance(origin, Model):
+        return plain(lambda _: origin)
+    if isinstance(data, Rows) and not data.may_have_missing and (own := origin._solver(key, data)):
+        return own
+    size = coarse_size(origin, data, settings.has_restarts) if settings.accelerate else 0
+    if not size or hard != SOFT:
+        return plain(starts(key, origin, data))
+    sample, coarse = nested_samples(key, data, origin._components(), size)
+    found = _fit_coarsely(starts_from(key, origin, data, sample), coarse, settings)
+    counts = {"restarts": found.restarts, "restarts_at_best": found.restarts_at_best}
+    return em_solver(lambda _: found.model, data)._replace(
+        finalise=lambda fit: fit._replace(**counts), has_one_start=True
+    )
 
 
-def starts(key: Array, family: Family[M], data: Data) -> Callable[[Any], M]:
-    """From the number of a restart to its start. All share one sample of the rows."""
-    sample = subsample(key, data, family._components())
-    lists_rows = family._lists_rows(sample.block, data.size)
-    if any(jax.tree.leaves(lists_rows)):
-        if not isinstance(data, Rows) or data.shards is not None:
-            raise ValueError(
-                f"a joint_table with more cells than its {len(data):,} rows lists every row, so it "
-                "needs them all on one device: use fit on those, or fewer columns"
-            )
-        source = data.without_padding(program(Rows.head)(data)[0])
-        source = jax.tree.map(lambda is_kept, part: part if is_kept else None, lists_rows, source)
-        sample = sample._replace(source=source)
-    return lambda restart: family._lone_start(key, sample._replace(restart=restart))
+def _fit_coarsely(init: Callable[[Any], Model], sample: Rows, settings: Settings) -> Fit:
+    """The best restart on a sample of the rows, which is as far as their noise repays."""
+    xp = jnp if is_tracing() else np
+    tol = xp.maximum(settings.tol, _RANKING_TOL if settings.has_restarts else _COARSE_TOL)
+    steps = xp.minimum(settings.max_steps, _COARSE_STEPS)
+    brief = dataclasses.replace(settings, tol=tol, max_steps=steps, history=_COARSE_STEPS)
+    # Step by step, it shares all its programs but the E-step with the fit to all the rows.
+    solver = Solver(init, Partial(_step, sample, SOFT))
+    return run(accelerated(solver, tol, _RETREAT), brief)
 
 
 def em_solver(init: Callable[[Any], Model], data: Data, hard: Hard = SOFT) -> Solver:
@@ -70,7 +92,13 @@ def em_solver(init: Callable[[Any], Model], data: Data, hard: Hard = SOFT) -> So
         # Hard EM maximises another objective, so the likelihood takes a pass of its own.
         return fit._replace(log_likelihood=data.sum(partial(expect, fit.model))[0].log_likelihood)
 
-    return Solver(init, Partial(_step, data, hard), finalise, data.is_small)
+    return Solver(
+        init,
+        Partial(_step, data, hard),
+        finalise,
+        data.is_small,
+        is_em=hard == SOFT,
+    )
 
 
 def _step(data: Data, hard: Hard, model: Model, needs_full_precision: Any) -> Step:
@@ -79,7 +107,7 @@ def _step(data: Data, hard: Hard, model: Model, needs_full_precision: Any) -> St
     return Step(objective, found.log_likelihood, found.weight, following, diagnostics, low > 0)
 
 
-@program
+@light_program
 def maximise(model: M, statistics: Statistics) -> tuple[M, Diagnostics, Array]:
     """The M-step, its diagnostics, and the objective of `model` itself."""
     following, diagnostics = stack(model)._m_step(statistics.sums)
@@ -105,7 +133,7 @@ def _by_best_solver(key: Any, origin: Any, rows: Rows, settings: Settings, hard:
     """Traced rows may turn out to be complete, and then a family's own solver takes them."""
 
     def solution(rows: Rows) -> Fit:
-        return solve(Partial(_best_solver, key, origin, hard), rows, settings)
+        return solve(_maker(key, origin, hard, settings), rows, settings)
 
     if rows.traced_missing is None or isinstance(origin, Model):
         return solution(rows)

@@ -19,10 +19,11 @@ from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Stream
 from jaxprob.solvers import options
 from jaxprob.solvers.driver import outside_traces
-from jaxprob.solvers.em import fit_data, maximise, starts
+from jaxprob.solvers.em import fit_data, maximise
 from jaxprob.solvers.implicit import without_gradient
 from jaxprob.solvers.options import MAX_STEPS, HardOption
 from jaxprob.solvers.passes import expect
+from jaxprob.solvers.starts import starts
 
 
 @verb
@@ -40,6 +41,7 @@ def fit(
     unlabelled_weight: float = 1.0,
     progress: bool = False,
     checkpoint: FilePath | None = None,
+    accelerate: bool | None = None,
 ) -> Fit[M]:
     """Fit a family to data: start, solve, and keep the best restart.
 
@@ -55,12 +57,15 @@ def fit(
         hard: `True` fills in each row's most likely component and missing values, and refits to
             those. It maximises the joint log-density of the rows so completed. `"assignments"` does
             that for the component alone, and still integrates the missing values out.
-        max_steps: the most steps for each restart.
-        tol: stop when a step changes the objective by less than this for each unit of weight.
-            At 0, take exactly `max_steps`. The default is 1e-6; `ica` has rules of its own.
+        max_steps: the most steps for each restart. A step is one pass over the data.
+        tol: stop when the last step's gain, and the gain that seems left, are below this for each
+            unit of weight. At 0, take exactly `max_steps` of plain EM. The default is 1e-6; `ica`
+            has rules of its own.
         unlabelled_weight: a factor on the weight of the rows that have no label.
         progress: show a bar with the objective.
         checkpoint: a file to keep the state in. The same call goes on from it, if it exists.
+        accelerate: `False` takes plain steps of EM on all the rows, until one gains less than
+            `tol`. By default steps are extrapolated, and large data is first fitted on a sample.
 
     >>> x = [0.0, 1.0, 2.0, np.nan, 10.0, 11.0, 12.0]
     >>> fit = jp.fit(jax.random.key(0), jp.mixture(jp.gaussian(), 2), x, restarts=4)
@@ -68,7 +73,9 @@ def fit(
     [1.0, 11.0]
     """
     tol = options.tolerance(family, tol)
-    settings = options.settings(max_steps, tol, restarts, progress, checkpoint)
+    settings = options.settings(
+        max_steps, tol, restarts, progress, checkpoint, accelerate=accelerate
+    )
     hardness = options.hardness(hard, family)
     rows = rows_for_start(family, x, weights, labels, unlabelled_weight)
     result = fit_data(checked_key(key), family, rows, settings, hardness)
@@ -127,6 +134,7 @@ def em(
     unlabelled_weight: float = 1.0,
     progress: bool = False,
     checkpoint: FilePath | None = None,
+    accelerate: bool | None = None,
 ) -> Fit[M]:
     """Go on fitting from `model`. Arguments are as in `fit`.
 
@@ -136,7 +144,7 @@ def em(
     """
     model, settings = (
         checked_model(model),
-        options.settings(max_steps, tol, 1, progress, checkpoint),
+        options.settings(max_steps, tol, 1, progress, checkpoint, accelerate=accelerate),
     )
     rows = load_rows(model, x, weights, labels, unlabelled_weight=unlabelled_weight)
     result = fit_data(None, model, rows.compact(), settings, options.hardness(hard))
@@ -157,6 +165,7 @@ def fit_stream(
     unlabelled_weight: float = 1.0,
     progress: bool = False,
     checkpoint: FilePath | None = None,
+    accelerate: bool | None = None,
 ) -> Fit[M]:
     """What `fit` gives, from data that is read a batch at a time, once for each step.
 
@@ -175,7 +184,9 @@ def fit_stream(
     Array([3.], dtype=float32)
     """
     key, origin = checked_key(key), checked_origin(family, restarts)
-    settings = options.settings(max_steps, tol, restarts, progress, checkpoint)
+    settings = options.settings(
+        max_steps, tol, restarts, progress, checkpoint, accelerate=accelerate
+    )
     hardness = options.hardness(hard)
     with outside_traces(key, origin, settings, unlabelled_weight):
         stream = Stream(origin, batches, unlabelled_weight, progress)

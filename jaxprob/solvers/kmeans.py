@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
+from jaxprob.compose.grouping import group_rows
 from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.parameters import require, require_shape
-from jaxprob.core.programs import on_host, program
+from jaxprob.core.programs import light_program, on_host, program
 from jaxprob.core.protocol import SOFT, TOL, EStep, Form, Sample, Support
 from jaxprob.core.pytree import is_traced, pytree, working_dtype
 from jaxprob.core.result import Statistics, warn_about
@@ -25,7 +26,6 @@ from jaxprob.numerics.blocks import block_size, count_rows
 from jaxprob.numerics.columns import group_means, split_missing
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import ratio
-from jaxprob.numerics.seeding import partition, seeding_draws
 from jaxprob.numerics.units import unit_of
 from jaxprob.solvers import options
 from jaxprob.solvers.driver import solve
@@ -116,13 +116,18 @@ def _solver(key: Array, start: Any, k: int, rows: Rows) -> Solver:
     return Solver(init, Partial(_step, rows), is_small=rows.is_small)
 
 
-@program
 def _seeds(key: Array, sample: Sample, k: int) -> Array:
-    centred = sample.block - group_means(sample.block, sample.weights)
-    centred /= unit_of(abs(split_missing(centred)[0]).max())
-    draws = seeding_draws(key, sample.restart, 1, k, k)[0]
-    members = partition(draws, centred, sample.weights[0], None, sample.restart, k)
-    return group_means(sample.block, members)
+    return _means(sample.block, group_rows(key, _centred, sample, k, k, may_sphere=False))
+
+
+def _centred(block: Array, weights: Array) -> Array:
+    centred = block - group_means(block, weights[None])
+    return centred / unit_of(abs(split_missing(centred)[0]).max())
+
+
+@program
+def _means(block: Array, members: Array) -> Array:
+    return group_means(block, members[0])
 
 
 @reduces_rows
@@ -150,7 +155,7 @@ def _step(rows: Rows, centers: Centers, needs_full_precision: Any) -> Step:
     return _move(centers, found)._replace(is_low_precision=is_low_precision)
 
 
-@program
+@light_program
 def _move(centers: Centers, found: Statistics) -> Step:
     inertia = jnp.abs(found.sums.unscored - found.log_likelihood)
     return Step(-inertia, -inertia, inertia, *centers.m_step(found.sums, inertia))

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxprob.core.protocol import SOFT, EStep, Form, Hard
 from jaxprob.core.pytree import pytree, static
@@ -86,6 +86,8 @@ class _ExpandedEStep(_CenterEStep):
 
     def infer(self, block: Array) -> tuple[Array, _Assigned]:
         x, halves = block * (1 / self.state.unit) - self.state.middle, self.offsets**2 / 2
+        # Otherwise the compiler centres the rows once for each use.
+        x = lax.optimization_barrier(x)
         if self.missing:
             x, observed = split_missing(x)
             halves = einsum("kd,rd->kr", halves, observed)

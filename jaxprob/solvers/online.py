@@ -98,7 +98,8 @@ def _one_pass(
                 _require_lengths(state.model, rows)
                 state, found = _learn(state, rows, working_dtype().type(decay))
             elif np.asarray(rows.weights).any():
-                state, found = _open(_opening_model(key, origin, rows, settings), rows)
+                model, *restarts = _opening(key, origin, rows, settings)
+                state, found = _open(model, rows)
             else:
                 continue
             scores, weights = np.asarray(found, float)
@@ -118,14 +119,16 @@ def _one_pass(
     status = status_of(np.False_, on_host(state.diagnostics), likelihood)
     warn_about(status, wanted_convergence=False)
     model, steps = unstack(on_host(state.model)), np.asarray(len(scores))
-    return Fit(*jax.device_put((model, likelihood, steps, scores, np.False_, status)))
+    return Fit(*jax.device_put((model, likelihood, steps, scores, np.False_, status, *restarts)))
 
 
-def _opening_model(key: Array, origin: Any, rows: Rows, settings: options.Settings) -> Model:
+def _opening(key: Array, origin: Any, rows: Rows, settings: options.Settings) -> tuple[Any, ...]:
+    """The first model, and `Fit`'s counts of restarts."""
     if isinstance(origin, Model):
-        return origin
+        return origin, 1, 1
     require_enough_rows(rows, origin._components())
-    return fit_data(key, origin, rows, settings).model
+    fit = fit_data(key, origin, rows, settings)
+    return fit.model, fit.restarts, fit.restarts_at_best
 
 
 def _require_lengths(model: Model, rows: Rows) -> None:

@@ -25,7 +25,8 @@ class Settings:
     history: int = static()  # the length of `Fit.history`: at least `max_steps`
     progress: bool = static()
     checkpoint: FilePath | None = static()
-    settles: bool = static(default=False)  # also wait for the parameters: see `settling.py`
+    has_restarts: bool = static()
+    accelerate: bool = static()  # if the solver is EM
 
     @property
     def wants_convergence(self) -> bool:
@@ -43,13 +44,17 @@ def settings(
     progress: bool = False,
     checkpoint: FilePath | None = None,
     name: str = "max_steps",
+    accelerate: bool | None = None,
 ) -> Settings:
     """Checked `Settings`. `name` is what the caller's own argument for the steps is called."""
     steps = whole_number(name, max_steps, 1)
     require_size("the history", steps, MOST_STEPS, f"lower {name}")
     tol = tol if is_traced(tol) else working_dtype().type(non_negative("tol", tol))
     starts = np.int32(whole_number("restarts", restarts, 1))
-    return Settings(tol, starts, np.int32(steps), steps, bool(progress), checkpoint)
+    one_of("accelerate", accelerate, (None, False, True))
+    is_accelerated = (accelerate is None or bool(accelerate)) and (is_traced(tol) or bool(tol > 0))
+    options = steps, bool(progress), checkpoint, bool(starts > 1), is_accelerated
+    return Settings(tol, starts, np.int32(steps), *options)
 
 
 def tolerance(family: Family, tol: Any) -> Any:

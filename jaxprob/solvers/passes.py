@@ -8,16 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.programs import on_host, program, select, switch
-from jaxprob.core.protocol import SOFT, Block, EStep, Form, Hard
+from jaxprob.core.programs import light_program, on_host, select, switch
+from jaxprob.core.protocol import NEGLIGIBLE_CANCELLATION, SOFT, Block, EStep, Form, Hard
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.result import Statistics
 from jaxprob.data.rows import Rows, maps_rows, reduces_rows
 from jaxprob.numerics.branching import max_over_batch
 
-# An expanded form that magnifies rounding by no more than this is as good as the direct one.
-_NEGLIGIBLE_CANCELLATION = 32.0
-# Up to this, it may still take the steps before the last ones.
+# Up to this factor on rounding, an expanded form may still take the steps before the last ones.
 _TOLERABLE_CANCELLATION = 1024.0
 
 
@@ -31,14 +29,14 @@ def expect(
     model: HasEStep, rows: Rows, hard: Hard = SOFT, needs_full_precision: Any = np.True_
 ) -> tuple[Statistics, Any]:
     """The E-step, and whether it has low precision."""
-    limit = select(needs_full_precision, _NEGLIGIBLE_CANCELLATION, _TOLERABLE_CANCELLATION)
+    limit = select(needs_full_precision, NEGLIGIBLE_CANCELLATION, _TOLERABLE_CANCELLATION)
     return _in_best_form(partial(_statistics, model, rows, hard), model, rows, hard, limit)
 
 
 def for_each_row(model: HasEStep, rows: Rows, function: Callable[[EStep, Block], Any]) -> Any:
     """Join `function(e_step, block)` along the rows. A new `function` compiles anew."""
     work = partial(_each_row, model, rows, function)
-    return _in_best_form(work, model, rows, SOFT, _NEGLIGIBLE_CANCELLATION)[0]
+    return _in_best_form(work, model, rows, SOFT, NEGLIGIBLE_CANCELLATION)[0]
 
 
 def _in_best_form(
@@ -51,15 +49,15 @@ def _in_best_form(
     forms, index = [direct], 0
     factor = on_host(_cancellation(model, expanded, hard)) if rows.is_large else None
     if factor is not None:
-        forms, index = [expanded, direct], 1 - (factor <= limit)
-        is_low_precision = factor > _NEGLIGIBLE_CANCELLATION
+        forms, index = [expanded, direct._replace(guarded=True)], 1 - (factor <= limit)
+        is_low_precision = factor > NEGLIGIBLE_CANCELLATION
     if rows.traced_missing is not None:
         forms, index = [*forms, Form(missing=True)], select(rows.traced_missing, len(forms), index)
     index = max_over_batch(index) if is_traced(index) else index
     return switch(index, [partial(work, form) for form in forms]), is_low_precision & (index == 0)
 
 
-@program
+@light_program
 def _cancellation(model: HasEStep, form: Form, hard: Hard) -> Array | None:
     return model._lone_e_step(form, hard).cancellation
 

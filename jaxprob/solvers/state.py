@@ -18,6 +18,8 @@ from jaxprob.core.solver import Step
 _PATIENCE = 10
 # A restart must be better by this share of the objective, so that rounding does not pick one.
 _TIE = 1e-6
+# Restarts within so many tolerances of each other have reached the same optimum.
+_SAME_OPTIMUM = 30
 
 
 class SolverState(NamedTuple):
@@ -27,6 +29,7 @@ class SolverState(NamedTuple):
     steps: Any
     objective: Any  # at the last evaluation
     log_likelihood: Any
+    weight: Any
     record: Any  # the highest objective so far
     stale_steps: Any  # since that
     was_low_precision: Any
@@ -37,7 +40,7 @@ class SolverState(NamedTuple):
     @classmethod
     def begin(cls) -> "SolverState":
         zero, none, no = working_dtype().type(0), np.int32(0), np.False_
-        return cls(Diagnostics(none, none), none, zero, zero, zero, none, no, no, no, no)
+        return cls(Diagnostics(none, none), none, zero, zero, zero, zero, none, no, no, no, no)
 
     def needs_full_precision(self, max_steps: Any) -> Any:
         """The last step, the test of convergence and the likelihood that is returned do."""
@@ -56,7 +59,6 @@ class SolverState(NamedTuple):
             is_small |= stale_steps >= _PATIENCE
         else:
             is_small = now.residual <= tol
-        is_small &= ~now.is_moving | (self.steps >= max_steps - 1)
         is_flat = (self.steps > 0) & (now.is_optimal | ((tol > 0) & is_small))
         converged = is_flat & ~now.is_low_precision & ~self.was_low_precision
         has_failed = (now.objective != now.objective) & ~now.is_optimal
@@ -67,6 +69,7 @@ class SolverState(NamedTuple):
             steps=self.steps + ~is_done,
             objective=now.objective,
             log_likelihood=now.log_likelihood,
+            weight=now.weight,
             record=select(is_record, now.objective, self.record),
             stale_steps=stale_steps,
             was_low_precision=now.is_low_precision,
@@ -87,6 +90,13 @@ class SolverState(NamedTuple):
             is_better = (own > rival) | ((own == rival) & is_better)
         return is_better
 
+    def matches(self, other: "SolverState", tol: Any) -> Any:
+        """Whether the two have reached the same optimum, as far as their objectives show."""
+        margin = _SAME_OPTIMUM * tol * abs(self.weight) + 4 * _TIE * abs(self.objective)
+        pairs = zip(self.diagnostics, other.diagnostics, strict=True)
+        floored, empty = (own == rival for own, rival in pairs)
+        return (abs(self.objective - other.objective) <= margin) & floored & empty
+
 
 class Run(NamedTuple):
     """One restart, so far."""
@@ -95,12 +105,31 @@ class Run(NamedTuple):
     state: SolverState
     history: Any  # the objective before the first step, and after each
 
+
+class Best(NamedTuple):
+    """The best of the restarts that are over."""
+
+    run: Run
+    restarts: Any
+    restarts_at_best: Any
+
+    def including(self, new: Run, tol: Any) -> "Best":
+        with np.errstate(invalid="ignore", over="ignore"):
+            is_first = self.restarts == 0
+            is_better = is_first | new.state.beats(self.run.state)
+            is_alike = ~is_first & new.state.matches(self.run.state, tol)
+        count = self.restarts_at_best * (is_alike | ~is_better) + (is_alike | is_better)
+        return Best(select(is_better, new, self.run), self.restarts + 1, count)
+
     def as_fit(self) -> Fit:
-        xp, state, history = _namespace(), self.state, self.history[1:]
-        history = xp.where(xp.arange(len(history)) < state.steps, history, state.objective)
-        steps = state.steps.astype(jax.dtypes.canonicalize_dtype(int))
+        xp, (iterate, state, history) = _namespace(), self.run
+        history = xp.where(xp.arange(len(history) - 1) < state.steps, history[1:], state.objective)
+        whole = jax.dtypes.canonicalize_dtype(int)
+        steps, *restarts = (xp.asarray(own, whole) for own in (state.steps, *self[1:]))
         status = status_of(state.converged, state.diagnostics, state.objective)
-        return Fit(self.iterate, state.log_likelihood, steps, history, state.converged, status)
+        return Fit(
+            iterate, state.log_likelihood, steps, history, state.converged, status, *restarts
+        )
 
 
 def _namespace() -> Any:

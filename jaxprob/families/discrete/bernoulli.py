@@ -25,6 +25,7 @@ from jaxprob.core.pytree import pytree, static
 from jaxprob.core.result import Diagnostics
 from jaxprob.families.discrete import levels
 from jaxprob.numerics.bijectors import Free
+from jaxprob.numerics.changes import add_to_positive, over_root
 from jaxprob.numerics.columns import column_means
 from jaxprob.numerics.linalg import diagonal_matrix, matmul
 from jaxprob.numerics.logspace import safe_log
@@ -72,6 +73,15 @@ class Bernoulli(Model):
 
     def _log_prior(self) -> Array | float:
         return levels.log_prior(self._table, self.pseudocount, _BOTH_LEVELS)
+
+    def _standardized(self, change: "Bernoulli") -> "Bernoulli":
+        return Bernoulli(over_root(change.probs, self.probs * (1 - self.probs)), self.pseudocount)
+
+    def _moved(self, change: "Bernoulli") -> "Bernoulli":
+        least = levels.PROBABILITY_FLOOR
+        lower = add_to_positive(self.probs, change.probs, least)
+        higher = 1 - add_to_positive(1 - self.probs, -change.probs, least)
+        return Bernoulli(jnp.where(change.probs > 0, higher, lower), self.pseudocount)
 
     def _constrain(self, free: Free) -> "Bernoulli":
         odds = safe_log(self.probs) - safe_log(1 - self.probs) + free("probs", self.probs.shape)

@@ -12,6 +12,7 @@ from jaxprob.core.protocol import COMPLETE, SOFT, EStep, Form, Hard, Model, Samp
 from jaxprob.core.pytree import pytree, static
 from jaxprob.core.result import Diagnostics
 from jaxprob.families.discrete.levels import (
+    PROBABILITY_FLOOR,
     LevelEStep,
     LevelFamily,
     estimate,
@@ -20,6 +21,7 @@ from jaxprob.families.discrete.levels import (
     valid_levels,
 )
 from jaxprob.numerics.bijectors import Free, move_distributions
+from jaxprob.numerics.changes import add_to_distributions, over_root
 from jaxprob.numerics.linalg import diagonal_matrix
 
 
@@ -76,6 +78,13 @@ class Categorical(Model):
 
     def _log_prior(self) -> Array | float:
         return log_prior(self.probs.mT, self.pseudocount, self._is_valid)
+
+    def _standardized(self, change: "Categorical") -> "Categorical":
+        return dataclasses.replace(self, probs=over_root(change.probs, self.probs))
+
+    def _moved(self, change: "Categorical") -> "Categorical":
+        probs = add_to_distributions(self.probs, change.probs, PROBABILITY_FLOOR)
+        return dataclasses.replace(self, probs=probs)
 
     def _constrain(self, free: Free) -> "Categorical":
         return dataclasses.replace(self, probs=move_distributions(free, "probs", self.probs))

@@ -137,6 +137,15 @@ class JointTable(Model):
             total += jnp.where(vacancies > 0, vacancies * deviance(self.log_unlisted), 0).sum()
         return -self.pseudocount * total
 
+    def _standardized(self, change: "JointTable") -> "JointTable":
+        roots = jnp.sqrt(self._masses(jnp))
+        logs = change.log_probs * roots[:, :-1], change.log_unlisted * roots[:, -1]
+        return JointTable(jnp.zeros_like(self.rows), *logs, self.levels, self.pseudocount)
+
+    def _moved(self, change: "JointTable") -> "JointTable":
+        moves = {"log_probs": change.log_probs, "log_unlisted": change.log_unlisted}
+        return self._constrain(lambda name, _: jnp.clip(moves[name], -1, 1))
+
     def _constrain(self, free: Free) -> "JointTable":
         listed = self.log_probs + free("log_probs", self.log_probs.shape)
         unlisted = self.log_unlisted + free("log_unlisted", self.log_unlisted.shape)

@@ -21,6 +21,7 @@ from jaxprob.core.protocol import (
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.numerics.bijectors import Free, move_positive
+from jaxprob.numerics.changes import add_to_positive, over_root
 from jaxprob.numerics.columns import (
     column_means,
     common_center,
@@ -67,6 +68,12 @@ class Poisson(Model):
 
     def _m_step(self, statistics: tuple[Array, Array]) -> tuple["Poisson", Diagnostics]:
         return Poisson(jnp.maximum(ratio(*statistics, self.rates), _RATE_FLOOR)), Diagnostics()
+
+    def _standardized(self, change: "Poisson") -> "Poisson":
+        return Poisson(over_root(change.rates, self.rates))
+
+    def _moved(self, change: "Poisson") -> "Poisson":
+        return Poisson(add_to_positive(self.rates, change.rates, _RATE_FLOOR))
 
     def _constrain(self, free: Free) -> "Poisson":
         return Poisson(move_positive(free, "rates", self.rates))

@@ -108,10 +108,8 @@ class FactorEStep(EStep):
         cross = einsum("kir,kdr->kid", weighted, residuals)
         squares = (residuals * residuals * weights).sum(2)
         if covariance is None or observed is None:
-            doubt = weight[:, None, None] * matmul(self.root.mT, self.root)
-            whitened = matmul(self.root, self.loadings)
-            pulled = weight[:, None, None] * matmul(self.root.mT, whitened)
-            squares += weight[:, None] * (whitened**2).sum(1)
+            doubt, pulled, own_squares = self._posterior_terms(weight)
+            squares += own_squares
         else:
             covariance = covariance * weights[:, None]
             doubt = covariance.sum(3)
@@ -128,6 +126,12 @@ class FactorEStep(EStep):
             cross[:, :-1] - pulled,
             squares,
         )
+
+    def _posterior_terms(self, weight: Array) -> tuple[Array, Array, Array]:
+        """What the factors' posterior covariance adds to the statistics of complete rows."""
+        whitened, scaled = matmul(self.root, self.loadings), weight[:, None, None] * self.root.mT
+        squares = weight[:, None] * (whitened**2).sum(1)
+        return matmul(scaled, self.root), matmul(scaled, whitened), squares
 
     def _rows_from(self, factors: Array, responsibilities: Array) -> Array:
         """`(rows, d)` from factors `(k, rank, rows)`, averaged over the components."""

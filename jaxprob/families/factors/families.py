@@ -170,7 +170,7 @@ class factor_analyzer(_FactorFamily):
             return None
         whitening = whiten(rows)
         init = partial(self._start_from_covariance, key, whitening)
-        return Solver(init, Partial(_step, whitening), is_small=True)
+        return Solver(init, Partial(_step, whitening), is_small=True, is_em=True)
 
     @program
     def _start_from_covariance(

@@ -12,7 +12,9 @@ from jaxprob.core.protocol import COMPLETE, SOFT, Form, Hard, Model, Sample, Sup
 from jaxprob.core.pytree import pytree, static
 from jaxprob.core.result import Diagnostics
 from jaxprob.families.factors.e_step import FactorEStep, FactorStatistics, regress
+from jaxprob.families.factors.expanded import ExpandedFactorEStep
 from jaxprob.numerics.bijectors import Free, move_positive
+from jaxprob.numerics.changes import add_to_positive
 from jaxprob.numerics.columns import split_missing
 from jaxprob.numerics.floors import SUM_ROUNDING, rounding_of, variance_floor
 from jaxprob.numerics.linalg import diagonal_matrix, einsum, matmul, nearest_orthogonal
@@ -62,7 +64,8 @@ class FactorAnalyzer(Model):
         return Support("real", self.mean.shape[-1])
 
     def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> FactorEStep:
-        return FactorEStep(self.mean, self.loadings, self.noise, form, hard)
+        kind = ExpandedFactorEStep if form.expanded and not form.missing else FactorEStep
+        return kind(self.mean, self.loadings, self.noise, form, hard)
 
     def _m_step(self, statistics: FactorStatistics) -> tuple["FactorAnalyzer", Diagnostics]:
         def per_component(values: Array, like: Array) -> Array:
@@ -82,6 +85,11 @@ class FactorAnalyzer(Model):
 
     def _constrained(self, weights: Array) -> tuple["FactorAnalyzer", Diagnostics]:
         """With the noise shared as the options ask, and on or above its floor."""
+        noise, floor = self._noise_and_floor(weights)
+        lifted = jnp.broadcast_to(jnp.maximum(noise, floor), self.noise.shape)
+        return self._holding(self.mean, self.loadings, lifted), Diagnostics((noise <= floor).sum())
+
+    def _noise_and_floor(self, weights: Array) -> tuple[Array, Array]:
         eps, noise = jnp.finfo(self.noise.dtype).eps, self.noise
         shares = ratio(weights, weights.sum(), 1 / len(weights))[None]
         variances = jnp.maximum(noise, 0) + (self.loadings**2).sum(1)
@@ -95,9 +103,7 @@ class FactorAnalyzer(Model):
             )
             # One noise for all columns leaves the factors well conditioned however small it is.
             least_share = (4 * least_share) ** 2
-        floor = jnp.maximum(least_share * variances, variance_floor(mean_square))
-        lifted = jnp.broadcast_to(jnp.maximum(noise, floor), self.noise.shape)
-        return self._holding(self.mean, self.loadings, lifted), Diagnostics((noise <= floor).sum())
+        return noise, jnp.maximum(least_share * variances, variance_floor(mean_square))
 
     def _recentred(
         self, statistics: FactorStatistics, previous: "FactorAnalyzer"
@@ -109,6 +115,17 @@ class FactorAnalyzer(Model):
             factor_products=diagonal_matrix(weight * jnp.ones_like(statistics.factors)),
             squares=weight * self.noise,
         )
+
+    def _standardized(self, change: "FactorAnalyzer") -> "FactorAnalyzer":
+        scale = jax.lax.rsqrt(self.noise + (self.loadings**2).sum(1))
+        noise = change.noise / self.noise * 0.5**0.5
+        return self._holding(change.mean * scale, change.loadings * scale[:, None], noise)
+
+    def _moved(self, change: "FactorAnalyzer") -> "FactorAnalyzer":
+        # A Heywood case stops just above the floor, since its likelihood is bounded.
+        shares = jnp.full(len(self.noise), 1 / len(self.noise), self.noise.dtype)
+        noise = add_to_positive(self.noise, change.noise, 2 * self._noise_and_floor(shares)[1])
+        return self._holding(self.mean + change.mean, self.loadings + change.loadings, noise)
 
     def _constrain(self, free: Free) -> "FactorAnalyzer":
         deviations = jnp.sqrt(self.noise + (self.loadings**2).sum(-2))

@@ -19,13 +19,16 @@ from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import block_size
 from jaxprob.numerics.branching import max_over_batch
 from jaxprob.numerics.linalg import solve_many
+from jaxprob.numerics.platform import is_on_cpu
 from jaxprob.numerics.scatter import scatter_sum
 
-# Enough tiles to a block that the few rows with many missing values do not set the cost of the
-# rest.
+# Enough tiles to a block that the few rows with many missing values do not set the cost of all.
 _TILES = 8
+# The most values of a tile at full width. An accelerator waits for the host at each choice of a
+# width, so its tiles are as few as its memory allows.
+_CPU_TILE, _ACCELERATOR_TILE = 2**24, 2**28
 # Each is compiled, and its cost grows as the cube.
-_WIDTHS = (0, 2, 4, 8, 12, 16, *(2**power for power in range(5, 12)))
+_WIDTHS = (0, 2, 4, 6, 8, 11, 16, *(2**power for power in range(5, 12)))
 # A block with no more rows times cubed columns is one tile, which is solved at its full width.
 # Sorting it would take longer to compile than it saves.
 _LITTLE_WORK = 2**17
@@ -62,8 +65,11 @@ def tile_rows(is_missing: Array, k: int) -> Tiling:
     rows, d = is_missing.shape
     if rows * d**3 <= _LITTLE_WORK:
         return Tiling(None, None, is_missing.T[None])
-    tile = min(max(block_size(k * d * d // 16 + 1) // (2 * _TILES), 1), -(-rows // _TILES))
-    tile = max(min(tile, 2**24 // (k * d * d)), 1)
+    if is_on_cpu():
+        most = min(block_size(k * d * d // 16 + 1) // (2 * _TILES), _CPU_TILE // (k * d * d))
+    else:
+        most = _ACCELERATOR_TILE // (k * d * d)
+    tile = max(min(most, -(-rows // _TILES)), 1)
     padded = jnp.pad(is_missing, ((0, -rows % tile), (0, 0)))
     order = jnp.argsort(padded.sum(1, dtype=jnp.int32)).astype(jnp.int32)
     place = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=jnp.int32))
@@ -141,8 +147,10 @@ def _gather_blocks(precision: Array, is_missing: Array, width: int) -> tuple[Arr
     d = len(is_missing)
     slots = jnp.arange(width)[:, None, None]
     columns = (jnp.cumsum(is_missing, 0)[None] <= slots).sum(1)
-    blocks = jnp.moveaxis(precision, 0, -1).at[columns[:, None], columns[None]].get(mode="clip")
-    is_used = columns < d
-    identity = jnp.eye(width, dtype=precision.dtype)[..., None, None]
-    blocks = jnp.where((is_used[:, None] & is_used[None])[..., None], blocks, identity)
+    # Looking the identity up is faster than choosing it afterwards.
+    is_spare = jnp.diag(jnp.arange(d + width) >= d)[..., None]
+    table = jnp.pad(jnp.moveaxis(precision, 0, -1), ((0, width), (0, width), (0, 0))) + is_spare
+    places = jnp.where(columns < d, columns, d + slots[:, 0])
+    cells = places[:, None] * (d + width) + places[None]
+    blocks = table.reshape(-1, len(precision)).at[cells].get(mode="promise_in_bounds")
     return columns, blocks.reshape(width, width, -1)

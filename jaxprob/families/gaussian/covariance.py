@@ -3,6 +3,8 @@
 Stacked over `k` components, a covariance is `(k, d, d)`, `(k, d)` or `(k,)`.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,9 +16,11 @@ from jaxprob.core.protocol import SOFT, Form, Hard
 from jaxprob.core.result import Diagnostics
 from jaxprob.families.gaussian.dense import DiagonalForm, FullForm
 from jaxprob.families.gaussian.expanded import ExpandedDiagonalForm, ExpandedFullForm
+from jaxprob.families.gaussian.guarded import Expanded, GuardedForm
 from jaxprob.families.gaussian.missing import MissingForm
 from jaxprob.families.gaussian.quadratic import Moments, QuadraticForm
 from jaxprob.numerics.bijectors import Free, move_covariances, move_positive, move_vectors
+from jaxprob.numerics.changes import add_to_covariances
 from jaxprob.numerics.columns import column_means, group_means, split_missing
 from jaxprob.numerics.floors import guard_correlations, rounding_of, variance_floor
 from jaxprob.numerics.linalg import diagonal, diagonal_matrix, matmul, outer, precision_cholesky
@@ -24,6 +28,8 @@ from jaxprob.numerics.logspace import ratio
 
 STRUCTURES = ("spherical", "diag", "full")
 
+# With fewer components, the direct form is about as fast.
+_FEWEST_GUARDED = 4
 # A start borrows this share of an average component's weight from the pooled variances, which
 # keeps it positive definite with no further guard.
 _START_SHRINKAGE = 0.02
@@ -90,19 +96,29 @@ class Ellipsoids(NamedTuple):
         """The covariances, each times its entry of `factor` `(k,)`."""
         return self.covariance * jnp.expand_dims(factor, range(1, self.covariance.ndim))
 
+    def moved(self, change: "Ellipsoids") -> "Ellipsoids":
+        covariance = add_to_covariances(self.covariance, change.covariance, self.is_full)
+        return Ellipsoids(self.mean + change.mean, covariance)
+
     def quadratic(self, form: Form, hard: Hard = SOFT) -> QuadraticForm:
         """With `hard.missing`, a missing value is set to its mode and then treated as observed."""
-        (k, d), (missing, expanded) = self.mean.shape, form
-        if not self.is_full:
-            if expanded and k > 1 and not (missing and hard.missing):
-                return ExpandedDiagonalForm(self.mean, self.variances, missing)
-            return DiagonalForm(self.mean, self.variances, missing, hard.missing)
-        if missing:
+        (k, d), (missing, expanded, guarded) = self.mean.shape, form
+        if self.is_full and missing:
             return MissingForm(self.mean, self.covariance, hard.missing)
-        # The d * d / 2 features of a row pay only when enough components share them.
-        if expanded and d <= min(8 * k, 128):
-            return ExpandedFullForm(self.mean, self.covariance)
-        return FullForm(self.mean, self.covariance)
+        direct: Callable[[], FullForm | DiagonalForm]
+        expand: Callable[[Array], Expanded]
+        if self.is_full:
+            direct = partial(FullForm, self.mean, self.covariance)
+            expand = partial(ExpandedFullForm, covariance=self.covariance)
+            # The d * d / 2 features of a row pay only when enough components share them.
+            pays = d <= min(8 * k, 128)
+        else:
+            direct = partial(DiagonalForm, self.mean, self.variances, missing, hard.missing)
+            expand = partial(ExpandedDiagonalForm, variances=self.variances, missing=missing)
+            pays = k > 1 and not (missing and hard.missing)
+        if pays and guarded and k >= _FEWEST_GUARDED:
+            return GuardedForm(expand(self.mean), expand(jnp.zeros_like(self.mean)), direct())
+        return expand(self.mean) if pays and expanded else direct()
 
     def parameter_count(self, tied: bool) -> int:
         k, d = self.mean.shape

@@ -8,7 +8,6 @@ from jax import Array, lax
 
 from jaxprob.families.gaussian.quadratic import Distances, Moments, QuadraticForm
 from jaxprob.numerics import loops
-from jaxprob.numerics.blocks import long_sum
 from jaxprob.numerics.linalg import einsum, log_determinant, matmul, precision_cholesky, square_root
 
 # Up to this width, a matrix for each row costs less than a product for each component.
@@ -42,9 +41,6 @@ class FullForm(QuadraticForm):
     def moments(self, hidden: Array, weights: Array, responsibilities: Array) -> Moments:
         weighted = hidden * weights[:, None]
         totals = responsibilities.sum(1, keepdims=True), weights.sum(1, keepdims=True)
-        if hidden.shape[1] == 1:
-            # A product of two vectors adds in one long run, which drifts.
-            return Moments(*totals, weighted.sum(2), long_sum(weighted * hidden)[..., None])
         return Moments(*totals, weighted.sum(2), einsum("kir,kjr->kij", weighted, hidden))
 
     def noise(self, key: Array, component: Array) -> Array:

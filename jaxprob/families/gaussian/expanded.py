@@ -4,11 +4,14 @@ The expansion is about one common centre, and cancels when a component lies many
 standard deviations from there. `cancellation` says how much, before any row is touched.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxprob.families.gaussian.quadratic import Distances, Moments, QuadraticForm
+from jaxprob.numerics.blocks import long_sum
 from jaxprob.numerics.columns import common_center, split_missing
 from jaxprob.numerics.floors import rounding_of
 from jaxprob.numerics.linalg import (
@@ -26,9 +29,9 @@ from jaxprob.numerics.logspace import ratio
 _LEAST_ROW_COST = 512
 
 
-def _cancellation(offset: Array, variances: Array, precisions: Array) -> Array:
+def _cancellations(offset: Array, variances: Array, precisions: Array) -> Array:
     magnification = precisions * (offset**2 + variances)
-    return jnp.sqrt((magnification**2).mean(1)).max()
+    return jnp.sqrt((magnification**2).mean(1))
 
 
 def _least_second(weight: Array, first: Array, raw_second: Array) -> Array:
@@ -41,7 +44,7 @@ class ExpandedFullForm(QuadraticForm):
 
     def __init__(self, mean: Array, covariance: Array) -> None:
         k, d = mean.shape
-        self.mean, self.center = mean, common_center(mean)
+        self.mean, self.center = mean, common_center(mean, diagonal(covariance))
         self.offset = mean - self.center[None]
         self.left, self.right = np.triu_indices(d + 1)
         factor = precision_cholesky(covariance)
@@ -51,7 +54,8 @@ class ExpandedFullForm(QuadraticForm):
         self.coefficients = quadratic[:, self.left, self.right] * copies[None]
         self.log_det = log_determinant(factor)[:, None]
         precisions = diagonal(quadratic)[:, :d]
-        self.cancellation = _cancellation(self.offset, diagonal(covariance), precisions)
+        self.cancellations = _cancellations(self.offset, diagonal(covariance), precisions)
+        self.cancellation = self.cancellations.max()
         self.row_cost = max(len(self.left) + 4 * k, _LEAST_ROW_COST)
 
     def measure(self, block: Array) -> Distances:
@@ -62,7 +66,11 @@ class ExpandedFullForm(QuadraticForm):
     def moments(
         self, hidden: Array, weights: Array, responsibilities: Array
     ) -> tuple[Array, Array]:
-        return responsibilities.sum(1, keepdims=True), einsum("fr,kr->fk", hidden, weights)
+        share = responsibilities.sum(1, keepdims=True)
+        if len(weights) == 1:
+            # A product with a vector adds in one long run, which drifts.
+            return share, long_sum(hidden * weights)[:, None]
+        return share, einsum("fr,kr->fk", hidden, weights)
 
     def finish(self, statistics: tuple[Array, Array]) -> Moments:
         share, packed = statistics
@@ -82,12 +90,13 @@ class ExpandedDiagonalForm(QuadraticForm):
 
     def __init__(self, mean: Array, variances: Array, missing: bool) -> None:
         k, d = mean.shape
-        self.mean, self.center, self.missing = mean, common_center(mean), missing
+        self.mean, self.center, self.missing = mean, common_center(mean, variances), missing
         self.offset = mean - self.center[None]
         precisions = 1 / variances
         self.coefficients = jnp.concatenate([-2 * precisions * self.offset, precisions], axis=1)
         self.constants, self.logs = precisions * self.offset**2, jnp.log(variances)
-        self.cancellation = _cancellation(self.offset, variances, precisions)
+        self.cancellations = _cancellations(self.offset, variances, precisions)
+        self.cancellation = self.cancellations.max()
         self.row_cost = 3 * d + 2 * k
 
     def measure(self, block: Array) -> Distances:
@@ -103,9 +112,7 @@ class ExpandedDiagonalForm(QuadraticForm):
         dims = x.shape[1] if observed is None else observed.sum(1)[None]
         return Distances(squared, over_columns(self.logs), dims, (features, observed))
 
-    def moments(
-        self, hidden: tuple[Array, Array | None], weights: Array, responsibilities: Array
-    ) -> tuple[Array, Array, Array]:
+    def moments(self, hidden: Any, weights: Array, responsibilities: Array) -> tuple[Array, ...]:
         features, observed = hidden
 
         def over_rows(terms: Array) -> Array:
@@ -113,7 +120,7 @@ class ExpandedDiagonalForm(QuadraticForm):
 
         return over_rows(responsibilities), over_rows(weights), matmul(weights, features)
 
-    def finish(self, statistics: tuple[Array, Array, Array]) -> Moments:
+    def finish(self, statistics: tuple[Array, ...]) -> Moments:
         share, weight = (jnp.broadcast_to(total, self.mean.shape) for total in statistics[:2])
         raw_first, raw_second = jnp.split(statistics[2], 2, axis=1)
         first = raw_first - weight * self.offset

@@ -28,6 +28,7 @@ from jaxprob.families.gaussian import covariance as covariances
 from jaxprob.families.gaussian.covariance import Ellipsoids
 from jaxprob.families.gaussian.quadratic import Moments, QuadraticForm
 from jaxprob.numerics.bijectors import Free
+from jaxprob.numerics.changes import standardize_normal
 from jaxprob.numerics.linalg import matmul, precision_cholesky
 from jaxprob.numerics.special import LOG_TWO_PI
 
@@ -72,6 +73,12 @@ class Gaussian(Model):
 
     def _recentred(self, statistics: Moments, previous: "Gaussian") -> Moments:
         return statistics.about(self.mean - previous.mean)
+
+    def _standardized(self, change: "Gaussian") -> "Gaussian":
+        return Gaussian(*standardize_normal(self.covariance, *change._ellipsoids), self.tied)
+
+    def _moved(self, change: "Gaussian") -> "Gaussian":
+        return Gaussian(*self._ellipsoids.moved(change._ellipsoids), self.tied)
 
     def _constrain(self, free: Free) -> "Gaussian":
         moved = covariances.constrain(free, "covariance", self.mean, self.covariance, self.tied)

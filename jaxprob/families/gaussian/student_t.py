@@ -27,6 +27,7 @@ from jaxprob.families.gaussian import covariance as covariances
 from jaxprob.families.gaussian.covariance import Ellipsoids
 from jaxprob.families.gaussian.quadratic import Distances
 from jaxprob.numerics.bijectors import Free, move_positive
+from jaxprob.numerics.changes import add_to_positive, standardize_normal
 from jaxprob.numerics.columns import clip_outliers, standardize
 from jaxprob.numerics.logspace import ratio
 from jaxprob.numerics.loops import varying_like
@@ -108,6 +109,15 @@ class StudentT(Model):
 
     def _recentred(self, statistics: _Statistics, previous: "StudentT") -> _Statistics:
         return statistics._replace(moments=statistics.moments.about(self.mean - previous.mean))
+
+    def _standardized(self, change: "StudentT") -> "StudentT":
+        mean, scale = standardize_normal(self.scale, *change._ellipsoids)
+        return StudentT(mean, scale, change.df / self.df * 0.5**0.5, self.tied, self.fixed_df)
+
+    def _moved(self, change: "StudentT") -> "StudentT":
+        df = jnp.minimum(add_to_positive(self.df, change.df, _DF_RANGE[0]), _DF_RANGE[1])
+        ellipsoids = self._ellipsoids.moved(change._ellipsoids)
+        return StudentT(*ellipsoids, self.df if self.fixed_df else df, self.tied, self.fixed_df)
 
     def _constrain(self, free: Free) -> "StudentT":
         moved = covariances.constrain(free, "scale", self.mean, self.scale, self.tied)

@@ -1,0 +1,84 @@
+"""Splitting a sample into the groups that components start from, in one of four ways.
+
+Odd restarts see sphered features, since correlation can hide groups. Refining leads most seedings
+to one place, so every other pair of restarts goes without.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.core.programs import program, switch
+from jaxprob.core.protocol import Sample
+from jaxprob.numerics.lloyd import Points
+from jaxprob.numerics.moves import improve
+from jaxprob.numerics.seeding import SEEDINGS, partition, seeding_draws, sphere
+
+# For fewer groups, the best of several seedings does as well as moves, and compiles sooner.
+_FEWEST_MOVED = 5
+
+Embedding = Callable[[Any, Array], Array]
+
+
+def group_rows(
+    key: Array, embed: Embedding, sample: Sample, k: int, slots: int, may_sphere: bool = True
+) -> Array:
+    """The rows' weights `(mixtures, slots, rows)` in each group, of which `k` are in use.
+
+    Each part is a program of its own, which all families share.
+    """
+    if slots == 1:
+        return _one_group(sample.weights)
+    restart, has_moves = sample.restart, k >= _FEWEST_MOVED
+    features = _features(embed, sample.block, sample.weights)
+    sample = sample._replace(block=None, source=None)
+    if may_sphere:
+        features = _if(restart % 2 == 1, partial(_sphered, features, sample.weights), features)
+    is_refined = restart % 4 < 2
+    seedings = np.int32(1) + np.int32(0 if has_moves else SEEDINGS - 1) * is_refined
+    members = _seeded(key, features, sample, np.int32(k), slots, seedings, is_refined)
+    if not has_moves:
+        return members
+    return _if(is_refined, partial(_improved, features, sample, members, np.int32(k)), members)
+
+
+def _if(condition: Any, work: Callable[[], Array], otherwise: Array) -> Array:
+    return switch(condition, [lambda: otherwise, work])
+
+
+@program
+def _one_group(weights: Array) -> Array:
+    return weights[:, None]
+
+
+@program
+def _features(embed: Embedding, block: Any, weights: Array) -> Array:
+    return lax.map(partial(embed, block), weights)
+
+
+@program
+def _sphered(features: Array, weights: Array) -> Array:
+    return lax.map(lambda own: sphere(*own), (features, weights))
+
+
+@program
+def _seeded(
+    key: Array, features: Array, sample: Sample, k: Any, slots: int, seedings: Any, is_refined: Any
+) -> Array:
+    def split(own: tuple[Array, Array, Array]) -> Array:
+        points = Points.of(*own[:2], sample.labels, slots)
+        return partition(points, own[2], k, seedings, is_refined)
+
+    uniforms = seeding_draws(key, sample.restart, is_refined, len(features), k, slots)
+    return lax.map(split, (features, sample.weights, uniforms))
+
+
+@program
+def _improved(features: Array, sample: Sample, members: Array, k: Any) -> Array:
+    def move(own: tuple[Array, Array, Array]) -> Array:
+        return improve(Points.of(*own[:2], sample.labels, members.shape[1]), own[2], k)
+
+    return lax.map(move, (features, sample.weights, members))

@@ -1,0 +1,49 @@
+"""Changes to parameters: their size in standard errors, and adding them within the constraints.
+
+The standard errors are those of one row with nothing hidden. So the squared size of a step of EM
+is about what it gains for each row.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.numerics.linalg import factor_of, matmul
+from jaxprob.numerics.logspace import has_vanished, ratio
+
+# EM is slow to bring a value back from near zero, so one change leaves at least this share of it.
+_LEAST_SHARE = 0.25
+
+
+def over_root(change: Array, variances: Array) -> Array:
+    """In standard deviations. An entry with no variance counts for nothing."""
+    return jnp.where(has_vanished(variances), 0, change * lax.rsqrt(variances))
+
+
+def standardize_normal(
+    covariance: Array, mean_change: Array, covariance_change: Array
+) -> tuple[Array, Array]:
+    """For means `(..., d)`, and covariances that are full, diagonal or spherical."""
+    if covariance.ndim > mean_change.ndim:
+        factor = factor_of(covariance)
+        relative = matmul(matmul(factor, covariance_change), factor.mT)
+        return (factor * mean_change[..., None, :]).sum(-1), relative * 0.5**0.5
+    copies = 1 if covariance.ndim == mean_change.ndim else mean_change.shape[-1]
+    scale = lax.rsqrt(covariance).reshape(*mean_change.shape[:-1], -1)
+    return mean_change * scale, covariance_change / covariance * (copies / 2) ** 0.5
+
+
+def add_to_positive(values: Array, change: Array, least: Array | float = 0.0) -> Array:
+    """A zero stays zero, and no value goes further below `least`."""
+    lowest = jnp.maximum(_LEAST_SHARE * values, jnp.minimum(values, least))
+    return jnp.where(values > 0, jnp.maximum(values + change, lowest), values)
+
+
+def add_to_distributions(probs: Array, change: Array, least: float = 0.0) -> Array:
+    """Along the last axis."""
+    moved = add_to_positive(probs, change, least)
+    return ratio(moved, moved.sum(-1, keepdims=True))
+
+
+def add_to_covariances(covariance: Array, change: Array, is_full: bool) -> Array:
+    """A full one may cease to be positive definite, which the E-step then shows as NaN."""
+    return covariance + change if is_full else add_to_positive(covariance, change)

@@ -1,0 +1,121 @@
+"""Moves that carry a centre from one cluster to another, which Lloyd's steps cannot do.
+
+A round splits the longest groups with spare centres, refines, drops as many centres as are least
+needed, and refines again. It is kept if the groups come out tighter.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.numerics import loops
+from jaxprob.numerics.branching import choose
+from jaxprob.numerics.linalg import matmul
+from jaxprob.numerics.lloyd import Clustering, Points
+from jaxprob.numerics.logspace import ratio
+
+_LLOYD_STEPS, _POWER_STEPS = 5, 5
+# Rounds, and their number times the groups and the features, which keeps the work linear in those.
+_MOST_ROUNDS, _MOST_WORK, _LEAST_FEATURES = 16, 2**15, 32
+# A round splits one group in so many. After as many failures in a row, all have had their turn.
+_TURNS = 3
+# No round is tried if the best split gains less than this share of the cheapest drop.
+_LEAST_PROMISE = 0.2
+# Halving a normal group gains this share of its longest axis' scatter.
+_GAIN_OF_A_SPLIT = 2 / math.pi
+
+
+class _Search(NamedTuple):
+    best: Clustering
+    trial: Array  # the centres to refine next: one for each group, and then the spare ones
+    halves: Array  # of rounds, so far. After an odd number the spare centres are in use
+    failures: Array  # in a row
+    is_promising: Array
+
+
+def improve(points: Points, members: Array, k: Any) -> Array:
+    """Better groups than the `k` whose weights on the rows are `members` `(most, rows)`."""
+    most = len(members)
+    slot = jnp.arange(most + -(-most // _TURNS))
+    is_own, is_spare = slot < k, (slot >= most) & (slot < most + -(-k // _TURNS))
+    is_free = points.labels is None or points.members(points.labels, len(slot)).sum(1) == 0
+
+    def take_half(now: _Search) -> _Search:
+        is_split = now.halves % 2 == 1
+        is_used = is_own | (is_spare & is_split)
+        found = points.refined(now.trial, is_used, _LLOYD_STEPS)
+        is_better = ~is_split & found.beats(now.best)
+        best = choose(is_better, found, now.best)
+        failures = (now.failures + ~is_split) * ~is_better
+        centers, group, _ = choose(is_split, found, best)
+        members = points.members(group, len(slot))
+        sizes, axes = members.sum(1), _longest_axes(points, centers, group, members)
+        gains = jnp.where(is_own, _GAIN_OF_A_SPLIT * (axes**2).sum(1), -jnp.inf)
+        costs = jnp.where(
+            is_used & is_free, _merging_costs(centers, sizes, is_used, is_free), jnp.inf
+        )
+        reaches = ratio(axes, jnp.sqrt(sizes / _GAIN_OF_A_SPLIT)[:, None])
+        turns = (_ranks(-gains) - failures * is_spare.sum()) % k
+        split = _split(centers, reaches, jnp.where(is_own, turns, -1), is_spare, slot - most)
+        trial = jnp.where(is_split, _drop(centers, costs, is_own, is_spare), split)
+        is_promising = is_split | (gains.max() > _LEAST_PROMISE * costs.min())
+        return _Search(best, trial, now.halves + 1, failures, is_promising)
+
+    def goes_on(now: _Search) -> Array:
+        work = k * max(points.parts.shape[1], _LEAST_FEATURES)
+        rounds = jnp.clip(_MOST_WORK // work, 1, _MOST_ROUNDS)
+        return (now.halves <= 2 * rounds) & (now.failures < _TURNS) & now.is_promising
+
+    centers = points.means(members * points.emphasis[None], 0.0)
+    centers, none = jnp.pad(centers, ((0, len(slot) - most), (0, 0))), jnp.int32(0)
+    search = _Search(points.unassigned(centers), centers, none, none, jnp.bool_(True))
+    return points.members(loops.while_loop(goes_on, take_half, search).best.group, most)
+
+
+def _split(centers: Array, reaches: Array, turns: Array, is_spare: Array, order: Array) -> Array:
+    """Each spare centre shares the group whose turn is its order, from the far side of its axis."""
+    pairs = is_spare[:, None] & (order[:, None] == turns[None])
+    stayed = centers - jnp.where(pairs.any(0)[:, None], reaches, 0)
+    return jnp.where(is_spare[:, None], (centers + reaches)[pairs.argmax(1)], stayed)
+
+
+def _drop(centers: Array, costs: Array, is_own: Array, is_spare: Array) -> Array:
+    """Drop as many as are spare. The spare ones that are left take the places that come free."""
+    is_dropped = (_ranks(costs) < is_spare.sum()) & (costs < jnp.inf)
+    is_vacant, is_left = is_own & is_dropped, is_spare & ~is_dropped
+    earlier = jnp.tri(len(centers), k=-1, dtype=bool)
+    vacancy, claim = ((earlier & own[None]).sum(1) for own in (is_vacant, is_left))
+    pairs = is_left[None] & (vacancy[:, None] == claim[None])
+    return jnp.where(is_vacant[:, None], centers[pairs.argmax(1)], centers)
+
+
+def _longest_axes(points: Points, centers: Array, group: Array, members: Array) -> Array:
+    """Each group's first principal axis, as long as the root of the scatter along it."""
+    deviations = (points.parts[0].T - centers[group]) * points.parts[1].T
+    tiny = jnp.finfo(members.dtype).tiny
+
+    def sharpen(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        axes = matmul(members, deviations * state[0][:, None])
+        length = jnp.sqrt((axes**2).sum(1, keepdims=True)) + tiny
+        return (deviations * (axes / length)[group]).sum(1), axes * lax.rsqrt(length)
+
+    # Far rows lead the first step, so that a small cluster beside a large one is seen.
+    pulls = (deviations**2).sum(1) + deviations.sum(1)
+    return loops.fori_loop(0, _POWER_STEPS, sharpen, (pulls, centers))[1]
+
+
+def _merging_costs(centers: Array, sizes: Array, is_used: Array, is_free: Any) -> Array:
+    """Ward's least rise in inertia from merging each group into a larger or a labelled one."""
+    norms, order = (centers**2).sum(1), _ranks(jnp.where(is_free, sizes, jnp.inf))
+    squared = jnp.maximum(norms[:, None] + norms[None] - 2 * matmul(centers, centers.T), 0)
+    costs = ratio(sizes[:, None] * sizes[None], sizes[:, None] + sizes[None]) * squared
+    return jnp.where((order[None] > order[:, None]) & is_used[None], costs, jnp.inf).min(1)
+
+
+def _ranks(values: Array) -> Array:
+    """From 0 for the least. For a few values, comparing all pairs compiles sooner than a sort."""
+    index = jnp.arange(len(values))
+    is_tied = (values[None] == values[:, None]) & (index[None] < index[:, None])
+    return ((values[None] < values[:, None]) | is_tied).sum(1)

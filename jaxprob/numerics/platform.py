@@ -1,0 +1,36 @@
+"""The platform that the code being traced will run on, which sets the size of its blocks."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+
+_platform: ContextVar[str | None] = ContextVar("platform", default=None)
+
+
+def platform_of(arrays: Iterable[Any] = ()) -> str:
+    """That of an array which is committed to a device; else of the program around, or JAX's own."""
+    for array in arrays:
+        if (
+            isinstance(array, jax.Array)
+            and not isinstance(array, jax.core.Tracer)
+            and array.committed
+        ):
+            return next(iter(array.devices())).platform
+    default = _platform.get() or jax.config.values["jax_default_device"] or jax.default_backend()
+    return getattr(default, "platform", default)
+
+
+def is_on_cpu() -> bool:
+    return platform_of() == "cpu"
+
+
+@contextlib.contextmanager
+def tracing_for(platform: str) -> Iterator[None]:
+    token = _platform.set(platform)
+    try:
+        yield
+    finally:
+        _platform.reset(token)
