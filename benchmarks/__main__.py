@@ -11,28 +11,26 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import chains, many, signals
+from benchmarks import chains, many, optima, signals
 from benchmarks.jobs import JOBS, SOLO_JOBS, Job, Unavailable
 from benchmarks.processes import PROCESSES, run_process
 from benchmarks.races import run_alone, run_race
 from benchmarks.studies import STUDIES
+from benchmarks.tables import print_header, print_row
 from benchmarks.timing import (
     Timing,
     device_kind,
+    in_new_process,
     one_step_alone,
     steps_alone,
     turn_about,
     whole_fit,
 )
 
-RACES = chains.RACES | signals.RACES | many.RACES
+RACES = chains.RACES | signals.RACES | many.RACES | optima.RACES
+ALL_STUDIES = STUDIES | optima.STUDIES
 # A peer this much slower than the best in its trial run is not timed again.
 _CONTENDER = 2.0
-
-
-def _in_new_process(limit: float, function: Callable[..., Any], *args: Any) -> Any:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply_async(function, args).get(limit)
 
 
 def _try_peers(job: Job, peers: list[str], limit: float) -> tuple[dict[str, Timing], list[str]]:
@@ -40,7 +38,7 @@ def _try_peers(job: Job, peers: list[str], limit: float) -> tuple[dict[str, Timi
     timings, notes = {}, []
     for peer in peers:
         try:
-            timings |= _in_new_process(limit, turn_about, job, [peer], 1)
+            timings |= in_new_process(limit, turn_about, job, [peer], 1)
         except multiprocessing.TimeoutError:
             notes.append(f"{peer} over the {limit:g} s limit")
         except Exception as error:
@@ -56,7 +54,7 @@ def _compare(job: Job, options: argparse.Namespace) -> tuple[list[str], bool]:
     contenders = [peer for peer, timing in timings.items() if timing.step <= _CONTENDER * best]
     limit = options.limit * options.repeats * (len(contenders) + 1)
     libraries = ["jaxprob", "jaxprob in jit", *contenders]
-    timings |= _in_new_process(limit, turn_about, job, libraries, options.repeats)
+    timings |= in_new_process(limit, turn_about, job, libraries, options.repeats)
     own, traced = timings.pop("jaxprob"), timings.pop("jaxprob in jit")
     errors = {peer: np.abs(timing.means - own.means).max() for peer, timing in timings.items()}
     steps = {peer: timing.step for peer, timing in timings.items() if errors[peer] <= job.agreement}
@@ -73,37 +71,27 @@ def _compare(job: Job, options: argparse.Namespace) -> tuple[list[str], bool]:
     return cells, len(steps) == len(timings)
 
 
-def _print_row(*cells: str) -> None:
-    print("| " + " | ".join(cells) + " |", flush=True)
-
-
-def _print_header(*cells: str) -> None:
-    print()
-    _print_row("Job", *cells)
-    _print_row(*["---"] * (len(cells) + 1))
-
-
 def _run_jobs(names: list[str], options: argparse.Namespace) -> bool:
     all_agree = True
-    _print_header("Step, ms", "In jit", "Peers, ms", "Ratio", "Target", "Means differ by")
+    print_header("Step, ms", "In jit", "Peers, ms", "Ratio", "Target", "Means differ by")
     for name in names:
         cells, agrees = _compare(JOBS[name], options)
         all_agree &= agrees
-        _print_row(name, *cells)
-    _print_header("First fit, s", "Later fit, s", "Steps", "Data, MB", "Peak memory, MB")
+        print_row(name, *cells)
+    print_header("First fit, s", "Later fit, s", "Steps", "Data, MB", "Peak memory, MB")
     for name in names:
         job = JOBS[name]
-        first, later, steps, peak = _in_new_process(20 * options.limit, whole_fit, job)
+        first, later, steps, peak = in_new_process(20 * options.limit, whole_fit, job)
         sizes = (f"{size / 1e6:.0f}" for size in (4 * job.n * job.d, peak))
-        _print_row(name, f"{first:.1f}", f"{later:.2f}", str(steps), *sizes)
+        print_row(name, f"{first:.1f}", f"{later:.2f}", str(steps), *sizes)
     return all_agree
 
 
 def _run_solo(names: list[str], options: argparse.Namespace) -> bool:
-    _print_header("Compilation and two passes, s", "Peak memory, MB")
+    print_header("Compilation and two passes, s", "Peak memory, MB")
     for name in names:
-        seconds, peak = _in_new_process(10 * options.limit, one_step_alone, SOLO_JOBS[name])
-        _print_row(name, f"{seconds:.0f}", f"{peak / 1e6:.0f}")
+        seconds, peak = in_new_process(10 * options.limit, one_step_alone, SOLO_JOBS[name])
+        print_row(name, f"{seconds:.0f}", f"{peak / 1e6:.0f}")
     return True
 
 
@@ -112,47 +100,47 @@ def _rows_that_can_run(names: list[str], run: Callable[[str], Any]) -> Iterator[
         try:
             yield name, run(name)
         except (Unavailable, ModuleNotFoundError) as error:
-            _print_row(name, f"skipped: {error}")
+            print_row(name, f"skipped: {error}")
 
 
 def _run_races(names: list[str], options: argparse.Namespace) -> bool:
     def race(name: str) -> Any:
-        return _in_new_process(10 * options.limit, run_race, RACES[name], options.repeats)
+        return in_new_process(10 * options.limit, run_race, RACES[name], options.repeats)
 
     all_agree = True
-    _print_header("Call, ms", "Peer, ms", "Ratio", "Target", "First call, s", "Peak memory, MB")
+    print_header("Call, ms", "Peer, ms", "Ratio", "Target", "First call, s", "Peak memory, MB")
     for name, (cells, agrees) in _rows_that_can_run(names, race):
         all_agree &= agrees
-        _print_row(name, *cells)
+        print_row(name, *cells)
     return all_agree
 
 
 def _run_studies(names: list[str], options: argparse.Namespace) -> bool:
     def study(name: str) -> str:
-        return _in_new_process(30 * options.limit, STUDIES[name])
+        return in_new_process(30 * options.limit, ALL_STUDIES[name])
 
-    _print_header("Result")
+    print_header("Result")
     for name, line in _rows_that_can_run(names, study):
-        _print_row(name, line)
+        print_row(name, line)
     return True
 
 
 def _run_processes(names: list[str], options: argparse.Namespace) -> bool:
-    _print_header("jaxprob, s", "scikit-learn, s", "Ratio", "Target", "Results")
+    print_header("jaxprob, s", "scikit-learn, s", "Ratio", "Target", "Results")
     for name, cells in _rows_that_can_run(names, lambda name: run_process(name, options.repeats)):
-        _print_row(name, *cells)
+        print_row(name, *cells)
     return True
 
 
 def _run_larger(names: list[str], options: argparse.Namespace) -> bool:
     def at_both_sizes(name: str) -> list[tuple[float, int]]:
         call = (steps_alone, JOBS[name]) if name in JOBS else (run_alone, RACES[name])
-        return [_in_new_process(30 * options.limit, *call, factor) for factor in (1, 10)]
+        return [in_new_process(30 * options.limit, *call, factor) for factor in (1, 10)]
 
-    _print_header("Time, s", "At ten times the rows, s", "Ratio", "Peak memory, MB")
+    print_header("Time, s", "At ten times the rows, s", "Ratio", "Peak memory, MB")
     for name, (small, large) in _rows_that_can_run(names, at_both_sizes):
         times = f"{small[0]:.3f}", f"{large[0]:.2f}", f"{large[0] / small[0]:.1f}x"
-        _print_row(name, *times, f"{small[1] / 1e6:.0f}, then {large[1] / 1e6:.0f}")
+        print_row(name, *times, f"{small[1] / 1e6:.0f}, then {large[1] / 1e6:.0f}")
     return True
 
 
@@ -161,7 +149,7 @@ _KINDS: tuple[tuple[Any, Any], ...] = (
     (SOLO_JOBS, _run_solo),
     (RACES, _run_races),
     (PROCESSES, _run_processes),
-    (STUDIES, _run_studies),
+    (ALL_STUDIES, _run_studies),
 )
 
 
@@ -186,7 +174,7 @@ def main() -> int:
     # Several processes may hold the accelerator at once.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-    print(f"jax {version('jax')} on {_in_new_process(300, device_kind)}, {os.cpu_count()} cores")
+    print(f"jax {version('jax')} on {in_new_process(300, device_kind)}, {os.cpu_count()} cores")
     if options.tests and subprocess.run([sys.executable, "-m", "pytest", "-q"]).returncode:
         return 1
     all_agree = True

@@ -21,6 +21,15 @@ def real_data(name: str) -> dict[str, np.ndarray]:
     return dict(np.load(Path(os.environ["JAXPROB_DATA"]) / name))
 
 
+def unit_clusters(
+    n: int, d: int, k: int, deviation: float, seed: int = 0
+) -> tuple[np.ndarray, ...]:
+    """Rows from `k` unit Gaussians whose means are normal with this `deviation`; and the means."""
+    rng = np.random.default_rng(seed)
+    means = (deviation * rng.normal(size=(k, d))).astype(np.float32)
+    return means[rng.integers(k, size=n)] + rng.standard_normal((n, d), np.float32), means
+
+
 class Problem(NamedTuple):
     """float32 data, and the start that every library gets: equal weights and unit covariances."""
 
@@ -39,6 +48,7 @@ class Job:
     target: float | None = None
     missing: float = 0.0
     separation: float = 6.0  # the typical distance between two means, in standard deviations
+    narrowest: float = 1.0  # the standard deviation of the first cluster
     steps: tuple[int, int] = (2, 12)  # of the short run and the long one
     agreement: float = 1e-3  # the most that two libraries' fitted means may differ
 
@@ -55,7 +65,7 @@ class Job:
         x = rng.standard_normal((self.n, self.d), np.float32)
         for index, mean in enumerate(means):
             mixing = np.eye(self.d) + 0.3 * rng.normal(size=(self.d, self.d)) / np.sqrt(self.d)
-            x[group == index] = x[group == index] @ mixing + mean
+            x[group == index] = x[group == index] @ mixing * (1 if index else self.narrowest) + mean
         if self.missing:
             x[rng.random(x.shape, np.float32) < self.missing] = np.nan
         start = means + rng.normal(size=means.shape) / np.sqrt(self.d)
@@ -74,10 +84,10 @@ JOBS = {
     "kmeans": Job(
         "kmeans", 2**17, 64, 32, ("scikit-learn",), 1, separation=3, steps=(2, 32), agreement=0.03
     ),
-    # Clusters so far apart that jaxprob's expanded forms would cancel, and it takes the direct
-    # forms.
+    # Clusters so far apart, or one so narrow, that an expansion about one centre would cancel.
     "full-16-far": Job("full", 2**17, 16, 16, ("scikit-learn",), separation=300),
     "diag-far": Job("diag", 2**17, 64, 32, ("scikit-learn",), separation=400),
+    "collapsed": Job("full", 2**17, 16, 16, ("scikit-learn",), narrowest=0.01),
 }
 
 # Too large for the peers; nearly every row has a pattern of missing values of its own.

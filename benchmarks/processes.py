@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.jobs import Job, Unavailable
+from benchmarks.jobs import Job, Unavailable, unit_clusters
 
 # Each program reads data sets and a k, and prints a mean log-likelihood or a BIC.
 _READ = """
@@ -69,6 +69,10 @@ def _rows(n: int, d: int, k: int) -> Callable[[], list[np.ndarray]]:
     return lambda: [Job("full", n, d, k).problem().x]
 
 
+def _clusters(n: int, d: int, k: int, deviation: float) -> Callable[[], list[np.ndarray]]:
+    return lambda: [unit_clusters(n, d, k, deviation)[0]]
+
+
 def _faithful() -> list[np.ndarray]:
     if "JAXPROB_DATA" not in os.environ:
         raise Unavailable("needs faithful.csv in the folder that JAXPROB_DATA names")
@@ -88,6 +92,8 @@ PROCESSES = {
     "process-groups": Process(_groups, 3, 1.5),
     "process-faithful": Process(_faithful, 2, 0.33),
     "process-2": Process(_rows(10**6, 2, 8), 8, 3),
+    "process-3": Process(_clusters(10**6, 3, 7, 3.0), 7, 1.5),
+    "process-14": Process(_clusters(10**6, 14, 18, 1.1), 18, 3),
     "process-16": Process(_rows(10**6, 16, 16), 16, 3),
 }
 

@@ -16,6 +16,8 @@ from benchmarks.timing import peak_bytes, timed
 
 
 def _digit_factors() -> str:
+    import jax
+
     import jaxprob as jp
 
     warnings.simplefilter("ignore")
@@ -27,11 +29,19 @@ def _digit_factors() -> str:
     )
     start = time.perf_counter()
     fit = jp.fit(first_key(), jp.mixture(jp.factor_analyzer(10), 10), train, tol=1e-2)
-    return (
+    line = (
         f"{int(fit.steps)} steps in {time.perf_counter() - start:.0f} s ({fit.message}), "
         f"{jp.log_prob(fit.model, test).mean():.1f} nats a test digit, "
         f"peak memory {peak_bytes() / 1e6:.0f} MB"
     )
+
+    def go_on(steps: int) -> Any:
+        return jp.em(fit.model, train, max_steps=steps, tol=0).steps
+
+    short, long = (min(timed(go_on, steps)[0] for _ in range(2)) for steps in (2, 8))
+    products, x = jax.jit(lambda x, rows: (x @ rows).T @ x), jax.device_put(train)
+    floor = min(timed(products, x, x[:110].T)[0] for _ in range(3))
+    return f"{line}; a step {(long - short) / 6:.2f} s, two products of its size {floor:.2f} s"
 
 
 def _tuebingen() -> str:

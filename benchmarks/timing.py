@@ -1,6 +1,7 @@
 """The measurements. Each function here runs in a new process."""
 
 import dataclasses
+import multiprocessing
 import resource
 import statistics
 import sys
@@ -25,6 +26,11 @@ class WholeFit(NamedTuple):
     later_call: float
     steps: int
     peak_bytes: int
+
+
+def in_new_process(limit: float, function: Callable[..., Any], *args: Any) -> Any:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply_async(function, args).get(limit)
 
 
 def timed(function: Callable[..., Any], *args: Any) -> tuple[float, np.ndarray]:
