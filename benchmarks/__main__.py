@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import chains, many, optima, signals
+from benchmarks import chains, hidden, many, optima, signals
 from benchmarks.jobs import JOBS, SOLO_JOBS, Job, Unavailable
 from benchmarks.processes import PROCESSES, run_process
 from benchmarks.races import run_alone, run_race
@@ -115,6 +115,21 @@ def _run_races(names: list[str], options: argparse.Namespace) -> bool:
     return all_agree
 
 
+def _run_hidden(names: list[str], options: argparse.Namespace) -> bool:
+    def compare(name: str) -> Any:
+        return in_new_process(
+            20 * options.limit, hidden.compare, hidden.JOBS[name], options.repeats
+        )
+
+    all_agree = True
+    figures = "Ratio", "Target", "Means differ by", "First call, s", "Peak memory, MB"
+    print_header("Step, ms", "Peers, ms", *figures)
+    for name, (cells, agrees) in _rows_that_can_run(names, compare):
+        all_agree &= agrees
+        print_row(name, *cells)
+    return all_agree
+
+
 def _run_studies(names: list[str], options: argparse.Namespace) -> bool:
     def study(name: str) -> str:
         return in_new_process(30 * options.limit, ALL_STUDIES[name])
@@ -147,6 +162,7 @@ def _run_larger(names: list[str], options: argparse.Namespace) -> bool:
 _KINDS: tuple[tuple[Any, Any], ...] = (
     (JOBS, _run_jobs),
     (SOLO_JOBS, _run_solo),
+    (hidden.JOBS, _run_hidden),
     (RACES, _run_races),
     (PROCESSES, _run_processes),
     (ALL_STUDIES, _run_studies),

@@ -3,6 +3,8 @@
 import importlib as _importlib
 
 from jaxprob import markov, montecarlo
+from jaxprob.compose.hmm.family import hmm
+from jaxprob.compose.hmm.model import HMM
 from jaxprob.compose.mixture import Mixture, mixture
 from jaxprob.compose.product import Product, product
 from jaxprob.core.errors import ConvergenceWarning, DataWarning, DegenerateFitWarning
@@ -50,6 +52,7 @@ from jaxprob.sources.model import ICA
 from jaxprob.storage import load, save
 
 __all__ = [
+    "HMM",
     "ICA",
     "KDE",
     "Batch",
@@ -95,6 +98,7 @@ __all__ = [
     "fit_stream",
     "gaussian",
     "gaussian_chain",
+    "hmm",
     "ica",
     "icl",
     "impute",

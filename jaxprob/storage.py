@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxprob.compose.hmm.model import HMM
 from jaxprob.compose.mixture import Mixture
 from jaxprob.compose.product import Product
 from jaxprob.core.archive import FilePath, read_archive, write_archive
@@ -34,7 +35,7 @@ _MODELS: dict[str, Any] = {
     model.__name__: model
     for model in (
         *(Bernoulli, Categorical, FactorAnalyzer, Gaussian, GaussianChain, ICA, JointTable),
-        *(KDE, MarkovChain, Mixture, Poisson, Product, StudentT),
+        *(HMM, KDE, MarkovChain, Mixture, Poisson, Product, StudentT),
     )
 }
 

@@ -64,7 +64,9 @@ def test_a_fit_can_be_debugged_without_jit():
 
 
 _ENDLESS_FIT = """
-import sys, jax, numpy as np, jaxprob as jp
+import signal, sys, jax, numpy as np, jaxprob as jp
+# A job that a shell runs in the background inherits an ignored SIGINT.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 jax.config.update("jax_disable_most_optimizations", True)
 x = np.random.default_rng(0).normal(size=(int(sys.argv[1]), 2))
 start = jp.Mixture([0.5, 0.5], jp.Gaussian([[0.0, 0.0], [0.1, 0.0]], [9.0, 9.0]))

@@ -40,7 +40,7 @@ from jaxprob.numerics.linalg import matmul, outer
 from jaxprob.numerics.logspace import first_max, normalize, ratio, safe_log
 from jaxprob.numerics.matching import cheapest_pairing
 
-_EMPTY_WEIGHT = 1e-8
+EMPTY_WEIGHT = 1e-8
 # The share of a start's weight that is spread evenly, so that no component begins empty.
 _START_SMOOTHING = 0.02
 
@@ -102,11 +102,14 @@ class Mixture(Model):
         weights = ratio(statistics.counts, statistics.counts.sum(1, keepdims=True), self.weights)
         components, diagnostics = self._all_components._m_step(statistics.components)
         return _grouped(weights, components), diagnostics + Diagnostics(
-            empty=(weights < _EMPTY_WEIGHT).sum()
+            empty=(weights < EMPTY_WEIGHT).sum()
         )
 
     def _log_prior(self) -> Array | float:
         return self._all_components._log_prior()
+
+    def _positions(self, statistics: _Statistics) -> Array | None:
+        return self._all_components._positions(statistics.components)
 
     def _recentred(self, statistics: _Statistics, previous: "Mixture") -> _Statistics:
         own = self._all_components._recentred(statistics.components, previous._all_components)
@@ -130,12 +133,15 @@ class Mixture(Model):
         return Mixture(weights, self.components._constrain(within(free, "components")))
 
     def _aligned(self, reference: "Mixture", sample: Sample | None) -> "Mixture":
-        """Components are paired by the rows that they share."""
+        return self._paired(reference, sample)[1]
+
+    def _paired(self, reference: "Mixture", sample: Sample | None) -> tuple[Array, "Mixture"]:
+        """Components are paired by the rows that they share. Also gives their new order."""
 
         def align(own: Model, other: Model, weights: Any) -> Model:
             return own._aligned(other, sample and sample._replace(weights=weights, labels=None))
 
-        model, responsibilities = self, None
+        model, responsibilities, order = self, None, jnp.arange(self._classes())
         if sample is not None:
             own, wanted = (
                 each._lone_e_step(INCOMPLETE).classify(sample.block, sample.labels)[2]
@@ -144,7 +150,7 @@ class Mixture(Model):
             responsibilities = wanted * sample.weights[None]
             order = cheapest_pairing(-matmul(responsibilities, own.T))
             model = jax.tree.map(lambda array: array[order], self)
-        return Mixture(
+        return order, Mixture(
             model.weights, jax.vmap(align)(model.components, reference.components, responsibilities)
         )
 
@@ -224,14 +230,20 @@ class _MixtureEStep(EStep):
         return statistics._replace(components=self.inner.finish(statistics.components))
 
     def sampler(self, length: int | None) -> Callable[[Array, Array], Block]:
+        draw = self.class_sampler(length)
+        return lambda key, component: draw(key, component)[0]
+
+    def class_sampler(self, length: int | None) -> Callable[[Array, Array], tuple[Block, Array]]:
         return partial(self._draw, self.inner.sampler(length))
 
-    def _draw(self, inner: Callable[[Array, Array], Block], key: Array, component: Array) -> Block:
+    def _draw(
+        self, inner: Callable[[Array, Array], Block], key: Array, component: Array
+    ) -> tuple[Block, Array]:
         own_key, inner_key = jax.random.split(key)
         uniforms = jax.random.uniform(own_key, component.shape, self.weights.dtype)
         choices = jax.vmap(pick, (0, None))(lax.stop_gradient(self.weights), uniforms)
         choice = jnp.take_along_axis(choices, component[None], axis=0)[0]
-        return inner(inner_key, component * self.weights.shape[1] + choice)
+        return inner(inner_key, component * self.weights.shape[1] + choice), choice
 
     def fill(self, hidden: _Hidden, responsibilities: Array) -> Any:
         return self.inner.fill(hidden.components, self._responsibilities(hidden, responsibilities))

@@ -71,6 +71,10 @@ class Product(Model):
     def _log_prior(self) -> Array | float:
         return _total(part._log_prior() for part in self.parts.values())
 
+    def _positions(self, statistics: Parts) -> Array | None:
+        each = (part._positions(statistics[name]) for name, part in self.parts.items())
+        return next((own for own in each if own is not None), None)
+
     def _recentred(self, statistics: Parts, previous: "Product") -> Parts:
         parts = self.parts.items()
         return {

@@ -48,15 +48,27 @@ class Support:
     names: tuple[str, ...] | None = None  # of the states, which data may hold as text
     is_by_position: bool = False  # each position has parameters of its own
     expects_departures: bool = False  # warn of states that are never left
+    is_emitted: bool = False  # by hidden states: each position is a row of `depth` columns
 
     @property
     def needs_integers(self) -> bool:
         """Whether floats would round the levels. Blocks are then int32, and -1 is missing."""
         return self.kind == "level" and int(np.max(self.levels)) > largest_exact_integer()
 
+    def emitted(self) -> "Support":
+        """That of sequences of such rows."""
+        return dataclasses.replace(self, width=None, order=1, depth=self.width, is_emitted=True)
+
     @classmethod
     def of_levels(cls, levels: int | tuple[int, ...]) -> "Support":
         return cls("level", len(levels) if isinstance(levels, tuple) else None, levels)
+
+
+class Labelled(NamedTuple):
+    """Sequences with partial labels of their states. Those are read and cut as a part is."""
+
+    values: Any
+    states: Any
 
 
 class Form(NamedTuple):
@@ -128,6 +140,10 @@ class EStep(ABC):
         """`draw`, made ready for sequences of this `length`."""
         return self.draw
 
+    def class_sampler(self, length: int | None) -> Callable[[Array, Array], tuple[Block, Array]]:
+        """`sampler`, which also gives the classes that it drew. Needs `Model._classes`."""
+        raise NotImplementedError
+
     def fill(self, hidden: Any, responsibilities: Array) -> Block:
         """A block with the best guess for each missing value. Needs `Form.missing`."""
         raise NotImplementedError
@@ -143,6 +159,8 @@ class EStep(ABC):
 
 class Model(ABC):
     """A distribution over rows: a frozen dataclass of arrays, and a pytree."""
+
+    _has_states: ClassVar[bool] = False  # its classes belong to positions, and not to rows
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
@@ -199,6 +217,10 @@ class Model(ABC):
     def _log_prior(self) -> Array | float:
         """What smoothing adds to the objective."""
         return 0.0
+
+    def _positions(self, statistics: Any) -> Array | None:
+        """The weight of the positions behind `statistics`, if that measures the data's size."""
+        return None
 
     def _parameter_count(self) -> float:
         """Free parameters of all components together."""
@@ -278,6 +300,7 @@ class Family(ABC, Generic[M]):
     """What to fit. Hashable, and holds no arrays."""
 
     _is_em: ClassVar[bool] = True
+    _has_states: ClassVar[bool] = False
 
     @abstractmethod
     def _support(self) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxprob.core.protocol import Support
 from jaxprob.core.pytree import working_dtype
 from jaxprob.data.batches import read_batches
+from jaxprob.data.emissions import lengthened
 from jaxprob.data.loading import Inputs, Owner, Validation
 from jaxprob.data.packing import Census, Packed
 from jaxprob.data.padding import padded
@@ -31,6 +32,7 @@ class Chunker:
         self.held_minus_one: dict[str, Any] = {}
         self.extremes: dict[str, np.ndarray | None] = {}  # `None` once their span has been reported
         self.census = Census()
+        self.structure: Any = None  # of the parts, with the labels of states if any batch has them
 
     @property
     def width(self) -> int:
@@ -56,6 +58,8 @@ class Chunker:
                 )
             if self.is_learning:
                 self._watch_precision(getattr(array, "pool", array), support, name)
+        if self.structure is None or batch.structure.num_leaves > self.structure.num_leaves:
+            self.structure = batch.structure
         self.shapes["weights"], self.supports["weights"] = (1,), Support("weight", 1)
         if self.is_learning and (lengths := _lengths(batch)) is not None:
             self.census.add(lengths)
@@ -72,15 +76,10 @@ class Chunker:
     def chunks(self, batches: Any, size: int) -> Iterator[Inputs]:
         """Chunks of `size` rows, or fewer if their sequences are long. The rest is padding."""
         chunk: dict[str, Any] = {}
-        filled, positions, structure = 0, 0, None
+        filled, positions = 0, 0
         for batch in read_batches(self.owner, batches, self.is_learning):
             self.learn(batch)
-            structure, length, start, lengths = (
-                batch.structure,
-                len(batch.arrays[0]),
-                0,
-                _lengths(batch),
-            )
+            length, start, lengths = len(batch.arrays[0]), 0, _lengths(batch)
             while start < length:
                 count, is_full = min(size - filled, length - start), False
                 if lengths is not None and self.census.is_uneven:
@@ -95,10 +94,10 @@ class Chunker:
                     self._copy(name, array[start : start + count], chunk[name], filled)
                 start, filled = start + count, filled + count
                 if filled == size or is_full:
-                    yield self._sent(structure, chunk, filled, size)
+                    yield self._sent(chunk, filled, size)
                     chunk, filled, positions = {}, 0, 0
         if filled:
-            yield self._sent(structure, chunk, filled, size)
+            yield self._sent(chunk, filled, size)
 
     def conclude(self, checks: Validation) -> None:
         """End a validation of all the chunks, in which the integer -1 was NaN already."""
@@ -122,8 +121,8 @@ class Chunker:
         support = self.supports[name]
         if support.order:
             packed = Packed.of(piece)
-            piece, place = packed.pool, np.empty(packed.pool.shape, working_dtype())
-            room.append(Packed(place, packed.lengths))
+            piece, place = packed.pool, np.empty(packed.pool.shape, _dtype(support))
+            room.append((first, Packed(place, packed.lengths)))
         else:
             place = room[first : first + len(piece)]
         with np.errstate(over="ignore"):
@@ -135,28 +134,34 @@ class Chunker:
         ):
             place[piece == -1], self.held_minus_one[name] = np.nan, MISSING | MINUS_ONE
 
-    def _sent(self, structure: Any, chunk: dict[str, Any], used: int, size: int) -> Inputs:
+    def _sent(self, chunk: dict[str, Any], used: int, size: int) -> Inputs:
         def sent(name: str, room: Any) -> Any:
             if not self.supports[name].order:
                 room[used:] = 0 if name == "weights" else room[0]
                 return jax.device_put(room)
-            pool, lengths = (
-                np.concatenate(own)
-                for own in zip(*((a.pool, a.lengths) for a in room), strict=True)
-            )
+            pieces, dtype = dict(room), _dtype(self.supports[name])
+            if name == "labels":
+                pieces = {
+                    first: pieces.get(first) or Packed(np.full((len(own.pool), 1), -1), own.lengths)
+                    for first, own in next(iter(chunk.values()))
+                }
+            pool, lengths = zip(*((own.pool, own.lengths) for own in pieces.values()), strict=True)
+            longest = self.shapes[next(iter(chunk)) if name == "labels" else name][0]
+            packed = Packed(np.concatenate(pool, dtype=dtype), np.concatenate(lengths), longest)
             if self.census.is_uneven:
-                return Packed(pool, lengths, self.shapes[name][0]).sent(size, working_dtype())
-            whole = Packed(pool, lengths, self.shapes[name][0]).padded(np.nan)
-            return jax.device_put(padded(whole, size, working_dtype()))
+                return packed.sent(size, dtype)
+            whole = packed.padded(np.nan if dtype.kind == "f" else -1)
+            return jax.device_put(padded(lengthened(whole, self.supports[name]), size, dtype))
 
-        # The parts come first, whichever of the weights and the labels was met first.
-        supports, arrays = (
-            [self.supports[name] for name in chunk],
-            [sent(*own) for own in chunk.items()],
-        )
-        return Inputs(
-            structure, list(chunk), supports, arrays, used, None, self.titles, self.census
-        )
+        # The parts come first, and the labels of states count as one.
+        names = sorted(chunk, key=lambda name: name == "weights")
+        supports = [self.supports[name] for name in names]
+        arrays = [sent(name, chunk[name]) for name in names]
+        return Inputs(self.structure, names, supports, arrays, used, None, self.titles, self.census)
+
+
+def _dtype(support: Support) -> np.dtype:
+    return np.dtype(np.int32) if support.needs_integers else working_dtype()
 
 
 def _lengths(batch: Inputs) -> np.ndarray | None:

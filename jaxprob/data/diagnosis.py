@@ -5,6 +5,7 @@ import numpy as np
 
 from jaxprob.core.pytree import is_traced, working_dtype
 from jaxprob.data.ragged import RaggedRows
+from jaxprob.data.reading import part_names
 from jaxprob.data.stream import Data
 
 _MOST_NAMED = 8
@@ -17,15 +18,12 @@ def floor_cause(data: Data) -> str | None:
     for rows in data.chunks():
         if rows.shards is not None or is_traced(rows):
             return None
-        parts = jax.tree_util.tree_flatten_with_path(rows.values)[0]
+        parts, names = jax.tree.leaves(rows.values), part_names(rows.values, "x")
         pools = rows.pools if isinstance(rows, RaggedRows) else [None] * len(parts)
-        for (path, part), pool, support in zip(parts, pools, rows.supports, strict=True):
+        for name, part, pool, support in zip(names, parts, pools, rows.supports, strict=True):
             if support.kind != "real":
                 continue
-            name, values = (
-                "x" + jax.tree_util.keystr(path),
-                np.asarray(part if pool is None else pool),
-            )
+            values = np.asarray(part if pool is None else pool)
             if pool is None:
                 values = values[: len(rows)]
                 if rows.weights is not None:
@@ -33,7 +31,7 @@ def floor_cause(data: Data) -> str | None:
             values = values.reshape(-1, values.shape[-1]).astype(working_dtype(), copy=False)
             ends = [np.fmax.reduce(sign * values, initial=-np.inf) for sign in (-1, 1)]
             ranges[name] = np.fmax(ranges.get(name, -np.inf), ends)
-            depths[name] = values.shape[1] if support.order else 0
+            depths[name] = values.shape[1] if support.order and not support.is_emitted else 0
     causes = (
         _cause(name, own.sum(0, dtype=float), depths[name], len(data))
         for name, own in ranges.items()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -14,14 +14,14 @@ from jax import Array
 from jaxprob.core.errors import non_negative
 from jaxprob.core.printing import is_readable
 from jaxprob.core.programs import is_tracing, on_host, program, rearranged
-from jaxprob.core.protocol import Family, Model, Support
+from jaxprob.core.protocol import Family, Labelled, Model, Support
 from jaxprob.core.pytree import is_traced, working_dtype
-from jaxprob.data import validation
+from jaxprob.data import emissions, validation
 from jaxprob.data.containers import column_names, read_array
 from jaxprob.data.packing import Census, Packed
 from jaxprob.data.padding import capacity_for, padded
 from jaxprob.data.ragged import RaggedRows
-from jaxprob.data.reading import read_parts, stored_dtype, with_all_axes
+from jaxprob.data.reading import part_names, read_parts, stored_dtype, with_all_axes
 from jaxprob.data.rows import Rows
 from jaxprob.data.sequences import unpacked
 from jaxprob.data.shards import Shards
@@ -50,14 +50,16 @@ class Inputs(NamedTuple):
         support, classes = (
             (owner, None) if isinstance(owner, Support) else (owner._support(), owner._classes())
         )
+        if labels is not None and not isinstance(owner, Support) and owner._has_states:
+            support = Labelled(support, emissions.state_support(classes or 0))
+            x, labels = Labelled(x, labels), None
         paths, structure = jax.tree_util.tree_flatten_with_path(support)
         arrays = jax.tree.leaves(read_parts(support, x, name))
-        names = [name + jax.tree_util.keystr(path) for path, _ in paths]
-        supports = [leaf for _, leaf in paths]
-        given = [functools.reduce(lambda part, step: part[step.key], path, x) for path, _ in paths]
+        names, supports = part_names(support, name), [leaf for _, leaf in paths]
         titles = {
-            own: [] if kind.order else column_names(part)
-            for own, kind, part in zip(names, supports, given, strict=True)
+            own: column_names(functools.reduce(lambda part, step: part[step.key], path, x))
+            for own, (path, kind) in zip(names, paths, strict=True)
+            if not kind.order
         }
         if labels is not None and classes is None:
             raise ValueError("labels name the components of a mixture: use mixture(family, k)")
@@ -121,6 +123,7 @@ class Validation:
     def check(self, chunk: Inputs) -> Rows:
         """Raise on an invalid concrete value, and name its row among all. Flag a traced one."""
         parts, has_missing, is_valid = chunk.structure.num_leaves, False, True
+        emitted, may_be_partial = [], False
         for index, (given, support, name) in enumerate(chunk.each()):
             packed = given if isinstance(given, Packed) else None
             array, used = (given, chunk.used) if packed is None else (_as_one_row(given.pool), None)
@@ -136,11 +139,16 @@ class Validation:
                 )
                 validation.raise_on_invalid(name, support, array, flags, *where)
                 self.flags[name] = self.flags.get(name, 0) | flags
-            if packed is not None:
+            if support.is_emitted:
+                emitted += [] if name == "labels" else [(given, support)]
+                may_be_partial |= is_traced(flags) or bool((flags & validation.MISSING).any())
+            elif packed is not None:
                 is_short = (packed.lengths > 0) & (packed.lengths < support.order)
                 has_missing = has_missing | (flags & validation.MISSING).any() | is_short.any()
             elif index < parts:
                 has_missing = has_missing | validation.needs_inference(flags, *place)
+        if may_be_partial:
+            has_missing = has_missing | emissions.is_partly_missing(emitted)
         self._note_departures(chunk)
         self.count += chunk.used or len(chunk.arrays[0])
         self.last, self.has_missing = chunk, self.has_missing | has_missing
@@ -199,9 +207,16 @@ def load_rows(
     return weigh_unlabelled(rows, unlabelled_weight)
 
 
+def capacity_of(supports: Iterable[Support], count: int, width: int) -> int:
+    """The rows that `count` of these are padded to."""
+    has_emissions = any(support.is_emitted for support in supports)
+    return (emissions.sequence_capacity if has_emissions else capacity_for)(count, width)
+
+
 def _padded(inputs: Inputs, device: Any) -> Inputs:
+    inputs = inputs._replace(arrays=[emissions.lengthened(*own[:2]) for own in inputs.each()])
     count, parts = len(inputs.arrays[0]), inputs.arrays[: inputs.structure.num_leaves]
-    capacity = capacity_for(count, sum(part.size for part in parts) // count)
+    capacity = capacity_of(inputs.supports, count, max(sum(own.size for own in parts) // count, 1))
 
     def sent(array: Any, support: Support, name: str) -> Any:
         if isinstance(array, Packed):
@@ -234,6 +249,8 @@ def reweigh(rows: Rows, factor: Any) -> Rows:
     """Multiply the weight of the rows that have no label by `factor`."""
     if not is_traced(factor) and (factor := non_negative("unlabelled_weight", factor)) == 1:
         return rows
+    if isinstance(rows.values, Labelled):
+        raise ValueError("unlabelled_weight is for labels of whole rows, and not of positions")
     if rows.labels is None:
         raise ValueError("unlabelled_weight needs labels")
     return dataclasses.replace(rows, weights=_reweighed(rows, factor))

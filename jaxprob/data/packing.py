@@ -54,6 +54,12 @@ class Packed:
         first = self.lengths[: rows.start].sum()
         return Packed(self.pool[first : first + self.lengths[rows].sum()], self.lengths[rows])
 
+    def take(self, rows: np.ndarray) -> "Packed":
+        """The sequences with these numbers."""
+        lengths = self.lengths[rows]
+        shifts = self.starts[rows] - (np.cumsum(lengths) - lengths)
+        return Packed(self.pool[np.arange(lengths.sum()) + np.repeat(shifts, lengths)], lengths)
+
     def sent(self, capacity: int, dtype: np.dtype, device: Any = None) -> "Packed":
         """On the device, with empty sequences up to `capacity`, and the pool padded as rows are."""
         pool = self.pool if len(self.pool) else np.zeros((1, *self.pool.shape[1:]))
@@ -87,8 +93,12 @@ class Census:
         self.counts, self.longest = np.zeros((2, len(_BOUNDS) + 1), int)
         self.total = 0
 
+    @staticmethod
+    def rungs_of(lengths: np.ndarray) -> np.ndarray:
+        return np.searchsorted(_BOUNDS, lengths)
+
     def add(self, lengths: np.ndarray) -> Self:
-        rungs = np.searchsorted(_BOUNDS, lengths)
+        rungs = self.rungs_of(lengths)
         self.counts += np.bincount(rungs, minlength=len(self.counts))
         np.maximum.at(self.longest, rungs, lengths)
         self.total += int(lengths.sum())

@@ -11,16 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.protocol import Block
+from jaxprob.core.protocol import Block, Support
 from jaxprob.core.pytree import pytree, static, working_dtype
 from jaxprob.data.packing import Census, Packed, Rung
 from jaxprob.data.rows import Rows
+from jaxprob.data.validation import minus_one_is_missing
 from jaxprob.numerics.blocks import count_rows, map_blocks, sum_blocks
 
 _Result = TypeVar("_Result")
 # Fewer sequences to a block would leave a recursion along them bound by its overhead.
 _FEWEST_ROWS = 8
-_LEAST_WINDOW = 64
+_WINDOWS = 64, 2**16
 
 
 @pytree
@@ -46,7 +47,7 @@ class RaggedRows(Rows):
             return jax.device_put(np.column_stack([part.starts, part.lengths]).astype(np.int32))
 
         # A start sees enough of most sequences in their first part.
-        window = max(1 << (4 * whole.mean).bit_length(), _LEAST_WINDOW)
+        window = int(np.clip(1 << (4 * whole.mean).bit_length(), *_WINDOWS))
         is_by_position = any(support.is_by_position for support in rows.supports)
         window = rungs[-1].length if is_by_position else window
         values = jax.tree.unflatten(structure, map(spans, parts))
@@ -98,16 +99,21 @@ class RaggedRows(Rows):
         return found.holding((values, merged, found.labels))
 
     def decode(self, values: Any, missing: bool = True) -> Block:
-        def gather(spans: Array, pool: Array | None, longest: int) -> Array:
+        def gather(spans: Array, pool: Array | None, longest: int, support: Support) -> Array:
             if pool is None:
                 return spans
             positions = jnp.arange(min(self.window, longest), dtype=jnp.int32)[None]
             is_used = jnp.expand_dims(positions < spans[:, 1:], range(2, pool.ndim + 1))
             found = pool.at[spans[:, :1] + positions].get(mode="clip")
-            return jnp.where(is_used, found.astype(working_dtype()), jnp.nan)
+            if support.needs_integers:
+                return jnp.where(is_used, found, -1)
+            is_marker = (found == -1) & minus_one_is_missing(support, pool.dtype)
+            return jnp.where(is_used & ~is_marker, found.astype(working_dtype()), jnp.nan)
 
         parts, structure = jax.tree.flatten(values)
-        dense = jax.tree.unflatten(structure, map(gather, parts, self.pools, self.longest))
+        dense = jax.tree.unflatten(
+            structure, map(gather, parts, self.pools, self.longest, self.supports)
+        )
         return super().decode(dense, missing)
 
     def _by_rung(self, size: int) -> Iterator[tuple["RaggedRows", Array, Array, int]]:

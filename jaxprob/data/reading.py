@@ -1,16 +1,17 @@
 """Turning what the user holds into arrays of the right shape."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxprob.core.errors import DataWarning, warn
-from jaxprob.core.protocol import Support
+from jaxprob.core.protocol import Labelled, Support
 from jaxprob.core.pytree import working_dtype
-from jaxprob.data import sequences
+from jaxprob.data import emissions, sequences
 from jaxprob.data.containers import read_array
+from jaxprob.data.packing import Packed
 from jaxprob.data.validation import is_invalid
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
@@ -21,18 +22,44 @@ _FEWEST_STEPS, _FEWEST_WIDE_STEPS = 64, 4096
 
 def read_parts(support: Any, x: Any, name: str = "x") -> Any:
     """`x` as arrays or `Packed` sequences, with the structure of `support`: one, or a dict."""
+    if emissions.is_emitted(support):
+        arrays, structure = jax.tree.flatten(read_unaligned(support, x, name))
+        return jax.tree.unflatten(structure, emissions.aligned(arrays, part_names(support, name)))
     if isinstance(support, Support):
         return sequences.read(x, support, name) if support.order else read_array(x, name)
+    return _read_each(read_parts, support, x, name)
+
+
+def read_unaligned(support: Any, x: Any, name: str = "x") -> Any:
+    """Emitted parts as they were given: `Packed` for a list."""
+    if isinstance(support, Labelled):
+        states = emissions.read(x.states, support.states, "labels")
+        return Labelled(read_unaligned(support.values, x.values, name), states)
+    if isinstance(support, Support):
+        return emissions.read(x, support, name)
+    return _read_each(read_unaligned, support, x, name)
+
+
+def part_names(support: Any, name: str) -> list[str]:
+    """What messages call each part."""
+    if isinstance(support, Labelled):
+        return [*part_names(support.values, name), "labels"]
+    paths = jax.tree_util.tree_flatten_with_path(support)[0]
+    return [name + jax.tree_util.keystr(path) for path, _ in paths]
+
+
+def _read_each(read: Callable[..., Any], support: dict[str, Any], x: Any, name: str) -> Any:
     if not isinstance(x, Mapping) or set(x) != set(support):
         found = f"keys {list(x)}" if isinstance(x, Mapping) else f"a {type(x).__name__}"
         advice = "; pass table.encode(frame), with the model's own schema" * hasattr(x, "columns")
         raise ValueError(f"{name} must be a dict with keys {list(support)}, not {found}{advice}")
-    return {key: read_parts(part, x[key], f"{name}[{key!r}]") for key, part in support.items()}
+    return {key: read(part, x[key], f"{name}[{key!r}]") for key, part in support.items()}
 
 
 def with_all_axes(array: Any, support: Support, name: str) -> Any:
     """`array` with a row for each example, once its shape is found to suit `support`."""
-    array = (sequences.to_sequences if support.order else _to_columns)(array, support, name)
+    shaped = sequences.to_sequences if support.order else _to_columns
+    array = (emissions.with_all_axes if support.is_emitted else shaped)(array, support, name)
     return _as_codes(array, support, name) if support.needs_integers else array
 
 
@@ -40,6 +67,10 @@ def _as_codes(array: Any, support: Support, name: str) -> Any:
     """Levels that the working floats would round go straight to int32, so they are checked here."""
     if isinstance(array, jax.Array):
         return array
+    if isinstance(array, Packed):
+        return Packed(_as_codes(array.pool, support, name), array.lengths)
+    if array.ndim == 3:
+        return _as_codes(array.reshape(-1, array.shape[2]), support, name).reshape(array.shape)
     codes = np.where(array != array, -1, array)
     for row, column in np.argwhere(is_invalid(codes.astype(float), support))[:1]:
         raise ValueError(

@@ -27,7 +27,8 @@ def read(x: Any, support: Support, name: str) -> Any:
 
 
 def _as_values(array: Any, support: Support, name: str) -> Any:
-    return code_states(array, support, name) if support.kind == "level" else as_numbers(array, name)
+    has_states = support.kind == "level" and not support.is_emitted
+    return code_states(array, support, name) if has_states else as_numbers(array, name)
 
 
 def pack(listed: list[Any], support: Support, name: str) -> Packed:
@@ -40,7 +41,9 @@ def pack(listed: list[Any], support: Support, name: str) -> Packed:
         filled = [own.astype(object) for own in filled]
     pool = _as_values((jnp if is_traced(filled) else np).concatenate(filled), support, name)
     if support.kind == "real" and pool.dtype.kind != "f":
-        pool = pool.astype(float)
+        # As in an array of emissions, the integer -1 is missing. Padding must not look like it.
+        is_marked = support.is_emitted and not is_traced(pool) and (pool == -1).any()
+        pool = pool if is_marked else pool.astype(float)
     return Packed(pool, np.array([len(own) if own.size else 0 for own in sequences]))
 
 
@@ -113,12 +116,12 @@ def resolve_length(supports: Any, length: Any) -> int | None:
     chains = [support for support in jax.tree.leaves(supports) if support.order]
     if not chains:
         if length is not None:
-            raise ValueError("length is for chains, and this model holds none")
+            raise ValueError("length is for chains and HMMs, and this model holds none")
         return None
     if length is None:
         length = min((support.width for support in chains if support.width), default=None)
     if length is None:
-        raise ValueError("a homogeneous chain has no length of its own: pass length=")
+        raise ValueError("a homogeneous chain or an HMM has no length of its own: pass length=")
     for support in chains:
         require_length(support, whole_number("length", length, 1))
     return int(length)

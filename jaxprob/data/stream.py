@@ -16,11 +16,11 @@ from jaxprob.data.loading import (
     Owner,
     Validation,
     as_rows,
+    capacity_of,
     require_components_fit,
     require_labelled_weight,
     reweigh,
 )
-from jaxprob.data.padding import capacity_for
 from jaxprob.data.rows import Rows
 from jaxprob.numerics.blocks import chunk_size
 
@@ -50,7 +50,7 @@ class Stream:
             raise ValueError("batches gave no rows")
         self.chunker.is_learning = False
         self.width = self.chunker.width
-        self.capacity = capacity_for(self.size, self.width)
+        self.capacity = capacity_of(self.chunker.supports.values(), self.size, self.width)
         self.chunk_rows = min(chunk_size(self.width), self.capacity)
         checks, weighty = Validation(isinstance(owner, Family)), 0
         for chunk in self._read():

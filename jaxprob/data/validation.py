@@ -51,8 +51,13 @@ def is_invalid(values: Any, support: Support) -> Any:
 
 
 def column_flags(array: Array, support: Support, used: int | None, shards: Shards | None) -> Any:
-    """The bits `(d,)` of what each column holds. All of a sequence counts as one column."""
-    return _union(_flags, bool(support.order), array, support, used, shards)
+    """The bits `(d,)` of what each column holds. All of a chain's sequence is one column."""
+    return _union(_flags, _columns(array, support), array, support, used, shards)
+
+
+def _columns(array: Any, support: Support) -> int:
+    """How many columns the sequences are laid out in; 0 for rows, which stay as they are."""
+    return array.shape[-1] if support.is_emitted else int(support.order > 0)
 
 
 def needs_inference(
@@ -63,7 +68,7 @@ def needs_inference(
         return False
     found = (flags & MISSING).any()
     if support.order and (is_traced(found) or found or array.shape[1] < support.order):
-        return _union(_inner_flag, False, array, support, used, shards) > 0
+        return _union(_inner_flag, 0, array, support, used, shards) > 0
     return found
 
 
@@ -88,7 +93,7 @@ def _inner_flag(support: Support, block: Block) -> Any:
 
 def _union(
     find: Callable[[Support, Any], Any],
-    as_one_column: bool,
+    columns: int,
     array: Array,
     support: Support,
     used: int | None,
@@ -97,7 +102,7 @@ def _union(
     """The bits that `find` gives for any block. Concrete data is looked at now, even in a trace."""
     arguments = (
         find,
-        as_one_column,
+        columns,
         array,
         support,
         None if used is None else np.int32(used),
@@ -108,7 +113,7 @@ def _union(
     if shards is None and array.size // len(array) * (used or len(array)) <= SMALL_ENTRIES:
         block = np.asarray(array)[:used]
         with np.errstate(invalid="ignore"):
-            return find(support, block.reshape(-1, 1) if as_one_column else block)
+            return find(support, block.reshape(-1, columns) if columns else block)
     with jax.core.eval_context():
         return np.asarray(_compiled_union(*arguments))
 
@@ -116,7 +121,7 @@ def _union(
 @program
 def _compiled_union(
     find: Callable[[Support, Any], Any],
-    as_one_column: bool,
+    columns: int,
     array: Array,
     support: Support,
     used: Array | np.int32 | None,
@@ -127,9 +132,9 @@ def _compiled_union(
 
     def look(own: Array) -> Array:
         count: Any = used
-        if as_one_column:
-            count = None if used is None else used * (own.size // len(own))
-            own = own.reshape(-1, 1)
+        if columns:
+            count = None if used is None else used * (own.size // len(own) // columns)
+            own = own.reshape(-1, columns)
         nothing = zeros_like_result(partial(find, support), own[:1])
         found = fold_blocks(add, nothing, own, block_size(4 * own.size // len(own)), count)
         return (
@@ -164,7 +169,7 @@ def report(
     elif support.kind == "real" and seen & MINUS_ONE:
         message = "holds the integer -1, which means missing: pass floats if it is a measurement"
         warn(f"{name} {message}", DataWarning)
-    if for_start and length <= support.order:
+    if for_start and length <= support.order and name != "labels":
         message = f"has rows of length {length}, which hold no transition"
         warn(f"{name} {message}: pass one sequence as a 1-D array", DataWarning)
     is_blank = columns & (ZERO | ONE | OTHER) == 0
@@ -193,18 +198,17 @@ def raise_on_invalid(
     if not (columns & INVALID).any():
         return
     column = int((columns & INVALID).argmax())
-    levels = int(np.broadcast_to(support.levels, array.shape[1])[column])
+    levels = int(np.broadcast_to(support.levels, len(columns))[column])
     support = dataclasses.replace(support, levels=levels)
     for shard in array.addressable_shards:
         values = np.asarray(shard.data)
-        values = values.reshape(-1, 1) if support.order else values[:, column : column + 1]
+        values = values.reshape(-1, len(columns))[:, column : column + 1]
         with np.errstate(invalid="ignore"):
             is_bad = is_invalid(_comparable(values, support), support)
         if is_bad.any():
             index = int(is_bad.argmax())
-            row, position = (
-                np.unravel_index(index, shard.data.shape)[:2] if support.order else (index, 0)
-            )
+            shape = shard.data.shape[: 2 if support.is_emitted else None]
+            row, position = np.unravel_index(index, shape)[:2] if support.order else (index, 0)
             if starts is not None:
                 row = np.searchsorted(starts, position, "right") - 1
                 position -= starts[row]
@@ -215,6 +219,7 @@ def raise_on_invalid(
                 else f"row {row}, column {_title(column, titles)}"
             )
             where = f"sequence {row}, position {position}" if support.order else where
+            where += f", column {column}" * (support.is_emitted and name != "labels")
             value = float(values[index, 0])
             raise ValueError(
                 f"{name} holds {value:g} in {where}: {_rule(name, support, levels, value)}"
@@ -223,7 +228,8 @@ def raise_on_invalid(
 
 
 def _rule(name: str, support: Support, levels: int, value: float) -> str:
-    missing, noun = "or NaN or -1 for a missing value", "state" if support.order else "level"
+    is_chain = support.order and not support.is_emitted
+    missing, noun = "or NaN or -1 for a missing value", "state" if is_chain else "level"
     if abs(value) > largest_value():
         rule = (
             f"values must be finite and, in {working_dtype()}, at most {largest_value():g} in "
@@ -240,7 +246,7 @@ def _rule(name: str, support: Support, levels: int, value: float) -> str:
         rule = f"a count must be a whole number of at least 0, {missing}"
     elif name == "labels":
         rule = f"a label must be a whole number from 0 to {levels - 1}, or -1 for no label"
-    elif levels == 2 and not support.order:
+    elif levels == 2 and not is_chain:
         rule = f"binary (Bernoulli) data must be 0 or 1, {missing}"
     else:
         rule = f"a {noun} must be a whole number from 0 to {levels - 1}, {missing}"

@@ -23,6 +23,13 @@ class Column:
     kind: str
     levels: tuple[Any, ...] = ()
 
+    @property
+    def titles(self) -> tuple[str, ...] | None:
+        """The levels as names of a chain's states; `None` if they are their own codes."""
+        titles = tuple(map(str, self.levels))
+        is_plain = self.levels == tuple(range(len(titles))) or len(set(titles)) < len(titles)
+        return None if is_plain else titles
+
     @classmethod
     def describe(cls, series: nw.Series[Any], kind: str, is_proposed: bool) -> "Column":
         """Read the levels from `series`. Those of a kind that is only proposed may warn."""

@@ -1,6 +1,7 @@
 """A schema as JSON, and back. The format is described in `docs/saving.md`."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,20 +16,28 @@ from jaxprob.families.factors.families import factor_analyzer, ppca
 from jaxprob.families.gaussian.model import gaussian
 from jaxprob.families.gaussian.student_t import student_t
 from jaxprob.frames.schema import Schema
+from jaxprob.markov.discrete_family import markov_chain
 
 _FAMILIES: dict[str, Any] = {
     family.__name__: family
     for family in (
         *(bernoulli, categorical, factor_analyzer, gaussian),
-        *(mixture, poisson, ppca, student_t),
+        *(markov_chain, mixture, poisson, ppca, student_t),
     )
 }
 _PLAIN = str | int | float | np.integer | np.floating | np.bool_
 
 
 def describe_schema(table: Schema) -> dict[str, Any]:
-    return {
-        "parts": {name: _describe_family(part) for name, part in table.family.parts.items()},
+    described: dict[str, Any] = {}
+    if table._is_chain:
+        described["chain"] = _describe_family(table.family)
+    else:
+        described["parts"] = {k: _describe_family(own) for k, own in table.family.parts.items()}
+    if table._timeline:
+        _require_plain("a column of the timeline", table._timeline.columns)
+        described["timeline"] = dataclasses.asdict(table._timeline)
+    return described | {
         "columns": [_describe_column(column) for column in table._columns],
         "label": table._label and _describe_column(table._label),
         "library": table._backend,
@@ -37,25 +46,32 @@ def describe_schema(table: Schema) -> dict[str, Any]:
 
 def rebuild_schema(node: dict[str, Any]) -> Schema:
     from jaxprob.frames.column import Column
+    from jaxprob.frames.timeline import Timeline
 
     def column(own: dict[str, Any]) -> Column:
         return Column(own["name"], own["kind"], tuple(own["levels"]))
 
+    parts = {name: _rebuild_family(part) for name, part in node.get("parts", {}).items()}
     return Schema(
-        product(**{name: _rebuild_family(part) for name, part in node["parts"].items()}),
+        _rebuild_family(node["chain"]) if "chain" in node else product(**parts),
         tuple(map(column, node["columns"])),
         node["label"] and column(node["label"]),
         node["library"],
+        Timeline(**node["timeline"]) if "timeline" in node else None,
     )
 
 
-def _describe_column(column: Any) -> dict[str, Any]:
-    for value in (column.name, *column.levels):
+def _require_plain(what: str, values: Iterable[Any]) -> None:
+    for value in values:
         if not isinstance(value, _PLAIN):
             raise TypeError(
-                f"column {column.name!r} cannot be saved: names and levels must be text, numbers "
-                f"or booleans, so convert {value!r} to text"
+                f"{what} cannot be saved: names and levels must be text, numbers or booleans, so "
+                f"convert {value!r} to text"
             )
+
+
+def _describe_column(column: Any) -> dict[str, Any]:
+    _require_plain(f"column {column.name!r}", (column.name, *column.levels))
     return {"name": column.name, "kind": column.kind, "levels": column.levels}
 
 

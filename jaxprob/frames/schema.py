@@ -1,9 +1,10 @@
 """From a frame to a product family and its data, and back."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -17,9 +18,11 @@ from jaxprob.families.discrete.categorical import categorical
 from jaxprob.families.discrete.poisson import poisson
 from jaxprob.families.gaussian.model import gaussian
 from jaxprob.inference.imputation import impute
+from jaxprob.markov.discrete_family import markov_chain
 
 if TYPE_CHECKING:
     from jaxprob.frames.column import Column
+    from jaxprob.frames.timeline import Placement, Timeline
 
 Unknown = Literal["raise", "missing"]
 
@@ -31,6 +34,10 @@ def schema(
     kinds: Mapping[Any, str] | str | None = None,
     measurements: Family | None = None,
     pseudocount: float = 0.0,
+    sequence: Any = None,
+    time: Any = None,
+    state: Any = None,
+    step: Any = None,
 ) -> "Schema":
     """Propose a `product` family for a pandas or polars frame. Needs the `frames` extra.
 
@@ -45,7 +52,14 @@ def schema(
         label: the name of a column of classes, which is kept out of the family.
         kinds: a kind for each named column, or one for all, in place of the proposal.
         measurements: the family of all the measurements together; `gaussian()` by default.
-        pseudocount: for the flags and the categories.
+        pseudocount: for the flags and the categories, or the chain.
+        sequence: for a long frame, the column of ids. The data is then sequences, in the sorted
+            order of the ids, for `hmm(table.family, k)`; and `label` names states.
+        time: the column that orders each sequence; by default, the rows' own order does.
+        state: a column of observed states. The family is then their `markov_chain`, and the other
+            columns are left out.
+        step: the time between positions, as a number or a timedelta. A time without a row is then
+            a missing value. By default, and with `"any"`, each row is one step after the last.
 
     >>> import pandas as pd
     >>> frame = pd.DataFrame({"size": [1.5, 2.5, None], "color": ["red", None, "red"]})
@@ -59,9 +73,22 @@ def schema(
     """
     from jaxprob.frames.column import Column
     from jaxprob.frames.proposal import propose_kinds
+    from jaxprob.frames.timeline import Timeline
 
-    frame = _wrap(frame)
-    names = [name for name in frame.columns if name != label]
+    frame, timeline = _wrap(frame), Timeline.of(sequence, time, step)
+    roles = [*timeline.columns, *(own for own in (label, state) if own is not None)]
+    if len(set(roles)) < len(roles):
+        raise ValueError(f"sequence, time, state and label must be different columns, not {roles}")
+    if timeline.columns or state is not None:
+        _require_columns(frame, roles)
+        timeline.place(frame, may_warn=True)
+    if state is not None:
+        if any(own is not None for own in (label, kinds, measurements)):
+            raise ValueError("state= gives a chain, which takes no label, kinds or measurements")
+        column = Column.describe(frame.get_column(state), "category", is_proposed=True)
+        chain = markov_chain(len(column.levels), pseudocount=pseudocount, names=column.titles)
+        return Schema(chain, (column,), None, frame.implementation.value, timeline)
+    names = [name for name in frame.columns if name not in roles]
     kinds = dict.fromkeys(names, kinds) if isinstance(kinds, str) else dict(kinds or {})
     if len(frame.columns) == 1 and frame.columns[0] not in kinds:
         require_split(frame.columns[0])
@@ -82,7 +109,8 @@ def schema(
     }
     family = product(**{column.kind: families[column.kind] for column in columns})
     classes = None if label is None else Column.of_classes(frame.get_column(label))
-    return Schema(family, columns, classes, frame.implementation.value)
+    library = frame.implementation.value
+    return Schema(family, columns, classes, library, timeline if timeline.columns else None)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -93,7 +121,8 @@ class Schema:
     `save`: one made from other rows may number the levels differently.
 
     Attributes:
-        family: a `product`, whose parts are named for the kinds of column.
+        family: a `product`, whose parts are named for the kinds of column; or, with
+            `state=`, a `markov_chain`.
 
     >>> import pandas as pd
     >>> jp.schema(pd.DataFrame({"visits": [0, 7, 2], "sex": ["m", "f", None]}))
@@ -101,17 +130,21 @@ class Schema:
     sex     category  ['f', 'm']
     """
 
-    family: product
+    family: Any
     _columns: tuple["Column", ...]
     _label: "Column | None"
     _backend: Any
+    _timeline: "Timeline | None" = None
+
+    @property
+    def _is_chain(self) -> bool:
+        return isinstance(self.family, markov_chain)
 
     @property
     def parts(self) -> dict[str, list[Any]]:
         """The names of the columns in each part, in order."""
-        return {
-            kind: [c.name for c in self._columns if c.kind == kind] for kind in self.family.parts
-        }
+        kinds = sorted({column.kind for column in self._columns})
+        return {kind: [c.name for c in self._columns if c.kind == kind] for kind in kinds}
 
     @property
     def levels(self) -> dict[Any, tuple[Any, ...]]:
@@ -132,29 +165,67 @@ class Schema:
         return self._label
 
     def __repr__(self) -> str:
-        columns = (*self._columns, self._label) if self._label else self._columns
-        width = max(len(str(column.name)) for column in columns)
-        return "\n".join(
-            f"{column.name!s:{width}}  {'label' if column is self._label else column.kind}"
-            + (f"  {list(column.levels[:8])}" if column.kind == "category" else "")
-            + (f" and {len(column.levels) - 8} more" if len(column.levels) > 8 else "")
-            for column in columns
-        )
+        def line(column: "Column") -> tuple[Any, str]:
+            role = "label" if column is self._label else "state" if self._is_chain else column.kind
+            levels = f"  {list(column.levels[:8])}" * (column.kind == "category")
+            rest = f" and {len(column.levels) - 8} more" * (len(column.levels) > 8)
+            return column.name, role + levels + rest
 
-    def encode(self, frame: Any, *, unknown: Unknown = "raise") -> dict[str, np.ndarray]:
+        lines = [line(column) for column in (*self._columns, self._label) if column]
+        if self._timeline:
+            roles = (self._timeline.sequence, "sequence"), (self._timeline.time, "time")
+            lines[:0] = [own for own in roles if own[0] is not None]
+        width = max(len(str(name)) for name, _ in lines)
+        return "\n".join(f"{name!s:{width}}  {text}" for name, text in lines)
+
+    def encode(self, frame: Any, *, unknown: Unknown = "raise") -> Any:
         """The rows of `frame` as data for `family`. Columns are found by name.
 
-        With `unknown="missing"`, a new level and a column that the frame lacks are missing values.
+        That is a dict of arrays `(n, d)`. A long frame gives a dict of lists of sequences
+        `(length, d)`, or for a chain one list of `(length,)`. With `unknown="missing"`, a new level
+        and a column that the frame lacks are missing values.
         """
         encoded = self._encoded(_wrap(frame), self._columns, unknown)
-        return {
-            kind: np.column_stack([encoded[n] for n in own]) for kind, own in self.parts.items()
-        }
+        if self._is_chain:
+            return self._placed(frame).split(encoded[self._columns[0].name])
+        parts = {k: np.column_stack([encoded[n] for n in own]) for k, own in self.parts.items()}
+        return jax.tree.map(self._placed(frame).split, parts) if self._timeline else parts
 
-    def labels(self, frame: Any, *, unknown: Unknown = "raise") -> np.ndarray:
-        """`(n,)`: the label column of `frame` as codes for `labels=`, with -1 for a null."""
+    def labels(self, frame: Any, *, unknown: Unknown = "raise") -> Any:
+        """`(n,)`: the label column of `frame` as codes for `labels=`, with -1 for a null.
+
+        A long frame gives a list with the states `(length,)` of each sequence.
+        """
         column = self._label_column
-        return self._encoded(_wrap(frame), (column,), unknown, NO_LABEL)[column.name]
+        codes = self._encoded(_wrap(frame), (column,), unknown, NO_LABEL)[column.name]
+        return self._placed(frame).split(codes) if self._timeline else codes
+
+    def sequences(self, frame: Any) -> tuple[Any, ...]:
+        """The ids of a long frame, in the order of `encode`, of `weights` and of `log_prob`."""
+        return self._placed(frame).ids
+
+    def to_rows(
+        self, frame: Any, results: Any, *, per: Literal["position", "sequence"] = "position"
+    ) -> np.ndarray:
+        """`(rows, ...)`: results on the sequences of a long `frame`, in the order of its rows.
+
+        Those of `predict`, `posterior` and `markov.filter` are for each position. With
+        `per="sequence"`, as for `log_prob`, each is repeated on all the rows of its sequence.
+
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"id": ["b", "a", "a"], "t": [1, 2, 1], "y": [0.5, 1.5, 2.5]})
+        >>> jp.schema(frame, sequence="id", time="t").to_rows(frame, [[0, 1], [2]]).tolist()
+        [2, 1, 0]
+        """
+        one_of("per", per, ("position", "sequence"))
+        placed = self._placed(frame)
+        return placed.join(results) if per == "position" else placed.repeat(results)
+
+    def _placed(self, frame: Any) -> "Placement":
+        if self._timeline is None:
+            raise ValueError("this schema has no sequences: use schema(frame, sequence=, time=)")
+        _require_columns(frame := _wrap(frame), self._timeline.columns)
+        return self._timeline.place(frame)
 
     def _encoded(
         self, frame: Any, columns: tuple["Column", ...], unknown: str, nulls: tuple[Any, ...] = ()
@@ -173,15 +244,27 @@ class Schema:
         }
 
     def decode_labels(self, codes: Any) -> list[Any]:
-        """The classes that `codes` `(n,)`, such as those from `predict`, stand for."""
-        return self._label_column.decode(np.asarray(codes))
+        """The classes, or a chain's states, that `codes` `(n,)` stand for, as from `predict`."""
+        column = self._columns[0] if self._is_chain else self._label_column
+        return column.decode(np.asarray(codes))
 
-    def decode(self, data: Mapping[str, Any]) -> Any:
-        """A new frame from `data`, such as `sample` gives, with the names and the levels."""
+    def decode(self, data: Any) -> Any:
+        """A new frame from `data`, such as `sample` gives, with the names and the levels.
+
+        Sequences give a long frame, whose ids and times count from 0.
+        """
         import narwhals as nw
 
+        decoded = {}
+        if self._timeline:
+            lengths = list(map(len, data if self._is_chain else next(iter(data.values()))))
+            ids = np.repeat(np.arange(len(lengths)), lengths)
+            times = np.concatenate(list(map(np.arange, lengths)))
+            decoded = {self._timeline.sequence: ids, self._timeline.time: times}
+            decoded.pop(None, None)
+            data = self._joined(data, lambda own: np.concatenate(list(map(np.asarray, own))))
         arrays = self._by_name(data)
-        decoded = {column.name: column.decode(arrays[column.name]) for column in self._columns}
+        decoded |= {column.name: column.decode(arrays[column.name]) for column in self._columns}
         return nw.from_dict(decoded, backend=self._backend).to_native()
 
     def impute(
@@ -195,7 +278,10 @@ class Schema:
         self._require_own(model)
         import narwhals as nw
 
-        arrays = self._by_name(impute(model, self.encode(frame, unknown=unknown), key=key))
+        data = impute(model, self.encode(frame, unknown=unknown), key=key, forecast=False)
+        arrays = self._by_name(
+            self._joined(data, self._placed(frame).join) if self._timeline else data
+        )
         frame = _wrap(frame)
         filled = [
             c.fill(frame.get_column(c.name), arrays[c.name])
@@ -221,10 +307,17 @@ class Schema:
             encoded.setdefault(column.kind, []).append(code)
         return self.locate(*values), encoded
 
+    def _joined(self, data: Any, join: Callable[[Any], np.ndarray]) -> dict[str, np.ndarray]:
+        """Sequences as the parts of a table."""
+        if self._is_chain:
+            return {"category": join(data)[:, None]}
+        return {kind: join(part) for kind, part in data.items()}
+
     def _require_own(self, model: Model) -> None:
-        theirs, ours = checked_model(model)._support(), self.family._support().get("category")
-        if ours and isinstance(theirs, dict) and "category" in theirs:
-            counts = np.broadcast_to(theirs["category"].levels, theirs["category"].width).tolist()
+        theirs = checked_model(model)._support()
+        ours = None if self._is_chain else self.family._support().get("category")
+        if ours and isinstance(theirs, dict) and (own := theirs.get("category")):
+            counts = np.broadcast_to(own.levels, own.depth or own.width).tolist()
             if counts != list(ours.levels):
                 raise ValueError(
                     f"the model's categories have {counts} levels, and this schema's have "

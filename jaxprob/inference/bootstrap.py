@@ -21,9 +21,8 @@ from jaxprob.core.errors import (
 from jaxprob.core.programs import on_host, program, rearranged
 from jaxprob.core.protocol import Family, Hard, Model, Sample, map_models
 from jaxprob.core.pytree import is_traced, pytree
-from jaxprob.core.result import Fit, Status, explain, warn_about
+from jaxprob.core.result import Fit, Status, explain
 from jaxprob.core.verbs import verb
-from jaxprob.data.diagnosis import floor_cause
 from jaxprob.data.loading import reweigh, weigh_unlabelled
 from jaxprob.data.padding import power_of_four
 from jaxprob.data.resampling import map_resamples
@@ -34,6 +33,7 @@ from jaxprob.numerics.units import unit_of
 from jaxprob.solvers import options
 from jaxprob.solvers.em import fit_data
 from jaxprob.solvers.fitting import rows_for_start
+from jaxprob.solvers.reporting import report
 
 _MOST_PADDED_HISTORY = 2**24
 _MOST_WEIGHT_OF_TOLERANCE = 1000.0
@@ -163,7 +163,7 @@ def bootstrap(
     if is_padded:
         refits = refits._replace(history=rearranged(lambda a: a[:, :max_steps], refits.history))
     found = Bootstrap(fit, refits)
-    warn_about(fit.status, settings.wants_convergence, partial(floor_cause, rows))
+    report(fit, settings, rows)
     if not is_traced(found):
         ignored = int(found.fit.status) | (
             0 if settings.wants_convergence else Status.NOT_CONVERGED

@@ -67,6 +67,8 @@ def condition(model: Model, columns: Any, values: Any, *, length: int | None = N
     ([1.0], [[0.75]])
     """
     model = checked_model(model)
+    if any(own.is_emitted for own in jax.tree.leaves(model._support())):
+        raise ValueError("an HMM given some values is no longer an HMM: use posterior or impute")
     length = resolve_length(model._support(), length)
     support = jax.tree.map(
         lambda own: dataclasses.replace(own, width=length) if own.order else own, model._support()
@@ -117,7 +119,8 @@ def _plain(chosen: Any) -> Any:
 def _resolve(support: Any, columns: Any) -> Any:
     """`columns` as `_Indices`, or a dict of them."""
     if isinstance(support, Support):
-        return _resolve_indices(support.width or _reach(columns), columns)
+        width = support.depth if support.is_emitted else support.width
+        return _resolve_indices(width or _reach(columns), columns)
     if isinstance(columns, slice) and columns == slice(None):
         columns = list(support)
     if not isinstance(columns, Mapping):

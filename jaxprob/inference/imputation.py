@@ -10,15 +10,18 @@ from jax import Array
 from jaxprob.core.errors import checked_key
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.printing import is_readable
-from jaxprob.core.programs import on_host, rearranged
+from jaxprob.core.programs import rearranged
 from jaxprob.core.protocol import INCOMPLETE, Block, Model, Support, map_models
-from jaxprob.core.pytree import is_traced, largest_exact_integer
+from jaxprob.core.pytree import largest_exact_integer
 from jaxprob.core.verbs import verb
+from jaxprob.data.emissions import is_emitted
 from jaxprob.data.loading import load_rows
+from jaxprob.data.packing import Packed
 from jaxprob.data.padding import power_of_four
 from jaxprob.data.reading import read_parts
 from jaxprob.data.rows import Rows, maps_rows
 from jaxprob.data.sequences import as_list, pack, unpacked
+from jaxprob.inference.positions import by_length, over_sequences, read_emitted
 from jaxprob.inference.scoring import warn_if_impossible
 from jaxprob.numerics.blocks import count_rows, draw_plan
 from jaxprob.numerics.columns import is_missing
@@ -33,8 +36,8 @@ def impute(model: Model, x: Any, *, key: Array | None = None, forecast: bool = T
     imputation. Levels that came as integers return as int32, and all else as floats: NumPy's
     float64 if counts or levels are too large for the working precision.
 
-    Sequences are padded to the longest, and the padding is filled too, as a forecast. With
-    `forecast=False`, a list of sequences gives a list with the same lengths.
+    A chain's sequences are padded to the longest, and the padding is filled too, as a forecast.
+    With `forecast=False`, and always for an `HMM`, a list gives a list with the same lengths.
 
     >>> model = jp.Gaussian([0.0, 0.0], [[1.0, 0.5], [0.5, 1.0]])
     >>> jp.impute(model, [[2.0, np.nan]]).round(3).tolist()
@@ -49,40 +52,38 @@ def impute(model: Model, x: Any, *, key: Array | None = None, forecast: bool = T
             )
     key, support = None if key is None else checked_key(key), model._support()
     model = map_models(lambda own: own._given_start(), model)
-    if not forecast and isinstance(support, Support) and support.order and (listed := as_list(x)):
-        return warn_if_impossible(*_by_length(model, listed, key))
-    return warn_if_impossible(*_filled(model, jax.tree.map(unpacked, read_parts(support, x)), key))
 
-
-def _by_length(model: Model, listed: list[Any], key: Array | None) -> tuple[list[Any], Any]:
-    """Sequences of like length go together, so that none is padded much."""
-    packed = pack(listed, model._support(), "x")
-    rungs = np.array([power_of_four(max(own, 1)) for own in packed.lengths.tolist()])
-    sequences = [
-        packed.pool[start : start + own]
-        for start, own in zip(packed.starts, packed.lengths, strict=True)
-    ]
-    filled, scores = list(sequences), np.zeros(len(packed))
-    for rung in np.unique(rungs).tolist():
-        members = np.flatnonzero((rungs == rung) & (packed.lengths > 0))
-        if not len(members):
-            continue
-        x = unpacked(pack([sequences[own] for own in members], model._support(), "x"))
-        found, own = on_host(
-            _filled(model, x, None if key is None else jax.random.fold_in(key, rung))
+    def fill(own: Any, group: int) -> tuple[Any, Array]:
+        return _filled(
+            model, own, jax.random.fold_in(key, group) if key is not None and group else key
         )
-        scores[members] = 0 if is_traced(own) else own
-        for member, row in zip(members, found, strict=True):
-            filled[member] = row[: packed.lengths[member]]
-    return filled, scores
+
+    if is_emitted(support):
+        given = read_emitted(model, x)
+        filled, scores = over_sequences(model, given, fill)
+        return warn_if_impossible(jax.tree.map(_with_axes_of, given, filled), scores)
+    if not forecast and isinstance(support, Support) and support.order and (listed := as_list(x)):
+        return warn_if_impossible(*by_length(pack(listed, support, "x"), fill))
+    return warn_if_impossible(*fill(jax.tree.map(unpacked, read_parts(support, x)), 0))
+
+
+def _with_axes_of(given: Any, filled: Any) -> Any:
+    """Sequences that came without an axis of columns go back without."""
+    if isinstance(given, Packed):
+        return [own[:, 0] for own in filled] if given.pool.ndim == 1 else filled
+    return rearranged(lambda own: own.reshape(given.shape), filled) if given.ndim < 3 else filled
 
 
 def _filled(model: Model, x: Any, key: Array | None) -> tuple[Any, Array]:
     """Also gives the rows' scores."""
-    rows = load_rows(model, x)
+    # Longer sequences would get other draws.
+    has_states = any(own.is_emitted for own in jax.tree.leaves(model._support()))
+    rows = load_rows(model, x, pad=key is None or not has_states)
     filled, scores = _impute(model, rows, key, None if key is None else power_of_four(len(rows)))
 
     def like(support: Support, new: Array, old: Any) -> Any:
+        if support.is_emitted and new.size > old.size:
+            new = rearranged(lambda a: a[:, : old.shape[old.ndim > 1]], new)
         new = new if new.shape == old.shape else rearranged(lambda a: a.reshape(old.shape), new)
         if support.kind == "real" or not (is_readable(old) and is_readable(new)):
             return new

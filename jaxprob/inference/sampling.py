@@ -21,10 +21,14 @@ from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 
 @verb
-def sample(key: Array, model: Model, n: int, *, length: int | None = None) -> Any:
+def sample(
+    key: Array, model: Model, n: int, *, length: int | None = None, return_states: bool = False
+) -> Any:
     """`n` independent rows `(n, d)`, or a dict of those for a product. Levels and counts are int32.
 
-    A chain gives `(n, length)` or `(n, length, d)`. An inhomogeneous one has a default `length`.
+    A chain gives `(n, length)` or `(n, length, d)`. An inhomogeneous one has a default `length`. An
+    `HMM` gives `(n, length, d)`. With `return_states`, the result is a pair: the same rows, and the
+    component `(n,)` of a mixture or the states `(n, length)` of an `HMM` that they came from.
 
     >>> jp.sample(jax.random.key(0), jp.Bernoulli([0.0, 1.0]), 2).tolist()
     [[0, 1], [0, 1]]
@@ -32,7 +36,9 @@ def sample(key: Array, model: Model, n: int, *, length: int | None = None) -> An
     model = checked_model(model)
     length = resolve_length(model._support(), length)
     n = whole_number("n", n, 0)
-    supports = jax.tree.leaves(model._support())
+    if return_states and model._classes() is None:
+        raise ValueError(f"return_states needs a Mixture or an HMM, not a {type(model).__name__}")
+    supports, wanted = jax.tree.leaves(model._support()), (length, bool(return_states))
     width = sum(
         length * (own.depth or 1) if length and own.order else own.width for own in supports
     )
@@ -40,34 +46,37 @@ def sample(key: Array, model: Model, n: int, *, length: int | None = None) -> An
     # Draws depend on the size of a block, so that follows `n` alone, whether traced or not.
     key, most = checked_key(key), power_of_four(n)
     if is_tracing():
-        drawn = _sample(key, model, length, most, n, None)
+        drawn = _sample(key, model, wanted, most, n, None)
     else:
         capacity = most if most * width <= SMALL_ENTRIES else capacity_for(n, width)
-        drawn = _sample(key, model._padded(), length, most, capacity, np.int32(n))
+        drawn = _sample(key, model._padded(), wanted, most, capacity, np.int32(n))
     drawn = jax.tree.map(partial(rearranged, lambda part: part[:n]), drawn)
-    for support, part in zip(supports, jax.tree.leaves(drawn), strict=True):
+    for support, part in zip(supports, jax.tree.leaves(drawn[0]), strict=True):
         if support.kind == "count" and is_readable(part) and (np.asarray(part) < 0).any():
             raise ValueError(
                 "a count that was drawn is too large for int32: at such rates, draw from the "
                 "Gaussian whose mean and variance are the rates"
             )
-    return drawn
+    return drawn if return_states else drawn[0]
 
 
 @program
-def _sample(key: Array, model: Model, length: int | None, most: int, rows: int, count: Any) -> Any:
+def _sample(
+    key: Array, model: Model, wanted: tuple[Any, bool], most: int, rows: int, count: Any
+) -> Any:
     """At least `rows`, of which only `count` need be drawn, in blocks of up to `most`."""
-    e_step, supports = model._lone_e_step(), model._support()
+    e_step, supports, (length, with_states) = model._lone_e_step(), model._support(), wanted
     entries = (length or 0) * max(own.depth or 1 for own in jax.tree.leaves(supports))
     # Just off a power of two, at which transposing a block would thrash the cache.
     plan = draw_plan(e_step.row_cost + 2 * entries, most, stretch=63 / 64)
-    sampler = e_step.sampler(length)
+    sampler = (e_step.class_sampler if with_states else e_step.sampler)(length)
 
     def stored(support: Support, part: Array) -> Array:
         return part if support.kind == "real" else part.astype(jnp.int32)
 
     def draw(_: None, index: Array) -> Any:
-        block = sampler(jax.random.fold_in(key, index), jnp.zeros(plan.size, jnp.int32))
-        return jax.tree.map(stored, supports, block)
+        drawn = sampler(jax.random.fold_in(key, index), jnp.zeros(plan.size, jnp.int32))
+        block, states = drawn if with_states else (drawn, None)
+        return jax.tree.map(stored, supports, block), states
 
     return map_blocks(draw, None, rows, plan, count)

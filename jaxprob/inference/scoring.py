@@ -6,42 +6,49 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.compose.hmm.e_step import HMMEStep
 from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.parameters import PRECISION_ADVICE, checked_model
 from jaxprob.core.printing import is_readable
 from jaxprob.core.protocol import Block, EStep, Model
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
+from jaxprob.inference.positions import infer_states, read_emitted
 from jaxprob.numerics.logspace import first_max
 from jaxprob.solvers.passes import for_each_row
+from jaxprob.solvers.reporting import log_density
 
 
 @verb
 def log_prob(model: Model, x: Any) -> Array:
     """`(n,)`: the log-density of the observed entries of each row of `x` `(n, d)`.
 
+    For a chain or an `HMM`, a row is a whole sequence.
+
     >>> scores = jp.log_prob(jp.Gaussian([0.0, 0.0], np.eye(2)), [[0.0, 0.0], [0.0, np.nan]])
     >>> [round(score, 3) for score in scores.tolist()]
     [-1.838, -0.919]
     """
     model = checked_model(model)
-    return _resolved(for_each_row(model._padded(), load_rows(model, x), _log_density))
-
-
-def _log_density(e_step: EStep, block: Block) -> Array:
-    return e_step.infer(block)[0][0]
+    return _resolved(for_each_row(model._padded(), load_rows(model, x), log_density))
 
 
 @verb
-def posterior(model: Model, x: Any) -> Array:
+def posterior(model: Model, x: Any) -> Any:
     """`(n, k)`: the probability that each row of `x` `(n, d)` came from each component.
 
     A row that no component could have made gets equal probabilities, and a warning.
+
+    An `HMM` gives those of its states at each position, given the whole sequence:
+    `(n, length, states)`, a list for a list, and `(length, states)` for a 1-D array. A sequence
+    that it could not have made gets NaN, and a warning.
 
     >>> jp.posterior(jp.Mixture([0.5, 0.5], jp.Bernoulli([[0.25], [0.75]])), [1]).round(2)
     Array([[0.25, 0.75]], dtype=float32)
     """
     model = _checked_mixture(model, "posterior")
+    if model._has_states:
+        return warn_if_impossible(*infer_states(model, read_emitted(model, x), HMMEStep.smoothed))
     return warn_if_impossible(*for_each_row(model, load_rows(model, x), _class_probabilities))
 
 
@@ -51,13 +58,18 @@ def _class_probabilities(e_step: EStep, block: Block) -> tuple[Array, Array]:
 
 
 @verb
-def predict(model: Model, x: Any) -> Array:
+def predict(model: Model, x: Any) -> Any:
     """`(n,)`: the likeliest component of a mixture for each row of `x` `(n, d)`.
+
+    An `HMM` gives the likeliest path of states, by Viterbi's algorithm: `(n, length)`, or as
+    `posterior` has it. A sequence that it could not have made gets -1, and a warning.
 
     >>> jp.predict(jp.Mixture([0.5, 0.5], jp.Poisson([[1.0], [9.0]])), [0, 12])
     Array([0, 1], dtype=int32)
     """
     model = _checked_mixture(model, "predict")
+    if model._has_states:
+        return warn_if_impossible(*infer_states(model, read_emitted(model, x), HMMEStep.paths))
     return warn_if_impossible(*for_each_row(model, load_rows(model, x), _likeliest_class))
 
 
@@ -95,6 +107,6 @@ def _checked_mixture(model: Any, caller: str) -> Model:
     model = checked_model(model)
     if model._classes() is None:
         raise ValueError(
-            f"{caller} needs a Mixture, and a {type(model).__name__} has no components"
+            f"{caller} needs a Mixture or an HMM, and a {type(model).__name__} has no components"
         )
     return model

@@ -17,9 +17,8 @@ from jaxprob.core.parameters import checked_family
 from jaxprob.core.printing import progress_bar
 from jaxprob.core.protocol import Family
 from jaxprob.core.pytree import is_traced, working_dtype
-from jaxprob.core.result import Fit, Status, name_of, warn_about
+from jaxprob.core.result import Fit, Status, name_of
 from jaxprob.core.verbs import verb
-from jaxprob.data.diagnosis import floor_cause
 from jaxprob.data.loading import require_enough_rows
 from jaxprob.data.padding import power_of_four
 from jaxprob.data.rows import Rows
@@ -27,6 +26,7 @@ from jaxprob.inference.criteria import parameter_count, penalty, require_paramet
 from jaxprob.solvers import options
 from jaxprob.solvers.em import fit_data
 from jaxprob.solvers.fitting import rows_for_start
+from jaxprob.solvers.reporting import report
 
 # Mixtures of up to so many components share programs, and then those up to each power of four.
 _SHARED_COMPONENTS = 16
@@ -152,17 +152,13 @@ def select(
             entries.append((candidate, family, fit))
             bar.update()
     table, ranked, fits = zip(*sorted(entries, key=lambda entry: _rank(entry[0])), strict=True)
-    warn_about(
-        fits[0].status,
-        settings[-1].wants_convergence,
-        partial(floor_cause, data[_kind_of_data(ranked[0])]),
-    )
+    report(fits[0], settings[-1], data[_kind_of_data(ranked[0])])
     return Selection(criterion, table, ranked, fits)
 
 
 def _kind_of_data(family: Family) -> Hashable:
     supports, structure = jax.tree.flatten(family._support())
-    return structure, tuple(supports), family._is_em
+    return structure, tuple(supports), family._is_em, family._has_states
 
 
 def _read_once(families: list[Family], *data: Any) -> dict[Hashable, Rows]:

@@ -1,7 +1,8 @@
-"""Exact inference on Markov chains."""
+"""Exact inference on Markov chains. As a chain, an `HMM` stands for its hidden one."""
 
 from jaxprob.markov.counting import counts, standard_errors
 from jaxprob.markov.evidence import most_likely_path, sample_given
+from jaxprob.markov.hidden import filter, forecast, sample_paths
 from jaxprob.markov.horizon import GaussianMarginals, distribution_at, marginals
 from jaxprob.markov.passage import Absorption, absorption, hitting, hitting_time_distribution
 from jaxprob.markov.structure import Classes, classes, first_order, stationary
@@ -14,12 +15,15 @@ __all__ = [
     "classes",
     "counts",
     "distribution_at",
+    "filter",
     "first_order",
+    "forecast",
     "hitting",
     "hitting_time_distribution",
     "marginals",
     "most_likely_path",
     "sample_given",
+    "sample_paths",
     "standard_errors",
     "stationary",
 ]

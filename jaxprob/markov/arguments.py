@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxprob.compose.hmm.model import HMM
 from jaxprob.core.errors import whole_number
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.pytree import is_traced, working_dtype
@@ -23,6 +24,8 @@ from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 def any_chain(chain: Any) -> MarkovChain | GaussianChain:
     chain = checked_model(chain)
+    if isinstance(chain, HMM):
+        return MarkovChain(chain.initial, chain.transition, pseudocount=chain.pseudocount)
     if not isinstance(chain, MarkovChain | GaussianChain):
         hint = "; for a mixture, map over its components" if chain._classes() else ""
         raise TypeError(f"expected a chain, not a {type(chain).__name__}{hint}")

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.compose.hmm.model import HMM
 from jaxprob.core.pytree import stack
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
@@ -47,6 +48,8 @@ def standard_errors(chain: MarkovChain, x: Any, *, weights: Any = None) -> Array
     >>> jp.markov.standard_errors(chain, [0, 0, 0, 0, 1]).tolist()
     [[0.25, 0.25], [inf, inf]]
     """
+    if isinstance(chain, HMM):
+        raise TypeError("an HMM's states are not observed, so counts give no errors: use bootstrap")
     chain = discrete_chain(chain)
     return _standard_errors(chain, load_rows(chain, x, weights))
 

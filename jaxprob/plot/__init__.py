@@ -6,6 +6,7 @@ Each function draws on the matplotlib axes `ax`, by default the current ones, an
 from jaxprob.plot.curves import estimate, history, marginals, selection, sources
 from jaxprob.plot.densities import density
 from jaxprob.plot.matrices import images, loadings, transition
+from jaxprob.plot.series import states
 
 __all__ = [
     "density",
@@ -16,5 +17,6 @@ __all__ = [
     "marginals",
     "selection",
     "sources",
+    "states",
     "transition",
 ]

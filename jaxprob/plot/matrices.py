@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
+from jaxprob.compose.hmm.model import HMM
 from jaxprob.compose.mixture import Mixture
 from jaxprob.core.errors import whole_number
 from jaxprob.core.parameters import checked_model
@@ -18,6 +19,7 @@ from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.inference.moments import mean
+from jaxprob.markov.arguments import any_chain
 from jaxprob.markov.discrete_chain import MarkovChain
 from jaxprob.plot.canvas import Names, axes_or_current, names_for, require_kind
 from jaxprob.sources.model import ICA
@@ -86,21 +88,24 @@ def loadings(model: FactorAnalyzer | ICA, *, names: Names = None, ax: Axes | Non
 
 
 @verb
-def transition(chain: MarkovChain, *, names: Names = None, ax: Axes | None = None) -> Axes:
-    """The probability of each step of a homogeneous chain. `names` are the states'.
+def transition(chain: MarkovChain | HMM, *, names: Names = None, ax: Axes | None = None) -> Axes:
+    """The probability of each step of a homogeneous chain, or of an `HMM`'s hidden one.
+
+    `names` are the states', and by default the chain's own.
 
     >>> rain = jp.MarkovChain([1.0, 0.0], [[0.75, 0.25], [0.5, 0.5]])
     >>> [text.get_text() for text in jp.plot.transition(rain).texts]
     ['0.75', '0.25', '0.50', '0.50']
     """
-    chain = require_kind(checked_model(chain), MarkovChain, "transition")
+    chain = any_chain(chain) if isinstance(chain, HMM) else checked_model(chain)
+    chain = require_kind(chain, MarkovChain, "transition")
     states, order, steps = chain._layout
     if steps is not None:
         raise ValueError(
             "plot.transition draws a homogeneous chain: for one step of this one, pass "
             "MarkovChain(chain.initial, chain.transition[step])"
         )
-    labels = names_for(names, states)
+    labels = names_for(chain.names if names is None else names, states)
     pasts = [", ".join(past) for past in itertools.product(labels, repeat=order)]
     matrix = np.reshape(chain.transition, (-1, states))
     ax = _shade(ax, matrix, pasts, labels, "probability", cmap="Blues", vmin=0, vmax=matrix.max())

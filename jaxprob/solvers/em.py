@@ -103,15 +103,18 @@ def em_solver(init: Callable[[Any], Model], data: Data, hard: Hard = SOFT) -> So
 
 def _step(data: Data, hard: Hard, model: Model, needs_full_precision: Any) -> Step:
     found, low = data.sum(lambda rows: expect(model, rows, hard, needs_full_precision))
-    following, diagnostics, objective = maximise(model, found)
-    return Step(objective, found.log_likelihood, found.weight, following, diagnostics, low > 0)
+    following, diagnostics, objective, weight = maximise(model, found)
+    return Step(objective, found.log_likelihood, weight, following, diagnostics, low > 0)
 
 
 @light_program
-def maximise(model: M, statistics: Statistics) -> tuple[M, Diagnostics, Array]:
-    """The M-step, its diagnostics, and the objective of `model` itself."""
+def maximise(model: M, statistics: Statistics) -> tuple[M, Diagnostics, Array, Array]:
+    """The M-step, its diagnostics, the objective of `model` itself, and the size of the data."""
     following, diagnostics = stack(model)._m_step(statistics.sums)
-    return unstack(following), diagnostics, statistics.log_likelihood + stack(model)._log_prior()
+    objective = statistics.log_likelihood + stack(model)._log_prior()
+    positions = stack(model)._positions(statistics.sums)
+    weight = statistics.weight if positions is None else positions
+    return unstack(following), diagnostics, objective, weight
 
 
 @program

@@ -1,6 +1,5 @@
 """`fit`, and the verbs that take it apart."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,8 @@ from jaxprob.core.errors import checked_key
 from jaxprob.core.parameters import checked_em_family, checked_family, checked_model, checked_origin
 from jaxprob.core.programs import is_tracing
 from jaxprob.core.protocol import TOL, Family, M, Model
-from jaxprob.core.result import Fit, Statistics, warn_about
+from jaxprob.core.result import Fit, Statistics
 from jaxprob.core.verbs import verb
-from jaxprob.data.diagnosis import floor_cause
 from jaxprob.data.loading import load_rows, require_enough_rows
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Stream
@@ -23,6 +21,7 @@ from jaxprob.solvers.em import fit_data, maximise
 from jaxprob.solvers.implicit import without_gradient
 from jaxprob.solvers.options import MAX_STEPS, HardOption
 from jaxprob.solvers.passes import expect
+from jaxprob.solvers.reporting import report
 from jaxprob.solvers.starts import starts
 
 
@@ -51,16 +50,18 @@ def fit(
         x: `(n, d)`, `(n,)`, or a dict of those for a product. A missing value is NaN, or -1 in
             integers. If its rows are sharded, each device works on its own.
         weights: `(n,)`, at least 0. A whole number counts as that many copies of the row.
-        labels: `(n,)`, the component of a mixture that each row came from, or -1.
+        labels: `(n,)`, the component of a mixture that each row came from, or -1. For an `hmm`,
+            the state at each position.
         restarts: how many starts to try. One that ends on the variance floor loses to one that
             does not; then the higher objective wins.
         hard: `True` fills in each row's most likely component and missing values, and refits to
             those. It maximises the joint log-density of the rows so completed. `"assignments"` does
-            that for the component alone, and still integrates the missing values out.
+            that for the component alone, and still integrates the missing values out. For an
+            `hmm`, both are Viterbi training.
         max_steps: the most steps for each restart. A step is one pass over the data.
         tol: stop when the last step's gain, and the gain that seems left, are below this for each
-            unit of weight. At 0, take exactly `max_steps` of plain EM. The default is 1e-6; `ica`
-            has rules of its own.
+            unit of weight, or of an `hmm` each position. At 0, take exactly `max_steps` of plain
+            EM. The default is 1e-6; `ica` has rules of its own.
         unlabelled_weight: a factor on the weight of the rows that have no label.
         progress: show a bar with the objective.
         checkpoint: a file to keep the state in. The same call goes on from it, if it exists.
@@ -79,7 +80,7 @@ def fit(
     hardness = options.hardness(hard, family)
     rows = rows_for_start(family, x, weights, labels, unlabelled_weight)
     result = fit_data(checked_key(key), family, rows, settings, hardness)
-    warn_about(result.status, settings.wants_convergence, partial(floor_cause, rows))
+    report(result, settings, rows)
     return result
 
 
@@ -148,7 +149,7 @@ def em(
     )
     rows = load_rows(model, x, weights, labels, unlabelled_weight=unlabelled_weight)
     result = fit_data(None, model, rows.compact(), settings, options.hardness(hard))
-    warn_about(result.status, settings.wants_convergence, partial(floor_cause, rows))
+    report(result, settings, rows)
     return result
 
 
@@ -191,7 +192,7 @@ def fit_stream(
     with outside_traces(key, origin, settings, unlabelled_weight):
         stream = Stream(origin, batches, unlabelled_weight, progress)
         result = fit_data(key, origin, stream, settings, hardness)
-    warn_about(result.status, settings.wants_convergence, partial(floor_cause, stream))
+    report(result, settings, stream)
     return result
 
 

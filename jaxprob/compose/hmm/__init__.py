@@ -1,0 +1,1 @@
+"""Hidden Markov models, which wrap any EM family of rows."""

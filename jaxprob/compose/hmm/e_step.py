@@ -1,0 +1,240 @@
+"""The E-step of stacked hidden Markov models, over that of their emissions."""
+
+import functools
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.compose.hmm import recursions
+from jaxprob.compose.hmm.lanes import Lanes
+from jaxprob.core.protocol import Block, EStep, Form, Hard, Labelled
+from jaxprob.numerics import loops
+from jaxprob.numerics.alias import alias_draw, alias_tables
+from jaxprob.numerics.blocks import draw_plan, map_blocks, sum_blocks
+from jaxprob.numerics.columns import is_missing
+from jaxprob.numerics.draws import random_words
+
+_ARRAYS_OF_STATES = 6
+
+
+class HMMStatistics(NamedTuple):
+    initial: Array  # (models, states)
+    transition: Array
+    occupancy: Array  # (models, states): the weight of the positions in each
+    emissions: Any
+
+
+class _Scored(NamedTuple):
+    """A block in lanes, `(turns, lanes, ...)`."""
+
+    lanes: Lanes
+    values: Block
+    is_observed: Array
+    last: Array  # (1, lanes): the last position that is observed or labelled; the rest is padding
+    scores: Array  # (turns, models, states, lanes)
+
+    @property
+    def is_live(self) -> Array:
+        return self.lanes.positions <= self.last
+
+    def total(self, terms: Array) -> Array:
+        """`(turns, models, lanes)` as `(models, rows)`."""
+        return jax.vmap(self.lanes.sum, 1)(jnp.where(self.is_live[:, None], terms, 0))
+
+
+class _Hidden(NamedTuple):
+    block: Block
+    scored: _Scored
+    is_possible: Array  # (models, rows)
+    posterior: Array  # shaped as the scores
+    transitions: Callable[[Array], Array]  # their counts, from weights (turns, models, lanes)
+
+
+def observed_positions(block: Block) -> Array:
+    """Whether any entry is, along the last axis of any part."""
+    parts = ((~is_missing(part)).any(-1) for part in jax.tree.leaves(block))
+    return functools.reduce(operator.or_, parts)
+
+
+def as_positions(block: Block) -> Block:
+    """Two leading axes as one, of rows."""
+    return jax.tree.map(lambda part: part.reshape(-1, part.shape[-1]), block)
+
+
+class HMMEStep(EStep):
+    """Emissions are scored a few turns at a time, and again for their statistics.
+
+    So what their E-step infers is never held for a whole sequence.
+    """
+
+    def __init__(
+        self, initial: Array, transition: Array, inner: EStep, columns: int, form: Form, hard: Hard
+    ) -> None:
+        self.initial, self.transition, self.inner = initial, transition, inner
+        self.columns, self.form, self.hard = columns, form, hard
+        self.row_cost, self.cancellation = inner.row_cost + transition.size, inner.cancellation
+        self.entry_cost = -(-_ARRAYS_OF_STATES * initial.size // columns)
+
+    def _each(self, function: Callable[..., Any], *arrays: Array) -> Any:
+        """`function(initial, transition, ...)` for each model, which is axis 1 of the arrays."""
+        return jax.vmap(function, (0, 0, *[1] * len(arrays)), 1)(
+            self.initial, self.transition, *arrays
+        )
+
+    def _turns(self, lanes: Lanes) -> int:
+        return max(self.inner.block_rows(self.columns) // (lanes.rows * lanes.pieces), 1)
+
+    def _scored(self, block: Block, may_cut: bool) -> _Scored:
+        models, states = self.initial.shape
+        shape = jax.tree.leaves(block)[0].shape[:2]
+        lanes = Lanes.of(*shape, states) if may_cut else Lanes(*shape)
+        block = jax.tree.map(lanes.lay_out, block)
+        values, labels = block if isinstance(block, Labelled) else (block, None)
+        is_known = is_observed = observed_positions(values)
+        if not self.form.missing:
+            # Only whole positions are missing, and those get no weight.
+            values = jax.tree.map(lambda part: jnp.where(is_missing(part), 0, part), values)
+
+        def score(own: tuple[Block, Array], _: Array) -> Array:
+            found = self.inner.infer(as_positions(own[0]))[0].reshape(models, states, *own[1].shape)
+            return jnp.where(own[1][:, None, None], jnp.moveaxis(found, 2, 0), 0)
+
+        scores = map_blocks(score, (values, is_observed), lanes.turns, self._turns(lanes))
+        if labels is not None:
+            is_known |= observed_positions(labels)
+            labels, state = labels[:, None, None, :, 0], jnp.arange(states)[None, None, :, None]
+            scores = jnp.where(is_missing(labels) | (labels == state), scores, -jnp.inf)
+        last = jnp.where(is_known, lanes.positions, -1).reshape(-1, lanes.rows).max(0)
+        return _Scored(lanes, values, is_observed, lanes.spread(last)[None], scores)
+
+    def infer(self, block: Block) -> tuple[Array, _Hidden]:
+        scored = self._scored(block, may_cut=not self.hard.components)
+        terms, posterior, transitions = (self._best if self.hard.components else self._all)(scored)
+        totals = scored.total(terms)
+        return totals, _Hidden(block, scored, totals > -jnp.inf, posterior, transitions)
+
+    def _all(self, scored: _Scored) -> tuple[Array, Array, Callable[[Array], Array]]:
+        axes = recursions.Smoothed(1, None, 1, 1, 1)  # type: ignore[arg-type]
+        smooth = partial(recursions.smooth, pieces=scored.lanes.pieces)
+        found = jax.vmap(smooth, (0, 0, 1), axes)(self.initial, self.transition, scored.scores)
+        count = jax.vmap(recursions.expected_transitions, (0, axes, 1))
+        return found.log_scales, found.posterior, partial(count, self.transition, found)
+
+    def _best(self, scored: _Scored) -> tuple[Array, Array, Callable[[Array], Array]]:
+        paths, terms = self._each(partial(recursions.walk, is_live=scored.is_live), scored.scores)
+        chosen = jax.nn.one_hot(paths, self.initial.shape[1], dtype=terms.dtype, axis=2)
+        count = jax.vmap(recursions.counted_transitions, 1)
+        return terms, chosen, partial(count, chosen)
+
+    def statistics(self, hidden: _Hidden, responsibilities: Array) -> HMMStatistics:
+        scored, lanes = hidden.scored, hidden.scored.lanes
+        weights = lanes.spread(jnp.where(hidden.is_possible, responsibilities, 0))[None]
+
+        def of_turns(own: tuple[Any, ...], is_new: Array) -> tuple[Array, Any]:
+            values, is_observed, is_live, posterior = own
+            posterior = posterior * (weights * (is_live & is_new[:, None])[:, None])[:, :, None]
+            emitting = self._by_component(posterior * is_observed[:, None, None])
+            inferred = self.inner.infer(as_positions(values))[1]
+            return posterior.sum((0, 3)), self.inner.statistics(inferred, emitting)
+
+        arrays = scored.values, scored.is_observed, scored.is_live, hidden.posterior
+        occupancy, emissions = sum_blocks(of_turns, arrays, self._turns(lanes))
+        first = hidden.posterior[0] * (weights[0] * (scored.last >= 0))[:, None]
+        transitions = hidden.transitions(weights * (lanes.positions < scored.last)[:, None])
+        return HMMStatistics(first[..., : lanes.rows].sum(2), transitions, occupancy, emissions)
+
+    def _by_component(self, weights: Array) -> Array:
+        """Weights that are shaped as the scores, as the emissions' E-step takes them."""
+        return jnp.moveaxis(weights, 0, 2).reshape(self.initial.size, -1)
+
+    def finish(self, statistics: HMMStatistics) -> HMMStatistics:
+        return statistics._replace(emissions=self.inner.finish(statistics.emissions))
+
+    def smoothed(self, block: Block) -> tuple[Array, Array]:
+        """For a lone model: the posterior `(rows, length, states)`, and the rows' scores."""
+        totals, hidden = self.infer(block)
+        return hidden.scored.lanes.restore(hidden.posterior[:, 0].mT), totals[0]
+
+    def filtered(self, block: Block) -> tuple[Array, Array]:
+        """As `smoothed`, given only the positions up to each."""
+        scored = self._scored(block, may_cut=True)
+        forward = partial(recursions.filter_states, pieces=scored.lanes.pieces)
+        filtered, terms = self._each(forward, scored.scores)
+        return scored.lanes.restore(filtered[:, 0].mT), scored.total(terms)[0]
+
+    def paths(self, block: Block, key: Array | None = None) -> tuple[Array, Array]:
+        """Viterbi's `(rows, length)`, or with a key a draw; and scores as `walk` has them."""
+        scored = self._scored(block, may_cut=False)
+        paths, terms = self._paths(scored, key)
+        return paths[:, 0].T, scored.total(terms)[0]
+
+    def _paths(self, scored: _Scored, key: Array | None) -> tuple[Array, Array]:
+        scores = scored.scores
+        noise = None if key is None else jax.random.gumbel(key, scores[:, 0].shape, scores.dtype)
+        return self._each(partial(recursions.walk, is_live=scored.is_live, noise=noise), scores)
+
+    def fill(self, hidden: _Hidden, responsibilities: Array) -> Block:
+        lanes = hidden.scored.lanes
+        weights = lanes.spread(responsibilities)[None, :, None]
+
+        def guess(inferred: Any, posterior: Array, _: Array) -> Block:
+            return self.inner.fill(inferred, self._by_component(posterior * weights))
+
+        return self._filled(guess, hidden.scored, hidden.posterior, self._turns(lanes))
+
+    def fill_at_random(self, key: Array, hidden: _Hidden, component: Array) -> Block:
+        path_key, inner_key = jax.random.split(key)
+        scored = self._scored(hidden.block, may_cut=False)
+        paths = jnp.take_along_axis(self._paths(scored, path_key)[0], component[None, None], 1)
+
+        def draw(inferred: Any, states: Array, index: Array) -> Block:
+            own_key = jax.random.fold_in(inner_key, index)
+            return self.inner.fill_at_random(own_key, inferred, states.ravel())
+
+        states = component[None] * self.initial.shape[1] + paths[:, 0]
+        turns = draw_plan(self.inner.row_cost, states.size).size // len(component)
+        return self._filled(draw, scored, states, max(turns, 1))
+
+    def _filled(self, fill: Callable[..., Block], scored: _Scored, given: Array, turns: int) -> Any:
+        def of_turns(own: tuple[Block, Array], index: Array) -> Block:
+            guess = fill(self.inner.infer(as_positions(own[0]))[1], own[1], index)
+            return jax.tree.map(lambda new, old: new.reshape(old.shape), guess, own[0])
+
+        filled = map_blocks(of_turns, (scored.values, given), len(given), turns)
+        return jax.tree.map(scored.lanes.restore, filled)
+
+    def sampler(self, length: int | None) -> Callable[[Array, Array], Block]:
+        draw = self.class_sampler(length)
+        return lambda key, component: draw(key, component)[0]
+
+    def class_sampler(self, length: int | None) -> Callable[[Array, Array], tuple[Block, Array]]:
+        # The first state is drawn from one more row of each table.
+        rows = jnp.concatenate([self.transition, self.initial[:, None]], 1)
+        tables, emit = alias_tables(lax.stop_gradient(rows)), self.inner.sampler(None)
+        return partial(self._draw, tables, emit, length or 0)
+
+    def _draw(
+        self, tables: Array, emit: Callable[..., Block], length: int, key: Array, component: Array
+    ) -> tuple[Block, Array]:
+        path_key, inner_key = jax.random.split(key)
+        states, rows = self.initial.shape[1], len(component)
+
+        def step(previous: Array, bits: Array) -> tuple[Array, Array]:
+            state = alias_draw(tables, component * (states + 1) + previous, bits)
+            return state, state
+
+        bits = random_words(path_key, (length, rows))
+        paths = loops.scan(step, jnp.full(rows, states, jnp.int32), bits)[1].T
+        chosen = (component[:, None] * states + paths).ravel()
+        drawn = map_blocks(
+            lambda own, index: emit(jax.random.fold_in(inner_key, index), own),
+            chosen,
+            len(chosen),
+            draw_plan(self.inner.row_cost, len(chosen)),
+        )
+        return jax.tree.map(lambda part: part.reshape(rows, length, -1), drawn), paths

@@ -1,0 +1,124 @@
+"""The family of hidden Markov models, and their starts."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.compose.grouping import Embedding, group_rows
+from jaxprob.compose.hmm.e_step import as_positions, observed_positions
+from jaxprob.compose.hmm.model import HMM, require_rows
+from jaxprob.compose.hmm.positions import RUN, Positions, sample_positions
+from jaxprob.compose.mixture import start_from_groups
+from jaxprob.core.errors import non_negative, whole_number
+from jaxprob.core.parameters import checked_em_family
+from jaxprob.core.programs import program
+from jaxprob.core.protocol import Block, Family, Labelled, Sample, Support, compiled_start
+from jaxprob.numerics.columns import column_means
+from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
+from jaxprob.numerics.linalg import matmul
+from jaxprob.numerics.logspace import ratio
+
+# The shares of a start's transitions that follow the groups, that stay, and that go anywhere.
+_COUNTED, _STAYING, _ANYWHERE = 0.5, 0.4, 0.1
+# So many pairs of neighbours stand for a sequence when sequences are grouped.
+_PAIRS = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class hmm(Family[HMM]):
+    """The family of `HMM` models, whose `states` each emit rows from `family`.
+
+    Its data is `(n, length, d)`, a list of sequences `(length, d)` or `(length,)`, a 1-D array as
+    one sequence, or for a product a dict of those. `weights` are for sequences. `labels` give a
+    state or -1 at each position: `(n, length)`, a list, or `(length,)`.
+
+    Args:
+        family: any EM family of rows.
+        states: how many.
+        pseudocount: added to the count of each first state and transition.
+
+    >>> counts = [1, 0, 2, 1, 0, 9, 12, 10, 8, 11, 1, 2, 0]
+    >>> fit = jp.fit(jax.random.key(0), jp.hmm(jp.poisson(), 2), counts)
+    >>> sorted(fit.model.emissions.rates.round().ravel().tolist())
+    [1.0, 10.0]
+    """
+
+    family: Family
+    states: int
+    pseudocount: float = 0.0
+
+    _has_states: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        require_rows(checked_em_family(self.family))
+        object.__setattr__(self, "states", whole_number("states", self.states, 1))
+        object.__setattr__(self, "pseudocount", non_negative("pseudocount", self.pseudocount))
+        require_size("the transitions", self.states**2, MOST_PARAMETERS, "use fewer states")
+
+    def _support(self) -> Any:
+        return jax.tree.map(Support.emitted, self.family._support())
+
+    def _classes(self) -> int:
+        return self.states
+
+    def _lists_rows(self, block: Block, count: int) -> Any:
+        if isinstance(block, Labelled):
+            return Labelled(self._lists_rows(block.values, count), False)
+        rows = jax.tree.map(lambda part: np.empty((0, part.shape[-1])), block)
+        return self.family._lists_rows(rows, 0)
+
+    def _embed(self, block: Block, weights: Array) -> Array:
+        """The level, the spread and the persistence of each sequence's features."""
+        is_observed = observed_positions(block)
+        length = jnp.where(is_observed, jnp.arange(is_observed.shape[1])[None], 0).max(1)[:, None]
+        first = jnp.arange(_PAIRS)[None] / _PAIRS * length
+        places = (first.astype(jnp.int32)[..., None] + np.arange(2)[None, None]).reshape(
+            -1, 2 * _PAIRS
+        )
+        pairs = jax.tree.map(lambda part: jnp.take_along_axis(part, places[..., None], 1), block)
+        features = self.family._embed(as_positions(pairs), jnp.repeat(weights, 2 * _PAIRS))
+        now, later = jnp.moveaxis(features.reshape(len(weights), _PAIRS, 2, -1), 2, 0)
+        summaries = jnp.nanmean(jnp.concatenate([now, abs(now), abs(later - now)], 2), 1)
+        return _centred(summaries, weights)
+
+    def _start(self, key: Array, sample: Sample) -> HMM:
+        return self._from_groups(key, *self._groups(key, sample))
+
+    def _lone_start(self, key: Array, sample: Sample) -> HMM:
+        return compiled_start(self._from_groups, key, *self._groups(key, sample))
+
+    def _groups(self, key: Array, sample: Sample) -> tuple[Positions, Array]:
+        positions, features = _featured_positions(self.family._embed, sample, self.states)
+        points = positions.sample._replace(block=features, restart=sample.restart, source=None)
+        return positions, group_rows(key, _centred, points, self.states, self.states)
+
+    def _from_groups(self, key: Array, positions: Positions, members: Array) -> HMM:
+        start = start_from_groups(self.family, key, positions.sample, members, self.states)
+        is_next = (jnp.roll(members, -1, 2) > 0) & positions.is_continued[None, None]
+        counts = matmul(members, is_next.mT.astype(members.dtype))
+        transition = (
+            _COUNTED * ratio(counts, counts.sum(2, keepdims=True), 1 / self.states)
+            + _STAYING * jnp.eye(self.states)[None]
+            + _ANYWHERE / self.states
+        )
+        return HMM(start.weights, transition, start.components, self.pseudocount)
+
+
+def _centred(features: Array, weights: Array) -> Array:
+    return features - column_means(features, weights)[None]
+
+
+@program
+def _featured_positions(embed: Embedding, sample: Sample, states: int) -> tuple[Positions, Array]:
+    """Every third restart groups positions by their run's level and spread, to find regimes."""
+    positions = sample_positions(sample, states)
+    own = embed(positions.sample.block, positions.sample.weights.sum(0))
+    is_used = (positions.sample.weights.sum(0) > 0)[:, None]
+    both = jnp.where(is_used, jnp.concatenate([own, abs(own)], 1), jnp.nan)
+    runs = jnp.repeat(jnp.nanmean(both.reshape(-1, RUN, both.shape[1]), 1), RUN, 0)
+    alone = jnp.concatenate([own, jnp.zeros_like(own)], 1)
+    return positions, jnp.where(sample.restart % 3 == 1, runs, alone)

@@ -1,0 +1,183 @@
+"""A hidden chain of states, each of which emits a row."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.compose.hmm.e_step import HMMEStep, HMMStatistics
+from jaxprob.compose.hmm.positions import sample_positions
+from jaxprob.compose.mixture import EMPTY_WEIGHT, Mixture
+from jaxprob.core.errors import non_negative
+from jaxprob.core.parameters import normalized, require_distributions, require_shape
+from jaxprob.core.protocol import COMPLETE, SOFT, Form, Hard, Model, Sample, Support
+from jaxprob.core.pytree import pytree, static
+from jaxprob.core.result import Diagnostics
+from jaxprob.numerics import loops
+from jaxprob.numerics.bijectors import Free, move_distributions, within
+from jaxprob.numerics.changes import add_to_distributions, over_root
+from jaxprob.numerics.linalg import matmul
+from jaxprob.numerics.logspace import has_vanished, ratio, safe_log
+
+# The length of sequence that acceleration takes for granted.
+_USUAL_LENGTH = 32
+
+
+@pytree
+class HMM(Model):
+    """A hidden Markov model. Its rows are sequences.
+
+    Attributes:
+        initial: `(states,)`, the probabilities of the first state.
+        transition: `[from, to]`. Zeros here and in `initial` stay zero under fitting.
+        emissions: one model of rows, whose arrays have a leading axis of states.
+        pseudocount: what fitting adds to the count of each first state and transition.
+
+    >>> model = jp.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], jp.Poisson([[1.0], [9.0]]))
+    >>> jp.predict(model, [0, 1, 4, 1, 8, 11]).tolist()
+    [0, 0, 0, 0, 1, 1]
+    """
+
+    initial: Array
+    transition: Array
+    emissions: Any
+    pseudocount: float = static(default=0.0)
+
+    _has_states: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "pseudocount", non_negative("pseudocount", self.pseudocount))
+
+    @property
+    def _all_emissions(self) -> Model:
+        """Those of all stacked models, as one stack."""
+        return Mixture(self.initial, self.emissions)._all_components
+
+    def _holding(self, initial: Array, transition: Array, emissions: Model) -> "HMM":
+        """With these, of which `emissions` is as `_all_emissions` is."""
+        shaped = jax.tree.map(lambda a: a.reshape(initial.shape + a.shape[1:]), emissions)
+        return HMM(initial, transition, shaped, self.pseudocount)
+
+    @property
+    def _occupancy(self) -> Array:
+        """About the share of the positions that each state has."""
+
+        def add(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            return matmul(state[0], self.transition), state[1] + state[0] / _USUAL_LENGTH
+
+        start = (self.initial + 1 / self._classes())[..., None, :] / 2
+        return loops.fori_loop(0, _USUAL_LENGTH, add, (start, 0 * start))[1][..., 0, :]
+
+    def _check(self, batch: tuple[int, ...]) -> None:
+        if not isinstance(self.emissions, Model):
+            raise TypeError(
+                "emissions must be one model whose arrays have a leading axis of states"
+            )
+        require_shape("initial", self.initial, batch, "states")
+        require_shape("transition", self.transition, batch, *[self._classes()] * 2)
+        self.emissions._check(self.initial.shape)
+        require_rows(self.emissions)
+
+    def _check_values(self) -> None:
+        require_distributions("initial", self.initial)
+        require_distributions("each row of transition", self.transition)
+        self.emissions._check_values()
+
+    def _normalized(self) -> "HMM":
+        initial, transition = normalized(self.initial), normalized(self.transition)
+        return dataclasses.replace(self, initial=initial, transition=transition)
+
+    def _support(self) -> Any:
+        return jax.tree.map(Support.emitted, self.emissions._support())
+
+    def _classes(self) -> int:
+        return self.initial.shape[-1]
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> HMMEStep:
+        columns = sum(own.depth for own in jax.tree.leaves(self._support()))
+        inner = self._all_emissions._e_step(form, hard)
+        return HMMEStep(self.initial, self.transition, inner, columns, form, hard)
+
+    def _m_step(self, statistics: HMMStatistics) -> tuple["HMM", Diagnostics]:
+        def frequencies(counts: Array, old: Array) -> Array:
+            counts = jnp.where(old > 0, counts + self.pseudocount, 0)
+            return ratio(counts, counts.sum(-1, keepdims=True), old)
+
+        occupancy = statistics.occupancy
+        departures = jnp.where(has_vanished(occupancy)[..., None], 0, statistics.transition)
+        chain = map(frequencies, (statistics.initial, departures), (self.initial, self.transition))
+        emissions, diagnostics = self._all_emissions._m_step(statistics.emissions)
+        is_empty = occupancy < EMPTY_WEIGHT * occupancy.sum(1, keepdims=True)
+        return self._holding(*chain, emissions), diagnostics + Diagnostics(empty=is_empty.sum())  # type: ignore[call-arg]
+
+    def _positions(self, statistics: HMMStatistics) -> Array:
+        return statistics.occupancy.sum()
+
+    def _log_prior(self) -> Array | float:
+        prior = self._all_emissions._log_prior()
+        if not self.pseudocount:
+            return prior
+        logs = safe_log(self.initial, 0).sum() + safe_log(self.transition, 0).sum()
+        return prior + self.pseudocount * logs
+
+    def _recentred(self, statistics: HMMStatistics, previous: "HMM") -> HMMStatistics:
+        own = self._all_emissions._recentred(statistics.emissions, previous._all_emissions)
+        return statistics._replace(emissions=own)
+
+    def _standardized(self, change: "HMM") -> "HMM":
+        """For one position, and not for one sequence."""
+        shares = self._occupancy
+        own = Mixture(shares, self.emissions)._standardized(Mixture(shares, change.emissions))
+        initial = over_root(change.initial, self.initial) / _USUAL_LENGTH**0.5
+        transition = over_root(change.transition, self.transition) * jnp.sqrt(shares)[..., None]
+        return HMM(initial, transition, own.components, self.pseudocount)
+
+    def _moved(self, change: "HMM") -> "HMM":
+        return self._holding(
+            add_to_distributions(self.initial, change.initial),
+            add_to_distributions(self.transition, change.transition),
+            self._all_emissions._moved(change._all_emissions),
+        )
+
+    def _constrain(self, free: Free) -> "HMM":
+        return HMM(
+            move_distributions(free, "initial", self.initial),
+            move_distributions(free, "transition", self.transition),
+            self.emissions._constrain(within(free, "emissions")),
+            self.pseudocount,
+        )
+
+    def _aligned(self, reference: "HMM", sample: Sample | None) -> "HMM":
+        """States are paired by the positions that their emissions share."""
+        if sample is not None:
+            sample = sample_positions(sample._replace(weights=sample.weights[None]), 1).sample
+            sample = sample._replace(weights=sample.weights[0])
+        own, wanted = (Mixture(each._occupancy, each.emissions) for each in (self, reference))
+        order, aligned = own._paired(wanted, sample)
+        transition = self.transition[order][:, order]
+        return HMM(self.initial[order], transition, aligned.components, self.pseudocount)
+
+    def _parameter_count(self) -> float:
+        chain = (self.initial.size + len(self.initial)) * (self._classes() - 1)
+        return chain + self._all_emissions._parameter_count()
+
+    def _marginal(self, columns: Any) -> "HMM":
+        return self._holding(self.initial, self.transition, self._all_emissions._marginal(columns))
+
+    def _mean(self) -> Array:
+        raise ValueError(
+            "the moments of an HMM depend on the position: take those of "
+            "Mixture(markov.stationary(model), model.emissions)"
+        )
+
+
+def require_rows(emissions: Any) -> None:
+    """Refuse a family or a model whose rows are sequences already."""
+    if any(support.order for support in jax.tree.leaves(emissions._support())):
+        raise ValueError(
+            f"the emissions of an HMM are rows, and those of {type(emissions).__name__} are "
+            "sequences: a chain whose states are observed is fitted as it is, or in a mixture"
+        )

@@ -1,0 +1,156 @@
+"""Data for hidden states: sequences of rows, whose parts and labels share their positions."""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxprob.core.programs import program
+from jaxprob.core.protocol import Support
+from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.data.containers import as_numbers, unwrap
+from jaxprob.data.packing import Census, Packed
+from jaxprob.data.padding import SMALL_ENTRIES, capacity_for, power_of_four
+from jaxprob.data.sequences import as_list, pack, unpacked
+from jaxprob.data.validation import minus_one_is_missing
+
+_LEAST_LENGTH = 32
+# Up to so many entries, a padded position or sequence costs less than compiling for another size.
+_CHEAP_ENTRIES = 2**14
+
+
+def is_emitted(support: Any) -> bool:
+    """Whether all the parts are."""
+    return all(own.is_emitted for own in jax.tree.leaves(support))
+
+
+def state_support(states: int) -> Support:
+    """That of the labels of positions."""
+    return Support("level", 1, states).emitted()
+
+
+def read(x: Any, support: Support, name: str) -> Any:
+    """`Packed` sequences for a list, and otherwise the array as it is."""
+    if isinstance(x, Packed):
+        return x
+    if (listed := as_list(x)) is not None:
+        return pack(listed, support, name)
+    array = as_numbers(unwrap(x, name), name)
+    if array.ndim == 2 and name != "labels":
+        rows, columns = array.shape
+        raise ValueError(
+            f"{name} has shape {array.shape}, which could be read in two ways: for one sequence "
+            f"of {rows} positions and {columns} column(s), pass [{name}] or {name}[None]; for "
+            f"{rows} sequence(s) of {columns} positions and one column, pass {name}[..., None]"
+        )
+    return array
+
+
+def with_all_axes(array: Any, support: Support, name: str) -> Any:
+    """`(n, length, d)`, once the shape is found to suit `support`."""
+    if isinstance(array, Packed):
+        return Packed(with_all_axes(array.pool[None], support, name)[0], array.lengths)
+    shape = array.shape
+    if not 1 <= len(shape) <= 3 or 0 in shape:
+        raise ValueError(
+            f"{name} must be (n, length, d), (length,) or a list of sequences (length, d), and "
+            f"not be empty: it has shape {shape}"
+        )
+    array = array[None] if array.ndim == 1 else array
+    array = array[..., None] if array.ndim == 2 else array
+    if support.depth not in (None, array.shape[2]):
+        raise ValueError(
+            f"{name} has {array.shape[2]} column(s) at each position, where {support.depth} are "
+            f"expected; pass one sequence (length, d) as [{name}]"
+        )
+    return array
+
+
+def lengths_of(array: Any) -> np.ndarray:
+    """`(n,)`, of sequences as `read` gives them."""
+    if isinstance(array, Packed):
+        return array.lengths
+    return np.full(*array.shape[:2]) if array.ndim > 1 else np.array([array.size])
+
+
+def aligned(arrays: list[Any], names: list[str]) -> list[Any]:
+    """Parts of the same sequences: all packed if padding would waste much, or else all padded."""
+    is_listed = all(isinstance(array, Packed) for array in arrays)
+    first, *others = map(lengths_of, arrays)
+    for lengths, name in zip(others, names[1:], strict=True):
+        if len(lengths) != len(first):
+            advice = ": it needs a state, or -1, at each position" * (name == "labels")
+            raise ValueError(
+                f"{name} has {len(lengths)} sequence(s), but {names[0]} has {len(first)}{advice}"
+            )
+        if (lengths != first).any() and (is_listed or lengths.max() != first.max()):
+            row = int((lengths != first).argmax())
+            raise ValueError(
+                f"sequence {row} has {lengths[row]} position(s) in {name}, but {first[row]} in "
+                f"{names[0]}"
+            )
+    return arrays if is_listed and Census().add(first).is_uneven else list(map(unpacked, arrays))
+
+
+def sequence_capacity(count: int, width: int) -> int:
+    """The rung for `count` sequences of `width` entries. One alone is common, and stays one."""
+    is_cheap = power_of_four(count) * width <= _CHEAP_ENTRIES
+    return min(power_of_four(count) if is_cheap else _doubled(count), capacity_for(count, width))
+
+
+def _doubled(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def lengthened(array: Any, support: Support) -> Any:
+    """`(n, length, d)` with missing positions up to a rung, so a new length compiles nothing."""
+    if not support.is_emitted or isinstance(array, Packed):
+        return array
+    n, length, _ = array.shape
+    rung = max(_doubled(length), _LEAST_LENGTH)
+    step = rung if n * rung <= _CHEAP_ENTRIES else max(_doubled(length) // 16, 1)
+    if length == 1 or length % step == 0:
+        return array
+    # Among measurements an integer -1 draws a warning, which padding must not.
+    is_marked = array.dtype.kind in "biu" and (support.kind != "real" or (array == -1).any())
+    dtype = np.result_type(array.dtype, np.int8 if is_marked else np.float32)
+    shape = n, -(-length // step) * step, array.shape[2]
+    longer = np.empty(shape, dtype)
+    longer[:, :length], longer[:, length:] = array, -1 if is_marked else np.nan
+    return longer
+
+
+def is_partly_missing(parts: list[tuple[Any, Support]]) -> Any:
+    """Whether a position has some entries missing, but not all. Only those need inference."""
+    arrays, supports = [array for array, _ in parts], [support for _, support in parts]
+    if sum(array.shape[-1] for array in arrays) == 1:
+        return False
+    if len({(type(array) is Packed, array.shape[:2]) for array in arrays}) > 1:
+        # The parts belong to different models of a product.
+        return True
+    if isinstance(arrays[0], Packed):
+        total = int(arrays[0].lengths.sum())
+        arrays = [(a.pool if is_traced(a.pool) else np.asarray(a.pool))[:total] for a in arrays]
+    if is_traced(arrays):
+        return _compiled_flag(arrays, supports)
+    is_local = all(isinstance(a, np.ndarray) or len(a.devices()) == 1 for a in arrays)
+    if is_local and (isinstance(arrays[0], np.ndarray) or arrays[0].size <= SMALL_ENTRIES):
+        return _partial_flag(list(map(np.asarray, arrays)), supports)
+    with jax.core.eval_context():
+        return np.asarray(_compiled_flag(arrays, supports))
+
+
+def _partial_flag(arrays: list[Any], supports: list[Support]) -> Any:
+    def count_missing(array: Any, support: Support) -> Any:
+        x = array.astype(working_dtype())
+        is_marker = (x == -1) & minus_one_is_missing(support, array.dtype)
+        return ((x != x) | is_marker).sum(-1, dtype=jnp.int32)
+
+    missing = functools.reduce(operator.add, map(count_missing, arrays, supports))
+    return ((missing > 0) & (missing < sum(array.shape[-1] for array in arrays))).any()
+
+
+_compiled_flag = program(_partial_flag)

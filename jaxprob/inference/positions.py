@@ -1,0 +1,117 @@
+"""Results for each position of sequences, in the form that the sequences came in."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.compose.hmm.e_step import HMMEStep
+from jaxprob.core.programs import on_host, rearranged
+from jaxprob.core.protocol import Block, Form, Model
+from jaxprob.core.pytree import is_traced
+from jaxprob.data import emissions
+from jaxprob.data.loading import load_rows
+from jaxprob.data.packing import Census, Packed
+from jaxprob.data.reading import part_names, read_unaligned
+from jaxprob.data.rows import Rows, maps_rows
+from jaxprob.data.sequences import unpacked
+from jaxprob.numerics.blocks import draw_plan
+from jaxprob.numerics.branching import nan_unless
+from jaxprob.solvers.passes import for_each_row
+
+Work = Callable[[Any, int], tuple[Any, Any]]
+"""From padded sequences and the number of their group, to arrays by position and the scores."""
+
+
+def by_length(parts: Any, work: Work) -> tuple[Any, Any]:
+    """`work` on `Packed` parts, with a list for each array. Like lengths go together."""
+    lengths = jax.tree.leaves(parts)[0].lengths
+    groups = Census.rungs_of(lengths) * Census().add(lengths).is_uneven
+    pieces: list[Any] = [None] * len(lengths)
+    scores = np.zeros(len(lengths))
+    for group in np.unique(groups).tolist():
+        members = np.flatnonzero(groups == group)
+        x = jax.tree.map(lambda part, rows=members: unpacked(part.take(rows)), parts)
+        found, own = on_host(work(x, group))
+        scores[members] = 0 if is_traced(own) else own
+        arrays, structure = jax.tree.flatten(found)
+        for member, *rows in zip(members, *arrays, strict=True):
+            pieces[member] = [row[: lengths[member]] for row in rows]
+    return jax.tree.unflatten(structure, map(list, zip(*pieces, strict=True))), scores
+
+
+def read_emitted(model: Model, x: Any) -> Any:
+    """The parts of `x` as they were given, once they are found to share their positions."""
+    parts = read_unaligned(model._support(), x)
+    arrays, structure = jax.tree.flatten(parts)
+    aligned = emissions.aligned(arrays, part_names(parts, "x"))
+    return parts if is_listed(parts) else jax.tree.unflatten(structure, aligned)
+
+
+def is_listed(parts: Any) -> bool:
+    return all(isinstance(part, Packed) for part in jax.tree.leaves(parts))
+
+
+def over_sequences(model: Model, parts: Any, work: Work) -> tuple[Any, Any]:
+    """`work` on what `read_emitted` gave. Lists give lists, and a 1-D array no axis of rows."""
+    first = jax.tree.leaves(parts)[0]
+    if is_listed(parts) and Census().add(first.lengths).is_uneven:
+        # In a group, an error would give a sequence another number.
+        load_rows(model, parts)
+    names = jax.tree.unflatten(jax.tree.structure(parts), part_names(parts, "x"))
+    whole = jax.tree.map(_with_all_axes, parts, model._support(), names)
+    if is_listed(parts):
+        return by_length(whole, work)
+    found, scores = work(whole, 0)
+    own = np.s_[0, : len(first)] if first.ndim == 1 else np.s_[:, : first.shape[1]]
+    return jax.tree.map(partial(rearranged, lambda array: array[own]), found), scores
+
+
+def _with_all_axes(array: Any, support: Any, name: str) -> Any:
+    is_whole = not isinstance(array, Packed) and array.ndim == 3
+    return array if is_whole else emissions.with_all_axes(array, support, name)
+
+
+def infer_states(model: Model, parts: Any, method: Callable[..., Any]) -> tuple[Any, Any]:
+    """What a method of `HMMEStep` gives for each position, and the scores."""
+
+    def work(x: Any, _: int) -> tuple[Any, Any]:
+        return for_each_row(model, load_rows(model, x), _METHODS[method])
+
+    return over_sequences(model, parts, work)
+
+
+def _if_possible(method: Callable[..., Any], e_step: Any, block: Block, *args: Any) -> Any:
+    found, scores = method(e_step, block, *args)
+    return nan_unless(scores > -jnp.inf, found), scores
+
+
+# A new function would compile anew.
+_METHODS: dict[Any, Any] = {
+    method: partial(_if_possible, method)
+    for method in (HMMEStep.smoothed, HMMEStep.filtered, HMMEStep.paths)
+}
+
+
+def draw_states(key: Array, model: Model, parts: Any) -> tuple[Any, Any]:
+    """A path for each sequence, and the scores. Padding would change the draws, so it has none."""
+
+    def work(x: Any, group: int) -> tuple[Any, Any]:
+        return _draw(jax.random.fold_in(key, group), model, load_rows(model, x, pad=False))
+
+    return over_sequences(model, parts, work)
+
+
+@maps_rows
+def _draw(key: Array, model: Model, rows: Rows) -> Any:
+    e_step = model._lone_e_step(Form(missing=rows.may_have_missing))
+
+    def draw(block: Block, index: Array) -> Any:
+        own_key = jax.random.fold_in(key, rows.first_row + index)
+        return _if_possible(HMMEStep.paths, e_step, block, own_key)
+
+    return rows.map_exactly(draw, draw_plan(e_step.cost(rows.width), rows.capacity))

@@ -1,0 +1,124 @@
+"""The states behind sequences, and those that follow them."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.compose.hmm.e_step import HMMEStep
+from jaxprob.compose.hmm.model import HMM
+from jaxprob.core.errors import checked_key, whole_number
+from jaxprob.core.parameters import checked_model
+from jaxprob.core.programs import rearranged
+from jaxprob.core.protocol import INCOMPLETE, Support
+from jaxprob.core.pytree import is_traced
+from jaxprob.core.verbs import verb
+from jaxprob.data import sequences
+from jaxprob.data.loading import load_rows
+from jaxprob.data.packing import Packed
+from jaxprob.data.rows import Rows, maps_rows
+from jaxprob.families.discrete.levels import as_codes
+from jaxprob.inference.positions import by_length, draw_states, infer_states, read_emitted
+from jaxprob.inference.scoring import warn_if_impossible
+from jaxprob.markov import recursions
+from jaxprob.markov.arguments import discrete_chain
+from jaxprob.markov.discrete_chain import MarkovChain
+from jaxprob.numerics.branching import nan_unless
+
+
+@verb
+def filter(model: HMM, x: Any) -> Any:
+    """The probabilities of the states at each position, given `x` up to there.
+
+    The shapes are those of `posterior`, which also looks at later positions.
+
+    >>> model = jp.HMM([0.5, 0.5], [[0.5, 0.5], [0.0, 1.0]], jp.Bernoulli([[0.25], [0.75]]))
+    >>> np.round(jp.markov.filter(model, [0, -1]).tolist(), 3).tolist()
+    [[0.75, 0.25], [0.375, 0.625]]
+    """
+    model = _checked_hmm(model, "filter")
+    return warn_if_impossible(*infer_states(model, read_emitted(model, x), HMMEStep.filtered))
+
+
+@verb
+def sample_paths(key: Array, model: HMM, x: Any) -> Any:
+    """A path of states for each sequence of `x`, drawn given all of it, and shaped as `predict`.
+
+    For several draws, map over keys.
+
+    >>> model = jp.HMM([0.5, 0.5], [[0.5, 0.5], [0.0, 1.0]], jp.Bernoulli([[0.0], [1.0]]))
+    >>> jp.markov.sample_paths(jax.random.key(0), model, [0, 1, -1]).tolist()
+    [0, 1, 1]
+    """
+    model = _checked_hmm(model, "sample_paths")
+    return warn_if_impossible(*draw_states(checked_key(key), model, read_emitted(model, x)))
+
+
+@verb
+def forecast(model: HMM | MarkovChain, x: Any, steps: int) -> Array:
+    """`(n, steps, states)`: the probabilities of the states at the `steps` positions after `x`.
+
+    A 1-D array is one sequence, and gives `(steps, states)`. Missing values at the end of a
+    sequence count as time that has passed, so pass sequences of different lengths as a list.
+
+    >>> rain = jp.MarkovChain([0.5, 0.5], [[0.75, 0.25], [0.5, 0.5]])
+    >>> jp.markov.forecast(rain, [1, 1, 0], 2).tolist()
+    [[0.75, 0.25], [0.6875, 0.3125]]
+    """
+    steps = whole_number("steps", steps, 1)
+    extended = partial(_extended, steps)
+    if isinstance(model, HMM):
+        model = checked_model(model)
+        parts = jax.tree.map(extended, read_emitted(model, x))
+        found, scores = infer_states(model, parts, HMMEStep.filtered)
+    else:
+        found, scores = _chain_states(discrete_chain(model)._given_start(), x, extended)
+    if isinstance(found, list):
+        last = (jnp if is_traced(found) else np).stack([own[-steps:] for own in found])
+        return warn_if_impossible(jax.device_put(last), scores)
+    return warn_if_impossible(rearranged(lambda own: own[..., -steps:, :], found), scores)
+
+
+def _checked_hmm(model: Any, caller: str) -> HMM:
+    if not isinstance(model := checked_model(model), HMM):
+        raise TypeError(f"markov.{caller} needs an HMM, not a {type(model).__name__}")
+    return model
+
+
+def _extended(steps: int, given: Any) -> Any:
+    """With `steps` missing positions after each sequence."""
+    array = given.pool if isinstance(given, Packed) else given
+    xp = jnp if is_traced(array) else np
+    array = xp.asarray(array)
+    is_marked = array.dtype.kind == "i" and (is_traced(array) or (array == -1).any())
+    array, blank = (array, -1) if is_marked else (array * 1.0, np.nan)
+    if isinstance(given, Packed):
+        ends = np.repeat(np.cumsum(given.lengths), steps)
+        return Packed(xp.insert(array, ends, blank, 0), given.lengths + steps)
+    margins = [(0, steps * (axis == (array.ndim > 1))) for axis in range(array.ndim)]
+    return xp.pad(array, margins, constant_values=blank)
+
+
+def _chain_states(chain: MarkovChain, x: Any, extended: Any) -> tuple[Any, Any]:
+    def work(own: Any, _: int) -> tuple[Any, Any]:
+        return _smoothed(chain, load_rows(chain, own))
+
+    support: Support = chain._support()
+    if (listed := sequences.as_list(x)) is not None:
+        return by_length(extended(sequences.pack(listed, support, "x")), work)
+    x = sequences.read(x, support, "x")
+    found, scores = work(extended(x), 0)
+    return rearranged(lambda own: own[0], found) if x.ndim == 1 else found, scores
+
+
+@maps_rows
+def _smoothed(chain: MarkovChain, rows: Rows) -> tuple[Array, Array]:
+    def of_block(block: Array, _: Array) -> tuple[Array, Array]:
+        probs = jax.vmap(partial(recursions.smooth, chain._chain))(as_codes(block))
+        is_possible = probs[:, -1].sum(1) > 0
+        return nan_unless(is_possible, probs), jnp.where(is_possible, 0, -jnp.inf)
+
+    return rows.map(of_block, chain._lone_e_step(INCOMPLETE).block_rows(rows.width))
