@@ -163,7 +163,11 @@ class Rows:
         return self.unpack(arrays, jnp.arange(count_rows(arrays)) < self.size)
 
     def block_size(self, most: int, parts: int = 8) -> int:
-        return most if self.count is None else padded_block_size(most, self.capacity, parts)
+        if self.count is None:
+            return most
+        # Recursions along sequences gain more from a wide block than they lose on its padding.
+        least = self.capacity // parts * self.supports[0].is_emitted
+        return max(padded_block_size(most, self.capacity, parts), min(most, least))
 
     def total(
         self,

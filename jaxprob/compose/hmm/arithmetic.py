@@ -1,4 +1,4 @@
-"""The arithmetics of the recursions. States are the second last axis, and sequences the last."""
+"""The arithmetics of the recursions. States are the second last axis, and lanes the last."""
 
 import functools
 import operator
@@ -11,22 +11,25 @@ from jaxprob.numerics.linalg import einsum, matmul
 from jaxprob.numerics.logspace import safe_log
 
 # Up to this many states, sums that are written out fuse into one kernel, and beat a product.
-FUSED_STATES = 8
+_FUSED_STATES = 6
+
+
+def _states(vectors: Array) -> list[Array]:
+    return [vectors[..., i : i + 1, :] for i in range(vectors.shape[-2])]
 
 
 def _reduce(pairwise: Callable[..., Array], whole: Callable[..., Array], terms: Array) -> Array:
-    if terms.shape[-2] > FUSED_STATES:
+    if terms.shape[-2] > _FUSED_STATES:
         return whole(terms, axis=-2, keepdims=True)
-    return functools.reduce(pairwise, [terms[..., i : i + 1, :] for i in range(terms.shape[-2])])
+    return functools.reduce(pairwise, _states(terms))
 
 
-def total(terms: Array) -> Array:
-    """The sum over the states, which keeps their axis."""
+def _sum(terms: Array) -> Array:
     return _reduce(operator.add, jnp.sum, terms)
 
 
 def peak(scores: Array) -> Array:
-    """The maximum, likewise, as a constant."""
+    """The maximum over the states, which keeps their axis, as a constant."""
     return _reduce(jnp.maximum, jnp.max, lax.stop_gradient(scores))
 
 
@@ -38,7 +41,7 @@ def less(scores: Array, shift: Array) -> Array:
 def log_total(scores: Array) -> Array:
     """The log-sum-exp over the states, which keeps their axis."""
     highest = peak(scores)
-    return highest + safe_log(total(jnp.exp(less(scores, highest))))
+    return highest + safe_log(_sum(jnp.exp(less(scores, highest))))
 
 
 class Logarithmic:
@@ -53,38 +56,41 @@ class Logarithmic:
     def to_logs(self, values: Array) -> Array:
         return values
 
+    def times(self, left: Array, right: Array) -> Array:
+        return left + right
+
     def emit(self, vector: Array, emission: Array) -> Array:
         return vector + emission
 
-    def normalized(self, vector: Array, by_constant: bool = False) -> tuple[Array, Array]:
-        """With a sum of 1, and the logarithm of the sum that it had."""
-        scale = peak(vector) if by_constant else self._total(vector)
-        return less(vector, scale), scale
-
-    def _total(self, vector: Array) -> Array:
+    def total(self, vector: Array) -> Array:
         return log_total(vector)
 
-    def forward(self, vector: Array) -> Array:
-        return self._total(vector[..., None, :, :] + _leading(self.matrix.T, vector))[..., 0, :]
+    def scale(self, vector: Array) -> Array:
+        """About the total, as a constant."""
+        return peak(vector)
 
-    def backward(self, vector: Array) -> Array:
-        return self._total(vector[None] + self.matrix[..., None])[:, 0]
+    def over(self, vector: Array, total: Array) -> Array:
+        return less(vector, total)
 
-    def combine(self, filtered: Array, later: Array, ahead: Array) -> tuple[Array, Array, Array]:
-        """The posterior, `ahead` over the posterior's normaliser, and that normaliser's log."""
-        joint, scale = self.normalized(filtered + later)
-        return jnp.exp(joint), jnp.where(scale > -jnp.inf, less(ahead, scale), -jnp.inf), scale
+    def carry(self, vector: Array, reverse: bool = False) -> Array:
+        """Across one transition."""
+        matrix = (self.matrix if reverse else self.matrix.T)[..., None]
+        pairs = vector[..., None, :, :] + jnp.expand_dims(matrix, range(vector.ndim - 2))
+        return self.total(pairs)[..., 0, :]
 
-    def transitions(self, filtered: Array, ahead: Array, weights: Array) -> Array:
-        """Expected counts `(from, to)`, from arrays with a leading axis of positions."""
-        pairs = filtered[:, :, None] + self.matrix[None, ..., None] + ahead[:, None]
+    def probabilities(self, vector: Array) -> Array:
+        return jnp.exp(vector)
+
+    def transitions(self, earlier: Array, later: Array, weights: Array) -> Array:
+        """Expected counts `(from, to)`, from arrays with a leading axis of turns."""
+        pairs = earlier[:, :, None] + self.matrix[None, ..., None] + later[:, None]
         return (jnp.exp(pairs) * weights[:, None, None]).sum((0, 3))
 
 
 class Greatest(Logarithmic):
     """Keeps the best path where that sums over paths."""
 
-    def _total(self, vector: Array) -> Array:
+    def total(self, vector: Array) -> Array:
         return _reduce(jnp.maximum, jnp.max, vector)
 
 
@@ -99,6 +105,8 @@ class Scaled:
     def __init__(self, transition: Array) -> None:
         limits = jnp.finfo(transition.dtype)
         self.matrix, self.leak = transition, limits.tiny / limits.eps
+        # A product with a matrix that is transposed on the fly is half as fast.
+        self.transposed = lax.optimization_barrier(transition.T)
         # Its inverse square, which derivatives hold, is finite.
         self.least = limits.tiny**0.5 / limits.eps**0.25
 
@@ -108,42 +116,35 @@ class Scaled:
     def to_logs(self, values: Array) -> Array:
         return safe_log(values)
 
+    def times(self, left: Array, right: Array) -> Array:
+        return left * right
+
     def emit(self, vector: Array, emission: Array) -> Array:
         return vector * emission + self.leak
 
-    def normalized(self, vector: Array, by_constant: bool = False) -> tuple[Array, Array]:
-        scale = total(lax.stop_gradient(vector)) if by_constant else self._bounded_total(vector)
-        return vector * (1 / scale), jnp.log(scale)
+    def total(self, vector: Array) -> Array:
+        return jnp.maximum(_sum(vector), self.least / 2)
 
-    def _bounded_total(self, vector: Array) -> Array:
-        return jnp.maximum(total(vector), self.least / 2)
+    def scale(self, vector: Array) -> Array:
+        return _sum(lax.stop_gradient(vector))
 
-    def forward(self, vector: Array) -> Array:
-        return _apply(self.matrix.T, vector)
+    def over(self, vector: Array, total: Array) -> Array:
+        return vector / total
 
-    def backward(self, vector: Array) -> Array:
-        return _apply(self.matrix, vector)
+    def carry(self, vector: Array, reverse: bool = False) -> Array:
+        matrix = self.matrix if reverse else self.transposed
+        matrix = jnp.expand_dims(matrix, range(vector.ndim - 2))
+        if len(self.matrix) > _FUSED_STATES:
+            return matmul(matrix, vector)
+        terms = (matrix[..., i : i + 1] * own for i, own in enumerate(_states(vector)))
+        return functools.reduce(operator.add, terms)
 
-    def combine(self, filtered: Array, later: Array, ahead: Array) -> tuple[Array, Array, Array]:
-        scale = self._bounded_total(filtered * later)
-        posterior = filtered * later * (1 / scale)
+    def probabilities(self, vector: Array) -> Array:
         # What has only leaked to a state must not give it parameters.
-        posterior = jnp.where(posterior > 64 * self.leak / self.least, posterior, 0)
-        return posterior, ahead * (1 / scale), jnp.log(scale)
+        return jnp.where(vector > 64 * self.leak / self.least, vector, 0)
 
-    def transitions(self, filtered: Array, ahead: Array, weights: Array) -> Array:
-        return self.matrix * einsum("tib,tjb->tij", filtered * weights[:, None], ahead).sum(0)
+    def transitions(self, earlier: Array, later: Array, weights: Array) -> Array:
+        return self.matrix * einsum("tib,tjb->tij", earlier * weights[:, None], later).sum(0)
 
 
 Arithmetic = Logarithmic | Scaled
-
-
-def _leading(matrix: Array, vector: Array) -> Array:
-    """`matrix`, ready to combine with `vector` for each of its rows."""
-    return matrix.reshape(*(1,) * (vector.ndim - 2), *matrix.shape, 1)
-
-
-def _apply(matrix: Array, vector: Array) -> Array:
-    if len(matrix) > FUSED_STATES:
-        return matmul(jnp.expand_dims(matrix, range(vector.ndim - 2)), vector)
-    return total(vector[..., None, :, :] * _leading(matrix, vector))[..., 0, :]

@@ -13,13 +13,17 @@ from jax import Array, lax
 from jaxprob.compose.hmm import recursions
 from jaxprob.compose.hmm.lanes import Lanes
 from jaxprob.core.protocol import Block, EStep, Form, Hard, Labelled
+from jaxprob.core.pytree import unstack
 from jaxprob.numerics import loops
 from jaxprob.numerics.alias import alias_draw, alias_tables
 from jaxprob.numerics.blocks import draw_plan, map_blocks, sum_blocks
 from jaxprob.numerics.columns import is_missing
 from jaxprob.numerics.draws import random_words
+from jaxprob.numerics.platform import is_on_cpu
 
-_ARRAYS_OF_STATES = 6
+# The arrays, shaped as the scores, that should stay in cache together.
+_ARRAYS_OF_STATES = 3
+_MANY_LANES = 512
 
 
 class HMMStatistics(NamedTuple):
@@ -66,6 +70,15 @@ def as_positions(block: Block) -> Block:
     return jax.tree.map(lambda part: part.reshape(-1, part.shape[-1]), block)
 
 
+def _over_models(function: Callable[..., Any], parameters: Any, arrays: Any) -> Any:
+    """`vmap` over axis 0 of the parameters, and axis 1 of the arrays and the results."""
+    if len(parameters[0]) > 1:
+        return jax.vmap(lambda own, others: function(*own, *others), (0, 1), 1)(parameters, arrays)
+    # Inside the loops, an axis of length 1 would cost copies of whole arrays.
+    found = function(*unstack(parameters), *jax.tree.map(lambda own: own[:, 0], arrays))
+    return jax.tree.map(lambda own: own[:, None], found)
+
+
 class HMMEStep(EStep):
     """Emissions are scored a few turns at a time, and again for their statistics.
 
@@ -82,12 +95,19 @@ class HMMEStep(EStep):
 
     def _each(self, function: Callable[..., Any], *arrays: Array) -> Any:
         """`function(initial, transition, ...)` for each model, which is axis 1 of the arrays."""
-        return jax.vmap(function, (0, 0, *[1] * len(arrays)), 1)(
-            self.initial, self.transition, *arrays
-        )
+        return _over_models(function, (self.initial, self.transition), arrays)
 
     def _turns(self, lanes: Lanes) -> int:
-        return max(self.inner.block_rows(self.columns) // (lanes.rows * lanes.pieces), 1)
+        """How many the emissions take at once. One alone needs no transposing."""
+        count = lanes.rows * lanes.pieces
+        most = max(self.inner.block_rows(self.columns) // count, 1)
+        return 1 if count >= _MANY_LANES and is_on_cpu() else most
+
+    def _infer(self, values: Block) -> tuple[Array, Any]:
+        """That of the emissions, on some turns. Missing positions will get no weight."""
+        if not self.form.missing:
+            values = jax.tree.map(lambda part: jnp.where(is_missing(part), 0, part), values)
+        return self.inner.infer(as_positions(values))
 
     def _scored(self, block: Block, may_cut: bool) -> _Scored:
         models, states = self.initial.shape
@@ -95,13 +115,12 @@ class HMMEStep(EStep):
         lanes = Lanes.of(*shape, states) if may_cut else Lanes(*shape)
         block = jax.tree.map(lanes.lay_out, block)
         values, labels = block if isinstance(block, Labelled) else (block, None)
-        is_known = is_observed = observed_positions(values)
-        if not self.form.missing:
-            # Only whole positions are missing, and those get no weight.
-            values = jax.tree.map(lambda part: jnp.where(is_missing(part), 0, part), values)
+        # In the complete form only whole positions are missing, so one column shows them.
+        telling = values if self.form.missing else jax.tree.leaves(values)[0][..., :1]
+        is_known = is_observed = observed_positions(telling)
 
         def score(own: tuple[Block, Array], _: Array) -> Array:
-            found = self.inner.infer(as_positions(own[0]))[0].reshape(models, states, *own[1].shape)
+            found = self._infer(own[0])[0].reshape(models, states, *own[1].shape)
             return jnp.where(own[1][:, None, None], jnp.moveaxis(found, 2, 0), 0)
 
         scores = map_blocks(score, (values, is_observed), lanes.turns, self._turns(lanes))
@@ -119,17 +138,19 @@ class HMMEStep(EStep):
         return totals, _Hidden(block, scored, totals > -jnp.inf, posterior, transitions)
 
     def _all(self, scored: _Scored) -> tuple[Array, Array, Callable[[Array], Array]]:
-        axes = recursions.Smoothed(1, None, 1, 1, 1)  # type: ignore[arg-type]
-        smooth = partial(recursions.smooth, pieces=scored.lanes.pieces)
-        found = jax.vmap(smooth, (0, 0, 1), axes)(self.initial, self.transition, scored.scores)
-        count = jax.vmap(recursions.expected_transitions, (0, axes, 1))
-        return found.log_scales, found.posterior, partial(count, self.transition, found)
+        found = self._each(partial(recursions.smooth, pieces=scored.lanes.pieces), scored.scores)
+
+        def count(weights: Array) -> Array:
+            return _over_models(
+                recursions.expected_transitions, (self.transition,), (found, weights)
+            )
+
+        return found.log_scales, found.posterior, count
 
     def _best(self, scored: _Scored) -> tuple[Array, Array, Callable[[Array], Array]]:
         paths, terms = self._each(partial(recursions.walk, is_live=scored.is_live), scored.scores)
         chosen = jax.nn.one_hot(paths, self.initial.shape[1], dtype=terms.dtype, axis=2)
-        count = jax.vmap(recursions.counted_transitions, 1)
-        return terms, chosen, partial(count, chosen)
+        return terms, chosen, partial(jax.vmap(recursions.counted_transitions, 1, 1), chosen)
 
     def statistics(self, hidden: _Hidden, responsibilities: Array) -> HMMStatistics:
         scored, lanes = hidden.scored, hidden.scored.lanes
@@ -139,14 +160,16 @@ class HMMEStep(EStep):
             values, is_observed, is_live, posterior = own
             posterior = posterior * (weights * (is_live & is_new[:, None])[:, None])[:, :, None]
             emitting = self._by_component(posterior * is_observed[:, None, None])
-            inferred = self.inner.infer(as_positions(values))[1]
+            inferred = self._infer(values)[1]
             return posterior.sum((0, 3)), self.inner.statistics(inferred, emitting)
 
         arrays = scored.values, scored.is_observed, scored.is_live, hidden.posterior
         occupancy, emissions = sum_blocks(of_turns, arrays, self._turns(lanes))
         first = hidden.posterior[0] * (weights[0] * (scored.last >= 0))[:, None]
         transitions = hidden.transitions(weights * (lanes.positions < scored.last)[:, None])
-        return HMMStatistics(first[..., : lanes.rows].sum(2), transitions, occupancy, emissions)
+        return HMMStatistics(
+            first[..., : lanes.rows].sum(2), transitions.swapaxes(0, 1), occupancy, emissions
+        )
 
     def _by_component(self, weights: Array) -> Array:
         """Weights that are shaped as the scores, as the emissions' E-step takes them."""
@@ -202,7 +225,7 @@ class HMMEStep(EStep):
 
     def _filled(self, fill: Callable[..., Block], scored: _Scored, given: Array, turns: int) -> Any:
         def of_turns(own: tuple[Block, Array], index: Array) -> Block:
-            guess = fill(self.inner.infer(as_positions(own[0]))[1], own[1], index)
+            guess = fill(self._infer(own[0])[1], own[1], index)
             return jax.tree.map(lambda new, old: new.reshape(old.shape), guess, own[0])
 
         filled = map_blocks(of_turns, (scored.values, given), len(given), turns)

@@ -13,7 +13,7 @@ from jaxprob.numerics.blocks import long_sum
 from jaxprob.numerics.platform import is_on_cpu
 
 # The lanes to aim for, and the most states for which pieces, each carrying a matrix, repay that.
-_CPU_PLAN, _ACCELERATOR_PLAN = (256, 8), (2**14, 32)
+_CPU_PLAN, _ACCELERATOR_PLAN = (512, 16), (2**14, 32)
 _SHORTEST_CUT = 2048
 
 

@@ -32,9 +32,9 @@ class Smoothed(NamedTuple):
     """What forward-backward gives. All but the first two are shaped as the scores."""
 
     log_scales: Array  # (turns, lanes): of each position, given those before it
-    is_exact: Array | None  # whether the next two are logarithms; `None` if they always are
-    filtered: Array
-    ahead: Array  # times `filtered` and a transition, the posterior of that transition
+    is_exact: Array | None  # (1,): whether the next two are logarithms; `None` if they always are
+    earlier: Array  # times a transition and `later`, the posterior of that step out of a position
+    later: Array
     posterior: Array
 
 
@@ -49,7 +49,7 @@ def smooth(initial: Array, transition: Array, scores: Array, pieces: int) -> Smo
     scaled = Scaled(transition)
     found, least = _smooth(scaled, initial, scores, pieces)
     is_doubtful = max_over_batch(~(least >= jnp.log(scaled.least)))
-    return switch(is_doubtful, [lambda: found, exact])._replace(is_exact=is_doubtful)
+    return switch(is_doubtful, [lambda: found, exact])._replace(is_exact=is_doubtful[None])
 
 
 def _smooth(ops: Arithmetic, initial: Array, scores: Array, pieces: int) -> tuple[Smoothed, Array]:
@@ -57,26 +57,35 @@ def _smooth(ops: Arithmetic, initial: Array, scores: Array, pieces: int) -> tupl
     peaks = peak(scores)
     emissions = ops.from_logs(less(scores, peaks))
     first, last = _ends(ops, initial, emissions, pieces)
-    filtered, log_scales = _forward(ops, first, emissions)
+    joint = _forward(ops, first, emissions)
 
-    def step(state: tuple[Array, Array], own: tuple[Array, ...]) -> tuple[tuple[Array, ...], ...]:
-        (ahead, least), (emission, filtered, log_scale) = state, own
-        later = ops.backward(ahead)
-        posterior, ahead, overlap = ops.combine(filtered, later, ahead)
-        earlier = ops.normalized(ops.emit(later, emission), by_constant=True)[0]
-        return (earlier, jnp.minimum(least, overlap + log_scale)), (ahead, posterior)
+    # A turn is fastest as one kernel, so its results are normalised only by the next.
+    def step(later: Array, emission: Array) -> tuple[Array, tuple[Array, Array]]:
+        future = ops.over(ops.carry(later, reverse=True), ops.total(later))
+        return ops.emit(future, emission), (later, future)
 
-    state, inputs = (last, jnp.zeros_like(peaks[0])), (emissions, filtered, log_scales)
-    (_, least), (ahead, posterior) = loops.scan(step, state, inputs, reverse=True)
-    return Smoothed((log_scales + peaks)[:, 0], None, filtered, ahead, posterior), least.min()
+    later, future = loops.scan(step, last, emissions, reverse=True)[1]
+    overlap = ops.total(ops.times(joint, future))
+    earlier = ops.over(joint, overlap)
+    found = Smoothed(
+        (ops.to_logs(ops.total(joint)) + peaks)[:, 0],
+        None,
+        earlier,
+        ops.over(later, ops.total(later)),
+        ops.probabilities(ops.times(earlier, future)),
+    )
+    return found, ops.to_logs(overlap.min())
 
 
-def _forward(ops: Arithmetic, first: Array, emissions: Array) -> tuple[Array, Array]:
-    def step(predicted: Array, emission: Array) -> tuple[Array, tuple[Array, Array]]:
-        filtered, log_scale = ops.normalized(ops.emit(predicted, emission))
-        return ops.forward(filtered), (filtered, log_scale)
+def _forward(ops: Arithmetic, first: Array, emissions: Array) -> Array:
+    """The probability of each state with its emission, given the positions before."""
 
-    return loops.scan(step, first, emissions)[1]
+    def step(joint: Array, own: tuple[Array, Array]) -> tuple[Array, Array]:
+        predicted = ops.over(ops.carry(joint), ops.total(joint))
+        joint = ops.emit(jnp.where(own[1], first, predicted), own[0])
+        return joint, joint
+
+    return loops.scan(step, first, (emissions, jnp.arange(len(emissions)) == 0))[1]
 
 
 def _ends(ops: Arithmetic, initial: Array, emissions: Array, pieces: int) -> tuple[Array, Array]:
@@ -101,26 +110,26 @@ def _ends(ops: Arithmetic, initial: Array, emissions: Array, pieces: int) -> tup
 
 def _transfers(ops: Arithmetic, emissions: Array) -> Array:
     """Logarithms `(from, to, lanes)`: from a lane's first state to the one after its last."""
-    _, states, lanes = emissions.shape
 
     def step(state: tuple[Array, Array], emission: Array) -> tuple[tuple[Array, Array], None]:
-        vectors, scales = ops.normalized(ops.emit(state[0], emission[None]), by_constant=True)
-        offsets = state[1] + scales[:, 0]
-        return (ops.forward(vectors), less(offsets, peak(offsets))), None
+        joint, offsets = state
+        scales = ops.scale(joint)
+        offsets = less(offsets, peak(offsets)) + ops.to_logs(scales[:, 0])
+        return (ops.emit(ops.over(ops.carry(joint), scales), emission[None]), offsets), None
 
-    identity = ops.from_logs(safe_log(jnp.eye(states, dtype=emissions.dtype)))
-    start = jnp.repeat(identity[..., None], lanes, 2), jnp.zeros_like(emissions[0])
-    vectors, offsets = loops.scan(step, start, emissions)[0]
-    return ops.to_logs(vectors) + offsets[:, None]
+    identity = ops.from_logs(safe_log(jnp.eye(emissions.shape[1], dtype=emissions.dtype)))
+    start = ops.emit(identity[..., None], emissions[:1]), jnp.zeros_like(emissions[0])
+    joint, offsets = loops.scan(step, start, emissions[1:])[0]
+    return ops.to_logs(ops.carry(joint)) + offsets[:, None]
 
 
 def expected_transitions(transition: Array, found: Smoothed, weights: Array) -> Array:
     """`(from, to)`, when the step out of each position has the `weights` `(turns, lanes)`."""
     exact, scaled = (
-        partial(_add_transitions, ops(transition), found.filtered, found.ahead, weights)
+        partial(_add_transitions, ops(transition), found.earlier, found.later, weights)
         for ops in (Logarithmic, Scaled)
     )
-    return exact() if found.is_exact is None else switch(found.is_exact, [scaled, exact])
+    return exact() if found.is_exact is None else switch(found.is_exact[0], [scaled, exact])
 
 
 def counted_transitions(chosen: Array, weights: Array) -> Array:
@@ -129,12 +138,12 @@ def counted_transitions(chosen: Array, weights: Array) -> Array:
     return _add_transitions(every, chosen, jnp.roll(chosen, -1, 0), weights)
 
 
-def _add_transitions(ops: Arithmetic, filtered: Array, ahead: Array, weights: Array) -> Array:
+def _add_transitions(ops: Arithmetic, earlier: Array, later: Array, weights: Array) -> Array:
     def of_turns(own: tuple[Array, ...], is_new: Array) -> Array:
         return ops.transitions(own[0], own[1], own[2] * is_new[:, None])
 
-    _, states, lanes = filtered.shape
-    return sum_blocks(of_turns, (filtered, ahead, weights), max(block_size(states**2) // lanes, 1))
+    _, states, lanes = earlier.shape
+    return sum_blocks(of_turns, (earlier, later, weights), max(block_size(states**2) // lanes, 1))
 
 
 def filter_states(
@@ -143,8 +152,9 @@ def filter_states(
     """The probabilities of the states given the positions so far, and `Smoothed.log_scales`."""
     ops, peaks = Logarithmic(transition), peak(scores)
     emissions = less(scores, peaks)
-    filtered, log_scales = _forward(ops, _ends(ops, initial, emissions, pieces)[0], emissions)
-    return jnp.exp(filtered), (log_scales + peaks)[:, 0]
+    joint = _forward(ops, _ends(ops, initial, emissions, pieces)[0], emissions)
+    log_scales = log_total(joint)
+    return jnp.exp(less(joint, log_scales)), (log_scales + peaks)[:, 0]
 
 
 def walk(
@@ -156,18 +166,21 @@ def walk(
     own. With Gumbel noise shaped as `scores`, the path is a draw, and the score is the sequence's.
     """
     ops = (Greatest if noise is None else Logarithmic)(transition)
+    scores = less(scores, levels := peak(scores))
 
-    def back(later: Array, own: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        ahead, log_scale = ops.normalized(jnp.where(own[1][None], later + own[0], 0))
+    def back(later: Array, own: tuple[Array, Array]) -> tuple[Array, Array]:
+        future = less(ops.carry(later, reverse=True), peak(later))
         # Padding, which may be of any length, must not sway the path before it.
-        return jnp.where(own[1][None], ops.backward(ahead), 0), (ahead, log_scale[0])
+        later = own[0] + jnp.where(own[1][None], future, 0)
+        return later, later
 
     def forth(prior: Array, own: Array) -> tuple[Array, Array]:
         state = first_max(prior + own, 0)[0]
         return ops.matrix.T.at[:, state].get(mode="promise_in_bounds"), state
 
-    inputs = scores, is_live
-    ahead, terms = loops.scan(back, jnp.zeros_like(scores[0]), inputs, reverse=True)[1]
-    first = jnp.broadcast_to(safe_log(initial)[:, None], ahead.shape[1:])
+    is_followed = jnp.pad(is_live[1:], ((0, 1), (0, 0)))
+    ahead = loops.scan(back, jnp.zeros_like(scores[0]), (scores, is_followed), reverse=True)[1]
+    peaks = peak(ahead)
+    ahead, first = less(ahead, peaks), jnp.broadcast_to(safe_log(initial)[:, None], ahead.shape[1:])
     path = loops.scan(forth, first, ahead if noise is None else ahead + noise)[1]
-    return path, terms.at[0].add(ops.normalized(first + ahead[0])[1][0])
+    return path, (peaks + levels)[:, 0].at[0].add(ops.total(first + ahead[0])[0])

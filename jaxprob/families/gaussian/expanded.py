@@ -8,7 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxprob.families.gaussian.quadratic import Distances, Moments, QuadraticForm
 from jaxprob.numerics.blocks import long_sum
@@ -27,6 +27,8 @@ from jaxprob.numerics.logspace import ratio
 
 # Narrow rows are bound by elementwise work, which is fastest in blocks that fit the L2 cache.
 _LEAST_ROW_COST = 512
+# Up to this width, features are made a column at a time, since a row would not fill a vector.
+_NARROW = 16
 
 
 def _cancellations(offset: Array, variances: Array, precisions: Array) -> Array:
@@ -97,13 +99,18 @@ class ExpandedDiagonalForm(QuadraticForm):
         self.constants, self.logs = precisions * self.offset**2, jnp.log(variances)
         self.cancellations = _cancellations(self.offset, variances, precisions)
         self.cancellation = self.cancellations.max()
-        self.row_cost = 3 * d + 2 * k
+        self.row_cost, self.is_narrow = 3 * d + 2 * k, d <= _NARROW
 
     def measure(self, block: Array) -> Distances:
         x, observed = block - self.center[None], None
         if self.missing:
             x, observed = split_missing(x)
-        features = jnp.concatenate([x, x * x], axis=1)
+        if self.is_narrow:
+            columns = lax.optimization_barrier(x.T)[None]
+            is_square = np.array([False, True])[:, None, None]
+            features = (columns * jnp.where(is_square, columns, 1)).reshape(-1, len(x)).T
+        else:
+            features = jnp.concatenate([x, x * x], axis=1)
 
         def over_columns(terms: Array) -> Array:
             return terms.sum(1, keepdims=True) if observed is None else matmul(terms, observed.T)
