@@ -56,6 +56,14 @@ def walks(rng, group):
     return rng.standard_normal((len(group), 3)).cumsum(1) + 4 * group[:, None]
 
 
+def regimes(make):
+    def sequences(rng, group):
+        path = (group[:, None] + (rng.random((len(group), 3)) < 0.2).cumsum(1)) % 2
+        return jax.tree.map(lambda part: part.reshape(-1, 3, 3), make(rng, path.ravel()))
+
+    return sequences
+
+
 # A new family takes one line here.
 FAMILIES = {
     "full": (jp.gaussian(), reals),
@@ -88,6 +96,8 @@ CASES |= {
     "mixed-markov_chain": (jp.mixture(jp.markov_chain(2, homogeneous=False), 2), states),
     "gaussian_chain": (jp.gaussian_chain(homogeneous=False), walks),
     "mixed-gaussian_chain": (jp.mixture(jp.gaussian_chain(), 2), walks),
+    "hmm": (jp.hmm(jp.gaussian(), 2), regimes(reals)),
+    "mixed-hmm": (jp.mixture(jp.hmm(jp.poisson(), 2), 2), regimes(counts)),
 }
 # For the laws that are slow to compile. The product holds the other families.
 EVERY_E_STEP = (

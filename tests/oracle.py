@@ -52,6 +52,8 @@ def log_prob(model, x):
         return (
             _sum_over_paths(model, x) if np.isnan(x).any() else _path_scores(model, x.astype(int))
         )
+    if isinstance(model, jp.HMM):
+        return special.logsumexp(hidden_paths(model, x)[1], axis=1)
     if isinstance(model, jp.GaussianChain):
         return log_prob(dense_chain(model, x.shape[1]), x.reshape(len(x), -1))
     scores = np.zeros(len(x))
@@ -133,6 +135,42 @@ def _sum_over_paths(chain, x):
     paths = all_rows([chain.initial.shape[-1]] * x.shape[1])
     agrees = ((x[:, None] == paths) | np.isnan(x)[:, None]).all(2)
     return np.log(agrees @ np.exp(_path_scores(chain, paths.astype(int))))
+
+
+def emission_scores(model, x):
+    """`(n, length, states)`."""
+    rows = jax.tree.map(lambda part: np.asarray(part, float).reshape(-1, part.shape[-1]), x)
+    states = len(model.initial)
+    scores = joint_scores(jp.Mixture(np.ones(states), model.emissions), rows)
+    return scores.reshape(*jax.tree.leaves(x)[0].shape[:2], states)
+
+
+def hidden_paths(model, x, labels=None):
+    """An `HMM`'s paths, and `(n, paths)`: the log-probability of each with each sequence."""
+    scores, chain = (
+        emission_scores(model, x),
+        as_float64(jp.MarkovChain(*jax.tree.leaves(model)[:2])),
+    )
+    paths = all_rows([scores.shape[2]] * scores.shape[1]).astype(int)
+    with np.errstate(divide="ignore"):
+        joint = _path_scores(chain, paths) + scores[:, range(scores.shape[1]), paths].sum(2)
+    if labels is not None:
+        joint[((labels[:, None] >= 0) & (labels[:, None] != paths)).any(2)] = -np.inf
+    return paths, joint
+
+
+def forward_backward(model, x):
+    """For one sequence `(length, d)`: its score, the posterior, and the expected transitions."""
+    model, scores = as_float64(model), emission_scores(model, x[None])[0]
+    with np.errstate(divide="ignore"):
+        logs, forward, backward = np.log(model.transition), scores.copy(), np.zeros_like(scores)
+        forward[0] += np.log(model.initial)
+    for t in range(1, len(x)):
+        forward[t] += np.logaddexp.reduce(forward[t - 1][:, None] + logs)
+        backward[-t - 1] = np.logaddexp.reduce(logs + scores[-t] + backward[-t], axis=1)
+    total = special.logsumexp(forward[-1])
+    pairs = forward[:-1, :, None] + logs + (scores + backward)[1:, None]
+    return total, np.exp(forward + backward - total), np.exp(pairs - total).sum(0)
 
 
 def dense_chain(chain, length):

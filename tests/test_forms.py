@@ -23,9 +23,10 @@ DIAGONAL = (
     "mixed-product",
     "tied-student_t",
     "nested",
+    "mixed-hmm",
 )
 COMPLETE_ONLY = "full", "bernoulli", "mixed-full", "mixed-bernoulli", "mixed-student_t", "tied-full"
-COMPLETE_ONLY += "ppca", "factor_analyzer", "mixed-ppca", "mixed-factor_analyzer"
+COMPLETE_ONLY += "ppca", "factor_analyzer", "mixed-ppca", "mixed-factor_analyzer", "hmm"
 FORMS = [(name, Form()) for name in CASES]
 FORMS += [(name, Form(expanded=True)) for name in DIAGONAL + COMPLETE_ONLY]
 FORMS += [(name, Form(missing=True, expanded=True)) for name in DIAGONAL]

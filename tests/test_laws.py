@@ -66,11 +66,11 @@ def test_a_row_with_nothing_observed_scores_zero(name):
     assert_close(jp.log_prob(fitted(name), blank(case_of(name).x, [0, 1, 2])), np.zeros(ROWS), 1e-6)
 
 
-@cases(*ROW_CASES)
+@cases(*ROW_CASES, "hmm")
 def test_a_missing_column_equals_the_marginal_model(name):
     x, model = case_of(name).x, fitted(name)
     smaller = jp.marginal(model, each_part(x, [2, 0]))
-    expected = oracle.log_prob(smaller, jax.tree.map(lambda part: part[:, [2, 0]], x))
+    expected = oracle.log_prob(smaller, jax.tree.map(lambda part: part[..., [2, 0]], x))
     assert_close(jp.log_prob(model, blank(x, [1])), expected, 2e-5)
 
 
@@ -93,7 +93,7 @@ def test_the_objective_never_falls(name):
     assert_close(fit.log_likelihood, case.e_step(fit.model).log_likelihood, 1e-6)
 
 
-@cases(*EVERY_E_STEP)
+@cases(*EVERY_E_STEP, "mixed-hmm")
 def test_hard_em_maximises_the_density_of_the_completed_rows(name):
     case = case_of(name)
     fit = case.em(case.start, hard=True)
@@ -167,6 +167,7 @@ def test_samples_agree_with_the_density_and_the_moments(name):
     "nested",
     "mixed-ppca",
     "mixed-gaussian_chain",
+    "hmm",
 )
 @settings(max_examples=5)
 @given(powers=st.lists(st.integers(-12, 12), min_size=3, max_size=3), shift=st.floats(-100, 100))
@@ -179,7 +180,7 @@ def test_new_units_move_the_fit_with_them(name, powers, shift):
     moved = case.em(
         jp.init(KEY, family, x, weights=case.weights**12, labels=case.labels), x=x
     ).model
-    jacobian = ~np.isnan(x) @ np.log(scale)
+    jacobian = (~np.isnan(x) @ np.log(scale)).reshape(ROWS, -1).sum(1)
     assert_close(
         jp.log_prob(moved, x) + jacobian, jp.log_prob(case.em(case.start).model, case.x), 1e-3
     )
@@ -220,7 +221,7 @@ def test_a_constant_column_leaves_the_others_alone(name, size):
     )
 
 
-@cases(*EVERY_E_STEP)
+@cases(*EVERY_E_STEP, "mixed-hmm")
 def test_each_element_of_a_traced_batch_equals_the_plain_call(name):
     case = case_of(name)
     elements = [case, case.take(np.arange(ROWS) // 2), case._replace(weights=-case.weights)]

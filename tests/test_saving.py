@@ -24,6 +24,7 @@ VERSION_1 = {
     "factor_analyzer": jp.FactorAnalyzer([0.0, 1.0], [[1.0, 2.0]], [0.5, 0.5], isotropic=True),
     "gaussian": jp.Gaussian([0.1, 1.0], SHAPE),
     "gaussian_chain": jp.GaussianChain([0.0, 1.0], SHAPE, STEP, [1.0, 2.0], SHAPE),
+    "hmm": jp.HMM([1.0, 0.0], STEP, PAIR, 0.5),
     "ica": jp.ICA([0.0, 1.0], [[1.0, 0], [-1, 1]], [[1.0, 0], [1, 1]], [2.0, 0.5], [0.0, 1.0]),
     "joint_table": jp.JointTable([[0, 0], [1, 2]], np.log([0.25, 0.75]), -np.inf, (2, 3)),
     "kde": jp.KDE(STEP, SHAPE, [1.0, 3.0], "epanechnikov"),

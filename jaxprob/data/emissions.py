@@ -17,7 +17,8 @@ from jaxprob.data.padding import SMALL_ENTRIES, capacity_for, power_of_four
 from jaxprob.data.sequences import as_list, pack, unpacked
 from jaxprob.data.validation import minus_one_is_missing
 
-_LEAST_LENGTH = 32
+# For so few, a block of rows would be mostly padding; and short ones then share one length.
+_FEW_SEQUENCES, _SHORT = 128, 32
 # Up to so many entries, a padded position or sequence costs less than compiling for another size.
 _CHEAP_ENTRIES = 2**14
 
@@ -97,6 +98,8 @@ def aligned(arrays: list[Any], names: list[str]) -> list[Any]:
 
 def sequence_capacity(count: int, width: int) -> int:
     """The rung for `count` sequences of `width` entries. One alone is common, and stays one."""
+    if count > _FEW_SEQUENCES:
+        return capacity_for(count, width)
     is_cheap = power_of_four(count) * width <= _CHEAP_ENTRIES
     return min(power_of_four(count) if is_cheap else _doubled(count), capacity_for(count, width))
 
@@ -110,7 +113,7 @@ def lengthened(array: Any, support: Support) -> Any:
     if not support.is_emitted or isinstance(array, Packed):
         return array
     n, length, _ = array.shape
-    rung = max(_doubled(length), _LEAST_LENGTH)
+    rung = max(_doubled(length), _SHORT * (n <= _FEW_SEQUENCES))
     step = rung if n * rung <= _CHEAP_ENTRIES else max(_doubled(length) // 16, 1)
     if length == 1 or length % step == 0:
         return array

@@ -21,7 +21,7 @@ from jaxprob.solvers.em import fit_data, maximise
 from jaxprob.solvers.implicit import without_gradient
 from jaxprob.solvers.options import MAX_STEPS, HardOption
 from jaxprob.solvers.passes import expect
-from jaxprob.solvers.reporting import report
+from jaxprob.solvers.reporting import report, require_possible_start
 from jaxprob.solvers.starts import starts
 
 
@@ -148,6 +148,7 @@ def em(
         options.settings(max_steps, tol, 1, progress, checkpoint, accelerate=accelerate),
     )
     rows = load_rows(model, x, weights, labels, unlabelled_weight=unlabelled_weight)
+    require_possible_start(model, rows)
     result = fit_data(None, model, rows.compact(), settings, options.hardness(hard))
     report(result, settings, rows)
     return result
@@ -191,6 +192,7 @@ def fit_stream(
     hardness = options.hardness(hard)
     with outside_traces(key, origin, settings, unlabelled_weight):
         stream = Stream(origin, batches, unlabelled_weight, progress)
+        require_possible_start(origin, stream)
         result = fit_data(key, origin, stream, settings, hardness)
     report(result, settings, stream)
     return result

@@ -2,11 +2,13 @@
 
 from functools import partial
 
+import jax
 import numpy as np
 from jax import Array
 
 from jaxprob.core.printing import is_readable
-from jaxprob.core.protocol import Block, EStep, Model
+from jaxprob.core.programs import is_tracing
+from jaxprob.core.protocol import Block, EStep, Family, Model
 from jaxprob.core.result import Fit, Status, warn_about
 from jaxprob.data.diagnosis import floor_cause
 from jaxprob.data.stream import Data
@@ -19,6 +21,18 @@ def report(fit: Fit, settings: Settings, data: Data) -> None:
     if is_readable(fit.status) and Status.NOT_FINITE in Status(int(fit.status)):
         _refuse_impossible_sequences(fit.model, data)
     warn_about(fit.status, settings.wants_convergence, partial(floor_cause, data))
+
+
+def require_possible_start(origin: Family | Model, data: Data) -> None:
+    """Refuse such a sequence at once, since steps that ignore it could hide it."""
+    if not isinstance(origin, Model) or is_tracing():
+        return
+    is_discrete = any(
+        own.is_emitted and own.kind != "real" for own in jax.tree.leaves(origin._support())
+    )
+    has_zeros = any(np.isin(leaf, (0, -np.inf)).any() for leaf in jax.tree.leaves(origin))
+    if is_discrete and has_zeros:
+        _refuse_impossible_sequences(origin, data)
 
 
 def log_density(e_step: EStep, block: Block) -> Array:

@@ -48,7 +48,7 @@ class Logarithmic:
     """Holds log-probabilities. Nothing underflows, but each transition takes an exponential."""
 
     def __init__(self, transition: Array) -> None:
-        self.matrix = safe_log(transition)
+        self.transition, self.matrix = transition, safe_log(transition)
 
     def from_logs(self, logs: Array) -> Array:
         return logs
@@ -104,7 +104,7 @@ class Scaled:
 
     def __init__(self, transition: Array) -> None:
         limits = jnp.finfo(transition.dtype)
-        self.matrix, self.leak = transition, limits.tiny / limits.eps
+        self.transition, self.leak = transition, limits.tiny / limits.eps
         # A product with a matrix that is transposed on the fly is half as fast.
         self.transposed = lax.optimization_barrier(transition.T)
         # Its inverse square, which derivatives hold, is finite.
@@ -132,9 +132,9 @@ class Scaled:
         return vector / total
 
     def carry(self, vector: Array, reverse: bool = False) -> Array:
-        matrix = self.matrix if reverse else self.transposed
+        matrix = self.transition if reverse else self.transposed
         matrix = jnp.expand_dims(matrix, range(vector.ndim - 2))
-        if len(self.matrix) > _FUSED_STATES:
+        if len(self.transition) > _FUSED_STATES:
             return matmul(matrix, vector)
         terms = (matrix[..., i : i + 1] * own for i, own in enumerate(_states(vector)))
         return functools.reduce(operator.add, terms)
@@ -144,7 +144,7 @@ class Scaled:
         return jnp.where(vector > 64 * self.leak / self.least, vector, 0)
 
     def transitions(self, earlier: Array, later: Array, weights: Array) -> Array:
-        return self.matrix * einsum("tib,tjb->tij", earlier * weights[:, None], later).sum(0)
+        return self.transition * einsum("tib,tjb->tij", earlier * weights[:, None], later).sum(0)
 
 
 Arithmetic = Logarithmic | Scaled

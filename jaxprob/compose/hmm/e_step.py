@@ -141,9 +141,8 @@ class HMMEStep(EStep):
         found = self._each(partial(recursions.smooth, pieces=scored.lanes.pieces), scored.scores)
 
         def count(weights: Array) -> Array:
-            return _over_models(
-                recursions.expected_transitions, (self.transition,), (found, weights)
-            )
+            arrays = found, weights
+            return _over_models(recursions.expected_transitions, (self.transition,), arrays)
 
         return found.log_scales, found.posterior, count
 

@@ -96,20 +96,23 @@ def _ends(ops: Arithmetic, initial: Array, emissions: Array, pieces: int) -> tup
     if pieces == 1:
         return ops.from_logs(first), ops.from_logs(last)
 
-    def across(vector: Array, matrices: Array, reverse: bool) -> Array:
-        def step(vector: Array, matrix: Array) -> tuple[Array, Array]:
-            following = log_total(matrix + vector[None])[:, 0]
-            return less(following, log_total(following)), vector
+    def forth(predicted: Array, matrix: Array) -> tuple[Array, Array]:
+        joint = log_total(matrix.swapaxes(0, 1) + predicted[None])[:, 0]
+        return logs.carry(less(joint, log_total(joint))), predicted
 
-        vectors = loops.scan(step, vector, matrices, reverse=reverse)[1]
-        return ops.from_logs(vectors.swapaxes(0, 1).reshape(states, lanes))
+    def back(later: Array, matrix: Array) -> tuple[Array, Array]:
+        earlier = log_total(matrix + logs.carry(later, reverse=True)[None])[:, 0]
+        return less(earlier, log_total(earlier)), later
 
+    logs = Logarithmic(ops.transition)
     matrices = jnp.moveaxis(_transfers(ops, emissions).reshape(states, states, pieces, -1), 2, 0)
-    return across(first, matrices.swapaxes(1, 2), False), across(last, matrices, True)
+    ends = loops.scan(forth, first, matrices)[1], loops.scan(back, last, matrices, reverse=True)[1]
+    first, last = (ops.from_logs(own.swapaxes(0, 1).reshape(states, lanes)) for own in ends)
+    return first, last
 
 
 def _transfers(ops: Arithmetic, emissions: Array) -> Array:
-    """Logarithms `(from, to, lanes)`: from a lane's first state to the one after its last."""
+    """Logarithms `(from, to, lanes)`: from a lane's first state to its last, with all that they emit."""
 
     def step(state: tuple[Array, Array], emission: Array) -> tuple[tuple[Array, Array], None]:
         joint, offsets = state
@@ -120,7 +123,7 @@ def _transfers(ops: Arithmetic, emissions: Array) -> Array:
     identity = ops.from_logs(safe_log(jnp.eye(emissions.shape[1], dtype=emissions.dtype)))
     start = ops.emit(identity[..., None], emissions[:1]), jnp.zeros_like(emissions[0])
     joint, offsets = loops.scan(step, start, emissions[1:])[0]
-    return ops.to_logs(ops.carry(joint)) + offsets[:, None]
+    return ops.to_logs(joint) + offsets[:, None]
 
 
 def expected_transitions(transition: Array, found: Smoothed, weights: Array) -> Array:
