@@ -171,9 +171,9 @@ def _times(series: nw.Series[Any]) -> tuple[np.ndarray, float]:
     values = series.to_numpy()
     if values.dtype.kind not in "mM":
         values = _parsed(values, series.name)
-    unit, count = np.datetime_data(values.dtype)
-    is_calendar = unit in ("Y", "M")
-    seconds = 1.0 if is_calendar else np.timedelta64(count, unit) / np.timedelta64(1, "s")
+    tick = np.ones((), values.dtype.str.replace("M8", "m8"))
+    is_calendar = np.datetime_data(values.dtype)[0] in ("Y", "M")
+    seconds = 1.0 if is_calendar else tick / np.timedelta64(1, "s")
     return values.astype(np.int64), float(seconds)
 
 

@@ -97,8 +97,8 @@ def transition(chain: MarkovChain | HMM, *, names: Names = None, ax: Axes | None
     >>> [text.get_text() for text in jp.plot.transition(rain).texts]
     ['0.75', '0.25', '0.50', '0.50']
     """
-    chain = any_chain(chain) if isinstance(chain, HMM) else checked_model(chain)
-    chain = require_kind(chain, MarkovChain, "transition")
+    model = any_chain(chain) if isinstance(chain, HMM) else checked_model(chain)
+    chain = require_kind(model, MarkovChain, "transition")
     states, order, steps = chain._layout
     if steps is not None:
         raise ValueError(

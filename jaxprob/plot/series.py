@@ -65,7 +65,7 @@ def _shade(ax: Axes, times: np.ndarray, codes: np.ndarray, labels: list[str]) ->
     edges = (around[1:] + around[:-1]) / 2
     changes = np.concatenate([[0], np.flatnonzero(np.diff(codes)) + 1, [len(codes)]])
     spans = np.column_stack([edges[changes[:-1]], np.diff(edges[changes])])
-    style = {"transform": ax.get_xaxis_transform(), "alpha": 0.3, "linewidth": 0}
+    style: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "alpha": 0.3, "linewidth": 0}
     limits = ax.get_ylim()
     for state, label in enumerate(labels):
         own = spans[codes[changes[:-1]] == state].tolist()

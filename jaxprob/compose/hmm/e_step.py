@@ -111,8 +111,8 @@ class HMMEStep(EStep):
 
     def _scored(self, block: Block, may_cut: bool) -> _Scored:
         models, states = self.initial.shape
-        shape = jax.tree.leaves(block)[0].shape[:2]
-        lanes = Lanes.of(*shape, states) if may_cut else Lanes(*shape)
+        rows, length, _ = jax.tree.leaves(block)[0].shape
+        lanes = Lanes.of(rows, length, states) if may_cut else Lanes(rows, length)
         block = jax.tree.map(lanes.lay_out, block)
         values, labels = block if isinstance(block, Labelled) else (block, None)
         # In the complete form only whole positions are missing, so one column shows them.

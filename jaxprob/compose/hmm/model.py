@@ -108,10 +108,11 @@ class HMM(Model):
 
         occupancy = statistics.occupancy
         departures = jnp.where(has_vanished(occupancy)[..., None], 0, statistics.transition)
-        chain = map(frequencies, (statistics.initial, departures), (self.initial, self.transition))
+        initial = frequencies(statistics.initial, self.initial)
         emissions, diagnostics = self._all_emissions._m_step(statistics.emissions)
         is_empty = occupancy < EMPTY_WEIGHT * occupancy.sum(1, keepdims=True)
-        return self._holding(*chain, emissions), diagnostics + Diagnostics(empty=is_empty.sum())  # type: ignore[call-arg]
+        following = self._holding(initial, frequencies(departures, self.transition), emissions)
+        return following, diagnostics + Diagnostics(empty=is_empty.sum())
 
     def _positions(self, statistics: HMMStatistics) -> Array:
         return statistics.occupancy.sum()
