@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import chains, hidden, many, optima, signals
+from benchmarks import chains, gating, hidden, many, optima, signals
 from benchmarks.jobs import JOBS, SOLO_JOBS, Job, Unavailable
 from benchmarks.processes import PROCESSES, run_process
 from benchmarks.races import run_alone, run_race
@@ -28,7 +28,7 @@ from benchmarks.timing import (
 )
 
 RACES = chains.RACES | signals.RACES | many.RACES | optima.RACES
-ALL_STUDIES = STUDIES | optima.STUDIES
+ALL_STUDIES = STUDIES | optima.STUDIES | gating.STUDIES
 # A peer this much slower than the best in its trial run is not timed again.
 _CONTENDER = 2.0
 

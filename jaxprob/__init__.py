@@ -3,9 +3,11 @@
 import importlib as _importlib
 
 from jaxprob import markov, montecarlo
+from jaxprob.compose.gating import GatedMixture
 from jaxprob.compose.hmm.family import hmm
 from jaxprob.compose.hmm.model import HMM
-from jaxprob.compose.mixture import Mixture, mixture
+from jaxprob.compose.mixture import Mixture
+from jaxprob.compose.mixture_family import mixture
 from jaxprob.compose.product import Product, product
 from jaxprob.core.errors import ConvergenceWarning, DataWarning, DegenerateFitWarning
 from jaxprob.core.result import Fit, Statistics, Status
@@ -21,16 +23,19 @@ from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.families.factors.rotation import rotate
 from jaxprob.families.gaussian.model import Gaussian, gaussian, multiply
 from jaxprob.families.gaussian.student_t import StudentT, student_t
+from jaxprob.families.regression import Regression, regression
 from jaxprob.frames.schema import Schema, schema
 from jaxprob.inference.bootstrap import Bootstrap, bootstrap
 from jaxprob.inference.columns import condition, marginal
 from jaxprob.inference.criteria import aic, bic, icl, parameter_count
 from jaxprob.inference.imputation import impute
 from jaxprob.inference.latent import reconstruct, transform
+from jaxprob.inference.likelihood_ratio import LikelihoodRatio, likelihood_ratio_test
 from jaxprob.inference.moments import covariance, mean
 from jaxprob.inference.sampling import sample
 from jaxprob.inference.scoring import log_prob, posterior, predict
 from jaxprob.inference.selection import Selection, select
+from jaxprob.inference.standard_errors import standard_errors
 from jaxprob.markov.discrete_chain import MarkovChain
 from jaxprob.markov.discrete_family import markov_chain
 from jaxprob.markov.gaussian_chain import GaussianChain, gaussian_chain
@@ -65,15 +70,18 @@ __all__ = [
     "DegenerateFitWarning",
     "FactorAnalyzer",
     "Fit",
+    "GatedMixture",
     "Gaussian",
     "GaussianChain",
     "JointTable",
     "KMeans",
+    "LikelihoodRatio",
     "MarkovChain",
     "Match",
     "Mixture",
     "Poisson",
     "Product",
+    "Regression",
     "Schema",
     "Selection",
     "Statistics",
@@ -107,6 +115,7 @@ __all__ = [
     "kde",
     "kmeans",
     "leave_one_out",
+    "likelihood_ratio_test",
     "load",
     "log_prob",
     "m_step",
@@ -126,6 +135,7 @@ __all__ = [
     "predict",
     "product",
     "reconstruct",
+    "regression",
     "remove_sources",
     "rotate",
     "sample",
@@ -133,6 +143,7 @@ __all__ = [
     "schema",
     "select",
     "source_stability",
+    "standard_errors",
     "student_t",
     "transform",
     "unconstrain",

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxprob.compose.gating import GatedMixture
 from jaxprob.compose.hmm.model import HMM
 from jaxprob.compose.mixture import Mixture
 from jaxprob.compose.product import Product
@@ -24,6 +25,7 @@ from jaxprob.families.discrete.poisson import Poisson
 from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.families.gaussian.model import Gaussian
 from jaxprob.families.gaussian.student_t import StudentT
+from jaxprob.families.regression import Regression
 from jaxprob.frames.record import describe_schema, rebuild_schema
 from jaxprob.frames.schema import Schema
 from jaxprob.markov.discrete_chain import MarkovChain
@@ -36,6 +38,7 @@ _MODELS: dict[str, Any] = {
     for model in (
         *(Bernoulli, Categorical, FactorAnalyzer, Gaussian, GaussianChain, ICA, JointTable),
         *(HMM, KDE, MarkovChain, Mixture, Poisson, Product, StudentT),
+        *(GatedMixture, Regression),
     )
 }
 
@@ -80,7 +83,7 @@ def _describe(node: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
         value = getattr(node, field.name)
         if field.metadata.get("static"):
             described["options"][field.name] = value
-        else:
+        elif value is not None:
             described["fields"][field.name] = _describe(value, arrays)
     return described
 

@@ -23,8 +23,8 @@ def read_csv(name):
     return pd.read_csv(data_path(f"{name}.csv"))
 
 
-def reference(name):
-    return json.loads(data_path("reference.json").read_text())[name]
+def reference(name, file="reference"):
+    return json.loads(data_path(f"{file}.json").read_text())[name]
 
 
 def mnist(split):

@@ -1,7 +1,5 @@
 """Hidden Markov models, against enumeration of all paths and a float64 recursion."""
 
-import json
-
 import jax
 import numpy as np
 import pytest
@@ -11,7 +9,7 @@ from scipy import special, stats
 
 import jaxprob as jp
 from tests import cases, oracle
-from tests.support import KEY, assert_close, compilations, data_path, normal, read_csv
+from tests.support import KEY, assert_close, compilations, normal, read_csv, reference
 from tests.test_devices import shard
 
 STICKY = jp.HMM([0.6, 0.4], [[0.9, 0.1], [0.2, 0.8]], jp.Gaussian([[0.0], [3.0]], [[1.0], [2.0]]))
@@ -171,7 +169,7 @@ def test_an_impossible_sequence_gets_no_path_and_a_fit_names_it():
 
 @pytest.mark.parametrize("states", [2, 3])
 def test_earthquakes(states):
-    expected = json.loads(data_path("reference-2.json").read_text())[f"earthquakes_hmm_{states}"]
+    expected = reference(f"earthquakes_hmm_{states}", "reference-2")
     x = read_csv("earthquakes")["count"]
     fit = jp.fit(KEY, jp.hmm(jp.poisson(), states), x)
     assert abs(fit.log_likelihood - expected["loglik"]) < 1e-3

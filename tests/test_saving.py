@@ -22,6 +22,7 @@ VERSION_1 = {
     "bernoulli": jp.Bernoulli([0.25, 1.0], 0.5),
     "categorical": jp.Categorical([[0.5, 0.5, 0], [0.25, 0.25, 0.5]], (2, 3), 1.0),
     "factor_analyzer": jp.FactorAnalyzer([0.0, 1.0], [[1.0, 2.0]], [0.5, 0.5], isotropic=True),
+    "gated_mixture": jp.GatedMixture([0.0, 1.0], [[0.0, -2.0]], PAIR),
     "gaussian": jp.Gaussian([0.1, 1.0], SHAPE),
     "gaussian_chain": jp.GaussianChain([0.0, 1.0], SHAPE, STEP, [1.0, 2.0], SHAPE),
     "hmm": jp.HMM([1.0, 0.0], STEP, PAIR, 0.5),
@@ -32,6 +33,7 @@ VERSION_1 = {
     "mixture": jp.Mixture([0.25, 0.75], PAIR),
     "poisson": jp.Poisson(np.float32([0.1, 7])),
     "product": jp.Product({"größe/cm": jp.Mixture([0.5, 0.5], PAIR), "header": jp.Poisson([1.0])}),
+    "regression": jp.Regression([0.0, 1.0], SHAPE, response="poisson"),
     "student_t": jp.StudentT([0.0, 1.0], [1.0, 2.0], 4.0, fixed_df=True),
 }
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.compose.mixture import Mixture, mixture, start_from_groups
+from jaxprob.compose.mixture import Mixture
+from jaxprob.compose.mixture_family import mixture, start_from_groups
 from jaxprob.core.protocol import Sample, compiled_start
 from jaxprob.core.pytree import pytree, stack, working_dtype
 from jaxprob.core.result import Diagnostics
@@ -21,8 +22,8 @@ class PaddedMixture(Mixture):
     is_used: Any = None  # (slots,), ones and then zeros
 
     def _m_step(self, statistics: Any) -> tuple["PaddedMixture", Diagnostics]:
-        plain, (floored, empty) = super()._m_step(statistics)
-        diagnostics = Diagnostics(floored, empty - (self.is_used == 0).sum())
+        plain, diagnostics = super()._m_step(statistics)
+        diagnostics += Diagnostics(empty=-(self.is_used == 0).sum())
         return PaddedMixture(plain.weights, plain.components, self.is_used), diagnostics
 
     def _log_prior(self) -> Array:
@@ -40,7 +41,7 @@ class PaddedMixture(Mixture):
 class padded_mixture(mixture):
     """`mixture(family, k)` in arrays of `slots` components."""
 
-    slots: int
+    slots: int = dataclasses.field(kw_only=True)
 
     def _lone_start(self, key: Array, sample: Sample) -> PaddedMixture:
         groups = self._groups(key, sample, self.slots)

@@ -11,7 +11,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.parameters import checked_em_family
-from jaxprob.core.protocol import COMPLETE, SOFT, EStep, Family, Form, Hard, Model, Sample
+from jaxprob.core.protocol import (
+    COMPLETE,
+    SOFT,
+    EStep,
+    Family,
+    Form,
+    Hard,
+    Model,
+    Sample,
+    Support,
+    covariates_of,
+    given_to,
+)
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.numerics.bijectors import Free, within
@@ -27,8 +39,9 @@ def _keys_for(key: Array, parts: Parts) -> dict[str, Array]:
     return dict(zip(sorted(parts), jax.random.split(key, len(parts)), strict=True))
 
 
-def _part_of(sample: Sample, name: str) -> Sample:
-    return sample._replace(block=sample.block[name], source=sample.source and sample.source[name])
+def _part_of(sample: Sample, name: str, part: Family | Model) -> Sample:
+    block = given_to(part._covariates(), sample.block, name)
+    return sample._replace(block=block, source=sample.source and sample.source[name])
 
 
 @pytree
@@ -61,7 +74,10 @@ class Product(Model):
         return {name: part._support() for name, part in self.parts.items()}
 
     def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        return _ProductEStep({name: part._e_step(form, hard) for name, part in self.parts.items()})
+        return _ProductEStep(self.parts, form, hard)
+
+    def _covariates(self) -> Support | None:
+        return covariates_of(*(part._covariates() for part in self.parts.values()))
 
     def _m_step(self, statistics: Parts) -> tuple["Product", Diagnostics]:
         updates = {name: part._m_step(statistics[name]) for name, part in self.parts.items()}
@@ -95,7 +111,7 @@ class Product(Model):
 
     def _aligned(self, reference: "Product", sample: Sample | None) -> "Product":
         def align(name: str, part: Model) -> Model:
-            return part._aligned(reference.parts[name], sample and _part_of(sample, name))
+            return part._aligned(reference.parts[name], sample and _part_of(sample, name, part))
 
         return Product({name: align(name, part) for name, part in self.parts.items()})
 
@@ -122,15 +138,19 @@ class Product(Model):
 
 
 class _ProductEStep(EStep):
-    def __init__(self, parts: dict[str, EStep]) -> None:
-        self.parts = parts
+    def __init__(self, models: dict[str, Model], form: Form, hard: Hard) -> None:
+        self.parts = parts = {name: own._e_step(form, hard) for name, own in models.items()}
+        self.wanted = {name: own._covariates() for name, own in models.items()}
         self.row_cost = sum(part.row_cost for part in parts.values())
         self.entry_cost = max(part.entry_cost for part in parts.values())
         factors = [part.cancellation for part in parts.values() if part.cancellation is not None]
         self.cancellation = functools.reduce(jnp.maximum, factors) if factors else None
 
     def infer(self, block: Parts) -> tuple[Array, Parts]:
-        found = {name: part.infer(block[name]) for name, part in self.parts.items()}
+        found = {
+            name: part.infer(given_to(self.wanted[name], block, name))
+            for name, part in self.parts.items()
+        }
         hidden = {name: own for name, (_, own) in found.items()}
         return _total(scores for scores, _ in found.values()), hidden
 
@@ -146,7 +166,10 @@ class _ProductEStep(EStep):
 
         def draw(key: Array, component: Array) -> Parts:
             keys = _keys_for(key, self.parts)
-            return {name: own(keys[name], component) for name, own in samplers.items()}
+            return {
+                name: own(keys[name], given_to(self.wanted[name], component))
+                for name, own in samplers.items()
+            }
 
         return draw
 
@@ -199,10 +222,20 @@ class product(Family[Product]):
         return {name: part._lists_rows(block[name], count) for name, part in self._parts}
 
     def _embed(self, block: Parts, weights: Array) -> Array:
-        return jnp.concatenate([part._embed(block[name], weights) for name, part in self._parts], 1)
+        features = [
+            part._embed(given_to(part._covariates(), block, name), weights)
+            for name, part in self._parts
+        ]
+        return jnp.concatenate(features, 1)
+
+    def _covariates(self) -> Support | None:
+        return covariates_of(*(part._covariates() for _, part in self._parts))
 
     def _start(self, key: Array, sample: Sample) -> Product:
         keys = _keys_for(key, self.parts)
         return Product(
-            {name: part._start(keys[name], _part_of(sample, name)) for name, part in self._parts}
+            {
+                name: part._start(keys[name], _part_of(sample, name, part))
+                for name, part in self._parts
+            }
         )

@@ -57,7 +57,12 @@ class Support:
 
     def emitted(self) -> "Support":
         """That of sequences of such rows."""
-        return dataclasses.replace(self, width=None, order=1, depth=self.width, is_emitted=True)
+        changes: dict[str, Any] = {"depth": self.width, "width": None, "complete_for": ""}
+        return dataclasses.replace(self, order=1, is_emitted=True, **changes)
+
+    @classmethod
+    def of_covariates(cls, count: int | None = None) -> "Support":
+        return cls("real", count, complete_for="a model with covariates")
 
     @classmethod
     def of_levels(cls, levels: int | tuple[int, ...]) -> "Support":
@@ -69,6 +74,54 @@ class Labelled(NamedTuple):
 
     values: Any
     states: Any
+
+
+class Given(NamedTuple):
+    """Responses with their covariates, which are read and cut as a part is."""
+
+    values: Any
+    covariates: Any
+
+
+def given(x: Any, covariates: Any) -> Any:
+    """`x`, with any `covariates`."""
+    return x if covariates is None else Given(x, covariates)
+
+
+def responses(block: Block) -> Block:
+    """Without covariates, or labels of states."""
+    return responses(block.values) if isinstance(block, Given | Labelled) else block
+
+
+def given_to(wanted: Support | None, block: Block, name: str | None = None) -> Block:
+    """`block`, or its part `name`, for a model that takes the covariates `wanted`, or none.
+
+    One that takes them by row gets those of a sequence's first position.
+    """
+    values, covariates = block if isinstance(block, Given) else (block, None)
+    values = values[name] if isinstance(values, dict) and name is not None else values
+    if wanted is None:
+        return values
+    return Given(
+        values, covariates[:, 0] if covariates.ndim > 2 + wanted.is_emitted else covariates
+    )
+
+
+def covariates_of(*wanted: Support | None) -> Support | None:
+    """What serves all that take any."""
+    some = [own for own in wanted if own is not None]
+    if len({own.depth or own.width for own in some} - {None}) > 1:
+        raise ValueError("all of a model's coefficients must be for as many covariates")
+    return max(some, key=lambda own: own.is_emitted, default=None)
+
+
+class Basis(NamedTuple):
+    """Coordinates `(covariates - center) @ matrix`, which have about unit covariance."""
+
+    center: Array
+    matrix: Array
+    inverse: Array
+    radius: Array  # no row lies further from the centre
 
 
 class Form(NamedTuple):
@@ -133,7 +186,7 @@ class EStep(ABC):
         return statistics
 
     def draw(self, key: Array, component: Array) -> Block:
-        """A block with one row from each entry of `component`."""
+        """A block with one row from each entry of `component`, which may be `Given` covariates."""
         raise NotImplementedError
 
     def sampler(self, length: int | None) -> Callable[[Array, Array], Block]:
@@ -193,6 +246,22 @@ class Model(ABC):
     def _classes(self) -> int | None:
         """How many classes a label can name. The model need not be stacked."""
         return None
+
+    def _covariates(self) -> Support | None:
+        """Those that it takes; its blocks are then `Given`. The model need not be stacked."""
+        return None
+
+    def _in_basis(self, basis: Basis, undo: bool) -> Self:
+        """With its own coefficients, not an inner model's, in that basis. Any leading axes."""
+        return self
+
+    def _at(self, covariates: Array) -> "Model":
+        """Likewise: the model without covariates that it is at one row `(p,)` of them."""
+        return self
+
+    def _safeguarded(self, previous: Self, radius: Array) -> tuple[Self, Array | float]:
+        """Likewise: with Newton's step from `previous` cut to a sure gain; and its reach."""
+        return self, 0.0
 
     def _padded(self) -> Self:
         """The same distribution, with any rows that it holds padded as data is. Not stacked."""
@@ -327,6 +396,10 @@ class Family(ABC, Generic[M]):
 
     def _classes(self) -> int | None:
         """How many classes a label can name."""
+        return None
+
+    def _covariates(self) -> Support | None:
+        """Those that it takes."""
         return None
 
     def _components(self) -> int:

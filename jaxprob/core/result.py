@@ -32,6 +32,8 @@ class Status(enum.IntFlag):
     INVALID_INPUT = 16
     UNIDENTIFIED = 32
     LIGHT_TAILS = 64
+    COLLINEAR = 128
+    SEPARATED = 256
 
 
 _EXPLANATIONS = {
@@ -56,6 +58,16 @@ _EXPLANATIONS = {
         "some sources have light tails (a negative excess kurtosis), and extended=False cannot "
         "separate those: use extended=True"
     ),
+    Status.COLLINEAR: (
+        "the covariates are collinear, with each other or with the intercept, in all the rows or "
+        "in those of a component, so some coefficients are arbitrary: drop a constant or "
+        "redundant covariate"
+    ),
+    Status.SEPARATED: (
+        "the covariates separate the responses or the classes perfectly, so some coefficients "
+        "have no finite optimum, and were stopped where probabilities or rates reach about 0: "
+        "drop or merge the covariate that does so"
+    ),
 }
 
 
@@ -64,9 +76,11 @@ class Diagnostics(NamedTuple):
 
     floored: Any = 0
     empty: Any = 0
+    flags: Any = 0  # other bits of `Status`
 
     def __add__(self, other: "Diagnostics") -> "Diagnostics":  # type: ignore[override]
-        return Diagnostics(self.floored + other.floored, self.empty + other.empty)
+        counts = self.floored + other.floored, self.empty + other.empty
+        return Diagnostics(*counts, self.flags | other.flags)
 
 
 def status_of(converged: Any, diagnostics: Diagnostics, objective: Any) -> Any:
@@ -76,6 +90,7 @@ def status_of(converged: Any, diagnostics: Diagnostics, objective: Any) -> Any:
         + int(Status.ON_FLOOR) * (diagnostics.floored > 0)
         + int(Status.EMPTY_COMPONENT) * (diagnostics.empty > 0)
         + int(Status.NOT_FINITE) * ~(abs(objective) < np.inf)
+        + diagnostics.flags
     )
     return status.astype(jax.dtypes.canonicalize_dtype(int))
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxprob.core.errors import DataWarning, warn
-from jaxprob.core.protocol import Support
+from jaxprob.core.protocol import Support, given
 from jaxprob.core.pytree import is_traced
 from jaxprob.data.loading import (
     Inputs,
@@ -22,7 +22,7 @@ _ROWS_ADVICE = (
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Batch:
-    """Rows of a stream with their weights and labels. Each is as in `fit`.
+    """Rows of a stream with their weights, labels and covariates. Each is as in `fit`.
 
     >>> def batches():
     ...     yield jp.Batch([0.0, 4.0], weights=[3, 1])
@@ -33,6 +33,7 @@ class Batch:
     x: Any
     weights: Any = None
     labels: Any = None
+    covariates: Any = None
 
 
 def _is_table(batches: Any, owner: Owner) -> bool:
@@ -68,7 +69,9 @@ def read_batches(owner: Owner, batches: Any, is_first_pass: bool) -> Iterator[In
             batch if isinstance(batch, Batch) else Batch(batch),
         )
         try:
-            inputs = Inputs.read(owner, batch.x, batch.weights, batch.labels)
+            inputs = Inputs.read(
+                owner, given(batch.x, batch.covariates), batch.weights, batch.labels
+            )
             if is_traced([getattr(array, "pool", array) for array in inputs.arrays]):
                 raise ValueError("a stream is read in Python, so it cannot go under jit or vmap")
             if any(array.shape[:1] != (0,) for array in inputs.arrays):

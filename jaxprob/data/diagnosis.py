@@ -21,7 +21,7 @@ def floor_cause(data: Data) -> str | None:
         parts, names = jax.tree.leaves(rows.values), part_names(rows.values, "x")
         pools = rows.pools if isinstance(rows, RaggedRows) else [None] * len(parts)
         for name, part, pool, support in zip(names, parts, pools, rows.supports, strict=True):
-            if support.kind != "real":
+            if support.kind != "real" or name == "covariates":
                 continue
             values = np.asarray(part if pool is None else pool)
             if pool is None:

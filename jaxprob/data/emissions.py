@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxprob.core.printing import is_readable
 from jaxprob.core.programs import program
 from jaxprob.core.protocol import Support
 from jaxprob.core.pytree import is_traced, working_dtype
@@ -38,8 +39,13 @@ def read(x: Any, support: Support, name: str) -> Any:
     if isinstance(x, Packed):
         return x
     if (listed := as_list(x)) is not None:
-        return pack(listed, support, name)
+        packed = pack(listed, support, name)
+        # Among covariates, -1 is a number.
+        return Packed(packed.pool * 1.0, packed.lengths) if name == "covariates" else packed
     array = as_numbers(unwrap(x, name), name)
+    if name == "covariates":
+        # The responses show which way two axes are meant: see `aligned`.
+        return array * 1.0
     if array.ndim == 2 and name != "labels":
         rows, columns = array.shape
         raise ValueError(
@@ -77,9 +83,18 @@ def lengths_of(array: Any) -> np.ndarray:
     return np.full(*array.shape[:2]) if array.ndim > 1 else np.array([array.size])
 
 
+def _is_one_table(array: Any) -> bool:
+    return not isinstance(array, Packed) and array.ndim == 2 and len(array) > 1
+
+
 def aligned(arrays: list[Any], names: list[str]) -> list[Any]:
     """Parts of the same sequences: all packed if padding would waste much, or else all padded."""
     is_listed = all(isinstance(array, Packed) for array in arrays)
+    if len(lengths_of(arrays[0])) == 1:
+        arrays = [
+            own[None] if name == "covariates" and _is_one_table(own) else own
+            for own, name in zip(arrays, names, strict=True)
+        ]
     first, *others = map(lengths_of, arrays)
     for lengths, name in zip(others, names[1:], strict=True):
         if len(lengths) != len(first):
@@ -146,13 +161,37 @@ def is_partly_missing(parts: list[tuple[Any, Support]]) -> Any:
         return np.asarray(_compiled_flag(arrays, supports))
 
 
-def _partial_flag(arrays: list[Any], supports: list[Support]) -> Any:
-    def count_missing(array: Any, support: Support) -> Any:
-        x = array.astype(working_dtype())
-        is_marker = (x == -1) & minus_one_is_missing(support, array.dtype)
-        return ((x != x) | is_marker).sum(-1, dtype=jnp.int32)
+def has_covariates(parts: list[tuple[Any, Support]], covariates: Any, first_row: int) -> Any:
+    """Whether each observed position has its covariates. A concrete one without is named."""
+    pools = [getattr(array, "pool", array) for array in (covariates, *(own for own, _ in parts))]
+    xp: Any = np if all(map(is_readable, pools)) else jnp
+    if isinstance(covariates, Packed):
+        pools = [xp.asarray(own)[None, : covariates.lengths.sum()] for own in pools]
+    is_lacking = xp.isnan(xp.asarray(pools[0])).any(2)
+    is_seen = False
+    for pool, (_, support) in zip(pools[1:], parts, strict=True):
+        if pool.shape[:2] == is_lacking.shape:
+            is_seen |= _count_missing(xp.asarray(pool), support) < pool.shape[2]
+    is_lacking &= is_seen
+    for row, position in np.argwhere(is_lacking)[:1] if xp is np else ():
+        if isinstance(covariates, Packed):
+            row = np.searchsorted(covariates.starts, position, "right") - 1
+            position -= covariates.starts[row]
+        raise ValueError(
+            f"covariates has a missing value in sequence {first_row + row}, position {position}, "
+            "which is observed: fill it in, or make that position's responses missing"
+        )
+    return ~is_lacking.any()
 
-    missing = functools.reduce(operator.add, map(count_missing, arrays, supports))
+
+def _count_missing(array: Any, support: Support) -> Any:
+    x = array.astype(working_dtype())
+    is_marker = (x == -1) & minus_one_is_missing(support, array.dtype)
+    return ((x != x) | is_marker).sum(-1, dtype=jnp.int32)
+
+
+def _partial_flag(arrays: list[Any], supports: list[Support]) -> Any:
+    missing = functools.reduce(operator.add, map(_count_missing, arrays, supports))
     return ((missing > 0) & (missing < sum(array.shape[-1] for array in arrays))).any()
 
 

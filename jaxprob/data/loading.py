@@ -21,7 +21,7 @@ from jaxprob.data.containers import column_names, read_array
 from jaxprob.data.packing import Census, Packed
 from jaxprob.data.padding import capacity_for, padded
 from jaxprob.data.ragged import RaggedRows
-from jaxprob.data.reading import part_names, read_parts, stored_dtype, with_all_axes
+from jaxprob.data.reading import data_support, part_names, read_parts, stored_dtype, with_all_axes
 from jaxprob.data.rows import Rows
 from jaxprob.data.sequences import unpacked
 from jaxprob.data.shards import Shards
@@ -47,9 +47,8 @@ class Inputs(NamedTuple):
 
     @classmethod
     def read(cls, owner: Owner, x: Any, weights: Any, labels: Any, name: str = "x") -> "Inputs":
-        support, classes = (
-            (owner, None) if isinstance(owner, Support) else (owner._support(), owner._classes())
-        )
+        support = data_support(owner, x)
+        classes = None if isinstance(owner, Support) else owner._classes()
         if labels is not None and not isinstance(owner, Support) and owner._has_states:
             support = Labelled(support, emissions.state_support(classes or 0))
             x, labels = Labelled(x, labels), None
@@ -57,7 +56,7 @@ class Inputs(NamedTuple):
         arrays = jax.tree.leaves(read_parts(support, x, name))
         names, supports = part_names(support, name), [leaf for _, leaf in paths]
         titles = {
-            own: column_names(functools.reduce(lambda part, step: part[step.key], path, x))
+            own: column_names(functools.reduce(_child, path, x))
             for own, (path, kind) in zip(names, paths, strict=True)
             if not kind.order
         }
@@ -92,6 +91,10 @@ class Inputs(NamedTuple):
                     f"{name} has {len(array)} rows, but {self.names[0]} has {len(arrays[0])}"
                 )
         return self._replace(arrays=arrays)
+
+
+def _child(node: Any, step: Any) -> Any:
+    return node[step.key] if hasattr(step, "key") else getattr(node, step.name)
 
 
 def as_rows(chunk: Inputs, has_missing: Any, is_valid: Any = True) -> Rows:
@@ -139,7 +142,10 @@ class Validation:
                 )
                 validation.raise_on_invalid(name, support, array, flags, *where)
                 self.flags[name] = self.flags.get(name, 0) | flags
-            if support.is_emitted:
+            if support.is_emitted and name == "covariates":
+                if is_traced(flags) or (flags & validation.MISSING).any():
+                    is_valid &= emissions.has_covariates(emitted, given, self.count)
+            elif support.is_emitted:
                 emitted += [] if name == "labels" else [(given, support)]
                 may_be_partial |= is_traced(flags) or bool((flags & validation.MISSING).any())
             elif packed is not None:

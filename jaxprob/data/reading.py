@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxprob.core.errors import DataWarning, warn
-from jaxprob.core.protocol import Labelled, Support
+from jaxprob.core.protocol import Family, Given, Labelled, Model, Support, given
 from jaxprob.core.pytree import working_dtype
 from jaxprob.data import emissions, sequences
 from jaxprob.data.containers import read_array
@@ -20,11 +20,28 @@ from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 _FEWEST_STEPS, _FEWEST_WIDE_STEPS = 64, 4096
 
 
+def data_support(owner: Family | Model | Support, x: Any) -> Any:
+    """That of `x`, which must be `Given` covariates just if `owner` takes them."""
+    if isinstance(owner, Support):
+        return owner
+    wanted, kind = owner._covariates(), type(owner).__name__
+    if wanted is None and isinstance(x, Given):
+        raise ValueError(
+            f"this {kind} takes no covariates: leave them out, or use regression() or "
+            "mixture(..., gating=True)"
+        )
+    if wanted is not None and not isinstance(x, Given):
+        raise ValueError(f"this {kind} depends on covariates: pass covariates=")
+    return given(owner._support(), wanted)
+
+
 def read_parts(support: Any, x: Any, name: str = "x") -> Any:
     """`x` as arrays or `Packed` sequences, with the structure of `support`: one, or a dict."""
     if emissions.is_emitted(support):
         arrays, structure = jax.tree.flatten(read_unaligned(support, x, name))
         return jax.tree.unflatten(structure, emissions.aligned(arrays, part_names(support, name)))
+    if isinstance(support, Given):
+        return Given(*map(read_parts, support, x, (name, "covariates")))
     if isinstance(support, Support):
         return sequences.read(x, support, name) if support.order else read_array(x, name)
     return _read_each(read_parts, support, x, name)
@@ -35,6 +52,8 @@ def read_unaligned(support: Any, x: Any, name: str = "x") -> Any:
     if isinstance(support, Labelled):
         states = emissions.read(x.states, support.states, "labels")
         return Labelled(read_unaligned(support.values, x.values, name), states)
+    if isinstance(support, Given):
+        return Given(*map(read_unaligned, support, x, (name, "covariates")))
     if isinstance(support, Support):
         return emissions.read(x, support, name)
     return _read_each(read_unaligned, support, x, name)
@@ -42,8 +61,9 @@ def read_unaligned(support: Any, x: Any, name: str = "x") -> Any:
 
 def part_names(support: Any, name: str) -> list[str]:
     """What messages call each part."""
-    if isinstance(support, Labelled):
-        return [*part_names(support.values, name), "labels"]
+    if isinstance(support, Given | Labelled):
+        last = "covariates" if isinstance(support, Given) else "labels"
+        return [*part_names(support.values, name), last]
     paths = jax.tree_util.tree_flatten_with_path(support)[0]
     return [name + jax.tree_util.keystr(path) for path, _ in paths]
 

@@ -59,10 +59,17 @@ def map_resamples(
     """Stack `function` of `count` resamples, taking `batch_size` at once to bound the memory."""
     rows.require_one_device("a bootstrap")
 
-    @jax.jit
     def of_number(number: Array) -> Any:
         return function(resample(jax.random.fold_in(key, number), rows))
 
+    return map_batches(of_number, rows, count, batch_size)
+
+
+def map_batches(
+    function: Callable[[Array], Any], rows: Rows, count: int, batch_size: int | None
+) -> Any:
+    """Stack `function` of each number below `count`, which works on data like `rows`."""
+    of_number = jax.jit(function)
     if batch_size is None:
         entries = _CPU_ENTRIES if is_on_cpu() else _ACCELERATOR_ENTRIES
         largest = measure(of_number.trace(jnp.arange(1)[0]).jaxpr.jaxpr)[1]

@@ -12,13 +12,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.programs import is_tracing, program, rearranged
-from jaxprob.core.protocol import Block, Support
+from jaxprob.core.protocol import Basis, Block, Given, Labelled, Support
 from jaxprob.core.pytree import is_traced, pytree, static, working_dtype
 from jaxprob.data.padding import SMALL_ENTRIES
 from jaxprob.data.shards import Shards
 from jaxprob.data.validation import is_invalid, minus_one_is_missing
 from jaxprob.numerics.blocks import DrawPlan, count_rows, map_blocks, padded_block_size, sum_blocks
 from jaxprob.numerics.branching import nan_unless
+from jaxprob.numerics.linalg import einsum
 
 # Fewer entries than this stay in cache from one pass to the next.
 _CACHED_ENTRIES = 2**21
@@ -45,6 +46,7 @@ class Rows:
     supports: tuple[Support, ...] = static()
     may_have_missing: bool = static()
     original_size: Array | None = None  # of a resample: the rows that its source stood for
+    basis: Basis | None = None  # in which `decode` gives the covariates
     shards: Shards | None = static(default=None)
     is_one_shard: bool = static(default=False)  # the arrays hold only this device's rows
     window: int = static(default=0)  # the positions of a packed sequence that `decode` gives
@@ -146,7 +148,8 @@ class Rows:
             return floats
 
         parts, structure = jax.tree.flatten(values)
-        return jax.tree.unflatten(structure, map(decode_part, self.supports, parts))
+        block = jax.tree.unflatten(structure, map(decode_part, self.supports, parts))
+        return block if self.basis is None else _in_basis(block, self.basis)
 
     def unpack(self, arrays: Any, is_counted: Any, missing: bool = True) -> Unpacked:
         """A slice of `arrays`, in which only the rows that are counted have weight."""
@@ -235,6 +238,19 @@ class Rows:
         parts, structure = jax.tree.flatten(self.values)
         values = jax.tree.unflatten(structure, map(compact_part, self.supports, parts))
         return dataclasses.replace(self, values=values)
+
+
+def covariates_in(block: Block) -> Any:
+    """`None` if it has none."""
+    block = block.values if isinstance(block, Labelled) else block
+    return block.covariates if isinstance(block, Given) else None
+
+
+def _in_basis(block: Block, basis: Basis) -> Block:
+    if isinstance(block, Labelled):
+        return block._replace(values=_in_basis(block.values, basis))
+    centred = block.covariates - jnp.broadcast_to(basis.center, block.covariates.shape)
+    return block._replace(covariates=einsum("...i,ij->...j", centred, basis.matrix))
 
 
 @program

@@ -1,5 +1,6 @@
 """Data that is read again for every step."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -7,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxprob.core.printing import progress_bar
-from jaxprob.core.protocol import Family
+from jaxprob.core.protocol import Basis, Family
 from jaxprob.core.pytree import working_dtype
 from jaxprob.data.batches import read_batches
 from jaxprob.data.chunker import Chunker
@@ -31,6 +32,7 @@ class Stream:
     """Batches that can be read again and again, as validated chunks of one shape."""
 
     is_small = False
+    basis: Basis | None = None
 
     def __init__(
         self, owner: Owner, batches: Any, unlabelled_weight: float, progress: bool
@@ -83,7 +85,8 @@ class Stream:
 
     def chunks(self) -> Iterator[Rows]:
         for chunk in self._read():
-            yield reweigh(as_rows(chunk, self.has_missing), self.unlabelled_weight)
+            rows = dataclasses.replace(as_rows(chunk, self.has_missing), basis=self.basis)
+            yield reweigh(rows, self.unlabelled_weight)
 
     def sum(self, function: Callable[[Rows], _Result]) -> _Result:
         """The float64 total over the chunks. It lags by one, so the device works meanwhile."""

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import Block, Sample
+from jaxprob.core.protocol import Basis, Block, Sample
 from jaxprob.core.pytree import working_dtype
 from jaxprob.data.rows import Rows, Unpacked, reduces_rows
 from jaxprob.data.stream import Data
@@ -46,7 +46,15 @@ def nested_samples(key: Array, data: Data, components: int, size: int) -> tuple[
     kept, like = _reservoir(key, data, components, size)
     sample = _as_sample(_winners(kept, sample_size(data, components)), data)
     rows = dataclasses.replace(like.holding(_arrays(kept)), is_valid=None, is_one_shard=False)
-    return sample, dataclasses.replace(rows, shards=None)
+    # The sample is in the basis already, and only its radius still matters.
+    basis = like.basis and _as_it_is(like.basis)
+    return sample, dataclasses.replace(rows, shards=None, basis=basis)
+
+
+@program
+def _as_it_is(basis: Basis) -> Basis:
+    identity = jnp.eye(len(basis.center), dtype=basis.center.dtype)
+    return Basis(0 * basis.center, identity, identity, basis.radius)
 
 
 def _as_sample(found: Unpacked, data: Data) -> Sample:

@@ -235,6 +235,8 @@ def _rule(name: str, support: Support, levels: int, value: float) -> str:
             f"values must be finite and, in {working_dtype()}, at most {largest_value():g} in "
             "size (write a missing value as NaN, and rescale a large column)"
         )
+    elif name == "covariates":
+        rule = "a covariate cannot be missing; drop such rows, or fill them in first with impute"
     elif support.complete_for:
         rule = (
             f"{support.complete_for} cannot take missing values; drop such rows, or first "

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxprob.compose.mixture import mixture
+from jaxprob.compose.mixture_family import mixture
 from jaxprob.compose.product import product
 from jaxprob.core.protocol import Family
 from jaxprob.families.discrete.bernoulli import bernoulli
@@ -15,6 +15,7 @@ from jaxprob.families.discrete.poisson import poisson
 from jaxprob.families.factors.families import factor_analyzer, ppca
 from jaxprob.families.gaussian.model import gaussian
 from jaxprob.families.gaussian.student_t import student_t
+from jaxprob.families.regression import regression
 from jaxprob.frames.schema import Schema
 from jaxprob.markov.discrete_family import markov_chain
 
@@ -22,7 +23,7 @@ _FAMILIES: dict[str, Any] = {
     family.__name__: family
     for family in (
         *(bernoulli, categorical, factor_analyzer, gaussian),
-        *(markov_chain, mixture, poisson, ppca, student_t),
+        *(markov_chain, mixture, poisson, ppca, regression, student_t),
     )
 }
 _PLAIN = str | int | float | np.integer | np.floating | np.bool_
@@ -37,6 +38,8 @@ def describe_schema(table: Schema) -> dict[str, Any]:
     if table._timeline:
         _require_plain("a column of the timeline", table._timeline.columns)
         described["timeline"] = dataclasses.asdict(table._timeline)
+    if table._covariates:
+        described["covariates"] = list(map(_describe_column, table._covariates))
     return described | {
         "columns": [_describe_column(column) for column in table._columns],
         "label": table._label and _describe_column(table._label),
@@ -58,6 +61,7 @@ def rebuild_schema(node: dict[str, Any]) -> Schema:
         node["label"] and column(node["label"]),
         node["library"],
         Timeline(**node["timeline"]) if "timeline" in node else None,
+        tuple(map(column, node.get("covariates", ()))),
     )
 
 

@@ -38,6 +38,7 @@ def schema(
     time: Any = None,
     state: Any = None,
     step: Any = None,
+    covariates: Any = (),
 ) -> "Schema":
     """Propose a `product` family for a pandas or polars frame. Needs the `frames` extra.
 
@@ -60,6 +61,7 @@ def schema(
             columns are left out.
         step: the time between positions, as a number or a timedelta. A time without a row is then
             a missing value. By default, and with `"any"`, each row is one step after the last.
+        covariates: the names of columns that are kept out of the family, for `Schema.covariates`.
 
     >>> import pandas as pd
     >>> frame = pd.DataFrame({"size": [1.5, 2.5, None], "color": ["red", None, "red"]})
@@ -72,22 +74,25 @@ def schema(
     2   2.0   red
     """
     from jaxprob.frames.column import Column
+    from jaxprob.frames.covariates import describe_covariate
     from jaxprob.frames.proposal import propose_kinds
     from jaxprob.frames.timeline import Timeline
 
     frame, timeline = _wrap(frame), Timeline.of(sequence, time, step)
-    roles = [*timeline.columns, *(own for own in (label, state) if own is not None)]
+    covariates = [covariates] if isinstance(covariates, str) else list(covariates)
+    roles = [*timeline.columns, *covariates, *(own for own in (label, state) if own is not None)]
     if len(set(roles)) < len(roles):
-        raise ValueError(f"sequence, time, state and label must be different columns, not {roles}")
+        raise ValueError(f"a column can have only one role, and these have one each: {roles}")
+    _require_columns(frame, roles)
+    predictors = tuple(describe_covariate(frame.get_column(own)) for own in covariates)
     if timeline.columns or state is not None:
-        _require_columns(frame, roles)
         timeline.place(frame, may_warn=True)
     if state is not None:
         if any(own is not None for own in (label, kinds, measurements)):
             raise ValueError("state= gives a chain, which takes no label, kinds or measurements")
         column = Column.describe(frame.get_column(state), "category", is_proposed=True)
         chain = markov_chain(len(column.levels), pseudocount=pseudocount, names=column.titles)
-        return Schema(chain, (column,), None, frame.implementation.value, timeline)
+        return Schema(chain, (column,), None, frame.implementation.value, timeline, predictors)
     names = [name for name in frame.columns if name not in roles]
     kinds = dict.fromkeys(names, kinds) if isinstance(kinds, str) else dict(kinds or {})
     if len(frame.columns) == 1 and frame.columns[0] not in kinds:
@@ -109,8 +114,8 @@ def schema(
     }
     family = product(**{column.kind: families[column.kind] for column in columns})
     classes = None if label is None else Column.of_classes(frame.get_column(label))
-    library = frame.implementation.value
-    return Schema(family, columns, classes, library, timeline if timeline.columns else None)
+    library, order = frame.implementation.value, timeline if timeline.columns else None
+    return Schema(family, columns, classes, library, order, predictors)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -135,6 +140,7 @@ class Schema:
     _label: "Column | None"
     _backend: Any
     _timeline: "Timeline | None" = None
+    _covariates: tuple["Column", ...] = ()
 
     @property
     def _is_chain(self) -> bool:
@@ -149,7 +155,11 @@ class Schema:
     @property
     def levels(self) -> dict[Any, tuple[Any, ...]]:
         """The levels of each flag and category, in the order of their codes."""
-        return {column.name: column.levels for column in self._columns if column.levels}
+        return {
+            column.name: column.levels
+            for column in (*self._columns, *self._covariates)
+            if column.levels
+        }
 
     @property
     def classes(self) -> tuple[Any, ...]:
@@ -172,6 +182,9 @@ class Schema:
             return column.name, role + levels + rest
 
         lines = [line(column) for column in (*self._columns, self._label) if column]
+        for own in self._covariates:
+            against = f"  against {own.levels[0]!r}" if own.levels else ""
+            lines.append((own.name, f"covariate{against}"))
         if self._timeline:
             roles = (self._timeline.sequence, "sequence"), (self._timeline.time, "time")
             lines[:0] = [own for own in roles if own[0] is not None]
@@ -199,6 +212,37 @@ class Schema:
         column = self._label_column
         codes = self._encoded(_wrap(frame), (column,), unknown, NO_LABEL)[column.name]
         return self._placed(frame).split(codes) if self._timeline else codes
+
+    @property
+    def covariate_names(self) -> list[Any]:
+        """One for each column of `covariates`, such as `"age"` and `"sex[m]"`."""
+        from jaxprob.frames.covariates import covariate_names
+
+        return covariate_names(self._covariates)
+
+    def covariates(self, frame: Any, *, per: Literal["position", "sequence"] = "position") -> Any:
+        """`(n, p)`, for `covariates=`. Text gives a flag for each level after its first.
+
+        A long frame gives a list of `(length, p)`; or with `per="sequence"`, for a gate, the first
+        row of each.
+
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"y": [0.5, 1.5], "age": [30, 40], "sex": ["m", "f"]})
+        >>> table = jp.schema(frame, covariates=["age", "sex"])
+        >>> table.covariate_names, table.covariates(frame).tolist()
+        (['age', 'sex[m]'], [[30.0, 1.0], [40.0, 0.0]])
+        """
+        from jaxprob.frames.covariates import encode_covariates
+
+        one_of("per", per, ("position", "sequence"))
+        if not self._covariates:
+            raise ValueError("this schema has no covariates: use schema(frame, covariates=[...])")
+        _require_columns(_wrap(frame), [own.name for own in self._covariates])
+        table = encode_covariates(_wrap(frame), self._covariates)
+        if not self._timeline:
+            return table
+        each = self._placed(frame).split(table)
+        return each if per == "position" else np.stack([own[0] for own in each])
 
     def sequences(self, frame: Any) -> tuple[Any, ...]:
         """The ids of a long frame, in the order of `encode`, of `weights` and of `log_prob`."""
@@ -278,7 +322,10 @@ class Schema:
         self._require_own(model)
         import narwhals as nw
 
-        data = impute(model, self.encode(frame, unknown=unknown), key=key, forecast=False)
+        data, known = self.encode(frame, unknown=unknown), None
+        if wanted := model._covariates():
+            known = self.covariates(frame, per="position" if wanted.is_emitted else "sequence")
+        data = impute(model, data, key=key, forecast=False, covariates=known)
         arrays = self._by_name(
             self._joined(data, self._placed(frame).join) if self._timeline else data
         )

@@ -18,12 +18,13 @@ from jaxprob.core.errors import (
     warn,
     whole_number,
 )
+from jaxprob.core.parameters import checked_origin
 from jaxprob.core.programs import on_host, program, rearranged
-from jaxprob.core.protocol import Family, Hard, Model, Sample, map_models
+from jaxprob.core.protocol import TOL, Family, Hard, Model, Sample, given, map_models
 from jaxprob.core.pytree import is_traced, pytree
 from jaxprob.core.result import Fit, Status, explain
 from jaxprob.core.verbs import verb
-from jaxprob.data.loading import reweigh, weigh_unlabelled
+from jaxprob.data.loading import load_rows, reweigh, weigh_unlabelled
 from jaxprob.data.padding import power_of_four
 from jaxprob.data.resampling import map_resamples
 from jaxprob.data.rows import Rows
@@ -111,7 +112,7 @@ def _deviation(values: Array) -> Array:
 @verb
 def bootstrap(
     key: Array,
-    family: Family,
+    family: Family | Fit | Model,
     x: Any,
     resamples: int = 200,
     *,
@@ -123,14 +124,17 @@ def bootstrap(
     tol: float | None = None,
     unlabelled_weight: float = 1.0,
     batch_size: int | None = None,
+    covariates: Any = None,
 ) -> Bootstrap:
-    """Fit `family` to `x`, and again to resamples of its rows.
+    """Refit to resamples of the rows `x`.
 
     A resample is a set of weights, so the data is never copied. EM goes on from the first fit,
     so the intervals are those of that optimum. A weight counts as that
     many rows: scale survey weights to sum to the sample size. Sequences are resampled whole.
 
     Args:
+        family: the `Fit` to `x` that you have, or a model to go on from, of an EM family; or any
+            family, which is fitted first.
         resamples: how many.
         batch_size: how many of them to work on at once, which bounds the memory; by default,
             chosen for the platform.
@@ -141,24 +145,38 @@ def bootstrap(
     >>> found.fit.model.rates.tolist(), found.standard_error().rates.round().tolist()
     ([2.0], [1.0])
     """
+    x = given(x, covariates)
     key, count = checked_key(key), whole_number("resamples", resamples, 2)
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
-    settings = options.settings(max_steps, options.tolerance(family, tol), restarts)
-    hardness = options.hardness(hard, family)
-    rows = rows_for_start(family, x, weights, labels).require_one_device("bootstrap")
-    _warn_if_too_few(rows)
-    fit = fit_data(key, family, weigh_unlabelled(rows, unlabelled_weight), settings, hardness)
+    origin = family.model if isinstance(family, Fit) else family
+    if isinstance(origin, Model):
+        origin, tol, hardness = (
+            checked_origin(origin, restarts),
+            TOL if tol is None else tol,
+            options.hardness(hard),
+        )
+        rows, components = load_rows(origin, x, weights, labels).compact(), origin._classes() or 1
+    else:
+        tol, hardness = options.tolerance(origin, tol), options.hardness(hard, origin)
+        rows, components = rows_for_start(origin, x, weights, labels), origin._components()
+    settings = options.settings(max_steps, tol, restarts)
+    _warn_if_too_few(rows.require_one_device("bootstrap"))
+    if isinstance(family, Fit):
+        fit = family._replace(model=origin)
+    else:
+        fit = fit_data(key, origin, weigh_unlabelled(rows, unlabelled_weight), settings, hardness)
+    refitted = origin if isinstance(origin, Family) and not origin._is_em else None
     size = count * sum(leaf.size for leaf in jax.tree.leaves(fit))
     require_size("the resampled fits", size, MOST_ENTRIES, "use fewer resamples or max_steps")
-    if not family._is_em and family._lists_rows(rows.values, len(rows)):
+    if refitted and refitted._lists_rows(rows.values, len(rows)):
         rows = rows.holding(rows.without_padding(rows.arrays))
     factor = None if labels is None else unlabelled_weight * 1.0
     # The history is padded too, where that is cheap, so that a new `max_steps` compiles nothing.
     slots = power_of_four(max(max_steps, options.MAX_STEPS))
     is_padded = rows.count is not None and count * slots <= _MOST_PADDED_HISTORY
     longer = dataclasses.replace(settings, history=slots) if is_padded else settings
-    sample = subsample(key, rows, family._components())
-    problem = _Problem(key, family, fit.model, sample, longer, hardness, factor)
+    sample = subsample(key, rows, 1 if origin._has_states else components)
+    problem = _Problem(key, refitted, fit.model, sample, longer, hardness, factor)
     refits = _refit_all(problem, rows, count, batch_size)
     if is_padded:
         refits = refits._replace(history=rearranged(lambda a: a[:, :max_steps], refits.history))
@@ -190,7 +208,7 @@ def _warn_if_too_few(rows: Rows) -> None:
 
 class _Problem(NamedTuple):
     key: Array
-    family: Family
+    family: Family | None  # if it is not fitted by EM, which goes on from the model
     model: Model  # fitted to the rows themselves
     sample: Sample  # of those, by which components are paired
     settings: options.Settings
@@ -202,7 +220,7 @@ class _Problem(NamedTuple):
 def _refit_all(problem: _Problem, rows: Rows, count: int, batch_size: int | None) -> Fit:
     key, family, model, sample, settings, hard, factor = problem
     sample = sample._replace(weights=sample.weights[0])
-    if family._is_em:
+    if family is None:
         # A resample gains only a few nats, however many rows it has, and must gain them all.
         weight = rows.size if rows.weights is None else rows.weights.sum()
         tol = settings.tol * jnp.minimum(_MOST_WEIGHT_OF_TOLERANCE / weight, 1)
@@ -211,7 +229,7 @@ def _refit_all(problem: _Problem, rows: Rows, count: int, batch_size: int | None
     def refit(drawn: Rows) -> Fit:
         # The factor is no count of rows, so it comes after the draw.
         drawn = drawn if factor is None else reweigh(drawn, factor)
-        own = fit_data(key, model if family._is_em else family, drawn, settings, hard)
+        own = fit_data(key, family or model, drawn, settings, hard)
         return own._replace(model=own.model._aligned(model, sample))
 
     return map_resamples(refit, jax.random.fold_in(key, np.int32(-2)), rows, count, batch_size)

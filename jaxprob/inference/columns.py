@@ -18,6 +18,7 @@ from jaxprob.data.loading import load_rows
 from jaxprob.data.reading import read_parts
 from jaxprob.data.rows import Rows
 from jaxprob.data.sequences import resolve_length
+from jaxprob.inference.covariates import model_at, rows_of_covariates
 from jaxprob.numerics.branching import nan_unless
 
 
@@ -51,7 +52,9 @@ def _marginal(model: Model, chosen: Any) -> Model:
 
 
 @verb
-def condition(model: Model, columns: Any, values: Any, *, length: int | None = None) -> Any:
+def condition(
+    model: Model, columns: Any, values: Any, *, length: int | None = None, covariates: Any = None
+) -> Any:
     """The model of the other columns, in their order, given that `columns` hold `values`.
 
     Args:
@@ -60,6 +63,7 @@ def condition(model: Model, columns: Any, values: Any, *, length: int | None = N
         values: one for each of `columns`; for a product, a dict of those. A missing value is
             integrated out. For many rows of values, use `jax.vmap`.
         length: of the whole sequence, for a homogeneous chain. Its columns are its positions.
+        covariates: one row `(p,)` of them, for a model that takes any. The result takes none.
 
     >>> model = jp.Gaussian([0.0, 0.0], [[1.0, 0.5], [0.5, 1.0]])
     >>> given = jp.condition(model, [0], [2.0])
@@ -69,6 +73,12 @@ def condition(model: Model, columns: Any, values: Any, *, length: int | None = N
     model = checked_model(model)
     if any(own.is_emitted for own in jax.tree.leaves(model._support())):
         raise ValueError("an HMM given some values is no longer an HMM: use posterior or impute")
+    if (rows := rows_of_covariates(model, covariates)) is not None:
+        if len(rows) != 1:
+            raise ValueError(
+                f"covariates must be one row, not {len(rows)}: many go through jax.vmap"
+            )
+        model = model_at(model, rows[0])
     length = resolve_length(model._support(), length)
     support = jax.tree.map(
         lambda own: dataclasses.replace(own, width=length) if own.order else own, model._support()

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import on_host
-from jaxprob.core.protocol import Block, Hard, Model
+from jaxprob.core.protocol import Block, Hard, Model, given, responses
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
@@ -33,7 +33,9 @@ def parameter_count(model: Model) -> float:
 
 
 @verb
-def bic(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Array:
+def bic(
+    model: Model, x: Any, *, weights: Any = None, labels: Any = None, covariates: Any = None
+) -> Array:
     """`p log n - 2 log L`, for `p` parameters and the total weight `n` of the observations `x`.
 
     A row with nothing observed is none, and a sequence has one for each observed position.
@@ -41,27 +43,34 @@ def bic(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Arr
     >>> round(float(jp.bic(jp.Poisson([1.0]), [0, 0])), 3)
     4.693
     """
+    x = given(x, covariates)
     return _score("bic", model, x, weights, labels)
 
 
 @verb
-def aic(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Array:
+def aic(
+    model: Model, x: Any, *, weights: Any = None, labels: Any = None, covariates: Any = None
+) -> Array:
     """`2 p - 2 log L`, for `p` parameters and rows `x`.
 
     >>> float(jp.aic(jp.Poisson([1.0]), [0, 0]))
     6.0
     """
+    x = given(x, covariates)
     return _score("aic", model, x, weights, labels)
 
 
 @verb
-def icl(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Array:
+def icl(
+    model: Model, x: Any, *, weights: Any = None, labels: Any = None, covariates: Any = None
+) -> Array:
     """`bic` with each row in its likeliest component, which favours components that do not overlap.
 
     >>> twins = jp.Mixture([0.5, 0.5], jp.Poisson([[1.0], [1.0]]))
     >>> bool(jp.icl(twins, [0, 2]) > jp.bic(twins, [0, 2]))
     True
     """
+    x = given(x, covariates)
     return _score("icl", model, x, weights, labels)
 
 
@@ -91,7 +100,7 @@ def penalty(criterion: str, parameters: float, rows: Rows) -> Any:
 def _observations(rows: Rows) -> Array:
     def count(block: Block, weights: Array, labels: Array | None) -> Array:
         each = jnp.zeros_like(weights) if labels is None else (labels >= 0).astype(weights.dtype)
-        for support, part in zip(rows.supports, jax.tree.leaves(block), strict=True):
+        for support, part in zip(rows.supports, jax.tree.leaves(responses(block)), strict=False):
             positions = part.reshape(len(part), part.shape[1] if support.order else 1, -1)
             each = jnp.maximum(each, (~is_missing(positions)).any(2).sum(1).astype(each.dtype))
         return long_sum(weights * each)

@@ -11,14 +11,14 @@ from jaxprob.core.errors import checked_key
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.printing import is_readable
 from jaxprob.core.programs import rearranged
-from jaxprob.core.protocol import INCOMPLETE, Block, Model, Support, map_models
+from jaxprob.core.protocol import INCOMPLETE, Block, Model, Support, given, map_models, responses
 from jaxprob.core.pytree import largest_exact_integer
 from jaxprob.core.verbs import verb
 from jaxprob.data.emissions import is_emitted
 from jaxprob.data.loading import load_rows
 from jaxprob.data.packing import Packed
 from jaxprob.data.padding import power_of_four
-from jaxprob.data.reading import read_parts
+from jaxprob.data.reading import data_support, read_parts
 from jaxprob.data.rows import Rows, maps_rows
 from jaxprob.data.sequences import as_list, pack, unpacked
 from jaxprob.inference.positions import by_length, over_sequences, read_emitted
@@ -28,7 +28,9 @@ from jaxprob.numerics.columns import is_missing
 
 
 @verb
-def impute(model: Model, x: Any, *, key: Array | None = None, forecast: bool = True) -> Any:
+def impute(
+    model: Model, x: Any, *, key: Array | None = None, forecast: bool = True, covariates: Any = None
+) -> Any:
     """`x` `(n, d)` with its missing values filled in, given the rest of each row.
 
     Without a key, a measurement or a count gets its conditional mean, and a level the most likely
@@ -43,6 +45,7 @@ def impute(model: Model, x: Any, *, key: Array | None = None, forecast: bool = T
     >>> jp.impute(model, [[2.0, np.nan]]).round(3).tolist()
     [[2.0, 1.0]]
     """
+    x = given(x, covariates)
     model = checked_model(model)
     for support in jax.tree.leaves(model._support()):
         if support.complete_for:
@@ -50,7 +53,7 @@ def impute(model: Model, x: Any, *, key: Array | None = None, forecast: bool = T
                 f"{support.complete_for} cannot take missing values, so it cannot fill them: "
                 "impute from a gaussian, a factor_analyzer or a mixture"
             )
-    key, support = None if key is None else checked_key(key), model._support()
+    key, support = None if key is None else checked_key(key), data_support(model, x)
     model = map_models(lambda own: own._given_start(), model)
 
     def fill(own: Any, group: int) -> tuple[Any, Array]:
@@ -59,19 +62,19 @@ def impute(model: Model, x: Any, *, key: Array | None = None, forecast: bool = T
         )
 
     if is_emitted(support):
-        given = read_emitted(model, x)
-        filled, scores = over_sequences(model, given, fill)
-        return warn_if_impossible(jax.tree.map(_with_axes_of, given, filled), scores)
+        parts = read_emitted(model, x)
+        filled, scores = over_sequences(model, parts, fill)
+        return warn_if_impossible(jax.tree.map(_with_axes_of, responses(parts), filled), scores)
     if not forecast and isinstance(support, Support) and support.order and (listed := as_list(x)):
         return warn_if_impossible(*by_length(pack(listed, support, "x"), fill))
     return warn_if_impossible(*fill(jax.tree.map(unpacked, read_parts(support, x)), 0))
 
 
-def _with_axes_of(given: Any, filled: Any) -> Any:
+def _with_axes_of(part: Any, filled: Any) -> Any:
     """Sequences that came without an axis of columns go back without."""
-    if isinstance(given, Packed):
-        return [own[:, 0] for own in filled] if given.pool.ndim == 1 else filled
-    return rearranged(lambda own: own.reshape(given.shape), filled) if given.ndim < 3 else filled
+    if isinstance(part, Packed):
+        return [own[:, 0] for own in filled] if part.pool.ndim == 1 else filled
+    return rearranged(lambda own: own.reshape(part.shape), filled) if part.ndim < 3 else filled
 
 
 def _filled(model: Model, x: Any, key: Array | None) -> tuple[Any, Array]:
@@ -89,11 +92,11 @@ def _filled(model: Model, x: Any, key: Array | None) -> tuple[Any, Array]:
             return new
         if support.needs_integers:
             return np.asarray(new, float) if old.dtype.kind == "f" else new
-        if support.kind == "count" and ((given := np.asarray(old)) > largest_exact_integer()).any():
-            return np.where(given >= 0, given.astype(float), np.asarray(new))
+        if support.kind == "count" and ((exact := np.asarray(old)) > largest_exact_integer()).any():
+            return np.where(exact >= 0, exact.astype(float), np.asarray(new))
         return new
 
-    return jax.tree.map(like, model._support(), filled, x), scores
+    return jax.tree.map(like, model._support(), filled, responses(x)), scores
 
 
 @maps_rows
@@ -116,7 +119,9 @@ def _impute(model: Model, rows: Rows, key: Array | None, most: int | None) -> An
                 first = jnp.zeros(count_rows(block), jnp.int32)
                 own_key = jax.random.fold_in(key, rows.first_row + index)
                 guess = e_step.fill_at_random(own_key, hidden, first)
-        return jax.tree.map(merge, model._support(), rows.values, block, guess), scores[0]
+        return jax.tree.map(
+            merge, model._support(), *map(responses, (rows.values, block, guess))
+        ), scores[0]
 
     if most is None:
         return rows.map(fill, e_step.block_rows(rows.width))

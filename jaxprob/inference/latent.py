@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import rearranged
-from jaxprob.core.protocol import Form, Model, Support
+from jaxprob.core.protocol import Form, Model, Support, given, responses
 from jaxprob.core.pytree import stack
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
@@ -17,7 +17,7 @@ from jaxprob.numerics.linalg import einsum
 
 
 @verb
-def transform(model: Model, x: Any) -> Array:
+def transform(model: Model, x: Any, *, covariates: Any = None) -> Array:
     """`(n, rank)`: the sources of the rows `x` `(n, d)`, or the posterior means of their factors.
 
     A mixture gives `(n, k, rank)`: the factors under each of its components.
@@ -26,6 +26,7 @@ def transform(model: Model, x: Any) -> Array:
     >>> jp.transform(model, [[3.0, 3.0], [6.0, np.nan]]).round().tolist()
     [[2.0], [3.0]]
     """
+    x = given(x, covariates)
     model = checked_model(model)
     _latent_shape(model)
     return _transform(model, load_rows(model, x))
@@ -36,7 +37,11 @@ def _transform(model: Model, rows: Rows) -> Array:
     stacked, missing = stack(model), rows.may_have_missing
 
     def encode(block: Array, _: Array) -> Array:
-        return stacked._encode(block, missing).swapaxes(0, 1).reshape(-1, *_latent_shape(model))
+        return (
+            stacked._encode(responses(block), missing)
+            .swapaxes(0, 1)
+            .reshape(-1, *_latent_shape(model))
+        )
 
     return rows.map(encode, stacked._e_step(Form(missing)).block_rows(rows.width))
 

@@ -1,5 +1,6 @@
 """The mean and the covariance of a model."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,27 +11,39 @@ from jaxprob.core.programs import program
 from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import is_traced, stack
 from jaxprob.core.verbs import verb
+from jaxprob.inference.covariates import model_at, rows_of_covariates
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 
 @verb
-def mean(model: Model) -> Any:
+def mean(model: Model, *, covariates: Any = None) -> Any:
     """`(d,)`, or a dict of those for a product. Levels count as the numbers 0, 1, 2 and so on.
+
+    With `covariates` `(n, p)`, it is `(n, d)`: the prediction for each row of them.
 
     >>> jp.mean(jp.Mixture([0.25, 0.75], jp.Poisson([[1.0], [5.0]])))
     Array([4.], dtype=float32)
     """
-    return _defined("mean", _mean(checked_model(model)))
+    return _defined("mean", _at_each(_mean, model, covariates))
 
 
 @verb
-def covariance(model: Model) -> Any:
+def covariance(model: Model, *, covariates: Any = None) -> Any:
     """`(d, d)`. For a product, a dict of dicts, in which `[a][b]` is that of part `a` with `b`.
+
+    With `covariates` `(n, p)`, there is one for each row of them.
 
     >>> jp.covariance(jp.Mixture([0.5, 0.5], jp.Poisson([[1.0], [5.0]])))
     Array([[7.]], dtype=float32)
     """
-    return _defined("covariance", _covariance(checked_model(model)))
+    return _defined("covariance", _at_each(_covariance, model, covariates))
+
+
+def _at_each(moment: Callable[[Model], Any], model: Model, covariates: Any) -> Any:
+    rows = rows_of_covariates(model := checked_model(model), covariates)
+    return (
+        moment(model) if rows is None else jax.vmap(lambda own: moment(model_at(model, own)))(rows)
+    )
 
 
 @program

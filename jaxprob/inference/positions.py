@@ -16,7 +16,7 @@ from jaxprob.core.pytree import is_traced
 from jaxprob.data import emissions
 from jaxprob.data.loading import load_rows
 from jaxprob.data.packing import Census, Packed
-from jaxprob.data.reading import part_names, read_unaligned
+from jaxprob.data.reading import data_support, part_names, read_unaligned
 from jaxprob.data.rows import Rows, maps_rows
 from jaxprob.data.sequences import unpacked
 from jaxprob.numerics.blocks import draw_plan
@@ -46,7 +46,7 @@ def by_length(parts: Any, work: Work) -> tuple[Any, Any]:
 
 def read_emitted(model: Model, x: Any) -> Any:
     """The parts of `x` as they were given, once they are found to share their positions."""
-    parts = read_unaligned(model._support(), x)
+    parts = read_unaligned(data_support(model, x), x)
     arrays, structure = jax.tree.flatten(parts)
     aligned = emissions.aligned(arrays, part_names(parts, "x"))
     return parts if is_listed(parts) else jax.tree.unflatten(structure, aligned)
@@ -63,7 +63,7 @@ def over_sequences(model: Model, parts: Any, work: Work) -> tuple[Any, Any]:
         # In a group, an error would give a sequence another number.
         load_rows(model, parts)
     names = jax.tree.unflatten(jax.tree.structure(parts), part_names(parts, "x"))
-    whole = jax.tree.map(_with_all_axes, parts, model._support(), names)
+    whole = jax.tree.map(_with_all_axes, parts, data_support(model, parts), names)
     if is_listed(parts):
         return by_length(whole, work)
     found, scores = work(whole, 0)

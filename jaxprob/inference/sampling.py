@@ -12,17 +12,25 @@ from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.printing import is_readable
 from jaxprob.core.programs import is_tracing, program, rearranged
-from jaxprob.core.protocol import Model, Support
+from jaxprob.core.protocol import Given, Model, Support, given
 from jaxprob.core.verbs import verb
 from jaxprob.data.padding import SMALL_ENTRIES, capacity_for, power_of_four
+from jaxprob.data.reading import data_support
 from jaxprob.data.sequences import resolve_length
+from jaxprob.inference.covariates import load_covariates
 from jaxprob.numerics.blocks import draw_plan, map_blocks
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 
 @verb
 def sample(
-    key: Array, model: Model, n: int, *, length: int | None = None, return_states: bool = False
+    key: Array,
+    model: Model,
+    n: int,
+    *,
+    length: int | None = None,
+    return_states: bool = False,
+    covariates: Any = None,
 ) -> Any:
     """`n` independent rows `(n, d)`, or a dict of those for a product. Levels and counts are int32.
 
@@ -30,12 +38,23 @@ def sample(
     `HMM` gives `(n, length, d)`. With `return_states`, the result is a pair: the same rows, and the
     component `(n,)` of a mixture or the states `(n, length)` of an `HMM` that they came from.
 
+    A model with covariates takes a row of them for each draw: `(n, p)`, or for an `HMM`
+    `(n, length, p)`, which then gives the length.
+
     >>> jp.sample(jax.random.key(0), jp.Bernoulli([0.0, 1.0]), 2).tolist()
     [[0, 1], [0, 1]]
     """
     model = checked_model(model)
+    n, known = whole_number("n", n, 0), None
+    if isinstance(support := data_support(model, given((), covariates)), Given):
+        known = load_covariates(support.covariates, covariates)
+        length = known.shape[1] if length is None and known.ndim == 3 else length
+        if known.shape[:-1] != (n, length)[: known.ndim - 1]:
+            raise ValueError(
+                f"covariates must have a row for each of the {n} draw(s), and each position: it "
+                f"has shape {known.shape}"
+            )
     length = resolve_length(model._support(), length)
-    n = whole_number("n", n, 0)
     if return_states and model._classes() is None:
         raise ValueError(f"return_states needs a Mixture or an HMM, not a {type(model).__name__}")
     supports, wanted = jax.tree.leaves(model._support()), (length, bool(return_states))
@@ -45,7 +64,9 @@ def sample(
     require_size("the sample", n * width, MOST_ENTRIES, "ask for it in batches")
     # Draws depend on the size of a block, so that follows `n` alone, whether traced or not.
     key, most = checked_key(key), power_of_four(n)
-    if is_tracing():
+    if known is not None:
+        drawn = _sample(key, model, wanted, n, n, None, known)
+    elif is_tracing():
         drawn = _sample(key, model, wanted, most, n, None)
     else:
         capacity = most if most * width <= SMALL_ENTRIES else capacity_for(n, width)
@@ -62,7 +83,13 @@ def sample(
 
 @program
 def _sample(
-    key: Array, model: Model, wanted: tuple[Any, bool], most: int, rows: int, count: Any
+    key: Array,
+    model: Model,
+    wanted: tuple[Any, bool],
+    most: int,
+    rows: int,
+    count: Any,
+    covariates: Any = None,
 ) -> Any:
     """At least `rows`, of which only `count` need be drawn, in blocks of up to `most`."""
     e_step, supports, (length, with_states) = model._lone_e_step(), model._support(), wanted
@@ -74,9 +101,10 @@ def _sample(
     def stored(support: Support, part: Array) -> Array:
         return part if support.kind == "real" else part.astype(jnp.int32)
 
-    def draw(_: None, index: Array) -> Any:
-        drawn = sampler(jax.random.fold_in(key, index), jnp.zeros(plan.size, jnp.int32))
+    def draw(own: Array | None, index: Array) -> Any:
+        first = jnp.zeros(plan.size if own is None else len(own), jnp.int32)
+        drawn = sampler(jax.random.fold_in(key, index), given(first, own))
         block, states = drawn if with_states else (drawn, None)
         return jax.tree.map(stored, supports, block), states
 
-    return map_blocks(draw, None, rows, plan, count)
+    return map_blocks(draw, covariates, rows, plan, count)

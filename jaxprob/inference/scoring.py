@@ -10,7 +10,7 @@ from jaxprob.compose.hmm.e_step import HMMEStep
 from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.parameters import PRECISION_ADVICE, checked_model
 from jaxprob.core.printing import is_readable
-from jaxprob.core.protocol import Block, EStep, Model
+from jaxprob.core.protocol import Block, EStep, Model, given
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.inference.positions import infer_states, read_emitted
@@ -20,7 +20,7 @@ from jaxprob.solvers.reporting import log_density
 
 
 @verb
-def log_prob(model: Model, x: Any) -> Array:
+def log_prob(model: Model, x: Any, *, covariates: Any = None) -> Array:
     """`(n,)`: the log-density of the observed entries of each row of `x` `(n, d)`.
 
     For a chain or an `HMM`, a row is a whole sequence.
@@ -29,12 +29,13 @@ def log_prob(model: Model, x: Any) -> Array:
     >>> [round(score, 3) for score in scores.tolist()]
     [-1.838, -0.919]
     """
+    x = given(x, covariates)
     model = checked_model(model)
     return _resolved(for_each_row(model._padded(), load_rows(model, x), log_density))
 
 
 @verb
-def posterior(model: Model, x: Any) -> Any:
+def posterior(model: Model, x: Any, *, covariates: Any = None) -> Any:
     """`(n, k)`: the probability that each row of `x` `(n, d)` came from each component.
 
     A row that no component could have made gets equal probabilities, and a warning.
@@ -46,6 +47,7 @@ def posterior(model: Model, x: Any) -> Any:
     >>> jp.posterior(jp.Mixture([0.5, 0.5], jp.Bernoulli([[0.25], [0.75]])), [1]).round(2)
     Array([[0.25, 0.75]], dtype=float32)
     """
+    x = given(x, covariates)
     model = _checked_mixture(model, "posterior")
     if model._has_states:
         return warn_if_impossible(*infer_states(model, read_emitted(model, x), HMMEStep.smoothed))
@@ -58,7 +60,7 @@ def _class_probabilities(e_step: EStep, block: Block) -> tuple[Array, Array]:
 
 
 @verb
-def predict(model: Model, x: Any) -> Any:
+def predict(model: Model, x: Any, *, covariates: Any = None) -> Any:
     """`(n,)`: the likeliest component of a mixture for each row of `x` `(n, d)`.
 
     An `HMM` gives the likeliest path of states, by Viterbi's algorithm: `(n, length)`, or as
@@ -67,6 +69,7 @@ def predict(model: Model, x: Any) -> Any:
     >>> jp.predict(jp.Mixture([0.5, 0.5], jp.Poisson([[1.0], [9.0]])), [0, 12])
     Array([0, 1], dtype=int32)
     """
+    x = given(x, covariates)
     model = _checked_mixture(model, "predict")
     if model._has_states:
         return warn_if_impossible(*infer_states(model, read_emitted(model, x), HMMEStep.paths))

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxprob.compose.mixture import mixture
+from jaxprob.compose.mixture_family import mixture
 from jaxprob.compose.padded_mixture import PaddedMixture, padded_mixture
 from jaxprob.core.errors import checked_key, one_of, whole_number
 from jaxprob.core.parameters import checked_family
 from jaxprob.core.printing import progress_bar
-from jaxprob.core.protocol import Family
+from jaxprob.core.protocol import Family, given
 from jaxprob.core.pytree import is_traced, working_dtype
 from jaxprob.core.result import Fit, Status, name_of
 from jaxprob.core.verbs import verb
@@ -104,6 +104,7 @@ def select(
     unlabelled_weight: float = 1.0,
     progress: bool = False,
     accelerate: bool | None = None,
+    covariates: Any = None,
 ) -> Selection:
     """Fit each family to `x`, and rank them. Lower scores are better.
 
@@ -116,6 +117,7 @@ def select(
         x: as in `fit`, as are the arguments that are not listed here.
         criterion: `"bic"`, `"aic"`, `"icl"`, or `"held_out"`: -2 times the log-likelihood of all
             the rows, each under a fit that did not see it.
+        covariates: for those of the families that take them.
         progress: show a bar of the families, and under it that of `fit`.
         folds: how many parts `"held_out"` splits the rows into, at random.
 
@@ -133,7 +135,7 @@ def select(
         options.settings(max_steps, own, restarts, progress, accelerate=accelerate)
         for own in tolerances
     ]
-    data = _read_once(every, x, weights, labels, unlabelled_weight)
+    data = _read_once(every, x, covariates, weights, labels, unlabelled_weight)
     if is_traced((key, list(data.values()), settings)):
         raise TypeError("select cannot run under jit or vmap: there, use fit and bic")
     for family in every if criterion == "held_out" else ():
@@ -158,24 +160,27 @@ def select(
 
 def _kind_of_data(family: Family) -> Hashable:
     supports, structure = jax.tree.flatten(family._support())
-    return structure, tuple(supports), family._is_em, family._has_states
+    return structure, tuple(supports), family._is_em, family._has_states, family._covariates()
 
 
-def _read_once(families: list[Family], *data: Any) -> dict[Hashable, Rows]:
+def _read_once(
+    families: list[Family], x: Any, covariates: Any, *others: Any
+) -> dict[Hashable, Rows]:
     """The rows for each kind of data that the families take, which is usually one."""
     found: dict[Hashable, Rows] = {}
     # Labels that suit the fewest classes suit all.
     for family in sorted(families, key=lambda family: family._classes() or 0):
         kind = _kind_of_data(family)
         if kind not in found:
-            found[kind] = rows_for_start(family, *data)
+            is_spared = family._covariates() is None and any(own._covariates() for own in families)
+            found[kind] = rows_for_start(family, x if is_spared else given(x, covariates), *others)
         require_enough_rows(found[kind], family._components())
     return found
 
 
 def _sharing_programs(family: Family, families: list[Family]) -> Family:
     """A mixture is padded to the largest of its kind that has not many more components."""
-    if type(family) is not mixture:
+    if type(family) is not mixture or family.gating:
         return family
 
     def rung(k: int) -> int:
@@ -183,7 +188,7 @@ def _sharing_programs(family: Family, families: list[Family]) -> Family:
 
     kin = [own.k for own in families if type(own) is mixture and own.family == family.family]
     sizes = {k for k in kin if rung(k) == rung(family.k)}
-    return padded_mixture(family.family, family.k, max(sizes)) if len(sizes) > 1 else family
+    return padded_mixture(family.family, family.k, slots=max(sizes)) if len(sizes) > 1 else family
 
 
 def _scored(

@@ -49,7 +49,7 @@ def standard_errors(chain: MarkovChain, x: Any, *, weights: Any = None) -> Array
     [[0.25, 0.25], [inf, inf]]
     """
     if isinstance(chain, HMM):
-        raise TypeError("an HMM's states are not observed, so counts give no errors: use bootstrap")
+        raise TypeError("an HMM's states are not observed: use jaxprob.standard_errors")
     chain = discrete_chain(chain)
     return _standard_errors(chain, load_rows(chain, x, weights))
 

@@ -13,12 +13,13 @@ from jaxprob.compose.hmm.model import HMM
 from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import rearranged
-from jaxprob.core.protocol import INCOMPLETE, Support
+from jaxprob.core.protocol import INCOMPLETE, Support, given
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.verbs import verb
 from jaxprob.data import sequences
 from jaxprob.data.loading import load_rows
 from jaxprob.data.packing import Packed
+from jaxprob.data.reading import data_support
 from jaxprob.data.rows import Rows, maps_rows
 from jaxprob.families.discrete.levels import as_codes
 from jaxprob.inference.positions import by_length, draw_states, infer_states, read_emitted
@@ -30,7 +31,7 @@ from jaxprob.numerics.branching import nan_unless
 
 
 @verb
-def filter(model: HMM, x: Any) -> Any:
+def filter(model: HMM, x: Any, *, covariates: Any = None) -> Any:
     """The probabilities of the states at each position, given `x` up to there.
 
     The shapes are those of `posterior`, which also looks at later positions.
@@ -39,12 +40,13 @@ def filter(model: HMM, x: Any) -> Any:
     >>> np.round(jp.markov.filter(model, [0, -1]).tolist(), 3).tolist()
     [[0.75, 0.25], [0.375, 0.625]]
     """
+    x = given(x, covariates)
     model = _checked_hmm(model, "filter")
     return warn_if_impossible(*infer_states(model, read_emitted(model, x), HMMEStep.filtered))
 
 
 @verb
-def sample_paths(key: Array, model: HMM, x: Any) -> Any:
+def sample_paths(key: Array, model: HMM, x: Any, *, covariates: Any = None) -> Any:
     """A path of states for each sequence of `x`, drawn given all of it, and shaped as `predict`.
 
     For several draws, map over keys.
@@ -53,12 +55,13 @@ def sample_paths(key: Array, model: HMM, x: Any) -> Any:
     >>> jp.markov.sample_paths(jax.random.key(0), model, [0, 1, -1]).tolist()
     [0, 1, 1]
     """
+    x = given(x, covariates)
     model = _checked_hmm(model, "sample_paths")
     return warn_if_impossible(*draw_states(checked_key(key), model, read_emitted(model, x)))
 
 
 @verb
-def forecast(model: HMM | MarkovChain, x: Any, steps: int) -> Array:
+def forecast(model: HMM | MarkovChain, x: Any, steps: int, *, covariates: Any = None) -> Array:
     """`(n, steps, states)`: the probabilities of the states at the `steps` positions after `x`.
 
     A 1-D array is one sequence, and gives `(steps, states)`. Missing values at the end of a
@@ -68,6 +71,7 @@ def forecast(model: HMM | MarkovChain, x: Any, steps: int) -> Array:
     >>> jp.markov.forecast(rain, [1, 1, 0], 2).tolist()
     [[0.75, 0.25], [0.6875, 0.3125]]
     """
+    x = given(x, covariates)
     steps = whole_number("steps", steps, 1)
     extended = partial(_extended, steps)
     if isinstance(model, HMM):
@@ -75,6 +79,7 @@ def forecast(model: HMM | MarkovChain, x: Any, steps: int) -> Array:
         parts = jax.tree.map(extended, read_emitted(model, x))
         found, scores = infer_states(model, parts, HMMEStep.filtered)
     else:
+        data_support(discrete_chain(model), x)
         found, scores = _chain_states(discrete_chain(model)._given_start(), x, extended)
     if isinstance(found, list):
         last = (jnp if is_traced(found) else np).stack([own[-steps:] for own in found])

@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 from sklearn.utils.validation import check_is_fitted
 
-from jaxprob.compose.mixture import Mixture, mixture
+from jaxprob.compose.mixture import Mixture
+from jaxprob.compose.mixture_family import mixture
 from jaxprob.core.errors import non_negative, whole_number
 from jaxprob.core.parameters import require_shape
 from jaxprob.core.pytree import pytree

@@ -10,7 +10,7 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils import assert_all_finite, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from jaxprob.compose.mixture import mixture
+from jaxprob.compose.mixture_family import mixture
 from jaxprob.core.errors import DataWarning, warn, whole_number
 from jaxprob.core.protocol import Family
 from jaxprob.data.containers import NO_LABEL, is_null

@@ -130,7 +130,7 @@ def _begin(start: Model) -> _Iterate:
     xp: Any = jnp if is_tracing() else np
     zero, none, yes = xp.zeros((), dtype), xp.int32(0), xp.bool_(True)
     flat, vectors = xp.zeros(size, dtype), xp.zeros((pairs, 2 * size), dtype)
-    best = _Point(flat, flat, vectors[0], zero, zero, Diagnostics(none, none), ~yes)
+    best = _Point(flat, flat, vectors[0], zero, zero, Diagnostics(none, none, none), ~yes)
     curvature = _Curvature(vectors, vectors, xp.zeros((pairs, pairs), dtype), none)
     memory = _Memory(yes, yes, zero, zero + _FIRST_RADIUS, best, curvature)
     return _Iterate(start, start, _Pace(yes, zero - np.inf, zero + np.inf), memory)
@@ -225,7 +225,7 @@ def _extrapolate(
     gain = jnp.where(is_hidden, slope + bend / 2, gain)
     diagnostics = Diagnostics(*(jnp.asarray(own, jnp.int32) for own in found.diagnostics))
     # A trial may lie beneath a floor, where the objective is higher than any step can keep.
-    is_sound = sum(diagnostics) <= sum(old.diagnostics)
+    is_sound = sum(diagnostics[:2]) <= sum(old.diagnostics[:2])
     is_kept = now.is_plain | ((gain >= 0) & is_sound & (products[0, 0] < jnp.inf))
     scores = found.objective, found.log_likelihood
     new = _Point(flat, following, gradient, *scores, diagnostics, is_low_precision)

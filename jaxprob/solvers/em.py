@@ -11,10 +11,11 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxprob.core.programs import is_tracing, light_program, program, switch
-from jaxprob.core.protocol import SOFT, Family, Hard, M, Model
+from jaxprob.core.protocol import SOFT, Basis, Family, Hard, M, Model, map_models
 from jaxprob.core.pytree import stack, unstack
 from jaxprob.core.result import Diagnostics, Fit, Statistics
 from jaxprob.core.solver import Solver, Step
+from jaxprob.data.basis import in_own_basis, into, out_of
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Data
 from jaxprob.data.subsample import nested_samples
@@ -30,16 +31,20 @@ from jaxprob.solvers.starts import coarse_size, starts, starts_from
 _COARSE_TOL, _RANKING_TOL, _COARSE_STEPS = 1e-4, 1e-5, 100
 # That fit then takes on this share of its start, in which no level is unseen and no variance zero.
 _RETREAT = 0.01
+_SETTLED_REACH = 0.25
 
 
 def fit_data(
     key: Array | None, origin: Family[M] | M, data: Data, settings: Settings, hard: Hard = SOFT
 ) -> Fit[M]:
     """The fit from a family, or on from a model, given checked arguments. It does not warn."""
-    is_em = isinstance(origin, Model) or origin._is_em
+    data = in_own_basis(origin, data)
+    origin, is_em = into(data.basis, origin), isinstance(origin, Model) or origin._is_em
     if is_em and is_tracing() and isinstance(data, Rows) and not settings.needs_host:
-        return _fit_traced(key, origin, data, settings, hard)
-    return solve(_maker(key, origin, hard, settings), data, settings)
+        fit = _fit_traced(key, origin, data, settings, hard)
+    else:
+        fit = solve(_maker(key, origin, hard, settings), data, settings)
+    return fit._replace(model=out_of(data.basis, fit.model))
 
 
 def _maker(key: Any, origin: Family | Model, hard: Hard, settings: Settings) -> Partial:
@@ -104,7 +109,28 @@ def em_solver(init: Callable[[Any], Model], data: Data, hard: Hard = SOFT) -> So
 def _step(data: Data, hard: Hard, model: Model, needs_full_precision: Any) -> Step:
     found, low = data.sum(lambda rows: expect(model, rows, hard, needs_full_precision))
     following, diagnostics, objective, weight = maximise(model, found)
-    return Step(objective, found.log_likelihood, weight, following, diagnostics, low > 0)
+    step = Step(objective, found.log_likelihood, weight, following, diagnostics, low > 0)
+    if data.basis is None:
+        return step
+    following, least_gain = safeguarded(following, model, data.basis)
+    return step._replace(following=following, least_gain=least_gain)
+
+
+@light_program
+def safeguarded(following: M, model: M, basis: Basis) -> tuple[M, Array]:
+    """With Newton's steps cut to a sure gain; and an infinite gain left while they are long.
+
+    A coefficient that rests on few rows can be far from its optimum while the gains look small.
+    """
+    reaches = []
+
+    def cut(new: Model, old: Model) -> Model:
+        new, reach = new._safeguarded(old, basis.radius)
+        reaches.append(reach)
+        return new
+
+    following = map_models(cut, following, model)
+    return following, jnp.where(jnp.array(reaches).max() > _SETTLED_REACH, jnp.inf, 0)
 
 
 @light_program

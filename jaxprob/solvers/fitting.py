@@ -9,9 +9,10 @@ from jaxprob.core.archive import FilePath
 from jaxprob.core.errors import checked_key
 from jaxprob.core.parameters import checked_em_family, checked_family, checked_model, checked_origin
 from jaxprob.core.programs import is_tracing
-from jaxprob.core.protocol import TOL, Family, M, Model
+from jaxprob.core.protocol import TOL, Family, M, Model, given
 from jaxprob.core.result import Fit, Statistics
 from jaxprob.core.verbs import verb
+from jaxprob.data.basis import in_own_basis, out_of
 from jaxprob.data.loading import load_rows, require_enough_rows
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Stream
@@ -41,6 +42,7 @@ def fit(
     progress: bool = False,
     checkpoint: FilePath | None = None,
     accelerate: bool | None = None,
+    covariates: Any = None,
 ) -> Fit[M]:
     """Fit a family to data: start, solve, and keep the best restart.
 
@@ -67,12 +69,15 @@ def fit(
         checkpoint: a file to keep the state in. The same call goes on from it, if it exists.
         accelerate: `False` takes plain steps of EM on all the rows, until one gains less than
             `tol`. By default steps are extrapolated, and large data is first fitted on a sample.
+        covariates: `(n, p)`, for a `regression` or a gated mixture; for the emissions of an `hmm`,
+            by position as `x` is. None may be missing.
 
     >>> x = [0.0, 1.0, 2.0, np.nan, 10.0, 11.0, 12.0]
     >>> fit = jp.fit(jax.random.key(0), jp.mixture(jp.gaussian(), 2), x, restarts=4)
     >>> sorted(fit.model.components.mean.round(2).ravel().tolist())
     [1.0, 11.0]
     """
+    x = given(x, covariates)
     tol = options.tolerance(family, tol)
     settings = options.settings(
         max_steps, tol, restarts, progress, checkpoint, accelerate=accelerate
@@ -99,12 +104,21 @@ def rows_for_start(
 
 
 @verb
-def init(key: Array, family: Family[M], x: Any, *, weights: Any = None, labels: Any = None) -> M:
+def init(
+    key: Array,
+    family: Family[M],
+    x: Any,
+    *,
+    weights: Any = None,
+    labels: Any = None,
+    covariates: Any = None,
+) -> M:
     """The model that `fit` starts from: k-means++ on standardised columns. Arguments are as there.
 
     >>> jp.init(jax.random.key(0), jp.mixture(jp.poisson(), 2), [0, 1, 9, 11]).weights.shape
     (2,)
     """
+    x = given(x, covariates)
     rows = rows_for_start(checked_em_family(family), x, weights, labels)
     return first_start(checked_key(key), family, rows)
 
@@ -116,7 +130,8 @@ def first_start(key: Array, family: Family[M], rows: Rows) -> M:
 
 def _first_start(key: Array, family: Family[M], rows: Rows) -> M:
     fixed = without_gradient(rows) if is_tracing() else rows
-    return rows.unless_invalid(starts(key, family, fixed)(np.int32(0)))
+    fixed = in_own_basis(family, fixed)
+    return rows.unless_invalid(out_of(fixed.basis, starts(key, family, fixed)(np.int32(0))))
 
 
 _traced_first_start = reduces_rows(_first_start)
@@ -136,6 +151,7 @@ def em(
     progress: bool = False,
     checkpoint: FilePath | None = None,
     accelerate: bool | None = None,
+    covariates: Any = None,
 ) -> Fit[M]:
     """Go on fitting from `model`. Arguments are as in `fit`.
 
@@ -143,6 +159,7 @@ def em(
     >>> int(jp.em(start, [0, 1, 9, 11], max_steps=3, tol=0).steps)
     3
     """
+    x = given(x, covariates)
     model, settings = (
         checked_model(model),
         options.settings(max_steps, tol, 1, progress, checkpoint, accelerate=accelerate),
@@ -175,8 +192,9 @@ def fit_stream(
         key: a random key, for the starts.
         family: an EM family; or a model to go on from, as in `em`.
         batches: a function that returns a fresh iterator of batches, or a list of them. A batch
-            is data as `fit` takes it, with any number of rows, or a `Batch` to add weights and
-            labels. One array, such as a `numpy.memmap`, or one `Batch` of them also works.
+            is data as `fit` takes it, with any number of rows, or a `Batch` to add weights,
+            labels and covariates. One array, such as a `numpy.memmap`, or one `Batch` of them also
+            works.
 
     The other arguments are as in `fit`.
 
@@ -199,13 +217,16 @@ def fit_stream(
 
 
 @verb
-def e_step(model: Model, x: Any, *, weights: Any = None, labels: Any = None) -> Statistics:
+def e_step(
+    model: Model, x: Any, *, weights: Any = None, labels: Any = None, covariates: Any = None
+) -> Statistics:
     """The expected statistics of the rows `x` under `model`. Those of several batches add.
 
     >>> model = jp.Gaussian([0.0], [[1.0]])
     >>> jp.m_step(model, jp.e_step(model, [1.0, 2.0]) + jp.e_step(model, [6.0])).mean
     Array([3.], dtype=float32)
     """
+    x = given(x, covariates)
     model = checked_model(model)
     rows = load_rows(model, x, weights, labels)
     return rows.unless_invalid(expect(model, rows)[0])

@@ -12,11 +12,12 @@ from jax.tree_util import Partial
 from jaxprob.core.errors import checked_key, checked_optimizer, whole_number
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import on_host, program
-from jaxprob.core.protocol import Family, M, Model
+from jaxprob.core.protocol import Family, M, Model, given
 from jaxprob.core.pytree import stack, working_dtype
 from jaxprob.core.result import Diagnostics, Fit, status_of, warn_about
 from jaxprob.core.solver import Solver, Step
 from jaxprob.core.verbs import verb
+from jaxprob.data.basis import in_own_basis, into, out_of
 from jaxprob.data.loading import load_rows
 from jaxprob.data.rows import Rows
 from jaxprob.solvers import options
@@ -83,6 +84,7 @@ def fit_gradient(
     steps: int = 1000,
     unlabelled_weight: float = 1.0,
     progress: bool = False,
+    covariates: Any = None,
 ) -> Fit[M]:
     """Maximise the likelihood by `steps` updates of an optax optimiser, on random minibatches.
 
@@ -102,16 +104,18 @@ def fit_gradient(
     >>> jp.fit_gradient(jax.random.key(0), jp.Poisson([1.0]), [2, 6]).model.rates.round(2)
     Array([4.], dtype=float32)
     """
+    x = given(x, covariates)
     key, batch_size = checked_key(key), whole_number("batch_size", batch_size, 1)
     settings = options.settings(steps, 0, progress=progress, name="steps")
     optimizer = None if optimizer is None else checked_optimizer(optimizer)
     model, rows = _start(key, family, x, weights, labels, unlabelled_weight)
+    rows = in_own_basis(model, rows)
     # A minibatch of all the rows is padded to a power of two, so that few sizes are compiled.
     size = min(batch_size, 1 << (len(rows) - 1).bit_length(), rows.capacity)
-    plan = _Plan(key, model, optimizer, size, settings.max_steps)
+    plan = _Plan(key, into(rows.basis, model), optimizer, size, settings.max_steps)
     fit = solve(Partial(_solver, plan), rows, settings)
     warn_about(fit.status, wanted_convergence=False)
-    return fit
+    return fit._replace(model=out_of(rows.basis, fit.model))
 
 
 def _start(

@@ -13,10 +13,11 @@ from jaxprob.core.errors import checked_key, non_negative, whole_number
 from jaxprob.core.parameters import checked_origin
 from jaxprob.core.printing import progress_bar
 from jaxprob.core.programs import on_host, program
-from jaxprob.core.protocol import Family, M, Model
+from jaxprob.core.protocol import Basis, Family, M, Model
 from jaxprob.core.pytree import stack, unstack, working_dtype
 from jaxprob.core.result import Diagnostics, Fit, Statistics, status_of, warn_about
 from jaxprob.core.verbs import verb
+from jaxprob.data.basis import in_own_basis, into, out_of, with_basis
 from jaxprob.data.chunker import Chunker
 from jaxprob.data.loading import Validation, require_enough_rows, require_labelled_weight, reweigh
 from jaxprob.data.rows import Rows
@@ -26,7 +27,7 @@ from jaxprob.numerics.branching import choose
 from jaxprob.numerics.logspace import ratio
 from jaxprob.solvers import options
 from jaxprob.solvers.driver import outside_traces
-from jaxprob.solvers.em import fit_data
+from jaxprob.solvers.em import fit_data, safeguarded
 from jaxprob.solvers.passes import expect
 
 _MINIBATCHES = 16  # to a chunk, which is one compiled call
@@ -91,15 +92,17 @@ def _one_pass(
         raise ValueError(f"decay must be above 0.5 and at most 1, not {decay!r}")
     size, chunker = _MINIBATCHES * whole_number("batch_size", batch_size, 1), Chunker(origin)
     checks, state, history, total = Validation(isinstance(origin, Family)), None, [], 0.0
+    basis = None
     with progress_bar(progress, unit=" rows", unit_scale=True) as bar:
         for chunk in chunker.chunks(batches, size):
             rows = reweigh(checks.check(chunk), unlabelled_weight)
             if state is not None:
                 _require_lengths(state.model, rows)
-                state, found = _learn(state, rows, working_dtype().type(decay))
+                state, found = _learn(state, with_basis(rows, basis), working_dtype().type(decay))
             elif np.asarray(rows.weights).any():
                 model, *restarts = _opening(key, origin, rows, settings)
-                state, found = _open(model, rows)
+                basis = in_own_basis(model, rows).basis
+                state, found = _open(into(basis, model), with_basis(rows, basis))
             else:
                 continue
             scores, weights = np.asarray(found, float)
@@ -118,7 +121,7 @@ def _one_pass(
     )
     status = status_of(np.False_, on_host(state.diagnostics), likelihood)
     warn_about(status, wanted_convergence=False)
-    model, steps = unstack(on_host(state.model)), np.asarray(len(scores))
+    model, steps = out_of(basis, unstack(on_host(state.model))), np.asarray(len(scores))
     return Fit(*jax.device_put((model, likelihood, steps, scores, np.False_, status, *restarts)))
 
 
@@ -132,7 +135,7 @@ def _opening(key: Array, origin: Any, rows: Rows, settings: options.Settings) ->
 
 
 def _require_lengths(model: Model, rows: Rows) -> None:
-    parts = zip(jax.tree.leaves(model._support()), rows.lengths, strict=True)
+    parts = zip(jax.tree.leaves(model._support()), rows.lengths, strict=False)
     for support, length in parts:
         if support.order:
             require_length(support, length)
@@ -145,12 +148,13 @@ class _State(NamedTuple):
     minibatches: Array
     weight: Array  # of all rows so far
 
-    def refitted(self) -> "_State":
+    def refitted(self, basis: Basis | None) -> "_State":
         # A pseudocount is weighed against all the rows, not against one minibatch.
         scale = ratio(self.weight, self.average.weight)
         model, diagnostics = self.model._m_step(
             jax.tree.map(lambda a: a * scale, self.average.sums)
         )
+        model = safeguarded(model, self.model, basis)[0] if basis else model
         sums = model._recentred(self.average.sums, self.model)
         return self._replace(
             model=model,
@@ -164,7 +168,7 @@ def _open(model: Model, rows: Rows) -> tuple[_State, Array]:
     found = expect(model, rows)[0]
     average = jax.tree.map(lambda array: array / _MINIBATCHES, found)
     state = _State(stack(model), Diagnostics(), average, jnp.int32(_MINIBATCHES), found.weight)
-    return state.refitted(), jnp.stack([found.log_likelihood, found.weight])[:, None]
+    return state.refitted(rows.basis), jnp.stack([found.log_likelihood, found.weight])[:, None]
 
 
 @program
@@ -180,7 +184,7 @@ def _learn(state: _State, rows: Rows, decay: Array) -> tuple[_State, Array]:
             state.model, state.diagnostics, average, count, state.weight + found.weight
         )
         report = jnp.stack([found.log_likelihood, found.weight])
-        return choose(found.weight > 0, learned.refitted(), state), report
+        return choose(found.weight > 0, learned.refitted(rows.basis), state), report
 
     split = partial(jax.tree.map, lambda array: array.reshape(_MINIBATCHES, -1, *array.shape[1:]))
     state, reports = loops.scan(step, state, split(rows.arrays))

@@ -7,7 +7,7 @@ import jax
 from jax import Array
 
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import Family, M, Sample
+from jaxprob.core.protocol import Family, M, Sample, responses
 from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.data.subsample import sample_size, subsample
@@ -25,14 +25,14 @@ def starts(key: Array, family: Family[M], data: Data) -> Callable[[Any], M]:
 
 
 def starts_from(key: Array, family: Family[M], data: Data, sample: Sample) -> Callable[[Any], M]:
-    lists_rows = family._lists_rows(sample.block, data.size)
+    lists_rows = family._lists_rows(responses(sample.block), data.size)
     if any(jax.tree.leaves(lists_rows)):
         if not isinstance(data, Rows) or data.shards is not None:
             raise ValueError(
                 f"a joint_table with more cells than its {len(data):,} rows lists every row, so it "
                 "needs them all on one device: use fit on those, or fewer columns"
             )
-        source = data.without_padding(program(Rows.head)(data)[0])
+        source = data.without_padding(responses(program(Rows.head)(data)[0]))
         source = jax.tree.map(lambda is_kept, part: part if is_kept else None, lists_rows, source)
         sample = sample._replace(source=source)
     return lambda restart: family._lone_start(key, sample._replace(restart=restart))

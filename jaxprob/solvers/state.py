@@ -40,7 +40,9 @@ class SolverState(NamedTuple):
     @classmethod
     def begin(cls) -> "SolverState":
         zero, none, no = working_dtype().type(0), np.int32(0), np.False_
-        return cls(Diagnostics(none, none), none, zero, zero, zero, zero, none, no, no, no, no)
+        return cls(
+            Diagnostics(none, none, none), none, zero, zero, zero, zero, none, no, no, no, no
+        )
 
     def needs_full_precision(self, max_steps: Any) -> Any:
         """The last step, the test of convergence and the likelihood that is returned do."""
@@ -82,7 +84,7 @@ class SolverState(NamedTuple):
         """A collapsed component has an unbounded likelihood, so diagnostics rank first."""
 
         def ranks(state: SolverState) -> tuple[Any, ...]:
-            floored, empty = state.diagnostics
+            floored, empty, _ = state.diagnostics
             return abs(state.objective) < np.inf, -floored, -empty
 
         is_better = self.objective - other.objective > _TIE * abs(other.objective)
@@ -94,7 +96,7 @@ class SolverState(NamedTuple):
         """Whether the two have reached the same optimum, as far as their objectives show."""
         margin = _SAME_OPTIMUM * tol * abs(self.weight) + 4 * _TIE * abs(self.objective)
         pairs = zip(self.diagnostics, other.diagnostics, strict=True)
-        floored, empty = (own == rival for own, rival in pairs)
+        floored, empty, _ = (own == rival for own, rival in pairs)
         return (abs(self.objective - other.objective) <= margin) & floored & empty
 
 

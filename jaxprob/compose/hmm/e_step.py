@@ -12,11 +12,12 @@ from jax import Array, lax
 
 from jaxprob.compose.hmm import recursions
 from jaxprob.compose.hmm.lanes import Lanes
-from jaxprob.core.protocol import Block, EStep, Form, Hard, Labelled
+from jaxprob.core.protocol import Block, EStep, Form, Given, Hard, Labelled, given, responses
 from jaxprob.core.pytree import unstack
 from jaxprob.numerics import loops
 from jaxprob.numerics.alias import alias_draw, alias_tables
 from jaxprob.numerics.blocks import draw_plan, map_blocks, sum_blocks
+from jaxprob.numerics.branching import nan_unless
 from jaxprob.numerics.columns import is_missing
 from jaxprob.numerics.draws import random_words
 from jaxprob.numerics.platform import is_on_cpu
@@ -61,13 +62,22 @@ class _Hidden(NamedTuple):
 
 def observed_positions(block: Block) -> Array:
     """Whether any entry is, along the last axis of any part."""
-    parts = ((~is_missing(part)).any(-1) for part in jax.tree.leaves(block))
+    parts = ((~is_missing(part)).any(-1) for part in jax.tree.leaves(responses(block)))
     return functools.reduce(operator.or_, parts)
 
 
 def as_positions(block: Block) -> Block:
     """Two leading axes as one, of rows."""
     return jax.tree.map(lambda part: part.reshape(-1, part.shape[-1]), block)
+
+
+def _filled(block: Block) -> Block:
+    return jax.tree.map(lambda part: jnp.where(is_missing(part), 0, part), block)
+
+
+def with_covariates_filled(block: Block) -> Block:
+    """They can be missing only where nothing is observed, and any number then serves."""
+    return Given(block.values, _filled(block.covariates)) if isinstance(block, Given) else block
 
 
 def _over_models(function: Callable[..., Any], parameters: Any, arrays: Any) -> Any:
@@ -105,8 +115,7 @@ class HMMEStep(EStep):
 
     def _infer(self, values: Block) -> tuple[Array, Any]:
         """That of the emissions, on some turns. Missing positions will get no weight."""
-        if not self.form.missing:
-            values = jax.tree.map(lambda part: jnp.where(is_missing(part), 0, part), values)
+        values = with_covariates_filled(values) if self.form.missing else _filled(values)
         return self.inner.infer(as_positions(values))
 
     def _scored(self, block: Block, may_cut: bool) -> _Scored:
@@ -222,12 +231,15 @@ class HMMEStep(EStep):
         turns = draw_plan(self.inner.row_cost, states.size).size // len(component)
         return self._filled(draw, scored, states, max(turns, 1))
 
-    def _filled(self, fill: Callable[..., Block], scored: _Scored, given: Array, turns: int) -> Any:
+    def _filled(self, fill: Callable[..., Block], scored: _Scored, known: Array, turns: int) -> Any:
         def of_turns(own: tuple[Block, Array], index: Array) -> Block:
             guess = fill(self._infer(own[0])[1], own[1], index)
-            return jax.tree.map(lambda new, old: new.reshape(old.shape), guess, own[0])
+            guess = jax.tree.map(lambda new, old: new.reshape(old.shape), guess, responses(own[0]))
+            if not isinstance(own[0], Given):
+                return guess
+            return nan_unless(~jnp.isnan(own[0].covariates).any(2), guess)
 
-        filled = map_blocks(of_turns, (scored.values, given), len(given), turns)
+        filled = map_blocks(of_turns, (scored.values, known), len(known), turns)
         return jax.tree.map(scored.lanes.restore, filled)
 
     def sampler(self, length: int | None) -> Callable[[Array, Array], Block]:
@@ -241,9 +253,10 @@ class HMMEStep(EStep):
         return partial(self._draw, tables, emit, length or 0)
 
     def _draw(
-        self, tables: Array, emit: Callable[..., Block], length: int, key: Array, component: Array
+        self, tables: Array, emit: Callable[..., Block], length: int, key: Array, component: Any
     ) -> tuple[Block, Array]:
         path_key, inner_key = jax.random.split(key)
+        component, covariates = component if isinstance(component, Given) else (component, None)
         states, rows = self.initial.shape[1], len(component)
 
         def step(previous: Array, bits: Array) -> tuple[Array, Array]:
@@ -255,7 +268,7 @@ class HMMEStep(EStep):
         chosen = (component[:, None] * states + paths).ravel()
         drawn = map_blocks(
             lambda own, index: emit(jax.random.fold_in(inner_key, index), own),
-            chosen,
+            with_covariates_filled(given(chosen, as_positions(covariates))),
             len(chosen),
             draw_plan(self.inner.row_cost, len(chosen)),
         )

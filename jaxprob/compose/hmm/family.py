@@ -9,14 +9,14 @@ import numpy as np
 from jax import Array
 
 from jaxprob.compose.grouping import Embedding, group_rows
-from jaxprob.compose.hmm.e_step import as_positions, observed_positions
+from jaxprob.compose.hmm.e_step import as_positions, observed_positions, with_covariates_filled
 from jaxprob.compose.hmm.model import HMM, require_rows
 from jaxprob.compose.hmm.positions import RUN, Positions, sample_positions
-from jaxprob.compose.mixture import start_from_groups
+from jaxprob.compose.mixture_family import start_from_groups
 from jaxprob.core.errors import non_negative, whole_number
 from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import Block, Family, Labelled, Sample, Support, compiled_start
+from jaxprob.core.protocol import Block, Family, Sample, Support, compiled_start
 from jaxprob.numerics.columns import column_means
 from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
 from jaxprob.numerics.linalg import matmul
@@ -62,12 +62,13 @@ class hmm(Family[HMM]):
     def _support(self) -> Any:
         return jax.tree.map(Support.emitted, self.family._support())
 
+    def _covariates(self) -> Support | None:
+        return jax.tree.map(Support.emitted, self.family._covariates())
+
     def _classes(self) -> int:
         return self.states
 
     def _lists_rows(self, block: Block, count: int) -> Any:
-        if isinstance(block, Labelled):
-            return Labelled(self._lists_rows(block.values, count), False)
         rows = jax.tree.map(lambda part: np.empty((0, part.shape[-1])), block)
         return self.family._lists_rows(rows, 0)
 
@@ -80,7 +81,9 @@ class hmm(Family[HMM]):
             -1, 2 * _PAIRS
         )
         pairs = jax.tree.map(lambda part: jnp.take_along_axis(part, places[..., None], 1), block)
-        features = self.family._embed(as_positions(pairs), jnp.repeat(weights, 2 * _PAIRS))
+        features = self.family._embed(
+            with_covariates_filled(as_positions(pairs)), jnp.repeat(weights, 2 * _PAIRS)
+        )
         now, later = jnp.moveaxis(features.reshape(len(weights), _PAIRS, 2, -1), 2, 0)
         summaries = jnp.nanmean(jnp.concatenate([now, abs(now), abs(later - now)], 2), 1)
         return _centred(summaries, weights)

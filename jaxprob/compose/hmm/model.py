@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxprob.compose.hmm.e_step import HMMEStep, HMMStatistics
 from jaxprob.compose.hmm.positions import sample_positions
-from jaxprob.compose.mixture import EMPTY_WEIGHT, Mixture
+from jaxprob.compose.mixture import EMPTY_WEIGHT, Mixture, paired
 from jaxprob.core.errors import non_negative
 from jaxprob.core.parameters import normalized, require_distributions, require_shape
 from jaxprob.core.protocol import COMPLETE, SOFT, Form, Hard, Model, Sample, Support
@@ -93,6 +93,9 @@ class HMM(Model):
     def _support(self) -> Any:
         return jax.tree.map(Support.emitted, self.emissions._support())
 
+    def _covariates(self) -> Support | None:
+        return jax.tree.map(Support.emitted, self.emissions._covariates())
+
     def _classes(self) -> int:
         return self.initial.shape[-1]
 
@@ -157,7 +160,7 @@ class HMM(Model):
             sample = sample_positions(sample._replace(weights=sample.weights[None]), 1).sample
             sample = sample._replace(weights=sample.weights[0])
         own, wanted = (Mixture(each._occupancy, each.emissions) for each in (self, reference))
-        order, aligned = own._paired(wanted, sample)
+        order, aligned = paired(own, wanted, sample)
         transition = self.transition[order][:, order]
         return HMM(self.initial[order], transition, aligned.components, self.pseudocount)
 

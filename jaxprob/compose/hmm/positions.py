@@ -40,13 +40,12 @@ def sample_positions(sample: Sample, states: int) -> Positions:
     chosen = (chosen[:, None] + jnp.arange(RUN, dtype=jnp.int32)[None]).ravel()
     is_used = chosen < ranks[-1]
     places = _place(ranks, jnp.where(is_used, chosen, 0))
-    source = sample.source.values if isinstance(sample.source, Labelled) else sample.source
     found = sample._replace(
         block=jax.tree.map(lambda part: part[places], as_positions(values)),
         weights=sample.weights[:, places // length] * is_used[None],
         labels=None if labels is None else labels[places],
         size=sample.size * (ranks[-1] / is_usable.any(1).sum()).astype(sample.weights.dtype),
-        source=as_positions(source),
+        source=as_positions(sample.source),
     )
     return Positions(found, (jnp.roll(places, -1) == places + 1) & ((places + 1) % length > 0))
 

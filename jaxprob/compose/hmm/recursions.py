@@ -112,7 +112,7 @@ def _ends(ops: Arithmetic, initial: Array, emissions: Array, pieces: int) -> tup
 
 
 def _transfers(ops: Arithmetic, emissions: Array) -> Array:
-    """Logarithms `(from, to, lanes)`: from a lane's first state to its last, with all that they emit."""
+    """Logarithms `(from, to, lanes)`: from a lane's first state to its last, with the emissions."""
 
     def step(state: tuple[Array, Array], emission: Array) -> tuple[tuple[Array, Array], None]:
         joint, offsets = state

@@ -87,7 +87,9 @@ class Categorical(Model):
         return dataclasses.replace(self, probs=probs)
 
     def _constrain(self, free: Free) -> "Categorical":
-        return dataclasses.replace(self, probs=move_distributions(free, "probs", self.probs))
+        is_level = jnp.broadcast_to(self._is_valid[0].T, self.probs.shape)
+        probs = move_distributions(free, "probs", jnp.where(is_level, self.probs, 0))
+        return dataclasses.replace(self, probs=probs)
 
     def _parameter_count(self) -> int:
         k, d, _ = self.probs.shape

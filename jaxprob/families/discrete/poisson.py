@@ -103,6 +103,11 @@ def _deviance(x: Array, rates: Array) -> Array:
     return jnp.where(x > 0, jnp.where(rates == 0, jnp.inf, spent), rates)
 
 
+def poisson_log_prob(x: Array, rates: Array) -> Array:
+    """Entry by entry."""
+    return _log_saturated(x) - _deviance(x, rates)
+
+
 class _PoissonEStep(EStep):
     def __init__(self, rates: Array, form: Form, hard: Hard) -> None:
         self.rates, self.modes = rates, jnp.floor(rates)
@@ -114,7 +119,7 @@ class _PoissonEStep(EStep):
         deviances = lax.map(lambda rates: (observed * _deviance(x, rates[None])).sum(1), self.rates)
         scores = _log_saturated(x).sum(1)[None] - deviances
         if self.fills_missing:
-            peaks = _log_saturated(self.modes) - _deviance(self.modes, self.rates)
+            peaks = poisson_log_prob(self.modes, self.rates)
             scores += matmul(peaks, 1 - observed.T)
         return scores, (x, observed)
 

@@ -1,0 +1,125 @@
+"""Centring and whitening the covariates, so that float32 serves whatever their units."""
+
+import copy
+import dataclasses
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.core.programs import light_program
+from jaxprob.core.protocol import Basis, Block, Family, Model, map_models
+from jaxprob.data.rows import Rows, covariates_in, reduces_rows
+from jaxprob.data.stream import Data
+from jaxprob.numerics.blocks import block_size
+from jaxprob.numerics.floors import rounding_of
+from jaxprob.numerics.linalg import diagonal, factor_of, matmul, outer, square_root
+
+_Data = TypeVar("_Data", bound=Data)
+_Origin = TypeVar("_Origin")
+# The radius is a norm of this order over the rows, which adds as a maximum does not.
+_ORDER = 16
+# The variance that whitening leaves a redundant covariate is below this.
+_REDUNDANT = 1e-4
+
+
+def in_own_basis(owner: Family | Model, data: _Data, keeps_redundant: bool = False) -> _Data:
+    """`data`, whose covariates are given in their basis. It reads them three times.
+
+    A covariate that earlier ones explain becomes zero, or a fit would follow its rounding.
+    """
+    if owner._covariates() is None:
+        return data
+    center = _mean(data.sum(_sums))
+    basis = _whitening(center, data.sum(lambda rows: _products(rows, center)))
+    powers = with_basis(data, basis).sum(_powers)
+    return with_basis(data, _completed(basis, powers, 0.0 if keeps_redundant else _REDUNDANT))
+
+
+def with_basis(data: Any, basis: Basis | None) -> Any:
+    if isinstance(data, Rows):
+        return dataclasses.replace(data, basis=basis)
+    data = copy.copy(data)
+    data.basis = basis
+    return data
+
+
+def into(basis: Basis | None, origin: _Origin) -> _Origin:
+    """A model for covariates in that basis. A family is as it was."""
+    return _converted(origin, basis, False) if basis and isinstance(origin, Model) else origin  # type: ignore[return-value]
+
+
+def out_of(basis: Basis | None, model: _Origin) -> _Origin:
+    """Undo `into`."""
+    return _converted(model, basis, True) if basis else model
+
+
+@light_program
+def _converted(model: Any, basis: Basis, undo: bool) -> Any:
+    return map_models(lambda own: own._in_basis(basis, undo), model)
+
+
+def _total(rows: Rows, function: Any) -> Any:
+    """Of `function(covariates, weights)`, for rows or the positions that have covariates."""
+
+    def of_block(block: Block, weights: Array, _: Any) -> Any:
+        own = lax.stop_gradient(covariates_in(block))
+        own = own.reshape(len(own), -1, own.shape[-1])
+        is_known = ~jnp.isnan(own).any(2)
+        weights = (lax.stop_gradient(weights)[:, None] * is_known).ravel()
+        return function(jnp.where(is_known[..., None], own, 0).reshape(len(weights), -1), weights)
+
+    return rows.total(of_block, block_size(4 * rows.width))
+
+
+@reduces_rows
+def _sums(rows: Rows) -> tuple[Array, Array]:
+    return _total(rows, lambda own, weights: (weights.sum(), matmul(weights, own)))
+
+
+@light_program
+def _mean(sums: tuple[Array, Array]) -> Array:
+    return sums[1] / sums[0]
+
+
+@reduces_rows
+def _products(rows: Rows, center: Array) -> Array:
+    def products(own: Array, weights: Array) -> Array:
+        own = jnp.pad(own - center[None], ((0, 0), (1, 0)), constant_values=1)
+        return matmul(own.T * weights[None], own)
+
+    return _total(rows, products)
+
+
+@light_program
+def _whitening(center: Array, products: Array) -> Basis:
+    """A constant or collinear column comes out near zero, which the M-step reports."""
+    shift, squares = products[0, 1:] / products[0, 0], products[1:, 1:] / products[0, 0]
+    covariance, center = squares - outer(shift, shift), center + shift
+    least = rounding_of(diagonal(squares)) + (jnp.finfo(center.dtype).eps * center) ** 2
+    is_constant = diagonal(covariance) <= least
+    scale = jnp.where(is_constant, abs(center) + (center == 0), jnp.sqrt(diagonal(covariance)))
+    correlation = covariance / outer(scale, scale) * outer(~is_constant, ~is_constant)
+    margin = rounding_of(jnp.ones_like(scale)) * len(scale) ** 0.5
+    correlation += jnp.diag(jnp.where(is_constant, 1, margin))
+    factor = factor_of(correlation)
+    inverse = square_root(correlation, factor).T * scale[None]
+    return Basis(center, factor.T / scale[:, None], inverse, jnp.zeros((), center.dtype))
+
+
+@reduces_rows
+def _powers(rows: Rows) -> tuple[Array, Array, Array]:
+    def powers(own: Array, weights: Array) -> tuple[Array, Array, Array]:
+        terms = jnp.minimum(((own**2).sum(1) / _ORDER**2) ** (_ORDER // 2), 1e30)
+        copies = jnp.where(weights > 0, jnp.maximum(weights, 1), 0)
+        return weights.sum(), matmul(weights, own**2), (copies * terms).sum()
+
+    return _total(rows, powers)
+
+
+@light_program
+def _completed(basis: Basis, powers: tuple[Array, Array, Array], least: float) -> Basis:
+    return basis._replace(
+        matrix=basis.matrix * (powers[1] >= least * powers[0])[None],
+        radius=_ORDER * jnp.minimum(powers[2], 1e38) ** (1 / _ORDER),
+    )

@@ -1,0 +1,320 @@
+"""Generalised linear models: independent responses, each linear in the covariates."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.core.errors import one_of
+from jaxprob.core.linear import Linear, diagnose, predictors, weighted_gram
+from jaxprob.core.parameters import require, require_shape
+from jaxprob.core.protocol import (
+    COMPLETE,
+    INCOMPLETE,
+    SOFT,
+    Basis,
+    EStep,
+    Family,
+    Form,
+    Given,
+    Hard,
+    Model,
+    Sample,
+    Support,
+)
+from jaxprob.core.pytree import pytree, static
+from jaxprob.core.result import Diagnostics
+from jaxprob.families.discrete.bernoulli import Bernoulli
+from jaxprob.families.discrete.poisson import Poisson, poisson_log_prob
+from jaxprob.families.gaussian.model import Gaussian
+from jaxprob.numerics import loops
+from jaxprob.numerics.bijectors import Free, move_positive
+from jaxprob.numerics.changes import add_to_positive
+from jaxprob.numerics.columns import column_means, group_means, split_missing, standardize
+from jaxprob.numerics.floors import rounding_of, variance_floor
+from jaxprob.numerics.linalg import einsum, matmul, outer
+from jaxprob.numerics.logspace import has_vanished, ratio
+from jaxprob.numerics.newton import newton_step, safe_share
+from jaxprob.numerics.special import LOG_TWO_PI
+
+_SUPPORTS = {
+    "gaussian": Support("real"),
+    "poisson": Support("count"),
+    "bernoulli": Support("level", levels=2),
+}
+# A rate stays within the exponential of this, so that sums of them are finite.
+_LARGEST_LOG_RATE = 60.0
+# A start's group takes on this share of all the rows, so that it is not separated or collinear.
+_START_SMOOTHING, _START_STEPS = 0.05, 3
+
+
+class _Statistics(NamedTuple):
+    gradient: Array  # (k, d, 1 + p)
+    gram: Array  # (k, d, 1 + p, 1 + p)
+    curvature: Array | None  # likewise, unless it is Gaussian
+    squares: Array | None  # (k, d, 2): of a Gaussian's residuals, and of its responses
+
+
+@pytree
+class Regression(Model):
+    """Responses that are independent given the covariates.
+
+    Attributes:
+        intercept: `(d,)`.
+        coefficients: `(p, d)`. With the intercept they give the mean, the log of the rate or the
+            log-odds.
+        variance: `(d,)` for Gaussian responses, and otherwise `None`.
+        response: `"gaussian"`, `"poisson"` or `"bernoulli"`.
+
+    >>> line = jp.Regression([1.0], [[2.0]], [0.25])
+    >>> jp.mean(line, covariates=[0.0, 3.0]).tolist()
+    [[1.0], [7.0]]
+    """
+
+    intercept: Array
+    coefficients: Array
+    variance: Any = None
+    response: str = static(default="gaussian")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("response", self.response, _SUPPORTS)
+        if (self.variance is None) == (self.response == "gaussian"):
+            raise ValueError(
+                "Gaussian responses need a variance, and others have none: pass one, or "
+                "response='poisson' or 'bernoulli'"
+            )
+
+    @property
+    def _linear(self) -> Linear:
+        return Linear(self.intercept, self.coefficients)
+
+    def _holding(self, linear: Linear, variance: Any) -> "Regression":
+        return Regression(linear.intercept, linear.coefficients, variance, self.response)
+
+    def _check(self, batch: tuple[int, ...]) -> None:
+        self._linear.check(batch, "d")
+        if self.variance is not None:
+            require_shape("variance", self.variance, batch, self.intercept.shape[-1])
+
+    def _check_values(self) -> None:
+        self._linear.check_values()
+        if self.variance is not None:
+            require("variance", self.variance, self.variance > 0, "positive")
+
+    def _support(self) -> Support:
+        return dataclasses.replace(_SUPPORTS[self.response], width=self.intercept.shape[-1])
+
+    def _covariates(self) -> Support:
+        return Support.of_covariates(self.coefficients.shape[-2])
+
+    def _in_basis(self, basis: Basis, undo: bool) -> "Regression":
+        return self._holding(self._linear.in_basis(basis, undo), self.variance)
+
+    def _at(self, covariates: Array) -> Model:
+        return _distribution(self.response, self._linear.at(covariates), self.variance)
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        return _RegressionEStep(self, form.missing)
+
+    def _m_step(self, statistics: _Statistics) -> tuple["Regression", Diagnostics]:
+        found = newton_step(statistics.gradient, statistics.gram, statistics.curvature)
+        moved = self._holding(Linear.of(self._linear.table + found.step), self.variance)
+        if statistics.squares is None:
+            return moved, diagnose(found)
+        weight, left = (
+            statistics.gram[..., 0, 0],
+            moved._recentred(statistics, self).squares[..., 0],
+        )  # type: ignore[index]
+        variance = ratio(jnp.maximum(left, rounding_of(statistics.squares[..., 0])), weight)
+        floor = 16 * variance_floor(ratio(statistics.squares[..., 1], weight))
+        is_seen = ~has_vanished(weight)
+        floored = Diagnostics(((variance <= floor) & is_seen).sum())
+        variance = jnp.where(is_seen, jnp.maximum(variance, floor), self.variance)
+        return self._holding(moved._linear, variance), diagnose(found) + floored
+
+    def _safeguarded(self, previous: "Regression", radius: Array) -> tuple["Regression", Any]:
+        if self.variance is not None:
+            return self, 0.0
+        step = self._linear.table - previous._linear.table
+        low, high = Linear.of(step).bounds(radius)
+        reach = jnp.maximum(-low, high)
+        table = previous._linear.table + step * safe_share(reach)[..., None]
+        return self._holding(Linear.of(table), None), reach.max()
+
+    def _recentred(self, statistics: _Statistics, previous: "Regression") -> _Statistics:
+        gradient, gram, curvature, squares = statistics
+        step = self._linear.table - previous._linear.table
+        fall = matmul(gram if curvature is None else curvature, step[..., None])[..., 0]
+        if squares is not None:
+            squares = squares.at[..., 0].add((step * (fall - 2 * gradient)).sum(-1))
+        return _Statistics(gradient - fall, gram, curvature, squares)
+
+    def _standardized(self, change: "Regression") -> "Regression":
+        """The covariates of a fit have unit covariance."""
+        if self.variance is None:
+            scale = jnp.sqrt(_moments(self.response, jnp.clip(self.intercept, -4, None))[1] + 0.02)
+            return self._holding(Linear.of(change._linear.table * scale[..., None]), None)
+        table = change._linear.table * lax.rsqrt(self.variance)[..., None]
+        return self._holding(Linear.of(table), change.variance / self.variance * 0.5**0.5)
+
+    def _moved(self, change: "Regression") -> "Regression":
+        variance = (
+            None if self.variance is None else add_to_positive(self.variance, change.variance)
+        )
+        return self._holding(Linear.of(self._linear.table + change._linear.table), variance)
+
+    def _constrain(self, free: Free) -> "Regression":
+        scale, variance = jnp.ones_like(self.intercept), None
+        if self.variance is not None:
+            scale, variance = (
+                jnp.sqrt(self.variance),
+                move_positive(free, "variance", self.variance),
+            )
+        slopes = scale[..., None, :] * free("coefficients", self.coefficients.shape)
+        intercept = self.intercept + scale * free("intercept", scale.shape)
+        return self._holding(Linear(intercept, self.coefficients + slopes), variance)
+
+    def _marginal(self, columns: tuple[int, ...]) -> "Regression":
+        return jax.tree.map(lambda array: array[..., np.array(columns)], self)
+
+
+def _rates(predicted: Array) -> Array:
+    return jnp.exp(jnp.clip(predicted, -_LARGEST_LOG_RATE, _LARGEST_LOG_RATE))
+
+
+def _moments(response: str, predicted: Array) -> tuple[Array, Array]:
+    """The mean of a count or a flag, and its variance."""
+    if response == "poisson":
+        return _rates(predicted), _rates(predicted)
+    return jax.nn.sigmoid(predicted), jax.nn.sigmoid(predicted) * jax.nn.sigmoid(-predicted)
+
+
+def _distribution(response: str, predicted: Array, variance: Any) -> Model:
+    if response == "gaussian":
+        return Gaussian(predicted, variance)
+    return (Poisson if response == "poisson" else Bernoulli)(_moments(response, predicted)[0])
+
+
+class _Hidden(NamedTuple):
+    y: Array  # (1, d, rows), with zeros for missing values
+    observed: Array
+    covariates: Array
+    predicted: Array  # (k, d, rows)
+
+
+class _RegressionEStep(EStep):
+    def __init__(self, model: Regression, missing: bool) -> None:
+        self.model, self.missing, self.response = model, missing, model.response
+        self.row_cost = model.coefficients.size + 6 * model.intercept.size
+
+    def infer(self, block: Given) -> tuple[Array, _Hidden]:
+        y, observed = split_missing(block.values.T[None])
+        predicted = self.model._linear.at(block.covariates)
+        if self.response == "gaussian":
+            variance = self.model.variance[..., None]
+            squared = ((y - predicted) * observed * lax.rsqrt(variance)) ** 2
+            scores = -(squared + (jnp.log(variance) + LOG_TWO_PI)) / 2
+        elif self.response == "poisson":
+            scores = poisson_log_prob(y, _rates(predicted))
+        else:
+            scores = jax.nn.log_sigmoid((2 * y - 1) * predicted)
+        return (scores * observed).sum(1), _Hidden(y, observed, block.covariates, predicted)
+
+    def statistics(self, hidden: _Hidden, responsibilities: Array) -> _Statistics:
+        y, observed, covariates, predicted = hidden
+        columns, curvature, squares = predictors(covariates), None, None
+        weights = responsibilities[:, None] * (observed if self.missing else 1)
+        if self.response == "gaussian":
+            residuals = y - predicted
+            squares = jnp.stack([(weights * own * own).sum(2) for own in (residuals, y)], 2)
+        else:
+            mean, variance = _moments(self.response, predicted)
+            residuals, curvature = y - mean, weighted_gram(weights * variance, columns)
+            if self.response == "bernoulli":
+                residuals = (2 * y - 1) * jax.nn.sigmoid((1 - 2 * y) * predicted)
+        gradient = einsum("kdr,ir->kdi", weights * residuals, columns)
+        gram = jnp.broadcast_to(weighted_gram(weights, columns), outer(gradient, gradient).shape)
+        return _Statistics(gradient, gram, curvature, squares)
+
+    def _rows(self, covariates: Array, component: Array) -> EStep:
+        """With a component for each row."""
+        predicted = self.model._linear.at(covariates)[component, :, jnp.arange(len(component))]
+        variance = None if self.model.variance is None else self.model.variance[component]
+        return _distribution(self.response, predicted, variance)._e_step(INCOMPLETE)
+
+    def draw(self, key: Array, component: Any) -> Array:
+        component, covariates = component
+        return self._rows(covariates, component).sampler(None)(key, jnp.arange(len(component)))
+
+    def fill(self, hidden: _Hidden, responsibilities: Array) -> Array:
+        is_linear = self.response == "gaussian"
+        means = hidden.predicted if is_linear else _moments(self.response, hidden.predicted)[0]
+        mean = (responsibilities[:, None] * means).sum(0).T
+        return (mean > 0.5).astype(mean.dtype) if self.response == "bernoulli" else mean
+
+    def fill_at_random(self, key: Array, hidden: _Hidden, component: Array) -> Array:
+        return self.draw(key, Given(component, hidden.covariates))
+
+
+@dataclasses.dataclass(frozen=True)
+class regression(Family[Regression]):
+    """The family of `Regression` models, for responses `(n, d)` and `covariates=` `(n, p)`.
+
+    Alone it is a generalised linear model. The intercept is added for you.
+
+    Args:
+        response: `"gaussian"`; `"poisson"`, with a log link; or `"bernoulli"`, with a logit link.
+
+    >>> fit = jp.fit(jax.random.key(0), jp.regression(), [1.0, 2.0, 6.0], covariates=[0, 1, 2])
+    >>> fit.model.coefficients.round(3).tolist()
+    [[2.5]]
+    """
+
+    response: str = "gaussian"
+
+    def __post_init__(self) -> None:
+        one_of("response", self.response, _SUPPORTS)
+
+    def _support(self) -> Support:
+        return _SUPPORTS[self.response]
+
+    def _covariates(self) -> Support:
+        return Support.of_covariates()
+
+    def _embed(self, block: Given, weights: Array) -> Array:
+        """Each row's pull on one line through all: its residual, and that times each covariate."""
+        y = jnp.sqrt(block.values + 3 / 8) if self.response == "poisson" else block.values
+        y = standardize(y, weights)
+        columns, (filled, observed) = predictors(block.covariates), split_missing(y.T)
+        gram = weighted_gram(observed * weights[None], columns)
+        table = newton_step(matmul(filled * weights[None], columns.T), gram).step
+        residuals = standardize(y - matmul(table, columns).T, weights)
+        pulls = residuals[..., None] * jnp.tanh(columns.T[:, None, 1:]) / (len(columns) - 1) ** 0.5
+        features = jnp.concatenate([residuals, 2 * pulls.reshape(len(y), -1)], 1)
+        return features - column_means(features, weights)[None]
+
+    def _start(self, key: Array, sample: Sample) -> Regression:
+        (y, covariates), overall = sample.block, sample.weights.sum(0, keepdims=True)
+        shares = ratio(sample.weights.sum(1, keepdims=True), overall.sum(), 1.0)
+        weights = sample.weights + _START_SMOOTHING * jnp.maximum(shares, 0.01) * overall
+        mean = group_means(y, weights)
+        if self.response == "poisson":
+            mean = jnp.log(mean + 1e-3)
+        elif self.response == "bernoulli":
+            mean = jnp.log((mean + 1e-3) / (1 + 1e-3 - mean))
+        slopes = jnp.zeros((len(mean), covariates.shape[1], y.shape[1]), mean.dtype)
+        variance = jnp.ones_like(mean) if self.response == "gaussian" else None
+        radius = jnp.sqrt(jnp.where(overall[0] > 0, (covariates**2).sum(1), 0).max())
+
+        def step(_: Array, model: Regression) -> Regression:
+            e_step = model._e_step(INCOMPLETE)
+            statistics = e_step.statistics(e_step.infer(sample.block)[1], weights)
+            return model._m_step(statistics)[0]._safeguarded(model, radius)[0]
+
+        return loops.fori_loop(
+            0, _START_STEPS, step, Regression(mean, slopes, variance, self.response)
+        )

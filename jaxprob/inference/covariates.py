@@ -1,0 +1,40 @@
+"""Covariates without responses, and the plain model that a row of them gives."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.core.programs import program
+from jaxprob.core.protocol import Given, Model, Support, given, map_models
+from jaxprob.data.containers import read_array
+from jaxprob.data.loading import load_rows
+from jaxprob.data.reading import data_support, read_parts
+from jaxprob.data.sequences import unpacked
+
+
+def load_covariates(support: Support, covariates: Any) -> Array:
+    """Validated floats `(n, p)` or `(n, length, p)`."""
+    if support.is_emitted:
+        covariates = unpacked(read_parts(support, covariates, "covariates"))
+        covariates = covariates[None] if covariates.ndim == 2 else covariates
+    rows = load_rows(support, covariates, name="covariates", pad=False)
+    return rows.decode(rows.values)
+
+
+def rows_of_covariates(model: Model, covariates: Any) -> Array | None:
+    """`(n, p)`; `None` for a model that takes none."""
+    support = data_support(model, given((), covariates))
+    if not isinstance(support, Given):
+        return None
+    count = support.covariates.depth or support.covariates.width
+    covariates = read_array(covariates, "covariates")
+    is_one_row = (count > 1 and covariates.shape == (count,)) or not covariates.ndim
+    own = jnp.reshape(covariates, (1, -1)) if is_one_row else covariates
+    return load_covariates(Support.of_covariates(count), own)
+
+
+@program
+def model_at(model: Model, covariates: Array) -> Model:
+    """At one row `(p,)`."""
+    return map_models(lambda own: own._at(covariates), model)

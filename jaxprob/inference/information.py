@@ -1,0 +1,84 @@
+"""The curvature of the log-likelihood, and the scatter of the rows' scores, in free parameters."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.core.protocol import SOFT, Block, Form, Model
+from jaxprob.core.pytree import stack, working_dtype
+from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.numerics.blocks import block_size
+from jaxprob.numerics.linalg import matmul
+
+# So many parameters are differentiated at once.
+_DIRECTIONS = 32
+
+
+class Information(NamedTuple):
+    gradient: Array  # (parameters,)
+    observed: Array  # minus the Hessian
+    scores: Array  # the sum of their outer products
+    weight: Array
+    rows: Array  # that have any
+
+
+def free_count(model: Model) -> int:
+    shapes: dict[str, Array] = {}
+
+    def note(name: str, shape: tuple[int, ...]) -> Array:
+        return shapes.setdefault(name, jnp.zeros(shape, working_dtype()))
+
+    jax.eval_shape(lambda own: own._constrain(note), model)
+    return sum(own.size for own in shapes.values())
+
+
+def moved(model: Model, vector: Array) -> Model:
+    """By a vector of all its free parameters."""
+    taken: dict[str, Array] = {}
+
+    def free(name: str, shape: tuple[int, ...]) -> Array:
+        start, size = sum(own.size for own in taken.values()), jnp.empty(shape).size
+        return taken.setdefault(name, vector[start : start + size].reshape(shape))
+
+    return model._constrain(free)
+
+
+def along_each(function: Callable[[Array], Any], size: int) -> Any:
+    """The derivatives of `function` at zero, with a leading axis of its `size` parameters."""
+    zero = jnp.zeros(size, working_dtype())
+    batch = min(size, _DIRECTIONS)
+    # Whole batches, so that a last short one is not compiled apart.
+    directions = jnp.eye(-(-size // batch) * batch, size, dtype=zero.dtype).reshape(-1, batch, size)
+    found = lax.map(jax.vmap(jax.linearize(function, zero)[1]), directions)
+    return jax.tree.map(lambda own: own.reshape(-1, *own.shape[2:])[:size], found)
+
+
+@reduces_rows
+def information(model: Model, rows: Rows, size: int) -> Information:
+    """Any pseudocount's prior adds to the curvature."""
+    form = Form(missing=rows.may_have_missing)
+
+    def of_block(block: Block, weights: Array, labels: Array | None) -> Information:
+        def total(vector: Array) -> tuple[Array, Array]:
+            e_step = moved(model, vector)._lone_e_step(form, SOFT)
+            scores = (e_step.infer(block) if labels is None else e_step.classify(block, labels))[0][
+                0
+            ]
+            scores = jnp.where(weights > 0, scores, 0)
+            return (weights * scores).sum(), scores
+
+        hessian, scores = along_each(jax.grad(total, has_aux=True), size)
+        products = matmul(scores * weights[None], scores.T)
+        count = (weights > 0).sum(dtype=weights.dtype)
+        return Information(matmul(scores, weights), -hessian, products, weights.sum(), count)
+
+    def prior(vector: Array) -> Array:
+        return jnp.asarray(stack(moved(model, vector))._log_prior(), vector.dtype)
+
+    cost = model._lone_e_step(form).cost(rows.width) * min(size, _DIRECTIONS) + size
+    found = rows.total(of_block, block_size(cost), form.missing)
+    slope, bend = along_each(jax.value_and_grad(prior), size)
+    return found._replace(gradient=found.gradient + slope, observed=found.observed - bend)

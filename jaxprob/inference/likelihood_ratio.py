@@ -1,0 +1,140 @@
+"""Whether a larger family fits better than chance would have it, by the parametric bootstrap."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.core.errors import ConvergenceWarning, checked_key, warn, whole_number
+from jaxprob.core.parameters import checked_em_family
+from jaxprob.core.programs import on_host, program
+from jaxprob.core.protocol import Family, Model, given, given_to, responses
+from jaxprob.core.pytree import is_traced, pytree
+from jaxprob.core.result import Fit, Status, explain
+from jaxprob.core.verbs import verb
+from jaxprob.data.reading import read_parts
+from jaxprob.data.resampling import map_batches
+from jaxprob.data.rows import Rows, covariates_in
+from jaxprob.data.sequences import unpacked
+from jaxprob.numerics.columns import is_missing
+from jaxprob.solvers import options
+from jaxprob.solvers.em import fit_data
+from jaxprob.solvers.fitting import rows_for_start
+from jaxprob.solvers.reporting import report
+
+_DISTORTING = int(Status.NOT_FINITE | Status.INVALID_INPUT | Status.ON_FLOOR)
+
+
+@pytree
+class LikelihoodRatio:
+    """What `likelihood_ratio_test` returns.
+
+    Attributes:
+        statistic: twice the log-likelihood that the larger family gains.
+        p_value: the share of the simulated data sets, and the real one, that gain as much.
+        simulated: `(resamples,)`, their statistics.
+        smaller, larger: the fits to the real data.
+
+    >>> one, two = jp.poisson(), jp.mixture(jp.poisson(), 2)
+    >>> jp.likelihood_ratio_test(jax.random.key(0), one, two, [0, 1, 30, 31], 19).simulated.shape
+    (19,)
+    """
+
+    statistic: Array
+    p_value: Array
+    simulated: Array
+    smaller: Fit
+    larger: Fit
+
+
+@verb
+def likelihood_ratio_test(
+    key: Array,
+    smaller: Family,
+    larger: Family,
+    x: Any,
+    resamples: int = 199,
+    *,
+    covariates: Any = None,
+    restarts: int = 5,
+    max_steps: int = options.MAX_STEPS,
+    tol: float | None = None,
+    batch_size: int | None = None,
+) -> LikelihoodRatio:
+    """Test the EM family `smaller` against `larger`, such as `k` components against `k + 1`.
+
+    Data sets are drawn from the fit of `smaller`, with the missing values, the lengths and the
+    covariates of `x`, and both families are fitted to each. Either may go without the covariates.
+    The other arguments are as in `bootstrap`.
+
+    >>> one, two = jp.poisson(), jp.mixture(jp.poisson(), 2)
+    >>> found = jp.likelihood_ratio_test(jax.random.key(0), one, two, [0, 1, 30, 31], 19)
+    >>> round(float(found.p_value), 2)
+    0.05
+    """
+    key, count = checked_key(key), whole_number("resamples", resamples, 1)
+    batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
+    families = checked_em_family(smaller), checked_em_family(larger)
+    settings = options.settings(max_steps, options.tolerance(larger, tol), restarts)
+    is_wanted = any(family._covariates() for family in families)
+    fits, data = [], []
+    for family in families:
+        own = jax.tree.map(unpacked, read_parts(family._support(), x))
+        is_spared = is_wanted and family._covariates() is None
+        rows = rows_for_start(family, own if is_spared else given(own, covariates), None, None)
+        rows.require_one_device("likelihood_ratio_test")
+        data.append(rows.holding(rows.without_padding(rows.arrays)))
+        fits.append(fit_data(key, family, rows, settings))
+        report(fits[-1], settings, rows)
+    problem = _Problem(key, fits[0].model, larger, settings)
+    simulated, status = on_host(_simulate(problem, data, count, batch_size))
+    totals = on_host([fit.log_likelihood for fit in fits])
+    xp = jnp if is_traced((totals, simulated)) else np
+    statistic = xp.maximum(2 * (totals[1] - totals[0]), 0)
+    # A simulation that failed counts against the larger family.
+    p_value = (1 + (~(simulated < statistic)).sum()) / (1 + count)
+    if xp is np and (troubles := status & _DISTORTING).any():
+        reasons = explain(np.bitwise_or.reduce(troubles))
+        message = f"the p-value may be too large: in {np.count_nonzero(troubles)} of {count}"
+        warn(f"{message} simulations, {reasons}", ConvergenceWarning)
+    return LikelihoodRatio(*jax.device_put((statistic, p_value, simulated)), fits[0], fits[1])
+
+
+class _Problem(NamedTuple):
+    key: Array
+    null: Model
+    larger: Family
+    settings: options.Settings
+
+
+@program
+def _simulate(problem: _Problem, data: list[Rows], count: int, batch_size: int | None) -> Any:
+    key, null, larger, settings = problem
+    once = dataclasses.replace(settings, restarts=np.int32(1), has_restarts=False)
+    block = data[0].decode(data[0].values)
+    parts = zip(data[0].supports, data[0].lengths, strict=True)
+    length = max((own for support, own in parts if support.order), default=None)
+    sampler = null._lone_e_step().sampler(length)
+    first = given(jnp.zeros(data[0].capacity, jnp.int32), covariates_in(block))
+
+    def like(new: Array, old: Array) -> Array:
+        new = new[:, : old.shape[1]].astype(old.dtype)
+        return jnp.where(is_missing(old), old, new)
+
+    def of_number(number: Array) -> tuple[Array, Array]:
+        draw_key, fit_key = jax.random.split(jax.random.fold_in(key, -2 - number))
+        drawn = sampler(draw_key, given_to(null._covariates(), first))
+        drawn = jax.tree.map(like, drawn, responses(block))
+        for_null, for_larger = (
+            rows.holding((given(drawn, covariates_in(rows.values)), None, None), rows.count)
+            for rows in data
+        )
+        small: Fit = fit_data(None, null, for_null, once)
+        large: Fit = fit_data(fit_key, larger, for_larger, settings)
+        gain = jnp.maximum(2 * (large.log_likelihood - small.log_likelihood), 0)
+        return gain, small.status | large.status
+
+    return map_batches(of_number, data[1], count, batch_size)

@@ -1,0 +1,174 @@
+"""Standard errors by automatic differentiation and the delta method."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from jaxprob.core.errors import DegenerateFitWarning, one_of, warn
+from jaxprob.core.parameters import checked_model
+from jaxprob.core.programs import on_host, program
+from jaxprob.core.protocol import Basis, Model, given, map_models
+from jaxprob.core.pytree import is_traced
+from jaxprob.core.result import Fit
+from jaxprob.core.verbs import verb
+from jaxprob.data.basis import in_own_basis, into, out_of
+from jaxprob.data.loading import load_rows
+from jaxprob.inference.criteria import require_parameters
+from jaxprob.inference.information import Information, along_each, free_count, information, moved
+from jaxprob.numerics.limits import require_size
+from jaxprob.numerics.linalg import diagonal, eigh, matmul, outer
+from jaxprob.numerics.logspace import ratio
+
+_MOST_PARAMETERS = 4096
+# Beside the largest eigenvalue of the information, one below this share is rounding, in float32.
+_SINGULAR = 4e-6
+# Along a direction in which no row's score moves, less curvature than this is only the fit's error.
+_REDUNDANT = 1e-2
+# A quantity has no error if this share of its gradient lies along such directions, or a boundary.
+_MOST_UNKNOWN = 0.03
+
+
+@verb
+def standard_errors(
+    model: Model | Fit,
+    x: Any,
+    *,
+    of: Callable[[Any], Any] | None = None,
+    method: Literal["hessian", "scores", "sandwich"] = "hessian",
+    weights: Any = None,
+    labels: Any = None,
+    covariates: Any = None,
+) -> Any:
+    """The standard error of each entry of a fitted `model`, or of `of(model)`, in the same shape.
+
+    An entry on a boundary, or one that the data does not identify, gets NaN and a warning. One that
+    is fixed, such as the log-odds of class 0, gets 0. A weight counts as that many rows.
+
+    Args:
+        model: fitted to `x`, or its `Fit`.
+        x: as in `fit`, as are `weights`, `labels` and `covariates`.
+        of: a differentiable function from a model to arrays.
+        method: `"hessian"`, the observed information; `"scores"`, the outer product of the rows'
+            gradients; or `"sandwich"`, which holds even if the model is wrong. The last two need
+            many more rows, or sequences, than parameters.
+
+    >>> jp.standard_errors(jp.Poisson([4.0]), [1, 3, 5, 7]).rates.round(3).tolist()
+    [1.0]
+    """
+    one_of("method", method, ("hessian", "scores", "sandwich"))
+    own = checked_model(model.model if isinstance(model, Fit) else model)
+    require_parameters(own)
+    size = free_count(own)
+    require_size("the free parameters", size, _MOST_PARAMETERS, "use bootstrap")
+    rows = in_own_basis(
+        own, load_rows(own, given(x, covariates), weights, labels), keeps_redundant=True
+    )
+    own = into(rows.basis, own)
+    covariance = _covariance(information(own, rows, size), method)
+    # A program would hold on to each new function, and to what that closes over.
+    errors = rows.unless_invalid(
+        (_delta if of else _compiled_delta)(own, rows.basis, covariance, of)
+    )
+    if not is_traced(errors):
+        _warn_of_unknown(on_host(errors), method)
+    return errors
+
+
+class _Covariance(NamedTuple):
+    """Of the free parameters, each times its `scale`."""
+
+    matrix: Array
+    scale: Array
+    is_interior: Array
+    flat: Array  # the projection on the directions that are not identified
+
+
+def _spectral(matrix: Array, function: Callable[[Array], Array]) -> Array:
+    values, vectors = eigh((matrix + matrix.T) / 2)
+    return matmul(vectors * function(values)[None], vectors.T)
+
+
+@program
+def _covariance(found: Information, method: str) -> _Covariance:
+    curvature, size = abs(diagonal(found.observed)), len(found.gradient)
+    # Towards a boundary the likelihood flattens exponentially, so its slope is its curvature.
+    is_weak = curvature < jnp.maximum(
+        jnp.minimum(found.weight / found.rows, 1), 1e-4 * found.weight
+    )
+    is_sloping = abs(found.gradient) > curvature / 2
+    is_empty = curvature < 1e-3 * jnp.minimum(found.weight / found.rows, 1)
+    is_interior = ~(is_weak & is_sloping) & ~is_empty
+    scale = jnp.sqrt(jnp.where(is_interior, curvature, 1))
+    is_kept, identity = outer(is_interior, is_interior), jnp.eye(size, dtype=scale.dtype)
+    observed, scores = (
+        jnp.where(is_kept, own / outer(scale, scale), 0) for own in (found.observed, found.scores)
+    )
+    least = _SINGULAR * (jnp.finfo(scale.dtype).eps / np.finfo(np.float32).eps) ** 0.25
+
+    # Unlike the curvature, the scores show a redundancy exactly, even short of the optimum.
+    still = _spectral(scores, lambda values: values <= least * values.max())
+    within = matmul(matmul(still, observed), still) + (identity - still)
+    limit = _REDUNDANT * (found.rows > 2 * size)
+    rest = _spectral(within, lambda values: abs(values) >= limit)
+    matrix = matmul(matmul(rest, scores if method == "scores" else observed), rest)
+    values, vectors = eigh((matrix + matrix.T) / 2)
+    is_known = values > least * jnp.maximum(values.max(), 1)
+    inverse = matmul(vectors * jnp.where(is_known, 1 / values, 0)[None], vectors.T)
+    flat = matmul(vectors * ~is_known[None], vectors.T)
+    if method == "sandwich":
+        # With few rows the scores have no scatter in some directions, which says nothing.
+        inverse = matmul(matmul(inverse, scores), inverse)
+        flat = jnp.where(found.rows > is_known.sum(), flat, identity)
+    return _Covariance(inverse, scale, is_interior, flat)
+
+
+def _delta(model: Model, basis: Basis | None, covariance: _Covariance, of: Any) -> Any:
+    def quantities(own: Model, vector: Array) -> Any:
+        own = out_of(basis, moved(own, vector))
+        if of is None:
+            return own
+        anchored = map_models(lambda each, other: each._anchored(other), own, out_of(basis, model))
+        found = map_models(lambda each: each._plain(), of(anchored))
+        return jax.tree.map(lambda array: jnp.asarray(array, float), found)
+
+    def gradients(own: Model) -> Array:
+        return along_each(lambda vector: ravel_pytree(quantities(own, vector))[0], size).T
+
+    size = len(covariance.scale)
+    value, unravel = ravel_pytree(quantities(model, jnp.zeros_like(covariance.scale)))
+    # A probability of exactly 0 has no gradient, as a constant has none, until it is nudged.
+    both = jax.tree.map(lambda own: jnp.stack([own, jnp.where(own == 0, 1e-3, own * 0.999)]), model)
+    slopes, nudged = jax.lax.map(gradients, both)
+    unit = abs(slopes).max(1, keepdims=True)
+    slopes = jnp.where(unit > 0, slopes / unit, 0)
+    on_boundary = (slopes**2 * ~covariance.is_interior[None]).sum(1) > _MOST_UNKNOWN**2
+    on_boundary |= (unit[:, 0] == 0) & (nudged != 0).any(1)
+    slopes = slopes * (covariance.is_interior / covariance.scale)[None]
+    unknown = ratio((matmul(slopes, covariance.flat) * slopes).sum(1), (slopes**2).sum(1))
+    errors = jnp.sqrt((matmul(slopes, covariance.matrix) * slopes).sum(1)) * unit[:, 0]
+    is_sound = ~on_boundary & (unknown <= _MOST_UNKNOWN**2) & jnp.isfinite(value)
+    return unravel(jnp.where(is_sound, errors, jnp.nan))
+
+
+_compiled_delta = program(_delta)
+
+
+def _warn_of_unknown(errors: Any, method: str) -> None:
+    counts = {
+        jax.tree_util.keystr(path).lstrip(".") or "the result": np.isnan(own).sum()
+        for path, own in jax.tree_util.tree_flatten_with_path(errors)[0]
+    }
+    if named := [f"{count} in {name}" for name, count in counts.items() if count]:
+        warn(
+            f"some standard errors are NaN ({', '.join(named)}): those entries lie on a boundary, "
+            "such as a probability of 0, or are not identified, as unrotated loadings are; or the "
+            "model is not the optimum for this data"
+            + f", or it has too few rows for method={method!r}"
+            * (method != "hessian"),
+            DegenerateFitWarning,
+        )
