@@ -83,7 +83,34 @@ def test_a_factor_model_has_errors_for_all_but_its_rotation():
     assert_close(found.mean / (x.std(0) / 2000**0.5), np.ones(6), 1e-3)
     assert np.isfinite(found.noise).all()
     turned = jp.standard_errors(model, x, of=lambda own: jp.rotate(own).loadings)
-    assert ((turned > 0.02) & (turned < 0.06)).all()
+    assert ((turned > 0.02) & (turned < 0.08)).all()
+
+
+@pytest.mark.parametrize("method", ["orthogonal", "triangular", "varimax"])
+def test_rotations_have_the_derivatives_of_finite_differences(method):
+    loadings, change = normal(2, 5), normal(2, 5, seed=1)
+
+    def turned(own):
+        return jp.rotate(jp.FactorAnalyzer(np.zeros(5), own, np.ones(5)), method).loadings
+
+    expected = (turned(loadings + 3e-3 * change) - turned(loadings - 3e-3 * change)) / 6e-3
+    assert_close(jax.jvp(turned, (loadings,), (change,))[1], expected, 2e-3)
+
+
+def test_ica_has_the_errors_of_the_scatter_of_its_numerical_scores():
+    x = np.random.default_rng(0).laplace(size=(300, 2))
+    model = jp.fit(KEY, jp.ica(method="likelihood"), x, max_steps=30, tol=0).model
+    free, build = jp.unconstrain(model)
+    flat, unravel = jax.flatten_util.ravel_pytree(free)
+
+    def slopes(function):
+        steps = 1e-2 * np.eye(len(flat), dtype=flat.dtype)
+        ends = [[function(build(unravel(own))) for own in side] for side in (steps, -steps)]
+        return np.subtract(*ends) / 2e-2
+
+    scores, means = slopes(lambda own: jp.log_prob(own, x)), slopes(lambda own: own.mean)
+    expected = np.diag(means.T @ np.linalg.inv(scores @ scores.T) @ means) ** 0.5
+    assert_close(jp.standard_errors(model, x, method="scores").mean / expected, [1, 1], 1e-2)
 
 
 def test_the_bootstrap_of_a_fit_stays_at_its_optimum():

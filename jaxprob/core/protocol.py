@@ -98,6 +98,7 @@ def given_to(wanted: Support | None, block: Block, name: str | None = None) -> B
 
     One that takes them by row gets those of a sequence's first position.
     """
+    covariates: Any
     values, covariates = block if isinstance(block, Given) else (block, None)
     values = values[name] if isinstance(values, dict) and name is not None else values
     if wanted is None:

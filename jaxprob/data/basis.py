@@ -46,7 +46,7 @@ def with_basis(data: Any, basis: Basis | None) -> Any:
 
 def into(basis: Basis | None, origin: _Origin) -> _Origin:
     """A model for covariates in that basis. A family is as it was."""
-    return _converted(origin, basis, False) if basis and isinstance(origin, Model) else origin  # type: ignore[return-value]
+    return _converted(origin, basis, False) if basis and isinstance(origin, Model) else origin
 
 
 def out_of(basis: Basis | None, model: _Origin) -> _Origin:

@@ -126,7 +126,8 @@ class Validation:
     def check(self, chunk: Inputs) -> Rows:
         """Raise on an invalid concrete value, and name its row among all. Flag a traced one."""
         parts, has_missing, is_valid = chunk.structure.num_leaves, False, True
-        emitted, may_be_partial = [], False
+        emitted: list[tuple[Any, Support]] = []
+        may_be_partial = False
         for index, (given, support, name) in enumerate(chunk.each()):
             packed = given if isinstance(given, Packed) else None
             array, used = (given, chunk.used) if packed is None else (_as_one_row(given.pool), None)

@@ -55,7 +55,7 @@ class _Statistics(NamedTuple):
     gradient: Array  # (k, d, 1 + p)
     gram: Array  # (k, d, 1 + p, 1 + p)
     curvature: Array | None  # likewise, unless it is Gaussian
-    squares: Array | None  # (k, d, 2): of a Gaussian's residuals, and of its responses
+    squares: Any  # (k, d, 2): of a Gaussian's residuals, and of its responses
 
 
 @pytree
@@ -125,10 +125,8 @@ class Regression(Model):
         moved = self._holding(Linear.of(self._linear.table + found.step), self.variance)
         if statistics.squares is None:
             return moved, diagnose(found)
-        weight, left = (
-            statistics.gram[..., 0, 0],
-            moved._recentred(statistics, self).squares[..., 0],
-        )  # type: ignore[index]
+        weight = statistics.gram[..., 0, 0]
+        left = moved._recentred(statistics, self).squares[..., 0]
         variance = ratio(jnp.maximum(left, rounding_of(statistics.squares[..., 0])), weight)
         floor = 16 * variance_floor(ratio(statistics.squares[..., 1], weight))
         is_seen = ~has_vanished(weight)

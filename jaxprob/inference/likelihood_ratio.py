@@ -100,7 +100,7 @@ def likelihood_ratio_test(
         reasons = explain(np.bitwise_or.reduce(troubles))
         message = f"the p-value may be too large: in {np.count_nonzero(troubles)} of {count}"
         warn(f"{message} simulations, {reasons}", ConvergenceWarning)
-    return LikelihoodRatio(*jax.device_put((statistic, p_value, simulated)), fits[0], fits[1])
+    return jax.device_put(LikelihoodRatio(statistic, p_value, simulated, fits[0], fits[1]))
 
 
 class _Problem(NamedTuple):

@@ -163,7 +163,8 @@ def log_volume(columns: Array) -> Array:
 def _log_volume_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     factor = gram_precision_cholesky(primals[0].T[None])[0]
     gradient = matmul(matmul(primals[0], factor.T), factor)
-    return log_volume(*primals), (gradient * tangents[0]).sum()
+    # This form of the value can be differentiated again, even inside a loop.
+    return -jnp.log(diagonal(factor)).sum(), (gradient * tangents[0]).sum()
 
 
 def gram_precision_cholesky(rows: Array) -> Array:

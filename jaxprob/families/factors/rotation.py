@@ -12,7 +12,14 @@ from jaxprob.core.programs import program
 from jaxprob.core.verbs import verb
 from jaxprob.families.factors.model import AnchoredFactors, FactorAnalyzer
 from jaxprob.numerics import loops
-from jaxprob.numerics.linalg import gram_schmidt, leading_signs, matmul, nearest_orthogonal, svd
+from jaxprob.numerics.linalg import (
+    gram_precision_cholesky,
+    gram_schmidt,
+    leading_signs,
+    matmul,
+    nearest_orthogonal,
+    svd,
+)
 from jaxprob.numerics.logspace import ratio
 from jaxprob.numerics.matching import cheapest_pairing
 
@@ -74,20 +81,47 @@ def _matched(loadings: Array, reference: Array, noise: Array) -> Array:
     """With the factors in the order and signs that bring them nearest to `reference`."""
     deviations = jnp.sqrt(noise + (reference**2).sum(0))[None]
     overlaps = matmul(reference / deviations, (loadings / deviations).T)
-    order = cheapest_pairing(-abs(overlaps))
+    order = cheapest_pairing(-abs(jax.lax.stop_gradient(overlaps)))
     return loadings[order] * leading_signs(jnp.take_along_axis(overlaps, order[:, None], axis=1))
 
 
 @program
 def orthogonal(loadings: Array, _: Array | None = None) -> Array:
     """Turned to be orthogonal, longest first, each with its largest entry positive."""
-    turned = matmul(svd(loadings)[0].T, loadings)
+    turned = matmul(_principal_axes(loadings), loadings)
     return turned * leading_signs(turned)
+
+
+@jax.custom_jvp
+def _principal_axes(loadings: Array) -> Array:
+    return svd(loadings)[0].T
+
+
+@_principal_axes.defjvp
+def _principal_axes_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    axes = _principal_axes(*primals)
+    turned, change = matmul(axes, primals[0]), matmul(axes, tangents[0])
+    overlaps, lengths = matmul(change, turned.T), (turned**2).sum(1)
+    gaps = lengths[:, None] - lengths[None]
+    return axes, matmul((overlaps + overlaps.T) * jnp.where(gaps == 0, 0, 1 / gaps), axes)
+
+
+@jax.custom_jvp
+def _triangular_axes(square: Array) -> Array:
+    return gram_schmidt(square.T)[1]
+
+
+@_triangular_axes.defjvp
+def _triangular_axes_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    axes = _triangular_axes(*primals)
+    inverse = gram_precision_cholesky(primals[0].T[None])[0].T
+    lower = jnp.tril(matmul(matmul(axes, tangents[0]), inverse), -1)
+    return axes, matmul(lower.T - lower, axes)
 
 
 def _triangular(loadings: Array, _: Array) -> Array:
     rank = len(loadings)
-    return jnp.triu(matmul(gram_schmidt(loadings[:, :rank].T)[1], loadings))
+    return jnp.triu(matmul(_triangular_axes(loadings[:, :rank]), loadings))
 
 
 def _varimax(loadings: Array, noise: Array) -> Array:
