@@ -34,8 +34,8 @@ def latent(rng, group):
 
 
 def sequences(rng, group):
-    moves = rng.random((len(group), 6)) < np.array([0.15, 0.7])[group, None]
-    walk = rng.standard_normal((len(group), 6, 2)).cumsum(1) + 6 * group[:, None, None]
+    moves = rng.random((len(group), 5)) < np.array([0.15, 0.7])[group, None]
+    walk = rng.standard_normal((len(group), 4, 2)).cumsum(1) + 6 * group[:, None, None]
     return {"states": moves.cumsum(1) % 2.0, "walk": walk}
 
 

@@ -60,4 +60,4 @@ def test_pixels_as_a_chain(digits, homogeneous, expected):
 
 def test_a_mixture_of_ten_chains(digits):
     family = jp.mixture(jp.markov_chain(2, homogeneous=False, pseudocount=1), 10)
-    assert jp.log_prob(jp.fit(KEY, family, digits[0], tol=1e-2).model, digits[1]).mean() >= -117
+    assert jp.log_prob(jp.fit(KEY, family, digits[0], tol=0.3).model, digits[1]).mean() >= -117

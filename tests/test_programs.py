@@ -34,7 +34,8 @@ def assert_compiled_once(call, sizes=(300, 151, 2999)):
     with compilations() as compiled:
         for size in sizes[1:]:
             call(size, 500 + size % 400)
-    assert not compiled
+    # Acceleration takes no rows, and is compiled by the first fit slow enough to need it.
+    assert [own["fun_name"] for own in compiled] in ([], ["jit(_extrapolate)"])
 
 
 @given(count=st.integers(1, 2**31 - 1), width=st.integers(1, 10**6))

@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxprob.compose.mixture import Mixture, MixtureEStep, MixtureStatistics, paired
-from jaxprob.core.linear import Linear, diagnose, predictors, weighted_gram
+from jaxprob.core.linear import Linear, diagnose, predictors
 from jaxprob.core.protocol import (
     COMPLETE,
     SOFT,
@@ -197,7 +198,8 @@ class _GatedEStep(MixtureEStep):
     def __init__(self, model: GatedMixture, form: Form, hard: Hard) -> None:
         super().__init__(model._ungated, form, hard)
         self.linear = model._linear
-        self.row_cost += 2 * (model.intercept.size + model.coefficients.size)
+        count, p, k = model.coefficients.shape
+        self.row_cost += count * k * k + (p + 1) ** 2
 
     def _prior(self, covariates: Array) -> tuple[Array, Array, Array]:
         """The weights `(mixtures, k, rows)`, their logarithms, and the covariates by row."""
@@ -213,18 +215,23 @@ class _GatedEStep(MixtureEStep):
 
     def statistics(self, hidden: _Hidden, responsibilities: Array) -> _Statistics:
         columns, weights = predictors(hidden.covariates), responsibilities[:, None]
-        prior, (count, k, rows) = hidden.prior[:, 1:], hidden.prior.shape
+        prior, (count, k, _) = hidden.prior[:, 1:], hidden.prior.shape
         gradient = einsum("mkr,ir->mki", weights * (hidden.posterior[:, 1:] - prior), columns)
-        spread = (prior[:, :, None] * columns[None, None]).reshape(
-            count, (k - 1) * len(columns), rows
+        # One product gives the Gram matrix weighted for each pair of classes, and plain.
+        one, other = np.triu_indices(k - 1)
+        is_own = (one == other)[None, :, None]
+        pairs = jnp.pad(
+            prior[:, one] * (is_own - prior[:, other]), ((0, 0), (0, 1), (0, 0)), constant_values=1
         )
-        between = matmul(spread * weights, spread.mT)
-        # Within a class, the difference of two such products would cancel where it is certain.
-        own = weighted_gram(weights * prior * (1 - prior), columns)
-        curvature = _block_diagonal(own) - between * (1 - _block_diagonal(jnp.ones_like(own)))
+        size = len(columns)
+        products = (columns[:, None] * columns[None]).reshape(size**2, -1)
+        grams = einsum("mar,fr->maf", pairs * weights, products).reshape(count, -1, size, size)
+        place = np.zeros((k - 1, k - 1), int)
+        place[one, other] = place[other, one] = range(len(one))
+        free = (k - 1) * size
+        curvature = grams[:, place].swapaxes(2, 3).reshape(count, free, free)
         plain = super().statistics(hidden, responsibilities)
-        gradient = gradient.reshape(count, (k - 1) * len(columns))
-        return _Statistics(plain, gradient, curvature, weighted_gram(responsibilities, columns))
+        return _Statistics(plain, gradient.reshape(count, free), curvature, grams[:, -1])
 
     def finish(self, statistics: Any) -> Any:
         return statistics._replace(plain=super().finish(statistics.plain))

@@ -250,7 +250,9 @@ def _in_basis(block: Block, basis: Basis) -> Block:
     if isinstance(block, Labelled):
         return block._replace(values=_in_basis(block.values, basis))
     centred = block.covariates - jnp.broadcast_to(basis.center, block.covariates.shape)
-    return block._replace(covariates=einsum("...i,ij->...j", centred, basis.matrix))
+    # Made a column at a time, as the E-steps take them.
+    columns = einsum("ij,...i->j...", basis.matrix, centred)
+    return block._replace(covariates=jnp.moveaxis(columns, 0, -1))
 
 
 @program
