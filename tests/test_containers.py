@@ -163,3 +163,9 @@ def test_a_file_that_was_not_split_has_its_separator_named(text):
     for read in jp.schema, lambda x: jp.fit(KEY, jp.gaussian(), x):
         with pytest.raises(ValueError, match=r"(semicolons|tabs) as the separator"):
             read(frame)
+
+
+def test_integers_that_are_all_missing_stay_so():
+    assert jp.impute(jp.Poisson([2.0]), [-1, -1]).tolist() == [2, 2]
+    with pytest.warns(jp.DataWarning, match="integer -1"):
+        assert jp.log_prob(jp.Gaussian([0.0], 1.0), [-1]).tolist() == [0]

@@ -11,6 +11,7 @@ from scipy import special, stats
 
 import jaxprob as jp
 from tests import oracle
+from tests.cases import assert_same_statistics
 from tests.support import KEY, assert_close, read_csv, reference
 from tests.test_devices import shard
 
@@ -126,6 +127,21 @@ def test_experts_score_predict_and_draw_as_the_formulas():
     residuals = (y[:, 0] - means[range(ROWS), classes]) / np.sqrt([1, 0.5])[classes]
     assert stats.kstest(residuals, "norm").pvalue > 1e-3
     assert abs(z[:, 0] @ (classes - prior[:, 1])) < 4 * np.sqrt(z[:, 0] ** 2 @ prior.prod(1))
+
+
+@settings(max_examples=5)
+@given(seed=st.integers(0, 2**32))
+def test_experts_obey_the_laws_of_weights(seed):
+    (y, _, z), rng = experts_data(), np.random.default_rng(seed)
+    y[::7], rows, is_left = np.nan, rng.integers(ROWS, size=ROWS), rng.random(ROWS) < 0.5
+    weights = 1.0 * np.bincount(rows, minlength=ROWS)
+    repeated = jp.e_step(EXPERTS, y[rows], covariates=z[rows], weights=np.ones(ROWS))
+    halves = [
+        jp.e_step(EXPERTS, y, covariates=z, weights=weights * own) for own in (is_left, ~is_left)
+    ]
+    assert_same_statistics(EXPERTS, sum(halves), repeated)
+    later = jp.e_step(jp.m_step(EXPERTS, repeated), y, covariates=z, weights=weights)
+    assert later.log_likelihood > repeated.log_likelihood
 
 
 def test_a_gate_on_labelled_rows_is_a_multinomial_regression_in_memory_streams_and_shards():

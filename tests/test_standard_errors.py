@@ -124,11 +124,14 @@ def test_the_bootstrap_of_a_fit_stays_at_its_optimum():
     assert_close(np.ptp(found.resamples.model.components.rates, axis=1), np.zeros((20, 1)))
 
 
-def test_the_likelihood_ratio_of_one_slope_is_chi_squared():
+@pytest.mark.filterwarnings("ignore:column 1 of x has no observed entry")
+def test_the_likelihood_ratio_is_chi_squared_in_the_slopes_of_what_is_observed():
     z, y = normal(200), normal(200, seed=1)
     y[:100] = np.nan
+    # If simulations filled this column in, they would have a second degree of freedom.
+    x = np.column_stack([y, np.full(200, np.nan)])
     found = jp.likelihood_ratio_test(
-        KEY, jp.gaussian("diag"), jp.regression(), y, 400, covariates=z, restarts=1
+        KEY, jp.gaussian("diag"), jp.regression(), x, 400, covariates=z, restarts=1
     )
     expected = -100 * np.log1p(-(np.corrcoef(z[100:], y[100:])[0, 1] ** 2))
     assert_close(found.statistic, expected, 1e-3)

@@ -116,7 +116,7 @@ def stored_dtype(array: Any, support: Support, name: str) -> np.dtype:
         # Checked before the cast, which would wrap a bad value round into a good one.
         low, high, most = int(array.min()), int(array.max()), int(np.max(support.levels))
         if low >= -1 and high < most:
-            return np.min_scalar_type(-most)
+            return np.min_scalar_type(-max(most, 1))
         if low > -(2**31) and high < 2**31:
             return np.dtype(np.int32)
     return working_dtype()
