@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -30,9 +29,6 @@ PAGES = [
     "path", [page for page in PAGES if examples(page)], ids=lambda path: path.name
 )
 def test_the_examples_run(path):
-    # These spend their time running, and the others compiling.
-    is_heavy = path.stem in ("3-digits", "6-batch-experiments")
-    jax.config.update("jax_disable_most_optimizations", not is_heavy)
     exec(compile("\n".join(examples(path)), path.name, "exec"), {})
 
 
