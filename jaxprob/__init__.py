@@ -24,7 +24,8 @@ from jaxprob.families.factors.rotation import rotate
 from jaxprob.families.gaussian.model import Gaussian, gaussian, multiply
 from jaxprob.families.gaussian.student_t import StudentT, student_t
 from jaxprob.families.regression import Regression, regression
-from jaxprob.frames.schema import Schema, schema
+from jaxprob.frames.inspection import schema
+from jaxprob.frames.schema import Schema
 from jaxprob.inference.bootstrap import Bootstrap, bootstrap
 from jaxprob.inference.columns import condition, marginal
 from jaxprob.inference.criteria import aic, bic, icl, parameter_count

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxprob as jp
-from jaxprob.core.protocol import SOFT, Form
+from jaxprob.core.e_step import SOFT, Form
 from jaxprob.data.loading import load_rows
 from jaxprob.solvers import passes
 from tests import oracle

@@ -6,7 +6,7 @@ import pytest
 from scipy import special
 
 import jaxprob as jp
-from jaxprob.core.protocol import NEGLIGIBLE_CANCELLATION
+from jaxprob.core.e_step import NEGLIGIBLE_CANCELLATION
 from jaxprob.numerics.floors import SUM_ROUNDING
 from tests import oracle
 from tests.support import KEY, assert_close, normal, with_missing

@@ -8,24 +8,13 @@ import numpy as np
 from jax import Array
 
 from jaxprob.compose.mixture import Mixture, MixtureEStep, MixtureStatistics, paired
+from jaxprob.core.blocks import Basis, Block, Given, Sample, covariates_of, given_to
+from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.linear import Linear, diagnose, predictors
-from jaxprob.core.protocol import (
-    COMPLETE,
-    SOFT,
-    Basis,
-    Block,
-    EStep,
-    Form,
-    Given,
-    Hard,
-    Model,
-    Sample,
-    Support,
-    covariates_of,
-    given_to,
-)
+from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
+from jaxprob.core.support import Support
 from jaxprob.numerics.bijectors import Free, within
 from jaxprob.numerics.draws import pick_in_rows
 from jaxprob.numerics.linalg import einsum, matmul

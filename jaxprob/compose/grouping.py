@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from jax import Array, lax
 
+from jaxprob.core.blocks import Sample
 from jaxprob.core.programs import program, switch
-from jaxprob.core.protocol import Sample
 from jaxprob.numerics.lloyd import Points
 from jaxprob.numerics.moves import improve
 from jaxprob.numerics.seeding import SEEDINGS, partition, seeding_draws, sphere

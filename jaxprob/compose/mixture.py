@@ -9,28 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.core.blocks import Block, Given, Sample, given, given_to
+from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, ClassEStep, EStep, Form, Hard
 from jaxprob.core.parameters import (
     normalized,
     require_distributions,
     require_shape,
 )
-from jaxprob.core.protocol import (
-    COMPLETE,
-    INCOMPLETE,
-    SOFT,
-    Block,
-    EStep,
-    Form,
-    Given,
-    Hard,
-    Model,
-    Sample,
-    Support,
-    given,
-    given_to,
-)
+from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
+from jaxprob.core.support import Support
 from jaxprob.numerics.bijectors import Free, move_distributions, within
 from jaxprob.numerics.changes import add_to_distributions, over_root
 from jaxprob.numerics.draws import pick, pick_in_rows
@@ -197,7 +186,7 @@ def paired(model: Any, reference: Any, sample: Sample | None) -> tuple[Array, An
     return order, dataclasses.replace(model, components=components)
 
 
-class MixtureEStep(EStep):
+class MixtureEStep(ClassEStep):
     def __init__(self, model: Mixture, form: Form, hard: Hard) -> None:
         self.weights, self.wanted = model.weights, model._covariates()
         self.inner = inner = model._all_components._e_step(form, hard)
@@ -239,10 +228,6 @@ class MixtureEStep(EStep):
 
     def finish(self, statistics: MixtureStatistics) -> MixtureStatistics:
         return statistics._replace(components=self.inner.finish(statistics.components))
-
-    def sampler(self, length: int | None) -> Callable[[Array, Array], Block]:
-        draw = self.class_sampler(length)
-        return lambda key, component: draw(key, component)[0]
 
     def class_sampler(self, length: int | None) -> Callable[[Array, Array], tuple[Block, Array]]:
         return partial(self._draw, self.inner.sampler(length))

@@ -12,17 +12,11 @@ from jax import Array
 from jaxprob.compose.gating import GatedMixture
 from jaxprob.compose.grouping import group_rows
 from jaxprob.compose.mixture import Mixture, grouped_mixture
+from jaxprob.core.blocks import Block, Sample, covariates_of, given_to
 from jaxprob.core.errors import one_of, whole_number
 from jaxprob.core.parameters import checked_em_family
-from jaxprob.core.protocol import (
-    Block,
-    Family,
-    Sample,
-    Support,
-    compiled_start,
-    covariates_of,
-    given_to,
-)
+from jaxprob.core.protocol import Family, compiled_start
+from jaxprob.core.support import Support
 from jaxprob.numerics.logspace import ratio
 
 # The share of a start's weight that is spread evenly, so that no component begins empty.

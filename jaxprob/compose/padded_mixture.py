@@ -10,7 +10,8 @@ from jax import Array
 
 from jaxprob.compose.mixture import Mixture
 from jaxprob.compose.mixture_family import mixture, start_from_groups
-from jaxprob.core.protocol import Sample, compiled_start
+from jaxprob.core.blocks import Sample
+from jaxprob.core.protocol import compiled_start
 from jaxprob.core.pytree import pytree, stack, working_dtype
 from jaxprob.core.result import Diagnostics
 

@@ -10,22 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.core.blocks import Sample, covariates_of, given_to
+from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.parameters import checked_em_family
-from jaxprob.core.protocol import (
-    COMPLETE,
-    SOFT,
-    EStep,
-    Family,
-    Form,
-    Hard,
-    Model,
-    Sample,
-    Support,
-    covariates_of,
-    given_to,
-)
+from jaxprob.core.protocol import Family, Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
+from jaxprob.core.support import Support
 from jaxprob.numerics.bijectors import Free, within
 
 Parts = dict[str, Any]

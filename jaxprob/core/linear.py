@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.core.blocks import Basis
 from jaxprob.core.parameters import require, require_shape
-from jaxprob.core.protocol import Basis
 from jaxprob.core.result import Diagnostics, Status
 from jaxprob.numerics.linalg import einsum
 from jaxprob.numerics.newton import Newton

@@ -8,19 +8,21 @@ values, or a dict of blocks for a product. Scores and responsibilities are `(k, 
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.core.blocks import Basis, Block, Sample
+from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.programs import program
-from jaxprob.core.pytree import is_traced, largest_exact_integer, stack, unstack
+from jaxprob.core.pytree import is_traced, stack, unstack
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.solver import Solver
+from jaxprob.core.support import Support
 from jaxprob.numerics.bijectors import Free
-from jaxprob.numerics.blocks import block_size
 from jaxprob.numerics.columns import standardize
 from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
 
@@ -28,187 +30,6 @@ if TYPE_CHECKING:
     from jaxprob.data.rows import Rows
 
 TOL = 1e-6
-# An expanded form that magnifies rounding by no more than this is as good as the direct one.
-NEGLIGIBLE_CANCELLATION = 32.0
-
-Block = Any
-"""An array, or for a product a dict of blocks."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Support:
-    """The values that an array of data may hold. A family leaves the width open."""
-
-    kind: Literal["real", "count", "level", "weight"]
-    width: int | None = None
-    levels: int | tuple[int, ...] = 0
-    order: int = 0  # of a chain: then a row is a sequence, and `width` is the longest allowed
-    depth: int | None = None  # the measurements at each position of a sequence
-    complete_for: str = ""  # the method that takes no missing values, if any: then -1 is a number
-    names: tuple[str, ...] | None = None  # of the states, which data may hold as text
-    is_by_position: bool = False  # each position has parameters of its own
-    expects_departures: bool = False  # warn of states that are never left
-    is_emitted: bool = False  # by hidden states: each position is a row of `depth` columns
-
-    @property
-    def needs_integers(self) -> bool:
-        """Whether floats would round the levels. Blocks are then int32, and -1 is missing."""
-        return self.kind == "level" and int(np.max(self.levels)) > largest_exact_integer()
-
-    def emitted(self) -> "Support":
-        """That of sequences of such rows."""
-        changes: dict[str, Any] = {"depth": self.width, "width": None, "complete_for": ""}
-        return dataclasses.replace(self, order=1, is_emitted=True, **changes)
-
-    @classmethod
-    def of_covariates(cls, count: int | None = None) -> "Support":
-        return cls("real", count, complete_for="a model with covariates")
-
-    @classmethod
-    def of_levels(cls, levels: int | tuple[int, ...]) -> "Support":
-        return cls("level", len(levels) if isinstance(levels, tuple) else None, levels)
-
-
-class Labelled(NamedTuple):
-    """Sequences with partial labels of their states. Those are read and cut as a part is."""
-
-    values: Any
-    states: Any
-
-
-class Given(NamedTuple):
-    """Responses with their covariates, which are read and cut as a part is."""
-
-    values: Any
-    covariates: Any
-
-
-def given(x: Any, covariates: Any) -> Any:
-    """`x`, with any `covariates`."""
-    return x if covariates is None else Given(x, covariates)
-
-
-def responses(block: Block) -> Block:
-    """Without covariates, or labels of states."""
-    return responses(block.values) if isinstance(block, Given | Labelled) else block
-
-
-def given_to(wanted: Support | None, block: Block, name: str | None = None) -> Block:
-    """`block`, or its part `name`, for a model that takes the covariates `wanted`, or none.
-
-    One that takes them by row gets those of a sequence's first position.
-    """
-    covariates: Any
-    values, covariates = block if isinstance(block, Given) else (block, None)
-    values = values[name] if isinstance(values, dict) and name is not None else values
-    if wanted is None:
-        return values
-    return Given(
-        values, covariates[:, 0] if covariates.ndim > 2 + wanted.is_emitted else covariates
-    )
-
-
-def covariates_of(*wanted: Support | None) -> Support | None:
-    """What serves all that take any."""
-    some = [own for own in wanted if own is not None]
-    if len({own.depth or own.width for own in some} - {None}) > 1:
-        raise ValueError("all of a model's coefficients must be for as many covariates")
-    return max(some, key=lambda own: own.is_emitted, default=None)
-
-
-class Basis(NamedTuple):
-    """Coordinates `(covariates - center) @ matrix`, which have about unit covariance."""
-
-    center: Array
-    matrix: Array
-    inverse: Array
-    radius: Array  # no row lies further from the centre
-
-
-class Form(NamedTuple):
-    """Which implementation of an E-step to build. All give the same answer, but for rounding."""
-
-    missing: bool = False  # blocks may hold NaN
-    expanded: bool = False  # squares may be multiplied out, which is faster but can cancel
-    guarded: bool = False  # or only where they do not, which takes longer to compile
-
-
-class Hard(NamedTuple):
-    """What an E-step maximises over, where EM proper would sum or integrate."""
-
-    components: bool = False
-    missing: bool = False
-
-
-COMPLETE, INCOMPLETE, SOFT = Form(), Form(missing=True), Hard()
-
-
-class Sample(NamedTuple):
-    """The rows that a start is made from. Some may be padding, which has no weight."""
-
-    block: Block
-    weights: Array  # (k, rows): the weight that each component takes from each row
-    labels: Array | None
-    restart: Any  # its number, an int32
-    size: Any  # how many rows it stands for
-    source: Block = None  # all of those, for the parts that `Family._lists_rows` names
-
-
-class EStep(ABC):
-    """A stacked model, made ready to work on blocks."""
-
-    row_cost: int
-    """About how many working values a row takes."""
-
-    entry_cost: int = 0
-    """And how many more for each entry, when the model does not fix the width."""
-
-    cancellation: Array | None = None
-    """For an expanded form, the factor by which it magnifies rounding."""
-
-    def cost(self, width: int) -> int:
-        """The working values of a row of `width` entries."""
-        return self.row_cost + self.entry_cost * width
-
-    def block_rows(self, width: int) -> int:
-        """How many such rows to take at once."""
-        return block_size(self.cost(width))
-
-    @abstractmethod
-    def infer(self, block: Block) -> tuple[Array, Any]:
-        """Log-densities of the observed entries, and the posterior over what is hidden."""
-
-    def statistics(self, hidden: Any, responsibilities: Array) -> Any:
-        """Sufficient statistics, which add over blocks. A model that EM does not fit has none."""
-        return ()
-
-    def finish(self, statistics: Any) -> Any:
-        """Convert the total of those to what the M-step takes, which is the same for all forms."""
-        return statistics
-
-    def draw(self, key: Array, component: Array) -> Block:
-        """A block with one row from each entry of `component`, which may be `Given` covariates."""
-        raise NotImplementedError
-
-    def sampler(self, length: int | None) -> Callable[[Array, Array], Block]:
-        """`draw`, made ready for sequences of this `length`."""
-        return self.draw
-
-    def class_sampler(self, length: int | None) -> Callable[[Array, Array], tuple[Block, Array]]:
-        """`sampler`, which also gives the classes that it drew. Needs `Model._classes`."""
-        raise NotImplementedError
-
-    def fill(self, hidden: Any, responsibilities: Array) -> Block:
-        """A block with the best guess for each missing value. Needs `Form.missing`."""
-        raise NotImplementedError
-
-    def fill_at_random(self, key: Array, hidden: Any, component: Array) -> Block:
-        """As `fill`, with a joint draw from each row's `component`."""
-        raise NotImplementedError
-
-    def classify(self, block: Block, labels: Array | None) -> tuple[Array, Any, Array]:
-        """`infer` given partial labels, and the posterior over classes. Needs `Model._classes`."""
-        raise NotImplementedError
 
 
 class Model(ABC):

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.core.blocks import Basis, Block
 from jaxprob.core.programs import light_program
-from jaxprob.core.protocol import Basis, Block, Family, Model, map_models
+from jaxprob.core.protocol import Family, Model, map_models
 from jaxprob.data.rows import Rows, covariates_in, reduces_rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics.blocks import block_size

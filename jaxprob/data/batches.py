@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxprob.core.blocks import given
 from jaxprob.core.errors import DataWarning, warn
-from jaxprob.core.protocol import Support, given
 from jaxprob.core.pytree import is_traced
+from jaxprob.core.support import Support
 from jaxprob.data.loading import (
     Inputs,
     Owner,

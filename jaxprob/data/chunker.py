@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxprob.core.protocol import Support
 from jaxprob.core.pytree import working_dtype
+from jaxprob.core.support import Support
 from jaxprob.data.batches import read_batches
 from jaxprob.data.emissions import lengthened
 from jaxprob.data.loading import Inputs, Owner, Validation

@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxprob.core.printing import is_readable
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import Support
 from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.support import Support
 from jaxprob.data.containers import as_numbers, unwrap
 from jaxprob.data.packing import Census, Packed
 from jaxprob.data.padding import SMALL_ENTRIES, capacity_for, power_of_four

@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.core.blocks import Labelled
 from jaxprob.core.errors import non_negative
 from jaxprob.core.printing import is_readable
 from jaxprob.core.programs import is_tracing, on_host, program, rearranged
-from jaxprob.core.protocol import Family, Labelled, Model, Support
+from jaxprob.core.protocol import Family, Model
 from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.support import Support
 from jaxprob.data import emissions, validation
 from jaxprob.data.containers import column_names, read_array
 from jaxprob.data.packing import Census, Packed

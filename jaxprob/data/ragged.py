@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.protocol import Block, Support
+from jaxprob.core.blocks import Block
 from jaxprob.core.pytree import pytree, static, working_dtype
+from jaxprob.core.support import Support
 from jaxprob.data.packing import Census, Packed, Rung
 from jaxprob.data.rows import Rows
 from jaxprob.data.validation import minus_one_is_missing

@@ -6,9 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxprob.core.blocks import Given, Labelled, given
 from jaxprob.core.errors import DataWarning, warn
-from jaxprob.core.protocol import Family, Given, Labelled, Model, Support, given
+from jaxprob.core.protocol import Family, Model
 from jaxprob.core.pytree import working_dtype
+from jaxprob.core.support import Support
 from jaxprob.data import emissions, sequences
 from jaxprob.data.containers import read_array
 from jaxprob.data.packing import Packed

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxprob.core.blocks import Basis, Block, Given, Labelled
 from jaxprob.core.programs import is_tracing, program, rearranged
-from jaxprob.core.protocol import Basis, Block, Given, Labelled, Support
 from jaxprob.core.pytree import is_traced, pytree, static, working_dtype
+from jaxprob.core.support import Support
 from jaxprob.data.padding import SMALL_ENTRIES
 from jaxprob.data.shards import Shards
 from jaxprob.data.validation import is_invalid, minus_one_is_missing

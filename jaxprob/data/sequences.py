@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.errors import whole_number
-from jaxprob.core.protocol import Support
 from jaxprob.core.pytree import is_traced
+from jaxprob.core.support import Support
 from jaxprob.data.containers import as_numbers, column_names, is_null, unwrap
 from jaxprob.data.packing import Census, Packed
 from jaxprob.data.states import code_states

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxprob.core.errors import DataWarning, warn
-from jaxprob.core.protocol import Support
+from jaxprob.core.support import Support
 from jaxprob.data.containers import NO_LABEL, is_null
 from jaxprob.data.packing import Packed
 

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from jaxprob.core.blocks import Basis
 from jaxprob.core.printing import progress_bar
-from jaxprob.core.protocol import Basis, Family
+from jaxprob.core.protocol import Family
 from jaxprob.core.pytree import working_dtype
 from jaxprob.data.batches import read_batches
 from jaxprob.data.chunker import Chunker

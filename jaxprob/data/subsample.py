@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxprob.core.blocks import Basis, Block, Sample
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import Basis, Block, Sample
 from jaxprob.core.pytree import working_dtype
 from jaxprob.data.rows import Rows, Unpacked, reduces_rows
 from jaxprob.data.stream import Data

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxprob.core.blocks import Block
 from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import Block, Support
 from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.support import Support
 from jaxprob.data.padding import SMALL_ENTRIES
 from jaxprob.data.sequences import has_inner_missing
 from jaxprob.data.shards import Shards

@@ -1,4 +1,4 @@
-"""From a frame to a product family and its data, and back."""
+"""From a frame to the data of a family, and back."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -8,15 +8,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxprob.compose.product import product
 from jaxprob.core.errors import one_of
-from jaxprob.core.parameters import checked_family, checked_model
-from jaxprob.core.protocol import Family, Model
+from jaxprob.core.parameters import checked_model
+from jaxprob.core.protocol import Model
 from jaxprob.data.containers import NO_LABEL, require_split
-from jaxprob.families.discrete.bernoulli import bernoulli
-from jaxprob.families.discrete.categorical import categorical
-from jaxprob.families.discrete.poisson import poisson
-from jaxprob.families.gaussian.model import gaussian
 from jaxprob.inference.imputation import impute
 from jaxprob.markov.discrete_family import markov_chain
 
@@ -25,97 +20,6 @@ if TYPE_CHECKING:
     from jaxprob.frames.timeline import Placement, Timeline
 
 Unknown = Literal["raise", "missing"]
-
-
-def schema(
-    frame: Any,
-    *,
-    label: Any = None,
-    kinds: Mapping[Any, str] | str | None = None,
-    measurements: Family | None = None,
-    pseudocount: float = 0.0,
-    sequence: Any = None,
-    time: Any = None,
-    state: Any = None,
-    step: Any = None,
-    covariates: Any = (),
-) -> "Schema":
-    """Propose a `product` family for a pandas or polars frame. Needs the `frames` extra.
-
-    The family has a part for each kind of column. Text and categorical columns are `"category"`,
-    and so are scales: whole numbers up to 10 that end more sharply than counts do. Booleans, and
-    numbers that are all 0 or 1, are `"flag"`. Other whole numbers from 0, with a median of at most
-    20 and a variance of at least half their mean, are `"count"`. The rest are `"measurement"`.
-    Print the result to check it.
-
-    Args:
-        frame: the columns to model; leave out identifiers and weights.
-        label: the name of a column of classes, which is kept out of the family.
-        kinds: a kind for each named column, or one for all, in place of the proposal.
-        measurements: the family of all the measurements together; `gaussian()` by default.
-        pseudocount: for the flags and the categories, or the chain.
-        sequence: for a long frame, the column of ids. The data is then sequences, in the sorted
-            order of the ids, for `hmm(table.family, k)`; and `label` names states.
-        time: the column that orders each sequence; by default, the rows' own order does.
-        state: a column of observed states. The family is then their `markov_chain`, and the other
-            columns are left out.
-        step: the time between positions, as a number or a timedelta. A time without a row is then
-            a missing value. By default, and with `"any"`, each row is one step after the last.
-        covariates: the names of columns that are kept out of the family, for `Schema.covariates`.
-
-    >>> import pandas as pd
-    >>> frame = pd.DataFrame({"size": [1.5, 2.5, None], "color": ["red", None, "red"]})
-    >>> table = jp.schema(frame)
-    >>> fit = jp.fit(jax.random.key(0), table.family, table.encode(frame))
-    >>> table.impute(fit.model, frame)
-       size color
-    0   1.5   red
-    1   2.5   red
-    2   2.0   red
-    """
-    from jaxprob.frames.column import Column
-    from jaxprob.frames.covariates import describe_covariate
-    from jaxprob.frames.proposal import propose_kinds
-    from jaxprob.frames.timeline import Timeline
-
-    frame, timeline = _wrap(frame), Timeline.of(sequence, time, step)
-    covariates = [covariates] if isinstance(covariates, str) else list(covariates)
-    roles = [*timeline.columns, *covariates, *(own for own in (label, state) if own is not None)]
-    if len(set(roles)) < len(roles):
-        raise ValueError(f"a column can have only one role, and these have one each: {roles}")
-    _require_columns(frame, roles)
-    predictors = tuple(describe_covariate(frame.get_column(own)) for own in covariates)
-    if timeline.columns or state is not None:
-        timeline.place(frame, may_warn=True)
-    if state is not None:
-        if any(own is not None for own in (label, kinds, measurements)):
-            raise ValueError("state= gives a chain, which takes no label, kinds or measurements")
-        column = Column.describe(frame.get_column(state), "category", is_proposed=True)
-        chain = markov_chain(len(column.levels), pseudocount=pseudocount, names=column.titles)
-        return Schema(chain, (column,), None, frame.implementation.value, timeline, predictors)
-    names = [name for name in frame.columns if name not in roles]
-    kinds = dict.fromkeys(names, kinds) if isinstance(kinds, str) else dict(kinds or {})
-    if len(frame.columns) == 1 and frame.columns[0] not in kinds:
-        require_split(frame.columns[0])
-    _require_columns(frame, [*kinds, *([] if label is None else [label])])
-    if not names or not len(frame):
-        raise ValueError(f"the frame has no {'rows' if names else 'columns to model'}")
-    proposed = propose_kinds([frame.get_column(name) for name in names if name not in kinds])
-    kinds = proposed | kinds
-    columns = tuple(
-        Column.describe(frame.get_column(own), kinds[own], own in proposed) for own in names
-    )
-    sizes = [len(column.levels) for column in columns if column.kind == "category"]
-    families = {
-        "measurement": gaussian() if measurements is None else checked_family(measurements),
-        "count": poisson(),
-        "flag": bernoulli(pseudocount),
-        "category": categorical(sizes or 1, pseudocount),
-    }
-    family = product(**{column.kind: families[column.kind] for column in columns})
-    classes = None if label is None else Column.of_classes(frame.get_column(label))
-    library, order = frame.implementation.value, timeline if timeline.columns else None
-    return Schema(family, columns, classes, library, order, predictors)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -198,7 +102,7 @@ class Schema:
         `(length, d)`, or for a chain one list of `(length,)`. With `unknown="missing"`, a new level
         and a column that the frame lacks are missing values.
         """
-        encoded = self._encoded(_wrap(frame), self._columns, unknown)
+        encoded = self._encoded(wrap(frame), self._columns, unknown)
         if self._is_chain:
             return self._placed(frame).split(encoded[self._columns[0].name])
         parts = {k: np.column_stack([encoded[n] for n in own]) for k, own in self.parts.items()}
@@ -210,7 +114,7 @@ class Schema:
         A long frame gives a list with the states `(length,)` of each sequence.
         """
         column = self._label_column
-        codes = self._encoded(_wrap(frame), (column,), unknown, NO_LABEL)[column.name]
+        codes = self._encoded(wrap(frame), (column,), unknown, NO_LABEL)[column.name]
         return self._placed(frame).split(codes) if self._timeline else codes
 
     @property
@@ -237,8 +141,8 @@ class Schema:
         one_of("per", per, ("position", "sequence"))
         if not self._covariates:
             raise ValueError("this schema has no covariates: use schema(frame, covariates=[...])")
-        _require_columns(_wrap(frame), [own.name for own in self._covariates])
-        table = encode_covariates(_wrap(frame), self._covariates)
+        require_columns(wrap(frame), [own.name for own in self._covariates])
+        table = encode_covariates(wrap(frame), self._covariates)
         if not self._timeline:
             return table
         each = self._placed(frame).split(table)
@@ -268,7 +172,7 @@ class Schema:
     def _placed(self, frame: Any) -> "Placement":
         if self._timeline is None:
             raise ValueError("this schema has no sequences: use schema(frame, sequence=, time=)")
-        _require_columns(frame := _wrap(frame), self._timeline.columns)
+        require_columns(frame := wrap(frame), self._timeline.columns)
         return self._timeline.place(frame)
 
     def _encoded(
@@ -279,7 +183,7 @@ class Schema:
         # A frame with none of several columns is the wrong frame.
         if unknown == "raise" or (len(names) > 1 and own.isdisjoint(names)):
             advice = "; unknown='missing' takes them as missing" * (not own.isdisjoint(names))
-            _require_columns(frame, names, advice)
+            require_columns(frame, names, advice)
         return {
             c.name: c.encode(frame.get_column(c.name), unknown, nulls)
             if c.name in own
@@ -329,7 +233,7 @@ class Schema:
         arrays = self._by_name(
             self._joined(data, self._placed(frame).join) if self._timeline else data
         )
-        frame = _wrap(frame)
+        frame = wrap(frame)
         filled = [
             c.fill(frame.get_column(c.name), arrays[c.name])
             if c.name in frame.columns
@@ -388,13 +292,13 @@ class Schema:
         return arrays
 
 
-def _wrap(frame: Any) -> Any:
+def wrap(frame: Any) -> Any:
     import narwhals as nw
 
     return nw.from_native(frame, eager_only=True)
 
 
-def _require_columns(frame: Any, names: list[Any], advice: str = "") -> None:
+def require_columns(frame: Any, names: list[Any], advice: str = "") -> None:
     absent = [name for name in names if name not in frame.columns]
     if absent:
         if len(frame.columns) == 1:

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.core.blocks import Sample, given
+from jaxprob.core.e_step import Hard
 from jaxprob.core.errors import (
     ConvergenceWarning,
     DataWarning,
@@ -20,7 +22,7 @@ from jaxprob.core.errors import (
 )
 from jaxprob.core.parameters import checked_origin
 from jaxprob.core.programs import on_host, program, rearranged
-from jaxprob.core.protocol import TOL, Family, Hard, Model, Sample, given, map_models
+from jaxprob.core.protocol import TOL, Family, Model, map_models
 from jaxprob.core.pytree import is_traced, pytree
 from jaxprob.core.result import Fit, Status, explain
 from jaxprob.core.verbs import verb

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.core.e_step import INCOMPLETE
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import INCOMPLETE, Model, Support, map_models
+from jaxprob.core.protocol import Model, map_models
 from jaxprob.core.pytree import is_traced, stack, unstack
+from jaxprob.core.support import Support
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.data.reading import read_parts

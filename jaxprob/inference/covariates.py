@@ -5,8 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.core.blocks import Given, given
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import Given, Model, Support, given, map_models
+from jaxprob.core.protocol import Model, map_models
+from jaxprob.core.support import Support
 from jaxprob.data.containers import read_array
 from jaxprob.data.loading import load_rows
 from jaxprob.data.reading import data_support, read_parts

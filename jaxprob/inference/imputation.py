@@ -7,12 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.core.blocks import Block, given, responses
+from jaxprob.core.e_step import INCOMPLETE
 from jaxprob.core.errors import checked_key
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.printing import is_readable
 from jaxprob.core.programs import rearranged
-from jaxprob.core.protocol import INCOMPLETE, Block, Model, Support, given, map_models, responses
+from jaxprob.core.protocol import Model, map_models
 from jaxprob.core.pytree import largest_exact_integer
+from jaxprob.core.support import Support
 from jaxprob.core.verbs import verb
 from jaxprob.data.emissions import is_emitted
 from jaxprob.data.loading import load_rows

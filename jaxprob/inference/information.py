@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.core.protocol import SOFT, Block, Form, Model
+from jaxprob.core.blocks import Block
+from jaxprob.core.e_step import SOFT, Form
+from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import stack, working_dtype
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.numerics.blocks import block_size

@@ -10,8 +10,10 @@ import numpy as np
 from jax import Array
 
 from jaxprob.compose.hmm.e_step import HMMEStep
+from jaxprob.core.blocks import Block
+from jaxprob.core.e_step import Form
 from jaxprob.core.programs import on_host, rearranged
-from jaxprob.core.protocol import Block, Form, Model
+from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import is_traced
 from jaxprob.data import emissions
 from jaxprob.data.loading import load_rows

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of, whole_number
 from jaxprob.core.parameters import normalized, require_distributions, require_shape
-from jaxprob.core.protocol import COMPLETE, SOFT, EStep, Form, Hard, Model, Support
+from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import pytree, static
 from jaxprob.core.result import Diagnostics
+from jaxprob.core.support import Support
 from jaxprob.data.states import checked_names
 from jaxprob.families.discrete.levels import as_codes
 from jaxprob.markov.discrete_e_step import ChainEStep

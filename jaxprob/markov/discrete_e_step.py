@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.core.protocol import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.pytree import stack, unstack
 from jaxprob.families.discrete.levels import LevelEStep, as_codes
 from jaxprob.markov import recursions

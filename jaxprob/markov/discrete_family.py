@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.core.blocks import Sample
 from jaxprob.core.errors import non_negative, one_of, whole_number
-from jaxprob.core.protocol import Family, Sample, Support
+from jaxprob.core.protocol import Family
 from jaxprob.core.pytree import unstack, working_dtype
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.solver import Solver, closed_form
+from jaxprob.core.support import Support
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.states import checked_names
 from jaxprob.families.discrete import levels

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.core.e_step import INCOMPLETE
 from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import INCOMPLETE
 from jaxprob.core.pytree import stack
 from jaxprob.core.verbs import verb
 from jaxprob.data.rows import Rows

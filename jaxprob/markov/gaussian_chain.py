@@ -7,21 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.core.blocks import Sample
+from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
 from jaxprob.core.parameters import require, require_covariances, require_shape
-from jaxprob.core.protocol import (
-    COMPLETE,
-    SOFT,
-    EStep,
-    Family,
-    Form,
-    Hard,
-    Model,
-    Sample,
-    Support,
-)
+from jaxprob.core.protocol import Family, Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
+from jaxprob.core.support import Support
 from jaxprob.families.gaussian import covariance as covariances
 from jaxprob.families.gaussian.covariance import Ellipsoids
 from jaxprob.families.gaussian.quadratic import Moments

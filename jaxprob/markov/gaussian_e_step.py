@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.core.protocol import EStep, Form, Hard
+from jaxprob.core.e_step import EStep, Form, Hard
 from jaxprob.families.gaussian.quadratic import Moments
 from jaxprob.markov import kalman
 from jaxprob.markov.kalman import Dynamics, Step

@@ -10,11 +10,13 @@ from jax import Array
 
 from jaxprob.compose.hmm.e_step import HMMEStep
 from jaxprob.compose.hmm.model import HMM
+from jaxprob.core.blocks import given
+from jaxprob.core.e_step import INCOMPLETE
 from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import rearranged
-from jaxprob.core.protocol import INCOMPLETE, Support, given
 from jaxprob.core.pytree import is_traced
+from jaxprob.core.support import Support
 from jaxprob.core.verbs import verb
 from jaxprob.data import sequences
 from jaxprob.data.loading import load_rows

@@ -10,7 +10,8 @@ from matplotlib.patches import Ellipse
 
 from jaxprob.compose.mixture import Mixture
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.protocol import Model, Support
+from jaxprob.core.protocol import Model
+from jaxprob.core.support import Support
 from jaxprob.core.verbs import verb
 from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.families.gaussian.model import Gaussian

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.core.protocol import SOFT, EStep, Form, Hard
+from jaxprob.core.e_step import SOFT, EStep, Form, Hard
 from jaxprob.core.pytree import pytree, static
 from jaxprob.core.result import Diagnostics
 from jaxprob.families.gaussian.dense import DiagonalForm

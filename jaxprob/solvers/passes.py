@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.core.blocks import Block
+from jaxprob.core.e_step import NEGLIGIBLE_CANCELLATION, SOFT, EStep, Form, Hard
 from jaxprob.core.programs import light_program, on_host, select, switch
-from jaxprob.core.protocol import NEGLIGIBLE_CANCELLATION, SOFT, Block, EStep, Form, Hard
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.result import Statistics
 from jaxprob.data.rows import Rows, maps_rows, reduces_rows

@@ -6,9 +6,11 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxprob.core.blocks import Block
+from jaxprob.core.e_step import EStep
 from jaxprob.core.printing import is_readable
 from jaxprob.core.programs import is_tracing
-from jaxprob.core.protocol import Block, EStep, Family, Model
+from jaxprob.core.protocol import Family, Model
 from jaxprob.core.result import Fit, Status, warn_about
 from jaxprob.data.diagnosis import floor_cause
 from jaxprob.data.stream import Data
@@ -30,8 +32,7 @@ def require_possible_start(origin: Family | Model, data: Data) -> None:
     is_discrete = any(
         own.is_emitted and own.kind != "real" for own in jax.tree.leaves(origin._support())
     )
-    has_zeros = any(np.isin(leaf, (0, -np.inf)).any() for leaf in jax.tree.leaves(origin))
-    if is_discrete and has_zeros:
+    if is_discrete and any(np.isin(leaf, (0, -np.inf)).any() for leaf in jax.tree.leaves(origin)):
         _refuse_impossible_sequences(origin, data)
 
 

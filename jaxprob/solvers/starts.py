@@ -6,8 +6,9 @@ from typing import Any
 import jax
 from jax import Array
 
+from jaxprob.core.blocks import Sample, responses
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import Family, M, Sample, responses
+from jaxprob.core.protocol import Family, M
 from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.data.subsample import sample_size, subsample

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.errors import checked_key, whole_number
-from jaxprob.core.protocol import Support
 from jaxprob.core.pytree import is_traced, pytree
 from jaxprob.core.result import Status, warn_about
+from jaxprob.core.support import Support
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.data.resampling import map_resamples

@@ -10,9 +10,10 @@ from jax.tree_util import Partial
 
 from jaxprob.core.errors import checked_optimizer, one_of, whole_number
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import Family, Support
+from jaxprob.core.protocol import Family
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.solver import Solver, Step
+from jaxprob.core.support import Support
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.whitening import Whitening, whiten
 from jaxprob.numerics.linalg import gram_schmidt

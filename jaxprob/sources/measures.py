@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.programs import is_tracing, on_host, program
-from jaxprob.core.protocol import Support
 from jaxprob.core.pytree import pytree, working_dtype
+from jaxprob.core.support import Support
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.data.loading import load_rows

@@ -7,9 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.core.blocks import Sample
+from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.parameters import require, require_shape
-from jaxprob.core.protocol import COMPLETE, SOFT, EStep, Form, Hard, Model, Sample, Support
+from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import pytree
+from jaxprob.core.support import Support
 from jaxprob.numerics.bijectors import Free
 from jaxprob.numerics.linalg import (
     diagonal_matrix,

@@ -12,7 +12,8 @@ from jax import Array, lax
 
 from jaxprob.compose.hmm import recursions
 from jaxprob.compose.hmm.lanes import Lanes
-from jaxprob.core.protocol import Block, EStep, Form, Given, Hard, Labelled, given, responses
+from jaxprob.core.blocks import Block, Given, Labelled, given, responses
+from jaxprob.core.e_step import ClassEStep, EStep, Form, Hard
 from jaxprob.core.pytree import unstack
 from jaxprob.numerics import loops
 from jaxprob.numerics.alias import alias_draw, alias_tables
@@ -89,7 +90,7 @@ def _over_models(function: Callable[..., Any], parameters: Any, arrays: Any) -> 
     return jax.tree.map(lambda own: own[:, None], found)
 
 
-class HMMEStep(EStep):
+class HMMEStep(ClassEStep):
     """Emissions are scored a few turns at a time, and again for their statistics.
 
     So what their E-step infers is never held for a whole sequence.
@@ -241,10 +242,6 @@ class HMMEStep(EStep):
 
         filled = map_blocks(of_turns, (scored.values, known), len(known), turns)
         return jax.tree.map(scored.lanes.restore, filled)
-
-    def sampler(self, length: int | None) -> Callable[[Array, Array], Block]:
-        draw = self.class_sampler(length)
-        return lambda key, component: draw(key, component)[0]
 
     def class_sampler(self, length: int | None) -> Callable[[Array, Array], tuple[Block, Array]]:
         # The first state is drawn from one more row of each table.

@@ -13,10 +13,12 @@ from jaxprob.compose.hmm.e_step import as_positions, observed_positions, with_co
 from jaxprob.compose.hmm.model import HMM, require_rows
 from jaxprob.compose.hmm.positions import RUN, Positions, sample_positions
 from jaxprob.compose.mixture_family import start_from_groups
+from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.errors import non_negative, whole_number
 from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import Block, Family, Sample, Support, compiled_start
+from jaxprob.core.protocol import Family, compiled_start
+from jaxprob.core.support import Support
 from jaxprob.numerics.columns import column_means
 from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
 from jaxprob.numerics.linalg import matmul

@@ -10,11 +10,14 @@ from jax import Array
 from jaxprob.compose.hmm.e_step import HMMEStep, HMMStatistics
 from jaxprob.compose.hmm.positions import sample_positions
 from jaxprob.compose.mixture import EMPTY_WEIGHT, Mixture, paired
+from jaxprob.core.blocks import Sample
+from jaxprob.core.e_step import COMPLETE, SOFT, Form, Hard
 from jaxprob.core.errors import non_negative
 from jaxprob.core.parameters import normalized, require_distributions, require_shape
-from jaxprob.core.protocol import COMPLETE, SOFT, Form, Hard, Model, Sample, Support
+from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import pytree, static
 from jaxprob.core.result import Diagnostics
+from jaxprob.core.support import Support
 from jaxprob.numerics import loops
 from jaxprob.numerics.bijectors import Free, move_distributions, within
 from jaxprob.numerics.changes import add_to_distributions, over_root

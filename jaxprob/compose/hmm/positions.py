@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxprob.compose.hmm.e_step import as_positions, observed_positions
-from jaxprob.core.protocol import Labelled, Sample
+from jaxprob.core.blocks import Labelled, Sample
 from jaxprob.numerics.columns import is_missing
 
 RUN = 8

@@ -8,21 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.core.blocks import Sample
+from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import non_negative
 from jaxprob.core.parameters import require, require_shape
-from jaxprob.core.protocol import (
-    COMPLETE,
-    SOFT,
-    EStep,
-    Family,
-    Form,
-    Hard,
-    Model,
-    Sample,
-    Support,
-)
+from jaxprob.core.protocol import Family, Model
 from jaxprob.core.pytree import pytree, static
 from jaxprob.core.result import Diagnostics
+from jaxprob.core.support import Support
 from jaxprob.families.discrete import levels
 from jaxprob.numerics.bijectors import Free
 from jaxprob.numerics.changes import add_to_positive, over_root

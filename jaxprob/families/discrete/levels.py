@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxprob.core.e_step import EStep, Form, Hard
 from jaxprob.core.errors import level_counts, non_negative
-from jaxprob.core.protocol import EStep, Family, Form, Hard, M, Support
+from jaxprob.core.protocol import Family, M
 from jaxprob.core.pytree import working_dtype
+from jaxprob.core.support import Support
 from jaxprob.numerics import loops
 from jaxprob.numerics.alias import alias_draw, alias_tables
 from jaxprob.numerics.branching import choose

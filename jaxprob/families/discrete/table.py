@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.core.protocol import EStep, Form, Hard
+from jaxprob.core.e_step import EStep, Form, Hard
 from jaxprob.families.discrete.row_index import RowIndex, merge_repeats
 from jaxprob.numerics import loops
 from jaxprob.numerics.draws import pick, pick_in_rows

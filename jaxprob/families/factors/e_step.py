@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.core.protocol import EStep, Form, Hard
+from jaxprob.core.e_step import EStep, Form, Hard
 from jaxprob.numerics.columns import split_missing
 from jaxprob.numerics.linalg import (
     cholesky,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.core.protocol import Form, Hard
+from jaxprob.core.e_step import Form, Hard
 from jaxprob.families.factors.e_step import FactorEStep, FactorStatistics
 from jaxprob.numerics.columns import common_center
 from jaxprob.numerics.floors import rounding_of

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
+from jaxprob.core.blocks import Sample
 from jaxprob.core.errors import one_of, whole_number
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import Family, Sample, Support
+from jaxprob.core.protocol import Family
 from jaxprob.core.pytree import stack, unstack
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.solver import Solver, Step, closed_form
+from jaxprob.core.support import Support
 from jaxprob.data.rows import Rows
 from jaxprob.data.whitening import Whitening, whiten
 from jaxprob.families.factors.e_step import FactorStatistics

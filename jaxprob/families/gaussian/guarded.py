@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.core.protocol import NEGLIGIBLE_CANCELLATION
+from jaxprob.core.e_step import NEGLIGIBLE_CANCELLATION
 from jaxprob.families.gaussian.dense import DiagonalForm, FullForm
 from jaxprob.families.gaussian.expanded import ExpandedDiagonalForm, ExpandedFullForm
 from jaxprob.families.gaussian.quadratic import Distances, Moments, QuadraticForm

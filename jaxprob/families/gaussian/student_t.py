@@ -7,22 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.core.blocks import Sample
+from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import non_negative, one_of
 from jaxprob.core.parameters import require, require_shape
-from jaxprob.core.protocol import (
-    COMPLETE,
-    INCOMPLETE,
-    SOFT,
-    EStep,
-    Family,
-    Form,
-    Hard,
-    Model,
-    Sample,
-    Support,
-)
+from jaxprob.core.protocol import Family, Model
 from jaxprob.core.pytree import pytree, static
 from jaxprob.core.result import Diagnostics
+from jaxprob.core.support import Support
 from jaxprob.families.gaussian import covariance as covariances
 from jaxprob.families.gaussian.covariance import Ellipsoids
 from jaxprob.families.gaussian.quadratic import Distances

@@ -1,0 +1,96 @@
+"""The E-step of `k` components on one block. Scores and responsibilities are `(k, rows)`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from jaxprob.core.blocks import Block
+from jaxprob.numerics.blocks import block_size
+
+# An expanded form that magnifies rounding by no more than this is as good as the direct one.
+NEGLIGIBLE_CANCELLATION = 32.0
+
+
+class Form(NamedTuple):
+    """Which implementation of an E-step to build. All give the same answer, but for rounding."""
+
+    missing: bool = False  # blocks may hold NaN
+    expanded: bool = False  # squares may be multiplied out, which is faster but can cancel
+    guarded: bool = False  # or only where they do not, which takes longer to compile
+
+
+class Hard(NamedTuple):
+    """What an E-step maximises over, where EM proper would sum or integrate."""
+
+    components: bool = False
+    missing: bool = False
+
+
+COMPLETE, INCOMPLETE, SOFT = Form(), Form(missing=True), Hard()
+
+
+class EStep(ABC):
+    """A stacked model, made ready to work on blocks."""
+
+    row_cost: int
+    """About how many working values a row takes."""
+
+    entry_cost: int = 0
+    """And how many more for each entry, when the model does not fix the width."""
+
+    cancellation: Array | None = None
+    """For an expanded form, the factor by which it magnifies rounding."""
+
+    def cost(self, width: int) -> int:
+        """The working values of a row of `width` entries."""
+        return self.row_cost + self.entry_cost * width
+
+    def block_rows(self, width: int) -> int:
+        """How many such rows to take at once."""
+        return block_size(self.cost(width))
+
+    @abstractmethod
+    def infer(self, block: Block) -> tuple[Array, Any]:
+        """Log-densities of the observed entries, and the posterior over what is hidden."""
+
+    def statistics(self, hidden: Any, responsibilities: Array) -> Any:
+        """Sufficient statistics, which add over blocks. A model that EM does not fit has none."""
+        return ()
+
+    def finish(self, statistics: Any) -> Any:
+        """Convert the total of those to what the M-step takes, which is the same for all forms."""
+        return statistics
+
+    def draw(self, key: Array, component: Array) -> Block:
+        """A block with one row from each entry of `component`, which may be `Given` covariates."""
+        raise NotImplementedError
+
+    def sampler(self, length: int | None) -> Callable[[Array, Array], Block]:
+        """`draw`, made ready for sequences of this `length`."""
+        return self.draw
+
+    def class_sampler(self, length: int | None) -> Callable[[Array, Array], tuple[Block, Array]]:
+        """`sampler`, which also gives the classes that it drew. Needs `Model._classes`."""
+        raise NotImplementedError
+
+    def fill(self, hidden: Any, responsibilities: Array) -> Block:
+        """A block with the best guess for each missing value. Needs `Form.missing`."""
+        raise NotImplementedError
+
+    def fill_at_random(self, key: Array, hidden: Any, component: Array) -> Block:
+        """As `fill`, with a joint draw from each row's `component`."""
+        raise NotImplementedError
+
+    def classify(self, block: Block, labels: Array | None) -> tuple[Array, Any, Array]:
+        """`infer` given partial labels, and the posterior over classes. Needs `Model._classes`."""
+        raise NotImplementedError
+
+
+class ClassEStep(EStep):
+    """That of a model with classes, which are drawn along with the rows."""
+
+    def sampler(self, length: int | None) -> Callable[[Array, Array], Block]:
+        draw = self.class_sampler(length)
+        return lambda key, component: draw(key, component)[0]

@@ -1,0 +1,42 @@
+"""What data may hold."""
+
+import dataclasses
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxprob.core.pytree import largest_exact_integer
+
+
+@dataclasses.dataclass(frozen=True)
+class Support:
+    """The values that an array of data may hold. A family leaves the width open."""
+
+    kind: Literal["real", "count", "level", "weight"]
+    width: int | None = None
+    levels: int | tuple[int, ...] = 0
+    order: int = 0  # of a chain: then a row is a sequence, and `width` is the longest allowed
+    depth: int | None = None  # the measurements at each position of a sequence
+    complete_for: str = ""  # the method that takes no missing values, if any: then -1 is a number
+    names: tuple[str, ...] | None = None  # of the states, which data may hold as text
+    is_by_position: bool = False  # each position has parameters of its own
+    expects_departures: bool = False  # warn of states that are never left
+    is_emitted: bool = False  # by hidden states: each position is a row of `depth` columns
+
+    @property
+    def needs_integers(self) -> bool:
+        """Whether floats would round the levels. Blocks are then int32, and -1 is missing."""
+        return self.kind == "level" and int(np.max(self.levels)) > largest_exact_integer()
+
+    def emitted(self) -> "Support":
+        """That of sequences of such rows."""
+        changes: dict[str, Any] = {"depth": self.width, "width": None, "complete_for": ""}
+        return dataclasses.replace(self, order=1, is_emitted=True, **changes)
+
+    @classmethod
+    def of_covariates(cls, count: int | None = None) -> "Support":
+        return cls("real", count, complete_for="a model with covariates")
+
+    @classmethod
+    def of_levels(cls, levels: int | tuple[int, ...]) -> "Support":
+        return cls("level", len(levels) if isinstance(levels, tuple) else None, levels)

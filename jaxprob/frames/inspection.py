@@ -1,0 +1,106 @@
+"""Reading a frame's columns, to make its `Schema`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxprob.compose.product import product
+from jaxprob.core.parameters import checked_family
+from jaxprob.core.protocol import Family
+from jaxprob.data.containers import require_split
+from jaxprob.families.discrete.bernoulli import bernoulli
+from jaxprob.families.discrete.categorical import categorical
+from jaxprob.families.discrete.poisson import poisson
+from jaxprob.families.gaussian.model import gaussian
+from jaxprob.frames.schema import Schema, require_columns, wrap
+from jaxprob.markov.discrete_family import markov_chain
+
+
+def schema(
+    frame: Any,
+    *,
+    label: Any = None,
+    kinds: Mapping[Any, str] | str | None = None,
+    measurements: Family | None = None,
+    pseudocount: float = 0.0,
+    sequence: Any = None,
+    time: Any = None,
+    state: Any = None,
+    step: Any = None,
+    covariates: Any = (),
+) -> Schema:
+    """Propose a `product` family for a pandas or polars frame. Needs the `frames` extra.
+
+    The family has a part for each kind of column. Text and categorical columns are `"category"`,
+    and so are scales: whole numbers up to 10 that end more sharply than counts do. Booleans, and
+    numbers that are all 0 or 1, are `"flag"`. Other whole numbers from 0, with a median of at most
+    20 and a variance of at least half their mean, are `"count"`. The rest are `"measurement"`.
+    Print the result to check it.
+
+    Args:
+        frame: the columns to model; leave out identifiers and weights.
+        label: the name of a column of classes, which is kept out of the family.
+        kinds: a kind for each named column, or one for all, in place of the proposal.
+        measurements: the family of all the measurements together; `gaussian()` by default.
+        pseudocount: for the flags and the categories, or the chain.
+        sequence: for a long frame, the column of ids. The data is then sequences, in the sorted
+            order of the ids, for `hmm(table.family, k)`; and `label` names states.
+        time: the column that orders each sequence; by default, the rows' own order does.
+        state: a column of observed states. The family is then their `markov_chain`, and the other
+            columns are left out.
+        step: the time between positions, as a number or a timedelta. A time without a row is then
+            a missing value. By default, and with `"any"`, each row is one step after the last.
+        covariates: the names of columns that are kept out of the family, for `Schema.covariates`.
+
+    >>> import pandas as pd
+    >>> frame = pd.DataFrame({"size": [1.5, 2.5, None], "color": ["red", None, "red"]})
+    >>> table = jp.schema(frame)
+    >>> fit = jp.fit(jax.random.key(0), table.family, table.encode(frame))
+    >>> table.impute(fit.model, frame)
+       size color
+    0   1.5   red
+    1   2.5   red
+    2   2.0   red
+    """
+    from jaxprob.frames.column import Column
+    from jaxprob.frames.covariates import describe_covariate
+    from jaxprob.frames.proposal import propose_kinds
+    from jaxprob.frames.timeline import Timeline
+
+    frame, timeline = wrap(frame), Timeline.of(sequence, time, step)
+    covariates = [covariates] if isinstance(covariates, str) else list(covariates)
+    roles = [*timeline.columns, *covariates, *(own for own in (label, state) if own is not None)]
+    if len(set(roles)) < len(roles):
+        raise ValueError(f"a column can have only one role, and these have one each: {roles}")
+    require_columns(frame, roles)
+    predictors = tuple(describe_covariate(frame.get_column(own)) for own in covariates)
+    if timeline.columns or state is not None:
+        timeline.place(frame, may_warn=True)
+    if state is not None:
+        if any(own is not None for own in (label, kinds, measurements)):
+            raise ValueError("state= gives a chain, which takes no label, kinds or measurements")
+        column = Column.describe(frame.get_column(state), "category", is_proposed=True)
+        chain = markov_chain(len(column.levels), pseudocount=pseudocount, names=column.titles)
+        return Schema(chain, (column,), None, frame.implementation.value, timeline, predictors)
+    names = [name for name in frame.columns if name not in roles]
+    kinds = dict.fromkeys(names, kinds) if isinstance(kinds, str) else dict(kinds or {})
+    if len(frame.columns) == 1 and frame.columns[0] not in kinds:
+        require_split(frame.columns[0])
+    require_columns(frame, [*kinds, *([] if label is None else [label])])
+    if not names or not len(frame):
+        raise ValueError(f"the frame has no {'rows' if names else 'columns to model'}")
+    proposed = propose_kinds([frame.get_column(name) for name in names if name not in kinds])
+    kinds = proposed | kinds
+    columns = tuple(
+        Column.describe(frame.get_column(own), kinds[own], own in proposed) for own in names
+    )
+    sizes = [len(column.levels) for column in columns if column.kind == "category"]
+    families = {
+        "measurement": gaussian() if measurements is None else checked_family(measurements),
+        "count": poisson(),
+        "flag": bernoulli(pseudocount),
+        "category": categorical(sizes or 1, pseudocount),
+    }
+    family = product(**{column.kind: families[column.kind] for column in columns})
+    classes = None if label is None else Column.of_classes(frame.get_column(label))
+    library, order = frame.implementation.value, timeline if timeline.columns else None
+    return Schema(family, columns, classes, library, order, predictors)
