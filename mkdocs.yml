@@ -16,12 +16,12 @@ plugins:
             show_source: false
             show_bases: false
             filters: ["!^_"]
-            inherited_members: true
+            inherited_members: false
             docstring_options: {warn_missing_types: false}
 nav:
   - index.md
   - Models: [fitting.md, inference.md, covariates.md, uncertainty.md, tables.md, factors.md, sources.md, kde.md, chains.md, hmm.md, montecarlo.md]
   - Scale: [batches.md, streams.md, devices.md, gradients.md]
-  - Tools: [scikit-learn.md, plots.md, saving.md]
+  - Tools: [adding-a-family.md, scikit-learn.md, plots.md, saving.md]
   - Look-up: [support.md, limits.md, benchmarks.md, reference.md]
-  - Inside: [architecture.md, adding-a-family.md]
+  - architecture.md

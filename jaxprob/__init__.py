@@ -9,7 +9,10 @@ from jaxprob.compose.hmm.model import HMM
 from jaxprob.compose.mixture import Mixture
 from jaxprob.compose.mixture_family import mixture
 from jaxprob.compose.product import Product, product
+from jaxprob.core.declared import parameter
 from jaxprob.core.errors import ConvergenceWarning, DataWarning, DegenerateFitWarning
+from jaxprob.core.protocol import Family, Model
+from jaxprob.core.pytree import pytree, static
 from jaxprob.core.result import Fit, Statistics, Status
 from jaxprob.data.batches import Batch
 from jaxprob.density.family import kde
@@ -24,12 +27,22 @@ from jaxprob.families.factors.rotation import rotate
 from jaxprob.families.gaussian.model import Gaussian, gaussian, multiply
 from jaxprob.families.gaussian.student_t import StudentT, student_t
 from jaxprob.families.regression import Regression, regression
+from jaxprob.families.univariate.family import univariate
+from jaxprob.families.univariate.model import Univariate
+from jaxprob.families.univariate.shipped import (
+    beta,
+    exponential,
+    gamma,
+    negative_binomial,
+    von_mises,
+)
 from jaxprob.frames.inspection import schema
 from jaxprob.frames.schema import Schema
 from jaxprob.inference.bootstrap import Bootstrap, bootstrap
 from jaxprob.inference.columns import condition, marginal
 from jaxprob.inference.criteria import aic, bic, icl, parameter_count
 from jaxprob.inference.imputation import impute
+from jaxprob.inference.jacobian import log_jacobian
 from jaxprob.inference.latent import reconstruct, transform
 from jaxprob.inference.likelihood_ratio import LikelihoodRatio, likelihood_ratio_test
 from jaxprob.inference.moments import covariance, mean
@@ -70,6 +83,7 @@ __all__ = [
     "DataWarning",
     "DegenerateFitWarning",
     "FactorAnalyzer",
+    "Family",
     "Fit",
     "GatedMixture",
     "Gaussian",
@@ -80,6 +94,7 @@ __all__ = [
     "MarkovChain",
     "Match",
     "Mixture",
+    "Model",
     "Poisson",
     "Product",
     "Regression",
@@ -88,9 +103,11 @@ __all__ = [
     "Statistics",
     "Status",
     "StudentT",
+    "Univariate",
     "aic",
     "amari_distance",
     "bernoulli",
+    "beta",
     "bic",
     "bootstrap",
     "categorical",
@@ -100,11 +117,13 @@ __all__ = [
     "e_step",
     "em",
     "excess_kurtosis",
+    "exponential",
     "factor_analyzer",
     "fit",
     "fit_gradient",
     "fit_online",
     "fit_stream",
+    "gamma",
     "gaussian",
     "gaussian_chain",
     "hmm",
@@ -118,6 +137,7 @@ __all__ = [
     "leave_one_out",
     "likelihood_ratio_test",
     "load",
+    "log_jacobian",
     "log_prob",
     "m_step",
     "marginal",
@@ -128,13 +148,16 @@ __all__ = [
     "mixture",
     "montecarlo",
     "multiply",
+    "negative_binomial",
     "negentropy",
+    "parameter",
     "parameter_count",
     "poisson",
     "posterior",
     "ppca",
     "predict",
     "product",
+    "pytree",
     "reconstruct",
     "regression",
     "remove_sources",
@@ -145,14 +168,17 @@ __all__ = [
     "select",
     "source_stability",
     "standard_errors",
+    "static",
     "student_t",
     "transform",
     "unconstrain",
+    "univariate",
+    "von_mises",
 ]
 
 
 def __getattr__(name: str) -> object:
-    """`jp.plot` and `jp.sklearn` need extras, so they are imported when first used."""
-    if name not in ("plot", "sklearn"):
+    """These need extras or are slow to import, so that waits for their first use."""
+    if name not in ("plot", "sklearn", "testing"):
         raise AttributeError(f"module 'jaxprob' has no attribute {name!r}")
     return _importlib.import_module(f"jaxprob.{name}")

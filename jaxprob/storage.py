@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,8 +13,8 @@ from jaxprob.compose.hmm.model import HMM
 from jaxprob.compose.mixture import Mixture
 from jaxprob.compose.product import Product
 from jaxprob.core.archive import FilePath, read_archive, write_archive
-from jaxprob.core.parameters import require_model
-from jaxprob.core.protocol import Model
+from jaxprob.core.parameters import checked_family, require_model
+from jaxprob.core.protocol import Family, Model
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.verbs import verb
 from jaxprob.density.model import KDE
@@ -26,6 +26,14 @@ from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.families.gaussian.model import Gaussian
 from jaxprob.families.gaussian.student_t import StudentT
 from jaxprob.families.regression import Regression
+from jaxprob.families.univariate.family import univariate
+from jaxprob.families.univariate.model import Univariate
+from jaxprob.families.univariate.record import (
+    UnknownFamily,
+    describe_univariate,
+    find_univariate,
+    only_one,
+)
 from jaxprob.frames.record import describe_schema, rebuild_schema
 from jaxprob.frames.schema import Schema
 from jaxprob.markov.discrete_chain import MarkovChain
@@ -38,7 +46,7 @@ _MODELS: dict[str, Any] = {
     for model in (
         *(Bernoulli, Categorical, FactorAnalyzer, Gaussian, GaussianChain, ICA, JointTable),
         *(HMM, KDE, MarkovChain, Mixture, Poisson, Product, StudentT),
-        *(GatedMixture, Regression),
+        *(GatedMixture, Regression, Univariate),
     )
 }
 
@@ -74,25 +82,40 @@ def _describe(node: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
             raise TypeError(f"a model holds arrays of numbers, and not of {array.dtype}")
         arrays[name] = array
         return {"array": name}
-    if _MODELS.get(type(node).__name__) is not type(node):
-        raise TypeError(
-            f"{type(node).__name__} is not one of jaxprob's models, so it has no format"
-        )
-    described: dict[str, Any] = {"type": type(node).__name__, "options": {}, "fields": {}}
+    kind = type(node)
+    described: dict[str, Any] = {"type": kind.__name__, "options": {}, "fields": {}}
+    if _MODELS.get(kind.__name__) is not kind:
+        if kind._defines("_e_step"):
+            raise TypeError(f"{kind.__name__} is not one of jaxprob's models, so it has no format")
+        # Under another key, it is never taken for one of the package's with the same name.
+        described["own_type"] = described.pop("type")
     for field in dataclasses.fields(node):  # type: ignore[arg-type]
         value = getattr(node, field.name)
         if field.metadata.get("static"):
-            described["options"][field.name] = value
+            described["options"][field.name] = _describe_option(field.name, value)
         elif value is not None:
             described["fields"][field.name] = _describe(value, arrays)
     return described
 
 
+def _describe_option(name: str, value: Any) -> Any:
+    if isinstance(value, univariate):
+        return describe_univariate(value)
+    if isinstance(value, tuple):
+        return [_describe_option(name, own) for own in value]
+    if not isinstance(value, str | int | float | np.generic | None):
+        raise TypeError(f"{name} cannot be saved: an option must be text, a number or a tuple")
+    return value
+
+
 @verb
-def load(path: FilePath) -> Any:
+def load(path: FilePath, families: Iterable[Family] = ()) -> Any:
     """Read a model or a `Schema` that `save` wrote, with its values unchanged.
 
     Arrays of float64 come back as NumPy arrays unless float64 is enabled in JAX.
+
+    A model of your own needs its family among `families`, alone or wrapped. Nothing that the file
+    names is imported or run.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -100,6 +123,7 @@ def load(path: FilePath) -> Any:
     ...     jp.load(f"{folder}/visits.npz").rates.tolist()
     [2.0]
     """
+    known = list(_unwrapped([families] if isinstance(families, Family) else families))
     header, arrays = read_archive(path, _FORMAT)
     if header.get("version") != _VERSION:
         raise ValueError(
@@ -108,8 +132,10 @@ def load(path: FilePath) -> Any:
         )
     try:
         if "schema" in header:
-            return rebuild_schema(header["schema"])
-        return require_model(_rebuild(header["model"], arrays))
+            return rebuild_schema(header["schema"], known)
+        return require_model(_rebuild(header["model"], arrays, known))
+    except UnknownFamily as error:
+        raise ValueError(f"cannot open {path}: {error}") from None
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(
             f"{path} describes no model that this jaxprob knows ({error!r}): it is damaged, or "
@@ -117,12 +143,33 @@ def load(path: FilePath) -> Any:
         ) from error
 
 
-def _rebuild(node: dict[str, Any], arrays: dict[str, np.ndarray]) -> Any:
+def _unwrapped(families: Iterable[Family]) -> Iterator[Family]:
+    for family in map(checked_family, families):
+        yield family
+        inner = [*getattr(family, "parts", {}).values(), getattr(family, "family", None)]
+        yield from _unwrapped(own for own in inner if isinstance(own, Family))
+
+
+def _rebuild(node: dict[str, Any], arrays: dict[str, np.ndarray], families: list[Family]) -> Any:
     if "parts" in node:
-        return {name: _rebuild(part, arrays) for name, part in node["parts"]}
+        return {name: _rebuild(part, arrays, families) for name, part in node["parts"]}
     if "array" in node:
         array = arrays[node["array"]]
         is_exact = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
         return jax.device_put(array) if is_exact else array
-    fields = {name: _rebuild(field, arrays) for name, field in node["fields"].items()}
-    return _MODELS[node["type"]](**fields, **node["options"])
+    fields = {name: _rebuild(own, arrays, families) for name, own in node["fields"].items()}
+    fields |= {name: _rebuild_option(own, families) for name, own in node["options"].items()}
+    if "type" in node:
+        return _MODELS[node["type"]](**fields)
+    classes = {own.model_class for own in families if hasattr(own, "model_class")}
+    name = node["own_type"]
+    kind = only_one({own for own in classes if own.__name__ == name}, repr(name))
+    if fields.keys() - {field.name for field in dataclasses.fields(kind)}:
+        raise UnknownFamily(f"its {name} has the fields {list(fields)}, and yours lacks some")
+    return kind(**fields)
+
+
+def _rebuild_option(value: Any, families: list[Family]) -> Any:
+    if isinstance(value, list):
+        return tuple(_rebuild_option(own, families) for own in value)
+    return find_univariate(value, families) if isinstance(value, dict) else value

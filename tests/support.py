@@ -5,6 +5,7 @@ import json
 import os
 from pathlib import Path
 
+import chex
 import jax
 import numpy as np
 import pandas as pd
@@ -46,7 +47,10 @@ def assert_close(actual, expected, tolerance=1e-4):
     if isinstance(expected, list | tuple) and not isinstance(actual, list | tuple):
         expected = np.asarray(expected)
     for own, other in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(own, other, rtol=tolerance, atol=tolerance, equal_nan=False)
+        assert not np.isnan(other).any()
+        chex.assert_trees_all_close(
+            np.asarray(own), np.asarray(other), rtol=tolerance, atol=tolerance
+        )
 
 
 _compilations = []

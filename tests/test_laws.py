@@ -17,7 +17,6 @@ from tests.cases import (
     EVERY_E_STEP,
     ROW_CASES,
     ROWS,
-    assert_same_statistics,
     case_of,
     cases,
     fitted,
@@ -43,27 +42,8 @@ def test_scores_equal_the_float64_formula(name):
 
 
 @cases()
-@settings(max_examples=5)
-@given(seed=st.integers(0, 2**32), share=st.floats(0.1, 0.9))
-def test_statistics_of_parts_add_to_the_whole(name, seed, share):
-    case, is_left = case_of(name), np.random.default_rng(seed).random(ROWS) < share
-    parts = [case.e_step(case.start, weights=case.weights * side) for side in (is_left, ~is_left)]
-    assert_same_statistics(case.start, sum(parts), case.e_step(case.start))
-
-
-@cases()
-@settings(max_examples=5)
-@given(seed=st.integers(0, 2**32))
-def test_whole_weights_repeat_rows_and_zero_removes_them(name, seed):
-    case, rows = case_of(name), np.random.default_rng(seed).integers(ROWS, size=ROWS)
-    weighted = case.e_step(case.start, weights=1.0 * np.bincount(rows, minlength=ROWS))
-    repeated = case.take(rows).e_step(case.start, weights=np.ones(ROWS))
-    assert_same_statistics(case.start, weighted, repeated)
-
-
-@cases()
-def test_a_row_with_nothing_observed_scores_zero(name):
-    assert_close(jp.log_prob(fitted(name), blank(case_of(name).x, [0, 1, 2])), np.zeros(ROWS), 1e-6)
+def test_the_published_laws(name):
+    jp.testing.check_family(CASES[name][0], case_of(name).x)
 
 
 @cases(*ROW_CASES, "hmm")
@@ -101,50 +81,10 @@ def test_hard_em_maximises_the_density_of_the_completed_rows(name):
     assert_close(fit.log_likelihood, case.e_step(fit.model).log_likelihood, 1e-6)
 
 
-def toward(model, other):
-    """A direction that keeps `model` valid: for a table, one that is straight in probabilities."""
-
-    def direction(path, own, target):
-        is_log = "log_" in jax.tree_util.keystr(path)
-        with np.errstate(invalid="ignore"):
-            return (
-                np.nan_to_num(np.expm1(np.subtract(target, own)))
-                if is_log
-                else np.subtract(target, own)
-            )
-
-    return jax.tree_util.tree_map_with_path(direction, model, other)
-
-
-@cases()
-def test_the_gradient_vanishes_at_the_fixed_point(name):
-    case, end = case_of(name), fitted(name)
-    gradient = jax.jit(jax.grad(lambda model: case.e_step(model).log_likelihood))
-
-    def slope(model, other):
-        terms = jax.tree.map(np.vdot, jax.device_get(gradient(model)), toward(model, other))
-        return sum(jax.tree.leaves(terms))
-
-    assert abs(slope(end, case.start)) < 0.02 * slope(case.start, end)
-
-
-@cases()
-def test_samples_agree_with_the_density_and_the_moments(name):
-    case, model = case_of(name), fitted(name)
-    other = case.em(model, weights=case.weights**8).model
-    length = None if name in ROW_CASES else 3
-
-    # From either side, this bounded mean estimates the integral of p q / (p + q).
-    def overlap(own, rival, seed):
-        draws = jax.device_get(jp.sample(jax.random.key(seed), own, DRAWS, length=length))
-        return draws, 1 / (1 + np.exp(oracle.log_prob(own, draws) - oracle.log_prob(rival, draws)))
-
-    (draws, forward), (_, backward) = overlap(model, other, 1), overlap(other, model, 2)
-    assert abs(forward.mean() - backward.mean()) < 4 * np.sqrt(
-        (forward.var() + backward.var()) / DRAWS
-    )
-    if length:
-        return
+@cases(*ROW_CASES)
+def test_samples_agree_with_the_moments(name):
+    model = fitted(name)
+    draws = jax.device_get(jp.sample(KEY, model, DRAWS))
     draws = np.hstack(jax.tree.leaves(draws)).astype(float)
     mean = np.hstack(jax.tree.leaves(jp.mean(model)))
     assert (abs(draws.mean(0) - mean) < 4 * draws.std(0) / np.sqrt(DRAWS)).all()

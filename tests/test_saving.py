@@ -34,6 +34,7 @@ VERSION_1 = {
     "poisson": jp.Poisson(np.float32([0.1, 7])),
     "product": jp.Product({"größe/cm": jp.Mixture([0.5, 0.5], PAIR), "header": jp.Poisson([1.0])}),
     "regression": jp.Regression([0.0, 1.0], SHAPE, response="poisson"),
+    "univariate": jp.Univariate({"shape": [2.0, 0.5], "scale": [1.0, 3.0]}, jp.gamma()),
     "student_t": jp.StudentT([0.0, 1.0], [1.0, 2.0], 4.0, fixed_df=True),
 }
 
@@ -46,7 +47,7 @@ def assert_identical(actual, expected):
 
 def test_every_model_has_a_file_of_version_1():
     models = {name for name in jp.__all__ if hasattr(getattr(jp, name), "_e_step")}
-    assert {type(model).__name__ for model in VERSION_1.values()} == models
+    assert {type(model).__name__ for model in VERSION_1.values()} == models - {"Model"}
 
 
 @pytest.mark.parametrize("name", VERSION_1)

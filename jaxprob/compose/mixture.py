@@ -11,13 +11,10 @@ from jax import Array, lax
 
 from jaxprob.core.blocks import Block, Given, Sample, given, given_to
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, ClassEStep, EStep, Form, Hard
-from jaxprob.core.parameters import (
-    normalized,
-    require_distributions,
-    require_shape,
-)
+from jaxprob.core.parameters import normalized
 from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import pytree
+from jaxprob.core.requirements import require_distributions, require_shape
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.numerics.bijectors import Free, move_distributions, within

@@ -26,6 +26,10 @@ class DataWarning(UserWarning):
     """The data may not be read as it was meant."""
 
 
+class NotDefined(ValueError):
+    """A verb needs something that the author of a family left out."""
+
+
 def warn(message: str, category: type[Warning]) -> None:
     """Warn at the line that called into the package."""
     level, frame = 1, inspect.currentframe()

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.blocks import Basis
-from jaxprob.core.parameters import require, require_shape
+from jaxprob.core.requirements import require, require_shape
 from jaxprob.core.result import Diagnostics, Status
 from jaxprob.numerics.linalg import einsum
 from jaxprob.numerics.newton import Newton

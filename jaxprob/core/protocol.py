@@ -1,13 +1,13 @@
-"""What the engine asks of a family, a model and its E-step. Only abstract methods are required.
+"""What the engine asks of a family and of a model.
 
-Unless a method says otherwise, a model here is *stacked*: each array has a leading axis of `k`
-components, and a lone model is `k = 1`. A *block* is `(rows, d)` floats with NaN for missing
-values, or a dict of blocks for a product. Scores and responsibilities are `(k, rows)`.
+The public methods take one component and one row. The engine calls the private ones, in which,
+unless they say otherwise, a model is *stacked*: each array has a leading axis of `k` components,
+and a lone model is `k = 1`. Each side is by default derived from the other, so a model defines the
+public methods, or for speed the private ones.
 """
 
 import dataclasses
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import jax
@@ -16,26 +16,56 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.blocks import Basis, Block, Sample
-from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.core.declared import Declared, axis_sizes, check_shapes, declared_fields
+from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.core.errors import NotDefined
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import is_traced, stack, unstack
 from jaxprob.core.result import Diagnostics
+from jaxprob.core.row_e_step import RowEStep, as_points, without_blank_rows
 from jaxprob.core.solver import Solver
 from jaxprob.core.support import Support
 from jaxprob.numerics.bijectors import Free
+from jaxprob.numerics.branching import choose
 from jaxprob.numerics.columns import standardize
 from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
+from jaxprob.numerics.logspace import has_vanished, ratio
 
 if TYPE_CHECKING:
     from jaxprob.data.rows import Rows
 
 TOL = 1e-6
+# A group starts with this share of all the rows, so that a few distinct rows do not collapse it.
+_START_SMOOTHING = 0.02
 
 
-class Model(ABC):
-    """A distribution over rows: a frozen dataclass of arrays, and a pytree."""
+class Model:
+    """The base of every model: a frozen dataclass of arrays, and a pytree.
 
+    For one of your own, use `pytree`, declare each array as a `parameter`, and define
+    `log_density`, `statistics` and `m_step`. The other methods are optional, and a verb that needs
+    one says so. Methods are traced by JAX. Each sees one component, and one row `(d,)`.
+
+    Attributes:
+        support: on your class, what rows may hold: `"real"`, the default; `"positive"`,
+            `"nonnegative"`, `"unit"`, `"angle"`, `"count"`, `"direction"` or `"simplex"`.
+        takes_missing: on your class, `True` if the methods deal with NaN in a row. By default a row
+            may be missing only as a whole, and they never see NaN.
+
+    >>> float(jp.Poisson([2.0]).log_density(jnp.zeros(1)))
+    -2.0
+    """
+
+    support: ClassVar[str]
+    takes_missing: ClassVar[bool]
     _has_states: ClassVar[bool] = False  # its classes belong to positions, and not to rows
+
+    def __init_subclass__(cls) -> None:
+        if cls._defines("_e_step") and vars(cls).keys() & {"log_density", "statistics", "m_step"}:
+            raise TypeError(
+                f"{cls.__name__} inherits a faster form of its methods, which would ignore its "
+                "own: derive it from Model, and call the other model's methods"
+            )
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
@@ -44,26 +74,150 @@ class Model(ABC):
                 array = jnp.asarray(value, float) if is_traced(value) else np.asarray(value, float)
                 object.__setattr__(self, field.name, array)
 
-    @abstractmethod
+    def log_density(self, row: Array) -> Array:
+        """The normalised log-density of `row`, as a scalar."""
+        return self._as_stack()._e_step(INCOMPLETE).infer(_as_block(row))[0][0, 0]
+
+    def statistics(self, row: Array) -> Any:
+        """The sufficient statistics of `row`, as any pytree. They may depend on the model."""
+        e_step = self._as_stack()._e_step(INCOMPLETE)
+        scores, hidden = e_step.infer(_as_block(row))
+        return e_step.finish(e_step.statistics(hidden, jnp.ones_like(scores)))
+
+    def m_step(self, means: Any, weight: Array) -> Self:
+        """The best model, from the `means` of `statistics` over rows of this total `weight`."""
+        return unstack(self._as_stack()._m_step(jax.tree.map(lambda own: own * weight, means))[0])
+
+    def draw(self, key: Array) -> Array:
+        """One random row. Optional: for `sample`, and for `impute` with a key."""
+        return unstack(self._as_stack()._e_step().sampler(None)(key, jnp.zeros(1, jnp.int32)))
+
+    def mean_vector(self) -> Array:
+        """`(d,)`. Optional: for `mean`, and `impute` without a key. Of angles, `E[exp(1j x)]`."""
+        return self._as_stack()._mean()[0]
+
+    def covariance_matrix(self) -> Array:
+        """`(d, d)`. Optional: for `covariance`."""
+        return self._as_stack()._covariance()[0]
+
+    def marginal(self, columns: tuple[int, ...]) -> "Model":
+        """The model of those columns. Optional: for `marginal` and `condition`."""
+        return unstack(self._as_stack()._marginal(columns))
+
+    def condition(self, columns: tuple[int, ...], values: Array, rest: tuple[int, ...]) -> "Model":
+        """The model of the columns `rest`, given the `values` of `columns`. Optional."""
+        return unstack(self._as_stack()._condition(columns, _as_block(values), rest))
+
+    def impute(self, row: Array, key: Array | None) -> Array:
+        """Conditional means `(d,)`, or with a key a draw. Optional, with `takes_missing`.
+
+        Only the entries that are missing in `row` are used.
+        """
+        e_step = self._as_stack()._e_step(INCOMPLETE)
+        scores, hidden = e_step.infer(_as_block(row))
+        if key is None:
+            return unstack(e_step.fill(hidden, jnp.ones_like(scores)))
+        return unstack(e_step.fill_at_random(key, hidden, jnp.zeros(1, jnp.int32)))
+
+    def units(self) -> Mapping[str, Array]:
+        """By name, about a standard deviation for each `"real"` parameter. Optional; by default 1.
+
+        With it, `unconstrain`, `standard_errors` and acceleration suit data in any units.
+        """
+        return {}
+
+    @classmethod
+    def _defines(cls, method: str) -> bool:
+        return getattr(cls, method) is not getattr(Model, method)
+
+    def _require(self, method: str, purpose: str) -> None:
+        if not self._defines(method):
+            raise NotDefined(
+                f"{purpose} needs the method `{method}`, which {type(self).__name__} lacks"
+            )
+
+    def _as_stack(self) -> Self:
+        return stack(jax.tree.map(jnp.asarray, self))
+
+    def _derived(self, method: str, purpose: str, *arguments: Any) -> Any:
+        """A public method, on each component."""
+        self._require(method, purpose)
+        return jax.vmap(lambda own: getattr(own, method)(*arguments))(self)
+
+    def _declared(self) -> list[Declared]:
+        return declared_fields(self)
+
+    def _holding_parameters(self, parameters: dict[str, Array]) -> Self:
+        return dataclasses.replace(self, **parameters)  # type: ignore[type-var]
+
+    def _units(self) -> Mapping[str, Array]:
+        """`units`, for any leading axes."""
+        units: Callable[..., Any] = type(self).units
+        for _ in self._declared()[0].batch:
+            units = jax.vmap(units)
+        found = jax.lax.stop_gradient(units(jax.lax.stop_gradient(self)))
+        return {
+            own.name: jnp.expand_dims(unit, range(unit.ndim, own.values.ndim))
+            for own in self._declared()
+            if (unit := found.get(own.name)) is not None
+        }
+
+    @classmethod
+    def _support_at(cls, width: int | None) -> Support:
+        has_whole_rows = not getattr(cls, "takes_missing", False)
+        return Support.named(getattr(cls, "support", "real"), width, has_whole_rows)
+
     def _support(self) -> Any:
         """A `Support`, or a dict of them. The model need not be stacked."""
+        return self._support_at(axis_sizes(self._declared()).get("d", 1))
 
-    @abstractmethod
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep: ...
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        self._require("log_density", "scoring rows")
+        return RowEStep(self, form.missing)
 
     def _m_step(self, statistics: Any) -> tuple[Self, Diagnostics]:
         """The next model. A component that saw nothing keeps its parameters."""
-        raise not_by_em(self)
+        if self._defines("_e_step"):
+            raise not_by_em(self)
+        self._require("m_step", "EM")
+
+        def of_component(own: Self, weight: Array, sums: Any) -> tuple[Self, Array]:
+            is_seen = ~has_vanished(weight)
+            means = jax.tree.map(lambda total: ratio(total, weight), sums)
+            following, floored = own._checked_m_step(means, weight)
+            return choose(is_seen, following, own), floored * is_seen
+
+        following, floored = jax.vmap(of_component)(self, *statistics)
+        return following, Diagnostics(floored.sum())
+
+    def _checked_m_step(self, means: Any, weight: Array) -> tuple[Self, Array]:
+        """Not stacked. An estimate that breaks a constraint is a collapse, and is dropped."""
+        following = self.m_step(means, weight)
+        old, new = (jax.tree.map(jnp.shape, own._declared_values()) for own in (self, following))
+        if old != new:
+            raise ValueError(f"m_step must keep the shapes {old}, and gives {new}")
+        flags = [
+            (own.domain.excludes(own.values) | ~jnp.isfinite(own.values)).any()
+            for own in following._declared()
+        ]
+        is_broken = jnp.stack(flags).any()
+        return choose(is_broken, self, following), is_broken
+
+    def _declared_values(self) -> dict[str, Array]:
+        return {own.name: own.values for own in self._declared()}
 
     def _lone_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         """That of a model that is not stacked."""
         return stack(self)._e_step(form, hard)
 
-    def _check(self, batch: tuple[int, ...]) -> None:  # noqa: B027
+    def _check(self, batch: tuple[int, ...]) -> None:
         """Raise unless the arrays have leading axes `batch` and agree in shape."""
+        check_shapes(self._declared(), batch)
 
-    def _check_values(self) -> None:  # noqa: B027
+    def _check_values(self) -> None:
         """Raise unless the arrays, here NumPy ones with any leading axes, are valid parameters."""
+        for own in self._declared():
+            own.check_values()
 
     def _classes(self) -> int | None:
         """How many classes a label can name. The model need not be stacked."""
@@ -115,7 +269,7 @@ class Model(ABC):
 
     def _parameter_count(self) -> float:
         """Free parameters of all components together."""
-        return sum(leaf.size for leaf in jax.tree.leaves(self))
+        return sum(own.domain.free_count(own.values.shape) for own in self._declared())
 
     def _recentred(self, statistics: Any, previous: Self) -> Any:
         """The `statistics` that moved `previous` to this model, as if taken under this one."""
@@ -126,15 +280,31 @@ class Model(ABC):
 
         Acceleration measures steps by it. A rough one serves, if it is linear in `change`.
         """
-        return change
+        units, changes = self._units(), change._declared_values()
+        return self._holding_parameters(
+            {
+                own.name: own.domain.standardize(own.values, changes[own.name])
+                / units.get(own.name, 1)
+                for own in self._declared()
+            }
+        )
 
     def _moved(self, change: Self) -> Self:
         """With as much of `change` added to the arrays as their constraints allow."""
-        return jax.tree.map(jnp.add, self, change)
+        changes = change._declared_values()
+        return self._holding_parameters(
+            {own.name: own.domain.add(own.values, changes[own.name]) for own in self._declared()}
+        )
 
     def _constrain(self, free: Free) -> Self:
         """The valid model that free parameters map to; zeros give this one. Any leading axes."""
-        raise ValueError(f"a {type(self).__name__} has no bijector to free parameters")
+        units = self._units()
+        return self._holding_parameters(
+            {
+                own.name: own.domain.constrain(free, own.name, own.values, units.get(own.name, 1))
+                for own in self._declared()
+            }
+        )
 
     def _aligned(self, reference: Self, sample: Sample | None) -> Self:
         """The same distribution, with what is arbitrary in it made to match `reference`.
@@ -145,22 +315,30 @@ class Model(ABC):
 
     def _marginal(self, columns: Any) -> "Model":
         """The model of `columns`: a tuple of indices, or a dict of them for a product."""
-        raise ValueError(f"a {type(self).__name__} has no model of some of its columns")
+        if self._defines("_e_step"):
+            raise ValueError(f"a {type(self).__name__} has no model of some of its columns")
+        return self._derived("marginal", "a model of some of the columns", columns)
 
     def _condition(self, given: Any, values: Block, rest: Any) -> "Model":
         """The model of the columns `rest`, when those `given` hold the one-row block `values`.
 
-        This default is for independent columns.
+        With a `_marginal` of its own, the default is for independent columns.
         """
-        return self._marginal(rest)
+        if self._defines("_marginal"):
+            return self._marginal(rest)
+        return self._derived("condition", "conditioning", given, values[0], rest)
 
     def _mean(self) -> Array:
         """`(k, d)`, with the parts of a product side by side in order of name."""
-        raise ValueError("the moments of a chain depend on the position: use markov.marginals")
+        if self._defines("_e_step"):
+            raise ValueError("the moments of a chain depend on the position: use markov.marginals")
+        return as_points(self._derived("mean_vector", "a mean"), self._support())
 
     def _covariance(self) -> Array:
         """`(k, d, d)`, laid out as `_mean` is."""
-        return self._mean()
+        if self._defines("_e_step"):
+            return self._mean()
+        return self._derived("covariance_matrix", "a covariance")
 
     def _encode(self, block: Array, missing: bool) -> Array:
         """The factors or sources `(k, rows, rank)` of a block."""
@@ -172,6 +350,10 @@ class Model(ABC):
 
 
 M = TypeVar("M", bound=Model)
+
+
+def _as_block(row: Any) -> Block:
+    return stack(jax.tree.map(lambda part: jnp.asarray(part, float), row))
 
 
 def map_models(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
@@ -187,22 +369,60 @@ def map_models(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return function(inner, *others) if isinstance(tree, Model) else inner
 
 
-class Family(ABC, Generic[M]):
-    """What to fit. Hashable, and holds no arrays."""
+class Family(Generic[M]):
+    """The base of every family, which says what to fit. It is hashable, and holds no arrays.
 
+    For one of your own, make a frozen dataclass, set `model_class`, and define `start`.
+
+    Attributes:
+        model_class: on your class, that of its models.
+
+    >>> jp.poisson().start(jax.random.key(0), jnp.array([[2.0], [4.0]]), jnp.ones(2)).rates
+    Array([3.], dtype=float32)
+    """
+
+    model_class: ClassVar[type[Model]]
     _is_em: ClassVar[bool] = True
     _has_states: ClassVar[bool] = False
 
-    @abstractmethod
+    def start(self, key: Array, x: Array, weights: Array) -> M:
+        """A first model of the rows `x` `(n, d)`, with `weights` `(n,)` of which some are zero.
+
+        A mixture calls it for each group of rows that it finds. It is traced by JAX.
+        """
+        sample = Sample(x, weights[None], None, np.int32(0), len(weights))
+        return unstack(self._start(key, sample))
+
     def _support(self) -> Any:
         """A `Support`, or a dict of them."""
+        if not hasattr(self, "model_class"):
+            raise TypeError(f"{type(self).__name__} must name its models' class, as model_class")
+        return self.model_class._support_at(None)
 
     def _start(self, key: Array, sample: Sample) -> M:
         """A stacked model that EM can move away from in any direction.
 
         Every restart gets the same `key`: fold `sample.restart` into it.
         """
-        raise not_by_em(self)
+        if not self._is_em:
+            raise not_by_em(self)
+        if type(self).start is Family.start:
+            raise NotDefined(f"fitting needs the method `start`, which {self} does not define")
+        x, is_present = without_blank_rows(sample.block, self._support())
+        weights = sample.weights * is_present[None]
+        overall = weights.sum(0, keepdims=True)
+        shares = jnp.maximum(ratio(weights.sum(1, keepdims=True), overall.sum()), 1e-3)
+        weights += _START_SMOOTHING * (len(weights) > 1) * shares * overall
+        keys = jax.random.split(jax.random.fold_in(key, sample.restart), len(weights))
+        models = jax.vmap(self.start, (0, None, 0))(keys, x, weights)
+        models = jax.tree.map(lambda array: array.astype(x.dtype), models)
+        models._check((len(weights),))
+        if models._support().width != x.shape[1]:
+            raise ValueError(
+                f"x has {x.shape[1]} column(s), and {self} starts a model of "
+                f"{models._support().width}: name the axis of columns 'd' in its parameters"
+            )
+        return models
 
     def _lone_start(self, key: Array, sample: Sample) -> M:
         """`_start` for one group of rows, compiled and not stacked."""

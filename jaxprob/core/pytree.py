@@ -13,13 +13,26 @@ _Tree = TypeVar("_Tree")
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
-    """A hashable field that is part of the compiled program rather than an input to it."""
+    """A hashable field that is part of the compiled program rather than an input to it.
+
+    Use it for the options of a `Model`. To be saved, they must be text, numbers or tuples of those.
+
+    >>> jp.static(default=3).default
+    3
+    """
     return dataclasses.field(default=default, metadata={"static": True})
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def pytree(cls: _Class) -> _Class:
-    """Make `cls` a frozen dataclass that prints as a summary, and register it."""
+    """Make `cls` a frozen dataclass that prints briefly, and register it with JAX.
+
+    >>> @jp.pytree
+    ... class Waits(jp.Model):
+    ...     rate: jax.Array = jp.parameter("positive")
+    >>> jax.tree.leaves(Waits(2.0))
+    [2.0]
+    """
     dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
     if "__repr__" not in vars(cls):
         cls.__repr__ = summarise  # type: ignore[assignment,method-assign]

@@ -5,7 +5,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jaxprob.core.errors import one_of
 from jaxprob.core.pytree import largest_exact_integer
+from jaxprob.numerics.domains import DOMAINS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +24,16 @@ class Support:
     is_by_position: bool = False  # each position has parameters of its own
     expects_departures: bool = False  # warn of states that are never left
     is_emitted: bool = False  # by hidden states: each position is a row of `depth` columns
+    domain: str = "real"  # of measurements: a name in `DOMAINS`
+    has_whole_rows: bool = False  # a row may be missing, but not a part of one
+
+    @classmethod
+    def named(cls, name: str, width: int | None = None, has_whole_rows: bool = False) -> "Support":
+        """From one of the public names."""
+        one_of("support", name, ("count", *(own for own in DOMAINS if DOMAINS[own].axes < 2)))
+        if name == "count":
+            return cls("count", width, domain="nonnegative", has_whole_rows=has_whole_rows)
+        return cls("real", width, domain=name, has_whole_rows=has_whole_rows)
 
     @property
     def needs_integers(self) -> bool:

@@ -19,6 +19,7 @@ from jaxprob.data.padding import SMALL_ENTRIES
 from jaxprob.data.sequences import has_inner_missing
 from jaxprob.data.shards import Shards
 from jaxprob.numerics.blocks import block_size, fold_blocks, zeros_like_result
+from jaxprob.numerics.domains import DOMAINS
 
 # What a column can be seen to hold, as bits.
 INVALID, MISSING, MINUS_ONE, ONE, ZERO, OTHER = (np.uint8(1 << bit) for bit in range(6))
@@ -40,12 +41,19 @@ def is_invalid(values: Any, support: Support) -> Any:
     """Which of the NumPy or JAX values `(rows, d)` are neither missing nor in the support."""
     if values.dtype.kind == "i":
         return (values < -1) | (values >= np.array(support.levels, values.dtype, ndmin=2))
-    is_huge = abs(values) > largest_value()
+    is_bad = abs(values) > largest_value()
+    if support.has_whole_rows:
+        is_bad |= (values != values) & (values == values).any(-1, keepdims=True)
     if support.kind == "real":
-        return is_huge | (values != values) if support.complete_for else is_huge
+        is_bad |= (values != values) if support.complete_for else False
+        return (
+            is_bad
+            if support.domain == "real"
+            else is_bad | DOMAINS[support.domain].excludes(values)
+        )
     if support.kind == "weight":
-        return is_huge | ~(values >= 0)
-    is_bad = is_huge | (values < -1) | (abs(values - values.round()) > 0)
+        return is_bad | ~(values >= 0)
+    is_bad |= (values < -1) | (abs(values - values.round()) > 0)
     if support.kind == "level":
         is_bad |= values >= np.array(support.levels, values.dtype, ndmin=2)
     return is_bad
@@ -83,7 +91,17 @@ def _flags(support: Support, block: Block) -> Any:
     is_marker = (x == -1) & minus_one_is_missing(support, block.dtype)
     bits = xp.where(x == 0, ZERO, xp.where(x == 1, ONE, OTHER))
     bits = xp.where(is_marker, MISSING | MINUS_ONE, xp.where(x != x, MISSING, bits))
-    return xp.bitwise_or.reduce(xp.where(is_invalid(x, support), INVALID, bits), axis=0)
+    return xp.bitwise_or.reduce(
+        xp.where(_is_invalid_as_stored(block, support), INVALID, bits), axis=0
+    )
+
+
+def _is_invalid_as_stored(block: Any, support: Support) -> Any:
+    x = _comparable(block, support)
+    is_choosy = support.domain != "real" or support.has_whole_rows
+    if is_choosy and minus_one_is_missing(support, block.dtype):
+        x = block.__array_namespace__().where(x == -1, np.nan, x)
+    return is_invalid(x, support)
 
 
 def _inner_flag(support: Support, block: Block) -> Any:
@@ -167,7 +185,7 @@ def report(
     if is_binary and seen == MISSING | MINUS_ONE | ONE:
         message = "holds only -1 and +1, and -1 means missing: recode two classes as 0 and 1"
         warn(f"{name} {message}", DataWarning)
-    elif support.kind == "real" and seen & MINUS_ONE:
+    elif support.kind == "real" and support.domain in ("real", "angle") and seen & MINUS_ONE:
         message = "holds the integer -1, which means missing: pass floats if it is a measurement"
         warn(f"{name} {message}", DataWarning)
     if for_start and length <= support.order and name != "labels":
@@ -203,9 +221,9 @@ def raise_on_invalid(
     support = dataclasses.replace(support, levels=levels)
     for shard in array.addressable_shards:
         values = np.asarray(shard.data)
-        values = values.reshape(-1, len(columns))[:, column : column + 1]
+        values = values.reshape(-1, len(columns))
         with np.errstate(invalid="ignore"):
-            is_bad = is_invalid(_comparable(values, support), support)
+            is_bad = _is_invalid_as_stored(values, support)[:, column]
         if is_bad.any():
             index = int(is_bad.argmax())
             shape = shard.data.shape[: 2 if support.is_emitted else None]
@@ -221,7 +239,7 @@ def raise_on_invalid(
             )
             where = f"sequence {row}, position {position}" if support.order else where
             where += f", column {column}" * (support.is_emitted and name != "labels")
-            value = float(values[index, 0])
+            value = float(values[index, column])
             raise ValueError(
                 f"{name} holds {value:g} in {where}: {_rule(name, support, levels, value)}"
             )
@@ -243,6 +261,10 @@ def _rule(name: str, support: Support, levels: int, value: float) -> str:
             f"{support.complete_for} cannot take missing values; drop such rows, or first "
             "fill them in with impute, from a gaussian or a mixture fitted to the same data"
         )
+    elif support.has_whole_rows and (value != value or (value == -1 and support.kind == "count")):
+        rule = "a row must be complete or wholly missing, since the model lacks takes_missing"
+    elif support.kind == "real":
+        rule = f"in {working_dtype()} it must be {DOMAINS[support.domain].rule}, or NaN if missing"
     elif support.kind == "weight":
         rule = "a weight cannot be negative or NaN"
     elif support.kind == "count":

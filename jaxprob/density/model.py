@@ -9,10 +9,11 @@ from jax import Array, lax
 
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
-from jaxprob.core.parameters import checked_model, require, require_covariances, require_shape
+from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import is_tracing, program, rearranged
 from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import pytree, static, working_dtype
+from jaxprob.core.requirements import require, require_covariances, require_shape
 from jaxprob.core.support import Support
 from jaxprob.core.verbs import verb
 from jaxprob.data.padding import capacity_for, padded

@@ -12,9 +12,9 @@ from jaxprob.core.blocks import Basis, Given, Sample
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
 from jaxprob.core.linear import Linear, diagnose, predictors, weighted_gram
-from jaxprob.core.parameters import require, require_shape
 from jaxprob.core.protocol import Family, Model
 from jaxprob.core.pytree import pytree, static
+from jaxprob.core.requirements import require, require_shape
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.families.discrete.bernoulli import Bernoulli

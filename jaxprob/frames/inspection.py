@@ -11,6 +11,8 @@ from jaxprob.families.discrete.bernoulli import bernoulli
 from jaxprob.families.discrete.categorical import categorical
 from jaxprob.families.discrete.poisson import poisson
 from jaxprob.families.gaussian.model import gaussian
+from jaxprob.families.univariate.family import univariate
+from jaxprob.families.univariate.shipped import SHIPPED
 from jaxprob.frames.schema import Schema, require_columns, wrap
 from jaxprob.markov.discrete_family import markov_chain
 
@@ -19,7 +21,7 @@ def schema(
     frame: Any,
     *,
     label: Any = None,
-    kinds: Mapping[Any, str] | str | None = None,
+    kinds: Mapping[Any, str | univariate] | str | univariate | None = None,
     measurements: Family | None = None,
     pseudocount: float = 0.0,
     sequence: Any = None,
@@ -27,6 +29,7 @@ def schema(
     state: Any = None,
     step: Any = None,
     covariates: Any = (),
+    counts: Family | None = None,
 ) -> Schema:
     """Propose a `product` family for a pandas or polars frame. Needs the `frames` extra.
 
@@ -39,7 +42,8 @@ def schema(
     Args:
         frame: the columns to model; leave out identifiers and weights.
         label: the name of a column of classes, which is kept out of the family.
-        kinds: a kind for each named column, or one for all, in place of the proposal.
+        kinds: a kind for each named column, or one for all, in place of the proposal. A kind may
+            also be a `univariate` family, or the name of one of the package's, such as `"gamma"`.
         measurements: the family of all the measurements together; `gaussian()` by default.
         pseudocount: for the flags and the categories, or the chain.
         sequence: for a long frame, the column of ids. The data is then sequences, in the sorted
@@ -50,6 +54,7 @@ def schema(
         step: the time between positions, as a number or a timedelta. A time without a row is then
             a missing value. By default, and with `"any"`, each row is one step after the last.
         covariates: the names of columns that are kept out of the family, for `Schema.covariates`.
+        counts: the family of the counts; `poisson()` by default.
 
     >>> import pandas as pd
     >>> frame = pd.DataFrame({"size": [1.5, 2.5, None], "color": ["red", None, "red"]})
@@ -61,7 +66,7 @@ def schema(
     1   2.5   red
     2   2.0   red
     """
-    from jaxprob.frames.column import Column
+    from jaxprob.frames.column import KINDS, Column
     from jaxprob.frames.covariates import describe_covariate
     from jaxprob.frames.proposal import propose_kinds
     from jaxprob.frames.timeline import Timeline
@@ -76,27 +81,42 @@ def schema(
     if timeline.columns or state is not None:
         timeline.place(frame, may_warn=True)
     if state is not None:
-        if any(own is not None for own in (label, kinds, measurements)):
-            raise ValueError("state= gives a chain, which takes no label, kinds or measurements")
+        if any(own is not None for own in (label, kinds, measurements, counts)):
+            raise ValueError(
+                "state= gives a chain, which takes no label, kinds, measurements or counts"
+            )
         column = Column.describe(frame.get_column(state), "category", is_proposed=True)
         chain = markov_chain(len(column.levels), pseudocount=pseudocount, names=column.titles)
         return Schema(chain, (column,), None, frame.implementation.value, timeline, predictors)
     names = [name for name in frame.columns if name not in roles]
-    kinds = dict.fromkeys(names, kinds) if isinstance(kinds, str) else dict(kinds or {})
+    kinds = (
+        dict.fromkeys(names, kinds) if isinstance(kinds, str | univariate) else dict(kinds or {})
+    )
     if len(frame.columns) == 1 and frame.columns[0] not in kinds:
         require_split(frame.columns[0])
     require_columns(frame, [*kinds, *([] if label is None else [label])])
     if not names or not len(frame):
         raise ValueError(f"the frame has no {'rows' if names else 'columns to model'}")
     proposed = propose_kinds([frame.get_column(name) for name in names if name not in kinds])
-    kinds = proposed | kinds
+    chosen: dict[Any, Any] = {
+        name: own for name, own in kinds.items() if isinstance(own, Family) or own in SHIPPED
+    }
+    chosen = {name: _as_family(own) for name, own in chosen.items()}
+    further = {own.name: own for own in chosen.values()}
+    if len(further) < len(set(chosen.values())) or further.keys() & set(KINDS):
+        raise ValueError(f"the families in kinds need different names, and none of {KINDS}")
+    plain: dict[Any, Any] = proposed | kinds
     columns = tuple(
-        Column.describe(frame.get_column(own), kinds[own], own in proposed) for own in names
+        Column(own, chosen[own].name)
+        if own in chosen
+        else Column.describe(frame.get_column(own), plain[own], own in proposed)
+        for own in names
     )
     sizes = [len(column.levels) for column in columns if column.kind == "category"]
-    families = {
+    families: dict[str, Family] = {
+        **further,
         "measurement": gaussian() if measurements is None else checked_family(measurements),
-        "count": poisson(),
+        "count": poisson() if counts is None else checked_family(counts),
         "flag": bernoulli(pseudocount),
         "category": categorical(sizes or 1, pseudocount),
     }
@@ -104,3 +124,9 @@ def schema(
     classes = None if label is None else Column.of_classes(frame.get_column(label))
     library, order = frame.implementation.value, timeline if timeline.columns else None
     return Schema(family, columns, classes, library, order, predictors)
+
+
+def _as_family(kind: Any) -> Any:
+    if isinstance(kind, Family) and not isinstance(kind, univariate):
+        raise TypeError(f"a kind must be a univariate family: pass {kind} as measurements=")
+    return SHIPPED[kind]() if isinstance(kind, str) else kind

@@ -16,6 +16,8 @@ from jaxprob.families.factors.families import factor_analyzer, ppca
 from jaxprob.families.gaussian.model import gaussian
 from jaxprob.families.gaussian.student_t import student_t
 from jaxprob.families.regression import regression
+from jaxprob.families.univariate.family import univariate
+from jaxprob.families.univariate.record import describe_univariate, find_univariate
 from jaxprob.frames.schema import Schema
 from jaxprob.markov.discrete_family import markov_chain
 
@@ -47,16 +49,16 @@ def describe_schema(table: Schema) -> dict[str, Any]:
     }
 
 
-def rebuild_schema(node: dict[str, Any]) -> Schema:
+def rebuild_schema(node: dict[str, Any], families: list[Family]) -> Schema:
     from jaxprob.frames.column import Column
     from jaxprob.frames.timeline import Timeline
 
     def column(own: dict[str, Any]) -> Column:
         return Column(own["name"], own["kind"], tuple(own["levels"]))
 
-    parts = {name: _rebuild_family(part) for name, part in node.get("parts", {}).items()}
+    parts = {name: _rebuild_family(part, families) for name, part in node.get("parts", {}).items()}
     return Schema(
-        _rebuild_family(node["chain"]) if "chain" in node else product(**parts),
+        _rebuild_family(node["chain"], families) if "chain" in node else product(**parts),
         tuple(map(column, node["columns"])),
         node["label"] and column(node["label"]),
         node["library"],
@@ -80,6 +82,8 @@ def _describe_column(column: Any) -> dict[str, Any]:
 
 
 def _describe_family(family: Any) -> dict[str, Any]:
+    if isinstance(family, univariate):
+        return {"type": "univariate", "options": describe_univariate(family)}
     name = type(family).__name__
     if _FAMILIES.get(name) is not type(family):
         raise TypeError(f"a schema whose measurements are {name} has no format")
@@ -93,9 +97,11 @@ def _describe_family(family: Any) -> dict[str, Any]:
     }
 
 
-def _rebuild_family(node: dict[str, Any]) -> Family:
+def _rebuild_family(node: dict[str, Any], families: list[Family]) -> Family:
+    if node["type"] == "univariate":
+        return find_univariate(node["options"], families)
     options = {
-        key: _rebuild_family(value) if isinstance(value, dict) else value
+        key: _rebuild_family(value, families) if isinstance(value, dict) else value
         for key, value in node["options"].items()
     }
     return _FAMILIES[node["type"]](**options)

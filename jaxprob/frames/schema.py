@@ -12,6 +12,8 @@ from jaxprob.core.errors import one_of
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.protocol import Model
 from jaxprob.data.containers import NO_LABEL, require_split
+from jaxprob.data.validation import is_invalid
+from jaxprob.families.univariate.family import univariate
 from jaxprob.inference.imputation import impute
 from jaxprob.markov.discrete_family import markov_chain
 
@@ -105,6 +107,9 @@ class Schema:
         encoded = self._encoded(wrap(frame), self._columns, unknown)
         if self._is_chain:
             return self._placed(frame).split(encoded[self._columns[0].name])
+        for kind, family in self.family.parts.items():
+            for name in self.parts[kind] if isinstance(family, univariate) else ():
+                _require_support(name, encoded[name], family)
         parts = {k: np.column_stack([encoded[n] for n in own]) for k, own in self.parts.items()}
         return jax.tree.map(self._placed(frame).split, parts) if self._timeline else parts
 
@@ -290,6 +295,17 @@ class Schema:
                 )
             arrays.update(zip(names, np.asarray(data[kind]).T, strict=True))
         return arrays
+
+
+def _require_support(name: Any, values: np.ndarray, family: univariate) -> None:
+    is_bad = is_invalid(values[:, None], family._support())[:, 0] | (values == -1) * (
+        family._support().kind == "count"
+    )
+    for row in np.flatnonzero(is_bad)[:1]:
+        raise ValueError(
+            f"column {name!r} holds {values[row]:g} in row {row}, and {family} takes "
+            f"{family._support_name} data"
+        )
 
 
 def wrap(frame: Any) -> Any:

@@ -10,6 +10,7 @@ from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
 from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import is_traced, stack
+from jaxprob.core.row_e_step import from_points
 from jaxprob.core.verbs import verb
 from jaxprob.inference.covariates import model_at, rows_of_covariates
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
@@ -18,6 +19,8 @@ from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 @verb
 def mean(model: Model, *, covariates: Any = None) -> Any:
     """`(d,)`, or a dict of those for a product. Levels count as the numbers 0, 1, 2 and so on.
+
+    Angles get their circular mean.
 
     With `covariates` `(n, p)`, it is `(n, d)`: the prediction for each row of them.
 
@@ -49,11 +52,15 @@ def _at_each(moment: Callable[[Model], Any], model: Model, covariates: Any) -> A
 @program
 def _mean(model: Model) -> Any:
     vector = stack(model)._mean()[0]
-    return jax.tree.map(lambda span: vector[span], _spans(model))
+    return jax.tree.map(
+        lambda span, support: from_points(vector[span], support), _spans(model), model._support()
+    )
 
 
 @program
 def _covariance(model: Model) -> Any:
+    if any(own.domain == "angle" for own in jax.tree.leaves(model._support())):
+        raise ValueError("angles have no covariance: take the marginal of the other columns")
     matrix, spans = stack(model)._covariance()[0], _spans(model)
     require_size("the covariance", matrix.size, MOST_ENTRIES, "take a marginal first")
     return jax.tree.map(lambda a: jax.tree.map(lambda b: matrix[a, b], spans), spans)

@@ -10,9 +10,10 @@ from jax import Array
 
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of, whole_number
-from jaxprob.core.parameters import normalized, require_distributions, require_shape
+from jaxprob.core.parameters import normalized
 from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import pytree, static
+from jaxprob.core.requirements import require_distributions, require_shape
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.data.states import checked_names

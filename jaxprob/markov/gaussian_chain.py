@@ -10,9 +10,9 @@ from jax import Array
 from jaxprob.core.blocks import Sample
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
-from jaxprob.core.parameters import require, require_covariances, require_shape
 from jaxprob.core.protocol import Family, Model
 from jaxprob.core.pytree import pytree
+from jaxprob.core.requirements import require, require_covariances, require_shape
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.families.gaussian import covariance as covariances
@@ -151,6 +151,9 @@ class GaussianChain(Model):
             offset - matmul(change, mean[..., None])[..., 0],
             move_covariances(free, "noise", self.noise),
         )
+
+    def _moved(self, change: "GaussianChain") -> "GaussianChain":
+        return jax.tree.map(jnp.add, self, change)
 
     def _parameter_count(self) -> int:
         d = self.initial_mean.shape[1]

@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.errors import checked_key, one_of, whole_number
-from jaxprob.core.parameters import require
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import is_traced, pytree, working_dtype
+from jaxprob.core.requirements import require
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.numerics.alias import BITS, alias_cells, alias_draw, to_units

@@ -9,10 +9,11 @@ from jax import Array
 from jax.scipy import special
 
 from jaxprob.compose.mixture import Mixture
-from jaxprob.core.parameters import checked_model, require
+from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
 from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.requirements import require
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.families.gaussian.model import Gaussian

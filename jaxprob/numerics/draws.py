@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxprob.numerics import loops
+
 # JAX's rejection sampler loses its float32 accuracy at rates above this.
 _LARGE_RATE = 1e4
 
@@ -20,6 +22,20 @@ def poisson_offsets(key: Array, rates: Array) -> Array:
     normal = jax.random.normal(large_key, rates.shape, rates.dtype)
     large = jnp.round((rates - whole) + (jnp.sqrt(rates) * normal + (normal**2 - 1) / 6))
     return jnp.where(rates <= _LARGE_RATE, small - whole, large)
+
+
+def von_mises_offset(key: Array, concentration: Array) -> Array:
+    """One angle about 0, by rejection from a wrapped Cauchy. In half-angles nothing cancels."""
+    width = 1 / (2 * concentration + jnp.hypot(2 * concentration, 1))
+
+    def propose(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        key, own = jax.random.split(state[0])
+        place, height = jax.random.uniform(own, (2,), width.dtype)
+        half = jnp.arctan(jnp.sqrt(width) * jnp.tan(math.pi * (place - 0.5)))
+        level = 2 * concentration * jnp.sin(half) ** 2 + (1 + width) / 2
+        return key, 2 * half, height > level * jnp.exp(1 - level)
+
+    return loops.while_loop(lambda state: state[2], propose, (key, width, jnp.bool_(True)))[1]
 
 
 def pick(weights: Array, uniforms: Array) -> Array:

@@ -19,10 +19,17 @@ def stirling_remainder(x: Array) -> Array:
     """`lgamma(x) - ((x - 1/2) log x - x + log(2 pi) / 2)` for `x > 0`."""
     is_large = x >= _series_from(x)
     small, large = jnp.where(is_large, 1, x), jnp.where(is_large, x, 1)
-    direct = lax.lgamma(small) - (small - 0.5) * jnp.log(small) + small - LOG_TWO_PI / 2
-    t = (1 / large) ** 2
-    series = (1 / 12 - t * (1 / 360 - t * (1 / 1260 - t / 1680))) / large
-    return jnp.where(is_large, series, direct)
+    if x.dtype != jnp.float32:
+        direct = lax.lgamma(small) - (small - 0.5) * jnp.log(small) + small - LOG_TWO_PI / 2
+        return jnp.where(is_large, _stirling_series(large), direct)
+    # Four steps of a recurrence reach the series. The derivatives of `lgamma` are slow to compile.
+    steps = sum((small + (step + 0.5)) * jnp.log1p(1 / (small + step)) - 1 for step in range(4))
+    return _stirling_series(jnp.where(is_large, x, small + 4)) + jnp.where(is_large, 0, steps)
+
+
+def _stirling_series(x: Array) -> Array:
+    t = (1 / x) ** 2
+    return (1 / 12 - t * (1 / 360 - t * (1 / 1260 - t / 1680))) / x
 
 
 def log_gamma_ratio(x: Array, shift: Array) -> Array:
@@ -50,9 +57,22 @@ def invert_log_minus_digamma(target: Array) -> Array:
     return loops.fori_loop(0, 20, refine, 0.5 / target)
 
 
-def relative_deviance(value: Array, target: Array | float) -> Array:
-    """`u - 1 - log u` at `u = value / target`, accurate also where `u` is near 1."""
-    v = (value - target) / (value + target)
+def log_scaled_bessel(x: Array) -> Array:
+    """`log I0(x) - x`, whose derivatives also stay accurate for large `x`."""
+    is_large = x >= (20 if x.dtype == jnp.float32 else 1000)
+    small, large = jnp.where(is_large, 1, x), jnp.where(is_large, x, 1)
+    t = 1 / large
+    series = jnp.log1p(t * (1 / 8 + t * (9 / 128 + t * (75 / 1024 + t * 3675 / 32768))))
+    asymptote = series - (jnp.log(large) + LOG_TWO_PI) / 2
+    return jnp.where(is_large, asymptote, jnp.log(lax.bessel_i0e(small)))
+
+
+def relative_deviance(value: Array, target: Array | float, excess: Array | None = None) -> Array:
+    """`u - 1 - log u` at `u = value / target`, accurate also where `u` is near 1.
+
+    `excess` is `value - target`, if that is known to more digits.
+    """
+    v = (value - target if excess is None else excess) / (value + target)
     is_near = jnp.abs(v) < (0.2 if v.dtype == jnp.float32 else 0.02)
     v = jnp.where(is_near, v, 0)
     t = v * v

@@ -11,8 +11,8 @@ from sklearn.utils.validation import check_is_fitted
 from jaxprob.compose.mixture import Mixture
 from jaxprob.compose.mixture_family import mixture
 from jaxprob.core.errors import non_negative, whole_number
-from jaxprob.core.parameters import require_shape
 from jaxprob.core.pytree import pytree
+from jaxprob.core.requirements import require_shape
 from jaxprob.core.result import Diagnostics
 from jaxprob.families.gaussian.model import Gaussian, gaussian
 from jaxprob.families.gaussian.quadratic import Moments

@@ -7,13 +7,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.blocks import Sample
+from jaxprob.core.declared import parameter
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
-from jaxprob.core.parameters import require, require_shape
 from jaxprob.core.protocol import Family, Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
-from jaxprob.numerics.bijectors import Free, move_positive
 from jaxprob.numerics.changes import add_to_positive, over_root
 from jaxprob.numerics.columns import (
     column_means,
@@ -43,13 +42,7 @@ class Poisson(Model):
     Array([-2.], dtype=float32)
     """
 
-    rates: Array
-
-    def _check(self, batch: tuple[int, ...]) -> None:
-        require_shape("rates", self.rates, batch, "d")
-
-    def _check_values(self) -> None:
-        require("rates", self.rates, self.rates >= 0, "finite and at least 0")
+    rates: Array = parameter("nonnegative", "d")
 
     def _support(self) -> Support:
         return Support("count", self.rates.shape[-1])
@@ -67,12 +60,6 @@ class Poisson(Model):
 
     def _moved(self, change: "Poisson") -> "Poisson":
         return Poisson(add_to_positive(self.rates, change.rates, _RATE_FLOOR))
-
-    def _constrain(self, free: Free) -> "Poisson":
-        return Poisson(move_positive(free, "rates", self.rates))
-
-    def _parameter_count(self) -> int:
-        return self.rates.size
 
     def _marginal(self, columns: tuple[int, ...]) -> "Poisson":
         return Poisson(self.rates[:, np.array(columns)])

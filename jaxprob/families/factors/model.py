@@ -9,9 +9,9 @@ from jax import Array
 
 from jaxprob.core.blocks import Sample
 from jaxprob.core.e_step import COMPLETE, SOFT, Form, Hard
-from jaxprob.core.parameters import require, require_shape
 from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import pytree, static
+from jaxprob.core.requirements import require, require_shape
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.families.factors.e_step import FactorEStep, FactorStatistics, regress

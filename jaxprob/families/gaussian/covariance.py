@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.e_step import SOFT, Form, Hard
-from jaxprob.core.parameters import require, require_covariances, require_shape
+from jaxprob.core.requirements import require, require_covariances, require_shape
 from jaxprob.core.result import Diagnostics
 from jaxprob.families.gaussian.dense import DiagonalForm, FullForm
 from jaxprob.families.gaussian.expanded import ExpandedDiagonalForm, ExpandedFullForm

@@ -1,0 +1,1 @@
+"""Families of independent columns, each made from a density of one number."""

@@ -1,0 +1,40 @@
+"""How a file names a `univariate` family, and how that name is found again."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from jaxprob.core.protocol import Family
+from jaxprob.families.univariate.family import univariate
+from jaxprob.families.univariate.shipped import SHIPPED
+
+
+class UnknownFamily(ValueError):
+    """A file holds a user's family that the caller has not supplied."""
+
+
+def describe_univariate(family: univariate) -> dict[str, Any]:
+    if family.name in SHIPPED and family == SHIPPED[family.name]():
+        return {"name": family.name}
+    parameters = dict(family._constraints)
+    return {"name": family.name, "support": family._support_name, "parameters": parameters}
+
+
+def find_univariate(node: dict[str, Any], families: Iterable[Family]) -> univariate:
+    if "parameters" not in node:
+        return SHIPPED[node["name"]]()
+    wanted = (
+        f"{node['name']!r}, with {node['support']} data and the parameters {node['parameters']}"
+    )
+    own = (own for own in families if isinstance(own, univariate))
+    return only_one({each for each in own if describe_univariate(each) == node}, wanted)
+
+
+def only_one(found: set[Any], wanted: str) -> Any:
+    if len(found) > 1:
+        raise UnknownFamily(f"several of families= could be {wanted}: pass only the right one")
+    if not found:
+        raise UnknownFamily(
+            f"the file holds a model of your own, {wanted}: pass its family, as "
+            "load(path, families=[...])"
+        )
+    return found.pop()

@@ -1,0 +1,180 @@
+"""`check_family`, and the laws that need no integral."""
+
+import copy
+import unittest
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from scipy import optimize
+
+from jaxprob.core.blocks import given
+from jaxprob.core.errors import NotDefined
+from jaxprob.core.parameters import checked_em_family
+from jaxprob.core.protocol import Family
+from jaxprob.core.pytree import stack, working_dtype
+from jaxprob.core.verbs import verb
+from jaxprob.data.containers import read_array
+from jaxprob.data.validation import minus_one_is_missing
+from jaxprob.inference.columns import marginal
+from jaxprob.inference.scoring import log_prob
+from jaxprob.solvers.fitting import m_step, rows_for_start
+from jaxprob.solvers.gradient import unconstrain
+from jaxprob.testing.integrals import density_is_normalised, sampler_follows_density
+from jaxprob.testing.subject import STEPS, Subject
+
+# In nats a row: a change that is only rounding, and a gain that EM must not leave.
+_ROUNDING, _LEFT = 2e-6, 1e-4
+
+
+@verb
+def check_family(family: Family, x: Any, *, covariates: Any = None) -> None:
+    """Raise `AssertionError`, naming the first law that `family` breaks on the rows `x`.
+
+    Give it a few hundred rows that suit the family: an array with a leading axis of rows, or for a
+    product a dict of those. A law that needs an optional method is skipped without it. The density
+    is integrated over single columns, and over whole rows of up to 12 entries where importance
+    sampling is precise enough.
+
+    >>> jp.testing.check_family(jp.poisson(), np.random.default_rng(0).poisson(3, 300))
+    """
+
+    def as_floats(support: Any, part: Any) -> np.ndarray:
+        part = np.asarray(read_array(part, "x"))
+        is_missing = (part == -1) & minus_one_is_missing(support, part.dtype)
+        part = np.where(is_missing, np.nan, part.astype(float))
+        return part[..., None] if part.ndim == 1 + support.is_emitted else part
+
+    key = jax.random.key(0)
+    # Bad data is the caller's error, and no broken law.
+    rows_for_start(checked_em_family(family), given(x, covariates), None, None)
+    x = jax.tree.map(as_floats, family._support(), x)
+    known = None if covariates is None else np.asarray(covariates, float)
+    subject = Subject(family, x, known, key)
+    for name, law in _LAWS.items():
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                law(subject)
+        except NotDefined:
+            raise
+        except (AssertionError, ValueError) as error:
+            raise AssertionError(f"{family} breaks the law that {name}: {error}") from error
+
+
+def _assert_close(actual: Any, expected: Any, tolerance: float = 1e-4) -> None:
+    chex.assert_trees_all_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def _assert_same_step(subject: Subject, actual: Any, expected: Any) -> None:
+    _assert_close(actual.log_likelihood / len(subject), expected.log_likelihood / len(subject))
+    own, other = (subject.scores(m_step(subject.start, each)) for each in (actual, expected))
+    _assert_close(own, other, 2e-3)
+
+
+def _start_scores(subject: Subject) -> None:
+    chex.assert_tree_all_finite(subject.scores(subject.start))
+
+
+def _statistics_add(subject: Subject) -> None:
+    halves = np.array_split(np.arange(len(subject)), 2)
+    left, right = (subject.take(rows).e_step(subject.start) for rows in halves)
+    _assert_same_step(subject, left + right, subject.e_step(subject.start))
+
+
+def _weights_repeat_rows(subject: Subject) -> None:
+    rows = np.random.default_rng(0).integers(len(subject), size=len(subject))
+    weighted = subject.e_step(subject.start, 1.0 * np.bincount(rows, minlength=len(subject)))
+    _assert_same_step(subject, weighted, subject.take(rows).e_step(subject.start))
+
+
+def _missing_values_integrate_out(subject: Subject) -> None:
+    blank = subject.like_first_row(jax.tree.map(lambda part: part * np.nan, subject.x))
+    _assert_close(blank.scores(subject.start), np.zeros(len(subject)), 1e-6)
+    support = subject.supports[0]
+    has_columns = not isinstance(subject.x, dict) and (support.is_emitted or not support.order)
+    if not has_columns or support.has_whole_rows or subject.x.shape[-1] == 1:
+        return
+    try:
+        rest = marginal(subject.start, slice(1, None))
+    except NotDefined:
+        return
+    hidden = subject.x.copy()
+    hidden[..., 0] = np.nan
+    expected = subject.like_first_row(subject.x[..., 1:]).scores(rest)
+    _assert_close(subject.like_first_row(hidden).scores(subject.start), expected)
+
+
+def _assert_never_falls(subject: Subject, history: np.ndarray) -> None:
+    fall = -np.diff(np.asarray(history, float)).min()
+    if not fall <= _ROUNDING * (len(subject) + abs(history[-1])):
+        raise AssertionError(f"a step loses {fall:.3g} nats")
+
+
+def _m_step_maximises(subject: Subject) -> None:
+    """An optimiser finds the maximum independently. EM must have reached it, and must stay."""
+    fit, history = subject.fit, np.asarray(subject.fit.history, float)
+    _assert_never_falls(subject, history)
+    if fit.on_floor:
+        raise AssertionError(f"on these rows, {fit.message}")
+    zeros, build = unconstrain(fit.model)
+    origin, unravel = ravel_pytree(zeros)
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(vector: jax.Array) -> jax.Array:
+        model = build(unravel(vector))
+        return -(subject.e_step(model).log_likelihood + stack(model)._log_prior()) / len(subject)
+
+    def on_host(vector: np.ndarray) -> Any:
+        return jax.tree.map(np.float64, loss(vector.astype(working_dtype())))
+
+    start, bounds = np.zeros(len(origin)), [(-1, 1)] * len(origin)
+    found = optimize.minimize(on_host, start, jac=True, bounds=bounds, options={"maxiter": 20})
+    gain = on_host(start)[0] - found.fun
+    if not gain <= _LEFT + 30 * abs(history[-1] - history[STEPS // 2]) / len(subject):
+        raise AssertionError(
+            f"the gradient does not vanish where EM stops, and an optimiser gains {gain:.2g} nats "
+            "a row; if the estimate is only a start, pass exact=False"
+        )
+    later = subject.em(build(unravel(found.x.astype(working_dtype()))))
+    _assert_never_falls(subject, np.append(-found.fun * len(subject), later.history))
+
+
+def _transformations_agree(subject: Subject) -> None:
+    few = subject.take(np.arange(8) % len(subject))
+    expected = few.scores(subject.fit.model)
+
+    def scores(model: Any, x: Any, covariates: Any) -> jax.Array:
+        return log_prob(model, x, covariates=covariates)
+
+    class Variants(chex.TestCase):
+        @chex.variants(with_jit=True, with_device=True, without_device=True)
+        def test_scores(self) -> None:
+            _assert_close(self.variant(scores)(subject.fit.model, few.x, few.covariates), expected)
+
+    unittest.defaultTestLoader.loadTestsFromTestCase(Variants).debug()
+
+
+def _steps_share_programs(subject: Subject) -> None:
+    chex.clear_trace_counter()
+    traced = jax.jit(chex.assert_max_traces(lambda family, model: 0, n=1), static_argnums=0)
+    traced(subject.family, subject.start)
+    traced(copy.copy(subject.family), subject.fit.model)
+
+
+# In this order, a fault breaks first the law that names it best.
+_LAWS: dict[str, Callable[[Subject], None]] = {
+    "the start is a valid model that scores every row": _start_scores,
+    "the density is normalised": density_is_normalised,
+    "missing values are integrated out": _missing_values_integrate_out,
+    "the statistics of halves add to the whole": _statistics_add,
+    "whole weights repeat rows, and zero removes them": _weights_repeat_rows,
+    "the M-step maximises the likelihood, which never falls": _m_step_maximises,
+    "the sampler agrees with the density": sampler_follows_density,
+    "jit and devices change nothing": _transformations_agree,
+    "a fitted model and an equal family are not traced again": _steps_share_programs,
+}

@@ -1,0 +1,68 @@
+"""Rows from a wide, known density over a support, by which another can be integrated."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special, stats
+
+from jaxprob.core.support import Support
+from jaxprob.data.validation import largest_value
+
+_TAILS = 2
+
+
+class Proposal(NamedTuple):
+    values: np.ndarray  # (draws, entries)
+    log_densities: np.ndarray  # likewise. They add over the entries of a row
+
+
+def propose(rng: np.random.Generator, x: np.ndarray, support: Support, draws: int) -> Proposal:
+    """About the rows `x` `(n, entries)`. Each entry is stratified, so alone it has little noise."""
+    entries = x.shape[1]
+    uniforms = rng.permuted(np.tile((np.arange(draws)[:, None] + 0.5) / draws, entries), axis=0)
+    if support.domain in ("direction", "simplex"):
+        return _on_a_surface(uniforms, support)
+    if support.kind == "level":
+        levels = np.resize(support.levels, entries)
+        return Proposal(np.floor(uniforms * levels), np.zeros_like(uniforms) - np.log(levels))
+    if support.domain == "angle":
+        return Proposal(math.tau * (uniforms - 0.5), np.full_like(uniforms, -math.log(math.tau)))
+    with np.errstate(all="ignore"):
+        return _about(uniforms, x, support)
+
+
+def _on_a_surface(uniforms: np.ndarray, support: Support) -> Proposal:
+    d = support.depth or uniforms.shape[1]
+    shaped = uniforms.reshape(len(uniforms), -1, d)
+    if support.domain == "simplex":
+        values, log_area = np.log(shaped) / np.log(shaped).sum(2, keepdims=True), -math.lgamma(d)
+    else:
+        values = special.ndtri(shaped)
+        values /= np.linalg.norm(values, axis=2, keepdims=True)
+        log_area = math.log(2) + d / 2 * math.log(math.pi) - math.lgamma(d / 2)
+    return Proposal(values.reshape(uniforms.shape), np.full_like(uniforms, -log_area / d))
+
+
+def _about(uniforms: np.ndarray, x: np.ndarray, support: Support) -> Proposal:
+    """Student's t, in a coordinate that spans the line."""
+    name, is_count = support.domain, support.kind == "count"
+    to_line: Any = special.logit if name == "unit" else np.log
+    from_line: Any = special.expit if name == "unit" else np.exp
+    if is_plain := name == "real" and not is_count:
+        to_line = from_line = np.positive
+    places = np.ma.masked_invalid(to_line(x + is_count / 2))
+    scale = np.maximum(places.std(0).filled(1), 0.5 / (1 + np.nanmax(x, 0)) if is_count else 1e-30)
+    law = stats.t(_TAILS, places.mean(0).filled(0), scale)
+    places = law.ppf(uniforms)
+    values = from_line(places)
+    if is_count:
+        values = np.floor(values)
+        logs = np.log(law.sf(np.log(values)) - law.sf(np.log1p(values)))
+    else:
+        slopes = 1 if is_plain else values * (1 - values) if name == "unit" else values
+        logs = law.logpdf(places) - np.log(slopes)
+    # What the working precision cannot hold gets no weight.
+    is_held = (abs(values) < largest_value()) & np.isfinite(logs)
+    is_held &= is_plain | is_count | ((values > 1e-37) & ((name != "unit") | (values < 1 - 1e-7)))
+    return Proposal(np.where(is_held, values, np.nanmax(x, 0)), np.where(is_held, logs, np.inf))
