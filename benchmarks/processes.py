@@ -55,12 +55,18 @@ best = min(fits, key=lambda fit: fit.bic(sets[0]))
 classes = best.predict(sets[0])
 print(best.bic(sets[0]))
 """
+_OWN_STRUCTURES = """
+import jax, jaxprob as jp
+codes = "EII VII EEI VEI EVI VVI EEE VEE EVE VVE EEV VEV EVV VVV".split()
+families = [jp.mixture(jp.gaussian(code), size) for code in codes for size in range(1, k + 1)]
+print(jp.select(jax.random.key(0), families, sets[0]).table[0].score)
+"""
 
 
 class Process(NamedTuple):
     data: Callable[[], list[np.ndarray]]
     k: int
-    target: float
+    target: float | None
     programs: tuple[str, str] = _OWN_FITS, _PEER_FITS
     cache_from: Callable[[], list[np.ndarray]] | None = None  # what fills JAX's disk cache first
 
@@ -91,6 +97,8 @@ PROCESSES = {
     "process-select": Process(_rows(300, 4, 3), 6, 0.7, (_OWN_TABLE, _PEER_TABLE)),
     "process-groups": Process(_groups, 3, 1.5),
     "process-faithful": Process(_faithful, 2, 0.33),
+    # scikit-learn has four of the fourteen structures.
+    "process-structures": Process(_faithful, 9, None, (_OWN_STRUCTURES, _PEER_TABLE)),
     "process-2": Process(_rows(10**6, 2, 8), 8, 3),
     "process-3": Process(_clusters(10**6, 3, 7, 3.0), 7, 1.5),
     "process-14": Process(_clusters(10**6, 14, 18, 1.1), 18, 3),
@@ -123,4 +131,5 @@ def run_process(name: str, repeats: int) -> list[str]:
     rounds = [one_round(sets) for _ in range(repeats + 1)][1:]
     own, peer = (statistics.median(row[side][0] for row in rounds) for side in range(2))
     scores = ", ".join(f"{score:.4f}" for _, score in rounds[0])
-    return [f"{own:.1f}", f"{peer:.1f}", f"{peer / own:.2f}x", f"{job.target:g}x", scores]
+    target = f"{job.target:g}x" if job.target else ""
+    return [f"{own:.1f}", f"{peer:.1f}", f"{peer / own:.2f}x", target, scores]

@@ -8,6 +8,7 @@ from jaxprob.compose.hmm.family import hmm
 from jaxprob.compose.hmm.model import HMM
 from jaxprob.compose.mixture import Mixture
 from jaxprob.compose.mixture_family import mixture
+from jaxprob.compose.noise import NoisyMixture
 from jaxprob.compose.product import Product, product
 from jaxprob.core.declared import parameter
 from jaxprob.core.errors import ConvergenceWarning, DataWarning, DegenerateFitWarning
@@ -23,8 +24,10 @@ from jaxprob.families.discrete.joint_table import JointTable, joint_table
 from jaxprob.families.discrete.poisson import Poisson, poisson
 from jaxprob.families.factors.families import factor_analyzer, ppca
 from jaxprob.families.factors.model import FactorAnalyzer
+from jaxprob.families.factors.oblique import Oblique, oblique
 from jaxprob.families.factors.rotation import rotate
-from jaxprob.families.gaussian.model import Gaussian, gaussian, multiply
+from jaxprob.families.gaussian.family import gaussian
+from jaxprob.families.gaussian.model import Gaussian, multiply
 from jaxprob.families.gaussian.student_t import StudentT, student_t
 from jaxprob.families.regression import Regression, regression
 from jaxprob.families.univariate.family import univariate
@@ -69,6 +72,7 @@ from jaxprob.sources.measures import (
 )
 from jaxprob.sources.model import ICA
 from jaxprob.storage import load, save
+from jaxprob.summaries.summary import Summary, summary
 
 __all__ = [
     "HMM",
@@ -95,6 +99,8 @@ __all__ = [
     "Match",
     "Mixture",
     "Model",
+    "NoisyMixture",
+    "Oblique",
     "Poisson",
     "Product",
     "Regression",
@@ -103,6 +109,7 @@ __all__ = [
     "Statistics",
     "Status",
     "StudentT",
+    "Summary",
     "Univariate",
     "aic",
     "amari_distance",
@@ -150,6 +157,7 @@ __all__ = [
     "multiply",
     "negative_binomial",
     "negentropy",
+    "oblique",
     "parameter",
     "parameter_count",
     "poisson",
@@ -170,6 +178,7 @@ __all__ = [
     "standard_errors",
     "static",
     "student_t",
+    "summary",
     "transform",
     "unconstrain",
     "univariate",

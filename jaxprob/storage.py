@@ -11,11 +11,13 @@ import numpy as np
 from jaxprob.compose.gating import GatedMixture
 from jaxprob.compose.hmm.model import HMM
 from jaxprob.compose.mixture import Mixture
+from jaxprob.compose.noise import NoisyMixture
 from jaxprob.compose.product import Product
 from jaxprob.core.archive import FilePath, read_archive, write_archive
 from jaxprob.core.parameters import checked_family, require_model
 from jaxprob.core.protocol import Family, Model
 from jaxprob.core.pytree import is_traced
+from jaxprob.core.result import Fit
 from jaxprob.core.verbs import verb
 from jaxprob.density.model import KDE
 from jaxprob.families.discrete.bernoulli import Bernoulli
@@ -46,14 +48,14 @@ _MODELS: dict[str, Any] = {
     for model in (
         *(Bernoulli, Categorical, FactorAnalyzer, Gaussian, GaussianChain, ICA, JointTable),
         *(HMM, KDE, MarkovChain, Mixture, Poisson, Product, StudentT),
-        *(GatedMixture, Regression, Univariate),
+        *(GatedMixture, NoisyMixture, Regression, Univariate),
     )
 }
 
 
 @verb
-def save(path: FilePath, model: Model | Schema) -> None:
-    """Write any model, nested or batched, or a `Schema`, to one `.npz` file at exactly `path`.
+def save(path: FilePath, model: Model | Fit | Schema) -> None:
+    """Write any model or `Fit`, nested or batched, or a `Schema`, to one `.npz` file at `path`.
 
     The file is replaced in one move, so a crash leaves the old one whole. It holds no pickle.
 
@@ -66,10 +68,14 @@ def save(path: FilePath, model: Model | Schema) -> None:
     arrays: dict[str, np.ndarray] = {}
     if isinstance(model, Schema):
         content = {"schema": describe_schema(model)}
-    elif is_traced(require_model(model)):
-        raise ValueError("a traced model cannot be saved: return it from jit or vmap first")
     else:
-        content = {"model": _describe(model, arrays)}
+        own = require_model(model.model if isinstance(model, Fit) else model)
+        if is_traced(model):
+            raise ValueError("a traced model cannot be saved: return it from jit or vmap first")
+        content = {"model": _describe(own, arrays)}
+        if isinstance(model, Fit):
+            names = [field.name for field in dataclasses.fields(Fit) if field.name != "model"]
+            content["fit"] = _describe({name: getattr(model, name) for name in names}, arrays)
     write_archive(path, {"format": _FORMAT, "version": _VERSION, **content}, arrays)
 
 
@@ -110,7 +116,7 @@ def _describe_option(name: str, value: Any) -> Any:
 
 @verb
 def load(path: FilePath, families: Iterable[Family] = ()) -> Any:
-    """Read a model or a `Schema` that `save` wrote, with its values unchanged.
+    """Read a model, a `Fit` or a `Schema` that `save` wrote, with its values unchanged.
 
     Arrays of float64 come back as NumPy arrays unless float64 is enabled in JAX.
 
@@ -133,7 +139,8 @@ def load(path: FilePath, families: Iterable[Family] = ()) -> Any:
     try:
         if "schema" in header:
             return rebuild_schema(header["schema"], known)
-        return require_model(_rebuild(header["model"], arrays, known))
+        model = require_model(_rebuild(header["model"], arrays, known))
+        return Fit(model, **_rebuild(header["fit"], arrays, known)) if "fit" in header else model
     except UnknownFamily as error:
         raise ValueError(f"cannot open {path}: {error}") from None
     except (KeyError, TypeError, ValueError, AttributeError) as error:

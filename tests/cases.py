@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import pytest
 
 import jaxprob as jp
-from tests.support import KEY, assert_close, with_missing
+from tests.support import KEY, assert_close, grouped, with_missing
 
 ROWS, STEPS, DRAWS = 400, 40, 20_000
 
@@ -88,6 +87,8 @@ CASES |= {
     "tied-full": (jp.mixture(jp.gaussian(tied=True), 2), reals),
     "student_t": (jp.student_t(df=4, scale="spherical"), heavy_tails),
     "tied-student_t": (jp.mixture(jp.student_t(scale="diag", tied=True), 2), heavy_tails),
+    "shared-axes": (jp.mixture(jp.gaussian("VVE"), 2), reals),
+    "shared-shape": (jp.mixture(jp.gaussian("VEI"), 2), reals),
     "nested": (jp.mixture(jp.mixture(jp.gaussian("spherical", tied=True), 2), 2), reals),
 }
 ROW_CASES = tuple(CASES)
@@ -110,9 +111,12 @@ EVERY_E_STEP = (
 )
 
 
+# Between them they have every E-step of rows, and one of chains.
+QUICK = "mixed-full", "mixed-product", "factor_analyzer", "student_t", "joint_table", "markov_chain"
+
+
 def cases(*names):
-    marked = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in names or CASES]
-    return pytest.mark.parametrize("name", marked)
+    return grouped(names or CASES, QUICK)
 
 
 class Case(NamedTuple):

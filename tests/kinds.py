@@ -9,11 +9,10 @@ from typing import Any
 
 import jax
 import numpy as np
-import pytest
 
 import jaxprob as jp
 from tests import cases
-from tests.support import KEY, assert_close, with_missing
+from tests.support import KEY, assert_close, grouped, with_missing
 
 ROWS = 400
 
@@ -64,9 +63,8 @@ KINDS = {
 EM_KINDS = "gaussians", "table", "latent", "chains"
 
 
-def kinds(*names):
-    marked = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in names or KINDS]
-    return pytest.mark.parametrize("name", marked)
+def kinds(*names, quick=("gaussians", "ica", "kde")):
+    return grouped(names or KINDS, quick)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,6 +14,15 @@ import pytest
 KEY = jax.random.key(0)
 
 
+def grouped(names, quick):
+    """Parameters that share a worker by name. Those that are not `quick` are exhaustive."""
+    marks = {name: [pytest.mark.exhaustive] * (name not in quick) for name in names}
+    return pytest.mark.parametrize(
+        "name",
+        [pytest.param(own, marks=[pytest.mark.xdist_group(own), *marks[own]]) for own in names],
+    )
+
+
 def data_path(name):
     if "JAXPROB_DATA" not in os.environ:
         pytest.skip("JAXPROB_DATA does not name the folder of reference data")

@@ -113,6 +113,7 @@ def test_a_fit_that_is_cut_short_returns_the_model_that_it_scored(max_steps):
     "mixed-markov_chain",
     "gaussian_chain",
 )
+@pytest.mark.exhaustive
 def test_every_family_does_as_well_as_many_plain_steps(name):
     case = case_of(name)
     fit = jp.em(case.start, case.x, weights=case.weights, labels=case.labels)
@@ -120,6 +121,7 @@ def test_every_family_does_as_well_as_many_plain_steps(name):
     assert_never_falls(fit)
 
 
+@pytest.mark.exhaustive
 def test_batches_streams_and_shards_are_accelerated_too():
     x = overlapping(4000)
     start = jp.init(KEY, TWO, x)

@@ -60,6 +60,7 @@ def test_the_verbs_of_every_model(name):
     assert_portable(verbs, *enlarged((kind.x, kind.weights, kind.labels)))
 
 
+@pytest.mark.exhaustive
 def test_wide_rows_and_the_other_verbs():
     def verbs(x):
         factors = jp.rotate(jp.fit(KEY, jp.factor_analyzer(2), x).model)
@@ -109,6 +110,7 @@ def test_blocks_follow_the_device_of_the_data():
     assert rows_to_a_block(x) > rows_to_a_block(jax.device_put(x, jax.devices("cpu")[0]))
 
 
+@pytest.mark.exhaustive
 def test_a_bootstrap_plans_for_the_cost_of_its_model():
     def resampled(x):
         return jp.bootstrap(KEY, jp.mixture(jp.gaussian(), 16), x).resamples.log_likelihood

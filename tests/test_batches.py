@@ -10,6 +10,7 @@ from tests.support import KEY, assert_close, normal
 
 
 @kinds()
+@pytest.mark.exhaustive
 def test_each_element_has_its_own_key_data_weights_and_status(name):
     kind, keys = kind_of(name), jax.random.split(KEY, 4)
     elements = [
@@ -32,6 +33,7 @@ def test_each_element_has_its_own_key_data_weights_and_status(name):
     assert fits.status[1] == fits.status[3] == jp.Status.INVALID_INPUT
 
 
+@pytest.mark.exhaustive
 def test_nested_batch_elements_that_fill_no_whole_group_keep_their_places_and_gradients():
     x = normal(2, 7, 700, 2)
 

@@ -198,6 +198,7 @@ def two_groups(name):
     ("name", "hard"),
     [("homogeneous", False), ("homogeneous", True), ("inhomogeneous", False), ("gaussian", False)],
 )
+@pytest.mark.exhaustive
 def test_a_mixture_of_chains_with_missing_values_and_a_few_labels(name, hard):
     family, x, group = two_groups(name)
     options = {

@@ -144,6 +144,7 @@ def test_experts_obey_the_laws_of_weights(seed):
     assert later.log_likelihood > repeated.log_likelihood
 
 
+@pytest.mark.exhaustive
 def test_a_gate_on_labelled_rows_is_a_multinomial_regression_in_memory_streams_and_shards():
     labels = (LINE + np.random.default_rng(2).logistic(size=ROWS) > [[-0.5], [0.7]]).sum(0)
     x, family = RESPONSES["poisson"][0], jp.mixture(jp.poisson(), 3, gating=True)
@@ -158,6 +159,7 @@ def test_a_gate_on_labelled_rows_is_a_multinomial_regression_in_memory_streams_a
         assert_close(found[:, 1:] / expected, np.ones((4, 2)), 2e-4)
 
 
+@pytest.mark.exhaustive
 def test_the_gradient_of_a_batch_of_fits_is_that_of_least_squares():
     z, y = LINE[:20], np.stack([RESPONSES["gaussian"][0][:20]] * 2)
 
@@ -168,6 +170,7 @@ def test_the_gradient_of_a_batch_of_fits_is_that_of_least_squares():
     assert_close(jax.jit(jax.vmap(jax.grad(slope)))(y), np.stack([expected] * 2))
 
 
+@pytest.mark.exhaustive
 def test_a_switching_regression_equals_enumeration():
     parts = jp.Product({"measurement": LINES})
     model = jp.HMM([0.6, 0.4], [[0.9, 0.1], [0.2, 0.8]], parts)

@@ -37,6 +37,7 @@ def test_a_sharded_fit_equals_the_plain_one(name):
     [jp.ppca(1), jp.factor_analyzer(1), jp.markov_chain(3), jp.ica(method="kurtosis")],
     ids=str,
 )
+@pytest.mark.exhaustive
 def test_the_routes_for_complete_rows(family):
     x = np.random.default_rng(0).integers(3, size=(2000, 3))
     x = x if isinstance(family, jp.markov_chain) else x @ [[1.0, 1, 2], [0, 1, 0], [0, 0, 1]]
@@ -51,6 +52,7 @@ def test_the_routes_for_complete_rows(family):
         ({"shape": (2, 2), "names": ("rows", "spare")}, "rows"),
     ],
 )
+@pytest.mark.exhaustive
 def test_kmeans_seeds_from_the_same_sample_on_any_mesh(mesh, axes):
     x, weights = hosts.clusters(), np.random.default_rng(0).integers(3, size=hosts.ROWS)
     found = jp.kmeans(KEY, shard(x, mesh_of(**mesh), axes), 3, weights=weights)
@@ -85,6 +87,7 @@ def test_data_or_a_model_may_lie_whole_on_any_devices():
         assert_close(jp.fit(KEY, family, shard(x)), expected)
 
 
+@pytest.mark.exhaustive
 def test_no_exchange_grows_with_the_rows():
     def fit(x, weights):
         return jp.fit(KEY, jp.mixture(jp.gaussian("diag"), 3), x, weights=weights).model
@@ -98,6 +101,7 @@ def test_no_exchange_grows_with_the_rows():
     assert "[80000" not in program
 
 
+@pytest.mark.exhaustive
 def test_gradients_and_batches_of_weights_go_through_shards():
     x, weights = normal(64, 2), np.linspace(1, 2, 64, dtype=np.float32)
 
@@ -130,6 +134,7 @@ def test_invalid_values_and_what_cannot_be_sharded_are_named():
         jp.fit(KEY, jp.gaussian(), shard(x))
 
 
+@pytest.mark.exhaustive
 def test_two_processes_equal_one(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

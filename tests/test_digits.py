@@ -18,6 +18,7 @@ def digits():
     return train, mnist("test"), jp.fit(KEY, jp.mixture(jp.bernoulli(), 10), train).model
 
 
+@pytest.mark.exhaustive
 def test_independent_pixels(digits):
     model = jp.fit(KEY, jp.bernoulli(pseudocount=1), digits[0]).model
     assert abs(jp.log_prob(model, digits[1]).mean() + 205.85) < 0.005
@@ -37,6 +38,7 @@ def test_the_mixture_fills_in_lower_halves_better_than_the_pixel_means(digits):
     assert (filled != test)[:, 392:].mean() < baseline
 
 
+@pytest.mark.exhaustive
 def test_a_joint_table_memorises(digits):
     seen, unseen = digits[0][:2000], digits[1][:2000]
     model = jp.fit(KEY, jp.joint_table(2), seen).model
@@ -58,6 +60,7 @@ def test_pixels_as_a_chain(digits, homogeneous, expected):
     assert abs(jp.log_prob(model, digits[1]).mean() - expected) < 0.002
 
 
+@pytest.mark.exhaustive
 def test_a_mixture_of_ten_chains(digits):
     family = jp.mixture(jp.markov_chain(2, homogeneous=False, pseudocount=1), 10)
     assert jp.log_prob(jp.fit(KEY, family, digits[0], tol=0.3).model, digits[1]).mean() >= -117

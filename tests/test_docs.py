@@ -26,7 +26,13 @@ PAGES = [
 
 
 @pytest.mark.parametrize(
-    "path", [page for page in PAGES if examples(page)], ids=lambda path: path.name
+    "path",
+    [
+        pytest.param(page, marks=[pytest.mark.exhaustive] * (page.suffix == ".ipynb"))
+        for page in PAGES
+        if examples(page)
+    ],
+    ids=lambda path: path.name,
 )
 def test_the_examples_run(path):
     exec(compile("\n".join(examples(path)), path.name, "exec"), {})

@@ -16,6 +16,7 @@ from tests.support import KEY, assert_close, normal, with_missing
 
 
 @pytest.mark.parametrize("rows", [150, 5000, 50_000])
+@pytest.mark.exhaustive
 def test_the_host_and_a_trace_take_the_same_steps_from_the_same_key(rows):
     x = normal(rows, 3) + 3 * (np.arange(rows) % 3)[:, None]
 
@@ -40,6 +41,7 @@ def test_the_history_is_whole_across_compiled_calls():
 
 @kinds(*EM_KINDS)
 @pytest.mark.filterwarnings("ignore::jaxprob.DegenerateFitWarning")
+@pytest.mark.exhaustive
 def test_spare_components_in_select_change_nothing(name):
     kind = kind_of(name)
     families = [kind.family, jp.mixture(kind.family.family, 3)]
@@ -58,6 +60,7 @@ def test_spare_components_leave_a_tied_covariance_alone():
     assert_close(found.best, jp.fit(KEY, families[0], x, max_steps=2, tol=0))
 
 
+@pytest.mark.exhaustive
 def test_a_fit_can_be_debugged_without_jit():
     with jax.disable_jit():
         assert_close(jp.fit(KEY, jp.poisson(), [1, 2, 6]).model.rates, [3])

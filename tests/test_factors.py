@@ -109,6 +109,7 @@ def test_a_rotation_is_unique_and_keeps_the_distribution(method, seed):
 
 
 @pytest.mark.parametrize("family", [jp.ppca(3), jp.mixture(jp.factor_analyzer(3), 2)], ids=str)
+@pytest.mark.exhaustive
 def test_five_thousand_columns_need_no_square_matrix(family):
     def verbs(x):
         model = jp.fit(KEY, family, x).model

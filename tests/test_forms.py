@@ -13,12 +13,13 @@ from jaxprob.core.e_step import SOFT, Form
 from jaxprob.data.loading import load_rows
 from jaxprob.solvers import passes
 from tests import oracle
-from tests.cases import CASES, ROWS, STEPS, assert_same_statistics, case_of, cases
+from tests.cases import CASES, QUICK, ROWS, STEPS, assert_same_statistics, case_of, cases
 from tests.support import assert_close, normal, with_missing
 
 DIAGONAL = (
     "mixed-diag",
     "mixed-spherical",
+    "shared-shape",
     "mixed-poisson",
     "mixed-product",
     "tied-student_t",
@@ -26,7 +27,14 @@ DIAGONAL = (
     "mixed-hmm",
 )
 COMPLETE_ONLY = "full", "bernoulli", "mixed-full", "mixed-bernoulli", "mixed-student_t", "tied-full"
-COMPLETE_ONLY += "ppca", "factor_analyzer", "mixed-ppca", "mixed-factor_analyzer", "hmm"
+COMPLETE_ONLY += (
+    "ppca",
+    "factor_analyzer",
+    "mixed-ppca",
+    "mixed-factor_analyzer",
+    "hmm",
+    "shared-axes",
+)
 FORMS = [(name, Form()) for name in CASES]
 FORMS += [(name, Form(expanded=True)) for name in DIAGONAL + COMPLETE_ONLY]
 FORMS += [(name, Form(missing=True, expanded=True)) for name in DIAGONAL]
@@ -37,7 +45,7 @@ every_form = pytest.mark.parametrize(
         pytest.param(
             name,
             form,
-            marks=pytest.mark.xdist_group(name),
+            marks=[pytest.mark.xdist_group(name), *[pytest.mark.exhaustive] * (name not in QUICK)],
             id="-".join(
                 [name, "missing" if form.missing else "complete", *["expanded"] * form.expanded]
             ),

@@ -40,6 +40,7 @@ def test_what_is_tied_or_fixed_is_not_free(model):
 
 
 @kinds("likelihood", *EM_KINDS)
+@pytest.mark.exhaustive
 def test_minibatches_reach_the_maximum(name):
     kind = kind_of(name)
     free, build = jp.unconstrain(kind.fitted.model)
@@ -87,6 +88,7 @@ def test_a_network_gives_each_row_its_own_density():
 
 
 @kinds(*EM_KINDS)
+@pytest.mark.exhaustive
 def test_the_gradient_of_a_fit_equals_finite_differences(name):
     kind, rng = kind_of(name), np.random.default_rng(1)
     parts = kind.x if isinstance(kind.x, dict) else {"x": kind.x}
@@ -114,6 +116,7 @@ def test_the_gradient_of_a_fit_equals_finite_differences(name):
         np.testing.assert_allclose((ahead - behind) / 2, expected, rtol=0.01)
 
 
+@pytest.mark.exhaustive
 def test_slow_em_with_free_rotations_has_exact_derivatives_in_float64():
     rng = np.random.default_rng(0)
     x = with_missing(

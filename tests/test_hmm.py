@@ -189,6 +189,7 @@ def test_an_empty_state_stays_finite_and_is_reported():
     assert_close(fit.model.transition, np.array([[1, 0], [0.5, 0.5]]))
 
 
+@pytest.mark.exhaustive
 def test_streams_shards_and_a_trace_give_the_plain_fit():
     x, labels = map(np.array, jp.sample(KEY, STICKY, 16, length=20, return_states=True))
     x[0, 5:], labels[:, 1:], labels[8:] = np.nan, -1, -1
@@ -216,6 +217,7 @@ def test_the_gradient_through_zeros_equals_finite_differences():
     assert_close(found, np.subtract(*ends) / 2e-4)
 
 
+@pytest.mark.exhaustive
 def test_any_family_of_rows_can_emit():
     parts = {
         "tails": (jp.student_t(), cases.heavy_tails),
@@ -241,6 +243,7 @@ def test_a_mixture_tells_sequences_apart_by_their_dynamics_alone():
     assert abs(np.corrcoef(jp.predict(model, x), group)[0, 1]) > 0.99
 
 
+@pytest.mark.exhaustive
 def test_the_bootstrap_of_well_separated_states_has_the_errors_of_their_counts():
     model = jp.HMM(STICKY.initial, STICKY.transition, jp.Poisson([[1.0], [60.0]]))
     x, path = jp.sample(KEY, model, 64, length=32, return_states=True)

@@ -65,6 +65,7 @@ def test_other_kinds_of_key_draw_alike_under_vmap(kind):
     assert abs(draw(keys[0]).mean() - 3) < 0.2
 
 
+@pytest.mark.exhaustive
 def test_the_verbs_work_inside_a_callers_shard_map():
     mesh, x = jax.make_mesh((4,), ("rows",)), with_missing(normal(400, 3), 0.1).astype("f")
     model = jp.Mixture([0.5, 0.5], jp.Gaussian(normal(2, 3), [np.eye(3) + 0.5] * 2))
@@ -92,6 +93,7 @@ def test_fits_are_mapped_over_an_explicit_axis_of_a_mesh():
     assert_close(np.asarray(fits.log_likelihood)[5], jp.fit(KEY, COUNTS, x[5]).log_likelihood)
 
 
+@pytest.mark.exhaustive
 def test_a_key_gives_the_same_draws_whatever_the_block_size(large_blocks):
     model = jp.Mixture([0.5, 0.5], jp.Gaussian(normal(2, 3), [np.eye(3) + 0.5] * 2))
     chain, carlo = jp.MarkovChain([0.5, 0.5], [[0.9, 0.1], [0.3, 0.7]]), jp.montecarlo
@@ -129,6 +131,7 @@ def test_weighted_counts_do_not_drift(states, is_large, large_blocks):
     )
 
 
+@pytest.mark.exhaustive
 def test_fits_with_an_accelerators_blocks_equal_the_formulas(large_blocks):
     rng, rows = np.random.default_rng(0), 2**19
     codes = np.where(rng.random((rows, 1)) < 0.9, 1, rng.integers(100, size=(rows, 1)))

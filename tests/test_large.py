@@ -42,6 +42,7 @@ def test_gaussian_steps_equal_float64_however_far_the_clusters_lie(structure, of
 
 @pytest.mark.parametrize("structure", ["full", "diag"])
 @pytest.mark.parametrize("layout", ["far", "far pairs", "collapsed", "singular"])
+@pytest.mark.exhaustive
 def test_guarded_steps_equal_float64(structure, layout):
     """With labels that are sometimes wrong, so that rows also count towards far components."""
     rng, group = np.random.default_rng(0), np.arange(ROWS) % 8
@@ -80,6 +81,7 @@ def mixed_rows():
 
 
 @pytest.mark.parametrize("missing", [0, 0.1])
+@pytest.mark.exhaustive
 def test_the_expanded_forms_of_every_family_equal_small_batches(missing):
     row = jp.product(
         size=jp.student_t(scale="diag"),
@@ -118,6 +120,7 @@ def test_sums_do_not_drift_past_the_integers_of_float32():
     assert_close(fit.log_likelihood, len(x) * (0.75 * np.log(0.75) + 0.25 * np.log(0.25)), 1e-6)
 
 
+@pytest.mark.exhaustive
 def test_working_memory_does_not_grow_with_the_rows():
     def working_bytes(rows):
         fit = jax.jit(lambda x, y: jp.fit(KEY, jp.mixture(jp.gaussian("diag"), 3), x, labels=y))

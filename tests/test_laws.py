@@ -6,6 +6,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -142,6 +143,7 @@ def test_new_units_move_the_fit_with_them(name, powers, shift):
 @settings(max_examples=3)
 @given(size=st.floats(1e-3, 1e6))
 @example(size=0)
+@pytest.mark.exhaustive
 def test_a_constant_column_leaves_the_others_alone(name, size):
     case, family = case_of(name), CASES[name][0]
     constant = {"real": size, "count": size // 1000, "level": size > 0}[family._support().kind]
@@ -162,6 +164,7 @@ def test_a_constant_column_leaves_the_others_alone(name, size):
 
 
 @cases(*EVERY_E_STEP, "mixed-hmm")
+@pytest.mark.exhaustive
 def test_each_element_of_a_traced_batch_equals_the_plain_call(name):
     case = case_of(name)
     elements = [case, case.take(np.arange(ROWS) // 2), case._replace(weights=-case.weights)]
@@ -209,6 +212,7 @@ def test_imputation_follows_the_conditional(name):
 
 
 @cases("mixed-full", "mixed-student_t", "mixed-joint_table", "mixed-product", "mixed-bernoulli")
+@pytest.mark.exhaustive
 def test_every_product_asks_for_full_precision(name):
     case, family = case_of(name), CASES[name][0]
     large = case.take(np.arange(2**16) % ROWS)

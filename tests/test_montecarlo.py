@@ -123,6 +123,7 @@ def log_weight(z):
     ],
     ids=["plain", "antithetic", "control", "weighted", "self-normalised"],
 )
+@pytest.mark.exhaustive
 def test_intervals_cover_as_often_as_they_say(sampler, options):
     runs = jax.vmap(lambda key: mc.estimate(key, targets, sampler, 10_000, **options))(
         jax.random.split(KEY, 500)
@@ -163,6 +164,7 @@ def test_rare_events():
     assert abs(found.value - stats.norm.sf(10)) < 4 * found.standard_error < 0.05 * found.value
 
 
+@pytest.mark.exhaustive
 def test_the_sum_does_not_drift():
     found = mc.estimate(KEY, lambda x: x, lambda key: 0.1, 10**8 + 1)
     assert_close(10 * found.value, 1, 2e-7)

@@ -69,19 +69,55 @@ def test_histories_end_at_their_last_step(ax):
     assert_close([line.get_ydata()[-1] for line in lines], list(fits.log_likelihood))
 
 
-def test_the_selection_shows_how_far_each_is_behind(ax):
-    families = {k: jp.mixture(jp.poisson(), k) for k in (1, 2)}
+def test_the_selection_draws_the_criterion_against_k(ax):
+    families = [jp.mixture(own, k) for own in (jp.poisson(), jp.gaussian("diag")) for k in (2, 1)]
     found = jp.select(KEY, families, [0, 1, 2, 30, 31, 32])
-    widths = [bar.get_width() for bar in jp.plot.selection(found, ax=ax).patches]
-    assert widths == [0, found.table[1].score - found.table[0].score]
-    assert [label.get_text() for label in ax.get_yticklabels()] == ["2", "1"]
+    scores = {own: row.score for own, row in zip(found.families, found.table, strict=True)}
+    lines = {own.get_label(): own.get_ydata() for own in jp.plot.selection(found, ax=ax).lines}
+    assert_close(lines["poisson()"], [scores[own] for own in families[1::-1]])
+    assert_close(lines["diag"], [scores[own] for own in families[:1:-1]])
 
 
-def test_families_are_named_as_they_are_typed(ax):
+def test_families_of_one_size_get_bars_under_the_names_that_were_typed(ax):
     found = jp.select(KEY, [jp.mixture(jp.gaussian("diag"), 1)], normal(20, 2))
     (label,) = jp.plot.selection(found, ax=ax).get_yticklabels()
     assert label.get_text() == "mixture(gaussian(covariance='diag'), 1)"
-    assert label.get_window_extent().x0 >= ax.get_window_extent().x0
+
+
+def test_profiles_show_probabilities_and_standardised_means(ax):
+    parts = {
+        "a": jp.Categorical([[[0.25, 0.75]], [[1, 0]]]),
+        "b": jp.Gaussian([[0], [6]], [16, 16]),
+    }
+    jp.plot.profiles(jp.Mixture([0.5, 0.5], jp.Product(parts)), ["sex", "size"], ax=ax)
+    assert_close(np.array([line.get_xdata() for line in ax.lines]), [[0.75, -0.6], [0, 0.6]])
+    assert [own.get_text() for own in ax.get_yticklabels()] == ["sex: 1", "size"]
+
+
+def test_any_names_are_drawn_as_text_and_apart():
+    names = [f"from $\\x{{ to ${index}, a name that goes on and on" for index in range(6)]
+    chain = jp.MarkovChain(np.full(6, 1 / 6), np.full((6, 6), 1 / 6))
+    model, frame = jp.Mixture(chain.initial, jp.Gaussian(np.eye(6), np.ones(6))), normal(9, 6)
+    frame = pd.DataFrame(frame, columns=names)
+    for draw in [
+        lambda: jp.plot.marginals(chain.transition, names),
+        lambda: jp.plot.sources(frame),
+        lambda: jp.plot.states(frame[names[0]], np.arange(9) % 6, names=names),
+        lambda: jp.plot.profiles(model, names, names),
+        lambda: jp.plot.classes(model, frame, names[1:3], names),
+        lambda: jp.plot.transition(chain, names),
+    ]:
+        plt.close("all")
+        (ax := draw()).figure.canvas.draw()
+    for label in ax.get_xticklabels():
+        assert label.get_rotation() == 45
+        assert min(label.get_window_extent().min) >= 0
+
+
+def test_a_history_goes_on_symlog_axes(ax):
+    ax.set_yscale("symlog")
+    fit = jp.em(jp.Poisson([1.0]), [2, 6], max_steps=3, tol=0)
+    assert_close(jp.plot.history(fit, ax=ax).lines[0].get_ydata(), fit.history)
 
 
 def test_images_are_laid_out_by_rows(ax):

@@ -47,6 +47,7 @@ def test_a_capacity_holds_its_rows_and_wastes_little(count, width):
 
 
 @kinds()
+@pytest.mark.exhaustive
 def test_fitting_and_scoring_other_rows_compiles_nothing(name):
     def call(n, max_steps):
         kind = kind_of(name, n)
@@ -118,6 +119,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.exhaustive
 def test_no_verb_compiles_for_other_rows_or_steps(name):
     assert_compiled_once(CALLS[name])
 
@@ -203,6 +205,7 @@ for width in range(2, 22):
 """
 
 
+@pytest.mark.exhaustive
 def test_a_dropped_program_frees_its_compiled_code():
     command, root = [sys.executable, "-c", _MANY_WIDTHS], Path(__file__).parents[1]
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=root)

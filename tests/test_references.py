@@ -43,6 +43,7 @@ def test_old_faithful_with_two_components(check_fit, structure):
     assert_close(jp.aic(model, x), 2 * expected["n_params"] - 2 * best["loglik"])
 
 
+@pytest.mark.exhaustive
 def test_restarts_find_the_best_three_components(check_fit):
     best = reference("faithful_gmm")["fits"]["VVV_3"]["best_of_100"]["loglik"]
     check_fit(jp.mixture(jp.gaussian(), 3), read_csv("faithful"), best, restarts=100)
@@ -75,6 +76,7 @@ def test_earthquake_counts(check_fit, k):
         assert_close(np.sort(model.components.rates[:, 0]), sorted(expected["rates"]), 1e-3)
 
 
+@pytest.mark.exhaustive
 def test_bic_on_old_faithful_picks_three_components_with_a_tied_covariance():
     structures = [
         jp.gaussian(c, tied) for c in ("full", "diag", "spherical") for tied in (False, True)

@@ -40,6 +40,7 @@ def test_a_constant_column_leaves_factor_analysis_alone(constant):
     assert_close(jp.log_prob(others, x).mean(), alone.log_likelihood / len(x), 1e-4)
 
 
+@pytest.mark.exhaustive
 def test_the_blank_pixels_of_real_digits_leave_the_others_alone():
     x = load_digits().data
     varies = x.std(0) > 0
@@ -89,6 +90,7 @@ def test_what_is_not_observed_does_not_count():
     assert_close(jp.bic(chain, [[0, -1, 1], [1], [-1]]), 3 * np.log(3) + 6 * np.log(2))
 
 
+@pytest.mark.exhaustive
 def test_huge_weights_are_resampled():
     found = jp.bootstrap(KEY, jp.bernoulli(), [0, 1], weights=[1e10, 5e9], resamples=400)
     assert_close(found.standard_error().probs / np.sqrt(2 / 9 / 1.5e10), [1], 0.06)
@@ -193,6 +195,7 @@ def test_a_floor_is_explained_by_its_true_cause():
 
 
 @pytest.mark.parametrize("weights", [None, np.random.default_rng(0).gamma(1, size=500)])
+@pytest.mark.exhaustive
 def test_a_resampled_kde_has_the_bandwidth_of_the_fit(weights):
     x = normal(500)
     found = jp.bootstrap(KEY, jp.kde(), x, weights=weights)
@@ -207,6 +210,7 @@ def test_whole_weights_of_a_kde_are_copies():
     assert_close(jp.fit(KEY, jp.kde(), x, weights=weights).model.bandwidth, expected)
 
 
+@pytest.mark.exhaustive
 def test_rotated_factors_do_not_swap_between_resamples():
     x = read_csv("bfi").filter(regex="^[ACENO][1-5]$").dropna()
     found = jp.bootstrap(KEY, jp.factor_analyzer(5), x, 60)
@@ -215,6 +219,7 @@ def test_rotated_factors_do_not_swap_between_resamples():
     assert errors.max() < 0.07
 
 
+@pytest.mark.exhaustive
 def test_resamples_of_slow_em_go_all_the_way():
     values = np.arange(25)
     counts = 50_000 * (0.4 * stats.poisson.pmf(values, 3) + 0.6 * stats.poisson.pmf(values, 6))

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import jaxprob as jp
-from tests.kinds import kind_of, kinds
+from tests.kinds import KINDS, kind_of, kinds
 
 SHAPE = [[2.0, 0.5], [0.5, 1.0]]
 STEP = [[0.75, 0.25], [0.5, 0.5]]
@@ -31,6 +31,9 @@ VERSION_1 = {
     "kde": jp.KDE(STEP, SHAPE, [1.0, 3.0], "epanechnikov"),
     "markov_chain": jp.MarkovChain(np.full((2, 2), 0.25), [STEP, STEP], 2, 0.5),
     "mixture": jp.Mixture([0.25, 0.75], PAIR),
+    "noisy_mixture": jp.NoisyMixture(
+        [0.25, 0.5, 0.25], jp.Gaussian(STEP, STEP, structure="EVI", prior=STEP), [0, 1], [2, 3]
+    ),
     "poisson": jp.Poisson(np.float32([0.1, 7])),
     "product": jp.Product({"größe/cm": jp.Mixture([0.5, 0.5], PAIR), "header": jp.Poisson([1.0])}),
     "regression": jp.Regression([0.0, 1.0], SHAPE, response="poisson"),
@@ -85,13 +88,17 @@ def test_what_has_no_format_is_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@kinds()
+@kinds(quick=KINDS)
 def test_a_model_and_a_batch_come_back_as_they_were(name, tmp_path):
     model = kind_of(name).fitted.model
     for own in (model, jax.tree.map(lambda array: np.stack([array, np.nan + array]), model)):
         jp.save(tmp_path / "model", own)
         assert_identical(jp.load(tmp_path / "model"), own)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+    jp.save(tmp_path / "fit", fit := kind_of(name).fitted)
+    loaded = jp.load(tmp_path / "fit")
+    for field in "model", "log_likelihood", "steps", "history", "converged", "status", "restarts":
+        assert_identical(getattr(loaded, field), getattr(fit, field))
 
 
 @settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -133,8 +140,8 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     monkeypatch.setattr(np, "savez", fail)
     with pytest.raises(OSError, match="full"):
         jp.save(tmp_path / "model", VERSION_1["kde"])
-    with pytest.raises(TypeError, match=r"pass fit\.model"):
-        jp.save(tmp_path / "model", jp.Fit(*[None] * 6))
+    with pytest.raises(TypeError, match="expected a model"):
+        jp.save(tmp_path / "model", jp.poisson())
     assert_identical(jp.load(*tmp_path.iterdir()), VERSION_1["poisson"])
 
 

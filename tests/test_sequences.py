@@ -102,6 +102,7 @@ def as_array(family, x):
     return unpacked(packed)
 
 
+@pytest.mark.exhaustive
 def test_packed_sequences_give_what_padded_ones_do():
     x, family = uneven(), jp.mixture(jp.markov_chain(2), 2)
     padded, rng = as_array(family, x), np.random.default_rng(1)
@@ -141,6 +142,7 @@ def test_a_bad_value_among_packed_sequences_is_located():
         jp.fit(KEY, jp.markov_chain(2), x)
 
 
+@pytest.mark.exhaustive
 def test_memory_follows_the_total_length():
     x = uneven(20_000, 10_000)
     tracemalloc.start()

@@ -10,6 +10,9 @@ EXCEPTIONS = {
     "FastICA": {
         "check_sample_weight_equivalence_on_dense_data": "15 rows of 30 columns settle no sources",
     },
+    "KMeans": {
+        "check_sample_weight_equivalence_on_dense_data": "the starts differ, as in scikit-learn",
+    },
     "MixtureClassifier": {
         "check_classifiers_classes": "-1 means no label, as in sklearn.semi_supervised",
     },

@@ -23,6 +23,7 @@ def test_the_sandwich_and_the_delta_method_equal_statsmodels():
     assert_close(found[0, 0], np.exp(expected.params[1]) * expected.bse[1])
 
 
+@pytest.mark.exhaustive
 def test_an_hmm_has_the_errors_of_a_numerical_hessian():
     def model(v):
         rows = [[1 - v[1], v[1]], [v[2], 1 - v[2]]]
@@ -41,6 +42,7 @@ def test_an_hmm_has_the_errors_of_a_numerical_hessian():
     assert_close(entries(jp.standard_errors(end, x)) / expected, np.ones(5), 1e-3)
 
 
+@pytest.mark.exhaustive
 def test_intervals_cover_at_95_percent():
     truth, rng = jp.Mixture([0.4, 0.6], jp.Poisson([[2.0], [8.0]])), np.random.default_rng(0)
     x = rng.poisson(np.where(rng.random((400, 300)) < 0.4, 2, 8)).astype(np.uint8)
@@ -97,6 +99,7 @@ def test_rotations_have_the_derivatives_of_finite_differences(method):
     assert_close(jax.jvp(turned, (loadings,), (change,))[1], expected, 2e-3)
 
 
+@pytest.mark.exhaustive
 def test_ica_has_the_errors_of_the_scatter_of_its_numerical_scores():
     x = np.random.default_rng(0).laplace(size=(300, 2))
     model = jp.fit(KEY, jp.ica(method="likelihood"), x, max_steps=30, tol=0).model
@@ -113,6 +116,7 @@ def test_ica_has_the_errors_of_the_scatter_of_its_numerical_scores():
     assert_close(jp.standard_errors(model, x, method="scores").mean / expected, [1, 1], 1e-2)
 
 
+@pytest.mark.exhaustive
 def test_the_bootstrap_of_a_fit_stays_at_its_optimum():
     x = cases.counts(np.random.default_rng(0), np.arange(200) % 2)[:, 0] + 40 * (
         np.arange(200) < 20
@@ -125,6 +129,7 @@ def test_the_bootstrap_of_a_fit_stays_at_its_optimum():
 
 
 @pytest.mark.filterwarnings("ignore:column 1 of x has no observed entry")
+@pytest.mark.exhaustive
 def test_the_likelihood_ratio_is_chi_squared_in_the_slopes_of_what_is_observed():
     z, y = normal(200), normal(200, seed=1)
     y[:100] = np.nan

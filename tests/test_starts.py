@@ -32,6 +32,7 @@ def finds_all(found, group):
 
 
 @pytest.mark.parametrize(("k", "d"), [(5, 64), (18, 14), (40, 2)])
+@pytest.mark.exhaustive
 def test_one_start_finds_every_cluster(k, d):
     family, right = jp.mixture(jp.gaussian("spherical"), k), 0
     for seed, key in enumerate(KEYS):
@@ -56,6 +57,7 @@ def test_moves_take_missing_values_and_leave_labelled_classes_in_place():
     assert finds_all(found, group) and (found == group)[group < 6].mean() > 0.95
 
 
+@pytest.mark.exhaustive
 def test_ten_restarts_find_the_four_groups_of_crabs():
     x = read_csv("crabs")[["FL", "RW", "CL", "CW", "BD"]]
     fits = [jp.fit(key, jp.mixture(jp.gaussian(), 4), x, restarts=10) for key in KEYS]

@@ -39,6 +39,7 @@ def test_a_stream_gives_the_fit_in_memory_however_it_is_cut(name):
     any_other_cut_compiles_nothing()
 
 
+@pytest.mark.exhaustive
 def test_many_chunks_start_from_the_same_sample(tmp_path):
     x = np.repeat(hosts.clusters(), 30, axis=0) + normal(30 * hosts.ROWS, 2)
     np.save(tmp_path / "x.npy", x)
@@ -57,6 +58,7 @@ def test_a_stream_goes_on_from_a_model_as_em_does():
     assert found.converged
 
 
+@pytest.mark.exhaustive
 def test_sums_stay_exact_past_the_integers_of_float32():
     def batches():
         for _ in range(20):
@@ -100,6 +102,7 @@ def test_a_bad_stream_is_refused(batches, message):
 
 
 @kinds(*EM_KINDS)
+@pytest.mark.exhaustive
 def test_one_pass_comes_near_the_maximum(name):
     kind = kind_of(name, 16 * ROWS)
     batches = kind.batches(range(1000, 6000, 1000))
@@ -118,6 +121,7 @@ def test_one_pass_comes_near_the_maximum(name):
     ("family", "shape"),
     [(jp.gaussian(), (3,)), (jp.gaussian("spherical"), (3,)), (jp.gaussian_chain(False), (3, 2))],
 )
+@pytest.mark.exhaustive
 def test_without_decay_or_hidden_values_one_pass_is_exact(family, shape):
     drift = np.linspace(0, 5, 1024).reshape(-1, *[1] * len(shape))
     x = normal(1024, *shape).cumsum(1) + drift + 100
@@ -175,6 +179,7 @@ jp.em(jp.load(sys.argv[1]), hosts.clusters()[::5], max_steps=4000, tol=0,
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.exhaustive
 def test_a_killed_fit_resumes_to_the_same_result(stop, tmp_path, request):
     start = jp.Mixture([0.5, 0.5], jp.Gaussian([[0.0, 0.0], [0.1, 0.0]], [9.0, 9.0]))
     paths = tmp_path / "start", tmp_path / "state"

@@ -58,6 +58,10 @@ class Mixture(Model):
         """Those of all stacked mixtures, as one stack."""
         return jax.tree.map(lambda a: a.reshape(self.weights.size, *a.shape[2:]), self.components)
 
+    def _holding(self, weights: Array, components: Model) -> "Mixture":
+        """With these, of which `components` is as `_all_components` is."""
+        return grouped_mixture(weights, components)
+
     def _check(self, batch: tuple[int, ...]) -> None:
         if not isinstance(self.components, Model):
             raise TypeError("components must be one model whose arrays have a leading axis k")
@@ -101,16 +105,19 @@ class Mixture(Model):
         return statistics._replace(components=own)
 
     def _standardized(self, change: "Mixture") -> "Mixture":
-        def weigh(array: Array) -> Array:
-            return array * jnp.expand_dims(jnp.sqrt(self.weights).ravel(), range(1, array.ndim))
+        inner = self._all_components
+        shares = self.weights[:, : jax.tree.leaves(self.components)[0].shape[1]]
 
-        own = jax.tree.map(weigh, self._all_components._standardized(change._all_components))
-        grouped = grouped_mixture(over_root(change.weights, self.weights), own)
+        def weigh(array: Array) -> Array:
+            return array * jnp.expand_dims(jnp.sqrt(shares).ravel(), range(1, array.ndim))
+
+        own = jax.tree.map(weigh, inner._standardized(change._all_components))
+        grouped = self._holding(over_root(change.weights, self.weights), own)
         return dataclasses.replace(change, weights=grouped.weights, components=grouped.components)
 
     def _moved(self, change: "Mixture") -> "Mixture":
         weights = add_to_distributions(self.weights, change.weights)
-        grouped = grouped_mixture(weights, self._all_components._moved(change._all_components))
+        grouped = self._holding(weights, self._all_components._moved(change._all_components))
         return dataclasses.replace(self, weights=weights, components=grouped.components)
 
     def _constrain(self, free: Free) -> "Mixture":
@@ -127,7 +134,7 @@ class Mixture(Model):
         return self.weights.size - len(self.weights) + self._all_components._parameter_count()
 
     def _marginal(self, columns: Any) -> "Mixture":
-        return grouped_mixture(self.weights, self._all_components._marginal(columns))
+        return self._holding(self.weights, self._all_components._marginal(columns))
 
     def _condition(self, given: Any, values: Any, rest: Any) -> "Mixture":
         hidden = self._marginal(given)._e_step(INCOMPLETE).infer(values)[1]

@@ -34,8 +34,8 @@ class PaddedMixture(Mixture):
     def trimmed(self) -> Mixture:
         """The `Mixture` that this concrete one stands for."""
         k = int(np.asarray(self.is_used).sum())
-        plain = Mixture(self.weights, self.components)
-        return jax.device_put(jax.tree.map(lambda array: np.asarray(array)[:k], plain))
+        weights, own = jax.tree.map(lambda a: np.asarray(a)[:k], (self.weights, self.components))
+        return jax.device_put(Mixture(weights, own._plain()))
 
 
 @dataclasses.dataclass(frozen=True)

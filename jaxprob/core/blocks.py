@@ -75,3 +75,4 @@ class Sample(NamedTuple):
     restart: Any  # its number, an int32
     size: Any  # how many rows it stands for
     source: Block = None  # all of those, for the parts that `Family._lists_rows` names
+    ranges: Block = None  # two rows, with the least and the greatest of all, if they are needed

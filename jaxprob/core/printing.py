@@ -31,7 +31,7 @@ def summarise(node: Any) -> str:
     entries = [
         (field.name, value)
         for field, value in fields
-        if not (field.metadata.get("static") and value == field.default)
+        if not (field.metadata.get("static") and value == field.default) and value is not None
     ]
     return outline(type(node).__name__, entries)
 

@@ -7,7 +7,7 @@ public methods, or for speed the private ones.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import jax
@@ -447,6 +447,14 @@ class Family(Generic[M]):
     def _components(self) -> int:
         """The fewest rows that a start needs."""
         return 1
+
+    def _needs_ranges(self) -> bool:
+        """Whether its start takes `Sample.ranges`."""
+        return False
+
+    def _sharing_programs(self, others: Sequence["Family"], width: int) -> "Family":
+        """A form of it whose programs serve some `others`. Its models' `_plain` undoes that."""
+        return self
 
     def _tolerance(self) -> float:
         """The default of `tol`."""

@@ -20,7 +20,8 @@ from jaxprob.core.verbs import verb
 from jaxprob.data.resampling import effective_size
 from jaxprob.data.rows import Rows
 from jaxprob.data.whitening import whiten
-from jaxprob.density.model import KDE, KERNELS, METHOD, PaddedKDE
+from jaxprob.density.kernels import KERNELS
+from jaxprob.density.model import KDE, METHOD, PaddedKDE
 from jaxprob.families.gaussian.covariance import STRUCTURES
 from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import long_sum
@@ -45,7 +46,7 @@ class kde(Family[KDE]):
         bandwidth: `"scott"` or `"silverman"`, which scale the data's covariance; `"loo"`, the
             multiple of Scott's with the best leave-one-out likelihood; the kernel's standard
             deviation, as one number or one for each column; or its covariance `(d, d)`.
-        kernel: `"gaussian"` or `"epanechnikov"`.
+        kernel: as in `KDE`.
         covariance: for a rule: `"full"`, `"diag"` or `"spherical"`.
 
     >>> jp.fit(jax.random.key(0), jp.kde(0.5), [0.0, 1.0, 3.0]).model.bandwidth

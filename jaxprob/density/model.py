@@ -17,13 +17,13 @@ from jaxprob.core.requirements import require, require_covariances, require_shap
 from jaxprob.core.support import Support
 from jaxprob.core.verbs import verb
 from jaxprob.data.padding import capacity_for, padded
+from jaxprob.density.kernels import KERNELS, draw_noise
 from jaxprob.density.sums import KernelSum
 from jaxprob.numerics.bijectors import Free, move_covariances
 from jaxprob.numerics.draws import pick
 from jaxprob.numerics.linalg import cholesky, einsum, matmul, precision_cholesky
 from jaxprob.numerics.logspace import normalize, safe_log
 
-KERNELS = ("gaussian", "epanechnikov")
 METHOD = "a kernel density estimate"
 
 
@@ -36,7 +36,8 @@ class KDE(Model):
         bandwidth: `(d, d)`, the covariance of the kernel. Epanechnikov's kernel reaches to
             `sqrt(d + 4)` of its standard deviations.
         weights: `(n,)`, at least 0, on any scale; equal by default.
-        kernel: `"gaussian"` or `"epanechnikov"`.
+        kernel: `"gaussian"`, `"epanechnikov"`, `"tophat"`, `"exponential"`, `"linear"` or
+            `"cosine"`.
 
     >>> round(float(jp.log_prob(jp.KDE([[0.0], [2.0]], [[1.0]]), [1.0])[0]), 4)
     -1.4189
@@ -144,12 +145,7 @@ class _PointEStep(EStep):
         d, dtype = model.points.shape[-1], model.points.dtype
         uniforms = jax.random.uniform(own_key, component.shape, dtype)
         choices = jax.vmap(pick, (0, None))(lax.stop_gradient(model.weights), uniforms)
-        if model.kernel == "gaussian":
-            noise = jax.random.normal(noise_key, (len(component), d), dtype)
-        else:
-            # A sphere in d + 4 dimensions casts Epanechnikov's density on any d of them.
-            noise = jax.random.normal(noise_key, (len(component), d + 4), dtype)
-            noise = noise[:, :d] * lax.rsqrt((noise**2).mean(1, keepdims=True))
+        noise = draw_noise(noise_key, model.kernel, d, len(component))
         roots = cholesky(model.bandwidth)
         draws = jnp.take_along_axis(model.points, choices[..., None], 1) + matmul(
             noise[None], roots.mT

@@ -1,20 +1,19 @@
 """Sums of kernels over the points, a tile of queries and points at a time."""
 
 import functools
-import math
 import operator
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.density.kernels import KERNELS
 from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import fold_blocks, map_blocks, padded_block_size
 from jaxprob.numerics.branching import max_over_batch
 from jaxprob.numerics.linalg import diagonal, einsum, log_determinant, matmul, precision_cholesky
 from jaxprob.numerics.logspace import ratio, safe_log
 from jaxprob.numerics.platform import is_on_cpu
-from jaxprob.numerics.special import LOG_TWO_PI
 
 # Queries and points to a tile: on a CPU, one that stays in cache.
 _CPU_TILE, _ACCELERATOR_TILE = (32, 16384), (2048, 16384)
@@ -34,35 +33,40 @@ class KernelSum:
     """One estimate: `points` `(n, d)`, their `weights` `(n,)` and a kernel's covariance `(d, d)`.
 
     With a `count`, the points past it are padding, which has no weight and is skipped.
+    `metric` is Minkowski's power, or `"haversine"`; any but 2 needs a spherical bandwidth.
+
     Direct differences do not cancel. For them the points are only sheared beforehand, and not at
     all by a diagonal bandwidth, so they keep their digits.
     """
 
     def __init__(
-        self, points: Array, weights: Array, bandwidth: Array, kernel: str, count: Any = None
+        self,
+        points: Array,
+        weights: Array,
+        bandwidth: Array,
+        kernel: str,
+        count: Any = None,
+        metric: float | str = 2,
     ) -> None:
         d, factor = len(bandwidth), precision_cholesky(bandwidth[None])[0]
-        self.is_gaussian, self.count = kernel == "gaussian", count
+        self.kernel, self.count, self.metric = KERNELS[kernel], count, metric
+        self.may_expand = kernel == "gaussian" and metric == 2
         self.span = tile()[1] if count is None else padded_block_size(tile()[1], len(points))
         self.shear = factor / diagonal(factor)[:, None]
         self.weights = weights / weights.sum()
         is_sheared = (bandwidth != 0).sum() > d
         self.center = lax.stop_gradient(jnp.where(is_sheared, matmul(self.weights, points), 0))
         self.given, self.points = points, self._sheared(points)
-        if self.is_gaussian:
-            self.scales, log_volume = diagonal(factor) * 0.5**0.5, d / 2 * LOG_TWO_PI
-        else:
-            # With a unit covariance, Epanechnikov's kernel reaches to sqrt(d + 4).
-            self.scales = diagonal(factor) * (d + 4) ** -0.5
-            log_ball = d / 2 * math.log(math.pi * (d + 4)) - math.lgamma(d / 2 + 1)
-            log_volume = log_ball - math.log(d / 2 + 1)
-        self.log_volume = log_volume + log_determinant(factor) / 2
+        self.scales = diagonal(factor) * self.kernel.variance(d) ** 0.5
+        self.log_volume = self.kernel.log_volume(d) + log_determinant(factor) / 2
 
     def _sheared(self, x: Array) -> Array:
         return matmul(x - self.center[None], self.shear.T)
 
     def _distances(self, queries: Array, points: Array) -> Array:
-        """`(queries, points)` from `(d, queries)` and `(d, points)`."""
+        """Their squares `(queries, points)`, from `(d, queries)` and `(d, points)`."""
+        if self.metric != 2:
+            return (_other_distances(queries, points, self.metric) * self.scales[0]) ** 2
 
         def add(total: Array, group: tuple[Array, ...]) -> tuple[Array, None]:
             for query, point, scale in zip(*group, strict=True):
@@ -84,7 +88,7 @@ class KernelSum:
         only if its queries lie near the middle, so that little cancels, and nothing underflows.
         """
         queries = self._sheared(queries)
-        if not self.is_gaussian or len(queries) * len(self.points) < _PAIRS_WORTH_EXPANDING:
+        if not self.may_expand or len(queries) * len(self.points) < _PAIRS_WORTH_EXPANDING:
             return self._at(queries, False, count)
         middle = lax.stop_gradient(matmul(self.weights, self.points))[None]
         points = (self.points - middle) * self.scales[None]
@@ -140,21 +144,30 @@ class KernelSum:
                     is_other = _differ(given_block.T, part[2].T)
                     weights, logs = weights * is_other, jnp.where(is_other, logs, -jnp.inf)
                 kept += weights.sum(1)
-                if not self.is_gaussian:
-                    return peak, total + (weights * jnp.maximum(1 - distances, 0)).sum(1), kept
-                exponents = logs - distances
+                if self.kernel.is_bounded:
+                    return peak, total + (weights * self.kernel.profile(distances)).sum(1), kept
+                exponents = logs + self.kernel.profile(distances)
                 higher = lax.stop_gradient(jnp.maximum(peak, exponents.max(1)))
                 total *= jnp.exp(peak - higher)
                 return higher, total + jnp.exp(exponents - higher[:, None]).sum(1), kept
 
             zeros = jnp.zeros(len(block), block.dtype)
-            start = zeros + (lowest if self.is_gaussian else 0), zeros, zeros
+            start = zeros + (0 if self.kernel.is_bounded else lowest), zeros, zeros
             peak, total, kept = fold_blocks(
                 add, start, (self.points, self.weights, given), self.span, self.count
             )
             return peak + safe_log(ratio(total, kept) if leave_out else total)
 
         return map_blocks(of_queries, (queries, given), len(queries), size, count) - self.log_volume
+
+
+def _other_distances(queries: Array, points: Array, metric: float | str) -> Array:
+    differences = queries[:, :, None] - points[:, None]
+    if metric != "haversine":
+        return jnp.linalg.norm(differences, metric, axis=0)
+    along, across = jnp.sin(differences / 2) ** 2
+    half_chords = jnp.sqrt(along + jnp.cos(queries[0])[:, None] * jnp.cos(points[0])[None] * across)
+    return 2 * jnp.arcsin(jnp.minimum(half_chords, 1))
 
 
 def _differ(queries: Array, points: Array) -> Array:

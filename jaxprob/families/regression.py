@@ -166,6 +166,9 @@ class Regression(Model):
         intercept = self.intercept + scale * free("intercept", scale.shape)
         return self._holding(Linear(intercept, self.coefficients + slopes), variance)
 
+    def _parameter_count(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self))
+
     def _marginal(self, columns: tuple[int, ...]) -> "Regression":
         return jax.tree.map(lambda array: array[..., np.array(columns)], self)
 

@@ -10,7 +10,7 @@ from jaxprob.data.containers import require_split
 from jaxprob.families.discrete.bernoulli import bernoulli
 from jaxprob.families.discrete.categorical import categorical
 from jaxprob.families.discrete.poisson import poisson
-from jaxprob.families.gaussian.model import gaussian
+from jaxprob.families.gaussian.family import gaussian
 from jaxprob.families.univariate.family import univariate
 from jaxprob.families.univariate.shipped import SHIPPED
 from jaxprob.frames.schema import Schema, require_columns, wrap

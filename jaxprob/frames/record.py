@@ -13,7 +13,7 @@ from jaxprob.families.discrete.bernoulli import bernoulli
 from jaxprob.families.discrete.categorical import categorical
 from jaxprob.families.discrete.poisson import poisson
 from jaxprob.families.factors.families import factor_analyzer, ppca
-from jaxprob.families.gaussian.model import gaussian
+from jaxprob.families.gaussian.family import gaussian
 from jaxprob.families.gaussian.student_t import student_t
 from jaxprob.families.regression import regression
 from jaxprob.families.univariate.family import univariate

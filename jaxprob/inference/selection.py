@@ -149,7 +149,7 @@ def select(
         for (name, family), own in zip(named, settings, strict=True):
             bar.set_postfix_str(name)
             rows = data[_kind_of_data(family)]
-            shared = _sharing_programs(family, every) if rows.is_small else family
+            shared = _sharing_programs(family, every, rows.width) if rows.is_small else family
             fit_to = partial(fit_data, key, shared, settings=own, hard=hardness)
             fit, candidate = _scored(name, fit_to, rows, criterion, folds, key)
             entries.append((candidate, family, fit))
@@ -179,17 +179,25 @@ def _read_once(
     return found
 
 
-def _sharing_programs(family: Family, families: list[Family]) -> Family:
+def _sharing_programs(family: Family, families: list[Family], width: int) -> Family:
     """A mixture is padded to the largest of its kind that has not many more components."""
-    if type(family) is not mixture or family.gating:
-        return family
+
+    def can_share(own: Any) -> bool:
+        return type(own) is mixture and not (own.gating or own.noise)
 
     def rung(k: int) -> int:
         return max(power_of_four(k), _SHARED_COMPONENTS)
 
-    kin = [own.k for own in families if type(own) is mixture and own.family == family.family]
-    sizes = {k for k in kin if rung(k) == rung(family.k)}
-    return padded_mixture(family.family, family.k, slots=max(sizes)) if len(sizes) > 1 else family
+    if not isinstance(family, mixture) or not can_share(family):
+        return family
+    every: list[Any] = families
+    kin = [own for own in every if can_share(own) and rung(own.k) == rung(family.k)]
+    inner = family.family._sharing_programs([own.family for own in kin], width)
+    sizes = {own.k for own in kin if type(own.family) is type(family.family)}
+    if inner is family.family:
+        sizes = {own.k for own in kin if own.family == inner}
+    is_alone = inner is family.family and len(sizes) == 1
+    return family if is_alone else padded_mixture(inner, family.k, slots=max(sizes))
 
 
 def _scored(
@@ -216,21 +224,21 @@ def _named(families: Any) -> list[tuple[str, Family]]:
     if isinstance(families, Mapping):
         named = [(str(name), family) for name, family in families.items()]
     else:
-        named = [(_as_call(family), family) for family in families]
+        named = [(as_call(family), family) for family in families]
     if not named:
         raise ValueError("families is empty")
     return named
 
 
-def _as_call(value: Any) -> str:
+def as_call(value: Any) -> str:
     """A family as one would type it: without the options that are at their defaults."""
     if not dataclasses.is_dataclass(value):
         return repr(value)
     if parts := getattr(value, "parts", None):
-        arguments = [f"{name}={_as_call(part)}" for name, part in parts.items()]
+        arguments = [f"{name}={as_call(part)}" for name, part in parts.items()]
     else:
         arguments = [
-            f"{field.name}=" * (field.default is not dataclasses.MISSING) + _as_call(own)
+            f"{field.name}=" * (field.default is not dataclasses.MISSING) + as_call(own)
             for field in dataclasses.fields(value)
             if (own := getattr(value, field.name)) != field.default
         ]

@@ -1,6 +1,7 @@
 """Standard errors by automatic differentiation and the delta method."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -25,7 +26,7 @@ from jaxprob.numerics.limits import require_size
 from jaxprob.numerics.linalg import diagonal, eigh, matmul, outer
 from jaxprob.numerics.logspace import ratio
 
-_MOST_PARAMETERS = 4096
+MOST_PARAMETERS = 4096
 # Beside the largest eigenvalue of the information, one below this share is rounding, in float32.
 _SINGULAR = 4e-6
 # Along a direction in which no row's score moves, less curvature than this is only the fit's error.
@@ -65,16 +66,15 @@ def standard_errors(
     own = checked_model(model.model if isinstance(model, Fit) else model)
     require_parameters(own)
     size = free_count(own)
-    require_size("the free parameters", size, _MOST_PARAMETERS, "use bootstrap")
+    require_size("the free parameters", size, MOST_PARAMETERS, "use bootstrap")
     rows = in_own_basis(
         own, load_rows(own, given(x, covariates), weights, labels), keeps_redundant=True
     )
     own = into(rows.basis, own)
     covariance = _covariance(information(own, rows, size), method)
     # A program would hold on to each new function, and to what that closes over.
-    errors = rows.unless_invalid(
-        (_delta if of else _compiled_delta)(own, rows.basis, covariance, of)
-    )
+    delta = jax.jit(partial(_delta, of=of)) if of else partial(_compiled_delta, of=None)
+    errors = rows.unless_invalid(delta(own, rows.basis, covariance))
     if not is_traced(errors):
         _warn_of_unknown(on_host(errors), method)
     return errors

@@ -30,6 +30,14 @@ def group_means(x: Array, weights: Array) -> Array:
     return overall + column_means(x - overall, weights)
 
 
+def column_ranges(weights: Array, x: Array) -> Array:
+    """`(2, d)`: the least and the greatest in the rows that have weight; infinite if none has."""
+    is_seen, x = (weights[:, None] > 0) & ~is_missing(x), x.astype(weights.dtype)
+    return jnp.stack(
+        [x.min(0, initial=jnp.inf, where=is_seen), x.max(0, initial=-jnp.inf, where=is_seen)]
+    )
+
+
 def common_center(points: Array, variances: Array | None = None) -> Array:
     """A point `(d,)` among `points` `(k, d)`, as a constant that is the same wherever it is used.
 

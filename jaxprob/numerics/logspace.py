@@ -1,12 +1,25 @@
 """Logarithms and ratios that keep their values and gradients sound at zero."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 
 def safe_log(x: Array, at_zero: float = -jnp.inf) -> Array:
     """`log(x)`, with the value `at_zero` and no gradient where `x` is zero."""
-    return jnp.where(x == 0, at_zero, jnp.log(jnp.where(x == 0, 1, x)))
+    return jnp.where(x == 0, at_zero, _log(jnp.where(x == 0, 1, x)))
+
+
+@jax.custom_jvp
+def _log(x: Array) -> Array:
+    return jnp.log(x)
+
+
+@_log.defjvp
+def _log_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """In units of `x`, since a second derivative would overflow on the square of a tiny one."""
+    unit = lax.stop_gradient(primals[0])
+    return _log(*primals), tangents[0] / unit / (primals[0] / unit)
 
 
 def has_vanished(x: Array) -> Array:

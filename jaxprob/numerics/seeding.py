@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxprob.numerics import loops
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.columns import split_missing
-from jaxprob.numerics.draws import hashed_uniforms
+from jaxprob.numerics.draws import hashed_uniforms, pick
 from jaxprob.numerics.linalg import matmul, precision_cholesky
 from jaxprob.numerics.lloyd import Clustering, Points
 from jaxprob.numerics.logspace import ratio
@@ -19,6 +19,8 @@ _LLOYD_STEPS = 6
 SEEDINGS = 4
 # Sphering adds this share of the mean variance to each, and is skipped for more features.
 _RIDGE, _WIDEST_SPHERED = 1e-4, 512
+# A row is isolated if so many of the reference rows lie so many times as far as is usual.
+_REFERENCES, _NEIGHBOURS, _ISOLATION = 256, 12, 2.5
 
 
 def sphere(features: Array, weights: Array) -> Array:
@@ -30,6 +32,17 @@ def sphere(features: Array, weights: Array) -> Array:
     ridge = _RIDGE * jnp.trace(scatter) / len(scatter)
     scatter += jnp.where(ridge > 0, ridge, 1) * jnp.eye(len(scatter), dtype=scatter.dtype)
     return matmul(filled, precision_cholesky(scatter[None])[0].T)
+
+
+def isolated_rows(features: Array, weights: Array) -> Array:
+    """Which rows must reach far further than most to find a few percent of the others."""
+    chosen = pick(weights, (jnp.arange(_REFERENCES, dtype=weights.dtype) + 0.5) / _REFERENCES)
+    x, observed = split_missing(features - jnp.nanmedian(features[chosen], 0, keepdims=True))
+    others = x[chosen]
+    squared = (x**2).sum(1, keepdims=True) - 2 * matmul(x, others.T) + matmul(observed, others.T**2)
+    reach = -lax.top_k(-ratio(squared, observed.sum(1, keepdims=True)), _NEIGHBOURS)[0][:, -1]
+    usual = jnp.median(reach[chosen])
+    return (reach > _ISOLATION**2 * usual) & (usual > 0)
 
 
 def seeding_draws(

@@ -3,18 +3,22 @@
 Each function draws on the matplotlib axes `ax`, by default the current ones, and returns them.
 """
 
-from jaxprob.plot.curves import estimate, history, marginals, selection, sources
+from jaxprob.plot.classification import classes, profiles
+from jaxprob.plot.curves import estimate, history, marginals, sources
 from jaxprob.plot.densities import density
 from jaxprob.plot.matrices import images, loadings, transition
+from jaxprob.plot.ranking import selection
 from jaxprob.plot.series import states
 
 __all__ = [
+    "classes",
     "density",
     "estimate",
     "history",
     "images",
     "loadings",
     "marginals",
+    "profiles",
     "selection",
     "sources",
     "states",

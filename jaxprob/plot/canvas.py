@@ -6,16 +6,56 @@ from typing import Any, TypeVar
 import numpy as np
 from matplotlib import pyplot
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 
 from jaxprob.data.containers import read_array
 
 _Kind = TypeVar("_Kind")
 
+_LONGEST_NAME, _LETTERS_ACROSS, _MARKERS = 28, 40, "os^Dv"
 Names = Iterable[Any] | None
 
 
 def axes_or_current(ax: Axes | None) -> Axes:
+    if ax is None and not pyplot.get_fignums():
+        # A figure of our own makes room for long names.
+        pyplot.figure(layout="tight")
     return pyplot.gca() if ax is None else ax
+
+
+def shortened(name: Any, most: int = _LONGEST_NAME) -> str:
+    """Cut in the middle, since names often differ at their ends."""
+    text = str(name)
+    return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
+
+
+def name_ticks(axis: Axis, places: Any, names: Iterable[Any]) -> None:
+    """Names are text, even with a `$`. Long ones under the axes are slanted."""
+    labels, style = list(map(shortened, names)), dict[str, Any](parse_math=False)
+    is_crowded = max(map(len, labels)) * len(labels) > _LETTERS_ACROSS
+    if axis is axis.axes.xaxis and is_crowded and max(map(len, labels)) > 2:
+        style |= {
+            "rotation": 45 if len(labels) < 20 else 90,
+            "ha": "right",
+            "rotation_mode": "anchor",
+        }
+    axis.set_ticks(places, labels, **style)
+
+
+def name_axis(axis: Axis, name: Any) -> None:
+    axis.set_label_text(
+        "" if name is None else shortened(name, 2 * _LONGEST_NAME), parse_math=False
+    )
+
+
+def add_legend(ax: Axes, **options: Any) -> None:
+    for text in ax.legend(**options).get_texts():
+        text.set(text=shortened(text.get_text(), 2 * _LONGEST_NAME), parse_math=False)
+
+
+def class_style(index: int) -> dict[str, Any]:
+    """Past the ten colours, the markers differ."""
+    return {"color": f"C{index % 10}", "marker": _MARKERS[index // 10 % len(_MARKERS)]}
 
 
 def as_table(values: Any, name: str) -> np.ndarray:

@@ -5,14 +5,21 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
-from jaxprob.core.result import Fit, name_of
+from jaxprob.core.result import Fit
 from jaxprob.core.verbs import verb
-from jaxprob.inference.selection import Selection
 from jaxprob.markov.horizon import GaussianMarginals
 from jaxprob.montecarlo.expectation import Estimate
-from jaxprob.plot.canvas import Names, as_table, axes_or_current, names_for, require_kind
+from jaxprob.plot.canvas import (
+    Names,
+    add_legend,
+    as_table,
+    axes_or_current,
+    name_ticks,
+    names_for,
+    require_kind,
+)
 
 _MOST_IN_A_LEGEND = 10
 # With more signals than this and than samples, the table must be on its side.
@@ -31,40 +38,17 @@ def history(fit: Fit, *, label: str | None = None, ax: Axes | None = None) -> Ax
     for count, values in zip(steps, np.reshape(fit.history, (len(steps), -1)), strict=True):
         ax.plot(np.arange(1, count + 1), values[:count], ".-" if count < 50 else "-", label=label)
         label = None
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.ticklabel_format(axis="y", useOffset=False)
+    if ax.get_xscale() == "linear":
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if isinstance(formatter := ax.yaxis.get_major_formatter(), ScalarFormatter):
+        formatter.set_useOffset(False)
     ax.set(xlabel="step", ylabel="objective")
     return ax
 
 
 @verb
-def selection(found: Selection, *, ax: Axes | None = None) -> Axes:
-    """How far each family of `select` lies behind the best. One with a bad status is grey.
-
-    >>> found = jp.select(jax.random.key(0), {"counts": jp.poisson()}, [0, 1, 2])
-    >>> jp.plot.selection(found).get_xlabel()
-    'bic, less the best'
-    """
-    table, ax = require_kind(found, Selection, "selection").table, axes_or_current(ax)
-    behind = np.array([row.score - table[0].score for row in table])
-    colours = ["0.7" if row.status else "C0" for row in table]
-    lengths = np.where(np.isfinite(behind), behind, 0)
-    bars = ax.barh(np.arange(len(table)) + 0.25, lengths, 0.4, color=colours)
-    notes = [f"{row.score:,.1f}" + f" ({name_of(row.status)})" * bool(row.status) for row in table]
-    ax.bar_label(bars, notes, padding=3, fontsize="small")
-    ax.set_yticks(range(len(table)), [row.name for row in table], ha="left", va="bottom")
-    # Names go above the bars, since the margin of a figure would cut long ones.
-    ax.tick_params(axis="y", length=0, pad=-3)
-    ax.margins(x=0.25)
-    ax.set(
-        xlabel=f"{found.criterion.replace('_', ' ')}, less the best", ylim=(len(table) - 0.4, -0.55)
-    )
-    return ax
-
-
-@verb
 def sources(
-    signals: Any, *, rate: float | None = None, names: Names = None, ax: Axes | None = None
+    signals: Any, rate: float | None = None, names: Names = None, *, ax: Axes | None = None
 ) -> Axes:
     """The columns of `signals` `(n, k)`, one under another, each scaled to its own range.
 
@@ -89,14 +73,14 @@ def sources(
     scaled = 0.9 * (table - (low + high) / 2) / np.where(high > low, high - low, 1)
     offsets = -np.arange(len(labels))
     ax.plot(np.arange(len(table)) / (rate or 1), scaled + offsets, linewidth=0.6)
-    ax.set_yticks(offsets, labels)
+    name_ticks(ax.yaxis, offsets, labels)
     ax.margins(x=0, y=0.02)
     ax.set_xlabel("sample" if rate is None else "seconds")
     return ax
 
 
 @verb
-def marginals(found: Any, *, names: Names = None, ax: Axes | None = None) -> Axes:
+def marginals(found: Any, names: Names = None, *, ax: Axes | None = None) -> Axes:
     """What `markov.marginals` gives, over the positions.
 
     Each state gets a line. For a Gaussian chain, each column gets its mean, in a band of two
@@ -115,7 +99,7 @@ def marginals(found: Any, *, names: Names = None, ax: Axes | None = None) -> Axe
             reach = 2 * np.sqrt(np.asarray(found.covariance)[:, index, index])
             _band(ax, np.arange(len(values)), values - reach, values + reach, line.get_color())
     if len(labels) <= _MOST_IN_A_LEGEND:
-        ax.legend()
+        add_legend(ax)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set(xlabel="position", ylabel="value" if is_gaussian else "probability")
     return ax
@@ -125,8 +109,8 @@ def marginals(found: Any, *, names: Names = None, ax: Axes | None = None) -> Axe
 def estimate(
     found: Estimate | Sequence[Estimate],
     at: Any = None,
-    *,
     exact: Any = None,
+    *,
     ax: Axes | None = None,
 ) -> Axes:
     """A Monte Carlo estimate inside its interval.

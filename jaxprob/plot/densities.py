@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Ellipse
 
 from jaxprob.compose.mixture import Mixture
+from jaxprob.compose.noise import NoisyMixture
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.protocol import Model
 from jaxprob.core.support import Support
@@ -20,7 +21,7 @@ from jaxprob.inference.columns import marginal
 from jaxprob.inference.moments import covariance, mean
 from jaxprob.inference.sampling import sample
 from jaxprob.inference.scoring import log_prob
-from jaxprob.plot.canvas import as_table, axes_or_current
+from jaxprob.plot.canvas import as_table, axes_or_current, name_axis
 
 _GRID, _DRAWS, _MOST_POINTS = 160, 4096, 20_000
 _MASSES = (0.99, 0.9, 0.7, 0.5, 0.3, 0.1)
@@ -28,7 +29,7 @@ _DEVIATIONS = 2
 
 
 @verb
-def density(model: Model, x: Any = None, *, columns: Any = None, ax: Axes | None = None) -> Axes:
+def density(model: Model, x: Any = None, columns: Any = None, *, ax: Axes | None = None) -> Axes:
     """Contours of a density over two columns, or its curve over one.
 
     The contours hold 10, 30, 50, 70, 90 and 99% of the mass. A Gaussian, and each component of
@@ -73,7 +74,7 @@ def density(model: Model, x: Any = None, *, columns: Any = None, ax: Axes | None
     else:
         _draw_contours(ax, model, rows, grids, draws)
     for axis, column in zip((ax.xaxis, ax.yaxis), index, strict=False):
-        axis.set_label_text(str(names[column]) if names else f"column {column}")
+        name_axis(axis, names[column] if names else f"column {column}")
     return ax
 
 
@@ -99,6 +100,9 @@ def _is_measured(support: Any) -> bool:
 
 
 def _part(model: Any, name: str) -> Model:
+    if isinstance(model, NoisyMixture):
+        own = _part(model.components, name)
+        return NoisyMixture(model.weights, own, model.low[name], model.high[name])
     if isinstance(model, Mixture):
         return Mixture(model.weights, _part(model.components, name))
     return model.parts[name]
@@ -107,7 +111,8 @@ def _part(model: Any, name: str) -> Model:
 def _components(model: Model, weight: float = 1.0) -> Iterator[tuple[float, Model]]:
     """Those of the innermost mixtures, with their weights."""
     if isinstance(model, Mixture):
-        for index, share in enumerate(np.asarray(model.weights) * weight):
+        count = len(model.weights) - isinstance(model, NoisyMixture)
+        for index, share in enumerate(np.asarray(model.weights)[:count] * weight):
             own = jax.tree.map(lambda array, index=index: array[index], model.components)
             yield from _components(own, share) if isinstance(own, Mixture) else [(share, own)]
 

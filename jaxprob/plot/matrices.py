@@ -21,7 +21,7 @@ from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.inference.moments import mean
 from jaxprob.markov.arguments import any_chain
 from jaxprob.markov.discrete_chain import MarkovChain
-from jaxprob.plot.canvas import Names, axes_or_current, names_for, require_kind
+from jaxprob.plot.canvas import Names, axes_or_current, name_ticks, names_for, require_kind
 from jaxprob.sources.model import ICA
 
 _MOST_NUMBERS, _MOST_NAMES, _MOST_IMAGES = 150, 40, 1000
@@ -30,7 +30,7 @@ _MISSING_COLOUR = "#cfe2f3"
 
 @verb
 def images(
-    rows: Any, shape: tuple[int, int] | None = None, *, across: int = 10, ax: Axes | None = None
+    rows: Any, shape: tuple[int, int] | None = None, across: int = 10, *, ax: Axes | None = None
 ) -> Axes:
     """A grid of images on one grey scale, with high values dark and missing values blue.
 
@@ -65,7 +65,7 @@ def images(
 
 
 @verb
-def loadings(model: FactorAnalyzer | ICA, *, names: Names = None, ax: Axes | None = None) -> Axes:
+def loadings(model: FactorAnalyzer | ICA, names: Names = None, *, ax: Axes | None = None) -> Axes:
     """The correlation of each column with each factor or source. `names` are the columns'.
 
     >>> model = jp.FactorAnalyzer([0.0, 0.0], [[3.0, 0.0]], [16.0, 1.0])
@@ -88,7 +88,7 @@ def loadings(model: FactorAnalyzer | ICA, *, names: Names = None, ax: Axes | Non
 
 
 @verb
-def transition(chain: MarkovChain | HMM, *, names: Names = None, ax: Axes | None = None) -> Axes:
+def transition(chain: MarkovChain | HMM, names: Names = None, *, ax: Axes | None = None) -> Axes:
     """The probability of each step of a homogeneous chain, or of an `HMM`'s hidden one.
 
     `names` are the states', and by default the chain's own.
@@ -119,9 +119,9 @@ def _shade(
     ax, style = axes_or_current(ax), {"vmax": 1} | style
     image = ax.imshow(matrix, interpolation="nearest", **style)
     ax.figure.colorbar(image, ax=ax, label=unit)
-    for mark, labels in ((ax.set_yticks, rows), (ax.set_xticks, columns)):
+    for axis, labels in ((ax.yaxis, rows), (ax.xaxis, columns)):
         stride = 1 if len(labels) <= _MOST_NAMES else -(-len(labels) // 10)
-        mark(range(0, len(labels), stride), labels[::stride])
+        name_ticks(axis, range(0, len(labels), stride), labels[::stride])
     if matrix.size <= _MOST_NUMBERS:
         for (row, column), value in np.ndenumerate(matrix):
             colour = "white" if abs(value) > 0.6 * style["vmax"] else "black"

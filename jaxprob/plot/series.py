@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from jaxprob.compose.hmm.model import HMM
 from jaxprob.core.verbs import verb
 from jaxprob.inference.scoring import predict
-from jaxprob.plot.canvas import Names, as_table, axes_or_current, names_for
+from jaxprob.plot.canvas import Names, add_legend, as_table, axes_or_current, name_axis, names_for
 
 _MOST_IN_A_LEGEND = 12
 _LINES = "-", "--", ":", "-."
@@ -16,7 +16,7 @@ _LINES = "-", "--", ":", "-."
 
 @verb
 def states(
-    x: Any, path: Any, *, time: Any = None, names: Names = None, ax: Axes | None = None
+    x: Any, path: Any, time: Any = None, names: Names = None, *, ax: Axes | None = None
 ) -> Axes:
     """One series, with a colour behind each stretch of one state.
 
@@ -52,9 +52,10 @@ def states(
         ax.plot(times, values, _LINES[index % len(_LINES)], color="0.15", lw=0.9, label=label)
     _shade(ax, np.asarray(ax.convert_xunits(times), float), codes, labels)
     if len(labels) + len(titles) <= _MOST_IN_A_LEGEND:
-        ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=6, frameon=False)
-    ax.set(xlabel=getattr(time, "name", "position" if time is None else None))
-    ax.set(ylabel=getattr(x, "name", None))
+        across = min(max(60 // (max(map(len, labels)) + 6), 1), 6)
+        add_legend(ax, loc="lower left", bbox_to_anchor=(0, 1), ncols=across, frameon=False)
+    name_axis(ax.xaxis, getattr(time, "name", "position" if time is None else None))
+    name_axis(ax.yaxis, getattr(x, "name", None))
     return ax
 
 

@@ -1,5 +1,6 @@
 """scikit-learn estimators over the verbs. They need the `sklearn` extra."""
 
+from jaxprob.sklearn.cluster import KMeans
 from jaxprob.sklearn.decomposition import FactorAnalysis, FastICA
 from jaxprob.sklearn.gaussian_mixture import GaussianMixture
 from jaxprob.sklearn.kernel_density import KernelDensity
@@ -10,6 +11,7 @@ __all__ = [
     "FactorAnalysis",
     "FastICA",
     "GaussianMixture",
+    "KMeans",
     "KernelDensity",
     "MixtureClassifier",
     "MixtureImputer",

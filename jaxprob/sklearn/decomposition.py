@@ -1,6 +1,8 @@
 """scikit-learn's `FastICA` and `FactorAnalysis`."""
 
 import dataclasses
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -9,14 +11,16 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
 from jaxprob.core.errors import non_negative, warn, whole_number
+from jaxprob.core.parameters import checked_model
 from jaxprob.core.protocol import Family
+from jaxprob.core.requirements import require, require_shape
 from jaxprob.core.result import Fit
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import unmasked
 from jaxprob.families.factors.families import factor_analyzer
 from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.families.factors.rotation import orthogonal, orthomax
-from jaxprob.families.gaussian.model import gaussian
+from jaxprob.families.gaussian.family import gaussian
 from jaxprob.inference.latent import reconstruct, transform
 from jaxprob.inference.scoring import log_prob
 from jaxprob.sklearn.base import (
@@ -28,7 +32,9 @@ from jaxprob.sklearn.base import (
     to_numpy,
     total_weight,
 )
+from jaxprob.sklearn.custom_ica import Tabulated, custom_solver, principal_whitening
 from jaxprob.solvers import options
+from jaxprob.solvers.driver import solve
 from jaxprob.solvers.em import fit_data
 from jaxprob.solvers.fitting import rows_for_start
 from jaxprob.sources.family import ica
@@ -51,11 +57,21 @@ class _Decomposition(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
         count = self.n_components
         return None if count is None else whole_number("n_components", count, least)
 
-    def _solve(self, family: Family, x: np.ndarray, weights: Any, tol: float) -> Fit:
+    def _solve(
+        self,
+        family: Family,
+        x: np.ndarray,
+        weights: Any,
+        tol: float,
+        run: Callable[..., Fit] | None,
+    ) -> Fit:
+        """`run(key, rows, settings)` takes the place of the family's own fit."""
         with in_precision_of(x):
             settings = options.settings(whole_number("max_iter", self.max_iter, 1), tol)
-            rows = rows_for_start(family, x, weights, None)
-            fit = to_numpy(fit_data(key_from(self.random_state), family, rows, settings))
+            key, rows = key_from(self.random_state), rows_for_start(family, x, weights, None)
+            fit = to_numpy(
+                run(key, rows, settings) if run else fit_data(key, family, rows, settings)
+            )
             self._record(fit, rows)
         return fit
 
@@ -65,7 +81,7 @@ class FastICA(_Decomposition):
     """scikit-learn's `FastICA`, which also takes `sample_weight`.
 
     Sources come in the order and sign of `jaxprob.ica`. By default there are as many as the rank.
-    One whitening serves either `whiten_solver`.
+    One whitening serves either `whiten_solver`. A callable `fun` is read once, into a fine table.
 
     Attributes:
         components_, mixing_, mean_, whitening_, n_iter_: as in scikit-learn.
@@ -80,8 +96,8 @@ class FastICA(_Decomposition):
     n_components: int | None = None
     _: dataclasses.KW_ONLY
     algorithm: str = "parallel"
-    whiten: str = "unit-variance"
-    fun: str = "logcosh"
+    whiten: str | bool = "unit-variance"
+    fun: str | Callable[..., Any] = "logcosh"
     fun_args: Any = None
     max_iter: int = 200
     tol: float = 1e-4
@@ -95,32 +111,52 @@ class FastICA(_Decomposition):
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit to the rows `X` `(n, d)`."""
         self._supports("algorithm", ("parallel", "deflation"))
-        self._supports("whiten", ("unit-variance", "arbitrary-variance"))
-        self._supports("fun", _CONTRASTS)
-        self._supports("fun_args", (None, {}, {"alpha": 1.0}))
-        self._supports("w_init", (None,))
+        self._supports("whiten", ("unit-variance", "arbitrary-variance", False))
         self._supports("whiten_solver", ("svd", "eigh"))
         x, count = self._read(X, fitting=True, least_rows=2), self._count()
         weights, most = read_weights(sample_weight, x), min(len(x) - 1, x.shape[1])
+        if not self.whiten:
+            if count is not None:
+                warn("Ignoring n_components with whiten=False.", UserWarning)
+            count = most = x.shape[1]
         if count is not None and count > most:
             warn(f"n_components is too large, and is taken as {most}", UserWarning)
         if count is not None:
             count = min(count, most)
         elif most < x.shape[1]:
             count = max(int(np.linalg.matrix_rank(x - x[0])), 1)
-        family = ica(count, contrast=_CONTRASTS[self.fun], deflation=self.algorithm == "deflation")
-        model = self._solve(family, x, weights, self.tol).model
+        deflation, contrast = self.algorithm == "deflation", self._contrast()
+
+        def run(key: Any, rows: Any, settings: Any) -> Fit:
+            own = contrast if isinstance(contrast, str) else Tabulated.of(contrast)
+            make = partial(custom_solver, key, count, own, deflation, self.w_init, not self.whiten)
+            return solve(make, rows, settings)
+
+        is_usual = isinstance(contrast, str) and self.whiten and self.w_init is None
+        family = ica(count, contrast=contrast, deflation=deflation) if is_usual else ica()
+        model = self._solve(family, x, weights, self.tol, None if is_usual else run).model
         # scikit-learn's whitening gives columns of length 1, not of variance 1.
         length = total_weight(weights, x) ** 0.5
-        axes, deviations, _ = np.linalg.svd(model.mixing, full_matrices=False)
-        self.whitening_ = (np.where(axes[0] < 0, -axes, axes) / (deviations * length)).T
-        unit = 1 if self.whiten == "unit-variance" else 1 / length
+        if self.whiten:
+            self.whitening_ = principal_whitening(model.mixing) / length
+        unit = 1 / length if self.whiten == "arbitrary-variance" else 1
         self.mean_ = model.mean
         self.components_, self.mixing_ = model.unmixing * unit, model.mixing / unit
         self.model_ = ICA(
             self.mean_, self.components_, self.mixing_, model.scales * unit, model.light
         )
         return self
+
+    def _contrast(self) -> Any:
+        """The name of one of the package's, or a function."""
+        if callable(self.fun):
+            return partial(self.fun, **(self.fun_args or {}))
+        self._supports("fun", _CONTRASTS)
+        if not 1 <= (alpha := (self.fun_args or {}).get("alpha", 1)) <= 2:
+            raise ValueError(f"alpha must be in [1,2], not {alpha!r}")
+        if alpha == 1 or self.fun != "logcosh":
+            return _CONTRASTS[self.fun]
+        return lambda y: (np.tanh(alpha * y), alpha * (1 - np.tanh(alpha * y) ** 2))
 
     def transform(self, X: Any, copy: bool = True) -> np.ndarray:
         """`(n, n_components)`: the sources. `X` is never written to."""
@@ -166,7 +202,6 @@ class FactorAnalysis(_Decomposition):
     @verb
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit to the rows `X` `(n, d)`."""
-        self._supports("noise_variance_init", (None,))
         self._supports("svd_method", ("randomized", "lapack"))
         self._supports("rotation", (None, *_ORTHOMAX_WEIGHTS))
         x = self._read(X, fitting=True)
@@ -174,7 +209,13 @@ class FactorAnalysis(_Decomposition):
         count = d if (given := self._count(least=0)) is None else min(given, d)
         rank, tol = min(count, d - 1), non_negative("tol", self.tol)
         family = factor_analyzer(rank) if rank else gaussian("diag")
-        fit = self._solve(family, x, weights, tol / max(total_weight(weights, x), 1))
+        start = None if self.noise_variance_init is None else self._start(x, weights, rank)
+
+        def run(_: Any, rows: Any, settings: Any) -> Fit:
+            return fit_data(None, checked_model(start), rows, settings)  # type: ignore[type-var]
+
+        tol /= max(total_weight(weights, x), 1)
+        fit = self._solve(family, x, weights, tol, run if start and rank else None)
         self.loglike_, self.mean_ = fit.history[: fit.steps].tolist(), fit.model.mean
         self.noise_variance_ = fit.model.noise if rank else fit.model.covariance
         self.components_ = np.zeros((count, d), x.dtype)
@@ -185,6 +226,20 @@ class FactorAnalysis(_Decomposition):
         loadings: Any = self.components_ if count else np.zeros((1, d), x.dtype)
         self.model_ = FactorAnalyzer(self.mean_, loadings, self.noise_variance_)
         return self
+
+    def _start(self, x: np.ndarray, weights: Any, rank: int) -> FactorAnalyzer:
+        """The best loadings for the given noise, with missing values at their means."""
+        noise: Any = np.asarray(self.noise_variance_init, float)
+        require_shape("noise_variance_init", noise, (), x.shape[1])
+        require("noise_variance_init", noise, noise > 0, "positive")
+        shares = np.ones(len(x)) if weights is None else weights
+        require_shape("sample_weight", shares, (), len(x))
+        mean = np.ma.filled(np.ma.average(np.ma.masked_invalid(x), 0, shares), 0)
+        scaled = np.nan_to_num(x - mean) * np.sqrt(abs(shares)[:, None] / abs(shares).sum() / noise)
+        _, values, axes = np.linalg.svd(np.pad(scaled, ((0, rank), (0, 0))), full_matrices=False)
+        # EM never moves a factor of zeros.
+        lengths = np.sqrt(np.maximum(values[:rank, None] ** 2 - 1, 0.01))
+        return FactorAnalyzer(mean, lengths * axes[:rank] * np.sqrt(noise), noise)
 
     def _rotated(self, model: FactorAnalyzer) -> Any:
         """As in scikit-learn: orthogonal in units of the noise, or by a rule in those of `X`."""

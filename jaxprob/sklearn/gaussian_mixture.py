@@ -14,7 +14,8 @@ from jaxprob.core.errors import non_negative, whole_number
 from jaxprob.core.pytree import pytree
 from jaxprob.core.requirements import require_shape
 from jaxprob.core.result import Diagnostics
-from jaxprob.families.gaussian.model import Gaussian, gaussian
+from jaxprob.families.gaussian.family import gaussian
+from jaxprob.families.gaussian.model import Gaussian
 from jaxprob.families.gaussian.quadratic import Moments
 from jaxprob.numerics.linalg import diagonal_matrix
 from jaxprob.sklearn.mixture_base import DensityMixture, Starter
@@ -39,7 +40,7 @@ class _Ridged(Gaussian):
         if plain.covariance.ndim > 1:
             extra = jnp.broadcast_to(extra[:, None], self.mean.shape)
         extra = diagonal_matrix(extra) if plain.covariance.ndim == 3 else extra
-        ridged = _Ridged(plain.mean, plain.covariance + extra, self.tied, self.ridge)
+        ridged = dataclasses.replace(plain, covariance=plain.covariance + extra)
         # A ridge bounds the likelihood, so a constant column is then no cause to warn.
         return ridged, Diagnostics(jnp.where(self.ridge[0] > 0, 0, diagnostics.floored))
 
@@ -54,7 +55,8 @@ class GaussianMixture(DensityMixture):
     Attributes:
         weights_, means_, covariances_, precisions_, precisions_cholesky_: as in scikit-learn.
         converged_, n_iter_, lower_bound_, lower_bounds_: likewise.
-        model_: the `Mixture` that those describe.
+        model_: the `Mixture` that those describe. They can be set by hand, with either
+            `covariances_` or `precisions_cholesky_`.
 
     >>> from jaxprob.sklearn import GaussianMixture
     >>> X = [[0.0], [2.0], [np.nan], [10.0], [12.0]]
@@ -94,12 +96,24 @@ class GaussianMixture(DensityMixture):
             self.precisions_cholesky_, self.precisions_ = factor, factor @ factor.mT
         else:
             self.precisions_cholesky_, self.precisions_ = covariances**-0.5, 1 / covariances
+        self._fitted_cholesky = self.precisions_cholesky_.copy()
         return self
 
     @property
     def model_(self) -> Mixture:
         check_is_fitted(self)
-        return self._mixture(self.weights_, self.means_, self.covariances_)
+        factor, covariances = (
+            getattr(self, own, None) for own in ("precisions_cholesky_", "covariances_")
+        )
+        is_new = factor is not None and not np.array_equal(
+            factor, getattr(self, "_fitted_cholesky", ())
+        )
+        if is_new:
+            factor = np.asarray(factor, np.result_type(np.asarray(factor), np.float32))
+            is_matrix = self.covariance_type in ("full", "tied")
+            root = np.linalg.inv(factor) if is_matrix else 1 / factor
+            covariances = root.mT @ root if is_matrix else root**2
+        return self._mixture(self.weights_, self.means_, covariances)
 
     def _mixture(self, weights: Any, means: Any, covariances: Any) -> Mixture:
         """From arrays in scikit-learn's shapes."""
@@ -125,7 +139,7 @@ class GaussianMixture(DensityMixture):
                 parts = [b if a is None else a for a, b in zip(parts, drawn, strict=True)]
             start = self._mixture(*parts)
         own, ridge = start.components, non_negative("reg_covar", self.reg_covar)
-        ridged = _Ridged(own.mean, own.covariance, own.tied, np.full(len(own.mean), ridge))
+        ridged = _Ridged(own.mean, own.covariance, own.tied, ridge=np.full(len(own.mean), ridge))
         return Mixture(start.weights, ridged)
 
     def _given_start(self, d: int) -> list[Any]:

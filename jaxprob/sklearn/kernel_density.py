@@ -8,25 +8,48 @@ from sklearn.base import DensityMixin
 from sklearn.utils.validation import check_is_fitted
 
 from jaxprob.core.errors import non_negative
+from jaxprob.core.pytree import pytree, static
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.density.family import kde
-from jaxprob.density.model import KDE, KERNELS
+from jaxprob.density.kernels import KERNELS
+from jaxprob.density.model import KDE
+from jaxprob.density.sums import KernelSum
 from jaxprob.inference.sampling import sample
 from jaxprob.inference.scoring import log_prob
 from jaxprob.sklearn.base import Estimator, in_precision_of, key_from, read_weights, to_numpy
 
+_POWERS = {
+    **dict.fromkeys(("euclidean", "l2", "minkowski", "p"), 2.0),
+    **dict.fromkeys(("manhattan", "cityblock", "l1"), 1.0),
+    **dict.fromkeys(("chebyshev", "infinity"), np.inf),
+}
+
+
+@pytree
+class _MetricKDE(KDE):
+    """As in scikit-learn, it keeps the Euclidean kernel's constant, and so is not normalised."""
+
+    metric: float | str = static(default=2.0)
+
+    @property
+    def _sum(self) -> KernelSum:
+        return KernelSum(self.points, self.weights, self.bandwidth, self.kernel, None, self.metric)
+
+    def _padded(self) -> Self:
+        return self
+
 
 @dataclasses.dataclass(repr=False, eq=False)
 class KernelDensity(DensityMixin, Estimator):
-    """scikit-learn's `KernelDensity`, for the Gaussian and Epanechnikov kernels.
+    """scikit-learn's `KernelDensity`, with Minkowski's metrics and the haversine.
 
     Sums are exact and need no tree, so the tree's options and the tolerances change nothing. As in
     scikit-learn, `"scott"` and `"silverman"` assume columns of variance 1, unlike `jaxprob.kde`.
 
     Attributes:
-        bandwidth_: the Gaussian kernel's standard deviation, or the radius of Epanechnikov's.
-        model_: the `KDE`.
+        bandwidth_: the Gaussian kernel's standard deviation, or another's radius or scale.
+        model_: the `KDE`. With another metric than the Euclidean, it only scores rows.
 
     >>> from jaxprob.sklearn import KernelDensity
     >>> KernelDensity().fit([[0.0], [2.0]]).score_samples([[1.0]]).round(4).tolist()
@@ -51,9 +74,8 @@ class KernelDensity(DensityMixin, Estimator):
         """Put a kernel on each row of `X` `(n, d)`."""
         self._supports("kernel", KERNELS)
         self._supports("algorithm", ("auto", "kd_tree", "ball_tree"))
-        self._supports("metric", ("euclidean", "l2"))
-        self._supports("metric_params", (None, {}))
         x = self._read(X, fitting=True)
+        metric = self._metric(x.shape[1])
         (n, d), weights = x.shape, read_weights(sample_weight, x)
         with in_precision_of(x):
             load_rows(kde(), x, weights)
@@ -62,11 +84,26 @@ class KernelDensity(DensityMixin, Estimator):
             width = (n if self.bandwidth == "scott" else n * (d + 2) / 4) ** (-1 / (d + 4))
         elif not (width := non_negative("bandwidth", self.bandwidth)):
             raise ValueError("bandwidth must be above 0")
-        variance = width**2 / (1 if self.kernel == "gaussian" else d + 4)
+        variance = width**2 * (1 if self.kernel == "gaussian" else KERNELS[self.kernel].variance(d))
         weights = None if weights is None else weights.flatten()
         self.bandwidth_ = width
-        self.model_ = KDE(to_numpy(x), to_numpy(variance * np.eye(d)), weights, self.kernel)
+        parts = to_numpy(x), to_numpy(variance * np.eye(d)), weights, self.kernel
+        self.model_ = KDE(*parts) if metric == 2 else _MetricKDE(*parts, metric)
         return self
+
+    def _metric(self, d: int) -> float | str:
+        self._supports("metric", (*_POWERS, "haversine"))
+        if self.metric in ("minkowski", "p") and set(self.metric_params or ()) == {"p"}:
+            if not self.metric_params["p"] >= 1:
+                raise ValueError(f"p must be at least 1, not {self.metric_params['p']!r}")
+            return float(self.metric_params["p"])
+        self._supports("metric_params", (None, {}))
+        if self.metric == "haversine" and (d != 2 or self.algorithm == "kd_tree"):
+            raise ValueError(
+                "haversine is an invalid metric for kd_tree, and for any columns but two: a "
+                "latitude and a longitude in radians"
+            )
+        return _POWERS.get(self.metric, "haversine")
 
     def score_samples(self, X: Any) -> np.ndarray:
         """`(n,)`: the log-density of each row."""

@@ -15,7 +15,7 @@ from jaxprob.core.errors import whole_number
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.protocol import Family
 from jaxprob.core.verbs import verb
-from jaxprob.inference.criteria import aic, bic
+from jaxprob.inference.criteria import aic, bic, parameter_count
 from jaxprob.inference.sampling import sample
 from jaxprob.inference.scoring import log_prob, posterior, predict
 from jaxprob.sklearn.base import (
@@ -56,11 +56,11 @@ class MixtureEstimator(Estimator):
         unlabelled_weight: float = 1.0,
     ) -> Mixture:
         weights, random = read_weights(sample_weight, x), check_random_state(self.random_state)
-        steps = whole_number("max_iter", self.max_iter, 1)
+        steps = whole_number("max_iter", self.max_iter, 0)
         with in_precision_of(x):
             key = key_from(random)
             settings = options.settings(
-                steps, self.tol, self._restarts(), bool(self.verbose), accelerate=False
+                max(steps, 1), self.tol, self._restarts(), bool(self.verbose), accelerate=False
             )
             rows = rows_for_start(family, x, weights, labels, unlabelled_weight)
             usual = cache(partial(starts, key, family, rows))
@@ -68,6 +68,10 @@ class MixtureEstimator(Estimator):
             def init(restart: np.int32) -> Mixture:
                 return checked_model(self._start(lambda: usual()(restart), x, weights, random))
 
+            if not steps:
+                self.n_iter_, self.converged_ = 0, False
+                self.lower_bounds_, self.lower_bound_ = list[float](), -np.inf
+                return to_numpy(init(np.int32(0)))
             fit = to_numpy(solve(partial(em_solver, init), rows, settings))
             self._record(fit, rows)
         self.lower_bounds_ = (fit.history[: fit.steps] / total_weight(weights, x)).tolist()
@@ -105,6 +109,10 @@ class DensityMixture(DensityMixin, MixtureEstimator):
     def aic(self, X: Any) -> float:
         """Akaike's information criterion. Lower is better."""
         return float(self._apply(aic, X))
+
+    def _n_parameters(self) -> int:
+        """Private in scikit-learn too, but much used."""
+        return int(parameter_count(self.model_))
 
     @verb
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:

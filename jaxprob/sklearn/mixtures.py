@@ -15,7 +15,7 @@ from jaxprob.core.errors import DataWarning, warn, whole_number
 from jaxprob.core.protocol import Family
 from jaxprob.data.containers import NO_LABEL, is_null
 from jaxprob.families.discrete.bernoulli import bernoulli
-from jaxprob.families.gaussian.model import gaussian
+from jaxprob.families.gaussian.family import gaussian
 from jaxprob.inference.imputation import impute
 from jaxprob.inference.scoring import posterior
 from jaxprob.sklearn.base import key_from

@@ -109,6 +109,13 @@ def kmeans(
     return KMeans(centers, labels, inertia, fit.steps, fit.converged, fit.status)
 
 
+@verb
+def nearest_centers(centers: Any, x: Any) -> Array:
+    """`(n,)`: which of `centers` `(k, d)` is nearest to each row."""
+    rows = load_rows(Support("real", centers.shape[1]), x)
+    return for_each_row(_begin(centers.astype(working_dtype()), rows), rows, _nearest)
+
+
 def _solver(key: Array, start: Any, k: int, rows: Rows) -> Solver:
     sample = subsample(key, rows, k) if start is None else None
 

@@ -1,17 +1,20 @@
 """The starts of a family, and the sample of large data on which they are first fitted."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from jaxprob.core.blocks import Sample, responses
 from jaxprob.core.programs import program
 from jaxprob.core.protocol import Family, M
-from jaxprob.data.rows import Rows
+from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Data
 from jaxprob.data.subsample import sample_size, subsample
+from jaxprob.numerics.columns import column_ranges
 
 # A coarse sample has so many rows for each column of each component.
 _ROWS_TO_A_MEAN = 32
@@ -36,7 +39,31 @@ def starts_from(key: Array, family: Family[M], data: Data, sample: Sample) -> Ca
         source = data.without_padding(responses(program(Rows.head)(data)[0]))
         source = jax.tree.map(lambda is_kept, part: part if is_kept else None, lists_rows, source)
         sample = sample._replace(source=source)
+    if family._needs_ranges():
+        ranges = functools.reduce(_widest, map(_ranges, data.chunks()))
+        sample = sample._replace(ranges=ranges)
     return lambda restart: family._lone_start(key, sample._replace(restart=restart))
+
+
+@reduces_rows
+def _ranges(rows: Rows) -> Any:
+    block, weights, _ = rows.head()
+
+    def of_part(part: Array) -> Array:
+        own = column_ranges(weights, part)
+        if rows.shards is None:
+            return own
+        return jnp.stack([lax.pmin(own[0], rows.shards.axes), lax.pmax(own[1], rows.shards.axes)])
+
+    return jax.tree.map(of_part, responses(block))
+
+
+@program
+def _widest(*ranges: Any) -> Any:
+    def widen(a: Array, b: Array) -> Array:
+        return jnp.stack([jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1])])
+
+    return jax.tree.map(widen, *ranges)
 
 
 def coarse_size(family: Family, data: Data, has_restarts: bool) -> int:

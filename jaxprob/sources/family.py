@@ -24,7 +24,7 @@ from jaxprob.sources.state import Separation
 
 _TOLERANCES = {"fastica": 1e-7, "kurtosis": 1e-4, "likelihood": 1e-5}
 # On no more entries, a step takes a few milliseconds.
-_SHORT_STEP_ENTRIES = 2**20
+SHORT_STEP_ENTRIES = 2**20
 _METHOD_OF_OPTION = {
     "contrast": "fastica",
     "deflation": "fastica",
@@ -107,7 +107,7 @@ class ica(Family[ICA]):
                 extended=self.extended,
                 components=self.components,
             ),
-            is_small=rows.shards is None and rows.capacity * rows.width <= _SHORT_STEP_ENTRIES,
+            is_small=rows.shards is None and rows.capacity * rows.width <= SHORT_STEP_ENTRIES,
         )
 
     @program
@@ -123,7 +123,7 @@ class ica(Family[ICA]):
     @reduces_rows
     def _step(self, rows: Rows, state: Separation, _: Any) -> Step:
         if self.method == "fastica":
-            return fastica.step(state, rows, self.contrast, self.deflation)
+            return fastica.step(state, rows, fastica.CONTRASTS[self.contrast], self.deflation)
         if self.method == "likelihood":
             return likelihood.step(state, rows, self.extended)
         return kurtosis.step(state, rows, self.optimizer or kurtosis.default_optimizer())

@@ -1,5 +1,6 @@
 """Hyvärinen's fixed-point iteration."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -31,6 +32,7 @@ def _fourth_power(y: Array, sums: Sums) -> tuple[Array, Array]:
     return y**3, 3 * sums.squares(y)
 
 
+Contrast = Callable[[Array, Sums], tuple[Array, Array]]
 # The first derivative of each contrast, and the total of its second.
 CONTRASTS = {"logcosh": _log_cosh, "exp": _exponential, "kurtosis": _fourth_power}
 _LEAST_DAMPING, _RECOVERY = 1 / 64, 1.05
@@ -46,7 +48,7 @@ def begin(state: Separation) -> Separation:
     return state._replace(memory=memory)
 
 
-def step(state: Separation, rows: Rows, contrast: str, deflation: bool) -> Step:
+def step(state: Separation, rows: Rows, contrast: Contrast, deflation: bool) -> Step:
     """The residual is one less the cosine of the widest angle that a full step turns a source by.
 
     With `deflation`, each source is confined to the space that the earlier ones leave, and has no
@@ -54,7 +56,7 @@ def step(state: Separation, rows: Rows, contrast: str, deflation: bool) -> Step:
     """
 
     def moments(y: Array, sums: Sums) -> tuple[Array, Array]:
-        slope, curvature = CONTRASTS[contrast](y, sums)
+        slope, curvature = contrast(y, sums)
         return sums.products(slope, y), curvature
 
     cross, curvature = state.expect(rows, moments)

@@ -19,6 +19,7 @@ from jaxprob.families.gaussian.expanded import ExpandedDiagonalForm, ExpandedFul
 from jaxprob.families.gaussian.guarded import Expanded, GuardedForm
 from jaxprob.families.gaussian.missing import MissingForm
 from jaxprob.families.gaussian.quadratic import Moments, QuadraticForm
+from jaxprob.families.gaussian.structures import Structure
 from jaxprob.numerics.bijectors import Free, move_covariances, move_positive, move_vectors
 from jaxprob.numerics.changes import add_to_covariances
 from jaxprob.numerics.columns import column_means, group_means, split_missing
@@ -56,12 +57,16 @@ def constrain(
 ) -> tuple[Array, Array]:
     """The mean, and the covariance that is the field `name`, moved by free parameters."""
     shared_axes = mean.ndim - 1 if tied else 0
+    move = move_covariances if covariance.ndim > mean.ndim else move_positive
+    return move_mean(free, mean, covariance), move(free, name, covariance, shared_axes)
+
+
+def move_mean(free: Free, mean: Array, covariance: Array) -> Array:
+    """In standard deviations."""
     if covariance.ndim > mean.ndim:
-        mean = move_vectors(free, "mean", mean, covariance)
-        return mean, move_covariances(free, name, covariance, shared_axes)
+        return move_vectors(free, "mean", mean, covariance)
     deviations = jnp.sqrt(covariance if covariance.ndim == mean.ndim else covariance[..., None])
-    mean = mean + deviations * free("mean", mean.shape)
-    return mean, move_positive(free, name, covariance, shared_axes)
+    return mean + deviations * free("mean", mean.shape)
 
 
 class Ellipsoids(NamedTuple):
@@ -148,9 +153,18 @@ class Ellipsoids(NamedTuple):
         mean = others.mean + matmul(gain.mT, surprise)[..., 0]
         return Ellipsoids(mean, others.covariance - matmul(gain.mT, gain))
 
-    def m_step(self, moments: Moments, tied: bool) -> tuple["Ellipsoids", Diagnostics]:
+    def m_step(
+        self, moments: Moments, tied: bool, structure: Structure | None = None
+    ) -> tuple["Ellipsoids", Diagnostics]:
         """The M-step, under the floors."""
-        mean, covariance, floored = self._estimate(moments, tied)
+        mean, covariance, floored, floor = self._estimate(moments, tied)
+        if structure is not None:
+            weights = moments.share.max(1)
+            if not self.is_full:
+                # A missing value counts at its current variance, as EM has it.
+                seen = ratio(moments.share, weights[:, None])
+                covariance = seen * covariance + (1 - seen) * self.covariance
+            covariance, floored = structure.nearest(covariance, weights, self.covariance, floor)
         if self.is_full:
             covariance, is_lifted = guard_correlations(covariance)
             floored += is_lifted.sum()
@@ -158,8 +172,8 @@ class Ellipsoids(NamedTuple):
             floored
         )
 
-    def _estimate(self, moments: Moments, tied: bool) -> tuple[Array, Array, Array]:
-        """Means, covariances (only one, if `tied`), and how many variances the floor holds up."""
+    def _estimate(self, moments: Moments, tied: bool) -> tuple[Array, ...]:
+        """Means, covariances (one, if `tied`), how many the floor holds up, and that floor."""
         share, weight, first, second = moments
         shift = ratio(first, weight)
         mean = self.mean + shift
@@ -193,7 +207,7 @@ class Ellipsoids(NamedTuple):
             covariance = jnp.where(
                 is_diagonal, variances[..., None], (covariance + covariance.mT) / 2
             )
-        return mean, covariance[:, 0] if self.covariance.ndim == 1 else covariance, floored
+        return mean, covariance[:, 0] if self.covariance.ndim == 1 else covariance, floored, floor
 
 
 def start(x: Array, weights: Array, structure: str, tied: bool) -> Ellipsoids:

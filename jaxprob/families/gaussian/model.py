@@ -1,28 +1,36 @@
 """The multivariate normal distribution."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.core.blocks import Sample
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import Family, Model
+from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import pytree, stack, static, unstack
+from jaxprob.core.requirements import require, require_shape
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.core.verbs import verb
 from jaxprob.families.gaussian import covariance as covariances
 from jaxprob.families.gaussian.covariance import Ellipsoids
 from jaxprob.families.gaussian.quadratic import Moments, QuadraticForm
+from jaxprob.families.gaussian.structures import ITERATED, Structure
 from jaxprob.numerics.bijectors import Free
 from jaxprob.numerics.changes import standardize_normal
-from jaxprob.numerics.linalg import matmul, precision_cholesky
+from jaxprob.numerics.floors import variance_floor
+from jaxprob.numerics.linalg import (
+    diagonal_matrix,
+    factor_of,
+    log_determinant,
+    matmul,
+    precision_cholesky,
+)
 from jaxprob.numerics.special import LOG_TWO_PI
 
 
@@ -35,6 +43,8 @@ class Gaussian(Model):
         covariance: `(d, d)`; `(d,)` when diagonal; `()` when spherical.
         tied: whether fitting gives the components of a mixture one covariance. Each of them
             holds a copy.
+        structure: mclust's code for what else fitting makes them share, such as `"VEV"`.
+        prior: `(d,)`, the variances of one more row that fitting gives each component.
 
     >>> round(float(jp.log_prob(jp.Gaussian([0.0, 0.0], 1.0), [[1.0, np.nan]])[0]), 4)
     -1.4189
@@ -43,6 +53,23 @@ class Gaussian(Model):
     mean: Array
     covariance: Array
     tied: bool = static(default=False)
+    structure: str | None = static(default=None)
+    prior: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("structure", self.structure, (None, *ITERATED))
+        if self.tied and self.structure:
+            raise ValueError(f"{self.structure!r} says what is shared: leave tied out")
+
+    @property
+    def _structure(self) -> Structure | None:
+        return None if self.structure is None else Structure.of(self.structure)
+
+    def _holding(self, mean: Array, covariance: Array) -> Self:
+        """All else is a constant of the fit."""
+        fixed = jax.tree.map(jax.lax.stop_gradient, self)
+        return dataclasses.replace(fixed, mean=mean, covariance=covariance)
 
     @property
     def _ellipsoids(self) -> Ellipsoids:
@@ -50,9 +77,18 @@ class Gaussian(Model):
 
     def _check(self, batch: tuple[int, ...]) -> None:
         covariances.check_shapes("covariance", self.mean, self.covariance, batch)
+        d = self.mean.shape[-1]
+        if self.structure:
+            require_shape(
+                "covariance", self.covariance, batch, *[d] * (2 - ("I" in self.structure))
+            )
+        if self.prior is not None:
+            require_shape("prior", self.prior, batch, d)
 
     def _check_values(self) -> None:
         covariances.check_values("covariance", self.mean, self.covariance)
+        if self.prior is not None:
+            require("prior", self.prior, self.prior >= 0, "at least 0")
 
     def _support(self) -> Support:
         return Support("real", self.mean.shape[-1])
@@ -60,25 +96,52 @@ class Gaussian(Model):
     def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return _GaussianEStep(self._ellipsoids.quadratic(form, hard))
 
-    def _m_step(self, statistics: Moments) -> tuple["Gaussian", Diagnostics]:
-        ellipsoids, diagnostics = self._ellipsoids.m_step(statistics, self.tied)
-        return Gaussian(*ellipsoids, self.tied), diagnostics
+    def _m_step(self, statistics: Moments) -> tuple[Self, Diagnostics]:
+        if self.prior is not None:
+            scatter = diagonal_matrix(self.prior) if self._ellipsoids.is_full else self.prior
+            statistics = statistics._replace(
+                share=statistics.share + self.prior.any(1, keepdims=True),
+                second=statistics.second + scatter,
+            )
+        ellipsoids, diagnostics = self._ellipsoids.m_step(statistics, self.tied, self._structure)
+        return self._holding(*ellipsoids), diagnostics
+
+    def _log_prior(self) -> Array | float:
+        if self.prior is None:
+            return 0.0
+        own = self._ellipsoids
+        factor = factor_of(own.matrices) if own.is_full else None
+        precisions = 1 / own.variances if factor is None else (factor**2).sum(1)
+        log_det = jnp.log(own.variances).sum(1) if factor is None else log_determinant(factor)
+        return -(self.prior.any(1) * log_det + (self.prior * precisions).sum(1)).sum() / 2
 
     def _recentred(self, statistics: Moments, previous: "Gaussian") -> Moments:
         return statistics.about(self.mean - previous.mean)
 
     def _standardized(self, change: "Gaussian") -> "Gaussian":
-        return Gaussian(*standardize_normal(self.covariance, *change._ellipsoids), self.tied)
+        return change._holding(*standardize_normal(self.covariance, *change._ellipsoids))
 
-    def _moved(self, change: "Gaussian") -> "Gaussian":
-        return Gaussian(*self._ellipsoids.moved(change._ellipsoids), self.tied)
+    def _moved(self, change: "Gaussian") -> Self:
+        mean, covariance = self._ellipsoids.moved(change._ellipsoids)
+        if (structure := self._structure) is not None:
+            # A straight line leaves the structure, and could score better than any model in it.
+            equal, floor = jnp.ones_like(mean[:, 0]), variance_floor(mean**2)
+            covariance = structure.nearest(covariance, equal, self.covariance, floor)[0]
+        return self._holding(mean, covariance)
 
-    def _constrain(self, free: Free) -> "Gaussian":
-        moved = covariances.constrain(free, "covariance", self.mean, self.covariance, self.tied)
-        return Gaussian(*moved, self.tied)
+    def _constrain(self, free: Free) -> Self:
+        mean, covariance = self.mean, self.covariance
+        if (structure := self._structure) is None:
+            return self._holding(
+                *covariances.constrain(free, "covariance", mean, covariance, self.tied)
+            )
+        moved = covariances.move_mean(free, mean, covariance)
+        return self._holding(moved, structure.constrain(free, covariance, mean.shape[:-1]))
 
     def _parameter_count(self) -> int:
-        return self._ellipsoids.parameter_count(self.tied)
+        if (structure := self._structure) is None:
+            return self._ellipsoids.parameter_count(self.tied)
+        return self.mean.size + structure.parameter_count(*self.mean.shape)
 
     def _marginal(self, columns: tuple[int, ...]) -> "Gaussian":
         return Gaussian(*self._ellipsoids.marginal(columns), self.tied)
@@ -117,33 +180,6 @@ class _GaussianEStep(EStep):
         mean = self.form.mean
         responsibilities = jax.nn.one_hot(component, len(mean), dtype=mean.dtype, axis=0)
         return self.fill(hidden, responsibilities) + self.form.missing_noise(key, hidden, component)
-
-
-@dataclasses.dataclass(frozen=True)
-class gaussian(Family[Gaussian]):
-    """The family of `Gaussian` models, for data `(n, d)`.
-
-    Args:
-        covariance: `"full"`, `"diag"` or `"spherical"`.
-        tied: whether the components of a mixture share one covariance.
-
-    >>> jp.fit(jax.random.key(0), jp.gaussian("diag"), [[0.0, 1.0], [2.0, 5.0]]).model.covariance
-    Array([1., 4.], dtype=float32)
-    """
-
-    covariance: str = "full"
-    tied: bool = False
-
-    def __post_init__(self) -> None:
-        one_of("covariance", self.covariance, covariances.STRUCTURES)
-        one_of("tied", self.tied, (False, True))
-
-    def _support(self) -> Support:
-        return Support("real")
-
-    def _start(self, key: Array, sample: Sample) -> Gaussian:
-        ellipsoids = covariances.start(sample.block, sample.weights, self.covariance, self.tied)
-        return Gaussian(*ellipsoids, self.tied)
 
 
 @verb

@@ -1,0 +1,133 @@
+"""The `gaussian` family, and the form of it in which all structures share their programs."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.core.blocks import Sample
+from jaxprob.core.errors import one_of
+from jaxprob.core.protocol import Family
+from jaxprob.core.pytree import pytree, static, working_dtype
+from jaxprob.core.support import Support
+from jaxprob.families.gaussian import covariance as covariances
+from jaxprob.families.gaussian.model import Gaussian
+from jaxprob.families.gaussian.structures import ITERATED, PLAIN, Structure
+from jaxprob.numerics.columns import column_means, group_means
+from jaxprob.numerics.floors import variance_floor
+
+# With fewer structures or more columns, each is quicker in its own programs.
+_FEWEST_SHARING, _WIDEST_SHARING = 3, 8
+
+
+@dataclasses.dataclass(frozen=True)
+class gaussian(Family[Gaussian]):
+    """The family of `Gaussian` models, for data `(n, d)`.
+
+    Args:
+        covariance: `"full"`, `"diag"` or `"spherical"`; or one of mclust's 14 codes, such as
+            `"VEV"`. Its letters say whether the volume, the shape and the orientation are equal
+            among the components, varying, or the identity.
+        tied: whether the components of a mixture share one covariance.
+        prior: add a weak conjugate prior, scaled to the data, which keeps components from
+            collapsing.
+
+    >>> jp.fit(jax.random.key(0), jp.gaussian("diag"), [[0.0, 1.0], [2.0, 5.0]]).model.covariance
+    Array([1., 4.], dtype=float32)
+    """
+
+    covariance: str = "full"
+    tied: bool = False
+    prior: bool = False
+
+    def __post_init__(self) -> None:
+        one_of("covariance", self.covariance, (*covariances.STRUCTURES, *PLAIN, *ITERATED))
+        one_of("tied", self.tied, (False, True))
+        one_of("prior", self.prior, (False, True))
+        if self.tied and self.covariance not in covariances.STRUCTURES:
+            raise ValueError(f"{self.covariance!r} says what is shared: leave tied out")
+
+    def __repr__(self) -> str:
+        prior = ", prior=True" * self.prior
+        return f"gaussian(covariance={self.covariance!r}, tied={self.tied}{prior})"
+
+    @property
+    def _code(self) -> str:
+        codes = (code for code, own in PLAIN.items() if own == (self.covariance, self.tied))
+        return next(codes, self.covariance)
+
+    def _support(self) -> Support:
+        return Support("real")
+
+    def _start(self, key: Array, sample: Sample) -> Gaussian:
+        kind, tied, structure = _options(self._code)
+        mean, covariance = covariances.start(sample.block, sample.weights, kind, tied)
+        prior = _prior(sample) if self.prior else None
+        return _in_structure(Gaussian(mean, covariance, tied, structure, prior), sample)
+
+    def _sharing_programs(self, others: Sequence[Family], width: int) -> Family:
+        kin = {own._code for own in others if type(own) is gaussian and own.prior == self.prior}
+        if len(kin) < _FEWEST_SHARING or width > _WIDEST_SHARING:
+            return self
+        return _any_structure(np.array(Structure.of(self._code), working_dtype()), self.prior)
+
+
+def _options(code: str) -> tuple[str, bool, str | None]:
+    """The kind of covariance, and a `Gaussian`'s `tied` and `structure`."""
+    return (
+        (*PLAIN[code], None) if code in PLAIN else ("diag" if "I" in code else "full", False, code)
+    )
+
+
+def _prior(sample: Sample) -> Array:
+    """The variances of the data, for a component that takes one part in `k` of its volume."""
+    x, overall = sample.block, sample.weights.sum(0)
+    variances = column_means((x - group_means(x, overall[None])) ** 2, overall)
+    is_used = sample.weights.any(1)[:, None]
+    return is_used * variances[None] / is_used.sum(dtype=x.dtype) ** (2 / x.shape[1])
+
+
+def _in_structure(model: Gaussian, sample: Sample) -> Any:
+    if (structure := model._structure) is None:
+        return model
+    own, floor = model.covariance, variance_floor(model.mean**2)
+    return model._holding(model.mean, structure.nearest(own, sample.weights.sum(1), own, floor)[0])
+
+
+@pytree
+class _AnyStructure(Gaussian):
+    """Full covariances, whose structure is an input to programs."""
+
+    letters: Any = None  # (3,)
+
+    @property
+    def _structure(self) -> Structure:
+        return Structure(*self.letters.reshape(-1, 3)[0])
+
+    def _plain(self) -> Gaussian:
+        """Of concrete components."""
+        kind, tied, structure = _options("".join("IEV"[int(own)] for own in self._structure))
+        variances = np.diagonal(self.covariance, axis1=-2, axis2=-1)
+        covariance: Any = {"spherical": variances[..., 0], "diag": variances}.get(
+            kind, self.covariance
+        )
+        covariance = np.broadcast_to(covariance[:1], covariance.shape) if tied else covariance
+        return Gaussian(self.mean, covariance, tied, structure, self.prior)
+
+
+@pytree
+class _any_structure(Family[_AnyStructure]):
+    letters: Any
+    prior: bool = static()
+
+    def _support(self) -> Support:
+        return Support("real")
+
+    def _start(self, key: Array, sample: Sample) -> _AnyStructure:
+        own = gaussian(prior=self.prior)._start(key, sample)
+        letters = jnp.broadcast_to(self.letters, (len(own.mean), 3))
+        model = _AnyStructure(own.mean, own.covariance, prior=own.prior, letters=letters)
+        return _in_structure(model, sample)

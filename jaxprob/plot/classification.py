@@ -1,0 +1,189 @@
+"""The classes of a mixture: what sets them apart, and which rows they take."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from matplotlib.axes import Axes
+
+from jaxprob.compose.noise import NoisyMixture
+from jaxprob.compose.product import Product
+from jaxprob.core.parameters import checked_model
+from jaxprob.core.protocol import Model
+from jaxprob.core.verbs import verb
+from jaxprob.families.discrete.categorical import Categorical
+from jaxprob.frames.schema import Schema
+from jaxprob.inference.moments import covariance, mean
+from jaxprob.inference.scoring import posterior
+from jaxprob.plot.canvas import (
+    Names,
+    add_legend,
+    as_table,
+    axes_or_current,
+    class_style,
+    name_axis,
+    name_ticks,
+    names_for,
+)
+from jaxprob.summaries import naming
+
+_MOST_NAMES, _MOST_IN_A_LEGEND, _MOST_POINTS = 40, 12, 20_000
+
+
+@verb
+def profiles(
+    model: Model, names: Names | Schema = None, classes: Names = None, *, ax: Axes | None = None
+) -> Axes:
+    """A line for each class of a mixture or state of an HMM, down the columns.
+
+    Flags and levels show their probabilities; of a column with two levels, the second. Other
+    columns show their means, in standard deviations of the classes together.
+
+    Args:
+        model: a mixture or an `HMM`.
+        names: one for each column, with the parts of a product in order of name; or a `Schema`.
+        classes: a name for each.
+        ax: where to draw.
+
+    >>> model = jp.Mixture([0.5, 0.5], jp.Bernoulli([[0.25, 0.5], [0.75, 1.0]]))
+    >>> jp.plot.profiles(model, ["lied", "copied"]).lines[1].get_xdata().tolist()
+    [0.75, 1.0]
+    """
+    own: Any = checked_model(model)
+    if own._classes() is None:
+        raise TypeError(f"plot.profiles takes a mixture or an HMM, not a {type(own).__name__}")
+    inner = own.emissions if own._has_states else own.components
+    parts: dict[Any, Any] = inner.parts if isinstance(inner, Product) else {None: inner}
+    k, known = len(jax.tree.leaves(inner)[0]), _naming(names, parts)
+    shares = np.asarray(getattr(own, "weights", np.ones(k)), float)[:k]
+    rows = [row for part in parts for row in _rows(parts[part], part, known, shares / shares.sum())]
+    labels, values, units = zip(*rows, strict=True)
+    titles = names_for(known.of_classes(k) if classes is None else classes, k)
+    ax, places = axes_or_current(ax), np.arange(len(rows))
+    for index, (line, title) in enumerate(zip(np.transpose(values), titles, strict=True)):
+        title += f" ({shares[index]:.0%})" * hasattr(own, "weights")
+        size = 5 * (len(rows) <= _MOST_NAMES)
+        ax.plot(line, places, label=title, markersize=size, linewidth=1, **class_style(index))
+    stride = -(-len(rows) // _MOST_NAMES)
+    name_ticks(ax.yaxis, places[::stride], labels[::stride])
+    ax.tick_params(axis="y", labelsize="small" if len(rows) > 20 else None)
+    ax.set(xlabel=", or ".join(dict.fromkeys(units)), ylim=(len(rows) - 0.5, -0.5))
+    ax.grid(axis="y", color="0.92")
+    _legend_above(ax, titles)
+    return ax
+
+
+def _legend_above(ax: Axes, titles: list[str]) -> None:
+    if len(titles) <= _MOST_IN_A_LEGEND:
+        across = min(max(50 // (max(map(len, titles)) + 12), 1), 5)
+        options = {"fontsize": "small", "frameon": False, "ncols": across}
+        add_legend(ax, loc="lower right", bbox_to_anchor=(1, 1), **options)
+
+
+def _naming(names: Names | Schema, parts: Mapping[Any, Any]) -> naming.Names:
+    if names is None or isinstance(names, Schema):
+        return naming.Names.of(names)
+    widths = {part: own._support().width for part, own in parts.items()}
+    each = iter(names_for(names, sum(widths.values())))
+    columns = {part: [next(each) for _ in range(width)] for part, width in widths.items()}
+    return naming.Names(columns, {}, (), [])
+
+
+def _rows(
+    models: Any, part: Any, names: naming.Names, shares: np.ndarray
+) -> Iterator[tuple[str, np.ndarray, str]]:
+    """A name, a value for each class, and their unit."""
+    support = models._support()
+    means = np.asarray(jax.vmap(mean)(models), float)
+    columns = names.of_columns(part, support.width)
+    columns = (
+        columns if part is None or names.columns.get(part) else [f"{part} {a}" for a in columns]
+    )
+    if isinstance(models, Categorical):
+        counts = np.broadcast_to(support.levels, len(columns))
+        for name, count, probs in zip(
+            columns, counts, np.swapaxes(models.probs, 0, 1), strict=True
+        ):
+            for code, level in list(enumerate(names.of_levels(name, count)))[int(count == 2) :]:
+                yield f"{name}: {level}", np.asarray(probs)[:, code], "probability"
+        return
+    unit = "probability" if support.levels == 2 else "radians"
+    if support.levels != 2 and support.domain != "angle":
+        within = np.diagonal(np.asarray(jax.vmap(covariance)(models), float), 0, 1, 2)
+        means, unit = means - shares @ means, "standardised mean"
+        means /= np.sqrt(shares @ (np.nan_to_num(within) + means**2))
+    for name, values in zip(columns, means.T, strict=True):
+        yield str(name), values, unit
+
+
+@verb
+def classes(
+    model: Model,
+    x: Any,
+    columns: Any = None,
+    names: Names = None,
+    *,
+    covariates: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Rows as points, coloured by their likeliest class, and larger the less certain that is.
+
+    Args:
+        model: a mixture.
+        x: its data, as is `covariates`. A frame's names label the axes.
+        columns: the two to draw, by position or by name in `x`; by default the first two. Of a
+            product they are `{part: columns}`, and by default of its widest measurements. With one
+            column, the uncertainty goes up the other axis.
+        names: one for each class.
+        ax: where to draw.
+
+    >>> model = jp.Mixture([0.5, 0.5], jp.Gaussian([[0.0, 0.0], [4.0, 0.0]], [1.0, 1.0]))
+    >>> points = jp.plot.classes(model, [[0.0, 1.0], [1.9, 0.0]]).collections[0]
+    >>> bool(points.get_sizes()[1] > points.get_sizes()[0])
+    True
+    """
+    model = checked_model(model)
+    if any(own.order for own in jax.tree.leaves(model._support())):
+        raise TypeError("plot.classes draws rows: for a sequence, use plot.states")
+    shares = np.asarray(posterior(model, x, covariates=covariates))
+    table, titles = _two_columns(model._support(), x, columns)
+    likeliest, doubt, k = shares.argmax(1), 1 - shares.max(1), shares.shape[1]
+    if len(titles) == 1:
+        table, titles = np.column_stack([table, doubt]), [*titles, "uncertainty"]
+    is_noisy = isinstance(model, NoisyMixture)
+    labels = names_for([*range(k - is_noisy), *["noise"] * is_noisy] if names is None else names, k)
+    ax, is_shown = (
+        axes_or_current(ax),
+        np.arange(len(table)) % (len(table) // _MOST_POINTS + 1) == 0,
+    )
+    for index, label in enumerate(labels):
+        own, style = is_shown & (likeliest == index), class_style(index)
+        style |= {"color": "0.5"} if is_noisy and index == k - 1 else {}
+        sizes = 10 + 240 * doubt[own]
+        ax.scatter(
+            table[own, 0], table[own, 1], s=sizes, alpha=0.7, linewidths=0, label=label, **style
+        )
+    for axis, title in zip((ax.xaxis, ax.yaxis), titles, strict=True):
+        name_axis(axis, title)
+    _legend_above(ax, labels)
+    for handle in legend.legend_handles if (legend := ax.get_legend()) else ():
+        handle.set(sizes=[30])  # type: ignore[union-attr]
+    return ax
+
+
+def _two_columns(support: Any, x: Any, columns: Any) -> tuple[np.ndarray, list[Any]]:
+    while isinstance(support, dict):
+        widest = max((own.kind == "real", own.width, name) for name, own in support.items())[2]
+        part = next(iter(columns)) if isinstance(columns, Mapping) else widest
+        columns = columns[part] if isinstance(columns, Mapping) else columns
+        support, x = support[part], x[part]
+    table = as_table(x, "x")
+    titles = list(getattr(x, "columns", (f"column {own}" for own in range(table.shape[1]))))
+    chosen = range(table.shape[1])[:2] if columns is None else np.ravel(columns).tolist()
+    index = [titles.index(own) if isinstance(own, str) and own in titles else own for own in chosen]
+    if len(index) not in (1, 2) or any(
+        own not in range(-len(titles), len(titles)) for own in index
+    ):
+        raise ValueError(f"columns must be one or two of {titles}, or their positions")
+    return table[:, index], [titles[own] for own in index]

@@ -1,0 +1,125 @@
+"""scikit-learn's `KMeans`."""
+
+import dataclasses
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from jaxprob.compose.mixture import Mixture
+from jaxprob.core.errors import non_negative, whole_number
+from jaxprob.families.gaussian.model import Gaussian
+from jaxprob.sklearn.base import (
+    Estimator,
+    in_precision_of,
+    key_from,
+    read_weights,
+    to_numpy,
+    total_weight,
+)
+from jaxprob.solvers.kmeans import kmeans, nearest_centers
+
+_RANDOM_STARTS = 10
+
+
+@dataclasses.dataclass(repr=False, eq=False)
+class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estimator):
+    """scikit-learn's `KMeans`, which also takes NaN in `X`. Distances leave those out.
+
+    It stops when a step lowers the inertia by less than the share `tol / 100`.
+
+    Attributes:
+        cluster_centers_, labels_, inertia_, n_iter_: as in scikit-learn.
+        model_: the `Mixture` of equal spherical Gaussians that has the same classes.
+
+    >>> from jaxprob.sklearn import KMeans
+    >>> KMeans(2, init=[[0.0], [9.0]]).fit_predict([[0.0], [2.0], [10.0]]).tolist()
+    [0, 0, 1]
+    """
+
+    n_clusters: int = 8
+    _: dataclasses.KW_ONLY
+    init: Any = "k-means++"
+    n_init: int | str = "auto"
+    max_iter: int = 300
+    tol: float = 1e-4
+    verbose: int = 0
+    random_state: Any = None
+    copy_x: bool = True
+    algorithm: str = "lloyd"
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit to the rows `X` `(n, d)`."""
+        self._supports("algorithm", ("lloyd", "elkan"))
+        k, x = whole_number("n_clusters", self.n_clusters, 1), self._read(X, fitting=True)
+        if k > len(x):
+            raise ValueError(f"n_samples={len(x)} is fewer than n_clusters={k}")
+        weights, random = read_weights(sample_weight, x), check_random_state(self.random_state)
+        starts, restarts = self._starts(x, weights, random)
+        options: dict[str, Any] = {
+            "weights": weights,
+            "restarts": restarts,
+            "max_steps": whole_number("max_iter", self.max_iter, 1),
+            # As in scikit-learn, a `tol` of 0 still stops when no row moves.
+            "tol": max(non_negative("tol", self.tol) / 100, 1e-30),
+            "progress": bool(self.verbose),
+        }
+        with in_precision_of(x):
+            found = [
+                to_numpy(kmeans(key_from(random), x, k, start=own, **options)) for own in starts
+            ]
+        best = min(found, key=lambda own: own.inertia)
+        self.cluster_centers_, self.labels_ = best.centers, best.labels
+        self.inertia_, self.n_iter_ = float(best.inertia), int(best.steps)
+        self._variance = max(self.inertia_ / total_weight(weights, x) / x.shape[1], 1e-30)
+        return self
+
+    def _starts(self, x: np.ndarray, weights: Any, random: Any) -> tuple[list[Any], int]:
+        """Centres, or `None` for those of k-means++; and the restarts of each."""
+        if not (isinstance(self.init, str) or callable(self.init)):
+            return [self.init], 1
+        count = None if self.n_init == "auto" else whole_number("n_init", self.n_init, 1)
+        if self.init == "k-means++":
+            return [None], count or 1
+        if not callable(self.init):
+            self._supports("init", ("k-means++", "random"))
+        odds = None if weights is None else weights / weights.sum(dtype=float)
+
+        def draw() -> Any:
+            if callable(self.init):
+                return self.init(x, self.n_clusters, random_state=random)
+            rows = x[random.choice(len(x), self.n_clusters, replace=False, p=odds)]
+            return np.where(np.isnan(rows), np.ma.masked_invalid(x).mean(0).filled(0), rows)
+
+        return [draw() for _ in range(count or _RANDOM_STARTS)], 1
+
+    @property
+    def model_(self) -> Mixture:
+        check_is_fitted(self)
+        ones = np.ones_like(self.cluster_centers_[:, 0])
+        return Mixture(
+            ones / len(ones), Gaussian(self.cluster_centers_, ones * self._variance, True)
+        )
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.cluster_centers_)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """`(n,)`: the nearest centre."""
+        return self._apply(lambda _, x: nearest_centers(self.cluster_centers_, x), X)
+
+    def transform(self, X: Any) -> np.ndarray:
+        """`(n, n_clusters)`: the distance to each centre."""
+        x = self._read(X)
+        squares = [np.nansum((x - own) ** 2, 1) for own in self.cluster_centers_]
+        return np.sqrt(np.column_stack(squares))
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Minus the inertia of `X`."""
+        x = self._read(X)
+        squares = np.nansum((x - self.cluster_centers_[self.predict(X)]) ** 2, 1, float)
+        weights = read_weights(sample_weight, x)
+        return -float(squares.sum() if weights is None else weights @ squares)

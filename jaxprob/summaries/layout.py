@@ -1,0 +1,140 @@
+"""A summary as tables of text, for a terminal and for a notebook."""
+
+import html
+import itertools
+import math
+import unicodedata
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxprob.summaries.parameters import Array
+
+_MOST_ROWS, _MOST_COLUMNS, _LONGEST_NAME, _LINE = 60, 12, 40, 100
+_LEAST_P_VALUE = 1e-16
+_TITLES = {
+    "log_likelihood": "log-likelihood",
+    "g_squared": "G²",
+    "chi_squared": "χ²",
+    "p_value": "p-value",
+    **{own: own.upper() for own in ("aic", "bic", "icl", "rmsea", "tli")},
+}
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]  # the first cell is a name, and the rest are numbers
+
+
+def as_text(name: Any) -> str:
+    """On one line, with nothing that a terminal would obey."""
+    return "".join(own if own.isprintable() else repr(own)[1:-1] for own in str(name))
+
+
+def _number(value: float, decimals: int | None = None) -> str:
+    if math.isnan(value):
+        return "n/a"
+    if decimals is not None and abs(value) < 1e15:
+        return f"{value:z.{decimals}f}"
+    return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:z.4g}"
+
+
+def statistics_table(statistics: dict[str, Any]) -> Table:
+    def cell(name: str, value: float) -> str:
+        is_total = name in ("log_likelihood", "aic", "bic", "icl", "g_squared", "chi_squared")
+        if name == "p_value" and value < _LEAST_P_VALUE:
+            return f"< {_LEAST_P_VALUE:g}"
+        return _number(value, 2 if is_total else None)
+
+    rows = [
+        [_TITLES.get(name, name.replace("_", " ")), cell(name, value)]
+        for name, value in statistics.items()
+        if np.ndim(value) == 0
+    ]
+    return Table([], rows)
+
+
+def parameter_table(array: Array, errors: np.ndarray | None) -> tuple[Table, str]:
+    """With components across, or without any, what the entries go by; and a note of any cut."""
+    is_share = (
+        array.parameter.split()[0]
+        in (*("probability", "weight", "initial", "transition", "standardised", "communality"),)
+        and not (abs(array.values) > 1).any()
+    )
+    decimals = 3 if is_share else 1 if array.parameter == "class size" else None
+
+    def cell(component: int, entry: int) -> str:
+        own = _number(array.values[component, entry], decimals)
+        return own if errors is None else f"{own} ({_number(errors[component, entry], decimals)})"
+
+    names, by = (list(dict.fromkeys(own)) for own in zip(*array.entries, strict=True))
+    places: Iterator[tuple[Any, list[tuple[int, int] | None]]]
+    if array.components == [None] and len(names) * len(by) <= 2 * len(array.entries):
+        across, index = by, {own: place for place, own in enumerate(array.entries)}
+        count = len(names)
+        places = (
+            (a, [(0, index[a, b]) if (a, b) in index else None for b in by[:_MOST_COLUMNS]])
+            for a in names
+        )
+    else:
+        across, count = array.components, len(array.entries)
+        places = (
+            (a if b is None else f"{a}, {b}", [(c, i) for c in range(len(across))[:_MOST_COLUMNS]])
+            for i, (a, b) in enumerate(array.entries)
+        )
+    rows = [
+        [as_text("" if name is None else name), *(cell(*own) if own else "" for own in cells)]
+        for name, cells in itertools.islice(places, _MOST_ROWS)
+    ]
+    title = (
+        "transition, from / to" if array.parameter == "transition" and is_share else array.parameter
+    )
+    title += "" if array.part is None else f" [{array.part}]"
+    header = [as_text("" if own is None else own) for own in (title, *across[:_MOST_COLUMNS])]
+    is_cut = count > _MOST_ROWS or len(across) > _MOST_COLUMNS
+    note = f"{title} is cut short here; .parameters has all {array.values.size:,} entries"
+    return Table(header, rows), as_text(note) * is_cut
+
+
+def _width(text: str) -> int:
+    """In a terminal."""
+    return sum(
+        0 if unicodedata.combining(own) else 1 + (unicodedata.east_asian_width(own) in "WF")
+        for own in text
+    )
+
+
+def _shortened(text: str) -> str:
+    half = _LONGEST_NAME // 2
+    return text if len(text) <= _LONGEST_NAME else f"{text[: half - 1]}…{text[-half:]}"
+
+
+def table_as_text(table: Table) -> str:
+    """Columns that do not fit on a line go in a further table."""
+    lines = [list(map(_shortened, own)) for own in (table.header, *table.rows) if own]
+    for line in lines[1:] if table.header else ():
+        line[0] = f"  {line[0]}"
+    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+    across = max((_LINE - widths[0]) // (max(widths[1:]) + 2), 1)
+
+    def text(line: list[str], first: int) -> str:
+        pairs = list(zip(line, widths, strict=True))[first : first + across]
+        cells = (" " * (2 + width - _width(own)) + own for own, width in pairs)
+        return (line[0] + " " * (widths[0] - _width(line[0])) + "".join(cells)).rstrip()
+
+    return "\n".join(text(line, first) for first in range(1, len(widths), across) for line in lines)
+
+
+def escaped(text: str) -> str:
+    """A notebook would also read the text between two dollars as mathematics."""
+    return html.escape(text).replace("$", "<span>$</span>")
+
+
+def table_as_html(table: Table) -> str:
+    def row(cells: list[str], tag: str) -> str:
+        first = f'<{tag} style="text-align: left">{escaped(cells[0])}</{tag}>'
+        return f"<tr>{first}{''.join(f'<{tag}>{escaped(own)}</{tag}>' for own in cells[1:])}</tr>"
+
+    head = f"<thead>{row(table.header, 'th')}</thead>" if table.header else ""
+    return f"<table>{head}<tbody>{''.join(row(own, 'td') for own in table.rows)}</tbody></table>"

@@ -1,0 +1,197 @@
+"""A model's arrays, with a name for each entry. Their values may be traced."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxprob.compose.gating import GatedMixture
+from jaxprob.compose.hmm.model import HMM
+from jaxprob.compose.mixture import Mixture
+from jaxprob.compose.noise import NoisyMixture
+from jaxprob.compose.product import Product
+from jaxprob.core.protocol import Model
+from jaxprob.density.model import KDE
+from jaxprob.families.discrete.bernoulli import Bernoulli
+from jaxprob.families.discrete.categorical import Categorical
+from jaxprob.families.discrete.joint_table import JointTable
+from jaxprob.families.factors.model import FactorAnalyzer
+from jaxprob.families.gaussian.model import Gaussian
+from jaxprob.families.gaussian.student_t import StudentT
+from jaxprob.families.regression import Regression
+from jaxprob.markov.discrete_chain import MarkovChain
+from jaxprob.markov.gaussian_chain import GaussianChain
+from jaxprob.sources.model import ICA
+from jaxprob.summaries.naming import Names
+
+
+class Array(NamedTuple):
+    """One parameter, in all the components."""
+
+    components: list[Any]
+    part: str | None
+    parameter: str
+    entries: list[tuple[Any, Any]]  # the name of each, and what it goes by, or `None`
+    values: Any  # (components, entries)
+
+
+class _Place(NamedTuple):
+    """Where in a nested model."""
+
+    names: Names
+    classes: tuple[list[Any], ...] = ()  # for each leading axis
+    part: str | None = None
+
+    def array(self, parameter: str, values: Any, entries: list[tuple[Any, Any]]) -> Array:
+        paths = itertools.product(*self.classes)
+        components = [" / ".join(map(str, a)) if len(a) > 1 else a[0] if a else None for a in paths]
+        return Array(components, self.part, parameter, entries, values.reshape(len(components), -1))
+
+    def table(self, parameter: str, values: Any, names: Any = (None,), by: Any = (None,)) -> Array:
+        return self.array(parameter, values, list(itertools.product(names, by)))
+
+    def spread(self, parameter: str, values: Any, columns: list[Any]) -> Array:
+        """A covariance of any kind. Of a symmetric matrix, one triangle."""
+        axes = values.ndim - len(self.classes)
+        if axes < 2:
+            return self.table(parameter, values, columns if axes else [None])
+        one, other = np.triu_indices(len(columns))
+        entries = [(columns[a], columns[b]) for a, b in zip(one, other, strict=True)]
+        return self.array(parameter, values[..., one, other], entries)
+
+    def within(self, classes: list[Any]) -> "_Place":
+        return self._replace(classes=(*self.classes, classes))
+
+    def class_names(self, count: int) -> list[Any]:
+        return list(range(count)) if self.classes else self.names.of_classes(count)
+
+
+def named_arrays(model: Model, names: Names) -> list[Array]:
+    return list(_of_any(model, _Place(names)))
+
+
+def _of_any(model: Any, at: _Place) -> Iterator[Array]:
+    if isinstance(model, Product):
+        for name, part in model.parts.items():
+            yield from _of_any(part, at._replace(part=name))
+    elif isinstance(model, Mixture | GatedMixture | HMM):
+        yield from _of_classes(model, at)
+    elif isinstance(model, MarkovChain):
+        yield from _of_chain(model, at)
+    else:
+        support = model._support()
+        columns = at.names.of_columns(at.part, support.depth or support.width or 1)
+        yield from (_of_levels if support.kind == "level" else _of_numbers)(model, at, columns)
+
+
+def _of_classes(model: Any, at: _Place) -> Iterator[Array]:
+    classes = at.class_names(model._classes())
+    each = at.within(classes)
+    if isinstance(model, HMM):
+        yield each.table("initial", model.initial)
+        yield at.table("transition", model.transition, classes, classes)
+        yield from _of_any(model.emissions, each)
+        return
+    if isinstance(model, GatedMixture):
+        yield each.table("log-odds", model.intercept, ["intercept"])
+        covariates = at.names.of_covariates(model.coefficients.shape[-2])
+        yield each.table("log-odds", model.coefficients.mT, covariates)
+    elif isinstance(model, NoisyMixture):
+        yield at.within([*classes[:-1], "noise"]).table("weight", model.weights)
+        each = at.within(classes[:-1])
+    else:
+        yield each.table("weight", model.weights)
+    yield from _of_any(model.components, each)
+
+
+def _of_chain(model: MarkovChain, at: _Place) -> Iterator[Array]:
+    count, order, steps = model._layout
+    states = model.names or next(iter(at.names.levels.values()), ()) or range(count)
+    states = states if len(states) == count else range(count)
+    pasts = [
+        ", ".join(map(str, a)) if order > 1 else a[0]
+        for a in itertools.product(states, repeat=order)
+    ]
+    yield at.table("initial", model.initial, pasts)
+    yield at.table("transition", model.transition, _by_step(pasts, steps), states)
+
+
+def _by_step(names: list[Any], steps: int | None) -> list[Any]:
+    return names if steps is None else [f"{a} at {t}" for t in range(steps) for a in names]
+
+
+def _of_levels(model: Any, at: _Place, columns: list[Any]) -> Iterator[Array]:
+    counts = np.broadcast_to(model._support().levels, len(columns))
+    levels = [at.names.of_levels(*own) for own in zip(columns, counts, strict=True)]
+    if isinstance(model, Bernoulli):
+        entries = [(name, own[1]) for name, own in zip(columns, levels, strict=True)]
+        yield at.array("probability", model.probs, entries)
+    elif isinstance(model, Categorical):
+        column, level = np.nonzero(np.arange(model.probs.shape[-1]) < counts[:, None])
+        entries = [(columns[a], levels[a][b]) for a, b in zip(column, level, strict=True)]
+        yield at.array("probability", model.probs[..., column, level], entries)
+    elif isinstance(model, JointTable):
+        yield at.table("probability", model.probs, _cells(model, levels))
+    else:
+        yield from _of_numbers(model, at, columns)
+
+
+def _cells(model: JointTable, levels: list[list[Any]]) -> list[Any]:
+    """Traced rows have no names, and need none."""
+    if not isinstance(model.rows, np.ndarray):
+        return list(range(model.rows.shape[-2]))
+    rows = model.rows.reshape(-1, *model.rows.shape[-2:])[0].astype(int)
+    return [
+        "unused"
+        if row[0] < 0
+        else ", ".join(str(own[a]) for own, a in zip(levels, row, strict=True))
+        for row in rows
+    ]
+
+
+def _of_numbers(model: Any, at: _Place, columns: list[Any]) -> Iterator[Array]:
+    if isinstance(model, Gaussian | StudentT | FactorAnalyzer | ICA):
+        yield at.table("mean", model.mean, columns)
+    if isinstance(model, Gaussian):
+        is_full = model.covariance.ndim > model.mean.ndim
+        yield at.spread("covariance" if is_full else "variance", model.covariance, columns)
+    elif isinstance(model, StudentT):
+        yield from (at.spread("scale", model.scale, columns), at.table("df", model.df))
+    elif isinstance(model, FactorAnalyzer):
+        variances = model.noise + (model.loadings**2).sum(-2)
+        factors = [f"factor {index}" for index in range(model.loadings.shape[-2])]
+        standardised = model.loadings.mT / variances[..., None] ** 0.5
+        yield at.table("standardised loading", standardised, columns, factors)
+        yield at.table("communality", 1 - model.noise / variances, columns)
+        yield at.table("noise", model.noise, columns)
+    elif isinstance(model, ICA):
+        sources = [f"source {index}" for index in range(model.mixing.shape[-1])]
+        yield at.table("mixing", model.mixing, columns, sources)
+    elif isinstance(model, KDE):
+        yield at.spread("bandwidth", model.bandwidth, columns)
+    elif isinstance(model, Regression):
+        covariates = ["intercept", *at.names.of_covariates(model.coefficients.shape[-2])]
+        yield at.table("coefficient", model._linear.table, columns, covariates)
+        yield from [] if model.variance is None else [at.table("variance", model.variance, columns)]
+    elif isinstance(model, GaussianChain):
+        yield from _of_gaussian_chain(model, at, columns)
+    else:
+        for own in model._declared():
+            shape = own.values.shape[len(at.classes) :]
+            axes: list[Any] = [
+                columns if axis == "d" else range(size)
+                for axis, size in zip(own.axes, shape, strict=True)
+            ]
+            by = [list(itertools.product(*axes[1:]))] if len(axes) > 2 else axes[1:]
+            yield at.table(own.name, own.values, *axes[:1], *by)
+
+
+def _of_gaussian_chain(model: GaussianChain, at: _Place, columns: list[Any]) -> Iterator[Array]:
+    steps = model.offset.shape[-2] if model.offset.ndim > model.initial_mean.ndim else None
+    later = _by_step(columns, steps)
+    yield at.table("initial mean", model.initial_mean, columns)
+    yield at.spread("initial covariance", model.initial_covariance, columns)
+    yield at.table("transition", model.transition, later, columns)
+    yield at.table("offset", model.offset, later)
+    yield at.table("noise", model.noise, later, columns)

@@ -1,0 +1,112 @@
+"""Measures of how well a model fits its data."""
+
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.scipy.special import gammaincc
+
+from jaxprob.compose.product import Product
+from jaxprob.core.blocks import given
+from jaxprob.core.protocol import Model
+from jaxprob.data.loading import load_rows
+from jaxprob.data.rows import Rows
+from jaxprob.families.factors.model import FactorAnalyzer
+from jaxprob.families.gaussian.family import gaussian
+from jaxprob.inference.criteria import parameter_count, penalty, total_score
+from jaxprob.inference.scoring import log_prob, posterior
+from jaxprob.solvers.fitting import fit
+
+
+class Data(NamedTuple):
+    x: Any
+    weights: Any
+    labels: Any
+    covariates: Any
+
+
+def fit_statistics(model: Model, data: Data) -> dict[str, Any]:
+    rows = load_rows(model, given(data.x, data.covariates), data.weights, data.labels)
+    total, size = float(total_score(model, rows)), parameter_count(model)
+    weights = np.ones(len(rows)) if rows.weights is None else np.asarray(rows.weights, float)
+    weights = weights.ravel()[: len(rows)]
+    found: dict[str, Any] = {"rows": len(rows), "log_likelihood": total}
+    if math.isnan(size):
+        return found
+    cost = float(penalty("bic", size, rows))
+    found |= {"parameters": size, "aic": 2 * size - 2 * total, "bic": cost - 2 * total}
+    if model._classes() is not None:
+        found["icl"] = cost - 2 * float(total_score(model, rows, classified=True))
+        found |= _classification(model, data, rows, weights)
+    is_categorical = all(own.kind == "level" and not own.order for own in rows.supports)
+    if is_categorical and not rows.may_have_missing and data.labels is data.covariates is None:
+        found |= _deviance(model, data, rows, weights)
+    while isinstance(model, Product) and len(model.parts) == 1:
+        ((name, model),) = model.parts.items()
+        data = data._replace(x=data.x[name])
+    if isinstance(model, FactorAnalyzer):
+        found |= _factor_indices(model, data, total, math.exp(cost / size))
+    return found
+
+
+def _classification(model: Model, data: Data, rows: Rows, weights: np.ndarray) -> dict[str, Any]:
+    """The expected size of each class, and the relative entropy: 1 if every class is certain."""
+    shares, k = posterior(model, data.x, covariates=data.covariates), model._classes() or 1
+    if model._has_states:
+        each = shares if isinstance(shares, list) else np.reshape(shares, (len(rows), -1, k))
+        weights, shares = np.repeat(weights, list(map(len, each))), np.concatenate(list(each))
+    shares = np.nan_to_num(np.array(shares, float))
+    if rows.labels is not None:
+        labels = np.asarray(rows.labels)[: len(rows), 0]
+        shares[labels >= 0] = np.eye(k)[labels[labels >= 0].astype(int)]
+    doubt = -weights @ (shares * np.log(np.where(shares > 0, shares, 1))).sum(1)
+    entropy = 1 - doubt / weights.sum() / math.log(k) if k > 1 else math.nan
+    return {"entropy": float(entropy), "class_sizes": (weights @ shares).tolist()}
+
+
+def _p_value(statistic: float, freedom: float) -> float:
+    return float(gammaincc(freedom / 2, max(statistic, 0) / 2)) if freedom > 0 else math.nan
+
+
+def _deviance(model: Model, data: Data, rows: Rows, weights: np.ndarray) -> dict[str, Any]:
+    """Against the table of all patterns."""
+    parts = [np.asarray(part)[: len(rows)] for part in jax.tree.leaves(rows.values)]
+    _, first, pattern = np.unique(np.hstack(parts), axis=0, return_index=True, return_inverse=True)
+    seen, scores = np.bincount(pattern, weights), np.asarray(log_prob(model, data.x), float)[first]
+    statistic = 2 * seen[seen > 0] @ (np.log(seen[seen > 0] / seen.sum()) - scores[seen > 0])
+    sizes = (np.resize(a.levels, b.shape[1]) for a, b in zip(rows.supports, parts, strict=True))
+    cells = math.prod(float(size) for own in sizes for size in own)
+    freedom = cells - 1 - parameter_count(model)
+    found = {"g_squared": float(statistic), "degrees_of_freedom": freedom}
+    # With fewer rows than cells, it is far from chi-squared.
+    return found | ({"p_value": _p_value(statistic, freedom)} if cells <= seen.sum() else {})
+
+
+def _factor_indices(model: FactorAnalyzer, data: Data, total: float, n: float) -> dict[str, Any]:
+    """Against an unrestricted Gaussian, with Bartlett's correction, as R's psych has them."""
+    rank, d = model.loadings.shape
+    freedom, count = (
+        d * (d + 3) // 2 - parameter_count(model),
+        n - 1 - (2 * d + 5) / 6 - 2 * rank / 3,
+    )
+    if freedom <= 0 or n <= d or count <= 0:
+        return {}
+    with warnings.catch_warnings(action="ignore"):
+        free, independent = (
+            fit(jax.random.key(0), gaussian(kind), data.x, weights=data.weights)
+            for kind in ("full", "diag")
+        )
+    if free.status:
+        return {}
+    best = float(free.log_likelihood)
+    misfit = max(2 * (best - total) / n, 0) / freedom
+    null = 2 * (best - float(independent.log_likelihood)) / n / (d * (d - 1) / 2)
+    return {
+        "chi_squared": count * misfit * freedom,
+        "degrees_of_freedom": freedom,
+        "p_value": _p_value(count * misfit * freedom, freedom),
+        "rmsea": math.sqrt(max(count * misfit / n - 1 / (n - 1), 0)),
+        "tli": (null - misfit) / (null - 1 / count),
+    }

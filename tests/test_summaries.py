@@ -1,0 +1,138 @@
+"""Summaries and oblique factors, against R."""
+
+import html.parser
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxprob as jp
+from tests.support import KEY, assert_close, read_csv, reference
+from tests.test_saving import VERSION_1
+
+
+@pytest.fixture(scope="module")
+def bfi():
+    items = read_csv("bfi").filter(regex=r"^[ACENO]\d$").dropna().astype(float)
+    return jp.rotate(jp.fit(KEY, jp.factor_analyzer(5), items, tol=1e-8).model), items
+
+
+def test_oblimin_is_psychs(bfi):
+    expected, found = reference("bfi_oblimin", "reference-2"), jp.oblique(bfi[0])
+    assert_close(found.pattern.T, expected["pattern"], 1e-3)
+    assert_close(found.factor_correlations, expected["factor_correlations"], 1e-3)
+
+
+def test_promax_is_that_of_the_formula(bfi):
+    varimax = np.asarray(bfi[0].loadings, float).T / bfi[1].std(ddof=0).to_numpy()[:, None]
+    turn = np.linalg.lstsq(varimax, varimax**3 * abs(varimax))[0]
+    pattern = varimax @ turn * np.diag(np.linalg.inv(turn.T @ turn)) ** 0.5
+    found = jp.oblique(bfi[0], "promax")
+    assert abs(found.pattern[:, None] - pattern.T[None]).max(2).min(1).max() < 1e-3
+    assert_close(found.pattern.T @ found.structure, varimax @ varimax.T, 1e-3)
+
+
+def test_factor_indices_are_psychs(bfi):
+    expected, found = reference("bfi_oblimin", "reference-2"), jp.summary(*bfi, method=None)
+    assert found.statistics["degrees_of_freedom"] == expected["dof"]
+    for own, other in {"chi_squared": "chisq", "rmsea": "rmsea", "tli": "tli"}.items():
+        np.testing.assert_allclose(found.statistics[own], expected[other], 1e-4)
+    table = pd.DataFrame(found.parameters).query("parameter == 'communality'")
+    pattern = np.array(expected["pattern"])
+    assert_close(
+        table.estimate.to_numpy(),
+        np.diag(pattern @ expected["factor_correlations"] @ pattern.T),
+        1e-3,
+    )
+    assert list(table.name) == list(bfi[1])
+
+
+@pytest.mark.exhaustive
+def test_rotated_loadings_have_errors(bfi):
+    table = pd.DataFrame(jp.summary(*bfi).parameters).query("parameter == 'standardised loading'")
+    assert table.standard_error.between(0.005, 0.06).all()
+
+
+def test_latent_class_regression_is_polcas_under_its_names():
+    expected = reference("cheating_covariate", "reference-2")
+    frame = read_csv("cheating").dropna()[[*expected["probs"], "GPA"]]
+    table = jp.schema(frame, covariates="GPA")
+    family = jp.mixture(table.family, 2, gating=True)
+    fit = jp.fit(KEY, family, table.encode(frame), covariates=table.covariates(frame), restarts=3)
+    found = jp.summary(fit, frame, table, method="scores")
+    honest = int(np.argmax(found.statistics["class_sizes"]))
+    assert_close(found.statistics["class_sizes"][honest] / 315, expected["shares"][0], 2e-3)
+    assert_close(found.statistics["bic"], 10 * np.log(315) - 2 * expected["loglik"])
+    records = pd.DataFrame(found.parameters).set_index(["component", "name", "by"]).sort_index()
+    for name, probs in expected["probs"].items():
+        own = records.loc[honest, name, 2]
+        assert_close(own.estimate, probs[0][1], 2e-3)
+        assert_close(own.standard_error, expected["probs_errors"][name][0][1], 1e-3)
+    assert "GPA" in str(found)
+
+
+def test_g_squared_and_entropy_are_those_of_the_formulas():
+    x = pd.DataFrame({"a": [0, 0, 1, 1], "b": [0, 1, 0, 1]})
+    model, counts = (
+        jp.Mixture([0.5, 0.5], jp.Bernoulli([[0.2, 0.2], [0.8, 0.8]])),
+        np.array([40, 10, 20, 30]),
+    )
+    found = jp.summary(model, x, weights=counts, method=None).statistics
+    assert_close(found["g_squared"], 2 * counts @ np.log(counts / [34, 16, 16, 34]))
+    shares = np.array([1, 8.5, 8.5, 16]) / 17
+    assert_close(
+        found["entropy"],
+        1 + counts @ (shares * np.log2(shares) + (1 - shares) * np.log2(1 - shares)) / 100,
+    )
+    assert_close(found["class_sizes"], [counts @ (1 - shares), counts @ shares])
+
+
+@pytest.mark.parametrize("name", VERSION_1)
+def test_every_model_has_one(name):
+    found = jp.summary(VERSION_1[name])
+    records = pd.DataFrame(found.parameters)
+    assert np.isfinite(records.estimate).all()
+    assert not records.drop(columns="estimate").duplicated().any()
+    assert all(own in str(found) and own in found._repr_html_() for own in records.parameter)
+
+
+def test_states_and_their_moves_have_names():
+    chain = jp.MarkovChain([1.0, 0.0], [[0.75, 0.25], [0.5, 0.5]], names=("dry", "wet"))
+    records = pd.DataFrame(jp.summary(chain, [[0, 0, 0, 0, 1, 1, 0]] * 3).parameters)
+    own = records.set_index(["name", "by"]).sort_index().loc["dry", "wet"]
+    assert_close((own.estimate, own.standard_error), (0.25, (0.75 * 0.25 / 12) ** 0.5))
+
+
+def test_one_sequence_has_errors_beside_its_certain_first_state():
+    x = read_csv("earthquakes").iloc[:, -1].to_numpy()
+    found = jp.summary(jp.fit(KEY, jp.hmm(jp.poisson(), 2), x), x)
+    rates = pd.DataFrame(found.parameters).query("parameter == 'rates'")
+    # Those of known states are a lower bound.
+    least = np.sqrt(rates.estimate / found.statistics["class_sizes"])
+    assert (rates.standard_error / least).between(1, 2).all()
+
+
+class Reader(html.parser.HTMLParser):
+    def __init__(self, page):
+        super().__init__()
+        self.tags, self.text = set(), ""
+        self.feed(page)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@given(name=st.sampled_from(["<script>x</script>", "$a$ & $b$", "\x1b[2J\n"]) | st.text(min_size=1))
+def test_any_name_stays_text(name):
+    table = jp.schema(pd.DataFrame({name: [1.5, 2.5], "other one": [0.5, 1.0]}))
+    found = jp.summary(jp.Gaussian([0.0, 0.0], [1.0, 1.0]), schema=table)
+    page = Reader(found._repr_html_())
+    assert page.tags <= {"div", "p", "table", "thead", "tbody", "tr", "th", "td", "span"}
+    assert name in page.text or not name.isprintable()
+    assert str(found).replace("\n", "").isprintable()
+    assert found.parameters[0]["name"] == name
