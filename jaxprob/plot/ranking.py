@@ -36,9 +36,8 @@ def selection(found: Selection, *, ax: Axes | None = None) -> Axes:
     [1, 2]
     """
     lines: dict[Any, dict[int, Candidate]] = defaultdict(dict)
-    for family, row in zip(
-        require_kind(found, Selection, "selection").families, found.table, strict=True
-    ):
+    families: Any = require_kind(found, Selection, "selection").families
+    for family, row in zip(families, found.table, strict=True):
         size = _SIZES.get(type(family))
         kin = dataclasses.replace(family, **{size: 1}) if size else family
         lines[kin].setdefault(getattr(family, size) if size else 1, row)
@@ -47,14 +46,15 @@ def selection(found: Selection, *, ax: Axes | None = None) -> Axes:
         return _draw_bars(ax, found.table, criterion)
     for index, (family, rows) in enumerate(lines.items()):
         _draw_line(ax, rows, _structure(family), class_style(index))
-    best = next(k for k, row in next(iter(lines.values())).items())
+    # The table is ranked, so the best is the first point of the first line.
+    best = next(iter(next(iter(lines.values()))))
     ax.scatter(best, found.table[0].score, s=180, facecolors="none", edgecolors="0.1", zorder=4)
     scores = np.array([row.score for row in found.table if _is_drawn(row)])
     if len(scores) > _MOST_SHOWN_WHOLE and (reach := 2 * (np.quantile(scores, 0.6) - scores.min())):
         ax.set_ylim(scores.min() - reach / 20, min(scores.min() + reach, scores.max() + reach / 20))
     is_short = all(len(_structure(own)) < 16 for own in lines)
     beside = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "frameon": False}
-    has_room = is_short and ax.figure.get_layout_engine() is not None  # type: ignore[union-attr]
+    has_room = is_short and ax.figure.get_layout_engine() is not None
     across = 1 + (is_short and not has_room) * (len(lines) // 5)
     add_legend(ax, fontsize="small", ncols=across, **(beside if has_room else {}))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))

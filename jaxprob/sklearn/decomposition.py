@@ -234,7 +234,7 @@ class FactorAnalysis(_Decomposition):
         require("noise_variance_init", noise, noise > 0, "positive")
         shares = np.ones(len(x)) if weights is None else weights
         require_shape("sample_weight", shares, (), len(x))
-        mean = np.ma.filled(np.ma.average(np.ma.masked_invalid(x), 0, shares), 0)
+        mean: Any = np.ma.filled(np.ma.average(np.ma.masked_invalid(x), 0, shares), 0)
         scaled = np.nan_to_num(x - mean) * np.sqrt(abs(shares)[:, None] / abs(shares).sum() / noise)
         _, values, axes = np.linalg.svd(np.pad(scaled, ((0, rank), (0, 0))), full_matrices=False)
         # EM never moves a factor of zeros.
