@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxprob as jp
+from jaxprob.numerics.logspace import safe_log
 from tests.kinds import EM_KINDS, ROWS, kind_of, kinds
 from tests.support import KEY, assert_close, normal, with_missing
 
@@ -138,3 +139,12 @@ def test_a_fit_that_did_not_converge_has_no_gradient():
     start = jp.Mixture([0.5, 0.5], jp.Gaussian([[0.0], [0.1]], [1.0, 1.0]))
     slope = jax.grad(lambda x: jp.em(start, x, max_steps=2).model.weights[0])(x)
     assert np.isnan(slope).all()
+
+
+@pytest.mark.parametrize("size", [1e-37, 1e-26, 1.0, 1e30])
+def test_a_logarithm_has_second_derivatives_at_any_size(size):
+    def moved(step):
+        return safe_log(size * (1 + step))
+
+    assert_close(jax.grad(moved)(0.0), 1)
+    assert_close(jax.hessian(moved)(0.0), -1)

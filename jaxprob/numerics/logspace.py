@@ -18,8 +18,9 @@ def _log(x: Array) -> Array:
 @_log.defjvp
 def _log_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     """In units of `x`, since a second derivative would overflow on the square of a tiny one."""
-    unit = lax.stop_gradient(primals[0])
-    return _log(*primals), tangents[0] / unit / (primals[0] / unit)
+    (x,), tiny = primals, jnp.finfo(primals[0].dtype).tiny
+    inverse = lax.stop_gradient(1 / jnp.clip(x, tiny, 1 / tiny))
+    return _log(x), tangents[0] * inverse / (x * inverse)
 
 
 def has_vanished(x: Array) -> Array:
