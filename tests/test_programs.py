@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import jax
@@ -211,3 +212,15 @@ def test_a_dropped_program_frees_its_compiled_code():
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=root)
     live = list(map(int, done.stdout.split()))
     assert 0 < max(live[10:]) <= max(live[:10]) < 10
+
+
+def test_a_fit_does_not_hold_the_padded_copy_of_the_last():
+    x = normal(2**20 + 1, 8)
+    model = jp.Gaussian(np.zeros(8), np.ones(8))
+    jp.em(model, x, max_steps=1, tol=0)
+    tracemalloc.start()
+    for _ in range(3):
+        jp.em(model, x, max_steps=1, tol=0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.5 * capacity_for(*x.shape) * x[0].nbytes

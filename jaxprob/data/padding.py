@@ -1,5 +1,6 @@
 """The ladder of capacities that rows are padded to, so that a new number compiles nothing."""
 
+import gc
 import math
 
 import numpy as np
@@ -33,6 +34,8 @@ def padded(
     array: np.ndarray, capacity: int, dtype: np.dtype, fill: float | None = None
 ) -> np.ndarray:
     """`array` as `dtype`, lengthened with `fill`, or else with its first row, which is valid."""
+    # Until a collection or its next call, JAX holds on to the copy that the last verb made.
+    gc.collect(0)
     with np.errstate(over="ignore"):
         if len(array) == capacity:
             return np.ascontiguousarray(array, dtype)
