@@ -139,6 +139,8 @@ def test_five_labels_of_each_species_classify_the_other_penguins(seed):
         (["39.1", "40.2", "?", "38.0", "41.5"], r"looks like numbers.*'\?'"),
         (["39,1", "40,2", "1 200", "38,0", "41,5"], "looks like numbers"),
         ([f"{size} mm" for size in range(60)] * 3, "numbers with units"),
+        (["male", " ", "female"], "blank level ' '"),
+        (["male", "", "female"], "blank level ''"),
         (["Dream", "Dream."], "may be one"),
         (["male", "Male ", "female"], "'Male ' and 'male', which may be one"),
         (["caf\u00e9", "cafe\u0301"], "may be one"),

@@ -87,6 +87,8 @@ def doubt(values: list[Any], declared: tuple[Any, ...]) -> str | None:
         return f"looks like numbers, but holds text such as {example!r}: {advice}"
     if sum(map(bool, map(_QUANTITY.fullmatch, texts))) > _MANY_LEVELS:
         return f"looks like numbers with units, such as {texts[0]!r}: convert it"
+    if blanks := [text for text in texts if not text.strip()]:
+        return f"has the blank level {blanks[0]!r}: replace it with None if it is a missing value"
     spellings: dict[str, str] = {}
     for text in texts:
         plain = unicodedata.normalize("NFKC", text).strip().removesuffix(".").casefold()
