@@ -12,7 +12,8 @@ from jaxprob.compose.noise import NoisyMixture
 from jaxprob.compose.product import Product, product
 from jaxprob.core.declared import parameter
 from jaxprob.core.errors import ConvergenceWarning, DataWarning, DegenerateFitWarning
-from jaxprob.core.protocol import Family, Model
+from jaxprob.core.family import Family
+from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree, static
 from jaxprob.core.result import Fit, Statistics, Status
 from jaxprob.data.batches import Batch

@@ -14,8 +14,9 @@ from jaxprob.compose.mixture import Mixture
 from jaxprob.compose.noise import NoisyMixture
 from jaxprob.compose.product import Product
 from jaxprob.core.archive import FilePath, read_archive, write_archive
+from jaxprob.core.family import Family
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_family, require_model
-from jaxprob.core.protocol import Family, Model
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.result import Fit
 from jaxprob.core.verbs import verb

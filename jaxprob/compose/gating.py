@@ -11,7 +11,7 @@ from jaxprob.compose.mixture import Mixture, MixtureEStep, MixtureStatistics, pa
 from jaxprob.core.blocks import Basis, Block, Given, Sample, covariates_of, given_to
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.linear import Linear, diagnose, predictors
-from jaxprob.core.protocol import Model
+from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support

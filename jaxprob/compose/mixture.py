@@ -11,8 +11,8 @@ from jax import Array, lax
 
 from jaxprob.core.blocks import Block, Given, Sample, given, given_to
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, ClassEStep, EStep, Form, Hard
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import normalized
-from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.requirements import require_distributions, require_shape
 from jaxprob.core.result import Diagnostics

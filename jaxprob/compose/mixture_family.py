@@ -16,9 +16,9 @@ from jaxprob.compose.mixture import Mixture, grouped_mixture
 from jaxprob.compose.noise import NoisyMixture, noise_bounds, require_flat_density
 from jaxprob.core.blocks import Block, Sample, covariates_of, given_to, responses
 from jaxprob.core.errors import one_of, whole_number
+from jaxprob.core.family import Family, compiled_start
 from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import Family, compiled_start
 from jaxprob.core.support import Support
 from jaxprob.numerics.columns import column_ranges
 from jaxprob.numerics.logspace import ratio

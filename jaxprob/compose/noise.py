@@ -19,7 +19,7 @@ from jaxprob.compose.mixture import (
 )
 from jaxprob.core.blocks import Block, Given, Sample, responses
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
-from jaxprob.core.protocol import Model
+from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.requirements import require, require_shape
 from jaxprob.core.result import Diagnostics

@@ -11,7 +11,7 @@ from jax import Array
 from jaxprob.compose.mixture import Mixture
 from jaxprob.compose.mixture_family import mixture, start_from_groups
 from jaxprob.core.blocks import Sample
-from jaxprob.core.protocol import compiled_start
+from jaxprob.core.family import compiled_start
 from jaxprob.core.pytree import pytree, stack, working_dtype
 from jaxprob.core.result import Diagnostics
 

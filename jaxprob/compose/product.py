@@ -12,8 +12,9 @@ from jax import Array
 
 from jaxprob.core.blocks import Sample, covariates_of, given_to
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.core.family import Family
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_em_family
-from jaxprob.core.protocol import Family, Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxprob.core.protocol import Family, M, Model, map_models, not_by_em
+from jaxprob.core.family import Family
+from jaxprob.core.model import M, Model, map_models, not_by_em
 from jaxprob.core.pytree import is_traced, working_dtype
 
 # Where results and estimators keep their model, by an attribute that marks each.

@@ -12,7 +12,7 @@ from jaxprob.numerics.domains import DOMAINS
 from jaxprob.numerics.linalg import einsum
 
 if TYPE_CHECKING:
-    from jaxprob.core.protocol import Model
+    from jaxprob.core.model import Model
 
 
 def without_blank_rows(block: Array, support: Support) -> tuple[Array, Array]:

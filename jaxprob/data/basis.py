@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxprob.core.blocks import Basis, Block
+from jaxprob.core.family import Family
+from jaxprob.core.model import Model, map_models
 from jaxprob.core.programs import light_program
-from jaxprob.core.protocol import Family, Model, map_models
 from jaxprob.data.rows import Rows, covariates_in, reduces_rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics.blocks import block_size

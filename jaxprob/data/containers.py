@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxprob.core.protocol import Model
+from jaxprob.core.model import Model
 from jaxprob.core.pytree import is_traced
 
 # The marks for no label, and what NumPy makes of them among text.

@@ -13,9 +13,10 @@ from jax import Array
 
 from jaxprob.core.blocks import Labelled
 from jaxprob.core.errors import non_negative
+from jaxprob.core.family import Family
+from jaxprob.core.model import Model
 from jaxprob.core.printing import is_readable
 from jaxprob.core.programs import is_tracing, on_host, program, rearranged
-from jaxprob.core.protocol import Family, Model
 from jaxprob.core.pytree import is_traced, working_dtype
 from jaxprob.core.support import Support
 from jaxprob.data import emissions, validation

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxprob.core.blocks import Given, Labelled, given
 from jaxprob.core.errors import DataWarning, warn
-from jaxprob.core.protocol import Family, Model
+from jaxprob.core.family import Family
+from jaxprob.core.model import Model
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support
 from jaxprob.data import emissions, sequences

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from jaxprob.core.blocks import Basis
+from jaxprob.core.family import Family
 from jaxprob.core.printing import progress_bar
-from jaxprob.core.protocol import Family
 from jaxprob.core.pytree import working_dtype
 from jaxprob.data.batches import read_batches
 from jaxprob.data.chunker import Chunker

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.errors import one_of
+from jaxprob.core.family import Family
 from jaxprob.core.programs import program, rearranged
-from jaxprob.core.protocol import Family
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.requirements import require, require_covariances
 from jaxprob.core.result import Diagnostics, Fit

@@ -9,9 +9,9 @@ from jax import Array, lax
 
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import is_tracing, program, rearranged
-from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import pytree, static, working_dtype
 from jaxprob.core.requirements import require, require_covariances, require_shape
 from jaxprob.core.support import Support

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxprob.compose.product import product
+from jaxprob.core.family import Family
 from jaxprob.core.parameters import checked_family
-from jaxprob.core.protocol import Family
 from jaxprob.data.containers import require_split
 from jaxprob.families.discrete.bernoulli import bernoulli
 from jaxprob.families.discrete.categorical import categorical

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxprob.compose.mixture_family import mixture
 from jaxprob.compose.product import product
-from jaxprob.core.protocol import Family
+from jaxprob.core.family import Family
 from jaxprob.families.discrete.bernoulli import bernoulli
 from jaxprob.families.discrete.categorical import categorical
 from jaxprob.families.discrete.poisson import poisson

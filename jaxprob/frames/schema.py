@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.errors import one_of
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.protocol import Model
 from jaxprob.data.containers import NO_LABEL, require_split
 from jaxprob.data.validation import is_invalid
 from jaxprob.families.univariate.family import univariate

@@ -20,9 +20,10 @@ from jaxprob.core.errors import (
     warn,
     whole_number,
 )
+from jaxprob.core.family import TOL, Family
+from jaxprob.core.model import Model, map_models
 from jaxprob.core.parameters import checked_origin
 from jaxprob.core.programs import on_host, program, rearranged
-from jaxprob.core.protocol import TOL, Family, Model, map_models
 from jaxprob.core.pytree import is_traced, pytree
 from jaxprob.core.result import Fit, Status, explain
 from jaxprob.core.verbs import verb

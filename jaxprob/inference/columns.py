@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.e_step import INCOMPLETE
+from jaxprob.core.model import Model, map_models
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import Model, map_models
 from jaxprob.core.pytree import is_traced, stack, unstack
 from jaxprob.core.support import Support
 from jaxprob.core.verbs import verb

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.blocks import Given, given
+from jaxprob.core.model import Model, map_models
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import Model, map_models
 from jaxprob.core.support import Support
 from jaxprob.data.containers import read_array
 from jaxprob.data.loading import load_rows

@@ -10,9 +10,9 @@ from jax import Array
 
 from jaxprob.core.blocks import Block, given, responses
 from jaxprob.core.e_step import Hard
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import on_host
-from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows

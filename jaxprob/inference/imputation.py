@@ -10,10 +10,10 @@ from jax import Array
 from jaxprob.core.blocks import Block, given, responses
 from jaxprob.core.e_step import INCOMPLETE
 from jaxprob.core.errors import checked_key
+from jaxprob.core.model import Model, map_models
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.printing import is_readable
 from jaxprob.core.programs import rearranged
-from jaxprob.core.protocol import Model, map_models
 from jaxprob.core.pytree import largest_exact_integer
 from jaxprob.core.support import Support
 from jaxprob.core.verbs import verb

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import SOFT, Form
-from jaxprob.core.protocol import Model
+from jaxprob.core.model import Model
 from jaxprob.core.pytree import stack, working_dtype
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.numerics.blocks import block_size

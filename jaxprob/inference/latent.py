@@ -7,9 +7,9 @@ from jax import Array
 
 from jaxprob.core.blocks import given, responses
 from jaxprob.core.e_step import Form
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import rearranged
-from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import stack
 from jaxprob.core.support import Support
 from jaxprob.core.verbs import verb

@@ -10,9 +10,10 @@ from jax import Array
 
 from jaxprob.core.blocks import given, given_to, responses
 from jaxprob.core.errors import ConvergenceWarning, checked_key, warn, whole_number
+from jaxprob.core.family import Family
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.programs import on_host, program
-from jaxprob.core.protocol import Family, Model
 from jaxprob.core.pytree import is_traced, pytree
 from jaxprob.core.result import Fit, Status, explain
 from jaxprob.core.verbs import verb

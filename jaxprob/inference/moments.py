@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import is_traced, stack
 from jaxprob.core.row_e_step import from_points
 from jaxprob.core.verbs import verb

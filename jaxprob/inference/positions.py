@@ -12,8 +12,8 @@ from jax import Array
 from jaxprob.compose.hmm.e_step import HMMEStep
 from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import Form
+from jaxprob.core.model import Model
 from jaxprob.core.programs import on_host, rearranged
-from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import is_traced
 from jaxprob.data import emissions
 from jaxprob.data.loading import load_rows

@@ -10,10 +10,10 @@ from jax import Array
 
 from jaxprob.core.blocks import Given, given
 from jaxprob.core.errors import checked_key, whole_number
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.printing import is_readable
 from jaxprob.core.programs import is_tracing, program, rearranged
-from jaxprob.core.protocol import Model
 from jaxprob.core.support import Support
 from jaxprob.core.verbs import verb
 from jaxprob.data.padding import SMALL_ENTRIES, capacity_for, power_of_four

@@ -10,9 +10,9 @@ from jaxprob.compose.hmm.e_step import HMMEStep
 from jaxprob.core.blocks import Block, given
 from jaxprob.core.e_step import EStep
 from jaxprob.core.errors import DataWarning, warn
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.printing import is_readable
-from jaxprob.core.protocol import Model
 from jaxprob.core.requirements import PRECISION_ADVICE
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows

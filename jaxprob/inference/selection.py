@@ -14,9 +14,9 @@ from jaxprob.compose.mixture_family import mixture
 from jaxprob.compose.padded_mixture import PaddedMixture, padded_mixture
 from jaxprob.core.blocks import given
 from jaxprob.core.errors import checked_key, one_of, whole_number
+from jaxprob.core.family import Family
 from jaxprob.core.parameters import checked_family
 from jaxprob.core.printing import progress_bar
-from jaxprob.core.protocol import Family
 from jaxprob.core.pytree import is_traced, working_dtype
 from jaxprob.core.result import Fit, Status, name_of
 from jaxprob.core.verbs import verb

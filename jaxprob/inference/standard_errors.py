@@ -12,9 +12,9 @@ from jax.flatten_util import ravel_pytree
 
 from jaxprob.core.blocks import Basis, given
 from jaxprob.core.errors import DegenerateFitWarning, one_of, warn
+from jaxprob.core.model import Model, map_models
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import on_host, program
-from jaxprob.core.protocol import Model, map_models
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.result import Fit
 from jaxprob.core.verbs import verb

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxprob.core.blocks import Sample
 from jaxprob.core.errors import non_negative, one_of, whole_number
-from jaxprob.core.protocol import Family
+from jaxprob.core.family import Family
 from jaxprob.core.pytree import unstack, working_dtype
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.solver import Solver, closed_form

@@ -10,7 +10,8 @@ from jax import Array
 from jaxprob.core.blocks import Sample
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
-from jaxprob.core.protocol import Family, Model
+from jaxprob.core.family import Family
+from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.requirements import require, require_covariances, require_shape
 from jaxprob.core.result import Diagnostics

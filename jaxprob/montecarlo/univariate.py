@@ -9,9 +9,9 @@ from jax import Array
 from jax.scipy import special
 
 from jaxprob.compose.mixture import Mixture
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import is_traced, working_dtype
 from jaxprob.core.requirements import require
 from jaxprob.core.verbs import verb

@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 
 from jaxprob.compose.noise import NoisyMixture
 from jaxprob.compose.product import Product
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.protocol import Model
 from jaxprob.core.verbs import verb
 from jaxprob.families.discrete.categorical import Categorical
 from jaxprob.frames.schema import Schema

@@ -10,8 +10,8 @@ from matplotlib.patches import Ellipse
 
 from jaxprob.compose.mixture import Mixture
 from jaxprob.compose.noise import NoisyMixture
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.protocol import Model
 from jaxprob.core.support import Support
 from jaxprob.core.verbs import verb
 from jaxprob.families.factors.model import FactorAnalyzer

@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from jaxprob.compose.hmm.model import HMM
 from jaxprob.compose.mixture import Mixture
 from jaxprob.core.errors import whole_number
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import stack
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array

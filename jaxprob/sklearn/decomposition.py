@@ -11,8 +11,8 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
 from jaxprob.core.errors import non_negative, warn, whole_number
+from jaxprob.core.family import Family
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.protocol import Family
 from jaxprob.core.requirements import require, require_shape
 from jaxprob.core.result import Fit
 from jaxprob.core.verbs import verb

@@ -12,8 +12,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxprob.compose.mixture import Mixture
 from jaxprob.core.errors import whole_number
+from jaxprob.core.family import Family
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.protocol import Family
 from jaxprob.core.verbs import verb
 from jaxprob.inference.criteria import aic, bic, parameter_count
 from jaxprob.inference.sampling import sample

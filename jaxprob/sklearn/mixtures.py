@@ -12,7 +12,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from jaxprob.compose.mixture_family import mixture
 from jaxprob.core.errors import DataWarning, warn, whole_number
-from jaxprob.core.protocol import Family
+from jaxprob.core.family import Family
 from jaxprob.data.containers import NO_LABEL, is_null
 from jaxprob.families.discrete.bernoulli import bernoulli
 from jaxprob.families.gaussian.family import gaussian

@@ -22,8 +22,8 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
+from jaxprob.core.model import Model
 from jaxprob.core.programs import is_tracing, light_program, on_host
-from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import stack, unstack, working_dtype
 from jaxprob.core.result import Diagnostics, Fit
 from jaxprob.core.solver import Solver, Step

@@ -12,8 +12,9 @@ from jax.tree_util import Partial
 
 from jaxprob.core.blocks import Basis
 from jaxprob.core.e_step import SOFT, Hard
+from jaxprob.core.family import Family
+from jaxprob.core.model import M, Model, map_models
 from jaxprob.core.programs import is_tracing, light_program, program, switch
-from jaxprob.core.protocol import Family, M, Model, map_models
 from jaxprob.core.pytree import stack, unstack
 from jaxprob.core.result import Diagnostics, Fit, Statistics
 from jaxprob.core.solver import Solver, Step

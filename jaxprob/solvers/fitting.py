@@ -8,9 +8,10 @@ from jax import Array
 from jaxprob.core.archive import FilePath
 from jaxprob.core.blocks import given
 from jaxprob.core.errors import checked_key
+from jaxprob.core.family import TOL, Family
+from jaxprob.core.model import M, Model
 from jaxprob.core.parameters import checked_em_family, checked_family, checked_model, checked_origin
 from jaxprob.core.programs import is_tracing
-from jaxprob.core.protocol import TOL, Family, M, Model
 from jaxprob.core.result import Fit, Statistics
 from jaxprob.core.verbs import verb
 from jaxprob.data.basis import in_own_basis, out_of

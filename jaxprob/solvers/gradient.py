@@ -11,9 +11,10 @@ from jax.tree_util import Partial
 
 from jaxprob.core.blocks import given
 from jaxprob.core.errors import checked_key, checked_optimizer, whole_number
+from jaxprob.core.family import Family
+from jaxprob.core.model import M, Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import on_host, program
-from jaxprob.core.protocol import Family, M, Model
 from jaxprob.core.pytree import stack, working_dtype
 from jaxprob.core.result import Diagnostics, Fit, status_of, warn_about
 from jaxprob.core.solver import Solver, Step

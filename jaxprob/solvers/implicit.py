@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jaxprob.core.e_step import Hard
-from jaxprob.core.protocol import Model
+from jaxprob.core.model import Model
 from jaxprob.core.pytree import stack, unstack
 from jaxprob.core.result import Fit
 from jaxprob.core.verbs import verb

@@ -13,8 +13,8 @@ from jaxprob.compose.grouping import group_rows
 from jaxprob.core.blocks import Sample
 from jaxprob.core.e_step import SOFT, EStep, Form
 from jaxprob.core.errors import checked_key, whole_number
+from jaxprob.core.family import TOL
 from jaxprob.core.programs import light_program, on_host, program
-from jaxprob.core.protocol import TOL
 from jaxprob.core.pytree import is_traced, pytree, working_dtype
 from jaxprob.core.requirements import require, require_shape
 from jaxprob.core.result import Statistics, warn_about

@@ -11,10 +11,11 @@ from jax import Array
 
 from jaxprob.core.blocks import Basis
 from jaxprob.core.errors import checked_key, non_negative, whole_number
+from jaxprob.core.family import Family
+from jaxprob.core.model import M, Model
 from jaxprob.core.parameters import checked_origin
 from jaxprob.core.printing import progress_bar
 from jaxprob.core.programs import on_host, program
-from jaxprob.core.protocol import Family, M, Model
 from jaxprob.core.pytree import stack, unstack, working_dtype
 from jaxprob.core.result import Diagnostics, Fit, Statistics, status_of, warn_about
 from jaxprob.core.verbs import verb

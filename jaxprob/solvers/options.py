@@ -7,8 +7,8 @@ import numpy as np
 from jaxprob.core.archive import FilePath
 from jaxprob.core.e_step import Hard
 from jaxprob.core.errors import non_negative, one_of, whole_number
+from jaxprob.core.family import TOL, Family
 from jaxprob.core.parameters import checked_family
-from jaxprob.core.protocol import TOL, Family
 from jaxprob.core.pytree import is_traced, pytree, static, working_dtype
 from jaxprob.numerics.limits import MOST_STEPS, require_size
 

@@ -8,9 +8,10 @@ from jax import Array
 
 from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import EStep
+from jaxprob.core.family import Family
+from jaxprob.core.model import Model
 from jaxprob.core.printing import is_readable
 from jaxprob.core.programs import is_tracing
-from jaxprob.core.protocol import Family, Model
 from jaxprob.core.result import Fit, Status, warn_about
 from jaxprob.data.diagnosis import floor_cause
 from jaxprob.data.stream import Data

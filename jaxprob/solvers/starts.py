@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxprob.core.blocks import Sample, responses
+from jaxprob.core.family import Family
+from jaxprob.core.model import M
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import Family, M
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Data
 from jaxprob.data.subsample import sample_size, subsample

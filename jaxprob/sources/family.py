@@ -9,8 +9,8 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxprob.core.errors import checked_optimizer, one_of, whole_number
+from jaxprob.core.family import Family
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import Family
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.solver import Solver, Step
 from jaxprob.core.support import Support

@@ -11,7 +11,7 @@ from jaxprob.compose.hmm.model import HMM
 from jaxprob.compose.mixture import Mixture
 from jaxprob.compose.noise import NoisyMixture
 from jaxprob.compose.product import Product
-from jaxprob.core.protocol import Model
+from jaxprob.core.model import Model
 from jaxprob.density.model import KDE
 from jaxprob.families.discrete.bernoulli import Bernoulli
 from jaxprob.families.discrete.categorical import Categorical

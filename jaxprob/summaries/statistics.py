@@ -10,7 +10,7 @@ from jax.scipy.special import gammaincc
 
 from jaxprob.compose.product import Product
 from jaxprob.core.blocks import given
-from jaxprob.core.protocol import Model
+from jaxprob.core.model import Model
 from jaxprob.data.loading import load_rows
 from jaxprob.data.rows import Rows
 from jaxprob.families.factors.model import FactorAnalyzer

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from jaxprob.core.errors import DegenerateFitWarning, one_of
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.result import Fit
 from jaxprob.core.verbs import verb

@@ -14,8 +14,8 @@ from scipy import optimize
 
 from jaxprob.core.blocks import given
 from jaxprob.core.errors import NotDefined
+from jaxprob.core.family import Family
 from jaxprob.core.parameters import checked_em_family
-from jaxprob.core.protocol import Family
 from jaxprob.core.pytree import stack, working_dtype
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxprob.core.protocol import Family, Model
+from jaxprob.core.family import Family
+from jaxprob.core.model import Model
 from jaxprob.core.result import Fit, Statistics
 from jaxprob.core.support import Support
 from jaxprob.inference.scoring import log_prob

@@ -15,9 +15,9 @@ from jaxprob.compose.hmm.positions import RUN, Positions, sample_positions
 from jaxprob.compose.mixture_family import start_from_groups
 from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.errors import non_negative, whole_number
+from jaxprob.core.family import Family, compiled_start
 from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import Family, compiled_start
 from jaxprob.core.support import Support
 from jaxprob.numerics.columns import column_means
 from jaxprob.numerics.limits import MOST_PARAMETERS, require_size

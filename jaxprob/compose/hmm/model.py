@@ -13,8 +13,8 @@ from jaxprob.compose.mixture import EMPTY_WEIGHT, Mixture, paired
 from jaxprob.core.blocks import Sample
 from jaxprob.core.e_step import COMPLETE, SOFT, Form, Hard
 from jaxprob.core.errors import non_negative
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import normalized
-from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import pytree, static
 from jaxprob.core.requirements import require_distributions, require_shape
 from jaxprob.core.result import Diagnostics

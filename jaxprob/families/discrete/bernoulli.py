@@ -11,7 +11,8 @@ from jax import Array
 from jaxprob.core.blocks import Sample
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import non_negative
-from jaxprob.core.protocol import Family, Model
+from jaxprob.core.family import Family
+from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree, static
 from jaxprob.core.requirements import require, require_shape
 from jaxprob.core.result import Diagnostics

@@ -9,8 +9,8 @@ from jax import Array
 from jaxprob.core.blocks import Sample
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import level_counts
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import normalized
-from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import pytree, static
 from jaxprob.core.requirements import require, require_distributions, require_shape
 from jaxprob.core.result import Diagnostics

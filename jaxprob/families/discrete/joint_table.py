@@ -11,8 +11,8 @@ from jax import Array
 from jaxprob.core.blocks import Sample
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import level_counts
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import excess_of
-from jaxprob.core.protocol import Model
 from jaxprob.core.pytree import is_traced, largest_exact_integer, pytree, static, working_dtype
 from jaxprob.core.requirements import require, require_distributions, require_shape
 from jaxprob.core.result import Diagnostics

@@ -12,7 +12,8 @@ from jax import Array, lax
 
 from jaxprob.core.e_step import EStep, Form, Hard
 from jaxprob.core.errors import level_counts, non_negative
-from jaxprob.core.protocol import Family, M
+from jaxprob.core.family import Family
+from jaxprob.core.model import M
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support
 from jaxprob.numerics import loops

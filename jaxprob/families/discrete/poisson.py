@@ -9,7 +9,8 @@ from jax import Array, lax
 from jaxprob.core.blocks import Sample
 from jaxprob.core.declared import parameter
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
-from jaxprob.core.protocol import Family, Model
+from jaxprob.core.family import Family
+from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support

@@ -10,8 +10,8 @@ from jax.tree_util import Partial
 
 from jaxprob.core.blocks import Sample
 from jaxprob.core.errors import one_of, whole_number
+from jaxprob.core.family import Family
 from jaxprob.core.programs import program
-from jaxprob.core.protocol import Family
 from jaxprob.core.pytree import stack, unstack
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.solver import Solver, Step, closed_form

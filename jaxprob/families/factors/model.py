@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxprob.core.blocks import Sample
 from jaxprob.core.e_step import COMPLETE, SOFT, Form, Hard
-from jaxprob.core.protocol import Model
+from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree, static
 from jaxprob.core.requirements import require, require_shape
 from jaxprob.core.result import Diagnostics

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxprob.core.blocks import Sample
 from jaxprob.core.errors import one_of
-from jaxprob.core.protocol import Family
+from jaxprob.core.family import Family
 from jaxprob.core.pytree import pytree, static, working_dtype
 from jaxprob.core.support import Support
 from jaxprob.families.gaussian import covariance as covariances

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.errors import NotDefined, one_of
-from jaxprob.core.protocol import Family
+from jaxprob.core.family import Family
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support
 from jaxprob.families.univariate.column import Column, Parameters

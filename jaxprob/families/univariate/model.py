@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxprob.core.blocks import Sample
 from jaxprob.core.declared import Declared
-from jaxprob.core.protocol import Model
+from jaxprob.core.model import Model
 from jaxprob.core.pytree import is_traced, pytree, static
 from jaxprob.core.support import Support
 from jaxprob.families.univariate.column import Column, Derivatives, Parameters

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from jaxprob.core.protocol import Family
+from jaxprob.core.family import Family
 from jaxprob.families.univariate.family import univariate
 from jaxprob.families.univariate.shipped import SHIPPED
 

@@ -1,0 +1,137 @@
+"""What the engine asks of a family: the data that it takes, and a model to start from.
+
+A family defines the public `start`, for one component, or for speed `_start`, for a stack of them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Generic
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.core.blocks import Block, Sample
+from jaxprob.core.errors import NotDefined
+from jaxprob.core.model import M, Model, not_by_em
+from jaxprob.core.programs import program
+from jaxprob.core.pytree import unstack
+from jaxprob.core.row_e_step import without_blank_rows
+from jaxprob.core.solver import Solver
+from jaxprob.core.support import Support
+from jaxprob.numerics.columns import standardize
+from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
+from jaxprob.numerics.logspace import ratio
+
+if TYPE_CHECKING:
+    from jaxprob.data.rows import Rows
+
+TOL = 1e-6
+# A group starts with this share of all the rows, so that a few distinct rows do not collapse it.
+_START_SMOOTHING = 0.02
+
+
+class Family(Generic[M]):
+    """The base of every family, which says what to fit. It is hashable, and holds no arrays.
+
+    For one of your own, make a frozen dataclass, set `model_class`, and define `start`.
+
+    Attributes:
+        model_class: on your class, that of its models.
+
+    >>> jp.poisson().start(jax.random.key(0), jnp.array([[2.0], [4.0]]), jnp.ones(2)).rates
+    Array([3.], dtype=float32)
+    """
+
+    model_class: ClassVar[type[Model]]
+    _is_em: ClassVar[bool] = True
+    _has_states: ClassVar[bool] = False
+
+    def start(self, key: Array, x: Array, weights: Array) -> M:
+        """A first model of the rows `x` `(n, d)`, with `weights` `(n,)` of which some are zero.
+
+        A mixture calls it for each group of rows that it finds. It is traced by JAX.
+        """
+        sample = Sample(x, weights[None], None, np.int32(0), len(weights))
+        return unstack(self._start(key, sample))
+
+    def _support(self) -> Any:
+        """A `Support`, or a dict of them."""
+        if not hasattr(self, "model_class"):
+            raise TypeError(f"{type(self).__name__} must name its models' class, as model_class")
+        return self.model_class._support_at(None)
+
+    def _start(self, key: Array, sample: Sample) -> M:
+        """A stacked model that EM can move away from in any direction.
+
+        Every restart gets the same `key`: fold `sample.restart` into it.
+        """
+        if not self._is_em:
+            raise not_by_em(self)
+        if type(self).start is Family.start:
+            raise NotDefined(f"fitting needs the method `start`, which {self} does not define")
+        x, is_present = without_blank_rows(sample.block, self._support())
+        weights = sample.weights * is_present[None]
+        overall = weights.sum(0, keepdims=True)
+        shares = jnp.maximum(ratio(weights.sum(1, keepdims=True), overall.sum()), 1e-3)
+        weights += _START_SMOOTHING * (len(weights) > 1) * shares * overall
+        keys = jax.random.split(jax.random.fold_in(key, sample.restart), len(weights))
+        models = jax.vmap(self.start, (0, None, 0))(keys, x, weights)
+        models = jax.tree.map(lambda array: array.astype(x.dtype), models)
+        models._check((len(weights),))
+        if models._support().width != x.shape[1]:
+            raise ValueError(
+                f"x has {x.shape[1]} column(s), and {self} starts a model of "
+                f"{models._support().width}: name the axis of columns 'd' in its parameters"
+            )
+        return models
+
+    def _lone_start(self, key: Array, sample: Sample) -> M:
+        """`_start` for one group of rows, compiled and not stacked."""
+        return compiled_start(self._start, key, sample)
+
+    def _solver(self, key: Array, rows: "Rows") -> Solver | None:
+        """A solver for complete rows, if there is a better one than EM's passes."""
+        return None
+
+    # Centred features `(rows, f)` of a block with weights, for k-means++ to cluster. As one
+    # function for many families, it lets them share the program that does so.
+    _embed: ClassVar[Callable[..., Array]] = staticmethod(standardize)
+
+    def _classes(self) -> int | None:
+        """How many classes a label can name."""
+        return None
+
+    def _covariates(self) -> Support | None:
+        """Those that it takes."""
+        return None
+
+    def _components(self) -> int:
+        """The fewest rows that a start needs."""
+        return 1
+
+    def _needs_ranges(self) -> bool:
+        """Whether its start takes `Sample.ranges`."""
+        return False
+
+    def _sharing_programs(self, others: Sequence["Family"], width: int) -> "Family":
+        """A form of it whose programs serve some `others`. Its models' `_plain` undoes that."""
+        return self
+
+    def _tolerance(self) -> float:
+        """The default of `tol`."""
+        return TOL
+
+    def _lists_rows(self, block: Block, count: int) -> Any:
+        """For each part of `block`, whether the model of `count` such rows holds them all."""
+        return False
+
+
+@program
+def compiled_start(start: Callable[..., M], *args: Any) -> M:
+    """The one model of the stack `start(*args)`. One that is too large is refused unmade."""
+    model = start(*args)
+    size = sum(leaf.size for leaf in jax.tree.leaves(model))
+    advice = "use fewer components or columns, a diagonal covariance or a factor model"
+    require_size("the model", size, MOST_PARAMETERS, advice)
+    return unstack(model)
