@@ -186,14 +186,14 @@ class _Hidden(NamedTuple):
 class _GatedEStep(MixtureEStep):
     def __init__(self, model: GatedMixture, form: Form, hard: Hard) -> None:
         super().__init__(model._ungated, form, hard)
-        self.linear = model._linear
+        self.linear, self.whitened = model._linear, form.whitened
         count, p, k = model.coefficients.shape
         self.row_cost += count * k * k + (p + 1) ** 2
 
     def _prior(self, covariates: Array) -> tuple[Array, Array, Array]:
         """The weights `(mixtures, k, rows)`, their logarithms, and the covariates by row."""
         covariates = given_to(Support.of_covariates(), Given(None, covariates)).covariates
-        odds = self.linear.at(covariates)
+        odds = self.linear.at(covariates, self.whitened)
         prior, total = normalize(odds, 1)
         return prior, odds - total[:, None], covariates
 

@@ -19,6 +19,7 @@ class Form(NamedTuple):
     missing: bool = False  # blocks may hold NaN
     expanded: bool = False  # squares may be multiplied out, which is faster but can cancel
     guarded: bool = False  # or only where they do not, which takes longer to compile
+    whitened: bool = False  # covariates are in their `Basis`, so their products do not cancel
 
 
 class Hard(NamedTuple):

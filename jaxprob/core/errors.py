@@ -76,9 +76,8 @@ def checked_key(key: Any) -> jax.Array:
         raise TypeError(f"key must be one random key, such as jax.random.key(0), not {found}")
     if str(jax.random.key_impl(key) if is_typed else jax.config.jax_default_prng_impl) == _THREEFRY:  # type: ignore[attr-defined]
         return key
-    return jax.random.wrap_key_data(
-        (jax.random.key_data(key) if is_typed else key)[:2], impl=_THREEFRY
-    )
+    words = jax.random.key_data(key) if is_typed else key
+    return jax.random.wrap_key_data(words[np.arange(2) % len(words)], impl=_THREEFRY)
 
 
 def checked_optimizer(optimizer: Any) -> Any:

@@ -3,13 +3,18 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from jaxprob.core.blocks import Basis
 from jaxprob.core.requirements import require, require_shape
 from jaxprob.core.result import Diagnostics, Status
+from jaxprob.numerics import loops
+from jaxprob.numerics.compensated import compensated_dot
 from jaxprob.numerics.linalg import einsum
 from jaxprob.numerics.newton import Newton
+
+_ROUNDINGS = 256
 
 
 class Linear(NamedTuple):
@@ -34,23 +39,63 @@ class Linear(NamedTuple):
         for name, array in self._asdict().items():
             require(name, array, True, "finite")
 
-    def at(self, covariates: Array) -> Array:
-        """`(..., m)` for one row `(p,)`, and `(..., m, rows)` for `(rows, p)`."""
+    def at(self, covariates: Array, whitened: bool = False) -> Array:
+        """`(..., m)` for one row `(p,)`, and `(..., m, rows)` for `(rows, p)`.
+
+        On raw covariates, such as a year and its square, the terms can dwarf their sum.
+        """
         if covariates.ndim == 1:
-            return self.intercept + einsum("...pm,p->...m", self.coefficients, covariates)
-        return self.intercept[..., None] + einsum("...pm,rp->...mr", self.coefficients, covariates)
+            return self.at(covariates[None], whitened)[..., 0]
+        if whitened:
+            slopes = einsum("...pm,rp->...mr", self.coefficients, covariates)
+            return self.intercept[..., None] + slopes
+        columns = jnp.expand_dims(predictors(covariates), range(self.intercept.ndim))
+        return compensated_dot(self.table[..., None], columns, -2)
 
     def in_basis(self, basis: Basis, undo: bool) -> "Linear":
-        matrix = basis.matrix if undo else basis.inverse
-        turned = einsum("ij,...jm->...im", matrix, self.coefficients)
-        if undo:
-            return Linear(Linear(self.intercept, turned).at(-basis.center), turned)
-        return Linear(self.at(basis.center), turned)
+        if not undo:
+            return Linear(self.at(basis.center), _turned(basis.inverse, self.coefficients))
+        coefficients = _turned(basis.matrix, self.coefficients)
+        chosen = _best_rounding(*lax.stop_gradient((self, basis)))
+        coefficients = chosen + (coefficients - lax.stop_gradient(coefficients))
+        return Linear(Linear(self.intercept, coefficients).at(-basis.center), coefficients)
 
     def bounds(self, radius: Array) -> tuple[Array, Array]:
         """The least and the greatest of each output, within that radius."""
         spread = radius * jnp.sqrt((self.coefficients**2).sum(-2))
         return self.intercept - spread, self.intercept + spread
+
+
+def _turned(matrix: Array, coefficients: Array) -> Array:
+    return einsum("ij,...jm->...im", matrix, coefficients)
+
+
+def _best_rounding(whitened: Linear, basis: Basis) -> Array:
+    """Coefficients in the user's units, for which the intercept can be held too.
+
+    Far from the covariates' zero, an intercept is so large that its rounding shifts every
+    prediction. Coefficients a few roundings away predict as well, and each needs another intercept.
+    """
+    level, size = whitened.intercept, len(basis.center)
+    eps, nearest = jnp.finfo(level.dtype).eps, _turned(basis.matrix, whitened.coefficients)
+    resolution = eps * _turned(abs(basis.inverse), abs(nearest)).max(-2)
+    nudges = np.random.default_rng(0).normal(size=(_ROUNDINGS, size)) / size**0.5
+    nudges = jnp.asarray(nudges * np.arange(_ROUNDINGS)[:, None] / 16, level.dtype)
+
+    def improve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        count, best, least = state
+        nudge = jnp.expand_dims(nudges[count, :, None], range(level.ndim - 1))
+        trial = _turned(basis.matrix, whitened.coefficients + nudge * resolution[..., None, :])
+        shift = Linear(Linear(level, trial).at(-basis.center), trial).at(basis.center) - level
+        error = jnp.hypot(shift, resolution * count / 16)
+        is_better = error < least
+        return count + 1, jnp.where(is_better[..., None, :], trial, best), jnp.fmin(error, least)
+
+    def goes_on(state: tuple[Array, Array, Array]) -> Array:
+        return (state[0] < _ROUNDINGS) & (state[2] > 2 * (resolution + eps * abs(level))).any()
+
+    start = jnp.int32(0), nearest, jnp.full_like(level, jnp.inf)
+    return loops.while_loop(goes_on, improve, start)[1]
 
 
 def predictors(covariates: Array) -> Array:

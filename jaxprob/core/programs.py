@@ -192,12 +192,13 @@ def _keep(key: Hashable, new: _Program) -> _Program:
 
 
 def _quick_compilation(effort: int) -> dict[str, Any]:
-    """Options that halve a CPU's time to compile. On large arrays the code can be much slower."""
-    options: dict[str, Any] = {}
-    if not jax.config.read("jax_disable_most_optimizations"):
-        options["xla_backend_optimization_level"] = effort
+    """Options that shorten a CPU's time to compile. On large arrays the code can be much slower."""
+    level = 0 if jax.config.read("jax_disable_most_optimizations") else effort
+    options: dict[str, Any] = {"xla_backend_optimization_level": level}
     if jax.__version_info__ < (0, 11):
-        options["xla_cpu_use_fusion_emitters"] = False
+        # The older emitter is quicker, but once optimised, its kernel for a pad of a dynamic slice
+        # can read a wild address. The gradient of any slice inside a loop has that shape.
+        options["xla_cpu_use_fusion_emitters"] = level > 0
     return options
 
 

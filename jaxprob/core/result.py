@@ -34,6 +34,9 @@ class Status(enum.IntFlag):
     LIGHT_TAILS = 64
     COLLINEAR = 128
     SEPARATED = 256
+    CONSTANT_RESPONSE = 512
+    ROUNDED = 1024
+    OVERPARAMETERIZED = 2048
 
 
 _EXPLANATIONS = {
@@ -61,12 +64,26 @@ _EXPLANATIONS = {
     Status.COLLINEAR: (
         "the covariates are collinear, with each other or with the intercept, in all the rows or "
         "in those of a component, so some coefficients are arbitrary: drop a constant or "
-        "redundant covariate"
+        "redundant covariate, and centre one such as a year before you take its powers"
     ),
     Status.SEPARATED: (
         "the covariates separate the responses or the classes perfectly, so some coefficients "
         "have no finite optimum, and were stopped where probabilities or rates reach about 0: "
         "drop or merge the covariate that does so"
+    ),
+    Status.CONSTANT_RESPONSE: (
+        "a response is always 0, or a flag always 1, so its intercept has no finite optimum and "
+        "its coefficients mean nothing: drop that column"
+    ),
+    Status.ROUNDED: (
+        "the covariates lie so far from 0, beside their spread, that the working precision cannot "
+        "hold their coefficients, and the model scores less than the optimum: centre them, or "
+        "enable float64"
+    ),
+    Status.OVERPARAMETERIZED: (
+        "the parameters are not identified, so other values fit as well: a factor model needs "
+        "(columns - rank)**2 >= columns + rank, and latent classes need fewer parameters than "
+        "their items have patterns; use fewer factors or classes, or more columns"
     ),
 }
 

@@ -4,18 +4,21 @@ import copy
 import dataclasses
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxprob.core.blocks import Basis, Block
+from jaxprob.core.e_step import NEGLIGIBLE_CANCELLATION
 from jaxprob.core.family import Family
 from jaxprob.core.model import Model, map_models
-from jaxprob.core.programs import light_program
+from jaxprob.core.programs import light_program, on_host
 from jaxprob.data.rows import Rows, covariates_in, reduces_rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics.blocks import block_size
 from jaxprob.numerics.floors import rounding_of
 from jaxprob.numerics.linalg import diagonal, factor_of, matmul, outer, square_root
+from jaxprob.numerics.units import unit_of
 
 _Data = TypeVar("_Data", bound=Data)
 _Origin = TypeVar("_Origin")
@@ -25,17 +28,28 @@ _ORDER = 16
 _REDUNDANT = 1e-4
 
 
-def in_own_basis(owner: Family | Model, data: _Data, keeps_redundant: bool = False) -> _Data:
+def in_own_basis(owner: Family | Model, data: _Data) -> _Data:
     """`data`, whose covariates are given in their basis. It reads them three times.
 
     A covariate that earlier ones explain becomes zero, or a fit would follow its rounding.
     """
+    return with_basis(data, bases_of(owner, data)[0])
+
+
+def bases_of(owner: Family | Model, data: Data) -> tuple[Basis | None, Basis | None]:
+    """That of `in_own_basis`; and the same with the redundant covariates kept."""
     if owner._covariates() is None:
-        return data
-    center = _mean(data.sum(_sums))
-    basis = _whitening(center, data.sum(lambda rows: _products(rows, center)))
-    powers = with_basis(data, basis).sum(_powers)
-    return with_basis(data, _completed(basis, powers, 0.0 if keeps_redundant else _REDUNDANT))
+        return None, None
+    center, unit = _center_and_unit(data.sum(_sums))
+    whole = _whitening(center, unit, data.sum(lambda rows: _products(rows, center, unit)))
+    return _completed(whole, with_basis(data, whole).sum(_powers)), whole
+
+
+def magnifies_rounding(basis: Basis) -> Any:
+    """Whether a model's rounding in the user's units may show in its scores."""
+    center, matrix, inverse, _ = jax.tree.map(abs, on_host(basis))
+    sizes = center + inverse.max(0)
+    return (sizes[:, None] * matrix).sum(0).max() > NEGLIGIBLE_CANCELLATION
 
 
 def with_basis(data: Any, basis: Basis | None) -> Any:
@@ -75,36 +89,40 @@ def _total(rows: Rows, function: Any) -> Any:
 
 
 @reduces_rows
-def _sums(rows: Rows) -> tuple[Array, Array]:
-    return _total(rows, lambda own, weights: (weights.sum(), matmul(weights, own)))
+def _sums(rows: Rows) -> tuple[Array, Array, Array]:
+    def sums(own: Array, weights: Array) -> tuple[Array, Array, Array]:
+        return weights.sum(), matmul(weights, own), matmul(weights, abs(own))
+
+    return _total(rows, sums)
 
 
 @light_program
-def _mean(sums: tuple[Array, Array]) -> Array:
-    return sums[1] / sums[0]
+def _center_and_unit(sums: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+    return sums[1] / sums[0], unit_of(sums[2] / sums[0])
 
 
 @reduces_rows
-def _products(rows: Rows, center: Array) -> Array:
+def _products(rows: Rows, center: Array, unit: Array) -> Array:
     def products(own: Array, weights: Array) -> Array:
-        own = jnp.pad(own - center[None], ((0, 0), (1, 0)), constant_values=1)
+        own = jnp.pad((own - center[None]) / unit[None], ((0, 0), (1, 0)), constant_values=1)
         return matmul(own.T * weights[None], own)
 
     return _total(rows, products)
 
 
 @light_program
-def _whitening(center: Array, products: Array) -> Basis:
+def _whitening(center: Array, unit: Array, products: Array) -> Basis:
     """A constant or collinear column comes out near zero, which the M-step reports."""
     shift, squares = products[0, 1:] / products[0, 0], products[1:, 1:] / products[0, 0]
-    covariance, center = squares - outer(shift, shift), center + shift
-    least = rounding_of(diagonal(squares)) + (jnp.finfo(center.dtype).eps * center) ** 2
+    covariance, center = squares - outer(shift, shift), center + shift * unit
+    least = rounding_of(diagonal(squares)) + (jnp.finfo(center.dtype).eps * center / unit) ** 2
     is_constant = diagonal(covariance) <= least
-    scale = jnp.where(is_constant, abs(center) + (center == 0), jnp.sqrt(diagonal(covariance)))
+    scale = jnp.sqrt(jnp.where(is_constant, 1, diagonal(covariance)))
     correlation = covariance / outer(scale, scale) * outer(~is_constant, ~is_constant)
     margin = rounding_of(jnp.ones_like(scale)) * len(scale) ** 0.5
     correlation += jnp.diag(jnp.where(is_constant, 1, margin))
     factor = factor_of(correlation)
+    scale = jnp.where(is_constant, abs(center) + (center == 0), scale * unit)
     inverse = square_root(correlation, factor).T * scale[None]
     return Basis(center, factor.T / scale[:, None], inverse, jnp.zeros((), center.dtype))
 
@@ -120,8 +138,8 @@ def _powers(rows: Rows) -> tuple[Array, Array, Array]:
 
 
 @light_program
-def _completed(basis: Basis, powers: tuple[Array, Array, Array], least: float) -> Basis:
+def _completed(basis: Basis, powers: tuple[Array, Array, Array]) -> Basis:
     return basis._replace(
-        matrix=basis.matrix * (powers[1] >= least * powers[0])[None],
+        matrix=basis.matrix * (powers[1] >= _REDUNDANT * powers[0])[None],
         radius=_ORDER * jnp.minimum(powers[2], 1e38) ** (1 / _ORDER),
     )

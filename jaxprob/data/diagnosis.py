@@ -12,9 +12,8 @@ _MOST_NAMED = 8
 
 
 def floor_cause(data: Data) -> str | None:
-    """The cause and its remedy, if the columns or the number of sequences show it."""
+    """The cause and its remedy, if the columns show it."""
     ranges: dict[str, np.ndarray] = {}
-    depths = {}
     for rows in data.chunks():
         if rows.shards is not None or is_traced(rows):
             return None
@@ -31,15 +30,11 @@ def floor_cause(data: Data) -> str | None:
             values = values.reshape(-1, values.shape[-1]).astype(working_dtype(), copy=False)
             ends = [np.fmax.reduce(sign * values, initial=-np.inf) for sign in (-1, 1)]
             ranges[name] = np.fmax(ranges.get(name, -np.inf), ends)
-            depths[name] = values.shape[1] if support.order and not support.is_emitted else 0
-    causes = (
-        _cause(name, own.sum(0, dtype=float), depths[name], len(data))
-        for name, own in ranges.items()
-    )
+    causes = (_cause(name, own.sum(0, dtype=float)) for name, own in ranges.items())
     return next(filter(None, causes), None)
 
 
-def _cause(name: str, spans: np.ndarray, depth: int, count: int) -> str | None:
+def _cause(name: str, spans: np.ndarray) -> str | None:
     limits = np.finfo(working_dtype())
     is_tiny = (spans > 0) & (spans < 100 * np.sqrt(limits.tiny / limits.eps))
     if is_tiny.any():
@@ -52,12 +47,6 @@ def _cause(name: str, spans: np.ndarray, depth: int, count: int) -> str | None:
         return (
             f"column(s) {_listed(spans == 0)} of {name} are constant, which inflates the "
             "likelihood: drop them"
-        )
-    if count <= depth:
-        return (
-            f"{count} sequence(s) in {name} are too few to estimate initial_covariance, which "
-            f"takes {depth + 1}: the other parameters are sound, but to score new sequences, set "
-            "initial_mean and initial_covariance yourself, or cut the series into several"
         )
     return None
 

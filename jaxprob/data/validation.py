@@ -60,13 +60,13 @@ def is_invalid(values: Any, support: Support) -> Any:
 
 
 def column_flags(array: Array, support: Support, used: int | None, shards: Shards | None) -> Any:
-    """The bits `(d,)` of what each column holds. All of a chain's sequence is one column."""
+    """The bits `(d,)` of what each column holds. A sequence of states is one column."""
     return _union(_flags, _columns(array, support), array, support, used, shards)
 
 
 def _columns(array: Any, support: Support) -> int:
     """How many columns the sequences are laid out in; 0 for rows, which stay as they are."""
-    return array.shape[-1] if support.is_emitted else int(support.order > 0)
+    return array.shape[-1] if array.ndim == 3 else int(support.order > 0)
 
 
 def needs_inference(
@@ -226,8 +226,7 @@ def raise_on_invalid(
             is_bad = _is_invalid_as_stored(values, support)[:, column]
         if is_bad.any():
             index = int(is_bad.argmax())
-            shape = shard.data.shape[: 2 if support.is_emitted else None]
-            row, position = np.unravel_index(index, shape)[:2] if support.order else (index, 0)
+            row, position = divmod(index, shard.data.shape[1]) if support.order else (index, 0)
             if starts is not None:
                 row = np.searchsorted(starts, position, "right") - 1
                 position -= starts[row]
@@ -238,7 +237,7 @@ def raise_on_invalid(
                 else f"row {row}, column {_title(column, titles)}"
             )
             where = f"sequence {row}, position {position}" if support.order else where
-            where += f", column {column}" * (support.is_emitted and name != "labels")
+            where += f", column {column}" * (array.ndim == 3 and name != "labels")
             value = float(values[index, column])
             raise ValueError(
                 f"{name} holds {value:g} in {where}: {_rule(name, support, levels, value)}"

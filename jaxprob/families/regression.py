@@ -16,7 +16,7 @@ from jaxprob.core.linear import Linear, diagnose, predictors, weighted_gram
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree, static
 from jaxprob.core.requirements import require, require_shape
-from jaxprob.core.result import Diagnostics
+from jaxprob.core.result import Diagnostics, Status
 from jaxprob.core.support import Support
 from jaxprob.families.discrete.bernoulli import Bernoulli
 from jaxprob.families.discrete.poisson import Poisson, poisson_log_prob
@@ -40,6 +40,8 @@ _SUPPORTS = {
 _LARGEST_LOG_RATE = 60.0
 # A start's group takes on this share of all the rows, so that it is not separated or collinear.
 _START_SMOOTHING, _START_STEPS = 0.05, 3
+# Below this share of the rows, events measure the size of the data, and the rows do not.
+_RARE = 0.05
 
 
 class _Statistics(NamedTuple):
@@ -47,6 +49,14 @@ class _Statistics(NamedTuple):
     gram: Array  # (k, d, 1 + p, 1 + p)
     curvature: Array | None  # likewise, unless it is Gaussian
     squares: Any  # (k, d, 2): of a Gaussian's residuals, and of its responses
+    events: Any = None  # (k, d, 2): or else the totals of the responses, and of a flag's opposites
+
+    def rarity(self) -> tuple[Array, Array]:
+        """`(d,)` each: a factor of at most 1 on each row's information; and which never vary."""
+        rarer, weight = self.events.sum(0).min(1), self.gram[..., 0, 0].sum(0)
+        is_constant = has_vanished(rarer)
+        rarity = jnp.where(is_constant, 1, jnp.minimum(ratio(rarer, _RARE * weight), 1))
+        return lax.stop_gradient(rarity), is_constant & ~has_vanished(weight)
 
 
 @pytree
@@ -109,13 +119,18 @@ class Regression(Model):
         return _distribution(self.response, self._linear.at(covariates), self.variance)
 
     def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        return _RegressionEStep(self, form.missing)
+        return _RegressionEStep(self, form)
 
     def _m_step(self, statistics: _Statistics) -> tuple["Regression", Diagnostics]:
-        found = newton_step(statistics.gradient, statistics.gram, statistics.curvature)
+        if statistics.curvature is not None:
+            rarity, is_constant = statistics.rarity()
+            found = newton_step(*statistics[:3], rarity[None])
+            found = found._replace(is_separated=found.is_separated & ~is_constant[None])
+            constant = Diagnostics(flags=int(Status.CONSTANT_RESPONSE) * is_constant.any())
+            moved = self._holding(Linear.of(self._linear.table + found.step), None)
+            return moved, diagnose(found) + constant
+        found = newton_step(statistics.gradient, statistics.gram)
         moved = self._holding(Linear.of(self._linear.table + found.step), self.variance)
-        if statistics.squares is None:
-            return moved, diagnose(found)
         weight = statistics.gram[..., 0, 0]
         left = moved._recentred(statistics, self).squares[..., 0]
         variance = ratio(jnp.maximum(left, rounding_of(statistics.squares[..., 0])), weight)
@@ -124,6 +139,11 @@ class Regression(Model):
         floored = Diagnostics(((variance <= floor) & is_seen).sum())
         variance = jnp.where(is_seen, jnp.maximum(variance, floor), self.variance)
         return self._holding(moved._linear, variance), diagnose(found) + floored
+
+    def _positions(self, statistics: _Statistics) -> Array | None:
+        if statistics.events is None:
+            return None
+        return statistics.gram[..., 0, 0].sum(0).max() * statistics.rarity()[0].min()
 
     def _safeguarded(self, previous: "Regression", radius: Array) -> tuple["Regression", Any]:
         if self.variance is not None:
@@ -135,12 +155,12 @@ class Regression(Model):
         return self._holding(Linear.of(table), None), reach.max()
 
     def _recentred(self, statistics: _Statistics, previous: "Regression") -> _Statistics:
-        gradient, gram, curvature, squares = statistics
+        gradient, gram, curvature, squares, _ = statistics
         step = self._linear.table - previous._linear.table
         fall = matmul(gram if curvature is None else curvature, step[..., None])[..., 0]
         if squares is not None:
             squares = squares.at[..., 0].add((step * (fall - 2 * gradient)).sum(-1))
-        return _Statistics(gradient - fall, gram, curvature, squares)
+        return statistics._replace(gradient=gradient - fall, squares=squares)
 
     def _standardized(self, change: "Regression") -> "Regression":
         """The covariates of a fit have unit covariance."""
@@ -199,13 +219,13 @@ class _Hidden(NamedTuple):
 
 
 class _RegressionEStep(EStep):
-    def __init__(self, model: Regression, missing: bool) -> None:
-        self.model, self.missing, self.response = model, missing, model.response
+    def __init__(self, model: Regression, form: Form) -> None:
+        self.model, self.form, self.response = model, form, model.response
         self.row_cost = model.coefficients.size + 6 * model.intercept.size
 
     def infer(self, block: Given) -> tuple[Array, _Hidden]:
         y, observed = split_missing(block.values.T[None])
-        predicted = self.model._linear.at(block.covariates)
+        predicted = self.model._linear.at(block.covariates, self.form.whitened)
         if self.response == "gaussian":
             variance = self.model.variance[..., None]
             squared = ((y - predicted) * observed * lax.rsqrt(variance)) ** 2
@@ -218,19 +238,21 @@ class _RegressionEStep(EStep):
 
     def statistics(self, hidden: _Hidden, responsibilities: Array) -> _Statistics:
         y, observed, covariates, predicted = hidden
-        columns, curvature, squares = predictors(covariates), None, None
-        weights = responsibilities[:, None] * (observed if self.missing else 1)
+        columns, curvature, squares, events = predictors(covariates), None, None, None
+        weights = responsibilities[:, None] * (observed if self.form.missing else 1)
         if self.response == "gaussian":
             residuals = y - predicted
             squares = jnp.stack([(weights * own * own).sum(2) for own in (residuals, y)], 2)
         else:
             mean, variance = _moments(self.response, predicted)
             residuals, curvature = y - mean, weighted_gram(weights * variance, columns)
+            outcomes = y, 1 - y if self.response == "bernoulli" else y
+            events = jnp.stack([(weights * outcome).sum(2) for outcome in outcomes], 2)
             if self.response == "bernoulli":
                 residuals = (2 * y - 1) * jax.nn.sigmoid((1 - 2 * y) * predicted)
         gradient = einsum("kdr,ir->kdi", weights * residuals, columns)
         gram = jnp.broadcast_to(weighted_gram(weights, columns), outer(gradient, gradient).shape)
-        return _Statistics(gradient, gram, curvature, squares)
+        return _Statistics(gradient, gram, curvature, squares, events)
 
     def _rows(self, covariates: Array, component: Array) -> EStep:
         """With a component for each row."""
@@ -294,16 +316,17 @@ class regression(Family[Regression]):
         shares = ratio(sample.weights.sum(1, keepdims=True), overall.sum(), 1.0)
         weights = sample.weights + _START_SMOOTHING * jnp.maximum(shares, 0.01) * overall
         mean = group_means(y, weights)
+        least = 1e-3 * jnp.where(mean > 0, jnp.minimum(mean, 1), 1)
         if self.response == "poisson":
-            mean = jnp.log(mean + 1e-3)
+            mean = jnp.log(mean + least)
         elif self.response == "bernoulli":
-            mean = jnp.log((mean + 1e-3) / (1 + 1e-3 - mean))
+            mean = jnp.log((mean + least) / (1 + 1e-3 - mean))
         slopes = jnp.zeros((len(mean), covariates.shape[1], y.shape[1]), mean.dtype)
         variance = jnp.ones_like(mean) if self.response == "gaussian" else None
         radius = jnp.sqrt(jnp.where(overall[0] > 0, (covariates**2).sum(1), 0).max())
 
         def step(_: Array, model: Regression) -> Regression:
-            e_step = model._e_step(INCOMPLETE)
+            e_step = model._e_step(Form(missing=True, whitened=True))
             statistics = e_step.statistics(e_step.infer(sample.block)[1], weights)
             return model._m_step(statistics)[0]._safeguarded(model, radius)[0]
 

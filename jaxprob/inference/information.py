@@ -61,7 +61,7 @@ def along_each(function: Callable[[Array], Any], size: int) -> Any:
 @reduces_rows
 def information(model: Model, rows: Rows, size: int) -> Information:
     """Any pseudocount's prior adds to the curvature."""
-    form = Form(missing=rows.may_have_missing)
+    form = Form(rows.may_have_missing, whitened=rows.basis is not None)
 
     def of_block(block: Block, weights: Array, labels: Array | None) -> Information:
         def total(vector: Array) -> tuple[Array, Array]:

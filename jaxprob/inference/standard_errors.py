@@ -18,7 +18,7 @@ from jaxprob.core.programs import on_host, program
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.result import Fit
 from jaxprob.core.verbs import verb
-from jaxprob.data.basis import in_own_basis, into, out_of
+from jaxprob.data.basis import bases_of, into, out_of, with_basis
 from jaxprob.data.loading import load_rows
 from jaxprob.inference.criteria import require_parameters
 from jaxprob.inference.information import Information, along_each, free_count, information, moved
@@ -67,14 +67,14 @@ def standard_errors(
     require_parameters(own)
     size = free_count(own)
     require_size("the free parameters", size, MOST_PARAMETERS, "use bootstrap")
-    rows = in_own_basis(
-        own, load_rows(own, given(x, covariates), weights, labels), keeps_redundant=True
-    )
-    own = into(rows.basis, own)
+    rows = load_rows(own, given(x, covariates), weights, labels)
+    # The rows say nothing of a redundant covariate, and the coefficients still move along it.
+    basis, whole_basis = bases_of(own, rows)
+    own, rows = into(basis, own), with_basis(rows, basis)
     covariance = _covariance(information(own, rows, size), method)
     # A program would hold on to each new function, and to what that closes over.
     delta = jax.jit(partial(_delta, of=of)) if of else partial(_compiled_delta, of=None)
-    errors = rows.unless_invalid(delta(own, rows.basis, covariance))
+    errors = rows.unless_invalid(delta(own, whole_basis, covariance))
     if not is_traced(errors):
         _warn_of_unknown(on_host(errors), method)
     return errors

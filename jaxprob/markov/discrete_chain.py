@@ -41,6 +41,7 @@ class MarkovChain(Model):
         pseudocount: what fitting adds to every count.
         unseen: what fitting makes of a state that is never left: `"uniform"` or `"stay"`.
         names: of the states, for data that holds them as text.
+        initial_rule: how fitting estimates `initial`, as `markov_chain(..., initial=)` has it.
 
     >>> rain = jp.MarkovChain([1.0, 0.0], [[0.75, 0.25], [0.5, 0.5]])
     >>> np.exp(jp.log_prob(rain, [0, -1, 1])).round(4).tolist()
@@ -53,12 +54,14 @@ class MarkovChain(Model):
     pseudocount: float = static(default=0.0)
     unseen: str = static(default="uniform")
     names: tuple[str, ...] | None = static(default=None)
+    initial_rule: str | None = static(default="free")
 
     _is_start_given: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         one_of("unseen", self.unseen, UNSEEN)
+        one_of("initial_rule", self.initial_rule, (None, "free"))
         if self.names is not None:
             object.__setattr__(self, "names", checked_names(self.names, self.initial.shape[-1]))
 
@@ -104,7 +107,7 @@ class MarkovChain(Model):
         return ChainEStep(self._chain, self._layout, form, hard)
 
     def _m_step(self, statistics: tuple[Array, Array]) -> tuple["MarkovChain", Diagnostics]:
-        return estimate(statistics, self._layout, self), Diagnostics()
+        return estimate(statistics, self._layout, self, self.initial_rule), Diagnostics()
 
     def _log_prior(self) -> Array | float:
         if not self.pseudocount:
@@ -146,7 +149,7 @@ class MarkovChain(Model):
         x = jnp.full(max(*given, *rest, 0) + 1, -1, jnp.int32)
         x = x.at[np.array(given, int)].set(as_codes(values[0]))
         parts = jax.vmap(lambda chain: _at_positions(chain, x, np.array(rest)))(self._chain)
-        return MarkovChain(*parts, 1, self.pseudocount, self.unseen, self.names)
+        return MarkovChain(*parts, 1, self.pseudocount, self.unseen, self.names, self.initial_rule)
 
 
 @pytree
@@ -164,15 +167,22 @@ def frequencies(counts: Array) -> Array:
     return ratio(counts, counts.sum(-1, keepdims=True), 1 / counts.shape[-1])
 
 
-def estimate(counts: tuple[Array, Array], layout: Layout, options: Any) -> MarkovChain:
+def estimate(
+    counts: tuple[Array, Array], layout: Layout, options: Any, initial_rule: str | None
+) -> MarkovChain:
     """The chains for these counts, with the `options` of a chain or of its family."""
-    initial, table = (frequencies(own + options.pseudocount) for own in counts)
+    first, moves = counts
+    if initial_rule is None and layout.steps is None and not options.pseudocount:
+        # No share exceeds 1, so this leaves the count of a state that was seen first as it is.
+        visits = first + moves.reshape(len(moves), layout.states, -1).sum(1)
+        first = jnp.maximum(first, ratio(visits, visits.sum(1, keepdims=True)))
+    initial, table = (frequencies(own + options.pseudocount) for own in (first, moves))
     if options.unseen == "stay":
         last_states = jnp.arange(table.shape[-2]) % layout.states
         stays = jnp.broadcast_to(
             last_states[:, None] == jnp.arange(layout.states)[None], table.shape
         )
-        table = jnp.where(has_vanished(counts[1].sum(-1, keepdims=True)), stays, table)
+        table = jnp.where(has_vanished(moves.sum(-1, keepdims=True)), stays, table)
     axes = (layout.states,) * layout.order
     transition = table.reshape(*table.shape[:-2], *axes, layout.states)
     return MarkovChain(
@@ -182,6 +192,7 @@ def estimate(counts: tuple[Array, Array], layout: Layout, options: Any) -> Marko
         options.pseudocount,
         options.unseen or "uniform",
         options.names,
+        initial_rule,
     )
 
 

@@ -46,6 +46,9 @@ class markov_chain(Family[MarkovChain]):
             `"uniform"` sends it anywhere. So does the default, which warns without a pseudocount.
         names: a text for each state, so that data may hold those. Without them, text must show
             every state, and is numbered in sorted order.
+        initial: with `None`, a state that is visited but never first counts as its share of the
+            positions, so that a new sequence may start there. `"free"` is plain maximum likelihood,
+            as it is with a pseudocount and for a chain that changes with time.
 
     >>> funnel = jp.markov_chain(2, unseen="stay", names=["cart", "paid"])
     >>> jp.fit(jax.random.key(0), funnel, ["cart"] * 4 + ["paid"]).model.transition.tolist()
@@ -58,6 +61,7 @@ class markov_chain(Family[MarkovChain]):
     pseudocount: float = 0.0
     unseen: str | None = None
     names: Any = None
+    initial: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("states", "order"):
@@ -65,6 +69,7 @@ class markov_chain(Family[MarkovChain]):
         object.__setattr__(self, "pseudocount", non_negative("pseudocount", self.pseudocount))
         one_of("homogeneous", self.homogeneous, (False, True))
         one_of("unseen", self.unseen, (None, *UNSEEN))
+        one_of("initial", self.initial, (None, "free"))
         object.__setattr__(self, "names", checked_names(self.names, self.states))
         self._layout(self.order + 1)
 
@@ -105,7 +110,7 @@ class markov_chain(Family[MarkovChain]):
             )
         else:
             counts = rows.total(count, block_size(8 * rows.width))
-        model = estimate(counts, layout, self)
+        model = estimate(counts, layout, self, self.initial)
         pairs = zip(counts, (model.initial, model.transition), strict=True)
         first, rest = (long_sum(n.ravel() * safe_log(p.ravel(), 0)) for n, p in pairs)
         total = first + rest
@@ -139,5 +144,5 @@ class markov_chain(Family[MarkovChain]):
 
         size = block_size(8 * sample.block.shape[1])
         counts = jax.tree.map(smoothed, sum_blocks(count, (sample.block, sample.weights.T), size))
-        chains = estimate(counts, layout, dataclasses.replace(self, pseudocount=0.0))
-        return dataclasses.replace(chains, pseudocount=self.pseudocount)
+        chains = estimate(counts, layout, dataclasses.replace(self, pseudocount=0.0), "free")
+        return dataclasses.replace(chains, pseudocount=self.pseudocount, initial_rule=self.initial)

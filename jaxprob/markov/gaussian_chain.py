@@ -12,7 +12,7 @@ from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
 from jaxprob.core.family import Family
 from jaxprob.core.model import Model
-from jaxprob.core.pytree import pytree
+from jaxprob.core.pytree import pytree, static
 from jaxprob.core.requirements import require, require_covariances, require_shape
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
@@ -37,6 +37,8 @@ from jaxprob.numerics.linalg import (
 from jaxprob.numerics.logspace import ratio
 
 _START_SHRINKAGE = 0.02
+# So many sequences for each column, and as many more, estimate the first state by themselves.
+_ENOUGH_SEQUENCES = 5
 
 
 @pytree
@@ -47,6 +49,7 @@ class GaussianChain(Model):
         initial_mean, initial_covariance: `(d,)` and `(d, d)`, of the first state.
         transition, offset, noise: `(d, d)`, `(d,)` and the covariance `(d, d)`; each with a
             leading axis of steps when the chain changes with time.
+        initial_rule: how fitting estimates the first state, as `gaussian_chain(initial=)` has it.
 
     >>> walk = jp.GaussianChain([0.0], [[1.0]], [[1.0]], [0.0], [[1.0]])
     >>> jp.impute(walk, [0.0, np.nan, 4.0]).round(3).tolist()
@@ -58,6 +61,11 @@ class GaussianChain(Model):
     transition: Array
     offset: Array
     noise: Array
+    initial_rule: str | None = static(default="free")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("initial_rule", self.initial_rule, (None, "free"))
 
     @property
     def _dynamics(self) -> Dynamics:
@@ -88,6 +96,8 @@ class GaussianChain(Model):
 
     def _m_step(self, statistics: tuple[Moments, Moments]) -> tuple["GaussianChain", Diagnostics]:
         first, pairs = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), statistics)
+        if self.initial_rule is None and self.offset.ndim == self.initial_mean.ndim:
+            first = _with_imaginary_start(first, pairs)
         initial, diagnostics = Ellipsoids(self.initial_mean, self.initial_covariance).m_step(
             first, False
         )
@@ -101,7 +111,7 @@ class GaussianChain(Model):
             flat, jax.vmap(centers)(self._dynamics).reshape(-1, d), pairs
         )
         steps = jax.tree.map(lambda new, old: new.reshape(old.shape), flat, steps)
-        return GaussianChain(*initial, *steps), diagnostics + step_diagnostics
+        return GaussianChain(*initial, *steps, self.initial_rule), diagnostics + step_diagnostics
 
     def _recentred(
         self, statistics: tuple[Moments, Moments], previous: "GaussianChain"
@@ -137,7 +147,8 @@ class GaussianChain(Model):
         turn = matmul(
             matmul(factor_of(self.noise), change.transition), cholesky(covariance + self.noise)
         )
-        return GaussianChain(*first, turn, *standardize_normal(self.noise, shift, change.noise))
+        later = standardize_normal(self.noise, shift, change.noise)
+        return GaussianChain(*first, turn, *later, self.initial_rule)
 
     def _constrain(self, free: Free) -> "GaussianChain":
         """A step turns about the first state's mean, so that its offset need not follow."""
@@ -151,6 +162,7 @@ class GaussianChain(Model):
             self.transition + change,
             offset - matmul(change, mean[..., None])[..., 0],
             move_covariances(free, "noise", self.noise),
+            self.initial_rule,
         )
 
     def _moved(self, change: "GaussianChain") -> "GaussianChain":
@@ -162,6 +174,19 @@ class GaussianChain(Model):
 
     def _marginal(self, columns: Any) -> Model:
         raise ValueError("for a GaussianChain, use markov.marginals, with evidence, or impute")
+
+
+def _with_imaginary_start(first: Moments, pairs: Moments) -> Moments:
+    """Add a first state that is spread as all the states are. It fades as sequences grow many."""
+    d = first.first.shape[1]
+    enough = _ENOUGH_SEQUENCES * (d + 1)
+    factor = ratio(jnp.clip((enough - first.share) / (enough - 1), 0, 1), pairs.share)
+    return Moments(
+        first.share + factor * pairs.share,
+        first.weight + factor * pairs.weight,
+        first.first + factor * pairs.first[:, :d],
+        first.second + factor[..., None] * pairs.second[:, :d, :d],
+    )
 
 
 def _regress(steps: Step, center: Array, pairs: Moments) -> tuple[Step, Diagnostics]:
@@ -190,11 +215,13 @@ class gaussian_chain(Family[GaussianChain]):
     """The family of `GaussianChain` models.
 
     Data is `(n, length, d)`, or a list of sequences of any lengths. With `d = 1` it may be
-    `(n, length)`, or one sequence `(length,)`. Fewer than `d + 1` sequences leave
-    `initial_covariance` on the floor, and the fit says so.
+    `(n, length)`, or one sequence `(length,)`.
 
     Args:
         homogeneous: whether all steps share their parameters, so that any length can be scored.
+        initial: with `None`, fewer than `5 (d + 1)` sequences are joined by an imaginary one, whose
+            first state is spread as all the states are. `"free"` is plain maximum likelihood, as it
+            is for a chain that changes with time, and needs more than `d` sequences.
 
     >>> x = np.random.default_rng(0).normal(size=(100, 50)).cumsum(1)
     >>> jp.fit(jax.random.key(0), jp.gaussian_chain(), x).model.transition.round(1).tolist()
@@ -202,9 +229,11 @@ class gaussian_chain(Family[GaussianChain]):
     """
 
     homogeneous: bool = True
+    initial: str | None = None
 
     def __post_init__(self) -> None:
         one_of("homogeneous", self.homogeneous, (False, True))
+        one_of("initial", self.initial, (None, "free"))
 
     def _support(self) -> Support:
         return Support("real", order=1, is_by_position=not self.homogeneous)
@@ -230,6 +259,7 @@ class gaussian_chain(Family[GaussianChain]):
             jnp.zeros_like(noise),
             jnp.broadcast_to(mean[0], (*steps, d)),
             noise,
+            self.initial,
         )
 
         # Each group borrows a little from that chain, which keeps it away from singular.
@@ -238,7 +268,11 @@ class gaussian_chain(Family[GaussianChain]):
             borrowed = diagonal_matrix(extra * jnp.tile(variances, own.first.shape[2] // d)[None])
             return Moments(own.share + extra, own.share + extra, own.first, own.second + borrowed)
 
+        # Only whole steps count here, so a partly missing state takes its sequence's means.
+        is_missing, levels = jnp.isnan(sample.block), jnp.nanmean(sample.block, 1, keepdims=True)
+        levels = jnp.where(jnp.isnan(levels), mean[None], levels)
+        filled = jnp.where(is_missing & ~is_missing.all(2, keepdims=True), levels, sample.block)
         first, pairs = jax.vmap(sufficient_statistics, (0, None, 0))(
-            memoryless._dynamics, sample.block, sample.weights
+            memoryless._dynamics, filled, sample.weights
         )
         return memoryless._m_step((shrunk(first), shrunk(pairs)))[0]

@@ -11,8 +11,8 @@ from jaxprob.core.pytree import is_traced
 from jaxprob.core.verbs import verb
 from jaxprob.markov.arguments import checked_length, homogeneous_chain, to_one
 from jaxprob.markov.discrete_chain import MarkovChain
-from jaxprob.markov.elimination import reduce_chain
 from jaxprob.numerics import loops
+from jaxprob.numerics.elimination import reduce_chain
 from jaxprob.numerics.linalg import matmul
 
 

@@ -18,7 +18,7 @@ from jaxprob.numerics.logspace import has_vanished, ratio
 _SAFE_REACH = 1.5
 # For want of the rows, a step's reach is guessed as so many times its root mean square.
 _USUAL_REACH = 3.0
-# A row has at least the first curvature. Below the second along some direction, it is separated.
+# A usual row has at least the first curvature. Below the second along some direction, it is separated.
 _LEAST_CURVATURE, _FLAT_CURVATURE = 1e-6, 1e-5
 
 
@@ -38,10 +38,13 @@ def _inverse(matrices: Array) -> tuple[Array, Array]:
     return matmul(factor.mT, factor) * ~is_empty[..., None], ridge
 
 
-def newton_step(gradient: Array, gram: Array, curvature: Array | None = None) -> Newton:
+def newton_step(
+    gradient: Array, gram: Array, curvature: Array | None = None, rarity: Array | float = 1.0
+) -> Newton:
     """`gram` is the weighted sum of the products of the predictors, the first of which is 1.
 
-    `curvature` is minus the Hessian; without one, the step solves least squares.
+    `curvature` is minus the Hessian; without one, the step solves least squares. Rare events
+    have little curvature at their optimum too: `rarity` `(...,)` is the factor by which it is less.
     """
     inverse, ridge = _inverse(gram)
     is_collinear = (diagonal(inverse) * ridge).max(-1) > 0.1
@@ -52,12 +55,13 @@ def newton_step(gradient: Array, gram: Array, curvature: Array | None = None) ->
             ..., 0
         ]
         return Newton(step, is_collinear, jnp.zeros_like(is_collinear))
-    inverse = _inverse(curvature + _LEAST_CURVATURE * gram)[0]
+    least = _LEAST_CURVATURE * jnp.broadcast_to(rarity, is_collinear.shape)[..., None, None]
+    inverse = _inverse(curvature + least * gram)[0]
     step = matmul(inverse, gradient[..., None])[..., 0]
     mean_square = ratio((outer(step, step) * gram).sum((-2, -1)), gram[..., 0, 0])
     reach = _USUAL_REACH * jnp.sqrt(jnp.maximum(lax.stop_gradient(mean_square), 0))
     # Where the predictors are collinear both matrices are rounding alone, which shows nothing.
-    excess = (inverse * (gram - diagonal_matrix(ridge))).sum((-2, -1))
+    excess = rarity * (inverse * (gram - diagonal_matrix(ridge))).sum((-2, -1))
     return Newton(step * safe_share(reach)[..., None], is_collinear, excess > 1 / _FLAT_CURVATURE)
 
 

@@ -15,10 +15,10 @@ from jaxprob.core.e_step import SOFT, Hard
 from jaxprob.core.family import Family
 from jaxprob.core.model import M, Model, map_models
 from jaxprob.core.programs import is_tracing, light_program, program, switch
-from jaxprob.core.pytree import stack, unstack
-from jaxprob.core.result import Diagnostics, Fit, Statistics
+from jaxprob.core.pytree import is_traced, stack, unstack
+from jaxprob.core.result import Diagnostics, Fit, Statistics, Status
 from jaxprob.core.solver import Solver, Step
-from jaxprob.data.basis import in_own_basis, into, out_of
+from jaxprob.data.basis import in_own_basis, into, magnifies_rounding, out_of, with_basis
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Data
 from jaxprob.data.subsample import nested_samples
@@ -35,6 +35,8 @@ _COARSE_TOL, _RANKING_TOL, _COARSE_STEPS = 1e-4, 1e-5, 100
 # That fit then takes on this share of its start, in which no level is unseen and no variance zero.
 _RETREAT = 0.01
 _SETTLED_REACH = 0.25
+# What rounding the coefficients may cost, in nats: in all, and for each row.
+_HARMLESS_LOSS, _HARMLESS_ROW_LOSS = 0.5, 1e-4
 
 
 def fit_data(
@@ -47,7 +49,32 @@ def fit_data(
         fit = _fit_traced(key, origin, data, settings, hard)
     else:
         fit = solve(_maker(key, origin, hard, settings), data, settings)
-    return fit._replace(model=out_of(data.basis, fit.model))
+    return in_users_units(fit, data)
+
+
+def in_users_units(fit: Fit[M], data: Data) -> Fit[M]:
+    """With its model out of the covariates' basis, and the likelihood of that model."""
+    if data.basis is None:
+        return fit
+    model = out_of(data.basis, fit.model)
+    fixed, raw, kept = model, with_basis(data, None), (fit.log_likelihood, fit.status)
+    if is_tracing():
+        fixed, kept = without_gradient((fixed, kept))
+        raw = without_gradient(raw) if isinstance(raw, Rows) else raw
+
+    def rescored() -> tuple[Array, Array]:
+        return _rescored(*kept, raw.sum(partial(expect, fixed))[0])
+
+    total, status = switch(magnifies_rounding(data.basis), [lambda: kept, rescored])
+    total = total + (fit.log_likelihood - kept[0]) if is_traced(kept) else total
+    return fit._replace(model=model, log_likelihood=total, status=status)
+
+
+@light_program
+def _rescored(total: Array, status: Array, found: Statistics) -> tuple[Array, Array]:
+    is_worse = total - found.log_likelihood > _HARMLESS_LOSS + _HARMLESS_ROW_LOSS * found.weight
+    flag = jnp.where(is_worse, int(Status.ROUNDED), 0).astype(status.dtype)
+    return jnp.where(jnp.isnan(total), total, found.log_likelihood), status | flag
 
 
 def _maker(key: Any, origin: Family | Model, hard: Hard, settings: Settings) -> Partial:

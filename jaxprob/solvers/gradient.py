@@ -19,12 +19,12 @@ from jaxprob.core.pytree import stack, working_dtype
 from jaxprob.core.result import Diagnostics, Fit, status_of, warn_about
 from jaxprob.core.solver import Solver, Step
 from jaxprob.core.verbs import verb
-from jaxprob.data.basis import in_own_basis, into, out_of
+from jaxprob.data.basis import in_own_basis, into
 from jaxprob.data.loading import load_rows
 from jaxprob.data.rows import Rows
 from jaxprob.solvers import options
 from jaxprob.solvers.driver import solve
-from jaxprob.solvers.em import fit_data
+from jaxprob.solvers.em import fit_data, in_users_units
 from jaxprob.solvers.fitting import first_start, rows_for_start
 from jaxprob.solvers.passes import expect
 
@@ -115,9 +115,9 @@ def fit_gradient(
     # A minibatch of all the rows is padded to a power of two, so that few sizes are compiled.
     size = min(batch_size, 1 << (len(rows) - 1).bit_length(), rows.capacity)
     plan = _Plan(key, into(rows.basis, model), optimizer, size, settings.max_steps)
-    fit = solve(Partial(_solver, plan), rows, settings)
+    fit = in_users_units(solve(Partial(_solver, plan), rows, settings), rows)
     warn_about(fit.status, wanted_convergence=False)
-    return fit._replace(model=out_of(rows.basis, fit.model))
+    return fit
 
 
 def _start(

@@ -44,7 +44,8 @@ def _in_best_form(
     work: Callable[[Form], Any], model: HasEStep, rows: Rows, hard: Hard, limit: Any
 ) -> tuple[Any, Any]:
     """`work(form)`, and whether it has low precision. The host compiles only the form it takes."""
-    direct = Form(missing=rows.may_have_missing and rows.traced_missing is None)
+    has_missing = rows.may_have_missing and rows.traced_missing is None
+    direct = Form(has_missing, whitened=rows.basis is not None)
     expanded = direct._replace(expanded=True)
     is_low_precision: Any = np.False_
     forms, index = [direct], 0
@@ -53,7 +54,8 @@ def _in_best_form(
         forms, index = [expanded, direct._replace(guarded=True)], 1 - (factor <= limit)
         is_low_precision = factor > NEGLIGIBLE_CANCELLATION
     if rows.traced_missing is not None:
-        forms, index = [*forms, Form(missing=True)], select(rows.traced_missing, len(forms), index)
+        index = select(rows.traced_missing, len(forms), index)
+        forms = [*forms, direct._replace(missing=True)]
     index = max_over_batch(index) if is_traced(index) else index
     return switch(index, [partial(work, form) for form in forms]), is_low_precision & (index == 0)
 

@@ -1,6 +1,7 @@
 """`check_family`, and the laws that need no integral."""
 
 import copy
+import dataclasses
 import unittest
 import warnings
 from collections.abc import Callable
@@ -12,6 +13,9 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from scipy import optimize
 
+from jaxprob.compose.hmm.family import hmm
+from jaxprob.compose.mixture_family import mixture
+from jaxprob.compose.product import product
 from jaxprob.core.blocks import given
 from jaxprob.core.errors import NotDefined
 from jaxprob.core.family import Family
@@ -22,6 +26,8 @@ from jaxprob.data.containers import read_array
 from jaxprob.data.validation import minus_one_is_missing
 from jaxprob.inference.columns import marginal
 from jaxprob.inference.scoring import log_prob
+from jaxprob.markov.discrete_family import markov_chain
+from jaxprob.markov.gaussian_chain import gaussian_chain
 from jaxprob.solvers.fitting import m_step, rows_for_start
 from jaxprob.solvers.gradient import unconstrain
 from jaxprob.testing.integrals import density_is_normalised, sampler_follows_density
@@ -54,7 +60,7 @@ def check_family(family: Family, x: Any, *, covariates: Any = None) -> None:
     rows_for_start(checked_em_family(family), given(x, covariates), None, None)
     x = jax.tree.map(as_floats, family._support(), x)
     known = None if covariates is None else np.asarray(covariates, float)
-    subject = Subject(family, x, known, key)
+    subject = Subject(_by_plain_likelihood(family), x, known, key)
     for name, law in _LAWS.items():
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -63,6 +69,17 @@ def check_family(family: Family, x: Any, *, covariates: Any = None) -> None:
             raise
         except (AssertionError, ValueError) as error:
             raise AssertionError(f"{family} breaks the law that {name}: {error}") from error
+
+
+def _by_plain_likelihood(family: Any) -> Family:
+    """Without the imaginary sequences that hold first states off the maximum of the likelihood."""
+    if isinstance(family, product):
+        return product(**{name: _by_plain_likelihood(part) for name, part in family.parts.items()})
+    if isinstance(family, mixture):
+        return dataclasses.replace(family, family=_by_plain_likelihood(family.family))
+    if isinstance(family, hmm | markov_chain | gaussian_chain):
+        return dataclasses.replace(family, initial=family.initial or "free")
+    return family
 
 
 def _assert_close(actual: Any, expected: Any, tolerance: float = 1e-4) -> None:
@@ -144,6 +161,11 @@ def _m_step_maximises(subject: Subject) -> None:
     _assert_never_falls(subject, np.append(-found.fun * len(subject), later.history))
 
 
+def _fit_is_true_of_its_model(subject: Subject) -> None:
+    total = np.asarray(subject.scores(subject.fit.model), float).sum()
+    _assert_close(total / len(subject), float(subject.fit.log_likelihood) / len(subject))
+
+
 def _transformations_agree(subject: Subject) -> None:
     few = subject.take(np.arange(8) % len(subject))
     expected = few.scores(subject.fit.model)
@@ -174,6 +196,7 @@ _LAWS: dict[str, Callable[[Subject], None]] = {
     "the statistics of halves add to the whole": _statistics_add,
     "whole weights repeat rows, and zero removes them": _weights_repeat_rows,
     "the M-step maximises the likelihood, which never falls": _m_step_maximises,
+    "the returned model scores what the Fit says": _fit_is_true_of_its_model,
     "the sampler agrees with the density": sampler_follows_density,
     "jit and devices change nothing": _transformations_agree,
     "a fitted model and an equal family are not traced again": _steps_share_programs,

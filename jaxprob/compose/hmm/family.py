@@ -10,11 +10,11 @@ from jax import Array
 
 from jaxprob.compose.grouping import Embedding, group_rows
 from jaxprob.compose.hmm.e_step import as_positions, observed_positions, with_covariates_filled
-from jaxprob.compose.hmm.model import HMM, require_rows
+from jaxprob.compose.hmm.model import HMM, INITIAL_RULES, require_rows
 from jaxprob.compose.hmm.positions import RUN, Positions, sample_positions
 from jaxprob.compose.mixture_family import start_from_groups
 from jaxprob.core.blocks import Block, Sample
-from jaxprob.core.errors import non_negative, whole_number
+from jaxprob.core.errors import non_negative, one_of, whole_number
 from jaxprob.core.family import Family, compiled_start
 from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.programs import program
@@ -42,6 +42,10 @@ class hmm(Family[HMM]):
         family: any EM family of rows.
         states: how many.
         pseudocount: added to the count of each first state and transition.
+        initial: how the first state's probabilities are estimated. `None` counts the first states,
+            and one imaginary sequence that starts as the states are occupied, so that a new
+            sequence may start in any. `"free"` is plain maximum likelihood, as in hmmlearn and
+            depmixS4. `"stationary"` ties them to the stationary distribution of `transition`.
 
     >>> counts = [1, 0, 2, 1, 0, 9, 12, 10, 8, 11, 1, 2, 0]
     >>> fit = jp.fit(jax.random.key(0), jp.hmm(jp.poisson(), 2), counts)
@@ -52,6 +56,7 @@ class hmm(Family[HMM]):
     family: Family
     states: int
     pseudocount: float = 0.0
+    initial: str | None = None
 
     _has_states: ClassVar[bool] = True
 
@@ -59,6 +64,7 @@ class hmm(Family[HMM]):
         require_rows(checked_em_family(self.family))
         object.__setattr__(self, "states", whole_number("states", self.states, 1))
         object.__setattr__(self, "pseudocount", non_negative("pseudocount", self.pseudocount))
+        one_of("initial", self.initial, INITIAL_RULES)
         require_size("the transitions", self.states**2, MOST_PARAMETERS, "use fewer states")
 
     def _support(self) -> Any:
@@ -110,7 +116,9 @@ class hmm(Family[HMM]):
             + _STAYING * jnp.eye(self.states)[None]
             + _ANYWHERE / self.states
         )
-        return HMM(start.weights, transition, start.components, self.pseudocount)
+        return HMM(
+            start.weights, transition, start.components, self.pseudocount, self.initial
+        )._tied()
 
 
 def _centred(features: Array, weights: Array) -> Array:

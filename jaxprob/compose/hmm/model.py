@@ -5,14 +5,15 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxprob.compose.hmm.e_step import HMMEStep, HMMStatistics
 from jaxprob.compose.hmm.positions import sample_positions
+from jaxprob.compose.hmm.stationary import stationary_m_step, stationary_of
 from jaxprob.compose.mixture import EMPTY_WEIGHT, Mixture, paired
 from jaxprob.core.blocks import Sample
 from jaxprob.core.e_step import COMPLETE, SOFT, Form, Hard
-from jaxprob.core.errors import non_negative
+from jaxprob.core.errors import non_negative, one_of
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import normalized
 from jaxprob.core.pytree import pytree, static
@@ -27,6 +28,7 @@ from jaxprob.numerics.logspace import has_vanished, ratio, safe_log
 
 # The length of sequence that acceleration takes for granted.
 _USUAL_LENGTH = 32
+INITIAL_RULES = None, "free", "stationary"
 
 
 @pytree
@@ -38,6 +40,7 @@ class HMM(Model):
         transition: `[from, to]`. Zeros here and in `initial` stay zero under fitting.
         emissions: one model of rows, whose arrays have a leading axis of states.
         pseudocount: what fitting adds to the count of each first state and transition.
+        initial_rule: how fitting estimates `initial`, as `hmm(..., initial=)` has it.
 
     >>> model = jp.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], jp.Poisson([[1.0], [9.0]]))
     >>> jp.predict(model, [0, 1, 4, 1, 8, 11]).tolist()
@@ -48,12 +51,14 @@ class HMM(Model):
     transition: Array
     emissions: Any
     pseudocount: float = static(default=0.0)
+    initial_rule: str | None = static(default="free")
 
     _has_states: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "pseudocount", non_negative("pseudocount", self.pseudocount))
+        one_of("initial_rule", self.initial_rule, INITIAL_RULES)
 
     @property
     def _all_emissions(self) -> Model:
@@ -63,7 +68,13 @@ class HMM(Model):
     def _holding(self, initial: Array, transition: Array, emissions: Model) -> "HMM":
         """With these, of which `emissions` is as `_all_emissions` is."""
         shaped = jax.tree.map(lambda a: a.reshape(initial.shape + a.shape[1:]), emissions)
-        return HMM(initial, transition, shaped, self.pseudocount)
+        return dataclasses.replace(self, initial=initial, transition=transition, emissions=shaped)
+
+    def _tied(self) -> "HMM":
+        """With the `initial` that `transition` implies, if the rule ties them."""
+        if self.initial_rule != "stationary":
+            return self
+        return dataclasses.replace(self, initial=stationary_of(self.transition))
 
     @property
     def _occupancy(self) -> Array:
@@ -109,23 +120,36 @@ class HMM(Model):
         return HMMEStep(self.initial, self.transition, inner, columns, form, hard)
 
     def _m_step(self, statistics: HMMStatistics) -> tuple["HMM", Diagnostics]:
+        def smoothed(counts: Array, old: Array) -> Array:
+            return jnp.where(old > 0, counts + self.pseudocount, 0)
+
         def frequencies(counts: Array, old: Array) -> Array:
-            counts = jnp.where(old > 0, counts + self.pseudocount, 0)
             return ratio(counts, counts.sum(-1, keepdims=True), old)
 
-        occupancy = statistics.occupancy
-        departures = jnp.where(has_vanished(occupancy)[..., None], 0, statistics.transition)
-        initial = frequencies(statistics.initial, self.initial)
+        first, occupancy = statistics.initial, statistics.occupancy
+        shares = frequencies(occupancy, 0 * occupancy)
+        first = smoothed(first + shares if self.initial_rule is None else first, self.initial)
+        moves = jnp.where(has_vanished(occupancy)[..., None], 0, statistics.transition)
+        moves = smoothed(moves, self.transition)
+        if self.initial_rule == "stationary":
+            transition = jax.vmap(stationary_m_step)(first, moves, self.transition)
+        else:
+            transition = frequencies(moves, self.transition)
         emissions, diagnostics = self._all_emissions._m_step(statistics.emissions)
         is_empty = occupancy < EMPTY_WEIGHT * occupancy.sum(1, keepdims=True)
-        following = self._holding(initial, frequencies(departures, self.transition), emissions)
-        return following, diagnostics + Diagnostics(empty=is_empty.sum())
+        following = self._holding(frequencies(first, self.initial), transition, emissions)
+        return following._tied(), diagnostics + Diagnostics(empty=is_empty.sum())
 
     def _positions(self, statistics: HMMStatistics) -> Array:
         return statistics.occupancy.sum()
 
     def _log_prior(self) -> Array | float:
         prior = self._all_emissions._log_prior()
+        if self.initial_rule is None:
+            # The imaginary sequence pulls on gradients and curvatures. Its own likelihood changes
+            # with the occupancy, so counting that would make the objective waver.
+            pull = (lax.stop_gradient(self._occupancy) * safe_log(self.initial, 0)).sum()
+            prior += pull - lax.stop_gradient(pull)
         if not self.pseudocount:
             return prior
         logs = safe_log(self.initial, 0).sum() + safe_log(self.transition, 0).sum()
@@ -141,22 +165,25 @@ class HMM(Model):
         own = Mixture(shares, self.emissions)._standardized(Mixture(shares, change.emissions))
         initial = over_root(change.initial, self.initial) / _USUAL_LENGTH**0.5
         transition = over_root(change.transition, self.transition) * jnp.sqrt(shares)[..., None]
-        return HMM(initial, transition, own.components, self.pseudocount)
+        return dataclasses.replace(
+            self, initial=initial, transition=transition, emissions=own.components
+        )
 
     def _moved(self, change: "HMM") -> "HMM":
         return self._holding(
             add_to_distributions(self.initial, change.initial),
             add_to_distributions(self.transition, change.transition),
             self._all_emissions._moved(change._all_emissions),
-        )
+        )._tied()
 
     def _constrain(self, free: Free) -> "HMM":
-        return HMM(
-            move_distributions(free, "initial", self.initial),
-            move_distributions(free, "transition", self.transition),
-            self.emissions._constrain(within(free, "emissions")),
-            self.pseudocount,
-        )
+        is_tied = self.initial_rule == "stationary"
+        return dataclasses.replace(
+            self,
+            initial=self.initial if is_tied else move_distributions(free, "initial", self.initial),
+            transition=move_distributions(free, "transition", self.transition),
+            emissions=self.emissions._constrain(within(free, "emissions")),
+        )._tied()
 
     def _aligned(self, reference: "HMM", sample: Sample | None) -> "HMM":
         """States are paired by the positions that their emissions share."""
@@ -166,10 +193,13 @@ class HMM(Model):
         own, wanted = (Mixture(each._occupancy, each.emissions) for each in (self, reference))
         order, aligned = paired(own, wanted, sample)
         transition = self.transition[order][:, order]
-        return HMM(self.initial[order], transition, aligned.components, self.pseudocount)
+        return dataclasses.replace(
+            self, initial=self.initial[order], transition=transition, emissions=aligned.components
+        )
 
     def _parameter_count(self) -> float:
-        chain = (self.initial.size + len(self.initial)) * (self._classes() - 1)
+        distributions = self.initial.size + len(self.initial) * (self.initial_rule != "stationary")
+        chain = distributions * (self._classes() - 1)
         return chain + self._all_emissions._parameter_count()
 
     def _marginal(self, columns: Any) -> "HMM":

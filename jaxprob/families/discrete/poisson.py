@@ -80,7 +80,7 @@ def _log_saturated(x: Array) -> Array:
 
 def _deviance(x: Array, rates: Array) -> Array:
     """How far below `_log_saturated` these rates score. The usual formula cancels for large `x`."""
-    spent = x * relative_deviance(jnp.where(rates == 0, 1, rates), jnp.maximum(x, 1))
+    spent = x * relative_deviance(jnp.where((rates == 0) | (x == 0), 1, rates), jnp.maximum(x, 1))
     return jnp.where(x > 0, jnp.where(rates == 0, jnp.inf, spent), rates)
 
 

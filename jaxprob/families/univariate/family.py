@@ -103,7 +103,8 @@ class univariate(Family[Univariate]):
         """Of what the functions compute, so that the same ones made again compile nothing."""
 
         def everything(p: Parameters, x: Array, key: Array) -> Any:
-            estimates = self._estimate(self._statistics(x))
+            statistics = self._statistics(x)
+            estimates = self._estimate(statistics)
             if not isinstance(estimates, Mapping) or estimates.keys() != p.keys():
                 raise ValueError(f"estimate must give a dict with the keys {list(p)}")
             found = {"log_prob": self._log_prob(p, x), "estimate": dict(estimates)} | {
@@ -113,7 +114,7 @@ class univariate(Family[Univariate]):
             for name, own in found.items():
                 if own is None or any(map(jnp.ndim, jax.tree.leaves(own))):
                     raise ValueError(f"{name} must give scalars, since it is given scalars")
-            return found
+            return found, statistics
 
         scalar = jax.ShapeDtypeStruct((), working_dtype())
         p = {name: scalar for name, _ in self._constraints}
