@@ -19,6 +19,7 @@ from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_family, require_model
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.result import Fit
+from jaxprob.core.titles import titled, titles_of
 from jaxprob.core.verbs import verb
 from jaxprob.density.model import KDE
 from jaxprob.families.discrete.bernoulli import Bernoulli
@@ -68,15 +69,16 @@ def save(path: FilePath, model: Model | Fit | Schema) -> None:
         raise TypeError(f"save takes the path first, then the model, not a {type(path).__name__}")
     arrays: dict[str, np.ndarray] = {}
     if isinstance(model, Schema):
-        content = {"schema": describe_schema(model)}
+        content: dict[str, Any] = {"schema": describe_schema(model)}
     else:
         own = require_model(model.model if isinstance(model, Fit) else model)
         if is_traced(model):
             raise ValueError("a traced model cannot be saved: return it from jit or vmap first")
         content = {"model": _describe(own, arrays)}
         if isinstance(model, Fit):
-            names = [field.name for field in dataclasses.fields(Fit) if field.name != "model"]
+            names = [field.name for field in dataclasses.fields(Fit)][1:-1]
             content["fit"] = _describe({name: getattr(model, name) for name in names}, arrays)
+            content["made_with"] = model.made_with
     write_archive(path, {"format": _FORMAT, "version": _VERSION, **content}, arrays)
 
 
@@ -91,6 +93,7 @@ def _describe(node: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
         return {"array": name}
     kind = type(node)
     described: dict[str, Any] = {"type": kind.__name__, "options": {}, "fields": {}}
+    described |= {"columns": titles} if (titles := titles_of(node)) else {}
     if _MODELS.get(kind.__name__) is not kind:
         if kind._defines("_e_step"):
             raise TypeError(f"{kind.__name__} is not one of jaxprob's models, so it has no format")
@@ -141,7 +144,10 @@ def load(path: FilePath, families: Iterable[Family] = ()) -> Any:
         if "schema" in header:
             return rebuild_schema(header["schema"], known)
         model = require_model(_rebuild(header["model"], arrays, known))
-        return Fit(model, **_rebuild(header["fit"], arrays, known)) if "fit" in header else model
+        if "fit" not in header:
+            return model
+        made_with = _rebuild_option(header.get("made_with"), known)
+        return Fit(model, **_rebuild(header["fit"], arrays, known), made_with=made_with)
     except UnknownFamily as error:
         raise ValueError(f"cannot open {path}: {error}") from None
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -167,14 +173,15 @@ def _rebuild(node: dict[str, Any], arrays: dict[str, np.ndarray], families: list
         return jax.device_put(array) if is_exact else array
     fields = {name: _rebuild(own, arrays, families) for name, own in node["fields"].items()}
     fields |= {name: _rebuild_option(own, families) for name, own in node["options"].items()}
+    titles = {path: tuple(names) for path, names in node.get("columns", {}).items()}
     if "type" in node:
-        return _MODELS[node["type"]](**fields)
+        return titled(_MODELS[node["type"]](**fields), titles)
     classes = {own.model_class for own in families if hasattr(own, "model_class")}
     name = node["own_type"]
     kind = only_one({own for own in classes if own.__name__ == name}, repr(name))
     if fields.keys() - {field.name for field in dataclasses.fields(kind)}:
         raise UnknownFamily(f"its {name} has the fields {list(fields)}, and yours lacks some")
-    return kind(**fields)
+    return titled(kind(**fields), titles)
 
 
 def _rebuild_option(value: Any, families: list[Family]) -> Any:

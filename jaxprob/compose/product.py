@@ -128,6 +128,15 @@ class Product(Model):
         blocks = [self.parts[name]._covariance() for name in sorted(self.parts)]
         return jax.vmap(jax.scipy.linalg.block_diag)(*blocks)
 
+    def _encode(self, block: Any, missing: bool) -> Array:
+        ((name, part),) = self.parts.items()
+        return part._encode(block[name], missing)
+
+    def _decoder(self) -> tuple[Array, Array]:
+        """A schema of measurements alone gives a product of one part."""
+        (part, *others) = self.parts.values()
+        return super()._decoder() if others else part._decoder()
+
 
 class _ProductEStep(EStep):
     def __init__(self, models: dict[str, Model], form: Form, hard: Hard) -> None:

@@ -14,7 +14,7 @@ from jaxprob.numerics.compensated import compensated_dot
 from jaxprob.numerics.linalg import einsum
 from jaxprob.numerics.newton import Newton
 
-_ROUNDINGS = 256
+_ROUNDINGS = 1024
 
 
 class Linear(NamedTuple):
@@ -79,20 +79,26 @@ def _best_rounding(whitened: Linear, basis: Basis) -> Array:
     level, size = whitened.intercept, len(basis.center)
     eps, nearest = jnp.finfo(level.dtype).eps, _turned(basis.matrix, whitened.coefficients)
     resolution = eps * _turned(abs(basis.inverse), abs(nearest)).max(-2)
+    # What `nearest` lacks of the exact coefficients.
+    each = jnp.vectorize(
+        lambda slopes, near: Linear(-near, basis.matrix.T).at(slopes), signature="(p),(p)->(p)"
+    )
+    lost = each(whitened.coefficients.mT, nearest.mT).mT
     nudges = np.random.default_rng(0).normal(size=(_ROUNDINGS, size)) / size**0.5
-    nudges = jnp.asarray(nudges * np.arange(_ROUNDINGS)[:, None] / 16, level.dtype)
+    nudges = jnp.asarray(nudges * (np.geomspace(1, 65, _ROUNDINGS)[:, None] - 1), level.dtype)
 
     def improve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         count, best, least = state
         nudge = jnp.expand_dims(nudges[count, :, None], range(level.ndim - 1))
-        trial = _turned(basis.matrix, whitened.coefficients + nudge * resolution[..., None, :])
+        trial = nearest + (lost + _turned(basis.matrix, nudge * resolution[..., None, :]))
+        tilt = _turned(basis.inverse, trial - nearest - lost)
         shift = Linear(Linear(level, trial).at(-basis.center), trial).at(basis.center) - level
-        error = jnp.hypot(shift, resolution * count / 16)
+        error = jnp.sqrt(shift**2 + (tilt**2).sum(-2))
         is_better = error < least
         return count + 1, jnp.where(is_better[..., None, :], trial, best), jnp.fmin(error, least)
 
     def goes_on(state: tuple[Array, Array, Array]) -> Array:
-        return (state[0] < _ROUNDINGS) & (state[2] > 2 * (resolution + eps * abs(level))).any()
+        return (state[0] < _ROUNDINGS) & (state[2] > resolution + 2 * eps * abs(level)).any()
 
     start = jnp.int32(0), nearest, jnp.full_like(level, jnp.inf)
     return loops.while_loop(goes_on, improve, start)[1]

@@ -23,6 +23,7 @@ from jaxprob.core.pytree import is_traced, stack, unstack
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.row_e_step import RowEStep, as_points
 from jaxprob.core.support import Support
+from jaxprob.core.titles import titles_of
 from jaxprob.numerics.bijectors import Free
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.logspace import has_vanished, ratio
@@ -58,10 +59,20 @@ class Model:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
-            value = getattr(self, field.name)
-            if isinstance(value, list | tuple) and not field.metadata.get("static"):
-                array = jnp.asarray(value, float) if is_traced(value) else np.asarray(value, float)
-                object.__setattr__(self, field.name, array)
+            if not field.metadata.get("static"):
+                object.__setattr__(self, field.name, _lists_as_arrays(getattr(self, field.name)))
+
+    def fitted_columns(self) -> dict[str, list[str]]:
+        """The names of the columns of the frames that it was fitted to, for `x` and `covariates`.
+
+        Verbs refuse a frame that has other columns, or these in another order.
+
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"visits": [1, 3]})
+        >>> jp.fit(jax.random.key(0), jp.poisson(), frame).model.fitted_columns()
+        {'x': ['visits']}
+        """
+        return {path: list(names) for path, names in titles_of(self).items()}
 
     def log_density(self, row: Array) -> Array:
         """The normalised log-density of `row`, as a scalar."""
@@ -339,6 +350,14 @@ class Model:
 
 
 M = TypeVar("M", bound=Model)
+
+
+def _lists_as_arrays(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _lists_as_arrays(part) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        return jnp.asarray(value, float) if is_traced(value) else np.asarray(value, float)
+    return value
 
 
 def _as_block(row: Any) -> Block:

@@ -10,6 +10,7 @@ from jax import lax
 from jaxprob.core.family import Family
 from jaxprob.core.model import M, Model, map_models, not_by_em
 from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.titles import titled
 
 # Where results and estimators keep their model, by an attribute that marks each.
 _HOLDERS = {"model": "pass fit.model", "best": "pass its .best.model", "model_": "pass its .model_"}
@@ -25,14 +26,14 @@ def require_model(model: Any) -> Model:
 
 
 def checked_model(model: M) -> M:
-    """`model` in the working precision, once its shapes and any concrete values are found sound."""
+    """`model` in the working precision and untitled, once its shapes and values are found sound."""
     if jax.tree_util.all_leaves([require_model(model)]):
         raise TypeError(f"the class {type(model).__name__} needs the decorator @jaxprob.pytree")
     model = jax.tree.map(_cast, model)
     model._check(())
     if not is_traced(model):
         jax.tree.map(np.asarray, model)._check_values()
-    return map_models(lambda own: own._normalized(), model)
+    return map_models(lambda own: titled(own, {})._normalized(), model)
 
 
 def excess_of(total: Any, rounding: float = 1e-6) -> Any:

@@ -44,7 +44,10 @@ def pytree(cls: _Class) -> _Class:
 
     def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
         values = vars(node)
-        return [values[name] for name in arrays], tuple([values[name] for name in options])
+        statics = [values[name] for name in options]
+        # A model that was fitted to a frame also carries its titles.
+        statics += [values["_titles"]] if "_titles" in values else []
+        return [values[name] for name in arrays], tuple(statics)
 
     def flatten_with_keys(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
         children, values = flatten(node)
@@ -53,7 +56,7 @@ def pytree(cls: _Class) -> _Class:
     # JAX rebuilds nodes around placeholders of its own, which __post_init__ must not see.
     def unflatten(values: tuple[Any, ...], children: Any) -> Any:
         node: Any = object.__new__(cls)
-        vars(node).update(zip(options + arrays, (*values, *children), strict=True))
+        vars(node).update(zip([*arrays, *options, "_titles"], (*children, *values), strict=False))
         return node
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)

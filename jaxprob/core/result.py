@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxprob.core.errors import ConvergenceWarning, DegenerateFitWarning, warn
 from jaxprob.core.printing import is_readable, outline
-from jaxprob.core.pytree import is_traced, pytree
+from jaxprob.core.pytree import is_traced, pytree, static
 
 M = TypeVar("M")
 
@@ -150,6 +150,8 @@ class Fit(Generic[M]):
         status: the bits of `Status`.
         restarts: how many starts were tried.
         restarts_at_best: how many of them reached this optimum. If few did, try more.
+        made_with: which of `"weights"`, `"labels"` and `"covariates"` came with the data; `None` if
+            that is unknown. `summary`, `standard_errors` and `bootstrap` ask for the same.
 
     >>> fit = jp.fit(jax.random.key(0), jp.gaussian(), [1.0, 2.0, 6.0])
     >>> fit
@@ -169,6 +171,7 @@ class Fit(Generic[M]):
     status: Array
     restarts: Any = 1
     restarts_at_best: Any = 1
+    made_with: tuple[str, ...] | None = static(default=None)
 
     @property
     def on_floor(self) -> Array:

@@ -1,10 +1,13 @@
-"""The settings of JAX that the package's own code runs under."""
+"""What every public function does on entry."""
 
 import functools
+import inspect
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
+
+from jaxprob.core.titles import frame_titles, require_titles, titles_of
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -14,11 +17,15 @@ def verb(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
     """Lift, for this call and thread alone, the guards that users set for their own code.
 
     Here NaN marks a missing value and -inf an impossible one, flags multiply floats, and the host
-    pads the rows and tests for convergence.
+    pads the rows and tests for convergence. Frames must have the columns of any model passed.
     """
+    names = list(inspect.signature(function).parameters)
+    takes_data = "x" in names or "covariates" in names
 
     @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        if takes_data:
+            _require_fitted_columns(dict(zip(names, args, strict=False)) | kwargs)
         with (
             jax.numpy_dtype_promotion("standard"),
             jax.debug_nans(False),
@@ -28,3 +35,11 @@ def verb(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
             return function(*args, **kwargs)
 
     return call
+
+
+def _require_fitted_columns(arguments: dict[str, Any]) -> None:
+    x, covariates = arguments.pop("x", None), arguments.pop("covariates", None)
+    # A schema finds its own columns by name.
+    for titles in filter(None, map(titles_of, arguments.values())):
+        if arguments.get("schema") is None:
+            require_titles(titles, frame_titles(x, covariates))

@@ -32,6 +32,7 @@ class Chunker:
         self.held_minus_one: dict[str, Any] = {}
         self.extremes: dict[str, np.ndarray | None] = {}  # `None` once their span has been reported
         self.census = Census()
+        self.names: set[str] = set()  # of all that any batch held
         self.structure: Any = None  # of the parts, with the labels of states if any batch has them
 
     @property
@@ -47,6 +48,7 @@ class Chunker:
 
     def learn(self, batch: Inputs) -> None:
         """Rows must agree in shape and names, except that sequences may grow longer."""
+        self.names |= set(batch.names)
         for array, support, name in batch.each():
             shape, known = array.shape[1:], self.shapes.get(name, array.shape[1:])
             if shape[bool(support.order) :] != known[bool(support.order) :]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import is_traced
+from jaxprob.core.titles import column_names, every_column, is_null
 
 # The marks for no label, and what NumPy makes of them among text.
 NO_LABEL = (-1, "-1", "-1.0", "nan")
@@ -20,11 +21,6 @@ _NO_NUMBERS = "cmM"  # complex numbers, durations and dates
 def read_array(x: Any, name: str) -> Any:
     """A NumPy or JAX array of numbers, with NaN for masked entries and nulls."""
     return as_numbers(unwrap(x, name), name, column_names(x))
-
-
-def column_names(x: Any) -> list[Any]:
-    """Those of a pandas, polars or pyarrow table; none for anything else."""
-    return list(x.column_names if hasattr(x, "column_names") else getattr(x, "columns", ()))
 
 
 def unwrap(x: Any, name: str) -> Any:
@@ -60,7 +56,7 @@ def unmasked(x: Any, name: str) -> Any:
 
 def require_plain_columns(x: Any, name: str) -> None:
     """Refuse dates, which a conversion would turn into numbers, and a file that was not split."""
-    names = column_names(x)
+    names = every_column(x)
     if len(names) == 1:
         require_split(names[0])
     if hasattr(x, "iloc"):
@@ -103,6 +99,8 @@ def _without_dates(array: Any, name: str) -> Any:
 
 def _from_frame(frame: Any, name: str) -> np.ndarray:
     """Frames have nulls of their own, so their integers become floats, and -1 stays a number."""
+    if (kept := column_names(frame)) != every_column(frame):
+        frame = frame[kept] if hasattr(frame, "iloc") else frame.select(kept)
     require_plain_columns(frame, name)
     if hasattr(frame, "iloc") or not (names := column_names(frame)):
         array = np.asarray(frame)
@@ -112,12 +110,6 @@ def _from_frame(frame: Any, name: str) -> np.ndarray:
         has_text = any(own.dtype.kind not in "biuf" for own in columns)
         array = np.column_stack([own.astype(object) if has_text else own for own in columns])
     return array.astype(float) if array.dtype.kind in "biu" else _without_dates(array, name)
-
-
-def is_null(value: Any) -> bool:
-    """`None`, NaN, or pandas' `NA` or `NaT`."""
-    is_itself = value == value  # `NA` gives `NA`, which is neither true nor false
-    return value is None or not (is_itself is True or is_itself is np.True_)
 
 
 def as_numbers(array: Any, name: str, columns: list[Any] | None = None) -> Any:

@@ -19,8 +19,10 @@ from jaxprob.core.printing import is_readable
 from jaxprob.core.programs import is_tracing, on_host, program, rearranged
 from jaxprob.core.pytree import is_traced, working_dtype
 from jaxprob.core.support import Support
+from jaxprob.core.titles import column_names, frame_titles
 from jaxprob.data import emissions, validation
-from jaxprob.data.containers import column_names, read_array
+from jaxprob.data.blanks import blank_rows, with_blank_rows_filled
+from jaxprob.data.containers import read_array
 from jaxprob.data.packing import Census, Packed
 from jaxprob.data.padding import capacity_for, padded
 from jaxprob.data.ragged import RaggedRows
@@ -58,11 +60,8 @@ class Inputs(NamedTuple):
         paths, structure = jax.tree_util.tree_flatten_with_path(support)
         arrays = jax.tree.leaves(read_parts(support, x, name))
         names, supports = part_names(support, name), [leaf for _, leaf in paths]
-        titles = {
-            own: column_names(functools.reduce(_child, path, x))
-            for own, (path, kind) in zip(names, paths, strict=True)
-            if not kind.order
-        }
+        parts = (functools.reduce(_child, path, x) for path, _ in paths)
+        titles = dict(zip(names, map(_titles_of_part, parts, supports), strict=True))
         if labels is not None and classes is None:
             raise ValueError("labels name the components of a mixture: use mixture(family, k)")
         extras = {
@@ -93,7 +92,23 @@ class Inputs(NamedTuple):
                 raise ValueError(
                     f"{name} has {len(array)} rows, but {self.names[0]} has {len(arrays[0])}"
                 )
-        return self._replace(arrays=arrays)
+        parts = list(zip(arrays, self.supports, self.names, strict=True))
+        return self._replace(arrays=with_blank_rows_filled(parts))
+
+    def without_blank_rows(self) -> "Inputs":
+        """If they are the only rows with missing values."""
+        shaped = self.shaped()
+        is_blank = blank_rows(shaped.each())
+        if not is_blank.any() or is_blank.all() or np.isnan(shaped.arrays[0][~is_blank]).any():
+            return self
+        return self._replace(arrays=[array[~is_blank] for array in shaped.arrays])
+
+
+def _titles_of_part(part: Any, support: Support) -> list[Any]:
+    """The columns of one frame of sequences are positions, and name no measurement."""
+    if not support.order:
+        return column_names(part)
+    return list(frame_titles(part).get("x", ())) if isinstance(part, list | tuple) else []
 
 
 def _child(node: Any, step: Any) -> Any:
@@ -198,9 +213,16 @@ def load_rows(
     for_start: bool = False,
     name: str = "x",
     pad: bool = True,
+    by_row: bool = True,
 ) -> Rows:
-    """Read and validate data. Outside a trace, rows on one device are padded to a capacity."""
+    """Read and validate data. Outside a trace, rows on one device are padded to a capacity.
+
+    Unless results go `by_row`, a frame may have blank rows even where no value may be missing.
+    """
     inputs = Inputs.read(owner, x, weights, labels, name)
+    is_frame = len(inputs.titles.get(name, ())) > 1
+    if not by_row and is_frame and inputs.supports[0].complete_for:
+        inputs = inputs.without_blank_rows()
     shards = Shards.of(inputs.arrays, inputs.names)
     inputs = inputs.unpacked() if shards else inputs
     on_device = [array for array in inputs.arrays if isinstance(array, Array)]

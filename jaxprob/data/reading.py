@@ -16,6 +16,7 @@ from jaxprob.data import emissions, sequences
 from jaxprob.data.containers import read_array
 from jaxprob.data.packing import Packed
 from jaxprob.data.validation import is_invalid
+from jaxprob.numerics.domains import DOMAINS
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 # A column whose span is below this many float32 steps is visibly coarsened. Once a step exceeds
@@ -115,6 +116,7 @@ def stored_dtype(array: Any, support: Support, name: str) -> np.dtype:
     if isinstance(array, jax.Array):
         return dtype if dtype.kind in "iu" else working_dtype()
     warn_if_coarsened(array, support, name)
+    _require_inside_once_rounded(array, support, name)
     if dtype.kind in "iu":
         # Checked before the cast, which would wrap a bad value round into a good one.
         low, high, most = int(array.min()), int(array.max()), int(np.max(support.levels))
@@ -123,6 +125,26 @@ def stored_dtype(array: Any, support: Support, name: str) -> np.dtype:
         if low > -(2**31) and high < 2**31:
             return np.dtype(np.int32)
     return working_dtype()
+
+
+def _require_inside_once_rounded(array: np.ndarray, support: Support, name: str) -> None:
+    """A proportion of 1 - 1e-9 is valid, and would be refused as 1."""
+    if (
+        support.domain not in ("positive", "unit")
+        or array.dtype.itemsize <= working_dtype().itemsize
+    ):
+        return
+    domain = DOMAINS[support.domain]
+    with np.errstate(over="ignore"):
+        rounded = array.astype(working_dtype())
+    is_lost = domain.excludes(rounded) & ~domain.excludes(array * 1.0)
+    for index in np.argwhere(is_lost)[:1]:
+        raise ValueError(
+            f"{name} holds {float(array[*index])!r} in row {index[0]}, which {working_dtype()} "
+            f"rounds to {round(rounded[*index])}, and it must be {domain.rule}: enable float64 "
+            "with jax.config.update('jax_enable_x64', True), or "
+            + ("fit 1 - x" if rounded[*index] >= 1 else "rescale it")
+        )
 
 
 def _to_columns(array: Any, support: Support, name: str) -> Any:

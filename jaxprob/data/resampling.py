@@ -35,15 +35,20 @@ def effective_size(rows: Rows) -> Array:
 
 
 def resample(key: Array, rows: Rows) -> Rows:
-    """Draw `n` of `n` rows. A weight stands for copies, so a weighted row gets a Poisson count."""
+    """Draw `n` of `n` rows, or with weights a Poisson count of each.
+
+    Whole weights stand for copies, which are drawn one by one. Others go with their rows.
+    """
     # A longer draw begins with the shorter, so padding changes nothing.
     if rows.weights is None:
         drawn = jax.random.randint(key, (rows.capacity,), 0, rows.size)
         is_used = (jnp.arange(rows.capacity) < rows.size).astype(jnp.int32)
         counts = jnp.zeros((rows.capacity, 1), jnp.int32).at[drawn, 0].add(is_used)
     else:
-        rates = rows.weights.astype(working_dtype())
-        counts = jnp.floor(rates) + poisson_offsets(key, rates)
+        weights = rows.weights.astype(working_dtype())
+        is_whole = (weights % 1 == 0).all()
+        copies = jnp.where(is_whole, weights, weights > 0)
+        counts = (copies + poisson_offsets(key, copies)) * jnp.where(is_whole, 1, weights)
     is_valid = (counts > 0).any() & (True if rows.is_valid is None else rows.is_valid)
     return dataclasses.replace(
         rows,

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.core.blocks import Basis, Block, Given, Labelled
+from jaxprob.core.blocks import Basis, Block, Given, Labelled, responses
 from jaxprob.core.programs import is_tracing, program, rearranged
 from jaxprob.core.pytree import is_traced, pytree, static, working_dtype
 from jaxprob.core.support import Support
@@ -20,6 +20,7 @@ from jaxprob.data.shards import Shards
 from jaxprob.data.validation import is_invalid, minus_one_is_missing
 from jaxprob.numerics.blocks import DrawPlan, count_rows, map_blocks, padded_block_size, sum_blocks
 from jaxprob.numerics.branching import nan_unless
+from jaxprob.numerics.columns import is_missing
 from jaxprob.numerics.linalg import einsum
 
 # Fewer entries than this stay in cache from one pass to the next.
@@ -153,13 +154,15 @@ class Rows:
         return block if self.basis is None else _in_basis(block, self.basis)
 
     def unpack(self, arrays: Any, is_counted: Any, missing: bool = True) -> Unpacked:
-        """A slice of `arrays`, in which only the rows that are counted have weight."""
+        """A slice of `arrays`, in which only rows that are counted and not blank have weight."""
         values, weights, labels = arrays
         weights = jnp.ones(count_rows(values)) if weights is None else weights[:, 0]
         if labels is not None:
             labels = jnp.where(labels[:, 0] >= 0, labels[:, 0].astype(jnp.int32), -1)
-        weights = jnp.where(is_counted, weights.astype(working_dtype()), 0)
-        return self.decode(values, missing), weights, labels
+        block = self.decode(values, missing)
+        if (missing and self.may_have_missing) or all(own.order for own in self.supports):
+            is_counted &= _has_observed(block) | (False if labels is None else labels >= 0)
+        return block, jnp.where(is_counted, weights.astype(working_dtype()), 0), labels
 
     def head(self, most: int | None = None) -> Unpacked:
         """The first rows on this device, or all of them."""
@@ -239,6 +242,13 @@ class Rows:
         parts, structure = jax.tree.flatten(self.values)
         values = jax.tree.unflatten(structure, map(compact_part, self.supports, parts))
         return dataclasses.replace(self, values=values)
+
+
+def _has_observed(block: Block) -> Array:
+    """`(rows,)`: whether any response is, or the label of any state."""
+    parts = responses(block), block.states if isinstance(block, Labelled) else None
+    flags = (~is_missing(part).reshape(len(part), -1).all(1) for part in jax.tree.leaves(parts))
+    return functools.reduce(operator.or_, flags)
 
 
 def covariates_in(block: Block) -> Any:

@@ -12,7 +12,8 @@ from jax import Array
 from jaxprob.core.errors import whole_number
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.support import Support
-from jaxprob.data.containers import as_numbers, column_names, is_null, unwrap
+from jaxprob.core.titles import column_names, is_null
+from jaxprob.data.containers import as_numbers, unwrap
 from jaxprob.data.packing import Census, Packed
 from jaxprob.data.states import code_states
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size

@@ -6,7 +6,8 @@ import numpy as np
 
 from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.support import Support
-from jaxprob.data.containers import NO_LABEL, is_null
+from jaxprob.core.titles import is_null
+from jaxprob.data.containers import NO_LABEL
 from jaxprob.data.packing import Packed
 
 _BLOCK_ENTRIES = 2**20

@@ -16,6 +16,7 @@ from jaxprob.core.requirements import require, require_covariances
 from jaxprob.core.result import Diagnostics, Fit
 from jaxprob.core.solver import Solver, closed_form
 from jaxprob.core.support import Support
+from jaxprob.core.titles import titled
 from jaxprob.core.verbs import verb
 from jaxprob.data.resampling import effective_size
 from jaxprob.data.rows import Rows
@@ -175,7 +176,7 @@ class _UnscoredFit(Fit):
     @property
     @verb
     def log_likelihood(self) -> Array:
-        return _own_likelihood(self.model._padded())
+        return _own_likelihood(titled(self.model, {})._padded())
 
     @property
     @verb
@@ -187,9 +188,10 @@ class _UnscoredFit(Fit):
     def _figures(self) -> dict[str, Any]:
         return {}
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], int]:
-        return (self.model, self.steps, self.converged, self.status), vars(self)["_length"]
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
+        statics = vars(self)["_length"], self.made_with
+        return (self.model, self.steps, self.converged, self.status), statics
 
     @classmethod
-    def tree_unflatten(cls, length: int, children: tuple[Any, Any, Any, Any]) -> "_UnscoredFit":
-        return cls(*children, length)
+    def tree_unflatten(cls, statics: Any, children: tuple[Any, Any, Any, Any]) -> "_UnscoredFit":
+        return cls(*children, statics[0])._replace(made_with=statics[1])

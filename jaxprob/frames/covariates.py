@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxprob.frames.column import Column
 from jaxprob.frames.proposal import propose_kinds
+from jaxprob.frames.values import blank_rows
 
 
 def describe_covariate(series: nw.Series[Any]) -> Column:
@@ -27,15 +28,17 @@ def covariate_names(columns: tuple[Column, ...]) -> list[Any]:
 
 
 def encode_covariates(frame: Any, columns: tuple[Column, ...]) -> np.ndarray:
-    """`(n, p)` floats."""
+    """`(n, p)` floats, which are NaN only in a row that holds nothing."""
+    is_blank = blank_rows(frame)
 
     def encode(column: Column) -> np.ndarray:
         values = column.encode(frame.get_column(column.name))
-        for row in np.flatnonzero(values < 0 if column.levels else np.isnan(values))[:1]:
+        is_missing = values < 0 if column.levels else np.isnan(values)
+        for row in np.flatnonzero(is_missing & ~is_blank)[:1]:
             raise ValueError(
                 f"the covariate {column.name!r} is missing in row {row}: drop such rows, or fill "
                 "them in first"
             )
         return values[:, None] == np.arange(1, len(column.levels)) if column.levels else values
 
-    return np.column_stack(list(map(encode, columns))).astype(float)
+    return np.where(is_blank[:, None], np.nan, np.column_stack(list(map(encode, columns))))

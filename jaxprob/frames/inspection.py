@@ -40,7 +40,7 @@ def schema(
     Print the result to check it.
 
     Args:
-        frame: the columns to model; leave out identifiers and weights.
+        frame: the columns to model; leave out identifiers and weights. Empty ones are ignored.
         label: the name of a column of classes, which is kept out of the family.
         kinds: a kind for each named column, or one for all, in place of the proposal. A kind may
             also be a `univariate` family, or the name of one of the package's, such as `"gamma"`.
@@ -51,8 +51,9 @@ def schema(
         time: the column that orders each sequence; by default, the rows' own order does.
         state: a column of observed states. The family is then their `markov_chain`, and the other
             columns are left out.
-        step: the time between positions, as a number or a timedelta. A time without a row is then
-            a missing value. By default, and with `"any"`, each row is one step after the last.
+        step: the time between positions: a number, or for dates a timedelta or text such as
+            `"month"` or `"15min"`. A time without a row is then a missing value. By default, and
+            with `"any"`, each row is one step after the last.
         covariates: the names of columns that are kept out of the family, for `Schema.covariates`.
         counts: the family of the counts; `poisson()` by default.
 
@@ -70,8 +71,11 @@ def schema(
     from jaxprob.frames.covariates import describe_covariate
     from jaxprob.frames.proposal import propose_kinds
     from jaxprob.frames.timeline import Timeline
+    from jaxprob.frames.values import is_missing
 
-    frame, timeline = wrap(frame), Timeline.of(sequence, time, step)
+    frame = wrap(frame)
+    require_columns(frame, [name for name in (sequence, time) if name is not None])
+    timeline = Timeline.of(frame, sequence, time, step)
     covariates = [covariates] if isinstance(covariates, str) else list(covariates)
     roles = [*timeline.columns, *covariates, *(own for own in (label, state) if own is not None)]
     if len(set(roles)) < len(roles):
@@ -89,6 +93,10 @@ def schema(
         chain = markov_chain(len(column.levels), pseudocount=pseudocount, names=column.titles)
         return Schema(chain, (column,), None, frame.implementation.value, timeline, predictors)
     names = [name for name in frame.columns if name not in roles]
+    # A column that holds nothing is left out, unless it is given a kind by name.
+    is_empty = {name: len(frame) and is_missing(frame.get_column(name)).all() for name in names}
+    asked_for = kinds if isinstance(kinds, Mapping) else ()
+    names = [name for name in names if name in asked_for or not is_empty[name]]
     kinds = (
         dict.fromkeys(names, kinds) if isinstance(kinds, str | univariate) else dict(kinds or {})
     )

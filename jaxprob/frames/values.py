@@ -42,3 +42,19 @@ def declared_levels(series: nw.Series[Any]) -> tuple[Any, ...]:
     if hasattr(native, "cat"):
         return tuple(native.cat.categories.tolist())
     return tuple(series.to_arrow().dictionary.to_pylist())
+
+
+def is_missing(series: nw.Series[Any]) -> np.ndarray:
+    """Which entries are null or NaN."""
+    is_null = series.is_null().to_numpy()
+    return is_null | np.isnan(series.to_numpy()) if series.dtype.is_float() else is_null
+
+
+def blank_rows(frame: Any) -> np.ndarray:
+    """Which rows hold nothing at all."""
+    is_blank = np.ones(len(frame), bool)
+    for name in frame.columns:
+        is_blank &= is_missing(frame.get_column(name))
+        if not is_blank.any():
+            break
+    return is_blank

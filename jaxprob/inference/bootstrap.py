@@ -17,30 +17,36 @@ from jaxprob.core.errors import (
     DataWarning,
     checked_key,
     non_negative,
+    one_of,
     warn,
     whole_number,
 )
 from jaxprob.core.family import TOL, Family
 from jaxprob.core.model import Model, map_models
-from jaxprob.core.parameters import checked_origin
-from jaxprob.core.programs import on_host, program, rearranged
+from jaxprob.core.parameters import checked_em_family, checked_origin
+from jaxprob.core.programs import program, rearranged
 from jaxprob.core.pytree import is_traced, pytree
 from jaxprob.core.result import Fit, Status, explain
+from jaxprob.core.titles import titled
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows, reweigh, weigh_unlabelled
 from jaxprob.data.padding import power_of_four
-from jaxprob.data.resampling import map_resamples
+from jaxprob.data.resampling import effective_size, map_batches, map_resamples
 from jaxprob.data.rows import Rows
 from jaxprob.data.subsample import subsample
+from jaxprob.inference.simulation import simulator
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 from jaxprob.numerics.units import unit_of
 from jaxprob.solvers import options
 from jaxprob.solvers.em import fit_data
 from jaxprob.solvers.fitting import rows_for_start
+from jaxprob.solvers.provenance import Provenance
 from jaxprob.solvers.reporting import report
 
 _MOST_PADDED_HISTORY = 2**24
 _MOST_WEIGHT_OF_TOLERANCE = 1000.0
+# Resamples of fewer sequences than this vary too little.
+_FEWEST_SEQUENCES = 30
 _UNUSABLE = int(Status.NOT_FINITE | Status.INVALID_INPUT)
 
 
@@ -66,7 +72,8 @@ class Bootstrap:
 
         def value_of(model: Model) -> Any:
             assert of is not None
-            anchored = map_models(lambda own, other: own._anchored(other), model, self.fit.model)
+            model, reference = titled(model, {}), titled(self.fit.model, {})
+            anchored = map_models(lambda own, other: own._anchored(other), model, reference)
             return map_models(lambda own: own._plain(), of(anchored))
 
         values = self.resamples.model if of is None else jax.vmap(value_of)(self.resamples.model)
@@ -128,12 +135,13 @@ def bootstrap(
     unlabelled_weight: float = 1.0,
     batch_size: int | None = None,
     covariates: Any = None,
+    parametric: bool | None = None,
 ) -> Bootstrap:
     """Refit to resamples of the rows `x`.
 
-    A resample is a set of weights, so the data is never copied. EM goes on from the first fit,
-    so the intervals are those of that optimum. A weight counts as that
-    many rows: scale survey weights to sum to the sample size. Sequences are resampled whole.
+    A resample is a set of weights, so the data is never copied. EM goes on from the first fit, so
+    the intervals are those of that optimum. Whole weights count as that many rows. If any is not
+    whole, they are sampling weights, and each goes with its row. Sequences are resampled whole.
 
     Args:
         family: the `Fit` to `x` that you have, or a model to go on from, of an EM family; or any
@@ -141,6 +149,8 @@ def bootstrap(
         resamples: how many.
         batch_size: how many of them to work on at once, which bounds the memory; by default,
             chosen for the platform.
+        parametric: draw each data set from the fitted model, with the lengths, the missing values
+            and the covariates of `x`. By default that is done for fewer than 30 sequences.
 
     The other arguments are as in `fit`.
 
@@ -151,6 +161,9 @@ def bootstrap(
     x = given(x, covariates)
     key, count = checked_key(key), whole_number("resamples", resamples, 2)
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
+    one_of("parametric", parametric, (None, False, True))
+    provenance = Provenance.of(family, x, weights, labels, unlabelled_weight)
+    provenance.require_as_made(family)
     origin = family.model if isinstance(family, Fit) else family
     if isinstance(origin, Model):
         origin, tol, hardness = (
@@ -163,7 +176,14 @@ def bootstrap(
         tol, hardness = options.tolerance(origin, tol), options.hardness(hard, origin)
         rows, components = rows_for_start(origin, x, weights, labels), origin._components()
     settings = options.settings(max_steps, tol, restarts)
-    _warn_if_too_few(rows.require_one_device("bootstrap"))
+    units = _units(rows.require_one_device("bootstrap"))
+    if parametric is None:
+        parametric = units < _FEWEST_SEQUENCES and any(support.order for support in rows.supports)
+    if parametric and isinstance(origin, Family):
+        checked_em_family(origin)
+    if not parametric and units < 2:
+        warn(f"x has {units} row(s), too few to resample, so the errors mean nothing", DataWarning)
+
     if isinstance(family, Fit):
         fit = family._replace(model=origin)
     else:
@@ -180,11 +200,12 @@ def bootstrap(
     longer = dataclasses.replace(settings, history=slots) if is_padded else settings
     sample = subsample(key, rows, 1 if origin._has_states else components)
     problem = _Problem(key, refitted, fit.model, sample, longer, hardness, factor)
-    refits = _refit_all(problem, rows, count, batch_size)
+    template = _one_by_one(rows) if parametric else rows
+    refits = _refit_all(problem, template, count, batch_size, bool(parametric))
     if is_padded:
         refits = refits._replace(history=rearranged(lambda a: a[:, :max_steps], refits.history))
-    found = Bootstrap(fit, refits)
-    report(fit, settings, rows)
+    found = Bootstrap(provenance.record(fit), provenance.record(refits))
+    report(found.fit, settings, rows)
     if not is_traced(found):
         ignored = int(found.fit.status) | (
             0 if settings.wants_convergence else Status.NOT_CONVERGED
@@ -199,14 +220,27 @@ def bootstrap(
     return found
 
 
-def _warn_if_too_few(rows: Rows) -> None:
-    total = len(rows) if rows.weights is None else on_host(rows.weights).sum()
-    if not is_traced(total) and total < 2:
-        warn(
-            f"x counts as {total:.3g} row(s), too few to resample, so the errors mean nothing: "
-            "scale the weights to sum to the sample size, or cut a lone sequence into several",
-            DataWarning,
-        )
+def _copies(rows: Rows) -> np.ndarray:
+    """`(n,)`: how many independent rows each stands for, as far as that is known."""
+    if rows.weights is None or is_traced(rows.weights):
+        return np.ones(len(rows))
+    weights = np.asarray(rows.weights, float)[: len(rows), 0]
+    return 1.0 * (weights > 0) if (weights % 1).any() else weights
+
+
+def _units(rows: Rows) -> int:
+    return int(_copies(rows).sum())
+
+
+def _one_by_one(rows: Rows) -> Rows:
+    """Without padding, and with a row for each copy that a whole weight stands for."""
+    require_size("the data", _units(rows) * rows.width, MOST_ENTRIES, "use parametric=False")
+    copies = _copies(rows)
+    chosen = np.repeat(np.arange(len(rows)), copies.astype(int))
+    found = rows.holding(jax.tree.map(partial(rearranged, lambda a: a[chosen]), rows.arrays))
+    if found.weights is None:
+        return found
+    return dataclasses.replace(found, weights=found.weights / copies[chosen, None])
 
 
 class _Problem(NamedTuple):
@@ -220,13 +254,14 @@ class _Problem(NamedTuple):
 
 
 @program
-def _refit_all(problem: _Problem, rows: Rows, count: int, batch_size: int | None) -> Fit:
+def _refit_all(
+    problem: _Problem, rows: Rows, count: int, batch_size: int | None, is_parametric: bool
+) -> Fit:
     key, family, model, sample, settings, hard, factor = problem
     sample = sample._replace(weights=sample.weights[0])
     if family is None:
         # A resample gains only a few nats, however many rows it has, and must gain them all.
-        weight = rows.size if rows.weights is None else rows.weights.sum()
-        tol = settings.tol * jnp.minimum(_MOST_WEIGHT_OF_TOLERANCE / weight, 1)
+        tol = settings.tol * jnp.minimum(_MOST_WEIGHT_OF_TOLERANCE / effective_size(rows), 1)
         settings = dataclasses.replace(settings, restarts=np.int32(1), has_restarts=False, tol=tol)
 
     def refit(drawn: Rows) -> Fit:
@@ -235,4 +270,10 @@ def _refit_all(problem: _Problem, rows: Rows, count: int, batch_size: int | None
         own = fit_data(key, family or model, drawn, settings, hard)
         return own._replace(model=own.model._aligned(model, sample))
 
-    return map_resamples(refit, jax.random.fold_in(key, np.int32(-2)), rows, count, batch_size)
+    draws_key = jax.random.fold_in(key, np.int32(-2))
+    if not is_parametric:
+        return map_resamples(refit, draws_key, rows, count, batch_size)
+    draw = simulator(model, rows)
+    return map_batches(
+        lambda number: refit(draw(jax.random.fold_in(draws_key, number))), rows, count, batch_size
+    )

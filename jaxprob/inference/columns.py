@@ -15,6 +15,7 @@ from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import is_traced, stack, unstack
 from jaxprob.core.support import Support
+from jaxprob.core.titles import Titles, titled, titles_of
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.data.reading import read_parts
@@ -44,8 +45,18 @@ def marginal(model: Model, columns: Any) -> Any:
     >>> jp.marginal(jp.Poisson([1.0, 2.0, 3.0]), [2, 0]).rates
     Array([3., 1.], dtype=float32)
     """
-    model = checked_model(model)
-    return _marginal(model, _resolve(model._support(), columns))
+    titles, model = titles_of(model), checked_model(model)
+    chosen = _resolve(model._support(), columns)
+    return titled(_marginal(model, chosen), titles | _titles_of_columns(titles, chosen))
+
+
+def _titles_of_columns(titles: Titles, chosen: Any) -> Titles:
+    each = jax.tree_util.tree_flatten_with_path(chosen, lambda node: isinstance(node, _Indices))[0]
+    places = {"x" + jax.tree_util.keystr(path): indices.values for path, indices in each}
+    return {
+        path: tuple(titles[path][index] for index in places[path])
+        for path in places.keys() & titles.keys()
+    }
 
 
 @program
@@ -72,7 +83,7 @@ def condition(
     >>> given.mean.tolist(), given.covariance.tolist()
     ([1.0], [[0.75]])
     """
-    model = checked_model(model)
+    titles, model = titles_of(model), checked_model(model)
     if any(own.is_emitted for own in jax.tree.leaves(model._support())):
         raise ValueError("an HMM given some values is no longer an HMM: use posterior or impute")
     if (rows := rows_of_covariates(model, covariates)) is not None:
@@ -98,7 +109,7 @@ def condition(
     )
     if not is_traced(log_evidence) and log_evidence == -np.inf:
         raise ValueError("the values have probability zero under the model, so nothing follows")
-    return result
+    return titled(result, _titles_of_columns(titles, rest))
 
 
 def _as_row(support: Support, values: Any) -> Any:

@@ -1,7 +1,7 @@
 """Scores that weigh a model's likelihood against its size. Lower is better."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -92,20 +92,29 @@ def penalty(criterion: str, parameters: float, rows: Rows) -> Any:
     is_plain = rows.weights is None and not rows.may_have_missing
     if is_plain and not any(support.order for support in rows.supports):
         return parameters * math.log(len(rows))
-    count = on_host(_observations(rows))
+    count = on_host(count_data(rows).observations)
     if not is_traced(count) and not count:
         raise ValueError("x has no observed entry")
     return parameters * (jnp if is_traced(count) else np).log(count)
 
 
+class Counts(NamedTuple):
+    """Of what is observed and has weight. A row of a table is one position."""
+
+    observations: Array  # the weight of the positions
+    positions: Array
+    rows: Array
+
+
 @reduces_rows
-def _observations(rows: Rows) -> Array:
-    def count(block: Block, weights: Array, labels: Array | None) -> Array:
+def count_data(rows: Rows) -> Counts:
+    def count(block: Block, weights: Array, labels: Array | None) -> Counts:
         each = jnp.zeros_like(weights) if labels is None else (labels >= 0).astype(weights.dtype)
         for support, part in zip(rows.supports, jax.tree.leaves(responses(block)), strict=False):
             positions = part.reshape(len(part), part.shape[1] if support.order else 1, -1)
             each = jnp.maximum(each, (~is_missing(positions)).any(2).sum(1).astype(each.dtype))
-        return long_sum(weights * each)
+        each = jnp.where(weights > 0, each, 0)
+        return Counts(*map(long_sum, (weights * each, each, jnp.sign(each))))
 
     return rows.total(count, block_size(2 * rows.width))
 
@@ -113,7 +122,7 @@ def _observations(rows: Rows) -> Array:
 def _score(criterion: str, model: Model, x: Any, weights: Any, labels: Any) -> Array:
     model = checked_model(model)
     require_parameters(model)
-    rows = load_rows(model, x, weights, labels)
+    rows = load_rows(model, x, weights, labels, by_row=False)
     total = total_score(model, rows, criterion == "icl")
     return jax.device_put(penalty(criterion, parameter_count(model), rows) - 2 * total)
 

@@ -23,6 +23,8 @@ class Information(NamedTuple):
     gradient: Array  # (parameters,)
     observed: Array  # minus the Hessian
     scores: Array  # the sum of their outer products
+    squared: Array  # the same with squared weights
+    fractions: Array  # how many weights are not whole
     weight: Array
     rows: Array  # that have any
 
@@ -73,9 +75,15 @@ def information(model: Model, rows: Rows, size: int) -> Information:
             return (weights * scores).sum(), scores
 
         hessian, scores = along_each(jax.grad(total, has_aux=True), size)
-        products = matmul(scores * weights[None], scores.T)
-        count = (weights > 0).sum(dtype=weights.dtype)
-        return Information(matmul(scores, weights), -hessian, products, weights.sum(), count)
+        weighted = scores * weights[None]
+        products = matmul(weighted, scores.T)
+        squared = products if rows.weights is None else matmul(weighted, weighted.T)
+        fractions, count = (
+            flags.sum(dtype=weights.dtype) for flags in (weights % 1 > 0, weights > 0)
+        )
+        return Information(
+            weighted.sum(1), -hessian, products, squared, fractions, weights.sum(), count
+        )
 
     def prior(vector: Array) -> Array:
         return jnp.asarray(stack(moved(model, vector))._log_prior(), vector.dtype)

@@ -1,7 +1,7 @@
 """From rows to their factors or sources, and back."""
 
 import math
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from jax import Array
 
@@ -16,41 +16,54 @@ from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.data.loading import load_rows
 from jaxprob.data.rows import Rows, maps_rows
-from jaxprob.numerics.linalg import einsum
+from jaxprob.numerics.linalg import einsum, factor_of, matmul
+
+
+@runtime_checkable
+class Rotated(Protocol):
+    """The factors of a model, turned so that they may correlate, as `oblique` gives them."""
+
+    model: Any
+    rotation: Any
+
+
+def _unrotated(model: Model | Rotated) -> tuple[Model, Any]:
+    if isinstance(model, Rotated) and not isinstance(model, Model):
+        return checked_model(model.model), model.rotation
+    return checked_model(model), None
 
 
 @verb
-def transform(model: Model, x: Any, *, covariates: Any = None) -> Array:
+def transform(model: Model | Rotated, x: Any, *, covariates: Any = None) -> Array:
     """`(n, rank)`: the sources of the rows `x` `(n, d)`, or the posterior means of their factors.
 
-    A mixture gives `(n, k, rank)`: the factors under each of its components.
+    A mixture gives `(n, k, rank)`: the factors under each of its components. The result of
+    `oblique` gives the scores on its correlated factors.
 
     >>> model = jp.FactorAnalyzer([0.0, 0.0], [[1.0, 1.0]], [1.0, 1.0])
     >>> jp.transform(model, [[3.0, 3.0], [6.0, np.nan]]).round().tolist()
     [[2.0], [3.0]]
     """
     x = given(x, covariates)
-    model = checked_model(model)
+    model, rotation = _unrotated(model)
     _latent_shape(model)
-    return _transform(model, load_rows(model, x))
+    return _transform(model, rotation, load_rows(model, x))
 
 
 @maps_rows
-def _transform(model: Model, rows: Rows) -> Array:
+def _transform(model: Model, rotation: Array | None, rows: Rows) -> Array:
     stacked, missing = stack(model), rows.may_have_missing
 
     def encode(block: Array, _: Array) -> Array:
-        return (
-            stacked._encode(responses(block), missing)
-            .swapaxes(0, 1)
-            .reshape(-1, *_latent_shape(model))
-        )
+        z = stacked._encode(responses(block), missing).swapaxes(0, 1)
+        z = z.reshape(-1, *_latent_shape(model))
+        return z if rotation is None else einsum("...ij,n...j->n...i", rotation, z)
 
     return rows.map(encode, stacked._e_step(Form(missing)).block_rows(rows.width))
 
 
 @verb
-def reconstruct(model: Model, z: Any) -> Array:
+def reconstruct(model: Model | Rotated, z: Any) -> Array:
     """`(n, d)`: the rows that the factors or sources `z` `(n, rank)` give, without noise.
 
     A mixture takes `(n, k, rank)` and gives `(n, k, d)`: a row from each of its components.
@@ -58,7 +71,7 @@ def reconstruct(model: Model, z: Any) -> Array:
     >>> jp.reconstruct(jp.FactorAnalyzer([0.0, 1.0], [[1.0, 2.0]], [1.0, 1.0]), [[2.0]]).tolist()
     [[2.0, 5.0]]
     """
-    model, z = checked_model(model), read_array(z, "z")
+    (model, rotation), z = _unrotated(model), read_array(z, "z")
     shape = _latent_shape(model)
     if len(shape) > 1:
         if z.shape[1:] != shape:
@@ -67,12 +80,15 @@ def reconstruct(model: Model, z: Any) -> Array:
             )
         z = rearranged(lambda own: own.reshape(len(own), -1), z)
     support = Support("real", math.prod(shape), complete_for="reconstruct")
-    return _reconstruct(model, load_rows(support, z, name="z"))
+    return _reconstruct(model, rotation, load_rows(support, z, name="z"))
 
 
 @maps_rows
-def _reconstruct(model: Model, rows: Rows) -> Array:
+def _reconstruct(model: Model, rotation: Array | None, rows: Rows) -> Array:
     mean, matrices = model._decoder()
+    if rotation is not None:
+        whitening = factor_of(matmul(rotation, rotation.mT))
+        matrices = matmul(matmul(whitening.mT, whitening), matmul(rotation, matrices))
     z = rows.decode(rows.values).reshape(-1, *matrices.shape[:-1])
     return einsum("n...i,...id->n...d", z, matrices) + mean[None]
 

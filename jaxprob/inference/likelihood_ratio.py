@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.blocks import given, given_to, responses
+from jaxprob.core.blocks import given, responses
 from jaxprob.core.errors import ConvergenceWarning, checked_key, warn, whole_number
 from jaxprob.core.family import Family
 from jaxprob.core.model import Model
@@ -16,15 +16,17 @@ from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.programs import on_host, program
 from jaxprob.core.pytree import is_traced, pytree
 from jaxprob.core.result import Fit, Status, explain
+from jaxprob.core.titles import titled
 from jaxprob.core.verbs import verb
 from jaxprob.data.reading import read_parts
 from jaxprob.data.resampling import map_batches
 from jaxprob.data.rows import Rows, covariates_in
 from jaxprob.data.sequences import unpacked
-from jaxprob.numerics.columns import is_missing
+from jaxprob.inference.simulation import simulator
 from jaxprob.solvers import options
 from jaxprob.solvers.em import fit_data
 from jaxprob.solvers.fitting import rows_for_start
+from jaxprob.solvers.provenance import Provenance
 from jaxprob.solvers.reporting import report
 
 _DISTORTING = int(Status.NOT_FINITE | Status.INVALID_INPUT | Status.ON_FLOOR)
@@ -89,9 +91,10 @@ def likelihood_ratio_test(
         rows = rows_for_start(family, own if is_spared else given(own, covariates), None, None)
         rows.require_one_device("likelihood_ratio_test")
         data.append(rows.holding(rows.without_padding(rows.arrays)))
-        fits.append(fit_data(key, family, rows, settings))
+        provenance = Provenance.of(family, given(x, covariates), None, None)
+        fits.append(provenance.record(fit_data(key, family, rows, settings)))
         report(fits[-1], settings, rows)
-    problem = _Problem(key, fits[0].model, larger, settings)
+    problem = _Problem(key, titled(fits[0].model, {}), larger, settings)
     simulated, status = on_host(_simulate(problem, data, count, batch_size))
     totals = on_host([fit.log_likelihood for fit in fits])
     xp = jnp if is_traced((totals, simulated)) else np
@@ -116,24 +119,13 @@ class _Problem(NamedTuple):
 def _simulate(problem: _Problem, data: list[Rows], count: int, batch_size: int | None) -> Any:
     key, null, larger, settings = problem
     once = dataclasses.replace(settings, restarts=np.int32(1), has_restarts=False)
-    block = data[0].decode(data[0].values)
-    parts = zip(data[0].supports, data[0].lengths, strict=True)
-    length = max((own for support, own in parts if support.order), default=None)
-    sampler = null._lone_e_step().sampler(length)
-    first = given(jnp.zeros(data[0].capacity, jnp.int32), covariates_in(block))
-
-    def like(new: Array, old: Array) -> Array:
-        new = new[:, : old.shape[1]].astype(old.dtype)
-        return jnp.where(is_missing(old), old, new)
+    draw = simulator(null, data[0])
 
     def of_number(number: Array) -> tuple[Array, Array]:
         draw_key, fit_key = jax.random.split(jax.random.fold_in(key, -2 - number))
-        drawn = sampler(draw_key, given_to(null._covariates(), first))
-        drawn = jax.tree.map(like, drawn, responses(block))
-        for_null, for_larger = (
-            rows.holding((given(drawn, covariates_in(rows.values)), None, None), rows.count)
-            for rows in data
-        )
+        for_null = draw(draw_key)
+        values = given(responses(for_null.values), covariates_in(data[1].values))
+        for_larger = data[1].holding((values, None, None))
         small: Fit = fit_data(None, null, for_null, once)
         large: Fit = fit_data(fit_key, larger, for_larger, settings)
         gain = jnp.maximum(2 * (large.log_likelihood - small.log_likelihood), 0)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxprob.compose.mixture_family import mixture
+from jaxprob.compose.noise import NoisyMixture
 from jaxprob.compose.padded_mixture import PaddedMixture, padded_mixture
 from jaxprob.core.blocks import given
 from jaxprob.core.errors import checked_key, one_of, whole_number
@@ -23,14 +24,24 @@ from jaxprob.core.verbs import verb
 from jaxprob.data.loading import require_enough_rows
 from jaxprob.data.padding import power_of_four
 from jaxprob.data.rows import Rows
+from jaxprob.inference.classes import classification
 from jaxprob.inference.criteria import parameter_count, penalty, require_parameters, total_score
 from jaxprob.solvers import options
 from jaxprob.solvers.em import fit_data
 from jaxprob.solvers.fitting import rows_for_start
+from jaxprob.solvers.provenance import Provenance
 from jaxprob.solvers.reporting import report
 
 # Mixtures of up to so many components share programs, and then those up to each power of four.
 _SHARED_COMPONENTS = 16
+_PRINTED = {
+    "log-likelihood": ("log_likelihood", "{:.2f}"),
+    "parameters": ("parameters", "{:g}"),
+    "aic": ("aic", "{:.2f}"),
+    "bic": ("bic", "{:.2f}"),
+    "entropy": ("entropy", "{:.3f}"),
+    "smallest class": ("smallest_class", "{:.1%}"),
+}
 
 
 class Candidate(NamedTuple):
@@ -41,6 +52,10 @@ class Candidate(NamedTuple):
     log_likelihood: float
     parameters: float
     status: Status
+    aic: float
+    bic: float
+    entropy: float
+    smallest_class: float
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -50,12 +65,13 @@ class Selection:
     Attributes:
         criterion: what the scores are.
         table: a named tuple for each family, best first, with its `name`, `score`,
-            `log_likelihood`, `parameters` and `status`. `pandas.DataFrame` takes it.
+            `log_likelihood`, `parameters`, `status`, `aic`, `bic`, `entropy` (as in `summary`) and
+            `smallest_class` (its share). What does not apply is NaN. `pandas.DataFrame` takes it.
         families, fits: in the order of the table.
 
     >>> jp.select(jax.random.key(0), {"counts": jp.poisson()}, [0, 1, 2])
-    family   bic  behind  log-likelihood  parameters  status
-    counts  8.48    0.00           -3.69           1  ok
+    family   bic  behind  log-likelihood  parameters   aic  status
+    counts  8.48    0.00           -3.69           1  9.39  ok
     """
 
     criterion: str
@@ -74,14 +90,25 @@ class Selection:
         return self.families[0]
 
     def __repr__(self) -> str:
-        lines = [("family", self.criterion, "behind", "log-likelihood", "parameters", "status")]
-        for name, score, total, size, status in self.table:
-            words = name_of(status)
-            behind = score - self.table[0].score
-            lines.append(
-                (name, f"{score:.2f}", f"{behind:.2f}", f"{total:.2f}", f"{size:g}", words)
-            )
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        best = self.table[0].score
+        figures = {
+            self.criterion: ("{:.2f}", [row.score for row in self.table]),
+            "behind": ("{:.2f}", [row.score - best for row in self.table]),
+        }
+        for title, (field, form) in _PRINTED.items():
+            values = [getattr(row, field) for row in self.table]
+            if title not in figures and not np.isnan(values).all():
+                figures[title] = form, values
+        columns = [
+            ["family", *(row.name for row in self.table)],
+            *(
+                [title, *("n/a" if math.isnan(value) else form.format(value) for value in values)]
+                for title, (form, values) in figures.items()
+            ),
+            ["status", *(name_of(row.status) for row in self.table)],
+        ]
+        lines = list(zip(*columns, strict=True))
+        widths = [max(map(len, column)) for column in columns]
         return "\n".join(
             "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), status])
             for name, *numbers, status in lines
@@ -144,6 +171,7 @@ def select(
         if len(rows) < max(folds, 2 * family._components()):
             raise ValueError(f"{len(rows)} row(s) are too few to fit {family} in {folds} folds")
 
+    provenance = Provenance.of(None, given(x, covariates), weights, labels, unlabelled_weight)
     entries = []
     with jax.core.eval_context(), progress_bar(progress, total=len(every), unit=" families") as bar:
         for (name, family), own in zip(named, settings, strict=True):
@@ -151,7 +179,7 @@ def select(
             rows = data[_kind_of_data(family)]
             shared = _sharing_programs(family, every, rows.width) if rows.is_small else family
             fit_to = partial(fit_data, key, shared, settings=own, hard=hardness)
-            fit, candidate = _scored(name, fit_to, rows, criterion, folds, key)
+            fit, candidate = _scored(name, fit_to, rows, provenance, criterion, folds, key)
             entries.append((candidate, family, fit))
             bar.update()
     table, ranked, fits = zip(*sorted(entries, key=lambda entry: _rank(entry[0])), strict=True)
@@ -201,11 +229,18 @@ def _sharing_programs(family: Family, families: list[Family], width: int) -> Fam
 
 
 def _scored(
-    name: str, fit_to: Callable[[Rows], Fit], rows: Rows, criterion: str, folds: int, key: Array
+    name: str,
+    fit_to: Callable[[Rows], Fit],
+    rows: Rows,
+    provenance: Provenance,
+    criterion: str,
+    folds: int,
+    key: Array,
 ) -> tuple[Fit, Candidate]:
     fit = fit_to(rows)
     padded = fit.model
     fit = fit._replace(model=padded.trimmed()) if isinstance(padded, PaddedMixture) else fit
+    fit = provenance.record(fit)
     total, status = float(fit.log_likelihood), Status(int(fit.status))
     size = math.nan if math.isnan(total) else parameter_count(fit.model)
     if criterion == "held_out":
@@ -215,7 +250,15 @@ def _scored(
             require_parameters(fit.model)
         own = total_score(padded, rows, classified=True) if criterion == "icl" else total
         score = float(penalty(criterion, size, rows)) - 2 * float(own)
-    return fit, Candidate(name, score, total, size, status)
+    aic, bic = (float(penalty(kind, size, rows)) - 2 * total for kind in ("aic", "bic"))
+    entropy = smallest = math.nan
+    if classes := fit.model._classes():
+        found = classification(padded, rows)
+        # The noise is no class that could be too small.
+        sizes = found.sizes[: classes - isinstance(fit.model, NoisyMixture)]
+        entropy = found.entropy(classes)
+        smallest = float(sizes.min() / found.sizes.sum()) if found.sizes.any() else math.nan
+    return fit, Candidate(name, score, total, size, status, aic, bic, entropy, smallest)
 
 
 def _named(families: Any) -> list[tuple[str, Family]]:

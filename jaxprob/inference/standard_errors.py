@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import on_host, program
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.result import Fit
+from jaxprob.core.titles import titled, titles_of
 from jaxprob.core.verbs import verb
 from jaxprob.data.basis import bases_of, into, out_of, with_basis
 from jaxprob.data.loading import load_rows
@@ -25,8 +26,11 @@ from jaxprob.inference.information import Information, along_each, free_count, i
 from jaxprob.numerics.limits import require_size
 from jaxprob.numerics.linalg import diagonal, eigh, matmul, outer
 from jaxprob.numerics.logspace import ratio
+from jaxprob.solvers.provenance import Provenance
 
 MOST_PARAMETERS = 4096
+Method = Literal["auto", "hessian", "scores", "sandwich"]
+METHODS = get_args(Method)
 # Beside the largest eigenvalue of the information, one below this share is rounding, in float32.
 _SINGULAR = 4e-6
 # Along a direction in which no row's score moves, less curvature than this is only the fit's error.
@@ -41,7 +45,7 @@ def standard_errors(
     x: Any,
     *,
     of: Callable[[Any], Any] | None = None,
-    method: Literal["hessian", "scores", "sandwich"] = "hessian",
+    method: Method = "auto",
     weights: Any = None,
     labels: Any = None,
     covariates: Any = None,
@@ -49,7 +53,10 @@ def standard_errors(
     """The standard error of each entry of a fitted `model`, or of `of(model)`, in the same shape.
 
     An entry on a boundary, or one that the data does not identify, gets NaN and a warning. One that
-    is fixed, such as the log-odds of class 0, gets 0. A weight counts as that many rows.
+    is fixed, such as the log-odds of class 0, gets 0.
+
+    Whole weights count as that many rows. If any is not whole, they are sampling weights, as a
+    survey has: the sandwich takes their squares, and their scale does not matter.
 
     Args:
         model: fitted to `x`, or its `Fit`.
@@ -57,27 +64,31 @@ def standard_errors(
         of: a differentiable function from a model to arrays.
         method: `"hessian"`, the observed information; `"scores"`, the outer product of the rows'
             gradients; or `"sandwich"`, which holds even if the model is wrong. The last two need
-            many more rows, or sequences, than parameters.
+            many more rows, or sequences, than parameters. `"auto"` is the sandwich for sampling
+            weights, and otherwise the first.
 
     >>> jp.standard_errors(jp.Poisson([4.0]), [1, 3, 5, 7]).rates.round(3).tolist()
     [1.0]
     """
-    one_of("method", method, ("hessian", "scores", "sandwich"))
+    one_of("method", method, METHODS)
+    x = given(x, covariates)
+    Provenance.of(model, x, weights, labels).require_as_made(model)
     own = checked_model(model.model if isinstance(model, Fit) else model)
     require_parameters(own)
     size = free_count(own)
     require_size("the free parameters", size, MOST_PARAMETERS, "use bootstrap")
-    rows = load_rows(own, given(x, covariates), weights, labels)
+    rows = load_rows(own, x, weights, labels, by_row=False)
     # The rows say nothing of a redundant covariate, and the coefficients still move along it.
     basis, whole_basis = bases_of(own, rows)
     own, rows = into(basis, own), with_basis(rows, basis)
+    method = "hessian" if method == "auto" and weights is None else method
     covariance = _covariance(information(own, rows, size), method)
     # A program would hold on to each new function, and to what that closes over.
     delta = jax.jit(partial(_delta, of=of)) if of else partial(_compiled_delta, of=None)
     errors = rows.unless_invalid(delta(own, whole_basis, covariance))
     if not is_traced(errors):
         _warn_of_unknown(on_host(errors), method)
-    return errors
+    return errors if of else titled(errors, titles_of(model))
 
 
 class _Covariance(NamedTuple):
@@ -106,8 +117,9 @@ def _covariance(found: Information, method: str) -> _Covariance:
     is_interior = ~(is_weak & is_sloping) & ~is_empty
     scale = jnp.sqrt(jnp.where(is_interior, curvature, 1))
     is_kept, identity = outer(is_interior, is_interior), jnp.eye(size, dtype=scale.dtype)
-    observed, scores = (
-        jnp.where(is_kept, own / outer(scale, scale), 0) for own in (found.observed, found.scores)
+    observed, scores, squared = (
+        jnp.where(is_kept, matrix / outer(scale, scale), 0)
+        for matrix in (found.observed, found.scores, found.squared)
     )
     least = _SINGULAR * (jnp.finfo(scale.dtype).eps / np.finfo(np.float32).eps) ** 0.25
 
@@ -121,10 +133,13 @@ def _covariance(found: Information, method: str) -> _Covariance:
     is_known = values > least * jnp.maximum(values.max(), 1)
     inverse = matmul(vectors * jnp.where(is_known, 1 / values, 0)[None], vectors.T)
     flat = matmul(vectors * ~is_known[None], vectors.T)
-    if method == "sandwich":
+    if method in ("sandwich", "auto"):
+        is_sampled = found.fractions > 0
+        is_sandwich = is_sampled | (method == "sandwich")
+        sandwich = matmul(matmul(inverse, jnp.where(is_sampled, squared, scores)), inverse)
+        inverse = jnp.where(is_sandwich, sandwich, inverse)
         # With few rows the scores have no scatter in some directions, which says nothing.
-        inverse = matmul(matmul(inverse, scores), inverse)
-        flat = jnp.where(found.rows > is_known.sum(), flat, identity)
+        flat = jnp.where(is_sandwich & (found.rows <= is_known.sum()), identity, flat)
     return _Covariance(inverse, scale, is_interior, flat)
 
 
@@ -169,7 +184,7 @@ def _warn_of_unknown(errors: Any, method: str) -> None:
             f"some standard errors are NaN ({', '.join(named)}): those entries lie on a boundary, "
             "such as a probability of 0, or are not identified, as unrotated loadings are; or the "
             "model is not the optimum for this data"
-            + f", or it has too few rows for method={method!r}"
+            + ", or it has too few rows to show the scatter of their scores"
             * (method != "hessian"),
             DegenerateFitWarning,
         )

@@ -42,7 +42,8 @@ def standard_errors(chain: MarkovChain, x: Any, *, weights: Any = None) -> Array
     """`sqrt(p (1 - p) / n)` for each entry `p` of `transition`, whose state `x` leaves `n` times.
 
     It is infinite for a state that is never left. Transitions that touch a missing value are not
-    counted, which errs on the large side.
+    counted, which errs on the large side. Weights that are not all whole are sampling weights, and
+    `n` is then Kish's effective number.
 
     >>> chain = jp.MarkovChain([1, 0], [[0.5, 0.5], [0.5, 0.5]])
     >>> jp.markov.standard_errors(chain, [0, 0, 0, 0, 1]).tolist()
@@ -56,11 +57,14 @@ def standard_errors(chain: MarkovChain, x: Any, *, weights: Any = None) -> Array
 
 @reduces_rows
 def _standard_errors(chain: MarkovChain, rows: Rows) -> Array:
-    def count(block: Array, weights: Array, _: Any) -> Array:
-        return chain._layout.count_weighted(as_codes(block), weights[None])[1][0]
+    def count(block: Array, weights: Array, _: Any) -> tuple[Array, Array]:
+        powers = jnp.stack([weights, weights**2])
+        fractions = (weights % 1 > 0).sum(dtype=weights.dtype)
+        return chain._layout.count_weighted(as_codes(block), powers)[1], fractions
 
     size = stack(chain)._e_step().block_rows(rows.width)
-    probs = chain.transition
-    departures = rows.total(count, size).reshape(probs.shape).sum(-1, keepdims=True)
+    probs, (moves, fractions) = chain.transition, rows.total(count, size)
+    departures, squares = moves.reshape(2, *probs.shape).sum(-1, keepdims=True)
+    departures *= jnp.where(fractions > 0, ratio(departures, squares), 1)
     errors = jnp.sqrt(ratio(probs * (1 - probs), departures, jnp.inf))
     return rows.unless_invalid(errors)

@@ -111,7 +111,10 @@ class GaussianChain(Model):
             flat, jax.vmap(centers)(self._dynamics).reshape(-1, d), pairs
         )
         steps = jax.tree.map(lambda new, old: new.reshape(old.shape), flat, steps)
-        return GaussianChain(*initial, *steps, self.initial_rule), diagnostics + step_diagnostics
+        following = dataclasses.replace(
+            GaussianChain(*initial, *steps), initial_rule=self.initial_rule
+        )
+        return following, diagnostics + step_diagnostics
 
     def _recentred(
         self, statistics: tuple[Moments, Moments], previous: "GaussianChain"

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxprob.core.errors import checked_key, one_of, whole_number
+from jaxprob.core.errors import DataWarning, checked_key, one_of, warn, whole_number
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import is_traced, working_dtype
 from jaxprob.core.verbs import verb
@@ -19,6 +19,9 @@ from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import draw_plan, zeros_like_result
 from jaxprob.numerics.linalg import diagonal, matmul, outer, precision_cholesky
 from jaxprob.numerics.logspace import ratio, safe_log
+
+# An estimate that rests on fewer draws than this has no standard error to speak of.
+_FEWEST_EFFECTIVE = 20
 
 
 class _Fields(NamedTuple):
@@ -114,7 +117,22 @@ def estimate(
             "the estimate is not finite: g, control or log_weight gave NaN or infinity, "
             "or all weights are zero"
         )
+    if log_weight is not None and not is_traced(result):
+        _warn_if_few_draws_count(result, n, self_normalize)
     return result
+
+
+def _warn_if_few_draws_count(result: Estimate, n: int, self_normalize: bool) -> None:
+    """A sampler aimed at a rare event has few effective draws, but many that add to the value."""
+    size = float(result.effective_sample_size)
+    value, error = (np.asarray(ravel_pytree(tree)[0], float) for tree in result[:2])
+    is_noisy = (_FEWEST_EFFECTIVE * error**2 > value**2).any()
+    if size < min(_FEWEST_EFFECTIVE, n / 2) and (self_normalize or is_noisy):
+        warn(
+            f"the effective sample size is {size:.3g} of {n:,} draws, so the estimate and its "
+            "standard error cannot be trusted: use a wider sampler, or one nearer to the target",
+            DataWarning,
+        )
 
 
 def _floats(tree: Any) -> Any:

@@ -18,7 +18,7 @@ from jaxprob.numerics.logspace import has_vanished, ratio
 _SAFE_REACH = 1.5
 # For want of the rows, a step's reach is guessed as so many times its root mean square.
 _USUAL_REACH = 3.0
-# A usual row has at least the first curvature. Below the second along some direction, it is separated.
+# A usual row has at least the first curvature. Below the second in some direction, it is separated.
 _LEAST_CURVATURE, _FLAT_CURVATURE = 1e-6, 1e-5
 
 

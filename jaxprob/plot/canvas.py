@@ -8,6 +8,7 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
+from jaxprob.core.titles import column_names
 from jaxprob.data.containers import read_array
 
 _Kind = TypeVar("_Kind")
@@ -64,6 +65,12 @@ def as_table(values: Any, name: str) -> np.ndarray:
     if array.ndim not in (1, 2) or not array.size:
         raise ValueError(f"{name} must have shape (rows, columns) or (rows,), not {array.shape}")
     return array.reshape(len(array), -1)
+
+
+def column_titles(x: Any, count: int, kept: Any = None) -> list[Any]:
+    """Those of a frame or a series, those that a model has `kept`, or else numbers."""
+    series = [name] if (name := getattr(x, "name", None)) is not None else []
+    return column_names(x) or list(kept or series) or [f"column {j}" for j in range(count)]
 
 
 def names_for(names: Names, count: int) -> list[str]:

@@ -1,5 +1,7 @@
 """The classes of a mixture: what sets them apart, and which rows they take."""
 
+import itertools
+import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +13,9 @@ from jaxprob.compose.noise import NoisyMixture
 from jaxprob.compose.product import Product
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
+from jaxprob.core.titles import Titles, titles_of
 from jaxprob.core.verbs import verb
+from jaxprob.data.sequences import as_list
 from jaxprob.families.discrete.categorical import Categorical
 from jaxprob.frames.schema import Schema
 from jaxprob.inference.moments import covariance, mean
@@ -22,10 +26,12 @@ from jaxprob.plot.canvas import (
     as_table,
     axes_or_current,
     class_style,
+    column_titles,
     name_axis,
     name_ticks,
     names_for,
 )
+from jaxprob.plot.regressions import at_covariates, covariate_axis, draw_lines, regression_in
 from jaxprob.summaries import naming
 
 _MOST_NAMES, _MOST_IN_A_LEGEND, _MOST_POINTS = 40, 12, 20_000
@@ -33,17 +39,24 @@ _MOST_NAMES, _MOST_IN_A_LEGEND, _MOST_POINTS = 40, 12, 20_000
 
 @verb
 def profiles(
-    model: Model, names: Names | Schema = None, classes: Names = None, *, ax: Axes | None = None
+    model: Model,
+    names: Names | Schema = None,
+    classes: Names = None,
+    *,
+    covariates: Any = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """A line for each class of a mixture or state of an HMM, down the columns.
 
     Flags and levels show their probabilities; of a column with two levels, the second. Other
-    columns show their means, in standard deviations of the classes together.
+    columns show their means, in standard deviations of the classes together. If that would make
+    over 40 rows, as a questionnaire does, each column of levels shows its mean level.
 
     Args:
         model: a mixture or an `HMM`.
         names: one for each column, with the parts of a product in order of name; or a `Schema`.
         classes: a name for each.
+        covariates: `(n, p)` or one row, for a model that takes them. It is drawn at their mean.
         ax: where to draw.
 
     >>> model = jp.Mixture([0.5, 0.5], jp.Bernoulli([[0.25, 0.5], [0.75, 1.0]]))
@@ -53,11 +66,23 @@ def profiles(
     own: Any = checked_model(model)
     if own._classes() is None:
         raise TypeError(f"plot.profiles takes a mixture or an HMM, not a {type(own).__name__}")
+    # Without covariates, a gate's classes can still be drawn.
+    if (
+        covariates is not None
+        or (own.emissions if own._has_states else own.components)._covariates()
+    ):
+        own = at_covariates(
+            own,
+            np.concatenate(covariates) if as_list(covariates) and own._has_states else covariates,
+        )
     inner = own.emissions if own._has_states else own.components
     parts: dict[Any, Any] = inner.parts if isinstance(inner, Product) else {None: inner}
-    k, known = len(jax.tree.leaves(inner)[0]), _naming(names, parts)
+    k, known = len(jax.tree.leaves(inner)[0]), _naming(names, parts, titles_of(model))
     shares = np.asarray(getattr(own, "weights", np.ones(k)), float)[:k]
-    rows = [row for part in parts for row in _rows(parts[part], part, known, shares / shares.sum())]
+    for by_level in True, False:
+        each = (_rows(parts[part], part, known, shares / shares.sum(), by_level) for part in parts)
+        if len(rows := list(itertools.chain(*each))) <= _MOST_NAMES:
+            break
     labels, values, units = zip(*rows, strict=True)
     titles = names_for(known.of_classes(k) if classes is None else classes, k)
     ax, places = axes_or_current(ax), np.arange(len(rows))
@@ -81,9 +106,9 @@ def _legend_above(ax: Axes, titles: list[str]) -> None:
         add_legend(ax, loc="lower right", bbox_to_anchor=(1, 1), **options)
 
 
-def _naming(names: Names | Schema, parts: Mapping[Any, Any]) -> naming.Names:
+def _naming(names: Names | Schema, parts: Mapping[Any, Any], titles: Titles) -> naming.Names:
     if names is None or isinstance(names, Schema):
-        return naming.Names.of(names)
+        return naming.Names.of(names, titles)
     widths = {part: own._support().width for part, own in parts.items()}
     each = iter(names_for(names, sum(widths.values())))
     columns = {part: [next(each) for _ in range(width)] for part, width in widths.items()}
@@ -91,7 +116,7 @@ def _naming(names: Names | Schema, parts: Mapping[Any, Any]) -> naming.Names:
 
 
 def _rows(
-    models: Any, part: Any, names: naming.Names, shares: np.ndarray
+    models: Any, part: Any, names: naming.Names, shares: np.ndarray, by_level: bool
 ) -> Iterator[tuple[str, np.ndarray, str]]:
     """A name, a value for each class, and their unit."""
     support = models._support()
@@ -105,7 +130,13 @@ def _rows(
         for name, count, probs in zip(
             columns, counts, np.swapaxes(models.probs, 0, 1), strict=True
         ):
-            for code, level in list(enumerate(names.of_levels(name, count)))[int(count == 2) :]:
+            levels = names.of_levels(name, count)
+            if count > 2 and not by_level:
+                is_scale = all(isinstance(level, numbers.Real) for level in levels)
+                scores = np.array(levels if is_scale else range(count), float)
+                yield str(name), np.asarray(probs)[:, :count] @ scores, "mean level"
+                continue
+            for code, level in list(enumerate(levels))[int(count == 2) :]:
                 yield f"{name}: {level}", np.asarray(probs)[:, code], "probability"
         return
     unit = "probability" if support.levels == 2 else "radians"
@@ -125,6 +156,7 @@ def classes(
     names: Names = None,
     *,
     covariates: Any = None,
+    against: Any = 0,
     ax: Axes | None = None,
 ) -> Axes:
     """Rows as points, coloured by their likeliest class, and larger the less certain that is.
@@ -134,8 +166,10 @@ def classes(
         x: its data, as is `covariates`. A frame's names label the axes.
         columns: the two to draw, by position or by name in `x`; by default the first two. Of a
             product they are `{part: columns}`, and by default of its widest measurements. With one
-            column, the uncertainty goes up the other axis.
+            column, the uncertainty goes up the other axis. A regression draws one column
+            against a covariate, with a line for each class.
         names: one for each class.
+        against: that covariate, by position or by name. The lines hold the others at their means.
         ax: where to draw.
 
     >>> model = jp.Mixture([0.5, 0.5], jp.Gaussian([[0.0, 0.0], [4.0, 0.0]], [1.0, 1.0]))
@@ -143,11 +177,15 @@ def classes(
     >>> bool(points.get_sizes()[1] > points.get_sizes()[0])
     True
     """
-    model = checked_model(model)
+    kept, model = titles_of(model), checked_model(model)
     if any(own.order for own in jax.tree.leaves(model._support())):
         raise TypeError("plot.classes draws rows: for a sequence, use plot.states")
     shares = np.asarray(posterior(model, x, covariates=covariates))
-    table, titles = _two_columns(model._support(), x, columns)
+    table, titles, part, index = _two_columns(model._support(), x, columns, kept)
+    lines = regression_in(model, part) if columns is None or len(index) == 1 else None
+    if lines is not None:
+        known, across, name = covariate_axis(covariates, against)
+        table, titles = np.column_stack([known[:, across], table[:, 0]]), [name, titles[0]]
     likeliest, doubt, k = shares.argmax(1), 1 - shares.max(1), shares.shape[1]
     if len(titles) == 1:
         table, titles = np.column_stack([table, doubt]), [*titles, "uncertainty"]
@@ -157,9 +195,11 @@ def classes(
         axes_or_current(ax),
         np.arange(len(table)) % (len(table) // _MOST_POINTS + 1) == 0,
     )
-    for index, label in enumerate(labels):
-        own, style = is_shown & (likeliest == index), class_style(index)
-        style |= {"color": "0.5"} if is_noisy and index == k - 1 else {}
+    if lines is not None:
+        draw_lines(ax, lines, index[0], known, across)
+    for number, label in enumerate(labels):
+        own, style = is_shown & (likeliest == number), class_style(number)
+        style |= {"color": "0.5"} if is_noisy and number == k - 1 else {}
         sizes = 10 + 240 * doubt[own]
         ax.scatter(
             table[own, 0], table[own, 1], s=sizes, alpha=0.7, linewidths=0, label=label, **style
@@ -172,18 +212,22 @@ def classes(
     return ax
 
 
-def _two_columns(support: Any, x: Any, columns: Any) -> tuple[np.ndarray, list[Any]]:
+def _two_columns(
+    support: Any, x: Any, columns: Any, kept: Titles
+) -> tuple[np.ndarray, list[Any], Any, list[int]]:
+    """Their values and names; the part that they are of, and their positions in it."""
+    part, path = None, "x"
     while isinstance(support, dict):
         widest = max((own.kind == "real", own.width, name) for name, own in support.items())[2]
         part = next(iter(columns)) if isinstance(columns, Mapping) else widest
         columns = columns[part] if isinstance(columns, Mapping) else columns
-        support, x = support[part], x[part]
+        support, x, path = support[part], x[part], f"{path}[{part!r}]"
     table = as_table(x, "x")
-    titles = list(getattr(x, "columns", (f"column {own}" for own in range(table.shape[1]))))
+    titles = column_titles(x, table.shape[1], kept.get(path))
     chosen = range(table.shape[1])[:2] if columns is None else np.ravel(columns).tolist()
     index = [titles.index(own) if isinstance(own, str) and own in titles else own for own in chosen]
     if len(index) not in (1, 2) or any(
         own not in range(-len(titles), len(titles)) for own in index
     ):
         raise ValueError(f"columns must be one or two of {titles}, or their positions")
-    return table[:, index], [titles[own] for own in index]
+    return table[:, index], [titles[own] for own in index], part, index

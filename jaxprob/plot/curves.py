@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
 from jaxprob.core.result import Fit
+from jaxprob.core.titles import column_names
 from jaxprob.core.verbs import verb
 from jaxprob.markov.horizon import GaussianMarginals
 from jaxprob.montecarlo.expectation import Estimate
@@ -64,9 +65,7 @@ def sources(
     table = as_table(signals, "signals")
     if table.shape[1] > max(len(table), _MOST_WIDE_SIGNALS):
         raise ValueError(f"signals has shape {table.shape}: each row is a sample, so transpose it")
-    labels = names_for(
-        getattr(signals, "columns", None) if names is None else names, table.shape[1]
-    )
+    labels = names_for((column_names(signals) or None) if names is None else names, table.shape[1])
     if rate is not None and not rate > 0:
         raise ValueError(f"rate must be above 0, not {rate!r}")
     low, high, ax = np.fmin.reduce(table), np.fmax.reduce(table), axes_or_current(ax)

@@ -13,15 +13,19 @@ from jaxprob.compose.noise import NoisyMixture
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.support import Support
+from jaxprob.core.titles import titles_of
 from jaxprob.core.verbs import verb
 from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.families.gaussian.model import Gaussian
 from jaxprob.families.gaussian.student_t import StudentT
+from jaxprob.families.regression import Regression
 from jaxprob.inference.columns import marginal
+from jaxprob.inference.covariates import rows_of_covariates
 from jaxprob.inference.moments import covariance, mean
 from jaxprob.inference.sampling import sample
 from jaxprob.inference.scoring import log_prob
-from jaxprob.plot.canvas import as_table, axes_or_current, name_axis
+from jaxprob.plot.canvas import as_table, axes_or_current, column_titles, name_axis
+from jaxprob.plot.regressions import at_covariates, covariate_axis, draw_lines, regression_in
 
 _GRID, _DRAWS, _MOST_POINTS = 160, 4096, 20_000
 _MASSES = (0.99, 0.9, 0.7, 0.5, 0.3, 0.1)
@@ -29,7 +33,14 @@ _DEVIATIONS = 2
 
 
 @verb
-def density(model: Model, x: Any = None, columns: Any = None, *, ax: Axes | None = None) -> Axes:
+def density(
+    model: Model,
+    x: Any = None,
+    columns: Any = None,
+    *,
+    covariates: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
     """Contours of a density over two columns, or its curve over one.
 
     The contours hold 10, 30, 50, 70, 90 and 99% of the mass. A Gaussian, and each component of
@@ -39,14 +50,24 @@ def density(model: Model, x: Any = None, columns: Any = None, *, ax: Axes | None
         model: a model of measurements. Of a product, the one part that holds them is drawn.
         x: `(n, d)`, rows of those measurements to show beneath it. A frame's names label the axes.
         columns: which one or two to draw, by position or by name in `x`; by default the first two.
+        covariates: for a model that takes them: one row `(p,)` to draw it at, or those of `x`. With
+            those, a gate has its mean weights, and regressions are lines along the first.
         ax: where to draw.
 
     >>> model = jp.Mixture([0.5, 0.5], jp.Gaussian([[0.0, 0.0], [4.0, 1.0]], [1.0, 0.5]))
     >>> len(jp.plot.density(model).patches)
     2
     """
-    model, x, columns = _measurements(checked_model(model), x, columns)
-    names = list(getattr(x, "columns", ()))
+    kept, model = titles_of(model).get("x"), checked_model(model)
+    part = next(iter(x)) if isinstance(x, Mapping) and len(x) == 1 else None
+    known = rows_of_covariates(model, covariates)
+    is_by_row = x is not None and known is not None and len(known) > 1
+    if is_by_row and (lines := regression_in(model, part)) is not None:
+        return _draw_regressions(
+            axes_or_current(ax), lines, x if part is None else x[part], columns, covariates
+        )
+    model, x, columns = _measurements(at_covariates(model, covariates), x, columns)
+    names = column_titles(x, model._support().width, kept)
     if np.asarray(columns).dtype.kind == "U":
         if absent := sorted(set(np.ravel(columns).tolist()) - set(names)):
             raise ValueError(f"x has no column named {absent[0]!r}")
@@ -74,7 +95,19 @@ def density(model: Model, x: Any = None, columns: Any = None, *, ax: Axes | None
     else:
         _draw_contours(ax, model, rows, grids, draws)
     for axis, column in zip((ax.xaxis, ax.yaxis), index, strict=False):
-        name_axis(axis, names[column] if names else f"column {column}")
+        name_axis(axis, names[column])
+    return ax
+
+
+def _draw_regressions(ax: Axes, lines: Regression, x: Any, column: Any, covariates: Any) -> Axes:
+    table, (known, across, name) = as_table(x, "x"), covariate_axis(covariates, 0)
+    names, column = column_titles(x, table.shape[1]), np.ravel(0 if column is None else column)[0]
+    column = names.index(column) if isinstance(column, str) else column
+    stride = len(table) // _MOST_POINTS + 1
+    ax.scatter(known[::stride, across], table[::stride, column], s=6, color="0.6", linewidths=0)
+    draw_lines(ax, lines, column, known, across)
+    name_axis(ax.xaxis, name)
+    name_axis(ax.yaxis, names[column])
     return ax
 
 

@@ -11,17 +11,21 @@ from matplotlib.axes import Axes
 
 from jaxprob.compose.hmm.model import HMM
 from jaxprob.compose.mixture import Mixture
+from jaxprob.compose.product import Product
 from jaxprob.core.errors import whole_number
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.pytree import stack
+from jaxprob.core.titles import titles_of
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.families.factors.model import FactorAnalyzer
+from jaxprob.families.factors.oblique import Oblique
 from jaxprob.inference.moments import mean
 from jaxprob.markov.arguments import any_chain
 from jaxprob.markov.discrete_chain import MarkovChain
 from jaxprob.plot.canvas import Names, axes_or_current, name_ticks, names_for, require_kind
+from jaxprob.plot.regressions import at_covariates
 from jaxprob.sources.model import ICA
 
 _MOST_NUMBERS, _MOST_NAMES, _MOST_IMAGES = 150, 40, 1000
@@ -30,7 +34,12 @@ _MISSING_COLOUR = "#cfe2f3"
 
 @verb
 def images(
-    rows: Any, shape: tuple[int, int] | None = None, across: int = 10, *, ax: Axes | None = None
+    rows: Any,
+    shape: tuple[int, int] | None = None,
+    across: int = 10,
+    *,
+    covariates: Any = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """A grid of images on one grey scale, with high values dark and missing values blue.
 
@@ -39,13 +48,14 @@ def images(
             of its components.
         shape: `(height, width)`; by default a square.
         across: how many images go in a row.
+        covariates: for a model that takes them, which is drawn at their mean.
         ax: where to draw.
 
     >>> jp.plot.images(np.eye(4), across=2).images[0].get_array().shape
     (5, 5)
     """
     if isinstance(rows, Model):
-        model = checked_model(rows)
+        model = at_covariates(checked_model(rows), covariates)
         rows = jax.vmap(mean)(model.components) if isinstance(model, Mixture) else mean(model)
     array = np.atleast_2d(np.asarray(read_array(rows, "rows"), float))
     count, pixels = len(array), math.prod(array.shape[1:])
@@ -65,26 +75,45 @@ def images(
 
 
 @verb
-def loadings(model: FactorAnalyzer | ICA, names: Names = None, *, ax: Axes | None = None) -> Axes:
+def loadings(
+    model: FactorAnalyzer | ICA | Oblique, names: Names = None, *, ax: Axes | None = None
+) -> Axes:
     """The correlation of each column with each factor or source. `names` are the columns'.
+
+    Of what `oblique` gives, it draws the pattern.
 
     >>> model = jp.FactorAnalyzer([0.0, 0.0], [[3.0, 0.0]], [16.0, 1.0])
     >>> jp.plot.loadings(model).images[0].get_array().round(2).tolist()
     [[0.6], [0.0]]
     """
-    own = checked_model(model)
-    noise: Any
-    if isinstance(own, ICA):
-        matrix, noise, noun = np.asarray(stack(own)._root[0], float), 0.0, "source"
+    kept = next(iter(titles_of(model).values()), None)
+    if isinstance(model, Oblique):
+        matrix, noun, unit = np.asarray(model.pattern, float).T, "factor", "pattern loading"
+        if matrix.ndim > 2:
+            raise ValueError("plot.loadings draws one factor model, and not a mixture of them")
     else:
-        own = require_kind(own, FactorAnalyzer, "loadings")
-        matrix, noise, noun = np.asarray(own.loadings, float).T, np.asarray(own.noise), "factor"
-    deviations = np.sqrt((matrix**2).sum(1) + noise)[:, None]
-    matrix = matrix / np.where(deviations > 0, deviations, 1)
-    labels = names_for(names, len(matrix)), names_for(None, matrix.shape[1])
-    ax = _shade(ax, matrix, *labels, "correlation", cmap="RdBu_r", vmin=-1, aspect="auto")
+        (matrix, noun), unit = _correlations(checked_model(model)), "correlation"
+    labels = (
+        names_for(kept if names is None else names, len(matrix)),
+        names_for(None, matrix.shape[1]),
+    )
+    ax = _shade(ax, matrix, *labels, unit, cmap="RdBu_r", vmin=-1, aspect="auto")
     ax.set_xlabel(noun)
     return ax
+
+
+def _correlations(model: Any) -> tuple[np.ndarray, str]:
+    """`(d, rank)`, and what the second axis is."""
+    if isinstance(model, Product) and len(model.parts) == 1:
+        (model,) = model.parts.values()
+    noise: Any
+    if isinstance(model, ICA):
+        matrix, noise, noun = np.asarray(stack(model)._root[0], float), 0.0, "source"
+    else:
+        model = require_kind(model, FactorAnalyzer, "loadings")
+        matrix, noise, noun = np.asarray(model.loadings, float).T, np.asarray(model.noise), "factor"
+    deviations = np.sqrt((matrix**2).sum(1) + noise)[:, None]
+    return matrix / np.where(deviations > 0, deviations, 1), noun
 
 
 @verb

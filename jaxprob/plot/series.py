@@ -1,12 +1,15 @@
 """Series, shaded by their states."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from jaxprob.compose.hmm.model import HMM
+from jaxprob.core.titles import column_names
 from jaxprob.core.verbs import verb
+from jaxprob.data.sequences import as_list
 from jaxprob.inference.scoring import predict
 from jaxprob.plot.canvas import Names, add_legend, as_table, axes_or_current, name_axis, names_for
 
@@ -16,24 +19,41 @@ _LINES = "-", "--", ":", "-."
 
 @verb
 def states(
-    x: Any, path: Any, time: Any = None, names: Names = None, *, ax: Axes | None = None
+    x: Any,
+    path: Any,
+    time: Any = None,
+    names: Names = None,
+    *,
+    covariates: Any = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """One series, with a colour behind each stretch of one state.
 
     Args:
-        x: `(length,)`, or `(length, d)` for a line to each column.
+        x: `(length,)`, or `(length, d)` for a line to each column; or what `Schema.encode` gives,
+            whose sequences go end to end.
         path: the state `(length,)` at each position, or -1; or an `HMM`, for its Viterbi path.
         time: `(length,)`, the numbers or dates along the axis.
         names: one for each state.
+        covariates: those of `x`, for an `HMM` that takes them.
         ax: where to draw.
 
     >>> ax = jp.plot.states([1.0, 2.0, 9.0], [0, 0, 1], names=["calm", "storm"])
     >>> [text.get_text() for text in ax.get_legend().texts]
     ['calm', 'storm']
     """
-    table, count = as_table(x, "x"), 0
+    sequences, count = _as_sequences(x), 0
+    table, titles, lengths = _side_by_side(sequences)
     if isinstance(path, HMM):
-        path, count = predict(path, [x])[0], path._classes()
+        if (
+            isinstance(sequences, dict)
+            and not isinstance(path._support(), dict)
+            and len(sequences) == 1
+        ):
+            (sequences,) = sequences.values()
+        known = None if covariates is None else _as_sequences(covariates)
+        path, count = predict(path, sequences, covariates=known), path._classes()
+    path = np.concatenate(list(path)) if as_list(path) or getattr(x, "ndim", 0) == 3 else path
     codes = np.nan_to_num(as_table(path, "path"), nan=-1)
     if codes.shape != (len(table), 1) or (codes % 1).any() or (codes < -1).any():
         raise ValueError(
@@ -46,7 +66,11 @@ def states(
         raise ValueError(f"time must have shape {codes.shape}, not {times.shape}")
     order = np.argsort(times, kind="stable")
     times, table, codes = times[order], table[order], codes[order]
-    titles = list(getattr(x, "columns", range(table.shape[1])))
+    if time is None:
+        for edge in np.cumsum(lengths)[:-1]:
+            ax.axvline(edge - 0.5, color="white", linewidth=2, zorder=3)
+    elif (np.diff(order) < 0).any() and len(lengths) > 1:
+        raise ValueError("these sequences overlap in time: draw one, or leave time out")
     for index, (values, title) in enumerate(zip(table.T, titles, strict=True)):
         label = str(title) if len(titles) > 1 else None
         ax.plot(times, values, _LINES[index % len(_LINES)], color="0.15", lw=0.9, label=label)
@@ -55,8 +79,32 @@ def states(
         across = min(max(60 // (max(map(len, labels)) + 6), 1), 6)
         add_legend(ax, loc="lower left", bbox_to_anchor=(0, 1), ncols=across, frameon=False)
     name_axis(ax.xaxis, getattr(time, "name", "position" if time is None else None))
-    name_axis(ax.yaxis, getattr(x, "name", None))
+    name_axis(ax.yaxis, titles[0] if len(titles) == 1 and isinstance(titles[0], str) else None)
     return ax
+
+
+def _as_sequences(x: Any) -> Any:
+    """A list of sequences, or a dict of those. A list of numbers or of short rows is one."""
+    if isinstance(x, Mapping):
+        return {name: _as_sequences(part) for name, part in x.items()}
+    listed = as_list(x) if isinstance(x, list | tuple) else None
+    is_listed = listed and (np.ndim(x[0]) == 2 or len(x) == 1 or len(set(map(len, x))) > 1)
+    return list(x) if is_listed or getattr(x, "ndim", 0) == 3 else [x]
+
+
+def _side_by_side(sequences: Any, part: str = "") -> tuple[np.ndarray, list[Any], list[int]]:
+    """`(positions, d)`, with the names of the columns and the lengths of the sequences."""
+    if isinstance(sequences, dict):
+        tables, titles, lengths = zip(
+            *map(_side_by_side, sequences.values(), sequences), strict=True
+        )
+        return np.hstack(tables), [title for some in titles for title in some], lengths[0]
+    tables = tuple(as_table(sequence, "x") for sequence in sequences)
+    first, width = sequences[0], tables[0].shape[1]
+    numbered = [f"{part} {j}" if part else j for j in range(width)]
+    lone = getattr(first, "name", None) or part
+    named = column_names(first) or ([lone] if lone and width == 1 else numbered)
+    return np.vstack(tables), named, list(map(len, tables))
 
 
 def _shade(ax: Axes, times: np.ndarray, codes: np.ndarray, labels: list[str]) -> None:

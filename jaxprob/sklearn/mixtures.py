@@ -13,7 +13,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from jaxprob.compose.mixture_family import mixture
 from jaxprob.core.errors import DataWarning, warn, whole_number
 from jaxprob.core.family import Family
-from jaxprob.data.containers import NO_LABEL, is_null
+from jaxprob.core.titles import is_null
+from jaxprob.data.containers import NO_LABEL
 from jaxprob.families.discrete.bernoulli import bernoulli
 from jaxprob.families.gaussian.family import gaussian
 from jaxprob.inference.imputation import impute

@@ -18,6 +18,7 @@ from jaxprob.core.programs import is_tracing, light_program, program, switch
 from jaxprob.core.pytree import is_traced, stack, unstack
 from jaxprob.core.result import Diagnostics, Fit, Statistics, Status
 from jaxprob.core.solver import Solver, Step
+from jaxprob.data.angles import require_radians
 from jaxprob.data.basis import in_own_basis, into, magnifies_rounding, out_of, with_basis
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Data
@@ -43,6 +44,7 @@ def fit_data(
     key: Array | None, origin: Family[M] | M, data: Data, settings: Settings, hard: Hard = SOFT
 ) -> Fit[M]:
     """The fit from a family, or on from a model, given checked arguments. It does not warn."""
+    require_radians(origin._support(), data)
     data = in_own_basis(origin, data)
     origin, is_em = into(data.basis, origin), isinstance(origin, Model) or origin._is_em
     if is_em and is_tracing() and isinstance(data, Rows) and not settings.needs_host:

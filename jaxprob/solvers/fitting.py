@@ -13,6 +13,7 @@ from jaxprob.core.model import M, Model
 from jaxprob.core.parameters import checked_em_family, checked_family, checked_model, checked_origin
 from jaxprob.core.programs import is_tracing
 from jaxprob.core.result import Fit, Statistics
+from jaxprob.core.titles import titled, titles_of
 from jaxprob.core.verbs import verb
 from jaxprob.data.basis import in_own_basis, out_of
 from jaxprob.data.loading import load_rows, require_enough_rows
@@ -24,6 +25,7 @@ from jaxprob.solvers.em import fit_data, maximise
 from jaxprob.solvers.implicit import without_gradient
 from jaxprob.solvers.options import MAX_STEPS, HardOption
 from jaxprob.solvers.passes import expect
+from jaxprob.solvers.provenance import Provenance
 from jaxprob.solvers.reporting import report, require_possible_start
 from jaxprob.solvers.starts import starts
 
@@ -87,6 +89,7 @@ def fit(
     hardness = options.hardness(hard, family)
     rows = rows_for_start(family, x, weights, labels, unlabelled_weight)
     result = fit_data(checked_key(key), family, rows, settings, hardness)
+    result = Provenance.of(family, x, weights, labels, unlabelled_weight).record(result)
     report(result, settings, rows)
     return result
 
@@ -97,7 +100,13 @@ def rows_for_start(
     """Validated data that `family` can be fitted to."""
     family = checked_family(family)
     rows = load_rows(
-        family, x, weights, labels, unlabelled_weight=unlabelled_weight, for_start=True
+        family,
+        x,
+        weights,
+        labels,
+        unlabelled_weight=unlabelled_weight,
+        for_start=True,
+        by_row=False,
     )
     require_enough_rows(rows, family._components())
     if not family._is_em and family._lists_rows(rows.values, len(rows)):
@@ -122,7 +131,8 @@ def init(
     """
     x = given(x, covariates)
     rows = rows_for_start(checked_em_family(family), x, weights, labels)
-    return first_start(checked_key(key), family, rows)
+    start = first_start(checked_key(key), family, rows)
+    return titled(start, Provenance.of(family, x, weights, labels).titles)
 
 
 def first_start(key: Array, family: Family[M], rows: Rows) -> M:
@@ -162,6 +172,7 @@ def em(
     3
     """
     x = given(x, covariates)
+    provenance = Provenance.of(model, x, weights, labels, unlabelled_weight)
     model, settings = (
         checked_model(model),
         options.settings(max_steps, tol, 1, progress, checkpoint, accelerate=accelerate),
@@ -169,6 +180,7 @@ def em(
     rows = load_rows(model, x, weights, labels, unlabelled_weight=unlabelled_weight)
     require_possible_start(model, rows)
     result = fit_data(None, model, rows.compact(), settings, options.hardness(hard))
+    result = provenance.record(result)
     report(result, settings, rows)
     return result
 
@@ -212,8 +224,9 @@ def fit_stream(
     hardness = options.hardness(hard)
     with outside_traces(key, origin, settings, unlabelled_weight):
         stream = Stream(origin, batches, unlabelled_weight, progress)
+        provenance = Provenance.of_stream(family, stream.chunker, unlabelled_weight)
         require_possible_start(origin, stream)
-        result = fit_data(key, origin, stream, settings, hardness)
+        result = provenance.record(fit_data(key, origin, stream, settings, hardness))
     report(result, settings, stream)
     return result
 
@@ -244,4 +257,4 @@ def m_step(model: M, stats: Statistics) -> M:
     """
     if not isinstance(stats, Statistics):
         raise TypeError(f"stats must come from e_step, and not be a {type(stats).__name__}")
-    return maximise(checked_model(model), stats)[0]
+    return titled(maximise(checked_model(model), stats)[0], titles_of(model))

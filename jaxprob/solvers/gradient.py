@@ -18,7 +18,9 @@ from jaxprob.core.programs import on_host, program
 from jaxprob.core.pytree import stack, working_dtype
 from jaxprob.core.result import Diagnostics, Fit, status_of, warn_about
 from jaxprob.core.solver import Solver, Step
+from jaxprob.core.titles import titled, titles_of
 from jaxprob.core.verbs import verb
+from jaxprob.data.angles import require_radians
 from jaxprob.data.basis import in_own_basis, into
 from jaxprob.data.loading import load_rows
 from jaxprob.data.rows import Rows
@@ -27,6 +29,7 @@ from jaxprob.solvers.driver import solve
 from jaxprob.solvers.em import fit_data, in_users_units
 from jaxprob.solvers.fitting import first_start, rows_for_start
 from jaxprob.solvers.passes import expect
+from jaxprob.solvers.provenance import Provenance
 
 _LEARNING_RATE = 0.1
 
@@ -46,7 +49,7 @@ def unconstrain(model: M) -> tuple[Parameters, Callable[[Parameters], M]]:
     >>> round(float(gradient["rates"][0]), 3)
     3.0
     """
-    model = checked_model(model)
+    titles, model = titles_of(model), checked_model(model)
     zeros = _zeros(model)
 
     def build(parameters: Parameters) -> M:
@@ -56,7 +59,7 @@ def unconstrain(model: M) -> tuple[Parameters, Callable[[Parameters], M]]:
                 f"the parameters must have the shapes {wanted}, not {shapes}; a batch of them goes "
                 "through jax.vmap"
             )
-        return _build(model, parameters)
+        return titled(_build(model, parameters), titles)
 
     return zeros, build
 
@@ -111,11 +114,13 @@ def fit_gradient(
     settings = options.settings(steps, 0, progress=progress, name="steps")
     optimizer = None if optimizer is None else checked_optimizer(optimizer)
     model, rows = _start(key, family, x, weights, labels, unlabelled_weight)
+    require_radians(model._support(), rows)
     rows = in_own_basis(model, rows)
     # A minibatch of all the rows is padded to a power of two, so that few sizes are compiled.
     size = min(batch_size, 1 << (len(rows) - 1).bit_length(), rows.capacity)
     plan = _Plan(key, into(rows.basis, model), optimizer, size, settings.max_steps)
     fit = in_users_units(solve(Partial(_solver, plan), rows, settings), rows)
+    fit = Provenance.of(family, x, weights, labels, unlabelled_weight).record(fit)
     warn_about(fit.status, wanted_convergence=False)
     return fit
 

@@ -19,6 +19,7 @@ from jaxprob.core.programs import on_host, program
 from jaxprob.core.pytree import stack, unstack, working_dtype
 from jaxprob.core.result import Diagnostics, Fit, Statistics, status_of, warn_about
 from jaxprob.core.verbs import verb
+from jaxprob.data.angles import require_radians
 from jaxprob.data.basis import in_own_basis, into, out_of, with_basis
 from jaxprob.data.chunker import Chunker
 from jaxprob.data.loading import Validation, require_enough_rows, require_labelled_weight, reweigh
@@ -31,6 +32,7 @@ from jaxprob.solvers import options
 from jaxprob.solvers.driver import outside_traces
 from jaxprob.solvers.em import fit_data, safeguarded
 from jaxprob.solvers.passes import expect
+from jaxprob.solvers.provenance import Provenance
 
 _MINIBATCHES = 16  # to a chunk, which is one compiled call
 _OPENING_STEPS = 100
@@ -75,14 +77,18 @@ def fit_online(
     key, origin = checked_key(key), checked_origin(family, restarts)
     settings = options.settings(max_steps=_OPENING_STEPS, restarts=restarts)
     with outside_traces(key, origin, decay, unlabelled_weight):
-        return _one_pass(
-            key, origin, batches, batch_size, decay, settings, unlabelled_weight, progress
+        chunker = Chunker(origin)
+        fit = _one_pass(
+            key, chunker, batches, batch_size, decay, settings, unlabelled_weight, progress
         )
+        fit = Provenance.of_stream(family, chunker, unlabelled_weight).record(fit)
+    warn_about(fit.status, wanted_convergence=False)
+    return fit
 
 
 def _one_pass(
     key: Array,
-    origin: Family | Model,
+    chunker: Chunker,
     batches: Any,
     batch_size: int,
     decay: float,
@@ -92,7 +98,7 @@ def _one_pass(
 ) -> Fit:
     if not 0.5 < non_negative("decay", decay) <= 1:
         raise ValueError(f"decay must be above 0.5 and at most 1, not {decay!r}")
-    size, chunker = _MINIBATCHES * whole_number("batch_size", batch_size, 1), Chunker(origin)
+    size, origin = _MINIBATCHES * whole_number("batch_size", batch_size, 1), chunker.owner
     checks, state, history, total = Validation(isinstance(origin, Family)), None, [], 0.0
     basis = None
     with progress_bar(progress, unit=" rows", unit_scale=True) as bar:
@@ -122,7 +128,6 @@ def _one_pass(
         working_dtype().type(total),
     )
     status = status_of(np.False_, on_host(state.diagnostics), likelihood)
-    warn_about(status, wanted_convergence=False)
     model, steps = out_of(basis, unstack(on_host(state.model))), np.asarray(len(scores))
     return Fit(*jax.device_put((model, likelihood, steps, scores, np.False_, status, *restarts)))
 
@@ -130,6 +135,7 @@ def _one_pass(
 def _opening(key: Array, origin: Any, rows: Rows, settings: options.Settings) -> tuple[Any, ...]:
     """The first model, and `Fit`'s counts of restarts."""
     if isinstance(origin, Model):
+        require_radians(origin._support(), rows)
         return origin, 1, 1
     require_enough_rows(rows, origin._components())
     fit = fit_data(key, origin, rows, settings)

@@ -40,27 +40,51 @@ def _number(value: float, decimals: int | None = None) -> str:
     return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:z.4g}"
 
 
+def _p_value(value: float) -> str:
+    if value < _LEAST_P_VALUE:
+        return f"< {_LEAST_P_VALUE:g}"
+    return "n/a" if math.isnan(value) else f"{value:.2g}" if value < 0.001 else f"{value:.3f}"
+
+
+def estimates_table(title: str, records: list[dict[str, Any]], level: float) -> Table:
+    """A row for each of `Summary.parameters`, with its test and its interval."""
+    has_parts = len({record["part"] for record in records} - {None}) > 1
+
+    def row(record: dict[str, Any]) -> list[str]:
+        names = [str(record[key]) for key in ("name", "by") if record[key] is not None]
+        name = f"{record['parameter']} {', '.join(names)}".strip()
+        # A column without a name has only its number in its part.
+        is_numbered = has_parts and record["part"] and isinstance(record["name"], int)
+        return [
+            as_text(name + f" [{record['part']}]" * bool(is_numbered)),
+            *(_number(record[key]) for key in ("estimate", "standard_error")),
+            _number(record["z"], 2),
+            _p_value(record["p_value"]),
+            *(_number(record[key]) for key in ("lower", "upper")),
+        ]
+
+    ends = (f"{50 + side * 50 * level:g}%" for side in (-1, 1))
+    return Table([as_text(title), "estimate", "error", "z", "p", *ends], list(map(row, records)))
+
+
 def statistics_table(statistics: dict[str, Any]) -> Table:
     def cell(name: str, value: float) -> str:
         is_total = name in ("log_likelihood", "aic", "bic", "icl", "g_squared", "chi_squared")
-        if name == "p_value" and value < _LEAST_P_VALUE:
-            return f"< {_LEAST_P_VALUE:g}"
-        return _number(value, 2 if is_total else None)
+        return _p_value(value) if name == "p_value" else _number(value, 2 if is_total else None)
 
     rows = [
         [_TITLES.get(name, name.replace("_", " ")), cell(name, value)]
         for name, value in statistics.items()
-        if np.ndim(value) == 0
+        if np.ndim(value) == 0 and not (name == "rows" and "positions" in statistics)
     ]
     return Table([], rows)
 
 
 def parameter_table(array: Array, errors: np.ndarray | None) -> tuple[Table, str]:
     """With components across, or without any, what the entries go by; and a note of any cut."""
-    is_share = (
-        array.parameter.split()[0]
-        in (*("probability", "weight", "initial", "transition", "standardised", "communality"),)
-        and not (abs(array.values) > 1).any()
+    is_share = array.constraint == "unit" or array.parameter in (
+        "standardised loading",
+        "factor correlation",
     )
     decimals = 3 if is_share else 1 if array.parameter == "class size" else None
 
@@ -117,6 +141,7 @@ def table_as_text(table: Table) -> str:
         line[0] = f"  {line[0]}"
     widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
     across = max((_LINE - widths[0]) // (max(widths[1:]) + 2), 1)
+    across = len(widths) if sum(widths) + 2 * len(widths) <= _LINE + _LONGEST_NAME // 2 else across
 
     def text(line: list[str], first: int) -> str:
         pairs = list(zip(line, widths, strict=True))[first : first + across]

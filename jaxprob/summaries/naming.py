@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxprob.data.containers import column_names
+from jaxprob.core.titles import Titles, column_names, frame_titles
 from jaxprob.frames.schema import Schema
 
 
@@ -16,11 +16,23 @@ class Names(NamedTuple):
     covariates: list[Any]
 
     @classmethod
-    def of(cls, schema: Schema | None, x: Any = None, covariates: Any = None) -> "Names":
+    def of(
+        cls, schema: Schema | None, titles: Titles, x: Any = None, covariates: Any = None
+    ) -> "Names":
+        """From a schema; or else from frames, or the `titles` that a model has kept."""
         if schema is None:
+            titles = titles | frame_titles(x, covariates)
+            # A path ends in the name of its part, if it has one.
+            columns = {
+                (path.split("'")[-2] if "'" in path else None): list(names)
+                for path, names in titles.items()
+                if path != "covariates"
+            }
             parts = x if isinstance(x, Mapping) else {None: x}
-            columns = {part: column_names(own) for part, own in parts.items()}
-            return cls(columns, {}, (), column_names(covariates))
+            columns |= {name: found for name in parts if (found := column_names(parts[name]))}
+            known = column_names(covariates) or list(titles.get("covariates", ()))
+            series = [name] if (name := getattr(covariates, "name", None)) else []
+            return cls(columns, {}, (), known or series)
         if not isinstance(schema, Schema):
             raise TypeError(
                 f"schema must come from jp.schema, and not be a {type(schema).__name__}"

@@ -17,6 +17,7 @@ from jaxprob.families.discrete.bernoulli import Bernoulli
 from jaxprob.families.discrete.categorical import Categorical
 from jaxprob.families.discrete.joint_table import JointTable
 from jaxprob.families.factors.model import FactorAnalyzer
+from jaxprob.families.factors.oblique import Oblique
 from jaxprob.families.gaussian.model import Gaussian
 from jaxprob.families.gaussian.student_t import StudentT
 from jaxprob.families.regression import Regression
@@ -34,6 +35,10 @@ class Array(NamedTuple):
     parameter: str
     entries: list[tuple[Any, Any]]  # the name of each, and what it goes by, or `None`
     values: Any  # (components, entries)
+    constraint: str = "real"  # as `parameter` names it
+
+    def within(self, constraint: str) -> "Array":
+        return self._replace(constraint=constraint)
 
 
 class _Place(NamedTuple):
@@ -42,6 +47,7 @@ class _Place(NamedTuple):
     names: Names
     classes: tuple[list[Any], ...] = ()  # for each leading axis
     part: str | None = None
+    oblique: Oblique | None = None  # of its one factor model
 
     def array(self, parameter: str, values: Any, entries: list[tuple[Any, Any]]) -> Array:
         paths = itertools.product(*self.classes)
@@ -55,7 +61,7 @@ class _Place(NamedTuple):
         """A covariance of any kind. Of a symmetric matrix, one triangle."""
         axes = values.ndim - len(self.classes)
         if axes < 2:
-            return self.table(parameter, values, columns if axes else [None])
+            return self.table(parameter, values, columns if axes else [None]).within("positive")
         one, other = np.triu_indices(len(columns))
         entries = [(columns[a], columns[b]) for a, b in zip(one, other, strict=True)]
         return self.array(parameter, values[..., one, other], entries)
@@ -67,8 +73,8 @@ class _Place(NamedTuple):
         return list(range(count)) if self.classes else self.names.of_classes(count)
 
 
-def named_arrays(model: Model, names: Names) -> list[Array]:
-    return list(_of_any(model, _Place(names)))
+def named_arrays(model: Model, names: Names, oblique: Oblique | None = None) -> list[Array]:
+    return list(_of_any(model, _Place(names, oblique=oblique)))
 
 
 def _of_any(model: Any, at: _Place) -> Iterator[Array]:
@@ -89,8 +95,8 @@ def _of_classes(model: Any, at: _Place) -> Iterator[Array]:
     classes = at.class_names(model._classes())
     each = at.within(classes)
     if isinstance(model, HMM):
-        yield each.table("initial", model.initial)
-        yield at.table("transition", model.transition, classes, classes)
+        yield each.table("initial", model.initial).within("unit")
+        yield at.table("transition", model.transition, classes, classes).within("unit")
         yield from _of_any(model.emissions, each)
         return
     if isinstance(model, GatedMixture):
@@ -98,10 +104,10 @@ def _of_classes(model: Any, at: _Place) -> Iterator[Array]:
         covariates = at.names.of_covariates(model.coefficients.shape[-2])
         yield each.table("log-odds", model.coefficients.mT, covariates)
     elif isinstance(model, NoisyMixture):
-        yield at.within([*classes[:-1], "noise"]).table("weight", model.weights)
+        yield at.within([*classes[:-1], "noise"]).table("weight", model.weights).within("unit")
         each = at.within(classes[:-1])
     else:
-        yield each.table("weight", model.weights)
+        yield each.table("weight", model.weights).within("unit")
     yield from _of_any(model.components, each)
 
 
@@ -113,8 +119,8 @@ def _of_chain(model: MarkovChain, at: _Place) -> Iterator[Array]:
         ", ".join(map(str, a)) if order > 1 else a[0]
         for a in itertools.product(states, repeat=order)
     ]
-    yield at.table("initial", model.initial, pasts)
-    yield at.table("transition", model.transition, _by_step(pasts, steps), states)
+    yield at.table("initial", model.initial, pasts).within("unit")
+    yield at.table("transition", model.transition, _by_step(pasts, steps), states).within("unit")
 
 
 def _by_step(names: list[Any], steps: int | None) -> list[Any]:
@@ -126,13 +132,13 @@ def _of_levels(model: Any, at: _Place, columns: list[Any]) -> Iterator[Array]:
     levels = [at.names.of_levels(*own) for own in zip(columns, counts, strict=True)]
     if isinstance(model, Bernoulli):
         entries = [(name, own[1]) for name, own in zip(columns, levels, strict=True)]
-        yield at.array("probability", model.probs, entries)
+        yield at.array("probability", model.probs, entries).within("unit")
     elif isinstance(model, Categorical):
         column, level = np.nonzero(np.arange(model.probs.shape[-1]) < counts[:, None])
         entries = [(columns[a], levels[a][b]) for a, b in zip(column, level, strict=True)]
-        yield at.array("probability", model.probs[..., column, level], entries)
+        yield at.array("probability", model.probs[..., column, level], entries).within("unit")
     elif isinstance(model, JointTable):
-        yield at.table("probability", model.probs, _cells(model, levels))
+        yield at.table("probability", model.probs, _cells(model, levels)).within("unit")
     else:
         yield from _of_numbers(model, at, columns)
 
@@ -157,14 +163,24 @@ def _of_numbers(model: Any, at: _Place, columns: list[Any]) -> Iterator[Array]:
         is_full = model.covariance.ndim > model.mean.ndim
         yield at.spread("covariance" if is_full else "variance", model.covariance, columns)
     elif isinstance(model, StudentT):
-        yield from (at.spread("scale", model.scale, columns), at.table("df", model.df))
+        yield from (
+            at.spread("scale", model.scale, columns),
+            at.table("df", model.df).within("positive"),
+        )
     elif isinstance(model, FactorAnalyzer):
         variances = model.noise + (model.loadings**2).sum(-2)
         factors = [f"factor {index}" for index in range(model.loadings.shape[-2])]
-        standardised = model.loadings.mT / variances[..., None] ** 0.5
-        yield at.table("standardised loading", standardised, columns, factors)
-        yield at.table("communality", 1 - model.noise / variances, columns)
-        yield at.table("noise", model.noise, columns)
+        if at.oblique is None:
+            standardised = model.loadings.mT / variances[..., None] ** 0.5
+            yield at.table("standardised loading", standardised, columns, factors)
+        else:
+            yield at.table("standardised loading", at.oblique.pattern.mT, columns, factors)
+            one, other = np.triu_indices(len(factors), 1)
+            pairs = [(factors[a], factors[b]) for a, b in zip(one, other, strict=True)]
+            correlations = at.oblique.factor_correlations[..., one, other]
+            yield from [at.array("factor correlation", correlations, pairs)] if pairs else []
+        yield at.table("communality", 1 - model.noise / variances, columns).within("unit")
+        yield at.table("noise", model.noise, columns).within("positive")
     elif isinstance(model, ICA):
         sources = [f"source {index}" for index in range(model.mixing.shape[-1])]
         yield at.table("mixing", model.mixing, columns, sources)
@@ -173,7 +189,8 @@ def _of_numbers(model: Any, at: _Place, columns: list[Any]) -> Iterator[Array]:
     elif isinstance(model, Regression):
         covariates = ["intercept", *at.names.of_covariates(model.coefficients.shape[-2])]
         yield at.table("coefficient", model._linear.table, columns, covariates)
-        yield from [] if model.variance is None else [at.table("variance", model.variance, columns)]
+        if model.variance is not None:
+            yield at.table("variance", model.variance, columns).within("positive")
     elif isinstance(model, GaussianChain):
         yield from _of_gaussian_chain(model, at, columns)
     else:
@@ -184,7 +201,7 @@ def _of_numbers(model: Any, at: _Place, columns: list[Any]) -> Iterator[Array]:
                 for axis, size in zip(own.axes, shape, strict=True)
             ]
             by = [list(itertools.product(*axes[1:]))] if len(axes) > 2 else axes[1:]
-            yield at.table(own.name, own.values, *axes[:1], *by)
+            yield at.table(own.name, own.values, *axes[:1], *by).within(own.constraint)
 
 
 def _of_gaussian_chain(model: GaussianChain, at: _Place, columns: list[Any]) -> Iterator[Array]:

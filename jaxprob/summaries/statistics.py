@@ -15,8 +15,9 @@ from jaxprob.data.loading import load_rows
 from jaxprob.data.rows import Rows
 from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.families.gaussian.family import gaussian
-from jaxprob.inference.criteria import parameter_count, penalty, total_score
-from jaxprob.inference.scoring import log_prob, posterior
+from jaxprob.inference.classes import classification
+from jaxprob.inference.criteria import count_data, parameter_count, penalty, total_score
+from jaxprob.inference.scoring import log_prob
 from jaxprob.solvers.fitting import fit
 
 
@@ -28,42 +29,37 @@ class Data(NamedTuple):
 
 
 def fit_statistics(model: Model, data: Data) -> dict[str, Any]:
-    rows = load_rows(model, given(data.x, data.covariates), data.weights, data.labels)
+    x = given(data.x, data.covariates)
+    rows = load_rows(model, x, data.weights, data.labels, by_row=False)
     total, size = float(total_score(model, rows)), parameter_count(model)
     weights = np.ones(len(rows)) if rows.weights is None else np.asarray(rows.weights, float)
-    weights = weights.ravel()[: len(rows)]
-    found: dict[str, Any] = {"rows": len(rows), "log_likelihood": total}
+    weights, counts = weights.ravel()[: len(rows)], count_data(rows)
+    found: dict[str, Any] = {"rows": int(counts.positions)}
+    if any(support.order for support in rows.supports):
+        found |= {"sequences": int(counts.rows), "positions": int(counts.positions)}
+    found |= {} if data.weights is None else {"total_weight": float(counts.observations)}
+    found["log_likelihood"] = total
     if math.isnan(size):
         return found
+
     cost = float(penalty("bic", size, rows))
     found |= {"parameters": size, "aic": 2 * size - 2 * total, "bic": cost - 2 * total}
-    if model._classes() is not None:
+    if k := model._classes():
+        classes = classification(model, rows)
         found["icl"] = cost - 2 * float(total_score(model, rows, classified=True))
-        found |= _classification(model, data, rows, weights)
+        found |= {"entropy": classes.entropy(k), "class_sizes": classes.sizes.tolist()}
     is_categorical = all(own.kind == "level" and not own.order for own in rows.supports)
-    if is_categorical and not rows.may_have_missing and data.labels is data.covariates is None:
+    if is_categorical and data.labels is data.covariates is None:
         found |= _deviance(model, data, rows, weights)
     while isinstance(model, Product) and len(model.parts) == 1:
         ((name, model),) = model.parts.items()
         data = data._replace(x=data.x[name])
     if isinstance(model, FactorAnalyzer):
         found |= _factor_indices(model, data, total, math.exp(cost / size))
+    if (weights % 1).any():
+        # Under sampling weights, neither statistic is chi-squared.
+        found.pop("p_value", None)
     return found
-
-
-def _classification(model: Model, data: Data, rows: Rows, weights: np.ndarray) -> dict[str, Any]:
-    """The expected size of each class, and the relative entropy: 1 if every class is certain."""
-    shares, k = posterior(model, data.x, covariates=data.covariates), model._classes() or 1
-    if model._has_states:
-        each = shares if isinstance(shares, list) else np.reshape(shares, (len(rows), -1, k))
-        weights, shares = np.repeat(weights, list(map(len, each))), np.concatenate(list(each))
-    shares = np.nan_to_num(np.array(shares, float))
-    if rows.labels is not None:
-        labels = np.asarray(rows.labels)[: len(rows), 0]
-        shares[labels >= 0] = np.eye(k)[labels[labels >= 0].astype(int)]
-    doubt = -weights @ (shares * np.log(np.where(shares > 0, shares, 1))).sum(1)
-    entropy = 1 - doubt / weights.sum() / math.log(k) if k > 1 else math.nan
-    return {"entropy": float(entropy), "class_sizes": (weights @ shares).tolist()}
 
 
 def _p_value(statistic: float, freedom: float) -> float:
@@ -71,9 +67,13 @@ def _p_value(statistic: float, freedom: float) -> float:
 
 
 def _deviance(model: Model, data: Data, rows: Rows, weights: np.ndarray) -> dict[str, Any]:
-    """Against the table of all patterns."""
+    """Against the table of all patterns, if every row is complete or blank."""
     parts = [np.asarray(part)[: len(rows)] for part in jax.tree.leaves(rows.values)]
-    _, first, pattern = np.unique(np.hstack(parts), axis=0, return_index=True, return_inverse=True)
+    table = np.nan_to_num(np.hstack(parts), nan=-1)
+    weights = np.where((table < 0).all(1), 0, weights)
+    if (table[weights > 0] < 0).any():
+        return {}
+    _, first, pattern = np.unique(table, axis=0, return_index=True, return_inverse=True)
     seen, scores = np.bincount(pattern, weights), np.asarray(log_prob(model, data.x), float)[first]
     statistic = 2 * seen[seen > 0] @ (np.log(seen[seen > 0] / seen.sum()) - scores[seen > 0])
     sizes = (np.resize(a.levels, b.shape[1]) for a, b in zip(rows.supports, parts, strict=True))

@@ -2,30 +2,39 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxprob.core.errors import DegenerateFitWarning, one_of
+from jaxprob.core.blocks import given
+from jaxprob.core.errors import DegenerateFitWarning, non_negative, one_of
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.result import Fit
+from jaxprob.core.titles import titles_of
 from jaxprob.core.verbs import verb
 from jaxprob.families.factors.model import FactorAnalyzer
+from jaxprob.families.factors.oblique import Oblique, oblique
 from jaxprob.families.factors.rotation import rotate
 from jaxprob.frames.schema import Schema
 from jaxprob.inference.criteria import parameter_count
 from jaxprob.inference.information import free_count
-from jaxprob.inference.standard_errors import MOST_PARAMETERS, standard_errors
+from jaxprob.inference.standard_errors import METHODS, MOST_PARAMETERS, Method, standard_errors
+from jaxprob.solvers.provenance import Provenance
 from jaxprob.summaries import layout
 from jaxprob.summaries.naming import Names
 from jaxprob.summaries.parameters import Array, named_arrays
 from jaxprob.summaries.statistics import Data, fit_statistics
+from jaxprob.summaries.wald import wald
+
+# With more entries, a row for each would be too long to read, and classes go side by side.
+_MOST_LISTED = 100
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -33,9 +42,10 @@ class Summary:
     """What `summary` returns. Print it, or show it in a notebook.
 
     Attributes:
-        statistics: a dict, with those of these that apply: `rows`, `log_likelihood`, `parameters`,
-            `aic`, `bic`, `icl`, `entropy`, `class_sizes`, `g_squared`, `chi_squared`,
-            `degrees_of_freedom`, `p_value`, `rmsea` and `tli`.
+        statistics: a dict, with those of these that apply: `rows`, `sequences`, `positions`,
+            `total_weight`, `log_likelihood`, `parameters`, `aic`, `bic`, `icl`, `entropy`,
+            `class_sizes`, `g_squared`, `chi_squared`, `degrees_of_freedom`, `p_value`, `rmsea` and
+            `tli`.
 
     >>> jp.summary(jp.Poisson([2.0])).parameters[0]["estimate"]
     2.0
@@ -45,35 +55,40 @@ class Summary:
     _title: str
     _arrays: list[tuple[Array, np.ndarray | None]]  # with any standard errors
     _notes: list[str]
+    _level: float
 
     @functools.cached_property
     def parameters(self) -> list[dict[str, Any]]:
-        """A record for each entry, which `pandas.DataFrame` takes.
+        """A record for each entry, class by class, which `pandas.DataFrame` takes.
 
-        The keys are `component`, `part`, `parameter`, `name`, `by`, `estimate` and
-        `standard_error`. `name` is usually a column, and `by` a level, a covariate, a factor or
-        another column. A name that does not apply is `None`, and an unknown error is NaN.
+        The keys are `component`, `part`, `parameter`, `name`, `by`, `estimate`, `standard_error`,
+        `z`, `p_value`, `lower` and `upper`. `name` is usually a column, and `by` a level, a
+        covariate, a factor or another column. A name that does not apply is `None`, and an unknown
+        figure is NaN.
         """
-        return [
-            {
-                "component": component,
-                "part": array.part,
-                "parameter": array.parameter,
-                "name": name,
-                "by": by,
-                "estimate": float(array.values[row, entry]),
-                "standard_error": math.nan if errors is None else float(errors[row, entry]),
-            }
-            for array, errors in self._arrays
-            for row, component in enumerate(array.components)
-            for entry, (name, by) in enumerate(array.entries)
-        ]
+        by_class: dict[Any, list[dict[str, Any]]] = {None: []}
+        for array, errors in self._arrays:
+            figures = wald(array, errors, self._level)
+            for row, component in enumerate(array.components):
+                place = {"component": component, "part": array.part, "parameter": array.parameter}
+                by_class.setdefault(component, []).extend(
+                    place
+                    | {"name": name, "by": by}
+                    | {key: float(values[row, entry]) for key, values in figures.items()}
+                    for entry, (name, by) in enumerate(array.entries)
+                )
+        shared = by_class.pop(None)
+        return [record for records in (*by_class.values(), shared) for record in records]
 
     def _laid_out(self) -> tuple[list[layout.Table], list[str]]:
-        arrays = list(self._arrays)
+        has_errors = self._arrays[0][1] is not None
+        is_listed = has_errors and sum(a.values.size for a, _ in self._arrays) <= _MOST_LISTED
+        arrays = [] if is_listed else list(self._arrays)
         if sizes := self.statistics.get("class_sizes"):
-            own = Array(arrays[0][0].components, None, "class size", [(None, None)], np.c_[sizes])
-            arrays.insert(0, (own, None))
+            classes = self._arrays[0][0].components
+            arrays.insert(
+                0, (Array(classes, None, "class size", [(None, None)], np.c_[sizes]), None)
+            )
         tables = [layout.statistics_table(self.statistics)] if self.statistics else []
         found = [layout.parameter_table(*own) for own in arrays]
         for table, _ in found:
@@ -84,7 +99,12 @@ class Summary:
                 tables[-1].rows.extend(table.rows)
             else:
                 tables.append(table)
-        return tables, [*self._notes, *(note for _, note in found if note)]
+        listed = self.parameters if is_listed else []
+        for component, records in itertools.groupby(listed, lambda record: record["component"]):
+            title = "" if component is None else f"class {component}"
+            tables.append(layout.estimates_table(title, list(records), self._level))
+        notes = [_IN_BRACKETS] * (has_errors and not is_listed) + self._notes
+        return tables, [*notes, *(note for _, note in found if note)]
 
     def __repr__(self) -> str:
         tables, notes = self._laid_out()
@@ -101,39 +121,47 @@ class Summary:
 
 @verb
 def summary(
-    model_or_fit: Model | Fit,
+    model_or_fit: Model | Fit | Oblique,
     x: Any = None,
     schema: Schema | None = None,
     *,
     weights: Any = None,
     labels: Any = None,
     covariates: Any = None,
-    method: Literal["hessian", "scores", "sandwich"] | None = "hessian",
+    method: Method | None = "auto",
+    level: float = 0.95,
 ) -> Summary:
     """A model's parameters under their names; with its data, also their errors and its fit.
 
     Args:
-        model_or_fit: any model, or its `Fit`.
+        model_or_fit: any model, its `Fit`, or what `oblique` gives.
         x: the data that it was fitted to, as are `weights`, `labels` and `covariates`. With a
             schema it may be the frame, which then also gives the labels and the covariates.
         schema: for the names of columns, levels, classes and covariates. Without one, a frame's
             columns give theirs.
         method: as in `standard_errors`, or `None` for no errors.
+        level: the coverage of the intervals.
 
     >>> import pandas as pd
     >>> visits = pd.DataFrame({"visits": [1, 3, 5, 7]})
     >>> jp.summary(jp.Poisson([4.0]), visits).parameters[0]["name"]
     'visits'
     """
-    one_of("method", method, ("hessian", "scores", "sandwich", None))
+    one_of("method", method, (*METHODS, None))
+    if not 0 < non_negative("level", level) < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
     fit = model_or_fit if isinstance(model_or_fit, Fit) else None
-    model: Any = checked_model(fit.model if fit else model_or_fit)  # type: ignore[type-var]
+    rotated = model_or_fit if isinstance(model_or_fit, Oblique) else None
+    model: Any = checked_model(getattr(fit or rotated, "model", model_or_fit))  # type: ignore[type-var]
     if is_traced((model, x)):
         raise ValueError("summary makes text, so it cannot run under jit or vmap")
-    names = Names.of(schema, x, covariates)
-    arrays = named_arrays(jax.tree.map(np.asarray, model), names)
+    is_chain = any(s.order and not s.depth for s in jax.tree.leaves(model._support()))
+    names = Names.of(schema, titles_of(model_or_fit), None if is_chain else x, covariates)
+    host_model, host_rotated = jax.tree.map(np.asarray, (model, rotated))
+    arrays = named_arrays(host_model, names, host_rotated)
     arrays = [own._replace(values=np.asarray(own.values, float)) for own in arrays]
     title = type(model).__name__ + (f": {fit.message}" if fit else "")
+    title += f", rotated by {rotated.method}" if rotated else ""
     errors: list[Any] = [None] * len(arrays)
     notes: list[str] = []
     if x is None:
@@ -142,27 +170,27 @@ def summary(
             statistics["parameters"] = size
             statistics |= {"aic": 2 * size - 2 * float(fit.log_likelihood)} if fit else {}
     else:
-        data = _encoded(model, Data(x, weights, labels, covariates), schema)
+        data = _encoded(model, Data(x, weights, labels, covariates), schema, fit)
+        made = Provenance.of(None, given(data.x, data.covariates), data.weights, data.labels)
+        made.require_as_made(fit)
         statistics = fit_statistics(model, data)
         if method and "parameters" in statistics:
-            errors, notes = _errors(model, data, names, method) or errors, [_TOO_MANY]
+            errors, notes = _errors(model, data, names, method, rotated) or errors, [_TOO_MANY]
             notes = notes if errors[0] is None else _notes_on(errors, arrays)
-    return Summary(statistics, title, list(zip(arrays, errors, strict=True)), notes)
+    return Summary(statistics, title, list(zip(arrays, errors, strict=True)), notes, level)
 
 
 _TOO_MANY = f"With over {MOST_PARAMETERS:,} parameters there are no standard errors: use bootstrap."
+_IN_BRACKETS = "Standard errors are in brackets; .parameters has z, p and intervals."
 
 
 def _notes_on(errors: list[np.ndarray], arrays: list[Array]) -> list[str]:
     unknown = {a.parameter for a, own in zip(arrays, errors, strict=True) if np.isnan(own).any()}
-    return [
-        "Standard errors are in brackets."
-        + " n/a: on a boundary, or not identified." * bool(unknown)
-        + " Loadings have errors after rotate." * ("standardised loading" in unknown)
-    ]
+    advice = " Loadings have errors after rotate." * ("standardised loading" in unknown)
+    return [f"An error of n/a: on a boundary, or not identified.{advice}"] * bool(unknown)
 
 
-def _encoded(model: Model, data: Data, schema: Schema | None) -> Data:
+def _encoded(model: Model, data: Data, schema: Schema | None, fit: Fit | None) -> Data:
     if schema is None or not hasattr(data.x, "columns"):
         return data
     x, (frame, weights, labels, covariates) = schema.encode(data.x), data
@@ -170,6 +198,7 @@ def _encoded(model: Model, data: Data, schema: Schema | None) -> Data:
         (x,) = x.values()
     if (
         labels is None
+        and (fit is None or fit.made_with is None or "labels" in fit.made_with)
         and schema._label
         and model._classes()
         and schema._label.name in frame.columns
@@ -180,16 +209,26 @@ def _encoded(model: Model, data: Data, schema: Schema | None) -> Data:
     return Data(x, weights, labels, covariates)
 
 
-def _errors(model: Model, data: Data, names: Names, method: Any) -> list[np.ndarray] | None:
+def _errors(
+    model: Model, data: Data, names: Names, method: Any, rotated: Oblique | None
+) -> list[np.ndarray] | None:
     if free_count(model) > MOST_PARAMETERS:
         return None
     settle = _rotation_of(model)
+
+    def entries(moved: Model) -> list[Any]:
+        turned = rotated and oblique(moved, rotated.method)  # type: ignore[arg-type]
+        return [
+            array.values
+            for array in named_arrays(moved if turned else settle(moved), names, turned)
+        ]
+
     x, weights, labels, covariates = data
     with warnings.catch_warnings(action="ignore", category=DegenerateFitWarning):
         found = standard_errors(
             model,
             x,
-            of=lambda own: [array.values for array in named_arrays(settle(own), names)],
+            of=entries,
             method=method,
             weights=weights,
             labels=labels,

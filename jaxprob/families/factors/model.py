@@ -12,7 +12,7 @@ from jaxprob.core.e_step import COMPLETE, SOFT, Form, Hard
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree, static
 from jaxprob.core.requirements import require, require_shape
-from jaxprob.core.result import Diagnostics
+from jaxprob.core.result import Diagnostics, Status
 from jaxprob.core.support import Support
 from jaxprob.families.factors.e_step import FactorEStep, FactorStatistics, regress
 from jaxprob.families.factors.expanded import ExpandedFactorEStep
@@ -84,7 +84,13 @@ class FactorAnalyzer(Model):
             self,
             self._holding(mean, loadings, noise),
         )
-        return kept._constrained(statistics.weight)
+        following, diagnostics = kept._constrained(statistics.weight)
+        k, rank, d = self.loadings.shape
+        # Ledermann's bound: past it there are more parameters than covariances.
+        is_unknown = (d - rank) ** 2 < d + rank and not (self.isotropic or (self.tied and k > 1))
+        return following, diagnostics + Diagnostics(
+            flags=int(Status.OVERPARAMETERIZED) * is_unknown
+        )
 
     def _constrained(self, weights: Array) -> tuple["FactorAnalyzer", Diagnostics]:
         """With the noise shared as the options ask, and on or above its floor."""

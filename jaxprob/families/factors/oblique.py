@@ -9,7 +9,7 @@ from jax import Array
 from jaxprob.core.errors import one_of
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
-from jaxprob.core.pytree import pytree
+from jaxprob.core.pytree import pytree, static
 from jaxprob.core.verbs import verb
 from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.families.factors.rotation import rotate
@@ -25,10 +25,15 @@ _MOST_STEPS, _PROMAX_POWER = 20_000, 4
 class Oblique:
     """What `oblique` returns. All of it is on the scale of correlations.
 
+    `summary`, `plot.loadings`, `transform` and `reconstruct` take it in place of a model.
+
     Attributes:
         pattern: `(rank, d)`, the coefficients of the factors in each column.
         factor_correlations: `(rank, rank)`.
         structure: `(rank, d)`, the correlation of each factor with each column.
+        rotation: `(rank, rank)`, which turns the independent factors of `model` into these.
+        model: the model, after varimax.
+        method: as it was given.
 
     >>> jp.oblique(jp.FactorAnalyzer([0.0, 0.0], [[3.0, 0.0]], [16.0, 1.0])).pattern.shape
     (1, 2)
@@ -37,6 +42,9 @@ class Oblique:
     pattern: Array
     factor_correlations: Array
     structure: Array
+    rotation: Any = None
+    model: Any = None
+    method: str = static(default="oblimin")
 
 
 @verb
@@ -57,12 +65,14 @@ def oblique(model: Any, method: Literal["oblimin", "promax"] = "oblimin") -> Obl
     nodes = jax.tree.leaves(checked_model(model), lambda own: isinstance(own, FactorAnalyzer))
     if (count := sum(isinstance(own, FactorAnalyzer) for own in nodes)) != 1:
         raise TypeError(f"oblique needs one factor model, and this model holds {count}")
-    nodes = jax.tree.leaves(rotate(model), lambda own: isinstance(own, FactorAnalyzer))
-    return _oblique(next(own for own in nodes if isinstance(own, FactorAnalyzer)), method)
+    model = rotate(model)
+    nodes = jax.tree.leaves(model, lambda own: isinstance(own, FactorAnalyzer))
+    factors = next(node for node in nodes if isinstance(node, FactorAnalyzer))
+    return Oblique(*_oblique(factors.loadings, factors.noise, method), model, method)
 
 
 @program
-def _oblique(model: FactorAnalyzer, method: str) -> Oblique:
+def _oblique(loadings: Array, noise: Array, method: str) -> tuple[Array, Array, Array, Array]:
     def of_one(loadings: Array, noise: Array) -> tuple[Array, ...]:
         loadings = loadings * jax.lax.rsqrt(noise + (loadings**2).sum(0))[None]
         axes = (_oblimin if method == "oblimin" else _promax)(loadings)
@@ -70,10 +80,10 @@ def _oblique(model: FactorAnalyzer, method: str) -> Oblique:
         order = jnp.argsort(-(pattern * structure).sum(1))
         signs = jnp.where(pattern.sum(1, keepdims=True) < 0, -1, 1)
         pattern, axes, structure = ((own * signs)[order] for own in (pattern, axes, structure))
-        return pattern, matmul(axes, axes.T), structure
+        return pattern, matmul(axes, axes.T), structure, axes
 
-    each = jnp.vectorize(of_one, signature="(r,d),(d)->(r,d),(r,r),(r,d)")
-    return Oblique(*each(model.loadings, model.noise))
+    each = jnp.vectorize(of_one, signature="(r,d),(d)->(r,d),(r,r),(r,d),(r,r)")
+    return each(loadings, noise)
 
 
 def _dual(rows: Array) -> Array:

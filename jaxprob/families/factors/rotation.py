@@ -9,6 +9,7 @@ from jax import Array
 from jaxprob.core.errors import one_of
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
+from jaxprob.core.titles import titled, titles_of
 from jaxprob.core.verbs import verb
 from jaxprob.families.factors.model import AnchoredFactors, FactorAnalyzer
 from jaxprob.numerics import loops
@@ -43,7 +44,7 @@ def rotate(model: Any, method: Literal["orthogonal", "triangular", "varimax"] = 
     [[5.0, 4.0, 0.0], [0.0, 3.0, 0.0]]
     """
     one_of("method", method, ("orthogonal", "triangular", "varimax"))
-    model = checked_model(model)
+    titles, model = titles_of(model), checked_model(model)
     found = list(filter(_is_factor_model, jax.tree.leaves(model, _is_factor_model)))
     if not found:
         raise TypeError(f"rotate needs factor loadings, and this {type(model).__name__} has none")
@@ -51,7 +52,7 @@ def rotate(model: Any, method: Literal["orthogonal", "triangular", "varimax"] = 
         rank, d = own.loadings.shape[-2:]
         if rank > d:
             raise ValueError(f"{rank} factors of {d} column(s) have no unique rotation")
-    return _rotate(model, method)
+    return titled(_rotate(model, method), titles)
 
 
 def _is_factor_model(node: Any) -> bool:

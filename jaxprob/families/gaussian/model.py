@@ -16,6 +16,7 @@ from jaxprob.core.pytree import pytree, stack, static, unstack
 from jaxprob.core.requirements import require, require_shape
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
+from jaxprob.core.titles import require_titles, titled, titles_of
 from jaxprob.core.verbs import verb
 from jaxprob.families.gaussian import covariance as covariances
 from jaxprob.families.gaussian.covariance import Ellipsoids
@@ -201,7 +202,9 @@ def multiply(first: Gaussian, second: Gaussian) -> tuple[Gaussian, Array]:
     widths = len(models[0].mean), len(models[1].mean)
     if widths[0] != widths[1]:
         raise ValueError(f"the Gaussians must have the same width, not {widths[0]} and {widths[1]}")
-    return _multiply(*models)
+    require_titles(titles_of(first), titles_of(second))
+    both, log_scale = _multiply(*models)
+    return titled(both, titles_of(second) | titles_of(first)), log_scale
 
 
 @program

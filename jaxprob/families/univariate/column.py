@@ -99,8 +99,7 @@ class Column(NamedTuple):
             value = jnp.asarray(estimates[name], self._zeros.dtype)
             following[name] = DOMAINS[constraint].clip(value)
             if constraint in ("positive", "unit"):
-                # So that its square and that of its inverse are finite.
-                least = 4 * jnp.finfo(value.dtype).tiny ** 0.5
+                least = jnp.finfo(value.dtype).tiny / jnp.finfo(value.dtype).eps
                 following[name] = jnp.clip(following[name], least, 1 / least)
                 is_on_bound |= (value <= least) | (value >= 1 / least)
         is_lost = ~jnp.isfinite(jnp.stack(list(following.values()))).all()

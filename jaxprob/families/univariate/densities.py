@@ -1,7 +1,7 @@
 """Log-densities as deviances from their peaks. The usual formulas cancel in float32."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxprob.families.discrete.poisson import poisson_log_prob
 from jaxprob.numerics.special import (
@@ -21,7 +21,9 @@ def _log_mean_one_gamma(x: Array, mean: Array, shape: Array) -> Array:
 
 
 def gamma_log_prob(x: Array, shape: Array, scale: Array) -> Array:
-    return _log_mean_one_gamma(x, shape * scale, shape) - jnp.log(x)
+    # In units of the scale, whose square the second derivatives would otherwise hold.
+    inverse = lax.stop_gradient(1 / scale)
+    return _log_mean_one_gamma(x * inverse, shape * (scale * inverse), shape) - jnp.log(x)
 
 
 def beta_log_prob(x: Array, a: Array, b: Array) -> Array:

@@ -30,7 +30,13 @@ _PLANS = {
     "real": _Plan(np.r_[-_DECADES[::-1], 0, _DECADES], 7, np.geomspace(1e-15, 1e15, 100)),
     "angle": _Plan(np.linspace(-4, 4, 33), 4, np.geomspace(1e-5, 2.7, 40)),
 }
-_IN_LOGARITHMS = _Plan(np.linspace(-36, 36, 33), 4, np.geomspace(1e-5, 40, 40))
+
+
+def _plan(support: Support, dtype: np.dtype) -> _Plan:
+    """The other domains go by logarithms, over nearly all that the precision holds."""
+    reach, zooms = (80, 4) if dtype == np.float32 else (680, 5)
+    logs = _Plan(np.linspace(-reach, reach, 33), zooms, np.geomspace(1e-5, 40, 40))
+    return _PLANS.get(support.domain, logs)
 
 
 class Information(NamedTuple):
@@ -42,7 +48,7 @@ def fisher_information(
     log_prob: Callable[[Array, Array], Array], steps: Array, support: Support
 ) -> Information:
     """Of `log_prob(steps, x)`, in its first argument."""
-    domain, plan = DOMAINS[support.domain], _PLANS.get(support.domain, _IN_LOGARITHMS)
+    domain, plan = DOMAINS[support.domain], _plan(support, steps.dtype)
 
     def at(steps: Array, place: Array) -> Array:
         x = domain.from_line(place)

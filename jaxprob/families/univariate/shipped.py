@@ -12,6 +12,7 @@ from jaxprob.families.univariate import densities
 from jaxprob.families.univariate.column import Parameters
 from jaxprob.families.univariate.family import univariate
 from jaxprob.numerics.draws import poisson_offsets, von_mises_offset
+from jaxprob.numerics.logspace import safe_log
 
 
 class _shipped(univariate):
@@ -38,7 +39,7 @@ def exponential() -> univariate:
     """
     return _shipped(
         "exponential",
-        lambda p, x: jnp.log(p["rate"]) - p["rate"] * x,
+        lambda p, x: safe_log(p["rate"]) - p["rate"] * x,
         {"rate": "positive"},
         support="nonnegative",
         statistics=lambda x: (x,),
@@ -56,13 +57,20 @@ def gamma() -> univariate:
     >>> jp.mean(jp.Univariate({"shape": [2.0], "scale": [3.0]}, jp.gamma())).tolist()
     [6.0]
     """
+
+    def estimate(m: Any) -> Parameters:
+        # Thom's approximation, which squares nothing.
+        gap = jnp.maximum(jnp.log(m[0]) - m[1], 16 * jnp.finfo(m[0].dtype).eps * (1 + abs(m[1])))
+        shape = (1 + jnp.sqrt(1 + 4 * gap / 3)) / (4 * gap)
+        return {"shape": shape, "scale": m[0] / shape}
+
     return _shipped(
         "gamma",
         lambda p, x: densities.gamma_log_prob(x, **p),
         {"shape": "positive", "scale": "positive"},
         support="positive",
-        statistics=lambda x: (x, x * x),
-        estimate=lambda m: {"shape": m[0] ** 2 / _variance(m), "scale": _variance(m) / m[0]},
+        statistics=lambda x: (x, jnp.log(x)),
+        estimate=estimate,
         exact=False,
         sample=lambda key, p: jax.random.gamma(key, p["shape"]) * p["scale"],
         mean=lambda p: p["shape"] * p["scale"],

@@ -1,0 +1,39 @@
+"""Rows with nothing in them, as a spreadsheet leaves. Arrays here have all their axes."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxprob.core.support import Support
+from jaxprob.data.validation import minus_one_is_missing
+
+# No entry of these may be missing in a row that holds anything.
+_REQUIRED = "covariates", "weights"
+
+
+def with_blank_rows_filled(parts: list[tuple[Any, Support, str]]) -> list[Any]:
+    """The arrays, in which a blank row has the mean covariates, and no weight where it had none."""
+    arrays = [array for array, _, _ in parts]
+    if not all(isinstance(array, np.ndarray) and array.ndim == 2 for array in arrays):
+        return arrays
+    if not any(name in _REQUIRED and np.isnan(array[:, 0]).any() for array, _, name in parts):
+        return arrays
+    is_blank = blank_rows(parts)
+
+    def filled(array: np.ndarray, _: Support, name: str) -> np.ndarray:
+        if name not in _REQUIRED or is_blank.all():
+            return array
+        filling = 0 if name == "weights" else np.nan_to_num(array[~is_blank]).mean(0)
+        return np.where(is_blank[:, None] & np.isnan(array), filling, array)
+
+    return [filled(*part) for part in parts]
+
+
+def blank_rows(parts: list[tuple[Any, Support, str]]) -> np.ndarray:
+    """`(n,)`: which rows have no value, label or covariate."""
+    each = [
+        (np.isnan(array) | ((array == -1) & minus_one_is_missing(support, array.dtype))).all(1)
+        for array, support, name in parts
+        if name != "weights"
+    ]
+    return np.all(each, axis=0)

@@ -1,0 +1,153 @@
+"""Columns of times, and steps between them, in the forms that files and libraries have."""
+
+import datetime
+import re
+from typing import Any, NamedTuple
+
+import narwhals as nw
+import numpy as np
+
+_DAY = 86_400
+_SECONDS = {"s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
+_SECONDS |= {"d": _DAY, "day": _DAY, "w": 7 * _DAY, "week": 7 * _DAY}
+# In words, and as pandas and polars write them.
+_MONTHS = {"month": 1, "mo": 1, "M": 1, "ME": 1, "MS": 1, "quarter": 3, "q": 3, "QE": 3, "QS": 3}
+_MONTHS |= {"year": 12, "y": 12, "YE": 12, "YS": 12}
+_STEP = re.compile(r"([1-9]\d*)? ?([A-Za-z]+)(?:-[A-Z]{3})?")
+
+_ISO = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d\d:.*)?)?")
+_ZONE = re.compile(r":\d\d(\.\d+)?(Z|[-+]\d\d:?\d\d)$")
+_DATE = re.compile(r"(\w+)([-/. ]+)(\w+)(?:([-/., ]+)(\d+))?( \d?\d:\d\d(:\d\d)?( [AP]M)?)?")
+_NAMES = "%b", "%B"
+# A year of two digits is read into one of a hundred, so a longer series may have wrapped round.
+_MOST_SHORT_YEARS = np.timedelta64(50 * 365, "D")
+
+
+def read_step(step: Any) -> float | str | None:
+    """A number; seconds for a duration; months as text such as `"3mo"`; or `None` if it is none."""
+    if isinstance(step, datetime.timedelta | np.timedelta64):
+        step = np.timedelta64(step)
+        if np.datetime_data(step.dtype)[0] in ("Y", "M"):
+            return read_step(f"{step.astype('m8[M]').astype(int)}mo")
+        step = step / np.timedelta64(1, "s")
+    if isinstance(step, int | float | np.number):
+        return float(step) if 0 < step < np.inf else None
+    # The offsets of pandas and of dateutil.
+    if months := 12 * getattr(step, "years", 0) + getattr(step, "months", 0):
+        return read_step(f"{months * getattr(step, 'n', 1)}mo")
+    if days := 7 * getattr(step, "kwds", {}).get("weeks", 0) or getattr(step, "days", 0):
+        return read_step(datetime.timedelta(days * getattr(step, "n", 1)))
+    if not (found := _STEP.fullmatch(str(getattr(step, "freqstr", step)))):
+        return None
+    count, unit = int(found[1] or 1), found[2]
+    unit = unit if unit in _MONTHS or len(unit) == 2 else unit.lower()
+    unit = unit.removesuffix("s") if len(unit) > 3 else unit
+    if unit in _MONTHS:
+        return f"{count * _MONTHS[unit]}mo"
+    return float(count * _SECONDS[unit]) if unit in _SECONDS else None
+
+
+class Times(NamedTuple):
+    """Numbers that order the rows. Integers stay exact."""
+
+    ticks: np.ndarray
+    unit: float = 1.0  # of a tick, in seconds for dates
+    rounding: float = 0.0  # of a difference between two, in that unit
+    dates: np.ndarray | None = None  # as a clock on the wall shows them
+    is_duration: bool = False  # a difference between two is, so a bare number is no step
+
+    @property
+    def months(self) -> np.ndarray | None:
+        return None if self.dates is None else self.dates.astype("M8[M]").astype(np.int64)
+
+
+def read_times(series: nw.Series[Any]) -> Times:
+    """From a column with no nulls."""
+    if series.dtype.is_integer():
+        return Times(series.cast(nw.Int64).to_numpy())
+    if series.dtype.is_numeric():
+        values = series.cast(nw.Float64).to_numpy()
+        size = abs(values).max().astype(np.float32 if series.dtype == nw.Float32 else float)
+        return Times(values, rounding=2 * float(np.spacing(size)))
+    if series.dtype == nw.Enum:
+        code_of = {level: code for code, level in enumerate(series.dtype.categories)}  # type: ignore[attr-defined]
+        return Times(np.array([code_of[level] for level in series.to_list()]))
+    if is_period(series):
+        return _of_dates(series.to_native().dt.to_timestamp().to_numpy())
+    if getattr(series.dtype, "time_zone", None):
+        instants = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+        return _of_dates(series.dt.replace_time_zone(None).to_numpy(), instants.to_numpy())
+    values = series.to_numpy()
+    if values.dtype.kind in "mM":
+        return _of_dates(values)
+    if all(isinstance(value, datetime.date) for value in values):
+        return _of_iso([value.isoformat() for value in values])
+    texts = [str(value).strip() for value in values]
+    if all(map(_ISO.fullmatch, texts)):
+        return _of_iso(texts)
+    return _of_dates(_parsed(nw.new_series(series.name, texts, backend=series.implementation)))
+
+
+def is_period(series: nw.Series[Any]) -> bool:
+    return str(getattr(series.to_native(), "dtype", "")).startswith("period[")
+
+
+def _of_dates(local: np.ndarray, instants: np.ndarray | None = None) -> Times:
+    """Rows at one time of day are whole days apart, also across a change of clocks."""
+    if local.dtype.kind == "M" and np.datetime_data(local.dtype)[0] in ("Y", "M"):
+        local = local.astype("M8[D]")
+    is_daily = instants is None or np.ptp((local - local.astype("M8[D]")).astype(np.int64)) == 0
+    values = local if is_daily or instants is None else instants
+    tick = np.ones((), values.dtype.str.replace("M8", "m8")) / np.timedelta64(1, "s")
+    dates = local if local.dtype.kind == "M" else None
+    return Times(values.astype(np.int64), float(tick), 0.0, dates, True)
+
+
+def _of_iso(texts: list[str]) -> Times:
+    if not all(map(_ZONE.search, texts)):
+        return _of_dates(np.array(texts, "datetime64"))
+    moments = list(map(datetime.datetime.fromisoformat, texts))
+    local = np.array([moment.replace(tzinfo=None) for moment in moments], "M8[us]")
+    return _of_dates(local, local - np.array([moment.utcoffset() for moment in moments], "m8[us]"))
+
+
+def _formats(example: str) -> list[str]:
+    """Every way in which people write a date like this one."""
+    if not (found := _DATE.fullmatch(example)):
+        return []
+    first, between, second, before_last, last, clock, seconds, half = found.groups("")
+    year = "%Y" if 4 in (len(first), len(last or second)) else "%y"
+    if first.isalpha() or second.isalpha():
+        orders = [(name, "%d", year) if first.isalpha() else ("%d", name, year) for name in _NAMES]
+        orders = orders if last else [(name, "%Y", "") for name in _NAMES]
+    elif not last:
+        orders = [("%Y", "%m", "") if len(first) == 4 else ("%m", "%Y", "")]
+    else:
+        orders = [("%d", "%m", year), ("%m", "%d", year)] * (len(first) < 4)
+        orders += [(year, "%m", "%d")] * (len(last) < 4)
+    if not last and year != "%Y":
+        return []
+    time = (" %I:%M" if half else " %H:%M") * bool(clock) + ":%S" * bool(seconds)
+    return [f"{a}{between}{b}{before_last}{c}{time}{' %p' * bool(half)}" for a, b, c in orders]
+
+
+def _parsed(texts: nw.Series[Any]) -> np.ndarray:
+    """By the frame's own library, if just one reading suits every row."""
+    readings: dict[str, np.ndarray] = {}
+    for pattern in _formats(texts[0]):
+        try:
+            dates = texts.str.to_datetime(pattern).to_numpy().astype("M8[s]")
+        except (ValueError, nw.exceptions.NarwhalsError):
+            continue
+        if not any((dates == other).all() for other in readings.values()):
+            readings[pattern] = dates
+    reason = f"can be read as {' or '.join(readings)}" if readings else "fit no one form of a date"
+    if len(readings) == 1:
+        ((pattern, dates),) = readings.items()
+        if "%y" not in pattern or dates.max() - dates.min() <= _MOST_SHORT_YEARS:
+            return dates
+        reason = "have years of two digits, which may lie in another century"
+    raise ValueError(
+        f"column {texts.name!r} holds times such as {texts[0]!r}, whose order is not certain: they "
+        f"{reason}; convert it to numbers, dates or ordered categories, or write it as 2024-01-31"
+    )

@@ -1,0 +1,47 @@
+"""How large a model's classes are on some data, and how certain."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.compose.hmm.e_step import observed_positions
+from jaxprob.core.blocks import Block
+from jaxprob.core.e_step import Form
+from jaxprob.core.model import Model
+from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.numerics.logspace import safe_log
+
+
+class Classification(NamedTuple):
+    sizes: np.ndarray  # (k,): the expected weight of the rows in each, or of the positions
+    doubt: float  # the mean entropy of their posteriors
+
+    def entropy(self, classes: int) -> float:
+        """The relative entropy: 1 if every row's class is certain, and 0 if none is at all."""
+        return 1 - self.doubt / math.log(classes) if classes > 1 else math.nan
+
+
+def classification(model: Model, rows: Rows) -> Classification:
+    """Of concrete rows. Those with nothing observed, and padding, count for nothing."""
+    sizes, doubt = (np.asarray(total, float) for total in _totals(model, rows))
+    return Classification(sizes, float(doubt / sizes.sum()) if sizes.any() else math.nan)
+
+
+@reduces_rows
+def _totals(model: Model, rows: Rows) -> tuple[Array, Array]:
+    e_step: Any = model._lone_e_step(Form(missing=rows.may_have_missing))
+
+    def of_block(block: Block, weights: Array, labels: Array | None) -> tuple[Array, Array]:
+        if model._has_states:
+            shares = e_step.smoothed(block)[0]
+            weights = weights[:, None] * observed_positions(block)
+        else:
+            shares = e_step.classify(block, labels)[2].T
+        shares = jnp.nan_to_num(shares).reshape(weights.size, -1)
+        weighted = shares * weights.reshape(-1, 1)
+        return weighted.sum(0), -(weighted * safe_log(shares, 0)).sum()
+
+    return rows.total(of_block, e_step.block_rows(rows.width))
