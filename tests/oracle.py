@@ -112,7 +112,7 @@ def gaussian_em_step(mixture, x, weights, labels, hard=False):
         scores = np.log(mixture.weights) + np.stack(completed, 1)
     scores[(labels[:, None] >= 0) & (labels[:, None] != np.arange(len(parts)))] = -np.inf
     shares = np.eye(len(parts))[scores.argmax(1)] if hard else special.softmax(scores, axis=1)
-    shares = shares.T * weights
+    shares = shares.T * weights * (~np.isnan(x).all(1) | (labels >= 0))
     counts = shares.sum(1)
     means = np.einsum("kn,knd->kd", shares, filled) / counts[:, None]
     deviations = filled - means[:, None]

@@ -98,7 +98,7 @@ def test_columns_that_cannot_be_modelled():
     with pytest.raises(ValueError, match="'day' has type"):
         jp.schema(frame.assign(day=pd.Timestamp(0)))
     with pytest.raises(ValueError, match="'blank' has no observed entry"):
-        jp.schema(frame.assign(blank=None))
+        jp.schema(frame.assign(blank=None), covariates="blank")
     with pytest.warns(jp.DataWarning, match="identifier"):
         jp.schema(pd.DataFrame({"id": [f"row {index}" for index in range(100)]}))
 

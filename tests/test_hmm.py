@@ -171,7 +171,7 @@ def test_an_impossible_sequence_gets_no_path_and_a_fit_names_it():
 def test_earthquakes(states):
     expected = reference(f"earthquakes_hmm_{states}", "reference-2")
     x = read_csv("earthquakes")["count"]
-    fit = jp.fit(KEY, jp.hmm(jp.poisson(), states), x)
+    fit = jp.fit(KEY, jp.hmm(jp.poisson(), states, initial="free"), x)
     assert abs(fit.log_likelihood - expected["loglik"]) < 1e-3
     assert_close(
         np.sort(np.log(fit.model.emissions.rates[:, 0])), sorted(expected["emissions"]), 1e-3

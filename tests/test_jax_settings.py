@@ -122,7 +122,9 @@ def test_weighted_counts_do_not_drift(states, is_large, large_blocks):
     rng = np.random.default_rng(0)
     x = np.where(rng.random((2**17, 20)) < 0.95, 0, rng.integers(states, size=(2**17, 20)))
     with large_blocks() if is_large else contextlib.nullcontext():
-        chain = jp.fit(KEY, jp.markov_chain(states), x, weights=np.full(2**17, 0.1)).model
+        chain = jp.fit(
+            KEY, jp.markov_chain(states, initial="free"), x, weights=np.full(2**17, 0.1)
+        ).model
     tally = np.bincount((states * x[:, :-1] + x[:, 1:]).ravel(), minlength=states**2)
     tally = tally.reshape(states, states)
     np.testing.assert_allclose(chain.transition, tally / tally.sum(1, keepdims=True), rtol=1e-5)

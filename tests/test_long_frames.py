@@ -89,7 +89,7 @@ def test_a_time_without_a_row_warns_or_is_a_missing_value():
         ({"day": [9, 10, None, 12, 1, 2, 3]}, "missing time in row 2"),
         ({"day": DAYS.where(VISITS.day != 1)}, "missing time in row 4"),
         ({"user": [*"aaaabb", None]}, "missing id in row 6"),
-        ({"day": DAYS.dt.strftime("%d/%m/%Y")}, "order is not certain"),
+        ({"day": DAYS.dt.strftime("%d/%m/%y")}, "order is not certain"),
     ],
 )
 def test_rows_without_a_place_are_named(changes, words):
@@ -104,7 +104,9 @@ def test_response_times_and_accuracy_reach_the_optimum_of_depmixs4():
     frame.loc[frame.rt.idxmin(), "mode"] = "guessing"
     table = jp.schema(frame, sequence="series", time="trial", label="mode")
     x = table.encode(frame)
-    model = jp.fit(KEY, jp.hmm(table.family, 2), x, labels=table.labels(frame)).model
+    model = jp.fit(
+        KEY, jp.hmm(table.family, 2, initial="free"), x, labels=table.labels(frame)
+    ).model
     assert abs(jp.log_prob(model, x).sum() + 296.108) < 5e-3
     modes = table.decode_labels(table.to_rows(frame, jp.predict(model, x)))
     assert np.mean((np.array(modes) == "careful") == (frame.rt > 5.9)) > 0.95

@@ -182,3 +182,35 @@ def test_an_estimate_lies_in_its_band(ax):
 def test_what_cannot_be_drawn_is_named(picture, arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         getattr(jp.plot, picture)(*arguments)
+
+
+def test_a_questionnaire_has_one_row_for_each_item():
+    probs = np.random.default_rng(0).dirichlet(np.ones(6), (2, 25))
+    table = jp.schema(pd.DataFrame(np.tile(np.arange(1, 7), (25, 9)).T), kinds="category")
+    model = jp.Mixture([0.5, 0.5], jp.Product({"category": jp.Categorical(probs, (6,) * 25)}))
+    lines = jp.plot.profiles(model, table).lines
+    assert_close([line.get_xdata() for line in lines], list(probs @ np.arange(1, 7)))
+
+
+def test_regressions_are_drawn_as_lines_and_at_covariates():
+    lines = jp.Regression([[1.0], [0.0]], [[[0.0]], [[2.0]]], [[0.1], [0.1]])
+    model, z, y = jp.GatedMixture([0.0, 0.0], [[0.0, 1.0]], lines), [0.0, 1, 3], [1.0, 2, 6]
+    for draw in jp.plot.classes, jp.plot.density:
+        ax = draw(model, y, covariates=z, ax=plt.subplots()[1])
+        assert_close(
+            [line.get_ydata()[[0, -1]] for line in ax.lines], [np.ones(2), np.array([0, 6])]
+        )
+    curve = jp.plot.density(model, covariates=[3.0], ax=plt.subplots()[1]).lines[0]
+    assert abs(curve.get_xdata()[curve.get_ydata().argmax()] - 6) < 0.05
+    assert len(jp.plot.profiles(model, covariates=z, ax=plt.subplots()[1]).lines) == 2
+
+
+def test_the_states_of_a_schemas_data_are_drawn_in_order_of_time():
+    frame = pd.DataFrame({"year": [2003, 2002, 2001], "count": [30, 1, 2]})
+    x = jp.schema(frame, time="year", kinds="count").encode(frame)
+    emissions = jp.Product({"count": jp.Poisson([[1.0], [30.0]])})
+    model = jp.HMM([0.5, 0.5], np.full((2, 2), 0.5), emissions)
+    for path in model, jp.predict(model, x):
+        ax = jp.plot.states(x, path, time=frame.year, ax=plt.subplots()[1])
+        assert ax.lines[0].get_xydata().tolist() == [[2001, 2], [2002, 1], [2003, 30]]
+        assert ax.collections[1].get_paths()[0].get_extents().x0 == 2002.5

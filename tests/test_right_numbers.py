@@ -76,7 +76,9 @@ def test_points_that_differ_by_less_than_a_square_can_show_are_not_copies():
 
 def test_the_positions_of_a_sequence_are_its_observations():
     x = np.random.default_rng(0).integers(3, size=2000)
-    found = jp.select(KEY, [jp.markov_chain(3, order) for order in (1, 2, 3)], x, restarts=1)
+    found = jp.select(
+        KEY, [jp.markov_chain(3, order, initial="free") for order in (1, 2, 3)], x, restarts=1
+    )
     assert found.family.order == 1
     counts = np.histogram2d(x[:-1], x[1:], 3)[0]
     total = (counts * np.log(counts / counts.sum(1, keepdims=True))).sum()
@@ -190,8 +192,6 @@ def test_the_errors_of_tiny_variances_do_not_underflow():
 def test_a_floor_is_explained_by_its_true_cause():
     with pytest.warns(jp.DegenerateFitWarning, match=r"\[1\] of x span.*underflow.*rescale"):
         jp.fit(KEY, jp.gaussian("diag"), normal(100, 2) * [1, 1e-20])
-    with pytest.warns(jp.DegenerateFitWarning, match="1 sequence.*too few.*initial_covariance"):
-        jp.fit(KEY, jp.gaussian_chain(), normal(100))
 
 
 @pytest.mark.parametrize("weights", [None, np.random.default_rng(0).gamma(1, size=500)])

@@ -40,7 +40,7 @@ def test_states_have_one_coding_in_every_container(x):
 
 
 def test_named_states_keep_their_codes_in_any_data(tmp_path):
-    family = jp.markov_chain(3, names=["sun", "rain", "fog"])
+    family = jp.markov_chain(3, names=["sun", "rain", "fog"], initial="free")
     jp.save(tmp_path / "weather", jp.fit(KEY, family, [WORDS[0] + WORDS[1]]).model)
     chain = jp.load(tmp_path / "weather")
     assert_close(jp.log_prob(chain, ["rain", "sun", "sun"]), [np.log(0.5)])

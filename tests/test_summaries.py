@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import special, stats
 
 import jaxprob as jp
 from tests.support import KEY, assert_close, read_csv, reference
@@ -136,3 +137,55 @@ def test_any_name_stays_text(name):
     assert name in page.text or not name.isprintable()
     assert str(found).replace("\n", "").isprintable()
     assert found.parameters[0]["name"] == name
+
+
+def test_oblique_factors_have_scores_a_table_and_a_picture(bfi):
+    (model, items), expected = bfi, reference("bfi_oblimin", "reference-2")
+    found, pattern = jp.oblique(model), np.array(expected["pattern"])
+    structure = pattern @ expected["factor_correlations"]
+    implied = structure @ pattern.T
+    np.fill_diagonal(implied, 1)
+    standard = ((items - items.mean()) / items.std(ddof=0)).to_numpy()
+    scores = jp.transform(found, items)
+    assert_close(scores, standard @ np.linalg.solve(implied, structure), 5e-3)
+    assert_close(jp.reconstruct(found, scores), jp.reconstruct(model, jp.transform(model, items)))
+
+    table = pd.DataFrame(jp.summary(found).parameters).set_index("parameter").estimate
+    assert_close(table["standardised loading"].to_numpy(), pattern.ravel(), 1e-3)
+    assert_close(table["factor correlation"].iloc[0], expected["factor_correlations"][0][1], 1e-3)
+    ax = jp.plot.loadings(found)
+    assert_close(np.asarray(ax.images[0].get_array()), pattern, 1e-3)
+    assert ax.get_yticklabels()[0].get_text() == "A1"
+
+
+@pytest.mark.exhaustive
+def test_the_errors_of_an_oblique_pattern_are_those_of_repeated_samples():
+    loadings = [[0.8, 0.7, 0.6, 0.3, 0.3, 0.2], [0, 0, 0.1, 0.6, 0.5, 0.4]]
+    truth = jp.FactorAnalyzer(np.zeros(6), loadings, np.full(6, 0.4))
+    x = np.asarray(jp.sample(KEY, truth, 301 * 2000)).reshape(301, 2000, 6)
+    patterns = [jp.oblique(jp.fit(KEY, jp.factor_analyzer(2), rows).model) for rows in x]
+    table = pd.DataFrame(jp.summary(patterns[0], x[0]).parameters)
+    errors = table.query("parameter == 'standardised loading'").standard_error.to_numpy()
+    spread = np.std([found.pattern.T.ravel() for found in patterns], 0)
+    assert_close(errors / spread, np.ones(12), 0.1)
+
+
+def test_a_table_goes_class_by_class_with_intervals_inside_the_bounds():
+    x = np.repeat([1, 3, 30], [1, 1, 8])
+    found = jp.summary(jp.Mixture([0.2, 0.8], jp.Poisson([[2.0], [30.0]])), x, level=0.9)
+    assert [record["component"] for record in found.parameters] == [0, 0, 1, 1]
+    assert str(found).index("class 0") < str(found).index("class 1") < str(found).rindex("95%")
+    weight, rate = found.parameters[:2]
+    assert_close(weight["lower"], special.expit(np.log(0.25) - 1.6449 / np.sqrt(10 * 0.16)))
+    assert_close((rate["z"], rate["p_value"]), (2.0, 0.0455))
+    assert_close(rate["upper"], 2 * np.exp(1.6449 / 2))
+
+
+def test_select_gives_the_table_by_which_classes_are_chosen():
+    x = np.repeat([1, 3, 30, 32], [1, 1, 4, 4])
+    found = jp.select(KEY, [jp.mixture(jp.poisson(), k) for k in (1, 2)], x)
+    best = found.table[0]
+    total = np.log([0.2] * 2 + [0.8] * 8).sum() + stats.poisson([2] * 2 + [31] * 8).logpmf(x).sum()
+    assert_close((best.aic, best.bic), (6 - 2 * total, 3 * np.log(10) - 2 * total))
+    assert_close((best.entropy, best.smallest_class), (1.0, 0.2))
+    assert "aic  entropy  smallest class" in str(found)

@@ -42,8 +42,12 @@ def _require_in_column(name: str, values: np.ndarray) -> None:
     low, high = values.min(), values.max()
     found = f"{name} runs from {low:.4g} to {high:.4g}"
     # Other units are spread smoothly, so they gather no more at one turn than at two.
-    one_turn, two_turns = (abs(np.exp(1j * values / turns).mean()) for turns in (1, 2))
+    one_turn, two_turns = (abs(np.exp(1j * values / count).mean()) for count in (1, 2))
     is_periodic = one_turn > two_turns + 2 / len(values) ** 0.5
+    # Radians that favour no direction show no period, and fill a whole number of turns evenly.
+    turns = (high - low) / math.tau
+    is_flat = abs(values.std() * 12**0.5 / (high - low + 1e-9) - 1) < 0.1
+    is_periodic |= is_flat and abs(turns - round(turns)) < min(10 * turns / len(values), 0.1)
     is_round = not (4 * values % 1).any()
     if is_round or (high - low > _TURN and not is_periodic):
         raise ValueError(f"{found}, and angles must be in radians: {_ADVICE}")

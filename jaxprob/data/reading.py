@@ -115,8 +115,8 @@ def stored_dtype(array: Any, support: Support, name: str) -> np.dtype:
         return dtype
     if isinstance(array, jax.Array):
         return dtype if dtype.kind in "iu" else working_dtype()
-    warn_if_coarsened(array, support, name)
     _require_inside_once_rounded(array, support, name)
+    warn_if_coarsened(array, support, name)
     if dtype.kind in "iu":
         # Checked before the cast, which would wrap a bad value round into a good one.
         low, high, most = int(array.min()), int(array.max()), int(np.max(support.levels))

@@ -137,7 +137,7 @@ def _parsed(texts: nw.Series[Any]) -> np.ndarray:
     for pattern in _formats(texts[0]):
         try:
             dates = texts.str.to_datetime(pattern).to_numpy().astype("M8[s]")
-        except (ValueError, nw.exceptions.NarwhalsError):
+        except Exception:  # Each library raises its own kind.
             continue
         if not any((dates == other).all() for other in readings.values()):
             readings[pattern] = dates

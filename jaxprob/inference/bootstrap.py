@@ -193,7 +193,7 @@ def bootstrap(
     require_size("the resampled fits", size, MOST_ENTRIES, "use fewer resamples or max_steps")
     if refitted and refitted._lists_rows(rows.values, len(rows)):
         rows = rows.holding(rows.without_padding(rows.arrays))
-    factor = None if labels is None else unlabelled_weight * 1.0
+    factor = None if rows.labels is None else unlabelled_weight * 1.0
     # The history is padded too, where that is cheap, so that a new `max_steps` compiles nothing.
     slots = power_of_four(max(max_steps, options.MAX_STEPS))
     is_padded = rows.count is not None and count * slots <= _MOST_PADDED_HISTORY

@@ -108,7 +108,7 @@ def estimate(
         raise ValueError(f"level must lie between 0 and 1, not {level!r}")
     given = g, sampler, antithetic, control, log_weight
     functions = jax.tree.map(jax.tree_util.Partial, _Functions(*given), is_leaf=callable)
-    result = _estimate(
+    result, is_noisy = _estimate(
         checked_key(key), functions, whole_number("n", n, 2), self_normalize, float(level)
     )
     pairs = zip(*map(jax.tree.leaves, (result.value, result.log_value)), strict=True)
@@ -117,22 +117,17 @@ def estimate(
             "the estimate is not finite: g, control or log_weight gave NaN or infinity, "
             "or all weights are zero"
         )
-    if log_weight is not None and not is_traced(result):
-        _warn_if_few_draws_count(result, n, self_normalize)
-    return result
-
-
-def _warn_if_few_draws_count(result: Estimate, n: int, self_normalize: bool) -> None:
-    """A sampler aimed at a rare event has few effective draws, but many that add to the value."""
-    size = float(result.effective_sample_size)
-    value, error = (np.asarray(ravel_pytree(tree)[0], float) for tree in result[:2])
-    is_noisy = (_FEWEST_EFFECTIVE * error**2 > value**2).any()
-    if size < min(_FEWEST_EFFECTIVE, n / 2) and (self_normalize or is_noisy):
+    # A sampler aimed at a rare event has few effective draws, but many that add to the value.
+    is_doubtful = log_weight is not None and not is_traced(result) and (self_normalize or is_noisy)
+    if is_doubtful and (size := float(result.effective_sample_size)) < min(
+        _FEWEST_EFFECTIVE, n / 2
+    ):
         warn(
             f"the effective sample size is {size:.3g} of {n:,} draws, so the estimate and its "
             "standard error cannot be trusted: use a wider sampler, or one nearer to the target",
             DataWarning,
         )
+    return result
 
 
 def _floats(tree: Any) -> Any:
@@ -158,7 +153,8 @@ def _evaluate(functions: _Functions, key: Array) -> tuple[Array, Array, Array]:
 @program
 def _estimate(
     key: Array, functions: _Functions, n: int, self_normalize: bool, level: float
-) -> Estimate:
+) -> tuple[Estimate, Array]:
+    """Also gives whether some value has the error of one that rests on few draws."""
     one_draw = jax.eval_shape(functions.sampler, key)
     template, unravel = ravel_pytree(_floats(zeros_like_result(functions.g, one_draw)))
     row_cost = 8 * (template.size + sum(leaf.size for leaf in jax.tree.leaves(one_draw)))
@@ -220,7 +216,8 @@ def _estimate(
     )
     size_in_effect = tally.effective_size(float(n))
     fields = *map(unravel, (value, error, lower, upper)), size_in_effect, unravel(log_value)
-    return Estimate.tree_unflatten(None, fields)
+    is_noisy = (_FEWEST_EFFECTIVE**0.5 * deviation > abs(mean)).any()
+    return Estimate.tree_unflatten(None, fields), is_noisy
 
 
 def _adjust(tally: Tally, n: float, self_normalize: bool) -> tuple[Array, Array, Array]:

@@ -64,6 +64,8 @@ def states(
     ax, times = axes_or_current(ax), np.arange(len(table)) if time is None else np.asarray(time)
     if times.shape != codes.shape:
         raise ValueError(f"time must have shape {codes.shape}, not {times.shape}")
+    # A schema has put the rows of its frame in order of time.
+    times = np.sort(times) if isinstance(x, Mapping) and len(lengths) == 1 else times
     order = np.argsort(times, kind="stable")
     times, table, codes = times[order], table[order], codes[order]
     if time is None:
@@ -101,6 +103,8 @@ def _side_by_side(sequences: Any, part: str = "") -> tuple[np.ndarray, list[Any]
         return np.hstack(tables), [title for some in titles for title in some], lengths[0]
     tables = tuple(as_table(sequence, "x") for sequence in sequences)
     first, width = sequences[0], tables[0].shape[1]
+    if part and np.asarray(first).dtype.kind == "i":
+        tables = tuple(np.where(table == -1, np.nan, table) for table in tables)
     numbered = [f"{part} {j}" if part else j for j in range(width)]
     lone = getattr(first, "name", None) or part
     named = column_names(first) or ([lone] if lone and width == 1 else numbered)

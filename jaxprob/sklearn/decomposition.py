@@ -14,7 +14,7 @@ from jaxprob.core.errors import non_negative, warn, whole_number
 from jaxprob.core.family import Family
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.requirements import require, require_shape
-from jaxprob.core.result import Fit
+from jaxprob.core.result import Fit, Status
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import unmasked
 from jaxprob.families.factors.families import factor_analyzer
@@ -72,7 +72,8 @@ class _Decomposition(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
             fit = to_numpy(
                 run(key, rows, settings) if run else fit_data(key, family, rows, settings)
             )
-            self._record(fit, rows)
+            # As in scikit-learn, whose default has a factor for every column, any number is taken.
+            self._record(fit._replace(status=fit.status & ~int(Status.OVERPARAMETERIZED)), rows)
         return fit
 
 
