@@ -41,7 +41,7 @@ print(padded(np.zeros((128, 1, 1), bool), np.ones((128, 1, 1), "f"), np.int32(3)
     assert run("-c", program).strip() == "[0. 1. 0.]"
 
 
-@grouped(PLAIN, quick=("series",))
+@grouped(PLAIN, quick=())
 def test_every_verb(name):
     assert run("-m", "tests.plain", name) == ""
 

@@ -14,6 +14,8 @@ import pytest
 
 MODULES = "jaxprob", "jaxprob.markov", "jaxprob.montecarlo", "jaxprob.plot", "jaxprob.sklearn"
 RECORDS = sorted((Path(__file__).parent / "released").glob("*.json"))
+# CHANGELOG.md gives the argument that brings back each old result.
+NEW_DEFAULTS = {"method='hessian'": "method='auto'"}
 
 
 def arguments_of(function):
@@ -73,6 +75,7 @@ def test_a_program_written_for_a_release_keeps_working(path):
         if not isinstance(old, list):
             assert current[name] == old, name
             continue
+        old = [NEW_DEFAULTS.get(argument, argument) for argument in old]
         (old_places, old_keywords), (places, keywords) = split(old), split(current[name])
         assert places[: len(old_places)] == old_places, name
         added = {*places[len(old_places) :], *keywords}

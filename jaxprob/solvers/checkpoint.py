@@ -19,7 +19,7 @@ from jaxprob.numerics.draws import scramble
 from jaxprob.solvers.options import Settings
 
 # A checkpoint holds the solver's private state. Raise the version whenever that changes.
-_FORMAT, _VERSION = "jaxprob checkpoint", 3
+_FORMAT, _VERSION = "jaxprob checkpoint", 4
 # Work goes on for this many times as long as the last write took.
 _WORK_TO_A_WRITE = 20
 
