@@ -119,3 +119,8 @@ def test_a_series_is_shaded_by_its_states():
         for each in ax.collections
     ]
     assert spans == [[[9, 13], [17, 19]], [[13, 15]]]
+
+
+def test_an_id_that_is_spelled_in_two_ways_warns():
+    with pytest.warns(jp.DataWarning, match="'Ann ' and 'ann'.*two sequences"):
+        table_of(VISITS.assign(user=["Ann ", *VISITS.user[1:]]))

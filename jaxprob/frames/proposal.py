@@ -5,6 +5,7 @@ import numbers
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import narwhals as nw
@@ -89,12 +90,8 @@ def doubt(values: list[Any], declared: tuple[Any, ...]) -> str | None:
         return f"looks like numbers with units, such as {texts[0]!r}: convert it"
     if blanks := [text for text in texts if not text.strip()]:
         return f"has the blank level {blanks[0]!r}: replace it with None if it is a missing value"
-    spellings: dict[str, str] = {}
-    for text in texts:
-        plain = unicodedata.normalize("NFKC", text).strip().removesuffix(".").casefold()
-        other = spellings.setdefault(plain, text)
-        if other != text:
-            return f"has the levels {other!r} and {text!r}, which may be one: spell them alike"
+    if twins := spelled_alike(texts):
+        return f"has the levels {twins[0]!r} and {twins[1]!r}, which may be one: spell them alike"
     if len(levels) > max(_MANY_LEVELS, len(values) / 2):
         return f"has {len(levels)} levels in {len(values)} entries: drop it if it is an identifier"
     seen = set(levels)
@@ -103,4 +100,14 @@ def doubt(values: list[Any], declared: tuple[Any, ...]) -> str | None:
             f"declares the level(s) {unused[:8]}, which never occur but would count as parameters "
             "in the BIC: remove unused categories"
         )
+    return None
+
+
+def spelled_alike(values: Iterable[Any]) -> tuple[str, str] | None:
+    """Two texts that differ only in case, spacing, a full stop or the form of their characters."""
+    spellings: dict[str, str] = {}
+    for text in (value for value in values if isinstance(value, str)):
+        plain = unicodedata.normalize("NFKC", text).strip().removesuffix(".").casefold()
+        if (other := spellings.setdefault(plain, text)) != text:
+            return other, text
     return None

@@ -8,6 +8,7 @@ import narwhals as nw
 import numpy as np
 
 from jaxprob.core.errors import DataWarning, warn
+from jaxprob.frames.proposal import spelled_alike
 from jaxprob.frames.times import Times, is_period, read_step, read_times
 from jaxprob.frames.values import as_list, blank_rows, in_order
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
@@ -107,6 +108,12 @@ class Timeline:
         ids, sequence = (0,), np.zeros(len(frame), int)
         if self.sequence is not None:
             ids, sequence = _coded(_present(frame.get_column(self.sequence), "id", kept))
+        if may_warn and (twins := spelled_alike(ids)):
+            warn(
+                f"column {self.sequence!r} has the ids {twins[0]!r} and {twins[1]!r}, which are "
+                "taken as two sequences: spell them alike if they are one",
+                DataWarning,
+            )
         times = Times(np.arange(len(frame)))
         if self.time is not None:
             times = read_times(_present(frame.get_column(self.time), "time", kept))
@@ -133,7 +140,12 @@ class Timeline:
         if self.step not in (None, "any"):
             ratios, rounding = self._in_steps(steps, months, times.rounding)
             for index in np.flatnonzero(is_within & ~_is_whole(ratios, rounding))[:1]:
-                raise ValueError(f"{describe(index)}, which are no whole number of steps apart")
+                advice = (
+                    "" if times.is_duration else f": they are numbers, and a step is {self.step:g}"
+                )
+                raise ValueError(
+                    f"{describe(index)}, which are no whole number of steps apart{advice}"
+                )
             strides = np.where(is_within, np.round(ratios), 1)
             require_size("the positions", int(strides.sum()), MOST_ENTRIES, "use a longer step")
         elif (
