@@ -157,7 +157,9 @@ def test_a_constant_column_leaves_the_others_alone(name, size):
 
     found = others(np.where(is_missing, np.nan, constant))
     pair = case._replace(x=case.x[:, ::2])
-    alone = pair.em(jp.init(KEY, family, pair.x, weights=case.weights, labels=case.labels))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*not identified")  # a factor of two columns
+        alone = pair.em(jp.init(KEY, family, pair.x, weights=case.weights, labels=case.labels))
     assert_close(
         case.weights @ found / ROWS, case.weights @ jp.log_prob(alone.model, pair.x) / ROWS, 1e-3
     )

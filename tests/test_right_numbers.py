@@ -97,7 +97,7 @@ def test_huge_weights_are_resampled():
     found = jp.bootstrap(KEY, jp.bernoulli(), [0, 1], weights=[1e10, 5e9], resamples=400)
     assert_close(found.standard_error().probs / np.sqrt(2 / 9 / 1.5e10), [1], 0.06)
     with pytest.warns(UserWarning) as caught:
-        jp.bootstrap(KEY, jp.bernoulli(), [0, 1], weights=[0.5, 0.5], resamples=400)
+        jp.bootstrap(KEY, jp.bernoulli(), [0, 1], weights=[0.5, 0], resamples=400)
     assert "too few to resample" in str(caught[0].message)
 
 
@@ -223,6 +223,7 @@ def test_rotated_factors_do_not_swap_between_resamples():
 def test_resamples_of_slow_em_go_all_the_way():
     values = np.arange(25)
     counts = 50_000 * (0.4 * stats.poisson.pmf(values, 3) + 0.6 * stats.poisson.pmf(values, 6))
+    counts = counts.round()  # only whole weights count rows
     found = jp.bootstrap(KEY, jp.mixture(jp.poisson(), 2), values, 300, weights=counts)
 
     # The optimum moves with the counts as the inverse information says, when rows are many.
