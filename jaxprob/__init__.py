@@ -3,18 +3,16 @@
 import importlib as _importlib
 
 from jaxprob import markov, montecarlo
-from jaxprob.compose.gating import GatedMixture
 from jaxprob.compose.hmm.family import hmm
 from jaxprob.compose.hmm.model import HMM
-from jaxprob.compose.mixture import Mixture
+from jaxprob.compose.mixture import GatedMixture, Mixture, NoisyMixture
 from jaxprob.compose.mixture_family import mixture
-from jaxprob.compose.noise import NoisyMixture
 from jaxprob.compose.product import Product, product
-from jaxprob.core.declared import parameter
 from jaxprob.core.errors import ConvergenceWarning, DataWarning, DegenerateFitWarning
 from jaxprob.core.family import Family
+from jaxprob.core.fields import parameter, static
 from jaxprob.core.model import Model
-from jaxprob.core.pytree import pytree, static
+from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Fit, Statistics, Status
 from jaxprob.data.batches import Batch
 from jaxprob.density.family import kde

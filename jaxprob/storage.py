@@ -8,10 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxprob.compose.gating import GatedMixture
 from jaxprob.compose.hmm.model import HMM
-from jaxprob.compose.mixture import Mixture
-from jaxprob.compose.noise import NoisyMixture
+from jaxprob.compose.mixture import GatedMixture, Mixture, NoisyMixture
 from jaxprob.compose.product import Product
 from jaxprob.core.archive import FilePath, read_archive, write_archive
 from jaxprob.core.family import Family

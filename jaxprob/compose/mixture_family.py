@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.compose.gating import GatedMixture
+from jaxprob.compose.class_priors import Gate
 from jaxprob.compose.grouping import group_rows
-from jaxprob.compose.mixture import Mixture, grouped_mixture
-from jaxprob.compose.noise import NoisyMixture, noise_bounds, require_flat_density
+from jaxprob.compose.mixture import GatedMixture, Mixture, NoisyMixture
+from jaxprob.compose.mixture_base import MixtureBase
+from jaxprob.compose.noise import noise_bounds, require_flat_density
 from jaxprob.core.blocks import Block, Sample, covariates_of, given_to, responses
+from jaxprob.core.declared import split_axis
 from jaxprob.core.errors import one_of, whole_number
 from jaxprob.core.family import Family, compiled_start
 from jaxprob.core.parameters import checked_em_family
@@ -37,7 +39,8 @@ class mixture(Family[Any]):
 
     With `gating=True`, the odds of the components depend on `covariates=`, and the model is a
     `GatedMixture`. With `noise=True` there is one more class, the last, which is uniform over the
-    range of the data and takes the outliers; the model is a `NoisyMixture`.
+    range of the data and takes the outliers; the model is a `NoisyMixture`, or with gating too a
+    `GatedMixture` that has `low` and `high`.
 
     >>> x, labels = [0.0, 1.0, 2.0, 10.0, 11.0, 12.0], [1, -1, -1, 0, -1, -1]
     >>> fit = jp.fit(jax.random.key(0), jp.mixture(jp.gaussian(), 2), x, labels=labels)
@@ -55,8 +58,6 @@ class mixture(Family[Any]):
         object.__setattr__(self, "k", whole_number("k", self.k, 1))
         one_of("gating", self.gating, (False, True))
         one_of("noise", self.noise, (False, True))
-        if self.noise and self.gating:
-            raise ValueError("a mixture takes gating or noise, and not both")
         if self.noise:
             require_flat_density(self.family)
 
@@ -96,20 +97,22 @@ class mixture(Family[Any]):
     def _lone_start(self, key: Array, sample: Sample) -> Any:
         return self._start_by(compiled_start, key, sample)
 
-    def _start_by(self, call: Callable[..., Any], key: Array, sample: Sample) -> Any:
-        if self.noise:
-            dense = sample._replace(weights=_dense_weights(self._embed, sample, self.k))
-            return call(_noisy_start, self.family, key, sample, *self._groups(key, dense, self.k))
-        start = _gated_start if self.gating else start_from_groups
-        return call(start, self.family, key, sample, *self._groups(key, sample, self.k))
+    @property
+    def _slots(self) -> int:
+        """The components that its arrays have room for."""
+        return self.k
 
-    def _groups(self, key: Array, sample: Sample, slots: int) -> tuple[Array, Any]:
-        """The rows' weights `(mixtures, slots, rows)` in each group, of which `k` are in use."""
-        return group_rows(key, self._embed, sample, self.k, slots), np.int32(self.k)
+    def _start_by(self, call: Callable[..., Any], key: Array, sample: Sample) -> Any:
+        grouped = sample
+        if self.noise:
+            grouped = sample._replace(weights=_dense_weights(self._embed, sample, np.int32(self.k)))
+        members = group_rows(key, self._embed, grouped, self.k, self._slots)
+        options = np.int32(self.k), self.gating, self.noise
+        return call(_from_groups, self.family, key, sample, members, *options)
 
 
 @program
-def _dense_weights(embed: Callable[..., Array], sample: Sample, k: int) -> Array:
+def _dense_weights(embed: Callable[..., Array], sample: Sample, k: Any) -> Array:
     """Without the rows that are taken for noise, each of which could seize a component."""
 
     def of_mixture(weights: Array) -> Array:
@@ -121,8 +124,21 @@ def _dense_weights(embed: Callable[..., Array], sample: Sample, k: int) -> Array
     return lax.map(of_mixture, sample.weights)
 
 
-def _noisy_start(family: Family, key: Array, sample: Sample, members: Array, k: Any) -> Mixture:
-    plain = start_from_groups(family, key, sample._replace(ranges=None), members, k)
+def _from_groups(
+    family: Family, key: Array, sample: Sample, members: Array, k: Any, gating: bool, noise: bool
+) -> MixtureBase:
+    """Stacked mixtures, from the rows' weights `(mixtures, slots, rows)` in each group."""
+    inner = sample._replace(block=given_to(family._covariates(), sample.block), ranges=None)
+    model = start_from_groups(family, key, inner, members, k)
+    model = _with_noise(model, sample, members) if noise else model
+    if not gating:
+        return model
+    gate = Gate.of_weights(model.weights, sample.block.covariates.shape[-1])
+    return GatedMixture(gate.intercept, gate.coefficients, model.components, model.low, model.high)
+
+
+def _with_noise(plain: Mixture, sample: Sample, members: Array) -> Mixture:
+    """The noise starts with the share of the rows that no group took."""
     kept = ratio(members.sum((1, 2)), sample.weights.sum(1))[:, None]
     kept = jnp.clip(kept, 0.5, 1 - _START_SMOOTHING)
     ranges = sample.ranges
@@ -131,18 +147,10 @@ def _noisy_start(family: Family, key: Array, sample: Sample, members: Array, k: 
             partial(column_ranges, sample.weights.sum(0)), responses(sample.block)
         )
     low, high = jax.tree.map(
-        lambda own: jnp.repeat(own[None], len(kept), 0), noise_bounds(family._support(), ranges)
+        lambda own: jnp.repeat(own[None], len(kept), 0), noise_bounds(plain._support(), ranges)
     )
     weights = jnp.concatenate([kept * plain.weights, 1 - kept], 1)
     return NoisyMixture(weights, plain.components, low, high)
-
-
-def _gated_start(family: Family, key: Array, sample: Sample, *groups: Any) -> GatedMixture:
-    """At first the covariates have no effect."""
-    inner = sample._replace(block=given_to(family._covariates(), sample.block))
-    plain, count = start_from_groups(family, key, inner, *groups), sample.block.covariates.shape[-1]
-    odds = jnp.log(plain.weights / plain.weights[:, :1])
-    return GatedMixture(odds, jnp.repeat(0 * odds[:, None], count, 1), plain.components)
 
 
 def start_from_groups(
@@ -153,4 +161,5 @@ def start_from_groups(
     weights = (1 - _START_SMOOTHING) * ratio(counts, counts.sum(1, keepdims=True), 1 / k)
     weights = jnp.where(jnp.arange(counts.shape[1])[None] < k, weights + _START_SMOOTHING / k, 0)
     inner = sample._replace(weights=members.reshape(counts.size, -1), labels=None)
-    return grouped_mixture(weights, family._start(jax.random.fold_in(key, np.int32(-1)), inner))
+    components = family._start(jax.random.fold_in(key, np.int32(-1)), inner)
+    return Mixture(weights, split_axis(components, weights.shape))

@@ -1,4 +1,4 @@
-"""Mixtures with spare components of no weight, so that several values of `k` share programs."""
+"""Any mixture with spare components of no weight, so that several values of `k` share programs."""
 
 import dataclasses
 from typing import Any
@@ -8,44 +8,68 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.compose.mixture import Mixture
-from jaxprob.compose.mixture_family import mixture, start_from_groups
+from jaxprob.compose.mixture_base import MixtureBase
+from jaxprob.compose.mixture_family import mixture
 from jaxprob.core.blocks import Sample
-from jaxprob.core.family import compiled_start
+from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.core.fields import constant, submodel
+from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree, stack, working_dtype
 from jaxprob.core.result import Diagnostics
+from jaxprob.core.support import Support
 
 
 @pytree
-class PaddedMixture(Mixture):
+class Padded(Model):
     """A weight of zero stays zero under EM, so only diagnostics and priors need `is_used`."""
 
-    is_used: Any = None  # (slots,), ones and then zeros
+    mixture: MixtureBase = submodel()
+    is_used: Any = constant("real", "slots")  # ones and then zeros
 
-    def _m_step(self, statistics: Any) -> tuple["PaddedMixture", Diagnostics]:
-        plain, diagnostics = super()._m_step(statistics)
-        diagnostics += Diagnostics(empty=-(self.is_used == 0).sum())
-        return PaddedMixture(plain.weights, plain.components, self.is_used), diagnostics
+    def _support(self) -> Any:
+        return self.mixture._support()
+
+    def _classes(self) -> int:
+        return self.mixture._classes()
+
+    def _covariates(self) -> Support | None:
+        return self.mixture._covariates()
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        return self.mixture._e_step(form, hard)
+
+    def _m_step(self, statistics: Any) -> tuple["Padded", Diagnostics]:
+        following, diagnostics = self.mixture._m_step(statistics)
+        spare = Diagnostics(empty=-(self.is_used == 0).sum())
+        return Padded(following, self.is_used), diagnostics + spare
 
     def _log_prior(self) -> Array:
-        each = jax.vmap(lambda own: jnp.asarray(stack(own)._log_prior()))(self._all_components)
-        return jnp.where(self.is_used.ravel() > 0, each, 0).sum()
+        of_each = jax.vmap(lambda component: jnp.asarray(stack(component)._log_prior()))
+        return jnp.where(self.is_used.ravel() > 0, of_each(self.mixture._all_components), 0).sum()
 
-    def trimmed(self) -> Mixture:
-        """The `Mixture` that this concrete one stands for."""
-        k = int(np.asarray(self.is_used).sum())
-        weights, own = jax.tree.map(lambda a: np.asarray(a)[:k], (self.weights, self.components))
-        return jax.device_put(Mixture(weights, own._plain()))
+    def _positions(self, statistics: Any) -> Array | None:
+        return self.mixture._positions(statistics)
+
+    def _recentred(self, statistics: Any, previous: "Padded") -> Any:
+        return self.mixture._recentred(statistics, previous.mixture)
+
+    def _plain(self) -> MixtureBase:
+        """It holds NumPy arrays."""
+        used = np.flatnonzero(self.is_used)
+        noise = np.arange(len(self.is_used), self._classes())
+        return self.mixture._selected(used, np.concatenate([used, noise]))
 
 
 @dataclasses.dataclass(frozen=True)
 class padded_mixture(mixture):
-    """`mixture(family, k)` in arrays of `slots` components."""
+    """That mixture in arrays of `slots` components. Any noise comes after all of them."""
 
     slots: int = dataclasses.field(kw_only=True)
 
-    def _lone_start(self, key: Array, sample: Sample) -> PaddedMixture:
-        groups = self._groups(key, sample, self.slots)
-        plain = compiled_start(start_from_groups, self.family, key, sample, *groups)
+    @property
+    def _slots(self) -> int:
+        return self.slots
+
+    def _lone_start(self, key: Array, sample: Sample) -> Padded:
         is_used = (np.arange(self.slots) < self.k).astype(working_dtype())
-        return PaddedMixture(plain.weights, plain.components, is_used)
+        return Padded(super()._lone_start(key, sample), is_used)

@@ -10,15 +10,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.core.alignment import aligned
 from jaxprob.core.blocks import Sample, covariates_of, given_to
+from jaxprob.core.declared import Declared, Submodel
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.family import Family
+from jaxprob.core.fields import submodel
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
-from jaxprob.numerics.bijectors import Free, within
 
 Parts = dict[str, Any]
 
@@ -48,19 +50,15 @@ class Product(Model):
     (2,)
     """
 
-    parts: Parts
+    parts: Parts = submodel()
 
-    def _check(self, batch: tuple[int, ...]) -> None:
+    def _declared(self) -> list[Declared]:
         if not isinstance(self.parts, Mapping) or not self.parts:
             raise TypeError("parts must be a dict of models, with at least one")
-        for name, part in self.parts.items():
-            if not isinstance(part, Model):
-                raise TypeError(f"part {name!r} must be a model, not a {type(part).__name__}")
-            part._check(batch)
+        return [Declared(name, part, Submodel(0), ()) for name, part in self.parts.items()]
 
-    def _check_values(self) -> None:
-        for part in self.parts.values():
-            part._check_values()
+    def _holding_parameters(self, parameters: Parts) -> "Product":
+        return Product(self.parts | parameters)
 
     def _support(self) -> Parts:
         return {name: part._support() for name, part in self.parts.items()}
@@ -76,39 +74,11 @@ class Product(Model):
         parts = {name: part for name, (part, _) in updates.items()}
         return Product(parts), _total(diagnostics for _, diagnostics in updates.values())
 
-    def _log_prior(self) -> Array | float:
-        return _total(part._log_prior() for part in self.parts.values())
-
-    def _positions(self, statistics: Parts) -> Array | None:
-        each = (part._positions(statistics[name]) for name, part in self.parts.items())
-        return next((own for own in each if own is not None), None)
-
-    def _recentred(self, statistics: Parts, previous: "Product") -> Parts:
-        parts = self.parts.items()
-        return {
-            name: part._recentred(statistics[name], previous.parts[name]) for name, part in parts
-        }
-
-    def _standardized(self, change: "Product") -> "Product":
-        parts = self.parts.items()
-        return Product({name: part._standardized(change.parts[name]) for name, part in parts})
-
-    def _moved(self, change: "Product") -> "Product":
-        return Product({name: part._moved(change.parts[name]) for name, part in self.parts.items()})
-
-    def _constrain(self, free: Free) -> "Product":
-        return Product(
-            {name: part._constrain(within(free, name)) for name, part in self.parts.items()}
-        )
-
     def _aligned(self, reference: "Product", sample: Sample | None) -> "Product":
         def align(name: str, part: Model) -> Model:
-            return part._aligned(reference.parts[name], sample and _part_of(sample, name, part))
+            return aligned(part, reference.parts[name], sample and _part_of(sample, name, part))
 
         return Product({name: align(name, part) for name, part in self.parts.items()})
-
-    def _parameter_count(self) -> float:
-        return _total(part._parameter_count() for part in self.parts.values())
 
     def _marginal(self, columns: Parts) -> "Product":
         return Product({name: self.parts[name]._marginal(own) for name, own in columns.items()})
@@ -127,15 +97,6 @@ class Product(Model):
     def _covariance(self) -> Array:
         blocks = [self.parts[name]._covariance() for name in sorted(self.parts)]
         return jax.vmap(jax.scipy.linalg.block_diag)(*blocks)
-
-    def _encode(self, block: Any, missing: bool) -> Array:
-        ((name, part),) = self.parts.items()
-        return part._encode(block[name], missing)
-
-    def _decoder(self) -> tuple[Array, Array]:
-        """A schema of measurements alone gives a product of one part."""
-        (part, *others) = self.parts.values()
-        return super()._decoder() if others else part._decoder()
 
 
 class _ProductEStep(EStep):

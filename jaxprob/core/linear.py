@@ -1,13 +1,13 @@
 """Linear predictors: an intercept `(..., m)`, and coefficients `(..., p, m)` for `m` outputs."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.blocks import Basis
-from jaxprob.core.requirements import require, require_shape
+from jaxprob.core.model import Model
 from jaxprob.core.result import Diagnostics, Status
 from jaxprob.numerics import loops
 from jaxprob.numerics.compensated import compensated_dot
@@ -15,6 +15,23 @@ from jaxprob.numerics.linalg import einsum
 from jaxprob.numerics.newton import Newton
 
 _ROUNDINGS = 1024
+
+
+@runtime_checkable
+class LinearInCovariates(Protocol):
+    """A model with coefficients. Methods leave inner models alone, and take any leading axes."""
+
+    def _in_basis(self, basis: Basis, undo: bool) -> Self:
+        """With its coefficients converted to that basis, or back from it."""
+
+    def _at(self, covariates: Array) -> Model:
+        """The model without covariates that it is at one row `(p,)` of them."""
+
+    def _safeguarded(self, previous: Self, radius: Array) -> tuple[Self, Array | float]:
+        """Shorten the Newton step from `previous` until it must raise the objective.
+
+        Also gives the most that the whole step changes a prediction, within `radius` of the centre.
+        """
 
 
 class Linear(NamedTuple):
@@ -30,14 +47,6 @@ class Linear(NamedTuple):
     def table(self) -> Array:
         """`(..., m, 1 + p)`."""
         return jnp.concatenate([self.intercept[..., None], self.coefficients.mT], -1)
-
-    def check(self, batch: tuple[int, ...], outputs: str) -> None:
-        require_shape("intercept", self.intercept, batch, outputs)
-        require_shape("coefficients", self.coefficients, batch, "p", self.intercept.shape[-1])
-
-    def check_values(self) -> None:
-        for name, array in self._asdict().items():
-            require(name, array, True, "finite")
 
     def at(self, covariates: Array, whitened: bool = False) -> Array:
         """`(..., m)` for one row `(p,)`, and `(..., m, rows)` for `(rows, p)`.

@@ -8,6 +8,7 @@ public methods, or for speed the private ones.
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, ClassVar, Self, TypeVar
 
 import jax
@@ -15,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.blocks import Basis, Block, Sample
-from jaxprob.core.declared import Declared, axis_sizes, check_shapes, declared_fields
+from jaxprob.core.blocks import Block
+from jaxprob.core.declared import Declared, Submodel, axis_sizes, check_shapes, declared_fields
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import NotDefined
 from jaxprob.core.pytree import is_traced, stack, unstack
@@ -86,7 +87,7 @@ class Model:
 
     def m_step(self, means: Any, weight: Array) -> Self:
         """The best model, from the `means` of `statistics` over rows of this total `weight`."""
-        return unstack(self._as_stack()._m_step(jax.tree.map(lambda own: own * weight, means))[0])
+        return unstack(self._as_stack()._m_step(jax.tree.map(lambda mean: mean * weight, means))[0])
 
     def draw(self, key: Array) -> Array:
         """One random row. Optional: for `sample`, and for `impute` with a key."""
@@ -142,25 +143,15 @@ class Model:
     def _derived(self, method: str, purpose: str, *arguments: Any) -> Any:
         """A public method, on each component."""
         self._require(method, purpose)
-        return jax.vmap(lambda own: getattr(own, method)(*arguments))(self)
+        return jax.vmap(lambda component: getattr(component, method)(*arguments))(self)
 
     def _declared(self) -> list[Declared]:
+        """Its fields. A model whose domains depend on its options gives them `refined`."""
         return declared_fields(self)
 
-    def _holding_parameters(self, parameters: dict[str, Array]) -> Self:
+    def _holding_parameters(self, parameters: dict[str, Any]) -> Self:
+        """With new values for those of its `_declared` fields."""
         return dataclasses.replace(self, **parameters)  # type: ignore[type-var]
-
-    def _units(self) -> Mapping[str, Array]:
-        """`units`, for any leading axes."""
-        units: Callable[..., Any] = type(self).units
-        for _ in self._declared()[0].batch:
-            units = jax.vmap(units)
-        found = jax.lax.stop_gradient(units(jax.lax.stop_gradient(self)))
-        return {
-            own.name: jnp.expand_dims(unit, range(unit.ndim, own.values.ndim))
-            for own in self._declared()
-            if (unit := found.get(own.name)) is not None
-        }
 
     @classmethod
     def _support_at(cls, width: int | None) -> Support:
@@ -181,11 +172,11 @@ class Model:
             raise not_by_em(self)
         self._require("m_step", "EM")
 
-        def of_component(own: Self, weight: Array, sums: Any) -> tuple[Self, Array]:
+        def of_component(component: Self, weight: Array, sums: Any) -> tuple[Self, Array]:
             is_seen = ~has_vanished(weight)
             means = jax.tree.map(lambda total: ratio(total, weight), sums)
-            following, floored = own._checked_m_step(means, weight)
-            return choose(is_seen, following, own), floored * is_seen
+            following, floored = component._checked_m_step(means, weight)
+            return choose(is_seen, following, component), floored * is_seen
 
         following, floored = jax.vmap(of_component)(self, *statistics)
         return following, Diagnostics(floored.sum())
@@ -193,18 +184,15 @@ class Model:
     def _checked_m_step(self, means: Any, weight: Array) -> tuple[Self, Array]:
         """Not stacked. An estimate that breaks a constraint is a collapse, and is dropped."""
         following = self.m_step(means, weight)
-        old, new = (jax.tree.map(jnp.shape, own._declared_values()) for own in (self, following))
+        old, new = (jax.tree.map(jnp.shape, _values(model)) for model in (self, following))
         if old != new:
             raise ValueError(f"m_step must keep the shapes {old}, and gives {new}")
         flags = [
-            (own.domain.excludes(own.values) | ~jnp.isfinite(own.values)).any()
-            for own in following._declared()
+            (field.domain.excludes(field.values) | ~jnp.isfinite(field.values)).any()
+            for field in following._declared()
         ]
         is_broken = jnp.stack(flags).any()
         return choose(is_broken, self, following), is_broken
-
-    def _declared_values(self) -> dict[str, Array]:
-        return {own.name: own.values for own in self._declared()}
 
     def _lone_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         """That of a model that is not stacked."""
@@ -216,102 +204,90 @@ class Model:
 
     def _check_values(self) -> None:
         """Raise unless the arrays, here NumPy ones with any leading axes, are valid parameters."""
-        for own in self._declared():
-            own.check_values()
+        for field in self._declared():
+            field.check_values()
 
     def _classes(self) -> int | None:
         """How many classes a label can name. The model need not be stacked."""
         return None
 
     def _covariates(self) -> Support | None:
-        """Those that it takes; its blocks are then `Given`. The model need not be stacked."""
+        """The covariates that the model takes, or `None`. It need not be stacked."""
         return None
 
-    def _in_basis(self, basis: Basis, undo: bool) -> Self:
-        """With its own coefficients, not an inner model's, in that basis. Any leading axes."""
-        return self
-
-    def _at(self, covariates: Array) -> "Model":
-        """Likewise: the model without covariates that it is at one row `(p,)` of them."""
-        return self
-
-    def _safeguarded(self, previous: Self, radius: Array) -> tuple[Self, Array | float]:
-        """Likewise: with Newton's step from `previous` cut to a sure gain; and its reach."""
-        return self, 0.0
-
-    def _padded(self) -> Self:
-        """The same distribution, with any rows that it holds padded as data is. Not stacked."""
-        return self
-
     def _normalized(self) -> Self:
-        """With its own probabilities, which may be typed to a few decimals, summing to 1."""
-        return self
-
-    def _given_start(self) -> Self:
-        """The model to condition on data by, if that differs: see `MarkovChain`."""
-        return self
-
-    def _anchored(self, reference: Self) -> "Model":
-        """The same model, made to settle any free choice as `reference` does: see `rotate`."""
-        return self
-
-    def _plain(self) -> "Model":
-        """Undo either of those."""
-        return self
+        """With its probabilities, and not an inner model's, summing to 1. Any leading axes."""
+        sums = [field for field in self._declared() if field.domain.summed_axes]
+        changes = {field.name: field.normalized() for field in sums}
+        return self._holding_parameters(changes) if changes else self
 
     def _log_prior(self) -> Array | float:
         """What smoothing adds to the objective."""
-        return 0.0
+        return sum((inner._log_prior() for inner in _inner_stacks(self).values()), 0.0)
 
     def _positions(self, statistics: Any) -> Array | None:
-        """The weight of the positions behind `statistics`, if that measures the data's size."""
-        return None
+        """The weight of the positions behind `statistics`, if that measures the data's size.
+
+        A wrapper's statistics hold those of each inner model under the name of its field.
+        """
+        inner = _inner_stacks(self).items()
+        each = (model._positions(_by_name(statistics)[name]) for name, model in inner)
+        return next((weight for weight in each if weight is not None), None)
 
     def _parameter_count(self) -> float:
         """Free parameters of all components together."""
-        return sum(own.domain.free_count(own.values.shape) for own in self._declared())
+        return sum(field.domain.free_count(field.values) for field in self._declared())
 
     def _recentred(self, statistics: Any, previous: Self) -> Any:
         """The `statistics` that moved `previous` to this model, as if taken under this one."""
-        return statistics
+        before = _inner_stacks(previous)
+        changes = {
+            name: model._recentred(_by_name(statistics)[name], before[name])
+            for name, model in _inner_stacks(self).items()
+        }
+        if not changes:
+            return statistics
+        return changes if isinstance(statistics, dict) else statistics._replace(**changes)
+
+    def _information(self) -> Mapping[str, Array]:
+        """By name, how much one row tells of a field, if not 1. Its axes are the field's first."""
+        return {}
 
     def _standardized(self, change: Self) -> Self:
         """A `change` to the arrays, in the standard errors of one row with nothing hidden.
 
         Acceleration measures steps by it. A rough one serves, if it is linear in `change`.
         """
-        units, changes = self._units(), change._declared_values()
-        return self._holding_parameters(
-            {
-                own.name: own.domain.standardize(own.values, changes[own.name])
-                / units.get(own.name, 1)
-                for own in self._declared()
-            }
-        )
+        changes = _values(change)
+        found = {
+            name: domain.standardize(values, changes[name])
+            for name, values, domain, _ in self._declared()
+        }
+        scales = [(name, 1 / unit) for name, unit in _units(self).items()]
+        scales += [(name, jnp.sqrt(share)) for name, share in self._information().items()]
+        for name, scale in scales:
+            found[name] = jax.tree.map(partial(_times, scale), found[name])
+        return self._holding_parameters(found)
 
     def _moved(self, change: Self) -> Self:
         """With as much of `change` added to the arrays as their constraints allow."""
-        changes = change._declared_values()
+        changes = _values(change)
         return self._holding_parameters(
-            {own.name: own.domain.add(own.values, changes[own.name]) for own in self._declared()}
+            {
+                name: domain.add(values, changes[name])
+                for name, values, domain, _ in self._declared()
+            }
         )
 
     def _constrain(self, free: Free) -> Self:
         """The valid model that free parameters map to; zeros give this one. Any leading axes."""
-        units = self._units()
+        units = _units(self)
         return self._holding_parameters(
             {
-                own.name: own.domain.constrain(free, own.name, own.values, units.get(own.name, 1))
-                for own in self._declared()
+                name: domain.constrain(free, name, values, units.get(name, 1))
+                for name, values, domain, _ in self._declared()
             }
         )
-
-    def _aligned(self, reference: Self, sample: Sample | None) -> Self:
-        """The same distribution, with what is arbitrary in it made to match `reference`.
-
-        Neither is stacked, nor are the sample's weights. Without one, components keep their order.
-        """
-        return self
 
     def _marginal(self, columns: Any) -> "Model":
         """The model of `columns`: a tuple of indices, or a dict of them for a product."""
@@ -340,16 +316,44 @@ class Model:
             return self._mean()
         return self._derived("covariance_matrix", "a covariance")
 
-    def _encode(self, block: Array, missing: bool) -> Array:
-        """The factors or sources `(k, rows, rank)` of a block."""
-        raise _no_factors(self)
-
-    def _decoder(self) -> tuple[Array, Array]:
-        """The mean and the matrix `(rank, d)` that turn factors into rows. Need not be stacked."""
-        raise _no_factors(self)
-
 
 M = TypeVar("M", bound=Model)
+
+
+def _values(model: Model) -> dict[str, Any]:
+    return {field.name: field.values for field in model._declared()}
+
+
+def _inner_stacks(model: Model) -> dict[str, Model]:
+    """By name, the models that a stack of wrappers holds, each as one stack."""
+    return {
+        name: domain.stack_of(values)
+        for name, values, domain, _ in model._declared()
+        if isinstance(domain, Submodel)
+    }
+
+
+def _by_name(statistics: Any) -> Mapping[str, Any]:
+    return statistics if isinstance(statistics, dict) else statistics._asdict()
+
+
+def _units(model: Model) -> Mapping[str, Array]:
+    """`units`, for any leading axes, each with as many axes as its parameter."""
+    if not model._defines("units"):
+        return {}
+    units: Callable[..., Any] = type(model).units
+    for _ in model._declared()[0].batch:
+        units = jax.vmap(units)
+    found = jax.lax.stop_gradient(units(jax.lax.stop_gradient(model)))
+    return {
+        name: jnp.expand_dims(unit, range(unit.ndim, values.ndim))
+        for name, values in _values(model).items()
+        if (unit := found.get(name)) is not None
+    }
+
+
+def _times(scale: Array, array: Array) -> Array:
+    return array * jnp.expand_dims(scale, range(scale.ndim, array.ndim))
 
 
 def _lists_as_arrays(value: Any) -> Any:
@@ -364,23 +368,20 @@ def _as_block(row: Any) -> Block:
     return stack(jax.tree.map(lambda part: jnp.asarray(part, float), row))
 
 
-def map_models(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """Apply `function` to each model in `tree`, innermost first, and to its likes in `others`."""
+def map_models(function: Callable[..., Any], tree: Any, *others: Any, only: Any = Model) -> Any:
+    """Apply `function` to each model in `tree`, innermost first, and to its likes in `others`.
+
+    Models that are not instances of the class or protocol `only` are passed over.
+    """
 
     def visit(node: Any, *likes: Any) -> Any:
-        return map_models(function, node, *likes) if isinstance(node, Model) else node
+        return map_models(function, node, *likes, only=only) if isinstance(node, Model) else node
 
     def is_inner_model(node: Any) -> bool:
-        return isinstance(node, Model) and all(node is not own for own in (tree, *others))
+        return isinstance(node, Model) and all(node is not root for root in (tree, *others))
 
     inner = jax.tree.map(visit, tree, *others, is_leaf=is_inner_model)
-    return function(inner, *others) if isinstance(tree, Model) else inner
-
-
-def _no_factors(model: Model) -> ValueError:
-    return ValueError(
-        f"a {type(model).__name__} has no factors or sources: fit ppca, factor_analyzer or ica"
-    )
+    return function(inner, *others) if isinstance(tree, Model) and isinstance(tree, only) else inner
 
 
 def not_by_em(owner: object) -> ValueError:

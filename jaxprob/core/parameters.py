@@ -3,9 +3,7 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxprob.core.family import Family
 from jaxprob.core.model import M, Model, map_models, not_by_em
@@ -33,22 +31,7 @@ def checked_model(model: M) -> M:
     model._check(())
     if not is_traced(model):
         jax.tree.map(np.asarray, model)._check_values()
-    return map_models(lambda own: titled(own, {})._normalized(), model)
-
-
-def excess_of(total: Any, rounding: float = 1e-6) -> Any:
-    """What to divide by, for a `total` that should be 1; `None` if that is known to be so."""
-    is_off = abs(total - 1) > rounding
-    if is_traced(total):
-        return lax.stop_gradient(jnp.where(is_off, total, 1))
-    return np.where(is_off, total, 1).astype(working_dtype()) if is_off.any() else None
-
-
-def normalized(probs: Any, axes: int = 1) -> Any:
-    """`probs`, summing to 1 over the last `axes`. Gradients take the sum as a constant."""
-    own = probs if is_traced(probs) else np.asarray(probs)
-    excess = excess_of(own.sum(tuple(range(-axes, 0)), keepdims=True))
-    return probs if excess is None else own / excess
+    return map_models(lambda part: titled(part, {})._normalized(), model)
 
 
 def checked_family(family: Family[M]) -> Family[M]:

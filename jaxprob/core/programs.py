@@ -9,8 +9,6 @@ import inspect
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
@@ -43,27 +41,12 @@ def is_tracing() -> bool:
 
 class _Program(NamedTuple):
     run: Callable[..., Any]
-    results: Any  # their shapes
     operations: int
 
 
-class _Deferred(jax.ShapeDtypeStruct):
-    """A result of a program that is still being compiled. Reading it waits for that."""
-
-    read: Callable[[], Array]
-
-    def __init__(self, like: Any, read: Callable[[], Array]) -> None:
-        super().__init__(like.shape, like.dtype, weak_type=like.weak_type)
-        object.__setattr__(self, "read", read)
-
-    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
-        return np.asarray(self.read(), *args, **kwargs)
-
-
-_INPUTS = (jax.Array, np.ndarray, np.generic, float, _Deferred)
+_INPUTS = (jax.Array, np.ndarray, np.generic, float)
 _programs: OrderedDict[Hashable, _Program] = OrderedDict()
 _lock = threading.Lock()
-_compilers: ContextVar[ThreadPoolExecutor | None] = ContextVar("compilers", default=None)
 
 
 def light_program(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -87,38 +70,21 @@ def program(
         if not is_outermost and (mesh := _explicit_mesh(inputs)):
             return _on_automatic_axes(_of_inputs(call, structure, leaves), mesh, inputs)
         platform = platform_of(inputs)
-        key = function, structure, is_outermost, platform, working_dtype(), *map(_signature, leaves)
+        level = 0 if jax.config.read("jax_disable_most_optimizations") else effort
+        setting = is_outermost, platform, level, working_dtype()
+        key = function, structure, *setting, *map(_signature, leaves)
         with _lock:
             if found := _programs.get(key):
                 _programs.move_to_end(key)
-        compilers, compiling = _compilers.get() if is_outermost else None, None
         if found is None:
             flat = tracing_for(platform)(_of_inputs(function, structure, leaves))
-            traced = jax.jit(flat).trace(*inputs)
-            operations, largest = measure(traced.jaxpr.jaxpr)
+            operations, largest = measure(jax.jit(flat).trace(*inputs).jaxpr.jaxpr)
             is_brief = is_outermost and platform == "cpu" and largest <= _LARGEST_BRIEF_ARRAY
-            run = jax.jit(flat, compiler_options=_quick_compilation(effort) if is_brief else None)
-            found = _keep(key, _Program(run, traced.out_info, operations))
-            compiling = compilers.submit(run.lower(*inputs).compile) if compilers else None
-        if compiling or (compilers and any(isinstance(leaf, _Deferred) for leaf in inputs)):
-            return _deferred(found, inputs, compiling)
-        return found.run(*map(_read, inputs))
+            run = jax.jit(flat, compiler_options=_quick_compilation(level) if is_brief else None)
+            found = _keep(key, _Program(run, operations))
+        return found.run(*inputs)
 
     return call
-
-
-def overlapping_compilation(work: Callable[[], _Result]) -> _Result:
-    """`work()`, in which each new program compiles on a thread while the next is being traced.
-
-    `work` may pass the results of programs to other programs or to NumPy, and to nothing else.
-    """
-    with ThreadPoolExecutor() as compilers:
-        token = _compilers.set(None if jax.config.jax_disable_jit else compilers)  # type: ignore[attr-defined]
-        try:
-            result = work()
-        finally:
-            _compilers.reset(token)
-        return jax.tree.map(_read, result)
 
 
 def _explicit_mesh(inputs: list[Any]) -> Any:
@@ -132,25 +98,6 @@ def _on_automatic_axes(function: Callable[..., Any], mesh: Any, inputs: list[Any
     """`vmap` hides the axis that it maps over, and cannot carry an explicit one through loops."""
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(function, out_sharding=jax.P())(*inputs)
-
-
-def _deferred(found: _Program, inputs: list[Any], compiling: Future | None) -> Any:
-    @functools.cache
-    def results() -> list[Array]:
-        if compiling:
-            compiling.result()
-        return jax.tree.leaves(found.run(*map(_read, inputs)))
-
-    def deferred(index: int, like: Any) -> _Deferred:
-        return _Deferred(like, lambda: results()[index])
-
-    shapes, structure = jax.tree.flatten(found.results)
-    leaves = [deferred(*own) for own in enumerate(shapes)]
-    return jax.tree.unflatten(structure, leaves)
-
-
-def _read(leaf: Any) -> Any:
-    return leaf.read() if isinstance(leaf, _Deferred) else leaf
 
 
 def _signature(leaf: object) -> Hashable:
@@ -191,9 +138,8 @@ def _keep(key: Hashable, new: _Program) -> _Program:
     return new
 
 
-def _quick_compilation(effort: int) -> dict[str, Any]:
+def _quick_compilation(level: int) -> dict[str, Any]:
     """Options that shorten a CPU's time to compile. On large arrays the code can be much slower."""
-    level = 0 if jax.config.read("jax_disable_most_optimizations") else effort
     options: dict[str, Any] = {"xla_backend_optimization_level": level}
     if jax.__version_info__ < (0, 11):
         # The older emitter is quicker, but once optimised, its kernel for a pad of a dynamic slice

@@ -6,24 +6,14 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 import numpy as np
 
+from jaxprob.core.fields import constant, parameter, static, submodel
 from jaxprob.core.printing import summarise
 
 _Class = TypeVar("_Class", bound=type)
 _Tree = TypeVar("_Tree")
 
 
-def static(*, default: Any = dataclasses.MISSING) -> Any:
-    """A hashable field that is part of the compiled program rather than an input to it.
-
-    Use it for the options of a `Model`. To be saved, they must be text, numbers or tuples of those.
-
-    >>> jp.static(default=3).default
-    3
-    """
-    return dataclasses.field(default=default, metadata={"static": True})
-
-
-@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+@dataclass_transform(frozen_default=True, field_specifiers=(constant, parameter, static, submodel))
 def pytree(cls: _Class) -> _Class:
     """Make `cls` a frozen dataclass that prints briefly, and register it with JAX.
 

@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.errors import ConvergenceWarning, DegenerateFitWarning, warn
+from jaxprob.core.fields import static
 from jaxprob.core.printing import is_readable, outline
-from jaxprob.core.pytree import is_traced, pytree, static
+from jaxprob.core.pytree import is_traced, pytree
 
 M = TypeVar("M")
 

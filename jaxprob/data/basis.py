@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxprob.core.blocks import Basis, Block
 from jaxprob.core.e_step import NEGLIGIBLE_CANCELLATION
 from jaxprob.core.family import Family
+from jaxprob.core.linear import LinearInCovariates
 from jaxprob.core.model import Model, map_models
 from jaxprob.core.programs import light_program, on_host
 from jaxprob.data.rows import Rows, covariates_in, reduces_rows
@@ -72,7 +73,7 @@ def out_of(basis: Basis | None, model: _Origin) -> _Origin:
 
 @light_program
 def _converted(model: Any, basis: Basis, undo: bool) -> Any:
-    return map_models(lambda own: own._in_basis(basis, undo), model)
+    return map_models(lambda part: part._in_basis(basis, undo), model, only=LinearInCovariates)
 
 
 def _total(rows: Rows, function: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import gc
 import math
+from typing import Protocol, Self, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -14,6 +15,8 @@ _FIRST_ROWS = 4096
 _QUADRUPLED_ENTRIES, _DOUBLED_ENTRIES = 2**20, 2**24
 # XLA on a CPU takes memory that is aligned to so many bytes as it is, without a copy.
 _ALIGNMENT = 64
+
+_Model = TypeVar("_Model")
 
 
 def capacity_for(count: int, width: int) -> int:
@@ -46,3 +49,16 @@ def padded(
         result[: len(array)] = array
     result[len(array) :] = result[0] if fill is None else fill
     return result
+
+
+@runtime_checkable
+class HoldsRows(Protocol):
+    """A model whose size depends on the number of rows that it was fitted to."""
+
+    def _padded(self) -> Self:
+        """The same distribution, with those rows padded as data is. It is not stacked."""
+
+
+def with_padded_rows(model: _Model) -> _Model:
+    """The same distribution, in a form that compiles nothing for a new number of rows."""
+    return model._padded() if isinstance(model, HoldsRows) else model

@@ -12,7 +12,8 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.blocks import Block
-from jaxprob.core.pytree import pytree, static, working_dtype
+from jaxprob.core.fields import static
+from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.support import Support
 from jaxprob.data.packing import Census, Packed, Rung
 from jaxprob.data.rows import Rows

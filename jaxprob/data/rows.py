@@ -12,8 +12,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.blocks import Basis, Block, Given, Labelled, responses
+from jaxprob.core.fields import static
 from jaxprob.core.programs import is_tracing, program, rearranged
-from jaxprob.core.pytree import is_traced, pytree, static, working_dtype
+from jaxprob.core.pytree import is_traced, pytree, working_dtype
 from jaxprob.core.support import Support
 from jaxprob.data.padding import SMALL_ENTRIES
 from jaxprob.data.shards import Shards

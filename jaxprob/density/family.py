@@ -12,7 +12,6 @@ from jaxprob.core.errors import one_of
 from jaxprob.core.family import Family
 from jaxprob.core.programs import program, rearranged
 from jaxprob.core.pytree import is_traced
-from jaxprob.core.requirements import require, require_covariances
 from jaxprob.core.result import Diagnostics, Fit
 from jaxprob.core.solver import Solver, closed_form
 from jaxprob.core.support import Support
@@ -29,6 +28,7 @@ from jaxprob.numerics.blocks import long_sum
 from jaxprob.numerics.floors import guard_correlations, variance_floor
 from jaxprob.numerics.linalg import diagonal, diagonal_matrix, matmul
 from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.requirements import require, require_covariances
 
 _RULES = ("scott", "silverman", "loo")
 # The widths that "loo" tries first, as powers of two times Scott's, and how often it then halves.

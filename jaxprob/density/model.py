@@ -9,20 +9,20 @@ from jax import Array, lax
 
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
+from jaxprob.core.fields import constant, parameter, static
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import is_tracing, program, rearranged
-from jaxprob.core.pytree import pytree, static, working_dtype
-from jaxprob.core.requirements import require, require_covariances, require_shape
+from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.support import Support
 from jaxprob.core.verbs import verb
 from jaxprob.data.padding import capacity_for, padded
 from jaxprob.density.kernels import KERNELS, draw_noise
 from jaxprob.density.sums import KernelSum
-from jaxprob.numerics.bijectors import Free, move_covariances
 from jaxprob.numerics.draws import pick
 from jaxprob.numerics.linalg import cholesky, einsum, matmul, precision_cholesky
 from jaxprob.numerics.logspace import normalize, safe_log
+from jaxprob.numerics.requirements import require
 
 METHOD = "a kernel density estimate"
 
@@ -43,9 +43,9 @@ class KDE(Model):
     -1.4189
     """
 
-    points: Array
-    bandwidth: Array
-    weights: Any = None
+    points: Array = constant("real", "n", "d")
+    bandwidth: Array = parameter("covariance", "d", "d")
+    weights: Any = constant("nonnegative", "n", default=None)
     kernel: str = static(default="gaussian")
 
     def __post_init__(self) -> None:
@@ -59,17 +59,9 @@ class KDE(Model):
         """Of a model that is not stacked."""
         return KernelSum(self.points, self.weights, self.bandwidth, self.kernel)
 
-    def _check(self, batch: tuple[int, ...]) -> None:
-        require_shape("points", self.points, batch, "n", "d")
-        n, d = self.points.shape[-2:]
-        require_shape("bandwidth", self.bandwidth, batch, d, d)
-        require_shape("weights", self.weights, batch, n)
-
     def _check_values(self) -> None:
-        require("points", self.points, True, "finite")
-        require("weights", self.weights, self.weights >= 0, "at least 0")
+        super()._check_values()
         require("the sum of weights", self.weights.sum(-1), self.weights.sum(-1) > 0, "positive")
-        require_covariances("bandwidth", self.bandwidth)
 
     def _support(self) -> Support:
         return Support("real", self.points.shape[-1], complete_for=METHOD)
@@ -86,10 +78,6 @@ class KDE(Model):
         weights: Any = padded(np.asarray(self.weights), capacity, dtype, 0)
         points, weights = jax.device_put((points, weights))
         return PaddedKDE(points, self.bandwidth, weights, self.kernel, np.int32(count))
-
-    def _constrain(self, free: Free) -> "KDE":
-        bandwidth = move_covariances(free, "bandwidth", self.bandwidth)
-        return KDE(self.points, bandwidth, self.weights, self.kernel)
 
     def _parameter_count(self) -> float:
         return float("nan")
@@ -126,7 +114,7 @@ class KDE(Model):
 class PaddedKDE(KDE):
     """With points of no weight past `count`, so that a new number of points compiles nothing."""
 
-    count: Any = None
+    count: Any = constant("real", default=None)
 
     @property
     def _sum(self) -> KernelSum:

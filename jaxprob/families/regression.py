@@ -12,19 +12,20 @@ from jaxprob.core.blocks import Basis, Given, Sample
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
 from jaxprob.core.family import Family
+from jaxprob.core.fields import parameter, static
 from jaxprob.core.linear import Linear, diagnose, predictors, weighted_gram
 from jaxprob.core.model import Model
-from jaxprob.core.pytree import pytree, static
-from jaxprob.core.requirements import require, require_shape
+from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics, Status
 from jaxprob.core.support import Support
 from jaxprob.families.discrete.bernoulli import Bernoulli
 from jaxprob.families.discrete.poisson import Poisson, poisson_log_prob
 from jaxprob.families.gaussian.model import Gaussian
 from jaxprob.numerics import loops
-from jaxprob.numerics.bijectors import Free, move_positive
-from jaxprob.numerics.changes import add_to_positive
 from jaxprob.numerics.columns import column_means, group_means, split_missing, standardize
+from jaxprob.numerics.domains import (
+    Variances,
+)
 from jaxprob.numerics.floors import rounding_of, variance_floor
 from jaxprob.numerics.linalg import einsum, matmul, outer
 from jaxprob.numerics.logspace import has_vanished, ratio
@@ -75,9 +76,9 @@ class Regression(Model):
     [[1.0], [7.0]]
     """
 
-    intercept: Array
-    coefficients: Array
-    variance: Any = None
+    intercept: Array = parameter("real", "d")
+    coefficients: Array = parameter("real", "p", "d")
+    variance: Any = parameter(Variances(), "d", default=None)
     response: str = static(default="gaussian")
 
     def __post_init__(self) -> None:
@@ -96,15 +97,12 @@ class Regression(Model):
     def _holding(self, linear: Linear, variance: Any) -> "Regression":
         return Regression(linear.intercept, linear.coefficients, variance, self.response)
 
-    def _check(self, batch: tuple[int, ...]) -> None:
-        self._linear.check(batch, "d")
-        if self.variance is not None:
-            require_shape("variance", self.variance, batch, self.intercept.shape[-1])
-
-    def _check_values(self) -> None:
-        self._linear.check_values()
-        if self.variance is not None:
-            require("variance", self.variance, self.variance > 0, "positive")
+    def units(self) -> dict[str, Array]:
+        """The covariates of a fit have unit covariance."""
+        if self.variance is None:
+            return {}
+        deviations = jnp.sqrt(self.variance)
+        return {"intercept": deviations, "coefficients": deviations[None]}
 
     def _support(self) -> Support:
         return dataclasses.replace(_SUPPORTS[self.response], width=self.intercept.shape[-1])
@@ -162,33 +160,11 @@ class Regression(Model):
             squares = squares.at[..., 0].add((step * (fall - 2 * gradient)).sum(-1))
         return statistics._replace(gradient=gradient - fall, squares=squares)
 
-    def _standardized(self, change: "Regression") -> "Regression":
-        """The covariates of a fit have unit covariance."""
-        if self.variance is None:
-            scale = jnp.sqrt(_moments(self.response, jnp.clip(self.intercept, -4, None))[1] + 0.02)
-            return self._holding(Linear.of(change._linear.table * scale[..., None]), None)
-        table = change._linear.table * lax.rsqrt(self.variance)[..., None]
-        return self._holding(Linear.of(table), change.variance / self.variance * 0.5**0.5)
-
-    def _moved(self, change: "Regression") -> "Regression":
-        variance = (
-            None if self.variance is None else add_to_positive(self.variance, change.variance)
-        )
-        return self._holding(Linear.of(self._linear.table + change._linear.table), variance)
-
-    def _constrain(self, free: Free) -> "Regression":
-        scale, variance = jnp.ones_like(self.intercept), None
+    def _information(self) -> dict[str, Array]:
         if self.variance is not None:
-            scale, variance = (
-                jnp.sqrt(self.variance),
-                move_positive(free, "variance", self.variance),
-            )
-        slopes = scale[..., None, :] * free("coefficients", self.coefficients.shape)
-        intercept = self.intercept + scale * free("intercept", scale.shape)
-        return self._holding(Linear(intercept, self.coefficients + slopes), variance)
-
-    def _parameter_count(self) -> int:
-        return sum(leaf.size for leaf in jax.tree.leaves(self))
+            return {}
+        variance = _moments(self.response, jnp.clip(self.intercept, -4, None))[1] + 0.02
+        return {"intercept": variance, "coefficients": variance[:, None]}
 
     def _marginal(self, columns: tuple[int, ...]) -> "Regression":
         return jax.tree.map(lambda array: array[..., np.array(columns)], self)

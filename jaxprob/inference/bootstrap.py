@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.core.alignment import aligned
 from jaxprob.core.blocks import Sample, given
 from jaxprob.core.e_step import Hard
 from jaxprob.core.errors import (
@@ -22,7 +23,7 @@ from jaxprob.core.errors import (
     whole_number,
 )
 from jaxprob.core.family import TOL, Family
-from jaxprob.core.model import Model, map_models
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_em_family, checked_origin
 from jaxprob.core.programs import program, rearranged
 from jaxprob.core.pytree import is_traced, pytree
@@ -34,6 +35,7 @@ from jaxprob.data.padding import power_of_four
 from jaxprob.data.resampling import effective_size, map_batches, map_resamples
 from jaxprob.data.rows import Rows
 from jaxprob.data.subsample import subsample
+from jaxprob.inference.adjustments import anchored, unadjusted
 from jaxprob.inference.simulation import simulator
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 from jaxprob.numerics.units import unit_of
@@ -73,8 +75,7 @@ class Bootstrap:
         def value_of(model: Model) -> Any:
             assert of is not None
             model, reference = titled(model, {}), titled(self.fit.model, {})
-            anchored = map_models(lambda own, other: own._anchored(other), model, reference)
-            return map_models(lambda own: own._plain(), of(anchored))
+            return unadjusted(of(anchored(model, reference)))
 
         values = self.resamples.model if of is None else jax.vmap(value_of)(self.resamples.model)
         is_usable = self.resamples.status & _UNUSABLE == 0
@@ -268,7 +269,7 @@ def _refit_all(
         # The factor is no count of rows, so it comes after the draw.
         drawn = drawn if factor is None else reweigh(drawn, factor)
         own = fit_data(key, family or model, drawn, settings, hard)
-        return own._replace(model=own.model._aligned(model, sample))
+        return own._replace(model=aligned(own.model, model, sample))
 
     draws_key = jax.random.fold_in(key, np.int32(-2))
     if not is_parametric:

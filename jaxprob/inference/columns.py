@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.e_step import INCOMPLETE
-from jaxprob.core.model import Model, map_models
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import is_traced, stack, unstack
@@ -21,6 +21,7 @@ from jaxprob.data.loading import load_rows
 from jaxprob.data.reading import read_parts
 from jaxprob.data.rows import Rows
 from jaxprob.data.sequences import resolve_length
+from jaxprob.inference.adjustments import given_start, unadjusted
 from jaxprob.inference.covariates import model_at, rows_of_covariates
 from jaxprob.numerics.branching import nan_unless
 
@@ -125,11 +126,9 @@ def _as_row(support: Support, values: Any) -> Any:
 @program
 def _condition(model: Model, given: Any, rows: Rows, rest: Any) -> tuple[Model, Array]:
     model, given, values = stack(model), _plain(given), rows.decode(rows.values)
-    model = map_models(lambda own: own._given_start(), model)
+    model = given_start(model)
     log_evidence = model._marginal(given)._e_step(INCOMPLETE).infer(values)[0][0, 0]
-    result = unstack(
-        map_models(lambda own: own._plain(), model._condition(given, values, _plain(rest)))
-    )
+    result = unstack(unadjusted(model._condition(given, values, _plain(rest))))
     return nan_unless((log_evidence > -jnp.inf) & rows.valid_rows(values)[0], result), log_evidence
 
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.blocks import Given, given
+from jaxprob.core.linear import LinearInCovariates
 from jaxprob.core.model import Model, map_models
 from jaxprob.core.programs import program
 from jaxprob.core.support import Support
@@ -39,4 +40,4 @@ def rows_of_covariates(model: Model, covariates: Any) -> Array | None:
 @program
 def model_at(model: Model, covariates: Array) -> Model:
     """At one row `(p,)`."""
-    return map_models(lambda own: own._at(covariates), model)
+    return map_models(lambda part: part._at(covariates), model, only=LinearInCovariates)

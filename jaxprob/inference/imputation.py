@@ -10,7 +10,7 @@ from jax import Array
 from jaxprob.core.blocks import Block, given, responses
 from jaxprob.core.e_step import INCOMPLETE
 from jaxprob.core.errors import checked_key
-from jaxprob.core.model import Model, map_models
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.printing import is_readable
 from jaxprob.core.programs import rearranged
@@ -24,6 +24,7 @@ from jaxprob.data.padding import power_of_four
 from jaxprob.data.reading import data_support, read_parts
 from jaxprob.data.rows import Rows, maps_rows
 from jaxprob.data.sequences import as_list, pack, unpacked
+from jaxprob.inference.adjustments import given_start
 from jaxprob.inference.positions import by_length, over_sequences, read_emitted
 from jaxprob.inference.scoring import warn_if_impossible
 from jaxprob.numerics.blocks import count_rows, draw_plan
@@ -57,7 +58,7 @@ def impute(
                 "impute from a gaussian, a factor_analyzer or a mixture"
             )
     key, support = None if key is None else checked_key(key), data_support(model, x)
-    model = map_models(lambda own: own._given_start(), model)
+    model = given_start(model)
 
     def fill(own: Any, group: int) -> tuple[Any, Array]:
         return _filled(

@@ -3,9 +3,13 @@
 import math
 from typing import Any, Protocol, runtime_checkable
 
+import jax
 from jax import Array
 
+from jaxprob.compose.mixture_base import MixtureBase
+from jaxprob.compose.product import Product
 from jaxprob.core.blocks import given, responses
+from jaxprob.core.declared import merge_axes
 from jaxprob.core.e_step import Form
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
@@ -25,6 +29,30 @@ class Rotated(Protocol):
 
     model: Any
     rotation: Any
+
+
+@runtime_checkable
+class HasFactors(Protocol):
+    """A model whose rows are linear in a few factors or sources."""
+
+    def _encode(self, block: Array, missing: bool) -> Array:
+        """The factors `(k, rows, rank)` of a block, under a stacked model."""
+
+    def _decoder(self) -> tuple[Array, Array]:
+        """The mean and the matrix `(rank, d)` that turn factors into rows. Any leading axes."""
+
+
+def _with_factors(model: Model) -> HasFactors:
+    """`model`, or its components. A schema of measurements alone gives a product of one part."""
+    if isinstance(model, MixtureBase):
+        return _with_factors(model.components)
+    if isinstance(model, Product) and len(model.parts) == 1:
+        return _with_factors(*model.parts.values())
+    if not isinstance(model, HasFactors):
+        raise ValueError(
+            f"a {type(model).__name__} has no factors or sources: fit ppca, factor_analyzer or ica"
+        )
+    return model
 
 
 def _unrotated(model: Model | Rotated) -> tuple[Model, Any]:
@@ -52,14 +80,15 @@ def transform(model: Model | Rotated, x: Any, *, covariates: Any = None) -> Arra
 
 @maps_rows
 def _transform(model: Model, rotation: Array | None, rows: Rows) -> Array:
-    stacked, missing = stack(model), rows.may_have_missing
+    missing = rows.may_have_missing
+    components = merge_axes(stack(_with_factors(model)), len(_latent_shape(model)))
 
     def encode(block: Array, _: Array) -> Array:
-        z = stacked._encode(responses(block), missing).swapaxes(0, 1)
+        z = components._encode(*jax.tree.leaves(responses(block)), missing).swapaxes(0, 1)
         z = z.reshape(-1, *_latent_shape(model))
         return z if rotation is None else einsum("...ij,n...j->n...i", rotation, z)
 
-    return rows.map(encode, stacked._e_step(Form(missing)).block_rows(rows.width))
+    return rows.map(encode, model._lone_e_step(Form(missing)).block_rows(rows.width))
 
 
 @verb
@@ -85,7 +114,7 @@ def reconstruct(model: Model | Rotated, z: Any) -> Array:
 
 @maps_rows
 def _reconstruct(model: Model, rotation: Array | None, rows: Rows) -> Array:
-    mean, matrices = model._decoder()
+    mean, matrices = _with_factors(model)._decoder()
     if rotation is not None:
         whitening = factor_of(matmul(rotation, rotation.mT))
         matrices = matmul(matmul(whitening.mT, whitening), matmul(rotation, matrices))
@@ -95,4 +124,4 @@ def _reconstruct(model: Model, rotation: Array | None, rows: Rows) -> Array:
 
 def _latent_shape(model: Model) -> tuple[int, ...]:
     """That of one row's factors: the axes of the components, then the rank."""
-    return model._decoder()[1].shape[:-1]
+    return _with_factors(model)._decoder()[1].shape[:-1]

@@ -16,7 +16,7 @@ from jaxprob.core.printing import is_readable
 from jaxprob.core.programs import is_tracing, program, rearranged
 from jaxprob.core.support import Support
 from jaxprob.core.verbs import verb
-from jaxprob.data.padding import SMALL_ENTRIES, capacity_for, power_of_four
+from jaxprob.data.padding import SMALL_ENTRIES, capacity_for, power_of_four, with_padded_rows
 from jaxprob.data.reading import data_support
 from jaxprob.data.sequences import resolve_length
 from jaxprob.inference.covariates import load_covariates
@@ -72,7 +72,7 @@ def sample(
         drawn = _sample(key, model, wanted, most, n, None)
     else:
         capacity = most if most * width <= SMALL_ENTRIES else capacity_for(n, width)
-        drawn = _sample(key, model._padded(), wanted, most, capacity, np.int32(n))
+        drawn = _sample(key, with_padded_rows(model), wanted, most, capacity, np.int32(n))
     drawn = jax.tree.map(partial(rearranged, lambda part: part[:n]), drawn)
     for support, part in zip(supports, jax.tree.leaves(drawn[0]), strict=True):
         if support.kind == "count" and is_readable(part) and (np.asarray(part) < 0).any():

@@ -13,11 +13,12 @@ from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.printing import is_readable
-from jaxprob.core.requirements import PRECISION_ADVICE
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
+from jaxprob.data.padding import with_padded_rows
 from jaxprob.inference.positions import infer_states, read_emitted
 from jaxprob.numerics.logspace import first_max
+from jaxprob.numerics.requirements import PRECISION_ADVICE
 from jaxprob.solvers.passes import for_each_row
 from jaxprob.solvers.reporting import log_density
 
@@ -34,7 +35,7 @@ def log_prob(model: Model, x: Any, *, covariates: Any = None) -> Array:
     """
     x = given(x, covariates)
     model = checked_model(model)
-    return _resolved(for_each_row(model._padded(), load_rows(model, x), log_density))
+    return _resolved(for_each_row(with_padded_rows(model), load_rows(model, x), log_density))
 
 
 @verb

@@ -10,20 +10,22 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxprob.compose.mixture_base import has_noise
 from jaxprob.compose.mixture_family import mixture
-from jaxprob.compose.noise import NoisyMixture
-from jaxprob.compose.padded_mixture import PaddedMixture, padded_mixture
+from jaxprob.compose.padded_mixture import Padded, padded_mixture
 from jaxprob.core.blocks import given
 from jaxprob.core.errors import checked_key, one_of, whole_number
 from jaxprob.core.family import Family
 from jaxprob.core.parameters import checked_family
 from jaxprob.core.printing import progress_bar
+from jaxprob.core.programs import on_host
 from jaxprob.core.pytree import is_traced, working_dtype
 from jaxprob.core.result import Fit, Status, name_of
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import require_enough_rows
-from jaxprob.data.padding import power_of_four
+from jaxprob.data.padding import power_of_four, with_padded_rows
 from jaxprob.data.rows import Rows
+from jaxprob.inference.adjustments import unadjusted
 from jaxprob.inference.classes import classification
 from jaxprob.inference.criteria import parameter_count, penalty, require_parameters, total_score
 from jaxprob.solvers import options
@@ -177,7 +179,7 @@ def select(
         for (name, family), own in zip(named, settings, strict=True):
             bar.set_postfix_str(name)
             rows = data[_kind_of_data(family)]
-            shared = _sharing_programs(family, every, rows.width) if rows.is_small else family
+            shared = _sharing_programs(family, every, rows) if rows.is_small else family
             fit_to = partial(fit_data, key, shared, settings=own, hard=hardness)
             fit, candidate = _scored(name, fit_to, rows, provenance, criterion, folds, key)
             entries.append((candidate, family, fit))
@@ -207,25 +209,29 @@ def _read_once(
     return found
 
 
-def _sharing_programs(family: Family, families: list[Family], width: int) -> Family:
+def _sharing_programs(family: Family, families: list[Family], rows: Rows) -> Family:
     """A mixture is padded to the largest of its kind that has not many more components."""
-
-    def can_share(own: Any) -> bool:
-        return type(own) is mixture and not (own.gating or own.noise)
 
     def rung(k: int) -> int:
         return max(power_of_four(k), _SHARED_COMPONENTS)
 
-    if not isinstance(family, mixture) or not can_share(family):
+    def is_kin(other: Any) -> bool:
+        if type(other) is not mixture or not isinstance(family, mixture):
+            return False
+        is_alike = (other.gating, other.noise) == (family.gating, family.noise)
+        return is_alike and rung(other.k) == rung(family.k)
+
+    # Padding would change the label of the noise.
+    if type(family) is not mixture or (family.noise and rows.labels is not None):
         return family
-    every: list[Any] = families
-    kin = [own for own in every if can_share(own) and rung(own.k) == rung(family.k)]
-    inner = family.family._sharing_programs([own.family for own in kin], width)
-    sizes = {own.k for own in kin if type(own.family) is type(family.family)}
+    kin: list[Any] = list(filter(is_kin, families))
+    inner = family.family._sharing_programs([other.family for other in kin], rows.width)
+    sizes = {other.k for other in kin if type(other.family) is type(family.family)}
     if inner is family.family:
-        sizes = {own.k for own in kin if own.family == inner}
-    is_alone = inner is family.family and len(sizes) == 1
-    return family if is_alone else padded_mixture(inner, family.k, slots=max(sizes))
+        sizes = {other.k for other in kin if other.family == inner}
+        if len(sizes) == 1:
+            return family
+    return padded_mixture(inner, family.k, family.gating, family.noise, slots=max(sizes))
 
 
 def _scored(
@@ -239,7 +245,8 @@ def _scored(
 ) -> tuple[Fit, Candidate]:
     fit = fit_to(rows)
     padded = fit.model
-    fit = fit._replace(model=padded.trimmed()) if isinstance(padded, PaddedMixture) else fit
+    if isinstance(padded, Padded):
+        fit = fit._replace(model=jax.device_put(unadjusted(on_host(padded))))
     fit = provenance.record(fit)
     total, status = float(fit.log_likelihood), Status(int(fit.status))
     size = math.nan if math.isnan(total) else parameter_count(fit.model)
@@ -255,7 +262,7 @@ def _scored(
     if classes := fit.model._classes():
         found = classification(padded, rows)
         # The noise is no class that could be too small.
-        sizes = found.sizes[: classes - isinstance(fit.model, NoisyMixture)]
+        sizes = found.sizes[: classes - has_noise(fit.model)]
         entropy = found.entropy(classes)
         smallest = float(sizes.min() / found.sizes.sum()) if found.sizes.any() else math.nan
     return fit, Candidate(name, score, total, size, status, aic, bic, entropy, smallest)
@@ -305,6 +312,6 @@ def _held_out_total(key: Array, fit_to: Callable[[Rows], Fit], rows: Rows, folds
 
     def total(fold: int) -> float:
         model = fit_to(only(fold_of_row != fold)).model
-        return float(total_score(model._padded(), only(fold_of_row == fold)))
+        return float(total_score(with_padded_rows(model), only(fold_of_row == fold)))
 
     return sum(map(total, range(folds)))

@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxprob.core.blocks import Basis, given
 from jaxprob.core.errors import DegenerateFitWarning, one_of, warn
-from jaxprob.core.model import Model, map_models
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import on_host, program
 from jaxprob.core.pytree import is_traced
@@ -21,6 +21,7 @@ from jaxprob.core.titles import titled, titles_of
 from jaxprob.core.verbs import verb
 from jaxprob.data.basis import bases_of, into, out_of, with_basis
 from jaxprob.data.loading import load_rows
+from jaxprob.inference.adjustments import anchored, unadjusted
 from jaxprob.inference.criteria import require_parameters
 from jaxprob.inference.information import Information, along_each, free_count, information, moved
 from jaxprob.numerics.limits import require_size
@@ -148,8 +149,7 @@ def _delta(model: Model, basis: Basis | None, covariance: _Covariance, of: Any) 
         own = out_of(basis, moved(own, vector))
         if of is None:
             return own
-        anchored = map_models(lambda each, other: each._anchored(other), own, out_of(basis, model))
-        found = map_models(lambda each: each._plain(), of(anchored))
+        found = unadjusted(of(anchored(own, out_of(basis, model))))
         return jax.tree.map(lambda array: jnp.asarray(array, float), found)
 
     def gradients(own: Model) -> Array:

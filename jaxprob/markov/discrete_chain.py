@@ -1,6 +1,5 @@
 """Markov chains over a finite set of states."""
 
-import dataclasses
 from typing import Any, ClassVar
 
 import jax
@@ -8,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.core.declared import Axes, Declared, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of, whole_number
+from jaxprob.core.fields import parameter, static
 from jaxprob.core.model import Model
-from jaxprob.core.parameters import normalized
-from jaxprob.core.pytree import pytree, static
-from jaxprob.core.requirements import require_distributions, require_shape
+from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.data.states import checked_names
@@ -21,8 +20,7 @@ from jaxprob.families.discrete.levels import as_codes
 from jaxprob.markov.discrete_e_step import ChainEStep
 from jaxprob.markov.layout import Layout
 from jaxprob.markov.recursions import Chain, backward_pass
-from jaxprob.numerics.bijectors import Free, move_distributions
-from jaxprob.numerics.changes import add_to_distributions, over_root
+from jaxprob.numerics.domains import Distributions
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import has_vanished, ratio, safe_log
 
@@ -48,8 +46,8 @@ class MarkovChain(Model):
     [0.3125]
     """
 
-    initial: Array
-    transition: Array
+    initial: Array = parameter("simplex", "states")
+    transition: Array = parameter("simplex", "states", "states")
     order: int = static(default=1)
     pseudocount: float = static(default=0.0)
     unseen: str = static(default="uniform")
@@ -78,21 +76,12 @@ class MarkovChain(Model):
         table = self.transition.reshape(*self.transition.shape[: -order - 1], states**order, states)
         return Chain(initial, table, order, steps is None, self._is_start_given)
 
-    def _check(self, batch: tuple[int, ...]) -> None:
-        order = whole_number("order", self.order, 1)
-        require_shape("initial", self.initial, batch, *["states"] * order)
-        states = self.initial.shape[-1]
-        require_shape("initial", self.initial, batch, *[states] * order)
-        steps = self.transition.shape[len(batch) : -order - 1][:1]
-        require_shape("transition", self.transition, batch, *steps, *[states] * (order + 1))
-
-    def _check_values(self) -> None:
-        require_distributions("initial", self._chain.initial)
-        require_distributions("each row of transition", self.transition)
-
-    def _normalized(self) -> "MarkovChain":
-        parts = normalized(self.initial, self.order), normalized(self.transition)
-        return dataclasses.replace(self, initial=parts[0], transition=parts[1])
+    def _declared(self) -> list[Declared]:
+        past = ("states",) * whole_number("order", self.order, 1)
+        steps = self.transition.shape[self.initial.ndim - self.order : -self.order - 1][:1]
+        axes: Axes = (*steps, *past, "states")
+        initial, transition = (Distributions(self.order), past), (Distributions(), axes)
+        return refined(super()._declared(), initial=initial, transition=transition)
 
     def _given_start(self) -> "MarkovChain":
         return _GivenStart(**vars(self))
@@ -114,27 +103,6 @@ class MarkovChain(Model):
             return 0.0
         logs = safe_log(self.transition, 0 if self.unseen == "stay" else -jnp.inf)
         return self.pseudocount * (jnp.log(self.initial).sum() + logs.sum())
-
-    def _standardized(self, change: "MarkovChain") -> "MarkovChain":
-        return jax.tree.map(over_root, change, self)
-
-    def _moved(self, change: "MarkovChain") -> "MarkovChain":
-        initial = add_to_distributions(self._chain.initial, change._chain.initial)
-        transition = add_to_distributions(self.transition, change.transition)
-        return dataclasses.replace(
-            self, initial=initial.reshape(self.initial.shape), transition=transition
-        )
-
-    def _constrain(self, free: Free) -> "MarkovChain":
-        initial = move_distributions(free, "initial", self._chain.initial)
-        transition = move_distributions(free, "transition", self.transition)
-        return dataclasses.replace(
-            self, initial=initial.reshape(self.initial.shape), transition=transition
-        )
-
-    def _parameter_count(self) -> int:
-        free_transitions = self.transition.size - self.transition.size // self._layout.states
-        return self.initial.size - len(self.initial) + free_transitions
 
     def _marginal(self, columns: tuple[int, ...]) -> "MarkovChain":
         chain = self._condition((), jnp.zeros((1, 0)), columns)

@@ -14,6 +14,7 @@ from jaxprob.core.pytree import stack
 from jaxprob.core.verbs import verb
 from jaxprob.data.rows import Rows
 from jaxprob.families.discrete.levels import as_codes
+from jaxprob.inference.adjustments import given_start
 from jaxprob.markov import kalman, recursions
 from jaxprob.markov.arguments import any_chain, load_evidence, require_possible
 from jaxprob.markov.discrete_chain import MarkovChain
@@ -32,7 +33,7 @@ def most_likely_path(chain: MarkovChain | GaussianChain, length: int, evidence: 
     [1, 0, 1, 0]
     """
     chain, length = any_chain(chain), whole_number("length", length, 1)
-    path, is_possible = _best(chain._given_start(), load_evidence(chain, evidence, length), length)
+    path, is_possible = _best(given_start(chain), load_evidence(chain, evidence, length), length)
     require_possible(is_possible)
     return path
 
@@ -60,7 +61,7 @@ def sample_given(
     chain, length = any_chain(chain), whole_number("length", length, 1)
     rows = load_evidence(chain, evidence, length)
     paths, is_possible = _draw(
-        checked_key(key), chain._given_start(), rows, whole_number("n", n, 1), length
+        checked_key(key), given_start(chain), rows, whole_number("n", n, 1), length
     )
     require_possible(is_possible)
     return paths

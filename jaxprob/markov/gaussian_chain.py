@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.blocks import Sample
+from jaxprob.core.declared import Declared
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
 from jaxprob.core.family import Family
+from jaxprob.core.fields import parameter, static
 from jaxprob.core.model import Model
-from jaxprob.core.pytree import pytree, static
-from jaxprob.core.requirements import require, require_covariances, require_shape
+from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.families.gaussian import covariance as covariances
@@ -56,11 +57,11 @@ class GaussianChain(Model):
     [0.0, 2.0, 4.0]
     """
 
-    initial_mean: Array
-    initial_covariance: Array
-    transition: Array
-    offset: Array
-    noise: Array
+    initial_mean: Array = parameter("real", "d")
+    initial_covariance: Array = parameter("covariance", "d", "d")
+    transition: Array = parameter("real", "d", "d")
+    offset: Array = parameter("real", "d")
+    noise: Array = parameter("covariance", "d", "d")
     initial_rule: str | None = static(default="free")
 
     def __post_init__(self) -> None:
@@ -72,19 +73,10 @@ class GaussianChain(Model):
         steps = Step(self.transition, self.offset, self.noise)
         return Dynamics(self.initial_mean, self.initial_covariance, steps)
 
-    def _check(self, batch: tuple[int, ...]) -> None:
-        require_shape("initial_mean", self.initial_mean, batch, "d")
-        d, steps = self.initial_mean.shape[-1], self.transition.shape[len(batch) : -2][:1]
-        require_shape("initial_covariance", self.initial_covariance, batch, d, d)
-        require_shape("transition", self.transition, batch, *steps, d, d)
-        require_shape("offset", self.offset, batch, *steps, d)
-        require_shape("noise", self.noise, batch, *steps, d, d)
-
-    def _check_values(self) -> None:
-        for name in ("initial_mean", "transition", "offset"):
-            require(name, getattr(self, name), True, "finite")
-        require_covariances("initial_covariance", self.initial_covariance)
-        require_covariances("noise", self.noise)
+    def _declared(self) -> list[Declared]:
+        steps = self.transition.shape[self.initial_mean.ndim - 1 : -2][:1]
+        fields = super()._declared()
+        return fields[:2] + [field._replace(axes=(*steps, *field.axes)) for field in fields[2:]]
 
     def _support(self) -> Support:
         is_homogeneous = self.offset.ndim == self.initial_mean.ndim
@@ -167,13 +159,6 @@ class GaussianChain(Model):
             move_covariances(free, "noise", self.noise),
             self.initial_rule,
         )
-
-    def _moved(self, change: "GaussianChain") -> "GaussianChain":
-        return jax.tree.map(jnp.add, self, change)
-
-    def _parameter_count(self) -> int:
-        d = self.initial_mean.shape[1]
-        return (self.initial_mean.size + self.offset.size) * (d + 3) // 2 + self.transition.size
 
     def _marginal(self, columns: Any) -> Model:
         raise ValueError("for a GaussianChain, use markov.marginals, with evidence, or impute")

@@ -14,6 +14,7 @@ from jaxprob.core.verbs import verb
 from jaxprob.data.rows import Rows
 from jaxprob.data.sequences import resolve_length
 from jaxprob.families.discrete.levels import as_codes
+from jaxprob.inference.adjustments import given_start
 from jaxprob.markov import kalman, recursions
 from jaxprob.markov.arguments import (
     any_chain,
@@ -62,7 +63,7 @@ def marginals(chain: MarkovChain | GaussianChain, length: int, evidence: Any = N
     if evidence is None:
         return _forward(chain, length)
     result, is_possible = _smoothed(
-        chain._given_start(), load_evidence(chain, evidence, length), length
+        given_start(chain), load_evidence(chain, evidence, length), length
     )
     require_possible(is_possible)
     return result

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.core.pytree import pytree, static
+from jaxprob.core.fields import static
+from jaxprob.core.pytree import pytree
 from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import long_sum
 from jaxprob.numerics.linalg import einsum

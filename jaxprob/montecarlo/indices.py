@@ -10,13 +10,13 @@ from jax import Array
 from jaxprob.core.errors import checked_key, one_of, whole_number
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import is_traced, pytree, working_dtype
-from jaxprob.core.requirements import require
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.numerics.alias import BITS, alias_cells, alias_draw, to_units
 from jaxprob.numerics.blocks import draw_plan, map_blocks
 from jaxprob.numerics.branching import nan_unless
 from jaxprob.numerics.draws import random_words
+from jaxprob.numerics.requirements import require
 
 _MOST_CATEGORIES = 2**24
 

@@ -13,12 +13,12 @@ from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import is_traced, working_dtype
-from jaxprob.core.requirements import require
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.families.gaussian.model import Gaussian
 from jaxprob.families.gaussian.student_t import StudentT
 from jaxprob.montecarlo.inversion import for_each_level, root
+from jaxprob.numerics.requirements import require
 
 
 @verb

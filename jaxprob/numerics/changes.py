@@ -42,8 +42,3 @@ def add_to_distributions(probs: Array, change: Array, least: float = 0.0) -> Arr
     """Along the last axis."""
     moved = add_to_positive(probs, change, least)
     return ratio(moved, moved.sum(-1, keepdims=True))
-
-
-def add_to_covariances(covariance: Array, change: Array, is_full: bool) -> Array:
-    """A full one may cease to be positive definite, which the E-step then shows as NaN."""
-    return covariance + change if is_full else add_to_positive(covariance, change)

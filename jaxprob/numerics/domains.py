@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.numerics.bijectors import Free, move_covariances, move_distributions
-from jaxprob.numerics.changes import add_to_distributions, over_root
+from jaxprob.numerics.bijectors import Free, move_covariances, move_distributions, move_positive
+from jaxprob.numerics.changes import add_to_distributions, add_to_positive, over_root
 from jaxprob.numerics.linalg import diagonal, outer
 from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.requirements import require, require_covariances, require_distributions
 
 # Loose enough for vectors typed to three decimals.
 _TOTAL_TOLERANCE = 5e-3
@@ -22,13 +23,18 @@ _LONGEST_CHANGE = 1.4
 class Domain:
     """The real line. Arrays may have any leading axes."""
 
-    rule = "finite"
+    name, rule = "real", "finite"
     axes = 0  # the last so many make one member
+    summed_axes = 0  # the last so many hold probabilities that sum to 1
     stand_in = 1.0  # for entries that are missing, and are masked afterwards
 
     def excludes(self, values: Any) -> Any:
         """Which entries of a NumPy or JAX array lie outside. NaN does not."""
         return abs(values) == np.inf
+
+    def check(self, name: str, values: Any) -> None:
+        """Raise, naming the first entry of a NumPy array that lies outside."""
+        require(name, values, ~self.excludes(values), self.rule)
 
     def clip(self, values: Array) -> Array:
         """The nearest values that the working precision holds inside."""
@@ -63,8 +69,30 @@ class Domain:
         """A rough measure of `change` that is free of units."""
         return ratio(change, self.slope(values))
 
-    def free_count(self, shape: tuple[int, ...]) -> int:
-        return math.prod(shape)
+    def free_count(self, values: Array) -> float:
+        return values.size
+
+
+class Fixed(Domain):
+    """Values within `domain` that fitting does not estimate."""
+
+    def __init__(self, domain: Domain) -> None:
+        self.domain, self.summed_axes = domain, domain.summed_axes
+
+    def check(self, name: str, values: Any) -> None:
+        self.domain.check(name, values)
+
+    def constrain(self, free: Free, name: str, values: Array, unit: Any) -> Array:
+        return values
+
+    def add(self, values: Array, change: Array) -> Array:
+        return values
+
+    def standardize(self, values: Array, change: Array) -> Array:
+        return jnp.zeros_like(change)
+
+    def free_count(self, values: Array) -> int:
+        return 0
 
 
 class _Bounded(Domain):
@@ -74,7 +102,7 @@ class _Bounded(Domain):
 
 
 class _Positive(_Bounded):
-    rule = "positive"
+    name, rule = "positive", "positive"
 
     def excludes(self, values: Any) -> Any:
         # Compiled code takes a subnormal number for zero.
@@ -96,8 +124,8 @@ class _Positive(_Bounded):
         return values
 
 
-class _NonNegative(_Positive):
-    rule = "finite and at least 0"
+class NonNegative(_Positive):
+    name, rule = "nonnegative", "finite and at least 0"
 
     def excludes(self, values: Any) -> Any:
         return values < 0
@@ -107,7 +135,7 @@ class _NonNegative(_Positive):
 
 
 class _Unit(_Bounded):
-    rule, stand_in = "above 0 and below 1", 0.5
+    name, rule, stand_in = "unit", "above 0 and below 1", 0.5
 
     def excludes(self, values: Any) -> Any:
         return (values < np.finfo(values.dtype).tiny) | (values >= 1)
@@ -134,6 +162,8 @@ class _Unit(_Bounded):
 
 
 class _Angle(Domain):
+    name = "angle"
+
     def clip(self, values: Array) -> Array:
         return values - 2 * math.pi * jnp.round(values / (2 * math.pi))
 
@@ -141,17 +171,9 @@ class _Angle(Domain):
         return self.clip(new - old)
 
 
-class _Vector(Domain):
-    """Its last axis has one constraint."""
-
+class _Direction(Domain):
     axes = 1
-
-    def free_count(self, shape: tuple[int, ...]) -> int:
-        return math.prod(shape[:-1]) * (shape[-1] - 1)
-
-
-class _Direction(_Vector):
-    rule = "part of a vector of length 1"
+    name, rule = "direction", "part of a vector of length 1"
 
     def excludes(self, values: Any) -> Any:
         is_off = abs((values**2).sum(-1, keepdims=True) - 1) > 2 * _TOTAL_TOLERANCE
@@ -164,44 +186,93 @@ class _Direction(_Vector):
         bend = (tangent**2).sum(-1, keepdims=True) / 4
         return ((1 - bend) * values + tangent) / (1 + bend)
 
+    def free_count(self, values: Array) -> int:
+        return values.size - values.size // values.shape[-1]
 
-class _Simplex(_Vector):
-    rule, stand_in = "at least 0, in a vector that sums to 1", 0.5
+
+class Distributions(Domain):
+    """Probabilities that sum to 1 over the last `axes`. A zero stays zero."""
+
+    name, stand_in, rule = "simplex", 0.5, "at least 0, in a vector that sums to 1"
+
+    def __init__(self, axes: int = 1, least: float = 0.0) -> None:
+        self.axes = self.summed_axes = axes
+        self.least = least
+
+    def _flat(self, values: Array) -> Array:
+        return values.reshape(*values.shape[: -self.axes], -1)
 
     def excludes(self, values: Any) -> Any:
         return (values < 0) | (abs(values.sum(-1, keepdims=True) - 1) > _TOTAL_TOLERANCE)
 
+    def check(self, name: str, values: Any) -> None:
+        require_distributions(name, self._flat(values))
+
     def constrain(self, free: Free, name: str, values: Array, unit: Any) -> Array:
-        return move_distributions(free, name, values)
+        return move_distributions(free, name, self._flat(values)).reshape(values.shape)
 
     def add(self, values: Array, change: Array) -> Array:
-        return add_to_distributions(values, change)
+        moved = add_to_distributions(self._flat(values), self._flat(change), self.least)
+        return moved.reshape(values.shape)
 
     def standardize(self, values: Array, change: Array) -> Array:
         return over_root(change, values)
 
+    def free_count(self, values: Array) -> int:
+        return values.size - math.prod(values.shape[: -self.axes])
 
-class _Covariance(Domain):
-    axes = 2
+
+class Variances(_Positive):
+    """Variances of normal errors, each for `columns` columns, equal along `shared_axes`."""
+
+    def __init__(self, shared_axes: int = 0, columns: int = 1) -> None:
+        self.shared_axes, self.columns = shared_axes, columns
+
+    def check(self, name: str, values: Any) -> None:
+        require(name, values, values > 0, self.rule)
 
     def constrain(self, free: Free, name: str, values: Array, unit: Any) -> Array:
-        return move_covariances(free, name, values)
+        return move_positive(free, name, values, self.shared_axes)
+
+    def add(self, values: Array, change: Array) -> Array:
+        return add_to_positive(values, change)
+
+    def standardize(self, values: Array, change: Array) -> Array:
+        return change / values * (self.columns / 2) ** 0.5
+
+    def free_count(self, values: Array) -> int:
+        return math.prod(values.shape[self.shared_axes :])
+
+
+class Covariances(Domain):
+    """Equal along the first `shared_axes`. A sum that is not positive definite scores as NaN."""
+
+    name, axes = "covariance", 2
+
+    def __init__(self, shared_axes: int = 0) -> None:
+        self.shared_axes = shared_axes
+
+    def check(self, name: str, values: Any) -> None:
+        require_covariances(name, values)
+
+    def constrain(self, free: Free, name: str, values: Array, unit: Any) -> Array:
+        return move_covariances(free, name, values, self.shared_axes)
 
     def standardize(self, values: Array, change: Array) -> Array:
         deviations = jnp.sqrt(diagonal(values))
         return change / outer(deviations, deviations)
 
-    def free_count(self, shape: tuple[int, ...]) -> int:
-        return math.prod(shape[:-1]) * (shape[-1] + 1) // 2
+    def free_count(self, values: Array) -> int:
+        return math.prod(values.shape[self.shared_axes : -1]) * (values.shape[-1] + 1) // 2
 
 
 DOMAINS: dict[str, Domain] = {
     "real": Domain(),
     "positive": _Positive(),
-    "nonnegative": _NonNegative(),
+    "nonnegative": NonNegative(),
     "unit": _Unit(),
     "angle": _Angle(),
     "direction": _Direction(),
-    "simplex": _Simplex(),
-    "covariance": _Covariance(),
+    "simplex": Distributions(),
+    "covariance": Covariances(),
 }

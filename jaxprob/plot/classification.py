@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxprob.compose.noise import NoisyMixture
+from jaxprob.compose.mixture_base import has_noise
 from jaxprob.compose.product import Product
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
@@ -189,7 +189,7 @@ def classes(
     likeliest, doubt, k = shares.argmax(1), 1 - shares.max(1), shares.shape[1]
     if len(titles) == 1:
         table, titles = np.column_stack([table, doubt]), [*titles, "uncertainty"]
-    is_noisy = isinstance(model, NoisyMixture)
+    is_noisy = has_noise(model)
     labels = names_for([*range(k - is_noisy), *["noise"] * is_noisy] if names is None else names, k)
     ax, is_shown = (
         axes_or_current(ax),

@@ -8,8 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Ellipse
 
-from jaxprob.compose.mixture import Mixture
-from jaxprob.compose.noise import NoisyMixture
+from jaxprob.compose.mixture import Mixture, NoisyMixture
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.support import Support

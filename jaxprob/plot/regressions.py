@@ -1,13 +1,13 @@
 """What a model with covariates shows: its lines, or the plain model at some covariates."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxprob.compose.gating import GatedMixture
-from jaxprob.compose.mixture import Mixture
+from jaxprob.compose.mixture import GatedMixture
 from jaxprob.core.model import Model
 from jaxprob.core.titles import column_names
 from jaxprob.families.regression import Regression
@@ -33,7 +33,7 @@ def at_covariates(model: Model, covariates: Any) -> Model:
     if not isinstance(model, GatedMixture):
         return plain
     weights = jax.vmap(lambda row: model._at(row).weights)(rows).mean(0)
-    return Mixture(weights, plain.components)
+    return dataclasses.replace(plain, weights=weights)
 
 
 def covariate_axis(covariates: Any, chosen: Any) -> tuple[np.ndarray, int, Any]:

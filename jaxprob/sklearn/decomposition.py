@@ -13,7 +13,6 @@ from sklearn.utils.validation import check_is_fitted
 from jaxprob.core.errors import non_negative, warn, whole_number
 from jaxprob.core.family import Family
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.requirements import require, require_shape
 from jaxprob.core.result import Fit, Status
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import unmasked
@@ -23,6 +22,7 @@ from jaxprob.families.factors.rotation import orthogonal, orthomax
 from jaxprob.families.gaussian.family import gaussian
 from jaxprob.inference.latent import reconstruct, transform
 from jaxprob.inference.scoring import log_prob
+from jaxprob.numerics.requirements import require, require_shape
 from jaxprob.sklearn.base import (
     Estimator,
     in_precision_of,

@@ -12,12 +12,12 @@ from jaxprob.compose.mixture import Mixture
 from jaxprob.compose.mixture_family import mixture
 from jaxprob.core.errors import non_negative, whole_number
 from jaxprob.core.pytree import pytree
-from jaxprob.core.requirements import require_shape
 from jaxprob.core.result import Diagnostics
 from jaxprob.families.gaussian.family import gaussian
 from jaxprob.families.gaussian.model import Gaussian
 from jaxprob.families.gaussian.quadratic import Moments
 from jaxprob.numerics.linalg import diagonal_matrix
+from jaxprob.numerics.requirements import require_shape
 from jaxprob.sklearn.mixture_base import DensityMixture, Starter
 
 _FAMILIES = {

@@ -8,7 +8,8 @@ from sklearn.base import DensityMixin
 from sklearn.utils.validation import check_is_fitted
 
 from jaxprob.core.errors import non_negative
-from jaxprob.core.pytree import pytree, static
+from jaxprob.core.fields import static
+from jaxprob.core.pytree import pytree
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.density.family import kde

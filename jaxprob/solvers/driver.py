@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.printing import progress_bar
-from jaxprob.core.programs import is_tracing, on_host, overlapping_compilation, program, select
+from jaxprob.core.programs import is_tracing, on_host, program, select
 from jaxprob.core.pytree import is_traced, working_dtype
 from jaxprob.core.result import Fit, Status
 from jaxprob.core.solver import Solver, Step
@@ -144,14 +144,10 @@ def _best_from_host(solver: Solver, settings: Settings, checkpoint: Checkpoint) 
         history = np.zeros(settings.history + 1, working_dtype())
         return Run(solver.init(np.int32(restart)), SolverState.begin(), history)
 
-    def opening() -> _Progress:
-        run = begin(0)
-        run = run if checkpoint.path else _continued(solver, run, settings, _FIRST_BURST)
-        return _Progress(run, Best(run, np.int32(0), np.int32(0)))
-
     total = None if settings.wants_convergence else int(settings.max_steps)
     with progress_bar(settings.progress, total=total, unit=" steps", leave=None) as bar:
-        now, burst = checkpoint.restore(overlapping_compilation(opening)), _FIRST_BURST
+        first, burst = begin(0), _FIRST_BURST
+        now = checkpoint.restore(_Progress(first, Best(first, np.int32(0), np.int32(0))))
         try:
             while True:
                 bar.set_postfix(objective=f"{now.run.state.objective:.8g}", refresh=False)

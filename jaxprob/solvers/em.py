@@ -13,6 +13,7 @@ from jax.tree_util import Partial
 from jaxprob.core.blocks import Basis
 from jaxprob.core.e_step import SOFT, Hard
 from jaxprob.core.family import Family
+from jaxprob.core.linear import LinearInCovariates
 from jaxprob.core.model import M, Model, map_models
 from jaxprob.core.programs import is_tracing, light_program, program, switch
 from jaxprob.core.pytree import is_traced, stack, unstack
@@ -156,12 +157,12 @@ def safeguarded(following: M, model: M, basis: Basis) -> tuple[M, Array]:
     """
     reaches = []
 
-    def cut(new: Model, old: Model) -> Model:
+    def cut(new: LinearInCovariates, old: LinearInCovariates) -> LinearInCovariates:
         new, reach = new._safeguarded(old, basis.radius)
         reaches.append(reach)
         return new
 
-    following = map_models(cut, following, model)
+    following = map_models(cut, following, model, only=LinearInCovariates)
     return following, jnp.where(jnp.array(reaches).max() > _SETTLED_REACH, jnp.inf, 0)
 
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from jaxprob.core.alignment import aligned
 from jaxprob.core.e_step import Hard
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import stack, unstack
@@ -51,7 +52,7 @@ def _attach_jvp(hard: Hard, most_terms: int, primals: Any, tangents: Any) -> Any
     model, is_settled, rows, change = found[0], primals[1], primals[2], tangents[2]
 
     def step(own: Model, rows: Rows) -> Model:
-        return _step(own, rows, hard)._aligned(without_gradient(model), None)
+        return aligned(_step(own, rows, hard), without_gradient(model), None)
 
     # As one vector, since JAX cannot transpose the solve when some arrays do not move at all.
     push, unravel = ravel_pytree(jax.jvp(partial(step, model), (rows,), (change,))[1])

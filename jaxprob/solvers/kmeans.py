@@ -16,7 +16,6 @@ from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.family import TOL
 from jaxprob.core.programs import light_program, on_host, program
 from jaxprob.core.pytree import is_traced, pytree, working_dtype
-from jaxprob.core.requirements import require, require_shape
 from jaxprob.core.result import Statistics, warn_about
 from jaxprob.core.solver import Solver, Step
 from jaxprob.core.support import Support
@@ -29,6 +28,7 @@ from jaxprob.numerics.blocks import block_size, count_rows
 from jaxprob.numerics.columns import group_means, split_missing
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.requirements import require, require_shape
 from jaxprob.numerics.units import unit_of
 from jaxprob.solvers import options
 from jaxprob.solvers.driver import solve

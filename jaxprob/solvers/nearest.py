@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxprob.core.e_step import SOFT, EStep, Form, Hard
-from jaxprob.core.pytree import pytree, static
+from jaxprob.core.fields import static
+from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.families.gaussian.dense import DiagonalForm
 from jaxprob.numerics.columns import split_missing

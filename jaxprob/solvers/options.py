@@ -8,8 +8,9 @@ from jaxprob.core.archive import FilePath
 from jaxprob.core.e_step import Hard
 from jaxprob.core.errors import non_negative, one_of, whole_number
 from jaxprob.core.family import TOL, Family
+from jaxprob.core.fields import static
 from jaxprob.core.parameters import checked_family
-from jaxprob.core.pytree import is_traced, pytree, static, working_dtype
+from jaxprob.core.pytree import is_traced, pytree, working_dtype
 from jaxprob.numerics.limits import MOST_STEPS, require_size
 
 MAX_STEPS = 1000

@@ -9,9 +9,9 @@ from jax import Array
 
 from jaxprob.core.blocks import Sample
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.core.fields import constant, parameter
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree
-from jaxprob.core.requirements import require, require_shape
 from jaxprob.core.support import Support
 from jaxprob.numerics.bijectors import Free
 from jaxprob.numerics.linalg import (
@@ -24,6 +24,7 @@ from jaxprob.numerics.linalg import (
     outer,
 )
 from jaxprob.numerics.matching import cheapest_pairing
+from jaxprob.numerics.requirements import require
 from jaxprob.sources import densities
 from jaxprob.sources.entropy import log_cosh
 
@@ -51,11 +52,11 @@ class ICA(Model):
     0.5
     """
 
-    mean: Array
-    unmixing: Array
-    mixing: Array
-    scales: Any = None
-    light: Any = None
+    mean: Array = parameter("real", "d")
+    unmixing: Array = parameter("real", "k", "d")
+    mixing: Array = constant("real", "d", "k")
+    scales: Any = constant("positive", "k", default=None)
+    light: Any = constant("real", "k", default=None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,18 +64,8 @@ class ICA(Model):
             if getattr(self, name) is None:
                 object.__setattr__(self, name, np.full(jnp.shape(self.unmixing)[:-1], default))
 
-    def _check(self, batch: tuple[int, ...]) -> None:
-        require_shape("mean", self.mean, batch, "d")
-        require_shape("unmixing", self.unmixing, batch, "k", self.mean.shape[-1])
-        k, d = self.unmixing.shape[-2:]
-        require_shape("mixing", self.mixing, batch, d, k)
-        require_shape("scales", self.scales, batch, k)
-        require_shape("light", self.light, batch, k)
-
     def _check_values(self) -> None:
-        for name in ("mean", "unmixing", "mixing"):
-            require(name, getattr(self, name), True, "finite")
-        require("scales", self.scales, self.scales > 0, "positive")
+        super()._check_values()
         require("light", self.light, np.isin(self.light, (0, 1)), "0 or 1")
         product, size = self.unmixing @ self.mixing, abs(self.unmixing) @ abs(self.mixing)
         identity = np.eye(product.shape[-1]) * self.unmixing.any(-1)[..., None]
@@ -103,10 +94,6 @@ class ICA(Model):
         signs = leading_signs(jnp.take_along_axis(overlaps, order[:, None], axis=1))
         unmixing, mixing = self.unmixing[order] * signs, self.mixing[:, order] * signs.T
         return ICA(self.mean, unmixing, mixing, self.scales[order], self.light[order])
-
-    def _parameter_count(self) -> int:
-        count, k, d = self.unmixing.shape
-        return count * (d + k * d)
 
     def _marginal(self, columns: Any) -> Model:
         raise ValueError("some columns of an ICA model are no ICA model: draw them with sample")

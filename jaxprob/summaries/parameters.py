@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxprob.compose.gating import GatedMixture
 from jaxprob.compose.hmm.model import HMM
-from jaxprob.compose.mixture import Mixture
-from jaxprob.compose.noise import NoisyMixture
+from jaxprob.compose.mixture import GatedMixture
+from jaxprob.compose.mixture_base import MixtureBase
 from jaxprob.compose.product import Product
 from jaxprob.core.model import Model
 from jaxprob.density.model import KDE
@@ -81,7 +80,7 @@ def _of_any(model: Any, at: _Place) -> Iterator[Array]:
     if isinstance(model, Product):
         for name, part in model.parts.items():
             yield from _of_any(part, at._replace(part=name))
-    elif isinstance(model, Mixture | GatedMixture | HMM):
+    elif isinstance(model, MixtureBase | HMM):
         yield from _of_classes(model, at)
     elif isinstance(model, MarkovChain):
         yield from _of_chain(model, at)
@@ -99,16 +98,15 @@ def _of_classes(model: Any, at: _Place) -> Iterator[Array]:
         yield at.table("transition", model.transition, classes, classes).within("unit")
         yield from _of_any(model.emissions, each)
         return
+    clusters = classes[: model._size]
+    each = at.within([*clusters, *["noise"] * model._has_noise])
     if isinstance(model, GatedMixture):
         yield each.table("log-odds", model.intercept, ["intercept"])
         covariates = at.names.of_covariates(model.coefficients.shape[-2])
         yield each.table("log-odds", model.coefficients.mT, covariates)
-    elif isinstance(model, NoisyMixture):
-        yield at.within([*classes[:-1], "noise"]).table("weight", model.weights).within("unit")
-        each = at.within(classes[:-1])
     else:
         yield each.table("weight", model.weights).within("unit")
-    yield from _of_any(model.components, each)
+    yield from _of_any(model.components, at.within(clusters))
 
 
 def _of_chain(model: MarkovChain, at: _Place) -> Iterator[Array]:
@@ -201,7 +199,7 @@ def _of_numbers(model: Any, at: _Place, columns: list[Any]) -> Iterator[Array]:
                 for axis, size in zip(own.axes, shape, strict=True)
             ]
             by = [list(itertools.product(*axes[1:]))] if len(axes) > 2 else axes[1:]
-            yield at.table(own.name, own.values, *axes[:1], *by).within(own.constraint)
+            yield at.table(own.name, own.values, *axes[:1], *by).within(own.domain.name)
 
 
 def _of_gaussian_chain(model: GaussianChain, at: _Place, columns: list[Any]) -> Iterator[Array]:

@@ -55,7 +55,7 @@ class Summary:
     _title: str
     _arrays: list[tuple[Array, np.ndarray | None]]  # with any standard errors
     _notes: list[str]
-    _level: float
+    _level: float = 0.95
 
     @functools.cached_property
     def parameters(self) -> list[dict[str, Any]]:

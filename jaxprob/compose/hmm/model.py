@@ -10,19 +10,23 @@ from jax import Array, lax
 from jaxprob.compose.hmm.e_step import HMMEStep, HMMStatistics
 from jaxprob.compose.hmm.positions import sample_positions
 from jaxprob.compose.hmm.stationary import stationary_m_step, stationary_of
-from jaxprob.compose.mixture import EMPTY_WEIGHT, Mixture, paired
+from jaxprob.compose.mixture import Mixture
+from jaxprob.compose.mixture_base import EMPTY_WEIGHT
 from jaxprob.core.blocks import Sample
+from jaxprob.core.declared import Declared, merge_axes, refined, split_axis
 from jaxprob.core.e_step import COMPLETE, SOFT, Form, Hard
 from jaxprob.core.errors import non_negative, one_of
+from jaxprob.core.fields import parameter, static, submodel
 from jaxprob.core.model import Model
-from jaxprob.core.parameters import normalized
-from jaxprob.core.pytree import pytree, static
-from jaxprob.core.requirements import require_distributions, require_shape
+from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.numerics import loops
-from jaxprob.numerics.bijectors import Free, move_distributions, within
-from jaxprob.numerics.changes import add_to_distributions, over_root
+from jaxprob.numerics.bijectors import Free
+from jaxprob.numerics.domains import (
+    Distributions,
+    Fixed,
+)
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import has_vanished, ratio, safe_log
 
@@ -47,9 +51,9 @@ class HMM(Model):
     [0, 0, 0, 0, 1, 1]
     """
 
-    initial: Array
-    transition: Array
-    emissions: Any
+    initial: Array = parameter("simplex", "states")
+    transition: Array = parameter("simplex", "states", "states")
+    emissions: Any = submodel("states")
     pseudocount: float = static(default=0.0)
     initial_rule: str | None = static(default="free")
 
@@ -63,11 +67,11 @@ class HMM(Model):
     @property
     def _all_emissions(self) -> Model:
         """Those of all stacked models, as one stack."""
-        return Mixture(self.initial, self.emissions)._all_components
+        return merge_axes(self.emissions, 2)
 
     def _holding(self, initial: Array, transition: Array, emissions: Model) -> "HMM":
         """With these, of which `emissions` is as `_all_emissions` is."""
-        shaped = jax.tree.map(lambda a: a.reshape(initial.shape + a.shape[1:]), emissions)
+        shaped = split_axis(emissions, initial.shape)
         return dataclasses.replace(self, initial=initial, transition=transition, emissions=shaped)
 
     def _tied(self) -> "HMM":
@@ -86,24 +90,14 @@ class HMM(Model):
         start = (self.initial + 1 / self._classes())[..., None, :] / 2
         return loops.fori_loop(0, _USUAL_LENGTH, add, (start, 0 * start))[1][..., 0, :]
 
+    def _declared(self) -> list[Declared]:
+        if self.initial_rule == "stationary":
+            return refined(super()._declared(), initial=Fixed(Distributions()))
+        return super()._declared()
+
     def _check(self, batch: tuple[int, ...]) -> None:
-        if not isinstance(self.emissions, Model):
-            raise TypeError(
-                "emissions must be one model whose arrays have a leading axis of states"
-            )
-        require_shape("initial", self.initial, batch, "states")
-        require_shape("transition", self.transition, batch, *[self._classes()] * 2)
-        self.emissions._check(self.initial.shape)
+        super()._check(batch)
         require_rows(self.emissions)
-
-    def _check_values(self) -> None:
-        require_distributions("initial", self.initial)
-        require_distributions("each row of transition", self.transition)
-        self.emissions._check_values()
-
-    def _normalized(self) -> "HMM":
-        initial, transition = normalized(self.initial), normalized(self.transition)
-        return dataclasses.replace(self, initial=initial, transition=transition)
 
     def _support(self) -> Any:
         return jax.tree.map(Support.emitted, self.emissions._support())
@@ -144,7 +138,7 @@ class HMM(Model):
         return statistics.occupancy.sum()
 
     def _log_prior(self) -> Array | float:
-        prior = self._all_emissions._log_prior()
+        prior = super()._log_prior()
         if self.initial_rule is None:
             # The imaginary sequence pulls on gradients and curvatures. Its own likelihood changes
             # with the occupancy, so counting that would make the objective waver.
@@ -155,52 +149,29 @@ class HMM(Model):
         logs = safe_log(self.initial, 0).sum() + safe_log(self.transition, 0).sum()
         return prior + self.pseudocount * logs
 
-    def _recentred(self, statistics: HMMStatistics, previous: "HMM") -> HMMStatistics:
-        own = self._all_emissions._recentred(statistics.emissions, previous._all_emissions)
-        return statistics._replace(emissions=own)
-
-    def _standardized(self, change: "HMM") -> "HMM":
+    def _information(self) -> dict[str, Array]:
         """For one position, and not for one sequence."""
         shares = self._occupancy
-        own = Mixture(shares, self.emissions)._standardized(Mixture(shares, change.emissions))
-        initial = over_root(change.initial, self.initial) / _USUAL_LENGTH**0.5
-        transition = over_root(change.transition, self.transition) * jnp.sqrt(shares)[..., None]
-        return dataclasses.replace(
-            self, initial=initial, transition=transition, emissions=own.components
-        )
+        first = jnp.full_like(shares, 1 / _USUAL_LENGTH)
+        return {"initial": first, "transition": shares, "emissions": shares}
 
     def _moved(self, change: "HMM") -> "HMM":
-        return self._holding(
-            add_to_distributions(self.initial, change.initial),
-            add_to_distributions(self.transition, change.transition),
-            self._all_emissions._moved(change._all_emissions),
-        )._tied()
+        return super()._moved(change)._tied()
 
     def _constrain(self, free: Free) -> "HMM":
-        is_tied = self.initial_rule == "stationary"
-        return dataclasses.replace(
-            self,
-            initial=self.initial if is_tied else move_distributions(free, "initial", self.initial),
-            transition=move_distributions(free, "transition", self.transition),
-            emissions=self.emissions._constrain(within(free, "emissions")),
-        )._tied()
+        return super()._constrain(free)._tied()
 
     def _aligned(self, reference: "HMM", sample: Sample | None) -> "HMM":
         """States are paired by the positions that their emissions share."""
         if sample is not None:
             sample = sample_positions(sample._replace(weights=sample.weights[None]), 1).sample
             sample = sample._replace(weights=sample.weights[0])
-        own, wanted = (Mixture(each._occupancy, each.emissions) for each in (self, reference))
-        order, aligned = paired(own, wanted, sample)
+        found, wanted = (Mixture(each._occupancy, each.emissions) for each in (self, reference))
+        order, aligned = found._paired(wanted, sample)
         transition = self.transition[order][:, order]
         return dataclasses.replace(
             self, initial=self.initial[order], transition=transition, emissions=aligned.components
         )
-
-    def _parameter_count(self) -> float:
-        distributions = self.initial.size + len(self.initial) * (self.initial_rule != "stationary")
-        chain = distributions * (self._classes() - 1)
-        return chain + self._all_emissions._parameter_count()
 
     def _marginal(self, columns: Any) -> "HMM":
         return self._holding(self.initial, self.transition, self._all_emissions._marginal(columns))

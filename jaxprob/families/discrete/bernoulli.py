@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,19 +13,44 @@ from jaxprob.core.blocks import Sample
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import non_negative
 from jaxprob.core.family import Family
+from jaxprob.core.fields import parameter, static
 from jaxprob.core.model import Model
-from jaxprob.core.pytree import pytree, static
-from jaxprob.core.requirements import require, require_shape
+from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.families.discrete import levels
 from jaxprob.numerics.bijectors import Free
 from jaxprob.numerics.changes import add_to_positive, over_root
 from jaxprob.numerics.columns import column_means
+from jaxprob.numerics.domains import (
+    Domain,
+)
 from jaxprob.numerics.linalg import diagonal_matrix, matmul
 from jaxprob.numerics.logspace import safe_log
 
 _BOTH_LEVELS = np.ones((1, 2, 1), bool)
+
+
+class _Probabilities(Domain):
+    """From 0 to 1, with both ends."""
+
+    rule = "between 0 and 1"
+
+    def excludes(self, values: Any) -> Any:
+        return (values < 0) | (values > 1)
+
+    def constrain(self, free: Free, name: str, values: Array, unit: Any) -> Array:
+        odds = safe_log(values) - safe_log(1 - values) + free(name, values.shape)
+        # Rounding must not make a possible level impossible.
+        return jnp.minimum(jax.nn.sigmoid(odds), jnp.maximum(values, 1 - levels.PROBABILITY_FLOOR))
+
+    def add(self, values: Array, change: Array) -> Array:
+        lower = add_to_positive(values, change, levels.PROBABILITY_FLOOR)
+        higher = 1 - add_to_positive(1 - values, -change, levels.PROBABILITY_FLOOR)
+        return jnp.where(change > 0, higher, lower)
+
+    def standardize(self, values: Array, change: Array) -> Array:
+        return over_root(change, values * (1 - values))
 
 
 @pytree
@@ -39,18 +65,12 @@ class Bernoulli(Model):
     0.1
     """
 
-    probs: Array
+    probs: Array = parameter(_Probabilities(), "d")
     pseudocount: float = static(default=0.0)
 
     @property
     def _table(self) -> Array:
         return jnp.stack([1 - self.probs, self.probs], axis=1)
-
-    def _check(self, batch: tuple[int, ...]) -> None:
-        require_shape("probs", self.probs, batch, "d")
-
-    def _check_values(self) -> None:
-        require("probs", self.probs, (self.probs >= 0) & (self.probs <= 1), "between 0 and 1")
 
     def _support(self) -> Support:
         return Support("level", self.probs.shape[-1], 2)
@@ -67,24 +87,6 @@ class Bernoulli(Model):
 
     def _log_prior(self) -> Array | float:
         return levels.log_prior(self._table, self.pseudocount, _BOTH_LEVELS)
-
-    def _standardized(self, change: "Bernoulli") -> "Bernoulli":
-        return Bernoulli(over_root(change.probs, self.probs * (1 - self.probs)), self.pseudocount)
-
-    def _moved(self, change: "Bernoulli") -> "Bernoulli":
-        least = levels.PROBABILITY_FLOOR
-        lower = add_to_positive(self.probs, change.probs, least)
-        higher = 1 - add_to_positive(1 - self.probs, -change.probs, least)
-        return Bernoulli(jnp.where(change.probs > 0, higher, lower), self.pseudocount)
-
-    def _constrain(self, free: Free) -> "Bernoulli":
-        odds = safe_log(self.probs) - safe_log(1 - self.probs) + free("probs", self.probs.shape)
-        # Rounding must not make a possible level impossible.
-        most = jnp.maximum(self.probs, 1 - levels.PROBABILITY_FLOOR)
-        return Bernoulli(jnp.minimum(jax.nn.sigmoid(odds), most), self.pseudocount)
-
-    def _parameter_count(self) -> int:
-        return self.probs.size
 
     def _marginal(self, columns: tuple[int, ...]) -> "Bernoulli":
         return Bernoulli(self.probs[:, np.array(columns)], self.pseudocount)

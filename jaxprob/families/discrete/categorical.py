@@ -1,18 +1,19 @@
 """Independent columns of unordered levels."""
 
 import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxprob.core.blocks import Sample
+from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import level_counts
+from jaxprob.core.fields import parameter, static
 from jaxprob.core.model import Model
-from jaxprob.core.parameters import normalized
-from jaxprob.core.pytree import pytree, static
-from jaxprob.core.requirements import require, require_distributions, require_shape
+from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.families.discrete.levels import (
@@ -24,9 +25,12 @@ from jaxprob.families.discrete.levels import (
     start,
     valid_levels,
 )
-from jaxprob.numerics.bijectors import Free, move_distributions
-from jaxprob.numerics.changes import add_to_distributions, over_root
+from jaxprob.numerics.bijectors import Free
+from jaxprob.numerics.domains import (
+    Distributions,
+)
 from jaxprob.numerics.linalg import diagonal_matrix
+from jaxprob.numerics.requirements import require
 
 
 @pytree
@@ -42,7 +46,7 @@ class Categorical(Model):
     Array([2, 1], dtype=int32)
     """
 
-    probs: Array
+    probs: Array = parameter("simplex", "d", "levels")
     levels: tuple[int, ...] | None = static(default=None)
     pseudocount: float = static(default=0.0)
 
@@ -57,18 +61,9 @@ class Categorical(Model):
         d, most = self.probs.shape[-2:]
         return valid_levels(self.levels or most, d)
 
-    def _check(self, batch: tuple[int, ...]) -> None:
+    def _declared(self) -> list[Declared]:
         axes = (len(self.levels), max(self.levels)) if self.levels else ("d", "levels")
-        require_shape("probs", self.probs, batch, *axes)
-
-    def _check_values(self) -> None:
-        require_distributions("probs", self.probs)
-        require(
-            "probs", self.probs, self._is_valid[0].T | (self.probs == 0), "0 past the last level"
-        )
-
-    def _normalized(self) -> "Categorical":
-        return dataclasses.replace(self, probs=normalized(self.probs))
+        return refined(super()._declared(), probs=(_Levels(self), axes))
 
     def _support(self) -> Support:
         return Support("level", self.probs.shape[-2], self.levels or self.probs.shape[-1])
@@ -82,22 +77,6 @@ class Categorical(Model):
 
     def _log_prior(self) -> Array | float:
         return log_prior(self.probs.mT, self.pseudocount, self._is_valid)
-
-    def _standardized(self, change: "Categorical") -> "Categorical":
-        return dataclasses.replace(self, probs=over_root(change.probs, self.probs))
-
-    def _moved(self, change: "Categorical") -> "Categorical":
-        probs = add_to_distributions(self.probs, change.probs, PROBABILITY_FLOOR)
-        return dataclasses.replace(self, probs=probs)
-
-    def _constrain(self, free: Free) -> "Categorical":
-        is_level = jnp.broadcast_to(self._is_valid[0].T, self.probs.shape)
-        probs = move_distributions(free, "probs", jnp.where(is_level, self.probs, 0))
-        return dataclasses.replace(self, probs=probs)
-
-    def _parameter_count(self) -> int:
-        k, d, _ = self.probs.shape
-        return k * (int(self._is_valid.sum()) - d)
 
     def _marginal(self, columns: tuple[int, ...]) -> "Categorical":
         probs = self.probs[:, np.array(columns)]
@@ -115,6 +94,27 @@ class Categorical(Model):
 
     def _covariance(self) -> Array:
         return diagonal_matrix((self.probs * (self._codes - self._mean()[..., None]) ** 2).sum(2))
+
+
+class _Levels(Distributions):
+    """The distributions of columns that may have fewer levels than the array."""
+
+    def __init__(self, model: Categorical) -> None:
+        super().__init__(least=PROBABILITY_FLOOR)
+        self.model = model
+
+    def _is_level(self, values: Array) -> np.ndarray:
+        return np.broadcast_to(self.model._is_valid[0].T, values.shape)
+
+    def check(self, name: str, values: Any) -> None:
+        super().check(name, values)
+        require(name, values, self._is_level(values) | (values == 0), "0 past the last level")
+
+    def constrain(self, free: Free, name: str, values: Array, unit: Any) -> Array:
+        return super().constrain(free, name, jnp.where(self._is_level(values), values, 0), unit)
+
+    def free_count(self, values: Array) -> int:
+        return int((self._is_level(values).sum(-1) - 1).sum())
 
 
 class categorical(LevelFamily[Categorical]):

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.blocks import Sample
+from jaxprob.core.declared import Declared, excess_of, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import level_counts
+from jaxprob.core.fields import constant, parameter, static
 from jaxprob.core.model import Model
-from jaxprob.core.parameters import excess_of
-from jaxprob.core.pytree import is_traced, largest_exact_integer, pytree, static, working_dtype
-from jaxprob.core.requirements import require, require_distributions, require_shape
+from jaxprob.core.pytree import is_traced, largest_exact_integer, pytree, working_dtype
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.families.discrete import levels as level_tools
@@ -22,8 +22,13 @@ from jaxprob.families.discrete.levels import LevelFamily
 from jaxprob.families.discrete.row_index import merge_repeats
 from jaxprob.families.discrete.table import Table, TableEStep
 from jaxprob.numerics.bijectors import Free
+from jaxprob.numerics.domains import (
+    Domain,
+    Fixed,
+)
 from jaxprob.numerics.linalg import diagonal_matrix, einsum, outer
 from jaxprob.numerics.logspace import normalize, ratio, safe_log
+from jaxprob.numerics.requirements import require, require_distributions
 
 # A table this small lists every cell, however few rows it saw.
 _SMALL_TABLE = 4096
@@ -47,9 +52,9 @@ class JointTable(Model):
     [[0, 0], [1, 1]]
     """
 
-    rows: Array
-    log_probs: Array
-    log_unlisted: Array
+    rows: Array = constant("real", "m", "d")
+    log_probs: Array = parameter("real", "m")
+    log_unlisted: Array = parameter("real")
     levels: int | tuple[int, ...] = static()
     pseudocount: float = static(default=0.0)
 
@@ -70,11 +75,9 @@ class JointTable(Model):
     def _table(self) -> Table:
         return Table(self.rows, self.log_probs, self.log_unlisted, self._sizes)
 
-    def _check(self, batch: tuple[int, ...]) -> None:
+    def _declared(self) -> list[Declared]:
         width = len(self.levels) if isinstance(self.levels, tuple) else "d"
-        require_shape("rows", self.rows, batch, "m", width)
-        require_shape("log_probs", self.log_probs, self.rows.shape[:-1])
-        require_shape("log_unlisted", self.log_unlisted, batch)
+        return refined(super()._declared(), rows=(Fixed(Domain()), ("m", width)))
 
     def _check_values(self) -> None:
         rows, is_used = self.rows, self.rows[..., 0] >= 0

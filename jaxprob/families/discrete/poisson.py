@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.blocks import Sample
-from jaxprob.core.declared import parameter
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.family import Family
+from jaxprob.core.fields import parameter
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
@@ -22,6 +22,9 @@ from jaxprob.numerics.columns import (
     split_missing,
     standardize,
 )
+from jaxprob.numerics.domains import (
+    NonNegative,
+)
 from jaxprob.numerics.draws import poisson_offsets
 from jaxprob.numerics.linalg import diagonal_matrix, matmul
 from jaxprob.numerics.logspace import ratio
@@ -30,6 +33,14 @@ from jaxprob.numerics.special import LOG_TWO_PI, relative_deviance, stirling_rem
 # So that a count in a column that held only zeros still scores finitely.
 _RATE_FLOOR = 2.0**-23
 _START_SMOOTHING = 0.05
+
+
+class _Rates(NonNegative):
+    def add(self, values: Array, change: Array) -> Array:
+        return add_to_positive(values, change, _RATE_FLOOR)
+
+    def standardize(self, values: Array, change: Array) -> Array:
+        return over_root(change, values)
 
 
 @pytree
@@ -43,7 +54,7 @@ class Poisson(Model):
     Array([-2.], dtype=float32)
     """
 
-    rates: Array = parameter("nonnegative", "d")
+    rates: Array = parameter(_Rates(), "d")
 
     def _support(self) -> Support:
         return Support("count", self.rates.shape[-1])
@@ -55,12 +66,6 @@ class Poisson(Model):
 
     def _m_step(self, statistics: tuple[Array, Array]) -> tuple["Poisson", Diagnostics]:
         return Poisson(jnp.maximum(ratio(*statistics, self.rates), _RATE_FLOOR)), Diagnostics()
-
-    def _standardized(self, change: "Poisson") -> "Poisson":
-        return Poisson(over_root(change.rates, self.rates))
-
-    def _moved(self, change: "Poisson") -> "Poisson":
-        return Poisson(add_to_positive(self.rates, change.rates, _RATE_FLOOR))
 
     def _marginal(self, columns: tuple[int, ...]) -> "Poisson":
         return Poisson(self.rates[:, np.array(columns)])

@@ -8,20 +8,33 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.blocks import Sample
+from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, Form, Hard
+from jaxprob.core.fields import constant, parameter, static
 from jaxprob.core.model import Model
-from jaxprob.core.pytree import pytree, static
-from jaxprob.core.requirements import require, require_shape
+from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics, Status
 from jaxprob.core.support import Support
 from jaxprob.families.factors.e_step import FactorEStep, FactorStatistics, regress
 from jaxprob.families.factors.expanded import ExpandedFactorEStep
-from jaxprob.numerics.bijectors import Free, move_positive
+from jaxprob.numerics.bijectors import Free
 from jaxprob.numerics.changes import add_to_positive
 from jaxprob.numerics.columns import split_missing
+from jaxprob.numerics.domains import (
+    Domain,
+    Variances,
+)
 from jaxprob.numerics.floors import SUM_ROUNDING, rounding_of, variance_floor
 from jaxprob.numerics.linalg import diagonal_matrix, einsum, matmul, nearest_orthogonal
 from jaxprob.numerics.logspace import has_vanished, ratio
+
+
+class _Loadings(Domain):
+    def free_count(self, values: Array) -> int:
+        """Turning the factors changes nothing."""
+        k, rank, d = values.shape
+        rank = min(rank, d)
+        return k * (d * rank - rank * (rank - 1) // 2)
 
 
 @pytree
@@ -39,9 +52,9 @@ class FactorAnalyzer(Model):
     [[2.0, 2.0], [2.0, 5.0]]
     """
 
-    mean: Array
-    loadings: Array
-    noise: Array
+    mean: Array = parameter("real", "d")
+    loadings: Array = parameter(_Loadings(), "rank", "d")
+    noise: Array = parameter("positive", "d")
     isotropic: bool = static(default=False)
     tied: bool = static(default=False)
 
@@ -53,15 +66,13 @@ class FactorAnalyzer(Model):
     def _holding(self, mean: Array, loadings: Array, noise: Array) -> "FactorAnalyzer":
         return FactorAnalyzer(mean, loadings, noise, self.isotropic, self.tied)
 
-    def _check(self, batch: tuple[int, ...]) -> None:
-        require_shape("mean", self.mean, batch, "d")
-        require_shape("loadings", self.loadings, batch, "rank", self.mean.shape[-1])
-        require_shape("noise", self.noise, batch, self.mean.shape[-1])
+    def units(self) -> dict[str, Array]:
+        deviations = jnp.sqrt(self.noise + (self.loadings**2).sum(0))
+        return {"mean": deviations, "loadings": deviations[None]}
 
-    def _check_values(self) -> None:
-        require("mean", self.mean, True, "finite")
-        require("loadings", self.loadings, True, "finite")
-        require("noise", self.noise, self.noise > 0, "positive")
+    def _declared(self) -> list[Declared]:
+        fields = [field for field in super()._declared() if field.name != "anchor"]
+        return refined(fields, noise=_Noise(self))
 
     def _support(self) -> Support:
         return Support("real", self.mean.shape[-1])
@@ -125,25 +136,6 @@ class FactorAnalyzer(Model):
             squares=weight * self.noise,
         )
 
-    def _standardized(self, change: "FactorAnalyzer") -> "FactorAnalyzer":
-        scale = jax.lax.rsqrt(self.noise + (self.loadings**2).sum(1))
-        noise = change.noise / self.noise * 0.5**0.5
-        return self._holding(change.mean * scale, change.loadings * scale[:, None], noise)
-
-    def _moved(self, change: "FactorAnalyzer") -> "FactorAnalyzer":
-        # A Heywood case stops just above the floor, since its likelihood is bounded.
-        shares = jnp.full(len(self.noise), 1 / len(self.noise), self.noise.dtype)
-        noise = add_to_positive(self.noise, change.noise, 2 * self._noise_and_floor(shares)[1])
-        return self._holding(self.mean + change.mean, self.loadings + change.loadings, noise)
-
-    def _constrain(self, free: Free) -> "FactorAnalyzer":
-        deviations = jnp.sqrt(self.noise + (self.loadings**2).sum(-2))
-        mean = self.mean + deviations * free("mean", self.mean.shape)
-        loadings = self.loadings + deviations[..., None, :] * free("loadings", self.loadings.shape)
-        noise = self.noise[..., :1] if self.isotropic else self.noise
-        noise = move_positive(free, "noise", noise, noise.ndim - 1 if self.tied else 0)
-        return self._holding(mean, loadings, jnp.broadcast_to(noise, self.noise.shape))
-
     def _aligned(self, reference: "FactorAnalyzer", sample: Sample | None) -> "FactorAnalyzer":
         """Turn the factors as near as they go to those of `reference`, whatever the units."""
         variances = reference.noise + (reference.loadings**2).sum(0)
@@ -155,12 +147,6 @@ class FactorAnalyzer(Model):
         return AnchoredFactors(
             self.mean, self.loadings, self.noise, self.isotropic, self.tied, anchor
         )
-
-    def _parameter_count(self) -> int:
-        k, rank, d = self.loadings.shape
-        rank = min(rank, d)
-        noises = (1 if self.tied else k) * (1 if self.isotropic else d)
-        return k * (d + d * rank - rank * (rank - 1) // 2) + noises
 
     def _marginal(self, columns: tuple[int, ...]) -> "FactorAnalyzer":
         return jax.tree.map(lambda array: array[..., np.array(columns)], self)
@@ -189,11 +175,34 @@ class FactorAnalyzer(Model):
         return self.mean, self.loadings
 
 
+class _Noise(Variances):
+    """Equal in all components if it is tied, and in all columns if it is isotropic."""
+
+    def __init__(self, model: FactorAnalyzer) -> None:
+        super().__init__((model.noise.ndim - 1) * model.tied)
+        self.model = model
+
+    def _distinct(self, values: Array) -> Array:
+        return values[..., :1] if self.model.isotropic else values
+
+    def constrain(self, free: Free, name: str, values: Array, unit: Any) -> Array:
+        moved = super().constrain(free, name, self._distinct(values), unit)
+        return jnp.broadcast_to(moved, values.shape)
+
+    def add(self, values: Array, change: Array) -> Array:
+        # A Heywood case stops just above the floor, since its likelihood is bounded.
+        shares = jnp.full(len(values), 1 / len(values), values.dtype)
+        return add_to_positive(values, change, 2 * self.model._noise_and_floor(shares)[1])
+
+    def free_count(self, values: Array) -> int:
+        return super().free_count(self._distinct(values))
+
+
 @pytree
 class AnchoredFactors(FactorAnalyzer):
     """A resampled fit, whose rotated factors must keep the order and signs of the original's."""
 
-    anchor: Any = None  # the original
+    anchor: Any = constant("real", default=None)  # the original model
 
     def _plain(self) -> FactorAnalyzer:
         return self._holding(self.mean, self.loadings, self.noise)

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.errors import one_of
+from jaxprob.core.fields import static
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
-from jaxprob.core.pytree import pytree, static
+from jaxprob.core.pytree import pytree
 from jaxprob.core.verbs import verb
 from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.families.factors.rotation import rotate

@@ -5,14 +5,13 @@ Stacked over `k` components, a covariance is `(k, d, d)`, `(k, d)` or `(k,)`.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.e_step import SOFT, Form, Hard
-from jaxprob.core.requirements import require, require_covariances, require_shape
 from jaxprob.core.result import Diagnostics
 from jaxprob.families.gaussian.dense import DiagonalForm, FullForm
 from jaxprob.families.gaussian.expanded import ExpandedDiagonalForm, ExpandedFullForm
@@ -20,8 +19,6 @@ from jaxprob.families.gaussian.guarded import Expanded, GuardedForm
 from jaxprob.families.gaussian.missing import MissingForm
 from jaxprob.families.gaussian.quadratic import Moments, QuadraticForm
 from jaxprob.families.gaussian.structures import Structure
-from jaxprob.numerics.bijectors import Free, move_covariances, move_positive, move_vectors
-from jaxprob.numerics.changes import add_to_covariances
 from jaxprob.numerics.columns import column_means, group_means, split_missing
 from jaxprob.numerics.floors import guard_correlations, rounding_of, variance_floor
 from jaxprob.numerics.linalg import diagonal, diagonal_matrix, matmul, outer, precision_cholesky
@@ -34,39 +31,6 @@ _FEWEST_GUARDED = 4
 # A start borrows this share of an average component's weight from the pooled variances, which
 # keeps it positive definite with no further guard.
 _START_SHRINKAGE = 0.02
-
-
-def check_shapes(name: str, mean: Any, covariance: Any, batch: tuple[int, ...]) -> None:
-    """Raise unless `covariance`, the field `name`, has one of the three shapes."""
-    require_shape("mean", mean, batch, "d")
-    axes = min(max(covariance.ndim - len(batch), 0), 2)
-    require_shape(name, covariance, batch, *mean.shape[-1:] * axes)
-
-
-def check_values(name: str, mean: Any, covariance: Any) -> None:
-    """Raise unless the mean is finite and the covariance is positive definite."""
-    require("mean", mean, True, "finite")
-    if covariance.ndim > mean.ndim:
-        require_covariances(name, covariance)
-    else:
-        require(name, covariance, covariance > 0, "positive")
-
-
-def constrain(
-    free: Free, name: str, mean: Array, covariance: Array, tied: bool
-) -> tuple[Array, Array]:
-    """The mean, and the covariance that is the field `name`, moved by free parameters."""
-    shared_axes = mean.ndim - 1 if tied else 0
-    move = move_covariances if covariance.ndim > mean.ndim else move_positive
-    return move_mean(free, mean, covariance), move(free, name, covariance, shared_axes)
-
-
-def move_mean(free: Free, mean: Array, covariance: Array) -> Array:
-    """In standard deviations."""
-    if covariance.ndim > mean.ndim:
-        return move_vectors(free, "mean", mean, covariance)
-    deviations = jnp.sqrt(covariance if covariance.ndim == mean.ndim else covariance[..., None])
-    return mean + deviations * free("mean", mean.shape)
 
 
 class Ellipsoids(NamedTuple):
@@ -101,10 +65,6 @@ class Ellipsoids(NamedTuple):
         """The covariances, each times its entry of `factor` `(k,)`."""
         return self.covariance * jnp.expand_dims(factor, range(1, self.covariance.ndim))
 
-    def moved(self, change: "Ellipsoids") -> "Ellipsoids":
-        covariance = add_to_covariances(self.covariance, change.covariance, self.is_full)
-        return Ellipsoids(self.mean + change.mean, covariance)
-
     def quadratic(self, form: Form, hard: Hard = SOFT) -> QuadraticForm:
         """With `hard.missing`, a missing value is set to its mode and then treated as observed."""
         (k, d), (missing, expanded, guarded, _) = self.mean.shape, form
@@ -124,10 +84,6 @@ class Ellipsoids(NamedTuple):
         if pays and guarded and k >= _FEWEST_GUARDED:
             return GuardedForm(expand(self.mean), expand(jnp.zeros_like(self.mean)), direct())
         return expand(self.mean) if pays and expanded else direct()
-
-    def parameter_count(self, tied: bool) -> int:
-        k, d = self.mean.shape
-        return k * d + (1 if tied else k) * (1, d, d * (d + 1) // 2)[self.covariance.ndim - 1]
 
     def marginal(self, columns: tuple[int, ...]) -> "Ellipsoids":
         covariance = self.covariance

@@ -11,7 +11,8 @@ from jax import Array
 from jaxprob.core.blocks import Sample
 from jaxprob.core.errors import one_of
 from jaxprob.core.family import Family
-from jaxprob.core.pytree import pytree, static, working_dtype
+from jaxprob.core.fields import constant, static
+from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.support import Support
 from jaxprob.families.gaussian import covariance as covariances
 from jaxprob.families.gaussian.model import Gaussian
@@ -101,7 +102,7 @@ def _in_structure(model: Gaussian, sample: Sample) -> Any:
 class _AnyStructure(Gaussian):
     """Full covariances, whose structure is an input to programs."""
 
-    letters: Any = None  # (3,)
+    letters: Any = constant("real", 3, default=None)
 
     @property
     def _structure(self) -> Structure:

@@ -7,24 +7,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
+from jaxprob.core.fields import constant, parameter, static
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
-from jaxprob.core.pytree import pytree, stack, static, unstack
-from jaxprob.core.requirements import require, require_shape
+from jaxprob.core.pytree import pytree, stack, unstack
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.core.titles import require_titles, titled, titles_of
 from jaxprob.core.verbs import verb
-from jaxprob.families.gaussian import covariance as covariances
 from jaxprob.families.gaussian.covariance import Ellipsoids
+from jaxprob.families.gaussian.domains import normal_domains
 from jaxprob.families.gaussian.quadratic import Moments, QuadraticForm
 from jaxprob.families.gaussian.structures import ITERATED, Structure
-from jaxprob.numerics.bijectors import Free
-from jaxprob.numerics.changes import standardize_normal
-from jaxprob.numerics.floors import variance_floor
 from jaxprob.numerics.linalg import (
     diagonal_matrix,
     factor_of,
@@ -51,11 +49,11 @@ class Gaussian(Model):
     -1.4189
     """
 
-    mean: Array
-    covariance: Array
+    mean: Array = parameter("real", "d")
+    covariance: Array = parameter("covariance", "d", "d")
     tied: bool = static(default=False)
     structure: str | None = static(default=None)
-    prior: Any = None
+    prior: Any = constant("nonnegative", "d", default=None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,20 +74,12 @@ class Gaussian(Model):
     def _ellipsoids(self) -> Ellipsoids:
         return Ellipsoids(self.mean, self.covariance)
 
-    def _check(self, batch: tuple[int, ...]) -> None:
-        covariances.check_shapes("covariance", self.mean, self.covariance, batch)
-        d = self.mean.shape[-1]
-        if self.structure:
-            require_shape(
-                "covariance", self.covariance, batch, *[d] * (2 - ("I" in self.structure))
-            )
-        if self.prior is not None:
-            require_shape("prior", self.prior, batch, d)
-
-    def _check_values(self) -> None:
-        covariances.check_values("covariance", self.mean, self.covariance)
-        if self.prior is not None:
-            require("prior", self.prior, self.prior >= 0, "at least 0")
+    def _declared(self) -> list[Declared]:
+        mean, (spread, axes) = normal_domains(
+            self.mean, self.covariance, self.tied, self._structure
+        )
+        axes = ("d",) * (2 - ("I" in self.structure)) if self.structure else axes
+        return refined(super()._declared(), mean=mean, covariance=(spread, axes))
 
     def _support(self) -> Support:
         return Support("real", self.mean.shape[-1])
@@ -118,31 +108,6 @@ class Gaussian(Model):
 
     def _recentred(self, statistics: Moments, previous: "Gaussian") -> Moments:
         return statistics.about(self.mean - previous.mean)
-
-    def _standardized(self, change: "Gaussian") -> "Gaussian":
-        return change._holding(*standardize_normal(self.covariance, *change._ellipsoids))
-
-    def _moved(self, change: "Gaussian") -> Self:
-        mean, covariance = self._ellipsoids.moved(change._ellipsoids)
-        if (structure := self._structure) is not None:
-            # A straight line leaves the structure, and could score better than any model in it.
-            equal, floor = jnp.ones_like(mean[:, 0]), variance_floor(mean**2)
-            covariance = structure.nearest(covariance, equal, self.covariance, floor)[0]
-        return self._holding(mean, covariance)
-
-    def _constrain(self, free: Free) -> Self:
-        mean, covariance = self.mean, self.covariance
-        if (structure := self._structure) is None:
-            return self._holding(
-                *covariances.constrain(free, "covariance", mean, covariance, self.tied)
-            )
-        moved = covariances.move_mean(free, mean, covariance)
-        return self._holding(moved, structure.constrain(free, covariance, mean.shape[:-1]))
-
-    def _parameter_count(self) -> int:
-        if (structure := self._structure) is None:
-            return self._ellipsoids.parameter_count(self.tied)
-        return self.mean.size + structure.parameter_count(*self.mean.shape)
 
     def _marginal(self, columns: tuple[int, ...]) -> "Gaussian":
         return Gaussian(*self._ellipsoids.marginal(columns), self.tied)

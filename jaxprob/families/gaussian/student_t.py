@@ -8,20 +8,25 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxprob.core.blocks import Sample
+from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import non_negative, one_of
 from jaxprob.core.family import Family
+from jaxprob.core.fields import parameter, static
 from jaxprob.core.model import Model
-from jaxprob.core.pytree import pytree, static
-from jaxprob.core.requirements import require, require_shape
+from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.families.gaussian import covariance as covariances
 from jaxprob.families.gaussian.covariance import Ellipsoids
+from jaxprob.families.gaussian.domains import normal_domains
 from jaxprob.families.gaussian.quadratic import Distances
-from jaxprob.numerics.bijectors import Free, move_positive
-from jaxprob.numerics.changes import add_to_positive, standardize_normal
+from jaxprob.numerics.changes import add_to_positive
 from jaxprob.numerics.columns import clip_outliers, standardize
+from jaxprob.numerics.domains import (
+    Fixed,
+    Variances,
+)
 from jaxprob.numerics.logspace import ratio
 from jaxprob.numerics.loops import varying_like
 from jaxprob.numerics.special import (
@@ -34,6 +39,16 @@ from jaxprob.numerics.special import (
 
 _DF_RANGE = (0.25, 1000.0)
 _START_DF = 10.0
+
+
+class _DegreesOfFreedom(Variances):
+    rule = "positive and finite"
+
+    def add(self, values: Array, change: Array) -> Array:
+        return jnp.minimum(add_to_positive(values, change, _DF_RANGE[0]), _DF_RANGE[1])
+
+
+_DEGREES_OF_FREEDOM = _DegreesOfFreedom()
 
 
 class _Statistics(NamedTuple):
@@ -59,9 +74,9 @@ class StudentT(Model):
     1.0
     """
 
-    mean: Array
-    scale: Array
-    df: Array
+    mean: Array = parameter("real", "d")
+    scale: Array = parameter("covariance", "d", "d")
+    df: Array = parameter(_DEGREES_OF_FREEDOM)
     tied: bool = static(default=False)
     fixed_df: bool = static(default=False)
 
@@ -69,13 +84,10 @@ class StudentT(Model):
     def _ellipsoids(self) -> Ellipsoids:
         return Ellipsoids(self.mean, self.scale)
 
-    def _check(self, batch: tuple[int, ...]) -> None:
-        covariances.check_shapes("scale", self.mean, self.scale, batch)
-        require_shape("df", self.df, batch)
-
-    def _check_values(self) -> None:
-        covariances.check_values("scale", self.mean, self.scale)
-        require("df", self.df, self.df > 0, "positive and finite")
+    def _declared(self) -> list[Declared]:
+        mean, scale = normal_domains(self.mean, self.scale, self.tied)
+        df = Fixed(_DEGREES_OF_FREEDOM) if self.fixed_df else _DEGREES_OF_FREEDOM
+        return refined(super()._declared(), mean=mean, scale=scale, df=df)
 
     def _support(self) -> Support:
         return Support("real", self.mean.shape[-1])
@@ -102,23 +114,6 @@ class StudentT(Model):
 
     def _recentred(self, statistics: _Statistics, previous: "StudentT") -> _Statistics:
         return statistics._replace(moments=statistics.moments.about(self.mean - previous.mean))
-
-    def _standardized(self, change: "StudentT") -> "StudentT":
-        mean, scale = standardize_normal(self.scale, *change._ellipsoids)
-        return StudentT(mean, scale, change.df / self.df * 0.5**0.5, self.tied, self.fixed_df)
-
-    def _moved(self, change: "StudentT") -> "StudentT":
-        df = jnp.minimum(add_to_positive(self.df, change.df, _DF_RANGE[0]), _DF_RANGE[1])
-        ellipsoids = self._ellipsoids.moved(change._ellipsoids)
-        return StudentT(*ellipsoids, self.df if self.fixed_df else df, self.tied, self.fixed_df)
-
-    def _constrain(self, free: Free) -> "StudentT":
-        moved = covariances.constrain(free, "scale", self.mean, self.scale, self.tied)
-        df = self.df if self.fixed_df else move_positive(free, "df", self.df)
-        return StudentT(*moved, df, self.tied, self.fixed_df)
-
-    def _parameter_count(self) -> int:
-        return self._ellipsoids.parameter_count(self.tied) + (0 if self.fixed_df else len(self.df))
 
     def _marginal(self, columns: tuple[int, ...]) -> "StudentT":
         return StudentT(*self._ellipsoids.marginal(columns), self.df, self.tied, self.fixed_df)

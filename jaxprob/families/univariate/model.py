@@ -10,8 +10,9 @@ from jax import Array
 
 from jaxprob.core.blocks import Sample
 from jaxprob.core.declared import Declared
+from jaxprob.core.fields import static
 from jaxprob.core.model import Model
-from jaxprob.core.pytree import is_traced, pytree, static
+from jaxprob.core.pytree import is_traced, pytree
 from jaxprob.core.support import Support
 from jaxprob.families.univariate.column import Column, Derivatives, Parameters
 from jaxprob.numerics.branching import choose
@@ -110,11 +111,13 @@ class Univariate(Model):
     def units(self) -> dict[str, Array]:
         scales = jax.lax.rsqrt(diagonal(self._each_column(Column.information).matrix))
         pairs = zip(self._declared(), scales.T, strict=True)
-        return {own.name: scale for own, scale in pairs if own.constraint == "real"}
+        return {own.name: scale for own, scale in pairs if own.domain is DOMAINS["real"]}
 
     def _declared(self) -> list[Declared]:
         pairs = self.family._constraints
-        return [Declared(name, self.parameters[name], own, ("d",)) for name, own in pairs]
+        return [
+            Declared(name, self.parameters[name], DOMAINS[kind], ("d",)) for name, kind in pairs
+        ]
 
     def _holding_parameters(self, parameters: Parameters) -> "Univariate":
         return Univariate(parameters, self.family)
@@ -144,7 +147,7 @@ class Univariate(Model):
         """Angles take the turn that is nearest to the reference's."""
         parameters = dict(self.parameters)
         for own in reference._declared():
-            if own.constraint == "angle":
+            if own.domain is DOMAINS["angle"]:
                 step = own.domain.steps_between(own.values, parameters[own.name])
                 parameters[own.name] = own.values + step
         return self._holding_parameters(parameters)

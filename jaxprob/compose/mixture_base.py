@@ -1,0 +1,163 @@
+"""What every mixture does, given its class prior, its components and any class of noise."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.compose.class_priors import ClassPrior
+from jaxprob.compose.mixture_e_step import MixtureEStep, MixtureStatistics
+from jaxprob.compose.noise import Box, WithUniform, require_flat_density
+from jaxprob.core.alignment import aligned
+from jaxprob.core.blocks import Sample, covariates_of, given_to
+from jaxprob.core.declared import Declared, merge_axes, split_axis
+from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.core.model import Model
+from jaxprob.core.result import Diagnostics
+from jaxprob.core.support import Support
+from jaxprob.numerics.linalg import matmul
+from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.matching import cheapest_pairing
+
+EMPTY_WEIGHT = 1e-8
+
+
+class MixtureBase(Model):
+    """A subclass declares `components`, the fields of its `_prior`, and for noise `low` and `high`.
+
+    The noise is the last class, and is uniform between those bounds.
+    """
+
+    components: Any
+    low: Any = None
+    high: Any = None
+
+    @property
+    def _prior(self) -> ClassPrior:
+        raise NotImplementedError
+
+    @property
+    def _has_noise(self) -> bool:
+        return self.low is not None
+
+    @property
+    def _box(self) -> Box:
+        return Box(self._support(), *lax.stop_gradient((self.low, self.high)))
+
+    @property
+    def _all_components(self) -> Model:
+        """Those of all stacked mixtures, as one stack."""
+        return merge_axes(self.components, 2)
+
+    def _holding(self, prior: ClassPrior, components: Model, box: Box | None = None) -> Self:
+        """With these, of which `components` is as `_all_components` is."""
+        changes = dict(vars(prior))
+        changes["components"] = split_axis(components, (prior.shape[0], self._size))
+        if self._has_noise:
+            _, changes["low"], changes["high"] = box or self._box
+        return self._holding_parameters(changes)
+
+    @property
+    def _size(self) -> int:
+        """How many components it has."""
+        return self._classes() - self._has_noise
+
+    def _declared(self) -> list[Declared]:
+        """A box checks its own bounds, which for a product are dicts."""
+        fields = [field for field in super()._declared() if field.name not in ("low", "high")]
+        if self._has_noise and self._prior.shape:
+            fields[-1] = fields[-1]._replace(axes=(self._size,))
+        return fields
+
+    def _check(self, batch: tuple[int, ...]) -> None:
+        super()._check(batch)
+        self._covariates()
+        if (self.low is None) != (self.high is None):
+            raise ValueError("noise needs both low and high")
+        if self._has_noise:
+            require_flat_density(self.components)
+            Box(self._support(), self.low, self.high).check(batch)
+
+    def _check_values(self) -> None:
+        super()._check_values()
+        if self._has_noise:
+            Box(self._support(), self.low, self.high).check_values()
+
+    def _support(self) -> Any:
+        return self.components._support()
+
+    def _classes(self) -> int:
+        return self._prior.shape[-1]
+
+    def _covariates(self) -> Support | None:
+        return covariates_of(self.components._covariates(), self._prior.covariates())
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        inner = self._all_components._e_step(form, hard)
+        if self._has_noise:
+            skips_missing = form.missing and not hard.missing
+            inner = WithUniform(inner, self._box, self._classes(), skips_missing)
+        return MixtureEStep(self._prior, inner, self.components._covariates(), form, hard)
+
+    def _m_step(self, statistics: MixtureStatistics) -> tuple[Self, Diagnostics]:
+        counts = statistics.counts
+        prior, of_prior = self._prior.m_step(counts, statistics.prior)
+        components, of_components = self._all_components._m_step(statistics.components)
+        shares = ratio(counts, counts.sum(1, keepdims=True), self._prior.typical_weights)
+        # Noise of no weight is no fault.
+        empty = Diagnostics(empty=(shares[:, : self._size] < EMPTY_WEIGHT).sum())
+        return self._holding(prior, components), of_components + of_prior + empty
+
+    def _information(self) -> dict[str, Array]:
+        return {"components": self._prior.typical_weights[:, : self._size]}
+
+    def _recentred(self, statistics: MixtureStatistics, previous: Self) -> MixtureStatistics:
+        prior = self._prior.recentred(statistics.prior, previous._prior)
+        return super()._recentred(statistics._replace(prior=prior), previous)
+
+    def _parameter_count(self) -> float:
+        """The volume of the noise counts as one, as it does in mclust."""
+        return super()._parameter_count() + self._has_noise * self._prior.shape[0]
+
+    def _marginal(self, columns: Any) -> Self:
+        box = self._box.marginal(columns) if self._has_noise else None
+        return self._holding(self._prior, self._all_components._marginal(columns), box)
+
+    def _aligned(self, reference: Self, sample: Sample | None) -> Self:
+        return self._paired(reference, sample)[1]
+
+    def _paired(self, reference: Self, sample: Sample | None) -> tuple[Array, Self]:
+        """The order in which components share most rows with `reference`'s; and the mixture so."""
+
+        def align(component: Model, other: Model, weights: Any) -> Model:
+            if sample is None:
+                return aligned(component, other, None)
+            block = given_to(component._covariates(), sample.block)
+            rows = sample._replace(block=block, weights=weights, labels=None)
+            return aligned(component, other, rows)
+
+        model, weights, order = self, None, jnp.arange(self._size)
+        if sample is not None:
+            found, wanted = (
+                each._lone_e_step(INCOMPLETE).classify(sample.block, sample.labels)[2][: self._size]
+                for each in (self, reference)
+            )
+            weights = wanted * sample.weights[None]
+            order = cheapest_pairing(-matmul(weights, found.T))
+            model = self._selected(order, jnp.append(order, self._size)[: self._classes()])
+        components = jax.vmap(align)(model.components, reference.components, weights)
+        return order, dataclasses.replace(model, components=components)  # type: ignore[type-var]
+
+    def _selected(self, components: Any, classes: Any) -> Self:
+        """With those components, and those classes of its prior. It is not stacked."""
+        chosen = jax.tree.map(lambda array: array[components], self.components)
+        return self._holding_parameters(
+            vars(self._prior.selected(classes)) | {"components": chosen}
+        )
+
+
+def has_noise(model: Model) -> bool:
+    """Whether it is a mixture whose last class is noise."""
+    return isinstance(model, MixtureBase) and model._has_noise

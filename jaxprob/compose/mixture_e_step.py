@@ -1,0 +1,98 @@
+"""The E-step of a stack of mixtures, from their class prior and the E-step of their classes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.compose.class_priors import ClassPrior
+from jaxprob.core.blocks import Block, Given, given, given_to
+from jaxprob.core.e_step import ClassEStep, EStep, Form, Hard
+from jaxprob.core.support import Support
+from jaxprob.numerics.draws import pick_in_rows
+from jaxprob.numerics.logspace import first_max, normalize
+
+
+class MixtureStatistics(NamedTuple):
+    counts: Array  # (mixtures, classes)
+    prior: Any
+    components: Any
+
+
+class _Hidden(NamedTuple):
+    posterior: Array  # (mixtures, classes, rows)
+    prior: Any
+    components: Any
+
+
+class MixtureEStep(ClassEStep):
+    """`inner` is that of all classes as one stack, and takes the covariates `wanted`."""
+
+    def __init__(
+        self, prior: ClassPrior, inner: EStep, wanted: Support | None, form: Form, hard: Hard
+    ) -> None:
+        self.prior, self.inner, self.wanted, self.form, self.hard = prior, inner, wanted, form, hard
+        self.mixtures, self.classes = prior.shape
+        self.row_cost = inner.row_cost + prior.row_cost + self.mixtures * self.classes
+        self.entry_cost, self.cancellation = inner.entry_cost, inner.cancellation
+
+    def infer(self, block: Block) -> tuple[Array, Any]:
+        return self.classify(block, None)[:2]
+
+    def classify(self, block: Block, labels: Array | None) -> tuple[Array, _Hidden, Array]:
+        covariates = block.covariates if isinstance(block, Given) else None
+        log_weights, work = self.prior.log_weights(covariates, self.form.whitened)
+        scores, hidden = self.inner.infer(given_to(self.wanted, block))
+        joint = scores.reshape(self.mixtures, self.classes, -1) + log_weights
+        classes = jnp.arange(self.classes)[None, :, None]
+        if labels is not None:
+            labels = labels[None, None]
+            joint = jnp.where((labels < 0) | (labels == classes), joint, -jnp.inf)
+        if self.hard.components:
+            best, total = first_max(joint, 1)
+            posterior = (best[:, None] == classes).astype(joint.dtype)
+        else:
+            posterior, total = normalize(joint, 1)
+        if labels is not None:
+            # A labelled row belongs to its class, even if that gives it probability zero.
+            posterior = jnp.where(labels < 0, posterior, labels == classes)
+        return total, _Hidden(posterior, work, hidden), posterior[0]
+
+    def _of_classes(self, hidden: _Hidden, responsibilities: Array) -> Array:
+        shares = hidden.posterior * responsibilities[:, None]
+        return shares.reshape(self.mixtures * self.classes, -1)
+
+    def statistics(self, hidden: _Hidden, responsibilities: Array) -> MixtureStatistics:
+        of_classes = self._of_classes(hidden, responsibilities)
+        return MixtureStatistics(
+            of_classes.sum(1).reshape(self.mixtures, self.classes),
+            self.prior.statistics(hidden.prior, hidden.posterior, responsibilities),
+            self.inner.statistics(hidden.components, of_classes),
+        )
+
+    def finish(self, statistics: MixtureStatistics) -> MixtureStatistics:
+        return statistics._replace(components=self.inner.finish(statistics.components))
+
+    def class_sampler(self, length: int | None) -> Callable[[Array, Array], tuple[Block, Array]]:
+        return partial(self._draw, self.inner.sampler(length))
+
+    def _draw(
+        self, inner: Callable[[Array, Array], Block], key: Array, component: Any
+    ) -> tuple[Block, Array]:
+        class_key, row_key = jax.random.split(key)
+        component, covariates = component if isinstance(component, Given) else (component, None)
+        choice = self.prior.draw(class_key, component, covariates)
+        chosen = given(component * self.classes + choice, covariates)
+        return inner(row_key, given_to(self.wanted, chosen)), choice
+
+    def fill(self, hidden: _Hidden, responsibilities: Array) -> Block:
+        return self.inner.fill(hidden.components, self._of_classes(hidden, responsibilities))
+
+    def fill_at_random(self, key: Array, hidden: _Hidden, component: Array) -> Block:
+        class_key, row_key = jax.random.split(key)
+        posterior = jnp.take_along_axis(hidden.posterior, component[None, None], axis=0)[0]
+        choice = component * self.classes + pick_in_rows(class_key, posterior.T)
+        return self.inner.fill_at_random(row_key, hidden.components, choice)
