@@ -66,7 +66,7 @@ def test_sources_line_up_over_the_resamples():
 
 
 def test_aligning_undoes_any_order_of_components_and_turn_of_factors():
-    from jaxprob.core.blocks import Sample
+    from jaxprob.core.blocks import Block, Sample
 
     turn, loadings = np.linalg.qr(normal(2, 2))[0], normal(3, 2, 5)
     model = jp.Mixture(
@@ -76,7 +76,7 @@ def test_aligning_undoes_any_order_of_components_and_turn_of_factors():
         model.weights, jp.FactorAnalyzer(9 * normal(3, 5), turn @ loadings, np.ones((3, 5)))
     )
     other = jax.tree.map(lambda array: jax.numpy.asarray(array[[2, 0, 1]]), other)
-    sample = Sample(jp.sample(KEY, model, 200), np.ones(200), None, 0, 200)
+    sample = Sample(Block(jp.sample(KEY, model, 200)), np.ones(200), 0, 200)
     assert_close(jax.jit(lambda own, wanted: own._aligned(wanted, sample))(other, model), model)
 
 

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxprob as jp
+from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import SOFT, Form
 from jaxprob.data.loading import load_rows
 from jaxprob.solvers import passes
@@ -59,9 +60,13 @@ def case_for(name, form):
     return case_of(name) if form.missing else case_of(name, 0)
 
 
+def rows_of(case, model):
+    return load_rows(model, Block(case.x, weights=case.weights, labels=case.labels))
+
+
 def e_step(form, case, model, **changes):
     """`jp.e_step` in this very form, on rows that are padded as a user's are."""
-    rows = load_rows(model, *case._replace(**changes)[:3])
+    rows = rows_of(case._replace(**changes), model)
     assert rows.may_have_missing == form.missing
     return passes._statistics(model, rows, SOFT, form)
 
@@ -115,7 +120,7 @@ def test_whole_weights_repeat_rows_and_zero_removes_them(name, form, seed):
 @every_form
 def test_a_step_is_that_of_the_general_form(name, form):
     case = case_for(name, form)
-    rows = load_rows(case.start, *case[:3])
+    rows = rows_of(case, case.start)
     general = passes._statistics(
         case.start, dataclasses.replace(rows, may_have_missing=True), SOFT, Form(missing=True)
     )

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.core.blocks import Given, given_to
+from jaxprob.core.blocks import by_row
 from jaxprob.core.linear import Linear, diagnose, predictors
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
@@ -144,7 +144,7 @@ class Gate(ClassPrior):
         return Support.of_covariates(self.coefficients.shape[-2])
 
     def log_weights(self, covariates: Any, whitened: bool) -> tuple[Array, tuple[Array, Array]]:
-        covariates = given_to(Support.of_covariates(), Given(None, covariates)).covariates
+        covariates = by_row(covariates)
         odds = self.linear.at(covariates, whitened)
         weights, total = normalize(odds, 1)
         return odds - total[:, None], (weights, covariates)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.core.blocks import Sample
+from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.programs import program, switch
 from jaxprob.numerics.lloyd import Points
 from jaxprob.numerics.moves import improve
@@ -20,7 +20,7 @@ from jaxprob.numerics.seeding import SEEDINGS, partition, seeding_draws, sphere
 # For fewer groups, the best of several seedings does as well as moves, and compiles sooner.
 _FEWEST_MOVED = 5
 
-Embedding = Callable[[Any, Array], Array]
+Embedding = Callable[[Block, Array], Array]
 
 
 def group_rows(
@@ -34,7 +34,7 @@ def group_rows(
         return _one_group(sample.weights)
     restart, has_moves = sample.restart, k >= _FEWEST_MOVED
     features = _features(embed, sample.block, sample.weights)
-    sample = sample._replace(block=None, source=None)
+    sample = sample._replace(block=Block(None, labels=sample.labels), source=None)
     if may_sphere:
         features = _if(restart % 2 == 1, partial(_sphered, features, sample.weights), features)
     is_refined = restart % 4 < 2
@@ -55,7 +55,7 @@ def _one_group(weights: Array) -> Array:
 
 
 @program
-def _features(embed: Embedding, block: Any, weights: Array) -> Array:
+def _features(embed: Embedding, block: Block, weights: Array) -> Array:
     return lax.map(partial(embed, block), weights)
 
 

@@ -8,7 +8,7 @@ from jax import Array
 from jaxprob.compose.class_priors import ConstantWeights, Gate, LogOdds
 from jaxprob.compose.mixture_base import MixtureBase
 from jaxprob.compose.noise import joined
-from jaxprob.core.blocks import Basis
+from jaxprob.core.blocks import Basis, Block
 from jaxprob.core.declared import Declared, refined, split_axis
 from jaxprob.core.e_step import INCOMPLETE
 from jaxprob.core.fields import constant, parameter, submodel
@@ -38,7 +38,7 @@ class Mixture(MixtureBase):
         return ConstantWeights(self.weights)
 
     def _condition(self, given: Any, values: Any, rest: Any) -> Self:
-        hidden = self._marginal(given)._e_step(INCOMPLETE).infer(values)[1]
+        hidden = self._marginal(given)._e_step(INCOMPLETE).infer(Block(values))[1]
         components = self._all_components._condition(given, values, rest)
         box = self._box.marginal(rest) if self._has_noise else None
         return self._holding(ConstantWeights(hidden.posterior[..., 0]), components, box)

@@ -11,7 +11,7 @@ from jaxprob.compose.class_priors import ClassPrior
 from jaxprob.compose.mixture_e_step import MixtureEStep, MixtureStatistics
 from jaxprob.compose.noise import Box, WithUniform, require_flat_density
 from jaxprob.core.alignment import aligned
-from jaxprob.core.blocks import Sample, covariates_of, given_to
+from jaxprob.core.blocks import Sample, covariates_of
 from jaxprob.core.declared import Declared, merge_axes, split_axis
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.model import Model
@@ -99,7 +99,7 @@ class MixtureBase(Model):
         if self._has_noise:
             skips_missing = form.missing and not hard.missing
             inner = WithUniform(inner, self._box, self._classes(), skips_missing)
-        return MixtureEStep(self._prior, inner, self.components._covariates(), form, hard)
+        return MixtureEStep(self._prior, inner, form, hard)
 
     def _m_step(self, statistics: MixtureStatistics) -> tuple[Self, Diagnostics]:
         counts = statistics.counts
@@ -132,16 +132,12 @@ class MixtureBase(Model):
         """The order in which components share most rows with `reference`'s; and the mixture so."""
 
         def align(component: Model, other: Model, weights: Any) -> Model:
-            if sample is None:
-                return aligned(component, other, None)
-            block = given_to(component._covariates(), sample.block)
-            rows = sample._replace(block=block, weights=weights, labels=None)
-            return aligned(component, other, rows)
+            return aligned(component, other, sample and sample.for_components(weights))
 
         model, weights, order = self, None, jnp.arange(self._size)
         if sample is not None:
             found, wanted = (
-                each._lone_e_step(INCOMPLETE).classify(sample.block, sample.labels)[2][: self._size]
+                each._lone_e_step(INCOMPLETE).classify(sample.block)[2][: self._size]
                 for each in (self, reference)
             )
             weights = wanted * sample.weights[None]

@@ -1,6 +1,5 @@
 """The E-step of a stack of mixtures, from their class prior and the E-step of their classes."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,9 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.compose.class_priors import ClassPrior
-from jaxprob.core.blocks import Block, Given, given, given_to
-from jaxprob.core.e_step import ClassEStep, EStep, Form, Hard
-from jaxprob.core.support import Support
+from jaxprob.core.blocks import Block, Values
+from jaxprob.core.e_step import ClassEStep, ClassSampler, EStep, Form, Hard, Sampler
 from jaxprob.numerics.draws import pick_in_rows
 from jaxprob.numerics.logspace import first_max, normalize
 
@@ -29,23 +27,21 @@ class _Hidden(NamedTuple):
 
 
 class MixtureEStep(ClassEStep):
-    """`inner` is that of all classes as one stack, and takes the covariates `wanted`."""
+    """`inner` is that of all classes as one stack."""
 
-    def __init__(
-        self, prior: ClassPrior, inner: EStep, wanted: Support | None, form: Form, hard: Hard
-    ) -> None:
-        self.prior, self.inner, self.wanted, self.form, self.hard = prior, inner, wanted, form, hard
+    def __init__(self, prior: ClassPrior, inner: EStep, form: Form, hard: Hard) -> None:
+        self.prior, self.inner, self.form, self.hard = prior, inner, form, hard
         self.mixtures, self.classes = prior.shape
         self.row_cost = inner.row_cost + prior.row_cost + self.mixtures * self.classes
         self.entry_cost, self.cancellation = inner.entry_cost, inner.cancellation
 
     def infer(self, block: Block) -> tuple[Array, Any]:
-        return self.classify(block, None)[:2]
+        return self.classify(block)[:2]
 
-    def classify(self, block: Block, labels: Array | None) -> tuple[Array, _Hidden, Array]:
-        covariates = block.covariates if isinstance(block, Given) else None
-        log_weights, work = self.prior.log_weights(covariates, self.form.whitened)
-        scores, hidden = self.inner.infer(given_to(self.wanted, block))
+    def classify(self, block: Block) -> tuple[Array, _Hidden, Array]:
+        labels = block.labels
+        log_weights, work = self.prior.log_weights(block.covariates, self.form.whitened)
+        scores, hidden = self.inner.infer(block._replace(labels=None))
         joint = scores.reshape(self.mixtures, self.classes, -1) + log_weights
         classes = jnp.arange(self.classes)[None, :, None]
         if labels is not None:
@@ -76,22 +72,20 @@ class MixtureEStep(ClassEStep):
     def finish(self, statistics: MixtureStatistics) -> MixtureStatistics:
         return statistics._replace(components=self.inner.finish(statistics.components))
 
-    def class_sampler(self, length: int | None) -> Callable[[Array, Array], tuple[Block, Array]]:
+    def class_sampler(self, length: int | None) -> ClassSampler:
         return partial(self._draw, self.inner.sampler(length))
 
     def _draw(
-        self, inner: Callable[[Array, Array], Block], key: Array, component: Any
-    ) -> tuple[Block, Array]:
+        self, inner: Sampler, key: Array, component: Array, covariates: Array | None
+    ) -> tuple[Values, Array]:
         class_key, row_key = jax.random.split(key)
-        component, covariates = component if isinstance(component, Given) else (component, None)
         choice = self.prior.draw(class_key, component, covariates)
-        chosen = given(component * self.classes + choice, covariates)
-        return inner(row_key, given_to(self.wanted, chosen)), choice
+        return inner(row_key, component * self.classes + choice, covariates), choice
 
-    def fill(self, hidden: _Hidden, responsibilities: Array) -> Block:
+    def fill(self, hidden: _Hidden, responsibilities: Array) -> Values:
         return self.inner.fill(hidden.components, self._of_classes(hidden, responsibilities))
 
-    def fill_at_random(self, key: Array, hidden: _Hidden, component: Array) -> Block:
+    def fill_at_random(self, key: Array, hidden: _Hidden, component: Array) -> Values:
         class_key, row_key = jax.random.split(key)
         posterior = jnp.take_along_axis(hidden.posterior, component[None, None], axis=0)[0]
         choice = component * self.classes + pick_in_rows(class_key, posterior.T)

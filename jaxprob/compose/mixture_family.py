@@ -15,7 +15,7 @@ from jaxprob.compose.grouping import group_rows
 from jaxprob.compose.mixture import GatedMixture, Mixture, NoisyMixture
 from jaxprob.compose.mixture_base import MixtureBase
 from jaxprob.compose.noise import noise_bounds, require_flat_density
-from jaxprob.core.blocks import Block, Sample, covariates_of, given_to, responses
+from jaxprob.core.blocks import Sample, Values, covariates_of
 from jaxprob.core.declared import split_axis
 from jaxprob.core.errors import one_of, whole_number
 from jaxprob.core.family import Family, compiled_start
@@ -81,15 +81,12 @@ class mixture(Family[Any]):
     def _components(self) -> int:
         return self.k * self.family._components()
 
-    def _lists_rows(self, block: Block, count: int) -> Any:
-        return self.family._lists_rows(block, count)
+    def _lists_rows(self, values: Values, count: int) -> Any:
+        return self.family._lists_rows(values, count)
 
     @property
     def _embed(self) -> Callable[..., Array]:  # type: ignore[override]
-        return self._embed_inner if self.gating else self.family._embed
-
-    def _embed_inner(self, block: Block, weights: Array) -> Array:
-        return self.family._embed(given_to(self.family._covariates(), block), weights)
+        return self.family._embed
 
     def _start(self, key: Array, sample: Sample) -> Any:
         return self._start_by(lambda start, *arguments: start(*arguments), key, sample)
@@ -128,8 +125,7 @@ def _from_groups(
     family: Family, key: Array, sample: Sample, members: Array, k: Any, gating: bool, noise: bool
 ) -> MixtureBase:
     """Stacked mixtures, from the rows' weights `(mixtures, slots, rows)` in each group."""
-    inner = sample._replace(block=given_to(family._covariates(), sample.block), ranges=None)
-    model = start_from_groups(family, key, inner, members, k)
+    model = start_from_groups(family, key, sample._replace(ranges=None), members, k)
     model = _with_noise(model, sample, members) if noise else model
     if not gating:
         return model
@@ -143,9 +139,7 @@ def _with_noise(plain: Mixture, sample: Sample, members: Array) -> Mixture:
     kept = jnp.clip(kept, 0.5, 1 - _START_SMOOTHING)
     ranges = sample.ranges
     if ranges is None:
-        ranges = jax.tree.map(
-            partial(column_ranges, sample.weights.sum(0)), responses(sample.block)
-        )
+        ranges = jax.tree.map(partial(column_ranges, sample.weights.sum(0)), sample.values)
     low, high = jax.tree.map(
         lambda own: jnp.repeat(own[None], len(kept), 0), noise_bounds(plain._support(), ranges)
     )
@@ -160,6 +154,6 @@ def start_from_groups(
     counts, k = members.sum(2), jnp.asarray(k, members.dtype)
     weights = (1 - _START_SMOOTHING) * ratio(counts, counts.sum(1, keepdims=True), 1 / k)
     weights = jnp.where(jnp.arange(counts.shape[1])[None] < k, weights + _START_SMOOTHING / k, 0)
-    inner = sample._replace(weights=members.reshape(counts.size, -1), labels=None)
+    inner = sample.for_components(members.reshape(counts.size, -1))
     components = family._start(jax.random.fold_in(key, np.int32(-1)), inner)
     return Mixture(weights, split_axis(components, weights.shape))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.core.blocks import Block, Given, responses
+from jaxprob.core.blocks import Block, Values
 from jaxprob.core.e_step import EStep
 from jaxprob.core.row_e_step import as_points
 from jaxprob.core.support import Support
@@ -66,7 +66,7 @@ def require_flat_density(components: Any) -> None:
             )
 
 
-def noise_bounds(supports: Any, ranges: Block) -> tuple[Any, Any]:
+def noise_bounds(supports: Any, ranges: Values) -> tuple[Any, Any]:
     """`(d,)` each. Levels and angles span their whole support, and the rest the data's range."""
 
     def bound(side: int, support: Support, part: Array) -> Array:
@@ -109,7 +109,7 @@ class WithUniform(EStep):
             return jnp.repeat(logs.sum(1, keepdims=True), len(part), 1)
 
         scores, hidden = self.inner.infer(block)
-        total: Any = sum(jax.tree.leaves(jax.tree.map(log_volume, *self.box, responses(block))))
+        total: Any = sum(jax.tree.leaves(jax.tree.map(log_volume, *self.box, block.values)))
         return joined(scores, -total), hidden
 
     def _split(self, responsibilities: Array) -> tuple[Array, Array]:
@@ -122,7 +122,7 @@ class WithUniform(EStep):
     def finish(self, statistics: Any) -> Any:
         return self.inner.finish(statistics)
 
-    def _drawn(self, draw: Callable[[Array, Array], Block], key: Array, component: Array) -> Block:
+    def _drawn(self, draw: Callable[..., Values], key: Array, component: Array) -> Values:
         mixture, own = jnp.divmod(component, self.classes)
         key, *keys = jax.random.split(key, 1 + len(jax.tree.leaves(self.box[0])))
 
@@ -136,15 +136,11 @@ class WithUniform(EStep):
         inner = mixture * (self.classes - 1) + jnp.minimum(own, self.classes - 2)
         return jax.tree.map(merge, *self.box, draw(key, inner))
 
-    def draw(self, key: Array, component: Any) -> Block:
-        draw: Callable[..., Block] = self.inner.sampler(None)
-        if isinstance(component, Given):
-            return self._drawn(
-                lambda key, own: draw(key, component._replace(values=own)), key, component.values
-            )
-        return self._drawn(draw, key, component)
+    def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Values:
+        draw = self.inner.sampler(None)
+        return self._drawn(lambda key, chosen: draw(key, chosen, covariates), key, component)
 
-    def fill(self, hidden: Any, responsibilities: Array) -> Block:
+    def fill(self, hidden: Any, responsibilities: Array) -> Values:
         own, noise = self._split(responsibilities)
         rest = own.sum(0)[:, None]
 
@@ -156,7 +152,7 @@ class WithUniform(EStep):
 
         return jax.tree.map(merge, *self.box, self.inner.fill(hidden, ratio(own, rest.T)))
 
-    def fill_at_random(self, key: Array, hidden: Any, component: Array) -> Block:
+    def fill_at_random(self, key: Array, hidden: Any, component: Array) -> Values:
         return self._drawn(
             lambda key, own: self.inner.fill_at_random(key, hidden, own), key, component
         )

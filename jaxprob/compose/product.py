@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.alignment import aligned
-from jaxprob.core.blocks import Sample, covariates_of, given_to
+from jaxprob.core.blocks import Block, Sample, covariates_of
 from jaxprob.core.declared import Declared, Submodel
-from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard, Sampler
 from jaxprob.core.family import Family
 from jaxprob.core.fields import submodel
 from jaxprob.core.model import Model
@@ -33,9 +33,9 @@ def _keys_for(key: Array, parts: Parts) -> dict[str, Array]:
     return dict(zip(sorted(parts), jax.random.split(key, len(parts)), strict=True))
 
 
-def _part_of(sample: Sample, name: str, part: Family | Model) -> Sample:
-    block = given_to(part._covariates(), sample.block, name)
-    return sample._replace(block=block, source=sample.source and sample.source[name])
+def _part_of(sample: Sample, name: str) -> Sample:
+    source = sample.source and sample.source[name]
+    return sample._replace(block=sample.block.part(name), source=source)
 
 
 @pytree
@@ -76,7 +76,7 @@ class Product(Model):
 
     def _aligned(self, reference: "Product", sample: Sample | None) -> "Product":
         def align(name: str, part: Model) -> Model:
-            return aligned(part, reference.parts[name], sample and _part_of(sample, name, part))
+            return aligned(part, reference.parts[name], sample and _part_of(sample, name))
 
         return Product({name: align(name, part) for name, part in self.parts.items()})
 
@@ -102,17 +102,13 @@ class Product(Model):
 class _ProductEStep(EStep):
     def __init__(self, models: dict[str, Model], form: Form, hard: Hard) -> None:
         self.parts = parts = {name: own._e_step(form, hard) for name, own in models.items()}
-        self.wanted = {name: own._covariates() for name, own in models.items()}
         self.row_cost = sum(part.row_cost for part in parts.values())
         self.entry_cost = max(part.entry_cost for part in parts.values())
         factors = [part.cancellation for part in parts.values() if part.cancellation is not None]
         self.cancellation = functools.reduce(jnp.maximum, factors) if factors else None
 
-    def infer(self, block: Parts) -> tuple[Array, Parts]:
-        found = {
-            name: part.infer(given_to(self.wanted[name], block, name))
-            for name, part in self.parts.items()
-        }
+    def infer(self, block: Block) -> tuple[Array, Parts]:
+        found = {name: part.infer(block.part(name)) for name, part in self.parts.items()}
         hidden = {name: own for name, (_, own) in found.items()}
         return _total(scores for scores, _ in found.values()), hidden
 
@@ -123,15 +119,12 @@ class _ProductEStep(EStep):
     def finish(self, statistics: Parts) -> Parts:
         return {name: part.finish(statistics[name]) for name, part in self.parts.items()}
 
-    def sampler(self, length: int | None) -> Callable[[Array, Array], Parts]:
+    def sampler(self, length: int | None) -> Sampler:
         samplers = {name: part.sampler(length) for name, part in self.parts.items()}
 
-        def draw(key: Array, component: Array) -> Parts:
+        def draw(key: Array, component: Array, covariates: Array | None) -> Parts:
             keys = _keys_for(key, self.parts)
-            return {
-                name: own(keys[name], given_to(self.wanted[name], component))
-                for name, own in samplers.items()
-            }
+            return {name: own(keys[name], component, covariates) for name, own in samplers.items()}
 
         return draw
 
@@ -180,14 +173,11 @@ class product(Family[Product]):
     def _components(self) -> int:
         return max(part._components() for _, part in self._parts)
 
-    def _lists_rows(self, block: Parts, count: int) -> Parts:
-        return {name: part._lists_rows(block[name], count) for name, part in self._parts}
+    def _lists_rows(self, values: Parts, count: int) -> Parts:
+        return {name: part._lists_rows(values[name], count) for name, part in self._parts}
 
-    def _embed(self, block: Parts, weights: Array) -> Array:
-        features = [
-            part._embed(given_to(part._covariates(), block, name), weights)
-            for name, part in self._parts
-        ]
+    def _embed(self, block: Block, weights: Array) -> Array:
+        features = [part._embed(block.part(name), weights) for name, part in self._parts]
         return jnp.concatenate(features, 1)
 
     def _covariates(self) -> Support | None:
@@ -196,8 +186,5 @@ class product(Family[Product]):
     def _start(self, key: Array, sample: Sample) -> Product:
         keys = _keys_for(key, self.parts)
         return Product(
-            {
-                name: part._start(keys[name], _part_of(sample, name, part))
-                for name, part in self._parts
-            }
+            {name: part._start(keys[name], _part_of(sample, name)) for name, part in self._parts}
         )

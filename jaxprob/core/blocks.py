@@ -1,4 +1,4 @@
-"""A *block* is `(rows, d)` floats with NaN for missing values. These are what may come with one."""
+"""Rows of data with all that comes with them, as the engine hands them to a model."""
 
 from typing import Any, NamedTuple
 
@@ -6,55 +6,48 @@ from jax import Array
 
 from jaxprob.core.support import Support
 
-Block = Any
-"""An array, or for a product a dict of blocks."""
+Values = Any
+"""An array with a row for each example, or for a product a dict of those."""
 
 
-class Labelled(NamedTuple):
-    """Sequences with partial labels of their states. Those are read and cut as a part is."""
+class Block(NamedTuple):
+    """Some rows. What they lack is `None`.
 
-    values: Any
-    states: Any
-
-
-class Given(NamedTuple):
-    """Responses with their covariates, which are read and cut as a part is."""
-
-    values: Any
-    covariates: Any
-
-
-def given(x: Any, covariates: Any) -> Any:
-    """`x`, with any `covariates`."""
-    return x if covariates is None else Given(x, covariates)
-
-
-def responses(block: Block) -> Block:
-    """Without covariates, or labels of states."""
-    return responses(block.values) if isinstance(block, Given | Labelled) else block
-
-
-def given_to(wanted: Support | None, block: Block, name: str | None = None) -> Block:
-    """`block`, or its part `name`, for a model that takes the covariates `wanted`, or none.
-
-    One that takes them by row gets those of a sequence's first position.
+    A model gets floats, with NaN for missing values. On the way there, the same fields hold what
+    the user passed, the arrays as they are stored, or the `Support` of each.
     """
-    covariates: Any
-    values, covariates = block if isinstance(block, Given) else (block, None)
-    values = values[name] if isinstance(values, dict) and name is not None else values
-    if wanted is None:
-        return values
-    return Given(
-        values, covariates[:, 0] if covariates.ndim > 2 + wanted.is_emitted else covariates
-    )
+
+    values: Values
+    covariates: Any = None  # (rows, p), or by position (rows, length, p)
+    states: Any = None  # (rows, length, 1): the labels of positions, for hidden states
+    weights: Any = None  # (rows,)
+    labels: Any = None  # (rows,): the class of each row, or -1
+
+    @property
+    def parts(self) -> "Block":
+        """The fields that may have an entry for each position of a sequence."""
+        return Block(self.values, self.covariates, self.states)
+
+    @property
+    def row_covariates(self) -> Array:
+        """`(rows, p)`. A sequence gives those of its first position."""
+        return by_row(self.covariates)
+
+    def part(self, name: str) -> "Block":
+        """For that part of a product."""
+        return self._replace(values=self.values[name])
+
+
+def by_row(covariates: Array) -> Array:
+    return covariates[:, 0] if covariates.ndim > 2 else covariates
 
 
 def covariates_of(*wanted: Support | None) -> Support | None:
-    """What serves all that take any."""
-    some = [own for own in wanted if own is not None]
-    if len({own.depth or own.width for own in some} - {None}) > 1:
+    """The covariates that serve all the models that take any."""
+    some = [support for support in wanted if support is not None]
+    if len({support.columns for support in some} - {None}) > 1:
         raise ValueError("all of a model's coefficients must be for as many covariates")
-    return max(some, key=lambda own: own.is_emitted, default=None)
+    return max(some, key=lambda support: support.is_emitted, default=None)
 
 
 class Basis(NamedTuple):
@@ -71,8 +64,19 @@ class Sample(NamedTuple):
 
     block: Block
     weights: Array  # (k, rows): the weight that each component takes from each row
-    labels: Array | None
     restart: Any  # its number, an int32
     size: Any  # how many rows it stands for
-    source: Block = None  # all of those, for the parts that `Family._lists_rows` names
-    ranges: Block = None  # two rows, with the least and the greatest of all, if they are needed
+    source: Values = None  # all of those, for the parts that `Family._lists_rows` names
+    ranges: Values = None  # two rows, with the least and the greatest of all, if they are needed
+
+    @property
+    def values(self) -> Values:
+        return self.block.values
+
+    @property
+    def labels(self) -> Array | None:
+        return self.block.labels
+
+    def for_components(self, weights: Array) -> "Sample":
+        """With other weights, for an inner model, whose classes the labels do not name."""
+        return self._replace(block=self.block._replace(labels=None), weights=weights)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxprob.core.blocks import Block
+from jaxprob.core.blocks import Block, Values
 from jaxprob.numerics.blocks import block_size
 
 # An expanded form that magnifies rounding by no more than this is as good as the direct one.
@@ -30,6 +30,13 @@ class Hard(NamedTuple):
 
 
 COMPLETE, INCOMPLETE, SOFT = Form(), Form(missing=True), Hard()
+
+
+Sampler = Callable[[Array, Array, Array | None], Values]
+"""From a key, a component for each row and any covariates, to those rows."""
+
+ClassSampler = Callable[[Array, Array, Array | None], tuple[Values, Array]]
+"""A `Sampler` that also gives the classes that it drew."""
 
 
 class EStep(ABC):
@@ -64,34 +71,34 @@ class EStep(ABC):
         """Convert the total of those to what the M-step takes, which is the same for all forms."""
         return statistics
 
-    def draw(self, key: Array, component: Array) -> Block:
-        """A block with one row from each entry of `component`, which may be `Given` covariates."""
+    def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Values:
+        """One row from each entry of `component`."""
         raise NotImplementedError
 
-    def sampler(self, length: int | None) -> Callable[[Array, Array], Block]:
+    def sampler(self, length: int | None) -> Sampler:
         """`draw`, made ready for sequences of this `length`."""
         return self.draw
 
-    def class_sampler(self, length: int | None) -> Callable[[Array, Array], tuple[Block, Array]]:
+    def class_sampler(self, length: int | None) -> ClassSampler:
         """`sampler`, which also gives the classes that it drew. Needs `Model._classes`."""
         raise NotImplementedError
 
-    def fill(self, hidden: Any, responsibilities: Array) -> Block:
-        """A block with the best guess for each missing value. Needs `Form.missing`."""
+    def fill(self, hidden: Any, responsibilities: Array) -> Values:
+        """Rows with the best guess for each missing value. Needs `Form.missing`."""
         raise NotImplementedError
 
-    def fill_at_random(self, key: Array, hidden: Any, component: Array) -> Block:
+    def fill_at_random(self, key: Array, hidden: Any, component: Array) -> Values:
         """As `fill`, with a joint draw from each row's `component`."""
         raise NotImplementedError
 
-    def classify(self, block: Block, labels: Array | None) -> tuple[Array, Any, Array]:
-        """`infer` given partial labels, and the posterior over classes. Needs `Model._classes`."""
+    def classify(self, block: Block) -> tuple[Array, Any, Array]:
+        """`infer`, and the posterior over classes given any labels. Needs `Model._classes`."""
         raise NotImplementedError
 
 
 class ClassEStep(EStep):
     """That of a model with classes, which are drawn along with the rows."""
 
-    def sampler(self, length: int | None) -> Callable[[Array, Array], Block]:
+    def sampler(self, length: int | None) -> Sampler:
         draw = self.class_sampler(length)
-        return lambda key, component: draw(key, component)[0]
+        return lambda *arguments: draw(*arguments)[0]

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.blocks import Block, Sample
+from jaxprob.core.blocks import Block, Sample, Values
 from jaxprob.core.errors import NotDefined
 from jaxprob.core.model import M, Model, not_by_em
 from jaxprob.core.programs import program
@@ -29,6 +29,10 @@ if TYPE_CHECKING:
 TOL = 1e-6
 # A group starts with this share of all the rows, so that a few distinct rows do not collapse it.
 _START_SMOOTHING = 0.02
+
+
+def _standardized_values(block: Block, weights: Array) -> Array:
+    return standardize(block.values, weights)
 
 
 class Family(Generic[M]):
@@ -52,7 +56,7 @@ class Family(Generic[M]):
 
         A mixture calls it for each group of rows that it finds. It is traced by JAX.
         """
-        sample = Sample(x, weights[None], None, np.int32(0), len(weights))
+        sample = Sample(Block(x), weights[None], np.int32(0), len(weights))
         return unstack(self._start(key, sample))
 
     def _support(self) -> Any:
@@ -70,7 +74,7 @@ class Family(Generic[M]):
             raise not_by_em(self)
         if type(self).start is Family.start:
             raise NotDefined(f"fitting needs the method `start`, which {self} does not define")
-        x, is_present = without_blank_rows(sample.block, self._support())
+        x, is_present = without_blank_rows(sample.values, self._support())
         weights = sample.weights * is_present[None]
         overall = weights.sum(0, keepdims=True)
         shares = jnp.maximum(ratio(weights.sum(1, keepdims=True), overall.sum()), 1e-3)
@@ -96,7 +100,7 @@ class Family(Generic[M]):
 
     # Centred features `(rows, f)` of a block with weights, for k-means++ to cluster. As one
     # function for many families, it lets them share the program that does so.
-    _embed: ClassVar[Callable[..., Array]] = staticmethod(standardize)
+    _embed: ClassVar[Callable[..., Array]] = staticmethod(_standardized_values)
 
     def _classes(self) -> int | None:
         """How many classes a label can name."""
@@ -122,8 +126,8 @@ class Family(Generic[M]):
         """The default of `tol`."""
         return TOL
 
-    def _lists_rows(self, block: Block, count: int) -> Any:
-        """For each part of `block`, whether the model of `count` such rows holds them all."""
+    def _lists_rows(self, values: Values, count: int) -> Any:
+        """For each part of `values`, whether the model of `count` such rows holds them all."""
         return False
 
 

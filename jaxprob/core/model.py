@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.blocks import Block
+from jaxprob.core.blocks import Block, Values
 from jaxprob.core.declared import Declared, Submodel, axis_sizes, check_shapes, declared_fields
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import NotDefined
@@ -77,12 +77,12 @@ class Model:
 
     def log_density(self, row: Array) -> Array:
         """The normalised log-density of `row`, as a scalar."""
-        return self._as_stack()._e_step(INCOMPLETE).infer(_as_block(row))[0][0, 0]
+        return self._as_stack()._e_step(INCOMPLETE).infer(Block(_as_rows(row)))[0][0, 0]
 
     def statistics(self, row: Array) -> Any:
         """The sufficient statistics of `row`, as any pytree. They may depend on the model."""
         e_step = self._as_stack()._e_step(INCOMPLETE)
-        scores, hidden = e_step.infer(_as_block(row))
+        scores, hidden = e_step.infer(Block(_as_rows(row)))
         return e_step.finish(e_step.statistics(hidden, jnp.ones_like(scores)))
 
     def m_step(self, means: Any, weight: Array) -> Self:
@@ -91,7 +91,7 @@ class Model:
 
     def draw(self, key: Array) -> Array:
         """One random row. Optional: for `sample`, and for `impute` with a key."""
-        return unstack(self._as_stack()._e_step().sampler(None)(key, jnp.zeros(1, jnp.int32)))
+        return unstack(self._as_stack()._e_step().sampler(None)(key, jnp.zeros(1, jnp.int32), None))
 
     def mean_vector(self) -> Array:
         """`(d,)`. Optional: for `mean`, and `impute` without a key. Of angles, `E[exp(1j x)]`."""
@@ -107,7 +107,7 @@ class Model:
 
     def condition(self, columns: tuple[int, ...], values: Array, rest: tuple[int, ...]) -> "Model":
         """The model of the columns `rest`, given the `values` of `columns`. Optional."""
-        return unstack(self._as_stack()._condition(columns, _as_block(values), rest))
+        return unstack(self._as_stack()._condition(columns, _as_rows(values), rest))
 
     def impute(self, row: Array, key: Array | None) -> Array:
         """Conditional means `(d,)`, or with a key a draw. Optional, with `takes_missing`.
@@ -115,7 +115,7 @@ class Model:
         Only the entries that are missing in `row` are used.
         """
         e_step = self._as_stack()._e_step(INCOMPLETE)
-        scores, hidden = e_step.infer(_as_block(row))
+        scores, hidden = e_step.infer(Block(_as_rows(row)))
         if key is None:
             return unstack(e_step.fill(hidden, jnp.ones_like(scores)))
         return unstack(e_step.fill_at_random(key, hidden, jnp.zeros(1, jnp.int32)))
@@ -295,8 +295,8 @@ class Model:
             raise ValueError(f"a {type(self).__name__} has no model of some of its columns")
         return self._derived("marginal", "a model of some of the columns", columns)
 
-    def _condition(self, given: Any, values: Block, rest: Any) -> "Model":
-        """The model of the columns `rest`, when those `given` hold the one-row block `values`.
+    def _condition(self, given: Any, values: Values, rest: Any) -> "Model":
+        """The model of the columns `rest`, when those `given` hold the one row of `values`.
 
         With a `_marginal` of its own, the default is for independent columns.
         """
@@ -364,7 +364,7 @@ def _lists_as_arrays(value: Any) -> Any:
     return value
 
 
-def _as_block(row: Any) -> Block:
+def _as_rows(row: Any) -> Values:
     return stack(jax.tree.map(lambda part: jnp.asarray(part, float), row))
 
 

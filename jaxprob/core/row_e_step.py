@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import EStep
 from jaxprob.core.support import Support
 from jaxprob.numerics.domains import DOMAINS
@@ -41,12 +42,12 @@ class RowEStep(EStep):
             return without_blank_rows(block, self.support)
         return block, jnp.ones(len(block), bool)
 
-    def infer(self, block: Array) -> tuple[Array, Array]:
-        rows, is_present = self._present(block)
+    def infer(self, block: Block) -> tuple[Array, Array]:
+        rows, is_present = self._present(block.values)
         scores = jax.vmap(lambda model: jax.vmap(model.log_density)(rows))(self.models)
         if scores.ndim != 2:
             raise ValueError(f"log_density must give a scalar, not shape {scores.shape[2:]}")
-        return jnp.where(is_present[None], scores, 0), block
+        return jnp.where(is_present[None], scores, 0), block.values
 
     def statistics(self, hidden: Array, responsibilities: Array) -> tuple[Array, Any]:
         rows, is_present = self._present(hidden)
@@ -74,7 +75,7 @@ class RowEStep(EStep):
             return jnp.where(lax.stop_gradient(draws) < 2.0**31, draws, -1)
         return DOMAINS[self.support.domain].clip(draws)
 
-    def draw(self, key: Array, component: Array) -> Array:
+    def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
         self.models._require("draw", "drawing rows")
         draws = jax.vmap(lambda model, own: model.draw(own))(*self._chosen(key, component))
         return self._inside(draws)

@@ -40,6 +40,11 @@ class Support:
         """Whether floats would round the levels. Blocks are then int32, and -1 is missing."""
         return self.kind == "level" and int(np.max(self.levels)) > largest_exact_integer()
 
+    @property
+    def columns(self) -> int | None:
+        """The entries of a row, or of each position of a sequence of rows."""
+        return self.depth or self.width
+
     def emitted(self) -> "Support":
         """That of sequences of such rows."""
         changes: dict[str, Any] = {"depth": self.width, "width": None, "complete_for": ""}

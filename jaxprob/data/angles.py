@@ -27,8 +27,8 @@ def require_radians(supports: Any, data: Data) -> None:
         return
     rows = next(data.chunks())
     parts = rows.pools if isinstance(rows, RaggedRows) else [None] * len(rows.supports)
-    each = zip(jax.tree.leaves(rows.values), parts, rows.supports, strict=True)
-    for name, (part, pool, support) in zip(part_names(rows.values, "x"), each, strict=True):
+    each = zip(jax.tree.leaves(rows.parts), parts, rows.supports, strict=True)
+    for name, (part, pool, support) in zip(part_names(rows.parts, "x"), each, strict=True):
         if support.domain == "angle" and is_readable(part if pool is None else pool):
             table = np.asarray(part)[: len(rows)] if pool is None else np.asarray(pool)
             table = table.reshape(-1, table.shape[-1])

@@ -14,7 +14,7 @@ from jaxprob.core.family import Family
 from jaxprob.core.linear import LinearInCovariates
 from jaxprob.core.model import Model, map_models
 from jaxprob.core.programs import light_program, on_host
-from jaxprob.data.rows import Rows, covariates_in, reduces_rows
+from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics.blocks import block_size
 from jaxprob.numerics.floors import rounding_of
@@ -79,11 +79,11 @@ def _converted(model: Any, basis: Basis, undo: bool) -> Any:
 def _total(rows: Rows, function: Any) -> Any:
     """Of `function(covariates, weights)`, for rows or the positions that have covariates."""
 
-    def of_block(block: Block, weights: Array, _: Any) -> Any:
-        own = lax.stop_gradient(covariates_in(block))
+    def of_block(block: Block) -> Any:
+        own = lax.stop_gradient(block.covariates)
         own = own.reshape(len(own), -1, own.shape[-1])
         is_known = ~jnp.isnan(own).any(2)
-        weights = (lax.stop_gradient(weights)[:, None] * is_known).ravel()
+        weights = (lax.stop_gradient(block.weights)[:, None] * is_known).ravel()
         return function(jnp.where(is_known[..., None], own, 0).reshape(len(weights), -1), weights)
 
     return rows.total(of_block, block_size(4 * rows.width))

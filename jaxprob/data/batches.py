@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxprob.core.blocks import given
+from jaxprob.core.blocks import Block
 from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.support import Support
@@ -71,7 +71,7 @@ def read_batches(owner: Owner, batches: Any, is_first_pass: bool) -> Iterator[In
         )
         try:
             inputs = Inputs.read(
-                owner, given(batch.x, batch.covariates), batch.weights, batch.labels
+                owner, Block(batch.x, batch.covariates, weights=batch.weights, labels=batch.labels)
             )
             if is_traced([getattr(array, "pool", array) for array in inputs.arrays]):
                 raise ValueError("a stream is read in Python, so it cannot go under jit or vmap")

@@ -17,7 +17,7 @@ def floor_cause(data: Data) -> str | None:
     for rows in data.chunks():
         if rows.shards is not None or is_traced(rows):
             return None
-        parts, names = jax.tree.leaves(rows.values), part_names(rows.values, "x")
+        parts, names = jax.tree.leaves(rows.parts), part_names(rows.parts, "x")
         pools = rows.pools if isinstance(rows, RaggedRows) else [None] * len(parts)
         for name, part, pool, support in zip(names, parts, pools, rows.supports, strict=True):
             if support.kind != "real" or name == "covariates":

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.blocks import Labelled
+from jaxprob.core.blocks import Block
 from jaxprob.core.errors import non_negative
 from jaxprob.core.family import Family
 from jaxprob.core.model import Model
@@ -51,16 +51,16 @@ class Inputs(NamedTuple):
     census: Census | None = None  # of all the data, if these are packed sequences of a stream
 
     @classmethod
-    def read(cls, owner: Owner, x: Any, weights: Any, labels: Any, name: str = "x") -> "Inputs":
-        support = data_support(owner, x)
+    def read(cls, owner: Owner, given: Block, name: str = "x") -> "Inputs":
+        support, weights, labels = data_support(owner, given), given.weights, given.labels
         classes = None if isinstance(owner, Support) else owner._classes()
         if labels is not None and not isinstance(owner, Support) and owner._has_states:
-            support = Labelled(support, emissions.state_support(classes or 0))
-            x, labels = Labelled(x, labels), None
+            support = support._replace(states=emissions.state_support(classes or 0))
+            given, labels = given._replace(states=labels), None
         paths, structure = jax.tree_util.tree_flatten_with_path(support)
-        arrays = jax.tree.leaves(read_parts(support, x, name))
+        arrays = jax.tree.leaves(read_parts(support, given, name))
         names, supports = part_names(support, name), [leaf for _, leaf in paths]
-        parts = (functools.reduce(_child, path, x) for path, _ in paths)
+        parts = (functools.reduce(_child, path, given) for path, _ in paths)
         titles = dict(zip(names, map(_titles_of_part, parts, supports), strict=True))
         if labels is not None and classes is None:
             raise ValueError("labels name the components of a mixture: use mixture(family, k)")
@@ -118,8 +118,11 @@ def _child(node: Any, step: Any) -> Any:
 def as_rows(chunk: Inputs, has_missing: Any, is_valid: Any = True) -> Rows:
     parts = chunk.structure.num_leaves
     named = dict(zip(chunk.names[parts:], chunk.arrays[parts:], strict=True))
+    block = jax.tree.unflatten(chunk.structure, chunk.arrays[:parts])
     rows = Rows(
-        values=jax.tree.unflatten(chunk.structure, chunk.arrays[:parts]),
+        block.values,
+        block.covariates,
+        block.states,
         weights=named.get("weights"),
         labels=named.get("labels"),
         count=None if chunk.used is None else np.int32(chunk.used),
@@ -205,9 +208,7 @@ def _as_one_row(pool: Array) -> Array:
 
 def load_rows(
     owner: Owner,
-    x: Any,
-    weights: Any = None,
-    labels: Any = None,
+    given: Block,
     *,
     unlabelled_weight: Any = 1.0,
     for_start: bool = False,
@@ -219,7 +220,7 @@ def load_rows(
 
     Unless results go `by_row`, a frame may have blank rows even where no value may be missing.
     """
-    inputs = Inputs.read(owner, x, weights, labels, name)
+    inputs = Inputs.read(owner, given, name)
     is_frame = len(inputs.titles.get(name, ())) > 1
     if not by_row and is_frame and inputs.supports[0].complete_for:
         inputs = inputs.without_blank_rows()
@@ -281,7 +282,7 @@ def reweigh(rows: Rows, factor: Any) -> Rows:
     """Multiply the weight of the rows that have no label by `factor`."""
     if not is_traced(factor) and (factor := non_negative("unlabelled_weight", factor)) == 1:
         return rows
-    if isinstance(rows.values, Labelled):
+    if rows.states is not None:
         raise ValueError("unlabelled_weight is for labels of whole rows, and not of positions")
     if rows.labels is None:
         raise ValueError("unlabelled_weight needs labels")

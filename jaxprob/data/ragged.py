@@ -28,7 +28,7 @@ _WINDOWS = 64, 2**16
 
 @pytree
 class RaggedRows(Rows):
-    """For a packed part, `values` holds each row's start and length in its pool `(total, ...)`."""
+    """For a packed part, `parts` holds each row's start and length in its pool `(total, ...)`."""
 
     pools: Any = None  # for each part; `None` for one that is not packed
     longest: tuple[int, ...] = static(default=())  # likewise, or 0
@@ -37,7 +37,7 @@ class RaggedRows(Rows):
     @classmethod
     def of(cls, rows: Rows, census: Census | None) -> "RaggedRows":
         """From rows that hold `Packed` parts. All the chunks of a stream share one `census`."""
-        parts, structure = jax.tree.flatten(rows.values)
+        parts, structure = jax.tree.flatten(rows.parts)
         packed = [part if isinstance(part, Packed) else None for part in parts]
         lengths = np.max([own.lengths for own in packed if own is not None], axis=0)
         whole = census or Census().add(lengths[: len(rows)])
@@ -52,8 +52,8 @@ class RaggedRows(Rows):
         window = int(np.clip(1 << (4 * whole.mean).bit_length(), *_WINDOWS))
         is_by_position = any(support.is_by_position for support in rows.supports)
         window = rungs[-1].length if is_by_position else window
-        values = jax.tree.unflatten(structure, map(spans, parts))
-        shared: dict[str, Any] = vars(rows) | {"values": values, "window": window}
+        rows = rows.with_parts(jax.tree.unflatten(structure, map(spans, parts)))
+        shared: dict[str, Any] = vars(rows) | {"window": window}
         return cls(
             **shared,
             pools=[None if own is None else own.pool for own in packed],
@@ -61,14 +61,14 @@ class RaggedRows(Rows):
             rungs=rungs,
         )
 
-    def _parts(self, values: Any) -> Iterator[tuple[Array, Array | None]]:
-        return zip(jax.tree.leaves(values), self.pools, strict=True)
+    def _with_pools(self, parts: Block) -> Iterator[tuple[Array, Array | None]]:
+        return zip(jax.tree.leaves(parts), self.pools, strict=True)
 
     @property
     def width(self) -> int:
         """Of an average row."""
         sizes = (
-            part.size if pool is None else pool.size for part, pool in self._parts(self.values)
+            part.size if pool is None else pool.size for part, pool in self._with_pools(self.parts)
         )
         return -(-sum(sizes) // self.capacity)
 
@@ -94,13 +94,13 @@ class RaggedRows(Rows):
         is_first = (first == jnp.arange(len(chosen)))[:, None]
         parts = [
             part if pool is None else jnp.where(is_first, part, -1)
-            for part, pool in self._parts(found.values)
+            for part, pool in self._with_pools(found.parts)
         ]
-        values = jax.tree.unflatten(jax.tree.structure(self.values), parts)
+        block = jax.tree.unflatten(jax.tree.structure(self.parts), parts)
         merged = jax.ops.segment_sum(found.weights, first, len(chosen))  # type: ignore[arg-type]
-        return found.holding((values, merged, found.labels))
+        return found.holding(block._replace(weights=merged, labels=found.labels))
 
-    def decode(self, values: Any, missing: bool = True) -> Block:
+    def decode(self, stored: Block, missing: bool = True) -> Block:
         def gather(spans: Array, pool: Array | None, longest: int, support: Support) -> Array:
             if pool is None:
                 return spans
@@ -112,7 +112,7 @@ class RaggedRows(Rows):
             is_marker = (found == -1) & minus_one_is_missing(support, pool.dtype)
             return jnp.where(is_used & ~is_marker, found.astype(working_dtype()), jnp.nan)
 
-        parts, structure = jax.tree.flatten(values)
+        parts, structure = jax.tree.flatten(stored)
         dense = jax.tree.unflatten(
             structure, map(gather, parts, self.pools, self.longest, self.supports)
         )
@@ -120,7 +120,7 @@ class RaggedRows(Rows):
 
     def _by_rung(self, size: int) -> Iterator[tuple["RaggedRows", Array, Array, int]]:
         """The rows as that rung sees them, its members' numbers, how many, and a block's size."""
-        spans = (part[:, 1] for part, pool in self._parts(self.values) if pool is not None)
+        spans = (part[:, 1] for part, pool in self._with_pools(self.parts) if pool is not None)
         lengths, here = functools.reduce(jnp.maximum, spans), count_rows(self.values)
         lengths, below = jnp.where(jnp.arange(here) < self.size, lengths, -1), -1
         mean = max(len(pool) for pool in self.pools if pool is not None) / here
@@ -141,14 +141,14 @@ class RaggedRows(Rows):
 
     def total(
         self,
-        function: Callable[[Block, Array, Array | None], _Result],
+        function: Callable[[Block], _Result],
         size: int,
         missing: bool = True,
         parts: int = 8,
     ) -> _Result:
         def of_block(rung: RaggedRows, members: Array, is_new: Array) -> _Result:
             is_counted = is_new & (members < self.capacity)
-            return function(*rung.unpack(self._take(self.arrays, members), is_counted, missing))
+            return function(rung.unpack(self._take(self.arrays, members), is_counted, missing))
 
         totals = [
             sum_blocks(
@@ -165,7 +165,7 @@ class RaggedRows(Rows):
         """The result must have no axis of positions."""
 
         def of_block(rung: RaggedRows, members: Array, index: Array) -> Any:
-            return rung.on_block(function, missing, self._take(self.values, members), index)
+            return rung.on_block(function, missing, self._take(self.parts, members), index)
 
         numbers, results = [], []
         for rung, members, _, rows in self._by_rung(size):

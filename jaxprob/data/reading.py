@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxprob.core.blocks import Given, Labelled, given
+from jaxprob.core.blocks import Block, Values
 from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.family import Family
 from jaxprob.core.model import Model
@@ -24,52 +24,64 @@ from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 _FEWEST_STEPS, _FEWEST_WIDE_STEPS = 64, 4096
 
 
-def data_support(owner: Family | Model | Support, x: Any) -> Any:
-    """That of `x`, which must be `Given` covariates just if `owner` takes them."""
+def data_support(owner: Family | Model | Support, given: Block) -> Block:
+    """The support of the values, and of the covariates that are `given` just if it takes them."""
     if isinstance(owner, Support):
-        return owner
+        return Block(owner)
     wanted, kind = owner._covariates(), type(owner).__name__
-    if wanted is None and isinstance(x, Given):
+    if wanted is None and given.covariates is not None:
         raise ValueError(
             f"this {kind} takes no covariates: leave them out, or use regression() or "
             "mixture(..., gating=True)"
         )
-    if wanted is not None and not isinstance(x, Given):
+    if wanted is not None and given.covariates is None:
         raise ValueError(f"this {kind} depends on covariates: pass covariates=")
-    return given(owner._support(), wanted)
+    return Block(owner._support(), wanted)
 
 
-def read_parts(support: Any, x: Any, name: str = "x") -> Any:
-    """`x` as arrays or `Packed` sequences, with the structure of `support`: one, or a dict."""
+def read_parts(supports: Block, given: Block, name: str = "x") -> Block:
+    """The parts that are `given`, as arrays or `Packed` sequences."""
+    if emissions.is_emitted(supports):
+        return aligned(read_unaligned(supports, given, name), name)
+    return _read_fields(read_values, supports, given, name)
+
+
+def read_values(support: Any, x: Any, name: str = "x") -> Values:
+    """`x` with the structure of `support`: one part, or a dict."""
     if emissions.is_emitted(support):
-        arrays, structure = jax.tree.flatten(read_unaligned(support, x, name))
-        return jax.tree.unflatten(structure, emissions.aligned(arrays, part_names(support, name)))
-    if isinstance(support, Given):
-        return Given(*map(read_parts, support, x, (name, "covariates")))
+        return aligned(_read_emitted(support, x, name), name)
     if isinstance(support, Support):
         return sequences.read(x, support, name) if support.order else read_array(x, name)
-    return _read_each(read_parts, support, x, name)
+    return _read_each(read_values, support, x, name)
 
 
-def read_unaligned(support: Any, x: Any, name: str = "x") -> Any:
+def read_unaligned(supports: Block, given: Block, name: str = "x") -> Block:
     """Emitted parts as they were given: `Packed` for a list."""
-    if isinstance(support, Labelled):
-        states = emissions.read(x.states, support.states, "labels")
-        return Labelled(read_unaligned(support.values, x.values, name), states)
-    if isinstance(support, Given):
-        return Given(*map(read_unaligned, support, x, (name, "covariates")))
+    return _read_fields(_read_emitted, supports, given, name)
+
+
+def aligned(parts: Any, name: str) -> Any:
+    arrays, structure = jax.tree.flatten(parts)
+    return jax.tree.unflatten(structure, emissions.aligned(arrays, part_names(parts, name)))
+
+
+def part_names(parts: Any, name: str) -> list[str]:
+    """What messages call each leaf of a block's parts, or of its values."""
+    values, covariates, states, *_ = parts if isinstance(parts, Block) else Block(parts)
+    paths = jax.tree_util.tree_flatten_with_path(values)[0]
+    names = [name + jax.tree_util.keystr(path) for path, _ in paths]
+    return names + ["covariates"] * (covariates is not None) + ["labels"] * (states is not None)
+
+
+def _read_emitted(support: Any, x: Any, name: str) -> Values:
     if isinstance(support, Support):
         return emissions.read(x, support, name)
-    return _read_each(read_unaligned, support, x, name)
+    return _read_each(_read_emitted, support, x, name)
 
 
-def part_names(support: Any, name: str) -> list[str]:
-    """What messages call each part."""
-    if isinstance(support, Given | Labelled):
-        last = "covariates" if isinstance(support, Given) else "labels"
-        return [*part_names(support.values, name), last]
-    paths = jax.tree_util.tree_flatten_with_path(support)[0]
-    return [name + jax.tree_util.keystr(path) for path, _ in paths]
+def _read_fields(read: Callable[..., Any], supports: Block, given: Block, name: str) -> Block:
+    fields = zip(supports, given, (name, "covariates", "labels"), strict=False)
+    return Block(*(None if field[0] is None else read(*field) for field in fields))
 
 
 def _read_each(read: Callable[..., Any], support: dict[str, Any], x: Any, name: str) -> Any:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.core.blocks import Basis, Block, Given, Labelled, responses
+from jaxprob.core.blocks import Basis, Block, Values
 from jaxprob.core.fields import static
 from jaxprob.core.programs import is_tracing, program, rearranged
 from jaxprob.core.pytree import is_traced, pytree, working_dtype
@@ -29,18 +29,18 @@ _CACHED_ENTRIES = 2**21
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Result = TypeVar("_Result")
-Unpacked = tuple[Block, Array, Array | None]
-"""A block, its weights `(rows,)` and its labels `(rows,)`."""
 
 
 @pytree
 class Rows:
-    """Data with its weights and labels. Every array is `(capacity, width)`, in its stored dtype.
+    """The fields of a `Block` for all the rows, each `(capacity, width)` in its stored dtype.
 
     Past `count`, the arrays repeat their first row, and any weights are zero.
     """
 
-    values: Any
+    values: Values
+    covariates: Array | None
+    states: Array | None
     weights: Array | None
     labels: Array | None
     count: Any  # an int32, which is an input to programs; `None` when there is no padding
@@ -71,12 +71,12 @@ class Rows:
     @property
     def width(self) -> int:
         """The entries in a row, of all parts together."""
-        return sum(leaf.size // len(leaf) for leaf in jax.tree.leaves(self.values))
+        return sum(leaf.size // len(leaf) for leaf in jax.tree.leaves(self.parts))
 
     @property
     def lengths(self) -> list[int]:
         """For each part, its columns or its longest sequence."""
-        return [leaf.shape[1] for leaf in jax.tree.leaves(self.values)]
+        return [leaf.shape[1] for leaf in jax.tree.leaves(self.parts)]
 
     @property
     def is_large(self) -> bool:
@@ -96,9 +96,14 @@ class Rows:
         return lax.axis_index(self.shards.axes) * count_rows(self.values)
 
     @property
-    def arrays(self) -> tuple[Any, Array | None, Array | None]:
+    def arrays(self) -> Block:
         """What to slice into blocks."""
-        return self.values, self.weights, self.labels
+        return Block(self.values, self.covariates, self.states, self.weights, self.labels)
+
+    @property
+    def parts(self) -> Block:
+        """The arrays that `supports` describes, leaf by leaf."""
+        return self.arrays.parts
 
     @property
     def contents(self) -> Any:
@@ -107,13 +112,16 @@ class Rows:
 
     def drawn(self, chosen: Array, weights: Array) -> "Rows":
         """The `chosen` rows, with their weights multiplied by `weights` `(chosen, 1)`."""
-        values, own, labels = jax.tree.map(lambda array: array[chosen], self.arrays)
-        return self.holding((values, weights if own is None else own * weights, labels))
+        arrays = jax.tree.map(lambda array: array[chosen], self.arrays)
+        weights = weights if arrays.weights is None else arrays.weights * weights
+        return self.holding(arrays._replace(weights=weights))
 
-    def holding(self, arrays: Any, count: Any = None) -> "Rows":
+    def holding(self, arrays: Block, count: Any = None) -> "Rows":
         """With other `arrays`."""
-        values, weights, labels = arrays
-        return dataclasses.replace(self, values=values, weights=weights, labels=labels, count=count)
+        return dataclasses.replace(self, **arrays._asdict(), count=count)
+
+    def with_parts(self, parts: Block) -> "Rows":
+        return self.holding(parts._replace(weights=self.weights, labels=self.labels), self.count)
 
     def chunks(self) -> Iterator["Rows"]:
         """Data in memory is a stream of one chunk."""
@@ -138,8 +146,8 @@ class Rows:
             return tree
         return jax.tree.map(functools.partial(rearranged, lambda a: a[: len(self)]), tree)
 
-    def decode(self, values: Any, missing: bool = True) -> Block:
-        """A slice of `values` as a block: floats, with NaN for missing values."""
+    def decode(self, stored: Block, missing: bool = True) -> Block:
+        """A slice of `parts` as floats, with NaN for missing values."""
 
         def decode_part(support: Support, part: Array) -> Array:
             if support.needs_integers:
@@ -150,22 +158,23 @@ class Rows:
                 return jnp.where(floats == -1, jnp.nan, floats)
             return floats
 
-        parts, structure = jax.tree.flatten(values)
+        parts, structure = jax.tree.flatten(stored)
         block = jax.tree.unflatten(structure, map(decode_part, self.supports, parts))
         return block if self.basis is None else _in_basis(block, self.basis)
 
-    def unpack(self, arrays: Any, is_counted: Any, missing: bool = True) -> Unpacked:
+    def unpack(self, arrays: Block, is_counted: Any, missing: bool = True) -> Block:
         """A slice of `arrays`, in which only rows that are counted and not blank have weight."""
-        values, weights, labels = arrays
-        weights = jnp.ones(count_rows(values)) if weights is None else weights[:, 0]
+        weights, labels = arrays.weights, arrays.labels
+        weights = jnp.ones(count_rows(arrays)) if weights is None else weights[:, 0]
         if labels is not None:
             labels = jnp.where(labels[:, 0] >= 0, labels[:, 0].astype(jnp.int32), -1)
-        block = self.decode(values, missing)
+        block = self.decode(arrays.parts, missing)
         if (missing and self.may_have_missing) or all(own.order for own in self.supports):
             is_counted &= _has_observed(block) | (False if labels is None else labels >= 0)
-        return block, jnp.where(is_counted, weights.astype(working_dtype()), 0), labels
+        weights = jnp.where(is_counted, weights.astype(working_dtype()), 0)
+        return block._replace(weights=weights, labels=labels)
 
-    def head(self, most: int | None = None) -> Unpacked:
+    def head(self, most: int | None = None) -> Block:
         """The first rows on this device, or all of them."""
         arrays = jax.tree.map(lambda array: array[:most], self.arrays)
         return self.unpack(arrays, jnp.arange(count_rows(arrays)) < self.size)
@@ -179,18 +188,18 @@ class Rows:
 
     def total(
         self,
-        function: Callable[[Block, Array, Array | None], _Result],
+        function: Callable[[Block], _Result],
         size: int,
         missing: bool = True,
         parts: int = 8,
     ) -> _Result:
-        """The sum of `function(block, weights, labels)` over blocks of at most `size` rows.
+        """The sum of `function(block)` over blocks of at most `size` rows.
 
         Padded rows are cut into at least `parts`: more skip more padding, and fewer run faster.
         """
 
-        def of_block(arrays: Any, is_new: Array) -> _Result:
-            return function(*self.unpack(arrays, is_new, missing))
+        def of_block(arrays: Block, is_new: Array) -> _Result:
+            return function(self.unpack(arrays, is_new, missing))
 
         return self.add_up(
             sum_blocks(of_block, self.arrays, self.block_size(size, parts), self.count)
@@ -205,13 +214,13 @@ class Rows:
     ) -> Any:
         """`map` with blocks of that very size."""
         of_block = functools.partial(self.on_block, function, missing)
-        return map_blocks(of_block, self.values, count_rows(self.values), plan, self.count)
+        return map_blocks(of_block, self.parts, count_rows(self.values), plan, self.count)
 
     def on_block(
-        self, function: Callable[[Block, Array], Any], missing: bool, values: Any, index: Array
+        self, function: Callable[[Block, Array], Any], missing: bool, parts: Block, index: Array
     ) -> Any:
         """An invalid traced row gives NaN or -1."""
-        block = self.decode(values, missing)
+        block = self.decode(parts, missing)
         result = function(block, index)
         return result if self.is_valid is None else nan_unless(self.valid_rows(block), result)
 
@@ -240,27 +249,20 @@ class Rows:
             with jax.core.eval_context():
                 return _as_bytes(part)
 
-        parts, structure = jax.tree.flatten(self.values)
-        values = jax.tree.unflatten(structure, map(compact_part, self.supports, parts))
-        return dataclasses.replace(self, values=values)
+        parts, structure = jax.tree.flatten(self.parts)
+        return self.with_parts(
+            jax.tree.unflatten(structure, map(compact_part, self.supports, parts))
+        )
 
 
 def _has_observed(block: Block) -> Array:
     """`(rows,)`: whether any response is, or the label of any state."""
-    parts = responses(block), block.states if isinstance(block, Labelled) else None
+    parts = block.values, block.states
     flags = (~is_missing(part).reshape(len(part), -1).all(1) for part in jax.tree.leaves(parts))
     return functools.reduce(operator.or_, flags)
 
 
-def covariates_in(block: Block) -> Any:
-    """`None` if it has none."""
-    block = block.values if isinstance(block, Labelled) else block
-    return block.covariates if isinstance(block, Given) else None
-
-
 def _in_basis(block: Block, basis: Basis) -> Block:
-    if isinstance(block, Labelled):
-        return block._replace(values=_in_basis(block.values, basis))
     centred = block.covariates - jnp.broadcast_to(basis.center, block.covariates.shape)
     # Made a column at a time, as the E-steps take them.
     columns = einsum("ij,...i->j...", basis.matrix, centred)
@@ -288,7 +290,7 @@ def _over_rows(function: Any, gives_rows: bool) -> Any:
     def compiled(before: tuple[Any, ...], rows: Rows, after: tuple[Any, ...]) -> Any:
         if rows.shards is None or rows.is_one_shard:
             return function(*before, rows, *after)
-        shell = dataclasses.replace(rows.holding((None,) * 3), is_one_shard=True)
+        shell = dataclasses.replace(rows.holding(Block(None)), is_one_shard=True)
         leaves, structure = jax.tree.flatten((before, shell, after))
         shared = {index: leaf for index, leaf in enumerate(leaves) if is_traced(leaf)}
 

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxprob.core.blocks import Basis, Block, Sample
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
-from jaxprob.data.rows import Rows, Unpacked, reduces_rows
+from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics.blocks import block_size, fold_blocks
 from jaxprob.numerics.columns import column_means, split_missing
@@ -57,7 +57,7 @@ def _as_it_is(basis: Basis) -> Basis:
     return Basis(0 * basis.center, identity, identity, basis.radius)
 
 
-def _as_sample(found: Unpacked, data: Data) -> Sample:
+def _as_sample(found: tuple[Block, Array], data: Data) -> Sample:
     return Sample(*found, np.int32(0), working_dtype().type(len(data)))
 
 
@@ -96,20 +96,21 @@ def sample_size(data: Data, components: int) -> int:
 
 
 @program
-def _all_rows(rows: Rows, size: int) -> Unpacked:
-    block, weights, labels = rows.head(size)
-    return block, (weights / weights.max())[None], labels
+def _all_rows(rows: Rows, size: int) -> tuple[Block, Array]:
+    block = rows.head(size)
+    return block._replace(weights=None), (block.weights / block.weights.max())[None]
 
 
 def _measured_parts(rows: Rows, block: Block) -> list[Array]:
-    parts = zip(jax.tree.leaves(block), rows.supports, strict=True)
+    parts = zip(jax.tree.leaves(block.parts), rows.supports, strict=True)
     return [part for part, support in parts if support.kind != "level" and not support.order]
 
 
 @reduces_rows
 def _anchors(rows: Rows) -> list[Array]:
     """A point `(1, d)` near each measured part, about which its moments do not cancel."""
-    block, weights, _ = rows.head(_ANCHOR_ROWS)
+    block = rows.head(_ANCHOR_ROWS)
+    weights = block.weights
     devices = rows.add_up(jnp.ones((), weights.dtype))
     means = [column_means(part, weights[None]) for part in _measured_parts(rows, block)]
     return [rows.add_up(mean) / devices for mean in means]
@@ -137,8 +138,8 @@ class _Summary(NamedTuple):
 
 @reduces_rows
 def _summarise(rows: Rows, anchors: list[Array], classes: int) -> _Summary:
-    def of_block(block: Block, weights: Array, labels: Array | None) -> _Summary:
-        moments = []
+    def of_block(block: Block) -> _Summary:
+        weights, labels, moments = block.weights, block.labels, []
         for part, anchor in zip(_measured_parts(rows, block), anchors, strict=True):
             x, observed = split_missing(part - anchor)
             moments.append(jnp.stack([matmul(weights, own) for own in (observed, x, x * x)]))
@@ -153,7 +154,7 @@ class _Reservoir(NamedTuple):
 
     priority: Array
     boost: Array
-    row: Any  # its number while a pass lasts; then its block and labels
+    row: Any  # its number while a pass lasts; then its block
     odds: Array  # of all the rows that competed
 
     def merge(self, later: "_Reservoir") -> "_Reservoir":
@@ -194,9 +195,9 @@ def _compete(
     first_row += jnp.asarray(rows.first_row).astype(jnp.uint32)
 
     def visit(kept: _Reservoir, arrays: Any, numbers: Array) -> _Reservoir:
-        block, weights, labels = rows.unpack(arrays, numbers >= 0)
-        boost = summary.boosts(_measured_parts(rows, block), anchors, labels)
-        odds = jnp.where(weights > 0, weights * boost, 0)
+        block = rows.unpack(arrays, numbers >= 0)
+        boost = summary.boosts(_measured_parts(rows, block), anchors, block.labels)
+        odds = jnp.where(block.weights > 0, block.weights * boost, 0)
         # The largest ratio of odds to an exponential draw falls to a row in proportion to its odds.
         uniforms = hashed_uniforms(key, first_row + numbers.astype(jnp.uint32))
         priority = odds / -jnp.log(uniforms.astype(odds.dtype))
@@ -211,23 +212,23 @@ def _compete(
     empty = _Reservoir(zeros, zeros + 1, jnp.zeros(size, jnp.int32), zeros)
     block_rows = max(rows.block_size(block_size(4 * rows.width)), size)
     kept = fold_blocks(visit, empty, rows.arrays, block_rows, rows.count)
-    block, _, labels = rows.unpack(jax.tree.map(lambda array: array[kept.row], rows.arrays), True)
-    kept = kept._replace(row=(block, labels))
+    block = rows.unpack(jax.tree.map(lambda array: array[kept.row], rows.arrays), True)
+    kept = kept._replace(row=block._replace(weights=None))
     return kept if rows.shards is None else kept.across(rows.shards.axes)
 
 
 @program
-def _winners(kept: _Reservoir, size: int) -> Unpacked:
+def _winners(kept: _Reservoir, size: int) -> tuple[Block, Array]:
     kept = kept.folded(size)
     weights = kept.odds / kept.boost
-    return kept.row[0], (weights / weights.max())[None], kept.row[1]
+    return kept.row, (weights / weights.max())[None]
 
 
 @program
-def _arrays(kept: _Reservoir) -> tuple[Block, Array, Array | None]:
+def _arrays(kept: _Reservoir) -> Block:
     """As `Rows` holds them."""
-    block, labels = kept.row
-    return block, (kept.odds / kept.boost)[:, None], None if labels is None else labels[:, None]
+    labels = None if kept.row.labels is None else kept.row.labels[:, None]
+    return kept.row._replace(weights=(kept.odds / kept.boost)[:, None], labels=labels)
 
 
 def _select(is_first: Array, first: _Reservoir, second: _Reservoir) -> _Reservoir:

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.core.blocks import Block
 from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import is_traced, working_dtype
@@ -86,7 +85,7 @@ def _comparable(values: Any, support: Support) -> Any:
     return values.astype(np.int32 if is_exact else working_dtype())
 
 
-def _flags(support: Support, block: Block) -> Any:
+def _flags(support: Support, block: Any) -> Any:
     xp, x = block.__array_namespace__(), _comparable(block, support)
     is_marker = (x == -1) & minus_one_is_missing(support, block.dtype)
     bits = xp.where(x == 0, ZERO, xp.where(x == 1, ONE, OTHER))
@@ -104,7 +103,7 @@ def _is_invalid_as_stored(block: Any, support: Support) -> Any:
     return is_invalid(x, support)
 
 
-def _inner_flag(support: Support, block: Block) -> Any:
+def _inner_flag(support: Support, block: Any) -> Any:
     x = block.astype(working_dtype())
     is_missing = (x != x) | ((x == -1) & minus_one_is_missing(support, block.dtype))
     return has_inner_missing(is_missing, support.order).astype(np.uint8)

@@ -5,11 +5,12 @@ ill-conditioned, the rows are measured again in the coordinates that it gave, wh
 directions down to the rounding of the data itself.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.core.blocks import Block
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import block_size, long_sum
@@ -73,9 +74,12 @@ class _Pass(NamedTuple):
 
 def mean_of(rows: Rows) -> tuple[Array, Array, Array]:
     """The weighted mean `(d,)` to within a sum's rounding, that of sizes, and the weight."""
-    total, size, weight = rows.total(
-        lambda x, w, _: (matmul(w, x), matmul(w, abs(x)), w.sum()), block_size(2 * rows.width)
-    )
+
+    def sums(block: Block) -> tuple[Array, Array, Array]:
+        x, weights = block.values, block.weights
+        return matmul(weights, x), matmul(weights, abs(x)), weights.sum()
+
+    total, size, weight = rows.total(sums, block_size(2 * rows.width))
     return total / weight, size / weight, weight
 
 
@@ -89,7 +93,8 @@ def whiten(rows: Rows) -> Whitening:
     identity = jnp.eye(d, dtype=weight.dtype)
 
     def measure(state: _Pass) -> tuple[_Pass, Array]:
-        def moments(x: Array, weights: Array, _: Any) -> tuple[Array, Array, Array]:
+        def moments(block: Block) -> tuple[Array, Array, Array]:
+            x, weights = block.values, block.weights
             z, fractions = (
                 einsum("kd,rd->kr", state.forward / unit[None], x - state.mean[None]),
                 weights / weight,

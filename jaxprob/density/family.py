@@ -99,7 +99,8 @@ class kde(Family[KDE]):
 
     @program
     def _estimate(self, rows: Rows) -> tuple[Array, ...]:
-        points, weights, _ = rows.head()
+        block = rows.head()
+        points, weights = block.values, block.weights
         if isinstance(self.bandwidth, str):
             bandwidth, floored = self._by_rule(rows)
         else:

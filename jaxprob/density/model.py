@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
 from jaxprob.core.fields import constant, parameter, static
@@ -125,10 +126,10 @@ class _PointEStep(EStep):
     def __init__(self, model: KDE) -> None:
         self.model, self.row_cost = model, 4 * model.bandwidth.shape[-1]
 
-    def infer(self, block: Array) -> tuple[Array, None]:
-        return lax.map(lambda own: own._sum.log_density(block), self.model), None
+    def infer(self, block: Block) -> tuple[Array, None]:
+        return lax.map(lambda own: own._sum.log_density(block.values), self.model), None
 
-    def draw(self, key: Array, component: Array) -> Array:
+    def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
         model, (own_key, noise_key) = self.model, jax.random.split(key)
         d, dtype = model.points.shape[-1], model.points.dtype
         uniforms = jax.random.uniform(own_key, component.shape, dtype)

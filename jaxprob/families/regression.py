@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.core.blocks import Basis, Given, Sample
+from jaxprob.core.blocks import Basis, Block, Sample, by_row
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
 from jaxprob.core.family import Family
@@ -199,9 +199,9 @@ class _RegressionEStep(EStep):
         self.model, self.form, self.response = model, form, model.response
         self.row_cost = model.coefficients.size + 6 * model.intercept.size
 
-    def infer(self, block: Given) -> tuple[Array, _Hidden]:
+    def infer(self, block: Block) -> tuple[Array, _Hidden]:
         y, observed = split_missing(block.values.T[None])
-        predicted = self.model._linear.at(block.covariates, self.form.whitened)
+        predicted = self.model._linear.at(block.row_covariates, self.form.whitened)
         if self.response == "gaussian":
             variance = self.model.variance[..., None]
             squared = ((y - predicted) * observed * lax.rsqrt(variance)) ** 2
@@ -210,7 +210,7 @@ class _RegressionEStep(EStep):
             scores = poisson_log_prob(y, _rates(predicted))
         else:
             scores = jax.nn.log_sigmoid((2 * y - 1) * predicted)
-        return (scores * observed).sum(1), _Hidden(y, observed, block.covariates, predicted)
+        return (scores * observed).sum(1), _Hidden(y, observed, block.row_covariates, predicted)
 
     def statistics(self, hidden: _Hidden, responsibilities: Array) -> _Statistics:
         y, observed, covariates, predicted = hidden
@@ -236,9 +236,9 @@ class _RegressionEStep(EStep):
         variance = None if self.model.variance is None else self.model.variance[component]
         return _distribution(self.response, predicted, variance)._e_step(INCOMPLETE)
 
-    def draw(self, key: Array, component: Any) -> Array:
-        component, covariates = component
-        return self._rows(covariates, component).sampler(None)(key, jnp.arange(len(component)))
+    def draw(self, key: Array, component: Array, covariates: Any = None) -> Array:
+        draw = self._rows(by_row(covariates), component).sampler(None)
+        return draw(key, jnp.arange(len(component)), None)
 
     def fill(self, hidden: _Hidden, responsibilities: Array) -> Array:
         is_linear = self.response == "gaussian"
@@ -247,7 +247,7 @@ class _RegressionEStep(EStep):
         return (mean > 0.5).astype(mean.dtype) if self.response == "bernoulli" else mean
 
     def fill_at_random(self, key: Array, hidden: _Hidden, component: Array) -> Array:
-        return self.draw(key, Given(component, hidden.covariates))
+        return self.draw(key, component, hidden.covariates)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -275,11 +275,11 @@ class regression(Family[Regression]):
     def _covariates(self) -> Support:
         return Support.of_covariates()
 
-    def _embed(self, block: Given, weights: Array) -> Array:
+    def _embed(self, block: Block, weights: Array) -> Array:
         """Each row's pull on one line through all: its residual, and that times each covariate."""
         y = jnp.sqrt(block.values + 3 / 8) if self.response == "poisson" else block.values
         y = standardize(y, weights)
-        columns, (filled, observed) = predictors(block.covariates), split_missing(y.T)
+        columns, (filled, observed) = predictors(block.row_covariates), split_missing(y.T)
         gram = weighted_gram(observed * weights[None], columns)
         table = newton_step(matmul(filled * weights[None], columns.T), gram).step
         residuals = standardize(y - matmul(table, columns).T, weights)
@@ -288,7 +288,8 @@ class regression(Family[Regression]):
         return features - column_means(features, weights)[None]
 
     def _start(self, key: Array, sample: Sample) -> Regression:
-        (y, covariates), overall = sample.block, sample.weights.sum(0, keepdims=True)
+        y, covariates = sample.values, sample.block.row_covariates
+        overall = sample.weights.sum(0, keepdims=True)
         shares = ratio(sample.weights.sum(1, keepdims=True), overall.sum(), 1.0)
         weights = sample.weights + _START_SMOOTHING * jnp.maximum(shares, 0.01) * overall
         mean = group_means(y, weights)

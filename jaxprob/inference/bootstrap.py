@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.alignment import aligned
-from jaxprob.core.blocks import Sample, given
+from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.e_step import Hard
 from jaxprob.core.errors import (
     ConvergenceWarning,
@@ -159,11 +159,11 @@ def bootstrap(
     >>> found.fit.model.rates.tolist(), found.standard_error().rates.round().tolist()
     ([2.0], [1.0])
     """
-    x = given(x, covariates)
+    given = Block(x, covariates, weights=weights, labels=labels)
     key, count = checked_key(key), whole_number("resamples", resamples, 2)
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
     one_of("parametric", parametric, (None, False, True))
-    provenance = Provenance.of(family, x, weights, labels, unlabelled_weight)
+    provenance = Provenance.of(family, given, unlabelled_weight)
     provenance.require_as_made(family)
     origin = family.model if isinstance(family, Fit) else family
     if isinstance(origin, Model):
@@ -172,10 +172,10 @@ def bootstrap(
             TOL if tol is None else tol,
             options.hardness(hard),
         )
-        rows, components = load_rows(origin, x, weights, labels).compact(), origin._classes() or 1
+        rows, components = load_rows(origin, given).compact(), origin._classes() or 1
     else:
         tol, hardness = options.tolerance(origin, tol), options.hardness(hard, origin)
-        rows, components = rows_for_start(origin, x, weights, labels), origin._components()
+        rows, components = rows_for_start(origin, given), origin._components()
     settings = options.settings(max_steps, tol, restarts)
     units = _units(rows.require_one_device("bootstrap"))
     if parametric is None:

@@ -34,12 +34,13 @@ def classification(model: Model, rows: Rows) -> Classification:
 def _totals(model: Model, rows: Rows) -> tuple[Array, Array]:
     e_step: Any = model._lone_e_step(Form(missing=rows.may_have_missing))
 
-    def of_block(block: Block, weights: Array, labels: Array | None) -> tuple[Array, Array]:
+    def of_block(block: Block) -> tuple[Array, Array]:
+        weights = block.weights
         if model._has_states:
             shares = e_step.smoothed(block)[0]
-            weights = weights[:, None] * observed_positions(block)
+            weights = weights[:, None] * observed_positions(block.values)
         else:
-            shares = e_step.classify(block, labels)[2].T
+            shares = e_step.classify(block)[2].T
         shares = jnp.nan_to_num(shares).reshape(weights.size, -1)
         weighted = shares * weights.reshape(-1, 1)
         return weighted.sum(0), -(weighted * safe_log(shares, 0)).sum()

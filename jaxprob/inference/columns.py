@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import INCOMPLETE
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
@@ -18,7 +19,7 @@ from jaxprob.core.support import Support
 from jaxprob.core.titles import Titles, titled, titles_of
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
-from jaxprob.data.reading import read_parts
+from jaxprob.data.reading import read_values
 from jaxprob.data.rows import Rows
 from jaxprob.data.sequences import resolve_length
 from jaxprob.inference.adjustments import given_start, unadjusted
@@ -104,9 +105,9 @@ def condition(
     known = jax.eval_shape(_marginal, model, given)
     if isinstance(columns, str) and not isinstance(values, Mapping):
         values = {columns: values}
-    row = jax.tree.map(_as_row, known._support(), read_parts(known._support(), values, "values"))
+    row = jax.tree.map(_as_row, known._support(), read_values(known._support(), values, "values"))
     result, log_evidence = _condition(
-        model, given, load_rows(known, row, name="values", pad=False), rest
+        model, given, load_rows(known, Block(row), name="values", pad=False), rest
     )
     if not is_traced(log_evidence) and log_evidence == -np.inf:
         raise ValueError("the values have probability zero under the model, so nothing follows")
@@ -125,11 +126,11 @@ def _as_row(support: Support, values: Any) -> Any:
 
 @program
 def _condition(model: Model, given: Any, rows: Rows, rest: Any) -> tuple[Model, Array]:
-    model, given, values = stack(model), _plain(given), rows.decode(rows.values)
+    model, given, block = stack(model), _plain(given), rows.decode(rows.parts)
     model = given_start(model)
-    log_evidence = model._marginal(given)._e_step(INCOMPLETE).infer(values)[0][0, 0]
-    result = unstack(unadjusted(model._condition(given, values, _plain(rest))))
-    return nan_unless((log_evidence > -jnp.inf) & rows.valid_rows(values)[0], result), log_evidence
+    log_evidence = model._marginal(given)._e_step(INCOMPLETE).infer(block)[0][0, 0]
+    result = unstack(unadjusted(model._condition(given, block.values, _plain(rest))))
+    return nan_unless((log_evidence > -jnp.inf) & rows.valid_rows(block)[0], result), log_evidence
 
 
 def _plain(chosen: Any) -> Any:

@@ -5,32 +5,32 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.core.blocks import Given, given
+from jaxprob.core.blocks import Block
 from jaxprob.core.linear import LinearInCovariates
 from jaxprob.core.model import Model, map_models
 from jaxprob.core.programs import program
 from jaxprob.core.support import Support
 from jaxprob.data.containers import read_array
 from jaxprob.data.loading import load_rows
-from jaxprob.data.reading import data_support, read_parts
+from jaxprob.data.reading import data_support, read_values
 from jaxprob.data.sequences import unpacked
 
 
 def load_covariates(support: Support, covariates: Any) -> Array:
     """Validated floats `(n, p)` or `(n, length, p)`."""
     if support.is_emitted:
-        covariates = unpacked(read_parts(support, covariates, "covariates"))
+        covariates = unpacked(read_values(support, covariates, "covariates"))
         covariates = covariates[None] if covariates.ndim == 2 else covariates
-    rows = load_rows(support, covariates, name="covariates", pad=False)
-    return rows.decode(rows.values)
+    rows = load_rows(support, Block(covariates), name="covariates", pad=False)
+    return rows.decode(rows.parts).values
 
 
 def rows_of_covariates(model: Model, covariates: Any) -> Array | None:
     """`(n, p)`; `None` for a model that takes none."""
-    support = data_support(model, given((), covariates))
-    if not isinstance(support, Given):
+    support = data_support(model, Block(None, covariates)).covariates
+    if support is None:
         return None
-    count = support.covariates.depth or support.covariates.width
+    count = support.columns
     covariates = read_array(covariates, "covariates")
     is_one_row = (count > 1 and covariates.shape == (count,)) or not covariates.ndim
     own = jnp.reshape(covariates, (1, -1)) if is_one_row else covariates

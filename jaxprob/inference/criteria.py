@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.blocks import Block, given, responses
+from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import Hard
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
@@ -45,8 +45,8 @@ def bic(
     >>> round(float(jp.bic(jp.Poisson([1.0]), [0, 0])), 3)
     4.693
     """
-    x = given(x, covariates)
-    return _score("bic", model, x, weights, labels)
+    given = Block(x, covariates, weights=weights, labels=labels)
+    return _score("bic", model, given)
 
 
 @verb
@@ -58,8 +58,8 @@ def aic(
     >>> float(jp.aic(jp.Poisson([1.0]), [0, 0]))
     6.0
     """
-    x = given(x, covariates)
-    return _score("aic", model, x, weights, labels)
+    given = Block(x, covariates, weights=weights, labels=labels)
+    return _score("aic", model, given)
 
 
 @verb
@@ -72,8 +72,8 @@ def icl(
     >>> bool(jp.icl(twins, [0, 2]) > jp.bic(twins, [0, 2]))
     True
     """
-    x = given(x, covariates)
-    return _score("icl", model, x, weights, labels)
+    given = Block(x, covariates, weights=weights, labels=labels)
+    return _score("icl", model, given)
 
 
 def require_parameters(model: Model) -> None:
@@ -108,9 +108,10 @@ class Counts(NamedTuple):
 
 @reduces_rows
 def count_data(rows: Rows) -> Counts:
-    def count(block: Block, weights: Array, labels: Array | None) -> Counts:
+    def count(block: Block) -> Counts:
+        weights, labels = block.weights, block.labels
         each = jnp.zeros_like(weights) if labels is None else (labels >= 0).astype(weights.dtype)
-        for support, part in zip(rows.supports, jax.tree.leaves(responses(block)), strict=False):
+        for support, part in zip(rows.supports, jax.tree.leaves(block.values), strict=False):
             positions = part.reshape(len(part), part.shape[1] if support.order else 1, -1)
             each = jnp.maximum(each, (~is_missing(positions)).any(2).sum(1).astype(each.dtype))
         each = jnp.where(weights > 0, each, 0)
@@ -119,10 +120,10 @@ def count_data(rows: Rows) -> Counts:
     return rows.total(count, block_size(2 * rows.width))
 
 
-def _score(criterion: str, model: Model, x: Any, weights: Any, labels: Any) -> Array:
+def _score(criterion: str, model: Model, given: Block) -> Array:
     model = checked_model(model)
     require_parameters(model)
-    rows = load_rows(model, x, weights, labels, by_row=False)
+    rows = load_rows(model, given, by_row=False)
     total = total_score(model, rows, criterion == "icl")
     return jax.device_put(penalty(criterion, parameter_count(model), rows) - 2 * total)
 

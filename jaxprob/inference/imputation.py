@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.blocks import Block, given, responses
+from jaxprob.core.blocks import Block, Values
 from jaxprob.core.e_step import INCOMPLETE
 from jaxprob.core.errors import checked_key
 from jaxprob.core.model import Model
@@ -49,7 +49,7 @@ def impute(
     >>> jp.impute(model, [[2.0, np.nan]]).round(3).tolist()
     [[2.0, 1.0]]
     """
-    x = given(x, covariates)
+    given = Block(x, covariates)
     model = checked_model(model)
     for support in jax.tree.leaves(model._support()):
         if support.complete_for:
@@ -57,7 +57,7 @@ def impute(
                 f"{support.complete_for} cannot take missing values, so it cannot fill them: "
                 "impute from a gaussian, a factor_analyzer or a mixture"
             )
-    key, support = None if key is None else checked_key(key), data_support(model, x)
+    key, supports = None if key is None else checked_key(key), data_support(model, given)
     model = given_start(model)
 
     def fill(own: Any, group: int) -> tuple[Any, Array]:
@@ -65,13 +65,14 @@ def impute(
             model, own, jax.random.fold_in(key, group) if key is not None and group else key
         )
 
-    if is_emitted(support):
-        parts = read_emitted(model, x)
+    if is_emitted(supports):
+        parts = read_emitted(model, given)
         filled, scores = over_sequences(model, parts, fill)
-        return warn_if_impossible(jax.tree.map(_with_axes_of, responses(parts), filled), scores)
+        return warn_if_impossible(jax.tree.map(_with_axes_of, parts.values, filled), scores)
+    support = supports.values
     if not forecast and isinstance(support, Support) and support.order and (listed := as_list(x)):
-        return warn_if_impossible(*by_length(pack(listed, support, "x"), fill))
-    return warn_if_impossible(*fill(jax.tree.map(unpacked, read_parts(support, x)), 0))
+        return warn_if_impossible(*by_length(Block(pack(listed, support, "x")), fill))
+    return warn_if_impossible(*fill(jax.tree.map(unpacked, read_parts(supports, given)), 0))
 
 
 def _with_axes_of(part: Any, filled: Any) -> Any:
@@ -81,11 +82,11 @@ def _with_axes_of(part: Any, filled: Any) -> Any:
     return rearranged(lambda own: own.reshape(part.shape), filled) if part.ndim < 3 else filled
 
 
-def _filled(model: Model, x: Any, key: Array | None) -> tuple[Any, Array]:
+def _filled(model: Model, given: Block, key: Array | None) -> tuple[Any, Array]:
     """Also gives the rows' scores."""
     # Longer sequences would get other draws.
     has_states = any(own.is_emitted for own in jax.tree.leaves(model._support()))
-    rows = load_rows(model, x, pad=key is None or not has_states)
+    rows = load_rows(model, given, pad=key is None or not has_states)
     filled, scores = _impute(model, rows, key, None if key is None else power_of_four(len(rows)))
 
     def like(support: Support, new: Array, old: Any) -> Any:
@@ -100,7 +101,7 @@ def _filled(model: Model, x: Any, key: Array | None) -> tuple[Any, Array]:
             return np.where(exact >= 0, exact.astype(float), np.asarray(new))
         return new
 
-    return jax.tree.map(like, model._support(), filled, responses(x)), scores
+    return jax.tree.map(like, model._support(), filled, given.values), scores
 
 
 @maps_rows
@@ -113,8 +114,8 @@ def _impute(model: Model, rows: Rows, key: Array | None, most: int | None) -> An
         is_integer = support.kind == "level" and not jnp.issubdtype(stored.dtype, jnp.floating)
         return filled.astype(jnp.int32) if is_integer else filled
 
-    def fill(block: Block, index: Array) -> tuple[Block, Array]:
-        guess, scores = block, jnp.zeros((1, count_rows(block)))
+    def fill(block: Block, index: Array) -> tuple[Values, Array]:
+        guess, scores = block.values, jnp.zeros((1, count_rows(block)))
         if rows.may_have_missing or any(support.order for support in rows.supports):
             scores, hidden = e_step.infer(block)
             if key is None:
@@ -123,9 +124,7 @@ def _impute(model: Model, rows: Rows, key: Array | None, most: int | None) -> An
                 first = jnp.zeros(count_rows(block), jnp.int32)
                 own_key = jax.random.fold_in(key, rows.first_row + index)
                 guess = e_step.fill_at_random(own_key, hidden, first)
-        return jax.tree.map(
-            merge, model._support(), *map(responses, (rows.values, block, guess))
-        ), scores[0]
+        return jax.tree.map(merge, model._support(), rows.values, block.values, guess), scores[0]
 
     if most is None:
         return rows.map(fill, e_step.block_rows(rows.width))

@@ -65,13 +65,12 @@ def information(model: Model, rows: Rows, size: int) -> Information:
     """Any pseudocount's prior adds to the curvature."""
     form = Form(rows.may_have_missing, whitened=rows.basis is not None)
 
-    def of_block(block: Block, weights: Array, labels: Array | None) -> Information:
+    def of_block(block: Block) -> Information:
+        weights = block.weights
+
         def total(vector: Array) -> tuple[Array, Array]:
             e_step = moved(model, vector)._lone_e_step(form, SOFT)
-            scores = (e_step.infer(block) if labels is None else e_step.classify(block, labels))[0][
-                0
-            ]
-            scores = jnp.where(weights > 0, scores, 0)
+            scores = jnp.where(weights > 0, e_step.infer(block)[0][0], 0)
             return (weights * scores).sum(), scores
 
         hessian, scores = along_each(jax.grad(total, has_aux=True), size)

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxprob.compose.mixture_base import MixtureBase
 from jaxprob.compose.product import Product
-from jaxprob.core.blocks import given, responses
+from jaxprob.core.blocks import Block
 from jaxprob.core.declared import merge_axes
 from jaxprob.core.e_step import Form
 from jaxprob.core.model import Model
@@ -72,10 +72,10 @@ def transform(model: Model | Rotated, x: Any, *, covariates: Any = None) -> Arra
     >>> jp.transform(model, [[3.0, 3.0], [6.0, np.nan]]).round().tolist()
     [[2.0], [3.0]]
     """
-    x = given(x, covariates)
+    given = Block(x, covariates)
     model, rotation = _unrotated(model)
     _latent_shape(model)
-    return _transform(model, rotation, load_rows(model, x))
+    return _transform(model, rotation, load_rows(model, given))
 
 
 @maps_rows
@@ -83,8 +83,8 @@ def _transform(model: Model, rotation: Array | None, rows: Rows) -> Array:
     missing = rows.may_have_missing
     components = merge_axes(stack(_with_factors(model)), len(_latent_shape(model)))
 
-    def encode(block: Array, _: Array) -> Array:
-        z = components._encode(*jax.tree.leaves(responses(block)), missing).swapaxes(0, 1)
+    def encode(block: Block, _: Array) -> Array:
+        z = components._encode(*jax.tree.leaves(block.values), missing).swapaxes(0, 1)
         z = z.reshape(-1, *_latent_shape(model))
         return z if rotation is None else einsum("...ij,n...j->n...i", rotation, z)
 
@@ -109,7 +109,7 @@ def reconstruct(model: Model | Rotated, z: Any) -> Array:
             )
         z = rearranged(lambda own: own.reshape(len(own), -1), z)
     support = Support("real", math.prod(shape), complete_for="reconstruct")
-    return _reconstruct(model, rotation, load_rows(support, z, name="z"))
+    return _reconstruct(model, rotation, load_rows(support, Block(z), name="z"))
 
 
 @maps_rows
@@ -118,7 +118,7 @@ def _reconstruct(model: Model, rotation: Array | None, rows: Rows) -> Array:
     if rotation is not None:
         whitening = factor_of(matmul(rotation, rotation.mT))
         matrices = matmul(matmul(whitening.mT, whitening), matmul(rotation, matrices))
-    z = rows.decode(rows.values).reshape(-1, *matrices.shape[:-1])
+    z = rows.decode(rows.parts).values.reshape(-1, *matrices.shape[:-1])
     return einsum("n...i,...id->n...d", z, matrices) + mean[None]
 
 

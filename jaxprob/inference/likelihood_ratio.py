@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.blocks import given, responses
+from jaxprob.core.blocks import Block
 from jaxprob.core.errors import ConvergenceWarning, checked_key, warn, whole_number
 from jaxprob.core.family import Family
 from jaxprob.core.model import Model
@@ -18,9 +18,9 @@ from jaxprob.core.pytree import is_traced, pytree
 from jaxprob.core.result import Fit, Status, explain
 from jaxprob.core.titles import titled
 from jaxprob.core.verbs import verb
-from jaxprob.data.reading import read_parts
+from jaxprob.data.reading import read_values
 from jaxprob.data.resampling import map_batches
-from jaxprob.data.rows import Rows, covariates_in
+from jaxprob.data.rows import Rows
 from jaxprob.data.sequences import unpacked
 from jaxprob.inference.simulation import simulator
 from jaxprob.solvers import options
@@ -86,12 +86,12 @@ def likelihood_ratio_test(
     is_wanted = any(family._covariates() for family in families)
     fits, data = [], []
     for family in families:
-        own = jax.tree.map(unpacked, read_parts(family._support(), x))
+        values = jax.tree.map(unpacked, read_values(family._support(), x))
         is_spared = is_wanted and family._covariates() is None
-        rows = rows_for_start(family, own if is_spared else given(own, covariates), None, None)
+        rows = rows_for_start(family, Block(values, None if is_spared else covariates))
         rows.require_one_device("likelihood_ratio_test")
         data.append(rows.holding(rows.without_padding(rows.arrays)))
-        provenance = Provenance.of(family, given(x, covariates), None, None)
+        provenance = Provenance.of(family, Block(x, covariates))
         fits.append(provenance.record(fit_data(key, family, rows, settings)))
         report(fits[-1], settings, rows)
     problem = _Problem(key, titled(fits[0].model, {}), larger, settings)
@@ -124,8 +124,7 @@ def _simulate(problem: _Problem, data: list[Rows], count: int, batch_size: int |
     def of_number(number: Array) -> tuple[Array, Array]:
         draw_key, fit_key = jax.random.split(jax.random.fold_in(key, -2 - number))
         for_null = draw(draw_key)
-        values = given(responses(for_null.values), covariates_in(data[1].values))
-        for_larger = data[1].holding((values, None, None))
+        for_larger = data[1].holding(Block(for_null.values, data[1].covariates))
         small: Fit = fit_data(None, null, for_null, once)
         large: Fit = fit_data(fit_key, larger, for_larger, settings)
         gain = jnp.maximum(2 * (large.log_likelihood - small.log_likelihood), 0)

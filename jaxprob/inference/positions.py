@@ -18,7 +18,7 @@ from jaxprob.core.pytree import is_traced
 from jaxprob.data import emissions
 from jaxprob.data.loading import load_rows
 from jaxprob.data.packing import Census, Packed
-from jaxprob.data.reading import data_support, part_names, read_unaligned
+from jaxprob.data.reading import aligned, data_support, part_names, read_unaligned
 from jaxprob.data.rows import Rows, maps_rows
 from jaxprob.data.sequences import unpacked
 from jaxprob.numerics.blocks import draw_plan
@@ -46,12 +46,11 @@ def by_length(parts: Any, work: Work) -> tuple[Any, Any]:
     return jax.tree.unflatten(structure, map(list, zip(*pieces, strict=True))), scores
 
 
-def read_emitted(model: Model, x: Any) -> Any:
-    """The parts of `x` as they were given, once they are found to share their positions."""
-    parts = read_unaligned(data_support(model, x), x)
-    arrays, structure = jax.tree.flatten(parts)
-    aligned = emissions.aligned(arrays, part_names(parts, "x"))
-    return parts if is_listed(parts) else jax.tree.unflatten(structure, aligned)
+def read_emitted(model: Model, given: Block) -> Block:
+    """The parts as they were given, once they are found to share their positions."""
+    parts = read_unaligned(data_support(model, given), given)
+    alike = aligned(parts, "x")
+    return parts if is_listed(parts) else alike
 
 
 def is_listed(parts: Any) -> bool:

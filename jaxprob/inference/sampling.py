@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.blocks import Given, given
+from jaxprob.core.blocks import Block
 from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
@@ -48,8 +48,8 @@ def sample(
     """
     model = checked_model(model)
     n, known = whole_number("n", n, 0), None
-    if isinstance(support := data_support(model, given((), covariates)), Given):
-        known = load_covariates(support.covariates, covariates)
+    if support := data_support(model, Block(None, covariates)).covariates:
+        known = load_covariates(support, covariates)
         length = known.shape[1] if length is None and known.ndim == 3 else length
         if known.shape[:-1] != (n, length)[: known.ndim - 1]:
             raise ValueError(
@@ -105,7 +105,7 @@ def _sample(
 
     def draw(own: Array | None, index: Array) -> Any:
         first = jnp.zeros(plan.size if own is None else len(own), jnp.int32)
-        drawn = sampler(jax.random.fold_in(key, index), given(first, own))
+        drawn = sampler(jax.random.fold_in(key, index), first, own)
         block, states = drawn if with_states else (drawn, None)
         return jax.tree.map(stored, supports, block), states
 

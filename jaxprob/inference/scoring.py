@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxprob.compose.hmm.e_step import HMMEStep
-from jaxprob.core.blocks import Block, given
+from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import EStep
 from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.model import Model
@@ -33,9 +33,9 @@ def log_prob(model: Model, x: Any, *, covariates: Any = None) -> Array:
     >>> [round(score, 3) for score in scores.tolist()]
     [-1.838, -0.919]
     """
-    x = given(x, covariates)
+    given = Block(x, covariates)
     model = checked_model(model)
-    return _resolved(for_each_row(with_padded_rows(model), load_rows(model, x), log_density))
+    return _resolved(for_each_row(with_padded_rows(model), load_rows(model, given), log_density))
 
 
 @verb
@@ -51,15 +51,17 @@ def posterior(model: Model, x: Any, *, covariates: Any = None) -> Any:
     >>> jp.posterior(jp.Mixture([0.5, 0.5], jp.Bernoulli([[0.25], [0.75]])), [1]).round(2)
     Array([[0.25, 0.75]], dtype=float32)
     """
-    x = given(x, covariates)
+    given = Block(x, covariates)
     model = _checked_mixture(model, "posterior")
     if model._has_states:
-        return warn_if_impossible(*infer_states(model, read_emitted(model, x), HMMEStep.smoothed))
-    return warn_if_impossible(*for_each_row(model, load_rows(model, x), _class_probabilities))
+        return warn_if_impossible(
+            *infer_states(model, read_emitted(model, given), HMMEStep.smoothed)
+        )
+    return warn_if_impossible(*for_each_row(model, load_rows(model, given), _class_probabilities))
 
 
 def _class_probabilities(e_step: EStep, block: Block) -> tuple[Array, Array]:
-    scores, _, probabilities = e_step.classify(block, None)
+    scores, _, probabilities = e_step.classify(block)
     return probabilities.T, scores[0]
 
 
@@ -73,15 +75,15 @@ def predict(model: Model, x: Any, *, covariates: Any = None) -> Any:
     >>> jp.predict(jp.Mixture([0.5, 0.5], jp.Poisson([[1.0], [9.0]])), [0, 12])
     Array([0, 1], dtype=int32)
     """
-    x = given(x, covariates)
+    given = Block(x, covariates)
     model = _checked_mixture(model, "predict")
     if model._has_states:
-        return warn_if_impossible(*infer_states(model, read_emitted(model, x), HMMEStep.paths))
-    return warn_if_impossible(*for_each_row(model, load_rows(model, x), _likeliest_class))
+        return warn_if_impossible(*infer_states(model, read_emitted(model, given), HMMEStep.paths))
+    return warn_if_impossible(*for_each_row(model, load_rows(model, given), _likeliest_class))
 
 
 def _likeliest_class(e_step: EStep, block: Block) -> tuple[Array, Array]:
-    scores, _, probabilities = e_step.classify(block, None)
+    scores, _, probabilities = e_step.classify(block)
     index, probability = first_max(probabilities, 0)
     return jnp.where(probability > 0, index, -1), scores[0]
 

@@ -13,7 +13,7 @@ from jax import Array
 from jaxprob.compose.mixture_base import has_noise
 from jaxprob.compose.mixture_family import mixture
 from jaxprob.compose.padded_mixture import Padded, padded_mixture
-from jaxprob.core.blocks import given
+from jaxprob.core.blocks import Block
 from jaxprob.core.errors import checked_key, one_of, whole_number
 from jaxprob.core.family import Family
 from jaxprob.core.parameters import checked_family
@@ -165,7 +165,8 @@ def select(
         options.settings(max_steps, own, restarts, progress, accelerate=accelerate)
         for own in tolerances
     ]
-    data = _read_once(every, x, covariates, weights, labels, unlabelled_weight)
+    given = Block(x, covariates, weights=weights, labels=labels)
+    data = _read_once(every, given, unlabelled_weight)
     if is_traced((key, list(data.values()), settings)):
         raise TypeError("select cannot run under jit or vmap: there, use fit and bic")
     for family in every if criterion == "held_out" else ():
@@ -173,7 +174,7 @@ def select(
         if len(rows) < max(folds, 2 * family._components()):
             raise ValueError(f"{len(rows)} row(s) are too few to fit {family} in {folds} folds")
 
-    provenance = Provenance.of(None, given(x, covariates), weights, labels, unlabelled_weight)
+    provenance = Provenance.of(None, given, unlabelled_weight)
     entries = []
     with jax.core.eval_context(), progress_bar(progress, total=len(every), unit=" families") as bar:
         for (name, family), own in zip(named, settings, strict=True):
@@ -195,7 +196,7 @@ def _kind_of_data(family: Family) -> Hashable:
 
 
 def _read_once(
-    families: list[Family], x: Any, covariates: Any, *others: Any
+    families: list[Family], given: Block, unlabelled_weight: float
 ) -> dict[Hashable, Rows]:
     """The rows for each kind of data that the families take, which is usually one."""
     found: dict[Hashable, Rows] = {}
@@ -204,7 +205,8 @@ def _read_once(
         kind = _kind_of_data(family)
         if kind not in found:
             is_spared = family._covariates() is None and any(own._covariates() for own in families)
-            found[kind] = rows_for_start(family, x if is_spared else given(x, covariates), *others)
+            wanted = given._replace(covariates=None) if is_spared else given
+            found[kind] = rows_for_start(family, wanted, unlabelled_weight)
         require_enough_rows(found[kind], family._components())
     return found
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxprob.core.blocks import Basis, given
+from jaxprob.core.blocks import Basis, Block
 from jaxprob.core.errors import DegenerateFitWarning, one_of, warn
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
@@ -72,13 +72,13 @@ def standard_errors(
     [1.0]
     """
     one_of("method", method, METHODS)
-    x = given(x, covariates)
-    Provenance.of(model, x, weights, labels).require_as_made(model)
+    given = Block(x, covariates, weights=weights, labels=labels)
+    Provenance.of(model, given).require_as_made(model)
     own = checked_model(model.model if isinstance(model, Fit) else model)
     require_parameters(own)
     size = free_count(own)
     require_size("the free parameters", size, MOST_PARAMETERS, "use bootstrap")
-    rows = load_rows(own, x, weights, labels, by_row=False)
+    rows = load_rows(own, given, by_row=False)
     # The rows say nothing of a redundant covariate, and the coefficients still move along it.
     basis, whole_basis = bases_of(own, rows)
     own, rows = into(basis, own), with_basis(rows, basis)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.compose.hmm.model import HMM
+from jaxprob.core.blocks import Block
 from jaxprob.core.errors import whole_number
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.pytree import is_traced, working_dtype
@@ -80,7 +81,7 @@ def load_evidence(chain: MarkovChain | GaussianChain, evidence: Any, length: int
         length = resolve_length(chain._support(), max(max(positions, default=0) + 1, length or 1))
         x = jnp.full((1, checked_length(chain, length or 1), *shape), jnp.nan, working_dtype())
         x = x.at[0, np.array(positions, int)].set(values.reshape(-1, *shape).astype(x.dtype))
-    return load_rows(chain, x, name="evidence", pad=False)
+    return load_rows(chain, Block(x), name="evidence", pad=False)
 
 
 def _read_states(chain: MarkovChain | GaussianChain, values: Any) -> Any:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.compose.hmm.model import HMM
+from jaxprob.core.blocks import Block
 from jaxprob.core.pytree import stack
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
@@ -26,7 +27,7 @@ def counts(x: Any, states: int, *, order: int = 1, homogeneous: bool = True) -> 
     [[1, 1], [0, 1]]
     """
     family = markov_chain(states, order, homogeneous)
-    rows = load_rows(family, x)
+    rows = load_rows(family, Block(x))
     return _counts(rows, family._layout(rows.lengths[0]))
 
 
@@ -52,15 +53,16 @@ def standard_errors(chain: MarkovChain, x: Any, *, weights: Any = None) -> Array
     if isinstance(chain, HMM):
         raise TypeError("an HMM's states are not observed: use jaxprob.standard_errors")
     chain = discrete_chain(chain)
-    return _standard_errors(chain, load_rows(chain, x, weights))
+    return _standard_errors(chain, load_rows(chain, Block(x, weights=weights)))
 
 
 @reduces_rows
 def _standard_errors(chain: MarkovChain, rows: Rows) -> Array:
-    def count(block: Array, weights: Array, _: Any) -> tuple[Array, Array]:
+    def count(block: Block) -> tuple[Array, Array]:
+        x, weights = block.values, block.weights
         powers = jnp.stack([weights, weights**2])
         fractions = (weights % 1 > 0).sum(dtype=weights.dtype)
-        return chain._layout.count_weighted(as_codes(block), powers)[1], fractions
+        return chain._layout.count_weighted(as_codes(x), powers)[1], fractions
 
     size = stack(chain)._e_step().block_rows(rows.width)
     probs, (moves, fractions) = chain.transition, rows.total(count, size)

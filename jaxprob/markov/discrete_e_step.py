@@ -1,6 +1,5 @@
 """The E-step of stacked discrete chains."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.core.blocks import Block
+from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard, Sampler
 from jaxprob.core.pytree import stack, unstack
 from jaxprob.families.discrete.levels import LevelEStep, as_codes
 from jaxprob.markov import recursions
@@ -37,8 +37,8 @@ class ChainEStep(EStep):
         self.row_cost = 0
         self.entry_cost = k * (4 * contexts if form.missing else 1) + 6
 
-    def infer(self, block: Array) -> tuple[Array, Array]:
-        x = as_codes(block)
+    def infer(self, block: Block) -> tuple[Array, Array]:
+        x = as_codes(block.values)
         if not self.form.missing:
             return self._look_up(self.chains, x), x
         if not self.hard.missing:
@@ -69,7 +69,7 @@ class ChainEStep(EStep):
         if layout.steps is None:
             return first + long_sum(entries(chains.table, codes))
         tables = chains.table.reshape(k, layout.steps, -1)[:, : codes.shape[1]]
-        return first + LevelEStep(tables.mT, COMPLETE, SOFT).infer(codes)[0]
+        return first + LevelEStep(tables.mT, COMPLETE, SOFT).infer(Block(codes))[0]
 
     def statistics(self, hidden: Array, responsibilities: Array) -> tuple[Array, Array]:
         count = self.layout.count_weighted
@@ -85,12 +85,17 @@ class ChainEStep(EStep):
         gradient = pull_back(responsibilities)[0]
         return self.chains.initial * gradient.initial, self.chains.table * gradient.table
 
-    def sampler(self, length: int | None) -> Callable[[Array, Array], Array]:
+    def sampler(self, length: int | None) -> Sampler:
         tables = alias_tables(self.chains.initial), alias_tables(self.chains.table)
         return partial(self._draw, tables, length or 0)
 
     def _draw(
-        self, tables: tuple[Array, Array], length: int, key: Array, component: Array
+        self,
+        tables: tuple[Array, Array],
+        length: int,
+        key: Array,
+        component: Array,
+        _: Array | None,
     ) -> Array:
         chains = self.chains
         contexts, steps = chains.initial.shape[1], self.layout.steps

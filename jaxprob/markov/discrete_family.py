@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.core.blocks import Sample
+from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.errors import non_negative, one_of, whole_number
 from jaxprob.core.family import Family
 from jaxprob.core.pytree import unstack, working_dtype
@@ -101,8 +101,9 @@ class markov_chain(Family[MarkovChain]):
     def _count(self, rows: Rows) -> tuple[Any, ...]:
         layout = self._layout(rows.lengths[0])
 
-        def count(block: Array, weights: Array, _: Any) -> tuple[Array, Array]:
-            return layout.count_weighted(as_codes(block), weights[None])
+        def count(block: Block) -> tuple[Array, Array]:
+            x, weights = block.values, block.weights
+            return layout.count_weighted(as_codes(x), weights[None])
 
         if rows.weights is None:
             counts = jax.tree.map(
@@ -116,21 +117,20 @@ class markov_chain(Family[MarkovChain]):
         total = first + rest
         return unstack(model), total, total + model._log_prior(), Diagnostics()
 
-    def _embed(self, block: Array, weights: Array) -> Array:
+    def _embed(self, block: Block, weights: Array) -> Array:
+        x = block.values
         if not self.homogeneous:
-            return levels.embed(block, weights, self.states)
-        layout = self._layout(block.shape[1])
-        codes, bins = layout.transitions(as_codes(block)), min(layout.cells, _START_BINS)
+            return levels.embed(x, weights, self.states)
+        layout = self._layout(x.shape[1])
+        codes, bins = layout.transitions(as_codes(x)), min(layout.cells, _START_BINS)
         codes = jnp.where(codes < layout.cells, codes % bins, bins)
-        counts = jax.vmap(lambda own: jnp.zeros(bins, block.dtype).at[own].add(1, mode="drop"))(
-            codes
-        )
+        counts = jax.vmap(lambda own: jnp.zeros(bins, x.dtype).at[own].add(1, mode="drop"))(codes)
         # The root of a frequency has about the same noise at every size; 2 matches other columns.
         features = 2 * lax.sqrt(ratio(counts, counts.sum(1, keepdims=True), jnp.nan))
         return features - column_means(features, weights)[None]
 
     def _start(self, key: Array, sample: Sample) -> MarkovChain:
-        layout = self._layout(sample.block.shape[1], len(sample.weights))
+        layout = self._layout(sample.values.shape[1], len(sample.weights))
 
         def count(arrays: tuple[Array, Array], is_new: Array) -> tuple[Array, Array]:
             return layout.count_weighted(as_codes(arrays[0]), (arrays[1] * is_new[:, None]).T)
@@ -142,7 +142,7 @@ class markov_chain(Family[MarkovChain]):
             own = ratio(counts, counts.sum(-1, keepdims=True), overall)
             return (1 - _START_SMOOTHING) * own + _START_SMOOTHING * overall
 
-        size = block_size(8 * sample.block.shape[1])
-        counts = jax.tree.map(smoothed, sum_blocks(count, (sample.block, sample.weights.T), size))
+        size = block_size(8 * sample.values.shape[1])
+        counts = jax.tree.map(smoothed, sum_blocks(count, (sample.values, sample.weights.T), size))
         chains = estimate(counts, layout, dataclasses.replace(self, pseudocount=0.0), "free")
         return dataclasses.replace(chains, pseudocount=self.pseudocount, initial_rule=self.initial)

@@ -95,8 +95,8 @@ def _draw(
 
 def _sequence(model: MarkovChain | GaussianChain, rows: Rows) -> tuple[Array, Array]:
     """The evidence, and whether it can happen."""
-    block = rows.decode(rows.values)
-    is_possible = rows.valid_rows(block)[0]
+    decoded = rows.decode(rows.parts)
+    block, is_possible = decoded.values, rows.valid_rows(decoded)[0]
     if isinstance(model, MarkovChain):
         is_possible &= recursions.log_likelihood(model._chain, as_codes(block[0])) > -jnp.inf
     return block[0], is_possible

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.core.blocks import Sample
+from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.declared import Declared
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
@@ -226,19 +226,20 @@ class gaussian_chain(Family[GaussianChain]):
     def _support(self) -> Support:
         return Support("real", order=1, is_by_position=not self.homogeneous)
 
-    def _embed(self, block: Array, weights: Array) -> Array:
+    def _embed(self, block: Block, weights: Array) -> Array:
+        x = block.values
         if not self.homogeneous:
-            return standardize(block.reshape(len(block), -1), weights)
-        level = jnp.nanmean(block, 1)
-        deviations = block - level[:, None]
+            return standardize(x.reshape(len(x), -1), weights)
+        level = jnp.nanmean(x, 1)
+        deviations = x - level[:, None]
         variance = jnp.nanmean(deviations**2, 1)
         memory = ratio(jnp.nanmean(deviations[:, 1:] * deviations[:, :-1], 1), variance, jnp.nan)
         return standardize(jnp.concatenate([level, jnp.sqrt(variance), memory], 1), weights)
 
     def _start(self, key: Array, sample: Sample) -> GaussianChain:
-        (_, length, d), k = sample.block.shape, len(sample.weights)
+        (_, length, d), k = sample.values.shape, len(sample.weights)
         weights = jnp.repeat(sample.weights.sum(0), length)[None]
-        mean, variances = covariances.start(sample.block.reshape(-1, d), weights, "diag", False)
+        mean, variances = covariances.start(sample.values.reshape(-1, d), weights, "diag", False)
         steps = (k,) if self.homogeneous else (k, length - 1)
         noise = jnp.broadcast_to(diagonal_matrix(variances[0]), (*steps, d, d))
         memoryless = GaussianChain(
@@ -257,9 +258,9 @@ class gaussian_chain(Family[GaussianChain]):
             return Moments(own.share + extra, own.share + extra, own.first, own.second + borrowed)
 
         # Only whole steps count here, so a partly missing state takes its sequence's means.
-        is_missing, levels = jnp.isnan(sample.block), jnp.nanmean(sample.block, 1, keepdims=True)
+        is_missing, levels = jnp.isnan(sample.values), jnp.nanmean(sample.values, 1, keepdims=True)
         levels = jnp.where(jnp.isnan(levels), mean[None], levels)
-        filled = jnp.where(is_missing & ~is_missing.all(2, keepdims=True), levels, sample.block)
+        filled = jnp.where(is_missing & ~is_missing.all(2, keepdims=True), levels, sample.values)
         first, pairs = jax.vmap(sufficient_statistics, (0, None, 0))(
             memoryless._dynamics, filled, sample.weights
         )

@@ -4,14 +4,14 @@ A step's statistics are the moments of the pair (previous state less a centre, r
 M-step is a small correction to the current parameters and does not cancel.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.core.e_step import EStep, Form, Hard
+from jaxprob.core.blocks import Block
+from jaxprob.core.e_step import EStep, Form, Hard, Sampler
 from jaxprob.families.gaussian.quadratic import Moments
 from jaxprob.markov import kalman
 from jaxprob.markov.kalman import Dynamics, Step
@@ -130,13 +130,15 @@ class GaussianChainEStep(EStep):
         k, d = chains.mean.shape
         self.row_cost, self.entry_cost = 0, k * (12 * d if form.missing else 6)
 
-    def infer(self, block: Array) -> tuple[Array, Array]:
+    def infer(self, block: Block) -> tuple[Array, Array]:
+        x = block.values
+
         def score(chain: Dynamics) -> Array:
             if self.form.missing and not self.hard.missing:
-                return jax.vmap(lambda row: kalman.filter_forward(chain, row)[1])(block)
-            return _score(chain, _completed(chain, block)[0] if self.form.missing else block)
+                return jax.vmap(lambda row: kalman.filter_forward(chain, row)[1])(x)
+            return _score(chain, _completed(chain, x)[0] if self.form.missing else x)
 
-        return jax.vmap(score)(self.chains), block
+        return jax.vmap(score)(self.chains), x
 
     def statistics(self, hidden: Array, responsibilities: Array) -> tuple[Moments, Moments]:
         def of(chain: Dynamics, weights: Array) -> tuple[Moments, Moments]:
@@ -153,8 +155,8 @@ class GaussianChainEStep(EStep):
         )
         return jax.vmap(jax.vmap(kalman.simulate, (None, 0)), (0, None))(self.chains, normal)
 
-    def sampler(self, length: int | None) -> Callable[[Array, Array], Array]:
-        def draw(key: Array, component: Array) -> Array:
+    def sampler(self, length: int | None) -> Sampler:
+        def draw(key: Array, component: Array, covariates: Array | None = None) -> Array:
             rows = len(component)
             return self._simulate(key, rows, length or 0)[component, jnp.arange(rows)]
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxprob.compose.hmm.e_step import HMMEStep
 from jaxprob.compose.hmm.model import HMM
-from jaxprob.core.blocks import given
+from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import INCOMPLETE
 from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.parameters import checked_model
@@ -42,9 +42,9 @@ def filter(model: HMM, x: Any, *, covariates: Any = None) -> Any:
     >>> np.round(jp.markov.filter(model, [0, -1]).tolist(), 3).tolist()
     [[0.75, 0.25], [0.375, 0.625]]
     """
-    x = given(x, covariates)
+    given = Block(x, covariates)
     model = _checked_hmm(model, "filter")
-    return warn_if_impossible(*infer_states(model, read_emitted(model, x), HMMEStep.filtered))
+    return warn_if_impossible(*infer_states(model, read_emitted(model, given), HMMEStep.filtered))
 
 
 @verb
@@ -57,9 +57,9 @@ def sample_paths(key: Array, model: HMM, x: Any, *, covariates: Any = None) -> A
     >>> jp.markov.sample_paths(jax.random.key(0), model, [0, 1, -1]).tolist()
     [0, 1, 1]
     """
-    x = given(x, covariates)
+    given = Block(x, covariates)
     model = _checked_hmm(model, "sample_paths")
-    return warn_if_impossible(*draw_states(checked_key(key), model, read_emitted(model, x)))
+    return warn_if_impossible(*draw_states(checked_key(key), model, read_emitted(model, given)))
 
 
 @verb
@@ -73,15 +73,15 @@ def forecast(model: HMM | MarkovChain, x: Any, steps: int, *, covariates: Any = 
     >>> jp.markov.forecast(rain, [1, 1, 0], 2).tolist()
     [[0.75, 0.25], [0.6875, 0.3125]]
     """
-    x = given(x, covariates)
+    given = Block(x, covariates)
     steps = whole_number("steps", steps, 1)
     extended = partial(_extended, steps)
     if isinstance(model, HMM):
         model = checked_model(model)
-        parts = jax.tree.map(extended, read_emitted(model, x))
+        parts = jax.tree.map(extended, read_emitted(model, given))
         found, scores = infer_states(model, parts, HMMEStep.filtered)
     else:
-        data_support(discrete_chain(model), x)
+        data_support(discrete_chain(model), given)
         found, scores = _chain_states(discrete_chain(model)._given_start(), x, extended)
     if isinstance(found, list):
         last = (jnp if is_traced(found) else np).stack([own[-steps:] for own in found])
@@ -95,23 +95,23 @@ def _checked_hmm(model: Any, caller: str) -> HMM:
     return model
 
 
-def _extended(steps: int, given: Any) -> Any:
+def _extended(steps: int, part: Any) -> Any:
     """With `steps` missing positions after each sequence."""
-    array = given.pool if isinstance(given, Packed) else given
+    array = part.pool if isinstance(part, Packed) else part
     xp = jnp if is_traced(array) else np
     array = xp.asarray(array)
     is_marked = array.dtype.kind == "i" and (is_traced(array) or (array == -1).any())
     array, blank = (array, -1) if is_marked else (array * 1.0, np.nan)
-    if isinstance(given, Packed):
-        ends = np.repeat(np.cumsum(given.lengths), steps)
-        return Packed(xp.insert(array, ends, blank, 0), given.lengths + steps)
+    if isinstance(part, Packed):
+        ends = np.repeat(np.cumsum(part.lengths), steps)
+        return Packed(xp.insert(array, ends, blank, 0), part.lengths + steps)
     margins = [(0, steps * (axis == (array.ndim > 1))) for axis in range(array.ndim)]
     return xp.pad(array, margins, constant_values=blank)
 
 
 def _chain_states(chain: MarkovChain, x: Any, extended: Any) -> tuple[Any, Any]:
     def work(own: Any, _: int) -> tuple[Any, Any]:
-        return _smoothed(chain, load_rows(chain, own))
+        return _smoothed(chain, load_rows(chain, Block(own)))
 
     support: Support = chain._support()
     if (listed := sequences.as_list(x)) is not None:
@@ -123,8 +123,8 @@ def _chain_states(chain: MarkovChain, x: Any, extended: Any) -> tuple[Any, Any]:
 
 @maps_rows
 def _smoothed(chain: MarkovChain, rows: Rows) -> tuple[Array, Array]:
-    def of_block(block: Array, _: Array) -> tuple[Array, Array]:
-        probs = jax.vmap(partial(recursions.smooth, chain._chain))(as_codes(block))
+    def of_block(block: Block, _: Array) -> tuple[Array, Array]:
+        probs = jax.vmap(partial(recursions.smooth, chain._chain))(as_codes(block.values))
         is_possible = probs[:, -1].sum(1) > 0
         return nan_unless(is_possible, probs), jnp.where(is_possible, 0, -jnp.inf)
 

@@ -90,8 +90,8 @@ def _forward(model: MarkovChain | GaussianChain, length: int) -> Any:
 
 @program
 def _smoothed(model: MarkovChain | GaussianChain, rows: Rows, length: int) -> tuple[Any, Array]:
-    block = rows.decode(rows.values)
-    is_possible = rows.valid_rows(block)[0]
+    decoded = rows.decode(rows.parts)
+    block, is_possible = decoded.values, rows.valid_rows(decoded)[0]
     result: Any
     if isinstance(model, GaussianChain):
         result = GaussianMarginals(*kalman.smooth(model._dynamics, block[0])[:2])

@@ -1,11 +1,12 @@
 """Counting the transitions that are observed whole. Sequences are int32, and -1 is missing."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.core.blocks import Block
 from jaxprob.data.ragged import RaggedRows
 from jaxprob.data.rows import Rows
 from jaxprob.families.discrete.levels import as_codes, count_levels
@@ -62,8 +63,9 @@ class Layout(NamedTuple):
         if not isinstance(rows, RaggedRows):
             return rows.add_up(self.count_whole(rows.values, rows.count))
 
-        def count(block: Array, is_used: Array, _: Any) -> tuple[Array, Array]:
-            return self.count_whole(jnp.where(is_used[:, None] > 0, block, jnp.nan), None)
+        def count(block: Block) -> tuple[Array, Array]:
+            x, is_used = block.values, block.weights
+            return self.count_whole(jnp.where(is_used[:, None] > 0, x, jnp.nan), None)
 
         return rows.total(count, block_size(8 * rows.width))
 

@@ -10,6 +10,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
+from jaxprob.core.blocks import Block
 from jaxprob.core.errors import non_negative, warn, whole_number
 from jaxprob.core.family import Family
 from jaxprob.core.parameters import checked_model
@@ -68,7 +69,10 @@ class _Decomposition(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
         """`run(key, rows, settings)` takes the place of the family's own fit."""
         with in_precision_of(x):
             settings = options.settings(whole_number("max_iter", self.max_iter, 1), tol)
-            key, rows = key_from(self.random_state), rows_for_start(family, x, weights, None)
+            key, rows = (
+                key_from(self.random_state),
+                rows_for_start(family, Block(x, weights=weights)),
+            )
             fit = to_numpy(
                 run(key, rows, settings) if run else fit_data(key, family, rows, settings)
             )

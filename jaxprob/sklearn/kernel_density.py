@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.base import DensityMixin
 from sklearn.utils.validation import check_is_fitted
 
+from jaxprob.core.blocks import Block
 from jaxprob.core.errors import non_negative
 from jaxprob.core.fields import static
 from jaxprob.core.pytree import pytree
@@ -79,7 +80,7 @@ class KernelDensity(DensityMixin, Estimator):
         metric = self._metric(x.shape[1])
         (n, d), weights = x.shape, read_weights(sample_weight, x)
         with in_precision_of(x):
-            load_rows(kde(), x, weights)
+            load_rows(kde(), Block(x, weights=weights))
         if isinstance(self.bandwidth, str):
             self._supports("bandwidth", ("scott", "silverman"))
             width = (n if self.bandwidth == "scott" else n * (d + 2) / 4) ** (-1 / (d + 4))

@@ -11,6 +11,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from jaxprob.compose.mixture import Mixture
+from jaxprob.core.blocks import Block
 from jaxprob.core.errors import whole_number
 from jaxprob.core.family import Family
 from jaxprob.core.parameters import checked_model
@@ -62,7 +63,9 @@ class MixtureEstimator(Estimator):
             settings = options.settings(
                 max(steps, 1), self.tol, self._restarts(), bool(self.verbose), accelerate=False
             )
-            rows = rows_for_start(family, x, weights, labels, unlabelled_weight)
+            rows = rows_for_start(
+                family, Block(x, weights=weights, labels=labels), unlabelled_weight
+            )
             usual = cache(partial(starts, key, family, rows))
 
             def init(restart: np.int32) -> Mixture:

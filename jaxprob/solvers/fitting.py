@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.archive import FilePath
-from jaxprob.core.blocks import given
+from jaxprob.core.blocks import Block
 from jaxprob.core.errors import checked_key
 from jaxprob.core.family import TOL, Family
 from jaxprob.core.model import M, Model
@@ -81,29 +81,25 @@ def fit(
     >>> sorted(fit.model.components.mean.round(2).ravel().tolist())
     [1.0, 11.0]
     """
-    x = given(x, covariates)
+    given = Block(x, covariates, weights=weights, labels=labels)
     tol = options.tolerance(family, tol)
     settings = options.settings(
         max_steps, tol, restarts, progress, checkpoint, accelerate=accelerate
     )
     hardness = options.hardness(hard, family)
-    rows = rows_for_start(family, x, weights, labels, unlabelled_weight)
+    rows = rows_for_start(family, given, unlabelled_weight)
     result = fit_data(checked_key(key), family, rows, settings, hardness)
-    result = Provenance.of(family, x, weights, labels, unlabelled_weight).record(result)
+    result = Provenance.of(family, given, unlabelled_weight).record(result)
     report(result, settings, rows)
     return result
 
 
-def rows_for_start(
-    family: Family, x: Any, weights: Any, labels: Any, unlabelled_weight: float = 1.0
-) -> Rows:
+def rows_for_start(family: Family, given: Block, unlabelled_weight: float = 1.0) -> Rows:
     """Validated data that `family` can be fitted to."""
     family = checked_family(family)
     rows = load_rows(
         family,
-        x,
-        weights,
-        labels,
+        given,
         unlabelled_weight=unlabelled_weight,
         for_start=True,
         by_row=False,
@@ -129,10 +125,10 @@ def init(
     >>> jp.init(jax.random.key(0), jp.mixture(jp.poisson(), 2), [0, 1, 9, 11]).weights.shape
     (2,)
     """
-    x = given(x, covariates)
-    rows = rows_for_start(checked_em_family(family), x, weights, labels)
+    given = Block(x, covariates, weights=weights, labels=labels)
+    rows = rows_for_start(checked_em_family(family), given)
     start = first_start(checked_key(key), family, rows)
-    return titled(start, Provenance.of(family, x, weights, labels).titles)
+    return titled(start, Provenance.of(family, given).titles)
 
 
 def first_start(key: Array, family: Family[M], rows: Rows) -> M:
@@ -171,13 +167,13 @@ def em(
     >>> int(jp.em(start, [0, 1, 9, 11], max_steps=3, tol=0).steps)
     3
     """
-    x = given(x, covariates)
-    provenance = Provenance.of(model, x, weights, labels, unlabelled_weight)
+    given = Block(x, covariates, weights=weights, labels=labels)
+    provenance = Provenance.of(model, given, unlabelled_weight)
     model, settings = (
         checked_model(model),
         options.settings(max_steps, tol, 1, progress, checkpoint, accelerate=accelerate),
     )
-    rows = load_rows(model, x, weights, labels, unlabelled_weight=unlabelled_weight)
+    rows = load_rows(model, given, unlabelled_weight=unlabelled_weight)
     require_possible_start(model, rows)
     result = fit_data(None, model, rows.compact(), settings, options.hardness(hard))
     result = provenance.record(result)
@@ -241,9 +237,9 @@ def e_step(
     >>> jp.m_step(model, jp.e_step(model, [1.0, 2.0]) + jp.e_step(model, [6.0])).mean
     Array([3.], dtype=float32)
     """
-    x = given(x, covariates)
+    given = Block(x, covariates, weights=weights, labels=labels)
     model = checked_model(model)
-    rows = load_rows(model, x, weights, labels)
+    rows = load_rows(model, given)
     return rows.unless_invalid(expect(model, rows)[0])
 
 

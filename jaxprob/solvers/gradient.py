@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxprob.core.blocks import given
+from jaxprob.core.blocks import Block
 from jaxprob.core.errors import checked_key, checked_optimizer, whole_number
 from jaxprob.core.family import Family
 from jaxprob.core.model import M, Model
@@ -109,30 +109,28 @@ def fit_gradient(
     >>> jp.fit_gradient(jax.random.key(0), jp.Poisson([1.0]), [2, 6]).model.rates.round(2)
     Array([4.], dtype=float32)
     """
-    x = given(x, covariates)
+    given = Block(x, covariates, weights=weights, labels=labels)
     key, batch_size = checked_key(key), whole_number("batch_size", batch_size, 1)
     settings = options.settings(steps, 0, progress=progress, name="steps")
     optimizer = None if optimizer is None else checked_optimizer(optimizer)
-    model, rows = _start(key, family, x, weights, labels, unlabelled_weight)
+    model, rows = _start(key, family, given, unlabelled_weight)
     require_radians(model._support(), rows)
     rows = in_own_basis(model, rows)
     # A minibatch of all the rows is padded to a power of two, so that few sizes are compiled.
     size = min(batch_size, 1 << (len(rows) - 1).bit_length(), rows.capacity)
     plan = _Plan(key, into(rows.basis, model), optimizer, size, settings.max_steps)
     fit = in_users_units(solve(Partial(_solver, plan), rows, settings), rows)
-    fit = Provenance.of(family, x, weights, labels, unlabelled_weight).record(fit)
+    fit = Provenance.of(family, given, unlabelled_weight).record(fit)
     warn_about(fit.status, wanted_convergence=False)
     return fit
 
 
-def _start(
-    key: Array, origin: Any, x: Any, weights: Any, labels: Any, unlabelled_weight: float
-) -> tuple[Model, Rows]:
+def _start(key: Array, origin: Any, given: Block, unlabelled_weight: float) -> tuple[Model, Rows]:
     if isinstance(origin, Model):
         model = checked_model(origin)
-        rows = load_rows(model, x, weights, labels, unlabelled_weight=unlabelled_weight)
+        rows = load_rows(model, given, unlabelled_weight=unlabelled_weight)
         return model, rows.require_one_device("fit_gradient")
-    rows = rows_for_start(origin, x, weights, labels, unlabelled_weight)
+    rows = rows_for_start(origin, given, unlabelled_weight)
     rows.require_one_device("fit_gradient")
     if origin._is_em:
         return first_start(key, origin, rows), rows
@@ -181,7 +179,7 @@ def _solver(plan: _Plan, rows: Rows) -> Solver:
 
 @program
 def _total_weight(rows: Rows) -> Array:
-    return rows.head()[1].sum()
+    return rows.head().weights.sum()
 
 
 @program

@@ -10,7 +10,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxprob.compose.grouping import group_rows
-from jaxprob.core.blocks import Sample
+from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.e_step import SOFT, EStep, Form
 from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.family import TOL
@@ -91,7 +91,7 @@ def kmeans(
     ([[1.0], [10.0]], [0, 0, 1])
     """
     k, settings = whole_number("k", k, 1), options.settings(max_steps, tol, restarts, progress)
-    rows = load_rows(Support("real"), x, weights, for_start=True)
+    rows = load_rows(Support("real"), Block(x, weights=weights), for_start=True)
     require_enough_rows(rows, k)
     if start is not None:
         start = read_array(start, "start").astype(working_dtype())
@@ -112,7 +112,7 @@ def kmeans(
 @verb
 def nearest_centers(centers: Any, x: Any) -> Array:
     """`(n,)`: which of `centers` `(k, d)` is nearest to each row."""
-    rows = load_rows(Support("real", centers.shape[1]), x)
+    rows = load_rows(Support("real", centers.shape[1]), Block(x))
     return for_each_row(_begin(centers.astype(working_dtype()), rows), rows, _nearest)
 
 
@@ -127,11 +127,11 @@ def _solver(key: Array, start: Any, k: int, rows: Rows) -> Solver:
 
 
 def _seeds(key: Array, sample: Sample, k: int) -> Array:
-    return _means(sample.block, group_rows(key, _centred, sample, k, k, may_sphere=False))
+    return _means(sample.values, group_rows(key, _centred, sample, k, k, may_sphere=False))
 
 
-def _centred(block: Array, weights: Array) -> Array:
-    centred = block - group_means(block, weights[None])
+def _centred(block: Block, weights: Array) -> Array:
+    centred = block.values - group_means(block.values, weights[None])
     return centred / unit_of(abs(split_missing(centred)[0]).max())
 
 
@@ -145,17 +145,18 @@ def _begin(centers: Array, rows: Rows) -> Centers:
     """A few evenly spaced rows give the middle, and the variance that rounding is judged by."""
     here = count_rows(rows.values) if rows.count is None else rows.count
     places = jnp.arange(min(_PILOT_ROWS, count_rows(rows.values))) * (here // _PILOT_ROWS + 1)
-    pilot, weights, _ = rows.unpack(jax.tree.map(lambda a: a[places], rows.arrays), places < here)
+    block = rows.unpack(jax.tree.map(lambda a: a[places], rows.arrays), places < here)
+    pilot, weights = block.values, block.weights
     totals, counts = rows.add_up([matmul(weights, part) for part in split_missing(pilot)])
     unit = unit_of(abs(centers).max() + rows.add_up(abs(split_missing(pilot)[0]).max()))
     middle = ratio(totals, counts, centers.mean(0))[None] / unit
 
-    def scatter(block: Array, weights: Array, _: Any) -> Array:
-        return matmul(weights, (split_missing(block / unit - middle)[0] ** 2).sum(1))
+    def scatter(block: Block) -> Array:
+        return matmul(block.weights, (split_missing(block.values / unit - middle)[0] ** 2).sum(1))
 
     total = rows.total(scatter, block_size(2 * rows.width))
     state = Centers(centers / unit, total, middle, total, unit, rows.weights is not None)
-    distances = -state._lone_e_step(Form(missing=rows.may_have_missing)).infer(pilot)[0][0]
+    distances = -state._lone_e_step(Form(missing=rows.may_have_missing)).infer(block)[0][0]
     inertia, weight = rows.add_up((matmul(weights, distances), weights.sum()))
     return dataclasses.replace(state, variance=ratio(inertia, weight * rows.width))
 
@@ -171,5 +172,5 @@ def _move(centers: Centers, found: Statistics) -> Step:
     return Step(-inertia, -inertia, inertia, *centers.m_step(found.sums, inertia))
 
 
-def _nearest(e_step: EStep, block: Array) -> Array:
+def _nearest(e_step: EStep, block: Block) -> Array:
     return e_step.infer(block)[1].nearest

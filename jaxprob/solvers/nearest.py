@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import SOFT, EStep, Form, Hard
 from jaxprob.core.fields import static
 from jaxprob.core.pytree import pytree
@@ -67,11 +68,12 @@ class _CenterEStep(EStep):
 
 
 class _DirectEStep(_CenterEStep):
-    def infer(self, block: Array) -> tuple[Array, _Assigned]:
-        centers, block = self.state.centers, block * (1 / self.state.unit)
+    def infer(self, block: Block) -> tuple[Array, _Assigned]:
+        x = block.values
+        centers, x = self.state.centers, x * (1 / self.state.unit)
         form = DiagonalForm(centers, jnp.ones_like(centers), self.missing, hard=False)
-        nearest, score = first_max(-form.measure(block).squared, 0)
-        return score[None], _Assigned(nearest, *split_missing(block - centers[nearest]))
+        nearest, score = first_max(-form.measure(x).squared, 0)
+        return score[None], _Assigned(nearest, *split_missing(x - centers[nearest]))
 
     def finish(self, sums: tuple[Array, Array]) -> CenterStatistics:
         return CenterStatistics(*sums, jnp.zeros_like(self.state.scatter))
@@ -85,8 +87,8 @@ class _ExpandedEStep(_CenterEStep):
         self.offsets = state.centers - state.middle
         self.cancellation = (self.offsets**2).mean(1).max() / state.variance
 
-    def infer(self, block: Array) -> tuple[Array, _Assigned]:
-        x, halves = block * (1 / self.state.unit) - self.state.middle, self.offsets**2 / 2
+    def infer(self, block: Block) -> tuple[Array, _Assigned]:
+        x, halves = block.values * (1 / self.state.unit) - self.state.middle, self.offsets**2 / 2
         # Otherwise the compiler centres the rows once for each use.
         x = lax.optimization_barrier(x)
         if self.missing:

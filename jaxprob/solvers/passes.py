@@ -69,10 +69,8 @@ def _cancellation(model: HasEStep, form: Form, hard: Hard) -> Array | None:
 def _statistics(model: HasEStep, rows: Rows, hard: Hard, form: Form) -> Statistics:
     e_step = model._lone_e_step(form, hard)
 
-    def of_block(block: Block, weights: Array, labels: Array | None) -> Statistics:
-        scores, hidden = (
-            e_step.infer(block) if labels is None else e_step.classify(block, labels)[:2]
-        )
+    def of_block(block: Block) -> Statistics:
+        weights, (scores, hidden) = block.weights, e_step.infer(block)
         # A row of no weight may be impossible.
         scores = jnp.where(jnp.isinf(scores[0]) & (weights == 0), 0, scores[0])
         statistics = e_step.statistics(hidden, weights[None])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxprob.core.blocks import Given
+from jaxprob.core.blocks import Block
 from jaxprob.core.model import Model
 from jaxprob.core.programs import on_host
 from jaxprob.core.pytree import is_traced
@@ -22,11 +22,9 @@ class Provenance(NamedTuple):
     made_with: tuple[str, ...]
 
     @classmethod
-    def of(
-        cls, origin: Any, x: Any, weights: Any, labels: Any, unlabelled_weight: Any = 1.0
-    ) -> "Provenance":
+    def of(cls, origin: Any, given: Block, unlabelled_weight: Any = 1.0) -> "Provenance":
         """From a verb's arguments. `origin` is its family, or the model that it goes on from."""
-        x, covariates = x if isinstance(x, Given) else (x, None)
+        x, covariates, _, weights, labels = given
         is_weighted = weights is not None or _reweighs(unlabelled_weight)
         flags = is_weighted, labels is not None, covariates is not None
         extras = tuple(name for name, is_given in zip(_EXTRAS, flags, strict=True) if is_given)

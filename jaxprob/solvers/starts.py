@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.core.blocks import Sample, responses
+from jaxprob.core.blocks import Sample
 from jaxprob.core.family import Family
 from jaxprob.core.model import M
 from jaxprob.core.programs import program
@@ -30,14 +30,14 @@ def starts(key: Array, family: Family[M], data: Data) -> Callable[[Any], M]:
 
 
 def starts_from(key: Array, family: Family[M], data: Data, sample: Sample) -> Callable[[Any], M]:
-    lists_rows = family._lists_rows(responses(sample.block), data.size)
+    lists_rows = family._lists_rows(sample.values, data.size)
     if any(jax.tree.leaves(lists_rows)):
         if not isinstance(data, Rows) or data.shards is not None:
             raise ValueError(
                 f"a joint_table with more cells than its {len(data):,} rows lists every row, so it "
                 "needs them all on one device: use fit on those, or fewer columns"
             )
-        source = data.without_padding(responses(program(Rows.head)(data)[0]))
+        source = data.without_padding(program(Rows.head)(data).values)
         source = jax.tree.map(lambda is_kept, part: part if is_kept else None, lists_rows, source)
         sample = sample._replace(source=source)
     if family._needs_ranges():
@@ -48,15 +48,15 @@ def starts_from(key: Array, family: Family[M], data: Data, sample: Sample) -> Ca
 
 @reduces_rows
 def _ranges(rows: Rows) -> Any:
-    block, weights, _ = rows.head()
+    block = rows.head()
 
     def of_part(part: Array) -> Array:
-        own = column_ranges(weights, part)
+        own = column_ranges(block.weights, part)
         if rows.shards is None:
             return own
         return jnp.stack([lax.pmin(own[0], rows.shards.axes), lax.pmax(own[1], rows.shards.axes)])
 
-    return jax.tree.map(of_part, responses(block))
+    return jax.tree.map(of_part, block.values)
 
 
 @program

@@ -10,6 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.core.blocks import Block
 from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.pytree import is_traced, pytree
 from jaxprob.core.result import Status, warn_about
@@ -86,7 +87,7 @@ def causal_order(
     >>> found.order.tolist(), round(float(found.effects[0, 1]), 1)
     ([1, 0], 2.0)
     """
-    rows = load_rows(Support("real", complete_for="causal_order"), x, weights)
+    rows = load_rows(Support("real", complete_for="causal_order"), Block(x, weights=weights))
     if len(rows) <= rows.width:
         raise ValueError(f"x needs more rows than columns, but has shape {len(rows), rows.width}")
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
@@ -140,7 +141,8 @@ def _evidence(rows: Rows, whitening: Whitening, units: Array) -> Array:
     lengths = jnp.linalg.norm(units[None] - correlations[..., None] * units[:, None], axis=2)
     scales = jnp.where(jnp.eye(len(units), dtype=bool), 0, ratio(jnp.ones_like(lengths), lengths))
 
-    def contrasts(x: Array, weights: Array, _: Any) -> tuple[Any, Any]:
+    def contrasts(block: Block) -> tuple[Any, Any]:
+        x, weights = block.values, block.weights
         z, shares = (
             einsum("kd,rd->kr", reader, x - whitening.mean[None]),
             weights / whitening.weight,

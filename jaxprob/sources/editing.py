@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxprob.core.blocks import Block
 from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import is_tracing, program
@@ -58,14 +59,15 @@ def remove_sources(model: ICA, x: Any, sources: Any) -> Array:
             is_removed[np.asarray(sources) if np.size(sources) else []] = True
         except IndexError as error:
             raise ValueError(f"sources {sources!r} do not fit a model of {count}") from error
-    return _remove_sources(model, load_rows(model, x), is_removed)
+    return _remove_sources(model, load_rows(model, Block(x)), is_removed)
 
 
 @maps_rows
 def _remove_sources(model: ICA, rows: Rows, is_removed: Array) -> Array:
     unmixing = jnp.where(is_removed[:, None], model.unmixing, 0)
 
-    def clean(x: Array, _: Array) -> Array:
+    def clean(block: Block, _: Array) -> Array:
+        x = block.values
         return x - matmul(matmul(x - model.mean[None], unmixing.T), model.mixing.T)
 
     return rows.map(clean, block_size(4 * rows.width))
@@ -100,7 +102,7 @@ def source_stability(
         raise ValueError(f"{family} has fewer sources than the model's {len(model.unmixing)}")
     keys = jax.random.split(checked_key(key), whole_number("restarts", restarts, 1))
     settings = options.settings(max_steps, options.tolerance(family, tol))
-    rows = load_rows(model, x, weights)
+    rows = load_rows(model, Block(x, weights=weights))
     root = whiten(rows).backward
 
     def refit(key: Array) -> Array:

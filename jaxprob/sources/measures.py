@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.core.blocks import Block
 from jaxprob.core.programs import is_tracing, on_host, program
 from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.support import Support
@@ -25,7 +26,7 @@ from jaxprob.sources.entropy import contrast_sums, negentropy_from
 
 
 def _signals(x: Any, weights: Any, caller: str, name: str = "x") -> Rows:
-    return load_rows(Support("real", complete_for=caller), x, weights, name=name)
+    return load_rows(Support("real", complete_for=caller), Block(x, weights=weights), name=name)
 
 
 def _expect_standardized(rows: Rows, function: Callable[[Array, Array], Any]) -> Any:
@@ -37,9 +38,11 @@ def _expect_standardized(rows: Rows, function: Callable[[Array, Array], Any]) ->
     unit = unit_of(magnitude)
 
     def total(of_block: Callable[[Array, Array], Any]) -> Any:
-        return rows.total(
-            lambda x, w, _: of_block(((x - mean[None]) / unit[None]).T, w[None] / weight), size
-        )
+        def of_centred(block: Block) -> Any:
+            z = (block.values - mean[None]) / unit[None]
+            return of_block(z.T, block.weights[None] / weight)
+
+        return rows.total(of_centred, size)
 
     shift, second = total(lambda x, shares: ((x * shares).sum(1), (x * x * shares).sum(1)))
     variance = second - shift**2

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.blocks import Sample
+from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.fields import constant, parameter
 from jaxprob.core.model import Model
@@ -132,15 +132,15 @@ class _SourceEStep(EStep):
         self.model = model
         self.row_cost = 2 * (model.mean.size + model.scales.size)
 
-    def infer(self, block: Array) -> tuple[Array, None]:
+    def infer(self, block: Block) -> tuple[Array, None]:
         model = self.model
         unmixing, is_present = model.unmixing / model.scales[..., None], model.unmixing.any(2)
-        z = einsum("kid,krd->kir", unmixing, block[None] - model.mean[:, None])
+        z = einsum("kid,krd->kir", unmixing, block.values[None] - model.mean[:, None])
         logs = densities.log_density(model.light[..., None], log_cosh(z), z * z)
         stretch = jax.lax.map(log_stretch, model.mixing * model.scales[:, None])
         return jnp.where(is_present[..., None], logs, 0).sum(1) - stretch[:, None], None
 
-    def draw(self, key: Array, component: Array) -> Array:
+    def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
         model = self.model
         sources = densities.draw(key, model.light[component]) * model.scales[component]
         shares = jax.nn.one_hot(component, len(model.mean), dtype=sources.dtype)

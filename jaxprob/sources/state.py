@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.core.blocks import Block
 from jaxprob.core.solver import Step
 from jaxprob.data.rows import Rows
 from jaxprob.data.whitening import Whitening
@@ -64,7 +65,8 @@ class Separation(NamedTuple):
         """
         mean, unmixing = self.whitening.mean, matmul(self.turn, self.whitening.forward)
 
-        def of_block(x: Array, weights: Array, _: Any) -> Any:
+        def of_block(block: Block) -> Any:
+            x, weights = block.values, block.weights
             centred = jnp.where(weights[:, None] > 0, x - mean[None], 0)
             sums = Sums(weights, rows.weights is not None)
             return function(einsum("kd,rd->kr", unmixing, centred), sums)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.scipy.special import gammaincc
 
 from jaxprob.compose.product import Product
-from jaxprob.core.blocks import given
+from jaxprob.core.blocks import Block
 from jaxprob.core.model import Model
 from jaxprob.data.loading import load_rows
 from jaxprob.data.rows import Rows
@@ -27,10 +27,13 @@ class Data(NamedTuple):
     labels: Any
     covariates: Any
 
+    @property
+    def block(self) -> Block:
+        return Block(self.x, self.covariates, weights=self.weights, labels=self.labels)
+
 
 def fit_statistics(model: Model, data: Data) -> dict[str, Any]:
-    x = given(data.x, data.covariates)
-    rows = load_rows(model, x, data.weights, data.labels, by_row=False)
+    rows = load_rows(model, data.block, by_row=False)
     total, size = float(total_score(model, rows)), parameter_count(model)
     weights = np.ones(len(rows)) if rows.weights is None else np.asarray(rows.weights, float)
     weights, counts = weights.ravel()[: len(rows)], count_data(rows)

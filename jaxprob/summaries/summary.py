@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxprob.core.blocks import given
 from jaxprob.core.errors import DegenerateFitWarning, non_negative, one_of
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
@@ -171,7 +170,7 @@ def summary(
             statistics |= {"aic": 2 * size - 2 * float(fit.log_likelihood)} if fit else {}
     else:
         data = _encoded(model, Data(x, weights, labels, covariates), schema, fit)
-        made = Provenance.of(None, given(data.x, data.covariates), data.weights, data.labels)
+        made = Provenance.of(None, data.block)
         made.require_as_made(fit)
         statistics = fit_statistics(model, data)
         if method and "parameters" in statistics:

@@ -16,7 +16,7 @@ from scipy import optimize
 from jaxprob.compose.hmm.family import hmm
 from jaxprob.compose.mixture_family import mixture
 from jaxprob.compose.product import product
-from jaxprob.core.blocks import given
+from jaxprob.core.blocks import Block
 from jaxprob.core.errors import NotDefined
 from jaxprob.core.family import Family
 from jaxprob.core.parameters import checked_em_family
@@ -57,7 +57,7 @@ def check_family(family: Family, x: Any, *, covariates: Any = None) -> None:
 
     key = jax.random.key(0)
     # Bad data is the caller's error, and no broken law.
-    rows_for_start(checked_em_family(family), given(x, covariates), None, None)
+    rows_for_start(checked_em_family(family), Block(x, covariates))
     x = jax.tree.map(as_floats, family._support(), x)
     known = None if covariates is None else np.asarray(covariates, float)
     subject = Subject(_by_plain_likelihood(family), x, known, key)

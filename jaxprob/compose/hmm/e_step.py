@@ -12,8 +12,9 @@ from jax import Array, lax
 
 from jaxprob.compose.hmm import recursions
 from jaxprob.compose.hmm.lanes import Lanes
-from jaxprob.core.blocks import Block, Given, Labelled, given, responses
-from jaxprob.core.e_step import ClassEStep, EStep, Form, Hard
+from jaxprob.core.blocks import Block, Values
+from jaxprob.core.e_step import ClassEStep, ClassSampler, Form, Hard, Sampler
+from jaxprob.core.model import Model
 from jaxprob.core.pytree import unstack
 from jaxprob.numerics import loops
 from jaxprob.numerics.alias import alias_draw, alias_tables
@@ -61,24 +62,29 @@ class _Hidden(NamedTuple):
     transitions: Callable[[Array], Array]  # their counts, from weights (turns, models, lanes)
 
 
-def observed_positions(block: Block) -> Array:
+def observed_positions(values: Values) -> Array:
     """Whether any entry is, along the last axis of any part."""
-    parts = ((~is_missing(part)).any(-1) for part in jax.tree.leaves(responses(block)))
+    parts = ((~is_missing(part)).any(-1) for part in jax.tree.leaves(values))
     return functools.reduce(operator.or_, parts)
 
 
-def as_positions(block: Block) -> Block:
+def emitted(block: Block, takes_covariates: bool) -> Block:
+    """The fields that an HMM reads. Covariates may be there for another model."""
+    return Block(block.values, block.covariates if takes_covariates else None, block.states)
+
+
+def as_positions(block: Any) -> Any:
     """Two leading axes as one, of rows."""
     return jax.tree.map(lambda part: part.reshape(-1, part.shape[-1]), block)
 
 
-def _filled(block: Block) -> Block:
+def _filled(block: Any) -> Any:
     return jax.tree.map(lambda part: jnp.where(is_missing(part), 0, part), block)
 
 
 def with_covariates_filled(block: Block) -> Block:
     """They can be missing only where nothing is observed, and any number then serves."""
-    return Given(block.values, _filled(block.covariates)) if isinstance(block, Given) else block
+    return block._replace(covariates=_filled(block.covariates))
 
 
 def _over_models(function: Callable[..., Any], parameters: Any, arrays: Any) -> Any:
@@ -97,9 +103,12 @@ class HMMEStep(ClassEStep):
     """
 
     def __init__(
-        self, initial: Array, transition: Array, inner: EStep, columns: int, form: Form, hard: Hard
+        self, initial: Array, transition: Array, emissions: Model, form: Form, hard: Hard
     ) -> None:
+        inner = emissions._e_step(form, hard)
+        columns = sum(support.width for support in jax.tree.leaves(emissions._support()))
         self.initial, self.transition, self.inner = initial, transition, inner
+        self.takes_covariates = emissions._covariates() is not None
         self.columns, self.form, self.hard = columns, form, hard
         self.row_cost, self.cancellation = inner.row_cost + transition.size, inner.cancellation
         self.entry_cost = -(-_ARRAYS_OF_STATES * initial.size // columns)
@@ -123,10 +132,10 @@ class HMMEStep(ClassEStep):
         models, states = self.initial.shape
         rows, length, _ = jax.tree.leaves(block)[0].shape
         lanes = Lanes.of(rows, length, states) if may_cut else Lanes(rows, length)
-        block = jax.tree.map(lanes.lay_out, block)
-        values, labels = block if isinstance(block, Labelled) else (block, None)
+        block = jax.tree.map(lanes.lay_out, emitted(block, self.takes_covariates))
+        values, labels = block._replace(states=None), block.states
         # In the complete form only whole positions are missing, so one column shows them.
-        telling = values if self.form.missing else jax.tree.leaves(values)[0][..., :1]
+        telling = block.values if self.form.missing else jax.tree.leaves(values)[0][..., :1]
         is_known = is_observed = observed_positions(telling)
 
         def score(own: tuple[Block, Array], _: Array) -> Array:
@@ -210,21 +219,21 @@ class HMMEStep(ClassEStep):
         noise = None if key is None else jax.random.gumbel(key, scores[:, 0].shape, scores.dtype)
         return self._each(partial(recursions.walk, is_live=scored.is_live, noise=noise), scores)
 
-    def fill(self, hidden: _Hidden, responsibilities: Array) -> Block:
+    def fill(self, hidden: _Hidden, responsibilities: Array) -> Values:
         lanes = hidden.scored.lanes
         weights = lanes.spread(responsibilities)[None, :, None]
 
-        def guess(inferred: Any, posterior: Array, _: Array) -> Block:
+        def guess(inferred: Any, posterior: Array, _: Array) -> Values:
             return self.inner.fill(inferred, self._by_component(posterior * weights))
 
         return self._filled(guess, hidden.scored, hidden.posterior, self._turns(lanes))
 
-    def fill_at_random(self, key: Array, hidden: _Hidden, component: Array) -> Block:
+    def fill_at_random(self, key: Array, hidden: _Hidden, component: Array) -> Values:
         path_key, inner_key = jax.random.split(key)
         scored = self._scored(hidden.block, may_cut=False)
         paths = jnp.take_along_axis(self._paths(scored, path_key)[0], component[None, None], 1)
 
-        def draw(inferred: Any, states: Array, index: Array) -> Block:
+        def draw(inferred: Any, states: Array, index: Array) -> Values:
             own_key = jax.random.fold_in(inner_key, index)
             return self.inner.fill_at_random(own_key, inferred, states.ravel())
 
@@ -232,28 +241,36 @@ class HMMEStep(ClassEStep):
         turns = draw_plan(self.inner.row_cost, states.size).size // len(component)
         return self._filled(draw, scored, states, max(turns, 1))
 
-    def _filled(self, fill: Callable[..., Block], scored: _Scored, known: Array, turns: int) -> Any:
-        def of_turns(own: tuple[Block, Array], index: Array) -> Block:
+    def _filled(
+        self, fill: Callable[..., Values], scored: _Scored, known: Array, turns: int
+    ) -> Any:
+        def of_turns(own: tuple[Block, Array], index: Array) -> Values:
             guess = fill(self._infer(own[0])[1], own[1], index)
-            guess = jax.tree.map(lambda new, old: new.reshape(old.shape), guess, responses(own[0]))
-            if not isinstance(own[0], Given):
+            guess = jax.tree.map(lambda new, old: new.reshape(old.shape), guess, own[0].values)
+            if own[0].covariates is None:
                 return guess
             return nan_unless(~jnp.isnan(own[0].covariates).any(2), guess)
 
         filled = map_blocks(of_turns, (scored.values, known), len(known), turns)
         return jax.tree.map(scored.lanes.restore, filled)
 
-    def class_sampler(self, length: int | None) -> Callable[[Array, Array], tuple[Block, Array]]:
+    def class_sampler(self, length: int | None) -> ClassSampler:
         # The first state is drawn from one more row of each table.
         rows = jnp.concatenate([self.transition, self.initial[:, None]], 1)
         tables, emit = alias_tables(lax.stop_gradient(rows)), self.inner.sampler(None)
         return partial(self._draw, tables, emit, length or 0)
 
     def _draw(
-        self, tables: Array, emit: Callable[..., Block], length: int, key: Array, component: Any
-    ) -> tuple[Block, Array]:
+        self,
+        tables: Array,
+        emit: Sampler,
+        length: int,
+        key: Array,
+        component: Array,
+        covariates: Array | None,
+    ) -> tuple[Values, Array]:
         path_key, inner_key = jax.random.split(key)
-        component, covariates = component if isinstance(component, Given) else (component, None)
+        covariates = _filled(as_positions(covariates)) if self.takes_covariates else None
         states, rows = self.initial.shape[1], len(component)
 
         def step(previous: Array, bits: Array) -> tuple[Array, Array]:
@@ -264,8 +281,8 @@ class HMMEStep(ClassEStep):
         paths = loops.scan(step, jnp.full(rows, states, jnp.int32), bits)[1].T
         chosen = (component[:, None] * states + paths).ravel()
         drawn = map_blocks(
-            lambda own, index: emit(jax.random.fold_in(inner_key, index), own),
-            with_covariates_filled(given(chosen, as_positions(covariates))),
+            lambda own, index: emit(jax.random.fold_in(inner_key, index), *own),
+            (chosen, covariates),
             len(chosen),
             draw_plan(self.inner.row_cost, len(chosen)),
         )

@@ -9,11 +9,16 @@ import numpy as np
 from jax import Array
 
 from jaxprob.compose.grouping import Embedding, group_rows
-from jaxprob.compose.hmm.e_step import as_positions, observed_positions, with_covariates_filled
+from jaxprob.compose.hmm.e_step import (
+    as_positions,
+    emitted,
+    observed_positions,
+    with_covariates_filled,
+)
 from jaxprob.compose.hmm.model import HMM, INITIAL_RULES, require_rows
 from jaxprob.compose.hmm.positions import RUN, Positions, sample_positions
 from jaxprob.compose.mixture_family import start_from_groups
-from jaxprob.core.blocks import Block, Sample
+from jaxprob.core.blocks import Block, Sample, Values
 from jaxprob.core.errors import non_negative, one_of, whole_number
 from jaxprob.core.family import Family, compiled_start
 from jaxprob.core.parameters import checked_em_family
@@ -76,13 +81,14 @@ class hmm(Family[HMM]):
     def _classes(self) -> int:
         return self.states
 
-    def _lists_rows(self, block: Block, count: int) -> Any:
-        rows = jax.tree.map(lambda part: np.empty((0, part.shape[-1])), block)
+    def _lists_rows(self, values: Values, count: int) -> Any:
+        rows = jax.tree.map(lambda part: np.empty((0, part.shape[-1])), values)
         return self.family._lists_rows(rows, 0)
 
     def _embed(self, block: Block, weights: Array) -> Array:
         """The level, the spread and the persistence of each sequence's features."""
-        is_observed = observed_positions(block)
+        block = emitted(block, self._covariates() is not None)
+        is_observed = observed_positions(block.values)
         length = jnp.where(is_observed, jnp.arange(is_observed.shape[1])[None], 0).max(1)[:, None]
         first = jnp.arange(_PAIRS)[None] / _PAIRS * length
         places = (first.astype(jnp.int32)[..., None] + np.arange(2)[None, None]).reshape(
@@ -103,9 +109,11 @@ class hmm(Family[HMM]):
         return compiled_start(self._from_groups, key, *self._groups(key, sample))
 
     def _groups(self, key: Array, sample: Sample) -> tuple[Positions, Array]:
+        sample = sample._replace(block=emitted(sample.block, self._covariates() is not None))
         positions, features = _featured_positions(self.family._embed, sample, self.states)
-        points = positions.sample._replace(block=features, restart=sample.restart, source=None)
-        return positions, group_rows(key, _centred, points, self.states, self.states)
+        block = Block(features, labels=positions.sample.labels)
+        points = positions.sample._replace(block=block, restart=sample.restart, source=None)
+        return positions, group_rows(key, _centred_values, points, self.states, self.states)
 
     def _from_groups(self, key: Array, positions: Positions, members: Array) -> HMM:
         start = start_from_groups(self.family, key, positions.sample, members, self.states)
@@ -123,6 +131,10 @@ class hmm(Family[HMM]):
 
 def _centred(features: Array, weights: Array) -> Array:
     return features - column_means(features, weights)[None]
+
+
+def _centred_values(block: Block, weights: Array) -> Array:
+    return _centred(block.values, weights)
 
 
 @program

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.compose.hmm.e_step import HMMEStep, HMMStatistics
+from jaxprob.compose.hmm.e_step import HMMEStep, HMMStatistics, emitted
 from jaxprob.compose.hmm.positions import sample_positions
 from jaxprob.compose.hmm.stationary import stationary_m_step, stationary_of
 from jaxprob.compose.mixture import Mixture
@@ -109,9 +109,7 @@ class HMM(Model):
         return self.initial.shape[-1]
 
     def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> HMMEStep:
-        columns = sum(own.depth for own in jax.tree.leaves(self._support()))
-        inner = self._all_emissions._e_step(form, hard)
-        return HMMEStep(self.initial, self.transition, inner, columns, form, hard)
+        return HMMEStep(self.initial, self.transition, self._all_emissions, form, hard)
 
     def _m_step(self, statistics: HMMStatistics) -> tuple["HMM", Diagnostics]:
         def smoothed(counts: Array, old: Array) -> Array:
@@ -164,7 +162,10 @@ class HMM(Model):
     def _aligned(self, reference: "HMM", sample: Sample | None) -> "HMM":
         """States are paired by the positions that their emissions share."""
         if sample is not None:
-            sample = sample_positions(sample._replace(weights=sample.weights[None]), 1).sample
+            block = emitted(sample.block, self._covariates() is not None)
+            sample = sample_positions(
+                sample._replace(block=block, weights=sample.weights[None]), 1
+            )[0]
             sample = sample._replace(weights=sample.weights[0])
         found, wanted = (Mixture(each._occupancy, each.emissions) for each in (self, reference))
         order, aligned = found._paired(wanted, sample)

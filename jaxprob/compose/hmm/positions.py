@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxprob.compose.hmm.e_step import as_positions, observed_positions
-from jaxprob.core.blocks import Labelled, Sample
+from jaxprob.core.blocks import Sample
 from jaxprob.numerics.columns import is_missing
 
 RUN = 8
@@ -24,8 +24,8 @@ class Positions(NamedTuple):
 
 def sample_positions(sample: Sample, states: int) -> Positions:
     """Runs that are spread evenly over what is observed, so that padding changes nothing."""
-    values, labels = sample.block if isinstance(sample.block, Labelled) else (sample.block, None)
-    is_usable = observed_positions(values) & (sample.weights.sum(0) > 0)[:, None]
+    values, labels = sample.block._replace(states=None), sample.block.states
+    is_usable = observed_positions(sample.values) & (sample.weights.sum(0) > 0)[:, None]
     length, ranks = is_usable.shape[1], jnp.cumsum(is_usable.ravel(), dtype=jnp.int32)
     wanted = int(np.clip(1 << (_POSITIONS_TO_A_STATE * states - 1).bit_length(), *_SIZES))
     runs = -(-min(wanted, len(ranks)) // RUN)
@@ -40,10 +40,10 @@ def sample_positions(sample: Sample, states: int) -> Positions:
     chosen = (chosen[:, None] + jnp.arange(RUN, dtype=jnp.int32)[None]).ravel()
     is_used = chosen < ranks[-1]
     places = _place(ranks, jnp.where(is_used, chosen, 0))
+    block = jax.tree.map(lambda part: part[places], as_positions(values))
     found = sample._replace(
-        block=jax.tree.map(lambda part: part[places], as_positions(values)),
+        block=block._replace(labels=None if labels is None else labels[places]),
         weights=sample.weights[:, places // length] * is_used[None],
-        labels=None if labels is None else labels[places],
         size=sample.size * (ranks[-1] / is_usable.any(1).sum()).astype(sample.weights.dtype),
         source=as_positions(sample.source),
     )

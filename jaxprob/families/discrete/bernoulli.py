@@ -1,7 +1,6 @@
 """Independent binary columns."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.blocks import Sample
-from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.core.blocks import Block, Sample
+from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard, Sampler
 from jaxprob.core.errors import non_negative
 from jaxprob.core.family import Family
 from jaxprob.core.fields import parameter, static
@@ -99,8 +98,11 @@ class Bernoulli(Model):
 
 
 class _BinaryEStep(levels.LevelEStep):
-    def sampler(self, length: int | None) -> Callable[[Array, Array], Array]:
-        return lambda key, own: jax.random.bernoulli(key, self.probs[own, 1]).astype(jnp.int32)
+    def sampler(self, length: int | None) -> Sampler:
+        def draw(key: Array, component: Array, _: Array | None) -> Array:
+            return jax.random.bernoulli(key, self.probs[component, 1]).astype(jnp.int32)
+
+        return draw
 
 
 class _LogOddsEStep(EStep):
@@ -121,8 +123,8 @@ class _LogOddsEStep(EStep):
         """Swap the columns in which one is usual; a second call undoes it."""
         return jnp.where(self.is_one_usual, ones, zeros), jnp.where(self.is_one_usual, zeros, ones)
 
-    def infer(self, block: Array) -> tuple[Array, Array]:
-        departures = jnp.abs(block - self.is_one_usual)
+    def infer(self, block: Block) -> tuple[Array, Array]:
+        departures = jnp.abs(block.values - self.is_one_usual)
         return matmul(self.log_odds, departures.T) + self.baseline, departures
 
     def statistics(self, hidden: Array, responsibilities: Array) -> tuple[Array, Array]:
@@ -152,10 +154,10 @@ class bernoulli(Family[Bernoulli]):
     def _support(self) -> Support:
         return Support("level", levels=2)
 
-    def _embed(self, block: Array, weights: Array) -> Array:
+    def _embed(self, block: Block, weights: Array) -> Array:
         # As far apart as the two indicators of a categorical column.
-        return 2**0.5 * (block - column_means(block, weights)[None])
+        return 2**0.5 * (block.values - column_means(block.values, weights)[None])
 
     def _start(self, key: Array, sample: Sample) -> Bernoulli:
-        table = levels.start(sample.block, sample.weights, _BOTH_LEVELS)
+        table = levels.start(sample.values, sample.weights, _BOTH_LEVELS)
         return Bernoulli(table[:, 1], self.pseudocount)

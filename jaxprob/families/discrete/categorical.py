@@ -131,7 +131,7 @@ class categorical(LevelFamily[Categorical]):
 
     def _start(self, key: Array, sample: Sample) -> Categorical:
         levels = level_counts(self.levels)
-        probs = start(sample.block, sample.weights, valid_levels(levels, sample.block.shape[1]))
+        probs = start(sample.values, sample.weights, valid_levels(levels, sample.values.shape[1]))
         return Categorical(
             probs.mT, levels if isinstance(levels, tuple) else None, self.pseudocount
         )

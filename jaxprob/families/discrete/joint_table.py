@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.blocks import Sample
+from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.declared import Declared, excess_of, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import level_counts
@@ -228,11 +228,11 @@ class joint_table(LevelFamily[JointTable]):
         return math.prod(sizes) > max(_SMALL_TABLE, count)
 
     def _start(self, key: Array, sample: Sample) -> JointTable:
-        n, d, k = sample.size, sample.block.shape[1], len(sample.weights)
+        n, d, k = sample.size, sample.values.shape[1], len(sample.weights)
         levels = level_counts(self.levels)
         sizes = _column_sizes(levels, d)
         independent = level_tools.start(
-            sample.block, sample.weights, level_tools.valid_levels(levels, d)
+            sample.values, sample.weights, level_tools.valid_levels(levels, d)
         )
         if sample.source is None:
             places = np.cumprod((*sizes[1:], 1)[::-1])[::-1]
@@ -242,7 +242,7 @@ class joint_table(LevelFamily[JointTable]):
             commonest = einsum("k,kld->ld", sample.weights.sum(1), independent).argmax(0)[None]
             rows = merge_repeats(jnp.where(jnp.isnan(sample.source), commonest, sample.source))[0]
         is_used = rows[None, :, 0] >= 0
-        scores = level_tools.LevelEStep(independent, COMPLETE, SOFT).infer(rows)[0]
+        scores = level_tools.LevelEStep(independent, COMPLETE, SOFT).infer(Block(rows))[0]
         shares = normalize(jnp.where(is_used, scores, -jnp.inf), 1)[0]
         shares = 0.9 * shares + 0.1 * ratio(
             is_used.astype(rows.dtype), is_used.sum(dtype=rows.dtype)

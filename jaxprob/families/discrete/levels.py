@@ -4,13 +4,14 @@ Probabilities and counts are `(k, levels, d)`. A block is floats, or int32 with 
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.core.e_step import EStep, Form, Hard
+from jaxprob.core.blocks import Block
+from jaxprob.core.e_step import EStep, Form, Hard, Sampler
 from jaxprob.core.errors import level_counts, non_negative
 from jaxprob.core.family import Family
 from jaxprob.core.model import M
@@ -118,8 +119,8 @@ class LevelFamily(Family[M]):
     def _support(self) -> Support:
         return Support.of_levels(level_counts(self.levels))
 
-    def _embed(self, block: Array, weights: Array) -> Array:
-        return embed(block, weights, int(np.max(self.levels)))
+    def _embed(self, block: Block, weights: Array) -> Array:
+        return embed(block.values, weights, int(np.max(self.levels)))
 
 
 class LevelEStep(EStep):
@@ -134,16 +135,17 @@ class LevelEStep(EStep):
         )
         self.row_cost = 2 * d * (self.levels if self.has_few else k) + 2 * k
 
-    def infer(self, block: Array) -> tuple[Array, Array]:
+    def infer(self, block: Block) -> tuple[Array, Array]:
+        x = block.values
         logs = self.logs.reshape(len(self.logs), -1)
         if self.has_few:
-            scores = matmul(logs, indicators(block, self.levels).reshape(len(block), -1).T)
+            scores = matmul(logs, indicators(x, self.levels).reshape(len(x), -1).T)
         else:
-            entries = logs.T.at[_cells(block, self.levels)]
+            entries = logs.T.at[_cells(x, self.levels)]
             scores = entries.get(mode="fill", fill_value=0).sum(1).T
         if self.fills_missing:
-            scores += matmul(self.logs.max(1), is_missing(block).T.astype(logs.dtype))
-        return jnp.where(scores < _IMPOSSIBLE / 2, -jnp.inf, scores), block
+            scores += matmul(self.logs.max(1), is_missing(x).T.astype(logs.dtype))
+        return jnp.where(scores < _IMPOSSIBLE / 2, -jnp.inf, scores), x
 
     def statistics(self, hidden: Array, responsibilities: Array) -> Array:
         counts = count_levels(hidden, responsibilities, self.levels)
@@ -152,15 +154,15 @@ class LevelEStep(EStep):
         missing = matmul(responsibilities, is_missing(hidden).astype(counts.dtype))
         return counts + missing[:, None] * indicators(self.probs.argmax(1), self.levels)
 
-    def draw(self, key: Array, component: Array) -> Array:
-        return self.sampler(None)(key, component)
+    def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
+        return self.sampler(None)(key, component, None)
 
-    def sampler(self, length: int | None) -> Callable[[Array, Array], Array]:
+    def sampler(self, length: int | None) -> Sampler:
         if self.has_few:
-            return lambda key, component: pick_in_rows(key, self.probs.mT[component])
+            return lambda key, component, _: pick_in_rows(key, self.probs.mT[component])
         cells, d = alias_tables(self.probs.mT), self.probs.shape[2]
 
-        def draw(key: Array, component: Array) -> Array:
+        def draw(key: Array, component: Array, covariates: Array | None = None) -> Array:
             tables = component[:, None] * d + jnp.arange(d, dtype=jnp.int32)[None]
             return alias_draw(cells, tables, random_words(key, tables.shape))
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.core.blocks import Sample
+from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.family import Family
 from jaxprob.core.fields import parameter
@@ -100,8 +100,8 @@ class _PoissonEStep(EStep):
         self.fills_missing = form.missing and hard.missing
         self.row_cost = 4 * sum(rates.shape)
 
-    def infer(self, block: Array) -> tuple[Array, tuple[Array, Array]]:
-        x, observed = split_missing(block)
+    def infer(self, block: Block) -> tuple[Array, tuple[Array, Array]]:
+        x, observed = split_missing(block.values)
         deviances = lax.map(lambda rates: (observed * _deviance(x, rates[None])).sum(1), self.rates)
         scores = _log_saturated(x).sum(1)[None] - deviances
         if self.fills_missing:
@@ -118,7 +118,7 @@ class _PoissonEStep(EStep):
             return totals + missing * self.modes, exposure + missing
         return totals, exposure
 
-    def draw(self, key: Array, component: Array) -> Array:
+    def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
         """int32, with -1 for a count that is too large."""
         rates = lax.stop_gradient(self.rates)[component]
         whole, offsets = jnp.floor(rates), poisson_offsets(key, rates)
@@ -147,8 +147,8 @@ class _LogRatioEStep(_PoissonEStep):
         size = (positive * jnp.abs(self.logs) + jnp.abs(self.excess)).mean(1).max()
         self.cancellation = jnp.where((rates == 0).any(), jnp.inf, size)
 
-    def infer(self, block: Array) -> tuple[Array, tuple[Array, Array]]:
-        x, observed = split_missing(block)
+    def infer(self, block: Block) -> tuple[Array, tuple[Array, Array]]:
+        x, observed = split_missing(block.values)
         baseline = (_log_saturated(x) - observed * _deviance(x, self.center)).sum(1)[None]
         return baseline + (matmul(self.logs, x.T) - matmul(self.excess, observed.T)), (x, observed)
 
@@ -164,11 +164,11 @@ class poisson(Family[Poisson]):
     def _support(self) -> Support:
         return Support("count")
 
-    def _embed(self, block: Array, weights: Array) -> Array:
+    def _embed(self, block: Block, weights: Array) -> Array:
         # The square root of a count has about the same noise at every rate.
-        return standardize(jnp.sqrt(block + 3 / 8), weights)
+        return standardize(jnp.sqrt(block.values + 3 / 8), weights)
 
     def _start(self, key: Array, sample: Sample) -> Poisson:
-        own = group_means(sample.block, sample.weights)
-        overall = column_means(sample.block, sample.weights.sum(0), 1.0)[None]
+        own = group_means(sample.values, sample.weights)
+        overall = column_means(sample.values, sample.weights.sum(0), 1.0)[None]
         return Poisson(jnp.maximum(own, _START_SMOOTHING * jnp.minimum(overall, 1) + _RATE_FLOOR))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import EStep, Form, Hard
 from jaxprob.families.discrete.row_index import RowIndex, merge_repeats
 from jaxprob.numerics import loops
@@ -115,15 +116,16 @@ class TableEStep(EStep):
     def _find(self, block: Array) -> Array:
         return jax.vmap(RowIndex.find, (0, None))(self.index, block)
 
-    def infer(self, block: Array) -> tuple[Array, tuple[Array, Array]]:
+    def infer(self, block: Block) -> tuple[Array, tuple[Array, Array]]:
+        x = block.values
         table = self.table
         if not self.form.missing:
-            slots = self._find(block)
+            slots = self._find(x)
             entries = jnp.concatenate([table.log_probs, table.log_unlisted[:, None]], axis=1)
-            return jnp.take_along_axis(entries, slots, axis=1), (block, slots)
-        agrees = _agreement(table.rows, block)
-        listed = agrees.sum(1, dtype=block.dtype)
-        vacancies = _log_vacancies(table.sizes, jnp.isnan(block)[None], listed)
+            return jnp.take_along_axis(entries, slots, axis=1), (x, slots)
+        agrees = _agreement(table.rows, x)
+        listed = agrees.sum(1, dtype=x.dtype)
+        vacancies = _log_vacancies(table.sizes, jnp.isnan(x)[None], listed)
         if self.hard.missing:
             vacancies = jnp.minimum(vacancies, 0)
         unlisted = (table.log_unlisted[:, None] + vacancies)[:, None]
@@ -132,14 +134,14 @@ class TableEStep(EStep):
         )
         if self.hard.missing:
             best, scores = first_max(options, 1)
-            posterior = jax.nn.one_hot(best, options.shape[1], dtype=block.dtype, axis=1)
+            posterior = jax.nn.one_hot(best, options.shape[1], dtype=x.dtype, axis=1)
         else:
             posterior, scores = normalize(options, 1)
-            scores = jnp.where(jnp.isnan(block).all(1)[None], 0, scores)
+            scores = jnp.where(jnp.isnan(x).all(1)[None], 0, scores)
         # A row that the table rules out counts evenly toward whatever it could be.
         possible = jnp.concatenate([agrees, (vacancies > -jnp.inf)[:, None]], axis=1)
-        even = possible.astype(block.dtype) / possible.sum(1, keepdims=True, dtype=block.dtype)
-        return scores, (block, jnp.where((scores == -jnp.inf)[:, None], even, posterior))
+        even = possible.astype(x.dtype) / possible.sum(1, keepdims=True, dtype=x.dtype)
+        return scores, (x, jnp.where((scores == -jnp.inf)[:, None], even, posterior))
 
     def statistics(
         self, hidden: tuple[Array, Array], responsibilities: Array
@@ -169,7 +171,7 @@ class TableEStep(EStep):
 
         return lax.map(likeliest, (jnp.moveaxis(table.rows, 2, 0), jnp.array(table.sizes))).T
 
-    def draw(self, key: Array, component: Array) -> Array:
+    def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
         slot_key, cell_key = jax.random.split(key)
         masses = lax.stop_gradient(normalize(self.table.log_masses, 1)[0])
         uniforms = jax.random.uniform(slot_key, component.shape, masses.dtype)

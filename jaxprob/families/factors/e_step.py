@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import EStep, Form, Hard
 from jaxprob.numerics.columns import split_missing
 from jaxprob.numerics.linalg import (
@@ -64,12 +65,12 @@ class FactorEStep(EStep):
         self.root = gram_precision_cholesky(jnp.concatenate([self.scaled, identity], axis=2))
         self.row_cost = k * (3 * d + (4 * rank * rank if form.missing else 2 * rank))
 
-    def infer(self, block: Array) -> tuple[Array, Posterior]:
-        deviations, observed, covariance = block.T[None] - self.mean[..., None], None, None
+    def infer(self, block: Block) -> tuple[Array, Posterior]:
+        deviations, observed, covariance = block.values.T[None] - self.mean[..., None], None, None
         log_det = log_determinant(self.root) + (jnp.log(self.noise) + LOG_TWO_PI).sum(1)
         log_det = log_det[:, None]
         if self.form.missing:
-            filled, observed = split_missing(block.T)
+            filled, observed = split_missing(block.values.T)
             deviations = (filled[None] - self.mean[..., None]) * observed[None]
             factors, own_covariance, own_log_det = self._solve_rows(deviations, observed)
             if not self.hard.missing:
@@ -147,7 +148,7 @@ class FactorEStep(EStep):
         noise = jnp.sqrt(self.noise)[component] * normal[:, rank:]
         return self._rows_from(mean + deviations.T[None], responsibilities) + noise
 
-    def draw(self, key: Array, component: Array) -> Array:
+    def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
         return self._draw_given(key, component, jnp.zeros((1, 1, 1), self.mean.dtype), None)
 
     def fill(self, hidden: Posterior, responsibilities: Array) -> Array:

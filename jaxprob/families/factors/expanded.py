@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import Form, Hard
 from jaxprob.families.factors.e_step import FactorEStep, FactorStatistics
 from jaxprob.numerics.columns import common_center
@@ -38,8 +39,8 @@ class ExpandedFactorEStep(FactorEStep):
         self.cancellation = jnp.sqrt((magnification**2).mean(1)).max()
         self.row_cost = 2 * d + 3 * k * (rank + 1)
 
-    def infer(self, block: Array) -> tuple[Array, _Hidden]:  # type: ignore[override]
-        x = block - self.center[None]
+    def infer(self, block: Block) -> tuple[Array, _Hidden]:  # type: ignore[override]
+        x = block.values - self.center[None]
         squares, read = x * x, einsum("kid,rd->kir", self.readers, x)
         whitened = read[:, :-1] - self.origins[:, :-1, None]
         unexplained = einsum("kd,rd->kr", 1 / self.noise, squares) - 2 * read[:, -1]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jaxprob.core.blocks import Sample
+from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.errors import one_of, whole_number
 from jaxprob.core.family import Family
 from jaxprob.core.programs import program
@@ -46,7 +46,8 @@ class _Summary(NamedTuple):
     @classmethod
     def of_few_rows(cls, rows: Rows) -> "_Summary":
         """With no more rows than columns, the centred rows are the smaller root."""
-        x, weights, _ = rows.head()
+        block = rows.head()
+        x, weights = block.values, block.weights
         mean = group_means(x, weights[None])
         return cls(mean, (x - mean) * jnp.sqrt(weights / weights.sum())[:, None], weights.sum())
 
@@ -54,7 +55,7 @@ class _Summary(NamedTuple):
         """The log-likelihood and the sufficient statistics, for a stacked model with this mean."""
         e_step = dataclasses.replace(model, mean=jnp.zeros_like(model.mean))._e_step()
         size = len(self.root)
-        scores, hidden = e_step.infer(self.root * size**0.5)
+        scores, hidden = e_step.infer(Block(self.root * size**0.5))
         statistics = e_step.statistics(hidden, jnp.full_like(scores, 1 / size))
         # Each row of the root stands for itself and its mirror image.
         statistics = statistics._replace(
@@ -91,7 +92,7 @@ class _FactorFamily(Family[FactorAnalyzer]):
         return model._constrained(weights)
 
     def _start(self, key: Array, sample: Sample) -> FactorAnalyzer:
-        x, weights = sample.block, ratio(sample.weights, sample.weights.sum())
+        x, weights = sample.values, ratio(sample.weights, sample.weights.sum())
         self._require_width(x.shape[1])
         mean, all_rows = group_means(x, weights), weights.sum(0)
         pooled = column_means((x - group_means(x, all_rows[None])) ** 2, all_rows)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.blocks import Sample
+from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, Form, Hard
 from jaxprob.core.fields import constant, parameter, static
@@ -158,7 +158,7 @@ class FactorAnalyzer(Model):
         e_step = FactorEStep(
             known.mean, known.loadings * observed[None], known.noise, COMPLETE, SOFT
         )
-        factors = e_step.infer(values)[1].factors[..., 0]
+        factors = e_step.infer(Block(values))[1].factors[..., 0]
         mean = others.mean + einsum("ki,kid->kd", factors, others.loadings)
         return self._holding(mean, matmul(e_step.root, others.loadings), others.noise)
 
@@ -169,7 +169,7 @@ class FactorAnalyzer(Model):
         return matmul(self.loadings.mT, self.loadings) + diagonal_matrix(self.noise)
 
     def _encode(self, block: Array, missing: bool) -> Array:
-        return self._e_step(Form(missing)).infer(block)[1].factors.mT
+        return self._e_step(Form(missing)).infer(Block(block))[1].factors.mT
 
     def _decoder(self) -> tuple[Array, Array]:
         return self.mean, self.loadings

@@ -65,7 +65,7 @@ class gaussian(Family[Gaussian]):
 
     def _start(self, key: Array, sample: Sample) -> Gaussian:
         kind, tied, structure = _options(self._code)
-        mean, covariance = covariances.start(sample.block, sample.weights, kind, tied)
+        mean, covariance = covariances.start(sample.values, sample.weights, kind, tied)
         prior = _prior(sample) if self.prior else None
         return _in_structure(Gaussian(mean, covariance, tied, structure, prior), sample)
 
@@ -85,7 +85,7 @@ def _options(code: str) -> tuple[str, bool, str | None]:
 
 def _prior(sample: Sample) -> Array:
     """The variances of the data, for a component that takes one part in `k` of its volume."""
-    x, overall = sample.block, sample.weights.sum(0)
+    x, overall = sample.values, sample.weights.sum(0)
     variances = column_means((x - group_means(x, overall[None])) ** 2, overall)
     is_used = sample.weights.any(1)[:, None]
     return is_used * variances[None] / is_used.sum(dtype=x.dtype) ** (2 / x.shape[1])

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.core.blocks import Block
 from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
@@ -126,8 +127,8 @@ class _GaussianEStep(EStep):
     def __init__(self, form: QuadraticForm) -> None:
         self.form, self.row_cost, self.cancellation = form, form.row_cost, form.cancellation
 
-    def infer(self, block: Array) -> tuple[Array, Any]:
-        squared, log_det, dims, hidden = self.form.measure(block)
+    def infer(self, block: Block) -> tuple[Array, Any]:
+        squared, log_det, dims, hidden = self.form.measure(block.values)
         return -0.5 * (squared + (log_det + dims * LOG_TWO_PI)), hidden
 
     def statistics(self, hidden: Any, responsibilities: Array) -> Any:
@@ -136,7 +137,7 @@ class _GaussianEStep(EStep):
     def finish(self, statistics: Any) -> Moments:
         return self.form.finish(statistics)
 
-    def draw(self, key: Array, component: Array) -> Array:
+    def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
         return self.form.mean[component] + self.form.noise(key, component)
 
     def fill(self, hidden: Any, responsibilities: Array) -> Array:
@@ -187,5 +188,5 @@ def _multiply(first: Gaussian, second: Gaussian) -> tuple[Gaussian, Array]:
         mean = a.mean + a.variances / total * (b.mean - a.mean)
         covariance = jnp.asarray(a.variances / total * b.variances)
         covariance = covariance[:, 0] if a.covariance.ndim == b.covariance.ndim == 1 else covariance
-    log_scale = Gaussian(a.mean, total)._e_step().infer(b.mean)[0][0, 0]
+    log_scale = Gaussian(a.mean, total)._e_step().infer(Block(b.mean))[0][0, 0]
     return unstack(Gaussian(mean, covariance)), log_scale

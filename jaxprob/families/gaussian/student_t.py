@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.core.blocks import Sample
+from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import non_negative, one_of
@@ -119,7 +119,7 @@ class StudentT(Model):
         return StudentT(*self._ellipsoids.marginal(columns), self.df, self.tied, self.fixed_df)
 
     def _condition(self, given: Any, values: Array, rest: Any) -> "StudentT":
-        known = self._marginal(given)._e_step(INCOMPLETE).infer(values)[1]
+        known = self._marginal(given)._e_step(INCOMPLETE).infer(Block(values))[1]
         df = (self.df[:, None] + known.dims)[:, 0]
         others = self._ellipsoids.condition(given, values, rest)
         scale = others.scaled((self.df + known.squared[:, 0]) / df)
@@ -142,10 +142,11 @@ class _StudentEStep(EStep):
         self.is_constant = ellipsoids.constant_columns
         self.skips_missing = form.missing and not hard.missing
 
-    def infer(self, block: Array) -> tuple[Array, Distances]:
-        found, is_constant = self.form.measure(block), self.is_constant[None]
-        is_constant = is_constant & ~jnp.isnan(block) if self.skips_missing else is_constant
-        dims = found.dims - is_constant.sum(1, dtype=block.dtype)[None]
+    def infer(self, block: Block) -> tuple[Array, Distances]:
+        x = block.values
+        found, is_constant = self.form.measure(x), self.is_constant[None]
+        is_constant = is_constant & ~jnp.isnan(x) if self.skips_missing else is_constant
+        dims = found.dims - is_constant.sum(1, dtype=x.dtype)[None]
         log_volume = (found.log_det + found.dims * LOG_TWO_PI) / 2
         found = found._replace(squared=jnp.maximum(found.squared, 0), dims=dims)
         constant = log_gamma_ratio(self.df / 2, dims / 2) - log_volume
@@ -166,7 +167,7 @@ class _StudentEStep(EStep):
     def finish(self, statistics: _Statistics) -> _Statistics:
         return statistics._replace(moments=self.form.finish(statistics.moments))
 
-    def draw(self, key: Array, component: Array) -> Array:
+    def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
         normal_key, gamma_key = jax.random.split(key)
         df = self.df[component]
         noise = self.form.noise(normal_key, component)
@@ -224,11 +225,11 @@ class student_t(Family[StudentT]):
         return Support("real")
 
     @staticmethod
-    def _embed(block: Array, weights: Array) -> Array:
-        return standardize(clip_outliers(block, weights), weights)
+    def _embed(block: Block, weights: Array) -> Array:
+        return standardize(clip_outliers(block.values, weights), weights)
 
     def _start(self, key: Array, sample: Sample) -> StudentT:
-        x = clip_outliers(sample.block, sample.weights.sum(0))
+        x = clip_outliers(sample.values, sample.weights.sum(0))
         ellipsoids = covariances.start(x, sample.weights, self.scale, self.tied)
         df = jnp.full(len(sample.weights), self.df or _START_DF, x.dtype)
         return StudentT(*ellipsoids, df, self.tied, self.df is not None)

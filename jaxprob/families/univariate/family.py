@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.core.blocks import Block
 from jaxprob.core.errors import NotDefined, one_of
 from jaxprob.core.family import Family
 from jaxprob.core.pytree import working_dtype
@@ -132,15 +133,16 @@ class univariate(Family[Univariate]):
     def _support(self) -> Support:
         return Support.named(self._support_name)
 
-    def _embed(self, block: Array, weights: Array) -> Array:
+    def _embed(self, block: Block, weights: Array) -> Array:
         """In coordinates in which all components are about as wide."""
+        x = block.values
         if self._support_name == "angle":
-            points = 2**0.5 * jnp.concatenate([jnp.cos(block), jnp.sin(block)], 1)
+            points = 2**0.5 * jnp.concatenate([jnp.cos(x), jnp.sin(x)], 1)
             return points - column_means(points, weights)[None]
         if self._support_name in ("count", "nonnegative"):
-            least = 1 if self._support_name == "count" else column_means(block, weights)[None] / 1e3
-            return standardize(jnp.log(block + least + jnp.finfo(block.dtype).tiny), weights)
-        return standardize(DOMAINS[self._support_name].to_line(block), weights)
+            least = 1 if self._support_name == "count" else column_means(x, weights)[None] / 1e3
+            return standardize(jnp.log(x + least + jnp.finfo(x.dtype).tiny), weights)
+        return standardize(DOMAINS[self._support_name].to_line(x), weights)
 
     def start(self, key: Array, x: Array, weights: Array) -> Univariate:
         def of_column(values: Array) -> Parameters:
