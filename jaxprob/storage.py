@@ -17,6 +17,7 @@ from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_family, require_model
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.result import Fit
+from jaxprob.core.row_e_step import defines
 from jaxprob.core.titles import titled, titles_of
 from jaxprob.core.verbs import verb
 from jaxprob.density.model import KDE
@@ -93,7 +94,7 @@ def _describe(node: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     described: dict[str, Any] = {"type": kind.__name__, "options": {}, "fields": {}}
     described |= {"columns": titles} if (titles := titles_of(node)) else {}
     if _MODELS.get(kind.__name__) is not kind:
-        if kind._defines("_e_step"):
+        if defines(kind, "_e_step"):
             raise TypeError(f"{kind.__name__} is not one of jaxprob's models, so it has no format")
         # Under another key, it is never taken for one of the package's with the same name.
         described["own_type"] = described.pop("type")

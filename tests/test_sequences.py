@@ -10,7 +10,8 @@ import pyarrow as pa
 import pytest
 
 import jaxprob as jp
-from jaxprob.data.sequences import read, unpacked
+from jaxprob.data.layouts import layout_of
+from jaxprob.data.sequences import unpacked
 from tests.support import KEY, assert_close
 
 WORDS = [["rain", "sun", "sun", "fog"], ["sun", "sun", "rain"], ["fog", None, "fog", "rain"]]
@@ -97,7 +98,7 @@ def uneven(short=700, long=300):
 
 
 def as_array(family, x):
-    packed = read(x, family._support(), "x")
+    packed = layout_of(family._support()).read(x, "x")
     assert not isinstance(packed, np.ndarray)
     return unpacked(packed)
 

@@ -2,17 +2,19 @@
 
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.compose.class_priors import ConstantWeights, Gate, LogOdds
 from jaxprob.compose.mixture_base import MixtureBase
-from jaxprob.compose.noise import joined
-from jaxprob.core.blocks import Basis, Block
-from jaxprob.core.declared import Declared, refined, split_axis
+from jaxprob.core.blocks import Basis, Values
+from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import INCOMPLETE
 from jaxprob.core.fields import constant, parameter, submodel
+from jaxprob.core.model import as_stack, one_row
 from jaxprob.core.pytree import pytree
+from jaxprob.core.row_e_step import mean_points
 from jaxprob.numerics.linalg import outer
 from jaxprob.numerics.logspace import normalize
 
@@ -37,29 +39,31 @@ class Mixture(MixtureBase):
     def _prior(self) -> ConstantWeights:
         return ConstantWeights(self.weights)
 
-    def _condition(self, given: Any, values: Any, rest: Any) -> Self:
-        hidden = self._marginal(given)._e_step(INCOMPLETE).infer(Block(values))[1]
-        components = self._all_components._condition(given, values, rest)
-        box = self._box.marginal(rest) if self._has_noise else None
-        return self._holding(ConstantWeights(hidden.posterior[..., 0]), components, box)
-
-    def _average(self, of_classes: Array) -> Array:
-        values = split_axis(of_classes, self.weights.shape)
-        weights = jnp.expand_dims(self.weights, range(2, values.ndim))
-        return (weights * jnp.where(weights > 0, values, 0)).sum(1)
-
-    def _class_means(self) -> Array:
-        means = self._all_components._mean()
-        return joined(means, self._box.mean()) if self._has_noise else means
-
-    def _mean(self) -> Array:
+    def mean_vector(self) -> Array:
         return self._average(self._class_means())
 
-    def _covariance(self) -> Array:
-        within = self._all_components._covariance()
-        within = joined(within, self._box.covariance()) if self._has_noise else within
-        offsets = self._class_means() - jnp.repeat(self._mean(), self._classes(), axis=0)
+    def covariance_matrix(self) -> Array:
+        within = jax.vmap(lambda component: component.covariance_matrix())(self.components)
+        if self._has_noise:
+            within = jnp.concatenate([within, self._box.covariance()[None]])
+        offsets = self._class_means() - self.mean_vector()[None]
         return self._average(within + outer(offsets, offsets))
+
+    def condition(self, columns: Any, values: Values, rest: Any) -> Self:
+        known = self.marginal(columns)
+        posterior = as_stack(known)._e_step(INCOMPLETE).classify(one_row(known, values))[0][0]
+        others = self._of_columns(
+            rest, lambda component: component.condition(columns, values, rest)
+        )
+        return others._holding_parameters({"weights": posterior})
+
+    def _class_means(self) -> Array:
+        means = jax.vmap(mean_points)(self.components)
+        return jnp.concatenate([means, self._box.mean()[None]]) if self._has_noise else means
+
+    def _average(self, of_classes: Array) -> Array:
+        weights = jnp.expand_dims(self.weights, range(1, of_classes.ndim))
+        return (weights * jnp.where(weights > 0, of_classes, 0)).sum(0)
 
 
 @pytree

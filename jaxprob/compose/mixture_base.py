@@ -1,6 +1,7 @@
 """What every mixture does, given its class prior, its components and any class of noise."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -51,12 +52,12 @@ class MixtureBase(Model):
         """Those of all stacked mixtures, as one stack."""
         return merge_axes(self.components, 2)
 
-    def _holding(self, prior: ClassPrior, components: Model, box: Box | None = None) -> Self:
+    def _holding(self, prior: ClassPrior, components: Model) -> Self:
         """With these, of which `components` is as `_all_components` is."""
         changes = dict(vars(prior))
         changes["components"] = split_axis(components, (prior.shape[0], self._size))
         if self._has_noise:
-            _, changes["low"], changes["high"] = box or self._box
+            _, changes["low"], changes["high"] = self._box
         return self._holding_parameters(changes)
 
     @property
@@ -121,9 +122,15 @@ class MixtureBase(Model):
         """The volume of the noise counts as one, as it does in mclust."""
         return super()._parameter_count() + self._has_noise * self._prior.shape[0]
 
-    def _marginal(self, columns: Any) -> Self:
-        box = self._box.marginal(columns) if self._has_noise else None
-        return self._holding(self._prior, self._all_components._marginal(columns), box)
+    def marginal(self, columns: Any) -> Self:
+        return self._of_columns(columns, lambda component: component.marginal(columns))
+
+    def _of_columns(self, columns: Any, function: Callable[[Model], Model]) -> Self:
+        """With `function` of each component, and any noise cut to those columns."""
+        changes = {"components": jax.vmap(function)(self.components)}
+        if self._has_noise:
+            _, changes["low"], changes["high"] = self._box.marginal(columns)
+        return self._holding_parameters(changes)
 
     def _aligned(self, reference: Self, sample: Sample | None) -> Self:
         return self._paired(reference, sample)[1]
@@ -137,7 +144,7 @@ class MixtureBase(Model):
         model, weights, order = self, None, jnp.arange(self._size)
         if sample is not None:
             found, wanted = (
-                each._lone_e_step(INCOMPLETE).classify(sample.block)[2][: self._size]
+                each._lone_e_step(INCOMPLETE).classify(sample.block)[0].T[: self._size]
                 for each in (self, reference)
             )
             weights = wanted * sample.weights[None]

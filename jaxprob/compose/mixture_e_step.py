@@ -35,10 +35,7 @@ class MixtureEStep(ClassEStep):
         self.row_cost = inner.row_cost + prior.row_cost + self.mixtures * self.classes
         self.entry_cost, self.cancellation = inner.entry_cost, inner.cancellation
 
-    def infer(self, block: Block) -> tuple[Array, Any]:
-        return self.classify(block)[:2]
-
-    def classify(self, block: Block) -> tuple[Array, _Hidden, Array]:
+    def infer(self, block: Block) -> tuple[Array, _Hidden]:
         labels = block.labels
         log_weights, work = self.prior.log_weights(block.covariates, self.form.whitened)
         scores, hidden = self.inner.infer(block._replace(labels=None))
@@ -55,7 +52,16 @@ class MixtureEStep(ClassEStep):
         if labels is not None:
             # A labelled row belongs to its class, even if that gives it probability zero.
             posterior = jnp.where(labels < 0, posterior, labels == classes)
-        return total, _Hidden(posterior, work, hidden), posterior[0]
+        return total, _Hidden(posterior, work, hidden)
+
+    def classify(self, block: Block) -> tuple[Array, Array]:
+        scores, hidden = self.infer(block)
+        return hidden.posterior[0].T, scores[0]
+
+    def likeliest_classes(self, block: Block) -> tuple[Array, Array]:
+        scores, hidden = self.infer(block)
+        index, probability = first_max(hidden.posterior[0], 0)
+        return jnp.where(probability > 0, index, -1), scores[0]
 
     def _of_classes(self, hidden: _Hidden, responsibilities: Array) -> Array:
         shares = hidden.posterior * responsibilities[:, None]

@@ -20,7 +20,7 @@ from jaxprob.numerics.requirements import require, require_shape
 
 
 class Box(NamedTuple):
-    """Stacked bounds `(mixtures, d)` of rows. For a product, each field is a dict."""
+    """Bounds `(d,)` of rows, with any leading axes. For a product, each field is a dict."""
 
     supports: Any
     low: Any
@@ -42,19 +42,19 @@ class Box(NamedTuple):
         def cut(bound: Any, chosen: Any) -> Any:
             if isinstance(chosen, dict):
                 return {name: cut(bound[name], part) for name, part in chosen.items()}
-            return bound[:, jnp.array(chosen)]
+            return bound[..., jnp.array(chosen)]
 
         return Box(None, cut(self.low, columns), cut(self.high, columns))
 
     def mean(self) -> Array:
-        return jnp.concatenate(jax.tree.leaves(jax.tree.map(_middle, *self)), 1)
+        return jnp.concatenate(jax.tree.leaves(jax.tree.map(_middle, *self)), -1)
 
     def covariance(self) -> Array:
         def variance(support: Support, low: Array, high: Array) -> Array:
             is_discrete = support.kind != "real"
             return ((high - low + is_discrete) ** 2 - is_discrete) / 12
 
-        return diagonal_matrix(jnp.concatenate(jax.tree.leaves(jax.tree.map(variance, *self)), 1))
+        return diagonal_matrix(jnp.concatenate(jax.tree.leaves(jax.tree.map(variance, *self)), -1))
 
 
 def require_flat_density(components: Any) -> None:
@@ -85,7 +85,7 @@ def _middle(support: Support, low: Array, high: Array) -> Array:
     return as_points((low + high) / 2, support) * (support.domain != "angle")
 
 
-def joined(components: Array, noise: Array) -> Array:
+def _joined(components: Array, noise: Array) -> Array:
     """`(mixtures * (k + 1), ...)`, from `(mixtures * k, ...)` and `(mixtures, ...)`."""
     own = components.reshape(len(noise), -1, *noise.shape[1:])
     return jnp.concatenate([own, noise[:, None]], 1).reshape(-1, *noise.shape[1:])
@@ -110,7 +110,7 @@ class WithUniform(EStep):
 
         scores, hidden = self.inner.infer(block)
         total: Any = sum(jax.tree.leaves(jax.tree.map(log_volume, *self.box, block.values)))
-        return joined(scores, -total), hidden
+        return _joined(scores, -total), hidden
 
     def _split(self, responsibilities: Array) -> tuple[Array, Array]:
         own = responsibilities.reshape(-1, self.classes, responsibilities.shape[1])

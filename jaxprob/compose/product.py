@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.alignment import aligned
-from jaxprob.core.blocks import Block, Sample, covariates_of
+from jaxprob.core.blocks import Block, Sample, Values, covariates_of
 from jaxprob.core.declared import Declared, Submodel
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard, Sampler
 from jaxprob.core.family import Family
@@ -20,6 +20,7 @@ from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
+from jaxprob.core.row_e_step import mean_points
 from jaxprob.core.support import Support
 
 Parts = dict[str, Any]
@@ -80,23 +81,24 @@ class Product(Model):
 
         return Product({name: align(name, part) for name, part in self.parts.items()})
 
-    def _marginal(self, columns: Parts) -> "Product":
-        return Product({name: self.parts[name]._marginal(own) for name, own in columns.items()})
+    def mean_vector(self) -> Array:
+        """The parts lie side by side, in order of name."""
+        return jnp.concatenate([mean_points(self.parts[name]) for name in sorted(self.parts)])
 
-    def _condition(self, given: Parts, values: Parts, rest: Parts) -> "Product":
+    def covariance_matrix(self) -> Array:
+        blocks = [self.parts[name].covariance_matrix() for name in sorted(self.parts)]
+        return jax.scipy.linalg.block_diag(*blocks)
+
+    def marginal(self, columns: Parts) -> "Product":
+        return Product({name: self.parts[name].marginal(kept) for name, kept in columns.items()})
+
+    def condition(self, columns: Parts, values: Values, rest: Parts) -> "Product":
         def remainder(name: str) -> Model:
-            if name in given:
-                return self.parts[name]._condition(given[name], values[name], rest[name])
+            if name in columns:
+                return self.parts[name].condition(columns[name], values[name], rest[name])
             return self.parts[name]
 
         return Product({name: remainder(name) for name in rest})
-
-    def _mean(self) -> Array:
-        return jnp.concatenate([self.parts[name]._mean() for name in sorted(self.parts)], axis=1)
-
-    def _covariance(self) -> Array:
-        blocks = [self.parts[name]._covariance() for name in sorted(self.parts)]
-        return jax.vmap(jax.scipy.linalg.block_diag)(*blocks)
 
 
 class _ProductEStep(EStep):

@@ -9,6 +9,9 @@ from jaxprob.core.support import Support
 Values = Any
 """An array with a row for each example, or for a product a dict of those."""
 
+Columns = tuple[int, ...]
+"""The indices of some columns."""
+
 
 class Block(NamedTuple):
     """Some rows. What they lack is `None`.

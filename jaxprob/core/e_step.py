@@ -91,9 +91,21 @@ class EStep(ABC):
         """As `fill`, with a joint draw from each row's `component`."""
         raise NotImplementedError
 
-    def classify(self, block: Block) -> tuple[Array, Any, Array]:
-        """`infer`, and the posterior over classes given any labels. Needs `Model._classes`."""
+    def classify(self, block: Block) -> tuple[Array, Array]:
+        """For a lone model: the posterior `(rows, ..., classes)` given any labels, and the scores.
+
+        It needs `Model._classes`, as do the two methods below. A class may belong to a whole row,
+        or to each of its positions.
+        """
         raise NotImplementedError
+
+    def likeliest_classes(self, block: Block) -> tuple[Array, Array]:
+        """`(rows, ...)`, and the scores."""
+        raise NotImplementedError
+
+    def class_weights(self, block: Block) -> Array:
+        """`(rows, ...)`: the weight of each thing that has a class."""
+        return block.weights
 
 
 class ClassEStep(EStep):

@@ -3,8 +3,8 @@
 A family defines the public `start`, for one component, or for speed `_start`, for a stack of them.
 """
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Generic
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +17,10 @@ from jaxprob.core.model import M, Model, not_by_em
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import unstack
 from jaxprob.core.row_e_step import without_blank_rows
-from jaxprob.core.solver import Solver
 from jaxprob.core.support import Support
 from jaxprob.numerics.columns import standardize
 from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
 from jaxprob.numerics.logspace import ratio
-
-if TYPE_CHECKING:
-    from jaxprob.data.rows import Rows
 
 TOL = 1e-6
 # A group starts with this share of all the rows, so that a few distinct rows do not collapse it.
@@ -63,7 +59,7 @@ class Family(Generic[M]):
         """A `Support`, or a dict of them."""
         if not hasattr(self, "model_class"):
             raise TypeError(f"{type(self).__name__} must name its models' class, as model_class")
-        return self.model_class._support_at(None)
+        return Support.of_model_class(self.model_class)
 
     def _start(self, key: Array, sample: Sample) -> M:
         """A stacked model that EM can move away from in any direction.
@@ -94,10 +90,6 @@ class Family(Generic[M]):
         """`_start` for one group of rows, compiled and not stacked."""
         return compiled_start(self._start, key, sample)
 
-    def _solver(self, key: Array, rows: "Rows") -> Solver | None:
-        """A solver for complete rows, if there is a better one than EM's passes."""
-        return None
-
     # Centred features `(rows, f)` of a block with weights, for k-means++ to cluster. As one
     # function for many families, it lets them share the program that does so.
     _embed: ClassVar[Callable[..., Array]] = staticmethod(_standardized_values)
@@ -117,10 +109,6 @@ class Family(Generic[M]):
     def _needs_ranges(self) -> bool:
         """Whether its start takes `Sample.ranges`."""
         return False
-
-    def _sharing_programs(self, others: Sequence["Family"], width: int) -> "Family":
-        """A form of it whose programs serve some `others`. Its models' `_plain` undoes that."""
-        return self
 
     def _tolerance(self) -> float:
         """The default of `tol`."""

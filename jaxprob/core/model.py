@@ -1,9 +1,11 @@
 """What the engine asks of a model.
 
-The public methods take one component and one row. The engine calls the private ones, in which,
-unless they say otherwise, a model is *stacked*: each array has a leading axis of `k` components,
-and a lone model is `k = 1`. Each side is by default derived from the other, so a model defines the
-public methods, or for speed the private ones.
+The public methods take one component and one row. The private ones are derived from them and from
+the declared fields. In those, unless they say otherwise, a model is *stacked*: each array has a
+leading axis of `k` components, and a lone model is `k = 1`.
+
+For speed, a model may define `_e_step` and `_m_step`, which take all components and many rows.
+Then `log_density`, `statistics`, `m_step`, `draw` and `impute` come from those.
 """
 
 import dataclasses
@@ -19,10 +21,9 @@ from jax import Array
 from jaxprob.core.blocks import Block, Values
 from jaxprob.core.declared import Declared, Submodel, axis_sizes, check_shapes, declared_fields
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
-from jaxprob.core.errors import NotDefined
 from jaxprob.core.pytree import is_traced, stack, unstack
 from jaxprob.core.result import Diagnostics
-from jaxprob.core.row_e_step import RowEStep, as_points
+from jaxprob.core.row_e_step import RowEStep, defines, lacks, require_method
 from jaxprob.core.support import Support
 from jaxprob.core.titles import titles_of
 from jaxprob.numerics.bijectors import Free
@@ -52,7 +53,7 @@ class Model:
     _has_states: ClassVar[bool] = False  # its classes belong to positions, and not to rows
 
     def __init_subclass__(cls) -> None:
-        if cls._defines("_e_step") and vars(cls).keys() & {"log_density", "statistics", "m_step"}:
+        if defines(cls, "_e_step") and vars(cls).keys() & {"log_density", "statistics", "m_step"}:
             raise TypeError(
                 f"{cls.__name__} inherits a faster form of its methods, which would ignore its "
                 "own: derive it from Model, and call the other model's methods"
@@ -77,45 +78,45 @@ class Model:
 
     def log_density(self, row: Array) -> Array:
         """The normalised log-density of `row`, as a scalar."""
-        return self._as_stack()._e_step(INCOMPLETE).infer(Block(_as_rows(row)))[0][0, 0]
+        return as_stack(self)._e_step(INCOMPLETE).infer(one_row(self, row))[0][0, 0]
 
     def statistics(self, row: Array) -> Any:
         """The sufficient statistics of `row`, as any pytree. They may depend on the model."""
-        e_step = self._as_stack()._e_step(INCOMPLETE)
-        scores, hidden = e_step.infer(Block(_as_rows(row)))
+        e_step = as_stack(self)._e_step(INCOMPLETE)
+        scores, hidden = e_step.infer(one_row(self, row))
         return e_step.finish(e_step.statistics(hidden, jnp.ones_like(scores)))
 
     def m_step(self, means: Any, weight: Array) -> Self:
         """The best model, from the `means` of `statistics` over rows of this total `weight`."""
-        return unstack(self._as_stack()._m_step(jax.tree.map(lambda mean: mean * weight, means))[0])
+        return unstack(as_stack(self)._m_step(jax.tree.map(lambda mean: mean * weight, means))[0])
 
     def draw(self, key: Array) -> Array:
         """One random row. Optional: for `sample`, and for `impute` with a key."""
-        return unstack(self._as_stack()._e_step().sampler(None)(key, jnp.zeros(1, jnp.int32), None))
+        return unstack(as_stack(self)._e_step().sampler(None)(key, jnp.zeros(1, jnp.int32), None))
 
     def mean_vector(self) -> Array:
         """`(d,)`. Optional: for `mean`, and `impute` without a key. Of angles, `E[exp(1j x)]`."""
-        return self._as_stack()._mean()[0]
+        raise lacks(self, "mean_vector", "a mean")
 
     def covariance_matrix(self) -> Array:
         """`(d, d)`. Optional: for `covariance`."""
-        return self._as_stack()._covariance()[0]
+        raise lacks(self, "covariance_matrix", "a covariance")
 
-    def marginal(self, columns: tuple[int, ...]) -> "Model":
-        """The model of those columns. Optional: for `marginal` and `condition`."""
-        return unstack(self._as_stack()._marginal(columns))
+    def marginal(self, columns: Any) -> "Model":
+        """The model of a tuple of columns. Optional: for `marginal` and `condition`."""
+        raise lacks(self, "marginal", "a model of some of the columns")
 
-    def condition(self, columns: tuple[int, ...], values: Array, rest: tuple[int, ...]) -> "Model":
+    def condition(self, columns: Any, values: Array, rest: Any) -> "Model":
         """The model of the columns `rest`, given the `values` of `columns`. Optional."""
-        return unstack(self._as_stack()._condition(columns, _as_rows(values), rest))
+        raise lacks(self, "condition", "conditioning")
 
     def impute(self, row: Array, key: Array | None) -> Array:
         """Conditional means `(d,)`, or with a key a draw. Optional, with `takes_missing`.
 
         Only the entries that are missing in `row` are used.
         """
-        e_step = self._as_stack()._e_step(INCOMPLETE)
-        scores, hidden = e_step.infer(Block(_as_rows(row)))
+        e_step = as_stack(self)._e_step(INCOMPLETE)
+        scores, hidden = e_step.infer(one_row(self, row))
         if key is None:
             return unstack(e_step.fill(hidden, jnp.ones_like(scores)))
         return unstack(e_step.fill_at_random(key, hidden, jnp.zeros(1, jnp.int32)))
@@ -127,24 +128,6 @@ class Model:
         """
         return {}
 
-    @classmethod
-    def _defines(cls, method: str) -> bool:
-        return getattr(cls, method) is not getattr(Model, method)
-
-    def _require(self, method: str, purpose: str) -> None:
-        if not self._defines(method):
-            raise NotDefined(
-                f"{purpose} needs the method `{method}`, which {type(self).__name__} lacks"
-            )
-
-    def _as_stack(self) -> Self:
-        return stack(jax.tree.map(jnp.asarray, self))
-
-    def _derived(self, method: str, purpose: str, *arguments: Any) -> Any:
-        """A public method, on each component."""
-        self._require(method, purpose)
-        return jax.vmap(lambda component: getattr(component, method)(*arguments))(self)
-
     def _declared(self) -> list[Declared]:
         """Its fields. A model whose domains depend on its options gives them `refined`."""
         return declared_fields(self)
@@ -153,24 +136,19 @@ class Model:
         """With new values for those of its `_declared` fields."""
         return dataclasses.replace(self, **parameters)  # type: ignore[type-var]
 
-    @classmethod
-    def _support_at(cls, width: int | None) -> Support:
-        has_whole_rows = not getattr(cls, "takes_missing", False)
-        return Support.named(getattr(cls, "support", "real"), width, has_whole_rows)
-
     def _support(self) -> Any:
         """A `Support`, or a dict of them. The model need not be stacked."""
-        return self._support_at(axis_sizes(self._declared()).get("d", 1))
+        return Support.of_model_class(type(self), axis_sizes(self._declared()).get("d", 1))
 
     def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        self._require("log_density", "scoring rows")
+        require_method(self, "log_density", "scoring rows")
         return RowEStep(self, form.missing)
 
     def _m_step(self, statistics: Any) -> tuple[Self, Diagnostics]:
         """The next model. A component that saw nothing keeps its parameters."""
-        if self._defines("_e_step"):
+        if defines(type(self), "_e_step"):
             raise not_by_em(self)
-        self._require("m_step", "EM")
+        require_method(self, "m_step", "EM")
 
         def of_component(component: Self, weight: Array, sums: Any) -> tuple[Self, Array]:
             is_seen = ~has_vanished(weight)
@@ -289,33 +267,6 @@ class Model:
             }
         )
 
-    def _marginal(self, columns: Any) -> "Model":
-        """The model of `columns`: a tuple of indices, or a dict of them for a product."""
-        if self._defines("_e_step"):
-            raise ValueError(f"a {type(self).__name__} has no model of some of its columns")
-        return self._derived("marginal", "a model of some of the columns", columns)
-
-    def _condition(self, given: Any, values: Values, rest: Any) -> "Model":
-        """The model of the columns `rest`, when those `given` hold the one row of `values`.
-
-        With a `_marginal` of its own, the default is for independent columns.
-        """
-        if self._defines("_marginal"):
-            return self._marginal(rest)
-        return self._derived("condition", "conditioning", given, values[0], rest)
-
-    def _mean(self) -> Array:
-        """`(k, d)`, with the parts of a product side by side in order of name."""
-        if self._defines("_e_step"):
-            raise ValueError("the moments of a chain depend on the position: use markov.marginals")
-        return as_points(self._derived("mean_vector", "a mean"), self._support())
-
-    def _covariance(self) -> Array:
-        """`(k, d, d)`, laid out as `_mean` is."""
-        if self._defines("_e_step"):
-            return self._mean()
-        return self._derived("covariance_matrix", "a covariance")
-
 
 M = TypeVar("M", bound=Model)
 
@@ -339,7 +290,7 @@ def _by_name(statistics: Any) -> Mapping[str, Any]:
 
 def _units(model: Model) -> Mapping[str, Array]:
     """`units`, for any leading axes, each with as many axes as its parameter."""
-    if not model._defines("units"):
+    if not defines(type(model), "units"):
         return {}
     units: Callable[..., Any] = type(model).units
     for _ in model._declared()[0].batch:
@@ -364,8 +315,18 @@ def _lists_as_arrays(value: Any) -> Any:
     return value
 
 
-def _as_rows(row: Any) -> Values:
-    return stack(jax.tree.map(lambda part: jnp.asarray(part, float), row))
+def as_stack(model: M) -> M:
+    """A stack of one. A model that was built by hand may hold Python's numbers."""
+    return stack(jax.tree.map(jnp.asarray, model))
+
+
+def one_row(model: Model, row: Values) -> Block:
+    """The block of that row, for the E-step of `model`."""
+
+    def as_part(support: Support, part: Any) -> Array:
+        return jnp.asarray(part, None if support.needs_integers else float)[None]
+
+    return Block(jax.tree.map(as_part, jax.tree.map(jnp.asarray, model)._support(), row))
 
 
 def map_models(function: Callable[..., Any], tree: Any, *others: Any, only: Any = Model) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxprob.core.family import Family
 from jaxprob.core.model import M, Model, map_models, not_by_em
 from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.row_e_step import defines
 from jaxprob.core.titles import titled
 
 # Where results and estimators keep their model, by an attribute that marks each.
@@ -63,7 +64,7 @@ def checked_origin(origin: Family[M] | M, restarts: int) -> Family[M] | M:
     """An EM family, or a model to go on from."""
     if not isinstance(origin, Model):
         return checked_em_family(origin)
-    if not (origin._defines("m_step") or origin._defines("_m_step")):
+    if not (defines(type(origin), "m_step") or defines(type(origin), "_m_step")):
         raise not_by_em(origin)
     if restarts != 1:
         raise ValueError("a model is one start: pass its family to use restarts")

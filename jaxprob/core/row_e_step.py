@@ -1,6 +1,6 @@
 """The E-step that follows from a model's public methods, which take one row at a time."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +8,34 @@ from jax import Array, lax
 
 from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import EStep
+from jaxprob.core.errors import NotDefined
 from jaxprob.core.support import Support
 from jaxprob.numerics.domains import DOMAINS
 from jaxprob.numerics.linalg import einsum
 
-if TYPE_CHECKING:
-    from jaxprob.core.model import Model
+
+def defines(model_class: type, method: str) -> bool:
+    """Whether it has a method of that name other than the default, which its last base gives."""
+    return sum(method in vars(base) for base in model_class.__mro__) > 1
+
+
+def lacks(model: object, method: str, purpose: str) -> NotDefined:
+    return NotDefined(f"{purpose} needs the method `{method}`, which {type(model).__name__} lacks")
+
+
+def require_method(model: object, method: str, purpose: str) -> None:
+    if not defines(type(model), method):
+        raise lacks(model, method, purpose)
+
+
+def mean_points(model: Any) -> Array:
+    """Its `mean_vector`, in a form that can be averaged."""
+    support = model._support()
+    return (
+        model.mean_vector()
+        if isinstance(support, dict)
+        else as_points(model.mean_vector(), support)
+    )
 
 
 def without_blank_rows(block: Array, support: Support) -> tuple[Array, Array]:
@@ -33,7 +55,7 @@ def from_points(values: Array, support: Support) -> Array:
 
 
 class RowEStep(EStep):
-    def __init__(self, models: "Model", has_missing: bool) -> None:
+    def __init__(self, models: Any, has_missing: bool) -> None:
         self.models, self.support, self.has_missing = models, models._support(), has_missing
         self.row_cost = 8 * sum(leaf.size for leaf in jax.tree.leaves(models))
 
@@ -53,16 +75,16 @@ class RowEStep(EStep):
         rows, is_present = self._present(hidden)
 
         # Statistics that do not depend on the component are found once, and summed by a product.
-        def of_component(model: "Model", weights: Array) -> tuple[Array, Any]:
+        def of_component(model: Any, weights: Array) -> tuple[Array, Any]:
             def total(terms: Array) -> Array:
                 return einsum("r,r...->...", weights, terms.astype(weights.dtype))
 
             return weights.sum(), jax.tree.map(total, jax.vmap(model.statistics)(rows))
 
-        self.models._require("statistics", "EM")
+        require_method(self.models, "statistics", "EM")
         return jax.vmap(of_component)(self.models, responsibilities * is_present[None])
 
-    def _chosen(self, key: Array, component: Array) -> tuple["Model", Array]:
+    def _chosen(self, key: Array, component: Array) -> tuple[Any, Array]:
         """A model and a key for each row."""
         models = jax.tree.map(lambda array: array[component], self.models)
         return models, jax.random.split(key, len(component))
@@ -76,17 +98,17 @@ class RowEStep(EStep):
         return DOMAINS[self.support.domain].clip(draws)
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
-        self.models._require("draw", "drawing rows")
+        require_method(self.models, "draw", "drawing rows")
         draws = jax.vmap(lambda model, own: model.draw(own))(*self._chosen(key, component))
         return self._inside(draws)
 
     def fill(self, hidden: Array, responsibilities: Array) -> Array:
         if self.support.has_whole_rows:
             guesses = jnp.broadcast_to(
-                self.models._mean()[:, None], (len(responsibilities), *hidden.shape)
+                jax.vmap(mean_points)(self.models)[:, None], (len(responsibilities), *hidden.shape)
             )
         else:
-            self.models._require("impute", "filling in a part of a row")
+            require_method(self.models, "impute", "filling in a part of a row")
             each = jax.vmap(lambda model: jax.vmap(lambda row: model.impute(row, None))(hidden))
             guesses = as_points(each(self.models), self.support)
         return from_points((responsibilities[..., None] * guesses).sum(0), self.support)
@@ -94,6 +116,6 @@ class RowEStep(EStep):
     def fill_at_random(self, key: Array, hidden: Array, component: Array) -> Array:
         if self.support.has_whole_rows:
             return self.draw(key, component)
-        self.models._require("impute", "filling in a part of a row")
+        require_method(self.models, "impute", "filling in a part of a row")
         each = jax.vmap(lambda row, model, own: model.impute(row, own))
         return self._inside(each(hidden, *self._chosen(key, component)))

@@ -35,6 +35,12 @@ class Support:
             return cls("count", width, domain="nonnegative", has_whole_rows=has_whole_rows)
         return cls("real", width, domain=name, has_whole_rows=has_whole_rows)
 
+    @classmethod
+    def of_model_class(cls, model_class: type, width: int | None = None) -> "Support":
+        """From its attributes `support` and `takes_missing`."""
+        has_whole_rows = not getattr(model_class, "takes_missing", False)
+        return cls.named(getattr(model_class, "support", "real"), width, has_whole_rows)
+
     @property
     def needs_integers(self) -> bool:
         """Whether floats would round the levels. Blocks are then int32, and -1 is missing."""
@@ -57,3 +63,10 @@ class Support:
     @classmethod
     def of_levels(cls, levels: int | tuple[int, ...]) -> "Support":
         return cls("level", len(levels) if isinstance(levels, tuple) else None, levels)
+
+
+def minus_one_is_missing(support: Support, dtype: Any) -> bool:
+    """-1 marks a missing value in integers, and wherever it cannot be a value."""
+    if support.kind == "real":
+        return dtype.kind == "i" and not support.complete_for
+    return support.kind != "weight"

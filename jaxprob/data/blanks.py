@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxprob.core.support import Support
-from jaxprob.data.validation import minus_one_is_missing
+from jaxprob.core.support import Support, minus_one_is_missing
 
 # No entry of these may be missing in a row that holds anything.
 _REQUIRED = "covariates", "weights"

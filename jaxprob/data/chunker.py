@@ -7,14 +7,14 @@ import jax
 import numpy as np
 
 from jaxprob.core.pytree import working_dtype
-from jaxprob.core.support import Support
+from jaxprob.core.support import Support, minus_one_is_missing
 from jaxprob.data.batches import read_batches
-from jaxprob.data.emissions import lengthened
+from jaxprob.data.layouts import layout_of
 from jaxprob.data.loading import Inputs, Owner, Validation
 from jaxprob.data.packing import Census, Packed
 from jaxprob.data.padding import padded
 from jaxprob.data.reading import extremes, warn_if_coarsened
-from jaxprob.data.validation import MINUS_ONE, MISSING, minus_one_is_missing
+from jaxprob.data.validation import MINUS_ONE, MISSING
 from jaxprob.numerics.blocks import chunk_size
 
 # Fewer rows than this can lie close together by chance.
@@ -153,7 +153,9 @@ class Chunker:
             if self.census.is_uneven:
                 return packed.sent(size, dtype)
             whole = packed.padded(np.nan if dtype.kind == "f" else -1)
-            return jax.device_put(padded(lengthened(whole, self.supports[name]), size, dtype))
+            return jax.device_put(
+                padded(layout_of(self.supports[name]).lengthened(whole), size, dtype)
+            )
 
         # The parts come first, and the labels of states count as one.
         names = sorted(chunk, key=lambda name: name == "weights")

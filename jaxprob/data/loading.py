@@ -19,12 +19,12 @@ from jaxprob.core.printing import is_readable
 from jaxprob.core.programs import is_tracing, on_host, program, rearranged
 from jaxprob.core.pytree import is_traced, working_dtype
 from jaxprob.core.support import Support
-from jaxprob.core.titles import column_names, frame_titles
-from jaxprob.data import emissions, validation
+from jaxprob.data import validation
 from jaxprob.data.blanks import blank_rows, with_blank_rows_filled
 from jaxprob.data.containers import read_array
+from jaxprob.data.layouts import emissions, layout_of
 from jaxprob.data.packing import Census, Packed
-from jaxprob.data.padding import capacity_for, padded
+from jaxprob.data.padding import padded
 from jaxprob.data.ragged import RaggedRows
 from jaxprob.data.reading import data_support, part_names, read_parts, stored_dtype, with_all_axes
 from jaxprob.data.rows import Rows
@@ -61,7 +61,8 @@ class Inputs(NamedTuple):
         arrays = jax.tree.leaves(read_parts(support, given, name))
         names, supports = part_names(support, name), [leaf for _, leaf in paths]
         parts = (functools.reduce(_child, path, given) for path, _ in paths)
-        titles = dict(zip(names, map(_titles_of_part, parts, supports), strict=True))
+        titled = zip(names, map(layout_of, supports), parts, strict=True)
+        titles = {name: layout.titles(part) for name, layout, part in titled}
         if labels is not None and classes is None:
             raise ValueError("labels name the components of a mixture: use mixture(family, k)")
         extras = {
@@ -102,13 +103,6 @@ class Inputs(NamedTuple):
         if not is_blank.any() or is_blank.all() or np.isnan(shaped.arrays[0][~is_blank]).any():
             return self
         return self._replace(arrays=[array[~is_blank] for array in shaped.arrays])
-
-
-def _titles_of_part(part: Any, support: Support) -> list[Any]:
-    """The columns of one frame of sequences are positions, and name no measurement."""
-    if not support.order:
-        return column_names(part)
-    return list(frame_titles(part).get("x", ())) if isinstance(part, list | tuple) else []
 
 
 def _child(node: Any, step: Any) -> Any:
@@ -242,12 +236,12 @@ def load_rows(
 
 def capacity_of(supports: Iterable[Support], count: int, width: int) -> int:
     """The rows that `count` of these are padded to."""
-    has_emissions = any(support.is_emitted for support in supports)
-    return (emissions.sequence_capacity if has_emissions else capacity_for)(count, width)
+    return min(layout_of(support).capacity(count, width) for support in supports)
 
 
 def _padded(inputs: Inputs, device: Any) -> Inputs:
-    inputs = inputs._replace(arrays=[emissions.lengthened(*own[:2]) for own in inputs.each()])
+    longer = [layout_of(support).lengthened(array) for array, support, _ in inputs.each()]
+    inputs = inputs._replace(arrays=longer)
     count, parts = len(inputs.arrays[0]), inputs.arrays[: inputs.structure.num_leaves]
     capacity = capacity_of(inputs.supports, count, max(sum(own.size for own in parts) // count, 1))
 

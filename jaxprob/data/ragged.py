@@ -14,10 +14,9 @@ from jax import Array
 from jaxprob.core.blocks import Block
 from jaxprob.core.fields import static
 from jaxprob.core.pytree import pytree, working_dtype
-from jaxprob.core.support import Support
+from jaxprob.core.support import Support, minus_one_is_missing
 from jaxprob.data.packing import Census, Packed, Rung
 from jaxprob.data.rows import Rows
-from jaxprob.data.validation import minus_one_is_missing
 from jaxprob.numerics.blocks import count_rows, map_blocks, sum_blocks
 
 _Result = TypeVar("_Result")

@@ -12,8 +12,7 @@ from jaxprob.core.family import Family
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support
-from jaxprob.data import emissions, sequences
-from jaxprob.data.containers import read_array
+from jaxprob.data.layouts import emissions, layout_of
 from jaxprob.data.packing import Packed
 from jaxprob.data.validation import is_invalid
 from jaxprob.numerics.domains import DOMAINS
@@ -51,7 +50,7 @@ def read_values(support: Any, x: Any, name: str = "x") -> Values:
     if emissions.is_emitted(support):
         return aligned(_read_emitted(support, x, name), name)
     if isinstance(support, Support):
-        return sequences.read(x, support, name) if support.order else read_array(x, name)
+        return layout_of(support).read(x, name)
     return _read_each(read_values, support, x, name)
 
 
@@ -75,7 +74,7 @@ def part_names(parts: Any, name: str) -> list[str]:
 
 def _read_emitted(support: Any, x: Any, name: str) -> Values:
     if isinstance(support, Support):
-        return emissions.read(x, support, name)
+        return layout_of(support).read(x, name)
     return _read_each(_read_emitted, support, x, name)
 
 
@@ -94,8 +93,7 @@ def _read_each(read: Callable[..., Any], support: dict[str, Any], x: Any, name: 
 
 def with_all_axes(array: Any, support: Support, name: str) -> Any:
     """`array` with a row for each example, once its shape is found to suit `support`."""
-    shaped = sequences.to_sequences if support.order else _to_columns
-    array = (emissions.with_all_axes if support.is_emitted else shaped)(array, support, name)
+    array = layout_of(support).with_all_axes(array, name)
     return _as_codes(array, support, name) if support.needs_integers else array
 
 
@@ -157,25 +155,6 @@ def _require_inside_once_rounded(array: np.ndarray, support: Support, name: str)
             "with jax.config.update('jax_enable_x64', True), or "
             + ("fit 1 - x" if rounded[*index] >= 1 else "rescale it")
         )
-
-
-def _to_columns(array: Any, support: Support, name: str) -> Any:
-    if array.ndim not in (1, 2):
-        raise ValueError(
-            f"{name} must have shape (rows, columns) or (rows,), not {array.shape}: "
-            "reshape it so that each example is one row"
-        )
-    shape = array.shape
-    array = array[:, None] if array.ndim == 1 else array
-    if 0 in shape:
-        raise ValueError(f"{name} has no {'rows' if shape[0] == 0 else 'columns'}")
-    if support.width not in (None, array.shape[1]):
-        hint = f"; write one row as [{name}]" if shape == (support.width,) else ""
-        raise ValueError(
-            f"{name} has the wrong width: {array.shape[1]} column(s) in shape {shape}, "
-            f"where {support.width} are expected{hint}"
-        )
-    return array
 
 
 def extremes(array: np.ndarray) -> np.ndarray:

@@ -15,10 +15,11 @@ from jaxprob.core.blocks import Basis, Block, Values
 from jaxprob.core.fields import static
 from jaxprob.core.programs import is_tracing, program, rearranged
 from jaxprob.core.pytree import is_traced, pytree, working_dtype
-from jaxprob.core.support import Support
+from jaxprob.core.support import Support, minus_one_is_missing
+from jaxprob.data.layouts import Layout, layout_of
 from jaxprob.data.padding import SMALL_ENTRIES
 from jaxprob.data.shards import Shards
-from jaxprob.data.validation import is_invalid, minus_one_is_missing
+from jaxprob.data.validation import is_invalid
 from jaxprob.numerics.blocks import DrawPlan, count_rows, map_blocks, padded_block_size, sum_blocks
 from jaxprob.numerics.branching import nan_unless
 from jaxprob.numerics.columns import is_missing
@@ -89,6 +90,16 @@ class Rows:
         return self.shards is None and not self.is_large
 
     @property
+    def layouts(self) -> list[Layout]:
+        """For each of the `supports`."""
+        return list(map(layout_of, self.supports))
+
+    @property
+    def may_hold_gaps(self) -> bool:
+        """Whether a block may hold NaN, for missing values or as the padding of its rows."""
+        return self.may_have_missing or any(layout.may_end_early for layout in self.layouts)
+
+    @property
     def first_row(self) -> Array | int:
         """The number, among all rows, of the first in these arrays."""
         if self.shards is None:
@@ -153,7 +164,7 @@ class Rows:
             if support.needs_integers:
                 return jnp.where(part == part, part, -1).astype(jnp.int32)
             floats = part.astype(working_dtype())
-            may_be_marked = support.order or (missing and self.may_have_missing)
+            may_be_marked = layout_of(support).may_end_early or (missing and self.may_have_missing)
             if may_be_marked and minus_one_is_missing(support, part.dtype):
                 return jnp.where(floats == -1, jnp.nan, floats)
             return floats
@@ -169,7 +180,8 @@ class Rows:
         if labels is not None:
             labels = jnp.where(labels[:, 0] >= 0, labels[:, 0].astype(jnp.int32), -1)
         block = self.decode(arrays.parts, missing)
-        if (missing and self.may_have_missing) or all(own.order for own in self.supports):
+        may_be_empty = all(layout.may_end_early for layout in self.layouts)
+        if may_be_empty or (missing and self.may_have_missing):
             is_counted &= _has_observed(block) | (False if labels is None else labels >= 0)
         weights = jnp.where(is_counted, weights.astype(working_dtype()), 0)
         return block._replace(weights=weights, labels=labels)
@@ -182,8 +194,7 @@ class Rows:
     def block_size(self, most: int, parts: int = 8) -> int:
         if self.count is None:
             return most
-        # Recursions along sequences gain more from a wide block than they lose on its padding.
-        least = self.capacity // parts * self.supports[0].is_emitted
+        least = self.layouts[0].least_block(self.capacity // parts)
         return max(padded_block_size(most, self.capacity, parts), min(most, least))
 
     def total(

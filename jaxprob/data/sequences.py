@@ -1,6 +1,5 @@
-"""Data whose rows are sequences: `(n, length)` of levels, or `(n, length, d)` of measurements."""
+"""Lists of sequences, and their lengths."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -14,20 +13,12 @@ from jaxprob.core.pytree import is_traced
 from jaxprob.core.support import Support
 from jaxprob.core.titles import column_names, is_null
 from jaxprob.data.containers import as_numbers, unwrap
-from jaxprob.data.packing import Census, Packed
+from jaxprob.data.packing import Packed
 from jaxprob.data.states import code_states
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 
-def read(x: Any, support: Support, name: str) -> Any:
-    """An array; or `Packed` sequences, if padding them to the longest would waste much."""
-    if (listed := as_list(x)) is None:
-        return _as_values(unwrap(x, name), support, name)
-    packed = pack(listed, support, name)
-    return packed if Census().add(packed.lengths).is_uneven else unpacked(packed)
-
-
-def _as_values(array: Any, support: Support, name: str) -> Any:
+def as_values(array: Any, support: Support, name: str) -> Any:
     has_states = support.kind == "level" and not support.is_emitted
     return code_states(array, support, name) if has_states else as_numbers(array, name)
 
@@ -40,7 +31,7 @@ def pack(listed: list[Any], support: Support, name: str) -> Packed:
         raise ValueError(f"the sequences in {name} may differ only in their length")
     if any(own.dtype.kind in "UST" for own in filled):
         filled = [own.astype(object) for own in filled]
-    pool = _as_values((jnp if is_traced(filled) else np).concatenate(filled), support, name)
+    pool = as_values((jnp if is_traced(filled) else np).concatenate(filled), support, name)
     if support.kind == "real" and pool.dtype.kind != "f":
         # As in an array of emissions, the integer -1 is missing. Padding must not look like it.
         is_marked = support.is_emitted and not is_traced(pool) and (pool == -1).any()
@@ -82,26 +73,6 @@ def _is_sequence(value: Any) -> bool:
 def _nested(sequence: Any) -> Any:
     """Arrow gives a list of lists as an array of arrays."""
     return sequence.tolist() if getattr(sequence, "dtype", None) == np.dtype(object) else sequence
-
-
-def to_sequences(array: Any, support: Support, name: str) -> Any:
-    """`array` with all its axes, once its shape is found to suit `support`."""
-    if isinstance(array, Packed):
-        require_length(support, array.shape[1])
-        as_one = to_sequences(array.pool[None], dataclasses.replace(support, width=None), name)
-        return Packed(as_one[0], array.lengths)
-    shape, axes = array.shape, 3 if support.kind == "real" else 2
-    if not 1 <= len(shape) <= axes or 0 in shape:
-        wanted = "(n, length, d), (n, length)" if axes == 3 else "(n, length)"
-        raise ValueError(
-            f"{name} must have shape {wanted} or (length,), and not be empty: it has {shape}"
-        )
-    array = array[None] if array.ndim == 1 else array
-    array = array[..., None] if array.ndim < axes else array
-    if support.depth not in (None, array.shape[-1]):
-        raise ValueError(f"{name} must have shape (n, length, {support.depth}), not {shape}")
-    require_length(support, array.shape[1])
-    return array
 
 
 def require_length(support: Support, length: int) -> None:

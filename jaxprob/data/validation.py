@@ -13,7 +13,8 @@ from jax import Array, lax
 from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import is_traced, working_dtype
-from jaxprob.core.support import Support
+from jaxprob.core.support import Support, minus_one_is_missing
+from jaxprob.data.layouts import layout_of
 from jaxprob.data.padding import SMALL_ENTRIES
 from jaxprob.data.sequences import has_inner_missing
 from jaxprob.data.shards import Shards
@@ -27,13 +28,6 @@ INVALID, MISSING, MINUS_ONE, ONE, ZERO, OTHER = (np.uint8(1 << bit) for bit in r
 def largest_value() -> float:
     """Past this, sums of squares overflow."""
     return 1e15 if working_dtype() == np.float32 else 1e150
-
-
-def minus_one_is_missing(support: Support, dtype: Any) -> bool:
-    """-1 marks a missing value in integers, and wherever it cannot be a value."""
-    if support.kind == "real":
-        return dtype.kind == "i" and not support.complete_for
-    return support.kind != "weight"
 
 
 def is_invalid(values: Any, support: Support) -> Any:
@@ -225,18 +219,16 @@ def raise_on_invalid(
             is_bad = _is_invalid_as_stored(values, support)[:, column]
         if is_bad.any():
             index = int(is_bad.argmax())
-            row, position = divmod(index, shard.data.shape[1]) if support.order else (index, 0)
+            observations = layout_of(support).observations(np.asarray(shard.data)).shape[1]
+            row, position = divmod(index, observations)
             if starts is not None:
                 row = np.searchsorted(starts, position, "right") - 1
                 position -= starts[row]
             row += first_row + (shard.index[0].start or 0)
-            where = (
-                f"row {row}"
-                if name in ("weights", "labels")
-                else f"row {row}, column {_title(column, titles)}"
-            )
-            where = f"sequence {row}, position {position}" if support.order else where
-            where += f", column {column}" * (array.ndim == 3 and name != "labels")
+            where = layout_of(support).place(row, position)
+            # A sequence of states has no columns.
+            if name not in ("weights", "labels") and not (support.order and array.ndim == 2):
+                where += f", column {_title(column, titles)}"
             value = float(values[index, column])
             raise ValueError(
                 f"{name} holds {value:g} in {where}: {_rule(name, support, levels, value)}"

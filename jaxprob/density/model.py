@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.core.blocks import Block
+from jaxprob.core.blocks import Block, Columns
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
 from jaxprob.core.fields import constant, parameter, static
@@ -21,7 +21,7 @@ from jaxprob.data.padding import capacity_for, padded
 from jaxprob.density.kernels import KERNELS, draw_noise
 from jaxprob.density.sums import KernelSum
 from jaxprob.numerics.draws import pick
-from jaxprob.numerics.linalg import cholesky, einsum, matmul, precision_cholesky
+from jaxprob.numerics.linalg import cholesky, matmul, precision_cholesky
 from jaxprob.numerics.logspace import normalize, safe_log
 from jaxprob.numerics.requirements import require
 
@@ -83,32 +83,32 @@ class KDE(Model):
     def _parameter_count(self) -> float:
         return float("nan")
 
-    def _marginal(self, columns: tuple[int, ...]) -> "KDE":
+    def mean_vector(self) -> Array:
+        shares = self.weights / self.weights.sum()
+        approximate = matmul(shares, self.points)
+        return approximate + matmul(shares, self.points - approximate[None])
+
+    def covariance_matrix(self) -> Array:
+        deviations, shares = (
+            self.points - self.mean_vector()[None],
+            self.weights / self.weights.sum(),
+        )
+        return matmul(deviations.T * shares[None], deviations) + self.bandwidth
+
+    def marginal(self, columns: Columns) -> "KDE":
         if self.kernel != "gaussian":
             raise ValueError("only a Gaussian kernel keeps its form in fewer columns: fit to those")
         index = np.array(columns)
-        return KDE(self.points[..., index], self.bandwidth[:, index][..., index], self.weights)
+        return KDE(self.points[:, index], self.bandwidth[index][:, index], self.weights)
 
-    def _condition(self, given: Any, values: Array, rest: Any) -> "KDE":
-        known, others = self._marginal(given), self._marginal(rest)
-        factor = precision_cholesky(known.bandwidth)
-        gain = matmul(factor, self.bandwidth[:, np.array(given)][..., np.array(rest)])
-        surprises = matmul(values[None] - known.points, factor.mT)
-        weights = normalize(safe_log(self.weights) - (surprises**2).sum(2) / 2, 1)[0]
+    def condition(self, columns: Columns, values: Array, rest: Columns) -> "KDE":
+        known, others = self.marginal(columns), self.marginal(rest)
+        factor = precision_cholesky(jnp.asarray(known.bandwidth)[None])[0]
+        gain = matmul(factor, self.bandwidth[np.array(columns)][:, np.array(rest)])
+        surprises = matmul(values[None] - known.points, factor.T)
+        weights = normalize(safe_log(self.weights) - (surprises**2).sum(1) / 2, 0)[0]
         points = others.points + matmul(surprises, gain)
-        return KDE(points, others.bandwidth - matmul(gain.mT, gain), weights)
-
-    def _average(self, values: Array) -> Array:
-        return einsum("kn,knd->kd", self.weights, values) / self.weights.sum(1, keepdims=True)
-
-    def _mean(self) -> Array:
-        approximate = self._average(self.points)
-        return approximate + self._average(self.points - approximate[:, None])
-
-    def _covariance(self) -> Array:
-        deviations = self.points - self._mean()[:, None]
-        shares = self.weights / self.weights.sum(1, keepdims=True)
-        return matmul(deviations.mT * shares[:, None], deviations) + self.bandwidth
+        return KDE(points, others.bandwidth - matmul(gain.T, gain), weights)
 
 
 @pytree

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.core.blocks import Basis, Block, Sample, by_row
+from jaxprob.core.blocks import Basis, Block, Columns, Sample, by_row
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
 from jaxprob.core.family import Family
@@ -166,7 +166,7 @@ class Regression(Model):
         variance = _moments(self.response, jnp.clip(self.intercept, -4, None))[1] + 0.02
         return {"intercept": variance, "coefficients": variance[:, None]}
 
-    def _marginal(self, columns: tuple[int, ...]) -> "Regression":
+    def marginal(self, columns: Columns) -> "Regression":
         return jax.tree.map(lambda array: array[..., np.array(columns)], self)
 
 

@@ -47,8 +47,6 @@ from jaxprob.solvers.reporting import report
 
 _MOST_PADDED_HISTORY = 2**24
 _MOST_WEIGHT_OF_TOLERANCE = 1000.0
-# Resamples of fewer sequences than this vary too little.
-_FEWEST_SEQUENCES = 30
 _UNUSABLE = int(Status.NOT_FINITE | Status.INVALID_INPUT)
 
 
@@ -179,7 +177,7 @@ def bootstrap(
     settings = options.settings(max_steps, tol, restarts)
     units = _units(rows.require_one_device("bootstrap"))
     if parametric is None:
-        parametric = units < _FEWEST_SEQUENCES and any(support.order for support in rows.supports)
+        parametric = any(units < layout.fewest_to_resample for layout in rows.layouts)
     if parametric and isinstance(origin, Family):
         checked_em_family(origin)
     if not parametric and units < 2:

@@ -1,13 +1,12 @@
 """How large a model's classes are on some data, and how certain."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.compose.hmm.e_step import observed_positions
 from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import Form
 from jaxprob.core.model import Model
@@ -32,15 +31,10 @@ def classification(model: Model, rows: Rows) -> Classification:
 
 @reduces_rows
 def _totals(model: Model, rows: Rows) -> tuple[Array, Array]:
-    e_step: Any = model._lone_e_step(Form(missing=rows.may_have_missing))
+    e_step = model._lone_e_step(Form(missing=rows.may_have_missing))
 
     def of_block(block: Block) -> tuple[Array, Array]:
-        weights = block.weights
-        if model._has_states:
-            shares = e_step.smoothed(block)[0]
-            weights = weights[:, None] * observed_positions(block.values)
-        else:
-            shares = e_step.classify(block)[2].T
+        shares, weights = e_step.classify(block)[0], e_step.class_weights(block)
         shares = jnp.nan_to_num(shares).reshape(weights.size, -1)
         weighted = shares * weights.reshape(-1, 1)
         return weighted.sum(0), -(weighted * safe_log(shares, 0)).sum()

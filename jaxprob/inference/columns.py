@@ -14,7 +14,7 @@ from jaxprob.core.e_step import INCOMPLETE
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
-from jaxprob.core.pytree import is_traced, stack, unstack
+from jaxprob.core.pytree import is_traced, unstack
 from jaxprob.core.support import Support
 from jaxprob.core.titles import Titles, titled, titles_of
 from jaxprob.core.verbs import verb
@@ -63,7 +63,7 @@ def _titles_of_columns(titles: Titles, chosen: Any) -> Titles:
 
 @program
 def _marginal(model: Model, chosen: Any) -> Model:
-    return unstack(stack(model)._marginal(_plain(chosen)))
+    return model.marginal(_plain(chosen))
 
 
 @verb
@@ -126,10 +126,9 @@ def _as_row(support: Support, values: Any) -> Any:
 
 @program
 def _condition(model: Model, given: Any, rows: Rows, rest: Any) -> tuple[Model, Array]:
-    model, given, block = stack(model), _plain(given), rows.decode(rows.parts)
-    model = given_start(model)
-    log_evidence = model._marginal(given)._e_step(INCOMPLETE).infer(block)[0][0, 0]
-    result = unstack(unadjusted(model._condition(given, block.values, _plain(rest))))
+    model, given, block = given_start(model), _plain(given), rows.decode(rows.parts)
+    log_evidence = model.marginal(given)._lone_e_step(INCOMPLETE).infer(block)[0][0, 0]
+    result = unadjusted(model.condition(given, unstack(block.values), _plain(rest)))
     return nan_unless((log_evidence > -jnp.inf) & rows.valid_rows(block)[0], result), log_evidence
 
 

@@ -1,7 +1,7 @@
 """Scores that weigh a model's likelihood against its size. Lower is better."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,9 @@ from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import on_host
 from jaxprob.core.pytree import is_traced
 from jaxprob.core.verbs import verb
+from jaxprob.data.counts import observation_count
 from jaxprob.data.loading import load_rows
-from jaxprob.data.rows import Rows, reduces_rows
-from jaxprob.numerics.blocks import block_size, long_sum
-from jaxprob.numerics.columns import is_missing
+from jaxprob.data.rows import Rows
 from jaxprob.solvers.passes import expect
 
 
@@ -89,35 +88,10 @@ def penalty(criterion: str, parameters: float, rows: Rows) -> Any:
     """What a criterion adds to -2 times the log-likelihood."""
     if criterion == "aic":
         return 2 * parameters
-    is_plain = rows.weights is None and not rows.may_have_missing
-    if is_plain and not any(support.order for support in rows.supports):
-        return parameters * math.log(len(rows))
-    count = on_host(count_data(rows).observations)
+    count = observation_count(rows)
     if not is_traced(count) and not count:
         raise ValueError("x has no observed entry")
     return parameters * (jnp if is_traced(count) else np).log(count)
-
-
-class Counts(NamedTuple):
-    """Of what is observed and has weight. A row of a table is one position."""
-
-    observations: Array  # the weight of the positions
-    positions: Array
-    rows: Array
-
-
-@reduces_rows
-def count_data(rows: Rows) -> Counts:
-    def count(block: Block) -> Counts:
-        weights, labels = block.weights, block.labels
-        each = jnp.zeros_like(weights) if labels is None else (labels >= 0).astype(weights.dtype)
-        for support, part in zip(rows.supports, jax.tree.leaves(block.values), strict=False):
-            positions = part.reshape(len(part), part.shape[1] if support.order else 1, -1)
-            each = jnp.maximum(each, (~is_missing(positions)).any(2).sum(1).astype(each.dtype))
-        each = jnp.where(weights > 0, each, 0)
-        return Counts(*map(long_sum, (weights * each, each, jnp.sign(each))))
-
-    return rows.total(count, block_size(2 * rows.width))
 
 
 def _score(criterion: str, model: Model, given: Block) -> Array:

@@ -17,15 +17,11 @@ from jaxprob.core.programs import rearranged
 from jaxprob.core.pytree import largest_exact_integer
 from jaxprob.core.support import Support
 from jaxprob.core.verbs import verb
-from jaxprob.data.emissions import is_emitted
 from jaxprob.data.loading import load_rows
-from jaxprob.data.packing import Packed
 from jaxprob.data.padding import power_of_four
-from jaxprob.data.reading import data_support, read_parts
 from jaxprob.data.rows import Rows, maps_rows
-from jaxprob.data.sequences import as_list, pack, unpacked
 from jaxprob.inference.adjustments import given_start
-from jaxprob.inference.positions import by_length, over_sequences, read_emitted
+from jaxprob.inference.positions import for_each_entry
 from jaxprob.inference.scoring import warn_if_impossible
 from jaxprob.numerics.blocks import count_rows, draw_plan
 from jaxprob.numerics.columns import is_missing
@@ -57,29 +53,14 @@ def impute(
                 f"{support.complete_for} cannot take missing values, so it cannot fill them: "
                 "impute from a gaussian, a factor_analyzer or a mixture"
             )
-    key, supports = None if key is None else checked_key(key), data_support(model, given)
-    model = given_start(model)
+    key, model = None if key is None else checked_key(key), given_start(model)
 
     def fill(own: Any, group: int) -> tuple[Any, Array]:
         return _filled(
             model, own, jax.random.fold_in(key, group) if key is not None and group else key
         )
 
-    if is_emitted(supports):
-        parts = read_emitted(model, given)
-        filled, scores = over_sequences(model, parts, fill)
-        return warn_if_impossible(jax.tree.map(_with_axes_of, parts.values, filled), scores)
-    support = supports.values
-    if not forecast and isinstance(support, Support) and support.order and (listed := as_list(x)):
-        return warn_if_impossible(*by_length(Block(pack(listed, support, "x")), fill))
-    return warn_if_impossible(*fill(jax.tree.map(unpacked, read_parts(supports, given)), 0))
-
-
-def _with_axes_of(part: Any, filled: Any) -> Any:
-    """Sequences that came without an axis of columns go back without."""
-    if isinstance(part, Packed):
-        return [own[:, 0] for own in filled] if part.pool.ndim == 1 else filled
-    return rearranged(lambda own: own.reshape(part.shape), filled) if part.ndim < 3 else filled
+    return warn_if_impossible(*for_each_entry(model, given, fill, keeps_lengths=not forecast))
 
 
 def _filled(model: Model, given: Block, key: Array | None) -> tuple[Any, Array]:
@@ -116,7 +97,7 @@ def _impute(model: Model, rows: Rows, key: Array | None, most: int | None) -> An
 
     def fill(block: Block, index: Array) -> tuple[Values, Array]:
         guess, scores = block.values, jnp.zeros((1, count_rows(block)))
-        if rows.may_have_missing or any(support.order for support in rows.supports):
+        if rows.may_hold_gaps:
             scores, hidden = e_step.infer(block)
             if key is None:
                 guess = e_step.fill(hidden, jnp.ones_like(scores))

@@ -9,8 +9,8 @@ import numpy as np
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
-from jaxprob.core.pytree import is_traced, stack
-from jaxprob.core.row_e_step import from_points
+from jaxprob.core.pytree import is_traced
+from jaxprob.core.row_e_step import from_points, mean_points
 from jaxprob.core.verbs import verb
 from jaxprob.inference.covariates import model_at, rows_of_covariates
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
@@ -51,7 +51,7 @@ def _at_each(moment: Callable[[Model], Any], model: Model, covariates: Any) -> A
 
 @program
 def _mean(model: Model) -> Any:
-    vector = stack(model)._mean()[0]
+    vector = mean_points(model)
     return jax.tree.map(
         lambda span, support: from_points(vector[span], support), _spans(model), model._support()
     )
@@ -61,7 +61,7 @@ def _mean(model: Model) -> Any:
 def _covariance(model: Model) -> Any:
     if any(own.domain == "angle" for own in jax.tree.leaves(model._support())):
         raise ValueError("angles have no covariance: take the marginal of the other columns")
-    matrix, spans = stack(model)._covariance()[0], _spans(model)
+    matrix, spans = model.covariance_matrix(), _spans(model)
     require_size("the covariance", matrix.size, MOST_ENTRIES, "take a marginal first")
     return jax.tree.map(lambda a: jax.tree.map(lambda b: matrix[a, b], spans), spans)
 

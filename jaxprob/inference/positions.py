@@ -1,32 +1,32 @@
-"""Results for each position of sequences, in the form that the sequences came in."""
+"""Putting results back in the shape that the data came in."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.compose.hmm.e_step import HMMEStep
 from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import Form
 from jaxprob.core.model import Model
 from jaxprob.core.programs import on_host, rearranged
 from jaxprob.core.pytree import is_traced
-from jaxprob.data import emissions
+from jaxprob.core.support import Support
+from jaxprob.data.layouts import emissions, layout_of
 from jaxprob.data.loading import load_rows
 from jaxprob.data.packing import Census, Packed
-from jaxprob.data.reading import aligned, data_support, part_names, read_unaligned
+from jaxprob.data.reading import aligned, data_support, part_names, read_parts, read_unaligned
 from jaxprob.data.rows import Rows, maps_rows
-from jaxprob.data.sequences import unpacked
+from jaxprob.data.sequences import as_list, pack, unpacked
 from jaxprob.numerics.blocks import draw_plan
-from jaxprob.numerics.branching import nan_unless
 from jaxprob.solvers.passes import for_each_row
 
 Work = Callable[[Any, int], tuple[Any, Any]]
 """From padded sequences and the number of their group, to arrays by position and the scores."""
+
+PerBlock = Callable[[Any, Block], tuple[Array, Array]]
 
 
 def by_length(parts: Any, work: Work) -> tuple[Any, Any]:
@@ -74,28 +74,39 @@ def over_sequences(model: Model, parts: Any, work: Work) -> tuple[Any, Any]:
 
 def _with_all_axes(array: Any, support: Any, name: str) -> Any:
     is_whole = not isinstance(array, Packed) and array.ndim == 3
-    return array if is_whole else emissions.with_all_axes(array, support, name)
+    return array if is_whole else layout_of(support).with_all_axes(array, name)
 
 
-def infer_states(model: Model, parts: Any, method: Callable[..., Any]) -> tuple[Any, Any]:
-    """What a method of `HMMEStep` gives for each position, and the scores."""
+def for_each_class(model: Model, given: Block, function: PerBlock) -> tuple[Any, Any]:
+    """Join `function(e_step, block)`, which gives a result for all that has a class, and scores."""
 
-    def work(x: Any, _: int) -> tuple[Any, Any]:
-        return for_each_row(model, load_rows(model, x), _METHODS[method])
+    def work(parts: Block, _: int) -> tuple[Any, Any]:
+        return for_each_row(model, load_rows(model, parts), function)
 
-    return over_sequences(model, parts, work)
-
-
-def _if_possible(method: Callable[..., Any], e_step: Any, block: Block, *args: Any) -> Any:
-    found, scores = method(e_step, block, *args)
-    return nan_unless(scores > -jnp.inf, found), scores
+    if model._has_states:
+        return over_sequences(model, read_emitted(model, given), work)
+    return work(given, 0)
 
 
-# A new function would compile anew.
-_METHODS: dict[Any, Any] = {
-    method: partial(_if_possible, method)
-    for method in (HMMEStep.smoothed, HMMEStep.filtered, HMMEStep.paths)
-}
+def for_each_entry(model: Model, given: Block, work: Work, keeps_lengths: bool) -> tuple[Any, Any]:
+    """`work`, which gives values shaped as its input's. Emissions always keep their lengths."""
+    supports = data_support(model, given)
+    if emissions.is_emitted(supports):
+        parts = read_emitted(model, given)
+        found, scores = over_sequences(model, parts, work)
+        return jax.tree.map(_with_axes_of, parts.values, found), scores
+    support = supports.values
+    is_chain = isinstance(support, Support) and support.order
+    if keeps_lengths and is_chain and (listed := as_list(given.values)):
+        return by_length(Block(pack(listed, support, "x")), work)
+    return work(jax.tree.map(unpacked, read_parts(supports, given)), 0)
+
+
+def _with_axes_of(part: Any, filled: Any) -> Any:
+    """Sequences that came without an axis of columns go back without."""
+    if isinstance(part, Packed):
+        return [own[:, 0] for own in filled] if part.pool.ndim == 1 else filled
+    return rearranged(lambda own: own.reshape(part.shape), filled) if part.ndim < 3 else filled
 
 
 def draw_states(key: Array, model: Model, parts: Any) -> tuple[Any, Any]:
@@ -109,10 +120,10 @@ def draw_states(key: Array, model: Model, parts: Any) -> tuple[Any, Any]:
 
 @maps_rows
 def _draw(key: Array, model: Model, rows: Rows) -> Any:
-    e_step = model._lone_e_step(Form(missing=rows.may_have_missing))
+    e_step: Any = model._lone_e_step(Form(missing=rows.may_have_missing))
 
     def draw(block: Block, index: Array) -> Any:
         own_key = jax.random.fold_in(key, rows.first_row + index)
-        return _if_possible(HMMEStep.paths, e_step, block, own_key)
+        return e_step.paths(block, own_key)
 
     return rows.map_exactly(draw, draw_plan(e_step.cost(rows.width), rows.capacity))

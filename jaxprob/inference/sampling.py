@@ -16,6 +16,7 @@ from jaxprob.core.printing import is_readable
 from jaxprob.core.programs import is_tracing, program, rearranged
 from jaxprob.core.support import Support
 from jaxprob.core.verbs import verb
+from jaxprob.data.layouts import layout_of
 from jaxprob.data.padding import SMALL_ENTRIES, capacity_for, power_of_four, with_padded_rows
 from jaxprob.data.reading import data_support
 from jaxprob.data.sequences import resolve_length
@@ -60,9 +61,7 @@ def sample(
     if return_states and model._classes() is None:
         raise ValueError(f"return_states needs a Mixture or an HMM, not a {type(model).__name__}")
     supports, wanted = jax.tree.leaves(model._support()), (length, bool(return_states))
-    width = sum(
-        length * (own.depth or 1) if length and own.order else own.width for own in supports
-    )
+    width = sum(layout_of(support).entries(length) for support in supports)
     require_size("the sample", n * width, MOST_ENTRIES, "ask for it in batches")
     # Draws depend on the size of a block, so that follows `n` alone, whether traced or not.
     key, most = checked_key(key), power_of_four(n)

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.compose.hmm.e_step import HMMEStep
 from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import EStep
 from jaxprob.core.errors import DataWarning, warn
@@ -16,8 +14,7 @@ from jaxprob.core.printing import is_readable
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.data.padding import with_padded_rows
-from jaxprob.inference.positions import infer_states, read_emitted
-from jaxprob.numerics.logspace import first_max
+from jaxprob.inference.positions import for_each_class
 from jaxprob.numerics.requirements import PRECISION_ADVICE
 from jaxprob.solvers.passes import for_each_row
 from jaxprob.solvers.reporting import log_density
@@ -53,16 +50,11 @@ def posterior(model: Model, x: Any, *, covariates: Any = None) -> Any:
     """
     given = Block(x, covariates)
     model = _checked_mixture(model, "posterior")
-    if model._has_states:
-        return warn_if_impossible(
-            *infer_states(model, read_emitted(model, given), HMMEStep.smoothed)
-        )
-    return warn_if_impossible(*for_each_row(model, load_rows(model, given), _class_probabilities))
+    return warn_if_impossible(*for_each_class(model, given, _posterior))
 
 
-def _class_probabilities(e_step: EStep, block: Block) -> tuple[Array, Array]:
-    scores, _, probabilities = e_step.classify(block)
-    return probabilities.T, scores[0]
+def _posterior(e_step: EStep, block: Block) -> tuple[Array, Array]:
+    return e_step.classify(block)
 
 
 @verb
@@ -77,15 +69,11 @@ def predict(model: Model, x: Any, *, covariates: Any = None) -> Any:
     """
     given = Block(x, covariates)
     model = _checked_mixture(model, "predict")
-    if model._has_states:
-        return warn_if_impossible(*infer_states(model, read_emitted(model, given), HMMEStep.paths))
-    return warn_if_impossible(*for_each_row(model, load_rows(model, given), _likeliest_class))
+    return warn_if_impossible(*for_each_class(model, given, _likeliest))
 
 
-def _likeliest_class(e_step: EStep, block: Block) -> tuple[Array, Array]:
-    scores, _, probabilities = e_step.classify(block)
-    index, probability = first_max(probabilities, 0)
-    return jnp.where(probability > 0, index, -1), scores[0]
+def _likeliest(e_step: EStep, block: Block) -> tuple[Array, Array]:
+    return e_step.likeliest_classes(block)
 
 
 def _resolved(scores: Array) -> Array:

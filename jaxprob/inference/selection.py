@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import numpy as np
@@ -211,6 +211,14 @@ def _read_once(
     return found
 
 
+@runtime_checkable
+class SharesPrograms(Protocol):
+    """A family whose options can become inputs, so that one program serves several of them."""
+
+    def _sharing_programs(self, others: Sequence[Family], width: int) -> Family:
+        """That form of it, if `others` repay it. Its models are `Adjusted`."""
+
+
 def _sharing_programs(family: Family, families: list[Family], rows: Rows) -> Family:
     """A mixture is padded to the largest of its kind that has not many more components."""
 
@@ -227,7 +235,9 @@ def _sharing_programs(family: Family, families: list[Family], rows: Rows) -> Fam
     if type(family) is not mixture or (family.noise and rows.labels is not None):
         return family
     kin: list[Any] = list(filter(is_kin, families))
-    inner = family.family._sharing_programs([other.family for other in kin], rows.width)
+    inner = family.family
+    if isinstance(inner, SharesPrograms):
+        inner = inner._sharing_programs([other.family for other in kin], rows.width)
     sizes = {other.k for other in kin if type(other.family) is type(family.family)}
     if inner is family.family:
         sizes = {other.k for other in kin if other.family == inner}

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.core.blocks import Columns
 from jaxprob.core.declared import Axes, Declared, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of, whole_number
@@ -104,19 +105,24 @@ class MarkovChain(Model):
         logs = safe_log(self.transition, 0 if self.unseen == "stay" else -jnp.inf)
         return self.pseudocount * (jnp.log(self.initial).sum() + logs.sum())
 
-    def _marginal(self, columns: tuple[int, ...]) -> "MarkovChain":
-        chain = self._condition((), jnp.zeros((1, 0)), columns)
+    def mean_vector(self) -> Array:
+        raise ValueError("the moments of a chain depend on the position: use markov.marginals")
+
+    covariance_matrix = mean_vector
+
+    def marginal(self, columns: Columns) -> "MarkovChain":
+        chain = self.condition((), jnp.zeros(0), columns)
         return chain._given_start() if self._is_start_given and columns[0] == 0 else chain
 
-    def _condition(self, given: Any, values: Array, rest: Any) -> "MarkovChain":
+    def condition(self, columns: Columns, values: Array, rest: Columns) -> "MarkovChain":
         if self.order > 1 or list(rest) != sorted(rest):
             raise ValueError(
                 "only a first-order chain, at positions in increasing order, is again a chain: "
                 "use markov.marginals or impute"
             )
-        x = jnp.full(max(*given, *rest, 0) + 1, -1, jnp.int32)
-        x = x.at[np.array(given, int)].set(as_codes(values[0]))
-        parts = jax.vmap(lambda chain: _at_positions(chain, x, np.array(rest)))(self._chain)
+        x = jnp.full(max(*columns, *rest, 0) + 1, -1, jnp.int32)
+        x = x.at[np.array(columns, int)].set(as_codes(jnp.asarray(values)))
+        parts = _at_positions(jax.tree.map(jnp.asarray, self)._chain, x, np.array(rest))
         return MarkovChain(*parts, 1, self.pseudocount, self.unseen, self.names, self.initial_rule)
 
 

@@ -1,13 +1,12 @@
 """Chains of vectors with linear-Gaussian steps."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.core.blocks import Block, Sample
+from jaxprob.core.blocks import Block, Columns, Sample
 from jaxprob.core.declared import Declared
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
@@ -160,7 +159,12 @@ class GaussianChain(Model):
             self.initial_rule,
         )
 
-    def _marginal(self, columns: Any) -> Model:
+    def mean_vector(self) -> Array:
+        raise ValueError("the moments of a chain depend on the position: use markov.marginals")
+
+    covariance_matrix = mean_vector
+
+    def marginal(self, columns: Columns) -> Model:
         raise ValueError("for a GaussianChain, use markov.marginals, with evidence, or impute")
 
 

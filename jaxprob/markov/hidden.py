@@ -19,12 +19,13 @@ from jaxprob.core.pytree import is_traced
 from jaxprob.core.support import Support
 from jaxprob.core.verbs import verb
 from jaxprob.data import sequences
+from jaxprob.data.layouts import layout_of
 from jaxprob.data.loading import load_rows
 from jaxprob.data.packing import Packed
 from jaxprob.data.reading import data_support
 from jaxprob.data.rows import Rows, maps_rows
 from jaxprob.families.discrete.levels import as_codes
-from jaxprob.inference.positions import by_length, draw_states, infer_states, read_emitted
+from jaxprob.inference.positions import by_length, draw_states, for_each_class, read_emitted
 from jaxprob.inference.scoring import warn_if_impossible
 from jaxprob.markov import recursions
 from jaxprob.markov.arguments import discrete_chain
@@ -44,7 +45,7 @@ def filter(model: HMM, x: Any, *, covariates: Any = None) -> Any:
     """
     given = Block(x, covariates)
     model = _checked_hmm(model, "filter")
-    return warn_if_impossible(*infer_states(model, read_emitted(model, given), HMMEStep.filtered))
+    return warn_if_impossible(*for_each_class(model, given, HMMEStep.filtered))
 
 
 @verb
@@ -79,7 +80,7 @@ def forecast(model: HMM | MarkovChain, x: Any, steps: int, *, covariates: Any = 
     if isinstance(model, HMM):
         model = checked_model(model)
         parts = jax.tree.map(extended, read_emitted(model, given))
-        found, scores = infer_states(model, parts, HMMEStep.filtered)
+        found, scores = for_each_class(model, parts, HMMEStep.filtered)
     else:
         data_support(discrete_chain(model), given)
         found, scores = _chain_states(discrete_chain(model)._given_start(), x, extended)
@@ -116,7 +117,7 @@ def _chain_states(chain: MarkovChain, x: Any, extended: Any) -> tuple[Any, Any]:
     support: Support = chain._support()
     if (listed := sequences.as_list(x)) is not None:
         return by_length(extended(sequences.pack(listed, support, "x")), work)
-    x = sequences.read(x, support, "x")
+    x = layout_of(support).read(x, "x")
     found, scores = work(extended(x), 0)
     return rearranged(lambda own: own[0], found) if x.ndim == 1 else found, scores
 

@@ -15,7 +15,6 @@ from jaxprob.compose.product import Product
 from jaxprob.core.errors import whole_number
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.pytree import stack
 from jaxprob.core.titles import titles_of
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
@@ -108,7 +107,7 @@ def _correlations(model: Any) -> tuple[np.ndarray, str]:
         (model,) = model.parts.values()
     noise: Any
     if isinstance(model, ICA):
-        matrix, noise, noun = np.asarray(stack(model)._root[0], float), 0.0, "source"
+        matrix, noise, noun = np.asarray(model._root, float), 0.0, "source"
     else:
         model = require_kind(model, FactorAnalyzer, "loadings")
         matrix, noise, noun = np.asarray(model.loadings, float).T, np.asarray(model.noise), "factor"

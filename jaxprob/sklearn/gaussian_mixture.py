@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from jaxprob.compose.mixture import Mixture
 from jaxprob.compose.mixture_family import mixture
 from jaxprob.core.errors import non_negative, whole_number
+from jaxprob.core.fields import constant
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.families.gaussian.family import gaussian
@@ -32,7 +33,7 @@ _FAMILIES = {
 class _Ridged(Gaussian):
     """Gaussians whose M-step adds `ridge` `(k,)` to the variances."""
 
-    ridge: Any = None
+    ridge: Any = constant("real", default=None)
 
     def _m_step(self, sums: Moments) -> tuple["_Ridged", Diagnostics]:
         plain, diagnostics = Gaussian._m_step(self, sums)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import jax.numpy as jnp
 import numpy as np
@@ -39,6 +39,18 @@ _RETREAT = 0.01
 _SETTLED_REACH = 0.25
 # What rounding the coefficients may cost, in nats: in all, and for each row.
 _HARMLESS_LOSS, _HARMLESS_ROW_LOSS = 0.5, 1e-4
+
+
+@runtime_checkable
+class HasSolver(Protocol):
+    """A family that has a better way than EM's passes to fit complete rows."""
+
+    def _solver(self, key: Array, rows: Rows) -> Solver | None:
+        """That way, if it suits these rows."""
+
+
+def _own_solver(key: Array, family: Family, rows: Rows) -> Solver | None:
+    return family._solver(key, rows) if isinstance(family, HasSolver) else None
 
 
 def fit_data(
@@ -97,8 +109,12 @@ def _best_solver(
 
     if isinstance(origin, Model):
         return plain(lambda _: origin)
-    if isinstance(data, Rows) and not data.may_have_missing and (own := origin._solver(key, data)):
-        return own
+    if (
+        isinstance(data, Rows)
+        and not data.may_have_missing
+        and (solver := _own_solver(key, origin, data))
+    ):
+        return solver
     size = coarse_size(origin, data, settings.has_restarts) if settings.accelerate else 0
     if not size or hard != SOFT:
         return plain(starts(key, origin, data))
@@ -200,6 +216,6 @@ def _by_best_solver(key: Any, origin: Any, rows: Rows, settings: Settings, hard:
     if rows.traced_missing is None or isinstance(origin, Model):
         return solution(rows)
     complete = dataclasses.replace(rows, traced_missing=None, may_have_missing=False)
-    if origin._solver(key, complete) is None:
+    if _own_solver(key, origin, complete) is None:
         return solution(rows)
     return switch(rows.traced_missing, [partial(solution, complete), partial(solution, rows)])

@@ -22,9 +22,9 @@ from jaxprob.core.verbs import verb
 from jaxprob.data.angles import require_radians
 from jaxprob.data.basis import in_own_basis, into, out_of, with_basis
 from jaxprob.data.chunker import Chunker
+from jaxprob.data.layouts import layout_of
 from jaxprob.data.loading import Validation, require_enough_rows, require_labelled_weight, reweigh
 from jaxprob.data.rows import Rows
-from jaxprob.data.sequences import require_length
 from jaxprob.numerics import loops
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.logspace import ratio
@@ -145,8 +145,7 @@ def _opening(key: Array, origin: Any, rows: Rows, settings: options.Settings) ->
 def _require_lengths(model: Model, rows: Rows) -> None:
     parts = zip(jax.tree.leaves(model._support()), rows.lengths, strict=False)
     for support, length in parts:
-        if support.order:
-            require_length(support, length)
+        layout_of(support).require_length(length)
 
 
 class _State(NamedTuple):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.blocks import Block, Sample
+from jaxprob.core.blocks import Block, Columns, Sample
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.fields import constant, parameter
 from jaxprob.core.model import Model
@@ -95,19 +95,19 @@ class ICA(Model):
         unmixing, mixing = self.unmixing[order] * signs, self.mixing[:, order] * signs.T
         return ICA(self.mean, unmixing, mixing, self.scales[order], self.light[order])
 
-    def _marginal(self, columns: Any) -> Model:
-        raise ValueError("some columns of an ICA model are no ICA model: draw them with sample")
-
-    def _mean(self) -> Array:
-        return self.mean
+    def mean_vector(self) -> Array:
+        return jnp.asarray(self.mean)
 
     @property
     def _root(self) -> Array:
         """`mixing`, for sources that have variance 1 under their densities."""
-        return self.mixing * (self.scales * densities.deviation(self.light))[:, None]
+        return self.mixing * (self.scales * densities.deviation(self.light))[None]
 
-    def _covariance(self) -> Array:
-        return matmul(self._root, self._root.mT)
+    def covariance_matrix(self) -> Array:
+        return matmul(self._root, self._root.T)
+
+    def marginal(self, columns: Columns) -> Model:
+        raise ValueError("some columns of an ICA model are no ICA model: draw them with sample")
 
     def _encode(self, block: Array, missing: bool) -> Array:
         return matmul(block[None] - self.mean[:, None], self.unmixing.mT)

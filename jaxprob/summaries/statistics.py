@@ -11,12 +11,13 @@ from jax.scipy.special import gammaincc
 from jaxprob.compose.product import Product
 from jaxprob.core.blocks import Block
 from jaxprob.core.model import Model
+from jaxprob.data.counts import count_data
 from jaxprob.data.loading import load_rows
 from jaxprob.data.rows import Rows
 from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.families.gaussian.family import gaussian
 from jaxprob.inference.classes import classification
-from jaxprob.inference.criteria import count_data, parameter_count, penalty, total_score
+from jaxprob.inference.criteria import parameter_count, penalty, total_score
 from jaxprob.inference.scoring import log_prob
 from jaxprob.solvers.fitting import fit
 

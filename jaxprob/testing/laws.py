@@ -21,9 +21,9 @@ from jaxprob.core.errors import NotDefined
 from jaxprob.core.family import Family
 from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.pytree import stack, working_dtype
+from jaxprob.core.support import minus_one_is_missing
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
-from jaxprob.data.validation import minus_one_is_missing
 from jaxprob.inference.columns import marginal
 from jaxprob.inference.scoring import log_prob
 from jaxprob.markov.discrete_family import markov_chain

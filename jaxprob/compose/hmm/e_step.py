@@ -87,6 +87,11 @@ def with_covariates_filled(block: Block) -> Block:
     return block._replace(covariates=_filled(block.covariates))
 
 
+def _if_possible(found: Array, scores: Array) -> tuple[Array, Array]:
+    """With NaN or -1 for the sequences that the model could not have made."""
+    return nan_unless(scores > -jnp.inf, found), scores
+
+
 def _over_models(function: Callable[..., Any], parameters: Any, arrays: Any) -> Any:
     """`vmap` over axis 0 of the parameters, and axis 1 of the arrays and the results."""
     if len(parameters[0]) > 1:
@@ -196,23 +201,28 @@ class HMMEStep(ClassEStep):
     def finish(self, statistics: HMMStatistics) -> HMMStatistics:
         return statistics._replace(emissions=self.inner.finish(statistics.emissions))
 
-    def smoothed(self, block: Block) -> tuple[Array, Array]:
-        """For a lone model: the posterior `(rows, length, states)`, and the rows' scores."""
+    def classify(self, block: Block) -> tuple[Array, Array]:
         totals, hidden = self.infer(block)
-        return hidden.scored.lanes.restore(hidden.posterior[:, 0].mT), totals[0]
+        return _if_possible(hidden.scored.lanes.restore(hidden.posterior[:, 0].mT), totals[0])
+
+    def likeliest_classes(self, block: Block) -> tuple[Array, Array]:
+        return self.paths(block)
+
+    def class_weights(self, block: Block) -> Array:
+        return block.weights[:, None] * observed_positions(block.values)
 
     def filtered(self, block: Block) -> tuple[Array, Array]:
-        """As `smoothed`, given only the positions up to each."""
+        """As `classify`, given only the positions up to each."""
         scored = self._scored(block, may_cut=True)
         forward = partial(recursions.filter_states, pieces=scored.lanes.pieces)
         filtered, terms = self._each(forward, scored.scores)
-        return scored.lanes.restore(filtered[:, 0].mT), scored.total(terms)[0]
+        return _if_possible(scored.lanes.restore(filtered[:, 0].mT), scored.total(terms)[0])
 
     def paths(self, block: Block, key: Array | None = None) -> tuple[Array, Array]:
         """Viterbi's `(rows, length)`, or with a key a draw; and scores as `walk` has them."""
         scored = self._scored(block, may_cut=False)
         paths, terms = self._paths(scored, key)
-        return paths[:, 0].T, scored.total(terms)[0]
+        return _if_possible(paths[:, 0].T, scored.total(terms)[0])
 
     def _paths(self, scored: _Scored, key: Array | None) -> tuple[Array, Array]:
         scores = scored.scores

@@ -174,14 +174,18 @@ class HMM(Model):
             self, initial=self.initial[order], transition=transition, emissions=aligned.components
         )
 
-    def _marginal(self, columns: Any) -> "HMM":
-        return self._holding(self.initial, self.transition, self._all_emissions._marginal(columns))
+    def marginal(self, columns: Any) -> "HMM":
+        return self._holding_parameters(
+            {"emissions": jax.vmap(lambda emission: emission.marginal(columns))(self.emissions)}
+        )
 
-    def _mean(self) -> Array:
+    def mean_vector(self) -> Array:
         raise ValueError(
             "the moments of an HMM depend on the position: take those of "
             "Mixture(markov.stationary(model), model.emissions)"
         )
+
+    covariance_matrix = mean_vector
 
 
 def require_rows(emissions: Any) -> None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.blocks import Block, Sample
+from jaxprob.core.blocks import Block, Columns, Sample
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard, Sampler
 from jaxprob.core.errors import non_negative
 from jaxprob.core.family import Family
@@ -24,7 +24,7 @@ from jaxprob.numerics.columns import column_means
 from jaxprob.numerics.domains import (
     Domain,
 )
-from jaxprob.numerics.linalg import diagonal_matrix, matmul
+from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import safe_log
 
 _BOTH_LEVELS = np.ones((1, 2, 1), bool)
@@ -87,14 +87,17 @@ class Bernoulli(Model):
     def _log_prior(self) -> Array | float:
         return levels.log_prior(self._table, self.pseudocount, _BOTH_LEVELS)
 
-    def _marginal(self, columns: tuple[int, ...]) -> "Bernoulli":
-        return Bernoulli(self.probs[:, np.array(columns)], self.pseudocount)
+    def mean_vector(self) -> Array:
+        return jnp.asarray(self.probs)
 
-    def _mean(self) -> Array:
-        return self.probs
+    def covariance_matrix(self) -> Array:
+        return jnp.diag(self.probs * (1 - self.probs))
 
-    def _covariance(self) -> Array:
-        return diagonal_matrix(self.probs * (1 - self.probs))
+    def marginal(self, columns: Columns) -> "Bernoulli":
+        return Bernoulli(self.probs[np.array(columns)], self.pseudocount)
+
+    def condition(self, columns: Columns, values: Array, rest: Columns) -> "Bernoulli":
+        return self.marginal(rest)
 
 
 class _BinaryEStep(levels.LevelEStep):

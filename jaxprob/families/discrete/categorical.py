@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.blocks import Sample
+from jaxprob.core.blocks import Columns, Sample
 from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import level_counts
@@ -29,7 +29,6 @@ from jaxprob.numerics.bijectors import Free
 from jaxprob.numerics.domains import (
     Distributions,
 )
-from jaxprob.numerics.linalg import diagonal_matrix
 from jaxprob.numerics.requirements import require
 
 
@@ -78,22 +77,25 @@ class Categorical(Model):
     def _log_prior(self) -> Array | float:
         return log_prior(self.probs.mT, self.pseudocount, self._is_valid)
 
-    def _marginal(self, columns: tuple[int, ...]) -> "Categorical":
-        probs = self.probs[:, np.array(columns)]
+    def mean_vector(self) -> Array:
+        return (self.probs * self._codes).sum(1)
+
+    def covariance_matrix(self) -> Array:
+        return jnp.diag((self.probs * (self._codes - self.mean_vector()[:, None]) ** 2).sum(1))
+
+    def marginal(self, columns: Columns) -> "Categorical":
+        probs = self.probs[np.array(columns)]
         if self.levels is None:
             return Categorical(probs, None, self.pseudocount)
         levels = tuple(self.levels[column] for column in columns)
-        return Categorical(probs[..., : max(levels)], levels, self.pseudocount)
+        return Categorical(probs[:, : max(levels)], levels, self.pseudocount)
+
+    def condition(self, columns: Columns, values: Array, rest: Columns) -> "Categorical":
+        return self.marginal(rest)
 
     @property
     def _codes(self) -> Array:
-        return jnp.arange(self.probs.shape[-1], dtype=self.probs.dtype)[None, None]
-
-    def _mean(self) -> Array:
-        return (self.probs * self._codes).sum(2)
-
-    def _covariance(self) -> Array:
-        return diagonal_matrix((self.probs * (self._codes - self._mean()[..., None]) ** 2).sum(2))
+        return jnp.arange(self.probs.shape[-1], dtype=float)[None]
 
 
 class _Levels(Distributions):

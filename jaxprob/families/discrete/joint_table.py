@@ -8,13 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.blocks import Block, Sample
+from jaxprob.core.blocks import Block, Columns, Sample
 from jaxprob.core.declared import Declared, excess_of, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import level_counts
 from jaxprob.core.fields import constant, parameter, static
-from jaxprob.core.model import Model
-from jaxprob.core.pytree import is_traced, largest_exact_integer, pytree, working_dtype
+from jaxprob.core.model import Model, as_stack
+from jaxprob.core.pytree import (
+    is_traced,
+    largest_exact_integer,
+    pytree,
+    unstack,
+    working_dtype,
+)
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.families.discrete import levels as level_tools
@@ -165,13 +171,19 @@ class JointTable(Model):
         cells = math.prod(self._sizes)
         return len(self.rows) * (float(cells) - 1) if cells < 2**100 else math.inf
 
-    def _marginal(self, columns: tuple[int, ...]) -> "JointTable":
-        return self._holding(self._table.project(columns))
+    def mean_vector(self) -> Array:
+        return as_stack(self)._moments()[0][0]
 
-    def _condition(self, given: Any, values: Array, rest: Any) -> "JointTable":
-        evidence = jnp.full(self.rows.shape[-1], jnp.nan, values.dtype)
-        table = self._table.project(rest, evidence.at[np.array(given)].set(values[0]))
-        return self._holding(table.normalized(table.uniform()))
+    def covariance_matrix(self) -> Array:
+        return as_stack(self)._moments()[1][0]
+
+    def marginal(self, columns: Columns) -> "JointTable":
+        return unstack(self._holding(as_stack(self)._table.project(columns)))
+
+    def condition(self, columns: Columns, values: Array, rest: Columns) -> "JointTable":
+        evidence = jnp.full(self.rows.shape[-1], jnp.nan, float).at[np.array(columns)].set(values)
+        table = as_stack(self)._table.project(rest, evidence)
+        return unstack(self._holding(table.normalized(table.uniform())))
 
     def _moments(self) -> tuple[Array, Array]:
         """As a uniform table, plus what the listed rows have beyond it."""
@@ -183,12 +195,6 @@ class JointTable(Model):
         scatter = diagonal_matrix(jnp.asarray(sizes**2 - 1) / 12) + outer(offset, offset)
         listed = einsum("kmi,kmj->kij", excess[..., None] * deviations, deviations)
         return mean, uniform[..., None] * scatter + listed
-
-    def _mean(self) -> Array:
-        return self._moments()[0]
-
-    def _covariance(self) -> Array:
-        return self._moments()[1]
 
 
 def _held_in_floats(support: Support) -> Support:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.core.blocks import Block, Sample
+from jaxprob.core.blocks import Block, Columns, Sample
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.family import Family
 from jaxprob.core.fields import parameter
@@ -26,7 +26,7 @@ from jaxprob.numerics.domains import (
     NonNegative,
 )
 from jaxprob.numerics.draws import poisson_offsets
-from jaxprob.numerics.linalg import diagonal_matrix, matmul
+from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import ratio
 from jaxprob.numerics.special import LOG_TWO_PI, relative_deviance, stirling_remainder
 
@@ -67,14 +67,17 @@ class Poisson(Model):
     def _m_step(self, statistics: tuple[Array, Array]) -> tuple["Poisson", Diagnostics]:
         return Poisson(jnp.maximum(ratio(*statistics, self.rates), _RATE_FLOOR)), Diagnostics()
 
-    def _marginal(self, columns: tuple[int, ...]) -> "Poisson":
-        return Poisson(self.rates[:, np.array(columns)])
+    def mean_vector(self) -> Array:
+        return jnp.asarray(self.rates)
 
-    def _mean(self) -> Array:
-        return self.rates
+    def covariance_matrix(self) -> Array:
+        return jnp.diag(self.rates)
 
-    def _covariance(self) -> Array:
-        return diagonal_matrix(self.rates)
+    def marginal(self, columns: Columns) -> "Poisson":
+        return Poisson(self.rates[np.array(columns)])
+
+    def condition(self, columns: Columns, values: Array, rest: Columns) -> "Poisson":
+        return self.marginal(rest)
 
 
 def _log_saturated(x: Array) -> Array:

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.blocks import Block, Sample
+from jaxprob.core.blocks import Block, Columns, Sample
 from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, Form, Hard
 from jaxprob.core.fields import constant, parameter, static
-from jaxprob.core.model import Model
+from jaxprob.core.model import Model, as_stack
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics, Status
 from jaxprob.core.support import Support
@@ -25,7 +25,7 @@ from jaxprob.numerics.domains import (
     Variances,
 )
 from jaxprob.numerics.floors import SUM_ROUNDING, rounding_of, variance_floor
-from jaxprob.numerics.linalg import diagonal_matrix, einsum, matmul, nearest_orthogonal
+from jaxprob.numerics.linalg import diagonal_matrix, matmul, nearest_orthogonal
 from jaxprob.numerics.logspace import has_vanished, ratio
 
 
@@ -148,25 +148,24 @@ class FactorAnalyzer(Model):
             self.mean, self.loadings, self.noise, self.isotropic, self.tied, anchor
         )
 
-    def _marginal(self, columns: tuple[int, ...]) -> "FactorAnalyzer":
+    def mean_vector(self) -> Array:
+        return jnp.asarray(self.mean)
+
+    def covariance_matrix(self) -> Array:
+        return matmul(self.loadings.T, self.loadings) + jnp.diag(self.noise)
+
+    def marginal(self, columns: Columns) -> "FactorAnalyzer":
         return jax.tree.map(lambda array: array[..., np.array(columns)], self)
 
-    def _condition(self, given: Any, values: Array, rest: Any) -> "FactorAnalyzer":
-        known, others = self._marginal(given), self._marginal(rest)
-        values, observed = split_missing(values)
+    def condition(self, columns: Columns, values: Array, rest: Columns) -> "FactorAnalyzer":
+        known, others = as_stack(self.marginal(columns)), self.marginal(rest)
+        values, observed = split_missing(jnp.asarray(values, float)[None])
         # A missing value becomes a column with no loadings, which then tells nothing.
-        e_step = FactorEStep(
-            known.mean, known.loadings * observed[None], known.noise, COMPLETE, SOFT
-        )
-        factors = e_step.infer(Block(values))[1].factors[..., 0]
-        mean = others.mean + einsum("ki,kid->kd", factors, others.loadings)
-        return self._holding(mean, matmul(e_step.root, others.loadings), others.noise)
-
-    def _mean(self) -> Array:
-        return self.mean
-
-    def _covariance(self) -> Array:
-        return matmul(self.loadings.mT, self.loadings) + diagonal_matrix(self.noise)
+        loadings = known.loadings * observed[None]
+        e_step = FactorEStep(known.mean, loadings, known.noise, COMPLETE, SOFT)
+        factors = e_step.infer(Block(values))[1].factors[0, :, 0]
+        mean = others.mean + matmul(factors, others.loadings)
+        return self._holding(mean, matmul(e_step.root[0], others.loadings), others.noise)
 
     def _encode(self, block: Array, missing: bool) -> Array:
         return self._e_step(Form(missing)).infer(Block(block))[1].factors.mT

@@ -61,10 +61,6 @@ class Ellipsoids(NamedTuple):
         mean, variances = lax.stop_gradient((self.mean, self.variances))
         return (abs(variances / variance_floor(mean**2) - 1) < 1e-3).all(0)
 
-    def scaled(self, factor: Array) -> Array:
-        """The covariances, each times its entry of `factor` `(k,)`."""
-        return self.covariance * jnp.expand_dims(factor, range(1, self.covariance.ndim))
-
     def quadratic(self, form: Form, hard: Hard = SOFT) -> QuadraticForm:
         """With `hard.missing`, a missing value is set to its mode and then treated as observed."""
         (k, d), (missing, expanded, guarded, _) = self.mean.shape, form

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.core.blocks import Block
+from jaxprob.core.blocks import Block, Columns
 from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
 from jaxprob.core.fields import constant, parameter, static
-from jaxprob.core.model import Model
+from jaxprob.core.model import Model, as_stack
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import pytree, stack, unstack
@@ -110,17 +110,20 @@ class Gaussian(Model):
     def _recentred(self, statistics: Moments, previous: "Gaussian") -> Moments:
         return statistics.about(self.mean - previous.mean)
 
-    def _marginal(self, columns: tuple[int, ...]) -> "Gaussian":
-        return Gaussian(*self._ellipsoids.marginal(columns), self.tied)
+    def mean_vector(self) -> Array:
+        return jnp.asarray(self.mean)
 
-    def _condition(self, given: Any, values: Array, rest: Any) -> "Gaussian":
-        return Gaussian(*self._ellipsoids.condition(given, values, rest), self.tied)
+    def covariance_matrix(self) -> Array:
+        return as_stack(self)._ellipsoids.matrices[0]
 
-    def _mean(self) -> Array:
-        return self.mean
+    def marginal(self, columns: Columns) -> "Gaussian":
+        return Gaussian(*unstack(as_stack(self)._ellipsoids.marginal(columns)), self.tied)
 
-    def _covariance(self) -> Array:
-        return self._ellipsoids.matrices
+    def condition(self, columns: Columns, values: Array, rest: Columns) -> "Gaussian":
+        found = as_stack(self)._ellipsoids.condition(
+            columns, jnp.asarray(values, float)[None], rest
+        )
+        return Gaussian(*unstack(found), self.tied)
 
 
 class _GaussianEStep(EStep):

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.core.blocks import Block, Sample
+from jaxprob.core.blocks import Block, Columns, Sample
 from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import non_negative, one_of
 from jaxprob.core.family import Family
 from jaxprob.core.fields import parameter, static
-from jaxprob.core.model import Model
-from jaxprob.core.pytree import pytree
+from jaxprob.core.model import Model, as_stack, one_row
+from jaxprob.core.pytree import pytree, unstack
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.families.gaussian import covariance as covariances
@@ -115,22 +115,25 @@ class StudentT(Model):
     def _recentred(self, statistics: _Statistics, previous: "StudentT") -> _Statistics:
         return statistics._replace(moments=statistics.moments.about(self.mean - previous.mean))
 
-    def _marginal(self, columns: tuple[int, ...]) -> "StudentT":
-        return StudentT(*self._ellipsoids.marginal(columns), self.df, self.tied, self.fixed_df)
+    def mean_vector(self) -> Array:
+        return jnp.where(self.df > 1, self.mean, jnp.nan)
 
-    def _condition(self, given: Any, values: Array, rest: Any) -> "StudentT":
-        known = self._marginal(given)._e_step(INCOMPLETE).infer(Block(values))[1]
-        df = (self.df[:, None] + known.dims)[:, 0]
-        others = self._ellipsoids.condition(given, values, rest)
-        scale = others.scaled((self.df + known.squared[:, 0]) / df)
-        return StudentT(others.mean, scale, df, fixed_df=self.fixed_df)
+    def covariance_matrix(self) -> Array:
+        df = jnp.asarray(self.df)
+        return as_stack(self)._ellipsoids.matrices[0] * jnp.where(df > 2, df / (df - 2), jnp.nan)
 
-    def _mean(self) -> Array:
-        return jnp.where(self.df[:, None] > 1, self.mean, jnp.nan)
+    def marginal(self, columns: Columns) -> "StudentT":
+        found = unstack(as_stack(self)._ellipsoids.marginal(columns))
+        return StudentT(*found, self.df, self.tied, self.fixed_df)
 
-    def _covariance(self) -> Array:
-        inflation = jnp.where(self.df > 2, self.df / (self.df - 2), jnp.nan)
-        return self._ellipsoids.matrices * inflation[:, None, None]
+    def condition(self, columns: Columns, values: Array, rest: Columns) -> "StudentT":
+        marginal = self.marginal(columns)
+        block = one_row(marginal, values)
+        known = as_stack(marginal)._e_step(INCOMPLETE).infer(block)[1]
+        df = self.df + known.dims[0, 0]
+        mean, scale = unstack(as_stack(self)._ellipsoids.condition(columns, block.values, rest))
+        scale *= (self.df + known.squared[0, 0]) / df
+        return StudentT(mean, scale, df, fixed_df=self.fixed_df)
 
 
 class _StudentEStep(EStep):

@@ -1,25 +1,39 @@
 """One column of one component: its statistics and its M-step. Every parameter is a scalar."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.core.support import Support
 from jaxprob.families.univariate.information import Information, fisher_information
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.domains import DOMAINS
 from jaxprob.numerics.floors import rounding_of
 from jaxprob.numerics.linalg import diagonal, diagonal_matrix, eigh, factor_of, matmul, outer
 
-if TYPE_CHECKING:
-    from jaxprob.families.univariate.family import univariate
-
 Parameters = dict[str, Array]
 # Newton's step takes at least this share of the expected curvature, which also serves at a kink.
 _LEAST_CURVATURE = 0.8
 # Below this, a parameter that has no units no longer moves the density.
 _LEAST_INFORMATION = 1e-9
+
+
+class Density(Protocol):
+    """What its columns and models use of a `univariate` family."""
+
+    _constraints: tuple[tuple[str, str], ...]
+    _support_name: str
+    _is_exact: bool
+    _log_prob: Callable[[Parameters, Array], Array]
+    _statistics: Callable[[Array], Any]
+    _estimate: Callable[[Any], Parameters]
+
+    def _optional(self, name: str) -> Callable[..., Array]: ...
+
+    def _support(self) -> Support: ...
 
 
 class Derivatives(NamedTuple):
@@ -31,7 +45,7 @@ class Derivatives(NamedTuple):
 
 
 class Column(NamedTuple):
-    family: "univariate"
+    family: Density
     parameters: Parameters
 
     @property

@@ -1,7 +1,7 @@
 """The model of any `univariate` family."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +14,11 @@ from jaxprob.core.fields import static
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import is_traced, pytree
 from jaxprob.core.support import Support
-from jaxprob.families.univariate.column import Column, Derivatives, Parameters
+from jaxprob.families.univariate.column import Column, Density, Derivatives, Parameters
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.domains import DOMAINS
 from jaxprob.numerics.linalg import cholesky, diagonal, diagonal_matrix, einsum
 from jaxprob.numerics.logspace import has_vanished, ratio
-
-if TYPE_CHECKING:
-    from jaxprob.families.univariate.family import univariate
 
 
 @pytree
@@ -38,7 +35,7 @@ class Univariate(Model):
     """
 
     parameters: Parameters
-    family: "univariate" = static()
+    family: Density = static()
 
     def __post_init__(self) -> None:
         if not hasattr(self.family, "_constraints"):

@@ -11,17 +11,93 @@ import numpy as np
 from jaxprob.core.printing import is_readable
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import is_traced, working_dtype
-from jaxprob.core.support import Support
+from jaxprob.core.support import Support, minus_one_is_missing
 from jaxprob.data.containers import as_numbers, unwrap
+from jaxprob.data.layouts.chains import Chains
 from jaxprob.data.packing import Census, Packed
 from jaxprob.data.padding import SMALL_ENTRIES, capacity_for, power_of_four
 from jaxprob.data.sequences import as_list, pack, unpacked
-from jaxprob.data.validation import minus_one_is_missing
 
 # For so few, a block of rows would be mostly padding; and short ones then share one length.
 _FEW_SEQUENCES, _SHORT = 128, 32
 # Up to so many entries, a padded position or sequence costs less than compiling for another size.
 _CHEAP_ENTRIES = 2**14
+
+
+class Emissions(Chains):
+    """`(n, length, d)`."""
+
+    def read(self, x: Any, name: str) -> Any:
+        """`Packed` sequences for a list, and otherwise the array as it is."""
+        if isinstance(x, Packed):
+            return x
+        if (listed := as_list(x)) is not None:
+            packed = pack(listed, self.support, name)
+            # Among covariates, -1 is a number.
+            return Packed(packed.pool * 1.0, packed.lengths) if name == "covariates" else packed
+        array = as_numbers(unwrap(x, name), name)
+        if name == "covariates":
+            # The responses show which way two axes are meant: see `aligned`.
+            return array * 1.0
+        if array.ndim == 2 and name != "labels":
+            rows, columns = array.shape
+            raise ValueError(
+                f"{name} has shape {array.shape}, which could be read in two ways: for one "
+                f"sequence of {rows} positions and {columns} column(s), pass [{name}] or "
+                f"{name}[None]; for {rows} sequence(s) of {columns} positions and one column, pass "
+                f"{name}[..., None]"
+            )
+        return array
+
+    def with_all_axes(self, array: Any, name: str) -> Any:
+        if isinstance(array, Packed):
+            return Packed(self.with_all_axes(array.pool[None], name)[0], array.lengths)
+        shape = array.shape
+        if not 1 <= len(shape) <= 3 or 0 in shape:
+            raise ValueError(
+                f"{name} must be (n, length, d), (length,) or a list of sequences (length, d), and "
+                f"not be empty: it has shape {shape}"
+            )
+        array = array[None] if array.ndim == 1 else array
+        array = array[..., None] if array.ndim == 2 else array
+        if (depth := self.support.depth) not in (None, array.shape[2]):
+            raise ValueError(
+                f"{name} has {array.shape[2]} column(s) at each position, where {depth} are "
+                f"expected; pass one sequence (length, d) as [{name}]"
+            )
+        return array
+
+    def lengthened(self, array: Any) -> Any:
+        """With missing positions up to a rung."""
+        if isinstance(array, Packed):
+            return array
+        n, length, _ = array.shape
+        rung = max(_doubled(length), _SHORT * (n <= _FEW_SEQUENCES))
+        step = rung if n * rung <= _CHEAP_ENTRIES else max(_doubled(length) // 16, 1)
+        if length == 1 or length % step == 0:
+            return array
+        # Among measurements an integer -1 draws a warning, which padding must not.
+        is_marked = array.dtype.kind in "biu" and (
+            self.support.kind != "real" or (array == -1).any()
+        )
+        dtype = np.result_type(array.dtype, np.int8 if is_marked else np.float32)
+        shape = n, -(-length // step) * step, array.shape[2]
+        longer = np.empty(shape, dtype)
+        longer[:, :length], longer[:, length:] = array, -1 if is_marked else np.nan
+        return longer
+
+    def capacity(self, count: int, width: int) -> int:
+        """The rung for `count` sequences of `width` entries. One alone is common, and stays one."""
+        if count > _FEW_SEQUENCES:
+            return capacity_for(count, width)
+        is_cheap = power_of_four(count) * width <= _CHEAP_ENTRIES
+        return min(
+            power_of_four(count) if is_cheap else _doubled(count), capacity_for(count, width)
+        )
+
+    def least_block(self, rows: int) -> int:
+        """Recursions along sequences gain more from a wide block than they lose on its padding."""
+        return rows
 
 
 def is_emitted(support: Any) -> bool:
@@ -32,48 +108,6 @@ def is_emitted(support: Any) -> bool:
 def state_support(states: int) -> Support:
     """That of the labels of positions."""
     return Support("level", 1, states).emitted()
-
-
-def read(x: Any, support: Support, name: str) -> Any:
-    """`Packed` sequences for a list, and otherwise the array as it is."""
-    if isinstance(x, Packed):
-        return x
-    if (listed := as_list(x)) is not None:
-        packed = pack(listed, support, name)
-        # Among covariates, -1 is a number.
-        return Packed(packed.pool * 1.0, packed.lengths) if name == "covariates" else packed
-    array = as_numbers(unwrap(x, name), name)
-    if name == "covariates":
-        # The responses show which way two axes are meant: see `aligned`.
-        return array * 1.0
-    if array.ndim == 2 and name != "labels":
-        rows, columns = array.shape
-        raise ValueError(
-            f"{name} has shape {array.shape}, which could be read in two ways: for one sequence "
-            f"of {rows} positions and {columns} column(s), pass [{name}] or {name}[None]; for "
-            f"{rows} sequence(s) of {columns} positions and one column, pass {name}[..., None]"
-        )
-    return array
-
-
-def with_all_axes(array: Any, support: Support, name: str) -> Any:
-    """`(n, length, d)`, once the shape is found to suit `support`."""
-    if isinstance(array, Packed):
-        return Packed(with_all_axes(array.pool[None], support, name)[0], array.lengths)
-    shape = array.shape
-    if not 1 <= len(shape) <= 3 or 0 in shape:
-        raise ValueError(
-            f"{name} must be (n, length, d), (length,) or a list of sequences (length, d), and "
-            f"not be empty: it has shape {shape}"
-        )
-    array = array[None] if array.ndim == 1 else array
-    array = array[..., None] if array.ndim == 2 else array
-    if support.depth not in (None, array.shape[2]):
-        raise ValueError(
-            f"{name} has {array.shape[2]} column(s) at each position, where {support.depth} are "
-            f"expected; pass one sequence (length, d) as [{name}]"
-        )
-    return array
 
 
 def lengths_of(array: Any) -> np.ndarray:
@@ -111,34 +145,8 @@ def aligned(arrays: list[Any], names: list[str]) -> list[Any]:
     return arrays if is_listed and Census().add(first).is_uneven else list(map(unpacked, arrays))
 
 
-def sequence_capacity(count: int, width: int) -> int:
-    """The rung for `count` sequences of `width` entries. One alone is common, and stays one."""
-    if count > _FEW_SEQUENCES:
-        return capacity_for(count, width)
-    is_cheap = power_of_four(count) * width <= _CHEAP_ENTRIES
-    return min(power_of_four(count) if is_cheap else _doubled(count), capacity_for(count, width))
-
-
 def _doubled(count: int) -> int:
     return 1 << (count - 1).bit_length()
-
-
-def lengthened(array: Any, support: Support) -> Any:
-    """`(n, length, d)` with missing positions up to a rung, so a new length compiles nothing."""
-    if not support.is_emitted or isinstance(array, Packed):
-        return array
-    n, length, _ = array.shape
-    rung = max(_doubled(length), _SHORT * (n <= _FEW_SEQUENCES))
-    step = rung if n * rung <= _CHEAP_ENTRIES else max(_doubled(length) // 16, 1)
-    if length == 1 or length % step == 0:
-        return array
-    # Among measurements an integer -1 draws a warning, which padding must not.
-    is_marked = array.dtype.kind in "biu" and (support.kind != "real" or (array == -1).any())
-    dtype = np.result_type(array.dtype, np.int8 if is_marked else np.float32)
-    shape = n, -(-length // step) * step, array.shape[2]
-    longer = np.empty(shape, dtype)
-    longer[:, :length], longer[:, length:] = array, -1 if is_marked else np.nan
-    return longer
 
 
 def is_partly_missing(parts: list[tuple[Any, Support]]) -> Any:

@@ -1,0 +1,42 @@
+"""How much data there is. Whatever needs that figure asks here."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.core.blocks import Block
+from jaxprob.core.programs import on_host
+from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.numerics.blocks import block_size, long_sum
+from jaxprob.numerics.columns import is_missing
+
+
+class Counts(NamedTuple):
+    """Of what is observed and has weight. A row of a table is one position."""
+
+    observations: Array  # the weight of the positions
+    positions: Array
+    rows: Array
+
+
+@reduces_rows
+def count_data(rows: Rows) -> Counts:
+    def count(block: Block) -> Counts:
+        weights, labels = block.weights, block.labels
+        each = jnp.zeros_like(weights) if labels is None else (labels >= 0).astype(weights.dtype)
+        for layout, part in zip(rows.layouts, jax.tree.leaves(block.values), strict=False):
+            seen = (~is_missing(layout.observations(part))).any(2).sum(1)
+            each = jnp.maximum(each, seen.astype(each.dtype))
+        each = jnp.where(weights > 0, each, 0)
+        return Counts(*map(long_sum, (weights * each, each, jnp.sign(each))))
+
+    return rows.total(count, block_size(2 * rows.width))
+
+
+def observation_count(rows: Rows) -> Array | int:
+    """The weight of the observations. A complete table needs no pass."""
+    if rows.weights is None and not rows.may_hold_gaps:
+        return len(rows)
+    return on_host(count_data(rows).observations)

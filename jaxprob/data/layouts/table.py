@@ -1,0 +1,46 @@
+"""A table `(n, d)`, in which each row is one observation."""
+
+from typing import Any
+
+from jax import Array
+
+from jaxprob.core.titles import column_names
+from jaxprob.data.containers import read_array
+from jaxprob.data.layouts.base import Layout
+
+
+class Table(Layout):
+    may_end_early = False
+
+    def read(self, x: Any, name: str) -> Any:
+        return read_array(x, name)
+
+    def titles(self, x: Any) -> list[Any]:
+        return column_names(x)
+
+    def with_all_axes(self, array: Any, name: str) -> Any:
+        shape, width = array.shape, self.support.width
+        if array.ndim not in (1, 2):
+            raise ValueError(
+                f"{name} must have shape (rows, columns) or (rows,), not {shape}: "
+                "reshape it so that each example is one row"
+            )
+        array = array[:, None] if array.ndim == 1 else array
+        if 0 in shape:
+            raise ValueError(f"{name} has no {'rows' if shape[0] == 0 else 'columns'}")
+        if width not in (None, array.shape[1]):
+            hint = f"; write one row as [{name}]" if shape == (width,) else ""
+            raise ValueError(
+                f"{name} has the wrong width: {array.shape[1]} column(s) in shape {shape}, "
+                f"where {width} are expected{hint}"
+            )
+        return array
+
+    def place(self, row: int, observation: int) -> str:
+        return f"row {row}"
+
+    def observations(self, part: Array) -> Array:
+        return part[:, None]
+
+    def entries(self, length: int | None) -> int:
+        return self.support.width or 1
