@@ -15,10 +15,12 @@ from jaxprob.core.archive import FilePath, read_archive, write_archive
 from jaxprob.core.family import Family
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_family, require_model
-from jaxprob.core.pytree import is_traced
 from jaxprob.core.result import Fit
 from jaxprob.core.row_e_step import defines
 from jaxprob.core.titles import titled, titles_of
+from jaxprob.core.tracing import (
+    require_concrete,
+)
 from jaxprob.core.verbs import verb
 from jaxprob.density.model import KDE
 from jaxprob.families.discrete.bernoulli import Bernoulli
@@ -70,10 +72,9 @@ def save(path: FilePath, model: Model | Fit | Schema) -> None:
     if isinstance(model, Schema):
         content: dict[str, Any] = {"schema": describe_schema(model)}
     else:
-        own = require_model(model.model if isinstance(model, Fit) else model)
-        if is_traced(model):
-            raise ValueError("a traced model cannot be saved: return it from jit or vmap first")
-        content = {"model": _describe(own, arrays)}
+        checked = require_model(model.model if isinstance(model, Fit) else model)
+        require_concrete(model, "a traced model cannot be saved: return it from jit or vmap first")
+        content = {"model": _describe(checked, arrays)}
         if isinstance(model, Fit):
             names = [field.name for field in dataclasses.fields(Fit)][1:-1]
             content["fit"] = _describe({name: getattr(model, name) for name in names}, arrays)
@@ -111,7 +112,7 @@ def _describe_option(name: str, value: Any) -> Any:
     if isinstance(value, univariate):
         return describe_univariate(value)
     if isinstance(value, tuple):
-        return [_describe_option(name, own) for own in value]
+        return [_describe_option(name, item) for item in value]
     if not isinstance(value, str | int | float | np.generic | None):
         raise TypeError(f"{name} cannot be saved: an option must be text, a number or a tuple")
     return value
@@ -160,7 +161,7 @@ def _unwrapped(families: Iterable[Family]) -> Iterator[Family]:
     for family in map(checked_family, families):
         yield family
         inner = [*getattr(family, "parts", {}).values(), getattr(family, "family", None)]
-        yield from _unwrapped(own for own in inner if isinstance(own, Family))
+        yield from _unwrapped(part for part in inner if isinstance(part, Family))
 
 
 def _rebuild(node: dict[str, Any], arrays: dict[str, np.ndarray], families: list[Family]) -> Any:
@@ -170,14 +171,14 @@ def _rebuild(node: dict[str, Any], arrays: dict[str, np.ndarray], families: list
         array = arrays[node["array"]]
         is_exact = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
         return jax.device_put(array) if is_exact else array
-    fields = {name: _rebuild(own, arrays, families) for name, own in node["fields"].items()}
-    fields |= {name: _rebuild_option(own, families) for name, own in node["options"].items()}
+    fields = {name: _rebuild(field, arrays, families) for name, field in node["fields"].items()}
+    fields |= {name: _rebuild_option(option, families) for name, option in node["options"].items()}
     titles = {path: tuple(names) for path, names in node.get("columns", {}).items()}
     if "type" in node:
         return titled(_MODELS[node["type"]](**fields), titles)
-    classes = {own.model_class for own in families if hasattr(own, "model_class")}
+    classes = {family.model_class for family in families if hasattr(family, "model_class")}
     name = node["own_type"]
-    kind = only_one({own for own in classes if own.__name__ == name}, repr(name))
+    kind = only_one({candidate for candidate in classes if candidate.__name__ == name}, repr(name))
     if fields.keys() - {field.name for field in dataclasses.fields(kind)}:
         raise UnknownFamily(f"its {name} has the fields {list(fields)}, and yours lacks some")
     return titled(kind(**fields), titles)
@@ -185,5 +186,5 @@ def _rebuild(node: dict[str, Any], arrays: dict[str, np.ndarray], families: list
 
 def _rebuild_option(value: Any, families: list[Family]) -> Any:
     if isinstance(value, list):
-        return tuple(_rebuild_option(own, families) for own in value)
+        return tuple(_rebuild_option(item, families) for item in value)
     return find_univariate(value, families) if isinstance(value, dict) else value

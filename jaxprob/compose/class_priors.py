@@ -208,7 +208,7 @@ class LogOdds(Domain):
     def __init__(self, gate: Gate) -> None:
         self.gate = gate
 
-    def constrain(self, free: Free, name: str, values: Array, unit: Any) -> Array:
+    def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
         return jnp.asarray(values).at[..., 1:].add(free(name, values[..., 1:].shape))
 
     def standardize(self, values: Array, change: Array) -> Array:

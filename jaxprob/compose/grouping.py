@@ -12,7 +12,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.blocks import Block, Sample
-from jaxprob.core.programs import program, switch
+from jaxprob.core.programs import program
+from jaxprob.core.tracing import (
+    switch,
+)
+from jaxprob.core.types import Integer
 from jaxprob.numerics.lloyd import Points
 from jaxprob.numerics.moves import improve
 from jaxprob.numerics.seeding import SEEDINGS, partition, seeding_draws, sphere
@@ -61,24 +65,30 @@ def _features(embed: Embedding, block: Block, weights: Array) -> Array:
 
 @program
 def _sphered(features: Array, weights: Array) -> Array:
-    return lax.map(lambda own: sphere(*own), (features, weights))
+    return lax.map(lambda pair: sphere(*pair), (features, weights))
 
 
 @program
 def _seeded(
-    key: Array, features: Array, sample: Sample, k: Any, slots: int, seedings: Any, is_refined: Any
+    key: Array,
+    features: Array,
+    sample: Sample,
+    k: Integer,
+    slots: int,
+    seedings: Integer,
+    is_refined: Any,
 ) -> Array:
-    def split(own: tuple[Array, Array, Array]) -> Array:
-        points = Points.of(*own[:2], sample.labels, slots)
-        return partition(points, own[2], k, seedings, is_refined)
+    def split(arrays: tuple[Array, Array, Array]) -> Array:
+        points = Points.of(*arrays[:2], sample.labels, slots)
+        return partition(points, arrays[2], k, seedings, is_refined)
 
     uniforms = seeding_draws(key, sample.restart, is_refined, len(features), k, slots)
     return lax.map(split, (features, sample.weights, uniforms))
 
 
 @program
-def _improved(features: Array, sample: Sample, members: Array, k: Any) -> Array:
-    def move(own: tuple[Array, Array, Array]) -> Array:
-        return improve(Points.of(*own[:2], sample.labels, members.shape[1]), own[2], k)
+def _improved(features: Array, sample: Sample, members: Array, k: Integer) -> Array:
+    def move(arrays: tuple[Array, Array, Array]) -> Array:
+        return improve(Points.of(*arrays[:2], sample.labels, members.shape[1]), arrays[2], k)
 
     return lax.map(move, (features, sample.weights, members))

@@ -22,6 +22,7 @@ from jaxprob.core.family import Family, compiled_start
 from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.programs import program
 from jaxprob.core.support import Support
+from jaxprob.core.types import Integer
 from jaxprob.numerics.columns import column_ranges
 from jaxprob.numerics.logspace import ratio
 from jaxprob.numerics.seeding import isolated_rows
@@ -66,8 +67,8 @@ class mixture(Family[Any]):
         return f"mixture(family={self.family!r}, k={self.k}{options})"
 
     def _covariates(self) -> Support | None:
-        own = Support.of_covariates() if self.gating else None
-        return covariates_of(self.family._covariates(), own)
+        of_gate = Support.of_covariates() if self.gating else None
+        return covariates_of(self.family._covariates(), of_gate)
 
     def _support(self) -> Any:
         return self.family._support()
@@ -109,7 +110,7 @@ class mixture(Family[Any]):
 
 
 @program
-def _dense_weights(embed: Callable[..., Array], sample: Sample, k: Any) -> Array:
+def _dense_weights(embed: Callable[..., Array], sample: Sample, k: Integer) -> Array:
     """Without the rows that are taken for noise, each of which could seize a component."""
 
     def of_mixture(weights: Array) -> Array:
@@ -122,7 +123,13 @@ def _dense_weights(embed: Callable[..., Array], sample: Sample, k: Any) -> Array
 
 
 def _from_groups(
-    family: Family, key: Array, sample: Sample, members: Array, k: Any, gating: bool, noise: bool
+    family: Family,
+    key: Array,
+    sample: Sample,
+    members: Array,
+    k: Integer,
+    gating: bool,
+    noise: bool,
 ) -> MixtureBase:
     """Stacked mixtures, from the rows' weights `(mixtures, slots, rows)` in each group."""
     model = start_from_groups(family, key, sample._replace(ranges=None), members, k)
@@ -141,14 +148,14 @@ def _with_noise(plain: Mixture, sample: Sample, members: Array) -> Mixture:
     if ranges is None:
         ranges = jax.tree.map(partial(column_ranges, sample.weights.sum(0)), sample.values)
     low, high = jax.tree.map(
-        lambda own: jnp.repeat(own[None], len(kept), 0), noise_bounds(plain._support(), ranges)
+        lambda bound: jnp.repeat(bound[None], len(kept), 0), noise_bounds(plain._support(), ranges)
     )
     weights = jnp.concatenate([kept * plain.weights, 1 - kept], 1)
     return NoisyMixture(weights, plain.components, low, high)
 
 
 def start_from_groups(
-    family: Family, key: Array, sample: Sample, members: Array, k: Any
+    family: Family, key: Array, sample: Sample, members: Array, k: Integer
 ) -> Mixture:
     """Stacked mixtures with a component for each group. Those past the first `k` weigh nothing."""
     counts, k = members.sum(2), jnp.asarray(k, members.dtype)

@@ -59,8 +59,8 @@ class Box(NamedTuple):
 
 def require_flat_density(components: Any) -> None:
     """Refuse a family or a model over whose rows no box is uniform."""
-    for own in jax.tree.leaves(components._support()):
-        if own.order or own.domain in ("direction", "simplex"):
+    for support in jax.tree.leaves(components._support()):
+        if support.order or support.domain in ("direction", "simplex"):
             raise ValueError(
                 "noise is uniform over columns, so it suits no sequences or directions"
             )
@@ -70,12 +70,12 @@ def noise_bounds(supports: Any, ranges: Values) -> tuple[Any, Any]:
     """`(d,)` each. Levels and angles span their whole support, and the rest the data's range."""
 
     def bound(side: int, support: Support, part: Array) -> Array:
-        own = part[side]
+        end = part[side]
         if support.kind == "level":
-            return jnp.zeros_like(own) + side * (jnp.array(support.levels, own.dtype) - 1)
+            return jnp.zeros_like(end) + side * (jnp.array(support.levels, end.dtype) - 1)
         if support.domain == "angle":
-            return jnp.full_like(own, (2 * side - 1) * math.pi)
-        return jnp.where(jnp.isfinite(own), own, side)
+            return jnp.full_like(end, (2 * side - 1) * math.pi)
+        return jnp.where(jnp.isfinite(end), end, side)
 
     low, high = (jax.tree.map(lambda *a, s=side: bound(s, *a), supports, ranges) for side in (0, 1))
     return low, high
@@ -87,8 +87,8 @@ def _middle(support: Support, low: Array, high: Array) -> Array:
 
 def _joined(components: Array, noise: Array) -> Array:
     """`(mixtures * (k + 1), ...)`, from `(mixtures * k, ...)` and `(mixtures, ...)`."""
-    own = components.reshape(len(noise), -1, *noise.shape[1:])
-    return jnp.concatenate([own, noise[:, None]], 1).reshape(-1, *noise.shape[1:])
+    grouped = components.reshape(len(noise), -1, *noise.shape[1:])
+    return jnp.concatenate([grouped, noise[:, None]], 1).reshape(-1, *noise.shape[1:])
 
 
 class WithUniform(EStep):
@@ -113,8 +113,8 @@ class WithUniform(EStep):
         return _joined(scores, -total), hidden
 
     def _split(self, responsibilities: Array) -> tuple[Array, Array]:
-        own = responsibilities.reshape(-1, self.classes, responsibilities.shape[1])
-        return own[:, :-1].reshape(-1, own.shape[2]), own[:, -1]
+        grouped = responsibilities.reshape(-1, self.classes, responsibilities.shape[1])
+        return grouped[:, :-1].reshape(-1, grouped.shape[2]), grouped[:, -1]
 
     def statistics(self, hidden: Any, responsibilities: Array) -> Any:
         return self.inner.statistics(hidden, self._split(responsibilities)[0])
@@ -123,7 +123,7 @@ class WithUniform(EStep):
         return self.inner.finish(statistics)
 
     def _drawn(self, draw: Callable[..., Values], key: Array, component: Array) -> Values:
-        mixture, own = jnp.divmod(component, self.classes)
+        mixture, choice = jnp.divmod(component, self.classes)
         key, *keys = jax.random.split(key, 1 + len(jax.tree.leaves(self.box[0])))
 
         def merge(support: Support, low: Array, high: Array, part: Array) -> Array:
@@ -131,9 +131,9 @@ class WithUniform(EStep):
             places = jax.random.uniform(keys.pop(), low.shape, low.dtype)
             steps = places * (high - low + (support.kind != "real"))
             noise = jnp.minimum(low + (steps if support.kind == "real" else jnp.floor(steps)), high)
-            return jnp.where((own == self.classes - 1)[:, None], noise.astype(part.dtype), part)
+            return jnp.where((choice == self.classes - 1)[:, None], noise.astype(part.dtype), part)
 
-        inner = mixture * (self.classes - 1) + jnp.minimum(own, self.classes - 2)
+        inner = mixture * (self.classes - 1) + jnp.minimum(choice, self.classes - 2)
         return jax.tree.map(merge, *self.box, draw(key, inner))
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Values:
@@ -141,8 +141,8 @@ class WithUniform(EStep):
         return self._drawn(lambda key, chosen: draw(key, chosen, covariates), key, component)
 
     def fill(self, hidden: Any, responsibilities: Array) -> Values:
-        own, noise = self._split(responsibilities)
-        rest = own.sum(0)[:, None]
+        of_components, noise = self._split(responsibilities)
+        rest = of_components.sum(0)[:, None]
 
         def merge(support: Support, low: Array, high: Array, guess: Array) -> Array:
             # A uniform favours no level and no angle.
@@ -150,9 +150,9 @@ class WithUniform(EStep):
                 return guess
             return rest * guess + matmul(noise.T, (low + high) / 2)
 
-        return jax.tree.map(merge, *self.box, self.inner.fill(hidden, ratio(own, rest.T)))
+        return jax.tree.map(merge, *self.box, self.inner.fill(hidden, ratio(of_components, rest.T)))
 
     def fill_at_random(self, key: Array, hidden: Any, component: Array) -> Values:
         return self._drawn(
-            lambda key, own: self.inner.fill_at_random(key, hidden, own), key, component
+            lambda key, chosen: self.inner.fill_at_random(key, hidden, chosen), key, component
         )

@@ -103,7 +103,7 @@ class Product(Model):
 
 class _ProductEStep(EStep):
     def __init__(self, models: dict[str, Model], form: Form, hard: Hard) -> None:
-        self.parts = parts = {name: own._e_step(form, hard) for name, own in models.items()}
+        self.parts = parts = {name: model._e_step(form, hard) for name, model in models.items()}
         self.row_cost = sum(part.row_cost for part in parts.values())
         self.entry_cost = max(part.entry_cost for part in parts.values())
         factors = [part.cancellation for part in parts.values() if part.cancellation is not None]
@@ -111,7 +111,7 @@ class _ProductEStep(EStep):
 
     def infer(self, block: Block) -> tuple[Array, Parts]:
         found = {name: part.infer(block.part(name)) for name, part in self.parts.items()}
-        hidden = {name: own for name, (_, own) in found.items()}
+        hidden = {name: inferred for name, (_, inferred) in found.items()}
         return _total(scores for scores, _ in found.values()), hidden
 
     def statistics(self, hidden: Parts, responsibilities: Array) -> Parts:
@@ -126,7 +126,10 @@ class _ProductEStep(EStep):
 
         def draw(key: Array, component: Array, covariates: Array | None) -> Parts:
             keys = _keys_for(key, self.parts)
-            return {name: own(keys[name], component, covariates) for name, own in samplers.items()}
+            return {
+                name: sampler(keys[name], component, covariates)
+                for name, sampler in samplers.items()
+            }
 
         return draw
 

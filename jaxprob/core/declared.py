@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
-from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.pytree import working_dtype
+from jaxprob.core.tracing import (
+    namespace,
+    possibly,
+    without_gradient,
+)
 from jaxprob.numerics.bijectors import Free, within
 from jaxprob.numerics.domains import Domain
 from jaxprob.numerics.requirements import require_shape
@@ -36,7 +38,7 @@ class Declared(NamedTuple):
         """Probabilities may be typed to a few decimals. Gradients take their sum as a constant."""
         if not (axes := self.domain.summed_axes):
             return self.values
-        probs = self.values if is_traced(self.values) else np.asarray(self.values)
+        probs = namespace(self.values).asarray(self.values)
         excess = excess_of(probs.sum(tuple(range(-axes, 0)), keepdims=True))
         return self.values if excess is None else probs / excess
 
@@ -44,9 +46,9 @@ class Declared(NamedTuple):
 def excess_of(total: Any, rounding: float = 1e-6) -> Any:
     """What to divide by, for a `total` that should be 1; `None` if that is known to be so."""
     is_off = abs(total - 1) > rounding
-    if is_traced(total):
-        return lax.stop_gradient(jnp.where(is_off, total, 1))
-    return np.where(is_off, total, 1).astype(working_dtype()) if is_off.any() else None
+    if not possibly(is_off.any()):
+        return None
+    return without_gradient(namespace(total).where(is_off, total, 1).astype(working_dtype()))
 
 
 class Submodel(Domain):
@@ -62,7 +64,7 @@ class Submodel(Domain):
     def check(self, name: str, values: Any) -> None:
         values._check_values()
 
-    def constrain(self, free: Free, name: str, values: Any, unit: Any) -> Any:
+    def constrain(self, free: Free, name: str, values: Any, unit: Array | float) -> Any:
         return values._constrain(within(free, name))
 
     def add(self, values: Any, change: Any) -> Any:

@@ -15,17 +15,19 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxprob.core.blocks import Block, Values
 from jaxprob.core.declared import Declared, Submodel, axis_sizes, check_shapes, declared_fields
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
-from jaxprob.core.pytree import is_traced, stack, unstack
+from jaxprob.core.pytree import stack, unstack
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.row_e_step import RowEStep, defines, lacks, require_method
 from jaxprob.core.support import Support
 from jaxprob.core.titles import titles_of
+from jaxprob.core.tracing import (
+    namespace,
+)
 from jaxprob.numerics.bijectors import Free
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.logspace import has_vanished, ratio
@@ -311,7 +313,7 @@ def _lists_as_arrays(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _lists_as_arrays(part) for name, part in value.items()}
     if isinstance(value, list | tuple):
-        return jnp.asarray(value, float) if is_traced(value) else np.asarray(value, float)
+        return namespace(value).asarray(value, float)
     return value
 
 

@@ -8,15 +8,9 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from jaxprob.core.tracing import is_readable
+
 _MOST_ENTRIES_SHOWN, _MOST_PARTS_SHOWN = 12, 6
-
-
-def is_readable(value: Any) -> bool:
-    """Whether `value` is an array whose entries this process can see."""
-    if isinstance(value, jax.Array):
-        is_traced = isinstance(value, jax.core.Tracer)
-        return not is_traced and (value.is_fully_addressable or value.is_fully_replicated)
-    return isinstance(value, np.ndarray | np.generic)
 
 
 def outline(title: str, entries: Iterable[tuple[str, Any]]) -> str:

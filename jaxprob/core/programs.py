@@ -8,7 +8,7 @@ import functools
 import inspect
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
@@ -16,9 +16,10 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
-from jaxprob.core.pytree import is_traced, working_dtype
-from jaxprob.numerics import loops
-from jaxprob.numerics.branching import choose, max_over_batch
+from jaxprob.core.pytree import working_dtype
+from jaxprob.core.tracing import (
+    is_tracing,
+)
 from jaxprob.numerics.platform import platform_of, tracing_for
 
 _Arguments = ParamSpec("_Arguments")
@@ -29,14 +30,6 @@ _Result = TypeVar("_Result")
 _MOST_OPERATIONS = 50_000
 # A program with no larger array than this spends its time compiling, not running.
 _LARGEST_BRIEF_ARRAY = 2**18 - 1
-
-with jax.core.eval_context():
-    _NO_TRACE = core.get_opaque_trace_state()
-
-
-def is_tracing() -> bool:
-    """Whether the caller is inside `jit`, `vmap`, `grad` or one of the package's programs."""
-    return core.get_opaque_trace_state() != _NO_TRACE
 
 
 class _Program(NamedTuple):
@@ -89,9 +82,11 @@ def program(
 
 def _explicit_mesh(inputs: list[Any]) -> Any:
     """The mesh with explicit axes that traced inputs lie on, if none shows that it is split."""
-    shardings = [jax.typeof(own).sharding for own in inputs if isinstance(own, jax.core.Tracer)]
-    meshes = [own.mesh for own in shardings if own.mesh.explicit_axes]
-    return meshes[0] if meshes and not any(any(own.spec) for own in shardings) else None
+    shardings = [
+        jax.typeof(array).sharding for array in inputs if isinstance(array, jax.core.Tracer)
+    ]
+    meshes = [sharding.mesh for sharding in shardings if sharding.mesh.explicit_axes]
+    return meshes[0] if meshes and not any(any(sharding.spec) for sharding in shardings) else None
 
 
 def _on_automatic_axes(function: Callable[..., Any], mesh: Any, inputs: list[Any]) -> Any:
@@ -123,8 +118,16 @@ def _of_inputs(function: Callable[..., Any], structure: Any, leaves: list[Any]) 
 
 def measure(jaxpr: core.Jaxpr) -> tuple[int, int]:
     """How many operations it has, and the entries of its largest array."""
-    variables = [*jaxpr.invars, *(own for equation in jaxpr.eqns for own in equation.outvars)]
-    parts = [(len(jaxpr.eqns), max((getattr(own.aval, "size", 0) for own in variables), default=0))]
+    variables = [
+        *jaxpr.invars,
+        *(variable for equation in jaxpr.eqns for variable in equation.outvars),
+    ]
+    parts = [
+        (
+            len(jaxpr.eqns),
+            max((getattr(variable.aval, "size", 0) for variable in variables), default=0),
+        )
+    ]
     operations, sizes = zip(*parts, *map(measure, core.subjaxprs(jaxpr)), strict=True)
     return sum(operations), max(sizes)
 
@@ -146,32 +149,3 @@ def _quick_compilation(level: int) -> dict[str, Any]:
         # can read a wild address. The gradient of any slice inside a loop has that shape.
         options["xla_cpu_use_fusion_emitters"] = level > 0
     return options
-
-
-def on_host(tree: _Result) -> _Result:
-    """With NumPy arrays, whose arithmetic compiles nothing. Under a trace, `tree` itself."""
-    return tree if is_tracing() else jax.tree.map(np.asarray, tree)
-
-
-def select(condition: Any, if_true: _Result, if_false: _Result) -> _Result:
-    """One of two pytrees of the same structure."""
-    if is_traced(condition):
-        return choose(condition, if_true, if_false)
-    return if_true if condition else if_false
-
-
-def switch(index: Any, branches: Sequence[Callable[[], _Result]]) -> _Result:
-    """Call one branch. Under `vmap` all take the latest that any needs, so it must serve them."""
-    if is_traced(index):
-        return loops.switch(max_over_batch(index.astype(np.int32)), branches)
-    return branches[int(index)]()
-
-
-def rearranged(rearrange: Callable[[Any], Any], array: Any) -> Array:
-    """A slice or a reshape. On the device, it would be compiled again for every shape."""
-    if is_traced(array) or (isinstance(array, Array) and len(array.devices()) > 1):
-        return rearrange(array)
-    moved = rearrange(np.asarray(array))
-    device = array.sharding if isinstance(array, Array) and array.committed else None
-    # A small view would keep all of its base alive.
-    return jax.device_put(moved.copy() if 2 * moved.size < array.size else moved, device)

@@ -53,11 +53,6 @@ def pytree(cls: _Class) -> _Class:
     return cls
 
 
-def is_traced(tree: Any) -> bool:
-    """Whether any array in `tree` has no concrete value."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-
-
 def working_dtype() -> np.dtype:
     """float32, or float64 when the user has enabled it."""
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))

@@ -12,8 +12,12 @@ from jax import Array
 
 from jaxprob.core.errors import ConvergenceWarning, DegenerateFitWarning, warn
 from jaxprob.core.fields import static
-from jaxprob.core.printing import is_readable, outline
-from jaxprob.core.pytree import is_traced, pytree
+from jaxprob.core.printing import outline
+from jaxprob.core.pytree import pytree
+from jaxprob.core.tracing import (
+    if_concrete,
+    is_readable,
+)
 
 M = TypeVar("M")
 
@@ -127,9 +131,7 @@ def warn_about(
     status: Array, wanted_convergence: bool, floor_cause: Callable[[], str | None] = lambda: None
 ) -> None:
     """Turn a concrete status into warnings. `floor_cause` may know better than the usual words."""
-    if is_traced(status):
-        return
-    for flag in Status(int(status)):
+    for flag in Status(if_concrete(int, status) or 0):
         if flag == Status.ON_FLOOR and (cause := floor_cause()):
             warn(f"a variance sits on the floor, because {cause}", DegenerateFitWarning)
         elif flag != Status.NOT_CONVERGED:

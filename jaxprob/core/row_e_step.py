@@ -99,7 +99,7 @@ class RowEStep(EStep):
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
         require_method(self.models, "draw", "drawing rows")
-        draws = jax.vmap(lambda model, own: model.draw(own))(*self._chosen(key, component))
+        draws = jax.vmap(lambda model, row_key: model.draw(row_key))(*self._chosen(key, component))
         return self._inside(draws)
 
     def fill(self, hidden: Array, responsibilities: Array) -> Array:
@@ -117,5 +117,5 @@ class RowEStep(EStep):
         if self.support.has_whole_rows:
             return self.draw(key, component)
         require_method(self.models, "impute", "filling in a part of a row")
-        each = jax.vmap(lambda row, model, own: model.impute(row, own))
+        each = jax.vmap(lambda row, model, row_key: model.impute(row, row_key))
         return self._inside(each(hidden, *self._chosen(key, component)))

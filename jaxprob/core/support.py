@@ -30,7 +30,7 @@ class Support:
     @classmethod
     def named(cls, name: str, width: int | None = None, has_whole_rows: bool = False) -> "Support":
         """From one of the public names."""
-        one_of("support", name, ("count", *(own for own in DOMAINS if DOMAINS[own].axes < 2)))
+        one_of("support", name, ("count", *(known for known in DOMAINS if DOMAINS[known].axes < 2)))
         if name == "count":
             return cls("count", width, domain="nonnegative", has_whole_rows=has_whole_rows)
         return cls("real", width, domain=name, has_whole_rows=has_whole_rows)

@@ -13,7 +13,10 @@ from jaxprob.core.e_step import NEGLIGIBLE_CANCELLATION
 from jaxprob.core.family import Family
 from jaxprob.core.linear import LinearInCovariates
 from jaxprob.core.model import Model, map_models
-from jaxprob.core.programs import light_program, on_host
+from jaxprob.core.programs import light_program
+from jaxprob.core.tracing import (
+    on_host,
+)
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics.blocks import block_size
@@ -80,19 +83,21 @@ def _total(rows: Rows, function: Any) -> Any:
     """Of `function(covariates, weights)`, for rows or the positions that have covariates."""
 
     def of_block(block: Block) -> Any:
-        own = lax.stop_gradient(block.covariates)
-        own = own.reshape(len(own), -1, own.shape[-1])
-        is_known = ~jnp.isnan(own).any(2)
+        covariates = lax.stop_gradient(block.covariates)
+        covariates = covariates.reshape(len(covariates), -1, covariates.shape[-1])
+        is_known = ~jnp.isnan(covariates).any(2)
         weights = (lax.stop_gradient(block.weights)[:, None] * is_known).ravel()
-        return function(jnp.where(is_known[..., None], own, 0).reshape(len(weights), -1), weights)
+        return function(
+            jnp.where(is_known[..., None], covariates, 0).reshape(len(weights), -1), weights
+        )
 
     return rows.total(of_block, block_size(4 * rows.width))
 
 
 @reduces_rows
 def _sums(rows: Rows) -> tuple[Array, Array, Array]:
-    def sums(own: Array, weights: Array) -> tuple[Array, Array, Array]:
-        return weights.sum(), matmul(weights, own), matmul(weights, abs(own))
+    def sums(covariates: Array, weights: Array) -> tuple[Array, Array, Array]:
+        return weights.sum(), matmul(weights, covariates), matmul(weights, abs(covariates))
 
     return _total(rows, sums)
 
@@ -104,9 +109,11 @@ def _center_and_unit(sums: tuple[Array, Array, Array]) -> tuple[Array, Array]:
 
 @reduces_rows
 def _products(rows: Rows, center: Array, unit: Array) -> Array:
-    def products(own: Array, weights: Array) -> Array:
-        own = jnp.pad((own - center[None]) / unit[None], ((0, 0), (1, 0)), constant_values=1)
-        return matmul(own.T * weights[None], own)
+    def products(covariates: Array, weights: Array) -> Array:
+        covariates = jnp.pad(
+            (covariates - center[None]) / unit[None], ((0, 0), (1, 0)), constant_values=1
+        )
+        return matmul(covariates.T * weights[None], covariates)
 
     return _total(rows, products)
 
@@ -130,10 +137,10 @@ def _whitening(center: Array, unit: Array, products: Array) -> Basis:
 
 @reduces_rows
 def _powers(rows: Rows) -> tuple[Array, Array, Array]:
-    def powers(own: Array, weights: Array) -> tuple[Array, Array, Array]:
-        terms = jnp.minimum(((own**2).sum(1) / _ORDER**2) ** (_ORDER // 2), 1e30)
+    def powers(covariates: Array, weights: Array) -> tuple[Array, Array, Array]:
+        terms = jnp.minimum(((covariates**2).sum(1) / _ORDER**2) ** (_ORDER // 2), 1e30)
         copies = jnp.where(weights > 0, jnp.maximum(weights, 1), 0)
-        return weights.sum(), matmul(weights, own**2), (copies * terms).sum()
+        return weights.sum(), matmul(weights, covariates**2), (copies * terms).sum()
 
     return _total(rows, powers)
 

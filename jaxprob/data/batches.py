@@ -8,8 +8,10 @@ import numpy as np
 
 from jaxprob.core.blocks import Block
 from jaxprob.core.errors import DataWarning, warn
-from jaxprob.core.pytree import is_traced
 from jaxprob.core.support import Support
+from jaxprob.core.tracing import (
+    require_concrete,
+)
 from jaxprob.data.loading import (
     Inputs,
     Owner,
@@ -41,7 +43,7 @@ def _is_table(batches: Any, owner: Owner) -> bool:
     """Whether `fit` would read `batches` as rows, each of which is here a batch of one column."""
     if not isinstance(batches, list | tuple) or len(batches) < 2 or not _takes_one_column(owner):
         return False
-    is_row = (isinstance(own, list) and np.ndim(own[:1]) == 1 for own in batches)
+    is_row = (isinstance(batch, list) and np.ndim(batch[:1]) == 1 for batch in batches)
     return all(is_row) and len(set(map(len, batches))) == 1 and len(batches[0]) > 1
 
 
@@ -73,8 +75,10 @@ def read_batches(owner: Owner, batches: Any, is_first_pass: bool) -> Iterator[In
             inputs = Inputs.read(
                 owner, Block(batch.x, batch.covariates, weights=batch.weights, labels=batch.labels)
             )
-            if is_traced([getattr(array, "pool", array) for array in inputs.arrays]):
-                raise ValueError("a stream is read in Python, so it cannot go under jit or vmap")
+            require_concrete(
+                [getattr(array, "pool", array) for array in inputs.arrays],
+                "a stream is read in Python, so it cannot go under jit or vmap",
+            )
             if any(array.shape[:1] != (0,) for array in inputs.arrays):
                 shapes.add(inputs.arrays[0].shape if is_bare else None)
                 yield inputs.shaped()

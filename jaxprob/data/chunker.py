@@ -54,9 +54,11 @@ class Chunker:
             if shape[bool(support.order) :] != known[bool(support.order) :]:
                 raise ValueError(f"a batch of {name} has rows of shape {shape}, after {known}")
             self.shapes[name], self.supports[name] = max(shape, known), support
-            if (own := batch.titles.get(name)) and own != self.titles.setdefault(name, own):
+            if (titles := batch.titles.get(name)) and titles != self.titles.setdefault(
+                name, titles
+            ):
                 raise ValueError(
-                    f"a batch of {name} has the columns {own}, after {self.titles[name]}"
+                    f"a batch of {name} has the columns {titles}, after {self.titles[name]}"
                 )
             if self.is_learning:
                 self._watch_precision(getattr(array, "pool", array), support, name)
@@ -105,9 +107,9 @@ class Chunker:
         """End a validation of all the chunks, in which the integer -1 was NaN already."""
         for name, flags in self.held_minus_one.items():
             checks.flags[name] |= flags
-        for name, own in self.extremes.items():
-            if own is not None:
-                warn_if_coarsened(own, self.supports[name], name)
+        for name, ends in self.extremes.items():
+            if ends is not None:
+                warn_if_coarsened(ends, self.supports[name], name)
         checks.conclude()
 
     def _room(self, name: str, size: int) -> Any:
@@ -144,10 +146,13 @@ class Chunker:
             pieces, dtype = dict(room), _dtype(self.supports[name])
             if name == "labels":
                 pieces = {
-                    first: pieces.get(first) or Packed(np.full((len(own.pool), 1), -1), own.lengths)
-                    for first, own in next(iter(chunk.values()))
+                    first: pieces.get(first)
+                    or Packed(np.full((len(piece.pool), 1), -1), piece.lengths)
+                    for first, piece in next(iter(chunk.values()))
                 }
-            pool, lengths = zip(*((own.pool, own.lengths) for own in pieces.values()), strict=True)
+            pool, lengths = zip(
+                *((piece.pool, piece.lengths) for piece in pieces.values()), strict=True
+            )
             longest = self.shapes[next(iter(chunk)) if name == "labels" else name][0]
             packed = Packed(np.concatenate(pool, dtype=dtype), np.concatenate(lengths), longest)
             if self.census.is_uneven:

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxprob.core.model import Model
-from jaxprob.core.pytree import is_traced
 from jaxprob.core.titles import column_names, every_column, is_null
+from jaxprob.core.tracing import (
+    is_traced,
+)
 
 # The marks for no label, and what NumPy makes of them among text.
 NO_LABEL = (-1, "-1", "-1.0", "nan")
@@ -62,7 +64,7 @@ def require_plain_columns(x: Any, name: str) -> None:
     if hasattr(x, "iloc"):
         dtypes = list(x.dtypes) if names else [x.dtype]
     elif names:
-        dtypes = [np.asarray(x[own][:1]).dtype for own in names]
+        dtypes = [np.asarray(x[title][:1]).dtype for title in names]
     else:
         dtypes = [np.asarray(x[:1]).dtype] if hasattr(x, "to_numpy") else []
     for column, dtype in zip(names or [None], dtypes, strict=False):
@@ -106,9 +108,11 @@ def _from_frame(frame: Any, name: str) -> np.ndarray:
         array = np.asarray(frame)
     else:
         # As a whole, polars would put the codes of categories beside the numbers.
-        columns = [np.asarray(frame[own]) for own in names]
-        has_text = any(own.dtype.kind not in "biuf" for own in columns)
-        array = np.column_stack([own.astype(object) if has_text else own for own in columns])
+        columns = [np.asarray(frame[title]) for title in names]
+        has_text = any(column.dtype.kind not in "biuf" for column in columns)
+        array = np.column_stack(
+            [column.astype(object) if has_text else column for column in columns]
+        )
     return array.astype(float) if array.dtype.kind in "biu" else _without_dates(array, name)
 
 

@@ -3,7 +3,10 @@
 import jax
 import numpy as np
 
-from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.pytree import working_dtype
+from jaxprob.core.tracing import (
+    is_traced,
+)
 from jaxprob.data.ragged import RaggedRows
 from jaxprob.data.reading import part_names
 from jaxprob.data.stream import Data
@@ -30,7 +33,7 @@ def floor_cause(data: Data) -> str | None:
             values = values.reshape(-1, values.shape[-1]).astype(working_dtype(), copy=False)
             ends = [np.fmax.reduce(sign * values, initial=-np.inf) for sign in (-1, 1)]
             ranges[name] = np.fmax(ranges.get(name, -np.inf), ends)
-    causes = (_cause(name, own.sum(0, dtype=float)) for name, own in ranges.items())
+    causes = (_cause(name, ends.sum(0, dtype=float)) for name, ends in ranges.items())
     return next(filter(None, causes), None)
 
 

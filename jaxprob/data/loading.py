@@ -15,10 +15,17 @@ from jaxprob.core.blocks import Block
 from jaxprob.core.errors import non_negative
 from jaxprob.core.family import Family
 from jaxprob.core.model import Model
-from jaxprob.core.printing import is_readable
-from jaxprob.core.programs import is_tracing, on_host, program, rearranged
-from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.programs import program
+from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support
+from jaxprob.core.tracing import (
+    is_readable,
+    is_traced,
+    is_tracing,
+    on_host,
+    possibly,
+    rearranged,
+)
 from jaxprob.data import validation
 from jaxprob.data.blanks import blank_rows, with_blank_rows_filled
 from jaxprob.data.containers import read_array
@@ -85,8 +92,8 @@ class Inputs(NamedTuple):
     def shaped(self, convert: Callable[[Any], Any] = np.asarray) -> "Inputs":
         """With each array converted and given all its axes. Their lengths must agree."""
         arrays = [
-            with_all_axes(array if isinstance(array, Packed) else convert(array), own, name)
-            for array, own, name in self.each()
+            with_all_axes(array if isinstance(array, Packed) else convert(array), support, name)
+            for array, support, name in self.each()
         ]
         for name, array in zip(self.names, arrays, strict=True):
             if len(array) != len(arrays[0]):
@@ -123,7 +130,7 @@ def as_rows(chunk: Inputs, has_missing: Any, is_valid: Any = True) -> Rows:
         traced_missing=has_missing if is_traced(has_missing) else None,
         is_valid=is_valid if is_traced(is_valid) else None,
         supports=tuple(chunk.supports[:parts]),
-        may_have_missing=is_traced(has_missing) or bool(has_missing),
+        may_have_missing=possibly(has_missing),
         shards=chunk.shards,
     )
     is_packed = any(isinstance(array, Packed) for array in chunk.arrays)
@@ -159,11 +166,11 @@ class Validation:
                 validation.raise_on_invalid(name, support, array, flags, *where)
                 self.flags[name] = self.flags.get(name, 0) | flags
             if support.is_emitted and name == "covariates":
-                if is_traced(flags) or (flags & validation.MISSING).any():
+                if possibly((flags & validation.MISSING).any()):
                     is_valid &= emissions.has_covariates(emitted, given, self.count)
             elif support.is_emitted:
                 emitted += [] if name == "labels" else [(given, support)]
-                may_be_partial |= is_traced(flags) or bool((flags & validation.MISSING).any())
+                may_be_partial |= possibly((flags & validation.MISSING).any())
             elif packed is not None:
                 is_short = (packed.lengths > 0) & (packed.lengths < support.order)
                 has_missing = has_missing | (flags & validation.MISSING).any() | is_short.any()
@@ -197,7 +204,7 @@ class Validation:
 
 
 def _as_one_row(pool: Array) -> Array:
-    return rearranged(lambda own: own[None], pool)
+    return rearranged(lambda array: array[None], pool)
 
 
 def load_rows(
@@ -224,7 +231,9 @@ def load_rows(
     is_resident = any(array.size > _MOST_ENTRIES_FETCHED for array in on_device)
     # A loop over a run-time count has no reverse mode, and a trace fixes its shapes anyway.
     if pad and not (is_tracing() or shards or is_resident):
-        chosen = [own.sharding for own in on_device if own.committed and len(own.devices()) == 1]
+        chosen = [
+            array.sharding for array in on_device if array.committed and len(array.devices()) == 1
+        ]
         inputs = _padded(inputs.shaped(), chosen[0] if chosen else None)
     else:
         inputs = _unpadded(inputs, shards)
@@ -243,7 +252,9 @@ def _padded(inputs: Inputs, device: Any) -> Inputs:
     longer = [layout_of(support).lengthened(array) for array, support, _ in inputs.each()]
     inputs = inputs._replace(arrays=longer)
     count, parts = len(inputs.arrays[0]), inputs.arrays[: inputs.structure.num_leaves]
-    capacity = capacity_of(inputs.supports, count, max(sum(own.size for own in parts) // count, 1))
+    capacity = capacity_of(
+        inputs.supports, count, max(sum(part.size for part in parts) // count, 1)
+    )
 
     def sent(array: Any, support: Support, name: str) -> Any:
         if isinstance(array, Packed):
@@ -253,7 +264,7 @@ def _padded(inputs: Inputs, device: Any) -> Inputs:
             padded(array, capacity, stored_dtype(array, support, name), fill), device
         )
 
-    return inputs._replace(arrays=[sent(*own) for own in inputs.each()], used=count)
+    return inputs._replace(arrays=[sent(*part) for part in inputs.each()], used=count)
 
 
 def _unpadded(inputs: Inputs, shards: Shards | None) -> Inputs:
@@ -269,7 +280,7 @@ def _unpadded(inputs: Inputs, shards: Shards | None) -> Inputs:
     # Data that a jitted function closes over is concrete, and gets the same errors as any other.
     with jax.ensure_compile_time_eval():
         inputs = inputs.shaped(lambda array: array)
-        return inputs._replace(arrays=[stored(*own) for own in inputs.each()], shards=shards)
+        return inputs._replace(arrays=[stored(*part) for part in inputs.each()], shards=shards)
 
 
 def reweigh(rows: Rows, factor: Any) -> Rows:

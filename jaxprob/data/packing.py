@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxprob.core.pytree import is_traced
+from jaxprob.core.tracing import (
+    is_traced,
+)
 from jaxprob.data.padding import SMALL_ENTRIES, capacity_for, padded
 
 # Padding to the longest is simpler and faster, until it takes so many times the memory.
@@ -116,4 +118,4 @@ class Census:
     @property
     def rungs(self) -> tuple[Rung, ...]:
         pairs = zip(self.longest.tolist(), self.counts.tolist(), strict=True)
-        return tuple(Rung(max(own, 1), 1 << (n - 1).bit_length()) for own, n in pairs if n)
+        return tuple(Rung(max(length, 1), 1 << (n - 1).bit_length()) for length, n in pairs if n)

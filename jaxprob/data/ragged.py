@@ -38,7 +38,7 @@ class RaggedRows(Rows):
         """From rows that hold `Packed` parts. All the chunks of a stream share one `census`."""
         parts, structure = jax.tree.flatten(rows.parts)
         packed = [part if isinstance(part, Packed) else None for part in parts]
-        lengths = np.max([own.lengths for own in packed if own is not None], axis=0)
+        lengths = np.max([part.lengths for part in packed if part is not None], axis=0)
         whole = census or Census().add(lengths[: len(rows)])
         rungs = whole.rungs
 
@@ -55,8 +55,8 @@ class RaggedRows(Rows):
         shared: dict[str, Any] = vars(rows) | {"window": window}
         return cls(
             **shared,
-            pools=[None if own is None else own.pool for own in packed],
-            longest=tuple(0 if own is None else own.shape[1] for own in packed),
+            pools=[None if part is None else part.pool for part in packed],
+            longest=tuple(0 if part is None else part.shape[1] for part in packed),
             rungs=rungs,
         )
 
@@ -73,7 +73,9 @@ class RaggedRows(Rows):
 
     @property
     def lengths(self) -> list[int]:
-        return [own or plain for own, plain in zip(self.longest, super().lengths, strict=True)]
+        return [
+            longest or plain for longest, plain in zip(self.longest, super().lengths, strict=True)
+        ]
 
     @property
     def is_large(self) -> bool:

@@ -13,9 +13,14 @@ from jax import Array, lax
 
 from jaxprob.core.blocks import Basis, Block, Values
 from jaxprob.core.fields import static
-from jaxprob.core.programs import is_tracing, program, rearranged
-from jaxprob.core.pytree import is_traced, pytree, working_dtype
+from jaxprob.core.programs import program
+from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.support import Support, minus_one_is_missing
+from jaxprob.core.tracing import (
+    is_traced,
+    is_tracing,
+    rearranged,
+)
 from jaxprob.data.layouts import Layout, layout_of
 from jaxprob.data.padding import SMALL_ENTRIES
 from jaxprob.data.shards import Shards
@@ -306,8 +311,8 @@ def _over_rows(function: Any, gives_rows: bool) -> Any:
         shared = {index: leaf for index, leaf in enumerate(leaves) if is_traced(leaf)}
 
         def on_device(arrays: Any, shared: dict[int, Array]) -> Any:
-            own = [shared.get(index, leaf) for index, leaf in enumerate(leaves)]
-            before, shell, after = jax.tree.unflatten(structure, own)
+            local = [shared.get(index, leaf) for index, leaf in enumerate(leaves)]
+            before, shell, after = jax.tree.unflatten(structure, local)
             return function(*before, shell.holding(arrays), *after)
 
         return rows.shards.run(on_device, (True, False), gives_rows)(rows.arrays, shared)

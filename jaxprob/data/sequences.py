@@ -4,14 +4,16 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxprob.core.errors import whole_number
-from jaxprob.core.pytree import is_traced
 from jaxprob.core.support import Support
 from jaxprob.core.titles import column_names, is_null
+from jaxprob.core.tracing import (
+    certainly,
+    namespace,
+)
 from jaxprob.data.containers import as_numbers, unwrap
 from jaxprob.data.packing import Packed
 from jaxprob.data.states import code_states
@@ -25,18 +27,20 @@ def as_values(array: Any, support: Support, name: str) -> Any:
 
 def pack(listed: list[Any], support: Support, name: str) -> Packed:
     """The sequences that `as_list` gave, end to end."""
-    sequences = [unwrap(own, name) for own in listed]
-    filled = [own for own in sequences if own.size] or sequences
-    if len({own.shape[1:] for own in filled}) > 1 or any(own.ndim == 0 for own in sequences):
+    sequences = [unwrap(item, name) for item in listed]
+    filled = [sequence for sequence in sequences if sequence.size] or sequences
+    if len({sequence.shape[1:] for sequence in filled}) > 1 or any(
+        sequence.ndim == 0 for sequence in sequences
+    ):
         raise ValueError(f"the sequences in {name} may differ only in their length")
-    if any(own.dtype.kind in "UST" for own in filled):
-        filled = [own.astype(object) for own in filled]
-    pool = as_values((jnp if is_traced(filled) else np).concatenate(filled), support, name)
+    if any(sequence.dtype.kind in "UST" for sequence in filled):
+        filled = [sequence.astype(object) for sequence in filled]
+    pool = as_values(namespace(filled).concatenate(filled), support, name)
     if support.kind == "real" and pool.dtype.kind != "f":
         # As in an array of emissions, the integer -1 is missing. Padding must not look like it.
-        is_marked = support.is_emitted and not is_traced(pool) and (pool == -1).any()
+        is_marked = support.is_emitted and certainly((pool == -1).any())
         pool = pool if is_marked else pool.astype(float)
-    return Packed(pool, np.array([len(own) if own.size else 0 for own in sequences]))
+    return Packed(pool, np.array([len(sequence) if sequence.size else 0 for sequence in sequences]))
 
 
 def unpacked(array: Any) -> Any:
@@ -60,10 +64,10 @@ def as_list(x: Any) -> list[Any] | None:
     is_objects = isinstance(x, np.ndarray) and x.dtype == object and x.ndim == 1
     if not (isinstance(x, list | tuple) or is_objects):
         return None
-    first = next((own for own in x if _is_sequence(own) or not is_null(own)), None)
+    first = next((item for item in x if _is_sequence(item) or not is_null(item)), None)
     if not _is_sequence(first):
         return None
-    return [_nested(own) if _is_sequence(own) or not is_null(own) else [] for own in x]
+    return [_nested(item) if _is_sequence(item) or not is_null(item) else [] for item in x]
 
 
 def _is_sequence(value: Any) -> bool:

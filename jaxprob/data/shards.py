@@ -10,7 +10,9 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxprob.core.pytree import is_traced
+from jaxprob.core.tracing import (
+    is_traced,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Shards:
 
     def run(self, function: Callable[..., Any], takes_rows: Any, gives_rows: Any) -> Any:
         """`function` on each device. The flags say which arguments and results are split."""
-        in_specs, out_specs = (jax.tree.map(self.spec, own) for own in (takes_rows, gives_rows))
+        in_specs, out_specs = (jax.tree.map(self.spec, flags) for flags in (takes_rows, gives_rows))
         # Each device repeats the small work on the model, so it needs no record of what varies.
         return jax.shard_map(
             function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False

@@ -19,7 +19,7 @@ def checked_names(names: Any, states: int) -> tuple[str, ...] | None:
         return None
     names = tuple(names)
     if (
-        not all(isinstance(own, str) for own in names)
+        not all(isinstance(state, str) for state in names)
         or not len(set(names)) == len(names) == states
     ):
         raise ValueError(f"names must be {states} different strings, not {names!r}")
@@ -31,12 +31,12 @@ def code_states(array: Any, support: Support, name: str) -> Any:
     if array.dtype.kind not in "OUST":
         return array
     values = array.astype(str if array.dtype.kind == "S" else object).ravel().tolist()
-    code_of: dict[Any, Any] = {own: code for code, own in enumerate(support.names or ())}
+    code_of: dict[Any, Any] = {state: code for code, state in enumerate(support.names or ())}
     others = {value for value in set(values) if value not in code_of}
     missing = {value for value in others if is_null(value) or value in NO_LABEL}
     words = sorted(map(str, others - missing))
     if all(map(_is_number, words)) and not (
-        support.names and any(isinstance(own, str) for own in others - missing)
+        support.names and any(isinstance(value, str) for value in others - missing)
     ):
         code_of |= {value: float(value) for value in others - missing}
     elif support.names:
@@ -87,7 +87,9 @@ def note_departures(is_left: np.ndarray, states: Any, weights: np.ndarray | None
 def warn_of_unleft(is_left: np.ndarray, support: Support, name: str) -> None:
     if is_left.all():
         return
-    states = [support.names[own] if support.names else int(own) for own in np.flatnonzero(~is_left)]
+    states = [
+        support.names[state] if support.names else int(state) for state in np.flatnonzero(~is_left)
+    ]
     rest = f" and {len(states) - 10:,} more" * (len(states) > 10)
     warn(
         f"{name} never leaves the state(s) {states[:10]}{rest}, so the chain goes anywhere from "

@@ -142,7 +142,7 @@ def _summarise(rows: Rows, anchors: list[Array], classes: int) -> _Summary:
         weights, labels, moments = block.weights, block.labels, []
         for part, anchor in zip(_measured_parts(rows, block), anchors, strict=True):
             x, observed = split_missing(part - anchor)
-            moments.append(jnp.stack([matmul(weights, own) for own in (observed, x, x * x)]))
+            moments.append(jnp.stack([matmul(weights, power) for power in (observed, x, x * x)]))
         labelled = weights[:0] if labels is None else jax.ops.segment_sum(weights, labels, classes)
         return _Summary(moments, weights.sum(), labelled)
 

@@ -12,8 +12,12 @@ from jax import Array, lax
 
 from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.programs import program
-from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support, minus_one_is_missing
+from jaxprob.core.tracing import (
+    is_traced,
+    possibly,
+)
 from jaxprob.data.layouts import layout_of
 from jaxprob.data.padding import SMALL_ENTRIES
 from jaxprob.data.sequences import has_inner_missing
@@ -69,7 +73,7 @@ def needs_inference(
     if support.complete_for:
         return False
     found = (flags & MISSING).any()
-    if support.order and (is_traced(found) or found or array.shape[1] < support.order):
+    if support.order and (possibly(found) or array.shape[1] < support.order):
         return _union(_inner_flag, 0, array, support, used, shards) > 0
     return found
 
@@ -142,13 +146,13 @@ def _compiled_union(
     def add(found: Array, block: Array, _: Array) -> Array:
         return found | find(support, block)
 
-    def look(own: Array) -> Array:
+    def look(local: Array) -> Array:
         count: Any = used
         if columns:
-            count = None if used is None else used * (own.size // len(own) // columns)
-            own = own.reshape(-1, columns)
-        nothing = zeros_like_result(partial(find, support), own[:1])
-        found = fold_blocks(add, nothing, own, block_size(4 * own.size // len(own)), count)
+            count = None if used is None else used * (local.size // len(local) // columns)
+            local = local.reshape(-1, columns)
+        nothing = zeros_like_result(partial(find, support), local[:1])
+        found = fold_blocks(add, nothing, local, block_size(4 * local.size // len(local)), count)
         return (
             found if shards is None else jnp.bitwise_or.reduce(lax.all_gather(found, shards.axes))
         )

@@ -10,12 +10,15 @@ from jax import Array, lax
 
 from jaxprob.core.errors import one_of
 from jaxprob.core.family import Family
-from jaxprob.core.programs import program, rearranged
-from jaxprob.core.pytree import is_traced
+from jaxprob.core.programs import program
 from jaxprob.core.result import Diagnostics, Fit
 from jaxprob.core.solver import Solver, closed_form
 from jaxprob.core.support import Support
 from jaxprob.core.titles import titled
+from jaxprob.core.tracing import (
+    rearranged,
+    require_concrete,
+)
 from jaxprob.core.verbs import verb
 from jaxprob.data.resampling import effective_size
 from jaxprob.data.rows import Rows
@@ -65,8 +68,9 @@ class kde(Family[KDE]):
         one_of("covariance", self.covariance, STRUCTURES)
         if isinstance(self.bandwidth, str):
             return one_of("bandwidth", self.bandwidth, _RULES)
-        if is_traced(self.bandwidth):
-            raise ValueError("a family holds no traced bandwidth: build KDE(points, bandwidth)")
+        require_concrete(
+            self.bandwidth, "a family holds no traced bandwidth: build KDE(points, bandwidth)"
+        )
         if self.covariance != "full":
             raise ValueError("covariance shapes the bandwidth of a rule, and this one is given")
         given = np.asarray(self.bandwidth, float)
@@ -183,7 +187,7 @@ class _UnscoredFit(Fit):
     @verb
     def history(self) -> Array:
         return rearranged(
-            lambda own: own[..., None].repeat(vars(self)["_length"], -1), self.log_likelihood
+            lambda total: total[..., None].repeat(vars(self)["_length"], -1), self.log_likelihood
         )
 
     def _figures(self) -> dict[str, Any]:

@@ -13,9 +13,13 @@ from jaxprob.core.errors import one_of
 from jaxprob.core.fields import constant, parameter, static
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.programs import is_tracing, program, rearranged
+from jaxprob.core.programs import program
 from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.support import Support
+from jaxprob.core.tracing import (
+    is_tracing,
+    rearranged,
+)
 from jaxprob.core.verbs import verb
 from jaxprob.data.padding import capacity_for, padded
 from jaxprob.density.kernels import KERNELS, draw_noise
@@ -127,7 +131,7 @@ class _PointEStep(EStep):
         self.model, self.row_cost = model, 4 * model.bandwidth.shape[-1]
 
     def infer(self, block: Block) -> tuple[Array, None]:
-        return lax.map(lambda own: own._sum.log_density(block.values), self.model), None
+        return lax.map(lambda model: model._sum.log_density(block.values), self.model), None
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
         model, (own_key, noise_key) = self.model, jax.random.split(key)
@@ -157,7 +161,7 @@ def leave_one_out(model: KDE) -> Array:
     if not isinstance(checked, KDE):
         raise TypeError(f"leave_one_out takes a KDE, not a {type(model).__name__}")
     scores = _leave_one_out(checked._padded())
-    return rearranged(lambda own: own[: len(checked.points)], scores)
+    return rearranged(lambda padded_scores: padded_scores[: len(checked.points)], scores)
 
 
 @program

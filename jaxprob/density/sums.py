@@ -132,8 +132,8 @@ class KernelSum:
         lowest, given = jnp.finfo(queries.dtype).min, self.given if leave_out else None
         size = min(self._queries_at_once, self.span) if leave_out else self._queries_at_once
 
-        def of_queries(own: tuple[Array, Any], _: Array) -> Array:
-            block, given_block = own
+        def of_queries(arrays: tuple[Array, Any], _: Array) -> Array:
+            block, given_block = arrays
 
             def add(state: tuple[Array, ...], part: tuple[Array, ...], numbers: Array) -> tuple:
                 peak, total, kept = state
@@ -174,5 +174,5 @@ def _differ(queries: Array, points: Array) -> Array:
     """`(queries, points)` from `(d, queries)` and `(d, points)`."""
     if len(points) > _COLUMNS_AT_ONCE:
         return (queries[:, :, None] != points[:, None]).any(0)
-    flags = (own[:, None] != other[None] for own, other in zip(queries, points, strict=True))
+    flags = (query[:, None] != other[None] for query, other in zip(queries, points, strict=True))
     return functools.reduce(operator.or_, flags)

@@ -218,7 +218,9 @@ class _RegressionEStep(EStep):
         weights = responsibilities[:, None] * (observed if self.form.missing else 1)
         if self.response == "gaussian":
             residuals = y - predicted
-            squares = jnp.stack([(weights * own * own).sum(2) for own in (residuals, y)], 2)
+            squares = jnp.stack(
+                [(weights * values * values).sum(2) for values in (residuals, y)], 2
+            )
         else:
             mean, variance = _moments(self.response, predicted)
             residuals, curvature = y - mean, weighted_gram(weights * variance, columns)

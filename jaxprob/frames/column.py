@@ -108,17 +108,17 @@ class Column:
 
     def fill(self, series: nw.Series[Any], values: np.ndarray) -> nw.Series[Any]:
         """`series` with its nulls filled from the encoded `values`. The rest keeps every digit."""
-        own = self.encode(series, "missing")
+        codes = self.encode(series, "missing")
         missing = np.flatnonzero(
-            [value is None for value in as_list(series)] if self.levels else np.isnan(own)
+            [value is None for value in as_list(series)] if self.levels else np.isnan(codes)
         )
         if not len(missing):
             return series
         filling = self.decode(values[missing])
         if not self.levels and not (series.dtype.is_integer() and (filling % 1 == 0).all()):
-            own = own.copy()
-            own[missing] = filling
-            whole = nw.new_series(series.name, own, backend=series.implementation)
+            codes = codes.copy()
+            codes[missing] = filling
+            whole = nw.new_series(series.name, codes, backend=series.implementation)
             return whole.cast(series.dtype) if series.dtype.is_float() else whole
         if len(missing) == len(series):
             return nw.new_series(series.name, filling, backend=series.implementation)

@@ -22,8 +22,8 @@ def describe_covariate(series: nw.Series[Any]) -> Column:
 def covariate_names(columns: tuple[Column, ...]) -> list[Any]:
     return [
         name
-        for own in columns
-        for name in ([f"{own.name}[{level}]" for level in own.levels[1:]] or [own.name])
+        for column in columns
+        for name in ([f"{column.name}[{level}]" for level in column.levels[1:]] or [column.name])
     ]
 
 

@@ -77,15 +77,15 @@ def schema(
     require_columns(frame, [name for name in (sequence, time) if name is not None])
     timeline = Timeline.of(frame, sequence, time, step)
     covariates = [covariates] if isinstance(covariates, str) else list(covariates)
-    roles = [*timeline.columns, *covariates, *(own for own in (label, state) if own is not None)]
+    roles = [*timeline.columns, *covariates, *(role for role in (label, state) if role is not None)]
     if len(set(roles)) < len(roles):
         raise ValueError(f"a column can have only one role, and these have one each: {roles}")
     require_columns(frame, roles)
-    predictors = tuple(describe_covariate(frame.get_column(own)) for own in covariates)
+    predictors = tuple(describe_covariate(frame.get_column(title)) for title in covariates)
     if timeline.columns or state is not None:
         timeline.place(frame, may_warn=True)
     if state is not None:
-        if any(own is not None for own in (label, kinds, measurements, counts)):
+        if any(option is not None for option in (label, kinds, measurements, counts)):
             raise ValueError(
                 "state= gives a chain, which takes no label, kinds, measurements or counts"
             )
@@ -107,18 +107,18 @@ def schema(
         raise ValueError(f"the frame has no {'rows' if names else 'columns to model'}")
     proposed = propose_kinds([frame.get_column(name) for name in names if name not in kinds])
     chosen: dict[Any, Any] = {
-        name: own for name, own in kinds.items() if isinstance(own, Family) or own in SHIPPED
+        name: kind for name, kind in kinds.items() if isinstance(kind, Family) or kind in SHIPPED
     }
-    chosen = {name: _as_family(own) for name, own in chosen.items()}
-    further = {own.name: own for own in chosen.values()}
+    chosen = {name: _as_family(kind) for name, kind in chosen.items()}
+    further = {family.name: family for family in chosen.values()}
     if len(further) < len(set(chosen.values())) or further.keys() & set(KINDS):
         raise ValueError(f"the families in kinds need different names, and none of {KINDS}")
     plain: dict[Any, Any] = proposed | kinds
     columns = tuple(
-        Column(own, chosen[own].name)
-        if own in chosen
-        else Column.describe(frame.get_column(own), plain[own], own in proposed)
-        for own in names
+        Column(title, chosen[title].name)
+        if title in chosen
+        else Column.describe(frame.get_column(title), plain[title], title in proposed)
+        for title in names
     )
     sizes = [len(column.levels) for column in columns if column.kind == "category"]
     families: dict[str, Family] = {

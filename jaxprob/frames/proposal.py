@@ -38,7 +38,9 @@ def propose_kinds(columns: list[nw.Series[Any]]) -> dict[Any, str]:
 def _expected_outside(x: np.ndarray) -> float:
     """How many Poisson counts with the mean of `x` would lie outside its range."""
     rate, values = x.mean(), range(int(x.min()), int(x.max()) + 1)
-    return len(x) * (1 - sum(math.exp(-rate) * rate**own / math.factorial(own) for own in values))
+    return len(x) * (
+        1 - sum(math.exp(-rate) * rate**count / math.factorial(count) for count in values)
+    )
 
 
 def _propose_kind(series: nw.Series[Any]) -> tuple[str, np.ndarray | None]:

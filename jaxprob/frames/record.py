@@ -36,7 +36,7 @@ def describe_schema(table: Schema) -> dict[str, Any]:
     if table._is_chain:
         described["chain"] = _describe_family(table.family)
     else:
-        described["parts"] = {k: _describe_family(own) for k, own in table.family.parts.items()}
+        described["parts"] = {k: _describe_family(part) for k, part in table.family.parts.items()}
     if table._timeline:
         _require_plain("a column of the timeline", table._timeline.columns)
         described["timeline"] = dataclasses.asdict(table._timeline)
@@ -53,8 +53,8 @@ def rebuild_schema(node: dict[str, Any], families: list[Family]) -> Schema:
     from jaxprob.frames.column import Column
     from jaxprob.frames.timeline import Timeline
 
-    def column(own: dict[str, Any]) -> Column:
-        return Column(own["name"], own["kind"], tuple(own["levels"]))
+    def column(record: dict[str, Any]) -> Column:
+        return Column(record["name"], record["kind"], tuple(record["levels"]))
 
     parts = {name: _rebuild_family(part, families) for name, part in node.get("parts", {}).items()}
     return Schema(

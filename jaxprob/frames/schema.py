@@ -88,12 +88,12 @@ class Schema:
             return column.name, role + levels + rest
 
         lines = [line(column) for column in (*self._columns, self._label) if column]
-        for own in self._covariates:
-            against = f"  against {own.levels[0]!r}" if own.levels else ""
-            lines.append((own.name, f"covariate{against}"))
+        for covariate in self._covariates:
+            against = f"  against {covariate.levels[0]!r}" if covariate.levels else ""
+            lines.append((covariate.name, f"covariate{against}"))
         if self._timeline:
             roles = (self._timeline.sequence, "sequence"), (self._timeline.time, "time")
-            lines[:0] = [own for own in roles if own[0] is not None]
+            lines[:0] = [role for role in roles if role[0] is not None]
         width = max(len(str(name)) for name, _ in lines)
         return "\n".join(f"{name!s:{width}}  {text}" for name, text in lines)
 
@@ -110,7 +110,9 @@ class Schema:
         for kind, family in self.family.parts.items():
             for name in self.parts[kind] if isinstance(family, univariate) else ():
                 _require_support(name, encoded[name], family)
-        parts = {k: np.column_stack([encoded[n] for n in own]) for k, own in self.parts.items()}
+        parts = {
+            k: np.column_stack([encoded[n] for n in members]) for k, members in self.parts.items()
+        }
         return jax.tree.map(self._placed(frame).split, parts) if self._timeline else parts
 
     def labels(self, frame: Any, *, unknown: Unknown = "raise") -> Any:
@@ -146,12 +148,12 @@ class Schema:
         one_of("per", per, ("position", "sequence"))
         if not self._covariates:
             raise ValueError("this schema has no covariates: use schema(frame, covariates=[...])")
-        require_columns(wrap(frame), [own.name for own in self._covariates])
+        require_columns(wrap(frame), [covariate.name for covariate in self._covariates])
         table = encode_covariates(wrap(frame), self._covariates)
         if not self._timeline:
             return table
         each = self._placed(frame).split(table)
-        return each if per == "position" else np.stack([own[0] for own in each])
+        return each if per == "position" else np.stack([pair[0] for pair in each])
 
     def sequences(self, frame: Any) -> tuple[Any, ...]:
         """The ids of a long frame, in the order of `encode`, of `weights` and of `log_prob`."""
@@ -184,14 +186,14 @@ class Schema:
         self, frame: Any, columns: tuple["Column", ...], unknown: str, nulls: tuple[Any, ...] = ()
     ) -> dict[Any, np.ndarray]:
         one_of("unknown", unknown, ("raise", "missing"))
-        names, own = [column.name for column in columns], set(frame.columns)
+        names, present = [column.name for column in columns], set(frame.columns)
         # A frame with none of several columns is the wrong frame.
-        if unknown == "raise" or (len(names) > 1 and own.isdisjoint(names)):
-            advice = "; unknown='missing' takes them as missing" * (not own.isdisjoint(names))
+        if unknown == "raise" or (len(names) > 1 and present.isdisjoint(names)):
+            advice = "; unknown='missing' takes them as missing" * (not present.isdisjoint(names))
             require_columns(frame, names, advice)
         return {
             c.name: c.encode(frame.get_column(c.name), unknown, nulls)
-            if c.name in own
+            if c.name in present
             else np.full(len(frame), np.int32(-1) if c.levels else np.nan)
             for c in columns
         }
@@ -215,7 +217,7 @@ class Schema:
             times = np.concatenate(list(map(np.arange, lengths)))
             decoded = {self._timeline.sequence: ids, self._timeline.time: times}
             decoded.pop(None, None)
-            data = self._joined(data, lambda own: np.concatenate(list(map(np.asarray, own))))
+            data = self._joined(data, lambda pieces: np.concatenate(list(map(np.asarray, pieces))))
         arrays = self._by_name(data)
         decoded |= {column.name: column.decode(arrays[column.name]) for column in self._columns}
         return nw.from_dict(decoded, backend=self._backend).to_native()
@@ -272,8 +274,10 @@ class Schema:
     def _require_own(self, model: Model) -> None:
         theirs = checked_model(model)._support()
         ours = None if self._is_chain else self.family._support().get("category")
-        if ours and isinstance(theirs, dict) and (own := theirs.get("category")):
-            counts = np.broadcast_to(own.levels, own.depth or own.width).tolist()
+        if ours and isinstance(theirs, dict) and (categories := theirs.get("category")):
+            counts = np.broadcast_to(
+                categories.levels, categories.depth or categories.width
+            ).tolist()
             if counts != list(ours.levels):
                 raise ValueError(
                     f"the model's categories have {counts} levels, and this schema's have "

@@ -38,14 +38,14 @@ class Placement(NamedTuple):
     def join(self, sequences: Any) -> np.ndarray:
         """Undo `split`. The sequences may be padded."""
         self._require_count(sequences)
-        pieces = [np.asarray(own) for own in sequences]
-        for name, own, length in zip(self.ids, pieces, self.lengths, strict=True):
-            if own.ndim == 0 or len(own) not in (length, self.lengths.max()):
+        pieces = [np.asarray(sequence) for sequence in sequences]
+        for name, piece, length in zip(self.ids, pieces, self.lengths, strict=True):
+            if piece.ndim == 0 or len(piece) not in (length, self.lengths.max()):
                 raise ValueError(
                     f"sequence {name!r} has {length} position(s), and its result has shape "
-                    f"{own.shape}: for one result a sequence, pass per='sequence'"
+                    f"{piece.shape}: for one result a sequence, pass per='sequence'"
                 )
-        pool = np.concatenate([own[:n] for own, n in zip(pieces, self.lengths, strict=True)])
+        pool = np.concatenate([piece[:n] for piece, n in zip(pieces, self.lengths, strict=True)])
         return self._on_all_rows(pool[self.place])
 
     def repeat(self, results: Any) -> np.ndarray:
@@ -215,5 +215,5 @@ def _coded(series: nw.Series[Any]) -> tuple[tuple[Any, ...], np.ndarray]:
         ids, codes = np.unique(series.to_numpy(), return_inverse=True)
         return tuple(ids.tolist()), codes
     values = as_list(series)
-    code_of = {own: code for code, own in enumerate(in_order(set(values)))}
+    code_of = {value: code for code, value in enumerate(in_order(set(values)))}
     return tuple(code_of), np.fromiter(map(code_of.__getitem__, values), int, len(values))

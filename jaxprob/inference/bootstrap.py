@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxprob.core.alignment import aligned
 from jaxprob.core.blocks import Block, Sample
@@ -25,10 +26,16 @@ from jaxprob.core.errors import (
 from jaxprob.core.family import TOL, Family
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_em_family, checked_origin
-from jaxprob.core.programs import program, rearranged
-from jaxprob.core.pytree import is_traced, pytree
+from jaxprob.core.programs import program
+from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Fit, Status, explain
 from jaxprob.core.titles import titled
+from jaxprob.core.tracing import (
+    if_concrete,
+    is_readable,
+    rearranged,
+)
+from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows, reweigh, weigh_unlabelled
 from jaxprob.data.padding import power_of_four
@@ -122,18 +129,18 @@ def _deviation(values: Array) -> Array:
 def bootstrap(
     key: Array,
     family: Family | Fit | Model,
-    x: Any,
+    x: DataLike,
     resamples: int = 200,
     *,
-    weights: Any = None,
-    labels: Any = None,
+    weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
     restarts: int = 1,
     hard: options.HardOption = False,
     max_steps: int = options.MAX_STEPS,
     tol: float | None = None,
     unlabelled_weight: float = 1.0,
     batch_size: int | None = None,
-    covariates: Any = None,
+    covariates: ArrayLike | None = None,
     parametric: bool | None = None,
 ) -> Bootstrap:
     """Refit to resamples of the rows `x`.
@@ -205,23 +212,22 @@ def bootstrap(
         refits = refits._replace(history=rearranged(lambda a: a[:, :max_steps], refits.history))
     found = Bootstrap(provenance.record(fit), provenance.record(refits))
     report(found.fit, settings, rows)
-    if not is_traced(found):
-        ignored = int(found.fit.status) | (
-            0 if settings.wants_convergence else Status.NOT_CONVERGED
-        )
-        troubles = np.asarray(found.resamples.status) & ~int(ignored)
-        if troubles.any():
-            reasons = explain(np.bitwise_or.reduce(troubles))
-            warn(
-                f"in {np.count_nonzero(troubles)} of {count} resamples, {reasons}",
-                ConvergenceWarning,
-            )
+    if_concrete(partial(_warn_of_troubles, settings.wants_convergence), found)
     return found
+
+
+def _warn_of_troubles(wants_convergence: bool, found: Bootstrap) -> None:
+    """Those of the resamples that the first fit did not have."""
+    ignored = int(found.fit.status) | (0 if wants_convergence else Status.NOT_CONVERGED)
+    troubles = np.asarray(found.resamples.status) & ~int(ignored)
+    if troubles.any():
+        reasons, count = explain(np.bitwise_or.reduce(troubles)), np.count_nonzero(troubles)
+        warn(f"in {count} of {len(troubles)} resamples, {reasons}", ConvergenceWarning)
 
 
 def _copies(rows: Rows) -> np.ndarray:
     """`(n,)`: how many independent rows each stands for, as far as that is known."""
-    if rows.weights is None or is_traced(rows.weights):
+    if not is_readable(rows.weights):
         return np.ones(len(rows))
     weights = np.asarray(rows.weights, float)[: len(rows), 0]
     return 1.0 * (weights > 0) if (weights % 1).any() else weights
@@ -266,8 +272,8 @@ def _refit_all(
     def refit(drawn: Rows) -> Fit:
         # The factor is no count of rows, so it comes after the draw.
         drawn = drawn if factor is None else reweigh(drawn, factor)
-        own = fit_data(key, family or model, drawn, settings, hard)
-        return own._replace(model=aligned(own.model, model, sample))
+        refitted = fit_data(key, family or model, drawn, settings, hard)
+        return refitted._replace(model=aligned(refitted.model, model, sample))
 
     draws_key = jax.random.fold_in(key, np.int32(-2))
     if not is_parametric:

@@ -8,15 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import INCOMPLETE
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
-from jaxprob.core.pytree import is_traced, unstack
+from jaxprob.core.pytree import unstack
 from jaxprob.core.support import Support
 from jaxprob.core.titles import Titles, titled, titles_of
+from jaxprob.core.tracing import (
+    if_concrete,
+    require_concrete,
+)
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.data.reading import read_values
@@ -68,7 +73,12 @@ def _marginal(model: Model, chosen: Any) -> Model:
 
 @verb
 def condition(
-    model: Model, columns: Any, values: Any, *, length: int | None = None, covariates: Any = None
+    model: Model,
+    columns: Any,
+    values: Any,
+    *,
+    length: int | None = None,
+    covariates: ArrayLike | None = None,
 ) -> Any:
     """The model of the other columns, in their order, given that `columns` hold `values`.
 
@@ -86,7 +96,7 @@ def condition(
     ([1.0], [[0.75]])
     """
     titles, model = titles_of(model), checked_model(model)
-    if any(own.is_emitted for own in jax.tree.leaves(model._support())):
+    if any(support.is_emitted for support in jax.tree.leaves(model._support())):
         raise ValueError("an HMM given some values is no longer an HMM: use posterior or impute")
     if (rows := rows_of_covariates(model, covariates)) is not None:
         if len(rows) != 1:
@@ -96,7 +106,8 @@ def condition(
         model = model_at(model, rows[0])
     length = resolve_length(model._support(), length)
     support = jax.tree.map(
-        lambda own: dataclasses.replace(own, width=length) if own.order else own, model._support()
+        lambda support: dataclasses.replace(support, width=length) if support.order else support,
+        model._support(),
     )
     given = _resolve(support, columns)
     rest = _complement(support, given)
@@ -109,7 +120,7 @@ def condition(
     result, log_evidence = _condition(
         model, given, load_rows(known, Block(row), name="values", pad=False), rest
     )
-    if not is_traced(log_evidence) and log_evidence == -np.inf:
+    if if_concrete(np.isneginf, log_evidence):
         raise ValueError("the values have probability zero under the model, so nothing follows")
     return titled(result, _titles_of_columns(titles, rest))
 
@@ -135,7 +146,7 @@ def _condition(model: Model, given: Any, rows: Rows, rest: Any) -> tuple[Model, 
 def _plain(chosen: Any) -> Any:
     if isinstance(chosen, _Indices):
         return chosen.values
-    return {name: _plain(own) for name, own in chosen.items()}
+    return {name: _plain(of_part) for name, of_part in chosen.items()}
 
 
 def _resolve(support: Any, columns: Any) -> Any:
@@ -151,7 +162,7 @@ def _resolve(support: Any, columns: Any) -> Any:
         raise ValueError(
             f"columns must name some of the parts {list(support)}, not {list(columns)}"
         )
-    return {name: _resolve(support[name], own) for name, own in columns.items()}
+    return {name: _resolve(support[name], of_part) for name, of_part in columns.items()}
 
 
 def _reach(columns: Any) -> int:
@@ -163,8 +174,7 @@ def _reach(columns: Any) -> int:
 
 
 def _resolve_indices(width: int, columns: Any) -> _Indices:
-    if is_traced(columns):
-        raise ValueError("columns fix the shape of the result, so they cannot be traced")
+    require_concrete(columns, "columns fix the shape of the result, so they cannot be traced")
     index: Any = columns if isinstance(columns, slice) else np.atleast_1d(columns)
     try:
         chosen = np.arange(width)[index if np.size(index) else slice(0)]
@@ -185,7 +195,9 @@ def _complement(support: Any, chosen: Any) -> Any:
         others = sorted(set(range(support.width or 0)) - set(chosen.values))
         return _Indices(tuple(others)) if others else None
     parts = {
-        name: _complement(own, chosen[name]) if name in chosen else _resolve(own, slice(None))
-        for name, own in support.items()
+        name: _complement(of_part, chosen[name])
+        if name in chosen
+        else _resolve(of_part, slice(None))
+        for name, of_part in support.items()
     }
-    return {name: own for name, own in parts.items() if own is not None} or None
+    return {name: of_part for name, of_part in parts.items() if of_part is not None} or None

@@ -33,8 +33,8 @@ def rows_of_covariates(model: Model, covariates: Any) -> Array | None:
     count = support.columns
     covariates = read_array(covariates, "covariates")
     is_one_row = (count > 1 and covariates.shape == (count,)) or not covariates.ndim
-    own = jnp.reshape(covariates, (1, -1)) if is_one_row else covariates
-    return load_covariates(Support.of_covariates(count), own)
+    table = jnp.reshape(covariates, (1, -1)) if is_one_row else covariates
+    return load_covariates(Support.of_covariates(count), table)
 
 
 @program

@@ -4,16 +4,20 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import Hard
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.programs import on_host
-from jaxprob.core.pytree import is_traced
+from jaxprob.core.tracing import (
+    certainly,
+    namespace,
+    on_host,
+)
+from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.counts import observation_count
 from jaxprob.data.loading import load_rows
@@ -35,7 +39,12 @@ def parameter_count(model: Model) -> float:
 
 @verb
 def bic(
-    model: Model, x: Any, *, weights: Any = None, labels: Any = None, covariates: Any = None
+    model: Model,
+    x: DataLike,
+    *,
+    weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    covariates: ArrayLike | None = None,
 ) -> Array:
     """`p log n - 2 log L`, for `p` parameters and the total weight `n` of the observations `x`.
 
@@ -50,7 +59,12 @@ def bic(
 
 @verb
 def aic(
-    model: Model, x: Any, *, weights: Any = None, labels: Any = None, covariates: Any = None
+    model: Model,
+    x: DataLike,
+    *,
+    weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    covariates: ArrayLike | None = None,
 ) -> Array:
     """`2 p - 2 log L`, for `p` parameters and rows `x`.
 
@@ -63,7 +77,12 @@ def aic(
 
 @verb
 def icl(
-    model: Model, x: Any, *, weights: Any = None, labels: Any = None, covariates: Any = None
+    model: Model,
+    x: DataLike,
+    *,
+    weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    covariates: ArrayLike | None = None,
 ) -> Array:
     """`bic` with each row in its likeliest component, which favours components that do not overlap.
 
@@ -89,9 +108,9 @@ def penalty(criterion: str, parameters: float, rows: Rows) -> Any:
     if criterion == "aic":
         return 2 * parameters
     count = observation_count(rows)
-    if not is_traced(count) and not count:
+    if certainly(count == 0):
         raise ValueError("x has no observed entry")
-    return parameters * (jnp if is_traced(count) else np).log(count)
+    return parameters * namespace(count).log(count)
 
 
 def _score(criterion: str, model: Model, given: Block) -> Array:

@@ -6,16 +6,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxprob.core.blocks import Block, Values
 from jaxprob.core.e_step import INCOMPLETE
 from jaxprob.core.errors import checked_key
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.printing import is_readable
-from jaxprob.core.programs import rearranged
 from jaxprob.core.pytree import largest_exact_integer
 from jaxprob.core.support import Support
+from jaxprob.core.tracing import (
+    is_readable,
+    rearranged,
+)
+from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.data.padding import power_of_four
@@ -29,7 +33,12 @@ from jaxprob.numerics.columns import is_missing
 
 @verb
 def impute(
-    model: Model, x: Any, *, key: Array | None = None, forecast: bool = True, covariates: Any = None
+    model: Model,
+    x: DataLike,
+    *,
+    key: Array | None = None,
+    forecast: bool = True,
+    covariates: ArrayLike | None = None,
 ) -> Any:
     """`x` `(n, d)` with its missing values filled in, given the rest of each row.
 
@@ -55,9 +64,9 @@ def impute(
             )
     key, model = None if key is None else checked_key(key), given_start(model)
 
-    def fill(own: Any, group: int) -> tuple[Any, Array]:
+    def fill(parts: Any, group: int) -> tuple[Any, Array]:
         return _filled(
-            model, own, jax.random.fold_in(key, group) if key is not None and group else key
+            model, parts, jax.random.fold_in(key, group) if key is not None and group else key
         )
 
     return warn_if_impossible(*for_each_entry(model, given, fill, keeps_lengths=not forecast))
@@ -66,7 +75,7 @@ def impute(
 def _filled(model: Model, given: Block, key: Array | None) -> tuple[Any, Array]:
     """Also gives the rows' scores."""
     # Longer sequences would get other draws.
-    has_states = any(own.is_emitted for own in jax.tree.leaves(model._support()))
+    has_states = any(support.is_emitted for support in jax.tree.leaves(model._support()))
     rows = load_rows(model, given, pad=key is None or not has_states)
     filled, scores = _impute(model, rows, key, None if key is None else power_of_four(len(rows)))
 

@@ -35,8 +35,8 @@ def free_count(model: Model) -> int:
     def note(name: str, shape: tuple[int, ...]) -> Array:
         return shapes.setdefault(name, jnp.zeros(shape, working_dtype()))
 
-    jax.eval_shape(lambda own: own._constrain(note), model)
-    return sum(own.size for own in shapes.values())
+    jax.eval_shape(lambda abstract: abstract._constrain(note), model)
+    return sum(entry.size for entry in shapes.values())
 
 
 def moved(model: Model, vector: Array) -> Model:
@@ -44,7 +44,7 @@ def moved(model: Model, vector: Array) -> Model:
     taken: dict[str, Array] = {}
 
     def free(name: str, shape: tuple[int, ...]) -> Array:
-        start, size = sum(own.size for own in taken.values()), jnp.empty(shape).size
+        start, size = sum(entry.size for entry in taken.values()), jnp.empty(shape).size
         return taken.setdefault(name, vector[start : start + size].reshape(shape))
 
     return model._constrain(free)
@@ -57,7 +57,7 @@ def along_each(function: Callable[[Array], Any], size: int) -> Any:
     # Whole batches, so that a last short one is not compiled apart.
     directions = jnp.eye(-(-size // batch) * batch, size, dtype=zero.dtype).reshape(-1, batch, size)
     found = lax.map(jax.vmap(jax.linearize(function, zero)[1]), directions)
-    return jax.tree.map(lambda own: own.reshape(-1, *own.shape[2:])[:size], found)
+    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:size], found)
 
 
 @reduces_rows

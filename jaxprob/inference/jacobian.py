@@ -9,7 +9,9 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxprob.core.model import Model
-from jaxprob.core.pytree import is_traced
+from jaxprob.core.tracing import (
+    require_concrete,
+)
 from jaxprob.core.verbs import verb
 from jaxprob.numerics.limits import require_size
 from jaxprob.numerics.linalg import gram_precision_cholesky, log_determinant, matmul
@@ -31,16 +33,15 @@ def log_jacobian(model: Model) -> Callable[[Mapping[str, Array]], Array]:
     >>> round(float(jp.log_jacobian(jp.Poisson([2.0]))({"rates": jnp.array([0.5])})), 4)
     0.5
     """
-    if is_traced(model):
-        raise ValueError(
-            "log_jacobian needs a concrete model; the function that it gives is traced"
-        )
+    require_concrete(
+        model, "log_jacobian needs a concrete model; the function that it gives is traced"
+    )
     zeros, build = unconstrain(model)
     origin, unravel = ravel_pytree(zeros)
     require_size("the free parameters", len(origin), _MOST_PARAMETERS, "put the prior on those")
 
     def slopes(vector: Array) -> Array:
-        found = jax.jacfwd(lambda own: ravel_pytree(build(unravel(own)))[0])(vector)
+        found = jax.jacfwd(lambda flat: ravel_pytree(build(unravel(flat)))[0])(vector)
         return jnp.where(jnp.isfinite(found), found, 0)
 
     first = np.asarray(jax.jit(slopes)(origin), float)

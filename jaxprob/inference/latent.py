@@ -5,6 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import jax
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxprob.compose.mixture_base import MixtureBase
 from jaxprob.compose.product import Product
@@ -13,9 +14,12 @@ from jaxprob.core.declared import merge_axes
 from jaxprob.core.e_step import Form
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.programs import rearranged
 from jaxprob.core.pytree import stack
 from jaxprob.core.support import Support
+from jaxprob.core.tracing import (
+    rearranged,
+)
+from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.data.loading import load_rows
@@ -62,7 +66,7 @@ def _unrotated(model: Model | Rotated) -> tuple[Model, Any]:
 
 
 @verb
-def transform(model: Model | Rotated, x: Any, *, covariates: Any = None) -> Array:
+def transform(model: Model | Rotated, x: DataLike, *, covariates: ArrayLike | None = None) -> Array:
     """`(n, rank)`: the sources of the rows `x` `(n, d)`, or the posterior means of their factors.
 
     A mixture gives `(n, k, rank)`: the factors under each of its components. The result of
@@ -107,7 +111,7 @@ def reconstruct(model: Model | Rotated, z: Any) -> Array:
             raise ValueError(
                 f"z must have shape (n, {str(shape)[1:]} for this mixture, not {z.shape}"
             )
-        z = rearranged(lambda own: own.reshape(len(own), -1), z)
+        z = rearranged(lambda factors: factors.reshape(len(factors), -1), z)
     support = Support("real", math.prod(shape), complete_for="reconstruct")
     return _reconstruct(model, rotation, load_rows(support, Block(z), name="z"))
 

@@ -7,16 +7,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxprob.core.blocks import Block
 from jaxprob.core.errors import ConvergenceWarning, checked_key, warn, whole_number
 from jaxprob.core.family import Family
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_em_family
-from jaxprob.core.programs import on_host, program
-from jaxprob.core.pytree import is_traced, pytree
+from jaxprob.core.programs import program
+from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Fit, Status, explain
 from jaxprob.core.titles import titled
+from jaxprob.core.tracing import (
+    namespace,
+    on_host,
+)
+from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.reading import read_values
 from jaxprob.data.resampling import map_batches
@@ -59,10 +65,10 @@ def likelihood_ratio_test(
     key: Array,
     smaller: Family,
     larger: Family,
-    x: Any,
+    x: DataLike,
     resamples: int = 199,
     *,
-    covariates: Any = None,
+    covariates: ArrayLike | None = None,
     restarts: int = 5,
     max_steps: int = options.MAX_STEPS,
     tol: float | None = None,
@@ -97,7 +103,7 @@ def likelihood_ratio_test(
     problem = _Problem(key, titled(fits[0].model, {}), larger, settings)
     simulated, status = on_host(_simulate(problem, data, count, batch_size))
     totals = on_host([fit.log_likelihood for fit in fits])
-    xp = jnp if is_traced((totals, simulated)) else np
+    xp = namespace(totals, simulated)
     statistic = xp.maximum(2 * (totals[1] - totals[0]), 0)
     # A simulation that failed counts against the larger family.
     p_value = (1 + (~(simulated < statistic)).sum()) / (1 + count)

@@ -5,19 +5,23 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
-from jaxprob.core.pytree import is_traced
 from jaxprob.core.row_e_step import from_points, mean_points
+from jaxprob.core.tracing import (
+    has_nan,
+    if_concrete,
+)
 from jaxprob.core.verbs import verb
 from jaxprob.inference.covariates import model_at, rows_of_covariates
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 
 @verb
-def mean(model: Model, *, covariates: Any = None) -> Any:
+def mean(model: Model, *, covariates: ArrayLike | None = None) -> Any:
     """`(d,)`, or a dict of those for a product. Levels count as the numbers 0, 1, 2 and so on.
 
     Angles get their circular mean.
@@ -31,7 +35,7 @@ def mean(model: Model, *, covariates: Any = None) -> Any:
 
 
 @verb
-def covariance(model: Model, *, covariates: Any = None) -> Any:
+def covariance(model: Model, *, covariates: ArrayLike | None = None) -> Any:
     """`(d, d)`. For a product, a dict of dicts, in which `[a][b]` is that of part `a` with `b`.
 
     With `covariates` `(n, p)`, there is one for each row of them.
@@ -45,7 +49,7 @@ def covariance(model: Model, *, covariates: Any = None) -> Any:
 def _at_each(moment: Callable[[Model], Any], model: Model, covariates: Any) -> Any:
     rows = rows_of_covariates(model := checked_model(model), covariates)
     return (
-        moment(model) if rows is None else jax.vmap(lambda own: moment(model_at(model, own)))(rows)
+        moment(model) if rows is None else jax.vmap(lambda row: moment(model_at(model, row)))(rows)
     )
 
 
@@ -59,7 +63,7 @@ def _mean(model: Model) -> Any:
 
 @program
 def _covariance(model: Model) -> Any:
-    if any(own.domain == "angle" for own in jax.tree.leaves(model._support())):
+    if any(support.domain == "angle" for support in jax.tree.leaves(model._support())):
         raise ValueError("angles have no covariance: take the marginal of the other columns")
     matrix, spans = model.covariance_matrix(), _spans(model)
     require_size("the covariance", matrix.size, MOST_ENTRIES, "take a marginal first")
@@ -74,6 +78,6 @@ def _spans(model: Model) -> Any:
 
 
 def _defined(name: str, moment: Any) -> Any:
-    if not is_traced(moment) and any(np.isnan(leaf).any() for leaf in jax.tree.leaves(moment)):
+    if if_concrete(has_nan, moment):
         raise ValueError(f"the model has no {name}: its tails are too heavy (see df)")
     return moment

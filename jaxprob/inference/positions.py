@@ -11,9 +11,12 @@ from jax import Array
 from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import Form
 from jaxprob.core.model import Model
-from jaxprob.core.programs import on_host, rearranged
-from jaxprob.core.pytree import is_traced
 from jaxprob.core.support import Support
+from jaxprob.core.tracing import (
+    is_readable,
+    on_host,
+    rearranged,
+)
 from jaxprob.data.layouts import emissions, layout_of
 from jaxprob.data.loading import load_rows
 from jaxprob.data.packing import Census, Packed
@@ -38,8 +41,8 @@ def by_length(parts: Any, work: Work) -> tuple[Any, Any]:
     for group in np.unique(groups).tolist():
         members = np.flatnonzero(groups == group)
         x = jax.tree.map(lambda part, rows=members: unpacked(part.take(rows)), parts)
-        found, own = on_host(work(x, group))
-        scores[members] = 0 if is_traced(own) else own
+        found, of_group = on_host(work(x, group))
+        scores[members] = of_group if is_readable(of_group) else 0
         arrays, structure = jax.tree.flatten(found)
         for member, *rows in zip(members, *arrays, strict=True):
             pieces[member] = [row[: lengths[member]] for row in rows]
@@ -68,8 +71,8 @@ def over_sequences(model: Model, parts: Any, work: Work) -> tuple[Any, Any]:
     if is_listed(parts):
         return by_length(whole, work)
     found, scores = work(whole, 0)
-    own = np.s_[0, : len(first)] if first.ndim == 1 else np.s_[:, : first.shape[1]]
-    return jax.tree.map(partial(rearranged, lambda array: array[own]), found), scores
+    kept = np.s_[0, : len(first)] if first.ndim == 1 else np.s_[:, : first.shape[1]]
+    return jax.tree.map(partial(rearranged, lambda array: array[kept]), found), scores
 
 
 def _with_all_axes(array: Any, support: Any, name: str) -> Any:
@@ -105,8 +108,8 @@ def for_each_entry(model: Model, given: Block, work: Work, keeps_lengths: bool) 
 def _with_axes_of(part: Any, filled: Any) -> Any:
     """Sequences that came without an axis of columns go back without."""
     if isinstance(part, Packed):
-        return [own[:, 0] for own in filled] if part.pool.ndim == 1 else filled
-    return rearranged(lambda own: own.reshape(part.shape), filled) if part.ndim < 3 else filled
+        return [sequence[:, 0] for sequence in filled] if part.pool.ndim == 1 else filled
+    return rearranged(lambda array: array.reshape(part.shape), filled) if part.ndim < 3 else filled
 
 
 def draw_states(key: Array, model: Model, parts: Any) -> tuple[Any, Any]:

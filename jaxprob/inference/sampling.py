@@ -7,14 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxprob.core.blocks import Block
 from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.printing import is_readable
-from jaxprob.core.programs import is_tracing, program, rearranged
+from jaxprob.core.programs import program
 from jaxprob.core.support import Support
+from jaxprob.core.tracing import (
+    is_readable,
+    is_tracing,
+    rearranged,
+)
 from jaxprob.core.verbs import verb
 from jaxprob.data.layouts import layout_of
 from jaxprob.data.padding import SMALL_ENTRIES, capacity_for, power_of_four, with_padded_rows
@@ -33,7 +38,7 @@ def sample(
     *,
     length: int | None = None,
     return_states: bool = False,
-    covariates: Any = None,
+    covariates: ArrayLike | None = None,
 ) -> Any:
     """`n` independent rows `(n, d)`, or a dict of those for a product. Levels and counts are int32.
 
@@ -94,7 +99,7 @@ def _sample(
 ) -> Any:
     """At least `rows`, of which only `count` need be drawn, in blocks of up to `most`."""
     e_step, supports, (length, with_states) = model._lone_e_step(), model._support(), wanted
-    entries = (length or 0) * max(own.depth or 1 for own in jax.tree.leaves(supports))
+    entries = (length or 0) * max(support.depth or 1 for support in jax.tree.leaves(supports))
     # Just off a power of two, at which transposing a block would thrash the cache.
     plan = draw_plan(e_step.row_cost + 2 * entries, most, stretch=63 / 64)
     sampler = (e_step.class_sampler if with_states else e_step.sampler)(length)
@@ -102,9 +107,9 @@ def _sample(
     def stored(support: Support, part: Array) -> Array:
         return part if support.kind == "real" else part.astype(jnp.int32)
 
-    def draw(own: Array | None, index: Array) -> Any:
-        first = jnp.zeros(plan.size if own is None else len(own), jnp.int32)
-        drawn = sampler(jax.random.fold_in(key, index), first, own)
+    def draw(known: Array | None, index: Array) -> Any:
+        first = jnp.zeros(plan.size if known is None else len(known), jnp.int32)
+        drawn = sampler(jax.random.fold_in(key, index), first, known)
         block, states = drawn if with_states else (drawn, None)
         return jax.tree.map(stored, supports, block), states
 

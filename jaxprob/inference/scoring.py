@@ -4,13 +4,17 @@ from typing import Any
 
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import EStep
 from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.printing import is_readable
+from jaxprob.core.tracing import (
+    is_readable,
+)
+from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.data.padding import with_padded_rows
@@ -21,7 +25,7 @@ from jaxprob.solvers.reporting import log_density
 
 
 @verb
-def log_prob(model: Model, x: Any, *, covariates: Any = None) -> Array:
+def log_prob(model: Model, x: DataLike, *, covariates: ArrayLike | None = None) -> Array:
     """`(n,)`: the log-density of the observed entries of each row of `x` `(n, d)`.
 
     For a chain or an `HMM`, a row is a whole sequence.
@@ -36,7 +40,7 @@ def log_prob(model: Model, x: Any, *, covariates: Any = None) -> Array:
 
 
 @verb
-def posterior(model: Model, x: Any, *, covariates: Any = None) -> Any:
+def posterior(model: Model, x: DataLike, *, covariates: ArrayLike | None = None) -> Any:
     """`(n, k)`: the probability that each row of `x` `(n, d)` came from each component.
 
     A row that no component could have made gets equal probabilities, and a warning.
@@ -58,7 +62,7 @@ def _posterior(e_step: EStep, block: Block) -> tuple[Array, Array]:
 
 
 @verb
-def predict(model: Model, x: Any, *, covariates: Any = None) -> Any:
+def predict(model: Model, x: DataLike, *, covariates: ArrayLike | None = None) -> Any:
     """`(n,)`: the likeliest component of a mixture for each row of `x` `(n, d)`.
 
     An `HMM` gives the likeliest path of states, by Viterbi's algorithm: `(n, length)`, or as
@@ -78,10 +82,10 @@ def _likeliest(e_step: EStep, block: Block) -> tuple[Array, Array]:
 
 def _resolved(scores: Array) -> Array:
     """Valid rows and parameters give NaN only if the working precision cannot resolve them."""
-    if is_readable(scores) and np.isnan(own := np.asarray(scores)).any():
+    if is_readable(scores) and np.isnan(values := np.asarray(scores)).any():
         raise ValueError(
-            f"row {np.isnan(own).argmax()} of x cannot be scored in {own.dtype}: the model is too "
-            f"near singular, or the row too far from it; {PRECISION_ADVICE}"
+            f"row {np.isnan(values).argmax()} of x cannot be scored in {values.dtype}: the model "
+            f"is too near singular, or the row too far from it; {PRECISION_ADVICE}"
         )
     return scores
 

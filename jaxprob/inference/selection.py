@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 import jax
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxprob.compose.mixture_base import has_noise
 from jaxprob.compose.mixture_family import mixture
@@ -18,9 +19,13 @@ from jaxprob.core.errors import checked_key, one_of, whole_number
 from jaxprob.core.family import Family
 from jaxprob.core.parameters import checked_family
 from jaxprob.core.printing import progress_bar
-from jaxprob.core.programs import on_host
-from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.pytree import working_dtype
 from jaxprob.core.result import Fit, Status, name_of
+from jaxprob.core.tracing import (
+    on_host,
+    require_concrete,
+)
+from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import require_enough_rows
 from jaxprob.data.padding import power_of_four, with_padded_rows
@@ -121,12 +126,12 @@ class Selection:
 def select(
     key: Array,
     families: Iterable[Family] | Mapping[Any, Family],
-    x: Any,
+    x: DataLike,
     *,
     criterion: Literal["bic", "aic", "icl", "held_out"] = "bic",
     folds: int = 5,
-    weights: Any = None,
-    labels: Any = None,
+    weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
     restarts: int = 5,
     hard: options.HardOption = False,
     max_steps: int = options.MAX_STEPS,
@@ -134,7 +139,7 @@ def select(
     unlabelled_weight: float = 1.0,
     progress: bool = False,
     accelerate: bool | None = None,
-    covariates: Any = None,
+    covariates: ArrayLike | None = None,
 ) -> Selection:
     """Fit each family to `x`, and rank them. Lower scores are better.
 
@@ -162,13 +167,16 @@ def select(
     (hardness,) = {options.hardness(hard, family) for family in every}
     tolerances = [options.tolerance(family, tol) for family in every]
     settings = [
-        options.settings(max_steps, own, restarts, progress, accelerate=accelerate)
-        for own in tolerances
+        options.settings(max_steps, tolerance, restarts, progress, accelerate=accelerate)
+        for tolerance in tolerances
     ]
     given = Block(x, covariates, weights=weights, labels=labels)
     data = _read_once(every, given, unlabelled_weight)
-    if is_traced((key, list(data.values()), settings)):
-        raise TypeError("select cannot run under jit or vmap: there, use fit and bic")
+    require_concrete(
+        (key, list(data.values()), settings),
+        "select cannot run under jit or vmap: there, use fit and bic",
+        TypeError,
+    )
     for family in every if criterion == "held_out" else ():
         rows = data[_kind_of_data(family)].require_one_device("criterion='held_out'")
         if len(rows) < max(folds, 2 * family._components()):
@@ -177,11 +185,11 @@ def select(
     provenance = Provenance.of(None, given, unlabelled_weight)
     entries = []
     with jax.core.eval_context(), progress_bar(progress, total=len(every), unit=" families") as bar:
-        for (name, family), own in zip(named, settings, strict=True):
+        for (name, family), its_settings in zip(named, settings, strict=True):
             bar.set_postfix_str(name)
             rows = data[_kind_of_data(family)]
             shared = _sharing_programs(family, every, rows) if rows.is_small else family
-            fit_to = partial(fit_data, key, shared, settings=own, hard=hardness)
+            fit_to = partial(fit_data, key, shared, settings=its_settings, hard=hardness)
             fit, candidate = _scored(name, fit_to, rows, provenance, criterion, folds, key)
             entries.append((candidate, family, fit))
             bar.update()
@@ -204,7 +212,9 @@ def _read_once(
     for family in sorted(families, key=lambda family: family._classes() or 0):
         kind = _kind_of_data(family)
         if kind not in found:
-            is_spared = family._covariates() is None and any(own._covariates() for own in families)
+            is_spared = family._covariates() is None and any(
+                other._covariates() for other in families
+            )
             wanted = given._replace(covariates=None) if is_spared else given
             found[kind] = rows_for_start(family, wanted, unlabelled_weight)
         require_enough_rows(found[kind], family._components())
@@ -267,8 +277,8 @@ def _scored(
     else:
         if not math.isnan(total):
             require_parameters(fit.model)
-        own = total_score(padded, rows, classified=True) if criterion == "icl" else total
-        score = float(penalty(criterion, size, rows)) - 2 * float(own)
+        objective = total_score(padded, rows, classified=True) if criterion == "icl" else total
+        score = float(penalty(criterion, size, rows)) - 2 * float(objective)
     aic, bic = (float(penalty(kind, size, rows)) - 2 * total for kind in ("aic", "bic"))
     entropy = smallest = math.nan
     if classes := fit.model._classes():
@@ -300,9 +310,9 @@ def as_call(value: Any) -> str:
         arguments = [f"{name}={as_call(part)}" for name, part in parts.items()]
     else:
         arguments = [
-            f"{field.name}=" * (field.default is not dataclasses.MISSING) + as_call(own)
+            f"{field.name}=" * (field.default is not dataclasses.MISSING) + as_call(option)
             for field in dataclasses.fields(value)
-            if (own := getattr(value, field.name)) != field.default
+            if (option := getattr(value, field.name)) != field.default
         ]
     return f"{type(value).__name__}({', '.join(arguments)})"
 

@@ -9,15 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
+from numpy.typing import ArrayLike
 
 from jaxprob.core.blocks import Basis, Block
 from jaxprob.core.errors import DegenerateFitWarning, one_of, warn
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.programs import on_host, program
-from jaxprob.core.pytree import is_traced
+from jaxprob.core.programs import program
 from jaxprob.core.result import Fit
 from jaxprob.core.titles import titled, titles_of
+from jaxprob.core.tracing import (
+    if_concrete,
+    on_host,
+)
+from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.basis import bases_of, into, out_of, with_basis
 from jaxprob.data.loading import load_rows
@@ -43,13 +48,13 @@ _MOST_UNKNOWN = 0.03
 @verb
 def standard_errors(
     model: Model | Fit,
-    x: Any,
+    x: DataLike,
     *,
     of: Callable[[Any], Any] | None = None,
     method: Method = "auto",
-    weights: Any = None,
-    labels: Any = None,
-    covariates: Any = None,
+    weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    covariates: ArrayLike | None = None,
 ) -> Any:
     """The standard error of each entry of a fitted `model`, or of `of(model)`, in the same shape.
 
@@ -74,21 +79,20 @@ def standard_errors(
     one_of("method", method, METHODS)
     given = Block(x, covariates, weights=weights, labels=labels)
     Provenance.of(model, given).require_as_made(model)
-    own = checked_model(model.model if isinstance(model, Fit) else model)
-    require_parameters(own)
-    size = free_count(own)
+    checked = checked_model(model.model if isinstance(model, Fit) else model)
+    require_parameters(checked)
+    size = free_count(checked)
     require_size("the free parameters", size, MOST_PARAMETERS, "use bootstrap")
-    rows = load_rows(own, given, by_row=False)
+    rows = load_rows(checked, given, by_row=False)
     # The rows say nothing of a redundant covariate, and the coefficients still move along it.
-    basis, whole_basis = bases_of(own, rows)
-    own, rows = into(basis, own), with_basis(rows, basis)
+    basis, whole_basis = bases_of(checked, rows)
+    checked, rows = into(basis, checked), with_basis(rows, basis)
     method = "hessian" if method == "auto" and weights is None else method
-    covariance = _covariance(information(own, rows, size), method)
+    covariance = _covariance(information(checked, rows, size), method)
     # A program would hold on to each new function, and to what that closes over.
     delta = jax.jit(partial(_delta, of=of)) if of else partial(_compiled_delta, of=None)
-    errors = rows.unless_invalid(delta(own, whole_basis, covariance))
-    if not is_traced(errors):
-        _warn_of_unknown(on_host(errors), method)
+    errors = rows.unless_invalid(delta(checked, whole_basis, covariance))
+    if_concrete(lambda found: _warn_of_unknown(on_host(found), method), errors)
     return errors if of else titled(errors, titles_of(model))
 
 
@@ -145,20 +149,22 @@ def _covariance(found: Information, method: str) -> _Covariance:
 
 
 def _delta(model: Model, basis: Basis | None, covariance: _Covariance, of: Any) -> Any:
-    def quantities(own: Model, vector: Array) -> Any:
-        own = out_of(basis, moved(own, vector))
+    def quantities(base: Model, vector: Array) -> Any:
+        base = out_of(basis, moved(base, vector))
         if of is None:
-            return own
-        found = unadjusted(of(anchored(own, out_of(basis, model))))
+            return base
+        found = unadjusted(of(anchored(base, out_of(basis, model))))
         return jax.tree.map(lambda array: jnp.asarray(array, float), found)
 
-    def gradients(own: Model) -> Array:
-        return along_each(lambda vector: ravel_pytree(quantities(own, vector))[0], size).T
+    def gradients(base: Model) -> Array:
+        return along_each(lambda vector: ravel_pytree(quantities(base, vector))[0], size).T
 
     size = len(covariance.scale)
     value, unravel = ravel_pytree(quantities(model, jnp.zeros_like(covariance.scale)))
     # A probability of exactly 0 has no gradient, as a constant has none, until it is nudged.
-    both = jax.tree.map(lambda own: jnp.stack([own, jnp.where(own == 0, 1e-3, own * 0.999)]), model)
+    both = jax.tree.map(
+        lambda leaf: jnp.stack([leaf, jnp.where(leaf == 0, 1e-3, leaf * 0.999)]), model
+    )
     slopes, nudged = jax.lax.map(gradients, both)
     unit = abs(slopes).max(1, keepdims=True)
     slopes = jnp.where(unit > 0, slopes / unit, 0)
@@ -176,8 +182,8 @@ _compiled_delta = program(_delta)
 
 def _warn_of_unknown(errors: Any, method: str) -> None:
     counts = {
-        jax.tree_util.keystr(path).lstrip(".") or "the result": np.isnan(own).sum()
-        for path, own in jax.tree_util.tree_flatten_with_path(errors)[0]
+        jax.tree_util.keystr(path).lstrip(".") or "the result": np.isnan(leaf).sum()
+        for path, leaf in jax.tree_util.tree_flatten_with_path(errors)[0]
     }
     if named := [f"{count} in {name}" for name, count in counts.items() if count]:
         warn(

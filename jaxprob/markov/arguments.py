@@ -12,7 +12,10 @@ from jaxprob.compose.hmm.model import HMM
 from jaxprob.core.blocks import Block
 from jaxprob.core.errors import whole_number
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.pytree import working_dtype
+from jaxprob.core.tracing import (
+    possibly,
+)
 from jaxprob.data.containers import read_array, unwrap
 from jaxprob.data.loading import load_rows
 from jaxprob.data.rows import Rows
@@ -91,5 +94,5 @@ def _read_states(chain: MarkovChain | GaussianChain, values: Any) -> Any:
 
 
 def require_possible(is_possible: Array) -> None:
-    if not is_traced(is_possible) and not is_possible:
+    if not possibly(is_possible):
         raise ValueError("the evidence has probability zero under the chain")

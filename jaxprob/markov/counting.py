@@ -1,13 +1,13 @@
 """Counts of transitions, and the uncertainty that they leave."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxprob.compose.hmm.model import HMM
 from jaxprob.core.blocks import Block
 from jaxprob.core.pytree import stack
+from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.data.rows import Rows, reduces_rows
@@ -20,7 +20,7 @@ from jaxprob.numerics.logspace import ratio
 
 
 @verb
-def counts(x: Any, states: int, *, order: int = 1, homogeneous: bool = True) -> Array:
+def counts(x: DataLike, states: int, *, order: int = 1, homogeneous: bool = True) -> Array:
     """How often each transition is observed whole in `x`: int32, shaped as a chain's `transition`.
 
     >>> jp.markov.counts([[0, 0, 1], [1, 1]], 2).tolist()
@@ -39,7 +39,7 @@ def _counts(rows: Rows, layout: Layout) -> Array:
 
 
 @verb
-def standard_errors(chain: MarkovChain, x: Any, *, weights: Any = None) -> Array:
+def standard_errors(chain: MarkovChain, x: DataLike, *, weights: ArrayLike | None = None) -> Array:
     """`sqrt(p (1 - p) / n)` for each entry `p` of `transition`, whose state `x` leaves `n` times.
 
     It is infinite for a state that is never left. Transitions that touch a missing value are not

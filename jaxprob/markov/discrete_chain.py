@@ -150,7 +150,7 @@ def estimate(
         # No share exceeds 1, so this leaves the count of a state that was seen first as it is.
         visits = first + moves.reshape(len(moves), layout.states, -1).sum(1)
         first = jnp.maximum(first, ratio(visits, visits.sum(1, keepdims=True)))
-    initial, table = (frequencies(own + options.pseudocount) for own in (first, moves))
+    initial, table = (frequencies(count + options.pseudocount) for count in (first, moves))
     if options.unseen == "stay":
         last_states = jnp.arange(table.shape[-2]) % layout.states
         stays = jnp.broadcast_to(
@@ -178,11 +178,11 @@ def _at_positions(chain: Chain, x: Array, positions: np.ndarray) -> tuple[Array,
     slots[positions] = np.arange(len(positions))
 
     def step(
-        state: tuple[Array, Array], matrix: Array, own: tuple[Array, Array]
+        state: tuple[Array, Array], matrix: Array, inputs: tuple[Array, Array]
     ) -> tuple[Any, None]:
-        product = matmul(state[0], frequencies(matrix * own[0][None]))
-        spans = state[1].at[own[1]].set(product, mode="drop")
-        return (jnp.where(own[1] < len(positions), identity, product), spans), None
+        product = matmul(state[0], frequencies(matrix * inputs[0][None]))
+        spans = state[1].at[inputs[1]].set(product, mode="drop")
+        return (jnp.where(inputs[1] < len(positions), identity, product), spans), None
 
     spans = jnp.broadcast_to(identity, (len(positions), *identity.shape))
     spans = chain.scan(step, (identity, spans), (ahead[1:], jnp.asarray(slots[1:])))[0][1]

@@ -46,7 +46,7 @@ class ChainEStep(EStep):
         paths = _each(
             lambda chain, row: recursions.viterbi(chain, row, self._extent(row)), self.chains, x
         )
-        return jax.vmap(lambda chain, own: self._look_up(stack(chain), own)[0])(
+        return jax.vmap(lambda chain, sequences: self._look_up(stack(chain), sequences)[0])(
             self.chains, paths
         ), paths
 
@@ -76,7 +76,7 @@ class ChainEStep(EStep):
         if not self.form.missing:
             return count(hidden, responsibilities)
         if self.hard.missing:
-            return jax.vmap(lambda paths, own: unstack(count(paths, own[None])))(
+            return jax.vmap(lambda paths, shares: unstack(count(paths, shares[None])))(
                 hidden, responsibilities
             )
         _, pull_back = jax.vjp(
@@ -105,11 +105,13 @@ class ChainEStep(EStep):
             return jnp.asarray(chains.digits.T)[first, :length]
 
         # Each turn gives up the oldest state of the context, so the last few draws go unused.
-        def step(context: Array, own: tuple[Array, Array]) -> tuple[Array, Array]:
+        def step(context: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
             table = (
-                component if steps is None else component * steps + jnp.minimum(own[0], steps - 1)
+                component
+                if steps is None
+                else component * steps + jnp.minimum(inputs[0], steps - 1)
             )
-            drawn = alias_draw(tables[1], table * contexts + context, own[1])
+            drawn = alias_draw(tables[1], table * contexts + context, inputs[1])
             return chains.shift(context, drawn), lax.div(
                 context, np.int32(contexts // chains.states)
             )

@@ -107,7 +107,7 @@ class markov_chain(Family[MarkovChain]):
 
         if rows.weights is None:
             counts = jax.tree.map(
-                lambda own: own[None].astype(working_dtype()), layout.count_rows(rows)
+                lambda total: total[None].astype(working_dtype()), layout.count_rows(rows)
             )
         else:
             counts = rows.total(count, block_size(8 * rows.width))
@@ -124,7 +124,7 @@ class markov_chain(Family[MarkovChain]):
         layout = self._layout(x.shape[1])
         codes, bins = layout.transitions(as_codes(x)), min(layout.cells, _START_BINS)
         codes = jnp.where(codes < layout.cells, codes % bins, bins)
-        counts = jax.vmap(lambda own: jnp.zeros(bins, x.dtype).at[own].add(1, mode="drop"))(codes)
+        counts = jax.vmap(lambda row: jnp.zeros(bins, x.dtype).at[row].add(1, mode="drop"))(codes)
         # The root of a frequency has about the same noise at every size; 2 matches other columns.
         features = 2 * lax.sqrt(ratio(counts, counts.sum(1, keepdims=True), jnp.nan))
         return features - column_means(features, weights)[None]
@@ -139,8 +139,8 @@ class markov_chain(Family[MarkovChain]):
         def smoothed(counts: Array) -> Array:
             overall = frequencies(counts.sum(0, keepdims=True))
             overall = (1 - _START_SMOOTHING) * overall + _START_SMOOTHING / counts.shape[-1]
-            own = ratio(counts, counts.sum(-1, keepdims=True), overall)
-            return (1 - _START_SMOOTHING) * own + _START_SMOOTHING * overall
+            estimated = ratio(counts, counts.sum(-1, keepdims=True), overall)
+            return (1 - _START_SMOOTHING) * estimated + _START_SMOOTHING * overall
 
         size = block_size(8 * sample.values.shape[1])
         counts = jax.tree.map(smoothed, sum_blocks(count, (sample.values, sample.weights.T), size))

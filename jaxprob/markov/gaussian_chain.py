@@ -256,10 +256,17 @@ class gaussian_chain(Family[GaussianChain]):
         )
 
         # Each group borrows a little from that chain, which keeps it away from singular.
-        def shrunk(own: Moments) -> Moments:
-            extra = _START_SHRINKAGE * own.share.mean((0, 1), keepdims=True)
-            borrowed = diagonal_matrix(extra * jnp.tile(variances, own.first.shape[2] // d)[None])
-            return Moments(own.share + extra, own.share + extra, own.first, own.second + borrowed)
+        def shrunk(moments: Moments) -> Moments:
+            extra = _START_SHRINKAGE * moments.share.mean((0, 1), keepdims=True)
+            borrowed = diagonal_matrix(
+                extra * jnp.tile(variances, moments.first.shape[2] // d)[None]
+            )
+            return Moments(
+                moments.share + extra,
+                moments.share + extra,
+                moments.first,
+                moments.second + borrowed,
+            )
 
         # Only whole steps count here, so a partly missing state takes its sequence's means.
         is_missing, levels = jnp.isnan(sample.values), jnp.nanmean(sample.values, 1, keepdims=True)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxprob.compose.hmm.e_step import HMMEStep
 from jaxprob.compose.hmm.model import HMM
@@ -14,9 +15,13 @@ from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import INCOMPLETE
 from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.programs import rearranged
-from jaxprob.core.pytree import is_traced
 from jaxprob.core.support import Support
+from jaxprob.core.tracing import (
+    namespace,
+    possibly,
+    rearranged,
+)
+from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data import sequences
 from jaxprob.data.layouts import layout_of
@@ -34,7 +39,7 @@ from jaxprob.numerics.branching import nan_unless
 
 
 @verb
-def filter(model: HMM, x: Any, *, covariates: Any = None) -> Any:
+def filter(model: HMM, x: DataLike, *, covariates: ArrayLike | None = None) -> Any:
     """The probabilities of the states at each position, given `x` up to there.
 
     The shapes are those of `posterior`, which also looks at later positions.
@@ -49,7 +54,9 @@ def filter(model: HMM, x: Any, *, covariates: Any = None) -> Any:
 
 
 @verb
-def sample_paths(key: Array, model: HMM, x: Any, *, covariates: Any = None) -> Any:
+def sample_paths(
+    key: Array, model: HMM, x: DataLike, *, covariates: ArrayLike | None = None
+) -> Any:
     """A path of states for each sequence of `x`, drawn given all of it, and shaped as `predict`.
 
     For several draws, map over keys.
@@ -64,7 +71,9 @@ def sample_paths(key: Array, model: HMM, x: Any, *, covariates: Any = None) -> A
 
 
 @verb
-def forecast(model: HMM | MarkovChain, x: Any, steps: int, *, covariates: Any = None) -> Array:
+def forecast(
+    model: HMM | MarkovChain, x: DataLike, steps: int, *, covariates: ArrayLike | None = None
+) -> Array:
     """`(n, steps, states)`: the probabilities of the states at the `steps` positions after `x`.
 
     A 1-D array is one sequence, and gives `(steps, states)`. Missing values at the end of a
@@ -85,9 +94,9 @@ def forecast(model: HMM | MarkovChain, x: Any, steps: int, *, covariates: Any = 
         data_support(discrete_chain(model), given)
         found, scores = _chain_states(discrete_chain(model)._given_start(), x, extended)
     if isinstance(found, list):
-        last = (jnp if is_traced(found) else np).stack([own[-steps:] for own in found])
+        last = namespace(found).stack([sequence[-steps:] for sequence in found])
         return warn_if_impossible(jax.device_put(last), scores)
-    return warn_if_impossible(rearranged(lambda own: own[..., -steps:, :], found), scores)
+    return warn_if_impossible(rearranged(lambda array: array[..., -steps:, :], found), scores)
 
 
 def _checked_hmm(model: Any, caller: str) -> HMM:
@@ -99,9 +108,9 @@ def _checked_hmm(model: Any, caller: str) -> HMM:
 def _extended(steps: int, part: Any) -> Any:
     """With `steps` missing positions after each sequence."""
     array = part.pool if isinstance(part, Packed) else part
-    xp = jnp if is_traced(array) else np
+    xp = namespace(array)
     array = xp.asarray(array)
-    is_marked = array.dtype.kind == "i" and (is_traced(array) or (array == -1).any())
+    is_marked = array.dtype.kind == "i" and possibly((array == -1).any())
     array, blank = (array, -1) if is_marked else (array * 1.0, np.nan)
     if isinstance(part, Packed):
         ends = np.repeat(np.cumsum(part.lengths), steps)
@@ -111,15 +120,15 @@ def _extended(steps: int, part: Any) -> Any:
 
 
 def _chain_states(chain: MarkovChain, x: Any, extended: Any) -> tuple[Any, Any]:
-    def work(own: Any, _: int) -> tuple[Any, Any]:
-        return _smoothed(chain, load_rows(chain, Block(own)))
+    def work(values: Any, _: int) -> tuple[Any, Any]:
+        return _smoothed(chain, load_rows(chain, Block(values)))
 
     support: Support = chain._support()
     if (listed := sequences.as_list(x)) is not None:
         return by_length(extended(sequences.pack(listed, support, "x")), work)
     x = layout_of(support).read(x, "x")
     found, scores = work(extended(x), 0)
-    return rearranged(lambda own: own[0], found) if x.ndim == 1 else found, scores
+    return rearranged(lambda array: array[0], found) if x.ndim == 1 else found, scores
 
 
 @maps_rows

@@ -9,7 +9,9 @@ from jax import Array, lax
 
 from jaxprob.core.errors import whole_number
 from jaxprob.core.programs import program
-from jaxprob.core.pytree import is_traced
+from jaxprob.core.tracing import (
+    is_traced,
+)
 from jaxprob.core.verbs import verb
 from jaxprob.data.rows import Rows
 from jaxprob.data.sequences import resolve_length
@@ -98,7 +100,7 @@ def _smoothed(model: MarkovChain | GaussianChain, rows: Rows, length: int) -> tu
     else:
         result = recursions.smooth(model._chain, as_codes(block[0]))
         is_possible &= (result.sum(1) > 0).all()
-    return nan_unless(is_possible, jax.tree.map(lambda own: own[:length], result)), is_possible
+    return nan_unless(is_possible, jax.tree.map(lambda array: array[:length], result)), is_possible
 
 
 @verb
@@ -125,7 +127,9 @@ def distribution_at(chain: MarkovChain | GaussianChain, position: Any) -> Any:
             [position >> bit & 1 for bit in range(max(position.bit_length(), 31))], bool
         )
     if end is not None:
-        return nan_unless(is_valid, jax.tree.map(lambda own: own[position], _forward(chain, end)))
+        return nan_unless(
+            is_valid, jax.tree.map(lambda array: array[position], _forward(chain, end))
+        )
     return _squared(chain, bits, is_valid)
 
 

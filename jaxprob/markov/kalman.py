@@ -48,8 +48,8 @@ class Dynamics(NamedTuple):
         count, is_shared = len(jax.tree.leaves(inputs)[0]), self.steps.matrix.ndim == 2
         steps = None if is_shared else jax.tree.map(lambda array: array[:count], self.steps)
 
-        def body(carry: Any, own: tuple[Any, Any]) -> Any:
-            return visit(carry, self.steps if is_shared else own[0], own[1])
+        def body(carry: Any, turn: tuple[Any, Any]) -> Any:
+            return visit(carry, self.steps if is_shared else turn[0], turn[1])
 
         return loops.scan(body, carry, (steps, inputs), reverse=reverse)
 
@@ -101,17 +101,17 @@ def smooth(chain: Dynamics, x: Array) -> tuple[Array, Array, Array]:
         mean, covariance = step.carry(*now)
         factor = factor_of(covariance)
         gain = matmul(matmul(factor, matmul(step.matrix, now[1])).T, factor)
-        own = (
+        current = (
             now[0] + matmul(gain, later[0] - mean),
             now[1] + matmul(matmul(gain, later[1] - covariance), gain.T),
         )
-        return own, (*own, matmul(gain, later[1]))
+        return current, (*current, matmul(gain, later[1]))
 
     means, covariances = filter_forward(chain, x)[0]
     last = means[-1], covariances[-1]
     *earlier, lagged = chain.scan(visit, last, (means[:-1], covariances[:-1]), reverse=True)[1]
     means, covariances = (
-        jnp.concatenate([own, end[None]]) for own, end in zip(earlier, last, strict=True)
+        jnp.concatenate([before, end[None]]) for before, end in zip(earlier, last, strict=True)
     )
     return means, covariances, lagged
 

@@ -7,7 +7,11 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.programs import program
-from jaxprob.core.pytree import is_traced
+from jaxprob.core.tracing import (
+    if_concrete,
+    namespace,
+    possibly,
+)
 from jaxprob.core.verbs import verb
 from jaxprob.markov.arguments import checked_length, homogeneous_chain, to_one
 from jaxprob.markov.discrete_chain import MarkovChain
@@ -63,7 +67,7 @@ def _hitting(transition: Array, is_target: Array) -> Absorption:
     # By the law of total variance, which unlike the second moment does not cancel.
     variance = reduction.total((transition * (1 + (steps[None] - steps[:, None])) ** 2).sum(1))
     may_be_lost = (jnp.where(is_target[None], 0, destinations) > 0).any(1)
-    steps, variance = (jnp.where(may_be_lost, jnp.inf, own) for own in (steps, variance))
+    steps, variance = (jnp.where(may_be_lost, jnp.inf, moment) for moment in (steps, variance))
     return Absorption(steps, variance, jnp.where(is_target[None], destinations, 0))
 
 
@@ -95,13 +99,13 @@ def _target_mask(chain: MarkovChain, targets: Any) -> Array:
     size = len(chain.initial)
     if targets is None:
         mask = ((chain.transition == 0) | np.eye(size, dtype=bool)).all(1)
-        if not is_traced(mask) and not mask.any():
+        if not possibly(mask.any()):
             raise ValueError("the chain has no absorbing state: name the targets, as in hitting")
         return mask
-    targets = (jnp if is_traced(targets) else np).asarray(targets).ravel()
+    targets = namespace(targets).asarray(targets).ravel()
     if targets.dtype == bool and len(targets) == size:
         return targets
-    is_outside = not is_traced(targets) and not np.isin(targets, range(size)).all()
+    is_outside = if_concrete(lambda states: not np.isin(states, range(size)).all(), targets)
     if targets.dtype.kind not in "iu" or is_outside:
         raise ValueError(f"targets must be states from 0 to {size - 1}, or a mask of them")
     return (targets[:, None] == np.arange(size)[None]).any(0)

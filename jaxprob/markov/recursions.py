@@ -56,8 +56,8 @@ class Chain:
         """Scan `step(carry, matrix, input)` over the first transitions, one for each input."""
         count = len(jax.tree.leaves(inputs)[0])
 
-        def visit(carry: Any, own: tuple[Any, Any]) -> Any:
-            return step(carry, self.table if self.homogeneous else own[0], own[1])
+        def visit(carry: Any, turn: tuple[Any, Any]) -> Any:
+            return step(carry, self.table if self.homogeneous else turn[0], turn[1])
 
         inputs = (None if self.homogeneous else self.table[:count], inputs)
         if reverse or count <= _SHORT_SCAN:
@@ -67,7 +67,7 @@ class Chain:
         whole = count - count % size
         stretches = jax.tree.map(lambda a: a[:whole].reshape(-1, size, *a.shape[1:]), inputs)
         stretch = jax.checkpoint(
-            lambda carry, own: loops.scan(visit, carry, own), prevent_cse=False
+            lambda carry, stretch: loops.scan(visit, carry, stretch), prevent_cse=False
         )
         carry, head = loops.scan(stretch, carry, stretches)
         carry, tail = loops.scan(visit, carry, jax.tree.map(lambda a: a[whole:], inputs))
@@ -182,9 +182,9 @@ def walk(
 ) -> Array:
     """A path `(steps + order,)` by `choose(weights, input)`, with an input for each of `ahead`."""
 
-    def step(context: Array, matrix: Array, own: tuple[Array, Array]) -> tuple[Array, Array]:
-        later = own[0].reshape(-1, chain.states)
-        state = choose(matrix[context] * later[context % len(later)], own[1]).astype(jnp.int32)
+    def step(context: Array, matrix: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        later = inputs[0].reshape(-1, chain.states)
+        state = choose(matrix[context] * later[context % len(later)], inputs[1]).astype(jnp.int32)
         return chain.shift(context, state), state
 
     first = choose(_normalized(chain.start(x)) * ahead[0], inputs[0]).astype(jnp.int32)

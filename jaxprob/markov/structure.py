@@ -7,7 +7,10 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.programs import program
-from jaxprob.core.pytree import is_traced
+from jaxprob.core.tracing import (
+    has_nan,
+    if_concrete,
+)
 from jaxprob.core.verbs import verb
 from jaxprob.markov.arguments import homogeneous_chain
 from jaxprob.markov.discrete_chain import MarkovChain
@@ -69,7 +72,7 @@ def stationary(chain: MarkovChain) -> Array:
     """
     chain = homogeneous_chain(chain, any_order=True)
     probs = _stationary(chain)
-    if not is_traced(probs) and np.isnan(probs).any():
+    if if_concrete(has_nan, probs):
         labels, is_closed, _ = map(np.asarray, classes(first_order(chain)))
         closed = [
             np.flatnonzero(labels == label).tolist() for label in np.unique(labels[is_closed])

@@ -12,7 +12,10 @@ from jax.flatten_util import ravel_pytree
 
 from jaxprob.core.errors import DataWarning, checked_key, one_of, warn, whole_number
 from jaxprob.core.programs import program
-from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.pytree import working_dtype
+from jaxprob.core.tracing import (
+    is_traced,
+)
 from jaxprob.core.verbs import verb
 from jaxprob.montecarlo.tally import Tally
 from jaxprob.numerics import loops
@@ -139,15 +142,15 @@ def _evaluate(functions: _Functions, key: Array) -> tuple[Array, Array, Array]:
 
     def of(draw: Any) -> tuple[Array, Array, Array]:
         values, controls = (
-            ravel_pytree(_floats(() if own is None else own(draw)))[0]
-            for own in (functions.g, functions.control)
+            ravel_pytree(_floats(() if function is None else function(draw)))[0]
+            for function in (functions.g, functions.control)
         )
         log_weight = _floats(0 if functions.log_weight is None else functions.log_weight(draw))
         return values, controls.astype(values.dtype), log_weight.reshape(())
 
     draw = functions.sampler(key)
     draws = [draw] if functions.antithetic is None else [draw, functions.antithetic(draw)]
-    return jax.tree.map(lambda *own: jnp.stack(own), *map(of, draws))
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(of, draws))
 
 
 @program
@@ -164,9 +167,9 @@ def _estimate(
 
     def evaluate(index: Array, together: int) -> tuple[Array, Array, Array]:
         numbers = index * together + jnp.arange(together, dtype=jnp.int32)
-        keys = jax.vmap(lambda own: jax.random.split(jax.random.fold_in(key, own), plan.size))(
-            numbers
-        )
+        keys = jax.vmap(
+            lambda number: jax.random.split(jax.random.fold_in(key, number), plan.size)
+        )(numbers)
         keys = keys.reshape(-1, *keys.shape[2:])
         return jax.vmap(partial(_evaluate, functions), out_axes=-1)(keys)
 

@@ -76,7 +76,7 @@ def alias_draw(cells: Array, table: Array | int, bits: Array) -> Array:
     """One index for each uint32 of random `bits`, from the row `table` of `cells` `(tables, m)`."""
     size = cells.shape[1]
     mask, index_bits = np.uint32(size - 1), size.bit_length() - 1
-    own = (bits & mask).astype(jnp.int32)
-    cell = cells.ravel().at[table * size + own].get(mode="promise_in_bounds")
+    place = (bits & mask).astype(jnp.int32)
+    cell = cells.ravel().at[table * size + place].get(mode="promise_in_bounds")
     is_kept = bits >> index_bits + 32 - BITS < cell >> index_bits
-    return jnp.where(is_kept, own, (cell & mask).astype(jnp.int32))
+    return jnp.where(is_kept, place, (cell & mask).astype(jnp.int32))

@@ -39,8 +39,8 @@ def vmap_in_groups(function: Callable[..., Any], entries: int, *args: Any) -> An
     @grouped.def_vmap
     def _(elements: int, is_batched: list[Any], *args: Any) -> tuple[Any, Any]:
         def of_element(element: Array) -> Any:
-            own = jax.tree.map(lambda a, cut: a[element] if cut else a, args, tuple(is_batched))
-            return function(*own)
+            single = jax.tree.map(lambda a, cut: a[element] if cut else a, args, tuple(is_batched))
+            return function(*single)
 
         results = map_in_groups(of_element, elements, max(_GROUP_ENTRIES // entries, 1))
         return results, jax.tree.map(lambda _: True, results)

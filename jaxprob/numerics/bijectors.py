@@ -46,7 +46,7 @@ def move_covariances(free: Free, name: str, covariances: Array, shared_axes: int
     row, column = np.indices((d, d))
     entries = packed[..., row * (row + 1) // 2 + np.minimum(row, column)]
     is_diagonal, is_lower = (
-        jnp.broadcast_to(own, entries.shape) for own in (row == column, row > column)
+        jnp.broadcast_to(flags, entries.shape) for flags in (row == column, row > column)
     )
     # A row's many small moves together change its length about as much as its diagonal does.
     factor = jnp.where(is_diagonal, jnp.exp(entries * is_diagonal / 2), is_lower * entries / d**0.5)

@@ -58,7 +58,7 @@ class Domain:
         """Of `move`, at a step of zero."""
         return jnp.ones_like(values)
 
-    def constrain(self, free: Free, name: str, values: Array, unit: Any) -> Array:
+    def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
         return self.move(values, unit * free(name, values.shape))
 
     def add(self, values: Array, change: Array) -> Array:
@@ -82,7 +82,7 @@ class Fixed(Domain):
     def check(self, name: str, values: Any) -> None:
         self.domain.check(name, values)
 
-    def constrain(self, free: Free, name: str, values: Array, unit: Any) -> Array:
+    def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
         return values
 
     def add(self, values: Array, change: Array) -> Array:
@@ -208,7 +208,7 @@ class Distributions(Domain):
     def check(self, name: str, values: Any) -> None:
         require_distributions(name, self._flat(values))
 
-    def constrain(self, free: Free, name: str, values: Array, unit: Any) -> Array:
+    def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
         return move_distributions(free, name, self._flat(values)).reshape(values.shape)
 
     def add(self, values: Array, change: Array) -> Array:
@@ -231,7 +231,7 @@ class Variances(_Positive):
     def check(self, name: str, values: Any) -> None:
         require(name, values, values > 0, self.rule)
 
-    def constrain(self, free: Free, name: str, values: Array, unit: Any) -> Array:
+    def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
         return move_positive(free, name, values, self.shared_axes)
 
     def add(self, values: Array, change: Array) -> Array:
@@ -255,7 +255,7 @@ class Covariances(Domain):
     def check(self, name: str, values: Any) -> None:
         require_covariances(name, values)
 
-    def constrain(self, free: Free, name: str, values: Array, unit: Any) -> Array:
+    def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
         return move_covariances(free, name, values, self.shared_axes)
 
     def standardize(self, values: Array, change: Array) -> Array:

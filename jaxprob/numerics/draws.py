@@ -29,8 +29,8 @@ def von_mises_offset(key: Array, concentration: Array) -> Array:
     width = 1 / (2 * concentration + jnp.hypot(2 * concentration, 1))
 
     def propose(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        key, own = jax.random.split(state[0])
-        place, height = jax.random.uniform(own, (2,), width.dtype)
+        key, trial_key = jax.random.split(state[0])
+        place, height = jax.random.uniform(trial_key, (2,), width.dtype)
         half = jnp.arctan(jnp.sqrt(width) * jnp.tan(math.pi * (place - 0.5)))
         level = 2 * concentration * jnp.sin(half) ** 2 + (1 + width) / 2
         return key, 2 * half, height > level * jnp.exp(1 - level)

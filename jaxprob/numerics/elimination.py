@@ -40,8 +40,8 @@ class Reduction(NamedTuple):
         """From each state, the expected total of `rewards` over the visits before a root."""
 
         def pass_on(rewards: Array, state: Array) -> tuple[Array, Array]:
-            own = jnp.where(self.is_root[state], 0, rewards[state] / self.leaving[state])
-            return rewards + self.entries[state] * own, own
+            reward = jnp.where(self.is_root[state], 0, rewards[state] / self.leaving[state])
+            return rewards + self.entries[state] * reward, reward
 
         return self._back_substitute(loops.scan(pass_on, rewards, jnp.arange(len(rewards)))[1])
 

@@ -35,8 +35,8 @@ def best_angles(matrices: Array, partners: Array, pulls: Array, is_shared: Array
     is_pair = (partners[:, None] == jnp.arange(len(partners))[None])[None]
     cross = jnp.where(is_pair, matrices + matrices.mT, 0).sum(2)
     sine, cosine = (
-        jnp.where(is_shared, (pulls * own).sum(0, keepdims=True), pulls * own)
-        for own in (cross, variances - variances[:, partners])
+        jnp.where(is_shared, (pulls * term).sum(0, keepdims=True), pulls * term)
+        for term in (cross, variances - variances[:, partners])
     )
     # Both of a pair take one angle with opposite signs, even at a quarter turn.
     side, size = falling(partners), jnp.maximum(abs(sine), abs(cosine))

@@ -185,7 +185,9 @@ def exponential(matrices: Array) -> Array:
     change = small
     for order in (5, 4, 3, 2):
         change = matmul(small, identity + change / order)
-    return identity + loops.fori_loop(0, 8, lambda _, own: 2 * own + matmul(own, own), change)
+    return identity + loops.fori_loop(
+        0, 8, lambda _, excess: 2 * excess + matmul(excess, excess), change
+    )
 
 
 def leading_signs(rows: Array) -> Array:

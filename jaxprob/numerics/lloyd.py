@@ -50,7 +50,9 @@ class Points(NamedTuple):
         _, width, rows = self.parts.shape
         if width <= _NARROW:
             columns = zip(*self.parts, centers.T, strict=True)
-            squares = [seen[None] * (x[None] - own[:, None]) ** 2 for x, seen, own in columns]
+            squares = [
+                seen[None] * (x[None] - centers[:, None]) ** 2 for x, seen, centers in columns
+            ]
             return sum(squares[1:], squares[0])
         terms = matmul(jnp.hstack([-2 * centers, centers**2]), self.parts.reshape(-1, rows))
         return jnp.maximum(terms + self.norms[None], 0)

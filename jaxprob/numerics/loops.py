@@ -19,7 +19,7 @@ def _are_types_checked() -> bool:
 
 def _axes(tree: Any) -> frozenset[Any]:
     types = map(jax.typeof, jax.tree.leaves(tree))
-    return frozenset().union(*(own.manual_axis_type.varying for own in types))
+    return frozenset().union(*(kind.manual_axis_type.varying for kind in types))
 
 
 def _varying(tree: Any, axes: frozenset[Any]) -> Any:
@@ -35,24 +35,24 @@ def on_invariant(function: Callable[[Any], Any], array: Any) -> Any:
     if not (axes := tuple(_axes(array))):
         return function(array)
     results = jax.vmap(function)(lax.all_gather(array, axes, to="invarying"))
-    return jax.tree.map(lambda own: own[lax.axis_index(axes)], results)
+    return jax.tree.map(lambda result: result[lax.axis_index(axes)], results)
 
 
 def _with_settled_type(turn: Callable[[Any], Any], state: Any) -> tuple[Any, Callable[[Any], Any]]:
     """`state`, varying along all that `turn` brings in; and the function that casts it so."""
     if not _are_types_checked():
-        return state, lambda own: own
+        return state, lambda same: same
     cast = partial(_varying, axes=_axes((state, jax.eval_shape(turn, state))))
     return cast(state), cast
 
 
 def scan(step: Callable[..., Any], state: Any, inputs: Any = None, **options: Any) -> Any:
     def first_turn(state: Any) -> Any:
-        own = jax.tree.map(lambda a: varying_like(jnp.zeros(a.shape[1:], a.dtype), a), inputs)
-        return step(state, own)[0]
+        first = jax.tree.map(lambda a: varying_like(jnp.zeros(a.shape[1:], a.dtype), a), inputs)
+        return step(state, first)[0]
 
-    def turn(state: Any, own: Any) -> Any:
-        state, output = step(state, own)
+    def turn(state: Any, current: Any) -> Any:
+        state, output = step(state, current)
         return cast(state), output
 
     state, cast = _with_settled_type(first_turn, state)
@@ -60,13 +60,13 @@ def scan(step: Callable[..., Any], state: Any, inputs: Any = None, **options: An
 
 
 def while_loop(goes_on: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:
-    state, cast = _with_settled_type(lambda own: (goes_on(own), step(own)), state)
-    return lax.while_loop(goes_on, lambda own: cast(step(own)), state)
+    state, cast = _with_settled_type(lambda carry: (goes_on(carry), step(carry)), state)
+    return lax.while_loop(goes_on, lambda carry: cast(step(carry)), state)
 
 
 def fori_loop(first: Any, end: Any, step: Callable[[Any, Any], Any], state: Any) -> Any:
-    state, cast = _with_settled_type(lambda own: (end, step(jnp.asarray(first), own)), state)
-    return lax.fori_loop(first, end, lambda index, own: cast(step(index, own)), state)
+    state, cast = _with_settled_type(lambda carry: (end, step(jnp.asarray(first), carry)), state)
+    return lax.fori_loop(first, end, lambda index, carry: cast(step(index, carry)), state)
 
 
 def switch(index: Any, branches: Sequence[Callable[..., Any]], *args: Any) -> Any:

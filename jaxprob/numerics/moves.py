@@ -86,7 +86,7 @@ def _drop(centers: Array, costs: Array, is_own: Array, is_spare: Array) -> Array
     is_dropped = (_ranks(costs) < is_spare.sum()) & (costs < jnp.inf)
     is_vacant, is_left = is_own & is_dropped, is_spare & ~is_dropped
     earlier = jnp.tri(len(centers), k=-1, dtype=bool)
-    vacancy, claim = ((earlier & own[None]).sum(1) for own in (is_vacant, is_left))
+    vacancy, claim = ((earlier & flags[None]).sum(1) for flags in (is_vacant, is_left))
     pairs = is_left[None] & (vacancy[:, None] == claim[None])
     return jnp.where(is_vacant[:, None], centers[pairs.argmax(1)], centers)
 

@@ -54,7 +54,7 @@ def seeding_draws(
     """
     # Greedy k-means++ tries so many rows for each centre.
     shape = partitions * SEEDINGS, most, 2 + int(math.log(most))
-    seeding, group, candidate = (lax.broadcasted_iota(jnp.int32, shape, own) for own in range(3))
+    seeding, group, candidate = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(3))
     candidates = 2 + sum(k >= math.exp(power) for power in range(1, shape[2] - 1))
     numbers = ((restart * shape[0] + seeding) * k + group) * candidates
     # Spare candidates repeat the first, and so do all if the seeding is not greedy.

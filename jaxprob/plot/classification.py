@@ -14,6 +14,7 @@ from jaxprob.compose.product import Product
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.titles import Titles, titles_of
+from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.sequences import as_list
 from jaxprob.families.discrete.categorical import Categorical
@@ -63,22 +64,24 @@ def profiles(
     >>> jp.plot.profiles(model, ["lied", "copied"]).lines[1].get_xdata().tolist()
     [0.75, 1.0]
     """
-    own: Any = checked_model(model)
-    if own._classes() is None:
-        raise TypeError(f"plot.profiles takes a mixture or an HMM, not a {type(own).__name__}")
+    checked: Any = checked_model(model)
+    if checked._classes() is None:
+        raise TypeError(f"plot.profiles takes a mixture or an HMM, not a {type(checked).__name__}")
     # Without covariates, a gate's classes can still be drawn.
     if (
         covariates is not None
-        or (own.emissions if own._has_states else own.components)._covariates()
+        or (checked.emissions if checked._has_states else checked.components)._covariates()
     ):
-        own = at_covariates(
-            own,
-            np.concatenate(covariates) if as_list(covariates) and own._has_states else covariates,
+        checked = at_covariates(
+            checked,
+            np.concatenate(covariates)
+            if as_list(covariates) and checked._has_states
+            else covariates,
         )
-    inner = own.emissions if own._has_states else own.components
+    inner = checked.emissions if checked._has_states else checked.components
     parts: dict[Any, Any] = inner.parts if isinstance(inner, Product) else {None: inner}
     k, known = len(jax.tree.leaves(inner)[0]), _naming(names, parts, titles_of(model))
-    shares = np.asarray(getattr(own, "weights", np.ones(k)), float)[:k]
+    shares = np.asarray(getattr(checked, "weights", np.ones(k)), float)[:k]
     for by_level in True, False:
         each = (_rows(parts[part], part, known, shares / shares.sum(), by_level) for part in parts)
         if len(rows := list(itertools.chain(*each))) <= _MOST_NAMES:
@@ -87,7 +90,7 @@ def profiles(
     titles = names_for(known.of_classes(k) if classes is None else classes, k)
     ax, places = axes_or_current(ax), np.arange(len(rows))
     for index, (line, title) in enumerate(zip(np.transpose(values), titles, strict=True)):
-        title += f" ({shares[index]:.0%})" * hasattr(own, "weights")
+        title += f" ({shares[index]:.0%})" * hasattr(checked, "weights")
         size = 5 * (len(rows) <= _MOST_NAMES)
         ax.plot(line, places, label=title, markersize=size, linewidth=1, **class_style(index))
     stride = -(-len(rows) // _MOST_NAMES)
@@ -109,7 +112,7 @@ def _legend_above(ax: Axes, titles: list[str]) -> None:
 def _naming(names: Names | Schema, parts: Mapping[Any, Any], titles: Titles) -> naming.Names:
     if names is None or isinstance(names, Schema):
         return naming.Names.of(names, titles)
-    widths = {part: own._support().width for part, own in parts.items()}
+    widths = {part: inner._support().width for part, inner in parts.items()}
     each = iter(names_for(names, sum(widths.values())))
     columns = {part: [next(each) for _ in range(width)] for part, width in widths.items()}
     return naming.Names(columns, {}, (), [])
@@ -151,7 +154,7 @@ def _rows(
 @verb
 def classes(
     model: Model,
-    x: Any,
+    x: DataLike,
     columns: Any = None,
     names: Names = None,
     *,
@@ -178,7 +181,7 @@ def classes(
     True
     """
     kept, model = titles_of(model), checked_model(model)
-    if any(own.order for own in jax.tree.leaves(model._support())):
+    if any(support.order for support in jax.tree.leaves(model._support())):
         raise TypeError("plot.classes draws rows: for a sequence, use plot.states")
     shares = np.asarray(posterior(model, x, covariates=covariates))
     table, titles, part, index = _two_columns(model._support(), x, columns, kept)
@@ -198,11 +201,17 @@ def classes(
     if lines is not None:
         draw_lines(ax, lines, index[0], known, across)
     for number, label in enumerate(labels):
-        own, style = is_shown & (likeliest == number), class_style(number)
+        is_member, style = is_shown & (likeliest == number), class_style(number)
         style |= {"color": "0.5"} if is_noisy and number == k - 1 else {}
-        sizes = 10 + 240 * doubt[own]
+        sizes = 10 + 240 * doubt[is_member]
         ax.scatter(
-            table[own, 0], table[own, 1], s=sizes, alpha=0.7, linewidths=0, label=label, **style
+            table[is_member, 0],
+            table[is_member, 1],
+            s=sizes,
+            alpha=0.7,
+            linewidths=0,
+            label=label,
+            **style,
         )
     for axis, title in zip((ax.xaxis, ax.yaxis), titles, strict=True):
         name_axis(axis, title)
@@ -218,16 +227,19 @@ def _two_columns(
     """Their values and names; the part that they are of, and their positions in it."""
     part, path = None, "x"
     while isinstance(support, dict):
-        widest = max((own.kind == "real", own.width, name) for name, own in support.items())[2]
+        widest = max((part.kind == "real", part.width, name) for name, part in support.items())[2]
         part = next(iter(columns)) if isinstance(columns, Mapping) else widest
         columns = columns[part] if isinstance(columns, Mapping) else columns
         support, x, path = support[part], x[part], f"{path}[{part!r}]"
     table = as_table(x, "x")
     titles = column_titles(x, table.shape[1], kept.get(path))
     chosen = range(table.shape[1])[:2] if columns is None else np.ravel(columns).tolist()
-    index = [titles.index(own) if isinstance(own, str) and own in titles else own for own in chosen]
+    index = [
+        titles.index(column) if isinstance(column, str) and column in titles else column
+        for column in chosen
+    ]
     if len(index) not in (1, 2) or any(
-        own not in range(-len(titles), len(titles)) for own in index
+        column not in range(-len(titles), len(titles)) for column in index
     ):
         raise ValueError(f"columns must be one or two of {titles}, or their positions")
-    return table[:, index], [titles[own] for own in index], part, index
+    return table[:, index], [titles[column] for column in index], part, index

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Ellipse
+from numpy.typing import ArrayLike
 
 from jaxprob.compose.mixture import Mixture, NoisyMixture
 from jaxprob.core.model import Model
@@ -37,7 +38,7 @@ def density(
     x: Any = None,
     columns: Any = None,
     *,
-    covariates: Any = None,
+    covariates: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Contours of a density over two columns, or its curve over one.
@@ -123,7 +124,9 @@ def _measurements(model: Model, x: Any, columns: Any) -> tuple[Model, Any, Any]:
             "plot.density draws a model of measurements, or one such part of a product: "
             "name it, as columns={part: [0, 1]}"
         )
-    x, columns = (own[found[0]] if isinstance(own, Mapping) else own for own in (x, columns))
+    x, columns = (
+        value[found[0]] if isinstance(value, Mapping) else value for value in (x, columns)
+    )
     return _part(model, found[0]), x, columns
 
 
@@ -133,8 +136,8 @@ def _is_measured(support: Any) -> bool:
 
 def _part(model: Any, name: str) -> Model:
     if isinstance(model, NoisyMixture):
-        own = _part(model.components, name)
-        return NoisyMixture(model.weights, own, model.low[name], model.high[name])
+        components = _part(model.components, name)
+        return NoisyMixture(model.weights, components, model.low[name], model.high[name])
     if isinstance(model, Mixture):
         return Mixture(model.weights, _part(model.components, name))
     return model.parts[name]
@@ -145,16 +148,20 @@ def _components(model: Model, weight: float = 1.0) -> Iterator[tuple[float, Mode
     if isinstance(model, Mixture):
         count = len(model.weights) - isinstance(model, NoisyMixture)
         for index, share in enumerate(np.asarray(model.weights)[:count] * weight):
-            own = jax.tree.map(lambda array, index=index: array[index], model.components)
-            yield from _components(own, share) if isinstance(own, Mixture) else [(share, own)]
+            component = jax.tree.map(lambda array, index=index: array[index], model.components)
+            yield from (
+                _components(component, share)
+                if isinstance(component, Mixture)
+                else [(share, component)]
+            )
 
 
 def _draw_curve(ax: Axes, model: Model, values: np.ndarray, grid: np.ndarray) -> None:
     if len(values):
         ax.hist(values, min(int(2 * len(values) ** 0.4) + 1, 100), density=True, color="0.85")
     ax.plot(grid, np.exp(log_prob(model, grid)), color="0.2")
-    for index, (weight, own) in enumerate(_components(model)):
-        ax.plot(grid, weight * np.exp(log_prob(own, grid)), "--", color=f"C{index}")
+    for index, (weight, component) in enumerate(_components(model)):
+        ax.plot(grid, weight * np.exp(log_prob(component, grid)), "--", color=f"C{index}")
     ax.set_ylabel("density")
 
 
@@ -170,8 +177,8 @@ def _draw_contours(
     heights = np.maximum(heights, levels[0] - 10)
     ax.contour(*grids, heights, levels, colors="0.2", linewidths=0.6, linestyles="solid")
     is_round = isinstance(model, Gaussian | StudentT | FactorAnalyzer)
-    for index, (_, own) in enumerate([(1.0, model)] if is_round else _components(model)):
-        centre, spread = _ellipsoid(own)
+    for index, (_, component) in enumerate([(1.0, model)] if is_round else _components(model)):
+        centre, spread = _ellipsoid(component)
         variances, axes = np.linalg.eigh(np.asarray(spread, float))
         width, height = 2 * _DEVIATIONS * np.sqrt(np.maximum(variances, 0))
         angle = np.degrees(np.arctan2(axes[1, 0], axes[0, 0]))

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
 
 from jaxprob.compose.hmm.model import HMM
 from jaxprob.compose.mixture import Mixture
@@ -37,7 +38,7 @@ def images(
     shape: tuple[int, int] | None = None,
     across: int = 10,
     *,
-    covariates: Any = None,
+    covariates: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """A grid of images on one grey scale, with high values dark and missing values blue.

@@ -42,7 +42,7 @@ def selection(found: Selection, *, ax: Axes | None = None) -> Axes:
         kin = dataclasses.replace(family, **{size: 1}) if size else family
         lines[kin].setdefault(getattr(family, size) if size else 1, row)
     ax, criterion = axes_or_current(ax), found.criterion.replace("_", " ")
-    if all(len(own) == 1 for own in lines.values()):
+    if all(len(line) == 1 for line in lines.values()):
         return _draw_bars(ax, found.table, criterion)
     for index, (family, rows) in enumerate(lines.items()):
         _draw_line(ax, rows, _structure(family), class_style(index))
@@ -52,13 +52,13 @@ def selection(found: Selection, *, ax: Axes | None = None) -> Axes:
     scores = np.array([row.score for row in found.table if _is_drawn(row)])
     if len(scores) > _MOST_SHOWN_WHOLE and (reach := 2 * (np.quantile(scores, 0.6) - scores.min())):
         ax.set_ylim(scores.min() - reach / 20, min(scores.min() + reach, scores.max() + reach / 20))
-    is_short = all(len(_structure(own)) < 16 for own in lines)
+    is_short = all(len(_structure(line)) < 16 for line in lines)
     beside = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "frameon": False}
     has_room = is_short and ax.figure.get_layout_engine() is not None
     across = 1 + (is_short and not has_room) * (len(lines) // 5)
     add_legend(ax, fontsize="small", ncols=across, **(beside if has_room else {}))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set(xlabel=", ".join({_SIZES.get(type(own), "k"): 0 for own in lines}), ylabel=criterion)
+    ax.set(xlabel=", ".join({_SIZES.get(type(line), "k"): 0 for line in lines}), ylabel=criterion)
     return ax
 
 
@@ -77,7 +77,7 @@ def _structure(family: Any) -> str:
         else as_call(family)
     )
     name = inner.covariance + ", prior" * inner.prior if isinstance(inner, gaussian) else name
-    flags = [own for own in ("tied", "noise", "gating") if getattr(family, own, False)]
+    flags = [option for option in ("tied", "noise", "gating") if getattr(family, option, False)]
     flags += ["tied"] * (isinstance(inner, gaussian) and inner.tied) + ["hmm"] * (
         type(family) is hmm
     )

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
 
 from jaxprob.compose.hmm.model import HMM
 from jaxprob.core.titles import column_names
+from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.sequences import as_list
 from jaxprob.inference.scoring import predict
@@ -19,12 +21,12 @@ _LINES = "-", "--", ":", "-."
 
 @verb
 def states(
-    x: Any,
+    x: DataLike,
     path: Any,
     time: Any = None,
     names: Names = None,
     *,
-    covariates: Any = None,
+    covariates: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """One series, with a colour behind each stretch of one state.
@@ -121,6 +123,6 @@ def _shade(ax: Axes, times: np.ndarray, codes: np.ndarray, labels: list[str]) ->
     style: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "alpha": 0.3, "linewidth": 0}
     limits = ax.get_ylim()
     for state, label in enumerate(labels):
-        own = spans[codes[changes[:-1]] == state].tolist()
-        ax.broken_barh(own, (0, 1), facecolor=f"C{state}", label=label, **style)
+        of_state = spans[codes[changes[:-1]] == state].tolist()
+        ax.broken_barh(of_state, (0, 1), facecolor=f"C{state}", label=label, **style)
     ax.set(xlim=(edges[0], edges[-1]), ylim=limits)

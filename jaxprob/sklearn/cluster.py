@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
@@ -50,7 +51,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
     copy_x: bool = True
     algorithm: str = "lloyd"
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Fit to the rows `X` `(n, d)`."""
         self._supports("algorithm", ("lloyd", "elkan"))
         k, x = whole_number("n_clusters", self.n_clusters, 1), self._read(X, fitting=True)
@@ -68,9 +71,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         }
         with in_precision_of(x):
             found = [
-                to_numpy(kmeans(key_from(random), x, k, start=own, **options)) for own in starts
+                to_numpy(kmeans(key_from(random), x, k, start=start, **options)) for start in starts
             ]
-        best = min(found, key=lambda own: own.inertia)
+        best = min(found, key=lambda result: result.inertia)
         self.cluster_centers_, self.labels_ = best.centers, best.labels
         self.inertia_, self.n_iter_ = float(best.inertia), int(best.steps)
         self._variance = max(self.inertia_ / total_weight(weights, x) / x.shape[1], 1e-30)
@@ -107,17 +110,19 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
     def _n_features_out(self) -> int:
         return len(self.cluster_centers_)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         """`(n,)`: the nearest centre."""
         return self._apply(lambda _, x: nearest_centers(self.cluster_centers_, x), X)
 
-    def transform(self, X: Any) -> np.ndarray:
+    def transform(self, X: ArrayLike) -> np.ndarray:
         """`(n, n_clusters)`: the distance to each centre."""
         x = self._read(X)
-        squares = [np.nansum((x - own) ** 2, 1) for own in self.cluster_centers_]
+        squares = [np.nansum((x - center) ** 2, 1) for center in self.cluster_centers_]
         return np.sqrt(np.column_stack(squares))
 
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+    def score(
+        self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> float:
         """Minus the inertia of `X`."""
         x = self._read(X)
         squares = np.nansum((x - self.cluster_centers_[self.predict(X)]) ** 2, 1, float)

@@ -38,7 +38,7 @@ class Tabulated(NamedTuple):
             raise ValueError(
                 "fun must return its value, and its derivative's mean on the last axis"
             )
-        table = np.array([np.ravel(own) for own in found])
+        table = np.array([np.ravel(array) for array in found])
         return cls(np.clip(np.nan_to_num(table), -1e30, 1e30).astype(working_dtype()))
 
     def __call__(self, y: Array, sums: Sums) -> tuple[Array, Array]:
@@ -100,5 +100,5 @@ def _begin(whitening: Whitening, start: Any, deflation: bool) -> Separation:
 def _step(
     rows: Rows, contrast: str | Tabulated, deflation: bool, state: Separation, _: Any
 ) -> Step:
-    own: Any = fastica.CONTRASTS[contrast] if isinstance(contrast, str) else contrast
-    return fastica.step(state, rows, own, deflation)
+    function: Any = fastica.CONTRASTS[contrast] if isinstance(contrast, str) else contrast
+    return fastica.step(state, rows, function, deflation)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
@@ -113,7 +114,9 @@ class FastICA(_Decomposition):
     _takes_missing = False
 
     @verb
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Fit to the rows `X` `(n, d)`."""
         self._supports("algorithm", ("parallel", "deflation"))
         self._supports("whiten", ("unit-variance", "arbitrary-variance", False))
@@ -133,8 +136,10 @@ class FastICA(_Decomposition):
         deflation, contrast = self.algorithm == "deflation", self._contrast()
 
         def run(key: Any, rows: Any, settings: Any) -> Fit:
-            own = contrast if isinstance(contrast, str) else Tabulated.of(contrast)
-            make = partial(custom_solver, key, count, own, deflation, self.w_init, not self.whiten)
+            chosen = contrast if isinstance(contrast, str) else Tabulated.of(contrast)
+            make = partial(
+                custom_solver, key, count, chosen, deflation, self.w_init, not self.whiten
+            )
             return solve(make, rows, settings)
 
         is_usual = isinstance(contrast, str) and self.whiten and self.w_init is None
@@ -163,11 +168,11 @@ class FastICA(_Decomposition):
             return _CONTRASTS[self.fun]
         return lambda y: (np.tanh(alpha * y), alpha * (1 - np.tanh(alpha * y) ** 2))
 
-    def transform(self, X: Any, copy: bool = True) -> np.ndarray:
+    def transform(self, X: ArrayLike, copy: bool = True) -> np.ndarray:
         """`(n, n_components)`: the sources. `X` is never written to."""
         return self._apply(transform, X)
 
-    def inverse_transform(self, X: Any, copy: bool = True) -> np.ndarray:
+    def inverse_transform(self, X: ArrayLike, copy: bool = True) -> np.ndarray:
         """`(n, d)`: the signal that the sources `X` give."""
         check_is_fitted(self)
         sources = check_array(unmasked(X, "X"), dtype=[np.float64, np.float32])
@@ -205,7 +210,9 @@ class FactorAnalysis(_Decomposition):
     random_state: Any = 0
 
     @verb
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Fit to the rows `X` `(n, d)`."""
         self._supports("svd_method", ("randomized", "lapack"))
         self._supports("rotation", (None, *_ORTHOMAX_WEIGHTS))
@@ -254,7 +261,7 @@ class FactorAnalysis(_Decomposition):
             return loadings
         return orthomax(loadings, _ORTHOMAX_WEIGHTS[self.rotation]) @ np.asarray(loadings)
 
-    def transform(self, X: Any) -> np.ndarray:
+    def transform(self, X: ArrayLike) -> np.ndarray:
         """`(n, n_components)`: the posterior means of the factors."""
         return self._apply(transform, X)[:, : len(self.components_)]
 
@@ -267,10 +274,12 @@ class FactorAnalysis(_Decomposition):
         """`(d, d)`: its inverse."""
         return np.linalg.inv(self.get_covariance())
 
-    def score_samples(self, X: Any) -> np.ndarray:
+    def score_samples(self, X: ArrayLike) -> np.ndarray:
         """`(n,)`: the log-density of each row's observed entries."""
         return self._apply(log_prob, X)
 
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+    def score(
+        self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> float:
         """The mean of `score_samples`."""
         return mean_score(self.score_samples(X), sample_weight)

@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
 from jaxprob.compose.mixture import Mixture
@@ -81,7 +82,9 @@ class GaussianMixture(DensityMixture):
     verbose: int = 0
     verbose_interval: int = 10
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Fit to the rows `X` `(n, d)`."""
         self._supports("covariance_type", _FAMILIES)
         self._supports("init_params", ("kmeans", "k-means++", "random", "random_from_data"))
@@ -104,7 +107,7 @@ class GaussianMixture(DensityMixture):
     def model_(self) -> Mixture:
         check_is_fitted(self)
         factor, covariances = (
-            getattr(self, own, None) for own in ("precisions_cholesky_", "covariances_")
+            getattr(self, attribute, None) for attribute in ("precisions_cholesky_", "covariances_")
         )
         is_new = factor is not None and not np.array_equal(
             factor, getattr(self, "_fitted_cholesky", ())
@@ -139,8 +142,13 @@ class GaussianMixture(DensityMixture):
                 drawn = self._drawn_start(usual(), x, weights, random)
                 parts = [b if a is None else a for a, b in zip(parts, drawn, strict=True)]
             start = self._mixture(*parts)
-        own, ridge = start.components, non_negative("reg_covar", self.reg_covar)
-        ridged = _Ridged(own.mean, own.covariance, own.tied, ridge=np.full(len(own.mean), ridge))
+        components, ridge = start.components, non_negative("reg_covar", self.reg_covar)
+        ridged = _Ridged(
+            components.mean,
+            components.covariance,
+            components.tied,
+            ridge=np.full(len(components.mean), ridge),
+        )
         return Mixture(start.weights, ridged)
 
     def _given_start(self, d: int) -> list[Any]:

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import DensityMixin
 from sklearn.utils.validation import check_is_fitted
 
@@ -72,7 +73,9 @@ class KernelDensity(DensityMixin, Estimator):
     _takes_missing = False
 
     @verb
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Put a kernel on each row of `X` `(n, d)`."""
         self._supports("kernel", KERNELS)
         self._supports("algorithm", ("auto", "kd_tree", "ball_tree"))
@@ -107,11 +110,11 @@ class KernelDensity(DensityMixin, Estimator):
             )
         return _POWERS.get(self.metric, "haversine")
 
-    def score_samples(self, X: Any) -> np.ndarray:
+    def score_samples(self, X: ArrayLike) -> np.ndarray:
         """`(n,)`: the log-density of each row."""
         return self._apply(log_prob, X)
 
-    def score(self, X: Any, y: Any = None) -> float:
+    def score(self, X: ArrayLike, y: ArrayLike | None = None) -> float:
         """The total of `score_samples`."""
         return float(self.score_samples(X).sum(dtype=float))
 

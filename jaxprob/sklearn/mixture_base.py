@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import DensityMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
@@ -85,31 +86,35 @@ class MixtureEstimator(Estimator):
 class DensityMixture(DensityMixin, MixtureEstimator):
     """A mixture as a density, and as a clustering."""
 
-    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
+    def fit_predict(
+        self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> np.ndarray:
         """`fit`, then `predict`."""
         return self.fit(X, y, sample_weight).predict(X)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         """`(n,)`: the likeliest component of each row."""
         return self._apply(predict, X).astype(int)
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """`(n, n_components)`: the probability of each component."""
         return self._apply(posterior, X)
 
-    def score_samples(self, X: Any) -> np.ndarray:
+    def score_samples(self, X: ArrayLike) -> np.ndarray:
         """`(n,)`: the log-density of each row's observed entries."""
         return self._apply(log_prob, X)
 
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+    def score(
+        self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> float:
         """The mean of `score_samples`."""
         return mean_score(self.score_samples(X), sample_weight)
 
-    def bic(self, X: Any) -> float:
+    def bic(self, X: ArrayLike) -> float:
         """The Bayesian information criterion. Lower is better."""
         return float(self._apply(bic, X))
 
-    def aic(self, X: Any) -> float:
+    def aic(self, X: ArrayLike) -> float:
         """Akaike's information criterion. Lower is better."""
         return float(self._apply(aic, X))
 
@@ -126,8 +131,8 @@ class DensityMixture(DensityMixin, MixtureEstimator):
         counts = random.multinomial(whole_number("n_samples", n_samples, 1), shares / shares.sum())
 
         def draw(index: int, count: int) -> np.ndarray:
-            own = jax.tree.map(lambda array: array[index], model.components)
-            return np.asarray(sample(key_from(random), own, count))
+            component = jax.tree.map(lambda array: array[index], model.components)
+            return np.asarray(sample(key_from(random), component, count))
 
         with in_precision_of(model.weights):
             parts = [draw(*pair) for pair in enumerate(counts.tolist())]

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin, OneToOneFeatureMixin, TransformerMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils import assert_all_finite, check_consistent_length, column_or_1d
@@ -61,7 +62,9 @@ class BernoulliMixture(DensityMixture):
         x = super()._read(X, fitting, least_rows)
         return x if self.binarize is None else np.where(np.isnan(x), x, x > self.binarize)
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Fit to the rows `X` `(n, d)`."""
         family = _components(bernoulli(self.alpha), self.n_components)
         self.model_ = self._fit_mixture(family, self._read(X, fitting=True), sample_weight)
@@ -103,7 +106,7 @@ class MixtureClassifier(ClassifierMixin, MixtureEstimator):
     random_state: Any = None
     verbose: int = 0
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit to the rows `X` `(n, d)` and their labels `y` `(n,)`."""
         if y is None:
             raise ValueError("MixtureClassifier requires y to be passed, but the target y is None")
@@ -120,16 +123,16 @@ class MixtureClassifier(ClassifierMixin, MixtureEstimator):
         self.transduction_ = classes[np.where(is_known, labels, self.predict_proba(X).argmax(1))]
         return self
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """`(n, classes)`: the probability of each class."""
         return self._apply(posterior, X)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         """`(n,)`: the likeliest class."""
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """The accuracy on the rows that have a label."""
         known, is_known = _known_labels(y)
         weights = None if sample_weight is None else np.asarray(sample_weight)[is_known]
@@ -144,7 +147,9 @@ def _known_labels(y: Any) -> tuple[np.ndarray, np.ndarray]:
         y = np.where(np.ma.getmaskarray(y), -1, y.data.astype(object))
     y = column_or_1d(np.array(y, object) if isinstance(y, list) else y, warn=True)
     if y.dtype.kind in "OU":
-        is_known = np.array([not (is_null(own) or own in NO_LABEL) for own in y.tolist()], bool)
+        is_known = np.array(
+            [not (is_null(label) or label in NO_LABEL) for label in y.tolist()], bool
+        )
         if y.dtype == "U1" and "-" in y and "+" not in y:
             warn(
                 "y has the class '-': if that is -1 cut short, give y the dtype object", DataWarning
@@ -187,13 +192,15 @@ class MixtureImputer(OneToOneFeatureMixin, TransformerMixin, MixtureEstimator):
     random_state: Any = None
     verbose: int = 0
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Fit to the rows `X` `(n, d)`."""
         family = _components(self.family, self.n_components)
         self.model_ = self._fit_mixture(family, self._read(X, fitting=True), sample_weight)
         return self
 
-    def transform(self, X: Any) -> np.ndarray:
+    def transform(self, X: ArrayLike) -> np.ndarray:
         """`X` `(n, d)`, filled in."""
         key = key_from(self.random_state) if self.sample_posterior else None
         return self._apply(partial(impute, key=key), X)

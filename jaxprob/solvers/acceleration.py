@@ -23,10 +23,17 @@ from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
 from jaxprob.core.model import Model
-from jaxprob.core.programs import is_tracing, light_program, on_host
+from jaxprob.core.programs import light_program
 from jaxprob.core.pytree import stack, unstack, working_dtype
 from jaxprob.core.result import Diagnostics, Fit
 from jaxprob.core.solver import Solver, Step
+from jaxprob.core.tracing import (
+    certainly,
+    namespace,
+    on_host,
+    possibly,
+)
+from jaxprob.core.types import Flag, Number
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.draws import scramble
 from jaxprob.numerics.linalg import matmul
@@ -105,7 +112,7 @@ class _Iterate(NamedTuple):
     memory: _Memory
 
 
-def accelerated(solver: Solver, tol: Any, retreat: float = 0.0) -> Solver:
+def accelerated(solver: Solver, tol: Number, retreat: float = 0.0) -> Solver:
     """`solver`, whose iterate is a model and whose step is EM's. At `tol=0` it takes plain steps.
 
     The result is moved back towards its start by the share `retreat` of the way.
@@ -127,7 +134,7 @@ def _begin(start: Model) -> _Iterate:
     """On the host it is all NumPy, and compiles nothing."""
     size, dtype = sum(leaf.size for leaf in jax.tree.leaves(start)), working_dtype()
     pairs = int(np.clip(_MOST_REMEMBERED // size, 1, _PAIRS))
-    xp: Any = jnp if is_tracing() else np
+    xp = namespace()
     zero, none, yes = xp.zeros((), dtype), xp.int32(0), xp.bool_(True)
     flat, vectors = xp.zeros(size, dtype), xp.zeros((pairs, 2 * size), dtype)
     best = _Point(flat, flat, vectors[0], zero, zero, Diagnostics(none, none, none), ~yes)
@@ -138,17 +145,17 @@ def _begin(start: Model) -> _Iterate:
 
 @light_program
 def _retreat(model: Model, start: Model, share: float) -> Model:
-    def blend(own: Array, other: Array) -> Array:
-        return jnp.where(jnp.isfinite(own), own + share * _difference(other, own), other)
+    def blend(fitted: Array, other: Array) -> Array:
+        return jnp.where(jnp.isfinite(fitted), fitted + share * _difference(other, fitted), other)
 
     blended = stack(jax.tree.map(blend, model, start))
     return unstack(blended._moved(jax.tree.map(jnp.zeros_like, blended)))
 
 
-def _step(step: Partial, tol: Any, now: _Iterate, needs_full_precision: Any) -> Step:
+def _step(step: Partial, tol: Number, now: _Iterate, needs_full_precision: Flag) -> Step:
     found = step(now.trial, needs_full_precision)
     pace = _pace(now, found, tol)
-    if not is_tracing() and pace.is_quick:
+    if certainly(pace.is_quick):
         return found._replace(following=now._replace(trial=found.following, pace=pace))
     trial, best, memory, left = _extrapolate(
         now.trial, now.memory, found, tol, pace.is_quick, needs_full_precision
@@ -165,10 +172,10 @@ def _step(step: Partial, tol: Any, now: _Iterate, needs_full_precision: Any) -> 
     )
 
 
-def _pace(now: _Iterate, found: Step, tol: Any) -> _Pace:
+def _pace(now: _Iterate, found: Step, tol: Number) -> _Pace:
     """In NumPy on the host."""
     last = on_host(now.pace)
-    if not is_tracing() and not last.is_quick:
+    if not possibly(last.is_quick):
         return last
     objective, weight = on_host((found.objective, found.weight))
     with np.errstate(invalid="ignore"):
@@ -176,7 +183,7 @@ def _pace(now: _Iterate, found: Step, tol: Any) -> _Pace:
         is_quick = (gain <= _QUICK_RATIO * last.gain) | (last.objective == -np.inf)
         # A small first gain may be that of a plateau, unless the model has stopped.
         is_doubtful = (last.gain == np.inf) & (gain <= _CLEAR_GAIN * tol * weight)
-        if is_tracing() or is_doubtful:
+        if possibly(is_doubtful):
             stopped = jax.tree.map(_has_stopped, *on_host((now.trial, found.following)))
             is_quick &= ~is_doubtful | functools.reduce(operator.and_, jax.tree.leaves(stopped))
     return _Pace(last.is_quick & is_quick, objective, gain)
@@ -194,7 +201,7 @@ def _difference(new: Array, old: Array) -> Array:
 
 @light_program
 def _extrapolate(
-    model: Model, now: _Memory, found: Step, tol: Any, is_quick: Any, needs_full_precision: Any
+    model: Model, now: _Memory, found: Step, tol: Number, is_quick: Any, needs_full_precision: Flag
 ) -> tuple[Model, Model, _Memory, Array]:
     """Judge the trial `model`. Gives the next, the best, the memory, and the gain that is left."""
     flat, unravel = ravel_pytree(stack(model))
@@ -223,7 +230,7 @@ def _extrapolate(
     gain = (found.objective - old.objective) / found.weight
     is_hidden = abs(gain) <= slack * (1 + abs(old.objective / found.weight))
     gain = jnp.where(is_hidden, slope + bend / 2, gain)
-    diagnostics = Diagnostics(*(jnp.asarray(own, jnp.int32) for own in found.diagnostics))
+    diagnostics = Diagnostics(*(jnp.asarray(count, jnp.int32) for count in found.diagnostics))
     # A trial may lie beneath a floor, where the objective is higher than any step can keep.
     is_sound = sum(diagnostics[:2]) <= sum(old.diagnostics[:2])
     is_kept = now.is_plain | ((gain >= 0) & is_sound & (products[0, 0] < jnp.inf))

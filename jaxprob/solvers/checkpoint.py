@@ -85,7 +85,7 @@ def _checksum(rows: Rows) -> Array:
         row, column = (lax.broadcasted_iota(jnp.uint32, words.shape, axis) for axis in (0, 1))
         row += jnp.asarray(rows.first_row).astype(jnp.uint32)
         places = [scramble(scramble(row + np.uint32(salt)) + column) for salt in (1, 0x9E3779B9)]
-        return jnp.stack([scramble(words ^ own).sum(dtype=jnp.uint32) for own in places])
+        return jnp.stack([scramble(words ^ place).sum(dtype=jnp.uint32) for place in places])
 
     return rows.add_up(jnp.stack(list(map(of, jax.tree.leaves(rows.contents)))))
 

@@ -7,7 +7,7 @@ times a second, which is what lets Ctrl-C, progress bars and checkpoints work.
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,17 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.printing import progress_bar
-from jaxprob.core.programs import is_tracing, on_host, program, select
-from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.programs import program
+from jaxprob.core.pytree import working_dtype
 from jaxprob.core.result import Fit, Status
 from jaxprob.core.solver import Solver, Step
+from jaxprob.core.tracing import (
+    is_tracing,
+    on_host,
+    require_concrete,
+    select,
+)
+from jaxprob.core.types import Integer, Number
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics import loops
@@ -34,9 +41,14 @@ _FIRST_BURST, _LONGEST_BURST, _BURST_SECONDS = 64, 256, 0.1
 StepFunction = Callable[[Any, Any], Step]
 
 
+def is_one_program(data: Data, settings: Settings) -> TypeGuard[Rows]:
+    """Whether the whole fit goes into the caller's trace. Otherwise the host runs its loop."""
+    return is_tracing() and isinstance(data, Rows) and not settings.needs_host
+
+
 def solve(make: Callable[[Any], Solver], data: Data, settings: Settings) -> Fit:
     """The best restart of the solver `make(data)`, where `make` is a `Partial`. No warnings."""
-    if is_tracing() and isinstance(data, Rows) and not settings.needs_host:
+    if is_one_program(data, settings):
         return _solve_traced(make, data, settings)
     with outside_traces(make, data, settings):
         solver = _prepared(make(data), settings)
@@ -57,17 +69,17 @@ def _prepared(solver: Solver, settings: Settings) -> Solver:
 @contextlib.contextmanager
 def outside_traces(*arguments: Any) -> Iterator[None]:
     """Run a loop in Python, on `arguments` whose values it can see."""
-    if is_traced(arguments):
-        raise ValueError(
-            "progress bars, checkpoints and streams run a loop in Python, so they cannot go under "
-            "jit, vmap or grad"
-        )
+    require_concrete(
+        arguments,
+        "progress bars, checkpoints and streams run a loop in Python, so they cannot go under "
+        "jit, vmap or grad",
+    )
     with jax.core.eval_context():
         yield
 
 
 def _take_step(
-    step: StepFunction, iterate: Any, state: SolverState, tol: Any, max_steps: Any
+    step: StepFunction, iterate: Any, state: SolverState, tol: Number, max_steps: Integer
 ) -> tuple[Any, SolverState]:
     now = step(iterate, state.needs_full_precision(max_steps))
     with np.errstate(invalid="ignore", over="ignore"):
@@ -113,7 +125,7 @@ def _solve_traced(make: Callable[[Rows], Solver], rows: Rows, settings: Settings
 def _best_in_trace(solver: Solver, settings: Settings) -> Fit:
     first = np.int32(0)
 
-    def run_one(restart: Any) -> Run:
+    def run_one(restart: Integer) -> Run:
         begun = solver.init(restart), SolverState.begin()
         limits = settings.tol, settings.max_steps, settings.max_steps + 1
         return _take_steps(solver.step, *begun, limits, settings.history + 1)

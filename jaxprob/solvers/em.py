@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
@@ -15,10 +14,16 @@ from jaxprob.core.e_step import SOFT, Hard
 from jaxprob.core.family import Family
 from jaxprob.core.linear import LinearInCovariates
 from jaxprob.core.model import M, Model, map_models
-from jaxprob.core.programs import is_tracing, light_program, program, switch
-from jaxprob.core.pytree import is_traced, stack, unstack
+from jaxprob.core.programs import light_program, program
+from jaxprob.core.pytree import stack, unstack
 from jaxprob.core.result import Diagnostics, Fit, Statistics, Status
 from jaxprob.core.solver import Solver, Step
+from jaxprob.core.tracing import (
+    namespace,
+    switch,
+    without_gradient,
+)
+from jaxprob.core.types import Flag
 from jaxprob.data.angles import require_radians
 from jaxprob.data.basis import in_own_basis, into, magnifies_rounding, out_of, with_basis
 from jaxprob.data.rows import Rows, reduces_rows
@@ -26,8 +31,8 @@ from jaxprob.data.stream import Data
 from jaxprob.data.subsample import nested_samples
 from jaxprob.numerics.batching import vmap_in_groups
 from jaxprob.solvers.acceleration import accelerated
-from jaxprob.solvers.driver import run, solve
-from jaxprob.solvers.implicit import differentiable, without_gradient
+from jaxprob.solvers.driver import is_one_program, run, solve
+from jaxprob.solvers.implicit import differentiable
 from jaxprob.solvers.options import Settings
 from jaxprob.solvers.passes import expect
 from jaxprob.solvers.starts import coarse_size, starts, starts_from
@@ -60,7 +65,7 @@ def fit_data(
     require_radians(origin._support(), data)
     data = in_own_basis(origin, data)
     origin, is_em = into(data.basis, origin), isinstance(origin, Model) or origin._is_em
-    if is_em and is_tracing() and isinstance(data, Rows) and not settings.needs_host:
+    if is_em and is_one_program(data, settings):
         fit = _fit_traced(key, origin, data, settings, hard)
     else:
         fit = solve(_maker(key, origin, hard, settings), data, settings)
@@ -72,16 +77,15 @@ def in_users_units(fit: Fit[M], data: Data) -> Fit[M]:
     if data.basis is None:
         return fit
     model = out_of(data.basis, fit.model)
-    fixed, raw, kept = model, with_basis(data, None), (fit.log_likelihood, fit.status)
-    if is_tracing():
-        fixed, kept = without_gradient((fixed, kept))
-        raw = without_gradient(raw) if isinstance(raw, Rows) else raw
+    raw, found = with_basis(data, None), (fit.log_likelihood, fit.status)
+    fixed, raw, kept = without_gradient((model, raw, found))
 
     def rescored() -> tuple[Array, Array]:
         return _rescored(*kept, raw.sum(partial(expect, fixed))[0])
 
     total, status = switch(magnifies_rounding(data.basis), [lambda: kept, rescored])
-    total = total + (fit.log_likelihood - kept[0]) if is_traced(kept) else total
+    if kept[0] is not fit.log_likelihood:
+        total += fit.log_likelihood - kept[0]  # zero, with the gradient
     return fit._replace(model=model, log_likelihood=total, status=status)
 
 
@@ -128,7 +132,7 @@ def _best_solver(
 
 def _fit_coarsely(init: Callable[[Any], Model], sample: Rows, settings: Settings) -> Fit:
     """The best restart on a sample of the rows, which is as far as their noise repays."""
-    xp = jnp if is_tracing() else np
+    xp = namespace()
     tol = xp.maximum(settings.tol, _RANKING_TOL if settings.has_restarts else _COARSE_TOL)
     steps = xp.minimum(settings.max_steps, _COARSE_STEPS)
     brief = dataclasses.replace(settings, tol=tol, max_steps=steps, history=_COARSE_STEPS)
@@ -155,7 +159,7 @@ def em_solver(init: Callable[[Any], Model], data: Data, hard: Hard = SOFT) -> So
     )
 
 
-def _step(data: Data, hard: Hard, model: Model, needs_full_precision: Any) -> Step:
+def _step(data: Data, hard: Hard, model: Model, needs_full_precision: Flag) -> Step:
     found, low = data.sum(lambda rows: expect(model, rows, hard, needs_full_precision))
     following, diagnostics, objective, weight = maximise(model, found)
     step = Step(objective, found.log_likelihood, weight, following, diagnostics, low > 0)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxprob.core.archive import FilePath
 from jaxprob.core.blocks import Block
@@ -11,9 +12,13 @@ from jaxprob.core.errors import checked_key
 from jaxprob.core.family import TOL, Family
 from jaxprob.core.model import M, Model
 from jaxprob.core.parameters import checked_em_family, checked_family, checked_model, checked_origin
-from jaxprob.core.programs import is_tracing
 from jaxprob.core.result import Fit, Statistics
 from jaxprob.core.titles import titled, titles_of
+from jaxprob.core.tracing import (
+    is_tracing,
+    without_gradient,
+)
+from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.basis import in_own_basis, out_of
 from jaxprob.data.loading import load_rows, require_enough_rows
@@ -22,7 +27,6 @@ from jaxprob.data.stream import Stream
 from jaxprob.solvers import options
 from jaxprob.solvers.driver import outside_traces
 from jaxprob.solvers.em import fit_data, maximise
-from jaxprob.solvers.implicit import without_gradient
 from jaxprob.solvers.options import MAX_STEPS, HardOption
 from jaxprob.solvers.passes import expect
 from jaxprob.solvers.provenance import Provenance
@@ -34,10 +38,10 @@ from jaxprob.solvers.starts import starts
 def fit(
     key: Array,
     family: Family[M],
-    x: Any,
+    x: DataLike,
     *,
-    weights: Any = None,
-    labels: Any = None,
+    weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
     restarts: int = 1,
     hard: HardOption = False,
     max_steps: int = MAX_STEPS,
@@ -46,7 +50,7 @@ def fit(
     progress: bool = False,
     checkpoint: FilePath | None = None,
     accelerate: bool | None = None,
-    covariates: Any = None,
+    covariates: ArrayLike | None = None,
 ) -> Fit[M]:
     """Fit a family to data: start, solve, and keep the best restart.
 
@@ -114,11 +118,11 @@ def rows_for_start(family: Family, given: Block, unlabelled_weight: float = 1.0)
 def init(
     key: Array,
     family: Family[M],
-    x: Any,
+    x: DataLike,
     *,
-    weights: Any = None,
-    labels: Any = None,
-    covariates: Any = None,
+    weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    covariates: ArrayLike | None = None,
 ) -> M:
     """The model that `fit` starts from: k-means++ on standardised columns. Arguments are as there.
 
@@ -137,8 +141,7 @@ def first_start(key: Array, family: Family[M], rows: Rows) -> M:
 
 
 def _first_start(key: Array, family: Family[M], rows: Rows) -> M:
-    fixed = without_gradient(rows) if is_tracing() else rows
-    fixed = in_own_basis(family, fixed)
+    fixed = in_own_basis(family, without_gradient(rows))
     return rows.unless_invalid(out_of(fixed.basis, starts(key, family, fixed)(np.int32(0))))
 
 
@@ -148,10 +151,10 @@ _traced_first_start = reduces_rows(_first_start)
 @verb
 def em(
     model: M,
-    x: Any,
+    x: DataLike,
     *,
-    weights: Any = None,
-    labels: Any = None,
+    weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
     hard: HardOption = False,
     max_steps: int = MAX_STEPS,
     tol: float = TOL,
@@ -159,7 +162,7 @@ def em(
     progress: bool = False,
     checkpoint: FilePath | None = None,
     accelerate: bool | None = None,
-    covariates: Any = None,
+    covariates: ArrayLike | None = None,
 ) -> Fit[M]:
     """Go on fitting from `model`. Arguments are as in `fit`.
 
@@ -229,7 +232,12 @@ def fit_stream(
 
 @verb
 def e_step(
-    model: Model, x: Any, *, weights: Any = None, labels: Any = None, covariates: Any = None
+    model: Model,
+    x: DataLike,
+    *,
+    weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    covariates: ArrayLike | None = None,
 ) -> Statistics:
     """The expected statistics of the rows `x` under `model`. Those of several batches add.
 

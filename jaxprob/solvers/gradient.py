@@ -8,17 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
+from numpy.typing import ArrayLike
 
 from jaxprob.core.blocks import Block
 from jaxprob.core.errors import checked_key, checked_optimizer, whole_number
 from jaxprob.core.family import Family
 from jaxprob.core.model import M, Model
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.programs import on_host, program
+from jaxprob.core.programs import program
 from jaxprob.core.pytree import stack, working_dtype
 from jaxprob.core.result import Diagnostics, Fit, status_of, warn_about
 from jaxprob.core.solver import Solver, Step
 from jaxprob.core.titles import titled, titles_of
+from jaxprob.core.tracing import (
+    on_host,
+)
+from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.angles import require_radians
 from jaxprob.data.basis import in_own_basis, into
@@ -80,16 +85,16 @@ def _build(model: M, parameters: Parameters) -> M:
 def fit_gradient(
     key: Array,
     family: Family[M] | M,
-    x: Any,
+    x: DataLike,
     *,
-    weights: Any = None,
-    labels: Any = None,
+    weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
     optimizer: Any = None,
     batch_size: int = 256,
     steps: int = 1000,
     unlabelled_weight: float = 1.0,
     progress: bool = False,
-    covariates: Any = None,
+    covariates: ArrayLike | None = None,
 ) -> Fit[M]:
     """Maximise the likelihood by `steps` updates of an optax optimiser, on random minibatches.
 

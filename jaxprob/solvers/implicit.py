@@ -20,16 +20,12 @@ from jaxprob.core.e_step import Hard
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import stack, unstack
 from jaxprob.core.result import Fit
+from jaxprob.core.tracing import without_gradient
 from jaxprob.core.verbs import verb
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.numerics import loops
 from jaxprob.solvers.options import MAX_STEPS, Settings
 from jaxprob.solvers.passes import expect
-
-
-def without_gradient(tree: Any) -> Any:
-    """What a solver is given, so that its loop is never differentiated."""
-    return jax.tree.map(lax.stop_gradient, tree)
 
 
 def differentiable(fit: Fit, rows: Rows, settings: Settings, hard: Hard) -> Fit:
@@ -51,20 +47,20 @@ def _attach_jvp(hard: Hard, most_terms: int, primals: Any, tangents: Any) -> Any
     found = _attach(hard, most_terms, *primals)
     model, is_settled, rows, change = found[0], primals[1], primals[2], tangents[2]
 
-    def step(own: Model, rows: Rows) -> Model:
-        return aligned(_step(own, rows, hard), without_gradient(model), None)
+    def step(current: Model, rows: Rows) -> Model:
+        return aligned(_step(current, rows, hard), without_gradient(model), None)
 
     # As one vector, since JAX cannot transpose the solve when some arrays do not move at all.
     push, unravel = ravel_pytree(jax.jvp(partial(step, model), (rows,), (change,))[1])
 
     def undo(direction: Array) -> Array:
-        moved = jax.jvp(lambda own: step(own, rows), (model,), (unravel(direction),))[1]
+        moved = jax.jvp(lambda current: step(current, rows), (model,), (unravel(direction),))[1]
         return direction - ravel_pytree(moved)[0]
 
     solve = partial(_sum_series, most_terms, unravel)
     motion = unravel(lax.custom_linear_solve(undo, push, solve, solve))
     moved = motion, jax.jvp(_log_likelihood, (model, rows), (motion, change))[1]
-    return found, jax.tree.map(lambda own: own * jnp.where(is_settled, 1, jnp.nan), moved)
+    return found, jax.tree.map(lambda leaf: leaf * jnp.where(is_settled, 1, jnp.nan), moved)
 
 
 @reduces_rows
@@ -86,8 +82,8 @@ def _sum_series(
     def is_open(term: Array, total: Array) -> Array:
         # Each array of the model has units of its own.
         sizes = [
-            jnp.stack([abs(array).max(initial=0) for array in jax.tree.leaves(unravel(own))])
-            for own in (term, total)
+            jnp.stack([abs(array).max(initial=0) for array in jax.tree.leaves(unravel(vector))])
+            for vector in (term, total)
         ]
         return (sizes[0] > 16 * jnp.finfo(term.dtype).eps * sizes[1]).any()
 

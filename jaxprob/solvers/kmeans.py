@@ -8,17 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
+from numpy.typing import ArrayLike
 
 from jaxprob.compose.grouping import group_rows
 from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.e_step import SOFT, EStep, Form
 from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.family import TOL
-from jaxprob.core.programs import light_program, on_host, program
-from jaxprob.core.pytree import is_traced, pytree, working_dtype
+from jaxprob.core.programs import light_program, program
+from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.result import Statistics, warn_about
 from jaxprob.core.solver import Solver, Step
 from jaxprob.core.support import Support
+from jaxprob.core.tracing import (
+    if_concrete,
+    on_host,
+)
+from jaxprob.core.types import DataLike, Flag, Integer
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.data.loading import load_rows, require_enough_rows
@@ -63,10 +69,10 @@ class KMeans:
 @verb
 def kmeans(
     key: Array,
-    x: Any,
+    x: DataLike,
     k: int,
     *,
-    weights: Any = None,
+    weights: ArrayLike | None = None,
     restarts: int = 1,
     max_steps: int = options.MAX_STEPS,
     tol: float = TOL,
@@ -96,8 +102,7 @@ def kmeans(
     if start is not None:
         start = read_array(start, "start").astype(working_dtype())
         require_shape("start", start, (), k, rows.width)
-        if not is_traced(start):
-            require("start", np.asarray(start), True, "finite")
+        if_concrete(lambda centers: require("start", np.asarray(centers), True, "finite"), start)
     fit = solve(Partial(_solver, checked_key(key), start, k), rows, settings)
     warn_about(fit.status, settings.wants_convergence)
     labels = rows.unless_invalid(for_each_row(fit.model, rows, _nearest))
@@ -110,7 +115,7 @@ def kmeans(
 
 
 @verb
-def nearest_centers(centers: Any, x: Any) -> Array:
+def nearest_centers(centers: Any, x: DataLike) -> Array:
     """`(n,)`: which of `centers` `(k, d)` is nearest to each row."""
     rows = load_rows(Support("real", centers.shape[1]), Block(x))
     return for_each_row(_begin(centers.astype(working_dtype()), rows), rows, _nearest)
@@ -119,7 +124,7 @@ def nearest_centers(centers: Any, x: Any) -> Array:
 def _solver(key: Array, start: Any, k: int, rows: Rows) -> Solver:
     sample = subsample(key, rows, k) if start is None else None
 
-    def init(restart: Any) -> Centers:
+    def init(restart: Integer) -> Centers:
         centers = start if sample is None else _seeds(key, sample._replace(restart=restart), k)
         return _begin(centers, rows)
 
@@ -161,7 +166,7 @@ def _begin(centers: Array, rows: Rows) -> Centers:
     return dataclasses.replace(state, variance=ratio(inertia, weight * rows.width))
 
 
-def _step(rows: Rows, centers: Centers, needs_full_precision: Any) -> Step:
+def _step(rows: Rows, centers: Centers, needs_full_precision: Flag) -> Step:
     found, is_low_precision = expect(centers, rows, SOFT, needs_full_precision)
     return _move(centers, found)._replace(is_low_precision=is_low_precision)
 

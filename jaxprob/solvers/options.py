@@ -10,7 +10,12 @@ from jaxprob.core.errors import non_negative, one_of, whole_number
 from jaxprob.core.family import TOL, Family
 from jaxprob.core.fields import static
 from jaxprob.core.parameters import checked_family
-from jaxprob.core.pytree import is_traced, pytree, working_dtype
+from jaxprob.core.pytree import pytree, working_dtype
+from jaxprob.core.tracing import (
+    certainly,
+    is_traced,
+    possibly,
+)
 from jaxprob.numerics.limits import MOST_STEPS, require_size
 
 MAX_STEPS = 1000
@@ -32,7 +37,7 @@ class Settings:
 
     @property
     def wants_convergence(self) -> bool:
-        return not is_traced(self.tol) and bool(self.tol > 0)
+        return certainly(self.tol > 0)
 
     @property
     def needs_host(self) -> bool:
@@ -54,7 +59,7 @@ def settings(
     tol = tol if is_traced(tol) else working_dtype().type(non_negative("tol", tol))
     starts = np.int32(whole_number("restarts", restarts, 1))
     one_of("accelerate", accelerate, (None, False, True))
-    is_accelerated = (accelerate is None or bool(accelerate)) and (is_traced(tol) or bool(tol > 0))
+    is_accelerated = (accelerate is None or bool(accelerate)) and possibly(tol > 0)
     options = steps, bool(progress), checkpoint, bool(starts > 1), is_accelerated
     return Settings(tol, starts, np.int32(steps), *options)
 

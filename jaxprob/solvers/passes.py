@@ -10,11 +10,16 @@ from jax import Array
 
 from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import NEGLIGIBLE_CANCELLATION, SOFT, EStep, Form, Hard
-from jaxprob.core.programs import light_program, on_host, select, switch
-from jaxprob.core.pytree import is_traced
+from jaxprob.core.programs import light_program
 from jaxprob.core.result import Statistics
+from jaxprob.core.tracing import (
+    on_host,
+    select,
+    shared_by_batch,
+    switch,
+)
+from jaxprob.core.types import Flag
 from jaxprob.data.rows import Rows, maps_rows, reduces_rows
-from jaxprob.numerics.branching import max_over_batch
 
 # Up to this factor on rounding, an expanded form may still take the steps before the last ones.
 _TOLERABLE_CANCELLATION = 1024.0
@@ -27,7 +32,7 @@ class HasEStep(Protocol):
 
 
 def expect(
-    model: HasEStep, rows: Rows, hard: Hard = SOFT, needs_full_precision: Any = np.True_
+    model: HasEStep, rows: Rows, hard: Hard = SOFT, needs_full_precision: Flag = np.True_
 ) -> tuple[Statistics, Any]:
     """The E-step, and whether it has low precision."""
     limit = select(needs_full_precision, NEGLIGIBLE_CANCELLATION, _TOLERABLE_CANCELLATION)
@@ -56,7 +61,7 @@ def _in_best_form(
     if rows.traced_missing is not None:
         index = select(rows.traced_missing, len(forms), index)
         forms = [*forms, direct._replace(missing=True)]
-    index = max_over_batch(index) if is_traced(index) else index
+    index = shared_by_batch(index)
     return switch(index, [partial(work, form) for form in forms]), is_low_precision & (index == 0)
 
 

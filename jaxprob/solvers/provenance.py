@@ -8,10 +8,12 @@ import numpy as np
 
 from jaxprob.core.blocks import Block
 from jaxprob.core.model import Model
-from jaxprob.core.programs import on_host
-from jaxprob.core.pytree import is_traced
 from jaxprob.core.result import Fit, Status
 from jaxprob.core.titles import Titles, frame_titles, require_titles, titled, titles_of
+from jaxprob.core.tracing import (
+    on_host,
+    possibly,
+)
 from jaxprob.data.chunker import Chunker
 
 _EXTRAS = "weights", "labels", "covariates"
@@ -64,7 +66,7 @@ class Provenance(NamedTuple):
 
 
 def _reweighs(unlabelled_weight: Any) -> bool:
-    return is_traced(unlabelled_weight) or bool(unlabelled_weight != 1)
+    return possibly(unlabelled_weight != 1)
 
 
 def _has_too_many_classes(model: Model, axes: int) -> bool:

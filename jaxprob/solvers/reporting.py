@@ -10,9 +10,11 @@ from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import EStep
 from jaxprob.core.family import Family
 from jaxprob.core.model import Model
-from jaxprob.core.printing import is_readable
-from jaxprob.core.programs import is_tracing
 from jaxprob.core.result import Fit, Status, warn_about
+from jaxprob.core.tracing import (
+    is_readable,
+    is_tracing,
+)
 from jaxprob.data.diagnosis import floor_cause
 from jaxprob.data.stream import Data
 from jaxprob.solvers.options import Settings
@@ -31,7 +33,8 @@ def require_possible_start(origin: Family | Model, data: Data) -> None:
     if not isinstance(origin, Model) or is_tracing():
         return
     is_discrete = any(
-        own.is_emitted and own.kind != "real" for own in jax.tree.leaves(origin._support())
+        support.is_emitted and support.kind != "real"
+        for support in jax.tree.leaves(origin._support())
     )
     if is_discrete and any(np.isin(leaf, (0, -np.inf)).any() for leaf in jax.tree.leaves(origin)):
         _refuse_impossible_sequences(origin, data)

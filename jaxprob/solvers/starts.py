@@ -51,10 +51,10 @@ def _ranges(rows: Rows) -> Any:
     block = rows.head()
 
     def of_part(part: Array) -> Array:
-        own = column_ranges(block.weights, part)
+        ends = column_ranges(block.weights, part)
         if rows.shards is None:
-            return own
-        return jnp.stack([lax.pmin(own[0], rows.shards.axes), lax.pmax(own[1], rows.shards.axes)])
+            return ends
+        return jnp.stack([lax.pmin(ends[0], rows.shards.axes), lax.pmax(ends[1], rows.shards.axes)])
 
     return jax.tree.map(of_part, block.values)
 

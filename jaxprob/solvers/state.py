@@ -6,13 +6,16 @@ All of it is scalar arithmetic that NumPy does on the host and JAX does inside a
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxprob.core.programs import is_tracing, select
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.result import Diagnostics, Fit, status_of
 from jaxprob.core.solver import Step
+from jaxprob.core.tracing import (
+    namespace,
+    select,
+)
+from jaxprob.core.types import Integer, Number
 
 # On the floor, rounding can exceed any tolerance. This many steps without a record end the fit.
 _PATIENCE = 10
@@ -44,11 +47,11 @@ class SolverState(NamedTuple):
             Diagnostics(none, none, none), none, zero, zero, zero, zero, none, no, no, no, no
         )
 
-    def needs_full_precision(self, max_steps: Any) -> Any:
+    def needs_full_precision(self, max_steps: Integer) -> Any:
         """The last step, the test of convergence and the likelihood that is returned do."""
         return self.is_finishing | (self.steps >= max_steps - 1)
 
-    def advance(self, now: Step, tol: Any, max_steps: Any) -> "SolverState":
+    def advance(self, now: Step, tol: Number, max_steps: Integer) -> "SolverState":
         """The state after evaluating the iterate. Unless that ends the fit, a step is taken."""
         gain = now.objective - self.objective
         # A start may break the constraints, and values of different precision do not compare.
@@ -65,7 +68,7 @@ class SolverState(NamedTuple):
         converged = is_flat & ~now.is_low_precision & ~self.was_low_precision
         has_failed = (now.objective != now.objective) & ~now.is_optimal
         is_done = converged | (self.steps >= max_steps) | has_failed
-        counts = Diagnostics(*(_namespace().asarray(own, np.int32) for own in now.diagnostics))
+        counts = Diagnostics(*(namespace().asarray(count, np.int32) for count in now.diagnostics))
         return SolverState(
             diagnostics=select(is_done, self.diagnostics, counts),
             steps=self.steps + ~is_done,
@@ -88,15 +91,15 @@ class SolverState(NamedTuple):
             return abs(state.objective) < np.inf, -floored, -empty
 
         is_better = self.objective - other.objective > _TIE * abs(other.objective)
-        for own, rival in reversed(list(zip(ranks(self), ranks(other), strict=True))):
-            is_better = (own > rival) | ((own == rival) & is_better)
+        for rank, rival in reversed(list(zip(ranks(self), ranks(other), strict=True))):
+            is_better = (rank > rival) | ((rank == rival) & is_better)
         return is_better
 
-    def matches(self, other: "SolverState", tol: Any) -> Any:
+    def matches(self, other: "SolverState", tol: Number) -> Any:
         """Whether the two have reached the same optimum, as far as their objectives show."""
         margin = _SAME_OPTIMUM * tol * abs(self.weight) + 4 * _TIE * abs(self.objective)
         pairs = zip(self.diagnostics, other.diagnostics, strict=True)
-        floored, empty, _ = (own == rival for own, rival in pairs)
+        floored, empty, _ = (rank == rival for rank, rival in pairs)
         return (abs(self.objective - other.objective) <= margin) & floored & empty
 
 
@@ -115,7 +118,7 @@ class Best(NamedTuple):
     restarts: Any
     restarts_at_best: Any
 
-    def including(self, new: Run, tol: Any) -> "Best":
+    def including(self, new: Run, tol: Number) -> "Best":
         with np.errstate(invalid="ignore", over="ignore"):
             is_first = self.restarts == 0
             is_better = is_first | new.state.beats(self.run.state)
@@ -124,15 +127,11 @@ class Best(NamedTuple):
         return Best(select(is_better, new, self.run), self.restarts + 1, count)
 
     def as_fit(self) -> Fit:
-        xp, (iterate, state, history) = _namespace(), self.run
+        xp, (iterate, state, history) = namespace(), self.run
         history = xp.where(xp.arange(len(history) - 1) < state.steps, history[1:], state.objective)
         whole = jax.dtypes.canonicalize_dtype(int)
-        steps, *restarts = (xp.asarray(own, whole) for own in (state.steps, *self[1:]))
+        steps, *restarts = (xp.asarray(count, whole) for count in (state.steps, *self[1:]))
         status = status_of(state.converged, state.diagnostics, state.objective)
         return Fit(
             iterate, state.log_likelihood, steps, history, state.converged, status, *restarts
         )
-
-
-def _namespace() -> Any:
-    return jnp if is_tracing() else np

@@ -9,12 +9,17 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxprob.core.blocks import Block
 from jaxprob.core.errors import checked_key, whole_number
-from jaxprob.core.pytree import is_traced, pytree
+from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Status, warn_about
 from jaxprob.core.support import Support
+from jaxprob.core.tracing import (
+    if_concrete,
+)
+from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.data.resampling import map_resamples
@@ -69,7 +74,12 @@ class CausalOrder:
 
 @verb
 def causal_order(
-    key: Array, x: Any, *, weights: Any = None, bootstrap: int = 0, batch_size: int | None = None
+    key: Array,
+    x: DataLike,
+    *,
+    weights: ArrayLike | None = None,
+    bootstrap: int = 0,
+    batch_size: int | None = None,
 ) -> CausalOrder:
     """Find which columns cause which, if effects are linear and no cause is hidden or circular.
 
@@ -92,7 +102,7 @@ def causal_order(
         raise ValueError(f"x needs more rows than columns, but has shape {len(rows), rows.width}")
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
     found = _run(checked_key(key), rows, whole_number("bootstrap", bootstrap, 0), batch_size)
-    if not is_traced(found.status) and int(found.status) == Status.INVALID_INPUT:
+    if if_concrete(int, found.status) == Status.INVALID_INPUT:
         raise ValueError(
             "a column of x is constant, or an exact linear function of others, so it has no noise "
             "to tell a direction by: drop it"

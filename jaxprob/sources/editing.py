@@ -6,12 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import ArrayLike
 
 from jaxprob.core.blocks import Block
 from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.programs import is_tracing, program
-from jaxprob.core.pytree import is_traced
+from jaxprob.core.programs import program
+from jaxprob.core.tracing import (
+    is_traced,
+    is_tracing,
+)
+from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.data.rows import Rows, maps_rows
@@ -34,7 +39,7 @@ def _checked_ica(model: Any, caller: str) -> ICA:
 
 
 @verb
-def remove_sources(model: ICA, x: Any, sources: Any) -> Array:
+def remove_sources(model: ICA, x: DataLike, sources: Any) -> Array:
     """`x` `(n, d)` less what the chosen sources add to it. What no source explains is kept.
 
     Args:
@@ -77,10 +82,10 @@ def _remove_sources(model: ICA, rows: Rows, is_removed: Array) -> Array:
 def source_stability(
     key: Array,
     family: ica,
-    x: Any,
+    x: DataLike,
     model: ICA,
     *,
-    weights: Any = None,
+    weights: ArrayLike | None = None,
     restarts: int = 10,
     max_steps: int = options.MAX_STEPS,
     tol: float | None = None,
@@ -115,8 +120,8 @@ def source_stability(
 def _agreement(root: Array, model: ICA, other: ICA) -> Array:
     """The correlation of each source with its match, over rows of covariance `root @ root.T`."""
 
-    def directions(own: ICA) -> Array:
-        white = matmul(own.unmixing, root)
+    def directions(found: ICA) -> Array:
+        white = matmul(found.unmixing, root)
         return ratio(white, jnp.linalg.norm(white, axis=1, keepdims=True))
 
     # Rows of low rank give fewer sources, and one that has no match scores 0.

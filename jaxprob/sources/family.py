@@ -11,9 +11,11 @@ from jax.tree_util import Partial
 from jaxprob.core.errors import checked_optimizer, one_of, whole_number
 from jaxprob.core.family import Family
 from jaxprob.core.programs import program
-from jaxprob.core.pytree import is_traced
 from jaxprob.core.solver import Solver, Step
 from jaxprob.core.support import Support
+from jaxprob.core.tracing import (
+    certainly,
+)
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.whitening import Whitening, whiten
 from jaxprob.numerics.linalg import gram_schmidt
@@ -91,7 +93,7 @@ class ica(Family[ICA]):
         count = self.components or rows.width
         if count > rows.width:
             raise ValueError(f"components = {count} is more than the {rows.width} column(s) of x")
-        if not is_traced(rows.size) and count >= rows.size:
+        if certainly(count >= rows.size):
             raise ValueError(
                 f"{count} source(s) need more than the {len(rows)} row(s) of x: each row is one "
                 "sample and each column one channel, so transpose x, or lower components"

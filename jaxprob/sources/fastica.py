@@ -73,7 +73,7 @@ def step(state: Separation, rows: Rows, contrast: Contrast, deflation: bool) -> 
     angles = jnp.sqrt((move**2).sum(1, keepdims=True)) / damping
     # The plain iteration can swing between two points for ever, so a swing shortens the steps.
     axis = 1 if deflation else None
-    overlap, last = ((last_move * own).sum(axis, keepdims=True) for own in (move, last_move))
+    overlap, last = ((last_move * other).sum(axis, keepdims=True) for other in (move, last_move))
     damping = jnp.where(overlap < -0.7 * last, damping / 2, damping * _RECOVERY)
     following = Separation(
         state.whitening, turn, Memory(move, jnp.clip(damping, _LEAST_DAMPING, 1))

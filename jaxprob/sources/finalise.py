@@ -3,8 +3,11 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.core.programs import is_tracing, on_host
 from jaxprob.core.result import Fit, Status
+from jaxprob.core.tracing import (
+    if_concrete,
+    on_host,
+)
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.numerics.linalg import leading_signs, matmul, svd
 from jaxprob.sources import densities
@@ -19,18 +22,23 @@ def finalise(
     """A concrete fit is also cut down to the rank of the data."""
     model, total, flags = _model_of(fit.model, rows, fit.log_likelihood, by_likelihood, extended)
     fit = fit._replace(model=model, log_likelihood=total, status=fit.status | on_host(flags))
-    if is_tracing() or Status.EMPTY_COMPONENT not in Status(int(fit.status)):
+    if Status.EMPTY_COMPONENT not in Status(if_concrete(int, fit.status) or 0):
         return fit
-    own = on_host(model)
-    rank = int(own.unmixing.any(1).sum())
+    concrete = on_host(model)
+    rank = int(concrete.unmixing.any(1).sum())
     if components or not rank:
         raise ValueError(
             f"x has rank {rank} once centred, too low for {components or 'any'} sources: "
             "its columns are constant or collinear; leave components as None to use the rank"
         )
-    parts = own.unmixing[:rank], own.mixing[:, :rank], own.scales[:rank], own.light[:rank]
+    parts = (
+        concrete.unmixing[:rank],
+        concrete.mixing[:, :rank],
+        concrete.scales[:rank],
+        concrete.light[:rank],
+    )
     status = fit.status & ~int(Status.EMPTY_COMPONENT)
-    return fit._replace(model=ICA(own.mean, *parts), status=status)
+    return fit._replace(model=ICA(concrete.mean, *parts), status=status)
 
 
 @reduces_rows

@@ -117,7 +117,7 @@ def step(state: Separation, rows: Rows, extended: bool) -> Step:
     )
     pairs = choose((move * change).sum() > 0, longer, pairs)
     is_stale = (light != old.light).any() | (move == 0).all()
-    moves, changes = (jnp.where(is_stale, 0, own) for own in pairs)
+    moves, changes = (jnp.where(is_stale, 0, pair) for pair in pairs)
     bend = jnp.where(light[:, None] > 0, squares[None] - means.bend, means.bend)
     direction = -state.among_live(_inverse_hessian_times(gradient, bend, moves, changes))
     direction /= jnp.maximum(abs(direction).max() / _LONGEST_MOVE, 1)

@@ -5,13 +5,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxprob.core.blocks import Block
-from jaxprob.core.programs import is_tracing, on_host, program
+from jaxprob.core.programs import program
 from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.support import Support
+from jaxprob.core.tracing import (
+    namespace,
+    on_host,
+)
+from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.data.loading import load_rows
@@ -53,7 +58,7 @@ def _expect_standardized(rows: Rows, function: Callable[[Array, Array], Any]) ->
 
 
 @verb
-def excess_kurtosis(x: Any, *, weights: Any = None) -> Array:
+def excess_kurtosis(x: DataLike, *, weights: ArrayLike | None = None) -> Array:
     """`(d,)`: the standardised fourth moment of each column of `x` `(n, d)`, less a Gaussian's 3.
 
     A constant column gives NaN.
@@ -70,7 +75,7 @@ def _excess_kurtosis(rows: Rows) -> Array:
 
 
 @verb
-def negentropy(x: Any, *, weights: Any = None) -> Array:
+def negentropy(x: DataLike, *, weights: ArrayLike | None = None) -> Array:
     """`(d,)`: about how many nats of entropy each column of `x` `(n, d)` has less than a Gaussian.
 
     This is Hyvärinen's (1998) approximation from `log cosh z` and `z exp(-z**2 / 2)`, which
@@ -144,17 +149,17 @@ def match_sources(sources: Any, reference: Any) -> Match:
     >>> found.order.tolist(), found.signs.tolist()
     ([1, 0], [-1.0, 1.0])
     """
-    own = _signals(sources, None, "match_sources", "sources")
+    estimated = _signals(sources, None, "match_sources", "sources")
     other = _signals(reference, None, "match_sources", "reference")
-    for rows in (own, other):
+    for rows in (estimated, other):
         rows.require_one_device("match_sources")
-    if len(own) != len(other) or own.width < other.width:
+    if len(estimated) != len(other) or estimated.width < other.width:
         raise ValueError(
             "sources must have the rows of reference and at least its columns, but they have "
-            f"shapes {len(own), own.width} and {len(other), other.width}"
+            f"shapes {len(estimated), estimated.width} and {len(other), other.width}"
         )
-    parts = [on_host(rows.without_padding(rows.values)) for rows in (other, own)]
-    both = (jnp if is_tracing() else np).concatenate(parts, axis=1, dtype=working_dtype())
+    parts = [on_host(rows.without_padding(rows.values)) for rows in (other, estimated)]
+    both = namespace().concatenate(parts, axis=1, dtype=working_dtype())
     return _match_sources(_signals(both, None, "match_sources"), other.width)
 
 

@@ -18,7 +18,7 @@ _TITLES = {
     "g_squared": "G²",
     "chi_squared": "χ²",
     "p_value": "p-value",
-    **{own: own.upper() for own in ("aic", "bic", "icl", "rmsea", "tli")},
+    **{criterion: criterion.upper() for criterion in ("aic", "bic", "icl", "rmsea", "tli")},
 }
 
 
@@ -29,7 +29,7 @@ class Table(NamedTuple):
 
 def as_text(name: Any) -> str:
     """On one line, with nothing that a terminal would obey."""
-    return "".join(own if own.isprintable() else repr(own)[1:-1] for own in str(name))
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(name))
 
 
 def _number(value: float, decimals: int | None = None) -> str:
@@ -89,13 +89,17 @@ def parameter_table(array: Array, errors: np.ndarray | None) -> tuple[Table, str
     decimals = 3 if is_share else 1 if array.parameter == "class size" else None
 
     def cell(component: int, entry: int) -> str:
-        own = _number(array.values[component, entry], decimals)
-        return own if errors is None else f"{own} ({_number(errors[component, entry], decimals)})"
+        estimate = _number(array.values[component, entry], decimals)
+        return (
+            estimate
+            if errors is None
+            else f"{estimate} ({_number(errors[component, entry], decimals)})"
+        )
 
-    names, by = (list(dict.fromkeys(own)) for own in zip(*array.entries, strict=True))
+    names, by = (list(dict.fromkeys(names)) for names in zip(*array.entries, strict=True))
     places: Iterator[tuple[Any, list[tuple[int, int] | None]]]
     if array.components == [None] and len(names) * len(by) <= 2 * len(array.entries):
-        across, index = by, {own: place for place, own in enumerate(array.entries)}
+        across, index = by, {key: place for place, key in enumerate(array.entries)}
         count = len(names)
         places = (
             (a, [(0, index[a, b]) if (a, b) in index else None for b in by[:_MOST_COLUMNS]])
@@ -108,14 +112,16 @@ def parameter_table(array: Array, errors: np.ndarray | None) -> tuple[Table, str
             for i, (a, b) in enumerate(array.entries)
         )
     rows = [
-        [as_text("" if name is None else name), *(cell(*own) if own else "" for own in cells)]
+        [as_text("" if name is None else name), *(cell(*pair) if pair else "" for pair in cells)]
         for name, cells in itertools.islice(places, _MOST_ROWS)
     ]
     title = (
         "transition, from / to" if array.parameter == "transition" and is_share else array.parameter
     )
     title += "" if array.part is None else f" [{array.part}]"
-    header = [as_text("" if own is None else own) for own in (title, *across[:_MOST_COLUMNS])]
+    header = [
+        as_text("" if heading is None else heading) for heading in (title, *across[:_MOST_COLUMNS])
+    ]
     is_cut = count > _MOST_ROWS or len(across) > _MOST_COLUMNS
     note = f"{title} is cut short here; .parameters has all {array.values.size:,} entries"
     return Table(header, rows), as_text(note) * is_cut
@@ -124,8 +130,8 @@ def parameter_table(array: Array, errors: np.ndarray | None) -> tuple[Table, str
 def _width(text: str) -> int:
     """In a terminal."""
     return sum(
-        0 if unicodedata.combining(own) else 1 + (unicodedata.east_asian_width(own) in "WF")
-        for own in text
+        0 if unicodedata.combining(letter) else 1 + (unicodedata.east_asian_width(letter) in "WF")
+        for letter in text
     )
 
 
@@ -136,7 +142,7 @@ def _shortened(text: str) -> str:
 
 def table_as_text(table: Table) -> str:
     """Columns that do not fit on a line go in a further table."""
-    lines = [list(map(_shortened, own)) for own in (table.header, *table.rows) if own]
+    lines = [list(map(_shortened, row)) for row in (table.header, *table.rows) if row]
     for line in lines[1:] if table.header else ():
         line[0] = f"  {line[0]}"
     widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
@@ -145,7 +151,7 @@ def table_as_text(table: Table) -> str:
 
     def text(line: list[str], first: int) -> str:
         pairs = list(zip(line, widths, strict=True))[first : first + across]
-        cells = (" " * (2 + width - _width(own)) + own for own, width in pairs)
+        cells = (" " * (2 + width - _width(text)) + text for text, width in pairs)
         return (line[0] + " " * (widths[0] - _width(line[0])) + "".join(cells)).rstrip()
 
     return "\n".join(text(line, first) for first in range(1, len(widths), across) for line in lines)
@@ -159,7 +165,9 @@ def escaped(text: str) -> str:
 def table_as_html(table: Table) -> str:
     def row(cells: list[str], tag: str) -> str:
         first = f'<{tag} style="text-align: left">{escaped(cells[0])}</{tag}>'
-        return f"<tr>{first}{''.join(f'<{tag}>{escaped(own)}</{tag}>' for own in cells[1:])}</tr>"
+        return f"<tr>{first}{''.join(f'<{tag}>{escaped(text)}</{tag}>' for text in cells[1:])}</tr>"
 
     head = f"<thead>{row(table.header, 'th')}</thead>" if table.header else ""
-    return f"<table>{head}<tbody>{''.join(row(own, 'td') for own in table.rows)}</tbody></table>"
+    return (
+        f"<table>{head}<tbody>{''.join(row(cells, 'td') for cells in table.rows)}</tbody></table>"
+    )

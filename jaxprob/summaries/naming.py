@@ -45,16 +45,16 @@ class Names(NamedTuple):
         return cls(named, schema.levels, classes, schema.covariate_names)
 
     def of_columns(self, part: str | None, count: int) -> list[Any]:
-        own = self.columns.get(part) or range(count)
-        if len(own) != count:
-            raise ValueError(f"the model has {count} column(s) where the names are {list(own)}")
-        return list(own)
+        known = self.columns.get(part) or range(count)
+        if len(known) != count:
+            raise ValueError(f"the model has {count} column(s) where the names are {list(known)}")
+        return list(known)
 
     def of_levels(self, column: Any, count: int) -> list[Any]:
-        own = self.levels.get(column) or range(count)
-        if len(own) != count:
-            raise ValueError(f"the model has {count} levels of {column!r}, and the schema {own}")
-        return list(own)
+        known = self.levels.get(column) or range(count)
+        if len(known) != count:
+            raise ValueError(f"the model has {count} levels of {column!r}, and the schema {known}")
+        return list(known)
 
     def of_classes(self, count: int) -> list[Any]:
         return [*self.classes[:count], *range(len(self.classes), count)]

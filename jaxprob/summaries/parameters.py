@@ -127,9 +127,9 @@ def _by_step(names: list[Any], steps: int | None) -> list[Any]:
 
 def _of_levels(model: Any, at: _Place, columns: list[Any]) -> Iterator[Array]:
     counts = np.broadcast_to(model._support().levels, len(columns))
-    levels = [at.names.of_levels(*own) for own in zip(columns, counts, strict=True)]
+    levels = [at.names.of_levels(*pair) for pair in zip(columns, counts, strict=True)]
     if isinstance(model, Bernoulli):
-        entries = [(name, own[1]) for name, own in zip(columns, levels, strict=True)]
+        entries = [(name, names[1]) for name, names in zip(columns, levels, strict=True)]
         yield at.array("probability", model.probs, entries).within("unit")
     elif isinstance(model, Categorical):
         column, level = np.nonzero(np.arange(model.probs.shape[-1]) < counts[:, None])
@@ -149,7 +149,7 @@ def _cells(model: JointTable, levels: list[list[Any]]) -> list[Any]:
     return [
         "unused"
         if row[0] < 0
-        else ", ".join(str(own[a]) for own, a in zip(levels, row, strict=True))
+        else ", ".join(str(names[a]) for names, a in zip(levels, row, strict=True))
         for row in rows
     ]
 
@@ -192,14 +192,14 @@ def _of_numbers(model: Any, at: _Place, columns: list[Any]) -> Iterator[Array]:
     elif isinstance(model, GaussianChain):
         yield from _of_gaussian_chain(model, at, columns)
     else:
-        for own in model._declared():
-            shape = own.values.shape[len(at.classes) :]
+        for field in model._declared():
+            shape = field.values.shape[len(at.classes) :]
             axes: list[Any] = [
                 columns if axis == "d" else range(size)
-                for axis, size in zip(own.axes, shape, strict=True)
+                for axis, size in zip(field.axes, shape, strict=True)
             ]
             by = [list(itertools.product(*axes[1:]))] if len(axes) > 2 else axes[1:]
-            yield at.table(own.name, own.values, *axes[:1], *by).within(own.domain.name)
+            yield at.table(field.name, field.values, *axes[:1], *by).within(field.domain.name)
 
 
 def _of_gaussian_chain(model: GaussianChain, at: _Place, columns: list[Any]) -> Iterator[Array]:

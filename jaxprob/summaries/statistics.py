@@ -52,7 +52,7 @@ def fit_statistics(model: Model, data: Data) -> dict[str, Any]:
         classes = classification(model, rows)
         found["icl"] = cost - 2 * float(total_score(model, rows, classified=True))
         found |= {"entropy": classes.entropy(k), "class_sizes": classes.sizes.tolist()}
-    is_categorical = all(own.kind == "level" and not own.order for own in rows.supports)
+    is_categorical = all(support.kind == "level" and not support.order for support in rows.supports)
     if is_categorical and data.labels is data.covariates is None:
         found |= _deviance(model, data, rows, weights)
     while isinstance(model, Product) and len(model.parts) == 1:
@@ -81,7 +81,7 @@ def _deviance(model: Model, data: Data, rows: Rows, weights: np.ndarray) -> dict
     seen, scores = np.bincount(pattern, weights), np.asarray(log_prob(model, data.x), float)[first]
     statistic = 2 * seen[seen > 0] @ (np.log(seen[seen > 0] / seen.sum()) - scores[seen > 0])
     sizes = (np.resize(a.levels, b.shape[1]) for a, b in zip(rows.supports, parts, strict=True))
-    cells = math.prod(float(size) for own in sizes for size in own)
+    cells = math.prod(float(size) for of_part in sizes for size in of_part)
     freedom = cells - 1 - parameter_count(model)
     found = {"g_squared": float(statistic), "degrees_of_freedom": freedom}
     # With fewer rows than cells, it is far from chi-squared.

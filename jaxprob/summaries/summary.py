@@ -10,13 +10,17 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxprob.core.errors import DegenerateFitWarning, non_negative, one_of
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.pytree import is_traced
 from jaxprob.core.result import Fit
 from jaxprob.core.titles import titles_of
+from jaxprob.core.tracing import (
+    require_concrete,
+)
+from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.families.factors.oblique import Oblique, oblique
@@ -89,7 +93,7 @@ class Summary:
                 0, (Array(classes, None, "class size", [(None, None)], np.c_[sizes]), None)
             )
         tables = [layout.statistics_table(self.statistics)] if self.statistics else []
-        found = [layout.parameter_table(*own) for own in arrays]
+        found = [layout.parameter_table(*pair) for pair in arrays]
         for table, _ in found:
             is_bare = len(table.rows) == 1 and not table.rows[0][0]
             if is_bare:
@@ -113,7 +117,7 @@ class Summary:
 
     def _repr_html_(self) -> str:
         tables, notes = self._laid_out()
-        title, *rest = (f"<p>{layout.escaped(own)}</p>" for own in (self._title, *notes))
+        title, *rest = (f"<p>{layout.escaped(text)}</p>" for text in (self._title, *notes))
         body = "".join([title, *map(layout.table_as_html, tables), *rest])
         return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
@@ -121,12 +125,12 @@ class Summary:
 @verb
 def summary(
     model_or_fit: Model | Fit | Oblique,
-    x: Any = None,
+    x: DataLike | None = None,
     schema: Schema | None = None,
     *,
-    weights: Any = None,
-    labels: Any = None,
-    covariates: Any = None,
+    weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    covariates: ArrayLike | None = None,
     method: Method | None = "auto",
     level: float = 0.95,
 ) -> Summary:
@@ -152,13 +156,12 @@ def summary(
     fit = model_or_fit if isinstance(model_or_fit, Fit) else None
     rotated = model_or_fit if isinstance(model_or_fit, Oblique) else None
     model: Any = checked_model(getattr(fit or rotated, "model", model_or_fit))  # type: ignore[type-var]
-    if is_traced((model, x)):
-        raise ValueError("summary makes text, so it cannot run under jit or vmap")
+    require_concrete((model, x), "summary makes text, so it cannot run under jit or vmap")
     is_chain = any(s.order and not s.depth for s in jax.tree.leaves(model._support()))
     names = Names.of(schema, titles_of(model_or_fit), None if is_chain else x, covariates)
     host_model, host_rotated = jax.tree.map(np.asarray, (model, rotated))
     arrays = named_arrays(host_model, names, host_rotated)
-    arrays = [own._replace(values=np.asarray(own.values, float)) for own in arrays]
+    arrays = [array._replace(values=np.asarray(array.values, float)) for array in arrays]
     title = type(model).__name__ + (f": {fit.message}" if fit else "")
     title += f", rotated by {rotated.method}" if rotated else ""
     errors: list[Any] = [None] * len(arrays)
@@ -184,7 +187,9 @@ _IN_BRACKETS = "Standard errors are in brackets; .parameters has z, p and interv
 
 
 def _notes_on(errors: list[np.ndarray], arrays: list[Array]) -> list[str]:
-    unknown = {a.parameter for a, own in zip(arrays, errors, strict=True) if np.isnan(own).any()}
+    unknown = {
+        a.parameter for a, error in zip(arrays, errors, strict=True) if np.isnan(error).any()
+    }
     advice = " Loadings have errors after rotate." * ("standardised loading" in unknown)
     return [f"An error of n/a: on a boundary, or not identified.{advice}"] * bool(unknown)
 
@@ -233,21 +238,23 @@ def _errors(
             labels=labels,
             covariates=covariates,
         )
-    return [np.asarray(own, float) for own in found]
+    return [np.asarray(error, float) for error in found]
 
 
 def _rotation_of(model: Model) -> Callable[[Model], Model]:
     """The rule that its loadings already follow, if any, which then settles their errors."""
 
-    def loadings(own: Model) -> list[np.ndarray]:
-        nodes = jax.tree.leaves(own, lambda node: isinstance(node, FactorAnalyzer))
+    def loadings(fitted: Model) -> list[np.ndarray]:
+        nodes = jax.tree.leaves(fitted, lambda node: isinstance(node, FactorAnalyzer))
         return [np.asarray(node.loadings) for node in nodes if isinstance(node, FactorAnalyzer)]
 
     given = loadings(model)
-    if any(own.shape[-2] > 1 for own in given) and all(a.shape[-2] <= a.shape[-1] for a in given):
+    if any(matrix.shape[-2] > 1 for matrix in given) and all(
+        a.shape[-2] <= a.shape[-1] for a in given
+    ):
         for method in "varimax", "orthogonal", "triangular":
             settle = functools.partial(rotate, method=method)
             pairs = zip(given, loadings(settle(model)), strict=True)
             if all((abs(a - b) <= 1e-2 * abs(a).max(-2, keepdims=True)).all() for a, b in pairs):
                 return settle
-    return lambda own: own
+    return lambda same: same

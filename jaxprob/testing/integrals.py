@@ -41,7 +41,7 @@ def _integrals(subject: Subject, model: Any) -> Iterator[Integral]:
     """Over each of the first entries alone, and then over whole rows if they are short."""
     (parts, structure), rng = jax.tree.flatten(subject.x), np.random.default_rng(0)
     sizes = [part[0].size for part in parts]
-    can_be_alone = np.repeat([not own.has_whole_rows for own in subject.supports], sizes)
+    can_be_alone = np.repeat([not support.has_whole_rows for support in subject.supports], sizes)
     choices = [[entry] for entry in np.flatnonzero(can_be_alone)[:_MOST_ALONE]]
     if sum(sizes) <= _MOST_ENTRIES and [0] * sum(sizes) not in choices:
         choices.append(list(range(sum(sizes))))
@@ -49,7 +49,7 @@ def _integrals(subject: Subject, model: Any) -> Iterator[Integral]:
     def batch(entries: list[Any]) -> tuple[np.ndarray, np.ndarray]:
         pairs = zip(parts, subject.supports, strict=True)
         found = [propose(rng, flat(part), support, _DRAWS) for part, support in pairs]
-        values, logs = (np.hstack(own) for own in zip(*found, strict=True))
+        values, logs = (np.hstack(pieces) for pieces in zip(*found, strict=True))
         shown = np.where(np.isin(range(sum(sizes)), entries), values, np.nan)
         pieces = zip(np.split(shown, np.cumsum(sizes)[:-1], 1), parts, strict=True)
         x = jax.tree.unflatten(structure, [a.reshape(-1, *b.shape[1:]) for a, b in pieces])
@@ -79,10 +79,10 @@ def sampler_follows_density(subject: Subject) -> None:
     drawn = jax.tree.map(lambda a, b: np.reshape(a, (-1, *b.shape[1:])) * 1.0, drawn, subject.x)
     draws = np.hstack([flat(np.asarray(part)) for part in jax.tree.leaves(drawn)])
     for integral in _integrals(subject, model):
-        own = draws[:, integral.entries]
-        for cuts in np.quantile(own, [0.05, 0.25, 0.5, 0.75, 0.95], axis=0):
+        entries = draws[:, integral.entries]
+        for cuts in np.quantile(entries, [0.05, 0.25, 0.5, 0.75, 0.95], axis=0):
             # Pairs of neighbours show how the entries depend on each other.
-            seen, due = ((a <= cuts) & np.roll(a <= cuts, 1, 1) for a in (own, integral.values))
+            seen, due = ((a <= cuts) & np.roll(a <= cuts, 1, 1) for a in (entries, integral.values))
             for share, terms in zip(seen.mean(0), due.T, strict=True):
                 integral.assert_mean(terms, share, share * (1 - share) / _DRAWS, "a share of draws")
     # At any width, twice the gain of a refit to its own draws is about chi-squared.

@@ -11,6 +11,7 @@ import chex
 import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
+from numpy.typing import ArrayLike
 from scipy import optimize
 
 from jaxprob.compose.hmm.family import hmm
@@ -22,6 +23,7 @@ from jaxprob.core.family import Family
 from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.pytree import stack, working_dtype
 from jaxprob.core.support import minus_one_is_missing
+from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.inference.columns import marginal
@@ -38,7 +40,7 @@ _ROUNDING, _LEFT = 2e-6, 1e-4
 
 
 @verb
-def check_family(family: Family, x: Any, *, covariates: Any = None) -> None:
+def check_family(family: Family, x: DataLike, *, covariates: ArrayLike | None = None) -> None:
     """Raise `AssertionError`, naming the first law that `family` breaks on the rows `x`.
 
     Give it a few hundred rows that suit the family: an array with a leading axis of rows, or for a
@@ -88,8 +90,8 @@ def _assert_close(actual: Any, expected: Any, tolerance: float = 1e-4) -> None:
 
 def _assert_same_step(subject: Subject, actual: Any, expected: Any) -> None:
     _assert_close(actual.log_likelihood / len(subject), expected.log_likelihood / len(subject))
-    own, other = (subject.scores(m_step(subject.start, each)) for each in (actual, expected))
-    _assert_close(own, other, 2e-3)
+    found, other = (subject.scores(m_step(subject.start, each)) for each in (actual, expected))
+    _assert_close(found, other, 2e-3)
 
 
 def _start_scores(subject: Subject) -> None:

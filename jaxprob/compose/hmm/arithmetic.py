@@ -136,7 +136,7 @@ class Scaled:
         matrix = jnp.expand_dims(matrix, range(vector.ndim - 2))
         if len(self.transition) > _FUSED_STATES:
             return matmul(matrix, vector)
-        terms = (matrix[..., i : i + 1] * own for i, own in enumerate(_states(vector)))
+        terms = (matrix[..., i : i + 1] * entry for i, entry in enumerate(_states(vector)))
         return functools.reduce(operator.add, terms)
 
     def probabilities(self, vector: Array) -> Array:

@@ -95,10 +95,12 @@ def _if_possible(found: Array, scores: Array) -> tuple[Array, Array]:
 def _over_models(function: Callable[..., Any], parameters: Any, arrays: Any) -> Any:
     """`vmap` over axis 0 of the parameters, and axis 1 of the arrays and the results."""
     if len(parameters[0]) > 1:
-        return jax.vmap(lambda own, others: function(*own, *others), (0, 1), 1)(parameters, arrays)
+        return jax.vmap(lambda of_model, others: function(*of_model, *others), (0, 1), 1)(
+            parameters, arrays
+        )
     # Inside the loops, an axis of length 1 would cost copies of whole arrays.
-    found = function(*unstack(parameters), *jax.tree.map(lambda own: own[:, 0], arrays))
-    return jax.tree.map(lambda own: own[:, None], found)
+    found = function(*unstack(parameters), *jax.tree.map(lambda array: array[:, 0], arrays))
+    return jax.tree.map(lambda array: array[:, None], found)
 
 
 class HMMEStep(ClassEStep):
@@ -143,9 +145,9 @@ class HMMEStep(ClassEStep):
         telling = block.values if self.form.missing else jax.tree.leaves(values)[0][..., :1]
         is_known = is_observed = observed_positions(telling)
 
-        def score(own: tuple[Block, Array], _: Array) -> Array:
-            found = self._infer(own[0])[0].reshape(models, states, *own[1].shape)
-            return jnp.where(own[1][:, None, None], jnp.moveaxis(found, 2, 0), 0)
+        def score(turns: tuple[Block, Array], _: Array) -> Array:
+            found = self._infer(turns[0])[0].reshape(models, states, *turns[1].shape)
+            return jnp.where(turns[1][:, None, None], jnp.moveaxis(found, 2, 0), 0)
 
         scores = map_blocks(score, (values, is_observed), lanes.turns, self._turns(lanes))
         if labels is not None:
@@ -179,8 +181,8 @@ class HMMEStep(ClassEStep):
         scored, lanes = hidden.scored, hidden.scored.lanes
         weights = lanes.spread(jnp.where(hidden.is_possible, responsibilities, 0))[None]
 
-        def of_turns(own: tuple[Any, ...], is_new: Array) -> tuple[Array, Any]:
-            values, is_observed, is_live, posterior = own
+        def of_turns(turns: tuple[Any, ...], is_new: Array) -> tuple[Array, Any]:
+            values, is_observed, is_live, posterior = turns
             posterior = posterior * (weights * (is_live & is_new[:, None])[:, None])[:, :, None]
             emitting = self._by_component(posterior * is_observed[:, None, None])
             inferred = self._infer(values)[1]
@@ -254,12 +256,12 @@ class HMMEStep(ClassEStep):
     def _filled(
         self, fill: Callable[..., Values], scored: _Scored, known: Array, turns: int
     ) -> Any:
-        def of_turns(own: tuple[Block, Array], index: Array) -> Values:
-            guess = fill(self._infer(own[0])[1], own[1], index)
-            guess = jax.tree.map(lambda new, old: new.reshape(old.shape), guess, own[0].values)
-            if own[0].covariates is None:
+        def of_turns(turns: tuple[Block, Array], index: Array) -> Values:
+            guess = fill(self._infer(turns[0])[1], turns[1], index)
+            guess = jax.tree.map(lambda new, old: new.reshape(old.shape), guess, turns[0].values)
+            if turns[0].covariates is None:
                 return guess
-            return nan_unless(~jnp.isnan(own[0].covariates).any(2), guess)
+            return nan_unless(~jnp.isnan(turns[0].covariates).any(2), guess)
 
         filled = map_blocks(of_turns, (scored.values, known), len(known), turns)
         return jax.tree.map(scored.lanes.restore, filled)
@@ -291,7 +293,7 @@ class HMMEStep(ClassEStep):
         paths = loops.scan(step, jnp.full(rows, states, jnp.int32), bits)[1].T
         chosen = (component[:, None] * states + paths).ravel()
         drawn = map_blocks(
-            lambda own, index: emit(jax.random.fold_in(inner_key, index), *own),
+            lambda chosen_rows, index: emit(jax.random.fold_in(inner_key, index), *chosen_rows),
             (chosen, covariates),
             len(chosen),
             draw_plan(self.inner.row_cost, len(chosen)),

@@ -141,9 +141,9 @@ def _centred_values(block: Block, weights: Array) -> Array:
 def _featured_positions(embed: Embedding, sample: Sample, states: int) -> tuple[Positions, Array]:
     """Every third restart groups positions by their run's level and spread, to find regimes."""
     positions = sample_positions(sample, states)
-    own = embed(positions.sample.block, positions.sample.weights.sum(0))
+    features = embed(positions.sample.block, positions.sample.weights.sum(0))
     is_used = (positions.sample.weights.sum(0) > 0)[:, None]
-    both = jnp.where(is_used, jnp.concatenate([own, abs(own)], 1), jnp.nan)
+    both = jnp.where(is_used, jnp.concatenate([features, abs(features)], 1), jnp.nan)
     runs = jnp.repeat(jnp.nanmean(both.reshape(-1, RUN, both.shape[1]), 1), RUN, 0)
-    alone = jnp.concatenate([own, jnp.zeros_like(own)], 1)
+    alone = jnp.concatenate([features, jnp.zeros_like(features)], 1)
     return positions, jnp.where(sample.restart % 3 == 1, runs, alone)

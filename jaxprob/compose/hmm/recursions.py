@@ -18,7 +18,9 @@ from jaxprob.compose.hmm.arithmetic import (
     log_total,
     peak,
 )
-from jaxprob.core.programs import switch
+from jaxprob.core.tracing import (
+    switch,
+)
 from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import block_size, sum_blocks
 from jaxprob.numerics.branching import max_over_batch
@@ -80,9 +82,9 @@ def _smooth(ops: Arithmetic, initial: Array, scores: Array, pieces: int) -> tupl
 def _forward(ops: Arithmetic, first: Array, emissions: Array) -> Array:
     """The probability of each state with its emission, given the positions before."""
 
-    def step(joint: Array, own: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(joint: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
         predicted = ops.over(ops.carry(joint), ops.total(joint))
-        joint = ops.emit(jnp.where(own[1], first, predicted), own[0])
+        joint = ops.emit(jnp.where(inputs[1], first, predicted), inputs[0])
         return joint, joint
 
     return loops.scan(step, first, (emissions, jnp.arange(len(emissions)) == 0))[1]
@@ -107,7 +109,7 @@ def _ends(ops: Arithmetic, initial: Array, emissions: Array, pieces: int) -> tup
     logs = Logarithmic(ops.transition)
     matrices = jnp.moveaxis(_transfers(ops, emissions).reshape(states, states, pieces, -1), 2, 0)
     ends = loops.scan(forth, first, matrices)[1], loops.scan(back, last, matrices, reverse=True)[1]
-    first, last = (ops.from_logs(own.swapaxes(0, 1).reshape(states, lanes)) for own in ends)
+    first, last = (ops.from_logs(end.swapaxes(0, 1).reshape(states, lanes)) for end in ends)
     return first, last
 
 
@@ -142,8 +144,8 @@ def counted_transitions(chosen: Array, weights: Array) -> Array:
 
 
 def _add_transitions(ops: Arithmetic, earlier: Array, later: Array, weights: Array) -> Array:
-    def of_turns(own: tuple[Array, ...], is_new: Array) -> Array:
-        return ops.transitions(own[0], own[1], own[2] * is_new[:, None])
+    def of_turns(turns: tuple[Array, ...], is_new: Array) -> Array:
+        return ops.transitions(turns[0], turns[1], turns[2] * is_new[:, None])
 
     _, states, lanes = earlier.shape
     return sum_blocks(of_turns, (earlier, later, weights), max(block_size(states**2) // lanes, 1))
@@ -171,14 +173,14 @@ def walk(
     ops = (Greatest if noise is None else Logarithmic)(transition)
     scores = less(scores, levels := peak(scores))
 
-    def back(later: Array, own: tuple[Array, Array]) -> tuple[Array, Array]:
+    def back(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
         future = less(ops.carry(later, reverse=True), peak(later))
         # Padding, which may be of any length, must not sway the path before it.
-        later = own[0] + jnp.where(own[1][None], future, 0)
+        later = inputs[0] + jnp.where(inputs[1][None], future, 0)
         return later, later
 
-    def forth(prior: Array, own: Array) -> tuple[Array, Array]:
-        state = first_max(prior + own, 0)[0]
+    def forth(prior: Array, evidence: Array) -> tuple[Array, Array]:
+        state = first_max(prior + evidence, 0)[0]
         return ops.matrix.T.at[:, state].get(mode="promise_in_bounds"), state
 
     is_followed = jnp.pad(is_live[1:], ((0, 1), (0, 0)))

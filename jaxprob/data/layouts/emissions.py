@@ -8,10 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxprob.core.printing import is_readable
 from jaxprob.core.programs import program
-from jaxprob.core.pytree import is_traced, working_dtype
+from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support, minus_one_is_missing
+from jaxprob.core.tracing import (
+    is_readable,
+    is_traced,
+)
 from jaxprob.data.containers import as_numbers, unwrap
 from jaxprob.data.layouts.chains import Chains
 from jaxprob.data.packing import Census, Packed
@@ -102,7 +105,7 @@ class Emissions(Chains):
 
 def is_emitted(support: Any) -> bool:
     """Whether all the parts are."""
-    return all(own.is_emitted for own in jax.tree.leaves(support))
+    return all(part.is_emitted for part in jax.tree.leaves(support))
 
 
 def state_support(states: int) -> Support:
@@ -126,8 +129,8 @@ def aligned(arrays: list[Any], names: list[str]) -> list[Any]:
     is_listed = all(isinstance(array, Packed) for array in arrays)
     if len(lengths_of(arrays[0])) == 1:
         arrays = [
-            own[None] if name == "covariates" and _is_one_table(own) else own
-            for own, name in zip(arrays, names, strict=True)
+            array[None] if name == "covariates" and _is_one_table(array) else array
+            for array, name in zip(arrays, names, strict=True)
         ]
     first, *others = map(lengths_of, arrays)
     for lengths, name in zip(others, names[1:], strict=True):
@@ -171,10 +174,12 @@ def is_partly_missing(parts: list[tuple[Any, Support]]) -> Any:
 
 def has_covariates(parts: list[tuple[Any, Support]], covariates: Any, first_row: int) -> Any:
     """Whether each observed position has its covariates. A concrete one without is named."""
-    pools = [getattr(array, "pool", array) for array in (covariates, *(own for own, _ in parts))]
+    pools = [
+        getattr(array, "pool", array) for array in (covariates, *(array for array, _ in parts))
+    ]
     xp: Any = np if all(map(is_readable, pools)) else jnp
     if isinstance(covariates, Packed):
-        pools = [xp.asarray(own)[None, : covariates.lengths.sum()] for own in pools]
+        pools = [xp.asarray(pool)[None, : covariates.lengths.sum()] for pool in pools]
     is_lacking = xp.isnan(xp.asarray(pools[0])).any(2)
     is_seen = False
     for pool, (_, support) in zip(pools[1:], parts, strict=True):

@@ -38,7 +38,7 @@ class _Probabilities(Domain):
     def excludes(self, values: Any) -> Any:
         return (values < 0) | (values > 1)
 
-    def constrain(self, free: Free, name: str, values: Array, unit: Any) -> Array:
+    def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
         odds = safe_log(values) - safe_log(1 - values) + free(name, values.shape)
         # Rounding must not make a possible level impossible.
         return jnp.minimum(jax.nn.sigmoid(odds), jnp.maximum(values, 1 - levels.PROBABILITY_FLOOR))

@@ -112,7 +112,7 @@ class _Levels(Distributions):
         super().check(name, values)
         require(name, values, self._is_level(values) | (values == 0), "0 past the last level")
 
-    def constrain(self, free: Free, name: str, values: Array, unit: Any) -> Array:
+    def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
         return super().constrain(free, name, jnp.where(self._is_level(values), values, 0), unit)
 
     def free_count(self, values: Array) -> int:

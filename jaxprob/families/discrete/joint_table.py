@@ -14,15 +14,12 @@ from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import level_counts
 from jaxprob.core.fields import constant, parameter, static
 from jaxprob.core.model import Model, as_stack
-from jaxprob.core.pytree import (
-    is_traced,
-    largest_exact_integer,
-    pytree,
-    unstack,
-    working_dtype,
-)
+from jaxprob.core.pytree import largest_exact_integer, pytree, unstack, working_dtype
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
+from jaxprob.core.tracing import (
+    namespace,
+)
 from jaxprob.families.discrete import levels as level_tools
 from jaxprob.families.discrete.levels import LevelFamily
 from jaxprob.families.discrete.row_index import merge_repeats
@@ -105,12 +102,13 @@ class JointTable(Model):
         return xp.concatenate([listed, mass[..., None]], axis=-1)
 
     def _normalized(self) -> "JointTable":
-        xp, own = (jnp, self) if is_traced(self) else (np, jax.tree.map(np.asarray, self))
+        xp = namespace(self)
+        table = jax.tree.map(xp.asarray, self)
         # The logarithms of wide rows are large, and round coarsely.
-        excess = excess_of(own._masses(xp).sum(-1), rounding=1e-4)
+        excess = excess_of(table._masses(xp).sum(-1), rounding=1e-4)
         if excess is None:
             return self
-        logs = own.log_probs - xp.log(excess)[..., None], own.log_unlisted - xp.log(excess)
+        logs = table.log_probs - xp.log(excess)[..., None], table.log_unlisted - xp.log(excess)
         return JointTable(self.rows, *logs, self.levels, self.pseudocount)
 
     def _support(self) -> Support:

@@ -101,8 +101,8 @@ def start(block: Array, weights: Array, is_valid: np.ndarray) -> Array:
     uniform = jnp.asarray(is_valid / is_valid.sum(1, keepdims=True), counts.dtype)
     overall = estimate(counts.sum(0, keepdims=True), 0.0, is_valid, uniform)
     overall = (1 - _START_SMOOTHING) * overall + _START_SMOOTHING * uniform
-    own = estimate(counts, 0.0, is_valid, overall)
-    return (1 - _START_SMOOTHING) * own + _START_SMOOTHING * overall
+    estimated = estimate(counts, 0.0, is_valid, overall)
+    return (1 - _START_SMOOTHING) * estimated + _START_SMOOTHING * overall
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,7 +175,9 @@ class LevelEStep(EStep):
             return jnp.broadcast_to(self.probs.argmax(1), hidden.shape)
         probs, responsibilities = lax.stop_gradient((self.probs, responsibilities))
         columns = jnp.moveaxis(probs, 2, 0), is_missing(hidden).any(0)
-        return lax.map(lambda own: _likeliest_levels(own[0], own[1], responsibilities), columns).T
+        return lax.map(
+            lambda column: _likeliest_levels(column[0], column[1], responsibilities), columns
+        ).T
 
     def fill_at_random(self, key: Array, hidden: Array, component: Array) -> Array:
         return self.draw(key, component)
@@ -187,8 +189,8 @@ def _likeliest_levels(probs: Array, is_wanted: Array, responsibilities: Array) -
 
     def try_levels(turn: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
         first = jnp.minimum(turn * size, levels - size).astype(jnp.int32)
-        own = lax.dynamic_slice_in_dim(probs, first, size, 1)
-        level, probability = first_max(matmul(own.T, responsibilities), 0)
+        stretch = lax.dynamic_slice_in_dim(probs, first, size, 1)
+        level, probability = first_max(matmul(stretch.T, responsibilities), 0)
         return choose(probability > best[1], (first + level, probability), best)
 
     last = jnp.where(probs.any(0), jnp.arange(levels), 0).max()

@@ -172,6 +172,6 @@ class poisson(Family[Poisson]):
         return standardize(jnp.sqrt(block.values + 3 / 8), weights)
 
     def _start(self, key: Array, sample: Sample) -> Poisson:
-        own = group_means(sample.values, sample.weights)
+        means = group_means(sample.values, sample.weights)
         overall = column_means(sample.values, sample.weights.sum(0), 1.0)[None]
-        return Poisson(jnp.maximum(own, _START_SMOOTHING * jnp.minimum(overall, 1) + _RATE_FLOOR))
+        return Poisson(jnp.maximum(means, _START_SMOOTHING * jnp.minimum(overall, 1) + _RATE_FLOOR))

@@ -191,8 +191,8 @@ class TableEStep(EStep):
 
         def retry(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             key, rows, is_open = state
-            key, own = jax.random.split(key)
-            fresh = jax.random.randint(own, block.shape, 0, sizes).astype(block.dtype)
+            key, draw_key = jax.random.split(key)
+            fresh = jax.random.randint(draw_key, block.shape, 0, sizes).astype(block.dtype)
             rows = jnp.where(is_open[:, None], jnp.where(jnp.isnan(block), fresh, block), rows)
             is_listed = jnp.take_along_axis(self._find(rows), component[None], axis=0)[0] < m
             return key, rows, is_open & is_listed

@@ -184,7 +184,7 @@ class _Noise(Variances):
     def _distinct(self, values: Array) -> Array:
         return values[..., :1] if self.model.isotropic else values
 
-    def constrain(self, free: Free, name: str, values: Array, unit: Any) -> Array:
+    def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
         moved = super().constrain(free, name, self._distinct(values), unit)
         return jnp.broadcast_to(moved, values.shape)
 

@@ -63,11 +63,11 @@ def oblique(model: Any, method: Literal["oblimin", "promax"] = "oblimin") -> Obl
     0.5
     """
     one_of("method", method, ("oblimin", "promax"))
-    nodes = jax.tree.leaves(checked_model(model), lambda own: isinstance(own, FactorAnalyzer))
-    if (count := sum(isinstance(own, FactorAnalyzer) for own in nodes)) != 1:
+    nodes = jax.tree.leaves(checked_model(model), lambda node: isinstance(node, FactorAnalyzer))
+    if (count := sum(isinstance(node, FactorAnalyzer) for node in nodes)) != 1:
         raise TypeError(f"oblique needs one factor model, and this model holds {count}")
     model = rotate(model)
-    nodes = jax.tree.leaves(model, lambda own: isinstance(own, FactorAnalyzer))
+    nodes = jax.tree.leaves(model, lambda node: isinstance(node, FactorAnalyzer))
     factors = next(node for node in nodes if isinstance(node, FactorAnalyzer))
     return Oblique(*_oblique(factors.loadings, factors.noise, method), model, method)
 
@@ -80,7 +80,9 @@ def _oblique(loadings: Array, noise: Array, method: str) -> tuple[Array, Array, 
         pattern, structure = matmul(_dual(axes), loadings), matmul(axes, loadings)
         order = jnp.argsort(-(pattern * structure).sum(1))
         signs = jnp.where(pattern.sum(1, keepdims=True) < 0, -1, 1)
-        pattern, axes, structure = ((own * signs)[order] for own in (pattern, axes, structure))
+        pattern, axes, structure = (
+            (matrix * signs)[order] for matrix in (pattern, axes, structure)
+        )
         return pattern, matmul(axes, axes.T), structure, axes
 
     each = jnp.vectorize(of_one, signature="(r,d),(d)->(r,d),(r,r),(r,d),(r,r)")

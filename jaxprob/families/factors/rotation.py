@@ -48,8 +48,8 @@ def rotate(model: Any, method: Literal["orthogonal", "triangular", "varimax"] = 
     found = list(filter(_is_factor_model, jax.tree.leaves(model, _is_factor_model)))
     if not found:
         raise TypeError(f"rotate needs factor loadings, and this {type(model).__name__} has none")
-    for own in found:
-        rank, d = own.loadings.shape[-2:]
+    for rotated in found:
+        rank, d = rotated.loadings.shape[-2:]
         if rank > d:
             raise ValueError(f"{rank} factors of {d} column(s) have no unique rotation")
     return titled(_rotate(model, method), titles)

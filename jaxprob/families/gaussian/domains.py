@@ -42,7 +42,7 @@ class _Location(Domain):
     def _variances(self) -> Array:
         return self.covariance if self.rank else self.covariance[..., None]
 
-    def constrain(self, free: Free, name: str, values: Array, unit: Any) -> Array:
+    def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
         if self.rank == 2:
             return move_vectors(free, name, values, self.covariance)
         return values + jnp.sqrt(self._variances) * free(name, values.shape)
@@ -74,7 +74,7 @@ class _Structured(Domain):
     def check(self, name: str, values: Any) -> None:
         self.plain.check(name, values)
 
-    def constrain(self, free: Free, name: str, values: Array, unit: Any) -> Array:
+    def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
         return self.structure.constrain(free, values, self.mean.shape[:-1])
 
     def add(self, values: Array, change: Array) -> Array:

@@ -57,7 +57,7 @@ class gaussian(Family[Gaussian]):
 
     @property
     def _code(self) -> str:
-        codes = (code for code, own in PLAIN.items() if own == (self.covariance, self.tied))
+        codes = (code for code, options in PLAIN.items() if options == (self.covariance, self.tied))
         return next(codes, self.covariance)
 
     def _support(self) -> Support:
@@ -70,7 +70,9 @@ class gaussian(Family[Gaussian]):
         return _in_structure(Gaussian(mean, covariance, tied, structure, prior), sample)
 
     def _sharing_programs(self, others: Sequence[Family], width: int) -> Family:
-        kin = {own._code for own in others if type(own) is gaussian and own.prior == self.prior}
+        kin = {
+            other._code for other in others if type(other) is gaussian and other.prior == self.prior
+        }
         if len(kin) < _FEWEST_SHARING or width > _WIDEST_SHARING:
             return self
         return _any_structure(np.array(Structure.of(self._code), working_dtype()), self.prior)
@@ -94,8 +96,10 @@ def _prior(sample: Sample) -> Array:
 def _in_structure(model: Gaussian, sample: Sample) -> Any:
     if (structure := model._structure) is None:
         return model
-    own, floor = model.covariance, variance_floor(model.mean**2)
-    return model._holding(model.mean, structure.nearest(own, sample.weights.sum(1), own, floor)[0])
+    covariance, floor = model.covariance, variance_floor(model.mean**2)
+    return model._holding(
+        model.mean, structure.nearest(covariance, sample.weights.sum(1), covariance, floor)[0]
+    )
 
 
 @pytree
@@ -110,7 +114,7 @@ class _AnyStructure(Gaussian):
 
     def _plain(self) -> Gaussian:
         """Of concrete components."""
-        kind, tied, structure = _options("".join("IEV"[int(own)] for own in self._structure))
+        kind, tied, structure = _options("".join("IEV"[int(letter)] for letter in self._structure))
         variances = np.diagonal(self.covariance, axis1=-2, axis2=-1)
         covariance: Any = {"spherical": variances[..., 0], "diag": variances}.get(
             kind, self.covariance
@@ -128,7 +132,7 @@ class _any_structure(Family[_AnyStructure]):
         return Support("real")
 
     def _start(self, key: Array, sample: Sample) -> _AnyStructure:
-        own = gaussian(prior=self.prior)._start(key, sample)
-        letters = jnp.broadcast_to(self.letters, (len(own.mean), 3))
-        model = _AnyStructure(own.mean, own.covariance, prior=own.prior, letters=letters)
+        plain = gaussian(prior=self.prior)._start(key, sample)
+        letters = jnp.broadcast_to(self.letters, (len(plain.mean), 3))
+        model = _AnyStructure(plain.mean, plain.covariance, prior=plain.prior, letters=letters)
         return _in_structure(model, sample)

@@ -56,8 +56,8 @@ class GuardedForm(QuadraticForm):
 
         def expand_locally() -> tuple[Array, Any]:
             numbers = jnp.arange(k, dtype=block.dtype)[:, None]
-            own = jnp.where(is_local, numbers, 0).max(0).astype(jnp.int32)
-            again = self.local.measure(block - self.mean[own])
+            nearest = jnp.where(is_local, numbers, 0).max(0).astype(jnp.int32)
+            again = self.local.measure(block - self.mean[nearest])
             return again.squared, again.hidden
 
         squared, local = _if(has_local, expand_locally)
@@ -68,13 +68,15 @@ class GuardedForm(QuadraticForm):
 
     def moments(self, hidden: _Hidden, weights: Array, responsibilities: Array) -> Any:
         def by(form: Expanded, features: Any, is_own: Array) -> Any:
-            own = [jnp.where(is_own, each, 0) for each in (weights, responsibilities)]
-            return _if(~(own[1].max() <= 0), lambda: form.moments(features, *own))
+            local = [jnp.where(is_own, each, 0) for each in (weights, responsibilities)]
+            return _if(~(local[1].max() <= 0), lambda: form.moments(features, *local))
 
         def directly(form: QuadraticForm, index: Array) -> Moments:
             is_own = hidden.is_direct[index]
-            own = (jnp.where(is_own, each[index], 0)[None] for each in (weights, responsibilities))
-            return form.moments(form.measure(hidden.block).hidden, *own)
+            local = (
+                jnp.where(is_own, each[index], 0)[None] for each in (weights, responsibilities)
+            )
+            return form.moments(form.measure(hidden.block).hidden, *local)
 
         return (
             by(self.common, hidden.common, ~hidden.is_local & ~hidden.is_direct[:, None]),

@@ -101,10 +101,12 @@ class Gaussian(Model):
     def _log_prior(self) -> Array | float:
         if self.prior is None:
             return 0.0
-        own = self._ellipsoids
-        factor = factor_of(own.matrices) if own.is_full else None
-        precisions = 1 / own.variances if factor is None else (factor**2).sum(1)
-        log_det = jnp.log(own.variances).sum(1) if factor is None else log_determinant(factor)
+        ellipsoids = self._ellipsoids
+        factor = factor_of(ellipsoids.matrices) if ellipsoids.is_full else None
+        precisions = 1 / ellipsoids.variances if factor is None else (factor**2).sum(1)
+        log_det = (
+            jnp.log(ellipsoids.variances).sum(1) if factor is None else log_determinant(factor)
+        )
         return -(self.prior.any(1) * log_det + (self.prior * precisions).sum(1)).sum() / 2
 
     def _recentred(self, statistics: Moments, previous: "Gaussian") -> Moments:

@@ -53,7 +53,7 @@ class Structure(NamedTuple):
 
     def parameter_count(self, k: int, d: int) -> int:
         sizes = 1, d - 1, d * (d - 1) // 2
-        return sum((0, 1, k)[own] * size for own, size in zip(self, sizes, strict=True))
+        return sum((0, 1, k)[letter] * size for letter, size in zip(self, sizes, strict=True))
 
     def nearest(
         self, samples: Array, weights: Array, current: Array, floor: Array | float = 0.0

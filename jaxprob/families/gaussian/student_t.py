@@ -98,16 +98,18 @@ class StudentT(Model):
     def _m_step(self, statistics: _Statistics) -> tuple["StudentT", Diagnostics]:
         # Letting the mean of u differ from 1, then folding it into the scale, keeps the fixed
         # points and takes far fewer steps (parameter-expanded EM).
-        own = expansion = ratio(statistics.precision, statistics.share, 1.0)
+        precision = expansion = ratio(statistics.precision, statistics.share, 1.0)
         if self.tied:
             pooled = (self.df * statistics.precision).sum() / (self.df * statistics.share).sum()
-            expansion = jnp.full_like(own, pooled)
+            expansion = jnp.full_like(precision, pooled)
         moments = statistics.moments._replace(share=statistics.moments.share * expansion[:, None])
         ellipsoids, diagnostics = self._ellipsoids.m_step(moments, self.tied)
         df = lax.stop_gradient(self.df) if self.fixed_df else self.df
         if not self.fixed_df:
             dispersion = ratio(statistics.dispersion, statistics.share, log_minus_digamma(df / 2))
-            dispersion += relative_deviance(own, expansion) - relative_deviance(own, 1.0)
+            dispersion += relative_deviance(precision, expansion) - relative_deviance(
+                precision, 1.0
+            )
             half = invert_log_minus_digamma(jnp.maximum(dispersion, 0.5 / _DF_RANGE[1]))
             df = jnp.clip(2 * half, *_DF_RANGE)
         return StudentT(*ellipsoids, df, self.tied, self.fixed_df), diagnostics

@@ -80,7 +80,7 @@ class Column(NamedTuple):
         hessian, gradient = both(self._zeros)
         found = Derivatives(gradient, *lax.stop_gradient((-hessian, gradient**2)))
         # A row that this component cannot have made has no weight, but would spread its NaN.
-        return jax.tree.map(lambda own: jnp.where(jnp.isfinite(own), own, 0), found)
+        return jax.tree.map(lambda leaf: jnp.where(jnp.isfinite(leaf), leaf, 0), found)
 
     def m_step(self, means: Any) -> tuple[Parameters, Array]:
         """Also gives whether it has collapsed."""

@@ -75,15 +75,15 @@ class univariate(Family[Univariate]):
         is_named = isinstance(parameters, Mapping) and all(isinstance(a, str) for a in parameters)
         if not is_named or not parameters:
             raise TypeError("parameters must be a dict such as {'scale': 'positive'}")
-        for own, constraint in parameters.items():
-            one_of(f"the constraint of {own!r}", constraint, _CONSTRAINTS)
+        for parameter, constraint in parameters.items():
+            one_of(f"the constraint of {parameter!r}", constraint, _CONSTRAINTS)
         one_of("support", support, (*_CONSTRAINTS, "nonnegative", "count"))
         one_of("exact", exact, (False, True))
         self._name, self._support_name, self._is_exact = name, support, exact
         self._constraints = tuple(sorted(parameters.items()))
         self._log_prob, self._statistics, self._estimate = log_prob, statistics, estimate
         given: dict[str, Any] = {"sample": sample, "mean": mean, "variance": variance}
-        self._extras = {own: function for own, function in given.items() if function is not None}
+        self._extras = {role: function for role, function in given.items() if function is not None}
         self._identity = name, support, exact, self._constraints, *self._extras, self._fingerprint()
 
     @property
@@ -109,11 +109,11 @@ class univariate(Family[Univariate]):
             if not isinstance(estimates, Mapping) or estimates.keys() != p.keys():
                 raise ValueError(f"estimate must give a dict with the keys {list(p)}")
             found = {"log_prob": self._log_prob(p, x), "estimate": dict(estimates)} | {
-                name: own(key, p) if name == "sample" else own(p)
-                for name, own in self._extras.items()
+                name: function(key, p) if name == "sample" else function(p)
+                for name, function in self._extras.items()
             }
-            for name, own in found.items():
-                if own is None or any(map(jnp.ndim, jax.tree.leaves(own))):
+            for name, value in found.items():
+                if value is None or any(map(jnp.ndim, jax.tree.leaves(value))):
                     raise ValueError(f"{name} must give scalars, since it is given scalars")
             return found, statistics
 
@@ -146,10 +146,10 @@ class univariate(Family[Univariate]):
 
     def start(self, key: Array, x: Array, weights: Array) -> Univariate:
         def of_column(values: Array) -> Parameters:
-            own = jnp.where(jnp.isnan(values), 0, weights)
-            values = jnp.where(own > 0, values, DOMAINS[self._support().domain].stand_in)
+            counted = jnp.where(jnp.isnan(values), 0, weights)
+            values = jnp.where(counted > 0, values, DOMAINS[self._support().domain].stand_in)
             means = jax.tree.map(
-                lambda terms: einsum("r,r...->...", own / own.sum(), terms.astype(x.dtype)),
+                lambda terms: einsum("r,r...->...", counted / counted.sum(), terms.astype(x.dtype)),
                 jax.vmap(self._statistics)(values),
             )
             anywhere = {

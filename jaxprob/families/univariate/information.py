@@ -52,8 +52,8 @@ def fisher_information(
 
     def at(steps: Array, place: Array) -> Array:
         x = domain.from_line(place)
-        own = jnp.floor(x) if support.kind == "count" else x
-        return log_prob(steps, own) + jnp.log(domain.slope(x))
+        points = jnp.floor(x) if support.kind == "count" else x
+        return log_prob(steps, points) + jnp.log(domain.slope(x))
 
     def finite(values: Array, otherwise: float) -> Array:
         return jnp.where(jnp.isfinite(values), values, otherwise)

@@ -12,8 +12,11 @@ from jaxprob.core.blocks import Sample
 from jaxprob.core.declared import Declared
 from jaxprob.core.fields import static
 from jaxprob.core.model import Model
-from jaxprob.core.pytree import is_traced, pytree
+from jaxprob.core.pytree import pytree
 from jaxprob.core.support import Support
+from jaxprob.core.tracing import (
+    namespace,
+)
 from jaxprob.families.univariate.column import Column, Density, Derivatives, Parameters
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.domains import DOMAINS
@@ -44,16 +47,16 @@ class Univariate(Model):
         if not isinstance(self.parameters, Mapping) or sorted(self.parameters) != names:
             raise ValueError(f"the parameters of {self.family} are a dict with the keys {names}")
 
-        def as_array(own: Any) -> Any:
-            is_array = isinstance(own, Array | np.ndarray)
-            return own if is_array else (jnp if is_traced(own) else np).array(own, float, ndmin=1)
+        def as_array(value: Any) -> Any:
+            is_array = isinstance(value, Array | np.ndarray)
+            return value if is_array else namespace(value).array(value, float, ndmin=1)
 
         arrays = {name: as_array(self.parameters[name]) for name in names}
         object.__setattr__(self, "parameters", arrays)
 
     def _each_column(self, function: Callable[..., Any], *arrays: Any) -> Any:
-        def of_column(parameters: Parameters, *own: Any) -> Any:
-            return function(Column(self.family, parameters), *own)
+        def of_column(parameters: Parameters, *entries: Any) -> Any:
+            return function(Column(self.family, parameters), *entries)
 
         return jax.vmap(of_column)(self.parameters, *arrays)
 
@@ -68,7 +71,7 @@ class Univariate(Model):
     def statistics(self, row: Array) -> tuple[Array, Any]:
         def of_entry(column: Column, x: Array, is_observed: Array) -> tuple[Array, Any]:
             found = column.statistics(x)
-            return is_observed, jax.tree.map(lambda own: jnp.where(is_observed, own, 0), found)
+            return is_observed, jax.tree.map(lambda leaf: jnp.where(is_observed, leaf, 0), found)
 
         return self._each_column(of_entry, *self._observed(row))
 
@@ -108,7 +111,7 @@ class Univariate(Model):
     def units(self) -> dict[str, Array]:
         scales = jax.lax.rsqrt(diagonal(self._each_column(Column.information).matrix))
         pairs = zip(self._declared(), scales.T, strict=True)
-        return {own.name: scale for own, scale in pairs if own.domain is DOMAINS["real"]}
+        return {field.name: scale for field, scale in pairs if field.domain is DOMAINS["real"]}
 
     def _declared(self) -> list[Declared]:
         pairs = self.family._constraints
@@ -123,9 +126,13 @@ class Univariate(Model):
         return Support.named(self.family._support_name, self._declared()[0].values.shape[-1])
 
     def _standardized(self, change: "Univariate") -> "Univariate":
-        information = jax.vmap(lambda own: own._each_column(Column.information))(self).matrix
+        information = jax.vmap(lambda component: component._each_column(Column.information))(
+            self
+        ).matrix
         declared = self._declared()
-        steps = [change.parameters[own.name] / own.domain.slope(own.values) for own in declared]
+        steps = [
+            change.parameters[field.name] / field.domain.slope(field.values) for field in declared
+        ]
         found = einsum("kdij,ikd->jkd", cholesky(information), jnp.stack(steps))
         return self._holding_parameters(dict(zip(self.parameters, found, strict=True)))
 
@@ -134,8 +141,8 @@ class Univariate(Model):
         if not isinstance(found, Derivatives):
             return statistics
         steps = [
-            own.domain.steps_between(previous.parameters[own.name], own.values)
-            for own in self._declared()
+            field.domain.steps_between(previous.parameters[field.name], field.values)
+            for field in self._declared()
         ]
         gradient = found.gradient - einsum("kdij,jkd->kdi", found.curvature, jnp.stack(steps))
         return weight, (observed, found._replace(gradient=gradient))
@@ -143,8 +150,8 @@ class Univariate(Model):
     def _aligned(self, reference: "Univariate", sample: Sample | None) -> "Univariate":
         """Angles take the turn that is nearest to the reference's."""
         parameters = dict(self.parameters)
-        for own in reference._declared():
-            if own.domain is DOMAINS["angle"]:
-                step = own.domain.steps_between(own.values, parameters[own.name])
-                parameters[own.name] = own.values + step
+        for field in reference._declared():
+            if field.domain is DOMAINS["angle"]:
+                step = field.domain.steps_between(field.values, parameters[field.name])
+                parameters[field.name] = field.values + step
         return self._holding_parameters(parameters)

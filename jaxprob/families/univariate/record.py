@@ -25,8 +25,8 @@ def find_univariate(node: dict[str, Any], families: Iterable[Family]) -> univari
     wanted = (
         f"{node['name']!r}, with {node['support']} data and the parameters {node['parameters']}"
     )
-    own = (own for own in families if isinstance(own, univariate))
-    return only_one({each for each in own if describe_univariate(each) == node}, wanted)
+    candidates = (family for family in families if isinstance(family, univariate))
+    return only_one({each for each in candidates if describe_univariate(each) == node}, wanted)
 
 
 def only_one(found: set[Any], wanted: str) -> Any:

@@ -171,5 +171,5 @@ def negative_binomial() -> univariate:
 
 
 SHIPPED: dict[str, Callable[[], univariate]] = {
-    own.__name__: own for own in (exponential, gamma, beta, von_mises, negative_binomial)
+    family.__name__: family for family in (exponential, gamma, beta, von_mises, negative_binomial)
 }

@@ -1,0 +1,114 @@
+"""One code path for a run from the host and for a trace.
+
+On the host, values are known: Python branches on them, NumPy does small sums, and a bad one raises.
+Under a trace, the same calls become part of the caller's program. Code that serves both uses the
+functions here, and does not ask which it is in.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend import core
+
+from jaxprob.numerics import loops
+from jaxprob.numerics.branching import choose, max_over_batch
+
+_Result = TypeVar("_Result")
+
+with jax.core.eval_context():
+    _NO_TRACE = core.get_opaque_trace_state()
+
+
+def is_tracing() -> bool:
+    """Whether the caller is inside `jit`, `vmap`, `grad` or one of the package's programs."""
+    return core.get_opaque_trace_state() != _NO_TRACE
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any array in `tree` has no concrete value."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_readable(value: Any) -> bool:
+    """Whether `value` is an array whose entries this process can see."""
+    if isinstance(value, jax.Array):
+        is_traced = isinstance(value, jax.core.Tracer)
+        return not is_traced and (value.is_fully_addressable or value.is_fully_replicated)
+    return isinstance(value, np.ndarray | np.generic)
+
+
+def namespace(*values: object) -> Any:
+    """NumPy, which compiles nothing, if it can serve; else `jax.numpy`.
+
+    It can serve concrete `values`. With none given, it serves outside every trace.
+    """
+    return jnp if (is_traced(values) if values else is_tracing()) else np
+
+
+def certainly(flag: Any) -> bool:
+    """Whether `flag` is known to be true."""
+    return not is_traced(flag) and bool(flag)
+
+
+def possibly(flag: Any) -> bool:
+    """Whether `flag` is true, or may turn out so at run time."""
+    return is_traced(flag) or bool(flag)
+
+
+def if_concrete(function: Callable[..., _Result], *values: Any) -> _Result | None:
+    """Check or report `values`. Under a trace a fault is left to show as a status or as NaN."""
+    return None if is_traced(values) else function(*values)
+
+
+def has_nan(tree: object) -> bool:
+    """Of concrete arrays."""
+    return any(np.isnan(leaf).any() for leaf in jax.tree.leaves(tree))
+
+
+def require_concrete(values: object, reason: str, error: type[Exception] = ValueError) -> None:
+    """Refuse traced `values`, for work that only Python can do."""
+    if is_traced(values):
+        raise error(reason)
+
+
+def without_gradient(tree: _Result) -> _Result:
+    """With its traced arrays taken as constants."""
+    return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
+
+
+def shared_by_batch(index: Any) -> Any:
+    """Under `vmap`, the largest of the batch."""
+    return max_over_batch(index) if is_traced(index) else index
+
+
+def on_host(tree: _Result) -> _Result:
+    """With NumPy arrays, whose arithmetic compiles nothing. Under a trace, `tree` itself."""
+    return tree if is_tracing() else jax.tree.map(np.asarray, tree)
+
+
+def select(condition: Any, if_true: _Result, if_false: _Result) -> _Result:
+    """One of two pytrees of the same structure."""
+    if is_traced(condition):
+        return choose(condition, if_true, if_false)
+    return if_true if condition else if_false
+
+
+def switch(index: Any, branches: Sequence[Callable[[], _Result]]) -> _Result:
+    """Call one branch. Under `vmap` all take the latest that any needs, so it must serve them."""
+    if is_traced(index):
+        return loops.switch(max_over_batch(index.astype(np.int32)), branches)
+    return branches[int(index)]()
+
+
+def rearranged(rearrange: Callable[[Any], Any], array: Any) -> Array:
+    """A slice or a reshape. On the device, it would be compiled again for every shape."""
+    if is_traced(array) or (isinstance(array, Array) and len(array.devices()) > 1):
+        return rearrange(array)
+    moved = rearrange(np.asarray(array))
+    device = array.sharding if isinstance(array, Array) and array.committed else None
+    # A small view would keep all of its base alive.
+    return jax.device_put(moved.copy() if 2 * moved.size < array.size else moved, device)
