@@ -1,5 +1,7 @@
 """The Python in the README, the docs and the notebooks runs, a page at a time."""
 
+import importlib
+import inspect
 import json
 import re
 import subprocess
@@ -46,6 +48,16 @@ def test_notebooks_assert_a_result_and_are_saved_with_their_pictures_and_no_erro
     ]
     assert any("image/png" in output.get("data", ()) for output in outputs)
     assert not any("traceback" in output or output.get("name") == "stderr" for output in outputs)
+
+
+@pytest.mark.parametrize("module", ["", "markov", "montecarlo", "plot", "sklearn", "testing"])
+def test_the_reference_links_every_name_to_its_source(module):
+    lines = (ROOT / "docs/reference.md").read_text().splitlines()
+    package = importlib.import_module(f"jaxprob.{module}".rstrip("."))
+    for name in package.__all__:
+        if not inspect.ismodule(value := getattr(package, name)):
+            listed, source = f"{module}.{name}".lstrip("."), value.__module__.replace(".", "/")
+            assert any(f"`{listed}`" in line and f"../{source}.py" in line for line in lines), name
 
 
 def test_importing_loads_no_extra_and_starts_no_device():

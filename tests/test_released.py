@@ -8,6 +8,7 @@ import enum
 import importlib
 import inspect
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,7 @@ def arguments_of(function):
     """Each argument as `name`, `name=default`, `*name` or `**name`; `*` where keywords begin."""
     signature = inspect.signature(function)
     bare = [own.replace(annotation=own.empty) for own in signature.parameters.values()]
-    marks = [str(own) for own in bare]
+    marks = [re.sub(" at 0x[0-9a-f]+", "", str(argument)) for argument in bare]
     keywords = [own.kind == own.KEYWORD_ONLY for own in bare]
     return (
         [*marks[: keywords.index(True)], "*", *marks[keywords.index(True) :]]

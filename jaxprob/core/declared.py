@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
+from jax import Array
 
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.tracing import (

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-DataLike: TypeAlias = "ArrayLike | Mapping[str, DataLike]"
+DataLike: TypeAlias = ArrayLike | Mapping[str, "DataLike"]
 """An array, a list, a data frame or a list of sequences; or for a product a dict of those."""
 
 Integer: TypeAlias = Array | np.integer | int
