@@ -5,8 +5,10 @@ validation:
   omitted_files: warn
   anchors: warn
 markdown_extensions: [pymdownx.superfences, pymdownx.highlight]
+hooks: [docs/site_hooks.py]
 plugins:
   - search
+  - mkdocs-jupyter: {include: ["*.ipynb"], cache: false}
   - mkdocstrings:
       handlers:
         python:
@@ -24,4 +26,5 @@ nav:
   - Scale: [batches.md, streams.md, devices.md, gradients.md]
   - Tools: [adding-a-family.md, scikit-learn.md, summaries.md, plots.md, saving.md]
   - Look-up: [support.md, limits.md, benchmarks.md, reference.md]
-  - architecture.md
+  - Notebooks: [notebooks/1-mixtures.ipynb, notebooks/2-gaps-and-labels.ipynb, notebooks/3-digits.ipynb, notebooks/4-sources.ipynb, notebooks/5-rain-and-games.ipynb, notebooks/6-batch-experiments.ipynb, notebooks/7-regimes.ipynb]
+  - Inside: [architecture.md, methods.md]
