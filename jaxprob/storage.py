@@ -18,9 +18,7 @@ from jaxprob.core.parameters import checked_family, require_model
 from jaxprob.core.result import Fit
 from jaxprob.core.row_e_step import defines
 from jaxprob.core.titles import titled, titles_of
-from jaxprob.core.tracing import (
-    require_concrete,
-)
+from jaxprob.core.tracing import require_concrete
 from jaxprob.core.verbs import verb
 from jaxprob.density.model import KDE
 from jaxprob.families.discrete.bernoulli import Bernoulli

@@ -12,16 +12,7 @@ from hypothesis import strategies as st
 
 import jaxprob as jp
 from tests import oracle
-from tests.cases import (
-    CASES,
-    DRAWS,
-    EVERY_E_STEP,
-    ROW_CASES,
-    ROWS,
-    case_of,
-    cases,
-    fitted,
-)
+from tests.cases import CASES, DRAWS, EVERY_E_STEP, ROW_CASES, ROWS, case_of, cases, fitted
 from tests.support import KEY, assert_close, compilations
 
 # These share a variance among their columns or positions.

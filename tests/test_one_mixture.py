@@ -97,3 +97,12 @@ def test_noise_beside_gated_experts_on_real_data():
     ]
     # The model without noise is a limit of the other.
     assert fits[1].log_likelihood > fits[0].log_likelihood - 0.01
+
+
+def test_noise_that_fades_away_is_no_separation():
+    x, z, classes, _ = outliers()
+    x, z = (x + 100 * classes)[classes < 2], z[classes < 2]
+    fit = jp.fit(KEY, FAMILY, x, covariates=z, tol=1e-9)
+    assert fit.status == 0
+    assert fit.model.intercept[0] == 0
+    assert jp.posterior(fit.model, x, covariates=z)[:, 2].sum() < 0.01

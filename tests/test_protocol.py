@@ -124,3 +124,21 @@ def test_the_jacobian_is_that_of_the_formula(moves, jacobian):
     weights = MIXTURE.weights * np.exp(odds) / (MIXTURE.weights @ np.exp(odds))
     expected = np.log(weights / MIXTURE.weights).sum() + logs.sum() - odds.sum() ** 2 / 4
     assert_close(jacobian(free), expected)
+
+
+def test_optional_methods_that_give_the_wrong_shape_are_named():
+    @jp.pytree
+    class Careless(jp.Model):
+        rates: jax.Array = jp.parameter("positive", "d")
+
+        def marginal(self, columns):
+            return Careless(self.rates[columns])
+
+        def mean_vector(self):
+            return self.rates.mean()
+
+    model = jp.Mixture([0.5, 0.5], Careless(np.ones((2, 3))))
+    with pytest.raises(ValueError, match="`marginal` gave a malformed model"):
+        jp.marginal(model, [1])
+    with pytest.raises(ValueError, match="mean_vector must give shape"):
+        jp.mean(model)

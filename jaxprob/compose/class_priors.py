@@ -26,6 +26,8 @@ from jaxprob.numerics.newton import newton_step, safe_share
 
 # Log-odds that give a weight of exactly zero, and can still be subtracted.
 _NEVER = -1e4
+# A class has faded if it has less than this share of the rows, and less than half a row.
+_FADED_SHARE = 1e-4
 
 
 class ClassPrior(ABC):
@@ -119,7 +121,8 @@ class Gate(ClassPrior):
     @classmethod
     def of_weights(cls, weights: Array, covariates: int) -> "Gate":
         """That on which so many covariates have no effect."""
-        odds = jnp.maximum(safe_log(weights / weights[:, :1]), _NEVER)
+        logs = jnp.maximum(safe_log(weights), _NEVER)
+        odds = logs - logs[:, :1]
         return cls(odds, jnp.repeat(0 * odds[:, None], covariates, 1))
 
     @property
@@ -169,11 +172,11 @@ class Gate(ClassPrior):
         if self.shape[1] == 1:
             return self, Diagnostics()
         grams = jnp.repeat(statistics.gram[:, None], self.shape[1] - 1, 1)
-        # A class that took no rows has no curvature, which is no sign of separation.
-        lacking = _block_diagonal(grams * (counts[:, 1:, None, None] == 0))
-        found = newton_step(
-            statistics.gradient, _block_diagonal(grams), statistics.curvature + lacking
-        )
+        # A class that has faded away has no curvature, which is no sign of separation.
+        is_present = counts >= jnp.minimum(_FADED_SHARE * counts.sum(1, keepdims=True), 0.5)
+        is_watched = jnp.repeat(is_present[:, 1:], grams.shape[-1], 1)
+        gram = _block_diagonal(grams)
+        found = newton_step(statistics.gradient, gram, statistics.curvature, is_watched=is_watched)
         table = self.linear.table
         table = table.at[:, 1:].add(found.step.reshape(table[:, 1:].shape))
         return Gate(*Linear.of(table)), diagnose(found)

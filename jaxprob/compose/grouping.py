@@ -13,9 +13,7 @@ from jax import Array, lax
 
 from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.programs import program
-from jaxprob.core.tracing import (
-    switch,
-)
+from jaxprob.core.tracing import switch
 from jaxprob.core.types import Integer
 from jaxprob.numerics.lloyd import Points
 from jaxprob.numerics.moves import improve

@@ -9,11 +9,7 @@ import jax
 from jax import Array
 
 from jaxprob.core.pytree import working_dtype
-from jaxprob.core.tracing import (
-    namespace,
-    possibly,
-    without_gradient,
-)
+from jaxprob.core.tracing import namespace, possibly, without_gradient
 from jaxprob.numerics.bijectors import Free, within
 from jaxprob.numerics.domains import Domain
 from jaxprob.numerics.requirements import require_shape

@@ -25,6 +25,8 @@ from jaxprob.numerics.logspace import ratio
 TOL = 1e-6
 # A group starts with this share of all the rows, so that a few distinct rows do not collapse it.
 _START_SMOOTHING = 0.02
+# An empty group is smoothed as if it had this share, so that it has rows to start from.
+_LEAST_SHARE = 1e-3
 
 
 def _standardized_values(block: Block, weights: Array) -> Array:
@@ -73,7 +75,7 @@ class Family(Generic[M]):
         x, is_present = without_blank_rows(sample.values, self._support())
         weights = sample.weights * is_present[None]
         overall = weights.sum(0, keepdims=True)
-        shares = jnp.maximum(ratio(weights.sum(1, keepdims=True), overall.sum()), 1e-3)
+        shares = jnp.maximum(ratio(weights.sum(1, keepdims=True), overall.sum()), _LEAST_SHARE)
         weights += _START_SMOOTHING * (len(weights) > 1) * shares * overall
         keys = jax.random.split(jax.random.fold_in(key, sample.restart), len(weights))
         models = jax.vmap(self.start, (0, None, 0))(keys, x, weights)
@@ -103,7 +105,7 @@ class Family(Generic[M]):
         return None
 
     def _components(self) -> int:
-        """The fewest rows that a start needs."""
+        """How many components its models have in all. A start needs a row for each."""
         return 1
 
     def _needs_ranges(self) -> bool:

@@ -25,9 +25,7 @@ from jaxprob.core.result import Diagnostics
 from jaxprob.core.row_e_step import RowEStep, defines, lacks, require_method
 from jaxprob.core.support import Support
 from jaxprob.core.titles import titles_of
-from jaxprob.core.tracing import (
-    namespace,
-)
+from jaxprob.core.tracing import namespace
 from jaxprob.numerics.bijectors import Free
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.logspace import has_vanished, ratio

@@ -10,9 +10,7 @@ from jaxprob.core.model import M, Model, map_models, not_by_em
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.row_e_step import defines
 from jaxprob.core.titles import titled
-from jaxprob.core.tracing import (
-    is_traced,
-)
+from jaxprob.core.tracing import is_traced
 
 # Where results and estimators keep their model, by an attribute that marks each.
 _HOLDERS = {"model": "pass fit.model", "best": "pass its .best.model", "model_": "pass its .model_"}

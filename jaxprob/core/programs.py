@@ -17,9 +17,7 @@ from jax import Array
 from jax.extend import core
 
 from jaxprob.core.pytree import working_dtype
-from jaxprob.core.tracing import (
-    is_tracing,
-)
+from jaxprob.core.tracing import is_tracing
 from jaxprob.numerics.platform import platform_of, tracing_for
 
 _Arguments = ParamSpec("_Arguments")

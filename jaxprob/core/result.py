@@ -14,10 +14,7 @@ from jaxprob.core.errors import ConvergenceWarning, DegenerateFitWarning, warn
 from jaxprob.core.fields import static
 from jaxprob.core.printing import outline
 from jaxprob.core.pytree import pytree
-from jaxprob.core.tracing import (
-    if_concrete,
-    is_readable,
-)
+from jaxprob.core.tracing import if_concrete, is_readable
 
 M = TypeVar("M")
 

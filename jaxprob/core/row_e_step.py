@@ -30,12 +30,12 @@ def require_method(model: object, method: str, purpose: str) -> None:
 
 def mean_points(model: Any) -> Array:
     """Its `mean_vector`, in a form that can be averaged."""
-    support = model._support()
-    return (
-        model.mean_vector()
-        if isinstance(support, dict)
-        else as_points(model.mean_vector(), support)
-    )
+    support, mean = model._support(), model.mean_vector()
+    if isinstance(support, dict):
+        return mean
+    if jnp.shape(mean) != (support.width,):
+        raise ValueError(f"mean_vector must give shape {(support.width,)}, not {jnp.shape(mean)}")
+    return as_points(mean, support)
 
 
 def without_blank_rows(block: Array, support: Support) -> tuple[Array, Array]:
@@ -91,7 +91,9 @@ class RowEStep(EStep):
 
     def _inside(self, draws: Array) -> Array:
         if draws.shape[1:] != (self.support.width,):
-            raise ValueError(f"a draw must have shape {(self.support.width,)}: {draws.shape[1:]}")
+            raise ValueError(
+                f"a draw must have shape {(self.support.width,)}, not {draws.shape[1:]}"
+            )
         if self.support.kind == "count":
             # -1 marks a count that int32 cannot hold.
             return jnp.where(lax.stop_gradient(draws) < 2.0**31, draws, -1)

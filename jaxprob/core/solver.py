@@ -34,7 +34,7 @@ class Solver(NamedTuple):
             bound to it in a `Partial`, so that a program can take it as an input.
         finalise: the user's `Fit`, from one that holds the best iterate as its model.
         is_small: whether a step is so short that several should go to a compiled call.
-        is_em: whether the iterate is a model and the step is EM's, so that it can be accelerated.
+        can_accelerate: whether the iterate is a model, and the step a plain one of EM.
         has_one_start: whether `init` ignores its number, so that restarts would be alike.
     """
 
@@ -42,7 +42,7 @@ class Solver(NamedTuple):
     step: Partial
     finalise: Callable[[Fit], Fit] = lambda fit: fit
     is_small: bool = False
-    is_em: bool = False
+    can_accelerate: bool = False
     has_one_start: bool = False
 
 

@@ -7,9 +7,7 @@ import jax
 import numpy as np
 
 from jaxprob.core.errors import DataWarning, warn
-from jaxprob.core.tracing import (
-    is_readable,
-)
+from jaxprob.core.tracing import is_readable
 from jaxprob.data.ragged import RaggedRows
 from jaxprob.data.reading import part_names
 from jaxprob.data.stream import Data

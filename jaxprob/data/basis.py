@@ -14,9 +14,7 @@ from jaxprob.core.family import Family
 from jaxprob.core.linear import LinearInCovariates
 from jaxprob.core.model import Model, map_models
 from jaxprob.core.programs import light_program
-from jaxprob.core.tracing import (
-    on_host,
-)
+from jaxprob.core.tracing import on_host
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics.blocks import block_size

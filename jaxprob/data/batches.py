@@ -9,13 +9,8 @@ import numpy as np
 from jaxprob.core.blocks import Block
 from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.support import Support
-from jaxprob.core.tracing import (
-    require_concrete,
-)
-from jaxprob.data.loading import (
-    Inputs,
-    Owner,
-)
+from jaxprob.core.tracing import require_concrete
+from jaxprob.data.loading import Inputs, Owner
 
 _ROWS_ADVICE = (
     "Each is a batch of one column: if they are rows, pass them as one 2-D array, and if not, wrap "

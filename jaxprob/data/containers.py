@@ -9,9 +9,7 @@ import numpy as np
 
 from jaxprob.core.model import Model
 from jaxprob.core.titles import column_names, every_column, is_null
-from jaxprob.core.tracing import (
-    is_traced,
-)
+from jaxprob.core.tracing import is_traced
 
 # The marks for no label, and what NumPy makes of them among text.
 NO_LABEL = (-1, "-1", "-1.0", "nan")

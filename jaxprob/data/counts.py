@@ -7,9 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.blocks import Block
-from jaxprob.core.tracing import (
-    on_host,
-)
+from jaxprob.core.tracing import on_host
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.numerics.blocks import block_size, long_sum
 from jaxprob.numerics.columns import is_missing

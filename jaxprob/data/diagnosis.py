@@ -4,9 +4,7 @@ import jax
 import numpy as np
 
 from jaxprob.core.pytree import working_dtype
-from jaxprob.core.tracing import (
-    is_traced,
-)
+from jaxprob.core.tracing import is_traced
 from jaxprob.data.ragged import RaggedRows
 from jaxprob.data.reading import part_names
 from jaxprob.data.stream import Data

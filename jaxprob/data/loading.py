@@ -18,14 +18,7 @@ from jaxprob.core.model import Model
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support
-from jaxprob.core.tracing import (
-    is_readable,
-    is_traced,
-    is_tracing,
-    on_host,
-    possibly,
-    rearranged,
-)
+from jaxprob.core.tracing import is_readable, is_traced, is_tracing, on_host, possibly, rearranged
 from jaxprob.data import validation
 from jaxprob.data.blanks import blank_rows, with_blank_rows_filled
 from jaxprob.data.containers import read_array

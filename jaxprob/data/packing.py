@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxprob.core.tracing import (
-    is_traced,
-)
+from jaxprob.core.tracing import is_traced
 from jaxprob.data.padding import SMALL_ENTRIES, capacity_for, padded
 
 # Padding to the longest is simpler and faster, until it takes so many times the memory.

@@ -16,11 +16,7 @@ from jaxprob.core.fields import static
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.support import Support, minus_one_is_missing
-from jaxprob.core.tracing import (
-    is_traced,
-    is_tracing,
-    rearranged,
-)
+from jaxprob.core.tracing import is_traced, is_tracing, rearranged
 from jaxprob.data.layouts import Layout, layout_of
 from jaxprob.data.padding import SMALL_ENTRIES
 from jaxprob.data.shards import Shards

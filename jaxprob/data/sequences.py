@@ -10,10 +10,7 @@ from jax import Array
 from jaxprob.core.errors import whole_number
 from jaxprob.core.support import Support
 from jaxprob.core.titles import column_names, is_null
-from jaxprob.core.tracing import (
-    certainly,
-    namespace,
-)
+from jaxprob.core.tracing import certainly, namespace
 from jaxprob.data.containers import as_numbers, unwrap
 from jaxprob.data.packing import Packed
 from jaxprob.data.states import code_states

@@ -14,10 +14,7 @@ from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support, minus_one_is_missing
-from jaxprob.core.tracing import (
-    is_traced,
-    possibly,
-)
+from jaxprob.core.tracing import is_traced, possibly
 from jaxprob.data.layouts import layout_of
 from jaxprob.data.padding import SMALL_ENTRIES
 from jaxprob.data.sequences import has_inner_missing

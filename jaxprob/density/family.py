@@ -15,10 +15,7 @@ from jaxprob.core.result import Diagnostics, Fit
 from jaxprob.core.solver import Solver, closed_form
 from jaxprob.core.support import Support
 from jaxprob.core.titles import titled
-from jaxprob.core.tracing import (
-    rearranged,
-    require_concrete,
-)
+from jaxprob.core.tracing import rearranged, require_concrete
 from jaxprob.core.verbs import verb
 from jaxprob.data.resampling import effective_size
 from jaxprob.data.rows import Rows

@@ -16,10 +16,7 @@ from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.support import Support
-from jaxprob.core.tracing import (
-    is_tracing,
-    rearranged,
-)
+from jaxprob.core.tracing import is_tracing, rearranged
 from jaxprob.core.verbs import verb
 from jaxprob.data.padding import capacity_for, padded
 from jaxprob.density.kernels import KERNELS, draw_noise

@@ -23,9 +23,7 @@ from jaxprob.families.discrete.poisson import Poisson, poisson_log_prob
 from jaxprob.families.gaussian.model import Gaussian
 from jaxprob.numerics import loops
 from jaxprob.numerics.columns import column_means, group_means, split_missing, standardize
-from jaxprob.numerics.domains import (
-    Variances,
-)
+from jaxprob.numerics.domains import Variances
 from jaxprob.numerics.floors import rounding_of, variance_floor
 from jaxprob.numerics.linalg import einsum, matmul, outer
 from jaxprob.numerics.logspace import has_vanished, ratio

@@ -30,11 +30,7 @@ from jaxprob.core.programs import program
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Fit, Status, explain
 from jaxprob.core.titles import titled
-from jaxprob.core.tracing import (
-    if_concrete,
-    is_readable,
-    rearranged,
-)
+from jaxprob.core.tracing import if_concrete, is_readable, rearranged
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows, reweigh, weigh_unlabelled

@@ -18,10 +18,7 @@ from jaxprob.core.programs import program
 from jaxprob.core.pytree import unstack
 from jaxprob.core.support import Support
 from jaxprob.core.titles import Titles, titled, titles_of
-from jaxprob.core.tracing import (
-    if_concrete,
-    require_concrete,
-)
+from jaxprob.core.tracing import if_concrete, require_concrete
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.data.reading import read_values
@@ -68,7 +65,16 @@ def _titles_of_columns(titles: Titles, chosen: Any) -> Titles:
 
 @program
 def _marginal(model: Model, chosen: Any) -> Model:
-    return model.marginal(_plain(chosen))
+    columns = _plain(chosen)
+    found = model.marginal(columns)
+    try:
+        found._check(())
+    except ValueError as error:
+        raise ValueError(
+            f"the method `marginal` gave a malformed model ({error}): its columns are a tuple of "
+            "indices, so take them as array[np.array(columns)]"
+        ) from None
+    return found
 
 
 @verb

@@ -12,11 +12,7 @@ from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import Hard
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.tracing import (
-    certainly,
-    namespace,
-    on_host,
-)
+from jaxprob.core.tracing import certainly, namespace, on_host
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.counts import observation_count

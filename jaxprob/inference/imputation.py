@@ -15,10 +15,7 @@ from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.pytree import largest_exact_integer
 from jaxprob.core.support import Support
-from jaxprob.core.tracing import (
-    is_readable,
-    rearranged,
-)
+from jaxprob.core.tracing import is_readable, rearranged
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows

@@ -9,9 +9,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxprob.core.model import Model
-from jaxprob.core.tracing import (
-    require_concrete,
-)
+from jaxprob.core.tracing import require_concrete
 from jaxprob.core.verbs import verb
 from jaxprob.numerics.limits import require_size
 from jaxprob.numerics.linalg import gram_precision_cholesky, log_determinant, matmul

@@ -16,9 +16,7 @@ from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.pytree import stack
 from jaxprob.core.support import Support
-from jaxprob.core.tracing import (
-    rearranged,
-)
+from jaxprob.core.tracing import rearranged
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array

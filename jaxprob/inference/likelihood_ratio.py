@@ -18,10 +18,7 @@ from jaxprob.core.programs import program
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Fit, Status, explain
 from jaxprob.core.titles import titled
-from jaxprob.core.tracing import (
-    namespace,
-    on_host,
-)
+from jaxprob.core.tracing import namespace, on_host
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.reading import read_values

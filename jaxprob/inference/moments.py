@@ -11,10 +11,7 @@ from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
 from jaxprob.core.row_e_step import from_points, mean_points
-from jaxprob.core.tracing import (
-    has_nan,
-    if_concrete,
-)
+from jaxprob.core.tracing import has_nan, if_concrete
 from jaxprob.core.verbs import verb
 from jaxprob.inference.covariates import model_at, rows_of_covariates
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size

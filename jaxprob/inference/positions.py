@@ -12,11 +12,7 @@ from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import Form
 from jaxprob.core.model import Model
 from jaxprob.core.support import Support
-from jaxprob.core.tracing import (
-    is_readable,
-    on_host,
-    rearranged,
-)
+from jaxprob.core.tracing import is_readable, on_host, rearranged
 from jaxprob.data.layouts import emissions, layout_of
 from jaxprob.data.loading import load_rows
 from jaxprob.data.packing import Census, Packed

@@ -15,11 +15,7 @@ from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
 from jaxprob.core.support import Support
-from jaxprob.core.tracing import (
-    is_readable,
-    is_tracing,
-    rearranged,
-)
+from jaxprob.core.tracing import is_readable, is_tracing, rearranged
 from jaxprob.core.verbs import verb
 from jaxprob.data.layouts import layout_of
 from jaxprob.data.padding import SMALL_ENTRIES, capacity_for, power_of_four, with_padded_rows

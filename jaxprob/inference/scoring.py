@@ -11,9 +11,7 @@ from jaxprob.core.e_step import EStep
 from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.tracing import (
-    is_readable,
-)
+from jaxprob.core.tracing import is_readable
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows

@@ -21,10 +21,7 @@ from jaxprob.core.parameters import checked_family
 from jaxprob.core.printing import progress_bar
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.result import Fit, Status, name_of
-from jaxprob.core.tracing import (
-    on_host,
-    require_concrete,
-)
+from jaxprob.core.tracing import on_host, require_concrete
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import require_enough_rows

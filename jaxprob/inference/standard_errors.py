@@ -18,10 +18,7 @@ from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
 from jaxprob.core.result import Fit
 from jaxprob.core.titles import titled, titles_of
-from jaxprob.core.tracing import (
-    if_concrete,
-    on_host,
-)
+from jaxprob.core.tracing import if_concrete, on_host
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.basis import bases_of, into, out_of, with_basis

@@ -13,9 +13,7 @@ from jaxprob.core.blocks import Block
 from jaxprob.core.errors import whole_number
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.pytree import working_dtype
-from jaxprob.core.tracing import (
-    possibly,
-)
+from jaxprob.core.tracing import possibly
 from jaxprob.data.containers import read_array, unwrap
 from jaxprob.data.loading import load_rows
 from jaxprob.data.rows import Rows

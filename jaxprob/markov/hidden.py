@@ -16,11 +16,7 @@ from jaxprob.core.e_step import INCOMPLETE
 from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.support import Support
-from jaxprob.core.tracing import (
-    namespace,
-    possibly,
-    rearranged,
-)
+from jaxprob.core.tracing import namespace, possibly, rearranged
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data import sequences

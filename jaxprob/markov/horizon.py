@@ -9,9 +9,7 @@ from jax import Array, lax
 
 from jaxprob.core.errors import whole_number
 from jaxprob.core.programs import program
-from jaxprob.core.tracing import (
-    is_traced,
-)
+from jaxprob.core.tracing import is_traced
 from jaxprob.core.verbs import verb
 from jaxprob.data.rows import Rows
 from jaxprob.data.sequences import resolve_length

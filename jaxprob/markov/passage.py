@@ -7,11 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.programs import program
-from jaxprob.core.tracing import (
-    if_concrete,
-    namespace,
-    possibly,
-)
+from jaxprob.core.tracing import if_concrete, namespace, possibly
 from jaxprob.core.verbs import verb
 from jaxprob.markov.arguments import checked_length, homogeneous_chain, to_one
 from jaxprob.markov.discrete_chain import MarkovChain

@@ -7,10 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.programs import program
-from jaxprob.core.tracing import (
-    has_nan,
-    if_concrete,
-)
+from jaxprob.core.tracing import has_nan, if_concrete
 from jaxprob.core.verbs import verb
 from jaxprob.markov.arguments import homogeneous_chain
 from jaxprob.markov.discrete_chain import MarkovChain

@@ -13,9 +13,7 @@ from jax.flatten_util import ravel_pytree
 from jaxprob.core.errors import DataWarning, checked_key, one_of, warn, whole_number
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
-from jaxprob.core.tracing import (
-    is_traced,
-)
+from jaxprob.core.tracing import is_traced
 from jaxprob.core.verbs import verb
 from jaxprob.montecarlo.tally import Tally
 from jaxprob.numerics import loops

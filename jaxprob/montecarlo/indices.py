@@ -10,9 +10,7 @@ from jax import Array
 from jaxprob.core.errors import checked_key, one_of, whole_number
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import pytree, working_dtype
-from jaxprob.core.tracing import (
-    is_traced,
-)
+from jaxprob.core.tracing import is_traced
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.numerics.alias import BITS, alias_cells, alias_draw, to_units

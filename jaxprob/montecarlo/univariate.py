@@ -13,9 +13,7 @@ from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
-from jaxprob.core.tracing import (
-    is_traced,
-)
+from jaxprob.core.tracing import is_traced
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.families.gaussian.model import Gaussian

@@ -39,12 +39,17 @@ def _inverse(matrices: Array) -> tuple[Array, Array]:
 
 
 def newton_step(
-    gradient: Array, gram: Array, curvature: Array | None = None, rarity: Array | float = 1.0
+    gradient: Array,
+    gram: Array,
+    curvature: Array | None = None,
+    rarity: Array | float = 1.0,
+    is_watched: Array | None = None,
 ) -> Newton:
     """`gram` is the weighted sum of the products of the predictors, the first of which is 1.
 
     `curvature` is minus the Hessian; without one, the step solves least squares. Rare events
     have little curvature at their optimum too: `rarity` `(...,)` is the factor by which it is less.
+    With `is_watched` `(..., size)`, only those entries can show separation.
     """
     inverse, ridge = _inverse(gram)
     is_collinear = (diagonal(inverse) * ridge).max(-1) > 0.1
@@ -61,7 +66,8 @@ def newton_step(
     mean_square = ratio((outer(step, step) * gram).sum((-2, -1)), gram[..., 0, 0])
     reach = _USUAL_REACH * jnp.sqrt(jnp.maximum(lax.stop_gradient(mean_square), 0))
     # Where the predictors are collinear both matrices are rounding alone, which shows nothing.
-    excess = rarity * (inverse * (gram - diagonal_matrix(ridge))).sum((-2, -1))
+    flatness = (inverse * (gram - diagonal_matrix(ridge))).sum(-1)
+    excess = rarity * (flatness if is_watched is None else flatness * is_watched).sum(-1)
     return Newton(step * safe_share(reach)[..., None], is_collinear, excess > 1 / _FLAT_CURVATURE)
 
 

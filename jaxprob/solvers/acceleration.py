@@ -27,12 +27,7 @@ from jaxprob.core.programs import light_program
 from jaxprob.core.pytree import stack, unstack, working_dtype
 from jaxprob.core.result import Diagnostics, Fit
 from jaxprob.core.solver import Solver, Step
-from jaxprob.core.tracing import (
-    certainly,
-    namespace,
-    on_host,
-    possibly,
-)
+from jaxprob.core.tracing import certainly, namespace, on_host, possibly
 from jaxprob.core.types import Flag, Number
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.draws import scramble
@@ -126,7 +121,7 @@ def accelerated(solver: Solver, tol: Number, retreat: float = 0.0) -> Solver:
         init=lambda restart: _begin(solver.init(restart)),
         step=Partial(_step, solver.step, tol),
         finalise=finalise,
-        is_em=False,
+        can_accelerate=False,
     )
 
 

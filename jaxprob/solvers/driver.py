@@ -19,12 +19,7 @@ from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.result import Fit, Status
 from jaxprob.core.solver import Solver, Step
-from jaxprob.core.tracing import (
-    is_tracing,
-    on_host,
-    require_concrete,
-    select,
-)
+from jaxprob.core.tracing import is_tracing, on_host, require_concrete, select
 from jaxprob.core.types import Integer, Number
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Data
@@ -63,7 +58,11 @@ def run(solver: Solver, settings: Settings, checkpoint: Checkpoint | None = None
 
 
 def _prepared(solver: Solver, settings: Settings) -> Solver:
-    return accelerated(solver, settings.tol) if solver.is_em and settings.accelerate else solver
+    return (
+        accelerated(solver, settings.tol)
+        if solver.can_accelerate and settings.accelerate
+        else solver
+    )
 
 
 @contextlib.contextmanager

@@ -18,11 +18,7 @@ from jaxprob.core.programs import light_program, program
 from jaxprob.core.pytree import stack, unstack
 from jaxprob.core.result import Diagnostics, Fit, Statistics, Status
 from jaxprob.core.solver import Solver, Step
-from jaxprob.core.tracing import (
-    namespace,
-    switch,
-    without_gradient,
-)
+from jaxprob.core.tracing import namespace, switch, without_gradient
 from jaxprob.core.types import Flag
 from jaxprob.data.angles import require_radians
 from jaxprob.data.basis import in_own_basis, into, magnifies_rounding, out_of, with_basis
@@ -97,6 +93,7 @@ def _rescored(total: Array, status: Array, found: Statistics) -> tuple[Array, Ar
 
 
 def _maker(key: Any, origin: Family | Model, hard: Hard, settings: Settings) -> Partial:
+    """From data to its solver, as a pytree that a program can take."""
     quiet = dataclasses.replace(settings, progress=False, checkpoint=None)
     return Partial(_best_solver, key, origin, hard, quiet)
 
@@ -104,6 +101,7 @@ def _maker(key: Any, origin: Family | Model, hard: Hard, settings: Settings) -> 
 def _best_solver(
     key: Any, origin: Family | Model, hard: Hard, settings: Settings, data: Data
 ) -> Solver:
+    """The family's own, or EM. On large data, restarts are first run on a sample of the rows."""
 
     def plain(init: Callable[[Any], Model]) -> Solver:
         solver = em_solver(init, data, hard)
@@ -155,14 +153,14 @@ def em_solver(init: Callable[[Any], Model], data: Data, hard: Hard = SOFT) -> So
         Partial(_step, data, hard),
         finalise,
         data.is_small,
-        is_em=hard == SOFT,
+        can_accelerate=hard == SOFT,
     )
 
 
 def _step(data: Data, hard: Hard, model: Model, needs_full_precision: Flag) -> Step:
-    found, low = data.sum(lambda rows: expect(model, rows, hard, needs_full_precision))
+    found, coarse_chunks = data.sum(lambda rows: expect(model, rows, hard, needs_full_precision))
     following, diagnostics, objective, weight = maximise(model, found)
-    step = Step(objective, found.log_likelihood, weight, following, diagnostics, low > 0)
+    step = Step(objective, found.log_likelihood, weight, following, diagnostics, coarse_chunks > 0)
     if data.basis is None:
         return step
     following, least_gain = safeguarded(following, model, data.basis)
@@ -201,12 +199,12 @@ def _fit_traced(key: Any, origin: Any, rows: Rows, settings: Settings, hard: Har
     """The loop is never differentiated, and under `vmap` it takes the batch in groups."""
     family, model = (origin, None) if isinstance(origin, Family) else (None, origin)
 
-    def run(key: Any, model: Any, rows: Rows, settings: Settings) -> Fit:
+    def solution(key: Any, model: Any, rows: Rows, settings: Settings) -> Fit:
         return _by_best_solver(key, family or model, rows, settings, hard)
 
     key, model, fixed, settings = without_gradient((key, model, rows, settings))
     arguments = key, model, fixed.compact(traced_too=True), settings
-    fit = vmap_in_groups(run, rows.capacity * rows.width, *arguments)
+    fit = vmap_in_groups(solution, rows.capacity * rows.width, *arguments)
     return differentiable(fit, rows, settings, hard)
 
 

@@ -14,10 +14,7 @@ from jaxprob.core.model import M, Model
 from jaxprob.core.parameters import checked_em_family, checked_family, checked_model, checked_origin
 from jaxprob.core.result import Fit, Statistics
 from jaxprob.core.titles import titled, titles_of
-from jaxprob.core.tracing import (
-    is_tracing,
-    without_gradient,
-)
+from jaxprob.core.tracing import is_tracing, without_gradient
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.basis import in_own_basis, out_of

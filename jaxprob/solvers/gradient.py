@@ -20,9 +20,7 @@ from jaxprob.core.pytree import stack, working_dtype
 from jaxprob.core.result import Diagnostics, Fit, status_of, warn_about
 from jaxprob.core.solver import Solver, Step
 from jaxprob.core.titles import titled, titles_of
-from jaxprob.core.tracing import (
-    on_host,
-)
+from jaxprob.core.tracing import on_host
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.angles import require_radians

@@ -20,10 +20,7 @@ from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.result import Statistics, warn_about
 from jaxprob.core.solver import Solver, Step
 from jaxprob.core.support import Support
-from jaxprob.core.tracing import (
-    if_concrete,
-    on_host,
-)
+from jaxprob.core.tracing import if_concrete, on_host
 from jaxprob.core.types import DataLike, Flag, Integer
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array

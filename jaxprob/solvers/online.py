@@ -18,9 +18,7 @@ from jaxprob.core.printing import progress_bar
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import stack, unstack, working_dtype
 from jaxprob.core.result import Diagnostics, Fit, Statistics, status_of, warn_about
-from jaxprob.core.tracing import (
-    on_host,
-)
+from jaxprob.core.tracing import on_host
 from jaxprob.core.verbs import verb
 from jaxprob.data.angles import require_radians
 from jaxprob.data.basis import in_own_basis, into, out_of, with_basis

@@ -11,11 +11,7 @@ from jaxprob.core.family import TOL, Family
 from jaxprob.core.fields import static
 from jaxprob.core.parameters import checked_family
 from jaxprob.core.pytree import pytree, working_dtype
-from jaxprob.core.tracing import (
-    certainly,
-    is_traced,
-    possibly,
-)
+from jaxprob.core.tracing import certainly, is_traced, possibly
 from jaxprob.numerics.limits import MOST_STEPS, require_size
 
 MAX_STEPS = 1000

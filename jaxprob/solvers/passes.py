@@ -12,12 +12,7 @@ from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import NEGLIGIBLE_CANCELLATION, SOFT, EStep, Form, Hard
 from jaxprob.core.programs import light_program
 from jaxprob.core.result import Statistics
-from jaxprob.core.tracing import (
-    on_host,
-    select,
-    shared_by_batch,
-    switch,
-)
+from jaxprob.core.tracing import on_host, select, shared_by_batch, switch
 from jaxprob.core.types import Flag
 from jaxprob.data.rows import Rows, maps_rows, reduces_rows
 

@@ -10,10 +10,7 @@ from jaxprob.core.blocks import Block
 from jaxprob.core.model import Model
 from jaxprob.core.result import Fit, Status
 from jaxprob.core.titles import Titles, frame_titles, require_titles, titled, titles_of
-from jaxprob.core.tracing import (
-    on_host,
-    possibly,
-)
+from jaxprob.core.tracing import on_host, possibly
 from jaxprob.data.chunker import Chunker
 
 _EXTRAS = "weights", "labels", "covariates"

@@ -11,10 +11,7 @@ from jaxprob.core.e_step import EStep
 from jaxprob.core.family import Family
 from jaxprob.core.model import Model
 from jaxprob.core.result import Fit, Status, warn_about
-from jaxprob.core.tracing import (
-    is_readable,
-    is_tracing,
-)
+from jaxprob.core.tracing import is_readable, is_tracing
 from jaxprob.data.diagnosis import floor_cause
 from jaxprob.data.stream import Data
 from jaxprob.solvers.options import Settings

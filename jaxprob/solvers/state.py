@@ -11,10 +11,7 @@ import numpy as np
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.result import Diagnostics, Fit, status_of
 from jaxprob.core.solver import Step
-from jaxprob.core.tracing import (
-    namespace,
-    select,
-)
+from jaxprob.core.tracing import namespace, select
 from jaxprob.core.types import Integer, Number
 
 # On the floor, rounding can exceed any tolerance. This many steps without a record end the fit.

@@ -16,9 +16,7 @@ from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Status, warn_about
 from jaxprob.core.support import Support
-from jaxprob.core.tracing import (
-    if_concrete,
-)
+from jaxprob.core.tracing import if_concrete
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows

@@ -12,10 +12,7 @@ from jaxprob.core.blocks import Block
 from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
-from jaxprob.core.tracing import (
-    is_traced,
-    is_tracing,
-)
+from jaxprob.core.tracing import is_traced, is_tracing
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows

@@ -13,9 +13,7 @@ from jaxprob.core.family import Family
 from jaxprob.core.programs import program
 from jaxprob.core.solver import Solver, Step
 from jaxprob.core.support import Support
-from jaxprob.core.tracing import (
-    certainly,
-)
+from jaxprob.core.tracing import certainly
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.whitening import Whitening, whiten
 from jaxprob.numerics.linalg import gram_schmidt

@@ -4,10 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.result import Fit, Status
-from jaxprob.core.tracing import (
-    if_concrete,
-    on_host,
-)
+from jaxprob.core.tracing import if_concrete, on_host
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.numerics.linalg import leading_signs, matmul, svd
 from jaxprob.sources import densities

@@ -12,10 +12,7 @@ from jaxprob.core.blocks import Block
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.support import Support
-from jaxprob.core.tracing import (
-    namespace,
-    on_host,
-)
+from jaxprob.core.tracing import namespace, on_host
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array

@@ -17,9 +17,7 @@ from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.result import Fit
 from jaxprob.core.titles import titles_of
-from jaxprob.core.tracing import (
-    require_concrete,
-)
+from jaxprob.core.tracing import require_concrete
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.families.factors.model import FactorAnalyzer

@@ -115,12 +115,16 @@ def _missing_values_integrate_out(subject: Subject) -> None:
     _assert_close(blank.scores(subject.start), np.zeros(len(subject)), 1e-6)
     support = subject.supports[0]
     has_columns = not isinstance(subject.x, dict) and (support.is_emitted or not support.order)
-    if not has_columns or support.has_whole_rows or subject.x.shape[-1] == 1:
+    if not has_columns or subject.x.shape[-1] == 1:
         return
     try:
         rest = marginal(subject.start, slice(1, None))
     except NotDefined:
         return
+    if support.has_whole_rows:
+        # Such a model scores no row with one entry missing, but it must be its own marginal.
+        whole = marginal(subject.start, slice(None))
+        return _assert_close(subject.scores(whole), subject.scores(subject.start))
     hidden = subject.x.copy()
     hidden[..., 0] = np.nan
     expected = subject.like_first_row(subject.x[..., 1:]).scores(rest)

@@ -23,10 +23,7 @@ from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.numerics import loops
 from jaxprob.numerics.bijectors import Free
-from jaxprob.numerics.domains import (
-    Distributions,
-    Fixed,
-)
+from jaxprob.numerics.domains import Distributions, Fixed
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import has_vanished, ratio, safe_log
 

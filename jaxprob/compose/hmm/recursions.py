@@ -18,9 +18,7 @@ from jaxprob.compose.hmm.arithmetic import (
     log_total,
     peak,
 )
-from jaxprob.core.tracing import (
-    switch,
-)
+from jaxprob.core.tracing import switch
 from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import block_size, sum_blocks
 from jaxprob.numerics.branching import max_over_batch

@@ -11,10 +11,7 @@ import numpy as np
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support, minus_one_is_missing
-from jaxprob.core.tracing import (
-    is_readable,
-    is_traced,
-)
+from jaxprob.core.tracing import is_readable, is_traced
 from jaxprob.data.containers import as_numbers, unwrap
 from jaxprob.data.layouts.chains import Chains
 from jaxprob.data.packing import Census, Packed

@@ -21,9 +21,7 @@ from jaxprob.families.discrete import levels
 from jaxprob.numerics.bijectors import Free
 from jaxprob.numerics.changes import add_to_positive, over_root
 from jaxprob.numerics.columns import column_means
-from jaxprob.numerics.domains import (
-    Domain,
-)
+from jaxprob.numerics.domains import Domain
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import safe_log
 

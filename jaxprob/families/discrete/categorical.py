@@ -26,9 +26,7 @@ from jaxprob.families.discrete.levels import (
     valid_levels,
 )
 from jaxprob.numerics.bijectors import Free
-from jaxprob.numerics.domains import (
-    Distributions,
-)
+from jaxprob.numerics.domains import Distributions
 from jaxprob.numerics.requirements import require
 
 

@@ -17,18 +17,13 @@ from jaxprob.core.model import Model, as_stack
 from jaxprob.core.pytree import largest_exact_integer, pytree, unstack, working_dtype
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
-from jaxprob.core.tracing import (
-    namespace,
-)
+from jaxprob.core.tracing import namespace
 from jaxprob.families.discrete import levels as level_tools
 from jaxprob.families.discrete.levels import LevelFamily
 from jaxprob.families.discrete.row_index import merge_repeats
 from jaxprob.families.discrete.table import Table, TableEStep
 from jaxprob.numerics.bijectors import Free
-from jaxprob.numerics.domains import (
-    Domain,
-    Fixed,
-)
+from jaxprob.numerics.domains import Domain, Fixed
 from jaxprob.numerics.linalg import diagonal_matrix, einsum, outer
 from jaxprob.numerics.logspace import normalize, ratio, safe_log
 from jaxprob.numerics.requirements import require, require_distributions

@@ -22,9 +22,7 @@ from jaxprob.numerics.columns import (
     split_missing,
     standardize,
 )
-from jaxprob.numerics.domains import (
-    NonNegative,
-)
+from jaxprob.numerics.domains import NonNegative
 from jaxprob.numerics.draws import poisson_offsets
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import ratio

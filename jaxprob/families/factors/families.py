@@ -173,7 +173,7 @@ class factor_analyzer(_FactorFamily):
             return None
         whitening = whiten(rows)
         init = partial(self._start_from_covariance, key, whitening)
-        return Solver(init, Partial(_step, whitening), is_small=True, is_em=True)
+        return Solver(init, Partial(_step, whitening), is_small=True, can_accelerate=True)
 
     @program
     def _start_from_covariance(

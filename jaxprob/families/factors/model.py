@@ -20,10 +20,7 @@ from jaxprob.families.factors.expanded import ExpandedFactorEStep
 from jaxprob.numerics.bijectors import Free
 from jaxprob.numerics.changes import add_to_positive
 from jaxprob.numerics.columns import split_missing
-from jaxprob.numerics.domains import (
-    Domain,
-    Variances,
-)
+from jaxprob.numerics.domains import Domain, Variances
 from jaxprob.numerics.floors import SUM_ROUNDING, rounding_of, variance_floor
 from jaxprob.numerics.linalg import diagonal_matrix, matmul, nearest_orthogonal
 from jaxprob.numerics.logspace import has_vanished, ratio

@@ -23,10 +23,7 @@ from jaxprob.families.gaussian.domains import normal_domains
 from jaxprob.families.gaussian.quadratic import Distances
 from jaxprob.numerics.changes import add_to_positive
 from jaxprob.numerics.columns import clip_outliers, standardize
-from jaxprob.numerics.domains import (
-    Fixed,
-    Variances,
-)
+from jaxprob.numerics.domains import Fixed, Variances
 from jaxprob.numerics.logspace import ratio
 from jaxprob.numerics.loops import varying_like
 from jaxprob.numerics.special import (

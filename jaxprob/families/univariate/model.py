@@ -14,9 +14,7 @@ from jaxprob.core.fields import static
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.support import Support
-from jaxprob.core.tracing import (
-    namespace,
-)
+from jaxprob.core.tracing import namespace
 from jaxprob.families.univariate.column import Column, Density, Derivatives, Parameters
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.domains import DOMAINS
