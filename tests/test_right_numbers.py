@@ -30,6 +30,7 @@ def signals(rows=2000):
 
 
 @pytest.mark.parametrize("constant", [0.0, 0.1, -3e6])
+@pytest.mark.exhaustive
 def test_a_constant_column_leaves_factor_analysis_alone(constant):
     x = two_factors()
     with pytest.warns(jp.DegenerateFitWarning, match=r"column\(s\) \[2\] of x are constant"):
@@ -50,6 +51,7 @@ def test_the_blank_pixels_of_real_digits_leave_the_others_alone():
     assert_close(score, jp.fit(KEY, jp.factor_analyzer(5), x[:, varies]).log_likelihood / len(x))
 
 
+@pytest.mark.exhaustive
 def test_a_constant_column_leaves_a_kde_and_the_sources_alone():
     x = signals()
     wider = np.insert(x, 1, 7.0, 1)
@@ -169,6 +171,7 @@ def test_values_of_zero_keep_their_gradient():
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e-15, 1e13, [1e-22, 1e12]])
+@pytest.mark.exhaustive
 def test_what_holds_no_variance_works_at_any_scale(scale):
     x = signals()
     scaled = x * scale
@@ -181,6 +184,7 @@ def test_what_holds_no_variance_works_at_any_scale(scale):
         assert_close(centers[0] / scale, centers[1], 5e-3)
 
 
+@pytest.mark.exhaustive
 def test_the_errors_of_tiny_variances_do_not_underflow():
     x = normal(500)
     small, plain = (
@@ -269,6 +273,7 @@ def test_probabilities_typed_to_three_decimals_are_normalised_by_every_verb():
     assert_close(jp.montecarlo.cdf(mixture, 99), 1, 1e-6)
 
 
+@pytest.mark.exhaustive
 def test_a_density_that_cannot_separate_the_sources_says_so():
     x = np.random.default_rng(0).uniform(size=(2000, 2)) @ [[1.0, 1.0], [0.5, 2.0]]
     family = jp.ica(method="likelihood", extended=False)

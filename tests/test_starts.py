@@ -41,6 +41,7 @@ def test_one_start_finds_every_cluster(k, d):
     assert right >= 9
 
 
+@pytest.mark.exhaustive
 def test_k_means_is_as_tight_as_from_the_true_centres():
     right = 0
     for seed, key in enumerate(KEYS):
@@ -50,6 +51,7 @@ def test_k_means_is_as_tight_as_from_the_true_centres():
     assert right >= 9
 
 
+@pytest.mark.exhaustive
 def test_moves_take_missing_values_and_leave_labelled_classes_in_place():
     x, group = clusters(0, 18, 14)
     x, labels = with_missing(x, 0.1), np.where((group < 6) & (np.arange(len(x)) < 200), group, -1)

@@ -240,6 +240,7 @@ def test_files_need_a_users_family_and_never_take_another_for_it(tmp_path):
     assert pickle.loads(pickle.dumps(jp.gamma())) == jp.gamma()
 
 
+@pytest.mark.exhaustive
 def test_a_schema_takes_them_on_a_table_with_holes(tmp_path):
     frame = read_csv("airquality")[["Ozone", "Wind", "Temp"]]
     table = jp.schema(frame, kinds={"Ozone": "negative_binomial", "Wind": jp.gamma()})
