@@ -72,7 +72,7 @@ def titled(model: _Model, titles: Titles) -> _Model:
     if titles:
         supports = {"x": model._support(), "covariates": model._covariates()}  # type: ignore[attr-defined]
         widths = {
-            name + jax.tree_util.keystr(path): support.depth or support.width
+            name + jax.tree_util.keystr(path): support.columns
             for name, tree in supports.items()
             for path, support in jax.tree_util.tree_flatten_with_path(tree)[0]
         }

@@ -275,9 +275,7 @@ class Schema:
         theirs = checked_model(model)._support()
         ours = None if self._is_chain else self.family._support().get("category")
         if ours and isinstance(theirs, dict) and (categories := theirs.get("category")):
-            counts = np.broadcast_to(
-                categories.levels, categories.depth or categories.width
-            ).tolist()
+            counts = np.broadcast_to(categories.levels, categories.columns).tolist()
             if counts != list(ours.levels):
                 raise ValueError(
                     f"the model's categories have {counts} levels, and this schema's have "

@@ -22,14 +22,10 @@ def over_root(change: Array, variances: Array) -> Array:
 def standardize_normal(
     covariance: Array, mean_change: Array, covariance_change: Array
 ) -> tuple[Array, Array]:
-    """For means `(..., d)`, and covariances that are full, diagonal or spherical."""
-    if covariance.ndim > mean_change.ndim:
-        factor = factor_of(covariance)
-        relative = matmul(matmul(factor, covariance_change), factor.mT)
-        return (factor * mean_change[..., None, :]).sum(-1), relative * 0.5**0.5
-    copies = 1 if covariance.ndim == mean_change.ndim else mean_change.shape[-1]
-    scale = lax.rsqrt(covariance).reshape(*mean_change.shape[:-1], -1)
-    return mean_change * scale, covariance_change / covariance * (copies / 2) ** 0.5
+    """For means `(..., d)` and full covariances."""
+    factor = factor_of(covariance)
+    relative = matmul(matmul(factor, covariance_change), factor.mT)
+    return (factor * mean_change[..., None, :]).sum(-1), relative * 0.5**0.5
 
 
 def add_to_positive(values: Array, change: Array, least: Array | float = 0.0) -> Array:

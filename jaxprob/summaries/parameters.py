@@ -86,7 +86,7 @@ def _of_any(model: Any, at: _Place) -> Iterator[Array]:
         yield from _of_chain(model, at)
     else:
         support = model._support()
-        columns = at.names.of_columns(at.part, support.depth or support.width or 1)
+        columns = at.names.of_columns(at.part, support.columns or 1)
         yield from (_of_levels if support.kind == "level" else _of_numbers)(model, at, columns)
 
 
