@@ -80,7 +80,7 @@ def save(path: FilePath, model: Model | Fit | Schema) -> None:
     write_archive(path, {"format": _FORMAT, "version": _VERSION, **content}, arrays)
 
 
-def _describe(node: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+def _describe(node: object, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     if isinstance(node, Mapping):
         return {"parts": [[name, _describe(part, arrays)] for name, part in node.items()]}
     if not isinstance(node, Model):
@@ -106,7 +106,7 @@ def _describe(node: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     return described
 
 
-def _describe_option(name: str, value: Any) -> Any:
+def _describe_option(name: str, value: object) -> Any:
     if isinstance(value, univariate):
         return describe_univariate(value)
     if isinstance(value, tuple):
@@ -182,7 +182,7 @@ def _rebuild(node: dict[str, Any], arrays: dict[str, np.ndarray], families: list
     return titled(kind(**fields), titles)
 
 
-def _rebuild_option(value: Any, families: list[Family]) -> Any:
+def _rebuild_option(value: object, families: list[Family]) -> Any:
     if isinstance(value, list):
         return tuple(_rebuild_option(item, families) for item in value)
     return find_univariate(value, families) if isinstance(value, dict) else value

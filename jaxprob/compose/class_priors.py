@@ -1,7 +1,7 @@
 """How likely each class is before a row is seen: constant weights, or a regression on covariates.
 
 A prior is stacked as models are, over `m` mixtures of `k` classes. Its fields are also fields of
-the mixture that holds it.
+the mixture that holds it. An HMM's transitions are one too, with a mixture for each state.
 """
 
 import dataclasses
@@ -17,6 +17,7 @@ from jaxprob.core.blocks import by_row
 from jaxprob.core.linear import Linear, diagnose, predictors
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
+from jaxprob.core.types import AnyArray
 from jaxprob.numerics.bijectors import Free
 from jaxprob.numerics.domains import Domain
 from jaxprob.numerics.draws import pick, pick_in_rows
@@ -87,19 +88,19 @@ class ConstantWeights(ClassPrior):
     def typical_weights(self) -> Array:
         return self.weights
 
-    def log_weights(self, covariates: Any, whitened: bool) -> tuple[Array, None]:
+    def log_weights(self, covariates: Array | None, whitened: bool) -> tuple[Array, None]:
         return safe_log(self.weights)[..., None], None
 
-    def m_step(self, counts: Array, statistics: None) -> tuple["ConstantWeights", Diagnostics]:
+    def m_step(self, counts: Array, statistics: Any) -> tuple[Self, Diagnostics]:
         weights = ratio(counts, counts.sum(1, keepdims=True), self.weights)
-        return ConstantWeights(weights), Diagnostics()
+        return type(self)(weights), Diagnostics()
 
     def draw(self, key: Array, mixture: Array, covariates: Any) -> Array:
         uniforms = jax.random.uniform(key, mixture.shape, self.weights.dtype)
         choices = jax.vmap(pick, (0, None))(lax.stop_gradient(self.weights), uniforms)
         return jnp.take_along_axis(choices, mixture[None], axis=0)[0]
 
-    def selected(self, classes: Any) -> "ConstantWeights":
+    def selected(self, classes: AnyArray) -> "ConstantWeights":
         return ConstantWeights(self.weights[classes])
 
 
@@ -146,7 +147,7 @@ class Gate(ClassPrior):
     def covariates(self) -> Support:
         return Support.of_covariates(self.coefficients.shape[-2])
 
-    def log_weights(self, covariates: Any, whitened: bool) -> tuple[Array, tuple[Array, Array]]:
+    def log_weights(self, covariates: Array, whitened: bool) -> tuple[Array, tuple[Array, Array]]:
         covariates = by_row(covariates)
         odds = self.linear.at(covariates, whitened)
         weights, total = normalize(odds, 1)
@@ -196,7 +197,7 @@ class Gate(ClassPrior):
         fall = matmul(statistics.curvature, step[..., None])[..., 0]
         return statistics._replace(gradient=statistics.gradient - fall)
 
-    def draw(self, key: Array, mixture: Array, covariates: Any) -> Array:
+    def draw(self, key: Array, mixture: Array, covariates: Array) -> Array:
         weights = self.log_weights(covariates, False)[1][0]
         return pick_in_rows(key, jnp.take_along_axis(weights, mixture[None, None], axis=0)[0].T)
 

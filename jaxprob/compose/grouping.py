@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.programs import program
 from jaxprob.core.tracing import switch
-from jaxprob.core.types import Integer
+from jaxprob.core.types import Flag, Integer
 from jaxprob.numerics.lloyd import Points
 from jaxprob.numerics.moves import improve
 from jaxprob.numerics.seeding import SEEDINGS, partition, seeding_draws, sphere
@@ -47,7 +47,7 @@ def group_rows(
     return _if(is_refined, partial(_improved, features, sample, members, np.int32(k)), members)
 
 
-def _if(condition: Any, work: Callable[[], Array], otherwise: Array) -> Array:
+def _if(condition: Flag, work: Callable[[], Array], otherwise: Array) -> Array:
     return switch(condition, [lambda: otherwise, work])
 
 

@@ -18,6 +18,7 @@ from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.model import Model
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
+from jaxprob.core.types import AnyArray
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import ratio
 from jaxprob.numerics.matching import cheapest_pairing
@@ -153,7 +154,7 @@ class MixtureBase(Model):
         components = jax.vmap(align)(model.components, reference.components, weights)
         return order, dataclasses.replace(model, components=components)  # type: ignore[type-var]
 
-    def _selected(self, components: Any, classes: Any) -> Self:
+    def _selected(self, components: AnyArray, classes: AnyArray) -> Self:
         """With those components, and those classes of its prior. It is not stacked."""
         chosen = jax.tree.map(lambda array: array[components], self.components)
         return self._holding_parameters(

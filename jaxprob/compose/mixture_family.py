@@ -19,6 +19,7 @@ from jaxprob.core.blocks import Sample, Values, covariates_of
 from jaxprob.core.declared import split_axis
 from jaxprob.core.errors import one_of, whole_number
 from jaxprob.core.family import Family, compiled_start
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.programs import program
 from jaxprob.core.support import Support
@@ -100,7 +101,7 @@ class mixture(Family[Any]):
         """The components that its arrays have room for."""
         return self.k
 
-    def _start_by(self, call: Callable[..., Any], key: Array, sample: Sample) -> Any:
+    def _start_by(self, call: Callable[..., Any], key: Array, sample: Sample) -> Model:
         grouped = sample
         if self.noise:
             grouped = sample._replace(weights=_dense_weights(self._embed, sample, np.int32(self.k)))

@@ -10,6 +10,8 @@ from jax import Array
 
 from jaxprob.core.blocks import Block, Values
 from jaxprob.core.e_step import EStep
+from jaxprob.core.family import Family
+from jaxprob.core.model import Model
 from jaxprob.core.row_e_step import as_points
 from jaxprob.core.support import Support
 from jaxprob.numerics.columns import is_missing
@@ -57,7 +59,7 @@ class Box(NamedTuple):
         return diagonal_matrix(jnp.concatenate(jax.tree.leaves(jax.tree.map(variance, *self)), -1))
 
 
-def require_flat_density(components: Any) -> None:
+def require_flat_density(components: Family | Model) -> None:
     """Refuse a family or a model over whose rows no box is uniform."""
     for support in jax.tree.leaves(components._support()):
         if support.order or support.domain in ("direction", "simplex"):

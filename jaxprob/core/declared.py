@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.tracing import namespace, possibly, without_gradient
+from jaxprob.core.types import AnyArray
 from jaxprob.numerics.bijectors import Free, within
 from jaxprob.numerics.domains import Domain
 from jaxprob.numerics.requirements import require_shape
@@ -31,7 +32,7 @@ class Declared(NamedTuple):
         is_by_rows = 0 < self.domain.summed_axes < len(self.axes)
         self.domain.check("each row of " * is_by_rows + self.name, self.values)
 
-    def normalized(self) -> Any:
+    def normalized(self) -> AnyArray:
         """Probabilities may be typed to a few decimals. Gradients take their sum as a constant."""
         if not (axes := self.domain.summed_axes):
             return self.values

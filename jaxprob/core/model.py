@@ -1,8 +1,8 @@
 """What the engine asks of a model.
 
-The public methods take one component and one row. The private ones are derived from them and from
-the declared fields. In those, unless they say otherwise, a model is *stacked*: each array has a
-leading axis of `k` components, and a lone model is `k = 1`.
+The public methods take one component and one row. The private ones are derived from them, and
+those of `Parametric` from the declared fields. In private methods, unless they say otherwise, a
+model is *stacked*: each array has a leading axis of `k` components, and a lone model is `k = 1`.
 
 For speed, a model may define `_e_step` and `_m_step`, which take all components and many rows.
 Then `log_density`, `statistics`, `m_step`, `draw` and `impute` come from those.
@@ -10,28 +10,28 @@ Then `log_density`, `statistics`, `m_step`, `draw` and `impute` come from those.
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxprob.core.blocks import Block, Values
-from jaxprob.core.declared import Declared, Submodel, axis_sizes, check_shapes, declared_fields
+from jaxprob.core.declared import Submodel, axis_sizes
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.core.parametric import Parametric, values_of
 from jaxprob.core.pytree import stack, unstack
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.row_e_step import RowEStep, defines, lacks, require_method
 from jaxprob.core.support import Support
 from jaxprob.core.titles import titles_of
 from jaxprob.core.tracing import namespace
-from jaxprob.numerics.bijectors import Free
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.logspace import has_vanished, ratio
 
 
-class Model:
+class Model(Parametric):
     """The base of every model: a frozen dataclass of arrays, and a pytree.
 
     For one of your own, use `pytree`, declare each array as a `parameter`, and define
@@ -121,21 +121,6 @@ class Model:
             return unstack(e_step.fill(hidden, jnp.ones_like(scores)))
         return unstack(e_step.fill_at_random(key, hidden, jnp.zeros(1, jnp.int32)))
 
-    def units(self) -> Mapping[str, Array]:
-        """By name, about a standard deviation for each `"real"` parameter. Optional; by default 1.
-
-        With it, `unconstrain`, `standard_errors` and acceleration suit data in any units.
-        """
-        return {}
-
-    def _declared(self) -> list[Declared]:
-        """Its fields. A model whose domains depend on its options gives them `refined`."""
-        return declared_fields(self)
-
-    def _holding_parameters(self, parameters: dict[str, Any]) -> Self:
-        """With new values for those of its `_declared` fields."""
-        return dataclasses.replace(self, **parameters)  # type: ignore[type-var]
-
     def _support(self) -> Any:
         """A `Support`, or a dict of them. The model need not be stacked."""
         return Support.of_model_class(type(self), axis_sizes(self._declared()).get("d", 1))
@@ -153,37 +138,15 @@ class Model:
         def of_component(component: Self, weight: Array, sums: Any) -> tuple[Self, Array]:
             is_seen = ~has_vanished(weight)
             means = jax.tree.map(lambda total: ratio(total, weight), sums)
-            following, floored = component._checked_m_step(means, weight)
+            following, floored = _checked_m_step(component, means, weight)
             return choose(is_seen, following, component), floored * is_seen
 
         following, floored = jax.vmap(of_component)(self, *statistics)
         return following, Diagnostics(floored.sum())
 
-    def _checked_m_step(self, means: Any, weight: Array) -> tuple[Self, Array]:
-        """Not stacked. An estimate that breaks a constraint is a collapse, and is dropped."""
-        following = self.m_step(means, weight)
-        old, new = (jax.tree.map(jnp.shape, _values(model)) for model in (self, following))
-        if old != new:
-            raise ValueError(f"m_step must keep the shapes {old}, and gives {new}")
-        flags = [
-            (field.domain.excludes(field.values) | ~jnp.isfinite(field.values)).any()
-            for field in following._declared()
-        ]
-        is_broken = jnp.stack(flags).any()
-        return choose(is_broken, self, following), is_broken
-
     def _lone_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         """That of a model that is not stacked."""
         return stack(self)._e_step(form, hard)
-
-    def _check(self, batch: tuple[int, ...]) -> None:
-        """Raise unless the arrays have leading axes `batch` and agree in shape."""
-        check_shapes(self._declared(), batch)
-
-    def _check_values(self) -> None:
-        """Raise unless the arrays, here NumPy ones with any leading axes, are valid parameters."""
-        for field in self._declared():
-            field.check_values()
 
     def _classes(self) -> int | None:
         """How many classes a label can name. The model need not be stacked."""
@@ -192,12 +155,6 @@ class Model:
     def _covariates(self) -> Support | None:
         """The covariates that the model takes, or `None`. It need not be stacked."""
         return None
-
-    def _normalized(self) -> Self:
-        """With its probabilities, and not an inner model's, summing to 1. Any leading axes."""
-        sums = [field for field in self._declared() if field.domain.summed_axes]
-        changes = {field.name: field.normalized() for field in sums}
-        return self._holding_parameters(changes) if changes else self
 
     def _log_prior(self) -> Array | float:
         """What smoothing adds to the objective."""
@@ -212,10 +169,6 @@ class Model:
         each = (model._positions(_by_name(statistics)[name]) for name, model in inner)
         return next((weight for weight in each if weight is not None), None)
 
-    def _parameter_count(self) -> float:
-        """Free parameters of all components together."""
-        return sum(field.domain.free_count(field.values) for field in self._declared())
-
     def _recentred(self, statistics: Any, previous: Self) -> Any:
         """The `statistics` that moved `previous` to this model, as if taken under this one."""
         before = _inner_stacks(previous)
@@ -227,52 +180,22 @@ class Model:
             return statistics
         return changes if isinstance(statistics, dict) else statistics._replace(**changes)
 
-    def _information(self) -> Mapping[str, Array]:
-        """By name, how much one row tells of a field, if not 1. Its axes are the field's first."""
-        return {}
-
-    def _standardized(self, change: Self) -> Self:
-        """A `change` to the arrays, in the standard errors of one row with nothing hidden.
-
-        Acceleration measures steps by it. A rough one serves, if it is linear in `change`.
-        """
-        changes = _values(change)
-        found = {
-            name: domain.standardize(values, changes[name])
-            for name, values, domain, _ in self._declared()
-        }
-        scales = [(name, 1 / unit) for name, unit in _units(self).items()]
-        scales += [(name, jnp.sqrt(share)) for name, share in self._information().items()]
-        for name, scale in scales:
-            found[name] = jax.tree.map(partial(_times, scale), found[name])
-        return self._holding_parameters(found)
-
-    def _moved(self, change: Self) -> Self:
-        """With as much of `change` added to the arrays as their constraints allow."""
-        changes = _values(change)
-        return self._holding_parameters(
-            {
-                name: domain.add(values, changes[name])
-                for name, values, domain, _ in self._declared()
-            }
-        )
-
-    def _constrain(self, free: Free) -> Self:
-        """The valid model that free parameters map to; zeros give this one. Any leading axes."""
-        units = _units(self)
-        return self._holding_parameters(
-            {
-                name: domain.constrain(free, name, values, units.get(name, 1))
-                for name, values, domain, _ in self._declared()
-            }
-        )
-
 
 M = TypeVar("M", bound=Model)
 
 
-def _values(model: Model) -> dict[str, Any]:
-    return {field.name: field.values for field in model._declared()}
+def _checked_m_step(model: M, means: Any, weight: Array) -> tuple[M, Array]:
+    """Not stacked. An estimate that breaks a constraint is a collapse, and is dropped."""
+    following = model.m_step(means, weight)
+    old, new = (jax.tree.map(jnp.shape, values_of(each)) for each in (model, following))
+    if old != new:
+        raise ValueError(f"m_step must keep the shapes {old}, and gives {new}")
+    flags = [
+        (field.domain.excludes(field.values) | ~jnp.isfinite(field.values)).any()
+        for field in following._declared()
+    ]
+    is_broken = jnp.stack(flags).any()
+    return choose(is_broken, model, following), is_broken
 
 
 def _inner_stacks(model: Model) -> dict[str, Model]:
@@ -288,26 +211,7 @@ def _by_name(statistics: Any) -> Mapping[str, Any]:
     return statistics if isinstance(statistics, dict) else statistics._asdict()
 
 
-def _units(model: Model) -> Mapping[str, Array]:
-    """`units`, for any leading axes, each with as many axes as its parameter."""
-    if not defines(type(model), "units"):
-        return {}
-    units: Callable[..., Any] = type(model).units
-    for _ in model._declared()[0].batch:
-        units = jax.vmap(units)
-    found = jax.lax.stop_gradient(units(jax.lax.stop_gradient(model)))
-    return {
-        name: jnp.expand_dims(unit, range(unit.ndim, values.ndim))
-        for name, values in _values(model).items()
-        if (unit := found.get(name)) is not None
-    }
-
-
-def _times(scale: Array, array: Array) -> Array:
-    return array * jnp.expand_dims(scale, range(scale.ndim, array.ndim))
-
-
-def _lists_as_arrays(value: Any) -> Any:
+def _lists_as_arrays(value: object) -> Any:
     if isinstance(value, dict):
         return {name: _lists_as_arrays(part) for name, part in value.items()}
     if isinstance(value, list | tuple):
@@ -323,7 +227,7 @@ def as_stack(model: M) -> M:
 def one_row(model: Model, row: Values) -> Block:
     """The block of that row, for the E-step of `model`."""
 
-    def as_part(support: Support, part: Any) -> Array:
+    def as_part(support: Support, part: ArrayLike) -> Array:
         return jnp.asarray(part, None if support.needs_integers else float)[None]
 
     return Block(jax.tree.map(as_part, jax.tree.map(jnp.asarray, model)._support(), row))
@@ -335,10 +239,10 @@ def map_models(function: Callable[..., Any], tree: Any, *others: Any, only: Any 
     Models that are not instances of the class or protocol `only` are passed over.
     """
 
-    def visit(node: Any, *likes: Any) -> Any:
+    def visit(node: object, *likes: Any) -> Any:
         return map_models(function, node, *likes, only=only) if isinstance(node, Model) else node
 
-    def is_inner_model(node: Any) -> bool:
+    def is_inner_model(node: object) -> bool:
         return isinstance(node, Model) and all(node is not root for root in (tree, *others))
 
     inner = jax.tree.map(visit, tree, *others, is_leaf=is_inner_model)

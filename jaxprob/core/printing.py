@@ -30,7 +30,7 @@ def summarise(node: Any) -> str:
     return outline(type(node).__name__, entries)
 
 
-def _describe(value: Any) -> str:
+def _describe(value: object) -> str:
     if isinstance(value, Mapping):
         shown = list(value.items())[:_MOST_PARTS_SHOWN]
         rest = "" if len(shown) == len(value) else f", of which the first {len(shown)}"

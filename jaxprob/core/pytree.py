@@ -32,14 +32,14 @@ def pytree(cls: _Class) -> _Class:
 
     keys = list(map(jax.tree_util.GetAttrKey, arrays))
 
-    def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+    def flatten(node: object) -> tuple[list[Any], tuple[Any, ...]]:
         values = vars(node)
         statics = [values[name] for name in options]
         # A model that was fitted to a frame also carries its titles.
         statics += [values["_titles"]] if "_titles" in values else []
         return [values[name] for name in arrays], tuple(statics)
 
-    def flatten_with_keys(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+    def flatten_with_keys(node: object) -> tuple[list[Any], tuple[Any, ...]]:
         children, values = flatten(node)
         return list(zip(keys, children, strict=True)), values
 

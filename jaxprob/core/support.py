@@ -1,7 +1,7 @@
 """What data may hold."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -63,6 +63,10 @@ class Support:
     @classmethod
     def of_levels(cls, levels: int | tuple[int, ...]) -> "Support":
         return cls("level", len(levels) if isinstance(levels, tuple) else None, levels)
+
+
+Supports: TypeAlias = Support | dict[str, "Supports"]
+"""One, or for a product a dict of them."""
 
 
 def minus_one_is_missing(support: Support, dtype: Any) -> bool:

@@ -11,6 +11,9 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxprob.core.types import DataLike
 
 Titles = dict[str, tuple[str, ...]]
 """By what messages call each part: `"x"`, `"x['size']"` or `"covariates"`."""
@@ -21,7 +24,7 @@ _Model = TypeVar("_Model")
 _NO_HEADER = re.compile(r"\s*|Unnamed: \d+|_duplicated_\d+")
 
 
-def is_null(value: Any) -> bool:
+def is_null(value: object) -> bool:
     """`None`, NaN, or pandas' `NA` or `NaT`."""
     is_itself = value == value  # `NA` gives `NA`, which is neither true nor false
     return value is None or not (is_itself is True or is_itself is np.True_)
@@ -41,7 +44,7 @@ def column_names(x: Any) -> list[Any]:
     ]
 
 
-def frame_titles(x: Any, covariates: Any = None) -> Titles:
+def frame_titles(x: DataLike | None, covariates: ArrayLike | None = None) -> Titles:
     """Of the frames in `x`: itself, the parts of a dict, or the sequences of a list."""
     return _titles_in(x, "x") | _titles_in(covariates, "covariates")
 

@@ -5,7 +5,9 @@ Under a trace, the same calls become part of the caller's program. Code that ser
 functions here, and does not ask which it is in.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -14,6 +16,7 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
+from jaxprob.core.types import AnyArray, Flag
 from jaxprob.numerics import loops
 from jaxprob.numerics.branching import choose, max_over_batch
 
@@ -33,7 +36,7 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def is_readable(value: Any) -> bool:
+def is_readable(value: object) -> bool:
     """Whether `value` is an array whose entries this process can see."""
     if isinstance(value, jax.Array):
         is_traced = isinstance(value, jax.core.Tracer)
@@ -49,19 +52,32 @@ def namespace(*values: object) -> Any:
     return jnp if (is_traced(values) if values else is_tracing()) else np
 
 
-def certainly(flag: Any) -> bool:
+def certainly(flag: Flag) -> bool:
     """Whether `flag` is known to be true."""
     return not is_traced(flag) and bool(flag)
 
 
-def possibly(flag: Any) -> bool:
+def possibly(flag: Flag) -> bool:
     """Whether `flag` is true, or may turn out so at run time."""
     return is_traced(flag) or bool(flag)
+
+
+def any_of(flags: Iterable[Any]) -> Flag:
+    """As `any`, for flags that may be traced."""
+    return functools.reduce(operator.or_, flags, False)
 
 
 def if_concrete(function: Callable[..., _Result], *values: Any) -> _Result | None:
     """Check or report `values`. Under a trace a fault is left to show as a status or as NaN."""
     return None if is_traced(values) else function(*values)
+
+
+def at_once(function: Callable[..., _Result], *values: Any) -> _Result:
+    """Of concrete `values` the result is concrete too, even inside a trace."""
+    if is_traced(values):
+        return function(*values)
+    with jax.core.eval_context():
+        return function(*values)
 
 
 def has_nan(tree: object) -> bool:
@@ -104,7 +120,7 @@ def switch(index: Any, branches: Sequence[Callable[[], _Result]]) -> _Result:
     return branches[int(index)]()
 
 
-def rearranged(rearrange: Callable[[Any], Any], array: Any) -> Array:
+def rearranged(rearrange: Callable[[Any], Any], array: AnyArray) -> Array:
     """A slice or a reshape. On the device, it would be compiled again for every shape."""
     if is_traced(array) or (isinstance(array, Array) and len(array.devices()) > 1):
         return rearrange(array)

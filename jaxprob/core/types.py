@@ -10,6 +10,9 @@ from numpy.typing import ArrayLike
 DataLike: TypeAlias = ArrayLike | Mapping[str, "DataLike"]
 """An array, a list, a data frame or a list of sequences; or for a product a dict of those."""
 
+AnyArray: TypeAlias = Array | np.ndarray
+"""NumPy's on the host, and JAX's on a device or under a trace."""
+
 Integer: TypeAlias = Array | np.integer | int
 Number: TypeAlias = Array | np.floating | float
 Flag: TypeAlias = Array | np.bool_ | bool

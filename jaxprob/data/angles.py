@@ -1,15 +1,12 @@
 """Telling radians from degrees and hours, which a fit would wrap round into noise."""
 
 import math
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxprob.core.errors import DataWarning, warn
-from jaxprob.core.tracing import is_readable
-from jaxprob.data.ragged import RaggedRows
-from jaxprob.data.reading import part_names
+from jaxprob.core.support import Supports
 from jaxprob.data.stream import Data
 
 # With room for radians that were rounded.
@@ -21,17 +18,12 @@ _ADVICE = (
 )
 
 
-def require_radians(supports: Any, data: Data) -> None:
+def require_radians(supports: Supports, data: Data) -> None:
     """Refuse a column of angles that goes past a turn, unless it shows a period of one."""
     if all(support.domain != "angle" for support in jax.tree.leaves(supports)):
         return
-    rows = next(data.chunks())
-    parts = rows.pools if isinstance(rows, RaggedRows) else [None] * len(rows.supports)
-    each = zip(jax.tree.leaves(rows.parts), parts, rows.supports, strict=True)
-    for name, (part, pool, support) in zip(part_names(rows.parts, "x"), each, strict=True):
-        if support.domain == "angle" and is_readable(part if pool is None else pool):
-            table = np.asarray(part)[: len(rows)] if pool is None else np.asarray(pool)
-            table = table.reshape(-1, table.shape[-1])
+    for name, support, table in next(data.chunks()).tables():
+        if support.domain == "angle":
             for column, values in enumerate(table[:: len(table) // _MOST_VALUES + 1].T):
                 _require_in_column(f"column {column} of {name}", values[~np.isnan(values)] * 1.0)
 

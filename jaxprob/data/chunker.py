@@ -14,7 +14,7 @@ from jaxprob.data.loading import Inputs, Owner, Validation
 from jaxprob.data.packing import Census, Packed
 from jaxprob.data.padding import padded
 from jaxprob.data.reading import extremes, warn_if_coarsened
-from jaxprob.data.validation import MINUS_ONE, MISSING
+from jaxprob.data.scanning import MINUS_ONE, MISSING
 from jaxprob.numerics.blocks import chunk_size
 
 # Fewer rows than this can lie close together by chance.

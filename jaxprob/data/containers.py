@@ -10,6 +10,7 @@ import numpy as np
 from jaxprob.core.model import Model
 from jaxprob.core.titles import column_names, every_column, is_null
 from jaxprob.core.tracing import is_traced
+from jaxprob.core.types import AnyArray, DataLike
 
 # The marks for no label, and what NumPy makes of them among text.
 NO_LABEL = (-1, "-1", "-1.0", "nan")
@@ -18,12 +19,12 @@ _SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars"}
 _NO_NUMBERS = "cmM"  # complex numbers, durations and dates
 
 
-def read_array(x: Any, name: str) -> Any:
+def read_array(x: DataLike, name: str) -> AnyArray:
     """A NumPy or JAX array of numbers, with NaN for masked entries and nulls."""
     return as_numbers(unwrap(x, name), name, column_names(x))
 
 
-def unwrap(x: Any, name: str) -> Any:
+def unwrap(x: DataLike, name: str) -> AnyArray:
     """`x` as an array, which may hold text."""
     if isinstance(x, Mapping):
         raise ValueError(f"{name} is a dict, which only a product takes")
@@ -114,7 +115,7 @@ def _from_frame(frame: Any, name: str) -> np.ndarray:
     return array.astype(float) if array.dtype.kind in "biu" else _without_dates(array, name)
 
 
-def as_numbers(array: Any, name: str, columns: list[Any] | None = None) -> Any:
+def as_numbers(array: AnyArray, name: str, columns: list[Any] | None = None) -> AnyArray:
     """Text and objects as floats."""
     if array.dtype.kind not in "OUST":
         return array

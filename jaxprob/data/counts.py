@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.blocks import Block
-from jaxprob.core.tracing import on_host
+from jaxprob.core.pytree import working_dtype
+from jaxprob.core.tracing import namespace, on_host
+from jaxprob.core.types import AnyArray
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.numerics.blocks import block_size, long_sum
 from jaxprob.numerics.columns import is_missing
@@ -40,3 +42,24 @@ def observation_count(rows: Rows) -> Array | int:
     if rows.weights is None and not rows.may_hold_gaps:
         return len(rows)
     return on_host(count_data(rows).observations)
+
+
+def fractional_weights(weights: AnyArray) -> AnyArray:
+    """How many are not whole. With none, weights are copies of rows; else sampling weights."""
+    return (weights % 1 > 0).sum(dtype=weights.dtype)
+
+
+def copies_of(weights: AnyArray) -> AnyArray:
+    """How many independent rows each weight stands for."""
+    return namespace(weights).where(fractional_weights(weights) > 0, weights > 0, weights)
+
+
+def effective_size(rows: Rows) -> Array:
+    """How many rows these stand for: their copies, or for sampling weights Kish's figure."""
+    if rows.original_size is not None:
+        return rows.original_size
+    if rows.weights is None:
+        return jnp.asarray(rows.size, working_dtype())
+    weights = rows.weights[:, 0].astype(working_dtype())
+    total = long_sum(weights)
+    return jnp.where(fractional_weights(weights) > 0, 1 / long_sum((weights / total) ** 2), total)

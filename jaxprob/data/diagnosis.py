@@ -1,12 +1,8 @@
 """Finding in the data why a fit has a variance on the floor."""
 
-import jax
 import numpy as np
 
 from jaxprob.core.pytree import working_dtype
-from jaxprob.core.tracing import is_traced
-from jaxprob.data.ragged import RaggedRows
-from jaxprob.data.reading import part_names
 from jaxprob.data.stream import Data
 
 _MOST_NAMED = 8
@@ -16,19 +12,12 @@ def floor_cause(data: Data) -> str | None:
     """The cause and its remedy, if the columns show it."""
     ranges: dict[str, np.ndarray] = {}
     for rows in data.chunks():
-        if rows.shards is not None or is_traced(rows):
+        if rows.shards is not None:
             return None
-        parts, names = jax.tree.leaves(rows.parts), part_names(rows.parts, "x")
-        pools = rows.pools if isinstance(rows, RaggedRows) else [None] * len(parts)
-        for name, part, pool, support in zip(names, parts, pools, rows.supports, strict=True):
+        for name, support, values in rows.tables():
             if support.kind != "real" or name == "covariates":
                 continue
-            values = np.asarray(part if pool is None else pool)
-            if pool is None:
-                values = values[: len(rows)]
-                if rows.weights is not None:
-                    values = values[np.asarray(rows.weights)[: len(rows), 0] > 0]
-            values = values.reshape(-1, values.shape[-1]).astype(working_dtype(), copy=False)
+            values = values.astype(working_dtype(), copy=False)
             ends = [np.fmax.reduce(sign * values, initial=-np.inf) for sign in (-1, 1)]
             ranges[name] = np.fmax(ranges.get(name, -np.inf), ends)
     causes = (_cause(name, ends.sum(0, dtype=float)) for name, ends in ranges.items())

@@ -18,7 +18,8 @@ from jaxprob.core.model import Model
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support
-from jaxprob.core.tracing import is_readable, is_traced, is_tracing, on_host, possibly, rearranged
+from jaxprob.core.tracing import is_traced, is_tracing, on_host, possibly
+from jaxprob.core.types import Flag
 from jaxprob.data import validation
 from jaxprob.data.blanks import blank_rows, with_blank_rows_filled
 from jaxprob.data.containers import read_array
@@ -28,9 +29,9 @@ from jaxprob.data.padding import padded
 from jaxprob.data.ragged import RaggedRows
 from jaxprob.data.reading import data_support, part_names, read_parts, stored_dtype, with_all_axes
 from jaxprob.data.rows import Rows
+from jaxprob.data.scanning import Scanned
 from jaxprob.data.sequences import unpacked
 from jaxprob.data.shards import Shards
-from jaxprob.data.states import note_departures, warn_of_unleft
 
 # Padding goes through the host. An array of more entries that is on a device already stays there.
 _MOST_ENTRIES_FETCHED = 2**24
@@ -134,70 +135,46 @@ class Validation:
     """Checks the chunks of one pass, and then what only all of them together show."""
 
     def __init__(self, for_start: bool) -> None:
-        self.count, self.has_missing, self.for_start = 0, False, for_start
+        self.count, self.for_start = 0, for_start
+        self.has_missing: Flag = False
         self.flags: dict[str, Any] = {}
-        self.is_left: dict[str, np.ndarray] = {}  # for each state of a chain
+        self.tallies: dict[str, np.ndarray | None] = {}
 
     def check(self, chunk: Inputs) -> Rows:
         """Raise on an invalid concrete value, and name its row among all. Flag a traced one."""
-        parts, has_missing, is_valid = chunk.structure.num_leaves, False, True
-        emitted: list[tuple[Any, Support]] = []
-        may_be_partial = False
-        for index, (given, support, name) in enumerate(chunk.each()):
-            packed = given if isinstance(given, Packed) else None
-            array, used = (given, chunk.used) if packed is None else (_as_one_row(given.pool), None)
-            place = array, support, used, chunk.shards
-            flags = validation.column_flags(*place)
-            if is_traced(flags):
-                is_valid &= validation.is_usable(support, flags)
+        scanned = [
+            Scanned.of(name, support, array, chunk.used, chunk.shards)
+            for array, support, name in chunk.each()
+        ]
+        is_valid: Flag = True
+        for part in scanned:
+            if is_traced(part.flags):
+                is_valid &= validation.is_usable(part.support, part.flags)
             else:
-                where = (
-                    self.count,
-                    chunk.titles.get(name, []),
-                    None if packed is None else packed.starts,
-                )
-                validation.raise_on_invalid(name, support, array, flags, *where)
-                self.flags[name] = self.flags.get(name, 0) | flags
-            if support.is_emitted and name == "covariates":
-                if possibly((flags & validation.MISSING).any()):
-                    is_valid &= emissions.has_covariates(emitted, given, self.count)
-            elif support.is_emitted:
-                emitted += [] if name == "labels" else [(given, support)]
-                may_be_partial |= possibly((flags & validation.MISSING).any())
-            elif packed is not None:
-                is_short = (packed.lengths > 0) & (packed.lengths < support.order)
-                has_missing = has_missing | (flags & validation.MISSING).any() | is_short.any()
-            elif index < parts:
-                has_missing = has_missing | validation.needs_inference(flags, *place)
-        if may_be_partial:
-            has_missing = has_missing | emissions.is_partly_missing(emitted)
-        self._note_departures(chunk)
+                validation.raise_on_invalid(part, self.count, chunk.titles.get(part.name, []))
+                self.flags[part.name] = self.flags.get(part.name, 0) | part.flags
+        has_missing: Flag = False
+        parts = scanned[: chunk.structure.num_leaves]
+        for kind in dict.fromkeys(type(layout_of(part.support)) for part in parts):
+            alike = [part for part in parts if type(layout_of(part.support)) is kind]
+            is_valid &= kind.are_consistent(alike, self.count)
+            has_missing |= kind.needs_inference(alike)
+        weights = dict(zip(chunk.names, chunk.arrays, strict=True)).get("weights")
+        for part in parts if self.for_start else ():
+            so_far = self.tallies.get(part.name)
+            self.tallies[part.name] = layout_of(part.support).tally(so_far, part, weights)
         self.count += chunk.used or len(chunk.arrays[0])
-        self.last, self.has_missing = chunk, self.has_missing | has_missing
+        self.last, self.titles = scanned, chunk.titles
+        self.has_missing = self.has_missing | has_missing
         return as_rows(chunk, has_missing, is_valid)
 
-    def _note_departures(self, chunk: Inputs) -> None:
-        weights = dict(zip(chunk.names, chunk.arrays, strict=True)).get("weights")
-        for array, support, name in chunk.each():
-            held = [array.pool if isinstance(array, Packed) else array, weights]
-            is_wanted = self.for_start and support.expects_departures
-            if is_wanted and all(map(is_readable, jax.tree.leaves(held))):
-                is_left = self.is_left.setdefault(name, np.zeros(support.levels, bool))
-                note_departures(is_left, array, None if weights is None else np.asarray(weights))
-
     def conclude(self) -> None:
-        for array, support, name in self.last.each():
-            if name in self.flags:
-                titles = self.last.titles.get(name, [])
-                validation.report(
-                    name, support, array.shape[1], self.flags[name], self.for_start, titles
-                )
-            if name in self.is_left and array.shape[1] > support.order:
-                warn_of_unleft(self.is_left[name], support, name)
-
-
-def _as_one_row(pool: Array) -> Array:
-    return rearranged(lambda array: array[None], pool)
+        for part in self.last:
+            if part.name in self.flags:
+                whole = part._replace(flags=self.flags[part.name])
+                validation.report(whole, self.for_start, self.titles.get(part.name, []))
+            if (tally := self.tallies.get(part.name)) is not None:
+                layout_of(part.support).warn_of(tally, part)
 
 
 def load_rows(

@@ -6,6 +6,8 @@ from typing import Protocol, Self, TypeVar, runtime_checkable
 
 import numpy as np
 
+from jaxprob.core.tracing import is_tracing
+
 SMALL_ENTRIES = 2**17
 """Up to this many entries, compiling and calling a program take longer than its arithmetic."""
 
@@ -61,4 +63,4 @@ class HoldsRows(Protocol):
 
 def with_padded_rows(model: _Model) -> _Model:
     """The same distribution, in a form that compiles nothing for a new number of rows."""
-    return model._padded() if isinstance(model, HoldsRows) else model
+    return model._padded() if isinstance(model, HoldsRows) and not is_tracing() else model

@@ -15,6 +15,7 @@ from jaxprob.core.blocks import Block
 from jaxprob.core.fields import static
 from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.support import Support, minus_one_is_missing
+from jaxprob.core.tracing import is_readable
 from jaxprob.data.packing import Census, Packed, Rung
 from jaxprob.data.rows import Rows
 from jaxprob.numerics.blocks import count_rows, map_blocks, sum_blocks
@@ -42,7 +43,7 @@ class RaggedRows(Rows):
         whole = census or Census().add(lengths[: len(rows)])
         rungs = whole.rungs
 
-        def spans(part: Any) -> Any:
+        def spans(part: Array | Packed) -> Array:
             if not isinstance(part, Packed):
                 return part
             return jax.device_put(np.column_stack([part.starts, part.lengths]).astype(np.int32))
@@ -84,6 +85,11 @@ class RaggedRows(Rows):
     @property
     def contents(self) -> Any:
         return self.arrays, self.pools
+
+    def _observations(self, place: int, kept: slice | np.ndarray) -> np.ndarray | None:
+        if (pool := self.pools[place]) is None:
+            return super()._observations(place, kept)
+        return np.asarray(pool) if is_readable(pool) else None
 
     def compact(self, traced_too: bool = False) -> Rows:
         return self
@@ -137,7 +143,7 @@ class RaggedRows(Rows):
             )
             below = length
 
-    def _take(self, arrays: Any, members: Array) -> Any:
+    def _take(self, arrays: Block, members: Array) -> Block:
         return jax.tree.map(lambda array: array.at[members].get(mode="clip"), arrays)
 
     def total(

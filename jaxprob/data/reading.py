@@ -11,10 +11,11 @@ from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.family import Family
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import working_dtype
-from jaxprob.core.support import Support
+from jaxprob.core.support import Support, Supports
+from jaxprob.core.types import AnyArray, DataLike
 from jaxprob.data.layouts import emissions, layout_of
 from jaxprob.data.packing import Packed
-from jaxprob.data.validation import is_invalid
+from jaxprob.data.scanning import is_invalid
 from jaxprob.numerics.domains import DOMAINS
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
@@ -45,7 +46,7 @@ def read_parts(supports: Block, given: Block, name: str = "x") -> Block:
     return _read_fields(read_values, supports, given, name)
 
 
-def read_values(support: Any, x: Any, name: str = "x") -> Values:
+def read_values(support: Supports, x: DataLike, name: str = "x") -> Values:
     """`x` with the structure of `support`: one part, or a dict."""
     if emissions.is_emitted(support):
         return aligned(_read_emitted(support, x, name), name)
@@ -59,12 +60,12 @@ def read_unaligned(supports: Block, given: Block, name: str = "x") -> Block:
     return _read_fields(_read_emitted, supports, given, name)
 
 
-def aligned(parts: Any, name: str) -> Any:
+def aligned(parts: Block | Values, name: str) -> Any:
     arrays, structure = jax.tree.flatten(parts)
     return jax.tree.unflatten(structure, emissions.aligned(arrays, part_names(parts, name)))
 
 
-def part_names(parts: Any, name: str) -> list[str]:
+def part_names(parts: Block | Values, name: str) -> list[str]:
     """What messages call each leaf of a block's parts, or of its values."""
     values, covariates, states, *_ = parts if isinstance(parts, Block) else Block(parts)
     paths = jax.tree_util.tree_flatten_with_path(values)[0]
@@ -72,7 +73,7 @@ def part_names(parts: Any, name: str) -> list[str]:
     return names + ["covariates"] * (covariates is not None) + ["labels"] * (states is not None)
 
 
-def _read_emitted(support: Any, x: Any, name: str) -> Values:
+def _read_emitted(support: Supports, x: DataLike, name: str) -> Values:
     if isinstance(support, Support):
         return layout_of(support).read(x, name)
     return _read_each(_read_emitted, support, x, name)
@@ -83,7 +84,7 @@ def _read_fields(read: Callable[..., Any], supports: Block, given: Block, name: 
     return Block(*(None if field[0] is None else read(*field) for field in fields))
 
 
-def _read_each(read: Callable[..., Any], support: dict[str, Any], x: Any, name: str) -> Any:
+def _read_each(read: Callable[..., Any], support: dict[str, Any], x: DataLike, name: str) -> Any:
     if not isinstance(x, Mapping) or set(x) != set(support):
         found = f"keys {list(x)}" if isinstance(x, Mapping) else f"a {type(x).__name__}"
         advice = "; pass table.encode(frame), with the model's own schema" * hasattr(x, "columns")
@@ -91,7 +92,7 @@ def _read_each(read: Callable[..., Any], support: dict[str, Any], x: Any, name: 
     return {key: read(part, x[key], f"{name}[{key!r}]") for key, part in support.items()}
 
 
-def with_all_axes(array: Any, support: Support, name: str) -> Any:
+def with_all_axes(array: AnyArray | Packed, support: Support, name: str) -> AnyArray | Packed:
     """`array` with a row for each example, once its shape is found to suit `support`."""
     array = layout_of(support).with_all_axes(array, name)
     return _as_codes(array, support, name) if support.needs_integers else array
@@ -114,7 +115,7 @@ def _as_codes(array: Any, support: Support, name: str) -> Any:
     return codes.astype(np.int32)
 
 
-def stored_dtype(array: Any, support: Support, name: str) -> np.dtype:
+def stored_dtype(array: AnyArray, support: Support, name: str) -> np.dtype:
     """Integers stay so, in few bytes if they can. The rest become floats, which may warn."""
     if len(array) > MOST_ENTRIES or (support.order and array.size > MOST_ENTRIES):
         require_size(name, array.size, MOST_ENTRIES, "use fit_stream, or work in batches")

@@ -10,28 +10,17 @@ from jax import Array
 
 from jaxprob.core.programs import measure
 from jaxprob.core.pytree import working_dtype
+from jaxprob.data.counts import copies_of, effective_size
 from jaxprob.data.rows import Rows
 from jaxprob.numerics.batching import map_in_groups
-from jaxprob.numerics.blocks import long_sum
 from jaxprob.numerics.draws import poisson_offsets
+from jaxprob.numerics.logspace import ratio
 from jaxprob.numerics.platform import is_on_cpu
 
 # Entries of data that a batch of resamples may work on at once.
 _CPU_ENTRIES, _ACCELERATOR_ENTRIES = 2**17, 2**25
 # And entries of its largest working array, which grows with the model. A few such live at once.
 _WORKING_ENTRIES = 2**27
-
-
-def effective_size(rows: Rows) -> Array:
-    """How many rows these stand for: copies if all weights are whole, else Kish's figure."""
-    if rows.original_size is not None:
-        return rows.original_size
-    if rows.weights is None:
-        return jnp.asarray(rows.size, working_dtype())
-    weights = rows.weights[:, 0].astype(working_dtype())
-    total = long_sum(weights)
-    is_whole = (weights == jnp.round(weights)).all()
-    return jnp.where(is_whole, total, 1 / long_sum((weights / total) ** 2))
 
 
 def resample(key: Array, rows: Rows) -> Rows:
@@ -46,9 +35,8 @@ def resample(key: Array, rows: Rows) -> Rows:
         counts = jnp.zeros((rows.capacity, 1), jnp.int32).at[drawn, 0].add(is_used)
     else:
         weights = rows.weights.astype(working_dtype())
-        is_whole = (weights % 1 == 0).all()
-        copies = jnp.where(is_whole, weights, weights > 0)
-        counts = (copies + poisson_offsets(key, copies)) * jnp.where(is_whole, 1, weights)
+        copies = jnp.asarray(copies_of(weights))
+        counts = (copies + poisson_offsets(key, copies)) * ratio(weights, copies)
     is_valid = (counts > 0).any() & (True if rows.is_valid is None else rows.is_valid)
     return dataclasses.replace(
         rows,

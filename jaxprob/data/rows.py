@@ -16,11 +16,13 @@ from jaxprob.core.fields import static
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.support import Support, minus_one_is_missing
-from jaxprob.core.tracing import is_traced, is_tracing, rearranged
+from jaxprob.core.tracing import at_once, is_readable, is_traced, is_tracing, rearranged
+from jaxprob.core.types import Flag, Integer
 from jaxprob.data.layouts import Layout, layout_of
 from jaxprob.data.padding import SMALL_ENTRIES
+from jaxprob.data.reading import part_names
+from jaxprob.data.scanning import is_invalid
 from jaxprob.data.shards import Shards
-from jaxprob.data.validation import is_invalid
 from jaxprob.numerics.blocks import DrawPlan, count_rows, map_blocks, padded_block_size, sum_blocks
 from jaxprob.numerics.branching import nan_unless
 from jaxprob.numerics.columns import is_missing
@@ -118,9 +120,23 @@ class Rows:
         return self.arrays.parts
 
     @property
-    def contents(self) -> Any:
+    def contents(self) -> object:
         """Every array of data."""
         return self.arrays
+
+    def tables(self) -> Iterator[tuple[str, Support, np.ndarray]]:
+        """Each part that can be read, with its observations `(n, d)` that have weight."""
+        kept: slice | np.ndarray = slice(len(self))
+        if is_readable(self.weights):
+            kept = np.flatnonzero(np.asarray(self.weights)[: len(self), 0])
+        parts = zip(part_names(self.parts, "x"), self.supports, strict=True)
+        for place, (name, support) in enumerate(parts):
+            if (values := self._observations(place, kept)) is not None:
+                yield name, support, values.reshape(-1, values.shape[-1])
+
+    def _observations(self, place: int, kept: slice | np.ndarray) -> np.ndarray | None:
+        part = jax.tree.leaves(self.parts)[place]
+        return np.asarray(part)[kept] if is_readable(part) else None
 
     def drawn(self, chosen: Array, weights: Array) -> "Rows":
         """The `chosen` rows, with their weights multiplied by `weights` `(chosen, 1)`."""
@@ -128,7 +144,7 @@ class Rows:
         weights = weights if arrays.weights is None else arrays.weights * weights
         return self.holding(arrays._replace(weights=weights))
 
-    def holding(self, arrays: Block, count: Any = None) -> "Rows":
+    def holding(self, arrays: Block, count: Integer | None = None) -> "Rows":
         """With other `arrays`."""
         return dataclasses.replace(self, **arrays._asdict(), count=count)
 
@@ -174,7 +190,7 @@ class Rows:
         block = jax.tree.unflatten(structure, map(decode_part, self.supports, parts))
         return block if self.basis is None else _in_basis(block, self.basis)
 
-    def unpack(self, arrays: Block, is_counted: Any, missing: bool = True) -> Block:
+    def unpack(self, arrays: Block, is_counted: Flag, missing: bool = True) -> Block:
         """A slice of `arrays`, in which only rows that are counted and not blank have weight."""
         weights, labels = arrays.weights, arrays.labels
         weights = jnp.ones(count_rows(arrays)) if weights is None else weights[:, 0]
@@ -256,10 +272,7 @@ class Rows:
             fits = support.kind == "level" and np.max(support.levels) <= np.iinfo(np.int8).max
             if not fits or part.dtype.itemsize == 1 or part.size < _CACHED_ENTRIES:
                 return part
-            if is_traced(part):
-                return _as_bytes(part) if traced_too else part
-            with jax.core.eval_context():
-                return _as_bytes(part)
+            return at_once(_as_bytes, part) if traced_too or not is_traced(part) else part
 
         parts, structure = jax.tree.flatten(self.parts)
         return self.with_parts(
@@ -306,7 +319,7 @@ def _over_rows(function: Any, gives_rows: bool) -> Any:
         leaves, structure = jax.tree.flatten((before, shell, after))
         shared = {index: leaf for index, leaf in enumerate(leaves) if is_traced(leaf)}
 
-        def on_device(arrays: Any, shared: dict[int, Array]) -> Any:
+        def on_device(arrays: Block, shared: dict[int, Array]) -> Any:
             local = [shared.get(index, leaf) for index, leaf in enumerate(leaves)]
             before, shell, after = jax.tree.unflatten(structure, local)
             return function(*before, shell.holding(arrays), *after)

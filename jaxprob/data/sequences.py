@@ -5,19 +5,19 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
 from jaxprob.core.errors import whole_number
 from jaxprob.core.support import Support
 from jaxprob.core.titles import column_names, is_null
 from jaxprob.core.tracing import certainly, namespace
+from jaxprob.core.types import AnyArray
 from jaxprob.data.containers import as_numbers, unwrap
 from jaxprob.data.packing import Packed
 from jaxprob.data.states import code_states
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 
-def as_values(array: Any, support: Support, name: str) -> Any:
+def as_values(array: AnyArray, support: Support, name: str) -> AnyArray:
     has_states = support.kind == "level" and not support.is_emitted
     return code_states(array, support, name) if has_states else as_numbers(array, name)
 
@@ -40,7 +40,7 @@ def pack(listed: list[Any], support: Support, name: str) -> Packed:
     return Packed(pool, np.array([len(sequence) if sequence.size else 0 for sequence in sequences]))
 
 
-def unpacked(array: Any) -> Any:
+def unpacked(array: AnyArray | Packed) -> AnyArray:
     """`array`, padded with missing values if it is `Packed`."""
     if not isinstance(array, Packed):
         return array
@@ -98,11 +98,3 @@ def resolve_length(supports: Any, length: Any) -> int | None:
     for support in chains:
         require_length(support, whole_number("length", length, 1))
     return int(length)
-
-
-def has_inner_missing(is_missing: Array, order: int) -> Array:
-    """Whether any value is missing before a sequence ends, or its first context is cut short."""
-    is_blank = is_missing if is_missing.ndim == 2 else is_missing.all(2)
-    is_partial = is_missing.ndim == 3 and (is_missing.any(2) & ~is_blank).any()
-    is_cut_short = (~is_blank[:, 0] & (is_blank.shape[1] < order or is_blank[:, order - 1])).any()
-    return (is_blank[:, :-1] & ~is_blank[:, 1:]).any() | is_cut_short | is_partial

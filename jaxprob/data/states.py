@@ -7,6 +7,7 @@ import numpy as np
 from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.support import Support
 from jaxprob.core.titles import is_null
+from jaxprob.core.types import AnyArray
 from jaxprob.data.containers import NO_LABEL
 from jaxprob.data.packing import Packed
 
@@ -26,7 +27,7 @@ def checked_names(names: Any, states: int) -> tuple[str, ...] | None:
     return tuple(map(str, names))
 
 
-def code_states(array: Any, support: Support, name: str) -> Any:
+def code_states(array: AnyArray, support: Support, name: str) -> AnyArray:
     """Text as codes, alike at all positions. Without names, states are numbered in sorted order."""
     if array.dtype.kind not in "OUST":
         return array

@@ -16,6 +16,7 @@ from jax import Array, lax
 from jaxprob.core.blocks import Basis, Block, Sample
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
+from jaxprob.core.types import Number
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics.blocks import block_size, fold_blocks
@@ -123,7 +124,7 @@ class _Summary(NamedTuple):
     weight: Array
     labelled: Array  # the weight of each class
 
-    def boosts(self, parts: list[Array], anchors: list[Array], labels: Array | None) -> Any:
+    def boosts(self, parts: list[Array], anchors: list[Array], labels: Array | None) -> Number:
         """Distance, and each class, draw about as much of the sample as weight alone does."""
         boost: Any = 1.0
         for part, anchor, moments in zip(parts, anchors, self.moments, strict=True):
@@ -194,7 +195,7 @@ def _compete(
     """`first_row` is the number that the first row of this chunk has among all."""
     first_row += jnp.asarray(rows.first_row).astype(jnp.uint32)
 
-    def visit(kept: _Reservoir, arrays: Any, numbers: Array) -> _Reservoir:
+    def visit(kept: _Reservoir, arrays: Block, numbers: Array) -> _Reservoir:
         block = rows.unpack(arrays, numbers >= 0)
         boost = summary.boosts(_measured_parts(rows, block), anchors, block.labels)
         odds = jnp.where(block.weights > 0, block.weights * boost, 0)

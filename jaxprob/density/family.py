@@ -16,6 +16,7 @@ from jaxprob.core.solver import Solver, closed_form
 from jaxprob.core.support import Support
 from jaxprob.core.titles import titled
 from jaxprob.core.tracing import rearranged, require_concrete
+from jaxprob.core.types import AnyArray, Flag, Integer
 from jaxprob.core.verbs import verb
 from jaxprob.data.resampling import effective_size
 from jaxprob.data.rows import Rows
@@ -171,7 +172,9 @@ def _own_likelihood(model: KDE) -> Array:
 class _UnscoredFit(Fit):
     """A `Fit` that scores the points of its `KDE` when asked."""
 
-    def __init__(self, model: KDE, steps: Any, converged: Any, status: Any, length: int) -> None:
+    def __init__(
+        self, model: KDE, steps: AnyArray, converged: Flag, status: Integer, length: int
+    ) -> None:
         vars(self).update(model=model, steps=steps, converged=converged, status=status)
         vars(self)["_length"] = length
 

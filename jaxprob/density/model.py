@@ -16,7 +16,7 @@ from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.support import Support
-from jaxprob.core.tracing import is_tracing, rearranged
+from jaxprob.core.tracing import rearranged
 from jaxprob.core.verbs import verb
 from jaxprob.data.padding import capacity_for, padded
 from jaxprob.density.kernels import KERNELS, draw_noise
@@ -72,7 +72,7 @@ class KDE(Model):
         return _PointEStep(self)
 
     def _padded(self) -> "KDE":
-        if is_tracing() or self.weights.ndim > 1:
+        if self.weights.ndim > 1:
             return self
         (count, d), dtype = self.points.shape, working_dtype()
         capacity = capacity_for(count, d)

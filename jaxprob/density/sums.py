@@ -45,7 +45,7 @@ class KernelSum:
         weights: Array,
         bandwidth: Array,
         kernel: str,
-        count: Any = None,
+        count: Array | None = None,
         metric: float | str = 2,
     ) -> None:
         d, factor = len(bandwidth), precision_cholesky(bandwidth[None])[0]
@@ -81,7 +81,7 @@ class KernelSum:
             total = loops.scan(add, total, tuple(groups))[0]
         return add(total, tuple(a[done:] for a in columns))[0]
 
-    def log_density(self, queries: Array, count: Any = None) -> Array:
+    def log_density(self, queries: Array, count: Array | None = None) -> Array:
         """`(m,)` for `queries` `(m, d)`, or for the first `count` of them.
 
         Expanding the square turns the distances into one product. A block takes that form
@@ -127,7 +127,7 @@ class KernelSum:
         """`(n,)`: at each point, under the points that differ from it."""
         return self._at(self.points, True, self.count)
 
-    def _at(self, queries: Array, leave_out: bool, count: Any = None) -> Array:
+    def _at(self, queries: Array, leave_out: bool, count: Array | None = None) -> Array:
         """With `leave_out` the queries are the points, told apart as given, before any rounding."""
         lowest, given = jnp.finfo(queries.dtype).min, self.given if leave_out else None
         size = min(self._queries_at_once, self.span) if leave_out else self._queries_at_once

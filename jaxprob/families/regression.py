@@ -92,7 +92,7 @@ class Regression(Model):
     def _linear(self) -> Linear:
         return Linear(self.intercept, self.coefficients)
 
-    def _holding(self, linear: Linear, variance: Any) -> "Regression":
+    def _holding(self, linear: Linear, variance: Array | None) -> "Regression":
         return Regression(linear.intercept, linear.coefficients, variance, self.response)
 
     def units(self) -> dict[str, Array]:

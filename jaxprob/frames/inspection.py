@@ -134,7 +134,7 @@ def schema(
     return Schema(family, columns, classes, library, order, predictors)
 
 
-def _as_family(kind: Any) -> Any:
+def _as_family(kind: Any) -> Family:
     if isinstance(kind, Family) and not isinstance(kind, univariate):
         raise TypeError(f"a kind must be a univariate family: pass {kind} as measurements=")
     return SHIPPED[kind]() if isinstance(kind, str) else kind

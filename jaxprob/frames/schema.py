@@ -11,8 +11,9 @@ from jax import Array
 from jaxprob.core.errors import one_of
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
+from jaxprob.core.types import AnyArray, DataLike
 from jaxprob.data.containers import NO_LABEL, require_split
-from jaxprob.data.validation import is_invalid
+from jaxprob.data.scanning import is_invalid
 from jaxprob.families.univariate.family import univariate
 from jaxprob.inference.imputation import impute
 from jaxprob.markov.discrete_family import markov_chain
@@ -97,7 +98,7 @@ class Schema:
         width = max(len(str(name)) for name, _ in lines)
         return "\n".join(f"{name!s:{width}}  {text}" for name, text in lines)
 
-    def encode(self, frame: Any, *, unknown: Unknown = "raise") -> Any:
+    def encode(self, frame: DataLike, *, unknown: Unknown = "raise") -> Any:
         """The rows of `frame` as data for `family`. Columns are found by name.
 
         That is a dict of arrays `(n, d)`. A long frame gives a dict of lists of sequences
@@ -115,7 +116,7 @@ class Schema:
         }
         return jax.tree.map(self._placed(frame).split, parts) if self._timeline else parts
 
-    def labels(self, frame: Any, *, unknown: Unknown = "raise") -> Any:
+    def labels(self, frame: DataLike, *, unknown: Unknown = "raise") -> Any:
         """`(n,)`: the label column of `frame` as codes for `labels=`, with -1 for a null.
 
         A long frame gives a list with the states `(length,)` of each sequence.
@@ -131,7 +132,9 @@ class Schema:
 
         return covariate_names(self._covariates)
 
-    def covariates(self, frame: Any, *, per: Literal["position", "sequence"] = "position") -> Any:
+    def covariates(
+        self, frame: DataLike, *, per: Literal["position", "sequence"] = "position"
+    ) -> Any:
         """`(n, p)`, for `covariates=`. Text gives a flag for each level after its first.
 
         A long frame gives a list of `(length, p)`; or with `per="sequence"`, for a gate, the first
@@ -155,12 +158,12 @@ class Schema:
         each = self._placed(frame).split(table)
         return each if per == "position" else np.stack([pair[0] for pair in each])
 
-    def sequences(self, frame: Any) -> tuple[Any, ...]:
+    def sequences(self, frame: DataLike) -> tuple[Any, ...]:
         """The ids of a long frame, in the order of `encode`, of `weights` and of `log_prob`."""
         return self._placed(frame).ids
 
     def to_rows(
-        self, frame: Any, results: Any, *, per: Literal["position", "sequence"] = "position"
+        self, frame: DataLike, results: Any, *, per: Literal["position", "sequence"] = "position"
     ) -> np.ndarray:
         """`(rows, ...)`: results on the sequences of a long `frame`, in the order of its rows.
 
@@ -176,7 +179,7 @@ class Schema:
         placed = self._placed(frame)
         return placed.join(results) if per == "position" else placed.repeat(results)
 
-    def _placed(self, frame: Any) -> "Placement":
+    def _placed(self, frame: DataLike) -> "Placement":
         if self._timeline is None:
             raise ValueError("this schema has no sequences: use schema(frame, sequence=, time=)")
         require_columns(frame := wrap(frame), self._timeline.columns)
@@ -198,7 +201,7 @@ class Schema:
             for c in columns
         }
 
-    def decode_labels(self, codes: Any) -> list[Any]:
+    def decode_labels(self, codes: AnyArray) -> list[Any]:
         """The classes, or a chain's states, that `codes` `(n,)` stand for, as from `predict`."""
         column = self._columns[0] if self._is_chain else self._label_column
         return column.decode(np.asarray(codes))
@@ -223,7 +226,7 @@ class Schema:
         return nw.from_dict(decoded, backend=self._backend).to_native()
 
     def impute(
-        self, model: Model, frame: Any, *, key: Array | None = None, unknown: Unknown = "raise"
+        self, model: Model, frame: DataLike, *, key: Array | None = None, unknown: Unknown = "raise"
     ) -> Any:
         """A copy of `frame` with its missing values filled by `impute`, and no other change.
 
@@ -310,7 +313,7 @@ def _require_support(name: Any, values: np.ndarray, family: univariate) -> None:
         )
 
 
-def wrap(frame: Any) -> Any:
+def wrap(frame: DataLike) -> Any:
     import narwhals as nw
 
     return nw.from_native(frame, eager_only=True)

@@ -33,7 +33,7 @@ def given_start(model: Any) -> Any:
     return map_models(lambda part: part._given_start(), model, only=HasStart)
 
 
-def anchored(model: Any, reference: Any) -> Any:
+def anchored(model: Model, reference: Model) -> Model:
     return map_models(lambda part, other: part._anchored(other), model, reference, only=Anchorable)
 
 

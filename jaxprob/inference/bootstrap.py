@@ -33,9 +33,10 @@ from jaxprob.core.titles import titled
 from jaxprob.core.tracing import if_concrete, is_readable, rearranged
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
+from jaxprob.data.counts import copies_of, effective_size
 from jaxprob.data.loading import load_rows, reweigh, weigh_unlabelled
 from jaxprob.data.padding import power_of_four
-from jaxprob.data.resampling import effective_size, map_batches, map_resamples
+from jaxprob.data.resampling import map_batches, map_resamples
 from jaxprob.data.rows import Rows
 from jaxprob.data.subsample import subsample
 from jaxprob.inference.adjustments import anchored, unadjusted
@@ -225,8 +226,7 @@ def _copies(rows: Rows) -> np.ndarray:
     """`(n,)`: how many independent rows each stands for, as far as that is known."""
     if not is_readable(rows.weights):
         return np.ones(len(rows))
-    weights = np.asarray(rows.weights, float)[: len(rows), 0]
-    return 1.0 * (weights > 0) if (weights % 1).any() else weights
+    return np.asarray(copies_of(np.asarray(rows.weights, float)[: len(rows), 0]))
 
 
 def _units(rows: Rows) -> int:

@@ -1,10 +1,8 @@
 """Scores that weigh a model's likelihood against its size. Lower is better."""
 
 import math
-from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
@@ -12,8 +10,9 @@ from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import Hard
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
+from jaxprob.core.parametric import count_parameters
 from jaxprob.core.tracing import certainly, namespace, on_host
-from jaxprob.core.types import DataLike
+from jaxprob.core.types import AnyArray, DataLike, Number
 from jaxprob.core.verbs import verb
 from jaxprob.data.counts import observation_count
 from jaxprob.data.loading import load_rows
@@ -28,9 +27,7 @@ def parameter_count(model: Model) -> float:
     >>> jp.parameter_count(jp.Gaussian([0.0, 0.0], np.eye(2)))
     5
     """
-    # Only shapes matter, and this way nothing is compiled.
-    shapes = jax.tree.map(lambda a: np.broadcast_to(0.0, (1, *a.shape)), checked_model(model))
-    return shapes._parameter_count()
+    return count_parameters(checked_model(model))
 
 
 @verb
@@ -99,7 +96,7 @@ def require_parameters(model: Model) -> None:
         )
 
 
-def penalty(criterion: str, parameters: float, rows: Rows) -> Any:
+def penalty(criterion: str, parameters: float, rows: Rows) -> Number:
     """What a criterion adds to -2 times the log-likelihood."""
     if criterion == "aic":
         return 2 * parameters
@@ -117,7 +114,7 @@ def _score(criterion: str, model: Model, given: Block) -> Array:
     return jax.device_put(penalty(criterion, parameter_count(model), rows) - 2 * total)
 
 
-def total_score(model: Model, rows: Rows, classified: bool = False) -> Any:
+def total_score(model: Model, rows: Rows, classified: bool = False) -> AnyArray:
     """The log-likelihood, or that with each row in its best component."""
     found = expect(model, rows, Hard(components=classified))[0]
     return on_host(rows.unless_invalid(found.log_likelihood))

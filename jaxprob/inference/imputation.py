@@ -16,7 +16,7 @@ from jaxprob.core.parameters import checked_model
 from jaxprob.core.pytree import largest_exact_integer
 from jaxprob.core.support import Support
 from jaxprob.core.tracing import is_readable, rearranged
-from jaxprob.core.types import DataLike
+from jaxprob.core.types import AnyArray, DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.data.padding import power_of_four
@@ -61,7 +61,7 @@ def impute(
             )
     key, model = None if key is None else checked_key(key), given_start(model)
 
-    def fill(parts: Any, group: int) -> tuple[Any, Array]:
+    def fill(parts: Block, group: int) -> tuple[Any, Array]:
         return _filled(
             model, parts, jax.random.fold_in(key, group) if key is not None and group else key
         )
@@ -76,7 +76,7 @@ def _filled(model: Model, given: Block, key: Array | None) -> tuple[Any, Array]:
     rows = load_rows(model, given, pad=key is None or not has_states)
     filled, scores = _impute(model, rows, key, None if key is None else power_of_four(len(rows)))
 
-    def like(support: Support, new: Array, old: Any) -> Any:
+    def like(support: Support, new: Array, old: AnyArray) -> AnyArray:
         if support.is_emitted and new.size > old.size:
             new = rearranged(lambda a: a[:, : old.shape[old.ndim > 1]], new)
         new = new if new.shape == old.shape else rearranged(lambda a: a.reshape(old.shape), new)

@@ -11,6 +11,8 @@ from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import SOFT, Form
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import stack, working_dtype
+from jaxprob.core.types import AnyArray
+from jaxprob.data.counts import fractional_weights
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.numerics.blocks import block_size
 from jaxprob.numerics.linalg import matmul
@@ -24,7 +26,7 @@ class Information(NamedTuple):
     observed: Array  # minus the Hessian
     scores: Array  # the sum of their outer products
     squared: Array  # the same with squared weights
-    fractions: Array  # how many weights are not whole
+    fractions: AnyArray  # how many weights are not whole
     weight: Array
     rows: Array  # that have any
 
@@ -77,9 +79,7 @@ def information(model: Model, rows: Rows, size: int) -> Information:
         weighted = scores * weights[None]
         products = matmul(weighted, scores.T)
         squared = products if rows.weights is None else matmul(weighted, weighted.T)
-        fractions, count = (
-            flags.sum(dtype=weights.dtype) for flags in (weights % 1 > 0, weights > 0)
-        )
+        fractions, count = fractional_weights(weights), (weights > 0).sum(dtype=weights.dtype)
         return Information(
             weighted.sum(1), -hessian, products, squared, fractions, weights.sum(), count
         )

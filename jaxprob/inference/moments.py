@@ -43,7 +43,7 @@ def covariance(model: Model, *, covariates: ArrayLike | None = None) -> Any:
     return _defined("covariance", _at_each(_covariance, model, covariates))
 
 
-def _at_each(moment: Callable[[Model], Any], model: Model, covariates: Any) -> Any:
+def _at_each(moment: Callable[[Model], Any], model: Model, covariates: ArrayLike | None) -> Any:
     rows = rows_of_covariates(model := checked_model(model), covariates)
     return (
         moment(model) if rows is None else jax.vmap(lambda row: moment(model_at(model, row)))(rows)

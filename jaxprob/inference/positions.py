@@ -13,6 +13,7 @@ from jaxprob.core.e_step import Form
 from jaxprob.core.model import Model
 from jaxprob.core.support import Support
 from jaxprob.core.tracing import is_readable, on_host, rearranged
+from jaxprob.core.types import AnyArray
 from jaxprob.data.layouts import emissions, layout_of
 from jaxprob.data.loading import load_rows
 from jaxprob.data.packing import Census, Packed
@@ -52,11 +53,11 @@ def read_emitted(model: Model, given: Block) -> Block:
     return parts if is_listed(parts) else alike
 
 
-def is_listed(parts: Any) -> bool:
+def is_listed(parts: Block) -> bool:
     return all(isinstance(part, Packed) for part in jax.tree.leaves(parts))
 
 
-def over_sequences(model: Model, parts: Any, work: Work) -> tuple[Any, Any]:
+def over_sequences(model: Model, parts: Block, work: Work) -> tuple[Any, Any]:
     """`work` on what `read_emitted` gave. Lists give lists, and a 1-D array no axis of rows."""
     first = jax.tree.leaves(parts)[0]
     if is_listed(parts) and Census().add(first.lengths).is_uneven:
@@ -71,7 +72,7 @@ def over_sequences(model: Model, parts: Any, work: Work) -> tuple[Any, Any]:
     return jax.tree.map(partial(rearranged, lambda array: array[kept]), found), scores
 
 
-def _with_all_axes(array: Any, support: Any, name: str) -> Any:
+def _with_all_axes(array: np.ndarray | Packed, support: Support, name: str) -> np.ndarray | Packed:
     is_whole = not isinstance(array, Packed) and array.ndim == 3
     return array if is_whole else layout_of(support).with_all_axes(array, name)
 
@@ -101,17 +102,17 @@ def for_each_entry(model: Model, given: Block, work: Work, keeps_lengths: bool) 
     return work(jax.tree.map(unpacked, read_parts(supports, given)), 0)
 
 
-def _with_axes_of(part: Any, filled: Any) -> Any:
+def _with_axes_of(part: AnyArray | Packed, filled: Any) -> Any:
     """Sequences that came without an axis of columns go back without."""
     if isinstance(part, Packed):
         return [sequence[:, 0] for sequence in filled] if part.pool.ndim == 1 else filled
     return rearranged(lambda array: array.reshape(part.shape), filled) if part.ndim < 3 else filled
 
 
-def draw_states(key: Array, model: Model, parts: Any) -> tuple[Any, Any]:
+def draw_states(key: Array, model: Model, parts: Block) -> tuple[Any, Any]:
     """A path for each sequence, and the scores. Padding would change the draws, so it has none."""
 
-    def work(x: Any, group: int) -> tuple[Any, Any]:
+    def work(x: Block, group: int) -> tuple[Any, Any]:
         return _draw(jax.random.fold_in(key, group), model, load_rows(model, x, pad=False))
 
     return over_sequences(model, parts, work)

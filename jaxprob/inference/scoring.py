@@ -102,7 +102,7 @@ def warn_if_impossible(result: Any, scores: Array) -> Any:
     return result
 
 
-def _checked_mixture(model: Any, caller: str) -> Model:
+def _checked_mixture(model: Model, caller: str) -> Model:
     model = checked_model(model)
     if model._classes() is None:
         raise ValueError(

@@ -232,7 +232,7 @@ def _sharing_programs(family: Family, families: list[Family], rows: Rows) -> Fam
     def rung(k: int) -> int:
         return max(power_of_four(k), _SHARED_COMPONENTS)
 
-    def is_kin(other: Any) -> bool:
+    def is_kin(other: Family) -> bool:
         if type(other) is not mixture or not isinstance(family, mixture):
             return False
         is_alike = (other.gating, other.noise) == (family.gating, family.noise)
@@ -299,7 +299,7 @@ def _named(families: Any) -> list[tuple[str, Family]]:
     return named
 
 
-def as_call(value: Any) -> str:
+def as_call(value: object) -> str:
     """A family as one would type it: without the options that are at their defaults."""
     if not dataclasses.is_dataclass(value):
         return repr(value)

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxprob.compose.hmm.model import HMM
 from jaxprob.core.blocks import Block
 from jaxprob.core.errors import whole_number
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.tracing import possibly
@@ -34,14 +35,14 @@ def any_chain(chain: Any) -> MarkovChain | GaussianChain:
     return chain
 
 
-def discrete_chain(chain: Any) -> MarkovChain:
+def discrete_chain(chain: Model) -> MarkovChain:
     chain = any_chain(chain)
     if not isinstance(chain, MarkovChain):
         raise TypeError("this needs a MarkovChain, whose states are discrete")
     return chain
 
 
-def homogeneous_chain(chain: Any, *, any_order: bool = False) -> MarkovChain:
+def homogeneous_chain(chain: Model, *, any_order: bool = False) -> MarkovChain:
     chain = discrete_chain(chain)
     if chain._layout.steps is not None:
         raise ValueError("this needs a homogeneous chain, and this one changes with time")

@@ -7,8 +7,9 @@ from numpy.typing import ArrayLike
 from jaxprob.compose.hmm.model import HMM
 from jaxprob.core.blocks import Block
 from jaxprob.core.pytree import stack
-from jaxprob.core.types import DataLike
+from jaxprob.core.types import AnyArray, DataLike
 from jaxprob.core.verbs import verb
+from jaxprob.data.counts import fractional_weights
 from jaxprob.data.loading import load_rows
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.families.discrete.levels import as_codes
@@ -58,11 +59,10 @@ def standard_errors(chain: MarkovChain, x: DataLike, *, weights: ArrayLike | Non
 
 @reduces_rows
 def _standard_errors(chain: MarkovChain, rows: Rows) -> Array:
-    def count(block: Block) -> tuple[Array, Array]:
+    def count(block: Block) -> tuple[Array, AnyArray]:
         x, weights = block.values, block.weights
         powers = jnp.stack([weights, weights**2])
-        fractions = (weights % 1 > 0).sum(dtype=weights.dtype)
-        return chain._layout.count_weighted(as_codes(x), powers)[1], fractions
+        return chain._layout.count_weighted(as_codes(x), powers)[1], fractional_weights(weights)
 
     size = stack(chain)._e_step().block_rows(rows.width)
     probs, (moves, fractions) = chain.transition, rows.total(count, size)

@@ -18,11 +18,11 @@ from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.families.gaussian import covariance as covariances
 from jaxprob.families.gaussian.covariance import Ellipsoids
+from jaxprob.families.gaussian.domains import normal_domains
 from jaxprob.families.gaussian.quadratic import Moments
 from jaxprob.markov.gaussian_e_step import GaussianChainEStep, centers, sufficient_statistics
 from jaxprob.markov.kalman import Dynamics, Step
 from jaxprob.numerics.bijectors import Free, move_covariances, move_vectors
-from jaxprob.numerics.changes import standardize_normal
 from jaxprob.numerics.columns import standardize
 from jaxprob.numerics.floors import rounding_of
 from jaxprob.numerics.linalg import (
@@ -134,14 +134,14 @@ class GaussianChain(Model):
 
     def _standardized(self, change: "GaussianChain") -> "GaussianChain":
         mean, covariance = self._first_state
-        first = standardize_normal(
+        first = _standardized_normal(
             self.initial_covariance, change.initial_mean, change.initial_covariance
         )
         shift = change.offset + matmul(change.transition, mean[..., None])[..., 0]
         turn = matmul(
             matmul(factor_of(self.noise), change.transition), cholesky(covariance + self.noise)
         )
-        later = standardize_normal(self.noise, shift, change.noise)
+        later = _standardized_normal(self.noise, shift, change.noise)
         return GaussianChain(*first, turn, *later, self.initial_rule)
 
     def _constrain(self, free: Free) -> "GaussianChain":
@@ -276,3 +276,8 @@ class gaussian_chain(Family[GaussianChain]):
             memoryless._dynamics, filled, sample.weights
         )
         return memoryless._m_step((shrunk(first), shrunk(pairs)))[0]
+
+
+def _standardized_normal(covariance: Array, shift: Array, stretch: Array) -> tuple[Array, Array]:
+    location, (spread, _) = normal_domains(shift, covariance, tied=False)
+    return location.standardize(shift, shift), spread.standardize(covariance, stretch)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxprob.core.pytree import working_dtype
+from jaxprob.core.types import Number
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.numerics import loops
@@ -15,7 +16,7 @@ from jaxprob.numerics.logspace import ratio
 
 
 @verb
-def normal_quantile(u: Any) -> Array:
+def normal_quantile(u: Number) -> Array:
     """The standard normal's quantiles, shaped as `u`, and accurate far into the lower tail.
 
     >>> round(float(jp.montecarlo.normal_quantile(1e-9)), 4)

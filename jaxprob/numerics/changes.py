@@ -7,7 +7,6 @@ is about what it gains for each row.
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.numerics.linalg import factor_of, matmul
 from jaxprob.numerics.logspace import has_vanished, ratio
 
 # EM is slow to bring a value back from near zero, so one change leaves at least this share of it.
@@ -17,15 +16,6 @@ _LEAST_SHARE = 0.25
 def over_root(change: Array, variances: Array) -> Array:
     """In standard deviations. An entry with no variance counts for nothing."""
     return jnp.where(has_vanished(variances), 0, change * lax.rsqrt(variances))
-
-
-def standardize_normal(
-    covariance: Array, mean_change: Array, covariance_change: Array
-) -> tuple[Array, Array]:
-    """For means `(..., d)` and full covariances."""
-    factor = factor_of(covariance)
-    relative = matmul(matmul(factor, covariance_change), factor.mT)
-    return (factor * mean_change[..., None, :]).sum(-1), relative * 0.5**0.5
 
 
 def add_to_positive(values: Array, change: Array, least: Array | float = 0.0) -> Array:

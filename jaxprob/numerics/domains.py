@@ -32,7 +32,7 @@ class Domain:
         """Which entries of a NumPy or JAX array lie outside. NaN does not."""
         return abs(values) == np.inf
 
-    def check(self, name: str, values: Any) -> None:
+    def check(self, name: str, values: np.ndarray) -> None:
         """Raise, naming the first entry of a NumPy array that lies outside."""
         require(name, values, ~self.excludes(values), self.rule)
 
@@ -79,7 +79,7 @@ class Fixed(Domain):
     def __init__(self, domain: Domain) -> None:
         self.domain, self.summed_axes = domain, domain.summed_axes
 
-    def check(self, name: str, values: Any) -> None:
+    def check(self, name: str, values: np.ndarray) -> None:
         self.domain.check(name, values)
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
@@ -228,7 +228,7 @@ class Variances(_Positive):
     def __init__(self, shared_axes: int = 0, columns: int = 1) -> None:
         self.shared_axes, self.columns = shared_axes, columns
 
-    def check(self, name: str, values: Any) -> None:
+    def check(self, name: str, values: np.ndarray) -> None:
         require(name, values, values > 0, self.rule)
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
@@ -252,7 +252,7 @@ class Covariances(Domain):
     def __init__(self, shared_axes: int = 0) -> None:
         self.shared_axes = shared_axes
 
-    def check(self, name: str, values: Any) -> None:
+    def check(self, name: str, values: np.ndarray) -> None:
         require_covariances(name, values)
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:

@@ -3,13 +3,16 @@
 from typing import Any
 
 import numpy as np
+from jax import Array
 
 # Loose enough for probabilities typed to three decimals.
 _SUM_TOLERANCE = 5e-3
 PRECISION_ADVICE = "a model that was fitted in float64 may need jax_enable_x64 to be used too"
 
 
-def require_shape(name: str, array: Any, batch: tuple[int, ...], *axes: int | str) -> None:
+def require_shape(
+    name: str, array: Array | np.ndarray, batch: tuple[int, ...], *axes: int | str
+) -> None:
     """Raise unless `array` has shape `(*batch, *axes)`. A named axis may have any positive size."""
     wanted = (*batch, *axes)
     if array.ndim != len(wanted) or any(
@@ -40,7 +43,7 @@ def require_distributions(name: str, probs: Any) -> None:
     require(f"the sum of {name}", total, abs(total - 1) <= _SUM_TOLERANCE, "1")
 
 
-def require_covariances(name: str, matrices: Any) -> None:
+def require_covariances(name: str, matrices: np.ndarray) -> None:
     """Raise unless the last two axes hold symmetric positive definite matrices."""
     variances = np.diagonal(matrices, axis1=-2, axis2=-1).astype(float)
     require(f"the diagonal of {name}", variances, variances > 0, "positive")

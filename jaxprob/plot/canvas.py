@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
 from jaxprob.core.titles import column_names
+from jaxprob.core.types import DataLike
 from jaxprob.data.containers import read_array
 
 _Kind = TypeVar("_Kind")
@@ -67,7 +68,7 @@ def as_table(values: Any, name: str) -> np.ndarray:
     return array.reshape(len(array), -1)
 
 
-def column_titles(x: Any, count: int, kept: Any = None) -> list[Any]:
+def column_titles(x: DataLike | None, count: int, kept: Any = None) -> list[Any]:
     """Those of a frame or a series, those that a model has `kept`, or else numbers."""
     series = [name] if (name := getattr(x, "name", None)) is not None else []
     return column_names(x) or list(kept or series) or [f"column {j}" for j in range(count)]
@@ -81,7 +82,7 @@ def names_for(names: Names, count: int) -> list[str]:
     return labels
 
 
-def require_kind(value: Any, kind: type[_Kind], picture: str) -> _Kind:
+def require_kind(value: object, kind: type[_Kind], picture: str) -> _Kind:
     if not isinstance(value, kind):
         raise TypeError(f"plot.{picture} takes a {kind.__name__}, not a {type(value).__name__}")
     return value

@@ -119,7 +119,7 @@ def _naming(names: Names | Schema, parts: Mapping[Any, Any], titles: Titles) -> 
 
 
 def _rows(
-    models: Any, part: Any, names: naming.Names, shares: np.ndarray, by_level: bool
+    models: Model, part: Any, names: naming.Names, shares: np.ndarray, by_level: bool
 ) -> Iterator[tuple[str, np.ndarray, str]]:
     """A name, a value for each class, and their unit."""
     support = models._support()

@@ -142,7 +142,7 @@ def estimate(
     return ax
 
 
-def _band(ax: Axes, places: Any, lower: Any, upper: Any, colour: Any) -> None:
+def _band(ax: Axes, places: np.ndarray, lower: np.ndarray, upper: np.ndarray, colour: Any) -> None:
     if len(places) == 1:
         ax.vlines(places, lower, upper, color=colour)
     else:

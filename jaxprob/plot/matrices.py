@@ -102,7 +102,7 @@ def loadings(
     return ax
 
 
-def _correlations(model: Any) -> tuple[np.ndarray, str]:
+def _correlations(model: Model) -> tuple[np.ndarray, str]:
     """`(d, rank)`, and what the second axis is."""
     if isinstance(model, Product) and len(model.parts) == 1:
         (model,) = model.parts.values()
@@ -143,7 +143,12 @@ def transition(chain: MarkovChain | HMM, names: Names = None, *, ax: Axes | None
 
 
 def _shade(
-    ax: Axes | None, matrix: Any, rows: list[str], columns: list[str], unit: str, **style: Any
+    ax: Axes | None,
+    matrix: np.ndarray,
+    rows: list[str],
+    columns: list[str],
+    unit: str,
+    **style: Any,
 ) -> Axes:
     ax, style = axes_or_current(ax), {"vmax": 1} | style
     image = ax.imshow(matrix, interpolation="nearest", **style)

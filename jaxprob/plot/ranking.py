@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxprob.compose.hmm.family import hmm
 from jaxprob.compose.mixture_family import mixture
+from jaxprob.core.family import Family
 from jaxprob.core.result import Status, name_of
 from jaxprob.core.verbs import verb
 from jaxprob.families.factors.families import factor_analyzer, ppca
@@ -66,7 +67,7 @@ def _is_drawn(row: Candidate) -> bool:
     return bool(np.isfinite(row.score)) and Status.ON_FLOOR not in row.status
 
 
-def _structure(family: Any) -> str:
+def _structure(family: Family) -> str:
     """A family's name without its size."""
     inner = getattr(family, "family", None)
     name = (

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
 
 from jaxprob.compose.mixture import GatedMixture
 from jaxprob.core.model import Model
@@ -18,14 +19,14 @@ from jaxprob.plot.canvas import as_table, class_style
 _GRID = 64
 
 
-def regression_in(model: Any, part: Any = None) -> Regression | None:
+def regression_in(model: Model, part: Any = None) -> Regression | None:
     """That of a lone model or of its classes, or of their `part`, if it is one."""
     inner = getattr(model, "components", model)
     inner = inner.parts.get(part) if hasattr(inner, "parts") else inner
     return inner if isinstance(inner, Regression) else None
 
 
-def at_covariates(model: Model, covariates: Any) -> Model:
+def at_covariates(model: Model, covariates: ArrayLike | None) -> Model:
     """The plain model at the mean of those rows. A gate gives its mean weights over them."""
     if (rows := rows_of_covariates(model, covariates)) is None:
         return model
@@ -36,7 +37,7 @@ def at_covariates(model: Model, covariates: Any) -> Model:
     return dataclasses.replace(plain, weights=weights)
 
 
-def covariate_axis(covariates: Any, chosen: Any) -> tuple[np.ndarray, int, Any]:
+def covariate_axis(covariates: ArrayLike, chosen: Any) -> tuple[np.ndarray, int, Any]:
     """The covariates `(n, p)`, and the position and the name of the one that is `chosen`."""
     table = as_table(covariates, "covariates")
     names = column_names(covariates) or [f"covariate {j}" for j in range(table.shape[1])]

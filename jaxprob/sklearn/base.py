@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_array, check_random_state
@@ -35,7 +36,7 @@ def to_numpy(tree: Any) -> Any:
     return jax.tree.map(np.array, tree)
 
 
-def read_weights(sample_weight: Any, x: np.ndarray) -> np.ndarray | None:
+def read_weights(sample_weight: ArrayLike | None, x: np.ndarray) -> np.ndarray | None:
     """One weight for each row. The verbs check their values."""
     if sample_weight is None:
         return None
@@ -89,7 +90,7 @@ class Estimator(BaseEstimator):
         """Those whose dtype is that of the fit. A model that needed float64 goes on needing it."""
         return jax.tree.leaves(self.model_)[:1]
 
-    def _apply(self, function: Callable[[Any, Any], Any], X: Any) -> Any:
+    def _apply(self, function: Callable[[Any, Any], Any], X: Any) -> np.ndarray:
         x = self._read(X)
         with in_precision_of(x, self._fitted_arrays):
             return to_numpy(function(self.model_, x))

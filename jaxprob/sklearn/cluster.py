@@ -79,7 +79,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         self._variance = max(self.inertia_ / total_weight(weights, x) / x.shape[1], 1e-30)
         return self
 
-    def _starts(self, x: np.ndarray, weights: Any, random: Any) -> tuple[list[Any], int]:
+    def _starts(
+        self, x: np.ndarray, weights: np.ndarray | None, random: Any
+    ) -> tuple[list[Any], int]:
         """Centres, or `None` for those of k-means++; and the restarts of each."""
         if not (isinstance(self.init, str) or callable(self.init)):
             return [self.init], 1
@@ -90,7 +92,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
             self._supports("init", ("k-means++", "random"))
         odds = None if weights is None else weights / weights.sum(dtype=float)
 
-        def draw() -> Any:
+        def draw() -> np.ndarray:
             if callable(self.init):
                 return self.init(x, self.n_clusters, random_state=random)
             rows = x[random.choice(len(x), self.n_clusters, replace=False, p=odds)]

@@ -13,6 +13,7 @@ from jax.tree_util import Partial
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.solver import Solver, Step
+from jaxprob.core.types import Flag
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.whitening import Whitening, whiten
 from jaxprob.numerics.linalg import gram_schmidt, nearest_orthogonal
@@ -98,7 +99,7 @@ def _begin(whitening: Whitening, start: Any, deflation: bool) -> Separation:
 
 @reduces_rows
 def _step(
-    rows: Rows, contrast: str | Tabulated, deflation: bool, state: Separation, _: Any
+    rows: Rows, contrast: str | Tabulated, deflation: bool, state: Separation, _: Flag
 ) -> Step:
     function: Any = fastica.CONTRASTS[contrast] if isinstance(contrast, str) else contrast
     return fastica.step(state, rows, function, deflation)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
+from jax import Array
 from numpy.typing import ArrayLike
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import check_array
@@ -63,7 +64,7 @@ class _Decomposition(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
         self,
         family: Family,
         x: np.ndarray,
-        weights: Any,
+        weights: np.ndarray | None,
         tol: float,
         run: Callable[..., Fit] | None,
     ) -> Fit:
@@ -135,7 +136,7 @@ class FastICA(_Decomposition):
             count = max(int(np.linalg.matrix_rank(x - x[0])), 1)
         deflation, contrast = self.algorithm == "deflation", self._contrast()
 
-        def run(key: Any, rows: Any, settings: Any) -> Fit:
+        def run(key: Array, rows: Any, settings: Any) -> Fit:
             chosen = contrast if isinstance(contrast, str) else Tabulated.of(contrast)
             make = partial(
                 custom_solver, key, count, chosen, deflation, self.w_init, not self.whiten
@@ -223,7 +224,7 @@ class FactorAnalysis(_Decomposition):
         family = factor_analyzer(rank) if rank else gaussian("diag")
         start = None if self.noise_variance_init is None else self._start(x, weights, rank)
 
-        def run(_: Any, rows: Any, settings: Any) -> Fit:
+        def run(_: Array, rows: Any, settings: Any) -> Fit:
             return fit_data(None, checked_model(start), rows, settings)  # type: ignore[type-var]
 
         tol /= max(total_weight(weights, x), 1)
@@ -253,7 +254,7 @@ class FactorAnalysis(_Decomposition):
         lengths = np.sqrt(np.maximum(values[:rank, None] ** 2 - 1, 0.01))
         return FactorAnalyzer(mean, lengths * axes[:rank] * np.sqrt(noise), noise)
 
-    def _rotated(self, model: FactorAnalyzer) -> Any:
+    def _rotated(self, model: FactorAnalyzer) -> Array:
         """As in scikit-learn: orthogonal in units of the noise, or by a rule in those of `X`."""
         deviations = np.sqrt(model.noise)[None]
         loadings = orthogonal(model.loadings / deviations) * deviations

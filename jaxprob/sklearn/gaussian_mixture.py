@@ -169,7 +169,9 @@ class GaussianMixture(DensityMixture):
             parts[2] = np.linalg.inv(parts[2]) if is_matrix else 1 / parts[2]
         return parts
 
-    def _drawn_start(self, usual: Mixture, x: np.ndarray, weights: Any, random: Any) -> list[Any]:
+    def _drawn_start(
+        self, usual: Mixture, x: np.ndarray, weights: np.ndarray | None, random: Any
+    ) -> list[Any]:
         shares, means = np.asarray(usual.weights), np.asarray(usual.components.mean)
         if self.init_params in ("random", "random_from_data"):
             odds = None if weights is None else weights / weights.sum(dtype=float)

@@ -53,7 +53,7 @@ class MixtureEstimator(Estimator):
         self,
         family: Family,
         x: np.ndarray,
-        sample_weight: Any,
+        sample_weight: ArrayLike | None,
         labels: np.ndarray | None = None,
         unlabelled_weight: float = 1.0,
     ) -> Mixture:

@@ -31,6 +31,7 @@ from jaxprob.core.tracing import certainly, namespace, on_host, possibly
 from jaxprob.core.types import Flag, Number
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.draws import scramble
+from jaxprob.numerics.lbfgs import Curvature
 from jaxprob.numerics.linalg import matmul
 
 _PAIRS, _MOST_REMEMBERED = 8, 2**24
@@ -42,35 +43,6 @@ _FIRST_RADIUS, _GROWTH, _SHRINKAGE, _LEAST_RADIUS = 4.0, 3.0, 0.25, 0.5
 _UNSEEN_STEPS = 8.0
 # In units of the machine epsilon: a pass's rounding, its factor at low precision, and a null step.
 _ROUNDING, _LOW_PRECISION, _STILL = 4.0, 32.0, 64.0
-
-
-class _Curvature(NamedTuple):
-    """The latest moves and the falls of the gradient over them, scaled to inner products of 1."""
-
-    moves: Array  # (pairs, vector)
-    falls: Array
-    inverse: Array  # of the triangle of products of each move with the later falls
-    slot: Array  # of the oldest pair
-
-    def learn(self, move: Array, fall: Array, size: int) -> "_Curvature":
-        is_slot = jnp.arange(len(self.moves)) == self.slot
-        inverse = jnp.where(is_slot[:, None] | is_slot[None], 0, self.inverse)
-        column = is_slot - matmul(inverse, matmul(self.moves[:, size:], fall[size:]))
-        return _Curvature(
-            jnp.where(is_slot[:, None], move[None], self.moves),
-            jnp.where(is_slot[:, None], fall[None], self.falls),
-            jnp.where(is_slot[None], column[:, None], inverse),
-            (self.slot + 1) % len(self.moves),
-        )
-
-    def correction(self, gradient: Array, size: int) -> Array:
-        """What the quasi-Newton step adds to `gradient`: the two-loop recursion, as products."""
-        first = matmul(self.inverse, matmul(self.moves[:, size:], gradient[size:]))
-        less = matmul(first, self.falls)
-        second = matmul(
-            first - matmul(self.falls[:, size:], (gradient - less)[size:]), self.inverse
-        )
-        return matmul(second, self.moves) - less
 
 
 class _Point(NamedTuple):
@@ -97,7 +69,7 @@ class _Memory(NamedTuple):
     reach: Array  # how far beyond that it lies
     radius: Array
     best: _Point
-    curvature: _Curvature
+    curvature: Curvature
 
 
 class _Iterate(NamedTuple):
@@ -131,9 +103,8 @@ def _begin(start: Model) -> _Iterate:
     pairs = int(np.clip(_MOST_REMEMBERED // size, 1, _PAIRS))
     xp = namespace()
     zero, none, yes = xp.zeros((), dtype), xp.int32(0), xp.bool_(True)
-    flat, vectors = xp.zeros(size, dtype), xp.zeros((pairs, 2 * size), dtype)
-    best = _Point(flat, flat, vectors[0], zero, zero, Diagnostics(none, none, none), ~yes)
-    curvature = _Curvature(vectors, vectors, xp.zeros((pairs, pairs), dtype), none)
+    flat, curvature = xp.zeros(size, dtype), Curvature.blank(pairs, 2 * size, dtype, xp)
+    best = _Point(flat, flat, curvature.moves[0], zero, zero, Diagnostics(none, none, none), ~yes)
     memory = _Memory(yes, yes, zero, zero + _FIRST_RADIUS, best, curvature)
     return _Iterate(start, start, _Pace(yes, zero - np.inf, zero + np.inf), memory)
 
@@ -196,7 +167,12 @@ def _difference(new: Array, old: Array) -> Array:
 
 @light_program
 def _extrapolate(
-    model: Model, now: _Memory, found: Step, tol: Number, is_quick: Any, needs_full_precision: Flag
+    model: Model,
+    now: _Memory,
+    found: Step,
+    tol: Number,
+    is_quick: Array,
+    needs_full_precision: Flag,
 ) -> tuple[Model, Model, _Memory, Array]:
     """Judge the trial `model`. Gives the next, the best, the memory, and the gain that is left."""
     flat, unravel = ravel_pytree(stack(model))
@@ -234,10 +210,9 @@ def _extrapolate(
     best = choose(is_kept, new, old)
 
     is_concave = ~now.is_first & (bend > least_bend) & (bend < jnp.inf)
-    scale = jax.lax.rsqrt(bend)
-    learnt = now.curvature.learn(move * scale, fall * scale, size)
-    curvature = choose(is_concave, learnt, now.curvature)
-    extra = curvature.correction(best.gradient, size)
+    measured = slice(size, None)
+    curvature = choose(is_concave, now.curvature.learn(move, fall, measured), now.curvature)
+    extra = curvature.step(best.gradient, measured=measured) - best.gradient
     both = jnp.stack([best.gradient[size:], extra[size:]])
     squared, overlap = matmul(both, both[0])
     left = (squared + overlap) / 2 + _UNSEEN_STEPS * squared
@@ -256,7 +231,7 @@ def _extrapolate(
     is_plain = now.is_first | is_lost | ~(reach < jnp.inf) | (tol == 0) | (left <= tol)
     is_plain |= needs_full_precision & best.is_low_precision
     radius = jnp.where(is_lost, _FIRST_RADIUS, radius)
-    curvature = curvature._replace(inverse=jnp.where(is_lost, 0, curvature.inverse))
+    curvature = curvature.forget_if(is_lost)
     plain = unravel(best.following)
     beyond = plain._moved(unravel(extra[:size] * jnp.minimum(radius / reach, 1)))
     trial = unstack(choose(is_plain, plain, beyond))

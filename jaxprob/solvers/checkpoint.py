@@ -19,7 +19,7 @@ from jaxprob.numerics.draws import scramble
 from jaxprob.solvers.options import Settings
 
 # A checkpoint holds the solver's private state. Raise the version whenever that changes.
-_FORMAT, _VERSION = "jaxprob checkpoint", 4
+_FORMAT, _VERSION = "jaxprob checkpoint", 5
 # Work goes on for this many times as long as the last write took.
 _WORK_TO_A_WRITE = 20
 
@@ -93,7 +93,7 @@ def _checksum(rows: Rows) -> Array:
 def _fingerprint(*arguments: Any) -> str:
     """A digest of pytrees of arrays, keys, families and numbers."""
 
-    def described(value: Any) -> bytes:
+    def described(value: object) -> bytes:
         # A function shows its address, which differs between processes.
         return re.sub(r"0x\w+", "", repr(value)).encode()
 

@@ -92,7 +92,7 @@ def _rescored(total: Array, status: Array, found: Statistics) -> tuple[Array, Ar
     return jnp.where(jnp.isnan(total), total, found.log_likelihood), status | flag
 
 
-def _maker(key: Any, origin: Family | Model, hard: Hard, settings: Settings) -> Partial:
+def _maker(key: Array | None, origin: Family | Model, hard: Hard, settings: Settings) -> Partial:
     """From data to its solver, as a pytree that a program can take."""
     quiet = dataclasses.replace(settings, progress=False, checkpoint=None)
     return Partial(_best_solver, key, origin, hard, quiet)

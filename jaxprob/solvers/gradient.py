@@ -21,7 +21,7 @@ from jaxprob.core.result import Diagnostics, Fit, status_of, warn_about
 from jaxprob.core.solver import Solver, Step
 from jaxprob.core.titles import titled, titles_of
 from jaxprob.core.tracing import on_host
-from jaxprob.core.types import DataLike
+from jaxprob.core.types import DataLike, Flag
 from jaxprob.core.verbs import verb
 from jaxprob.data.angles import require_radians
 from jaxprob.data.basis import in_own_basis, into
@@ -200,7 +200,7 @@ def _minibatch(plan: _Plan, rows: Rows, number: Array) -> tuple[Rows, Array]:
     return rows.drawn(chosen, is_used), jnp.maximum(rows.size / size, 1)
 
 
-def _step(plan: _Plan, rows: Rows, weight: Array, now: _Iterate, _: Any) -> Step:
+def _step(plan: _Plan, rows: Rows, weight: Array, now: _Iterate, _: Flag) -> Step:
     import optax
 
     batch, copies = _minibatch(plan, rows, now.updates)

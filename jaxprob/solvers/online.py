@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.blocks import Basis
+from jaxprob.core.blocks import Basis, Block
 from jaxprob.core.errors import checked_key, non_negative, whole_number
 from jaxprob.core.family import Family
 from jaxprob.core.model import M, Model
@@ -183,7 +183,7 @@ def _open(model: Model, rows: Rows) -> tuple[_State, Array]:
 def _learn(state: _State, rows: Rows, decay: Array) -> tuple[_State, Array]:
     """Also gives the score and the weight of each minibatch."""
 
-    def step(state: _State, arrays: Any) -> tuple[_State, Array]:
+    def step(state: _State, arrays: Block) -> tuple[_State, Array]:
         found = expect(unstack(state.model), rows.holding(arrays))[0]
         count = state.minibatches + 1
         share = count.astype(decay.dtype) ** -decay

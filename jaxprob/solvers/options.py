@@ -12,6 +12,7 @@ from jaxprob.core.fields import static
 from jaxprob.core.parameters import checked_family
 from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.tracing import certainly, is_traced, possibly
+from jaxprob.core.types import Number
 from jaxprob.numerics.limits import MOST_STEPS, require_size
 
 MAX_STEPS = 1000
@@ -42,7 +43,7 @@ class Settings:
 
 def settings(
     max_steps: int = MAX_STEPS,
-    tol: Any = TOL,
+    tol: Number = TOL,
     restarts: int = 1,
     progress: bool = False,
     checkpoint: FilePath | None = None,

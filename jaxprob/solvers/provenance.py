@@ -4,14 +4,16 @@ import math
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from jaxprob.core.blocks import Block
+from jaxprob.core.family import Family
 from jaxprob.core.model import Model
+from jaxprob.core.parametric import count_parameters
 from jaxprob.core.result import Fit, Status
 from jaxprob.core.titles import Titles, frame_titles, require_titles, titled, titles_of
 from jaxprob.core.tracing import on_host, possibly
 from jaxprob.data.chunker import Chunker
+from jaxprob.data.layouts import pattern_count
 
 _EXTRAS = "weights", "labels", "covariates"
 
@@ -30,7 +32,9 @@ class Provenance(NamedTuple):
         return cls(titles_of(origin) | frame_titles(x, covariates), extras)
 
     @classmethod
-    def of_stream(cls, origin: Any, chunker: Chunker, unlabelled_weight: float) -> "Provenance":
+    def of_stream(
+        cls, origin: Family | Model, chunker: Chunker, unlabelled_weight: float
+    ) -> "Provenance":
         """From the batches that have been read, whose columns must be those of a model."""
         found = {path: tuple(map(str, names)) for path, names in chunker.titles.items()}
         require_titles(titles_of(origin), found)
@@ -48,7 +52,7 @@ class Provenance(NamedTuple):
             fit = fit._replace(status=jax.device_put(status))
         return fit._replace(model=titled(fit.model, self.titles), made_with=extras)
 
-    def require_as_made(self, fit: Any) -> None:
+    def require_as_made(self, fit: Family | Fit | Model | None) -> None:
         """Refuse to judge a `Fit` by other kinds of data than made it."""
         made_with = fit.made_with if isinstance(fit, Fit) else None
         for name in () if made_with is None else _EXTRAS:
@@ -71,11 +75,6 @@ def _has_too_many_classes(model: Model, axes: int) -> bool:
 
     A batch of models has that many leading `axes`.
     """
-    supports = jax.tree.leaves(model._support())
-    if (model._classes() or 1) == 1 or any(s.kind != "level" or s.order for s in supports):
-        return False
-    patterns = math.prod(
-        float(count) for support in supports for count in np.resize(support.levels, support.width)
-    )
-    shapes = jax.tree.map(lambda leaf: np.broadcast_to(0.0, (1, *leaf.shape[axes:])), model)
-    return shapes._parameter_count() >= patterns
+    patterns = pattern_count(model._support())
+    is_finite = patterns < math.inf and (model._classes() or 1) > 1
+    return is_finite and count_parameters(model, axes) >= patterns

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.core.blocks import Sample
+from jaxprob.core.blocks import Sample, Values
 from jaxprob.core.family import Family
 from jaxprob.core.model import M
 from jaxprob.core.programs import program
@@ -47,7 +47,7 @@ def starts_from(key: Array, family: Family[M], data: Data, sample: Sample) -> Ca
 
 
 @reduces_rows
-def _ranges(rows: Rows) -> Any:
+def _ranges(rows: Rows) -> Values:
     block = rows.head()
 
     def of_part(part: Array) -> Array:

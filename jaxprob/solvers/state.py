@@ -12,7 +12,7 @@ from jaxprob.core.pytree import working_dtype
 from jaxprob.core.result import Diagnostics, Fit, status_of
 from jaxprob.core.solver import Step
 from jaxprob.core.tracing import namespace, select
-from jaxprob.core.types import Integer, Number
+from jaxprob.core.types import Flag, Integer, Number
 
 # On the floor, rounding can exceed any tolerance. This many steps without a record end the fit.
 _PATIENCE = 10
@@ -44,7 +44,7 @@ class SolverState(NamedTuple):
             Diagnostics(none, none, none), none, zero, zero, zero, zero, none, no, no, no, no
         )
 
-    def needs_full_precision(self, max_steps: Integer) -> Any:
+    def needs_full_precision(self, max_steps: Integer) -> Flag:
         """The last step, the test of convergence and the likelihood that is returned do."""
         return self.is_finishing | (self.steps >= max_steps - 1)
 
@@ -80,7 +80,7 @@ class SolverState(NamedTuple):
             is_done=is_done,
         )
 
-    def beats(self, other: "SolverState") -> Any:
+    def beats(self, other: "SolverState") -> Flag:
         """A collapsed component has an unbounded likelihood, so diagnostics rank first."""
 
         def ranks(state: SolverState) -> tuple[Any, ...]:
@@ -92,7 +92,7 @@ class SolverState(NamedTuple):
             is_better = (rank > rival) | ((rank == rival) & is_better)
         return is_better
 
-    def matches(self, other: "SolverState", tol: Number) -> Any:
+    def matches(self, other: "SolverState", tol: Number) -> Flag:
         """Whether the two have reached the same optimum, as far as their objectives show."""
         margin = _SAME_OPTIMUM * tol * abs(self.weight) + 4 * _TIE * abs(self.objective)
         pairs = zip(self.diagnostics, other.diagnostics, strict=True)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from jaxprob.core.blocks import Block
 from jaxprob.core.errors import checked_key, whole_number
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
 from jaxprob.core.tracing import is_traced, is_tracing
@@ -28,7 +29,7 @@ from jaxprob.sources.measures import match_correlations
 from jaxprob.sources.model import ICA
 
 
-def _checked_ica(model: Any, caller: str) -> ICA:
+def _checked_ica(model: Model, caller: str) -> ICA:
     checked = checked_model(model)
     if not isinstance(checked, ICA):
         raise TypeError(f"{caller} takes an ICA model, not a {type(model).__name__}")

@@ -14,6 +14,7 @@ from jaxprob.core.programs import program
 from jaxprob.core.solver import Solver, Step
 from jaxprob.core.support import Support
 from jaxprob.core.tracing import certainly
+from jaxprob.core.types import Flag
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.whitening import Whitening, whiten
 from jaxprob.numerics.linalg import gram_schmidt
@@ -121,7 +122,7 @@ class ica(Family[ICA]):
         return (fastica if self.method == "fastica" else likelihood).begin(state)
 
     @reduces_rows
-    def _step(self, rows: Rows, state: Separation, _: Any) -> Step:
+    def _step(self, rows: Rows, state: Separation, _: Flag) -> Step:
         if self.method == "fastica":
             return fastica.step(state, rows, fastica.CONTRASTS[self.contrast], self.deflation)
         if self.method == "likelihood":

@@ -4,6 +4,7 @@ The method is that of Ablin, Cardoso and Gramfort (2018), "Faster independent co
 by preconditioning with Hessian approximations".
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -13,8 +14,8 @@ from jaxprob.core.solver import Step
 from jaxprob.data.rows import Rows
 from jaxprob.numerics import loops
 from jaxprob.numerics.branching import choose
+from jaxprob.numerics.lbfgs import Curvature
 from jaxprob.numerics.linalg import diagonal, diagonal_matrix, log_volume, matmul
-from jaxprob.numerics.logspace import ratio
 from jaxprob.sources import densities
 from jaxprob.sources.model import log_stretch
 from jaxprob.sources.state import Separation, Sums
@@ -42,16 +43,15 @@ class Memory(NamedTuple):
     loss: Array
     gradient: Array
     direction: Array
-    moves: Array  # (pairs, k, k), newest first; zero where unused
-    changes: Array  # of the gradient, likewise
+    curvature: Curvature
     light: Array
     switches: Array
 
 
 def begin(state: Separation) -> Separation:
     zeros, none = jnp.zeros_like(state.turn), jnp.zeros_like(state.turn[0])
-    pairs = jnp.zeros((_PAIRS_REMEMBERED, *zeros.shape), zeros.dtype)
-    memory = Memory(jnp.asarray(jnp.inf, zeros.dtype), zeros, zeros, pairs, pairs, none, none)
+    curvature = Curvature.blank(_PAIRS_REMEMBERED, zeros.size, zeros.dtype)
+    memory = Memory(jnp.asarray(jnp.inf, zeros.dtype), zeros, zeros, curvature, none, none)
     return Separation(state.whitening, state.among_live(1.5 * state.turn, 1.0), memory)
 
 
@@ -110,42 +110,26 @@ def step(state: Separation, rows: Rows, extended: bool) -> Step:
     loss, gradient = _loss_and_gradient(state, means, light)
 
     change = gradient - old.gradient
-    pairs = old.moves, old.changes
-    longer = tuple(
-        jnp.concatenate([new[None], kept[:-1]])
-        for new, kept in zip((move, change), pairs, strict=True)
-    )
-    pairs = choose((move * change).sum() > 0, longer, pairs)
-    is_stale = (light != old.light).any() | (move == 0).all()
-    moves, changes = (jnp.where(is_stale, 0, pair) for pair in pairs)
+    learnt = old.curvature.learn(move.ravel(), change.ravel())
+    curvature = choose((move * change).sum() > 0, learnt, old.curvature)
+    curvature = curvature.forget_if((light != old.light).any() | (move == 0).all())
     bend = jnp.where(light[:, None] > 0, squares[None] - means.bend, means.bend)
-    direction = -state.among_live(_inverse_hessian_times(gradient, bend, moves, changes))
+    ascent = curvature.step(gradient.ravel(), partial(_inverse_hessian_times, bend))
+    direction = -state.among_live(ascent.reshape(bend.shape))
     direction /= jnp.maximum(abs(direction).max() / _LONGEST_MOVE, 1)
     switches = old.switches + (light != old.light)
     state = Separation(
-        state.whitening, turn, Memory(loss, gradient, direction, moves, changes, light, switches)
+        state.whitening, turn, Memory(loss, gradient, direction, curvature, light, switches)
     )
     objective = -loss - log_stretch(state.whitening.backward)
     return state.step_to(state, objective, state.beyond_rounding(gradient))._replace(current=state)
 
 
-def _inverse_hessian_times(gradient: Array, bend: Array, moves: Array, changes: Array) -> Array:
-    """The two loops of L-BFGS, around a Hessian that couples only entry `ij` with entry `ji`."""
-    inverses = ratio(jnp.ones_like(moves[:, 0, 0]), (moves * changes).sum((1, 2)))
-
-    def strip(vector: Array, pair: tuple[Array, ...]) -> tuple[Array, Array]:
-        move, change, inverse = pair
-        amount = inverse * (move * vector).sum()
-        return vector - amount * change, amount
-
-    def restore(vector: Array, pair: tuple[Array, ...]) -> tuple[Array, None]:
-        move, change, inverse, amount = pair
-        return vector + (amount - inverse * (change * vector).sum()) * move, None
-
-    vector, amounts = loops.scan(strip, gradient, (moves, changes, inverses))
+def _inverse_hessian_times(bend: Array, vector: Array) -> Array:
+    """Of a Hessian that couples only entry `ij` with entry `ji`."""
+    vector = vector.reshape(bend.shape)
     least = (bend + bend.T - jnp.sqrt((bend - bend.T) ** 2 + 4)) / 2
     lifted = bend + jnp.maximum(_LEAST_CURVATURE - least, 0)
     coupled = (lifted.T * vector - vector.T) / (lifted * lifted.T - 1)
     alone = diagonal_matrix(diagonal(vector) / (diagonal(bend) + 1))
-    vector = jnp.where(jnp.eye(len(bend), dtype=bool), alone, coupled)
-    return loops.scan(restore, vector, (moves, changes, inverses, amounts), reverse=True)[0]
+    return jnp.where(jnp.eye(len(bend), dtype=bool), alone, coupled).ravel()

@@ -136,7 +136,7 @@ class Match:
 
 
 @verb
-def match_sources(sources: Any, reference: Any) -> Match:
+def match_sources(sources: DataLike, reference: DataLike) -> Match:
     """Give each column of `reference` `(n, m)` its own one of `sources` `(n, k)`, for `k >= m`.
 
     The pairing has the largest total of absolute correlations.

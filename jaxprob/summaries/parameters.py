@@ -11,6 +11,7 @@ from jaxprob.compose.mixture import GatedMixture
 from jaxprob.compose.mixture_base import MixtureBase
 from jaxprob.compose.product import Product
 from jaxprob.core.model import Model
+from jaxprob.core.types import AnyArray
 from jaxprob.density.model import KDE
 from jaxprob.families.discrete.bernoulli import Bernoulli
 from jaxprob.families.discrete.categorical import Categorical
@@ -48,15 +49,17 @@ class _Place(NamedTuple):
     part: str | None = None
     oblique: Oblique | None = None  # of its one factor model
 
-    def array(self, parameter: str, values: Any, entries: list[tuple[Any, Any]]) -> Array:
+    def array(self, parameter: str, values: AnyArray, entries: list[tuple[Any, Any]]) -> Array:
         paths = itertools.product(*self.classes)
         components = [" / ".join(map(str, a)) if len(a) > 1 else a[0] if a else None for a in paths]
         return Array(components, self.part, parameter, entries, values.reshape(len(components), -1))
 
-    def table(self, parameter: str, values: Any, names: Any = (None,), by: Any = (None,)) -> Array:
+    def table(
+        self, parameter: str, values: AnyArray, names: Any = (None,), by: Any = (None,)
+    ) -> Array:
         return self.array(parameter, values, list(itertools.product(names, by)))
 
-    def spread(self, parameter: str, values: Any, columns: list[Any]) -> Array:
+    def spread(self, parameter: str, values: AnyArray, columns: list[Any]) -> Array:
         """A covariance of any kind. Of a symmetric matrix, one triangle."""
         axes = values.ndim - len(self.classes)
         if axes < 2:
@@ -76,7 +79,7 @@ def named_arrays(model: Model, names: Names, oblique: Oblique | None = None) -> 
     return list(_of_any(model, _Place(names, oblique=oblique)))
 
 
-def _of_any(model: Any, at: _Place) -> Iterator[Array]:
+def _of_any(model: Model, at: _Place) -> Iterator[Array]:
     if isinstance(model, Product):
         for name, part in model.parts.items():
             yield from _of_any(part, at._replace(part=name))
@@ -125,7 +128,7 @@ def _by_step(names: list[Any], steps: int | None) -> list[Any]:
     return names if steps is None else [f"{a} at {t}" for t in range(steps) for a in names]
 
 
-def _of_levels(model: Any, at: _Place, columns: list[Any]) -> Iterator[Array]:
+def _of_levels(model: Model, at: _Place, columns: list[Any]) -> Iterator[Array]:
     counts = np.broadcast_to(model._support().levels, len(columns))
     levels = [at.names.of_levels(*pair) for pair in zip(columns, counts, strict=True)]
     if isinstance(model, Bernoulli):
@@ -154,7 +157,7 @@ def _cells(model: JointTable, levels: list[list[Any]]) -> list[Any]:
     ]
 
 
-def _of_numbers(model: Any, at: _Place, columns: list[Any]) -> Iterator[Array]:
+def _of_numbers(model: Model, at: _Place, columns: list[Any]) -> Iterator[Array]:
     if isinstance(model, Gaussian | StudentT | FactorAnalyzer | ICA):
         yield at.table("mean", model.mean, columns)
     if isinstance(model, Gaussian):

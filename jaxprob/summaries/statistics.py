@@ -52,7 +52,7 @@ def fit_statistics(model: Model, data: Data) -> dict[str, Any]:
         classes = classification(model, rows)
         found["icl"] = cost - 2 * float(total_score(model, rows, classified=True))
         found |= {"entropy": classes.entropy(k), "class_sizes": classes.sizes.tolist()}
-    is_categorical = all(support.kind == "level" and not support.order for support in rows.supports)
+    is_categorical = all(layout.has_patterns for layout in rows.layouts)
     if is_categorical and data.labels is data.covariates is None:
         found |= _deviance(model, data, rows, weights)
     while isinstance(model, Product) and len(model.parts) == 1:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxprob.core.errors import NotDefined
+from jaxprob.core.model import Model
 from jaxprob.inference.criteria import parameter_count
 from jaxprob.inference.sampling import sample
 from jaxprob.testing.proposals import propose
@@ -37,7 +38,7 @@ class Integral(NamedTuple):
             )
 
 
-def _integrals(subject: Subject, model: Any) -> Iterator[Integral]:
+def _integrals(subject: Subject, model: Model) -> Iterator[Integral]:
     """Over each of the first entries alone, and then over whole rows if they are short."""
     (parts, structure), rng = jax.tree.flatten(subject.x), np.random.default_rng(0)
     sizes = [part[0].size for part in parts]

@@ -20,9 +20,10 @@ from jaxprob.compose.product import product
 from jaxprob.core.blocks import Block
 from jaxprob.core.errors import NotDefined
 from jaxprob.core.family import Family
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.pytree import stack, working_dtype
-from jaxprob.core.support import minus_one_is_missing
+from jaxprob.core.support import Support, minus_one_is_missing
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
@@ -51,7 +52,7 @@ def check_family(family: Family, x: DataLike, *, covariates: ArrayLike | None = 
     >>> jp.testing.check_family(jp.poisson(), np.random.default_rng(0).poisson(3, 300))
     """
 
-    def as_floats(support: Any, part: Any) -> np.ndarray:
+    def as_floats(support: Support, part: np.ndarray) -> np.ndarray:
         part = np.asarray(read_array(part, "x"))
         is_missing = (part == -1) & minus_one_is_missing(support, part.dtype)
         part = np.where(is_missing, np.nan, part.astype(float))
@@ -73,7 +74,7 @@ def check_family(family: Family, x: DataLike, *, covariates: ArrayLike | None = 
             raise AssertionError(f"{family} breaks the law that {name}: {error}") from error
 
 
-def _by_plain_likelihood(family: Any) -> Family:
+def _by_plain_likelihood(family: Family) -> Family:
     """Without the imaginary sequences that hold first states off the maximum of the likelihood."""
     if isinstance(family, product):
         return product(**{name: _by_plain_likelihood(part) for name, part in family.parts.items()})
@@ -176,7 +177,7 @@ def _transformations_agree(subject: Subject) -> None:
     few = subject.take(np.arange(8) % len(subject))
     expected = few.scores(subject.fit.model)
 
-    def scores(model: Any, x: Any, covariates: Any) -> jax.Array:
+    def scores(model: Model, x: DataLike, covariates: Any) -> jax.Array:
         return log_prob(model, x, covariates=covariates)
 
     class Variants(chex.TestCase):

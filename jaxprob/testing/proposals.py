@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special, stats
 
 from jaxprob.core.support import Support
-from jaxprob.data.validation import largest_value
+from jaxprob.data.scanning import largest_value
 
 _TAILS = 2
 

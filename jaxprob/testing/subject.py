@@ -11,6 +11,7 @@ from jaxprob.core.family import Family
 from jaxprob.core.model import Model
 from jaxprob.core.result import Fit, Statistics
 from jaxprob.core.support import Support
+from jaxprob.core.types import DataLike
 from jaxprob.inference.scoring import log_prob
 from jaxprob.solvers.fitting import e_step, em, init
 
@@ -39,7 +40,7 @@ class Subject:
     def fit(self) -> Fit:
         return self.em(self.start)
 
-    def options(self, weights: Any = None) -> dict[str, Any]:
+    def options(self, weights: np.ndarray | None = None) -> dict[str, Any]:
         """There are always weights, so that all calls share their programs."""
         weights = np.ones(len(self)) if weights is None else weights
         return {"weights": weights, "covariates": self.covariates}
@@ -48,7 +49,7 @@ class Subject:
         x, covariates = jax.tree.map(lambda array: array[rows], (self.x, self.covariates))
         return Subject(self.family, x, covariates, self.key)
 
-    def like_first_row(self, x: Any) -> "Subject":
+    def like_first_row(self, x: DataLike) -> "Subject":
         """Other rows, all with the covariates of the first."""
         first = self.take(np.zeros(len(jax.tree.leaves(x)[0]), int))
         return dataclasses.replace(first, x=x)
@@ -56,7 +57,7 @@ class Subject:
     def scores(self, model: Model) -> np.ndarray:
         return np.asarray(log_prob(model, self.x, covariates=self.covariates), float)
 
-    def e_step(self, model: Model, weights: Any = None) -> Statistics:
+    def e_step(self, model: Model, weights: np.ndarray | None = None) -> Statistics:
         return e_step(model, self.x, **self.options(weights))
 
     def em(self, model: Model) -> Fit:

@@ -7,15 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.compose.class_priors import ClassPrior, ConstantWeights
 from jaxprob.compose.hmm.e_step import HMMEStep, HMMStatistics, emitted
 from jaxprob.compose.hmm.positions import sample_positions
-from jaxprob.compose.hmm.stationary import stationary_m_step, stationary_of
+from jaxprob.compose.hmm.stationary import StationaryWeights, stationary_of
 from jaxprob.compose.mixture import Mixture
 from jaxprob.compose.mixture_base import EMPTY_WEIGHT
 from jaxprob.core.blocks import Sample
 from jaxprob.core.declared import Declared, merge_axes, refined, split_axis
 from jaxprob.core.e_step import COMPLETE, SOFT, Form, Hard
 from jaxprob.core.errors import non_negative, one_of
+from jaxprob.core.family import Family
 from jaxprob.core.fields import parameter, static, submodel
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree
@@ -71,6 +73,12 @@ class HMM(Model):
         shaped = split_axis(emissions, initial.shape)
         return dataclasses.replace(self, initial=initial, transition=transition, emissions=shaped)
 
+    @property
+    def _transitions(self) -> ClassPrior:
+        """The prior of the next state, stacked over the states that the chain leaves."""
+        rows = merge_axes(self.transition, 2)
+        return (StationaryWeights if self.initial_rule == "stationary" else ConstantWeights)(rows)
+
     def _tied(self) -> "HMM":
         """With the `initial` that `transition` implies, if the rule ties them."""
         if self.initial_rule != "stationary":
@@ -112,22 +120,18 @@ class HMM(Model):
         def smoothed(counts: Array, old: Array) -> Array:
             return jnp.where(old > 0, counts + self.pseudocount, 0)
 
-        def frequencies(counts: Array, old: Array) -> Array:
-            return ratio(counts, counts.sum(-1, keepdims=True), old)
-
         first, occupancy = statistics.initial, statistics.occupancy
-        shares = frequencies(occupancy, 0 * occupancy)
+        shares = ratio(occupancy, occupancy.sum(1, keepdims=True))
         first = smoothed(first + shares if self.initial_rule is None else first, self.initial)
         moves = jnp.where(has_vanished(occupancy)[..., None], 0, statistics.transition)
-        moves = smoothed(moves, self.transition)
-        if self.initial_rule == "stationary":
-            transition = jax.vmap(stationary_m_step)(first, moves, self.transition)
-        else:
-            transition = frequencies(moves, self.transition)
+        moves = merge_axes(smoothed(moves, self.transition), 2)
+        initial = ConstantWeights(self.initial).m_step(first, None)[0].weights
+        transitions, of_transitions = self._transitions.m_step(moves, first)
+        transition = split_axis(transitions.typical_weights, initial.shape)
         emissions, diagnostics = self._all_emissions._m_step(statistics.emissions)
         is_empty = occupancy < EMPTY_WEIGHT * occupancy.sum(1, keepdims=True)
-        following = self._holding(frequencies(first, self.initial), transition, emissions)
-        return following._tied(), diagnostics + Diagnostics(empty=is_empty.sum())
+        following = self._holding(initial, transition, emissions)
+        return following._tied(), diagnostics + of_transitions + Diagnostics(empty=is_empty.sum())
 
     def _positions(self, statistics: HMMStatistics) -> Array:
         return statistics.occupancy.sum()
@@ -185,7 +189,7 @@ class HMM(Model):
     covariance_matrix = mean_vector
 
 
-def require_rows(emissions: Any) -> None:
+def require_rows(emissions: Family | Model) -> None:
     """Refuse a family or a model whose rows are sequences already."""
     if any(support.order for support in jax.tree.leaves(emissions._support())):
         raise ValueError(

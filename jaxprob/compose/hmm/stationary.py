@@ -1,9 +1,14 @@
 """Transitions of a chain whose first state comes from its stationary distribution."""
 
+from typing import Self
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.compose.class_priors import ConstantWeights
+from jaxprob.core.declared import split_axis
+from jaxprob.core.result import Diagnostics
 from jaxprob.numerics import loops
 from jaxprob.numerics.elimination import reduce_chain
 from jaxprob.numerics.logspace import ratio, safe_log
@@ -17,7 +22,16 @@ def stationary_of(transition: Array) -> Array:
     return each(transition)
 
 
-def stationary_m_step(first: Array, moves: Array, transition: Array) -> Array:
+class StationaryWeights(ConstantWeights):
+    """The rows of transition matrices. Their `statistics` are the counts of first states."""
+
+    def m_step(self, counts: Array, statistics: Array) -> tuple[Self, Diagnostics]:
+        matrices = split_axis((counts, self.weights), statistics.shape)
+        best = jax.vmap(_best_transition)(statistics, *matrices)
+        return type(self)(best.reshape(counts.shape)), Diagnostics()
+
+
+def _best_transition(first: Array, moves: Array, transition: Array) -> Array:
     """The best `transition` for the counts of `first` states and of `moves`, from this one.
 
     By the tree theorem, each stationary probability is a sum over spanning trees of products of

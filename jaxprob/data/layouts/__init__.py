@@ -1,6 +1,11 @@
 """How each part of the data lies in its array: as a table, or as sequences."""
 
-from jaxprob.core.support import Support
+import math
+
+import jax
+import numpy as np
+
+from jaxprob.core.support import Support, Supports
 from jaxprob.data.layouts.base import Layout
 from jaxprob.data.layouts.chains import Chains
 from jaxprob.data.layouts.emissions import Emissions
@@ -10,3 +15,11 @@ from jaxprob.data.layouts.table import Table
 def layout_of(support: Support) -> Layout:
     """The one place that chooses among them."""
     return (Emissions if support.is_emitted else Chains if support.order else Table)(support)
+
+
+def pattern_count(supports: Supports) -> float:
+    """How many different rows a model with these supports can have."""
+    parts = jax.tree.leaves(supports)
+    if not all(layout_of(part).has_patterns for part in parts):
+        return math.inf
+    return math.prod(float(n) for part in parts for n in np.resize(part.levels, part.width))

@@ -3,8 +3,13 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+import numpy as np
+from jax import Array
+
 from jaxprob.core.support import Support
+from jaxprob.core.types import Flag
 from jaxprob.data.padding import capacity_for
+from jaxprob.data.scanning import Scanned
 
 
 class Layout(ABC):
@@ -42,6 +47,30 @@ class Layout(ABC):
     @abstractmethod
     def entries(self, length: int | None) -> int:
         """In a row that is drawn with this `length`."""
+
+    @classmethod
+    @abstractmethod
+    def needs_inference(cls, parts: list[Scanned]) -> Flag:
+        """Whether the `parts` of a chunk that have this layout lack values that models infer."""
+
+    @classmethod
+    def are_consistent(cls, parts: list[Scanned], first_row: int) -> Flag:
+        """Whether those agree with each other. If concrete ones do not, it raises."""
+        return True
+
+    @property
+    def has_patterns(self) -> bool:
+        """Whether the different rows that there can be are finite in number."""
+        return False
+
+    def tally(
+        self, so_far: np.ndarray | None, part: Scanned, weights: Array | None
+    ) -> np.ndarray | None:
+        """What only all the chunks of data to be fitted can show, after one more of them."""
+        return None
+
+    def warn_of(self, tally: np.ndarray, part: Scanned) -> None:  # noqa: B027
+        """Say what the last `tally` shows."""
 
     def lengthened(self, array: Any) -> Any:
         """With each row padded, if that lets data of other shapes share its programs."""

@@ -3,26 +3,34 @@
 import dataclasses
 from typing import Any
 
+import jax
+import numpy as np
 from jax import Array
 
+from jaxprob.core.pytree import working_dtype
+from jaxprob.core.support import Support, minus_one_is_missing
 from jaxprob.core.titles import frame_titles
+from jaxprob.core.tracing import any_of, is_readable, possibly
+from jaxprob.core.types import AnyArray, DataLike, Flag, Integer
 from jaxprob.data.containers import unwrap
 from jaxprob.data.layouts.base import Layout
 from jaxprob.data.packing import Census, Packed
+from jaxprob.data.scanning import Scanned
 from jaxprob.data.sequences import as_list, as_values, pack, require_length, unpacked
+from jaxprob.data.states import note_departures, warn_of_unleft
 
 
 class Chains(Layout):
     may_end_early, fewest_to_resample = True, 30
 
-    def read(self, x: Any, name: str) -> Any:
+    def read(self, x: DataLike, name: str) -> AnyArray | Packed:
         """They stay `Packed` if padding them to the longest would waste much."""
         if (listed := as_list(x)) is None:
             return as_values(unwrap(x, name), self.support, name)
         packed = pack(listed, self.support, name)
         return packed if Census().add(packed.lengths).is_uneven else unpacked(packed)
 
-    def titles(self, x: Any) -> list[Any]:
+    def titles(self, x: DataLike) -> list[Any]:
         """The columns of one frame of sequences are positions, and name no measurement."""
         return list(frame_titles(x).get("x", ())) if isinstance(x, list | tuple) else []
 
@@ -56,3 +64,44 @@ class Chains(Layout):
 
     def require_length(self, length: int) -> None:
         require_length(self.support, length)
+
+    @classmethod
+    def needs_inference(cls, parts: list[Scanned]) -> Flag:
+        """What is missing after the end of a sequence does not count."""
+
+        def of_part(part: Scanned) -> Flag:
+            order = part.support.order
+            if isinstance(part.given, Packed):
+                lengths = part.given.lengths
+                return part.has_missing | ((lengths > 0) & (lengths < order)).any()
+            is_doubtful = possibly(part.has_missing) or part.array.shape[1] < order
+            return is_doubtful and (part.union(_has_inner_missing) > 0).any()
+
+        return any_of(map(of_part, parts))
+
+    def tally(
+        self, so_far: np.ndarray | None, part: Scanned, weights: Array | None
+    ) -> np.ndarray | None:
+        """Which states are ever left."""
+        held = jax.tree.leaves([part.array, weights])
+        if not self.support.expects_departures or not all(map(is_readable, held)):
+            return None
+        is_left = np.zeros(self.support.levels, bool) if so_far is None else so_far
+        note_departures(is_left, part.given, None if weights is None else np.asarray(weights))
+        return is_left
+
+    def warn_of(self, tally: np.ndarray, part: Scanned) -> None:
+        if part.given.shape[1] > self.support.order:
+            warn_of_unleft(tally, self.support, part.name)
+
+
+def _has_inner_missing(support: Support, block: AnyArray) -> Integer:
+    """Whether any value is missing before a sequence ends, or its first context is cut short."""
+    x, order = block.astype(working_dtype()), support.order
+    is_missing = (x != x) | ((x == -1) & minus_one_is_missing(support, block.dtype))
+    is_blank = is_missing if is_missing.ndim == 2 else is_missing.all(2)
+    is_partial = is_missing.ndim == 3 and (is_missing.any(2) & ~is_blank).any()
+    is_cut_short = (~is_blank[:, 0] & (is_blank.shape[1] < order or is_blank[:, order - 1])).any()
+    return ((is_blank[:, :-1] & ~is_blank[:, 1:]).any() | is_cut_short | is_partial).astype(
+        np.uint8
+    )

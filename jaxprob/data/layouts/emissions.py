@@ -11,11 +11,13 @@ import numpy as np
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support, minus_one_is_missing
-from jaxprob.core.tracing import is_readable, is_traced
+from jaxprob.core.tracing import at_once, is_readable, namespace, possibly
+from jaxprob.core.types import AnyArray, Flag
 from jaxprob.data.containers import as_numbers, unwrap
 from jaxprob.data.layouts.chains import Chains
 from jaxprob.data.packing import Census, Packed
 from jaxprob.data.padding import SMALL_ENTRIES, capacity_for, power_of_four
+from jaxprob.data.scanning import Scanned
 from jaxprob.data.sequences import as_list, pack, unpacked
 
 # For so few, a block of rows would be mostly padding; and short ones then share one length.
@@ -95,6 +97,22 @@ class Emissions(Chains):
             power_of_four(count) if is_cheap else _doubled(count), capacity_for(count, width)
         )
 
+    @classmethod
+    def needs_inference(cls, parts: list[Scanned]) -> Flag:
+        """Only a position that has some entries missing, but not all, does."""
+        may_have_gaps = any(
+            possibly(part.has_missing) for part in parts if part.name != "covariates"
+        )
+        return may_have_gaps and _is_partly_missing(_responses(parts))
+
+    @classmethod
+    def are_consistent(cls, parts: list[Scanned], first_row: int) -> Flag:
+        """Each observed position needs its covariates."""
+        for part in parts:
+            if part.name == "covariates" and possibly(part.has_missing):
+                return _has_covariates(_responses(parts), part.given, first_row)
+        return True
+
     def least_block(self, rows: int) -> int:
         """Recursions along sequences gain more from a wide block than they lose on its padding."""
         return rows
@@ -110,7 +128,7 @@ def state_support(states: int) -> Support:
     return Support("level", 1, states).emitted()
 
 
-def lengths_of(array: Any) -> np.ndarray:
+def lengths_of(array: np.ndarray | Packed) -> np.ndarray:
     """`(n,)`, of sequences as `read` gives them."""
     if isinstance(array, Packed):
         return array.lengths
@@ -149,27 +167,29 @@ def _doubled(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def is_partly_missing(parts: list[tuple[Any, Support]]) -> Any:
-    """Whether a position has some entries missing, but not all. Only those need inference."""
+def _responses(parts: list[Scanned]) -> list[tuple[Any, Support]]:
+    others = "covariates", "labels"
+    return [(part.given, part.support) for part in parts if part.name not in others]
+
+
+def _is_partly_missing(parts: list[tuple[Any, Support]]) -> Any:
     arrays, supports = [array for array, _ in parts], [support for _, support in parts]
-    if sum(array.shape[-1] for array in arrays) == 1:
+    if sum(array.shape[-1] for array in arrays) <= 1:
         return False
     if len({(type(array) is Packed, array.shape[:2]) for array in arrays}) > 1:
         # The parts belong to different models of a product.
         return True
     if isinstance(arrays[0], Packed):
         total = int(arrays[0].lengths.sum())
-        arrays = [(a.pool if is_traced(a.pool) else np.asarray(a.pool))[:total] for a in arrays]
-    if is_traced(arrays):
-        return _compiled_flag(arrays, supports)
-    is_local = all(isinstance(a, np.ndarray) or len(a.devices()) == 1 for a in arrays)
+        arrays = [namespace(array.pool).asarray(array.pool)[:total] for array in arrays]
+    is_local = all(is_readable(a) and len(getattr(a, "devices", list)()) < 2 for a in arrays)
     if is_local and (isinstance(arrays[0], np.ndarray) or arrays[0].size <= SMALL_ENTRIES):
         return _partial_flag(list(map(np.asarray, arrays)), supports)
-    with jax.core.eval_context():
-        return np.asarray(_compiled_flag(arrays, supports))
+    found = at_once(_compiled_flag, arrays, supports)
+    return namespace(found).asarray(found)
 
 
-def has_covariates(parts: list[tuple[Any, Support]], covariates: Any, first_row: int) -> Any:
+def _has_covariates(parts: list[tuple[Any, Support]], covariates: Any, first_row: int) -> Any:
     """Whether each observed position has its covariates. A concrete one without is named."""
     pools = [
         getattr(array, "pool", array) for array in (covariates, *(array for array, _ in parts))
@@ -194,13 +214,13 @@ def has_covariates(parts: list[tuple[Any, Support]], covariates: Any, first_row:
     return ~is_lacking.any()
 
 
-def _count_missing(array: Any, support: Support) -> Any:
+def _count_missing(array: AnyArray, support: Support) -> AnyArray:
     x = array.astype(working_dtype())
     is_marker = (x == -1) & minus_one_is_missing(support, array.dtype)
     return ((x != x) | is_marker).sum(-1, dtype=jnp.int32)
 
 
-def _partial_flag(arrays: list[Any], supports: list[Support]) -> Any:
+def _partial_flag(arrays: list[Any], supports: list[Support]) -> Flag:
     missing = functools.reduce(operator.add, map(_count_missing, arrays, supports))
     return ((missing > 0) & (missing < sum(array.shape[-1] for array in arrays))).any()
 

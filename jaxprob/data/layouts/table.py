@@ -5,20 +5,23 @@ from typing import Any
 from jax import Array
 
 from jaxprob.core.titles import column_names
+from jaxprob.core.tracing import any_of
+from jaxprob.core.types import AnyArray, DataLike, Flag
 from jaxprob.data.containers import read_array
 from jaxprob.data.layouts.base import Layout
+from jaxprob.data.scanning import Scanned
 
 
 class Table(Layout):
     may_end_early = False
 
-    def read(self, x: Any, name: str) -> Any:
+    def read(self, x: DataLike, name: str) -> AnyArray:
         return read_array(x, name)
 
-    def titles(self, x: Any) -> list[Any]:
+    def titles(self, x: DataLike) -> list[Any]:
         return column_names(x)
 
-    def with_all_axes(self, array: Any, name: str) -> Any:
+    def with_all_axes(self, array: AnyArray, name: str) -> AnyArray:
         shape, width = array.shape, self.support.width
         if array.ndim not in (1, 2):
             raise ValueError(
@@ -44,3 +47,11 @@ class Table(Layout):
 
     def entries(self, length: int | None) -> int:
         return self.support.width or 1
+
+    @classmethod
+    def needs_inference(cls, parts: list[Scanned]) -> Flag:
+        return any_of(part.has_missing for part in parts if not part.support.complete_for)
+
+    @property
+    def has_patterns(self) -> bool:
+        return self.support.kind == "level"

@@ -18,6 +18,7 @@ from jaxprob.core.pytree import largest_exact_integer, pytree, unstack, working_
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.core.tracing import namespace
+from jaxprob.core.types import AnyArray
 from jaxprob.families.discrete import levels as level_tools
 from jaxprob.families.discrete.levels import LevelFamily
 from jaxprob.families.discrete.row_index import merge_repeats
@@ -87,7 +88,7 @@ class JointTable(Model):
                 raise ValueError("rows must list each row once")
         require_distributions("the probabilities", self._masses(np))
 
-    def _masses(self, xp: Any) -> Any:
+    def _masses(self, xp: Any) -> AnyArray:
         """Of each slot, and last of all the unlisted rows together."""
         is_used, log_cells = self.rows[..., 0] >= 0, sum(map(math.log, self._sizes))
         with np.errstate(divide="ignore", over="ignore", invalid="ignore"):

@@ -16,6 +16,7 @@ from jaxprob.core.pytree import stack, unstack
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.solver import Solver, Step, closed_form
 from jaxprob.core.support import Support
+from jaxprob.core.types import Flag
 from jaxprob.data.rows import Rows
 from jaxprob.data.whitening import Whitening, whiten
 from jaxprob.families.factors.e_step import FactorStatistics
@@ -185,7 +186,7 @@ class factor_analyzer(_FactorFamily):
         return unstack(self._model(mean, loadings[None], noise[None], weight[None])[0])
 
 
-def _step(whitening: Whitening, model: FactorAnalyzer, _: Any) -> Step:
+def _step(whitening: Whitening, model: FactorAnalyzer, _: Flag) -> Step:
     total, statistics = _Summary.of(whitening).expect(stack(model))
     following, diagnostics = stack(model)._m_step(statistics)
     # On many columns the likelihood's rounding exceeds the tolerance, and can hide a gain. EM

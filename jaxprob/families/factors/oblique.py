@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxprob.core.errors import one_of
 from jaxprob.core.fields import static
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import pytree
@@ -49,7 +50,7 @@ class Oblique:
 
 
 @verb
-def oblique(model: Any, method: Literal["oblimin", "promax"] = "oblimin") -> Oblique:
+def oblique(model: Model, method: Literal["oblimin", "promax"] = "oblimin") -> Oblique:
     """Standardised loadings on factors that may correlate. The strongest factor comes first.
 
     Args:

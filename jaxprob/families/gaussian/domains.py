@@ -1,9 +1,9 @@
 """The domains of a mean and its covariance, which is full, diagonal or spherical."""
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.declared import Axes
@@ -71,7 +71,7 @@ class _Structured(Domain):
     def __init__(self, plain: Domain, structure: Structure, mean: Array) -> None:
         self.plain, self.structure, self.mean = plain, structure, mean
 
-    def check(self, name: str, values: Any) -> None:
+    def check(self, name: str, values: np.ndarray) -> None:
         self.plain.check(name, values)
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
