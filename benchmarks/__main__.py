@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import chains, gating, hidden, many, optima, signals
+from benchmarks import chains, gallery, gating, hidden, many, optima, signals
 from benchmarks.jobs import JOBS, SOLO_JOBS, Job, Unavailable
 from benchmarks.processes import PROCESSES, run_process
 from benchmarks.races import run_alone, run_race
@@ -147,6 +147,12 @@ def _run_processes(names: list[str], options: argparse.Namespace) -> bool:
     return True
 
 
+def _run_gallery(_: list[str], options: argparse.Namespace) -> bool:
+    print_header(*gallery.HEADER)
+    print_row("all", *in_new_process(100 * options.limit, gallery.run, options.repeats))
+    return True
+
+
 def _run_larger(names: list[str], options: argparse.Namespace) -> bool:
     def at_both_sizes(name: str) -> list[tuple[float, int]]:
         call = (steps_alone, JOBS[name]) if name in JOBS else (run_alone, RACES[name])
@@ -166,6 +172,7 @@ _KINDS: tuple[tuple[Any, Any], ...] = (
     (RACES, _run_races),
     (PROCESSES, _run_processes),
     (ALL_STUDIES, _run_studies),
+    ({"gallery"}, _run_gallery),
 )
 
 

@@ -8,7 +8,7 @@ _FITS = 1000
 
 
 def _mixtures(factor: int) -> Race:
-    """Each side seeds its own fits, and takes plain steps to scikit-learn's default tolerance."""
+    """Each side makes one start, and takes plain steps to scikit-learn's default tolerance."""
     import jax
     from sklearn.mixture import GaussianMixture
 
@@ -19,9 +19,8 @@ def _mixtures(factor: int) -> Race:
     x = np.take_along_axis(means, rng.integers(3, size=(_FITS, n, 1)), axis=1)
     x += rng.standard_normal(x.shape, np.float32)
     keys, family = jax.random.split(first_key(), _FITS), jp.mixture(jp.gaussian(), 3)
-    own = jax.jit(
-        jax.vmap(lambda key, x: jp.fit(key, family, x, tol=1e-3, max_steps=100, accelerate=False))
-    )
+    plain = {"tol": 1e-3, "max_steps": 100, "accelerate": False}
+    own = jax.jit(jax.vmap(lambda key, x: jp.fit(key, family, x, restarts=1, **plain)))
     return Race(
         lambda: own(keys, x).log_likelihood / n,
         lambda: [GaussianMixture(3, random_state=0).fit(rows).lower_bound_ for rows in x],

@@ -47,7 +47,9 @@ def _passes() -> str:
         "easy": (jp.mixture(jp.gaussian(), 4), unit_clusters(20_000, 8, 4, 2)[0]),
     }
     for name, (family, x) in problems.items():
-        plain, fit = (jp.fit(first_key(), family, x, accelerate=own) for own in (False, None))
+        plain, fit = (
+            jp.fit(first_key(), family, x, restarts=1, accelerate=on) for on in (False, None)
+        )
         level = 1 + np.argmax(fit.history >= plain.log_likelihood - 1e-6 * len(x))
         lines.append(
             f"{name}: plain {plain.steps}, as high after {level}, done after {fit.steps} and "
@@ -56,17 +58,51 @@ def _passes() -> str:
     return "; ".join(lines)
 
 
-def _restarts() -> str:
+def _search_costs() -> str:
+    """Once compiled, as medians of calls that take turns."""
     import jaxprob as jp
 
-    def fit(restarts: int) -> float:
-        return jp.fit(
-            first_key(), jp.mixture(jp.gaussian(), 7), x, restarts=restarts
-        ).log_likelihood
+    def costs(x: np.ndarray, k: int, rounds: int) -> str:
+        def fit(restarts: int | None) -> jp.Fit:
+            return jp.fit(first_key(), jp.mixture(jp.gaussian(), k), x, restarts=restarts)
 
-    x = unit_clusters(10**6, 3, 7, 3)[0]
-    one, many = (min(timed(fit, count)[0] for _ in range(2)) for count in (1, 20))
-    return f"one start {one:.1f} s, 20 starts {many:.1f} s"
+        first, search = fit(1), fit(None)
+        times = [[timed(lambda r=r: fit(r).steps)[0] for r in (1, None)] for _ in range(rounds)]
+        one, many = 1e3 * np.median(times, axis=0)
+        return (
+            f"{x.shape}, k={k}: one start {one:.0f} ms in {first.steps} steps; a search of "
+            f"{search.restarts} starts {many:.0f} ms in {search.steps}: {many / one:.2f}x"
+        )
+
+    sizes = (200, 6, 2, 2, 31), (10**6, 3, 4, 12, 5), (10**6, 3, 7, 3, 3), (10**6, 14, 18, 1.1, 3)
+    return "; ".join(
+        costs(unit_clusters(n, d, k, reach)[0], k, rounds) for n, d, k, reach, rounds in sizes
+    )
+
+
+def _stopping() -> str:
+    """The gain that a float64 optimiser finds after the default fit to two overlapping normals."""
+    from scipy import optimize, special, stats
+
+    import jaxprob as jp
+
+    def loss(free: np.ndarray, x: np.ndarray) -> float:
+        weights = special.log_softmax([0, free[0]])[:, None]
+        densities = stats.norm.logpdf(x, free[1:3, None], np.exp(free[3:, None]))
+        return -np.logaddexp(*(weights + densities)).sum()
+
+    lines = []
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=10**6) + 1.5 * (rng.random(10**6) < 0.3)
+        fit = jp.fit(first_key(), jp.mixture(jp.gaussian("spherical"), 2), x)
+        weights, parts = np.asarray(fit.model.weights, float), fit.model.components
+        free = np.r_[
+            np.log(weights[1] / weights[0]), parts.mean[:, 0], np.log(parts.covariance) / 2
+        ]
+        best = optimize.minimize(loss, free, (x,), options={"gtol": 1, "eps": 1e-7})
+        lines.append(f"{fit.steps} passes, {loss(free, x) - best.fun:.3f} nats short")
+    return "; ".join(lines)
 
 
 def _seeding(k: int, factor: int) -> Race:
@@ -91,5 +127,6 @@ RACES = {
 STUDIES: dict[str, Callable[[], str]] = {
     "optima-18": partial(_right_optima, 14, 18, 1.1),
     "passes": _passes,
-    "restarts": _restarts,
+    "search-costs": _search_costs,
+    "stopping": _stopping,
 }

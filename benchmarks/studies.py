@@ -28,7 +28,7 @@ def _digit_factors() -> str:
         for name in ("X_train", "X_test")
     )
     start = time.perf_counter()
-    fit = jp.fit(first_key(), jp.mixture(jp.factor_analyzer(10), 10), train, tol=1e-2)
+    fit = jp.fit(first_key(), jp.mixture(jp.factor_analyzer(10), 10), train, restarts=1, tol=1e-2)
     line = (
         f"{int(fit.steps)} steps in {time.perf_counter() - start:.0f} s ({fit.message}), "
         f"{jp.log_prob(fit.model, test).mean():.1f} nats a test digit, "
@@ -98,7 +98,7 @@ def _many_shapes() -> str:
     families = jp.mixture(jp.gaussian("diag"), 2), jp.gaussian(), jp.gaussian("diag"), jp.ppca(1)
     for number in range(300):
         x = rng.standard_normal((150 + 9 * number, 2 + number // 4), np.float32)
-        jp.fit(first_key(), families[number % 4], x, max_steps=10)
+        jp.fit(first_key(), families[number % 4], x, restarts=1, max_steps=10)
         if number % 100 == 99:
             maps = len(Path("/proc/self/maps").read_text().splitlines())
             lines.append(f"{peak_bytes() / 1e6:.0f} MB and {maps:,} maps after {number + 1}")

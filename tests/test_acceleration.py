@@ -40,7 +40,7 @@ def assert_never_falls(fit):
 @pytest.mark.parametrize("problem", [overlapping_gaussians, latent_classes, heywood_case])
 def test_slow_problems_take_a_third_of_the_passes(problem):
     family, x = problem()
-    plain, fit = jp.fit(KEY, family, x, accelerate=False), jp.fit(KEY, family, x)
+    plain, fit = (jp.fit(KEY, family, x, restarts=1, accelerate=on) for on in (False, None))
     # Plain EM stops short of the optimum, so its passes are set against those to the same height.
     passes = 1 + np.argmax(fit.history >= plain.log_likelihood - 1e-6 * len(x))
     assert 3 * passes <= plain.steps and fit.steps < plain.steps

@@ -79,7 +79,9 @@ def test_collinear_covariates_and_separation_are_reported_and_stay_finite():
 
 def test_two_lines_through_the_tone_data():
     frame = read_csv("tone")
-    fit = jp.fit(KEY, jp.mixture(jp.regression(), 2), frame.tuned, covariates=frame.stretchratio)
+    fit = jp.fit(
+        KEY, jp.mixture(jp.regression(), 2), frame.tuned, covariates=frame.stretchratio, restarts=1
+    )
     assert fit.log_likelihood > 141.197
 
 
@@ -89,7 +91,7 @@ def test_two_poisson_regressions_of_the_biochemists(tmp_path):
     table = jp.load(tmp_path / "table")
     assert table.covariate_names == ["fem[Women]", "mar[Single]", "kid5", "phd", "ment"]
     family = jp.mixture(jp.regression("poisson"), 2)
-    fit = jp.fit(KEY, family, frame.art, covariates=table.covariates(frame))
+    fit = jp.fit(KEY, family, frame.art, covariates=table.covariates(frame), restarts=1)
     assert abs(fit.log_likelihood + 1561.071) < 2e-3
 
 
@@ -99,7 +101,7 @@ def test_cheating_on_grades_has_the_answers_and_errors_of_polca():
     with pytest.raises(ValueError, match="'GPA' is missing in row 0"):
         table.covariates(frame)
     x, z = table.encode(frame.dropna()), table.covariates(frame.dropna())
-    fit = jp.fit(KEY, jp.mixture(table.family, 2, gating=True), x, covariates=z)
+    fit = jp.fit(KEY, jp.mixture(table.family, 2, gating=True), x, covariates=z, restarts=1)
     assert abs(fit.log_likelihood - expected["loglik"]) < 1e-3
     assert abs(abs(fit.model.coefficients[0, 1]) - 0.8425) < 2e-3
     assert jp.parameter_count(fit.model) == expected["parameters"]

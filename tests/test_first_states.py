@@ -10,7 +10,7 @@ from tests.support import KEY, assert_close, normal, read_csv
 
 def test_an_hmm_of_one_series_decodes_the_start_of_another():
     x = np.repeat([20, 26, 20, 26, 20], 20) + 0.5 * normal(100)
-    fit = jp.fit(KEY, jp.hmm(jp.gaussian(), 2), x)
+    fit = jp.fit(KEY, jp.hmm(jp.gaussian(), 2), x, restarts=1)
     high = fit.model.emissions.mean.argmax()
     assert (jp.predict(fit.model, [26.2, 25.5, 26.9, 25.8, 26.1]) == high).all()
     assert_close(fit.model.initial[high], (0 + 0.4) / 2)
@@ -23,7 +23,9 @@ def test_an_hmm_of_one_series_decodes_the_start_of_another():
     [("free", -328.5275, 11), ("stationary", -329.4603, 9)],
 )
 def test_earthquakes_have_the_published_likelihoods(initial, log_likelihood, parameters, tmp_path):
-    fit = jp.fit(KEY, jp.hmm(jp.poisson(), 3, initial=initial), read_csv("earthquakes")["count"])
+    fit = jp.fit(
+        KEY, jp.hmm(jp.poisson(), 3, initial=initial), read_csv("earthquakes")["count"], restarts=1
+    )
     assert abs(fit.log_likelihood - log_likelihood) < 2e-3
     assert jp.parameter_count(fit.model) == parameters
     assert np.diff(fit.history).min() > -1e-4
@@ -58,7 +60,7 @@ def test_a_chain_of_one_sequence_may_start_wherever_that_went():
 def test_a_mixture_of_chains_classes_a_sequence_by_more_than_its_first_state():
     sticky, restless = np.arange(60) // 10 % 2, 1 - np.arange(60) % 2
     family = jp.mixture(jp.markov_chain(2), 2)
-    model = jp.fit(KEY, family, [sticky, restless], labels=[0, 1]).model
+    model = jp.fit(KEY, family, [sticky, restless], labels=[0, 1], restarts=1).model
     assert jp.predict(model, [1 - sticky, 1 - restless]).tolist() == [0, 1]
 
 

@@ -35,7 +35,7 @@ def test_a_step_with_missing_values_weights_and_labels_is_the_textbook_one(d, ha
 
 def test_hard_em_reports_the_objective_that_it_maximises():
     x = with_missing(IRIS, 0.1)
-    fit = jp.fit(KEY, jp.mixture(jp.gaussian(), 3), x, hard=True)
+    fit = jp.fit(KEY, jp.mixture(jp.gaussian(), 3), x, hard=True, restarts=1)
     model = oracle.as_float64(fit.model)
 
     def completed(index):
@@ -70,7 +70,7 @@ FLAGS, LEVELS = 1 * (IRIS.mean(0) < IRIS), IRIS.astype(int)
     ids=["naive Bayes", "LDA", "QDA", "Bernoulli", "categorical"],
 )
 def test_with_every_label_a_mixture_is_the_classical_classifier(family, peer, x):
-    model = jp.fit(KEY, jp.mixture(family, 3), x, labels=SPECIES).model
+    model = jp.fit(KEY, jp.mixture(family, 3), x, labels=SPECIES, restarts=1).model
     assert_close(jp.posterior(model, x), peer.fit(x, SPECIES).predict_proba(x))
 
 

@@ -76,7 +76,7 @@ def test_a_redundant_column_gives_a_finite_fit_on_the_floor(third, missing):
     x[:, 2] = {"sum": x[:, 0] + x[:, 1], "constant": 7.3, "zero": 0}[third]
     x = with_missing(x, missing)
     with pytest.warns(jp.DegenerateFitWarning, match="floor"):
-        fit = jp.fit(KEY, pair(), x)
+        fit = jp.fit(KEY, pair(), x, restarts=1 if third == "sum" else None)
     assert fit.on_floor and np.isfinite(jp.log_prob(fit.model, x)).all()
     assert_close(np.sort(fit.model.components.mean[:, 0]), [0, 6], 0.15)
 

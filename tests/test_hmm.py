@@ -171,7 +171,7 @@ def test_an_impossible_sequence_gets_no_path_and_a_fit_names_it():
 def test_earthquakes(states):
     expected = reference(f"earthquakes_hmm_{states}", "reference-2")
     x = read_csv("earthquakes")["count"]
-    fit = jp.fit(KEY, jp.hmm(jp.poisson(), states, initial="free"), x)
+    fit = jp.fit(KEY, jp.hmm(jp.poisson(), states, initial="free"), x, restarts=1)
     assert abs(fit.log_likelihood - expected["loglik"]) < 1e-3
     assert_close(
         np.sort(np.log(fit.model.emissions.rates[:, 0])), sorted(expected["emissions"]), 1e-3
@@ -239,7 +239,7 @@ def test_a_mixture_tells_sequences_apart_by_their_dynamics_alone():
     rng, group = np.random.default_rng(0), np.arange(40) % 2
     path = (rng.random((40, 60)) < np.array([0.05, 0.6])[group, None]).cumsum(1) % 2
     x = rng.poisson(np.array([2, 12])[path])[..., None]
-    model = jp.fit(KEY, jp.mixture(jp.hmm(jp.poisson(), 2), 2), x).model
+    model = jp.fit(KEY, jp.mixture(jp.hmm(jp.poisson(), 2), 2), x, restarts=1).model
     assert abs(np.corrcoef(jp.predict(model, x), group)[0, 1]) > 0.99
 
 

@@ -141,7 +141,7 @@ def test_more_factors_or_classes_than_the_data_can_identify_are_named():
         )
     flags = np.repeat([[0, 0], [0, 1], [1, 0], [1, 1]], [34, 16, 16, 34], 0)
     with pytest.warns(jp.DegenerateFitWarning, match="not identified.*latent classes"):
-        jp.fit(KEY, jp.mixture(jp.bernoulli(), 2), flags)
+        jp.fit(KEY, jp.mixture(jp.bernoulli(), 2), flags, restarts=1)
 
 
 def test_collinear_coefficients_have_no_errors_and_the_others_do():

@@ -105,7 +105,7 @@ def test_response_times_and_accuracy_reach_the_optimum_of_depmixs4():
     table = jp.schema(frame, sequence="series", time="trial", label="mode")
     x = table.encode(frame)
     model = jp.fit(
-        KEY, jp.hmm(table.family, 2, initial="free"), x, labels=table.labels(frame)
+        KEY, jp.hmm(table.family, 2, initial="free"), x, labels=table.labels(frame), restarts=1
     ).model
     assert abs(jp.log_prob(model, x).sum() + 296.108) < 5e-3
     modes = table.decode_labels(table.to_rows(frame, jp.predict(model, x)))

@@ -168,7 +168,8 @@ def test_select_shares_programs_across_k_and_reads_the_data_once(capsys):
             return clusters(300, 7)
 
     def table(structure, sizes, x, **options):
-        return jp.select(KEY, [jp.mixture(jp.gaussian(structure), k) for k in sizes], x, **options)
+        families = [jp.mixture(jp.gaussian(structure), k) for k in sizes]
+        return jp.select(KEY, families, x, restarts=2, **options)
 
     table("diag", [1, 4], clusters(200, 7))
     with compilations() as compiled:
@@ -178,8 +179,8 @@ def test_select_shares_programs_across_k_and_reads_the_data_once(capsys):
     assert "4/4" in capsys.readouterr().err
     with compilations() as compiled:
         table("spherical", range(1, 5), clusters(200, 7))
-    # The start, the steps, and the sizes of the classes.
-    assert len(compiled) == 3
+    # The start, the steps, the components' rows, and the sizes of the classes.
+    assert len(compiled) == 4
 
 
 def test_the_programs_used_longest_ago_are_dropped(monkeypatch):

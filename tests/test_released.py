@@ -16,7 +16,8 @@ import pytest
 MODULES = "jaxprob", "jaxprob.markov", "jaxprob.montecarlo", "jaxprob.plot", "jaxprob.sklearn"
 RECORDS = sorted((Path(__file__).parent / "released").glob("*.json"))
 # CHANGELOG.md gives the argument that brings back each old result.
-NEW_DEFAULTS = {"method='hessian'": "method='auto'"}
+NEW_DEFAULTS = {"method='hessian'": "method='auto'", "tol=1e-06": "tol=None"}
+NEW_DEFAULTS |= {f"{name}={n}": f"{name}=None" for name in ("restarts", "n_init") for n in (1, 5)}
 
 
 def arguments_of(function):
@@ -76,7 +77,7 @@ def test_a_program_written_for_a_release_keeps_working(path):
         if not isinstance(old, list):
             assert current[name] == old, name
             continue
-        old = [NEW_DEFAULTS.get(argument, argument) for argument in old]
+        old = [new if (new := NEW_DEFAULTS.get(each)) in current[name] else each for each in old]
         (old_places, old_keywords), (places, keywords) = split(old), split(current[name])
         assert places[: len(old_places)] == old_places, name
         added = {*places[len(old_places) :], *keywords}

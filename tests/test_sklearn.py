@@ -45,7 +45,8 @@ def assert_same(own, peer, names, tolerance):
 
 @pytest.mark.parametrize("kind", TWINS)
 def test_parameters_attributes_and_methods_are_scikit_learns(kind):
-    assert kind().get_params() == TWINS[kind]().get_params()
+    searched = {"n_init": None} if kind.__name__ == "GaussianMixture" else {}
+    assert kind().get_params() == TWINS[kind]().get_params() | searched
     own, peer = both(kind, SIGNALS)
     missing = {name for name in dir(peer) if name[0] != "_" and not hasattr(own, name)}
     assert missing <= {"tree_"}

@@ -76,6 +76,6 @@ def test_select_finds_the_best_four_classes_of_carcinoma():
 
 def test_restarts_that_agree_are_counted():
     x, family = normal(300) + 8 * (np.arange(300) % 2), jp.mixture(jp.gaussian("spherical"), 2)
-    fit = jp.fit(KEY, family, x, restarts=6)
-    assert (fit.restarts, fit.restarts_at_best) == (6, 6)
-    assert jp.fit(KEY, family, x).restarts_at_best == 1
+    fit = jp.fit(KEY, family, x, restarts=3)
+    assert (fit.restarts, fit.restarts_at_best) == (3, 3)
+    assert jp.fit(KEY, family, x, restarts=1).restarts_at_best == 1

@@ -107,7 +107,7 @@ def test_structures_that_follow_any_units_do_so(code):
 
 def test_the_prior_is_one_more_row_and_stops_a_collapse():
     x = np.vstack([normal(60, 2), np.full((5, 2), 9)])
-    fit = jp.fit(KEY, jp.mixture(jp.gaussian(prior=True), 2), x)
+    fit = jp.fit(KEY, jp.mixture(jp.gaussian(prior=True), 2), x, restarts=1)
     order = np.argsort(fit.model.weights)
     expected = np.diag(x.var(0) / 2) + np.array([np.zeros((2, 2)), 60 * np.cov(x[:60].T, ddof=0)])
     assert_close(fit.model.components.covariance[order], expected / [[[6]], [[61]]])
@@ -118,7 +118,7 @@ def test_noise_takes_the_outliers_and_leaves_the_clusters_alone():
     rng = np.random.default_rng(0)
     clean = normal(6000, 2) + 8 * (np.arange(6000) % 2)[:, None]
     x = with_missing(np.vstack([clean, rng.uniform(-60, 60, (300, 2)), [[1e3, 0]]]), 0.05)
-    model = jp.fit(KEY, jp.mixture(jp.gaussian("diag"), 2, noise=True), x).model
+    model = jp.fit(KEY, jp.mixture(jp.gaussian("diag"), 2, noise=True), x, restarts=1).model
     assert_close(np.sort(model.components.mean, 0), [[0, 0], [8, 8]], 0.05)
     assert_close(model.components.covariance, np.ones((2, 2)), 0.06)
     assert_close((model.low, model.high), (np.nanmin(x, 0), np.nanmax(x, 0)), 1e-6)

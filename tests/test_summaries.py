@@ -108,7 +108,7 @@ def test_states_and_their_moves_have_names():
 
 def test_one_sequence_has_errors_beside_its_certain_first_state():
     x = read_csv("earthquakes").iloc[:, -1].to_numpy()
-    found = jp.summary(jp.fit(KEY, jp.hmm(jp.poisson(), 2), x), x)
+    found = jp.summary(jp.fit(KEY, jp.hmm(jp.poisson(), 2), x, restarts=1), x)
     rates = pd.DataFrame(found.parameters).query("parameter == 'rates'")
     # Those of known states are a lower bound.
     least = np.sqrt(rates.estimate / found.statistics["class_sizes"])

@@ -1,20 +1,26 @@
-"""Splitting a sample into the groups that components start from, in one of four ways.
+"""Splitting a sample into the groups that components start from.
 
-Odd restarts see sphered features, since correlation can hide groups. Refining leads most seedings
-to one place, so every other pair of restarts goes without.
+Every start is k-means on some *view* of the features. Refining leads most seedings to one place, so
+later starts often go without.
 """
 
+import enum
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple, Protocol, runtime_checkable
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.blocks import Block, Sample
+from jaxprob.core.family import Family
+from jaxprob.core.model import Model
 from jaxprob.core.programs import program
-from jaxprob.core.tracing import switch
+from jaxprob.core.tracing import namespace, select, switch
 from jaxprob.core.types import Flag, Integer
+from jaxprob.numerics.columns import column_means, split_missing
+from jaxprob.numerics.draws import hashed_uniforms
 from jaxprob.numerics.lloyd import Points
 from jaxprob.numerics.moves import improve
 from jaxprob.numerics.seeding import SEEDINGS, partition, seeding_draws, sphere
@@ -25,30 +31,118 @@ _FEWEST_MOVED = 5
 Embedding = Callable[[Block, Array], Array]
 
 
+class View(enum.IntEnum):
+    SCALED = 0
+    SPHERED = 1  # since correlation can hide groups
+    COLUMN = 2  # one feature alone. A regression's first is its residual
+    RADIUS = 3  # for groups that differ in spread
+    NOISE = 4  # groups at random, from which EM finds its own way
+
+
+class Kind(NamedTuple):
+    view: Integer
+    is_refined: Flag
+
+
+_OPENING = [(view, True) for view in (View.SCALED, View.SPHERED, View.COLUMN, View.RADIUS)]
+# Of odd length, so that each kind meets both positions and runs.
+_CYCLE = [
+    (View.SCALED, False),
+    (View.SPHERED, False),
+    (View.NOISE, True),
+    (View.SPHERED, True),
+    (View.SCALED, False),
+    (View.COLUMN, False),
+    (View.SPHERED, False),
+    (View.SCALED, True),
+    (View.RADIUS, False),
+]
+
+
+def kind_of(restart: Integer) -> Kind:
+    xp, later = namespace(restart), restart - len(_OPENING)
+    place = xp.where(later < 0, restart, len(_OPENING) + later % len(_CYCLE))
+    view, is_refined = xp.asarray(_OPENING + _CYCLE, np.int32)[place]
+    return Kind(view, is_refined > 0)
+
+
+class Groupable(NamedTuple):
+    """The rows of a sample, or the positions of its sequences: whatever has a class."""
+
+    sample: Sample
+    weights: Array  # (mixtures, rows): the sample's, without any rows that are taken for noise
+    features: Array  # (mixtures, rows, f), centred
+    run_features: Array | None = None  # likewise, of the run around each position
+    places: Array | None = None  # of the positions, among all those of the sequences
+    is_continued: Array | None = None  # whether the next row is the next position of its sequence
+
+    def features_for(self, restart: Integer) -> Array:
+        """Every other start groups positions by their runs, to find regimes."""
+        if self.run_features is None:
+            return self.features
+        return select(restart % 2 == 1, self.run_features, self.features)
+
+    def for_restart(self, restart: Integer) -> "Groupable":
+        return self._replace(sample=self.sample._replace(restart=restart))
+
+    def groups(self, key: Array, k: int, slots: int) -> Array:
+        """Those of its sample's restart."""
+        restart, labels = self.sample.restart, self.sample.labels
+        features = self.features_for(restart)
+        return group_rows(key, features, self.weights, labels, restart, k, slots)
+
+
+@runtime_checkable
+class HasGroups(Protocol):
+    """A family whose start is made from a group of rows for each component."""
+
+    @property
+    def family(self) -> Family:
+        """That of a component."""
+
+    @property
+    def _group_counts(self) -> tuple[int, int]:
+        """How many it has, and how many its arrays have room for."""
+
+    def _groupable(self, sample: Sample) -> Groupable: ...
+
+    def _from_members(self, key: Array, rows: Groupable, members: Array) -> Model:
+        """One model, from the rows' weights `(1, slots, rows)` in each group."""
+
+
 def group_rows(
-    key: Array, embed: Embedding, sample: Sample, k: int, slots: int, may_sphere: bool = True
+    key: Array,
+    features: Array,
+    weights: Array,
+    labels: Array | None,
+    restart: Integer,
+    k: int,
+    slots: int,
+    kind: Kind | None = None,
 ) -> Array:
     """The rows' weights `(mixtures, slots, rows)` in each group, of which `k` are in use.
 
     Each part is a program of its own, which all families share.
     """
     if slots == 1:
-        return _one_group(sample.weights)
-    restart, has_moves = sample.restart, k >= _FEWEST_MOVED
-    features = _features(embed, sample.block, sample.weights)
-    sample = sample._replace(block=Block(None, labels=sample.labels), source=None)
-    if may_sphere:
-        features = _if(restart % 2 == 1, partial(_sphered, features, sample.weights), features)
-    is_refined = restart % 4 < 2
-    seedings = np.int32(1) + np.int32(0 if has_moves else SEEDINGS - 1) * is_refined
-    members = _seeded(key, features, sample, np.int32(k), slots, seedings, is_refined)
+        return _one_group(weights)
+    view, is_refined = kind or kind_of(restart)
+    views: list[Callable[[], Array]] = [
+        lambda: features,
+        partial(_sphered, features, weights),
+        partial(_one_feature, key, features, weights, restart, view),
+    ]
+    viewed = switch(namespace(view).minimum(view, np.int32(View.COLUMN)), views)
+    is_thorough, has_moves = is_refined & (view <= int(View.SPHERED)), k >= _FEWEST_MOVED
+    seedings = np.int32(1) + np.int32(0 if has_moves else SEEDINGS - 1) * is_thorough
+    arrays = viewed, weights, labels
+    members = _seeded(key, arrays, restart, np.int32(k), slots, seedings, is_refined)
     if not has_moves:
         return members
-    return _if(is_refined, partial(_improved, features, sample, members, np.int32(k)), members)
+    return switch(is_thorough, [lambda: members, lambda: _improved(arrays, members, np.int32(k))])
 
 
-def _if(condition: Flag, work: Callable[[], Array], otherwise: Array) -> Array:
-    return switch(condition, [lambda: otherwise, work])
+_Arrays = tuple[Array, Array, Array | None]
 
 
 @program
@@ -57,8 +151,13 @@ def _one_group(weights: Array) -> Array:
 
 
 @program
-def _features(embed: Embedding, block: Block, weights: Array) -> Array:
+def features_of(embed: Embedding, block: Block, weights: Array) -> Array:
+    """`(mixtures, rows, f)`, from the weights `(mixtures, rows)`."""
     return lax.map(partial(embed, block), weights)
+
+
+def centred_values(block: Block, weights: Array) -> Array:
+    return block.values - column_means(block.values, weights)[None]
 
 
 @program
@@ -67,26 +166,46 @@ def _sphered(features: Array, weights: Array) -> Array:
 
 
 @program
-def _seeded(
-    key: Array,
-    features: Array,
-    sample: Sample,
-    k: Integer,
-    slots: int,
-    seedings: Integer,
-    is_refined: Any,
+def _one_feature(
+    key: Array, features: Array, weights: Array, restart: Integer, view: Integer
 ) -> Array:
-    def split(arrays: tuple[Array, Array, Array]) -> Array:
-        points = Points.of(*arrays[:2], sample.labels, slots)
-        return partition(points, arrays[2], k, seedings, is_refined)
-
-    uniforms = seeding_draws(key, sample.restart, is_refined, len(features), k, slots)
-    return lax.map(split, (features, sample.weights, uniforms))
+    """The others are zeros, so that the seeding needs no program of its own."""
+    (_, rows, width), filled = features.shape, split_missing(features)[0]
+    numbers = (restart * (rows + 1) + jnp.arange(rows + 1, dtype=jnp.int32)).astype(jnp.uint32)
+    noise = hashed_uniforms(key, numbers + np.uint32(2**31)).astype(filled.dtype)
+    column = jnp.where(restart < len(_OPENING), 0, (noise[-1] * width).astype(jnp.int32))
+    radius = (filled**2).sum(2) ** 0.25
+    chosen = jnp.where(view == int(View.RADIUS), radius, filled[..., column])
+    chosen = jnp.where(view == int(View.NOISE), noise[None, :-1], chosen)
+    chosen -= (chosen * weights).sum(1, keepdims=True) / (weights.sum(1, keepdims=True) + 1e-30)
+    return jnp.where(jnp.arange(width)[None, None] == 0, chosen[..., None], 0)
 
 
 @program
-def _improved(features: Array, sample: Sample, members: Array, k: Integer) -> Array:
-    def move(arrays: tuple[Array, Array, Array]) -> Array:
-        return improve(Points.of(*arrays[:2], sample.labels, members.shape[1]), arrays[2], k)
+def _seeded(
+    key: Array,
+    arrays: _Arrays,
+    restart: Integer,
+    k: Integer,
+    slots: int,
+    seedings: Integer,
+    is_refined: Flag,
+) -> Array:
+    features, weights, labels = arrays
 
-    return lax.map(move, (features, sample.weights, members))
+    def split(of_mixture: tuple[Array, Array, Array]) -> Array:
+        points = Points.of(*of_mixture[:2], labels, slots)
+        return partition(points, of_mixture[2], k, seedings, is_refined)
+
+    uniforms = seeding_draws(key, restart, is_refined, len(features), k, slots)
+    return lax.map(split, (features, weights, uniforms))
+
+
+@program
+def _improved(arrays: _Arrays, members: Array, k: Integer) -> Array:
+    features, weights, labels = arrays
+
+    def move(of_mixture: tuple[Array, Array, Array]) -> Array:
+        return improve(Points.of(*of_mixture[:2], labels, members.shape[1]), of_mixture[2], k)
+
+    return lax.map(move, (features, weights, members))

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.compose.class_priors import Gate
-from jaxprob.compose.grouping import group_rows
+from jaxprob.compose.grouping import Groupable, features_of
 from jaxprob.compose.mixture import GatedMixture, Mixture, NoisyMixture
 from jaxprob.compose.mixture_base import MixtureBase
 from jaxprob.compose.noise import noise_bounds, require_flat_density
@@ -90,24 +90,31 @@ class mixture(Family[Any]):
     def _embed(self) -> Callable[..., Array]:  # type: ignore[override]
         return self.family._embed
 
-    def _start(self, key: Array, sample: Sample) -> Any:
-        return self._start_by(lambda start, *arguments: start(*arguments), key, sample)
-
-    def _lone_start(self, key: Array, sample: Sample) -> Any:
-        return self._start_by(compiled_start, key, sample)
-
     @property
-    def _slots(self) -> int:
-        """The components that its arrays have room for."""
-        return self.k
+    def _group_counts(self) -> tuple[int, int]:
+        return self.k, self.k
 
-    def _start_by(self, call: Callable[..., Any], key: Array, sample: Sample) -> Model:
-        grouped = sample
+    def _groupable(self, sample: Sample) -> Groupable:
+        weights = sample.weights
         if self.noise:
-            grouped = sample._replace(weights=_dense_weights(self._embed, sample, np.int32(self.k)))
-        members = group_rows(key, self._embed, grouped, self.k, self._slots)
+            weights = _dense_weights(self._embed, sample, np.int32(self.k))
+        # One group needs no features.
+        is_split = self._group_counts[1] > 1
+        features = features_of(self._embed, sample.block, weights) if is_split else weights
+        return Groupable(sample, weights, features)
+
+    def _start(self, key: Array, sample: Sample) -> MixtureBase:
+        members = self._groupable(sample).groups(key, *self._group_counts)
         options = np.int32(self.k), self.gating, self.noise
-        return call(_from_groups, self.family, key, sample, members, *options)
+        return _from_groups(self.family, key, sample, members, *options)
+
+    def _lone_start(self, key: Array, sample: Sample) -> Model:
+        rows = self._groupable(sample)
+        return self._from_members(key, rows, rows.groups(key, *self._group_counts))
+
+    def _from_members(self, key: Array, rows: Groupable, members: Array) -> Model:
+        options = np.int32(self.k), self.gating, self.noise
+        return compiled_start(_from_groups, self.family, key, rows.sample, members, *options)
 
 
 @program

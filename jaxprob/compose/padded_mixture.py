@@ -1,16 +1,16 @@
 """Any mixture with spare components of no weight, so that several values of `k` share programs."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.compose.grouping import Groupable
 from jaxprob.compose.mixture_base import MixtureBase
 from jaxprob.compose.mixture_family import mixture
-from jaxprob.core.blocks import Sample
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.fields import constant, submodel
 from jaxprob.core.model import Model
@@ -67,9 +67,9 @@ class padded_mixture(mixture):
     slots: int = dataclasses.field(kw_only=True)
 
     @property
-    def _slots(self) -> int:
-        return self.slots
+    def _group_counts(self) -> tuple[int, int]:
+        return self.k, self.slots
 
-    def _lone_start(self, key: Array, sample: Sample) -> Padded:
+    def _from_members(self, key: Array, rows: Groupable, members: Array) -> Padded:
         is_used = (np.arange(self.slots) < self.k).astype(working_dtype())
-        return Padded(super()._lone_start(key, sample), is_used)
+        return Padded(cast(MixtureBase, super()._from_members(key, rows, members)), is_used)

@@ -112,9 +112,9 @@ class Family(Generic[M]):
         """Whether its start takes `Sample.ranges`."""
         return False
 
-    def _tolerance(self) -> float:
-        """The default of `tol`."""
-        return TOL
+    def _tolerance(self) -> float | None:
+        """The default of `tol`, if it is not that of EM."""
+        return None
 
     def _lists_rows(self, values: Values, count: int) -> Any:
         """For each part of `values`, whether the model of `count` such rows holds them all."""

@@ -138,11 +138,24 @@ class Model(Parametric):
         def of_component(component: Self, weight: Array, sums: Any) -> tuple[Self, Array]:
             is_seen = ~has_vanished(weight)
             means = jax.tree.map(lambda total: ratio(total, weight), sums)
-            following, floored = _checked_m_step(component, means, weight)
+            following, floored = component._checked_m_step(means, weight)
             return choose(is_seen, following, component), floored * is_seen
 
         following, floored = jax.vmap(of_component)(self, *statistics)
         return following, Diagnostics(floored.sum())
+
+    def _checked_m_step(self, means: Any, weight: Array) -> tuple[Self, Array]:
+        """Not stacked. An estimate that breaks a constraint is a collapse, and is dropped."""
+        following = self.m_step(means, weight)
+        old, new = (jax.tree.map(jnp.shape, values_of(each)) for each in (self, following))
+        if old != new:
+            raise ValueError(f"m_step must keep the shapes {old}, and gives {new}")
+        flags = [
+            (field.domain.excludes(field.values) | ~jnp.isfinite(field.values)).any()
+            for field in following._declared()
+        ]
+        is_broken = jnp.stack(flags).any()
+        return choose(is_broken, self, following), is_broken
 
     def _lone_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         """That of a model that is not stacked."""
@@ -182,20 +195,6 @@ class Model(Parametric):
 
 
 M = TypeVar("M", bound=Model)
-
-
-def _checked_m_step(model: M, means: Any, weight: Array) -> tuple[M, Array]:
-    """Not stacked. An estimate that breaks a constraint is a collapse, and is dropped."""
-    following = model.m_step(means, weight)
-    old, new = (jax.tree.map(jnp.shape, values_of(each)) for each in (model, following))
-    if old != new:
-        raise ValueError(f"m_step must keep the shapes {old}, and gives {new}")
-    flags = [
-        (field.domain.excludes(field.values) | ~jnp.isfinite(field.values)).any()
-        for field in following._declared()
-    ]
-    is_broken = jnp.stack(flags).any()
-    return choose(is_broken, model, following), is_broken
 
 
 def _inner_stacks(model: Model) -> dict[str, Model]:

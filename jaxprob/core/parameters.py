@@ -61,13 +61,13 @@ def checked_em_family(family: Family[M]) -> Family[M]:
     return family
 
 
-def checked_origin(origin: Family[M] | M, restarts: int) -> Family[M] | M:
+def checked_origin(origin: Family[M] | M, restarts: int | None) -> Family[M] | M:
     """An EM family, or a model to go on from."""
     if not isinstance(origin, Model):
         return checked_em_family(origin)
     if not (defines(type(origin), "m_step") or defines(type(origin), "_m_step")):
         raise not_by_em(origin)
-    if restarts != 1:
+    if restarts not in (None, 1):
         raise ValueError("a model is one start: pass its family to use restarts")
     return checked_model(origin)
 

@@ -39,6 +39,8 @@ class Status(enum.IntFlag):
     CONSTANT_RESPONSE = 512
     ROUNDED = 1024
     OVERPARAMETERIZED = 2048
+    WEAK_PRIOR = 4096
+    SPURIOUS = 8192
 
 
 _EXPLANATIONS = {
@@ -46,7 +48,7 @@ _EXPLANATIONS = {
     Status.ON_FLOOR: (
         "a variance sits on the floor, which inflates the likelihood: a column is constant or "
         "collinear with others, or a component has too few distinct rows; drop such columns, "
-        "or use fewer components, more restarts or a simpler covariance"
+        "or use fewer components or a simpler covariance"
     ),
     Status.EMPTY_COMPONENT: (
         "a component is empty (a weight near 0, or a source past the rank of the data): use fewer "
@@ -87,6 +89,12 @@ _EXPLANATIONS = {
         "(columns - rank)**2 >= columns + rank, and latent classes need fewer parameters than "
         "their items have patterns; use fewer factors or classes, or more columns"
     ),
+    Status.WEAK_PRIOR: (
+        "a variance would sit on the floor, since a column is constant or collinear within a "
+        "component, or one has too few distinct rows; the likelihood then has no maximum, so each "
+        "component was given a weak prior, worth one row"
+    ),
+    Status.SPURIOUS: "it owes its score to a component that is narrow around a few rows or values",
 }
 
 
@@ -149,7 +157,7 @@ class Fit(Generic[M]):
         converged: whether the stopping rule was met.
         status: the bits of `Status`.
         restarts: how many starts were tried.
-        restarts_at_best: how many of them reached this optimum. If few did, try more.
+        restarts_at_best: how many of them reached this optimum.
         made_with: which of `"weights"`, `"labels"` and `"covariates"` came with the data; `None` if
             that is unknown. `summary`, `standard_errors` and `bootstrap` ask for the same.
 

@@ -23,6 +23,7 @@ class Step(NamedTuple):
     least_gain: Array | float = 0.0  # that is left to make, however the objective rounds
     current: Any = None  # if given, where a line search moved the iterate to
     is_optimal: Array | np.bool_ = np.False_  # no step can improve it, whatever the tolerance
+    statistics: Any = None  # of the pass, for `Solver.scoring`
 
 
 class Solver(NamedTuple):
@@ -36,6 +37,8 @@ class Solver(NamedTuple):
         is_small: whether a step is so short that several should go to a compiled call.
         can_accelerate: whether the iterate is a model, and the step a plain one of EM.
         has_one_start: whether `init` ignores its number, so that restarts would be alike.
+        search: if given, the `Restarts` that choose what `init` takes, in place of a number.
+        scoring: if given, the `Scoring` that shows acceleration the curvature.
     """
 
     init: Callable[[Any], Any]
@@ -44,6 +47,8 @@ class Solver(NamedTuple):
     is_small: bool = False
     can_accelerate: bool = False
     has_one_start: bool = False
+    search: Any = None
+    scoring: Any = None
 
 
 def closed_form(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -71,6 +72,11 @@ class RaggedRows(Rows):
             part.size if pool is None else pool.size for part, pool in self._with_pools(self.parts)
         )
         return -(-sum(sizes) // self.capacity)
+
+    @property
+    def _columns(self) -> int:
+        parts = self._with_pools(self.parts)
+        return sum(math.prod((part if pool is None else pool).shape[1:]) for part, pool in parts)
 
     @property
     def lengths(self) -> list[int]:

@@ -73,6 +73,22 @@ class Rows:
         return int(self.size)
 
     @property
+    def known_size(self) -> int:
+        """The rows in use, or inside a program their capacity."""
+        return len(self) if is_readable(self.count) else self.capacity
+
+    @property
+    def positions(self) -> int:
+        """About how many observations there are, padding and gaps included."""
+        return self.known_size * max(self.width // self._columns, 1)
+
+    @property
+    def _columns(self) -> int:
+        """The entries of one observation."""
+        parts = zip(self.layouts, jax.tree.leaves(self.parts), strict=True)
+        return sum(layout.columns(part.shape[1:]) for layout, part in parts)
+
+    @property
     def width(self) -> int:
         """The entries in a row, of all parts together."""
         return sum(leaf.size // len(leaf) for leaf in jax.tree.leaves(self.parts))

@@ -13,6 +13,7 @@ from jaxprob.core.printing import progress_bar
 from jaxprob.core.pytree import working_dtype
 from jaxprob.data.batches import read_batches
 from jaxprob.data.chunker import Chunker
+from jaxprob.data.layouts import Layout, layout_of
 from jaxprob.data.loading import (
     Inputs,
     Owner,
@@ -66,7 +67,19 @@ class Stream:
         require_labelled_weight(weighty > 0)
         if isinstance(owner, Family):
             require_components_fit(owner._components(), weighty, "of positive weight ")
-        self.has_missing = checks.has_missing
+        self.may_have_missing = bool(checks.has_missing)
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return list(map(layout_of, self.chunker.supports.values()))
+
+    @property
+    def known_size(self) -> int:
+        return self.size
+
+    @property
+    def positions(self) -> int:
+        return self.chunker.census.total or self.size
 
     def __len__(self) -> int:
         return self.size
@@ -86,7 +99,7 @@ class Stream:
 
     def chunks(self) -> Iterator[Rows]:
         for chunk in self._read():
-            rows = dataclasses.replace(as_rows(chunk, self.has_missing), basis=self.basis)
+            rows = dataclasses.replace(as_rows(chunk, self.may_have_missing), basis=self.basis)
             yield reweigh(rows, self.unlabelled_weight)
 
     def sum(self, function: Callable[[Rows], _Result]) -> _Result:

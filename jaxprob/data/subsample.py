@@ -1,8 +1,8 @@
 """A weighted sample that stands in for all the rows while a start is made.
 
 Row `i` competes for place `i % size`, with a random number that depends only on `i` and the key. So
-the sample is the same however the rows are cut into blocks, batches or shards. Far rows and
-labelled rows are likelier to win, and weigh less for it, so that small groups are not missed.
+the sample is the same however the rows are cut into blocks, batches or shards. Far rows, and those
+with a rare column, level or label, are likelier to win and weigh less for it, so none is missed.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ from jaxprob.core.types import Number
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics.blocks import block_size, fold_blocks
-from jaxprob.numerics.columns import column_means, split_missing
+from jaxprob.numerics.columns import column_means, is_missing, split_missing
 from jaxprob.numerics.draws import hashed_uniforms
 from jaxprob.numerics.limits import MOST_PARAMETERS, MOST_SEEDED_COMPONENTS, require_size
 from jaxprob.numerics.linalg import matmul
@@ -32,6 +32,8 @@ _SAMPLE_ROWS, _ANCHOR_ROWS = 4096, 256
 _ROWS_TO_A_COMPONENT, _MOST_ROWS, _ROWS_BY_COMPONENTS, _ROWS_FOR_MANY = 256, 2**14, 2**20, 2**13
 # Packed sequences are padded in the sample, up to about so many positions in all.
 _SAMPLE_POSITIONS = 2**20
+# Among more levels than this, nearly all are rare.
+_MOST_CELLS = 2**16
 
 
 def subsample(key: Array, data: Data, components: int) -> Sample:
@@ -46,10 +48,15 @@ def nested_samples(key: Array, data: Data, components: int, size: int) -> tuple[
     """What `subsample` gives, and from the same passes `size` rows that weigh as much as all."""
     kept, like = _reservoir(key, data, components, size)
     sample = _as_sample(_winners(kept, sample_size(data, components)), data)
-    rows = dataclasses.replace(like.holding(_arrays(kept)), is_valid=None, is_one_shard=False)
-    # The sample is in the basis already, and only its radius still matters.
+    return sample, as_rows(_arrays(kept), like)
+
+
+def as_rows(arrays: Block, like: Rows) -> Rows:
+    """Decoded `arrays` on one device, as rows of the same kind as those."""
+    rows = dataclasses.replace(like.holding(arrays), is_valid=None, is_one_shard=False)
+    # They are in the basis already, and only its radius still matters.
     basis = like.basis and _as_it_is(like.basis)
-    return sample, dataclasses.replace(rows, shards=None, basis=basis)
+    return dataclasses.replace(rows, shards=None, basis=basis, original_size=None)
 
 
 @program
@@ -103,8 +110,20 @@ def _all_rows(rows: Rows, size: int) -> tuple[Block, Array]:
 
 
 def _measured_parts(rows: Rows, block: Block) -> list[Array]:
+    """A flag counts, since the rare side of one lies far from its mean."""
     parts = zip(jax.tree.leaves(block.parts), rows.supports, strict=True)
-    return [part for part, support in parts if support.kind != "level" and not support.order]
+    return [part for part, support in parts if not support.order and np.max(support.levels) <= 2]
+
+
+def _cells(rows: Rows, block: Block) -> list[tuple[Array, int]]:
+    """For each table of more levels, the cell of each entry or -1; and the number of cells."""
+    found = []
+    for part, support in zip(jax.tree.leaves(block.parts), rows.supports, strict=True):
+        levels, width = int(np.max(support.levels)), part.shape[1]
+        if not support.order and levels > 2 and levels * width <= _MOST_CELLS:
+            cells = part.astype(jnp.int32) + levels * jnp.arange(width, dtype=jnp.int32)[None]
+            found.append((jnp.where(is_missing(part), -1, cells), levels * width))
+    return found
 
 
 @reduces_rows
@@ -121,16 +140,24 @@ class _Summary(NamedTuple):
     """Sums that say which rows are far or rare. They add over chunks."""
 
     moments: list[Array]  # for each measured part, `(3, d)`: of order 0, 1 and 2
+    levels: list[Array]  # for each table of `_cells`, the weight of each
     weight: Array
     labelled: Array  # the weight of each class
 
-    def boosts(self, parts: list[Array], anchors: list[Array], labels: Array | None) -> Number:
-        """Distance, and each class, draw about as much of the sample as weight alone does."""
+    def boosts(self, rows: Rows, block: Block, anchors: list[Array]) -> Number:
+        """Distance, rarity and each class draw about as much of the sample as weight alone does."""
         boost: Any = 1.0
+        parts, labels = _measured_parts(rows, block), block.labels
         for part, anchor, moments in zip(parts, anchors, self.moments, strict=True):
             shift, square = ratio(moments[1:, None], moments[:1, None])
             variance = jnp.maximum(square - shift**2, jnp.finfo(square.dtype).eps * square)
-            boost += ratio(split_missing(part - anchor - shift)[0] ** 2, variance).mean(1)
+            x, observed = split_missing(part - anchor - shift)
+            boost += ratio(x**2, variance).mean(1)
+            if rows.may_have_missing:
+                boost += matmul(observed, ratio(self.weight, moments[0], 1.0) - 1) / x.shape[1]
+        for (cells, _), weights in zip(_cells(rows, block), self.levels, strict=True):
+            rarity = ratio(self.weight / (weights > 0).sum(), weights)
+            boost += jnp.where(cells >= 0, rarity[cells], 0).sum(1)
         if labels is not None:
             rarity = ratio(self.weight / len(self.labelled), self.labelled)
             boost += jnp.where(labels >= 0, rarity[labels], 0)
@@ -145,7 +172,11 @@ def _summarise(rows: Rows, anchors: list[Array], classes: int) -> _Summary:
             x, observed = split_missing(part - anchor)
             moments.append(jnp.stack([matmul(weights, power) for power in (observed, x, x * x)]))
         labelled = weights[:0] if labels is None else jax.ops.segment_sum(weights, labels, classes)
-        return _Summary(moments, weights.sum(), labelled)
+        levels = [
+            jax.ops.segment_sum(jnp.repeat(weights, cells.shape[1]), cells.ravel(), count)
+            for cells, count in _cells(rows, block)
+        ]
+        return _Summary(moments, levels, weights.sum(), labelled)
 
     return rows.total(of_block, block_size(4 * rows.width))
 
@@ -197,7 +228,7 @@ def _compete(
 
     def visit(kept: _Reservoir, arrays: Block, numbers: Array) -> _Reservoir:
         block = rows.unpack(arrays, numbers >= 0)
-        boost = summary.boosts(_measured_parts(rows, block), anchors, block.labels)
+        boost = summary.boosts(rows, block, anchors)
         odds = jnp.where(block.weights > 0, block.weights * boost, 0)
         # The largest ratio of odds to an exponential draw falls to a row in proportion to its odds.
         uniforms = hashed_uniforms(key, first_row + numbers.astype(jnp.uint32))

@@ -18,6 +18,7 @@ from jaxprob.core.titles import titled
 from jaxprob.core.tracing import rearranged, require_concrete
 from jaxprob.core.types import AnyArray, Flag, Integer
 from jaxprob.core.verbs import verb
+from jaxprob.data.padding import with_padded_rows
 from jaxprob.data.resampling import effective_size
 from jaxprob.data.rows import Rows
 from jaxprob.data.whitening import whiten
@@ -181,7 +182,7 @@ class _UnscoredFit(Fit):
     @property
     @verb
     def log_likelihood(self) -> Array:
-        return _own_likelihood(titled(self.model, {})._padded())
+        return _own_likelihood(with_padded_rows(titled(self.model, {})))
 
     @property
     @verb

@@ -18,7 +18,7 @@ from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.support import Support
 from jaxprob.core.tracing import rearranged
 from jaxprob.core.verbs import verb
-from jaxprob.data.padding import capacity_for, padded
+from jaxprob.data.padding import capacity_for, padded, with_padded_rows
 from jaxprob.density.kernels import KERNELS, draw_noise
 from jaxprob.density.sums import KernelSum
 from jaxprob.numerics.draws import pick
@@ -157,7 +157,7 @@ def leave_one_out(model: KDE) -> Array:
     checked = checked_model(model)
     if not isinstance(checked, KDE):
         raise TypeError(f"leave_one_out takes a KDE, not a {type(model).__name__}")
-    scores = _leave_one_out(checked._padded())
+    scores = _leave_one_out(with_padded_rows(checked))
     return rearranged(lambda padded_scores: padded_scores[: len(checked.points)], scores)
 
 

@@ -23,7 +23,7 @@ from jaxprob.core.errors import (
     warn,
     whole_number,
 )
-from jaxprob.core.family import TOL, Family
+from jaxprob.core.family import Family
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_em_family, checked_origin
 from jaxprob.core.programs import program
@@ -44,7 +44,7 @@ from jaxprob.inference.simulation import simulator
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 from jaxprob.numerics.units import unit_of
 from jaxprob.solvers import options
-from jaxprob.solvers.em import fit_data
+from jaxprob.solvers.fit_data import fit_data
 from jaxprob.solvers.fitting import rows_for_start
 from jaxprob.solvers.provenance import Provenance
 from jaxprob.solvers.reporting import report
@@ -131,7 +131,7 @@ def bootstrap(
     *,
     weights: ArrayLike | None = None,
     labels: ArrayLike | None = None,
-    restarts: int = 1,
+    restarts: int | None = None,
     hard: options.HardOption = False,
     max_steps: int = options.MAX_STEPS,
     tol: float | None = None,
@@ -169,11 +169,7 @@ def bootstrap(
     provenance.require_as_made(family)
     origin = family.model if isinstance(family, Fit) else family
     if isinstance(origin, Model):
-        origin, tol, hardness = (
-            checked_origin(origin, restarts),
-            TOL if tol is None else tol,
-            options.hardness(hard),
-        )
+        origin, hardness = checked_origin(origin, restarts), options.hardness(hard)
         rows, components = load_rows(origin, given).compact(), origin._classes() or 1
     else:
         tol, hardness = options.tolerance(origin, tol), options.hardness(hard, origin)
@@ -263,7 +259,7 @@ def _refit_all(
     if family is None:
         # A resample gains only a few nats, however many rows it has, and must gain them all.
         tol = settings.tol * jnp.minimum(_MOST_WEIGHT_OF_TOLERANCE / effective_size(rows), 1)
-        settings = dataclasses.replace(settings, restarts=np.int32(1), has_restarts=False, tol=tol)
+        settings = dataclasses.replace(settings.once(), tol=tol)
 
     def refit(drawn: Rows) -> Fit:
         # The factor is no count of rows, so it comes after the draw.

@@ -1,6 +1,5 @@
 """Whether a larger family fits better than chance would have it, by the parametric bootstrap."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -27,7 +26,7 @@ from jaxprob.data.rows import Rows
 from jaxprob.data.sequences import unpacked
 from jaxprob.inference.simulation import simulator
 from jaxprob.solvers import options
-from jaxprob.solvers.em import fit_data
+from jaxprob.solvers.fit_data import fit_data
 from jaxprob.solvers.fitting import rows_for_start
 from jaxprob.solvers.provenance import Provenance
 from jaxprob.solvers.reporting import report
@@ -66,7 +65,7 @@ def likelihood_ratio_test(
     resamples: int = 199,
     *,
     covariates: ArrayLike | None = None,
-    restarts: int = 5,
+    restarts: int | None = None,
     max_steps: int = options.MAX_STEPS,
     tol: float | None = None,
     batch_size: int | None = None,
@@ -121,7 +120,7 @@ class _Problem(NamedTuple):
 @program
 def _simulate(problem: _Problem, data: list[Rows], count: int, batch_size: int | None) -> Any:
     key, null, larger, settings = problem
-    once = dataclasses.replace(settings, restarts=np.int32(1), has_restarts=False)
+    once = settings.once()
     draw = simulator(null, data[0])
 
     def of_number(number: Array) -> tuple[Array, Array]:

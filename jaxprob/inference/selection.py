@@ -30,14 +30,17 @@ from jaxprob.data.rows import Rows
 from jaxprob.inference.adjustments import unadjusted
 from jaxprob.inference.classes import classification
 from jaxprob.inference.criteria import parameter_count, penalty, require_parameters, total_score
+from jaxprob.inference.ranking import Rank, ranked_fit
 from jaxprob.solvers import options
-from jaxprob.solvers.em import fit_data
+from jaxprob.solvers.fit_data import fit_data
 from jaxprob.solvers.fitting import rows_for_start
 from jaxprob.solvers.provenance import Provenance
 from jaxprob.solvers.reporting import report
 
 # Mixtures of up to so many components share programs, and then those up to each power of four.
 _SHARED_COMPONENTS = 16
+# Of more families than this, all get a brief search, and then the best so many a whole one.
+_CONTENDERS = 8
 _PRINTED = {
     "log-likelihood": ("log_likelihood", "{:.2f}"),
     "parameters": ("parameters", "{:g}"),
@@ -119,6 +122,13 @@ class Selection:
         )
 
 
+class _Entry(NamedTuple):
+    rank: Rank
+    candidate: Candidate
+    family: Family
+    fit: Fit
+
+
 @verb
 def select(
     key: Array,
@@ -129,7 +139,7 @@ def select(
     folds: int = 5,
     weights: ArrayLike | None = None,
     labels: ArrayLike | None = None,
-    restarts: int = 5,
+    restarts: int | None = None,
     hard: options.HardOption = False,
     max_steps: int = options.MAX_STEPS,
     tol: float | None = None,
@@ -140,7 +150,8 @@ def select(
 ) -> Selection:
     """Fit each family to `x`, and rank them. Lower scores are better.
 
-    A fit on the variance floor has an inflated likelihood, so it ranks after those that are not.
+    A component that is narrow around a few rows or values inflates the likelihood. That gain counts
+    for nothing in the ranking, and the status of a fit that loses its place by this says so.
     The winner decides the shape of the result, so `select` cannot itself be traced.
 
     Args:
@@ -180,17 +191,26 @@ def select(
             raise ValueError(f"{len(rows)} row(s) are too few to fit {family} in {folds} folds")
 
     provenance = Provenance.of(None, given, unlabelled_weight)
-    entries = []
-    with jax.core.eval_context(), progress_bar(progress, total=len(every), unit=" families") as bar:
-        for (name, family), its_settings in zip(named, settings, strict=True):
-            bar.set_postfix_str(name)
-            rows = data[_kind_of_data(family)]
-            shared = _sharing_programs(family, every, rows) if rows.is_small else family
-            fit_to = partial(fit_data, key, shared, settings=its_settings, hard=hardness)
-            fit, candidate = _scored(name, fit_to, rows, provenance, criterion, folds, key)
-            entries.append((candidate, family, fit))
-            bar.update()
-    table, ranked, fits = zip(*sorted(entries, key=lambda entry: _rank(entry[0])), strict=True)
+
+    def entry(place: int, is_brief: bool) -> _Entry:
+        (name, family), rows = named[place], data[_kind_of_data(every[place])]
+        bar.set_postfix_str(name)
+        its_settings = dataclasses.replace(settings[place], is_brief=np.bool_(is_brief))
+        shared = _sharing_programs(family, every, rows) if rows.is_small else family
+        fit_to = partial(fit_data, key, shared, settings=its_settings, hard=hardness)
+        fit, rank = ranked_fit(key, shared, rows, its_settings, hardness, criterion)
+        fit, candidate = _scored(name, fit, fit_to, rows, provenance, criterion, folds, key)
+        bar.update()
+        return _Entry(rank._replace(score=rank.score + candidate.score), candidate, family, fit)
+
+    contenders = _CONTENDERS * (restarts is None and len(every) > _CONTENDERS)
+    total = len(every) + contenders
+    with jax.core.eval_context(), progress_bar(progress, total=total, unit=" families") as bar:
+        entries = [entry(place, is_brief=contenders > 0) for place in range(len(every))]
+        for place in sorted(range(len(every)), key=lambda at: entries[at].rank.order)[:contenders]:
+            entries[place] = entry(place, is_brief=False)
+    _, table, ranked, fits = zip(*sorted(entries, key=lambda each: each.rank.order), strict=True)
+    table = _with_spurious_marked(table)
     report(fits[0], settings[-1], data[_kind_of_data(ranked[0])])
     return Selection(criterion, table, ranked, fits)
 
@@ -255,6 +275,7 @@ def _sharing_programs(family: Family, families: list[Family], rows: Rows) -> Fam
 
 def _scored(
     name: str,
+    fit: Fit,
     fit_to: Callable[[Rows], Fit],
     rows: Rows,
     provenance: Provenance,
@@ -262,7 +283,6 @@ def _scored(
     folds: int,
     key: Array,
 ) -> tuple[Fit, Candidate]:
-    fit = fit_to(rows)
     padded = fit.model
     if isinstance(padded, Padded):
         fit = fit._replace(model=jax.device_put(unadjusted(on_host(padded))))
@@ -314,8 +334,18 @@ def as_call(value: object) -> str:
     return f"{type(value).__name__}({', '.join(arguments)})"
 
 
-def _rank(candidate: Candidate) -> tuple[bool, bool, float]:
-    return not math.isfinite(candidate.score), Status.ON_FLOOR in candidate.status, candidate.score
+def _with_spurious_marked(table: tuple[Candidate, ...]) -> tuple[Candidate, ...]:
+    """Those that stand after one of a worse score, if nothing else says why."""
+    worst, said = (
+        np.maximum.accumulate([row.score for row in table]),
+        Status.ON_FLOOR | Status.WEAK_PRIOR,
+    )
+    return tuple(
+        row._replace(status=row.status | Status.SPURIOUS)
+        if row.score < bar and not row.status & said
+        else row
+        for row, bar in zip(table, worst, strict=True)
+    )
 
 
 def _held_out_total(key: Array, fit_to: Callable[[Rows], Fit], rows: Rows, folds: int) -> float:

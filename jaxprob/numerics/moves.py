@@ -51,7 +51,7 @@ def improve(points: Points, members: Array, k: Any) -> Array:
         failures = (now.failures + ~is_split) * ~is_better
         centers, group, _ = choose(is_split, found, best)
         members = points.members(group, len(slot))
-        sizes, axes = members.sum(1), _longest_axes(points, centers, group, members)
+        sizes, axes = members.sum(1), longest_axes(points, centers, group, members)
         gains = jnp.where(is_own, _GAIN_OF_A_SPLIT * (axes**2).sum(1), -jnp.inf)
         costs = jnp.where(
             is_used & is_free, _merging_costs(centers, sizes, is_used, is_free), jnp.inf
@@ -91,7 +91,7 @@ def _drop(centers: Array, costs: Array, is_own: Array, is_spare: Array) -> Array
     return jnp.where(is_vacant[:, None], centers[pairs.argmax(1)], centers)
 
 
-def _longest_axes(points: Points, centers: Array, group: Array, members: Array) -> Array:
+def longest_axes(points: Points, centers: Array, group: Array, members: Array) -> Array:
     """Each group's first principal axis, as long as the root of the scatter along it."""
     deviations = (points.parts[0].T - centers[group]) * points.parts[1].T
     tiny = jnp.finfo(members.dtype).tiny

@@ -51,8 +51,10 @@ class _Ridged(Gaussian):
 class GaussianMixture(DensityMixture):
     """scikit-learn's `GaussianMixture`, which also takes NaN in `X`, and `sample_weight`.
 
-    `init_params` of `"kmeans"` and `"k-means++"` both give the start of `jaxprob.init`, and both
-    random ones move its means to random rows. Set `reg_covar=0` for a fit that follows the units.
+    With the default `n_init` and no start of your own, EM goes on from what the search of
+    `jaxprob.fit` finds. Otherwise `init_params` of `"kmeans"` and `"k-means++"` both give the start
+    of `jaxprob.init`, and both random ones move its means to random rows. Set `reg_covar=0` for a
+    fit that follows the units.
 
     Attributes:
         weights_, means_, covariances_, precisions_, precisions_cholesky_: as in scikit-learn.
@@ -72,7 +74,7 @@ class GaussianMixture(DensityMixture):
     tol: float = 1e-3
     reg_covar: float = 1e-6
     max_iter: int = 100
-    n_init: int = 1
+    n_init: int | None = None
     init_params: str = "kmeans"
     weights_init: Any = None
     means_init: Any = None
@@ -131,6 +133,11 @@ class GaussianMixture(DensityMixture):
 
     def _restarts(self) -> int:
         return 1 if self._is_warm() else super()._restarts()
+
+    def _searches(self) -> bool:
+        given = self.weights_init, self.means_init, self.precisions_init
+        is_usual = self.init_params == "kmeans" and all(part is None for part in given)
+        return is_usual and super()._searches()
 
     def _start(self, usual: Starter, x: np.ndarray, weights: Any, random: Any) -> Mixture:
         if self._is_warm():

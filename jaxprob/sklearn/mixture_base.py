@@ -32,6 +32,7 @@ from jaxprob.sklearn.base import (
 from jaxprob.solvers import options
 from jaxprob.solvers.driver import solve
 from jaxprob.solvers.em import em_solver
+from jaxprob.solvers.fit_data import fit_data
 from jaxprob.solvers.fitting import rows_for_start
 from jaxprob.solvers.starts import starts
 
@@ -46,7 +47,11 @@ class MixtureEstimator(Estimator):
         return usual()
 
     def _restarts(self) -> int:
-        return whole_number("n_init", self.n_init, 1)
+        return 1 if self.n_init is None else whole_number("n_init", self.n_init, 1)
+
+    def _searches(self) -> bool:
+        """Whether the one start is the best that the search of `jaxprob.fit` finds."""
+        return self.n_init is None and self.max_iter > 0 and self.tol > 0
 
     @verb
     def _fit_mixture(
@@ -67,7 +72,16 @@ class MixtureEstimator(Estimator):
             rows = rows_for_start(
                 family, Block(x, weights=weights, labels=labels), unlabelled_weight
             )
-            usual = cache(partial(starts, key, family, rows))
+
+            @cache
+            def usual() -> Callable[[np.int32], Any]:
+                is_decided = labels is not None and (labels >= 0).all()
+                if not self._searches() or (
+                    is_decided and family._components() == family._classes()
+                ):
+                    return starts(key, family, rows)
+                search = options.settings(steps, None, None, bool(self.verbose))
+                return lambda _: fit_data(key, family, rows, search).model
 
             def init(restart: np.int32) -> Mixture:
                 return checked_model(self._start(lambda: usual()(restart), x, weights, random))

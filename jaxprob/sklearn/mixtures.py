@@ -54,7 +54,7 @@ class BernoulliMixture(DensityMixture):
     binarize: float | None = 0.0
     tol: float = 1e-3
     max_iter: int = 100
-    n_init: int = 1
+    n_init: int | None = None
     random_state: Any = None
     verbose: int = 0
 
@@ -102,7 +102,7 @@ class MixtureClassifier(ClassifierMixin, MixtureEstimator):
     unlabelled_weight: float = 1.0
     tol: float = 1e-6
     max_iter: int = 1000
-    n_init: int = 1
+    n_init: int | None = None
     random_state: Any = None
     verbose: int = 0
 
@@ -188,7 +188,7 @@ class MixtureImputer(OneToOneFeatureMixin, TransformerMixin, MixtureEstimator):
     sample_posterior: bool = False
     tol: float = 1e-6
     max_iter: int = 1000
-    n_init: int = 1
+    n_init: int | None = None
     random_state: Any = None
     verbose: int = 0
 

@@ -13,6 +13,7 @@ products take the second part.
 
 import functools
 import operator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -27,18 +28,24 @@ from jaxprob.core.programs import light_program
 from jaxprob.core.pytree import stack, unstack, working_dtype
 from jaxprob.core.result import Diagnostics, Fit
 from jaxprob.core.solver import Solver, Step
-from jaxprob.core.tracing import certainly, namespace, on_host, possibly
-from jaxprob.core.types import Flag, Number
+from jaxprob.core.tracing import certainly, namespace, on_host, possibly, select, switch
+from jaxprob.core.types import Flag
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.draws import scramble
 from jaxprob.numerics.lbfgs import Curvature
 from jaxprob.numerics.linalg import matmul
+from jaxprob.solvers.options import Tolerance
+from jaxprob.solvers.scoring import Scoring, Spectrum
+
+RETREAT = 0.01
+"""A sample's fit takes on this share of a start, in which no level is unseen and no variance 0."""
 
 _PAIRS, _MOST_REMEMBERED = 8, 2**24
 # EM is quick while each gain is below this share of the last, from a first of so many tolerances.
 _QUICK_RATIO, _CLEAR_GAIN = 0.4, 30.0
 # The trust region: how far a trial may go beyond the step of EM, in lengths of that step.
 _FIRST_RADIUS, _GROWTH, _SHRINKAGE, _LEAST_RADIUS = 4.0, 3.0, 0.25, 0.5
+_FIRST_SCORED_RADIUS, _MOST_RADIUS = 32.0, 1e6
 # The gradient may lie along a direction not yet seen, in which EM has so many steps' gains left.
 _UNSEEN_STEPS = 8.0
 # In units of the machine epsilon: a pass's rounding, its factor at low precision, and a null step.
@@ -66,51 +73,80 @@ class _Pace(NamedTuple):
 class _Memory(NamedTuple):
     is_first: Array  # there is no best point yet
     is_plain: Array  # the trial is EM's own step, which needs no safeguard
+    is_retried: Array  # it is EM's step from a trial that failed
     reach: Array  # how far beyond that it lies
     radius: Array
     best: _Point
     curvature: Curvature
 
 
+class _Scored(NamedTuple):
+    """What `Scoring` last gave, and how many steps ago."""
+
+    spectrum: Spectrum
+    age: Any
+
+
 class _Iterate(NamedTuple):
-    trial: Any
-    start: Any
+    trial: Model
+    start: Model | None  # if the result retreats towards it
     pace: _Pace
     memory: _Memory
+    scored: _Scored | None
 
 
-def accelerated(solver: Solver, tol: Number, retreat: float = 0.0) -> Solver:
+def model_of(iterate: "Model | _Iterate") -> Model:
+    """That of EM's iterate, accelerated or not."""
+    return iterate.trial if isinstance(iterate, _Iterate) else iterate
+
+
+def accelerated(solver: Solver, tolerance: Tolerance, share: float = 0.0) -> Solver:
     """`solver`, whose iterate is a model and whose step is EM's. At `tol=0` it takes plain steps.
 
-    The result is moved back towards its start by the share `retreat` of the way.
+    The result retreats towards its start by that `share` of the way.
     """
 
+    def init(start: Any) -> _Iterate:
+        begun = _begin(solver.init(start), solver.scoring)
+        return begun._replace(start=begun.trial if share else None)
+
     def finalise(fit: Fit) -> Fit:
-        model = _retreat(fit.model.trial, fit.model.start, retreat) if retreat else fit.model.trial
+        model = retreat(fit.model.trial, fit.model.start, share) if share else fit.model.trial
         return solver.finalise(fit._replace(model=model))
 
     return solver._replace(
-        init=lambda restart: _begin(solver.init(restart)),
-        step=Partial(_step, solver.step, tol),
+        init=init,
+        step=Partial(_step, solver.step, solver.scoring, tolerance),
         finalise=finalise,
         can_accelerate=False,
     )
 
 
-def _begin(start: Model) -> _Iterate:
+def _begin(start: Model, scoring: Scoring | None) -> _Iterate:
     """On the host it is all NumPy, and compiles nothing."""
     size, dtype = sum(leaf.size for leaf in jax.tree.leaves(start)), working_dtype()
-    pairs = int(np.clip(_MOST_REMEMBERED // size, 1, _PAIRS))
+    scoring = scoring if scoring is not None and scoring.suits(size) else None
+    # Beside the curvature of the scores, old pairs only mislead.
+    pairs = 1 if scoring else int(np.clip(_MOST_REMEMBERED // size, 1, _PAIRS))
     xp = namespace()
     zero, none, yes = xp.zeros((), dtype), xp.int32(0), xp.bool_(True)
     flat, curvature = xp.zeros(size, dtype), Curvature.blank(pairs, 2 * size, dtype, xp)
     best = _Point(flat, flat, curvature.moves[0], zero, zero, Diagnostics(none, none, none), ~yes)
-    memory = _Memory(yes, yes, zero, zero + _FIRST_RADIUS, best, curvature)
-    return _Iterate(start, start, _Pace(yes, zero - np.inf, zero + np.inf), memory)
+    radius = _FIRST_SCORED_RADIUS if scoring else _FIRST_RADIUS
+    memory = _Memory(yes, yes, ~yes, zero, zero + radius, best, curvature)
+    scored = None
+    if scoring:
+        scored = _Scored(
+            Spectrum(xp.zeros((2 * size, size), dtype), flat + 1),
+            xp.int32(scoring.period(size) - 1),
+        )
+    return _Iterate(start, None, _Pace(yes, zero - np.inf, zero + np.inf), memory, scored)
 
 
 @light_program
-def _retreat(model: Model, start: Model, share: float) -> Model:
+def retreat(model: Model, start: Model, share: float) -> Model:
+    """`model`, moved back towards `start` by this share of the way."""
+
     def blend(fitted: Array, other: Array) -> Array:
         return jnp.where(jnp.isfinite(fitted), fitted + share * _difference(other, fitted), other)
 
@@ -118,15 +154,24 @@ def _retreat(model: Model, start: Model, share: float) -> Model:
     return unstack(blended._moved(jax.tree.map(jnp.zeros_like, blended)))
 
 
-def _step(step: Partial, tol: Number, now: _Iterate, needs_full_precision: Flag) -> Step:
+def _step(
+    step: Partial,
+    scoring: Scoring | None,
+    tolerance: Tolerance,
+    now: _Iterate,
+    needs_full_precision: Flag,
+) -> Step:
     found = step(now.trial, needs_full_precision)
-    pace = _pace(now, found, tol)
+    pace, scored = _pace(now, found, tolerance, now.scored is not None), now.scored
     if certainly(pace.is_quick):
         return found._replace(following=now._replace(trial=found.following, pace=pace))
+    if scoring is not None and scored is not None:
+        scored = _rescored(scoring, scored, now.trial, found, pace.is_quick)
+    known = now.memory, scored and scored.spectrum, found._replace(statistics=None)
     trial, best, memory, left = _extrapolate(
-        now.trial, now.memory, found, tol, pace.is_quick, needs_full_precision
+        now.trial, *known, tolerance, pace.is_quick, needs_full_precision
     )
-    later, point = _Iterate(trial, now.start, pace, memory), memory.best
+    later, point = _Iterate(trial, now.start, pace, memory, scored), memory.best
     return found._replace(
         objective=point.objective,
         log_likelihood=point.log_likelihood,
@@ -138,7 +183,21 @@ def _step(step: Partial, tol: Number, now: _Iterate, needs_full_precision: Flag)
     )
 
 
-def _pace(now: _Iterate, found: Step, tol: Number) -> _Pace:
+def _rescored(
+    scoring: Scoring, last: _Scored, model: Model, found: Step, is_quick: Flag
+) -> _Scored:
+    age = last.age + ~is_quick
+    is_due = age > scoring.period(len(last.spectrum.shares))
+
+    def renewed() -> Spectrum:
+        return select(is_due, scoring.spectrum(model, found.statistics), last.spectrum)
+
+    return _Scored(
+        switch(is_due, [lambda: last.spectrum, renewed]), select(is_due, 0 * age + 1, age)
+    )
+
+
+def _pace(now: _Iterate, found: Step, tolerance: Tolerance, is_scored: bool) -> _Pace:
     """In NumPy on the host."""
     last = on_host(now.pace)
     if not possibly(last.is_quick):
@@ -147,8 +206,10 @@ def _pace(now: _Iterate, found: Step, tol: Number) -> _Pace:
     with np.errstate(invalid="ignore"):
         gain = abs(objective - last.objective)
         is_quick = (gain <= _QUICK_RATIO * last.gain) | (last.objective == -np.inf)
-        # A small first gain may be that of a plateau, unless the model has stopped.
-        is_doubtful = (last.gain == np.inf) & (gain <= _CLEAR_GAIN * tol * weight)
+        # A small first gain may be that of a plateau, and on large data any small gain may hide a
+        # long climb. Neither can if the model has stopped.
+        is_doubtful = (last.gain == np.inf) | is_scored | tolerance.is_absolute(weight)
+        is_doubtful &= gain <= _CLEAR_GAIN * tolerance.relative * weight
         if possibly(is_doubtful):
             stopped = jax.tree.map(_has_stopped, *on_host((now.trial, found.following)))
             is_quick &= ~is_doubtful | functools.reduce(operator.and_, jax.tree.leaves(stopped))
@@ -169,15 +230,16 @@ def _difference(new: Array, old: Array) -> Array:
 def _extrapolate(
     model: Model,
     now: _Memory,
+    spectrum: Spectrum | None,
     found: Step,
-    tol: Number,
+    tolerance: Tolerance,
     is_quick: Array,
     needs_full_precision: Flag,
 ) -> tuple[Model, Model, _Memory, Array]:
     """Judge the trial `model`. Gives the next, the best, the memory, and the gain that is left."""
     flat, unravel = ravel_pytree(stack(model))
     following, old, size = ravel_pytree(found.following)[0], now.best, len(flat)
-    eps = jnp.finfo(flat.dtype).eps
+    eps, tol = jnp.finfo(flat.dtype).eps, tolerance.of(found.weight) / found.weight
     is_low_precision = jnp.asarray(found.is_low_precision)
     slack = eps * _ROUNDING * jnp.where(is_low_precision | old.is_low_precision, _LOW_PRECISION, 1)
 
@@ -212,8 +274,21 @@ def _extrapolate(
     is_concave = ~now.is_first & (bend > least_bend) & (bend < jnp.inf)
     measured = slice(size, None)
     curvature = choose(is_concave, now.curvature.learn(move, fall, measured), now.curvature)
-    extra = curvature.step(best.gradient, measured=measured) - best.gradient
-    both = jnp.stack([best.gradient[size:], extra[size:]])
+    was_cut = ~now.is_plain & ((now.reach >= now.radius) | (spectrum is not None))
+    radius = now.radius * jnp.where(was_cut, _GROWTH, 1)
+    radius = jnp.where(is_kept, jnp.minimum(radius, _MOST_RADIUS), now.reach * _SHRINKAGE)
+    if spectrum is None:
+        whole = extra = curvature.step(best.gradient, measured=measured) - best.gradient
+    else:
+        radius = jnp.where(
+            is_kept, radius, jnp.minimum(now.radius, _GROWTH * now.reach) * _SHRINKAGE
+        )
+        whole, extra = (
+            curvature.step(best.gradient, partial(spectrum.scored, damping=damping), measured)
+            - best.gradient
+            for damping in (0.0, 1 / radius)
+        )
+    both = jnp.stack([best.gradient[size:], whole[size:]])
     squared, overlap = matmul(both, both[0])
     left = (squared + overlap) / 2 + _UNSEEN_STEPS * squared
     # With no curvature to go by, go on the same way, further each time.
@@ -223,8 +298,6 @@ def _extrapolate(
     left += jnp.where(is_flat & (least_bend > 0), unseen, 0)
     left = jnp.where((squared > noise**2) & ~is_quick, jnp.where(now.is_first, jnp.inf, left), 0)
 
-    was_cut = ~now.is_plain & (now.reach >= now.radius)
-    radius = jnp.where(is_kept, now.radius * jnp.where(was_cut, _GROWTH, 1), now.reach * _SHRINKAGE)
     reach = jnp.sqrt((extra[size:] ** 2).sum() / squared)
     is_lost = ~(radius >= _LEAST_RADIUS)
     # A fit ends on a step of EM, which puts the model on its floors and gives its diagnostics.
@@ -235,6 +308,19 @@ def _extrapolate(
     plain = unravel(best.following)
     beyond = plain._moved(unravel(extra[:size] * jnp.minimum(radius / reach, 1)))
     trial = unstack(choose(is_plain, plain, beyond))
-    later = _Memory(is_quick, is_plain, jnp.minimum(reach, radius), radius, best, curvature)
+    later = _Memory(
+        is_quick,
+        is_plain,
+        now.is_retried & False,
+        jnp.minimum(reach, radius),
+        radius,
+        best,
+        curvature,
+    )
+    if spectrum is not None:
+        # Off a curved ridge, the trial's own step of EM may win back more than was lost.
+        is_retried = ~is_kept & ~now.is_retried & is_sound & (gain + products[0, 0] / 2 > 0)
+        trial = choose(is_retried, found.following, trial)
+        later = choose(is_retried, now._replace(is_retried=is_retried), later)
     left = jnp.where(now.is_plain, jnp.maximum(left * found.weight, found.least_gain), jnp.inf)
     return trial, unstack(unravel(best.model)), later, left

@@ -20,15 +20,17 @@ from jaxprob.core.pytree import working_dtype
 from jaxprob.core.result import Fit, Status
 from jaxprob.core.solver import Solver, Step
 from jaxprob.core.tracing import is_tracing, on_host, require_concrete, select
-from jaxprob.core.types import Integer, Number
+from jaxprob.core.types import Flag, Integer, Number
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import zeros_like_result
+from jaxprob.numerics.branching import choose, max_over_batch
 from jaxprob.solvers.acceleration import accelerated
 from jaxprob.solvers.checkpoint import Checkpoint
-from jaxprob.solvers.options import Settings
-from jaxprob.solvers.state import Best, Run, SolverState
+from jaxprob.solvers.options import Settings, Tolerance
+from jaxprob.solvers.restarts import Best, Restarts
+from jaxprob.solvers.state import Run, SolverState
 
 # Short steps go several to a call: at first this many, and then as many as fit in this time.
 _FIRST_BURST, _LONGEST_BURST, _BURST_SECONDS = 64, 256, 0.1
@@ -46,7 +48,7 @@ def solve(make: Callable[[Any], Solver], data: Data, settings: Settings) -> Fit:
     if is_one_program(data, settings):
         return _solve_traced(make, data, settings)
     with outside_traces(make, data, settings):
-        solver = _prepared(make(data), settings)
+        solver = prepared(make(data), settings)
         return jax.device_put(run(solver, settings, Checkpoint.of(settings, make, data)))
 
 
@@ -57,9 +59,9 @@ def run(solver: Solver, settings: Settings, checkpoint: Checkpoint | None = None
     return solver.finalise(_best_from_host(solver, settings, checkpoint or Checkpoint()))
 
 
-def _prepared(solver: Solver, settings: Settings) -> Solver:
+def prepared(solver: Solver, settings: Settings) -> Solver:
     return (
-        accelerated(solver, settings.tol)
+        accelerated(solver, settings.tolerance)
         if solver.can_accelerate and settings.accelerate
         else solver
     )
@@ -78,11 +80,12 @@ def outside_traces(*arguments: Any) -> Iterator[None]:
 
 
 def _take_step(
-    step: StepFunction, iterate: Any, state: SolverState, tol: Number, max_steps: Integer
+    step: StepFunction, iterate: Any, state: SolverState, tol: Tolerance, max_steps: Integer
 ) -> tuple[Any, SolverState]:
     now = step(iterate, state.needs_full_precision(max_steps))
     with np.errstate(invalid="ignore", over="ignore"):
-        state = state.advance(on_host(now._replace(following=None, current=None)), tol, max_steps)
+        figures = on_host(now._replace(following=None, current=None, statistics=None))
+        state = state.advance(figures, tol, max_steps)
     current = iterate if now.current is None else now.current
     return select(state.is_done, current, now.following), state
 
@@ -108,7 +111,7 @@ def _take_steps(
 
 @reduces_rows
 def _solve_traced(make: Callable[[Rows], Solver], rows: Rows, settings: Settings) -> Fit:
-    fit = run(_prepared(make(rows), settings), settings)
+    fit = run(prepared(make(rows), settings), settings)
     if rows.is_valid is None:
         return fit
     model, total, history = rows.unless_invalid((fit.model, fit.log_likelihood, fit.history))
@@ -121,26 +124,38 @@ def _solve_traced(make: Callable[[Rows], Solver], rows: Rows, settings: Settings
     )
 
 
-def _best_in_trace(solver: Solver, settings: Settings) -> Fit:
-    first = np.int32(0)
+def _restarts(solver: Solver, settings: Settings) -> Restarts:
+    return solver.search or Restarts(1 if solver.has_one_start else settings.restarts, settings.tol)
 
-    def run_one(restart: Integer) -> Run:
-        begun = solver.init(restart), SolverState.begin()
-        limits = settings.tol, settings.max_steps, settings.max_steps + 1
+
+def _best_in_trace(solver: Solver, settings: Settings) -> Fit:
+    first, plan = np.int32(0), _restarts(solver, settings)
+
+    @jax.jit
+    def run_from(start: Any, bar: Number, is_over: Flag) -> Run:
+        begun = solver.init(start), SolverState.begin(bar)._replace(is_done=is_over)
+        limits = settings.tolerance, settings.max_steps, settings.max_steps + 1
         return _take_steps(solver.step, *begun, limits, settings.history + 1)
 
-    if settings.has_restarts and not solver.has_one_start:
-        # Restarts run in turn, so that each takes only the steps it needs.
-        once = jax.jit(run_one)
-        best = loops.fori_loop(
-            first,
-            settings.restarts,
-            lambda restart, best: best.including(once(restart), settings.tol),
-            Best(zeros_like_result(once, first), first, first),
-        )
-    else:
-        best = Best(run_one(first), 1, 1)
-    return best.as_fit()
+    def first_run() -> Run:
+        return run_from(plan.start(first, None), working_dtype().type(-np.inf), np.False_)
+
+    if not solver.search and (solver.has_one_start or not settings.has_restarts):
+        return Best(first_run(), 1, 1).as_fit()
+
+    # Restarts run in turn, so that each takes only the steps it needs. Under `vmap` the whole batch
+    # goes through the same numbers, and those that have finished stand still.
+    def take(state: tuple[Array, Best]) -> tuple[Array, Best]:
+        number, best = state
+        is_over = jnp.asarray(plan.is_over(best))
+        run = run_from(plan.start(number, best), working_dtype().type(0) + plan.bar(best), is_over)
+        return number + 1, choose(is_over, best, plan.including(best, run, number))
+
+    def goes_on(state: tuple[Array, Best]) -> Array:
+        return max_over_batch(jnp.logical_not(plan.is_over(state[1])))
+
+    nothing = Best(zeros_like_result(first_run), first, first, plan.first_notes())
+    return loops.while_loop(goes_on, take, (first, nothing))[1].as_fit()
 
 
 class _Progress(NamedTuple):
@@ -151,24 +166,29 @@ class _Progress(NamedTuple):
 
 
 def _best_from_host(solver: Solver, settings: Settings, checkpoint: Checkpoint) -> Fit:
-    def begin(restart: int) -> Run:
+    plan = _restarts(solver, settings)
+
+    def begin(number: Integer, best: Best | None) -> Run:
         history = np.zeros(settings.history + 1, working_dtype())
-        return Run(solver.init(np.int32(restart)), SolverState.begin(), history)
+        iterate = solver.init(plan.start(np.int32(number), best))
+        return Run(iterate, SolverState.begin(plan.bar(best)), history)
 
     total = None if settings.wants_convergence else int(settings.max_steps)
     with progress_bar(settings.progress, total=total, unit=" steps", leave=None) as bar:
-        first, burst = begin(0), _FIRST_BURST
-        now = checkpoint.restore(_Progress(first, Best(first, np.int32(0), np.int32(0))))
+        first, burst = begin(0, None), _FIRST_BURST
+        nothing = Best(first, np.int32(0), np.int32(0), plan.first_notes())
+        now = checkpoint.restore(_Progress(first, nothing))
         try:
             while True:
                 bar.set_postfix(objective=f"{now.run.state.objective:.8g}", refresh=False)
                 bar.update(int(now.run.state.steps) - bar.n)
                 if now.run.state.is_done:
-                    best = now.best.including(now.run, settings.tol)
-                    if best.restarts >= settings.restarts or solver.has_one_start:
+                    best = plan.including(now.best, now.run, now.best.restarts)
+                    if plan.is_over(best):
                         return best.as_fit()
-                    now = _Progress(begin(best.restarts), best)
-                    bar.set_description(f"start {best.restarts + 1} of {settings.restarts}", False)
+                    now = _Progress(begin(best.restarts, best), best)
+                    of_all = "" if solver.search else f" of {settings.restarts}"
+                    bar.set_description(f"start {best.restarts + 1}{of_all}", False)
                     bar.reset()
                 began = time.monotonic()
                 now = now._replace(run=_continued(solver, now.run, settings, burst))
@@ -181,7 +201,7 @@ def _best_from_host(solver: Solver, settings: Settings, checkpoint: Checkpoint) 
 
 def _continued(solver: Solver, run: Run, settings: Settings, burst: int) -> Run:
     """After up to `burst` short steps, or one long one."""
-    limits, first = (settings.tol, settings.max_steps), run.state.steps
+    limits, first = (settings.tolerance, settings.max_steps), run.state.steps
     if solver.is_small:
         limits_of_burst = (*limits, np.int32(burst))
         iterate, *rest = _take_steps(solver.step, *run[:2], limits_of_burst, _LONGEST_BURST)

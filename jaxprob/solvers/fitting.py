@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from jaxprob.core.archive import FilePath
 from jaxprob.core.blocks import Block
 from jaxprob.core.errors import checked_key
-from jaxprob.core.family import TOL, Family
+from jaxprob.core.family import Family
 from jaxprob.core.model import M, Model
 from jaxprob.core.parameters import checked_em_family, checked_family, checked_model, checked_origin
 from jaxprob.core.result import Fit, Statistics
@@ -23,7 +23,8 @@ from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Stream
 from jaxprob.solvers import options
 from jaxprob.solvers.driver import outside_traces
-from jaxprob.solvers.em import fit_data, maximise
+from jaxprob.solvers.em import maximise
+from jaxprob.solvers.fit_data import fit_data
 from jaxprob.solvers.options import MAX_STEPS, HardOption
 from jaxprob.solvers.passes import expect
 from jaxprob.solvers.provenance import Provenance
@@ -39,7 +40,7 @@ def fit(
     *,
     weights: ArrayLike | None = None,
     labels: ArrayLike | None = None,
-    restarts: int = 1,
+    restarts: int | None = None,
     hard: HardOption = False,
     max_steps: int = MAX_STEPS,
     tol: float | None = None,
@@ -49,7 +50,7 @@ def fit(
     accelerate: bool | None = None,
     covariates: ArrayLike | None = None,
 ) -> Fit[M]:
-    """Fit a family to data: start, solve, and keep the best restart.
+    """Fit a family to data: search for its best optimum, and climb to the top of that.
 
     Args:
         key: a random key, for the starts.
@@ -59,8 +60,9 @@ def fit(
         weights: `(n,)`, at least 0. A whole number counts as that many copies of the row.
         labels: `(n,)`, the component of a mixture that each row came from, or -1. For an `hmm`,
             the state at each position.
-        restarts: how many starts to try. One that ends on the variance floor loses to one that
-            does not; then the higher objective wins.
+        restarts: by default a mixture or an `hmm` is searched, for as long as the problem needs.
+            A number makes that many starts of plain maximum likelihood. Then one that ends on the
+            variance floor loses to one that does not, and otherwise the higher objective wins.
         hard: `True` fills in each row's most likely component and missing values, and refits to
             those. It maximises the joint log-density of the rows so completed. `"assignments"` does
             that for the component alone, and still integrates the missing values out. For an
@@ -68,7 +70,8 @@ def fit(
         max_steps: the most steps for each restart. A step is one pass over the data.
         tol: stop when the last step's gain, and the gain that seems left, are below this for each
             unit of weight, or of an `hmm` each position. At 0, take exactly `max_steps` of plain
-            EM. The default is 1e-6; `ica` has rules of its own.
+            EM, from one start. The default is 1e-6, or less if that is needed to come within half a
+            nat of the maximum; `ica` has rules of its own.
         unlabelled_weight: a factor on the weight of the rows that have no label.
         progress: show a bar with the objective.
         checkpoint: a file to keep the state in. The same call goes on from it, if it exists.
@@ -78,7 +81,7 @@ def fit(
             by position as `x` is. None may be missing.
 
     >>> x = [0.0, 1.0, 2.0, np.nan, 10.0, 11.0, 12.0]
-    >>> fit = jp.fit(jax.random.key(0), jp.mixture(jp.gaussian(), 2), x, restarts=4)
+    >>> fit = jp.fit(jax.random.key(0), jp.mixture(jp.gaussian(), 2), x)
     >>> sorted(fit.model.components.mean.round(2).ravel().tolist())
     [1.0, 11.0]
     """
@@ -121,7 +124,7 @@ def init(
     labels: ArrayLike | None = None,
     covariates: ArrayLike | None = None,
 ) -> M:
-    """The model that `fit` starts from: k-means++ on standardised columns. Arguments are as there.
+    """The first start of `fit`: k-means++ on standardised columns. Arguments are as there.
 
     >>> jp.init(jax.random.key(0), jp.mixture(jp.poisson(), 2), [0, 1, 9, 11]).weights.shape
     (2,)
@@ -154,7 +157,7 @@ def em(
     labels: ArrayLike | None = None,
     hard: HardOption = False,
     max_steps: int = MAX_STEPS,
-    tol: float = TOL,
+    tol: float | None = None,
     unlabelled_weight: float = 1.0,
     progress: bool = False,
     checkpoint: FilePath | None = None,
@@ -187,10 +190,10 @@ def fit_stream(
     family: Family[M] | M,
     batches: Any,
     *,
-    restarts: int = 1,
+    restarts: int | None = None,
     hard: HardOption = False,
     max_steps: int = MAX_STEPS,
-    tol: float = TOL,
+    tol: float | None = None,
     unlabelled_weight: float = 1.0,
     progress: bool = False,
     checkpoint: FilePath | None = None,

@@ -10,7 +10,7 @@ from jax import Array
 from jax.tree_util import Partial
 from numpy.typing import ArrayLike
 
-from jaxprob.compose.grouping import group_rows
+from jaxprob.compose.grouping import Kind, View, features_of, group_rows
 from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.e_step import SOFT, EStep, Form
 from jaxprob.core.errors import checked_key, whole_number
@@ -129,7 +129,10 @@ def _solver(key: Array, start: Any, k: int, rows: Rows) -> Solver:
 
 
 def _seeds(key: Array, sample: Sample, k: int) -> Array:
-    return _means(sample.values, group_rows(key, _centred, sample, k, k, may_sphere=False))
+    features, restart = features_of(_centred, sample.block, sample.weights), sample.restart
+    kind = Kind(np.int32(View.SCALED), restart % 4 < 2)
+    members = group_rows(key, features, sample.weights, None, restart, k, k, kind)
+    return _means(sample.values, members)
 
 
 def _centred(block: Block, weights: Array) -> Array:

@@ -31,7 +31,8 @@ from jaxprob.numerics.branching import choose
 from jaxprob.numerics.logspace import ratio
 from jaxprob.solvers import options
 from jaxprob.solvers.driver import outside_traces
-from jaxprob.solvers.em import fit_data, safeguarded
+from jaxprob.solvers.em import safeguarded
+from jaxprob.solvers.fit_data import fit_data
 from jaxprob.solvers.passes import expect
 from jaxprob.solvers.provenance import Provenance
 
@@ -47,7 +48,7 @@ def fit_online(
     *,
     batch_size: int = 1024,
     decay: float = 0.7,
-    restarts: int = 1,
+    restarts: int | None = None,
     unlabelled_weight: float = 1.0,
     progress: bool = False,
 ) -> Fit[M]:
@@ -66,7 +67,7 @@ def fit_online(
         batches: as in `fit_stream`; an iterator also works.
         batch_size: the rows of a minibatch, whatever the sizes of the batches.
         decay: above 0.5 and at most 1. At 1 all rows count alike; lower forgets the start sooner.
-        restarts: how many starts to try on the first rows.
+        restarts: as in `fit`, on the first rows.
 
     The other arguments are as in `fit`.
 

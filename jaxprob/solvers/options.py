@@ -1,6 +1,7 @@
 """The options that all solvers share."""
 
-from typing import Any, Literal
+import dataclasses
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,19 +12,35 @@ from jaxprob.core.family import TOL, Family
 from jaxprob.core.fields import static
 from jaxprob.core.parameters import checked_family
 from jaxprob.core.pytree import pytree, working_dtype
-from jaxprob.core.tracing import certainly, is_traced, possibly
-from jaxprob.core.types import Number
+from jaxprob.core.tracing import certainly, is_traced, namespace, possibly
+from jaxprob.core.types import Flag, Number
 from jaxprob.numerics.limits import MOST_STEPS, require_size
 
 MAX_STEPS = 1000
 HardOption = bool | Literal["assignments"]
 
 
+# By default a fit goes on until less than this seems left to gain, in nats, however large the data.
+_NATS = 0.05
+
+
+class Tolerance(NamedTuple):
+    relative: Any  # for each unit of weight
+    nats: Any  # a bound on the whole
+
+    def of(self, weight: Number) -> Number:
+        return namespace().minimum(self.relative * weight, self.nats)
+
+    def is_absolute(self, weight: Number) -> Flag:
+        return self.relative * weight > self.nats
+
+
 @pytree
 class Settings:
-    """How to drive a solver. The first three are inputs, so changing them compiles nothing."""
+    """How to drive a solver. Changing what is not `static` compiles nothing."""
 
     tol: Any
+    nats: Any
     restarts: Any
     max_steps: Any
     history: int = static()  # the length of `Fit.history`: at least `max_steps`
@@ -31,6 +48,16 @@ class Settings:
     checkpoint: FilePath | None = static()
     has_restarts: bool = static()
     accelerate: bool = static()  # if the solver is EM
+    searches: bool = static()  # in place of a given number of restarts
+    is_brief: Any = np.False_  # a search makes only its fewest trials
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return Tolerance(self.tol, self.nats)
+
+    def once(self) -> "Settings":
+        """For one start."""
+        return dataclasses.replace(self, restarts=np.int32(1), has_restarts=False, searches=False)
 
     @property
     def wants_convergence(self) -> bool:
@@ -43,8 +70,8 @@ class Settings:
 
 def settings(
     max_steps: int = MAX_STEPS,
-    tol: Number = TOL,
-    restarts: int = 1,
+    tol: Number | None = TOL,
+    restarts: int | None = 1,
     progress: bool = False,
     checkpoint: FilePath | None = None,
     name: str = "max_steps",
@@ -53,16 +80,18 @@ def settings(
     """Checked `Settings`. `name` is what the caller's own argument for the steps is called."""
     steps = whole_number(name, max_steps, 1)
     require_size("the history", steps, MOST_STEPS, f"lower {name}")
+    nats, tol = (_NATS, TOL) if tol is None else (np.inf, tol)
     tol = tol if is_traced(tol) else working_dtype().type(non_negative("tol", tol))
-    starts = np.int32(whole_number("restarts", restarts, 1))
+    starts = np.int32(1 if restarts is None else whole_number("restarts", restarts, 1))
     one_of("accelerate", accelerate, (None, False, True))
     is_accelerated = (accelerate is None or bool(accelerate)) and possibly(tol > 0)
     options = steps, bool(progress), checkpoint, bool(starts > 1), is_accelerated
-    return Settings(tol, starts, np.int32(steps), *options)
+    searches = restarts is None and possibly(tol > 0)
+    return Settings(tol, working_dtype().type(nats), starts, np.int32(steps), *options, searches)
 
 
-def tolerance(family: Family, tol: Any) -> Any:
-    """`None` is the family's own."""
+def tolerance(family: Family, tol: float | None) -> float | None:
+    """`None` is the family's own, if it has one."""
     return checked_family(family)._tolerance() if tol is None else tol
 
 

@@ -15,6 +15,7 @@ from jaxprob.core.result import Statistics
 from jaxprob.core.tracing import on_host, select, shared_by_batch, switch
 from jaxprob.core.types import Flag
 from jaxprob.data.rows import Rows, maps_rows, reduces_rows
+from jaxprob.data.stream import Data
 
 # Up to this factor on rounding, an expanded form may still take the steps before the last ones.
 _TOLERABLE_CANCELLATION = 1024.0
@@ -32,6 +33,11 @@ def expect(
     """The E-step, and whether it has low precision."""
     limit = select(needs_full_precision, NEGLIGIBLE_CANCELLATION, _TOLERABLE_CANCELLATION)
     return _in_best_form(partial(_statistics, model, rows, hard), model, rows, hard, limit)
+
+
+def log_likelihood(model: HasEStep, data: Data, hard: Hard = SOFT) -> Any:
+    """By the programs that a step takes."""
+    return on_host(data.sum(lambda rows: expect(model, rows, hard)[0].log_likelihood))
 
 
 def for_each_row(model: HasEStep, rows: Rows, function: Callable[[EStep, Block], Any]) -> Any:

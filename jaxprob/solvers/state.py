@@ -1,18 +1,18 @@
-"""The state of one restart: the stopping rule, and how restarts are ranked.
+"""The state of one restart: the stopping rule, and how two restarts compare.
 
 All of it is scalar arithmetic that NumPy does on the host and JAX does inside a program.
 """
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxprob.core.pytree import working_dtype
-from jaxprob.core.result import Diagnostics, Fit, status_of
+from jaxprob.core.result import Diagnostics
 from jaxprob.core.solver import Step
 from jaxprob.core.tracing import namespace, select
 from jaxprob.core.types import Flag, Integer, Number
+from jaxprob.solvers.options import Tolerance
 
 # On the floor, rounding can exceed any tolerance. This many steps without a record end the fit.
 _PATIENCE = 10
@@ -20,6 +20,8 @@ _PATIENCE = 10
 _TIE = 1e-6
 # Restarts within so many tolerances of each other have reached the same optimum.
 _SAME_OPTIMUM = 30
+# After so many steps, a run is dropped if so many more at its pace would leave it behind its rival.
+_FEWEST_STEPS, _HOPEFUL_STEPS, _PACE_MEMORY = 6, 40, 0.6
 
 
 class SolverState(NamedTuple):
@@ -36,35 +38,41 @@ class SolverState(NamedTuple):
     is_finishing: Any
     converged: Any
     is_done: Any
+    bar: Any  # the objective of a rival
+    pace: Any  # about the gain of a recent step
 
     @classmethod
-    def begin(cls) -> "SolverState":
+    def begin(cls, bar: Number = -np.inf) -> "SolverState":
         zero, none, no = working_dtype().type(0), np.int32(0), np.False_
-        return cls(
-            Diagnostics(none, none, none), none, zero, zero, zero, zero, none, no, no, no, no
-        )
+        begun = Diagnostics(none, none, none), none, zero, zero, zero, zero, none, no, no, no, no
+        return cls(*begun, zero + bar, zero)
 
     def needs_full_precision(self, max_steps: Integer) -> Flag:
         """The last step, the test of convergence and the likelihood that is returned do."""
         return self.is_finishing | (self.steps >= max_steps - 1)
 
-    def advance(self, now: Step, tol: Number, max_steps: Integer) -> "SolverState":
+    def advance(self, now: Step, tolerance: Tolerance, max_steps: Integer) -> "SolverState":
         """The state after evaluating the iterate. Unless that ends the fit, a step is taken."""
-        gain = now.objective - self.objective
+        gain, tol = now.objective - self.objective, tolerance.relative
         # A start may break the constraints, and values of different precision do not compare.
         is_fresh = (self.steps <= 1) | (self.was_low_precision != now.is_low_precision)
         is_record = is_fresh | (now.objective > self.record)
         stale_steps = (self.stale_steps + 1) * ~is_record
         if now.residual is None:
             change = select(now.is_low_precision & ~is_fresh, gain, abs(gain))
-            is_small = (change <= tol * now.weight) & (now.least_gain <= tol * now.weight)
-            is_small |= stale_steps >= _PATIENCE
+            is_small = (change <= tol * now.weight) & (now.least_gain <= tolerance.of(now.weight))
+            is_small |= stale_steps >= _PATIENCE * (1 + 2 * tolerance.is_absolute(now.weight))
         else:
             is_small = now.residual <= tol
         is_flat = (self.steps > 0) & (now.is_optimal | ((tol > 0) & is_small))
         converged = is_flat & ~now.is_low_precision & ~self.was_low_precision
         has_failed = (now.objective != now.objective) & ~now.is_optimal
-        is_done = converged | (self.steps >= max_steps) | has_failed
+        xp, behind = namespace(), self.bar - now.objective
+        pace = xp.where(self.steps > 0, xp.maximum(gain, _PACE_MEMORY * self.pace), 0)
+        is_there = (behind < _margin(now, tol) / 4) & (pace < _margin(now, tol))
+        is_dropped = (self.steps >= _FEWEST_STEPS) & (behind > _HOPEFUL_STEPS * pace)
+        is_dropped |= (self.steps > 0) & (behind > 0) & is_there
+        is_done = converged | (self.steps >= max_steps) | has_failed | is_dropped
         counts = Diagnostics(*(namespace().asarray(count, np.int32) for count in now.diagnostics))
         return SolverState(
             diagnostics=select(is_done, self.diagnostics, counts),
@@ -78,6 +86,8 @@ class SolverState(NamedTuple):
             is_finishing=self.is_finishing | is_flat,
             converged=converged,
             is_done=is_done,
+            bar=self.bar,
+            pace=pace,
         )
 
     def beats(self, other: "SolverState") -> Flag:
@@ -92,12 +102,20 @@ class SolverState(NamedTuple):
             is_better = (rank > rival) | ((rank == rival) & is_better)
         return is_better
 
+    def by_merit(self, merit: Number) -> "SolverState":
+        """With an objective that already allows for any floor."""
+        return self._replace(objective=merit, diagnostics=self.diagnostics._replace(floored=0))
+
     def matches(self, other: "SolverState", tol: Number) -> Flag:
         """Whether the two have reached the same optimum, as far as their objectives show."""
-        margin = _SAME_OPTIMUM * tol * abs(self.weight) + 4 * _TIE * abs(self.objective)
+        margin = _margin(self, tol)
         pairs = zip(self.diagnostics, other.diagnostics, strict=True)
         floored, empty, _ = (rank == rival for rank, rival in pairs)
         return (abs(self.objective - other.objective) <= margin) & floored & empty
+
+
+def _margin(state: "SolverState | Step", tol: Number) -> Number:
+    return _SAME_OPTIMUM * tol * abs(state.weight) + 4 * _TIE * abs(state.objective)
 
 
 class Run(NamedTuple):
@@ -106,29 +124,3 @@ class Run(NamedTuple):
     iterate: Any
     state: SolverState
     history: Any  # the objective before the first step, and after each
-
-
-class Best(NamedTuple):
-    """The best of the restarts that are over."""
-
-    run: Run
-    restarts: Any
-    restarts_at_best: Any
-
-    def including(self, new: Run, tol: Number) -> "Best":
-        with np.errstate(invalid="ignore", over="ignore"):
-            is_first = self.restarts == 0
-            is_better = is_first | new.state.beats(self.run.state)
-            is_alike = ~is_first & new.state.matches(self.run.state, tol)
-        count = self.restarts_at_best * (is_alike | ~is_better) + (is_alike | is_better)
-        return Best(select(is_better, new, self.run), self.restarts + 1, count)
-
-    def as_fit(self) -> Fit:
-        xp, (iterate, state, history) = namespace(), self.run
-        history = xp.where(xp.arange(len(history) - 1) < state.steps, history[1:], state.objective)
-        whole = jax.dtypes.canonicalize_dtype(int)
-        steps, *restarts = (xp.asarray(count, whole) for count in (state.steps, *self[1:]))
-        status = status_of(state.converged, state.diagnostics, state.objective)
-        return Fit(
-            iterate, state.log_likelihood, steps, history, state.converged, status, *restarts
-        )

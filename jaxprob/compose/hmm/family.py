@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.compose.grouping import Embedding, group_rows
+from jaxprob.compose.grouping import Embedding, Groupable, centred_values, features_of
 from jaxprob.compose.hmm.e_step import (
     as_positions,
     emitted,
@@ -16,7 +16,7 @@ from jaxprob.compose.hmm.e_step import (
     with_covariates_filled,
 )
 from jaxprob.compose.hmm.model import HMM, INITIAL_RULES, require_rows
-from jaxprob.compose.hmm.positions import RUN, Positions, sample_positions
+from jaxprob.compose.hmm.positions import RUN, sample_positions
 from jaxprob.compose.mixture_family import start_from_groups
 from jaxprob.core.blocks import Block, Sample, Values
 from jaxprob.core.errors import non_negative, one_of, whole_number
@@ -24,7 +24,6 @@ from jaxprob.core.family import Family, compiled_start
 from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.programs import program
 from jaxprob.core.support import Support
-from jaxprob.numerics.columns import column_means
 from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import ratio
@@ -100,25 +99,33 @@ class hmm(Family[HMM]):
         )
         now, later = jnp.moveaxis(features.reshape(len(weights), _PAIRS, 2, -1), 2, 0)
         summaries = jnp.nanmean(jnp.concatenate([now, abs(now), abs(later - now)], 2), 1)
-        return _centred(summaries, weights)
+        return centred_values(Block(summaries), weights)
+
+    @property
+    def _group_counts(self) -> tuple[int, int]:
+        return self.states, self.states
+
+    def _groupable(self, sample: Sample) -> Groupable:
+        sample = sample._replace(block=emitted(sample.block, self._covariates() is not None))
+        return _positions(self.family._embed, sample, self.states).for_restart(sample.restart)
 
     def _start(self, key: Array, sample: Sample) -> HMM:
-        return self._from_groups(key, *self._groups(key, sample))
+        positions = self._groupable(sample)
+        return self._from_groups(key, positions, positions.groups(key, *self._group_counts))
 
     def _lone_start(self, key: Array, sample: Sample) -> HMM:
-        return compiled_start(self._from_groups, key, *self._groups(key, sample))
+        positions = self._groupable(sample)
+        return self._from_members(key, positions, positions.groups(key, *self._group_counts))
 
-    def _groups(self, key: Array, sample: Sample) -> tuple[Positions, Array]:
-        sample = sample._replace(block=emitted(sample.block, self._covariates() is not None))
-        positions, features = _featured_positions(self.family._embed, sample, self.states)
-        block = Block(features, labels=positions.sample.labels)
-        points = positions.sample._replace(block=block, restart=sample.restart, source=None)
-        return positions, group_rows(key, _centred_values, points, self.states, self.states)
+    def _from_members(self, key: Array, rows: Groupable, members: Array) -> HMM:
+        return compiled_start(self._from_groups, key, rows, members)
 
-    def _from_groups(self, key: Array, positions: Positions, members: Array) -> HMM:
+    def _from_groups(self, key: Array, positions: Groupable, members: Array) -> HMM:
+        assert positions.is_continued is not None
         start = start_from_groups(self.family, key, positions.sample, members, self.states)
-        is_next = (jnp.roll(members, -1, 2) > 0) & positions.is_continued[None, None]
-        counts = matmul(members, is_next.mT.astype(members.dtype))
+        shares = ratio(members, members.sum(1, keepdims=True))
+        following = jnp.roll(shares, -1, 2) * positions.is_continued[None, None]
+        counts = matmul(members, following.mT)
         transition = (
             _COUNTED * ratio(counts, counts.sum(2, keepdims=True), 1 / self.states)
             + _STAYING * jnp.eye(self.states)[None]
@@ -129,21 +136,16 @@ class hmm(Family[HMM]):
         )._tied()
 
 
-def _centred(features: Array, weights: Array) -> Array:
-    return features - column_means(features, weights)[None]
-
-
-def _centred_values(block: Block, weights: Array) -> Array:
-    return _centred(block.values, weights)
-
-
 @program
-def _featured_positions(embed: Embedding, sample: Sample, states: int) -> tuple[Positions, Array]:
-    """Every third restart groups positions by their run's level and spread, to find regimes."""
-    positions = sample_positions(sample, states)
-    features = embed(positions.sample.block, positions.sample.weights.sum(0))
-    is_used = (positions.sample.weights.sum(0) > 0)[:, None]
+def _positions(embed: Embedding, sample: Sample, states: int) -> Groupable:
+    """The features of a run are the level and the spread of those of its positions."""
+    found, places, is_continued = sample_positions(sample, states)
+    features = embed(found.block, found.weights.sum(0))
+    is_used = (found.weights.sum(0) > 0)[:, None]
     both = jnp.where(is_used, jnp.concatenate([features, abs(features)], 1), jnp.nan)
     runs = jnp.repeat(jnp.nanmean(both.reshape(-1, RUN, both.shape[1]), 1), RUN, 0)
     alone = jnp.concatenate([features, jnp.zeros_like(features)], 1)
-    return positions, jnp.where(sample.restart % 3 == 1, runs, alone)
+    alone, runs = (
+        features_of(centred_values, Block(each), found.weights) for each in (alone, runs)
+    )
+    return Groupable(found, found.weights, alone, runs, places, is_continued)

@@ -19,6 +19,7 @@ _POSITIONS_TO_A_STATE, _SIZES = 512, (4096, 16384)
 
 class Positions(NamedTuple):
     sample: Sample
+    places: Array  # (rows,): among all the positions of the sequences
     is_continued: Array  # (rows,): whether the next row is the next position of the same sequence
 
 
@@ -47,7 +48,8 @@ def sample_positions(sample: Sample, states: int) -> Positions:
         size=sample.size * (ranks[-1] / is_usable.any(1).sum()).astype(sample.weights.dtype),
         source=as_positions(sample.source),
     )
-    return Positions(found, (jnp.roll(places, -1) == places + 1) & ((places + 1) % length > 0))
+    is_continued = (jnp.roll(places, -1) == places + 1) & ((places + 1) % length > 0)
+    return Positions(found, places, is_continued)
 
 
 def _spread(count: int, among: Array) -> Array:

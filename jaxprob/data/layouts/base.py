@@ -72,6 +72,10 @@ class Layout(ABC):
     def warn_of(self, tally: np.ndarray, part: Scanned) -> None:  # noqa: B027
         """Say what the last `tally` shows."""
 
+    def columns(self, shape: tuple[int, ...]) -> int:
+        """The entries of one observation, in a row of this shape."""
+        return shape[0]
+
     def lengthened(self, array: Any) -> Any:
         """With each row padded, if that lets data of other shapes share its programs."""
         return array

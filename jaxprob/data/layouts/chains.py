@@ -1,6 +1,7 @@
 """Sequences `(n, length)` of states, or `(n, length, d)` of measurements, observed directly."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -58,6 +59,9 @@ class Chains(Layout):
 
     def observations(self, part: Array) -> Array:
         return part.reshape(*part.shape[:2], -1)
+
+    def columns(self, shape: tuple[int, ...]) -> int:
+        return math.prod(shape[1:])
 
     def entries(self, length: int | None) -> int:
         return (length or 0) * (self.support.depth or 1)

@@ -19,6 +19,8 @@ from jaxprob.core.pytree import pytree, stack, unstack
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.core.titles import require_titles, titled, titles_of
+from jaxprob.core.tracing import namespace
+from jaxprob.core.types import AnyArray
 from jaxprob.core.verbs import verb
 from jaxprob.families.gaussian.covariance import Ellipsoids
 from jaxprob.families.gaussian.domains import normal_domains
@@ -97,6 +99,13 @@ class Gaussian(Model):
             )
         ellipsoids, diagnostics = self._ellipsoids.m_step(statistics, self.tied, self._structure)
         return self._holding(*ellipsoids), diagnostics
+
+    def _with_prior(self, squares: AnyArray | None) -> Self:
+        if squares is None:
+            return dataclasses.replace(self, prior=None)
+        xp = namespace(squares)
+        prior = xp.broadcast_to(xp.asarray(squares, self.mean.dtype), self.mean.shape)
+        return dataclasses.replace(self, prior=prior)
 
     def _log_prior(self) -> Array | float:
         if self.prior is None:

@@ -1,0 +1,208 @@
+"""Going between a fitted model and the groups of a sample, and finding spurious components.
+
+A component can gain without bound by narrowing on a few rows, or on a repeated value. Its family's
+own start from the same rows is wider. A real cluster keeps its rows and most of its gain when it is
+widened so, and a spurious one keeps neither.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.compose.grouping import HasGroups
+from jaxprob.core.blocks import Block, Sample, Values
+from jaxprob.core.declared import Submodel
+from jaxprob.core.e_step import SOFT, Form, Hard
+from jaxprob.core.model import Model
+from jaxprob.core.parametric import values_of
+from jaxprob.core.programs import light_program, program
+from jaxprob.core.support import Support
+from jaxprob.core.tracing import namespace, on_host, switch
+from jaxprob.core.types import AnyArray, Flag, Integer, Number
+from jaxprob.data.counts import effective_size
+from jaxprob.data.rows import Rows
+from jaxprob.data.stream import Data
+from jaxprob.numerics.columns import column_means, group_means
+from jaxprob.numerics.draws import scramble
+from jaxprob.numerics.logspace import first_max
+from jaxprob.solvers.passes import log_likelihood
+from jaxprob.solvers.priors import with_priors, without_priors
+
+# A component is thin with fewer rows than so many for each parameter of a column, and so many more.
+_ROWS_TO_A_PARAMETER, _SPARE_ROWS = 4, 2
+# A column of one value is judged as if it had at least this share of its spread in other groups.
+_LEAST_SPREAD = 0.3
+
+
+class Suspects(NamedTuple):
+    """Components that may owe their likelihood to being narrow."""
+
+    flags: AnyArray  # (slots,)
+    values: Values  # of the sample, in which no group has a column of one value
+    are_all: Flag  # on account of a floor, which widening then lifts
+
+
+class Groups:
+    """A family, with the sample of `data` that its starts are made from; and any weak `prior`."""
+
+    def __init__(
+        self, key: Array, family: HasGroups, sample: Sample, data: Data, prior: Values = None
+    ) -> None:
+        self.key, self.family, self.sample, self.data, self.prior = key, family, sample, data, prior
+        self.rows = family._groupable(sample)
+        self.k, self.slots = family._group_counts
+
+    @property
+    def is_decided(self) -> Flag:
+        """Whether labels leave nothing to search for."""
+        labels, weights = on_host((self.rows.sample.labels, self.rows.sample.weights))
+        if labels is None or self.family.family._components() > 1:
+            return np.False_
+        return ((labels >= 0) | (weights[0] == 0)).all()
+
+    def fresh(self, restart: Integer) -> Array:
+        """The members `(1, slots, rows)` of the start with that number."""
+        return self.rows.for_restart(restart).groups(self.key, self.k, self.slots)
+
+    def start(self, members: Array, restart: Integer, values: Values = None) -> Model:
+        rows = self.rows.for_restart(restart)
+        if values is not None:
+            block = rows.sample.block._replace(values=values)
+            rows = rows._replace(sample=rows.sample._replace(block=block))
+        start = self.family._from_members(self.key, rows, members)
+        return start if self.prior is None else with_priors(start, self.prior)
+
+    def members(self, model: Model) -> Array:
+        """The weight that each component of `model` takes from each row."""
+        form = Form(self.data.may_have_missing, whitened=self.data.basis is not None)
+        known = self.sample.block, self.rows.sample.weights, self.rows.places
+        return _members(model, *known, form, self.slots)
+
+    def suspects(self, model: Model, members: Array, is_floored: Flag) -> Suspects:
+        values, supports = self.rows.sample.values, tuple(jax.tree.leaves(model._support()))
+        parts = list(zip(jax.tree.leaves(values), supports, strict=True))
+        is_used = np.arange(self.slots) < self.k
+        sizes, flags = on_host(members)[0].sum(1), namespace().zeros(self.slots, bool)
+        if any(support.kind == "real" and part.ndim == 2 for part, support in parts):
+            entries = (
+                sum(leaf.size for leaf in jax.tree.leaves(without_priors(_components(model))))
+                / self.slots
+            )
+            columns = sum(part.shape[-1] for part, _ in parts)
+            least = _ROWS_TO_A_PARAMETER * _per_column(entries, columns) + _SPARE_ROWS
+            flags = is_used & (sizes * self._size() < least * sizes.sum())
+        thin = Suspects(flags, values, namespace().bool_(False))
+
+        def on_floor() -> Suspects:
+            found = _with_floor(thin, supports, members, is_floored)
+            return found._replace(flags=on_host(found.flags) & is_used)
+
+        return switch(is_floored, [lambda: thin, on_floor])
+
+    def _size(self) -> Number:
+        """How many independent rows, or positions, the sample stands for."""
+        data, size = self.data, on_host(self.rows.sample.size)
+        if not isinstance(data, Rows) or data.weights is None or data.shards:
+            return size
+        return size * on_host(_effective_size(data)) / self.sample.size
+
+    def widened(self, model: Model, members: Array, suspects: Suspects) -> Model:
+        start = self.start(members, np.int32(0), suspects.values)
+        return with_components(model, start, suspects.flags)
+
+    def spurious_gain(
+        self, model: Model, members: Array, suspects: Suspects, total: Number, hard: Hard = SOFT
+    ) -> Number:
+        """What `model`, whose log-likelihood is `total`, loses when its suspects are widened."""
+        xp, is_any = namespace(), suspects.flags.any()
+
+        def loss() -> Number:
+            wide = self.widened(model, members, suspects)
+            found = log_likelihood(wide, self.data, hard)
+            return xp.where(is_any, xp.fmax(total - found, 0), 0)
+
+        return switch(is_any, [lambda: xp.zeros_like(total), loss])
+
+
+_effective_size = program(effective_size)
+
+
+def _per_column(entries: float, columns: int) -> float:
+    """Parameters, for an array that holds each covariance twice."""
+    each = entries / columns
+    return each if each < columns + 1 else each - (columns - 1) / 2
+
+
+@program
+def _members(
+    model: Model, block: Block, weights: Array, places: Array | None, form: Form, slots: int
+) -> Array:
+    posterior = model._lone_e_step(form).classify(block)[0]
+    posterior = posterior.reshape(-1, posterior.shape[-1])[:, :slots]
+    posterior = posterior if places is None else posterior[places]
+    # A row of no weight may be impossible.
+    return (jnp.where(posterior > 0, posterior, 0).T * weights)[None]
+
+
+@program
+def _with_floor(
+    thin: Suspects, supports: tuple[Support, ...], members: Array, is_floored: Flag
+) -> Suspects:
+    """A column constant in all the rows puts every fit on the floor, so it tells nothing."""
+    group = first_max(members[0], 0)[0]
+    hard = (group[None] == jnp.arange(members.shape[1])[:, None]) * members[0].sum(0)[None]
+    parts, structure = jax.tree.flatten(thin.values)
+    has_repeats, has_constant = jnp.zeros(len(hard), bool), jnp.bool_(False)
+    for place, (part, support) in enumerate(zip(parts, supports, strict=True)):
+        if support.kind != "real" or part.ndim > 2:
+            continue
+        is_constant = _gaps(part, hard.sum(0))[0]
+        is_repeated, gaps = lax.map(lambda weights, x=part: _gaps(x, weights), hard)
+        is_repeated &= ~is_constant[None] & is_floored
+        has_repeats, has_constant = (
+            has_repeats | is_repeated.any(1),
+            has_constant | is_constant.any(),
+        )
+        if support.domain == "real":
+            within = column_means((part - group_means(part, hard)[group]) ** 2, hard.sum(0)) ** 0.5
+            # A repeated value is spread out to the next, as if it had been rounded.
+            reach = jnp.clip(
+                gaps, _LEAST_SPREAD * within[None], jnp.where(within > 0, within, jnp.inf)[None]
+            )
+            bits = scramble(jnp.arange(part.size, dtype=jnp.uint32)).reshape(part.shape)
+            parts[place] += jnp.where(is_repeated, reach, 0)[group] * jnp.where(bits % 2, 1, -1)
+    are_all = is_floored & ~has_constant
+    return Suspects(
+        thin.flags | has_repeats | are_all, jax.tree.unflatten(structure, parts), are_all
+    )
+
+
+def _gaps(x: Array, weights: Array) -> tuple[Array, Array]:
+    """`(d,)` each: whether the rows that have weight share one value; and how near another lies."""
+    is_seen = (weights[:, None] > 0) & ~jnp.isnan(x)
+    low, high = x.min(0, initial=jnp.inf, where=is_seen), x.max(0, initial=-jnp.inf, where=is_seen)
+    distances = abs(x - low[None])
+    return low == high, distances.min(0, initial=jnp.inf, where=distances > 0)
+
+
+def _components(model: Model) -> Model:
+    """Those of a mixture or an HMM, however it is wrapped."""
+    (field,) = (field for field in model._declared() if isinstance(field.domain, Submodel))
+    return field.values if field.axes else _components(field.values)
+
+
+@light_program
+def with_components(model: Model, other: Model, flags: AnyArray) -> Model:
+    """`model`, with the components that `flags` names taken from `other`."""
+    (field,) = (field for field in model._declared() if isinstance(field.domain, Submodel))
+    theirs = values_of(other)[field.name]
+    if not field.axes:
+        return model._holding_parameters({field.name: with_components(field.values, theirs, flags)})
+
+    def chosen(ours: Array, new: Array) -> Array:
+        return jnp.where(jnp.expand_dims(flags, range(1, new.ndim)), new, ours)
+
+    return model._holding_parameters({field.name: jax.tree.map(chosen, field.values, theirs)})

@@ -1,0 +1,91 @@
+"""A weak prior: each Gaussian component gets one more row, a typical deviation from its mean."""
+
+from typing import Any, Protocol, Self, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.core.blocks import Values
+from jaxprob.core.declared import Submodel
+from jaxprob.core.model import Model, map_models
+from jaxprob.core.programs import program
+from jaxprob.core.types import AnyArray
+from jaxprob.numerics.columns import column_means, group_means
+from jaxprob.numerics.floors import rounding_of
+from jaxprob.numerics.logspace import first_max, ratio
+from jaxprob.numerics.units import unit_of
+
+# A column in which a smaller share of the rows deviates, and fewer of them, shows no scale.
+_RARE_SHARE, _RARE_ROWS = 0.01, 10
+
+
+@runtime_checkable
+class TakesPrior(Protocol):
+    """A model that can be given one more row."""
+
+    def _with_prior(self, squares: AnyArray | None) -> Self:
+        """With those squared deviations `(d,)` for each component, or none. Any leading axes."""
+
+
+def lacks_prior(family: Any) -> bool:
+    """Whether some of its parts could have one, and none has."""
+
+    def options(family: Any) -> list[object]:
+        inner = (
+            [family.family] if hasattr(family, "family") else getattr(family, "parts", {}).values()
+        )
+        return [getattr(family, "prior", None), *(each for part in inner for each in options(part))]
+
+    return any(option is False for option in options(family)) and not any(
+        option is True for option in options(family)
+    )
+
+
+def without_priors(model: Model) -> Model:
+    return map_models(lambda part: part._with_prior(None), model, only=TakesPrior)
+
+
+def with_priors(model: Model, squares: Values) -> Model:
+    """`squares` has a `(d,)` for each part of the data."""
+    if isinstance(model, TakesPrior):
+        return model._with_prior(squares)
+    # A product's fields have the names of its parts.
+    is_product = isinstance(squares, dict) and hasattr(model, "parts")
+    changes = {
+        name: with_priors(inner, squares[name] if is_product else squares)
+        for name, inner, domain, _ in model._declared()
+        if isinstance(domain, Submodel)
+    }
+    return model._holding_parameters(changes) if changes else model
+
+
+@program
+def typical_squares(values: Values, members: Array) -> Values:
+    """`(d,)` for each part: the squared deviations within groups, each weighted by itself.
+
+    That is three variances of a normal column. For one that is nearly always the same, it is the
+    size of the exceptions, which a variance understates. Where those are too few to tell, the other
+    columns lend theirs.
+    """
+    members, group = members[0], first_max(members[0], 0)[0]
+    weights = members.sum(0)
+
+    def of_part(x: Array) -> Array:
+        if x.ndim > 2 or not jnp.issubdtype(x.dtype, jnp.floating):
+            x = x.reshape(-1, x.shape[-1]).astype(weights.dtype)
+            return jnp.nan_to_num(jnp.nanvar(x, 0))
+        hard = (group[None] == jnp.arange(len(members))[:, None]) * weights[None]
+        overall, within = x - group_means(x, weights[None]), x - group_means(x, hard)[group]
+        unit = unit_of(column_means(abs(overall), weights))[None]
+        is_spread = column_means(abs(within), weights) > 2 * rounding_of(
+            column_means(abs(x), weights)
+        )
+        squares = (jnp.where(is_spread[None], within, overall) / unit) ** 2
+        second, fourth = (column_means(squares**power, weights) for power in (1, 2))
+        typical, share = ratio(fourth, second) * unit[0] ** 2, ratio(second**2, fourth)
+        is_rare = (share < _RARE_SHARE) & (share * (weights > 0).sum() < _RARE_ROWS)
+        lent = jnp.nan_to_num(jnp.nanmedian(jnp.where(is_rare, jnp.nan, typical)))
+        return jnp.where(is_rare, jnp.maximum(typical, lent), typical)
+
+    return jax.tree.map(of_part, values)
