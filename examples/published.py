@@ -21,7 +21,7 @@ def earthquakes(key: jax.Array, frame: pd.DataFrame, ax: Axes) -> jp.Summary:
     """A hidden Markov model with three rates."""
     table = jp.schema(frame, time="year", kinds="count")
     x = table.encode(frame)
-    fit = jp.fit(key, jp.hmm(table.family, 3), x, restarts=4)
+    fit = jp.fit(key, jp.hmm(table.family, 3), x)
     jp.plot.states(x, fit.model, time=frame.year, ax=ax)
     return jp.summary(fit, frame, table)
 
@@ -31,7 +31,7 @@ def cheating(key: jax.Array, frame: pd.DataFrame, ax: Axes) -> jp.Summary:
     frame = frame.dropna(subset="GPA")
     table = jp.schema(frame, covariates="GPA")
     family, grades = jp.mixture(table.family, 2, gating=True), table.covariates(frame)
-    fit = jp.fit(key, family, table.encode(frame), covariates=grades, restarts=4)
+    fit = jp.fit(key, family, table.encode(frame), covariates=grades)
     jp.plot.profiles(fit.model, table, covariates=grades, ax=ax)
     return jp.summary(fit, frame, table)
 

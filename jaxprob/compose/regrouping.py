@@ -101,7 +101,7 @@ def _promise(points: Points, centers: Array, members: Array, number: Integer) ->
 
 @program
 def _carved(key: Array, features: Array, weights: Array, number: Integer, slots: int) -> Array:
-    """A group's halves, in so many slots: the rest, and the ball that most exceeds a normal's share.
+    """A group's halves, in `slots`: the rest, and the ball that most exceeds a normal's share.
 
     k-means never finds a small, tight cluster that lies within a wide one.
     """

@@ -272,22 +272,10 @@ def _extrapolate(
     best = choose(is_kept, new, old)
 
     is_concave = ~now.is_first & (bend > least_bend) & (bend < jnp.inf)
-    measured = slice(size, None)
-    curvature = choose(is_concave, now.curvature.learn(move, fall, measured), now.curvature)
-    was_cut = ~now.is_plain & ((now.reach >= now.radius) | (spectrum is not None))
-    radius = now.radius * jnp.where(was_cut, _GROWTH, 1)
-    radius = jnp.where(is_kept, jnp.minimum(radius, _MOST_RADIUS), now.reach * _SHRINKAGE)
-    if spectrum is None:
-        whole = extra = curvature.step(best.gradient, measured=measured) - best.gradient
-    else:
-        radius = jnp.where(
-            is_kept, radius, jnp.minimum(now.radius, _GROWTH * now.reach) * _SHRINKAGE
-        )
-        whole, extra = (
-            curvature.step(best.gradient, partial(spectrum.scored, damping=damping), measured)
-            - best.gradient
-            for damping in (0.0, 1 / radius)
-        )
+    learnt = now.curvature.learn(move, fall, slice(size, None))
+    curvature = choose(is_concave, learnt, now.curvature)
+    radius = _next_radius(now, is_kept, is_damped=spectrum is not None)
+    whole, extra = _beyond_em(curvature, spectrum, best.gradient, radius)
     both = jnp.stack([best.gradient[size:], whole[size:]])
     squared, overlap = matmul(both, both[0])
     left = (squared + overlap) / 2 + _UNSEEN_STEPS * squared
@@ -308,15 +296,8 @@ def _extrapolate(
     plain = unravel(best.following)
     beyond = plain._moved(unravel(extra[:size] * jnp.minimum(radius / reach, 1)))
     trial = unstack(choose(is_plain, plain, beyond))
-    later = _Memory(
-        is_quick,
-        is_plain,
-        now.is_retried & False,
-        jnp.minimum(reach, radius),
-        radius,
-        best,
-        curvature,
-    )
+    no = jnp.bool_(False)
+    later = _Memory(is_quick, is_plain, no, jnp.minimum(reach, radius), radius, best, curvature)
     if spectrum is not None:
         # Off a curved ridge, the trial's own step of EM may win back more than was lost.
         is_retried = ~is_kept & ~now.is_retried & is_sound & (gain + products[0, 0] / 2 > 0)
@@ -324,3 +305,26 @@ def _extrapolate(
         later = choose(is_retried, now._replace(is_retried=is_retried), later)
     left = jnp.where(now.is_plain, jnp.maximum(left * found.weight, found.least_gain), jnp.inf)
     return trial, unstack(unravel(best.model)), later, left
+
+
+def _next_radius(now: _Memory, is_kept: Array, is_damped: bool) -> Array:
+    """A damped step falls short of the radius even where that is what holds it back."""
+    was_cut = ~now.is_plain & ((now.reach >= now.radius) | is_damped)
+    grown = jnp.minimum(now.radius * jnp.where(was_cut, _GROWTH, 1), _MOST_RADIUS)
+    failed = jnp.minimum(now.radius, _GROWTH * now.reach) if is_damped else now.reach
+    return jnp.where(is_kept, grown, failed * _SHRINKAGE)
+
+
+def _beyond_em(
+    curvature: Curvature, spectrum: Spectrum | None, gradient: Array, radius: Array
+) -> tuple[Array, Array]:
+    """What the quasi-Newton step adds to EM's: in full, and as damped for this `radius`."""
+    measured = slice(len(gradient) // 2, None)
+    if spectrum is None:
+        whole = curvature.step(gradient, measured=measured) - gradient
+        return whole, whole
+    whole, damped = (
+        curvature.step(gradient, partial(spectrum.scored, damping=damping), measured)
+        for damping in (0.0, 1 / radius)
+    )
+    return whole - gradient, damped - gradient

@@ -35,6 +35,7 @@ from jaxprob.solvers.priors import with_priors, without_priors
 _ROWS_TO_A_PARAMETER, _SPARE_ROWS = 4, 2
 # A column of one value is judged as if it had at least this share of its spread in other groups.
 _LEAST_SPREAD = 0.3
+_PRIOR = jax.tree_util.GetAttrKey("prior")
 
 
 class Suspects(NamedTuple):
@@ -92,7 +93,9 @@ class Groups:
                 / self.slots
             )
             columns = sum(part.shape[-1] for part, _ in parts)
-            least = _ROWS_TO_A_PARAMETER * _per_column(entries, columns) + _SPARE_ROWS
+            least = (
+                _ROWS_TO_A_PARAMETER * _per_column(component_entries(model), columns) + _SPARE_ROWS
+            )
             flags = is_used & (sizes * self._size() < least * sizes.sum())
         thin = Suspects(flags, values, namespace().bool_(False))
 
@@ -128,6 +131,12 @@ class Groups:
 
 
 _effective_size = program(effective_size)
+
+
+def component_entries(model: Model) -> int:
+    """The numbers in one component of a mixture or an HMM, leaving out any prior."""
+    leaves = jax.tree_util.tree_leaves_with_path(_components(model))
+    return sum(leaf.size // len(leaf) for path, leaf in leaves if path[-1] != _PRIOR)
 
 
 def _per_column(entries: float, columns: int) -> float:

@@ -37,9 +37,7 @@ def lacks_prior(family: Any) -> bool:
         )
         return [getattr(family, "prior", None), *(each for part in inner for each in options(part))]
 
-    return any(option is False for option in options(family)) and not any(
-        option is True for option in options(family)
-    )
+    return {option for option in options(family) if isinstance(option, bool)} == {False}
 
 
 def without_priors(model: Model) -> Model:

@@ -6,7 +6,6 @@ behind is dropped. Fits are ranked by their *merit*: the objective, less any spu
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -18,10 +17,10 @@ from jaxprob.core.tracing import namespace, select, switch
 from jaxprob.core.types import AnyArray, Flag, Integer, Number
 from jaxprob.data.stream import Data
 from jaxprob.solvers.acceleration import RETREAT, model_of, retreat
-from jaxprob.solvers.groups import Groups, with_components
+from jaxprob.solvers.groups import Groups, component_entries, with_components
 from jaxprob.solvers.options import Settings
 from jaxprob.solvers.passes import log_likelihood
-from jaxprob.solvers.priors import lacks_prior, without_priors
+from jaxprob.solvers.priors import lacks_prior
 from jaxprob.solvers.restarts import Best, Restarts
 from jaxprob.solvers.state import Run
 
@@ -70,6 +69,7 @@ class Search(Restarts):
         self.groups, self.whole, self.hard = groups, whole, hard
         self.tol, self.is_brief = settings.tol, settings.is_brief
         self.steps_to_a_pass = whole.positions / groups.data.positions
+        self.may_take_prior, self.is_decided = lacks_prior(groups.family), groups.is_decided
         self.turn = _TURNS[groups.k >= _FEW]
 
     def first_notes(self) -> _Notes:
@@ -161,18 +161,18 @@ class Search(Restarts):
         is_easy = (stale + 1 == best.restarts) & (best.run.state.steps <= _QUICK_STEPS)
         is_confirmed = (is_easy & (2 * agreeing > fresh)) | (3 * stale >= patience)
         is_over = (is_confirmed & (agreeing >= _AGREEING)) | (stale >= patience)
-        if lacks_prior(self.groups.family):
+        if self.may_take_prior:
             # Another search follows, under a prior.
             is_over |= needs_prior & (2 * floored > best.restarts)
         spent = steps / self._most_steps(best)
         is_over = (is_over | self.is_brief | (spent > 1)) & (best.restarts >= _FEWEST_TRIALS)
         is_over |= (spent > _OVERDRAFT) & (best.restarts > 1)
-        return is_over | (self.groups.is_decided & (best.restarts > 0))
+        return is_over | (self.is_decided & (best.restarts > 0))
 
     def _most_steps(self, best: Best) -> float:
         if self.whole.positions >= _LARGE:
             return _MOST_PASSES * self.steps_to_a_pass
-        groups, leaves = self.groups, jax.tree.leaves(without_priors(model_of(best.run.iterate)))
-        entries = sum(leaf.size for leaf in leaves) / groups.slots + _ENTRIES_OF_A_COMPONENT
+        groups = self.groups
+        entries = component_entries(model_of(best.run.iterate)) + _ENTRIES_OF_A_COMPONENT
         work = groups.k * entries + _ENTRIES_OF_A_COLUMN * groups.rows.features.shape[-1]
         return _MOST_WORK / (groups.data.positions * work)
