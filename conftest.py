@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import sys
+import tempfile
 
 import jax
 import matplotlib.pyplot as plt
@@ -12,6 +13,7 @@ import pytest
 from hypothesis import settings
 
 import jaxprob
+from jaxprob.core import programs
 
 # Test processes share one accelerator, and the tests of sharding need several CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -34,10 +36,19 @@ gc.set_threshold(50_000, 20, 100)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Far-apart tests share programs, and those compiled in this way take few memory maps.
-jaxprob.core.programs._MOST_OPERATIONS = 400_000
+programs._MOST_OPERATIONS = 400_000
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    """Each run starts from an empty cache of its own, which its workers share."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="jaxprob-tests-")
+        os.environ["JAXPROB_CACHE"] = folder.name
+        config.add_cleanup(folder.cleanup)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import chains, gallery, gating, hidden, many, optima, signals
+from benchmarks import chains, gallery, gating, hidden, many, optima, processes, signals
 from benchmarks.jobs import JOBS, SOLO_JOBS, Job, Unavailable
 from benchmarks.processes import PROCESSES, run_process
 from benchmarks.races import run_alone, run_race
@@ -141,7 +141,7 @@ def _run_studies(names: list[str], options: argparse.Namespace) -> bool:
 
 
 def _run_processes(names: list[str], options: argparse.Namespace) -> bool:
-    print_header("jaxprob, s", "scikit-learn, s", "Ratio", "Target", "Results")
+    print_header(*processes.HEADER)
     for name, cells in _rows_that_can_run(names, lambda name: run_process(name, options.repeats)):
         print_row(name, *cells)
     return True
@@ -194,6 +194,8 @@ def main() -> int:
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(name, None)
 
+    # First calls are timed with their compilation. Whole processes have folders of their own.
+    os.environ["JAXPROB_CACHE"] = ""
     # Several processes may hold the accelerator at once.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

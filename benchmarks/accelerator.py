@@ -82,6 +82,7 @@ def _step_with_blocks(problem: Problem, scale: int, factor: float) -> float:
     with (
         mock.patch.object(blocks, "_budget", lambda: budget),
         mock.patch.dict(programs._programs, clear=True),
+        mock.patch.dict(os.environ, JAXPROB_CACHE=""),
     ):
         return _step(problem, scale)
 

@@ -1,7 +1,7 @@
 """Whole processes: start Python, import, read the data, compile, fit and predict."""
 
 import os
-import statistics
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -66,9 +66,8 @@ print(jp.select(jax.random.key(0), families, sets[0]).table[0].score)
 class Process(NamedTuple):
     data: Callable[[], list[np.ndarray]]
     k: int
-    target: float | None
+    targets: str  # for the first process, and for a later one
     programs: tuple[str, str] = _OWN_FITS, _PEER_FITS
-    cache_from: Callable[[], list[np.ndarray]] | None = None  # what fills JAX's disk cache first
 
 
 def _rows(n: int, d: int, k: int) -> Callable[[], list[np.ndarray]]:
@@ -92,44 +91,54 @@ def _groups() -> list[np.ndarray]:
 
 
 PROCESSES = {
-    "process-small": Process(_rows(200, 6, 2), 2, 0.7),
-    "process-cached": Process(_rows(200, 6, 2), 2, 1, cache_from=_rows(230, 6, 2)),
-    "process-select": Process(_rows(300, 4, 3), 6, 0.7, (_OWN_TABLE, _PEER_TABLE)),
-    "process-groups": Process(_groups, 3, 1.5),
-    "process-faithful": Process(_faithful, 2, 0.33),
+    "process-small": Process(_rows(200, 6, 2), 2, "0.35x, 1.2x"),
+    "process-faithful": Process(_faithful, 2, ""),
+    "process-select": Process(_rows(300, 4, 3), 6, "later 2x", (_OWN_TABLE, _PEER_TABLE)),
     # scikit-learn has four of the fourteen structures.
-    "process-structures": Process(_faithful, 9, None, (_OWN_STRUCTURES, _PEER_TABLE)),
-    "process-2": Process(_rows(10**6, 2, 8), 8, 3),
-    "process-3": Process(_clusters(10**6, 3, 7, 3.0), 7, 1.5),
-    "process-14": Process(_clusters(10**6, 14, 18, 1.1), 18, 3),
-    "process-16": Process(_rows(10**6, 16, 16), 16, 3),
+    "process-structures": Process(_faithful, 9, "later 3 s", (_OWN_STRUCTURES, _PEER_TABLE)),
+    "process-groups": Process(_groups, 3, "later 1.5x"),
+    "process-2": Process(_rows(10**6, 2, 8), 8, ""),
+    "process-3": Process(_clusters(10**6, 3, 7, 3.0), 7, "1x, 3x"),
+    "process-14": Process(_clusters(10**6, 14, 18, 1.1), 18, "1.5x, 5x"),
+    "process-16": Process(_rows(10**6, 16, 16), 16, ""),
 }
+HEADER = "First, s", "Later, s", "scikit-learn, s", "Ratios", "Targets", "Results", "Peak, MB"
+_PEAK = "\nimport resource; print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
 
 
 def run_process(name: str, repeats: int) -> list[str]:
-    """The cells of one row. A first round, which is not counted, warms the system's file cache."""
+    """The cells of one row. A later process follows one that did the job on fewer rows."""
     job = PROCESSES[name]
+    (own, peer), sets = job.programs, job.data()
 
-    def run(program: str, sets: list[np.ndarray], folder: str) -> tuple[float, float]:
-        np.savez(f"{folder}/x.npz", x=np.concatenate(sets), ends=np.cumsum(list(map(len, sets))))
-        command = [sys.executable, "-c", _READ + program, f"{folder}/x.npz", str(job.k)]
-        cache = {
-            "JAX_COMPILATION_CACHE_DIR": f"{folder}/cache" if job.cache_from else "",
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        }
+    def save(path: str, sets: list[np.ndarray]) -> None:
+        np.savez(path, x=np.concatenate(sets), ends=np.cumsum(list(map(len, sets))))
+
+    def run(program: str, path: str, cache: str) -> tuple[float, ...]:
+        command = [sys.executable, "-c", _READ + program + _PEAK, path, str(job.k)]
+        # Python keeps bytecode, as it does for any installed package.
+        variables = os.environ | {"JAXPROB_CACHE": cache, "PYTHONDONTWRITEBYTECODE": ""}
         start = time.perf_counter()
-        done = subprocess.run(command, env=os.environ | cache, capture_output=True, check=True)
-        return time.perf_counter() - start, float(done.stdout)
+        done = subprocess.run(command, env=variables, capture_output=True, check=True)
+        return time.perf_counter() - start, *map(float, done.stdout.split())
 
-    def one_round(sets: list[np.ndarray]) -> list[tuple[float, float]]:
-        with tempfile.TemporaryDirectory() as folder:
-            if job.cache_from:
-                run(job.programs[0], job.cache_from(), folder)
-            return [run(program, sets, folder) for program in job.programs]
+    with tempfile.TemporaryDirectory() as folder:
+        rows, others = f"{folder}/rows.npz", f"{folder}/others.npz"
+        save(rows, sets)
+        save(others, [x[len(x) // 20 :] for x in sets])
+        run(own, others, f"{folder}/filled")
 
-    sets = job.data()
-    rounds = [one_round(sets) for _ in range(repeats + 1)][1:]
-    own, peer = (statistics.median(row[side][0] for row in rounds) for side in range(2))
-    scores = ", ".join(f"{score:.4f}" for _, score in rounds[0])
-    target = f"{job.target:g}x" if job.target else ""
-    return [f"{own:.1f}", f"{peer:.1f}", f"{peer / own:.2f}x", target, scores]
+        def one_round(number: int) -> list[tuple[float, ...]]:
+            filled = shutil.copytree(f"{folder}/filled", f"{folder}/later-{number}")
+            sides = (own, f"{folder}/first-{number}"), (own, filled), (peer, "")
+            return [run(program, rows, cache) for program, cache in sides]
+
+        times, scores, peaks = np.median(list(map(one_round, range(repeats))), axis=0).T
+    assert scores[0] == scores[1], "the cache changed the answer"
+    return [
+        *(f"{seconds:.2f}" for seconds in times),
+        ", ".join(f"{times[2] / seconds:.2f}x" for seconds in times[:2]),
+        job.targets,
+        ", ".join(f"{score:.4f}" for score in scores[1:]),
+        ", ".join(f"{peak / (1e6 if sys.platform == 'darwin' else 1e3):.0f}" for peak in peaks),
+    ]

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
 import chex
 import jax
@@ -72,7 +73,8 @@ jax.monitoring.register_event_duration_secs_listener(
 
 @contextlib.contextmanager
 def compilations():
-    """A list that holds, afterwards, what was compiled inside the block."""
+    """A list that holds, afterwards, what was compiled inside the block, with no disk cache."""
     before, compiled = len(_compilations), []
-    yield compiled
+    with mock.patch.dict(os.environ, JAXPROB_CACHE=""):
+        yield compiled
     compiled.extend(_compilations[before:])

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import jaxprob as jp
-from jaxprob.core.programs import measure, program
+from jaxprob.core.executables import measure
+from jaxprob.core.programs import program
 from jaxprob.numerics.blocks import block_size
 from jaxprob.numerics.platform import tracing_for
 from tests.kinds import EM_KINDS, kind_of, kinds

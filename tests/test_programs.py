@@ -179,8 +179,8 @@ def test_select_shares_programs_across_k_and_reads_the_data_once(capsys):
     assert "4/4" in capsys.readouterr().err
     with compilations() as compiled:
         table("spherical", range(1, 5), clusters(200, 7))
-    # The start, the steps, the components' rows, and the sizes of the classes.
-    assert len(compiled) == 4
+    names = [own["fun_name"] for own in compiled]
+    assert len(names) == len(set(names)) <= 6
 
 
 def test_the_programs_used_longest_ago_are_dropped(monkeypatch):

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, Self
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 from jaxprob.core.tracing import is_readable
 
 _MOST_ENTRIES_SHOWN, _MOST_PARTS_SHOWN = 12, 6
+_LONG_COMPILATION = 0.5  # seconds
 
 
 def outline(title: str, entries: Iterable[tuple[str, Any]]) -> str:
@@ -73,3 +75,26 @@ def progress_bar(is_shown: bool, **options: Any) -> Any:
     from tqdm import tqdm
 
     return tqdm(**options)
+
+
+_compilations: ContextVar[Any] = ContextVar("compilations", default=None)
+
+
+@contextlib.contextmanager
+def compilation_bar(is_shown: bool) -> Iterator[None]:
+    """Count the programs that are compiled inside, once that has gone on for a moment."""
+    if not is_shown:
+        yield
+        return
+    layout = "compiling: {n} programs in {elapsed}"
+    with progress_bar(True, bar_format=layout, delay=_LONG_COMPILATION, leave=False) as bar:
+        token = _compilations.set(bar)
+        try:
+            yield
+        finally:
+            _compilations.reset(token)
+
+
+def count_compilation() -> None:
+    if (bar := _compilations.get()) is not None:
+        bar.update()

@@ -1,4 +1,4 @@
-"""Compiled programs: when one is made, how it is compiled, and how many are kept.
+"""Compiled programs: when one is made, and how many are kept in memory.
 
 Outside a trace, Python runs between programs, and a branch that is not taken is never compiled.
 Under a trace, the same code becomes part of the caller's program.
@@ -14,8 +14,11 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import jax
 import numpy as np
 from jax import Array
-from jax.extend import core
+from jax.extend.backend import get_default_device
+from jax.sharding import SingleDeviceSharding
 
+from jaxprob.core.executables import Executable, executable, measure
+from jaxprob.core.program_keys import jax_settings
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.tracing import is_tracing
 from jaxprob.numerics.platform import platform_of, tracing_for
@@ -26,15 +29,16 @@ _Result = TypeVar("_Result")
 # Compiled code takes memory and memory maps, about in proportion to its operations. A process
 # that runs out of maps is aborted, so the programs that were used longest ago are dropped.
 _MOST_OPERATIONS = 50_000
-# A program with no larger array than this spends its time compiling, not running.
-_LARGEST_BRIEF_ARRAY = 2**18 - 1
 
 
-class _Program(NamedTuple):
+class _Jitted(NamedTuple):
+    """A part of the caller's trace, or a program for several devices."""
+
     run: Callable[..., Any]
     operations: int
 
 
+_Program = Executable | _Jitted
 _INPUTS = (jax.Array, np.ndarray, np.generic, float)
 _programs: OrderedDict[Hashable, _Program] = OrderedDict()
 _lock = threading.Lock()
@@ -48,9 +52,10 @@ def light_program(function: Callable[_Arguments, _Result]) -> Callable[_Argument
 def program(
     function: Callable[_Arguments, _Result], effort: int = 1
 ) -> Callable[_Arguments, _Result]:
-    """Like `jax.jit`, with a bounded cache. Arrays and floats are inputs; all else is static.
+    """Like `jax.jit`, with bounded caches in memory and on disk.
 
-    `effort` is LLVM's level of optimisation on a CPU, if all the arrays are small.
+    Arrays and floats are inputs; all else is static. `effort` is LLVM's level of optimisation on
+    a CPU, if all the arrays are small.
     """
 
     @functools.wraps(function)
@@ -61,21 +66,42 @@ def program(
         if not is_outermost and (mesh := _explicit_mesh(inputs)):
             return _on_automatic_axes(_of_inputs(call, structure, leaves), mesh, inputs)
         platform = platform_of(inputs)
+        placed = _placements(inputs) if is_outermost else None
         level = 0 if jax.config.read("jax_disable_most_optimizations") else effort
-        setting = is_outermost, platform, level, working_dtype()
-        key = function, structure, *setting, *map(_signature, leaves)
+        setting = working_dtype() if placed is None else (placed, jax_settings())
+        what = function, structure, level, *map(_signature, leaves)
         with _lock:
-            if found := _programs.get(key):
+            if found := _programs.get(key := (what, platform, setting)):
                 _programs.move_to_end(key)
         if found is None:
             flat = tracing_for(platform)(_of_inputs(function, structure, leaves))
-            operations, largest = measure(jax.jit(flat).trace(*inputs).jaxpr.jaxpr)
-            is_brief = is_outermost and platform == "cpu" and largest <= _LARGEST_BRIEF_ARRAY
-            run = jax.jit(flat, compiler_options=_quick_compilation(level) if is_brief else None)
-            found = _keep(key, _Program(run, operations))
+            found = _keep(key, _new_program(flat, inputs, placed, level, what))
         return found.run(*inputs)
 
     return call
+
+
+def _placements(inputs: list[Any]) -> frozenset[Any] | None:
+    """The one device that inputs are committed to, or none. `None` if only `jax.jit` can serve."""
+    placed = frozenset(each.sharding for each in inputs if getattr(each, "committed", False))
+    is_plain = len(placed) <= 1 and all(type(each) is SingleDeviceSharding for each in placed)
+    is_plain &= jax.sharding.get_abstract_mesh().empty
+    return placed if is_plain else None
+
+
+def _new_program(
+    flat: Any, inputs: list[Any], placed: frozenset[Any] | None, level: int, what: object
+) -> _Program:
+    if placed is None or jax.config.values["jax_disable_jit"]:
+        run = jax.jit(flat)
+        return _Jitted(run, measure(run.trace(*inputs).jaxpr.jaxpr)[0])
+    sharding = next(iter(placed), None)
+    shapes = [
+        jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding, weak_type=each.weak_type)
+        for each in map(jax.typeof, inputs)
+    ]
+    device = next(iter(sharding.device_set)) if sharding else get_default_device()
+    return executable(flat, shapes, device, level, (what, bool(placed)))
 
 
 def _explicit_mesh(inputs: list[Any]) -> Any:
@@ -95,7 +121,9 @@ def _on_automatic_axes(function: Callable[..., Any], mesh: Any, inputs: list[Any
 
 def _signature(leaf: object) -> Hashable:
     if isinstance(leaf, _INPUTS):
-        return float if isinstance(leaf, float) else (leaf.shape, leaf.dtype)
+        if isinstance(leaf, float) and not isinstance(leaf, np.generic):
+            return float
+        return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False)
     # Methods of equal objects are the same function.
     return (leaf.__func__, leaf.__self__) if inspect.ismethod(leaf) else (type(leaf), leaf)
 
@@ -114,22 +142,6 @@ def _of_inputs(function: Callable[..., Any], structure: Any, leaves: list[Any]) 
     return run
 
 
-def measure(jaxpr: core.Jaxpr) -> tuple[int, int]:
-    """How many operations it has, and the entries of its largest array."""
-    variables = [
-        *jaxpr.invars,
-        *(variable for equation in jaxpr.eqns for variable in equation.outvars),
-    ]
-    parts = [
-        (
-            len(jaxpr.eqns),
-            max((getattr(variable.aval, "size", 0) for variable in variables), default=0),
-        )
-    ]
-    operations, sizes = zip(*parts, *map(measure, core.subjaxprs(jaxpr)), strict=True)
-    return sum(operations), max(sizes)
-
-
 def _keep(key: Hashable, new: _Program) -> _Program:
     with _lock:
         _programs[key] = new
@@ -137,13 +149,3 @@ def _keep(key: Hashable, new: _Program) -> _Program:
         while total > _MOST_OPERATIONS and len(_programs) > 1:
             total -= _programs.popitem(last=False)[1].operations
     return new
-
-
-def _quick_compilation(level: int) -> dict[str, Any]:
-    """Options that shorten a CPU's time to compile. On large arrays the code can be much slower."""
-    options: dict[str, Any] = {"xla_backend_optimization_level": level}
-    if jax.__version_info__ < (0, 11):
-        # The older emitter is quicker, but once optimised, its kernel for a pad of a dynamic slice
-        # can read a wild address. The gradient of any slice inside a loop has that shape.
-        options["xla_cpu_use_fusion_emitters"] = level > 0
-    return options

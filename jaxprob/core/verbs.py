@@ -7,6 +7,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
+from jaxprob.core.printing import compilation_bar
+from jaxprob.core.program_keys import settings_read_once
 from jaxprob.core.titles import frame_titles, require_titles, titles_of
 
 _Arguments = ParamSpec("_Arguments")
@@ -31,6 +33,8 @@ def verb(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
             jax.debug_nans(False),
             jax.debug_infs(False),
             jax.transfer_guard("allow"),
+            settings_read_once(),
+            compilation_bar(bool(kwargs.get("progress"))),
         ):
             return function(*args, **kwargs)
 

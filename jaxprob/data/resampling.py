@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.core.programs import measure
+from jaxprob.core.executables import measure
 from jaxprob.core.pytree import working_dtype
 from jaxprob.data.counts import copies_of, effective_size
 from jaxprob.data.rows import Rows

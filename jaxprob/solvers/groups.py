@@ -29,7 +29,7 @@ from jaxprob.numerics.columns import column_means, group_means
 from jaxprob.numerics.draws import scramble
 from jaxprob.numerics.logspace import first_max
 from jaxprob.solvers.passes import log_likelihood
-from jaxprob.solvers.priors import with_priors, without_priors
+from jaxprob.solvers.priors import with_priors
 
 # A component is thin with fewer rows than so many for each parameter of a column, and so many more.
 _ROWS_TO_A_PARAMETER, _SPARE_ROWS = 4, 2
@@ -88,10 +88,6 @@ class Groups:
         is_used = np.arange(self.slots) < self.k
         sizes, flags = on_host(members)[0].sum(1), namespace().zeros(self.slots, bool)
         if any(support.kind == "real" and part.ndim == 2 for part, support in parts):
-            entries = (
-                sum(leaf.size for leaf in jax.tree.leaves(without_priors(_components(model))))
-                / self.slots
-            )
             columns = sum(part.shape[-1] for part, _ in parts)
             least = (
                 _ROWS_TO_A_PARAMETER * _per_column(component_entries(model), columns) + _SPARE_ROWS

@@ -1,7 +1,6 @@
 """Tests against zero, and intervals, from estimates and their standard errors."""
 
 import numpy as np
-from scipy import special
 
 from jaxprob.summaries.parameters import Array
 
@@ -12,6 +11,8 @@ def wald(array: Array, errors: np.ndarray | None, level: float) -> dict[str, np.
     An interval is symmetric in the log-odds of a probability and in the logarithm of a positive
     parameter, so it stays within their bounds.
     """
+    from scipy import special  # slow to import
+
     values = array.values
     errors = np.full_like(values, np.nan) if errors is None else errors
     reach = np.multiply.outer([-1, 1], special.ndtri((1 + level) / 2) * errors)

@@ -1,0 +1,87 @@
+"""A private folder of files that may be lost at any time. Whatever goes wrong is a miss."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import stat
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+MOST_BYTES = 2**30
+# The folder may hold other things, and only files that end so are ever removed.
+_SUFFIX = ".jaxprob-program"
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def cache_folder() -> Path | None:
+    """As `JAXPROB_CACHE` says now."""
+    name = os.environ.get("JAXPROB_CACHE", platformdirs.user_cache_dir("jaxprob", False))
+    return Path(os.path.expanduser(name)) if name else None
+
+
+def read(folder: Path, key: str) -> bytes | None:
+    """What was written under `key`, if it is whole and nobody else could have changed it."""
+    path = folder / (key + _SUFFIX)
+    try:
+        with path.open("rb") as file:
+            if not (_is_private_folder(folder) and _is_private(os.fstat(file.fileno()))):
+                return None
+            checksum, content = file.read(_CHECKSUM_BYTES), file.read()
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return content if checksum == _checksum(key, content) else None
+
+
+def write(folder: Path, key: str, content: bytes) -> None:
+    """In one move, so that a reader sees all of it or none."""
+    with contextlib.suppress(OSError):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if not _is_private_folder(folder):
+            return
+        _make_room(folder, _CHECKSUM_BYTES + len(content))
+        # A draft that a killed process leaves is counted and removed as any other file is.
+        descriptor, draft = tempfile.mkstemp(_SUFFIX, "draft-", folder)
+        try:
+            with open(descriptor, "wb") as file:
+                file.writelines([_checksum(key, content), content])
+            os.replace(draft, folder / (key + _SUFFIX))
+        finally:
+            Path(draft).unlink(missing_ok=True)
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Windows has no such modes, and keeps each user's cache folder private itself."""
+    is_shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return os.name == "nt" or (status.st_uid == os.geteuid() and not is_shared)
+
+
+def _is_private_folder(folder: Path) -> bool:
+    if not (is_private := _is_private(folder.stat())):
+        _say_once(f"jaxprob keeps no compiled programs in {folder}, since others can write to it")
+    return is_private
+
+
+_say_once = functools.cache(logging.getLogger("jaxprob").warning)
+
+
+def _make_room(folder: Path, size: int) -> None:
+    """Remove the files that were used longest ago, until `size` more bytes fit."""
+    files = []
+    for path in folder.glob("*" + _SUFFIX):
+        with contextlib.suppress(FileNotFoundError):
+            status = path.stat()
+            files.append((status.st_mtime_ns, status.st_size, path))
+    for _, length, path in sorted(files, reverse=True):
+        size += length
+        if size > MOST_BYTES:
+            path.unlink(missing_ok=True)
