@@ -14,6 +14,7 @@ from hypothesis import settings
 
 import jaxprob
 from jaxprob.core import programs
+from jaxprob.data import portions
 
 # Test processes share one accelerator, and the tests of sharding need several CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -37,6 +38,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Far-apart tests share programs, and those compiled in this way take few memory maps.
 programs._MOST_OPERATIONS = 400_000
+# Large data goes in portions, as it does for users, although each worker has one core.
+portions.core_count = lambda: 2
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

@@ -1,12 +1,13 @@
 """How often a fit finds the right optimum, in how many passes, and what its start costs."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
-from benchmarks.jobs import unit_clusters
+from benchmarks.jobs import JOBS, unit_clusters
 from benchmarks.races import Entry, Race, first_key
 from benchmarks.timing import timed
 
@@ -120,7 +121,24 @@ def _seeding(k: int, factor: int) -> Race:
     )
 
 
+def _whole_kmeans(factor: int) -> Race:
+    """Both with their defaults, and the inertias within a thousandth of each other."""
+    from sklearn.cluster import KMeans
+
+    import jaxprob as jp
+
+    job = JOBS["kmeans"]
+    x, key = dataclasses.replace(job, n=job.n * factor).problem().x, first_key()
+    return Race(
+        lambda: jp.kmeans(key, x, job.k).inertia,
+        lambda: KMeans(job.k, random_state=0).fit(x).inertia_,
+        np.log,
+        1e-3,
+    )
+
+
 RACES = {
+    "kmeans-whole": Entry(_whole_kmeans, "scikit-learn", 1.5),
     "seeding-256": Entry(partial(_seeding, 256), "scikit-learn", None),
     "seeding-1024": Entry(partial(_seeding, 1024), "scikit-learn", 1),
 }

@@ -19,6 +19,10 @@ from jaxprob.core.program_keys import ProgramKey, is_source_unchanged, program_k
 
 # A program with no larger array than this spends its time compiling, not running.
 _LARGEST_BRIEF_ARRAY = 2**18 - 1
+_LARGEST_TINY_ARRAY = 2**11
+
+Levels = tuple[int, int]
+"""LLVM's level of optimisation on a CPU: if all arrays are tiny, and if they are all small."""
 
 
 class Executable(NamedTuple):
@@ -32,25 +36,25 @@ class Executable(NamedTuple):
 
 
 def executable(
-    function: Callable[..., Any], shapes: list[Any], device: Any, level: int, call: object
+    function: Callable[..., Any], shapes: list[Any], device: Any, levels: Levels, call: object
 ) -> Executable:
     """Of `function` on inputs of those `shapes`. `call` is all that tells it from any other."""
     folder = disk_cache.cache_folder()
     if folder is None or (key := program_key(call, device)) is None:
-        return _compiled(function, shapes, device, level)
+        return _compiled(function, shapes, device, levels)
     if content := disk_cache.read(folder, key.name):
         return _loaded(content, key, device)
     if jax.config.values["jax_compilation_cache_dir"]:
         # JAX's own cache must miss: what it loads loses its kernels when it is written again.
         function.__name__ += f"_{uuid.uuid4().hex}"
-    found = _compiled(function, shapes, device, level)
+    found = _compiled(function, shapes, device, levels)
     if is_source_unchanged() and (content := _serialized(found, key)):
         disk_cache.write(folder, key.name, content)
     return found
 
 
 def _compiled(
-    function: Callable[..., Any], shapes: list[Any], device: Any, level: int
+    function: Callable[..., Any], shapes: list[Any], device: Any, levels: Levels
 ) -> Executable:
     structures = []
 
@@ -62,6 +66,7 @@ def _compiled(
     flat.__name__ = function.__name__
     traced = jax.jit(flat).trace(*shapes)
     operations, largest = measure(traced.jaxpr.jaxpr)
+    level = levels[largest > _LARGEST_TINY_ARRAY]
     is_brief = device.platform == "cpu" and largest <= _LARGEST_BRIEF_ARRAY
     lowered = traced.lower()
     compiled = lowered.compile(_quick_compilation(level) if is_brief else None)

@@ -10,7 +10,6 @@ import functools
 import hashlib
 import importlib.metadata
 import os
-import platform
 import sys
 import types
 from collections.abc import Iterator
@@ -23,6 +22,8 @@ import jaxlib
 import numpy as np
 from jax.tree_util import PyTreeDef
 from jaxlib import xla_client
+
+from jaxprob.numerics.platform import core_count
 
 _PACKAGE = Path(__file__).parents[1]
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range, slice, type(...)}
@@ -57,7 +58,7 @@ def program_key(call: object, device: Any) -> ProgramKey | None:
     parts: list[object] = []
     try:
         described = _described(call, parts)
-    except (_Unnamed, RecursionError):
+    except _Unnamed:
         return None
     flags = [os.environ.get(name) for name in _FLAGS]
     whole = described, _SOURCE, _versions(), _machine(device), flags, jax_settings()
@@ -85,6 +86,11 @@ def _settings_now() -> str:
 
 def _described(value: Any, parts: list[object]) -> object:
     """As nested lists of plain values. Each object that is met is added to `parts`."""
+    if isinstance(value, types.FunctionType):
+        # It may close over itself.
+        for place, part in enumerate(parts):
+            if part is value:
+                return place
     parts.append(value)
     if type(value) in _PLAIN or isinstance(value, np.number | np.bool_ | np.str_):
         return type(value).__name__, repr(value)
@@ -168,6 +174,5 @@ def _versions() -> list[str]:
 def _machine(device: Any) -> tuple[object, ...]:
     """XLA's account of the processor or card; and the cores, by which it cuts up long sums."""
     topology = xla_client.get_topology_for_devices([device]).fingerprint()
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     backend = device.client.platform_version
-    return sys.platform, platform.machine(), cores, backend, device.device_kind, device.id, topology
+    return sys.platform, core_count(), backend, device.device_kind, device.id, topology

@@ -17,7 +17,7 @@ from jax import Array
 from jax.extend.backend import get_default_device
 from jax.sharding import SingleDeviceSharding
 
-from jaxprob.core.executables import Executable, executable, measure
+from jaxprob.core.executables import Executable, Levels, executable, measure
 from jaxprob.core.program_keys import jax_settings
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.tracing import is_tracing
@@ -29,6 +29,7 @@ _Result = TypeVar("_Result")
 # Compiled code takes memory and memory maps, about in proportion to its operations. A process
 # that runs out of maps is aborted, so the programs that were used longest ago are dropped.
 _MOST_OPERATIONS = 50_000
+_USUAL_EFFORT = 2
 
 
 class _Jitted(NamedTuple):
@@ -45,40 +46,52 @@ _lock = threading.Lock()
 
 
 def light_program(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """A program on parameters alone, between passes over the rows. It is hardly optimised."""
+    """A program on parameters alone, between passes. If they are few, it is hardly optimised."""
     return program(function, effort=0)
 
 
 def program(
-    function: Callable[_Arguments, _Result], effort: int = 1
+    function: Callable[_Arguments, _Result], effort: int = _USUAL_EFFORT
 ) -> Callable[_Arguments, _Result]:
     """Like `jax.jit`, with bounded caches in memory and on disk.
 
     Arrays and floats are inputs; all else is static. `effort` is LLVM's level of optimisation on
-    a CPU, if all the arrays are small.
+    a CPU, if all the arrays are tiny.
     """
 
     @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        leaves, structure = jax.tree.flatten((args, kwargs))
-        inputs = [leaf for leaf in leaves if isinstance(leaf, _INPUTS)]
-        is_outermost = not is_tracing()
-        if not is_outermost and (mesh := _explicit_mesh(inputs)):
-            return _on_automatic_axes(_of_inputs(call, structure, leaves), mesh, inputs)
-        platform = platform_of(inputs)
-        placed = _placements(inputs) if is_outermost else None
-        level = 0 if jax.config.read("jax_disable_most_optimizations") else effort
-        setting = working_dtype() if placed is None else (placed, jax_settings())
-        what = function, structure, level, *map(_signature, leaves)
-        with _lock:
-            if found := _programs.get(key := (what, platform, setting)):
-                _programs.move_to_end(key)
-        if found is None:
-            flat = tracing_for(platform)(_of_inputs(function, structure, leaves))
-            found = _keep(key, _new_program(flat, inputs, placed, level, what))
-        return found.run(*inputs)
+        return _bound(function, effort, args, kwargs)()
 
     return call
+
+
+def bound(function: Callable[..., _Result], *args: Any) -> Callable[[], _Result]:
+    """`program(function)` on these arguments, compiled and ready for any thread to run."""
+    return _bound(function, _USUAL_EFFORT, args, {})
+
+
+def _bound(function: Any, effort: int, args: Any, kwargs: Any) -> Callable[[], Any]:
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    inputs = [leaf for leaf in leaves if isinstance(leaf, _INPUTS)]
+    is_outermost = not is_tracing()
+    if not is_outermost and (mesh := _explicit_mesh(inputs)):
+        flat = _of_inputs(program(function, effort), structure, leaves)
+        return functools.partial(_on_automatic_axes, flat, mesh, inputs)
+    platform = platform_of(inputs)
+    placed = _placements(inputs) if is_outermost else None
+    levels = (
+        (0, 0) if jax.config.read("jax_disable_most_optimizations") else (effort, _USUAL_EFFORT)
+    )
+    setting = working_dtype() if placed is None else (placed, jax_settings())
+    what = function, structure, levels, *map(_signature, leaves)
+    with _lock:
+        if found := _programs.get(key := (what, platform, setting)):
+            _programs.move_to_end(key)
+    if found is None:
+        flat = tracing_for(platform)(_of_inputs(function, structure, leaves))
+        found = _keep(key, _new_program(flat, inputs, placed, levels, what))
+    return functools.partial(found.run, *inputs)
 
 
 def _placements(inputs: list[Any]) -> frozenset[Any] | None:
@@ -90,7 +103,7 @@ def _placements(inputs: list[Any]) -> frozenset[Any] | None:
 
 
 def _new_program(
-    flat: Any, inputs: list[Any], placed: frozenset[Any] | None, level: int, what: object
+    flat: Any, inputs: list[Any], placed: frozenset[Any] | None, levels: Levels, what: object
 ) -> _Program:
     if placed is None or jax.config.values["jax_disable_jit"]:
         run = jax.jit(flat)
@@ -101,7 +114,7 @@ def _new_program(
         for each in map(jax.typeof, inputs)
     ]
     device = next(iter(sharding.device_set)) if sharding else get_default_device()
-    return executable(flat, shapes, device, level, (what, bool(placed)))
+    return executable(flat, shapes, device, levels, (what, bool(placed)))
 
 
 def _explicit_mesh(inputs: list[Any]) -> Any:

@@ -15,8 +15,9 @@ _FIRST_ROWS = 4096
 # Each rung is four times the last up to so many entries, and then twice. Past the second figure
 # memory matters more than compilation, so each doubling is cut into four.
 _QUADRUPLED_ENTRIES, _DOUBLED_ENTRIES = 2**20, 2**24
-# XLA on a CPU takes memory that is aligned to so many bytes as it is, without a copy.
-_ALIGNMENT = 64
+
+ALIGNMENT = 64
+"""XLA on a CPU takes memory that is aligned to so many bytes as it is, without a copy."""
 
 _Model = TypeVar("_Model")
 
@@ -45,8 +46,8 @@ def padded(
         if len(array) == capacity:
             return np.ascontiguousarray(array, dtype)
         size = capacity * math.prod(array.shape[1:]) * dtype.itemsize
-        memory = np.empty(size + _ALIGNMENT, np.uint8)
-        memory = memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+        memory = memory[-memory.ctypes.data % ALIGNMENT :][:size]
         result = memory.view(dtype).reshape(capacity, *array.shape[1:])
         result[: len(array)] = array
     result[len(array) :] = result[0] if fill is None else fill

@@ -23,7 +23,14 @@ from jaxprob.data.padding import SMALL_ENTRIES
 from jaxprob.data.reading import part_names
 from jaxprob.data.scanning import is_invalid
 from jaxprob.data.shards import Shards
-from jaxprob.numerics.blocks import DrawPlan, count_rows, map_blocks, padded_block_size, sum_blocks
+from jaxprob.numerics.blocks import (
+    DrawPlan,
+    count_rows,
+    map_blocks,
+    padded_block_size,
+    portion_block_size,
+    sum_blocks,
+)
 from jaxprob.numerics.branching import nan_unless
 from jaxprob.numerics.columns import is_missing
 from jaxprob.numerics.linalg import einsum
@@ -39,7 +46,7 @@ _Result = TypeVar("_Result")
 class Rows:
     """The fields of a `Block` for all the rows, each `(capacity, width)` in its stored dtype.
 
-    Past `count`, the arrays repeat their first row, and any weights are zero.
+    Past `count` are valid rows that do not count. But for a portion, any weights there are zero.
     """
 
     values: Values
@@ -56,6 +63,7 @@ class Rows:
     basis: Basis | None = None  # in which `decode` gives the covariates
     shards: Shards | None = static(default=None)
     is_one_shard: bool = static(default=False)  # the arrays hold only this device's rows
+    is_portion: bool = static(default=False)  # one core works on these, and others on the rest
     window: int = static(default=0)  # the positions of a packed sequence that `decode` gives
 
     @property
@@ -164,6 +172,14 @@ class Rows:
         """With other `arrays`."""
         return dataclasses.replace(self, **arrays._asdict(), count=count)
 
+    def trimmed(self, capacity: int) -> "Rows":
+        """With less padding, if they are a table that fits in that `capacity`."""
+        is_table = not any(layout.may_end_early for layout in self.layouts)
+        if not is_table or self.count is None or not len(self) <= capacity < self.capacity:
+            return self
+        cut = functools.partial(rearranged, lambda array: array[:capacity])
+        return self.holding(jax.tree.map(cut, self.arrays), self.count)
+
     def with_parts(self, parts: Block) -> "Rows":
         return self.holding(parts._replace(weights=self.weights, labels=self.labels), self.count)
 
@@ -227,6 +243,8 @@ class Rows:
     def block_size(self, most: int, parts: int = 8) -> int:
         if self.count is None:
             return most
+        if self.is_portion:
+            most = portion_block_size(most, self.width)
         least = self.layouts[0].least_block(self.capacity // parts)
         return max(padded_block_size(most, self.capacity, parts), min(most, least))
 

@@ -17,6 +17,7 @@ from jaxprob.core.blocks import Basis, Block, Sample
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.types import Number
+from jaxprob.data.portions import adds_rows
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics.blocks import block_size, fold_blocks
@@ -44,11 +45,17 @@ def subsample(key: Array, data: Data, components: int) -> Sample:
     return _as_sample(_winners(_reservoir(key, data, components, size)[0], size), data)
 
 
-def nested_samples(key: Array, data: Data, components: int, size: int) -> tuple[Sample, Rows]:
-    """What `subsample` gives, and from the same passes `size` rows that weigh as much as all."""
-    kept, like = _reservoir(key, data, components, size)
+def nested_samples(
+    key: Array, data: Data, components: int, sizes: list[int]
+) -> tuple[Sample, list[Rows]]:
+    """What `subsample` gives, and from the same passes rows of each size that weigh as all do."""
+    kept, like = _reservoir(key, data, components, max(sizes))
     sample = _as_sample(_winners(kept, sample_size(data, components)), data)
-    return sample, as_rows(_arrays(kept), like)
+    parts = [as_rows(_arrays(kept, size), like) for size in sizes]
+    # With a count, large ones go to the cores in portions.
+    return sample, [
+        rows.holding(rows.arrays, np.int32(len(rows))) if rows.is_large else rows for rows in parts
+    ]
 
 
 def as_rows(arrays: Block, like: Rows) -> Rows:
@@ -164,7 +171,7 @@ class _Summary(NamedTuple):
         return boost
 
 
-@reduces_rows
+@adds_rows
 def _summarise(rows: Rows, anchors: list[Array], classes: int) -> _Summary:
     def of_block(block: Block) -> _Summary:
         weights, labels, moments = block.weights, block.labels, []
@@ -257,8 +264,9 @@ def _winners(kept: _Reservoir, size: int) -> tuple[Block, Array]:
 
 
 @program
-def _arrays(kept: _Reservoir) -> Block:
+def _arrays(kept: _Reservoir, size: int) -> Block:
     """As `Rows` holds them."""
+    kept = kept.folded(size)
     labels = None if kept.row.labels is None else kept.row.labels[:, None]
     return kept.row._replace(weights=(kept.odds / kept.boost)[:, None], labels=labels)
 

@@ -41,6 +41,8 @@ from jaxprob.solvers.reporting import report
 _SHARED_COMPONENTS = 16
 # Of more families than this, all get a brief search, and then the best so many a whole one.
 _CONTENDERS = 8
+# A start costs as much for padding as for rows. So many families repay a rung for so few rows.
+_FEW_ROWS = 512
 _PRINTED = {
     "log-likelihood": ("log_likelihood", "{:.2f}"),
     "parameters": ("parameters", "{:g}"),
@@ -190,6 +192,8 @@ def select(
         if len(rows) < max(folds, 2 * family._components()):
             raise ValueError(f"{len(rows)} row(s) are too few to fit {family} in {folds} folds")
 
+    if len(every) > _CONTENDERS:
+        data = {kind: rows.trimmed(_FEW_ROWS) for kind, rows in data.items()}
     provenance = Provenance.of(None, given, unlabelled_weight)
 
     def entry(place: int, is_brief: bool) -> _Entry:

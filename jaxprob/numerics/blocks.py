@@ -25,6 +25,8 @@ _ACCELERATOR_BUDGET = (2**26, 2**20, 2**16)
 _DRAW_BUDGET = (2**21, 8192)
 # Fewer rows make poor matrix products, but very long ones must still fit in memory.
 _FEWEST_ROWS, _LARGEST_BLOCK = 64, 2**26
+# One core's block is so many times smaller, within these entries of data, but has so many rows.
+_PORTION_SHRINKAGE, _PORTION_ENTRIES, _PORTION_ROWS = 4, (6144, 2**15), 512
 _RUN = 256
 _ZERO = np.int32(0)
 
@@ -60,6 +62,12 @@ def padded_block_size(most: int, capacity: int, parts: int = 8) -> int:
     """Rows to a block of padded data: a small part of it, since only whole blocks are skipped."""
     fewest = _budget()[2]
     return min(most, fewest if capacity <= 16 * fewest else capacity // parts)
+
+
+def portion_block_size(most: int, width: int) -> int:
+    """Rows to a block that one core has to itself, which should fit in that core's own cache."""
+    fewest, fitting = (1 << max(each // width, 1).bit_length() - 1 for each in _PORTION_ENTRIES)
+    return min(most, max(min(most // _PORTION_SHRINKAGE, fitting), fewest, _PORTION_ROWS))
 
 
 def chunk_size(width: int) -> int:

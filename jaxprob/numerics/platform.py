@@ -1,6 +1,9 @@
 """The platform that the code being traced will run on, which sets the size of its blocks."""
 
 import contextlib
+import functools
+import os
+import sys
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -19,8 +22,15 @@ def platform_of(arrays: Iterable[Any] = ()) -> str:
             and array.committed
         ):
             return next(iter(array.devices())).platform
-    default = _platform.get() or jax.config.values["jax_default_device"] or jax.default_backend()
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    default = _platform.get() or chosen or jax.default_backend()
     return getattr(default, "platform", default)
+
+
+@functools.cache
+def core_count() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def is_on_cpu() -> bool:

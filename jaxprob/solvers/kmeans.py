@@ -173,7 +173,8 @@ def _step(rows: Rows, centers: Centers, needs_full_precision: Flag) -> Step:
 
 @light_program
 def _move(centers: Centers, found: Statistics) -> Step:
-    inertia = jnp.abs(found.sums.unscored - found.log_likelihood)
+    unscored = jnp.where(found.sums.omissions > 0, centers.scatter, 0)
+    inertia = jnp.abs(unscored - found.log_likelihood)
     return Step(-inertia, -inertia, inertia, *centers.m_step(found.sums, inertia))
 
 

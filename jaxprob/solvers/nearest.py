@@ -20,7 +20,7 @@ from jaxprob.numerics.scatter import scatter_sum
 class CenterStatistics(NamedTuple):
     counts: Array  # (k, d)
     shifts: Array  # (k, d): the totals about the centres
-    unscored: Array  # the part of the inertia that the scores leave out
+    omissions: Array  # above 0 if the scores leave `Centers.scatter` out of the inertia
 
 
 @pytree
@@ -102,4 +102,6 @@ class _ExpandedEStep(_CenterEStep):
     def finish(self, sums: tuple[Array, Array]) -> CenterStatistics:
         counts, totals = sums
         shifts = totals - counts * self.offsets
-        return CenterStatistics(jnp.broadcast_to(counts, totals.shape), shifts, self.state.scatter)
+        return CenterStatistics(
+            jnp.broadcast_to(counts, totals.shape), shifts, jnp.ones_like(self.state.scatter)
+        )

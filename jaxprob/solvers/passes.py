@@ -14,7 +14,8 @@ from jaxprob.core.programs import light_program
 from jaxprob.core.result import Statistics
 from jaxprob.core.tracing import on_host, select, shared_by_batch, switch
 from jaxprob.core.types import Flag
-from jaxprob.data.rows import Rows, maps_rows, reduces_rows
+from jaxprob.data.portions import adds_rows
+from jaxprob.data.rows import Rows, maps_rows
 from jaxprob.data.stream import Data
 
 # Up to this factor on rounding, an expanded form may still take the steps before the last ones.
@@ -71,7 +72,7 @@ def _cancellation(model: HasEStep, form: Form, hard: Hard) -> Array | None:
     return model._lone_e_step(form, hard).cancellation
 
 
-@reduces_rows
+@adds_rows
 def _statistics(model: HasEStep, rows: Rows, hard: Hard, form: Form) -> Statistics:
     e_step = model._lone_e_step(form, hard)
 

@@ -15,7 +15,7 @@ from jaxprob.core.solver import Solver, Step
 from jaxprob.core.support import Support
 from jaxprob.core.tracing import certainly
 from jaxprob.core.types import Flag
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.data.whitening import Whitening, whiten
 from jaxprob.numerics.linalg import gram_schmidt
 from jaxprob.sources import fastica, kurtosis, likelihood
@@ -118,13 +118,12 @@ class ica(Family[ICA]):
         state = Separation(whitening.keep(count), noise)
         state = state._replace(turn=gram_schmidt(state.among_live(noise, 1.0))[1])
         if self.method == "kurtosis":
-            return kurtosis.begin(state, self.optimizer or kurtosis.default_optimizer())
+            return kurtosis.begin(state, self.optimizer)
         return (fastica if self.method == "fastica" else likelihood).begin(state)
 
-    @reduces_rows
     def _step(self, rows: Rows, state: Separation, _: Flag) -> Step:
         if self.method == "fastica":
             return fastica.step(state, rows, fastica.CONTRASTS[self.contrast], self.deflation)
         if self.method == "likelihood":
             return likelihood.step(state, rows, self.extended)
-        return kurtosis.step(state, rows, self.optimizer or kurtosis.default_optimizer())
+        return kurtosis.step(state, rows, self.optimizer)

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.core.programs import program
 from jaxprob.core.solver import Step
+from jaxprob.data.portions import adds_rows
 from jaxprob.data.rows import Rows
 from jaxprob.numerics.linalg import (
     diagonal,
@@ -49,17 +51,25 @@ def begin(state: Separation) -> Separation:
 
 
 def step(state: Separation, rows: Rows, contrast: Contrast, deflation: bool) -> Step:
+    return _turned(state, *_moments(state, rows, contrast), deflation)
+
+
+@adds_rows
+def _moments(state: Separation, rows: Rows, contrast: Contrast) -> tuple[Array, Array]:
+    def of_block(y: Array, sums: Sums) -> tuple[Array, Array]:
+        slope, curvature = contrast(y, sums)
+        return sums.products(slope, y), curvature
+
+    return state.expect(rows, of_block)
+
+
+@program
+def _turned(state: Separation, cross: Array, curvature: Array, deflation: bool) -> Step:
     """The residual is one less the cosine of the widest angle that a full step turns a source by.
 
     With `deflation`, each source is confined to the space that the earlier ones leave, and has no
     effect on them. Later sources do not wait idle for earlier ones, so all share each pass.
     """
-
-    def moments(y: Array, sums: Sums) -> tuple[Array, Array]:
-        slope, curvature = contrast(y, sums)
-        return sums.products(slope, y), curvature
-
-    cross, curvature = state.expect(rows, moments)
     # This is zero for a Gaussian source, and costs nothing more to find.
     strengths = jnp.where(state.whitening.is_live, diagonal(cross) - curvature, 0)
     last_move, damping = state.memory

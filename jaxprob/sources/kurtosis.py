@@ -3,8 +3,11 @@
 from typing import Any
 
 import jax.numpy as jnp
+from jax import Array
 
+from jaxprob.core.programs import program
 from jaxprob.core.solver import Step
+from jaxprob.data.portions import adds_rows
 from jaxprob.data.rows import Rows
 from jaxprob.numerics.linalg import diagonal, matmul, nearest_orthogonal
 from jaxprob.sources.state import Separation
@@ -13,7 +16,7 @@ from jaxprob.sources.state import Separation
 _LEAST_CURVATURE = 0.05
 
 
-def default_optimizer() -> Any:
+def _default_optimizer() -> Any:
     # Imported here, since it adds a fifth to the time that importing the package takes.
     import optax
 
@@ -21,16 +24,28 @@ def default_optimizer() -> Any:
 
 
 def begin(state: Separation, optimizer: Any) -> Separation:
-    return state._replace(memory=optimizer.init(jnp.zeros_like(state.turn)))
+    return state._replace(
+        memory=(optimizer or _default_optimizer()).init(jnp.zeros_like(state.turn))
+    )
 
 
 def step(state: Separation, rows: Rows, optimizer: Any) -> Step:
+    return _turned(state, _moments(state, rows), optimizer)
+
+
+@adds_rows
+def _moments(state: Separation, rows: Rows) -> Array:
+    return state.expect(rows, lambda y, sums: sums.products(y**3, y))
+
+
+@program
+def _turned(state: Separation, cross: Array, optimizer: Any) -> Step:
     """The optimiser sees the angles between pairs of sources, which are zero at each step.
 
     Each angle's gradient is divided by its curvature, so that one learning rate suits all data.
     The residual is the largest of those ratios.
     """
-    cross = state.expect(rows, lambda y, sums: sums.products(y**3, y))
+    optimizer = optimizer or _default_optimizer()
     kurtoses = jnp.where(state.whitening.is_live, diagonal(cross) - 3, 0)
     gradient = jnp.where(kurtoses[:, None] < 0, -cross, cross)
     gradient, sizes = state.among_live(gradient - gradient.T), jnp.abs(kurtoses)

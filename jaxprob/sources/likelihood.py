@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.solver import Step
-from jaxprob.data.rows import Rows
+from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.numerics import loops
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.lbfgs import Curvature
@@ -99,6 +99,7 @@ def _search(state: Separation, rows: Rows) -> tuple[Array, Array, _Means]:
     return loops.while_loop(lambda trial: ~trial[1], try_move, start)[2:]
 
 
+@reduces_rows
 def step(state: Separation, rows: Rows, extended: bool) -> Step:
     """The residual is the largest entry of the relative gradient."""
     old = state.memory
