@@ -1,5 +1,6 @@
 """Programs on disk: a later process compiles nothing, and the folder never changes an answer."""
 
+import contextlib
 import errno
 import functools
 import json
@@ -21,7 +22,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import jaxprob as jp
-from jaxprob.core import disk_cache, executables, printing, programs
+from jaxprob.core import disk_cache, executables, programs
 from jaxprob.core.program_keys import program_key
 from tests.plain import PLAIN, run_verbs
 from tests.support import KEY, assert_close, grouped, normal
@@ -37,10 +38,11 @@ class Cache:
     def __init__(self, folder, monkeypatch):
         self.folder, self.monkeypatch, self.compiled = folder, monkeypatch, 0
         monkeypatch.setenv("JAXPROB_CACHE", str(folder))
-        monkeypatch.setattr(executables, "count_compilation", self._count)
+        monkeypatch.setattr(executables, "compilation_notice", self._count)
 
     def _count(self):
         self.compiled += 1
+        return contextlib.nullcontext()
 
     def afresh(self, function, *args):
         self.monkeypatch.setattr(programs, "_programs", OrderedDict())
@@ -137,6 +139,14 @@ def test_the_default_folder_is_the_users_and_an_empty_name_is_none(cache, tmp_pa
     assert [path.parent.name for path in tmp_path.rglob("*-program")] == ["jaxprob"]
 
 
+def test_a_user_with_no_home_needs_no_cache(cache, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    for name in "JAXPROB_CACHE", "HOME", "XDG_CACHE_HOME":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert cache.scores() == 1
+
+
 @pytest.mark.parametrize("mode", [0o770, 0o707, 0o1777])
 def test_a_folder_that_others_can_write_to_is_neither_read_nor_written(cache, mode, caplog):
     cache.scores()
@@ -161,6 +171,12 @@ def test_a_file_that_is_cut_short_or_has_a_bit_flipped_is_made_again(cache, plac
     at = int(place * len(content))
     content[at:] = b"" if bit is None else bytes([content[at] ^ 1 << bit]) + content[at + 1 :]
     cache.files[0].write_bytes(content)
+    assert [cache.scores(), cache.scores()] == [1, 0]
+
+
+def test_a_whole_file_that_cannot_be_loaded_is_made_again(cache):
+    cache.scores()
+    disk_cache.write(cache.folder, cache.files[0].stem, b"no program")
     assert [cache.scores(), cache.scores()] == [1, 0]
 
 
@@ -341,10 +357,9 @@ def test_programs_that_came_from_the_cache_of_jax_can_be_kept(tmp_path):
     assert results[2][1] == "0"
 
 
-def test_progress_shows_a_long_compilation(capsys, monkeypatch):
+def test_progress_shows_a_compilation(capsys, monkeypatch):
     monkeypatch.setenv("JAXPROB_CACHE", "")
     monkeypatch.setattr(programs, "_programs", OrderedDict())
-    monkeypatch.setattr(printing, "_LONG_COMPILATION", 1e-3)
     for is_first in True, False:
         jp.fit(KEY, jp.gaussian("diag"), normal(9, 1), progress=True)
         assert ("compiling" in capsys.readouterr().err) == is_first

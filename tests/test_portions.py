@@ -45,7 +45,7 @@ def test_threads_take_the_callers_precision_and_device_and_none_of_the_guards(ha
     assert found.log_likelihood.devices() == {device}
     expected = weights @ np.nansum(stats.norm.logpdf(x), 1)
     assert_close(found.log_likelihood, expected, 1e-12 if has_x64 else 1e-6)
-    assert found.weight == weights.sum()
+    assert float(found.weight) == weights.sum()
 
 
 def test_the_inertia_of_k_means_counts_each_row_once():

@@ -19,16 +19,22 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 def cache_folder() -> Path | None:
     """As `JAXPROB_CACHE` says now."""
-    name = os.environ.get("JAXPROB_CACHE", platformdirs.user_cache_dir("jaxprob", False))
-    return Path(os.path.expanduser(name)) if name else None
+    if (name := os.environ.get("JAXPROB_CACHE")) is not None:
+        return Path(os.path.expanduser(name)) if name else None
+    try:
+        return platformdirs.user_cache_path("jaxprob", appauthor=False)
+    except RuntimeError:  # a user with no home, as in some containers
+        return None
 
 
 def read(folder: Path, key: str) -> bytes | None:
     """What was written under `key`, if it is whole and nobody else could have changed it."""
     path = folder / (key + _SUFFIX)
     try:
+        if not _is_private_folder(folder):
+            return None
         with path.open("rb") as file:
-            if not (_is_private_folder(folder) and _is_private(os.fstat(file.fileno()))):
+            if not _is_private(os.fstat(file.fileno())):
                 return None
             checksum, content = file.read(_CHECKSUM_BYTES), file.read()
     except OSError:

@@ -1,5 +1,6 @@
 """Machine code for one device: compiled here, or read from what an earlier process wrote."""
 
+import contextlib
 import io
 import pickle
 import uuid
@@ -14,7 +15,7 @@ from jax.tree_util import PyTreeDef
 from jaxlib import lapack
 
 from jaxprob.core import disk_cache
-from jaxprob.core.printing import count_compilation
+from jaxprob.core.printing import compilation_notice
 from jaxprob.core.program_keys import ProgramKey, is_source_unchanged, program_key
 
 # A program with no larger array than this spends its time compiling, not running.
@@ -43,7 +44,9 @@ def executable(
     if folder is None or (key := program_key(call, device)) is None:
         return _compiled(function, shapes, device, levels)
     if content := disk_cache.read(folder, key.name):
-        return _loaded(content, key, device)
+        # A backend may refuse what it wrote, say after a change of driver.
+        with contextlib.suppress(Exception):
+            return _loaded(content, key, device)
     if jax.config.values["jax_compilation_cache_dir"]:
         # JAX's own cache must miss: what it loads loses its kernels when it is written again.
         function.__name__ += f"_{uuid.uuid4().hex}"
@@ -64,13 +67,13 @@ def _compiled(
         return leaves
 
     flat.__name__ = function.__name__
-    traced = jax.jit(flat).trace(*shapes)
-    operations, largest = measure(traced.jaxpr.jaxpr)
-    level = levels[largest > _LARGEST_TINY_ARRAY]
-    is_brief = device.platform == "cpu" and largest <= _LARGEST_BRIEF_ARRAY
-    lowered = traced.lower()
-    compiled = lowered.compile(_quick_compilation(level) if is_brief else None)
-    count_compilation()
+    with compilation_notice():
+        traced = jax.jit(flat).trace(*shapes)
+        operations, largest = measure(traced.jaxpr.jaxpr)
+        level = levels[largest > _LARGEST_TINY_ARRAY]
+        is_brief = device.platform == "cpu" and largest <= _LARGEST_BRIEF_ARRAY
+        lowered = traced.lower()
+        compiled = lowered.compile(_quick_compilation(level) if is_brief else None)
     return Executable(compiled, structures[0], operations, "@lapack_" in lowered.as_text())
 
 
@@ -107,7 +110,7 @@ def _serialized(found: Executable, key: ProgramKey) -> bytes | None:
 
     try:
         Pickler(file).dump((serialize_executable.serialize(found.compiled), *found[1:]))
-    except (ValueError, NotImplementedError, pickle.PicklingError, jax.errors.JaxRuntimeError):
+    except Exception:  # each backend has its own way to say that it cannot
         return None
     return file.getvalue()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, Self
@@ -12,7 +13,6 @@ import numpy as np
 from jaxprob.core.tracing import is_readable
 
 _MOST_ENTRIES_SHOWN, _MOST_PARTS_SHOWN = 12, 6
-_LONG_COMPILATION = 0.5  # seconds
 
 
 def outline(title: str, entries: Iterable[tuple[str, Any]]) -> str:
@@ -77,24 +77,21 @@ def progress_bar(is_shown: bool, **options: Any) -> Any:
     return tqdm(**options)
 
 
-_compilations: ContextVar[Any] = ContextVar("compilations", default=None)
+_compilations: ContextVar[Iterator[int] | None] = ContextVar("compilations", default=None)
 
 
 @contextlib.contextmanager
-def compilation_bar(is_shown: bool) -> Iterator[None]:
-    """Count the programs that are compiled inside, once that has gone on for a moment."""
-    if not is_shown:
+def showing_compilations(is_shown: bool) -> Iterator[None]:
+    """Number the programs that are compiled inside, unless a caller does."""
+    token = _compilations.set(_compilations.get() or (itertools.count(1) if is_shown else None))
+    try:
         yield
-        return
-    layout = "compiling: {n} programs in {elapsed}"
-    with progress_bar(True, bar_format=layout, delay=_LONG_COMPILATION, leave=False) as bar:
-        token = _compilations.set(bar)
-        try:
-            yield
-        finally:
-            _compilations.reset(token)
+    finally:
+        _compilations.reset(token)
 
 
-def count_compilation() -> None:
-    if (bar := _compilations.get()) is not None:
-        bar.update()
+def compilation_notice() -> Any:
+    """A line that stands while one program compiles."""
+    numbers = _compilations.get()
+    line = f"compiling program {next(numbers)}" if numbers else ""
+    return progress_bar(bool(line), bar_format=line, leave=False)

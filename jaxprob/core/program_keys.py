@@ -156,8 +156,11 @@ def _stamps() -> list[int]:
 
 
 def is_source_unchanged() -> bool:
-    """If not, modules that were imported since may differ from the code that keys describe."""
-    return _stamps() == _STAMPS
+    """If not, modules that were imported since may differ from the code that keys describe.
+
+    A package that was installed without its source has nothing to go by.
+    """
+    return bool(_STAMPS) and _stamps() == _STAMPS
 
 
 _STAMPS = _stamps()
@@ -171,8 +174,10 @@ def _versions() -> list[str]:
 
 
 @functools.cache
-def _machine(device: Any) -> tuple[object, ...]:
-    """XLA's account of the processor or card; and the cores, by which it cuts up long sums."""
-    topology = xla_client.get_topology_for_devices([device]).fingerprint()
-    backend = device.client.platform_version
-    return sys.platform, core_count(), backend, device.device_kind, device.id, topology
+def _machine(device: Any) -> list[object]:
+    """XLA cuts up long sums by the number of cores."""
+    found = [sys.platform, core_count(), device.client.platform_version, device.device_kind]
+    if device.platform == "cpu":
+        # Its kind is just "cpu". This covers the model and its instructions.
+        found.append(xla_client.get_topology_for_devices([device]).fingerprint())
+    return [*found, device.id]

@@ -80,9 +80,8 @@ def _bound(function: Any, effort: int, args: Any, kwargs: Any) -> Callable[[], A
         return functools.partial(_on_automatic_axes, flat, mesh, inputs)
     platform = platform_of(inputs)
     placed = _placements(inputs) if is_outermost else None
-    levels = (
-        (0, 0) if jax.config.read("jax_disable_most_optimizations") else (effort, _USUAL_EFFORT)
-    )
+    is_optimized = not jax.config.read("jax_disable_most_optimizations")
+    levels = (effort, _USUAL_EFFORT) if is_optimized else (0, 0)
     setting = working_dtype() if placed is None else (placed, jax_settings())
     what = function, structure, levels, *map(_signature, leaves)
     with _lock:

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from jaxprob.core.printing import compilation_bar
+from jaxprob.core.printing import showing_compilations
 from jaxprob.core.program_keys import settings_read_once
 from jaxprob.core.titles import frame_titles, require_titles, titles_of
 
@@ -34,7 +34,7 @@ def verb(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
             jax.debug_infs(False),
             jax.transfer_guard("allow"),
             settings_read_once(),
-            compilation_bar(bool(kwargs.get("progress"))),
+            showing_compilations(bool(kwargs.get("progress"))),
         ):
             return function(*args, **kwargs)
 

@@ -40,7 +40,8 @@ _FOR_ONE_START, _FOR_RESTARTS = 16, 4
 # It is fitted no more closely than this, or than it takes to rank restarts.
 _COARSE_TOL, _RANKING_TOL, _COARSE_STEPS = 1e-4, 1e-5, 100
 # The early steps on very many rows take one in so many, within these bounds.
-_PARTS, _FEWEST_PART_ROWS, _MOST_PART_ENTRIES, _PART_STEPS = 8, 2**16, 2**23, 24
+_PARTS, _PART_STEPS = 8, 24
+_FEWEST_PART_ROWS, _MOST_PART_ROWS, _MOST_PART_ENTRIES = 2**16, 2**18, 2**22
 # A part's noise gains a nat for every two parameters. It is fitted to within this for each.
 _SHARE_OF_NOISE = 0.003
 # A step on a small sample is slow past so many rows times components times pairs of columns.
@@ -61,7 +62,8 @@ def searching_solver(
     if not isinstance(family, HasGroups):
         restarts = Restarts(_STARTS_WITHOUT_GROUPS, settings.tol)
         return em_solver(starts(key, family, data), data, hard)._replace(search=restarts)
-    rows, parts = data, []
+    rows = data
+    parts: list[Rows] = []
     if family._has_states and data.positions > _FOR_RESTARTS * EXCERPT_POSITIONS:
         rows = excerpts(key, data)
         sample = sample_for(key, family, rows)
@@ -111,7 +113,7 @@ def from_sample(key: Array, family: Family, data: Data, size: int, settings: Set
 
 def _growing_parts(key: Array, family: Family, data: Data, size: int) -> tuple[Sample, list[Rows]]:
     """The sample for the starts; `size` rows; and of very many rows, a larger part too."""
-    most = min(data.capacity // _PARTS, _MOST_PART_ENTRIES // data.width)
+    most = min(data.capacity // _PARTS, _MOST_PART_ROWS, _MOST_PART_ENTRIES // data.width)
     larger = 1 << max(most, 1).bit_length() - 1
     is_repaid = larger >= max(_FEWEST_PART_ROWS, _PARTS * size) and data.known_size >= 4 * larger
     sizes = [size, larger] if is_repaid else [size]
