@@ -111,6 +111,25 @@ def test_every_verb_reads_its_programs_back(name, cache):
     assert cache.compiled == 0
 
 
+@pytest.mark.exhaustive
+def test_no_verb_does_arithmetic_outside_its_programs(tmp_path):
+    """Each bare operation would be compiled again by every process."""
+    program = f"""{_COUNTING}
+x = np.random.default_rng(0).laplace(size=(99, 2))
+chain = jp.MarkovChain(np.full((2, 2), 0.25), np.full((2, 2, 2), 0.5), order=2)
+jp.markov.first_order(chain), jp.markov.marginals(chain, 4, {{0: 1}})
+jp.markov.distribution_at(chain, 9), jp.montecarlo.normal_quantile(0.1)
+jp.montecarlo.cdf_table([0.5, 0.5]).quantile([0.1]), jp.causal_order(key, x).precedes
+jp.bootstrap(key, jp.gaussian("diag"), x, 9).interval()
+sources = jp.fit(key, jp.ica(), x).model
+jp.reconstruct(sources, jp.transform(sources, x)), jp.sample(key, sources, 3)
+known = {{"covariates": x[:, :1]}}
+str(jp.summary(jp.fit(key, jp.regression(), x[:, 1], **known), x[:, 1], **known))
+print(len(events))
+"""
+    assert [finish(start(program, tmp_path)) == ["0"] for _ in range(2)] == [False, True]
+
+
 def test_a_small_fit_imports_only_what_it_needs(tmp_path):
     program = """
 import sys, jaxprob as jp

@@ -31,6 +31,9 @@ _FEWEST_MOVED = 5
 Embedding = Callable[[Block, Array], Array]
 
 
+_MOST_SAMPLE_ROWS = 2**17
+
+
 class View(enum.IntEnum):
     SCALED = 0
     SPHERED = 1  # since correlation can hide groups
@@ -127,12 +130,8 @@ def group_rows(
     if slots == 1:
         return _one_group(weights)
     view, is_refined = kind or kind_of(restart)
-    views: list[Callable[[], Array]] = [
-        lambda: features,
-        partial(_sphered, features, weights),
-        partial(_one_feature, key, features, weights, restart, view),
-    ]
-    viewed = switch(namespace(view).minimum(view, np.int32(View.COLUMN)), views)
+    other: Callable[[], Array] = partial(_other_view, key, features, weights, restart, view)
+    viewed = switch(view > int(View.SCALED), [lambda: features, other])
     is_thorough, has_moves = is_refined & (view <= int(View.SPHERED)), k >= _FEWEST_MOVED
     seedings = np.int32(1) + np.int32(0 if has_moves else SEEDINGS - 1) * is_thorough
     arrays = viewed, weights, labels
@@ -161,22 +160,35 @@ def centred_values(block: Block, weights: Array) -> Array:
 
 
 @program
+def _other_view(
+    key: Array, features: Array, weights: Array, restart: Integer, view: Integer
+) -> Array:
+    """As one program, so that a further restart compiles nothing."""
+    views = (
+        partial(_sphered, features, weights),
+        partial(_one_feature, key, features, weights, restart, view),
+    )
+    return switch(view > int(View.SPHERED), views)
+
+
 def _sphered(features: Array, weights: Array) -> Array:
     return lax.map(lambda pair: sphere(*pair), (features, weights))
 
 
-@program
 def _one_feature(
     key: Array, features: Array, weights: Array, restart: Integer, view: Integer
 ) -> Array:
     """The others are zeros, so that the seeding needs no program of its own."""
     (_, rows, width), filled = features.shape, split_missing(features)[0]
-    numbers = (restart * (rows + 1) + jnp.arange(rows + 1, dtype=jnp.int32)).astype(jnp.uint32)
+    # Each row has the same draw however the rows are padded.
+    numbers = (restart * _MOST_SAMPLE_ROWS + jnp.arange(rows + 1, dtype=jnp.int32)).astype(
+        jnp.uint32
+    )
     noise = hashed_uniforms(key, numbers + np.uint32(2**31)).astype(filled.dtype)
-    column = jnp.where(restart < len(_OPENING), 0, (noise[-1] * width).astype(jnp.int32))
+    column = jnp.where(restart < len(_OPENING), 0, (noise[0] * width).astype(jnp.int32))
     radius = (filled**2).sum(2) ** 0.25
     chosen = jnp.where(view == int(View.RADIUS), radius, filled[..., column])
-    chosen = jnp.where(view == int(View.NOISE), noise[None, :-1], chosen)
+    chosen = jnp.where(view == int(View.NOISE), noise[None, 1:], chosen)
     chosen -= (chosen * weights).sum(1, keepdims=True) / (weights.sum(1, keepdims=True) + 1e-30)
     return jnp.where(jnp.arange(width)[None, None] == 0, chosen[..., None], 0)
 

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxprob.core.blocks import Basis
 from jaxprob.core.model import Model
 from jaxprob.core.result import Diagnostics, Status
+from jaxprob.core.tracing import namespace
 from jaxprob.numerics import loops
 from jaxprob.numerics.compensated import compensated_dot
 from jaxprob.numerics.linalg import einsum
@@ -46,7 +47,9 @@ class Linear(NamedTuple):
     @property
     def table(self) -> Array:
         """`(..., m, 1 + p)`."""
-        return jnp.concatenate([self.intercept[..., None], self.coefficients.mT], -1)
+        xp = namespace()
+        parts = xp.asarray(self.intercept)[..., None], xp.asarray(self.coefficients).mT
+        return xp.concatenate(parts, -1)
 
     def at(self, covariates: Array, whitened: bool = False) -> Array:
         """`(..., m)` for one row `(p,)`, and `(..., m, rows)` for `(rows, p)`.

@@ -31,7 +31,7 @@ def largest_value() -> float:
 def is_invalid(values: Any, support: Support) -> Any:
     """Which of the NumPy or JAX values `(rows, d)` are neither missing nor in the support."""
     if values.dtype.kind == "i":
-        return (values < -1) | (values >= np.array(support.levels, values.dtype, ndmin=2))
+        return (values < -1) | (values >= np.array(support.levels, values.dtype, ndmin=values.ndim))
     is_bad = abs(values) > largest_value()
     if support.has_whole_rows:
         is_bad |= (values != values) & (values == values).any(-1, keepdims=True)
@@ -46,7 +46,7 @@ def is_invalid(values: Any, support: Support) -> Any:
         return is_bad | ~(values >= 0)
     is_bad |= (values < -1) | (abs(values - values.round()) > 0)
     if support.kind == "level":
-        is_bad |= values >= np.array(support.levels, values.dtype, ndmin=2)
+        is_bad |= values >= np.array(support.levels, values.dtype, ndmin=values.ndim)
     return is_bad
 
 

@@ -80,10 +80,7 @@ class Bootstrap:
             return unadjusted(of(anchored(model, reference)))
 
         values = self.resamples.model if of is None else jax.vmap(value_of)(self.resamples.model)
-        is_usable = self.resamples.status & _UNUSABLE == 0
-        return jax.tree.map(
-            lambda a: jnp.where(jnp.expand_dims(is_usable, range(1, a.ndim)), a, jnp.nan), values
-        )
+        return _where_usable(values, self.resamples.status)
 
     @verb
     def interval(self, level: float = 0.95, of: Callable[[Any], Any] | None = None) -> Any:
@@ -96,11 +93,8 @@ class Bootstrap:
         """
         if not 0 < non_negative("level", level) < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
-        values = self._values(of)
-        return tuple(
-            jax.tree.map(partial(jnp.nanquantile, q=share, axis=0), values)
-            for share in ((1 - level) / 2, (1 + level) / 2)
-        )
+        values, shares = self._values(of), ((1 - level) / 2, (1 + level) / 2)
+        return tuple(_quantiles(values, float(share)) for share in shares)
 
     @verb
     def standard_error(self, of: Callable[[Any], Any] | None = None) -> Any:
@@ -111,6 +105,19 @@ class Bootstrap:
         1
         """
         return jax.tree.map(_deviation, self._values(of))
+
+
+@program
+def _where_usable(values: Any, status: Array) -> Any:
+    is_usable = status & _UNUSABLE == 0
+    return jax.tree.map(
+        lambda a: jnp.where(jnp.expand_dims(is_usable, range(1, a.ndim)), a, jnp.nan), values
+    )
+
+
+@program
+def _quantiles(values: Any, share: float) -> Any:
+    return jax.tree.map(partial(jnp.nanquantile, q=share, axis=0), values)
 
 
 @program

@@ -113,14 +113,15 @@ def draw_states(key: Array, model: Model, parts: Block) -> tuple[Any, Any]:
     """A path for each sequence, and the scores. Padding would change the draws, so it has none."""
 
     def work(x: Block, group: int) -> tuple[Any, Any]:
-        return _draw(jax.random.fold_in(key, group), model, load_rows(model, x, pad=False))
+        return _draw(key, np.uint32(group), model, load_rows(model, x, pad=False))
 
     return over_sequences(model, parts, work)
 
 
 @maps_rows
-def _draw(key: Array, model: Model, rows: Rows) -> Any:
+def _draw(key: Array, group: Any, model: Model, rows: Rows) -> Any:
     e_step: Any = model._lone_e_step(Form(missing=rows.may_have_missing))
+    key = jax.random.fold_in(key, group)
 
     def draw(block: Block, index: Array) -> Any:
         own_key = jax.random.fold_in(key, rows.first_row + index)

@@ -73,8 +73,18 @@ def standard_errors(
     >>> jp.standard_errors(jp.Poisson([4.0]), [1, 3, 5, 7]).rates.round(3).tolist()
     [1.0]
     """
-    one_of("method", method, METHODS)
     given = Block(x, covariates, weights=weights, labels=labels)
+    if of is None:
+        return titled(
+            errors_by(partial(compiled_delta, of=None), model, given, method), titles_of(model)
+        )
+    # A program would hold on to each new function, and to what that closes over.
+    return errors_by(jax.jit(partial(_delta, of=of)), model, given, method)
+
+
+def errors_by(delta: Callable[..., Any], model: Model | Fit, given: Block, method: str) -> Any:
+    """Those of the quantities that `delta` knows, which is `compiled_delta` or the like."""
+    one_of("method", method, METHODS)
     Provenance.of(model, given).require_as_made(model)
     checked = checked_model(model.model if isinstance(model, Fit) else model)
     require_parameters(checked)
@@ -84,13 +94,11 @@ def standard_errors(
     # The rows say nothing of a redundant covariate, and the coefficients still move along it.
     basis, whole_basis = bases_of(checked, rows)
     checked, rows = into(basis, checked), with_basis(rows, basis)
-    method = "hessian" if method == "auto" and weights is None else method
+    method = "hessian" if method == "auto" and given.weights is None else method
     covariance = _covariance(information(checked, rows, size), method)
-    # A program would hold on to each new function, and to what that closes over.
-    delta = jax.jit(partial(_delta, of=of)) if of else partial(_compiled_delta, of=None)
     errors = rows.unless_invalid(delta(checked, whole_basis, covariance))
     if_concrete(lambda found: _warn_of_unknown(on_host(found), method), errors)
-    return errors if of else titled(errors, titles_of(model))
+    return errors
 
 
 class _Covariance(NamedTuple):
@@ -174,7 +182,7 @@ def _delta(model: Model, basis: Basis | None, covariance: _Covariance, of: Any) 
     return unravel(jnp.where(is_sound, errors, jnp.nan))
 
 
-_compiled_delta = program(_delta)
+compiled_delta = program(_delta)
 
 
 def _warn_of_unknown(errors: Any, method: str) -> None:

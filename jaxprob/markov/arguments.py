@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -14,7 +13,7 @@ from jaxprob.core.errors import whole_number
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.pytree import working_dtype
-from jaxprob.core.tracing import possibly
+from jaxprob.core.tracing import namespace, possibly
 from jaxprob.data.containers import read_array, unwrap
 from jaxprob.data.loading import load_rows
 from jaxprob.data.rows import Rows
@@ -81,9 +80,19 @@ def load_evidence(chain: MarkovChain | GaussianChain, evidence: Any, length: int
                 f"evidence must be one sequence of states of shape {shape}, not {values.shape}"
             )
         length = resolve_length(chain._support(), max(max(positions, default=0) + 1, length or 1))
-        x = jnp.full((1, checked_length(chain, length or 1), *shape), jnp.nan, working_dtype())
-        x = x.at[0, np.array(positions, int)].set(values.reshape(-1, *shape).astype(x.dtype))
+        length = checked_length(chain, length or 1)
+    x = _placed(values.reshape(-1, *shape), np.array(positions, np.int32), length)
     return load_rows(chain, Block(x), name="evidence", pad=False)
+
+
+def _placed(values: Any, positions: np.ndarray, length: int) -> Any:
+    """One sequence, which is missing elsewhere."""
+    xp = namespace(values)
+    x = xp.full((1, length, *values.shape[1:]), np.nan, working_dtype())
+    if xp is not np:
+        return x.at[0, positions].set(values.astype(x.dtype))
+    x[0, positions] = values
+    return x
 
 
 def _read_states(chain: MarkovChain | GaussianChain, values: Any) -> Any:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxprob.core.errors import whole_number
 from jaxprob.core.programs import program
-from jaxprob.core.tracing import is_traced
+from jaxprob.core.tracing import is_traced, namespace
 from jaxprob.core.verbs import verb
 from jaxprob.data.rows import Rows
 from jaxprob.data.sequences import resolve_length
@@ -112,7 +112,8 @@ def distribution_at(chain: MarkovChain | GaussianChain, position: Any) -> Any:
     [0.75, 0.25]
     """
     chain = any_chain(chain)
-    end, is_valid = chain._support().width, jnp.bool_(True)
+    end = chain._support().width
+    is_valid: Any = np.True_
     if is_traced(position):
         is_valid = (position >= 0) & (end is None or position < end)
         bits = (
@@ -125,10 +126,13 @@ def distribution_at(chain: MarkovChain | GaussianChain, position: Any) -> Any:
             [position >> bit & 1 for bit in range(max(position.bit_length(), 31))], bool
         )
     if end is not None:
-        return nan_unless(
-            is_valid, jax.tree.map(lambda array: array[position], _forward(chain, end))
-        )
+        return _row(_forward(chain, end), namespace(position).asarray(position), is_valid)
     return _squared(chain, bits, is_valid)
+
+
+@program
+def _row(marginals: Any, position: Array, is_valid: Array) -> Any:
+    return nan_unless(is_valid, jax.tree.map(lambda array: array[position], marginals))
 
 
 @program

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.programs import program
-from jaxprob.core.tracing import if_concrete, namespace, possibly
+from jaxprob.core.tracing import if_concrete, namespace, on_host, possibly
 from jaxprob.core.verbs import verb
 from jaxprob.markov.arguments import checked_length, homogeneous_chain, to_one
 from jaxprob.markov.discrete_chain import MarkovChain
@@ -94,7 +94,7 @@ def _arrivals(chain: MarkovChain, is_target: Array, length: int) -> Array:
 def _target_mask(chain: MarkovChain, targets: Any) -> Array:
     size = len(chain.initial)
     if targets is None:
-        mask = ((chain.transition == 0) | np.eye(size, dtype=bool)).all(1)
+        mask = ((on_host(chain.transition) == 0) | np.eye(size, dtype=bool)).all(1)
         if not possibly(mask.any()):
             raise ValueError("the chain has no absorbing state: name the targets, as in hitting")
         return mask

@@ -46,6 +46,11 @@ def first_order(chain: MarkovChain) -> MarkovChain:
     chain = homogeneous_chain(chain, any_order=True)
     if chain.order == 1:
         return chain
+    return _over_contexts(chain)
+
+
+@program
+def _over_contexts(chain: MarkovChain) -> MarkovChain:
     flat = chain._chain
     size = len(flat.initial)
     if size > _MOST_CONTEXTS:

@@ -11,6 +11,7 @@ from jaxprob.core.errors import checked_key, one_of, whole_number
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.tracing import is_traced
+from jaxprob.core.types import AnyArray
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.numerics.alias import BITS, alias_cells, alias_draw, to_units
@@ -51,9 +52,11 @@ class CdfTable:
     @verb
     def quantile(self, u: Any) -> Array:
         """The index whose stretch of [0, 1] holds each `u`."""
-        scaled = (
-            jnp.clip(jnp.asarray(read_array(u, "u"), working_dtype()), 0, 1) * 2.0**BITS
-        ).astype(jnp.uint32)
+        return self._at(read_array(u, "u"))
+
+    @program
+    def _at(self, u: AnyArray) -> Array:
+        scaled = (jnp.clip(u.astype(working_dtype()), 0, 1) * 2.0**BITS).astype(jnp.uint32)
         return self._find(jnp.minimum(scaled, 2**BITS - 1))
 
     def _find(self, units: Array) -> Array:

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
-from jaxprob.core.types import Number
+from jaxprob.core.types import AnyArray, Number
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.numerics import loops
@@ -22,7 +23,12 @@ def normal_quantile(u: Number) -> Array:
     >>> round(float(jp.montecarlo.normal_quantile(1e-9)), 4)
     -5.9978
     """
-    return jax.scipy.special.ndtri(jnp.asarray(read_array(u, "u"), working_dtype()))
+    return _normal_quantile(read_array(u, "u"))
+
+
+@program
+def _normal_quantile(u: AnyArray) -> Array:
+    return jax.scipy.special.ndtri(u.astype(working_dtype()))
 
 
 @verb

@@ -13,6 +13,7 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxprob.core.errors import warn
+from jaxprob.core.programs import program
 from jaxprob.core.result import Fit, warn_about
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import require_plain_columns, unmasked
@@ -23,7 +24,12 @@ from jaxprob.data.rows import Rows
 @verb
 def key_from(random_state: Any) -> jax.Array:
     """A key from a seed, a `RandomState` or `None`."""
-    return jax.random.key(check_random_state(random_state).randint(2**31 - 1))
+    return _seeded_key(np.int32(check_random_state(random_state).randint(2**31 - 1)))
+
+
+@program
+def _seeded_key(seed: np.int32) -> jax.Array:
+    return jax.random.key(seed)
 
 
 def in_precision_of(*trees: Any) -> Any:

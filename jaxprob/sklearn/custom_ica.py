@@ -74,7 +74,7 @@ def custom_solver(
         whitening = whitening._replace(mean=0 * identity[0], **same)
     whitening = program(Whitening.keep)(whitening, size)
     if start is None:
-        start = jax.random.normal(key, (size, size))
+        start = _noise(key, size)
     elif np.shape(start) != (size, size):
         raise ValueError(f"w_init has invalid shape {np.shape(start)}: it should be {size, size}")
     elif np.linalg.matrix_rank(start) < size:
@@ -103,3 +103,8 @@ def _step(
 ) -> Step:
     function: Any = fastica.CONTRASTS[contrast] if isinstance(contrast, str) else contrast
     return fastica.step(state, rows, function, deflation)
+
+
+@program
+def _noise(key: Array, size: int) -> Array:
+    return jax.random.normal(key, (size, size))

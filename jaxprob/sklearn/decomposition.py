@@ -254,13 +254,13 @@ class FactorAnalysis(_Decomposition):
         lengths = np.sqrt(np.maximum(values[:rank, None] ** 2 - 1, 0.01))
         return FactorAnalyzer(mean, lengths * axes[:rank] * np.sqrt(noise), noise)
 
-    def _rotated(self, model: FactorAnalyzer) -> Array:
+    def _rotated(self, model: FactorAnalyzer) -> np.ndarray:
         """As in scikit-learn: orthogonal in units of the noise, or by a rule in those of `X`."""
         deviations = np.sqrt(model.noise)[None]
-        loadings = orthogonal(model.loadings / deviations) * deviations
+        loadings = np.asarray(orthogonal(np.asarray(model.loadings) / deviations)) * deviations
         if self.rotation is None:
             return loadings
-        return orthomax(loadings, _ORTHOMAX_WEIGHTS[self.rotation]) @ np.asarray(loadings)
+        return np.asarray(orthomax(loadings, _ORTHOMAX_WEIGHTS[self.rotation])) @ loadings
 
     def transform(self, X: ArrayLike) -> np.ndarray:
         """`(n, n_components)`: the posterior means of the factors."""

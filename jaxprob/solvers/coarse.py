@@ -15,7 +15,7 @@ from jaxprob.core.family import Family
 from jaxprob.core.model import Model
 from jaxprob.core.result import Fit
 from jaxprob.core.solver import Solver
-from jaxprob.core.tracing import namespace
+from jaxprob.core.tracing import is_tracing, namespace
 from jaxprob.data.excerpts import EXCERPT_POSITIONS, excerpts
 from jaxprob.data.padding import SMALL_ENTRIES
 from jaxprob.data.rows import Rows
@@ -116,7 +116,8 @@ def _growing_parts(key: Array, family: Family, data: Data, size: int) -> tuple[S
     most = min(data.capacity // _PARTS, _MOST_PART_ROWS, _MOST_PART_ENTRIES // data.width)
     larger = 1 << max(most, 1).bit_length() - 1
     is_repaid = larger >= max(_FEWEST_PART_ROWS, _PARTS * size) and data.known_size >= 4 * larger
-    sizes = [size, larger] if is_repaid else [size]
+    # In a caller's trace, it would add to the compiling and the memory of every call.
+    sizes = [size, larger] if is_repaid and not is_tracing() else [size]
     sample, parts = nested_samples(key, data, family._components(), sizes)
     return completed(sample, family, data), parts
 

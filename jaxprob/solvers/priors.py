@@ -11,13 +11,16 @@ from jaxprob.core.declared import Submodel
 from jaxprob.core.model import Model, map_models
 from jaxprob.core.programs import program
 from jaxprob.core.types import AnyArray
-from jaxprob.numerics.columns import column_means, group_means
+from jaxprob.numerics.columns import column_means, group_means, split_missing
 from jaxprob.numerics.floors import rounding_of
+from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import first_max, ratio
 from jaxprob.numerics.units import unit_of
 
 # A column in which a smaller share of the rows deviates, and fewer of them, shows no scale.
 _RARE_SHARE, _RARE_ROWS = 0.01, 10
+# A column is constant in a group whose squares add up to less than this share of the prior.
+_CONSTANT, _HALVINGS = 1e-6, 8
 
 
 @runtime_checkable
@@ -84,6 +87,33 @@ def typical_squares(values: Values, members: Array) -> Values:
         typical, share = ratio(fourth, second) * unit[0] ** 2, ratio(second**2, fourth)
         is_rare = (share < _RARE_SHARE) & (share * (weights > 0).sum() < _RARE_ROWS)
         lent = jnp.nan_to_num(jnp.nanmedian(jnp.where(is_rare, jnp.nan, typical)))
-        return jnp.where(is_rare, jnp.maximum(typical, lent), typical)
+        typical = jnp.where(is_rare, jnp.maximum(typical, lent), typical)
+        return typical * _best_share(ratio(within**2, typical[None], 0 * within), hard, group)
 
     return jax.tree.map(of_part, values)
+
+
+def _best_share(squares: Array, members: Array, group: Array) -> Array:
+    """`(d,)`: the share of the prior that best predicts each row from the rest of its group.
+
+    `squares` `(rows, d)` are in units of the prior. Where groups have many constant columns and few
+    lone exceptions, a whole row overstates how often the next will come. Other columns keep it all.
+    """
+    (squares, observed), weights = split_missing(squares), members.sum(0)[:, None]
+    totals, counts = matmul(members, squares), matmul(members, observed)
+    is_constant = (totals < _CONSTANT) & (counts > 0)
+    needs_prior = is_constant.any(0)
+    stretch = ratio(counts[group], counts[group] - weights, 1.0)
+    others = jnp.maximum(totals[group] - weights * stretch * squares, 0)
+
+    def loss(share: Array) -> Array:
+        variances = (others + share) / (counts[group] + 1 - weights)
+        return (weights * (observed * jnp.log(variances) + squares / variances)).sum(
+            where=needs_prior[None]
+        )
+
+    shares = 0.5 ** jnp.arange(_HALVINGS + 1, dtype=squares.dtype)
+    # Some exception is always allowed for.
+    is_allowed = (4 * is_constant.sum() * shares > 1) | (shares == 1)
+    best = shares[jnp.argmin(jnp.where(is_allowed, jax.lax.map(loss, shares), jnp.inf))]
+    return jnp.where(needs_prior, best, 1)

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from jaxprob.core.blocks import Block
 from jaxprob.core.errors import checked_key, whole_number
+from jaxprob.core.programs import program
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Status, warn_about
 from jaxprob.core.support import Support
@@ -58,6 +59,7 @@ class CausalOrder:
 
     @property
     @verb
+    @program
     def precedes(self) -> Array:
         """`(d, d)`: the share of the resamples in which column `i` comes before column `j`.
 

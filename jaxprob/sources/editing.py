@@ -103,7 +103,7 @@ def source_stability(
         raise TypeError(f"family must be an ica(...), not a {type(family).__name__}")
     if (family.components or len(model.mean)) < len(model.unmixing):
         raise ValueError(f"{family} has fewer sources than the model's {len(model.unmixing)}")
-    keys = jax.random.split(checked_key(key), whole_number("restarts", restarts, 1))
+    keys = _keys(checked_key(key), whole_number("restarts", restarts, 1))
     settings = options.settings(max_steps, options.tolerance(family, tol))
     rows = load_rows(model, Block(x, weights=weights))
     root = whiten(rows).backward
@@ -111,7 +111,14 @@ def source_stability(
     def refit(key: Array) -> Array:
         return _agreement(root, model, fit_data(key, family, rows, settings).model)
 
-    return lax.map(refit, keys) if is_tracing() else jnp.stack(list(map(refit, keys)))
+    if is_tracing():
+        return lax.map(refit, jnp.stack(keys))
+    return jax.device_put(np.stack(list(map(refit, keys))))
+
+
+@program
+def _keys(key: Array, count: int) -> list[Array]:
+    return list(jax.random.split(key, count))
 
 
 @program

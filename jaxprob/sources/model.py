@@ -13,6 +13,7 @@ from jaxprob.core.fields import constant, parameter
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.support import Support
+from jaxprob.core.tracing import rearranged
 from jaxprob.numerics.bijectors import Free
 from jaxprob.numerics.linalg import (
     diagonal_matrix,
@@ -113,7 +114,7 @@ class ICA(Model):
         return matmul(block[None] - self.mean[:, None], self.unmixing.mT)
 
     def _decoder(self) -> tuple[Array, Array]:
-        return self.mean, self.mixing.mT
+        return self.mean, rearranged(lambda mixing: mixing.mT, self.mixing)
 
 
 def log_stretch(mixing: Array) -> Array:

@@ -11,6 +11,7 @@ from jaxprob.compose.mixture import GatedMixture
 from jaxprob.compose.mixture_base import MixtureBase
 from jaxprob.compose.product import Product
 from jaxprob.core.model import Model
+from jaxprob.core.tracing import on_host
 from jaxprob.core.types import AnyArray
 from jaxprob.density.model import KDE
 from jaxprob.families.discrete.bernoulli import Bernoulli
@@ -52,7 +53,8 @@ class _Place(NamedTuple):
     def array(self, parameter: str, values: AnyArray, entries: list[tuple[Any, Any]]) -> Array:
         paths = itertools.product(*self.classes)
         components = [" / ".join(map(str, a)) if len(a) > 1 else a[0] if a else None for a in paths]
-        return Array(components, self.part, parameter, entries, values.reshape(len(components), -1))
+        values = on_host(values).reshape(len(components), -1)
+        return Array(components, self.part, parameter, entries, values)
 
     def table(
         self, parameter: str, values: AnyArray, names: Any = (None,), by: Any = (None,)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.scipy.special import gammaincc
 
 from jaxprob.compose.product import Product
 from jaxprob.core.blocks import Block
@@ -67,6 +66,8 @@ def fit_statistics(model: Model, data: Data) -> dict[str, Any]:
 
 
 def _p_value(statistic: float, freedom: float) -> float:
+    from scipy.special import gammaincc  # slow to import
+
     return float(gammaincc(freedom / 2, max(statistic, 0) / 2)) if freedom > 0 else math.nan
 
 

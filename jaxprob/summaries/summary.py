@@ -5,13 +5,15 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 from numpy.typing import ArrayLike
 
+from jaxprob.core.blocks import Block
 from jaxprob.core.errors import DegenerateFitWarning, non_negative, one_of
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
@@ -26,7 +28,13 @@ from jaxprob.families.factors.rotation import rotate
 from jaxprob.frames.schema import Schema
 from jaxprob.inference.criteria import parameter_count
 from jaxprob.inference.information import free_count
-from jaxprob.inference.standard_errors import METHODS, MOST_PARAMETERS, Method, standard_errors
+from jaxprob.inference.standard_errors import (
+    METHODS,
+    MOST_PARAMETERS,
+    Method,
+    compiled_delta,
+    errors_by,
+)
 from jaxprob.solvers.provenance import Provenance
 from jaxprob.summaries import layout
 from jaxprob.summaries.naming import Names
@@ -175,7 +183,7 @@ def summary(
         made.require_as_made(fit)
         statistics = fit_statistics(model, data)
         if method and "parameters" in statistics:
-            errors, notes = _errors(model, data, names, method, rotated) or errors, [_TOO_MANY]
+            errors, notes = _errors(model, data, method, rotated) or errors, [_TOO_MANY]
             notes = notes if errors[0] is None else _notes_on(errors, arrays)
     return Summary(statistics, title, list(zip(arrays, errors, strict=True)), notes, level)
 
@@ -212,34 +220,24 @@ def _encoded(model: Model, data: Data, schema: Schema | None, fit: Fit | None) -
 
 
 def _errors(
-    model: Model, data: Data, names: Names, method: Any, rotated: Oblique | None
+    model: Model, data: Data, method: Any, rotated: Oblique | None
 ) -> list[np.ndarray] | None:
     if free_count(model) > MOST_PARAMETERS:
         return None
-    settle = _rotation_of(model)
-
-    def entries(moved: Model) -> list[Any]:
-        turned = rotated and oblique(moved, rotated.method)  # type: ignore[arg-type]
-        return [
-            array.values
-            for array in named_arrays(moved if turned else settle(moved), names, turned)
-        ]
-
-    x, weights, labels, covariates = data
+    entries = Partial(_entries, _rotation_of(model), rotated and rotated.method)
+    given = Block(data.x, data.covariates, weights=data.weights, labels=data.labels)
     with warnings.catch_warnings(action="ignore", category=DegenerateFitWarning):
-        found = standard_errors(
-            model,
-            x,
-            of=entries,
-            method=method,
-            weights=weights,
-            labels=labels,
-            covariates=covariates,
-        )
+        found = errors_by(functools.partial(compiled_delta, of=entries), model, given, method)
     return [np.asarray(error, float) for error in found]
 
 
-def _rotation_of(model: Model) -> Callable[[Model], Model]:
+def _entries(rule: Any, oblique_method: Any, model: Model) -> list[Any]:
+    turned = oblique(model, oblique_method) if oblique_method else None
+    settled = rotate(model, method=rule) if rule and not turned else model
+    return [array.values for array in named_arrays(settled, Names.of(None, {}), turned)]
+
+
+def _rotation_of(model: Model) -> str | None:
     """The rule that its loadings already follow, if any, which then settles their errors."""
 
     def loadings(fitted: Model) -> list[np.ndarray]:
@@ -251,8 +249,7 @@ def _rotation_of(model: Model) -> Callable[[Model], Model]:
         a.shape[-2] <= a.shape[-1] for a in given
     ):
         for method in "varimax", "orthogonal", "triangular":
-            settle = functools.partial(rotate, method=method)
-            pairs = zip(given, loadings(settle(model)), strict=True)
+            pairs = zip(given, loadings(rotate(model, method=method)), strict=True)
             if all((abs(a - b) <= 1e-2 * abs(a).max(-2, keepdims=True)).all() for a, b in pairs):
-                return settle
-    return lambda same: same
+                return method
+    return None

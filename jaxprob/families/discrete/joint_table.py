@@ -14,6 +14,7 @@ from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import level_counts
 from jaxprob.core.fields import constant, parameter, static
 from jaxprob.core.model import Model, as_stack
+from jaxprob.core.programs import program
 from jaxprob.core.pytree import largest_exact_integer, pytree, unstack, working_dtype
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
@@ -64,7 +65,7 @@ class JointTable(Model):
     @property
     def probs(self) -> Array:
         """`(m,)`, the probabilities of `rows`."""
-        return jnp.exp(self.log_probs)
+        return _probabilities(self.log_probs)
 
     @property
     def _sizes(self) -> tuple[int, ...]:
@@ -256,3 +257,8 @@ class joint_table(LevelFamily[JointTable]):
             self.pseudocount,
         )
         return shell._m_step((shares * (n / k), nothing))[0]
+
+
+@program
+def _probabilities(log_probs: Array) -> Array:
+    return jnp.exp(log_probs)

@@ -12,6 +12,7 @@ from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, Form, Hard
 from jaxprob.core.fields import constant, parameter, static
 from jaxprob.core.model import Model, as_stack
+from jaxprob.core.programs import program
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics, Status
 from jaxprob.core.support import Support
@@ -56,6 +57,7 @@ class FactorAnalyzer(Model):
     tied: bool = static(default=False)
 
     @property
+    @program
     def uniquenesses(self) -> Array:
         """`(d,)`: the share of each column's variance that is noise."""
         return self.noise / (self.noise + (self.loadings**2).sum(-2))
