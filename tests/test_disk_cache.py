@@ -115,7 +115,7 @@ def test_every_verb_reads_its_programs_back(name, cache):
 def test_no_verb_does_arithmetic_outside_its_programs(tmp_path):
     """Each bare operation would be compiled again by every process."""
     program = f"""{_COUNTING}
-x = np.random.default_rng(0).laplace(size=(99, 2))
+x = np.random.default_rng(0).laplace(size=(999, 2))
 chain = jp.MarkovChain(np.full((2, 2), 0.25), np.full((2, 2, 2), 0.5), order=2)
 jp.markov.first_order(chain), jp.markov.marginals(chain, 4, {{0: 1}})
 jp.markov.distribution_at(chain, 9), jp.montecarlo.normal_quantile(0.1)
