@@ -15,7 +15,6 @@ import jax
 import numpy as np
 from jax import Array
 from jax.extend.backend import get_default_device
-from jax.sharding import SingleDeviceSharding
 
 from jaxprob.core.executables import Executable, Levels, executable, measure
 from jaxprob.core.program_keys import jax_settings
@@ -96,7 +95,8 @@ def _bound(function: Any, effort: int, args: Any, kwargs: Any) -> Callable[[], A
 def _placements(inputs: list[Any]) -> frozenset[Any] | None:
     """The one device that inputs are committed to, or none. `None` if only `jax.jit` can serve."""
     placed = frozenset(each.sharding for each in inputs if getattr(each, "committed", False))
-    is_plain = len(placed) <= 1 and all(type(each) is SingleDeviceSharding for each in placed)
+    is_plain = len(placed) <= 1 and all(each.num_devices == 1 for each in placed)
+    is_plain &= not any(isinstance(each, jax.NamedSharding) for each in placed)
     is_plain &= jax.sharding.get_abstract_mesh().empty
     return placed if is_plain else None
 

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import SOFT, Form
 from jaxprob.core.model import Model
+from jaxprob.core.programs import light_program
 from jaxprob.core.pytree import stack, working_dtype
 from jaxprob.core.types import AnyArray
 from jaxprob.data.counts import fractional_weights
@@ -32,13 +33,19 @@ class Information(NamedTuple):
 
 
 def free_count(model: Model) -> int:
+    return len(_row_for_each_free(model))
+
+
+@light_program
+def _row_for_each_free(model: Model) -> Array:
+    """An array of no entries. As a program, it spares later processes the trace."""
     shapes: dict[str, Array] = {}
 
     def note(name: str, shape: tuple[int, ...]) -> Array:
         return shapes.setdefault(name, jnp.zeros(shape, working_dtype()))
 
     jax.eval_shape(lambda abstract: abstract._constrain(note), model)
-    return sum(entry.size for entry in shapes.values())
+    return jnp.zeros((sum(entry.size for entry in shapes.values()), 0))
 
 
 def moved(model: Model, vector: Array) -> Model:
