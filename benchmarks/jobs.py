@@ -74,15 +74,15 @@ class Job:
 
 JOBS = {
     # The float32 sums of three of the peers drift by about 0.01 over this many rows.
-    "full-2": Job("full", 2**20, 2, 8, _GAUSSIAN_PEERS, 12, agreement=0.03),
-    "full-16": Job("full", 2**17, 16, 16, _GAUSSIAN_PEERS, 5),
+    "full-2": Job("full", 2**20, 2, 8, _GAUSSIAN_PEERS, 14, agreement=0.03),
+    "full-16": Job("full", 2**17, 16, 16, _GAUSSIAN_PEERS, 10),
     "full-64": Job("full", 2**16, 64, 32, _GAUSSIAN_PEERS, 2.5, steps=(2, 7)),
     "diag": Job("diag", 2**17, 64, 32, _GAUSSIAN_PEERS, 3),
-    "bernoulli": Job("bernoulli", 60_000, 784, 10, ("stepmix", "pomegranate"), 20),
+    "bernoulli": Job("bernoulli", 60_000, 784, 10, ("stepmix", "pomegranate"), 4),
     "gaps": Job("full", 2**14, 16, 8, ("tgmm",), 15, missing=0.1, steps=(2, 7)),
     # When rounding sends one row across a boundary, the centres part by about 0.01.
     "kmeans": Job(
-        "kmeans", 2**17, 64, 32, ("scikit-learn",), 1, separation=3, steps=(2, 32), agreement=0.03
+        "kmeans", 2**17, 64, 32, ("scikit-learn",), 0.8, separation=3, steps=(2, 32), agreement=0.03
     ),
     # Clusters so far apart, or one so narrow, that an expansion about one centre would cancel.
     "full-16-far": Job("full", 2**17, 16, 16, ("scikit-learn",), separation=300),
