@@ -147,12 +147,8 @@ def _library_of(named: type) -> str:
     return named.__module__.partition(".")[0]
 
 
-def _source_files() -> list[Path]:
-    return sorted(_PACKAGE.rglob("*.py"))
-
-
-def _stamps() -> list[int]:
-    return [path.stat().st_mtime_ns for path in _source_files()]
+def _stamps() -> dict[Path, int]:
+    return {path: path.stat().st_mtime_ns for path in sorted(_PACKAGE.rglob("*.py"))}
 
 
 def is_source_unchanged() -> bool:
@@ -164,7 +160,7 @@ def is_source_unchanged() -> bool:
 
 
 _STAMPS = _stamps()
-_SOURCE = hashlib.sha256(b"\0".join(path.read_bytes() for path in _source_files())).hexdigest()
+_SOURCE = hashlib.sha256(b"\0".join(path.read_bytes() for path in _STAMPS)).hexdigest()
 
 
 @functools.cache

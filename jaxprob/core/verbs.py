@@ -1,8 +1,9 @@
 """What every public function does on entry."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -29,16 +30,25 @@ def verb(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
         if takes_data:
             _require_fitted_columns(dict(zip(names, args, strict=False)) | kwargs)
         with (
-            jax.numpy_dtype_promotion("standard"),
-            jax.debug_nans(False),
-            jax.debug_infs(False),
-            jax.transfer_guard("allow"),
+            guards_lifted(),
             settings_read_once(),
             showing_compilations(bool(kwargs.get("progress"))),
         ):
             return function(*args, **kwargs)
 
     return call
+
+
+@contextlib.contextmanager
+def guards_lifted() -> Iterator[None]:
+    """In this thread."""
+    with (
+        jax.numpy_dtype_promotion("standard"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+    ):
+        yield
 
 
 def _require_fitted_columns(arguments: dict[str, Any]) -> None:

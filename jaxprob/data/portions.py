@@ -18,6 +18,7 @@ import numpy as np
 from jaxprob.core.programs import bound
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.tracing import is_tracing
+from jaxprob.core.verbs import guards_lifted
 from jaxprob.data.padding import ALIGNMENT
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.numerics.platform import core_count, platform_of
@@ -55,12 +56,7 @@ def _threads() -> ThreadPoolExecutor:
 
 def _finished(enable_x64: bool, call: Callable[[], Any]) -> Any:
     """Another thread has none of the verb's settings."""
-    with (
-        jax.enable_x64(enable_x64),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.transfer_guard("allow"),
-    ):
+    with jax.enable_x64(enable_x64), guards_lifted():
         return jax.tree.map(np.asarray, call())
 
 

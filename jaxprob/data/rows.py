@@ -18,7 +18,7 @@ from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.support import Support, minus_one_is_missing
 from jaxprob.core.tracing import at_once, is_readable, is_traced, is_tracing, rearranged
 from jaxprob.core.types import Flag, Integer
-from jaxprob.data.layouts import Layout, layout_of
+from jaxprob.data.layouts import Layout, is_table, layout_of
 from jaxprob.data.padding import SMALL_ENTRIES
 from jaxprob.data.reading import part_names
 from jaxprob.data.scanning import is_invalid
@@ -46,7 +46,7 @@ _Result = TypeVar("_Result")
 class Rows:
     """The fields of a `Block` for all the rows, each `(capacity, width)` in its stored dtype.
 
-    Past `count` are valid rows that do not count. But for a portion, any weights there are zero.
+    Past `count` are valid rows that do not count. Any weights there are zero, except in a portion.
     """
 
     values: Values
@@ -124,7 +124,7 @@ class Rows:
     @property
     def may_hold_gaps(self) -> bool:
         """Whether a block may hold NaN, for missing values or as the padding of its rows."""
-        return self.may_have_missing or any(layout.may_end_early for layout in self.layouts)
+        return self.may_have_missing or not is_table(self.layouts)
 
     @property
     def first_row(self) -> Array | int:
@@ -174,8 +174,8 @@ class Rows:
 
     def trimmed(self, capacity: int) -> "Rows":
         """With less padding, if they are a table that fits in that `capacity`."""
-        is_table = not any(layout.may_end_early for layout in self.layouts)
-        if not is_table or self.count is None or not len(self) <= capacity < self.capacity:
+        fits = self.count is not None and len(self) <= capacity < self.capacity
+        if not (fits and is_table(self.layouts)):
             return self
         cut = functools.partial(rearranged, lambda array: array[:capacity])
         return self.holding(jax.tree.map(cut, self.arrays), self.count)

@@ -19,6 +19,7 @@ from jaxprob.core.model import Model
 from jaxprob.core.programs import light_program
 from jaxprob.core.pytree import stack
 from jaxprob.core.result import Statistics
+from jaxprob.data.layouts import is_table
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics.blocks import block_size, count_rows, sum_blocks
@@ -52,8 +53,7 @@ class Scoring(NamedTuple):
     @classmethod
     def of(cls, data: Data) -> "Scoring | None":
         """For a table that is long enough."""
-        is_table = not any(layout.may_end_early for layout in data.layouts)
-        return cls(data) if is_table and data.known_size >= _FEWEST_ROWS else None
+        return cls(data) if is_table(data.layouts) and data.known_size >= _FEWEST_ROWS else None
 
     def suits(self, entries: int) -> bool:
         return entries <= _MOST_ENTRIES

@@ -1,6 +1,7 @@
 """How each part of the data lies in its array: as a table, or as sequences."""
 
 import math
+from collections.abc import Iterable
 
 import jax
 import numpy as np
@@ -23,3 +24,8 @@ def pattern_count(supports: Supports) -> float:
     if not all(layout_of(part).has_patterns for part in parts):
         return math.inf
     return math.prod(float(n) for part in parts for n in np.resize(part.levels, part.width))
+
+
+def is_table(layouts: Iterable[Layout]) -> bool:
+    """Whether no part holds sequences."""
+    return not any(layout.may_end_early for layout in layouts)
