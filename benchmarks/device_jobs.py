@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxprob as jp
 
-COMPLETE: dict[str, Any] = {}
+COMPLETE: dict[str, Any] = {"missing": False}
 
 
 class Job(NamedTuple):

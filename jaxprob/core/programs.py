@@ -88,7 +88,7 @@ def _bound(function: Any, effort: int, args: Any, kwargs: Any) -> Callable[[], A
             _programs.move_to_end(key)
     if found is None:
         flat = tracing_for(platform)(_of_inputs(function, structure, leaves))
-        found = _keep(key, _new_program(flat, inputs, placed, levels, what))
+        found = _keep(key, _new_program(flat, inputs, placed, levels, (what, platform)))
     return functools.partial(found.run, *inputs)
 
 

@@ -9,6 +9,9 @@ from jaxprob.core.errors import one_of
 from jaxprob.core.pytree import largest_exact_integer
 from jaxprob.numerics.domains import DOMAINS
 
+NO_MISSING = "missing=False"
+NO_MISSING_RULE = f"with {NO_MISSING} no value may be missing; mend it, or leave that option out"
+
 
 @dataclasses.dataclass(frozen=True)
 class Support:
@@ -19,7 +22,7 @@ class Support:
     levels: int | tuple[int, ...] = 0
     order: int = 0  # of a chain: then a row is a sequence, and `width` is the longest allowed
     depth: int | None = None  # the measurements at each position of a sequence
-    complete_for: str = ""  # the method that takes no missing values, if any: then -1 is a number
+    complete_for: str = ""  # what takes no missing values, if any: then -1 marks none
     names: tuple[str, ...] | None = None  # of the states, which data may hold as text
     is_by_position: bool = False  # each position has parameters of its own
     expects_departures: bool = False  # warn of states that are never left
@@ -55,6 +58,10 @@ class Support:
         """That of sequences of such rows."""
         changes: dict[str, Any] = {"depth": self.width, "width": None, "complete_for": ""}
         return dataclasses.replace(self, order=1, is_emitted=True, **changes)
+
+    def without_missing(self) -> "Support":
+        """As the option `missing=False` has it."""
+        return dataclasses.replace(self, complete_for=self.complete_for or NO_MISSING)
 
     @classmethod
     def of_covariates(cls, count: int | None = None) -> "Support":

@@ -22,6 +22,9 @@ from jaxprob.numerics.branching import choose, max_over_batch
 
 _Result = TypeVar("_Result")
 
+SMALL_ENTRIES = 2**17
+"""Up to this many entries, compiling and calling a program take longer than its arithmetic."""
+
 with jax.core.eval_context():
     _NO_TRACE = core.get_opaque_trace_state()
 
@@ -42,6 +45,34 @@ def is_readable(value: object) -> bool:
         is_traced = isinstance(value, jax.core.Tracer)
         return not is_traced and (value.is_fully_addressable or value.is_fully_replicated)
     return isinstance(value, np.ndarray | np.generic)
+
+
+def is_off_host(value: object) -> bool:
+    """Whether it is a concrete array on one accelerator, or on one CPU device past the first."""
+    if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer):
+        return False
+    device, *others = value.devices()
+    return not others and (device.platform != "cpu" or device.local_hardware_id > 0)
+
+
+def is_resident(value: object) -> bool:
+    """Whether it must stay on its device, where each new shape compiles a little.
+
+    For a small array that nobody has placed there, a trip to the host is far quicker than that.
+    """
+    if not isinstance(value, jax.Array) or not is_off_host(value):
+        return False
+    return value.committed or value.size > SMALL_ENTRIES
+
+
+def is_near_host(value: object) -> bool:
+    """Whether NumPy may work on it."""
+    return is_readable(value) and not is_resident(value)
+
+
+def in_place(array: Any) -> Any:
+    """`array` in NumPy if that may work on it, and else as it is."""
+    return np.asarray(array) if is_near_host(array) else array
 
 
 def namespace(*values: object) -> Any:
@@ -103,7 +134,12 @@ def shared_by_batch(index: Any) -> Any:
 
 def on_host(tree: _Result) -> _Result:
     """With NumPy arrays, whose arithmetic compiles nothing. Under a trace, `tree` itself."""
-    return tree if is_tracing() else jax.tree.map(np.asarray, tree)
+    if is_tracing():
+        return tree
+    leaves, structure = jax.tree.flatten(tree)
+    # All are sent at once, so the host waits only once.
+    is_far = any(is_off_host(leaf) for leaf in leaves[:1] + leaves[-1:])
+    return structure.unflatten(map(np.asarray, jax.device_get(leaves) if is_far else leaves))
 
 
 def select(condition: Any, if_true: _Result, if_false: _Result) -> _Result:
@@ -122,7 +158,7 @@ def switch(index: Any, branches: Sequence[Callable[[], _Result]]) -> _Result:
 
 def rearranged(rearrange: Callable[[Any], Any], array: AnyArray) -> Array:
     """A slice or a reshape. On the device, it would be compiled again for every shape."""
-    if is_traced(array) or (isinstance(array, Array) and len(array.devices()) > 1):
+    if not is_near_host(array) or (isinstance(array, Array) and len(array.devices()) > 1):
         return rearrange(array)
     moved = rearrange(np.asarray(array))
     device = array.sharding if isinstance(array, Array) and array.committed else None

@@ -47,7 +47,9 @@ def _takes_one_column(owner: Owner) -> bool:
     return isinstance(support, Support) and not support.order and support.width is None
 
 
-def read_batches(owner: Owner, batches: Any, is_first_pass: bool) -> Iterator[Inputs]:
+def read_batches(
+    owner: Owner, batches: Any, missing: bool, is_first_pass: bool
+) -> Iterator[Inputs]:
     """One pass over `batches`, as host arrays with all their axes. Nothing is copied yet."""
     if callable(batches):
         batches = batches()
@@ -67,9 +69,8 @@ def read_batches(owner: Owner, batches: Any, is_first_pass: bool) -> Iterator[In
             batch if isinstance(batch, Batch) else Batch(batch),
         )
         try:
-            inputs = Inputs.read(
-                owner, Block(batch.x, batch.covariates, weights=batch.weights, labels=batch.labels)
-            )
+            given = Block(batch.x, batch.covariates, weights=batch.weights, labels=batch.labels)
+            inputs = Inputs.read(owner, given, missing=missing)
             require_concrete(
                 [getattr(array, "pool", array) for array in inputs.arrays],
                 "a stream is read in Python, so it cannot go under jit or vmap",

@@ -24,8 +24,8 @@ _TELLING_ROWS = 8
 class Chunker:
     """Learns the shape of a stream's rows, and lays them out as floats, with NaN if missing."""
 
-    def __init__(self, owner: Owner) -> None:
-        self.owner, self.is_learning = owner, True
+    def __init__(self, owner: Owner, missing: bool) -> None:
+        self.owner, self.missing, self.is_learning = owner, missing, True
         self.shapes: dict[str, tuple[int, ...]] = {}  # of one row
         self.supports: dict[str, Support] = {}
         self.titles: dict[str, list[Any]] = {}
@@ -81,7 +81,7 @@ class Chunker:
         """Chunks of `size` rows, or fewer if their sequences are long. The rest is padding."""
         chunk: dict[str, Any] = {}
         filled, positions = 0, 0
-        for batch in read_batches(self.owner, batches, self.is_learning):
+        for batch in read_batches(self.owner, batches, self.missing, self.is_learning):
             self.learn(batch)
             length, start, lengths = len(batch.arrays[0]), 0, _lengths(batch)
             while start < length:

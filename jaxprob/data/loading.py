@@ -18,14 +18,14 @@ from jaxprob.core.model import Model
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support
-from jaxprob.core.tracing import is_traced, is_tracing, on_host, possibly
+from jaxprob.core.tracing import in_place, is_off_host, is_traced, is_tracing, possibly
 from jaxprob.core.types import Flag
 from jaxprob.data import validation
 from jaxprob.data.blanks import blank_rows, with_blank_rows_filled
 from jaxprob.data.containers import read_array
 from jaxprob.data.layouts import emissions, layout_of
 from jaxprob.data.packing import Census, Packed
-from jaxprob.data.padding import padded
+from jaxprob.data.padding import padded, padded_on_device
 from jaxprob.data.ragged import RaggedRows
 from jaxprob.data.reading import data_support, part_names, read_parts, stored_dtype, with_all_axes
 from jaxprob.data.rows import Rows
@@ -33,8 +33,8 @@ from jaxprob.data.scanning import Scanned
 from jaxprob.data.sequences import unpacked
 from jaxprob.data.shards import Shards
 
-# Padding goes through the host. An array of more entries that is on a device already stays there.
-_MOST_ENTRIES_FETCHED = 2**24
+# Padding makes a copy, so JAX's arrays of more entries go without: on the host, and off it.
+_MOST_COPIED = 2**24, 2**28
 
 Owner = Family | Model | Support
 
@@ -52,15 +52,15 @@ class Inputs(NamedTuple):
     census: Census | None = None  # of all the data, if these are packed sequences of a stream
 
     @classmethod
-    def read(cls, owner: Owner, given: Block, name: str = "x") -> "Inputs":
-        support, weights, labels = data_support(owner, given), given.weights, given.labels
+    def read(cls, owner: Owner, given: Block, name: str = "x", missing: bool = True) -> "Inputs":
+        support, weights, labels = data_support(owner, given, missing), given.weights, given.labels
         classes = None if isinstance(owner, Support) else owner._classes()
         if labels is not None and not isinstance(owner, Support) and owner._has_states:
             support = support._replace(states=emissions.state_support(classes or 0))
             given, labels = given._replace(states=labels), None
         paths, structure = jax.tree_util.tree_flatten_with_path(support)
         arrays = jax.tree.leaves(read_parts(support, given, name))
-        names, supports = part_names(support, name), [leaf for _, leaf in paths]
+        names, supports = part_names(support, name), [_once_read(leaf) for _, leaf in paths]
         parts = (functools.reduce(_child, path, given) for path, _ in paths)
         titled = zip(names, map(layout_of, supports), parts, strict=True)
         titles = {name: layout.titles(part) for name, layout, part in titled}
@@ -104,6 +104,12 @@ class Inputs(NamedTuple):
         if not is_blank.any() or is_blank.all() or np.isnan(shaped.arrays[0][~is_blank]).any():
             return self
         return self._replace(arrays=[array[~is_blank] for array in shaped.arrays])
+
+
+def _once_read(support: Support) -> Support:
+    """Sequences were checked for gaps as they were read, and may now have padding."""
+    is_padded = layout_of(support).may_end_early
+    return dataclasses.replace(support, complete_for="") if is_padded else support
 
 
 def _child(node: Any, step: Any) -> Any:
@@ -186,31 +192,33 @@ def load_rows(
     name: str = "x",
     pad: bool = True,
     by_row: bool = True,
+    missing: bool = True,
+    may_pack: bool = True,
 ) -> Rows:
     """Read and validate data. Outside a trace, rows on one device are padded to a capacity.
 
     Unless results go `by_row`, a frame may have blank rows even where no value may be missing.
     """
-    inputs = Inputs.read(owner, given, name)
+    inputs = Inputs.read(owner, given, name, missing)
     is_frame = len(inputs.titles.get(name, ())) > 1
-    if not by_row and is_frame and inputs.supports[0].complete_for:
+    if missing and not by_row and is_frame and inputs.supports[0].complete_for:
         inputs = inputs.without_blank_rows()
     shards = Shards.of(inputs.arrays, inputs.names)
-    inputs = inputs.unpacked() if shards else inputs
+    inputs = inputs.unpacked() if shards or not may_pack else inputs
     on_device = [array for array in inputs.arrays if isinstance(array, Array)]
-    is_resident = any(array.size > _MOST_ENTRIES_FETCHED for array in on_device)
+    is_huge = any(array.size > _MOST_COPIED[is_off_host(array)] for array in on_device)
     # A loop over a run-time count has no reverse mode, and a trace fixes its shapes anyway.
-    if pad and not (is_tracing() or shards or is_resident):
+    if pad and not (is_tracing() or shards or is_huge):
         chosen = [
             array.sharding for array in on_device if array.committed and len(array.devices()) == 1
         ]
-        inputs = _padded(inputs.shaped(), chosen[0] if chosen else None)
+        inputs = _padded(inputs.shaped(in_place), chosen[0] if chosen else None)
     else:
         inputs = _unpadded(inputs, shards)
     checks = Validation(for_start)
     rows = checks.check(inputs)
     checks.conclude()
-    return weigh_unlabelled(rows, unlabelled_weight)
+    return weigh_unlabelled(rows if missing else rows.as_complete(), unlabelled_weight)
 
 
 def capacity_of(supports: Iterable[Support], count: int, width: int) -> int:
@@ -230,9 +238,12 @@ def _padded(inputs: Inputs, device: Any) -> Inputs:
         if isinstance(array, Packed):
             return array.sent(capacity, stored_dtype(array.pool, support, name), device)
         fill = 0 if support.kind == "weight" else None
-        return jax.device_put(
-            padded(array, capacity, stored_dtype(array, support, name), fill), device
-        )
+        dtype = stored_dtype(array, support, name)
+        if isinstance(array, np.ndarray):
+            return jax.device_put(padded(array, capacity, dtype, fill), device)
+        is_ready = len(array) == capacity and array.dtype == dtype and not array.weak_type
+        array = array if is_ready else padded_on_device(array, capacity, dtype, fill)
+        return array if device is None else jax.device_put(array, device)
 
     return inputs._replace(arrays=[sent(*part) for part in inputs.each()], used=count)
 
@@ -279,7 +290,7 @@ def weigh_unlabelled(rows: Rows, factor: Any) -> Rows:
         weighed = reweigh(rows, factor)
         if weighed is rows or weighed.weights is None:
             return rows
-        weights = weighed.weights if rows.shards else on_host(weighed.weights)
+        weights = weighed.weights if rows.shards else in_place(weighed.weights)
         is_valid: Any = (weights > 0).any() & (factor >= 0)
     if is_traced(is_valid):
         is_valid = is_valid if rows.is_valid is None else is_valid & rows.is_valid
@@ -297,7 +308,7 @@ def require_enough_rows(rows: Rows, components: int) -> None:
     """Refuse more components than rows."""
     require_components_fit(components, len(rows))
     if rows.weights is not None and rows.shards is None and not is_traced(rows.weights):
-        count = int(np.count_nonzero(np.asarray(rows.weights)))
+        count = int((in_place(rows.weights) != 0).sum())
         require_components_fit(components, count, "of positive weight ")
 
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxprob.core.tracing import is_traced
-from jaxprob.data.padding import SMALL_ENTRIES, capacity_for, padded
+from jaxprob.core.tracing import SMALL_ENTRIES, is_traced
+from jaxprob.data.padding import capacity_for, padded
 
 # Padding to the longest is simpler and faster, until it takes so many times the memory.
 _TOLERABLE_PADDING = 4
@@ -53,6 +53,11 @@ class Packed:
     def __getitem__(self, rows: slice) -> "Packed":
         first = self.lengths[: rows.start].sum()
         return Packed(self.pool[first : first + self.lengths[rows].sum()], self.lengths[rows])
+
+    def place(self, index: int) -> tuple[int, int]:
+        """The sequence and the position of that entry of the pool."""
+        row = int(np.searchsorted(self.starts, index, "right")) - 1
+        return row, int(index - self.starts[row])
 
     def take(self, rows: np.ndarray) -> "Packed":
         """The sequences with these numbers."""

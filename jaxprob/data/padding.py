@@ -4,12 +4,12 @@ import gc
 import math
 from typing import Protocol, Self, TypeVar, runtime_checkable
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxprob.core.tracing import is_tracing
-
-SMALL_ENTRIES = 2**17
-"""Up to this many entries, compiling and calling a program take longer than its arithmetic."""
+from jaxprob.core.programs import program
+from jaxprob.core.tracing import SMALL_ENTRIES, is_tracing
 
 _FIRST_ROWS = 4096
 # Each rung is four times the last up to so many entries, and then twice. Past the second figure
@@ -52,6 +52,14 @@ def padded(
         result[: len(array)] = array
     result[len(array) :] = result[0] if fill is None else fill
     return result
+
+
+@program
+def padded_on_device(array: Array, capacity: int, dtype: np.dtype, fill: int | None) -> Array:
+    """As `padded`."""
+    spare = capacity - len(array), *array.shape[1:]
+    filling = jnp.broadcast_to(array[:1] if fill is None else fill, spare)
+    return jnp.concatenate([array.astype(dtype), filling.astype(dtype)])
 
 
 @runtime_checkable

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxprob.core.blocks import Block, Values
-from jaxprob.core.errors import DataWarning, warn
+from jaxprob.core.errors import DataWarning, one_of, warn
 from jaxprob.core.family import Family
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import working_dtype
@@ -24,10 +24,13 @@ from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 _FEWEST_STEPS, _FEWEST_WIDE_STEPS = 64, 4096
 
 
-def data_support(owner: Family | Model | Support, given: Block) -> Block:
+def data_support(owner: Family | Model | Support, given: Block, missing: bool = True) -> Block:
     """The support of the values, and of the covariates that are `given` just if it takes them."""
+    one_of("missing", missing, (False, True))
+    values = owner if isinstance(owner, Support) else owner._support()
+    values = values if missing else jax.tree.map(Support.without_missing, values)
     if isinstance(owner, Support):
-        return Block(owner)
+        return Block(values)
     wanted, kind = owner._covariates(), type(owner).__name__
     if wanted is None and given.covariates is not None:
         raise ValueError(
@@ -36,7 +39,7 @@ def data_support(owner: Family | Model | Support, given: Block) -> Block:
         )
     if wanted is not None and given.covariates is None:
         raise ValueError(f"this {kind} depends on covariates: pass covariates=")
-    return Block(owner._support(), wanted)
+    return Block(values, wanted)
 
 
 def read_parts(supports: Block, given: Block, name: str = "x") -> Block:

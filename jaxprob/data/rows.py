@@ -15,11 +15,18 @@ from jaxprob.core.blocks import Basis, Block, Values
 from jaxprob.core.fields import static
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import pytree, working_dtype
-from jaxprob.core.support import Support, minus_one_is_missing
-from jaxprob.core.tracing import at_once, is_readable, is_traced, is_tracing, rearranged
+from jaxprob.core.support import NO_MISSING, Support, minus_one_is_missing
+from jaxprob.core.tracing import (
+    SMALL_ENTRIES,
+    at_once,
+    is_off_host,
+    is_readable,
+    is_traced,
+    is_tracing,
+    rearranged,
+)
 from jaxprob.core.types import Flag, Integer
 from jaxprob.data.layouts import Layout, is_table, layout_of
-from jaxprob.data.padding import SMALL_ENTRIES
 from jaxprob.data.reading import part_names
 from jaxprob.data.scanning import is_invalid
 from jaxprob.data.shards import Shards
@@ -117,6 +124,11 @@ class Rows:
         return self.shards is None and not self.is_large
 
     @property
+    def is_off_host(self) -> bool:
+        """Whether they lie on one device that the host must wait for."""
+        return is_off_host(jax.tree.leaves(self.values)[0])
+
+    @property
     def layouts(self) -> list[Layout]:
         """For each of the `supports`."""
         return list(map(layout_of, self.supports))
@@ -171,6 +183,21 @@ class Rows:
     def holding(self, arrays: Block, count: Integer | None = None) -> "Rows":
         """With other `arrays`."""
         return dataclasses.replace(self, **arrays._asdict(), count=count)
+
+    def as_complete(self) -> "Rows":
+        """For `missing=False`. Once validated, they share the programs of any complete rows."""
+        if self.is_valid is None:
+            allowing = (
+                dataclasses.replace(each, complete_for="")
+                if each.complete_for == NO_MISSING
+                else each
+                for each in self.supports
+            )
+            return dataclasses.replace(self, supports=tuple(allowing))
+        # The first context of a short sequence is still partly missing.
+        if self.traced_missing is None or any(each.order > 1 for each in self.supports):
+            return self
+        return dataclasses.replace(self, traced_missing=None, may_have_missing=False)
 
     def trimmed(self, capacity: int) -> "Rows":
         """With less padding, if they are a table that fits in that `capacity`."""

@@ -11,10 +11,9 @@ from jax import Array, lax
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support, minus_one_is_missing
-from jaxprob.core.tracing import at_once, is_readable, namespace, rearranged
+from jaxprob.core.tracing import SMALL_ENTRIES, at_once, is_near_host, namespace, rearranged
 from jaxprob.core.types import AnyArray, Flag
 from jaxprob.data.packing import Packed
-from jaxprob.data.padding import SMALL_ENTRIES
 from jaxprob.data.shards import Shards
 from jaxprob.numerics.blocks import block_size, fold_blocks, zeros_like_result
 from jaxprob.numerics.domains import DOMAINS
@@ -30,13 +29,16 @@ def largest_value() -> float:
 
 def is_invalid(values: Any, support: Support) -> Any:
     """Which of the NumPy or JAX values `(rows, d)` are neither missing nor in the support."""
+    least = 0 if support.complete_for else -1
     if values.dtype.kind == "i":
-        return (values < -1) | (values >= np.array(support.levels, values.dtype, ndmin=values.ndim))
+        levels = np.array(support.levels, values.dtype, ndmin=values.ndim)
+        return (values < least) | (values >= levels)
     is_bad = abs(values) > largest_value()
-    if support.has_whole_rows:
+    if support.complete_for:
+        is_bad |= values != values
+    elif support.has_whole_rows:
         is_bad |= (values != values) & (values == values).any(-1, keepdims=True)
     if support.kind == "real":
-        is_bad |= (values != values) if support.complete_for else False
         return (
             is_bad
             if support.domain == "real"
@@ -44,7 +46,7 @@ def is_invalid(values: Any, support: Support) -> Any:
         )
     if support.kind == "weight":
         return is_bad | ~(values >= 0)
-    is_bad |= (values < -1) | (abs(values - values.round()) > 0)
+    is_bad |= (values < least) | (abs(values - values.round()) > 0)
     if support.kind == "level":
         is_bad |= values >= np.array(support.levels, values.dtype, ndmin=values.ndim)
     return is_bad
@@ -80,7 +82,7 @@ class Scanned(NamedTuple):
         """The bits that `find` gives for any block: of rows, or laid out in so many `columns`."""
         array, used, support = self.array, self.used, self.support
         entries = array.size // len(array) * (used or len(array))
-        if self.shards is None and entries <= SMALL_ENTRIES and is_readable(array):
+        if self.shards is None and entries <= SMALL_ENTRIES and is_near_host(array):
             block = np.asarray(array)[:used]
             with np.errstate(invalid="ignore"):
                 return find(support, block.reshape(-1, columns) if columns else block)

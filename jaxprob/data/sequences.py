@@ -4,12 +4,13 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxprob.core.errors import whole_number
-from jaxprob.core.support import Support
+from jaxprob.core.support import NO_MISSING_RULE, Support
 from jaxprob.core.titles import column_names, is_null
-from jaxprob.core.tracing import certainly, namespace
+from jaxprob.core.tracing import certainly, in_place, is_traced, namespace
 from jaxprob.core.types import AnyArray
 from jaxprob.data.containers import as_numbers, unwrap
 from jaxprob.data.packing import Packed
@@ -37,7 +38,29 @@ def pack(listed: list[Any], support: Support, name: str) -> Packed:
         # As in an array of emissions, the integer -1 is missing. Padding must not look like it.
         is_marked = support.is_emitted and certainly((pool == -1).any())
         pool = pool if is_marked else pool.astype(float)
-    return Packed(pool, np.array([len(sequence) if sequence.size else 0 for sequence in sequences]))
+    lengths = np.array([len(sequence) if sequence.size else 0 for sequence in sequences])
+    return as_complete(Packed(pool, lengths), support, name)
+
+
+def as_complete(given: Any, support: Support, name: str) -> Any:
+    """Sequences that may have no gaps, before padding makes some. A traced gap becomes invalid."""
+    if not support.complete_for:
+        return given
+    array = in_place(given.pool if isinstance(given, Packed) else given)
+    if support.kind == "real":
+        array = array if array.dtype.kind == "f" else array * 1.0
+    is_gap = (array != array) | ((array == -1) & (support.kind != "real"))
+    if is_traced(is_gap) and array.dtype.kind in "fi":
+        array = jnp.where(is_gap, jnp.inf if array.dtype.kind == "f" else -2, array)
+    elif array.dtype.kind in "fi" and is_gap.any():
+        index = np.argwhere(is_gap)[0]
+        row, position = index[:2] if array.ndim > 1 else (0, index[0])
+        if isinstance(given, Packed):
+            row, position = given.place(index[0])
+        value = float(array[*index])
+        where = f"sequence {row}, position {position}"
+        raise ValueError(f"{name} holds {value:g} in {where}: {NO_MISSING_RULE}")
+    return Packed(array, given.lengths) if isinstance(given, Packed) else array
 
 
 def unpacked(array: AnyArray | Packed) -> AnyArray:

@@ -7,6 +7,7 @@ import numpy as np
 from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.support import Support
 from jaxprob.core.titles import is_null
+from jaxprob.core.tracing import in_place
 from jaxprob.core.types import AnyArray
 from jaxprob.data.containers import NO_LABEL
 from jaxprob.data.packing import Packed
@@ -71,18 +72,19 @@ def note_departures(is_left: np.ndarray, states: Any, weights: np.ndarray | None
             is_followed &= np.repeat(weights[:, 0] > 0, lengths)
         is_left[pool[is_followed].astype(int)] = True
         return
-    states = np.asarray(states)
+    states = in_place(states)
     # A corner of the data usually shows them all.
     rows = max(_BLOCK_ENTRIES // states.shape[1], 1)
     blocks = [np.s_[start : start + rows, :] for start in range(0, len(states), rows)]
     for block in np.s_[:64, :4096], *blocks:
         if is_left.all():
             return
-        is_seen = states[block] >= 0
+        some = np.asarray(states[block])
+        is_seen = some >= 0
         is_followed = np.logical_or.accumulate(is_seen[:, :0:-1], 1)[:, ::-1] & is_seen[:, :-1]
         if weights is not None:
             is_followed &= weights[block[0]] > 0
-        is_left[states[block][:, :-1][is_followed].astype(int)] = True
+        is_left[some[:, :-1][is_followed].astype(int)] = True
 
 
 def warn_of_unleft(is_left: np.ndarray, support: Support, name: str) -> None:

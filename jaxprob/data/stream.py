@@ -37,7 +37,7 @@ class Stream:
     basis: Basis | None = None
 
     def __init__(
-        self, owner: Owner, batches: Any, unlabelled_weight: float, progress: bool
+        self, owner: Owner, batches: Any, unlabelled_weight: float, progress: bool, missing: bool
     ) -> None:
         """Reads the batches twice: for their shapes, and to validate them."""
         if isinstance(batches, Iterator):
@@ -45,9 +45,9 @@ class Stream:
                 "batches is an iterator, which can be read only once: pass the function that "
                 "makes it, or use fit_online"
             )
-        self.chunker, self.batches, self.progress = Chunker(owner), batches, progress
+        self.chunker, self.batches, self.progress = Chunker(owner, missing), batches, progress
         self.size, self.unlabelled_weight = 0, unlabelled_weight
-        for batch in read_batches(owner, batches, is_first_pass=True):
+        for batch in read_batches(owner, batches, missing, is_first_pass=True):
             self.chunker.learn(batch)
             self.size += len(batch.arrays[0])
         if not self.size:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.pytree import working_dtype
-from jaxprob.core.support import Support
+from jaxprob.core.support import NO_MISSING, NO_MISSING_RULE, Support
 from jaxprob.core.types import AnyArray, Flag
 from jaxprob.data.layouts import layout_of
 from jaxprob.data.packing import Packed
@@ -75,9 +75,7 @@ def raise_on_invalid(part: Scanned, first_row: int, titles: list[Any]) -> None:
             observations = layout_of(support).observations(np.asarray(shard.data)).shape[1]
             row, position = divmod(index, observations)
             if isinstance(part.given, Packed):
-                starts = part.given.starts
-                row = np.searchsorted(starts, position, "right") - 1
-                position -= starts[row]
+                row, position = part.given.place(position)
             row += first_row + (shard.index[0].start or 0)
             where = layout_of(support).place(row, position)
             # A sequence of states has no columns.
@@ -93,6 +91,7 @@ def raise_on_invalid(part: Scanned, first_row: int, titles: list[Any]) -> None:
 def _rule(name: str, support: Support, levels: int, value: float) -> str:
     is_chain = support.order and not support.is_emitted
     missing, noun = "or NaN or -1 for a missing value", "state" if is_chain else "level"
+    is_marker = value == -1 and support.kind != "real"
     if abs(value) > largest_value():
         rule = (
             f"values must be finite and, in {working_dtype()}, at most {largest_value():g} in "
@@ -100,7 +99,9 @@ def _rule(name: str, support: Support, levels: int, value: float) -> str:
         )
     elif name == "covariates":
         rule = "a covariate cannot be missing; drop such rows, or fill them in first with impute"
-    elif support.complete_for:
+    elif support.complete_for == NO_MISSING and (value != value or is_marker):
+        rule = NO_MISSING_RULE
+    elif support.complete_for and support.complete_for != NO_MISSING:
         rule = (
             f"{support.complete_for} cannot take missing values; drop such rows, or first "
             "fill them in with impute, from a gaussian or a mixture fitted to the same data"

@@ -146,6 +146,7 @@ def bootstrap(
     batch_size: int | None = None,
     covariates: ArrayLike | None = None,
     parametric: bool | None = None,
+    missing: bool = True,
 ) -> Bootstrap:
     """Refit to resamples of the rows `x`.
 
@@ -177,10 +178,13 @@ def bootstrap(
     origin = family.model if isinstance(family, Fit) else family
     if isinstance(origin, Model):
         origin, hardness = checked_origin(origin, restarts), options.hardness(hard)
-        rows, components = load_rows(origin, given).compact(), origin._classes() or 1
+        rows, components = (
+            load_rows(origin, given, missing=missing).compact(),
+            origin._classes() or 1,
+        )
     else:
         tol, hardness = options.tolerance(origin, tol), options.hardness(hard, origin)
-        rows, components = rows_for_start(origin, given), origin._components()
+        rows, components = rows_for_start(origin, given, missing=missing), origin._components()
     settings = options.settings(max_steps, tol, restarts)
     units = _units(rows.require_one_device("bootstrap"))
     if parametric is None:

@@ -85,6 +85,7 @@ def condition(
     *,
     length: int | None = None,
     covariates: ArrayLike | None = None,
+    missing: bool = True,
 ) -> Any:
     """The model of the other columns, in their order, given that `columns` hold `values`.
 
@@ -124,7 +125,7 @@ def condition(
         values = {columns: values}
     row = jax.tree.map(_as_row, known._support(), read_values(known._support(), values, "values"))
     result, log_evidence = _condition(
-        model, given, load_rows(known, Block(row), name="values", pad=False), rest
+        model, given, load_rows(known, Block(row), name="values", pad=False, missing=missing), rest
     )
     if if_concrete(np.isneginf, log_evidence):
         raise ValueError("the values have probability zero under the model, so nothing follows")

@@ -38,6 +38,7 @@ def bic(
     weights: ArrayLike | None = None,
     labels: ArrayLike | None = None,
     covariates: ArrayLike | None = None,
+    missing: bool = True,
 ) -> Array:
     """`p log n - 2 log L`, for `p` parameters and the total weight `n` of the observations `x`.
 
@@ -47,7 +48,7 @@ def bic(
     4.693
     """
     given = Block(x, covariates, weights=weights, labels=labels)
-    return _score("bic", model, given)
+    return _score("bic", model, given, missing)
 
 
 @verb
@@ -58,6 +59,7 @@ def aic(
     weights: ArrayLike | None = None,
     labels: ArrayLike | None = None,
     covariates: ArrayLike | None = None,
+    missing: bool = True,
 ) -> Array:
     """`2 p - 2 log L`, for `p` parameters and rows `x`.
 
@@ -65,7 +67,7 @@ def aic(
     6.0
     """
     given = Block(x, covariates, weights=weights, labels=labels)
-    return _score("aic", model, given)
+    return _score("aic", model, given, missing)
 
 
 @verb
@@ -76,6 +78,7 @@ def icl(
     weights: ArrayLike | None = None,
     labels: ArrayLike | None = None,
     covariates: ArrayLike | None = None,
+    missing: bool = True,
 ) -> Array:
     """`bic` with each row in its likeliest component, which favours components that do not overlap.
 
@@ -84,7 +87,7 @@ def icl(
     True
     """
     given = Block(x, covariates, weights=weights, labels=labels)
-    return _score("icl", model, given)
+    return _score("icl", model, given, missing)
 
 
 def require_parameters(model: Model) -> None:
@@ -106,10 +109,10 @@ def penalty(criterion: str, parameters: float, rows: Rows) -> Number:
     return parameters * namespace(count).log(count)
 
 
-def _score(criterion: str, model: Model, given: Block) -> Array:
+def _score(criterion: str, model: Model, given: Block, missing: bool) -> Array:
     model = checked_model(model)
     require_parameters(model)
-    rows = load_rows(model, given, by_row=False)
+    rows = load_rows(model, given, by_row=False, missing=missing)
     total = total_score(model, rows, criterion == "icl")
     return jax.device_put(penalty(criterion, parameter_count(model), rows) - 2 * total)
 

@@ -15,9 +15,10 @@ from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.pytree import largest_exact_integer
 from jaxprob.core.support import Support
-from jaxprob.core.tracing import is_readable, rearranged
+from jaxprob.core.tracing import in_place, is_readable, rearranged
 from jaxprob.core.types import AnyArray, DataLike
 from jaxprob.core.verbs import verb
+from jaxprob.data.layouts import is_table, layout_of
 from jaxprob.data.loading import load_rows
 from jaxprob.data.padding import power_of_four
 from jaxprob.data.rows import Rows, maps_rows
@@ -36,6 +37,7 @@ def impute(
     key: Array | None = None,
     forecast: bool = True,
     covariates: ArrayLike | None = None,
+    missing: bool = True,
 ) -> Any:
     """`x` `(n, d)` with its missing values filled in, given the rest of each row.
 
@@ -62,18 +64,19 @@ def impute(
     key, model = None if key is None else checked_key(key), given_start(model)
 
     def fill(parts: Block, group: int) -> tuple[Any, Array]:
-        return _filled(
-            model, parts, jax.random.fold_in(key, group) if key is not None and group else key
-        )
+        of_group = jax.random.fold_in(key, group) if key is not None and group else key
+        return _filled(model, parts, of_group, missing)
 
-    return warn_if_impossible(*for_each_entry(model, given, fill, keeps_lengths=not forecast))
+    return warn_if_impossible(*for_each_entry(model, given, fill, not forecast, missing))
 
 
-def _filled(model: Model, given: Block, key: Array | None) -> tuple[Any, Array]:
+def _filled(model: Model, given: Block, key: Array | None, missing: bool) -> tuple[Any, Array]:
     """Also gives the rows' scores."""
     # Longer sequences would get other draws.
     has_states = any(support.is_emitted for support in jax.tree.leaves(model._support()))
-    rows = load_rows(model, given, pad=key is None or not has_states)
+    # Sequences have been checked for gaps already, and then padded.
+    missing = missing or not is_table(map(layout_of, jax.tree.leaves(model._support())))
+    rows = load_rows(model, given, pad=key is None or not has_states, missing=missing)
     filled, scores = _impute(model, rows, key, None if key is None else power_of_four(len(rows)))
 
     def like(support: Support, new: Array, old: AnyArray) -> AnyArray:
@@ -84,7 +87,8 @@ def _filled(model: Model, given: Block, key: Array | None) -> tuple[Any, Array]:
             return new
         if support.needs_integers:
             return np.asarray(new, float) if old.dtype.kind == "f" else new
-        if support.kind == "count" and ((exact := np.asarray(old)) > largest_exact_integer()).any():
+        if support.kind == "count" and (in_place(old) > largest_exact_integer()).any():
+            exact = np.asarray(old)
             return np.where(exact >= 0, exact.astype(float), np.asarray(new))
         return new
 

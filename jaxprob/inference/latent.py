@@ -64,7 +64,13 @@ def _unrotated(model: Model | Rotated) -> tuple[Model, Any]:
 
 
 @verb
-def transform(model: Model | Rotated, x: DataLike, *, covariates: ArrayLike | None = None) -> Array:
+def transform(
+    model: Model | Rotated,
+    x: DataLike,
+    *,
+    covariates: ArrayLike | None = None,
+    missing: bool = True,
+) -> Array:
     """`(n, rank)`: the sources of the rows `x` `(n, d)`, or the posterior means of their factors.
 
     A mixture gives `(n, k, rank)`: the factors under each of its components. The result of
@@ -77,7 +83,7 @@ def transform(model: Model | Rotated, x: DataLike, *, covariates: ArrayLike | No
     given = Block(x, covariates)
     model, rotation = _unrotated(model)
     _latent_shape(model)
-    return _transform(model, rotation, load_rows(model, given))
+    return _transform(model, rotation, load_rows(model, given, missing=missing))
 
 
 @maps_rows
@@ -94,7 +100,7 @@ def _transform(model: Model, rotation: Array | None, rows: Rows) -> Array:
 
 
 @verb
-def reconstruct(model: Model | Rotated, z: Any) -> Array:
+def reconstruct(model: Model | Rotated, z: Any, *, missing: bool = True) -> Array:
     """`(n, d)`: the rows that the factors or sources `z` `(n, rank)` give, without noise.
 
     A mixture takes `(n, k, rank)` and gives `(n, k, d)`: a row from each of its components.
@@ -111,7 +117,7 @@ def reconstruct(model: Model | Rotated, z: Any) -> Array:
             )
         z = rearranged(lambda factors: factors.reshape(len(factors), -1), z)
     support = Support("real", math.prod(shape), complete_for="reconstruct")
-    return _reconstruct(model, rotation, load_rows(support, Block(z), name="z"))
+    return _reconstruct(model, rotation, load_rows(support, Block(z), name="z", missing=missing))
 
 
 @maps_rows

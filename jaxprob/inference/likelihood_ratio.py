@@ -20,10 +20,8 @@ from jaxprob.core.titles import titled
 from jaxprob.core.tracing import namespace, on_host
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
-from jaxprob.data.reading import read_values
 from jaxprob.data.resampling import map_batches
 from jaxprob.data.rows import Rows
-from jaxprob.data.sequences import unpacked
 from jaxprob.inference.simulation import simulator
 from jaxprob.solvers import options
 from jaxprob.solvers.fit_data import fit_data
@@ -69,6 +67,7 @@ def likelihood_ratio_test(
     max_steps: int = options.MAX_STEPS,
     tol: float | None = None,
     batch_size: int | None = None,
+    missing: bool = True,
 ) -> LikelihoodRatio:
     """Test the EM family `smaller` against `larger`, such as `k` components against `k + 1`.
 
@@ -88,9 +87,9 @@ def likelihood_ratio_test(
     is_wanted = any(family._covariates() for family in families)
     fits, data = [], []
     for family in families:
-        values = jax.tree.map(unpacked, read_values(family._support(), x))
         is_spared = is_wanted and family._covariates() is None
-        rows = rows_for_start(family, Block(values, None if is_spared else covariates))
+        given = Block(x, None if is_spared else covariates)
+        rows = rows_for_start(family, given, missing=missing, may_pack=False)
         rows.require_one_device("likelihood_ratio_test")
         data.append(rows.holding(rows.without_padding(rows.arrays)))
         provenance = Provenance.of(family, Block(x, covariates))

@@ -46,9 +46,9 @@ def by_length(parts: Any, work: Work) -> tuple[Any, Any]:
     return jax.tree.unflatten(structure, map(list, zip(*pieces, strict=True))), scores
 
 
-def read_emitted(model: Model, given: Block) -> Block:
+def read_emitted(model: Model, given: Block, missing: bool) -> Block:
     """The parts as they were given, once they are found to share their positions."""
-    parts = read_unaligned(data_support(model, given), given)
+    parts = read_unaligned(data_support(model, given, missing), given)
     alike = aligned(parts, "x")
     return parts if is_listed(parts) else alike
 
@@ -77,22 +77,39 @@ def _with_all_axes(array: np.ndarray | Packed, support: Support, name: str) -> n
     return array if is_whole else layout_of(support).with_all_axes(array, name)
 
 
-def for_each_class(model: Model, given: Block, function: PerBlock) -> tuple[Any, Any]:
+def load_emitted(model: Model, parts: Block, missing: bool, pad: bool = True) -> Rows:
+    """Of sequences that `read_emitted` has checked, and that may since have been padded."""
+    rows = load_rows(model, parts, pad=pad)
+    return rows if missing else rows.as_complete()
+
+
+def for_each_class(
+    model: Model, given: Block, function: PerBlock, missing: bool
+) -> tuple[Any, Any]:
     """Join `function(e_step, block)`, which gives a result for all that has a class, and scores."""
-
-    def work(parts: Block, _: int) -> tuple[Any, Any]:
-        return for_each_row(model, load_rows(model, parts), function)
-
     if model._has_states:
-        return over_sequences(model, read_emitted(model, given), work)
-    return work(given, 0)
+        return for_each_state(model, read_emitted(model, given, missing), function, missing)
+    return for_each_row(model, load_rows(model, given, missing=missing), function)
 
 
-def for_each_entry(model: Model, given: Block, work: Work, keeps_lengths: bool) -> tuple[Any, Any]:
+def for_each_state(
+    model: Model, parts: Block, function: PerBlock, missing: bool
+) -> tuple[Any, Any]:
+    """`for_each_class`, on what `read_emitted` gave."""
+
+    def work(x: Block, _: int) -> tuple[Any, Any]:
+        return for_each_row(model, load_emitted(model, x, missing), function)
+
+    return over_sequences(model, parts, work)
+
+
+def for_each_entry(
+    model: Model, given: Block, work: Work, keeps_lengths: bool, missing: bool
+) -> tuple[Any, Any]:
     """`work`, which gives values shaped as its input's. Emissions always keep their lengths."""
-    supports = data_support(model, given)
+    supports = data_support(model, given, missing)
     if emissions.is_emitted(supports):
-        parts = read_emitted(model, given)
+        parts = read_emitted(model, given, missing)
         found, scores = over_sequences(model, parts, work)
         return jax.tree.map(_with_axes_of, parts.values, found), scores
     support = supports.values
@@ -109,13 +126,13 @@ def _with_axes_of(part: AnyArray | Packed, filled: Any) -> Any:
     return rearranged(lambda array: array.reshape(part.shape), filled) if part.ndim < 3 else filled
 
 
-def draw_states(key: Array, model: Model, parts: Block) -> tuple[Any, Any]:
+def draw_states(key: Array, model: Model, given: Block, missing: bool) -> tuple[Any, Any]:
     """A path for each sequence, and the scores. Padding would change the draws, so it has none."""
 
     def work(x: Block, group: int) -> tuple[Any, Any]:
-        return _draw(key, np.uint32(group), model, load_rows(model, x, pad=False))
+        return _draw(key, np.uint32(group), model, load_emitted(model, x, missing, pad=False))
 
-    return over_sequences(model, parts, work)
+    return over_sequences(model, read_emitted(model, given, missing), work)
 
 
 @maps_rows

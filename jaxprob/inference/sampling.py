@@ -15,10 +15,10 @@ from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
 from jaxprob.core.support import Support
-from jaxprob.core.tracing import is_readable, is_tracing, rearranged
+from jaxprob.core.tracing import SMALL_ENTRIES, in_place, is_readable, is_tracing, rearranged
 from jaxprob.core.verbs import verb
 from jaxprob.data.layouts import layout_of
-from jaxprob.data.padding import SMALL_ENTRIES, capacity_for, power_of_four, with_padded_rows
+from jaxprob.data.padding import capacity_for, power_of_four, with_padded_rows
 from jaxprob.data.reading import data_support
 from jaxprob.data.sequences import resolve_length
 from jaxprob.inference.covariates import load_covariates
@@ -75,7 +75,7 @@ def sample(
         drawn = _sample(key, with_padded_rows(model), wanted, most, capacity, np.int32(n))
     drawn = jax.tree.map(partial(rearranged, lambda part: part[:n]), drawn)
     for support, part in zip(supports, jax.tree.leaves(drawn[0]), strict=True):
-        if support.kind == "count" and is_readable(part) and (np.asarray(part) < 0).any():
+        if support.kind == "count" and is_readable(part) and (in_place(part) < 0).any():
             raise ValueError(
                 "a count that was drawn is too large for int32: at such rates, draw from the "
                 "Gaussian whose mean and variance are the rates"

@@ -11,7 +11,7 @@ from jaxprob.core.e_step import EStep
 from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
-from jaxprob.core.tracing import is_readable
+from jaxprob.core.tracing import at_once, in_place, is_readable
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
@@ -23,7 +23,9 @@ from jaxprob.solvers.reporting import log_density
 
 
 @verb
-def log_prob(model: Model, x: DataLike, *, covariates: ArrayLike | None = None) -> Array:
+def log_prob(
+    model: Model, x: DataLike, *, covariates: ArrayLike | None = None, missing: bool = True
+) -> Array:
     """`(n,)`: the log-density of the observed entries of each row of `x` `(n, d)`.
 
     For a chain or an `HMM`, a row is a whole sequence.
@@ -34,11 +36,14 @@ def log_prob(model: Model, x: DataLike, *, covariates: ArrayLike | None = None) 
     """
     given = Block(x, covariates)
     model = checked_model(model)
-    return _resolved(for_each_row(with_padded_rows(model), load_rows(model, given), log_density))
+    rows = load_rows(model, given, missing=missing)
+    return _resolved(for_each_row(with_padded_rows(model), rows, log_density))
 
 
 @verb
-def posterior(model: Model, x: DataLike, *, covariates: ArrayLike | None = None) -> Any:
+def posterior(
+    model: Model, x: DataLike, *, covariates: ArrayLike | None = None, missing: bool = True
+) -> Any:
     """`(n, k)`: the probability that each row of `x` `(n, d)` came from each component.
 
     A row that no component could have made gets equal probabilities, and a warning.
@@ -52,7 +57,7 @@ def posterior(model: Model, x: DataLike, *, covariates: ArrayLike | None = None)
     """
     given = Block(x, covariates)
     model = _checked_mixture(model, "posterior")
-    return warn_if_impossible(*for_each_class(model, given, _posterior))
+    return warn_if_impossible(*for_each_class(model, given, _posterior, missing))
 
 
 def _posterior(e_step: EStep, block: Block) -> tuple[Array, Array]:
@@ -60,7 +65,9 @@ def _posterior(e_step: EStep, block: Block) -> tuple[Array, Array]:
 
 
 @verb
-def predict(model: Model, x: DataLike, *, covariates: ArrayLike | None = None) -> Any:
+def predict(
+    model: Model, x: DataLike, *, covariates: ArrayLike | None = None, missing: bool = True
+) -> Any:
     """`(n,)`: the likeliest component of a mixture for each row of `x` `(n, d)`.
 
     An `HMM` gives the likeliest path of states, by Viterbi's algorithm: `(n, length)`, or as
@@ -71,16 +78,21 @@ def predict(model: Model, x: DataLike, *, covariates: ArrayLike | None = None) -
     """
     given = Block(x, covariates)
     model = _checked_mixture(model, "predict")
-    return warn_if_impossible(*for_each_class(model, given, _likeliest))
+    return warn_if_impossible(*for_each_class(model, given, _likeliest, missing))
 
 
 def _likeliest(e_step: EStep, block: Block) -> tuple[Array, Array]:
     return e_step.likeliest_classes(block)
 
 
+def _may_be_unsound(scores: Array) -> bool:
+    """Whether any concrete score is NaN or -inf. Only that flag comes to the host."""
+    return is_readable(scores) and not float(at_once(np.min, in_place(scores))) > -np.inf
+
+
 def _resolved(scores: Array) -> Array:
     """Valid rows and parameters give NaN only if the working precision cannot resolve them."""
-    if is_readable(scores) and np.isnan(values := np.asarray(scores)).any():
+    if _may_be_unsound(scores) and np.isnan(values := np.asarray(scores)).any():
         raise ValueError(
             f"row {np.isnan(values).argmax()} of x cannot be scored in {values.dtype}: the model "
             f"is too near singular, or the row too far from it; {PRECISION_ADVICE}"
@@ -90,7 +102,7 @@ def _resolved(scores: Array) -> Array:
 
 def warn_if_impossible(result: Any, scores: Array) -> Any:
     """Give `result`, once any concrete row that scores -inf has been named."""
-    if is_readable(scores) and len(
+    if _may_be_unsound(scores) and len(
         rows := np.flatnonzero(np.asarray(_resolved(scores)) == -np.inf)
     ):
         warn(

@@ -149,6 +149,7 @@ def select(
     progress: bool = False,
     accelerate: bool | None = None,
     covariates: ArrayLike | None = None,
+    missing: bool = True,
 ) -> Selection:
     """Fit each family to `x`, and rank them. Lower scores are better.
 
@@ -181,7 +182,7 @@ def select(
         for tolerance in tolerances
     ]
     given = Block(x, covariates, weights=weights, labels=labels)
-    data = _read_once(every, given, unlabelled_weight)
+    data = _read_once(every, given, unlabelled_weight, missing)
     require_concrete(
         (key, list(data.values()), settings),
         "select cannot run under jit or vmap: there, use fit and bic",
@@ -225,7 +226,7 @@ def _kind_of_data(family: Family) -> Hashable:
 
 
 def _read_once(
-    families: list[Family], given: Block, unlabelled_weight: float
+    families: list[Family], given: Block, unlabelled_weight: float, missing: bool
 ) -> dict[Hashable, Rows]:
     """The rows for each kind of data that the families take, which is usually one."""
     found: dict[Hashable, Rows] = {}
@@ -237,7 +238,7 @@ def _read_once(
                 other._covariates() for other in families
             )
             wanted = given._replace(covariates=None) if is_spared else given
-            found[kind] = rows_for_start(family, wanted, unlabelled_weight)
+            found[kind] = rows_for_start(family, wanted, unlabelled_weight, missing)
         require_enough_rows(found[kind], family._components())
     return found
 

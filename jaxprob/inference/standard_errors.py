@@ -52,6 +52,7 @@ def standard_errors(
     weights: ArrayLike | None = None,
     labels: ArrayLike | None = None,
     covariates: ArrayLike | None = None,
+    missing: bool = True,
 ) -> Any:
     """The standard error of each entry of a fitted `model`, or of `of(model)`, in the same shape.
 
@@ -76,13 +77,16 @@ def standard_errors(
     given = Block(x, covariates, weights=weights, labels=labels)
     if of is None:
         return titled(
-            errors_by(partial(compiled_delta, of=None), model, given, method), titles_of(model)
+            errors_by(partial(compiled_delta, of=None), model, given, method, missing),
+            titles_of(model),
         )
     # A program would hold on to each new function, and to what that closes over.
-    return errors_by(jax.jit(partial(_delta, of=of)), model, given, method)
+    return errors_by(jax.jit(partial(_delta, of=of)), model, given, method, missing)
 
 
-def errors_by(delta: Callable[..., Any], model: Model | Fit, given: Block, method: str) -> Any:
+def errors_by(
+    delta: Callable[..., Any], model: Model | Fit, given: Block, method: str, missing: bool = True
+) -> Any:
     """Those of the quantities that `delta` knows, which is `compiled_delta` or the like."""
     one_of("method", method, METHODS)
     Provenance.of(model, given).require_as_made(model)
@@ -90,7 +94,7 @@ def errors_by(delta: Callable[..., Any], model: Model | Fit, given: Block, metho
     require_parameters(checked)
     size = free_count(checked)
     require_size("the free parameters", size, MOST_PARAMETERS, "use bootstrap")
-    rows = load_rows(checked, given, by_row=False)
+    rows = load_rows(checked, given, by_row=False, missing=missing)
     # The rows say nothing of a redundant covariate, and the coefficients still move along it.
     basis, whole_basis = bases_of(checked, rows)
     checked, rows = into(basis, checked), with_basis(rows, basis)

@@ -21,14 +21,16 @@ from jaxprob.numerics.logspace import ratio
 
 
 @verb
-def counts(x: DataLike, states: int, *, order: int = 1, homogeneous: bool = True) -> Array:
+def counts(
+    x: DataLike, states: int, *, order: int = 1, homogeneous: bool = True, missing: bool = True
+) -> Array:
     """How often each transition is observed whole in `x`: int32, shaped as a chain's `transition`.
 
     >>> jp.markov.counts([[0, 0, 1], [1, 1]], 2).tolist()
     [[1, 1], [0, 1]]
     """
     family = markov_chain(states, order, homogeneous)
-    rows = load_rows(family, Block(x))
+    rows = load_rows(family, Block(x), missing=missing)
     return _counts(rows, family._layout(rows.lengths[0]))
 
 
@@ -40,7 +42,9 @@ def _counts(rows: Rows, layout: Layout) -> Array:
 
 
 @verb
-def standard_errors(chain: MarkovChain, x: DataLike, *, weights: ArrayLike | None = None) -> Array:
+def standard_errors(
+    chain: MarkovChain, x: DataLike, *, weights: ArrayLike | None = None, missing: bool = True
+) -> Array:
     """`sqrt(p (1 - p) / n)` for each entry `p` of `transition`, whose state `x` leaves `n` times.
 
     It is infinite for a state that is never left. Transitions that touch a missing value are not
@@ -54,7 +58,7 @@ def standard_errors(chain: MarkovChain, x: DataLike, *, weights: ArrayLike | Non
     if isinstance(chain, HMM):
         raise TypeError("an HMM's states are not observed: use jaxprob.standard_errors")
     chain = discrete_chain(chain)
-    return _standard_errors(chain, load_rows(chain, Block(x, weights=weights)))
+    return _standard_errors(chain, load_rows(chain, Block(x, weights=weights), missing=missing))
 
 
 @reduces_rows

@@ -26,7 +26,13 @@ from jaxprob.data.packing import Packed
 from jaxprob.data.reading import data_support
 from jaxprob.data.rows import Rows, maps_rows
 from jaxprob.families.discrete.levels import as_codes
-from jaxprob.inference.positions import by_length, draw_states, for_each_class, read_emitted
+from jaxprob.inference.positions import (
+    by_length,
+    draw_states,
+    for_each_class,
+    for_each_state,
+    read_emitted,
+)
 from jaxprob.inference.scoring import warn_if_impossible
 from jaxprob.markov import recursions
 from jaxprob.markov.arguments import discrete_chain
@@ -35,7 +41,9 @@ from jaxprob.numerics.branching import nan_unless
 
 
 @verb
-def filter(model: HMM, x: DataLike, *, covariates: ArrayLike | None = None) -> Any:
+def filter(
+    model: HMM, x: DataLike, *, covariates: ArrayLike | None = None, missing: bool = True
+) -> Any:
     """The probabilities of the states at each position, given `x` up to there.
 
     The shapes are those of `posterior`, which also looks at later positions.
@@ -46,12 +54,17 @@ def filter(model: HMM, x: DataLike, *, covariates: ArrayLike | None = None) -> A
     """
     given = Block(x, covariates)
     model = _checked_hmm(model, "filter")
-    return warn_if_impossible(*for_each_class(model, given, HMMEStep.filtered))
+    return warn_if_impossible(*for_each_class(model, given, HMMEStep.filtered, missing))
 
 
 @verb
 def sample_paths(
-    key: Array, model: HMM, x: DataLike, *, covariates: ArrayLike | None = None
+    key: Array,
+    model: HMM,
+    x: DataLike,
+    *,
+    covariates: ArrayLike | None = None,
+    missing: bool = True,
 ) -> Any:
     """A path of states for each sequence of `x`, drawn given all of it, and shaped as `predict`.
 
@@ -63,12 +76,17 @@ def sample_paths(
     """
     given = Block(x, covariates)
     model = _checked_hmm(model, "sample_paths")
-    return warn_if_impossible(*draw_states(checked_key(key), model, read_emitted(model, given)))
+    return warn_if_impossible(*draw_states(checked_key(key), model, given, missing))
 
 
 @verb
 def forecast(
-    model: HMM | MarkovChain, x: DataLike, steps: int, *, covariates: ArrayLike | None = None
+    model: HMM | MarkovChain,
+    x: DataLike,
+    steps: int,
+    *,
+    covariates: ArrayLike | None = None,
+    missing: bool = True,
 ) -> Array:
     """`(n, steps, states)`: the probabilities of the states at the `steps` positions after `x`.
 
@@ -84,11 +102,12 @@ def forecast(
     extended = partial(_extended, steps)
     if isinstance(model, HMM):
         model = checked_model(model)
-        parts = jax.tree.map(extended, read_emitted(model, given))
-        found, scores = for_each_class(model, parts, HMMEStep.filtered)
+        parts = jax.tree.map(extended, read_emitted(model, given, missing))
+        found, scores = for_each_state(model, parts, HMMEStep.filtered, missing)
     else:
-        data_support(discrete_chain(model), given)
-        found, scores = _chain_states(discrete_chain(model)._given_start(), x, extended)
+        chain = discrete_chain(model)._given_start()
+        support = data_support(chain, given, missing).values
+        found, scores = _chain_states(chain, support, x, extended)
     if isinstance(found, list):
         last = namespace(found).stack([sequence[-steps:] for sequence in found])
         return warn_if_impossible(jax.device_put(last), scores)
@@ -115,11 +134,10 @@ def _extended(steps: int, part: Any) -> Any:
     return xp.pad(array, margins, constant_values=blank)
 
 
-def _chain_states(chain: MarkovChain, x: Any, extended: Any) -> tuple[Any, Any]:
+def _chain_states(chain: MarkovChain, support: Support, x: Any, extended: Any) -> tuple[Any, Any]:
     def work(values: Any, _: int) -> tuple[Any, Any]:
         return _smoothed(chain, load_rows(chain, Block(values)))
 
-    support: Support = chain._support()
     if (listed := sequences.as_list(x)) is not None:
         return by_length(extended(sequences.pack(listed, support, "x")), work)
     x = layout_of(support).read(x, "x")

@@ -29,6 +29,10 @@ from jaxprob.markov.structure import first_order
 from jaxprob.numerics import loops
 from jaxprob.numerics.branching import choose, nan_unless
 from jaxprob.numerics.linalg import matmul
+from jaxprob.numerics.platform import is_on_cpu
+
+# Up to so many, an accelerator is quicker with many wide products than with a turn for each step.
+_MOST_SQUARED_CONTEXTS = 1024
 
 
 class GaussianMarginals(NamedTuple):
@@ -76,6 +80,8 @@ def _forward(model: MarkovChain | GaussianChain, length: int) -> Any:
     chain = model._chain
 
     table, steps = to_one(chain.table), max(length - chain.order, 0)
+    if chain.homogeneous and len(table) <= _MOST_SQUARED_CONTEXTS and not is_on_cpu():
+        return chain.by_position(_by_squaring(chain, table, steps))[:length]
 
     def step(probs: Array, matrix: Array | None) -> tuple[Array, Array]:
         # Near 1, this is the reciprocal of the sum, without a division to wait for.
@@ -86,6 +92,20 @@ def _forward(model: MarkovChain | GaussianChain, length: int) -> Any:
         step, chain.initial, None if chain.homogeneous else table[:steps], length=steps
     )
     return chain.by_position(jnp.concatenate([earlier, last[None]]))[:length]
+
+
+def _by_squaring(chain: recursions.Chain, table: Array, steps: int) -> Array:
+    """All the contexts' probabilities side by side, with a turn for each bit of their positions."""
+    positions = jnp.arange(steps + 1, dtype=jnp.int32)[:, None]
+
+    def apply_bit(state: tuple[Array, Array], bit: Array) -> tuple[tuple[Array, Array], None]:
+        probs, power = state
+        probs = jnp.where(positions >> bit & 1 > 0, matmul(probs, power), probs)
+        return (probs, to_one(matmul(power, power))), None
+
+    matrix = jax.vmap(chain.advance, (0, None))(jnp.eye(len(table), dtype=table.dtype), table)
+    start = jnp.broadcast_to(chain.initial, (steps + 1, len(table))), matrix
+    return loops.scan(apply_bit, start, jnp.arange(steps.bit_length(), dtype=jnp.int32))[0][0]
 
 
 @program

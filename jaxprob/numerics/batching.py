@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.numerics.blocks import block_size, count_rows
 from jaxprob.numerics.platform import is_on_cpu
 
-# On a CPU, the data of a group should stay in cache.
-_GROUP_ENTRIES = 2**12
+# On a CPU, the data of a group should stay in cache. On an accelerator, its working values, which
+# may be fifty times as many, must fit in memory.
+_CPU_GROUP_ENTRIES, _ACCELERATOR_GROUP_ENTRIES = 2**12, 2**25
 
 
 def map_in_groups(function: Callable[[Array], Any], count: int, most: int) -> Any:
@@ -23,16 +25,26 @@ def map_in_groups(function: Callable[[Array], Any], count: int, most: int) -> An
     return jax.tree.map(lambda array: array[:count], results)
 
 
+def map_components(function: Callable[[Any], Any], components: Any, entries: int) -> Any:
+    """Stack `function` of each, which works on so many `entries`.
+
+    A CPU takes them in turn, to stay in cache; an accelerator together, if they fit in a block.
+    """
+    is_together = not is_on_cpu() and count_rows(components) <= block_size(entries)
+    return jax.vmap(function)(components) if is_together else lax.map(function, components)
+
+
 def vmap_in_groups(function: Callable[..., Any], entries: int, *args: Any) -> Any:
     """Call `function`, a loop over `entries` of data that is never differentiated.
 
     Under `vmap`, every batch element steps until the slowest stops. A CPU gains nothing from so
     wide a step, so there the batch elements go in small groups, and wait only for those of their
-    own. Work that lies on a mesh of devices is left as it is.
+    own. An accelerator takes as many as its memory allows. Work on a mesh is left as it is.
     """
     meshes = [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(args)]
-    if not is_on_cpu() or any(mesh.size > 1 for mesh in meshes):
+    if any(mesh.size > 1 for mesh in meshes):
         return function(*args)
+    most = max((_CPU_GROUP_ENTRIES if is_on_cpu() else _ACCELERATOR_GROUP_ENTRIES) // entries, 1)
     function = jax.jit(function)
     grouped = jax.custom_batching.custom_vmap(function)
 
@@ -42,7 +54,7 @@ def vmap_in_groups(function: Callable[..., Any], entries: int, *args: Any) -> An
             single = jax.tree.map(lambda a, cut: a[element] if cut else a, args, tuple(is_batched))
             return function(*single)
 
-        results = map_in_groups(of_element, elements, max(_GROUP_ENTRIES // entries, 1))
+        results = map_in_groups(of_element, elements, most)
         return results, jax.tree.map(lambda _: True, results)
 
     return grouped(*args)

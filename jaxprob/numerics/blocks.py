@@ -21,7 +21,7 @@ from jaxprob.numerics.platform import is_on_cpu
 # Working values for a block, its most rows, and the fewest rows that are worth a turn of the loop.
 # A CPU block should stay in cache; an accelerator needs enough work to hide each kernel's launch.
 _CPU_BUDGET = (2**21, 8192, 256)
-_ACCELERATOR_BUDGET = (2**26, 2**20, 2**16)
+_ACCELERATOR_BUDGET = (2**28, 2**22, 2**16)
 _DRAW_BUDGET = (2**21, 8192)
 # Fewer rows make poor matrix products, but very long ones must still fit in memory.
 _FEWEST_ROWS, _LARGEST_BLOCK = 64, 2**26

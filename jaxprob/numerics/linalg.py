@@ -1,5 +1,6 @@
 """Every matrix product and factorisation in the package."""
 
+import functools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxprob.numerics import loops
+from jaxprob.numerics.platform import is_on_cpu
 
 # The default precision is TF32 on GPUs and bfloat16 on TPUs.
 matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
@@ -16,6 +18,9 @@ einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 # Up to this size, elimination across the whole batch beats one LAPACK call for each matrix.
 ELEMENTWISE_SIZE = 16
+# An accelerator launches each turn of a loop, so there eliminations are written out, or left to
+# the library's batched calls.
+_UNROLLED_SIZE, _UNROLLED_SWEEP = 4, 8
 
 
 def diagonal(matrices: Array) -> Array:
@@ -46,7 +51,7 @@ def precision_cholesky(matrices: Array) -> Array:
 
     Takes `(k, d, d)`. A matrix that is not positive definite gives NaN.
     """
-    if matrices.shape[-1] <= ELEMENTWISE_SIZE:
+    if matrices.shape[-1] <= (ELEMENTWISE_SIZE if is_on_cpu() else _UNROLLED_SIZE):
         return _whiten_by_elimination(matrices)
     return lax.platform_dependent(
         matrices, cpu=partial(lax.map, _whiten_alone), default=_whiten_by_library
@@ -99,7 +104,7 @@ def _whiten_by_elimination(matrices: Array) -> Array:
     size = matrices.shape[-1]
     index = jnp.arange(size)[None, :, None]
 
-    def eliminate(j: Array, work: Array) -> Array:
+    def eliminate(j: Any, work: Array) -> Array:
         row = lax.dynamic_slice_in_dim(work, j, 1, axis=1)
         column = lax.dynamic_slice_in_dim(work, j, 1, axis=2)
         pivot = lax.dynamic_slice_in_dim(row, j, 1, axis=2)
@@ -109,7 +114,9 @@ def _whiten_by_elimination(matrices: Array) -> Array:
 
     identity = _identity(matrices.shape).astype(matrices.dtype)
     work = jnp.concatenate([(matrices + matrices.mT) / 2, identity], axis=-1)
-    return loops.fori_loop(0, size, eliminate, work)[..., size:]
+    if is_on_cpu():
+        return loops.fori_loop(0, size, eliminate, work)[..., size:]
+    return functools.reduce(lambda work, j: eliminate(j, work), range(size), work)[..., size:]
 
 
 def _in_turn_on_cpu(factorize: Callable[[Array], Any]) -> Callable[[Array], Any]:
@@ -225,5 +232,7 @@ def solve_many(matrices: Array, vectors: Array) -> tuple[Array, Array, Array]:
 
     # The sweep operator, which keeps a matrix symmetric and ends at minus its inverse.
     start = matrices, vectors, *pivot_row(matrices, 0)
-    (negated, solutions, *_), pivots = loops.scan(sweep, start, jnp.arange(size))
+    (negated, solutions, *_), pivots = loops.scan(
+        sweep, start, jnp.arange(size), unroll=not is_on_cpu() and size <= _UNROLLED_SWEEP
+    )
     return solutions, -negated, jnp.log(pivots).sum(0)

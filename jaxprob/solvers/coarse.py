@@ -15,12 +15,12 @@ from jaxprob.core.family import Family
 from jaxprob.core.model import Model
 from jaxprob.core.result import Fit
 from jaxprob.core.solver import Solver
-from jaxprob.core.tracing import is_tracing, namespace
+from jaxprob.core.tracing import SMALL_ENTRIES, is_tracing, namespace
 from jaxprob.data.excerpts import EXCERPT_POSITIONS, excerpts
-from jaxprob.data.padding import SMALL_ENTRIES
 from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.data.subsample import nested_samples, sample_size
+from jaxprob.numerics.platform import platform_of
 from jaxprob.solvers.acceleration import RETREAT, accelerated, retreat
 from jaxprob.solvers.driver import prepared, run
 from jaxprob.solvers.em import em_solver
@@ -116,8 +116,10 @@ def _growing_parts(key: Array, family: Family, data: Data, size: int) -> tuple[S
     most = min(data.capacity // _PARTS, _MOST_PART_ROWS, _MOST_PART_ENTRIES // data.width)
     larger = 1 << max(most, 1).bit_length() - 1
     is_repaid = larger >= max(_FEWEST_PART_ROWS, _PARTS * size) and data.known_size >= 4 * larger
-    # In a caller's trace, it would add to the compiling and the memory of every call.
-    sizes = [size, larger] if is_repaid and not is_tracing() else [size]
+    # In a caller's trace, it would add to the compiling and the memory of every call. An
+    # accelerator takes about as long over a part as over the whole.
+    is_repaid &= not is_tracing() and platform_of(jax.tree.leaves(data)) == "cpu"
+    sizes = [size, larger] if is_repaid else [size]
     sample, parts = nested_samples(key, data, family._components(), sizes)
     return completed(sample, family, data), parts
 

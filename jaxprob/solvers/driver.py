@@ -34,6 +34,8 @@ from jaxprob.solvers.state import Run, SolverState
 
 # Short steps go several to a call: at first this many, and then as many as fit in this time.
 _FIRST_BURST, _LONGEST_BURST, _BURST_SECONDS = 64, 256, 0.1
+# Off the host long ones do too, since each read would leave the device idle.
+_FIRST_LONG_BURST = 16
 
 StepFunction = Callable[[Any, Any], Step]
 
@@ -175,7 +177,7 @@ def _best_from_host(solver: Solver, settings: Settings, checkpoint: Checkpoint) 
 
     total = None if settings.wants_convergence else int(settings.max_steps)
     with progress_bar(settings.progress, total=total, unit=" steps", leave=None) as bar:
-        first, burst = begin(0, None), _FIRST_BURST
+        first, burst = begin(0, None), _FIRST_BURST if solver.is_small else _FIRST_LONG_BURST
         nothing = Best(first, np.int32(0), np.int32(0), plan.first_notes())
         now = checkpoint.restore(_Progress(first, nothing))
         try:
@@ -199,10 +201,15 @@ def _best_from_host(solver: Solver, settings: Settings, checkpoint: Checkpoint) 
             checkpoint.write(now)
 
 
+def _is_off_host(step: StepFunction) -> bool:
+    bound = jax.tree.leaves(step, lambda node: isinstance(node, Rows))
+    return any(isinstance(each, Rows) and each.is_off_host for each in bound)
+
+
 def _continued(solver: Solver, run: Run, settings: Settings, burst: int) -> Run:
-    """After up to `burst` short steps, or one long one."""
+    """After up to `burst` steps in one call, or after one long step on the host."""
     limits, first = (settings.tolerance, settings.max_steps), run.state.steps
-    if solver.is_small:
+    if solver.is_small or _is_off_host(solver.step):
         limits_of_burst = (*limits, np.int32(burst))
         iterate, *rest = _take_steps(solver.step, *run[:2], limits_of_burst, _LONGEST_BURST)
         state, objectives = on_host(rest)

@@ -49,6 +49,7 @@ def fit(
     checkpoint: FilePath | None = None,
     accelerate: bool | None = None,
     covariates: ArrayLike | None = None,
+    missing: bool = True,
 ) -> Fit[M]:
     """Fit a family to data: search for its best optimum, and climb to the top of that.
 
@@ -79,6 +80,8 @@ def fit(
             `tol`. By default steps are extrapolated, and large data is first fitted on a sample.
         covariates: `(n, p)`, for a `regression` or a gated mixture; for the emissions of an `hmm`,
             by position as `x` is. None may be missing.
+        missing: `False` makes a missing value in `x` a fault: it is refused, or under a trace gives
+            NaN, and no code for missing values is compiled. Every verb that takes data has this.
 
     >>> x = [0.0, 1.0, 2.0, np.nan, 10.0, 11.0, 12.0]
     >>> fit = jp.fit(jax.random.key(0), jp.mixture(jp.gaussian(), 2), x)
@@ -91,14 +94,20 @@ def fit(
         max_steps, tol, restarts, progress, checkpoint, accelerate=accelerate
     )
     hardness = options.hardness(hard, family)
-    rows = rows_for_start(family, given, unlabelled_weight)
+    rows = rows_for_start(family, given, unlabelled_weight, missing)
     result = fit_data(checked_key(key), family, rows, settings, hardness)
     result = Provenance.of(family, given, unlabelled_weight).record(result)
     report(result, settings, rows)
     return result
 
 
-def rows_for_start(family: Family, given: Block, unlabelled_weight: float = 1.0) -> Rows:
+def rows_for_start(
+    family: Family,
+    given: Block,
+    unlabelled_weight: float = 1.0,
+    missing: bool = True,
+    may_pack: bool = True,
+) -> Rows:
     """Validated data that `family` can be fitted to."""
     family = checked_family(family)
     rows = load_rows(
@@ -107,6 +116,8 @@ def rows_for_start(family: Family, given: Block, unlabelled_weight: float = 1.0)
         unlabelled_weight=unlabelled_weight,
         for_start=True,
         by_row=False,
+        missing=missing,
+        may_pack=may_pack,
     )
     require_enough_rows(rows, family._components())
     if not family._is_em and family._lists_rows(rows.values, len(rows)):
@@ -123,6 +134,7 @@ def init(
     weights: ArrayLike | None = None,
     labels: ArrayLike | None = None,
     covariates: ArrayLike | None = None,
+    missing: bool = True,
 ) -> M:
     """The first start of `fit`: k-means++ on standardised columns. Arguments are as there.
 
@@ -130,7 +142,7 @@ def init(
     (2,)
     """
     given = Block(x, covariates, weights=weights, labels=labels)
-    rows = rows_for_start(checked_em_family(family), given)
+    rows = rows_for_start(checked_em_family(family), given, missing=missing)
     start = first_start(checked_key(key), family, rows)
     return titled(start, Provenance.of(family, given).titles)
 
@@ -163,6 +175,7 @@ def em(
     checkpoint: FilePath | None = None,
     accelerate: bool | None = None,
     covariates: ArrayLike | None = None,
+    missing: bool = True,
 ) -> Fit[M]:
     """Go on fitting from `model`. Arguments are as in `fit`.
 
@@ -176,7 +189,7 @@ def em(
         checked_model(model),
         options.settings(max_steps, tol, 1, progress, checkpoint, accelerate=accelerate),
     )
-    rows = load_rows(model, given, unlabelled_weight=unlabelled_weight)
+    rows = load_rows(model, given, unlabelled_weight=unlabelled_weight, missing=missing)
     require_possible_start(model, rows)
     result = fit_data(None, model, rows.compact(), settings, options.hardness(hard))
     result = provenance.record(result)
@@ -198,6 +211,7 @@ def fit_stream(
     progress: bool = False,
     checkpoint: FilePath | None = None,
     accelerate: bool | None = None,
+    missing: bool = True,
 ) -> Fit[M]:
     """What `fit` gives, from data that is read a batch at a time, once for each step.
 
@@ -222,7 +236,7 @@ def fit_stream(
     )
     hardness = options.hardness(hard)
     with outside_traces(key, origin, settings, unlabelled_weight):
-        stream = Stream(origin, batches, unlabelled_weight, progress)
+        stream = Stream(origin, batches, unlabelled_weight, progress, missing)
         provenance = Provenance.of_stream(family, stream.chunker, unlabelled_weight)
         require_possible_start(origin, stream)
         result = provenance.record(fit_data(key, origin, stream, settings, hardness))
@@ -238,6 +252,7 @@ def e_step(
     weights: ArrayLike | None = None,
     labels: ArrayLike | None = None,
     covariates: ArrayLike | None = None,
+    missing: bool = True,
 ) -> Statistics:
     """The expected statistics of the rows `x` under `model`. Those of several batches add.
 
@@ -247,7 +262,7 @@ def e_step(
     """
     given = Block(x, covariates, weights=weights, labels=labels)
     model = checked_model(model)
-    rows = load_rows(model, given)
+    rows = load_rows(model, given, missing=missing)
     return rows.unless_invalid(expect(model, rows)[0])
 
 

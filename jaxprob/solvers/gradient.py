@@ -93,6 +93,7 @@ def fit_gradient(
     unlabelled_weight: float = 1.0,
     progress: bool = False,
     covariates: ArrayLike | None = None,
+    missing: bool = True,
 ) -> Fit[M]:
     """Maximise the likelihood by `steps` updates of an optax optimiser, on random minibatches.
 
@@ -116,7 +117,7 @@ def fit_gradient(
     key, batch_size = checked_key(key), whole_number("batch_size", batch_size, 1)
     settings = options.settings(steps, 0, progress=progress, name="steps")
     optimizer = None if optimizer is None else checked_optimizer(optimizer)
-    model, rows = _start(key, family, given, unlabelled_weight)
+    model, rows = _start(key, family, given, unlabelled_weight, missing)
     require_radians(model._support(), rows)
     rows = in_own_basis(model, rows)
     # A minibatch of all the rows is padded to a power of two, so that few sizes are compiled.
@@ -128,12 +129,14 @@ def fit_gradient(
     return fit
 
 
-def _start(key: Array, origin: Any, given: Block, unlabelled_weight: float) -> tuple[Model, Rows]:
+def _start(
+    key: Array, origin: Any, given: Block, unlabelled_weight: float, missing: bool
+) -> tuple[Model, Rows]:
     if isinstance(origin, Model):
         model = checked_model(origin)
-        rows = load_rows(model, given, unlabelled_weight=unlabelled_weight)
+        rows = load_rows(model, given, unlabelled_weight=unlabelled_weight, missing=missing)
         return model, rows.require_one_device("fit_gradient")
-    rows = rows_for_start(origin, given, unlabelled_weight)
+    rows = rows_for_start(origin, given, unlabelled_weight, missing)
     rows.require_one_device("fit_gradient")
     if origin._is_em:
         return first_start(key, origin, rows), rows

@@ -75,6 +75,7 @@ def kmeans(
     tol: float = TOL,
     start: Any = None,
     progress: bool = False,
+    missing: bool = True,
 ) -> KMeans:
     """Find `k` centres by Lloyd's steps from k-means++, in the units of `x`.
 
@@ -87,14 +88,14 @@ def kmeans(
         max_steps: the most steps for each restart.
         tol: stop when a step lowers the inertia by less than this share. At 0, take every step.
         start: `(k, d)`, centres to go on from instead.
-        progress: as in `fit`.
+        progress: as in `fit`, as is `missing`.
 
     >>> found = jp.kmeans(jax.random.key(0), [0.0, 2.0, 10.0], 2, start=[[0.0], [2.0]])
     >>> found.centers.tolist(), found.labels.tolist()
     ([[1.0], [10.0]], [0, 0, 1])
     """
     k, settings = whole_number("k", k, 1), options.settings(max_steps, tol, restarts, progress)
-    rows = load_rows(Support("real"), Block(x, weights=weights), for_start=True)
+    rows = load_rows(Support("real"), Block(x, weights=weights), for_start=True, missing=missing)
     require_enough_rows(rows, k)
     if start is not None:
         start = read_array(start, "start").astype(working_dtype())

@@ -51,6 +51,7 @@ def fit_online(
     restarts: int | None = None,
     unlabelled_weight: float = 1.0,
     progress: bool = False,
+    missing: bool = True,
 ) -> Fit[M]:
     """Fit an EM family in one pass over rows that come in random order.
 
@@ -79,7 +80,7 @@ def fit_online(
     key, origin = checked_key(key), checked_origin(family, restarts)
     settings = options.settings(max_steps=_OPENING_STEPS, restarts=restarts)
     with outside_traces(key, origin, decay, unlabelled_weight):
-        chunker = Chunker(origin)
+        chunker = Chunker(origin, missing)
         fit = _one_pass(
             key, chunker, batches, batch_size, decay, settings, unlabelled_weight, progress
         )

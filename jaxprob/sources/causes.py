@@ -80,6 +80,7 @@ def causal_order(
     weights: ArrayLike | None = None,
     bootstrap: int = 0,
     batch_size: int | None = None,
+    missing: bool = True,
 ) -> CausalOrder:
     """Find which columns cause which, if effects are linear and no cause is hidden or circular.
 
@@ -97,7 +98,9 @@ def causal_order(
     >>> found.order.tolist(), round(float(found.effects[0, 1]), 1)
     ([1, 0], 2.0)
     """
-    rows = load_rows(Support("real", complete_for="causal_order"), Block(x, weights=weights))
+    rows = load_rows(
+        Support("real", complete_for="causal_order"), Block(x, weights=weights), missing=missing
+    )
     if len(rows) <= rows.width:
         raise ValueError(f"x needs more rows than columns, but has shape {len(rows), rows.width}")
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)

@@ -37,7 +37,7 @@ def _checked_ica(model: Model, caller: str) -> ICA:
 
 
 @verb
-def remove_sources(model: ICA, x: DataLike, sources: Any) -> Array:
+def remove_sources(model: ICA, x: DataLike, sources: Any, *, missing: bool = True) -> Array:
     """`x` `(n, d)` less what the chosen sources add to it. What no source explains is kept.
 
     Args:
@@ -62,7 +62,7 @@ def remove_sources(model: ICA, x: DataLike, sources: Any) -> Array:
             is_removed[np.asarray(sources) if np.size(sources) else []] = True
         except IndexError as error:
             raise ValueError(f"sources {sources!r} do not fit a model of {count}") from error
-    return _remove_sources(model, load_rows(model, Block(x)), is_removed)
+    return _remove_sources(model, load_rows(model, Block(x), missing=missing), is_removed)
 
 
 @maps_rows
@@ -87,6 +87,7 @@ def source_stability(
     restarts: int = 10,
     max_steps: int = options.MAX_STEPS,
     tol: float | None = None,
+    missing: bool = True,
 ) -> Array:
     """`(restarts, k)`: how well each source of `model` comes back in fits from new starts.
 
@@ -105,7 +106,7 @@ def source_stability(
         raise ValueError(f"{family} has fewer sources than the model's {len(model.unmixing)}")
     keys = _keys(checked_key(key), whole_number("restarts", restarts, 1))
     settings = options.settings(max_steps, options.tolerance(family, tol))
-    rows = load_rows(model, Block(x, weights=weights))
+    rows = load_rows(model, Block(x, weights=weights), missing=missing)
     root = whiten(rows).backward
 
     def refit(key: Array) -> Array:

@@ -27,8 +27,10 @@ from jaxprob.numerics.units import unit_of
 from jaxprob.sources.entropy import contrast_sums, negentropy_from
 
 
-def _signals(x: Any, weights: Any, caller: str, name: str = "x") -> Rows:
-    return load_rows(Support("real", complete_for=caller), Block(x, weights=weights), name=name)
+def _signals(x: Any, weights: Any, caller: str, missing: bool, name: str = "x") -> Rows:
+    return load_rows(
+        Support("real", complete_for=caller), Block(x, weights=weights), name=name, missing=missing
+    )
 
 
 def _expect_standardized(rows: Rows, function: Callable[[Array, Array], Any]) -> Any:
@@ -55,7 +57,9 @@ def _expect_standardized(rows: Rows, function: Callable[[Array, Array], Any]) ->
 
 
 @verb
-def excess_kurtosis(x: DataLike, *, weights: ArrayLike | None = None) -> Array:
+def excess_kurtosis(
+    x: DataLike, *, weights: ArrayLike | None = None, missing: bool = True
+) -> Array:
     """`(d,)`: the standardised fourth moment of each column of `x` `(n, d)`, less a Gaussian's 3.
 
     A constant column gives NaN.
@@ -63,7 +67,7 @@ def excess_kurtosis(x: DataLike, *, weights: ArrayLike | None = None) -> Array:
     >>> jp.excess_kurtosis([-1.0, 1.0]).tolist()
     [-2.0]
     """
-    return _excess_kurtosis(_signals(x, weights, "excess_kurtosis"))
+    return _excess_kurtosis(_signals(x, weights, "excess_kurtosis", missing))
 
 
 @reduces_rows
@@ -72,7 +76,7 @@ def _excess_kurtosis(rows: Rows) -> Array:
 
 
 @verb
-def negentropy(x: DataLike, *, weights: ArrayLike | None = None) -> Array:
+def negentropy(x: DataLike, *, weights: ArrayLike | None = None, missing: bool = True) -> Array:
     """`(d,)`: about how many nats of entropy each column of `x` `(n, d)` has less than a Gaussian.
 
     This is Hyvärinen's (1998) approximation from `log cosh z` and `z exp(-z**2 / 2)`, which
@@ -82,7 +86,7 @@ def negentropy(x: DataLike, *, weights: ArrayLike | None = None) -> Array:
     >>> round(float(jp.negentropy(x)[0]), 1)
     0.1
     """
-    return _negentropy(_signals(x, weights, "negentropy"))
+    return _negentropy(_signals(x, weights, "negentropy", missing))
 
 
 @reduces_rows
@@ -136,7 +140,7 @@ class Match:
 
 
 @verb
-def match_sources(sources: DataLike, reference: DataLike) -> Match:
+def match_sources(sources: DataLike, reference: DataLike, *, missing: bool = True) -> Match:
     """Give each column of `reference` `(n, m)` its own one of `sources` `(n, k)`, for `k >= m`.
 
     The pairing has the largest total of absolute correlations.
@@ -146,8 +150,8 @@ def match_sources(sources: DataLike, reference: DataLike) -> Match:
     >>> found.order.tolist(), found.signs.tolist()
     ([1, 0], [-1.0, 1.0])
     """
-    estimated = _signals(sources, None, "match_sources", "sources")
-    other = _signals(reference, None, "match_sources", "reference")
+    estimated = _signals(sources, None, "match_sources", missing, "sources")
+    other = _signals(reference, None, "match_sources", missing, "reference")
     for rows in (estimated, other):
         rows.require_one_device("match_sources")
     if len(estimated) != len(other) or estimated.width < other.width:
@@ -157,7 +161,7 @@ def match_sources(sources: DataLike, reference: DataLike) -> Match:
         )
     parts = [on_host(rows.without_padding(rows.values)) for rows in (other, estimated)]
     both = namespace().concatenate(parts, axis=1, dtype=working_dtype())
-    return _match_sources(_signals(both, None, "match_sources"), other.width)
+    return _match_sources(_signals(both, None, "match_sources", missing), other.width)
 
 
 @reduces_rows

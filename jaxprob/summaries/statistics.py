@@ -32,8 +32,8 @@ class Data(NamedTuple):
         return Block(self.x, self.covariates, weights=self.weights, labels=self.labels)
 
 
-def fit_statistics(model: Model, data: Data) -> dict[str, Any]:
-    rows = load_rows(model, data.block, by_row=False)
+def fit_statistics(model: Model, data: Data, missing: bool) -> dict[str, Any]:
+    rows = load_rows(model, data.block, by_row=False, missing=missing)
     total, size = float(total_score(model, rows)), parameter_count(model)
     weights = np.ones(len(rows)) if rows.weights is None else np.asarray(rows.weights, float)
     weights, counts = weights.ravel()[: len(rows)], count_data(rows)

@@ -139,6 +139,7 @@ def summary(
     covariates: ArrayLike | None = None,
     method: Method | None = "auto",
     level: float = 0.95,
+    missing: bool = True,
 ) -> Summary:
     """A model's parameters under their names; with its data, also their errors and its fit.
 
@@ -181,7 +182,7 @@ def summary(
         data = _encoded(model, Data(x, weights, labels, covariates), schema, fit)
         made = Provenance.of(None, data.block)
         made.require_as_made(fit)
-        statistics = fit_statistics(model, data)
+        statistics = fit_statistics(model, data, missing)
         if method and "parameters" in statistics:
             errors, notes = _errors(model, data, method, rotated) or errors, [_TOO_MANY]
             notes = notes if errors[0] is None else _notes_on(errors, arrays)

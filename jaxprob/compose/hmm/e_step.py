@@ -49,6 +49,10 @@ class _Scored(NamedTuple):
     def is_live(self) -> Array:
         return self.lanes.positions <= self.last
 
+    @property
+    def is_followed(self) -> Array:
+        return self.lanes.positions < self.last
+
     def total(self, terms: Array) -> Array:
         """`(turns, models, lanes)` as `(models, rows)`."""
         return jax.vmap(self.lanes.sum, 1)(jnp.where(self.is_live[:, None], terms, 0))
@@ -158,7 +162,7 @@ class HMMEStep(ClassEStep):
         return _Scored(lanes, values, is_observed, lanes.spread(last)[None], scores)
 
     def infer(self, block: Block) -> tuple[Array, _Hidden]:
-        scored = self._scored(block, may_cut=not self.hard.components)
+        scored = self._scored(block, may_cut=not (self.hard.components and is_on_cpu()))
         terms, posterior, transitions = (self._best if self.hard.components else self._all)(scored)
         totals = scored.total(terms)
         return totals, _Hidden(block, scored, totals > -jnp.inf, posterior, transitions)
@@ -173,9 +177,10 @@ class HMMEStep(ClassEStep):
         return found.log_scales, found.posterior, count
 
     def _best(self, scored: _Scored) -> tuple[Array, Array, Callable[[Array], Array]]:
-        paths, terms = self._each(partial(recursions.walk, is_live=scored.is_live), scored.scores)
+        paths, terms = self._paths(scored, None)
         chosen = jax.nn.one_hot(paths, self.initial.shape[1], dtype=terms.dtype, axis=2)
-        return terms, chosen, partial(jax.vmap(recursions.counted_transitions, 1, 1), chosen)
+        count = partial(recursions.counted_transitions, rows=scored.lanes.rows)
+        return terms, chosen, partial(jax.vmap(count, 1, 1), chosen)
 
     def statistics(self, hidden: _Hidden, responsibilities: Array) -> HMMStatistics:
         scored, lanes = hidden.scored, hidden.scored.lanes
@@ -191,7 +196,7 @@ class HMMEStep(ClassEStep):
         arrays = scored.values, scored.is_observed, scored.is_live, hidden.posterior
         occupancy, emissions = sum_blocks(of_turns, arrays, self._turns(lanes))
         first = hidden.posterior[0] * (weights[0] * (scored.last >= 0))[:, None]
-        transitions = hidden.transitions(weights * (lanes.positions < scored.last)[:, None])
+        transitions = hidden.transitions(weights * scored.is_followed[:, None])
         return HMMStatistics(
             first[..., : lanes.rows].sum(2), transitions.swapaxes(0, 1), occupancy, emissions
         )
@@ -222,14 +227,20 @@ class HMMEStep(ClassEStep):
 
     def paths(self, block: Block, key: Array | None = None) -> tuple[Array, Array]:
         """Viterbi's `(rows, length)`, or with a key a draw; and scores as `walk` has them."""
-        scored = self._scored(block, may_cut=False)
+        # A walk has no products, so on a CPU its pieces would cost more than they save.
+        scored = self._scored(block, may_cut=not is_on_cpu())
         paths, terms = self._paths(scored, key)
-        return _if_possible(paths[:, 0].T, scored.total(terms)[0])
+        return _if_possible(scored.lanes.restore(paths[:, 0]), scored.total(terms)[0])
 
     def _paths(self, scored: _Scored, key: Array | None) -> tuple[Array, Array]:
-        scores = scored.scores
-        noise = None if key is None else jax.random.gumbel(key, scores[:, 0].shape, scores.dtype)
-        return self._each(partial(recursions.walk, is_live=scored.is_live, noise=noise), scores)
+        scores, lanes, noise = scored.scores, scored.lanes, None
+        if key is not None:
+            shape = lanes.rows, lanes.length, scores.shape[2]
+            noise = _filled(lanes.lay_out(jax.random.gumbel(key, shape, scores.dtype))).mT
+        walk = partial(
+            recursions.walk, is_followed=scored.is_followed, rows=lanes.rows, noise=noise
+        )
+        return self._each(walk, scores)
 
     def fill(self, hidden: _Hidden, responsibilities: Array) -> Values:
         lanes = hidden.scored.lanes

@@ -12,9 +12,10 @@ from jax import Array, lax
 from jaxprob.numerics.blocks import long_sum
 from jaxprob.numerics.platform import is_on_cpu
 
-# The lanes to aim for, and the most states for which pieces, each carrying a matrix, repay that.
-_CPU_PLAN, _ACCELERATOR_PLAN = (512, 16), (2**14, 32)
-_SHORTEST_CUT = 2048
+# The lanes to aim for; the most states for which pieces, each carrying a matrix, repay that; and
+# the shortest sequence to cut.
+_CPU_PLAN, _ACCELERATOR_PLAN = (512, 16, 2048), (2**17, 32, 256)
+_FEWEST_TURNS = 32
 
 
 class Lanes(NamedTuple):
@@ -26,10 +27,12 @@ class Lanes(NamedTuple):
 
     @classmethod
     def of(cls, rows: int, length: int, states: int) -> "Lanes":
-        lanes, most_states = _CPU_PLAN if is_on_cpu() else _ACCELERATOR_PLAN
-        if length < _SHORTEST_CUT or states > most_states or 4 * states * rows > lanes:
+        lanes, most_states, shortest = _CPU_PLAN if is_on_cpu() else _ACCELERATOR_PLAN
+        if length < shortest or states > most_states or 4 * states * rows > lanes:
             return cls(rows, length)
-        return cls(rows, length, min(lanes // rows, 1 << math.isqrt(length).bit_length() - 1))
+        # A CPU takes a turn for each piece too.
+        most = math.isqrt(length) if is_on_cpu() else length // _FEWEST_TURNS
+        return cls(rows, length, min(lanes // rows, 1 << most.bit_length() - 1))
 
     @property
     def turns(self) -> int:

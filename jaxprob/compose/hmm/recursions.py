@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxprob.compose.hmm.arithmetic import (
     Arithmetic,
@@ -18,6 +18,7 @@ from jaxprob.compose.hmm.arithmetic import (
     log_total,
     peak,
 )
+from jaxprob.compose.hmm.pieces import entering_states, messages
 from jaxprob.core.tracing import switch
 from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import block_size, sum_blocks
@@ -96,19 +97,11 @@ def _ends(ops: Arithmetic, initial: Array, emissions: Array, pieces: int) -> tup
     if pieces == 1:
         return ops.from_logs(first), ops.from_logs(last)
 
-    def forth(predicted: Array, matrix: Array) -> tuple[Array, Array]:
-        joint = log_total(matrix.swapaxes(0, 1) + predicted[None])[:, 0]
-        return logs.carry(less(joint, log_total(joint))), predicted
-
-    def back(later: Array, matrix: Array) -> tuple[Array, Array]:
-        earlier = log_total(matrix + logs.carry(later, reverse=True)[None])[:, 0]
-        return less(earlier, log_total(earlier)), later
-
     logs = Logarithmic(ops.transition)
-    matrices = jnp.moveaxis(_transfers(ops, emissions).reshape(states, states, pieces, -1), 2, 0)
-    ends = loops.scan(forth, first, matrices)[1], loops.scan(back, last, matrices, reverse=True)[1]
-    first, last = (ops.from_logs(end.swapaxes(0, 1).reshape(states, lanes)) for end in ends)
-    return first, last
+    # From the first state of each piece to that of the next.
+    maps = logs.carry(_transfers(ops, emissions))
+    ends = messages(logs, maps.swapaxes(0, 1), first), messages(logs, maps, last, reverse=True)
+    return ops.from_logs(ends[0]), ops.from_logs(ends[1])
 
 
 def _transfers(ops: Arithmetic, emissions: Array) -> Array:
@@ -135,10 +128,15 @@ def expected_transitions(transition: Array, found: Smoothed, weights: Array) -> 
     return exact() if found.is_exact is None else switch(found.is_exact[0], [scaled, exact])
 
 
-def counted_transitions(chosen: Array, weights: Array) -> Array:
-    """The same, for paths along whole sequences, as flags that are shaped as the scores."""
+def counted_transitions(chosen: Array, weights: Array, rows: int) -> Array:
+    """The same, for paths along so many `rows`, as flags that are shaped as the scores."""
     every = Scaled(jnp.ones((chosen.shape[1],) * 2, chosen.dtype))
-    return _add_transitions(every, chosen, jnp.roll(chosen, -1, 0), weights)
+    return _add_transitions(every, chosen, following(chosen, rows), weights)
+
+
+def following(array: Array, rows: int) -> Array:
+    """The entries of the next positions. Those after the end of a sequence mean nothing."""
+    return jnp.concatenate([array[1:], jnp.roll(array[:1], -rows, -1)])
 
 
 def _add_transitions(ops: Arithmetic, earlier: Array, later: Array, weights: Array) -> Array:
@@ -161,29 +159,50 @@ def filter_states(
 
 
 def walk(
-    initial: Array, transition: Array, scores: Array, is_live: Array, noise: Array | None = None
+    initial: Array,
+    transition: Array,
+    scores: Array,
+    is_followed: Array,
+    rows: int,
+    noise: Array | None = None,
 ) -> tuple[Array, Array]:
-    """A path `(turns, lanes)` along each whole sequence, and terms that add up to a score.
+    """A path `(turns, lanes)` along each of the `rows`, and terms that add up to a score.
 
-    Without `noise`, the path is Viterbi's over the positions that are live, and the score is its
-    own. With Gumbel noise shaped as `scores`, the path is a draw, and the score is the sequence's.
+    Without `noise`, the path is Viterbi's, up to the first position that no live one follows, and
+    the score is its own. With Gumbel noise shaped as `scores`, the path is a draw, and the score is
+    the sequence's.
     """
-    ops = (Greatest if noise is None else Logarithmic)(transition)
+    ops, (_, states, lanes) = (Greatest if noise is None else Logarithmic)(transition), scores.shape
     scores = less(scores, levels := peak(scores))
 
     def back(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        future = less(ops.carry(later, reverse=True), peak(later))
+        """With a leading axis of what may follow the lane."""
+        future = less(ops.carry(later, reverse=True), peak(later).max(0, keepdims=True))
         # Padding, which may be of any length, must not sway the path before it.
-        later = inputs[0] + jnp.where(inputs[1][None], future, 0)
-        return later, later
+        later = inputs[0][None] + jnp.where(inputs[1][None, None], future, 0)
+        return later, later[0]
 
-    def forth(prior: Array, evidence: Array) -> tuple[Array, Array]:
-        state = first_max(prior + evidence, 0)[0]
-        return ops.matrix.T.at[:, state].get(mode="promise_in_bounds"), state
-
-    is_followed = jnp.pad(is_live[1:], ((0, 1), (0, 0)))
-    ahead = loops.scan(back, jnp.zeros_like(scores[0]), (scores, is_followed), reverse=True)[1]
+    last = jnp.zeros_like(scores[:1])
+    if lanes > rows:
+        each = safe_log(jnp.eye(states, dtype=scores.dtype))[..., None] + last
+        maps = loops.scan(back, each, (scores, is_followed), reverse=True)[0].swapaxes(0, 1)
+        last = messages(ops, maps, last[0, :, :rows], reverse=True)[None]
+    ahead = loops.scan(back, last, (scores, is_followed), reverse=True)[1]
     peaks = peak(ahead)
-    ahead, first = less(ahead, peaks), jnp.broadcast_to(safe_log(initial)[:, None], ahead.shape[1:])
-    path = loops.scan(forth, first, ahead if noise is None else ahead + noise)[1]
-    return path, (peaks + levels)[:, 0].at[0].add(ops.total(first + ahead[0])[0])
+    ahead = less(ahead, peaks)
+    # The first state comes from one more row of the table.
+    table = jnp.concatenate([ops.matrix, safe_log(initial)[None]]).T
+
+    def forth(previous: Array, evidence: Array) -> tuple[Array, Array]:
+        """With a leading axis of what may come before the lane."""
+        prior = table.at[:, previous].get(mode="promise_in_bounds")
+        state = first_max(prior + evidence[:, None], 0)[0]
+        return state, state[0]
+
+    evidence, before = ahead if noise is None else ahead + noise, jnp.full(rows, states, jnp.int32)
+    if lanes > rows:
+        each = lax.broadcasted_iota(jnp.int32, (states + 1, lanes), 0)
+        before = entering_states(loops.scan(forth, each, evidence)[0], before)
+    opening = ops.total(table[:, -1:] + ahead[0, :, :rows])[0]
+    terms = (peaks + levels)[:, 0].at[0, :rows].add(opening)
+    return loops.scan(forth, before[None], evidence)[1], terms

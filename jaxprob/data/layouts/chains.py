@@ -17,7 +17,7 @@ from jaxprob.data.containers import unwrap
 from jaxprob.data.layouts.base import Layout
 from jaxprob.data.packing import Census, Packed
 from jaxprob.data.scanning import Scanned
-from jaxprob.data.sequences import as_list, as_values, pack, require_length, unpacked
+from jaxprob.data.sequences import as_complete, as_list, as_values, pack, require_length, unpacked
 from jaxprob.data.states import note_departures, warn_of_unleft
 
 
@@ -27,7 +27,7 @@ class Chains(Layout):
     def read(self, x: DataLike, name: str) -> AnyArray | Packed:
         """They stay `Packed` if padding them to the longest would waste much."""
         if (listed := as_list(x)) is None:
-            return as_values(unwrap(x, name), self.support, name)
+            return as_complete(as_values(unwrap(x, name), self.support, name), self.support, name)
         packed = pack(listed, self.support, name)
         return packed if Census().add(packed.lengths).is_uneven else unpacked(packed)
 

@@ -11,14 +11,22 @@ import numpy as np
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support, minus_one_is_missing
-from jaxprob.core.tracing import at_once, is_readable, namespace, possibly
+from jaxprob.core.tracing import (
+    SMALL_ENTRIES,
+    at_once,
+    certainly,
+    in_place,
+    is_near_host,
+    namespace,
+    possibly,
+)
 from jaxprob.core.types import AnyArray, Flag
 from jaxprob.data.containers import as_numbers, unwrap
 from jaxprob.data.layouts.chains import Chains
 from jaxprob.data.packing import Census, Packed
-from jaxprob.data.padding import SMALL_ENTRIES, capacity_for, power_of_four
+from jaxprob.data.padding import capacity_for, power_of_four
 from jaxprob.data.scanning import Scanned
-from jaxprob.data.sequences import as_list, pack, unpacked
+from jaxprob.data.sequences import as_complete, as_list, pack, unpacked
 
 # For so few, a block of rows would be mostly padding; and short ones then share one length.
 _FEW_SEQUENCES, _SHORT = 128, 32
@@ -49,7 +57,7 @@ class Emissions(Chains):
                 f"{name}[None]; for {rows} sequence(s) of {columns} positions and one column, pass "
                 f"{name}[..., None]"
             )
-        return array
+        return as_complete(array, self.support, name)
 
     def with_all_axes(self, array: Any, name: str) -> Any:
         if isinstance(array, Packed):
@@ -82,11 +90,10 @@ class Emissions(Chains):
         is_marked = array.dtype.kind in "biu" and (
             self.support.kind != "real" or (array == -1).any()
         )
-        dtype = np.result_type(array.dtype, np.int8 if is_marked else np.float32)
-        shape = n, -(-length // step) * step, array.shape[2]
-        longer = np.empty(shape, dtype)
-        longer[:, :length], longer[:, length:] = array, -1 if is_marked else np.nan
-        return longer
+        xp = array.__array_namespace__()
+        dtype = xp.result_type(array.dtype, np.int8 if is_marked else np.float32)
+        blank = xp.full((n, -length % step, array.shape[2]), -1 if is_marked else np.nan, dtype)
+        return xp.concatenate([array, blank], 1, dtype=dtype)
 
     def capacity(self, count: int, width: int) -> int:
         """The rung for `count` sequences of `width` entries. One alone is common, and stays one."""
@@ -181,8 +188,8 @@ def _is_partly_missing(parts: list[tuple[Any, Support]]) -> Any:
         return True
     if isinstance(arrays[0], Packed):
         total = int(arrays[0].lengths.sum())
-        arrays = [namespace(array.pool).asarray(array.pool)[:total] for array in arrays]
-    is_local = all(is_readable(a) and len(getattr(a, "devices", list)()) < 2 for a in arrays)
+        arrays = [in_place(array.pool)[:total] for array in arrays]
+    is_local = all(is_near_host(a) and len(getattr(a, "devices", list)()) < 2 for a in arrays)
     if is_local and (isinstance(arrays[0], np.ndarray) or arrays[0].size <= SMALL_ENTRIES):
         return _partial_flag(list(map(np.asarray, arrays)), supports)
     found = at_once(_compiled_flag, arrays, supports)
@@ -194,7 +201,7 @@ def _has_covariates(parts: list[tuple[Any, Support]], covariates: Any, first_row
     pools = [
         getattr(array, "pool", array) for array in (covariates, *(array for array, _ in parts))
     ]
-    xp: Any = np if all(map(is_readable, pools)) else jnp
+    xp: Any = np if all(map(is_near_host, pools)) else jnp
     if isinstance(covariates, Packed):
         pools = [xp.asarray(pool)[None, : covariates.lengths.sum()] for pool in pools]
     is_lacking = xp.isnan(xp.asarray(pools[0])).any(2)
@@ -203,10 +210,9 @@ def _has_covariates(parts: list[tuple[Any, Support]], covariates: Any, first_row
         if pool.shape[:2] == is_lacking.shape:
             is_seen |= _count_missing(xp.asarray(pool), support) < pool.shape[2]
     is_lacking &= is_seen
-    for row, position in np.argwhere(is_lacking)[:1] if xp is np else ():
+    for row, position in np.argwhere(is_lacking)[:1] if certainly(is_lacking.any()) else ():
         if isinstance(covariates, Packed):
-            row = np.searchsorted(covariates.starts, position, "right") - 1
-            position -= covariates.starts[row]
+            row, position = covariates.place(position)
         raise ValueError(
             f"covariates has a missing value in sequence {first_row + row}, position {position}, "
             "which is observed: fill it in, or make that position's responses missing"

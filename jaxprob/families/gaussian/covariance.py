@@ -19,10 +19,12 @@ from jaxprob.families.gaussian.guarded import Expanded, GuardedForm
 from jaxprob.families.gaussian.missing import MissingForm
 from jaxprob.families.gaussian.quadratic import Moments, QuadraticForm
 from jaxprob.families.gaussian.structures import Structure
+from jaxprob.numerics.batching import map_components
 from jaxprob.numerics.columns import column_means, group_means, split_missing
 from jaxprob.numerics.floors import guard_correlations, rounding_of, variance_floor
 from jaxprob.numerics.linalg import diagonal, diagonal_matrix, matmul, outer, precision_cholesky
 from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.platform import is_on_cpu
 
 STRUCTURES = ("spherical", "diag", "full")
 
@@ -77,7 +79,8 @@ class Ellipsoids(NamedTuple):
             direct = partial(DiagonalForm, self.mean, self.variances, missing, hard.missing)
             expand = partial(ExpandedDiagonalForm, variances=self.variances, missing=missing)
             pays = k > 1 and not (missing and hard.missing)
-        if pays and guarded and k >= _FEWEST_GUARDED:
+        # An accelerator would wait for the host at each of the guarded form's many branches.
+        if pays and guarded and k >= _FEWEST_GUARDED and is_on_cpu():
             return GuardedForm(expand(self.mean), expand(jnp.zeros_like(self.mean)), direct())
         return expand(self.mean) if pays and expanded else direct()
 
@@ -174,7 +177,7 @@ def start(x: Array, weights: Array, structure: str, tied: bool) -> Ellipsoids:
         weighted = deviations * group[1][:, None]
         return matmul(weighted.T, deviations) if is_full else (weighted * deviations).sum(0)
 
-    scatter = lax.map(scatter_of, (mean, weights))
+    scatter = map_components(scatter_of, (mean, weights), x.size)
     within = ratio((diagonal(scatter) if is_full else scatter).sum(0), observed.sum(0), 1.0)
     total = column_means((x - column_means(x, weights.sum(0))[None]) ** 2, weights.sum(0))
     # Groups that are each constant in a column would start on the floor, and never leave it.

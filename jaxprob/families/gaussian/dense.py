@@ -8,7 +8,9 @@ from jax import Array, lax
 
 from jaxprob.families.gaussian.quadratic import Distances, Moments, QuadraticForm
 from jaxprob.numerics import loops
+from jaxprob.numerics.batching import map_components
 from jaxprob.numerics.linalg import einsum, log_determinant, matmul, precision_cholesky, square_root
+from jaxprob.numerics.platform import is_on_cpu
 
 # Up to this width, a matrix for each row costs less than a product for each component.
 _NARROW = 8
@@ -57,12 +59,12 @@ class FullForm(QuadraticForm):
 
 
 class DiagonalForm(QuadraticForm):
-    """Diagonal covariances. Components go one at a time, which keeps a block in cache."""
+    """Diagonal covariances."""
 
     def __init__(self, mean: Array, variances: Array, missing: bool, hard: bool) -> None:
         self.mean, self.variances = mean, variances
         self.missing, self.skips_missing = missing, missing and not hard
-        self.row_cost = 4 * sum(mean.shape)
+        self.row_cost = 4 * sum(mean.shape) + (0 if is_on_cpu() else 2 * mean.size)
 
     def _deviations(self, block: Array, mean: Array) -> Array:
         return (jnp.where(jnp.isnan(block), mean[None], block) if self.missing else block) - mean[
@@ -74,7 +76,7 @@ class DiagonalForm(QuadraticForm):
             mean, scale = component
             return ((self._deviations(block, mean) * scale[None]) ** 2).sum(1)
 
-        squared = lax.map(distances, (self.mean, lax.rsqrt(self.variances)))
+        squared = map_components(distances, (self.mean, lax.rsqrt(self.variances)), block.size)
         logs = jnp.log(self.variances)
         if not self.skips_missing:
             return Distances(squared, logs.sum(1, keepdims=True), block.shape[1], block)
@@ -92,7 +94,7 @@ class DiagonalForm(QuadraticForm):
                 return matmul(row_weights, (~jnp.isnan(hidden)).astype(hidden.dtype))
             return jnp.broadcast_to(row_weights.sum(1, keepdims=True), self.mean.shape)
 
-        first, second = lax.map(of_component, (self.mean, weights))
+        first, second = map_components(of_component, (self.mean, weights), hidden.size)
         return Moments(column_totals(responsibilities), column_totals(weights), first, second)
 
     def noise(self, key: Array, component: Array) -> Array:

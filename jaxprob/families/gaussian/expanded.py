@@ -24,8 +24,9 @@ from jaxprob.numerics.linalg import (
     precision_cholesky,
 )
 from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.platform import is_on_cpu
 
-# Narrow rows are bound by elementwise work, which is fastest in blocks that fit the L2 cache.
+# Narrow rows are bound by elementwise work, which is fastest in blocks that fit a CPU's cache.
 _LEAST_ROW_COST = 512
 # Up to this width, features are made a column at a time, since a row would not fill a vector.
 _NARROW = 16
@@ -58,7 +59,7 @@ class ExpandedFullForm(QuadraticForm):
         precisions = diagonal(quadratic)[:, :d]
         self.cancellations = _cancellations(self.offset, diagonal(covariance), precisions)
         self.cancellation = self.cancellations.max()
-        self.row_cost = max(len(self.left) + 4 * k, _LEAST_ROW_COST)
+        self.row_cost = max(len(self.left) + 4 * k, _LEAST_ROW_COST * is_on_cpu())
 
     def measure(self, block: Array) -> Distances:
         x = jnp.pad(block.T - self.center[:, None], ((0, 1), (0, 0)), constant_values=1)
