@@ -3,7 +3,6 @@
 import argparse
 import multiprocessing
 import os
-import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
@@ -186,7 +185,6 @@ def main() -> int:
     parser.add_argument(
         "--larger", action="store_true", help="jaxprob alone, at ten times the rows"
     )
-    parser.add_argument("--tests", action="store_true", help="run the tests first")
     options = parser.parse_args()
     if unknown := set(options.jobs) - set(known_names):
         parser.error(f"no such job: {', '.join(sorted(unknown))}")
@@ -200,8 +198,6 @@ def main() -> int:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
     print(f"jax {version('jax')} on {in_new_process(300, device_kind)}, {os.cpu_count()} cores")
-    if options.tests and subprocess.run([sys.executable, "-m", "pytest", "-q"]).returncode:
-        return 1
     all_agree = True
     for known, run in [(JOBS | RACES, _run_larger)] if options.larger else _KINDS:
         if names := [name for name in options.jobs or known if name in known]:

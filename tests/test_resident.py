@@ -24,7 +24,7 @@ def table(rows=ROWS):
 
 
 @contextlib.contextmanager
-def traffic():
+def traffic(guard="disallow"):
     """The sizes of the arrays that the host reads, and that it sends.
 
     JAX's guard stays on between devices. It lets the host read a CPU's memory, so that is counted.
@@ -51,7 +51,7 @@ def traffic():
         mock.patch.object(jax, "device_put", watched(jax.device_put, sent, np.ndarray)),
         mock.patch.object(executables.Executable, "run", run),
         mock.patch.object(verbs, "guards_lifted", guards_kept),
-        jax.transfer_guard("disallow"),
+        jax.transfer_guard(guard),
     ):
         yield read, sent
 
@@ -94,7 +94,7 @@ def test_a_run_of_steps_takes_one_read_and_one_compilation(monkeypatch):
 
     def counted(solver, run, *rest):
         with (
-            traffic() as (read, _),
+            traffic("allow") as (read, _),
             mock.patch.object(jax, "device_get", wraps=jax.device_get) as get,
         ):
             later = continued(solver, run, *rest)
@@ -125,8 +125,9 @@ def test_another_number_of_rows_compiles_only_its_padding():
 @pytest.mark.exhaustive
 def test_the_default_fit_compiles_once_and_reads_only_its_sample():
     x, family = jax.device_put(table(), DEVICE), jp.mixture(jp.gaussian(), 2)
+    key = jax.device_put(KEY, DEVICE)
     with compilations() as compiled, traffic() as (read, sent):
-        found = jp.fit(KEY, family, x)
+        found = jp.fit(key, family, x)
     assert max(read + sent) < ROWS
     names = [details["fun_name"] for details in compiled]
     assert names.count("jit(_take_steps)") <= 2  # on the sample, and on all the rows

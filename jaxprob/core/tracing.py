@@ -139,7 +139,9 @@ def on_host(tree: _Result) -> _Result:
     leaves, structure = jax.tree.flatten(tree)
     # All are sent at once, so the host waits only once.
     is_far = any(is_off_host(leaf) for leaf in leaves[:1] + leaves[-1:])
-    return structure.unflatten(map(np.asarray, jax.device_get(leaves) if is_far else leaves))
+    return jax.tree.unflatten(
+        structure, map(np.asarray, jax.device_get(leaves) if is_far else leaves)
+    )
 
 
 def select(condition: Any, if_true: _Result, if_false: _Result) -> _Result:

@@ -92,8 +92,8 @@ class Emissions(Chains):
         )
         xp = array.__array_namespace__()
         dtype = xp.result_type(array.dtype, np.int8 if is_marked else np.float32)
-        blank = xp.full((n, -length % step, array.shape[2]), -1 if is_marked else np.nan, dtype)
-        return xp.concatenate([array, blank], 1, dtype=dtype)
+        spare, blank = ((0, 0), (0, -length % step), (0, 0)), -1 if is_marked else np.nan
+        return xp.pad(array.astype(dtype, copy=False), spare, constant_values=blank)
 
     def capacity(self, count: int, width: int) -> int:
         """The rung for `count` sequences of `width` entries. One alone is common, and stays one."""

@@ -1,4 +1,4 @@
-"""The main families' answers on JAX's device, against formulas in float64 NumPy."""
+"""The main families by an accelerator's plans, on JAX's device, against float64 NumPy."""
 
 import math
 from collections.abc import Callable
@@ -7,8 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
+import pytest
+from scipy import special
 
 import jaxprob as jp
+from jaxprob.numerics.platform import tracing_for
+from tests import oracle
+from tests.support import KEY
 
 # Enough for several blocks and for the expanded forms.
 _ROWS, _D, _K = 2**16, 8, 4
@@ -134,11 +139,72 @@ def _kde() -> float:
     return _error(jp.log_prob(jp.fit(jax.random.key(0), jp.kde(), points).model, queries), expected)
 
 
+def _many_rows() -> float:
+    """One block has millions of rows there, and its sums must not drift."""
+    x = np.random.default_rng(0).standard_normal((2**22, 2), np.float32) + np.float32([3, 0])
+    start = jp.Mixture([0.5, 0.5], jp.Gaussian([[3, 0], [3, 0]], [np.eye(2)] * 2))
+    fitted = jp.em(start, x, max_steps=1, tol=0).model.components
+    return 10 * max(
+        _error(fitted.mean, x.mean(0, dtype=float)),
+        _error(fitted.covariance, np.cov(x.T, bias=True)),
+    )
+
+
+def _hidden_data(lengths):
+    transition = [[0.9, 0.1, 0], [0.05, 0.8, 0.15], [0.2, 0, 0.8]]
+    model = jp.HMM([0.2, 0.8, 0], transition, jp.Gaussian([[0], [1.5], [3]], np.ones((3, 1))))
+    rng = np.random.default_rng(0)
+    means = [np.repeat(1.5 * (np.arange(length) % 3), 7)[:length, None] for length in lengths]
+    return model, [np.where(rng.random(m.shape) < 0.1, np.nan, rng.normal(m)) for m in means]
+
+
+def _baum_welch() -> float:
+    model, xs = _hidden_data([3001, 2777])
+    totals, posteriors, counts = zip(*(oracle.forward_backward(model, x) for x in xs), strict=True)
+    return max(
+        _error(jp.log_prob(model, xs), np.array(totals)),
+        _error(np.concatenate(jp.posterior(model, xs)), np.concatenate(posteriors)),
+        _error(
+            jp.em(model, xs, max_steps=1, tol=0).model.transition,
+            sum(counts) / sum(counts).sum(1, keepdims=True),
+        ),
+    )
+
+
+def _viterbi() -> float:
+    """Ties are possible in a gap, so paths are compared by their scores."""
+    model, xs = _hidden_data([3001, 2777])
+    with np.errstate(divide="ignore"):
+        first, moves = np.log(np.float64(model.initial)), np.log(np.float64(model.transition))
+    found, expected = [], []
+    for x, path in zip(xs, map(np.asarray, jp.predict(model, xs)), strict=True):
+        scores = oracle.emission_scores(model, x[None])[0]
+        best = first + scores[0]
+        for score in scores[1:]:
+            best = (best[:, None] + moves).max(0) + score
+        expected.append(best.max())
+        emitted = scores[range(len(x)), path].sum()
+        found.append(first[path[0]] + moves[path[:-1], path[1:]].sum() + emitted)
+    return 100 * _error(found, np.array(expected))
+
+
+def _marginals() -> float:
+    transition = special.softmax(7 * np.eye(5) + np.random.default_rng(0).random((5, 5)), 1)
+    expected = [np.linalg.matrix_power(transition, t)[0] for t in range(1001)]
+    found = jp.markov.marginals(jp.MarkovChain(np.eye(5)[0], transition), 1001)
+    return _error(found, np.array(expected))
+
+
+# Each gives its largest error, as a share of the largest expected value.
 CHECKS: dict[str, Callable[[], float]] = {
     "full": partial(_gaussian, True, 1),
+    "baum-welch": _baum_welch,
+    "viterbi": _viterbi,
+    "marginals": _marginals,
     "full, far": partial(_gaussian, True, 300),
     "diagonal": partial(_gaussian, False, 1),
     "diagonal, far": partial(_gaussian, False, 300),
+    "many rows": _many_rows,
     "missing values": _missing,
     "student_t": _student_t,
     "factor_analyzer": _factors,
@@ -150,4 +216,32 @@ CHECKS: dict[str, Callable[[], float]] = {
     "ica": _ica,
     "kde": _kde,
 }
-"""Each gives its largest error, as a share of the largest expected value."""
+
+
+@pytest.fixture(autouse=True)
+def _accelerator_plans():
+    with tracing_for("gpu"):
+        yield
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.exhaustive] * (number > 3))
+        for number, name in enumerate(CHECKS)
+    ],
+)
+def test_the_answer_is_that_of_float64(name):
+    assert CHECKS[name]() < 1e-4
+
+
+@pytest.mark.exhaustive
+def test_paths_drawn_in_pieces_follow_the_posterior():
+    model, (x,) = _hidden_data([300])
+    paths = np.asarray(jp.markov.sample_paths(KEY, model, np.tile(x, (2000, 1, 1))))
+    _, posterior, counts = oracle.forward_backward(model, x)
+    moves = np.zeros((3, 3))
+    np.add.at(moves, (paths[:, :-1], paths[:, 1:]), 1 / len(paths))
+    assert abs(np.eye(3)[paths].mean(0) - posterior).max() < 0.05
+    assert abs(moves - counts).max() < 0.5
+    assert not moves[counts == 0].any()
