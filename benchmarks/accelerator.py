@@ -80,7 +80,7 @@ def _measure(name: str, options: argparse.Namespace, warm: Any, turn: Any) -> Me
 
     try:
         arguments = jax.block_until_ready(job.arguments(options.scale))
-        first_call = [timed(run, steps)[0] for steps in _STEPS][0]
+        first_call, _ = (timed(run, steps)[0] for steps in _STEPS)
     finally:
         warm.wait()
     with turn:
@@ -112,7 +112,8 @@ def _peer_step(name: str, scale: float) -> float | None:
     arguments = jax.tree.map(
         lambda leaf: np.array(leaf) if leaf.dtype == np.float32 else None, arguments
     )
-    return _step(partial(PEERS[name], arguments), _PEER_STEPS, 2) / _PEER_SHARE
+    PEERS[name](arguments, 1)
+    return _step(partial(PEERS[name], arguments), _PEER_STEPS, 3) / _PEER_SHARE
 
 
 def _default_fit(n: int, d: int, k: int) -> list[str]:
