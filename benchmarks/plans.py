@@ -149,7 +149,7 @@ def _cells(job: Job) -> tuple[list[str], bool]:
     held = memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
 
     def span(*ends: str) -> str:
-        return " to ".join(dict.fromkeys(ends))
+        return " or ".join(dict.fromkeys(ends))
 
     return [
         job.size,

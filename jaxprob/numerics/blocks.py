@@ -100,7 +100,9 @@ def zeros_like_result(function: Callable[..., Any], *args: Any) -> Any:
 def _even_size(rows: int, size: int) -> int:
     """A size of at most `size` that spreads the rows evenly over the fewest blocks."""
     blocks = -(-rows // size)
-    return min(size, rows, -(-rows // (blocks * _FEWEST_ROWS)) * _FEWEST_ROWS)
+    # An accelerator splits a long product into equal parts, and copies factors that need padding.
+    unit = _FEWEST_ROWS if is_on_cpu() else max(size // 32, 1)
+    return min(size, rows, -(-rows // (blocks * unit)) * unit)
 
 
 def _walk(visit: Callable[[Any, Array, Array], Any], state: Any, used: Any, size: int) -> Any:
