@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jaxprob.compose.product import Product
 from jaxprob.core.archive import FilePath, read_archive, write_archive
 from jaxprob.core.family import Family
 from jaxprob.core.model import Model
+from jaxprob.core.numeric_options import families_in
 from jaxprob.core.parameters import checked_family, require_model
 from jaxprob.core.result import Fit
 from jaxprob.core.row_e_step import defines
@@ -99,9 +100,11 @@ def _describe(node: object, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
         described["own_type"] = described.pop("type")
     for field in dataclasses.fields(node):  # type: ignore[arg-type]
         value = getattr(node, field.name)
-        if field.metadata.get("static"):
+        if field.metadata.get("static") or (
+            "is_strength" in field.metadata and np.ndim(value) == 0
+        ):
             described["options"][field.name] = _describe_option(field.name, value)
-        elif value is not None:
+        elif vars(node)[field.name] is not None:
             described["fields"][field.name] = _describe(value, arrays)
     return described
 
@@ -131,7 +134,8 @@ def load(path: FilePath, families: Iterable[Family] = ()) -> Any:
     ...     jp.load(f"{folder}/visits.npz").rates.tolist()
     [2.0]
     """
-    known = list(_unwrapped([families] if isinstance(families, Family) else families))
+    families = [families] if isinstance(families, Family) else families
+    known = [inner for family in families for inner in families_in(checked_family(family))]
     header, arrays = read_archive(path, _FORMAT)
     if header.get("version") != _VERSION:
         raise ValueError(
@@ -153,13 +157,6 @@ def load(path: FilePath, families: Iterable[Family] = ()) -> Any:
             f"{path} describes no model that this jaxprob knows ({error!r}): it is damaged, or "
             "from a later release"
         ) from error
-
-
-def _unwrapped(families: Iterable[Family]) -> Iterator[Family]:
-    for family in map(checked_family, families):
-        yield family
-        inner = [*getattr(family, "parts", {}).values(), getattr(family, "family", None)]
-        yield from _unwrapped(part for part in inner if isinstance(part, Family))
 
 
 def _rebuild(node: dict[str, Any], arrays: dict[str, np.ndarray], families: list[Family]) -> Any:

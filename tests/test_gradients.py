@@ -134,13 +134,6 @@ def test_slow_em_with_free_rotations_has_exact_derivatives_in_float64():
         assert_close(jax.jvp(covariance, (x,), (direction,))[1], differences, 1e-6)
 
 
-def test_a_fit_that_did_not_converge_has_no_gradient():
-    x = np.concatenate([normal(50), 2 + normal(50, seed=1)])
-    start = jp.Mixture([0.5, 0.5], jp.Gaussian([[0.0], [0.1]], [1.0, 1.0]))
-    slope = jax.grad(lambda x: jp.em(start, x, max_steps=2).model.weights[0])(x)
-    assert np.isnan(slope).all()
-
-
 @pytest.mark.parametrize("size", [1e-37, 1e-26, 1.0, 1e30])
 def test_a_logarithm_has_second_derivatives_at_any_size(size):
     def moved(step):

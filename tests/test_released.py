@@ -78,7 +78,8 @@ def test_a_program_written_for_a_release_keeps_working(path):
             assert current[name] == old, name
             continue
         old = [new if (new := NEW_DEFAULTS.get(each)) in current[name] else each for each in old]
-        (old_places, old_keywords), (places, keywords) = split(old), split(current[name])
+        now = [each.removesuffix("=required") for each in current[name]]
+        (old_places, old_keywords), (places, keywords) = split(old), split(now)
         assert places[: len(old_places)] == old_places, name
         added = {*places[len(old_places) :], *keywords}
         assert old_keywords <= added, name

@@ -104,6 +104,34 @@ class ConstantWeights(ClassPrior):
         return ConstantWeights(self.weights[classes])
 
 
+@dataclasses.dataclass(frozen=True)
+class ConstantLogits(ClassPrior):
+    """`ConstantWeights`, by their logarithms up to a constant."""
+
+    logits: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.logits.shape
+
+    @property
+    def typical_weights(self) -> Array:
+        return jax.nn.softmax(self.logits)
+
+    def log_weights(self, covariates: Array | None, whitened: bool) -> tuple[Array, None]:
+        return jax.nn.log_softmax(self.logits)[..., None], None
+
+    def m_step(self, counts: Array, statistics: Any) -> tuple[Self, Diagnostics]:
+        following, diagnostics = ConstantWeights(self.typical_weights).m_step(counts, statistics)
+        return type(self)(safe_log(following.weights)), diagnostics
+
+    def draw(self, key: Array, mixture: Array, covariates: Any) -> Array:
+        return ConstantWeights(self.typical_weights).draw(key, mixture, covariates)
+
+    def selected(self, classes: AnyArray) -> "ConstantLogits":
+        return ConstantLogits(self.logits[classes])
+
+
 class _GateStatistics(NamedTuple):
     """For the classes after the first, whose log-odds are free."""
 

@@ -203,21 +203,26 @@ def _seeded(
     seedings: Integer,
     is_refined: Flag,
 ) -> Array:
-    features, weights, labels = arrays
+    features, weights, labels = lax.stop_gradient(arrays)
 
     def split(of_mixture: tuple[Array, Array, Array]) -> Array:
         points = Points.of(*of_mixture[:2], labels, slots)
         return partition(points, of_mixture[2], k, seedings, is_refined)
 
     uniforms = seeding_draws(key, restart, is_refined, len(features), k, slots)
-    return lax.map(split, (features, weights, uniforms))
+    return _following(arrays[1], lax.map(split, (features, weights, uniforms)))
 
 
 @program
 def _improved(arrays: _Arrays, members: Array, k: Integer) -> Array:
-    features, weights, labels = arrays
+    (features, weights, labels), members = lax.stop_gradient((arrays, members))
 
     def move(of_mixture: tuple[Array, Array, Array]) -> Array:
         return improve(Points.of(*of_mixture[:2], labels, members.shape[1]), of_mixture[2], k)
 
-    return lax.map(move, (features, weights, members))
+    return _following(arrays[1], lax.map(move, (features, weights, members)))
+
+
+def _following(weights: Array, members: Array) -> Array:
+    """The same, with the gradient of each row's weight in its own group."""
+    return members + (members > 0) * (weights - lax.stop_gradient(weights))[:, None]

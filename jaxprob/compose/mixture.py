@@ -6,15 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.compose.class_priors import ConstantWeights, Gate, LogOdds
+from jaxprob.compose.class_priors import ClassPrior, ConstantLogits, ConstantWeights, Gate, LogOdds
 from jaxprob.compose.mixture_base import MixtureBase
 from jaxprob.core.blocks import Basis, Values
 from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import INCOMPLETE
-from jaxprob.core.fields import constant, parameter, submodel
+from jaxprob.core.fields import REQUIRED, constant, logits_of, parameter, probabilities, submodel
 from jaxprob.core.model import as_stack, one_row
 from jaxprob.core.pytree import pytree
 from jaxprob.core.row_e_step import mean_points
+from jaxprob.numerics.domains import Distributions, Logits
 from jaxprob.numerics.linalg import outer
 from jaxprob.numerics.logspace import normalize
 
@@ -25,6 +26,8 @@ class Mixture(MixtureBase):
 
     Attributes:
         weights: `(k,)`, which sum to 1.
+        logits: their logarithms up to a constant, if those were given in their place. Scores are
+            then exact however extreme they are.
         components: one model, whose arrays have a leading axis `k`.
 
     >>> coins = jp.Mixture([0.5, 0.5], jp.Bernoulli([[0.1], [0.7]]))
@@ -32,12 +35,18 @@ class Mixture(MixtureBase):
     Array([0, 1], dtype=int32)
     """
 
-    weights: Array = parameter("simplex", "k")
-    components: Any = submodel("k")
+    weights: Array = probabilities(
+        Distributions(), "k", of_logits=lambda model: model._prior.typical_weights
+    )
+    logits: Any = logits_of(Logits(), "k", default=None, kw_only=True)
+    components: Any = submodel("k", default=REQUIRED)
 
     @property
-    def _prior(self) -> ConstantWeights:
-        return ConstantWeights(self.weights)
+    def _prior(self) -> ClassPrior:
+        return ConstantWeights(self.weights) if self.logits is None else ConstantLogits(self.logits)
+
+    def _reweighted(self, weights: Any) -> Self:
+        return self._holding_parameters({"weights": weights, "logits": None})
 
     def mean_vector(self) -> Array:
         return self._average(self._class_means())
@@ -55,7 +64,7 @@ class Mixture(MixtureBase):
         others = self._of_columns(
             rest, lambda component: component.condition(columns, values, rest)
         )
-        return others._holding_parameters({"weights": posterior})
+        return others._reweighted(posterior)
 
     def _class_means(self) -> Array:
         means = jax.vmap(mean_points)(self.components)
@@ -83,8 +92,8 @@ class NoisyMixture(Mixture):
     [0, 1]
     """
 
-    low: Any = constant("real", "d")
-    high: Any = constant("real", "d")
+    low: Any = constant("real", "d", default=REQUIRED)
+    high: Any = constant("real", "d", default=REQUIRED)
 
 
 @pytree

@@ -1,6 +1,5 @@
 """What every mixture does, given its class prior, its components and any class of noise."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -152,7 +151,7 @@ class MixtureBase(Model):
             order = cheapest_pairing(-matmul(weights, found.T))
             model = self._selected(order, jnp.append(order, self._size)[: self._classes()])
         components = jax.vmap(align)(model.components, reference.components, weights)
-        return order, dataclasses.replace(model, components=components)  # type: ignore[type-var]
+        return order, model._holding_parameters({"components": components})
 
     def _selected(self, components: AnyArray, classes: AnyArray) -> Self:
         """With those components, and those classes of its prior. It is not stacked."""

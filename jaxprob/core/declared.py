@@ -100,8 +100,8 @@ def declared_fields(model: Any) -> list[Declared]:
     return [
         Declared(field.name, values, field.metadata["domain"] or Submodel(len(axes)), axes)
         for field in fields
-        for values, axes in [(getattr(model, field.name), field.metadata["axes"])]
-        if values is not None or field.default is not None
+        for values, axes in [(vars(model)[field.name], field.metadata["axes"])]
+        if values is not None or field.default is dataclasses.MISSING
     ]
 
 

@@ -26,6 +26,10 @@ class DataWarning(UserWarning):
     """The data may not be read as it was meant."""
 
 
+class TracedOption(TypeError, ValueError):
+    """An option that must be known while tracing is not."""
+
+
 class NotDefined(ValueError):
     """A verb needs something that the author of a family left out."""
 
@@ -38,8 +42,19 @@ def warn(message: str, category: type[Warning]) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
+def require_static(name: str, value: Any) -> None:
+    """Refuse an option that shapes the program, if it is traced."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+        raise TracedOption(
+            f"{name} shapes the compiled program, so it cannot be traced: pass a Python value, and "
+            "loop over it or mark it static in jit. Only prior, pseudocount, df, tol and "
+            "unlabelled_weight may be traced"
+        )
+
+
 def whole_number(name: str, value: Any, least: int) -> int:
     """`value` as an `int` of at least `least`."""
+    require_static(name, value)
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return operator.index(value)
@@ -47,19 +62,31 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 def non_negative(name: str, value: Any) -> float:
     """`value` as a finite `float` of at least 0."""
+    require_static(name, value)
     if isinstance(value, str) or value is None or np.ndim(value) or not 0 <= value < np.inf:
         raise ValueError(f"{name} must be a finite number of at least 0, not {value!r}")
     return float(value)
 
 
+def numeric_option(name: str, value: Any) -> Any:
+    """As `non_negative`; or one traced number, which is NaN if it breaks that rule."""
+    if not isinstance(value, jax.core.Tracer):
+        return non_negative(name, value)
+    if np.ndim(value):
+        raise ValueError(f"{name} must be one number, not {np.shape(value)}: use vmap for several")
+    return jax.numpy.where(jax.numpy.less(value, 0), np.nan, jax.numpy.asarray(value, float))
+
+
 def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
     """Refuse a `value` that is not among `choices`."""
+    require_static(name, value)
     if np.ndim(value) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
 def level_counts(levels: Any) -> int | tuple[int, ...]:
     """One number of levels for all columns, or a tuple with one for each."""
+    require_static("levels", levels)
     if np.ndim(levels) == 0:
         return whole_number("levels", levels, 1)
     if len(levels) == 0:

@@ -14,6 +14,7 @@ from jax import Array
 from jaxprob.core.blocks import Block, Sample, Values
 from jaxprob.core.errors import NotDefined
 from jaxprob.core.model import M, Model, not_by_em
+from jaxprob.core.numeric_options import HasOptions
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import unstack
 from jaxprob.core.row_e_step import without_blank_rows
@@ -33,8 +34,8 @@ def _standardized_values(block: Block, weights: Array) -> Array:
     return standardize(block.values, weights)
 
 
-class Family(Generic[M]):
-    """The base of every family, which says what to fit. It is hashable, and holds no arrays.
+class Family(HasOptions, Generic[M]):
+    """The base of every family, which says what to fit. It is hashable, and holds no data.
 
     For one of your own, make a frozen dataclass, set `model_class`, and define `start`.
 

@@ -14,14 +14,17 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxprob.core.blocks import Block, Values
 from jaxprob.core.declared import Submodel, axis_sizes
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.core.errors import non_negative
+from jaxprob.core.fields import settle_arguments
 from jaxprob.core.parametric import Parametric, values_of
-from jaxprob.core.pytree import stack, unstack
+from jaxprob.core.pytree import stack, unstack, working_dtype
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.row_e_step import RowEStep, defines, lacks, require_method
 from jaxprob.core.support import Support
@@ -60,9 +63,23 @@ class Model(Parametric):
             )
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):  # type: ignore[arg-type]
-            if not field.metadata.get("static"):
-                object.__setattr__(self, field.name, _lists_as_arrays(getattr(self, field.name)))
+        settle_arguments(self)
+        values, fields = vars(self), dataclasses.fields(self)  # type: ignore[arg-type]
+        for name in (field.name for field in fields if not field.metadata.get("static")):
+            values[name] = _lists_as_arrays(values[name])
+        for name in (field.name for field in fields if "is_strength" in field.metadata):
+            values[name] = self._for_each_component(name, values[name])
+
+    def _for_each_component(self, name: str, strength: Any) -> Any:
+        """A `strength` as the model holds it."""
+        if not isinstance(strength, jax.Array | np.ndarray | np.float32 | None):
+            strength = non_negative(name, strength) or None
+        if strength is None:
+            return None
+        xp, batch = namespace(strength), self._declared()[0].batch
+        if getattr(strength, "shape", None) == batch and strength.dtype.kind == "f":
+            return strength
+        return xp.full(batch, strength, working_dtype()) if np.ndim(strength) == 0 else strength
 
     def fitted_columns(self) -> dict[str, list[str]]:
         """The names of the columns of the frames that it was fitted to, for `x` and `covariates`.

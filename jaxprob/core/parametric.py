@@ -1,18 +1,19 @@
 """What follows from a model's declared fields alone: its checks, its count, and how it moves."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.declared import Declared, check_shapes, declared_fields
+from jaxprob.core.declared import Declared, Submodel, check_shapes, declared_fields
+from jaxprob.core.fields import held
 from jaxprob.core.row_e_step import defines
 from jaxprob.numerics.bijectors import Free
+from jaxprob.numerics.domains import Fixed
 
 
 class Parametric:
@@ -35,7 +36,7 @@ class Parametric:
 
     def _holding_parameters(self, parameters: dict[str, Any]) -> Self:
         """With new values for those of its `_declared` fields."""
-        return dataclasses.replace(self, **parameters)  # type: ignore[type-var]
+        return type(self)(**held(self) | parameters)
 
     def _check(self, batch: tuple[int, ...]) -> None:
         """Raise unless the arrays have leading axes `batch` and agree in shape."""
@@ -93,10 +94,25 @@ class Parametric:
         )
 
 
+_Model = TypeVar("_Model", bound=Parametric)
+
+
 def count_parameters(model: Parametric, batch_axes: int = 0) -> float:
     """Of one model that is not stacked. Only shapes matter, so nothing is compiled."""
     shapes = jax.tree.map(lambda leaf: np.broadcast_to(0.0, (1, *leaf.shape[batch_axes:])), model)
     return shapes._parameter_count()
+
+
+def with_constants(model: _Model, source: _Model) -> _Model:
+    """With all that fitting leaves alone, such as a prior, taken from `source`."""
+    others = values_of(source)
+    return source._holding_parameters(
+        {
+            name: with_constants(values, others[name]) if isinstance(domain, Submodel) else values
+            for name, values, domain, _ in model._declared()
+            if type(domain) is not Fixed
+        }
+    )
 
 
 def values_of(model: Parametric) -> dict[str, Any]:

@@ -23,9 +23,9 @@ def outline(title: str, entries: Iterable[tuple[str, Any]]) -> str:
 
 def summarise(node: Any) -> str:
     """The `outline` of a dataclass, without the options that are at their defaults."""
-    fields = [(field, getattr(node, field.name)) for field in dataclasses.fields(node)]
+    fields = [(field, vars(node)[field.name]) for field in dataclasses.fields(node)]
     entries = [
-        (field.name, value)
+        (field.name, getattr(node, field.name))
         for field, value in fields
         if not (field.metadata.get("static") and value == field.default) and value is not None
     ]

@@ -17,6 +17,7 @@ from jax import Array
 from jax.extend.backend import get_default_device
 
 from jaxprob.core.executables import Executable, Levels, executable, measure
+from jaxprob.core.numeric_options import has_numbers, opened
 from jaxprob.core.program_keys import jax_settings
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.tracing import is_tracing
@@ -54,8 +55,8 @@ def program(
 ) -> Callable[_Arguments, _Result]:
     """Like `jax.jit`, with bounded caches in memory and on disk.
 
-    Arrays and floats are inputs; all else is static. `effort` is LLVM's level of optimisation on
-    a CPU, if all the arrays are tiny.
+    Arrays, floats and a family's numeric options are inputs; all else is static. `effort` is LLVM's
+    level of optimisation on a CPU, if all the arrays are tiny.
     """
 
     @functools.wraps(function)
@@ -72,6 +73,8 @@ def bound(function: Callable[..., _Result], *args: Any) -> Callable[[], _Result]
 
 def _bound(function: Any, effort: int, args: Any, kwargs: Any) -> Callable[[], Any]:
     leaves, structure = jax.tree.flatten((args, kwargs))
+    if any(map(has_numbers, leaves)):
+        leaves, structure = jax.tree.flatten(jax.tree.map(opened, (args, kwargs)))
     inputs = [leaf for leaf in leaves if isinstance(leaf, _INPUTS)]
     is_outermost = not is_tracing()
     if not is_outermost and (mesh := _explicit_mesh(inputs)):

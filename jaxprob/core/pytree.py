@@ -1,19 +1,22 @@
 """Frozen dataclasses that JAX can look inside."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
 
-from jaxprob.core.fields import constant, parameter, static, submodel
+from jaxprob.core.fields import constant, logits_of, parameter, static, submodel
 from jaxprob.core.printing import summarise
 
 _Class = TypeVar("_Class", bound=type)
 _Tree = TypeVar("_Tree")
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(constant, parameter, static, submodel))
+@dataclass_transform(
+    frozen_default=True, field_specifiers=(constant, logits_of, parameter, static, submodel)
+)
 def pytree(cls: _Class) -> _Class:
     """Make `cls` a frozen dataclass that prints briefly, and register it with JAX.
 
@@ -27,6 +30,9 @@ def pytree(cls: _Class) -> _Class:
     if "__repr__" not in vars(cls):
         cls.__repr__ = summarise  # type: ignore[assignment,method-assign]
     fields = dataclasses.fields(cls)
+    for field in fields:
+        if "shown" in field.metadata:
+            setattr(cls, field.name, _shown(field.name, field.metadata["shown"]))
     options = [field.name for field in fields if field.metadata.get("static")]
     arrays = [field.name for field in fields if field.name not in options]
 
@@ -51,6 +57,14 @@ def pytree(cls: _Class) -> _Class:
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     return cls
+
+
+def _shown(name: str, show: Callable[[Any, Any], Any]) -> property:
+    """A field that reads as `show(node, what it holds)`."""
+    return property(
+        lambda node: show(node, vars(node)[name]),
+        lambda node, value: vars(node).update({name: value}),
+    )
 
 
 def working_dtype() -> np.dtype:

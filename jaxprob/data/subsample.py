@@ -72,8 +72,8 @@ def _as_it_is(basis: Basis) -> Basis:
     return Basis(0 * basis.center, identity, identity, basis.radius)
 
 
-def _as_sample(found: tuple[Block, Array], data: Data) -> Sample:
-    return Sample(*found, np.int32(0), working_dtype().type(len(data)))
+def _as_sample(found: tuple[Block, Array, Array], data: Data) -> Sample:
+    return Sample(*found[:2], np.int32(0), working_dtype().type(len(data)), found[2])
 
 
 def _reservoir(key: Array, data: Data, components: int, size: int) -> tuple["_Reservoir", Rows]:
@@ -111,9 +111,10 @@ def sample_size(data: Data, components: int) -> int:
 
 
 @program
-def _all_rows(rows: Rows, size: int) -> tuple[Block, Array]:
+def _all_rows(rows: Rows, size: int) -> tuple[Block, Array, Array]:
     block = rows.head(size)
-    return block._replace(weights=None), (block.weights / block.weights.max())[None]
+    unit = block.weights.max()
+    return block._replace(weights=None), (block.weights / unit)[None], unit
 
 
 def _measured_parts(rows: Rows, block: Block) -> list[Array]:
@@ -257,10 +258,10 @@ def _compete(
 
 
 @program
-def _winners(kept: _Reservoir, size: int) -> tuple[Block, Array]:
+def _winners(kept: _Reservoir, size: int) -> tuple[Block, Array, Array]:
     kept = kept.folded(size)
     weights = kept.odds / kept.boost
-    return kept.row, (weights / weights.max())[None]
+    return kept.row, (weights / weights.max())[None], weights.max()
 
 
 @program

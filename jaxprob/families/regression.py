@@ -11,8 +11,7 @@ from jax import Array, lax
 from jaxprob.core.blocks import Basis, Block, Columns, Sample, by_row
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
-from jaxprob.core.family import Family
-from jaxprob.core.fields import parameter, static
+from jaxprob.core.fields import constant, parameter, static
 from jaxprob.core.linear import Linear, diagnose, predictors, weighted_gram
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree
@@ -21,6 +20,7 @@ from jaxprob.core.support import Support
 from jaxprob.families.discrete.bernoulli import Bernoulli
 from jaxprob.families.discrete.poisson import Poisson, poisson_log_prob
 from jaxprob.families.gaussian.model import Gaussian
+from jaxprob.families.gaussian.prior import ShrinkingFamily, prior_of
 from jaxprob.numerics import loops
 from jaxprob.numerics.columns import column_means, group_means, split_missing, standardize
 from jaxprob.numerics.domains import Variances
@@ -68,6 +68,7 @@ class Regression(Model):
             log-odds.
         variance: `(d,)` for Gaussian responses, and otherwise `None`.
         response: `"gaussian"`, `"poisson"` or `"bernoulli"`.
+        prior, prior_rows: as in a `Gaussian`, for the variance.
 
     >>> line = jp.Regression([1.0], [[2.0]], [0.25])
     >>> jp.mean(line, covariates=[0.0, 3.0]).tolist()
@@ -78,6 +79,8 @@ class Regression(Model):
     coefficients: Array = parameter("real", "p", "d")
     variance: Any = parameter(Variances(), "d", default=None)
     response: str = static(default="gaussian")
+    prior: Any = constant("nonnegative", "d", default=None)
+    prior_rows: Any = constant("nonnegative", default=None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -93,7 +96,7 @@ class Regression(Model):
         return Linear(self.intercept, self.coefficients)
 
     def _holding(self, linear: Linear, variance: Array | None) -> "Regression":
-        return Regression(linear.intercept, linear.coefficients, variance, self.response)
+        return self._holding_parameters(linear._asdict() | {"variance": variance})
 
     def units(self) -> dict[str, Array]:
         """The covariates of a fit have unit covariance."""
@@ -122,19 +125,24 @@ class Regression(Model):
             rarity, is_constant = statistics.rarity()
             found = newton_step(*statistics[:3], rarity[None])
             found = found._replace(is_separated=found.is_separated & ~is_constant[None])
-            constant = Diagnostics(flags=int(Status.CONSTANT_RESPONSE) * is_constant.any())
+            flags = Diagnostics(flags=int(Status.CONSTANT_RESPONSE) * is_constant.any())
             moved = self._holding(Linear.of(self._linear.table + found.step), None)
-            return moved, diagnose(found) + constant
+            return moved, diagnose(found) + flags
         found = newton_step(statistics.gradient, statistics.gram)
         moved = self._holding(Linear.of(self._linear.table + found.step), self.variance)
         weight = statistics.gram[..., 0, 0]
         left = moved._recentred(statistics, self).squares[..., 0]
         variance = ratio(jnp.maximum(left, rounding_of(statistics.squares[..., 0])), weight)
+        variance = prior.shrunk(variance, weight) if (prior := prior_of(self)) else variance
         floor = 16 * variance_floor(ratio(statistics.squares[..., 1], weight))
         is_seen = ~has_vanished(weight)
         floored = Diagnostics(((variance <= floor) & is_seen).sum())
         variance = jnp.where(is_seen, jnp.maximum(variance, floor), self.variance)
         return self._holding(moved._linear, variance), diagnose(found) + floored
+
+    def _log_prior(self) -> Array | float:
+        prior = prior_of(self)
+        return prior.log_density(self.variance) if prior else 0.0
 
     def _positions(self, statistics: _Statistics) -> Array | None:
         if statistics.events is None:
@@ -165,7 +173,7 @@ class Regression(Model):
         return {"intercept": variance, "coefficients": variance[:, None]}
 
     def marginal(self, columns: Columns) -> "Regression":
-        return jax.tree.map(lambda array: array[..., np.array(columns)], self)
+        return jax.tree.map(lambda a: a[..., np.array(columns)] if np.ndim(a) else a, self)
 
 
 def _rates(predicted: Array) -> Array:
@@ -251,13 +259,15 @@ class _RegressionEStep(EStep):
 
 
 @dataclasses.dataclass(frozen=True)
-class regression(Family[Regression]):
+class regression(ShrinkingFamily[Regression]):
     """The family of `Regression` models, for responses `(n, d)` and `covariates=` `(n, p)`.
 
     Alone it is a generalised linear model. The intercept is added for you.
 
     Args:
         response: `"gaussian"`; `"poisson"`, with a log link; or `"bernoulli"`, with a logit link.
+        prior: a number of rows, by which a Gaussian response's variance is drawn toward the pooled
+            one of the residuals.
 
     >>> fit = jp.fit(jax.random.key(0), jp.regression(), [1.0, 2.0, 6.0], covariates=[0, 1, 2])
     >>> fit.model.coefficients.round(3).tolist()
@@ -265,9 +275,13 @@ class regression(Family[Regression]):
     """
 
     response: str = "gaussian"
+    prior: float = 0.0
 
     def __post_init__(self) -> None:
         one_of("response", self.response, _SUPPORTS)
+        self._check_prior()
+        if self._has_strength and self.response != "gaussian":
+            raise ValueError(f"prior is on the variance, which a {self.response} response lacks")
 
     def _support(self) -> Support:
         return _SUPPORTS[self.response]
@@ -307,6 +321,14 @@ class regression(Family[Regression]):
             statistics = e_step.statistics(e_step.infer(sample.block)[1], weights)
             return model._m_step(statistics)[0]._safeguarded(model, radius)[0]
 
-        return loops.fori_loop(
-            0, _START_STEPS, step, Regression(mean, slopes, variance, self.response)
-        )
+        first = Regression(mean, slopes, variance, self.response)
+        model = loops.fori_loop(0, _START_STEPS, step, first)
+
+        def pooled() -> Array:
+            """About each group's own line, which the other rows do not pull."""
+            e_step = model._e_step(Form(missing=True, whitened=True))
+            statistics = e_step.statistics(e_step.infer(sample.block)[1], sample.weights)
+            observed = statistics.gram[..., 0, 0]
+            return ratio((observed * model._m_step(statistics)[0].variance).sum(0), observed.sum(0))
+
+        return model._holding_parameters(self._prior_fields(pooled, len(mean)))

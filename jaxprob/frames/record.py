@@ -9,6 +9,7 @@ import numpy as np
 from jaxprob.compose.mixture_family import mixture
 from jaxprob.compose.product import product
 from jaxprob.core.family import Family
+from jaxprob.core.fields import held
 from jaxprob.families.discrete.bernoulli import bernoulli
 from jaxprob.families.discrete.categorical import categorical
 from jaxprob.families.discrete.poisson import poisson
@@ -87,7 +88,7 @@ def _describe_family(family: Any) -> dict[str, Any]:
     name = type(family).__name__
     if _FAMILIES.get(name) is not type(family):
         raise TypeError(f"a schema whose measurements are {name} has no format")
-    options = {field.name: getattr(family, field.name) for field in dataclasses.fields(family)}
+    options = held(family)
     return {
         "type": name,
         "options": {

@@ -334,7 +334,7 @@ def as_call(value: object) -> str:
         arguments = [
             f"{field.name}=" * (field.default is not dataclasses.MISSING) + as_call(option)
             for field in dataclasses.fields(value)
-            if (option := getattr(value, field.name)) != field.default
+            if field.init and (option := getattr(value, field.name)) != field.default
         ]
     return f"{type(value).__name__}({', '.join(arguments)})"
 

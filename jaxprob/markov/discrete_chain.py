@@ -11,19 +11,19 @@ from jaxprob.core.blocks import Columns
 from jaxprob.core.declared import Axes, Declared, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of, whole_number
-from jaxprob.core.fields import parameter, static
+from jaxprob.core.fields import parameter, static, strength
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.data.states import checked_names
-from jaxprob.families.discrete.levels import as_codes
+from jaxprob.families.discrete.levels import as_codes, log_prior
 from jaxprob.markov.discrete_e_step import ChainEStep
 from jaxprob.markov.layout import Layout
 from jaxprob.markov.recursions import Chain, backward_pass
 from jaxprob.numerics.domains import Distributions
 from jaxprob.numerics.linalg import matmul
-from jaxprob.numerics.logspace import has_vanished, ratio, safe_log
+from jaxprob.numerics.logspace import has_vanished, ratio
 
 UNSEEN = ("uniform", "stay")
 
@@ -50,7 +50,7 @@ class MarkovChain(Model):
     initial: Array = parameter("simplex", "states")
     transition: Array = parameter("simplex", "states", "states")
     order: int = static(default=1)
-    pseudocount: float = static(default=0.0)
+    pseudocount: Any = strength()
     unseen: str = static(default="uniform")
     names: tuple[str, ...] | None = static(default=None)
     initial_rule: str | None = static(default="free")
@@ -97,13 +97,14 @@ class MarkovChain(Model):
         return ChainEStep(self._chain, self._layout, form, hard)
 
     def _m_step(self, statistics: tuple[Array, Array]) -> tuple["MarkovChain", Diagnostics]:
-        return estimate(statistics, self._layout, self, self.initial_rule), Diagnostics()
+        found = estimate(statistics, self._layout, self, self.initial_rule)
+        changes = {"initial": found.initial, "transition": found.transition}
+        return self._holding_parameters(changes), Diagnostics()
 
     def _log_prior(self) -> Array | float:
-        if not self.pseudocount:
-            return 0.0
-        logs = safe_log(self.transition, 0 if self.unseen == "stay" else -jnp.inf)
-        return self.pseudocount * (jnp.log(self.initial).sum() + logs.sum())
+        is_counted = self.transition > 0 if self.unseen == "stay" else True
+        of_moves = log_prior(self.transition, self.pseudocount, is_counted)
+        return log_prior(self.initial, self.pseudocount, True) + of_moves
 
     def mean_vector(self) -> Array:
         raise ValueError("the moments of a chain depend on the position: use markov.marginals")
@@ -145,12 +146,15 @@ def estimate(
     counts: tuple[Array, Array], layout: Layout, options: Any, initial_rule: str | None
 ) -> MarkovChain:
     """The chains for these counts, with the `options` of a chain or of its family."""
-    first, moves = counts
-    if initial_rule is None and layout.steps is None and not options.pseudocount:
+    (first, moves), extra = counts, jnp.reshape(options.pseudocount, (-1, 1))
+    if initial_rule is None and layout.steps is None:
         # No share exceeds 1, so this leaves the count of a state that was seen first as it is.
         visits = first + moves.reshape(len(moves), layout.states, -1).sum(1)
-        first = jnp.maximum(first, ratio(visits, visits.sum(1, keepdims=True)))
-    initial, table = (frequencies(count + options.pseudocount) for count in (first, moves))
+        first = jnp.maximum(first, (extra == 0) * ratio(visits, visits.sum(1, keepdims=True)))
+    initial, table = (
+        frequencies(count + jnp.expand_dims(extra, range(2, count.ndim)))
+        for count in (first, moves)
+    )
     if options.unseen == "stay":
         last_states = jnp.arange(table.shape[-2]) % layout.states
         stays = jnp.broadcast_to(

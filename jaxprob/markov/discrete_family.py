@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxprob.core.blocks import Block, Sample
-from jaxprob.core.errors import non_negative, one_of, whole_number
+from jaxprob.core.errors import numeric_option, one_of, whole_number
 from jaxprob.core.family import Family
+from jaxprob.core.numeric_options import is_number
 from jaxprob.core.pytree import unstack, working_dtype
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.solver import Solver, closed_form
@@ -63,10 +64,12 @@ class markov_chain(Family[MarkovChain]):
     names: Any = None
     initial: str | None = None
 
+    _numeric_options = ("pseudocount",)
+
     def __post_init__(self) -> None:
         for name in ("states", "order"):
             object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
-        object.__setattr__(self, "pseudocount", non_negative("pseudocount", self.pseudocount))
+        object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
         one_of("homogeneous", self.homogeneous, (False, True))
         one_of("unseen", self.unseen, (None, *UNSEEN))
         one_of("initial", self.initial, (None, "free"))
@@ -90,7 +93,7 @@ class markov_chain(Family[MarkovChain]):
             self.order,
             names=self.names,
             is_by_position=not self.homogeneous,
-            expects_departures=self.unseen is None and not self.pseudocount,
+            expects_departures=self.unseen is None and not is_number(self.pseudocount),
         )
 
     def _solver(self, key: Array, rows: Rows) -> Solver:

@@ -95,6 +95,10 @@ class Fixed(Domain):
         return 0
 
 
+class Derived(Fixed):
+    """Values that follow from a model's other parameters."""
+
+
 class _Bounded(Domain):
     def add(self, values: Array, change: Array) -> Array:
         steps = ratio(change, self.slope(values))
@@ -220,6 +224,37 @@ class Distributions(Domain):
 
     def free_count(self, values: Array) -> int:
         return values.size - math.prod(values.shape[: -self.axes])
+
+
+class FlagLogits(Domain):
+    """The logits of independent flags. An infinite one is certain, and stays so."""
+
+    rule = "a number"
+
+    def check(self, name: str, values: np.ndarray) -> None:
+        require(name, values, np.ones_like(values, bool), self.rule, may_be_infinite=True)
+
+    def add(self, values: Array, change: Array) -> Array:
+        return values + jnp.clip(jnp.nan_to_num(change), -_LONGEST_CHANGE, _LONGEST_CHANGE)
+
+    def standardize(self, values: Array, change: Array) -> Array:
+        return change * jnp.sqrt(jax.nn.sigmoid(values) * jax.nn.sigmoid(-values))
+
+
+class Logits(FlagLogits):
+    """The logarithms of a distribution over the last axis, up to a constant."""
+
+    axes, rule = 1, "a number or -inf, in a vector that is not all -inf"
+
+    def check(self, name: str, values: np.ndarray) -> None:
+        is_valid = (values < np.inf) & (values > -np.inf).any(-1, keepdims=True)
+        require(name, values, is_valid, self.rule, may_be_infinite=True)
+
+    def standardize(self, values: Array, change: Array) -> Array:
+        return change * jnp.sqrt(jax.nn.softmax(values))
+
+    def free_count(self, values: Array) -> int:
+        return values.size - math.prod(values.shape[:-1])
 
 
 class Variances(_Positive):

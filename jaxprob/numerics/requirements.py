@@ -26,9 +26,9 @@ def require_shape(
         )
 
 
-def require(name: str, array: Any, is_fine: Any, rule: str) -> None:
+def require(name: str, array: Any, is_fine: Any, rule: str, may_be_infinite: bool = False) -> None:
     """Raise, naming the first entry of `array` that is not finite and fine."""
-    is_bad = ~(is_fine & np.isfinite(array))
+    is_bad = ~(is_fine & (~np.isnan(array) if may_be_infinite else np.isfinite(array)))
     if is_bad.any():
         index = tuple(map(int, np.argwhere(np.atleast_1d(is_bad))[0]))
         raise ValueError(

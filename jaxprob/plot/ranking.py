@@ -77,7 +77,12 @@ def _structure(family: Family) -> str:
         if type(family) in _SIZES
         else as_call(family)
     )
-    name = inner.covariance + ", prior" * inner.prior if isinstance(inner, gaussian) else name
+    if isinstance(inner, gaussian):
+        name = (
+            inner.covariance
+            + ", prior" * bool(inner.prior)
+            + f" {inner.prior:g}" * inner._is_pooled
+        )
     flags = [option for option in ("tied", "noise", "gating") if getattr(family, option, False)]
     flags += ["tied"] * (isinstance(inner, gaussian) and inner.tied) + ["hmm"] * (
         type(family) is hmm

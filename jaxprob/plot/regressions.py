@@ -1,6 +1,5 @@
 """What a model with covariates shows: its lines, or the plain model at some covariates."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -34,7 +33,7 @@ def at_covariates(model: Model, covariates: ArrayLike | None) -> Model:
     if not isinstance(model, GatedMixture):
         return plain
     weights = jax.vmap(lambda row: model._at(row).weights)(rows).mean(0)
-    return dataclasses.replace(plain, weights=weights)
+    return plain._reweighted(weights)
 
 
 def covariate_axis(covariates: ArrayLike, chosen: Any) -> tuple[np.ndarray, int, Any]:

@@ -35,7 +35,7 @@ def em_solver(init: Callable[[Any], Model], data: Data, hard: Hard = SOFT) -> So
 
     return Solver(
         init,
-        Partial(_step, data, hard),
+        Partial(em_step, data, hard),
         finalise,
         data.is_small,
         can_accelerate=hard == SOFT,
@@ -43,7 +43,7 @@ def em_solver(init: Callable[[Any], Model], data: Data, hard: Hard = SOFT) -> So
     )
 
 
-def _step(data: Data, hard: Hard, model: Model, needs_full_precision: Flag) -> Step:
+def em_step(data: Data, hard: Hard, model: Model, needs_full_precision: Flag) -> Step:
     found, coarse_chunks = data.sum(lambda rows: expect(model, rows, hard, needs_full_precision))
     following, diagnostics, objective, weight = maximise(model, found)
     step = Step(objective, found.log_likelihood, weight, following, diagnostics, coarse_chunks > 0)

@@ -15,10 +15,11 @@ from jaxprob.core.blocks import Values
 from jaxprob.core.e_step import SOFT, Hard
 from jaxprob.core.family import Family
 from jaxprob.core.model import M, Model
+from jaxprob.core.numeric_options import numbers_of
 from jaxprob.core.programs import light_program, program
 from jaxprob.core.result import Fit, Statistics, Status
 from jaxprob.core.solver import Solver
-from jaxprob.core.tracing import switch, without_gradient
+from jaxprob.core.tracing import certainly, switch, without_gradient
 from jaxprob.data.angles import require_radians
 from jaxprob.data.basis import in_own_basis, into, magnifies_rounding, out_of, with_basis
 from jaxprob.data.rows import Rows, reduces_rows
@@ -30,7 +31,7 @@ from jaxprob.solvers.em import em_solver
 from jaxprob.solvers.implicit import differentiable
 from jaxprob.solvers.options import Settings
 from jaxprob.solvers.passes import expect
-from jaxprob.solvers.starts import starts
+from jaxprob.solvers.starts import starts, with_targets
 from jaxprob.solvers.weak_prior import bare, may_take_prior, off_the_floor, off_the_floor_in_trace
 
 # What rounding the coefficients may cost, in nats: in all, and for each row.
@@ -57,7 +58,9 @@ def fit_data(
     origin, is_em = into(data.basis, origin), isinstance(origin, Model) or origin._is_em
     if is_em and is_one_program(data, settings):
         require_radians(origin._support(), data)
-        return in_users_units(_fit_traced(key, origin, data, settings, hard), data)
+        is_counted = certainly(settings.tol == 0) and not settings.has_restarts
+        is_counted &= not isinstance(origin, HasSolver)
+        return in_users_units(_fit_traced(key, origin, data, settings, hard, is_counted), data)
     return finished(key, origin, plain_fit(key, origin, data, settings, hard), data, settings, hard)
 
 
@@ -66,7 +69,7 @@ def plain_fit(
 ) -> Fit:
     """In the basis of `data`, and with no weak prior."""
     require_radians(origin._support(), data)
-    return _attempt(key, origin, data, settings, hard, None)
+    return _attempt(key, with_targets(key, origin, data), data, settings, hard, None)
 
 
 def finished(key: Any, origin: Any, plain: Fit, data: Data, settings: Settings, hard: Hard) -> Fit:
@@ -139,17 +142,22 @@ def _best_solver(
 
 
 @program
-def _fit_traced(key: Any, origin: Any, rows: Rows, settings: Settings, hard: Hard) -> Fit:
-    """The loop is never differentiated, and under `vmap` it takes the batch in groups."""
-    family, model = (origin, None) if isinstance(origin, Family) else (None, origin)
+def _fit_traced(
+    key: Any, origin: Any, rows: Rows, settings: Settings, hard: Hard, is_counted: bool
+) -> Fit:
+    """The loop is never differentiated, and under `vmap` it takes the batch in groups.
 
-    def solution(key: Any, model: Any, rows: Rows, settings: Settings) -> Fit:
-        return _by_best_solver(key, family or model, rows, settings, hard)
+    If it `is_counted`, it takes a fixed number of plain steps from one start.
+    """
+    numbers, holding = numbers_of(origin)
 
-    key, model, fixed, settings = without_gradient((key, model, rows, settings))
-    arguments = key, model, fixed.compact(traced_too=True), settings
+    def solution(key: Any, numbers: Any, rows: Rows, settings: Settings) -> Fit:
+        return _by_best_solver(key, holding(numbers), rows, settings, hard)
+
+    key, numbers, fixed, settings = without_gradient((key, numbers, rows, settings))
+    arguments = key, numbers, fixed.compact(traced_too=True), settings
     fit = vmap_in_groups(solution, rows.capacity * rows.width, *arguments)
-    fit = differentiable(fit, rows, settings, hard)
+    fit = differentiable(fit, key, origin, rows, hard, settings.history * is_counted)
     return bare(fit) if may_take_prior(origin, settings) else fit
 
 
@@ -158,7 +166,7 @@ def _by_best_solver(key: Any, origin: Any, rows: Rows, settings: Settings, hard:
     """Traced rows may turn out to be complete, and then a family's own solver takes them."""
 
     def solution(rows: Rows) -> Fit:
-        attempt = partial(_attempt, key, origin, rows, settings, hard)
+        attempt = partial(_attempt, key, with_targets(key, origin, rows), rows, settings, hard)
         if may_take_prior(origin, settings):
             return off_the_floor_in_trace(key, origin, rows, attempt)
         return attempt(None)

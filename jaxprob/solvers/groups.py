@@ -35,7 +35,7 @@ from jaxprob.solvers.priors import with_priors
 _ROWS_TO_A_PARAMETER, _SPARE_ROWS = 4, 2
 # A column of one value is judged as if it had at least this share of its spread in other groups.
 _LEAST_SPREAD = 0.3
-_PRIOR = jax.tree_util.GetAttrKey("prior")
+_PRIORS = set(map(jax.tree_util.GetAttrKey, ("prior", "prior_rows", "pseudocount")))
 
 
 class Suspects(NamedTuple):
@@ -132,7 +132,7 @@ _effective_size = program(effective_size)
 def component_entries(model: Model) -> int:
     """The numbers in one component of a mixture or an HMM, leaving out any prior."""
     leaves = jax.tree_util.tree_leaves_with_path(_components(model))
-    return sum(leaf.size // len(leaf) for path, leaf in leaves if path[-1] != _PRIOR)
+    return sum(leaf.size // len(leaf) for path, leaf in leaves if path[-1] not in _PRIORS)
 
 
 def _per_column(entries: float, columns: int) -> float:

@@ -1,66 +1,140 @@
-"""Derivatives of a converged EM fit with respect to its data and weights.
+"""Derivatives of an EM fit with respect to its data, its weights and its numeric options.
 
 At a fixed point `model = step(model, rows)`, a change in the rows moves the model by
-`(I - J)^-1` times what it does to one step, where `J` is the step's Jacobian in the model. EM
-converges because `J` shrinks every direction, so that inverse is the series `I + J + J^2 + ...`.
+`(I - J)^-1` times what it does to one step, where `J` is the step's Jacobian in the model. A fit
+that took a fixed number of steps need not be at one, so there the steps are differentiated in turn.
 """
 
-import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jaxprob.core.alignment import aligned
 from jaxprob.core.e_step import Hard
 from jaxprob.core.model import Model
+from jaxprob.core.numeric_options import numbers_of
+from jaxprob.core.parametric import with_constants
 from jaxprob.core.pytree import stack, unstack
 from jaxprob.core.result import Fit
 from jaxprob.core.tracing import without_gradient
 from jaxprob.core.verbs import verb
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.numerics import loops
-from jaxprob.solvers.options import MAX_STEPS, Settings
+from jaxprob.numerics.krylov import least_squares
+from jaxprob.solvers.em import em_step
 from jaxprob.solvers.passes import expect
+from jaxprob.solvers.priors import lacks_prior, with_priors_of, without_priors
+from jaxprob.solvers.starts import starts
 
 
-def differentiable(fit: Fit, rows: Rows, settings: Settings, hard: Hard) -> Fit:
-    """`fit`, with a model and a likelihood that follow `rows` under `grad` and `jvp`."""
-    is_settled = fit.converged | (settings.tol == 0)
-    most_terms = 4 * max(settings.history, MAX_STEPS)
-    model, total = _attach(hard, most_terms, (fit.model, fit.log_likelihood), is_settled, rows)
-    return dataclasses.replace(fit, model=model, log_likelihood=total)
+class _Method(NamedTuple):
+    holding: Callable[[list[Any]], Any]  # the family or the first model, from its numbers
+    hard: Hard
+    counted_steps: int  # or 0, if the fit ran until it settled
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _attach(hard: Hard, most_terms: int, found: Any, is_settled: Array, rows: Rows) -> Any:
+def differentiable(
+    fit: Fit, key: Any, origin: Any, rows: Rows, hard: Hard, counted_steps: int
+) -> Fit:
+    """`fit`, whose model and likelihood follow `origin` and `rows` under `grad` and `jvp`."""
+    numbers, holding = numbers_of(origin)
+    method, found = _Method(holding, hard, counted_steps), (fit.model, fit.log_likelihood)
+    model, total = _attach(method, found, key, numbers, rows)
+    return fit._replace(model=model, log_likelihood=total)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _attach(method: _Method, found: Any, key: Any, numbers: list[Any], rows: Rows) -> Any:
     return found
 
 
 @_attach.defjvp
 @verb
-def _attach_jvp(hard: Hard, most_terms: int, primals: Any, tangents: Any) -> Any:
-    found = _attach(hard, most_terms, *primals)
-    model, is_settled, rows, change = found[0], primals[1], primals[2], tangents[2]
+def _attach_jvp(method: _Method, primals: Any, tangents: Any) -> Any:
+    found = _attach(method, *primals)
+    model, key, inputs, changes = found[0], primals[1], primals[2:], tangents[2:]
 
-    def step(current: Model, rows: Rows) -> Model:
-        return aligned(_step(current, rows, hard), without_gradient(model), None)
+    def start(numbers: list[Any], rows: Rows) -> Model:
+        origin = method.holding(numbers)
+        if isinstance(origin, Model):
+            return origin
+        return _first_start(key, origin, rows.compact(traced_too=True))
+
+    def replayed(numbers: list[Any], rows: Rows) -> Model:
+        return _steps(start(numbers, rows), rows, method.hard, method.counted_steps)
+
+    def constants(numbers: list[Any], rows: Rows) -> Model:
+        origin = method.holding(numbers)
+        if isinstance(origin, Model) or not lacks_prior(origin):
+            return with_constants(model, start(numbers, rows)) if _has_constants(model) else model
+        # A weak prior comes from an earlier search, and is held still.
+        plain = without_priors(model)
+        plain = with_constants(plain, start(numbers, rows)) if _has_constants(plain) else plain
+        return with_priors_of(plain, model)
+
+    if method.counted_steps:
+        motion = jax.jvp(replayed, inputs, changes)[1]
+    else:
+        drift = jax.jvp(constants, inputs, changes)[1]
+        motion = _motion(model, inputs[1], method.hard, drift, changes[1])
+    return found, (motion, jax.jvp(_log_likelihood, (model, inputs[1]), (motion, changes[1]))[1])
+
+
+def _has_constants(model: Model) -> bool:
+    blank = jax.tree.map(lambda leaf: np.broadcast_to(np.float32(0), leaf.shape), model)
+    leaves = jax.tree.leaves(with_constants(jax.tree.map(jnp.asarray, model), blank))
+    return any(isinstance(leaf, np.ndarray) for leaf in leaves)
+
+
+def _motion(model: Model, rows: Rows, hard: Hard, drift: Model, change: Rows) -> Model:
+    """Of the fixed point, when its constants `drift` and the rows `change`."""
+    still = without_gradient(model)
+
+    def step(current: Model, constants: Model, rows: Rows) -> Model:
+        following = _step(with_constants(current, constants), rows, hard)
+        return with_constants(aligned(following, still, None), still)
 
     # As one vector, since JAX cannot transpose the solve when some arrays do not move at all.
-    push, unravel = ravel_pytree(jax.jvp(partial(step, model), (rows,), (change,))[1])
+    push, unravel = ravel_pytree(jax.jvp(partial(step, model), (model, rows), (drift, change))[1])
+    scales = _scales(still)
 
     def undo(direction: Array) -> Array:
-        moved = jax.jvp(lambda current: step(current, rows), (model,), (unravel(direction),))[1]
-        return direction - ravel_pytree(moved)[0]
+        of_model = partial(step, constants=model, rows=rows)
+        moved = jax.jvp(of_model, (model,), (unravel(direction / scales),))[1]
+        return direction - ravel_pytree(moved)[0] * scales
 
-    solve = partial(_sum_series, most_terms, unravel)
-    motion = unravel(lax.custom_linear_solve(undo, push, solve, solve))
-    moved = motion, jax.jvp(_log_likelihood, (model, rows), (motion, change))[1]
-    return found, jax.tree.map(lambda leaf: leaf * jnp.where(is_settled, 1, jnp.nan), moved)
+    solve = verb(least_squares)
+    motion = unravel(lax.custom_linear_solve(undo, push * scales, solve, solve) / scales)
+    return jax.jvp(with_constants, (model, model), (motion, drift))[1]
+
+
+def _scales(model: Model) -> Array:
+    """For each entry, about the factor that frees a change in it of units."""
+    flat, unravel = ravel_pytree(stack(model))
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (4, len(flat))).astype(flat.dtype)
+    sizes = jax.vmap(lambda each: ravel_pytree(stack(model)._standardized(unravel(each)))[0])(signs)
+    scales = abs(sizes).mean(0)
+    return jnp.where((scales > 0) & (scales < jnp.inf), scales, 1)
+
+
+@reduces_rows
+def _first_start(key: Array, family: Any, rows: Rows) -> Model:
+    return starts(key, family, rows)(np.int32(0))
+
+
+@reduces_rows
+def _steps(model: Model, rows: Rows, hard: Hard, count: int) -> Model:
+    @jax.checkpoint
+    def step(current: Model, _: None) -> tuple[Model, None]:
+        return em_step(rows, hard, current, np.True_).following, None
+
+    return loops.scan(step, model, length=count)[0]
 
 
 @reduces_rows
@@ -71,30 +145,3 @@ def _step(model: Model, rows: Rows, hard: Hard) -> Model:
 @reduces_rows
 def _log_likelihood(model: Model, rows: Rows) -> Array:
     return expect(model, rows)[0].log_likelihood
-
-
-@verb
-def _sum_series(
-    most_terms: int, unravel: Callable[[Array], Any], undo: Callable[[Array], Array], first: Array
-) -> Array:
-    """The solution of `undo(x) = first`, or NaN if the terms do not die away."""
-
-    def is_open(term: Array, total: Array) -> Array:
-        # Each array of the model has units of its own.
-        sizes = [
-            jnp.stack([abs(array).max(initial=0) for array in jax.tree.leaves(unravel(vector))])
-            for vector in (term, total)
-        ]
-        return (sizes[0] > 16 * jnp.finfo(term.dtype).eps * sizes[1]).any()
-
-    def add_term(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        count, term, total = state
-        term -= undo(term)
-        return count + 1, term, total + term
-
-    _, term, total = loops.while_loop(
-        lambda state: (state[0] < most_terms) & is_open(*state[1:]),
-        add_term,
-        (jnp.int32(0), first, first),
-    )
-    return jnp.where(is_open(term, total), jnp.nan, total)

@@ -9,6 +9,7 @@ from jax import Array
 from jaxprob.core.blocks import Values
 from jaxprob.core.declared import Submodel
 from jaxprob.core.model import Model, map_models
+from jaxprob.core.numeric_options import families_in, is_number
 from jaxprob.core.programs import program
 from jaxprob.core.types import AnyArray
 from jaxprob.numerics.columns import column_means, group_means, split_missing
@@ -33,18 +34,20 @@ class TakesPrior(Protocol):
 
 def lacks_prior(family: Any) -> bool:
     """Whether some of its parts could have one, and none has."""
-
-    def options(family: Any) -> list[object]:
-        inner = (
-            [family.family] if hasattr(family, "family") else getattr(family, "parts", {}).values()
-        )
-        return [getattr(family, "prior", None), *(each for part in inner for each in options(part))]
-
-    return {option for option in options(family) if isinstance(option, bool)} == {False}
+    priors = [getattr(each, "prior", None) for each in families_in(family)]
+    has_one = any(prior is True or is_number(prior) for prior in priors)
+    return not has_one and any(prior is False for prior in priors)
 
 
 def without_priors(model: Model) -> Model:
     return map_models(lambda part: part._with_prior(None), model, only=TakesPrior)
+
+
+def with_priors_of(model: Model, other: Model) -> Model:
+    def restore(part: Any, like: Any) -> Model:
+        return part._with_prior(like.prior)
+
+    return map_models(restore, model, other, only=TakesPrior)
 
 
 def with_priors(model: Model, squares: Values) -> Model:

@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.blocks import Sample, Values
 from jaxprob.core.family import Family
-from jaxprob.core.model import M
-from jaxprob.core.programs import program
+from jaxprob.core.model import M, Model
+from jaxprob.core.numeric_options import families_in, is_number, map_families
+from jaxprob.core.programs import light_program, program
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Data
 from jaxprob.data.subsample import subsample
@@ -25,6 +27,30 @@ def starts(key: Array, family: Family[M], data: Data) -> Callable[[Any], M]:
 
 def starts_from(key: Array, family: Family[M], sample: Sample) -> Callable[[Any], M]:
     return lambda restart: family._lone_start(key, sample._replace(restart=restart))
+
+
+def with_targets(key: Any, origin: Any, data: Data) -> Any:
+    """With its priors drawing toward what the first start pools, so that all starts compare."""
+    if not isinstance(origin, Family) or not any(map(_has_target, families_in(origin))):
+        return origin
+    targets = iter(_targets(starts(key, origin, data)(np.int32(0))))
+    return map_families(
+        lambda part: part._with_options(_target=next(targets)) if _has_target(part) else part,
+        origin,
+    )
+
+
+def _has_target(family: Family) -> bool:
+    return "_target" in family._numeric_options and is_number(vars(family)["prior"])
+
+
+@light_program
+def _targets(start: Model) -> list[Array]:
+    def has_target(node: object) -> bool:
+        return getattr(node, "prior_rows", None) is not None
+
+    parts = filter(has_target, jax.tree.leaves(start, has_target))
+    return [part.prior[(0,) * part.prior_rows.ndim] for part in parts]
 
 
 def sample_for(key: Array, family: Family, data: Data) -> Sample:

@@ -19,7 +19,7 @@ from jaxprob.compose.hmm.model import HMM, INITIAL_RULES, require_rows
 from jaxprob.compose.hmm.positions import RUN, sample_positions
 from jaxprob.compose.mixture_family import start_from_groups
 from jaxprob.core.blocks import Block, Sample, Values
-from jaxprob.core.errors import non_negative, one_of, whole_number
+from jaxprob.core.errors import numeric_option, one_of, whole_number
 from jaxprob.core.family import Family, compiled_start
 from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.programs import program
@@ -63,11 +63,12 @@ class hmm(Family[HMM]):
     initial: str | None = None
 
     _has_states: ClassVar[bool] = True
+    _numeric_options = ("pseudocount",)
 
     def __post_init__(self) -> None:
         require_rows(checked_em_family(self.family))
         object.__setattr__(self, "states", whole_number("states", self.states, 1))
-        object.__setattr__(self, "pseudocount", non_negative("pseudocount", self.pseudocount))
+        object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
         one_of("initial", self.initial, INITIAL_RULES)
         require_size("the transitions", self.states**2, MOST_PARAMETERS, "use fewer states")
 

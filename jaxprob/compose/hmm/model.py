@@ -16,16 +16,17 @@ from jaxprob.compose.mixture_base import EMPTY_WEIGHT
 from jaxprob.core.blocks import Sample
 from jaxprob.core.declared import Declared, merge_axes, refined, split_axis
 from jaxprob.core.e_step import COMPLETE, SOFT, Form, Hard
-from jaxprob.core.errors import non_negative, one_of
+from jaxprob.core.errors import one_of
 from jaxprob.core.family import Family
-from jaxprob.core.fields import parameter, static, submodel
+from jaxprob.core.fields import parameter, static, strength, submodel
 from jaxprob.core.model import Model
+from jaxprob.core.numeric_options import is_number
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.numerics import loops
 from jaxprob.numerics.bijectors import Free
-from jaxprob.numerics.domains import Distributions, Fixed
+from jaxprob.numerics.domains import Derived, Distributions
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import has_vanished, ratio, safe_log
 
@@ -53,14 +54,13 @@ class HMM(Model):
     initial: Array = parameter("simplex", "states")
     transition: Array = parameter("simplex", "states", "states")
     emissions: Any = submodel("states")
-    pseudocount: float = static(default=0.0)
+    pseudocount: Any = strength()
     initial_rule: str | None = static(default="free")
 
     _has_states: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "pseudocount", non_negative("pseudocount", self.pseudocount))
         one_of("initial_rule", self.initial_rule, INITIAL_RULES)
 
     @property
@@ -71,7 +71,8 @@ class HMM(Model):
     def _holding(self, initial: Array, transition: Array, emissions: Model) -> "HMM":
         """With these, of which `emissions` is as `_all_emissions` is."""
         shaped = split_axis(emissions, initial.shape)
-        return dataclasses.replace(self, initial=initial, transition=transition, emissions=shaped)
+        changes = {"initial": initial, "transition": transition, "emissions": shaped}
+        return self._holding_parameters(changes)
 
     @property
     def _transitions(self) -> ClassPrior:
@@ -83,7 +84,7 @@ class HMM(Model):
         """With the `initial` that `transition` implies, if the rule ties them."""
         if self.initial_rule != "stationary":
             return self
-        return dataclasses.replace(self, initial=stationary_of(self.transition))
+        return self._holding_parameters({"initial": stationary_of(self.transition)})
 
     @property
     def _occupancy(self) -> Array:
@@ -97,7 +98,7 @@ class HMM(Model):
 
     def _declared(self) -> list[Declared]:
         if self.initial_rule == "stationary":
-            return refined(super()._declared(), initial=Fixed(Distributions()))
+            return refined(super()._declared(), initial=Derived(Distributions()))
         return super()._declared()
 
     def _check(self, batch: tuple[int, ...]) -> None:
@@ -118,7 +119,8 @@ class HMM(Model):
 
     def _m_step(self, statistics: HMMStatistics) -> tuple["HMM", Diagnostics]:
         def smoothed(counts: Array, old: Array) -> Array:
-            return jnp.where(old > 0, counts + self.pseudocount, 0)
+            extra = jnp.reshape(self.pseudocount, (-1, *(1,) * (old.ndim - 1)))
+            return jnp.where(old > 0, counts + extra, 0)
 
         first, occupancy = statistics.initial, statistics.occupancy
         shares = ratio(occupancy, occupancy.sum(1, keepdims=True))
@@ -143,10 +145,10 @@ class HMM(Model):
             # with the occupancy, so counting that would make the objective waver.
             pull = (lax.stop_gradient(self._occupancy) * safe_log(self.initial, 0)).sum()
             prior += pull - lax.stop_gradient(pull)
-        if not self.pseudocount:
+        if not is_number(self.pseudocount):
             return prior
-        logs = safe_log(self.initial, 0).sum() + safe_log(self.transition, 0).sum()
-        return prior + self.pseudocount * logs
+        logs = safe_log(self.initial, 0).sum(1) + safe_log(self.transition, 0).sum((1, 2))
+        return prior + (self.pseudocount * logs).sum()
 
     def _information(self) -> dict[str, Array]:
         """For one position, and not for one sequence."""

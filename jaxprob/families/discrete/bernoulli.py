@@ -10,9 +10,9 @@ from jax import Array
 
 from jaxprob.core.blocks import Block, Columns, Sample
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard, Sampler
-from jaxprob.core.errors import non_negative
+from jaxprob.core.errors import numeric_option
 from jaxprob.core.family import Family
-from jaxprob.core.fields import parameter, static
+from jaxprob.core.fields import logits_of, probabilities, strength
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
@@ -21,7 +21,7 @@ from jaxprob.families.discrete import levels
 from jaxprob.numerics.bijectors import Free
 from jaxprob.numerics.changes import add_to_positive, over_root
 from jaxprob.numerics.columns import column_means
-from jaxprob.numerics.domains import Domain
+from jaxprob.numerics.domains import Domain, FlagLogits
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import safe_log
 
@@ -56,31 +56,48 @@ class Bernoulli(Model):
 
     Attributes:
         probs: `(d,)`, the probability of a one.
+        logits: its log-odds, if they were given in its place. Scores are then exact however
+            extreme they are.
         pseudocount: what fitting adds to the count of the ones, and of the zeros.
 
     >>> round(float(np.exp(jp.log_prob(jp.Bernoulli([0.5, 0.8]), [[1, 0]])[0])), 4)
     0.1
+    >>> jp.log_prob(jp.Bernoulli(logits=[100.0]), [0]).tolist()
+    [-100.0]
     """
 
-    probs: Array = parameter(_Probabilities(), "d")
-    pseudocount: float = static(default=0.0)
+    probs: Array = probabilities(
+        _Probabilities(), "d", of_logits=lambda model: jax.nn.sigmoid(model.logits)
+    )
+    logits: Any = logits_of(FlagLogits(), "d", default=None, kw_only=True)
+    pseudocount: Any = strength()
+
+    @property
+    def _logs(self) -> Array | None:
+        if self.logits is None:
+            return None
+        return jax.nn.log_sigmoid(jnp.stack([-self.logits, self.logits], axis=1))
 
     @property
     def _table(self) -> Array:
-        return jnp.stack([1 - self.probs, self.probs], axis=1)
+        logs = self._logs
+        return jnp.stack([1 - self.probs, self.probs], axis=1) if logs is None else jnp.exp(logs)
 
     def _support(self) -> Support:
-        return Support("level", self.probs.shape[-1], 2)
+        return Support("level", self._declared()[0].values.shape[-1], 2)
 
     def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         if form.expanded and not form.missing:
-            return _LogOddsEStep(self._table)
-        return _BinaryEStep(self._table, form, hard)
+            return _LogOddsEStep(self._table, self._logs)
+        return _BinaryEStep(self._table, form, hard, self._logs)
 
     def _m_step(self, statistics: Array) -> tuple["Bernoulli", Diagnostics]:
         table = levels.estimate(statistics, self.pseudocount, _BOTH_LEVELS, self._table)
+        if self.logits is not None:
+            logits = jnp.log(table[:, 1]) - jnp.log(table[:, 0])
+            return self._holding_parameters({"logits": logits}), Diagnostics()
         probs = jnp.clip(table[:, 1], levels.PROBABILITY_FLOOR, 1 - levels.PROBABILITY_FLOOR)
-        return Bernoulli(probs, self.pseudocount), Diagnostics()
+        return self._holding_parameters({"probs": probs}), Diagnostics()
 
     def _log_prior(self) -> Array | float:
         return levels.log_prior(self._table, self.pseudocount, _BOTH_LEVELS)
@@ -92,7 +109,8 @@ class Bernoulli(Model):
         return jnp.diag(self.probs * (1 - self.probs))
 
     def marginal(self, columns: Columns) -> "Bernoulli":
-        return Bernoulli(self.probs[np.array(columns)], self.pseudocount)
+        name, values, *_ = self._declared()[0]
+        return self._holding_parameters({name: values[np.array(columns)]})
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "Bernoulli":
         return self.marginal(rest)
@@ -109,11 +127,11 @@ class _BinaryEStep(levels.LevelEStep):
 class _LogOddsEStep(EStep):
     """Half the work on complete rows: only departures from a column's usual level are counted."""
 
-    def __init__(self, table: Array) -> None:
+    def __init__(self, table: Array, logs: Array | None) -> None:
         k, _, d = table.shape
         self.is_one_usual = table[:, 1].mean(0, keepdims=True) > 0.5
         is_certain = (table == 0).any()
-        logs = jnp.log(jnp.where(table == 0, 1, table))
+        logs = safe_log(table, 0) if logs is None else jnp.where(table == 0, 0, logs)
         usual, rare = self._by_rarity(logs[:, 0], logs[:, 1])
         self.log_odds, self.baseline = rare - usual, usual.sum(1, keepdims=True)
         entropy = -(table * logs).sum((1, 2))
@@ -149,8 +167,10 @@ class bernoulli(Family[Bernoulli]):
 
     pseudocount: float = 0.0
 
+    _numeric_options = ("pseudocount",)
+
     def __post_init__(self) -> None:
-        object.__setattr__(self, "pseudocount", non_negative("pseudocount", self.pseudocount))
+        object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
 
     def _support(self) -> Support:
         return Support("level", levels=2)

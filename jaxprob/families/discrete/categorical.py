@@ -1,8 +1,8 @@
 """Independent columns of unordered levels."""
 
-import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,7 +11,7 @@ from jaxprob.core.blocks import Columns, Sample
 from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import level_counts
-from jaxprob.core.fields import parameter, static
+from jaxprob.core.fields import logits_of, probabilities, static, strength
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
@@ -26,7 +26,8 @@ from jaxprob.families.discrete.levels import (
     valid_levels,
 )
 from jaxprob.numerics.bijectors import Free
-from jaxprob.numerics.domains import Distributions
+from jaxprob.numerics.domains import Distributions, Logits
+from jaxprob.numerics.logspace import safe_log
 from jaxprob.numerics.requirements import require
 
 
@@ -36,6 +37,8 @@ class Categorical(Model):
 
     Attributes:
         probs: `(d, levels)`; each row sums to 1. A column with fewer levels ends in zeros.
+        logits: their logarithms, up to a constant for each row, if those were given in their
+            place. Scores are then exact however extreme they are.
         levels: the number of levels in each column; `None` when all have the full number.
         pseudocount: what fitting adds to the count of each level.
 
@@ -43,9 +46,12 @@ class Categorical(Model):
     Array([2, 1], dtype=int32)
     """
 
-    probs: Array = parameter("simplex", "d", "levels")
+    probs: Array = probabilities(
+        Distributions(), "d", "levels", of_logits=lambda model: jnp.exp(model._logs)
+    )
+    logits: Any = logits_of(Logits(), "d", "levels", default=None, kw_only=True)
     levels: tuple[int, ...] | None = static(default=None)
-    pseudocount: float = static(default=0.0)
+    pseudocount: Any = strength()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -54,23 +60,37 @@ class Categorical(Model):
             object.__setattr__(self, "levels", counts if isinstance(counts, tuple) else None)
 
     @property
+    def _shape(self) -> tuple[int, ...]:
+        return (self.probs if self.logits is None else self.logits).shape
+
+    @property
     def _is_valid(self) -> np.ndarray:
-        d, most = self.probs.shape[-2:]
+        d, most = self._shape[-2:]
         return valid_levels(self.levels or most, d)
+
+    @property
+    def _is_level(self) -> np.ndarray:
+        return np.broadcast_to(self._is_valid[0].T, self._shape)
+
+    @property
+    def _logs(self) -> Array:
+        return jax.nn.log_softmax(jnp.where(self._is_level, self.logits, -jnp.inf))
 
     def _declared(self) -> list[Declared]:
         axes = (len(self.levels), max(self.levels)) if self.levels else ("d", "levels")
-        return refined(super()._declared(), probs=(_Levels(self), axes))
+        domains = {"probs": (_Levels(self), axes), "logits": (_LevelLogits(self), axes)}
+        return refined(super()._declared(), **domains)
 
     def _support(self) -> Support:
-        return Support("level", self.probs.shape[-2], self.levels or self.probs.shape[-1])
+        return Support("level", self._shape[-2], self.levels or self._shape[-1])
 
     def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        return LevelEStep(self.probs.mT, form, hard)
+        return LevelEStep(self.probs.mT, form, hard, None if self.logits is None else self._logs.mT)
 
     def _m_step(self, statistics: Array) -> tuple["Categorical", Diagnostics]:
-        probs = estimate(statistics, self.pseudocount, self._is_valid, self.probs.mT)
-        return dataclasses.replace(self, probs=probs.mT), Diagnostics()
+        probs = estimate(statistics, self.pseudocount, self._is_valid, self.probs.mT).mT
+        changes = {"probs": probs} if self.logits is None else {"logits": safe_log(probs)}
+        return self._holding_parameters(changes), Diagnostics()
 
     def _log_prior(self) -> Array | float:
         return log_prior(self.probs.mT, self.pseudocount, self._is_valid)
@@ -82,11 +102,10 @@ class Categorical(Model):
         return jnp.diag((self.probs * (self._codes - self.mean_vector()[:, None]) ** 2).sum(1))
 
     def marginal(self, columns: Columns) -> "Categorical":
-        probs = self.probs[np.array(columns)]
-        if self.levels is None:
-            return Categorical(probs, None, self.pseudocount)
-        levels = tuple(self.levels[column] for column in columns)
-        return Categorical(probs[:, : max(levels)], levels, self.pseudocount)
+        name, values, *_ = self._declared()[0]
+        levels = self.levels and tuple(self.levels[column] for column in columns)
+        kept = values[np.array(columns), : max(levels) if levels else None]
+        return self._holding_parameters({name: kept, "levels": levels})
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "Categorical":
         return self.marginal(rest)
@@ -103,18 +122,22 @@ class _Levels(Distributions):
         super().__init__(least=PROBABILITY_FLOOR)
         self.model = model
 
-    def _is_level(self, values: Array) -> np.ndarray:
-        return np.broadcast_to(self.model._is_valid[0].T, values.shape)
-
     def check(self, name: str, values: Any) -> None:
         super().check(name, values)
-        require(name, values, self._is_level(values) | (values == 0), "0 past the last level")
+        require(name, values, self.model._is_level | (values == 0), "0 past the last level")
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
-        return super().constrain(free, name, jnp.where(self._is_level(values), values, 0), unit)
+        return super().constrain(free, name, jnp.where(self.model._is_level, values, 0), unit)
 
     def free_count(self, values: Array) -> int:
-        return int((self._is_level(values).sum(-1) - 1).sum())
+        return int((self.model._is_level.sum(-1) - 1).sum())
+
+
+class _LevelLogits(Logits):
+    """Those past a column's last level are ignored."""
+
+    def __init__(self, model: Categorical) -> None:
+        self.free_count = _Levels(model).free_count  # type: ignore[method-assign]
 
 
 class categorical(LevelFamily[Categorical]):

@@ -12,8 +12,9 @@ from jaxprob.core.blocks import Block, Columns, Sample
 from jaxprob.core.declared import Declared, excess_of, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import level_counts
-from jaxprob.core.fields import constant, parameter, static
+from jaxprob.core.fields import constant, parameter, static, strength
 from jaxprob.core.model import Model, as_stack
+from jaxprob.core.numeric_options import is_number
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import largest_exact_integer, pytree, unstack, working_dtype
 from jaxprob.core.result import Diagnostics
@@ -56,7 +57,7 @@ class JointTable(Model):
     log_probs: Array = parameter("real", "m")
     log_unlisted: Array = parameter("real")
     levels: int | tuple[int, ...] = static()
-    pseudocount: float = static(default=0.0)
+    pseudocount: Any = strength()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -106,7 +107,7 @@ class JointTable(Model):
         if excess is None:
             return self
         logs = table.log_probs - xp.log(excess)[..., None], table.log_unlisted - xp.log(excess)
-        return JointTable(self.rows, *logs, self.levels, self.pseudocount)
+        return self._holding(Table(self.rows, *logs, self._sizes))
 
     def _support(self) -> Support:
         return _held_in_floats(Support("level", self.rows.shape[-1], self.levels))
@@ -116,21 +117,22 @@ class JointTable(Model):
 
     def _m_step(self, statistics: tuple[Array, Array]) -> tuple["JointTable", Diagnostics]:
         table, (listed, unlisted) = self._table, statistics
-        log_extra = math.log(self.pseudocount) if self.pseudocount else -math.inf
-        log_listed = jnp.where(table.is_used, safe_log(listed + self.pseudocount), -jnp.inf)
+        extra = jnp.zeros_like(unlisted) + self.pseudocount
+        log_listed = jnp.where(table.is_used, safe_log(listed + extra[:, None]), -jnp.inf)
         each = jnp.where(
             table.log_vacancies > -jnp.inf, safe_log(unlisted) - table.log_vacancies, -jnp.inf
         )
-        counts = table._replace(log_probs=log_listed, log_unlisted=jnp.logaddexp(each, log_extra))
-        counts = counts._replace(rows=jax.lax.stop_gradient(self.rows))
+        log_unlisted = jnp.logaddexp(each, safe_log(extra)) if is_number(self.pseudocount) else each
+        counts = Table(jax.lax.stop_gradient(self.rows), log_listed, log_unlisted, table.sizes)
         return self._holding(counts.normalized(table)), Diagnostics()
 
     def _holding(self, table: Table) -> "JointTable":
         levels = self.levels if isinstance(self.levels, int) else table.sizes
-        return JointTable(table.rows, table.log_probs, table.log_unlisted, levels, self.pseudocount)
+        pseudocount = vars(self)["pseudocount"]
+        return JointTable(table.rows, table.log_probs, table.log_unlisted, levels, pseudocount)
 
     def _log_prior(self) -> Array | float:
-        if not self.pseudocount:
+        if not is_number(self.pseudocount):
             return 0.0
         # Measured from the uniform table, so that it is of ordinary size however many cells exist.
         table = self._table
@@ -139,16 +141,17 @@ class JointTable(Model):
             log_ratio = log_probs + table.log_cells
             return jnp.expm1(log_ratio) - log_ratio
 
-        total = jnp.where(table.is_used, deviance(self.log_probs), 0).sum()
+        total = jnp.where(table.is_used, deviance(self.log_probs), 0).sum(1)
         if table.log_cells < math.log(2**24):
             vacancies = jnp.exp(table.log_vacancies)
-            total += jnp.where(vacancies > 0, vacancies * deviance(self.log_unlisted), 0).sum()
-        return -self.pseudocount * total
+            total += jnp.where(vacancies > 0, vacancies * deviance(self.log_unlisted), 0)
+        return -(self.pseudocount * jnp.where(self.pseudocount == 0, 0, total)).sum()
 
     def _standardized(self, change: "JointTable") -> "JointTable":
         roots = jnp.sqrt(self._masses(jnp))
         logs = change.log_probs * roots[:, :-1], change.log_unlisted * roots[:, -1]
-        return JointTable(jnp.zeros_like(self.rows), *logs, self.levels, self.pseudocount)
+        zeros = jax.tree.map(jnp.zeros_like, self)
+        return zeros._holding(Table(zeros.rows, *logs, self._sizes))
 
     def _moved(self, change: "JointTable") -> "JointTable":
         moves = {"log_probs": change.log_probs, "log_unlisted": change.log_unlisted}

@@ -5,6 +5,7 @@ Probabilities and counts are `(k, levels, d)`. A block is floats, or int32 with 
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,9 +13,10 @@ from jax import Array, lax
 
 from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import EStep, Form, Hard, Sampler
-from jaxprob.core.errors import level_counts, non_negative
+from jaxprob.core.errors import level_counts, numeric_option
 from jaxprob.core.family import Family
 from jaxprob.core.model import M
+from jaxprob.core.numeric_options import is_number
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support
 from jaxprob.numerics import loops
@@ -75,17 +77,20 @@ def _cells(block: Array, levels: int) -> Array:
     return jnp.where((codes >= 0) & (codes < levels), places, levels * d)
 
 
-def estimate(counts: Array, pseudocount: float, is_valid: np.ndarray, previous: Array) -> Array:
-    """The M-step, under the floor."""
-    counts = jnp.where(is_valid, jnp.maximum(counts, 0) + pseudocount, 0)
+def estimate(counts: Array, pseudocount: Any, is_valid: np.ndarray, previous: Array) -> Array:
+    """The M-step, under the floor. `pseudocount` is a number, or `(k,)`."""
+    counts = jnp.where(is_valid, jnp.maximum(counts, 0) + jnp.reshape(pseudocount, (-1, 1, 1)), 0)
     probs = ratio(counts, counts.sum(1, keepdims=True), previous)
     probs = jnp.where(is_valid, jnp.maximum(probs, PROBABILITY_FLOOR), 0)
     return probs / probs.sum(1, keepdims=True)
 
 
-def log_prior(probs: Array, pseudocount: float, is_valid: np.ndarray) -> Array | float:
-    """The term that makes the smoothed estimate a maximum."""
-    return pseudocount * jnp.log(jnp.where(is_valid, probs, 1)).sum() if pseudocount else 0.0
+def log_prior(probs: Array, pseudocount: Any, is_valid: Any) -> Array | float:
+    """The term that makes the smoothed estimate a maximum. `probs` is any stack."""
+    if not is_number(pseudocount):
+        return 0.0
+    logs = jnp.log(jnp.where(is_valid, probs, 1)).reshape(len(probs), -1).sum(1)
+    return (pseudocount * jnp.where((pseudocount == 0) & jnp.isinf(logs), 0, logs)).sum()
 
 
 def embed(block: Array, weights: Array, levels: int) -> Array:
@@ -112,9 +117,11 @@ class LevelFamily(Family[M]):
     levels: int | Sequence[int]
     pseudocount: float = 0.0
 
+    _numeric_options = ("pseudocount",)
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "levels", level_counts(self.levels))
-        object.__setattr__(self, "pseudocount", non_negative("pseudocount", self.pseudocount))
+        object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
 
     def _support(self) -> Support:
         return Support.of_levels(level_counts(self.levels))
@@ -126,9 +133,10 @@ class LevelFamily(Family[M]):
 class LevelEStep(EStep):
     """A missing value has no indicator, which integrates it out."""
 
-    def __init__(self, probs: Array, form: Form, hard: Hard) -> None:
-        k, self.levels, d = probs.shape
-        self.probs, self.logs = probs, safe_log(probs, _IMPOSSIBLE)
+    def __init__(self, probs: Array, form: Form, hard: Hard, logs: Array | None = None) -> None:
+        """With `logs`, if those are more exact than the logarithms of `probs`."""
+        (k, self.levels, d), self.probs = probs.shape, probs
+        self.logs = safe_log(probs, _IMPOSSIBLE) if logs is None else jnp.maximum(logs, _IMPOSSIBLE)
         self.fills_missing, self.has_few = (
             form.missing and hard.missing,
             self.levels <= _MOST_INDICATORS,

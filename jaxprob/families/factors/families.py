@@ -10,7 +10,6 @@ from jax.tree_util import Partial
 
 from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.errors import one_of, whole_number
-from jaxprob.core.family import Family
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import stack, unstack
 from jaxprob.core.result import Diagnostics
@@ -22,6 +21,7 @@ from jaxprob.data.whitening import Whitening, whiten
 from jaxprob.families.factors.e_step import FactorStatistics
 from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.families.factors.starts import start_from_root
+from jaxprob.families.gaussian.prior import ShrinkingFamily, pooled_covariance
 from jaxprob.numerics.columns import column_means, group_means, split_missing
 from jaxprob.numerics.linalg import leading_signs, svd
 from jaxprob.numerics.logspace import ratio
@@ -66,14 +66,16 @@ class _Summary(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _FactorFamily(Family[FactorAnalyzer]):
+class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
     rank: int
     tied: bool = False
+    prior: float = 0.0
 
     _isotropic: ClassVar[bool]
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rank", whole_number("rank", self.rank, 1))
+        self._check_prior()
         one_of("tied", self.tied, (False, True))
 
     def _support(self) -> Support:
@@ -107,7 +109,8 @@ class _FactorFamily(Family[FactorAnalyzer]):
             return start_from_root(key, sample.restart, root, spare, self.rank, self._isotropic)
 
         loadings, noise = lax.map(of_group, (mean, weights))
-        return self._model(mean, loadings, noise, weights.sum(1))[0]
+        prior = self._prior_fields(partial(pooled_covariance, x, weights, False), len(mean))
+        return self._model(mean, loadings, noise, weights.sum(1))[0]._holding_parameters(prior)
 
 
 class ppca(_FactorFamily):
@@ -119,6 +122,7 @@ class ppca(_FactorFamily):
     Args:
         rank: how many factors; fewer than the columns.
         tied: whether the components of a mixture share one noise.
+        prior: a number of rows, by which the noise is drawn toward the pooled variances.
 
     >>> x = [[2.0, 0.0], [-2.0, 0.0], [0.0, 1.0], [0.0, -1.0]]
     >>> jp.fit(jax.random.key(0), jp.ppca(1), x).model.noise.round(3).tolist()
@@ -130,7 +134,7 @@ class ppca(_FactorFamily):
     def _solver(self, key: Array, rows: Rows) -> Solver | None:
         self._require_width(rows.width)
         is_tall = rows.shards is not None or len(rows) > rows.width
-        if (rows.width if is_tall else len(rows)) > _LARGEST_SUMMARY:
+        if self._has_strength or (rows.width if is_tall else len(rows)) > _LARGEST_SUMMARY:
             return None
         return closed_form(*self._principal_axes(whiten(rows) if is_tall else rows))
 
@@ -158,6 +162,7 @@ class factor_analyzer(_FactorFamily):
     Args:
         rank: how many factors; fewer than the columns.
         tied: whether the components of a mixture share their noise.
+        prior: a number of rows, by which the noise is drawn toward the pooled variances.
 
     >>> truth = jp.FactorAnalyzer(np.zeros(3), [[3.0, 2.0, 2.0]], np.ones(3))
     >>> x = jp.sample(jax.random.key(0), truth, 2000)
@@ -170,7 +175,7 @@ class factor_analyzer(_FactorFamily):
     def _solver(self, key: Array, rows: Rows) -> Solver | None:
         """EM on a root of the covariance, so that the rows are not read again."""
         self._require_width(rows.width)
-        if rows.width > min(len(rows) - 1, _LARGEST_SUMMARY):
+        if self._has_strength or rows.width > min(len(rows) - 1, _LARGEST_SUMMARY):
             return None
         whitening = whiten(rows)
         init = partial(self._start_from_covariance, key, whitening)

@@ -10,7 +10,7 @@ from jax import Array
 from jaxprob.core.blocks import Block, Columns, Sample
 from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, Form, Hard
-from jaxprob.core.fields import constant, parameter, static
+from jaxprob.core.fields import constant, held, parameter, static
 from jaxprob.core.model import Model, as_stack
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import pytree
@@ -18,6 +18,7 @@ from jaxprob.core.result import Diagnostics, Status
 from jaxprob.core.support import Support
 from jaxprob.families.factors.e_step import FactorEStep, FactorStatistics, regress
 from jaxprob.families.factors.expanded import ExpandedFactorEStep
+from jaxprob.families.gaussian.prior import prior_of
 from jaxprob.numerics.bijectors import Free
 from jaxprob.numerics.changes import add_to_positive
 from jaxprob.numerics.columns import split_missing
@@ -45,6 +46,7 @@ class FactorAnalyzer(Model):
         noise: `(d,)`, the variances of `e`.
         isotropic: whether fitting gives every column the same noise, as in `ppca`.
         tied: whether fitting gives the components of a mixture the same noise.
+        prior, prior_rows: as in a `Gaussian`, for the noise.
 
     >>> jp.covariance(jp.FactorAnalyzer([0.0, 0.0], [[1.0, 2.0]], [1.0, 1.0])).tolist()
     [[2.0, 2.0], [2.0, 5.0]]
@@ -55,6 +57,8 @@ class FactorAnalyzer(Model):
     noise: Array = parameter("positive", "d")
     isotropic: bool = static(default=False)
     tied: bool = static(default=False)
+    prior: Any = constant("nonnegative", "d", default=None)
+    prior_rows: Any = constant("nonnegative", default=None)
 
     @property
     @program
@@ -63,7 +67,8 @@ class FactorAnalyzer(Model):
         return self.noise / (self.noise + (self.loadings**2).sum(-2))
 
     def _holding(self, mean: Array, loadings: Array, noise: Array) -> "FactorAnalyzer":
-        return FactorAnalyzer(mean, loadings, noise, self.isotropic, self.tied)
+        options = self.isotropic, self.tied, self.prior, self.prior_rows
+        return FactorAnalyzer(mean, loadings, noise, *options)
 
     def units(self) -> dict[str, Array]:
         deviations = jnp.sqrt(self.noise + (self.loadings**2).sum(0))
@@ -88,19 +93,28 @@ class FactorAnalyzer(Model):
         mean, loadings, noise = regress(means, self.mean, self.loadings)
         # After a long move, what is left of the squares may be only rounding.
         noise = jnp.maximum(noise, rounding_of(means.squares))
-        is_empty = has_vanished(statistics.weight)
+        is_empty, weights = has_vanished(statistics.weight), statistics.weight
+        if prior := prior_of(self):
+            noise, weights = (
+                prior.shrunk(noise, weights[:, None]),
+                weights + prior.rows_for(weights),
+            )
         kept = jax.tree.map(
             lambda old, new: jnp.where(per_component(is_empty, old), old, new),
             self,
             self._holding(mean, loadings, noise),
         )
-        following, diagnostics = kept._constrained(statistics.weight)
+        following, diagnostics = kept._constrained(weights)
         k, rank, d = self.loadings.shape
         # Ledermann's bound: past it there are more parameters than covariances.
         is_unknown = (d - rank) ** 2 < d + rank and not (self.isotropic or (self.tied and k > 1))
         return following, diagnostics + Diagnostics(
             flags=int(Status.OVERPARAMETERIZED) * is_unknown
         )
+
+    def _log_prior(self) -> Array | float:
+        prior = prior_of(self)
+        return prior.log_density(self.noise) if prior else 0.0
 
     def _constrained(self, weights: Array) -> tuple["FactorAnalyzer", Diagnostics]:
         """With the noise shared as the options ask, and on or above its floor."""
@@ -129,10 +143,13 @@ class FactorAnalyzer(Model):
     ) -> FactorStatistics:
         """The M-step leaves the factors standard, and the residual centred and apart from them."""
         weight = statistics.weight[:, None]
+        squares = weight * self.noise
+        if prior := prior_of(self):
+            squares = jnp.maximum(squares + prior.rows_for(weight) * (self.noise - prior.target), 0)
         return jax.tree.map(jnp.zeros_like, statistics)._replace(
             weight=statistics.weight,
             factor_products=diagonal_matrix(weight * jnp.ones_like(statistics.factors)),
-            squares=weight * self.noise,
+            squares=squares,
         )
 
     def _aligned(self, reference: "FactorAnalyzer", sample: Sample | None) -> "FactorAnalyzer":
@@ -143,9 +160,7 @@ class FactorAnalyzer(Model):
 
     def _anchored(self, reference: "FactorAnalyzer") -> "AnchoredFactors":
         anchor = FactorAnalyzer(reference.mean, reference.loadings, reference.noise)
-        return AnchoredFactors(
-            self.mean, self.loadings, self.noise, self.isotropic, self.tied, anchor
-        )
+        return AnchoredFactors(**held(self) | {"anchor": anchor})  # type: ignore[arg-type]
 
     def mean_vector(self) -> Array:
         return jnp.asarray(self.mean)
@@ -154,7 +169,7 @@ class FactorAnalyzer(Model):
         return matmul(self.loadings.T, self.loadings) + jnp.diag(self.noise)
 
     def marginal(self, columns: Columns) -> "FactorAnalyzer":
-        return jax.tree.map(lambda array: array[..., np.array(columns)], self)
+        return jax.tree.map(lambda a: a[..., np.array(columns)] if np.ndim(a) else a, self)
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "FactorAnalyzer":
         known, others = as_stack(self.marginal(columns)), self.marginal(rest)
@@ -164,7 +179,7 @@ class FactorAnalyzer(Model):
         e_step = FactorEStep(known.mean, loadings, known.noise, COMPLETE, SOFT)
         factors = e_step.infer(Block(values))[1].factors[0, :, 0]
         mean = others.mean + matmul(factors, others.loadings)
-        return self._holding(mean, matmul(e_step.root[0], others.loadings), others.noise)
+        return others._holding(mean, matmul(e_step.root[0], others.loadings), others.noise)
 
     def _encode(self, block: Array, missing: bool) -> Array:
         return self._e_step(Form(missing)).infer(Block(block))[1].factors.mT

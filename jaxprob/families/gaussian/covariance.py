@@ -165,12 +165,16 @@ class Ellipsoids(NamedTuple):
         return mean, covariance[:, 0] if self.covariance.ndim == 1 else covariance, floored, floor
 
 
-def start(x: Array, weights: Array, structure: str, tied: bool) -> Ellipsoids:
-    """Each group's mean and covariance under `weights` `(k, rows)`, kept away from singular."""
-    (k, _), d, is_full = weights.shape, x.shape[1], structure == "full"
-    weights = ratio(weights, weights.sum())
-    mean = group_means(x, weights)
-    observed = matmul(weights, split_missing(x)[1])
+class Groups(NamedTuple):
+    mean: Array  # (k, d)
+    observed: Array  # (k, d): the weight of the entries
+    scatter: Array  # (k, d, d) or (k, d)
+    variances: Array  # (d,), pooled
+
+
+def within_groups(x: Array, weights: Array, is_full: bool) -> Groups:
+    """The moments of `x` in each group, under `weights` `(k, rows)`."""
+    mean, observed = group_means(x, weights), matmul(weights, split_missing(x)[1])
 
     def scatter_of(group: tuple[Array, Array]) -> Array:
         deviations = split_missing(x - group[0][None])[0]
@@ -182,6 +186,14 @@ def start(x: Array, weights: Array, structure: str, tied: bool) -> Ellipsoids:
     total = column_means((x - column_means(x, weights.sum(0))[None]) ** 2, weights.sum(0))
     # Groups that are each constant in a column would start on the floor, and never leave it.
     pooled = jnp.where(within > jnp.finfo(x.dtype).eps ** 2 * total, within, total)
+    return Groups(mean, observed, scatter, pooled)
+
+
+def start(x: Array, weights: Array, structure: str, tied: bool) -> Ellipsoids:
+    """Each group's mean and covariance under `weights` `(k, rows)`, kept away from singular."""
+    (k, _), d, is_full = weights.shape, x.shape[1], structure == "full"
+    weights = ratio(weights, weights.sum())
+    mean, observed, scatter, pooled = within_groups(x, weights, is_full)
     share = weights.sum(1, keepdims=True)
     extra = _START_SHRINKAGE / jnp.clip((share > 0).sum(dtype=x.dtype), 1, 100)
     # An empty group must not pull a tied covariance, and needs one of its own otherwise.

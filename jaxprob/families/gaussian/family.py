@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,13 +10,15 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.blocks import Sample
-from jaxprob.core.errors import one_of
+from jaxprob.core.errors import numeric_option, one_of
 from jaxprob.core.family import Family
-from jaxprob.core.fields import constant, static
+from jaxprob.core.fields import constant
+from jaxprob.core.numeric_options import is_number
 from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.support import Support
 from jaxprob.families.gaussian import covariance as covariances
 from jaxprob.families.gaussian.model import Gaussian
+from jaxprob.families.gaussian.prior import ShrinkingFamily, pooled_covariance
 from jaxprob.families.gaussian.structures import ITERATED, PLAIN, Structure
 from jaxprob.numerics.columns import column_means, group_means
 from jaxprob.numerics.floors import variance_floor
@@ -25,7 +28,7 @@ _FEWEST_SHARING, _WIDEST_SHARING = 3, 8
 
 
 @dataclasses.dataclass(frozen=True)
-class gaussian(Family[Gaussian]):
+class gaussian(ShrinkingFamily[Gaussian]):
     """The family of `Gaussian` models, for data `(n, d)`.
 
     Args:
@@ -33,8 +36,9 @@ class gaussian(Family[Gaussian]):
             `"VEV"`. Its letters say whether the volume, the shape and the orientation are equal
             among the components, varying, or the identity.
         tied: whether the components of a mixture share one covariance.
-        prior: add a weak conjugate prior, scaled to the data, which keeps components from
-            collapsing.
+        prior: a number of rows, by which each component's covariance is drawn toward the pooled
+            one within the groups. It may be traced. `True` is a weak prior, scaled to all the data,
+            which keeps components from collapsing.
 
     >>> jp.fit(jax.random.key(0), jp.gaussian("diag"), [[0.0, 1.0], [2.0, 5.0]]).model.covariance
     Array([1., 4.], dtype=float32)
@@ -42,17 +46,23 @@ class gaussian(Family[Gaussian]):
 
     covariance: str = "full"
     tied: bool = False
-    prior: bool = False
+    prior: Any = False
+    # Otherwise a prior of one row would equal `True`.
+    _is_pooled: bool = dataclasses.field(default=False, init=False)
 
     def __post_init__(self) -> None:
         one_of("covariance", self.covariance, (*covariances.STRUCTURES, *PLAIN, *ITERATED))
         one_of("tied", self.tied, (False, True))
-        one_of("prior", self.prior, (False, True))
+        is_flag = isinstance(self.prior, bool | np.bool_)
+        prior = bool(self.prior) if is_flag else numeric_option("prior", self.prior)
+        vars(self).update(
+            prior=prior if is_number(prior) else bool(prior), _is_pooled=is_number(prior)
+        )
         if self.tied and self.covariance not in covariances.STRUCTURES:
             raise ValueError(f"{self.covariance!r} says what is shared: leave tied out")
 
     def __repr__(self) -> str:
-        prior = ", prior=True" * self.prior
+        prior = f", prior={self.prior!r}" * (self.prior is not False)
         return f"gaussian(covariance={self.covariance!r}, tied={self.tied}{prior})"
 
     @property
@@ -66,14 +76,16 @@ class gaussian(Family[Gaussian]):
     def _start(self, key: Array, sample: Sample) -> Gaussian:
         kind, tied, structure = _options(self._code)
         mean, covariance = covariances.start(sample.values, sample.weights, kind, tied)
-        prior = _prior(sample) if self.prior else None
-        return _in_structure(Gaussian(mean, covariance, tied, structure, prior), sample)
+        pooled = partial(pooled_covariance, sample.values, sample.weights * sample.unit, kind == "full")
+        prior = self._prior_fields(pooled, len(mean))
+        prior = {"prior": _weak_prior(sample)} if self.prior is True else prior
+        return _in_structure(Gaussian(mean, covariance, tied, structure, **prior), sample)
 
     def _sharing_programs(self, others: Sequence[Family], width: int) -> Family:
         kin = {
-            other._code for other in others if type(other) is gaussian and other.prior == self.prior
+            other._code for other in others if type(other) is gaussian and other.prior is self.prior
         }
-        if len(kin) < _FEWEST_SHARING or width > _WIDEST_SHARING:
+        if self._is_pooled or len(kin) < _FEWEST_SHARING or width > _WIDEST_SHARING:
             return self
         return _any_structure(np.array(Structure.of(self._code), working_dtype()), self.prior)
 
@@ -85,7 +97,7 @@ def _options(code: str) -> tuple[str, bool, str | None]:
     )
 
 
-def _prior(sample: Sample) -> Array:
+def _weak_prior(sample: Sample) -> Array:
     """The variances of the data, for a component that takes one part in `k` of its volume."""
     x, overall = sample.values, sample.weights.sum(0)
     variances = column_means((x - group_means(x, overall[None])) ** 2, overall)
@@ -123,10 +135,12 @@ class _AnyStructure(Gaussian):
         return Gaussian(self.mean, covariance, tied, structure, self.prior)
 
 
-@pytree
+@dataclasses.dataclass(frozen=True)
 class _any_structure(Family[_AnyStructure]):
     letters: Any
-    prior: bool = static()
+    prior: bool
+
+    _numeric_options = ("letters",)
 
     def _support(self) -> Support:
         return Support("real")

@@ -24,12 +24,10 @@ from jaxprob.core.types import AnyArray
 from jaxprob.core.verbs import verb
 from jaxprob.families.gaussian.covariance import Ellipsoids
 from jaxprob.families.gaussian.domains import normal_domains
+from jaxprob.families.gaussian.prior import prior_domain, prior_of
 from jaxprob.families.gaussian.quadratic import Moments, QuadraticForm
 from jaxprob.families.gaussian.structures import ITERATED, Structure
 from jaxprob.numerics.linalg import (
-    diagonal_matrix,
-    factor_of,
-    log_determinant,
     matmul,
     precision_cholesky,
 )
@@ -46,7 +44,8 @@ class Gaussian(Model):
         tied: whether fitting gives the components of a mixture one covariance. Each of them
             holds a copy.
         structure: mclust's code for what else fitting makes them share, such as `"VEV"`.
-        prior: `(d,)`, the variances of one more row that fitting gives each component.
+        prior: `(d,)` or `(d, d)`, the covariance of rows that fitting adds to each component.
+        prior_rows: `()`, how many it adds, if not one.
 
     >>> round(float(jp.log_prob(jp.Gaussian([0.0, 0.0], 1.0), [[1.0, np.nan]])[0]), 4)
     -1.4189
@@ -57,6 +56,7 @@ class Gaussian(Model):
     tied: bool = static(default=False)
     structure: str | None = static(default=None)
     prior: Any = constant("nonnegative", "d", default=None)
+    prior_rows: Any = constant("nonnegative", default=None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,9 +69,7 @@ class Gaussian(Model):
         return None if self.structure is None else Structure.of(self.structure)
 
     def _holding(self, mean: Array, covariance: Array) -> Self:
-        """All else is a constant of the fit."""
-        fixed = jax.tree.map(jax.lax.stop_gradient, self)
-        return dataclasses.replace(fixed, mean=mean, covariance=covariance)
+        return dataclasses.replace(self, mean=mean, covariance=covariance)
 
     @property
     def _ellipsoids(self) -> Ellipsoids:
@@ -82,7 +80,9 @@ class Gaussian(Model):
             self.mean, self.covariance, self.tied, self._structure
         )
         axes = ("d",) * (2 - ("I" in self.structure)) if self.structure else axes
-        return refined(super()._declared(), mean=mean, covariance=(spread, axes))
+        return refined(
+            super()._declared(), mean=mean, covariance=(spread, axes), **prior_domain(self)
+        )
 
     def _support(self) -> Support:
         return Support("real", self.mean.shape[-1])
@@ -91,12 +91,8 @@ class Gaussian(Model):
         return _GaussianEStep(self._ellipsoids.quadratic(form, hard))
 
     def _m_step(self, statistics: Moments) -> tuple[Self, Diagnostics]:
-        if self.prior is not None:
-            scatter = diagonal_matrix(self.prior) if self._ellipsoids.is_full else self.prior
-            statistics = statistics._replace(
-                share=statistics.share + self.prior.any(1, keepdims=True),
-                second=statistics.second + scatter,
-            )
+        if prior := prior_of(self):
+            statistics = prior.added_to(statistics)
         ellipsoids, diagnostics = self._ellipsoids.m_step(statistics, self.tied, self._structure)
         return self._holding(*ellipsoids), diagnostics
 
@@ -108,15 +104,8 @@ class Gaussian(Model):
         return dataclasses.replace(self, prior=prior)
 
     def _log_prior(self) -> Array | float:
-        if self.prior is None:
-            return 0.0
-        ellipsoids = self._ellipsoids
-        factor = factor_of(ellipsoids.matrices) if ellipsoids.is_full else None
-        precisions = 1 / ellipsoids.variances if factor is None else (factor**2).sum(1)
-        log_det = (
-            jnp.log(ellipsoids.variances).sum(1) if factor is None else log_determinant(factor)
-        )
-        return -(self.prior.any(1) * log_det + (self.prior * precisions).sum(1)).sum() / 2
+        prior = prior_of(self)
+        return prior.log_density(self.covariance) if prior else 0.0
 
     def _recentred(self, statistics: Moments, previous: "Gaussian") -> Moments:
         return statistics.about(self.mean - previous.mean)

@@ -1,6 +1,7 @@
 """The multivariate Student's t distribution: a Gaussian whose precision has a gamma factor `u`."""
 
 import dataclasses
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,16 +11,22 @@ from jax import Array, lax
 from jaxprob.core.blocks import Block, Columns, Sample
 from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
-from jaxprob.core.errors import non_negative, one_of
-from jaxprob.core.family import Family
-from jaxprob.core.fields import parameter, static
+from jaxprob.core.errors import numeric_option, one_of
+from jaxprob.core.fields import constant, parameter, static
 from jaxprob.core.model import Model, as_stack, one_row
 from jaxprob.core.pytree import pytree, unstack
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
+from jaxprob.core.tracing import certainly
 from jaxprob.families.gaussian import covariance as covariances
 from jaxprob.families.gaussian.covariance import Ellipsoids
 from jaxprob.families.gaussian.domains import normal_domains
+from jaxprob.families.gaussian.prior import (
+    ShrinkingFamily,
+    pooled_covariance,
+    prior_domain,
+    prior_of,
+)
 from jaxprob.families.gaussian.quadratic import Distances
 from jaxprob.numerics.changes import add_to_positive
 from jaxprob.numerics.columns import clip_outliers, standardize
@@ -65,6 +72,7 @@ class StudentT(Model):
         df: `()`, the degrees of freedom.
         tied: whether fitting gives the components of a mixture one scale.
         fixed_df: whether fitting leaves `df` alone.
+        prior, prior_rows: as in a `Gaussian`, for the scale.
 
     >>> cauchy = jp.StudentT([0.0], [[1.0]], 1.0)
     >>> round(float(np.exp(jp.log_prob(cauchy, [0.0])[0]) * np.pi), 4)
@@ -76,6 +84,8 @@ class StudentT(Model):
     df: Array = parameter(_DEGREES_OF_FREEDOM)
     tied: bool = static(default=False)
     fixed_df: bool = static(default=False)
+    prior: Any = constant("nonnegative", "d", default=None)
+    prior_rows: Any = constant("nonnegative", default=None)
 
     @property
     def _ellipsoids(self) -> Ellipsoids:
@@ -84,7 +94,7 @@ class StudentT(Model):
     def _declared(self) -> list[Declared]:
         mean, scale = normal_domains(self.mean, self.scale, self.tied)
         df = Fixed(_DEGREES_OF_FREEDOM) if self.fixed_df else _DEGREES_OF_FREEDOM
-        return refined(super()._declared(), mean=mean, scale=scale, df=df)
+        return refined(super()._declared(), mean=mean, scale=scale, df=df, **prior_domain(self))
 
     def _support(self) -> Support:
         return Support("real", self.mean.shape[-1])
@@ -94,14 +104,17 @@ class StudentT(Model):
 
     def _m_step(self, statistics: _Statistics) -> tuple["StudentT", Diagnostics]:
         # Letting the mean of u differ from 1, then folding it into the scale, keeps the fixed
-        # points and takes far fewer steps (parameter-expanded EM).
+        # points and takes far fewer steps (parameter-expanded EM). A prior would move them.
         precision = expansion = ratio(statistics.precision, statistics.share, 1.0)
-        if self.tied:
+        if prior := prior_of(self):
+            expansion = jnp.ones_like(precision)
+        elif self.tied:
             pooled = (self.df * statistics.precision).sum() / (self.df * statistics.share).sum()
             expansion = jnp.full_like(precision, pooled)
         moments = statistics.moments._replace(share=statistics.moments.share * expansion[:, None])
-        ellipsoids, diagnostics = self._ellipsoids.m_step(moments, self.tied)
-        df = lax.stop_gradient(self.df) if self.fixed_df else self.df
+        moments = prior.added_to(moments) if prior else moments
+        (mean, scale), diagnostics = self._ellipsoids.m_step(moments, self.tied)
+        df = self.df
         if not self.fixed_df:
             dispersion = ratio(statistics.dispersion, statistics.share, log_minus_digamma(df / 2))
             dispersion += relative_deviance(precision, expansion) - relative_deviance(
@@ -109,7 +122,11 @@ class StudentT(Model):
             )
             half = invert_log_minus_digamma(jnp.maximum(dispersion, 0.5 / _DF_RANGE[1]))
             df = jnp.clip(2 * half, *_DF_RANGE)
-        return StudentT(*ellipsoids, df, self.tied, self.fixed_df), diagnostics
+        return dataclasses.replace(self, mean=mean, scale=scale, df=df), diagnostics
+
+    def _log_prior(self) -> Array | float:
+        prior = prior_of(self)
+        return prior.log_density(self.scale) if prior else 0.0
 
     def _recentred(self, statistics: _Statistics, previous: "StudentT") -> _Statistics:
         return statistics._replace(moments=statistics.moments.about(self.mean - previous.mean))
@@ -198,13 +215,14 @@ def _stretch(key: Array, shape: Array, rate: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class student_t(Family[StudentT]):
+class student_t(ShrinkingFamily[StudentT]):
     """The family of `StudentT` models, for data `(n, d)` with outliers.
 
     Args:
-        df: the degrees of freedom; `None` fits them, between 0.25 and 1000.
+        df: the degrees of freedom, which may be traced; `None` fits them, between 0.25 and 1000.
         scale: `"full"`, `"diag"` or `"spherical"`.
         tied: whether the components of a mixture share one scale.
+        prior: a number of rows, by which each scale is drawn toward the pooled covariance.
 
     >>> x = [-1.0, -0.5, 0.0, 0.5, 1.0, 1000.0]
     >>> round(abs(float(jp.fit(jax.random.key(0), jp.student_t(df=2), x).model.mean[0])), 1)
@@ -214,11 +232,15 @@ class student_t(Family[StudentT]):
     df: float | None = None
     scale: str = "full"
     tied: bool = False
+    prior: float = 0.0
+
+    _numeric_options = ("df", *ShrinkingFamily._numeric_options)
 
     def __post_init__(self) -> None:
+        self._check_prior()
         if self.df is not None:
-            object.__setattr__(self, "df", non_negative("df", self.df))
-        if self.df == 0:
+            object.__setattr__(self, "df", numeric_option("df", self.df))
+        if certainly(self.df == 0):
             raise ValueError("df must be positive, or None to fit it")
         one_of("scale", self.scale, covariances.STRUCTURES)
         one_of("tied", self.tied, (False, True))
@@ -233,5 +255,7 @@ class student_t(Family[StudentT]):
     def _start(self, key: Array, sample: Sample) -> StudentT:
         x = clip_outliers(sample.values, sample.weights.sum(0))
         ellipsoids = covariances.start(x, sample.weights, self.scale, self.tied)
-        df = jnp.full(len(sample.weights), self.df or _START_DF, x.dtype)
-        return StudentT(*ellipsoids, df, self.tied, self.df is not None)
+        df = jnp.full(len(sample.weights), _START_DF if self.df is None else self.df, x.dtype)
+        pooled = partial(pooled_covariance, x, sample.weights * sample.unit, self.scale == "full")
+        prior = self._prior_fields(pooled, len(df))
+        return StudentT(*ellipsoids, df, self.tied, self.df is not None, **prior)
