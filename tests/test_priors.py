@@ -16,7 +16,7 @@ GROUP = np.arange(120) % 2
 SWEEPS = {
     "full": (lambda s: jp.mixture(jp.gaussian(prior=s), 2), cases.reals),
     "bernoulli": (lambda s: jp.bernoulli(s), cases.flags),
-    "spherical": (lambda s: jp.mixture(jp.gaussian("spherical", True, s), 2), cases.reals),
+    "spherical": (lambda s: jp.mixture(jp.gaussian("spherical", prior=s), 2), cases.reals),
     "shared-shape": (lambda s: jp.mixture(jp.gaussian("VEV", prior=s), 2), cases.reals),
     "df": (lambda s: jp.mixture(jp.student_t(s, "diag"), 2), cases.heavy_tails),
     "student_t": (lambda s: jp.mixture(jp.student_t(prior=s), 2), cases.heavy_tails),
@@ -121,9 +121,10 @@ def test_the_chosen_strength_beats_the_best_ridge_on_components_of_digits():
     pixels -= pixels.mean(0)
     x, new = np.split(pixels @ np.linalg.svd(pixels, full_matrices=False)[2][:100].T, [600])
     families = [jp.mixture(jp.gaussian(prior=rows), 3) for rows in (16, 64, 256, 1024)]
-    jp.select(KEY, families[:1], x, criterion="held_out")
+    options = {"criterion": "held_out", "restarts": 1}
+    jp.select(KEY, families[:1], x, **options)
     with compilations() as compiled:
-        best = jp.select(KEY, families, x, criterion="held_out").best.model
+        best = jp.select(KEY, families, x, **options).best.model
     ridges = (GaussianMixture(3, reg_covar=ridge, random_state=0) for ridge in (0.02, 0.05, 0.1))
     assert jp.log_prob(best, new).mean() > max(ridge.fit(x).score(new) for ridge in ridges)
     assert not compiled

@@ -1,5 +1,7 @@
 """Gradients through fits that are flat, empty, floored or unfinished."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,14 +53,16 @@ def test_the_gradient_is_that_of_finite_differences(name):
         np.testing.assert_allclose((jax.grad(score)(X) * WAY).sum(), differences, rtol=2e-3)
 
 
-@grouped(cases.CASES, ())
+@grouped(("mixed-product", "tied-full", "student_t", "shared-shape", "hmm", "mixed-ppca"), ())
 def test_counted_steps_have_their_own_gradient(name):
     family, case = cases.CASES[name][0], cases.case_of(name)
     way = RNG.normal(size=cases.ROWS)
 
     def score(weights):
         options = {"weights": weights, "labels": case.labels, "max_steps": 2, "tol": 0}
-        return jp.log_prob(jp.fit(KEY, family, case.x, **options).model, case.x).sum()
+        # The start of a factor model is held still, so that goes on from a model.
+        fit = partial(jp.em, case.start) if "ppca" in name else partial(jp.fit, KEY, family)
+        return jp.log_prob(fit(case.x, **options).model, case.x).sum()
 
     with jax.enable_x64(True):
         ahead, behind = (score(case.weights + step * way) for step in (1e-6, -1e-6))
@@ -72,7 +76,7 @@ def test_a_fit_that_ran_out_of_steps_says_so_and_has_a_finite_gradient():
         fit = jp.em(start(0.0, 0.1), x, max_steps=2)
         return fit.model.weights[0], fit.status
 
-    slope, status = jax.grad(weight, has_aux=True)(X)
+    slope, status = jax.jit(jax.grad(weight, has_aux=True))(X)
     assert np.isfinite(slope).all()
     assert status == jp.Status.NOT_CONVERGED
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxprob.compose.class_priors import ClassPrior
 from jaxprob.compose.mixture_e_step import MixtureEStep, MixtureStatistics
@@ -45,7 +45,7 @@ class MixtureBase(Model):
 
     @property
     def _box(self) -> Box:
-        return Box(self._support(), *lax.stop_gradient((self.low, self.high)))
+        return Box(self._support(), self.low, self.high)
 
     @property
     def _all_components(self) -> Model:

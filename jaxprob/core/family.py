@@ -79,7 +79,8 @@ class Family(HasOptions, Generic[M]):
         shares = jnp.maximum(ratio(weights.sum(1, keepdims=True), overall.sum()), _LEAST_SHARE)
         weights += _START_SMOOTHING * (len(weights) > 1) * shares * overall
         keys = jax.random.split(jax.random.fold_in(key, sample.restart), len(weights))
-        models = jax.vmap(self.start, (0, None, 0))(keys, x, weights)
+        # It may hold a loop that has no reverse mode.
+        models = jax.vmap(self.start, (0, None, 0))(keys, *jax.lax.stop_gradient((x, weights)))
         models = jax.tree.map(lambda array: array.astype(x.dtype), models)
         models._check((len(weights),))
         if models._support().width != x.shape[1]:

@@ -241,6 +241,7 @@ class gaussian_chain(Family[GaussianChain]):
         return standardize(jnp.concatenate([level, jnp.sqrt(variance), memory], 1), weights)
 
     def _start(self, key: Array, sample: Sample) -> GaussianChain:
+        sample = jax.lax.stop_gradient(sample)
         (_, length, d), k = sample.values.shape, len(sample.weights)
         weights = jnp.repeat(sample.weights.sum(0), length)[None]
         mean, variances = covariances.start(sample.values.reshape(-1, d), weights, "diag", False)

@@ -30,6 +30,12 @@ def group_means(x: Array, weights: Array) -> Array:
     return overall + column_means(x - overall, weights)
 
 
+def column_variances(x: Array, weights: Array) -> Array:
+    """`(d,)`, under weights `(rows,)`. A missing value has no gradient, and spoils none."""
+    deviations, observed = split_missing(x - group_means(x, weights[None]))
+    return ratio(matmul(weights, deviations**2), matmul(weights, observed))
+
+
 def column_ranges(weights: Array, x: Array) -> Array:
     """`(2, d)`: the least and the greatest in the rows that have weight; infinite if none has."""
     is_seen, x = (weights[:, None] > 0) & ~is_missing(x), x.astype(weights.dtype)

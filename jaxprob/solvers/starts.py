@@ -83,6 +83,7 @@ def _ranges(rows: Rows) -> Values:
         ends = column_ranges(block.weights, part)
         if rows.shards is None:
             return ends
+        ends = lax.stop_gradient(ends)
         return jnp.stack([lax.pmin(ends[0], rows.shards.axes), lax.pmax(ends[1], rows.shards.axes)])
 
     return jax.tree.map(of_part, block.values)

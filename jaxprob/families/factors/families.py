@@ -22,7 +22,7 @@ from jaxprob.families.factors.e_step import FactorStatistics
 from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.families.factors.starts import start_from_root
 from jaxprob.families.gaussian.prior import ShrinkingFamily, pooled_covariance
-from jaxprob.numerics.columns import column_means, group_means, split_missing
+from jaxprob.numerics.columns import column_variances, group_means, split_missing
 from jaxprob.numerics.linalg import leading_signs, svd
 from jaxprob.numerics.logspace import ratio
 from jaxprob.numerics.special import relative_deviance
@@ -98,7 +98,7 @@ class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
         x, weights = sample.values, ratio(sample.weights, sample.weights.sum())
         self._require_width(x.shape[1])
         mean, all_rows = group_means(x, weights), weights.sum(0)
-        pooled = column_means((x - group_means(x, all_rows[None])) ** 2, all_rows)
+        pooled = column_variances(x, all_rows)
 
         def of_group(group: tuple[Array, Array]) -> tuple[Array, Array]:
             shares = ratio(group[1], group[1].sum())
@@ -106,6 +106,7 @@ class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
             seen = (shares[:, None] * observed).sum(0, keepdims=True)
             root = deviations * jnp.sqrt(ratio(shares[:, None] * observed, seen))
             spare = pooled * (_START_SHRINKAGE * (len(weights) > 1) + (shares**2).sum())
+            root, spare = lax.stop_gradient((root, spare))
             return start_from_root(key, sample.restart, root, spare, self.rank, self._isotropic)
 
         loadings, noise = lax.map(of_group, (mean, weights))

@@ -20,7 +20,7 @@ from jaxprob.families.gaussian.missing import MissingForm
 from jaxprob.families.gaussian.quadratic import Moments, QuadraticForm
 from jaxprob.families.gaussian.structures import Structure
 from jaxprob.numerics.batching import map_components
-from jaxprob.numerics.columns import column_means, group_means, split_missing
+from jaxprob.numerics.columns import column_variances, group_means, split_missing
 from jaxprob.numerics.floors import guard_correlations, rounding_of, variance_floor
 from jaxprob.numerics.linalg import diagonal, diagonal_matrix, matmul, outer, precision_cholesky
 from jaxprob.numerics.logspace import ratio
@@ -183,7 +183,7 @@ def within_groups(x: Array, weights: Array, is_full: bool) -> Groups:
 
     scatter = map_components(scatter_of, (mean, weights), x.size)
     within = ratio((diagonal(scatter) if is_full else scatter).sum(0), observed.sum(0), 1.0)
-    total = column_means((x - column_means(x, weights.sum(0))[None]) ** 2, weights.sum(0))
+    total = column_variances(x, weights.sum(0))
     # Groups that are each constant in a column would start on the floor, and never leave it.
     pooled = jnp.where(within > jnp.finfo(x.dtype).eps ** 2 * total, within, total)
     return Groups(mean, observed, scatter, pooled)

@@ -20,7 +20,7 @@ from jaxprob.families.gaussian import covariance as covariances
 from jaxprob.families.gaussian.model import Gaussian
 from jaxprob.families.gaussian.prior import ShrinkingFamily, pooled_covariance
 from jaxprob.families.gaussian.structures import ITERATED, PLAIN, Structure
-from jaxprob.numerics.columns import column_means, group_means
+from jaxprob.numerics.columns import column_variances
 from jaxprob.numerics.floors import variance_floor
 
 # With fewer structures or more columns, each is quicker in its own programs.
@@ -100,7 +100,7 @@ def _options(code: str) -> tuple[str, bool, str | None]:
 def _weak_prior(sample: Sample) -> Array:
     """The variances of the data, for a component that takes one part in `k` of its volume."""
     x, overall = sample.values, sample.weights.sum(0)
-    variances = column_means((x - group_means(x, overall[None])) ** 2, overall)
+    variances = column_variances(x, overall)
     is_used = sample.weights.any(1)[:, None]
     return is_used * variances[None] / is_used.sum(dtype=x.dtype) ** (2 / x.shape[1])
 
