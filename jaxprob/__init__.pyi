@@ -16,6 +16,7 @@ from .density.model import KDE, leave_one_out
 from .families.discrete.bernoulli import Bernoulli, bernoulli
 from .families.discrete.categorical import Categorical, categorical
 from .families.discrete.joint_table import JointTable, joint_table
+from .families.discrete.multinomial import Multinomial, multinomial
 from .families.discrete.poisson import Poisson, poisson
 from .families.factors.families import factor_analyzer, ppca
 from .families.factors.model import FactorAnalyzer
@@ -24,7 +25,8 @@ from .families.factors.rotation import rotate
 from .families.gaussian.family import gaussian
 from .families.gaussian.model import Gaussian, multiply
 from .families.gaussian.student_t import StudentT, student_t
-from .families.regression import Regression, regression
+from .families.regression.family import regression
+from .families.regression.model import Regression
 from .families.univariate.family import univariate
 from .families.univariate.model import Univariate
 from .families.univariate.shipped import (
@@ -34,6 +36,7 @@ from .families.univariate.shipped import (
     negative_binomial,
     von_mises,
 )
+from .families.zero_inflated import ZeroInflated, zero_inflated
 from .frames.inspection import schema
 from .frames.schema import Schema
 from .inference.bootstrap import Bootstrap, bootstrap
@@ -94,6 +97,7 @@ __all__ = [
     "Match",
     "Mixture",
     "Model",
+    "Multinomial",
     "NoisyMixture",
     "Oblique",
     "Poisson",
@@ -106,6 +110,7 @@ __all__ = [
     "StudentT",
     "Summary",
     "Univariate",
+    "ZeroInflated",
     "aic",
     "amari_distance",
     "bernoulli",
@@ -149,6 +154,7 @@ __all__ = [
     "mean",
     "mixture",
     "montecarlo",
+    "multinomial",
     "multiply",
     "negative_binomial",
     "negentropy",
@@ -181,4 +187,5 @@ __all__ = [
     "unconstrain",
     "univariate",
     "von_mises",
+    "zero_inflated",
 ]

@@ -25,11 +25,12 @@ from jaxprob.density.model import KDE
 from jaxprob.families.discrete.bernoulli import Bernoulli
 from jaxprob.families.discrete.categorical import Categorical
 from jaxprob.families.discrete.joint_table import JointTable
+from jaxprob.families.discrete.multinomial import Multinomial
 from jaxprob.families.discrete.poisson import Poisson
 from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.families.gaussian.model import Gaussian
 from jaxprob.families.gaussian.student_t import StudentT
-from jaxprob.families.regression import Regression
+from jaxprob.families.regression.model import Regression
 from jaxprob.families.univariate.family import univariate
 from jaxprob.families.univariate.model import Univariate
 from jaxprob.families.univariate.record import (
@@ -38,6 +39,7 @@ from jaxprob.families.univariate.record import (
     find_univariate,
     only_one,
 )
+from jaxprob.families.zero_inflated import ZeroInflated
 from jaxprob.frames.record import describe_schema, rebuild_schema
 from jaxprob.frames.schema import Schema
 from jaxprob.markov.discrete_chain import MarkovChain
@@ -51,6 +53,7 @@ _MODELS: dict[str, Any] = {
         *(Bernoulli, Categorical, FactorAnalyzer, Gaussian, GaussianChain, ICA, JointTable),
         *(HMM, KDE, MarkovChain, Mixture, Poisson, Product, StudentT),
         *(GatedMixture, NoisyMixture, Regression, Univariate),
+        *(Multinomial, ZeroInflated),
     )
 }
 

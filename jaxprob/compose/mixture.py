@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.compose.class_priors import ClassPrior, ConstantLogits, ConstantWeights, Gate, LogOdds
 from jaxprob.compose.mixture_base import MixtureBase
 from jaxprob.core.blocks import Basis, Values
+from jaxprob.core.class_priors import ClassPrior, ConstantLogits, ConstantWeights, Gate, LogOdds
 from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import INCOMPLETE
 from jaxprob.core.fields import REQUIRED, constant, logits_of, parameter, probabilities, submodel

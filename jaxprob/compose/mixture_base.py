@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.compose.class_priors import ClassPrior
 from jaxprob.compose.mixture_e_step import MixtureEStep, MixtureStatistics
 from jaxprob.compose.noise import Box, WithUniform, require_flat_density
 from jaxprob.core.alignment import aligned
 from jaxprob.core.blocks import Sample, covariates_of
+from jaxprob.core.class_priors import ClassPrior
 from jaxprob.core.declared import Declared, merge_axes, split_axis
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.model import Model

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.compose.class_priors import ClassPrior
 from jaxprob.core.blocks import Block, Values
+from jaxprob.core.class_priors import ClassPrior
 from jaxprob.core.e_step import ClassEStep, ClassSampler, EStep, Form, Hard, Sampler
 from jaxprob.numerics.draws import pick_in_rows
 from jaxprob.numerics.logspace import first_max, normalize

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.compose.class_priors import Gate
 from jaxprob.compose.grouping import Groupable, features_of
 from jaxprob.compose.mixture import GatedMixture, Mixture, NoisyMixture
 from jaxprob.compose.mixture_base import MixtureBase
 from jaxprob.compose.noise import noise_bounds, require_flat_density
 from jaxprob.core.blocks import Sample, Values, covariates_of
+from jaxprob.core.class_priors import Gate
 from jaxprob.core.declared import split_axis
 from jaxprob.core.errors import one_of, whole_number
 from jaxprob.core.family import Family, compiled_start

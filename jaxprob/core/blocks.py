@@ -1,5 +1,6 @@
 """Rows of data with all that comes with them, as the engine hands them to a model."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 from jax import Array
@@ -50,7 +51,9 @@ def covariates_of(*wanted: Support | None) -> Support | None:
     some = [support for support in wanted if support is not None]
     if len({support.columns for support in some} - {None}) > 1:
         raise ValueError("all of a model's coefficients must be for as many covariates")
-    return max(some, key=lambda support: support.is_emitted, default=None)
+    offsets = tuple(sorted({column for support in some for column in support.offsets}))
+    widest = max(some, key=lambda support: support.is_emitted, default=None)
+    return widest and dataclasses.replace(widest, offsets=offsets)
 
 
 class Basis(NamedTuple):

@@ -9,6 +9,9 @@ from jaxprob.core.errors import one_of
 from jaxprob.core.pytree import largest_exact_integer
 from jaxprob.numerics.domains import DOMAINS
 
+NO_EXPOSURE = -1e4
+"""What an offset of -inf becomes, so that it can still be multiplied by zero."""
+
 NO_MISSING = "missing=False"
 NO_MISSING_RULE = f"with {NO_MISSING} no value may be missing; mend it, or leave that option out"
 
@@ -29,6 +32,12 @@ class Support:
     is_emitted: bool = False  # by hidden states: each position is a row of `depth` columns
     domain: str = "real"  # of measurements: a name in `DOMAINS`
     has_whole_rows: bool = False  # a row may be missing, but not a part of one
+    has_total: bool = False  # each row's is given, so a model draws only the shares of it
+    may_be_zero: bool = False  # even if the domain excludes that
+    may_be_sparse: bool = False
+    is_sparse: bool = False
+    offset: int | None = None  # of responses: the covariate that is theirs
+    offsets: tuple[int, ...] = ()  # of covariates: all such. Those may be -inf
 
     @classmethod
     def named(cls, name: str, width: int | None = None, has_whole_rows: bool = False) -> "Support":
@@ -57,15 +66,27 @@ class Support:
     def emitted(self) -> "Support":
         """That of sequences of such rows."""
         changes: dict[str, Any] = {"depth": self.width, "width": None, "complete_for": ""}
-        return dataclasses.replace(self, order=1, is_emitted=True, **changes)
+        return dataclasses.replace(self, order=1, is_emitted=True, may_be_sparse=False, **changes)
 
     def without_missing(self) -> "Support":
         """As the option `missing=False` has it."""
         return dataclasses.replace(self, complete_for=self.complete_for or NO_MISSING)
 
     @classmethod
-    def of_covariates(cls, count: int | None = None) -> "Support":
-        return cls("real", count, complete_for="a model with covariates")
+    def of_covariates(cls, count: int | None = None, offset: int | None = None) -> "Support":
+        offsets = () if offset is None else (offset,)
+        return cls("real", count, complete_for="a model with covariates", offsets=offsets)
+
+    def is_offset(self, count: int) -> np.ndarray:
+        """For each of so many covariates."""
+        return np.isin(np.arange(count), self.offsets)
+
+    def require_offsets(self, count: int) -> None:
+        if self.offsets and max(self.offsets) >= count:
+            raise ValueError(
+                f"offset={max(self.offsets)} names no column: the covariates have {count}, "
+                "numbered from 0"
+            )
 
     @classmethod
     def of_levels(cls, levels: int | tuple[int, ...]) -> "Support":

@@ -14,6 +14,7 @@ from jaxprob.core.family import Family
 from jaxprob.core.linear import LinearInCovariates
 from jaxprob.core.model import Model, map_models
 from jaxprob.core.programs import light_program
+from jaxprob.core.support import NO_EXPOSURE
 from jaxprob.core.tracing import on_host
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.data.stream import Data
@@ -33,18 +34,22 @@ _REDUNDANT = 1e-4
 def in_own_basis(owner: Family | Model, data: _Data) -> _Data:
     """`data`, whose covariates are given in their basis. It reads them three times.
 
-    A covariate that earlier ones explain becomes zero, or a fit would follow its rounding.
+    A covariate that earlier ones explain becomes zero, or a fit would follow its rounding. An
+    offset is only centred, so that its coefficient stays 1.
     """
     return with_basis(data, bases_of(owner, data)[0])
 
 
 def bases_of(owner: Family | Model, data: Data) -> tuple[Basis | None, Basis | None]:
     """That of `in_own_basis`; and the same with the redundant covariates kept."""
-    if owner._covariates() is None:
+    if (support := owner._covariates()) is None:
         return None, None
     center, unit = _center_and_unit(data.sum(_sums))
-    whole = _whitening(center, unit, data.sum(lambda rows: _products(rows, center, unit)))
-    return _completed(whole, with_basis(data, whole).sum(_powers)), whole
+    is_offset = support.is_offset(len(center))
+    products = data.sum(lambda rows: _products(rows, center, unit))
+    whole = _whitening(center, unit, products, is_offset)
+    powers = with_basis(data, whole).sum(lambda rows: _powers(rows, is_offset))
+    return _completed(whole, powers, is_offset), whole
 
 
 def magnifies_rounding(basis: Basis) -> Any:
@@ -84,6 +89,8 @@ def _total(rows: Rows, function: Any) -> Any:
         covariates = lax.stop_gradient(block.covariates)
         covariates = covariates.reshape(len(covariates), -1, covariates.shape[-1])
         is_known = ~jnp.isnan(covariates).any(2)
+        for column in {column for support in rows.supports for column in support.offsets}:
+            is_known &= covariates[..., column] != NO_EXPOSURE
         weights = (lax.stop_gradient(block.weights)[:, None] * is_known).ravel()
         return function(
             jnp.where(is_known[..., None], covariates, 0).reshape(len(weights), -1), weights
@@ -117,25 +124,27 @@ def _products(rows: Rows, center: Array, unit: Array) -> Array:
 
 
 @light_program
-def _whitening(center: Array, unit: Array, products: Array) -> Basis:
+def _whitening(center: Array, unit: Array, products: Array, is_offset: Any) -> Basis:
     """A constant or collinear column comes out near zero, which the M-step reports."""
     shift, squares = products[0, 1:] / products[0, 0], products[1:, 1:] / products[0, 0]
     covariance, center = squares - outer(shift, shift), center + shift * unit
     least = rounding_of(diagonal(squares)) + (jnp.finfo(center.dtype).eps * center / unit) ** 2
-    is_constant = diagonal(covariance) <= least
+    is_constant = (diagonal(covariance) <= least) | is_offset
     scale = jnp.sqrt(jnp.where(is_constant, 1, diagonal(covariance)))
     correlation = covariance / outer(scale, scale) * outer(~is_constant, ~is_constant)
     margin = rounding_of(jnp.ones_like(scale)) * len(scale) ** 0.5
     correlation += jnp.diag(jnp.where(is_constant, 1, margin))
     factor = factor_of(correlation)
     scale = jnp.where(is_constant, abs(center) + (center == 0), scale * unit)
+    scale = jnp.where(is_offset, 1, scale)
     inverse = square_root(correlation, factor).T * scale[None]
     return Basis(center, factor.T / scale[:, None], inverse, jnp.zeros((), center.dtype))
 
 
 @reduces_rows
-def _powers(rows: Rows) -> tuple[Array, Array, Array]:
+def _powers(rows: Rows, is_offset: Any) -> tuple[Array, Array, Array]:
     def powers(covariates: Array, weights: Array) -> tuple[Array, Array, Array]:
+        covariates *= ~is_offset[None]
         terms = jnp.minimum(((covariates**2).sum(1) / _ORDER**2) ** (_ORDER // 2), 1e30)
         copies = jnp.where(weights > 0, jnp.maximum(weights, 1), 0)
         return weights.sum(), matmul(weights, covariates**2), (copies * terms).sum()
@@ -144,8 +153,8 @@ def _powers(rows: Rows) -> tuple[Array, Array, Array]:
 
 
 @light_program
-def _completed(basis: Basis, powers: tuple[Array, Array, Array]) -> Basis:
+def _completed(basis: Basis, powers: tuple[Array, Array, Array], is_offset: Any) -> Basis:
     return basis._replace(
-        matrix=basis.matrix * (powers[1] >= _REDUNDANT * powers[0])[None],
+        matrix=basis.matrix * ((powers[1] >= _REDUNDANT * powers[0]) | is_offset)[None],
         radius=_ORDER * jnp.minimum(powers[2], 1e38) ** (1 / _ORDER),
     )

@@ -9,6 +9,7 @@ import numpy as np
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support, minus_one_is_missing
 from jaxprob.data.batches import read_batches
+from jaxprob.data.compressed import Compressed
 from jaxprob.data.layouts import layout_of
 from jaxprob.data.loading import Inputs, Owner, Validation
 from jaxprob.data.packing import Census, Packed
@@ -32,6 +33,7 @@ class Chunker:
         self.held_minus_one: dict[str, Any] = {}
         self.extremes: dict[str, np.ndarray | None] = {}  # `None` once their span has been reported
         self.census = Census()
+        self.stored: dict[str, tuple[int, int]] = {}  # the entries and the rows of sparse batches
         self.names: set[str] = set()  # of all that any batch held
         self.structure: Any = None  # of the parts, with the labels of states if any batch has them
 
@@ -40,11 +42,16 @@ class Chunker:
         """Of an average row."""
 
         def entries(name: str) -> int:
+            if name in self.stored:
+                return self._stored_mean(name)
             first, *rest = self.shapes[name]
             is_packed = self.supports[name].order and self.census.is_uneven
             return (min(first, self.census.mean) if is_packed else first) * int(np.prod(rest))
 
         return sum(map(entries, self.shapes))
+
+    def _stored_mean(self, name: str) -> int:
+        return max(self.stored[name][0] // self.stored[name][1], 1)
 
     def learn(self, batch: Inputs) -> None:
         """Rows must agree in shape and names, except that sequences may grow longer."""
@@ -60,7 +67,10 @@ class Chunker:
                 raise ValueError(
                     f"a batch of {name} has the columns {titles}, after {self.titles[name]}"
                 )
-            if self.is_learning:
+            if self.is_learning and isinstance(array, Compressed):
+                entries, rows = self.stored.get(name, (0, 0))
+                self.stored[name] = entries + array.size, rows + len(array)
+            elif self.is_learning:
                 self._watch_precision(getattr(array, "pool", array), support, name)
         if self.structure is None or batch.structure.num_leaves > self.structure.num_leaves:
             self.structure = batch.structure
@@ -115,7 +125,7 @@ class Chunker:
     def _room(self, name: str, size: int) -> Any:
         """Each chunk has new memory, since the device may still be reading the last."""
         support, shape = self.supports[name], (size, *self.shapes[name])
-        if support.order:
+        if support.order or name in self.stored:
             return []
         if support.needs_integers:
             return np.full(shape, -1, np.int32)
@@ -123,6 +133,10 @@ class Chunker:
 
     def _copy(self, name: str, piece: Any, room: Any, first: int) -> None:
         support = self.supports[name]
+        if isinstance(room, list) and not support.order:
+            room.append(piece)
+            return
+        piece = piece.dense() if isinstance(piece, Compressed) else piece
         if support.order:
             packed = Packed.of(piece)
             piece, place = packed.pool, np.empty(packed.pool.shape, _dtype(support))
@@ -140,6 +154,8 @@ class Chunker:
 
     def _sent(self, chunk: dict[str, Any], used: int, size: int) -> Inputs:
         def sent(name: str, room: Any) -> Any:
+            if isinstance(room, list) and not self.supports[name].order:
+                return Compressed.joined(room).sent(size, mean=self._stored_mean(name))
             if not self.supports[name].order:
                 room[used:] = 0 if name == "weights" else room[0]
                 return jax.device_put(room)

@@ -11,6 +11,7 @@ from jaxprob.core.model import Model
 from jaxprob.core.titles import column_names, every_column, is_null
 from jaxprob.core.tracing import is_traced
 from jaxprob.core.types import AnyArray, DataLike
+from jaxprob.data.compressed import is_sparse_matrix
 
 # The marks for no label, and what NumPy makes of them among text.
 NO_LABEL = (-1, "-1", "-1.0", "nan")
@@ -30,8 +31,11 @@ def unwrap(x: DataLike, name: str) -> AnyArray:
         raise ValueError(f"{name} is a dict, which only a product takes")
     if isinstance(x, Model):
         raise ValueError(f"{name} must be an array, not a model: see sample and transform")
-    if hasattr(x, "toarray"):
-        raise ValueError(f"{name} is sparse: pass {name}.toarray()")
+    if is_sparse_matrix(x):
+        raise ValueError(
+            f"{name} is sparse, and here it needs dense rows: pass {name}.toarray(), or of a BCOO "
+            f"{name}.todense(). Only multinomial, bernoulli and poisson take sparse rows"
+        )
     if isinstance(x, jax.Array) or (not isinstance(x, np.ndarray) and is_traced(x)):
         return _without_dates(jnp.asarray(x), name)
     if hasattr(x, "to_numpy") or hasattr(x, "column_names"):

@@ -22,19 +22,24 @@ from jaxprob.core.tracing import in_place, is_off_host, is_traced, is_tracing, p
 from jaxprob.core.types import Flag
 from jaxprob.data import validation
 from jaxprob.data.blanks import blank_rows, with_blank_rows_filled
+from jaxprob.data.compressed import Compressed, Pooled
 from jaxprob.data.containers import read_array
+from jaxprob.data.exposure import require_exposure
 from jaxprob.data.layouts import emissions, layout_of
 from jaxprob.data.packing import Census, Packed
 from jaxprob.data.padding import padded, padded_on_device
 from jaxprob.data.ragged import RaggedRows
 from jaxprob.data.reading import data_support, part_names, read_parts, stored_dtype, with_all_axes
 from jaxprob.data.rows import Rows
-from jaxprob.data.scanning import Scanned
+from jaxprob.data.scanning import Scanned, is_invalid
 from jaxprob.data.sequences import unpacked
 from jaxprob.data.shards import Shards
+from jaxprob.data.sparse_rows import SparseRows
 
 # Padding makes a copy, so JAX's arrays of more entries go without: on the host, and off it.
 _MOST_COPIED = 2**24, 2**28
+
+_HELD = Packed, Compressed
 
 Owner = Family | Model | Support
 
@@ -86,7 +91,7 @@ class Inputs(NamedTuple):
     def shaped(self, convert: Callable[[Any], Any] = np.asarray) -> "Inputs":
         """With each array converted and given all its axes. Their lengths must agree."""
         arrays = [
-            with_all_axes(array if isinstance(array, Packed) else convert(array), support, name)
+            with_all_axes(array if isinstance(array, _HELD) else convert(array), support, name)
             for array, support, name in self.each()
         ]
         for name, array in zip(self.names, arrays, strict=True):
@@ -134,7 +139,11 @@ def as_rows(chunk: Inputs, has_missing: Any, is_valid: Any = True) -> Rows:
         shards=chunk.shards,
     )
     is_packed = any(isinstance(array, Packed) for array in chunk.arrays)
-    return RaggedRows.of(rows, chunk.census) if is_packed else rows
+    if not any(isinstance(array, Pooled) for array in chunk.arrays):
+        return RaggedRows.of(rows, chunk.census) if is_packed else rows
+    if is_packed:
+        raise ValueError("sequences of very different lengths need the other parts to be dense")
+    return SparseRows.of(rows)
 
 
 class Validation:
@@ -165,6 +174,7 @@ class Validation:
             alike = [part for part in parts if type(layout_of(part.support)) is kind]
             is_valid &= kind.are_consistent(alike, self.count)
             has_missing |= kind.needs_inference(alike)
+        require_exposure(parts, self.count)
         weights = dict(zip(chunk.names, chunk.arrays, strict=True)).get("weights")
         for part in parts if self.for_start else ():
             so_far = self.tallies.get(part.name)
@@ -235,6 +245,8 @@ def _padded(inputs: Inputs, device: Any) -> Inputs:
     )
 
     def sent(array: Any, support: Support, name: str) -> Any:
+        if isinstance(array, Compressed):
+            return array.sent(capacity, device)
         if isinstance(array, Packed):
             return array.sent(capacity, stored_dtype(array.pool, support, name), device)
         fill = 0 if support.kind == "weight" else None
@@ -250,6 +262,8 @@ def _padded(inputs: Inputs, device: Any) -> Inputs:
 
 def _unpadded(inputs: Inputs, shards: Shards | None) -> Inputs:
     def stored(array: Any, support: Support, name: str) -> Any:
+        if isinstance(array, Compressed):
+            return array.sent(len(array), is_bad=functools.partial(is_invalid, support=support))
         if isinstance(array, Packed):
             pool = stored(array.pool, support, name)
             return Packed(pool, array.lengths)

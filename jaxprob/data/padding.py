@@ -7,6 +7,7 @@ from typing import Protocol, Self, TypeVar, runtime_checkable
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import DTypeLike
 
 from jaxprob.core.programs import program
 from jaxprob.core.tracing import SMALL_ENTRIES, is_tracing
@@ -36,6 +37,12 @@ def power_of_four(count: int) -> int:
     return 4 ** math.ceil(max(count - 1, 0).bit_length() / 2)
 
 
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
 def padded(
     array: np.ndarray, capacity: int, dtype: np.dtype, fill: float | None = None
 ) -> np.ndarray:
@@ -45,10 +52,7 @@ def padded(
     with np.errstate(over="ignore"):
         if len(array) == capacity:
             return np.ascontiguousarray(array, dtype)
-        size = capacity * math.prod(array.shape[1:]) * dtype.itemsize
-        memory = np.empty(size + ALIGNMENT, np.uint8)
-        memory = memory[-memory.ctypes.data % ALIGNMENT :][:size]
-        result = memory.view(dtype).reshape(capacity, *array.shape[1:])
+        result = aligned_zeros((capacity, *array.shape[1:]), dtype)
         result[: len(array)] = array
     result[len(array) :] = result[0] if fill is None else fill
     return result

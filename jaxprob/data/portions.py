@@ -20,6 +20,7 @@ from jaxprob.core.pytree import working_dtype
 from jaxprob.core.tracing import is_tracing
 from jaxprob.core.verbs import guards_lifted
 from jaxprob.data.padding import ALIGNMENT
+from jaxprob.data.ragged import RaggedRows
 from jaxprob.data.rows import Rows, reduces_rows
 from jaxprob.numerics.platform import core_count, platform_of
 
@@ -69,7 +70,7 @@ def _device_of(rows: Rows) -> Any:
 def _portions(rows: Rows) -> list[Rows]:
     """Views of equal capacity, which share the rows in use evenly. None, if they would not pay."""
     most = min(core_count(), rows.capacity * rows.width // _FEWEST_ENTRIES)
-    if most < 2 or type(rows) is not Rows or rows.count is None or is_tracing():
+    if most < 2 or isinstance(rows, RaggedRows) or rows.count is None or is_tracing():
         return []
     if rows.shards or platform_of(jax.tree.leaves(rows.arrays)) != "cpu":
         return []

@@ -95,9 +95,10 @@ def _read_each(read: Callable[..., Any], support: dict[str, Any], x: DataLike, n
     return {key: read(part, x[key], f"{name}[{key!r}]") for key, part in support.items()}
 
 
-def with_all_axes(array: AnyArray | Packed, support: Support, name: str) -> AnyArray | Packed:
+def with_all_axes(array: Any, support: Support, name: str) -> AnyArray | Packed:
     """`array` with a row for each example, once its shape is found to suit `support`."""
     array = layout_of(support).with_all_axes(array, name)
+    support.require_offsets(array.shape[-1])
     return _as_codes(array, support, name) if support.needs_integers else array
 
 

@@ -15,7 +15,7 @@ from jaxprob.core.blocks import Basis, Block, Values
 from jaxprob.core.fields import static
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import pytree, working_dtype
-from jaxprob.core.support import NO_MISSING, Support, minus_one_is_missing
+from jaxprob.core.support import NO_EXPOSURE, NO_MISSING, Support, minus_one_is_missing
 from jaxprob.core.tracing import (
     SMALL_ENTRIES,
     at_once,
@@ -41,6 +41,7 @@ from jaxprob.numerics.blocks import (
 from jaxprob.numerics.branching import nan_unless
 from jaxprob.numerics.columns import is_missing
 from jaxprob.numerics.linalg import einsum
+from jaxprob.numerics.sparse import stand_in
 
 # Fewer entries than this stay in cache from one pass to the next.
 _CACHED_ENTRIES = 2**21
@@ -112,6 +113,11 @@ class Rows:
     def lengths(self) -> list[int]:
         """For each part, its columns or its longest sequence."""
         return [leaf.shape[1] for leaf in jax.tree.leaves(self.parts)]
+
+    @property
+    def density(self) -> float:
+        """The share of the entries that are stored."""
+        return 1
 
     @property
     def is_large(self) -> bool:
@@ -240,6 +246,9 @@ class Rows:
             if support.needs_integers:
                 return jnp.where(part == part, part, -1).astype(jnp.int32)
             floats = part.astype(working_dtype())
+            floats = (
+                jnp.where(floats == -jnp.inf, NO_EXPOSURE, floats) if support.offsets else floats
+            )
             may_be_marked = layout_of(support).may_end_early or (missing and self.may_have_missing)
             if may_be_marked and minus_one_is_missing(support, part.dtype):
                 return jnp.where(floats == -1, jnp.nan, floats)
@@ -319,7 +328,7 @@ class Rows:
 
     def valid_rows(self, block: Block) -> Array:
         """Which rows of a block lie in the support."""
-        parts = map(is_invalid, jax.tree.leaves(block), self.supports)
+        parts = map(is_invalid, map(stand_in, jax.tree.leaves(block)), self.supports)
         flags = (part.reshape(len(part), -1).any(1) for part in parts)
         return ~functools.reduce(operator.or_, flags)
 
@@ -343,7 +352,7 @@ class Rows:
 
 def _has_observed(block: Block) -> Array:
     """`(rows,)`: whether any response is, or the label of any state."""
-    parts = block.values, block.states
+    parts = jax.tree.map(stand_in, (block.values, block.states))
     flags = (~is_missing(part).reshape(len(part), -1).all(1) for part in jax.tree.leaves(parts))
     return functools.reduce(operator.or_, flags)
 

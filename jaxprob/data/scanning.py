@@ -13,13 +13,16 @@ from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support, minus_one_is_missing
 from jaxprob.core.tracing import SMALL_ENTRIES, at_once, is_near_host, namespace, rearranged
 from jaxprob.core.types import AnyArray, Flag
+from jaxprob.data.compressed import Pooled
 from jaxprob.data.packing import Packed
 from jaxprob.data.shards import Shards
 from jaxprob.numerics.blocks import block_size, fold_blocks, zeros_like_result
 from jaxprob.numerics.domains import DOMAINS
 
 # What a column can be seen to hold, as bits.
-INVALID, MISSING, MINUS_ONE, ONE, ZERO, OTHER = (np.uint8(1 << bit) for bit in range(6))
+INVALID, MISSING, MINUS_ONE, ONE, ZERO, OTHER, NO_EXPOSURE_SEEN = (
+    np.uint8(1 << bit) for bit in range(7)
+)
 
 
 def largest_value() -> float:
@@ -34,16 +37,18 @@ def is_invalid(values: Any, support: Support) -> Any:
         levels = np.array(support.levels, values.dtype, ndmin=values.ndim)
         return (values < least) | (values >= levels)
     is_bad = abs(values) > largest_value()
+    if support.offsets:
+        is_offset = np.broadcast_to(support.is_offset(values.shape[-1]), values.shape)
+        is_bad &= ~(is_offset & (values == -np.inf))
     if support.complete_for:
         is_bad |= values != values
     elif support.has_whole_rows:
         is_bad |= (values != values) & (values == values).any(-1, keepdims=True)
     if support.kind == "real":
-        return (
-            is_bad
-            if support.domain == "real"
-            else is_bad | DOMAINS[support.domain].excludes(values)
-        )
+        if support.domain == "real":
+            return is_bad
+        is_outside = DOMAINS[support.domain].excludes(values)
+        return is_bad | (is_outside & (values != 0) if support.may_be_zero else is_outside)
     if support.kind == "weight":
         return is_bad | ~(values >= 0)
     is_bad |= (values < least) | (abs(values - values.round()) > 0)
@@ -57,7 +62,7 @@ class Scanned(NamedTuple):
 
     name: str
     support: Support
-    given: Any  # an array, or `Packed`
+    given: Any  # an array, `Packed` or `Pooled`
     array: Array  # the same, with all that is packed as one row
     used: int | None  # how many rows are not padding, if any are
     shards: Shards | None
@@ -69,6 +74,9 @@ class Scanned(NamedTuple):
     ) -> "Scanned":
         """A sequence of states is one column."""
         part = cls(name, support, given, given, used, shards)
+        if isinstance(given, Pooled):
+            part = part._replace(array=given.pool.counts, used=None)
+            return part._replace(flags=part.union(_flags, 1) | ZERO)
         if isinstance(given, Packed):
             part = part._replace(array=rearranged(lambda pool: pool[None], given.pool), used=None)
         columns = part.array.shape[-1] if part.array.ndim == 3 else int(support.order > 0)
@@ -101,6 +109,8 @@ def _flags(support: Support, block: AnyArray) -> AnyArray:
     is_marker = (x == -1) & minus_one_is_missing(support, block.dtype)
     bits = xp.where(x == 0, ZERO, xp.where(x == 1, ONE, OTHER))
     bits = xp.where(is_marker, MISSING | MINUS_ONE, xp.where(x != x, MISSING, bits))
+    if support.offsets:
+        bits = xp.where(x == -np.inf, NO_EXPOSURE_SEEN | OTHER, bits)
     return xp.bitwise_or.reduce(
         xp.where(is_invalid_as_stored(block, support), INVALID, bits), axis=0
     )

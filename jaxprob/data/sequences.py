@@ -12,6 +12,7 @@ from jaxprob.core.support import NO_MISSING_RULE, Support
 from jaxprob.core.titles import column_names, is_null
 from jaxprob.core.tracing import certainly, in_place, is_traced, namespace
 from jaxprob.core.types import AnyArray
+from jaxprob.data.compressed import Compressed
 from jaxprob.data.containers import as_numbers, unwrap
 from jaxprob.data.packing import Packed
 from jaxprob.data.states import code_states
@@ -63,8 +64,10 @@ def as_complete(given: Any, support: Support, name: str) -> Any:
     return Packed(array, given.lengths) if isinstance(given, Packed) else array
 
 
-def unpacked(array: AnyArray | Packed) -> AnyArray:
-    """`array`, padded with missing values if it is `Packed`."""
+def unpacked(array: AnyArray | Packed | Compressed) -> AnyArray:
+    """`array`, padded with missing values if it is `Packed`, and dense if it is sparse."""
+    if isinstance(array, Compressed):
+        return array.dense()
     if not isinstance(array, Packed):
         return array
     entries = math.prod(array.shape)

@@ -59,10 +59,8 @@ class Stream:
         checks, weighty = Validation(isinstance(owner, Family)), 0
         for chunk in self._read():
             rows = reweigh(checks.check(chunk), unlabelled_weight)
-            weighty, self.window = (
-                weighty + int(np.count_nonzero(np.asarray(rows.weights))),
-                rows.window,
-            )
+            weighty += int(np.count_nonzero(np.asarray(rows.weights)))
+            self.window, self.density = rows.window, rows.density
         self.chunker.conclude(checks)
         require_labelled_weight(weighty > 0)
         if isinstance(owner, Family):

@@ -9,6 +9,7 @@ from jaxprob.core.errors import DataWarning, warn
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import NO_MISSING, NO_MISSING_RULE, Support
 from jaxprob.core.types import AnyArray, Flag
+from jaxprob.data.compressed import Pooled
 from jaxprob.data.layouts import layout_of
 from jaxprob.data.packing import Packed
 from jaxprob.data.scanning import (
@@ -76,12 +77,14 @@ def raise_on_invalid(part: Scanned, first_row: int, titles: list[Any]) -> None:
             row, position = divmod(index, observations)
             if isinstance(part.given, Packed):
                 row, position = part.given.place(position)
+            value = float(values[index, column])
+            if isinstance(part.given, Pooled):
+                row, column = part.given.place(index)
             row += first_row + (shard.index[0].start or 0)
             where = layout_of(support).place(row, position)
             # A sequence of states has no columns.
             if name not in ("weights", "labels") and not (support.order and array.ndim == 2):
                 where += f", column {_title(column, titles)}"
-            value = float(values[index, column])
             raise ValueError(
                 f"{name} holds {value:g} in {where}: {_rule(name, support, levels, value)}"
             )
@@ -110,6 +113,7 @@ def _rule(name: str, support: Support, levels: int, value: float) -> str:
         rule = "a row must be complete or wholly missing, since the model lacks takes_missing"
     elif support.kind == "real":
         rule = f"in {working_dtype()} it must be {DOMAINS[support.domain].rule}, or NaN if missing"
+        rule = f"{rule}; it may also be 0" if support.may_be_zero else rule
     elif support.kind == "weight":
         rule = "a weight cannot be negative or NaN"
     elif support.kind == "count":

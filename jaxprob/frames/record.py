@@ -12,20 +12,22 @@ from jaxprob.core.family import Family
 from jaxprob.core.fields import held
 from jaxprob.families.discrete.bernoulli import bernoulli
 from jaxprob.families.discrete.categorical import categorical
+from jaxprob.families.discrete.multinomial import multinomial
 from jaxprob.families.discrete.poisson import poisson
 from jaxprob.families.factors.families import factor_analyzer, ppca
 from jaxprob.families.gaussian.family import gaussian
 from jaxprob.families.gaussian.student_t import student_t
-from jaxprob.families.regression import regression
+from jaxprob.families.regression.family import regression
 from jaxprob.families.univariate.family import univariate
 from jaxprob.families.univariate.record import describe_univariate, find_univariate
+from jaxprob.families.zero_inflated import zero_inflated
 from jaxprob.frames.schema import Schema
 from jaxprob.markov.discrete_family import markov_chain
 
 _FAMILIES: dict[str, Any] = {
     family.__name__: family
     for family in (
-        *(bernoulli, categorical, factor_analyzer, gaussian),
+        *(bernoulli, categorical, factor_analyzer, gaussian, multinomial, zero_inflated),
         *(markov_chain, mixture, poisson, ppca, regression, student_t),
     )
 }

@@ -179,12 +179,13 @@ def bootstrap(
     if isinstance(origin, Model):
         origin, hardness = checked_origin(origin, restarts), options.hardness(hard)
         rows, components = (
-            load_rows(origin, given, missing=missing).compact(),
+            load_rows(origin, given, missing=missing, may_pack=not parametric).compact(),
             origin._classes() or 1,
         )
     else:
         tol, hardness = options.tolerance(origin, tol), options.hardness(hard, origin)
-        rows, components = rows_for_start(origin, given, missing=missing), origin._components()
+        rows = rows_for_start(origin, given, missing=missing, may_pack=not parametric)
+        components = origin._components()
     settings = options.settings(max_steps, tol, restarts)
     units = _units(rows.require_one_device("bootstrap"))
     if parametric is None:

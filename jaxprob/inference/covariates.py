@@ -1,5 +1,6 @@
 """Covariates without responses, and the plain model that a row of them gives."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -34,7 +35,7 @@ def rows_of_covariates(model: Model, covariates: Any) -> Array | None:
     covariates = read_array(covariates, "covariates")
     is_one_row = (count > 1 and covariates.shape == (count,)) or not covariates.ndim
     table = jnp.reshape(covariates, (1, -1)) if is_one_row else covariates
-    return load_covariates(Support.of_covariates(count), table)
+    return load_covariates(replace(Support.of_covariates(count), offsets=support.offsets), table)
 
 
 @program

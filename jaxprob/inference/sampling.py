@@ -14,16 +14,20 @@ from jaxprob.core.errors import checked_key, whole_number
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
+from jaxprob.core.pytree import largest_exact_integer
 from jaxprob.core.support import Support
 from jaxprob.core.tracing import SMALL_ENTRIES, in_place, is_readable, is_tracing, rearranged
 from jaxprob.core.verbs import verb
+from jaxprob.data.containers import read_array
 from jaxprob.data.layouts import layout_of
 from jaxprob.data.padding import capacity_for, power_of_four, with_padded_rows
 from jaxprob.data.reading import data_support
 from jaxprob.data.sequences import resolve_length
 from jaxprob.inference.covariates import load_covariates
 from jaxprob.numerics.blocks import draw_plan, map_blocks
+from jaxprob.numerics.draws import shared_out
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
+from jaxprob.numerics.requirements import require
 
 
 @verb
@@ -35,6 +39,7 @@ def sample(
     length: int | None = None,
     return_states: bool = False,
     covariates: ArrayLike | None = None,
+    total: ArrayLike = 1,
 ) -> Any:
     """`n` independent rows `(n, d)`, or a dict of those for a product. Levels and counts are int32.
 
@@ -44,6 +49,8 @@ def sample(
 
     A model with covariates takes a row of them for each draw: `(n, p)`, or for an `HMM`
     `(n, length, p)`, which then gives the length.
+
+    Each row of a multinomial shares out `total`: a number, or `(n,)`, or `(n, length)`.
 
     >>> jp.sample(jax.random.key(0), jp.Bernoulli([0.0, 1.0]), 2).tolist()
     [[0, 1], [0, 1]]
@@ -74,6 +81,7 @@ def sample(
         capacity = most if most * width <= SMALL_ENTRIES else capacity_for(n, width)
         drawn = _sample(key, with_padded_rows(model), wanted, most, capacity, np.int32(n))
     drawn = jax.tree.map(partial(rearranged, lambda part: part[:n]), drawn)
+    drawn = _with_totals(key, model._support(), drawn[0], total), drawn[1]
     for support, part in zip(supports, jax.tree.leaves(drawn[0]), strict=True):
         if support.kind == "count" and is_readable(part) and (in_place(part) < 0).any():
             raise ValueError(
@@ -81,6 +89,31 @@ def sample(
                 "Gaussian whose mean and variance are the rates"
             )
     return drawn if return_states else drawn[0]
+
+
+def _with_totals(key: Array, supports: Any, values: Any, total: Any) -> Any:
+    """With counts in place of the shares that multinomials draw."""
+    parts, structure = jax.tree.flatten(values)
+    for place, support in enumerate(jax.tree.leaves(supports)):
+        if not support.has_total:
+            continue
+        totals, shape = read_array(total, "total") * 1.0, parts[place].shape[:-1]
+        if np.shape(totals) != shape[: np.ndim(totals)]:
+            raise ValueError(f"total must be a number or have shape {shape}, not {totals.shape}")
+        if is_readable(totals):
+            is_whole = (totals >= 0) & (totals % 1 == 0) & (totals <= largest_exact_integer())
+            require(
+                "total", totals, is_whole, f"a whole number from 0 to {largest_exact_integer()}"
+            )
+        parts[place] = _shared_out(key, np.uint32(place), totals, parts[place])
+    return jax.tree.unflatten(structure, parts)
+
+
+@program
+def _shared_out(key: Array, place: Any, totals: Any, shares: Array) -> Array:
+    totals = jnp.expand_dims(totals, range(totals.ndim, shares.ndim - 1))
+    key = jax.random.fold_in(key, np.uint32(2**31) + place)
+    return shared_out(key, totals, shares).astype(jnp.int32)
 
 
 @program
@@ -101,7 +134,7 @@ def _sample(
     sampler = (e_step.class_sampler if with_states else e_step.sampler)(length)
 
     def stored(support: Support, part: Array) -> Array:
-        return part if support.kind == "real" else part.astype(jnp.int32)
+        return part if support.kind == "real" or support.has_total else part.astype(jnp.int32)
 
     def draw(known: Array | None, index: Array) -> Any:
         first = jnp.zeros(plan.size if known is None else len(known), jnp.int32)

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.model import Model
+from jaxprob.core.support import Support
 from jaxprob.data.rows import Rows
 from jaxprob.numerics.columns import is_missing
+from jaxprob.numerics.draws import shared_out
 
 
 def simulator(model: Model, rows: Rows) -> Callable[[Array], Rows]:
@@ -30,9 +32,17 @@ def simulator(model: Model, rows: Rows) -> Callable[[Array], Rows]:
     def draw(key: Array) -> Rows:
         drawn = sampler(key, first, block.covariates)
         values, classes = drawn if is_labelled else (drawn, first)
-        found = block._replace(
-            values=jax.tree.map(like, values, block.values), weights=rows.weights
-        )
+        keys = iter(jax.random.split(jax.random.fold_in(key, 2**31), len(rows.supports)))
+
+        def counted(support: Support, new: Array, old: Array) -> Array:
+            if not support.has_total:
+                return new
+            shares = jnp.where(is_missing(old), 0, new[:, : old.shape[1]])
+            return shared_out(next(keys), jnp.nansum(old, -1), shares)
+
+        values = jax.tree.map(counted, model._support(), values, block.values)
+        values = jax.tree.map(like, values, block.values)
+        found = block._replace(values=values, weights=rows.weights)
         if block.states is not None:
             found = found._replace(states=like(classes[..., None], block.states))
         elif rows.labels is not None:

@@ -24,6 +24,13 @@ def poisson_offsets(key: Array, rates: Array) -> Array:
     return jnp.where(rates <= _LARGE_RATE, small - whole, large)
 
 
+def shared_out(key: Array, totals: Array, weights: Array) -> Array:
+    """Multinomial counts, as floats, in proportion to `weights` along their last axis."""
+    weights = lax.stop_gradient(weights)
+    totals = jnp.broadcast_to(totals, weights.shape[:-1]).astype(weights.dtype)
+    return jax.random.multinomial(key, totals, weights, dtype=weights.dtype)
+
+
 def von_mises_offset(key: Array, concentration: Array) -> Array:
     """One angle about 0, by rejection from a wrapped Cauchy. In half-angles nothing cancels."""
     width = 1 / (2 * concentration + jnp.hypot(2 * concentration, 1))

@@ -18,7 +18,7 @@ from jaxprob.core.verbs import verb
 from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.families.gaussian.model import Gaussian
 from jaxprob.families.gaussian.student_t import StudentT
-from jaxprob.families.regression import Regression
+from jaxprob.families.regression.model import Regression
 from jaxprob.inference.columns import marginal
 from jaxprob.inference.covariates import rows_of_covariates
 from jaxprob.inference.moments import covariance, mean

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from jaxprob.compose.mixture import GatedMixture
 from jaxprob.core.model import Model
 from jaxprob.core.titles import column_names
-from jaxprob.families.regression import Regression
+from jaxprob.families.regression.model import Regression
 from jaxprob.inference.covariates import model_at, rows_of_covariates
 from jaxprob.inference.moments import mean
 from jaxprob.plot.canvas import as_table, class_style

@@ -5,6 +5,7 @@ from jaxprob.sklearn.decomposition import FactorAnalysis, FastICA
 from jaxprob.sklearn.gaussian_mixture import GaussianMixture
 from jaxprob.sklearn.kernel_density import KernelDensity
 from jaxprob.sklearn.mixtures import BernoulliMixture, MixtureClassifier, MixtureImputer
+from jaxprob.sklearn.naive_bayes import MultinomialNB
 
 __all__ = [
     "BernoulliMixture",
@@ -15,4 +16,5 @@ __all__ = [
     "KernelDensity",
     "MixtureClassifier",
     "MixtureImputer",
+    "MultinomialNB",
 ]

@@ -47,14 +47,14 @@ def read_weights(sample_weight: ArrayLike | None, x: np.ndarray) -> np.ndarray |
     if sample_weight is None:
         return None
     if np.isscalar(sample_weight):
-        return np.full(len(x), sample_weight, x.dtype)
+        return np.full(x.shape[0], sample_weight, x.dtype)
     sample_weight = unmasked(sample_weight, "sample_weight")
     return check_array(sample_weight, ensure_2d=False, dtype=x.dtype, input_name="sample_weight")
 
 
 def total_weight(weights: np.ndarray | None, x: np.ndarray) -> float:
     """That of the rows `x`."""
-    return len(x) if weights is None else float(weights.sum(dtype=float))
+    return x.shape[0] if weights is None else float(weights.sum(dtype=float))
 
 
 def mean_score(scores: np.ndarray, sample_weight: Any) -> float:
@@ -70,9 +70,13 @@ class Estimator(BaseEstimator):
     _takes_missing: ClassVar[bool] = True
     model_: Any
 
+    @property
+    def _takes_sparse(self) -> bool:
+        return False
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = self._takes_missing
+        tags.input_tags.allow_nan, tags.input_tags.sparse = self._takes_missing, self._takes_sparse
         if tags.transformer_tags is not None:
             tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
@@ -86,6 +90,7 @@ class Estimator(BaseEstimator):
             self,
             unmasked(X, "X"),
             reset=fitting,
+            accept_sparse="csr" if self._takes_sparse else False,
             dtype=[np.float64, np.float32],
             ensure_all_finite="allow-nan" if self._takes_missing else True,
             ensure_min_samples=least_rows,

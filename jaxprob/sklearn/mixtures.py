@@ -32,6 +32,8 @@ def _components(family: Family | None, count: int) -> mixture:
 class BernoulliMixture(DensityMixture):
     """Latent classes of binary rows, with the methods of `GaussianMixture`. NaN is a missing value.
 
+    `X` may be sparse.
+
     Args:
         alpha: a pseudocount, added to the ones and to the zeros.
         binarize: values above this are ones. With `None`, `X` must be binary already.
@@ -58,9 +60,24 @@ class BernoulliMixture(DensityMixture):
     random_state: Any = None
     verbose: int = 0
 
-    def _read(self, X: Any, fitting: bool = False, least_rows: int = 1) -> np.ndarray:
-        x = super()._read(X, fitting, least_rows)
-        return x if self.binarize is None else np.where(np.isnan(x), x, x > self.binarize)
+    @property
+    def _takes_sparse(self) -> bool:
+        return True
+
+    def _read(self, X: Any, fitting: bool = False, least_rows: int = 1) -> Any:
+        x: Any = super()._read(X, fitting, least_rows)
+        if self.binarize is None:
+            return x
+        if isinstance(x, np.ndarray):
+            return np.where(np.isnan(x), x, x > self.binarize)
+        if self.binarize < 0:
+            raise ValueError(
+                "binarize is below 0, which would turn a sparse X into nearly all ones"
+            )
+        x = x.copy()
+        x.sum_duplicates()
+        x.data = np.where(np.isnan(x.data), x.data, x.data > self.binarize)
+        return x
 
     def fit(
         self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
@@ -79,7 +96,8 @@ class MixtureClassifier(ClassifierMixin, MixtureEstimator):
     A label of -1, `None` or NaN is missing, also when NumPy has turned it into text.
 
     Args:
-        family: the EM family of one component; by default `gaussian()`.
+        family: the EM family of one component; by default `gaussian()`. With `multinomial`,
+            `bernoulli` or `poisson`, `X` may be sparse.
         n_components: how many components each class has.
         unlabelled_weight: a factor on the weight of the rows without a label.
 
@@ -106,13 +124,19 @@ class MixtureClassifier(ClassifierMixin, MixtureEstimator):
     random_state: Any = None
     verbose: int = 0
 
+    @property
+    def _takes_sparse(self) -> bool:
+        return isinstance(self.family, Family) and getattr(
+            self.family._support(), "may_be_sparse", False
+        )
+
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit to the rows `X` `(n, d)` and their labels `y` `(n,)`."""
         if y is None:
             raise ValueError("MixtureClassifier requires y to be passed, but the target y is None")
         x, (known, is_known) = self._read(X, fitting=True), _known_labels(y)
         check_consistent_length(x, is_known)
-        classes, labels = np.unique(known), np.full(len(x), -1)
+        classes, labels = np.unique(known), np.full(len(is_known), -1)
         if len(classes) < 2:
             raise ValueError(f"y names {len(classes)} class, and two are needed; -1 means no label")
         labels[is_known] = np.searchsorted(classes, known)

@@ -36,6 +36,8 @@ _AGREEING = 3
 _QUICK_STEPS = 16
 # A step's work is that of each row on each entry of the model, and on so many more.
 _ENTRIES_OF_A_COMPONENT, _ENTRIES_OF_A_COLUMN = 60, 24
+# A sparse entry takes about as long as so many dense ones.
+_SPARSE_WORK = 16
 # The most work: some seconds of it. On large data, only that of a few passes over all the rows.
 _MOST_WORK, _LARGE, _MOST_PASSES = 6e10, 2**19, 4
 # Not even the fewest trials are made, if they take so many times that.
@@ -173,6 +175,7 @@ class Search(Restarts):
         if self.whole.positions >= _LARGE:
             return _MOST_PASSES * self.steps_to_a_pass
         groups = self.groups
-        entries = component_entries(model_of(best.run.iterate)) + _ENTRIES_OF_A_COMPONENT
+        entries: float = component_entries(model_of(best.run.iterate))
+        entries = min(_SPARSE_WORK * groups.data.density, 1) * entries + _ENTRIES_OF_A_COMPONENT
         work = groups.k * entries + _ENTRIES_OF_A_COLUMN * groups.rows.features.shape[-1]
         return _MOST_WORK / (groups.data.positions * work)

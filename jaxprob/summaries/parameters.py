@@ -17,11 +17,13 @@ from jaxprob.density.model import KDE
 from jaxprob.families.discrete.bernoulli import Bernoulli
 from jaxprob.families.discrete.categorical import Categorical
 from jaxprob.families.discrete.joint_table import JointTable
+from jaxprob.families.discrete.multinomial import Multinomial
 from jaxprob.families.factors.model import FactorAnalyzer
 from jaxprob.families.factors.oblique import Oblique
 from jaxprob.families.gaussian.model import Gaussian
 from jaxprob.families.gaussian.student_t import StudentT
-from jaxprob.families.regression import Regression
+from jaxprob.families.regression.model import Regression
+from jaxprob.families.zero_inflated import ZeroInflated
 from jaxprob.markov.discrete_chain import MarkovChain
 from jaxprob.markov.gaussian_chain import GaussianChain
 from jaxprob.sources.model import ICA
@@ -87,6 +89,10 @@ def _of_any(model: Model, at: _Place) -> Iterator[Array]:
             yield from _of_any(part, at._replace(part=name))
     elif isinstance(model, MixtureBase | HMM):
         yield from _of_classes(model, at)
+    elif isinstance(model, ZeroInflated):
+        columns = at.names.of_columns(at.part, model.zeros.shape[-1])
+        yield at.table("extra zeros", model.zeros, columns).within("unit")
+        yield from _of_any(model.base, at)
     elif isinstance(model, MarkovChain):
         yield from _of_chain(model, at)
     else:
@@ -194,6 +200,10 @@ def _of_numbers(model: Model, at: _Place, columns: list[Any]) -> Iterator[Array]
         yield at.table("coefficient", model._linear.table, columns, covariates)
         if model.variance is not None:
             yield at.table("variance", model.variance, columns).within("positive")
+        if model.dispersion is not None:
+            yield at.table("dispersion", model.dispersion, columns).within("positive")
+    elif isinstance(model, Multinomial):
+        yield at.table("probability", model.probs, columns).within("unit")
     elif isinstance(model, GaussianChain):
         yield from _of_gaussian_chain(model, at, columns)
     else:

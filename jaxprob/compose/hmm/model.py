@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.compose.class_priors import ClassPrior, ConstantWeights
 from jaxprob.compose.hmm.e_step import HMMEStep, HMMStatistics, emitted
 from jaxprob.compose.hmm.positions import sample_positions
 from jaxprob.compose.hmm.stationary import StationaryWeights, stationary_of
 from jaxprob.compose.mixture import Mixture
 from jaxprob.compose.mixture_base import EMPTY_WEIGHT
 from jaxprob.core.blocks import Sample
+from jaxprob.core.class_priors import ClassPrior, ConstantWeights
 from jaxprob.core.declared import Declared, merge_axes, refined, split_axis
 from jaxprob.core.e_step import COMPLETE, SOFT, Form, Hard
 from jaxprob.core.errors import one_of

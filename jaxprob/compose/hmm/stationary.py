@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.compose.class_priors import ConstantWeights
+from jaxprob.core.class_priors import ConstantWeights
 from jaxprob.core.declared import split_axis
 from jaxprob.core.result import Diagnostics
 from jaxprob.numerics import loops

@@ -7,16 +7,20 @@ from jax import Array
 from jaxprob.core.titles import column_names
 from jaxprob.core.tracing import any_of
 from jaxprob.core.types import AnyArray, DataLike, Flag
+from jaxprob.data.compressed import Compressed, is_sparse_matrix
 from jaxprob.data.containers import read_array
 from jaxprob.data.layouts.base import Layout
 from jaxprob.data.scanning import Scanned
+from jaxprob.numerics.sparse import stand_in
 
 
 class Table(Layout):
     may_end_early = False
 
-    def read(self, x: DataLike, name: str) -> AnyArray:
-        return read_array(x, name)
+    def read(self, x: DataLike, name: str) -> Any:
+        if self.support.may_be_sparse and is_sparse_matrix(x):
+            return Compressed.of(x, name)
+        return x if isinstance(x, Compressed) else read_array(x, name)
 
     def titles(self, x: DataLike) -> list[Any]:
         return column_names(x)
@@ -43,7 +47,7 @@ class Table(Layout):
         return f"row {row}"
 
     def observations(self, part: Array) -> Array:
-        return part[:, None]
+        return stand_in(part)[:, None]
 
     def entries(self, length: int | None) -> int:
         return self.support.width or 1

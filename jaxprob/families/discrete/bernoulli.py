@@ -1,6 +1,7 @@
 """Independent binary columns."""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,17 +19,20 @@ from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.families.discrete import levels
+from jaxprob.families.discrete.sparse import IMPOSSIBLE, EitherLayout, totals_and_exposure
+from jaxprob.numerics import loops
 from jaxprob.numerics.bijectors import Free
 from jaxprob.numerics.changes import add_to_positive, over_root
 from jaxprob.numerics.columns import column_means
 from jaxprob.numerics.domains import Domain, FlagLogits
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import safe_log
+from jaxprob.numerics.sparse import Sparse, as_counts, is_sparse, profile_features
 
 _BOTH_LEVELS = np.ones((1, 2, 1), bool)
 
 
-class _Probabilities(Domain):
+class Probabilities(Domain):
     """From 0 to 1, with both ends."""
 
     rule = "between 0 and 1"
@@ -67,7 +71,7 @@ class Bernoulli(Model):
     """
 
     probs: Array = probabilities(
-        _Probabilities(), "d", of_logits=lambda model: jax.nn.sigmoid(model.logits)
+        Probabilities(), "d", of_logits=lambda model: jax.nn.sigmoid(model.logits)
     )
     logits: Any = logits_of(FlagLogits(), "d", default=None, kw_only=True)
     pseudocount: Any = strength()
@@ -84,12 +88,13 @@ class Bernoulli(Model):
         return jnp.stack([1 - self.probs, self.probs], axis=1) if logs is None else jnp.exp(logs)
 
     def _support(self) -> Support:
-        return Support("level", self._declared()[0].values.shape[-1], 2)
+        return Support("level", self._declared()[0].values.shape[-1], 2, may_be_sparse=True)
 
     def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        if form.expanded and not form.missing:
-            return _LogOddsEStep(self._table, self._logs)
-        return _BinaryEStep(self._table, form, hard, self._logs)
+        direct = _BinaryEStep(self._table, form, hard, self._logs)
+        is_expanded = form.expanded and not form.missing
+        dense = _LogOddsEStep(self._table, self._logs) if is_expanded else direct
+        return EitherLayout(dense, direct.score_sparse, direct.count_sparse)
 
     def _m_step(self, statistics: Array) -> tuple["Bernoulli", Diagnostics]:
         table = levels.estimate(statistics, self.pseudocount, _BOTH_LEVELS, self._table)
@@ -117,6 +122,29 @@ class Bernoulli(Model):
 
 
 class _BinaryEStep(levels.LevelEStep):
+    def score_sparse(self, rows: Sparse) -> Array:
+        zeros, ones = self.logs[:, 0], self.logs[:, 1]
+
+        def total(of_zeros: Array, of_ones: Array, of_gaps: Array) -> Array:
+            scores = of_zeros.sum(1, keepdims=True) + rows.times(of_ones - of_zeros)
+            return scores + rows.times(of_gaps - of_zeros, True) if self.missing else scores
+
+        # The logarithm of an impossible zero would cancel, so those are counted apart.
+        is_certain = zeros <= IMPOSSIBLE
+        scores = total(jnp.where(is_certain, 0, zeros), ones, self.logs.max(1) * self.fills_missing)
+        none = jnp.zeros_like(zeros)
+        count = partial(total, is_certain.astype(zeros.dtype), none, none)
+        is_broken = loops.cond(is_certain.any(), lambda: count() > 0, lambda: scores > jnp.inf)
+        return jnp.where(is_broken, -jnp.inf, scores)
+
+    def count_sparse(self, rows: Sparse, responsibilities: Array) -> Array:
+        ones, exposure = totals_and_exposure(rows, responsibilities, self.missing)
+        counts = jnp.stack([exposure - ones, ones], 1)
+        if not self.fills_missing:
+            return counts
+        filled = responsibilities.sum(1, keepdims=True) - exposure
+        return counts + filled[:, None] * levels.indicators(self.probs.argmax(1), 2)
+
     def sampler(self, length: int | None) -> Sampler:
         def draw(key: Array, component: Array, _: Array | None) -> Array:
             return jax.random.bernoulli(key, self.probs[component, 1]).astype(jnp.int32)
@@ -173,12 +201,21 @@ class bernoulli(Family[Bernoulli]):
         object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
 
     def _support(self) -> Support:
-        return Support("level", levels=2)
+        return Support("level", levels=2, may_be_sparse=True)
 
     def _embed(self, block: Block, weights: Array) -> Array:
+        if is_sparse(block.values):
+            return profile_features(block.values, weights)
         # As far apart as the two indicators of a categorical column.
         return 2**0.5 * (block.values - column_means(block.values, weights)[None])
 
     def _start(self, key: Array, sample: Sample) -> Bernoulli:
-        table = levels.start(sample.values, sample.weights, _BOTH_LEVELS)
+        if not is_sparse(sample.values):
+            table = levels.start(sample.values, sample.weights, _BOTH_LEVELS)
+            return Bernoulli(table[:, 1], self.pseudocount)
+        ones, exposure = totals_and_exposure(as_counts(sample.values), sample.weights, True)
+        # Drawn toward a half, as dense rows are, the many rare columns would outweigh the rest.
+        rate = (ones.sum() + 1) / (exposure.sum() + 2)
+        usual = jnp.stack([1 - rate, rate])[None, :, None]
+        table = levels.smoothed(jnp.stack([exposure - ones, ones], 1), _BOTH_LEVELS, usual)
         return Bernoulli(table[:, 1], self.pseudocount)

@@ -19,6 +19,7 @@ from jaxprob.core.model import M
 from jaxprob.core.numeric_options import is_number
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support
+from jaxprob.families.discrete.sparse import IMPOSSIBLE, possible
 from jaxprob.numerics import loops
 from jaxprob.numerics.alias import alias_draw, alias_tables
 from jaxprob.numerics.branching import choose
@@ -32,8 +33,6 @@ from jaxprob.numerics.scatter import scatter_sum, weighted_sum
 # The least step below 1 in float32. It is the same in float64, so that both give one answer.
 PROBABILITY_FLOOR = 2.0**-23
 
-# Stands for log 0 in a matrix product, where 0 * -inf would be NaN.
-_IMPOSSIBLE = -1e30
 # With more levels than this, looking them up beats multiplying by indicators.
 _MOST_INDICATORS = 32
 _LEVELS_AT_ONCE = 128
@@ -101,11 +100,15 @@ def embed(block: Array, weights: Array, levels: int) -> Array:
 
 
 def start(block: Array, weights: Array, is_valid: np.ndarray) -> Array:
-    """Each group's frequencies, drawn toward those of all rows: EM never leaves a zero."""
     counts = count_levels(block, weights, is_valid.shape[1])
     uniform = jnp.asarray(is_valid / is_valid.sum(1, keepdims=True), counts.dtype)
-    overall = estimate(counts.sum(0, keepdims=True), 0.0, is_valid, uniform)
-    overall = (1 - _START_SMOOTHING) * overall + _START_SMOOTHING * uniform
+    return smoothed(counts, is_valid, uniform)
+
+
+def smoothed(counts: Array, is_valid: np.ndarray, usual: Array) -> Array:
+    """Each group's frequencies, drawn toward those of all rows: EM never leaves a zero."""
+    overall = estimate(counts.sum(0, keepdims=True), 0.0, is_valid, usual)
+    overall = (1 - _START_SMOOTHING) * overall + _START_SMOOTHING * usual
     estimated = estimate(counts, 0.0, is_valid, overall)
     return (1 - _START_SMOOTHING) * estimated + _START_SMOOTHING * overall
 
@@ -136,11 +139,9 @@ class LevelEStep(EStep):
     def __init__(self, probs: Array, form: Form, hard: Hard, logs: Array | None = None) -> None:
         """With `logs`, if those are more exact than the logarithms of `probs`."""
         (k, self.levels, d), self.probs = probs.shape, probs
-        self.logs = safe_log(probs, _IMPOSSIBLE) if logs is None else jnp.maximum(logs, _IMPOSSIBLE)
-        self.fills_missing, self.has_few = (
-            form.missing and hard.missing,
-            self.levels <= _MOST_INDICATORS,
-        )
+        self.logs = safe_log(probs, IMPOSSIBLE) if logs is None else jnp.maximum(logs, IMPOSSIBLE)
+        self.missing, self.fills_missing = form.missing, form.missing and hard.missing
+        self.has_few = self.levels <= _MOST_INDICATORS
         self.row_cost = 2 * d * (self.levels if self.has_few else k) + 2 * k
 
     def infer(self, block: Block) -> tuple[Array, Array]:
@@ -153,7 +154,7 @@ class LevelEStep(EStep):
             scores = entries.get(mode="fill", fill_value=0).sum(1).T
         if self.fills_missing:
             scores += matmul(self.logs.max(1), is_missing(x).T.astype(logs.dtype))
-        return jnp.where(scores < _IMPOSSIBLE / 2, -jnp.inf, scores), x
+        return possible(scores), x
 
     def statistics(self, hidden: Array, responsibilities: Array) -> Array:
         counts = count_levels(hidden, responsibilities, self.levels)

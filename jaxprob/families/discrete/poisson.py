@@ -14,18 +14,18 @@ from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
+from jaxprob.families.discrete.sparse import IMPOSSIBLE, EitherLayout, totals_and_exposure
 from jaxprob.numerics.changes import add_to_positive, over_root
 from jaxprob.numerics.columns import (
-    column_means,
     common_center,
-    group_means,
     split_missing,
     standardize,
 )
 from jaxprob.numerics.domains import NonNegative
 from jaxprob.numerics.draws import poisson_offsets
 from jaxprob.numerics.linalg import matmul
-from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.logspace import ratio, safe_log
+from jaxprob.numerics.sparse import Sparse, as_counts, is_sparse, profile_features
 from jaxprob.numerics.special import LOG_TWO_PI, relative_deviance, stirling_remainder
 
 # So that a count in a column that held only zeros still scores finitely.
@@ -55,12 +55,12 @@ class Poisson(Model):
     rates: Array = parameter(_Rates(), "d")
 
     def _support(self) -> Support:
-        return Support("count", self.rates.shape[-1])
+        return Support("count", self.rates.shape[-1], may_be_sparse=True)
 
     def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        if form.expanded and len(self.rates) > 1 and not (form.missing and hard.missing):
-            return _LogRatioEStep(self.rates, form, hard)
-        return _PoissonEStep(self.rates, form, hard)
+        is_expanded = form.expanded and len(self.rates) > 1 and not (form.missing and hard.missing)
+        dense = (_LogRatioEStep if is_expanded else _PoissonEStep)(self.rates, form, hard)
+        return EitherLayout(dense, dense.score_sparse, dense.count_sparse)
 
     def _m_step(self, statistics: tuple[Array, Array]) -> tuple["Poisson", Diagnostics]:
         return Poisson(jnp.maximum(ratio(*statistics, self.rates), _RATE_FLOOR)), Diagnostics()
@@ -98,7 +98,7 @@ def poisson_log_prob(x: Array, rates: Array) -> Array:
 class _PoissonEStep(EStep):
     def __init__(self, rates: Array, form: Form, hard: Hard) -> None:
         self.rates, self.modes = rates, jnp.floor(rates)
-        self.fills_missing = form.missing and hard.missing
+        self.missing, self.fills_missing = form.missing, form.missing and hard.missing
         self.row_cost = 4 * sum(rates.shape)
 
     def infer(self, block: Block) -> tuple[Array, tuple[Array, Array]]:
@@ -118,6 +118,18 @@ class _PoissonEStep(EStep):
             missing = matmul(responsibilities, 1 - hidden[1])
             return totals + missing * self.modes, exposure + missing
         return totals, exposure
+
+    def score_sparse(self, rows: Sparse) -> Array:
+        scores = rows.times(safe_log(self.rates, IMPOSSIBLE)) - rows.log_factorials[None]
+        if self.missing:
+            peaks = poisson_log_prob(self.modes, self.rates) * self.fills_missing
+            scores += rows.times(self.rates + peaks, of_gaps=True)
+        return scores - self.rates.sum(1, keepdims=True)
+
+    def count_sparse(self, rows: Sparse, responsibilities: Array) -> tuple[Array, Array]:
+        totals, exposure = totals_and_exposure(rows, responsibilities, self.missing)
+        filled = (responsibilities.sum(1, keepdims=True) - exposure) * self.fills_missing
+        return totals + filled * self.modes, exposure + filled
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
         """int32, with -1 for a count that is too large."""
@@ -163,13 +175,16 @@ class poisson(Family[Poisson]):
     """
 
     def _support(self) -> Support:
-        return Support("count")
+        return Support("count", may_be_sparse=True)
 
     def _embed(self, block: Block, weights: Array) -> Array:
+        if is_sparse(block.values):
+            return profile_features(block.values, weights)
         # The square root of a count has about the same noise at every rate.
         return standardize(jnp.sqrt(block.values + 3 / 8), weights)
 
     def _start(self, key: Array, sample: Sample) -> Poisson:
-        means = group_means(sample.values, sample.weights)
-        overall = column_means(sample.values, sample.weights.sum(0), 1.0)[None]
+        totals, exposure = totals_and_exposure(as_counts(sample.values), sample.weights, True)
+        overall = ratio(totals.sum(0), exposure.sum(0), 1.0)[None]
+        means = ratio(totals, exposure, overall)
         return Poisson(jnp.maximum(means, _START_SMOOTHING * jnp.minimum(overall, 1) + _RATE_FLOOR))

@@ -76,7 +76,9 @@ class gaussian(ShrinkingFamily[Gaussian]):
     def _start(self, key: Array, sample: Sample) -> Gaussian:
         kind, tied, structure = _options(self._code)
         mean, covariance = covariances.start(sample.values, sample.weights, kind, tied)
-        pooled = partial(pooled_covariance, sample.values, sample.weights * sample.unit, kind == "full")
+        pooled = partial(
+            pooled_covariance, sample.values, sample.weights * sample.unit, kind == "full"
+        )
         prior = self._prior_fields(pooled, len(mean))
         prior = {"prior": _weak_prior(sample)} if self.prior is True else prior
         return _in_structure(Gaussian(mean, covariance, tied, structure, **prior), sample)

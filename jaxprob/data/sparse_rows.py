@@ -1,0 +1,122 @@
+"""`Rows` with sparse parts. A pass leaves them in their pools, and a sample takes them out."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.core.blocks import Block
+from jaxprob.core.fields import static
+from jaxprob.core.pytree import pytree
+from jaxprob.data.compressed import Pooled
+from jaxprob.data.rows import Rows
+from jaxprob.numerics.blocks import DrawPlan
+from jaxprob.numerics.platform import is_on_cpu
+from jaxprob.numerics.sparse import Pairs, Pool, Sparse
+
+_Result = TypeVar("_Result")
+# Up to this width a sample is dense, and so gives the starts that dense rows would.
+_WIDEST_DENSE, _USUAL_WINDOW = 2048, 256
+# The rows of a block: on a CPU, and on an accelerator. In more, a common column's sum would drift.
+_BLOCK_ROWS = 2**14, 2**17
+
+
+@pytree
+class SparseRows(Rows):
+    """For a sparse part, `parts` holds the number `(capacity, 1)` of each row in its pool.
+
+    With a `window`, `decode` gives rows that stand alone, of up to so many entries.
+    """
+
+    pools: Any = None  # for each part; `None` for one that is dense
+    widths: tuple[int, ...] = static(default=())  # likewise, or 0
+
+    @classmethod
+    def of(cls, rows: Rows) -> "SparseRows":
+        """From rows that hold `Pooled` parts."""
+        parts, structure = jax.tree.flatten(rows.parts)
+        pooled = [part if isinstance(part, Pooled) else None for part in parts]
+        numbers = jax.device_put(np.arange(len(parts[0]), dtype=np.int32)[:, None])
+        wide = (4 * part.mean for part in pooled if part and part.shape[1] > _WIDEST_DENSE)
+        pairs = list(zip(parts, pooled, rows.supports, strict=True))
+        rows = rows.with_parts(
+            jax.tree.unflatten(structure, (numbers if b else a for a, b, _ in pairs))
+        )
+        shared: dict[str, Any] = vars(rows) | {
+            "window": 1 << (max(wide, default=_USUAL_WINDOW) - 1).bit_length(),
+            "supports": tuple(dataclasses.replace(c, is_sparse=bool(b)) for _, b, c in pairs),
+        }
+        widths = tuple(part.shape[1] if part else 0 for part in pooled)
+        return cls(**shared, pools=[part and part.pool for part in pooled], widths=widths)
+
+    @property
+    def width(self) -> int:
+        """The stored entries of an average row."""
+        pools = (pool for pool in self.pools if pool is not None)
+        return super().width + sum(pool.counts.size // len(pool.totals) for pool in pools)
+
+    @property
+    def _columns(self) -> int:
+        return self.width
+
+    @property
+    def lengths(self) -> list[int]:
+        return [wide or plain for wide, plain in zip(self.widths, super().lengths, strict=True)]
+
+    @property
+    def density(self) -> float:
+        return min(self.width / sum(self.lengths), 1)
+
+    @property
+    def contents(self) -> Any:
+        return self.arrays, self.pools
+
+    def _observations(self, place: int, kept: slice | np.ndarray) -> np.ndarray | None:
+        return None if self.widths[place] else super()._observations(place, kept)
+
+    def compact(self, traced_too: bool = False) -> Rows:
+        return self
+
+    def decode(self, stored: Block, missing: bool = True) -> Block:
+        def rows_of(decoded: Array, numbers: Array, pool: Pool | None, width: int) -> Any:
+            if pool is None:
+                return decoded
+            rows = Sparse(numbers[:, 0], pool, width)
+            return _standing_alone(rows, self.window) if self.window else rows
+
+        parts, structure = jax.tree.flatten(super().decode(stored, missing))
+        each = map(rows_of, parts, jax.tree.leaves(stored), self.pools, self.widths)
+        return jax.tree.unflatten(structure, each)
+
+    def block_size(self, most: int, parts: int = 8) -> int:
+        """A block's sums are as large as the model, so it must have more entries than that."""
+        rows = max(_BLOCK_ROWS[not is_on_cpu()], 2 * max(self.widths) // self.width)
+        return rows if self.count is None else min(rows, max(self.capacity // 2, 1))
+
+    def total(
+        self,
+        function: Callable[[Block], _Result],
+        size: int,
+        missing: bool = True,
+        parts: int = 8,
+    ) -> _Result:
+        return Rows.total(dataclasses.replace(self, window=0), function, size, missing, parts)
+
+    def map_exactly(
+        self, function: Callable[[Block, Array], Any], plan: int | DrawPlan, missing: bool = True
+    ) -> Any:
+        return Rows.map_exactly(dataclasses.replace(self, window=0), function, plan, missing)
+
+
+def _standing_alone(rows: Sparse, window: int) -> Array | Pairs:
+    if rows.width > _WIDEST_DENSE:
+        columns, counts = rows.leading(window)
+        return Pairs(jnp.stack([columns.astype(counts.dtype), counts], 2), rows.width)
+    identity = jnp.eye(rows.width, dtype=rows.pool.counts.dtype)
+    # Repeated entries may make a row longer than its width, so the first few would not do.
+    counts, gaps = (rows.times(identity, of_gaps).T for of_gaps in (False, True))
+    return jnp.where(gaps > 0, jnp.nan, counts)

@@ -1,0 +1,243 @@
+"""Blocks of counts, dense or sparse, and the two products that their families need.
+
+Sparse rows lie in a *pool* of short segments, each within one row. A block holds only the numbers
+of its rows, so any rows make one, and its products take time in proportion to their entries.
+"""
+
+import dataclasses
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxprob.numerics import loops
+from jaxprob.numerics.columns import split_missing
+from jaxprob.numerics.draws import scramble
+from jaxprob.numerics.linalg import factor_of, matmul
+from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.platform import is_on_cpu
+from jaxprob.numerics.scatter import weighted_sum
+
+# The working values of one turn of a product: on a CPU, and on an accelerator.
+_TURN_VALUES = 2**17, 2**26
+_AXES, _POWER_STEPS = 32, 4
+
+
+class Pool(NamedTuple):
+    starts: Any  # (rows + 1,): the first segment of each
+    columns: Any  # (segments, size)
+    counts: Any  # likewise. NaN or -1 is missing, and a zero fills up a row's last segment
+    totals: Any = None  # (rows,)
+    log_factorials: Any = None  # (rows,): their sum over the row's counts
+    stand_ins: Any = None  # (rows,): 0; or NaN if it is all missing, and -2 if it is invalid
+
+
+@dataclasses.dataclass(frozen=True)
+class Sparse:
+    """Those rows of a pool. It lives only inside a trace."""
+
+    numbers: Array
+    pool: Pool
+    width: int
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @property
+    def totals(self) -> Array:
+        return self.pool.totals[self.numbers]
+
+    @property
+    def log_factorials(self) -> Array:
+        return self.pool.log_factorials[self.numbers]
+
+    def _product(self, dense: Array, transposed: bool, of_gaps: bool) -> Array:
+        arrays = self.numbers, *lax.stop_gradient(self.pool[:3])
+        options = {"width": self.width, "of_gaps": of_gaps, "on_cpu": is_on_cpu()}
+        return _product_p.bind(dense.T, *arrays, transposed=transposed, **options).T
+
+    def times(self, table: Array, of_gaps: bool = False) -> Array:
+        """`table @ x.T`, `(k, rows)`; or with flags of the missing entries in place of `x`."""
+        return self._product(table, False, of_gaps)
+
+    def summed(self, weights: Array, of_gaps: bool = False) -> Array:
+        """`weights @ x`, `(k, width)`; likewise."""
+        return self._product(weights, True, of_gaps)
+
+    def leading(self, count: int) -> tuple[Array, Array]:
+        """The columns and the counts of about so many first entries of each row."""
+        first, end = self.pool.starts[self.numbers], self.pool.starts[self.numbers + 1]
+        size = self.pool.columns.shape[1]
+        segments = first[:, None] + jnp.arange(-(-count // size), dtype=jnp.int32)[None]
+        columns, counts = (array.at[segments].get(mode="clip") for array in self.pool[1:3])
+        counts = jnp.where((segments < end[:, None])[..., None], counts, 0)
+        counts = jnp.where(counts == -1, jnp.nan, counts)
+        return columns.reshape(len(self), -1), counts.reshape(len(self), -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dense:
+    """The same products, for an array `(rows, width)`."""
+
+    x: Array
+
+    @property
+    def width(self) -> int:
+        return self.x.shape[1]
+
+    def _factor(self, of_gaps: bool) -> Array:
+        filled, observed = split_missing(self.x)
+        return 1 - observed if of_gaps else filled
+
+    def times(self, table: Array, of_gaps: bool = False) -> Array:
+        return matmul(table, self._factor(of_gaps).T)
+
+    def summed(self, weights: Array, of_gaps: bool = False) -> Array:
+        return weighted_sum(weights, self._factor(of_gaps))
+
+
+@partial(jax.tree_util.register_dataclass, data_fields=["entries"], meta_fields=["width"])
+@dataclasses.dataclass(frozen=True)
+class Pairs:
+    """Sparse rows that stand alone, as those of a sample must. Long ones are cut short."""
+
+    entries: Array  # (rows, size, 2): a column and its count
+    width: int
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+
+def is_sparse(values: object) -> bool:
+    return isinstance(values, Sparse | Pairs)
+
+
+def stand_in(values: Any) -> Any:
+    """An array whose rows are blank or invalid just where those of `values` are."""
+    return values.pool.stand_ins[values.numbers, None] if isinstance(values, Sparse) else values
+
+
+def as_counts(values: Array | Pairs | Sparse) -> Any:
+    """The `Sparse` or `Dense` form of a block's values."""
+    if not isinstance(values, Pairs):
+        return values if isinstance(values, Sparse) else Dense(values)
+    columns, counts = values.entries[..., 0].astype(jnp.int32), values.entries[..., 1]
+    starts, filled = jnp.arange(len(counts) + 1, dtype=jnp.int32), split_missing(counts)[0]
+    pool = Pool(starts, columns, counts, filled.sum(1), lax.lgamma(filled + 1).sum(1))
+    return Sparse(starts[:-1], pool, values.width)
+
+
+def profile_features(values: Array | Pairs, weights: Array) -> Array:
+    """Centred features for seeding: the roots of each row's shares, along their leading axes."""
+    counts = values.entries[..., 1] if isinstance(values, Pairs) else values
+    counts = split_missing(counts)[0]
+    roots, shares = (
+        jnp.sqrt(ratio(counts, counts.sum(1, keepdims=True))),
+        ratio(weights, weights.sum()),
+    )
+
+    def centred(features: Array) -> Array:
+        return features - matmul(features, shares)[:, None]
+
+    if isinstance(values, Pairs):
+        rows = as_counts(Pairs(values.entries.at[..., 1].set(roots), values.width))
+    elif (rows := Dense(roots)).width <= _AXES:
+        return centred(roots.T).T
+
+    def projected(axes: Array) -> Array:
+        gram = matmul(axes, axes.T)
+        ridge = 64 * jnp.finfo(gram.dtype).eps * gram.trace() + jnp.finfo(gram.dtype).tiny ** 0.5
+        return centred(rows.times(matmul(factor_of(gram + ridge * jnp.eye(_AXES)), axes)))
+
+    def sharpen(_: Array, axes: Array) -> Array:
+        return rows.summed(projected(axes) * shares[None])
+
+    bits = scramble(jnp.arange(_AXES * rows.width, dtype=jnp.uint32)).reshape(_AXES, -1)
+    axes = loops.fori_loop(0, _POWER_STEPS, sharpen, 1 - 2 * (bits % 2).astype(roots.dtype))
+    return projected(axes).T
+
+
+def _product(
+    dense: Array,
+    numbers: Array,
+    starts: Array,
+    columns: Array,
+    counts: Array,
+    *,
+    width: int,
+    transposed: bool,
+    of_gaps: bool,
+    on_cpu: bool,
+) -> Array:
+    """`x @ dense`, or `x.T @ dense`, a few segments at a time."""
+    k, first = dense.shape[1], starts[numbers]
+    lengths = starts[numbers + 1] - first
+    ends = jnp.cumsum(lengths, dtype=jnp.int32)
+    shifts = first - (ends - lengths)
+    size = min(max(_TURN_VALUES[not on_cpu] // (k * columns.shape[1]), 1), len(columns))
+
+    def turn(index: Array, total: Array) -> Array:
+        places = index * size + jnp.arange(size, dtype=jnp.int32)
+        rows = jnp.searchsorted(ends, places, side="right", method="scan_unrolled")
+        rows = jnp.minimum(rows, len(numbers) - 1)
+        segments = jnp.minimum(places + shifts[rows], len(columns) - 1)
+        where, values = (a.at[segments].get(mode="promise_in_bounds") for a in (columns, counts))
+        values = ~(values >= 0) if of_gaps else jnp.where(values >= 0, values, 0)
+        values = jnp.where((places < ends[-1])[:, None], values, 0).astype(dense.dtype)[..., None]
+        if transposed:
+            terms = values * dense.at[rows].get(mode="promise_in_bounds")[:, None]
+            return total.at[where].add(terms, mode="promise_in_bounds")
+        terms = (values * dense.at[where].get(mode="promise_in_bounds")).sum(1)
+        return total.at[rows].add(terms, indices_are_sorted=True, mode="promise_in_bounds")
+
+    zeros = jnp.zeros((width if transposed else len(numbers), k), dense.dtype)
+    return lax.fori_loop(jnp.int32(0), -(-ends[-1] // size), turn, zeros)
+
+
+# Its loop has a run-time length, which JAX cannot reverse. As a primitive, it has a transpose.
+_product_p = Primitive("sparse_product")
+_product_p.def_impl(_product)
+mlir.register_lowering(_product_p, mlir.lower_fun(_product, multiple_results=False))
+
+
+@_product_p.def_abstract_eval
+def _result(dense: Any, numbers: Any, *_: Any, width: int, transposed: bool, **__: Any) -> Any:
+    return jax.core.ShapedArray(
+        (width if transposed else numbers.shape[0], dense.shape[1]), dense.dtype
+    )
+
+
+def _along(change: Array, _: Array, *rows: Array, **options: Any) -> Array:
+    return _product_p.bind(change, *rows, **options)
+
+
+def _back(pull: Any, _: Any, *rows: Array, transposed: bool, **options: Any) -> list[Any]:
+    found = _product_p.bind(ad.instantiate_zeros(pull), *rows, transposed=not transposed, **options)
+    return [found, *(None for _ in rows)]
+
+
+def _each(_: Any, arrays: Any, axes: Any, **options: Any) -> tuple[Array, int | None]:
+    """A batch of dense factors is a wider one. Batches of rows go in turn."""
+    mapped = {
+        i: jnp.moveaxis(arrays[i], axis, 0) for i, axis in enumerate(axes) if axis is not None
+    }
+    if not mapped:
+        return _product_p.bind(*arrays, **options), None
+    if set(mapped) == {0}:
+        count, rows, k = mapped[0].shape
+        wide = mapped[0].swapaxes(0, 1).reshape(rows, count * k)
+        return _product_p.bind(wide, *arrays[1:], **options).reshape(-1, count, k), 1
+
+    def of_element(element: dict[int, Array]) -> Array:
+        return _product_p.bind(*(element.get(i, a) for i, a in enumerate(arrays)), **options)
+
+    return lax.map(of_element, mapped), 0
+
+
+ad.defjvp(_product_p, _along, None, None, None, None)
+ad.primitive_transposes[_product_p] = _back
+batching.fancy_primitive_batchers[_product_p] = _each
