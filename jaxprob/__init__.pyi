@@ -1,5 +1,6 @@
 from . import markov, montecarlo, plot, sklearn, testing
 from .compose.hmm.family import hmm
+from .compose.hmm.gated import GatedHMM
 from .compose.hmm.model import HMM
 from .compose.mixture import GatedMixture, Mixture, NoisyMixture
 from .compose.mixture_family import mixture
@@ -51,9 +52,11 @@ from .inference.sampling import sample
 from .inference.scoring import log_prob, posterior, predict
 from .inference.selection import Selection, select
 from .inference.standard_errors import standard_errors
+from .markov.autoregression import Autoregression, autoregression
 from .markov.discrete_chain import MarkovChain
 from .markov.discrete_family import markov_chain
 from .markov.gaussian_chain import GaussianChain, gaussian_chain
+from .markov.state_space import StateSpace, state_space
 from .solvers.fitting import e_step, em, fit, fit_stream, init, m_step
 from .solvers.gradient import fit_gradient, unconstrain
 from .solvers.kmeans import KMeans, kmeans
@@ -76,6 +79,7 @@ __all__ = [
     "HMM",
     "ICA",
     "KDE",
+    "Autoregression",
     "Batch",
     "Bernoulli",
     "Bootstrap",
@@ -87,6 +91,7 @@ __all__ = [
     "FactorAnalyzer",
     "Family",
     "Fit",
+    "GatedHMM",
     "GatedMixture",
     "Gaussian",
     "GaussianChain",
@@ -105,6 +110,7 @@ __all__ = [
     "Regression",
     "Schema",
     "Selection",
+    "StateSpace",
     "Statistics",
     "Status",
     "StudentT",
@@ -113,6 +119,7 @@ __all__ = [
     "ZeroInflated",
     "aic",
     "amari_distance",
+    "autoregression",
     "bernoulli",
     "beta",
     "bic",
@@ -179,6 +186,7 @@ __all__ = [
     "sklearn",
     "source_stability",
     "standard_errors",
+    "state_space",
     "static",
     "student_t",
     "summary",

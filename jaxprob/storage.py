@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxprob.compose.hmm.gated import GatedHMM
 from jaxprob.compose.hmm.model import HMM
 from jaxprob.compose.mixture import GatedMixture, Mixture, NoisyMixture
 from jaxprob.compose.product import Product
@@ -42,8 +43,10 @@ from jaxprob.families.univariate.record import (
 from jaxprob.families.zero_inflated import ZeroInflated
 from jaxprob.frames.record import describe_schema, rebuild_schema
 from jaxprob.frames.schema import Schema
+from jaxprob.markov.autoregression import Autoregression
 from jaxprob.markov.discrete_chain import MarkovChain
 from jaxprob.markov.gaussian_chain import GaussianChain
+from jaxprob.markov.state_space import StateSpace
 from jaxprob.sources.model import ICA
 
 _FORMAT, _VERSION = "jaxprob model", 1
@@ -53,7 +56,7 @@ _MODELS: dict[str, Any] = {
         *(Bernoulli, Categorical, FactorAnalyzer, Gaussian, GaussianChain, ICA, JointTable),
         *(HMM, KDE, MarkovChain, Mixture, Poisson, Product, StudentT),
         *(GatedMixture, NoisyMixture, Regression, Univariate),
-        *(Multinomial, ZeroInflated),
+        *(Autoregression, GatedHMM, Multinomial, StateSpace, ZeroInflated),
     )
 }
 

@@ -151,7 +151,6 @@ def test_a_pseudocount_reads_and_is_saved_as_one_number(tmp_path):
         ("tied", lambda value: jp.gaussian(tied=value)),
         ("levels", lambda value: jp.categorical([2, value])),
         ("rank", lambda value: jp.ppca(value)),
-        ("bandwidth", lambda value: jp.kde(value)),
         ("components", lambda value: jp.ica(value)),
         *(
             (name, lambda value, name=name: jp.fit(KEY, jp.poisson(), [1], **{name: value}))

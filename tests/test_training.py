@@ -45,11 +45,15 @@ FITS = {
 @grouped(FITS, ("twins",))
 @pytest.mark.filterwarnings("ignore::jaxprob.DegenerateFitWarning")
 def test_the_gradient_is_that_of_finite_differences(name):
-    def score(x):
-        return jp.log_prob(FITS[name](x).model, PROBE).sum()
+    def score(x, is_reference=False):
+        model = FITS[name](x).model
+        if is_reference and name == "noise":
+            # Its derivative is small, so the differences need the optimum to more digits.
+            model = jp.em(model, x, tol=0).model
+        return jp.log_prob(model, PROBE).sum()
 
     with jax.enable_x64(True):
-        differences = (score(X + 1e-4 * WAY) - score(X - 1e-4 * WAY)) / 2e-4
+        differences = (score(X + 1e-4 * WAY, True) - score(X - 1e-4 * WAY, True)) / 2e-4
         np.testing.assert_allclose((jax.grad(score)(X) * WAY).sum(), differences, rtol=2e-3)
 
 

@@ -140,6 +140,28 @@ class _GateStatistics(NamedTuple):
     gram: Array  # (m, 1 + p, 1 + p)
 
 
+def gate_statistics(prior: Array, counts: Array, covariates: Array) -> _GateStatistics:
+    """From the `prior` `(m, k, rows)`, and the weight that each class took from each row."""
+    (count, k, _), columns, weights = (
+        prior.shape,
+        predictors(covariates),
+        counts.sum(1, keepdims=True),
+    )
+    prior, size = prior[:, 1:], len(columns)
+    gradient = einsum("mkr,ir->mki", counts[:, 1:] - weights * prior, columns)
+    # One product gives the Gram matrix weighted for each pair of classes, and plain.
+    one, other = np.triu_indices(k - 1)
+    pairs = prior[:, one] * ((one == other)[None, :, None] - prior[:, other])
+    pairs = jnp.pad(pairs, ((0, 0), (0, 1), (0, 0)), constant_values=1)
+    products = (columns[:, None] * columns[None]).reshape(size**2, -1)
+    grams = einsum("mar,fr->maf", pairs * weights, products).reshape(count, -1, size, size)
+    place = np.zeros((k - 1, k - 1), int)
+    place[one, other] = place[other, one] = range(len(one))
+    free = (k - 1) * size
+    curvature = grams[:, place].swapaxes(2, 3).reshape(count, free, free)
+    return _GateStatistics(gradient.reshape(count, free), curvature, grams[:, -1])
+
+
 @dataclasses.dataclass(frozen=True)
 class Gate(ClassPrior):
     """A multinomial logistic regression against class 0, fitted by steps of Newton's method."""
@@ -182,20 +204,7 @@ class Gate(ClassPrior):
         return odds - total[:, None], (weights, covariates)
 
     def statistics(self, work: Any, posterior: Array, weights: Array) -> _GateStatistics:
-        prior, columns, weights = work[0][:, 1:], predictors(work[1]), weights[:, None]
-        (count, k), size = self.shape, len(columns)
-        gradient = einsum("mkr,ir->mki", weights * (posterior[:, 1:] - prior), columns)
-        # One product gives the Gram matrix weighted for each pair of classes, and plain.
-        one, other = np.triu_indices(k - 1)
-        pairs = prior[:, one] * ((one == other)[None, :, None] - prior[:, other])
-        pairs = jnp.pad(pairs, ((0, 0), (0, 1), (0, 0)), constant_values=1)
-        products = (columns[:, None] * columns[None]).reshape(size**2, -1)
-        grams = einsum("mar,fr->maf", pairs * weights, products).reshape(count, -1, size, size)
-        place = np.zeros((k - 1, k - 1), int)
-        place[one, other] = place[other, one] = range(len(one))
-        free = (k - 1) * size
-        curvature = grams[:, place].swapaxes(2, 3).reshape(count, free, free)
-        return _GateStatistics(gradient.reshape(count, free), curvature, grams[:, -1])
+        return gate_statistics(work[0], posterior * weights[:, None], work[1])
 
     def m_step(self, counts: Array, statistics: _GateStatistics) -> tuple["Gate", Diagnostics]:
         if self.shape[1] == 1:

@@ -32,6 +32,8 @@ class Support:
     is_emitted: bool = False  # by hidden states: each position is a row of `depth` columns
     domain: str = "real"  # of measurements: a name in `DOMAINS`
     has_whole_rows: bool = False  # a row may be missing, but not a part of one
+    lags: int | None = None  # a position is scored only after so many complete ones
+    is_series: bool = False  # often one sequence of several columns, as a tall table would be
     has_total: bool = False  # each row's is given, so a model draws only the shares of it
     may_be_zero: bool = False  # even if the domain excludes that
     may_be_sparse: bool = False
@@ -65,7 +67,7 @@ class Support:
 
     def emitted(self) -> "Support":
         """That of sequences of such rows."""
-        changes: dict[str, Any] = {"depth": self.width, "width": None, "complete_for": ""}
+        changes: dict[str, Any] = {"depth": self.columns, "width": None, "complete_for": ""}
         return dataclasses.replace(self, order=1, is_emitted=True, may_be_sparse=False, **changes)
 
     def without_missing(self) -> "Support":

@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
+from jaxprob.core.errors import require_static
 from jaxprob.core.printing import showing_compilations
 from jaxprob.core.program_keys import settings_read_once
 from jaxprob.core.titles import frame_titles, require_titles, titles_of
@@ -27,6 +28,7 @@ def verb(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
 
     @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        require_static("progress", kwargs.get("progress"))
         if takes_data:
             _require_fitted_columns(dict(zip(names, args, strict=False)) | kwargs)
         with (

@@ -32,6 +32,11 @@ def capacity_for(count: int, width: int) -> int:
     return min(-(-count // step) * step, max(2**31 - 1, count))
 
 
+def power_of_two(count: int) -> int:
+    """The least that is at least `count`."""
+    return 1 << (count - 1).bit_length()
+
+
 def power_of_four(count: int) -> int:
     """The least that is at least `count`."""
     return 4 ** math.ceil(max(count - 1, 0).bit_length() / 2)

@@ -13,6 +13,7 @@ from jaxprob.core.blocks import Block
 from jaxprob.core.fields import static
 from jaxprob.core.pytree import pytree
 from jaxprob.data.compressed import Pooled
+from jaxprob.data.padding import power_of_two
 from jaxprob.data.rows import Rows
 from jaxprob.numerics.blocks import DrawPlan
 from jaxprob.numerics.platform import is_on_cpu
@@ -47,7 +48,7 @@ class SparseRows(Rows):
             jax.tree.unflatten(structure, (numbers if b else a for a, b, _ in pairs))
         )
         shared: dict[str, Any] = vars(rows) | {
-            "window": 1 << (max(wide, default=_USUAL_WINDOW) - 1).bit_length(),
+            "window": power_of_two(max(wide, default=_USUAL_WINDOW)),
             "supports": tuple(dataclasses.replace(c, is_sparse=bool(b)) for _, b, c in pairs),
         }
         widths = tuple(part.shape[1] if part else 0 for part in pooled)

@@ -17,6 +17,7 @@ from jaxprob.compose.padded_mixture import Padded, padded_mixture
 from jaxprob.core.blocks import Block
 from jaxprob.core.errors import checked_key, one_of, whole_number
 from jaxprob.core.family import Family
+from jaxprob.core.numeric_options import map_families
 from jaxprob.core.parameters import checked_family
 from jaxprob.core.printing import progress_bar
 from jaxprob.core.pytree import working_dtype
@@ -173,7 +174,7 @@ def select(
     """
     one_of("criterion", criterion, ("bic", "aic", "icl", "held_out"))
     folds, named = whole_number("folds", folds, 2), _named(families)
-    key, every = checked_key(key), [checked_family(family) for _, family in named]
+    key, every = checked_key(key), _on_same_positions([checked_family(each) for _, each in named])
     # Every family must take the options and the data before any is fitted.
     (hardness,) = {options.hardness(hard, family) for family in every}
     tolerances = [options.tolerance(family, tol) for family in every]
@@ -198,7 +199,7 @@ def select(
     provenance = Provenance.of(None, given, unlabelled_weight)
 
     def entry(place: int, is_brief: bool) -> _Entry:
-        (name, family), rows = named[place], data[_kind_of_data(every[place])]
+        name, family, rows = named[place][0], every[place], data[_kind_of_data(every[place])]
         bar.set_postfix_str(name)
         its_settings = dataclasses.replace(settings[place], is_brief=np.bool_(is_brief))
         shared = _sharing_programs(family, every, rows) if rows.is_small else family
@@ -218,6 +219,32 @@ def select(
     table = _with_spurious_marked(table)
     report(fits[0], settings[-1], data[_kind_of_data(ranked[0])])
     return Selection(criterion, table, ranked, fits)
+
+
+@runtime_checkable
+class HasLags(Protocol):
+    """A family whose likelihood is conditional on the first positions of each sequence."""
+
+    def _conditioned_on(self, lags: int) -> Family:
+        """On so many, which are at least its own."""
+
+
+def _on_same_positions(families: list[Family]) -> list[Family]:
+    """Likelihoods compare only if they are of the same observations."""
+    each = [[part.lags for part in jax.tree.leaves(family._support())] for family in families]
+    most = max((lags or 0 for parts in each for lags in parts), default=0)
+    if not most:
+        return families
+    if len({tuple(lags is None for lags in parts) for parts in each}) > 1:
+        raise ValueError(
+            "an autoregression leaves the first positions out of its likelihood, so it compares "
+            "only with others: for emissions or series without memory, use autoregression(0)"
+        )
+
+    def conditioned(part: Family) -> Family:
+        return part._conditioned_on(most) if isinstance(part, HasLags) else part
+
+    return [map_families(conditioned, family) for family in families]
 
 
 def _kind_of_data(family: Family) -> Hashable:

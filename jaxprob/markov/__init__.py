@@ -5,11 +5,16 @@ from jaxprob.markov.evidence import most_likely_path, sample_given
 from jaxprob.markov.hidden import filter, forecast, sample_paths
 from jaxprob.markov.horizon import GaussianMarginals, distribution_at, marginals
 from jaxprob.markov.passage import Absorption, absorption, hitting, hitting_time_distribution
-from jaxprob.markov.structure import Classes, classes, first_order, stationary
+from jaxprob.markov.plain import ForwardBackward, forward_backward, viterbi
+from jaxprob.markov.pseudo_residuals import residuals
+from jaxprob.markov.series import Forecast, smooth
+from jaxprob.markov.structure import Classes, classes, first_order, stationary, transitions
 
 __all__ = [
     "Absorption",
     "Classes",
+    "Forecast",
+    "ForwardBackward",
     "GaussianMarginals",
     "absorption",
     "classes",
@@ -18,12 +23,17 @@ __all__ = [
     "filter",
     "first_order",
     "forecast",
+    "forward_backward",
     "hitting",
     "hitting_time_distribution",
     "marginals",
     "most_likely_path",
+    "residuals",
     "sample_given",
     "sample_paths",
+    "smooth",
     "standard_errors",
     "stationary",
+    "transitions",
+    "viterbi",
 ]

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
+from jaxprob.compose.hmm.gated import GatedHMM
 from jaxprob.compose.hmm.model import HMM
 from jaxprob.core.blocks import Block
 from jaxprob.core.errors import whole_number
@@ -28,6 +29,11 @@ def any_chain(chain: Any) -> MarkovChain | GaussianChain:
     chain = checked_model(chain)
     if isinstance(chain, HMM):
         return MarkovChain(chain.initial, chain.transition, pseudocount=chain.pseudocount)
+    if isinstance(chain, GatedHMM):
+        raise ValueError(
+            "the transitions of a GatedHMM depend on covariates: use markov.transitions or "
+            "markov.stationary with covariates="
+        )
     if not isinstance(chain, MarkovChain | GaussianChain):
         hint = "; for a mixture, map over its components" if chain._classes() else ""
         raise TypeError(f"expected a chain, not a {type(chain).__name__}{hint}")

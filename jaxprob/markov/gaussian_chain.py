@@ -18,27 +18,26 @@ from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.families.gaussian import covariance as covariances
 from jaxprob.families.gaussian.covariance import Ellipsoids
-from jaxprob.families.gaussian.domains import normal_domains
 from jaxprob.families.gaussian.quadratic import Moments
 from jaxprob.markov.gaussian_e_step import GaussianChainEStep, centers, sufficient_statistics
 from jaxprob.markov.kalman import Dynamics, Step
+from jaxprob.markov.least_squares import (
+    refitted,
+    regress,
+    standardized_normal,
+    with_imaginary_start,
+)
 from jaxprob.numerics.bijectors import Free, move_covariances, move_vectors
 from jaxprob.numerics.columns import standardize
-from jaxprob.numerics.floors import rounding_of
 from jaxprob.numerics.linalg import (
     cholesky,
-    diagonal,
     diagonal_matrix,
     factor_of,
     matmul,
-    outer,
-    precision_cholesky,
 )
 from jaxprob.numerics.logspace import ratio
 
 _START_SHRINKAGE = 0.02
-# So many sequences for each column, and as many more, estimate the first state by themselves.
-_ENOUGH_SEQUENCES = 5
 
 
 @pytree
@@ -88,7 +87,7 @@ class GaussianChain(Model):
     def _m_step(self, statistics: tuple[Moments, Moments]) -> tuple["GaussianChain", Diagnostics]:
         first, pairs = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), statistics)
         if self.initial_rule is None and self.offset.ndim == self.initial_mean.ndim:
-            first = _with_imaginary_start(first, pairs)
+            first = with_imaginary_start(first, pairs)
         initial, diagnostics = Ellipsoids(self.initial_mean, self.initial_covariance).m_step(
             first, False
         )
@@ -98,27 +97,23 @@ class GaussianChain(Model):
             steps.offset.reshape(-1, d),
             steps.noise.reshape(-1, d, d),
         )
-        flat, step_diagnostics = _regress(
-            flat, jax.vmap(centers)(self._dynamics).reshape(-1, d), pairs
-        )
+        center = jax.vmap(centers)(self._dynamics).reshape(-1, d)
+        level = center + ratio(pairs.first[:, :d], pairs.share)
+        found = regress(pairs, center, flat.noise, level)
+        offset = flat.offset + found.shift - matmul(found.slope, found.center[..., None])[..., 0]
+        flat = Step(flat.matrix + found.slope, offset, found.noise)
         steps = jax.tree.map(lambda new, old: new.reshape(old.shape), flat, steps)
         following = dataclasses.replace(
             GaussianChain(*initial, *steps), initial_rule=self.initial_rule
         )
-        return following, diagnostics + step_diagnostics
+        return following, diagnostics + found.diagnostics
 
     def _recentred(
         self, statistics: tuple[Moments, Moments], previous: "GaussianChain"
     ) -> tuple[Moments, Moments]:
-        """The M-step leaves each residual centred, and apart from the state before it."""
-        first, pairs, d = statistics[0], statistics[1], self.initial_mean.shape[1]
+        first, pairs = statistics
         shift = jax.vmap(centers)(self._dynamics) - jax.vmap(centers)(previous._dynamics)
-        states = Moments(*pairs[:2], pairs.first[..., :d], pairs.second[..., :d, :d]).about(shift)
-        noise = pairs.share[..., None] * self.noise.reshape(states.second.shape)
-        pairs = pairs._replace(
-            first=jnp.concatenate([states.first, 0 * states.first], axis=-1),
-            second=jnp.block([[states.second, 0 * noise], [0 * noise, noise]]),
-        )
+        pairs = refitted(pairs, shift, self.noise.reshape(*shift.shape, -1))
         return first.about((self.initial_mean - previous.initial_mean)[:, None]), pairs
 
     @property
@@ -134,14 +129,14 @@ class GaussianChain(Model):
 
     def _standardized(self, change: "GaussianChain") -> "GaussianChain":
         mean, covariance = self._first_state
-        first = _standardized_normal(
+        first = standardized_normal(
             self.initial_covariance, change.initial_mean, change.initial_covariance
         )
         shift = change.offset + matmul(change.transition, mean[..., None])[..., 0]
         turn = matmul(
             matmul(factor_of(self.noise), change.transition), cholesky(covariance + self.noise)
         )
-        later = _standardized_normal(self.noise, shift, change.noise)
+        later = standardized_normal(self.noise, shift, change.noise)
         return GaussianChain(*first, turn, *later, self.initial_rule)
 
     def _constrain(self, free: Free) -> "GaussianChain":
@@ -168,38 +163,13 @@ class GaussianChain(Model):
         raise ValueError("for a GaussianChain, use markov.marginals, with evidence, or impute")
 
 
-def _with_imaginary_start(first: Moments, pairs: Moments) -> Moments:
-    """Add a first state that is spread as all the states are. It fades as sequences grow many."""
-    d = first.first.shape[1]
-    enough = _ENOUGH_SEQUENCES * (d + 1)
-    factor = ratio(jnp.clip((enough - first.share) / (enough - 1), 0, 1), pairs.share)
-    return Moments(
-        first.share + factor * pairs.share,
-        first.weight + factor * pairs.weight,
-        first.first + factor * pairs.first[:, :d],
-        first.second + factor[..., None] * pairs.second[:, :d, :d],
-    )
-
-
-def _regress(steps: Step, center: Array, pairs: Moments) -> tuple[Step, Diagnostics]:
-    """Correct a stack of steps by the regression of their residuals on the previous states."""
-    d, share = center.shape[1], pairs.share
-    inputs = Moments(share, share, pairs.first[:, :d], pairs.second[:, :d, :d])
-    previous = Ellipsoids(center, steps.noise).m_step(inputs, False)[0]
-    means = ratio(pairs.first, share)
-    scatter = pairs.second - outer(pairs.first, means)
-    factor = precision_cholesky(previous.covariance)
-    explained = matmul(factor, scatter[:, :d, d:])
-    slope = ratio(matmul(explained.mT, factor), share[..., None])
-    left = scatter[:, d:, d:] - ratio(matmul(explained.mT, explained), share[..., None])
-    # After a long move, what is left may be only rounding.
-    rounding = rounding_of(diagonal(pairs.second)[:, d:])
-    left += diagonal_matrix(jnp.maximum(rounding - diagonal(left), 0))
-    noise, diagnostics = Ellipsoids(previous.mean, steps.noise).m_step(
-        Moments(share, share, 0 * center, left), False
-    )
-    offset = steps.offset + means[:, d:] - matmul(slope, previous.mean[..., None])[..., 0]
-    return Step(steps.matrix + slope, offset, noise.covariance), diagnostics
+def sequence_features(x: Array, weights: Array) -> Array:
+    """For seeding: the level, the spread and the memory of each column of each sequence."""
+    level = jnp.nanmean(x, 1)
+    deviations = x - level[:, None]
+    variance = jnp.nanmean(deviations**2, 1)
+    memory = ratio(jnp.nanmean(deviations[:, 1:] * deviations[:, :-1], 1), variance, jnp.nan)
+    return standardize(jnp.concatenate([level, jnp.sqrt(variance), memory], 1), weights)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -234,11 +204,7 @@ class gaussian_chain(Family[GaussianChain]):
         x = block.values
         if not self.homogeneous:
             return standardize(x.reshape(len(x), -1), weights)
-        level = jnp.nanmean(x, 1)
-        deviations = x - level[:, None]
-        variance = jnp.nanmean(deviations**2, 1)
-        memory = ratio(jnp.nanmean(deviations[:, 1:] * deviations[:, :-1], 1), variance, jnp.nan)
-        return standardize(jnp.concatenate([level, jnp.sqrt(variance), memory], 1), weights)
+        return sequence_features(x, weights)
 
     def _start(self, key: Array, sample: Sample) -> GaussianChain:
         sample = jax.lax.stop_gradient(sample)
@@ -277,8 +243,3 @@ class gaussian_chain(Family[GaussianChain]):
             memoryless._dynamics, filled, sample.weights
         )
         return memoryless._m_step((shrunk(first), shrunk(pairs)))[0]
-
-
-def _standardized_normal(covariance: Array, shift: Array, stretch: Array) -> tuple[Array, Array]:
-    location, (spread, _) = normal_domains(shift, covariance, tied=False)
-    return location.standardize(shift, shift), spread.standardize(covariance, stretch)

@@ -135,7 +135,7 @@ class GaussianChainEStep(EStep):
 
         def score(chain: Dynamics) -> Array:
             if self.form.missing and not self.hard.missing:
-                return jax.vmap(lambda row: kalman.filter_forward(chain, row)[1])(x)
+                return jax.vmap(lambda row: kalman.filtered(chain, None, row)[1].log_density)(x)
             return _score(chain, _completed(chain, x)[0] if self.form.missing else x)
 
         return jax.vmap(score)(self.chains), x

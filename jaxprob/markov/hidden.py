@@ -10,7 +10,8 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxprob.compose.hmm.e_step import HMMEStep
-from jaxprob.compose.hmm.model import HMM
+from jaxprob.compose.hmm.gated import GatedHMM
+from jaxprob.compose.hmm.model import HMMBase
 from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import INCOMPLETE
 from jaxprob.core.errors import checked_key, whole_number
@@ -23,7 +24,7 @@ from jaxprob.data import sequences
 from jaxprob.data.layouts import layout_of
 from jaxprob.data.loading import load_rows
 from jaxprob.data.packing import Packed
-from jaxprob.data.reading import data_support
+from jaxprob.data.reading import data_support, read_unaligned
 from jaxprob.data.rows import Rows, maps_rows
 from jaxprob.families.discrete.levels import as_codes
 from jaxprob.inference.positions import (
@@ -36,23 +37,34 @@ from jaxprob.inference.positions import (
 from jaxprob.inference.scoring import warn_if_impossible
 from jaxprob.markov import recursions
 from jaxprob.markov.arguments import discrete_chain
+from jaxprob.markov.autoregression import Autoregression
 from jaxprob.markov.discrete_chain import MarkovChain
+from jaxprob.markov.series import along_sequences, filtered_states, predictions
+from jaxprob.markov.state_space import StateSpace
 from jaxprob.numerics.branching import nan_unless
 
 
 @verb
 def filter(
-    model: HMM, x: DataLike, *, covariates: ArrayLike | None = None, missing: bool = True
+    model: HMMBase | StateSpace,
+    x: DataLike,
+    *,
+    covariates: ArrayLike | None = None,
+    missing: bool = True,
 ) -> Any:
     """The probabilities of the states at each position, given `x` up to there.
 
-    The shapes are those of `posterior`, which also looks at later positions.
+    The shapes are those of `posterior`, which also looks at later positions. A `StateSpace` gives
+    `GaussianMarginals`, shaped as those of `markov.smooth`.
 
     >>> model = jp.HMM([0.5, 0.5], [[0.5, 0.5], [0.0, 1.0]], jp.Bernoulli([[0.25], [0.75]]))
     >>> np.round(jp.markov.filter(model, [0, -1]).tolist(), 3).tolist()
     [[0.75, 0.25], [0.375, 0.625]]
     """
     given = Block(x, covariates)
+    if isinstance(model, StateSpace):
+        data_support(model, given)
+        return along_sequences(checked_model(model), x, filtered_states, missing)
     model = _checked_hmm(model, "filter")
     return warn_if_impossible(*for_each_class(model, given, HMMEStep.filtered, missing))
 
@@ -60,7 +72,7 @@ def filter(
 @verb
 def sample_paths(
     key: Array,
-    model: HMM,
+    model: HMMBase,
     x: DataLike,
     *,
     covariates: ArrayLike | None = None,
@@ -81,17 +93,20 @@ def sample_paths(
 
 @verb
 def forecast(
-    model: HMM | MarkovChain,
+    model: HMMBase | MarkovChain | StateSpace | Autoregression,
     x: DataLike,
     steps: int,
     *,
     covariates: ArrayLike | None = None,
     missing: bool = True,
-) -> Array:
+) -> Any:
     """`(n, steps, states)`: the probabilities of the states at the `steps` positions after `x`.
 
     A 1-D array is one sequence, and gives `(steps, states)`. Missing values at the end of a
     sequence count as time that has passed, so pass sequences of different lengths as a list.
+
+    A `GatedHMM` needs `covariates` for the positions of `x` and for the `steps` after them. A
+    `StateSpace` or an `Autoregression` gives a `Forecast`, or for a list of sequences a list.
 
     >>> rain = jp.MarkovChain([0.5, 0.5], [[0.75, 0.25], [0.5, 0.5]])
     >>> jp.markov.forecast(rain, [1, 1, 0], 2).tolist()
@@ -100,9 +115,13 @@ def forecast(
     given = Block(x, covariates)
     steps = whole_number("steps", steps, 1)
     extended = partial(_extended, steps)
-    if isinstance(model, HMM):
+    if isinstance(model, StateSpace | Autoregression):
+        data_support(model, given)
+        ahead = slice(-steps, None)
+        return along_sequences(checked_model(model), x, predictions, missing, extended, ahead)
+    if isinstance(model, HMMBase):
         model = checked_model(model)
-        parts = jax.tree.map(extended, read_emitted(model, given, missing))
+        parts = _with_future(model, given, steps, missing)
         found, scores = for_each_state(model, parts, HMMEStep.filtered, missing)
     else:
         chain = discrete_chain(model)._given_start()
@@ -114,10 +133,26 @@ def forecast(
     return warn_if_impossible(rearranged(lambda array: array[..., -steps:, :], found), scores)
 
 
-def _checked_hmm(model: Any, caller: str) -> HMM:
-    if not isinstance(model := checked_model(model), HMM):
+def _checked_hmm(model: Any, caller: str) -> HMMBase:
+    if not isinstance(model := checked_model(model), HMMBase):
         raise TypeError(f"markov.{caller} needs an HMM, not a {type(model).__name__}")
     return model
+
+
+def _with_future(model: HMMBase, given: Block, steps: int, missing: bool) -> Block:
+    """The parts, with `steps` more positions. Covariates may have those already."""
+    extended = partial(jax.tree.map, partial(_extended, steps))
+    parts = read_unaligned(supports := data_support(model, given, missing), given)
+    values, known = jax.tree.leaves(parts.values)[0], parts.covariates
+    positions = values.size // jax.tree.leaves(supports.values)[0].columns
+    if known is not None and known.size > positions * supports.covariates.columns:
+        return read_emitted(model, parts._replace(values=extended(parts.values)), True)
+    if isinstance(model, GatedHMM):
+        raise ValueError(
+            f"the transitions follow the covariates, so pass those of the {steps} position(s) to "
+            "come too, after each sequence's own; NaN there keeps the last"
+        )
+    return extended(read_emitted(model, given, missing))
 
 
 def _extended(steps: int, part: Any) -> Any:

@@ -1,6 +1,11 @@
-"""Passes along one sequence `(length, d)` of one linear-Gaussian chain. NaN is missing."""
+"""Passes along one sequence `(length, d)` of one linear-Gaussian chain. NaN is missing.
+
+The chain is observed directly, or through a `Sensor`. Covariances depend only on which entries are
+seen, so they take a pass of their own, which sequences without gaps share.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +17,9 @@ from jaxprob.numerics.blocks import long_sum
 from jaxprob.numerics.columns import split_missing
 from jaxprob.numerics.linalg import (
     cholesky,
+    diagonal,
     diagonal_matrix,
+    einsum,
     factor_of,
     log_determinant,
     matmul,
@@ -67,53 +74,154 @@ def moments(chain: Dynamics, length: int) -> tuple[Array, Array]:
     )
 
 
-def _observe(mean: Array, covariance: Array, x: Array) -> tuple[tuple[Array, Array], Array]:
-    """The moments given the observed entries of `x`, and their log-density."""
-    values, seen = split_missing(x)
-    factor = factor_of(covariance * outer(seen, seen) + diagonal_matrix(1 - seen))
-    gain, surprise = (
-        matmul(factor, covariance * seen[:, None]),
-        matmul(factor, (values - mean) * seen),
-    )
-    mean = jnp.where(seen > 0, values, mean + matmul(surprise, gain))
-    covariance = (covariance - matmul(gain.T, gain)) * outer(1 - seen, 1 - seen)
-    return (mean, covariance), -(
-        (surprise**2).sum() + log_determinant(factor) + seen.sum() * LOG_TWO_PI
-    ) / 2
+class Sensor(NamedTuple):
+    """`x = loadings @ state`, plus centred noise of this covariance."""
+
+    loadings: Array
+    noise: Array
 
 
-def filter_forward(chain: Dynamics, x: Array) -> tuple[tuple[Array, Array], Array]:
-    """Each state's moments given `x` up to it, and the log-density of `x`."""
+class Gains(NamedTuple):
+    """By position, all that does not depend on the values."""
 
-    def visit(now: tuple[Array, Array], step: Step, row: Array) -> Any:
-        found = _observe(*step.carry(*now), row)
-        return found[0], found
+    predicted: Array  # the state's covariance, given the positions before
+    filtered: Array
+    gain: Array  # (states, d): from a surprise to the correction of the state
+    whitening: Array  # (d, d), of a surprise
+    log_volume: Array
+    back: Array  # from a correction of the state to that of the state before
 
-    first = _observe(chain.mean, (chain.covariance + chain.covariance.T) / 2, x[0])
-    filtered, scores = prepend(first, chain.scan(visit, first[0], x[1:])[1])
-    return filtered, long_sum(scores)
+
+class Filtered(NamedTuple):
+    predicted: Array  # (length, states): the state's mean, given the positions before
+    corrections: Array  # what each position adds to that
+    log_density: Array
+
+
+def masked_factor(covariance: Array, seen: Array) -> Array:
+    """The inverse Cholesky factor of the part that is `seen`, among zeros."""
+    is_seen = outer(seen, seen) > 0
+    return factor_of(jnp.where(is_seen, covariance, 0) + diagonal_matrix(1 - seen)) * is_seen
+
+
+def _observed(predicted: Array, sensor: Sensor | None, seen: Array, back: Array) -> Gains:
+    cross = predicted if sensor is None else matmul(sensor.loadings, predicted)
+    spread = predicted if sensor is None else matmul(cross, sensor.loadings.T) + sensor.noise
+    whitening = masked_factor(spread, seen)
+    root = matmul(whitening, jnp.where(seen[:, None] > 0, cross, 0))
+    gain = matmul(root.T, whitening)
+    if sensor is None:
+        filtered = (predicted - matmul(root.T, root)) * outer(1 - seen, 1 - seen)
+    else:
+        # Joseph's form is a sum of squares, so a vague state does not cancel.
+        kept = jnp.eye(len(predicted), dtype=gain.dtype) - matmul(gain, sensor.loadings)
+        filtered = matmul(matmul(kept, predicted), kept.T) + matmul(
+            matmul(gain, sensor.noise), gain.T
+        )
+    log_volume = log_determinant(whitening + diagonal_matrix(1 - seen)) + seen.sum() * LOG_TWO_PI
+    return Gains(predicted, (filtered + filtered.T) / 2, gain, whitening, log_volume, back)
+
+
+def _gains(chain: Dynamics, sensor: Sensor | None, seen: Array, may_settle: bool) -> Gains:
+    def following(before: Gains, step: Step, seen: Array) -> Gains:
+        predicted = step.carry(step.offset, before.filtered)[1]
+        factor = factor_of(predicted)
+        back = matmul(matmul(factor, matmul(step.matrix, before.filtered)).T, factor)
+        # An explosive chain may overflow in the padding after its end.
+        return _observed(predicted, sensor, seen, jnp.where(jnp.isfinite(back), back, 0))
+
+    def visit(state: tuple[Gains, Array], step: Step, inputs: tuple[Array, Array]) -> Any:
+        (before, is_settled), (seen, is_alike) = state, inputs
+        work = partial(following, before, step, seen)
+        now = loops.cond(is_settled & is_alike, lambda: before, work) if may_settle else work()
+        sizes = jnp.sqrt(diagonal(now.predicted))
+        rounding = 2 * jnp.finfo(seen.dtype).eps * outer(sizes, sizes)
+        return (now, is_alike & (abs(now.predicted - before.predicted) <= rounding).all()), now
+
+    covariance = (chain.covariance + chain.covariance.T) / 2
+    first = _observed(covariance, sensor, seen[0], jnp.zeros_like(covariance))
+    inputs = seen[1:], (seen[1:] == seen[:-1]).all(1)
+    return prepend(first, chain.scan(visit, (first, jnp.bool_(False)), inputs)[1])
+
+
+@jax.custom_jvp
+def gains_of(chain: Dynamics, sensor: Sensor | None, seen: Array) -> Gains:
+    """For `seen` `(length, d)`. Once they settle they are copied, for as long as that repeats."""
+    return _gains(chain, sensor, seen, chain.steps.matrix.ndim == 2)
+
+
+@gains_of.defjvp
+def _gains_jvp(primals: Any, tangents: Any) -> Any:
+    """Derivatives may not have settled when the values have."""
+    every = partial(_gains, seen=primals[2], may_settle=False)
+    return jax.jvp(every, primals[:2], tangents[:2])
+
+
+def follow(chain: Dynamics, sensor: Sensor | None, gains: Gains, x: Array) -> Filtered:
+    """The means of `x`, whose missing values either `gains` allow for or are at its end."""
+    (values, seen), is_seen = split_missing(x), ~jnp.isnan(x).all(1)
+
+    def observe(predicted: Array, inputs: tuple[Array, Array, Array]) -> tuple[Array, Any]:
+        values, seen, gain = inputs
+        expected = predicted if sensor is None else matmul(sensor.loadings, predicted)
+        surprise = jnp.where(seen > 0, values - expected, 0)
+        mean = predicted + (correction := matmul(gain, surprise))
+        mean = jnp.where(seen > 0, values, mean) if sensor is None else mean
+        return mean, (predicted, correction, surprise)
+
+    def visit(mean: Array, step: Step, inputs: Any) -> Any:
+        return observe(matmul(step.matrix, mean) + step.offset, inputs)
+
+    inputs = values, seen, gains.gain
+    mean, first = observe(chain.mean, jax.tree.map(lambda array: array[0], inputs))
+    rest = chain.scan(visit, mean, jax.tree.map(lambda array: array[1:], inputs))[1]
+    predicted, corrections, surprises = prepend(first, rest)
+    squares = (einsum("tij,tj->ti", gains.whitening, surprises) ** 2).sum(1)
+    total = long_sum(jnp.where(is_seen, squares + gains.log_volume, 0))
+    return Filtered(predicted, jnp.where(is_seen[:, None], corrections, 0), -total / 2)
+
+
+def filtered(chain: Dynamics, sensor: Sensor | None, x: Array) -> tuple[Gains, Filtered]:
+    gains = gains_of(chain, sensor, split_missing(x)[1])
+    return gains, follow(chain, sensor, gains, x)
+
+
+def smoothed_means(gains: Gains, found: Filtered) -> Array:
+    """Given the whole sequence, by the recursion of Rauch, Tung and Striebel."""
+
+    def visit(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        change = later + inputs[1]
+        return matmul(inputs[0], change), change
+
+    inputs, none = (gains.back, found.corrections), jnp.zeros_like(found.predicted[0])
+    return found.predicted + loops.scan(visit, none, inputs, reverse=True)[1]
+
+
+def smoothed_covariances(gains: Gains, weights: Array) -> tuple[Array, Array, Array]:
+    """Of each state; and for each step, of the state it leaves and of that with the next.
+
+    The recursion is linear. So these are sums over any sequences that share the `gains`, if those
+    that reach each position have the total `weights` `(length,)`.
+    """
+
+    def weighed(matrices: Array, weights: Array) -> Array:
+        return jnp.where(weights[:, None, None] > 0, weights[:, None, None] * matrices, 0)
+
+    def visit(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        return matmul(matmul(inputs[0], later + inputs[1]), inputs[0].T), later
+
+    inputs = gains.back, weighed(gains.filtered - gains.predicted, weights)
+    changes = loops.scan(visit, jnp.zeros_like(gains.back[0]), inputs, reverse=True)[1]
+    spreads = weighed(gains.filtered, weights) + changes
+    earlier = weighed(gains.filtered[:-1], weights[1:]) + changes[:-1]
+    return spreads, earlier, matmul(gains.back[1:], spreads[1:])
 
 
 def smooth(chain: Dynamics, x: Array) -> tuple[Array, Array, Array]:
-    """Given all of `x`: means, covariances, and each state's covariance with the next."""
-
-    def visit(later: tuple[Array, Array], step: Step, now: tuple[Array, Array]) -> Any:
-        mean, covariance = step.carry(*now)
-        factor = factor_of(covariance)
-        gain = matmul(matmul(factor, matmul(step.matrix, now[1])).T, factor)
-        current = (
-            now[0] + matmul(gain, later[0] - mean),
-            now[1] + matmul(matmul(gain, later[1] - covariance), gain.T),
-        )
-        return current, (*current, matmul(gain, later[1]))
-
-    means, covariances = filter_forward(chain, x)[0]
-    last = means[-1], covariances[-1]
-    *earlier, lagged = chain.scan(visit, last, (means[:-1], covariances[:-1]), reverse=True)[1]
-    means, covariances = (
-        jnp.concatenate([before, end[None]]) for before, end in zip(earlier, last, strict=True)
-    )
-    return means, covariances, lagged
+    """Of a chain that is observed: means, covariances, and each state's with the next."""
+    gains, found = filtered(chain, None, x)
+    covariances, _, lagged = smoothed_covariances(gains, jnp.ones_like(x[:, 0]))
+    return jnp.where(jnp.isnan(x), smoothed_means(gains, found), x), covariances, lagged
 
 
 def simulate(chain: Dynamics, normal: Array) -> Array:

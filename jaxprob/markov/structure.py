@@ -1,14 +1,21 @@
 """What a homogeneous chain does in the long run."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
+from jaxprob.compose.hmm.gated import GatedHMM
+from jaxprob.compose.hmm.model import HMMBase
+from jaxprob.compose.hmm.stationary import stationary_of
+from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
 from jaxprob.core.tracing import has_nan, if_concrete
 from jaxprob.core.verbs import verb
+from jaxprob.inference.covariates import rows_of_covariates
 from jaxprob.markov.arguments import homogeneous_chain
 from jaxprob.markov.discrete_chain import MarkovChain
 from jaxprob.numerics import loops
@@ -64,14 +71,39 @@ def _over_contexts(chain: MarkovChain) -> MarkovChain:
 
 
 @verb
-def stationary(chain: MarkovChain) -> Array:
+def transitions(model: GatedHMM, *, covariates: ArrayLike) -> Array:
+    """`(n, from, to)`: the probabilities of a `GatedHMM`'s moves, at each row of `covariates`.
+
+    >>> model = jp.GatedHMM([1.0, 0.0], np.zeros((2, 2)), np.zeros((1, 2, 2)), jp.Poisson([[1], [9]]))
+    >>> jp.markov.transitions(model, covariates=[0.0]).tolist()
+    [[[0.5, 0.5], [0.5, 0.5]]]
+    """
+    if not isinstance(model := checked_model(model), GatedHMM):
+        raise TypeError(f"only a GatedHMM's moves take covariates, not a {type(model).__name__}'s")
+    return _transitions(model, rows_of_covariates(model, covariates))
+
+
+@program
+def _transitions(model: GatedHMM, rows: Any) -> Array:
+    return jax.vmap(lambda row: model._at(row).transition)(rows)
+
+
+_stationary_of = program(stationary_of)
+
+
+@verb
+def stationary(chain: MarkovChain | HMMBase, *, covariates: ArrayLike | None = None) -> Array:
     """`(states,)`: the distribution that a step leaves unchanged.
 
     With several closed classes it is not unique: that raises, or gives NaN when traced.
 
+    A `GatedHMM` gives `(n, states)`: for each row of `covariates` `(n, p)`, were they to stay so.
+
     >>> jp.markov.stationary(jp.MarkovChain([1.0, 0.0], [[0.0, 1.0], [1.0, 0.0]])).tolist()
     [0.5, 0.5]
     """
+    if covariates is not None:
+        return _stationary_of(transitions(chain, covariates=covariates))  # type: ignore[arg-type]
     chain = homogeneous_chain(chain, any_order=True)
     probs = _stationary(chain)
     if if_concrete(has_nan, probs):

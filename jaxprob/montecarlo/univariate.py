@@ -20,6 +20,7 @@ from jaxprob.families.gaussian.model import Gaussian
 from jaxprob.families.gaussian.student_t import StudentT
 from jaxprob.montecarlo.inversion import for_each_level, root
 from jaxprob.numerics.requirements import require
+from jaxprob.numerics.special import student_lower_tail
 
 
 @verb
@@ -68,16 +69,7 @@ def _tail(model: Any, x: Array, side: Array | int) -> Array:
     z = side * (x - model.mean[0]) / jnp.sqrt(spread.sum())
     if isinstance(model, Gaussian):
         return special.ndtr(z)
-    # Each form of the incomplete beta function loses its digits where the other keeps them.
-    df, square = model.df, jnp.maximum(z * z, 1e-20)
-    near = 1 - special.betainc(0.5, df / 2, jnp.minimum(square, 1) / (df + jnp.minimum(square, 1)))
-    beyond = (
-        jnp.where(
-            square < 1, near, special.betainc(df / 2, 0.5, df / (df + jnp.maximum(square, 1)))
-        )
-        / 2
-    )
-    return jnp.where(z < 0, beyond, 1 - beyond)
+    return student_lower_tail(model.df, z)
 
 
 @program

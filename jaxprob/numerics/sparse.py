@@ -5,7 +5,8 @@ of its rows, so any rows make one, and its products take time in proportion to t
 """
 
 import dataclasses
-from functools import partial
+from functools import partial, reduce
+from operator import add
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +24,7 @@ from jaxprob.numerics.platform import is_on_cpu
 from jaxprob.numerics.scatter import weighted_sum
 
 # The working values of one turn of a product: on a CPU, and on an accelerator.
-_TURN_VALUES = 2**17, 2**26
+_TURN_VALUES, _VECTOR = (2**20, 2**26), 8
 _AXES, _POWER_STEPS = 32, 4
 
 
@@ -178,12 +179,16 @@ def _product(
     lengths = starts[numbers + 1] - first
     ends = jnp.cumsum(lengths, dtype=jnp.int32)
     shifts = first - (ends - lengths)
-    size = min(max(_TURN_VALUES[not on_cpu] // (k * columns.shape[1]), 1), len(columns))
+    most = max(_TURN_VALUES[not on_cpu] // (k * columns.shape[1]), 1)
+    size = min(most, len(columns), 4 * len(numbers) + 256)
+    # A CPU gathers whole vectors twice as fast.
+    spare = -k % _VECTOR if on_cpu and k > 2 and not transposed else 0
+    dense = jnp.pad(dense, ((0, 0), (0, spare)))
 
     def turn(index: Array, total: Array) -> Array:
         places = index * size + jnp.arange(size, dtype=jnp.int32)
-        rows = jnp.searchsorted(ends, places, side="right", method="scan_unrolled")
-        rows = jnp.minimum(rows, len(numbers) - 1)
+        marks = jnp.zeros(size + 1, jnp.int32).at[jnp.clip(ends - index * size, 0, size)].add(1)
+        rows = jnp.minimum(jnp.cumsum(marks[:size], dtype=jnp.int32), len(numbers) - 1)
         segments = jnp.minimum(places + shifts[rows], len(columns) - 1)
         where, values = (a.at[segments].get(mode="promise_in_bounds") for a in (columns, counts))
         values = ~(values >= 0) if of_gaps else jnp.where(values >= 0, values, 0)
@@ -191,11 +196,15 @@ def _product(
         if transposed:
             terms = values * dense.at[rows].get(mode="promise_in_bounds")[:, None]
             return total.at[where].add(terms, mode="promise_in_bounds")
-        terms = (values * dense.at[where].get(mode="promise_in_bounds")).sum(1)
+        if where.shape[1] <= _VECTOR:
+            each = zip(values.swapaxes(0, 1), where.T, strict=True)
+            terms = reduce(add, (a * dense.at[b].get(mode="promise_in_bounds") for a, b in each))
+        else:
+            terms = (values * dense.at[where].get(mode="promise_in_bounds")).sum(1)
         return total.at[rows].add(terms, indices_are_sorted=True, mode="promise_in_bounds")
 
-    zeros = jnp.zeros((width if transposed else len(numbers), k), dense.dtype)
-    return lax.fori_loop(jnp.int32(0), -(-ends[-1] // size), turn, zeros)
+    zeros = jnp.zeros((width if transposed else len(numbers), k + spare), dense.dtype)
+    return lax.fori_loop(jnp.int32(0), -(-ends[-1] // size), turn, zeros)[:, :k]
 
 
 # Its loop has a run-time length, which JAX cannot reverse. As a primitive, it has a transpose.

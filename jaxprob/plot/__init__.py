@@ -6,6 +6,7 @@ Each function draws on the matplotlib axes `ax`, by default the current ones, an
 from jaxprob.plot.classification import classes, profiles
 from jaxprob.plot.curves import estimate, history, marginals, sources
 from jaxprob.plot.densities import density
+from jaxprob.plot.diagnostics import residuals, stationary
 from jaxprob.plot.matrices import images, loadings, transition
 from jaxprob.plot.ranking import selection
 from jaxprob.plot.series import states
@@ -19,8 +20,10 @@ __all__ = [
     "loadings",
     "marginals",
     "profiles",
+    "residuals",
     "selection",
     "sources",
     "states",
+    "stationary",
     "transition",
 ]

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from jaxprob.compose.hmm.model import HMM
+from jaxprob.compose.hmm.model import HMMBase
 from jaxprob.core.titles import column_names
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
@@ -46,7 +46,7 @@ def states(
     """
     sequences, count = _as_sequences(x), 0
     table, titles, lengths = _side_by_side(sequences)
-    if isinstance(path, HMM):
+    if isinstance(path, HMMBase):
         if (
             isinstance(sequences, dict)
             and not isinstance(path._support(), dict)

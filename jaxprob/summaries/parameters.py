@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxprob.compose.hmm.model import HMM
+from jaxprob.compose.hmm.model import HMM, HMMBase
 from jaxprob.compose.mixture import GatedMixture
 from jaxprob.compose.mixture_base import MixtureBase
 from jaxprob.compose.product import Product
+from jaxprob.core.linear import Linear
 from jaxprob.core.model import Model
 from jaxprob.core.tracing import on_host
 from jaxprob.core.types import AnyArray
@@ -24,8 +25,10 @@ from jaxprob.families.gaussian.model import Gaussian
 from jaxprob.families.gaussian.student_t import StudentT
 from jaxprob.families.regression.model import Regression
 from jaxprob.families.zero_inflated import ZeroInflated
+from jaxprob.markov.autoregression import Autoregression
 from jaxprob.markov.discrete_chain import MarkovChain
 from jaxprob.markov.gaussian_chain import GaussianChain
+from jaxprob.markov.state_space import StateSpace
 from jaxprob.sources.model import ICA
 from jaxprob.summaries.naming import Names
 
@@ -87,7 +90,7 @@ def _of_any(model: Model, at: _Place) -> Iterator[Array]:
     if isinstance(model, Product):
         for name, part in model.parts.items():
             yield from _of_any(part, at._replace(part=name))
-    elif isinstance(model, MixtureBase | HMM):
+    elif isinstance(model, MixtureBase | HMMBase):
         yield from _of_classes(model, at)
     elif isinstance(model, ZeroInflated):
         columns = at.names.of_columns(at.part, model.zeros.shape[-1])
@@ -104,9 +107,9 @@ def _of_any(model: Model, at: _Place) -> Iterator[Array]:
 def _of_classes(model: Any, at: _Place) -> Iterator[Array]:
     classes = at.class_names(model._classes())
     each = at.within(classes)
-    if isinstance(model, HMM):
+    if isinstance(model, HMMBase):
         yield each.table("initial", model.initial).within("unit")
-        yield at.table("transition", model.transition, classes, classes).within("unit")
+        yield from _of_transitions(model, at, classes)
         yield from _of_any(model.emissions, each)
         return
     clusters = classes[: model._size]
@@ -118,6 +121,17 @@ def _of_classes(model: Any, at: _Place) -> Iterator[Array]:
     else:
         yield each.table("weight", model.weights).within("unit")
     yield from _of_any(model.components, at.within(clusters))
+
+
+def _of_transitions(model: Any, at: _Place, states: list[Any]) -> Iterator[Array]:
+    if isinstance(model, HMM):
+        yield at.table("transition", model.transition, states, states).within("unit")
+        return
+    origin, end = np.nonzero(~np.eye(len(states), dtype=bool))
+    moves = [f"{states[a]} to {states[b]}" for a, b in zip(origin, end, strict=True)]
+    covariates = ["intercept", *at.names.of_covariates(model.coefficients.shape[-3])]
+    table = model._linear.table[..., origin, end, :].mT
+    yield from [at.table("log-odds", table, covariates, moves)] if moves else []
 
 
 def _of_chain(model: MarkovChain, at: _Place) -> Iterator[Array]:
@@ -204,6 +218,20 @@ def _of_numbers(model: Model, at: _Place, columns: list[Any]) -> Iterator[Array]
             yield at.table("dispersion", model.dispersion, columns).within("positive")
     elif isinstance(model, Multinomial):
         yield at.table("probability", model.probs, columns).within("unit")
+    elif isinstance(model, Autoregression):
+        lags = [f"{name}, lag {lag + 1}" for lag in range(model._order) for name in columns]
+        table = Linear(model.intercept, model._slopes).table.mT
+        yield at.table("coefficient", table, ["intercept", *lags], columns)
+        yield at.spread("noise", model.noise, columns)
+    elif isinstance(model, StateSpace):
+        states = [f"state {index}" for index in range(model.transition.shape[-1])]
+        yield at.table("mean", model.mean, columns)
+        yield at.spread("noise", model.noise, columns)
+        yield at.table("loading", model.loadings, columns, states)
+        yield at.table("transition", model.transition, states, states)
+        yield at.spread("transition covariance", model.transition_covariance, states)
+        yield at.table("initial mean", model.initial_mean, states)
+        yield at.spread("initial covariance", model.initial_covariance, states)
     elif isinstance(model, GaussianChain):
         yield from _of_gaussian_chain(model, at, columns)
     else:

@@ -1,8 +1,12 @@
-"""The arithmetics of the recursions. States are the second last axis, and lanes the last."""
+"""The arithmetics of the recursions. States are the second last axis, and lanes the last.
+
+A `transition` is `(from, to)`; or if it varies, `(turns, from, to, lanes)`, out of each position.
+"""
 
 import functools
 import operator
 from collections.abc import Callable
+from typing import Self
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -44,11 +48,26 @@ def log_total(scores: Array) -> Array:
     return highest + safe_log(_sum(jnp.exp(less(scores, highest))))
 
 
-class Logarithmic:
+class _Transitions:
+    def __init__(self, transition: Array) -> None:
+        self.transition = transition
+
+    @property
+    def moves(self) -> Array | None:
+        """What a scan over the turns takes of a transition that varies."""
+        return self.transition if self.transition.ndim == 4 else None
+
+    def at(self, move: Array | None) -> Self:
+        """For one turn of the `moves`."""
+        return self if move is None else type(self)(move)
+
+
+class Logarithmic(_Transitions):
     """Holds log-probabilities. Nothing underflows, but each transition takes an exponential."""
 
     def __init__(self, transition: Array) -> None:
-        self.transition, self.matrix = transition, safe_log(transition)
+        super().__init__(transition)
+        self.matrix = safe_log(transition)
 
     def from_logs(self, logs: Array) -> Array:
         return logs
@@ -74,7 +93,8 @@ class Logarithmic:
 
     def carry(self, vector: Array, reverse: bool = False) -> Array:
         """Across one transition."""
-        matrix = (self.matrix if reverse else self.matrix.T)[..., None]
+        matrix = self.matrix if reverse else self.matrix.swapaxes(0, 1)
+        matrix = matrix[..., None] if matrix.ndim == 2 else matrix
         pairs = vector[..., None, :, :] + jnp.expand_dims(matrix, range(vector.ndim - 2))
         return self.total(pairs)[..., 0, :]
 
@@ -94,7 +114,7 @@ class Greatest(Logarithmic):
         return _reduce(jnp.maximum, jnp.max, vector)
 
 
-class Scaled:
+class Scaled(_Transitions):
     """Holds probabilities, so a transition is a matrix product.
 
     Each emission adds to every state a *leak*, which is more than underflow can take away. So no
@@ -103,10 +123,13 @@ class Scaled:
     """
 
     def __init__(self, transition: Array) -> None:
+        super().__init__(transition)
         limits = jnp.finfo(transition.dtype)
-        self.transition, self.leak = transition, limits.tiny / limits.eps
+        self.leak = limits.tiny / limits.eps
         # A product with a matrix that is transposed on the fly is half as fast.
-        self.transposed = lax.optimization_barrier(transition.T)
+        self.transposed = (
+            lax.optimization_barrier(transition.T) if transition.ndim == 2 else transition
+        )
         # Its inverse square, which derivatives hold, is finite.
         self.least = limits.tiny**0.5 / limits.eps**0.25
 
@@ -132,6 +155,10 @@ class Scaled:
         return vector / total
 
     def carry(self, vector: Array, reverse: bool = False) -> Array:
+        if self.transition.ndim == 3:
+            by_lane = self.transition if reverse else self.transition.swapaxes(0, 1)
+            by_lane = jnp.expand_dims(by_lane, range(vector.ndim - 2))
+            return _sum(by_lane * vector[..., None, :, :])[..., 0, :]
         matrix = self.transition if reverse else self.transposed
         matrix = jnp.expand_dims(matrix, range(vector.ndim - 2))
         if len(self.transition) > _FUSED_STATES:

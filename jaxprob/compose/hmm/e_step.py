@@ -16,12 +16,14 @@ from jaxprob.core.blocks import Block, Values
 from jaxprob.core.e_step import ClassEStep, ClassSampler, Form, Hard, Sampler
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import unstack
+from jaxprob.core.support import Support
 from jaxprob.numerics import loops
 from jaxprob.numerics.alias import alias_draw, alias_tables
 from jaxprob.numerics.blocks import draw_plan, map_blocks, sum_blocks
 from jaxprob.numerics.branching import nan_unless
 from jaxprob.numerics.columns import is_missing
 from jaxprob.numerics.draws import random_words
+from jaxprob.numerics.lags import unrolled, windows
 from jaxprob.numerics.platform import is_on_cpu
 
 # The arrays, shaped as the scores, that should stay in cache together.
@@ -31,7 +33,7 @@ _MANY_LANES = 512
 
 class HMMStatistics(NamedTuple):
     initial: Array  # (models, states)
-    transition: Array
+    transition: Any
     occupancy: Array  # (models, states): the weight of the positions in each
     emissions: Any
 
@@ -44,6 +46,8 @@ class _Scored(NamedTuple):
     is_observed: Array
     last: Array  # (1, lanes): the last position that is observed or labelled; the rest is padding
     scores: Array  # (turns, models, states, lanes)
+    transition: Array  # with a leading axis of models
+    covariates: Any  # those of the moves out of each position, if the transition has any
 
     @property
     def is_live(self) -> Array:
@@ -58,12 +62,15 @@ class _Scored(NamedTuple):
         return jax.vmap(self.lanes.sum, 1)(jnp.where(self.is_live[:, None], terms, 0))
 
 
-class _Hidden(NamedTuple):
+class Hidden(NamedTuple):
     block: Block
     scored: _Scored
     is_possible: Array  # (models, rows)
-    posterior: Array  # shaped as the scores
-    transitions: Callable[[Array], Array]  # their counts, from weights (turns, models, lanes)
+    found: recursions.Smoothed  # with an axis of models. Of one path, flags for its steps' ends
+
+    @property
+    def posterior(self) -> Array:
+        return self.found.posterior
 
 
 def observed_positions(values: Values) -> Array:
@@ -75,6 +82,15 @@ def observed_positions(values: Values) -> Array:
 def emitted(block: Block, takes_covariates: bool) -> Block:
     """The fields that an HMM reads. Covariates may be there for another model."""
     return Block(block.values, block.covariates if takes_covariates else None, block.states)
+
+
+def with_windows(block: Block, supports: Any) -> Block:
+    """With the earlier positions beside each, in the parts whose emissions depend on those."""
+
+    def of_part(support: Support, part: Array) -> Array:
+        return part if support.lags is None else windows(part, support.lags)
+
+    return block._replace(values=jax.tree.map(of_part, supports, block.values))
 
 
 def as_positions(block: Any) -> Any:
@@ -96,7 +112,7 @@ def _if_possible(found: Array, scores: Array) -> tuple[Array, Array]:
     return nan_unless(scores > -jnp.inf, found), scores
 
 
-def _over_models(function: Callable[..., Any], parameters: Any, arrays: Any) -> Any:
+def over_models(function: Callable[..., Any], parameters: Any, arrays: Any) -> Any:
     """`vmap` over axis 0 of the parameters, and axis 1 of the arrays and the results."""
     if len(parameters[0]) > 1:
         return jax.vmap(lambda of_model, others: function(*of_model, *others), (0, 1), 1)(
@@ -116,17 +132,24 @@ class HMMEStep(ClassEStep):
     def __init__(
         self, initial: Array, transition: Array, emissions: Model, form: Form, hard: Hard
     ) -> None:
-        inner = emissions._e_step(form, hard)
-        columns = sum(support.width for support in jax.tree.leaves(emissions._support()))
+        self.supports = emissions._support()
+        parts = jax.tree.leaves(self.supports)
+        # The first positions have no windows.
+        form = form._replace(missing=form.missing or any(part.lags is not None for part in parts))
+        inner, columns = emissions._e_step(form, hard), sum(part.columns for part in parts)
         self.initial, self.transition, self.inner = initial, transition, inner
         self.takes_covariates = emissions._covariates() is not None
         self.columns, self.form, self.hard = columns, form, hard
         self.row_cost, self.cancellation = inner.row_cost + transition.size, inner.cancellation
         self.entry_cost = -(-_ARRAYS_OF_STATES * initial.size // columns)
 
-    def _each(self, function: Callable[..., Any], *arrays: Array) -> Any:
-        """`function(initial, transition, ...)` for each model, which is axis 1 of the arrays."""
-        return _over_models(function, (self.initial, self.transition), arrays)
+    def _each(self, function: Callable[..., Any], scored: _Scored) -> Any:
+        """`function(initial, transition, scores)` for each model, which is axis 1 of the results."""
+        return over_models(function, (self.initial, scored.transition), (scored.scores,))
+
+    def _transitions(self, block: Block, lanes: Lanes) -> tuple[Array, Any]:
+        """The last two fields of `_Scored`."""
+        return self.transition, None
 
     def _turns(self, lanes: Lanes) -> int:
         """How many the emissions take at once. One alone needs no transposing."""
@@ -143,7 +166,9 @@ class HMMEStep(ClassEStep):
         models, states = self.initial.shape
         rows, length, _ = jax.tree.leaves(block)[0].shape
         lanes = Lanes.of(rows, length, states) if may_cut else Lanes(rows, length)
-        block = jax.tree.map(lanes.lay_out, emitted(block, self.takes_covariates))
+        transitions = self._transitions(block, lanes)
+        block = with_windows(emitted(block, self.takes_covariates), self.supports)
+        block = jax.tree.map(lanes.lay_out, block)
         values, labels = block._replace(states=None), block.states
         # In the complete form only whole positions are missing, so one column shows them.
         telling = block.values if self.form.missing else jax.tree.leaves(values)[0][..., :1]
@@ -159,30 +184,29 @@ class HMMEStep(ClassEStep):
             labels, state = labels[:, None, None, :, 0], jnp.arange(states)[None, None, :, None]
             scores = jnp.where(is_missing(labels) | (labels == state), scores, -jnp.inf)
         last = jnp.where(is_known, lanes.positions, -1).reshape(-1, lanes.rows).max(0)
-        return _Scored(lanes, values, is_observed, lanes.spread(last)[None], scores)
+        return _Scored(lanes, values, is_observed, lanes.spread(last)[None], scores, *transitions)
 
-    def infer(self, block: Block) -> tuple[Array, _Hidden]:
+    def infer(self, block: Block) -> tuple[Array, Hidden]:
         scored = self._scored(block, may_cut=not (self.hard.components and is_on_cpu()))
-        terms, posterior, transitions = (self._best if self.hard.components else self._all)(scored)
-        totals = scored.total(terms)
-        return totals, _Hidden(block, scored, totals > -jnp.inf, posterior, transitions)
+        found = (self._best if self.hard.components else self._all)(scored)
+        totals = scored.total(found.log_scales)
+        return totals, Hidden(block, scored, totals > -jnp.inf, found)
 
-    def _all(self, scored: _Scored) -> tuple[Array, Array, Callable[[Array], Array]]:
-        found = self._each(partial(recursions.smooth, pieces=scored.lanes.pieces), scored.scores)
+    def _all(self, scored: _Scored) -> recursions.Smoothed:
+        return self._each(partial(recursions.smooth, pieces=scored.lanes.pieces), scored)
 
-        def count(weights: Array) -> Array:
-            arrays = found, weights
-            return _over_models(recursions.expected_transitions, (self.transition,), arrays)
-
-        return found.log_scales, found.posterior, count
-
-    def _best(self, scored: _Scored) -> tuple[Array, Array, Callable[[Array], Array]]:
+    def _best(self, scored: _Scored) -> recursions.Smoothed:
         paths, terms = self._paths(scored, None)
         chosen = jax.nn.one_hot(paths, self.initial.shape[1], dtype=terms.dtype, axis=2)
-        count = partial(recursions.counted_transitions, rows=scored.lanes.rows)
-        return terms, chosen, partial(jax.vmap(count, 1, 1), chosen)
+        later = recursions.following(chosen, scored.lanes.rows)
+        return recursions.Smoothed(terms, None, chosen, later, chosen)
 
-    def statistics(self, hidden: _Hidden, responsibilities: Array) -> HMMStatistics:
+    def _count_moves(self, hidden: Hidden, weights: Array) -> Any:
+        """The statistics of the transitions, from weights `(turns, models, lanes)`."""
+        count = partial(recursions.expected_transitions, hard=self.hard)
+        return over_models(count, (self.transition,), (hidden.found, weights)).swapaxes(0, 1)
+
+    def statistics(self, hidden: Hidden, responsibilities: Array) -> HMMStatistics:
         scored, lanes = hidden.scored, hidden.scored.lanes
         weights = lanes.spread(jnp.where(hidden.is_possible, responsibilities, 0))[None]
 
@@ -196,10 +220,8 @@ class HMMEStep(ClassEStep):
         arrays = scored.values, scored.is_observed, scored.is_live, hidden.posterior
         occupancy, emissions = sum_blocks(of_turns, arrays, self._turns(lanes))
         first = hidden.posterior[0] * (weights[0] * (scored.last >= 0))[:, None]
-        transitions = hidden.transitions(weights * scored.is_followed[:, None])
-        return HMMStatistics(
-            first[..., : lanes.rows].sum(2), transitions.swapaxes(0, 1), occupancy, emissions
-        )
+        moves = self._count_moves(hidden, weights * scored.is_followed[:, None])
+        return HMMStatistics(first[..., : lanes.rows].sum(2), moves, occupancy, emissions)
 
     def _by_component(self, weights: Array) -> Array:
         """Weights that are shaped as the scores, as the emissions' E-step takes them."""
@@ -222,7 +244,7 @@ class HMMEStep(ClassEStep):
         """As `classify`, given only the positions up to each."""
         scored = self._scored(block, may_cut=True)
         forward = partial(recursions.filter_states, pieces=scored.lanes.pieces)
-        filtered, terms = self._each(forward, scored.scores)
+        filtered, terms = self._each(forward, scored)
         return _if_possible(scored.lanes.restore(filtered[:, 0].mT), scored.total(terms)[0])
 
     def paths(self, block: Block, key: Array | None = None) -> tuple[Array, Array]:
@@ -240,9 +262,9 @@ class HMMEStep(ClassEStep):
         walk = partial(
             recursions.walk, is_followed=scored.is_followed, rows=lanes.rows, noise=noise
         )
-        return self._each(walk, scores)
+        return self._each(walk, scored)
 
-    def fill(self, hidden: _Hidden, responsibilities: Array) -> Values:
+    def fill(self, hidden: Hidden, responsibilities: Array) -> Values:
         lanes = hidden.scored.lanes
         weights = lanes.spread(responsibilities)[None, :, None]
 
@@ -251,7 +273,7 @@ class HMMEStep(ClassEStep):
 
         return self._filled(guess, hidden.scored, hidden.posterior, self._turns(lanes))
 
-    def fill_at_random(self, key: Array, hidden: _Hidden, component: Array) -> Values:
+    def fill_at_random(self, key: Array, hidden: Hidden, component: Array) -> Values:
         path_key, inner_key = jax.random.split(key)
         scored = self._scored(hidden.block, may_cut=False)
         paths = jnp.take_along_axis(self._paths(scored, path_key)[0], component[None, None], 1)
@@ -278,35 +300,36 @@ class HMMEStep(ClassEStep):
         return jax.tree.map(scored.lanes.restore, filled)
 
     def class_sampler(self, length: int | None) -> ClassSampler:
+        return partial(self._draw, self.inner.sampler(None), length or 0)
+
+    def _draw_paths(self, key: Array, component: Array, covariates: Any, length: int) -> Array:
         # The first state is drawn from one more row of each table.
         rows = jnp.concatenate([self.transition, self.initial[:, None]], 1)
-        tables, emit = alias_tables(lax.stop_gradient(rows)), self.inner.sampler(None)
-        return partial(self._draw, tables, emit, length or 0)
-
-    def _draw(
-        self,
-        tables: Array,
-        emit: Sampler,
-        length: int,
-        key: Array,
-        component: Array,
-        covariates: Array | None,
-    ) -> tuple[Values, Array]:
-        path_key, inner_key = jax.random.split(key)
-        covariates = _filled(as_positions(covariates)) if self.takes_covariates else None
-        states, rows = self.initial.shape[1], len(component)
+        tables, states = alias_tables(lax.stop_gradient(rows)), self.initial.shape[1]
 
         def step(previous: Array, bits: Array) -> tuple[Array, Array]:
             state = alias_draw(tables, component * (states + 1) + previous, bits)
             return state, state
 
-        bits = random_words(path_key, (length, rows))
-        paths = loops.scan(step, jnp.full(rows, states, jnp.int32), bits)[1].T
-        chosen = (component[:, None] * states + paths).ravel()
+        bits = random_words(key, (length, len(component)))
+        return loops.scan(step, jnp.full(len(component), states, jnp.int32), bits)[1].T
+
+    def _draw(
+        self, emit: Sampler, length: int, key: Array, component: Array, covariates: Array | None
+    ) -> tuple[Values, Array]:
+        path_key, inner_key = jax.random.split(key)
+        paths = self._draw_paths(path_key, component, covariates, length)
+        covariates = _filled(as_positions(covariates)) if self.takes_covariates else None
+        chosen = (component[:, None] * self.initial.shape[1] + paths).ravel()
         drawn = map_blocks(
             lambda chosen_rows, index: emit(jax.random.fold_in(inner_key, index), *chosen_rows),
             (chosen, covariates),
             len(chosen),
             draw_plan(self.inner.row_cost, len(chosen)),
         )
-        return jax.tree.map(lambda part: part.reshape(rows, length, -1), drawn), paths
+
+        def as_sequences(support: Any, part: Array) -> Array:
+            part = part.reshape(len(component), length, -1)
+            return part if support.lags is None else unrolled(part, support.columns)
+
+        return jax.tree.map(as_sequences, self.supports, drawn), paths

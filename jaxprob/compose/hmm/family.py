@@ -14,18 +14,21 @@ from jaxprob.compose.hmm.e_step import (
     emitted,
     observed_positions,
     with_covariates_filled,
+    with_windows,
 )
-from jaxprob.compose.hmm.model import HMM, INITIAL_RULES, require_rows
+from jaxprob.compose.hmm.gated import GatedHMM
+from jaxprob.compose.hmm.model import HMM, INITIAL_RULES, HMMBase, require_rows
 from jaxprob.compose.hmm.positions import RUN, sample_positions
 from jaxprob.compose.mixture_family import start_from_groups
-from jaxprob.core.blocks import Block, Sample, Values
+from jaxprob.core.blocks import Block, Sample, Values, covariates_of
 from jaxprob.core.errors import numeric_option, one_of, whole_number
 from jaxprob.core.family import Family, compiled_start
+from jaxprob.core.numeric_options import is_number
 from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.programs import program
 from jaxprob.core.support import Support
 from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
-from jaxprob.numerics.linalg import matmul
+from jaxprob.numerics.linalg import diagonal, matmul
 from jaxprob.numerics.logspace import ratio
 
 # The shares of a start's transitions that follow the groups, that stay, and that go anywhere.
@@ -35,7 +38,7 @@ _PAIRS = 128
 
 
 @dataclasses.dataclass(frozen=True)
-class hmm(Family[HMM]):
+class hmm(Family[Any]):
     """The family of `HMM` models, whose `states` each emit rows from `family`.
 
     Its data is `(n, length, d)`, a list of sequences `(length, d)` or `(length,)`, a 1-D array as
@@ -50,6 +53,8 @@ class hmm(Family[HMM]):
             and one imaginary sequence that starts as the states are occupied, so that a new
             sequence may start in any. `"free"` is plain maximum likelihood, as in hmmlearn and
             depmixS4. `"stationary"` ties them to the stationary distribution of `transition`.
+        gating: whether the transitions depend on `covariates=`, which are by position as `x` is.
+            The model is then a `GatedHMM`.
 
     >>> counts = [1, 0, 2, 1, 0, 9, 12, 10, 8, 11, 1, 2, 0]
     >>> fit = jp.fit(jax.random.key(0), jp.hmm(jp.poisson(), 2), counts)
@@ -61,6 +66,7 @@ class hmm(Family[HMM]):
     states: int
     pseudocount: float = 0.0
     initial: str | None = None
+    gating: bool = False
 
     _has_states: ClassVar[bool] = True
     _numeric_options = ("pseudocount",)
@@ -70,13 +76,23 @@ class hmm(Family[HMM]):
         object.__setattr__(self, "states", whole_number("states", self.states, 1))
         object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
         one_of("initial", self.initial, INITIAL_RULES)
+        one_of("gating", self.gating, (False, True))
+        if self.gating and (is_number(self.pseudocount) or self.initial == "stationary"):
+            raise ValueError(
+                "with gating there is no one transition matrix to take a pseudocount or to give "
+                "a stationary start: leave that option out"
+            )
         require_size("the transitions", self.states**2, MOST_PARAMETERS, "use fewer states")
 
     def _support(self) -> Any:
         return jax.tree.map(Support.emitted, self.family._support())
 
     def _covariates(self) -> Support | None:
-        return jax.tree.map(Support.emitted, self.family._covariates())
+        of_gate = Support.of_covariates() if self.gating else None
+        return jax.tree.map(Support.emitted, covariates_of(self.family._covariates(), of_gate))
+
+    def _emitted(self, block: Block) -> Block:
+        return with_windows(emitted(block, self._covariates() is not None), self._support())
 
     def _classes(self) -> int:
         return self.states
@@ -87,7 +103,7 @@ class hmm(Family[HMM]):
 
     def _embed(self, block: Block, weights: Array) -> Array:
         """The level, the spread and the persistence of each sequence's features."""
-        block = emitted(block, self._covariates() is not None)
+        block = self._emitted(block)
         is_observed = observed_positions(block.values)
         length = jnp.where(is_observed, jnp.arange(is_observed.shape[1])[None], 0).max(1)[:, None]
         first = jnp.arange(_PAIRS)[None] / _PAIRS * length
@@ -108,20 +124,21 @@ class hmm(Family[HMM]):
 
     def _groupable(self, sample: Sample) -> Groupable:
         sample = sample._replace(block=emitted(sample.block, self._covariates() is not None))
-        return _positions(self.family._embed, sample, self.states).for_restart(sample.restart)
+        found = _positions(self.family._embed, self._support(), sample, self.states)
+        return found.for_restart(sample.restart)
 
-    def _start(self, key: Array, sample: Sample) -> HMM:
+    def _start(self, key: Array, sample: Sample) -> HMMBase:
         positions = self._groupable(sample)
         return self._from_groups(key, positions, positions.groups(key, *self._group_counts))
 
-    def _lone_start(self, key: Array, sample: Sample) -> HMM:
+    def _lone_start(self, key: Array, sample: Sample) -> HMMBase:
         positions = self._groupable(sample)
         return self._from_members(key, positions, positions.groups(key, *self._group_counts))
 
-    def _from_members(self, key: Array, rows: Groupable, members: Array) -> HMM:
+    def _from_members(self, key: Array, rows: Groupable, members: Array) -> HMMBase:
         return compiled_start(self._from_groups, key, rows, members)
 
-    def _from_groups(self, key: Array, positions: Groupable, members: Array) -> HMM:
+    def _from_groups(self, key: Array, positions: Groupable, members: Array) -> HMMBase:
         assert positions.is_continued is not None
         start = start_from_groups(self.family, key, positions.sample, members, self.states)
         shares = ratio(members, members.sum(1, keepdims=True))
@@ -132,14 +149,22 @@ class hmm(Family[HMM]):
             + _STAYING * jnp.eye(self.states)[None]
             + _ANYWHERE / self.states
         )
+        if self.gating:
+            odds = (
+                jnp.log(transition / diagonal(transition)[..., None])
+                * (1 - jnp.eye(self.states))[None]
+            )
+            slopes = jnp.repeat(0 * odds[:, None], positions.sample.block.covariates.shape[1], 1)
+            return GatedHMM(start.weights, odds, slopes, start.components, self.initial)
         return HMM(
             start.weights, transition, start.components, self.pseudocount, self.initial
         )._tied()
 
 
 @program
-def _positions(embed: Embedding, sample: Sample, states: int) -> Groupable:
+def _positions(embed: Embedding, supports: Any, sample: Sample, states: int) -> Groupable:
     """The features of a run are the level and the spread of those of its positions."""
+    sample = sample._replace(block=with_windows(sample.block, supports))
     found, places, is_continued = sample_positions(sample, states)
     features = embed(found.block, found.weights.sum(0))
     is_used = (found.weights.sum(0) > 0)[:, None]

@@ -1,10 +1,11 @@
 """The forward, backward and Viterbi recursions of one hidden chain, over many lanes at once.
 
-`scores` are the log-densities of the emissions, `(turns, states, lanes)`.
+`scores` are the log-densities of the emissions, `(turns, states, lanes)`. A `transition` may vary,
+as `arithmetic` has it.
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -19,6 +20,7 @@ from jaxprob.compose.hmm.arithmetic import (
     peak,
 )
 from jaxprob.compose.hmm.pieces import entering_states, messages
+from jaxprob.core.e_step import Hard
 from jaxprob.core.tracing import switch
 from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import block_size, sum_blocks
@@ -39,21 +41,28 @@ class Smoothed(NamedTuple):
     posterior: Array
 
 
-def smooth(initial: Array, transition: Array, scores: Array, pieces: int) -> Smoothed:
-    """By scaled probabilities; and by logarithms if those may have lost a path that matters."""
+def smooth(
+    initial: Array, transition: Array, scores: Array, pieces: int, is_last: Array | None = None
+) -> Smoothed:
+    """By scaled probabilities; and by logarithms if those may have lost a path that matters.
+
+    Rows of `transition` that do not sum to 1 need to know which position `is_last`.
+    """
 
     def exact() -> Smoothed:
-        return _smooth(Logarithmic(transition), initial, scores, pieces)[0]
+        return _smooth(Logarithmic(transition), initial, scores, pieces, is_last)[0]
 
     if scores.size * len(initial) < _FEWEST_SCALED:
         return exact()
     scaled = Scaled(transition)
-    found, least = _smooth(scaled, initial, scores, pieces)
+    found, least = _smooth(scaled, initial, scores, pieces, is_last)
     is_doubtful = max_over_batch(~(least >= jnp.log(scaled.least)))
     return switch(is_doubtful, [lambda: found, exact])._replace(is_exact=is_doubtful[None])
 
 
-def _smooth(ops: Arithmetic, initial: Array, scores: Array, pieces: int) -> tuple[Smoothed, Array]:
+def _smooth(
+    ops: Arithmetic, initial: Array, scores: Array, pieces: int, is_last: Array | None
+) -> tuple[Smoothed, Array]:
     """Also gives the least log-probability of any position given all others, beside its peak."""
     peaks = peak(scores)
     emissions = ops.from_logs(less(scores, peaks))
@@ -61,11 +70,13 @@ def _smooth(ops: Arithmetic, initial: Array, scores: Array, pieces: int) -> tupl
     joint = _forward(ops, first, emissions)
 
     # A turn is fastest as one kernel, so its results are normalised only by the next.
-    def step(later: Array, emission: Array) -> tuple[Array, tuple[Array, Array]]:
-        future = ops.over(ops.carry(later, reverse=True), ops.total(later))
+    def step(later: Array, inputs: tuple[Any, ...]) -> tuple[Array, tuple[Array, Array]]:
+        emission, move, has_ended = inputs
+        future = ops.over(ops.at(move).carry(later, reverse=True), ops.total(later))
+        future = future if has_ended is None else jnp.where(has_ended[None], last, future)
         return ops.emit(future, emission), (later, future)
 
-    later, future = loops.scan(step, last, emissions, reverse=True)[1]
+    later, future = loops.scan(step, last, (emissions, ops.moves, is_last), reverse=True)[1]
     overlap = ops.total(ops.times(joint, future))
     earlier = ops.over(joint, overlap)
     found = Smoothed(
@@ -86,6 +97,12 @@ def _forward(ops: Arithmetic, first: Array, emissions: Array) -> Array:
         joint = ops.emit(jnp.where(inputs[1], first, predicted), inputs[0])
         return joint, joint
 
+    def varying(predicted: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        joint = ops.emit(predicted, inputs[0])
+        return ops.over(ops.at(inputs[1]).carry(joint), ops.total(joint)), joint
+
+    if ops.moves is not None:
+        return loops.scan(varying, first, (emissions, ops.moves))[1]
     return loops.scan(step, first, (emissions, jnp.arange(len(emissions)) == 0))[1]
 
 
@@ -97,7 +114,7 @@ def _ends(ops: Arithmetic, initial: Array, emissions: Array, pieces: int) -> tup
     if pieces == 1:
         return ops.from_logs(first), ops.from_logs(last)
 
-    logs = Logarithmic(ops.transition)
+    logs = Logarithmic(ops.transition if ops.moves is None else ops.moves[-1])
     # From the first state of each piece to that of the next.
     maps = logs.carry(_transfers(ops, emissions))
     ends = messages(logs, maps.swapaxes(0, 1), first), messages(logs, maps, last, reverse=True)
@@ -107,20 +124,29 @@ def _ends(ops: Arithmetic, initial: Array, emissions: Array, pieces: int) -> tup
 def _transfers(ops: Arithmetic, emissions: Array) -> Array:
     """Logarithms `(from, to, lanes)`: from a lane's first state to its last, with the emissions."""
 
-    def step(state: tuple[Array, Array], emission: Array) -> tuple[tuple[Array, Array], None]:
-        joint, offsets = state
+    def step(
+        state: tuple[Array, Array], inputs: tuple[Any, Any]
+    ) -> tuple[tuple[Array, Array], None]:
+        (joint, offsets), (emission, move) = state, inputs
         scales = ops.scale(joint)
         offsets = less(offsets, peak(offsets)) + ops.to_logs(scales[:, 0])
-        return (ops.emit(ops.over(ops.carry(joint), scales), emission[None]), offsets), None
+        return (
+            ops.emit(ops.over(ops.at(move).carry(joint), scales), emission[None]),
+            offsets,
+        ), None
 
     identity = ops.from_logs(safe_log(jnp.eye(emissions.shape[1], dtype=emissions.dtype)))
     start = ops.emit(identity[..., None], emissions[:1]), jnp.zeros_like(emissions[0])
-    joint, offsets = loops.scan(step, start, emissions[1:])[0]
+    moves = None if ops.moves is None else ops.moves[:-1]
+    joint, offsets = loops.scan(step, start, (emissions[1:], moves))[0]
     return ops.to_logs(joint) + offsets[:, None]
 
 
-def expected_transitions(transition: Array, found: Smoothed, weights: Array) -> Array:
+def expected_transitions(transition: Array, found: Smoothed, weights: Array, hard: Hard) -> Array:
     """`(from, to)`, when the step out of each position has the `weights` `(turns, lanes)`."""
+    if hard.components:
+        every = Scaled(jnp.ones_like(transition))
+        return _add_transitions(every, found.earlier, found.later, weights)
     exact, scaled = (
         partial(_add_transitions, ops(transition), found.earlier, found.later, weights)
         for ops in (Logarithmic, Scaled)
@@ -128,10 +154,22 @@ def expected_transitions(transition: Array, found: Smoothed, weights: Array) -> 
     return exact() if found.is_exact is None else switch(found.is_exact[0], [scaled, exact])
 
 
-def counted_transitions(chosen: Array, weights: Array, rows: int) -> Array:
-    """The same, for paths along so many `rows`, as flags that are shaped as the scores."""
-    every = Scaled(jnp.ones((chosen.shape[1],) * 2, chosen.dtype))
-    return _add_transitions(every, chosen, following(chosen, rows), weights)
+def pair_posteriors(
+    moves: Array, earlier: Array, later: Array, is_exact: Array | None, hard: Hard
+) -> Array:
+    """`(turns, from, to, lanes)`, from those fields of a `Smoothed`."""
+    earlier, later = earlier[:, :, None], later[:, None]
+    if hard.components:
+        return earlier * later
+
+    def exact() -> Array:
+        return jnp.exp(earlier + safe_log(moves) + later)
+
+    return (
+        exact()
+        if is_exact is None
+        else switch(is_exact[0], [lambda: earlier * moves * later, exact])
+    )
 
 
 def following(array: Array, rows: int) -> Array:
@@ -175,34 +213,44 @@ def walk(
     ops, (_, states, lanes) = (Greatest if noise is None else Logarithmic)(transition), scores.shape
     scores = less(scores, levels := peak(scores))
 
-    def back(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+    def back(later: Array, inputs: tuple[Any, ...]) -> tuple[Array, Array]:
         """With a leading axis of what may follow the lane."""
-        future = less(ops.carry(later, reverse=True), peak(later).max(0, keepdims=True))
+        future = ops.at(inputs[2]).carry(later, reverse=True)
+        future = less(future, peak(later).max(0, keepdims=True))
         # Padding, which may be of any length, must not sway the path before it.
         later = inputs[0][None] + jnp.where(inputs[1][None, None], future, 0)
         return later, later[0]
 
-    last = jnp.zeros_like(scores[:1])
+    last, inputs = jnp.zeros_like(scores[:1]), (scores, is_followed, ops.moves)
     if lanes > rows:
         each = safe_log(jnp.eye(states, dtype=scores.dtype))[..., None] + last
-        maps = loops.scan(back, each, (scores, is_followed), reverse=True)[0].swapaxes(0, 1)
+        maps = loops.scan(back, each, inputs, reverse=True)[0].swapaxes(0, 1)
         last = messages(ops, maps, last[0, :, :rows], reverse=True)[None]
-    ahead = loops.scan(back, last, (scores, is_followed), reverse=True)[1]
+    ahead = loops.scan(back, last, inputs, reverse=True)[1]
     peaks = peak(ahead)
     ahead = less(ahead, peaks)
-    # The first state comes from one more row of the table.
-    table = jnp.concatenate([ops.matrix, safe_log(initial)[None]]).T
+    opening, into = safe_log(initial), None
+    if ops.moves is not None:
+        into = jnp.concatenate([jnp.roll(ops.moves[-1:], rows, -1), ops.moves[:-1]])
 
-    def forth(previous: Array, evidence: Array) -> tuple[Array, Array]:
+    def forth(previous: Array, inputs: tuple[Array, Array | None]) -> tuple[Array, Array]:
         """With a leading axis of what may come before the lane."""
-        prior = table.at[:, previous].get(mode="promise_in_bounds")
+        evidence, matrix = inputs[0], ops.at(inputs[1]).matrix
+        # The first state comes from one more row of the table.
+        first = jnp.expand_dims(opening, (0, *range(2, matrix.ndim)))
+        table = jnp.concatenate([matrix, jnp.broadcast_to(first, matrix[:1].shape)]).swapaxes(0, 1)
+        if into is None:
+            prior = table.at[:, previous].get(mode="promise_in_bounds")
+        else:
+            prior = jnp.take_along_axis(table, previous[None], 1, mode="promise_in_bounds")
         state = first_max(prior + evidence[:, None], 0)[0]
         return state, state[0]
 
-    evidence, before = ahead if noise is None else ahead + noise, jnp.full(rows, states, jnp.int32)
+    evidence = ahead if noise is None else ahead + noise, into
+    before = jnp.full(rows, states, jnp.int32)
     if lanes > rows:
         each = lax.broadcasted_iota(jnp.int32, (states + 1, lanes), 0)
         before = entering_states(loops.scan(forth, each, evidence)[0], before)
-    opening = ops.total(table[:, -1:] + ahead[0, :, :rows])[0]
-    terms = (peaks + levels)[:, 0].at[0, :rows].add(opening)
+    of_first = ops.total(opening[:, None] + ahead[0, :, :rows])[0]
+    terms = (peaks + levels)[:, 0].at[0, :rows].add(of_first)
     return loops.scan(forth, before[None], evidence)[1], terms

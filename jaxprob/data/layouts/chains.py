@@ -16,9 +16,16 @@ from jaxprob.core.types import AnyArray, DataLike, Flag, Integer
 from jaxprob.data.containers import unwrap
 from jaxprob.data.layouts.base import Layout
 from jaxprob.data.packing import Census, Packed
+from jaxprob.data.padding import capacity_for, power_of_four, power_of_two
 from jaxprob.data.scanning import Scanned
 from jaxprob.data.sequences import as_complete, as_list, as_values, pack, require_length, unpacked
 from jaxprob.data.states import note_departures, warn_of_unleft
+from jaxprob.numerics.lags import windows
+
+# For so few, a block of rows would be mostly padding.
+FEW_SEQUENCES = 128
+# Up to so many entries, a padded position or sequence costs less than compiling for another size.
+CHEAP_ENTRIES = 2**14
 
 
 class Chains(Layout):
@@ -47,6 +54,12 @@ class Chains(Layout):
             raise ValueError(
                 f"{name} must have shape {wanted} or (length,), and not be empty: it has {shape}"
             )
+        if support.is_series and len(shape) == 2 and shape[0] > shape[1]:
+            raise ValueError(
+                f"{name} has shape {shape}, which could be read in two ways: for one sequence of "
+                f"{shape[1]} column(s), pass [{name}] or {name}[None]; for {shape[0]} short "
+                f"sequences of one column, pass {name}[..., None]"
+            )
         array = array[None] if array.ndim == 1 else array
         array = array[..., None] if array.ndim < axes else array
         if support.depth not in (None, array.shape[-1]):
@@ -58,13 +71,23 @@ class Chains(Layout):
         return f"sequence {row}, position {observation}"
 
     def observations(self, part: Array) -> Array:
-        return part.reshape(*part.shape[:2], -1)
+        part = part.reshape(*part.shape[:2], -1)
+        return part if self.support.lags is None else windows(part * 1.0, self.support.lags)
 
     def columns(self, shape: tuple[int, ...]) -> int:
         return math.prod(shape[1:])
 
     def entries(self, length: int | None) -> int:
         return (length or 0) * (self.support.depth or 1)
+
+    def capacity(self, count: int, width: int) -> int:
+        """The rung for `count` sequences of `width` entries. One alone is common, and stays one."""
+        if count > FEW_SEQUENCES or not (self.support.is_emitted or self.support.is_series):
+            return capacity_for(count, width)
+        is_cheap = power_of_four(count) * width <= CHEAP_ENTRIES
+        return min(
+            power_of_four(count) if is_cheap else power_of_two(count), capacity_for(count, width)
+        )
 
     def require_length(self, length: int) -> None:
         require_length(self.support, length)

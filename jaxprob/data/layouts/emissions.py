@@ -22,16 +22,14 @@ from jaxprob.core.tracing import (
 )
 from jaxprob.core.types import AnyArray, Flag
 from jaxprob.data.containers import as_numbers, unwrap
-from jaxprob.data.layouts.chains import Chains
+from jaxprob.data.layouts.chains import CHEAP_ENTRIES, FEW_SEQUENCES, Chains
 from jaxprob.data.packing import Census, Packed
-from jaxprob.data.padding import capacity_for, power_of_four
+from jaxprob.data.padding import power_of_two
 from jaxprob.data.scanning import Scanned
 from jaxprob.data.sequences import as_complete, as_list, pack, unpacked
 
-# For so few, a block of rows would be mostly padding; and short ones then share one length.
-_FEW_SEQUENCES, _SHORT = 128, 32
-# Up to so many entries, a padded position or sequence costs less than compiling for another size.
-_CHEAP_ENTRIES = 2**14
+# A few short sequences share one length.
+_SHORT = 32
 
 
 class Emissions(Chains):
@@ -82,8 +80,8 @@ class Emissions(Chains):
         if isinstance(array, Packed):
             return array
         n, length, _ = array.shape
-        rung = max(_doubled(length), _SHORT * (n <= _FEW_SEQUENCES))
-        step = rung if n * rung <= _CHEAP_ENTRIES else max(_doubled(length) // 16, 1)
+        rung = max(power_of_two(length), _SHORT * (n <= FEW_SEQUENCES))
+        step = rung if n * rung <= CHEAP_ENTRIES else max(power_of_two(length) // 16, 1)
         if length == 1 or length % step == 0:
             return array
         # Among measurements an integer -1 draws a warning, which padding must not.
@@ -94,15 +92,6 @@ class Emissions(Chains):
         dtype = xp.result_type(array.dtype, np.int8 if is_marked else np.float32)
         spare, blank = ((0, 0), (0, -length % step), (0, 0)), -1 if is_marked else np.nan
         return xp.pad(array.astype(dtype, copy=False), spare, constant_values=blank)
-
-    def capacity(self, count: int, width: int) -> int:
-        """The rung for `count` sequences of `width` entries. One alone is common, and stays one."""
-        if count > _FEW_SEQUENCES:
-            return capacity_for(count, width)
-        is_cheap = power_of_four(count) * width <= _CHEAP_ENTRIES
-        return min(
-            power_of_four(count) if is_cheap else _doubled(count), capacity_for(count, width)
-        )
 
     @classmethod
     def needs_inference(cls, parts: list[Scanned]) -> Flag:
@@ -168,10 +157,6 @@ def aligned(arrays: list[Any], names: list[str]) -> list[Any]:
                 f"{names[0]}"
             )
     return arrays if is_listed and Census().add(first).is_uneven else list(map(unpacked, arrays))
-
-
-def _doubled(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 def _responses(parts: list[Scanned]) -> list[tuple[Any, Support]]:

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.blocks import Block, by_row
-from jaxprob.core.class_priors import Gate
+from jaxprob.core.class_priors import gate_statistics
 from jaxprob.core.e_step import INCOMPLETE, EStep, Form
 from jaxprob.core.linear import Linear, predictors, weighted_gram
 from jaxprob.families.discrete.multinomial import multinomial_log_prob, unseen_counts
@@ -118,10 +118,6 @@ class IndependentEStep(EStep):
 class MultinomialEStep(IndependentEStep):
     """Its statistics are a gate's, in which each row weighs as much as its total."""
 
-    @property
-    def _gate(self) -> Gate:
-        return Gate(self.linear.intercept, without_offset(self.linear.coefficients, self.offset, 1))
-
     def _odds(self, hidden: _Hidden) -> Array:
         """Of each level, against all those that are observed."""
         total = normalize(jnp.where(hidden.observed > 0, hidden.predicted, -jnp.inf), 1)[1]
@@ -133,15 +129,9 @@ class MultinomialEStep(IndependentEStep):
         return multinomial_log_prob(hidden.y, self._odds(hidden) * hidden.observed, 1), hidden
 
     def statistics(self, hidden: _Hidden, responsibilities: Array) -> Any:
-        totals = hidden.y.sum(1)
-        work = (
-            self._odds(hidden) * hidden.observed,
-            without_offset(hidden.covariates, self.offset, 1),
-        )
-        found = self._gate.statistics(
-            work, ratio(hidden.y, totals[None]), responsibilities * totals
-        )
-        return einsum("kr,dr->kd", responsibilities, hidden.y[0]), found
+        counts, shares = responsibilities[:, None] * hidden.y, self._odds(hidden) * hidden.observed
+        covariates = without_offset(hidden.covariates, self.offset, 1)
+        return counts.sum(2), gate_statistics(shares, counts, covariates)
 
     def fill(self, hidden: _Hidden, responsibilities: Array) -> Array:
         return einsum("kr,kdr->rd", responsibilities * hidden.y.sum(1), self._odds(hidden))

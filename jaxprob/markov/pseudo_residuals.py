@@ -1,0 +1,150 @@
+"""Pseudo-residuals: where each value lies in its forecast from the positions before."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy import special
+from numpy.typing import ArrayLike
+
+from jaxprob.compose.hmm.e_step import with_windows
+from jaxprob.compose.hmm.model import HMMBase
+from jaxprob.core.blocks import Block
+from jaxprob.core.e_step import Form
+from jaxprob.core.errors import checked_key
+from jaxprob.core.model import Model, as_stack
+from jaxprob.core.parameters import checked_model
+from jaxprob.core.support import Support
+from jaxprob.core.tracing import rearranged
+from jaxprob.core.types import DataLike
+from jaxprob.core.verbs import verb
+from jaxprob.data.reading import data_support
+from jaxprob.data.rows import Rows, maps_rows
+from jaxprob.data.sequences import as_list
+from jaxprob.inference.covariates import model_at
+from jaxprob.inference.positions import for_each_entry, load_emitted
+from jaxprob.inference.scoring import warn_if_impossible
+from jaxprob.markov import kalman
+from jaxprob.markov.autoregression import Autoregression
+from jaxprob.markov.gaussian_chain import GaussianChain
+from jaxprob.markov.series import along_sequences, predictions
+from jaxprob.markov.state_space import StateSpace
+from jaxprob.markov.tails import Tails, mixed, tails
+from jaxprob.numerics.blocks import block_size
+from jaxprob.numerics.columns import is_missing
+from jaxprob.numerics.draws import hashed_uniforms
+from jaxprob.numerics.lags import held_through_gaps
+from jaxprob.numerics.linalg import diagonal, einsum
+from jaxprob.numerics.special import LOG_TWO_PI
+
+# Below this logarithm of a probability, its quantile comes from the normal's asymptote.
+_FAR = -50.0
+
+
+@verb
+def residuals(
+    model: Model,
+    x: DataLike,
+    *,
+    key: Array | None = None,
+    covariates: ArrayLike | None = None,
+    missing: bool = True,
+) -> Any:
+    """One-step-ahead pseudo-residuals, shaped as `x`, with NaN where a value is not scored.
+
+    If the model is right, those of each column are standard normal and independent over time. It
+    may be an `HMM`, a `GatedHMM`, a `StateSpace`, an `Autoregression` or a `GaussianChain`.
+
+    A count or a level covers a stretch of probability. With a `key` its residual is drawn from that
+    stretch, and is exactly normal. Without one it is the mid-point's, which varies a little less.
+
+    >>> model = jp.HMM([1.0], [[1.0]], jp.Gaussian([[10.0]], [4.0]))
+    >>> jp.markov.residuals(model, [14.0, np.nan, 9.0]).round(3).tolist()
+    [2.0, nan, -0.5]
+    """
+    given, model = Block(x, covariates), checked_model(model)
+    key = None if key is None else checked_key(key)
+    if isinstance(model, HMMBase):
+
+        def work(parts: Block, group: int) -> tuple[Any, Array]:
+            return _of_states(model, load_emitted(model, parts, missing), key, np.uint32(group))
+
+        return warn_if_impossible(*for_each_entry(model, given, work, True, missing))
+    if not isinstance(model, StateSpace | Autoregression | GaussianChain):
+        raise TypeError(
+            "markov.residuals needs an HMM, a StateSpace, an Autoregression or a GaussianChain, "
+            f"not a {type(model).__name__}"
+        )
+    data_support(model, given)
+    found, listed = along_sequences(model, x, _innovations, missing), as_list(x)
+    if listed is not None:
+        return [each.reshape(np.shape(like)) for each, like in zip(found, listed, strict=True)]
+    return rearranged(lambda array: array.reshape(np.shape(x)), found)
+
+
+def _innovations(model: Any, x: Array) -> Array:
+    if isinstance(model, Autoregression):
+        _, found, is_scored = as_stack(model)._e_step().residuals(x[None])
+        return jnp.where(is_scored.T, found[0, 0], jnp.nan) / diagonal(model.noise)[None] ** 0.5
+    if isinstance(model, StateSpace):
+        mean, covariance = predictions(model, x).observed
+    else:
+        gains, filtered = kalman.filtered(model._dynamics, None, x)
+        mean, covariance = filtered.predicted, gains.predicted
+    return (x - mean) / jnp.sqrt(diagonal(covariance))
+
+
+@maps_rows
+def _of_states(model: Any, rows: Rows, key: Array | None, group: Array) -> tuple[Any, Array]:
+    e_step, supports = model._lone_e_step(Form(rows.may_have_missing)), model._support()
+
+    def of_position(earlier: Array, is_first: Array, row: Any, covariates: Array | None) -> Any:
+        here = model if covariates is None else model_at(model, covariates)
+        weights = jnp.where(is_first, here.initial, einsum("i,ij->j", earlier, here.transition))
+        return mixed(weights, jax.vmap(tails, (0, None))(here.emissions, row))
+
+    def of_block(block: Block, index: Array) -> tuple[Any, Array]:
+        filtered, scores = e_step.filtered(block)
+        is_first = jnp.broadcast_to(jnp.arange(filtered.shape[1]) == 0, filtered.shape[:2])
+        known = None if block.covariates is None else held_through_gaps(block.covariates)
+        values = with_windows(block, supports).values
+        found = jax.vmap(jax.vmap(of_position))(jnp.roll(filtered, 1, 1), is_first, values, known)
+        places = iter(range(len(rows.supports)))
+
+        def of_part(_: Support, part: Array, sides: Tails) -> Array:
+            share: Any = 0.5
+            if key is not None:
+                seeds = group, rows.first_row + index, next(places)
+                share = _uniforms(jax.tree.reduce(jax.random.fold_in, seeds, key), part.shape)
+            return jnp.where(is_missing(part), jnp.nan, _normal_score(sides, share))
+
+        return jax.tree.map(of_part, supports, block.values, found), scores
+
+    return rows.map(of_block, block_size(16 * e_step.cost(rows.width)))
+
+
+def _uniforms(key: Array, shape: tuple[int, ...]) -> Array:
+    """`(rows, length, d)`, which padding the sequences does not change."""
+    rows, length, d = shape
+    keys = jax.vmap(partial(jax.random.fold_in, key))(jnp.arange(rows))
+    numbers = jnp.arange(length * d, dtype=jnp.uint32)
+    return jax.vmap(hashed_uniforms, (0, None))(keys, numbers).reshape(shape)
+
+
+def _normal_score(sides: Tails, share: Array | float) -> Array:
+    """At that `share` of the way through a value's own probability. The nearer tail keeps digits."""
+    toward, back = jnp.log(share), jnp.log1p(-share)
+    lower = jnp.logaddexp(sides.below + back, sides.up_to + toward)
+    upper = jnp.logaddexp(sides.down_to + back, sides.above + toward)
+    log = jnp.minimum(lower, upper)
+    # A tail that has underflowed is still finite.
+    log = jnp.where(log == -jnp.inf, jnp.log(jnp.finfo(log.dtype).tiny), log)
+    square = -2 * jnp.minimum(log, _FAR) - LOG_TWO_PI
+    far = square
+    for _ in range(3):
+        far = square - jnp.log(far) - 2 / far
+    size = jnp.where(log < _FAR, jnp.sqrt(far), -special.ndtri(jnp.exp(log)))
+    return jnp.where(lower < upper, -size, size)

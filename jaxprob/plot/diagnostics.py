@@ -1,0 +1,146 @@
+"""Pictures for checking and reading a model of series."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array
+from matplotlib import pyplot
+from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
+from scipy.special import ndtri
+
+from jaxprob.compose.hmm.gated import GatedHMM
+from jaxprob.core.errors import whole_number
+from jaxprob.core.model import Model
+from jaxprob.core.titles import titles_of
+from jaxprob.core.types import DataLike
+from jaxprob.core.verbs import verb
+from jaxprob.data.sequences import as_list
+from jaxprob.markov import residuals as pseudo_residuals
+from jaxprob.markov import stationary as stationary_probabilities
+from jaxprob.plot.canvas import (
+    Names,
+    add_legend,
+    axes_or_current,
+    class_style,
+    name_axis,
+    names_for,
+    require_kind,
+)
+from jaxprob.plot.regressions import covariate_axis
+
+_GRID, _MOST_POINTS = 100, 2000
+
+
+@verb
+def residuals(
+    model: Model,
+    x: DataLike,
+    *,
+    key: Array | None = None,
+    lags: int = 20,
+    covariates: ArrayLike | None = None,
+    ax: Sequence[Axes] | None = None,
+) -> Any:
+    """The quantiles of `markov.residuals` against the normal's, and their autocorrelation.
+
+    Under a right model the first lie along the line, and 19 in 20 of the second within the band.
+
+    Args:
+        model, x, key, covariates: as in `markov.residuals`.
+        lags: the longest. No pair crosses from one sequence to the next.
+        ax: a pair of axes to draw on, which it returns; by default those of a new figure.
+
+    >>> model = jp.Autoregression([0.0], [[[0.5]]], [[1.0]])
+    >>> jp.plot.residuals(model, np.sin(np.arange(50.0)))[1].get_xlabel()
+    'lag'
+    """
+    lags = whole_number("lags", lags, 1)
+    axes = pyplot.subplots(1, 2, figsize=(9, 4), layout="tight")[1] if ax is None else ax
+    if np.size(axes) != 2:
+        raise ValueError("ax must be a pair of axes, as plt.subplots(1, 2) gives")
+    found = pseudo_residuals(model, x, key=key, covariates=covariates)
+    parts = found if isinstance(found, Mapping) else {"": found}
+    columns = [pair for part in parts.items() for pair in _columns(*part, titles_of(model), lags)]
+    fewest = np.inf
+    for index, (name, values) in enumerate(columns):
+        ranked, style = np.sort(values[~np.isnan(values)]), class_style(index)
+        if len(ranked) < 2:
+            continue
+        # Evenly along the normal's axis, so that all of the tails show.
+        quantiles = ndtri((np.arange(len(ranked)) + 0.5) / len(ranked))
+        shown = np.unique(
+            np.searchsorted(quantiles, np.linspace(*quantiles[[0, -1]], _MOST_POINTS))
+        )
+        axes[0].plot(quantiles[shown], ranked[shown], ls="", ms=3, label=name, **style)
+        centred = np.nan_to_num(values - ranked.mean())
+        products = [centred[lag:] @ centred[:-lag] for lag in range(1, lags + 1)]
+        places = np.arange(1, lags + 1) + 0.6 * ((index + 0.5) / len(columns) - 0.5)
+        axes[1].vlines(places, 0, np.array(products) / (centred @ centred), style["color"], lw=2)
+        fewest = min(fewest, len(ranked))
+    axes[0].axline((0, 0), slope=1, color="0.4", lw=0.8, zorder=0)
+    axes[0].set(xlabel="normal quantile", ylabel="residual")
+    axes[1].axhspan(-1.96 / fewest**0.5, 1.96 / fewest**0.5, color="0.9", zorder=0)
+    axes[1].axhline(0, color="0.4", lw=0.8)
+    axes[1].set(xlabel="lag", ylabel="autocorrelation")
+    axes[1].xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    if len(columns) > 1:
+        add_legend(axes[0])
+    return axes
+
+
+def _columns(part: str, found: Any, titles: Any, lags: int) -> list[tuple[str, np.ndarray]]:
+    """Each column's sequences end to end, with gaps between them that no lag can span."""
+    sequences = as_list(found) or (list(np.asarray(found)) if np.ndim(found) > 1 else [found])
+    tables = [np.asarray(each, float).reshape(len(each), -1) for each in sequences if len(each)]
+    table = np.vstack([np.pad(a, ((0, lags), (0, 0)), constant_values=np.nan) for a in tables])
+    numbered = [f"{part} {j}".strip() for j in range(table.shape[1])]
+    names = titles.get(f"x[{part!r}]" if part else "x") or (
+        [part] if len(numbered) == 1 else numbered
+    )
+    return list(zip(map(str, names), table.T, strict=True))
+
+
+@verb
+def stationary(
+    model: GatedHMM,
+    covariates: ArrayLike,
+    against: Any = 0,
+    names: Names = None,
+    *,
+    ax: Axes | None = None,
+) -> Axes:
+    """The long-run share of each state along one covariate, with the others at their means.
+
+    Args:
+        model: a `GatedHMM`.
+        covariates: those of the data, as `fit` took them, or as one table `(n, p)`.
+        against: the position or the name of the one to vary.
+        names: one for each state.
+        ax: where to draw.
+
+    >>> rates, slopes = jp.Poisson([[1.0], [9.0]]), [[[0.0, 1.0], [0.0, 0.0]]]
+    >>> model = jp.GatedHMM([1.0, 0.0], np.zeros((2, 2)), slopes, rates)
+    >>> len(jp.plot.stationary(model, [-2.0, 2.0]).lines)
+    2
+    """
+    model = require_kind(model, GatedHMM, "stationary")
+    count, titles = model.coefficients.shape[-3], titles_of(model).get("covariates")
+    listed = as_list(covariates) or [covariates]
+    if titles or len(listed) > 1 or np.ndim(listed[0]) > 2:
+        rows = np.concatenate([np.reshape(np.asarray(a, float), (-1, count)) for a in listed])
+        against = titles.index(against) if titles and against in titles else against
+        table, index, name = covariate_axis(rows, against)
+        name = titles[index] if titles else name
+    else:
+        table, index, name = covariate_axis(listed[0], against)
+    grid = np.tile(np.nanmean(table, 0), (_GRID, 1))
+    grid[:, index] = np.linspace(np.nanmin(table[:, index]), np.nanmax(table[:, index]), _GRID)
+    shares, ax = np.asarray(stationary_probabilities(model, covariates=grid)), axes_or_current(ax)
+    for state, label in enumerate(names_for(names, shares.shape[1])):
+        ax.plot(grid[:, index], shares[:, state], color=class_style(state)["color"], label=label)
+    ax.set(ylabel="stationary probability", ylim=(0, 1))
+    name_axis(ax.xaxis, name)
+    add_legend(ax)
+    return ax
