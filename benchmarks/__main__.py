@@ -10,7 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import chains, gallery, gating, hidden, many, optima, processes, signals
+from benchmarks import (
+    chains,
+    gallery,
+    gating,
+    hidden,
+    many,
+    model_steps,
+    optima,
+    processes,
+    signals,
+)
 from benchmarks.jobs import JOBS, SOLO_JOBS, Job, Unavailable
 from benchmarks.processes import PROCESSES, run_process
 from benchmarks.races import run_alone, run_race
@@ -27,7 +37,7 @@ from benchmarks.timing import (
 )
 
 RACES = chains.RACES | signals.RACES | many.RACES | optima.RACES
-ALL_STUDIES = STUDIES | optima.STUDIES | gating.STUDIES
+ALL_STUDIES = STUDIES | optima.STUDIES | gating.STUDIES | model_steps.STUDIES
 # A peer this much slower than the best in its trial run is not timed again.
 _CONTENDER = 2.0
 

@@ -9,7 +9,6 @@ import statsmodels.api as sm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
-from statsmodels.tsa.regime_switching.tests.test_markov_regression import fedfunds, ogap
 
 import jaxprob as jp
 from jaxprob.numerics.platform import tracing_for
@@ -129,8 +128,9 @@ def test_gated_verbs_equal_enumeration_on_ragged_sequences_with_gaps():
 
 
 @pytest.mark.exhaustive
-def test_the_funds_rate_switches_as_statsmodels_has_it(tmp_path):
-    y, known = np.array(fedfunds[4:]), np.column_stack([ogap[4:], 1955 + np.arange(222) / 4])
+def test_the_bill_rate_switches_as_statsmodels_has_it():
+    table = sm.datasets.macrodata.load_pandas().data
+    y, known = table.tbilrate.values, table[["infl", "year"]].values
     fit = jp.fit(KEY, jp.hmm(jp.gaussian(), 2, gating=True), y, covariates=known)
     model, design = jax.tree.map(np.float64, fit.model), sm.add_constant(known)
     peer = sm.tsa.MarkovRegression(y, 2, exog_tvtp=design, switching_variance=True)

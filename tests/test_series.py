@@ -198,9 +198,7 @@ def test_no_lag_crosses_a_gap_or_the_end_of_a_sequence():
 
 @pytest.mark.exhaustive
 def test_autoregressions_switch_and_cluster():
-    from statsmodels.tsa.regime_switching.tests.test_markov_regression import fedfunds
-
-    y = np.array(fedfunds)
+    y = sm.datasets.macrodata.load_pandas().data.tbilrate.values
     fit = jp.fit(KEY, jp.hmm(jp.autoregression(1), 2, initial="stationary"), y)
     peer = sm.tsa.MarkovRegression(y[1:], 2, exog=y[:-1], switching_variance=True)
     moves, parts = np.float64(fit.model.transition), fit.model.emissions

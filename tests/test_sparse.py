@@ -137,7 +137,9 @@ def test_the_other_verbs_take_sparse_rows_and_parts():
         lambda rows: jp.standard_errors(fit.model, rows).weights,
         lambda rows: jp.bootstrap(KEY, fit, rows, resamples=3).resamples.log_likelihood,
         lambda rows: jp.bootstrap(KEY, fit, rows, resamples=3, parametric=True).resamples.model,
-        lambda rows: jp.select(KEY, [jp.multinomial(), family], rows, criterion="icl").best.model,
+        lambda rows: (
+            jp.select(KEY, [jp.multinomial(), family], rows, criterion="icl").table[0].score
+        ),
         lambda rows: jp.fit_gradient(KEY, fit.model, rows, steps=5, batch_size=16).log_likelihood,
         lambda rows: jp.impute(fit.model, rows),
     ):

@@ -132,7 +132,7 @@ class ConstantLogits(ClassPrior):
         return ConstantLogits(self.logits[classes])
 
 
-class _GateStatistics(NamedTuple):
+class GateStatistics(NamedTuple):
     """For the classes after the first, whose log-odds are free."""
 
     gradient: Array  # (m, classes * (1 + p))
@@ -140,7 +140,7 @@ class _GateStatistics(NamedTuple):
     gram: Array  # (m, 1 + p, 1 + p)
 
 
-def gate_statistics(prior: Array, counts: Array, covariates: Array) -> _GateStatistics:
+def gate_statistics(prior: Array, counts: Array, covariates: Array) -> GateStatistics:
     """From the `prior` `(m, k, rows)`, and the weight that each class took from each row."""
     (count, k, _), columns, weights = (
         prior.shape,
@@ -159,7 +159,7 @@ def gate_statistics(prior: Array, counts: Array, covariates: Array) -> _GateStat
     place[one, other] = place[other, one] = range(len(one))
     free = (k - 1) * size
     curvature = grams[:, place].swapaxes(2, 3).reshape(count, free, free)
-    return _GateStatistics(gradient.reshape(count, free), curvature, grams[:, -1])
+    return GateStatistics(gradient.reshape(count, free), curvature, grams[:, -1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -203,10 +203,10 @@ class Gate(ClassPrior):
         weights, total = normalize(odds, 1)
         return odds - total[:, None], (weights, covariates)
 
-    def statistics(self, work: Any, posterior: Array, weights: Array) -> _GateStatistics:
+    def statistics(self, work: Any, posterior: Array, weights: Array) -> GateStatistics:
         return gate_statistics(work[0], posterior * weights[:, None], work[1])
 
-    def m_step(self, counts: Array, statistics: _GateStatistics) -> tuple["Gate", Diagnostics]:
+    def m_step(self, counts: Array, statistics: GateStatistics) -> tuple["Gate", Diagnostics]:
         if self.shape[1] == 1:
             return self, Diagnostics()
         grams = jnp.repeat(statistics.gram[:, None], self.shape[1] - 1, 1)
@@ -229,7 +229,7 @@ class Gate(ClassPrior):
         table = previous.linear.table + step * safe_share(reach)[..., None, None]
         return Gate(*Linear.of(table)), reach.max()
 
-    def recentred(self, statistics: _GateStatistics, previous: "Gate") -> _GateStatistics:
+    def recentred(self, statistics: GateStatistics, previous: "Gate") -> GateStatistics:
         step = (self.linear.table - previous.linear.table)[:, 1:].reshape(statistics.gradient.shape)
         fall = matmul(statistics.curvature, step[..., None])[..., 0]
         return statistics._replace(gradient=statistics.gradient - fall)

@@ -13,7 +13,7 @@ from jaxprob.core.pytree import working_dtype
 from jaxprob.core.tracing import is_traced
 from jaxprob.data.padding import aligned_zeros, capacity_for
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
-from jaxprob.numerics.sparse import Pool
+from jaxprob.numerics.sparse import Pool, log_factorial
 
 # A sample holds the number of a column as a float.
 _MOST_COLUMNS = 2**24
@@ -176,5 +176,5 @@ def _traced_pool(
     seen = jnp.where(values >= 0, values, 0)
     stand_ins = jnp.where(by_row(~(values >= 0)) == width, jnp.nan, 0).astype(values.dtype)
     stand_ins = jnp.where(by_row(is_bad(values[:, None])[:, 0]) > 0, -2, stand_ins)
-    sums = by_row(seen), by_row(lax.lgamma(seen + 1))
+    sums = by_row(seen), by_row(log_factorial(seen))
     return Pool(starts, laid_out(columns), laid_out(values), *sums, stand_ins)

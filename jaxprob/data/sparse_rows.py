@@ -23,7 +23,7 @@ _Result = TypeVar("_Result")
 # Up to this width a sample is dense, and so gives the starts that dense rows would.
 _WIDEST_DENSE, _USUAL_WINDOW = 2048, 256
 # The rows of a block: on a CPU, and on an accelerator. In more, a common column's sum would drift.
-_BLOCK_ROWS = 2**14, 2**17
+_BLOCK_ROWS = 2**15, 2**17
 
 
 @pytree

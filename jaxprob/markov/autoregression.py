@@ -1,4 +1,4 @@
-"""Vector autoregressions. Their blocks are sequences, or under an HMM the `windows` of positions."""
+"""Vector autoregressions. A block is sequences, or under an HMM the `windows` of positions."""
 
 import dataclasses
 from typing import Any
@@ -14,7 +14,7 @@ from jaxprob.core.errors import NotDefined, whole_number
 from jaxprob.core.family import Family
 from jaxprob.core.fields import parameter, static
 from jaxprob.core.linear import Linear
-from jaxprob.core.model import Model
+from jaxprob.core.model import Model, as_stack
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
@@ -54,7 +54,7 @@ def _checked_given(given: Any, order: int) -> int | None:
 
 @pytree
 class Autoregression(Model):
-    """`x[t] = intercept + coefficients[0] @ x[t - 1] + coefficients[1] @ x[t - 2] + ...`, plus noise.
+    """`x[t] = intercept + coefficients[0] @ x[t - 1] + coefficients[1] @ x[t - 2] + ... + e`.
 
     A position is scored if it and the `order` before it, in its own sequence, are complete. The
     others are taken as given, and keep their place in time.
@@ -62,8 +62,8 @@ class Autoregression(Model):
     Attributes:
         intercept: `(d,)`.
         coefficients: `(order, d, d)`.
-        noise: `(d, d)`, its covariance.
-        given: how many complete positions must come before one that is scored, if more than `order`.
+        noise: `(d, d)`, the covariance of `e`.
+        given: how many complete positions must precede one that is scored, if more than `order`.
         center: `(d,)`, a point near the data, about which sums keep their digits. Fitting finds it.
 
     >>> halving = jp.Autoregression([0.0], [[[0.5]]], [[1.0]])
@@ -96,7 +96,7 @@ class Autoregression(Model):
         return slopes.reshape(self.coefficients.shape).mT
 
     def _pull(self, constant: Array, slopes: Array, point: Array) -> Array:
-        """`constant`, plus the effect of lags that are all at `point`, less `point`. It is exact."""
+        """`constant`, plus the effect of lags that are all at `point`, less `point`, exactly."""
         identity = jnp.broadcast_to(jnp.eye(point.shape[-1], dtype=point.dtype), self.noise.shape)
         terms = jnp.concatenate([slopes, -identity], -2), jnp.tile(point, self._order + 1)
         at = jnp.vectorize(lambda a, b, c: Linear(a, b).at(c), signature="(d),(p,d),(p)->(d)")
@@ -148,6 +148,12 @@ class Autoregression(Model):
         return refitted(
             statistics, jnp.tile(self.center - previous.center, self._order), self.noise
         )
+
+    def _standardized_residuals(self, values: Array) -> Array:
+        """Of one model, `(rows, positions, d)`, with NaN where a position is not scored."""
+        _, found, is_scored = _AutoregressionEStep(as_stack(self)).residuals(values)
+        deviations = jnp.sqrt(diagonal(self.noise))[None, None]
+        return jnp.where(is_scored[..., None], found[0], jnp.nan) / deviations
 
     @property
     def _units(self) -> Array:
@@ -274,7 +280,7 @@ class _AutoregressionEStep(EStep):
 
 @dataclasses.dataclass(frozen=True)
 class autoregression(Family[Autoregression]):
-    """The family of `Autoregression` models, whose likelihood is conditional on the first positions.
+    """The family of `Autoregression` models, whose likelihood takes first positions as given.
 
     Data is `(n, length, d)`, a list of sequences `(length, d)` of any lengths, or one `(length,)`.
     A mixture of them clusters sequences, and `hmm(autoregression(order), k)` switches among them.

@@ -24,7 +24,7 @@ _ENOUGH_SEQUENCES = 5
 
 
 class Correction(NamedTuple):
-    """The residuals' regression on the inputs: `shift + slope @ (input - center)`, and its noise."""
+    """The residuals' regression on the inputs: `shift + slope @ (input - center)`, with noise."""
 
     slope: Array  # (k, d, p)
     shift: Array

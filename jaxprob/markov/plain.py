@@ -54,7 +54,7 @@ def forward_backward(
 
 @verb
 def viterbi(initial: ArrayLike, transition: ArrayLike, log_likelihoods: ArrayLike) -> Array:
-    """`(T,)`: the likeliest path, or -1 if none is possible. Arguments are as in `forward_backward`.
+    """`(T,)`: the likeliest path, or -1 if there is none. Arguments are as in `forward_backward`.
 
     >>> jp.markov.viterbi([0.5, 0.5], np.eye(2), np.log([[2, 1], [0.1, 0.3]])).tolist()
     [1, 1]

@@ -15,11 +15,10 @@ from jaxprob.compose.hmm.model import HMMBase
 from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import Form
 from jaxprob.core.errors import checked_key
-from jaxprob.core.model import Model, as_stack
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.support import Support
 from jaxprob.core.tracing import rearranged
-from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.reading import data_support
 from jaxprob.data.rows import Rows, maps_rows
@@ -47,7 +46,7 @@ _FAR = -50.0
 @verb
 def residuals(
     model: Model,
-    x: DataLike,
+    x: Any,
     *,
     key: Array | None = None,
     covariates: ArrayLike | None = None,
@@ -87,8 +86,7 @@ def residuals(
 
 def _innovations(model: Any, x: Array) -> Array:
     if isinstance(model, Autoregression):
-        _, found, is_scored = as_stack(model)._e_step().residuals(x[None])
-        return jnp.where(is_scored.T, found[0, 0], jnp.nan) / diagonal(model.noise)[None] ** 0.5
+        return model._standardized_residuals(x[None])[0]
     if isinstance(model, StateSpace):
         mean, covariance = predictions(model, x).observed
     else:
@@ -98,11 +96,11 @@ def _innovations(model: Any, x: Array) -> Array:
 
 
 @maps_rows
-def _of_states(model: Any, rows: Rows, key: Array | None, group: Array) -> tuple[Any, Array]:
+def _of_states(model: Any, rows: Rows, key: Array | None, group: Any) -> tuple[Any, Array]:
     e_step, supports = model._lone_e_step(Form(rows.may_have_missing)), model._support()
 
     def of_position(earlier: Array, is_first: Array, row: Any, covariates: Array | None) -> Any:
-        here = model if covariates is None else model_at(model, covariates)
+        here: Any = model if covariates is None else model_at(model, covariates)
         weights = jnp.where(is_first, here.initial, einsum("i,ij->j", earlier, here.transition))
         return mixed(weights, jax.vmap(tails, (0, None))(here.emissions, row))
 
@@ -135,7 +133,7 @@ def _uniforms(key: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _normal_score(sides: Tails, share: Array | float) -> Array:
-    """At that `share` of the way through a value's own probability. The nearer tail keeps digits."""
+    """At that `share` of the way through a value's own probability, from the nearer tail."""
     toward, back = jnp.log(share), jnp.log1p(-share)
     lower = jnp.logaddexp(sides.below + back, sides.up_to + toward)
     upper = jnp.logaddexp(sides.down_to + back, sides.above + toward)

@@ -23,7 +23,7 @@ from jaxprob.markov.gaussian_chain import sequence_features
 from jaxprob.markov.kalman import Dynamics, Sensor, Step
 from jaxprob.markov.least_squares import refitted, regress, with_imaginary_start
 from jaxprob.markov.state_space_e_step import StateSpaceEStep, Statistics, System
-from jaxprob.numerics.columns import column_means, column_variances
+from jaxprob.numerics.columns import column_variances, group_means
 from jaxprob.numerics.floors import variance_floor
 from jaxprob.numerics.lags import held_through_gaps, shifted
 from jaxprob.numerics.linalg import diagonal, diagonal_matrix, factor_of, matmul, outer, svd
@@ -227,7 +227,7 @@ class state_space(Family[StateSpace]):
         """
         (_, length, d), m = x.shape, self.states
         table, weights = x.reshape(-1, d), jnp.repeat(weights, length)
-        mean = column_means(table, weights)
+        mean = group_means(table, weights[None])[0]
         variances = jnp.maximum(column_variances(table, weights), variance_floor(mean**2))
         x = (x - mean[None, None]) * lax.rsqrt(variances)[None, None]
         is_seen, lags = ~jnp.isnan(x).all(2), max(math.ceil(2 * m / d), _FEWEST_LAGS)

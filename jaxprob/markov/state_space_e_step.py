@@ -85,12 +85,12 @@ def _over_time(terms: Array) -> Array:
 
 
 def _with_error(spread: Array, loadings: Array, rest: Array | float) -> Array:
-    """The covariance of `(z, -loadings @ z + e)`, if that of `z` is `spread` and of `e` is `rest`."""
+    """The covariance of `(z, e - loadings @ z)`, given that of `z`, and the `rest`, of `e`."""
     cross = -matmul(spread, loadings.T)
     return jnp.block([[spread, cross], [cross.T, rest - matmul(loadings, cross)]])
 
 
-def _uncertainty(system: System, gains: Gains, live: Array, is_seen: Array | None) -> Statistics:
+def _uncertainty(system: System, gains: Gains, live: Array, is_seen: Any) -> tuple[Array, ...]:
     """The covariances that the three sums of squares lack, when positions weigh `live`."""
     matrix, (loadings, noise) = system.chain.steps.matrix, system.sensor
     spreads, earlier, lagged = kalman.smoothed_covariances(gains, live)
@@ -99,14 +99,14 @@ def _uncertainty(system: System, gains: Gains, live: Array, is_seen: Array | Non
     residual = _over_time(spreads[1:]) - matmul(lagged.T, matrix.T) - matmul(matrix, cross)
     moves = jnp.block([[earlier, cross], [cross.T, residual]])
     if is_seen is None:
-        return Statistics(spreads[0], moves, _with_error(_over_time(spreads), loadings, 0.0))  # type: ignore[arg-type]
+        return spreads[0], moves, _with_error(_over_time(spreads), loadings, 0.0)
 
     def of_position(spread: Array, weight: Array, is_seen: Array) -> Array:
         spreading = _spreading(noise, is_seen)
         rest = weight * (noise - matmul(spreading, noise)) * ~(is_seen[:, None] | is_seen[None])
         return jnp.where(is_seen.any(), _with_error(spread, matmul(spreading, loadings), rest), 0)
 
-    return Statistics(spreads[0], moves, _over_time(jax.vmap(of_position)(spreads, live, is_seen)))  # type: ignore[arg-type]
+    return spreads[0], moves, _over_time(jax.vmap(of_position)(spreads, live, is_seen))
 
 
 class StateSpaceEStep(EStep):
@@ -140,7 +140,6 @@ class StateSpaceEStep(EStep):
         live = weights[:, None] * before_padding(is_seen.any(2))
         z = jax.vmap(kalman.smoothed_means, (0 if self.has_gaps else None, 0))(gains, found)
         errors = jnp.where(is_seen, x - system.mean[None, None] - matmul(z, loadings.T[None]), 0)
-        spread: Any
         if self.has_gaps:
             spreading = jax.vmap(jax.vmap(partial(_spreading, noise)))(is_seen)
             errors = einsum("rtij,rtj->rti", spreading, errors)
@@ -150,9 +149,9 @@ class StateSpaceEStep(EStep):
             spread = _uncertainty(system, gains, live.sum(0), None)
         moves = z[:, 1:] - einsum("ij,rtj->rti", chain.steps.matrix, z[:, :-1])
         return Statistics(
-            _moments(z[:, :1] - chain.mean[None, None], live[:, :1], spread.first),
-            _moments(jnp.concatenate([z[:, :-1], moves], 2), live[:, 1:], spread.moves),
-            _moments(jnp.concatenate([z, errors], 2), live * is_seen.any(2), spread.emitted),
+            _moments(z[:, :1] - chain.mean[None, None], live[:, :1], spread[0]),
+            _moments(jnp.concatenate([z[:, :-1], moves], 2), live[:, 1:], spread[1]),
+            _moments(jnp.concatenate([z, errors], 2), live * is_seen.any(2), spread[2]),
         )
 
     def _chosen(self, key: Array, component: Array) -> tuple[System, Array]:

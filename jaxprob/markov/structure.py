@@ -74,7 +74,8 @@ def _over_contexts(chain: MarkovChain) -> MarkovChain:
 def transitions(model: GatedHMM, *, covariates: ArrayLike) -> Array:
     """`(n, from, to)`: the probabilities of a `GatedHMM`'s moves, at each row of `covariates`.
 
-    >>> model = jp.GatedHMM([1.0, 0.0], np.zeros((2, 2)), np.zeros((1, 2, 2)), jp.Poisson([[1], [9]]))
+    >>> rates = jp.Poisson([[1.0], [9.0]])
+    >>> model = jp.GatedHMM([1.0, 0.0], np.zeros((2, 2)), np.zeros((1, 2, 2)), rates)
     >>> jp.markov.transitions(model, covariates=[0.0]).tolist()
     [[[0.5, 0.5], [0.5, 0.5]]]
     """

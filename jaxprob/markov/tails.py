@@ -69,9 +69,7 @@ def tails(model: Any, row: Any) -> Any:
         case Gaussian() | FactorAnalyzer():
             return Tails.normal((row - model.mean) / jnp.sqrt(diagonal(model.covariance_matrix())))
         case Autoregression():
-            _, residuals, is_scored = as_stack(model)._e_step().residuals(row[None])
-            z = residuals[0, 0, 0] / jnp.sqrt(diagonal(model.noise))
-            return Tails.normal(jnp.where(is_scored[0, 0], z, jnp.nan))
+            return Tails.normal(model._standardized_residuals(row[None])[0, 0])
         case StudentT():
             z = (row - model.mean) / jnp.sqrt(as_stack(model)._ellipsoids.variances[0])
             return Tails.continuous(*(safe_log(student_lower_tail(model.df, a)) for a in (z, -z)))

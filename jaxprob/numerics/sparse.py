@@ -25,6 +25,7 @@ from jaxprob.numerics.scatter import weighted_sum
 
 # The working values of one turn of a product: on a CPU, and on an accelerator.
 _TURN_VALUES, _VECTOR = (2**20, 2**26), 8
+_INSIDE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 _AXES, _POWER_STEPS = 32, 4
 
 
@@ -59,7 +60,8 @@ class Sparse:
     def _product(self, dense: Array, transposed: bool, of_gaps: bool) -> Array:
         arrays = self.numbers, *lax.stop_gradient(self.pool[:3])
         options = {"width": self.width, "of_gaps": of_gaps, "on_cpu": is_on_cpu()}
-        return _product_p.bind(dense.T, *arrays, transposed=transposed, **options).T
+        found = _product_p.bind(dense.T, *arrays, transposed=transposed, **options)
+        return lax.optimization_barrier(found.T)
 
     def times(self, table: Array, of_gaps: bool = False) -> Array:
         """`table @ x.T`, `(k, rows)`; or with flags of the missing entries in place of `x`."""
@@ -113,6 +115,11 @@ class Pairs:
         return len(self.entries)
 
 
+def log_factorial(counts: Array) -> Array:
+    """Exactly zero at 0 and 1, which most entries are."""
+    return jnp.where(counts > 1, lax.lgamma(counts + 1), 0)
+
+
 def is_sparse(values: object) -> bool:
     return isinstance(values, Sparse | Pairs)
 
@@ -128,7 +135,7 @@ def as_counts(values: Array | Pairs | Sparse) -> Any:
         return values if isinstance(values, Sparse) else Dense(values)
     columns, counts = values.entries[..., 0].astype(jnp.int32), values.entries[..., 1]
     starts, filled = jnp.arange(len(counts) + 1, dtype=jnp.int32), split_missing(counts)[0]
-    pool = Pool(starts, columns, counts, filled.sum(1), lax.lgamma(filled + 1).sum(1))
+    pool = Pool(starts, columns, counts, filled.sum(1), log_factorial(filled).sum(1))
     return Sparse(starts[:-1], pool, values.width)
 
 
@@ -183,25 +190,26 @@ def _product(
     size = min(most, len(columns), 4 * len(numbers) + 256)
     # A CPU gathers whole vectors twice as fast.
     spare = -k % _VECTOR if on_cpu and k > 2 and not transposed else 0
-    dense = jnp.pad(dense, ((0, 0), (0, spare)))
+    dense = lax.optimization_barrier(jnp.pad(dense, ((0, 0), (0, spare))))
 
     def turn(index: Array, total: Array) -> Array:
         places = index * size + jnp.arange(size, dtype=jnp.int32)
         marks = jnp.zeros(size + 1, jnp.int32).at[jnp.clip(ends - index * size, 0, size)].add(1)
         rows = jnp.minimum(jnp.cumsum(marks[:size], dtype=jnp.int32), len(numbers) - 1)
         segments = jnp.minimum(places + shifts[rows], len(columns) - 1)
-        where, values = (a.at[segments].get(mode="promise_in_bounds") for a in (columns, counts))
+        where, values = (a.at[segments].get(**_INSIDE) for a in (columns, counts))
         values = ~(values >= 0) if of_gaps else jnp.where(values >= 0, values, 0)
         values = jnp.where((places < ends[-1])[:, None], values, 0).astype(dense.dtype)[..., None]
         if transposed:
-            terms = values * dense.at[rows].get(mode="promise_in_bounds")[:, None]
-            return total.at[where].add(terms, mode="promise_in_bounds")
+            terms = values * dense.at[rows].get(**_INSIDE)[:, None]
+            return total.at[where].add(terms, **_INSIDE)
         if where.shape[1] <= _VECTOR:
-            each = zip(values.swapaxes(0, 1), where.T, strict=True)
-            terms = reduce(add, (a * dense.at[b].get(mode="promise_in_bounds") for a, b in each))
+            each = zip(*lax.optimization_barrier((values.swapaxes(0, 1), where.T)), strict=True)
+            terms = reduce(add, (count * dense.at[column].get(**_INSIDE) for count, column in each))
+            terms = lax.optimization_barrier(terms)
         else:
-            terms = (values * dense.at[where].get(mode="promise_in_bounds")).sum(1)
-        return total.at[rows].add(terms, indices_are_sorted=True, mode="promise_in_bounds")
+            terms = (values * dense.at[where].get(**_INSIDE)).sum(1)
+        return total.at[rows].add(terms, indices_are_sorted=True, **_INSIDE)
 
     zeros = jnp.zeros((width if transposed else len(numbers), k + spare), dense.dtype)
     return lax.fori_loop(jnp.int32(0), -(-ends[-1] // size), turn, zeros)[:, :k]

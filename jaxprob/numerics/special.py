@@ -81,7 +81,7 @@ def relative_deviance(value: Array, target: Array | float, excess: Array | None 
 
 
 def student_lower_tail(df: Array, z: Array) -> Array:
-    """`P(T <= z)`. Each form of the incomplete beta function loses digits where the other does not."""
+    """`P(T <= z)`. Each form of the incomplete beta function keeps digits that the other loses."""
     square, df = jnp.maximum(z * z, 1e-20), jnp.broadcast_to(df, z.shape)
     small, large, half = jnp.minimum(square, 1), jnp.maximum(square, 1), jnp.full_like(z, 0.5)
     near = 1 - lax.betainc(half, df / 2, small / (df + small))

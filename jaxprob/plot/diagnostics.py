@@ -58,7 +58,7 @@ def residuals(
     """
     lags = whole_number("lags", lags, 1)
     axes = pyplot.subplots(1, 2, figsize=(9, 4), layout="tight")[1] if ax is None else ax
-    if np.size(axes) != 2:
+    if isinstance(axes, Axes) or len(axes) != 2:
         raise ValueError("ax must be a pair of axes, as plt.subplots(1, 2) gives")
     found = pseudo_residuals(model, x, key=key, covariates=covariates)
     parts = found if isinstance(found, Mapping) else {"": found}
@@ -71,7 +71,7 @@ def residuals(
         # Evenly along the normal's axis, so that all of the tails show.
         quantiles = ndtri((np.arange(len(ranked)) + 0.5) / len(ranked))
         shown = np.unique(
-            np.searchsorted(quantiles, np.linspace(*quantiles[[0, -1]], _MOST_POINTS))
+            np.searchsorted(quantiles, np.linspace(quantiles[0], quantiles[-1], _MOST_POINTS))
         )
         axes[0].plot(quantiles[shown], ranked[shown], ls="", ms=3, label=name, **style)
         centred = np.nan_to_num(values - ranked.mean())

@@ -28,7 +28,7 @@ def _reduce(pairwise: Callable[..., Array], whole: Callable[..., Array], terms: 
     return functools.reduce(pairwise, _states(terms))
 
 
-def _sum(terms: Array) -> Array:
+def sum_over_states(terms: Array) -> Array:
     return _reduce(operator.add, jnp.sum, terms)
 
 
@@ -45,7 +45,7 @@ def less(scores: Array, shift: Array) -> Array:
 def log_total(scores: Array) -> Array:
     """The log-sum-exp over the states, which keeps their axis."""
     highest = peak(scores)
-    return highest + safe_log(_sum(jnp.exp(less(scores, highest))))
+    return highest + safe_log(sum_over_states(jnp.exp(less(scores, highest))))
 
 
 class _Transitions:
@@ -146,10 +146,10 @@ class Scaled(_Transitions):
         return vector * emission + self.leak
 
     def total(self, vector: Array) -> Array:
-        return jnp.maximum(_sum(vector), self.least / 2)
+        return jnp.maximum(sum_over_states(vector), self.least / 2)
 
     def scale(self, vector: Array) -> Array:
-        return _sum(lax.stop_gradient(vector))
+        return sum_over_states(lax.stop_gradient(vector))
 
     def over(self, vector: Array, total: Array) -> Array:
         return vector / total
@@ -158,7 +158,7 @@ class Scaled(_Transitions):
         if self.transition.ndim == 3:
             by_lane = self.transition if reverse else self.transition.swapaxes(0, 1)
             by_lane = jnp.expand_dims(by_lane, range(vector.ndim - 2))
-            return _sum(by_lane * vector[..., None, :, :])[..., 0, :]
+            return sum_over_states(by_lane * vector[..., None, :, :])[..., 0, :]
         matrix = self.transition if reverse else self.transposed
         matrix = jnp.expand_dims(matrix, range(vector.ndim - 2))
         if len(self.transition) > _FUSED_STATES:

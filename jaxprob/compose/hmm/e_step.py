@@ -144,7 +144,7 @@ class HMMEStep(ClassEStep):
         self.entry_cost = -(-_ARRAYS_OF_STATES * initial.size // columns)
 
     def _each(self, function: Callable[..., Any], scored: _Scored) -> Any:
-        """`function(initial, transition, scores)` for each model, which is axis 1 of the results."""
+        """`function(initial, transition, scores)` for each model, which is axis 1 of a result."""
         return over_models(function, (self.initial, scored.transition), (scored.scores,))
 
     def _transitions(self, block: Block, lanes: Lanes) -> tuple[Array, Any]:

@@ -1,18 +1,20 @@
 """Hidden Markov models whose transitions depend on covariates: a gate for each state."""
 
+from functools import partial
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxprob.compose.hmm import recursions
+from jaxprob.compose.hmm.arithmetic import peak, sum_over_states
 from jaxprob.compose.hmm.e_step import Hidden, HMMEStep, HMMStatistics, over_models
 from jaxprob.compose.hmm.lanes import Lanes
 from jaxprob.compose.hmm.model import HMM, HMMBase
 from jaxprob.core.blocks import Basis, Block, covariates_of
-from jaxprob.core.class_priors import Gate, gate_statistics
+from jaxprob.core.class_priors import Gate, GateStatistics
 from jaxprob.core.declared import Declared, merge_axes, refined, split_axis
 from jaxprob.core.e_step import COMPLETE, SOFT, Form, Hard
 from jaxprob.core.errors import one_of
@@ -27,8 +29,12 @@ from jaxprob.numerics.blocks import block_size, sum_blocks
 from jaxprob.numerics.domains import Domain
 from jaxprob.numerics.draws import pick_in_rows
 from jaxprob.numerics.lags import held_through_gaps
+from jaxprob.numerics.linalg import einsum
 from jaxprob.numerics.logspace import normalize
 from jaxprob.numerics.requirements import require
+
+# Up to so many covariates, terms that are written out fuse into one kernel, and beat a product.
+_FEW = 8
 
 
 def _staying_first(table: Any, undo: bool = False) -> Any:
@@ -170,37 +176,36 @@ class _GatedEStep(HMMEStep):
         self.entry_cost += -(-model.intercept.size // self.columns)
 
     def _moves(self, covariates: Array) -> Array:
-        """`(models, from, to, positions)`, from `(positions, p)`."""
-        return normalize(self.linear.at(covariates, self.form.whitened), 2)[0]
+        """`(models, turns, from, to, lanes)`, from `(turns, p, lanes)`."""
+        intercept, slopes = self.linear
+        if self.form.whitened and slopes.shape[-2] <= _FEW:
+            odds = intercept[:, None, :, :, None]
+            for j in range(slopes.shape[-2]):
+                odds += slopes[:, None, :, j, :, None] * covariates[None, :, None, None, j]
+        else:
+            at = partial(self.linear.at, whitened=self.form.whitened)
+            odds = jax.vmap(at, out_axes=1)(covariates.mT)
+        terms = lax.optimization_barrier(jnp.exp(odds - peak(odds)))
+        return terms * (1 / sum_over_states(terms))
 
     def _transitions(self, block: Block, lanes: Lanes) -> tuple[Array, Array]:
         known = held_through_gaps(block.covariates)
-        following = jnp.concatenate([known[:, 1:], known[:, -1:]], 1)
-        covariates = lanes.lay_out(following)
-        covariates = jnp.where(jnp.isnan(covariates), 0, covariates)
-        size = max(block_size(4 * self.transition.size) // covariates.shape[1], 1)
-        moves = jax.lax.map(self._moves, covariates, batch_size=size if size > 1 else None)
-        return moves.swapaxes(0, 1), covariates
+        covariates = lanes.lay_out(jnp.concatenate([known[:, 1:], known[:, -1:]], 1)).mT
+        covariates = lax.optimization_barrier(jnp.where(jnp.isnan(covariates), 0, covariates))
+        return self._moves(covariates), covariates
 
     def _count_moves(self, hidden: Hidden, weights: Array) -> Any:
-        scored, states = hidden.scored, np.arange(self.initial.shape[1])
-        order = _staying_first(np.tile(states, (len(states), 1)))
-        turns = max(block_size(self.gate_cost) // weights.shape[2], 1)
-
-        def by_state(array: Array) -> Array:
-            """`(turns, from, to, lanes)`, as a gate takes it."""
-            return jnp.moveaxis(array, 0, 2)[states[:, None], order].reshape(*order.shape, -1)
+        scored = hidden.scored
+        turns = max(block_size(4 * self.gate_cost) // weights.shape[2], 1)
 
         def of_model(moves: Array, found: recursions.Smoothed, weights: Array) -> Any:
             def of_turns(arrays: tuple[Any, ...], is_new: Array) -> Any:
                 moves, earlier, later, weights, covariates = arrays
                 pairs = recursions.pair_posteriors(moves, earlier, later, found.is_exact, self.hard)
-                counts = by_state(pairs * (weights * is_new[:, None])[:, None, None])
-                table = covariates.reshape(-1, covariates.shape[-1])
-                return counts.sum(2), gate_statistics(by_state(moves), counts, table)
+                return _sums(moves, pairs * (weights * is_new[:, None])[:, None, None], covariates)
 
             arrays = moves, found.earlier, found.later, weights, scored.covariates
-            return sum_blocks(of_turns, arrays, turns)
+            return _gate_statistics(*sum_blocks(of_turns, arrays, turns))
 
         sums = over_models(of_model, (scored.transition,), (hidden.found, weights))
         return jax.tree.map(lambda array: array.swapaxes(0, 1), sums)
@@ -210,9 +215,46 @@ class _GatedEStep(HMMEStep):
         first = pick_in_rows(first_key, self.initial[component])
 
         def step(state: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-            moves = self._moves(inputs[1])[component, state, :, rows]
+            moves = self._moves(inputs[1].T[None])[component, 0, state, :, rows]
             state = pick_in_rows(jax.random.fold_in(key, inputs[0]), moves).astype(state.dtype)
             return state, state
 
         inputs = jnp.arange(1, length), held_through_gaps(covariates).swapaxes(0, 1)[1:]
         return jnp.concatenate([first[None], loops.scan(step, first, inputs)[1]]).T
+
+
+def _sums(moves: Array, counts: Array, covariates: Array) -> tuple[Array, ...]:
+    """Over turns and lanes, by the state that is left: of counts, residuals and pairs of moves."""
+    columns = jnp.pad(covariates, ((0, 0), (1, 0), (0, 0)), constant_values=1)
+    one, other = np.triu_indices(columns.shape[1])
+    expected = lax.optimization_barrier(sum_over_states(counts) * moves)
+
+    def against(features: Array, terms: Array) -> Array:
+        flat = lax.optimization_barrier(terms.reshape(len(terms), -1, terms.shape[-1]))
+        return einsum("tab,tfb->tfa", flat, features).sum(0).T.reshape(*terms.shape[1:-1], -1)
+
+    features = lax.optimization_barrier(columns[:, one] * columns[:, other])
+    k, weights = moves.shape[2], sum_over_states(counts)
+    pairs = [
+        against(features, expected[:, :, a : a + 1] * moves[:, :, a + 1 :]) for a in range(k - 1)
+    ]
+    table = jnp.concatenate([against(features, weights), *pairs], 1)
+    return counts.sum((0, 3)), against(columns, counts - expected), table
+
+
+def _gate_statistics(counts: Array, gradient: Array, table: Array) -> tuple[Array, GateStatistics]:
+    """Those `_sums` as the gates take them, each with its own state first."""
+    k, _, size = gradient.shape
+    place = np.zeros((size, size), int)
+    place[np.triu_indices(size)] = range(table.shape[2])
+    table = table[..., np.maximum(place, place.T)]
+    gram, pairs = table[:, 0], jnp.zeros((k, k, k, size, size), table.dtype)
+    pairs = pairs.at[:, *np.triu_indices(k, 1)].set(table[:, 1:])
+    pairs += pairs.swapaxes(1, 2)
+    # A move's own curvature is the total of its pairs with the others, in which nothing cancels.
+    curvature = (-pairs).at[:, np.arange(k), np.arange(k)].set(pairs.sum(2))
+    states, moves = np.arange(k)[:, None], _staying_first(np.tile(np.arange(k), (k, 1)))[:, 1:]
+    curvature = curvature[states[..., None], moves[:, :, None], moves[:, None]].swapaxes(2, 3)
+    free = (k - 1) * size
+    found = gradient[states, moves].reshape(k, free), curvature.reshape(k, free, free), gram
+    return _staying_first(counts), GateStatistics(*found)

@@ -25,7 +25,7 @@ from jaxprob.numerics.domains import Distributions
 from jaxprob.numerics.draws import poisson_offsets
 from jaxprob.numerics.linalg import matmul, outer
 from jaxprob.numerics.logspace import first_max, ratio, safe_log
-from jaxprob.numerics.sparse import Dense, as_counts, profile_features
+from jaxprob.numerics.sparse import Dense, as_counts, log_factorial, profile_features
 
 # A column that was never seen still scores finitely, and millions of them take no visible share.
 _FLOOR = 1e-20
@@ -104,7 +104,7 @@ class _MultinomialEStep(EStep):
             return self._of_dense(rows.x)
         totals, mass = rows.totals, jnp.ones_like(self.probs[:, :1])
         mass -= rows.times(self.probs, of_gaps=True) if self.missing else 0
-        orders = lax.lgamma(totals + 1) - rows.log_factorials
+        orders = log_factorial(totals) - rows.log_factorials
         scores = rows.times(self.logs) - totals[None] * safe_log(jnp.maximum(mass, 0), 0)
         return possible(scores + orders[None]), (rows, totals, mass)
 
