@@ -22,9 +22,9 @@ plugins:
             docstring_options: {warn_missing_types: false}
 nav:
   - index.md
-  - Models: [fitting.md, inference.md, clustering.md, covariates.md, uncertainty.md, tables.md, factors.md, sources.md, kde.md, chains.md, hmm.md, montecarlo.md]
+  - Models: [fitting.md, inference.md, clustering.md, covariates.md, counts.md, uncertainty.md, tables.md, factors.md, sources.md, kde.md, chains.md, hmm.md, series.md, montecarlo.md]
   - Scale: [batches.md, streams.md, devices.md, gradients.md]
   - Tools: [adding-a-family.md, scikit-learn.md, summaries.md, plots.md, saving.md]
   - Look-up: [support.md, limits.md, benchmarks.md, reference.md]
-  - Notebooks: [notebooks/1-mixtures.ipynb, notebooks/2-gaps-and-labels.ipynb, notebooks/3-digits.ipynb, notebooks/4-sources.ipynb, notebooks/5-rain-and-games.ipynb, notebooks/6-batch-experiments.ipynb, notebooks/7-regimes.ipynb]
+  - Notebooks: [notebooks/1-mixtures.ipynb, notebooks/2-gaps-and-labels.ipynb, notebooks/3-digits.ipynb, notebooks/4-sources.ipynb, notebooks/5-rain-and-games.ipynb, notebooks/6-batch-experiments.ipynb, notebooks/7-regimes.ipynb, notebooks/8-training.ipynb, notebooks/9-time-series.ipynb]
   - Inside: [architecture.md, methods.md]

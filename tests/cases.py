@@ -42,6 +42,10 @@ def counts(rng, group):
     return 1.0 * rng.poisson(np.array([[1, 8, 30], [6, 2, 20]])[group])
 
 
+def inflated(make):
+    return lambda rng, group: make(rng, group) * (rng.random((len(group), 3)) > 0.3)
+
+
 def mixed(rng, group):
     return {"size": reals(rng, group), "visits": counts(rng, group), "kind": levels(rng, group)}
 
@@ -53,6 +57,10 @@ def states(rng, group):
 
 def walks(rng, group):
     return rng.standard_normal((len(group), 3)).cumsum(1) + 4 * group[:, None]
+
+
+def noisy_walks(rng, group):
+    return walks(rng, group) + rng.standard_normal((len(group), 3))
 
 
 def regimes(make):
@@ -73,6 +81,8 @@ FAMILIES = {
     "ppca": (jp.ppca(1), one_factor),
     "factor_analyzer": (jp.factor_analyzer(1), one_factor),
     "poisson": (jp.poisson(), counts),
+    "multinomial": (jp.multinomial(), counts),
+    "zero_inflated": (jp.zero_inflated(jp.poisson()), inflated(counts)),
     "student_t": (jp.student_t(), heavy_tails),
     "joint_table": (jp.joint_table(2), flags),
     "product": (
@@ -87,6 +97,7 @@ CASES |= {
     "tied-full": (jp.mixture(jp.gaussian(tied=True), 2), reals),
     "student_t": (jp.student_t(df=4, scale="spherical"), heavy_tails),
     "tied-student_t": (jp.mixture(jp.student_t(scale="diag", tied=True), 2), heavy_tails),
+    "hurdle": (jp.mixture(jp.zero_inflated(jp.gaussian()), 2), inflated(reals)),
     "shared-axes": (jp.mixture(jp.gaussian("VVE"), 2), reals),
     "shared-shape": (jp.mixture(jp.gaussian("VEI"), 2), reals),
     "nested": (jp.mixture(jp.mixture(jp.gaussian("spherical", tied=True), 2), 2), reals),
@@ -97,6 +108,8 @@ CASES |= {
     "mixed-markov_chain": (jp.mixture(jp.markov_chain(2, homogeneous=False), 2), states),
     "gaussian_chain": (jp.gaussian_chain(homogeneous=False), walks),
     "mixed-gaussian_chain": (jp.mixture(jp.gaussian_chain(), 2), walks),
+    "autoregression": (jp.autoregression(1), walks),
+    "state_space": (jp.state_space(1), noisy_walks),
     "hmm": (jp.hmm(jp.gaussian(), 2), regimes(reals)),
     "mixed-hmm": (jp.mixture(jp.hmm(jp.poisson(), 2), 2), regimes(counts)),
 }

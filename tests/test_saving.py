@@ -39,6 +39,15 @@ VERSION_1 = {
     "regression": jp.Regression([0.0, 1.0], SHAPE, response="poisson"),
     "univariate": jp.Univariate({"shape": [2.0, 0.5], "scale": [1.0, 3.0]}, jp.gamma()),
     "student_t": jp.StudentT([0.0, 1.0], [1.0, 2.0], 4.0, fixed_df=True),
+    "autoregression": jp.Autoregression([0.0, 1.0], [STEP], SHAPE, given=2),
+    "gated_hmm": jp.GatedHMM([1.0, 0.0], [[0, -1.0], [-2, 0]], [[[0, 0.5], [1, 0]]], PAIR),
+    "logits": jp.Mixture(logits=[0.0, 9.0], components=jp.Bernoulli(logits=SHAPE)),
+    "multinomial": jp.Multinomial([0.25, 0.75], 0.5),
+    "pooled_prior": jp.Gaussian([0.1, 1.0], SHAPE, prior=SHAPE, prior_rows=np.float32(8)),
+    "state_space": jp.StateSpace([0.0, 1.0], SHAPE, STEP, SHAPE, [[1.0, 2.0]], [3.0], [0.5]),
+    "zero_inflated": jp.ZeroInflated(
+        [0.25], jp.Regression([0.5], [[1.0]], None, "negative_binomial", [0.5], offset=0)
+    ),
 }
 
 
