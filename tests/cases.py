@@ -59,8 +59,9 @@ def walks(rng, group):
     return rng.standard_normal((len(group), 3)).cumsum(1) + 4 * group[:, None]
 
 
-def noisy_walks(rng, group):
-    return walks(rng, group) + rng.standard_normal((len(group), 3))
+def series(rng, group):
+    hidden = walks(rng, group)[..., None]
+    return hidden * [1, -2, 0.5] + reals(rng, np.repeat(0 * group, 3)).reshape(-1, 3, 3)
 
 
 def regimes(make):
@@ -108,8 +109,8 @@ CASES |= {
     "mixed-markov_chain": (jp.mixture(jp.markov_chain(2, homogeneous=False), 2), states),
     "gaussian_chain": (jp.gaussian_chain(homogeneous=False), walks),
     "mixed-gaussian_chain": (jp.mixture(jp.gaussian_chain(), 2), walks),
-    "autoregression": (jp.autoregression(1), walks),
-    "state_space": (jp.state_space(1), noisy_walks),
+    "autoregression": (jp.autoregression(1), series),
+    "state_space": (jp.state_space(1), series),
     "hmm": (jp.hmm(jp.gaussian(), 2), regimes(reals)),
     "mixed-hmm": (jp.mixture(jp.hmm(jp.poisson(), 2), 2), regimes(counts)),
 }

@@ -56,6 +56,14 @@ def log_prob(model, x):
         return special.logsumexp(hidden_paths(model, x)[1], axis=1)
     if isinstance(model, jp.GaussianChain):
         return log_prob(dense_chain(model, x.shape[1]), x.reshape(len(x), -1))
+    if isinstance(model, jp.StateSpace):
+        joint, hidden = dense_system(model, x.shape[1]), x.shape[1] * len(model.transition)
+        blank = np.full((len(x), hidden), np.nan)
+        return log_prob(joint, np.hstack([blank, x.reshape(len(x), -1)]))
+    if isinstance(model, jp.Autoregression):
+        return _autoregression_scores(model, x)
+    if isinstance(model, jp.ZeroInflated):
+        return _inflated_scores(model, x)
     scores = np.zeros(len(x))
     patterns, pattern_of_row = np.unique(~np.isnan(x), axis=0, return_inverse=True)
     for index, seen in enumerate(patterns):
@@ -84,9 +92,31 @@ def _observed(model, x, seen):
         return stats.bernoulli.logpmf(x, model.probs[seen]).sum(1)
     if isinstance(model, jp.Poisson):
         return stats.poisson.logpmf(x, model.rates[seen]).sum(1)
+    if isinstance(model, jp.Multinomial):
+        return stats.multinomial.logpmf(x, x.sum(1), model.probs[seen] / model.probs[seen].sum())
     if isinstance(model, jp.Categorical):
         return np.log(model.probs[np.flatnonzero(seen), x.astype(int)]).sum(1)
     return np.log(dense_table(model).sum(tuple(np.flatnonzero(~seen)))[tuple(x.astype(int).T)])
+
+
+def _autoregression_scores(model, x):
+    order, length = len(model.coefficients), x.shape[1]
+    errors = x[:, order:] - model.intercept
+    for lag, matrix in enumerate(model.coefficients, 1):
+        errors = errors - x[:, order - lag : length - lag] @ matrix.T
+    scores = stats.multivariate_normal(cov=model.noise).logpdf(errors)
+    return np.nansum(scores.reshape(len(x), -1), 1)
+
+
+def _inflated_scores(model, x):
+    """A sum over the sets of entries that may be extra zeros, which the base then does not see."""
+    is_hurdle, scores = not isinstance(model.base, jp.Poisson), []
+    for is_extra in all_rows([2] * x.shape[1]) > 0:
+        is_possible = ((x == 0) == is_extra if is_hurdle else (x == 0) | ~is_extra).all(1)
+        odds = np.where(np.isnan(x), 0, np.log(np.where(is_extra, model.zeros, 1 - model.zeros)))
+        rest = log_prob(model.base, np.where(is_extra, np.nan, x))
+        scores.append(np.where(is_possible, odds.sum(1) + rest, -np.inf))
+    return special.logsumexp(scores, 0)
 
 
 def gaussian_conditional(mean, covariance, row):
@@ -185,6 +215,19 @@ def dense_chain(chain, length):
     offsets = np.append(chain.initial_mean, np.broadcast_to(chain.offset, (length - 1, d)))
     noise = linalg.block_diag(chain.initial_covariance, *noises)
     return jp.Gaussian(solution @ offsets, solution @ noise @ solution.T)
+
+
+def dense_system(model, length):
+    """The `Gaussian` of a `StateSpace` over all its states, and then all its observations."""
+    model, m = as_float64(model), len(model.transition)
+    steps = model.transition, np.zeros(m), model.transition_covariance
+    states = dense_chain(
+        jp.GaussianChain(model.initial_mean, model.initial_covariance, *steps), length
+    )
+    reach = np.vstack([np.eye(length * m), np.kron(np.eye(length), model.loadings)])
+    mean = reach @ states.mean + np.append(np.zeros(length * m), np.tile(model.mean, length))
+    noise = linalg.block_diag(np.zeros((length * m,) * 2), *[model.noise] * length)
+    return jp.Gaussian(mean, reach @ states.covariance @ reach.T + noise)
 
 
 def assert_frequencies(indices, weights):

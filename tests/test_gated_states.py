@@ -130,7 +130,7 @@ def test_gated_verbs_equal_enumeration_on_ragged_sequences_with_gaps():
 @pytest.mark.exhaustive
 def test_the_bill_rate_switches_as_statsmodels_has_it():
     table = sm.datasets.macrodata.load_pandas().data
-    y, known = table.tbilrate.values, table[["infl", "year"]].values
+    y, known = table.tbilrate.values, table[["infl", "unemp"]].values
     fit = jp.fit(KEY, jp.hmm(jp.gaussian(), 2, gating=True), y, covariates=known)
     model, design = jax.tree.map(np.float64, fit.model), sm.add_constant(known)
     peer = sm.tsa.MarkovRegression(y, 2, exog_tvtp=design, switching_variance=True)
@@ -145,7 +145,7 @@ def test_the_bill_rate_switches_as_statsmodels_has_it():
     expected = peer.smooth(ours).smoothed_marginal_probabilities
     assert_close(jp.posterior(same, y, covariates=known), expected, 2e-3)
     assert peer.fit(ours, em_iter=0).llf < fit.log_likelihood + 0.5
-    errors = jp.standard_errors(fit.model, y, covariates=known).coefficients
+    errors = jp.standard_errors(fit.model, y, covariates=known, of=lambda model: model.coefficients)
     assert ((errors > 0) == ~np.eye(2, dtype=bool)[None]).all()
     assert "0 to 1" in str(jp.summary(fit, y, covariates=known))
     assert len(jp.plot.stationary(fit.model, known, 1).lines) == 2

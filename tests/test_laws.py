@@ -46,7 +46,8 @@ def test_a_missing_column_equals_the_marginal_model(name):
     assert_close(jp.log_prob(model, blank(x, [1])), expected, 2e-5)
 
 
-@cases(*ROW_CASES)
+# A multinomial is scored given the total of what is seen, which is another for each set of columns.
+@cases(*(name for name in ROW_CASES if "multinomial" not in name))
 def test_the_conditional_is_the_joint_over_the_marginal(name):
     model, x = fitted(name), case_of(name).x
     x = jax.tree.map(lambda part: np.column_stack([part[:, 0], np.ones(ROWS), part[:, 2]]), x)
@@ -188,7 +189,7 @@ def test_a_refit_to_another_number_of_rows_compiles_nothing(name):
     assert not compiled
 
 
-@cases(*EVERY_E_STEP, "nested")
+@cases(*EVERY_E_STEP, "nested", "hurdle", "mixed-zero_inflated")
 def test_imputation_follows_the_conditional(name):
     model, x = fitted(name), case_of(name).x
     x = blank(jax.tree.map(lambda part: np.ones((4000, 3)), x), [0, 2])

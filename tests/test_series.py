@@ -8,7 +8,7 @@ import pytest
 import statsmodels.api as sm
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import linalg, stats
+from scipy import stats
 from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
 
 import jaxprob as jp
@@ -31,17 +31,8 @@ SYSTEM = jp.StateSpace(
 def by_joint_gaussian(model, x):
     """The log-likelihood; and the means of the states and of `x`, and their joint covariance."""
     (length, d), m = x.shape, len(model.transition)
-    steps = model.transition, np.zeros(m), model.transition_covariance
-    states = oracle.dense_chain(
-        jp.GaussianChain(model.initial_mean, model.initial_covariance, *steps), length
-    )
-    reach = np.vstack([np.eye(length * m), np.kron(np.eye(length), model.loadings)])
-    mean = reach @ states.mean + np.append(np.zeros(length * m), np.tile(model.mean, length))
-    noise = linalg.block_diag(np.zeros((length * m,) * 2), *[model.noise] * length)
-    covariance, row = (
-        reach @ states.covariance @ reach.T + noise,
-        np.append([np.nan] * length * m, x),
-    )
+    joint, row = oracle.dense_system(model, length), np.append([np.nan] * length * m, x)
+    mean, covariance = joint.mean, joint.covariance
     seen = ~np.isnan(row)
     total = stats.multivariate_normal.logpdf(row[seen], mean[seen], covariance[seen][:, seen])
     filled, spread = oracle.gaussian_conditional(mean, covariance, row)

@@ -209,7 +209,7 @@ class _HurdleEStep(EStep):
         return jnp.where(jax.random.bernoulli(key, self.model.zeros[component]), 0, values)
 
     def sampler(self, length: int | None) -> Sampler:
-        inner = self.inner.sampler(length)
+        inner = self.model.base._e_step(self.form).sampler(length)
 
         def draw(key: Array, component: Array, covariates: Array | None) -> Array:
             first, second = jax.random.split(key)

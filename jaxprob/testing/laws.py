@@ -31,6 +31,7 @@ from jaxprob.inference.columns import marginal
 from jaxprob.inference.scoring import log_prob
 from jaxprob.markov.discrete_family import markov_chain
 from jaxprob.markov.gaussian_chain import gaussian_chain
+from jaxprob.markov.state_space import state_space
 from jaxprob.solvers.fitting import m_step, rows_for_start
 from jaxprob.solvers.gradient import unconstrain
 from jaxprob.testing.integrals import density_is_normalised, sampler_follows_density
@@ -80,7 +81,7 @@ def _by_plain_likelihood(family: Family) -> Family:
         return product(**{name: _by_plain_likelihood(part) for name, part in family.parts.items()})
     if isinstance(family, mixture):
         return dataclasses.replace(family, family=_by_plain_likelihood(family.family))
-    if isinstance(family, hmm | markov_chain | gaussian_chain):
+    if isinstance(family, hmm | markov_chain | gaussian_chain | state_space):
         return dataclasses.replace(family, initial=family.initial or "free")
     return family
 

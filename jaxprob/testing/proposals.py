@@ -21,6 +21,16 @@ def propose(rng: np.random.Generator, x: np.ndarray, support: Support, draws: in
     """About the rows `x` `(n, entries)`. Each entry is stratified, so alone it has little noise."""
     entries = x.shape[1]
     uniforms = rng.permuted(np.tile((np.arange(draws)[:, None] + 0.5) / draws, entries), axis=0)
+    if not (support.may_be_zero and support.kind == "real"):
+        return _from_uniforms(uniforms, x, support)
+    # A hurdle has mass at zero, which half of the draws take.
+    is_zero = uniforms < 0.5
+    values, logs = _from_uniforms(2 * uniforms % 1, np.where(x == 0, np.nan, x), support)
+    return Proposal(np.where(is_zero, 0, values), np.where(is_zero, 0, logs) - math.log(2))
+
+
+def _from_uniforms(uniforms: np.ndarray, x: np.ndarray, support: Support) -> Proposal:
+    entries = x.shape[1]
     if support.domain in ("direction", "simplex"):
         return _on_a_surface(uniforms, support)
     if support.kind == "level":
