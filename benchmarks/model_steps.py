@@ -49,8 +49,9 @@ def sparse_step() -> str:
 
     import jaxprob as jp
 
-    x, k = _documents(10**5, 40_000, 10)[0], 10
-    start = np.random.default_rng(1).dirichlet(np.full(x.shape[1], 5), k).astype(np.float32)
+    (x, classes), k = _documents(10**5, 40_000, 10), 10
+    start = np.eye(k, dtype=np.float32)[classes[:500]].T @ x[:500] + 1
+    start /= start.sum(1, keepdims=True)
 
     def by_products(x: Any, steps: int) -> np.ndarray:
         probs, weights = start.T.copy(), np.full(k, 1 / k, np.float32)

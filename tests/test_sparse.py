@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from jax.experimental.sparse import BCOO
 from scipy import sparse, special, stats
 from sklearn import naive_bayes
+from sklearn.metrics import adjusted_rand_score
 
 import jaxprob as jp
 from jaxprob.sklearn import BernoulliMixture, MixtureClassifier, MultinomialNB
@@ -197,3 +198,13 @@ def test_estimators_take_sparse_rows():
     assert (learner.predict(x) == classes).mean() > 0.95
     scores = [BernoulliMixture(3, random_state=0).fit(a).score(a) for a in (x, x.toarray())]
     assert_close(*scores)
+
+
+@pytest.mark.exhaustive
+def test_the_start_sees_many_topics_behind_the_noise_of_common_words():
+    rng, zipf = np.random.default_rng(0), 1 / np.arange(1, 30_001)
+    ranks, classes = rng.choice(len(zipf), (4000, 60), p=zipf / zipf.sum()), np.arange(4000) % 20
+    words = (ranks + (rng.random(ranks.shape) < 0.3) * 997 * classes[:, None]) % len(zipf)
+    x = sparse.coo_array((np.ones(words.size), (np.repeat(range(4000), 60), words.ravel())))
+    start = jp.init(KEY, jp.mixture(jp.multinomial(0.1), 20), x)
+    assert adjusted_rand_score(classes, jp.predict(start, x)) > 0.8

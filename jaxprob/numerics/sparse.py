@@ -15,18 +15,14 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxprob.numerics import loops
 from jaxprob.numerics.columns import split_missing
-from jaxprob.numerics.draws import scramble
-from jaxprob.numerics.linalg import factor_of, matmul
-from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.platform import is_on_cpu
 from jaxprob.numerics.scatter import weighted_sum
 
 # The working values of one turn of a product: on a CPU, and on an accelerator.
 _TURN_VALUES, _VECTOR = (2**20, 2**26), 8
 _INSIDE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-_AXES, _POWER_STEPS = 32, 4
 
 
 class Pool(NamedTuple):
@@ -137,36 +133,6 @@ def as_counts(values: Array | Pairs | Sparse) -> Any:
     starts, filled = jnp.arange(len(counts) + 1, dtype=jnp.int32), split_missing(counts)[0]
     pool = Pool(starts, columns, counts, filled.sum(1), log_factorial(filled).sum(1))
     return Sparse(starts[:-1], pool, values.width)
-
-
-def profile_features(values: Array | Pairs, weights: Array) -> Array:
-    """Centred features for seeding: the roots of each row's shares, along their leading axes."""
-    counts = values.entries[..., 1] if isinstance(values, Pairs) else values
-    counts = split_missing(counts)[0]
-    roots, shares = (
-        jnp.sqrt(ratio(counts, counts.sum(1, keepdims=True))),
-        ratio(weights, weights.sum()),
-    )
-
-    def centred(features: Array) -> Array:
-        return features - matmul(features, shares)[:, None]
-
-    if isinstance(values, Pairs):
-        rows = as_counts(Pairs(values.entries.at[..., 1].set(roots), values.width))
-    elif (rows := Dense(roots)).width <= _AXES:
-        return centred(roots.T).T
-
-    def projected(axes: Array) -> Array:
-        gram = matmul(axes, axes.T)
-        ridge = 64 * jnp.finfo(gram.dtype).eps * gram.trace() + jnp.finfo(gram.dtype).tiny ** 0.5
-        return centred(rows.times(matmul(factor_of(gram + ridge * jnp.eye(_AXES)), axes)))
-
-    def sharpen(_: Array, axes: Array) -> Array:
-        return rows.summed(projected(axes) * shares[None])
-
-    bits = scramble(jnp.arange(_AXES * rows.width, dtype=jnp.uint32)).reshape(_AXES, -1)
-    axes = loops.fori_loop(0, _POWER_STEPS, sharpen, 1 - 2 * (bits % 2).astype(roots.dtype))
-    return projected(axes).T
 
 
 def _product(

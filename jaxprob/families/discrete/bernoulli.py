@@ -27,7 +27,8 @@ from jaxprob.numerics.columns import column_means
 from jaxprob.numerics.domains import Domain, FlagLogits
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import safe_log
-from jaxprob.numerics.sparse import Sparse, as_counts, is_sparse, profile_features
+from jaxprob.numerics.profiles import profile_features
+from jaxprob.numerics.sparse import Sparse, as_counts, is_sparse
 
 _BOTH_LEVELS = np.ones((1, 2, 1), bool)
 

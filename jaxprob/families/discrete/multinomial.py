@@ -25,7 +25,8 @@ from jaxprob.numerics.domains import Distributions
 from jaxprob.numerics.draws import poisson_offsets
 from jaxprob.numerics.linalg import matmul, outer
 from jaxprob.numerics.logspace import first_max, ratio, safe_log
-from jaxprob.numerics.sparse import Dense, as_counts, log_factorial, profile_features
+from jaxprob.numerics.profiles import profile_features
+from jaxprob.numerics.sparse import Dense, as_counts, log_factorial
 
 # A column that was never seen still scores finitely, and millions of them take no visible share.
 _FLOOR = 1e-20

@@ -25,7 +25,8 @@ from jaxprob.numerics.domains import NonNegative
 from jaxprob.numerics.draws import poisson_offsets
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import ratio, safe_log
-from jaxprob.numerics.sparse import Sparse, as_counts, is_sparse, profile_features
+from jaxprob.numerics.profiles import profile_features
+from jaxprob.numerics.sparse import Sparse, as_counts, is_sparse
 from jaxprob.numerics.special import LOG_TWO_PI, relative_deviance, stirling_remainder
 
 # So that a count in a column that held only zeros still scores finitely.
