@@ -91,7 +91,10 @@ def sparse_million() -> str:
 
 
 def _dynamax(start: Any, x: np.ndarray) -> Runner:
-    """Its `fit_em` compiles at every call, so here its two halves are compiled once."""
+    """Its `fit_em` compiles at every call, so here its two halves are compiled once.
+
+    In float32 its second step on this data gives NaN, so it repeats the first.
+    """
     import jax
     from dynamax.linear_gaussian_ssm import LinearGaussianSSM
 
@@ -112,7 +115,7 @@ def _dynamax(start: Any, x: np.ndarray) -> Runner:
         sums = jax.vmap(functools.partial(model.e_step, parameters))(x)[0]
         return model.m_step(parameters, properties, sums, None)[0]
 
-    return lambda steps: functools.reduce(step, [x] * steps, first).emissions.cov
+    return lambda steps: [np.asarray(step(first, x).emissions.cov) for _ in range(steps)][-1]
 
 
 def _pykalman(start: Any, x: np.ndarray) -> Runner:
@@ -143,15 +146,15 @@ def state_space_step() -> str:
         return jp.em(start, x, max_steps=steps, tol=0).model.noise
 
     gaps = np.where(rng.random(x.shape) < 0.1, np.nan, x)[: n // 16]
-    runners = {"own": functools.partial(own, x), "dynamax": _dynamax(start, x[: n // 4])}
+    runners = {"own": functools.partial(own, x), "dynamax": _dynamax(start, jax.device_put(x))}
     runners |= {"pykalman": _pykalman(start, x), "gaps": functools.partial(own, gaps)}
     found = _steps(runners)
-    ours, peers = found["own"], {"dynamax": 4 * found["dynamax"], "pykalman": n * found["pykalman"]}
-    listed = (f"{name} {1e3 * step:,.0f}, {step / ours:,.0f}x" for name, step in peers.items())
+    ours, peers = found["own"], {"dynamax": found["dynamax"], "pykalman": n * found["pykalman"]}
+    listed = (f"{name} {1e3 * step:,.0f}, {step / ours:,.1f}x" for name, step in peers.items())
     return (
         f"jaxprob {1e3 * ours:.0f} ms; {'; '.join(listed)}; with a tenth missing, jaxprob "
-        f"{16e3 * found['gaps']:,.0f}; after 6 steps the noise differs from dynamax's by "
-        f"{abs(own(x[: n // 4], 6) - runners['dynamax'](6)).max():.0e}"
+        f"{16e3 * found['gaps']:,.0f}; after a step the noise differs from dynamax's by "
+        f"{abs(own(x, 1) - runners['dynamax'](1)).max():.0e}"
     )
 
 

@@ -19,7 +19,6 @@ from jaxprob.numerics.linalg import (
     cholesky,
     diagonal,
     diagonal_matrix,
-    einsum,
     factor_of,
     log_determinant,
     matmul,
@@ -51,9 +50,13 @@ class Dynamics(NamedTuple):
     def scan(
         self, visit: Callable[..., Any], carry: Any, inputs: Any, reverse: bool = False
     ) -> Any:
-        """Scan `visit(carry, step, input)` over the first steps, one for each input."""
+        """Scan `visit(carry, step, input)` over the first steps, and past the last over zeros."""
         count, is_shared = len(jax.tree.leaves(inputs)[0]), self.steps.matrix.ndim == 2
-        steps = None if is_shared else jax.tree.map(lambda array: array[:count], self.steps)
+
+        def first(array: Array) -> Array:
+            return jnp.concatenate([array, jnp.zeros((1, *array.shape[1:]), array.dtype)])[:count]
+
+        steps = None if is_shared else jax.tree.map(first, self.steps)
 
         def body(carry: Any, turn: tuple[Any, Any]) -> Any:
             return visit(carry, self.steps if is_shared else turn[0], turn[1])
@@ -159,26 +162,21 @@ def _gains_jvp(primals: Any, tangents: Any) -> Any:
 
 def follow(chain: Dynamics, sensor: Sensor | None, gains: Gains, x: Array) -> Filtered:
     """The means of `x`, whose missing values either `gains` allow for or are at its end."""
-    (values, seen), is_seen = split_missing(x), ~jnp.isnan(x).all(1)
 
-    def observe(predicted: Array, inputs: tuple[Array, Array, Array]) -> tuple[Array, Any]:
-        values, seen, gain = inputs
-        expected = predicted if sensor is None else matmul(sensor.loadings, predicted)
-        surprise = jnp.where(seen > 0, values - expected, 0)
-        mean = predicted + (correction := matmul(gain, surprise))
-        mean = jnp.where(seen > 0, values, mean) if sensor is None else mean
-        return mean, (predicted, correction, surprise)
+    def visit(predicted: Array, step: Step, inputs: tuple[Array, ...]) -> Any:
+        values, gain, whitening, log_volume = inputs
+        is_seen = ~jnp.isnan(values)
+        expected = predicted if sensor is None else matmul(predicted, sensor.loadings.T)
+        surprise = jnp.where(is_seen, jnp.where(is_seen, values, 0) - expected, 0)
+        mean = predicted + (correction := matmul(surprise, gain.T))
+        mean = jnp.where(is_seen, values, mean) if sensor is None else mean
+        deviance = (matmul(surprise, whitening.T) ** 2).sum() + log_volume
+        found = (jnp.where(is_seen.any(), each, 0) for each in (correction, deviance))
+        return matmul(mean, step.matrix.T) + step.offset, (predicted, *found)
 
-    def visit(mean: Array, step: Step, inputs: Any) -> Any:
-        return observe(matmul(step.matrix, mean) + step.offset, inputs)
-
-    inputs = values, seen, gains.gain
-    mean, first = observe(chain.mean, jax.tree.map(lambda array: array[0], inputs))
-    rest = chain.scan(visit, mean, jax.tree.map(lambda array: array[1:], inputs))[1]
-    predicted, corrections, surprises = prepend(first, rest)
-    squares = (einsum("tij,tj->ti", gains.whitening, surprises) ** 2).sum(1)
-    total = long_sum(jnp.where(is_seen, squares + gains.log_volume, 0))
-    return Filtered(predicted, jnp.where(is_seen[:, None], corrections, 0), -total / 2)
+    inputs = x, gains.gain, gains.whitening, gains.log_volume
+    predicted, corrections, deviances = chain.scan(visit, chain.mean, inputs)[1]
+    return Filtered(predicted, corrections, -long_sum(deviances) / 2)
 
 
 def filtered(chain: Dynamics, sensor: Sensor | None, x: Array) -> tuple[Gains, Filtered]:
@@ -191,7 +189,7 @@ def smoothed_means(gains: Gains, found: Filtered) -> Array:
 
     def visit(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
         change = later + inputs[1]
-        return matmul(inputs[0], change), change
+        return matmul(change, inputs[0].T), change
 
     inputs, none = (gains.back, found.corrections), jnp.zeros_like(found.predicted[0])
     return found.predicted + loops.scan(visit, none, inputs, reverse=True)[1]

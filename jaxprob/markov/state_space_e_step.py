@@ -1,6 +1,7 @@
 """The E-step of stacked linear-Gaussian state-space models.
 
-Without gaps all sequences share their covariances, which are then found once for a block.
+Without gaps all sequences share their covariances, which are then found once for a block. Arrays
+have positions first, as the passes take them.
 """
 
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import EStep, Form, Sampler
@@ -16,7 +17,8 @@ from jaxprob.families.gaussian.quadratic import Moments
 from jaxprob.markov import kalman
 from jaxprob.markov.kalman import Dynamics, Filtered, Gains, Sensor
 from jaxprob.markov.recursions import before_padding
-from jaxprob.numerics.blocks import long_sum
+from jaxprob.numerics.batching import map_components
+from jaxprob.numerics.blocks import block_size, long_sum, sum_blocks
 from jaxprob.numerics.linalg import cholesky, einsum, matmul
 
 
@@ -72,12 +74,12 @@ class Statistics(NamedTuple):
     emitted: Moments  # of (state, residual of the observation)
 
 
-def _moments(vectors: Array, weights: Array, covariance: Array) -> Moments:
-    """Of `(rows, length, f)`, with `covariance` added to their squares."""
-    vectors = jnp.where(weights[..., None] > 0, vectors, 0)
-    weighted, share = vectors * weights[..., None], long_sum(weights.ravel())[None]
-    second = einsum("rti,rtj->ij", weighted, vectors) + covariance
-    return Moments(share, share, long_sum(weighted.reshape(-1, vectors.shape[2]).T), second)
+def _moments(vectors: Array, weights: Array) -> Moments:
+    """Of `(positions, rows, f)`."""
+    vectors, weights = vectors.reshape(weights.size, -1), weights.reshape(-1, 1)
+    vectors = lax.optimization_barrier(jnp.where(weights > 0, vectors, 0))
+    share, weighted = long_sum(weights.T), lax.optimization_barrier((vectors * weights).T)
+    return Moments(share, share, long_sum(weighted), matmul(weighted, vectors))
 
 
 def _over_time(terms: Array) -> Array:
@@ -116,43 +118,63 @@ class StateSpaceEStep(EStep):
         each = 3 * (m + d) ** 2 if form.missing else m + d
         self.row_cost, self.entry_cost = 0, k * -(-each // d)
 
+    def _each_model(self, function: Any, x: Array, *arrays: Any) -> Any:
+        each = self.systems, *arrays
+        return map_components(lambda of_model: function(*of_model), each, x.size)
+
     def infer(self, block: Block) -> tuple[Array, Any]:
-        x = block.values
+        x = block.values.swapaxes(0, 1)
+        axes: Any = Filtered(1, 1, 0)  # type: ignore[arg-type]
 
         def of_model(system: System) -> tuple[Gains, Filtered]:
             if self.has_gaps:
-                return jax.vmap(system.filter)(x)
-            gains = kalman.gains_of(system.chain, system.sensor, jnp.ones_like(x[0]))
+                return jax.vmap(system.filter, 1, (1, axes))(x)
+            gains = kalman.gains_of(system.chain, system.sensor, jnp.ones_like(x[:, 0]))
             follow = partial(kalman.follow, system.chain, system.sensor, gains)
-            return gains, jax.vmap(follow)(x - system.mean[None, None])
+            return gains, jax.vmap(follow, 1, axes)(x - system.mean[None, None])
 
-        gains, found = jax.vmap(of_model)(self.systems)
-        return found.log_density, (x, gains, found)
+        gains, found = self._each_model(of_model, x)
+        return found.log_density, (block.values, gains, found)
 
     def statistics(self, hidden: Any, responsibilities: Array) -> Statistics:
         x, gains, found = hidden
-        return jax.vmap(partial(self._statistics, x))(self.systems, gains, found, responsibilities)
+        of_model = partial(self._statistics, x.swapaxes(0, 1))
+        return self._each_model(
+            of_model, x, gains, found._replace(log_density=None), responsibilities
+        )
 
     def _statistics(
         self, x: Array, system: System, gains: Gains, found: Filtered, weights: Array
     ) -> Statistics:
-        chain, (loadings, noise), is_seen = system.chain, system.sensor, ~jnp.isnan(x)
-        live = weights[:, None] * before_padding(is_seen.any(2))
-        z = jax.vmap(kalman.smoothed_means, (0 if self.has_gaps else None, 0))(gains, found)
-        errors = jnp.where(is_seen, x - system.mean[None, None] - matmul(z, loadings.T[None]), 0)
+        chain, (loadings, noise) = system.chain, system.sensor
+        has_values = ~jnp.isnan(x if self.has_gaps else x[..., :1]).all(2)
+        live = weights[None] * before_padding(has_values.T).T
+        z = jax.vmap(kalman.smoothed_means, (1 if self.has_gaps else None, 1), 1)(gains, found)
         if self.has_gaps:
-            spreading = jax.vmap(jax.vmap(partial(_spreading, noise)))(is_seen)
-            errors = einsum("rtij,rtj->rti", spreading, errors)
-            each = jax.vmap(partial(_uncertainty, system))(gains, live, is_seen)
+            each = jax.vmap(partial(_uncertainty, system), 1)(gains, live, ~jnp.isnan(x))
             spread = jax.tree.map(lambda array: array.sum(0), each)
         else:
-            spread = _uncertainty(system, gains, live.sum(0), None)
-        moves = z[:, 1:] - einsum("ij,rtj->rti", chain.steps.matrix, z[:, :-1])
-        return Statistics(
-            _moments(z[:, :1] - chain.mean[None, None], live[:, :1], spread[0]),
-            _moments(jnp.concatenate([z[:, :-1], moves], 2), live[:, 1:], spread[1]),
-            _moments(jnp.concatenate([z, errors], 2), live * is_seen.any(2), spread[2]),
-        )
+            spread = _uncertainty(system, gains, live.sum(1), None)
+
+        def of_positions(arrays: tuple[Array, ...], is_new: Array) -> tuple[Moments, Moments]:
+            x, z, later, emitting, moving = arrays
+            is_seen, signal = ~jnp.isnan(x), einsum("trm,dm->trd", z, loadings)
+            errors = jnp.where(is_seen, x - system.mean[None, None] - signal, 0)
+            if self.has_gaps:
+                spreading = jax.vmap(jax.vmap(partial(_spreading, noise)))(is_seen)
+                errors = einsum("trij,trj->tri", spreading, errors)
+            moves = later - einsum("trj,ij->tri", z, chain.steps.matrix)
+            return (
+                _moments(jnp.concatenate([z, moves], 2), moving * is_new[:, None]),
+                _moments(jnp.concatenate([z, errors], 2), emitting * is_new[:, None]),
+            )
+
+        later, moving = (jnp.concatenate([each[1:], 0 * each[:1]]) for each in (z, live))
+        positions = max(block_size(16 * (z.shape[2] + x.shape[2])) // x.shape[1], 1)
+        sums = sum_blocks(of_positions, (x, z, later, live * has_values, moving), positions)
+        first = _moments(z[:1] - chain.mean[None, None], live[:1])
+        pairs = zip((first, *sums), spread, strict=True)
+        return Statistics(*(found._replace(second=found.second + more) for found, more in pairs))
 
     def _chosen(self, key: Array, component: Array) -> tuple[System, Array]:
         """A model and a key for each row."""
