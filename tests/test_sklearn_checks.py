@@ -7,6 +7,10 @@ from jaxprob import sklearn as ours
 
 ESTIMATORS = [getattr(ours, name)() for name in ours.__all__]
 EXCEPTIONS = {
+    "BernoulliMixture": {
+        f"check_estimator_sparse_{kind}": "it takes whatever has predict_proba for a classifier"
+        for kind in ("array", "matrix")
+    },
     "FastICA": {
         "check_sample_weight_equivalence_on_dense_data": "15 rows of 30 columns settle no sources",
     },

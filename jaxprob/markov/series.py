@@ -36,8 +36,8 @@ class Forecast(NamedTuple):
     `observed`, the `GaussianMarginals` of the data, with the noise of measurement.
 
     >>> level = jp.StateSpace([0.0], [[1.0]], [[1.0]], [[1.0]], [[1.0]], [10.0], [1.0])
-    >>> jp.markov.forecast(level, [12.0], 2).observed.covariance.ravel().round(3).tolist()
-    [2.5, 3.5]
+    >>> np.round(jp.markov.forecast(level, [12.0], 2).observed.covariance[:, 0, 0].tolist(), 3)
+    array([2.5, 3.5])
     """
 
     mean: Array
