@@ -50,10 +50,17 @@ def normalize(scores: Array, axis: int) -> tuple[Array, Array]:
 def first_max(scores: Array, axis: int) -> tuple[Array, Array]:
     """The index of the first maximum along `axis`, and the maximum.
 
-    Two vectorised reductions are several times faster than `argmax` on a CPU.
+    Two vectorised reductions are several times faster than `argmax` on a CPU. XLA may compute the
+    scores anew for the second and round them differently, so that none equals the maximum. So it
+    finds the least shortfall, whose last bits are replaced by the index.
     """
-    peak = scores.max(axis, keepdims=True)
-    is_exact = scores.shape[axis] <= 2**24
-    position = lax.broadcasted_iota(scores.dtype if is_exact else jnp.int32, scores.shape, axis)
-    index = jnp.where(scores == peak, position, scores.shape[axis] - 1).min(axis)
+    peak, limits = scores.max(axis, keepdims=True), jnp.finfo(scores.dtype)
+    bits = (scores.shape[axis] - 1).bit_length()
+    if bits > limits.nmant:
+        return scores.argmax(axis).astype(jnp.int32), peak.squeeze(axis)
+    gaps = lax.stop_gradient(peak - scores)
+    gaps = jnp.where(gaps > limits.tiny, jnp.minimum(gaps, limits.max), limits.tiny)
+    integer, mask = jnp.dtype(f"int{limits.bits}"), 2**bits - 1
+    keys = gaps.view(integer) & ~mask | lax.broadcasted_iota(integer, scores.shape, axis)
+    index = keys.view(scores.dtype).min(axis).view(integer) & mask
     return index.astype(jnp.int32), peak.squeeze(axis)
