@@ -58,9 +58,10 @@ def first_max(scores: Array, axis: int) -> tuple[Array, Array]:
     bits = (scores.shape[axis] - 1).bit_length()
     if bits > limits.nmant:
         return scores.argmax(axis).astype(jnp.int32), peak.squeeze(axis)
-    gaps = lax.stop_gradient(peak - scores)
-    gaps = jnp.where(gaps > limits.tiny, jnp.minimum(gaps, limits.max), limits.tiny)
     integer, mask = jnp.dtype(f"int{limits.bits}"), 2**bits - 1
-    keys = gaps.view(integer) & ~mask | lax.broadcasted_iota(integer, scores.shape, axis)
+    gaps = lax.stop_gradient(jnp.minimum(peak, limits.max) - scores).view(integer)
+    # Every key is a normal number. Clipping the floats costs enough for XLA to wake a thread.
+    gaps = jnp.clip(gaps, limits.tiny.view(integer), limits.max.view(integer))
+    keys = gaps & ~mask | lax.broadcasted_iota(integer, scores.shape, axis)
     index = keys.view(scores.dtype).min(axis).view(integer) & mask
     return index.astype(jnp.int32), peak.squeeze(axis)
