@@ -7,6 +7,7 @@ import logging
 import os
 import stat
 import tempfile
+import time
 from pathlib import Path
 
 import platformdirs
@@ -40,7 +41,7 @@ def read(folder: Path, key: str) -> bytes | None:
     except OSError:
         return None
     with contextlib.suppress(OSError):
-        os.utime(path)
+        _mark_used(path)
     return content if checksum == _checksum(key, content) else None
 
 
@@ -56,9 +57,15 @@ def write(folder: Path, key: str, content: bytes) -> None:
         try:
             with open(descriptor, "wb") as file:
                 file.writelines([_checksum(key, content), content])
+            _mark_used(draft)
             os.replace(draft, folder / (key + _SUFFIX))
         finally:
             Path(draft).unlink(missing_ok=True)
+
+
+def _mark_used(path: Path | str) -> None:
+    """The file system's own clock ticks too seldom to order a write and the next read."""
+    os.utime(path, ns=(time.time_ns(),) * 2)
 
 
 def _checksum(key: str, content: bytes) -> bytes:
