@@ -44,6 +44,7 @@ def test_nested_batch_elements_that_fill_no_whole_group_keep_their_places_and_gr
     assert_close(700 * jax.grad(lambda x: means(x).sum())(x), np.ones_like(x))
 
 
+@pytest.mark.exhaustive
 def test_the_bootstrap_has_the_errors_of_the_formulas():
     x = np.concatenate([normal(300, 1), 20 + 2 * normal(100, 1, seed=1)])
     family = jp.mixture(jp.gaussian("diag"), 2)

@@ -60,6 +60,7 @@ def test_kmeans_seeds_from_the_same_sample_on_any_mesh(mesh, axes):
     assert not found.labels.is_fully_replicated
 
 
+@pytest.mark.exhaustive
 def test_the_verbs_on_rows_keep_them_sharded():
     kind = kind_of("gaussians")
     x, model = shard(kind.x), kind.fit(x=shard(kind.x)).model

@@ -24,6 +24,7 @@ def test_independent_pixels(digits):
     assert abs(jp.log_prob(model, digits[1]).mean() + 205.85) < 0.005
 
 
+@pytest.mark.exhaustive
 def test_ten_components_score_every_test_digit(digits):
     scores = jp.log_prob(digits[2], digits[1])
     assert np.isfinite(scores).all()

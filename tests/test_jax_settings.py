@@ -85,6 +85,7 @@ def test_the_verbs_work_inside_a_callers_shard_map():
     assert_close(means, np.nanmean(x.reshape(4, 100, 3), 1))
 
 
+@pytest.mark.exhaustive
 def test_fits_are_mapped_over_an_explicit_axis_of_a_mesh():
     mesh, x = jax.make_mesh((4,), ("batch",)), counts(1600).reshape(8, 200)
     with jax.set_mesh(mesh):

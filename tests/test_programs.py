@@ -216,6 +216,7 @@ def test_a_dropped_program_frees_its_compiled_code():
     assert 0 < max(live[10:]) <= max(live[:10]) < 10
 
 
+@pytest.mark.exhaustive
 def test_a_fit_does_not_hold_the_padded_copy_of_the_last():
     x = normal(2**20 + 1, 8)
     model = jp.Gaussian(np.zeros(8), np.ones(8))

@@ -54,6 +54,7 @@ class log_normal(jp.Family[LogNormal]):
 LOGS = normal(300, 2) @ np.array([[1, 0.6], [0, 0.5]])
 
 
+@pytest.mark.exhaustive
 def test_a_family_on_the_protocol_obeys_the_laws_and_has_the_textbook_fit(tmp_path):
     x = np.vstack([np.exp(LOGS), [np.nan, np.nan]])
     jp.testing.check_family(log_normal(), x)

@@ -68,6 +68,7 @@ def test_ten_restarts_find_the_four_groups_of_crabs():
     assert "restarts_at_best" in repr(fits[0])
 
 
+@pytest.mark.exhaustive
 def test_select_finds_the_best_four_classes_of_carcinoma():
     x, family = read_csv("carcinoma"), jp.mixture(jp.bernoulli(), 4)
     totals = [jp.select(key, family, x).best.log_likelihood for key in KEYS]
