@@ -40,8 +40,7 @@ def read(folder: Path, key: str) -> bytes | None:
             checksum, content = file.read(_CHECKSUM_BYTES), file.read()
     except OSError:
         return None
-    with contextlib.suppress(OSError):
-        _mark_used(path)
+    _mark_used(path)
     return content if checksum == _checksum(key, content) else None
 
 
@@ -65,7 +64,8 @@ def write(folder: Path, key: str, content: bytes) -> None:
 
 def _mark_used(path: Path | str) -> None:
     """The file system's own clock ticks too seldom to order a write and the next read."""
-    os.utime(path, ns=(time.time_ns(),) * 2)
+    with contextlib.suppress(OSError):
+        os.utime(path, ns=(time.time_ns(),) * 2)
 
 
 def _checksum(key: str, content: bytes) -> bytes:
