@@ -50,7 +50,8 @@ from .inference.likelihood_ratio import LikelihoodRatio, likelihood_ratio_test
 from .inference.moments import covariance, mean
 from .inference.sampling import sample
 from .inference.scoring import log_prob, posterior, predict
-from .inference.selection import Selection, select
+from .inference.selection import select
+from .inference.selection_result import Selection
 from .inference.standard_errors import standard_errors
 from .markov.autoregression import Autoregression, autoregression
 from .markov.discrete_chain import MarkovChain

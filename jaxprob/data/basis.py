@@ -16,7 +16,8 @@ from jaxprob.core.model import Model, map_models
 from jaxprob.core.programs import light_program
 from jaxprob.core.support import NO_EXPOSURE
 from jaxprob.core.tracing import on_host
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics.blocks import block_size
 from jaxprob.numerics.floors import rounding_of

@@ -10,7 +10,8 @@ from jaxprob.core.blocks import Block
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.tracing import namespace, on_host
 from jaxprob.core.types import AnyArray
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.numerics.blocks import block_size, long_sum
 from jaxprob.numerics.columns import is_missing
 

@@ -21,7 +21,8 @@ from jaxprob.core.tracing import is_tracing
 from jaxprob.core.verbs import guards_lifted
 from jaxprob.data.padding import ALIGNMENT
 from jaxprob.data.ragged import RaggedRows
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.numerics.platform import core_count, platform_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

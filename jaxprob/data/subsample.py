@@ -18,7 +18,8 @@ from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.types import Number
 from jaxprob.data.portions import adds_rows
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics.blocks import block_size, fold_blocks
 from jaxprob.numerics.columns import column_means, is_missing, split_missing

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.blocks import Block
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import block_size, long_sum
 from jaxprob.numerics.floors import variance_floor

@@ -10,7 +10,8 @@ from jax import Array
 from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import Form
 from jaxprob.core.model import Model
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.numerics.logspace import safe_log
 
 

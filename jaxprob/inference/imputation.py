@@ -21,7 +21,8 @@ from jaxprob.core.verbs import verb
 from jaxprob.data.layouts import is_table, layout_of
 from jaxprob.data.loading import load_rows
 from jaxprob.data.padding import power_of_four
-from jaxprob.data.rows import Rows, maps_rows
+from jaxprob.data.row_programs import maps_rows
+from jaxprob.data.rows import Rows
 from jaxprob.inference.adjustments import given_start
 from jaxprob.inference.positions import for_each_entry
 from jaxprob.inference.scoring import warn_if_impossible

@@ -14,7 +14,8 @@ from jaxprob.core.programs import light_program
 from jaxprob.core.pytree import stack, working_dtype
 from jaxprob.core.types import AnyArray
 from jaxprob.data.counts import fractional_weights
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.numerics.blocks import block_size
 from jaxprob.numerics.linalg import matmul
 

@@ -21,7 +21,8 @@ from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.data.loading import load_rows
-from jaxprob.data.rows import Rows, maps_rows
+from jaxprob.data.row_programs import maps_rows
+from jaxprob.data.rows import Rows
 from jaxprob.numerics.linalg import einsum, factor_of, matmul
 
 

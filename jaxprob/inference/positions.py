@@ -18,7 +18,8 @@ from jaxprob.data.layouts import emissions, layout_of
 from jaxprob.data.loading import load_rows
 from jaxprob.data.packing import Census, Packed
 from jaxprob.data.reading import aligned, data_support, part_names, read_parts, read_unaligned
-from jaxprob.data.rows import Rows, maps_rows
+from jaxprob.data.row_programs import maps_rows
+from jaxprob.data.rows import Rows
 from jaxprob.data.sequences import as_list, pack, unpacked
 from jaxprob.numerics.blocks import draw_plan
 from jaxprob.solvers.passes import for_each_row

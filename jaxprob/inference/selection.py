@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
@@ -12,8 +12,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxprob.compose.mixture_base import has_noise
-from jaxprob.compose.mixture_family import mixture
-from jaxprob.compose.padded_mixture import Padded, padded_mixture
+from jaxprob.compose.padded_mixture import Padded
 from jaxprob.core.blocks import Block
 from jaxprob.core.errors import checked_key, one_of, whole_number
 from jaxprob.core.family import Family
@@ -21,108 +20,29 @@ from jaxprob.core.numeric_options import map_families
 from jaxprob.core.parameters import checked_family
 from jaxprob.core.printing import progress_bar
 from jaxprob.core.pytree import working_dtype
-from jaxprob.core.result import Fit, Status, name_of
+from jaxprob.core.result import Fit, Status
 from jaxprob.core.tracing import on_host, require_concrete
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import require_enough_rows
-from jaxprob.data.padding import power_of_four, with_padded_rows
+from jaxprob.data.padding import with_padded_rows
 from jaxprob.data.rows import Rows
 from jaxprob.inference.adjustments import unadjusted
 from jaxprob.inference.classes import classification
 from jaxprob.inference.criteria import parameter_count, penalty, require_parameters, total_score
 from jaxprob.inference.ranking import Rank, ranked_fit
+from jaxprob.inference.selection_result import Candidate, Selection
+from jaxprob.inference.shared_programs import sharing_programs
 from jaxprob.solvers import options
 from jaxprob.solvers.fit_data import fit_data
 from jaxprob.solvers.fitting import rows_for_start
 from jaxprob.solvers.provenance import Provenance
 from jaxprob.solvers.reporting import report
 
-# Mixtures of up to so many components share programs, and then those up to each power of four.
-_SHARED_COMPONENTS = 16
 # Of more families than this, all get a brief search, and then the best so many a whole one.
 _CONTENDERS = 8
 # A start costs as much for padding as for rows. So many families repay a rung for so few rows.
 _FEW_ROWS = 512
-_PRINTED = {
-    "log-likelihood": ("log_likelihood", "{:.2f}"),
-    "parameters": ("parameters", "{:g}"),
-    "aic": ("aic", "{:.2f}"),
-    "bic": ("bic", "{:.2f}"),
-    "entropy": ("entropy", "{:.3f}"),
-    "smallest class": ("smallest_class", "{:.1%}"),
-}
-
-
-class Candidate(NamedTuple):
-    """One row of `Selection.table`."""
-
-    name: str
-    score: float
-    log_likelihood: float
-    parameters: float
-    status: Status
-    aic: float
-    bic: float
-    entropy: float
-    smallest_class: float
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Selection:
-    """What `select` returns. Print it to read the table.
-
-    Attributes:
-        criterion: what the scores are.
-        table: a named tuple for each family, best first, with its `name`, `score`,
-            `log_likelihood`, `parameters`, `status`, `aic`, `bic`, `entropy` (as in `summary`) and
-            `smallest_class` (its share). What does not apply is NaN. `pandas.DataFrame` takes it.
-        families, fits: in the order of the table.
-
-    >>> jp.select(jax.random.key(0), {"counts": jp.poisson()}, [0, 1, 2])
-    family   bic  behind  log-likelihood  parameters   aic  status
-    counts  8.48    0.00           -3.69           1  9.39  ok
-    """
-
-    criterion: str
-    table: tuple[Candidate, ...]
-    families: tuple[Family, ...]
-    fits: tuple[Fit, ...]
-
-    @property
-    def best(self) -> Fit:
-        """The fit of the winning family."""
-        return self.fits[0]
-
-    @property
-    def family(self) -> Family:
-        """The winning family."""
-        return self.families[0]
-
-    def __repr__(self) -> str:
-        best = self.table[0].score
-        figures = {
-            self.criterion: ("{:.2f}", [row.score for row in self.table]),
-            "behind": ("{:.2f}", [row.score - best for row in self.table]),
-        }
-        for title, (field, form) in _PRINTED.items():
-            values = [getattr(row, field) for row in self.table]
-            if title not in figures and not np.isnan(values).all():
-                figures[title] = form, values
-        columns = [
-            ["family", *(row.name for row in self.table)],
-            *(
-                [title, *("n/a" if math.isnan(value) else form.format(value) for value in values)]
-                for title, (form, values) in figures.items()
-            ),
-            ["status", *(name_of(row.status) for row in self.table)],
-        ]
-        lines = list(zip(*columns, strict=True))
-        widths = [max(map(len, column)) for column in columns]
-        return "\n".join(
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), status])
-            for name, *numbers, status in lines
-        )
 
 
 class _Entry(NamedTuple):
@@ -202,7 +122,7 @@ def select(
         name, family, rows = named[place][0], every[place], data[_kind_of_data(every[place])]
         bar.set_postfix_str(name)
         its_settings = dataclasses.replace(settings[place], is_brief=np.bool_(is_brief))
-        shared = _sharing_programs(family, every, rows) if rows.is_small else family
+        shared = sharing_programs(family, every, rows) if rows.is_small else family
         fit_to = partial(fit_data, key, shared, settings=its_settings, hard=hardness)
         fit, rank = ranked_fit(key, shared, rows, its_settings, hardness, criterion)
         fit, candidate = _scored(name, fit, fit_to, rows, provenance, criterion, folds, key)
@@ -268,41 +188,6 @@ def _read_once(
             found[kind] = rows_for_start(family, wanted, unlabelled_weight, missing)
         require_enough_rows(found[kind], family._components())
     return found
-
-
-@runtime_checkable
-class SharesPrograms(Protocol):
-    """A family whose options can become inputs, so that one program serves several of them."""
-
-    def _sharing_programs(self, others: Sequence[Family], width: int) -> Family:
-        """That form of it, if `others` repay it. Its models are `Adjusted`."""
-
-
-def _sharing_programs(family: Family, families: list[Family], rows: Rows) -> Family:
-    """A mixture is padded to the largest of its kind that has not many more components."""
-
-    def rung(k: int) -> int:
-        return max(power_of_four(k), _SHARED_COMPONENTS)
-
-    def is_kin(other: Family) -> bool:
-        if type(other) is not mixture or not isinstance(family, mixture):
-            return False
-        is_alike = (other.gating, other.noise) == (family.gating, family.noise)
-        return is_alike and rung(other.k) == rung(family.k)
-
-    # Padding would change the label of the noise.
-    if type(family) is not mixture or (family.noise and rows.labels is not None):
-        return family
-    kin: list[Any] = list(filter(is_kin, families))
-    inner = family.family
-    if isinstance(inner, SharesPrograms):
-        inner = inner._sharing_programs([other.family for other in kin], rows.width)
-    sizes = {other.k for other in kin if type(other.family) is type(family.family)}
-    if inner is family.family:
-        sizes = {other.k for other in kin if other.family == inner}
-        if len(sizes) == 1:
-            return family
-    return padded_mixture(inner, family.k, family.gating, family.noise, slots=max(sizes))
 
 
 def _scored(

@@ -11,7 +11,8 @@ from jaxprob.core.types import AnyArray, DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.counts import fractional_weights
 from jaxprob.data.loading import load_rows
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.families.discrete.levels import as_codes
 from jaxprob.markov.arguments import discrete_chain
 from jaxprob.markov.discrete_chain import MarkovChain

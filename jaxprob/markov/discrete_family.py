@@ -15,7 +15,8 @@ from jaxprob.core.pytree import unstack, working_dtype
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.solver import Solver, closed_form
 from jaxprob.core.support import Support
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.data.states import checked_names
 from jaxprob.families.discrete import levels
 from jaxprob.families.discrete.levels import as_codes

@@ -25,7 +25,8 @@ from jaxprob.data.layouts import layout_of
 from jaxprob.data.loading import load_rows
 from jaxprob.data.packing import Packed
 from jaxprob.data.reading import data_support, read_unaligned
-from jaxprob.data.rows import Rows, maps_rows
+from jaxprob.data.row_programs import maps_rows
+from jaxprob.data.rows import Rows
 from jaxprob.families.discrete.levels import as_codes
 from jaxprob.inference.positions import (
     by_length,

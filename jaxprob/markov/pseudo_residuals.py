@@ -21,7 +21,8 @@ from jaxprob.core.support import Support
 from jaxprob.core.tracing import rearranged
 from jaxprob.core.verbs import verb
 from jaxprob.data.reading import data_support
-from jaxprob.data.rows import Rows, maps_rows
+from jaxprob.data.row_programs import maps_rows
+from jaxprob.data.rows import Rows
 from jaxprob.data.sequences import as_list
 from jaxprob.inference.covariates import model_at
 from jaxprob.inference.positions import for_each_entry, load_emitted

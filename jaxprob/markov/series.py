@@ -20,7 +20,8 @@ from jaxprob.data import sequences
 from jaxprob.data.layouts import layout_of
 from jaxprob.data.loading import load_rows
 from jaxprob.data.reading import data_support
-from jaxprob.data.rows import Rows, maps_rows
+from jaxprob.data.row_programs import maps_rows
+from jaxprob.data.rows import Rows
 from jaxprob.inference.positions import by_length
 from jaxprob.markov import kalman
 from jaxprob.markov.horizon import GaussianMarginals

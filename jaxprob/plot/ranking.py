@@ -15,7 +15,8 @@ from jaxprob.core.result import Status, name_of
 from jaxprob.core.verbs import verb
 from jaxprob.families.factors.families import factor_analyzer, ppca
 from jaxprob.families.gaussian.family import gaussian
-from jaxprob.inference.selection import Candidate, Selection, as_call
+from jaxprob.inference.selection import as_call
+from jaxprob.inference.selection_result import Candidate, Selection
 from jaxprob.plot.canvas import add_legend, axes_or_current, class_style, require_kind, shortened
 
 _SIZES: dict[type, str] = {mixture: "k", hmm: "states", factor_analyzer: "rank", ppca: "rank"}

@@ -14,7 +14,8 @@ from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.solver import Solver, Step
 from jaxprob.core.types import Flag
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.data.whitening import Whitening, whiten
 from jaxprob.numerics.linalg import gram_schmidt, nearest_orthogonal
 from jaxprob.sources import fastica

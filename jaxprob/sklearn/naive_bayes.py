@@ -20,7 +20,8 @@ from jaxprob.core.support import Support
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.data.portions import adds_rows
-from jaxprob.data.rows import Rows, maps_rows
+from jaxprob.data.row_programs import maps_rows
+from jaxprob.data.rows import Rows
 from jaxprob.families.discrete.multinomial import Multinomial, multinomial
 from jaxprob.families.discrete.sparse import IMPOSSIBLE, possible
 from jaxprob.numerics.blocks import block_size

@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.archive import read_archive, write_archive
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics.draws import scramble
 from jaxprob.solvers.options import Settings

@@ -21,7 +21,8 @@ from jaxprob.core.result import Fit, Status
 from jaxprob.core.solver import Solver, Step
 from jaxprob.core.tracing import is_tracing, on_host, require_concrete, select
 from jaxprob.core.types import Flag, Integer, Number
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import zeros_like_result

@@ -22,7 +22,8 @@ from jaxprob.core.solver import Solver
 from jaxprob.core.tracing import certainly, switch, without_gradient
 from jaxprob.data.angles import require_radians
 from jaxprob.data.basis import in_own_basis, into, magnifies_rounding, out_of, with_basis
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics.batching import vmap_in_groups
 from jaxprob.solvers.coarse import coarse_size, from_sample, is_searched, searching_solver

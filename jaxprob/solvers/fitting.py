@@ -19,7 +19,8 @@ from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.basis import in_own_basis, out_of
 from jaxprob.data.loading import load_rows, require_enough_rows
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Stream
 from jaxprob.solvers import options
 from jaxprob.solvers.driver import outside_traces

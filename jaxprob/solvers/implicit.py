@@ -24,7 +24,8 @@ from jaxprob.core.pytree import stack, unstack
 from jaxprob.core.result import Fit
 from jaxprob.core.tracing import without_gradient
 from jaxprob.core.verbs import verb
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.numerics import loops
 from jaxprob.numerics.krylov import least_squares
 from jaxprob.solvers.em import em_step

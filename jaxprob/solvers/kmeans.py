@@ -25,7 +25,8 @@ from jaxprob.core.types import DataLike, Flag, Integer
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.data.loading import load_rows, require_enough_rows
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.data.subsample import subsample
 from jaxprob.numerics.blocks import block_size, count_rows
 from jaxprob.numerics.columns import group_means, split_missing

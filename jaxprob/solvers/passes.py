@@ -15,7 +15,8 @@ from jaxprob.core.result import Statistics
 from jaxprob.core.tracing import on_host, select, shared_by_batch, switch
 from jaxprob.core.types import Flag
 from jaxprob.data.portions import adds_rows
-from jaxprob.data.rows import Rows, maps_rows
+from jaxprob.data.row_programs import maps_rows
+from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 
 # Up to this factor on rounding, an expanded form may still take the steps before the last ones.

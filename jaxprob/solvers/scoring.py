@@ -20,7 +20,8 @@ from jaxprob.core.programs import light_program
 from jaxprob.core.pytree import stack
 from jaxprob.core.result import Statistics
 from jaxprob.data.layouts import is_table
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics.blocks import block_size, count_rows, sum_blocks
 from jaxprob.numerics.draws import scramble

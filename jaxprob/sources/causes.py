@@ -22,7 +22,8 @@ from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
 from jaxprob.data.resampling import map_resamples
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.data.whitening import Whitening, whiten
 from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import block_size

@@ -17,7 +17,8 @@ from jaxprob.core.tracing import is_traced, is_tracing
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.loading import load_rows
-from jaxprob.data.rows import Rows, maps_rows
+from jaxprob.data.row_programs import maps_rows
+from jaxprob.data.rows import Rows
 from jaxprob.data.whitening import whiten
 from jaxprob.numerics.blocks import block_size
 from jaxprob.numerics.linalg import matmul

@@ -5,7 +5,8 @@ from jax import Array
 
 from jaxprob.core.result import Fit, Status
 from jaxprob.core.tracing import if_concrete, on_host
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.numerics.linalg import leading_signs, matmul, svd
 from jaxprob.sources import densities
 from jaxprob.sources.model import ICA, log_stretch

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.solver import Step
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.numerics import loops
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.lbfgs import Curvature

@@ -17,7 +17,8 @@ from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.data.loading import load_rows
-from jaxprob.data.rows import Rows, reduces_rows
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
 from jaxprob.data.whitening import mean_of
 from jaxprob.numerics.blocks import block_size
 from jaxprob.numerics.linalg import einsum, matmul
