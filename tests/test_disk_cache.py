@@ -10,20 +10,26 @@ import signal
 import stat
 import subprocess
 import sys
+import types
 from collections import OrderedDict
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
+import platformdirs
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from scipy import stats
+from scipy import special, stats
 
 import jaxprob as jp
 from jaxprob.core import disk_cache, executables, programs
-from jaxprob.core.program_keys import program_key
+from jaxprob.core.program_keys import is_still_valid, program_key
+from jaxprob.core.verbs import verb
+from jaxprob.data.padding import aligned_zeros
+from jaxprob.solvers import gradient
 from tests.plain import PLAIN, run_verbs
 from tests.support import KEY, assert_close, grouped, normal
 
@@ -136,7 +142,7 @@ import sys, jaxprob as jp
 jp.fit, jp.predict, jp.mixture(jp.gaussian(), 2)
 print(*sys.modules, sep="\\n")
 """
-    slow = {"scipy", "optax", "tqdm", "narwhals", "jaxprob.markov", "jaxprob.summaries"}
+    slow = {"scipy", "optax", "tqdm", "narwhals", "joblib", "jaxprob.markov", "jaxprob.summaries"}
     assert not slow & set(finish(start(program, tmp_path)))
 
 
@@ -180,6 +186,16 @@ def test_a_file_that_others_can_write_or_own_is_not_read(cache, monkeypatch):
     assert [cache.scores(), cache.scores()] == [1, 0]
     monkeypatch.setattr(os, "geteuid", lambda: 12345)
     assert cache.scores() == 1
+
+
+def test_windows_uses_only_a_folder_inside_the_users_own(cache, tmp_path, monkeypatch, caplog):
+    assert cache.scores() == 1
+    monkeypatch.setattr(disk_cache, "os", types.SimpleNamespace(**vars(os) | {"name": "nt"}))
+    monkeypatch.setattr(platformdirs, "user_cache_dir", lambda: str(tmp_path / "elsewhere"))
+    assert [cache.scores(), cache.scores(2), len(cache.files)] == [1, 1, 1]
+    assert "others may be able to write" in caplog.text
+    monkeypatch.setattr(platformdirs, "user_cache_dir", lambda: str(tmp_path))
+    assert cache.scores() == 0
 
 
 @settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -250,6 +266,44 @@ def test_no_value_or_name_of_the_data_is_written(cache):
     assert x["confidential"][0].tobytes() not in written
 
 
+@pytest.mark.parametrize("name", ["confidential", "confidential (kg.)", np.str_("déjà")])
+def test_free_parameters_get_their_names_from_the_call_and_not_from_the_disk(cache, name):
+    model = jp.Product({name: jp.Product({"secret": jp.Poisson([2.0])})})
+    for _ in range(2):
+        assert list(cache.afresh(jp.unconstrain, model)[0]) == [f"{name}.secret.rates"]
+    assert cache.compiled == 0
+    written = b"".join(path.read_bytes() for path in cache.files)
+    assert name.encode() not in written
+    assert b"secret" not in written
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore")
+def test_no_verb_writes_the_name_of_a_part_a_column_or_a_covariate(cache):
+    columns = pd.DataFrame(normal(99, 2), columns=["secret_a", "secret_b"])
+    x = {"secret_size": columns, "secret_count": np.arange(99) % 4}
+    known = {"covariates": pd.DataFrame({"secret_age": normal(99, seed=1)})}
+    parts = jp.product(secret_size=jp.gaussian("diag"), secret_count=jp.poisson())
+
+    def verbs():
+        fit = jp.fit(KEY, jp.mixture(parts, 2, gating=True), x, **known)
+        model = jp.fit_gradient(KEY, fit.model, x, steps=3, **known).model
+        for each in jp.log_prob, jp.posterior, jp.impute, jp.standard_errors, jp.summary:
+            each(model, x, **known)
+        jp.m_step(model, jp.e_step(model, x, **known)), jp.sample(KEY, model, 99, **known)
+        jp.bootstrap(KEY, fit, x, 3, **known).interval()
+        plain = jp.fit(KEY, parts, x).model
+        jp.marginal(plain, {"secret_size": [0]}), jp.mean(plain)
+        series = jax.tree.map(lambda part: np.asarray(part).reshape(3, 33, -1), x)
+        hidden = jp.fit(KEY, jp.hmm(parts, 2), series, restarts=1).model
+        jp.markov.forecast(hidden, series, 2), jp.markov.residuals(hidden, series)
+        return jp.log_prob(model, x, **known)
+
+    np.testing.assert_array_equal(cache.afresh(verbs), cache.afresh(verbs))
+    assert cache.compiled == 0
+    assert not [path for path in cache.files if b"secret" in path.read_bytes()]
+
+
 _SHIFT = 0.0
 
 
@@ -316,6 +370,28 @@ def test_all_that_shapes_a_program_is_in_its_key(monkeypatch):
     assert len(set(keys)) == len(keys)
 
 
+def test_a_change_of_precision_inside_a_verb_is_in_the_key(cache):
+    """The estimators make such a change, and this program has no input that would show it."""
+
+    model = jax.tree.map(np.float32, jp.Poisson([2.0]))
+
+    @verb
+    def zero(has_x64):
+        with jax.enable_x64(has_x64):
+            return gradient._zeros(model)["rates"]
+
+    assert [zero(has_x64).dtype for has_x64 in (False, True)] == [np.float32, np.float64]
+    assert cache.afresh(zero, True).dtype == np.float64
+    assert cache.afresh(zero, False).dtype == np.float32
+
+
+def test_the_key_holds_the_version_of_optax_that_is_in_memory(monkeypatch):
+    key = program_key((), jax.devices()[0])
+    monkeypatch.setitem(sys.modules, "optax", types.SimpleNamespace(__version__="0.0.1"))
+    assert not is_still_valid(key)
+    assert program_key((), jax.devices()[0]).name != key.name
+
+
 def test_a_change_of_settings_reaches_programs_in_memory():
     def draws():
         return np.asarray(jp.sample(KEY, jp.Gaussian([0.0], [1.0]), 8))
@@ -333,18 +409,28 @@ def test_a_program_goes_back_to_the_device_of_its_data(cache):
     assert cache.compiled == 0
 
 
-def test_edited_source_gets_programs_of_its_own(tmp_path):
-    shutil.copytree(ROOT / "jaxprob", tmp_path / "jaxprob")
-    # This one edits the source after its import, and so must keep nothing.
-    editing = "import jaxprob, os; jaxprob.fit; os.system('echo >> jaxprob/storage.py')" + _SCORING
-    folder = tmp_path / "cache"
-    finish(start(_SCORING, folder, cwd=tmp_path))
-    (kept,) = folder.iterdir()
-    kept.rename(tmp_path / "kept")
-    finish(start(editing, folder, cwd=tmp_path))
-    assert not list(folder.iterdir())
-    (tmp_path / "kept").rename(kept)
-    assert int(finish(start(_SCORING, folder, cwd=tmp_path))[1]) > 0
+def column_major(array):
+    """As DLPack gives a transposed tensor. JAX would copy memory that is not aligned."""
+    transposed = aligned_zeros(array.shape[::-1], array.dtype)
+    transposed[:] = array.T
+    found = jnp.from_dlpack(transposed.T)
+    assert found.format.layout.major_to_minor == tuple(reversed(range(array.ndim)))
+    return found
+
+
+@pytest.mark.parametrize("rows", [50, 2**18])
+def test_the_layout_of_an_array_changes_no_result(cache, rows):
+    x, means = normal(rows, 4), normal(3, 4, seed=1)
+
+    def results(arranged):
+        model = jp.Mixture(np.ones(3) / 3, jp.Gaussian(arranged(means), arranged(1 + means**2)))
+        return jp.log_prob(model, arranged(x)), jp.e_step(model, arranged(x))
+
+    found = results(column_major)
+    each = stats.norm.logpdf(x[:, None], means, np.sqrt(1 + means**2)).sum(2)
+    assert_close(found[0], special.logsumexp(each, 1) - np.log(3))
+    for arranged in column_major, lambda array: jax.device_put(array, jax.devices()[0]):
+        assert_close(cache.afresh(results, arranged), found, 0)
 
 
 @pytest.mark.exhaustive

@@ -1,6 +1,7 @@
 """Large data: a portion for each core, and early steps on a part."""
 
 import jax
+import joblib
 import numpy as np
 import pytest
 from hypothesis import given
@@ -12,8 +13,10 @@ from jaxprob.core.blocks import Block
 from jaxprob.core.support import Support
 from jaxprob.data import portions
 from jaxprob.data.loading import load_rows
+from jaxprob.numerics import platform
 from jaxprob.solvers import passes
 from tests.support import KEY, assert_close, normal
+from tests.test_disk_cache import finish, start
 
 ROWS = 100_003
 
@@ -46,6 +49,45 @@ def test_threads_take_the_callers_precision_and_device_and_none_of_the_guards(ha
     expected = weights @ np.nansum(stats.norm.logpdf(x), 1)
     assert_close(found.log_likelihood, expected, 1e-12 if has_x64 else 1e-6)
     assert float(found.weight) == weights.sum()
+
+
+def test_the_cores_are_those_within_the_quota(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(joblib, "cpu_count", lambda: 3)
+    assert platform.core_count.__wrapped__() == 3
+
+
+@pytest.mark.parametrize(("copies", "expected"), [(100, 8), (5, 4), (0.5, 2)])
+def test_large_statistics_get_fewer_portions(copies, expected, monkeypatch):
+    x, counts, run = normal(2**18, 4), [], portions._run_together
+    model = jp.Gaussian(np.zeros(4), np.ones(4))
+    entries = sum(leaf.size for leaf in jax.tree.leaves(jp.e_step(model, x)))
+    monkeypatch.setattr(portions, "core_count", lambda: 64)
+    monkeypatch.setattr(portions, "_MOST_RESULT_ENTRIES", int(copies * entries))
+    monkeypatch.setattr(
+        portions, "_run_together", lambda each: counts.append(len(each)) or run(each)
+    )
+    assert_close(jp.e_step(model, x).log_likelihood, stats.norm.logpdf(x).sum(dtype=float), 1e-6)
+    assert counts == [expected]
+
+
+_OUTLIVING = """
+import sys, threading, jax, numpy as np, jaxprob as jp
+x = np.random.default_rng(0).poisson(3, (2**17, 4))
+def fit():
+    print(abs(jp.fit(jax.random.key(0), jp.poisson(), x).model.rates - x.mean(0)).max())
+if sys.argv[1] == "warm":
+    fit()
+threading.Thread(target=lambda: (threading.main_thread().join(), fit())).start()
+"""
+
+
+@pytest.mark.parametrize("state", ["warm", pytest.param("cold", marks=pytest.mark.exhaustive)])
+def test_a_fit_finishes_in_a_thread_that_outlives_the_main_one(state, tmp_path):
+    two_cores = "import jaxprob.data.portions as portions; portions.core_count = lambda: 2"
+    errors = finish(start(two_cores * (state == "warm") + _OUTLIVING, tmp_path, state))
+    assert len(errors) == 1 + (state == "warm")
+    assert max(map(float, errors)) < 1e-5
 
 
 def test_the_inertia_of_k_means_counts_each_row_once():

@@ -73,14 +73,27 @@ def _checksum(key: str, content: bytes) -> bytes:
 
 
 def _is_private(status: os.stat_result) -> bool:
-    """Windows has no such modes, and keeps each user's cache folder private itself."""
+    """Return whether a file or folder belongs to this user, and nobody else may write to it.
+
+    Windows reports neither an owner nor such modes, so there `_is_private_folder` alone decides.
+    """
     is_shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     return os.name == "nt" or (status.st_uid == os.geteuid() and not is_shared)
 
 
 def _is_private_folder(folder: Path) -> bool:
-    if not (is_private := _is_private(folder.stat())):
-        _say_once(f"jaxprob keeps no compiled programs in {folder}, since others can write to it")
+    """Return whether only this user can put programs in `folder`, and log it once if not.
+
+    On Windows that is known only inside the user's local application data, which it keeps private.
+    """
+    if os.name == "nt":
+        own = os.path.realpath(platformdirs.user_cache_dir())
+        is_private = folder.resolve().is_relative_to(own)
+        reason = f"others may be able to write to a folder outside {own}"
+    else:
+        is_private, reason = _is_private(folder.stat()), "others can write to it"
+    if not is_private:
+        _say_once(f"jaxprob keeps no compiled programs in {folder}, since {reason}")
     return is_private
 
 

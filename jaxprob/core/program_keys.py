@@ -23,9 +23,9 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 from jaxlib import xla_client
 
-from jaxprob.numerics.platform import core_count
+from jaxprob.core.source import PACKAGE_FOLDER, source_digest
+from jaxprob.numerics.platform import visible_core_count
 
-_PACKAGE = Path(__file__).parents[1]
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range, slice, type(...)}
 _BUILT_IN = {*_PLAIN, tuple, list, dict, type, types.FunctionType, types.MethodType, PyTreeDef}
 # The code of their classes is covered by the source or by a version.
@@ -41,12 +41,28 @@ _HARMLESS = {
 }
 _KEY_DTYPES = "key<fry>", "key<rbg>", "key<urbg>"
 
-_settings_of_verb: ContextVar[str] = ContextVar("settings", default="")
+
+class _SeenByVerb:
+    """What one call of a verb reads once, because reading it takes longer than a program runs."""
+
+    def __init__(self) -> None:
+        self.settings = _settings_now()
+
+    @functools.cached_property
+    def source(self) -> str | None:
+        """The digest of the package's source, which only a program not yet in memory needs."""
+        return source_digest()
+
+
+_seen_by_verb: ContextVar[_SeenByVerb | None] = ContextVar("seen_by_verb", default=None)
 
 
 class ProgramKey(NamedTuple):
+    """The name of a program on disk, with what went into that name."""
+
     name: str
-    parts: list[object]  # all that went into it, in an order that the name fixes
+    parts: list[object]  # every object in the call, in an order that the name fixes
+    versions: list[str]
 
 
 class _Unnamed(Exception):
@@ -54,30 +70,42 @@ class _Unnamed(Exception):
 
 
 def program_key(call: object, device: Any) -> ProgramKey | None:
-    """Of a `call`, which is any nest of functions, options and shapes, on that `device`."""
+    """Return the key of a `call` on `device`, or None if its program must not be kept on disk.
+
+    `call` is any nest of functions, options and shapes. It has no key if it holds a user's code, or
+    if the package's files may differ from the code in memory.
+    """
     parts: list[object] = []
     try:
         described = _described(call, parts)
     except _Unnamed:
         return None
-    flags = [os.environ.get(name) for name in _FLAGS]
-    whole = described, _SOURCE, _versions(), _machine(device), flags, jax_settings()
-    return ProgramKey(hashlib.sha256(repr(whole).encode()).hexdigest(), parts)
+    if (source := (_seen_by_verb.get() or _SeenByVerb()).source) is None:
+        return None
+    flags, versions = [os.environ.get(name) for name in _FLAGS], _versions()
+    # The settings are read afresh, since an estimator changes the precision inside its verb.
+    whole = described, source, versions, _machine(device), flags, _settings_now()
+    return ProgramKey(hashlib.sha256(repr(whole).encode()).hexdigest(), parts, versions)
+
+
+def is_still_valid(key: ProgramKey) -> bool:
+    """Return whether `key` still describes the code in memory, after a trace has imported more."""
+    return source_digest() is not None and key.versions == _versions()
 
 
 def jax_settings() -> str:
-    """All of them, but for those that are known to shape no program."""
-    return _settings_of_verb.get() or _settings_now()
+    """Return the settings of JAX that may shape a program, as they were when the verb began."""
+    return (_seen_by_verb.get() or _SeenByVerb()).settings
 
 
 @contextlib.contextmanager
 def settings_read_once() -> Iterator[None]:
-    """Reading them takes longer than a small program runs."""
-    token = _settings_of_verb.set(_settings_now())
+    """Inside this context, JAX's settings and the state of the source are each read only once."""
+    token = _seen_by_verb.set(_SeenByVerb())
     try:
         yield
     finally:
-        _settings_of_verb.reset(token)
+        _seen_by_verb.reset(token)
 
 
 def _settings_now() -> str:
@@ -134,7 +162,7 @@ def _is_key_dtype(value: Any) -> bool:
 def _name_of(named: type | types.FunctionType) -> str:
     if isinstance(named, types.FunctionType):
         # By its file, since `functools.wraps` can lend a user's function the name of one of ours.
-        is_known = Path(named.__code__.co_filename).is_relative_to(_PACKAGE)
+        is_known = Path(named.__code__.co_filename).is_relative_to(PACKAGE_FOLDER)
     else:
         is_listed = vars(sys.modules.get(named.__module__, sys)).get(named.__name__) is named
         is_known = named in _BUILT_IN or (is_listed and _library_of(named) in _LIBRARIES)
@@ -147,32 +175,29 @@ def _library_of(named: type) -> str:
     return named.__module__.partition(".")[0]
 
 
-def _stamps() -> dict[Path, int]:
-    return {path: path.stat().st_mtime_ns for path in sorted(_PACKAGE.rglob("*.py"))}
-
-
-def is_source_unchanged() -> bool:
-    """If not, modules that were imported since may differ from the code that keys describe.
-
-    A package that was installed without its source has nothing to go by.
-    """
-    return bool(_STAMPS) and _stamps() == _STAMPS
-
-
-_STAMPS = _stamps()
-_SOURCE = hashlib.sha256(b"\0".join(path.read_bytes() for path in _STAMPS)).hexdigest()
-
-
-@functools.cache
 def _versions() -> list[str]:
-    optax = importlib.metadata.version("optax")
-    return [sys.version, jax.__version__, jaxlib.__version__, np.__version__, optax]
+    """Return the versions of the libraries whose code is traced into programs.
+
+    optax is slow to import, so its installed version serves until it has been imported. After that
+    only the module knows which code is in memory, since another may have been installed.
+    """
+    optax = sys.modules.get("optax")
+    # The name is missing while another thread is still importing the module.
+    version = (optax and vars(optax).get("__version__")) or _installed_version("optax")
+    return [sys.version, jax.__version__, jaxlib.__version__, np.__version__, version]
+
+
+_installed_version = functools.cache(importlib.metadata.version)
 
 
 @functools.cache
 def _machine(device: Any) -> list[object]:
-    """XLA cuts up long sums by the number of cores."""
-    found = [sys.platform, core_count(), device.client.platform_version, device.device_kind]
+    """Describe the hardware that a program is compiled for.
+
+    The cores that XLA can see are part of that, since it cuts up long sums by their number.
+    """
+    cores = visible_core_count()
+    found = [sys.platform, cores, device.client.platform_version, device.device_kind]
     if device.platform == "cpu":
         # Its kind is just "cpu". This covers the model and its instructions.
         found.append(xla_client.get_topology_for_devices([device]).fingerprint())

@@ -22,6 +22,7 @@ from jaxprob.core.program_keys import jax_settings
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.tracing import is_tracing
 from jaxprob.numerics.platform import platform_of, tracing_for
+from jaxprob.numerics.working_memory import count_entries
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -37,6 +38,7 @@ class _Jitted(NamedTuple):
 
     run: Callable[..., Any]
     operations: int
+    result_entries: int
 
 
 _Program = Executable | _Jitted
@@ -61,17 +63,25 @@ def program(
 
     @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        return _bound(function, effort, args, kwargs)()
+        return _bound(function, effort, args, kwargs).run()
 
     return call
 
 
-def bound(function: Callable[..., _Result], *args: Any) -> Callable[[], _Result]:
-    """`program(function)` on these arguments, compiled and ready for any thread to run."""
+class BoundProgram(NamedTuple):
+    """A compiled program with its inputs, which any thread may run."""
+
+    run: Callable[[], Any]
+    result_entries: int | None  # of all its results together, if it has been traced
+
+
+def bound(function: Callable[..., Any], *args: Any) -> BoundProgram:
+    """Compile `program(function)` for these arguments, without running it."""
     return _bound(function, _USUAL_EFFORT, args, {})
 
 
-def _bound(function: Any, effort: int, args: Any, kwargs: Any) -> Callable[[], Any]:
+def _bound(function: Any, effort: int, args: Any, kwargs: Any) -> BoundProgram:
+    """Find or make the program for this call, and give it the call's arrays as its inputs."""
     leaves, structure = jax.tree.flatten((args, kwargs))
     if any(map(has_numbers, leaves)):
         leaves, structure = jax.tree.flatten(jax.tree.map(opened, (args, kwargs)))
@@ -79,12 +89,13 @@ def _bound(function: Any, effort: int, args: Any, kwargs: Any) -> Callable[[], A
     is_outermost = not is_tracing()
     if not is_outermost and (mesh := _explicit_mesh(inputs)):
         flat = _of_inputs(program(function, effort), structure, leaves)
-        return functools.partial(_on_automatic_axes, flat, mesh, inputs)
+        return BoundProgram(functools.partial(_on_automatic_axes, flat, mesh, inputs), None)
     platform = platform_of(inputs)
     placed = _placements(inputs) if is_outermost else None
     is_optimized = not jax.config.read("jax_disable_most_optimizations")
     levels = (effort, _USUAL_EFFORT) if is_optimized else (0, 0)
-    setting = working_dtype() if placed is None else (placed, jax_settings())
+    # An estimator changes the precision inside its verb, after the other settings were read.
+    setting = working_dtype(), placed, None if placed is None else jax_settings()
     what = function, structure, levels, *map(_signature, leaves)
     with _lock:
         if found := _programs.get(key := (what, platform, setting)):
@@ -92,7 +103,7 @@ def _bound(function: Any, effort: int, args: Any, kwargs: Any) -> Callable[[], A
     if found is None:
         flat = tracing_for(platform)(_of_inputs(function, structure, leaves))
         found = _keep(key, _new_program(flat, inputs, placed, levels, (what, platform)))
-    return functools.partial(found.run, *inputs)
+    return BoundProgram(functools.partial(found.run, *inputs), found.result_entries)
 
 
 def _placements(inputs: list[Any]) -> frozenset[Any] | None:
@@ -109,7 +120,8 @@ def _new_program(
 ) -> _Program:
     if placed is None or jax.config.values["jax_disable_jit"]:
         run = jax.jit(flat)
-        return _Jitted(run, measure(run.trace(*inputs).jaxpr.jaxpr)[0])
+        traced = run.trace(*inputs)
+        return _Jitted(run, measure(traced.jaxpr.jaxpr)[0], count_entries(traced.out_info))
     sharding = next(iter(placed), None)
     shapes = [
         jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding, weak_type=each.weak_type)

@@ -28,9 +28,21 @@ def platform_of(arrays: Iterable[Any] = ()) -> str:
 
 
 @functools.cache
-def core_count() -> int:
-    """Those that this process may use."""
+def visible_core_count() -> int:
+    """Return how many cores this process may be scheduled on. XLA starts a thread for each."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+@functools.cache
+def core_count() -> int:
+    """Return how many cores this process can keep busy, within any quota of its container."""
+    try:
+        # Only large data needs the count, so a small fit is spared this slow import.
+        import joblib
+    except RuntimeError:
+        # Once the main thread has ended, Python refuses to set up the pools that joblib imports.
+        return 1
+    return joblib.cpu_count()
 
 
 def is_on_cpu() -> bool:
