@@ -10,11 +10,11 @@ from jax import Array
 from jaxprob.compose.mixture_e_step import MixtureEStep, MixtureStatistics
 from jaxprob.compose.noise import Box, WithUniform, require_flat_density
 from jaxprob.core.alignment import aligned
-from jaxprob.core.blocks import Sample, covariates_of
+from jaxprob.core.blocks import Sample, Values, covariates_of
 from jaxprob.core.class_priors import ClassPrior
 from jaxprob.core.declared import Declared, merge_axes, split_axis
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
-from jaxprob.core.model import Model
+from jaxprob.core.model import Model, plus_offset
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.core.types import AnyArray
@@ -110,6 +110,13 @@ class MixtureBase(Model):
         # Noise of no weight is no fault.
         empty = Diagnostics(empty=(shares[:, : self._size] < EMPTY_WEIGHT).sum())
         return self._holding(prior, components), of_components + of_prior + empty
+
+    def _shifted(self, offsets: Values) -> Self:
+        shifted = super()._shifted(offsets)
+        if not self._has_noise:
+            return shifted
+        low, high = (jax.tree.map(plus_offset, bound, offsets) for bound in (self.low, self.high))
+        return shifted._holding_parameters({"low": low, "high": high})
 
     def _information(self) -> dict[str, Array]:
         return {"components": self._prior.typical_weights[:, : self._size]}

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -60,6 +60,9 @@ class Product(Model):
 
     def _holding_parameters(self, parameters: Parts) -> "Product":
         return Product(self.parts | parameters)
+
+    def _map_submodels(self, function: Callable[[Model, Any], Model], by_part: Parts) -> "Product":
+        return Product({name: function(part, by_part[name]) for name, part in self.parts.items()})
 
     def _support(self) -> Parts:
         return {name: part._support() for name, part in self.parts.items()}

@@ -186,6 +186,26 @@ class Model(Parametric):
         """The covariates that the model takes, or `None`. It need not be stacked."""
         return None
 
+    def _shifted(self, offsets: Values) -> Self:
+        """Return the model of rows to which `offsets` have been added. Any leading axes.
+
+        `offsets` has a `(d,)` for each part whose `Support.has_location`, and `None` for the rest.
+        A model with such a support overrides this method. A wrapper hands the offsets on.
+        """
+        return self._map_submodels(lambda inner, own: inner._shifted(own), offsets)
+
+    def _map_submodels(self, function: Callable[["Model", Any], "Model"], by_part: Values) -> Self:
+        """Replace each model that this one holds by `function(inner, its share of by_part)`.
+
+        `by_part` has the structure of the data, so that only a product needs to share it out.
+        """
+        changes = {
+            name: function(inner, by_part)
+            for name, inner, domain, _ in self._declared()
+            if isinstance(domain, Submodel)
+        }
+        return self._holding_parameters(changes) if changes else self
+
     def _log_prior(self) -> Array | float:
         """What smoothing adds to the objective."""
         return sum((inner._log_prior() for inner in _inner_stacks(self).values()), 0.0)
@@ -212,6 +232,11 @@ class Model(Parametric):
 
 
 M = TypeVar("M", bound=Model)
+
+
+def plus_offset(location: Array, offset: Array | None) -> Array:
+    """Add `offset` `(d,)`, if there is one, to a `location` `(..., d)`. It serves `_shifted`."""
+    return location if offset is None else location + jnp.broadcast_to(offset, location.shape)
 
 
 def _inner_stacks(model: Model) -> dict[str, Model]:
@@ -258,10 +283,12 @@ def map_models(function: Callable[..., Any], tree: Any, *others: Any, only: Any 
     def visit(node: object, *likes: Any) -> Any:
         return map_models(function, node, *likes, only=only) if isinstance(node, Model) else node
 
-    def is_inner_model(node: object) -> bool:
-        return isinstance(node, Model) and all(node is not root for root in (tree, *others))
+    def is_leaf(node: object) -> bool:
+        is_root = any(node is root for root in (tree, *others))
+        # An optional field, such as a prior, may be `None` here and an array in the others.
+        return node is None or (isinstance(node, Model) and not is_root)
 
-    inner = jax.tree.map(visit, tree, *others, is_leaf=is_inner_model)
+    inner = jax.tree.map(visit, tree, *others, is_leaf=is_leaf)
     return function(inner, *others) if isinstance(tree, Model) and isinstance(tree, only) else inner
 
 

@@ -80,9 +80,9 @@ _EXPLANATIONS = {
         "its coefficients mean nothing: drop that column"
     ),
     Status.ROUNDED: (
-        "the covariates lie so far from 0, beside their spread, that the working precision cannot "
-        "hold their coefficients, and the model scores less than the optimum: centre them, or "
-        "enable float64"
+        "some measurements or covariates lie so far from 0, beside their spread, that the working "
+        "precision cannot hold the means or the coefficients, and the model scores less than the "
+        "optimum: centre those columns, or enable float64"
     ),
     Status.OVERPARAMETERIZED: (
         "the parameters are not identified, so other values fit as well: a factor model needs "

@@ -67,6 +67,7 @@ class Rows:
     may_have_missing: bool = static()
     original_size: Array | None = None  # of a resample: the rows that its source stood for
     basis: Basis | None = None  # in which `decode` gives the covariates
+    centers: Values = None  # which `decode` subtracts: `(d,)` or `None` for each part of `values`
     shards: Shards | None = static(default=None)
     is_one_shard: bool = static(default=False)  # the arrays hold only this device's rows
     is_portion: bool = static(default=False)  # one core works on these, and others on the rest
@@ -166,9 +167,9 @@ class Rows:
 
     def tables(self) -> Iterator[tuple[str, Support, np.ndarray]]:
         """Each part that can be read, with its observations `(n, d)` that have weight."""
-        kept: slice | np.ndarray = slice(len(self))
+        kept: slice | np.ndarray = slice(self.known_size)
         if is_readable(self.weights):
-            kept = np.flatnonzero(np.asarray(self.weights)[: len(self), 0])
+            kept = np.flatnonzero(np.asarray(self.weights)[kept, 0])
         parts = zip(part_names(self.parts, "x"), self.supports, strict=True)
         for place, (name, support) in enumerate(parts):
             if (values := self._observations(place, kept)) is not None:
@@ -254,6 +255,8 @@ class Rows:
 
         parts, structure = jax.tree.flatten(stored)
         block = jax.tree.unflatten(structure, map(decode_part, self.supports, parts))
+        if self.centers is not None:
+            block = block._replace(values=_less_centers(block.values, self.centers))
         return block if self.basis is None else _in_basis(block, self.basis)
 
     def unpack(self, arrays: Block, is_counted: Flag, missing: bool = True) -> Block:
@@ -353,6 +356,13 @@ def _has_observed(block: Block) -> Array:
     parts = jax.tree.map(stand_in, (block.values, block.states))
     flags = (~is_missing(part).reshape(len(part), -1).all(1) for part in jax.tree.leaves(parts))
     return functools.reduce(operator.or_, flags)
+
+
+def _less_centers(values: Values, centers: Values) -> Values:
+    def of_part(center: Array | None, part: Array) -> Array:
+        return part if center is None else part - jnp.broadcast_to(center, part.shape)
+
+    return jax.tree.map(of_part, centers, values, is_leaf=lambda node: node is None)
 
 
 def _in_basis(block: Block, basis: Basis) -> Block:

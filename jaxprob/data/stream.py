@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxprob.core.blocks import Basis
+from jaxprob.core.blocks import Basis, Values
 from jaxprob.core.family import Family
 from jaxprob.core.printing import progress_bar
 from jaxprob.core.pytree import working_dtype
@@ -35,6 +35,7 @@ class Stream:
 
     is_small = False
     basis: Basis | None = None
+    centers: Values = None
 
     def __init__(
         self, owner: Owner, batches: Any, unlabelled_weight: float, progress: bool, missing: bool
@@ -97,7 +98,8 @@ class Stream:
 
     def chunks(self) -> Iterator[Rows]:
         for chunk in self._read():
-            rows = dataclasses.replace(as_rows(chunk, self.may_have_missing), basis=self.basis)
+            rows = as_rows(chunk, self.may_have_missing)
+            rows = dataclasses.replace(rows, basis=self.basis, centers=self.centers)
             yield reweigh(rows, self.unlabelled_weight)
 
     def sum(self, function: Callable[[Rows], _Result]) -> _Result:

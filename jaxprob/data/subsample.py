@@ -62,9 +62,9 @@ def nested_samples(
 def as_rows(arrays: Block, like: Rows) -> Rows:
     """Decoded `arrays` on one device, as rows of the same kind as those."""
     rows = dataclasses.replace(like.holding(arrays), is_valid=None, is_one_shard=False)
-    # They are in the basis already, and only its radius still matters.
+    # They are centred and in the basis already, and only its radius still matters.
     basis = like.basis and _as_it_is(like.basis)
-    return dataclasses.replace(rows, shards=None, basis=basis, original_size=None)
+    return dataclasses.replace(rows, shards=None, basis=basis, centers=None, original_size=None)
 
 
 @program

@@ -128,7 +128,7 @@ def _with_zeros(base: Family | Model) -> Support:
             f"zero_inflated takes rows of counts or measurements, and not a {type(base).__name__} "
             "of levels, parts, sequences or a given total: put it inside a product or an hmm"
         )
-    return dataclasses.replace(support, may_be_zero=True, may_be_sparse=False)
+    return dataclasses.replace(support, may_be_zero=True, may_be_sparse=False, has_location=False)
 
 
 def _seen_by_base(block: Block, is_hurdle: bool) -> Block:

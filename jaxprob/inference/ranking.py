@@ -9,12 +9,12 @@ from jaxprob.compose.grouping import HasGroups
 from jaxprob.core.e_step import Hard
 from jaxprob.core.family import Family
 from jaxprob.core.result import Fit, Status
-from jaxprob.data.basis import in_own_basis
 from jaxprob.data.rows import Rows
 from jaxprob.solvers.fit_data import finished, plain_fit
 from jaxprob.solvers.groups import Groups
 from jaxprob.solvers.options import Settings
 from jaxprob.solvers.starts import sample_for
+from jaxprob.solvers.units import in_working_units
 
 
 class Rank(NamedTuple):
@@ -30,7 +30,7 @@ def ranked_fit(
     key: Array, family: Family, rows: Rows, settings: Settings, hard: Hard, criterion: str
 ) -> tuple[Fit, Rank]:
     """The fit, and the rank that it would have if it scored zero."""
-    whitened = in_own_basis(family, rows)
+    whitened = in_working_units(family, rows)[1]
     plain = plain_fit(key, family, whitened, settings, hard)
     fit = finished(key, family, plain, whitened, settings, hard)
     if criterion == "held_out":

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from jaxprob.compose.mixture_base import has_noise
 from jaxprob.compose.padded_mixture import Padded
+from jaxprob.compose.product import product
 from jaxprob.core.blocks import Block
 from jaxprob.core.errors import checked_key, one_of, whole_number
 from jaxprob.core.family import Family
@@ -240,8 +241,8 @@ def as_call(value: object) -> str:
     """A family as one would type it: without the options that are at their defaults."""
     if not dataclasses.is_dataclass(value):
         return repr(value)
-    if parts := getattr(value, "parts", None):
-        arguments = [f"{name}={as_call(part)}" for name, part in parts.items()]
+    if isinstance(value, product):
+        arguments = [f"{name}={as_call(part)}" for name, part in value.parts.items()]
     else:
         arguments = [
             f"{field.name}=" * (field.default is not dataclasses.MISSING) + as_call(option)

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
@@ -16,12 +15,11 @@ from jaxprob.core.e_step import SOFT, Hard
 from jaxprob.core.family import Family
 from jaxprob.core.model import M, Model
 from jaxprob.core.numeric_options import numbers_of
-from jaxprob.core.programs import light_program, program
-from jaxprob.core.result import Fit, Statistics, Status
+from jaxprob.core.programs import program
+from jaxprob.core.result import Fit
 from jaxprob.core.solver import Solver
 from jaxprob.core.tracing import certainly, switch, without_gradient
 from jaxprob.data.angles import require_radians
-from jaxprob.data.basis import in_own_basis, into, magnifies_rounding, out_of, with_basis
 from jaxprob.data.row_programs import reduces_rows
 from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
@@ -31,12 +29,9 @@ from jaxprob.solvers.driver import is_one_program, solve
 from jaxprob.solvers.em import em_solver
 from jaxprob.solvers.implicit import differentiable
 from jaxprob.solvers.options import Settings
-from jaxprob.solvers.passes import expect
 from jaxprob.solvers.starts import starts, with_targets
+from jaxprob.solvers.units import in_users_units, in_working_units
 from jaxprob.solvers.weak_prior import bare, may_take_prior, off_the_floor, off_the_floor_in_trace
-
-# What rounding the coefficients may cost, in nats: in all, and for each row.
-_HARMLESS_LOSS, _HARMLESS_ROW_LOSS = 0.5, 1e-4
 
 
 @runtime_checkable
@@ -55,8 +50,8 @@ def fit_data(
     key: Array | None, origin: Family[M] | M, data: Data, settings: Settings, hard: Hard = SOFT
 ) -> Fit[M]:
     """The fit from a family, or on from a model, given checked arguments. It does not warn."""
-    data = in_own_basis(origin, data)
-    origin, is_em = into(data.basis, origin), isinstance(origin, Model) or origin._is_em
+    origin, data = in_working_units(origin, data)
+    is_em = isinstance(origin, Model) or origin._is_em
     if is_em and is_one_program(data, settings):
         require_radians(origin._support(), data)
         is_counted = certainly(settings.tol == 0) and not settings.has_restarts
@@ -68,7 +63,7 @@ def fit_data(
 def plain_fit(
     key: Array | None, origin: Family | Model, data: Data, settings: Settings, hard: Hard
 ) -> Fit:
-    """In the basis of `data`, and with no weak prior."""
+    """In the working units of `data`, and with no weak prior."""
     require_radians(origin._support(), data)
     return _attempt(key, with_targets(key, origin, data), data, settings, hard, None)
 
@@ -90,30 +85,6 @@ def _attempt(
 ) -> Fit:
     quiet = dataclasses.replace(settings, progress=False, checkpoint=None)
     return solve(Partial(_best_solver, key, origin, prior, hard, quiet), data, settings)
-
-
-def in_users_units(fit: Fit[M], data: Data) -> Fit[M]:
-    """With its model out of the covariates' basis, and the likelihood of that model."""
-    if data.basis is None:
-        return fit
-    model = out_of(data.basis, fit.model)
-    raw, found = with_basis(data, None), (fit.log_likelihood, fit.status)
-    fixed, raw, kept = without_gradient((model, raw, found))
-
-    def rescored() -> tuple[Array, Array]:
-        return _rescored(*kept, raw.sum(partial(expect, fixed))[0])
-
-    total, status = switch(magnifies_rounding(data.basis), [lambda: kept, rescored])
-    if kept[0] is not fit.log_likelihood:
-        total += fit.log_likelihood - kept[0]  # zero, with the gradient
-    return fit._replace(model=model, log_likelihood=total, status=status)
-
-
-@light_program
-def _rescored(total: Array, status: Array, found: Statistics) -> tuple[Array, Array]:
-    is_worse = total - found.log_likelihood > _HARMLESS_LOSS + _HARMLESS_ROW_LOSS * found.weight
-    flag = jnp.where(is_worse, int(Status.ROUNDED), 0).astype(status.dtype)
-    return jnp.where(jnp.isnan(total), total, found.log_likelihood), status | flag
 
 
 def _best_solver(

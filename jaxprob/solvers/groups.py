@@ -26,6 +26,7 @@ from jaxprob.data.counts import effective_size
 from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics.columns import column_means, group_means
+from jaxprob.numerics.domains import Fixed
 from jaxprob.numerics.draws import scramble
 from jaxprob.numerics.logspace import first_max
 from jaxprob.solvers.passes import log_likelihood
@@ -35,7 +36,6 @@ from jaxprob.solvers.priors import with_priors
 _ROWS_TO_A_PARAMETER, _SPARE_ROWS = 4, 2
 # A column of one value is judged as if it had at least this share of its spread in other groups.
 _LEAST_SPREAD = 0.3
-_PRIORS = set(map(jax.tree_util.GetAttrKey, ("prior", "prior_rows", "pseudocount")))
 
 
 class Suspects(NamedTuple):
@@ -131,8 +131,15 @@ _effective_size = program(effective_size)
 
 def component_entries(model: Model) -> int:
     """The numbers in one component of a mixture or an HMM, leaving out any prior."""
-    leaves = jax.tree_util.tree_leaves_with_path(_components(model))
-    return sum(leaf.size // len(leaf) for path, leaf in leaves if path[-1] not in _PRIORS)
+
+    def entries(part: Model) -> int:
+        return sum(
+            entries(values) if isinstance(domain, Submodel) else values.size // len(values)
+            for _, values, domain, _ in part._declared()
+            if type(domain) is not Fixed
+        )
+
+    return entries(_components(model))
 
 
 def _per_column(entries: float, columns: int) -> float:

@@ -21,7 +21,6 @@ from jaxprob.core.result import Diagnostics, Fit, Statistics, status_of, warn_ab
 from jaxprob.core.tracing import on_host
 from jaxprob.core.verbs import verb
 from jaxprob.data.angles import require_radians
-from jaxprob.data.basis import in_own_basis, into, out_of, with_basis
 from jaxprob.data.chunker import Chunker
 from jaxprob.data.layouts import layout_of
 from jaxprob.data.loading import Validation, require_enough_rows, require_labelled_weight, reweigh
@@ -35,6 +34,7 @@ from jaxprob.solvers.em import safeguarded
 from jaxprob.solvers.fit_data import fit_data
 from jaxprob.solvers.passes import expect
 from jaxprob.solvers.provenance import Provenance
+from jaxprob.solvers.units import in_units_of, in_working_units, model_in_users_units
 
 _MINIBATCHES = 16  # to a chunk, which is one compiled call
 _OPENING_STEPS = 100
@@ -103,17 +103,18 @@ def _one_pass(
         raise ValueError(f"decay must be above 0.5 and at most 1, not {decay!r}")
     size, origin = _MINIBATCHES * whole_number("batch_size", batch_size, 1), chunker.owner
     checks, state, history, total = Validation(isinstance(origin, Family)), None, [], 0.0
-    basis = None
+    opening_rows: Any = None
     with progress_bar(progress, unit=" rows", unit_scale=True) as bar:
         for chunk in chunker.chunks(batches, size):
             rows = reweigh(checks.check(chunk), unlabelled_weight)
             if state is not None:
                 _require_lengths(state.model, rows)
-                state, found = _learn(state, with_basis(rows, basis), working_dtype().type(decay))
+                rows = in_units_of(opening_rows, rows)
+                state, found = _learn(state, rows, working_dtype().type(decay))
             elif np.asarray(rows.weights).any():
                 model, *restarts = _opening(key, origin, rows, settings)
-                basis = in_own_basis(model, rows).basis
-                state, found = _open(into(basis, model), with_basis(rows, basis))
+                model, opening_rows = in_working_units(model, rows)
+                state, found = _open(model, opening_rows)
             else:
                 continue
             scores, weights = np.asarray(found, float)
@@ -131,7 +132,8 @@ def _one_pass(
         working_dtype().type(total),
     )
     status = status_of(np.False_, on_host(state.diagnostics), likelihood)
-    model, steps = out_of(basis, unstack(on_host(state.model))), np.asarray(len(scores))
+    model = model_in_users_units(unstack(on_host(state.model)), opening_rows)
+    steps = np.asarray(len(scores))
     return Fit(*jax.device_put((model, likelihood, steps, scores, np.False_, status, *restarts)))
 
 

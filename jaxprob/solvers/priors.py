@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.core.blocks import Values
-from jaxprob.core.declared import Submodel
 from jaxprob.core.model import Model, map_models
-from jaxprob.core.numeric_options import families_in, is_number
+from jaxprob.core.numeric_options import families_in
 from jaxprob.core.programs import program
 from jaxprob.core.types import AnyArray
 from jaxprob.numerics.columns import column_means, group_means, split_missing
@@ -32,11 +31,33 @@ class TakesPrior(Protocol):
         """With those squared deviations `(d,)` for each component, or none. Any leading axes."""
 
 
+@runtime_checkable
+class HoldsPrior(Protocol):
+    """A model whose family takes `prior=` as a number of rows."""
+
+    @property
+    def _prior_target(self) -> Array | None:
+        """The covariance of those rows, which all its components share; or `None`."""
+
+
+@runtime_checkable
+class HasPriorOption(Protocol):
+    """A family with the option `prior`. A user's own field of that name is no such option."""
+
+    @property
+    def _has_prior(self) -> bool:
+        """Whether the user asked for one."""
+
+    @property
+    def _takes_weak_prior(self) -> bool:
+        """Whether its models are `TakesPrior`."""
+
+
 def lacks_prior(family: Any) -> bool:
-    """Whether some of its parts could have one, and none has."""
-    priors = [getattr(each, "prior", None) for each in families_in(family)]
-    has_one = any(prior is True or is_number(prior) for prior in priors)
-    return not has_one and any(prior is False for prior in priors)
+    """Return whether some part of `family` could take the weak prior, and no part has a prior."""
+    parts = [part for part in families_in(family) if isinstance(part, HasPriorOption)]
+    has_one = any(part._has_prior for part in parts)
+    return not has_one and any(part._takes_weak_prior for part in parts)
 
 
 def without_priors(model: Model) -> Model:
@@ -54,14 +75,7 @@ def with_priors(model: Model, squares: Values) -> Model:
     """`squares` has a `(d,)` for each part of the data."""
     if isinstance(model, TakesPrior):
         return model._with_prior(squares)
-    # A product's fields have the names of its parts.
-    is_product = isinstance(squares, dict) and hasattr(model, "parts")
-    changes = {
-        name: with_priors(inner, squares[name] if is_product else squares)
-        for name, inner, domain, _ in model._declared()
-        if isinstance(domain, Submodel)
-    }
-    return model._holding_parameters(changes) if changes else model
+    return model._map_submodels(with_priors, squares)
 
 
 @program

@@ -19,6 +19,7 @@ from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.data.subsample import subsample
 from jaxprob.numerics.columns import column_ranges
+from jaxprob.solvers.priors import HoldsPrior
 
 
 def starts(key: Array, family: Family[M], data: Data) -> Callable[[Any], M]:
@@ -48,10 +49,10 @@ def _has_target(family: Family) -> bool:
 @light_program
 def _targets(start: Model) -> list[Array]:
     def has_target(node: object) -> bool:
-        return getattr(node, "prior_rows", None) is not None
+        return isinstance(node, HoldsPrior) and node._prior_target is not None
 
     parts = filter(has_target, jax.tree.leaves(start, has_target))
-    return [part.prior[(0,) * part.prior_rows.ndim] for part in parts]
+    return [part._prior_target for part in parts]
 
 
 def sample_for(key: Array, family: Family, data: Data) -> Sample:

@@ -79,7 +79,7 @@ class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
         one_of("tied", self.tied, (False, True))
 
     def _support(self) -> Support:
-        return Support("real")
+        return Support("real", has_location=True)
 
     def _require_width(self, d: int) -> None:
         if self.rank >= d:

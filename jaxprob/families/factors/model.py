@@ -11,14 +11,14 @@ from jaxprob.core.blocks import Block, Columns, Sample
 from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, Form, Hard
 from jaxprob.core.fields import constant, held, parameter, static
-from jaxprob.core.model import Model, as_stack
+from jaxprob.core.model import as_stack, plus_offset
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics, Status
 from jaxprob.core.support import Support
 from jaxprob.families.factors.e_step import FactorEStep, FactorStatistics, regress
 from jaxprob.families.factors.expanded import ExpandedFactorEStep
-from jaxprob.families.gaussian.prior import prior_of
+from jaxprob.families.gaussian.prior import ShrinkingModel, prior_of
 from jaxprob.numerics.bijectors import Free
 from jaxprob.numerics.changes import add_to_positive
 from jaxprob.numerics.columns import split_missing
@@ -37,7 +37,7 @@ class _Loadings(Domain):
 
 
 @pytree
-class FactorAnalyzer(Model):
+class FactorAnalyzer(ShrinkingModel):
     """Rows `mean + z @ loadings + e`, from standard normal factors `z` and independent noise `e`.
 
     Attributes:
@@ -79,7 +79,10 @@ class FactorAnalyzer(Model):
         return refined(fields, noise=_Noise(self))
 
     def _support(self) -> Support:
-        return Support("real", self.mean.shape[-1])
+        return Support("real", self.mean.shape[-1], has_location=True)
+
+    def _shifted(self, offsets: Array | None) -> "FactorAnalyzer":
+        return self._holding_parameters({"mean": plus_offset(self.mean, offsets)})
 
     def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> FactorEStep:
         kind = ExpandedFactorEStep if form.expanded and not form.missing else FactorEStep

@@ -66,12 +66,16 @@ class gaussian(ShrinkingFamily[Gaussian]):
         return f"gaussian(covariance={self.covariance!r}, tied={self.tied}{prior})"
 
     @property
+    def _takes_weak_prior(self) -> bool:
+        return True
+
+    @property
     def _code(self) -> str:
         codes = (code for code, options in PLAIN.items() if options == (self.covariance, self.tied))
         return next(codes, self.covariance)
 
     def _support(self) -> Support:
-        return Support("real")
+        return Support("real", has_location=True)
 
     def _start(self, key: Array, sample: Sample) -> Gaussian:
         kind, tied, structure = _options(self._code)
@@ -143,9 +147,14 @@ class _any_structure(Family[_AnyStructure]):
     prior: bool
 
     _numeric_options = ("letters",)
+    _takes_weak_prior = True
+
+    @property
+    def _has_prior(self) -> bool:
+        return self.prior
 
     def _support(self) -> Support:
-        return Support("real")
+        return Support("real", has_location=True)
 
     def _start(self, key: Array, sample: Sample) -> _AnyStructure:
         plain = gaussian(prior=self.prior)._start(key, sample)

@@ -12,7 +12,7 @@ from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
 from jaxprob.core.fields import constant, parameter, static
-from jaxprob.core.model import Model, as_stack
+from jaxprob.core.model import as_stack, plus_offset
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import pytree, stack, unstack
@@ -24,7 +24,7 @@ from jaxprob.core.types import AnyArray
 from jaxprob.core.verbs import verb
 from jaxprob.families.gaussian.covariance import Ellipsoids
 from jaxprob.families.gaussian.domains import normal_domains
-from jaxprob.families.gaussian.prior import prior_domain, prior_of
+from jaxprob.families.gaussian.prior import ShrinkingModel, prior_domain, prior_of
 from jaxprob.families.gaussian.quadratic import Moments, QuadraticForm
 from jaxprob.families.gaussian.structures import ITERATED, Structure
 from jaxprob.numerics.linalg import (
@@ -35,7 +35,7 @@ from jaxprob.numerics.special import LOG_TWO_PI
 
 
 @pytree
-class Gaussian(Model):
+class Gaussian(ShrinkingModel):
     """A normal distribution.
 
     Attributes:
@@ -85,7 +85,10 @@ class Gaussian(Model):
         )
 
     def _support(self) -> Support:
-        return Support("real", self.mean.shape[-1])
+        return Support("real", self.mean.shape[-1], has_location=True)
+
+    def _shifted(self, offsets: Array | None) -> Self:
+        return self._holding_parameters({"mean": plus_offset(self.mean, offsets)})
 
     def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return _GaussianEStep(self._ellipsoids.quadratic(form, hard))

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxprob.core.errors import numeric_option
 from jaxprob.core.family import Family
-from jaxprob.core.model import M
+from jaxprob.core.model import M, Model
 from jaxprob.core.numeric_options import is_number
 from jaxprob.families.gaussian.covariance import Ellipsoids, within_groups
 from jaxprob.families.gaussian.quadratic import Moments
@@ -56,6 +56,17 @@ class Prior(NamedTuple):
             variances = Ellipsoids(self.target, spread).variances
             each = (jnp.log(variances) + self.target / variances).sum(1)
         return -(self.rows * each).sum() / 2
+
+
+class ShrinkingModel(Model):
+    """A model with the fields `prior` and `prior_rows`, which a `ShrinkingFamily` fills."""
+
+    prior: Any
+    prior_rows: Any
+
+    @property
+    def _prior_target(self) -> Array | None:
+        return None if self.prior_rows is None else self.prior[(0,) * self.prior_rows.ndim]
 
 
 def prior_of(model: Any) -> Prior | None:
@@ -109,6 +120,14 @@ class ShrinkingFamily(Family[M]):
     @property
     def _has_strength(self) -> bool:
         return is_number(self.prior)
+
+    @property
+    def _has_prior(self) -> bool:
+        return self._has_strength or self.prior is True
+
+    @property
+    def _takes_weak_prior(self) -> bool:
+        return False
 
     def _prior_fields(self, target: Callable[[], Array], count: int) -> dict[str, Array]:
         """For a stack of `count` models. `target()` is that of this start's groups."""

@@ -13,7 +13,7 @@ from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import numeric_option, one_of
 from jaxprob.core.fields import constant, parameter, static
-from jaxprob.core.model import Model, as_stack, one_row
+from jaxprob.core.model import as_stack, one_row, plus_offset
 from jaxprob.core.pytree import pytree, unstack
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
@@ -23,6 +23,7 @@ from jaxprob.families.gaussian.covariance import Ellipsoids
 from jaxprob.families.gaussian.domains import normal_domains
 from jaxprob.families.gaussian.prior import (
     ShrinkingFamily,
+    ShrinkingModel,
     pooled_covariance,
     prior_domain,
     prior_of,
@@ -63,7 +64,7 @@ class _Statistics(NamedTuple):
 
 
 @pytree
-class StudentT(Model):
+class StudentT(ShrinkingModel):
     """A heavy-tailed distribution, whose covariance is `scale * df / (df - 2)`.
 
     Attributes:
@@ -97,7 +98,10 @@ class StudentT(Model):
         return refined(super()._declared(), mean=mean, scale=scale, df=df, **prior_domain(self))
 
     def _support(self) -> Support:
-        return Support("real", self.mean.shape[-1])
+        return Support("real", self.mean.shape[-1], has_location=True)
+
+    def _shifted(self, offsets: Array | None) -> "StudentT":
+        return self._holding_parameters({"mean": plus_offset(self.mean, offsets)})
 
     def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return _StudentEStep(self._ellipsoids, self.df, form, hard)
@@ -246,7 +250,7 @@ class student_t(ShrinkingFamily[StudentT]):
         one_of("tied", self.tied, (False, True))
 
     def _support(self) -> Support:
-        return Support("real")
+        return Support("real", has_location=True)
 
     @staticmethod
     def _embed(block: Block, weights: Array) -> Array:

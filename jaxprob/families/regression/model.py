@@ -15,11 +15,11 @@ from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of, whole_number
 from jaxprob.core.fields import constant, parameter, static
 from jaxprob.core.linear import Linear, diagnose
-from jaxprob.core.model import Model
+from jaxprob.core.model import Model, plus_offset
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics, Status
 from jaxprob.core.support import Support
-from jaxprob.families.gaussian.prior import prior_of
+from jaxprob.families.gaussian.prior import ShrinkingModel, prior_of
 from jaxprob.families.regression.e_step import (
     IndependentEStep,
     MultinomialEStep,
@@ -47,7 +47,7 @@ def response_support(response: str, offset: int | None, width: int | None = None
 
 
 @pytree
-class Regression(Model):
+class Regression(ShrinkingModel):
     """Responses that depend on the covariates. But for a multinomial's, they are independent.
 
     Attributes:
@@ -156,6 +156,9 @@ class Regression(Model):
     def _in_basis(self, basis: Basis, undo: bool) -> "Regression":
         intercept, slopes = self._linear.in_basis(basis, undo)
         return self._holding(Linear(intercept, without_offset(slopes, self.offset, -2)))
+
+    def _shifted(self, offsets: Array | None) -> "Regression":
+        return self._holding_parameters({"intercept": plus_offset(self.intercept, offsets)})
 
     def _at(self, covariates: Array) -> Model:
         return self._response.distribution(self._linear.at(covariates), self._spread)

@@ -33,7 +33,7 @@ def _rates(predicted: Array) -> Array:
 class Response:
     """The Gaussian, from which the others differ."""
 
-    support = Support("real")
+    support = Support("real", has_location=True)
     spread: str | None = "variance"  # the field that holds it
 
     def mean(self, predicted: Array) -> Array:
