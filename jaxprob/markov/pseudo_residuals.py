@@ -1,5 +1,6 @@
 """Pseudo-residuals: where each value lies in its forecast from the positions before."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -39,9 +40,6 @@ from jaxprob.numerics.draws import hashed_uniforms
 from jaxprob.numerics.lags import held_through_gaps
 from jaxprob.numerics.linalg import diagonal, einsum
 from jaxprob.numerics.special import LOG_TWO_PI
-
-# Below this logarithm of a probability, its quantile comes from the normal's asymptote.
-_FAR = -50.0
 
 
 @verb
@@ -134,16 +132,20 @@ def _uniforms(key: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _normal_score(sides: Tails, share: Array | float) -> Array:
-    """At that `share` of the way through a value's own probability, from the nearer tail."""
+    """Return the normal quantile at that `share` of the way through a value's own probability.
+
+    It works from the logarithm of the nearer tail, so it is accurate however far out the value is.
+    """
     toward, back = jnp.log(share), jnp.log1p(-share)
     lower = jnp.logaddexp(sides.below + back, sides.up_to + toward)
     upper = jnp.logaddexp(sides.down_to + back, sides.above + toward)
-    log = jnp.minimum(lower, upper)
-    # A tail that has underflowed is still finite.
-    log = jnp.where(log == -jnp.inf, jnp.log(jnp.finfo(log.dtype).tiny), log)
-    square = -2 * jnp.minimum(log, _FAR) - LOG_TWO_PI
-    far = square
+    log, log_tiny = jnp.minimum(lower, upper), math.log(jnp.finfo(lower.dtype).tiny)
+    # A value on the very end of its range, such as a wait of 0, still gets a finite score.
+    log = jnp.where(log == -jnp.inf, log_tiny, log)
+    # Where the probability would underflow, solve the normal tail's asymptotic series for `z**2`.
+    is_far = log < log_tiny + 1
+    leading = square = -2 * jnp.where(is_far, log, log_tiny) - LOG_TWO_PI
     for _ in range(3):
-        far = square - jnp.log(far) - 2 / far
-    size = jnp.where(log < _FAR, jnp.sqrt(far), -special.ndtri(jnp.exp(log)))
+        square = leading - jnp.log(square) - (2 - 5 / square) / square
+    size = jnp.where(is_far, jnp.sqrt(square), -special.ndtri(jnp.exp(jnp.where(is_far, -1, log))))
     return jnp.where(lower < upper, -size, size)

@@ -1,5 +1,6 @@
 """The distribution function of each column of a model of rows, by both its tails."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -23,9 +24,15 @@ from jaxprob.families.univariate.model import Univariate
 from jaxprob.families.univariate.shipped import SHIPPED
 from jaxprob.families.zero_inflated import ZeroInflated
 from jaxprob.markov.autoregression import Autoregression
+from jaxprob.numerics.distribution_functions import (
+    LogTails,
+    beta_log_tails,
+    gamma_log_tails,
+    student_log_tails,
+    von_mises_log_tails,
+)
 from jaxprob.numerics.linalg import diagonal
 from jaxprob.numerics.logspace import safe_log
-from jaxprob.numerics.special import student_lower_tail
 
 _NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(96)
 
@@ -47,11 +54,13 @@ class Tails(NamedTuple):
         return cls.continuous(special.log_ndtr(z), special.log_ndtr(-z))
 
     @classmethod
-    def of_counts(cls, x: Array, sides: Any) -> "Tails":
-        """`sides(n)` gives `P(X < n)` and `P(X >= n)`, for `n` of at least 1."""
-        (below, down_to), (up_to, above) = sides(jnp.maximum(x, 1)), sides(x + 1)
-        below, down_to = jnp.where(x > 0, below, 0), jnp.where(x > 0, down_to, 1)
-        return cls(*map(safe_log, (below, up_to, above, down_to)))
+    def of_counts(cls, x: Array, sides: Callable[[Array], LogTails]) -> "Tails":
+        """Return the tails at the counts `x`.
+
+        `sides(n)` gives the logarithms of `P(X < n)` and `P(X >= n)`, for `n` of at least 1.
+        """
+        (below, up_to), (down_to, above) = jax.vmap(sides)(jnp.stack([jnp.maximum(x, 1), x + 1]))
+        return cls(jnp.where(x > 0, below, -jnp.inf), up_to, above, jnp.where(x > 0, down_to, 0))
 
 
 def mixed(weights: Array, each: Any) -> Any:
@@ -72,16 +81,15 @@ def tails(model: Any, row: Any) -> Any:
             return Tails.normal(model._standardized_residuals(row[None])[0, 0])
         case StudentT():
             z = (row - model.mean) / jnp.sqrt(as_stack(model)._ellipsoids.variances[0])
-            return Tails.continuous(*(safe_log(student_lower_tail(model.df, a)) for a in (z, -z)))
+            return Tails.continuous(*student_log_tails(model.df, z))
         case Poisson():
-            rates = model.rates
-            return Tails.of_counts(
-                row, lambda n: (special.gammaincc(n, rates), special.gammainc(n, rates))
-            )
+            # Fewer than `n` events have happened if the wait for the `n`th is longer than the rate.
+            return Tails.of_counts(row, lambda n: gamma_log_tails(n, model.rates)[::-1])
         case Bernoulli():
-            return _of_levels(jnp.stack([1 - model.probs, model.probs], 1), row)
+            logs = safe_log(model._table) if model.logits is None else model._logs
+            return _of_levels(logs, row)
         case Categorical():
-            return _of_levels(model.probs, row)
+            return _of_levels(safe_log(model.probs) if model.logits is None else model._logs, row)
         case Multinomial():
             return _of_shares(model.probs * ~jnp.isnan(row), row)
         case ZeroInflated():
@@ -93,25 +101,24 @@ def tails(model: Any, row: Any) -> Any:
     )
 
 
-def _of_levels(probs: Array, row: Array) -> Tails:
-    """Levels are taken in the order of their numbers."""
-    gaps = jnp.arange(probs.shape[1])[None] - row[:, None]
-    return Tails(
-        *(safe_log((probs * at).sum(1)) for at in (gaps < 0, gaps <= 0, gaps > 0, gaps >= 0))
-    )
-
-
-def _beta_sides(a: Array, b: Array, x: Array, rest: Array) -> tuple[Array, Array]:
-    """The beta distribution's two tails at `x`, which is `1 - rest`."""
-    return special.betainc(a, b, x), special.betainc(b, a, rest)
+def _of_levels(logs: Any, row: Array) -> Tails:
+    """Return the tails of levels in the order of their numbers, from their `(d, levels)` logs."""
+    gaps = jnp.arange(logs.shape[1])[None] - row[:, None]
+    sides = gaps < 0, gaps <= 0, gaps > 0, gaps >= 0
+    return Tails(*(special.logsumexp(jnp.where(side, logs, -jnp.inf), 1) for side in sides))
 
 
 def _of_shares(probs: Array, row: Array) -> Tails:
+    """Return the tails of each count of a multinomial, which is binomial given the row's total."""
     total, probs = jnp.nansum(row), probs / probs.sum()
+    # Only the largest probability can be so near 1 that subtracting it from 1 loses the rest.
+    is_largest = jnp.arange(len(probs)) == probs.argmax()
+    rest = jnp.where(is_largest, jnp.where(is_largest, 0, probs).sum(), 1 - probs)
 
-    def sides(n: Array) -> tuple[Array, Array]:
-        below, rest = _beta_sides(jnp.maximum(total - n + 1, 1), n, 1 - probs, probs)
-        return jnp.where(n > total, 1, below), jnp.where(n > total, 0, rest)
+    def sides(n: Array) -> LogTails:
+        others = jnp.maximum(total - n + 1, 1)
+        log_odds = jnp.where(n > total, jnp.inf, safe_log(rest) - safe_log(probs))
+        return beta_log_tails(others, n, log_odds, n * rest - others * probs)
 
     return Tails.of_counts(row, sides)
 
@@ -124,23 +131,27 @@ def _with_zeros(model: ZeroInflated, row: Array) -> Tails:
 
 
 def _of_columns(model: Univariate, x: Array) -> Tails:
+    """Return the tails at the row `x` of one of the package's own `univariate` families."""
     p, name = model.parameters, next((a for a, b in SHIPPED.items() if b() == model.family), None)
     if name == "exponential":
         return Tails.continuous(safe_log(-jnp.expm1(-p["rate"] * x)), -p["rate"] * x)
     if name == "negative_binomial":
-        size, total = p["size"], p["size"] + p["mean"]
-        return Tails.of_counts(x, lambda n: _beta_sides(size, n, size / total, p["mean"] / total))
+        size, mean = p["size"], p["mean"]
+        log_odds, share = jnp.log(size) - safe_log(mean), size / (size + mean)
+        return Tails.of_counts(x, lambda n: beta_log_tails(size, n, log_odds, share * (n - mean)))
     if name == "gamma":
-        sides = [side(p["shape"], x / p["scale"]) for side in (special.gammainc, special.gammaincc)]
-    elif name == "beta":
-        sides = list(_beta_sides(p["a"], p["b"], x, 1 - x))
-    elif model._support().domain == "angle":
+        return Tails.continuous(*gamma_log_tails(p["shape"], x, p["scale"]))
+    if name == "beta":
+        excess = p["b"] * x - p["a"] * (1 - x)
+        return Tails.continuous(*beta_log_tails(p["a"], p["b"], special.logit(x), excess))
+    if name == "von_mises":
+        return Tails.continuous(*von_mises_log_tails(p["location"], p["concentration"], x))
+    if model._support().domain == "angle":
         # From -pi, as angles are usually wrapped.
         x = x - 2 * np.pi * jnp.round(x / (2 * np.pi))
-        sides = [_integral(model, *ends) for ends in ((0 * x - np.pi, x), (x, 0 * x + np.pi))]
-    else:
-        raise NotDefined(f"residuals need a distribution function, which {model.family} lacks")
-    return Tails.continuous(*map(safe_log, sides))
+        arcs = (0 * x - np.pi, x), (x, 0 * x + np.pi)
+        return Tails.continuous(*(safe_log(_integral(model, *ends)) for ends in arcs))
+    raise NotDefined(f"residuals need a distribution function, which {model.family} lacks")
 
 
 def _integral(model: Univariate, low: Array, high: Array) -> Array:

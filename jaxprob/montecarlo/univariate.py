@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.scipy import special
 
-from jaxprob.compose.mixture import Mixture
+from jaxprob.compose.mixture import Mixture, NoisyMixture
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
@@ -19,8 +19,8 @@ from jaxprob.data.containers import read_array
 from jaxprob.families.gaussian.model import Gaussian
 from jaxprob.families.gaussian.student_t import StudentT
 from jaxprob.montecarlo.inversion import for_each_level, root
+from jaxprob.numerics.distribution_functions import student_log_tails
 from jaxprob.numerics.requirements import require
-from jaxprob.numerics.special import student_lower_tail
 
 
 @verb
@@ -62,14 +62,18 @@ def _checked(model: Any) -> Model:
 
 
 def _tail(model: Any, x: Array, side: Array | int) -> Array:
-    """The probability below one `x` when `side` is 1, and above it when -1."""
+    """Return the probability below the number `x` when `side` is 1, and above it when it is -1."""
     if isinstance(model, Mixture):
-        return (model.weights * jax.vmap(_tail, (0, None, None))(model.components, x, side)).sum()
+        tails = jax.vmap(_tail, (0, None, None))(model.components, x, side)
+        if isinstance(model, NoisyMixture):
+            inside = jnp.where(side > 0, x - model.low, model.high - x)
+            tails = jnp.append(tails, jnp.clip(inside / (model.high - model.low), 0, 1))
+        return (model.weights * tails).sum()
     spread = model.covariance if isinstance(model, Gaussian) else model.scale
     z = side * (x - model.mean[0]) / jnp.sqrt(spread.sum())
     if isinstance(model, Gaussian):
         return special.ndtr(z)
-    return student_lower_tail(model.df, z)
+    return jnp.exp(student_log_tails(model.df, z)[0])
 
 
 @program

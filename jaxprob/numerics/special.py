@@ -78,12 +78,3 @@ def relative_deviance(value: Array, target: Array | float, excess: Array | None 
     t = v * v
     series = 2 * t / (1 - v) - 2 * v * t * (1 / 3 + t * (1 / 5 + t * (1 / 7 + t / 9)))
     return jnp.where(is_near, series, value / target - 1 - jnp.log(value / target))
-
-
-def student_lower_tail(df: Array, z: Array) -> Array:
-    """`P(T <= z)`. Each form of the incomplete beta function keeps digits that the other loses."""
-    square, df = jnp.maximum(z * z, 1e-20), jnp.broadcast_to(df, z.shape)
-    small, large, half = jnp.minimum(square, 1), jnp.maximum(square, 1), jnp.full_like(z, 0.5)
-    near = 1 - lax.betainc(half, df / 2, small / (df + small))
-    beyond = jnp.where(square < 1, near, lax.betainc(df / 2, half, df / (df + large))) / 2
-    return jnp.where(z < 0, beyond, 1 - beyond)

@@ -115,7 +115,7 @@ class _Bernoulli(_Poisson):
         return y, 1 - y
 
     def distribution(self, predicted: Array, spread: Any) -> Model:
-        return Bernoulli(jax.nn.sigmoid(predicted))
+        return Bernoulli(logits=predicted)
 
     def straightened(self, y: Array, offset: Array | float) -> Array:
         return y
