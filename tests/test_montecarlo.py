@@ -1,5 +1,7 @@
 """Samplers against goodness-of-fit tests, and estimates against known integrals."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,7 @@ from scipy import stats
 import jaxprob as jp
 from jaxprob.numerics import alias, draws
 from tests import oracle
-from tests.support import KEY, assert_close, compilations
+from tests.support import KEY, assert_close, compilations, grouped
 
 mc = jp.montecarlo
 MIXTURE = jp.Mixture([0.3, 0.7], jp.Gaussian([[-2.0], [3.0]], [0.25, 4.0]))
@@ -162,6 +164,95 @@ def test_rare_events():
         log_weight=lambda z: 50 - 10 * z,
     )
     assert abs(found.value - stats.norm.sf(10)) < 4 * found.standard_error < 0.05 * found.value
+
+
+def normal_sampler(deviation, mean=0.0):
+    """Return a normal sampler, and its log-weights for a standard normal target."""
+    density = jax.scipy.stats.norm.logpdf
+    return (
+        lambda key: mean + deviation * jax.random.normal(key),
+        lambda z: density(z) - density(z, mean, deviation),
+    )
+
+
+def count_warnings(g, sampler, log_weight, n, runs, **options):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for seed in range(runs):
+            mc.estimate(jax.random.key(seed), g, sampler, n, log_weight=log_weight, **options)
+    return sum("Pareto k" in str(warning.message) for warning in caught)
+
+
+def test_weights_of_infinite_variance_warn():
+    assert count_warnings(jnp.square, *normal_sampler(0.5), 10_000, runs=100) >= 95
+
+
+def rarely_shifted(key):
+    first, second = jax.random.split(key)
+    return jax.random.normal(first) + 5 * (jax.random.uniform(second) < 0.02)
+
+
+HEALTHY = {
+    "rare event": (lambda z: z > 5, *normal_sampler(1, 5)),
+    "bounded": (jnp.square, *normal_sampler(2)),
+    "bounded and mostly negligible": (jnp.square, *normal_sampler(100)),
+    "bounded by a mixture": (
+        lambda z: z > 4,
+        rarely_shifted,
+        lambda z: -jnp.log(0.98 + 0.02 * jnp.exp(5 * z - 12.5)),
+    ),
+    "finite variance": (jnp.square, *normal_sampler(0.9)),
+    "constant": (jnp.exp, jax.random.normal, lambda z: 0.0),
+    "constant but for rounding": (
+        jnp.square,
+        jax.random.normal,
+        lambda z: (3 * z + 1) ** 2 - 9 * z * z - 6 * z - 1,
+    ),
+    "zero or one": (jnp.positive, jax.random.normal, lambda z: jnp.where(z > 2, 0, -jnp.inf)),
+}
+
+
+@grouped(HEALTHY, ("rare event",))
+def test_healthy_weights_do_not_warn(name):
+    assert count_warnings(*HEALTHY[name], 10_000, runs=100) == 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("n", [2000, 100_000])
+def test_the_shape_is_that_of_pareto_weights_plainly_and_under_vmap(n):
+    def run(key, shape):
+        def log_weight(wait):
+            return 500 + shape * wait
+
+        sampler, options = jax.random.exponential, {"self_normalize": True}
+        return mc.estimate(key, jnp.tanh, sampler, n, log_weight=log_weight, **options)
+
+    keys, shapes = jax.random.split(KEY, 90), np.tile([-1.0, 0.25, 0.9], 30)
+    found = jax.jit(jax.vmap(run))(keys, shapes)
+    assert_close(found.pareto_k.reshape(30, 3).mean(0), shapes[:3], 0.05)
+    with pytest.warns(jp.DataWarning, match="Pareto k"):
+        plain = run(keys[2], 0.9)
+    assert_close(plain.pareto_k, found.pareto_k[2], 1e-3)
+    if n == 2000:
+        waits = np.sort(jax.vmap(jax.random.exponential)(split_as_estimate_does(keys[2], n)))
+        weights = np.exp(0.9 * np.asarray(waits[-135:], float))
+        assert abs(stats.genpareto.fit(weights[1:] - weights[0], floc=0)[0] - plain.pareto_k) < 0.03
+
+
+def split_as_estimate_does(key, n):
+    return jax.random.split(jax.random.fold_in(key, 0), n)
+
+
+@pytest.mark.exhaustive
+def test_the_memory_of_weighted_draws_does_not_grow_with_their_number():
+    def planned(n):
+        def run(deviation):
+            sampler, log_weight = normal_sampler(deviation)
+            return mc.estimate(KEY, jnp.square, sampler, n, log_weight=log_weight)
+
+        both = jax.jit(lambda deviation: (run(deviation), jax.jacrev(run)(deviation).value))
+        return both.lower(2.0).compile().memory_analysis().temp_size_in_bytes
+
+    assert planned(10**8) < 1.2 * planned(10**6)
 
 
 @pytest.mark.exhaustive

@@ -13,8 +13,9 @@ from jax.flatten_util import ravel_pytree
 from jaxprob.core.errors import DataWarning, checked_key, one_of, warn, whole_number
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
-from jaxprob.core.tracing import is_traced
+from jaxprob.core.tracing import if_concrete, is_traced
 from jaxprob.core.verbs import verb
+from jaxprob.montecarlo.pareto import Maxima
 from jaxprob.montecarlo.tally import Tally
 from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import draw_plan, zeros_like_result
@@ -35,15 +36,21 @@ class _Fields(NamedTuple):
 
 @jax.tree_util.register_pytree_node_class
 class Estimate(_Fields):
-    """What `estimate` returns: a named tuple of five. All but the size are shaped as `g`'s value.
+    """What `estimate` returns: a named tuple of five. The first four are shaped as `g`'s value.
 
     Attributes:
         value, standard_error: the estimate, and its standard deviation.
         lower, upper: the interval. It is Wilson's for an event, so it has a width also when the
             event was never seen; otherwise it is the normal one.
         effective_sample_size: `sum(w)**2 / sum(w**2)` for importance weights, and else `n`.
-        log_value: the logarithm of `value`, also where that underflows or overflows. It is no part
-            of the tuple.
+        log_value: the logarithm of `value`, also where that underflows or overflows.
+        pareto_k: the shape of the importance weights' upper tail. Their variance is infinite above
+            0.5, and they are bounded below 0. It is `-inf` when there is no tail to fit: without
+            weights, with equal ones, or with fewer than 50 draws.
+        value_pareto_k: the same for the weights times `abs(g)`, shaped as `value`. The interval
+            depends on this one, which is low for a sampler that is aimed at a rare event.
+
+    The last three are no part of the tuple.
 
     >>> never = jp.montecarlo.estimate(jax.random.key(0), lambda z: z > 9, jax.random.normal, 1000)
     >>> float(never.value), round(float(never.upper), 4)
@@ -51,15 +58,32 @@ class Estimate(_Fields):
     """
 
     log_value: Any = None
+    pareto_k: Any = None
+    value_pareto_k: Any = None
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
-        return (*self, self.log_value), None
+        return (*self, self.log_value, self.pareto_k, self.value_pareto_k), None
 
     @classmethod
     def tree_unflatten(cls, _: None, children: Any) -> "Estimate":
-        found = cls(*children[:-1])
-        found.log_value = children[-1]
+        found = cls(*children[:-3])
+        found.log_value, found.pareto_k, found.value_pareto_k = children[-3:]
         return found
+
+
+class _Doubts(NamedTuple):
+    """The signs that an interval from importance weights cannot be trusted."""
+
+    is_noisy: Array  # whether some value has the error of one that rests on few draws
+    heavy_shape: Array  # the largest Pareto k that is clearly above 1/2, or else 0
+
+
+class _Progress(NamedTuple):
+    """What is kept from one block of draws to the next."""
+
+    tally: Tally
+    maxima: Maxima | None  # only under importance weights
+    index: Array  # of the next block
 
 
 class _Functions(NamedTuple):
@@ -95,6 +119,8 @@ def estimate(
         control: maps a draw to a pytree whose expectation is known to be zero. Its best linear
             fit to `g` is taken off.
         log_weight: maps a draw to its log-density under the target less that under the sampler.
+            It warns if the weighted values have a tail of infinite variance, or if few draws
+            count. Under `jit` and `vmap` it cannot: read `Estimate.value_pareto_k` there.
         self_normalize: divide by the sum of the weights, when they are known only up to a factor.
         level: the coverage of the interval.
 
@@ -109,7 +135,7 @@ def estimate(
         raise ValueError(f"level must lie between 0 and 1, not {level!r}")
     given = g, sampler, antithetic, control, log_weight
     functions = jax.tree.map(jax.tree_util.Partial, _Functions(*given), is_leaf=callable)
-    result, is_noisy = _estimate(
+    result, doubts = _estimate(
         checked_key(key), functions, whole_number("n", n, 2), self_normalize, float(level)
     )
     pairs = zip(*map(jax.tree.leaves, (result.value, result.log_value)), strict=True)
@@ -118,17 +144,29 @@ def estimate(
             "the estimate is not finite: g, control or log_weight gave NaN or infinity, "
             "or all weights are zero"
         )
+    if log_weight is not None:
+        if_concrete(_warn_of_weights, result, doubts, n, self_normalize)
+    return result
+
+
+def _warn_of_weights(result: Estimate, doubts: _Doubts, n: int, self_normalize: bool) -> None:
+    """Warn if few draws carry the estimate, or if their tail is too heavy for a variance."""
+    size, shape = float(result.effective_sample_size), float(doubts.heavy_shape)
+    causes = []
     # A sampler aimed at a rare event has few effective draws, but many that add to the value.
-    is_doubtful = log_weight is not None and not is_traced(result) and (self_normalize or is_noisy)
-    if is_doubtful and (size := float(result.effective_sample_size)) < min(
-        _FEWEST_EFFECTIVE, n / 2
-    ):
+    if (self_normalize or doubts.is_noisy) and size < min(_FEWEST_EFFECTIVE, n / 2):
+        causes.append(f"the effective sample size is {size:.3g} of {n:,} draws")
+    if shape:
+        causes.append(
+            f"the weighted draws have a tail with a Pareto k of {shape:.2f}, where above 0.5 the "
+            "variance is infinite"
+        )
+    if causes:
         warn(
-            f"the effective sample size is {size:.3g} of {n:,} draws, so the estimate and its "
-            "standard error cannot be trusted: use a wider sampler, or one nearer to the target",
+            f"{', and '.join(causes)}, so the estimate and its standard error cannot be trusted: "
+            "use a wider sampler, or one nearer to the target",
             DataWarning,
         )
-    return result
 
 
 def _floats(tree: Any) -> Any:
@@ -154,8 +192,8 @@ def _evaluate(functions: _Functions, key: Array) -> tuple[Array, Array, Array]:
 @program
 def _estimate(
     key: Array, functions: _Functions, n: int, self_normalize: bool, level: float
-) -> tuple[Estimate, Array]:
-    """Also gives whether some value has the error of one that rests on few draws."""
+) -> tuple[Estimate, _Doubts]:
+    """Add up `n` draws block by block, and return the estimate with any reasons to doubt it."""
     one_draw = jax.eval_shape(functions.sampler, key)
     template, unravel = ravel_pytree(_floats(zeros_like_result(functions.g, one_draw)))
     row_cost = 8 * (template.size + sum(leaf.size for leaf in jax.tree.leaves(one_draw)))
@@ -178,24 +216,28 @@ def _estimate(
         origin = jnp.nan_to_num(values[0, :, log_weights[0].argmax()], posinf=0, neginf=0)
 
     @jax.jit
-    def tally_of(index: Array) -> Tally:
+    def summarise(index: Array) -> tuple[Tally, Array]:
         values, controls, log_weights = evaluate(index, plan.together)
         is_counted = jnp.arange(size) < jnp.where(
             index == blocks - 1, n - (blocks - 1) * size, size
         )
-        return Tally.of(
+        tally = Tally.of(
             values - origin[None, :, None],
             controls,
             log_weights if is_weighted else None,
             is_counted,
         )
+        return tally, jnp.where(is_counted[None], _log_sizes(values, log_weights), -jnp.inf)
 
-    def add(state: tuple[Tally, Array], _: None) -> tuple[tuple[Tally, Array], None]:
-        return (state[0].merge(tally_of(state[1])), state[1] + 1), None
+    def add(state: _Progress, _: None) -> tuple[_Progress, None]:
+        tally, log_sizes = summarise(state.index)
+        maxima = state.maxima and state.maxima.add(state.index, log_sizes)
+        return _Progress(state.tally.merge(tally), maxima, state.index + 1), None
 
     first = jnp.int32(0)
-    start = zeros_like_result(tally_of, first).emptied(), first
-    tally = loops.scan(jax.checkpoint(add, prevent_cse=False), start, length=blocks)[0][0]
+    maxima = Maxima.empty(template.size + 1, n, size, working_dtype()) if is_weighted else None
+    start = _Progress(zeros_like_result(summarise, first)[0].emptied(), maxima, first)
+    tally, maxima, _ = loops.scan(jax.checkpoint(add, prevent_cse=False), start, length=blocks)[0]
     mean, deviation, log_unit = _adjust(tally, float(n), self_normalize)
     # Half at a time, since the unit alone may be out of range.
     root = jnp.exp(log_unit / 2)
@@ -216,9 +258,37 @@ def _estimate(
         jnp.where(is_event, upper, value + z * error),
     )
     size_in_effect = tally.effective_size(float(n))
-    fields = *map(unravel, (value, error, lower, upper)), size_in_effect, unravel(log_value)
+    shapes, heavy_shape = _tail_shapes(maxima, template.size, n, self_normalize)
+    fields = *map(unravel, (value, error, lower, upper)), size_in_effect
+    extras = unravel(log_value), shapes[-1], unravel(shapes[:-1])
     is_noisy = (_FEWEST_EFFECTIVE**0.5 * deviation > abs(mean)).any()
-    return Estimate.tree_unflatten(None, fields), is_noisy
+    return Estimate.tree_unflatten(None, (*fields, *extras)), _Doubts(is_noisy, heavy_shape)
+
+
+def _log_sizes(values: Array, log_weights: Array) -> Array:
+    """Return the logarithms `(values + 1, draws)` of each weighted value's size, and the weight's.
+
+    The arguments have a leading axis of partners, of which the larger counts.
+    """
+    sizes = abs(jnp.concatenate([values, jnp.ones_like(log_weights[:, None])], axis=1))
+    # Where the target has no density, `g` need not be defined.
+    logs = jnp.log(jnp.where(jnp.isfinite(sizes), sizes, 0)) + log_weights[:, None]
+    return lax.stop_gradient(logs.max(0))
+
+
+def _tail_shapes(
+    maxima: Maxima | None, count: int, n: int, self_normalize: bool
+) -> tuple[Array, Array]:
+    """Return the Pareto k of `count` weighted values and of the weights, and the `heavy_shape`."""
+    if maxima is None:
+        return jnp.full(count + 1, -jnp.inf, working_dtype()), jnp.zeros((), working_dtype())
+    shapes, errors = maxima.shapes(n)
+    is_heavy = shapes > 0.5 + errors
+    # The weights' own tail matters only when their sum divides the estimate.
+    matters = (jnp.arange(count + 1) < count) | self_normalize
+    # Weights that are bounded, or whose variance is clearly finite, are not to blame for a tail.
+    may_be_the_weights = shapes[-1] > jnp.maximum(0.5 - 2 * errors[-1], 0)
+    return shapes, jnp.where(is_heavy & matters & may_be_the_weights, shapes, 0).max()
 
 
 def _adjust(tally: Tally, n: float, self_normalize: bool) -> tuple[Array, Array, Array]:
