@@ -1,5 +1,6 @@
 """Summaries and oblique factors, against R."""
 
+import dataclasses
 import html.parser
 
 import numpy as np
@@ -177,8 +178,41 @@ def test_a_table_goes_class_by_class_with_intervals_inside_the_bounds():
     assert str(found).index("class 0") < str(found).index("class 1") < str(found).rindex("95%")
     weight, rate = found.parameters[:2]
     assert_close(weight["lower"], special.expit(np.log(0.25) - 1.6449 / np.sqrt(10 * 0.16)))
-    assert_close((rate["z"], rate["p_value"]), (2.0, 0.0455))
+    assert np.isnan([[own["z"], own["p_value"]] for own in found.parameters]).all()
+    assert " z " not in str(found) and "n/a" not in str(found)
     assert_close(rate["upper"], 2 * np.exp(1.6449 / 2))
+
+
+def test_variances_get_no_test_and_stay_positive_beside_covariances_that_do():
+    x = np.array([[0, 1], [2, 2], [-1, 0.5], [3, -1], [1, 0]])
+    spread = np.cov(x.T, ddof=0)
+    found = jp.summary(jp.Gaussian(x.mean(0), spread), x)
+    first, between, second = found.parameters[2:]
+    for record, variance in zip((first, second), spread.diagonal(), strict=True):
+        assert np.isnan(record["p_value"])
+        assert_close(record["lower"], variance * np.exp(-1.96 * (2 / 5) ** 0.5), 1e-3)
+    error = ((spread[0, 0] * spread[1, 1] + spread[0, 1] ** 2) / 5) ** 0.5
+    assert_close(between["p_value"], 2 * stats.norm.sf(abs(spread[0, 1]) / error), 1e-3)
+
+
+@pytest.mark.parametrize("name", VERSION_1)
+def test_no_model_tests_a_boundary_or_has_an_interval_beyond_it(name):
+    found = jp.summary(VERSION_1[name])
+    wide = [(array, 1 + abs(array.values)) for array, _ in found._arrays]
+    for record in dataclasses.replace(found, _arrays=wide).parameters:
+        kind = record["parameter"]
+        is_variance = record["by"] is None or str(record["name"]).startswith(str(record["by"]))
+        is_spread = kind.endswith(("variance", "noise", "scale", "bandwidth"))
+        is_signed = kind.endswith(("mean", "coefficient", "log-odds", "loading", "location"))
+        is_signed |= kind in ("mixing", "offset") or (is_spread and not is_variance)
+        is_signed |= kind == "transition" and not isinstance(
+            getattr(VERSION_1[name], "components", VERSION_1[name]), jp.HMM | jp.MarkovChain
+        )
+        is_signed &= not (kind == "mean" and "negative_binomial" in name)
+        assert np.isnan(record["z"]) != is_signed, record
+        assert is_signed or not record["lower"] < 0, record
+        if kind in ("weight", "probability", "standardised loading", "extra zeros"):
+            assert not (record["lower"] < -1 or record["upper"] > 1), record
 
 
 def test_select_gives_the_table_by_which_classes_are_chosen():

@@ -47,7 +47,11 @@ def _p_value(value: float) -> str:
 
 
 def estimates_table(title: str, records: list[dict[str, Any]], level: float) -> Table:
-    """A row for each of `Summary.parameters`, with its test and its interval."""
+    """Return a row for each of `Summary.parameters`, with its interval and any test.
+
+    An entry without a test leaves z and p blank. If none has one, those columns are left out.
+    """
+    has_tests = not all(math.isnan(record["z"]) for record in records)
     has_parts = len({record["part"] for record in records} - {None}) > 1
 
     def row(record: dict[str, Any]) -> list[str]:
@@ -55,16 +59,17 @@ def estimates_table(title: str, records: list[dict[str, Any]], level: float) -> 
         name = f"{record['parameter']} {', '.join(names)}".strip()
         # A column without a name has only its number in its part.
         is_numbered = has_parts and record["part"] and isinstance(record["name"], int)
+        test = [_number(record["z"], 2), _p_value(record["p_value"])]
         return [
             as_text(name + f" [{record['part']}]" * bool(is_numbered)),
             *(_number(record[key]) for key in ("estimate", "standard_error")),
-            _number(record["z"], 2),
-            _p_value(record["p_value"]),
+            *(["", ""] * has_tests if math.isnan(record["z"]) else test),
             *(_number(record[key]) for key in ("lower", "upper")),
         ]
 
     ends = (f"{50 + side * 50 * level:g}%" for side in (-1, 1))
-    return Table([as_text(title), "estimate", "error", "z", "p", *ends], list(map(row, records)))
+    header = [as_text(title), "estimate", "error", *["z", "p"] * has_tests, *ends]
+    return Table(header, list(map(row, records)))
 
 
 def statistics_table(statistics: dict[str, Any]) -> Table:

@@ -41,10 +41,16 @@ class Array(NamedTuple):
     parameter: str
     entries: list[tuple[Any, Any]]  # the name of each, and what it goes by, or `None`
     values: Any  # (components, entries)
-    constraint: str = "real"  # as `parameter` names it
+    # The range of all the entries, or of each: as `parameter` names it, or else "correlation".
+    constraint: str | tuple[str, ...] = "real"
 
     def within(self, constraint: str) -> "Array":
         return self._replace(constraint=constraint)
+
+    def as_covariances(self, one: Any, other: Any) -> "Array":
+        """Return it as entries of matrices, at those rows and columns. Variances are positive."""
+        kinds = np.where(np.equal(one, other), "positive", "real")
+        return self._replace(constraint=tuple(kinds.ravel().tolist()))
 
 
 class _Place(NamedTuple):
@@ -73,7 +79,7 @@ class _Place(NamedTuple):
             return self.table(parameter, values, columns if axes else [None]).within("positive")
         one, other = np.triu_indices(len(columns))
         entries = [(columns[a], columns[b]) for a, b in zip(one, other, strict=True)]
-        return self.array(parameter, values[..., one, other], entries)
+        return self.array(parameter, values[..., one, other], entries).as_covariances(one, other)
 
     def within(self, classes: list[Any]) -> "_Place":
         return self._replace(classes=(*self.classes, classes))
@@ -195,13 +201,15 @@ def _of_numbers(model: Model, at: _Place, columns: list[Any]) -> Iterator[Array]
         factors = [f"factor {index}" for index in range(model.loadings.shape[-2])]
         if at.oblique is None:
             standardised = model.loadings.mT / variances[..., None] ** 0.5
-            yield at.table("standardised loading", standardised, columns, factors)
+            loadings = at.table("standardised loading", standardised, columns, factors)
+            yield loadings.within("correlation")
         else:
             yield at.table("standardised loading", at.oblique.pattern.mT, columns, factors)
             one, other = np.triu_indices(len(factors), 1)
             pairs = [(factors[a], factors[b]) for a, b in zip(one, other, strict=True)]
             correlations = at.oblique.factor_correlations[..., one, other]
-            yield from [at.array("factor correlation", correlations, pairs)] if pairs else []
+            if pairs:
+                yield at.array("factor correlation", correlations, pairs).within("correlation")
         yield at.table("communality", 1 - model.noise / variances, columns).within("unit")
         yield at.table("noise", model.noise, columns).within("positive")
     elif isinstance(model, ICA):
@@ -242,7 +250,11 @@ def _of_numbers(model: Model, at: _Place, columns: list[Any]) -> Iterator[Array]
                 for axis, size in zip(field.axes, shape, strict=True)
             ]
             by = [list(itertools.product(*axes[1:]))] if len(axes) > 2 else axes[1:]
-            yield at.table(field.name, field.values, *axes[:1], *by).within(field.domain.name)
+            table = at.table(field.name, field.values, *axes[:1], *by)
+            if field.domain.name == "covariance":
+                yield table.as_covariances(*np.indices(shape)[-2:])
+            else:
+                yield table.within(field.domain.name)
 
 
 def _of_gaussian_chain(model: GaussianChain, at: _Place, columns: list[Any]) -> Iterator[Array]:
@@ -252,4 +264,5 @@ def _of_gaussian_chain(model: GaussianChain, at: _Place, columns: list[Any]) -> 
     yield at.spread("initial covariance", model.initial_covariance, columns)
     yield at.table("transition", model.transition, later, columns)
     yield at.table("offset", model.offset, later)
-    yield at.table("noise", model.noise, later, columns)
+    places = np.indices((steps or 1, len(columns), len(columns)))[1:]
+    yield at.table("noise", model.noise, later, columns).as_covariances(*places)

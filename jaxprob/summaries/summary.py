@@ -73,7 +73,7 @@ class Summary:
         The keys are `component`, `part`, `parameter`, `name`, `by`, `estimate`, `standard_error`,
         `z`, `p_value`, `lower` and `upper`. `name` is usually a column, and `by` a level, a
         covariate, a factor or another column. A name that does not apply is `None`, and an unknown
-        figure is NaN.
+        figure is NaN. So are `z` and `p_value` for a parameter whose range ends at zero.
         """
         by_class: dict[Any, list[dict[str, Any]]] = {None: []}
         for array, errors in self._arrays:
@@ -190,7 +190,7 @@ def summary(
 
 
 _TOO_MANY = f"With over {MOST_PARAMETERS:,} parameters there are no standard errors: use bootstrap."
-_IN_BRACKETS = "Standard errors are in brackets; .parameters has z, p and intervals."
+_IN_BRACKETS = "Standard errors are in brackets; .parameters has intervals and any tests."
 
 
 def _notes_on(errors: list[np.ndarray], arrays: list[Array]) -> list[str]:
