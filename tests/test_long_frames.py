@@ -124,3 +124,32 @@ def test_a_series_is_shaded_by_its_states():
 def test_an_id_that_is_spelled_in_two_ways_warns():
     with pytest.warns(jp.DataWarning, match="'Ann ' and 'ann'.*two sequences"):
         table_of(VISITS.assign(user=["Ann ", *VISITS.user[1:]]))
+
+
+def test_results_with_parts_go_back_to_the_rows():
+    frame = pd.DataFrame({"id": list("baab"), "t": [1, 2, 0, 0], "y": [0.5, 1.5, -2.5, 3.0]})
+    table = jp.schema(frame, sequence="id", time="t", step=1)
+    model = jp.HMM([1.0], [[1.0]], jp.Product({"measurement": jp.Gaussian([[1.0]], [4.0])}))
+    found = table.to_rows(frame, jp.markov.residuals(model, table.encode(frame)))
+    assert_close(found, {"measurement": (frame[["y"]].to_numpy() - 1) / 2})
+    listed = [
+        jp.markov.GaussianMarginals(a, a[:, None]) for a in table.encode(frame)["measurement"]
+    ]
+    states = table.to_rows(frame, listed)
+    assert states.mean[:, 0].tolist() == states.covariance[:, 0, 0].tolist() == frame.y.tolist()
+    assert table.to_rows(frame[frame.id == "a"], np.arange(3)).tolist() == [2, 0]
+
+
+@pytest.mark.exhaustive
+def test_a_gates_moves_at_a_schemas_covariates_go_back_to_the_rows():
+    frame = pd.DataFrame({"id": list("baab"), "t": [1, 2, 0, 0], "y": 0.5, "z": [1, 2, -1, 0]})
+    table = jp.schema(frame, sequence="id", time="t", step=1, covariates="z", kinds="measurement")
+    slopes, rates = [[[0.0, 1.0], [-1.0, 0.0]]], jp.Poisson([[1.0], [9.0]])
+    model, known = jp.GatedHMM([1.0, 0.0], np.zeros((2, 2)), slopes, rates), table.covariates(frame)
+    moves, second = (
+        jp.markov.transitions(model, covariates=known),
+        1 / (1 + np.exp(-frame.z.values)),
+    )
+    assert np.isnan(moves[0][1]).all()
+    assert_close(table.to_rows(frame, moves)[:, 0, 1], second)
+    assert_close(table.to_rows(frame, jp.markov.stationary(model, covariates=known))[:, 1], second)

@@ -5,7 +5,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import jaxprob as jp
 from tests.support import KEY, assert_close, normal
@@ -214,3 +214,96 @@ def test_the_states_of_a_schemas_data_are_drawn_in_order_of_time():
         ax = jp.plot.states(x, path, time=frame.year, ax=plt.subplots()[1])
         assert ax.lines[0].get_xydata().tolist() == [[2001, 2], [2002, 1], [2003, 30]]
         assert ax.collections[1].get_paths()[0].get_extents().x0 == 2002.5
+
+
+def test_the_residuals_of_a_true_model_of_flags_lie_on_the_line():
+    flags = np.random.default_rng(0).random((1, 2000, 1)) < 0.3
+    model = jp.HMM([1.0], [[1.0]], jp.Bernoulli([[0.3]]))
+    points = jp.plot.residuals(model, flags)[0].lines[0].get_xydata()
+    assert abs(points[:, 1] - points[:, 0])[abs(points[:, 0]) < 2].max() < 0.15
+
+
+def count_models():
+    poisson, spread = jp.regression("poisson"), jp.regression("negative_binomial")
+    return {
+        "Poisson": poisson,
+        "NB": spread,
+        "ZIP": jp.zero_inflated(poisson),
+        "ZINB": jp.zero_inflated(spread),
+        "two Poissons": jp.mixture(poisson, 2),
+        "three Poissons": jp.mixture(poisson, 3),
+    }
+
+
+@pytest.mark.exhaustive
+def test_six_count_models_are_told_apart_in_a_dict_and_in_a_list():
+    rng, named = np.random.default_rng(0), count_models()
+    y, z = rng.poisson(3, 200) * (rng.random(200) < 0.7), rng.normal(size=200)
+    found = jp.select(KEY, named, y, covariates=z)
+    ax = jp.plot.selection(found, ax=plt.subplots()[1])
+    assert [label.get_text() for label in ax.get_yticklabels()] == [row.name for row in found.table]
+    assert {line.split("  ")[0] for line in str(found).splitlines()[1:]} == set(named)
+    ax = jp.plot.selection(jp.select(KEY, named.values(), y, covariates=z), ax=plt.subplots()[1])
+    labels = {text.get_text() for text in ax.get_legend().texts}
+    assert len(labels) == 5 and "mixture(regression(response='poisson'), k)" in labels
+
+
+def test_the_names_of_a_dict_label_its_line_or_its_bars():
+    named, x = {"one": jp.mixture(jp.poisson(), 1), "two": jp.mixture(jp.poisson(), 2)}, [0, 1, 30]
+    ax = jp.plot.selection(jp.select(KEY, named, x), ax=plt.subplots()[1])
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["one", "two"]
+    ax = jp.plot.selection(jp.select(KEY, named | {"again": named["one"]}, x), ax=plt.subplots()[1])
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["two", "one", "again"]
+
+
+@pytest.fixture
+def tracks():
+    """A long frame out of order, of two uneven sequences with a missing time, and its schema."""
+    columns = {"id": list("baaab"), "t": [1, 3, 0, 1, 0], "z": [2.0, -1, 0, 1, 0.5]}
+    frame = pd.DataFrame(columns | {"y": [9.5, 0.5, -0.25, 10.25, 1.5]})
+    return frame, jp.schema(frame, sequence="id", time="t", step=1, covariates="z")
+
+
+def gated(emissions):
+    parts = jp.Product({"measurement": emissions})
+    return jp.GatedHMM([1.0, 0.0], np.zeros((2, 2)), [[[0.0, 1.0], [-1.0, 0.0]]], parts)
+
+
+def test_a_gated_hmm_is_drawn_with_its_schemas_covariates(tracks):
+    (frame, table), model = tracks, gated(jp.Gaussian([[0.0], [10.0]], [1.0, 1.0]))
+    x, known = table.encode(frame), table.covariates(frame)
+    second = jp.plot.density(model, x, covariates=known, ax=plt.subplots()[1]).lines[2]
+    # From either state, the next is the second with the probability `expit(z)`.
+    share = special.expit([1.0, -1.0, 2.0]).sum() / 5
+    assert_close(second.get_ydata(), share * stats.norm(10).pdf(second.get_xdata()))
+    matrix = jp.plot.transition(model, covariates=known, ax=plt.subplots()[1]).images[0].get_array()
+    assert_close(matrix.data[0, 1], special.expit(frame.z.mean()))
+
+
+@pytest.mark.exhaustive
+def test_every_picture_of_switching_regressions_takes_a_schemas_covariates(tracks):
+    frame, table = tracks
+    model = gated(jp.Regression([[0.0], [10.0]], [[[1.0]], [[0.0]]], [[1.0], [1.0]]))
+    x, known = table.encode(frame), table.covariates(frame)
+    padded = np.stack([np.pad(a, ((0, 4 - len(a)), (0, 0)), constant_values=np.nan) for a in known])
+
+    def draw(picture, *arguments, covariates=known):
+        return picture(*arguments, covariates=covariates, ax=plt.subplots()[1])
+
+    assert_close(draw(jp.plot.density, model, x).lines[0].get_ydata()[[0, -1]], [-1, 2])
+    assert len(draw(jp.plot.states, x, model).collections) == 2
+    assert len(jp.plot.residuals(model, x, covariates=known)[0].lines[0].get_xdata()) == 5
+    for form in known, padded, frame[["z"]], frame.z, frame.z.to_numpy():
+        image = draw(jp.plot.images, model, covariates=form).images[0].get_array()
+        assert image.compressed().tolist() == [0.5, 10]
+        assert len(draw(jp.plot.profiles, model, covariates=form).lines) == 2
+        shares = draw(jp.plot.stationary, model, covariates=form).lines[1]
+        assert_close(shares.get_ydata()[[0, -1]], special.expit([-1, 2]))
+
+
+@pytest.mark.exhaustive
+def test_a_plain_hmm_is_drawn_with_the_shares_that_it_expects():
+    model = jp.HMM(RAIN.initial, RAIN.transition, jp.Gaussian([[0.0], [10.0]], [1.0, 1.0]))
+    for x, share in (None, 1 / 3), ([0.5, 9.0, 1.0], (0.25 + 0.3125) / 3):
+        wet = jp.plot.density(model, x, ax=plt.subplots()[1]).lines[2]
+        assert_close(wet.get_ydata(), share * stats.norm(10).pdf(wet.get_xdata()))

@@ -17,6 +17,7 @@ from jaxprob.data.scanning import is_invalid
 from jaxprob.families.univariate.family import univariate
 from jaxprob.inference.imputation import impute
 from jaxprob.markov.discrete_family import markov_chain
+from jaxprob.markov.horizon import GaussianMarginals
 
 if TYPE_CHECKING:
     from jaxprob.frames.column import Column
@@ -164,11 +165,14 @@ class Schema:
 
     def to_rows(
         self, frame: DataLike, results: Any, *, per: Literal["position", "sequence"] = "position"
-    ) -> np.ndarray:
-        """`(rows, ...)`: results on the sequences of a long `frame`, in the order of its rows.
+    ) -> Any:
+        """Put results on the sequences of a long `frame` in the order of its rows, `(rows, ...)`.
 
         Those of `predict`, `posterior` and `markov.filter` are for each position. With
         `per="sequence"`, as for `log_prob`, each is repeated on all the rows of its sequence.
+
+        A result with parts keeps them. So `markov.residuals` and `impute` give a dict of arrays
+        `(rows, d)`, whose columns `parts` names, and `markov.smooth` gives `GaussianMarginals`.
 
         >>> import pandas as pd
         >>> frame = pd.DataFrame({"id": ["b", "a", "a"], "t": [1, 2, 1], "y": [0.5, 1.5, 2.5]})
@@ -177,7 +181,7 @@ class Schema:
         """
         one_of("per", per, ("position", "sequence"))
         placed = self._placed(frame)
-        return placed.join(results) if per == "position" else placed.repeat(results)
+        return _map_parts(placed.join if per == "position" else placed.repeat, results)
 
     def _placed(self, frame: DataLike) -> "Placement":
         if self._timeline is None:
@@ -300,6 +304,24 @@ class Schema:
                 )
             arrays.update(zip(names, np.asarray(data[kind]).T, strict=True))
         return arrays
+
+
+def _map_parts(function: Callable[[Any], np.ndarray], results: Any) -> Any:
+    """Apply `function` to each part of `results`, which holds an entry for every sequence.
+
+    The parts are the values of a dict, or the fields of `GaussianMarginals`. A list of either, with
+    one for each sequence, is first turned inside out.
+    """
+    is_listed = isinstance(results, list) and len(results) > 0
+    if is_listed and isinstance(results[0], Mapping):
+        results = {name: [each[name] for each in results] for name in results[0]}
+    elif is_listed and isinstance(results[0], GaussianMarginals):
+        results = GaussianMarginals._make(zip(*results, strict=True))
+    if isinstance(results, Mapping):
+        return {name: _map_parts(function, part) for name, part in results.items()}
+    if isinstance(results, GaussianMarginals):
+        return GaussianMarginals._make(map(function, results))
+    return function(results)
 
 
 def _require_support(name: Any, values: np.ndarray, family: univariate) -> None:

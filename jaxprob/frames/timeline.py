@@ -36,7 +36,9 @@ class Placement(NamedTuple):
         return np.split(pool, np.cumsum(self.lengths)[:-1])
 
     def join(self, sequences: Any) -> np.ndarray:
-        """Undo `split`. The sequences may be padded."""
+        """Undo `split`. The sequences may be padded, and a lone one need not be in a list."""
+        if len(self.ids) == 1 and len(sequences) == self.lengths[0] > 1:
+            sequences = [sequences]
         self._require_count(sequences)
         pieces = [np.asarray(sequence) for sequence in sequences]
         for name, piece, length in zip(self.ids, pieces, self.lengths, strict=True):

@@ -139,7 +139,7 @@ def select(
     _, table, ranked, fits = zip(*sorted(entries, key=lambda each: each.rank.order), strict=True)
     table = _with_spurious_marked(table)
     report(fits[0], settings[-1], data[_kind_of_data(ranked[0])])
-    return Selection(criterion, table, ranked, fits)
+    return Selection(criterion, table, ranked, fits, isinstance(families, Mapping))
 
 
 @runtime_checkable

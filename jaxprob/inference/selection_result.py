@@ -53,6 +53,7 @@ class Selection:
     table: tuple[Candidate, ...]
     families: tuple[Family, ...]
     fits: tuple[Fit, ...]
+    _has_given_names: bool = False  # whether the names are the keys of a dict
 
     @property
     def best(self) -> Fit:

@@ -1,5 +1,7 @@
 """Arguments that the pictures share."""
 
+import textwrap
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -31,9 +33,19 @@ def shortened(name: Any, most: int = _LONGEST_NAME) -> str:
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
 
 
+def shortened_apart(names: Iterable[Any], most: int = _LONGEST_NAME) -> list[str]:
+    """Shorten each name, but wrap in full any that would then look like a different one."""
+    texts = list(map(str, names))
+    looks = Counter(shortened(text, most) for text in set(texts))
+    return [
+        shortened(text, most) if looks[shortened(text, most)] == 1 else textwrap.fill(text, most)
+        for text in texts
+    ]
+
+
 def name_ticks(axis: Axis, places: Any, names: Iterable[Any]) -> None:
     """Names are text, even with a `$`. Long ones under the axes are slanted."""
-    labels, style = list(map(shortened, names)), dict[str, Any](parse_math=False)
+    labels, style = shortened_apart(names), dict[str, Any](parse_math=False)
     is_crowded = max(map(len, labels)) * len(labels) > _LETTERS_ACROSS
     if axis is axis.axes.xaxis and is_crowded and max(map(len, labels)) > 2:
         style |= {
@@ -51,8 +63,10 @@ def name_axis(axis: Axis, name: Any) -> None:
 
 
 def add_legend(ax: Axes, **options: Any) -> None:
-    for text in ax.legend(**options).get_texts():
-        text.set(text=shortened(text.get_text(), 2 * _LONGEST_NAME), parse_math=False)
+    texts = ax.legend(**options).get_texts()
+    labels = shortened_apart([text.get_text() for text in texts], 2 * _LONGEST_NAME)
+    for text, label in zip(texts, labels, strict=True):
+        text.set(text=label, parse_math=False)
 
 
 def class_style(index: int) -> dict[str, Any]:

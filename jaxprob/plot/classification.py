@@ -16,7 +16,6 @@ from jaxprob.core.parameters import checked_model
 from jaxprob.core.titles import Titles, titles_of
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
-from jaxprob.data.sequences import as_list
 from jaxprob.families.discrete.categorical import Categorical
 from jaxprob.frames.schema import Schema
 from jaxprob.inference.moments import covariance, mean
@@ -57,7 +56,8 @@ def profiles(
         model: a mixture or an `HMM`.
         names: one for each column, with the parts of a product in order of name; or a `Schema`.
         classes: a name for each.
-        covariates: `(n, p)` or one row, for a model that takes them. It is drawn at their mean.
+        covariates: those of the data, or one row, for a model that takes them. It is drawn at
+            their mean.
         ax: where to draw.
 
     >>> model = jp.Mixture([0.5, 0.5], jp.Bernoulli([[0.25, 0.5], [0.75, 1.0]]))
@@ -72,12 +72,7 @@ def profiles(
         covariates is not None
         or (checked.emissions if checked._has_states else checked.components)._covariates()
     ):
-        checked = at_covariates(
-            checked,
-            np.concatenate(covariates)
-            if as_list(covariates) and checked._has_states
-            else covariates,
-        )
+        checked = at_covariates(checked, covariates)
     inner = checked.emissions if checked._has_states else checked.components
     parts: dict[Any, Any] = inner.parts if isinstance(inner, Product) else {None: inner}
     k, known = len(jax.tree.leaves(inner)[0]), _naming(names, parts, titles_of(model))
@@ -187,7 +182,7 @@ def classes(
     table, titles, part, index = _two_columns(model._support(), x, columns, kept)
     lines = regression_in(model, part) if columns is None or len(index) == 1 else None
     if lines is not None:
-        known, across, name = covariate_axis(covariates, against)
+        known, across, name = covariate_axis(covariates, against, kept.get("covariates"))
         table, titles = np.column_stack([known[:, across], table[:, 0]]), [name, titles[0]]
     likeliest, doubt, k = shares.argmax(1), 1 - shares.max(1), shares.shape[1]
     if len(titles) == 1:

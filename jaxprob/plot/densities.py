@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Ellipse
 from numpy.typing import ArrayLike
 
+from jaxprob.compose.hmm.model import HMMBase
 from jaxprob.compose.mixture import Mixture, NoisyMixture
 from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
@@ -20,16 +21,30 @@ from jaxprob.families.gaussian.model import Gaussian
 from jaxprob.families.gaussian.student_t import StudentT
 from jaxprob.families.regression.model import Regression
 from jaxprob.inference.columns import marginal
-from jaxprob.inference.covariates import rows_of_covariates
 from jaxprob.inference.moments import covariance, mean
 from jaxprob.inference.sampling import sample
 from jaxprob.inference.scoring import log_prob
 from jaxprob.plot.canvas import as_table, axes_or_current, column_titles, name_axis
-from jaxprob.plot.regressions import at_covariates, covariate_axis, draw_lines, regression_in
+from jaxprob.plot.regressions import (
+    as_mixture,
+    at_covariates,
+    covariate_axis,
+    covariate_table,
+    draw_lines,
+    known_covariates,
+    regression_in,
+)
+from jaxprob.plot.series import as_sequences, side_by_side
 
-_GRID, _DRAWS, _MOST_POINTS = 160, 4096, 20_000
+_GRID = 160
+_DRAWS = 4096
+_MOST_POINTS = 20_000
 _MASSES = (0.99, 0.9, 0.7, 0.5, 0.3, 0.1)
 _DEVIATIONS = 2
+_ONLY_MEASUREMENTS = (
+    "plot.density draws a model of measurements, or one such part of a product: "
+    "name it, as columns={part: [0, 1]}"
+)
 
 
 @verb
@@ -46,9 +61,13 @@ def density(
     The contours hold 10, 30, 50, 70, 90 and 99% of the mass. A Gaussian, and each component of
     a mixture, gets an ellipse at two standard deviations (two scales, for Student's t).
 
+    An HMM is drawn as the mixture of its emissions. Each state weighs the share that the model
+    expects it to have along `x` or the covariates, and without those its share in the long run.
+
     Args:
         model: a model of measurements. Of a product, the one part that holds them is drawn.
-        x: `(n, d)`, rows of those measurements to show beneath it. A frame's names label the axes.
+        x: `(n, d)`, rows of those measurements to show beneath it, or an HMM's sequences. A frame's
+            names label the axes.
         columns: which one or two to draw, by position or by name in `x`; by default the first two.
         covariates: for a model that takes them: one row `(p,)` to draw it at, or those of `x`. With
             those, a gate has its mean weights, and regressions are lines along the first.
@@ -58,16 +77,26 @@ def density(
     >>> len(jp.plot.density(model).patches)
     2
     """
-    kept, model = titles_of(model).get("x"), checked_model(model)
-    part = next(iter(x)) if isinstance(x, Mapping) and len(x) == 1 else None
-    known = rows_of_covariates(model, covariates)
+    kept, model, lengths = titles_of(model), checked_model(model), None
+    known, part = known_covariates(model, covariates), _chosen_part(model, x, columns)
+    titles = kept.get("x" if part is None else f"x[{part!r}]")
+    if isinstance(x, Mapping):
+        x = next(iter(x.values())) if part is None and len(x) == 1 else x[part]
+    columns = columns[part] if isinstance(columns, Mapping) else columns
+    if isinstance(model, HMMBase) and x is not None:
+        x, lengths = _end_to_end(x)
     is_by_row = x is not None and known is not None and len(known) > 1
     if is_by_row and (lines := regression_in(model, part)) is not None:
-        return _draw_regressions(
-            axes_or_current(ax), lines, x if part is None else x[part], columns, covariates
-        )
-    model, x, columns = _measurements(at_covariates(model, covariates), x, columns)
-    names = column_titles(x, model._support().width, kept)
+        axis = covariate_axis(covariate_table(model, covariates), 0, kept.get("covariates"))
+        return _draw_regressions(axes_or_current(ax), lines, x, titles, columns, axis)
+    if isinstance(model, HMMBase):
+        model = as_mixture(model, covariates, lengths)
+    else:
+        model = at_covariates(model, covariates)
+    model = model if part is None else _part(model, part)
+    if not _is_measured(model._support()):
+        raise ValueError(_ONLY_MEASUREMENTS)
+    names = column_titles(x, model._support().width, titles)
     if np.asarray(columns).dtype.kind == "U":
         if absent := sorted(set(np.ravel(columns).tolist()) - set(names)):
             raise ValueError(f"x has no column named {absent[0]!r}")
@@ -99,9 +128,15 @@ def density(
     return ax
 
 
-def _draw_regressions(ax: Axes, lines: Regression, x: Any, column: Any, covariates: Any) -> Axes:
-    table, (known, across, name) = as_table(x, "x"), covariate_axis(covariates, 0)
-    names, column = column_titles(x, table.shape[1]), np.ravel(0 if column is None else column)[0]
+def _draw_regressions(
+    ax: Axes, lines: Regression, x: Any, titles: Any, column: Any, axis: tuple[np.ndarray, int, Any]
+) -> Axes:
+    """Draw one column of `x` and its regressions, along the `axis` that `covariate_axis` gave."""
+    table, (known, across, name) = as_table(x, "x"), axis
+    if len(known) != len(table):
+        raise ValueError(f"x has {len(table)} row(s), and covariates has {len(known)}")
+    names = column_titles(x, table.shape[1], titles)
+    column = np.ravel(0 if column is None else column)[0]
     column = names.index(column) if isinstance(column, str) else column
     stride = len(table) // _MOST_POINTS + 1
     ax.scatter(known[::stride, across], table[::stride, column], s=6, color="0.6", linewidths=0)
@@ -111,23 +146,27 @@ def _draw_regressions(ax: Axes, lines: Regression, x: Any, column: Any, covariat
     return ax
 
 
-def _measurements(model: Model, x: Any, columns: Any) -> tuple[Model, Any, Any]:
-    """The arguments, cut down to the one part that holds measurements."""
-    support = model._support()
-    if _is_measured(support):
-        return model, x, columns
-    parts = support if isinstance(support, dict) else {}
-    wanted = columns if isinstance(columns, Mapping) else parts
-    found = [name for name in wanted if _is_measured(parts.get(name))]
-    if len(found) != 1 or (wanted is columns and len(wanted) > 1):
-        raise ValueError(
-            "plot.density draws a model of measurements, or one such part of a product: "
-            "name it, as columns={part: [0, 1]}"
-        )
-    x, columns = (
-        value[found[0]] if isinstance(value, Mapping) else value for value in (x, columns)
-    )
-    return _part(model, found[0]), x, columns
+def _chosen_part(model: Model, x: Any, columns: Any) -> str | None:
+    """Return the name of the part of a product that is to be drawn, or `None` for another model.
+
+    It is the one that `columns` names, or the only one in `x`, or the only one of measurements.
+    """
+    parts = model._support()
+    if not isinstance(parts, dict):
+        return None
+    found = list(next(names for names in (columns, x, parts) if isinstance(names, Mapping)))
+    if len(found) > 1 and not isinstance(columns, Mapping):
+        found = [name for name in found if name in parts and parts[name].kind == "real"]
+    if len(found) != 1 or found[0] not in parts:
+        raise ValueError(_ONLY_MEASUREMENTS)
+    return found[0]
+
+
+def _end_to_end(x: Any) -> tuple[Any, list[int]]:
+    """Return an HMM's sequences as one table, and their lengths. A lone frame keeps its names."""
+    sequences = as_sequences(x)
+    table, _, lengths = side_by_side(sequences)
+    return (sequences[0] if len(sequences) == 1 else table), lengths
 
 
 def _is_measured(support: Any) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 from matplotlib import pyplot
@@ -28,7 +29,7 @@ from jaxprob.plot.canvas import (
     names_for,
     require_kind,
 )
-from jaxprob.plot.regressions import covariate_axis
+from jaxprob.plot.regressions import covariate_axis, covariate_table
 
 _GRID, _MOST_POINTS = 100, 2000
 
@@ -48,7 +49,9 @@ def residuals(
     Under a right model the first lie along the line, and 19 in 20 of the second within the band.
 
     Args:
-        model, x, key, covariates: as in `markov.residuals`.
+        model, x, covariates: as in `markov.residuals`.
+        key: places each count or level at random within its own probability, without which even
+            the right model would show a staircase. By default it is fixed, and so is the picture.
         lags: the longest. No pair crosses from one sequence to the next.
         ax: a pair of axes to draw on, which it returns; by default those of a new figure.
 
@@ -60,6 +63,7 @@ def residuals(
     axes = pyplot.subplots(1, 2, figsize=(9, 4), layout="tight")[1] if ax is None else ax
     if isinstance(axes, Axes) or len(axes) != 2:
         raise ValueError("ax must be a pair of axes, as plt.subplots(1, 2) gives")
+    key = jax.random.key(0) if key is None else key
     found = pseudo_residuals(model, x, key=key, covariates=covariates)
     parts = found if isinstance(found, Mapping) else {"": found}
     columns = [pair for part in parts.items() for pair in _columns(*part, titles_of(model), lags)]
@@ -126,15 +130,8 @@ def stationary(
     2
     """
     model = require_kind(model, GatedHMM, "stationary")
-    count, titles = model.coefficients.shape[-3], titles_of(model).get("covariates")
-    listed = as_list(covariates) or [covariates]
-    if titles or len(listed) > 1 or np.ndim(listed[0]) > 2:
-        rows = np.concatenate([np.reshape(np.asarray(a, float), (-1, count)) for a in listed])
-        against = titles.index(against) if titles and against in titles else against
-        table, index, name = covariate_axis(rows, against)
-        name = titles[index] if titles else name
-    else:
-        table, index, name = covariate_axis(listed[0], against)
+    titles = titles_of(model).get("covariates")
+    table, index, name = covariate_axis(covariate_table(model, covariates), against, titles)
     grid = np.tile(np.nanmean(table, 0), (_GRID, 1))
     grid[:, index] = np.linspace(np.nanmin(table[:, index]), np.nanmax(table[:, index]), _GRID)
     shares, ax = np.asarray(stationary_probabilities(model, covariates=grid)), axes_or_current(ax)

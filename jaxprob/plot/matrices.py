@@ -10,7 +10,8 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from jaxprob.compose.hmm.model import HMM
+from jaxprob.compose.hmm.gated import GatedHMM
+from jaxprob.compose.hmm.model import HMM, HMMBase
 from jaxprob.compose.mixture import Mixture
 from jaxprob.compose.product import Product
 from jaxprob.core.errors import whole_number
@@ -45,7 +46,7 @@ def images(
 
     Args:
         rows: `(n, height * width)` or `(n, height, width)`; or a model, for its mean or the means
-            of its components.
+            of its components or states.
         shape: `(height, width)`; by default a square.
         across: how many images go in a row.
         covariates: for a model that takes them, which is drawn at their mean.
@@ -56,7 +57,13 @@ def images(
     """
     if isinstance(rows, Model):
         model = at_covariates(checked_model(rows), covariates)
-        rows = jax.vmap(mean)(model.components) if isinstance(model, Mixture) else mean(model)
+        if isinstance(model, Mixture | HMM):
+            rows = jax.vmap(mean)(model.emissions if isinstance(model, HMM) else model.components)
+        else:
+            rows = mean(model)
+        # A schema's family is a product, even of one part.
+        if isinstance(rows, dict) and len(rows) == 1:
+            (rows,) = rows.values()
     array = np.atleast_2d(np.asarray(read_array(rows, "rows"), float))
     count, pixels = len(array), math.prod(array.shape[1:])
     height, width = shape or (array.shape[1:] if array.ndim == 3 else (math.isqrt(pixels),) * 2)
@@ -117,16 +124,26 @@ def _correlations(model: Model) -> tuple[np.ndarray, str]:
 
 
 @verb
-def transition(chain: MarkovChain | HMM, names: Names = None, *, ax: Axes | None = None) -> Axes:
+def transition(
+    chain: MarkovChain | HMMBase,
+    names: Names = None,
+    *,
+    covariates: ArrayLike | None = None,
+    ax: Axes | None = None,
+) -> Axes:
     """The probability of each step of a homogeneous chain, or of an `HMM`'s hidden one.
 
-    `names` are the states', and by default the chain's own.
+    `names` are the states', and by default the chain's own. A `GatedHMM` is drawn at the mean of
+    its `covariates`, which may be one row.
 
     >>> rain = jp.MarkovChain([1.0, 0.0], [[0.75, 0.25], [0.5, 0.5]])
     >>> [text.get_text() for text in jp.plot.transition(rain).texts]
     ['0.75', '0.25', '0.50', '0.50']
     """
-    model = any_chain(chain) if isinstance(chain, HMM) else checked_model(chain)
+    model: Model = checked_model(chain)
+    if covariates is not None or isinstance(model, GatedHMM):
+        model = at_covariates(model, covariates)
+    model = any_chain(model) if isinstance(model, HMM) else model
     chain = require_kind(model, MarkovChain, "transition")
     states, order, steps = chain._layout
     if steps is not None:

@@ -10,14 +10,21 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxprob.compose.hmm.family import hmm
 from jaxprob.compose.mixture_family import mixture
-from jaxprob.core.family import Family
 from jaxprob.core.result import Status, name_of
 from jaxprob.core.verbs import verb
 from jaxprob.families.factors.families import factor_analyzer, ppca
 from jaxprob.families.gaussian.family import gaussian
 from jaxprob.inference.selection import as_call
 from jaxprob.inference.selection_result import Candidate, Selection
-from jaxprob.plot.canvas import add_legend, axes_or_current, class_style, require_kind, shortened
+from jaxprob.plot.canvas import (
+    add_legend,
+    axes_or_current,
+    class_style,
+    name_ticks,
+    require_kind,
+    shortened,
+    shortened_apart,
+)
 
 _SIZES: dict[type, str] = {mixture: "k", hmm: "states", factor_analyzer: "rank", ppca: "rank"}
 # With more models than this, the view leaves out those that lie far behind.
@@ -32,6 +39,9 @@ def selection(found: Selection, *, ax: Axes | None = None) -> Axes:
     left out of its line, and one with another bad status is hollow. If no line would have two
     points, each family gets a bar, which shows how far it lies behind.
 
+    Families that came in a dict are drawn under its names: as one line if they differ only in `k`,
+    and else as bars. More than 30 get lines, and only the best is named.
+
     >>> families = [jp.mixture(jp.poisson(), k) for k in (1, 2)]
     >>> found = jp.select(jax.random.key(0), families, [0, 1, 2, 30, 31, 32])
     >>> jp.plot.selection(found).lines[0].get_xdata().tolist()
@@ -44,23 +54,32 @@ def selection(found: Selection, *, ax: Axes | None = None) -> Axes:
         kin = dataclasses.replace(family, **{size: 1}) if size else family
         lines[kin].setdefault(getattr(family, size) if size else 1, row)
     ax, criterion = axes_or_current(ax), found.criterion.replace("_", " ")
-    if all(len(line) == 1 for line in lines.values()):
+    is_one_line = len(next(iter(lines.values()))) == len(families)
+    names_each = found._has_given_names and len(families) <= _MOST_SHOWN_WHOLE
+    if all(len(line) == 1 for line in lines.values()) or (names_each and not is_one_line):
         return _draw_bars(ax, found.table, criterion)
-    for index, (family, rows) in enumerate(lines.items()):
-        _draw_line(ax, rows, _structure(family), class_style(index))
+    labels = _line_labels(list(lines))
+    for index, (rows, label) in enumerate(zip(lines.values(), labels, strict=True)):
+        _draw_line(ax, rows, label, class_style(index))
     # The table is ranked, so the best is the first point of the first line.
     best = next(iter(next(iter(lines.values()))))
     ax.scatter(best, found.table[0].score, s=180, facecolors="none", edgecolors="0.1", zorder=4)
     scores = np.array([row.score for row in found.table if _is_drawn(row)])
     if len(scores) > _MOST_SHOWN_WHOLE and (reach := 2 * (np.quantile(scores, 0.6) - scores.min())):
         ax.set_ylim(scores.min() - reach / 20, min(scores.min() + reach, scores.max() + reach / 20))
-    is_short = all(len(_structure(line)) < 16 for line in lines)
+    ax.set(xlabel=", ".join({_SIZES.get(type(line), "k"): 0 for line in lines}), ylabel=criterion)
+    if names_each:
+        (rows,) = lines.values()
+        name_ticks(ax.xaxis, sorted(rows), [rows[size].name for size in sorted(rows)])
+        return ax
+    if found._has_given_names:
+        ax.set_title(f"best: {shortened(found.table[0].name)}", parse_math=False)
+    is_short = all(len(label) < 16 for label in labels)
     beside = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "frameon": False}
     has_room = is_short and ax.figure.get_layout_engine() is not None
     across = 1 + (is_short and not has_room) * (len(lines) // 5)
     add_legend(ax, fontsize="small", ncols=across, **(beside if has_room else {}))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set(xlabel=", ".join({_SIZES.get(type(line), "k"): 0 for line in lines}), ylabel=criterion)
     return ax
 
 
@@ -68,16 +87,29 @@ def _is_drawn(row: Candidate) -> bool:
     return bool(np.isfinite(row.score)) and Status.ON_FLOOR not in row.status
 
 
-def _structure(family: Family) -> str:
-    """A family's name without its size."""
-    inner = getattr(family, "family", None)
-    name = (
-        as_call(inner)
-        if inner
-        else type(family).__name__
-        if type(family) in _SIZES
-        else as_call(family)
-    )
+def _line_labels(families: list[Any]) -> list[str]:
+    """Return a different label for each line's family: its structure, or else its whole call."""
+    briefs = list(map(_structure, families))
+    return [
+        brief if briefs.count(brief) == 1 else _call_of_any_size(family)
+        for brief, family in zip(briefs, families, strict=True)
+    ]
+
+
+def _call_of_any_size(family: Any) -> str:
+    """Return the call that makes a family of size 1, with the size's name in place of the 1."""
+    if type(family) not in _SIZES:
+        return as_call(family)
+    inner = f"{as_call(family.family)}, " if isinstance(family, mixture | hmm) else ""
+    return as_call(family).replace(f"({inner}1", f"({inner}{_SIZES[type(family)]}", 1)
+
+
+def _structure(family: Any) -> str:
+    """Return a brief name for a family, without its size."""
+    if type(family) not in _SIZES:
+        return as_call(family)
+    inner = family.family if isinstance(family, mixture | hmm) else None
+    name = as_call(inner) if inner else type(family).__name__
     if isinstance(inner, gaussian):
         name = (
             inner.covariance
@@ -106,7 +138,7 @@ def _draw_bars(ax: Axes, table: tuple[Candidate, ...], criterion: str) -> Axes:
     bars = ax.barh(range(len(table)), np.where(np.isfinite(behind), behind, 0), 0.7, color=colours)
     notes = [f"{row.score:,.1f}" + f" ({name_of(row.status)})" * bool(row.status) for row in table]
     ax.bar_label(bars, notes, padding=3, fontsize="small")
-    names = [shortened(row.name, 44) for row in table]
+    names = shortened_apart([row.name for row in table], 44)
     ax.set_yticks(range(len(table)), names, fontsize="small", parse_math=False)
     ax.margins(x=0.25)
     ax.set(xlabel=f"{criterion}, less the best", ylim=(len(table) - 0.5, -0.5))

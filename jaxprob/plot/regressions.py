@@ -3,44 +3,133 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from jaxprob.compose.mixture import GatedMixture
+from jaxprob.compose.hmm.gated import GatedHMM
+from jaxprob.compose.hmm.model import HMM, HMMBase
+from jaxprob.compose.mixture import GatedMixture, Mixture
+from jaxprob.compose.mixture_base import MixtureBase
+from jaxprob.compose.product import Product
+from jaxprob.core.blocks import Block
 from jaxprob.core.model import Model
-from jaxprob.core.titles import column_names
+from jaxprob.data.containers import read_array
+from jaxprob.data.reading import data_support
+from jaxprob.data.sequences import as_list
+from jaxprob.families.discrete.poisson import Poisson
 from jaxprob.families.regression.model import Regression
 from jaxprob.inference.covariates import model_at, rows_of_covariates
 from jaxprob.inference.moments import mean
+from jaxprob.inference.scoring import posterior
+from jaxprob.markov.structure import stationary
 from jaxprob.plot.canvas import as_table, class_style
+from jaxprob.summaries.naming import Names
 
 _GRID = 64
 
 
-def regression_in(model: Model, part: Any = None) -> Regression | None:
-    """That of a lone model or of its classes, or of their `part`, if it is one."""
-    inner = getattr(model, "components", model)
-    inner = inner.parts.get(part) if hasattr(inner, "parts") else inner
+def regression_in(model: Any, part: Any = None) -> Regression | None:
+    """Return the regression of a lone model, its classes or its states, or of their `part`."""
+    inner = model.emissions if isinstance(model, HMMBase) else model
+    inner = inner.components if isinstance(inner, MixtureBase) else inner
+    inner = inner.parts.get(part) if isinstance(inner, Product) else inner
     return inner if isinstance(inner, Regression) else None
 
 
+def _covariate_sequences(model: HMMBase, covariates: Any) -> list[np.ndarray]:
+    """Return an HMM's covariates as a list of `(length, p)`, from any form that `fit` takes.
+
+    One table `(n, p)` is one sequence, and one row `(p,)` is a sequence of one position.
+    """
+    count = data_support(model, Block(None, covariates)).covariates.columns
+    listed = as_list(covariates)
+    if listed is None or all(np.shape(row) == (count,) for row in listed):
+        array = np.asarray(read_array(covariates, "covariates"), float)
+        has_rows = array.ndim == 3 or (array.ndim == 2 and count == 1 < array.shape[1])
+        listed = list(array) if has_rows else [array]
+    tables = [np.asarray(read_array(each, "covariates"), float) for each in listed]
+    tables = [np.atleast_2d(a) if count > 1 or a.ndim > 1 else a.reshape(-1, 1) for a in tables]
+    for table in tables:
+        if table.shape[1:] != (count,):
+            raise ValueError(
+                f"covariates must have {count} column(s) at each position, and a sequence of them "
+                f"has shape {table.shape}"
+            )
+    return tables
+
+
+def covariate_table(model: Model, covariates: Any) -> Any:
+    """Return the covariates with a row for each example, or for each position of an HMM's data.
+
+    A position that lacks them is a row of NaN. A frame or a series stays one, to keep its names.
+    """
+    if covariates is None or not isinstance(model, HMMBase):
+        return covariates
+    if Names.of(None, {}, None, covariates).covariates and as_list(covariates) is None:
+        return covariates
+    return np.concatenate(_covariate_sequences(model, covariates))
+
+
+def known_covariates(model: Model, covariates: Any) -> Array | None:
+    """Return the validated rows `(n, p)` that have covariates; `None` if the model takes none."""
+    if covariates is not None and isinstance(model, HMMBase):
+        table = np.concatenate(_covariate_sequences(model, covariates))
+        covariates = table[~np.isnan(table).any(1)]
+    return rows_of_covariates(model, covariates)
+
+
 def at_covariates(model: Model, covariates: ArrayLike | None) -> Model:
-    """The plain model at the mean of those rows. A gate gives its mean weights over them."""
-    if (rows := rows_of_covariates(model, covariates)) is None:
+    """Return the plain model at the mean of the covariates. A gate gives its mean weights."""
+    if (rows := known_covariates(model, covariates)) is None:
         return model
-    plain: Any = model_at(model, np.asarray(rows, float).mean(0).astype(rows.dtype))
+    plain: Any = model_at(model, np.nanmean(np.asarray(rows, float), 0).astype(rows.dtype))
     if not isinstance(model, GatedMixture):
         return plain
-    weights = jax.vmap(lambda row: model._at(row).weights)(rows).mean(0)
+    weights = jnp.nanmean(jax.vmap(lambda row: model._at(row).weights)(rows), 0)
     return plain._reweighted(weights)
 
 
-def covariate_axis(covariates: ArrayLike, chosen: Any) -> tuple[np.ndarray, int, Any]:
-    """The covariates `(n, p)`, and the position and the name of the one that is `chosen`."""
+def as_mixture(model: HMMBase, covariates: Any, lengths: list[int] | None) -> Mixture:
+    """Return the distribution of an HMM's row at a random position, at the covariates' mean.
+
+    Each state weighs the share of the positions that the model expects it to have, along sequences
+    of covariates or else of those `lengths`. With neither, it weighs its share in the long run.
+    """
+    plain: Any = at_covariates(model, covariates)
+    if any(support.lags is not None for support in jax.tree.leaves(model._support())):
+        raise ValueError(
+            "the emissions of this HMM depend on earlier positions, so a row has no density of "
+            "its own: use plot.states or plot.residuals"
+        )
+    # With emissions that say nothing, the posterior of the states is their prior.
+    silent = Poisson(np.ones((model._classes(), 1)))
+    known = [] if covariates is None else _covariate_sequences(model, covariates)
+    if isinstance(model, GatedHMM) and sum(map(len, known)) > 1:
+        chain: Model = GatedHMM(model.initial, model.intercept, model.coefficients, silent)
+        lengths = list(map(len, known))
+    elif lengths:
+        chain, known = HMM(plain.initial, plain.transition, silent), []
+    else:
+        return Mixture(stationary(plain), plain.emissions)
+    blanks = [np.full((length, 1), np.nan) for length in lengths]
+    shares = np.concatenate(posterior(chain, blanks, covariates=known or None), dtype=float)
+    shares = shares[~np.isnan(np.concatenate(known)).any(1)] if known else shares
+    return Mixture(shares.mean(0), plain.emissions)
+
+
+def covariate_axis(
+    covariates: ArrayLike, chosen: Any, kept: Any = None
+) -> tuple[np.ndarray, int, Any]:
+    """Return the covariates `(n, p)`, and the position and the name of the one that is `chosen`.
+
+    The names are those of a frame or a series, or else those that a model has `kept`.
+    """
     table = as_table(covariates, "covariates")
-    names = column_names(covariates) or [f"covariate {j}" for j in range(table.shape[1])]
-    names = [getattr(covariates, "name", None) or names[0]] if len(names) == 1 else names
+    names = Names.of(None, {}, None, covariates).covariates or list(kept or ())
+    names = names or [f"covariate {j}" for j in range(table.shape[1])]
     index = names.index(chosen) if isinstance(chosen, str) and chosen in names else chosen
     if index not in range(len(names)):
         raise ValueError(f"against must be one of {names}, or its position")

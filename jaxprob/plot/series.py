@@ -44,8 +44,8 @@ def states(
     >>> [text.get_text() for text in ax.get_legend().texts]
     ['calm', 'storm']
     """
-    sequences, count = _as_sequences(x), 0
-    table, titles, lengths = _side_by_side(sequences)
+    sequences, count = as_sequences(x), 0
+    table, titles, lengths = side_by_side(sequences)
     if isinstance(path, HMMBase):
         if (
             isinstance(sequences, dict)
@@ -53,7 +53,7 @@ def states(
             and len(sequences) == 1
         ):
             (sequences,) = sequences.values()
-        known = None if covariates is None else _as_sequences(covariates)
+        known = None if covariates is None else as_sequences(covariates)
         path, count = predict(path, sequences, covariates=known), path._classes()
     path = np.concatenate(list(path)) if as_list(path) or getattr(x, "ndim", 0) == 3 else path
     codes = np.nan_to_num(as_table(path, "path"), nan=-1)
@@ -87,20 +87,20 @@ def states(
     return ax
 
 
-def _as_sequences(x: Any) -> Any:
+def as_sequences(x: Any) -> Any:
     """A list of sequences, or a dict of those. A list of numbers or of short rows is one."""
     if isinstance(x, Mapping):
-        return {name: _as_sequences(part) for name, part in x.items()}
+        return {name: as_sequences(part) for name, part in x.items()}
     listed = as_list(x) if isinstance(x, list | tuple) else None
     is_listed = listed and (np.ndim(x[0]) == 2 or len(x) == 1 or len(set(map(len, x))) > 1)
     return list(x) if is_listed or getattr(x, "ndim", 0) == 3 else [x]
 
 
-def _side_by_side(sequences: Any, part: str = "") -> tuple[np.ndarray, list[Any], list[int]]:
+def side_by_side(sequences: Any, part: str = "") -> tuple[np.ndarray, list[Any], list[int]]:
     """`(positions, d)`, with the names of the columns and the lengths of the sequences."""
     if isinstance(sequences, dict):
         tables, titles, lengths = zip(
-            *map(_side_by_side, sequences.values(), sequences), strict=True
+            *map(side_by_side, sequences.values(), sequences), strict=True
         )
         return np.hstack(tables), [title for some in titles for title in some], lengths[0]
     tables = tuple(as_table(sequence, "x") for sequence in sequences)
