@@ -1,24 +1,29 @@
 """What a homogeneous chain does in the long run."""
 
+from collections.abc import Callable
+from itertools import pairwise
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import ArrayLike
 
 from jaxprob.compose.hmm.gated import GatedHMM
 from jaxprob.compose.hmm.model import HMMBase
 from jaxprob.compose.hmm.stationary import stationary_of
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
-from jaxprob.core.tracing import has_nan, if_concrete
+from jaxprob.core.tracing import has_nan, if_concrete, namespace, rearranged
 from jaxprob.core.verbs import verb
+from jaxprob.data.containers import read_array
+from jaxprob.data.sequences import as_list
 from jaxprob.inference.covariates import rows_of_covariates
 from jaxprob.markov.arguments import homogeneous_chain
 from jaxprob.markov.discrete_chain import MarkovChain
 from jaxprob.numerics import loops
+from jaxprob.numerics.branching import nan_unless
 from jaxprob.numerics.elimination import reduce_chain
 from jaxprob.numerics.linalg import matmul
 
@@ -71,17 +76,33 @@ def _over_contexts(chain: MarkovChain) -> MarkovChain:
 
 
 @verb
-def transitions(model: GatedHMM, *, covariates: ArrayLike) -> Array:
+def transitions(model: GatedHMM, *, covariates: Any) -> Any:
     """`(n, from, to)`: the probabilities of a `GatedHMM`'s moves, at each row of `covariates`.
+
+    A list of sequences `(length, p)`, as a schema gives, results in a list of `(length, from, to)`,
+    with NaN at a position that lacks its covariates.
 
     >>> rates = jp.Poisson([[1.0], [9.0]])
     >>> model = jp.GatedHMM([1.0, 0.0], np.zeros((2, 2)), np.zeros((1, 2, 2)), rates)
     >>> jp.markov.transitions(model, covariates=[0.0]).tolist()
     [[[0.5, 0.5], [0.5, 0.5]]]
     """
+    return _at_covariates(_transitions, model, covariates)
+
+
+def _at_covariates(of_rows: Callable[[GatedHMM, Any], Array], model: Any, covariates: Any) -> Any:
+    """Apply `of_rows` to a table of covariates, or to all the positions of a list of sequences."""
     if not isinstance(model := checked_model(model), GatedHMM):
         raise TypeError(f"only a GatedHMM's moves take covariates, not a {type(model).__name__}'s")
-    return _transitions(model, rows_of_covariates(model, covariates))
+    listed = as_list(covariates)
+    if listed is None or np.ndim(listed[0]) != 2:
+        return of_rows(model, rows_of_covariates(model, covariates))
+    xp = namespace(listed)
+    table = xp.concatenate([read_array(each, "covariates") for each in listed])
+    is_known = ~xp.isnan(table).any(1)
+    found = of_rows(model, rows_of_covariates(model, xp.where(is_known[:, None], table, 0)))
+    found, ends = _nan_unless(is_known, found), np.cumsum([0, *map(len, listed)])
+    return [rearranged(itemgetter(slice(*pair)), found) for pair in pairwise(ends.tolist())]
 
 
 @program
@@ -89,22 +110,28 @@ def _transitions(model: GatedHMM, rows: Any) -> Array:
     return jax.vmap(lambda row: model._at(row).transition)(rows)
 
 
-_stationary_of = program(stationary_of)
+@program
+def _stationary_at(model: GatedHMM, rows: Any) -> Array:
+    return stationary_of(_transitions(model, rows))
+
+
+_nan_unless = program(nan_unless)
 
 
 @verb
-def stationary(chain: MarkovChain | HMMBase, *, covariates: ArrayLike | None = None) -> Array:
+def stationary(chain: MarkovChain | HMMBase, *, covariates: Any = None) -> Any:
     """`(states,)`: the distribution that a step leaves unchanged.
 
     With several closed classes it is not unique: that raises, or gives NaN when traced.
 
     A `GatedHMM` gives `(n, states)`: for each row of `covariates` `(n, p)`, were they to stay so.
+    A list of sequences `(length, p)` gives a list, as in `transitions`.
 
     >>> jp.markov.stationary(jp.MarkovChain([1.0, 0.0], [[0.0, 1.0], [1.0, 0.0]])).tolist()
     [0.5, 0.5]
     """
     if covariates is not None:
-        return _stationary_of(transitions(chain, covariates=covariates))  # type: ignore[arg-type]
+        return _at_covariates(_stationary_at, chain, covariates)
     chain = homogeneous_chain(chain, any_order=True)
     probs = _stationary(chain)
     if if_concrete(has_nan, probs):

@@ -83,7 +83,7 @@ class _Progress(NamedTuple):
 
     tally: Tally
     maxima: Maxima | None  # only under importance weights
-    index: Array  # of the next block
+    block: Array  # the index of the next one
 
 
 class _Functions(NamedTuple):
@@ -230,9 +230,9 @@ def _estimate(
         return tally, jnp.where(is_counted[None], _log_sizes(values, log_weights), -jnp.inf)
 
     def add(state: _Progress, _: None) -> tuple[_Progress, None]:
-        tally, log_sizes = summarise(state.index)
-        maxima = state.maxima and state.maxima.add(state.index, log_sizes)
-        return _Progress(state.tally.merge(tally), maxima, state.index + 1), None
+        tally, log_sizes = summarise(state.block)
+        maxima = state.maxima and state.maxima.add(state.block, log_sizes)
+        return _Progress(state.tally.merge(tally), maxima, state.block + 1), None
 
     first = jnp.int32(0)
     maxima = Maxima.empty(template.size + 1, n, size, working_dtype()) if is_weighted else None

@@ -87,8 +87,8 @@ def density(
         x, lengths = _end_to_end(x)
     is_by_row = x is not None and known is not None and len(known) > 1
     if is_by_row and (lines := regression_in(model, part)) is not None:
-        axis = covariate_axis(covariate_table(model, covariates), 0, kept.get("covariates"))
-        return _draw_regressions(axes_or_current(ax), lines, x, titles, columns, axis)
+        across = covariate_axis(covariate_table(model, covariates), 0, kept.get("covariates"))
+        return _draw_regressions(axes_or_current(ax), lines, x, titles, columns, across)
     if isinstance(model, HMMBase):
         model = as_mixture(model, covariates, lengths)
     else:

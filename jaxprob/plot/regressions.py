@@ -105,7 +105,7 @@ def as_mixture(model: HMMBase, covariates: Any, lengths: list[int] | None) -> Mi
             "its own: use plot.states or plot.residuals"
         )
     # With emissions that say nothing, the posterior of the states is their prior.
-    silent = Poisson(np.ones((model._classes(), 1)))
+    silent = Poisson(jnp.ones((model._classes(), 1)))
     known = [] if covariates is None else _covariate_sequences(model, covariates)
     if isinstance(model, GatedHMM) and sum(map(len, known)) > 1:
         chain: Model = GatedHMM(model.initial, model.intercept, model.coefficients, silent)

@@ -250,11 +250,11 @@ def _of_numbers(model: Model, at: _Place, columns: list[Any]) -> Iterator[Array]
                 for axis, size in zip(field.axes, shape, strict=True)
             ]
             by = [list(itertools.product(*axes[1:]))] if len(axes) > 2 else axes[1:]
-            table = at.table(field.name, field.values, *axes[:1], *by)
+            named = at.table(field.name, field.values, *axes[:1], *by)
             if field.domain.name == "covariance":
-                yield table.as_covariances(*np.indices(shape)[-2:])
+                yield named.as_covariances(*np.indices(shape)[-2:])
             else:
-                yield table.within(field.domain.name)
+                yield named.within(field.domain.name)
 
 
 def _of_gaussian_chain(model: GaussianChain, at: _Place, columns: list[Any]) -> Iterator[Array]:
