@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from dateutil.relativedelta import relativedelta
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -85,6 +86,50 @@ def test_a_step_shows_the_hole_and_its_absence_warns(library, times, step):
     assert positions(times, library, step=step) == with_hole(len(times))
     with pytest.warns(jp.DataWarning, match="missing times"):
         positions(times, library)
+
+
+@libraries
+@pytest.mark.parametrize(
+    "step",
+    [
+        pd.DateOffset(days=1, hours=12),
+        pd.DateOffset(hours=6),
+        pd.DateOffset(weeks=1, days=2),
+        pd.DateOffset(n=3, minutes=10, seconds=30),
+        pd.DateOffset(years=1, months=6),
+        pd.DateOffset(years=4),
+        pd.DateOffset(days=365),
+        pd.offsets.Week(weekday=2),
+        pd.offsets.QuarterEnd(2),
+        pd.offsets.Milli(250),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("zone", [None, "Europe/Berlin"])
+def test_an_offset_counts_whole(library, step, zone):
+    times = pd.date_range("2024-03-29 06:00", periods=12, freq=step, tz=zone)
+    assert positions(times, library, step=step) == with_hole(12)
+
+
+def test_an_offset_of_dateutil_counts_whole():
+    times = pd.date_range("2024-01-01", periods=12, freq="36h")
+    assert positions(times, step=relativedelta(days=1, hours=12)) == with_hole(12)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        pd.DateOffset(months=1, days=1),
+        pd.DateOffset(months=1, hours=1),
+        pd.DateOffset(days=-1),
+        pd.offsets.BDay(),
+        [1],
+    ],
+    ids=str,
+)
+def test_an_offset_of_no_one_length_is_refused(step):
+    with pytest.raises(ValueError, match="one fixed duration or of whole months"):
+        positions(DAYS, step=step)
 
 
 @pytest.mark.parametrize("unit", ["D", "W", "M", "Q", "Y"])

@@ -82,8 +82,9 @@ class Timeline:
             return cls(sequence, time, step)
         if time is None or read_step(step) is None:
             raise ValueError(
-                "step needs time=, and is a positive number, a timedelta, text such as 'month' or "
-                f"'15min', or 'any', not {step!r}"
+                "step needs time=, and is a positive number, a timedelta, an offset of one fixed "
+                "duration or of whole months, text such as 'month' or '15min', or 'any', "
+                f"not {step!r}"
             )
         if isinstance(step, numbers.Real) and not isinstance(step, np.timedelta64):
             series = frame.get_column(time).drop_nulls()
@@ -141,6 +142,11 @@ class Timeline:
         strides = np.ones(len(steps), int)
         if self.step not in (None, "any"):
             ratios, rounding = self._in_steps(steps, months, times.rounding)
+            if times.dates is not None and not _is_whole(ratios, rounding)[is_within].all():
+                # An offset moves the clock on the wall, whatever a change of clocks adds or takes.
+                on_wall = np.diff(times.dates[order]) / np.timedelta64(1, "s")
+                by_wall = self._in_steps(on_wall, months, times.rounding)[0]
+                ratios = by_wall if _is_whole(by_wall, rounding)[is_within].all() else ratios
             for index in np.flatnonzero(is_within & ~_is_whole(ratios, rounding))[:1]:
                 advice = (
                     "" if times.is_duration else f": they are numbers, and a step is {self.step:g}"

@@ -1,6 +1,7 @@
 """Columns of times, and steps between them, in the forms that files and libraries have."""
 
 import datetime
+import itertools
 import re
 from typing import Any, NamedTuple
 
@@ -14,6 +15,9 @@ _SECONDS |= {"d": _DAY, "day": _DAY, "w": 7 * _DAY, "week": 7 * _DAY}
 _MONTHS = {"month": 1, "mo": 1, "M": 1, "ME": 1, "MS": 1, "quarter": 3, "q": 3, "QE": 3, "QS": 3}
 _MONTHS |= {"year": 12, "y": 12, "YE": 12, "YS": 12}
 _STEP = re.compile(r"([1-9]\d*)? ?([A-Za-z]+)(?:-[A-Z]{3})?")
+_TRIAL_START = datetime.datetime(2001, 1, 1)
+# After so many steps, a day more or less than a month has carried a date into another month.
+_TRIALS = 34
 
 _ISO = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d\d:.*)?)?")
 _ZONE = re.compile(r":\d\d(\.\d+)?(Z|[-+]\d\d:?\d\d)$")
@@ -32,12 +36,9 @@ def read_step(step: Any) -> float | str | None:
         step = step / np.timedelta64(1, "s")
     if isinstance(step, int | float | np.number):
         return float(step) if 0 < step < np.inf else None
-    # The offsets of pandas and of dateutil.
-    if months := 12 * getattr(step, "years", 0) + getattr(step, "months", 0):
-        return read_step(f"{months * getattr(step, 'n', 1)}mo")
-    if days := 7 * getattr(step, "kwds", {}).get("weeks", 0) or getattr(step, "days", 0):
-        return read_step(datetime.timedelta(days * getattr(step, "n", 1)))
-    if not (found := _STEP.fullmatch(str(getattr(step, "freqstr", step)))):
+    if not isinstance(step, str):
+        return _read_offset(step)
+    if not (found := _STEP.fullmatch(step)):
         return None
     count, unit = int(found[1] or 1), found[2]
     unit = unit if unit in _MONTHS or len(unit) == 2 else unit.lower()
@@ -45,6 +46,30 @@ def read_step(step: Any) -> float | str | None:
     if unit in _MONTHS:
         return f"{count * _MONTHS[unit]}mo"
     return float(count * _SECONDS[unit]) if unit in _SECONDS else None
+
+
+def _read_offset(offset: Any) -> float | str | None:
+    """Return the seconds or the months that an offset of pandas' or dateutil's always adds.
+
+    The offset's own library does the arithmetic: it is added to a date many times. If the dates
+    are neither one duration nor one number of months apart, as working days are not, this returns
+    `None`.
+    """
+    try:
+        # The first addition may only roll the date onto the offset's grid, such as a month's end.
+        dates = list(itertools.accumulate([offset] * _TRIALS, initial=_TRIAL_START))[1:]
+    except (TypeError, ValueError, OverflowError):
+        return None
+    if not isinstance(dates[0], datetime.datetime):
+        return None
+    pairs = list(itertools.pairwise(dates))
+    seconds = {(b - a) / datetime.timedelta(seconds=1) for a, b in pairs}
+    if len(seconds) == 1:
+        return read_step(seconds.pop())
+    months = {12 * (b.year - a.year) + b.month - a.month for a, b in pairs}
+    if len(months) == 1 and min(months) > 0 and len({date.time() for date in dates}) == 1:
+        return f"{months.pop()}mo"
+    return None
 
 
 class Times(NamedTuple):
