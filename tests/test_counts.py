@@ -189,3 +189,19 @@ def test_each_column_has_extra_zeros_of_its_own():
     assert abs(fit.log_likelihood - sum(peer.llf for peer in peers)) < 0.01
     assert_close(fit.model.zeros, jax.nn.sigmoid(np.array([a.params[0] for a in peers])), 2e-3)
     assert_close(jp.impute(fit.model, [[-1, -1]])[0], x.mean(0), 2e-3)
+
+
+@pytest.mark.parametrize("response", ["poisson", "negative_binomial", "gamma"])
+def test_an_exposure_without_its_logarithm_is_named(response):
+    covariates = np.column_stack([np.arange(4.0), [120.0, 800.0, 4000.0, 25_000.0]])
+    with pytest.raises(ValueError, match=r"the offset, column 1 .* 120 to 25000.* its logarithm"):
+        jp.fit(KEY, jp.regression(response, offset=1), [1, 3, 9, 70], covariates=covariates)
+
+
+def test_a_doubtful_offset_warns_and_a_logarithm_does_not():
+    model = jp.Regression([-20.0], [[1.0]], response="poisson", offset=0)
+    with pytest.warns(jp.DataWarning, match="if it is an exposure, pass its logarithm"):
+        jp.log_prob(model, [0, 3], covariates=[1.0, 30.0])
+    offsets = np.log([1e9, 1e12])
+    found = jp.log_prob(model, [2, 2000], covariates=offsets)
+    assert_close(found, stats.poisson.logpmf([2, 2000], np.exp(offsets - 20)), 1e-3)

@@ -191,6 +191,27 @@ def test_naive_bayes_is_that_of_scikit_learn(options):
     assert_close(ours.predict_log_proba(x), theirs.predict_log_proba(x), 1e-8)
 
 
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array, sparse.dok_array])
+def test_naive_bayes_takes_what_scikit_learn_takes(form):
+    x, y = np.random.default_rng(0).poisson(3.0, (30, 4)) * 1e16, np.arange(30) % 3
+    weights = np.where(np.arange(30) == 3, -0.5, 1)
+    ours, theirs = MultinomialNB(), naive_bayes.MultinomialNB()
+    with pytest.warns(jp.DataWarning, match="y holds 1, which is not among the classes"):
+        ours.partial_fit(form(x), y, [0, 2, 5], weights)
+    theirs.partial_fit(x, y, [0, 2, 5], weights)
+    for each in ours, theirs:
+        each.partial_fit(form(x[:3]), [5, 5, 0])
+    negative = x / 1e16 - 3
+    assert_close(ours.predict_log_proba(form(negative)), theirs.predict_log_proba(negative), 1e-9)
+
+
+def test_naive_bayes_without_smoothing_rules_out_only_by_counts_that_are_there():
+    fitted = MultinomialNB(alpha=0).fit([[3, 0], [1, 1]], [0, 1])
+    rows = sparse.coo_array([[1, 0], [0, 1]])
+    for x in rows.toarray(), BCOO.from_scipy_sparse(rows):
+        assert_close(fitted.predict_proba(x), [[2 / 3, 1 / 3], [0, 1]], 1e-9)
+
+
 @pytest.mark.exhaustive
 def test_estimators_take_sparse_rows():
     x, classes = documents(300, 100)

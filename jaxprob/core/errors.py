@@ -52,11 +52,13 @@ def require_static(name: str, value: Any) -> None:
         )
 
 
-def whole_number(name: str, value: Any, least: int) -> int:
-    """`value` as an `int` of at least `least`."""
+def whole_number(name: str, value: Any, least: int, most: int | None = None) -> int:
+    """Return the argument `name` as an `int`, or refuse it unless it is from `least` to `most`."""
     require_static(name, value)
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    if most is not None and value > most:
+        raise ValueError(f"{name} is {value:,}, and the limit is {most:,}")
     return operator.index(value)
 
 

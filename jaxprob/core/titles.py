@@ -7,13 +7,14 @@ never shape a compiled program, and a verb that returns a model puts them on aga
 import copy
 import re
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxprob.core.types import DataLike
+from jaxprob.numerics.sparse import is_sparse_matrix
 
 Titles = dict[str, tuple[str, ...]]
 """By what messages call each part: `"x"`, `"x['size']"` or `"covariates"`."""
@@ -28,6 +29,11 @@ def is_null(value: object) -> bool:
     """`None`, NaN, or pandas' `NA` or `NaT`."""
     is_itself = value == value  # `NA` gives `NA`, which is neither true nor false
     return value is None or not (is_itself is True or is_itself is np.True_)
+
+
+def is_dict_of_parts(x: object) -> TypeGuard[Mapping[Any, Any]]:
+    """Return whether `x` is the data of a product. SciPy's DOK matrix is a dict, but is not."""
+    return isinstance(x, Mapping) and not is_sparse_matrix(x)
 
 
 def every_column(x: Any) -> list[Any]:
@@ -50,7 +56,7 @@ def frame_titles(x: DataLike | None, covariates: ArrayLike | None = None) -> Tit
 
 
 def _titles_in(data: Any, name: str) -> Titles:
-    if isinstance(data, Mapping):
+    if is_dict_of_parts(data):
         parts = (_titles_in(part, f"{name}[{key!r}]") for key, part in data.items())
         return {path: titles for part in parts for path, titles in part.items()}
     is_listed = isinstance(data, list | tuple) and data and every_column(data[0])

@@ -21,6 +21,7 @@ from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics.blocks import block_size
 from jaxprob.numerics.floors import rounding_of
+from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
 from jaxprob.numerics.linalg import diagonal, factor_of, matmul, outer, square_root
 from jaxprob.numerics.units import unit_of
 
@@ -46,6 +47,7 @@ def bases_of(owner: Family | Model, data: Data) -> tuple[Basis | None, Basis | N
     if (support := owner._covariates()) is None:
         return None, None
     center, unit = _center_and_unit(data.sum(_sums))
+    require_size("the covariates' covariance", len(center) ** 2, MOST_PARAMETERS, "use fewer")
     is_offset = support.is_offset(len(center))
     products = data.sum(lambda rows: _products(rows, center, unit))
     whole = _whitening(center, unit, products, is_offset)

@@ -1,7 +1,6 @@
 """Sparse matrices as users hold them, and their way into a pool."""
 
 import dataclasses
-import sys
 from typing import Any
 
 import jax
@@ -12,18 +11,17 @@ from jax import Array, lax
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.tracing import is_traced
 from jaxprob.data.padding import aligned_zeros, capacity_for
+from jaxprob.data.shards import chosen_device
+from jaxprob.data.sparse_formats import standard_form
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 from jaxprob.numerics.sparse import Pool, log_factorial
 
 # A sample holds the number of a column as a float.
 _MOST_COLUMNS = 2**24
-_LONGEST_SEGMENT, _ENTRIES_AT_ONCE = 8, 2**20
-
-
-def is_sparse_matrix(x: object) -> bool:
-    """One of SciPy's or of JAX's. If there is one, its module has been imported."""
-    scipy, ours = sys.modules.get("scipy.sparse"), sys.modules.get("jax.experimental.sparse")
-    return bool((scipy and scipy.issparse(x)) or (ours and isinstance(x, ours.JAXSparse)))
+# The stored entries and the rows together. Filling up each row's last segment may double them.
+_MOST_STORED = MOST_ENTRIES // 2
+_LONGEST_SEGMENT = 8
+_ENTRIES_AT_ONCE = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,28 +29,16 @@ class Compressed:
     """Stands for the dense array `(n, d)`."""
 
     matrix: Any  # SciPy's CSR, or a traced `BCOO` with no batch or dense axis
+    device: Any = None  # the sharding of a JAX matrix that its owner has put on one device
 
     ndim = 2
 
     @classmethod
     def of(cls, x: Any, name: str) -> "Compressed":
-        from scipy import sparse
-
-        if x.ndim != 2 or x.dtype.kind not in "biuf":
-            raise ValueError(f"a sparse {name} must be (rows, columns) of real numbers, not {x!r}")
-        require_size(f"a row of {name}", x.shape[1], _MOST_COLUMNS, "hash or drop rare columns")
-        if sparse.issparse(x):
-            return cls(sparse.csr_array(x))
-        with jax.ensure_compile_time_eval():
-            x = x.to_bcoo() if hasattr(x, "to_bcoo") else x
-            x = x.update_layout(n_batch=0, n_dense=0) if x.n_batch or x.n_dense else x
-        if is_traced(x):
-            return cls(x)
-        counts, indices = np.asarray(x.data), np.asarray(x.indices)
-        # An index past the end marks padding.
-        is_used = (indices < x.shape).all(1)
-        places = tuple((indices[is_used] % np.array(x.shape)).T)
-        return cls(sparse.csr_array((counts[is_used], places), x.shape))
+        """Read a sparse matrix in any format of SciPy's or JAX's. Errors call it `name`."""
+        require_size(f"a row of {name}", x.shape[-1], _MOST_COLUMNS, "hash or drop rare columns")
+        require_size(f"a column of {name}", x.shape[0], MOST_ENTRIES, "use fit_stream")
+        return cls(standard_form(x, name), chosen_device(jax.tree.leaves(x)))
 
     @classmethod
     def joined(cls, pieces: list[Any]) -> "Compressed":
@@ -82,9 +68,11 @@ class Compressed:
         return Compressed(self.matrix[rows])
 
     def dense(self) -> Any:
+        """Return the array `(n, d)` that this stands for, on the matrix's own device."""
         entries = self.shape[0] * self.shape[1]
         require_size("the dense rows that this verb needs", entries, MOST_ENTRIES, "pass fewer")
-        return self.matrix.todense()
+        dense = self.matrix.todense()
+        return dense if self.device is None else jax.device_put(dense, self.device)
 
     def sent(
         self, capacity: int, device: Any = None, mean: int = 0, is_bad: Any = None
@@ -93,13 +81,13 @@ class Compressed:
 
         `is_bad` flags the values of a traced matrix that could not be refused.
         """
-        require_size("x", self.size + len(self), MOST_ENTRIES // 2, "use fit_stream")
+        require_size("x", self.size + len(self), _MOST_STORED, "use fit_stream")
         mean = mean or max(self.size // len(self), 1)
         size = min(1 << max(mean // 4, 1).bit_length() - 1, _LONGEST_SEGMENT)
         if is_traced(self.matrix):
             pool = _traced_pool(self.matrix.data, self.matrix.indices, self.shape, size, is_bad)
         else:
-            pool = jax.device_put(_pool(self.matrix, capacity, size), device)
+            pool = jax.device_put(_pool(self.matrix, capacity, size), device or self.device)
         return Pooled(pool, (capacity, self.shape[1]), mean)
 
 
@@ -153,15 +141,18 @@ def _pool(matrix: Any, capacity: int, size: int) -> Pool:
 def _traced_pool(
     values: Array, indices: Array, shape: tuple[int, int], size: int, is_bad: Any
 ) -> Pool:
-    (n, width), count = shape, len(values)
-    rows, columns = (jnp.where(a < 0, a + m, a) for a, m in zip(indices.T, shape, strict=True))
-    rows = jnp.where((rows < n) & (columns < width), rows, n).astype(jnp.int32)
+    """Lay out the entries of a plain `BCOO` in segments of `size`, as `_pool` does on the host.
+
+    `is_bad` flags invalid values `(entries, 1)`, whose rows get the stand-in for an invalid row.
+    """
+    (n, width), count, is_boolean = shape, len(values), values.dtype == bool
     values = lax.stop_gradient(values).astype(working_dtype())
-    rows, columns, values = lax.sort((rows, columns.astype(jnp.int32), values), num_keys=2)
+    rows, columns, values = lax.sort((*indices.T, values), num_keys=2)
     # Repeats add up in the first of them, and leave zeros.
     number = jnp.arange(count, dtype=jnp.int32)
     is_first = (number == 0) | (rows != jnp.roll(rows, 1)) | (columns != jnp.roll(columns, 1))
     values = jax.ops.segment_sum(values, lax.cummax(jnp.where(is_first, number, 0)), count)
+    values = jnp.minimum(values, 1) if is_boolean else values
     offsets = jnp.searchsorted(rows, jnp.arange(n + 1, dtype=jnp.int32)).astype(jnp.int32)
     starts = jnp.pad(jnp.cumsum(-(-jnp.diff(offsets) // size), dtype=jnp.int32), (1, 0))
     room = (count // size + n) * size

@@ -1,6 +1,5 @@
 """Arrays from lists, masked arrays and frames, with whatever marks a value as missing."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -8,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxprob.core.model import Model
-from jaxprob.core.titles import column_names, every_column, is_null
+from jaxprob.core.titles import column_names, every_column, is_dict_of_parts, is_null
 from jaxprob.core.tracing import is_traced
 from jaxprob.core.types import AnyArray, DataLike
-from jaxprob.data.compressed import is_sparse_matrix
+from jaxprob.numerics.sparse import is_sparse_matrix
 
 # The marks for no label, and what NumPy makes of them among text.
 NO_LABEL = (-1, "-1", "-1.0", "nan")
@@ -27,7 +26,7 @@ def read_array(x: DataLike, name: str) -> AnyArray:
 
 def unwrap(x: DataLike, name: str) -> AnyArray:
     """`x` as an array, which may hold text."""
-    if isinstance(x, Mapping):
+    if is_dict_of_parts(x):
         raise ValueError(f"{name} is a dict, which only a product takes")
     if isinstance(x, Model):
         raise ValueError(f"{name} must be an array, not a model: see sample and transform")

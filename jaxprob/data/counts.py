@@ -2,14 +2,16 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxprob.core.blocks import Block
+from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
-from jaxprob.core.tracing import namespace, on_host
+from jaxprob.core.tracing import at_once, namespace, on_host
 from jaxprob.core.types import AnyArray
+from jaxprob.data.evidence import evidence_in, has_evidence
 from jaxprob.data.row_programs import reduces_rows
 from jaxprob.data.rows import Rows
 from jaxprob.numerics.blocks import block_size, long_sum
@@ -29,7 +31,7 @@ def count_data(rows: Rows) -> Counts:
     def count(block: Block) -> Counts:
         weights, labels = block.weights, block.labels
         each = jnp.zeros_like(weights) if labels is None else (labels >= 0).astype(weights.dtype)
-        for layout, part in zip(rows.layouts, jax.tree.leaves(block.values), strict=False):
+        for layout, part in zip(rows.layouts, evidence_in(block, rows.supports), strict=False):
             seen = (~is_missing(layout.observations(part))).any(2).sum(1)
             each = jnp.maximum(each, seen.astype(each.dtype))
         each = jnp.where(weights > 0, each, 0)
@@ -40,9 +42,35 @@ def count_data(rows: Rows) -> Counts:
 
 def observation_count(rows: Rows) -> Array | int:
     """The weight of the observations. A complete table needs no pass."""
-    if rows.weights is None and not rows.may_hold_gaps:
+    if rows.weights is None and not (rows.may_hold_gaps or rows.may_be_empty()):
         return len(rows)
     return on_host(count_data(rows).observations)
+
+
+@program
+def counted_weights(rows: Rows) -> Array:
+    """Return `(capacity,)`: each row's weight, or 0 for padding and a row with nothing observed.
+
+    The rows must lie on one device.
+    """
+    is_counted = jnp.arange(rows.capacity) < rows.size
+    if rows.may_be_empty():
+
+        def of_block(block: Block, _: Array) -> Array:
+            return has_evidence(block, rows.supports).astype(jnp.int32)
+
+        is_labelled = False if rows.labels is None else rows.labels[:, 0] >= 0
+        is_counted &= (rows.map(of_block, block_size(2 * rows.width)) != 0) | is_labelled
+    weights = 1 if rows.weights is None else rows.weights[:, 0].astype(working_dtype())
+    return jnp.where(is_counted, weights, 0).astype(working_dtype())
+
+
+def counted_weights_on_host(rows: Rows) -> np.ndarray:
+    """Return `(n,)`: the `counted_weights` of concrete rows, as float64 and without the padding."""
+    weights = at_once(counted_weights, rows) if rows.may_be_empty() else rows.weights
+    if weights is None:
+        return np.ones(len(rows))
+    return np.asarray(weights, float).ravel()[: len(rows)]
 
 
 def fractional_weights(weights: AnyArray) -> AnyArray:
@@ -56,11 +84,14 @@ def copies_of(weights: AnyArray) -> AnyArray:
 
 
 def effective_size(rows: Rows) -> Array:
-    """How many rows these stand for: their copies, or for sampling weights Kish's figure."""
+    """Return how many independent rows these stand for, leaving out those with nothing observed.
+
+    Whole weights are copies, and so add up. For sampling weights it is Kish's effective size.
+    """
     if rows.original_size is not None:
         return rows.original_size
-    if rows.weights is None:
+    if rows.weights is None and not rows.may_be_empty():
         return jnp.asarray(rows.size, working_dtype())
-    weights = rows.weights[:, 0].astype(working_dtype())
+    weights = counted_weights(rows)
     total = long_sum(weights)
     return jnp.where(fractional_weights(weights) > 0, 1 / long_sum((weights / total) ** 2), total)

@@ -1,17 +1,56 @@
-"""Refusing an observation whose offset is -inf, unless it is a count of zero."""
+"""Checks on an offset that stands for the logarithm of an exposure."""
 
 from typing import Any
 
 import numpy as np
 
+from jaxprob.core.errors import DataWarning, warn
+from jaxprob.core.support import Support
 from jaxprob.core.tracing import is_readable
 from jaxprob.data.layouts import layout_of
 from jaxprob.data.packing import Packed
-from jaxprob.data.scanning import NO_EXPOSURE_SEEN, Scanned
+from jaxprob.data.scanning import LARGE_OFFSET, LARGE_OFFSET_SEEN, NO_EXPOSURE_SEEN, Scanned
+
+# A regression keeps its log-rates within 60 of zero, so no intercept can balance a wider span.
+_WIDEST_SPAN = 120
+_LARGEST_USUAL = 60
+
+
+def require_logarithms(parts: list[Scanned]) -> None:
+    """Refuse, or warn of, an offset under a log link that looks like the exposure itself.
+
+    Very negative offsets are left alone, since people write them for an exposure of about zero.
+    """
+    covariates: Any = next((part for part in parts if part.support.offsets), None)
+    if not covariates or not is_readable(covariates.flags) or not is_readable(covariates.array):
+        return
+    for column in {part.support.offset for part in parts if _has_log_link(part.support)} - {None}:
+        if not covariates.flags[column] & LARGE_OFFSET_SEEN:
+            continue
+        offsets = np.asarray(covariates.array)[..., column].astype(float)
+        least, greatest = np.nanmin(offsets), np.nanmax(offsets)
+        span = greatest - max(least, 0)
+        message = (
+            f"the offset, column {column} of the covariates, runs from {least:g} to {greatest:g}, "
+            f"so it multiplies a mean by as much as exp({greatest:g}): if it is an exposure, pass "
+            "its logarithm"
+        )
+        if span > _WIDEST_SPAN:
+            raise ValueError(message)
+        if span > LARGE_OFFSET or greatest > _LARGEST_USUAL:
+            warn(message, DataWarning)
+
+
+def _has_log_link(support: Support) -> bool:
+    """Return whether a regression of such responses is linear in the logarithm of their mean."""
+    return (support.kind == "count" and not support.has_total) or support.domain == "positive"
 
 
 def require_exposure(parts: list[Scanned], first_row: int) -> None:
-    """Under a trace, such a row scores -inf or NaN."""
+    """Refuse an observation whose offset is -inf, unless it is a count of zero.
+
+    Under a trace, such a row scores -inf or NaN.
+    """
     covariates: Any = next((part for part in parts if part.support.offsets), None)
     if not covariates or not is_readable(covariates.flags):
         return

@@ -24,7 +24,7 @@ from jaxprob.data import validation
 from jaxprob.data.blanks import blank_rows, with_blank_rows_filled
 from jaxprob.data.compressed import Compressed, Pooled
 from jaxprob.data.containers import read_array
-from jaxprob.data.exposure import require_exposure
+from jaxprob.data.exposure import require_exposure, require_logarithms
 from jaxprob.data.layouts import emissions, layout_of
 from jaxprob.data.packing import Census, Packed
 from jaxprob.data.padding import padded, padded_on_device
@@ -33,7 +33,7 @@ from jaxprob.data.reading import data_support, part_names, read_parts, stored_dt
 from jaxprob.data.rows import Rows
 from jaxprob.data.scanning import Scanned, is_invalid
 from jaxprob.data.sequences import unpacked
-from jaxprob.data.shards import Shards
+from jaxprob.data.shards import Shards, chosen_device
 from jaxprob.data.sparse_rows import SparseRows
 
 # Padding makes a copy, so JAX's arrays of more entries go without: on the host, and off it.
@@ -175,6 +175,7 @@ class Validation:
             is_valid &= kind.are_consistent(alike, self.count)
             has_missing |= kind.needs_inference(alike)
         require_exposure(parts, self.count)
+        require_logarithms(parts)
         weights = dict(zip(chunk.names, chunk.arrays, strict=True)).get("weights")
         for part in parts if self.for_start else ():
             so_far = self.tallies.get(part.name)
@@ -185,6 +186,9 @@ class Validation:
         return as_rows(chunk, has_missing, is_valid)
 
     def conclude(self) -> None:
+        """Refuse, or warn of, what only the flags of all the chunks together show."""
+        if self.for_start and len(self.flags) >= len(self.last):
+            validation.require_observations(self.last, self.flags)
         for part in self.last:
             if part.name in self.flags:
                 whole = part._replace(flags=self.flags[part.name])
@@ -219,10 +223,9 @@ def load_rows(
     is_huge = any(array.size > _MOST_COPIED[is_off_host(array)] for array in on_device)
     # A loop over a run-time count has no reverse mode, and a trace fixes its shapes anyway.
     if pad and not (is_tracing() or shards or is_huge):
-        chosen = [
-            array.sharding for array in on_device if array.committed and len(array.devices()) == 1
-        ]
-        inputs = _padded(inputs.shaped(in_place), chosen[0] if chosen else None)
+        of_sparse = (array.device for array in inputs.arrays if isinstance(array, Compressed))
+        device = chosen_device(on_device) or next(filter(None, of_sparse), None)
+        inputs = _padded(inputs.shaped(in_place), device)
     else:
         inputs = _unpadded(inputs, shards)
     checks = Validation(for_start)

@@ -1,6 +1,6 @@
 """Turning what the user holds into arrays of the right shape."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jaxprob.core.family import Family
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support, Supports
+from jaxprob.core.titles import is_dict_of_parts
 from jaxprob.core.types import AnyArray, DataLike
 from jaxprob.data.layouts import emissions, layout_of
 from jaxprob.data.packing import Packed
@@ -88,8 +89,8 @@ def _read_fields(read: Callable[..., Any], supports: Block, given: Block, name: 
 
 
 def _read_each(read: Callable[..., Any], support: dict[str, Any], x: DataLike, name: str) -> Any:
-    if not isinstance(x, Mapping) or set(x) != set(support):
-        found = f"keys {list(x)}" if isinstance(x, Mapping) else f"a {type(x).__name__}"
+    if not is_dict_of_parts(x) or set(x) != set(support):
+        found = f"keys {list(x)}" if is_dict_of_parts(x) else f"a {type(x).__name__}"
         advice = "; pass table.encode(frame), with the model's own schema" * hasattr(x, "columns")
         raise ValueError(f"{name} must be a dict with keys {list(support)}, not {found}{advice}")
     return {key: read(part, x[key], f"{name}[{key!r}]") for key, part in support.items()}

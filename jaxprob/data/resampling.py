@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxprob.core.executables import measure
 from jaxprob.core.pytree import working_dtype
-from jaxprob.data.counts import copies_of, effective_size
+from jaxprob.data.counts import copies_of, counted_weights, effective_size
 from jaxprob.data.rows import Rows
 from jaxprob.numerics.batching import map_in_groups
 from jaxprob.numerics.draws import poisson_offsets
@@ -23,37 +23,43 @@ _CPU_ENTRIES, _ACCELERATOR_ENTRIES = 2**17, 2**25
 _WORKING_ENTRIES = 2**27
 
 
-def resample(key: Array, rows: Rows) -> Rows:
-    """Draw `n` of `n` rows, or with weights a Poisson count of each.
+def resampler(rows: Rows) -> Callable[[Array], Rows]:
+    """Return a function from a random key to a resample, which is `rows` with other weights.
 
-    Whole weights stand for copies, which are drawn one by one. Others go with their rows.
+    It draws `n` of the `n` rows, or if they have weights a Poisson count of each. Whole weights
+    stand for copies, which are drawn one by one. Other weights go with their rows.
+
+    The rows that count take the first random numbers, in their order. A longer draw begins with the
+    shorter one, so padding, empty rows and rows of no weight change no other row's count.
     """
-    # A longer draw begins with the shorter, so padding changes nothing.
-    if rows.weights is None:
-        drawn = jax.random.randint(key, (rows.capacity,), 0, rows.size)
-        is_used = (jnp.arange(rows.capacity) < rows.size).astype(jnp.int32)
-        counts = jnp.zeros((rows.capacity, 1), jnp.int32).at[drawn, 0].add(is_used)
-    else:
-        weights = rows.weights.astype(working_dtype())
-        copies = jnp.asarray(copies_of(weights))
-        counts = (copies + poisson_offsets(key, copies)) * ratio(weights, copies)
-    is_valid = (counts > 0).any() & (True if rows.is_valid is None else rows.is_valid)
-    return dataclasses.replace(
-        rows,
-        weights=counts.astype(working_dtype()),
-        is_valid=is_valid,
-        original_size=effective_size(rows),
-    )
+    weights, size = counted_weights(rows), effective_size(rows)
+    is_counted = weights > 0
+    count, ranks = is_counted.sum(dtype=jnp.int32), jnp.cumsum(is_counted, dtype=jnp.int32) - 1
+
+    def draw(key: Array) -> Rows:
+        if rows.weights is None:
+            drawn = jax.random.randint(key, (rows.capacity,), 0, count)
+            is_used = (jnp.arange(rows.capacity) < count).astype(jnp.int32)
+            counts = jnp.zeros(rows.capacity, jnp.int32).at[drawn].add(is_used)[ranks]
+        else:
+            copies = jnp.asarray(copies_of(weights))
+            offsets = poisson_offsets(key, jnp.zeros_like(copies).at[ranks].add(copies))
+            counts = (copies + offsets[ranks]) * ratio(weights, copies)
+        counts = jnp.where(is_counted, counts, 0).astype(working_dtype())[:, None]
+        is_valid = (counts > 0).any() & (True if rows.is_valid is None else rows.is_valid)
+        return dataclasses.replace(rows, weights=counts, is_valid=is_valid, original_size=size)
+
+    return draw
 
 
 def map_resamples(
     function: Callable[[Rows], Any], key: Array, rows: Rows, count: int, batch_size: int | None
 ) -> Any:
     """Stack `function` of `count` resamples, taking `batch_size` at once to bound the memory."""
-    rows.require_one_device("a bootstrap")
+    resample = resampler(rows.require_one_device("a bootstrap"))
 
     def of_number(number: Array) -> Any:
-        return function(resample(jax.random.fold_in(key, number), rows))
+        return function(resample(jax.random.fold_in(key, number)))
 
     return map_batches(of_number, rows, count, batch_size)
 

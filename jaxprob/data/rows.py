@@ -25,6 +25,7 @@ from jaxprob.core.tracing import (
     rearranged,
 )
 from jaxprob.core.types import Flag, Integer
+from jaxprob.data.evidence import has_evidence, may_be_certain, with_empty_positions_missing
 from jaxprob.data.layouts import Layout, is_table, layout_of
 from jaxprob.data.reading import part_names
 from jaxprob.data.scanning import is_invalid
@@ -38,7 +39,6 @@ from jaxprob.numerics.blocks import (
     sum_blocks,
 )
 from jaxprob.numerics.branching import nan_unless
-from jaxprob.numerics.columns import is_missing
 from jaxprob.numerics.linalg import einsum
 from jaxprob.numerics.sparse import stand_in
 
@@ -179,6 +179,14 @@ class Rows:
         part = jax.tree.leaves(self.parts)[place]
         return np.asarray(part)[kept] if is_readable(part) else None
 
+    def patterns(self) -> np.ndarray:
+        """Return a table of concrete levels whose rows are equal just where these are.
+
+        A missing value is -1 in it.
+        """
+        parts = [np.asarray(part)[: len(self)] for part in jax.tree.leaves(self.values)]
+        return np.nan_to_num(np.hstack(parts), nan=-1)
+
     def drawn(self, chosen: Array, weights: Array) -> "Rows":
         """The `chosen` rows, with their weights multiplied by `weights` `(chosen, 1)`."""
         arrays = jax.tree.map(lambda array: array[chosen], self.arrays)
@@ -266,11 +274,24 @@ class Rows:
         if labels is not None:
             labels = jnp.where(labels[:, 0] >= 0, labels[:, 0].astype(jnp.int32), -1)
         block = self.decode(arrays.parts, missing)
-        may_be_empty = all(layout.may_end_early for layout in self.layouts)
-        if may_be_empty or (missing and self.may_have_missing):
-            is_counted &= _has_observed(block) | (False if labels is None else labels >= 0)
+        if self.may_be_empty(missing):
+            is_labelled = False if labels is None else labels >= 0
+            is_counted &= self._has_evidence(arrays.parts, block) | is_labelled
         weights = jnp.where(is_counted, weights.astype(working_dtype()), 0)
+        block = with_empty_positions_missing(block, self.supports)
         return block._replace(weights=weights, labels=labels)
+
+    def may_be_empty(self, missing: bool = True) -> bool:
+        """Return whether a row may have nothing observed. Without `missing`, none holds NaN."""
+        return (
+            (missing and self.may_have_missing)
+            or all(layout.may_end_early for layout in self.layouts)
+            or any(map(may_be_certain, self.supports))
+        )
+
+    def _has_evidence(self, stored: Block, decoded: Block) -> Array:
+        """Return `(rows,)`: whether anything is observed in each row of a slice of `parts`."""
+        return has_evidence(decoded, self.supports)
 
     def head(self, most: int | None = None) -> Block:
         """The first rows on this device, or all of them."""
@@ -349,13 +370,6 @@ class Rows:
         return self.with_parts(
             jax.tree.unflatten(structure, map(compact_part, self.supports, parts))
         )
-
-
-def _has_observed(block: Block) -> Array:
-    """`(rows,)`: whether any response is, or the label of any state."""
-    parts = jax.tree.map(stand_in, (block.values, block.states))
-    flags = (~is_missing(part).reshape(len(part), -1).all(1) for part in jax.tree.leaves(parts))
-    return functools.reduce(operator.or_, flags)
 
 
 def _less_centers(values: Values, centers: Values) -> Values:

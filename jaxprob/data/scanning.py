@@ -20,9 +20,12 @@ from jaxprob.numerics.blocks import block_size, fold_blocks, zeros_like_result
 from jaxprob.numerics.domains import DOMAINS
 
 # What a column can be seen to hold, as bits.
-INVALID, MISSING, MINUS_ONE, ONE, ZERO, OTHER, NO_EXPOSURE_SEEN = (
-    np.uint8(1 << bit) for bit in range(7)
+INVALID, MISSING, MINUS_ONE, ONE, ZERO, OTHER, NO_EXPOSURE_SEEN, LARGE_OFFSET_SEEN = (
+    np.uint8(1 << bit) for bit in range(8)
 )
+
+LARGE_OFFSET = 25
+"""An offset above this is the logarithm of an exposure above 7e10, so it gets a closer look."""
 
 
 def largest_value() -> float:
@@ -111,6 +114,7 @@ def _flags(support: Support, block: AnyArray) -> AnyArray:
     bits = xp.where(is_marker, MISSING | MINUS_ONE, xp.where(x != x, MISSING, bits))
     if support.offsets:
         bits = xp.where(x == -np.inf, NO_EXPOSURE_SEEN | OTHER, bits)
+        bits = xp.where(x > LARGE_OFFSET, LARGE_OFFSET_SEEN | OTHER, bits)
     return xp.bitwise_or.reduce(
         xp.where(is_invalid_as_stored(block, support), INVALID, bits), axis=0
     )

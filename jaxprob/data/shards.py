@@ -13,6 +13,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxprob.core.tracing import is_traced
 
 
+def chosen_device(arrays: Sequence[Any]) -> Any:
+    """Return the sharding of the first array that its owner has put on one device, or `None`."""
+    concrete = (array for array in arrays if isinstance(array, Array) and not is_traced(array))
+    placed = (array for array in concrete if array.committed and len(array.devices()) == 1)
+    return next((array.sharding for array in placed), None)
+
+
 @dataclasses.dataclass(frozen=True)
 class Shards:
     """The axes of a mesh that the rows are split along."""

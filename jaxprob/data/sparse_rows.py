@@ -1,6 +1,7 @@
 """`Rows` with sparse parts. A pass leaves them in their pools, and a sample takes them out."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from jaxprob.core.blocks import Block
 from jaxprob.core.fields import static
 from jaxprob.core.pytree import pytree
 from jaxprob.data.compressed import Pooled
+from jaxprob.data.evidence import has_evidence
 from jaxprob.data.padding import power_of_two
 from jaxprob.data.rows import Rows
 from jaxprob.numerics.blocks import DrawPlan
@@ -93,6 +95,16 @@ class SparseRows(Rows):
         each = map(rows_of, parts, jax.tree.leaves(stored), self.pools, self.widths)
         return jax.tree.unflatten(structure, each)
 
+    def _has_evidence(self, stored: Block, decoded: Block) -> Array:
+        """Ask the pools, which know each row's total. Rows that stand alone cost more to make."""
+        return has_evidence(dataclasses.replace(self, window=0).decode(stored), self.supports)
+
+    def patterns(self) -> np.ndarray:
+        """Return a table whose rows are equal just where these are, without making them dense."""
+        parts = zip(jax.tree.leaves(self.values), self.pools, strict=False)
+        tables = [part if pool is None else _flag_patterns(pool) for part, pool in parts]
+        return np.nan_to_num(np.hstack([np.asarray(a)[: len(self)] for a in tables]), nan=-1)
+
     def block_size(self, most: int, parts: int = 8) -> int:
         """A block's sums are as large as the model, so it must have more entries than that."""
         rows = max(_BLOCK_ROWS[not is_on_cpu()], 2 * max(self.widths) // self.width)
@@ -111,6 +123,24 @@ class SparseRows(Rows):
         self, function: Callable[[Block, Array], Any], plan: int | DrawPlan, missing: bool = True
     ) -> Any:
         return Rows.map_exactly(dataclasses.replace(self, window=0), function, plan, missing)
+
+
+def _flag_patterns(pool: Pool) -> np.ndarray:
+    """Return two columns that stand for each row of sparse zeros and ones.
+
+    The first numbers the row's pattern of ones, and is -1 if the whole row is missing. The second
+    is -1 if any entry is missing.
+    """
+    starts = np.asarray(pool.starts, int) * pool.columns.shape[1]
+    columns, flags = np.asarray(pool.columns).ravel(), np.asarray(pool.counts).ravel()
+    numbers: dict[bytes, int] = {}
+    table = np.zeros((len(starts) - 1, 2))
+    for row, (first, end) in enumerate(itertools.pairwise(starts)):
+        ones = columns[first:end][flags[first:end] == 1].tobytes()
+        is_complete = (flags[first:end] >= 0).all()
+        table[row] = numbers.setdefault(ones, len(numbers)), 0 if is_complete else -1
+    table[np.isnan(pool.stand_ins)] = -1
+    return table
 
 
 def _standing_alone(rows: Sparse, window: int) -> Array | Pairs:

@@ -24,6 +24,7 @@ from jaxprob.data.scanning import (
     largest_value,
 )
 from jaxprob.numerics.domains import DOMAINS
+from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 
 def is_usable(support: Support, columns: AnyArray) -> Flag:
@@ -32,12 +33,35 @@ def is_usable(support: Support, columns: AnyArray) -> Flag:
     return is_valid & (columns != ZERO).any() if support.kind == "weight" else is_valid
 
 
+def require_observations(parts: list[Scanned], flags: dict[str, np.ndarray]) -> None:
+    """Refuse to fit data in which no row says anything, given the `flags` of each part by name."""
+    for part in parts:
+        telling = ONE | OTHER if part.support.has_total else ZERO | ONE | OTHER
+        if part.name not in ("covariates", "weights") and (flags[part.name] & telling).any():
+            return
+    zeros = ", or a zero in a row whose total is zero" * any(a.support.has_total for a in parts)
+    raise ValueError(f"x has no observed entry to fit: every value is missing{zeros}")
+
+
+def _require_room_for_lags(part: Scanned, lags: int) -> None:
+    """Refuse an autoregression's `lags` if no sequence outlasts them, or their windows are huge."""
+    length, columns = part.given.shape[1], part.given.shape[-1]
+    if length <= lags:
+        raise ValueError(
+            f"no sequence of {part.name} is longer than the {lags} position(s) that are given"
+        )
+    entries = length * columns * (lags + 1)
+    require_size("the lagged values of a sequence", entries, MOST_ENTRIES, "use a lower order")
+
+
 def report(part: Scanned, for_start: bool, titles: list[Any]) -> None:
     """From the flags of all the rows, refuse zero weights, and warn where data may be misread."""
     name, support, columns, length = part.name, part.support, part.flags, part.given.shape[1]
     seen = np.bitwise_or.reduce(columns)
     if not is_usable(support, columns):
         raise ValueError(f"all {name} are zero: at least one row needs a positive weight")
+    if for_start and support.lags:
+        _require_room_for_lags(part, support.lags)
     is_binary = name == "labels" or support.levels == 2
     if is_binary and seen == MISSING | MINUS_ONE | ONE:
         message = "holds only -1 and +1, and -1 means missing: recode two classes as 0 and 1"

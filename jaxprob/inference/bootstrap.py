@@ -30,10 +30,10 @@ from jaxprob.core.programs import program
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Fit, Status, explain
 from jaxprob.core.titles import titled
-from jaxprob.core.tracing import if_concrete, is_readable, rearranged
+from jaxprob.core.tracing import if_concrete, is_readable, is_traced, rearranged
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
-from jaxprob.data.counts import copies_of, effective_size
+from jaxprob.data.counts import copies_of, counted_weights_on_host, effective_size
 from jaxprob.data.loading import load_rows, reweigh, weigh_unlabelled
 from jaxprob.data.padding import power_of_four
 from jaxprob.data.resampling import map_batches, map_resamples
@@ -187,6 +187,8 @@ def bootstrap(
         rows = rows_for_start(origin, given, missing=missing, may_pack=not parametric)
         components = origin._components()
     settings = options.settings(max_steps, tol, restarts)
+    advice = "use fewer resamples or max_steps"
+    require_size("the resampled histories", count * settings.history, MOST_ENTRIES, advice)
     units = _units(rows.require_one_device("bootstrap"))
     if parametric is None:
         parametric = any(units < layout.fewest_to_resample for layout in rows.layouts)
@@ -201,7 +203,7 @@ def bootstrap(
         fit = fit_data(key, origin, weigh_unlabelled(rows, unlabelled_weight), settings, hardness)
     refitted = origin if isinstance(origin, Family) and not origin._is_em else None
     size = count * sum(leaf.size for leaf in jax.tree.leaves(fit))
-    require_size("the resampled fits", size, MOST_ENTRIES, "use fewer resamples or max_steps")
+    require_size("the resampled fits", size, MOST_ENTRIES, advice)
     if refitted and refitted._lists_rows(rows.values, len(rows)):
         rows = rows.holding(rows.without_padding(rows.arrays))
     factor = None if rows.labels is None else unlabelled_weight * 1.0
@@ -232,6 +234,8 @@ def _warn_of_troubles(wants_convergence: bool, found: Bootstrap) -> None:
 
 def _copies(rows: Rows) -> np.ndarray:
     """`(n,)`: how many independent rows each stands for, as far as that is known."""
+    if not is_traced(rows):
+        return np.asarray(copies_of(counted_weights_on_host(rows)))
     if not is_readable(rows.weights):
         return np.ones(len(rows))
     return np.asarray(copies_of(np.asarray(rows.weights, float)[: len(rows), 0]))

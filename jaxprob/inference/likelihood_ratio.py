@@ -23,6 +23,7 @@ from jaxprob.core.verbs import verb
 from jaxprob.data.resampling import map_batches
 from jaxprob.data.rows import Rows
 from jaxprob.inference.simulation import simulator
+from jaxprob.numerics.limits import MOST_REPEATS
 from jaxprob.solvers import options
 from jaxprob.solvers.fit_data import fit_data
 from jaxprob.solvers.fitting import rows_for_start
@@ -80,7 +81,7 @@ def likelihood_ratio_test(
     >>> round(float(found.p_value), 2)
     0.05
     """
-    key, count = checked_key(key), whole_number("resamples", resamples, 1)
+    key, count = checked_key(key), whole_number("resamples", resamples, 1, MOST_REPEATS)
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
     families = checked_em_family(smaller), checked_em_family(larger)
     settings = options.settings(max_steps, options.tolerance(larger, tol), restarts)

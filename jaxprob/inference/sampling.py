@@ -16,7 +16,15 @@ from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import largest_exact_integer
 from jaxprob.core.support import Support
-from jaxprob.core.tracing import SMALL_ENTRIES, in_place, is_readable, is_tracing, rearranged
+from jaxprob.core.tracing import (
+    SMALL_ENTRIES,
+    in_place,
+    is_readable,
+    is_tracing,
+    namespace,
+    rearranged,
+)
+from jaxprob.core.types import AnyArray
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.data.layouts import layout_of
@@ -71,6 +79,7 @@ def sample(
     supports, wanted = jax.tree.leaves(model._support()), (length, bool(return_states))
     width = sum(layout_of(support).entries(length) for support in supports)
     require_size("the sample", n * width, MOST_ENTRIES, "ask for it in batches")
+    totals = _checked_totals(total) if any(support.has_total for support in supports) else None
     # Draws depend on the size of a block, so that follows `n` alone, whether traced or not.
     key, most = checked_key(key), power_of_four(n)
     if known is not None:
@@ -81,7 +90,7 @@ def sample(
         capacity = most if most * width <= SMALL_ENTRIES else capacity_for(n, width)
         drawn = _sample(key, with_padded_rows(model), wanted, most, capacity, np.int32(n))
     drawn = jax.tree.map(partial(rearranged, lambda part: part[:n]), drawn)
-    drawn = _with_totals(key, model._support(), drawn[0], total), drawn[1]
+    drawn = _with_totals(key, model._support(), drawn[0], totals), drawn[1]
     for support, part in zip(supports, jax.tree.leaves(drawn[0]), strict=True):
         if support.kind == "count" and is_readable(part) and (in_place(part) < 0).any():
             raise ValueError(
@@ -91,29 +100,49 @@ def sample(
     return drawn if return_states else drawn[0]
 
 
-def _with_totals(key: Array, supports: Any, values: Any, total: Any) -> Any:
-    """With counts in place of the shares that multinomials draw."""
+def _most_total() -> int:
+    """Return the largest total that the working floats share out exactly, and that int32 holds."""
+    return min(largest_exact_integer(), np.iinfo(np.int32).max)
+
+
+def _is_total(totals: AnyArray) -> AnyArray:
+    """Return which of the integers or floats `totals` are whole, and from 0 to `_most_total()`."""
+    # Integers are compared as they are, since float32 would round 2**24 + 1 down to the limit.
+    is_exact = totals.dtype.kind in "iu" and totals.dtype.itemsize >= 4
+    totals = totals if is_exact else totals.astype(float)
+    return (totals >= 0) & (totals % 1 == 0) & (totals <= _most_total())
+
+
+def _checked_totals(total: ArrayLike) -> AnyArray:
+    """Return `total` as floats. A bad one is refused, or if it is traced becomes NaN."""
+    totals = in_place(read_array(total, "total"))
+    is_valid = _is_total(totals)
+    if is_readable(totals):
+        require("total", totals, is_valid, f"a whole number from 0 to {_most_total():,}")
+    return namespace(totals).where(is_valid, totals.astype(float), np.nan)
+
+
+def _with_totals(key: Array, supports: Any, values: Any, totals: Any) -> Any:
+    """Return `values` with counts in place of the shares that multinomials draw."""
     parts, structure = jax.tree.flatten(values)
     for place, support in enumerate(jax.tree.leaves(supports)):
         if not support.has_total:
             continue
-        totals, shape = read_array(total, "total") * 1.0, parts[place].shape[:-1]
-        if np.shape(totals) != shape[: np.ndim(totals)]:
+        shape = parts[place].shape[:-1]
+        if totals.shape != shape[: totals.ndim]:
             raise ValueError(f"total must be a number or have shape {shape}, not {totals.shape}")
-        if is_readable(totals):
-            is_whole = (totals >= 0) & (totals % 1 == 0) & (totals <= largest_exact_integer())
-            require(
-                "total", totals, is_whole, f"a whole number from 0 to {largest_exact_integer()}"
-            )
         parts[place] = _shared_out(key, np.uint32(place), totals, parts[place])
     return jax.tree.unflatten(structure, parts)
 
 
 @program
 def _shared_out(key: Array, place: Any, totals: Any, shares: Array) -> Array:
+    """Return int32 counts shaped as `shares`, which are -1 in a row whose total is NaN."""
     totals = jnp.expand_dims(totals, range(totals.ndim, shares.ndim - 1))
     key = jax.random.fold_in(key, np.uint32(2**31) + place)
-    return shared_out(key, totals, shares).astype(jnp.int32)
+    counts = shared_out(key, jnp.nan_to_num(totals), shares).astype(jnp.int32)
+    is_invalid = jnp.broadcast_to(jnp.isnan(totals), shares.shape[:-1])
+    return jnp.where(is_invalid[..., None], -1, counts)
 
 
 @program

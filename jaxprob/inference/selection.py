@@ -25,6 +25,7 @@ from jaxprob.core.result import Fit, Status
 from jaxprob.core.tracing import on_host, require_concrete
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
+from jaxprob.data.counts import counted_weights_on_host
 from jaxprob.data.loading import require_enough_rows
 from jaxprob.data.padding import with_padded_rows
 from jaxprob.data.rows import Rows
@@ -112,8 +113,9 @@ def select(
     )
     for family in every if criterion == "held_out" else ():
         rows = data[_kind_of_data(family)].require_one_device("criterion='held_out'")
-        if len(rows) < max(folds, 2 * family._components()):
-            raise ValueError(f"{len(rows)} row(s) are too few to fit {family} in {folds} folds")
+        count = np.count_nonzero(counted_weights_on_host(rows))
+        if count < max(folds, 2 * family._components()):
+            raise ValueError(f"{count} row(s) are too few to fit {family} in {folds} folds")
 
     if len(every) > _CONTENDERS:
         data = {kind: rows.trimmed(_FEW_ROWS) for kind, rows in data.items()}
@@ -270,7 +272,8 @@ def _held_out_total(key: Array, fit_to: Callable[[Rows], Fit], rows: Rows, folds
     """Folds are made by zero weights, so they all share their programs."""
     random = np.random.default_rng([folds, *np.asarray(jax.random.key_data(key)).tolist()])
     fold_of_row = np.full((rows.capacity, 1), -1)
-    fold_of_row[: len(rows), 0] = random.permutation(len(rows)) % folds
+    counted = np.flatnonzero(counted_weights_on_host(rows))
+    fold_of_row[counted, 0] = random.permutation(len(counted)) % folds
     weights = (fold_of_row >= 0) * (1 if rows.weights is None else np.asarray(rows.weights))
 
     def only(is_kept: np.ndarray) -> Rows:

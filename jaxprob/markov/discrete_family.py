@@ -24,7 +24,7 @@ from jaxprob.markov.discrete_chain import UNSEEN, MarkovChain, estimate, frequen
 from jaxprob.markov.layout import Layout
 from jaxprob.numerics.blocks import block_size, long_sum, sum_blocks
 from jaxprob.numerics.columns import column_means
-from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
+from jaxprob.numerics.limits import MOST_ORDER, MOST_PARAMETERS, require_size
 from jaxprob.numerics.logspace import ratio, safe_log
 
 _START_SMOOTHING = 0.1
@@ -68,8 +68,8 @@ class markov_chain(Family[MarkovChain]):
     _numeric_options = ("pseudocount",)
 
     def __post_init__(self) -> None:
-        for name in ("states", "order"):
-            object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
+        object.__setattr__(self, "states", whole_number("states", self.states, 1))
+        object.__setattr__(self, "order", whole_number("order", self.order, 1, MOST_ORDER))
         object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
         one_of("homogeneous", self.homogeneous, (False, True))
         one_of("unseen", self.unseen, (None, *UNSEEN))

@@ -15,6 +15,7 @@ from jaxprob.compose.hmm.model import HMMBase
 from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import INCOMPLETE
 from jaxprob.core.errors import checked_key, whole_number
+from jaxprob.core.model import Model
 from jaxprob.core.parameters import checked_model
 from jaxprob.core.support import Support
 from jaxprob.core.tracing import namespace, possibly, rearranged
@@ -43,6 +44,7 @@ from jaxprob.markov.discrete_chain import MarkovChain
 from jaxprob.markov.series import along_sequences, filtered_states, predictions
 from jaxprob.markov.state_space import StateSpace
 from jaxprob.numerics.branching import nan_unless
+from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 
 
 @verb
@@ -115,7 +117,7 @@ def forecast(
     """
     given = Block(x, covariates)
     steps = whole_number("steps", steps, 1)
-    extended = partial(_extended, steps)
+    extended = partial(_extended, steps, _entries_per_position(checked_model(model)))
     if isinstance(model, StateSpace | Autoregression):
         data_support(model, given)
         ahead = slice(-steps, None)
@@ -142,7 +144,7 @@ def _checked_hmm(model: Any, caller: str) -> HMMBase:
 
 def _with_future(model: HMMBase, given: Block, steps: int, missing: bool) -> Block:
     """The parts, with `steps` more positions. Covariates may have those already."""
-    extended = partial(jax.tree.map, partial(_extended, steps))
+    extended = partial(jax.tree.map, partial(_extended, steps, _entries_per_position(model)))
     parts = read_unaligned(supports := data_support(model, given, missing), given)
     values, known = jax.tree.leaves(parts.values)[0], parts.covariates
     positions = values.size // jax.tree.leaves(supports.values)[0].columns
@@ -156,9 +158,24 @@ def _with_future(model: HMMBase, given: Block, steps: int, missing: bool) -> Blo
     return extended(read_emitted(model, given, missing))
 
 
-def _extended(steps: int, part: Any) -> Any:
-    """With `steps` missing positions after each sequence."""
+def _entries_per_position(model: Model) -> int:
+    """Return the size of the largest array that a forecast holds for each position."""
+    if isinstance(model, StateSpace):
+        return max(np.shape(model.loadings)) ** 2
+    if isinstance(model, Autoregression):
+        order, d, _ = np.shape(model.coefficients)
+        return (max(order, 1) * d) ** 2
+    return model._classes() or discrete_chain(model).initial.size
+
+
+def _extended(steps: int, each: int, part: Any) -> Any:
+    """Return the sequences `part` with `steps` missing positions after each.
+
+    It refuses them, before making any, if results of `each` entries a position would be too many.
+    """
     array = part.pool if isinstance(part, Packed) else part
+    count = len(part) if isinstance(part, Packed) or part.ndim > 1 else 1
+    require_size("the forecast", count * steps * each, MOST_ENTRIES, "ask for fewer steps")
     xp = namespace(array)
     array = xp.asarray(array)
     is_marked = array.dtype.kind == "i" and possibly((array == -1).any())

@@ -135,10 +135,11 @@ def distribution_at(chain: MarkovChain | GaussianChain, position: Any) -> Any:
     end = chain._support().width
     is_valid: Any = np.True_
     if is_traced(position):
+        # A narrow integer could hold neither `end` nor the index of every row.
+        position = position.astype(jnp.int32) if position.dtype.itemsize < 4 else position
         is_valid = (position >= 0) & (end is None or position < end)
-        bits = (
-            position >> jnp.arange(jnp.iinfo(position.dtype).bits - 1, dtype=position.dtype) & 1 > 0
-        )
+        digits = jnp.iinfo(position.dtype).max.bit_length()
+        bits = position >> jnp.arange(digits, dtype=position.dtype) & 1 > 0
     else:
         position = whole_number("position", np.asarray(position).item(), 0)
         resolve_length(chain._support(), position + 1)

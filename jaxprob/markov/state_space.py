@@ -26,6 +26,7 @@ from jaxprob.markov.state_space_e_step import StateSpaceEStep, Statistics, Syste
 from jaxprob.numerics.columns import column_variances, group_means
 from jaxprob.numerics.floors import variance_floor
 from jaxprob.numerics.lags import held_through_gaps, shifted
+from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
 from jaxprob.numerics.linalg import diagonal, diagonal_matrix, factor_of, matmul, outer, svd
 from jaxprob.numerics.logspace import ratio
 
@@ -203,8 +204,15 @@ class state_space(Family[StateSpace]):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "states", whole_number("states", self.states, 1))
+        self._require_size(1)
         one_of("noise", self.noise, ("full", "diag"))
         one_of("initial", self.initial, (None, "free"))
+
+    def _require_size(self, components: int) -> None:
+        """Refuse too many states before a start is traced, which takes time for each of them."""
+        # The transition, its covariance and the first covariance are each (states, states).
+        entries = 3 * components * self.states**2
+        require_size("the matrices of the states", entries, MOST_PARAMETERS, "use fewer states")
 
     def _support(self) -> Support:
         return Support("real", order=1, is_series=True)
@@ -214,6 +222,7 @@ class state_space(Family[StateSpace]):
         return sequence_features(block.values, weights)
 
     def _start(self, key: Array, sample: Sample) -> StateSpace:
+        self._require_size(len(sample.weights))
         x, weights = lax.stop_gradient((sample.values, sample.weights))
         weights += _SPARE_NOISE * weights.mean(0, keepdims=True)
         drawn = jax.random.uniform(jax.random.fold_in(key, sample.restart), (), x.dtype, 0.1, 0.9)

@@ -5,6 +5,10 @@ MOST_PARAMETERS = 2**28
 # Positions in an array are 32-bit.
 MOST_ENTRIES = 2**31 - 1
 MOST_STEPS = 2**24
+# Restarts, resamples and simulations are numbered in 32 bits.
+MOST_REPEATS = 2**31 - 1
+# With two states, a chain of this order has `MOST_PARAMETERS` transitions.
+MOST_ORDER = 27
 # A start weighs every row of its sample for each component.
 MOST_SEEDED_COMPONENTS = 2**13
 

@@ -5,6 +5,7 @@ of its rows, so any rows make one, and its products take time in proportion to t
 """
 
 import dataclasses
+import sys
 from functools import partial, reduce
 from operator import add
 from typing import Any, NamedTuple
@@ -114,6 +115,12 @@ class Pairs:
 def log_factorial(counts: Array) -> Array:
     """Exactly zero at 0 and 1, which most entries are."""
     return jnp.where(counts > 1, lax.lgamma(counts + 1), 0)
+
+
+def is_sparse_matrix(x: object) -> bool:
+    """Return whether `x` is a sparse matrix of SciPy's or of JAX's, without importing either."""
+    scipy, ours = sys.modules.get("scipy.sparse"), sys.modules.get("jax.experimental.sparse")
+    return bool((scipy and scipy.issparse(x)) or (ours and isinstance(x, ours.JAXSparse)))
 
 
 def is_sparse(values: object) -> bool:

@@ -20,6 +20,7 @@ from jaxprob.core.verbs import verb
 from jaxprob.data.sequences import as_list
 from jaxprob.markov import residuals as pseudo_residuals
 from jaxprob.markov import stationary as stationary_probabilities
+from jaxprob.numerics.limits import MOST_STEPS
 from jaxprob.plot.canvas import (
     Names,
     add_legend,
@@ -59,7 +60,7 @@ def residuals(
     >>> jp.plot.residuals(model, np.sin(np.arange(50.0)))[1].get_xlabel()
     'lag'
     """
-    lags = whole_number("lags", lags, 1)
+    lags = whole_number("lags", lags, 1, MOST_STEPS)
     axes = pyplot.subplots(1, 2, figsize=(9, 4), layout="tight")[1] if ax is None else ax
     if isinstance(axes, Axes) or len(axes) != 2:
         raise ValueError("ax must be a pair of axes, as plt.subplots(1, 2) gives")

@@ -19,6 +19,8 @@ from jaxprob.core.verbs import verb
 from jaxprob.data.containers import require_plain_columns, unmasked
 from jaxprob.data.diagnosis import floor_cause
 from jaxprob.data.rows import Rows
+from jaxprob.data.sparse_formats import standard_form
+from jaxprob.numerics.sparse import is_sparse_matrix
 
 
 @verb
@@ -85,6 +87,8 @@ class Estimator(BaseEstimator):
         """`X` as floats, so that -1 is a number."""
         if not fitting:
             check_is_fitted(self)
+        if self._takes_sparse and is_sparse_matrix(X):
+            X = standard_form(X, "X")
         require_plain_columns(X, "X")
         return validate_data(
             self,

@@ -3,9 +3,7 @@
 import dataclasses
 from typing import Any, ClassVar, Self
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from numpy.typing import ArrayLike
 from scipy.special import log_softmax
 from sklearn.base import ClassifierMixin
@@ -14,28 +12,11 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_non_negative
 
 from jaxprob.compose.mixture import Mixture
-from jaxprob.compose.mixture_family import mixture
-from jaxprob.core.blocks import Block
-from jaxprob.core.support import Support
-from jaxprob.core.verbs import verb
-from jaxprob.data.loading import load_rows
-from jaxprob.data.portions import adds_rows
-from jaxprob.data.row_programs import maps_rows
-from jaxprob.data.rows import Rows
-from jaxprob.families.discrete.multinomial import Multinomial, multinomial
-from jaxprob.families.discrete.sparse import IMPOSSIBLE, possible
-from jaxprob.numerics.blocks import block_size
-from jaxprob.numerics.sparse import as_counts
-from jaxprob.sklearn.base import Estimator, in_precision_of, read_weights
+from jaxprob.core.errors import DataWarning, warn
+from jaxprob.families.discrete.multinomial import Multinomial
+from jaxprob.sklearn.base import Estimator, read_weights
 
 _LEAST_ALPHA = 1e-10
-
-
-class _frequencies(multinomial):
-    """As scikit-learn has it, a count need not be whole."""
-
-    def _support(self) -> Support:
-        return Support("real", domain="nonnegative", may_be_sparse=True)
 
 
 @dataclasses.dataclass(repr=False, eq=False)
@@ -89,8 +70,12 @@ class MultinomialNB(ClassifierMixin, Estimator):
             raise ValueError(f"classes differ from those of the first call, {self.classes_}")
         return self._add(X, y, classes if is_first else self.classes_, sample_weight, is_first)
 
-    @verb
     def _add(self, X: Any, y: Any, classes: Any, sample_weight: Any, is_first: bool) -> Self:
+        """Add a batch's totals to those so far, or start from them, and estimate the model again.
+
+        With every label known, the totals are one product of matrices. NumPy or SciPy takes it, in
+        float64, which needs no compiling and lets a count or a weight be any number.
+        """
         if y is None:
             raise ValueError("MultinomialNB requires y to be passed, but the target y is None")
         x, y = self._read(X, fitting=is_first), column_or_1d(y, warn=True)
@@ -98,18 +83,9 @@ class MultinomialNB(ClassifierMixin, Estimator):
         assert_all_finite(y, input_name="y")
         check_classification_targets(y)
         check_consistent_length(x, y)
-        classes, weights = (
-            np.unique(y if classes is None else classes),
-            read_weights(sample_weight, x),
-        )
-        if len(unknown := np.setdiff1d(y, classes)):
-            raise ValueError(f"y holds {unknown.tolist()[0]!r}, which is not among the classes")
-        labels = np.searchsorted(classes, y)
-        with in_precision_of(x):
-            given = Block(x, weights=weights, labels=labels)
-            rows = load_rows(mixture(_frequencies(), len(classes)), given)
-            counts = np.asarray(_class_totals(rows, len(classes)), float)
-        sizes = np.bincount(labels, weights, len(classes)).astype(float)
+        classes = np.unique(y if classes is None else classes)
+        members = _memberships(y, classes, read_weights(sample_weight, x))
+        counts, sizes = (x.T @ members).T, members.sum(0)
         if not is_first:
             counts, sizes = (
                 counts + vars(self)["feature_count_"],
@@ -135,15 +111,15 @@ class MultinomialNB(ClassifierMixin, Estimator):
             self.feature_log_prob_ = np.log(counts / counts.sum(1, keepdims=True))
             self.class_log_prior_ = np.log(priors)
 
-    @verb
     def predict_joint_log_proba(self, X: ArrayLike) -> np.ndarray:
         """`(n, classes)`: the log-probability of each class with one order of the row's events."""
         x = self._read(X)
-        check_non_negative(x, "MultinomialNB (input X)")
-        with in_precision_of(x, self._fitted_arrays):
-            logs = np.maximum(self.feature_log_prob_, IMPOSSIBLE)
-            scores = _scores(logs, load_rows(_frequencies(), Block(x)))
-        return np.asarray(scores, float) + self.class_log_prior_
+        # With `alpha=0` a column may be impossible in a class, and a count of 0 times -inf is NaN.
+        is_impossible = np.isneginf(self.feature_log_prob_)
+        scores = x @ np.where(is_impossible, 0, self.feature_log_prob_).T
+        if is_impossible.any():
+            scores[abs(x) @ is_impossible.T > 0] = -np.inf
+        return scores + self.class_log_prior_
 
     def predict_log_proba(self, X: ArrayLike) -> np.ndarray:
         """`(n, classes)`: the log-probability of each class."""
@@ -159,18 +135,16 @@ class MultinomialNB(ClassifierMixin, Estimator):
         return self.classes_[likeliest]
 
 
-@adds_rows
-def _class_totals(rows: Rows, classes: int) -> Array:
-    def of_block(block: Block) -> Array:
-        is_member = block.labels[None] == jnp.arange(classes)[:, None]
-        return as_counts(block.values).summed(is_member * block.weights[None])
-
-    return rows.total(of_block, block_size(rows.width + classes))
-
-
-@maps_rows
-def _scores(logs: Array, rows: Rows) -> Array:
-    def of_block(block: Block, _: Array) -> Array:
-        return possible(as_counts(block.values).times(logs)).T
-
-    return rows.map(of_block, block_size(rows.width + len(logs)))
+def _memberships(y: np.ndarray, classes: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Return `(n, classes)`: each row's weight in the column of its class, and 0 in the others."""
+    if len(unknown := np.setdiff1d(y, classes)):
+        message = f"y holds {unknown.tolist()[0]!r}, which is not among the classes"
+        warn(f"{message}, so those rows are left out", DataWarning)
+    members = (y[:, None] == classes[None]).astype(float)
+    if weights is None:
+        return members
+    if weights.shape != y.shape:
+        raise ValueError(f"sample_weight must have shape {y.shape}, not {weights.shape}")
+    if not weights.any():
+        raise ValueError("all sample weights are zero: at least one row needs a weight")
+    return members * weights[:, None]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
@@ -22,6 +23,7 @@ from jaxprob.data.loading import load_rows, require_enough_rows
 from jaxprob.data.row_programs import reduces_rows
 from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Stream
+from jaxprob.numerics.limits import MOST_PARAMETERS
 from jaxprob.solvers import options
 from jaxprob.solvers.driver import outside_traces
 from jaxprob.solvers.em import maximise
@@ -121,9 +123,30 @@ def rows_for_start(
         may_pack=may_pack,
     )
     require_enough_rows(rows, family._components())
+    _require_room(family, rows)
     if not family._is_em and family._lists_rows(rows.values, len(rows)):
         rows.require_one_device(f"{family}, whose model holds every row,")
     return rows.compact()
+
+
+def _require_room(family: Family, rows: Rows) -> None:
+    """Refuse a model with too many parameters before any row is grouped for its start.
+
+    Tracing a start checks its size, and computes nothing. It takes a second, so it is done only if
+    the components, their transitions and the covariances of the real columns could be too many.
+    """
+    parts = zip(rows.layouts, jax.tree.leaves(rows.parts), strict=True)
+    columns = sum(part.shape[-1] for layout, part in parts if layout.support.kind == "real")
+    components = max(family._components(), family._classes() or 1)
+    may_be_too_large = components * (components + columns) ** 2 > MOST_PARAMETERS
+    if family._is_em and components > 1 and may_be_too_large:
+        count = len(rows)
+
+        def start(arrays: Block) -> Model:
+            unpadded = rows.holding(jax.tree.map(lambda array: array[:count], arrays))
+            return first_start(jax.random.key(0), family, unpadded)
+
+        jax.eval_shape(start, rows.arrays)
 
 
 @verb

@@ -104,8 +104,12 @@ class Groups:
     def _size(self) -> Number:
         """How many independent rows, or positions, the sample stands for."""
         data, size = self.data, on_host(self.rows.sample.size)
-        if not isinstance(data, Rows) or data.weights is None or data.shards:
+        if not isinstance(data, Rows) or data.shards:
             return size
+        if data.weights is None:
+            # The sample's weights add up to the rows in which anything is observed.
+            observed = on_host(self.sample.weights).sum() * on_host(self.sample.unit)
+            return size * observed / self.sample.size if data.may_be_empty() else size
         return size * on_host(_effective_size(data)) / self.sample.size
 
     def widened(self, model: Model, members: Array, suspects: Suspects) -> Model:

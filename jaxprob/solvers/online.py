@@ -27,6 +27,7 @@ from jaxprob.data.loading import Validation, require_enough_rows, require_labell
 from jaxprob.data.rows import Rows
 from jaxprob.numerics import loops
 from jaxprob.numerics.branching import choose
+from jaxprob.numerics.limits import MOST_ENTRIES
 from jaxprob.numerics.logspace import ratio
 from jaxprob.solvers import options
 from jaxprob.solvers.driver import outside_traces
@@ -101,7 +102,8 @@ def _one_pass(
 ) -> Fit:
     if not 0.5 < non_negative("decay", decay) <= 1:
         raise ValueError(f"decay must be above 0.5 and at most 1, not {decay!r}")
-    size, origin = _MINIBATCHES * whole_number("batch_size", batch_size, 1), chunker.owner
+    batch_size = whole_number("batch_size", batch_size, 1, MOST_ENTRIES // _MINIBATCHES)
+    size, origin = _MINIBATCHES * batch_size, chunker.owner
     checks, state, history, total = Validation(isinstance(origin, Family)), None, [], 0.0
     opening_rows: Any = None
     with progress_bar(progress, unit=" rows", unit_scale=True) as bar:

@@ -14,7 +14,7 @@ from jaxprob.core.parameters import checked_family
 from jaxprob.core.pytree import pytree, working_dtype
 from jaxprob.core.tracing import certainly, is_traced, namespace, possibly
 from jaxprob.core.types import Flag, Number
-from jaxprob.numerics.limits import MOST_STEPS, require_size
+from jaxprob.numerics.limits import MOST_REPEATS, MOST_STEPS, require_size
 
 MAX_STEPS = 1000
 HardOption = bool | Literal["assignments"]
@@ -82,7 +82,9 @@ def settings(
     require_size("the history", steps, MOST_STEPS, f"lower {name}")
     nats, tol = (_NATS, TOL) if tol is None else (np.inf, tol)
     tol = tol if is_traced(tol) else working_dtype().type(non_negative("tol", tol))
-    starts = np.int32(1 if restarts is None else whole_number("restarts", restarts, 1))
+    starts = np.int32(
+        1 if restarts is None else whole_number("restarts", restarts, 1, MOST_REPEATS)
+    )
     one_of("accelerate", accelerate, (None, False, True))
     is_accelerated = (accelerate is None or bool(accelerate)) and possibly(tol > 0)
     options = steps, bool(progress), checkpoint, bool(starts > 1), is_accelerated

@@ -28,6 +28,7 @@ from jaxprob.data.whitening import Whitening, whiten
 from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import block_size
 from jaxprob.numerics.branching import nan_unless
+from jaxprob.numerics.limits import MOST_REPEATS
 from jaxprob.numerics.linalg import diagonal, einsum, gram_schmidt, matmul, outer
 from jaxprob.numerics.logspace import ratio
 from jaxprob.numerics.units import norm
@@ -105,7 +106,9 @@ def causal_order(
     if len(rows) <= rows.width:
         raise ValueError(f"x needs more rows than columns, but has shape {len(rows), rows.width}")
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
-    found = _run(checked_key(key), rows, whole_number("bootstrap", bootstrap, 0), batch_size)
+    found = _run(
+        checked_key(key), rows, whole_number("bootstrap", bootstrap, 0, MOST_REPEATS), batch_size
+    )
     if if_concrete(int, found.status) == Status.INVALID_INPUT:
         raise ValueError(
             "a column of x is constant, or an exact linear function of others, so it has no noise "

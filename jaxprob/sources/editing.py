@@ -21,6 +21,7 @@ from jaxprob.data.row_programs import maps_rows
 from jaxprob.data.rows import Rows
 from jaxprob.data.whitening import whiten
 from jaxprob.numerics.blocks import block_size
+from jaxprob.numerics.limits import MOST_REPEATS
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import ratio
 from jaxprob.solvers import options
@@ -105,7 +106,7 @@ def source_stability(
         raise TypeError(f"family must be an ica(...), not a {type(family).__name__}")
     if (family.components or len(model.mean)) < len(model.unmixing):
         raise ValueError(f"{family} has fewer sources than the model's {len(model.unmixing)}")
-    keys = _keys(checked_key(key), whole_number("restarts", restarts, 1))
+    keys = _keys(checked_key(key), whole_number("restarts", restarts, 1, MOST_REPEATS))
     settings = options.settings(max_steps, options.tolerance(family, tol))
     rows = load_rows(model, Block(x, weights=weights), missing=missing)
     root = whiten(rows).backward

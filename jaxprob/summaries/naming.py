@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxprob.core.titles import Titles, column_names, frame_titles
+from jaxprob.core.titles import Titles, column_names, frame_titles, is_dict_of_parts
 from jaxprob.frames.schema import Schema
 
 
@@ -28,7 +28,7 @@ class Names(NamedTuple):
                 for path, names in titles.items()
                 if path != "covariates"
             }
-            parts = x if isinstance(x, Mapping) else {None: x}
+            parts = x if is_dict_of_parts(x) else {None: x}
             columns |= {name: found for name in parts if (found := column_names(parts[name]))}
             known = column_names(covariates) or list(titles.get("covariates", ()))
             series = [name] if (name := getattr(covariates, "name", None)) else []

@@ -73,15 +73,14 @@ def _p_value(statistic: float, freedom: float) -> float:
 
 def _deviance(model: Model, data: Data, rows: Rows, weights: np.ndarray) -> dict[str, Any]:
     """Against the table of all patterns, if every row is complete or blank."""
-    parts = [np.asarray(part)[: len(rows)] for part in jax.tree.leaves(rows.values)]
-    table = np.nan_to_num(np.hstack(parts), nan=-1)
+    table = rows.patterns()
     weights = np.where((table < 0).all(1), 0, weights)
     if (table[weights > 0] < 0).any():
         return {}
     _, first, pattern = np.unique(table, axis=0, return_index=True, return_inverse=True)
     seen, scores = np.bincount(pattern, weights), np.asarray(log_prob(model, data.x), float)[first]
     statistic = 2 * seen[seen > 0] @ (np.log(seen[seen > 0] / seen.sum()) - scores[seen > 0])
-    sizes = (np.resize(a.levels, b.shape[1]) for a, b in zip(rows.supports, parts, strict=True))
+    sizes = (np.resize(a.levels, d) for a, d in zip(rows.supports, rows.lengths, strict=True))
     cells = math.prod(float(size) for of_part in sizes for size in of_part)
     freedom = cells - 1 - parameter_count(model)
     found = {"g_squared": float(statistic), "degrees_of_freedom": freedom}

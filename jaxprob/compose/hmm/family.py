@@ -27,7 +27,7 @@ from jaxprob.core.numeric_options import is_number
 from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.programs import program
 from jaxprob.core.support import Support
-from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
+from jaxprob.numerics.limits import MOST_PARAMETERS, MOST_SEEDED_COMPONENTS, require_size
 from jaxprob.numerics.linalg import diagonal, matmul
 from jaxprob.numerics.logspace import ratio
 
@@ -83,6 +83,7 @@ class hmm(Family[Any]):
                 "a stationary start: leave that option out"
             )
         require_size("the transitions", self.states**2, MOST_PARAMETERS, "use fewer states")
+        whole_number("states", self.states, 1, MOST_SEEDED_COMPONENTS)
 
     def _support(self) -> Any:
         return jax.tree.map(Support.emitted, self.family._support())

@@ -7,11 +7,11 @@ from jax import Array
 from jaxprob.core.titles import column_names
 from jaxprob.core.tracing import any_of
 from jaxprob.core.types import AnyArray, DataLike, Flag
-from jaxprob.data.compressed import Compressed, is_sparse_matrix
+from jaxprob.data.compressed import Compressed
 from jaxprob.data.containers import read_array
 from jaxprob.data.layouts.base import Layout
 from jaxprob.data.scanning import Scanned
-from jaxprob.numerics.sparse import stand_in
+from jaxprob.numerics.sparse import is_sparse_matrix, stand_in
 
 
 class Table(Layout):

@@ -22,6 +22,7 @@ from jaxprob.families.discrete.levels import (
     LevelFamily,
     estimate,
     log_prior,
+    require_table,
     start,
     valid_levels,
 )
@@ -151,6 +152,11 @@ class categorical(LevelFamily[Categorical]):
     >>> np.round(fit.model.probs.tolist(), 2).tolist()
     [[0.5, 0.5, 0.0], [0.2, 0.2, 0.6]]
     """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        levels = level_counts(self.levels)
+        require_table(levels, np.size(levels))
 
     def _start(self, key: Array, sample: Sample) -> Categorical:
         levels = level_counts(self.levels)

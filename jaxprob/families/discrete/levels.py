@@ -51,10 +51,15 @@ def indicators(block: Array, levels: int) -> Array:
     return is_level.astype(working_dtype())
 
 
-def valid_levels(levels: int | tuple[int, ...], d: int) -> np.ndarray:
-    """`(1, most levels, d)`: which levels each column has."""
+def require_table(levels: int | tuple[int, ...], d: int) -> None:
+    """Refuse so many `levels` in each of `d` columns if their table would be too large to fit."""
     advice = "number the levels 0, 1, 2 and so on, or merge rare ones"
     require_size("the table of levels", int(np.max(levels)) * d, MOST_PARAMETERS, advice)
+
+
+def valid_levels(levels: int | tuple[int, ...], d: int) -> np.ndarray:
+    """`(1, most levels, d)`: which levels each column has."""
+    require_table(levels, d)
     return np.arange(np.max(levels))[None, :, None] < np.broadcast_to(levels, d)[None, None]
 
 
