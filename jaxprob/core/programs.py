@@ -1,7 +1,8 @@
 """Compiled programs: when one is made, and how many are kept in memory.
 
 Outside a trace, Python runs between programs, and a branch that is not taken is never compiled.
-Under a trace, the same code becomes part of the caller's program.
+Under a trace, the same code becomes part of the caller's program, and under the caller's `vmap` it
+takes a large batch in groups.
 """
 
 import functools
@@ -9,6 +10,7 @@ import inspect
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
@@ -21,6 +23,7 @@ from jaxprob.core.numeric_options import has_numbers, opened
 from jaxprob.core.program_keys import jax_settings
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.tracing import is_tracing
+from jaxprob.numerics.bounded_vmap import with_bounded_vmap
 from jaxprob.numerics.platform import platform_of, tracing_for
 from jaxprob.numerics.working_memory import count_entries
 
@@ -45,6 +48,7 @@ _Program = Executable | _Jitted
 _INPUTS = (jax.Array, np.ndarray, np.generic, float)
 _programs: OrderedDict[Hashable, _Program] = OrderedDict()
 _lock = threading.Lock()
+_is_inside_program = ContextVar("is_inside_program", default=False)
 
 
 def light_program(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -97,11 +101,14 @@ def _bound(function: Any, effort: int, args: Any, kwargs: Any) -> BoundProgram:
     # An estimator changes the precision inside its verb, after the other settings were read.
     setting = working_dtype(), placed, None if placed is None else jax_settings()
     what = function, structure, levels, *map(_signature, leaves)
+    # A program that is called by another has its memory bounded along with that of its caller.
+    is_in_users_trace = not is_outermost and not _is_inside_program.get()
     with _lock:
-        if found := _programs.get(key := (what, platform, setting)):
+        if found := _programs.get(key := (what, platform, setting, is_in_users_trace)):
             _programs.move_to_end(key)
     if found is None:
-        flat = tracing_for(platform)(_of_inputs(function, structure, leaves))
+        flat = _of_inputs(function, structure, leaves)
+        flat = tracing_for(platform)(with_bounded_vmap(flat) if is_in_users_trace else flat)
         found = _keep(key, _new_program(flat, inputs, placed, levels, (what, platform)))
     return BoundProgram(functools.partial(found.run, *inputs), found.result_entries)
 
@@ -156,14 +163,21 @@ def _signature(leaf: object) -> Hashable:
 
 
 def _of_inputs(function: Callable[..., Any], structure: Any, leaves: list[Any]) -> Any:
-    """`function` of its inputs alone. It must hold on to none of the first call's arrays."""
+    """Return `function` as one of its inputs alone, with the static `leaves` filled in.
+
+    The result is kept in the cache, so it must hold on to none of the first call's arrays.
+    """
     static = [None if isinstance(leaf, _INPUTS) else leaf for leaf in leaves]
 
     def run(*inputs: Array) -> Any:
         remaining = iter(inputs)
         leaves = [next(remaining) if leaf is None else leaf for leaf in static]
         args, kwargs = jax.tree.unflatten(structure, leaves)
-        return function(*args, **kwargs)
+        token = _is_inside_program.set(True)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _is_inside_program.reset(token)
 
     run.__name__ = function.__name__
     return run

@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxprob.core.model import Model
 from jaxprob.core.tracing import require_concrete
 from jaxprob.core.verbs import verb
+from jaxprob.numerics.bounded_vmap import with_bounded_vmap
 from jaxprob.numerics.limits import require_size
 from jaxprob.numerics.linalg import gram_precision_cholesky, log_determinant, matmul
 from jaxprob.solvers.gradient import unconstrain
@@ -56,4 +57,4 @@ def log_jacobian(model: Model) -> Callable[[Mapping[str, Array]], Array]:
         volume = log_determinant(gram_precision_cholesky(rows[None]))[0] / 2
         return volume - offset - (matmul(vector, redundant) ** 2).sum() / 2
 
-    return verb(jax.jit(term))
+    return verb(jax.jit(with_bounded_vmap(term)))

@@ -26,6 +26,7 @@ from jaxprob.data.loading import load_rows
 from jaxprob.inference.adjustments import anchored, unadjusted
 from jaxprob.inference.criteria import require_parameters
 from jaxprob.inference.information import Information, along_each, free_count, information, moved
+from jaxprob.numerics.bounded_vmap import with_bounded_vmap
 from jaxprob.numerics.limits import require_size
 from jaxprob.numerics.linalg import diagonal, eigh, matmul, outer
 from jaxprob.numerics.logspace import ratio
@@ -80,8 +81,12 @@ def standard_errors(
             errors_by(partial(compiled_delta, of=None), model, given, method, missing),
             titles_of(model),
         )
+
+    def delta(model: Model, basis: Basis | None, covariance: _Covariance) -> Any:
+        return _delta(model, basis, covariance, of)
+
     # A program would hold on to each new function, and to what that closes over.
-    return errors_by(jax.jit(partial(_delta, of=of)), model, given, method, missing)
+    return errors_by(jax.jit(with_bounded_vmap(delta)), model, given, method, missing)
 
 
 def errors_by(

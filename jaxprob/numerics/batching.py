@@ -1,6 +1,6 @@
 """Working through the batch elements of a `vmap` a group at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +25,31 @@ def map_in_groups(function: Callable[[Array], Any], count: int, most: int) -> An
     return jax.tree.map(lambda array: array[:count], results)
 
 
+def batch_element(args: Sequence[Any], is_batched: Sequence[Any], index: Array | int) -> Any:
+    """Return the arguments of one batch element. `is_batched` has a flag for each array."""
+    return jax.tree.map(
+        lambda array, has_axis: array[index] if has_axis else array, tuple(args), tuple(is_batched)
+    )
+
+
+def map_batch_in_groups(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    is_batched: Sequence[Any],
+    count: int,
+    most: int,
+) -> Any:
+    """Stack `function` of each of the `count` batch elements of `args`, at most `most` at once."""
+    return map_in_groups(
+        lambda index: function(*batch_element(args, is_batched, index)), count, most
+    )
+
+
+def is_on_mesh(tree: Any) -> bool:
+    """Return whether any array in `tree` lies on a mesh of several devices."""
+    return any(jax.typeof(array).sharding.mesh.size > 1 for array in jax.tree.leaves(tree))
+
+
 def map_components(function: Callable[[Any], Any], components: Any, entries: int) -> Any:
     """Stack `function` of each, which works on so many `entries`.
 
@@ -41,8 +66,7 @@ def vmap_in_groups(function: Callable[..., Any], entries: int, *args: Any) -> An
     wide a step, so there the batch elements go in small groups, and wait only for those of their
     own. An accelerator takes as many as its memory allows. Work on a mesh is left as it is.
     """
-    meshes = [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(args)]
-    if any(mesh.size > 1 for mesh in meshes):
+    if is_on_mesh(args):
         return function(*args)
     most = max((_CPU_GROUP_ENTRIES if is_on_cpu() else _ACCELERATOR_GROUP_ENTRIES) // entries, 1)
     function = jax.jit(function)
@@ -50,11 +74,7 @@ def vmap_in_groups(function: Callable[..., Any], entries: int, *args: Any) -> An
 
     @grouped.def_vmap
     def _(elements: int, is_batched: list[Any], *args: Any) -> tuple[Any, Any]:
-        def of_element(element: Array) -> Any:
-            single = jax.tree.map(lambda a, cut: a[element] if cut else a, args, tuple(is_batched))
-            return function(*single)
-
-        results = map_in_groups(of_element, elements, most)
+        results = map_batch_in_groups(function, args, is_batched, elements, most)
         return results, jax.tree.map(lambda _: True, results)
 
     return grouped(*args)
