@@ -57,4 +57,4 @@ def log_jacobian(model: Model) -> Callable[[Mapping[str, Array]], Array]:
         volume = log_determinant(gram_precision_cholesky(rows[None]))[0] / 2
         return volume - offset - (matmul(vector, redundant) ** 2).sum() / 2
 
-    return verb(jax.jit(with_bounded_vmap(term)))
+    return verb(with_bounded_vmap(term))

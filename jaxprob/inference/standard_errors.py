@@ -86,7 +86,7 @@ def standard_errors(
         return _delta(model, basis, covariance, of)
 
     # A program would hold on to each new function, and to what that closes over.
-    return errors_by(jax.jit(with_bounded_vmap(delta)), model, given, method, missing)
+    return errors_by(with_bounded_vmap(delta), model, given, method, missing)
 
 
 def errors_by(

@@ -27,11 +27,10 @@ _Flat = Callable[..., list[Array]]
 
 
 def with_bounded_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `function`, made to take a large batch in groups under any `vmap` around it.
+    """Return `jax.jit(function)`, made to take a large batch in groups under any `vmap`.
 
     Its arguments and results are pytrees of arrays. Without a `vmap`, or with a small batch, the
-    compiled code is that of `function`, and so are its derivatives in every case. Put the result
-    inside a `jax.jit`, which spares each call the tracing.
+    compiled code is that of `function`, and so are its derivatives in every case.
     """
 
     def call(*args: Any) -> Any:
@@ -46,13 +45,12 @@ def with_bounded_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
         if jaxpr.effects or peak_entries(jaxpr) < _NEGLIGIBLE_ENTRIES:
             results = flat(*arrays)
         else:
-            results = _call_bounded(
-                flat, _CPU_ENTRIES if is_on_cpu() else _ACCELERATOR_ENTRIES, arrays
-            )
+            budget = _CPU_ENTRIES if is_on_cpu() else _ACCELERATOR_ENTRIES
+            results = _call_bounded(flat, budget, arrays)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     call.__name__ = function.__name__
-    return call
+    return jax.jit(call)
 
 
 def _call_bounded(function: _Flat, budget: int, arrays: Sequence[Array]) -> list[Array]:
