@@ -98,10 +98,28 @@ def test_groups_give_the_results_and_derivatives_of_a_plain_vmap(groups):
     assert groups
 
 
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_derivatives_keep_the_batch_axis_apart_from_axes_of_equal_length(is_grouped, request):
+    def column_sums(x):
+        return jnp.sin(x[:, :, None] * jnp.linspace(0, 1, 200)[None, None]).sum(2)
+
+    def slopes(function):
+        batched = jax.vmap(jax.vmap(function, 1), 2)
+        return jax.grad(lambda x: (batched(x) * normal(4, 4, 4, 4, seed=1)).sum())(
+            normal(4, 4, 4, 4)
+        )
+
+    groups = request.getfixturevalue("groups") if is_grouped else None
+    assert_close(slopes(with_bounded_vmap(column_sums)), slopes(column_sums))
+    assert groups or not is_grouped
+
+
 def test_a_small_batch_has_no_loop_and_keeps_shared_results_single():
     batched = jax.vmap(with_bounded_vmap(pairwise), (0, None), {"sum": 0, "twice": None})
     assert batched(normal(5, 99), 3.0)["twice"] == 6
     assert "while" not in jax.jit(batched).lower(normal(5, 99), 3.0).as_text()
+    ignoring = with_bounded_vmap(lambda x, _: pairwise(x, 0.0)["sum"])
+    assert jax.vmap(ignoring, (None, 0), None)(normal(99), normal(5)) == 0
 
 
 def test_large_work_that_the_batch_shares_is_not_repeated(groups):

@@ -5,11 +5,13 @@ by their number. A function wrapped here reads how much the whole batch would ta
 reaches it, and if that is too much, loops over groups of batch elements instead.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxprob.numerics.batching import batch_element, is_on_mesh, map_batch_in_groups
@@ -69,9 +71,23 @@ def _call_bounded(function: _Flat, budget: int, arrays: Sequence[Array]) -> list
         return _call_bounded(batched, budget, batch), are_batched
 
     # `custom_vmap` has no reverse mode, so derivatives go round it to the function itself.
-    differentiable = jax.custom_jvp(batchable)
-    differentiable.defjvp(lambda *pair: _sparse_jvp(function, *pair), symbolic_zeros=True)
+    differentiable = jax.custom_jvp(_with_batch_axis_first(batchable))
+    differentiable.defjvp(
+        partial(_sparse_jvp, _with_batch_axis_first(function)), symbolic_zeros=True
+    )
     return differentiable(*arrays)
+
+
+def _with_batch_axis_first(function: _Flat) -> _Flat:
+    """Return `function`, with results whose hidden batch axis is the first under any `vmap`.
+
+    JAX takes for granted that a `custom_jvp` and its rule put that axis in the same place. A
+    reshape moves it to the front, and this pair of them compiles to nothing else.
+    """
+    return lambda *arrays: [
+        lax.reshape(lax.reshape(result, (1, *result.shape)), result.shape)
+        for result in function(*arrays)
+    ]
 
 
 def _batched(
@@ -87,14 +103,20 @@ def _batched(
     def at_once(*arrays: Array) -> list[Array]:
         return jax.vmap(function, in_axes, [0 if flag else None for flag in are_batched])(*arrays)
 
-    def in_groups(most: int) -> _Flat:
-        return lambda *arrays: map_batch_in_groups(function, arrays, is_batched, elements, most)
+    def own_results(*one: Array) -> list[Array]:
+        return list(itertools.compress(function(*one), are_batched))
+
+    def in_groups(most: int, *arrays: Array) -> list[Array]:
+        own = iter(map_batch_in_groups(own_results, arrays, is_batched, elements, most))
+        # The compiler drops all of `at_once` but what the shared results need.
+        shared = [] if all(are_batched) else at_once(*arrays)
+        return [next(own) if flag else shared[place] for place, flag in enumerate(are_batched)]
 
     # A result that the whole batch shares stays single, as it does under a plain `vmap`.
     noting = jax.vmap(lambda *one: _noting_batched(function(*one), are_batched), in_axes)
     jax.eval_shape(noting, *batch)
     whole = jax.make_jaxpr(at_once)(*batch)
-    if elements < 2 or is_on_mesh(batch):
+    if elements < 2 or not any(are_batched) or is_on_mesh(batch):
         return at_once, are_batched
     one = jax.eval_shape(lambda *arrays: batch_element(arrays, is_batched, 0), *batch)
     single = peak_entries(jax.make_jaxpr(function)(*one).jaxpr)
@@ -104,7 +126,7 @@ def _batched(
     allowed = max(budget, single, 2 * count_entries(whole.out_avals))
     if growth <= allowed:
         return at_once, are_batched
-    return in_groups(max(elements * allowed // growth, 1)), [True] * len(are_batched)
+    return partial(in_groups, max(elements * allowed // growth, 1)), are_batched
 
 
 def _noting_batched(arrays: list[Array], flags: list[bool]) -> list[Array]:
