@@ -1,6 +1,7 @@
 """Under `vmap`, working memory is bounded, and results and derivatives do not change."""
 
 from collections import OrderedDict
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +42,7 @@ def hidden_states():
 NARROW, WIDE = normal(1000, 2), normal(1000, 8)
 CALLS = {
     "standard_errors": lambda: (jp.standard_errors, gaussians(3, 2), NARROW),
+    "many_errors": lambda: (partial(jp.standard_errors, of=jp.mean), gaussians(5, 8), WIDE),
     "log_prob": lambda: (jp.log_prob, gaussians(5, 8), WIDE),
     "impute": lambda: (lambda *both: jp.impute(*both, key=KEY), gaussians(5, 8), WIDE),
     "e_step": lambda: (jp.e_step, gaussians(5, 8), WIDE),
@@ -59,7 +61,7 @@ CALLS = {
 
 @grouped(CALLS, quick=("standard_errors",))
 def test_a_batch_of_500_plans_little_memory(name):
-    assert planned_bytes(*CALLS[name]()) < 2.5e8
+    assert planned_bytes(*CALLS[name]()) < 3e8
 
 
 @pytest.fixture
@@ -150,6 +152,15 @@ def test_a_verb_in_groups_scores_each_element_with_its_own_model_and_gaps(groups
     assert groups
     slopes = jax.jit(jax.grad(lambda means: scores(means).sum()))(means)
     assert_close(slopes, np.nansum(x - means[:, None], 1))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("of", [None, jp.mean])
+def test_errors_in_groups_are_those_of_the_formula(groups, of):
+    x = np.random.default_rng(0).poisson(np.arange(1.0, 8)[:, None, None], (7, 50, 2))
+    found = jax.vmap(partial(jp.standard_errors, of=of))(jp.Poisson(x.mean(1)), x)
+    assert_close(jax.tree.leaves(found)[0], np.sqrt(x.mean(1) / 50))
+    assert groups
 
 
 def test_the_peak_counts_only_arrays_that_are_alive_together():

@@ -18,11 +18,12 @@ from jaxprob.core.parameters import checked_model
 from jaxprob.core.programs import program
 from jaxprob.core.result import Fit
 from jaxprob.core.titles import titled, titles_of
-from jaxprob.core.tracing import if_concrete, on_host
+from jaxprob.core.tracing import if_concrete, is_tracing, on_host
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.basis import bases_of, into, out_of, with_basis
 from jaxprob.data.loading import load_rows
+from jaxprob.data.rows import Rows
 from jaxprob.inference.adjustments import anchored, unadjusted
 from jaxprob.inference.criteria import require_parameters
 from jaxprob.inference.information import Information, along_each, free_count, information, moved
@@ -77,22 +78,18 @@ def standard_errors(
     """
     given = Block(x, covariates, weights=weights, labels=labels)
     if of is None:
-        return titled(
-            errors_by(partial(compiled_delta, of=None), model, given, method, missing),
-            titles_of(model),
-        )
-
-    def delta(model: Model, basis: Basis | None, covariance: _Covariance) -> Any:
-        return _delta(model, basis, covariance, of)
-
+        return titled(errors_by(_own_delta, model, given, method, missing), titles_of(model))
     # A program would hold on to each new function, and to what that closes over.
-    return errors_by(with_bounded_vmap(delta), model, given, method, missing)
+    return errors_by(jax.jit(partial(_delta, of=of)), model, given, method, missing)
 
 
 def errors_by(
     delta: Callable[..., Any], model: Model | Fit, given: Block, method: str, missing: bool = True
 ) -> Any:
-    """Those of the quantities that `delta` knows, which is `compiled_delta` or the like."""
+    """Check the arguments, and return the standard errors of the quantities that `delta` knows.
+
+    `delta(model, basis, covariance)` applies the delta method, as `compiled_delta` does.
+    """
     one_of("method", method, METHODS)
     Provenance.of(model, given).require_as_made(model)
     checked = checked_model(model.model if isinstance(model, Fit) else model)
@@ -104,10 +101,31 @@ def errors_by(
     basis, whole_basis = bases_of(checked, rows)
     checked, rows = into(basis, checked), with_basis(rows, basis)
     method = "hessian" if method == "auto" and given.weights is None else method
-    covariance = _covariance(information(checked, rows, size), method)
-    errors = rows.unless_invalid(delta(checked, whole_basis, covariance))
+    errors = _errors(delta, method, size, checked, rows, whole_basis)
     if_concrete(lambda found: _warn_of_unknown(on_host(found), method), errors)
     return errors
+
+
+def _errors(delta: Callable[..., Any], method: str, size: int, *inputs: Any) -> Any:
+    """Call `_errors_in_steps`, which under a trace becomes a single program.
+
+    Its steps hand on matrices `(size, size)`. Only as one program can they take the batch of a
+    `vmap` in the same groups, and so never hold those matrices for all of it.
+    """
+    if not is_tracing():
+        return _errors_in_steps(delta, method, size, *inputs)
+    if delta is _own_delta:
+        return program(_errors_in_steps)(delta, method, size, *inputs)
+    # The cache of programs would hold on to a user's function, and to what that closes over.
+    return with_bounded_vmap(lambda *same: _errors_in_steps(delta, method, size, *same))(*inputs)
+
+
+def _errors_in_steps(
+    delta: Callable[..., Any], method: str, size: int, model: Model, rows: Rows, basis: Basis | None
+) -> Any:
+    """Find the information in `size` free parameters, their covariance, and then the errors."""
+    covariance = _covariance(information(model, rows, size), method)
+    return rows.unless_invalid(delta(model, basis, covariance))
 
 
 class _Covariance(NamedTuple):
@@ -192,6 +210,8 @@ def _delta(model: Model, basis: Basis | None, covariance: _Covariance, of: Any) 
 
 
 compiled_delta = program(_delta)
+# The delta method for the model's own entries.
+_own_delta = partial(compiled_delta, of=None)
 
 
 def _warn_of_unknown(errors: Any, method: str) -> None:

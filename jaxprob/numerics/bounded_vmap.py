@@ -123,8 +123,9 @@ def _batched(
     # Work that the batch shares, such as factorising one model, is done again for each group. So
     # only the growth over one element counts, and a group may always take as much as one does.
     growth = peak_entries(whole.jaxpr) - single
-    allowed = max(budget, single, 2 * count_entries(whole.out_avals))
-    if growth <= allowed:
+    allowed = max(budget, single)
+    # The results must be held in any case, and joining those of groups may copy them.
+    if growth <= allowed + 2 * count_entries(whole.out_avals):
         return at_once, are_batched
     return partial(in_groups, max(elements * allowed // growth, 1)), are_batched
 
@@ -158,9 +159,8 @@ def _sparse_jvp(
         arrays = (changed.get(place, primal) for place, primal in enumerate(primals))
         return _noting_moving(function(*arrays), are_moving)
 
-    results, slopes = jax.jvp(
-        of_moving, *([each[i] for i in moving] for each in (primals, tangents))
-    )
+    point, direction = ([each[place] for place in moving] for each in (primals, tangents))
+    results, slopes = jax.jvp(of_moving, point, direction)
     return results, [
         slope if is_moving else SymbolicZero(jax.typeof(result).to_tangent_aval())
         for result, slope, is_moving in zip(results, slopes, are_moving, strict=True)
