@@ -64,6 +64,17 @@ def series(rng, group):
     return hidden * [1, -2, 0.5] + reals(rng, np.repeat(0 * group, 3)).reshape(-1, 3, 3)
 
 
+def trending(rng, group):
+    """The columns share a steep trend, so their earlier values are nearly collinear."""
+    return np.float64(np.float32(series(rng, group) + 500 * np.arange(3)[:, None]))
+
+
+def integrated(rng, group):
+    """Pieces of one twice-summed series, which all the columns share."""
+    common = rng.standard_normal(3 * len(group)).cumsum().cumsum().reshape(-1, 3, 1)
+    return np.float64(np.float32(common + series(rng, group) * (1 + 2 * group[:, None, None])))
+
+
 def regimes(make):
     def sequences(rng, group):
         path = (group[:, None] + (rng.random((len(group), 3)) < 0.2).cumsum(1)) % 2
@@ -110,6 +121,10 @@ CASES |= {
     "gaussian_chain": (jp.gaussian_chain(homogeneous=False), walks),
     "mixed-gaussian_chain": (jp.mixture(jp.gaussian_chain(), 2), walks),
     "autoregression": (jp.autoregression(1), series),
+    "trending-autoregression": (jp.autoregression(1), trending),
+    "trending-gaussian_chain": (jp.gaussian_chain(), trending),
+    "integrated-autoregression": (jp.mixture(jp.autoregression(1), 2), integrated),
+    "integrated-hmm": (jp.hmm(jp.autoregression(1), 2, initial="free"), integrated),
     "state_space": (jp.state_space(1), series),
     "hmm": (jp.hmm(jp.gaussian(), 2), regimes(reals)),
     "mixed-hmm": (jp.mixture(jp.hmm(jp.poisson(), 2), 2), regimes(counts)),

@@ -61,7 +61,7 @@ def log_prob(model, x):
         blank = np.full((len(x), hidden), np.nan)
         return log_prob(joint, np.hstack([blank, x.reshape(len(x), -1)]))
     if isinstance(model, jp.Autoregression):
-        return _autoregression_scores(model, x)
+        return _autoregression_scores(model, x).sum(1)
     if isinstance(model, jp.ZeroInflated):
         return _inflated_scores(model, x)
     scores = np.zeros(len(x))
@@ -100,12 +100,26 @@ def _observed(model, x, seen):
 
 
 def _autoregression_scores(model, x):
+    """`(n, length)`, with 0 where a position is taken as given."""
     order, length = len(model.coefficients), x.shape[1]
     errors = x[:, order:] - model.intercept
     for lag, matrix in enumerate(model.coefficients, 1):
         errors = errors - x[:, order - lag : length - lag] @ matrix.T
     scores = stats.multivariate_normal(cov=model.noise).logpdf(errors)
-    return np.nansum(scores.reshape(len(x), -1), 1)
+    return np.pad(np.nan_to_num(scores.reshape(len(x), -1)), ((0, 0), (order, 0)))
+
+
+def lagged_least_squares(x, order):
+    """For one series `(length, d)`: the likelihood, and the slopes `(order * d, d)` with errors."""
+    x = np.asarray(x, float)
+    lags = np.hstack([x[order - lag : len(x) - lag] for lag in range(1, order + 1)])
+    basis, upper = np.linalg.qr(lags - lags.mean(0))
+    outputs, inverse = x[order:] - x[order:].mean(0), np.linalg.inv(upper)
+    residuals = outputs - basis @ (basis.T @ outputs)
+    noise = residuals.T @ residuals / len(outputs)
+    total = -len(outputs) / 2 * np.linalg.slogdet(2 * np.pi * np.e * noise)[1]
+    errors = np.sqrt(np.outer((inverse**2).sum(1), noise.diagonal()))
+    return total, inverse @ basis.T @ outputs, errors
 
 
 def _inflated_scores(model, x):
@@ -169,8 +183,11 @@ def _sum_over_paths(chain, x):
 
 def emission_scores(model, x):
     """`(n, length, states)`."""
-    rows = jax.tree.map(lambda part: np.asarray(part, float).reshape(-1, part.shape[-1]), x)
     states = len(model.initial)
+    if isinstance(model.emissions, jp.Autoregression):
+        each = (jax.tree.map(lambda a, i=i: a[i], model.emissions) for i in range(states))
+        return np.stack([_autoregression_scores(as_float64(own), x) for own in each], 2)
+    rows = jax.tree.map(lambda part: np.asarray(part, float).reshape(-1, part.shape[-1]), x)
     scores = joint_scores(jp.Mixture(np.ones(states), model.emissions), rows)
     return scores.reshape(*jax.tree.leaves(x)[0].shape[:2], states)
 

@@ -12,7 +12,7 @@ from scipy import special, stats
 
 import jaxprob as jp
 from jaxprob.numerics.platform import tracing_for
-from tests.support import KEY, assert_close, grouped
+from tests.support import KEY, assert_close, grouped, read_csv
 
 RNG = np.random.default_rng(0)
 MOVES = 1 - np.eye(3)
@@ -193,3 +193,18 @@ def test_mid_points_and_far_values_are_exact():
     assert len(jp.plot.residuals(model, x)) == 2
     model, x = jp.HMM([1.0], [[1.0]], jp.Gaussian([[0.0]], [1.0])), np.array([-40, -8, 11, 300.0])
     assert_close(jp.markov.residuals(model, x), x)
+
+
+@pytest.mark.exhaustive
+def test_lagged_covariates_give_the_gated_optimum_of_depmixs4():
+    series = [own for _, own in read_csv("speed").groupby("series")]
+    x = {
+        "time": [own.rt.values for own in series],
+        "correct": [1.0 * (own["corr"] == "cor").values for own in series],
+    }
+    payoffs = [own.Pacc.values for own in series]
+    family = jp.hmm(
+        jp.product(time=jp.gaussian(), correct=jp.bernoulli()), 2, initial="free", gating=True
+    )
+    fit = jp.fit(KEY, family, x, covariates=[np.concatenate([c[:1], c[:-1]]) for c in payoffs])
+    assert abs(fit.log_likelihood + 248.97) < 0.01

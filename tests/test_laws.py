@@ -12,7 +12,20 @@ from hypothesis import strategies as st
 
 import jaxprob as jp
 from tests import oracle
-from tests.cases import CASES, DRAWS, EVERY_E_STEP, ROW_CASES, ROWS, case_of, cases, fitted
+from tests.cases import (
+    CASES,
+    DRAWS,
+    EVERY_E_STEP,
+    ROW_CASES,
+    ROWS,
+    case_of,
+    cases,
+    fitted,
+    integrated,
+    series,
+    trending,
+    walks,
+)
 from tests.support import KEY, assert_close, compilations
 
 # These share a variance among their columns or positions.
@@ -117,6 +130,17 @@ def test_new_units_move_the_fit_with_them(name, powers, shift):
     assert_close(
         jp.log_prob(moved, x) + jacobian, jp.log_prob(case.em(case.start).model, case.x), 1e-3
     )
+
+
+@cases(*(name for name in CASES if CASES[name][1] in (series, walks, trending, integrated)))
+def test_a_shift_of_a_series_only_moves_the_fit(name):
+    case, family = case_of(name), CASES[name][0]
+    # On this grid float32 holds the shifted values exactly.
+    x, totals = np.round(64 * case.x) / 64, []
+    for own in (x, x + 1e4):
+        start = jp.init(KEY, family, own, weights=case.weights, labels=case.labels)
+        totals.append(case.em(start, x=own).log_likelihood)
+    assert abs(totals[1] - totals[0]) < 0.5
 
 
 @cases(

@@ -76,7 +76,10 @@ class EStep(ABC):
         raise NotImplementedError
 
     def sampler(self, length: int | None) -> Sampler:
-        """`draw`, made ready for sequences of this `length`."""
+        """`draw`, made ready for sequences of this `length`.
+
+        A part whose support has `lags` comes as recipes, which the caller makes `unrolled`.
+        """
         return self.draw
 
     def class_sampler(self, length: int | None) -> ClassSampler:

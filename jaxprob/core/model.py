@@ -292,6 +292,18 @@ def map_models(function: Callable[..., Any], tree: Any, *others: Any, only: Any 
     return function(inner, *others) if isinstance(tree, Model) and isinstance(tree, only) else inner
 
 
+def models_in(tree: Any, only: Any) -> list[Any]:
+    """List the models in `tree`, at any depth, that are instances of the class or protocol."""
+    found: list[Any] = []
+
+    def note(model: Model) -> Model:
+        found.append(model)
+        return model
+
+    map_models(note, tree, only=only)
+    return found
+
+
 def not_by_em(owner: object) -> ValueError:
     """The error for a verb or a wrapper that works through EM."""
     return ValueError(

@@ -23,7 +23,7 @@ def outline(title: str, entries: Iterable[tuple[str, Any]]) -> str:
 
 def summarise(node: Any) -> str:
     """The `outline` of a dataclass, without the options that are at their defaults."""
-    fields = [(field, vars(node)[field.name]) for field in dataclasses.fields(node)]
+    fields = [(field, vars(node)[field.name]) for field in dataclasses.fields(node) if field.repr]
     entries = [
         (field.name, getattr(node, field.name))
         for field, value in fields

@@ -81,8 +81,9 @@ _EXPLANATIONS = {
     ),
     Status.ROUNDED: (
         "some measurements or covariates lie so far from 0, beside their spread, that the working "
-        "precision cannot hold the means or the coefficients, and the model scores less than the "
-        "optimum: centre those columns, or enable float64"
+        "precision cannot hold them, the means or the coefficients, and the likelihood is not the "
+        "optimum's: centre those columns before you take any powers, take the differences of a "
+        "series, or enable float64"
     ),
     Status.OVERPARAMETERIZED: (
         "the parameters are not identified, so other values fit as well: a factor model needs "

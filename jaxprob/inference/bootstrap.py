@@ -161,7 +161,8 @@ def bootstrap(
         batch_size: how many of them to work on at once, which bounds the memory; by default,
             chosen for the platform.
         parametric: draw each data set from the fitted model, with the lengths, the missing values
-            and the covariates of `x`. By default that is done for fewer than 30 sequences.
+            and the covariates of `x`, and with series that begin where its own did. By default
+            that is done for fewer than 30 sequences.
 
     The other arguments are as in `fit`.
 

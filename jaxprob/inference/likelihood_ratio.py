@@ -22,6 +22,7 @@ from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.resampling import map_batches
 from jaxprob.data.rows import Rows
+from jaxprob.inference.selection import on_same_positions
 from jaxprob.inference.simulation import simulator
 from jaxprob.numerics.limits import MOST_REPEATS
 from jaxprob.solvers import options
@@ -74,7 +75,8 @@ def likelihood_ratio_test(
 
     Data sets are drawn from the fit of `smaller`, with the missing values, the lengths and the
     covariates of `x`, and both families are fitted to each. Either may go without the covariates.
-    The other arguments are as in `bootstrap`.
+    Drawn series begin where those of `x` did, and autoregressions of two orders are scored on the
+    same positions, as in `select`. The other arguments are as in `bootstrap`.
 
     >>> one, two = jp.poisson(), jp.mixture(jp.poisson(), 2)
     >>> found = jp.likelihood_ratio_test(jax.random.key(0), one, two, [0, 1, 30, 31], 19)
@@ -83,7 +85,9 @@ def likelihood_ratio_test(
     """
     key, count = checked_key(key), whole_number("resamples", resamples, 1, MOST_REPEATS)
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
-    families = checked_em_family(smaller), checked_em_family(larger)
+    families = [checked_em_family(smaller), checked_em_family(larger)]
+    if all(map(_has_lags, families)):
+        families = on_same_positions(families)
     settings = options.settings(max_steps, options.tolerance(larger, tol), restarts)
     is_wanted = any(family._covariates() for family in families)
     fits, data = [], []
@@ -96,7 +100,7 @@ def likelihood_ratio_test(
         provenance = Provenance.of(family, Block(x, covariates))
         fits.append(provenance.record(fit_data(key, family, rows, settings)))
         report(fits[-1], settings, rows)
-    problem = _Problem(key, titled(fits[0].model, {}), larger, settings)
+    problem = _Problem(key, titled(fits[0].model, {}), families[1], settings)
     simulated, status = on_host(_simulate(problem, data, count, batch_size))
     totals = on_host([fit.log_likelihood for fit in fits])
     xp = namespace(totals, simulated)
@@ -108,6 +112,10 @@ def likelihood_ratio_test(
         message = f"the p-value may be too large: in {np.count_nonzero(troubles)} of {count}"
         warn(f"{message} simulations, {reasons}", ConvergenceWarning)
     return jax.device_put(LikelihoodRatio(statistic, p_value, simulated, fits[0], fits[1]))
+
+
+def _has_lags(family: Family) -> bool:
+    return any(support.lags is not None for support in jax.tree.leaves(family._support()))
 
 
 class _Problem(NamedTuple):

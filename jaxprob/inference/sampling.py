@@ -34,6 +34,7 @@ from jaxprob.data.sequences import resolve_length
 from jaxprob.inference.covariates import load_covariates
 from jaxprob.numerics.blocks import draw_plan, map_blocks
 from jaxprob.numerics.draws import shared_out
+from jaxprob.numerics.lags import unrolled
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 from jaxprob.numerics.requirements import require
 
@@ -163,6 +164,8 @@ def _sample(
     sampler = (e_step.class_sampler if with_states else e_step.sampler)(length)
 
     def stored(support: Support, part: Array) -> Array:
+        if support.lags is not None:
+            return unrolled(part, support.columns or 1)
         return part if support.kind == "real" or support.has_total else part.astype(jnp.int32)
 
     def draw(known: Array | None, index: Array) -> Any:

@@ -96,7 +96,7 @@ def select(
     """
     one_of("criterion", criterion, ("bic", "aic", "icl", "held_out"))
     folds, named = whole_number("folds", folds, 2), _named(families)
-    key, every = checked_key(key), _on_same_positions([checked_family(each) for _, each in named])
+    key, every = checked_key(key), on_same_positions([checked_family(each) for _, each in named])
     # Every family must take the options and the data before any is fitted.
     (hardness,) = {options.hardness(hard, family) for family in every}
     tolerances = [options.tolerance(family, tol) for family in every]
@@ -152,7 +152,7 @@ class HasLags(Protocol):
         """On so many, which are at least its own."""
 
 
-def _on_same_positions(families: list[Family]) -> list[Family]:
+def on_same_positions(families: list[Family]) -> list[Family]:
     """Likelihoods compare only if they are of the same observations."""
     each = [[part.lags for part in jax.tree.leaves(family._support())] for family in families]
     most = max((lags or 0 for parts in each for lags in parts), default=0)

@@ -27,6 +27,11 @@ from jaxprob.data.rows import Rows
 from jaxprob.inference.adjustments import anchored, unadjusted
 from jaxprob.inference.criteria import require_parameters
 from jaxprob.inference.information import Information, along_each, free_count, information, moved
+from jaxprob.inference.whitened_form import (
+    in_whitened_form,
+    with_blank_whitening,
+    without_whitening,
+)
 from jaxprob.numerics.bounded_vmap import with_bounded_vmap
 from jaxprob.numerics.limits import require_size
 from jaxprob.numerics.linalg import diagonal, eigh, matmul, outer
@@ -100,6 +105,7 @@ def errors_by(
     # The rows say nothing of a redundant covariate, and the coefficients still move along it.
     basis, whole_basis = bases_of(checked, rows)
     checked, rows = into(basis, checked), with_basis(rows, basis)
+    checked = in_whitened_form(checked, rows)
     method = "hessian" if method == "auto" and given.weights is None else method
     errors = _errors(delta, method, size, checked, rows, whole_basis)
     if_concrete(lambda found: _warn_of_unknown(on_host(found), method), errors)
@@ -182,10 +188,10 @@ def _covariance(found: Information, method: str) -> _Covariance:
 
 def _delta(model: Model, basis: Basis | None, covariance: _Covariance, of: Any) -> Any:
     def quantities(base: Model, vector: Array) -> Any:
-        base = out_of(basis, moved(base, vector))
+        base = out_of(basis, unadjusted(moved(base, vector)))
         if of is None:
-            return base
-        found = unadjusted(of(anchored(base, out_of(basis, model))))
+            return without_whitening(base)
+        found = unadjusted(of(anchored(base, out_of(basis, unadjusted(model)))))
         return jax.tree.map(lambda array: jnp.asarray(array, float), found)
 
     def gradients(base: Model) -> Array:
@@ -206,7 +212,8 @@ def _delta(model: Model, basis: Basis | None, covariance: _Covariance, of: Any) 
     unknown = ratio((matmul(slopes, covariance.flat) * slopes).sum(1), (slopes**2).sum(1))
     errors = jnp.sqrt((matmul(slopes, covariance.matrix) * slopes).sum(1)) * unit[:, 0]
     is_sound = ~on_boundary & (unknown <= _MOST_UNKNOWN**2) & jnp.isfinite(value)
-    return unravel(jnp.where(is_sound, errors, jnp.nan))
+    found = unravel(jnp.where(is_sound, errors, jnp.nan))
+    return with_blank_whitening(found) if of is None else found
 
 
 compiled_delta = program(_delta)

@@ -84,6 +84,9 @@ class MarkovChain(Model):
         initial, transition = (Distributions(self.order), past), (Distributions(), axes)
         return refined(super()._declared(), initial=initial, transition=transition)
 
+    def _first_state_fields(self) -> tuple[str, ...]:
+        return ("initial",)
+
     def _given_start(self) -> "MarkovChain":
         return _GivenStart(**vars(self))
 

@@ -1,17 +1,19 @@
 """Chains of vectors with linear-Gaussian steps."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxprob.core.blocks import Block, Columns, Sample
-from jaxprob.core.declared import Declared
+from jaxprob.core.declared import Declared, merge_axes, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
 from jaxprob.core.family import Family
-from jaxprob.core.fields import parameter, static
+from jaxprob.core.fields import held, parameter, static
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
@@ -19,25 +21,36 @@ from jaxprob.core.support import Support
 from jaxprob.families.gaussian import covariance as covariances
 from jaxprob.families.gaussian.covariance import Ellipsoids
 from jaxprob.families.gaussian.quadratic import Moments
-from jaxprob.markov.gaussian_e_step import GaussianChainEStep, centers, sufficient_statistics
+from jaxprob.markov.gaussian_e_step import GaussianChainEStep
 from jaxprob.markov.kalman import Dynamics, Step
-from jaxprob.markov.least_squares import (
-    refitted,
-    regress,
-    standardized_normal,
-    with_imaginary_start,
+from jaxprob.markov.lag_regression import (
+    WHITENING,
+    LagRegression,
+    Spread,
+    held_or_blank,
+    is_measured,
+    measured_or,
+    transformed,
+    white_moments,
+    whitening_field,
 )
+from jaxprob.markov.least_squares import standardized_normal, with_imaginary_start
+from jaxprob.numerics import loops
 from jaxprob.numerics.bijectors import Free, move_covariances, move_vectors
+from jaxprob.numerics.branching import choose
 from jaxprob.numerics.columns import standardize
-from jaxprob.numerics.linalg import (
-    cholesky,
-    diagonal_matrix,
-    factor_of,
-    matmul,
-)
+from jaxprob.numerics.floors import rounding_of
+from jaxprob.numerics.linalg import diagonal, diagonal_matrix, factor_of
 from jaxprob.numerics.logspace import ratio
 
+# Each group of a start borrows this share of the weight from a chain that is common to all.
 _START_SHRINKAGE = 0.02
+# That chain is fitted to all the groups if they hold this many whole moves for each coefficient.
+_ENOUGH_MOVES = 5
+# It takes this many steps: the first finds the whitening, and the second solves in it.
+_POOLED_STEPS = 2
+# The variances of an imaginary first state are raised by this many times their rounding.
+_IMAGINARY_LIFT = 64
 
 
 @pytree
@@ -49,6 +62,7 @@ class GaussianChain(Model):
         transition, offset, noise: `(d, d)`, `(d,)` and the covariance `(d, d)`; each with a
             leading axis of steps when the chain changes with time.
         initial_rule: how fitting estimates the first state, as `gaussian_chain(initial=)` has it.
+        whitening: private to fitting, which keeps there the basis that it solves in.
 
     >>> walk = jp.GaussianChain([0.0], [[1.0]], [[1.0]], [0.0], [[1.0]])
     >>> jp.impute(walk, [0.0, np.nan, 4.0]).round(3).tolist()
@@ -61,10 +75,43 @@ class GaussianChain(Model):
     offset: Array = parameter("real", "d")
     noise: Array = parameter("covariance", "d", "d")
     initial_rule: str | None = static(default="free")
+    whitening: Any = whitening_field()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         one_of("initial_rule", self.initial_rule, (None, "free"))
+        if np.ndim(self.offset):
+            whitening = held_or_blank(self.whitening, self.offset, self.offset.shape[-1])
+            object.__setattr__(self, "whitening", whitening)
+
+    @property
+    def _is_homogeneous(self) -> bool:
+        return self.offset.ndim == self.initial_mean.ndim
+
+    @property
+    def _regression(self) -> LagRegression:
+        """Until it is fitted, the states are taken to lie about the first one's mean."""
+        mean, covariance = self.initial_mean, self.initial_covariance
+        if not self._is_homogeneous:
+            mean, covariance = mean[..., None, :], covariance[..., None, :, :]
+        whitening = measured_or(self.whitening, mean, factor_of(covariance + self.noise))
+        return LagRegression(self.offset, self.transition.mT, self.noise, whitening)
+
+    def _with_axis_of_steps(self, tree: Any) -> Any:
+        """Give the arrays of a stack's steps the axes `(k, steps)`, or `(k, 1)` if all are one."""
+        return jax.tree.map(lambda array: array[:, None], tree) if self._is_homogeneous else tree
+
+    def _holding_regression(self, regression: LagRegression) -> "GaussianChain":
+        """Return a copy with the offset, the transition and the noise of `regression`."""
+        offset, slopes, noise, *_ = regression.folded()
+        return self._holding_parameters({"offset": offset, "transition": slopes.mT, "noise": noise})
+
+    def _in_whitened_form(self, measured: "GaussianChain") -> "GaussianChain":
+        fields = held(self) | {"whitening": measured.whitening}
+        return _WhitenedChain(**fields, turn=jnp.zeros_like(self.transition))
+
+    def _first_state_fields(self) -> tuple[str, ...]:
+        return "initial_mean", "initial_covariance"
 
     @property
     def _dynamics(self) -> Dynamics:
@@ -73,86 +120,70 @@ class GaussianChain(Model):
 
     def _declared(self) -> list[Declared]:
         steps = self.transition.shape[self.initial_mean.ndim - 1 : -2][:1]
-        fields = super()._declared()
+        fields = refined(super()._declared(), whitening=(WHITENING, np.shape(self.whitening)[-2:]))
         return fields[:2] + [field._replace(axes=(*steps, *field.axes)) for field in fields[2:]]
 
     def _support(self) -> Support:
-        is_homogeneous = self.offset.ndim == self.initial_mean.ndim
-        length = None if is_homogeneous else self.offset.shape[-2] + 1
+        length = None if self._is_homogeneous else self.offset.shape[-2] + 1
         return Support("real", length, order=1, depth=self.offset.shape[-1])
 
     def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        return GaussianChainEStep(self._dynamics, form, hard)
+        steps, is_fitted = self._with_axis_of_steps((self._regression, is_measured(self.whitening)))
+        return GaussianChainEStep(self._dynamics, steps, is_fitted, form, hard)
 
     def _m_step(self, statistics: tuple[Moments, Moments]) -> tuple["GaussianChain", Diagnostics]:
-        first, pairs = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), statistics)
-        if self.initial_rule is None and self.offset.ndim == self.initial_mean.ndim:
-            first = with_imaginary_start(first, pairs)
-        initial, diagnostics = Ellipsoids(self.initial_mean, self.initial_covariance).m_step(
+        first, pairs = merge_axes(statistics, 2)
+        steps = merge_axes(self._with_axis_of_steps(self._regression), 2)
+        if self.initial_rule is None and self._is_homogeneous:
+            d, (mean, root) = self.offset.shape[1], Spread.of(steps.whitening)
+            whitened = pairs._replace(first=pairs.first[:, :d], second=pairs.second[:, :d, :d])
+            states = transformed(whitened, root, mean - self.initial_mean)
+            # Columns that share a trend would make this spread singular, though the noise is not.
+            lift = _IMAGINARY_LIFT * rounding_of(diagonal(states.second))
+            states = states._replace(second=states.second + diagonal_matrix(lift))
+            first = with_imaginary_start(first, states)
+        initial, of_first = Ellipsoids(self.initial_mean, self.initial_covariance).m_step(
             first, False
         )
-        d, steps = self.initial_mean.shape[1], self._dynamics.steps
-        flat = Step(
-            steps.matrix.reshape(-1, d, d),
-            steps.offset.reshape(-1, d),
-            steps.noise.reshape(-1, d, d),
-        )
-        center = jax.vmap(centers)(self._dynamics).reshape(-1, d)
-        level = center + ratio(pairs.first[:, :d], pairs.share)
-        found = regress(pairs, center, flat.noise, level)
-        offset = flat.offset + found.shift - matmul(found.slope, found.center[..., None])[..., 0]
-        flat = Step(flat.matrix + found.slope, offset, found.noise)
-        steps = jax.tree.map(lambda new, old: new.reshape(old.shape), flat, steps)
-        following = dataclasses.replace(
-            GaussianChain(*initial, *steps), initial_rule=self.initial_rule
-        )
-        return following, diagnostics + found.diagnostics
+        found, _, of_steps = steps.m_step(pairs)
+        found = jax.tree.map(lambda new, old: new.reshape(old.shape), found, self._regression)
+        changes = {
+            "initial_mean": initial.mean,
+            "initial_covariance": initial.covariance,
+            "whitening": found.whitening,
+        }
+        return self._holding_regression(found)._holding_parameters(changes), of_first + of_steps
 
     def _recentred(
         self, statistics: tuple[Moments, Moments], previous: "GaussianChain"
     ) -> tuple[Moments, Moments]:
         first, pairs = statistics
-        shift = jax.vmap(centers)(self._dynamics) - jax.vmap(centers)(previous._dynamics)
-        pairs = refitted(pairs, shift, self.noise.reshape(*shift.shape, -1))
+        noise = self._with_axis_of_steps(self.noise)
+        pairs = white_moments(pairs.share, noise.shape[-1], noise)
         return first.about((self.initial_mean - previous.initial_mean)[:, None]), pairs
 
-    @property
-    def _first_state(self) -> tuple[Array, Array]:
-        """Its mean and covariance, with any axis of steps."""
-        mean, covariance = self.initial_mean, self.initial_covariance
-        is_homogeneous = self.offset.ndim == mean.ndim
-        return (
-            (mean, covariance)
-            if is_homogeneous
-            else (mean[..., None, :], covariance[..., None, :, :])
-        )
-
     def _standardized(self, change: "GaussianChain") -> "GaussianChain":
-        mean, covariance = self._first_state
         first = standardized_normal(
             self.initial_covariance, change.initial_mean, change.initial_covariance
         )
-        shift = change.offset + matmul(change.transition, mean[..., None])[..., 0]
-        turn = matmul(
-            matmul(factor_of(self.noise), change.transition), cholesky(covariance + self.noise)
-        )
+        shift, slopes = self._regression.standardized(change.offset, change.transition.mT)
         later = standardized_normal(self.noise, shift, change.noise)
-        return GaussianChain(*first, turn, *later, self.initial_rule)
+        return GaussianChain(*first, slopes.mT, *later, self.initial_rule)
 
     def _constrain(self, free: Free) -> "GaussianChain":
-        """A step turns about the first state's mean, so that its offset need not follow."""
-        mean, covariance = self._first_state
-        change = matmul(cholesky(self.noise), free("transition", self.transition.shape))
-        change = matmul(change, factor_of(covariance + self.noise))
-        offset = move_vectors(free, "offset", self.offset, self.noise)
-        return GaussianChain(
-            move_vectors(free, "initial_mean", self.initial_mean, self.initial_covariance),
-            move_covariances(free, "initial_covariance", self.initial_covariance),
-            self.transition + change,
-            offset - matmul(change, mean[..., None])[..., 0],
-            move_covariances(free, "noise", self.noise),
-            self.initial_rule,
+        """A step moves in the whitened basis, and so turns about the mean of the states."""
+        turn = free("transition", self.transition.shape).mT
+        moved, spread = (
+            self._holding_regression(self._regression.turned(turn)),
+            self.initial_covariance,
         )
+        changes = {
+            "offset": move_vectors(free, "offset", moved.offset, self.noise),
+            "initial_mean": move_vectors(free, "initial_mean", self.initial_mean, spread),
+            "initial_covariance": move_covariances(free, "initial_covariance", spread),
+            "noise": move_covariances(free, "noise", self.noise),
+        }
+        return moved._holding_parameters(changes)
 
     def mean_vector(self) -> Array:
         raise ValueError("the moments of a chain depend on the position: use markov.marginals")
@@ -161,6 +192,31 @@ class GaussianChain(Model):
 
     def marginal(self, columns: Columns) -> Model:
         raise ValueError("for a GaussianChain, use markov.marginals, with evidence, or impute")
+
+
+@pytree
+class _WhitenedChain(GaussianChain):
+    """The form for derivatives, whose transition moves by a `turn` on the whitened states."""
+
+    turn: Any = None
+
+    @property
+    def _regression(self) -> LagRegression:
+        return super()._regression._replace(turn=self.turn)
+
+    @property
+    def _dynamics(self) -> Dynamics:
+        return self._plain()._dynamics
+
+    def _holding_regression(self, regression: LagRegression) -> GaussianChain:
+        return self._holding_parameters({"turn": regression.turn})
+
+    def _declared(self) -> list[Declared]:
+        return self._plain()._declared()
+
+    def _plain(self) -> GaussianChain:
+        fields = {name: value for name, value in held(self).items() if name != "turn"}
+        return GaussianChain(**fields)._holding_regression(self._regression)
 
 
 def sequence_features(x: Array, weights: Array) -> Array:
@@ -207,39 +263,43 @@ class gaussian_chain(Family[GaussianChain]):
         return sequence_features(x, weights)
 
     def _start(self, key: Array, sample: Sample) -> GaussianChain:
+        """Fit each group, with a little weight borrowed from a chain that is common to all.
+
+        That keeps a small group away from singular. The common chain has no memory, unless there
+        are groups to tell apart: a trend would then swamp their noise, and make them all alike.
+        """
         sample = jax.lax.stop_gradient(sample)
         (_, length, d), k = sample.values.shape, len(sample.weights)
-        weights = jnp.repeat(sample.weights.sum(0), length)[None]
-        mean, variances = covariances.start(sample.values.reshape(-1, d), weights, "diag", False)
-        steps = (k,) if self.homogeneous else (k, length - 1)
-        noise = jnp.broadcast_to(diagonal_matrix(variances[0]), (*steps, d, d))
-        memoryless = GaussianChain(
-            jnp.broadcast_to(mean, (k, d)),
-            jnp.broadcast_to(diagonal_matrix(variances), (k, d, d)),
-            jnp.zeros_like(noise),
-            jnp.broadcast_to(mean[0], (*steps, d)),
-            noise,
-            self.initial,
+        overall = sample.weights.sum(0, keepdims=True)
+        table, weights = sample.values.reshape(-1, d), jnp.repeat(overall, length, 1)
+        mean, variances = covariances.start(table, weights, "diag", False)
+        steps, spread = (1,) if self.homogeneous else (1, length - 1), diagonal_matrix(variances)
+        noise, offset = (
+            jnp.broadcast_to(spread, (*steps, d, d)),
+            jnp.broadcast_to(mean, (*steps, d)),
         )
-
-        # Each group borrows a little from that chain, which keeps it away from singular.
-        def shrunk(moments: Moments) -> Moments:
-            extra = _START_SHRINKAGE * moments.share.mean((0, 1), keepdims=True)
-            borrowed = diagonal_matrix(
-                extra * jnp.tile(variances, moments.first.shape[2] // d)[None]
-            )
-            return Moments(
-                moments.share + extra,
-                moments.share + extra,
-                moments.first,
-                moments.second + borrowed,
-            )
+        common = GaussianChain(mean, spread, jnp.zeros_like(noise), offset, noise, self.initial)
 
         # Only whole steps count here, so a partly missing state takes its sequence's means.
         is_missing, levels = jnp.isnan(sample.values), jnp.nanmean(sample.values, 1, keepdims=True)
         levels = jnp.where(jnp.isnan(levels), mean[None], levels)
         filled = jnp.where(is_missing & ~is_missing.all(2, keepdims=True), levels, sample.values)
-        first, pairs = jax.vmap(sufficient_statistics, (0, None, 0))(
-            memoryless._dynamics, filled, sample.weights
-        )
-        return memoryless._m_step((shrunk(first), shrunk(pairs)))[0]
+
+        def pooled_step(_: Array, chain: GaussianChain) -> GaussianChain:
+            following = chain._m_step(chain._e_step().statistics(filled, overall))[0]
+            return dataclasses.replace(following, initial_mean=mean, initial_covariance=spread)
+
+        if k > 1 and self.homogeneous:
+            is_seen = ~is_missing.all(2) & (overall.T > 0)
+            has_enough = (is_seen[:, 1:] & is_seen[:, :-1]).sum() > _ENOUGH_MOVES * (d + 1)
+            pooled = loops.fori_loop(0, _POOLED_STEPS, pooled_step, common)
+            common = choose(has_enough, pooled, common)
+        chains = jax.tree.map(lambda array: jnp.repeat(array, k, 0), common)
+
+        def shrunk(moments: Moments, inputs: int, noise: Array) -> Moments:
+            extra = _START_SHRINKAGE * moments.share.mean((0, 1), keepdims=True)
+            return jax.tree.map(jnp.add, moments, white_moments(extra, inputs, noise))
+
+        first, pairs = chains._e_step().statistics(filled, sample.weights)
+        noise = common._with_axis_of_steps(common.noise)
+        return chains._m_step((shrunk(first, 0, spread[:, None]), shrunk(pairs, d, noise)))[0]

@@ -1,10 +1,10 @@
 """The E-step of stacked linear-Gaussian chains.
 
-A step's statistics are the moments of the pair (previous state less a centre, residual), so the
-M-step is a small correction to the current parameters and does not cancel.
+A step's statistics are the moments of the pair (whitened previous state, residual), as
+`lag_regression.py` explains.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,41 +14,39 @@ from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import EStep, Form, Hard, Sampler
 from jaxprob.families.gaussian.quadratic import Moments
 from jaxprob.markov import kalman
-from jaxprob.markov.kalman import Dynamics, Step
+from jaxprob.markov.kalman import Dynamics
+from jaxprob.markov.lag_regression import CentredRegression, LagRegression, weighted_moments
 from jaxprob.markov.recursions import before_padding
 from jaxprob.numerics.blocks import long_sum
+from jaxprob.numerics.columns import split_missing
 from jaxprob.numerics.linalg import einsum, factor_of, log_determinant, matmul
 from jaxprob.numerics.special import LOG_TWO_PI
 
 
-def centers(chain: Dynamics) -> Array:
-    """`(steps or 1, d)`: a point near the state that each step leaves."""
-    matrix = chain.steps.matrix
-    return chain.mean[None] if matrix.ndim == 2 else kalman.moments(chain, len(matrix) + 1)[0][:-1]
+class Chain(NamedTuple):
+    """One chain, in the two forms that the E-step uses."""
 
+    dynamics: Dynamics
+    steps: LagRegression | CentredRegression  # with an axis of steps, of length 1 if they are alike
 
-def _steps_for(chain: Dynamics, count: int) -> Step:
-    """With a leading axis that broadcasts to `count`."""
-    is_shared = chain.steps.matrix.ndim == 2
-    return jax.tree.map(lambda array: array[None] if is_shared else array[:count], chain.steps)
+    @property
+    def is_homogeneous(self) -> bool:
+        return self.dynamics.steps.matrix.ndim == 2
 
+    def by_step(self, array: Array) -> Array:
+        """Arrange `(rows, moves, ...)` as `(steps, n, ...)`, to match the axis of `steps`."""
+        if self.is_homogeneous:
+            return array.reshape(1, array.shape[0] * array.shape[1], *array.shape[2:])
+        return array.swapaxes(0, 1)
 
-def _apply(matrices: Array, vectors: Array) -> Array:
-    """`(steps or 1, d, d)` on `(rows, steps, d)`."""
-    if len(matrices) == 1:
-        return einsum("ij,rtj->rti", matrices[0], vectors)
-    return einsum("tij,rtj->rti", matrices, vectors)
+    def first_steps(self, tree: Any, count: int) -> Any:
+        """Cut arrays with an axis of steps to those that `count` moves use."""
+        return tree if self.is_homogeneous else jax.tree.map(lambda array: array[:count], tree)
 
-
-def _pairs(chain: Dynamics, x: Array) -> tuple[Array, Array]:
-    """Previous states less their centres, and residuals, for `x` `(rows, length, d)`."""
-    steps, center = (
-        _steps_for(chain, x.shape[1] - 1),
-        centers(chain)[None, : max(x.shape[1] - 1, 0)],
-    )
-    previous = x[:, :-1] - center
-    expected = _apply(steps.matrix, center) + steps.offset[None]
-    return previous, (x[:, 1:] - expected) - _apply(steps.matrix, previous)
+    def residuals(self, x: Array) -> Array:
+        """Return those of the moves in `x` `(rows, length, d)`, arranged `by_step`."""
+        steps = self.first_steps(self.steps, x.shape[1] - 1)
+        return steps.residuals(self.by_step(x[:, :-1]), self.by_step(x[:, 1:]))
 
 
 def _whole(x: Array) -> tuple[Array, Array, Array]:
@@ -57,59 +55,72 @@ def _whole(x: Array) -> tuple[Array, Array, Array]:
     return jnp.nan_to_num(x), is_whole[:, 0], is_whole[:, :-1] & is_whole[:, 1:]
 
 
-def _score(chain: Dynamics, x: Array) -> Array:
+def _score(chain: Chain, x: Array) -> Array:
+    """Return the log-density `(rows,)` of the first states and the moves that `x` holds whole."""
+
     def log_densities(covariances: Array, deviations: Array) -> Array:
         factors = factor_of(covariances)
-        constant = log_determinant(factors)[None] + x.shape[2] * LOG_TWO_PI
-        return -((_apply(factors, deviations) ** 2).sum(2) + constant) / 2
+        constant = log_determinant(factors)[:, None] + d * LOG_TWO_PI
+        return -((matmul(deviations, factors.mT) ** 2).sum(2) + constant) / 2
 
-    x, has_first, has_step = _whole(x)
-    first = log_densities(chain.covariance[None], x[:, :1] - chain.mean[None, None])[:, 0]
-    rest = log_densities(_steps_for(chain, x.shape[1] - 1).noise, _pairs(chain, x)[1])
+    (x, has_first, has_step), (mean, covariance, steps) = _whole(x), chain.dynamics
+    d, noise = len(mean), chain.first_steps(steps.noise, x.shape[1] - 1)
+    first = log_densities(covariance[None], (x[:, 0] - mean[None])[None])[0]
+    rest = log_densities(noise.reshape(-1, d, d), chain.residuals(x))
+    rest = rest.reshape(has_step.shape) if chain.is_homogeneous else rest.T
     return jnp.where(has_first, first, 0) + long_sum(jnp.where(has_step, rest, 0))
 
 
-def _moments(
-    vectors: Array, weights: Array, slots: int | None, covariance: Array | None
-) -> Moments:
-    """Of `(rows, steps, f)`, with `covariance` added to the squares: pooled, or by step."""
-    weighted, kept = vectors * weights[..., None], "" if slots is None else "t"
-    second = einsum(f"rti,rtj->{kept}ij", weighted, vectors)
-    if covariance is not None:
-        second += einsum(f"rt,rtij->{kept}ij", weights, covariance)
-    axes = (0, 1) if slots is None else 0
-    share = weights.sum(axes)[..., None]
-    found = Moments(share, share, weighted.sum(axes), second)
-    if slots is None:
-        return jax.tree.map(lambda array: array[None], found)
-    return jax.tree.map(
-        lambda a: jnp.pad(a, [(0, slots - len(a))] + [(0, 0)] * (a.ndim - 1)), found
-    )
+def _score_at_gaps(chain: Dynamics, x: Array) -> Array:
+    """Return the log-density `(rows,)` of the positions that `_score` leaves out.
+
+    The filter could score them all, but beside a trend its predictions lose digits.
+    """
+
+    def of_sequence(row: Array, is_left_out: Array) -> Array:
+        gains = kalman.gains_of(chain, None, split_missing(row)[1])
+        return kalman.follow(chain, None, gains, row, is_left_out).log_density
+
+    _, has_first, has_step = _whole(x)
+    return jax.vmap(of_sequence)(x, ~jnp.concatenate([has_first[:, None], has_step], 1))
+
+
+def _uncertainty_of_pairs(
+    steps: LagRegression, earlier: Array, lagged: Array, later: Array
+) -> Array:
+    """Return the covariance `(steps, 2 d, 2 d)` of (whitened previous state, residual).
+
+    It follows from those of the `earlier` state, of that with the next, and of the `later` one.
+    """
+    factor, slopes = steps.whitening[..., 1:], steps.slopes
+    cross = lagged - matmul(earlier, slopes)
+    residual = later - matmul(lagged.mT, slopes) - matmul(slopes.mT, cross)
+    inputs, cross = matmul(matmul(factor, earlier), factor.mT), matmul(factor, cross)
+    return jnp.block([[inputs, cross], [cross.mT, residual]])
 
 
 def sufficient_statistics(
-    chain: Dynamics, x: Array, weights: Array, uncertainty: Any = None
+    chain: Chain, x: Array, weights: Array, uncertainty: Any = None
 ) -> tuple[Moments, Moments]:
-    """Of the first states and of the steps that `x` holds whole.
+    """Sum the first states and the moves that `x` holds whole. Both get an axis of steps.
 
     `uncertainty` is the covariance of each state, and that with the next.
     """
     x, has_first, has_step = _whole(x)
-    first_covariance = covariance = None
+    steps = chain.first_steps(chain.steps, x.shape[1] - 1)
+    of_first, of_moves = (weights * has_first)[None], chain.by_step(weights[:, None] * has_step)
+    first = weighted_moments((x[:, 0] - chain.dynamics.mean[None])[None], of_first)
+    vectors = jnp.concatenate([steps.whitened(chain.by_step(x[:, :-1])), chain.residuals(x)], 2)
+    pairs = weighted_moments(vectors, of_moves)
     if uncertainty is not None:
         covariances, lagged = uncertainty
-        matrix = _steps_for(chain, x.shape[1] - 1).matrix[None]
-        cross = lagged - matmul(covariances[:, :-1], matrix.mT)
-        residual = covariances[:, 1:] - matmul(lagged.mT, matrix.mT) - matmul(matrix, cross)
-        covariance = jnp.block([[covariances[:, :-1], cross], [cross.mT, residual]])
-        first_covariance = covariances[:, :1]
-    slots = None if chain.steps.matrix.ndim == 2 else len(chain.steps.matrix)
-    first = _moments(
-        x[:, :1] - chain.mean[None, None], (weights * has_first)[:, None], None, first_covariance
-    )
-    return first, _moments(
-        jnp.concatenate(_pairs(chain, x), 2), weights[:, None] * has_step, slots, covariance
-    )
+        each = map(chain.by_step, (covariances[:, :-1], lagged, covariances[:, 1:]))
+        more = _uncertainty_of_pairs(steps, *(einsum("sn,snij->sij", of_moves, a) for a in each))
+        pairs = pairs._replace(second=pairs.second + more)
+        more = einsum("sn,nij->sij", of_first, covariances[:, 0])
+        first = first._replace(second=first.second + more)
+    unused = len(jax.tree.leaves(chain.steps)[0]) - len(pairs.share)
+    return first, jax.tree.map(lambda a: jnp.pad(a, [(0, unused)] + [(0, 0)] * (a.ndim - 1)), pairs)
 
 
 def _smooth(chain: Dynamics, x: Array) -> tuple[Array, Array, Array]:
@@ -125,29 +136,40 @@ def _completed(chain: Dynamics, x: Array) -> tuple[Array, Any]:
 class GaussianChainEStep(EStep):
     """Regresses on complete sequences, and runs a Kalman smoother on incomplete ones."""
 
-    def __init__(self, chains: Dynamics, form: Form, hard: Hard) -> None:
+    def __init__(
+        self, chains: Dynamics, steps: LagRegression, is_fitted: Array, form: Form, hard: Hard
+    ) -> None:
+        """`steps` has the axes `(k, steps or 1)`, as has `is_fitted`."""
         self.chains, self.form, self.hard = chains, form, hard
+        self.steps: LagRegression | CentredRegression = steps
+        if form.expanded and not form.missing:
+            self.steps = CentredRegression.of(steps)
+            self.cancellation = self.steps.cancellation(is_fitted)
         k, d = chains.mean.shape
         self.row_cost, self.entry_cost = 0, k * (12 * d if form.missing else 6)
 
     def infer(self, block: Block) -> tuple[Array, Array]:
         x = block.values
 
-        def score(chain: Dynamics) -> Array:
+        def score(chain: Chain) -> Array:
+            dynamics = chain.dynamics
             if self.form.missing and not self.hard.missing:
-                return jax.vmap(lambda row: kalman.filtered(chain, None, row)[1].log_density)(x)
-            return _score(chain, _completed(chain, x)[0] if self.form.missing else x)
+                return _score(chain, x) + _score_at_gaps(dynamics, x)
+            return _score(chain, _completed(dynamics, x)[0] if self.form.missing else x)
 
-        return jax.vmap(score)(self.chains), x
+        return jax.vmap(score)(Chain(self.chains, self.steps)), x
 
     def statistics(self, hidden: Array, responsibilities: Array) -> tuple[Moments, Moments]:
-        def of(chain: Dynamics, weights: Array) -> tuple[Moments, Moments]:
-            x, uncertainty = _completed(chain, hidden) if self.form.missing else (hidden, None)
-            return sufficient_statistics(
-                chain, x, weights, None if self.hard.missing else uncertainty
-            )
+        def of(chain: Chain, weights: Array) -> tuple[Moments, Moments]:
+            x, spread = _completed(chain.dynamics, hidden) if self.form.missing else (hidden, None)
+            return sufficient_statistics(chain, x, weights, None if self.hard.missing else spread)
 
-        return jax.vmap(of)(self.chains, responsibilities)
+        return jax.vmap(of)(Chain(self.chains, self.steps), responsibilities)
+
+    def finish(self, statistics: tuple[Moments, Moments]) -> tuple[Moments, Moments]:
+        if isinstance(self.steps, LagRegression):
+            return statistics
+        return statistics[0], self.steps.finish(statistics[1])
 
     def _simulate(self, key: Array, rows: int, length: int) -> Array:
         normal = jax.random.normal(

@@ -160,8 +160,13 @@ def _gains_jvp(primals: Any, tangents: Any) -> Any:
     return jax.jvp(every, primals[:2], tangents[:2])
 
 
-def follow(chain: Dynamics, sensor: Sensor | None, gains: Gains, x: Array) -> Filtered:
-    """The means of `x`, whose missing values either `gains` allow for or are at its end."""
+def follow(
+    chain: Dynamics, sensor: Sensor | None, gains: Gains, x: Array, is_scored: Array | bool = True
+) -> Filtered:
+    """Filter the means of `x`, whose missing values either `gains` allow for or are at its end.
+
+    The log-density is that of the positions where `is_scored` `(length,)`, each given its past.
+    """
 
     def visit(predicted: Array, step: Step, inputs: tuple[Array, ...]) -> Any:
         values, gain, whitening, log_volume = inputs
@@ -176,7 +181,7 @@ def follow(chain: Dynamics, sensor: Sensor | None, gains: Gains, x: Array) -> Fi
 
     inputs = x, gains.gain, gains.whitening, gains.log_volume
     predicted, corrections, deviances = chain.scan(visit, chain.mean, inputs)[1]
-    return Filtered(predicted, corrections, -long_sum(deviances) / 2)
+    return Filtered(predicted, corrections, -long_sum(jnp.where(is_scored, deviances, 0)) / 2)
 
 
 def filtered(chain: Dynamics, sensor: Sensor | None, x: Array) -> tuple[Gains, Filtered]:

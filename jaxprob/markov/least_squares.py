@@ -49,13 +49,24 @@ def regress(pairs: Moments, center: Array, noise: Array, level: Array) -> Correc
         explained = matmul(factor, scatter[:, :p, p:])
         slope = ratio(matmul(explained.mT, factor), share[..., None])
         left -= ratio(matmul(explained.mT, explained), share[..., None])
+    noise, diagnostics = estimated_noise(left, pairs, noise, level)
+    return Correction(slope, means[:, p:], center + means[:, :p], noise, diagnostics)
+
+
+def estimated_noise(
+    left: Array, pairs: Moments, noise: Array, level: Array
+) -> tuple[Array, Diagnostics]:
+    """Return the next `noise` of a stack, from the scatter `left` `(k, d, d)` that is unexplained.
+
+    `pairs` are the moments that it came from, and `level` `(k, d)` sets the floor.
+    """
     # After a long move, what is left may be only rounding.
-    rounding = rounding_of(diagonal(pairs.second)[:, p:])
+    rounding = rounding_of(diagonal(pairs.second)[:, -level.shape[1] :])
     left += diagonal_matrix(jnp.maximum(rounding - diagonal(left), 0))
-    shares = share if noise.ndim == 3 else jnp.broadcast_to(share, level.shape)
+    shares = pairs.share if noise.ndim == 3 else jnp.broadcast_to(pairs.share, level.shape)
     sums = Moments(shares, shares, 0 * level, left if noise.ndim == 3 else diagonal(left))
     found, diagnostics = Ellipsoids(level, noise).m_step(sums, False)
-    return Correction(slope, means[:, p:], center + means[:, :p], found.covariance, diagnostics)
+    return found.covariance, diagnostics
 
 
 def refitted(pairs: Moments, shift: Array, noise: Array) -> Moments:

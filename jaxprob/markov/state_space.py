@@ -76,6 +76,9 @@ class StateSpace(Model):
         chain = Dynamics(self.initial_mean, self.initial_covariance, step)
         return System(chain, Sensor(self.loadings, self._noise_matrix), self.mean)
 
+    def _first_state_fields(self) -> tuple[str, ...]:
+        return "initial_mean", "initial_covariance"
+
     def _declared(self) -> list[Declared]:
         first, (spread, _) = normal_domains(self.initial_mean, self.initial_covariance, False)
         moves = normal_domains(self.initial_mean, self.transition_covariance, False)[1][0]

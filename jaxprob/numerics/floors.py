@@ -8,6 +8,14 @@ from jaxprob.numerics.linalg import diagonal, diagonal_matrix, matmul, outer, pr
 
 # Rounding in a sum over one block, in units of the machine epsilon.
 SUM_ROUNDING = 16
+# What rounding may cost a fit before its status says so, in nats: in all, and for each row.
+_HARMLESS_LOSS = 0.5
+_HARMLESS_ROW_LOSS = 1e-4
+
+
+def is_costly(loss: Array, rows: Array) -> Array:
+    """Tell whether a `loss` of log-likelihood to rounding matters, on rows of this total weight."""
+    return loss > _HARMLESS_LOSS + _HARMLESS_ROW_LOSS * rows
 
 
 def rounding_of(total: Array) -> Array:

@@ -1,5 +1,6 @@
 """Sequences `(rows, length, d)`, and the positions before each."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -21,23 +22,66 @@ def windows(x: Array, lags: int) -> Array:
     return jnp.where(jnp.isnan(found).any(2, keepdims=True), jnp.nan, found)
 
 
-def unrolled(recipes: Array, d: int) -> Array:
-    """The sequences that autoregressions make, from a recipe for each position.
+def marked_windows(x: Array, lags: int) -> Array:
+    """Return the `windows`, with a last column that is 1 in the first complete one of a sequence.
 
-    A recipe holds a level `(d,)`, which stands for the values before the first; what is added
-    `(d,)`; and the coefficients `(lags * d, d)` of the earlier values less that level.
+    An HMM hands positions to its emissions in any order, so this is how they know where it began.
+    """
+    found = windows(x, lags)
+    is_complete = ~jnp.isnan(found[..., :1])
+    is_first = jnp.arange(x.shape[1])[None, :, None] == is_complete.argmax(1, keepdims=True)
+    return jnp.concatenate([found, jnp.where(is_complete, is_first.astype(x.dtype), jnp.nan)], 2)
+
+
+def first_scored(x: Array, lags: int) -> Array:
+    """Return the first position `(rows,)` that has a complete window, or the length if none has."""
+    is_complete = ~jnp.isnan(windows(x, lags)[..., 0])
+    return jnp.where(is_complete.any(1), is_complete.argmax(1), x.shape[1])
+
+
+def opening_of(x: Array, lags: int, donors: Array) -> Array:
+    """Return the values that each sequence is given, and NaN from its first scored position on.
+
+    The `lags` values before that position are those of the sequence that `donors` `(rows,)` names.
+    """
+    first, positions = first_scored(x, lags)[:, None], jnp.arange(x.shape[1])[None]
+    places = jnp.clip(positions - first + first[donors], 0, x.shape[1] - 1)
+    donated = jnp.take_along_axis(x[donors], places[..., None], 1)
+    is_donated = (positions >= first - lags) & (first < x.shape[1])
+    given = jnp.where(is_donated[..., None], donated, x)
+    return jnp.where((positions < first)[..., None], given, jnp.nan)
+
+
+def recipe_of(added: Array, level: Array, start: Array, slopes: Array) -> Array:
+    """Pack what an autoregression needs to make each position `(rows, length)` into one vector.
+
+    The value there is `level + added + (earlier - level) @ slopes`. `added` is `(rows, length, d)`,
+    and the rest broadcast to it: `level` `(..., d)`; `slopes` `(..., lags * d, d)`; and `start`
+    `(..., lags * d)`, which stands for the values before the first position, the latest first.
+    """
+    parts = added, level, start, slopes.reshape(*slopes.shape[:2], start.shape[2] * added.shape[2])
+    return jnp.concatenate([jnp.broadcast_to(a, (*added.shape[:2], a.shape[2])) for a in parts], 2)
+
+
+def unrolled(recipes: Array, d: int, given: Array | None = None) -> Array:
+    """Make the sequences `(rows, length, d)` from the `recipe_of` each position.
+
+    Where `given`, of the same shape as the result, is not NaN, the sequence takes its value.
     """
     rows, length, size = recipes.shape
-    lags = (size - 2 * d) // d**2
+    inputs = (size - 2 * d) // (1 + d)
 
-    def step(past: Array, recipe: Array) -> tuple[Array, Array]:
-        level, added = recipe[:, :d], recipe[:, d : 2 * d]
-        slopes = recipe[:, 2 * d :].reshape(rows, lags * d, d)
-        now = level + (added + einsum("ri,rij->rj", past - jnp.tile(level, lags), slopes))
-        return jnp.concatenate([now, past], 1)[:, : lags * d], now
+    def step(past: Array, position: tuple[Array, Array | None]) -> tuple[Array, Array]:
+        recipe, known = position
+        added, level, _, slopes = jnp.split(recipe, [d, 2 * d, 2 * d + inputs], 1)
+        earlier = past - jnp.tile(level, inputs // d)
+        now = level + (added + einsum("ri,rij->rj", earlier, slopes.reshape(rows, inputs, d)))
+        now = now if known is None else jnp.where(jnp.isnan(known), now, known)
+        return jnp.concatenate([now, past], 1)[:, :inputs], now
 
-    first = jnp.tile(recipes[:, 0, :d], lags) if length else jnp.zeros((rows, lags * d))
-    return loops.scan(step, first, recipes.swapaxes(0, 1))[1].swapaxes(0, 1)
+    first = recipes[:, 0, 2 * d : 2 * d + inputs] if length else jnp.zeros((rows, inputs))
+    by_position = jax.tree.map(lambda array: array.swapaxes(0, 1), (recipes, given))
+    return loops.scan(step, first, by_position)[1].swapaxes(0, 1)
 
 
 def held_through_gaps(x: Array) -> Array:

@@ -14,19 +14,16 @@ from jax import Array
 from jaxprob.core.blocks import Values
 from jaxprob.core.model import M, Model
 from jaxprob.core.programs import light_program
-from jaxprob.core.result import Fit, Statistics, Status
+from jaxprob.core.result import Fit, Status
 from jaxprob.core.tracing import any_of, on_host, switch, without_gradient
 from jaxprob.data.basis import in_own_basis, into, magnifies_rounding, out_of, with_basis
 from jaxprob.data.centering import centered, with_centers
+from jaxprob.data.rounding import Rescored, score_with_last_bit
 from jaxprob.data.stream import Data
+from jaxprob.numerics.floors import is_costly
 from jaxprob.solvers.passes import expect
 
 _Data = TypeVar("_Data", bound=Data)
-
-# Rounding a model to the user's units may cost this many nats in all before the status says so.
-_HARMLESS_LOSS = 0.5
-# It may also cost this many for each row.
-_HARMLESS_ROW_LOSS = 1e-4
 
 
 def in_working_units(origin: Any, data: _Data) -> tuple[Any, _Data]:
@@ -54,7 +51,8 @@ def in_users_units(fit: Fit[M], data: Data) -> Fit[M]:
     """Return `fit` with its model in the user's units, and the likelihood of that very model.
 
     The conversion rounds the parameters. Where that could show in the scores, one more pass scores
-    the converted model, and the status gains `ROUNDED` if it lost much.
+    the converted model, and the status gains `ROUNDED` if it lost much, or if the rounding of the
+    covariates themselves may have.
     """
     if data.basis is None and data.centers is None:
         return fit
@@ -63,7 +61,10 @@ def in_users_units(fit: Fit[M], data: Data) -> Fit[M]:
     fixed, raw, kept = without_gradient((model, raw, found))
 
     def rescored() -> tuple[Array, Array]:
-        return _rescored(*kept, raw.sum(partial(expect, fixed))[0])
+        if data.basis is not None:
+            return _rescored(*kept, raw.sum(partial(score_with_last_bit, fixed)))
+        found = raw.sum(partial(expect, fixed))[0]
+        return _rescored(*kept, Rescored(found.log_likelihood, found.weight))
 
     may_differ = any_of((part != 0).any() for part in jax.tree.leaves(on_host(data.centers)))
     if data.basis is not None:
@@ -81,7 +82,7 @@ def _shifted(model: M, centers: Values, sign: float) -> M:
 
 
 @light_program
-def _rescored(total: Array, status: Array, found: Statistics) -> tuple[Array, Array]:
-    is_worse = total - found.log_likelihood > _HARMLESS_LOSS + _HARMLESS_ROW_LOSS * found.weight
+def _rescored(total: Array, status: Array, found: Rescored) -> tuple[Array, Array]:
+    is_worse = is_costly(total - found.log_likelihood + found.uncertainty, found.weight)
     flag = jnp.where(is_worse, int(Status.ROUNDED), 0).astype(status.dtype)
     return jnp.where(jnp.isnan(total), total, found.log_likelihood), status | flag

@@ -23,7 +23,7 @@ from jaxprob.numerics.blocks import draw_plan, map_blocks, sum_blocks
 from jaxprob.numerics.branching import nan_unless
 from jaxprob.numerics.columns import is_missing
 from jaxprob.numerics.draws import random_words
-from jaxprob.numerics.lags import unrolled, windows
+from jaxprob.numerics.lags import marked_windows
 from jaxprob.numerics.platform import is_on_cpu
 
 # The arrays, shaped as the scores, that should stay in cache together.
@@ -88,7 +88,7 @@ def with_windows(block: Block, supports: Any) -> Block:
     """With the earlier positions beside each, in the parts whose emissions depend on those."""
 
     def of_part(support: Support, part: Array) -> Array:
-        return part if support.lags is None else windows(part, support.lags)
+        return part if support.lags is None else marked_windows(part, support.lags)
 
     return block._replace(values=jax.tree.map(of_part, supports, block.values))
 
@@ -327,9 +327,4 @@ class HMMEStep(ClassEStep):
             len(chosen),
             draw_plan(self.inner.row_cost, len(chosen)),
         )
-
-        def as_sequences(support: Any, part: Array) -> Array:
-            part = part.reshape(len(component), length, -1)
-            return part if support.lags is None else unrolled(part, support.columns)
-
-        return jax.tree.map(as_sequences, self.supports, drawn), paths
+        return jax.tree.map(lambda part: part.reshape(len(component), length, -1), drawn), paths

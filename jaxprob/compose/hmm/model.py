@@ -88,6 +88,9 @@ class HMMBase(Model):
     def _classes(self) -> int:
         return self.initial.shape[-1]
 
+    def _first_state_fields(self) -> tuple[str, ...]:
+        return ("initial",)
+
     def _smoothed(self, counts: Array, old: Array) -> Array:
         extra = jnp.reshape(self.pseudocount, (-1, *(1,) * (old.ndim - 1)))
         return jnp.where(old > 0, counts + extra, 0)
