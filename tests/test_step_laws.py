@@ -12,7 +12,7 @@ import jaxprob as jp
 from jaxprob.core.blocks import Block
 from jaxprob.core.e_step import INCOMPLETE
 from jaxprob.core.pytree import stack, unstack
-from tests.cases import CASES, ROWS, case_of, counts, flags, reals, regimes
+from tests.cases import CASES, ROWS, case_of, counts, flags, reals, regimes, walks
 from tests.support import KEY, assert_close, grouped, normal, with_missing
 
 WITH_COVARIATES = {
@@ -33,7 +33,7 @@ def problem(name):
     """A start, and a block with missing values, weights, and any labels and covariates."""
     if name in CASES:
         case = case_of(name)
-        x = case.x[..., None] if "gaussian_chain" in name else case.x
+        x = case.x[..., None] if CASES[name][1] is walks else case.x
         start, block = case.start, Block(x, weights=case.weights, labels=case.labels)
     else:
         family, make = WITH_COVARIATES[name]
