@@ -36,9 +36,13 @@ COMPLETE_ONLY += (
     "hmm",
     "shared-axes",
 )
+COMPLETE_ONLY += "gaussian_chain", "mixed-gaussian_chain"
 FORMS = [(name, Form()) for name in CASES]
 FORMS += [(name, Form(expanded=True)) for name in DIAGONAL + COMPLETE_ONLY]
 FORMS += [(name, Form(missing=True, expanded=True)) for name in DIAGONAL]
+FORMS += [("autoregression", Form(missing, expanded=True)) for missing in (False, True)]
+# On nearly collinear lags the expanded form must decline, by a cancellation that is infinite.
+COLLINEAR = [name for name in CASES if name.startswith(("trending", "integrated"))]
 
 every_form = pytest.mark.parametrize(
     ("name", "form"),
@@ -80,7 +84,12 @@ def exact_scores(model, case):
     )
 
 
-@cases()
+@cases(*COLLINEAR)
+def test_no_expanded_form_takes_collinear_lags(name):
+    assert passes._cancellation(case_of(name).start, Form(expanded=True), SOFT) == np.inf
+
+
+@cases(*(name for name in CASES if name not in COLLINEAR))
 def test_every_expanded_form_is_listed(name):
     model = case_of(name).start
     for form in Form(expanded=True), Form(missing=True, expanded=True):
