@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 import jaxprob as jp
 from tests import cases
@@ -127,3 +127,22 @@ def test_a_small_cluster_near_zero_keeps_its_digits():
     x = np.where(classes, 0.37, 1e5) + normal(400) * np.where(classes, 0.1, 50)
     model = jp.fit(KEY, jp.mixture(jp.gaussian("diag"), 2), x, labels=classes).model
     assert_close(model.components.mean[1, 0], x[:20].mean(), 1e-6)
+
+
+@pytest.mark.exhaustive
+def test_the_bounds_of_a_class_of_noise_do_not_defeat_the_stop():
+    x = overlapping(100_000, 1)
+    parts = jp.Gaussian([[0.25], [1.25], [2.75]], [1.0, 1.0, 1.0])
+    start = jp.NoisyMixture([0.3, 0.3, 0.39, 0.01], parts, [-20.0], [20.0])
+    x[:1000, 0] = np.linspace(-20, 20, 1000)
+    fit = jp.em(start, x)
+
+    def loss(free):
+        scores = stats.norm.logpdf(x[:, 0], free[3:6, None], np.exp(free[6:, None]))
+        scores = np.vstack([scores, np.full(len(x), -np.log(40))])
+        return -special.logsumexp(scores + special.log_softmax([*free[:3], 0])[:, None], 0).sum()
+
+    weights, parts = np.float64(fit.model.weights), fit.model.components
+    free = np.r_[np.log(weights[:3] / weights[3]), parts.mean[:, 0], np.log(parts.covariance) / 2]
+    best = optimize.minimize(loss, free, options={"gtol": 1, "eps": 1e-7, "maxiter": 30})
+    assert fit.converged and loss(free) - best.fun < 0.5 and fit.steps < 60

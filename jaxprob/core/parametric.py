@@ -71,7 +71,8 @@ class Parametric:
         scales += [(name, jnp.sqrt(share)) for name, share in self._information().items()]
         for name, scale in scales:
             found[name] = jax.tree.map(partial(_times, scale), found[name])
-        return self._holding_parameters(found)
+        # An array that is not declared, such as a bound of the noise, keeps its change of zero.
+        return change._holding_parameters(found)
 
     def _moved(self, change: Self) -> Self:
         """With as much of `change` added to the arrays as their constraints allow."""
