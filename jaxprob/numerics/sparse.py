@@ -6,6 +6,7 @@ of its rows, so any rows make one, and its products take time in proportion to t
 
 import dataclasses
 import sys
+from collections.abc import Callable
 from functools import partial, reduce
 from operator import add
 from typing import Any, NamedTuple
@@ -67,6 +68,30 @@ class Sparse:
     def summed(self, weights: Array, of_gaps: bool = False) -> Array:
         """`weights @ x`, `(k, width)`; likewise."""
         return self._product(weights, True, of_gaps)
+
+    def entry_sums(self, function: Callable[[Array, Array, Array], Array], table: Array) -> Array:
+        """Return `(m, rows)`: the sum of `function` over the stored entries of each row.
+
+        `function(counts, values, rows)` gives `(segments, size, m)`. It gets the `counts`
+        `(segments, size, 1)` as the pool holds them, the `values` `(segments, size, k)` that
+        `table` `(k, width)` has in their columns, and the places `(segments,)` of their rows in
+        this block. It must give 0 for a count of 0. The sum is slower than `times`, and has no
+        gradient.
+        """
+        starts, columns, counts, table = lax.stop_gradient((*self.pool[:3], table.T))
+        turns = _Turns(self.numbers, starts, columns, counts, table.shape[1], is_on_cpu())
+
+        def terms(index: Array) -> tuple[Array, Array]:
+            rows, where, values = turns.entries(index)
+            return rows, function(values[..., None], table[where], rows).sum(1)
+
+        def turn(index: Array, total: Array) -> Array:
+            rows, found = terms(index)
+            return total.at[rows].add(found, indices_are_sorted=True, **_INSIDE)
+
+        shape = jax.eval_shape(terms, jnp.int32(0))[1]
+        zeros = jnp.zeros((len(self), shape.shape[1]), shape.dtype)
+        return lax.fori_loop(jnp.int32(0), turns.count, turn, zeros).T
 
     def leading(self, count: int) -> tuple[Array, Array]:
         """The columns and the counts of about so many first entries of each row."""
@@ -142,6 +167,44 @@ def as_counts(values: Array | Pairs | Sparse) -> Any:
     return Sparse(starts[:-1], pool, values.width)
 
 
+class _Turns:
+    """The segments of some rows of a pool, cut into turns whose working values fit in cache.
+
+    Each entry takes `values` working values.
+    """
+
+    def __init__(
+        self,
+        numbers: Array,
+        starts: Array,
+        columns: Array,
+        counts: Array,
+        values: int,
+        on_cpu: bool,
+    ) -> None:
+        first = starts[numbers]
+        lengths = starts[numbers + 1] - first
+        self.columns, self.counts = columns, counts
+        self.ends = jnp.cumsum(lengths, dtype=jnp.int32)
+        self.shifts = first - (self.ends - lengths)
+        most = max(_TURN_VALUES[not on_cpu] // (values * columns.shape[1]), 1)
+        self.size = min(most, len(columns), 4 * len(numbers) + 256)
+        self.count = -(-self.ends[-1] // self.size)
+
+    def entries(self, index: Array) -> tuple[Array, Array, Array]:
+        """Return the row of each segment of that turn, and its columns and counts.
+
+        The counts of segments past the last are zeros.
+        """
+        size, ends = self.size, self.ends
+        places = index * size + jnp.arange(size, dtype=jnp.int32)
+        marks = jnp.zeros(size + 1, jnp.int32).at[jnp.clip(ends - index * size, 0, size)].add(1)
+        rows = jnp.minimum(jnp.cumsum(marks[:size], dtype=jnp.int32), len(ends) - 1)
+        segments = jnp.minimum(places + self.shifts[rows], len(self.columns) - 1)
+        where, values = (a.at[segments].get(**_INSIDE) for a in (self.columns, self.counts))
+        return rows, where, jnp.where((places < ends[-1])[:, None], values, 0)
+
+
 def _product(
     dense: Array,
     numbers: Array,
@@ -155,24 +218,16 @@ def _product(
     on_cpu: bool,
 ) -> Array:
     """`x @ dense`, or `x.T @ dense`, a few segments at a time."""
-    k, first = dense.shape[1], starts[numbers]
-    lengths = starts[numbers + 1] - first
-    ends = jnp.cumsum(lengths, dtype=jnp.int32)
-    shifts = first - (ends - lengths)
-    most = max(_TURN_VALUES[not on_cpu] // (k * columns.shape[1]), 1)
-    size = min(most, len(columns), 4 * len(numbers) + 256)
+    k = dense.shape[1]
+    turns = _Turns(numbers, starts, columns, counts, k, on_cpu)
     # A CPU gathers whole vectors twice as fast.
     spare = -k % _VECTOR if on_cpu and k > 2 and not transposed else 0
     dense = lax.optimization_barrier(jnp.pad(dense, ((0, 0), (0, spare))))
 
     def turn(index: Array, total: Array) -> Array:
-        places = index * size + jnp.arange(size, dtype=jnp.int32)
-        marks = jnp.zeros(size + 1, jnp.int32).at[jnp.clip(ends - index * size, 0, size)].add(1)
-        rows = jnp.minimum(jnp.cumsum(marks[:size], dtype=jnp.int32), len(numbers) - 1)
-        segments = jnp.minimum(places + shifts[rows], len(columns) - 1)
-        where, values = (a.at[segments].get(**_INSIDE) for a in (columns, counts))
+        rows, where, values = turns.entries(index)
         values = ~(values >= 0) if of_gaps else jnp.where(values >= 0, values, 0)
-        values = jnp.where((places < ends[-1])[:, None], values, 0).astype(dense.dtype)[..., None]
+        values = values.astype(dense.dtype)[..., None]
         if transposed:
             terms = values * dense.at[rows].get(**_INSIDE)[:, None]
             return total.at[where].add(terms, **_INSIDE)
@@ -185,7 +240,7 @@ def _product(
         return total.at[rows].add(terms, indices_are_sorted=True, **_INSIDE)
 
     zeros = jnp.zeros((width if transposed else len(numbers), k + spare), dense.dtype)
-    return lax.fori_loop(jnp.int32(0), -(-ends[-1] // size), turn, zeros)[:, :k]
+    return lax.fori_loop(jnp.int32(0), turns.count, turn, zeros)[:, :k]
 
 
 # Its loop has a run-time length, which JAX cannot reverse. As a primitive, it has a transpose.

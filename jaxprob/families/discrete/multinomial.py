@@ -19,14 +19,14 @@ from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.families.discrete import levels
 from jaxprob.families.discrete.poisson import poisson_log_prob
-from jaxprob.families.discrete.sparse import IMPOSSIBLE, possible
+from jaxprob.families.discrete.sparse import IMPOSSIBLE, possible, refined, sums_over_entries
 from jaxprob.numerics.columns import split_missing
 from jaxprob.numerics.domains import Distributions
 from jaxprob.numerics.draws import poisson_offsets
 from jaxprob.numerics.linalg import matmul, outer
 from jaxprob.numerics.logspace import first_max, ratio, safe_log
 from jaxprob.numerics.profiles import profile_features
-from jaxprob.numerics.sparse import Dense, as_counts, log_factorial
+from jaxprob.numerics.sparse import Dense, Sparse, as_counts, log_factorial
 
 # A column that was never seen still scores finitely, and millions of them take no visible share.
 _FLOOR = 1e-20
@@ -107,7 +107,22 @@ class _MultinomialEStep(EStep):
         mass -= rows.times(self.probs, of_gaps=True) if self.missing else 0
         orders = log_factorial(totals) - rows.log_factorials
         scores = rows.times(self.logs) - totals[None] * safe_log(jnp.maximum(mass, 0), 0)
-        return possible(scores + orders[None]), (rows, totals, mass)
+        scores = refined(scores + orders[None], rows, lambda: self._entry_by_entry(rows, mass))
+        return possible(scores), (rows, totals, mass)
+
+    def _entry_by_entry(self, rows: Sparse, mass: Array) -> Array:
+        """Score sparse rows as Poisson counts given their total, in which nothing cancels.
+
+        `mass` `(k, rows)` or `(k, 1)` is the probability of the columns that are observed.
+        """
+        totals = rows.totals
+        scales = ratio(totals[None], mass + (self.probs.sum(1, keepdims=True) - 1))
+
+        def score(counts: Array, probs: Array, places: Array) -> Array:
+            return poisson_log_prob(counts, probs * scales.T[places][:, None])
+
+        stored, unstored = sums_over_entries(rows, self.probs, score)
+        return stored - scales * unstored - poisson_log_prob(totals, totals)[None]
 
     def _of_dense(self, values: Array) -> tuple[Array, tuple[Any, Array, Array]]:
         """One product compares the components, and each row is scored exactly under its best."""

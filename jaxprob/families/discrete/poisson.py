@@ -14,7 +14,13 @@ from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
-from jaxprob.families.discrete.sparse import IMPOSSIBLE, EitherLayout, totals_and_exposure
+from jaxprob.families.discrete.sparse import (
+    IMPOSSIBLE,
+    EitherLayout,
+    refined,
+    sums_over_entries,
+    totals_and_exposure,
+)
 from jaxprob.numerics.changes import add_to_positive, over_root
 from jaxprob.numerics.columns import (
     common_center,
@@ -122,10 +128,18 @@ class _PoissonEStep(EStep):
 
     def score_sparse(self, rows: Sparse) -> Array:
         scores = rows.times(safe_log(self.rates, IMPOSSIBLE)) - rows.log_factorials[None]
-        if self.missing:
-            peaks = poisson_log_prob(self.modes, self.rates) * self.fills_missing
-            scores += rows.times(self.rates + peaks, of_gaps=True)
-        return scores - self.rates.sum(1, keepdims=True)
+        scores += rows.times(self.rates, of_gaps=True) if self.missing else 0
+
+        def exact() -> Array:
+            stored, unstored = sums_over_entries(
+                rows, self.rates, lambda counts, rates, _: poisson_log_prob(counts, rates)
+            )
+            return stored - unstored
+
+        scores = refined(scores - self.rates.sum(1, keepdims=True), rows, exact)
+        if self.fills_missing:
+            scores += rows.times(poisson_log_prob(self.modes, self.rates), of_gaps=True)
+        return scores
 
     def count_sparse(self, rows: Sparse, responsibilities: Array) -> tuple[Array, Array]:
         totals, exposure = totals_and_exposure(rows, responsibilities, self.missing)
