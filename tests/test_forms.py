@@ -86,7 +86,9 @@ def exact_scores(model, case):
 
 @cases(*COLLINEAR)
 def test_no_expanded_form_takes_collinear_lags(name):
-    assert passes._cancellation(case_of(name).start, Form(expanded=True), SOFT) == np.inf
+    case = case_of(name, 0)
+    model = jp.m_step(case.start, case.e_step(case.start))
+    assert passes._cancellation(model, Form(expanded=True), SOFT) == np.inf
 
 
 @cases(*(name for name in CASES if name not in COLLINEAR))
