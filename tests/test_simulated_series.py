@@ -58,6 +58,13 @@ def test_orders_are_tested_on_the_same_positions_and_from_the_observed_start():
     assert found.p_value < 0.01
 
 
+@pytest.mark.exhaustive
+def test_white_noise_has_the_bootstrap_of_a_mean():
+    x = normal(200)
+    found = jp.bootstrap(KEY, jp.autoregression(0), x).standard_error().intercept
+    assert abs(found.item() / (x.std() / 200**0.5) - 1) < 0.2
+
+
 def test_a_switching_series_keeps_its_given_values_and_its_gaps():
     regimes = jp.Autoregression([[0.0], [1.0]], np.full((2, 2, 1, 1), 0.49), np.ones((2, 1, 1)))
     x = np.float32([[500, 510, 0, 0, np.nan, 0], [7, np.nan, -900, -910, 0, 0]])[..., None]

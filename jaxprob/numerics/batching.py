@@ -21,8 +21,11 @@ def map_in_groups(function: Callable[[Array], Any], count: int, most: int) -> An
     groups = -(-count // most)
     size = -(-count // groups)
     numbers = jnp.minimum(jnp.arange(groups * size), count - 1)
-    results = lax.map(function, numbers, batch_size=size if size > 1 else None)
-    return jax.tree.map(lambda array: array[:count], results)
+    if size == 1:
+        return lax.map(function, numbers)
+    # The `batch_size` of `lax.map` cannot join empty arrays, such as an order of 0 has.
+    results = lax.map(jax.vmap(function), numbers.reshape(groups, size))
+    return jax.tree.map(lambda a: a.reshape(groups * size, *a.shape[2:])[:count], results)
 
 
 def batch_element(args: Sequence[Any], is_batched: Sequence[Any], index: Array | int) -> Any:
