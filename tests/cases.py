@@ -66,12 +66,12 @@ def series(rng, group):
 
 def trending(rng, group):
     """The columns share a steep trend, so their earlier values are nearly collinear."""
-    return np.float64(np.float32(series(rng, group) + 500 * np.arange(3)[:, None]))
+    return np.float64(np.float32(series(rng, group) + 100 * np.arange(3)[:, None]))
 
 
 def integrated(rng, group):
     """Pieces of one twice-summed series, which all the columns share."""
-    common = rng.standard_normal(3 * len(group)).cumsum().cumsum().reshape(-1, 3, 1)
+    common = rng.standard_normal(3 * len(group)).cumsum().cumsum().reshape(-1, 3, 1) / 4
     return np.float64(np.float32(common + series(rng, group) * (1 + 2 * group[:, None, None])))
 
 

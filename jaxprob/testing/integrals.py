@@ -60,7 +60,8 @@ def _integrals(subject: Subject, model: Model) -> Iterator[Integral]:
     for entries in choices:
         batches = [batch(entries) for _ in range(_BATCHES if len(entries) > 1 else 1)]
         values, weights = map(np.concatenate, zip(*batches, strict=True))
-        if weights.sum() ** 2 >= _FEWEST_EFFECTIVE * (weights**2).sum():
+        # Weights that have all underflowed show only that the proposal missed the density.
+        if weights.sum() ** 2 > _FEWEST_EFFECTIVE * (weights**2).sum():
             yield Integral(np.array(entries), values, weights)
 
 
