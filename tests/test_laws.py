@@ -46,7 +46,9 @@ def test_scores_equal_the_float64_formula(name):
     assert_close(jp.log_prob(case.start, case.x), oracle.log_prob(case.start, case.x), 2e-5)
 
 
-@cases()
+# These laws do not suit a wrapped autoregression. It has no marginal model, and its likelihood
+# leaves out the first values, by which a refit to its own draws can tell the classes apart.
+@cases(*(name for name in CASES if CASES[name][1] is not integrated))
 def test_the_published_laws(name):
     jp.testing.check_family(CASES[name][0], case_of(name).x)
 
