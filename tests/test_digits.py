@@ -31,6 +31,7 @@ def test_ten_components_score_every_test_digit(digits):
     assert scores.mean() >= -166
 
 
+@pytest.mark.exhaustive
 def test_the_mixture_fills_in_lower_halves_better_than_the_pixel_means(digits):
     train, test, model = digits
     filled = jp.impute(model, np.where(np.arange(784) >= 392, np.nan, test))

@@ -122,6 +122,7 @@ def test_a_lone_gaussian_has_the_moments_of_float64_whatever_its_origin(offset, 
     assert_close(model.mean, np.float64(x).mean(0), 1e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_small_cluster_near_zero_keeps_its_digits():
     classes = 1 * (np.arange(400) < 20)
     x = np.where(classes, 0.37, 1e5) + normal(400) * np.where(classes, 0.1, 50)

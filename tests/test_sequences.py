@@ -127,6 +127,7 @@ def test_packed_sequences_give_what_padded_ones_do():
     assert_close(streamed.model, expected.model, 1e-4)
 
 
+@pytest.mark.exhaustive
 def test_packed_measurements_with_missing_values_are_scored_and_filled():
     x = [np.where(own > 0, np.nan, np.sin(np.arange(len(own)))) for own in uneven()]
     chain = jp.GaussianChain([0.0], [[1.0]], [[0.5]], [0.1], [[2.0]])

@@ -218,6 +218,7 @@ def test_missing_labels_as_people_write_them(hide):
     assert (own.transduction_ == names).mean() > 0.95 and own.score(IRIS, y) > 0.9
 
 
+@pytest.mark.exhaustive
 def test_a_pipeline_is_searched_with_missing_values_and_few_labels():
     x, y = with_missing(IRIS, 0.1), np.where(np.arange(150) % 3, -1, SPECIES)
     steps = StandardScaler(), ours.MixtureImputer(), ours.MixtureClassifier(random_state=0)

@@ -107,6 +107,7 @@ def test_states_and_their_moves_have_names():
     assert_close((own.estimate, own.standard_error), (0.25, (0.75 * 0.25 / 12) ** 0.5))
 
 
+@pytest.mark.exhaustive
 def test_one_sequence_has_errors_beside_its_certain_first_state():
     x = read_csv("earthquakes").iloc[:, -1].to_numpy()
     found = jp.summary(jp.fit(KEY, jp.hmm(jp.poisson(), 2), x, restarts=1), x)

@@ -91,12 +91,18 @@ _EXPLANATIONS = {
         "their items have patterns; use fewer factors or classes, or more columns"
     ),
     Status.WEAK_PRIOR: (
-        "a variance would sit on the floor, since a column is constant or collinear within a "
-        "component, or one has too few distinct rows; the likelihood then has no maximum, so each "
-        "component was given a weak prior, worth one row"
+        "without a prior, a variance would sit on the floor or a component would lose its rows, as "
+        "when one narrows on a few rows or on a repeated value; so the fit ended under a weak "
+        "prior on the covariances; for plain maximum likelihood, pass a number of restarts"
     ),
     Status.SPURIOUS: "it owes its score to a component that is narrow around a few rows or values",
 }
+
+
+_NO_AGREEMENT = (
+    "\n  The work ran out before two starts agreed, so a better optimum may exist."
+    "\n  Raise effort=, or restarts= if you gave it."
+)
 
 
 class Diagnostics(NamedTuple):
@@ -221,7 +227,13 @@ class Fit(Generic[M]):
             names = [name_of(status) if status else "converged" for status in statuses]
             tally = "; ".join(f"{n:,} {name}" for n, name in zip(counts, names, strict=True))
             title += f"s {self.status.shape}: {tally}" if self.status.ndim else f": {names[0]}"
-        return outline(title, (self._figures() | {"model": self.model}).items())
+        text = outline(title, (self._figures() | {"model": self.model}).items())
+        return text + _NO_AGREEMENT * self._is_unconfirmed()
+
+    def _is_unconfirmed(self) -> bool:
+        """Whether this is one concrete fit whose optimum only one of several starts reached."""
+        counts = np.asarray(self.restarts) if is_readable(self.restarts) else np.ones(())
+        return counts.ndim == 0 and int(counts) > 1 and int(self.restarts_at_best) == 1
 
 
 @pytree

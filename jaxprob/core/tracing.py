@@ -18,6 +18,7 @@ from jax.extend import core
 
 from jaxprob.core.types import AnyArray, Flag
 from jaxprob.numerics import loops
+from jaxprob.numerics.blocks import zeros_like_result
 from jaxprob.numerics.branching import choose, max_over_batch
 
 _Result = TypeVar("_Result")
@@ -156,6 +157,23 @@ def switch(index: Any, branches: Sequence[Callable[[], _Result]]) -> _Result:
     if is_traced(index):
         return loops.switch(max_over_batch(index.astype(np.int32)), branches)
     return branches[int(index)]()
+
+
+def repeat(
+    turn: Callable[[_Result | None], _Result], goes_on: Callable[[_Result], Flag]
+) -> _Result:
+    """Call `turn` on its own last result, at least once, for as long as that `goes_on`.
+
+    On the host the first turn gets `None`. In a trace it gets zeros shaped as its result, for which
+    `goes_on` must hold. Under `vmap` all take as many turns as any needs.
+    """
+    if is_tracing():
+        nothing = zeros_like_result(turn, None)
+        return loops.while_loop(lambda state: max_over_batch(goes_on(state)), turn, nothing)
+    state = turn(None)
+    while goes_on(state):
+        state = turn(state)
+    return state
 
 
 def rearranged(rearrange: Callable[[Any], Any], array: AnyArray) -> Array:

@@ -1,6 +1,6 @@
 """How much data there is. Whatever needs that figure asks here."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,10 +10,11 @@ from jaxprob.core.blocks import Block
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.tracing import at_once, namespace, on_host
-from jaxprob.core.types import AnyArray
+from jaxprob.core.types import AnyArray, Number
 from jaxprob.data.evidence import evidence_in, has_evidence
 from jaxprob.data.row_programs import reduces_rows
 from jaxprob.data.rows import Rows
+from jaxprob.data.stream import Data
 from jaxprob.numerics.blocks import block_size, long_sum
 from jaxprob.numerics.columns import is_missing
 
@@ -95,3 +96,28 @@ def effective_size(rows: Rows) -> Array:
     weights = counted_weights(rows)
     total = long_sum(weights)
     return jnp.where(fractional_weights(weights) > 0, 1 / long_sum((weights / total) ** 2), total)
+
+
+class RowWeights(NamedTuple):
+    """How much a row weighs, for a prior that is worth some number of rows."""
+
+    typical: Number  # the mean of the weights, each weighted by itself
+    of_one_copy: Number  # 1 if the weights are whole, and so count copies; else the typical one
+
+
+def row_weights(data: Data, unit: Number) -> RowWeights:
+    """Return those of `data`. `unit` is any weight of about the right size, for safe squaring."""
+    if isinstance(data, Rows) and data.weights is None:
+        return RowWeights(*np.ones(2, working_dtype()))
+    total, squares, fractions = on_host(data.sum(lambda rows: _weight_sums(rows, unit)))
+    typical = squares / total * unit
+    return RowWeights(typical, namespace().where(fractions > 0, typical, 1).astype(typical.dtype))
+
+
+@reduces_rows
+def _weight_sums(rows: Rows, unit: Number) -> tuple[Array, Array, Array]:
+    def of_block(block: Block) -> tuple[Array, Array, Any]:
+        scaled = block.weights / unit
+        return scaled.sum(), (scaled**2).sum(), fractional_weights(block.weights)
+
+    return rows.total(of_block, block_size(2 * rows.width))

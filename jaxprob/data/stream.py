@@ -36,6 +36,7 @@ class Stream:
     is_small = False
     basis: Basis | None = None
     centers: Values = None
+    transform: Callable[[Rows], Any] | None = None  # applied to each chunk as it is read
 
     def __init__(
         self, owner: Owner, batches: Any, unlabelled_weight: float, progress: bool, missing: bool
@@ -100,7 +101,8 @@ class Stream:
         for chunk in self._read():
             rows = as_rows(chunk, self.may_have_missing)
             rows = dataclasses.replace(rows, basis=self.basis, centers=self.centers)
-            yield reweigh(rows, self.unlabelled_weight)
+            rows = reweigh(rows, self.unlabelled_weight)
+            yield rows if self.transform is None else self.transform(rows)
 
     def sum(self, function: Callable[[Rows], _Result]) -> _Result:
         """The float64 total over the chunks. It lags by one, so the device works meanwhile."""

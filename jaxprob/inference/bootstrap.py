@@ -44,8 +44,8 @@ from jaxprob.inference.simulation import simulator
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 from jaxprob.numerics.units import unit_of
 from jaxprob.solvers import options
-from jaxprob.solvers.fit_data import fit_data
 from jaxprob.solvers.fitting import rows_for_start
+from jaxprob.solvers.pipeline import fit_data
 from jaxprob.solvers.provenance import Provenance
 from jaxprob.solvers.reporting import report
 

@@ -26,8 +26,8 @@ from jaxprob.inference.selection import on_same_positions
 from jaxprob.inference.simulation import simulator
 from jaxprob.numerics.limits import MOST_REPEATS
 from jaxprob.solvers import options
-from jaxprob.solvers.fit_data import fit_data
 from jaxprob.solvers.fitting import rows_for_start
+from jaxprob.solvers.pipeline import fit_data
 from jaxprob.solvers.provenance import Provenance
 from jaxprob.solvers.reporting import report
 

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 from jax import Array
 
 from jaxprob.compose.grouping import HasGroups
@@ -10,9 +11,11 @@ from jaxprob.core.e_step import Hard
 from jaxprob.core.family import Family
 from jaxprob.core.result import Fit, Status
 from jaxprob.data.rows import Rows
-from jaxprob.solvers.fit_data import finished, plain_fit
 from jaxprob.solvers.groups import Groups
 from jaxprob.solvers.options import Settings
+from jaxprob.solvers.passes import log_likelihood
+from jaxprob.solvers.pipeline import fit_data
+from jaxprob.solvers.priors import without_priors
 from jaxprob.solvers.starts import sample_for
 from jaxprob.solvers.units import in_working_units
 
@@ -29,26 +32,24 @@ class Rank(NamedTuple):
 def ranked_fit(
     key: Array, family: Family, rows: Rows, settings: Settings, hard: Hard, criterion: str
 ) -> tuple[Fit, Rank]:
-    """The fit, and the rank that it would have if it scored zero."""
-    whitened = in_working_units(family, rows)[1]
-    plain = plain_fit(key, family, whitened, settings, hard)
-    fit = finished(key, family, plain, whitened, settings, hard)
-    if criterion == "held_out":
-        return fit, Rank(Status.ON_FLOOR in Status(int(fit.status)), 0.0)
-    is_inflated, merit = _judged(key, family, plain, whitened)
-    # A constant column lifts all the plain fits alike, so then those are compared.
-    if Status.WEAK_PRIOR in Status(int(fit.status)) and not is_inflated:
-        is_inflated, merit = _judged(key, family, fit, rows)
-    return fit, Rank(is_inflated, 2 * (float(fit.log_likelihood) - merit))
-
-
-def _judged(key: Array, family: Family, fit: Fit, rows: Rows) -> tuple[bool, float]:
-    """Whether a floor inflates it still, and its log-likelihood less any spurious gain."""
-    total, is_floored = float(fit.log_likelihood), Status.ON_FLOOR in Status(int(fit.status))
-    if not isinstance(family, HasGroups):
-        return is_floored, total
+    """Return the fit of `family`, and what to add to its criterion for any inflated likelihood."""
+    fit = fit_data(key, family, rows, settings, hard)
+    status = Status(int(fit.status))
+    is_floored, took_prior = Status.ON_FLOOR in status, Status.WEAK_PRIOR in status
+    if criterion == "held_out" or not isinstance(family, HasGroups):
+        return fit, Rank(is_floored, 0.0)
+    model = without_priors(fit.model) if took_prior else fit.model
+    model, rows = in_working_units(model, rows)
     groups = Groups(key, family, sample_for(key, family, rows), rows)
-    members = groups.members(fit.model)
-    suspects = groups.suspects(fit.model, members, is_floored)
-    gain = groups.spurious_gain(fit.model, members, suspects, total)
-    return is_floored and not suspects.are_all, total - float(gain)
+    members = groups.members(model)
+    # A prior keeps a component on a repeated value off the floor, but its gain is as spurious.
+    suspects = groups.suspects(model, members, is_floored or took_prior)
+    total = float(fit.log_likelihood)
+    if took_prior and not suspects.are_all:
+        # A column is constant, which lifts every plain fit alike. This one's prior has taken that
+        # column off the floor, so it is compared by a plain start from its groups.
+        every = suspects._replace(flags=np.arange(groups.slots) < groups.k)
+        plain = log_likelihood(groups.widened(model, members, every), rows)
+        return fit, Rank(True, 2 * (total - float(plain)))
+    gain = groups.spurious_gain(model, members, suspects, total)
+    return fit, Rank(is_floored and not suspects.are_all, 2 * float(gain))

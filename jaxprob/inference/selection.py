@@ -36,8 +36,8 @@ from jaxprob.inference.ranking import Rank, ranked_fit
 from jaxprob.inference.selection_result import Candidate, Selection
 from jaxprob.inference.shared_programs import sharing_programs
 from jaxprob.solvers import options
-from jaxprob.solvers.fit_data import fit_data
 from jaxprob.solvers.fitting import rows_for_start
+from jaxprob.solvers.pipeline import fit_data
 from jaxprob.solvers.provenance import Provenance
 from jaxprob.solvers.reporting import report
 
@@ -73,6 +73,7 @@ def select(
     accelerate: bool | None = None,
     covariates: ArrayLike | None = None,
     missing: bool = True,
+    effort: float = 1.0,
 ) -> Selection:
     """Fit each family to `x`, and rank them. Lower scores are better.
 
@@ -101,7 +102,9 @@ def select(
     (hardness,) = {options.hardness(hard, family) for family in every}
     tolerances = [options.tolerance(family, tol) for family in every]
     settings = [
-        options.settings(max_steps, tolerance, restarts, progress, accelerate=accelerate)
+        options.settings(
+            max_steps, tolerance, restarts, progress, accelerate=accelerate, effort=effort
+        )
         for tolerance in tolerances
     ]
     given = Block(x, covariates, weights=weights, labels=labels)

@@ -38,8 +38,8 @@ from jaxprob.sklearn.base import (
 from jaxprob.sklearn.custom_ica import Tabulated, custom_solver, principal_whitening
 from jaxprob.solvers import options
 from jaxprob.solvers.driver import solve
-from jaxprob.solvers.fit_data import fit_data
 from jaxprob.solvers.fitting import rows_for_start
+from jaxprob.solvers.pipeline import fit_data
 from jaxprob.sources.family import ica
 from jaxprob.sources.model import ICA
 

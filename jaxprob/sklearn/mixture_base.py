@@ -32,8 +32,8 @@ from jaxprob.sklearn.base import (
 from jaxprob.solvers import options
 from jaxprob.solvers.driver import solve
 from jaxprob.solvers.em import em_solver
-from jaxprob.solvers.fit_data import fit_data
 from jaxprob.solvers.fitting import rows_for_start
+from jaxprob.solvers.pipeline import fit_data
 from jaxprob.solvers.starts import starts
 
 Starter = Callable[[], Mixture]

@@ -20,7 +20,8 @@ from jaxprob.numerics.draws import scramble
 from jaxprob.solvers.options import Settings
 
 # A checkpoint holds the solver's private state. Raise the version whenever that changes.
-_FORMAT, _VERSION = "jaxprob checkpoint", 5
+_FORMAT = "jaxprob checkpoint"
+_VERSION = 6
 # Work goes on for this many times as long as the last write took.
 _WORK_TO_A_WRITE = 20
 
@@ -28,10 +29,17 @@ _State = TypeVar("_State")
 
 
 class Checkpoint:
-    """The file of one fit, if it has one. All processes read it, and the first writes it."""
+    """The file of one fit, if it has one. All processes read it, and the first writes it.
+
+    A fit may call the driver several times, as for a search and then for its release. Each call is
+    a stage, which begins with `restore`. The file keeps the last state of every stage, so a fit
+    that is resumed passes at once through those that it had finished.
+    """
 
     def __init__(self, path: Path | None = None, identity: str = "") -> None:
         self.path, self.identity, self.due = path, identity, 0.0
+        self.stage = 0
+        self.arrays: dict[str, Any] = {}
 
     @classmethod
     def of(cls, settings: Settings, problem: Any, data: Data) -> "Checkpoint":
@@ -42,32 +50,44 @@ class Checkpoint:
         return cls(Path(settings.checkpoint), _fingerprint(problem, options, len(data), checksums))
 
     def restore(self, fresh: _State) -> _State:
-        """The saved state, which is shaped as `fresh`; or `fresh`, if there is none yet."""
-        if self.path is None or not self.path.exists():
+        """Begin the next stage. Return its saved state, or `fresh` if it has none yet."""
+        if self.path is not None and self.stage == 0 and self.path.exists():
+            self.arrays = self._read(self.path)
+        self.stage += 1
+        leaves, structure = jax.tree.flatten(fresh)
+        saved = [array for name, array in self.arrays.items() if name.startswith(f"{self.stage}.")]
+        if not saved:
             self.write(fresh)
             return fresh
-        header, arrays = read_archive(self.path, _FORMAT)
-        if header.get("version") != _VERSION:
-            raise ValueError(
-                f"{self.path} is a checkpoint from another release of jaxprob, and checkpoints do "
-                "not last between releases: finish the fit with that one, or choose another path"
-            )
-        leaves, structure = jax.tree.flatten(fresh)
-        saved = list(arrays.values())
-        is_alike = list(map(np.shape, saved)) == list(map(np.shape, leaves))
-        if header.get("identity") != self.identity or not is_alike:
-            raise ValueError(
-                f"{self.path} is the checkpoint of another fit: its key, family, data or options "
-                "differ; delete it, or choose another path"
-            )
+        if list(map(np.shape, saved)) != list(map(np.shape, leaves)):
+            raise self._of_another_fit()
         return jax.tree.unflatten(structure, saved)
 
+    def _read(self, path: Path) -> dict[str, Any]:
+        header, arrays = read_archive(path, _FORMAT)
+        if header.get("version") != _VERSION:
+            raise ValueError(
+                f"{path} is a checkpoint from another release of jaxprob, and checkpoints do "
+                "not last between releases: finish the fit with that one, or choose another path"
+            )
+        if header.get("identity") != self.identity:
+            raise self._of_another_fit()
+        return arrays
+
+    def _of_another_fit(self) -> ValueError:
+        return ValueError(
+            f"{self.path} is the checkpoint of another fit: its key, family, data or options "
+            "differ; delete it, or choose another path"
+        )
+
     def write(self, state: Any) -> None:
+        """Replace the state of the current stage in the file."""
         began = time.monotonic()
         if self.path is not None and jax.process_index() == 0:
-            arrays = {str(index): leaf for index, leaf in enumerate(jax.tree.leaves(state))}
+            leaves = enumerate(jax.tree.leaves(state))
+            self.arrays |= {f"{self.stage}.{index}": leaf for index, leaf in leaves}
             header = {"format": _FORMAT, "version": _VERSION, "identity": self.identity}
-            write_archive(self.path, header, arrays)
+            write_archive(self.path, header, self.arrays)
         ended = time.monotonic()
         self.due = ended + _WORK_TO_A_WRITE * (ended - began)
 

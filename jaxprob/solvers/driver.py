@@ -56,10 +56,15 @@ def solve(make: Callable[[Any], Solver], data: Data, settings: Settings) -> Fit:
 
 
 def run(solver: Solver, settings: Settings, checkpoint: Checkpoint | None = None) -> Fit:
-    """The best restart of `solver`, just as it is."""
+    """Return the best restart of `solver` as a `Fit`. The solver is not `prepared` here."""
+    return solver.finalise(best_run(solver, settings, checkpoint).as_fit())
+
+
+def best_run(solver: Solver, settings: Settings, checkpoint: Checkpoint | None = None) -> Best:
+    """Return the best restart of `solver` as the driver holds it, with its last state."""
     if is_tracing():
-        return solver.finalise(_best_in_trace(solver, settings))
-    return solver.finalise(_best_from_host(solver, settings, checkpoint or Checkpoint()))
+        return _best_in_trace(solver, settings)
+    return _best_from_host(solver, settings, checkpoint or Checkpoint())
 
 
 def prepared(solver: Solver, settings: Settings) -> Solver:
@@ -114,7 +119,11 @@ def _take_steps(
 
 @reduces_rows
 def _solve_traced(make: Callable[[Rows], Solver], rows: Rows, settings: Settings) -> Fit:
-    fit = run(prepared(make(rows), settings), settings)
+    return unless_invalid(run(prepared(make(rows), settings), settings), rows)
+
+
+def unless_invalid(fit: Fit, rows: Rows) -> Fit:
+    """Return `fit`, or NaN and `INVALID_INPUT` if `rows` are traced and turn out to be invalid."""
     if rows.is_valid is None:
         return fit
     model, total, history = rows.unless_invalid((fit.model, fit.log_likelihood, fit.history))
@@ -131,7 +140,7 @@ def _restarts(solver: Solver, settings: Settings) -> Restarts:
     return solver.search or Restarts(1 if solver.has_one_start else settings.restarts, settings.tol)
 
 
-def _best_in_trace(solver: Solver, settings: Settings) -> Fit:
+def _best_in_trace(solver: Solver, settings: Settings) -> Best:
     first, plan = np.int32(0), _restarts(solver, settings)
 
     @jax.jit
@@ -144,7 +153,7 @@ def _best_in_trace(solver: Solver, settings: Settings) -> Fit:
         return run_from(plan.start(first, None), working_dtype().type(-np.inf), np.False_)
 
     if not solver.search and (solver.has_one_start or not settings.has_restarts):
-        return Best(first_run(), 1, 1).as_fit()
+        return Best(first_run(), 1, 1)
 
     # Restarts run in turn, so that each takes only the steps it needs. Under `vmap` the whole batch
     # goes through the same numbers, and those that have finished stand still.
@@ -158,7 +167,7 @@ def _best_in_trace(solver: Solver, settings: Settings) -> Fit:
         return max_over_batch(jnp.logical_not(plan.is_over(state[1])))
 
     nothing = Best(zeros_like_result(first_run), first, first, plan.first_notes())
-    return loops.while_loop(goes_on, take, (first, nothing))[1].as_fit()
+    return loops.while_loop(goes_on, take, (first, nothing))[1]
 
 
 class _Progress(NamedTuple):
@@ -168,7 +177,7 @@ class _Progress(NamedTuple):
     best: Best  # of the earlier restarts
 
 
-def _best_from_host(solver: Solver, settings: Settings, checkpoint: Checkpoint) -> Fit:
+def _best_from_host(solver: Solver, settings: Settings, checkpoint: Checkpoint) -> Best:
     plan = _restarts(solver, settings)
 
     def begin(number: Integer, best: Best | None) -> Run:
@@ -188,7 +197,7 @@ def _best_from_host(solver: Solver, settings: Settings, checkpoint: Checkpoint) 
                 if now.run.state.is_done:
                     best = plan.including(now.best, now.run, now.best.restarts)
                     if plan.is_over(best):
-                        return best.as_fit()
+                        return best
                     now = _Progress(begin(best.restarts, best), best)
                     of_all = "" if solver.search else f" of {settings.restarts}"
                     bar.set_description(f"start {best.restarts + 1}{of_all}", False)

@@ -19,13 +19,17 @@ from jaxprob.core.solver import Solver, Step
 from jaxprob.core.types import Flag
 from jaxprob.data.stream import Data
 from jaxprob.solvers.passes import expect
+from jaxprob.solvers.priors import without_priors
 from jaxprob.solvers.scoring import Scoring
+from jaxprob.solvers.shrinkage import Shrinkage, under_shrinkage
 
 _SETTLED_REACH = 0.25
 
 
-def em_solver(init: Callable[[Any], Model], data: Data, hard: Hard = SOFT) -> Solver:
-    """EM from the models that `init` gives."""
+def em_solver(
+    init: Callable[[Any], Model], data: Data, hard: Hard = SOFT, shrinkage: Shrinkage | None = None
+) -> Solver:
+    """Return EM from the models that `init` gives, under the prior `shrinkage` if there is one."""
 
     def finalise(fit: Fit) -> Fit:
         if hard == SOFT:
@@ -35,7 +39,7 @@ def em_solver(init: Callable[[Any], Model], data: Data, hard: Hard = SOFT) -> So
 
     return Solver(
         init,
-        Partial(em_step, data, hard),
+        Partial(em_step, data, hard, shrinkage=shrinkage),
         finalise,
         data.is_small,
         can_accelerate=hard == SOFT,
@@ -43,9 +47,16 @@ def em_solver(init: Callable[[Any], Model], data: Data, hard: Hard = SOFT) -> So
     )
 
 
-def em_step(data: Data, hard: Hard, model: Model, needs_full_precision: Flag) -> Step:
+def em_step(
+    data: Data,
+    hard: Hard,
+    model: Model,
+    needs_full_precision: Flag,
+    shrinkage: Shrinkage | None = None,
+) -> Step:
+    """Score `model` in one pass over `data`, and find the model that follows it."""
     found, coarse_chunks = data.sum(lambda rows: expect(model, rows, hard, needs_full_precision))
-    following, diagnostics, objective, weight = maximise(model, found)
+    following, diagnostics, objective, weight = maximise(model, found, shrinkage)
     step = Step(objective, found.log_likelihood, weight, following, diagnostics, coarse_chunks > 0)
     step = step._replace(statistics=found)
     if data.basis is None:
@@ -72,10 +83,14 @@ def safeguarded(following: M, model: M, basis: Basis) -> tuple[M, Array]:
 
 
 @light_program
-def maximise(model: M, statistics: Statistics) -> tuple[M, Diagnostics, Array, Array]:
+def maximise(
+    model: M, statistics: Statistics, shrinkage: Shrinkage | None = None
+) -> tuple[M, Diagnostics, Array, Array]:
     """The M-step, its diagnostics, the objective of `model` itself, and the size of the data."""
-    following, diagnostics = stack(model)._m_step(statistics.sums)
-    objective = statistics.log_likelihood + stack(model)._log_prior()
+    shrunk, cost = (model, 0.0) if shrinkage is None else under_shrinkage(model, shrinkage)
+    following, diagnostics = stack(shrunk)._m_step(statistics.sums)
+    following = following if shrinkage is None else without_priors(following)
+    objective = statistics.log_likelihood + stack(model)._log_prior() - cost
     positions = stack(model)._positions(statistics.sums)
     weight = statistics.weight if positions is None else positions
     return unstack(following), diagnostics, objective, weight

@@ -27,9 +27,9 @@ from jaxprob.numerics.limits import MOST_PARAMETERS
 from jaxprob.solvers import options
 from jaxprob.solvers.driver import outside_traces
 from jaxprob.solvers.em import maximise
-from jaxprob.solvers.fit_data import fit_data
 from jaxprob.solvers.options import MAX_STEPS, HardOption
 from jaxprob.solvers.passes import expect
+from jaxprob.solvers.pipeline import fit_data
 from jaxprob.solvers.provenance import Provenance
 from jaxprob.solvers.reporting import report, require_possible_start
 from jaxprob.solvers.starts import starts
@@ -53,6 +53,7 @@ def fit(
     accelerate: bool | None = None,
     covariates: ArrayLike | None = None,
     missing: bool = True,
+    effort: float = 1.0,
 ) -> Fit[M]:
     """Fit a family to data: search for its best optimum, and climb to the top of that.
 
@@ -64,7 +65,8 @@ def fit(
         weights: `(n,)`, at least 0. A whole number counts as that many copies of the row.
         labels: `(n,)`, the component of a mixture that each row came from, or -1. For an `hmm`,
             the state at each position.
-        restarts: by default a mixture or an `hmm` is searched, for as long as the problem needs.
+        restarts: by default a mixture or an `hmm` is searched, for as long as the problem needs,
+            under a prior that comes off at the end unless a component would then collapse.
             A number makes that many starts of plain maximum likelihood. Then one that ends on the
             variance floor loses to one that does not, and otherwise the higher objective wins.
         hard: `True` fills in each row's most likely component and missing values, and refits to
@@ -85,6 +87,8 @@ def fit(
             by position as `x` is. None may be missing.
         missing: `False` makes a missing value in `x` a fault: it is refused, or under a trace gives
             NaN, and no code for missing values is compiled. Every verb that takes data has this.
+        effort: a factor on the work that the search may do. At 4 it makes about four times as many
+            runs before it settles, and at 0.25 a quarter as many.
 
     >>> x = [0.0, 1.0, 2.0, np.nan, 10.0, 11.0, 12.0]
     >>> fit = jp.fit(jax.random.key(0), jp.mixture(jp.gaussian(), 2), x)
@@ -94,7 +98,7 @@ def fit(
     given = Block(x, covariates, weights=weights, labels=labels)
     tol = options.tolerance(family, tol)
     settings = options.settings(
-        max_steps, tol, restarts, progress, checkpoint, accelerate=accelerate
+        max_steps, tol, restarts, progress, checkpoint, accelerate=accelerate, effort=effort
     )
     hardness = options.hardness(hard, family)
     rows = rows_for_start(family, given, unlabelled_weight, missing)
@@ -236,6 +240,7 @@ def fit_stream(
     checkpoint: FilePath | None = None,
     accelerate: bool | None = None,
     missing: bool = True,
+    effort: float = 1.0,
 ) -> Fit[M]:
     """What `fit` gives, from data that is read a batch at a time, once for each step.
 
@@ -256,7 +261,7 @@ def fit_stream(
     """
     key, origin = checked_key(key), checked_origin(family, restarts)
     settings = options.settings(
-        max_steps, tol, restarts, progress, checkpoint, accelerate=accelerate
+        max_steps, tol, restarts, progress, checkpoint, accelerate=accelerate, effort=effort
     )
     hardness = options.hardness(hard)
     with outside_traces(key, origin, settings, unlabelled_weight):

@@ -29,9 +29,9 @@ from jaxprob.data.loading import load_rows
 from jaxprob.data.rows import Rows
 from jaxprob.solvers import options
 from jaxprob.solvers.driver import solve
-from jaxprob.solvers.fit_data import fit_data, in_users_units
 from jaxprob.solvers.fitting import first_start, rows_for_start
 from jaxprob.solvers.passes import expect
+from jaxprob.solvers.pipeline import fit_data, in_users_units
 from jaxprob.solvers.provenance import Provenance
 
 _LEARNING_RATE = 0.1

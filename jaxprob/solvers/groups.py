@@ -19,6 +19,7 @@ from jaxprob.core.e_step import SOFT, Form, Hard
 from jaxprob.core.model import Model
 from jaxprob.core.parametric import values_of
 from jaxprob.core.programs import light_program, program
+from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support
 from jaxprob.core.tracing import namespace, on_host, switch
 from jaxprob.core.types import AnyArray, Flag, Integer, Number
@@ -30,7 +31,6 @@ from jaxprob.numerics.domains import Fixed
 from jaxprob.numerics.draws import scramble
 from jaxprob.numerics.logspace import first_max
 from jaxprob.solvers.passes import log_likelihood
-from jaxprob.solvers.priors import with_priors
 
 # A component is thin with fewer rows than so many for each parameter of a column, and so many more.
 _ROWS_TO_A_PARAMETER, _SPARE_ROWS = 4, 2
@@ -47,12 +47,10 @@ class Suspects(NamedTuple):
 
 
 class Groups:
-    """A family, with the sample of `data` that its starts are made from; and any weak `prior`."""
+    """A family, with the sample of `data` that its starts are made from."""
 
-    def __init__(
-        self, key: Array, family: HasGroups, sample: Sample, data: Data, prior: Values = None
-    ) -> None:
-        self.key, self.family, self.sample, self.data, self.prior = key, family, sample, data, prior
+    def __init__(self, key: Array, family: HasGroups, sample: Sample, data: Data) -> None:
+        self.key, self.family, self.sample, self.data = key, family, sample, data
         self.rows = family._groupable(sample)
         self.k, self.slots = family._group_counts
 
@@ -64,6 +62,11 @@ class Groups:
             return np.False_
         return ((labels >= 0) | (weights[0] == 0)).all()
 
+    @property
+    def sampled_rows(self) -> Number:
+        """How many rows, or positions, the starts are made from."""
+        return (on_host(self.rows.sample.weights) > 0).sum(dtype=working_dtype())
+
     def fresh(self, restart: Integer) -> Array:
         """The members `(1, slots, rows)` of the start with that number."""
         return self.rows.for_restart(restart).groups(self.key, self.k, self.slots)
@@ -73,13 +76,15 @@ class Groups:
         if values is not None:
             block = rows.sample.block._replace(values=values)
             rows = rows._replace(sample=rows.sample._replace(block=block))
-        start = self.family._from_members(self.key, rows, members)
-        return start if self.prior is None else with_priors(start, self.prior)
+        return self.family._from_members(self.key, rows, members)
 
-    def members(self, model: Model) -> Array:
-        """The weight that each component of `model` takes from each row."""
+    def members(self, model: Model, sample: Sample | None = None) -> Array:
+        """Return the weight `(1, slots, rows)` that each component takes from each sampled row.
+
+        `sample` may give other values for the same rows.
+        """
         form = Form(self.data.may_have_missing, whitened=self.data.basis is not None)
-        known = self.sample.block, self.rows.sample.weights, self.rows.places
+        known = (sample or self.sample).block, self.rows.sample.weights, self.rows.places
         return _members(model, *known, form, self.slots)
 
     def suspects(self, model: Model, members: Array, is_floored: Flag) -> Suspects:

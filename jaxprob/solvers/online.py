@@ -32,8 +32,8 @@ from jaxprob.numerics.logspace import ratio
 from jaxprob.solvers import options
 from jaxprob.solvers.driver import outside_traces
 from jaxprob.solvers.em import safeguarded
-from jaxprob.solvers.fit_data import fit_data
 from jaxprob.solvers.passes import expect
+from jaxprob.solvers.pipeline import fit_data
 from jaxprob.solvers.provenance import Provenance
 from jaxprob.solvers.units import in_units_of, in_working_units, model_in_users_units
 

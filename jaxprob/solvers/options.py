@@ -49,6 +49,7 @@ class Settings:
     has_restarts: bool = static()
     accelerate: bool = static()  # if the solver is EM
     searches: bool = static()  # in place of a given number of restarts
+    effort: Any = 1.0  # a factor on the work that a search may do
     is_brief: Any = np.False_  # a search makes only its fewest trials
 
     @property
@@ -76,6 +77,7 @@ def settings(
     checkpoint: FilePath | None = None,
     name: str = "max_steps",
     accelerate: bool | None = None,
+    effort: Number = 1.0,
 ) -> Settings:
     """Checked `Settings`. `name` is what the caller's own argument for the steps is called."""
     steps = whole_number(name, max_steps, 1)
@@ -89,7 +91,18 @@ def settings(
     is_accelerated = (accelerate is None or bool(accelerate)) and possibly(tol > 0)
     options = steps, bool(progress), checkpoint, bool(starts > 1), is_accelerated
     searches = restarts is None and possibly(tol > 0)
-    return Settings(tol, working_dtype().type(nats), starts, np.int32(steps), *options, searches)
+    nats, effort = working_dtype().type(nats), _checked_effort(effort, restarts)
+    return Settings(tol, nats, starts, np.int32(steps), *options, searches, effort)
+
+
+def _checked_effort(effort: Number, restarts: int | None) -> Number:
+    if is_traced(effort):
+        return effort
+    if non_negative("effort", effort) == 0:
+        raise ValueError("effort must be above 0: for a single start, pass restarts=1")
+    if effort != 1 and restarts is not None:
+        raise ValueError("effort is for the search, which restarts= replaces: pass only one")
+    return working_dtype().type(effort)
 
 
 def tolerance(family: Family, tol: float | None) -> float | None:

@@ -1,7 +1,9 @@
 """The default starts of a mixture or an HMM: a search, which goes on for as long as it learns.
 
 Fresh starts of different kinds take turns with moves from the best fit so far. A run that falls
-behind is dropped. Fits are ranked by their *merit*: the objective, less any spurious gain.
+behind is dropped. Runs are ranked by their *merit*. That is the objective that they reach, less the
+half of the prior's cost that their steps were spared (`shrinkage.py`). If the family has a part
+that no prior protects, the merit also leaves out what narrow components gain.
 """
 
 from typing import Any, NamedTuple
@@ -13,101 +15,139 @@ from jaxprob.compose.regrouping import regrouped
 from jaxprob.core.e_step import Hard
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import working_dtype
-from jaxprob.core.tracing import namespace, select, switch
+from jaxprob.core.tracing import namespace, on_host, select, switch
 from jaxprob.core.types import AnyArray, Flag, Integer, Number
 from jaxprob.data.stream import Data
 from jaxprob.solvers.acceleration import RETREAT, model_of, retreat
 from jaxprob.solvers.groups import Groups, component_entries, with_components
 from jaxprob.solvers.options import Settings
 from jaxprob.solvers.passes import log_likelihood
-from jaxprob.solvers.priors import lacks_prior
 from jaxprob.solvers.restarts import Best, Restarts
+from jaxprob.solvers.shrinkage import Shrinkage, spared_cost
 from jaxprob.solvers.state import Run
 
-# So many fresh starts come first, and so many trials are always made.
-_OPENING, _FEWEST_TRIALS = 4, 6
-# After the opening, one trial in so many is fresh: for few components, and for many.
-_FEW, _TURNS = 5, (2, 4)
-# The trials without a gain that end a search: at least, and for each component.
-_PATIENCE, _PATIENCE_TO_A_COMPONENT = 30, 6
-# So many fresh starts at the best optimum end it sooner.
-_AGREEING = 3
-# If the first start is among them, and took no more steps than this, the problem is an easy one.
+# The search opens with this many fresh starts.
+_OPENING_STARTS = 4
+# After them, one run in two is fresh. With this many components or more, one in four is.
+_MANY_COMPONENTS = 5
+
+# `effort=` multiplies each of the next five.
+# The search always makes this many runs.
+_FEWEST_RUNS = 6
+# It ends after this many runs without a gain, and this many more for each component.
+_PATIENCE = 30
+_PATIENCE_FOR_A_COMPONENT = 6
+# It ends when it has done this much work, which takes some seconds. See `_affordable_steps`.
+_MOST_WORK = 6e10
+# On data of `_LARGE_DATA` positions or more, it may only do the work of this many full passes.
+_MOST_PASSES = 4
+_LARGE_DATA = 2**19
+
+# This many fresh starts at the best optimum confirm it, and the search then ends sooner.
+_CONFIRMING_STARTS = 3
+# A problem is easy if its first start is the best, and took no more steps than this.
 _QUICK_STEPS = 16
-# A step's work is that of each row on each entry of the model, and on so many more.
-_ENTRIES_OF_A_COMPONENT, _ENTRIES_OF_A_COLUMN = 60, 24
-# A sparse entry takes about as long as so many dense ones.
-_SPARSE_WORK = 16
-# The most work: some seconds of it. On large data, only that of a few passes over all the rows.
-_MOST_WORK, _LARGE, _MOST_PASSES = 6e10, 2**19, 4
-# Not even the fewest trials are made, if they take so many times that.
+# Not even the fewest runs are made, once they have taken this many times the allowed work.
 _OVERDRAFT = 4
-# Making a start takes about as long as so many steps.
-_STEPS_TO_A_START = 8
-# A fit to a sample may gain so many of its nats from noise.
-_NOISE = 8.0
+# Beside the entries of the model, a step costs a row this much for each component and column.
+_WORK_FOR_A_COMPONENT = 60
+_WORK_FOR_A_COLUMN = 24
+# A sparse entry takes about as long as this many dense ones.
+_WORK_FOR_A_SPARSE_ENTRY = 16
+# Making a start takes about as long as this many steps.
+_STEPS_FOR_A_START = 8
+# Runs on a subsample that end within this many nats of the best are scored again on all the rows.
+_SUBSAMPLE_NOISE = 8.0
+# The second best optimum is a near tie if its merit is within this many nats of the best,
+_TIED_NATS = 2.5
+# and if the prior spared it no more than this many nats more, so that it is no narrower.
+_NARROWER_NATS = 1.0
+
+
+class _Leader(NamedTuple):
+    """What the search knows of its best run."""
+
+    members: AnyArray  # (1, slots, rows): the weight of the sampled rows in each component
+    merit: Any
+    spared_cost: Any  # the part of the prior's cost that the merit has, and the objective has not
+    whole_merit: Any  # on all the data, if the search runs on a subsample; else the same
+
+
+class _RunnerUp(NamedTuple):
+    """The best run under the prior that reached another optimum than the leader's."""
+
+    model: Model | None  # None if the search has no prior
+    merit: Any
+    spared_cost: Any
 
 
 class _Notes(NamedTuple):
-    members: AnyArray  # of the best fit
-    merit: Any
-    whole_merit: Any  # on all the data, if the search has a sample of it
-    needs_prior: Any
-    floored_trials: Any
-    stale_trials: Any  # since a new optimum was best
+    """What the search carries from one run to the next."""
+
+    leader: _Leader
+    runner_up: _RunnerUp
+    stale_runs: Any  # since a new optimum was best
     fresh_starts: Any
-    agreeing: Any  # those of them that reached the best optimum
-    steps: Any
+    agreeing_starts: Any  # the fresh ones that reached the best optimum
+    steps: Any  # the work so far, in steps on the rows of the search
 
 
 class Search(Restarts):
-    """On the data of `groups`, which is `whole` or a sample of it.
+    """Chooses the starts of `groups.family` on `groups.data`, and says when there are enough.
 
-    A sample's best fit may only follow its noise. So there, fits that come close are ranked by a
-    pass over the whole.
+    Args:
+        whole: all the data, if `groups.data` is a subsample. The best fit to a subsample may only
+            follow its noise, so runs that come close are ranked by a pass over the whole.
+        watches_narrow: whether to take off the merit what narrow components gain.
+        shrinkage: the prior that the runs step under, if any.
+        first_start: the start numbered 0, if the caller has made it already.
     """
 
-    def __init__(self, groups: Groups, whole: Data, settings: Settings, hard: Hard) -> None:
-        self.groups, self.whole, self.hard = groups, whole, hard
-        self.tol, self.is_brief = settings.tol, settings.is_brief
-        self.steps_to_a_pass = whole.positions / groups.data.positions
-        self.may_take_prior, self.is_decided = lacks_prior(groups.family), groups.is_decided
-        self.turn = _TURNS[groups.k >= _FEW]
+    def __init__(
+        self,
+        groups: Groups,
+        whole: Data | None,
+        settings: Settings,
+        hard: Hard,
+        watches_narrow: bool,
+        shrinkage: Shrinkage | None,
+        first_start: Model | None,
+    ) -> None:
+        self.groups, self.whole, self.hard, self.shrinkage = groups, whole, hard, shrinkage
+        self.watches_narrow, self.first_start = watches_narrow, first_start
+        self.tol, self.is_brief, self.effort = settings.tol, settings.is_brief, settings.effort
+        self.positions = (groups.data if whole is None else whole).positions
+        self.steps_for_a_pass = self.positions / groups.data.positions
+        self.is_decided = groups.is_decided
+        self.runs_for_a_fresh_start = 4 if groups.k >= _MANY_COMPONENTS else 2
 
     def first_notes(self) -> _Notes:
-        none, dtype = np.int32(0), working_dtype()
-        members = np.zeros((1, self.groups.slots, self.groups.rows.weights.shape[1]), dtype)
-        return _Notes(
-            members,
-            dtype.type(-np.inf),
-            dtype.type(-np.inf),
-            np.False_,
-            none,
-            none,
-            none,
-            none,
-            none,
-        )
+        none, worst = np.int32(0), working_dtype().type(-np.inf)
+        members = np.zeros((1, self.groups.slots, self.groups.rows.weights.shape[1]), worst.dtype)
+        free = worst.dtype.type(0)
+        runner_up = _RunnerUp(self.first_start, worst, free)
+        return _Notes(_Leader(members, worst, free, worst), runner_up, none, none, none, none)
 
-    def _place(self, number: Integer) -> tuple[Flag, Integer]:
-        """Whether that trial is a move, and its number among those of its sort."""
-        later = namespace().maximum(number - _OPENING, np.int32(-1))
-        fresh = namespace().minimum(number, _OPENING + later // self.turn)
-        is_move = (later >= 0) & (later % self.turn < self.turn - 1)
-        return is_move, select(is_move, number - fresh, namespace().where(later < 0, number, fresh))
+    def _kind_of_run(self, number: Integer) -> tuple[Flag, Integer]:
+        """Return whether that run is a move, and its number among the moves or the fresh starts."""
+        xp, period = namespace(), self.runs_for_a_fresh_start
+        later = xp.maximum(number - _OPENING_STARTS, np.int32(-1))
+        fresh = xp.minimum(number, _OPENING_STARTS + later // period)
+        is_move = (later >= 0) & (later % period < period - 1)
+        return is_move, select(is_move, number - fresh, xp.where(later < 0, number, fresh))
 
     def start(self, number: Integer, best: Best | None) -> Model:
-        groups, (is_move, place) = self.groups, self._place(number)
+        groups, (is_move, place) = self.groups, self._kind_of_run(number)
         place = namespace().asarray(place, np.int32)
 
         def fresh() -> tuple[Array, AnyArray]:
             return groups.fresh(place), np.zeros(groups.slots, bool)
 
         if best is None:
-            return groups.start(fresh()[0], place)
+            return self.first_start or groups.start(fresh()[0], place)
 
         def moved() -> tuple[Array, AnyArray]:
-            return regrouped(groups.key, groups.rows, best.notes.members, groups.k, place)
+            return regrouped(groups.key, groups.rows, best.notes.leader.members, groups.k, place)
 
         members, is_kept = switch(is_move & (groups.k > 1), [fresh, moved])
         start, old = groups.start(members, place), model_of(best.run.iterate)
@@ -116,66 +156,94 @@ class Search(Restarts):
     def bar(self, best: Best | None) -> Number:
         if best is None:
             return -np.inf
-        state, bar = best.run.state, best.notes.merit
-        if self.groups.data is not self.whole:
-            bar = bar - _NOISE * state.weight / self.groups.data.positions
+        state, bar = best.run.state, best.notes.leader.merit + best.notes.leader.spared_cost
+        if self.whole is not None:
+            bar = bar - _SUBSAMPLE_NOISE * state.weight / self.groups.data.positions
         return select(state.diagnostics.empty > 0, bar - np.inf, bar)
 
     def including(self, best: Best, run: Run, number: Integer) -> Best:
         notes, state, old = best.notes, run.state, best.run.state
-        is_first, is_fresh = best.restarts == 0, ~self._place(number)[0]
+        is_first, is_fresh = best.restarts == 0, ~self._kind_of_run(number)[0]
         with np.errstate(invalid="ignore", over="ignore"):
             is_alike = ~is_first & state.matches(old, self.tol)
-            is_rival = is_first | ((state.objective > state.bar) & ~is_alike)
-            new = switch(is_rival, [lambda: notes, lambda: self._judged(notes, run)])
-            # On the floor, a sample's fit scores other rows at random.
+            spared = self._spared_cost(run)
+            is_close = state.objective - spared > state.bar - notes.leader.spared_cost
+            is_rival = is_first | (is_close & ~is_alike)
+            rival = switch(is_rival, [lambda: notes.leader, lambda: self._judged(run, spared)])
+            # On the floor, a subsample's fit scores other rows at random.
             is_floored = state.diagnostics.floored + old.diagnostics.floored > 0
             ours, theirs = (
-                select(is_floored, each.merit, each.whole_merit) for each in (new, notes)
+                select(is_floored, each.merit, each.whole_merit) for each in (rival, notes.leader)
             )
             is_new = is_first | (is_rival & state.by_merit(ours).beats(old.by_merit(theirs)))
-        passes = int(self.steps_to_a_pass) * (self.groups.data is not self.whole)
-        notes = select(is_new, new, notes)._replace(
-            floored_trials=notes.floored_trials + (state.diagnostics.floored > 0),
-            stale_trials=(notes.stale_trials + 1) * ~is_new,
+        judging = np.int32(0 if self.whole is None else self.steps_for_a_pass) * is_rival
+        runner_up = notes.runner_up
+        if runner_up.model is not None:
+            beaten = select(
+                is_new,
+                _RunnerUp(model_of(best.run.iterate), notes.leader.merit, notes.leader.spared_cost),
+                _RunnerUp(model_of(run.iterate), state.objective - spared, spared),
+            )
+            runner_up = select(~is_alike & (beaten.merit > runner_up.merit), beaten, runner_up)
+        notes = _Notes(
+            leader=select(is_new, rival, notes.leader),
+            runner_up=runner_up,
+            stale_runs=(notes.stale_runs + 1) * ~is_new,
             fresh_starts=notes.fresh_starts + is_fresh,
-            agreeing=notes.agreeing * ~is_new + (is_fresh & (is_new | is_alike)),
-            steps=notes.steps + state.steps + _STEPS_TO_A_START + np.int32(passes) * is_rival,
+            agreeing_starts=notes.agreeing_starts * ~is_new + (is_fresh & (is_new | is_alike)),
+            steps=notes.steps + _STEPS_FOR_A_START + state.steps + judging,
         )
         is_closer = is_alike & state.converged & ~old.converged
         return best.including(run, is_new | is_closer, is_alike)._replace(notes=notes)
 
-    def _judged(self, notes: _Notes, run: Run) -> _Notes:
+    def _spared_cost(self, run: Run) -> Number:
+        if self.shrinkage is None:
+            return working_dtype().type(0)
+        return on_host(spared_cost(model_of(run.iterate), self.shrinkage))
+
+    def _judged(self, run: Run, spared: Number) -> _Leader:
+        """Return the groups and the merits of a run that may be the new best."""
         groups, model, state = self.groups, model_of(run.iterate), run.state
-        members = groups.members(model)
-        suspects = groups.suspects(model, members, state.diagnostics.floored > 0)
-        gain = groups.spurious_gain(model, members, suspects, state.log_likelihood, self.hard)
-        total = state.objective
-        if groups.data is not self.whole:
+        members, total = groups.members(model), state.objective - spared
+        gain: Number = 0.0
+        if self.watches_narrow:
+            suspects = groups.suspects(model, members, state.diagnostics.floored > 0)
+            gain = groups.spurious_gain(model, members, suspects, state.log_likelihood, self.hard)
+        if self.whole is not None:
             wide = retreat(model, groups.start(members, np.int32(0)), RETREAT)
             total = log_likelihood(wide, self.whole, self.hard)
-        needs_prior = (state.diagnostics.floored > 0) & suspects.flags.any()
-        return _Notes(members, state.objective - gain, total - gain, needs_prior, *notes[4:])
+        return _Leader(members, state.objective - spared - gain, spared, total - gain)
+
+    def near_tie(self, best: Best, row_weight: Number) -> tuple[Model, Flag]:
+        """Return the second best model under the prior, and whether it is nearly as good.
+
+        The prior and the spreading of rounded values can swap two such optima. On a subsample
+        that does not arise, since its rivals are ranked by their plain likelihood.
+        """
+        leader, other = best.notes[:2]
+        is_tied = other.merit > leader.merit - _TIED_NATS * row_weight
+        is_tied &= other.spared_cost < leader.spared_cost + _NARROWER_NATS * row_weight
+        return other.model, is_tied & (self.whole is None)
 
     def is_over(self, best: Best) -> Flag:
-        needs_prior, floored, stale, fresh, agreeing, steps = best.notes[3:]
-        patience = _PATIENCE + _PATIENCE_TO_A_COMPONENT * self.groups.k
+        _, _, stale, fresh, agreeing, steps = best.notes
+        patience = self.effort * (_PATIENCE + _PATIENCE_FOR_A_COMPONENT * self.groups.k)
         is_easy = (stale + 1 == best.restarts) & (best.run.state.steps <= _QUICK_STEPS)
-        is_confirmed = (is_easy & (2 * agreeing > fresh)) | (3 * stale >= patience)
-        is_over = (is_confirmed & (agreeing >= _AGREEING)) | (stale >= patience)
-        if self.may_take_prior:
-            # Another search follows, under a prior.
-            is_over |= needs_prior & (2 * floored > best.restarts)
-        spent = steps / self._most_steps(best)
-        is_over = (is_over | self.is_brief | (spent > 1)) & (best.restarts >= _FEWEST_TRIALS)
+        is_settled = (is_easy & (2 * agreeing > fresh)) | (3 * stale >= patience)
+        is_over = (is_settled & (agreeing >= _CONFIRMING_STARTS)) | (stale >= patience)
+        spent = steps / (self.effort * self._affordable_steps(best))
+        is_over |= self.is_brief | (spent > 1)
+        is_over &= best.restarts >= self.effort * _FEWEST_RUNS
         is_over |= (spent > _OVERDRAFT) & (best.restarts > 1)
         return is_over | (self.is_decided & (best.restarts > 0))
 
-    def _most_steps(self, best: Best) -> float:
-        if self.whole.positions >= _LARGE:
-            return _MOST_PASSES * self.steps_to_a_pass
+    def _affordable_steps(self, best: Best) -> float:
+        """Return how many steps on the rows of the search make up its work, at an effort of 1."""
+        if self.positions >= _LARGE_DATA:
+            return _MOST_PASSES * self.steps_for_a_pass
         groups = self.groups
         entries: float = component_entries(model_of(best.run.iterate))
-        entries = min(_SPARSE_WORK * groups.data.density, 1) * entries + _ENTRIES_OF_A_COMPONENT
-        work = groups.k * entries + _ENTRIES_OF_A_COLUMN * groups.rows.features.shape[-1]
-        return _MOST_WORK / (groups.data.positions * work)
+        entries *= min(_WORK_FOR_A_SPARSE_ENTRY * groups.data.density, 1)
+        columns = groups.rows.features.shape[-1]
+        row_work = groups.k * (entries + _WORK_FOR_A_COMPONENT) + _WORK_FOR_A_COLUMN * columns
+        return _MOST_WORK / (groups.data.positions * row_work)

@@ -19,7 +19,7 @@ from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.data.subsample import subsample
 from jaxprob.numerics.columns import column_ranges
-from jaxprob.solvers.priors import HoldsPrior
+from jaxprob.solvers.priors import TakesPrior, part_models
 
 
 def starts(key: Array, family: Family[M], data: Data) -> Callable[[Any], M]:
@@ -48,11 +48,9 @@ def _has_target(family: Family) -> bool:
 
 @light_program
 def _targets(start: Model) -> list[Array]:
-    def has_target(node: object) -> bool:
-        return isinstance(node, HoldsPrior) and node._prior_target is not None
-
-    parts = filter(has_target, jax.tree.leaves(start, has_target))
-    return [part._prior_target for part in parts]
+    """Return the target of each part that has a prior of some rows. Its components share it."""
+    fields = [part._prior_fields for part in part_models(start) if isinstance(part, TakesPrior)]
+    return [target[(0,) * rows.ndim] for target, rows in fields if rows is not None]  # type: ignore[index]
 
 
 def sample_for(key: Array, family: Family, data: Data) -> Sample:

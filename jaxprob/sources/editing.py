@@ -25,7 +25,7 @@ from jaxprob.numerics.limits import MOST_REPEATS
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import ratio
 from jaxprob.solvers import options
-from jaxprob.solvers.fit_data import fit_data
+from jaxprob.solvers.pipeline import fit_data
 from jaxprob.sources.family import ica
 from jaxprob.sources.measures import match_correlations
 from jaxprob.sources.model import ICA

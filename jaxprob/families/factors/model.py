@@ -115,6 +115,10 @@ class FactorAnalyzer(ShrinkingModel):
             flags=int(Status.OVERPARAMETERIZED) * is_unknown
         )
 
+    @property
+    def _shrinkable(self) -> Array:
+        return self.noise
+
     def _log_prior(self) -> Array | float:
         prior = prior_of(self)
         return prior.log_density(self.noise) if prior else 0.0

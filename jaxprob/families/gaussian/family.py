@@ -66,10 +66,6 @@ class gaussian(ShrinkingFamily[Gaussian]):
         return f"gaussian(covariance={self.covariance!r}, tied={self.tied}{prior})"
 
     @property
-    def _takes_weak_prior(self) -> bool:
-        return True
-
-    @property
     def _code(self) -> str:
         codes = (code for code, options in PLAIN.items() if options == (self.covariance, self.tied))
         return next(codes, self.covariance)
@@ -138,7 +134,10 @@ class _AnyStructure(Gaussian):
             kind, self.covariance
         )
         covariance = np.broadcast_to(covariance[:1], covariance.shape) if tied else covariance
-        return Gaussian(self.mean, covariance, tied, structure, self.prior)
+        prior = self.prior
+        if prior is not None and prior.ndim > 2 and kind != "full":
+            prior = np.diagonal(prior, axis1=-2, axis2=-1)
+        return Gaussian(self.mean, covariance, tied, structure, prior, self.prior_rows)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +146,7 @@ class _any_structure(Family[_AnyStructure]):
     prior: bool
 
     _numeric_options = ("letters",)
-    _takes_weak_prior = True
+    _is_shrinkable = True
 
     @property
     def _has_prior(self) -> bool:

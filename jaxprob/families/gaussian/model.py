@@ -19,12 +19,10 @@ from jaxprob.core.pytree import pytree, stack, unstack
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.core.titles import require_titles, titled, titles_of
-from jaxprob.core.tracing import namespace
-from jaxprob.core.types import AnyArray
 from jaxprob.core.verbs import verb
 from jaxprob.families.gaussian.covariance import Ellipsoids
 from jaxprob.families.gaussian.domains import normal_domains
-from jaxprob.families.gaussian.prior import ShrinkingModel, prior_domain, prior_of
+from jaxprob.families.gaussian.prior import ShrinkingModel, by_column, prior_domain, prior_of
 from jaxprob.families.gaussian.quadratic import Moments, QuadraticForm
 from jaxprob.families.gaussian.structures import ITERATED, Structure
 from jaxprob.numerics.linalg import (
@@ -99,12 +97,9 @@ class Gaussian(ShrinkingModel):
         ellipsoids, diagnostics = self._ellipsoids.m_step(statistics, self.tied, self._structure)
         return self._holding(*ellipsoids), diagnostics
 
-    def _with_prior(self, squares: AnyArray | None) -> Self:
-        if squares is None:
-            return dataclasses.replace(self, prior=None)
-        xp = namespace(squares)
-        prior = xp.broadcast_to(xp.asarray(squares, self.mean.dtype), self.mean.shape)
-        return dataclasses.replace(self, prior=prior)
+    @property
+    def _shrinkable(self) -> Array:
+        return by_column(self.covariance, self.mean)
 
     def _log_prior(self) -> Array | float:
         prior = prior_of(self)

@@ -1,7 +1,7 @@
 """A prior on covariances: each component gets so many more rows, spread as a fixed target is."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,6 +12,7 @@ from jaxprob.core.model import M, Model
 from jaxprob.core.numeric_options import is_number
 from jaxprob.families.gaussian.covariance import Ellipsoids, within_groups
 from jaxprob.families.gaussian.quadratic import Moments
+from jaxprob.numerics.correlations import without_chance_correlations
 from jaxprob.numerics.domains import Domain, Fixed
 from jaxprob.numerics.linalg import (
     diagonal_matrix,
@@ -65,8 +66,21 @@ class ShrinkingModel(Model):
     prior_rows: Any
 
     @property
-    def _prior_target(self) -> Array | None:
-        return None if self.prior_rows is None else self.prior[(0,) * self.prior_rows.ndim]
+    def _shrinkable(self) -> Array | None:
+        """The covariances `(..., d, d)` or variances `(..., d)` that a prior acts on, if any."""
+        raise NotImplementedError
+
+    @property
+    def _prior_fields(self) -> tuple[Array | None, Array | None]:
+        return self.prior, self.prior_rows
+
+    def _with_prior(self, target: Array | None, rows: Array | None) -> Self:
+        return self._holding_parameters({"prior": target, "prior_rows": rows})
+
+
+def by_column(spread: Array, mean: Array) -> Array:
+    """Return a covariance or a scale as it is, or a spherical one repeated for each column."""
+    return jnp.broadcast_to(spread[..., None], mean.shape) if spread.ndim < mean.ndim else spread
 
 
 def prior_of(model: Any) -> Prior | None:
@@ -86,22 +100,15 @@ def prior_domain(model: Any) -> dict[str, Any]:
 
 
 def pooled_covariance(x: Array, weights: Array, is_full: bool) -> Array:
-    """`(d, d)` or `(d,)`: within the groups `(k, rows)`.
-
-    Correlations lose the share of their squares that chance alone would give. So the result is
-    positive definite with any number of rows, and does not hand their noise to every component.
-    """
-    groups, d = within_groups(x, ratio(weights, weights.sum()), is_full), x.shape[1]
+    """Return the covariance `(d, d)`, or the variances `(d,)`, within the groups `(k, rows)`."""
+    groups = within_groups(x, ratio(weights, weights.sum()), is_full)
     if not is_full:
         return groups.variances
-    counts, is_apart = groups.observed.sum(0), 1 - jnp.eye(d, dtype=x.dtype)
-    is_constant = has_vanished(squares := counts * groups.variances)
-    scales = jnp.where(is_constant, 0, jnp.where(is_constant, 1, squares) ** -0.5)
-    correlations = is_apart * groups.scatter.sum(0) * outer(scales, scales)
-    by_chance, found = d * (d - 1) / weights.sum(), (correlations**2).sum()
-    kept = jnp.maximum(1 - ratio(by_chance, found, 1.0), 0)
-    deviations = jnp.sqrt(jnp.where(is_constant, 1, groups.variances)) * ~is_constant
-    return kept * correlations * outer(deviations, deviations) + jnp.diag(groups.variances)
+    counts, is_apart = groups.observed.sum(0), 1 - jnp.eye(x.shape[1], dtype=x.dtype)
+    is_constant = has_vanished(counts * groups.variances)
+    scales = jnp.where(is_constant, 0, jnp.where(is_constant, 1, counts) ** -0.5)
+    between = is_apart * groups.scatter.sum(0) * outer(scales, scales)
+    return without_chance_correlations(between + jnp.diag(groups.variances), weights.sum())
 
 
 class ShrinkingFamily(Family[M]):
@@ -126,8 +133,8 @@ class ShrinkingFamily(Family[M]):
         return self._has_strength or self.prior is True
 
     @property
-    def _takes_weak_prior(self) -> bool:
-        return False
+    def _is_shrinkable(self) -> bool:
+        return True
 
     def _prior_fields(self, target: Callable[[], Array], count: int) -> dict[str, Array]:
         """For a stack of `count` models. `target()` is that of this start's groups."""

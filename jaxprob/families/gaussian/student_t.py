@@ -24,6 +24,7 @@ from jaxprob.families.gaussian.domains import normal_domains
 from jaxprob.families.gaussian.prior import (
     ShrinkingFamily,
     ShrinkingModel,
+    by_column,
     pooled_covariance,
     prior_domain,
     prior_of,
@@ -110,11 +111,11 @@ class StudentT(ShrinkingModel):
         # Letting the mean of u differ from 1, then folding it into the scale, keeps the fixed
         # points and takes far fewer steps (parameter-expanded EM). A prior would move them.
         precision = expansion = ratio(statistics.precision, statistics.share, 1.0)
-        if prior := prior_of(self):
-            expansion = jnp.ones_like(precision)
-        elif self.tied:
+        if self.tied:
             pooled = (self.df * statistics.precision).sum() / (self.df * statistics.share).sum()
             expansion = jnp.full_like(precision, pooled)
+        if prior := prior_of(self):
+            expansion = jnp.where((prior.rows > 0).any(), 1, expansion)
         moments = statistics.moments._replace(share=statistics.moments.share * expansion[:, None])
         moments = prior.added_to(moments) if prior else moments
         (mean, scale), diagnostics = self._ellipsoids.m_step(moments, self.tied)
@@ -127,6 +128,10 @@ class StudentT(ShrinkingModel):
             half = invert_log_minus_digamma(jnp.maximum(dispersion, 0.5 / _DF_RANGE[1]))
             df = jnp.clip(2 * half, *_DF_RANGE)
         return dataclasses.replace(self, mean=mean, scale=scale, df=df), diagnostics
+
+    @property
+    def _shrinkable(self) -> Array:
+        return by_column(self.scale, self.mean)
 
     def _log_prior(self) -> Array | float:
         prior = prior_of(self)

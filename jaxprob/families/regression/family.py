@@ -56,6 +56,10 @@ class regression(ShrinkingFamily[Regression]):
         if self._has_strength and self.response != "gaussian":
             raise ValueError(f"prior is on the variance, which a {self.response} response lacks")
 
+    @property
+    def _is_shrinkable(self) -> bool:
+        return self.response == "gaussian"
+
     def _support(self) -> Support:
         return response_support(self.response, self.offset)
 

@@ -203,6 +203,10 @@ class Regression(ShrinkingModel):
         variance = jnp.where(is_seen, jnp.maximum(variance, floor), self.variance)
         return moved._holding_parameters({"variance": variance}), diagnose(found) + floored
 
+    @property
+    def _shrinkable(self) -> Array | None:
+        return self.variance
+
     def _log_prior(self) -> Array | float:
         prior = prior_of(self)
         return prior.log_density(self.variance) if prior else 0.0

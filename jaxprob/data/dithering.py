@@ -1,0 +1,130 @@
+"""Finding columns of measurements that were rounded, and spreading their values out again.
+
+A Gaussian that narrows on one repeated value gains without bound. A 0/1 column or a pixel would so
+decide the groups, whatever the other columns say. A search therefore works on a copy of the rows in
+which each rounded value is moved at random within its rounding step. The fit ends on the true rows.
+"""
+
+import copy
+import dataclasses
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.core.blocks import Sample
+from jaxprob.core.programs import program
+from jaxprob.core.pytree import working_dtype
+from jaxprob.core.support import Support, Supports, minus_one_is_missing
+from jaxprob.data.layouts import layout_of
+from jaxprob.data.ragged import RaggedRows
+from jaxprob.data.row_programs import maps_rows
+from jaxprob.data.rows import Rows
+from jaxprob.data.stream import Data
+from jaxprob.numerics.draws import hashed_uniforms, scramble
+from jaxprob.numerics.logspace import ratio
+
+# Each of this many values of a column is compared with up to `_MOST_OBSERVATIONS` others.
+_PROBES = 16
+_MOST_OBSERVATIONS = 4096
+# The search's prior alone keeps a component off a value that occurs only a few times, and the more
+# so the more columns it has. Noise would then only blur close optima. So a column counts as rounded
+# if a typical value occurs this many times for each column of its part, or `_ENOUGH_TIES` times.
+_TIES_FOR_A_COLUMN = 5
+_ENOUGH_TIES = 20
+
+
+class Rounding(NamedTuple):
+    """What a sample shows of each part of the data, or `None` for a part of no measurements."""
+
+    steps: list[Any]  # (d,): the distance between neighbouring values, or 0 if it is not rounded
+    constant_columns: list[Any]  # (d,): whether the column holds a single value
+
+
+@program
+def rounding_in(supports: Supports, sample: Sample) -> Rounding:
+    """Return the rounding of the parts whose models have a location."""
+    pairs = zip(jax.tree.leaves(supports), jax.tree.leaves(sample.values), strict=True)
+    found = [
+        _column_steps(part, sample.weights[0]) if support.has_location else (None, None)
+        for support, part in pairs
+    ]
+    return Rounding(*map(list, zip(*found, strict=True)))
+
+
+def _column_steps(part: Array, weights: Array) -> tuple[Array, Array]:
+    """Return the steps and the constant columns of a `part` `(rows, ..., d)` of a sample."""
+    has_weight = jnp.expand_dims(weights > 0, range(1, part.ndim))
+    x = jnp.where(has_weight, part, jnp.nan).reshape(-1, part.shape[-1])
+    is_constant = jnp.nanmin(x, 0) == jnp.nanmax(x, 0)
+    x = x[:_MOST_OBSERVATIONS]
+    # Padding comes last, so the probes are spread over the rows before it.
+    used = jnp.where((x == x).any(1), jnp.arange(len(x)), 0).max() + 1
+    probes = x[jnp.arange(_PROBES) * used // _PROBES]
+    distances = abs(probes[:, None] - x[None])
+    ties = (distances == 0).sum((0, 1), x.dtype)
+    gaps = distances.min(1, initial=jnp.inf, where=distances > 0)
+    has_gap = gaps < jnp.inf
+    count = has_gap.sum(0, x.dtype)
+    # The geometric mean is not swayed by the wide gap beside an outlier.
+    step = jnp.exp(ratio(jnp.log(gaps).sum(0, where=has_gap), count))
+    fewest = min(_TIES_FOR_A_COLUMN * x.shape[1], _ENOUGH_TIES)
+    return jnp.where((count > 0) & (ties >= fewest * count), step, 0), is_constant
+
+
+@program
+def dithered_sample(key: Array, sample: Sample, steps: list[Any]) -> Sample:
+    """Return `sample` with each value moved at random within its column's step."""
+    parts, structure = jax.tree.flatten(sample.values)
+    moved = [
+        part if step is None else _dithered(key, part, step, place, 0)
+        for place, (part, step) in enumerate(zip(parts, steps, strict=True))
+    ]
+    return sample._replace(block=sample.block._replace(values=jax.tree.unflatten(structure, moved)))
+
+
+def dithered(key: Array, data: Data, steps: list[Any]) -> Data:
+    """Return a copy of `data` with each value moved at random within its column's step."""
+    if not isinstance(data, Rows):
+        data = copy.copy(data)
+        data.transform = partial(dithered, key, steps=steps)
+        return data
+    # With no count, the result keeps its padding.
+    moved = _dithered_arrays(key, data.holding(data.arrays), steps)
+    parts, structure = jax.tree.flatten(data.values)
+    pools = list(data.pools) if isinstance(data, RaggedRows) else [None] * len(parts)
+    for place, array in enumerate(moved):
+        if array is not None:
+            (parts if pools[place] is None else pools)[place] = array
+    data = dataclasses.replace(data, values=jax.tree.unflatten(structure, parts))
+    return dataclasses.replace(data, pools=pools) if isinstance(data, RaggedRows) else data
+
+
+@maps_rows
+def _dithered_arrays(key: Array, rows: Rows, steps: list[Any]) -> list[Array | None]:
+    """Return the array that holds each part, or its pool of packed sequences, as moved floats."""
+
+    def of_part(place: int, support: Support, part: Array, step: Array | None) -> Array | None:
+        if step is None:
+            return None
+        if isinstance(rows, RaggedRows) and rows.pools[place] is not None:
+            part = rows.pools[place]
+        floats = part.astype(working_dtype())
+        may_be_marked = layout_of(support).may_end_early or rows.may_have_missing
+        if may_be_marked and minus_one_is_missing(support, part.dtype):
+            floats = jnp.where(floats == -1, jnp.nan, floats)
+        return _dithered(key, floats, step, place, rows.first_row)
+
+    parts = jax.tree.leaves(rows.values)
+    return list(map(of_part, range(len(parts)), rows.supports, parts, steps))
+
+
+def _dithered(key: Array, part: Array, step: Array, place: int, first_row: Any) -> Array:
+    """Add uniform noise to `part` `(rows, ..., d)`. A row's noise follows from its number."""
+    first = jnp.asarray(first_row).astype(jnp.uint32) * np.uint32(part.size // len(part))
+    numbers = first + jnp.arange(part.size, dtype=jnp.uint32).reshape(part.shape)
+    uniforms = hashed_uniforms(key, scramble(numbers) + np.uint32(place + 1))
+    return part + (uniforms.astype(part.dtype) - 0.5) * jnp.broadcast_to(step, part.shape)

@@ -1,0 +1,55 @@
+"""The stage of a fit that takes the winning start to the top, on all the rows."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from jaxprob.core.model import Model
+from jaxprob.core.result import Fit
+from jaxprob.core.tracing import namespace
+from jaxprob.data.rows import Rows
+from jaxprob.solvers.acceleration import RETREAT, accelerated
+from jaxprob.solvers.driver import best_run, prepared, run
+from jaxprob.solvers.em import em_solver
+from jaxprob.solvers.problem import Problem, Subsamples, for_subsample
+from jaxprob.solvers.shrinkage import Shrinkage
+
+_MOST_EARLY_STEPS = 24
+# The noise of a subsample gains a nat for every two parameters. The early steps stop when less
+# than this is left to gain for each.
+_NATS_LEFT_FOR_A_PARAMETER = 0.003
+
+
+def converge(
+    problem: Problem, rows: Subsamples, winner: Fit, shrinkage: Shrinkage | None = None
+) -> tuple[Fit, Any]:
+    """Run EM on all the rows from the model of `winner`, under `shrinkage` if it is given.
+
+    Returns the fit, which keeps the winner's counts of starts, and how many of its variances sit
+    on the floor.
+    """
+    settings, model = problem.settings.once(), winner.model
+    if rows.for_early_steps is not None:
+        model = _after_early_steps(problem, rows.for_early_steps, model, shrinkage)
+    solver = em_solver(lambda _: model, problem.data, problem.hard, shrinkage)
+    solver = prepared(solver, settings)
+    best = best_run(solver, settings, problem.checkpoint)
+    counts = {"restarts": winner.restarts, "restarts_at_best": winner.restarts_at_best}
+    return solver.finalise(best.as_fit())._replace(**counts), best.run.state.diagnostics.floored
+
+
+def _after_early_steps(
+    problem: Problem, rows: Rows, model: Model, shrinkage: Shrinkage | None
+) -> Model:
+    """Return `model` after a few steps on a large subsample, which cost an eighth of full ones."""
+    xp, settings = namespace(), problem.settings
+    entries = sum(leaf.size for leaf in jax.tree.leaves(model))
+    brief = dataclasses.replace(
+        for_subsample(settings.once()),
+        tol=xp.maximum(settings.tol, _NATS_LEFT_FOR_A_PARAMETER * entries / rows.capacity),
+        max_steps=xp.minimum(settings.max_steps, _MOST_EARLY_STEPS),
+    )
+    solver = em_solver(lambda _: model, rows, shrinkage=shrinkage)
+    solver = solver._replace(is_small=False, scoring=None)
+    return run(accelerated(solver, brief.tolerance, RETREAT), brief).model

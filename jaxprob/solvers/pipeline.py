@@ -1,0 +1,126 @@
+"""The whole fit of checked data, stage by stage. `_run_stages` is the place to start reading."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array
+from jax.tree_util import Partial
+
+from jaxprob.core.e_step import SOFT, Hard
+from jaxprob.core.family import Family
+from jaxprob.core.model import M, Model
+from jaxprob.core.numeric_options import numbers_of
+from jaxprob.core.programs import program
+from jaxprob.core.result import Fit
+from jaxprob.core.solver import Solver
+from jaxprob.core.tracing import certainly, switch, without_gradient
+from jaxprob.data.angles import require_radians
+from jaxprob.data.row_programs import reduces_rows
+from jaxprob.data.rows import Rows
+from jaxprob.data.stream import Data
+from jaxprob.numerics.batching import vmap_in_groups
+from jaxprob.solvers.checkpoint import Checkpoint
+from jaxprob.solvers.convergence import converge
+from jaxprob.solvers.driver import (
+    is_one_program,
+    outside_traces,
+    prepared,
+    run,
+    solve,
+    unless_invalid,
+)
+from jaxprob.solvers.implicit import differentiable
+from jaxprob.solvers.options import Settings
+from jaxprob.solvers.plan import HasSolver, make_plan, takes_search_prior
+from jaxprob.solvers.priors import without_priors
+from jaxprob.solvers.problem import Problem, draw_subsamples
+from jaxprob.solvers.release import release
+from jaxprob.solvers.starts import with_targets
+from jaxprob.solvers.trials import em_for, try_starts
+from jaxprob.solvers.units import in_users_units, in_working_units
+
+
+def fit_data(
+    key: Array | None, origin: Family[M] | M, data: Data, settings: Settings, hard: Hard = SOFT
+) -> Fit[M]:
+    """Fit a family to checked `data`, or go on from a model. It gives no warnings.
+
+    The stages are the same from the host and under a trace. From the host, Python runs between
+    their compiled programs. Under a trace they become one program, with a gradient attached.
+    """
+    require_radians(origin._support(), data)
+    origin, data = in_working_units(origin, data)
+    if isinstance(origin, Family) and not origin._is_em:
+        fit = solve(Partial(_own_solver, key, origin), data, settings)
+    elif is_one_program(data, settings):
+        takes_fixed_steps = certainly(settings.tol == 0) and not settings.has_restarts
+        takes_fixed_steps &= not isinstance(origin, HasSolver)
+        fit = _fit_traced(key, origin, data, settings, hard, takes_fixed_steps)
+    else:
+        with outside_traces(key, origin, data, settings):
+            fit = jax.device_put(_run_stages(key, origin, data, settings, hard))
+    return in_users_units(fit, data)
+
+
+def _run_stages(key: Any, origin: Any, data: Data, settings: Settings, hard: Hard) -> Fit:
+    """Plan an EM fit, try its starts, take the best to the top, and take off any prior."""
+    plan = make_plan(origin, data, settings, hard)
+    checkpoint = Checkpoint.of(settings, (key, origin, hard), data)
+    if plan.tries_own_solver and (solver := _own_solver(key, origin, data)):
+        return run(prepared(solver, settings), settings, checkpoint)
+    problem = Problem(key, with_targets(key, origin, data), data, settings, hard, plan, checkpoint)
+    if isinstance(origin, Model):
+        return run(prepared(em_for(problem, lambda _: origin), settings), settings, checkpoint)
+
+    rows = draw_subsamples(problem)
+    winner = try_starts(problem, rows)
+    if winner.prior is not None:
+        return release(problem, winner.fit, winner.prior, partial(converge, problem, rows))
+    # With no prior and no subsample, the best start has already converged on all the rows.
+    return converge(problem, rows, winner.fit)[0] if plan.tries_on_subsample else winner.fit
+
+
+def _own_solver(key: Any, family: Any, rows: Any) -> Solver:
+    return family._solver(key, rows)
+
+
+@program
+def _fit_traced(
+    key: Any, origin: Any, rows: Rows, settings: Settings, hard: Hard, takes_fixed_steps: bool
+) -> Fit:
+    """Run the stages inside a caller's trace, and attach the derivative of their result.
+
+    The stages themselves are never differentiated. Under `vmap` they take the batch in groups.
+    """
+    numbers, holding = numbers_of(origin)
+
+    def solution(key: Any, numbers: Any, rows: Rows, settings: Settings) -> Fit:
+        return _stages_on_traced_rows(key, holding(numbers), rows, settings, hard)
+
+    key, numbers, fixed, settings = without_gradient((key, numbers, rows, settings))
+    arguments = key, numbers, fixed.compact(traced_too=True), settings
+    fit = vmap_in_groups(solution, rows.capacity * rows.width, *arguments)
+    fit = differentiable(fit, key, origin, rows, hard, settings.history * takes_fixed_steps)
+    if not takes_search_prior(origin, settings):
+        return fit
+    # A traced model cannot have a field only when it needs one. It has the usual form, with none.
+    return fit._replace(model=without_priors(fit.model))
+
+
+@reduces_rows
+def _stages_on_traced_rows(
+    key: Any, origin: Any, rows: Rows, settings: Settings, hard: Hard
+) -> Fit:
+    """Traced rows may turn out to be complete, and then a family's own solver takes them."""
+
+    def solution(rows: Rows) -> Fit:
+        return unless_invalid(_run_stages(key, origin, rows, settings, hard), rows)
+
+    if rows.traced_missing is None or not isinstance(origin, HasSolver):
+        return solution(rows)
+    complete = dataclasses.replace(rows, traced_missing=None, may_have_missing=False)
+    if origin._solver(key, complete) is None:
+        return solution(rows)
+    return switch(rows.traced_missing, [partial(solution, complete), partial(solution, rows)])
