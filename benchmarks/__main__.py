@@ -14,6 +14,7 @@ from benchmarks import (
     chains,
     gallery,
     gating,
+    groups,
     hidden,
     many,
     model_steps,
@@ -162,6 +163,12 @@ def _run_gallery(_: list[str], options: argparse.Namespace) -> bool:
     return True
 
 
+def _run_groups(_: list[str], options: argparse.Namespace) -> bool:
+    print_header(*groups.HEADER)
+    in_new_process(100 * options.limit, groups.run, options.repeats)
+    return True
+
+
 def _run_larger(names: list[str], options: argparse.Namespace) -> bool:
     def at_both_sizes(name: str) -> list[tuple[float, int]]:
         call = (steps_alone, JOBS[name]) if name in JOBS else (run_alone, RACES[name])
@@ -182,6 +189,7 @@ _KINDS: tuple[tuple[Any, Any], ...] = (
     (PROCESSES, _run_processes),
     (ALL_STUDIES, _run_studies),
     ({"gallery"}, _run_gallery),
+    ({"groups"}, _run_groups),
 )
 
 
