@@ -75,6 +75,56 @@ def documents(rng: Random) -> Problem:
     return _split(jp.mixture(jp.multinomial(), 6), x, classes, 1000)
 
 
+def stripes(rng: Random) -> Problem:
+    classes = rng.integers(4, size=2800)
+    x = rng.normal(size=(2800, 3)) * [10, 0.2, 4] + classes[:, None] * [0, 1.2, 0]
+    return _split(_gaussians(4), x @ np.linalg.qr(rng.normal(size=(3, 3)))[0], classes, 800)
+
+
+def many_zeros(rng: Random) -> Problem:
+    """Three clear clusters, and an unrelated amount that is zero in a third of the rows."""
+    x, classes = _triangle(rng, 2600, 5.5)
+    amounts = rng.gamma(4, size=len(x)) * (rng.random(len(x)) > 1 / 3)
+    return _split(_gaussians(3), np.c_[x, amounts], classes, 600)
+
+
+def overlapping_gammas(rng: Random) -> Problem:
+    import jaxprob as jp
+
+    classes = rng.integers(3, size=2150)
+    x = rng.gamma(10, np.array([[1, 1], [2, 1], [1.4, 2]])[classes])
+    return _split(jp.mixture(jp.gamma(), 3), x, classes, 150)
+
+
+def regimes_with_an_outlier(rng: Random) -> Problem:
+    """One series that switches between two autoregressions. The new rows are a second series."""
+    import jaxprob as jp
+
+    states = np.cumsum(rng.random(1200) < 0.03) % 2
+    x = rng.normal(size=1200) * np.array([0.5, 1.2])[states]
+    for t in range(1, 1200):
+        x[t] += (0.9, -0.3)[states[t]] * x[t - 1]
+    x[300] += 15
+    family = jp.hmm(jp.autoregression(1), 2)
+    return Problem(family, x[None, :600, None], states[:600], x[None, 600:, None])
+
+
+def rare_class(rng: Random) -> Problem:
+    """Two classes of 150,000 rows, and one of 30 that lies 8 deviations from them."""
+    classes = np.where(np.arange(400_000) % 10_000 == 0, 2, rng.integers(2, size=400_000))
+    means = np.array([[0, 0, 0, 0], [5, 0, 0, 0], [0, 8, 0, 0]])
+    return _split(_gaussians(3), means[classes] + rng.normal(size=(400_000, 4)), classes, 300_000)
+
+
+def many_subspaces(rng: Random) -> Problem:
+    import jaxprob as jp
+
+    classes, loadings = rng.integers(64, size=22_000), rng.normal(size=(64, 4, 128))
+    x = np.einsum("nr,nrd->nd", rng.normal(size=(22_000, 4)), loadings[classes])
+    x += rng.normal(size=(64, 128))[classes] + rng.normal(size=x.shape)
+    return _split(jp.mixture(jp.ppca(4), 64), x, classes, 20_000)
+
+
 def shipped(name: str, k: int, covariance: str, rng: Random) -> Problem:
     """One of scikit-learn's data sets. A fifth of its rows, chosen at random, are the new ones."""
     from sklearn import datasets
@@ -90,7 +140,13 @@ PROBLEMS: dict[str, Callable[[Random], Problem]] = {
     "three clusters and a 0/1 column": with_a_flag,
     "three clusters in whole numbers": whole_numbers,
     "90 rows of 20 columns": few_rows_for_their_columns,
+    "three clusters and a column with many zeros": many_zeros,
+    "four thin stripes": stripes,
+    "three overlapping gammas, 150 rows": overlapping_gammas,
+    "two regimes and an outlier": regimes_with_an_outlier,
     "1,000 documents": documents,
+    "300,000 rows with a class of 30": rare_class,
+    "64 subspaces of 128 columns": many_subspaces,
     "iris": partial(shipped, "iris", 3, "full"),
     "wines": partial(shipped, "wine", 3, "full"),
     "breast cancer": partial(shipped, "breast_cancer", 2, "full"),
@@ -105,7 +161,11 @@ def _figures(problem: Problem, found: Any, scores: Any, covariances: Any) -> lis
     has_needle = np.nan
     if problem.has_unit_variances:
         has_needle = np.linalg.eigvalsh(np.asarray(covariances())).min() < _NEEDLE
-    return [adjusted_rand_score(problem.classes, found), float(np.mean(scores)), has_needle]
+    return [
+        adjusted_rand_score(problem.classes, np.ravel(found)),
+        float(np.mean(scores)),
+        has_needle,
+    ]
 
 
 def _one_run(problem: Problem, seed: int) -> list[list[float]]:

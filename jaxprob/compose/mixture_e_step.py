@@ -1,5 +1,6 @@
 """The E-step of a stack of mixtures, from their class prior and the E-step of their classes."""
 
+import copy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from jaxprob.core.blocks import Block, Values
 from jaxprob.core.class_priors import ClassPrior
 from jaxprob.core.e_step import ClassEStep, ClassSampler, EStep, Form, Hard, Sampler
 from jaxprob.numerics.draws import pick_in_rows
-from jaxprob.numerics.logspace import first_max, normalize
+from jaxprob.numerics.logspace import first_max, normalize, ratio
 
 
 class MixtureStatistics(NamedTuple):
@@ -29,11 +30,23 @@ class _Hidden(NamedTuple):
 class MixtureEStep(ClassEStep):
     """`inner` is that of all classes as one stack."""
 
+    spreads: Array | None = None
+
     def __init__(self, prior: ClassPrior, inner: EStep, form: Form, hard: Hard) -> None:
         self.prior, self.inner, self.form, self.hard = prior, inner, form, hard
         self.mixtures, self.classes = prior.shape
         self.row_cost = inner.row_cost + prior.row_cost + self.mixtures * self.classes
         self.entry_cost, self.cancellation = inner.entry_cost, inner.cancellation
+
+    def tempered(self, spreads: Array) -> "MixtureEStep":
+        """Return a copy for annealing, which shares each row more evenly among the classes.
+
+        `spreads` `(mixtures,)` bounds the standard deviation of a row's scores over the classes,
+        in nats. Under a finite bound, the totals that `infer` gives are no log-densities.
+        """
+        found = copy.copy(self)
+        found.spreads = spreads
+        return found
 
     def infer(self, block: Block) -> tuple[Array, _Hidden]:
         labels = block.labels
@@ -44,6 +57,8 @@ class MixtureEStep(ClassEStep):
         if labels is not None:
             labels = labels[None, None]
             joint = jnp.where((labels < 0) | (labels == classes), joint, -jnp.inf)
+        if self.spreads is not None:
+            joint = _narrowed(joint, self.spreads)
         if self.hard.components:
             best, total = first_max(joint, 1)
             posterior = (best[:, None] == classes).astype(joint.dtype)
@@ -96,3 +111,10 @@ class MixtureEStep(ClassEStep):
         posterior = jnp.take_along_axis(hidden.posterior, component[None, None], axis=0)[0]
         choice = component * self.classes + pick_in_rows(class_key, posterior.T)
         return self.inner.fill_at_random(row_key, hidden.components, choice)
+
+
+def _narrowed(joint: Array, spreads: Array) -> Array:
+    """Scale down each row's scores `(mixtures, classes, rows)` until they lie within `spreads`."""
+    is_possible = joint > -jnp.inf
+    deviations = jnp.where(is_possible, joint, 0).std(1, keepdims=True, where=is_possible)
+    return joint * jnp.fmin(ratio(spreads[:, None, None], deviations, 1.0), 1)

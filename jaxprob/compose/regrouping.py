@@ -1,17 +1,18 @@
-"""A move from one optimum towards another: one group is shared out, and one is split in two."""
+"""Moves from one optimum toward another: a group is shared out, and another is split in two."""
 
+import enum
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.compose.grouping import Groupable, group_rows
+from jaxprob.compose.grouping import Groupable, group_rows, kind_of
 from jaxprob.core.programs import program
-from jaxprob.core.tracing import switch
-from jaxprob.core.types import Flag, Integer
+from jaxprob.core.tracing import certainly, namespace, on_host, repeat, select, switch
+from jaxprob.core.types import AnyArray, Flag, Integer
 from jaxprob.numerics.draws import hashed_uniforms, pick
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.lloyd import Points
@@ -21,7 +22,34 @@ from jaxprob.numerics.seeding import sphere
 
 # A row that no other group would take costs this much, in nats, when its own is dropped.
 _ORPHAN_COST = 8.0
-_BALLS, _MOST_SHARED_SLOTS = 256, 8
+# With this many groups, several are often misplaced at once, and a random move would seldom hit
+# one. Three moves in four are then *greedy*: they leave only this share of the usual to chance.
+_MANY_GROUPS = 16
+_GREEDY_LUCK = 0.2
+# A greedy move may act at a place for every so many groups,
+_GROUPS_FOR_A_PLACE = 8
+# but goes on only while the group to split has this many times the promise of the median one.
+_OUTSTANDING = 1.6
+# A carving tries this many balls.
+_BALLS = 256
+# With up to this many slots, a split shares the programs of a start.
+_MOST_SHARED_SLOTS = 8
+
+
+class _Sign(enum.IntEnum):
+    """What may show that a group holds two."""
+
+    SHAPE = 0  # it is far from normal along its longest axis
+    LENGTH = 1  # its scatter along that axis
+    SCATTER = 2  # its whole scatter, which tells more among many columns
+
+
+class _Choice(NamedTuple):
+    """How a move chooses its groups at one place."""
+
+    number: Any  # for its random draws, and its kind of split
+    is_greedy: Any
+    sign: Any
 
 
 class _Plan(NamedTuple):
@@ -30,20 +58,61 @@ class _Plan(NamedTuple):
     divided: Array
     weights: Array  # (1, rows): of the group to divide
     features: Array  # centred on it
+    is_outstanding: Array  # whether its promise is
+
+
+class _Moving(NamedTuple):
+    """A move that is under way."""
+
+    places: Any  # how many it has tried
+    has_stopped: Any
+    members: AnyArray  # (1, slots, rows)
+    is_kept: AnyArray  # (slots,): which groups it has left alone
 
 
 def regrouped(
     key: Array, rows: Groupable, members: Array, k: int, number: Integer
-) -> tuple[Array, Array]:
-    """The move with this `number`: new `members` `(1, slots, rows)`, and which groups it keeps."""
-    plan = _plan(key, rows.features_for(number), members, np.int32(k), number)
-    # With as many slots as a start has, the split shares its programs.
-    slots = members.shape[1] if members.shape[1] <= _MOST_SHARED_SLOTS else 2
+) -> tuple[AnyArray, AnyArray]:
+    """Make the move with this `number`. Return the new `members`, and which groups it keeps."""
+    xp, begun = (
+        namespace(),
+        _Moving(np.int32(0), np.False_, members, np.ones(len(members[0]), bool)),
+    )
+
+    def usual_sign(own_number: Integer) -> Integer:
+        return xp.where(own_number % 3 == 0, int(_Sign.SHAPE), int(_Sign.LENGTH))
+
+    if k < _MANY_GROUPS:
+        choice = _Choice(number, np.False_, usual_sign(number))
+        return _after_one_place(key, rows, k, choice, begun)[2:]
+    most, is_greedy = k // _GROUPS_FOR_A_PLACE, number % 4 < 3
+    places = xp.asarray([most, 1, 2, 1])[number % 4]
+    sign = xp.where((number % 2 == 0) & (number % 8 < 4), int(_Sign.SCATTER), int(_Sign.SHAPE))
+
+    def act(now: _Moving) -> _Moving:
+        greedy = _Choice(number * most + now.places, is_greedy, sign)
+        usual = _Choice(number // 4, is_greedy, usual_sign(number // 4))
+        return _after_one_place(key, rows, k, select(is_greedy, greedy, usual), now)
+
+    return repeat(act, begun, lambda now: (now.places < places) & ~now.has_stopped)[2:]
+
+
+def _after_one_place(key: Array, rows: Groupable, k: int, choice: _Choice, now: _Moving) -> _Moving:
+    """Drop one group and split one, by k-means on some view or by carving."""
+    number, is_greedy, _ = choice
+    plan = _plan(key, rows.features_for(number), now.members, now.is_kept, np.int32(k), choice)
+    stopped = now._replace(places=now.places + 1, has_stopped=np.True_)
+    stops = now.has_stopped | ((now.places > 0) & ~on_host(plan.is_outstanding))
+    if certainly(stops):
+        return stopped
+    slots = len(now.is_kept) if len(now.is_kept) <= _MOST_SHARED_SLOTS else 2
+    kind = select(is_greedy, kind_of(np.int32(0)), kind_of(number))
     ways: list[Callable[[], Array]] = [
-        partial(group_rows, key, plan.features, plan.weights, None, number, 2, slots),
+        partial(group_rows, key, plan.features, plan.weights, None, number, 2, slots, kind),
         partial(_carved, key, plan.features, plan.weights, number, slots),
     ]
-    return _divided(plan, switch(_carves(number), ways))
+    divided = _divided(plan, switch(_carves(number) & ~is_greedy, ways), now.is_kept)
+    return select(stops, stopped, _Moving(now.places + 1, np.False_, *divided))
 
 
 def _carves(number: Integer) -> Flag:
@@ -51,52 +120,89 @@ def _carves(number: Integer) -> Flag:
 
 
 @program
-def _plan(key: Array, features: Array, members: Array, k: Integer, number: Integer) -> _Plan:
-    """Drop a group that is little needed, and split one that seems to hold two.
+def regrouped_around(
+    features: Array, members: Array, k: Integer, shares: Array
+) -> tuple[Array, Array]:
+    """Drop the least needed group, and make a new one from these `shares` `(rows,)` of the rows.
 
-    Every third move splits the dropped group's heir instead, which redraws the line between them.
+    It returns what `regrouped` does.
     """
     features, members = features[0], members[0]
     slot, weights = jnp.arange(len(members)), members.sum(0)
-    draws = hashed_uniforms(key, np.uint32(2**30) + (number * 2 * k + slot).astype(jnp.uint32))
-    others = hashed_uniforms(
-        key, np.uint32(2**30) + ((number * 2 + 1) * k + slot).astype(jnp.uint32)
-    )
-    luck, more_luck = (-jnp.log(-jnp.log(each.astype(weights.dtype))) for each in (draws, others))
-    points, shares = Points.of(features, weights, None, len(slot)), ratio(members, weights[None])
-    centers, is_used, is_redrawn = (
-        points.means(members, 0.0),
-        slot < k,
-        (number % 3 == 2) & ~_carves(number),
-    )
-    needs = matmul(jnp.minimum(-safe_log(jnp.maximum(1 - shares, 0)), _ORPHAN_COST), weights)
-    dropped = jnp.argmax(
-        jnp.where(is_used, luck - 2 * safe_log(needs, -80.0) * ~is_redrawn, -jnp.inf)
-    )
+    dropped = jnp.argmin(jnp.where(slot < k, _needs(members), jnp.inf))
+    points, is_left = Points.of(features, weights, None, len(slot)), (slot < k) & (slot != dropped)
+    members += _inherited(points, points.means(members, 0.0), members, dropped, is_left)
+    members = jnp.where(is_left[:, None], members * (1 - shares[None]), 0)
+    return members.at[dropped].set(weights * shares)[None], slot != dropped
+
+
+def _needs(members: Array) -> Array:
+    """Return `(slots,)`: about how many nats the rows would lose without each group."""
+    weights = members.sum(0)
+    rest = jnp.maximum(1 - ratio(members, weights[None]), 0)
+    return matmul(jnp.minimum(-safe_log(rest), _ORPHAN_COST), weights)
+
+
+def _inherited(
+    points: Points, centers: Array, members: Array, dropped: Array, is_left: Array
+) -> Array:
+    """Return `(slots, rows)`: the weight that each group takes over from the `dropped` one.
+
+    A row goes to the groups that have some share of it, or else to the one with the nearest centre.
+    """
+    nearness = normalize(jnp.where(is_left[:, None], -points.distances(centers), -jnp.inf), 0)[0]
+    shares = ratio(members, points.weights[None])
+    claims = jnp.where(is_left[:, None], shares + 1e-12 * nearness, 0)
+    return ratio(claims, claims.sum(0, keepdims=True)) * members[dropped][None]
+
+
+@program
+def _plan(
+    key: Array, features: Array, members: Array, is_kept: Array, k: Integer, choice: _Choice
+) -> _Plan:
+    """Drop a group that is little needed, and choose one to split that seems to hold two.
+
+    Every third move splits the dropped group's heir instead, which redraws the line between them.
+    A group that this move has already changed, so that `is_kept` is false, is not dropped.
+    """
+    features, members = features[0], members[0]
+    slot, weights, (number, is_greedy, sign) = jnp.arange(len(members)), members.sum(0), choice
+
+    def luck(draw: int) -> Array:
+        """Gumbel noise, which turns the highest score into a draw in proportion to its odds."""
+        numbers = np.uint32(2**30) + ((number * 2 + draw) * k + slot).astype(jnp.uint32)
+        noise = -jnp.log(-jnp.log(hashed_uniforms(key, numbers).astype(weights.dtype)))
+        return noise * jnp.where(is_greedy, _GREEDY_LUCK, 1)
+
+    points = Points.of(features, weights, None, len(slot))
+    centers, is_used = points.means(members, 0.0), slot < k
+    is_redrawn = (number % 3 == 2) & ~_carves(number) & ~is_greedy
+    spareness = luck(0) - 2 * safe_log(_needs(members), -80.0) * ~is_redrawn
+    dropped = jnp.argmax(jnp.where(is_used & is_kept, spareness, -jnp.inf))
 
     is_left = is_used & (slot != dropped)
-    nearness = normalize(jnp.where(is_left[:, None], -points.distances(centers), -jnp.inf), 0)[0]
-    claims = jnp.where(is_left[:, None], shares + 1e-12 * nearness, 0)
-    inherited = ratio(claims, claims.sum(0, keepdims=True)) * members[dropped][None]
-    promise = 1.5 * safe_log(_promise(points, centers, members, number), -80.0) + more_luck
-    divided = jnp.argmax(
-        jnp.where(is_left, jnp.where(is_redrawn, inherited.sum(1), promise), -jnp.inf)
-    )
+    inherited = _inherited(points, centers, members, dropped, is_left)
+    promise = _promise(points, centers, members, sign)
+    appeal = jnp.where(is_redrawn, inherited.sum(1), 1.5 * safe_log(promise, -80.0) + luck(1))
+    divided = jnp.argmax(jnp.where(is_left, appeal, -jnp.inf))
+    is_outstanding = 2 * (is_used & (promise[divided] > _OUTSTANDING * promise)).sum() > k
     members = jnp.where(is_left[:, None], members + inherited, 0)
-    middle = points.means(members[divided][None], 0.0)
-    return _Plan(members, dropped, divided, members[divided][None], (features - middle)[None])
+    halved = members[divided][None]
+    centred = (features - points.means(halved, 0.0))[None]
+    return _Plan(members, dropped, divided, halved, centred, is_outstanding)
 
 
-def _promise(points: Points, centers: Array, members: Array, number: Integer) -> Array:
-    """In turn, each group's scatter along its longest axis, and how far from normal it is there."""
+def _promise(points: Points, centers: Array, members: Array, sign: Integer) -> Array:
+    """Return `(slots,)`: how strongly each group shows that `_Sign`."""
     group = first_max(members, 0)[0]
     members = points.members(group, len(members))
     axes, sizes = longest_axes(points, centers, group, members), members.sum(1)
-    along = ((points.parts[0].T - centers[group]) * points.parts[1].T * axes[group]).sum(1)
+    deviations = (points.parts[0].T - centers[group]) * points.parts[1].T
+    along = (deviations * axes[group]).sum(1)
     along *= ratio(sizes, matmul(members, along**2))[group] ** 0.5
     skew, kurtosis = (ratio(matmul(members, along**power), sizes) for power in (3, 4))
     departure = sizes * (skew**2 + jnp.minimum((kurtosis - 3) ** 2, 16) / 4)
-    return jnp.where(number % 3 == 0, departure, (axes**2).sum(1))
+    return jnp.stack([departure, (axes**2).sum(1), matmul(members, (deviations**2).sum(1))])[sign]
 
 
 @program
@@ -123,8 +229,9 @@ def _carved(key: Array, features: Array, weights: Array, number: Integer, slots:
 
 
 @program
-def _divided(plan: _Plan, halves: Array) -> tuple[Array, Array]:
+def _divided(plan: _Plan, halves: Array, is_kept: Array) -> tuple[Array, Array]:
+    """Put the two `halves` in the slots of the divided and the dropped group."""
     slot = jnp.arange(len(plan.members))
     members = jnp.where((slot == plan.divided)[:, None], halves[0, :1], plan.members)
     members = jnp.where((slot == plan.dropped)[:, None], halves[0, 1:2], members)
-    return members[None], (slot != plan.divided) & (slot != plan.dropped)
+    return members[None], is_kept & (slot != plan.divided) & (slot != plan.dropped)

@@ -37,7 +37,6 @@ class Solver(NamedTuple):
         is_small: whether a step is so short that several should go to a compiled call.
         can_accelerate: whether the iterate is a model, and the step a plain one of EM.
         has_one_start: whether `init` ignores its number, so that restarts would be alike.
-        search: if given, the `Restarts` that choose what `init` takes, in place of a number.
         scoring: if given, the `Scoring` that shows acceleration the curvature.
     """
 
@@ -47,7 +46,6 @@ class Solver(NamedTuple):
     is_small: bool = False
     can_accelerate: bool = False
     has_one_start: bool = False
-    search: Any = None
     scoring: Any = None
 
 

@@ -160,20 +160,56 @@ def switch(index: Any, branches: Sequence[Callable[[], _Result]]) -> _Result:
 
 
 def repeat(
-    turn: Callable[[_Result | None], _Result], goes_on: Callable[[_Result], Flag]
+    turn: Callable[[_Result], _Result], state: _Result, goes_on: Callable[[_Result], Flag]
 ) -> _Result:
-    """Call `turn` on its own last result, at least once, for as long as that `goes_on`.
+    """Replace `state` by `turn(state)` for as long as `goes_on(state)`, and return the last one.
 
-    On the host the first turn gets `None`. In a trace it gets zeros shaped as its result, for which
-    `goes_on` must hold. Under `vmap` all take as many turns as any needs.
+    This is a loop in Python on the host, and a `while_loop` in a trace. Under `vmap` all batch
+    elements take as many turns as any of them needs, so a needless turn must do no harm.
     """
+    if not is_tracing():
+        while goes_on(state):
+            state = turn(state)
+        return state
+
+    def with_same_types(old: _Result) -> _Result:
+        return jax.tree.map(lambda new, like: jnp.asarray(new, like.dtype), turn(old), old)
+
+    def any_goes_on(now: _Result) -> Array:
+        return max_over_batch(jnp.asarray(goes_on(now)))
+
+    return loops.while_loop(any_goes_on, with_same_types, jax.tree.map(jnp.asarray, state))
+
+
+def placeholder(function: Callable[[], _Result], on_the_host: Any = None) -> _Result:
+    """Return a stand-in for `function()`, for the first state of a loop that will not read it.
+
+    A trace needs the shapes, and gets zeros. On the host, `function` is not called at all.
+    """
+    return zeros_like_result(function) if is_tracing() else on_the_host
+
+
+def stacked(function: Callable[[Any], _Result], count: int) -> _Result:
+    """Call `function` on each number below `count`, and stack the results on a new first axis."""
+    numbers = np.arange(count, dtype=np.int32)
     if is_tracing():
-        nothing = zeros_like_result(turn, None)
-        return loops.while_loop(lambda state: max_over_batch(goes_on(state)), turn, nothing)
-    state = turn(None)
-    while goes_on(state):
-        state = turn(state)
-    return state
+        return jax.lax.map(function, numbers)
+    return stacked_trees(list(map(function, numbers)))
+
+
+def stacked_trees(trees: Sequence[_Result]) -> _Result:
+    """Stack the like arrays of several pytrees on a new first axis."""
+    return jax.tree.map(lambda *each: namespace().stack(each), *on_host(trees))
+
+
+def take(tree: _Result, index: Any) -> _Result:
+    """Index the first axis of every array in `tree`. Outside a trace they are NumPy's."""
+    return jax.tree.map(lambda array: namespace().asarray(array)[index], tree)
+
+
+def joined(first: _Result, second: _Result) -> _Result:
+    """Concatenate the like arrays of two pytrees along their first axis."""
+    return jax.tree.map(lambda *both: namespace().concatenate(both), first, second)
 
 
 def rearranged(rearrange: Callable[[Any], Any], array: AnyArray) -> Array:

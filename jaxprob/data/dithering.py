@@ -3,6 +3,9 @@
 A Gaussian that narrows on one repeated value gains without bound. A 0/1 column or a pixel would so
 decide the groups, whatever the other columns say. A search therefore works on a copy of the rows in
 which each rounded value is moved at random within its rounding step. The fit ends on the true rows.
+
+A column that is otherwise continuous may have a *point mass*, such as zeros or a detection limit.
+That one value is spread out too, about as far as the nearer of the others lie from it.
 """
 
 import copy
@@ -19,6 +22,7 @@ from jaxprob.core.blocks import Sample
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support, Supports, minus_one_is_missing
+from jaxprob.core.types import Flag
 from jaxprob.data.layouts import layout_of
 from jaxprob.data.ragged import RaggedRows
 from jaxprob.data.row_programs import maps_rows
@@ -35,65 +39,88 @@ _MOST_OBSERVATIONS = 4096
 # if a typical value occurs this many times for each column of its part, or `_ENOUGH_TIES` times.
 _TIES_FOR_A_COLUMN = 5
 _ENOUGH_TIES = 20
+# Beside a point mass, a column is continuous if a typical value occurs at most this many times.
+_MOST_CONTINUOUS_TIES = 2
 
 
-class Rounding(NamedTuple):
-    """What a sample shows of each part of the data, or `None` for a part of no measurements."""
+class Widths(NamedTuple):
+    """How widely the values of each column `(d,)` of a part are spread. Zero leaves them alone."""
 
-    steps: list[Any]  # (d,): the distance between neighbouring values, or 0 if it is not rounded
-    constant_columns: list[Any]  # (d,): whether the column holds a single value
+    step: Array  # the distance between neighbouring values, if the column is rounded
+    mass: Array  # the value of its point mass, or NaN
+    of_mass: Array
+
+    @property
+    def moves_any(self) -> Flag:
+        """Whether any value would be moved."""
+        return (self.step + self.of_mass > 0).any()
 
 
 @program
-def rounding_in(supports: Supports, sample: Sample) -> Rounding:
-    """Return the rounding of the parts whose models have a location."""
+def dithering_widths(supports: Supports, sample: Sample) -> list[Widths | None]:
+    """Return the `Widths` of each part of the data that `sample` comes from.
+
+    A part gets `None` unless its model has a location, since noise could leave any other's support.
+    """
     pairs = zip(jax.tree.leaves(supports), jax.tree.leaves(sample.values), strict=True)
-    found = [
-        _column_steps(part, sample.weights[0]) if support.has_location else (None, None)
+    return [
+        _column_widths(part, sample.weights[0]) if support.has_location else None
         for support, part in pairs
     ]
-    return Rounding(*map(list, zip(*found, strict=True)))
 
 
-def _column_steps(part: Array, weights: Array) -> tuple[Array, Array]:
-    """Return the steps and the constant columns of a `part` `(rows, ..., d)` of a sample."""
+def _column_widths(part: Array, weights: Array) -> Widths:
+    """Return those of a `part` `(rows, ..., d)` of a sample, from a few of its values."""
     has_weight = jnp.expand_dims(weights > 0, range(1, part.ndim))
-    x = jnp.where(has_weight, part, jnp.nan).reshape(-1, part.shape[-1])
-    is_constant = jnp.nanmin(x, 0) == jnp.nanmax(x, 0)
-    x = x[:_MOST_OBSERVATIONS]
+    x = jnp.where(has_weight, part, jnp.nan).reshape(-1, part.shape[-1])[:_MOST_OBSERVATIONS]
     # Padding comes last, so the probes are spread over the rows before it.
     used = jnp.where((x == x).any(1), jnp.arange(len(x)), 0).max() + 1
     probes = x[jnp.arange(_PROBES) * used // _PROBES]
     distances = abs(probes[:, None] - x[None])
-    ties = (distances == 0).sum((0, 1), x.dtype)
+    ties = (distances == 0).sum(1, x.dtype)
     gaps = distances.min(1, initial=jnp.inf, where=distances > 0)
     has_gap = gaps < jnp.inf
     count = has_gap.sum(0, x.dtype)
     # The geometric mean is not swayed by the wide gap beside an outlier.
     step = jnp.exp(ratio(jnp.log(gaps).sum(0, where=has_gap), count))
     fewest = min(_TIES_FOR_A_COLUMN * x.shape[1], _ENOUGH_TIES)
-    return jnp.where((count > 0) & (ties >= fewest * count), step, 0), is_constant
+    is_rounded = (count > 0) & (ties.sum(0) >= fewest * count)
+
+    most_ties = ties.max(0, keepdims=True)
+    mass = probes.max(0, initial=-jnp.inf, where=ties == most_ties)
+    reaches = abs(probes - mass[None])
+    is_other = reaches > 0
+    others = is_other.sum(0, x.dtype)
+    is_continuous = (others > 0) & (ties.sum(0, where=is_other) <= _MOST_CONTINUOUS_TIES * others)
+    has_mass = is_continuous & (most_ties[0] >= _ENOUGH_TIES)
+    # The harmonic mean follows the nearer values, and not those of far clusters.
+    reach = ratio(others, (1 / reaches).sum(0, where=is_other))
+    return Widths(
+        jnp.where(is_rounded & ~has_mass, step, 0),
+        jnp.where(has_mass, mass, jnp.nan),
+        jnp.where(has_mass, reach, 0),
+    )
 
 
 @program
-def dithered_sample(key: Array, sample: Sample, steps: list[Any]) -> Sample:
+def dithered_sample(key: Array, sample: Sample, widths: list[Any]) -> Sample:
     """Return `sample` with each value moved at random within its column's step."""
     parts, structure = jax.tree.flatten(sample.values)
     moved = [
-        part if step is None else _dithered(key, part, step, place, 0)
-        for place, (part, step) in enumerate(zip(parts, steps, strict=True))
+        part if own is None else _dithered(key, part, own, place, 0)
+        for place, (part, own) in enumerate(zip(parts, widths, strict=True))
     ]
     return sample._replace(block=sample.block._replace(values=jax.tree.unflatten(structure, moved)))
 
 
-def dithered(key: Array, data: Data, steps: list[Any]) -> Data:
+def dithered(key: Array, data: Data, widths: list[Any]) -> Data:
     """Return a copy of `data` with each value moved at random within its column's step."""
     if not isinstance(data, Rows):
         data = copy.copy(data)
-        data.transform = partial(dithered, key, steps=steps)
+        data.transform = partial(dithered, key, widths=widths)
         return data
     # With no count, the result keeps its padding.
-    moved = _dithered_arrays(key, data.holding(data.arrays), steps)
+    moved = _dithered_arrays(key, data.holding(data.arrays), widths)
     parts, structure = jax.tree.flatten(data.values)
     pools = list(data.pools) if isinstance(data, RaggedRows) else [None] * len(parts)
     for place, array in enumerate(moved):
@@ -104,11 +131,11 @@ def dithered(key: Array, data: Data, steps: list[Any]) -> Data:
 
 
 @maps_rows
-def _dithered_arrays(key: Array, rows: Rows, steps: list[Any]) -> list[Array | None]:
+def _dithered_arrays(key: Array, rows: Rows, widths: list[Any]) -> list[Array | None]:
     """Return the array that holds each part, or its pool of packed sequences, as moved floats."""
 
-    def of_part(place: int, support: Support, part: Array, step: Array | None) -> Array | None:
-        if step is None:
+    def of_part(place: int, support: Support, part: Array, own: Widths | None) -> Array | None:
+        if own is None:
             return None
         if isinstance(rows, RaggedRows) and rows.pools[place] is not None:
             part = rows.pools[place]
@@ -116,15 +143,20 @@ def _dithered_arrays(key: Array, rows: Rows, steps: list[Any]) -> list[Array | N
         may_be_marked = layout_of(support).may_end_early or rows.may_have_missing
         if may_be_marked and minus_one_is_missing(support, part.dtype):
             floats = jnp.where(floats == -1, jnp.nan, floats)
-        return _dithered(key, floats, step, place, rows.first_row)
+        if rows.centers is not None:
+            # The sample that showed the point mass was centred, and these values are not yet.
+            center = jax.tree.structure(rows.values).flatten_up_to(rows.centers)[place]
+            own = own._replace(mass=own.mass + center)
+        return _dithered(key, floats, own, place, rows.first_row)
 
     parts = jax.tree.leaves(rows.values)
-    return list(map(of_part, range(len(parts)), rows.supports, parts, steps))
+    return list(map(of_part, range(len(parts)), rows.supports, parts, widths))
 
 
-def _dithered(key: Array, part: Array, step: Array, place: int, first_row: Any) -> Array:
+def _dithered(key: Array, part: Array, own: Widths, place: int, first_row: Any) -> Array:
     """Add uniform noise to `part` `(rows, ..., d)`. A row's noise follows from its number."""
     first = jnp.asarray(first_row).astype(jnp.uint32) * np.uint32(part.size // len(part))
     numbers = first + jnp.arange(part.size, dtype=jnp.uint32).reshape(part.shape)
     uniforms = hashed_uniforms(key, scramble(numbers) + np.uint32(place + 1))
-    return part + (uniforms.astype(part.dtype) - 0.5) * jnp.broadcast_to(step, part.shape)
+    step, mass, of_mass = (jnp.broadcast_to(each, part.shape) for each in own)
+    return part + (uniforms.astype(part.dtype) - 0.5) * jnp.where(part == mass, of_mass, step)

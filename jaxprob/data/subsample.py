@@ -6,7 +6,7 @@ with a rare column, level or label, are likelier to win and weigh less for it, s
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,8 @@ from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import first_max, ratio
 
 _SAMPLE_ROWS, _ANCHOR_ROWS = 4096, 256
+# A start costs as much for padding as for rows, so the smallest data gets a sample of its own size.
+_FEW_ROWS = 1024
 # The sample grows with the components until it has so many rows. Then it shrinks again, down to
 # the last figure, so that the work of seeding grows no faster than they do.
 _ROWS_TO_A_COMPONENT, _MOST_ROWS, _ROWS_BY_COMPONENTS, _ROWS_FOR_MANY = 256, 2**14, 2**20, 2**13
@@ -43,14 +45,27 @@ def subsample(key: Array, data: Data, components: int) -> Sample:
     size = sample_size(data, components)
     if isinstance(data, Rows) and data.shards is None and len(data) <= size:
         return _as_sample(_all_rows(data, size), data)
-    return _as_sample(_winners(_reservoir(key, data, components, size)[0], size), data)
+    return boosted_sample(key, data, components, _rarity(data, components))
+
+
+class Booster(Protocol):
+    """A pytree that says which rows a sample should favour."""
+
+    def boosts(self, rows: Rows, block: Block) -> Number:
+        """Return `(rows,)`: the factor, of at least 1, on each row's odds of being drawn."""
+
+
+def boosted_sample(key: Array, data: Data, components: int, booster: Booster) -> Sample:
+    """Return a sample as large as `subsample` gives, which favours other rows. It takes one pass."""
+    size = sample_size(data, components)
+    return _as_sample(_winners(_reservoir(key, data, booster, size)[0], size), data)
 
 
 def nested_samples(
     key: Array, data: Data, components: int, sizes: list[int]
 ) -> tuple[Sample, list[Rows]]:
     """What `subsample` gives, and from the same passes rows of each size that weigh as all do."""
-    kept, like = _reservoir(key, data, components, max(sizes))
+    kept, like = _reservoir(key, data, _rarity(data, components), max(sizes))
     sample = _as_sample(_winners(kept, sample_size(data, components)), data)
     parts = [as_rows(_arrays(kept, size), like) for size in sizes]
     # With a count, large ones go to the cores in portions.
@@ -77,17 +92,22 @@ def _as_sample(found: tuple[Block, Array, Array], data: Data) -> Sample:
     return Sample(*found[:2], np.int32(0), working_dtype().type(len(data)), found[2])
 
 
-def _reservoir(key: Array, data: Data, components: int, size: int) -> tuple["_Reservoir", Rows]:
-    """With the last chunk."""
+def _rarity(data: Data, components: int) -> "_Rarity":
+    """Read `data` once, to find what is far or rare in it."""
     anchors: list[Array] = []
 
     def summarise(rows: Rows) -> _Summary:
         anchors[:] = anchors or _anchors(rows)
         return _summarise(rows, anchors, 0 if rows.labels is None else components)
 
-    summary, kept, first_row = data.sum(summarise), None, 0
+    return _Rarity(data.sum(summarise), anchors)
+
+
+def _reservoir(key: Array, data: Data, booster: Booster, size: int) -> tuple["_Reservoir", Rows]:
+    """Let all the rows compete for `size` places. Return the winners, and the last chunk."""
+    kept, first_row = None, 0
     for rows in data.chunks():
-        new = _compete(key, rows, np.uint32(first_row % 2**32), anchors, summary, size)
+        new = _compete(key, rows, np.uint32(first_row % 2**32), booster, size)
         kept = new if kept is None else jax.block_until_ready(_merge(kept, new))
         first_row += len(rows)
     assert kept is not None
@@ -100,6 +120,7 @@ def sample_size(data: Data, components: int) -> int:
     wanted = min(_ROWS_TO_A_COMPONENT * components, most) // (8 if data.window else 1)
     usual = min(_SAMPLE_ROWS, _SAMPLE_POSITIONS // data.window) if data.window else _SAMPLE_ROWS
     size = min(1 << (max(usual, wanted, 4 * components) - 1).bit_length(), data.capacity)
+    size = min(size, _FEW_ROWS) if len(data) <= _FEW_ROWS else size
     entries = min(size, len(data)) * components
     advice = "use fewer components, or give the start yourself"
     require_size(f"seeding {components:,} components", entries, MOST_PARAMETERS, advice)
@@ -157,22 +178,30 @@ class _Summary(NamedTuple):
     weight: Array
     labelled: Array  # the weight of each class
 
-    def boosts(self, rows: Rows, block: Block, anchors: list[Array]) -> Number:
+
+class _Rarity(NamedTuple):
+    """The `Booster` of the sample that starts are made from."""
+
+    summary: _Summary
+    anchors: list[Array]
+
+    def boosts(self, rows: Rows, block: Block) -> Number:
         """Distance, rarity and each class draw about as much of the sample as weight alone does."""
+        summary, anchors = self
         boost: Any = 1.0
         parts, labels = _measured_parts(rows, block), block.labels
-        for part, anchor, moments in zip(parts, anchors, self.moments, strict=True):
+        for part, anchor, moments in zip(parts, anchors, summary.moments, strict=True):
             shift, square = ratio(moments[1:, None], moments[:1, None])
             variance = jnp.maximum(square - shift**2, jnp.finfo(square.dtype).eps * square)
             x, observed = split_missing(part - anchor - shift)
             boost += ratio(x**2, variance).mean(1)
             if rows.may_have_missing:
-                boost += matmul(observed, ratio(self.weight, moments[0], 1.0) - 1) / x.shape[1]
-        for (cells, _), weights in zip(_cells(rows, block), self.levels, strict=True):
-            rarity = ratio(self.weight / (weights > 0).sum(), weights)
+                boost += matmul(observed, ratio(summary.weight, moments[0], 1.0) - 1) / x.shape[1]
+        for (cells, _), weights in zip(_cells(rows, block), summary.levels, strict=True):
+            rarity = ratio(summary.weight / (weights > 0).sum(), weights)
             boost += jnp.where(cells >= 0, rarity[cells], 0).sum(1)
         if labels is not None:
-            rarity = ratio(self.weight / len(self.labelled), self.labelled)
+            rarity = ratio(summary.weight / len(summary.labelled), summary.labelled)
             boost += jnp.where(labels >= 0, rarity[labels], 0)
         return boost
 
@@ -233,15 +262,13 @@ _merge = program(_Reservoir.merge)
 
 
 @reduces_rows
-def _compete(
-    key: Array, rows: Rows, first_row: Any, anchors: list[Array], summary: _Summary, size: int
-) -> _Reservoir:
+def _compete(key: Array, rows: Rows, first_row: Any, booster: Booster, size: int) -> _Reservoir:
     """`first_row` is the number that the first row of this chunk has among all."""
     first_row += jnp.asarray(rows.first_row).astype(jnp.uint32)
 
     def visit(kept: _Reservoir, arrays: Block, numbers: Array) -> _Reservoir:
         block = rows.unpack(arrays, numbers >= 0)
-        boost = summary.boosts(rows, block, anchors)
+        boost = booster.boosts(rows, block)
         odds = jnp.where(block.weights > 0, block.weights * boost, 0)
         # The largest ratio of odds to an exponential draw falls to a row in proportion to its odds.
         uniforms = hashed_uniforms(key, first_row + numbers.astype(jnp.uint32))

@@ -11,11 +11,12 @@ from jaxprob.core.e_step import Hard
 from jaxprob.core.family import Family
 from jaxprob.core.result import Fit, Status
 from jaxprob.data.rows import Rows
-from jaxprob.solvers.groups import Groups
+from jaxprob.inference.spurious import find_suspects, spurious_gain, widened
 from jaxprob.solvers.options import Settings
 from jaxprob.solvers.passes import log_likelihood
 from jaxprob.solvers.pipeline import fit_data
 from jaxprob.solvers.priors import without_priors
+from jaxprob.solvers.search.groups import Groups
 from jaxprob.solvers.starts import sample_for
 from jaxprob.solvers.units import in_working_units
 
@@ -43,13 +44,13 @@ def ranked_fit(
     groups = Groups(key, family, sample_for(key, family, rows), rows)
     members = groups.members(model)
     # A prior keeps a component on a repeated value off the floor, but its gain is as spurious.
-    suspects = groups.suspects(model, members, is_floored or took_prior)
+    suspects = find_suspects(groups, model, members, is_floored or took_prior)
     total = float(fit.log_likelihood)
     if took_prior and not suspects.are_all:
         # A column is constant, which lifts every plain fit alike. This one's prior has taken that
         # column off the floor, so it is compared by a plain start from its groups.
         every = suspects._replace(flags=np.arange(groups.slots) < groups.k)
-        plain = log_likelihood(groups.widened(model, members, every), rows)
+        plain = log_likelihood(widened(groups, model, members, every), rows)
         return fit, Rank(True, 2 * (total - float(plain)))
-    gain = groups.spurious_gain(model, members, suspects, total)
+    gain = spurious_gain(groups, model, members, suspects, total)
     return fit, Rank(is_floored and not suspects.are_all, 2 * float(gain))

@@ -12,12 +12,13 @@ from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import whole_number
 from jaxprob.core.family import Family
-from jaxprob.core.fields import held, parameter, static
+from jaxprob.core.fields import constant, held, parameter, static
 from jaxprob.core.model import Model, as_stack
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.core.tracing import namespace
+from jaxprob.families.gaussian.prior import ShrinkingModel, prior_of
 from jaxprob.families.regression.family import regression
 from jaxprob.markov.autoregression_e_step import AutoregressionEStep, Statistics, as_windows
 from jaxprob.markov.kalman import Dynamics, Sensor, Step
@@ -59,7 +60,7 @@ def _checked_given(given: Any, order: int) -> int | None:
 
 
 @pytree
-class Autoregression(Model):
+class Autoregression(ShrinkingModel):
     """`x[t] = intercept + coefficients[0] @ x[t - 1] + coefficients[1] @ x[t - 2] + ... + e`.
 
     A position is scored if it and the `order` before it, in its own sequence, are complete. The
@@ -74,6 +75,9 @@ class Autoregression(Model):
         start: `(order, d)`, the values before the first scored position, the latest first, averaged
             over the fitted sequences. `sample` goes on from them if there is no stationary mean.
             By default they are all `center`.
+        prior: `(d, d)`, the covariance of residuals that fitting adds to each component. A search
+            sets it if a regime would otherwise collapse.
+        prior_rows: `()`, how many it adds, if not one.
         whitening: private to fitting, which keeps there the basis that it solves in.
 
     >>> halving = jp.Autoregression([0.0], [[[0.5]]], [[1.0]])
@@ -87,6 +91,8 @@ class Autoregression(Model):
     given: int | None = static(default=None)
     center: Any = parameter(Derived(Domain()), "d", default=None)
     start: Any = parameter(Derived(Domain()), "order", "d", default=None)
+    prior: Any = constant("real", "d", "d", default=None)
+    prior_rows: Any = constant("nonnegative", default=None)
     whitening: Any = whitening_field()
 
     def __post_init__(self) -> None:
@@ -170,13 +176,21 @@ class Autoregression(Model):
 
     def _m_step(self, statistics: Statistics) -> tuple["Autoregression", Diagnostics]:
         """A regime in which no sequence begins takes the `start` of all the others."""
-        found, center, diagnostics = self._regression.m_step(statistics.pairs)
+        found, center, diagnostics = self._regression.m_step(statistics.pairs, prior_of(self))
         sums, counts = statistics.starts, statistics.sequences
         before = self.start.reshape(sums.shape)
         start = ratio(sums, counts, ratio(sums.sum(0)[None], counts.sum(0)[None], before))
         start = start.reshape(self.start.shape)
         derived = {"center": center, "start": start, "whitening": found.whitening}
         return self._holding_regression(found)._holding_parameters(derived), diagnostics
+
+    @property
+    def _shrinkable(self) -> Array:
+        return self.noise
+
+    def _log_prior(self) -> Array | float:
+        prior = prior_of(self)
+        return prior.log_density(self.noise) if prior else 0.0
 
     def _positions(self, statistics: Statistics) -> Array:
         return statistics.pairs.share.sum()
@@ -195,7 +209,8 @@ class Autoregression(Model):
     def _standardized(self, change: "Autoregression") -> "Autoregression":
         shift, slopes = self._regression.standardized(change.intercept, change._slopes)
         shift, noise = standardized_normal(self.noise, shift, change.noise)
-        return Autoregression(shift, self._as_coefficients(slopes), noise, self.given)
+        found = Autoregression(shift, self._as_coefficients(slopes), noise, self.given)
+        return found._with_prior(*change._prior_fields)
 
     def _constrain(self, free: Free) -> "Autoregression":
         """The coefficients move in the whitened basis, and so turn about the data's mean."""
@@ -289,6 +304,10 @@ class autoregression(Family[Autoregression]):
 
     order: int
     given: int | None = None
+
+    # The search may put its prior on the noise. A user cannot give one.
+    _is_shrinkable = True
+    _has_prior = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "order", whole_number("order", self.order, 0))

@@ -19,6 +19,7 @@ from jax import Array, lax
 from jaxprob.core.e_step import NEGLIGIBLE_CANCELLATION
 from jaxprob.core.result import Diagnostics, Status
 from jaxprob.core.tracing import namespace
+from jaxprob.families.gaussian.prior import Prior
 from jaxprob.families.gaussian.quadratic import Moments
 from jaxprob.markov.least_squares import estimated_noise
 from jaxprob.numerics import loops
@@ -168,10 +169,13 @@ class LagRegression(NamedTuple):
         intercept, slopes = self.intercept + change[..., 0, :], self.slopes + change[..., 1:, :]
         return LagRegression(intercept, slopes, self.noise, self.whitening)
 
-    def m_step(self, pairs: Moments) -> tuple["LagRegression", Array, Diagnostics]:
+    def m_step(
+        self, pairs: Moments, prior: Prior | None = None
+    ) -> tuple["LagRegression", Array, Diagnostics]:
         """Solve least squares for a stack of `k`, from the moments of (whitened input, residual).
 
-        Also gives the mean `(k, d)` of the latest input, which is a point near the data.
+        Also gives the mean `(k, d)` of the latest input, which is a point near the data. Any
+        `prior` acts on the noise.
         """
         (_, p, d), share = self.slopes.shape, pairs.share
         means = ratio(pairs.first, share)
@@ -191,7 +195,9 @@ class LagRegression(NamedTuple):
         intercept = self.intercept + shift
         rounded = lax.stop_gradient((intercept - self.intercept) - shift)
         lost += outer(rounded, rounded)
-        noise, found = estimated_noise((left + lost) * share[..., None], pairs, self.noise, center)
+        noise, found = estimated_noise(
+            (left + lost) * share[..., None], pairs, self.noise, center, prior
+        )
         loss = share[:, 0] * (diagonal(lost) / diagonal(noise)).sum(1) / 2
         is_rounded = is_costly(loss, share[:, 0]).any() & (found.floored == 0)
         found += Diagnostics(flags=int(Status.ROUNDED) * is_rounded)

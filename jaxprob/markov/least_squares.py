@@ -8,6 +8,7 @@ from jax import Array
 from jaxprob.core.result import Diagnostics
 from jaxprob.families.gaussian.covariance import Ellipsoids
 from jaxprob.families.gaussian.domains import normal_domains
+from jaxprob.families.gaussian.prior import Prior
 from jaxprob.families.gaussian.quadratic import Moments
 from jaxprob.numerics.floors import rounding_of
 from jaxprob.numerics.linalg import (
@@ -54,7 +55,7 @@ def regress(pairs: Moments, center: Array, noise: Array, level: Array) -> Correc
 
 
 def estimated_noise(
-    left: Array, pairs: Moments, noise: Array, level: Array
+    left: Array, pairs: Moments, noise: Array, level: Array, prior: Prior | None = None
 ) -> tuple[Array, Diagnostics]:
     """Return the next `noise` of a stack, from the scatter `left` `(k, d, d)` that is unexplained.
 
@@ -65,7 +66,9 @@ def estimated_noise(
     left += diagonal_matrix(jnp.maximum(rounding - diagonal(left), 0))
     shares = pairs.share if noise.ndim == 3 else jnp.broadcast_to(pairs.share, level.shape)
     sums = Moments(shares, shares, 0 * level, left if noise.ndim == 3 else diagonal(left))
-    found, diagnostics = Ellipsoids(level, noise).m_step(sums, False)
+    found, diagnostics = Ellipsoids(level, noise).m_step(
+        prior.added_to(sums) if prior else sums, False
+    )
     return found.covariance, diagnostics
 
 

@@ -95,11 +95,6 @@ class _Iterate(NamedTuple):
     scored: _Scored | None
 
 
-def model_of(iterate: "Model | _Iterate") -> Model:
-    """That of EM's iterate, accelerated or not."""
-    return iterate.trial if isinstance(iterate, _Iterate) else iterate
-
-
 def accelerated(solver: Solver, tolerance: Tolerance, share: float = 0.0) -> Solver:
     """`solver`, whose iterate is a model and whose step is EM's. At `tol=0` it takes plain steps.
 
@@ -148,7 +143,9 @@ def retreat(model: Model, start: Model, share: float) -> Model:
     """`model`, moved back towards `start` by this share of the way."""
 
     def blend(fitted: Array, other: Array) -> Array:
-        return jnp.where(jnp.isfinite(fitted), fitted + share * _difference(other, fitted), other)
+        return jnp.where(
+            jnp.isfinite(fitted), fitted + share * change_between(other, fitted), other
+        )
 
     blended = stack(jax.tree.map(blend, model, start))
     return unstack(blended._moved(jax.tree.map(jnp.zeros_like, blended)))
@@ -221,8 +218,8 @@ def _has_stopped(old: Any, new: Any) -> Any:
     return ((abs(new - old) <= rounding) | (new == old)).all()
 
 
-def _difference(new: Array, old: Array) -> Array:
-    """Logarithms of zero do not move."""
+def change_between(new: Array, old: Array) -> Array:
+    """Return `new - old`, in which the logarithm of a zero does not move."""
     return jnp.where(jnp.isinf(new) | jnp.isinf(old), 0, new - old)
 
 
@@ -247,7 +244,7 @@ def _extrapolate(
         standardized = stack(model)._standardized(unravel(change))
         return jnp.concatenate([change, ravel_pytree(standardized)[0]])
 
-    em_step, way = _difference(following, flat), _difference(flat, old.model)
+    em_step, way = change_between(following, flat), change_between(flat, old.model)
     signs = 1 - 2 * (scramble(jnp.arange(size, dtype=np.uint32)) % 2).astype(flat.dtype)
     # Of each parameter that still moves.
     rounding = jnp.where(em_step == 0, 0, eps * flat * signs)

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +14,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.archive import read_archive, write_archive
+from jaxprob.core.tracing import repeat
+from jaxprob.core.types import Flag
 from jaxprob.data.row_programs import reduces_rows
 from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
@@ -21,7 +24,7 @@ from jaxprob.solvers.options import Settings
 
 # A checkpoint holds the solver's private state. Raise the version whenever that changes.
 _FORMAT = "jaxprob checkpoint"
-_VERSION = 6
+_VERSION = 7
 # Work goes on for this many times as long as the last write took.
 _WORK_TO_A_WRITE = 20
 
@@ -31,14 +34,16 @@ _State = TypeVar("_State")
 class Checkpoint:
     """The file of one fit, if it has one. All processes read it, and the first writes it.
 
-    A fit may call the driver several times, as for a search and then for its release. Each call is
-    a stage, which begins with `restore`. The file keeps the last state of every stage, so a fit
-    that is resumed passes at once through those that it had finished.
+    A fit is a series of *stages*, such as its search and its release. Each stage is a loop, and may
+    have one more loop inside each of its turns. The file keeps the last state of every stage, and
+    that of the inner loop that is under way. So a fit that is resumed passes at once through all
+    that it had finished.
     """
 
     def __init__(self, path: Path | None = None, identity: str = "") -> None:
         self.path, self.identity, self.due = path, identity, 0.0
         self.stage = 0
+        self.is_inside_stage = False
         self.arrays: dict[str, Any] = {}
 
     @classmethod
@@ -49,19 +54,54 @@ class Checkpoint:
         checksums = [np.asarray(_checksum(rows)) for rows in data.chunks()]
         return cls(Path(settings.checkpoint), _fingerprint(problem, options, len(data), checksums))
 
-    def restore(self, fresh: _State) -> _State:
-        """Begin the next stage. Return its saved state, or `fresh` if it has none yet."""
-        if self.path is not None and self.stage == 0 and self.path.exists():
+    def repeat(
+        self, turn: Callable[[_State], _State], state: _State, goes_on: Callable[[_State], Flag]
+    ) -> _State:
+        """Run `tracing.repeat` from any state that the file holds, and save the later states."""
+        if self.path is None:
+            return repeat(turn, state, goes_on)
+        if self.is_inside_stage:
+            return self._saved_loop(f"{self.stage}.inner.", turn, state, goes_on)
+        if self.stage == 0 and self.path.exists():
             self.arrays = self._read(self.path)
         self.stage += 1
-        leaves, structure = jax.tree.flatten(fresh)
-        saved = [array for name, array in self.arrays.items() if name.startswith(f"{self.stage}.")]
-        if not saved:
-            self.write(fresh)
-            return fresh
-        if list(map(np.shape, saved)) != list(map(np.shape, leaves)):
-            raise self._of_another_fit()
-        return jax.tree.unflatten(structure, saved)
+        self.is_inside_stage = True
+        try:
+            # A path that cannot be written should fail now, and not after hours of work.
+            self._write(self.path)
+            return self._saved_loop(f"{self.stage}.", turn, state, goes_on)
+        finally:
+            self.is_inside_stage = False
+            self._write(self.path)
+
+    def _saved_loop(
+        self,
+        prefix: str,
+        turn: Callable[[_State], _State],
+        state: _State,
+        goes_on: Callable[[_State], Flag],
+    ) -> _State:
+        """Run one loop, whose arrays are named in the file by `prefix` and their place."""
+        leaves, structure = jax.tree.flatten(state)
+        names = [f"{prefix}{place}" for place in range(len(leaves))]
+        if names[0] in self.arrays:
+            saved = [self.arrays.get(name) for name in names]
+            if list(map(np.shape, saved)) != list(map(np.shape, leaves)):
+                raise self._of_another_fit()
+            state = jax.tree.unflatten(structure, saved)
+
+        def saving(old: _State) -> _State:
+            new = turn(old)
+            # The arrays of an inner loop share this prefix, and that loop is now over.
+            others = {
+                name: kept for name, kept in self.arrays.items() if not name.startswith(prefix)
+            }
+            self.arrays = others | dict(zip(names, jax.tree.leaves(new), strict=True))
+            if self.path is not None and time.monotonic() >= self.due:
+                self._write(self.path)
+            return new
+
+        return repeat(saving, state, goes_on)
 
     def _read(self, path: Path) -> dict[str, Any]:
         header, arrays = read_archive(path, _FORMAT)
@@ -80,20 +120,13 @@ class Checkpoint:
             "differ; delete it, or choose another path"
         )
 
-    def write(self, state: Any) -> None:
-        """Replace the state of the current stage in the file."""
+    def _write(self, path: Path) -> None:
         began = time.monotonic()
-        if self.path is not None and jax.process_index() == 0:
-            leaves = enumerate(jax.tree.leaves(state))
-            self.arrays |= {f"{self.stage}.{index}": leaf for index, leaf in leaves}
+        if jax.process_index() == 0:
             header = {"format": _FORMAT, "version": _VERSION, "identity": self.identity}
-            write_archive(self.path, header, self.arrays)
+            write_archive(path, header, self.arrays)
         ended = time.monotonic()
         self.due = ended + _WORK_TO_A_WRITE * (ended - began)
-
-    def write_if_due(self, state: Any) -> None:
-        if time.monotonic() >= self.due:
-            self.write(state)
 
 
 @reduces_rows

@@ -1,6 +1,7 @@
 """The stage of a fit that takes the winning start to the top, on all the rows."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,9 +10,11 @@ from jaxprob.core.model import Model
 from jaxprob.core.result import Fit
 from jaxprob.core.tracing import namespace
 from jaxprob.data.rows import Rows
+from jaxprob.data.stream import Data
 from jaxprob.solvers.acceleration import RETREAT, accelerated
 from jaxprob.solvers.driver import best_run, prepared, run
 from jaxprob.solvers.em import em_solver
+from jaxprob.solvers.options import Settings
 from jaxprob.solvers.problem import Problem, Subsamples, for_subsample
 from jaxprob.solvers.shrinkage import Shrinkage
 
@@ -22,21 +25,33 @@ _NATS_LEFT_FOR_A_PARAMETER = 0.003
 
 
 def converge(
-    problem: Problem, rows: Subsamples, winner: Fit, shrinkage: Shrinkage | None = None
+    problem: Problem, rows: Subsamples, model: Model, shrinkage: Shrinkage | None = None
 ) -> tuple[Fit, Any]:
-    """Run EM on all the rows from the model of `winner`, under `shrinkage` if it is given.
+    """Run accelerated EM on all the rows from `model`, under `shrinkage` if it is given.
 
-    Returns the fit, which keeps the winner's counts of starts, and how many of its variances sit
-    on the floor.
+    Returns the fit, and how many of its variances sit on the floor.
     """
-    settings, model = problem.settings.once(), winner.model
+    settings = problem.settings.once()
     if rows.for_early_steps is not None:
         model = _after_early_steps(problem, rows.for_early_steps, model, shrinkage)
     solver = em_solver(lambda _: model, problem.data, problem.hard, shrinkage)
-    solver = prepared(solver, settings)
+    # Few steps are left. Taken one by one, they compile the acceleration only if they need it.
+    solver = prepared(solver._replace(is_small=False), settings)
     best = best_run(solver, settings, problem.checkpoint)
-    counts = {"restarts": winner.restarts, "restarts_at_best": winner.restarts_at_best}
-    return solver.finalise(best.as_fit())._replace(**counts), best.run.state.diagnostics.floored
+    return solver.finalise(best.as_fit()), best.run.state.diagnostics.floored
+
+
+def run_on_subsample(
+    init: Callable[[Any], Model], rows: Data, brief: Settings, shrinkage: Shrinkage | None = None
+) -> Fit:
+    """Return the best run on a subsample from the models that `init` gives.
+
+    The result retreats a little toward its start, since the subsample may lack a level, or show a
+    variance of zero, that the data does not.
+    """
+    # Step by step, this shares all its programs but the E-step with the fit to all the rows.
+    solver = em_solver(init, rows, shrinkage=shrinkage)._replace(is_small=False, scoring=None)
+    return run(accelerated(solver, brief.tolerance, RETREAT), brief)
 
 
 def _after_early_steps(
@@ -50,6 +65,4 @@ def _after_early_steps(
         tol=xp.maximum(settings.tol, _NATS_LEFT_FOR_A_PARAMETER * entries / rows.capacity),
         max_steps=xp.minimum(settings.max_steps, _MOST_EARLY_STEPS),
     )
-    solver = em_solver(lambda _: model, rows, shrinkage=shrinkage)
-    solver = solver._replace(is_small=False, scoring=None)
-    return run(accelerated(solver, brief.tolerance, RETREAT), brief).model
+    return run_on_subsample(lambda _: model, rows, brief, shrinkage).model

@@ -7,7 +7,8 @@ times a second, which is what lets Ctrl-C, progress bars and checkpoints work.
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeGuard
+from functools import partial
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -19,19 +20,25 @@ from jaxprob.core.programs import program
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.result import Fit, Status
 from jaxprob.core.solver import Solver, Step
-from jaxprob.core.tracing import is_tracing, on_host, require_concrete, select
-from jaxprob.core.types import Flag, Integer, Number
+from jaxprob.core.tracing import (
+    certainly,
+    if_concrete,
+    is_tracing,
+    namespace,
+    on_host,
+    placeholder,
+    require_concrete,
+    select,
+)
+from jaxprob.core.types import Integer
 from jaxprob.data.row_programs import reduces_rows
 from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics import loops
-from jaxprob.numerics.blocks import zeros_like_result
-from jaxprob.numerics.branching import choose, max_over_batch
 from jaxprob.solvers.acceleration import accelerated
 from jaxprob.solvers.checkpoint import Checkpoint
 from jaxprob.solvers.options import Settings, Tolerance
-from jaxprob.solvers.restarts import Best, Restarts
-from jaxprob.solvers.state import Run, SolverState
+from jaxprob.solvers.state import Best, Run, SolverState
 
 # Short steps go several to a call: at first this many, and then as many as fit in this time.
 _FIRST_BURST, _LONGEST_BURST, _BURST_SECONDS = 64, 256, 0.1
@@ -61,13 +68,38 @@ def run(solver: Solver, settings: Settings, checkpoint: Checkpoint | None = None
 
 
 def best_run(solver: Solver, settings: Settings, checkpoint: Checkpoint | None = None) -> Best:
-    """Return the best restart of `solver` as the driver holds it, with its last state."""
-    if is_tracing():
-        return _best_in_trace(solver, settings)
-    return _best_from_host(solver, settings, checkpoint or Checkpoint())
+    """Run each restart of `solver` to its end, and return the best with its last state.
+
+    Restarts run in turn, so that each takes only the steps that it needs.
+    """
+    checkpoint, none = checkpoint or Checkpoint(), np.int32(0)
+    has_one_start = solver.has_one_start or not settings.has_restarts
+    count = 1 if has_one_start else settings.restarts
+
+    def begin(number: Integer) -> Run:
+        history = namespace().zeros(settings.history + 1, working_dtype())
+        return Run(solver.init(number), SolverState.begin(), history)
+
+    total = None if settings.wants_convergence else if_concrete(int, settings.max_steps)
+    with progress_bar(settings.progress, total=total, unit=" steps", leave=None) as bar:
+        first = begin(none)
+        finish = partial(_finished, solver, settings, checkpoint, bar)
+        if has_one_start:
+            return Best(finish(first), 1, 1)
+
+        def take_restart(best: Best) -> Best:
+            is_first = certainly(best.restarts == 0)
+            if settings.progress and not is_first:
+                bar.set_description(f"start {best.restarts + 1} of {count}", False)
+                bar.reset()
+            return best.including(finish(first if is_first else begin(best.restarts)), settings.tol)
+
+        nothing = Best(placeholder(partial(finish, first), first), none, none)
+        return checkpoint.repeat(take_restart, nothing, lambda best: best.restarts < count)
 
 
 def prepared(solver: Solver, settings: Settings) -> Solver:
+    """Return `solver` with acceleration, if it can take that and the settings ask for it."""
     return (
         accelerated(solver, settings.tolerance)
         if solver.can_accelerate and settings.accelerate
@@ -136,79 +168,26 @@ def unless_invalid(fit: Fit, rows: Rows) -> Fit:
     )
 
 
-def _restarts(solver: Solver, settings: Settings) -> Restarts:
-    return solver.search or Restarts(1 if solver.has_one_start else settings.restarts, settings.tol)
-
-
-def _best_in_trace(solver: Solver, settings: Settings) -> Best:
-    first, plan = np.int32(0), _restarts(solver, settings)
-
-    @jax.jit
-    def run_from(start: Any, bar: Number, is_over: Flag) -> Run:
-        begun = solver.init(start), SolverState.begin(bar)._replace(is_done=is_over)
+def _finished(
+    solver: Solver, settings: Settings, checkpoint: Checkpoint, bar: Any, run: Run
+) -> Run:
+    """Step `run` to its end. The host takes the steps in bursts, and shows them on the `bar`."""
+    if is_tracing():
         limits = settings.tolerance, settings.max_steps, settings.max_steps + 1
-        return _take_steps(solver.step, *begun, limits, settings.history + 1)
+        return _take_steps(solver.step, run.iterate, run.state, limits, settings.history + 1)
+    burst = _FIRST_BURST if solver.is_small else _FIRST_LONG_BURST
 
-    def first_run() -> Run:
-        return run_from(plan.start(first, None), working_dtype().type(-np.inf), np.False_)
+    def take_burst(run: Run) -> Run:
+        nonlocal burst
+        began = time.monotonic()
+        run = _continued(solver, run, settings, burst)
+        is_quick = time.monotonic() - began < _BURST_SECONDS
+        burst = min(2 * burst, _LONGEST_BURST) if is_quick else max(burst // 2, 1)
+        bar.set_postfix(objective=f"{run.state.objective:.8g}", refresh=False)
+        bar.update(int(run.state.steps) - bar.n)
+        return run
 
-    if not solver.search and (solver.has_one_start or not settings.has_restarts):
-        return Best(first_run(), 1, 1)
-
-    # Restarts run in turn, so that each takes only the steps it needs. Under `vmap` the whole batch
-    # goes through the same numbers, and those that have finished stand still.
-    def take(state: tuple[Array, Best]) -> tuple[Array, Best]:
-        number, best = state
-        is_over = jnp.asarray(plan.is_over(best))
-        run = run_from(plan.start(number, best), working_dtype().type(0) + plan.bar(best), is_over)
-        return number + 1, choose(is_over, best, plan.including(best, run, number))
-
-    def goes_on(state: tuple[Array, Best]) -> Array:
-        return max_over_batch(jnp.logical_not(plan.is_over(state[1])))
-
-    nothing = Best(zeros_like_result(first_run), first, first, plan.first_notes())
-    return loops.while_loop(goes_on, take, (first, nothing))[1]
-
-
-class _Progress(NamedTuple):
-    """All that a fit needs to go on."""
-
-    run: Run
-    best: Best  # of the earlier restarts
-
-
-def _best_from_host(solver: Solver, settings: Settings, checkpoint: Checkpoint) -> Best:
-    plan = _restarts(solver, settings)
-
-    def begin(number: Integer, best: Best | None) -> Run:
-        history = np.zeros(settings.history + 1, working_dtype())
-        iterate = solver.init(plan.start(np.int32(number), best))
-        return Run(iterate, SolverState.begin(plan.bar(best)), history)
-
-    total = None if settings.wants_convergence else int(settings.max_steps)
-    with progress_bar(settings.progress, total=total, unit=" steps", leave=None) as bar:
-        first, burst = begin(0, None), _FIRST_BURST if solver.is_small else _FIRST_LONG_BURST
-        nothing = Best(first, np.int32(0), np.int32(0), plan.first_notes())
-        now = checkpoint.restore(_Progress(first, nothing))
-        try:
-            while True:
-                bar.set_postfix(objective=f"{now.run.state.objective:.8g}", refresh=False)
-                bar.update(int(now.run.state.steps) - bar.n)
-                if now.run.state.is_done:
-                    best = plan.including(now.best, now.run, now.best.restarts)
-                    if plan.is_over(best):
-                        return best
-                    now = _Progress(begin(best.restarts, best), best)
-                    of_all = "" if solver.search else f" of {settings.restarts}"
-                    bar.set_description(f"start {best.restarts + 1}{of_all}", False)
-                    bar.reset()
-                began = time.monotonic()
-                now = now._replace(run=_continued(solver, now.run, settings, burst))
-                is_quick = time.monotonic() - began < _BURST_SECONDS
-                burst = min(2 * burst, _LONGEST_BURST) if is_quick else max(burst // 2, 1)
-                checkpoint.write_if_due(now)
-        finally:
-            checkpoint.write(now)
+    return checkpoint.repeat(take_burst, run, lambda run: not run.state.is_done)
 
 
 def _is_off_host(step: StepFunction) -> bool:

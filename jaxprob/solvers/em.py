@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -56,7 +56,7 @@ def em_step(
 ) -> Step:
     """Score `model` in one pass over `data`, and find the model that follows it."""
     found, coarse_chunks = data.sum(lambda rows: expect(model, rows, hard, needs_full_precision))
-    following, diagnostics, objective, weight = maximise(model, found, shrinkage)
+    following, diagnostics, objective, weight, _ = maximise(model, found, shrinkage)
     step = Step(objective, found.log_likelihood, weight, following, diagnostics, coarse_chunks > 0)
     step = step._replace(statistics=found)
     if data.basis is None:
@@ -82,15 +82,23 @@ def safeguarded(following: M, model: M, basis: Basis) -> tuple[M, Array]:
     return following, jnp.where(jnp.array(reaches).max() > _SETTLED_REACH, jnp.inf, 0)
 
 
+class Maximised(NamedTuple):
+    """What an M-step gives. The last three describe the model that it started from."""
+
+    following: Any
+    diagnostics: Diagnostics
+    objective: Array
+    weight: Array  # the size of the data, for tolerances
+    shrinkage_cost: Array | float  # in nats. The objective has had it taken off
+
+
 @light_program
-def maximise(
-    model: M, statistics: Statistics, shrinkage: Shrinkage | None = None
-) -> tuple[M, Diagnostics, Array, Array]:
-    """The M-step, its diagnostics, the objective of `model` itself, and the size of the data."""
+def maximise(model: Model, statistics: Statistics, shrinkage: Shrinkage | None = None) -> Maximised:
+    """Take the M-step from `statistics`, which were found under `model`."""
     shrunk, cost = (model, 0.0) if shrinkage is None else under_shrinkage(model, shrinkage)
     following, diagnostics = stack(shrunk)._m_step(statistics.sums)
     following = following if shrinkage is None else without_priors(following)
     objective = statistics.log_likelihood + stack(model)._log_prior() - cost
     positions = stack(model)._positions(statistics.sums)
     weight = statistics.weight if positions is None else positions
-    return unstack(following), diagnostics, objective, weight
+    return Maximised(unstack(following), diagnostics, objective, weight, cost)

@@ -30,7 +30,7 @@ from jaxprob.numerics import loops
 from jaxprob.numerics.krylov import least_squares
 from jaxprob.solvers.em import em_step
 from jaxprob.solvers.passes import expect
-from jaxprob.solvers.priors import shrinkable_parts, with_priors_of, without_priors
+from jaxprob.solvers.priors import may_keep_prior, with_priors_of, without_priors
 from jaxprob.solvers.starts import starts
 
 
@@ -72,7 +72,7 @@ def _attach_jvp(method: _Method, primals: Any, tangents: Any) -> Any:
 
     def constants(numbers: list[Any], rows: Rows) -> Model:
         origin = method.holding(numbers)
-        if isinstance(origin, Model) or not shrinkable_parts(origin):
+        if isinstance(origin, Model) or not may_keep_prior(origin):
             return with_constants(model, start(numbers, rows)) if _has_constants(model) else model
         # Any prior on its covariances comes from the search, and is held still.
         plain = without_priors(model)

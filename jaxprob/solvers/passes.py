@@ -38,7 +38,7 @@ def expect(
 
 
 def log_likelihood(model: HasEStep, data: Data, hard: Hard = SOFT) -> Any:
-    """By the programs that a step takes."""
+    """Return the total log-likelihood. It reuses the compiled E-step."""
     return on_host(data.sum(lambda rows: expect(model, rows, hard)[0].log_likelihood))
 
 
@@ -75,14 +75,23 @@ def _cancellation(model: HasEStep, form: Form, hard: Hard) -> Array | None:
 
 @adds_rows
 def _statistics(model: HasEStep, rows: Rows, hard: Hard, form: Form) -> Statistics:
-    e_step = model._lone_e_step(form, hard)
+    found = statistics_of_stack(model._lone_e_step(form, hard), rows, form)
+    return Statistics(found.log_likelihood[0], found.weight, found.sums)
+
+
+def statistics_of_stack(e_step: EStep, rows: Rows, form: Form) -> Statistics:
+    """Sum an E-step of that `form` over `rows`, all of which every model of its stack sees.
+
+    The log-likelihood has an entry for each model. This must be called inside a program.
+    """
 
     def of_block(block: Block) -> Statistics:
-        weights, (scores, hidden) = block.weights, e_step.infer(block)
+        scores, hidden = e_step.infer(block)
+        weights = jnp.broadcast_to(block.weights, scores.shape)
         # A row of no weight may be impossible.
-        scores = jnp.where(jnp.isinf(scores[0]) & (weights == 0), 0, scores[0])
-        statistics = e_step.statistics(hidden, weights[None])
-        return Statistics((weights * scores).sum(), weights.sum(), statistics)
+        scores = jnp.where(jnp.isinf(scores) & (weights == 0), 0, scores)
+        statistics = e_step.statistics(hidden, weights)
+        return Statistics((weights * scores).sum(1), block.weights.sum(), statistics)
 
     total = rows.total(of_block, e_step.block_rows(rows.width), form.missing)
     return Statistics(total.log_likelihood, total.weight, e_step.finish(total.sums))

@@ -15,7 +15,7 @@ from jaxprob.core.numeric_options import numbers_of
 from jaxprob.core.programs import program
 from jaxprob.core.result import Fit
 from jaxprob.core.solver import Solver
-from jaxprob.core.tracing import certainly, switch, without_gradient
+from jaxprob.core.tracing import certainly, namespace, switch, without_gradient
 from jaxprob.data.angles import require_radians
 from jaxprob.data.row_programs import reduces_rows
 from jaxprob.data.rows import Rows
@@ -31,14 +31,17 @@ from jaxprob.solvers.driver import (
     solve,
     unless_invalid,
 )
+from jaxprob.solvers.given_starts import fit_given_starts, run_on_all_rows
 from jaxprob.solvers.implicit import differentiable
 from jaxprob.solvers.options import Settings
 from jaxprob.solvers.plan import HasSolver, make_plan, takes_search_prior
 from jaxprob.solvers.priors import without_priors
 from jaxprob.solvers.problem import Problem, draw_subsamples
-from jaxprob.solvers.release import release
+from jaxprob.solvers.search.release import release
+from jaxprob.solvers.search.rounds import race_and_improve
+from jaxprob.solvers.search.setup import prepare_search
+from jaxprob.solvers.search.winner import pick_winner
 from jaxprob.solvers.starts import with_targets
-from jaxprob.solvers.trials import em_for, try_starts
 from jaxprob.solvers.units import in_users_units, in_working_units
 
 
@@ -65,21 +68,34 @@ def fit_data(
 
 
 def _run_stages(key: Any, origin: Any, data: Data, settings: Settings, hard: Hard) -> Fit:
-    """Plan an EM fit, try its starts, take the best to the top, and take off any prior."""
+    """Take loaded `data` through the stages of an EM fit, which `docs/architecture.md` explains."""
+    # Plan: choose the solver and the sizes of any subsamples. This runs nothing.
     plan = make_plan(origin, data, settings, hard)
     checkpoint = Checkpoint.of(settings, (key, origin, hard), data)
     if plan.tries_own_solver and (solver := _own_solver(key, origin, data)):
         return run(prepared(solver, settings), settings, checkpoint)
     problem = Problem(key, with_targets(key, origin, data), data, settings, hard, plan, checkpoint)
     if isinstance(origin, Model):
-        return run(prepared(em_for(problem, lambda _: origin), settings), settings, checkpoint)
-
+        return run_on_all_rows(problem, lambda _: origin)
     rows = draw_subsamples(problem)
-    winner = try_starts(problem, rows)
-    if winner.prior is not None:
-        return release(problem, winner.fit, winner.prior, partial(converge, problem, rows))
-    # With no prior and no subsample, the best start has already converged on all the rows.
-    return converge(problem, rows, winner.fit)[0] if plan.tries_on_subsample else winner.fit
+    if not plan.searches:
+        return fit_given_starts(problem, rows)
+
+    # Race fresh starts side by side under a prior, and then improve on the leader by moves.
+    search = prepare_search(problem, rows)
+    standings = race_and_improve(search)
+    finalists = pick_winner(search, standings)
+
+    # Converge on all the rows, and release the prior unless the groups need it.
+    if plan.takes_prior:
+        fit = release(search, finalists)
+    else:
+        fit, _ = converge(problem, rows, finalists.winner.model)
+        fit = fit._replace(restarts_at_best=finalists.winner.runs)
+    whole = partial(namespace().asarray, dtype=fit.steps.dtype)
+    return fit._replace(
+        restarts=whole(standings.runs), restarts_at_best=whole(fit.restarts_at_best)
+    )
 
 
 def _own_solver(key: Any, family: Any, rows: Any) -> Solver:

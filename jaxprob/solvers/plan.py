@@ -18,7 +18,7 @@ from jaxprob.data.stream import Data
 from jaxprob.data.subsample import sample_size
 from jaxprob.numerics.platform import platform_of
 from jaxprob.solvers.options import Settings
-from jaxprob.solvers.priors import shrinkable_parts
+from jaxprob.solvers.priors import has_own_prior, may_keep_prior
 
 # The starts of large data are tried on this many rows for each column of each component.
 _ROWS_FOR_A_COLUMN = 32
@@ -99,7 +99,12 @@ def takes_search_prior(origin: Family | Model, settings: Settings) -> bool:
     """Return whether the fit searches under a prior, which its model may then keep."""
     if not (settings.searches and isinstance(origin, Family) and _hides_classes(origin)):
         return False
-    return isinstance(origin, HasGroups) and shrinkable_parts(origin) > 0
+    if not isinstance(origin, HasGroups) or has_own_prior(origin):
+        return False
+    # Measurements in rows can always take imaginary rows. Sequences need a prior of their own.
+    supports = jax.tree.leaves(origin._support())
+    has_rows = any(part.kind == "real" and (part.is_emitted or not part.order) for part in supports)
+    return has_rows or may_keep_prior(origin)
 
 
 def _hides_classes(family: Family) -> bool:

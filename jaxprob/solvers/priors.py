@@ -1,5 +1,6 @@
 """What the solvers ask of models and families that can take a prior on their covariances."""
 
+from collections.abc import Callable
 from typing import Any, Protocol, Self, runtime_checkable
 
 import jax
@@ -42,12 +43,15 @@ class HasPriorOption(Protocol):
         """Whether its models have something that a prior can act on."""
 
 
-def shrinkable_parts(family: Any) -> int:
-    """Count the parts that the search may put under its prior: none, if the user gave any prior."""
+def has_own_prior(family: Any) -> bool:
+    """Return whether the user gave a prior to any part. The search then adds none of its own."""
+    return any(isinstance(part, HasPriorOption) and part._has_prior for part in families_in(family))
+
+
+def may_keep_prior(family: Any) -> bool:
+    """Return whether a model of `family` may hold a prior that the search gave it."""
     parts = [part for part in families_in(family) if isinstance(part, HasPriorOption)]
-    if any(part._has_prior for part in parts):
-        return 0
-    return sum(part._is_shrinkable for part in parts)
+    return any(part._is_shrinkable for part in parts) and not has_own_prior(family)
 
 
 def part_models(model: Model) -> list[Model]:
@@ -57,15 +61,15 @@ def part_models(model: Model) -> list[Model]:
     return [part for each in inner for part in part_models(each)] if inner else [model]
 
 
-def with_priors(model: M, priors: list[tuple[Array, Array] | None]) -> M:
-    """Give each of the `part_models` its target and number of rows, or leave it as it is."""
+def map_parts(function: Callable[[Any, Any], Model], model: M, by_part: list[Any]) -> M:
+    """Replace each of the `part_models` by `function(part, its entry)`, unless that is `None`."""
 
-    def give(part: Any, prior: Any) -> Any:
-        if isinstance(part, TakesPrior):
-            return part if prior is None else part._with_prior(*prior)
-        return part._map_submodels(give, prior)
+    def visit(inner: Any, entry: Any) -> Any:
+        if any(isinstance(field.domain, Submodel) for field in inner._declared()):
+            return inner._map_submodels(visit, entry)
+        return inner if entry is None else function(inner, entry)
 
-    return give(model, jax.tree.unflatten(jax.tree.structure(model._support()), priors))
+    return visit(model, jax.tree.unflatten(jax.tree.structure(model._support()), by_part))
 
 
 def without_priors(model: M) -> M:

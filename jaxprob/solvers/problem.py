@@ -61,7 +61,7 @@ def draw_subsamples(problem: Problem) -> Subsamples:
 
 def for_subsample(settings: Settings) -> Settings:
     """Return the settings of a run on a subsample, which is short and shows no progress."""
-    xp, is_ranked = namespace(), settings.has_restarts or settings.searches
+    xp, is_ranked = namespace(), settings.has_restarts
     return dataclasses.replace(
         settings,
         tol=xp.maximum(settings.tol, _RANKING_TOL if is_ranked else _SUBSAMPLE_TOL),

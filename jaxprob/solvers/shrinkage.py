@@ -1,11 +1,14 @@
 """The prior that keeps components from collapsing, during a search and if need be after it.
 
 A component can raise the likelihood without bound by narrowing on a few rows. The prior gives each
-component some imaginary rows whose covariance is a `target`. It costs a component
+component some imaginary rows, which it must explain too. Where the model has a covariance, those
+rows have the covariance `target`, and they cost the component
 
     cost = rows * KL(N(0, target) || N(0, covariance))
 
-in nats. Taken as it stands, that would also forbid a real cluster that is far tighter than the
+in nats. Any other model of measurements gets rows from the data (`imaginary_rows.py`).
+
+Taken as it stands, that cost would also forbid a real cluster that is far tighter than the
 others. So the search charges `log(1 + bend * cost) / bend` instead, which grows ever more slowly.
 A narrow component then pays off only if many rows support it. EM maximises this objective by
 giving each component `rows / (1 + bend * cost)` imaginary rows in its next M-step.
@@ -19,28 +22,36 @@ The model that a solver steps holds no prior. A `Shrinkage` is bound to the step
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.core.blocks import Sample
 from jaxprob.core.model import M, Model
-from jaxprob.core.programs import light_program
+from jaxprob.core.programs import light_program, program
+from jaxprob.core.support import Support
 from jaxprob.core.types import AnyArray, Flag, Number
 from jaxprob.numerics.correlations import without_chance_correlations
 from jaxprob.numerics.domains import Fixed
-from jaxprob.numerics.linalg import diagonal_matrix, factor_of, log_determinant, matmul
-from jaxprob.solvers.priors import TakesPrior, part_models, with_priors
+from jaxprob.numerics.linalg import diagonal, diagonal_matrix, factor_of, log_determinant, matmul
+from jaxprob.solvers.imaginary_rows import ImaginaryRows, mean_losses, probes_of, scores_of
+from jaxprob.solvers.priors import TakesPrior, map_parts, part_models
+
+STEPPED_SHARE = 0.5
+"""The steps of a search are charged this share of the cost."""
 
 # A component gets an imaginary row for each column that varies with the others, and this many more.
 _SPARE_ROWS = 2
 # The cost begins to level off at this many nats for each parameter of a component.
 _NATS_FOR_A_PARAMETER = 2.25
-# The steps of a search are charged this share of the cost.
-_STEPPED_SHARE = 0.5
-# This share of the cost never levels off, so that no variance reaches zero.
+# This share of a covariance's cost never levels off, so that no variance reaches zero.
 _UNBENT_SHARE = 1e-4
+# Rows from the data cost every component something, since most belong to other groups. Their weight
+# is set so that the cost levels off at this many times that of a component of the first start.
+_USUAL_COSTS_TO_LEVEL_OFF = 4
 
 
-class PartPrior(NamedTuple):
+class CovariancePrior(NamedTuple):
     """The prior on one part of the data. `...` stands for the axes of its components."""
 
     target: Array  # (..., d, d) or (..., d)
@@ -48,8 +59,9 @@ class PartPrior(NamedTuple):
     rows: Array  # (...): in the units of the rows' weights. Zero turns the prior off
     bend: Array  # (): zero makes it an ordinary prior, which a model can hold
 
-    def cost(self, covariance: Array) -> Array:
-        """Return what each component's `covariance` costs, in nats, before any bending."""
+    def cost(self, part: Any) -> Array:
+        """Return what each component of `part` costs, in nats, before any bending."""
+        covariance = part._shrinkable
         if covariance.ndim == self.rows.ndim + 2:
             whitening = factor_of(covariance)
             trace = (matmul(whitening, self.target) * whitening).sum((-2, -1))
@@ -59,6 +71,12 @@ class PartPrior(NamedTuple):
         divergence = (trace - covariance.shape[-1] + log_volume - self.log_volume) / 2
         return jnp.where(self.rows > 0, self.rows * jnp.maximum(divergence, 0), 0)
 
+    def added_to(self, part: Any, rows: Array) -> Model:
+        """Return `part` with this many imaginary rows for its next M-step."""
+        return part._with_prior(self.target, rows)
+
+
+PartPrior = CovariancePrior | ImaginaryRows
 
 Shrinkage = list[PartPrior | None]
 """A prior for each of the `part_models`, or `None` for a part that takes none."""
@@ -66,62 +84,73 @@ Shrinkage = list[PartPrior | None]
 
 def under_shrinkage(model: M, shrinkage: Shrinkage) -> tuple[M, Array]:
     """Return `model` with the priors for its next M-step, and what they cost it now, in nats."""
-    priors: list[Any] = []
-    total: Any = 0.0
-    for part, prior in zip(part_models(model), shrinkage, strict=True):
-        if prior is None:
-            priors.append(None)
-            continue
-        cost = prior.cost(_covariance_of(part))
+    charges: list[Any] = []
+
+    def shrunk(part: Model, prior: PartPrior) -> Model:
+        cost, unbent = prior.cost(part), _UNBENT_SHARE * isinstance(prior, CovariancePrior)
         is_bent, bend = prior.bend > 0, jnp.where(prior.bend > 0, prior.bend, 1)
         levelled = jnp.where(is_bent, jnp.log1p(bend * cost) / bend, cost)
-        total += ((1 - _UNBENT_SHARE) * levelled + _UNBENT_SHARE * cost).sum()
-        slope = (1 - _UNBENT_SHARE) / (1 + prior.bend * cost) + _UNBENT_SHARE
-        priors.append((prior.target, prior.rows * slope))
-    return with_priors(model, priors), total
+        charges.append(((1 - unbent) * levelled + unbent * cost).sum())
+        slope = (1 - unbent) / (1 + prior.bend * cost) + unbent
+        return prior.added_to(part, prior.rows * slope)
 
-
-@light_program
-def spared_cost(model: Model, shrinkage: Shrinkage) -> Array:
-    """Return the part of the cost of `model`, in nats, that a search's steps leave out."""
-    return under_shrinkage(model, shrinkage)[1] * (1 / _STEPPED_SHARE - 1)
+    return map_parts(shrunk, model, shrinkage), sum(charges, jnp.zeros(()))
 
 
 def holding_shrinkage(model: M, shrinkage: Shrinkage) -> M:
-    """Return `model` with priors that have no bend as its own fields, for `em` to go on with."""
-    return with_priors(model, [prior and (prior.target, prior.rows) for prior in shrinkage])
+    """Return `model` with the priors on its covariances as its own fields, for `em` to go on with.
+
+    Those priors must have no bend. A model has no field in which to keep rows from the data.
+    """
+    kept = [prior if isinstance(prior, CovariancePrior) else None for prior in shrinkage]
+    return map_parts(lambda part, prior: prior.added_to(part, prior.rows), model, kept)
 
 
-@light_program
+@program
 def search_shrinkage(
-    start: Model, is_used: AnyArray, row_weight: Number, size: Number
+    start: Model, sample: Sample, is_used: AnyArray, row_weight: Number
 ) -> Shrinkage:
-    """Return the prior of a search, which draws every component toward their mean in `start`.
+    """Return the prior of a search, which draws every component toward the spread of `start`.
 
     Args:
         start: the first start. Its components come from k-means, so they show the spread within
             groups and not that of all the rows.
+        sample: the rows that it was made from.
         is_used: `(slots,)`, with a zero for each spare component that `select` has added.
         row_weight: the weight of a typical row, which an imaginary row gets too.
-        size: how many rows the start was made from.
     """
 
-    def of_part(part: Model) -> PartPrior | None:
-        if not isinstance(part, TakesPrior) or (covariance := part._shrinkable) is None:
+    def of_part(part: Model, support: Support, values: Array) -> PartPrior | None:
+        covariance = part._shrinkable if isinstance(part, TakesPrior) else None
+        if covariance is None and (support.kind != "real" or part._support().order):
             return None
         batch = part._declared()[0].batch
-        is_full = covariance.ndim == len(batch) + 2
         used = jnp.broadcast_to(jnp.expand_dims(is_used, range(1, len(batch))), batch)
-        shares = jnp.expand_dims(used / used.sum(), range(len(batch), covariance.ndim))
-        pooled = (shares * covariance).sum(tuple(range(len(batch))))
-        pooled = without_chance_correlations(pooled, size) if is_full else pooled
-        rows: Any = (covariance.shape[-1] if is_full else 1) + _SPARE_ROWS
-        nats = _NATS_FOR_A_PARAMETER * _numbers_in_a_component(part, is_full) * row_weight
-        target = jnp.broadcast_to(pooled, covariance.shape)
-        rows *= _STEPPED_SHARE * row_weight * used
-        return _part_prior(target, rows, 1 / (_STEPPED_SHARE * nats))
+        levelling = _NATS_FOR_A_PARAMETER * _parameters_of_a_component(part, covariance)
+        bend = jnp.asarray(1 / (STEPPED_SHARE * levelling * row_weight), used.dtype)
+        weight_of_a_row = STEPPED_SHARE * row_weight * used
+        if covariance is not None:
+            target = _pooled(covariance, used, (sample.weights > 0).sum(dtype=used.dtype))
+            is_full = covariance.ndim == used.ndim + 2
+            rows = (covariance.shape[-1] if is_full else 1) + _SPARE_ROWS
+            return _covariance_prior(target, rows * weight_of_a_row, bend)
+        probes = probes_of(values, support, sample)
+        scores = jnp.where(used[..., None] > 0, scores_of(part, probes), -jnp.inf)
+        usual_scores = scores.max(tuple(range(used.ndim)))
+        usual_loss = mean_losses(part, probes, usual_scores).mean(where=used > 0)
+        weight = jnp.minimum(levelling / (_USUAL_COSTS_TO_LEVEL_OFF * usual_loss), 1 + _SPARE_ROWS)
+        return ImaginaryRows(probes, usual_scores, weight * weight_of_a_row, bend)
 
-    return list(map(of_part, part_models(start)))
+    supports, values = jax.tree.leaves(start._support()), jax.tree.leaves(sample.values)
+    return list(map(of_part, part_models(start), supports, values))
+
+
+def _pooled(covariance: Array, used: Array, size: Array) -> Array:
+    """Return the mean `covariance` of the `used` components, from `size` rows, for each of them."""
+    shares = jnp.expand_dims(used / used.sum(), range(used.ndim, covariance.ndim))
+    pooled = (shares * covariance).sum(tuple(range(used.ndim)))
+    pooled = without_chance_correlations(pooled, size) if pooled.ndim == 2 else pooled
+    return jnp.broadcast_to(pooled, covariance.shape)
 
 
 @light_program
@@ -138,40 +167,40 @@ def kept_shrinkage(
             their own, so each component gets one more row, which deviates by `squares`. For
             independent columns that row is the whole prior, since any more would blur the columns
             that are rightly constant.
-        squares: `(d,)` for each part that has a prior, from `typical_squares`.
+        squares: `(d,)` for each part, from `typical_squares`. A part that predicts its values from
+            covariates or lags has `None`, and takes the variances of the search's target.
     """
 
-    def of_part(part: Model, prior: PartPrior | None, lent: Any) -> PartPrior | None:
+    def of_part(part: Any, prior: PartPrior | None, lent: Any) -> PartPrior | None:
         if prior is None:
             return None
-        covariance, rows = _covariance_of(part), prior.rows / _STEPPED_SHARE * scale
+        if isinstance(prior, ImaginaryRows):
+            bend = prior.bend / jnp.where(scale > 0, scale, 1)
+            return prior._replace(rows=prior.rows * scale, bend=bend)
+        covariance, rows = part._shrinkable, prior.rows / STEPPED_SHARE * scale
         if covariance.ndim == prior.rows.ndim + 2:
+            lent = diagonal(prior.target) if lent is None else lent
             lent = jnp.broadcast_to(lent, covariance.shape[:-1]) * was_floored
-            return _part_prior(
-                covariance + diagonal_matrix(lent / (lent.shape[-1] + _SPARE_ROWS)), rows, 0.0
-            )
-        # The deviations of a response are about its mean, and say nothing of its residuals.
-        lent = prior.target if part._covariates() else jnp.broadcast_to(lent, covariance.shape)
+            target = covariance + diagonal_matrix(lent / (lent.shape[-1] + _SPARE_ROWS))
+            return _covariance_prior(target, rows, 0.0)
+        lent = prior.target if lent is None else jnp.broadcast_to(lent, covariance.shape)
         target = jnp.where(was_floored & (lent > 0), lent, covariance)
-        return _part_prior(target, jnp.where(was_floored, rows / (1 + _SPARE_ROWS), rows), 0.0)
+        rows = jnp.where(was_floored, rows / (1 + _SPARE_ROWS), rows)
+        return _covariance_prior(target, rows, 0.0)
 
     return list(map(of_part, part_models(winner), searched, squares))
 
 
-def _numbers_in_a_component(part: Any, is_full: bool) -> int:
+def _parameters_of_a_component(part: Model, covariance: Array | None) -> int:
     """Count them as if nothing were shared, and each symmetric pair of a covariance once."""
-    d, components = part._shrinkable.shape[-1], math.prod(part._declared()[0].batch)
-    entries = sum(
-        field.values.size for field in part._declared() if type(field.domain) is not Fixed
-    )
-    return entries // components - is_full * d * (d - 1) // 2
+    fields, batch = part._declared(), part._declared()[0].batch
+    entries = sum(field.values.size for field in fields if not isinstance(field.domain, Fixed))
+    d = covariance.shape[-1] if covariance is not None and covariance.ndim > len(batch) + 1 else 0
+    return max(entries // math.prod(batch) - d * (d - 1) // 2, 1)
 
 
-def _part_prior(target: Array, rows: Array, bend: Number) -> PartPrior:
+def _covariance_prior(target: Array, rows: Array, bend: Number) -> CovariancePrior:
     is_full = target.ndim == rows.ndim + 2
     log_volume = log_determinant(factor_of(target)) if is_full else jnp.log(target).sum(-1)
-    return PartPrior(target, log_volume, rows.astype(target.dtype), jnp.asarray(bend, target.dtype))
-
-
-def _covariance_of(part: Any) -> Array:
-    return part._shrinkable
+    dtype = target.dtype
+    return CovariancePrior(target, log_volume, rows.astype(dtype), jnp.asarray(bend, dtype))

@@ -5,10 +5,11 @@ All of it is scalar arithmetic that NumPy does on the host and JAX does inside a
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxprob.core.pytree import working_dtype
-from jaxprob.core.result import Diagnostics
+from jaxprob.core.result import Diagnostics, Fit, status_of
 from jaxprob.core.solver import Step
 from jaxprob.core.tracing import namespace, select
 from jaxprob.core.types import Flag, Integer, Number
@@ -20,8 +21,6 @@ _PATIENCE = 10
 _TIE = 1e-6
 # Restarts within so many tolerances of each other have reached the same optimum.
 _SAME_OPTIMUM = 30
-# After so many steps, a run is dropped if so many more at its pace would leave it behind its rival.
-_FEWEST_STEPS, _HOPEFUL_STEPS, _PACE_MEMORY = 6, 40, 0.6
 
 
 class SolverState(NamedTuple):
@@ -38,14 +37,12 @@ class SolverState(NamedTuple):
     is_finishing: Any
     converged: Any
     is_done: Any
-    bar: Any  # the objective of a rival
-    pace: Any  # about the gain of a recent step
 
     @classmethod
-    def begin(cls, bar: Number = -np.inf) -> "SolverState":
+    def begin(cls) -> "SolverState":
         zero, none, no = working_dtype().type(0), np.int32(0), np.False_
         begun = Diagnostics(none, none, none), none, zero, zero, zero, zero, none, no, no, no, no
-        return cls(*begun, zero + bar, zero)
+        return cls(*begun)
 
     def needs_full_precision(self, max_steps: Integer) -> Flag:
         """The last step, the test of convergence and the likelihood that is returned do."""
@@ -67,12 +64,7 @@ class SolverState(NamedTuple):
         is_flat = (self.steps > 0) & (now.is_optimal | ((tol > 0) & is_small))
         converged = is_flat & ~now.is_low_precision & ~self.was_low_precision
         has_failed = (now.objective != now.objective) & ~now.is_optimal
-        xp, behind = namespace(), self.bar - now.objective
-        pace = xp.where(self.steps > 0, xp.maximum(gain, _PACE_MEMORY * self.pace), 0)
-        is_there = (behind < _margin(now, tol) / 4) & (pace < _margin(now, tol))
-        is_dropped = (self.steps >= _FEWEST_STEPS) & (behind > _HOPEFUL_STEPS * pace)
-        is_dropped |= (self.steps > 0) & (behind > 0) & is_there
-        is_done = converged | (self.steps >= max_steps) | has_failed | is_dropped
+        is_done = converged | (self.steps >= max_steps) | has_failed
         counts = Diagnostics(*(namespace().asarray(count, np.int32) for count in now.diagnostics))
         return SolverState(
             diagnostics=select(is_done, self.diagnostics, counts),
@@ -86,8 +78,6 @@ class SolverState(NamedTuple):
             is_finishing=self.is_finishing | is_flat,
             converged=converged,
             is_done=is_done,
-            bar=self.bar,
-            pace=pace,
         )
 
     def beats(self, other: "SolverState") -> Flag:
@@ -102,20 +92,12 @@ class SolverState(NamedTuple):
             is_better = (rank > rival) | ((rank == rival) & is_better)
         return is_better
 
-    def by_merit(self, merit: Number) -> "SolverState":
-        """With an objective that already allows for any floor."""
-        return self._replace(objective=merit, diagnostics=self.diagnostics._replace(floored=0))
-
     def matches(self, other: "SolverState", tol: Number) -> Flag:
         """Whether the two have reached the same optimum, as far as their objectives show."""
-        margin = _margin(self, tol)
+        margin = _SAME_OPTIMUM * tol * abs(self.weight) + 4 * _TIE * abs(self.objective)
         pairs = zip(self.diagnostics, other.diagnostics, strict=True)
         floored, empty, _ = (rank == rival for rank, rival in pairs)
         return (abs(self.objective - other.objective) <= margin) & floored & empty
-
-
-def _margin(state: "SolverState | Step", tol: Number) -> Number:
-    return _SAME_OPTIMUM * tol * abs(state.weight) + 4 * _TIE * abs(state.objective)
 
 
 class Run(NamedTuple):
@@ -124,3 +106,31 @@ class Run(NamedTuple):
     iterate: Any
     state: SolverState
     history: Any  # the objective before the first step, and after each
+
+
+class Best(NamedTuple):
+    """The best of the restarts that are over."""
+
+    run: Run
+    restarts: Any  # how many are over
+    restarts_at_best: Any  # how many of those reached the optimum of `run`
+
+    def including(self, new: Run, tol: Number) -> "Best":
+        """Return the record after one more restart has ended."""
+        is_first = self.restarts == 0
+        with np.errstate(invalid="ignore", over="ignore"):
+            is_better = is_first | new.state.beats(self.run.state)
+            is_alike = ~is_first & new.state.matches(self.run.state, tol)
+        count = self.restarts_at_best * (is_alike | ~is_better) + (is_alike | is_better)
+        return Best(select(is_better, new, self.run), self.restarts + 1, count)
+
+    def as_fit(self) -> Fit:
+        """Return a `Fit` that holds the solver's iterate as its model."""
+        xp, (iterate, state, history) = namespace(), self.run
+        history = xp.where(xp.arange(len(history) - 1) < state.steps, history[1:], state.objective)
+        whole = jax.dtypes.canonicalize_dtype(int)
+        steps, *restarts = (xp.asarray(count, whole) for count in (state.steps, *self[1:]))
+        status = status_of(state.converged, state.diagnostics, state.objective)
+        return Fit(
+            iterate, state.log_likelihood, steps, history, state.converged, status, *restarts
+        )

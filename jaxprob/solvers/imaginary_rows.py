@@ -1,0 +1,101 @@
+"""The search's prior for a model of measurements that has no covariance to act on.
+
+A gamma, a beta or a user's own model can narrow on a few rows just as a Gaussian can. The engine
+knows only that such a model scores rows and is fitted from their statistics. So its prior is made
+of rows: a few dozen *probes*, drawn from the data, of which every component must explain a little.
+A narrow component scores them badly, and pays for that. `shrinkage.py` levels off the cost.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.core.blocks import Block, Sample, by_row
+from jaxprob.core.declared import merge_axes, split_axis
+from jaxprob.core.e_step import EStep, Form
+from jaxprob.core.fields import submodel
+from jaxprob.core.model import Model
+from jaxprob.core.pytree import pytree
+from jaxprob.core.result import Diagnostics
+from jaxprob.core.support import Support
+from jaxprob.numerics.draws import pick
+
+_PROBES = 64
+# A probe that a component cannot explain at all counts as this many nats worse than is usual.
+_WORST_LOSS = 1e12
+
+
+class ImaginaryRows(NamedTuple):
+    """The prior on one part of the data. `...` stands for the axes of its components."""
+
+    probes: Block
+    usual_scores: Array  # (probes,): of each under the component of the first start that suits it
+    rows: Array  # (...): what the probes weigh together, in the units of the rows' weights
+    bend: Array  # (): as in `shrinkage.py`
+
+    def cost(self, part: Model) -> Array:
+        """Return what each component of `part` loses on the probes, in nats, before any bending."""
+        losses = mean_losses(part, self.probes, self.usual_scores)
+        return jnp.where(self.rows > 0, self.rows * losses, 0)
+
+    def added_to(self, part: Model, rows: Array) -> Model:
+        """Return a stand-in for `part`, whose M-step adds the probes with this total weight."""
+        e_step = _e_step(part, self.probes)
+        scores, hidden = e_step.infer(self.probes)
+        weights = jnp.broadcast_to(rows.reshape(-1, 1) / _PROBES, scores.shape)
+        sums = e_step.finish(e_step.statistics(hidden, weights))
+        return _WithSums(part, split_axis(sums, rows.shape))
+
+
+def probes_of(values: Array, support: Support, sample: Sample) -> Block:
+    """Draw the probes of one part, whose `values` are those of `sample`.
+
+    A sequence gives its first position. Extra zeros are left out, since the part never sees them.
+    """
+    weights = sample.weights[0]
+    chosen = pick(weights, (jnp.arange(_PROBES, dtype=weights.dtype) + 0.5) / _PROBES)
+    values, covariates = jax.tree.map(
+        lambda array: by_row(array)[chosen], (values, sample.block.covariates)
+    )
+    values = jnp.where(values == 0, jnp.nan, values) if support.may_be_zero else values
+    return Block(values, jax.tree.map(jnp.nan_to_num, covariates))
+
+
+def scores_of(part: Model, probes: Block) -> Array:
+    """Return the log-densities `(..., probes)` under each component of `part`."""
+    return _e_step(part, probes).infer(probes)[0].reshape(*_component_axes(part), _PROBES)
+
+
+def mean_losses(part: Model, probes: Block, usual_scores: Array) -> Array:
+    """Return `(...)`: how many nats below `usual_scores` each component puts the average probe."""
+    scores = scores_of(part, probes)
+    losses = jnp.fmin(jnp.broadcast_to(usual_scores, scores.shape) - scores, _WORST_LOSS)
+    return jnp.maximum(losses.mean(-1), 0)
+
+
+def _component_axes(part: Model) -> tuple[int, ...]:
+    return part._declared()[0].batch
+
+
+def _e_step(part: Model, probes: Block) -> EStep:
+    form = Form(missing=True, whitened=probes.covariates is not None)
+    return merge_axes(part, len(_component_axes(part)))._e_step(form)
+
+
+@pytree
+class _WithSums(Model):
+    """A part with some further statistics. It lasts for one M-step, which gives a plain part."""
+
+    part: Model = submodel()
+    sums: Any
+
+    def _support(self) -> Any:
+        return self.part._support()
+
+    def _covariates(self) -> Support | None:
+        return self.part._covariates()
+
+    def _m_step(self, statistics: Any) -> tuple[Any, Diagnostics]:
+        return self.part._m_step(jax.tree.map(jnp.add, statistics, self.sums))

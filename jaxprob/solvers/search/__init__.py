@@ -1,0 +1,1 @@
+"""The default search of a mixture or an HMM. `rounds.py` is the place to start reading."""

@@ -1,0 +1,113 @@
+"""Going between a model and the groups of a sample: from groups to a start, and back."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.compose.grouping import HasGroups
+from jaxprob.compose.regrouping import regrouped
+from jaxprob.core.blocks import Block, Sample, Values
+from jaxprob.core.declared import Submodel
+from jaxprob.core.e_step import EStep, Form
+from jaxprob.core.model import Model
+from jaxprob.core.parametric import values_of
+from jaxprob.core.programs import light_program, program
+from jaxprob.core.tracing import SMALL_ENTRIES, certainly, on_host, switch
+from jaxprob.core.types import AnyArray, Flag, Integer
+from jaxprob.data.stream import Data
+from jaxprob.numerics.working_memory import count_entries
+
+# Posteriors need few digits, so they take an expanded form up to this factor on rounding.
+_MOST_CANCELLATION = 2.0**14
+
+
+class Groups:
+    """A family, with the sample of `data` that its starts are made from."""
+
+    def __init__(self, key: Array, family: HasGroups, sample: Sample, data: Data) -> None:
+        self.key, self.family, self.sample, self.data = key, family, sample, data
+        self.rows = family._groupable(sample)
+        self.k, self.slots = family._group_counts
+        self.form = Form(data.may_have_missing, whitened=data.basis is not None)
+
+    @property
+    def is_decided(self) -> Flag:
+        """Whether labels leave nothing to search for."""
+        labels, weights = on_host((self.rows.sample.labels, self.rows.sample.weights))
+        if labels is None or self.family.family._components() > 1:
+            return np.False_
+        return ((labels >= 0) | (weights[0] == 0)).all()
+
+    def fresh(self, number: Integer) -> Array:
+        """Return the members `(1, slots, rows)` of the fresh start with that number."""
+        return self.rows.for_restart(number).groups(self.key, self.k, self.slots)
+
+    def moved(self, members: Array, number: Integer) -> tuple[AnyArray, AnyArray]:
+        """Return `members` after the move with that number, and which groups it leaves alone."""
+        return regrouped(self.key, self.rows, members, self.k, number)
+
+    def fresh_start(self, number: Integer) -> Model:
+        """Return the fresh start with that number."""
+        return self.start(self.fresh(number), number)
+
+    def start(self, members: Array, number: Integer, values: Values = None) -> Model:
+        """Start a component from each group. `values` may replace those of the sampled rows."""
+        rows = self.rows.for_restart(number)
+        if values is not None:
+            block = rows.sample.block._replace(values=values)
+            rows = rows._replace(sample=rows.sample._replace(block=block))
+        return self.family._from_members(self.key, rows, members)
+
+    def start_beside(self, old: Model, is_kept: AnyArray, members: Array, number: Integer) -> Model:
+        """As `start`, but the components that `is_kept` flags stay as they are in `old`."""
+        start = self.start(members, number)
+        return start if certainly(~on_host(is_kept).any()) else with_components(start, old, is_kept)
+
+    def members(self, model: Model, sample: Sample | None = None) -> Array:
+        """Return the weight `(1, slots, rows)` that each component takes from each sampled row.
+
+        `sample` may give other values for the same rows.
+        """
+        known = (sample or self.sample).block, self.rows.sample.weights, self.rows.places
+        return _members(model, *known, self.form, self.slots)
+
+
+@program
+def _members(
+    model: Model, block: Block, weights: Array, places: Array | None, form: Form, slots: int
+) -> Array:
+    """Return the posteriors of a `block`, or of its positions at `places`, times `weights`."""
+
+    def classified(e_step: EStep) -> Array:
+        return e_step.classify(block)[0]
+
+    ways: list[Any] = [lambda: classified(model._lone_e_step(form))]
+    index: Any = 0
+    if count_entries(block.values) > SMALL_ENTRIES:
+        fast = model._lone_e_step(form._replace(expanded=True))
+        if fast.cancellation is not None:
+            ways.insert(0, partial(classified, fast))
+            index = ~(fast.cancellation <= _MOST_CANCELLATION)
+    posterior = switch(index, ways)
+    posterior = posterior.reshape(-1, posterior.shape[-1])[:, :slots]
+    posterior = posterior if places is None else posterior[places]
+    # A row of no weight may be impossible.
+    return (jnp.where(posterior > 0, posterior, 0).T * weights)[None]
+
+
+@light_program
+def with_components(model: Model, other: Model, flags: AnyArray) -> Model:
+    """`model`, with the components that `flags` names taken from `other`."""
+    (field,) = (field for field in model._declared() if isinstance(field.domain, Submodel))
+    theirs = values_of(other)[field.name]
+    if not field.axes:
+        return model._holding_parameters({field.name: with_components(field.values, theirs, flags)})
+
+    def chosen(ours: Array, new: Array) -> Array:
+        return jnp.where(jnp.expand_dims(flags, range(1, new.ndim)), new, ours)
+
+    return model._holding_parameters({field.name: jax.tree.map(chosen, field.values, theirs)})

@@ -1,0 +1,143 @@
+"""The last stage of a search: taking its prior off, if the groups then stay as they are.
+
+Plain EM goes on from the winner. If every component keeps its rows and none reaches the floor, that
+is the answer, and it is a maximum of the likelihood itself. Otherwise EM runs once more, under a
+prior that keeps each component from collapsing (`kept_shrinkage`).
+
+If the first run is sound and the search ended in a near tie, the second run is a plain one from the
+runner-up instead, and the higher of the two wins.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxprob.core.model import Model
+from jaxprob.core.pytree import working_dtype
+from jaxprob.core.result import Fit, Status
+from jaxprob.core.tracing import certainly, namespace, on_host, placeholder, repeat, select, switch
+from jaxprob.core.types import AnyArray, Flag, Number
+from jaxprob.data.counts import row_weights
+from jaxprob.solvers.convergence import converge
+from jaxprob.solvers.priors import part_models
+from jaxprob.solvers.search.deviations import typical_squares
+from jaxprob.solvers.search.setup import Search
+from jaxprob.solvers.search.winner import Finalist, Finalists
+from jaxprob.solvers.shrinkage import Shrinkage, holding_shrinkage, kept_shrinkage
+
+# A component has kept its rows if it shares this much of their weight with what it was.
+_LEAST_OVERLAP = 0.6
+# A component with less than this share of the weight is empty, and has no rows to keep.
+_EMPTY_SHARE = 1e-6
+# The runner-up must be better by this share of the objective, so that rounding does not pick it.
+_LEAST_LEAD = 1e-5
+
+
+class _Outcome(NamedTuple):
+    """The result of one run from a finalist."""
+
+    fit: Fit
+    floored: Any
+    members: AnyArray  # (1, slots, rows): the weight of the sampled rows in each component
+    shrinkage: Shrinkage
+
+
+class _Release(NamedTuple):
+    """The state after the first run, which is plain, or after the second."""
+
+    runs: Any
+    plain: _Outcome
+    last: _Outcome
+    is_released: Any
+
+
+def release(search: Search, finalists: Finalists) -> Fit:
+    """Return the plain fit from the winner if it is sound, and else the fit under a kept prior.
+
+    The two runs are turns of one loop, so that a trace compiles EM once for both.
+    """
+    winner, runner_up, is_tied = finalists
+
+    def is_sound(outcome: _Outcome, reference: AnyArray) -> Flag:
+        is_finite = abs(on_host(outcome.fit.log_likelihood)) < np.inf
+        # What sat on the floor even under the prior, such as a constant column, is no fault.
+        is_off_floor = outcome.floored <= winner.floored
+        return _keeps_rows(outcome.members, reference) & is_off_floor & is_finite
+
+    def take_turn(now: _Release) -> _Release:
+        is_first, start = now.runs == 0, select(now.is_released, runner_up, winner)
+        was_floored = False if certainly(is_first) else ~now.is_released & (now.plain.floored > 0)
+        last = _run(search, winner.model, start, is_first | now.is_released, was_floored)
+        is_last_sound = is_sound(last, _members(search, start.model))
+        plain = select(is_first, last, now.plain)
+        ours, theirs = (each.fit.history[-1] for each in (last, plain))
+        is_better = now.is_released & is_tied & (ours - theirs > _LEAST_LEAD * abs(theirs))
+        # All the rows may rightly lead far from a subsample's winner. The run under the kept prior
+        # then goes the same way, so the plain one gets a second chance against it.
+        is_released = select(is_first, is_last_sound, is_sound(plain, last.members))
+        plain = select(is_better & is_last_sound, last, plain)
+        return _Release(now.runs + 1, plain, last, now.is_released | is_released)
+
+    blank = placeholder(lambda: _run(search, winner.model, winner, np.True_, False))
+    done = repeat(
+        take_turn,
+        _Release(np.int32(0), blank, blank, np.False_),
+        lambda now: (now.runs < 2) & (~now.is_released | is_tied),
+    )
+    if certainly(done.is_released):
+        return done.plain.fit
+    held = done.last.fit._replace(status=done.last.fit.status | int(Status.WEAK_PRIOR))
+    fit, _, _, shrinkage = select(done.is_released, done.plain, done.last._replace(fit=held))
+    return fit._replace(model=holding_shrinkage(fit.model, shrinkage))
+
+
+def _run(
+    search: Search, winner: Model, start: Finalist, is_plain: Flag, was_floored: Flag
+) -> _Outcome:
+    """Run EM on all the rows from `start`: plainly, or under the prior that `winner` would keep."""
+    scale: Number = working_dtype().type(0)
+    if not certainly(is_plain):
+        # A row of a subsample stands for many, so an imaginary row of all the data weighs less.
+        weight = on_host(row_weights(search.problem.data, search.row_weight)).of_one_copy
+        scale = select(is_plain, scale, scale + weight / search.row_weight)
+    squares = _typical_squares(search, winner, was_floored)
+    shrinkage = kept_shrinkage(
+        winner, search.course.shrinkage, scale, namespace().asarray(was_floored), squares
+    )
+    fit, floored = converge(search.problem, search.rows, start.model, shrinkage)
+    fit = fit._replace(restarts_at_best=start.runs)
+    return _Outcome(fit, floored, _members(search, fit.model), shrinkage)
+
+
+def _members(search: Search, model: Model) -> AnyArray:
+    """Return the weight `(1, slots, rows)` that each component takes from the true sampled rows."""
+    assert search.groups is not None
+    return on_host(search.groups.members(model, search.rows.for_starts))
+
+
+def _typical_squares(search: Search, winner: Model, are_needed: Flag) -> list[Any]:
+    """Return the `squares` of `kept_shrinkage`, which are zeros unless they are needed."""
+    parts = part_models(winner)
+    has_means = [part._support().has_location and not part._covariates() for part in parts]
+
+    def zeros() -> list[Any]:
+        widths = [part._support().width for part in parts]
+        pairs = zip(widths, has_means, strict=True)
+        return [np.zeros(width, working_dtype()) if flag else None for width, flag in pairs]
+
+    def measured() -> list[Any]:
+        values = search.problem.family._groupable(search.rows.for_starts).sample.values
+        pairs = zip(jax.tree.leaves(values), has_means, strict=True)
+        wanted = [part if flag else None for part, flag in pairs]
+        return typical_squares(wanted, _members(search, winner))
+
+    return switch(are_needed, [zeros, measured])
+
+
+def _keeps_rows(members: AnyArray, reference: AnyArray) -> Flag:
+    """Return whether each component has most of the rows that it has in `reference`."""
+    xp = namespace()
+    shared = xp.minimum(members, reference).sum(-1)
+    sizes = xp.maximum(members.sum(-1), reference.sum(-1))
+    return ((shared >= _LEAST_OVERLAP * sizes) | (sizes < _EMPTY_SHARE * sizes.sum())).all()

@@ -1,0 +1,101 @@
+"""The rounds of a search. Each makes some starts, races them, and updates the standings.
+
+The first round races fresh starts of different kinds. Later rounds try to improve on the leader:
+most of their starts are *moves*, which drop a component that is little needed and split another.
+Runs are ranked by their *merit*, which is the log-likelihood less the whole cost of the prior.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxprob.core.model import Model
+from jaxprob.core.printing import progress_bar
+from jaxprob.core.tracing import certainly, namespace, select, stacked, switch, take
+from jaxprob.core.types import AnyArray, Flag, Integer
+from jaxprob.solvers.search.lanes import Runs
+from jaxprob.solvers.search.race import race
+from jaxprob.solvers.search.setup import Search
+from jaxprob.solvers.search.standings import Standings
+
+# In later rounds one start in two is fresh. With this many components or more, one in four is.
+_MANY_COMPONENTS = 5
+
+
+class _Progress(NamedTuple):
+    rounds: Any  # under `vmap` the batch shares it, and so the kinds of its starts
+    standings: Standings
+
+
+class _Entries(NamedTuple):
+    """The starts of one round. Each array has an entry for each of them."""
+
+    is_fresh: AnyArray
+    number: AnyArray  # among the fresh starts of the whole search, or among its moves
+    is_annealed: AnyArray
+
+
+def race_and_improve(search: Search) -> Standings:
+    """Take rounds until the budget says that there have been enough, and return the standings."""
+    settings, course, budget = search.problem.settings, search.course, search.budget
+
+    def is_over(standings: Standings) -> Flag:
+        return budget.is_spent(standings, settings) | (search.is_decided & (standings.runs > 0))
+
+    def take_round(now: _Progress) -> _Progress:
+        old, entries = now.standings, _entries(search, now.rounds)
+        begun = Runs.begin(_starts(search, entries, old), entries.is_annealed)
+        # Under `vmap`, a search that is over must not hold up the others of its batch.
+        is_running = begun.is_running & ~is_over(old)
+        begun = begun._replace(is_running=is_running, is_due=is_running)
+        ended = race(begun, course, budget.lanes, old.record)
+        steps = (ended.steps - begun.steps).sum(dtype=np.int32)
+        new = old.including(ended, steps, entries.is_fresh, course.tol, course.slack)
+        if settings.progress:
+            bar.set_postfix(objective=f"{new.best.merit[0]:.8g}", refresh=False)
+            bar.update(int(new.runs) - bar.n)
+        return _Progress(now.rounds + 1, select(is_over(old), old, new))
+
+    first = _Progress(np.int32(0), Standings.empty(search.first_start))
+    with progress_bar(settings.progress, desc="search", unit=" starts", leave=False) as bar:
+        checkpoint = search.problem.checkpoint
+        return checkpoint.repeat(take_round, first, lambda now: ~is_over(now.standings)).standings
+
+
+def _entries(search: Search, rounds: Integer) -> _Entries:
+    """Say which starts the round makes that comes after this many `rounds`."""
+    xp, size, groups = namespace(), search.budget.race_size, search.groups
+    fresh = size
+    if groups is not None and groups.k > 1:
+        fresh = size // (4 if groups.k >= _MANY_COMPONENTS else 2)
+    fresh = max(fresh, int(search.course.anneals))
+    place, is_later = xp.arange(size, dtype=np.int32), rounds > 0
+    is_fresh = ~is_later | (place < fresh)
+    fresh_number = xp.where(is_later, size + (rounds - 1) * fresh, 0) + place
+    number = xp.where(is_fresh, fresh_number, (rounds - 1) * (size - fresh) + place - fresh)
+    # Annealing takes many steps, so it waits until the first round has shown that starts disagree.
+    is_annealed = is_fresh & is_later & (place % 2 == 0) & search.course.anneals
+    return _Entries(is_fresh, number.astype(np.int32), is_annealed)
+
+
+def _starts(search: Search, entries: _Entries, standings: Standings) -> Model:
+    """Make the starts of a round, as a stack."""
+    groups, size = search.groups, len(entries.number)
+    if groups is None or groups.k == 1 or certainly(entries.is_fresh.all()):
+
+        def fresh(place: Integer) -> Model:
+            number = entries.number[place]
+            return search.first_start if certainly(number == 0) else search.fresh_start(number)
+
+        return stacked(fresh, size)
+
+    leader = take(standings.best.model, 0)
+    members = groups.members(leader)
+
+    def fresh_or_moved(place: Integer) -> Model:
+        number, keeps_none = entries.number[place], np.zeros(groups.slots, bool)
+        ways = [lambda: groups.moved(members, number), lambda: (groups.fresh(number), keeps_none)]
+        new_members, is_kept = switch(entries.is_fresh[place], ways)
+        return groups.start_beside(leader, is_kept, new_members, number)
+
+    return stacked(fresh_or_moved, size)

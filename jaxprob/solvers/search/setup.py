@@ -1,0 +1,109 @@
+"""All that stays the same through a search: its rows, its prior, its rules and its budget."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxprob.compose.grouping import HasGroups
+from jaxprob.core.blocks import Sample
+from jaxprob.core.e_step import SOFT
+from jaxprob.core.family import Family
+from jaxprob.core.model import Model
+from jaxprob.core.pytree import working_dtype
+from jaxprob.core.tracing import any_of, certainly, namespace, on_host, possibly
+from jaxprob.core.types import Flag, Integer, Number
+from jaxprob.data.counts import row_weights
+from jaxprob.data.dithering import dithered, dithered_sample, dithering_widths
+from jaxprob.data.stream import Data
+from jaxprob.solvers.problem import Problem, Subsamples
+from jaxprob.solvers.search.budget import Budget, budget_for
+from jaxprob.solvers.search.groups import Groups
+from jaxprob.solvers.search.lanes import ANNEALING_STEPS, Course
+from jaxprob.solvers.shrinkage import search_shrinkage
+from jaxprob.solvers.starts import starts_from
+
+# A run has settled when a step gains less than this for each unit of weight, or than `tol`.
+_SETTLED_PACE = 2.5e-6
+# The fit to a subsample may gain this many nats from its noise alone, counting each row as one.
+_SUBSAMPLE_NOISE = 8.0
+# On all the rows, the prior and the spreading of rounded values can swap optima this many apart.
+_TIED_NATS = 2.5
+# Rows of counts or levels are long, and so worth annealing, from this many columns.
+_LONG_ROW = 32
+
+
+class Search(NamedTuple):
+    """One search. Its rows are `course.data`, in which rounded values may have been spread out."""
+
+    problem: Problem
+    rows: Subsamples
+    groups: Groups | None  # a product of mixtures has no one set of groups, and so gets no moves
+    fresh_start: Callable[[Integer], Model]  # from its number
+    first_start: Model
+    course: Course
+    budget: Budget
+    row_weight: Number  # of a typical row of the search
+    is_decided: Flag  # whether labels leave nothing to search for
+
+
+def prepare_search(problem: Problem, rows: Subsamples) -> Search:
+    """Spread out rounded values, make the first start, and derive the prior and the budget."""
+    key, family, whole, settings, hard, plan, _ = problem
+    sample, data = rows.for_starts, rows.for_trials
+    if plan.takes_prior:
+        sample, data = _spread_out(key, family, sample, data)
+    row_weight = on_host(row_weights(data, sample.unit)).typical
+    groups = Groups(key, family, sample, data) if isinstance(family, HasGroups) else None
+    fresh_start = groups.fresh_start if groups else starts_from(key, family, sample)
+    first = on_host(fresh_start(np.int32(0)))
+
+    shrinkage = None
+    if groups and plan.takes_prior:
+        is_used = (np.arange(groups.slots) < groups.k).astype(working_dtype())
+        shrinkage = search_shrinkage(first, groups.rows.sample, is_used, row_weight)
+    components = groups.k if groups else family._components()
+    columns = groups.rows.features.shape[-1] if groups else data.width
+    budget = budget_for(first, components, columns, data, whole)
+    is_decided = groups.is_decided if groups else np.False_
+    if certainly(is_decided):
+        budget = dataclasses.replace(budget, race_size=1, lanes=1)
+
+    xp = namespace()
+    can_anneal = groups is not None and hard == SOFT and _has_long_rows(family, data.width)
+    course = Course(
+        data=data,
+        hard=hard,
+        shrinkage=shrinkage,
+        tol=xp.maximum(settings.tol, _SETTLED_PACE),
+        slack=(_SUBSAMPLE_NOISE if plan.tries_on_subsample else _TIED_NATS) * row_weight,
+        most_steps=xp.minimum(settings.max_steps, np.int32(budget.steps_of_a_run)),
+        accelerate=settings.accelerate,
+        anneals=can_anneal and budget.affordable_steps >= ANNEALING_STEPS,
+    )
+    return Search(problem, rows, groups, fresh_start, first, course, budget, row_weight, is_decided)
+
+
+def _spread_out(key: Array, family: Family, sample: Sample, data: Data) -> tuple[Sample, Data]:
+    """Return copies with each rounded value moved within its step, if any column is rounded."""
+    widths = on_host(dithering_widths(family._support(), sample))
+    if not possibly(any_of(part.moves_any for part in widths if part is not None)):
+        return sample, data
+    return dithered_sample(key, sample, widths), dithered(key, data, widths)
+
+
+def _has_long_rows(family: Family, width: int) -> bool:
+    """Return whether the rows of a mixture are so long that EM would never move one.
+
+    A document of 200 words is explained far better by the group that it was put in than by any
+    other, if only because that group has seen its rare words. Annealing shares each row among the
+    components at first, so that they follow what many rows have in common. Measurements are left
+    out, since there a component that shares every row only grows wide.
+    """
+    supports = jax.tree.leaves(family._support())
+    if family._covariates() or any(part.kind == "real" or part.is_emitted for part in supports):
+        return False
+    return width >= _LONG_ROW or any(part.has_total for part in supports)
