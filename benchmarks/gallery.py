@@ -1,7 +1,8 @@
 """How often a fit ends within a nat of the best known optimum.
 
 That is the best of all the fits here, and of EM from the true classes. A fit counts towards it
-only if no variance is on the floor and each class has some rows.
+only if no variance is on the floor and each class has some rows. The index is the default's
+adjusted Rand index, where the true classes are known. `groups.py` has thin and rounded problems.
 """
 
 import logging
@@ -15,7 +16,7 @@ import numpy as np
 from benchmarks.jobs import Unavailable
 from benchmarks.tables import print_row
 
-HEADER = "Default", "Ten starts", "Peer", "Its default", "Its ten starts", "Starts"
+HEADER = "Default", "Ten starts", "Peer", "Its default", "Its ten starts", "Starts", "Index"
 _FEWEST_ROWS = 8
 _MOST_POSITIONS = 10**4  # for a peer, whose ten starts would otherwise take many minutes
 
@@ -82,12 +83,18 @@ def _hmmlearn(states: int, emissions: Any, sequences: list[Any]) -> tuple[str, S
     return ("hmmlearn", best) if len(x) <= _MOST_POSITIONS else None
 
 
-def _sound_total(fit: Any, problem: Any) -> float:
+def _classes(fit: Any, problem: Any) -> np.ndarray:
     import jaxprob as jp
 
     given = {name: value for name, value in problem.given.items() if name == "covariates"}
     classes = jp.predict(fit.model, problem.x, **given)
-    classes = np.concatenate(classes) if isinstance(classes, list) else np.ravel(classes)
+    return np.concatenate(classes) if isinstance(classes, list) else np.ravel(classes)
+
+
+def _sound_total(fit: Any, problem: Any) -> float:
+    import jaxprob as jp
+
+    classes = _classes(fit, problem)
     count = getattr(problem.family, "k", None) or problem.family.states
     is_thin = np.bincount(classes, minlength=count)[:count].min() < _FEWEST_ROWS
     is_floored = fit.status & (jp.Status.ON_FLOOR | jp.Status.WEAK_PRIOR)
@@ -96,6 +103,7 @@ def _sound_total(fit: Any, problem: Any) -> float:
 
 def _one_run(problem: Any, seed: int) -> dict[str, Any]:
     import jax
+    from sklearn.metrics import adjusted_rand_score
 
     import jaxprob as jp
 
@@ -105,6 +113,7 @@ def _one_run(problem: Any, seed: int) -> dict[str, Any]:
     found: dict[str, Any] = {"starts": int(fits[0].restarts)}
     fits.append(jp.fit(key, family, x, restarts=10, **given))
     if classes is not None:
+        found["index"] = adjusted_rand_score(np.ravel(classes), _classes(fits[0], problem))
         start = jp.fit(key, family, x, restarts=1, max_steps=20, **given | {"labels": classes})
         fits.append(jp.em(start.model, x, **given))
     found["best"] = max(_sound_total(fit, problem) for fit in fits)
@@ -137,6 +146,7 @@ def run(repeats: int, names: Iterable[str] = ()) -> list[str]:
         tried.update(dict.fromkeys(range(len(counts)), repeats))
         cells = [*map(str, counts), "", ""]
         starts = np.median([found["starts"] for found in runs])
-        print_row(name, *cells[:2], runs[0].get("peer", ""), *cells[2:4], f"{starts:.0f}")
+        index = f"{np.mean([found['index'] for found in runs]):.2f}" if "index" in runs[0] else ""
+        print_row(name, *cells[:2], runs[0].get("peer", ""), *cells[2:4], f"{starts:.0f}", index)
     shares = [f"{right[place]} of {tried[place]}" for place in range(4)]
     return [*shares[:2], "", *shares[2:]]

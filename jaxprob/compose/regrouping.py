@@ -12,7 +12,7 @@ from jax import Array
 from jaxprob.compose.grouping import Groupable, group_rows, kind_of
 from jaxprob.core.programs import program
 from jaxprob.core.tracing import certainly, namespace, on_host, repeat, select, switch
-from jaxprob.core.types import AnyArray, Flag, Integer
+from jaxprob.core.types import Flag, Integer
 from jaxprob.numerics.draws import hashed_uniforms, pick
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.lloyd import Points
@@ -66,13 +66,13 @@ class _Moving(NamedTuple):
 
     places: Any  # how many it has tried
     has_stopped: Any
-    members: AnyArray  # (1, slots, rows)
-    is_kept: AnyArray  # (slots,): which groups it has left alone
+    members: Any  # (1, slots, rows)
+    is_kept: Any  # (slots,): which groups it has left alone
 
 
 def regrouped(
     key: Array, rows: Groupable, members: Array, k: int, number: Integer
-) -> tuple[AnyArray, AnyArray]:
+) -> tuple[Array, Array]:
     """Make the move with this `number`. Return the new `members`, and which groups it keeps."""
     xp, begun = (
         namespace(),

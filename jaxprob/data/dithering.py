@@ -145,7 +145,7 @@ def _dithered_arrays(key: Array, rows: Rows, widths: list[Any]) -> list[Array | 
             floats = jnp.where(floats == -1, jnp.nan, floats)
         if rows.centers is not None:
             # The sample that showed the point mass was centred, and these values are not yet.
-            center = jax.tree.structure(rows.values).flatten_up_to(rows.centers)[place]
+            center = jax.tree.leaves(rows.centers, lambda node: node is None)[place]
             own = own._replace(mass=own.mass + center)
         return _dithered(key, floats, own, place, rows.first_row)
 

@@ -56,7 +56,7 @@ class Booster(Protocol):
 
 
 def boosted_sample(key: Array, data: Data, components: int, booster: Booster) -> Sample:
-    """Return a sample as large as `subsample` gives, which favours other rows. It takes one pass."""
+    """Return a sample of the usual size that favours the rows of `booster`. It takes one pass."""
     size = sample_size(data, components)
     return _as_sample(_winners(_reservoir(key, data, booster, size)[0], size), data)
 

@@ -84,8 +84,7 @@ class Checkpoint:
         """Run one loop, whose arrays are named in the file by `prefix` and their place."""
         leaves, structure = jax.tree.flatten(state)
         names = [f"{prefix}{place}" for place in range(len(leaves))]
-        if names[0] in self.arrays:
-            saved = [self.arrays.get(name) for name in names]
+        if saved := [self.arrays[name] for name in names if name in self.arrays]:
             if list(map(np.shape, saved)) != list(map(np.shape, leaves)):
                 raise self._of_another_fit()
             state = jax.tree.unflatten(structure, saved)

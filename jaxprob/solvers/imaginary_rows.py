@@ -91,6 +91,9 @@ class _WithSums(Model):
     part: Model = submodel()
     sums: Any
 
+    def __post_init__(self) -> None:
+        """Leave the tuples in `sums` as they are. Other models take tuples for arrays."""
+
     def _support(self) -> Any:
         return self.part._support()
 

@@ -4,6 +4,8 @@ A pixel that is never on in one group of images will be on in some new image. A 
 such a variance off the floor gives each component one imaginary row with these squared deviations.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -26,7 +28,7 @@ _HALVINGS = 8
 
 
 @program
-def typical_squares(values: Values, members: Array) -> Values:
+def typical_squares(values: Values, members: Any) -> Values:
     """Return `(d,)` for each part: the squared deviations within groups, each weighted by itself.
 
     That is three variances of a normal column. For one that is nearly always the same, it is the

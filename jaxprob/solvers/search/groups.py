@@ -46,7 +46,7 @@ class Groups:
         """Return the members `(1, slots, rows)` of the fresh start with that number."""
         return self.rows.for_restart(number).groups(self.key, self.k, self.slots)
 
-    def moved(self, members: Array, number: Integer) -> tuple[AnyArray, AnyArray]:
+    def moved(self, members: Array, number: Integer) -> tuple[Array, Array]:
         """Return `members` after the move with that number, and which groups it leaves alone."""
         return regrouped(self.key, self.rows, members, self.k, number)
 

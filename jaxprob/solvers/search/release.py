@@ -16,15 +16,24 @@ import numpy as np
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.result import Fit, Status
-from jaxprob.core.tracing import certainly, namespace, on_host, placeholder, repeat, select, switch
-from jaxprob.core.types import AnyArray, Flag, Number
+from jaxprob.core.tracing import (
+    certainly,
+    is_tracing,
+    namespace,
+    on_host,
+    placeholder,
+    repeat,
+    select,
+    switch,
+)
+from jaxprob.core.types import AnyArray, Flag
 from jaxprob.data.counts import row_weights
 from jaxprob.solvers.convergence import converge
 from jaxprob.solvers.priors import part_models
 from jaxprob.solvers.search.deviations import typical_squares
 from jaxprob.solvers.search.setup import Search
 from jaxprob.solvers.search.winner import Finalist, Finalists
-from jaxprob.solvers.shrinkage import Shrinkage, holding_shrinkage, kept_shrinkage
+from jaxprob.solvers.shrinkage import holding_shrinkage, kept_shrinkage
 
 # A component has kept its rows if it shares this much of their weight with what it was.
 _LEAST_OVERLAP = 0.6
@@ -40,7 +49,7 @@ class _Outcome(NamedTuple):
     fit: Fit
     floored: Any
     members: AnyArray  # (1, slots, rows): the weight of the sampled rows in each component
-    shrinkage: Shrinkage
+    shrinkage: Any  # that of the run, or on the host `None` if it was plain
 
 
 class _Release(NamedTuple):
@@ -67,7 +76,9 @@ def release(search: Search, finalists: Finalists) -> Fit:
 
     def take_turn(now: _Release) -> _Release:
         is_first, start = now.runs == 0, select(now.is_released, runner_up, winner)
-        was_floored = False if certainly(is_first) else ~now.is_released & (now.plain.floored > 0)
+        was_floored = (
+            np.False_ if certainly(is_first) else ~now.is_released & (now.plain.floored > 0)
+        )
         last = _run(search, winner.model, start, is_first | now.is_released, was_floored)
         is_last_sound = is_sound(last, _members(search, start.model))
         plain = select(is_first, last, now.plain)
@@ -79,7 +90,7 @@ def release(search: Search, finalists: Finalists) -> Fit:
         plain = select(is_better & is_last_sound, last, plain)
         return _Release(now.runs + 1, plain, last, now.is_released | is_released)
 
-    blank = placeholder(lambda: _run(search, winner.model, winner, np.True_, False))
+    blank = placeholder(lambda: _run(search, winner.model, winner, np.True_, np.False_))
     done = repeat(
         take_turn,
         _Release(np.int32(0), blank, blank, np.False_),
@@ -96,15 +107,15 @@ def _run(
     search: Search, winner: Model, start: Finalist, is_plain: Flag, was_floored: Flag
 ) -> _Outcome:
     """Run EM on all the rows from `start`: plainly, or under the prior that `winner` would keep."""
-    scale: Number = working_dtype().type(0)
-    if not certainly(is_plain):
+    shrinkage = None
+    # In a trace both runs are one program, so there a plain run has a prior of no rows.
+    if is_tracing() or not is_plain:
+        assert search.course.shrinkage is not None
         # A row of a subsample stands for many, so an imaginary row of all the data weighs less.
         weight = on_host(row_weights(search.problem.data, search.row_weight)).of_one_copy
-        scale = select(is_plain, scale, scale + weight / search.row_weight)
-    squares = _typical_squares(search, winner, was_floored)
-    shrinkage = kept_shrinkage(
-        winner, search.course.shrinkage, scale, namespace().asarray(was_floored), squares
-    )
+        scale = weight / search.row_weight * ~is_plain
+        squares = _typical_squares(search, winner, was_floored)
+        shrinkage = kept_shrinkage(winner, search.course.shrinkage, scale, was_floored, squares)
     fit, floored = converge(search.problem, search.rows, start.model, shrinkage)
     fit = fit._replace(restarts_at_best=start.runs)
     return _Outcome(fit, floored, _members(search, fit.model), shrinkage)

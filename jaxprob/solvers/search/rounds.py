@@ -12,7 +12,7 @@ import numpy as np
 from jaxprob.core.model import Model
 from jaxprob.core.printing import progress_bar
 from jaxprob.core.tracing import certainly, namespace, select, stacked, switch, take
-from jaxprob.core.types import AnyArray, Flag, Integer
+from jaxprob.core.types import AnyArray, Integer
 from jaxprob.solvers.search.lanes import Runs
 from jaxprob.solvers.search.race import race
 from jaxprob.solvers.search.setup import Search
@@ -39,7 +39,7 @@ def race_and_improve(search: Search) -> Standings:
     """Take rounds until the budget says that there have been enough, and return the standings."""
     settings, course, budget = search.problem.settings, search.course, search.budget
 
-    def is_over(standings: Standings) -> Flag:
+    def is_over(standings: Standings) -> Any:
         return budget.is_spent(standings, settings) | (search.is_decided & (standings.runs > 0))
 
     def take_round(now: _Progress) -> _Progress:
