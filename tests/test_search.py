@@ -13,7 +13,6 @@ from tests.support import KEY, assert_close, normal, read_csv
 
 pytestmark = pytest.mark.optimized
 exhaustive = pytest.mark.exhaustive
-BELOW_THE_RIDGE = pytest.mark.xfail(reason="on pixels from 0 to 1, a row scores 82 against 88")
 KEYS = [jax.random.key(seed) for seed in range(5)]
 
 
@@ -104,13 +103,14 @@ def test_such_a_column_does_not_bar_the_right_k(family):
 
 
 @exhaustive
-@pytest.mark.parametrize("scale", [1, pytest.param(16, marks=BELOW_THE_RIDGE)])
-def test_pixels_score_new_rows_better_than_with_a_ridge(scale):
-    train, test = np.split(load_digits().data / scale, [1200])
+@pytest.mark.parametrize(("scale", "rows"), [(1, 1200), (16, 1200), (1, 1500)])
+def test_pixels_score_new_rows_better_than_with_a_ridge(scale, rows):
+    train, test = np.split(load_digits().data / scale, [rows])
     with pytest.warns(jp.DegenerateFitWarning, match="weak prior"):
         model = jp.fit(KEY, gaussians(10, "diag"), train).model
     peer = GaussianMixture(10, covariance_type="diag", random_state=0).fit(train)
-    assert jp.log_prob(model, test).mean() > peer.score(test)
+    # The last 297 images light no new pixel, so there the peer's ridge of 1e-6 costs it nothing.
+    assert jp.log_prob(model, test).mean() > (peer.score(test) if rows == 1200 else -60)
 
 
 @exhaustive

@@ -9,7 +9,9 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
 
 import jaxprob as jp
+from benchmarks import groups
 from tests.support import KEY, assert_close, grouped, normal
+from tests.test_default_fits import waits
 
 pytestmark = [pytest.mark.optimized, pytest.mark.filterwarnings("ignore:.*weak prior")]
 exhaustive = pytest.mark.exhaustive
@@ -160,27 +162,34 @@ def test_a_kept_prior_is_the_one_that_the_model_shows():
 @exhaustive
 def test_a_checkpoint_resumes_in_the_search_and_in_the_release(tmp_path, monkeypatch):
     from jaxprob.solvers import driver
+    from jaxprob.solvers.search import race
 
     x, _ = triangle(300, 5)
     x[x[:, 0] > 3.5, 1] = 0.25
-    calls, step = [], driver._continued
-    monkeypatch.setattr(driver, "_continued", lambda *given: calls.append(0) or step(*given))
-    whole, total = jp.fit(KEY, THREE, x), len(calls)
-    for last in 2, total - 2, total - 1:
-        calls.clear()
+    bursts, last = [], [None]
 
-        def interrupted(*given, last=last):
-            if len(calls) == last:
-                calls.append(0)
+    def counting(take_burst):
+        def counted(*given):
+            bursts.append(take_burst)
+            if len(bursts) == last[0]:
                 raise KeyboardInterrupt
-            return calls.append(0) or step(*given)
+            return take_burst(*given)
 
-        monkeypatch.setattr(driver, "_continued", interrupted)
+        return counted
+
+    monkeypatch.setattr(driver, "_continued", counting(driver._continued))
+    monkeypatch.setattr(race, "after_burst", counting(race.after_burst))
+    whole = jp.fit(KEY, THREE, x)
+    total, in_search = len(bursts), bursts.count(bursts[0])
+    for last[0] in 3, in_search, in_search + 2, total:
+        path = tmp_path / f"{last[0]}"
+        bursts.clear()
         with pytest.raises(KeyboardInterrupt):
-            jp.fit(KEY, THREE, x, checkpoint=tmp_path / f"{last}")
-        assert_close(jp.fit(KEY, THREE, x, checkpoint=tmp_path / f"{last}"), whole, 0)
-        assert len(calls) == total + 1
-    assert len(list(tmp_path.iterdir())) == 3
+            jp.fit(KEY, THREE, x, checkpoint=path)
+        assert_close(jp.fit(KEY, THREE, x, checkpoint=path), whole, 0)
+        # Only the burst that was interrupted is taken twice.
+        assert len(bursts) == total + 1
+    assert len(list(tmp_path.iterdir())) == 4
 
 
 @exhaustive
@@ -204,3 +213,45 @@ def test_a_constant_column_does_not_favour_the_candidates_that_keep_a_prior(is_r
     families = [jp.mixture(jp.gaussian(), k) for k in range(1, 7)]
     plain, wider = (jp.select(KEY, families, rows) for rows in (x, np.c_[x, np.ones(300)]))
     assert wider.family == plain.family and plain.family.k in (3, 4)
+
+
+@exhaustive
+@pytest.mark.parametrize("offset", [0, 5000])
+def test_a_column_with_many_zeros_does_not_decide_the_groups(offset):
+    (x, classes), rng = triangle(600, 6), np.random.default_rng(1)
+    x = np.c_[x, offset + rng.gamma(4, size=600) * (rng.random(600) > 1 / 3)]
+    assert index_of(jp.fit(KEY, THREE, x).model, x, classes) > 0.97
+
+
+@exhaustive
+def test_one_outlier_does_not_take_a_regime_of_an_autoregression():
+    for seed in range(3):
+        family, x, states, _, _ = groups.regimes_with_an_outlier(np.random.default_rng(seed))
+        fit = jp.fit(jax.random.key(seed), family, x)
+        right = np.mean(np.ravel(jp.predict(fit.model, x)) == states)
+        assert fit.status == 0 and max(right, 1 - right) > 0.9
+
+
+@exhaustive
+def test_a_regime_without_noise_keeps_a_prior_through_em_and_a_file(tmp_path):
+    states = np.arange(400) // 50 % 2
+    x = np.where(states == 1, 3.0, normal(400))
+    fit = jp.fit(KEY, jp.hmm(jp.autoregression(0), 2), x)
+    assert fit.status == jp.Status.WEAK_PRIOR and index_of(fit.model, x, states) > 0.95
+    jp.save(tmp_path / "model.npz", fit.model)
+    again = jp.em(jp.load(tmp_path / "model.npz"), x)
+    assert again.status == 0
+    assert_close(again.log_likelihood, fit.log_likelihood, 1e-3)
+
+
+@grouped(["gamma", "own"], quick=())
+def test_a_family_without_a_covariance_gets_no_needle_either(name):
+    """Its logarithms vary by about 0.32, so a component whose own vary by 0.03 is a needle."""
+    family, needles = jp.mixture(jp.gamma() if name == "gamma" else waits(), 3), 0
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        x = rng.gamma(10, rng.choice([1, 1.6, 2.5], 100))
+        found = jp.fit(jax.random.key(seed), family, x).model.components
+        spreads = found.parameters["shape"] ** -0.5 if name == "gamma" else found.prior_rows
+        needles += spreads.min() < 0.03
+    assert needles <= 1

@@ -59,10 +59,15 @@ class CovariancePrior(NamedTuple):
     rows: Array  # (...): in the units of the rows' weights. Zero turns the prior off
     bend: Array  # (): zero makes it an ordinary prior, which a model can hold
 
+    @property
+    def is_full(self) -> bool:
+        """Whether it acts on full covariances, and not on the variances of independent columns."""
+        return self.target.ndim == self.rows.ndim + 2
+
     def cost(self, part: Any) -> Array:
         """Return what each component of `part` costs, in nats, before any bending."""
         covariance = part._shrinkable
-        if covariance.ndim == self.rows.ndim + 2:
+        if self.is_full:
             whitening = factor_of(covariance)
             trace = (matmul(whitening, self.target) * whitening).sum((-2, -1))
             log_volume = log_determinant(whitening)
@@ -167,8 +172,8 @@ def kept_shrinkage(
             their own, so each component gets one more row, which deviates by `squares`. For
             independent columns that row is the whole prior, since any more would blur the columns
             that are rightly constant.
-        squares: `(d,)` for each part, from `typical_squares`. A part that predicts its values from
-            covariates or lags has `None`, and takes the variances of the search's target.
+        squares: `(slots, d)` for each part, from `typical_squares`. A part that predicts its values
+            from covariates or lags has `None`, and takes the variances of the search's target.
     """
 
     def of_part(part: Any, prior: PartPrior | None, lent: Any) -> PartPrior | None:
@@ -178,7 +183,9 @@ def kept_shrinkage(
             bend = prior.bend / jnp.where(scale > 0, scale, 1)
             return prior._replace(rows=prior.rows * scale, bend=bend)
         covariance, rows = part._shrinkable, prior.rows / STEPPED_SHARE * scale
-        if covariance.ndim == prior.rows.ndim + 2:
+        # The components of a mixture within a component share its row.
+        lent = None if lent is None else jnp.expand_dims(lent, range(1, rows.ndim))
+        if prior.is_full:
             lent = diagonal(prior.target) if lent is None else lent
             lent = jnp.broadcast_to(lent, covariance.shape[:-1]) * was_floored
             target = covariance + diagonal_matrix(lent / (lent.shape[-1] + _SPARE_ROWS))

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxprob.core.tracing import joined, namespace, repeat, select, take
+from jaxprob.core.tracing import joined, namespace, select, take
 from jaxprob.core.types import AnyArray, Number
+from jaxprob.solvers.checkpoint import Checkpoint
 from jaxprob.solvers.search.lanes import HOPEFUL_STEPS, Course, Runs, after_burst
 
 # After this many steps only the more promising half of the runs go on, and after twice as many
@@ -24,7 +25,7 @@ class _Race(NamedTuple):
     record: Any  # the best merit so far, of this race or an earlier one
 
 
-def race(runs: Runs, course: Course, lanes: int, record: Number) -> Runs:
+def race(runs: Runs, course: Course, lanes: int, record: Number, checkpoint: Checkpoint) -> Runs:
     """Return `runs` once all have stopped.
 
     Args:
@@ -32,6 +33,7 @@ def race(runs: Runs, course: Course, lanes: int, record: Number) -> Runs:
         course: the data and the rules.
         lanes: how many runs step side by side.
         record: the best merit of earlier races, or `-inf`.
+        checkpoint: that of the fit, which keeps the runs after each turn.
     """
 
     def take_turn(now: _Race) -> _Race:
@@ -41,7 +43,7 @@ def race(runs: Runs, course: Course, lanes: int, record: Number) -> Runs:
         return select(runs.is_due.any(), now._replace(runs=runs), compared)
 
     first = _Race(runs, namespace().asarray(record, runs.merit.dtype))
-    return repeat(take_turn, first, lambda now: now.runs.is_running.any()).runs
+    return checkpoint.repeat(take_turn, first, lambda now: now.runs.is_running.any()).runs
 
 
 def _after_turn(runs: Runs, course: Course, lanes: int, record: Number) -> Runs:

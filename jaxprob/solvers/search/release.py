@@ -33,9 +33,9 @@ from jaxprob.solvers.priors import part_models
 from jaxprob.solvers.search.deviations import typical_squares
 from jaxprob.solvers.search.setup import Search
 from jaxprob.solvers.search.winner import Finalist, Finalists
-from jaxprob.solvers.shrinkage import holding_shrinkage, kept_shrinkage
+from jaxprob.solvers.shrinkage import CovariancePrior, Shrinkage, holding_shrinkage, kept_shrinkage
 
-# A component has kept its rows if it shares this much of their weight with what it was.
+# A component has kept its rows if it still has this much of their weight.
 _LEAST_OVERLAP = 0.6
 # A component with less than this share of the weight is empty, and has no rows to keep.
 _EMPTY_SHARE = 1e-6
@@ -114,7 +114,7 @@ def _run(
         # A row of a subsample stands for many, so an imaginary row of all the data weighs less.
         weight = on_host(row_weights(search.problem.data, search.row_weight)).of_one_copy
         scale = weight / search.row_weight * ~is_plain
-        squares = _typical_squares(search, winner, was_floored)
+        squares = _typical_squares(search, winner, search.course.shrinkage, was_floored)
         shrinkage = kept_shrinkage(winner, search.course.shrinkage, scale, was_floored, squares)
     fit, floored = converge(search.problem, search.rows, start.model, shrinkage)
     fit = fit._replace(restarts_at_best=start.runs)
@@ -127,28 +127,31 @@ def _members(search: Search, model: Model) -> AnyArray:
     return on_host(search.groups.members(model, search.rows.for_starts))
 
 
-def _typical_squares(search: Search, winner: Model, are_needed: Flag) -> list[Any]:
+def _typical_squares(
+    search: Search, winner: Model, shrinkage: Shrinkage, are_needed: Flag
+) -> list[Any]:
     """Return the `squares` of `kept_shrinkage`, which are zeros unless they are needed."""
-    parts = part_models(winner)
+    parts, slots = part_models(winner), search.problem.family._group_counts[1]
     has_means = [part._support().has_location and not part._covariates() for part in parts]
 
     def zeros() -> list[Any]:
-        widths = [part._support().width for part in parts]
-        pairs = zip(widths, has_means, strict=True)
-        return [np.zeros(width, working_dtype()) if flag else None for width, flag in pairs]
+        shapes = [(slots, part._support().width) for part in parts]
+        pairs = zip(shapes, has_means, strict=True)
+        return [np.zeros(shape, working_dtype()) if flag else None for shape, flag in pairs]
 
     def measured() -> list[Any]:
         values = search.problem.family._groupable(search.rows.for_starts).sample.values
         pairs = zip(jax.tree.leaves(values), has_means, strict=True)
         wanted = [part if flag else None for part, flag in pairs]
-        return typical_squares(wanted, _members(search, winner))
+        are_independent = [
+            isinstance(prior, CovariancePrior) and not prior.is_full for prior in shrinkage
+        ]
+        return typical_squares(wanted, _members(search, winner), are_independent)
 
     return switch(are_needed, [zeros, measured])
 
 
 def _keeps_rows(members: AnyArray, reference: AnyArray) -> Flag:
-    """Return whether each component has most of the rows that it has in `reference`."""
-    xp = namespace()
-    shared = xp.minimum(members, reference).sum(-1)
-    sizes = xp.maximum(members.sum(-1), reference.sum(-1))
+    """Return whether each component still has most of the rows that it has in `reference`."""
+    shared, sizes = namespace().minimum(members, reference).sum(-1), reference.sum(-1)
     return ((shared >= _LEAST_OVERLAP * sizes) | (sizes < _EMPTY_SHARE * sizes.sum())).all()

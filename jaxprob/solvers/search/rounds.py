@@ -38,6 +38,7 @@ class _Entries(NamedTuple):
 def race_and_improve(search: Search) -> Standings:
     """Take rounds until the budget says that there have been enough, and return the standings."""
     settings, course, budget = search.problem.settings, search.course, search.budget
+    checkpoint = search.problem.checkpoint
 
     def is_over(standings: Standings) -> Any:
         return budget.is_spent(standings, settings) | (search.is_decided & (standings.runs > 0))
@@ -48,7 +49,7 @@ def race_and_improve(search: Search) -> Standings:
         # Under `vmap`, a search that is over must not hold up the others of its batch.
         is_running = begun.is_running & ~is_over(old)
         begun = begun._replace(is_running=is_running, is_due=is_running)
-        ended = race(begun, course, budget.lanes, old.record)
+        ended = race(begun, course, budget.lanes, old.record, checkpoint)
         steps = (ended.steps - begun.steps).sum(dtype=np.int32)
         new = old.including(ended, steps, entries.is_fresh, course.tol, course.slack)
         if settings.progress:
@@ -58,7 +59,6 @@ def race_and_improve(search: Search) -> Standings:
 
     first = _Progress(np.int32(0), Standings.empty(search.first_start))
     with progress_bar(settings.progress, desc="search", unit=" starts", leave=False) as bar:
-        checkpoint = search.problem.checkpoint
         return checkpoint.repeat(take_round, first, lambda now: ~is_over(now.standings)).standings
 
 

@@ -95,7 +95,10 @@ def _best_on_all_rows(search: Search, best: Optima, is_close: AnyArray) -> Final
         is_tried = joined(is_tried, xp.stack([is_in_doubt, is_in_doubt & is_promising]))
     order, count = xp.argsort(~is_tried, stable=True), is_tried.sum(dtype=np.int32)
     brief = dataclasses.replace(
-        problem.settings.once(), max_steps=np.int32(steps), history=steps + 1, progress=False
+        problem.settings.once(),
+        max_steps=xp.minimum(problem.settings.max_steps, np.int32(steps)),
+        history=steps + 1,
+        progress=False,
     )
 
     def try_next(now: _Check) -> _Check:
