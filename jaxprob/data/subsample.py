@@ -29,8 +29,6 @@ from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import first_max, ratio
 
 _SAMPLE_ROWS, _ANCHOR_ROWS = 4096, 256
-# A start costs as much for padding as for rows, so the smallest data gets a sample of its own size.
-_FEW_ROWS = 1024
 # The sample grows with the components until it has so many rows. Then it shrinks again, down to
 # the last figure, so that the work of seeding grows no faster than they do.
 _ROWS_TO_A_COMPONENT, _MOST_ROWS, _ROWS_BY_COMPONENTS, _ROWS_FOR_MANY = 256, 2**14, 2**20, 2**13
@@ -120,7 +118,6 @@ def sample_size(data: Data, components: int) -> int:
     wanted = min(_ROWS_TO_A_COMPONENT * components, most) // (8 if data.window else 1)
     usual = min(_SAMPLE_ROWS, _SAMPLE_POSITIONS // data.window) if data.window else _SAMPLE_ROWS
     size = min(1 << (max(usual, wanted, 4 * components) - 1).bit_length(), data.capacity)
-    size = min(size, _FEW_ROWS) if len(data) <= _FEW_ROWS else size
     entries = min(size, len(data)) * components
     advice = "use fewer components, or give the start yourself"
     require_size(f"seeding {components:,} components", entries, MOST_PARAMETERS, advice)

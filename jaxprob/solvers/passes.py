@@ -86,12 +86,18 @@ def statistics_of_stack(e_step: EStep, rows: Rows, form: Form) -> Statistics:
     """
 
     def of_block(block: Block) -> Statistics:
-        scores, hidden = e_step.infer(block)
-        weights = jnp.broadcast_to(block.weights, scores.shape)
-        # A row of no weight may be impossible.
-        scores = jnp.where(jnp.isinf(scores) & (weights == 0), 0, scores)
-        statistics = e_step.statistics(hidden, weights)
-        return Statistics((weights * scores).sum(1), block.weights.sum(), statistics)
+        weights, (scores, hidden) = block.weights, e_step.infer(block)
+
+        def total_of(own_scores: Array) -> Array:
+            # A row of no weight may be impossible.
+            return (
+                weights * jnp.where(jnp.isinf(own_scores) & (weights == 0), 0, own_scores)
+            ).sum()
+
+        # XLA adds a lone vector in a tree, but the rows of a matrix in long runs, which drift.
+        totals = jnp.stack(list(map(total_of, scores)))
+        statistics = e_step.statistics(hidden, jnp.broadcast_to(weights, scores.shape))
+        return Statistics(totals, weights.sum(), statistics)
 
     total = rows.total(of_block, e_step.block_rows(rows.width), form.missing)
     return Statistics(total.log_likelihood, total.weight, e_step.finish(total.sums))
