@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import tempfile
+from pathlib import Path
 
 import jax
 import matplotlib.pyplot as plt
@@ -56,8 +57,16 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share programs go to one worker: those of an estimator, or else of a file."""
+    """Tests that share programs go to one worker: those of an estimator, or else of a file.
+
+    Those that `tests/slow.txt` lists are left out of the default command.
+    """
+    lines = (Path(__file__).parent / "tests" / "slow.txt").read_text().splitlines()
+    slow = tuple(f"tests/{line}" for line in lines if line and not line.startswith("#"))
     for item in items:
+        if item.nodeid.startswith(slow) and not item.get_closest_marker("exhaustive"):
+            item.add_marker(pytest.mark.slow)
+            item.add_marker(pytest.mark.exhaustive)
         if not item.get_closest_marker("xdist_group"):
             group = item.path.stem if item.path.parent.name == "tests" else "docstrings"
             if group in ("test_sklearn_checks", "test_docs") and "[" in item.name:
