@@ -13,6 +13,10 @@ import numpy as np
 import pytest
 
 import jaxprob as jp
+from jaxprob.core.blocks import Block
+from jaxprob.core.e_step import INCOMPLETE
+from jaxprob.solvers.fitting import rows_for_start
+from jaxprob.solvers.passes import statistics_of_stack
 from tests import cases, kinds
 from tests.support import KEY, assert_close, grouped, normal
 
@@ -245,6 +249,21 @@ def test_a_batch_of_default_fits_can_be_traced_and_differentiated(name):
     batch = jax.tree.map(lambda part: np.stack([part, part]), x)
     slopes = jax.eval_shape(jax.vmap(jax.grad(total, 1)), jax.random.split(KEY), batch)
     assert jax.tree.map(np.shape, slopes) == jax.tree.map(np.shape, batch)
+
+
+@grouped(FAMILIES, quick=("zeros",))
+def test_the_statistics_of_a_stack_can_be_cut_into_lanes(name):
+    family, x, known = problem(name)
+    rows = rows_for_start(family, Block(x, **known))
+
+    def statistics(lanes, model):
+        stacked = jax.tree.map(lambda array: jnp.stack([array] * lanes), model)
+        return statistics_of_stack(stacked._e_step(INCOMPLETE), rows, INCOMPLETE).sums
+
+    start = jax.eval_shape(lambda: jp.init(KEY, family, x, **known))
+    one, many = (jax.eval_shape(functools.partial(statistics, n), start) for n in (1, 7))
+    for alone, together in zip(jax.tree.leaves(one), jax.tree.leaves(many), strict=True):
+        assert together.shape == (7 * alone.shape[0], *alone.shape[1:])
 
 
 @grouped(("diagonal", "experts", "columns", "regimes"), quick=())

@@ -68,7 +68,10 @@ class EStep(ABC):
         return ()
 
     def finish(self, statistics: Any) -> Any:
-        """Convert the total of those to what the M-step takes, which is the same for all forms."""
+        """Convert the total of those to what the M-step takes, which is the same for all forms.
+
+        The first axis of every array then follows the stack, so a search can cut it into lanes.
+        """
         return statistics
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Values:

@@ -34,7 +34,7 @@ _START_SHARES = 0.02, 0.9
 class _Statistics(NamedTuple):
     zeros: Array  # (k, d): the weight of the extra ones
     observed: Array
-    base: Any  # of counts, with a leading axis of columns
+    base: Any  # of counts, once finished, with an axis of columns after that of the components
 
 
 @pytree
@@ -84,7 +84,9 @@ class ZeroInflated(Model):
         if self._is_hurdle:
             base, diagnostics = self.base._m_step(statistics.base)
             return ZeroInflated(zeros, base), diagnostics
-        columns, each = jax.vmap(type(self.base)._m_step)(_by_column(self.base), statistics.base)
+        columns, each = jax.vmap(type(self.base)._m_step)(
+            _by_column(self.base), _swapped(statistics.base)
+        )
         flags = jnp.bitwise_or.reduce(each.flags)
         diagnostics = Diagnostics(each.floored.sum(), each.empty.sum(), flags)
         return ZeroInflated(zeros, _joined(columns, self.base)), diagnostics
@@ -92,14 +94,16 @@ class ZeroInflated(Model):
     def _positions(self, statistics: _Statistics) -> Array | None:
         if self._is_hurdle:
             return None
-        each = jax.vmap(type(self.base)._positions)(_by_column(self.base), statistics.base)
+        each = jax.vmap(type(self.base)._positions)(
+            _by_column(self.base), _swapped(statistics.base)
+        )
         return None if each is None else each.min()
 
     def _recentred(self, statistics: _Statistics, previous: "ZeroInflated") -> _Statistics:
         if self._is_hurdle:
             return super()._recentred(statistics, previous)
-        each = _by_column(self.base), statistics.base, _by_column(previous.base)
-        return statistics._replace(base=jax.vmap(type(self.base)._recentred)(*each))
+        each = _by_column(self.base), _swapped(statistics.base), _by_column(previous.base)
+        return statistics._replace(base=_swapped(jax.vmap(type(self.base)._recentred)(*each)))
 
     def _aligned(self, reference: "ZeroInflated", sample: Sample | None) -> "ZeroInflated":
         sample = sample and sample._replace(block=_seen_by_base(sample.block, self._is_hurdle))
@@ -152,6 +156,11 @@ def _by_column(model: Model) -> Any:
             for name, values, *_ in model._declared()
         }
     )
+
+
+def _swapped(statistics: Any) -> Any:
+    """Exchange the axes of the columns and of the components, which come first when finished."""
+    return jax.tree.map(lambda array: array.swapaxes(0, 1), statistics)
 
 
 def _joined(columns: Model, like: Model) -> Model:
@@ -261,7 +270,7 @@ class _CountEStep(_HurdleEStep):
 
     def finish(self, statistics: _Statistics) -> _Statistics:
         finished = self._each_column(lambda e_step, sums: e_step.finish(sums), statistics.base)
-        return statistics._replace(base=finished)
+        return statistics._replace(base=_swapped(finished))
 
 
 @dataclasses.dataclass(frozen=True)

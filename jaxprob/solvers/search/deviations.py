@@ -27,7 +27,7 @@ _RARE_SHARE = 0.01
 _RARE_ROWS = 10
 # A column is constant in a group whose squares add up to less than this share of the prior.
 _CONSTANT = 1e-6
-# The other groups get one of these shares of the imaginary row.
+# All groups but the widest get one of these shares of the imaginary row, in their constant columns.
 _SHARES = 0.25 ** np.arange(8)
 
 

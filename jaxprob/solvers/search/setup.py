@@ -2,14 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 
 from jaxprob.compose.grouping import HasGroups
-from jaxprob.core.blocks import Sample
 from jaxprob.core.e_step import SOFT
 from jaxprob.core.family import Family
 from jaxprob.core.model import Model
@@ -18,7 +16,6 @@ from jaxprob.core.tracing import any_of, certainly, namespace, on_host, possibly
 from jaxprob.core.types import Flag, Integer, Number
 from jaxprob.data.counts import row_weights
 from jaxprob.data.dithering import dithered, dithered_sample, dithering_widths
-from jaxprob.data.stream import Data
 from jaxprob.solvers.problem import Problem, Subsamples
 from jaxprob.solvers.search.budget import Budget, budget_for
 from jaxprob.solvers.search.groups import Groups
@@ -48,14 +45,17 @@ class Search(NamedTuple):
     budget: Budget
     row_weight: Number  # of a typical row of the search
     is_decided: Flag  # whether labels leave nothing to search for
+    is_rounded: Any  # whether any value was spread out
 
 
 def prepare_search(problem: Problem, rows: Subsamples) -> Search:
     """Spread out rounded values, make the first start, and derive the prior and the budget."""
     key, family, whole, settings, hard, plan, _ = problem
     sample, data = rows.for_starts, rows.for_trials
-    if plan.takes_prior:
-        sample, data = _spread_out(key, family, sample, data)
+    widths = on_host(dithering_widths(family._support(), sample)) if plan.takes_prior else []
+    is_rounded = np.False_ | any_of(part.moves_any for part in widths if part is not None)
+    if possibly(is_rounded):
+        sample, data = dithered_sample(key, sample, widths), dithered(key, data, widths)
     row_weight = on_host(row_weights(data, sample.unit)).typical
     groups = Groups(key, family, sample, data) if isinstance(family, HasGroups) else None
     fresh_start = groups.fresh_start if groups else starts_from(key, family, sample)
@@ -84,15 +84,18 @@ def prepare_search(problem: Problem, rows: Subsamples) -> Search:
         accelerate=settings.accelerate,
         anneals=can_anneal and budget.affordable_steps >= ANNEALING_STEPS,
     )
-    return Search(problem, rows, groups, fresh_start, first, course, budget, row_weight, is_decided)
-
-
-def _spread_out(key: Array, family: Family, sample: Sample, data: Data) -> tuple[Sample, Data]:
-    """Return copies with each rounded value moved within its step, if any column is rounded."""
-    widths = on_host(dithering_widths(family._support(), sample))
-    if not possibly(any_of(part.moves_any for part in widths if part is not None)):
-        return sample, data
-    return dithered_sample(key, sample, widths), dithered(key, data, widths)
+    return Search(
+        problem,
+        rows,
+        groups,
+        fresh_start,
+        first,
+        course,
+        budget,
+        row_weight,
+        is_decided,
+        is_rounded,
+    )
 
 
 def _has_long_rows(family: Family, width: int) -> bool:

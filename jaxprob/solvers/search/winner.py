@@ -92,7 +92,8 @@ def _best_on_all_rows(search: Search, best: Optima, is_close: AnyArray) -> Final
         others = stacked_trees([search.first_start, moved])
         counts = np.zeros(2, np.int32), np.ones(2, np.int32)
         rivals = joined(optima, Finalist(others, *counts))
-        is_tried = joined(is_tried, xp.stack([is_in_doubt, is_in_doubt & is_promising]))
+        # These steps have no prior, so a start could win by narrowing on a rounded column.
+        is_tried = joined(is_tried, is_in_doubt & xp.stack([~search.is_rounded, is_promising]))
     order, count = xp.argsort(~is_tried, stable=True), is_tried.sum(dtype=np.int32)
     brief = dataclasses.replace(
         problem.settings.once(),
