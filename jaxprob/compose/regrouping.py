@@ -25,11 +25,13 @@ _ORPHAN_COST = 8.0
 # With this many groups, several are often misplaced at once, and a random move would seldom hit
 # one. Three moves in four are then *greedy*: they leave only this share of the usual to chance.
 _MANY_GROUPS = 16
-_GREEDY_LUCK = 0.2
+_GREEDY_LUCK = 0.05
 # A greedy move may act at a place for every so many groups,
 _GROUPS_FOR_A_PLACE = 8
 # but goes on only while the group to split has this many times the promise of the median one.
 _OUTSTANDING = 1.6
+# With more features than this, every other greedy move goes by the scatter, and not one in four.
+_WIDE = 16
 # A carving tries this many balls.
 _BALLS = 256
 # With up to this many slots, a split shares the programs of a start.
@@ -87,7 +89,8 @@ def regrouped(
         return _after_one_place(key, rows, k, choice, begun)[2:]
     most, is_greedy = k // _GROUPS_FOR_A_PLACE, number % 4 < 3
     places = xp.asarray([most, 1, 2, 1])[number % 4]
-    sign = xp.where((number % 2 == 0) & (number % 8 < 4), int(_Sign.SCATTER), int(_Sign.SHAPE))
+    is_by_scatter = (number % 2 == 0) & ((number % 8 < 4) | (rows.features.shape[-1] > _WIDE))
+    sign = xp.where(is_by_scatter, int(_Sign.SCATTER), int(_Sign.SHAPE))
 
     def act(now: _Moving) -> _Moving:
         greedy = _Choice(number * most + now.places, is_greedy, sign)

@@ -72,7 +72,13 @@ def dithering_widths(supports: Supports, sample: Sample) -> list[Widths | None]:
 def _column_widths(part: Array, weights: Array) -> Widths:
     """Return those of a `part` `(rows, ..., d)` of a sample, from a few of its values."""
     has_weight = jnp.expand_dims(weights > 0, range(1, part.ndim))
-    x = jnp.where(has_weight, part, jnp.nan).reshape(-1, part.shape[-1])[:_MOST_OBSERVATIONS]
+    x = jnp.where(has_weight, part, jnp.nan).reshape(-1, part.shape[-1])
+    if part.ndim > 2:
+        # Short sequences are mostly padding, which must not crowd out their observations.
+        size = min(len(x), _MOST_OBSERVATIONS)
+        places = jnp.nonzero((x == x).any(1), size=size, fill_value=len(x))[0]
+        x = x.at[places].get(mode="fill", fill_value=np.nan)
+    x = x[:_MOST_OBSERVATIONS]
     # Padding comes last, so the probes are spread over the rows before it.
     used = jnp.where((x == x).any(1), jnp.arange(len(x)), 0).max() + 1
     probes = x[jnp.arange(_PROBES) * used // _PROBES]
