@@ -94,7 +94,10 @@ def _starts(search: Search, entries: _Entries, standings: Standings) -> Model:
 
     def fresh_or_moved(place: Integer) -> Model:
         number, keeps_none = entries.number[place], np.zeros(groups.slots, bool)
-        ways = [lambda: groups.moved(members, number), lambda: (groups.fresh(number), keeps_none)]
+        ways: list[Any] = [
+            lambda: groups.moved(members, number),
+            lambda: (groups.fresh(number), keeps_none),
+        ]
         new_members, is_kept = switch(entries.is_fresh[place], ways)
         return groups.start_beside(leader, is_kept, new_members, number)
 
