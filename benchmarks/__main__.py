@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks import (
     chains,
+    default_fits,
     gallery,
     gating,
     groups,
@@ -140,6 +141,16 @@ def _run_hidden(names: list[str], options: argparse.Namespace) -> bool:
     return all_agree
 
 
+def _run_default_fits(names: list[str], options: argparse.Namespace) -> bool:
+    def compare(name: str) -> list[str]:
+        return in_new_process(20 * options.limit, default_fits.compare, name, options.repeats)
+
+    print_header(*default_fits.HEADER)
+    for name, cells in _rows_that_can_run(names, compare):
+        print_row(name, *cells)
+    return True
+
+
 def _run_studies(names: list[str], options: argparse.Namespace) -> bool:
     def study(name: str) -> str:
         return in_new_process(30 * options.limit, ALL_STUDIES[name])
@@ -186,6 +197,7 @@ _KINDS: tuple[tuple[Any, Any], ...] = (
     (SOLO_JOBS, _run_solo),
     (hidden.JOBS, _run_hidden),
     (RACES, _run_races),
+    (default_fits.JOBS, _run_default_fits),
     (PROCESSES, _run_processes),
     (ALL_STUDIES, _run_studies),
     ({"gallery"}, _run_gallery),

@@ -10,6 +10,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,21 +18,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jaxprob as jp
-from benchmarks.device_jobs import JOBS, clusters
+from benchmarks import default_fits
+from benchmarks.device_jobs import JOBS
 from benchmarks.tables import print_header, print_row
 from benchmarks.timing import in_new_process, timed
 
 # Of right answers on the device, and of what stays there.
 _TESTS = "test_device_answers", "test_resident", "test_no_missing", "test_disk_cache"
 _STEPS, _PEER_STEPS, _PEER_SHARE = (4, 24), (1, 5), 1 / 16
-_DEFAULT_FITS = (200, 6, 2), (10**6, 3, 7), (10**7, 16, 16)
+_DEFAULT_FITS = default_fits.JOBS | default_fits.LARGE_JOBS
+# scikit-learn would take minutes on these.
+_FITS_WITHOUT_A_PEER = "fit-batch-10000", "fit-16"
 
 
 class Measured(NamedTuple):
     first_call: float  # seconds, with compilation
-    step: float
+    seconds: float  # of one step, or of a whole call
+    launches: int  # of kernels and copies, in that step or call
     kernels: list[tuple[str, float]]  # the costliest, with their shares of the time
+    score: float = np.nan  # of a default fit
 
 
 def _least(function: Callable[..., Any], *args: Any, repeats: int = 3) -> float:
@@ -58,21 +63,23 @@ def _limits(scale: float) -> tuple[str, float, float]:
     return jax.devices()[0].device_kind, *rates
 
 
-def _costliest_kernels(run: Callable[[], Any], count: int) -> list[tuple[str, float]]:
+def _profile(run: Callable[[], Any], count: int) -> tuple[int, list[tuple[str, float]]]:
+    """Return how much `run` launches on the device, and its `count` costliest kernels."""
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
             run()
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     times: Counter[str] = Counter()
+    launches = 0
     for plane in (plane for plane in profile.planes if plane.name.startswith("/device:")):
         for event in (event for line in plane.lines for event in line.events):
             times[event.name] += event.duration_ns
-    return [(name, time / times.total()) for name, time in times.most_common(count)]
+            launches += 1
+    return launches, [(name, time / times.total()) for name, time in times.most_common(count)]
 
 
-def _measure(name: str, options: argparse.Namespace, warm: Any, turn: Any) -> Measured:
+def _measure_step(name: str, options: argparse.Namespace, warm: Any, turn: Any) -> Measured:
     """Jobs compile side by side. They are timed when all are `warm`, each in its `turn`."""
-    warnings.simplefilter("ignore")
     job = JOBS[name]
 
     def run(steps: int) -> None:
@@ -84,20 +91,45 @@ def _measure(name: str, options: argparse.Namespace, warm: Any, turn: Any) -> Me
     finally:
         warm.wait()
     with turn:
-        step = _step(run, _STEPS, 3) if job.has_steps else _least(run, 0)
-        long_run = partial(run, _STEPS[1])
-        kernels = _costliest_kernels(long_run, options.kernels) if options.kernels else []
-    return Measured(first_call, step, kernels)
+        seconds = _step(run, _STEPS, 3) if job.has_steps else _least(run, 0)
+        launches, kernels = _profile(partial(run, _STEPS[1]), options.kernels)
+        if job.has_steps:
+            launches -= _profile(partial(run, _STEPS[0]), 0)[0]
+            launches //= _STEPS[1] - _STEPS[0]
+    return Measured(first_call, seconds, launches, kernels)
 
 
-def _measured(options: argparse.Namespace) -> Iterator[tuple[str, Measured]]:
-    context, names = multiprocessing.get_context("spawn"), options.jobs or list(JOBS)
+def _measure_fit(name: str, options: argparse.Namespace, warm: Any, turn: Any) -> Measured:
+    """As `_measure_step`, for a whole fit with no options, from rows in NumPy."""
+    job = _DEFAULT_FITS[name]
+    try:
+        x, _ = job.data(), jax.devices()
+        first_call, score = timed(job.fit, x)
+    finally:
+        warm.wait()
+    with turn:
+        seconds = _least(job.fit, x)
+        launches, kernels = _profile(partial(job.fit, x), options.kernels)
+    return Measured(first_call, seconds, launches, kernels, float(score))
+
+
+def _measure(name: str, *shared: Any) -> Measured:
+    warnings.simplefilter("ignore")
+    return (_measure_step if name in JOBS else _measure_fit)(name, *shared)
+
+
+def _measured(names: list[str], options: argparse.Namespace) -> Iterator[tuple[str, Measured]]:
+    context = multiprocessing.get_context("spawn")
     for first in range(0, len(names), options.together):
         wave = names[first : first + options.together]
         with context.Manager() as manager, context.Pool(len(wave)) as pool:
             shared = options, manager.Barrier(len(wave)), manager.Lock()
-            results = pool.starmap(_measure, [(name, *shared) for name in wave], chunksize=1)
-        yield from zip(wave, results, strict=True)
+            running = {name: pool.apply_async(_measure, (name, *shared)) for name in wave}
+            for name, result in running.items():
+                try:
+                    yield name, result.get()
+                except Exception as error:  # one job's failure should not cost the others' figures
+                    print(f"{name} failed: {error.__cause__ or error}", flush=True)
 
 
 def _peer_step(name: str, scale: float) -> float | None:
@@ -116,49 +148,60 @@ def _peer_step(name: str, scale: float) -> float | None:
     return _step(partial(PEERS[name], arguments), _PEER_STEPS, 3) / _PEER_SHARE
 
 
-def _default_fit(n: int, d: int, k: int) -> list[str]:
-    """With no options, from rows in NumPy."""
-    x, family = np.asarray(clusters(n, d, k)), jp.mixture(jp.gaussian(), k)
+def _peer_fit(name: str) -> tuple[float, float] | None:
+    """Return the seconds and the score of the peer's default, if the peer is here and is timed."""
+    job = _DEFAULT_FITS[name]
+    if name in _FITS_WITHOUT_A_PEER or (name == "fit-hmm" and not find_spec("hmmlearn")):
+        return None
+    warnings.simplefilter("ignore")
+    run = partial(job.peer, job.data(), 1, 1e-3)
+    seconds, score = timed(run)
+    return (_least(run) if seconds < 1 else seconds), float(score)
 
-    def fit() -> Any:
-        return jp.fit(jax.random.key(0), family, x).log_likelihood / n
 
-    (first, _), (later, score) = timed(fit), timed(fit)
-    return [f"{n:,} x {d}, k = {k}", f"{first:.1f}", f"{later:.3f}", f"{score:.4f}"]
-
-
-def _print_steps(options: argparse.Namespace) -> None:
+def _print_steps(results: dict[str, Measured], options: argparse.Namespace) -> None:
     kind, bandwidth, arithmetic = in_new_process(300, _limits, options.scale)
-    print(f"jax {jax.__version__} on {kind}, beside {os.cpu_count()} cores")
-    print(f"{bandwidth / 1e9:,.0f} GB/s through memory, {arithmetic / 1e9:,.0f} GFLOP/s in float32")
-    figures = "Pass, ms", "Floor, ms", "Over the floor", "scikit-learn, ms", "Ratio"
+    print(f"\n{kind}: {bandwidth / 1e9:,.0f} GB/s, and {arithmetic / 1e9:,.0f} GFLOP/s in float32")
+    figures = "Pass, ms", "Launches", "Floor, ms", "Over the floor", "scikit-learn, ms", "Ratio"
     print_header("Size", "First call, s", *figures)
-    results = dict(_measured(options))
-    for name, (first_call, step, _) in results.items():
+    for name, (first_call, step, launches, *_) in results.items():
         floor = JOBS[name].floor(bandwidth, arithmetic) * options.scale
-        cells = [f"{first_call:.0f}", f"{1e3 * step:.2f}", f"{1e3 * floor:.3f}"]
+        cells = [f"{first_call:.0f}", f"{1e3 * step:.2f}", f"{launches:,}", f"{1e3 * floor:.3f}"]
         peer = _peer_step(name, options.scale) if options.peers else None
         compared = [f"{1e3 * peer:,.0f}", f"{peer / step:,.0f}x"] if peer else ["", ""]
         print_row(name, JOBS[name].size, *cells, f"{step / floor:.1f}x", *compared)
-    if options.kernels:
-        print_header("Kernel", "Share of the device's time")
-        for name, result in results.items():
-            for kernel, share in result.kernels:
-                print_row(name, kernel[:80], f"{share:.1%}")
+
+
+def _print_fits(results: dict[str, Measured], options: argparse.Namespace) -> None:
+    figures = "Later call, ms", "Launches", "Log-likelihood of a row"
+    print_header("Size", "First call, s", *figures, "Peer, ms", "Ratio", "Its log-likelihood")
+    for name, (first_call, seconds, launches, _, score) in results.items():
+        cells = [f"{first_call:.0f}", f"{1e3 * seconds:,.0f}", f"{launches:,}", f"{score:.4f}"]
+        compared = ["", "", ""]
+        if options.peers and (peer := _peer_fit(name)):
+            compared = [f"{1e3 * peer[0]:,.0f}", f"{peer[0] / seconds:.2f}x", f"{peer[1]:.4f}"]
+        print_row(name, _DEFAULT_FITS[name].size, *cells, *compared)
+
+
+def _print_kernels(results: dict[str, Measured]) -> None:
+    print_header("Kernel", "Share of the device's time")
+    for name, result in results.items():
+        for kernel, share in result.kernels:
+            print_row(name, kernel[:80], f"{share:.1%}")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accelerator", description=__doc__)
     switch = {"action": argparse.BooleanOptionalAction, "default": True}
-    parser.add_argument("jobs", nargs="*", help=f"all by default: {', '.join(JOBS)}")
+    known = [*JOBS, *_DEFAULT_FITS]
+    parser.add_argument("jobs", nargs="*", help=f"all by default: {', '.join(known)}")
     parser.add_argument("--tests", **switch)
     parser.add_argument("--peers", **switch)
-    parser.add_argument("--fits", **switch, help="time whole fits with no options")
-    parser.add_argument("--scale", type=float, default=1, help="a factor on the rows")
+    parser.add_argument("--scale", type=float, default=1, help="a factor on the rows of a step")
     parser.add_argument("--together", type=int, default=3, help="jobs that compile at once")
     parser.add_argument("--kernels", type=int, default=0, help="list each job's costliest")
     options = parser.parse_args()
-    if unknown := set(options.jobs) - set(JOBS):
+    if unknown := set(options.jobs) - set(known):
         parser.error(f"no such job: {', '.join(sorted(unknown))}")
     # Several processes hold the device at once, and first calls are timed with their compilation.
     os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", JAXPROB_CACHE="")
@@ -170,12 +213,15 @@ def main() -> int:
     tests += [f"tests/{name}.py" for name in _TESTS]
     if options.tests and subprocess.run(tests).returncode:
         return 1
-    _print_steps(options)
-    if options.fits:
-        print_header("First call, s", "Later call, s", "Log-likelihood of a row")
-        for n, d, k in _DEFAULT_FITS:
-            print_row(*in_new_process(600, _default_fit, max(int(n * options.scale), 200), d, k))
-    return 0
+    print(f"jax {jax.__version__}, beside {os.cpu_count()} cores")
+    names = options.jobs or known
+    results = dict(_measured(names, options))
+    for jobs, print_table in (JOBS, _print_steps), (_DEFAULT_FITS, _print_fits):
+        if own := {name: result for name, result in results.items() if name in jobs}:
+            print_table(own, options)
+    if options.kernels:
+        _print_kernels(results)
+    return 0 if len(results) == len(names) else 1
 
 
 if __name__ == "__main__":

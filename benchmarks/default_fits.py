@@ -1,0 +1,161 @@
+"""Fits with no options, once compiled, beside a peer's default and its time to our likelihood."""
+
+import statistics
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import jaxprob as jp
+from benchmarks.gallery_problems import table
+from benchmarks.jobs import unit_clusters
+from benchmarks.timing import timed
+
+HEADER = (
+    "Size",
+    "First call, s",
+    "Later call, ms",
+    "Peer, ms",
+    "Ratio",
+    "Target",
+    "Peer to our likelihood, ms",
+    "Log-likelihood of a row: ours, the peer's",
+)
+# To reach our likelihood, the peer tries each of these numbers of starts and tolerances in turn.
+_PEER_EFFORTS = (1, 1e-3), (1, 1e-6), (3, 1e-6), (10, 1e-6), (30, 1e-6)
+# It has reached that likelihood when it is within this many nats for each row.
+_REACHED = 1e-3
+# It stops trying when an attempt has taken this many seconds.
+_PEER_PATIENCE = 10.0
+
+
+class DefaultFit(NamedTuple):
+    """One job. Both of its calls return the log-likelihood of an average row."""
+
+    size: str
+    data: Callable[[], np.ndarray]
+    fit: Callable[[Any], Any]
+    peer: Callable[[np.ndarray, int, float], float]  # from the data, its starts and its `tol`
+    target: str = ""
+
+
+def _fit(family: Any, x: Any) -> Any:
+    return np.asarray(jp.fit(jax.random.key(0), family, x).log_likelihood) / np.prod(x.shape[:-1])
+
+
+def _sklearn(k: int, covariance: str, x: np.ndarray, starts: int, tol: float) -> float:
+    from sklearn.mixture import GaussianMixture
+
+    options = {"n_init": starts, "tol": tol, "max_iter": 100 if tol >= 1e-3 else 1000}
+    peer = GaussianMixture(k, covariance_type=covariance, random_state=0, **options)
+    return float(peer.fit(x).lower_bound_)
+
+
+def _mixture(
+    size: str, data: Callable[[], np.ndarray], k: int, target: str = "", covariance: str = "full"
+) -> DefaultFit:
+    family = jp.mixture(jp.gaussian(covariance), k)
+    peer = partial(_sklearn, k, covariance)
+    return DefaultFit(f"{size}, k = {k}", data, partial(_fit, family), peer, target)
+
+
+def _columns(name: str, columns: slice) -> np.ndarray:
+    return table(name).iloc[:, columns].dropna().to_numpy(float)
+
+
+def _clusters(n: int, d: int, k: int, deviation: float) -> np.ndarray:
+    return unit_clusters(n, d, k, deviation)[0]
+
+
+def _batch(count: int) -> DefaultFit:
+    """Under `vmap`, each fit gets 300 of the penguins, drawn without replacement."""
+    family = jp.mixture(jp.gaussian(), 3)
+    fit_all = jax.jit(jax.vmap(lambda key, x: jp.fit(key, family, x).log_likelihood / len(x)))
+
+    def data() -> np.ndarray:
+        x, rng = _columns("penguins", slice(2, 6)), np.random.default_rng(0)
+        return np.stack([rng.permutation(x)[:300] for _ in range(count)])
+
+    def fit(tables: Any) -> Any:
+        return np.mean(np.asarray(fit_all(jax.random.split(jax.random.key(0), count), tables)))
+
+    def peer(tables: np.ndarray, starts: int, tol: float) -> float:
+        return statistics.mean(_sklearn(3, "full", x, starts, tol) for x in tables)
+
+    return DefaultFit(f"{count:,} of 300 x 4, k = 3", data, fit, peer, "1.5x")
+
+
+def _regimes() -> np.ndarray:
+    """Return one series `(1, 1500, 1)`, which stays in each of three states for 20 steps or so."""
+    rng = np.random.default_rng(0)
+    states = np.cumsum((rng.random(1500) < 0.05) * rng.integers(1, 3, 1500)) % 3
+    x = np.array([0, 2, 4.5])[states] + np.array([1, 0.7, 1.3])[states] * rng.normal(size=1500)
+    return x[None, :, None]
+
+
+def _hmmlearn(x: np.ndarray, starts: int, tol: float) -> float:
+    """hmmlearn stops after ten steps by default, so here it always runs to convergence."""
+    from hmmlearn.hmm import GaussianHMM
+
+    peers = (GaussianHMM(3, n_iter=1000, tol=10 * tol, random_state=seed) for seed in range(starts))
+    return max(peer.fit(x[0]).monitor_.history[-1] for peer in peers) / x.shape[1]
+
+
+JOBS = {
+    "fit-faithful": _mixture("272 x 2", partial(_columns, "faithful", slice(0, 2)), 2, "0.4x"),
+    "fit-penguins": _mixture("342 x 4", partial(_columns, "penguins", slice(2, 6)), 3, "0.4x"),
+    "fit-crabs": _mixture("200 x 5", partial(_columns, "crabs", slice(3, 8)), 4, "0.4x"),
+    "fit-batch": _batch(150),
+    "fit-hmm": DefaultFit(
+        "1 x 1,500, 3 states", _regimes, partial(_fit, jp.hmm(jp.gaussian(), 3)), _hmmlearn, "1x"
+    ),
+    "fit-embeddings": _mixture(
+        "15,000 x 96, diagonal", partial(_clusters, 15_000, 96, 48, 1.0), 48, "0.4x", "diag"
+    ),
+}
+LARGE_JOBS = {
+    "fit-batch-10000": _batch(10_000),
+    "fit-3": _mixture("1,000,000 x 3", partial(_clusters, 10**6, 3, 7, 3.0), 7),
+    "fit-14": _mixture("1,000,000 x 14", partial(_clusters, 10**6, 14, 18, 1.1), 18),
+    "fit-16": _mixture("10,000,000 x 16", partial(_clusters, 10**7, 16, 16, 1.1), 16),
+}
+"""Further jobs, for an accelerator."""
+
+
+def compare(name: str, repeats: int) -> list[str]:
+    """Return the cells of one row. The two libraries take turns, and each time is a median."""
+    warnings.simplefilter("ignore")
+    job = JOBS[name]
+    x = job.data()
+    jax.devices()
+    first_call, score = timed(job.fit, x)
+    _, peer_score = timed(job.peer, x, *_PEER_EFFORTS[0])
+    turns = [
+        (timed(job.fit, x)[0], timed(job.peer, x, *_PEER_EFFORTS[0])[0]) for _ in range(repeats)
+    ]
+    ours, theirs = np.median(turns, axis=0)
+    return [
+        job.size,
+        f"{first_call:.1f}",
+        f"{1e3 * ours:,.1f}",
+        f"{1e3 * theirs:,.1f}",
+        f"{theirs / ours:.2f}x",
+        job.target,
+        _time_to_reach(float(score), job, x),
+        f"{score:.4f}, {peer_score:.4f}",
+    ]
+
+
+def _time_to_reach(score: float, job: DefaultFit, x: np.ndarray) -> str:
+    """Describe the first of the peer's efforts that reaches `score`, or else the last one tried."""
+    for starts, tol in _PEER_EFFORTS:
+        seconds, found = timed(job.peer, x, starts, tol)
+        attempt = f"{1e3 * seconds:,.0f} (starts: {starts})"
+        if found >= score - _REACHED:
+            return attempt
+        if seconds > _PEER_PATIENCE:
+            break
+    return f"not in {attempt}"
