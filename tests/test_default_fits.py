@@ -299,5 +299,6 @@ def test_the_bootstrap_of_angles_has_the_error_of_the_information():
 def test_a_field_of_a_users_family_named_prior_is_no_prior():
     x = np.where(GROUP, 2.0, positive(np.random.default_rng(0), GROUP)[:, 0])
     fits = [jp.fit(KEY, two(waits(prior=value)), x) for value in (False, "unrelated")]
-    assert jp.Status.WEAK_PRIOR not in jp.Status(int(fits[0].status))
+    # Half the rows are equal, so the search needs its own prior, which a user's would turn off.
+    assert jp.Status.WEAK_PRIOR in jp.Status(int(fits[1].status))
     assert_close(fits[0], fits[1], 0)

@@ -11,7 +11,7 @@ from jaxprob.core.e_step import SOFT
 from jaxprob.core.tracing import stacked_trees, take
 from jaxprob.solvers.fitting import rows_for_start
 from jaxprob.solvers.search import budget
-from jaxprob.solvers.search.lanes import Course, Runs, after_burst
+from jaxprob.solvers.search.lanes import Course, Rules, Runs, after_burst
 from jaxprob.solvers.search.standings import PLACES, Standings
 from tests.cases import CASES, case_of
 from tests.support import KEY, assert_close, grouped, normal, read_csv
@@ -27,7 +27,7 @@ def test_each_lane_takes_the_step_that_its_model_takes_alone(name):
     first = jp.m_step(case.start, case.e_step(case.start))
     second = jp.m_step(first, case.e_step(first))
     rows = rows_for_start(CASES[name][0], Block(case.x, weights=case.weights, labels=case.labels))
-    course = Course(rows, SOFT, None, 0.0, 0.0, np.int32(1), accelerate=False, anneals=False)
+    course = Course(rows, Rules(SOFT, None, 0.0, 0.0, np.int32(1), accelerate=False, anneals=False))
     begun = Runs.begin(stacked_trees([case.start, first]), np.zeros(2, bool))
     ended = after_burst(begun, course, np.float32(-np.inf))
     for lane, expected in enumerate([first, second]):

@@ -39,11 +39,6 @@ class MixtureEStep(ClassEStep):
         self.entry_cost, self.cancellation = inner.entry_cost, inner.cancellation
 
     def tempered(self, spreads: Array) -> "MixtureEStep":
-        """Return a copy for annealing, which shares each row more evenly among the classes.
-
-        `spreads` `(mixtures,)` bounds the standard deviation of a row's scores over the classes,
-        in nats. Under a finite bound, the totals that `infer` gives are no log-densities.
-        """
         found = copy.copy(self)
         found.spreads = spreads
         return found

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.compose.grouping import Groupable, group_rows, kind_of
+from jaxprob.compose.grouping import Groupable, Kind, View, group_rows, kind_of
 from jaxprob.core.programs import program
 from jaxprob.core.tracing import certainly, namespace, on_host, repeat, select, switch
 from jaxprob.core.types import Flag, Integer
@@ -36,6 +36,9 @@ _WIDE = 16
 _BALLS = 256
 # With up to this many slots, a split shares the programs of a start.
 _MOST_SHARED_SLOTS = 8
+
+_SCALED = Kind(np.int32(View.SCALED), is_refined=np.True_)
+_SPHERED = Kind(np.int32(View.SPHERED), is_refined=np.True_)
 
 
 class _Sign(enum.IntEnum):
@@ -109,7 +112,9 @@ def _after_one_place(key: Array, rows: Groupable, k: int, choice: _Choice, now: 
     if certainly(stops):
         return stopped
     slots = len(now.is_kept) if len(now.is_kept) <= _MOST_SHARED_SLOTS else 2
-    kind = select(is_greedy, kind_of(np.int32(0)), kind_of(number))
+    # Two thin clusters side by side can be told apart only once their group is sphered.
+    kind = select(number % 4 == 3, _SPHERED, kind_of(number))
+    kind = select(is_greedy, _SCALED, kind)
     ways: list[Callable[[], Array]] = [
         partial(group_rows, key, plan.features, plan.weights, None, number, 2, slots, kind),
         partial(_carved, key, plan.features, plan.weights, number, slots),
@@ -198,14 +203,19 @@ def _plan(
 def _promise(points: Points, centers: Array, members: Array, sign: Integer) -> Array:
     """Return `(slots,)`: how strongly each group shows that `_Sign`."""
     group = first_max(members, 0)[0]
-    members = points.members(group, len(members))
-    axes, sizes = longest_axes(points, centers, group, members), members.sum(1)
+    own_rows = points.members(group, len(members))
+    axes = longest_axes(points, centers, group, own_rows)
     deviations = (points.parts[0].T - centers[group]) * points.parts[1].T
-    along = (deviations * axes[group]).sum(1)
-    along *= ratio(sizes, matmul(members, along**2))[group] ** 0.5
-    skew, kurtosis = (ratio(matmul(members, along**power), sizes) for power in (3, 4))
-    departure = sizes * (skew**2 + jnp.minimum((kurtosis - 3) ** 2, 16) / 4)
-    return jnp.stack([departure, (axes**2).sum(1), matmul(members, (deviations**2).sum(1))])[sign]
+    scatters = matmul(own_rows, (deviations**2).sum(1))
+    # The shape is judged with every row's share. A group's own rows alone would look skewed
+    # wherever a neighbour cuts them off, even if the model were exactly right.
+    filled, observed = points.parts
+    along = matmul(axes, filled) - matmul(axes * centers, observed)  # (slots, rows)
+    sizes = members.sum(1)
+    along *= jnp.sqrt(ratio(sizes, (members * along**2).sum(1)))[:, None]
+    skew, kurtosis = (ratio((members * along**power).sum(1), sizes) for power in (3, 4))
+    departures = sizes * (skew**2 + jnp.minimum((kurtosis - 3) ** 2, 16) / 4)
+    return jnp.stack([departures, (axes**2).sum(1), scatters])[sign]
 
 
 @program

@@ -74,6 +74,15 @@ class EStep(ABC):
         """
         return statistics
 
+    def tempered(self, spreads: Array) -> "EStep":
+        """Return a copy for annealing, which shares each row more evenly among its classes.
+
+        `spreads` has an entry for each model of the stack. It bounds the standard deviation of a
+        row's scores over the classes, in nats. Under a finite bound, the totals that `infer` gives
+        are no log-densities. An E-step that cannot be annealed returns itself.
+        """
+        return self
+
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Values:
         """One row from each entry of `component`."""
         raise NotImplementedError

@@ -37,6 +37,11 @@ def power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
+def power_of_two_below(limit: float) -> int:
+    """Return the largest power of two that is at most `limit`, or else 1."""
+    return 1 << (max(int(limit), 1).bit_length() - 1)
+
+
 def power_of_four(count: int) -> int:
     """The least that is at least `count`."""
     return 4 ** math.ceil(max(count - 1, 0).bit_length() / 2)

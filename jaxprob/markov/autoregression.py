@@ -188,10 +188,6 @@ class Autoregression(ShrinkingModel):
     def _shrinkable(self) -> Array:
         return self.noise
 
-    def _log_prior(self) -> Array | float:
-        prior = prior_of(self)
-        return prior.log_density(self.noise) if prior else 0.0
-
     def _positions(self, statistics: Statistics) -> Array:
         return statistics.pairs.share.sum()
 

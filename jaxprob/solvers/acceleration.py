@@ -40,9 +40,12 @@ from jaxprob.solvers.scoring import Scoring, Spectrum
 RETREAT = 0.01
 """A sample's fit takes on this share of a start, in which no level is unseen and no variance 0."""
 
+QUICK_RATIO = 0.4
+"""EM needs no acceleration for as long as each gain is below this share of the one before it."""
+
 _PAIRS, _MOST_REMEMBERED = 8, 2**24
-# EM is quick while each gain is below this share of the last, from a first of so many tolerances.
-_QUICK_RATIO, _CLEAR_GAIN = 0.4, 30.0
+# A gain of more than this many tolerances is not that of a plateau.
+_CLEAR_GAIN = 30.0
 # The trust region: how far a trial may go beyond the step of EM, in lengths of that step.
 _FIRST_RADIUS, _GROWTH, _SHRINKAGE, _LEAST_RADIUS = 4.0, 3.0, 0.25, 0.5
 _FIRST_SCORED_RADIUS, _MOST_RADIUS = 32.0, 1e6
@@ -202,7 +205,7 @@ def _pace(now: _Iterate, found: Step, tolerance: Tolerance, is_scored: bool) -> 
     objective, weight = on_host((found.objective, found.weight))
     with np.errstate(invalid="ignore"):
         gain = abs(objective - last.objective)
-        is_quick = (gain <= _QUICK_RATIO * last.gain) | (last.objective == -np.inf)
+        is_quick = (gain <= QUICK_RATIO * last.gain) | (last.objective == -np.inf)
         # A small first gain may be that of a plateau, and on large data any small gain may hide a
         # long climb. Neither can if the model has stopped.
         is_doubtful = (last.gain == np.inf) | is_scored | tolerance.is_absolute(weight)

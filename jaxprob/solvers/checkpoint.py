@@ -24,7 +24,7 @@ from jaxprob.solvers.options import Settings
 
 # A checkpoint holds the solver's private state. Raise the version whenever that changes.
 _FORMAT = "jaxprob checkpoint"
-_VERSION = 7
+_VERSION = 8
 # Work goes on for this many times as long as the last write took.
 _WORK_TO_A_WRITE = 20
 

@@ -22,6 +22,9 @@ from jaxprob.data.stream import Data
 # Up to this factor on rounding, an expanded form may still take the steps before the last ones.
 _TOLERABLE_CANCELLATION = 1024.0
 
+ROUGH_CANCELLATION = 2.0**14
+"""Up to this factor on rounding, an expanded form still gives posteriors to a few digits."""
+
 
 class HasEStep(Protocol):
     """A model that is not stacked, or the centres of k-means."""
@@ -66,6 +69,25 @@ def _in_best_form(
         forms = [*forms, direct._replace(missing=True)]
     index = shared_by_batch(index)
     return switch(index, [partial(work, form) for form in forms]), is_low_precision & (index == 0)
+
+
+def expanded_if_accurate(
+    work: Callable[[EStep, Form], Any],
+    prepare: Callable[[Form], EStep],
+    direct: Form,
+    limit: Any,
+) -> Any:
+    """Inside a program, return `work(e_step, form)` for an E-step that `prepare` builds.
+
+    It takes the expanded form if the model has one that magnifies rounding by at most `limit`.
+    Otherwise it takes the `direct` form. The program holds both, and chooses as it runs.
+    """
+    expanded = direct._replace(expanded=True)
+    fast = prepare(expanded)
+    if fast.cancellation is None:
+        return work(prepare(direct), direct)
+    ways = [partial(work, fast, expanded), lambda: work(prepare(direct), direct)]
+    return switch(~(fast.cancellation <= limit), ways)
 
 
 @light_program

@@ -13,6 +13,7 @@ from jaxprob.core.model import Model
 from jaxprob.core.solver import Solver
 from jaxprob.core.tracing import SMALL_ENTRIES, is_tracing
 from jaxprob.data.excerpts import EXCERPT_POSITIONS
+from jaxprob.data.padding import power_of_two, power_of_two_below
 from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.data.subsample import sample_size
@@ -123,7 +124,7 @@ def _trial_rows(family: Family, data: Data, settings: Settings) -> int:
     if settings.searches:
         rows = max(min(rows, _MOST_SEARCHED_ROWS_FOR_A_COMPONENT), data.width)
     wanted = max(rows * components, sample_size(data, components))
-    size = 1 << (wanted - 1).bit_length()
+    size = power_of_two(wanted)
     has_many = settings.has_restarts or settings.searches
     times = _DATA_TO_SUBSAMPLE_FOR_MANY_STARTS if has_many else _DATA_TO_SUBSAMPLE_FOR_ONE_START
     # Past `SMALL_ENTRIES` a step takes the fast form, which more than repays twice the rows.
@@ -141,6 +142,6 @@ def _early_rows(data: Data, trial_rows: int) -> int:
     if is_tracing() or platform_of(jax.tree.leaves(data)) != "cpu":
         return 0
     most = min(data.capacity // _EARLY_SHARE, _MOST_EARLY_ROWS, _MOST_EARLY_ENTRIES // data.width)
-    size = 1 << max(most, 1).bit_length() - 1
+    size = power_of_two_below(most)
     is_repaid = size >= max(_FEWEST_EARLY_ROWS, _EARLY_SHARE * trial_rows)
     return size if is_repaid and data.known_size >= 4 * size else 0

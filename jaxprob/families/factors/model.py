@@ -119,10 +119,6 @@ class FactorAnalyzer(ShrinkingModel):
     def _shrinkable(self) -> Array:
         return self.noise
 
-    def _log_prior(self) -> Array | float:
-        prior = prior_of(self)
-        return prior.log_density(self.noise) if prior else 0.0
-
     def _constrained(self, weights: Array) -> tuple["FactorAnalyzer", Diagnostics]:
         """With the noise shared as the options ask, and on or above its floor."""
         noise, floor = self._noise_and_floor(weights)

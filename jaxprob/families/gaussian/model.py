@@ -101,10 +101,6 @@ class Gaussian(ShrinkingModel):
     def _shrinkable(self) -> Array:
         return by_column(self.covariance, self.mean)
 
-    def _log_prior(self) -> Array | float:
-        prior = prior_of(self)
-        return prior.log_density(self.covariance) if prior else 0.0
-
     def _recentred(self, statistics: Moments, previous: "Gaussian") -> Moments:
         return statistics.about(self.mean - previous.mean)
 

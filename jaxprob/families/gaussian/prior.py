@@ -77,6 +77,10 @@ class ShrinkingModel(Model):
     def _with_prior(self, target: Array | None, rows: Array | None) -> Self:
         return self._holding_parameters({"prior": target, "prior_rows": rows})
 
+    def _log_prior(self) -> Array | float:
+        prior, spread = prior_of(self), self._shrinkable
+        return 0.0 if prior is None or spread is None else prior.log_density(spread)
+
 
 def by_column(spread: Array, mean: Array) -> Array:
     """Return a covariance or a scale as it is, or a spherical one repeated for each column."""

@@ -133,10 +133,6 @@ class StudentT(ShrinkingModel):
     def _shrinkable(self) -> Array:
         return by_column(self.scale, self.mean)
 
-    def _log_prior(self) -> Array | float:
-        prior = prior_of(self)
-        return prior.log_density(self.scale) if prior else 0.0
-
     def _recentred(self, statistics: _Statistics, previous: "StudentT") -> _Statistics:
         return statistics._replace(moments=statistics.moments.about(self.mean - previous.mean))
 

@@ -207,10 +207,6 @@ class Regression(ShrinkingModel):
     def _shrinkable(self) -> Array | None:
         return self.variance
 
-    def _log_prior(self) -> Array | float:
-        prior = prior_of(self)
-        return prior.log_density(self.variance) if prior else 0.0
-
     def _positions(self, statistics: Any) -> Array | None:
         if self._has_reference or statistics.events is None:
             return None

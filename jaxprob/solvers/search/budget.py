@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from jaxprob.core.model import Model
-from jaxprob.core.types import Flag
+from jaxprob.core.types import Flag, Number
+from jaxprob.data.padding import power_of_two_below
 from jaxprob.data.stream import Data
 from jaxprob.numerics.platform import platform_of
 from jaxprob.numerics.working_memory import count_entries
@@ -81,15 +82,26 @@ class Budget:
 
     def is_spent(self, standings: Standings, settings: Settings) -> Flag:
         """Return whether the search is over. `docs/fitting.md` has these rules as a table."""
-        effort, runs, stale = settings.effort, standings.runs, standings.stale_runs
+        effort, runs = settings.effort, standings.runs
+        has_stopped_gaining = self._has_stopped_gaining(standings, effort)
+        has_stopped_gaining &= runs >= effort * self.race_size
+
+        # A search that has used up its work goes on only while each round gains, and not for ever.
+        share_spent = standings.steps / (effort * self.affordable_steps)
+        is_out_of_work = settings.is_brief | ((share_spent > 1) & ~standings.has_just_gained)
+        is_out_of_work &= runs >= effort * _FEWEST_RUNS
+        return has_stopped_gaining | is_out_of_work | (share_spent > _OVERDRAFT)
+
+    def _has_stopped_gaining(self, standings: Standings, effort: Number) -> Flag:
+        """Return whether enough runs in a row have failed to beat the leader.
+
+        A third as many will do if several fresh starts reached the leader. If the problem is also
+        easy, none are needed.
+        """
         patience = effort * (_PATIENCE + _PATIENCE_FOR_A_COMPONENT * self.components)
         is_confirmed = standings.best.fresh_runs[0] >= min(_CONFIRMING_STARTS, self.race_size)
-        is_settled = is_confirmed & (standings.is_easy | (3 * stale >= patience))
-        is_settled = (is_settled | (stale >= patience)) & (runs >= effort * self.race_size)
-        spent = standings.steps / (effort * self.affordable_steps)
-        is_out_of_work = settings.is_brief | ((spent > 1) & ~standings.has_just_gained)
-        is_out_of_work &= runs >= effort * _FEWEST_RUNS
-        return (runs > 0) & (is_settled | is_out_of_work | (spent > _OVERDRAFT))
+        ends_early = is_confirmed & (standings.is_easy | (3 * standings.stale_runs >= patience))
+        return ends_early | (standings.stale_runs >= patience)
 
 
 def budget_for(start: Model, components: int, columns: int, rows: Data, whole: Data) -> Budget:
@@ -104,13 +116,8 @@ def budget_for(start: Model, components: int, columns: int, rows: Data, whole: D
     if whole.positions >= _LARGE_DATA:
         steps = _MOST_PASSES * whole.positions / rows.positions
     size = 8 if steps >= _STEPS_FOR_A_FULL_RACE else 4 if steps >= _STEPS_FOR_A_SMALL_RACE else 2
-    size = max(min(size, _power_of_two_below(_MOST_MODEL_ENTRIES / entries)), 2)
+    size = max(min(size, power_of_two_below(_MOST_MODEL_ENTRIES / entries)), 2)
     lanes = min(size, _MOST_LANE_ENTRIES / (rows.capacity * rows.width * components))
     if platform_of(jax.tree.leaves(rows)) == "cpu":
         lanes = min(lanes, _MOST_CPU_COMPONENTS / components, _MOST_CPU_LANES)
-    return Budget(components, steps, size, _power_of_two_below(lanes), work * whole.positions)
-
-
-def _power_of_two_below(limit: float) -> int:
-    """Return the largest power of two that is at most `limit`, or 1."""
-    return 1 << (max(int(limit), 1).bit_length() - 1)
+    return Budget(components, steps, size, power_of_two_below(lanes), work * whole.positions)

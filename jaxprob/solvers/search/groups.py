@@ -1,8 +1,5 @@
 """Going between a model and the groups of a sample: from groups to a start, and back."""
 
-from functools import partial
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,13 +13,11 @@ from jaxprob.core.e_step import EStep, Form
 from jaxprob.core.model import Model
 from jaxprob.core.parametric import values_of
 from jaxprob.core.programs import light_program, program
-from jaxprob.core.tracing import SMALL_ENTRIES, certainly, on_host, switch
+from jaxprob.core.tracing import SMALL_ENTRIES, certainly, on_host
 from jaxprob.core.types import AnyArray, Flag, Integer
 from jaxprob.data.stream import Data
 from jaxprob.numerics.working_memory import count_entries
-
-# Posteriors need few digits, so they take an expanded form up to this factor on rounding.
-_MOST_CANCELLATION = 2.0**14
+from jaxprob.solvers.passes import ROUGH_CANCELLATION, expanded_if_accurate
 
 
 class Groups:
@@ -82,17 +77,13 @@ def _members(
 ) -> Array:
     """Return the posteriors of a `block`, or of its positions at `places`, times `weights`."""
 
-    def classified(e_step: EStep) -> Array:
+    def classified(e_step: EStep, _: Form) -> Array:
         return e_step.classify(block)[0]
 
-    ways: list[Any] = [lambda: classified(model._lone_e_step(form))]
-    index: Any = 0
     if count_entries(block.values) > SMALL_ENTRIES:
-        fast = model._lone_e_step(form._replace(expanded=True))
-        if fast.cancellation is not None:
-            ways.insert(0, partial(classified, fast))
-            index = ~(fast.cancellation <= _MOST_CANCELLATION)
-    posterior = switch(index, ways)
+        posterior = expanded_if_accurate(classified, model._lone_e_step, form, ROUGH_CANCELLATION)
+    else:
+        posterior = classified(model._lone_e_step(form), form)
     posterior = posterior.reshape(-1, posterior.shape[-1])[:, :slots]
     posterior = posterior if places is None else posterior[places]
     # A row of no weight may be impossible.

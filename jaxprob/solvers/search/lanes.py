@@ -16,23 +16,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.compose.mixture_e_step import MixtureEStep
 from jaxprob.core.blocks import Basis
-from jaxprob.core.e_step import NEGLIGIBLE_CANCELLATION, SOFT, Form, Hard
+from jaxprob.core.e_step import NEGLIGIBLE_CANCELLATION, SOFT, EStep, Form, Hard
 from jaxprob.core.model import Model
 from jaxprob.core.programs import program
 from jaxprob.core.pytree import stack, unstack, working_dtype
 from jaxprob.core.result import Statistics
-from jaxprob.core.tracing import namespace, on_host, repeat, select, switch
+from jaxprob.core.tracing import namespace, on_host, repeat, switch
 from jaxprob.core.types import AnyArray, Number
 from jaxprob.data.layouts import is_table
 from jaxprob.data.portions import adds_rows
 from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics.branching import choose
-from jaxprob.solvers.acceleration import change_between
+from jaxprob.solvers.acceleration import QUICK_RATIO, change_between
 from jaxprob.solvers.em import maximise, safeguarded
-from jaxprob.solvers.passes import statistics_of_stack
+from jaxprob.solvers.passes import ROUGH_CANCELLATION, expanded_if_accurate, statistics_of_stack
 from jaxprob.solvers.shrinkage import STEPPED_SHARE, Shrinkage
 
 BURST = 8
@@ -47,18 +46,14 @@ ANNEALING_STEPS = 56
 # While a run is annealed, the spread of each row's scores grows between these numbers of nats.
 _FIRST_SPREAD = 0.3
 _LAST_SPREAD = 2.5
-# A run takes plain steps for as long as each gain is below this share of the one before it.
-_QUICK_RATIO = 0.4
-# After that, its pace falls by at most this factor in a step, since momentum makes gains uneven.
+# Momentum makes gains uneven, so once a run has any, its pace falls by at most this factor a step.
 _PACE_MEMORY = 0.6
 # No run is dropped for being behind until it has taken this many steps.
 _FEWEST_STEPS = 6
 # A run that has all but reached the best optimum has settled at this many times the usual pace.
 _ARRIVING_PACE = 10
-# An expanded form is used while its rounding is this many times smaller than every lane's pace,
+# An expanded form is used while its rounding is this many times smaller than every lane's pace.
 _PACE_TO_ROUNDING = 8
-# and while it magnifies rounding by no more than this.
-_MOST_CANCELLATION = 2.0**14
 
 
 class Runs(NamedTuple):
@@ -103,10 +98,9 @@ class Runs(NamedTuple):
         )
 
 
-class Course(NamedTuple):
-    """What all the runs of a search share."""
+class Rules(NamedTuple):
+    """How the runs of a search take their steps, and when they stop."""
 
-    data: Data
     hard: Hard
     shrinkage: Shrinkage | None
     tol: Any  # a run has settled when its pace is below this for each unit of weight
@@ -114,6 +108,13 @@ class Course(NamedTuple):
     most_steps: Any
     accelerate: bool
     anneals: bool  # whether any run may be annealed
+
+
+class Course(NamedTuple):
+    """What all the runs of a search share."""
+
+    data: Data
+    rules: Rules
 
 
 def after_burst(lanes: Runs, course: Course, record: Number) -> Runs:
@@ -136,9 +137,9 @@ _compiled_burst = program(_burst)
 
 def _step(course: Course, record: Number, lanes: Runs) -> Runs:
     """Score the trials of all `lanes` in one pass over the data, and move each run on."""
-    data = course.data
-    found = data.sum(lambda rows: _expect(lanes, rows, course.hard, course.anneals))
-    return _moved_on(lanes, found, course._replace(data=None), data.basis, record)  # type: ignore[arg-type]
+    data, rules = course
+    found = data.sum(lambda rows: _expect(lanes, rows, rules.hard, rules.anneals))
+    return _moved_on(lanes, found, rules, data.basis, record)
 
 
 @adds_rows
@@ -147,34 +148,32 @@ def _expect(lanes: Runs, rows: Rows, hard: Hard, anneals: bool) -> Statistics:
     has_missing = rows.may_have_missing and rows.traced_missing is None
     direct = Form(has_missing, whitened=rows.basis is not None)
 
-    def prepared(form: Form) -> Any:
+    def prepared(form: Form) -> EStep:
         e_step = lanes.trial._e_step(form, hard)
-        if anneals and isinstance(e_step, MixtureEStep):
-            return e_step.tempered(_spreads(lanes.steps))
-        return e_step
+        return e_step.tempered(_spreads(lanes.steps)) if anneals else e_step
+
+    def statistics(e_step: EStep, form: Form) -> Statistics:
+        return statistics_of_stack(e_step, rows, form)
 
     def in_form(form: Form) -> Statistics:
-        return statistics_of_stack(prepared(form), rows, form)
+        return statistics(prepared(form), form)
 
-    ways: list[Any] = [partial(in_form, direct)]
-    index: Any = 0
-    # A few short sequences spend their time in recursions, which an expanded form does not speed.
-    if rows.is_large or (len(lanes.steps) > 1 and is_table(rows.layouts)):
-        expanded = direct._replace(expanded=True)
-        fast = prepared(expanded)
-        if fast.cancellation is not None:
-            ways.insert(0, partial(statistics_of_stack, fast, rows, expanded))
-            index = ~(fast.cancellation <= _allowed_cancellation(lanes))
-    if rows.traced_missing is not None:
-        index = select(rows.traced_missing, len(ways), index)
-        ways.append(partial(in_form, direct._replace(missing=True)))
-    return switch(index, ways)
+    def in_fastest_form() -> Statistics:
+        # A few short sequences spend their time in recursions, which expanding does not speed.
+        if rows.is_large or (len(lanes.steps) > 1 and is_table(rows.layouts)):
+            return expanded_if_accurate(statistics, prepared, direct, _allowed_cancellation(lanes))
+        return in_form(direct)
+
+    if rows.traced_missing is None:
+        return in_fastest_form()
+    with_gaps = partial(in_form, direct._replace(missing=True))
+    return switch(rows.traced_missing, [in_fastest_form, with_gaps])
 
 
 def _allowed_cancellation(lanes: Runs) -> Array:
     """Return the factor on rounding at which a pass still shows the gain of the slowest lane."""
     rounding = _PACE_TO_ROUNDING * jnp.finfo(lanes.pace.dtype).eps * lanes.weight
-    allowed = (lanes.pace / rounding).min(initial=_MOST_CANCELLATION, where=lanes.is_due)
+    allowed = (lanes.pace / rounding).min(initial=ROUGH_CANCELLATION, where=lanes.is_due)
     return jnp.maximum(allowed, NEGLIGIBLE_CANCELLATION)
 
 
@@ -188,63 +187,76 @@ def _spreads(steps: Array) -> Array:
 
 @program
 def _moved_on(
-    lanes: Runs, found: Statistics, course: Course, basis: Basis | None, record: Number
+    lanes: Runs, found: Statistics, rules: Rules, basis: Basis | None, record: Number
 ) -> Runs:
-    """Give each lane its own share of the statistics `found`, and take its M-step."""
+    """Give each lane its own share of the statistics `found`, and move it on by one step."""
     count = len(lanes.steps)
 
     def of_lane(run: Runs, log_likelihood: Array, sums: Any) -> Runs:
-        statistics = Statistics(log_likelihood, found.weight, sums)
-        return choose(run.is_due, _next_of_run(run, statistics, course, basis, record), run)
+        judged, is_kept = _judged(run, Statistics(log_likelihood, found.weight, sums), rules, basis)
+        new = _with_stopping_flags(_with_next_trial(judged, run, is_kept, rules), rules, record)
+        new = jax.tree.map(lambda array, like: jnp.asarray(array, like.dtype), new, run)
+        return choose(run.is_due, new, run)
 
     sums = jax.tree.map(lambda a: a.reshape(count, len(a) // count, *a.shape[1:]), found.sums)
     return jax.vmap(of_lane)(lanes, found.log_likelihood, sums)
 
 
-def _next_of_run(
-    run: Runs, statistics: Statistics, course: Course, basis: Basis | None, record: Number
-) -> Runs:
-    """Judge the trial of one run by its `statistics`, and choose the next trial."""
+# The next three functions take one run, whose arrays have no axis for the lanes.
+
+
+def _judged(
+    run: Runs, statistics: Statistics, rules: Rules, basis: Basis | None
+) -> tuple[Runs, Array]:
+    """Take the M-step from the `statistics` of the run's trial, and keep it if that trial gained.
+
+    Returns the run with its new pace, and whether the trial was kept.
+    """
     following, diagnostics, objective, weight, cost = maximise(
-        run.trial, statistics, course.shrinkage
+        run.trial, statistics, rules.shrinkage
     )
     following = following if basis is None else safeguarded(following, run.trial, basis)[0]
     floored, faults = diagnostics.floored, diagnostics.floored + diagnostics.empty
-    # A start may break the model's constraints, and an annealed score is no objective.
-    gain = jnp.where(run.steps > 0, objective - run.objective, jnp.inf)
-    # A trial may lie beneath a floor, where the objective is higher than any step can keep.
-    is_kept = (run.momentum == 0) | ((gain >= 0) & (faults <= run.faults))
-    gain = jnp.where(is_kept, abs(gain), 0)
-    is_quick = run.is_quick & (gain <= _QUICK_RATIO * run.pace)
-    pace = jnp.where(is_quick, gain, jnp.maximum(gain, _PACE_MEMORY * run.pace))
-    merit = jnp.nan_to_num(objective - cost * (1 / STEPPED_SHARE - 1), False, *[-jnp.inf] * 3)
+    merit = objective - cost * (1 / STEPPED_SHARE - 1)
+    merit = jnp.where(jnp.isfinite(merit), merit, -jnp.inf)
     better = run._replace(
         model=following, objective=objective, merit=merit, floored=floored, faults=faults
     )
+
+    # The first score is no baseline: a start may break the model's constraints, and an annealed
+    # score is no objective.
+    gain = jnp.where(run.steps > 0, objective - run.objective, jnp.inf)
+    # A plain step is always kept. A trial with momentum must gain, and must add no fault, since
+    # beneath a floor the objective is higher than any step can keep.
+    is_kept = (run.momentum == 0) | ((gain >= 0) & (faults <= run.faults))
+    gain = jnp.where(is_kept, abs(gain), 0)
+    is_quick = run.is_quick & (gain <= QUICK_RATIO * run.pace)
+    pace = jnp.where(is_quick, gain, jnp.maximum(gain, _PACE_MEMORY * run.pace))
     new = choose(is_kept, better, run)
+    return new._replace(steps=run.steps + 1, weight=weight, pace=pace, is_quick=is_quick), is_kept
 
-    momentum, trial = run.momentum, new.model
-    if course.accelerate and course.hard == SOFT:
-        momentum = (momentum + 1) * (is_kept & ~is_quick)
-        share = (momentum / (momentum + 3)).astype(pace.dtype)
-        change = jax.tree.map(lambda *pair: share * change_between(*pair), following, run.model)
-        trial = choose(momentum > 0, unstack(stack(following)._moved(stack(change))), trial)
 
-    steps, behind, tol = run.steps + 1, record - new.merit, course.tol * weight
-    has_arrived = (behind > 0) & (behind < HOPEFUL_STEPS * tol) & (pace <= _ARRIVING_PACE * tol)
-    is_settled = (pace <= tol) | has_arrived
-    is_hopeless = (steps >= _FEWEST_STEPS) & (behind > HOPEFUL_STEPS * pace + course.slack)
-    has_failed = new.merit == -jnp.inf
-    is_running = ~(is_settled | is_hopeless | has_failed) & (steps < course.most_steps)
-    new = new._replace(
-        trial=trial,
-        steps=steps,
-        weight=weight,
-        pace=pace,
-        momentum=momentum,
-        is_quick=is_quick,
-        is_running=is_running,
-        is_due=is_running & (steps % BURST != 0),
-        is_settled=is_settled,
-    )
-    return jax.tree.map(lambda array, like: jnp.asarray(array, like.dtype), new, run)
+def _with_next_trial(run: Runs, before: Runs, is_kept: Array, rules: Rules) -> Runs:
+    """Choose the next trial: the run's model, carried further along the way that it just came.
+
+    Momentum begins once the gains stop falling quickly, and starts again after a dropped trial.
+    """
+    if not (rules.accelerate and rules.hard == SOFT):
+        return run._replace(trial=run.model)
+    momentum = (run.momentum + 1) * (is_kept & ~run.is_quick)
+    share = (momentum / (momentum + 3)).astype(run.pace.dtype)
+    change = jax.tree.map(lambda *pair: share * change_between(*pair), run.model, before.model)
+    further = unstack(stack(run.model)._moved(stack(change)))
+    return run._replace(trial=choose(momentum > 0, further, run.model), momentum=momentum)
+
+
+def _with_stopping_flags(run: Runs, rules: Rules, record: Number) -> Runs:
+    """Stop the run if it has settled, has failed, or cannot hope to come near the `record`."""
+    behind, tol = record - run.merit, rules.tol * run.weight
+    is_at_record = (behind > 0) & (behind < HOPEFUL_STEPS * tol)
+    is_settled = (run.pace <= tol) | (is_at_record & (run.pace <= _ARRIVING_PACE * tol))
+    is_hopeless = (run.steps >= _FEWEST_STEPS) & (behind > HOPEFUL_STEPS * run.pace + rules.slack)
+    has_failed = run.merit == -jnp.inf
+    is_running = ~(is_settled | is_hopeless | has_failed) & (run.steps < rules.most_steps)
+    is_due = is_running & (run.steps % BURST != 0)
+    return run._replace(is_running=is_running, is_due=is_due, is_settled=is_settled)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxprob.core.tracing import joined, namespace, select, take
-from jaxprob.core.types import AnyArray, Number
+from jaxprob.core.tracing import certainly, joined, namespace, select, take
+from jaxprob.core.types import Number
 from jaxprob.solvers.checkpoint import Checkpoint
 from jaxprob.solvers.search.lanes import HOPEFUL_STEPS, Course, Runs, after_burst
 
-# After this many steps only the more promising half of the runs go on, and after twice as many
-# only a quarter, and so on.
+# After this many steps only the more promising half of the runs go on. After twice as many steps a
+# quarter do, after three times as many a sixth, and so on.
 _STEPS_TO_HALVING = 32
 # But this many may always go on, since the first and the second often change places.
 _FEWEST_LEFT = 2
@@ -38,8 +38,10 @@ def race(runs: Runs, course: Course, lanes: int, record: Number, checkpoint: Che
 
     def take_turn(now: _Race) -> _Race:
         runs = _after_turn(now.runs, course, lanes, now.record)
+        if certainly(runs.is_due.any()):
+            return now._replace(runs=runs)
         with np.errstate(invalid="ignore", over="ignore"):
-            compared = _compared(runs, record, course.slack)
+            compared = _compared(runs, record, course.rules.slack)
         return select(runs.is_due.any(), now._replace(runs=runs), compared)
 
     first = _Race(runs, namespace().asarray(record, runs.merit.dtype))
@@ -63,14 +65,10 @@ def _compared(runs: Runs, record: Number, slack: Number) -> _Race:
     is_sound = is_scored & (runs.faults == fewest_faults)
     record = xp.maximum(xp.where(is_sound, runs.merit, -np.inf).max(), record)
     hope = runs.merit + HOPEFUL_STEPS * runs.pace
-    ranks = _ranks(xp.where(runs.is_running & is_sound, hope, -np.inf))
+    rival_hopes = xp.where(runs.is_running & is_sound, hope, -np.inf)
+    ranks = (rival_hopes[None] > rival_hopes[:, None]).sum(1)  # how many runs are ahead of each
     halvings = runs.steps // _STEPS_TO_HALVING
     places = xp.where(halvings > 0, len(ranks) // (2 * xp.maximum(halvings, 1)), len(ranks))
     is_dropped = is_scored & ((hope < record - slack) | (ranks >= xp.maximum(places, _FEWEST_LEFT)))
     is_running = runs.is_running & ~is_dropped
     return _Race(runs._replace(is_running=is_running, is_due=is_running), record)
-
-
-def _ranks(values: AnyArray) -> AnyArray:
-    """Return, for each of `values`, how many are higher."""
-    return (values[None] > values[:, None]).sum(1)

@@ -110,12 +110,12 @@ def _run(
     shrinkage = None
     # In a trace both runs are one program, so there a plain run has a prior of no rows.
     if is_tracing() or not is_plain:
-        assert search.course.shrinkage is not None
+        assert search.rules.shrinkage is not None
         # A row of a subsample stands for many, so an imaginary row of all the data weighs less.
         weight = on_host(row_weights(search.problem.data, search.row_weight)).of_one_copy
         scale = weight / search.row_weight * ~is_plain
-        squares = _typical_squares(search, winner, search.course.shrinkage, was_floored)
-        shrinkage = kept_shrinkage(winner, search.course.shrinkage, scale, was_floored, squares)
+        squares = _typical_squares(search, winner, search.rules.shrinkage, was_floored)
+        shrinkage = kept_shrinkage(winner, search.rules.shrinkage, scale, was_floored, squares)
     fit, floored = converge(search.problem, search.rows, start.model, shrinkage)
     fit = fit._replace(restarts_at_best=start.runs)
     return _Outcome(fit, floored, _members(search, fit.model), shrinkage)

@@ -1,8 +1,8 @@
 """The rounds of a search. Each makes some starts, races them, and updates the standings.
 
 The first round races fresh starts of different kinds. Later rounds try to improve on the leader:
-most of their starts are *moves*, which drop a component that is little needed and split another.
-Runs are ranked by their *merit*, which is the log-likelihood less the whole cost of the prior.
+at least half of their starts are *moves*, which drop a component that is little needed and split
+another. Runs are ranked by their *merit*: the log-likelihood, less the whole cost of the prior.
 """
 
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ _MANY_COMPONENTS = 5
 class _Progress(NamedTuple):
     rounds: Any  # under `vmap` the batch shares it, and so the kinds of its starts
     standings: Standings
+    is_over: Any
 
 
 class _Entries(NamedTuple):
@@ -40,41 +41,39 @@ def race_and_improve(search: Search) -> Standings:
     settings, course, budget = search.problem.settings, search.course, search.budget
     checkpoint = search.problem.checkpoint
 
-    def is_over(standings: Standings) -> Any:
-        return budget.is_spent(standings, settings) | (search.is_decided & (standings.runs > 0))
-
     def take_round(now: _Progress) -> _Progress:
         old, entries = now.standings, _entries(search, now.rounds)
         begun = Runs.begin(_starts(search, entries, old), entries.is_annealed)
         # Under `vmap`, a search that is over must not hold up the others of its batch.
-        is_running = begun.is_running & ~is_over(old)
+        is_running = begun.is_running & ~now.is_over
         begun = begun._replace(is_running=is_running, is_due=is_running)
         ended = race(begun, course, budget.lanes, old.record, checkpoint)
         steps = (ended.steps - begun.steps).sum(dtype=np.int32)
-        new = old.including(ended, steps, entries.is_fresh, course.tol, course.slack)
+        new = old.including(ended, steps, entries.is_fresh, course.rules.tol, course.rules.slack)
         if settings.progress:
             bar.set_postfix(objective=f"{new.best.merit[0]:.8g}", refresh=False)
             bar.update(int(new.runs) - bar.n)
-        return _Progress(now.rounds + 1, select(is_over(old), old, new))
+        is_over = now.is_over | search.is_decided | budget.is_spent(new, settings)
+        return _Progress(now.rounds + 1, select(now.is_over, old, new), is_over)
 
-    first = _Progress(np.int32(0), Standings.empty(search.first_start))
+    first = _Progress(np.int32(0), Standings.empty(search.first_start), np.False_)
     with progress_bar(settings.progress, desc="search", unit=" starts", leave=False) as bar:
-        return checkpoint.repeat(take_round, first, lambda now: ~is_over(now.standings)).standings
+        return checkpoint.repeat(take_round, first, lambda now: ~now.is_over).standings
 
 
 def _entries(search: Search, rounds: Integer) -> _Entries:
-    """Say which starts the round makes that comes after this many `rounds`."""
+    """Return the kinds of start that the next round makes, once this many `rounds` are done."""
     xp, size, groups = namespace(), search.budget.race_size, search.groups
     fresh = size
     if groups is not None and groups.k > 1:
         fresh = size // (4 if groups.k >= _MANY_COMPONENTS else 2)
-    fresh = max(fresh, int(search.course.anneals))
+    fresh = max(fresh, int(search.rules.anneals))
     place, is_later = xp.arange(size, dtype=np.int32), rounds > 0
     is_fresh = ~is_later | (place < fresh)
     fresh_number = xp.where(is_later, size + (rounds - 1) * fresh, 0) + place
     number = xp.where(is_fresh, fresh_number, (rounds - 1) * (size - fresh) + place - fresh)
     # Annealing takes many steps, so it waits until the first round has shown that starts disagree.
-    is_annealed = is_fresh & is_later & (place % 2 == 0) & search.course.anneals
+    is_annealed = is_fresh & is_later & (place % 2 == 0) & search.rules.anneals
     return _Entries(is_fresh, number.astype(np.int32), is_annealed)
 
 

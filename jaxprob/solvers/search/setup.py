@@ -19,7 +19,7 @@ from jaxprob.data.dithering import dithered, dithered_sample, dithering_widths
 from jaxprob.solvers.problem import Problem, Subsamples
 from jaxprob.solvers.search.budget import Budget, budget_for
 from jaxprob.solvers.search.groups import Groups
-from jaxprob.solvers.search.lanes import ANNEALING_STEPS, Course
+from jaxprob.solvers.search.lanes import ANNEALING_STEPS, Course, Rules
 from jaxprob.solvers.shrinkage import search_shrinkage
 from jaxprob.solvers.starts import starts_from
 
@@ -46,6 +46,11 @@ class Search(NamedTuple):
     row_weight: Number  # of a typical row of the search
     is_decided: Flag  # whether labels leave nothing to search for
     is_rounded: Any  # whether any value was spread out
+
+    @property
+    def rules(self) -> Rules:
+        """Those of all its runs."""
+        return self.course.rules
 
 
 def prepare_search(problem: Problem, rows: Subsamples) -> Search:
@@ -74,8 +79,7 @@ def prepare_search(problem: Problem, rows: Subsamples) -> Search:
 
     xp = namespace()
     can_anneal = groups is not None and hard == SOFT and _has_long_rows(family, data.width)
-    course = Course(
-        data=data,
+    rules = Rules(
         hard=hard,
         shrinkage=shrinkage,
         tol=xp.maximum(settings.tol, _SETTLED_PACE),
@@ -90,7 +94,7 @@ def prepare_search(problem: Problem, rows: Subsamples) -> Search:
         groups,
         fresh_start,
         first,
-        course,
+        Course(data, rules),
         budget,
         row_weight,
         is_decided,

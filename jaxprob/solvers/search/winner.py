@@ -20,9 +20,11 @@ from jaxprob.solvers.em import em_solver
 from jaxprob.solvers.search.setup import Search
 from jaxprob.solvers.search.standings import PLACES, Optima, Standings
 from jaxprob.solvers.search.worst_rows import moved_to_worst_rows
+from jaxprob.solvers.shrinkage import STEPPED_SHARE
 
-# A runner-up is no narrower than the leader if the prior spared it at most this many nats more.
-_NARROWER_NATS = 1.0
+# An optimum that is narrower than the leader may end as a needle once the prior is off. It may
+# be the runner-up only if the prior spared it at most this many nats more than the leader.
+_NARROWER_NATS = 3.0
 # A start needs about this many steps to compete with an optimum of the subsample.
 _FEWEST_STEPS_FROM_A_START = 3
 
@@ -36,7 +38,7 @@ class Finalist(NamedTuple):
 
 
 class Finalists(NamedTuple):
-    """The winner, and the second best optimum."""
+    """The winner, and of the optima that come close to it, the one of highest likelihood."""
 
     winner: Finalist
     runner_up: Finalist
@@ -46,7 +48,7 @@ class Finalists(NamedTuple):
 def pick_winner(search: Search, standings: Standings) -> Finalists:
     """Return the finalists of a search that is over."""
     best = standings.best
-    is_close = (best.merit > best.merit[0] - search.course.slack) & (best.faults == best.faults[0])
+    is_close = (best.merit > best.merit[0] - search.rules.slack) & (best.faults == best.faults[0])
 
     def finalist(place: Integer) -> Finalist:
         return take(Finalist(best.model, best.floored, best.runs), place)
@@ -55,8 +57,11 @@ def pick_winner(search: Search, standings: Standings) -> Finalists:
         # On the floor, the fit to a subsample scores other rows at random.
         winner = _best_on_all_rows(search, best, is_close & (best.floored == 0))
         return Finalists(winner, winner, np.False_)
-    is_as_wide = best.spared_cost[1] < best.spared_cost[0] + _NARROWER_NATS * search.row_weight
-    return Finalists(finalist(0), finalist(1), is_close[1] & is_as_wide)
+    xp, most_spared = namespace(), best.spared_cost[0] + _NARROWER_NATS * search.row_weight
+    is_rival = is_close & (best.spared_cost < most_spared) & (np.arange(PLACES) > 0)
+    likelihoods = best.merit + best.spared_cost / (1 - STEPPED_SHARE)
+    runner_up = finalist(xp.argmax(xp.where(is_rival, likelihoods, -np.inf)))
+    return Finalists(finalist(0), runner_up, is_rival.any())
 
 
 class _Check(NamedTuple):
