@@ -23,7 +23,13 @@ from jaxprob.numerics.columns import column_means, split_missing
 from jaxprob.numerics.draws import hashed_uniforms
 from jaxprob.numerics.lloyd import Points
 from jaxprob.numerics.moves import improve
-from jaxprob.numerics.seeding import SEEDINGS, partition, seeding_draws, sphere
+from jaxprob.numerics.seeding import (
+    SEEDINGS,
+    partition,
+    seeding_draws,
+    sphere,
+    stretch_flat_directions,
+)
 
 # For fewer groups, the best of several seedings does as well as moves, and compiles sooner.
 _FEWEST_MOVED = 5
@@ -37,9 +43,10 @@ _MOST_SAMPLE_ROWS = 2**17
 class View(enum.IntEnum):
     SCALED = 0
     SPHERED = 1  # since correlation can hide groups
-    COLUMN = 2  # one feature alone. A regression's first is its residual
-    RADIUS = 3  # for groups that differ in spread
-    NOISE = 4  # groups at random, from which EM finds its own way
+    FLATTEST = 2  # sphered, and stretched where the kurtosis is low, for groups side by side
+    COLUMN = 3  # one feature alone. A regression's first is its residual
+    RADIUS = 4  # for groups that differ in spread
+    NOISE = 5  # groups at random, from which EM finds its own way
 
 
 class Kind(NamedTuple):
@@ -53,7 +60,7 @@ _CYCLE = [
     (View.SCALED, False),
     (View.SPHERED, False),
     (View.NOISE, True),
-    (View.SPHERED, True),
+    (View.FLATTEST, True),
     (View.SCALED, False),
     (View.COLUMN, False),
     (View.SPHERED, False),
@@ -132,7 +139,7 @@ def group_rows(
     view, is_refined = kind or kind_of(restart)
     other: Callable[[], Array] = partial(_other_view, key, features, weights, restart, view)
     viewed = switch(view > int(View.SCALED), [lambda: features, other])
-    is_thorough, has_moves = is_refined & (view <= int(View.SPHERED)), k >= _FEWEST_MOVED
+    is_thorough, has_moves = is_refined & (view <= int(View.FLATTEST)), k >= _FEWEST_MOVED
     seedings = np.int32(1) + np.int32(0 if has_moves else SEEDINGS - 1) * is_thorough
     arrays = viewed, weights, labels
     members = _seeded(key, arrays, restart, np.int32(k), slots, seedings, is_refined)
@@ -165,14 +172,18 @@ def _other_view(
 ) -> Array:
     """As one program, so that a further restart compiles nothing."""
     views = (
-        partial(_sphered, features, weights),
+        partial(_sphered, features, weights, view == int(View.FLATTEST)),
         partial(_one_feature, key, features, weights, restart, view),
     )
-    return switch(view > int(View.SPHERED), views)
+    return switch(view > int(View.FLATTEST), views)
 
 
-def _sphered(features: Array, weights: Array) -> Array:
-    return lax.map(lambda pair: sphere(*pair), (features, weights))
+def _sphered(features: Array, weights: Array, is_stretched: Flag) -> Array:
+    def of_mixture(pair: tuple[Array, Array]) -> Array:
+        sphered = sphere(*pair)
+        return jnp.where(is_stretched, stretch_flat_directions(sphered, pair[1]), sphered)
+
+    return lax.map(of_mixture, (features, weights))
 
 
 def _one_feature(

@@ -22,6 +22,8 @@ from jaxprob.numerics.seeding import sphere
 
 # A row that no other group would take costs this much, in nats, when its own is dropped.
 _ORPHAN_COST = 8.0
+# A share of its rows below this does not make a group another's neighbour.
+_LEAST_OVERLAP = 1e-3
 # With this many groups, several are often misplaced at once, and a random move would seldom hit
 # one. Three moves in four are then *greedy*: they leave only this share of the usual to chance.
 _MANY_GROUPS = 16
@@ -38,7 +40,7 @@ _BALLS = 256
 _MOST_SHARED_SLOTS = 8
 
 _SCALED = Kind(np.int32(View.SCALED), is_refined=np.True_)
-_SPHERED = Kind(np.int32(View.SPHERED), is_refined=np.True_)
+_FLATTEST = Kind(np.int32(View.FLATTEST), is_refined=np.True_)
 
 
 class _Sign(enum.IntEnum):
@@ -112,8 +114,8 @@ def _after_one_place(key: Array, rows: Groupable, k: int, choice: _Choice, now: 
     if certainly(stops):
         return stopped
     slots = len(now.is_kept) if len(now.is_kept) <= _MOST_SHARED_SLOTS else 2
-    # Two thin clusters side by side can be told apart only once their group is sphered.
-    kind = select(number % 4 == 3, _SPHERED, kind_of(number))
+    # One split in four looks for two thin clusters side by side.
+    kind = select(number % 4 == 3, _FLATTEST, kind_of(number))
     kind = select(is_greedy, _SCALED, kind)
     ways: list[Callable[[], Array]] = [
         partial(group_rows, key, plan.features, plan.weights, None, number, 2, slots, kind),
@@ -151,6 +153,37 @@ def _needs(members: Array) -> Array:
     return matmul(jnp.minimum(-safe_log(rest), _ORPHAN_COST), weights)
 
 
+def _merging_losses(points: Points, centers: Array, members: Array) -> Array:
+    """Return `(slots,)`: how far from normal each group would be, joined to its closest neighbour.
+
+    By `_needs`, either half of a large cluster is much needed, although the other half could grow
+    to take its rows. The two show themselves by looking like one group when they are joined.
+    """
+    sizes, shares = members.sum(1), ratio(members, points.weights[None])
+    norms = (centers**2).sum(1)
+    gaps = norms[:, None] + norms[None] - 2 * matmul(centers, centers.T)
+    # Among groups that share no row, the one with the nearest centre is the closest.
+    closeness = ratio(matmul(members, shares.T), sizes[:, None]) + _LEAST_OVERLAP / (1 + abs(gaps))
+    is_other = ~jnp.eye(len(members), dtype=bool) & (sizes > 0)[None]
+    neighbour = first_max(jnp.where(is_other, closeness, -jnp.inf), 1)[0]
+    joined = members + members[neighbour]
+    losses = _departures(points, joined, centers - centers[neighbour])
+    return jnp.minimum(losses, _needs(members))
+
+
+def _departures(points: Points, members: Array, axes: Array) -> Array:
+    """Return `(slots,)`: how far each group is from normal along its axis, times its weight.
+
+    Every row counts with its share. A group's own rows alone would look skewed wherever a neighbour
+    cuts them off, even if the model were exactly right.
+    """
+    (filled, observed), sizes = points.parts, members.sum(1)
+    along = matmul(axes, filled) - matmul(axes * points.means(members, 0.0), observed)
+    along *= jnp.sqrt(ratio(sizes, (members * along**2).sum(1)))[:, None]
+    skew, kurtosis = (ratio((members * along**power).sum(1), sizes) for power in (3, 4))
+    return sizes * (skew**2 + jnp.minimum((kurtosis - 3) ** 2, 16) / 4)
+
+
 def _inherited(
     points: Points, centers: Array, members: Array, dropped: Array, is_left: Array
 ) -> Array:
@@ -170,8 +203,10 @@ def _plan(
 ) -> _Plan:
     """Drop a group that is little needed, and choose one to split that seems to hold two.
 
-    Every third move splits the dropped group's heir instead, which redraws the line between them.
-    A group that this move has already changed, so that `is_kept` is false, is not dropped.
+    For three moves in turn the need is that of `_needs`, and for the next three that of
+    `_merging_losses`. Every third move splits the dropped group's heir instead, which redraws the
+    line between them. A group that this move has already changed, so that `is_kept` is false, is
+    not dropped.
     """
     features, members = features[0], members[0]
     slot, weights, (number, is_greedy, sign) = jnp.arange(len(members)), members.sum(0), choice
@@ -185,7 +220,9 @@ def _plan(
     points = Points.of(features, weights, None, len(slot))
     centers, is_used = points.means(members, 0.0), slot < k
     is_redrawn = (number % 3 == 2) & ~_carves(number) & ~is_greedy
-    spareness = luck(0) - 2 * safe_log(_needs(members), -80.0) * ~is_redrawn
+    is_merged = number // 3 % 2 == 1
+    needs = jnp.where(is_merged, _merging_losses(points, centers, members), _needs(members))
+    spareness = luck(0) - 2 * safe_log(needs, -80.0) * ~is_redrawn
     dropped = jnp.argmax(jnp.where(is_used & is_kept, spareness, -jnp.inf))
 
     is_left = is_used & (slot != dropped)
@@ -207,15 +244,7 @@ def _promise(points: Points, centers: Array, members: Array, sign: Integer) -> A
     axes = longest_axes(points, centers, group, own_rows)
     deviations = (points.parts[0].T - centers[group]) * points.parts[1].T
     scatters = matmul(own_rows, (deviations**2).sum(1))
-    # The shape is judged with every row's share. A group's own rows alone would look skewed
-    # wherever a neighbour cuts them off, even if the model were exactly right.
-    filled, observed = points.parts
-    along = matmul(axes, filled) - matmul(axes * centers, observed)  # (slots, rows)
-    sizes = members.sum(1)
-    along *= jnp.sqrt(ratio(sizes, (members * along**2).sum(1)))[:, None]
-    skew, kurtosis = (ratio((members * along**power).sum(1), sizes) for power in (3, 4))
-    departures = sizes * (skew**2 + jnp.minimum((kurtosis - 3) ** 2, 16) / 4)
-    return jnp.stack([departures, (axes**2).sum(1), scatters])[sign]
+    return jnp.stack([_departures(points, members, axes), (axes**2).sum(1), scatters])[sign]
 
 
 @program

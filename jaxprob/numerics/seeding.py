@@ -34,6 +34,24 @@ def sphere(features: Array, weights: Array) -> Array:
     return matmul(filled, precision_cholesky(scatter[None])[0].T)
 
 
+def stretch_flat_directions(sphered: Array, weights: Array) -> Array:
+    """Stretch `sphered` features `(rows, f)` where they have a lower kurtosis than a normal.
+
+    Groups of like size that lie side by side make the rows flat or bimodal along the direction that
+    separates them. Sphering makes all directions equally long, so k-means may miss that one.
+    """
+    width = sphered.shape[1]
+    if width > _WIDEST_SPHERED:
+        return sphered
+    # The eigenvalues of `excess` are the excess kurtoses of any independent directions.
+    shares = ratio(weights, weights.sum()) * ((sphered**2).sum(1) - (width + 2))
+    excess = matmul(sphered.T * shares[None], sphered)
+    # No kurtosis is below -2, and no eigenvalue is above the norm, so the factors lie from 0 to 2.
+    factor = jnp.eye(width, dtype=excess.dtype) - excess / jnp.maximum(jnp.linalg.norm(excess), 2)
+    factor = matmul(factor, factor)
+    return matmul(sphered, matmul(factor, factor))
+
+
 def isolated_rows(features: Array, weights: Array) -> Array:
     """Which rows must reach far further than most to find a few percent of the others."""
     chosen = pick(weights, (jnp.arange(_REFERENCES, dtype=weights.dtype) + 0.5) / _REFERENCES)

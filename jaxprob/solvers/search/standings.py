@@ -15,8 +15,10 @@ PLACES = 4
 
 # Two merits may differ by this share of their size through rounding alone.
 _ROUNDING = 4e-6
-# A problem is easy if its first start is the best, and settled within this many steps.
+# A problem is easy if its first start is the best, and settled within this many steps. It may take
+# twice as many if nearly all the starts agree with it, which is this number or more.
 _QUICK_STEPS = 16
+_NEARLY_ALL = 6
 # Making a start takes about as long as this many steps.
 _STEPS_FOR_A_START = 8
 
@@ -82,7 +84,8 @@ class Standings(NamedTuple):
             is_clear = ~(gain <= slack + HOPEFUL_STEPS * old.pace[0])
         winning_run = origins[0] - PLACES
         is_new, is_first_race = winning_run >= 0, self.runs == 0
-        is_quick = is_first_race & (winning_run == 0) & (ended.steps[0] <= _QUICK_STEPS)
+        quick_steps = _QUICK_STEPS * xp.where(best.fresh_runs[0] >= _NEARLY_ALL, 2, 1)
+        is_quick = is_first_race & (winning_run == 0) & (ended.steps[0] <= quick_steps)
         return Standings(
             best=best,
             runs=self.runs + count,
