@@ -1,8 +1,9 @@
 """How often a fit ends within a nat of the best known optimum.
 
 That is the best of all the fits here, and of EM from the true classes. A fit counts towards it
-only if no variance is on the floor and each class has some rows. The index is the default's
-adjusted Rand index, where the true classes are known. `groups.py` has thin and rounded problems.
+only if no variance is on the floor, each class has some rows, and no component is a needle beside
+those of the true classes. The index is the default's adjusted Rand index, where the true classes
+are known. `groups.py` has thin and rounded problems.
 """
 
 import logging
@@ -18,6 +19,8 @@ from benchmarks.tables import print_row
 
 HEADER = "Default", "Ten starts", "Peer", "Its default", "Its ten starts", "Starts", "Index"
 _FEWEST_ROWS = 8
+# A needle has a variance below this share of the least that EM from the true classes gives.
+_NEEDLE = 0.03
 _MOST_POSITIONS = 10**4  # for a peer, whose ten starts would otherwise take many minutes
 
 Scores = Callable[[int, int], float]
@@ -91,12 +94,20 @@ def _classes(fit: Any, problem: Any) -> np.ndarray:
     return np.concatenate(classes) if isinstance(classes, list) else np.ravel(classes)
 
 
-def _sound_total(fit: Any, problem: Any) -> float:
+def _least_variance(fit: Any) -> float:
+    """Return that of any component in any direction, or NaN if they have no full covariances."""
+    components = getattr(fit.model, "components", None)
+    spreads = getattr(components, "covariance", getattr(components, "scale", None))
+    return np.linalg.eigvalsh(spreads).min() if np.ndim(spreads) == 3 else np.nan
+
+
+def _sound_total(fit: Any, problem: Any, true_variance: float) -> float:
     import jaxprob as jp
 
     classes = _classes(fit, problem)
     count = getattr(problem.family, "k", None) or problem.family.states
     is_thin = np.bincount(classes, minlength=count)[:count].min() < _FEWEST_ROWS
+    is_thin |= _least_variance(fit) < _NEEDLE * true_variance
     is_floored = fit.status & (jp.Status.ON_FLOOR | jp.Status.WEAK_PRIOR)
     return -np.inf if is_thin or is_floored else float(fit.log_likelihood)
 
@@ -116,7 +127,8 @@ def _one_run(problem: Any, seed: int) -> dict[str, Any]:
         found["index"] = adjusted_rand_score(np.ravel(classes), _classes(fits[0], problem))
         start = jp.fit(key, family, x, restarts=1, max_steps=20, **given | {"labels": classes})
         fits.append(jp.em(start.model, x, **given))
-    found["best"] = max(_sound_total(fit, problem) for fit in fits)
+    true_variance = np.nan if classes is None else _least_variance(fits[-1])
+    found["best"] = max(_sound_total(fit, problem, true_variance) for fit in fits)
     found["totals"] = [float(fit.log_likelihood) for fit in fits[:2]]
     if peer := _peer(problem):
         found["peer"] = peer[0]

@@ -285,3 +285,14 @@ def test_the_verbs_of_chains_take_the_hidden_one_and_a_chain_forecasts():
 def test_bad_input_is_named(call, words):
     with pytest.raises(ValueError, match=words):
         call()
+
+
+def test_the_padding_of_a_sequence_stays_inside_the_support_of_a_users_family():
+    from tests.test_default_fits import Waits
+
+    states = np.arange(100) // 50
+    x = np.random.default_rng(0).lognormal(6 * states, 0.3)
+    emissions = Waits(np.array([[2.0], [300.0]]), np.ones((2, 1)))
+    start = jp.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], emissions)
+    found = jp.m_step(start, jp.e_step(start, x)).emissions
+    assert_close(np.log(found.weights[:, 0]), np.log(x).reshape(2, 50).mean(1), 1e-3)

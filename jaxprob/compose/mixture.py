@@ -11,7 +11,15 @@ from jaxprob.core.blocks import Basis, Values
 from jaxprob.core.class_priors import ClassPrior, ConstantLogits, ConstantWeights, Gate, LogOdds
 from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import INCOMPLETE
-from jaxprob.core.fields import REQUIRED, constant, logits_of, parameter, probabilities, submodel
+from jaxprob.core.fields import (
+    REQUIRED,
+    constant,
+    kept_prior,
+    logits_of,
+    parameter,
+    probabilities,
+    submodel,
+)
 from jaxprob.core.model import as_stack, one_row
 from jaxprob.core.pytree import pytree
 from jaxprob.core.row_e_step import mean_points
@@ -29,6 +37,8 @@ class Mixture(MixtureBase):
         logits: their logarithms up to a constant, if those were given in their place. Scores are
             then exact however extreme they are.
         components: one model, whose arrays have a leading axis `k`.
+        imaginary_rows: `None`, or the prior that a `WEAK_PRIOR` fit keeps for components that have
+            no `prior` of their own, such as gammas.
 
     >>> coins = jp.Mixture([0.5, 0.5], jp.Bernoulli([[0.1], [0.7]]))
     >>> jp.predict(coins, [0, 1])
@@ -40,6 +50,7 @@ class Mixture(MixtureBase):
     )
     logits: Any = logits_of(Logits(), "k", default=None, kw_only=True)
     components: Any = submodel("k", default=REQUIRED)
+    imaginary_rows: Any = kept_prior(default=None, kw_only=True)
 
     @property
     def _prior(self) -> ClassPrior:
@@ -106,6 +117,7 @@ class GatedMixture(MixtureBase):
             class 0, whose own are zeros.
         components: one model, whose arrays have a leading axis `k`.
         low, high: if there is noise, as in `NoisyMixture`. The log-odds then have `k + 1` classes.
+        imaginary_rows: as in a `Mixture`.
 
     >>> model = jp.GatedMixture([0.0, 0.0], [[0.0, 1.0]], jp.Poisson([[1.0], [9.0]]))
     >>> jp.predict(model, [-1, -1], covariates=[-2.0, 2.0]).tolist()
@@ -117,6 +129,7 @@ class GatedMixture(MixtureBase):
     components: Any = submodel("k")
     low: Any = constant("real", "d", default=None)
     high: Any = constant("real", "d", default=None)
+    imaginary_rows: Any = kept_prior(default=None, kw_only=True)
 
     @property
     def _prior(self) -> Gate:

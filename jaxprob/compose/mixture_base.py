@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.compose.kept_rows import KeepsImaginaryRows
 from jaxprob.compose.mixture_e_step import MixtureEStep, MixtureStatistics
 from jaxprob.compose.noise import Box, WithUniform, require_flat_density
 from jaxprob.core.alignment import aligned
@@ -25,7 +26,7 @@ from jaxprob.numerics.matching import cheapest_pairing
 EMPTY_WEIGHT = 1e-8
 
 
-class MixtureBase(Model):
+class MixtureBase(KeepsImaginaryRows):
     """A subclass declares `components`, the fields of its `_prior`, and for noise `low` and `high`.
 
     The noise is the last class, and is uniform between those bounds.
@@ -46,6 +47,10 @@ class MixtureBase(Model):
     @property
     def _box(self) -> Box:
         return Box(self._support(), self.low, self.high)
+
+    @property
+    def _inner(self) -> Model:
+        return self.components
 
     @property
     def _all_components(self) -> Model:
@@ -105,7 +110,7 @@ class MixtureBase(Model):
     def _m_step(self, statistics: MixtureStatistics) -> tuple[Self, Diagnostics]:
         counts = statistics.counts
         prior, of_prior = self._prior.m_step(counts, statistics.prior)
-        components, of_components = self._all_components._m_step(statistics.components)
+        components, of_components = self._inner_for_m_step()._m_step(statistics.components)
         shares = ratio(counts, counts.sum(1, keepdims=True), self._prior.typical_weights)
         # Noise of no weight is no fault.
         empty = Diagnostics(empty=(shares[:, : self._size] < EMPTY_WEIGHT).sum())
@@ -133,8 +138,8 @@ class MixtureBase(Model):
         return self._of_columns(columns, lambda component: component.marginal(columns))
 
     def _of_columns(self, columns: Any, function: Callable[[Model], Model]) -> Self:
-        """With `function` of each component, and any noise cut to those columns."""
-        changes = {"components": jax.vmap(function)(self.components)}
+        """With `function` of each component, any noise cut to those columns, and no prior rows."""
+        changes = {"components": jax.vmap(function)(self.components), "imaginary_rows": None}
         if self._has_noise:
             _, changes["low"], changes["high"] = self._box.marginal(columns)
         return self._holding_parameters(changes)

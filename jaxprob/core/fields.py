@@ -90,6 +90,12 @@ def logits_of(domain: Domain, *axes: str | int, default: None, kw_only: bool) ->
     )
 
 
+def kept_prior(*, default: None, kw_only: bool) -> Any:
+    """A field for dicts of constants that a fit may leave in a model, which checks them itself."""
+    metadata = {"domain": Fixed(DOMAINS["real"]), "axes": ()}
+    return dataclasses.field(default=default, kw_only=kw_only, metadata=metadata)
+
+
 def submodel(*axes: str, default: Any = dataclasses.MISSING) -> Any:
     """A field that holds one model, whose arrays have these further leading axes."""
     return dataclasses.field(default=default, metadata={"domain": None, "axes": axes})

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 import numpy as np
 
-from jaxprob.core.fields import constant, logits_of, parameter, static, submodel
+from jaxprob.core.fields import constant, kept_prior, logits_of, parameter, static, submodel
 from jaxprob.core.printing import summarise
 
 _Class = TypeVar("_Class", bound=type)
@@ -15,7 +15,8 @@ _Tree = TypeVar("_Tree")
 
 
 @dataclass_transform(
-    frozen_default=True, field_specifiers=(constant, logits_of, parameter, static, submodel)
+    frozen_default=True,
+    field_specifiers=(constant, kept_prior, logits_of, parameter, static, submodel),
 )
 def pytree(cls: _Class) -> _Class:
     """Make `cls` a frozen dataclass that prints briefly, and register it with JAX.

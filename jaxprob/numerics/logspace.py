@@ -35,6 +35,12 @@ def ratio(top: Array, bottom: Array, otherwise: Array | float = 0.0) -> Array:
     return jnp.where(vanished, otherwise, top / jnp.where(vanished, 1, bottom))
 
 
+def levelled_off(cost: Array, bend: Array) -> tuple[Array, Array]:
+    """Return `log(1 + bend * cost) / bend`, and its slope. With no bend it is the `cost` itself."""
+    divisor = jnp.where(bend > 0, bend, 1)
+    return jnp.where(bend > 0, jnp.log1p(divisor * cost) / divisor, cost), 1 / (1 + bend * cost)
+
+
 def normalize(scores: Array, axis: int) -> tuple[Array, Array]:
     """The softmax and the log-sum-exp along `axis`.
 

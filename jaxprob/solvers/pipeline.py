@@ -8,6 +8,7 @@ import jax
 from jax import Array
 from jax.tree_util import Partial
 
+from jaxprob.compose.kept_rows import without_imaginary_rows
 from jaxprob.core.e_step import SOFT, Hard
 from jaxprob.core.family import Family
 from jaxprob.core.model import M, Model
@@ -111,6 +112,7 @@ def _fit_traced(
     The stages themselves are never differentiated. Under `vmap` they take the batch in groups.
     """
     numbers, holding = numbers_of(origin)
+    takes_prior = takes_search_prior(origin, settings)
 
     def solution(key: Any, numbers: Any, rows: Rows, settings: Settings) -> Fit:
         return _stages_on_traced_rows(key, holding(numbers), rows, settings, hard)
@@ -118,8 +120,9 @@ def _fit_traced(
     key, numbers, fixed, settings = without_gradient((key, numbers, rows, settings))
     arguments = key, numbers, fixed.compact(traced_too=True), settings
     fit = vmap_in_groups(solution, rows.capacity * rows.width, *arguments)
+    fit = fit._replace(model=without_imaginary_rows(fit.model)) if takes_prior else fit
     fit = differentiable(fit, key, origin, rows, hard, settings.history * takes_fixed_steps)
-    if not takes_search_prior(origin, settings):
+    if not takes_prior:
         return fit
     # A traced model cannot have a field only when it needs one. It has the usual form, with none.
     return fit._replace(model=without_priors(fit.model))

@@ -1,13 +1,11 @@
 """What the solvers ask of models and families that can take a prior on their covariances."""
 
-from collections.abc import Callable
 from typing import Any, Protocol, Self, runtime_checkable
 
-import jax
 from jax import Array
 
-from jaxprob.core.declared import Submodel
-from jaxprob.core.model import M, Model, map_models
+from jaxprob.compose.kept_rows import without_imaginary_rows
+from jaxprob.core.model import M, map_models
 from jaxprob.core.numeric_options import families_in
 
 
@@ -54,26 +52,9 @@ def may_keep_prior(family: Any) -> bool:
     return any(part._is_shrinkable for part in parts) and not has_own_prior(family)
 
 
-def part_models(model: Model) -> list[Model]:
-    """Return the innermost model of each part of the data, in the order of `jax.tree.leaves`."""
-    fields = sorted(model._declared(), key=lambda field: field.name)
-    inner = [field.values for field in fields if isinstance(field.domain, Submodel)]
-    return [part for each in inner for part in part_models(each)] if inner else [model]
-
-
-def map_parts(function: Callable[[Any, Any], Model], model: M, by_part: list[Any]) -> M:
-    """Replace each of the `part_models` by `function(part, its entry)`, unless that is `None`."""
-
-    def visit(inner: Any, entry: Any) -> Any:
-        if any(isinstance(field.domain, Submodel) for field in inner._declared()):
-            return inner._map_submodels(visit, entry)
-        return inner if entry is None else function(inner, entry)
-
-    return visit(model, jax.tree.unflatten(jax.tree.structure(model._support()), by_part))
-
-
 def without_priors(model: M) -> M:
-    """Return `model` with no prior on any covariance."""
+    """Return `model` with no prior on any covariance, and no imaginary rows."""
+    model = without_imaginary_rows(model)
     return map_models(lambda part: part._with_prior(None, None), model, only=TakesPrior)
 
 

@@ -6,7 +6,7 @@ rows have the covariance `target`, and they cost the component
 
     cost = rows * KL(N(0, target) || N(0, covariance))
 
-in nats. Any other model of measurements gets rows from the data (`imaginary_rows.py`).
+in nats. Any other model of measurements gets rows of the data (`compose/imaginary_rows.py`).
 
 Taken as it stands, that cost would also forbid a real cluster that is far tighter than the
 others. So the search charges `log(1 + bend * cost) / bend` instead, which grows ever more slowly.
@@ -26,16 +26,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprob.compose.imaginary_rows import ImaginaryRows, mean_losses, probes_of, scores_of
+from jaxprob.compose.kept_rows import keeping_imaginary_rows
 from jaxprob.core.blocks import Sample
 from jaxprob.core.model import M, Model
+from jaxprob.core.parts import map_parts, part_models
 from jaxprob.core.programs import light_program, program
 from jaxprob.core.support import Support
 from jaxprob.core.types import AnyArray, Flag, Number
 from jaxprob.numerics.correlations import without_chance_correlations
 from jaxprob.numerics.domains import Fixed
 from jaxprob.numerics.linalg import diagonal, diagonal_matrix, factor_of, log_determinant, matmul
-from jaxprob.solvers.imaginary_rows import ImaginaryRows, mean_losses, probes_of, scores_of
-from jaxprob.solvers.priors import TakesPrior, map_parts, part_models
+from jaxprob.numerics.logspace import levelled_off
+from jaxprob.solvers.priors import TakesPrior
 
 STEPPED_SHARE = 0.5
 """The steps of a search are charged this share of the cost."""
@@ -93,22 +96,21 @@ def under_shrinkage(model: M, shrinkage: Shrinkage) -> tuple[M, Array]:
 
     def shrunk(part: Model, prior: PartPrior) -> Model:
         cost, unbent = prior.cost(part), _UNBENT_SHARE * isinstance(prior, CovariancePrior)
-        is_bent, bend = prior.bend > 0, jnp.where(prior.bend > 0, prior.bend, 1)
-        levelled = jnp.where(is_bent, jnp.log1p(bend * cost) / bend, cost)
+        levelled, slope = levelled_off(cost, prior.bend)
         charges.append(((1 - unbent) * levelled + unbent * cost).sum())
-        slope = (1 - unbent) / (1 + prior.bend * cost) + unbent
-        return prior.added_to(part, prior.rows * slope)
+        return prior.added_to(part, prior.rows * ((1 - unbent) * slope + unbent))
 
     return map_parts(shrunk, model, shrinkage), sum(charges, jnp.zeros(()))
 
 
 def holding_shrinkage(model: M, shrinkage: Shrinkage) -> M:
-    """Return `model` with the priors on its covariances as its own fields, for `em` to go on with.
+    """Return `model` with these priors in its own fields, for `em` to go on with.
 
-    Those priors must have no bend. A model has no field in which to keep rows from the data.
+    The priors on covariances must have no bend.
     """
-    kept = [prior if isinstance(prior, CovariancePrior) else None for prior in shrinkage]
-    return map_parts(lambda part, prior: prior.added_to(part, prior.rows), model, kept)
+    of_covariances = [prior if isinstance(prior, CovariancePrior) else None for prior in shrinkage]
+    model = map_parts(lambda part, prior: prior.added_to(part, prior.rows), model, of_covariances)
+    return keeping_imaginary_rows(model, shrinkage)
 
 
 @program

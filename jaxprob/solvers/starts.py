@@ -13,13 +13,14 @@ from jaxprob.core.blocks import Sample, Values
 from jaxprob.core.family import Family
 from jaxprob.core.model import M, Model
 from jaxprob.core.numeric_options import families_in, is_number, map_families
+from jaxprob.core.parts import part_models
 from jaxprob.core.programs import light_program, program
 from jaxprob.data.row_programs import reduces_rows
 from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.data.subsample import subsample
 from jaxprob.numerics.columns import column_ranges
-from jaxprob.solvers.priors import TakesPrior, part_models
+from jaxprob.solvers.priors import TakesPrior
 
 
 def starts(key: Array, family: Family[M], data: Data) -> Callable[[Any], M]:

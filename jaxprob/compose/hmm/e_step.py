@@ -22,6 +22,7 @@ from jaxprob.numerics.alias import alias_draw, alias_tables
 from jaxprob.numerics.blocks import draw_plan, map_blocks, sum_blocks
 from jaxprob.numerics.branching import nan_unless
 from jaxprob.numerics.columns import is_missing
+from jaxprob.numerics.domains import DOMAINS
 from jaxprob.numerics.draws import random_words
 from jaxprob.numerics.lags import marked_windows
 from jaxprob.numerics.platform import is_on_cpu
@@ -102,6 +103,15 @@ def _filled(block: Any) -> Any:
     return jax.tree.map(lambda part: jnp.where(is_missing(part), 0, part), block)
 
 
+def _in_domain(support: Support, part: Array) -> Array:
+    """Fill the missing positions of `part` with a value that its model can take.
+
+    They get no weight, but a zero would still give a family of positive values a statistic of NaN.
+    """
+    filling = 0 if support.domain == "real" else DOMAINS[support.domain].stand_in
+    return jnp.where(is_missing(part), jnp.asarray(filling, part.dtype), part)
+
+
 def with_covariates_filled(block: Block) -> Block:
     """They can be missing only where nothing is observed, and any number then serves."""
     return block._replace(covariates=_filled(block.covariates))
@@ -159,8 +169,9 @@ class HMMEStep(ClassEStep):
 
     def _infer(self, values: Block) -> tuple[Array, Any]:
         """That of the emissions, on some turns. Missing positions will get no weight."""
-        values = with_covariates_filled(values) if self.form.missing else _filled(values)
-        return self.inner.infer(as_positions(values))
+        if not self.form.missing:
+            values = values._replace(values=jax.tree.map(_in_domain, self.supports, values.values))
+        return self.inner.infer(as_positions(with_covariates_filled(values)))
 
     def _scored(self, block: Block, may_cut: bool) -> _Scored:
         models, states = self.initial.shape

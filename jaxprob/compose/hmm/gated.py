@@ -18,7 +18,7 @@ from jaxprob.core.class_priors import Gate, GateStatistics
 from jaxprob.core.declared import Declared, merge_axes, refined, split_axis
 from jaxprob.core.e_step import COMPLETE, SOFT, Form, Hard
 from jaxprob.core.errors import one_of
-from jaxprob.core.fields import parameter, static, submodel
+from jaxprob.core.fields import kept_prior, parameter, static, submodel
 from jaxprob.core.linear import Linear
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
@@ -55,7 +55,7 @@ class GatedHMM(HMMBase):
         intercept: `[from, to]`.
         coefficients: `(p, from, to)`. With the intercept they give the log-odds of each move
             against staying, so their diagonals are zeros.
-        emissions, initial_rule: as in an `HMM`.
+        emissions, initial_rule, imaginary_rows: as in an `HMM`.
 
     >>> rates, slopes = jp.Poisson([[1.0], [9.0]]), [[[0.0, 9.0], [0.0, 0.0]]]
     >>> model = jp.GatedHMM([1.0, 0.0], np.zeros((2, 2)), slopes, rates)
@@ -68,6 +68,7 @@ class GatedHMM(HMMBase):
     coefficients: Array = parameter("real", "p", "states", "states")
     emissions: Any = submodel("states")
     initial_rule: str | None = static(default="free")
+    imaginary_rows: Any = kept_prior(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxprob.compose.hmm.e_step import HMMEStep, HMMStatistics, emitted, with_windows
 from jaxprob.compose.hmm.positions import sample_positions
 from jaxprob.compose.hmm.stationary import StationaryWeights, stationary_of
+from jaxprob.compose.kept_rows import KeepsImaginaryRows
 from jaxprob.compose.mixture import Mixture
 from jaxprob.compose.mixture_base import EMPTY_WEIGHT
 from jaxprob.core.blocks import Sample
@@ -17,7 +18,7 @@ from jaxprob.core.declared import Declared, merge_axes, refined, split_axis
 from jaxprob.core.e_step import COMPLETE, SOFT, Form, Hard
 from jaxprob.core.errors import one_of
 from jaxprob.core.family import Family
-from jaxprob.core.fields import parameter, static, strength, submodel
+from jaxprob.core.fields import kept_prior, parameter, static, strength, submodel
 from jaxprob.core.model import Model
 from jaxprob.core.numeric_options import is_number
 from jaxprob.core.pytree import pytree
@@ -34,7 +35,7 @@ _USUAL_LENGTH = 32
 INITIAL_RULES = None, "free", "stationary"
 
 
-class HMMBase(Model):
+class HMMBase(KeepsImaginaryRows):
     """A subclass declares `initial`, the fields of its transitions, and `emissions`."""
 
     initial: Array
@@ -57,6 +58,10 @@ class HMMBase(Model):
     def _in_order(self, order: Array) -> dict[str, Array]:
         """The fields of its transitions, with the states in that order. It is not stacked."""
         raise NotImplementedError
+
+    @property
+    def _inner(self) -> Model:
+        return self.emissions
 
     @property
     def _all_emissions(self) -> Model:
@@ -100,7 +105,7 @@ class HMMBase(Model):
         shares = ratio(occupancy, occupancy.sum(1, keepdims=True))
         first = self._smoothed(first + shares if self.initial_rule is None else first, self.initial)
         following, of_transitions = self._next_transitions(statistics, first)
-        emissions, diagnostics = self._all_emissions._m_step(statistics.emissions)
+        emissions, diagnostics = self._inner_for_m_step()._m_step(statistics.emissions)
         changes = {"emissions": split_axis(emissions, first.shape)}
         if self.initial_rule != "stationary":
             changes["initial"] = ConstantWeights(self.initial).m_step(first, None)[0].weights
@@ -140,9 +145,8 @@ class HMMBase(Model):
         return self._holding_parameters(changes | self._in_order(order))
 
     def marginal(self, columns: Any) -> Self:
-        return self._holding_parameters(
-            {"emissions": jax.vmap(lambda emission: emission.marginal(columns))(self.emissions)}
-        )
+        emissions = jax.vmap(lambda emission: emission.marginal(columns))(self.emissions)
+        return self._holding_parameters({"emissions": emissions, "imaginary_rows": None})
 
     def mean_vector(self) -> Array:
         raise ValueError(
@@ -163,6 +167,7 @@ class HMM(HMMBase):
         emissions: one model of rows, whose arrays have a leading axis of states.
         pseudocount: what fitting adds to the count of each first state and transition.
         initial_rule: how fitting estimates `initial`, as `hmm(..., initial=)` has it.
+        imaginary_rows: as in a `Mixture`.
 
     >>> model = jp.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], jp.Poisson([[1.0], [9.0]]))
     >>> jp.predict(model, [0, 1, 4, 1, 8, 11]).tolist()
@@ -174,6 +179,7 @@ class HMM(HMMBase):
     emissions: Any = submodel("states")
     pseudocount: Any = strength()
     initial_rule: str | None = static(default="free")
+    imaginary_rows: Any = kept_prior(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

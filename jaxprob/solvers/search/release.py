@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from jaxprob.core.model import Model
+from jaxprob.core.parts import part_models
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.result import Fit, Status
 from jaxprob.core.tracing import (
@@ -29,7 +30,6 @@ from jaxprob.core.tracing import (
 from jaxprob.core.types import AnyArray, Flag
 from jaxprob.data.counts import row_weights
 from jaxprob.solvers.convergence import converge
-from jaxprob.solvers.priors import part_models
 from jaxprob.solvers.search.deviations import typical_squares
 from jaxprob.solvers.search.setup import Search
 from jaxprob.solvers.search.winner import Finalist, Finalists

@@ -3,7 +3,8 @@
 A gamma, a beta or a user's own model can narrow on a few rows just as a Gaussian can. The engine
 knows only that such a model scores rows and is fitted from their statistics. So its prior is made
 of rows: a few dozen *probes*, drawn from the data, of which every component must explain a little.
-A narrow component scores them badly, and pays for that. `shrinkage.py` levels off the cost.
+A narrow component scores them badly, and pays for that. `solvers/shrinkage.py` levels off the
+cost, and `kept_rows.py` keeps the probes in a model that still needs them when the search is over.
 """
 
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from jax import Array
 
 from jaxprob.core.blocks import Block, Sample, by_row
 from jaxprob.core.declared import merge_axes, split_axis
-from jaxprob.core.e_step import EStep, Form
+from jaxprob.core.e_step import INCOMPLETE, EStep
 from jaxprob.core.fields import submodel
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree
@@ -30,10 +31,10 @@ _WORST_LOSS = 1e12
 class ImaginaryRows(NamedTuple):
     """The prior on one part of the data. `...` stands for the axes of its components."""
 
-    probes: Block
+    probes: Array  # (probes, d), with NaN for what is missing
     usual_scores: Array  # (probes,): of each under the component of the first start that suits it
     rows: Array  # (...): what the probes weigh together, in the units of the rows' weights
-    bend: Array  # (): as in `shrinkage.py`
+    bend: Array  # (): as in `solvers/shrinkage.py`
 
     def cost(self, part: Model) -> Array:
         """Return what each component of `part` loses on the probes, in nats, before any bending."""
@@ -42,46 +43,43 @@ class ImaginaryRows(NamedTuple):
 
     def added_to(self, part: Model, rows: Array) -> Model:
         """Return a stand-in for `part`, whose M-step adds the probes with this total weight."""
-        e_step = _e_step(part, self.probes)
-        scores, hidden = e_step.infer(self.probes)
-        weights = jnp.broadcast_to(rows.reshape(-1, 1) / _PROBES, scores.shape)
+        e_step = _e_step(part)
+        scores, hidden = e_step.infer(Block(self.probes))
+        weights = jnp.broadcast_to(rows.reshape(-1, 1) / len(self.probes), scores.shape)
         sums = e_step.finish(e_step.statistics(hidden, weights))
         return _WithSums(part, split_axis(sums, rows.shape))
 
 
-def probes_of(values: Array, support: Support, sample: Sample) -> Block:
+def probes_of(values: Array, support: Support, sample: Sample) -> Array:
     """Draw the probes of one part, whose `values` are those of `sample`.
 
     A sequence gives its first position. Extra zeros are left out, since the part never sees them.
     """
     weights = sample.weights[0]
     chosen = pick(weights, (jnp.arange(_PROBES, dtype=weights.dtype) + 0.5) / _PROBES)
-    values, covariates = jax.tree.map(
-        lambda array: by_row(array)[chosen], (values, sample.block.covariates)
-    )
-    values = jnp.where(values == 0, jnp.nan, values) if support.may_be_zero else values
-    return Block(values, jax.tree.map(jnp.nan_to_num, covariates))
+    values = by_row(values)[chosen]
+    return jnp.where(values == 0, jnp.nan, values) if support.may_be_zero else values
 
 
-def scores_of(part: Model, probes: Block) -> Array:
+def scores_of(part: Model, probes: Array) -> Array:
     """Return the log-densities `(..., probes)` under each component of `part`."""
-    return _e_step(part, probes).infer(probes)[0].reshape(*_component_axes(part), _PROBES)
+    return _e_step(part).infer(Block(probes))[0].reshape(*component_axes(part), len(probes))
 
 
-def mean_losses(part: Model, probes: Block, usual_scores: Array) -> Array:
+def mean_losses(part: Model, probes: Array, usual_scores: Array) -> Array:
     """Return `(...)`: how many nats below `usual_scores` each component puts the average probe."""
     scores = scores_of(part, probes)
     losses = jnp.fmin(jnp.broadcast_to(usual_scores, scores.shape) - scores, _WORST_LOSS)
     return jnp.maximum(losses.mean(-1), 0)
 
 
-def _component_axes(part: Model) -> tuple[int, ...]:
+def component_axes(part: Model) -> tuple[int, ...]:
+    """Return the sizes of the leading axes of `part`, which has one for each wrapper's classes."""
     return part._declared()[0].batch
 
 
-def _e_step(part: Model, probes: Block) -> EStep:
-    form = Form(missing=True, whitened=probes.covariates is not None)
-    return merge_axes(part, len(_component_axes(part)))._e_step(form)
+def _e_step(part: Model) -> EStep:
+    return merge_axes(part, len(component_axes(part)))._e_step(INCOMPLETE)
 
 
 @pytree
