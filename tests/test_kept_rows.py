@@ -87,3 +87,9 @@ def test_the_other_verbs_take_the_model(name):
     assert not np.any(resamples.status & int(jp.Status.ON_FLOOR))
     table = jp.select(KEY, [family, dataclasses.replace(family, k=3)], x).table
     assert all(np.isfinite(row.score) for row in table)
+
+
+@grouped(["own"], quick=("own",))
+def test_the_model_holds_no_row_of_the_data(name):
+    probes = np.asarray(fitted(name).model.imaginary_rows["0"]["probes"])
+    assert not np.isclose(probes[:, None], X[None], rtol=1e-4).all(2).any()

@@ -255,3 +255,13 @@ def test_a_family_without_a_covariance_gets_no_needle_either(name):
         spreads = found.parameters["shape"] ** -0.5 if name == "gamma" else found.prior_rows
         needles += spreads.min() < 0.03
     assert needles <= 1
+
+
+@exhaustive
+def test_one_start_sees_thin_stripes_side_by_side():
+    """k-means cuts across such stripes, even on sphered columns. The eighth start must not."""
+    for seed in range(5):
+        family, x, classes, *_ = groups.stripes(np.random.default_rng(seed))
+        assert (
+            index_of(jp.fit(jax.random.key(seed), family, x, restarts=8).model, x, classes) > 0.95
+        )

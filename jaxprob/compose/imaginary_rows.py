@@ -2,7 +2,7 @@
 
 A gamma, a beta or a user's own model can narrow on a few rows just as a Gaussian can. The engine
 knows only that such a model scores rows and is fitted from their statistics. So its prior is made
-of rows: a few dozen *probes*, drawn from the data, of which every component must explain a little.
+of rows: a few dozen *probes*, made from the data, of which every component must explain a little.
 A narrow component scores them badly, and pays for that. `solvers/shrinkage.py` levels off the
 cost, and `kept_rows.py` keeps the probes in a model that still needs them when the search is over.
 """
@@ -21,9 +21,13 @@ from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
+from jaxprob.numerics.columns import column_means
 from jaxprob.numerics.draws import pick
 
 _PROBES = 64
+# A probe takes this share from its second row, which lies this far on through the sample's weight.
+_PARTNERS_SHARE = 0.25
+_STRIDE = 0.382
 # A probe that a component cannot explain at all counts as this many nats worse than is usual.
 _WORST_LOSS = 1e12
 
@@ -51,14 +55,23 @@ class ImaginaryRows(NamedTuple):
 
 
 def probes_of(values: Array, support: Support, sample: Sample) -> Array:
-    """Draw the probes of one part, whose `values` are those of `sample`.
+    """Make the probes of one part, whose `values` are those of `sample`.
 
-    A sequence gives its first position. Extra zeros are left out, since the part never sees them.
+    A fitted model may keep its probes, and must not disclose anybody's row when it is saved. So
+    each probe lies between two rows. A sequence gives its first position. Extra zeros are left out,
+    since the part never sees them.
     """
-    weights = sample.weights[0]
-    chosen = pick(weights, (jnp.arange(_PROBES, dtype=weights.dtype) + 0.5) / _PROBES)
-    values = by_row(values)[chosen]
-    return jnp.where(values == 0, jnp.nan, values) if support.may_be_zero else values
+    weights, values = sample.weights[0], by_row(values)
+    values = jnp.where(values == 0, jnp.nan, values) if support.may_be_zero else values
+    levels = (jnp.arange(_PROBES, dtype=weights.dtype) + 0.5) / _PROBES
+    rows, partners = (values[pick(weights, each)] for each in (levels, (levels + _STRIDE) % 1))
+    # A row that is heavy enough, or in a small table, may be drawn as its own partner.
+    is_unfit = jnp.isnan(partners) | (partners == rows).all(1, keepdims=True)
+    partners = jnp.where(is_unfit, column_means(values, weights)[None], partners)
+    probes = rows + _PARTNERS_SHARE * (partners - rows)
+    if support.domain == "direction":
+        return probes / jnp.linalg.norm(probes, axis=1, keepdims=True)
+    return probes
 
 
 def scores_of(part: Model, probes: Array) -> Array:

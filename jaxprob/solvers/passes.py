@@ -86,7 +86,7 @@ def expanded_if_accurate(
     fast = prepare(expanded)
     if fast.cancellation is None:
         return work(prepare(direct), direct)
-    ways = [partial(work, fast, expanded), lambda: work(prepare(direct), direct)]
+    ways: list[Any] = [partial(work, fast, expanded), lambda: work(prepare(direct), direct)]
     return switch(~(fast.cancellation <= limit), ways)
 
 

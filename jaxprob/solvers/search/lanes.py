@@ -166,8 +166,8 @@ def _expect(lanes: Runs, rows: Rows, hard: Hard, anneals: bool) -> Statistics:
 
     if rows.traced_missing is None:
         return in_fastest_form()
-    with_gaps = partial(in_form, direct._replace(missing=True))
-    return switch(rows.traced_missing, [in_fastest_form, with_gaps])
+    with_gaps = direct._replace(missing=True)
+    return switch(rows.traced_missing, [in_fastest_form, lambda: in_form(with_gaps)])
 
 
 def _allowed_cancellation(lanes: Runs) -> Array:
