@@ -41,6 +41,8 @@ _LEAST_OVERLAP = 0.6
 _EMPTY_SHARE = 1e-6
 # The runner-up must be better by this share of the objective, so that rounding does not pick it.
 _LEAST_LEAD = 1e-5
+# Nor may it owe that lead to a component with fewer rows than this, and than any of the winner's.
+_ENOUGH_ROWS = 25
 
 
 class _Outcome(NamedTuple):
@@ -84,6 +86,9 @@ def release(search: Search, finalists: Finalists) -> Fit:
         plain = select(is_first, last, now.plain)
         ours, theirs = (each.fit.history[-1] for each in (last, plain))
         is_better = now.is_released & is_tied & (ours - theirs > _LEAST_LEAD * abs(theirs))
+        is_better &= _fewest_rows(search, last) >= namespace().minimum(
+            _fewest_rows(search, plain), _ENOUGH_ROWS
+        )
         # All the rows may rightly lead far from a subsample's winner. The run under the kept prior
         # then goes the same way, so the plain one gets a second chance against it.
         is_released = select(is_first, is_last_sound, is_sound(plain, last.members))
@@ -125,6 +130,13 @@ def _members(search: Search, model: Model) -> AnyArray:
     """Return the weight `(1, slots, rows)` that each component takes from the true sampled rows."""
     assert search.groups is not None
     return on_host(search.groups.members(model, search.rows.for_starts))
+
+
+def _fewest_rows(search: Search, outcome: _Outcome) -> AnyArray:
+    """Return about how many typical rows the smallest component of an `outcome` has."""
+    assert search.groups is not None
+    sizes = outcome.members[0, : search.groups.k].sum(-1)
+    return sizes.min() * on_host(search.rows.for_starts.unit) / search.row_weight
 
 
 def _typical_squares(

@@ -80,8 +80,9 @@ class Standings(NamedTuple):
             margin = HOPEFUL_STEPS * tol * xp.nan_to_num(ended.weight).max()
             best, origins = _best_distinct(every, margin)
             gain = best.merit[0] - old.merit[0]
-            # A leader that had not settled would have gained something by going on.
-            is_clear = ~(gain <= slack + HOPEFUL_STEPS * old.pace[0])
+            # A leader that had not settled would have gained something by going on for as long.
+            further_steps = xp.minimum(ended.steps.max(), HOPEFUL_STEPS).astype(gain.dtype)
+            is_clear = ~(gain <= slack + further_steps * old.pace[0])
         winning_run = origins[0] - PLACES
         is_new, is_first_race = winning_run >= 0, self.runs == 0
         quick_steps = _QUICK_STEPS * xp.where(best.fresh_runs[0] >= _NEARLY_ALL, 2, 1)

@@ -24,7 +24,7 @@ from jaxprob.solvers.shrinkage import STEPPED_SHARE
 
 # An optimum that is narrower than the leader may end as a needle once the prior is off. It may
 # be the runner-up only if the prior spared it at most this many nats more than the leader.
-_NARROWER_NATS = 3.0
+_NARROWER_NATS = 2.5
 # A start needs about this many steps to compete with an optimum of the subsample.
 _FEWEST_STEPS_FROM_A_START = 3
 
