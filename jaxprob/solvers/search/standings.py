@@ -19,6 +19,8 @@ _ROUNDING = 4e-6
 # twice as many if nearly all the starts agree with it, which is this number or more.
 _QUICK_STEPS = 16
 _NEARLY_ALL = 6
+# A gain of this many nats for each unit of weight is always worth another race.
+_LARGE_GAIN = 0.1
 # Making a start takes about as long as this many steps.
 _STEPS_FOR_A_START = 8
 
@@ -77,12 +79,12 @@ class Standings(NamedTuple):
         xp, count, old = namespace(), len(ended.steps), self.best
         with np.errstate(invalid="ignore", over="ignore"):
             every = joined(old, _as_optima(ended, is_fresh))
-            margin = HOPEFUL_STEPS * tol * xp.nan_to_num(ended.weight).max()
-            best, origins = _best_distinct(every, margin)
+            weight = xp.nan_to_num(ended.weight).max()
+            best, origins = _best_distinct(every, margin=HOPEFUL_STEPS * tol * weight)
             gain = best.merit[0] - old.merit[0]
-            # A leader that had not settled would have gained something by going on for as long.
-            further_steps = xp.minimum(ended.steps.max(), HOPEFUL_STEPS).astype(gain.dtype)
-            is_clear = ~(gain <= slack + further_steps * old.pace[0])
+            # A leader that had not settled would have gained something by going on.
+            unclear = xp.minimum(HOPEFUL_STEPS * old.pace[0], _LARGE_GAIN * weight)
+            is_clear = ~(gain <= slack + unclear)
         winning_run = origins[0] - PLACES
         is_new, is_first_race = winning_run >= 0, self.runs == 0
         quick_steps = _QUICK_STEPS * xp.where(best.fresh_runs[0] >= _NEARLY_ALL, 2, 1)
