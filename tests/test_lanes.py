@@ -51,6 +51,15 @@ def test_the_standings_keep_the_best_optima_and_the_first_run_to_reach_each(race
     assert standings.stale_runs == merits.size - 1 - firsts[0]
 
 
+def test_a_dropped_run_just_above_an_optimum_does_not_hide_it():
+    merits = np.float32([0, -2, -1.99])
+    runs = Runs.begin(np.arange(3, dtype="f4"), np.zeros(3, bool))._replace(
+        objective=merits, merit=merits, weight=0 * merits + 100, is_settled=np.arange(3) < 2
+    )
+    standings = Standings.empty(np.float32(-1)).including(runs, 0, np.ones(3, bool), 1e-5, 0.0)
+    assert standings.best.merit[:2].tolist() == [0, -2]
+
+
 @exhaustive
 def test_the_number_of_lanes_does_not_change_the_answer(monkeypatch):
     x, fits = read_csv("crabs")[["FL", "RW", "CL", "CW", "BD"]], []

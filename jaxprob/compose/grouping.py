@@ -55,7 +55,8 @@ class Kind(NamedTuple):
 
 
 _OPENING = [(view, True) for view in (View.SCALED, View.SPHERED, View.COLUMN, View.RADIUS)]
-# Of odd length, so that each kind meets both positions and runs.
+# An HMM's starts take turns to group single positions and stretches of them. The cycle has an odd
+# length, so that each kind of start is tried in both ways.
 _CYCLE = [
     (View.SCALED, False),
     (View.SPHERED, False),
@@ -96,7 +97,7 @@ class Groupable(NamedTuple):
         return self._replace(sample=self.sample._replace(restart=restart))
 
     def groups(self, key: Array, k: int, slots: int) -> Array:
-        """Those of its sample's restart."""
+        """Return the rows' weights `(mixtures, slots, rows)` in the groups of `sample.restart`."""
         restart, labels = self.sample.restart, self.sample.labels
         features = self.features_for(restart)
         return group_rows(key, features, self.weights, labels, restart, k, slots)
@@ -108,11 +109,11 @@ class HasGroups(Protocol):
 
     @property
     def family(self) -> Family:
-        """That of a component."""
+        """The family of one component."""
 
     @property
     def _group_counts(self) -> tuple[int, int]:
-        """How many it has, and how many its arrays have room for."""
+        """`(k, slots)`: its components, and their number once `select` has added spare ones."""
 
     def _groupable(self, sample: Sample) -> Groupable: ...
 
@@ -170,7 +171,10 @@ def centred_values(block: Block, weights: Array) -> Array:
 def _other_view(
     key: Array, features: Array, weights: Array, restart: Integer, view: Integer
 ) -> Array:
-    """As one program, so that a further restart compiles nothing."""
+    """Return the features `(mixtures, rows, f)` in any `view` but `SCALED`.
+
+    All those views share this one program, so that a later start compiles nothing.
+    """
     views = (
         partial(_sphered, features, weights, view == int(View.FLATTEST)),
         partial(_one_feature, key, features, weights, restart, view),
@@ -189,7 +193,10 @@ def _sphered(features: Array, weights: Array, is_stretched: Flag) -> Array:
 def _one_feature(
     key: Array, features: Array, weights: Array, restart: Integer, view: Integer
 ) -> Array:
-    """The others are zeros, so that the seeding needs no program of its own."""
+    """Return `(mixtures, rows, f)`, whose first column holds one feature, the radius or noise.
+
+    The other columns are zeros, so that the program of the seeding keeps its shapes.
+    """
     (_, rows, width), filled = features.shape, split_missing(features)[0]
     # Each row has the same draw however the rows are padded.
     numbers = (restart * _MOST_SAMPLE_ROWS + jnp.arange(rows + 1, dtype=jnp.int32)).astype(
@@ -235,5 +242,5 @@ def _improved(arrays: _Arrays, members: Array, k: Integer) -> Array:
 
 
 def _following(weights: Array, members: Array) -> Array:
-    """The same, with the gradient of each row's weight in its own group."""
+    """Return `members` with the same values, but differentiable in `weights`, as k-means is not."""
     return members + (members > 0) * (weights - lax.stop_gradient(weights))[:, None]

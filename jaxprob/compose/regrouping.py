@@ -65,7 +65,7 @@ class _Plan(NamedTuple):
     divided: Array
     weights: Array  # (1, rows): of the group to divide
     features: Array  # centred on it
-    is_outstanding: Array  # whether its promise is
+    is_outstanding: Array  # whether that group has far more promise than the median one
 
 
 class _Moving(NamedTuple):
@@ -204,9 +204,9 @@ def _plan(
     """Drop a group that is little needed, and choose one to split that seems to hold two.
 
     For three moves in turn the need is that of `_needs`, and for the next three that of
-    `_merging_losses`. Every third move splits the dropped group's heir instead, which redraws the
-    line between them. A group that this move has already changed, so that `is_kept` is false, is
-    not dropped.
+    `_merging_losses`. One move in four drops any group at random and splits its heir, which redraws
+    the line between them. A group that this move has already changed, so that `is_kept` is false,
+    is not dropped.
     """
     features, members = features[0], members[0]
     slot, weights, (number, is_greedy, sign) = jnp.arange(len(members)), members.sum(0), choice
@@ -249,8 +249,9 @@ def _promise(points: Points, centers: Array, members: Array, sign: Integer) -> A
 
 @program
 def _carved(key: Array, features: Array, weights: Array, number: Integer, slots: int) -> Array:
-    """A group's halves, in `slots`: the rest, and the ball that most exceeds a normal's share.
+    """Split a group in two, and return the weights `(1, slots, rows)` of its rows.
 
+    Slot 1 gets the ball that most exceeds a normal's share of the rows, and slot 0 the rest.
     k-means never finds a small, tight cluster that lies within a wide one.
     """
     features, weights = features[0], weights[0]

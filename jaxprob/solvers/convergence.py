@@ -19,8 +19,8 @@ from jaxprob.solvers.problem import Problem, Subsamples, for_subsample
 from jaxprob.solvers.shrinkage import Shrinkage
 
 _MOST_EARLY_STEPS = 24
-# The noise of a subsample gains a nat for every two parameters. The early steps stop when less
-# than this is left to gain for each.
+# Fitting the noise of a subsample gains half a nat for each parameter, so precision there is
+# wasted. The early steps stop when fewer than this many nats for each parameter are left to gain.
 _NATS_LEFT_FOR_A_PARAMETER = 0.003
 
 

@@ -55,6 +55,7 @@ def _after_turn(runs: Runs, course: Course, lanes: int, record: Number) -> Runs:
         return after_burst(runs, course, record)
     order = xp.argsort(~runs.is_due, stable=True)
     stepped, lane = after_burst(take(runs, order[:lanes]), course, record), xp.argsort(order)
+    # The lanes come first in the joined stack. This index puts all the runs back in their order.
     return take(joined(stepped, runs), xp.where(lane < lanes, lane, lanes + xp.arange(count)))
 
 

@@ -77,6 +77,8 @@ def release(search: Search, finalists: Finalists) -> Fit:
         return _keeps_rows(outcome.members, reference) & is_off_floor & is_finite
 
     def take_turn(now: _Release) -> _Release:
+        # The first turn runs plain EM from the winner. If that was sound, the second tries the
+        # runner-up. Otherwise the second runs the winner again, under the prior that it would keep.
         is_first, start = now.runs == 0, select(now.is_released, runner_up, winner)
         was_floored = (
             np.False_ if certainly(is_first) else ~now.is_released & (now.plain.floored > 0)

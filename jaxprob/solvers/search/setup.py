@@ -49,7 +49,7 @@ class Search(NamedTuple):
 
     @property
     def rules(self) -> Rules:
-        """Those of all its runs."""
+        """The rules by which every run of this search steps and stops."""
         return self.course.rules
 
 

@@ -130,7 +130,8 @@ def _best_distinct(every: Optima, margin: Number) -> tuple[Optima, AnyArray]:
     is_ahead = (faults[None] < faults[:, None]) | (has_same_faults & is_higher)
     ranks = is_ahead.sum(1)
     # A run that was dropped has reached no optimum, and counts only if none did better.
-    counts = ~(is_alike & is_ahead).any(1) & (every.is_settled | (ranks == 0))
+    is_optimum = every.is_settled | (ranks == 0)
+    counts = is_optimum & ~(is_alike & is_ahead & is_optimum[None]).any(1)
     heads = xp.argsort(xp.where(counts, ranks, len(merit)), stable=True)[:PLACES]
     members = is_alike[heads] & counts[heads][:, None]
     origins = members.argmax(1)

@@ -25,6 +25,8 @@ from jaxprob.solvers.shrinkage import STEPPED_SHARE
 # An optimum that is narrower than the leader may end as a needle once the prior is off. It may
 # be the runner-up only if the prior spared it at most this many nats more than the leader.
 _NARROWER_NATS = 2.5
+# A later rival must lead by this share of the likelihood, or it may be the same optimum again.
+_ROUNDING = 1e-6
 # A start needs about this many steps to compete with an optimum of the subsample.
 _FEWEST_STEPS_FROM_A_START = 3
 
@@ -112,7 +114,8 @@ def _best_on_all_rows(search: Search, best: Optima, is_close: AnyArray) -> Final
         solver = em_solver(lambda _: rival.model, problem.data, problem.hard)
         fit = run(prepared(solver._replace(is_small=False), brief), brief)
         total = xp.where(fit.on_floor, -np.inf, fit.log_likelihood)
-        is_better = (now.tried == 0) | ((now.tried < count) & (total > now.total))
+        is_higher = total - _ROUNDING * abs(total) > now.total
+        is_better = (now.tried == 0) | ((now.tried < count) & is_higher)
         # Without the prior it may have collapsed, and then the release must begin from before that.
         rival = select(fit.on_floor, rival, rival._replace(model=fit.model))
         return select(is_better, _Check(now.tried, rival, total), now)._replace(tried=now.tried + 1)
