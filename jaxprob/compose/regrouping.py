@@ -22,7 +22,8 @@ from jaxprob.numerics.seeding import sphere
 
 # A row that no other group would take costs this much, in nats, when its own is dropped.
 _ORPHAN_COST = 8.0
-# A share of its rows below this does not make a group another's neighbour.
+# A group's neighbour is the one that it shares most rows with. Where all share less than this
+# fraction of them, the distance between centres decides.
 _LEAST_OVERLAP = 1e-3
 # With this many groups, several are often misplaced at once, and a random move would seldom hit
 # one. Three moves in four are then *greedy*: they leave only this share of the usual to chance.
@@ -158,6 +159,7 @@ def _merging_losses(points: Points, centers: Array, members: Array) -> Array:
 
     By `_needs`, either half of a large cluster is much needed, although the other half could grow
     to take its rows. The two show themselves by looking like one group when they are joined.
+    No loss is above the group's need, so that a small group of no use can still be dropped.
     """
     sizes, shares = members.sum(1), ratio(members, points.weights[None])
     norms = (centers**2).sum(1)

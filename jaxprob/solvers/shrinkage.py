@@ -6,7 +6,7 @@ rows have the covariance `target`, and they cost the component
 
     cost = rows * KL(N(0, target) || N(0, covariance))
 
-in nats. Any other model of measurements gets rows of the data (`compose/imaginary_rows.py`).
+in nats. Any other model of measurements gets blended rows (`compose/imaginary_rows.py`).
 
 Taken as it stands, that cost would also forbid a real cluster that is far tighter than the
 others. So the search charges `log(1 + bend * cost) / bend` instead, which grows ever more slowly.

@@ -41,7 +41,8 @@ _LEAST_OVERLAP = 0.6
 _EMPTY_SHARE = 1e-6
 # The runner-up must be better by this share of the objective, so that rounding does not pick it.
 _LEAST_LEAD = 1e-5
-# Nor may it owe that lead to a component with fewer rows than this, and than any of the winner's.
+# A tiny component gains by chance. So the runner-up's smallest one must have this many rows, or at
+# least as many as the winner's smallest.
 _ENOUGH_ROWS = 25
 
 
