@@ -90,6 +90,12 @@ def test_the_other_verbs_take_the_model(name):
 
 
 @grouped(["own"], quick=("own",))
-def test_the_model_holds_no_row_of_the_data(name):
-    probes = np.asarray(fitted(name).model.imaginary_rows["0"]["probes"])
-    assert not np.isclose(probes[:, None], X[None], rtol=1e-4).all(2).any()
+def test_the_model_holds_only_the_means_of_each_columns_quarters(name):
+    # From so few rows, any 64 probes that were blends of rows could be solved for the table.
+    x = X[-64:]
+    probes = np.asarray(jp.fit(KEY, PROBLEMS[name][0], x).model.imaginary_rows["0"]["probes"])
+    quarters = np.sort(x, 0).reshape(4, 16, 2).mean(1)
+    assert_close(np.sort(probes, 0), np.repeat(quarters, 16, 0))
+    shuffled = np.r_[np.random.default_rng(2).permuted(x[:-1], axis=0), x[-1:]]
+    again = jp.fit(KEY, PROBLEMS[name][0], shuffled).model.imaginary_rows["0"]["probes"]
+    np.testing.assert_array_equal(again, probes)

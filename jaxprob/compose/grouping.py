@@ -19,6 +19,7 @@ from jaxprob.core.model import Model
 from jaxprob.core.programs import program
 from jaxprob.core.tracing import namespace, select, switch
 from jaxprob.core.types import Flag, Integer
+from jaxprob.numerics import loops
 from jaxprob.numerics.columns import column_means, split_missing
 from jaxprob.numerics.draws import hashed_uniforms
 from jaxprob.numerics.lloyd import Points
@@ -185,7 +186,8 @@ def _other_view(
 def _sphered(features: Array, weights: Array, is_stretched: Flag) -> Array:
     def of_mixture(pair: tuple[Array, Array]) -> Array:
         sphered = sphere(*pair)
-        return jnp.where(is_stretched, stretch_flat_directions(sphered, pair[1]), sphered)
+        stretched = partial(stretch_flat_directions, sphered, pair[1])
+        return loops.cond(is_stretched, stretched, lambda: sphered)
 
     return lax.map(of_mixture, (features, weights))
 

@@ -2,15 +2,16 @@
 
 A gamma, a beta or a user's own model can narrow on a few rows just as a Gaussian can. The engine
 knows only that such a model scores rows and is fitted from their statistics. So its prior is made
-of rows: a few dozen *probes*, made from the data, of which every component must explain a little.
-A narrow component scores them badly, and pays for that. `solvers/shrinkage.py` levels off the
-cost, and `kept_rows.py` keeps the probes in a model that still needs them when the search is over.
+of rows: a few dozen *probes*, spread as the data is, of which every component must explain a
+little. A narrow component scores them badly, and pays for that. `solvers/shrinkage.py` levels off
+the cost, and `kept_rows.py` keeps the probes in a model that still needs them after the search.
 """
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxprob.core.blocks import Block, Sample, by_row
@@ -25,9 +26,10 @@ from jaxprob.numerics.columns import column_means
 from jaxprob.numerics.draws import pick
 
 _PROBES = 64
-# A probe takes this share from its second row, which lies this far on through the sample's weight.
-_PARTNERS_SHARE = 0.25
-_STRIDE = 0.382
+# Each column is sorted and cut into this many slices of equal weight, of which probes take means.
+_SLICES = 4
+# The slices are found from this many rows, drawn evenly by their weights.
+_SLICED_ROWS = 256
 # A probe that a component cannot explain at all counts as this many nats worse than is usual.
 _WORST_LOSS = 1e12
 
@@ -55,23 +57,41 @@ class ImaginaryRows(NamedTuple):
 
 
 def probes_of(values: Array, support: Support, sample: Sample) -> Array:
-    """Make the probes of one part, whose `values` are those of `sample`.
+    """Make the probes `(probes, d)` of one part, whose `values` are those of `sample`.
 
     A fitted model may keep its probes, and must not disclose anybody's row when it is saved. So
-    each probe lies between two rows. A sequence gives its first position. Extra zeros are left out,
-    since the part never sees them.
+    they hold only four means for each column, those of its quarters, in a fixed pattern. They say
+    nothing of which values occurred together. A sequence gives its first position. Extra zeros are
+    left out, since the part never sees them.
     """
     weights, values = sample.weights[0], by_row(values)
     values = jnp.where(values == 0, jnp.nan, values) if support.may_be_zero else values
-    levels = (jnp.arange(_PROBES, dtype=weights.dtype) + 0.5) / _PROBES
-    rows, partners = (values[pick(weights, each)] for each in (levels, (levels + _STRIDE) % 1))
-    # A row that is heavy enough, or in a small table, may be drawn as its own partner.
-    is_unfit = jnp.isnan(partners) | (partners == rows).all(1, keepdims=True)
-    partners = jnp.where(is_unfit, column_means(values, weights)[None], partners)
-    probes = rows + _PARTNERS_SHARE * (partners - rows)
+    levels = (jnp.arange(_SLICED_ROWS, dtype=weights.dtype) + 0.5) / _SLICED_ROWS
+    # Missing values are sorted last, past the slices.
+    ordered = jnp.sort(values[pick(weights, levels)], axis=0)
+    observed = (ordered == ordered).sum(0, keepdims=True)
+    slices = _SLICES * jnp.arange(_SLICED_ROWS)[:, None] // jnp.maximum(observed, 1)
+    is_in_slice = (slices[None] == jnp.arange(_SLICES)[:, None, None]) & (observed > 0)[None]
+    means = jnp.broadcast_to(ordered, is_in_slice.shape).mean(1, where=is_in_slice)
+    # A rarely observed column may have an empty slice.
+    means = jnp.where(means == means, means, column_means(values, weights)[None])
+    # An odd stride visits each probe once, so each column uses each of its slices equally often.
+    strides = 2 * np.arange(values.shape[1]) + 1
+    pattern = np.outer(np.arange(_PROBES), strides) % _PROBES * _SLICES // _PROBES
+    probes = jnp.take_along_axis(means, pattern, axis=0)
     if support.domain == "direction":
         return probes / jnp.linalg.norm(probes, axis=1, keepdims=True)
-    return probes
+    return probes / probes.sum(1, keepdims=True) if support.domain == "simplex" else probes
+
+
+def possible_probes(part: Model, probes: Array) -> Array:
+    """Replace each probe that no component of `part` can explain by the mean of all the probes.
+
+    A user's model may tie its columns together, say with a start that comes before an end. A probe
+    can break such a rule, and the mean keeps any rule that is linear.
+    """
+    is_possible = (scores_of(part, probes).reshape(-1, len(probes)) > -jnp.inf).any(0)
+    return jnp.where(is_possible[:, None], probes, probes.mean(0, keepdims=True))
 
 
 def scores_of(part: Model, probes: Array) -> Array:

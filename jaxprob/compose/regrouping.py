@@ -154,10 +154,10 @@ def _needs(members: Array) -> Array:
     return matmul(jnp.minimum(-safe_log(rest), _ORPHAN_COST), weights)
 
 
-def _merging_losses(points: Points, centers: Array, members: Array) -> Array:
+def _merging_losses(points: Points, centers: Array, members: Array, needs: Array) -> Array:
     """Return `(slots,)`: how far from normal each group would be, joined to its closest neighbour.
 
-    By `_needs`, either half of a large cluster is much needed, although the other half could grow
+    By `needs`, either half of a large cluster is much needed, although the other half could grow
     to take its rows. The two show themselves by looking like one group when they are joined.
     No loss is above the group's need, so that a small group of no use can still be dropped.
     """
@@ -170,7 +170,7 @@ def _merging_losses(points: Points, centers: Array, members: Array) -> Array:
     neighbour = first_max(jnp.where(is_other, closeness, -jnp.inf), 1)[0]
     joined = members + members[neighbour]
     losses = _departures(points, joined, centers - centers[neighbour])
-    return jnp.minimum(losses, _needs(members))
+    return jnp.minimum(losses, needs)
 
 
 def _departures(points: Points, members: Array, axes: Array) -> Array:
@@ -223,7 +223,8 @@ def _plan(
     centers, is_used = points.means(members, 0.0), slot < k
     is_redrawn = (number % 3 == 2) & ~_carves(number) & ~is_greedy
     is_merged = number // 3 % 2 == 1
-    needs = jnp.where(is_merged, _merging_losses(points, centers, members), _needs(members))
+    needs = _needs(members)
+    needs = jnp.where(is_merged, _merging_losses(points, centers, members, needs), needs)
     spareness = luck(0) - 2 * safe_log(needs, -80.0) * ~is_redrawn
     dropped = jnp.argmax(jnp.where(is_used & is_kept, spareness, -jnp.inf))
 

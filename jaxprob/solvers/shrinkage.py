@@ -6,7 +6,7 @@ rows have the covariance `target`, and they cost the component
 
     cost = rows * KL(N(0, target) || N(0, covariance))
 
-in nats. Any other model of measurements gets blended rows (`compose/imaginary_rows.py`).
+in nats. Any other model of measurements gets made-up rows (`compose/imaginary_rows.py`).
 
 Taken as it stands, that cost would also forbid a real cluster that is far tighter than the
 others. So the search charges `log(1 + bend * cost) / bend` instead, which grows ever more slowly.
@@ -26,7 +26,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.compose.imaginary_rows import ImaginaryRows, mean_losses, probes_of, scores_of
+from jaxprob.compose.imaginary_rows import (
+    ImaginaryRows,
+    mean_losses,
+    possible_probes,
+    probes_of,
+    scores_of,
+)
 from jaxprob.compose.kept_rows import keeping_imaginary_rows
 from jaxprob.core.blocks import Sample
 from jaxprob.core.model import M, Model
@@ -141,7 +147,7 @@ def search_shrinkage(
             is_full = covariance.ndim == used.ndim + 2
             rows = (covariance.shape[-1] if is_full else 1) + _SPARE_ROWS
             return _covariance_prior(target, rows * weight_of_a_row, bend)
-        probes = probes_of(values, support, sample)
+        probes = possible_probes(part, probes_of(values, support, sample))
         scores = jnp.where(used[..., None] > 0, scores_of(part, probes), -jnp.inf)
         usual_scores = scores.max(tuple(range(used.ndim)))
         usual_loss = mean_losses(part, probes, usual_scores).mean(where=used > 0)
