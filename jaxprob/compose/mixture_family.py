@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.compose.grouping import Groupable, features_of
 from jaxprob.compose.mixture import GatedMixture, Mixture, NoisyMixture
 from jaxprob.compose.mixture_base import MixtureBase
 from jaxprob.compose.noise import noise_bounds, require_flat_density
@@ -24,9 +23,10 @@ from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.programs import program
 from jaxprob.core.support import Support
 from jaxprob.core.types import Integer
+from jaxprob.grouping.fresh import Groupable, features_of
+from jaxprob.grouping.seeding import isolated_rows
 from jaxprob.numerics.columns import column_ranges
 from jaxprob.numerics.logspace import ratio
-from jaxprob.numerics.seeding import isolated_rows
 
 # The share of a start's weight that is spread evenly, so that no component begins empty.
 _START_SMOOTHING = 0.02

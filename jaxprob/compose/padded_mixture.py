@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.compose.grouping import Groupable
 from jaxprob.compose.mixture_base import MixtureBase
 from jaxprob.compose.mixture_family import mixture
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
@@ -17,6 +16,7 @@ from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree, stack, working_dtype
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
+from jaxprob.grouping.fresh import Groupable
 
 
 @pytree

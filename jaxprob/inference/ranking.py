@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxprob.compose.grouping import HasGroups
 from jaxprob.core.e_step import Hard
 from jaxprob.core.family import Family
 from jaxprob.core.result import Fit, Status
 from jaxprob.data.rows import Rows
+from jaxprob.grouping.fresh import HasGroups
 from jaxprob.inference.spurious import find_suspects, spurious_gain, widened
 from jaxprob.solvers.options import Settings
 from jaxprob.solvers.passes import log_likelihood

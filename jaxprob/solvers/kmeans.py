@@ -10,7 +10,6 @@ from jax import Array
 from jax.tree_util import Partial
 from numpy.typing import ArrayLike
 
-from jaxprob.compose.grouping import Kind, View, features_of, group_rows
 from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.e_step import SOFT, EStep, Form
 from jaxprob.core.errors import checked_key, whole_number
@@ -28,6 +27,7 @@ from jaxprob.data.loading import load_rows, require_enough_rows
 from jaxprob.data.row_programs import reduces_rows
 from jaxprob.data.rows import Rows
 from jaxprob.data.subsample import subsample
+from jaxprob.grouping.fresh import Kind, View, features_of, group_rows
 from jaxprob.numerics.blocks import block_size, count_rows
 from jaxprob.numerics.columns import group_means, split_missing
 from jaxprob.numerics.linalg import matmul

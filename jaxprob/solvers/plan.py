@@ -6,7 +6,6 @@ from typing import Protocol, runtime_checkable
 import jax
 from jax import Array
 
-from jaxprob.compose.grouping import HasGroups
 from jaxprob.core.e_step import SOFT, Hard
 from jaxprob.core.family import Family
 from jaxprob.core.model import Model
@@ -17,6 +16,7 @@ from jaxprob.data.padding import power_of_two, power_of_two_below
 from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.data.subsample import sample_size
+from jaxprob.grouping.fresh import HasGroups
 from jaxprob.numerics.platform import platform_of
 from jaxprob.solvers.options import Settings
 from jaxprob.solvers.priors import has_own_prior, may_keep_prior

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.compose.grouping import Embedding, Groupable, centred_values, features_of
 from jaxprob.compose.hmm.e_step import (
     as_positions,
     emitted,
@@ -27,6 +26,7 @@ from jaxprob.core.numeric_options import is_number
 from jaxprob.core.parameters import checked_em_family
 from jaxprob.core.programs import program
 from jaxprob.core.support import Support
+from jaxprob.grouping.fresh import Embedding, Groupable, centred_values, features_of
 from jaxprob.numerics.limits import MOST_PARAMETERS, MOST_SEEDED_COMPONENTS, require_size
 from jaxprob.numerics.linalg import diagonal, matmul
 from jaxprob.numerics.logspace import ratio

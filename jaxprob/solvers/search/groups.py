@@ -5,8 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.compose.grouping import HasGroups
-from jaxprob.compose.regrouping import regrouped
 from jaxprob.core.blocks import Block, Sample, Values
 from jaxprob.core.declared import Submodel
 from jaxprob.core.e_step import EStep, Form
@@ -16,6 +14,8 @@ from jaxprob.core.programs import light_program, program
 from jaxprob.core.tracing import SMALL_ENTRIES, certainly, on_host
 from jaxprob.core.types import AnyArray, Flag, Integer
 from jaxprob.data.stream import Data
+from jaxprob.grouping.fresh import HasGroups
+from jaxprob.grouping.moves import regrouped
 from jaxprob.numerics.working_memory import count_entries
 from jaxprob.solvers.passes import ROUGH_CANCELLATION, expanded_if_accurate
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxprob.compose.grouping import HasGroups
 from jaxprob.core.e_step import SOFT
 from jaxprob.core.family import Family
 from jaxprob.core.model import Model
@@ -16,6 +15,7 @@ from jaxprob.core.tracing import any_of, certainly, namespace, on_host, possibly
 from jaxprob.core.types import Flag, Integer, Number
 from jaxprob.data.counts import row_weights
 from jaxprob.data.dithering import dithered, dithered_sample, dithering_widths
+from jaxprob.grouping.fresh import HasGroups
 from jaxprob.solvers.problem import Problem, Subsamples
 from jaxprob.solvers.search.budget import Budget, budget_for
 from jaxprob.solvers.search.groups import Groups

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.compose.regrouping import regrouped_around
 from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.e_step import Form
 from jaxprob.core.model import Model
@@ -20,6 +19,7 @@ from jaxprob.core.types import Flag
 from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.data.subsample import boosted_sample
+from jaxprob.grouping.moves import regrouped_around
 from jaxprob.numerics.logspace import ratio
 from jaxprob.solvers.search.groups import Groups
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.grouping.lloyd import Clustering, Points
 from jaxprob.numerics import loops
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.linalg import matmul
-from jaxprob.numerics.lloyd import Clustering, Points
 from jaxprob.numerics.logspace import ratio
 
 _LLOYD_STEPS, _POWER_STEPS = 5, 5

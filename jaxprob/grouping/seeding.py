@@ -6,12 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.grouping.lloyd import Clustering, Points
 from jaxprob.numerics import loops
 from jaxprob.numerics.branching import choose
 from jaxprob.numerics.columns import split_missing
 from jaxprob.numerics.draws import hashed_uniforms, pick
 from jaxprob.numerics.linalg import matmul, precision_cholesky
-from jaxprob.numerics.lloyd import Clustering, Points
 from jaxprob.numerics.logspace import ratio
 
 _LLOYD_STEPS = 6

@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.compose.grouping import Groupable, Kind, View, group_rows, kind_of
 from jaxprob.core.programs import program
 from jaxprob.core.tracing import certainly, namespace, on_host, repeat, select, switch
 from jaxprob.core.types import Flag, Integer
+from jaxprob.grouping.fresh import Groupable, Kind, View, group_rows, kind_of
+from jaxprob.grouping.lloyd import Points
+from jaxprob.grouping.seeding import sphere
+from jaxprob.grouping.swaps import longest_axes
 from jaxprob.numerics.draws import hashed_uniforms, pick
 from jaxprob.numerics.linalg import matmul
-from jaxprob.numerics.lloyd import Points
 from jaxprob.numerics.logspace import first_max, normalize, ratio, safe_log
-from jaxprob.numerics.moves import longest_axes
-from jaxprob.numerics.seeding import sphere
 
 # A row that no other group would take costs this much, in nats, when its own is dropped.
 _ORPHAN_COST = 8.0

@@ -19,18 +19,18 @@ from jaxprob.core.model import Model
 from jaxprob.core.programs import program
 from jaxprob.core.tracing import namespace, select, switch
 from jaxprob.core.types import Flag, Integer
-from jaxprob.numerics import loops
-from jaxprob.numerics.columns import column_means, split_missing
-from jaxprob.numerics.draws import hashed_uniforms
-from jaxprob.numerics.lloyd import Points
-from jaxprob.numerics.moves import improve
-from jaxprob.numerics.seeding import (
+from jaxprob.grouping.lloyd import Points
+from jaxprob.grouping.seeding import (
     SEEDINGS,
     partition,
     seeding_draws,
     sphere,
     stretch_flat_directions,
 )
+from jaxprob.grouping.swaps import improve
+from jaxprob.numerics import loops
+from jaxprob.numerics.columns import column_means, split_missing
+from jaxprob.numerics.draws import hashed_uniforms
 
 # For fewer groups, the best of several seedings does as well as moves, and compiles sooner.
 _FEWEST_MOVED = 5

@@ -1,0 +1,1 @@
+"""Splitting a sample into groups, from which the components of a model start."""
