@@ -24,7 +24,7 @@ from jaxprob.core.programs import program
 from jaxprob.core.support import Support
 from jaxprob.core.types import Integer
 from jaxprob.grouping.fresh import Groupable, features_of
-from jaxprob.grouping.seeding import isolated_rows
+from jaxprob.grouping.isolation import isolated_rows
 from jaxprob.numerics.columns import column_ranges
 from jaxprob.numerics.logspace import ratio
 

@@ -20,6 +20,7 @@ class Form(NamedTuple):
     expanded: bool = False  # squares may be multiplied out, which is faster but can cancel
     guarded: bool = False  # or only where they do not, which takes longer to compile
     whitened: bool = False  # covariates are in their `Basis`, so their products do not cancel
+    rough: bool = False  # the pass only ranks the runs of a search, and may ignore rare underflow
 
 
 class Hard(NamedTuple):

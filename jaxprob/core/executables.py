@@ -112,6 +112,8 @@ def measure(jaxpr: core.Jaxpr) -> tuple[int, int]:
 def _quick_compilation(level: int) -> dict[str, Any]:
     """Options that shorten a CPU's time to compile. On large arrays the code can be much slower."""
     options: dict[str, Any] = {"xla_backend_optimization_level": level}
+    # Handing a small product to other threads takes several times as long as the product.
+    options["xla_cpu_multi_thread_eigen"] = False
     if jax.__version_info__ < (0, 11):
         # The older emitter is quicker, but once optimised, its kernel for a pad of a dynamic slice
         # can read a wild address. The gradient of any slice inside a loop has that shape.

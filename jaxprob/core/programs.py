@@ -72,6 +72,24 @@ def program(
     return call
 
 
+def numpy_or_program(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Run `function` in NumPy if all its arrays are NumPy's, and otherwise as a `program`.
+
+    It must take its arithmetic from `namespace()`. A random key must come as its `key_words`.
+    """
+    compiled = program(function)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> _Result:
+        if is_tracing() or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(args)):
+            return compiled(*args)
+        # JAX lets NaN and infinities pass in silence too.
+        with np.errstate(all="ignore"):
+            return function(*args)
+
+    return call
+
+
 class BoundProgram(NamedTuple):
     """A compiled program with its inputs, which any thread may run."""
 

@@ -14,25 +14,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend import core
 
 from jaxprob.core.types import AnyArray, Flag
 from jaxprob.numerics import loops
 from jaxprob.numerics.blocks import zeros_like_result
 from jaxprob.numerics.branching import choose, max_over_batch
+from jaxprob.numerics.namespaces import is_tracing as is_tracing
 
 _Result = TypeVar("_Result")
 
 SMALL_ENTRIES = 2**17
 """Up to this many entries, compiling and calling a program take longer than its arithmetic."""
-
-with jax.core.eval_context():
-    _NO_TRACE = core.get_opaque_trace_state()
-
-
-def is_tracing() -> bool:
-    """Whether the caller is inside `jit`, `vmap`, `grad` or one of the package's programs."""
-    return core.get_opaque_trace_state() != _NO_TRACE
 
 
 def is_traced(tree: Any) -> bool:
@@ -86,7 +78,7 @@ def namespace(*values: object) -> Any:
 
 def certainly(flag: Flag) -> bool:
     """Whether `flag` is known to be true."""
-    return not is_traced(flag) and bool(flag)
+    return not isinstance(flag, jax.core.Tracer) and bool(flag)
 
 
 def possibly(flag: Flag) -> bool:
@@ -147,14 +139,14 @@ def on_host(tree: _Result) -> _Result:
 
 def select(condition: Any, if_true: _Result, if_false: _Result) -> _Result:
     """One of two pytrees of the same structure."""
-    if is_traced(condition):
+    if isinstance(condition, jax.core.Tracer):
         return choose(condition, if_true, if_false)
     return if_true if condition else if_false
 
 
 def switch(index: Any, branches: Sequence[Callable[[], _Result]]) -> _Result:
     """Call one branch. Under `vmap` all take the latest that any needs, so it must serve them."""
-    if is_traced(index):
+    if isinstance(index, jax.core.Tracer):
         return loops.switch(max_over_batch(index.astype(np.int32)), branches)
     return branches[int(index)]()
 
@@ -181,6 +173,22 @@ def repeat(
     return loops.while_loop(any_goes_on, with_same_types, jax.tree.map(jnp.asarray, state))
 
 
+def while_loop(
+    goes_on: Callable[[_Result], Flag], turn: Callable[[_Result], _Result], state: _Result
+) -> _Result:
+    """As `repeat`, but under `vmap` each batch element keeps the state that it stopped at."""
+    return loops.while_loop(goes_on, turn, state) if is_tracing() else repeat(turn, state, goes_on)
+
+
+def for_loop(count: Any, turn: Callable[[Any, _Result], _Result], state: _Result) -> _Result:
+    """Replace `state` by `turn(number, state)` for each number below `count`."""
+    if is_tracing():
+        return loops.fori_loop(0, count, turn, state)
+    for number in range(count):
+        state = turn(number, state)
+    return state
+
+
 def placeholder(function: Callable[[], _Result], on_the_host: Any = None) -> _Result:
     """Return a stand-in for `function()`, for the first state of a loop that will not read it.
 
@@ -199,17 +207,20 @@ def stacked(function: Callable[[Any], _Result], count: int) -> _Result:
 
 def stacked_trees(trees: Sequence[_Result]) -> _Result:
     """Stack the like arrays of several pytrees on a new first axis."""
-    return jax.tree.map(lambda *each: namespace().stack(each), *on_host(trees))
+    xp = namespace()
+    return jax.tree.map(lambda *each: xp.asarray(each), *on_host(trees))
 
 
 def take(tree: _Result, index: Any) -> _Result:
     """Index the first axis of every array in `tree`. Outside a trace they are NumPy's."""
-    return jax.tree.map(lambda array: namespace().asarray(array)[index], tree)
+    xp = namespace()
+    return jax.tree.map(lambda array: xp.asarray(array)[index], tree)
 
 
 def joined(first: _Result, second: _Result) -> _Result:
     """Concatenate the like arrays of two pytrees along their first axis."""
-    return jax.tree.map(lambda *both: namespace().concatenate(both), first, second)
+    xp = namespace()
+    return jax.tree.map(lambda *both: xp.concatenate(both), first, second)
 
 
 def rearranged(rearrange: Callable[[Any], Any], array: AnyArray) -> Array:

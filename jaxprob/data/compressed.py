@@ -14,6 +14,7 @@ from jaxprob.data.padding import aligned_zeros, capacity_for
 from jaxprob.data.shards import chosen_device
 from jaxprob.data.sparse_formats import standard_form
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
+from jaxprob.numerics.powers import power_of_two_below
 from jaxprob.numerics.sparse import Pool, log_factorial
 
 # A sample holds the number of a column as a float.
@@ -83,7 +84,7 @@ class Compressed:
         """
         require_size("x", self.size + len(self), _MOST_STORED, "use fit_stream")
         mean = mean or max(self.size // len(self), 1)
-        size = min(1 << max(mean // 4, 1).bit_length() - 1, _LONGEST_SEGMENT)
+        size = min(power_of_two_below(mean // 4), _LONGEST_SEGMENT)
         if is_traced(self.matrix):
             pool = _traced_pool(self.matrix.data, self.matrix.indices, self.shape, size, is_bad)
         else:

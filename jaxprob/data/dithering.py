@@ -19,10 +19,11 @@ import numpy as np
 from jax import Array
 
 from jaxprob.core.blocks import Sample
-from jaxprob.core.programs import program
+from jaxprob.core.programs import numpy_or_program, program
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.support import Support, Supports, minus_one_is_missing
-from jaxprob.core.types import Flag
+from jaxprob.core.tracing import in_place, namespace, stacked
+from jaxprob.core.types import Flag, Integer
 from jaxprob.data.layouts import layout_of
 from jaxprob.data.ragged import RaggedRows
 from jaxprob.data.row_programs import maps_rows
@@ -30,6 +31,7 @@ from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics.draws import hashed_uniforms, scramble
 from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.namespaces import is_numpy
 
 # Each of this many values of a column is compared with up to `_MOST_OBSERVATIONS` others.
 _PROBES = 16
@@ -56,7 +58,6 @@ class Widths(NamedTuple):
         return (self.step + self.of_mass > 0).any()
 
 
-@program
 def dithering_widths(supports: Supports, sample: Sample) -> list[Widths | None]:
     """Return the `Widths` of each part of the data that `sample` comes from.
 
@@ -64,36 +65,40 @@ def dithering_widths(supports: Supports, sample: Sample) -> list[Widths | None]:
     """
     pairs = zip(jax.tree.leaves(supports), jax.tree.leaves(sample.values), strict=True)
     return [
-        _column_widths(part, sample.weights[0]) if support.has_location else None
+        _column_widths(in_place(part), in_place(sample.weights)) if support.has_location else None
         for support, part in pairs
     ]
 
 
+@numpy_or_program
 def _column_widths(part: Array, weights: Array) -> Widths:
     """Return those of a `part` `(rows, ..., d)` of a sample, from a few of its values."""
-    has_weight = jnp.expand_dims(weights > 0, range(1, part.ndim))
-    x = jnp.where(has_weight, part, jnp.nan).reshape(-1, part.shape[-1])
+    xp, has_weight = namespace(), (weights[0] > 0).reshape(-1, *[1] * (part.ndim - 1))
+    x = xp.where(has_weight, part, np.nan).reshape(-1, part.shape[-1])
     if part.ndim > 2:
         # Short sequences are mostly padding, which must not crowd out their observations.
-        size = min(len(x), _MOST_OBSERVATIONS)
-        places = jnp.nonzero((x == x).any(1), size=size, fill_value=len(x))[0]
-        x = x.at[places].get(mode="fill", fill_value=np.nan)
+        x = _first_observations(x)
     x = x[:_MOST_OBSERVATIONS]
     # Padding comes last, so the probes are spread over the rows before it.
-    used = jnp.where((x == x).any(1), jnp.arange(len(x)), 0).max() + 1
-    probes = x[jnp.arange(_PROBES) * used // _PROBES]
-    distances = abs(probes[:, None] - x[None])
-    ties = (distances == 0).sum(1, x.dtype)
-    gaps = distances.min(1, initial=jnp.inf, where=distances > 0)
-    has_gap = gaps < jnp.inf
+    used = xp.where((x == x).any(1), xp.arange(len(x)), 0).max() + 1
+    probes = x[xp.arange(_PROBES) * used // _PROBES]
+    columns = np.ascontiguousarray(x[:used].T) if is_numpy(x) else x.T
+
+    def compared(probe: Integer) -> tuple[Array, Array]:
+        distances = abs(columns - probes[probe][:, None])
+        gaps = xp.where(distances > 0, distances, np.inf).min(1)
+        return (distances == 0).sum(1).astype(x.dtype), gaps
+
+    ties, gaps = stacked(compared, _PROBES)
+    has_gap = gaps < np.inf
     count = has_gap.sum(0, x.dtype)
     # The geometric mean is not swayed by the wide gap beside an outlier.
-    step = jnp.exp(ratio(jnp.log(gaps).sum(0, where=has_gap), count))
+    step = xp.exp(ratio(xp.log(gaps).sum(0, where=has_gap), count))
     fewest = min(_TIES_FOR_A_COLUMN * x.shape[1], _ENOUGH_TIES)
     is_rounded = (count > 0) & (ties.sum(0) >= fewest * count)
 
     most_ties = ties.max(0, keepdims=True)
-    mass = probes.max(0, initial=-jnp.inf, where=ties == most_ties)
+    mass = probes.max(0, initial=-np.inf, where=ties == most_ties)
     reaches = abs(probes - mass[None])
     is_other = reaches > 0
     others = is_other.sum(0, x.dtype)
@@ -102,10 +107,19 @@ def _column_widths(part: Array, weights: Array) -> Widths:
     # The harmonic mean follows the nearer values, and not those of far clusters.
     reach = ratio(others, (1 / reaches).sum(0, where=is_other))
     return Widths(
-        jnp.where(is_rounded & ~has_mass, step, 0),
-        jnp.where(has_mass, mass, jnp.nan),
-        jnp.where(has_mass, reach, 0),
+        xp.where(is_rounded & ~has_mass, step, 0),
+        xp.where(has_mass, mass, np.nan),
+        xp.where(has_mass, reach, 0),
     )
+
+
+def _first_observations(x: Array) -> Array:
+    """Return the first rows of `x` that hold any value. Rows of NaN may follow them."""
+    is_observed, size = (x == x).any(1), min(len(x), _MOST_OBSERVATIONS)
+    if is_numpy(x):
+        return x[is_observed] if is_observed.any() else x
+    places = jnp.nonzero(is_observed, size=size, fill_value=len(x))[0]
+    return x.at[places].get(mode="fill", fill_value=np.nan)
 
 
 @program

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxprob.core.tracing import SMALL_ENTRIES, is_traced
 from jaxprob.data.padding import capacity_for, padded
+from jaxprob.numerics.powers import power_of_two
 
 # Padding to the longest is simpler and faster, until it takes so many times the memory.
 _TOLERABLE_PADDING = 4
@@ -121,4 +122,4 @@ class Census:
     @property
     def rungs(self) -> tuple[Rung, ...]:
         pairs = zip(self.longest.tolist(), self.counts.tolist(), strict=True)
-        return tuple(Rung(max(length, 1), 1 << (n - 1).bit_length()) for length, n in pairs if n)
+        return tuple(Rung(max(length, 1), power_of_two(n)) for length, n in pairs if n)

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from jaxprob.core.programs import program
 from jaxprob.core.tracing import SMALL_ENTRIES, is_tracing
+from jaxprob.numerics.powers import power_of_two_below
 
 _FIRST_ROWS = 4096
 # Each rung is four times the last up to so many entries, and then twice. Past the second figure
@@ -25,26 +26,11 @@ _Model = TypeVar("_Model")
 
 def capacity_for(count: int, width: int) -> int:
     """The rows of the least rung that holds `count` rows of `width` entries."""
-    rows = min(1 << max(SMALL_ENTRIES // width, 1).bit_length() - 1, _FIRST_ROWS)
+    rows = min(power_of_two_below(SMALL_ENTRIES // width), _FIRST_ROWS)
     while rows < count:
         rows *= 4 if 4 * rows * width <= _QUADRUPLED_ENTRIES else 2
     step = max(rows // 8, 1) if rows * width > _DOUBLED_ENTRIES else rows
     return min(-(-count // step) * step, max(2**31 - 1, count))
-
-
-def power_of_two(count: int) -> int:
-    """The least that is at least `count`."""
-    return 1 << (count - 1).bit_length()
-
-
-def power_of_two_below(limit: float) -> int:
-    """Return the largest power of two that is at most `limit`, or else 1."""
-    return 1 << (max(int(limit), 1).bit_length() - 1)
-
-
-def power_of_four(count: int) -> int:
-    """The least that is at least `count`."""
-    return 4 ** math.ceil(max(count - 1, 0).bit_length() / 2)
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:

@@ -24,6 +24,7 @@ from jaxprob.data.ragged import RaggedRows
 from jaxprob.data.row_programs import reduces_rows
 from jaxprob.data.rows import Rows
 from jaxprob.numerics.platform import core_count, platform_of
+from jaxprob.numerics.powers import power_of_two_below
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -106,7 +107,7 @@ def _portions(rows: Rows, most: int | None = None) -> list[Rows]:
     arrays = jax.tree.map(np.asarray, rows.arrays)
     # Each view must begin at an address that XLA takes without a copy.
     step = ALIGNMENT // math.gcd(ALIGNMENT, *(each[0].nbytes for each in jax.tree.leaves(arrays)))
-    count = math.gcd(1 << most.bit_length() - 1, rows.capacity // step)
+    count = math.gcd(power_of_two_below(most), rows.capacity // step)
     if count < 2 or rows.capacity % step:
         return []
     capacity, size = rows.capacity // count, -(-len(rows) // (count * step)) * step

@@ -15,10 +15,10 @@ from jaxprob.core.fields import static
 from jaxprob.core.pytree import pytree
 from jaxprob.data.compressed import Pooled
 from jaxprob.data.evidence import has_evidence
-from jaxprob.data.padding import power_of_two
 from jaxprob.data.rows import Rows
 from jaxprob.numerics.blocks import DrawPlan
 from jaxprob.numerics.platform import is_on_cpu
+from jaxprob.numerics.powers import power_of_two
 from jaxprob.numerics.sparse import Pairs, Pool, Sparse
 
 _Result = TypeVar("_Result")

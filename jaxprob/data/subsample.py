@@ -27,6 +27,7 @@ from jaxprob.numerics.draws import hashed_uniforms
 from jaxprob.numerics.limits import MOST_PARAMETERS, MOST_SEEDED_COMPONENTS, require_size
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import first_max, ratio
+from jaxprob.numerics.powers import power_of_two
 
 _SAMPLE_ROWS, _ANCHOR_ROWS = 4096, 256
 # The sample grows with the components until it has so many rows. Then it shrinks again, down to
@@ -117,7 +118,7 @@ def sample_size(data: Data, components: int) -> int:
     most = min(_MOST_ROWS, max(_ROWS_BY_COMPONENTS // components, _ROWS_FOR_MANY))
     wanted = min(_ROWS_TO_A_COMPONENT * components, most) // (8 if data.window else 1)
     usual = min(_SAMPLE_ROWS, _SAMPLE_POSITIONS // data.window) if data.window else _SAMPLE_ROWS
-    size = min(1 << (max(usual, wanted, 4 * components) - 1).bit_length(), data.capacity)
+    size = min(power_of_two(max(usual, wanted, 4 * components)), data.capacity)
     entries = min(size, len(data)) * components
     advice = "use fewer components, or give the start yourself"
     require_size(f"seeding {components:,} components", entries, MOST_PARAMETERS, advice)

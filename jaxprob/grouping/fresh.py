@@ -4,50 +4,31 @@ Every start is k-means on some *view* of the features. Refining leads most seedi
 later starts often go without.
 """
 
-import enum
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.family import Family
 from jaxprob.core.model import Model
-from jaxprob.core.programs import program
-from jaxprob.core.tracing import namespace, select, switch
+from jaxprob.core.programs import numpy_or_program, program
+from jaxprob.core.tracing import is_tracing, namespace, select, stacked, switch, without_gradient
 from jaxprob.core.types import Flag, Integer
 from jaxprob.grouping.lloyd import Points
-from jaxprob.grouping.seeding import (
-    SEEDINGS,
-    partition,
-    seeding_draws,
-    sphere,
-    stretch_flat_directions,
-)
+from jaxprob.grouping.placement import Placement
+from jaxprob.grouping.seeding import SEEDINGS, partition, seeding_draws
 from jaxprob.grouping.swaps import improve
-from jaxprob.numerics import loops
-from jaxprob.numerics.columns import column_means, split_missing
-from jaxprob.numerics.draws import hashed_uniforms
+from jaxprob.grouping.views import View, viewed
+from jaxprob.numerics.columns import column_means
+from jaxprob.numerics.draws import key_words
 
-# For fewer groups, the best of several seedings does as well as moves, and compiles sooner.
-_FEWEST_MOVED = 5
+# For fewer groups, the best of several seedings does as well as swaps, and compiles sooner.
+_FEWEST_SWAPPED = 5
 
 Embedding = Callable[[Block, Array], Array]
-
-
-_MOST_SAMPLE_ROWS = 2**17
-
-
-class View(enum.IntEnum):
-    SCALED = 0
-    SPHERED = 1  # since correlation can hide groups
-    FLATTEST = 2  # sphered, and stretched where the kurtosis is low, for groups side by side
-    COLUMN = 3  # one feature alone. A regression's first is its residual
-    RADIUS = 4  # for groups that differ in spread
-    NOISE = 5  # groups at random, from which EM finds its own way
 
 
 class Kind(NamedTuple):
@@ -132,30 +113,28 @@ def group_rows(
     slots: int,
     kind: Kind | None = None,
 ) -> Array:
-    """The rows' weights `(mixtures, slots, rows)` in each group, of which `k` are in use.
+    """Return the rows' weights `(mixtures, slots, rows)` in each group, of which `k` are in use.
 
-    Each part is a program of its own, which all families share.
+    `features` are `(mixtures, rows, f)`, and `weights` `(mixtures, rows)`. Each step is a program
+    of its own, which all families share, unless NumPy takes it.
     """
     if slots == 1:
-        return _one_group(weights)
+        return weights[:, None] if is_tracing() else np.asarray(weights)[:, None]
+    key, place = key_words(key), Placement.of(weights, features, slots)
+    features, weights = place.placed(features, axis=1), place.placed(weights)
     view, is_refined = kind or kind_of(restart)
-    other: Callable[[], Array] = partial(_other_view, key, features, weights, restart, view)
-    viewed = switch(view > int(View.SCALED), [lambda: features, other])
-    is_thorough, has_moves = is_refined & (view <= int(View.FLATTEST)), k >= _FEWEST_MOVED
-    seedings = np.int32(1) + np.int32(0 if has_moves else SEEDINGS - 1) * is_thorough
-    arrays = viewed, weights, labels
-    members = _seeded(key, arrays, restart, np.int32(k), slots, seedings, is_refined)
-    if not has_moves:
-        return members
-    return switch(is_thorough, [lambda: members, lambda: _improved(arrays, members, np.int32(k))])
+    features = viewed(key, features, weights, restart, view, restart < len(_OPENING))
+    is_thorough, has_swaps = is_refined & (view <= int(View.FLATTEST)), k >= _FEWEST_SWAPPED
+    seedings = np.int32(1) + np.int32(0 if has_swaps else SEEDINGS - 1) * is_thorough
+    arrays = features, weights, place.placed(labels)
+    seeded = _seeded(key, arrays, restart, np.int32(k), slots, seedings, is_refined)
+    if not has_swaps:
+        return place.padded(seeded)
+    improved = partial(_improved, arrays, seeded, np.int32(k))
+    return place.padded(switch(is_thorough, [lambda: seeded, improved]))
 
 
-_Arrays = tuple[Array, Array, Array | None]
-
-
-@program
-def _one_group(weights: Array) -> Array:
-    return weights[:, None]
+_Arrays = tuple[Any, Any, Any]
 
 
 @program
@@ -168,52 +147,7 @@ def centred_values(block: Block, weights: Array) -> Array:
     return block.values - column_means(block.values, weights)[None]
 
 
-@program
-def _other_view(
-    key: Array, features: Array, weights: Array, restart: Integer, view: Integer
-) -> Array:
-    """Return the features `(mixtures, rows, f)` in any `view` but `SCALED`.
-
-    All those views share this one program, so that a later start compiles nothing.
-    """
-    views = (
-        partial(_sphered, features, weights, view == int(View.FLATTEST)),
-        partial(_one_feature, key, features, weights, restart, view),
-    )
-    return switch(view > int(View.FLATTEST), views)
-
-
-def _sphered(features: Array, weights: Array, is_stretched: Flag) -> Array:
-    def of_mixture(pair: tuple[Array, Array]) -> Array:
-        sphered = sphere(*pair)
-        stretched = partial(stretch_flat_directions, sphered, pair[1])
-        return loops.cond(is_stretched, stretched, lambda: sphered)
-
-    return lax.map(of_mixture, (features, weights))
-
-
-def _one_feature(
-    key: Array, features: Array, weights: Array, restart: Integer, view: Integer
-) -> Array:
-    """Return `(mixtures, rows, f)`, whose first column holds one feature, the radius or noise.
-
-    The other columns are zeros, so that the program of the seeding keeps its shapes.
-    """
-    (_, rows, width), filled = features.shape, split_missing(features)[0]
-    # Each row has the same draw however the rows are padded.
-    numbers = (restart * _MOST_SAMPLE_ROWS + jnp.arange(rows + 1, dtype=jnp.int32)).astype(
-        jnp.uint32
-    )
-    noise = hashed_uniforms(key, numbers + np.uint32(2**31)).astype(filled.dtype)
-    column = jnp.where(restart < len(_OPENING), 0, (noise[0] * width).astype(jnp.int32))
-    radius = (filled**2).sum(2) ** 0.25
-    chosen = jnp.where(view == int(View.RADIUS), radius, filled[..., column])
-    chosen = jnp.where(view == int(View.NOISE), noise[None, 1:], chosen)
-    chosen -= (chosen * weights).sum(1, keepdims=True) / (weights.sum(1, keepdims=True) + 1e-30)
-    return jnp.where(jnp.arange(width)[None, None] == 0, chosen[..., None], 0)
-
-
-@program
+@numpy_or_program
 def _seeded(
     key: Array,
     arrays: _Arrays,
@@ -223,26 +157,29 @@ def _seeded(
     seedings: Integer,
     is_refined: Flag,
 ) -> Array:
-    features, weights, labels = lax.stop_gradient(arrays)
-
-    def split(of_mixture: tuple[Array, Array, Array]) -> Array:
-        points = Points.of(*of_mixture[:2], labels, slots)
-        return partition(points, of_mixture[2], k, seedings, is_refined)
-
+    features, weights, labels = without_gradient(arrays)
     uniforms = seeding_draws(key, restart, is_refined, len(features), k, slots)
-    return _following(arrays[1], lax.map(split, (features, weights, uniforms)))
+
+    def split(mixture: Integer) -> Array:
+        points = Points.of(features[mixture], weights[mixture], labels, slots)
+        return partition(points, uniforms[mixture], k, seedings, is_refined)
+
+    return _following(arrays[1], stacked(split, len(features)))
 
 
-@program
+@numpy_or_program
 def _improved(arrays: _Arrays, members: Array, k: Integer) -> Array:
-    (features, weights, labels), members = lax.stop_gradient((arrays, members))
+    (features, weights, labels), members = without_gradient((arrays, members))
 
-    def move(of_mixture: tuple[Array, Array, Array]) -> Array:
-        return improve(Points.of(*of_mixture[:2], labels, members.shape[1]), of_mixture[2], k)
+    def swapped(mixture: Integer) -> Array:
+        points = Points.of(features[mixture], weights[mixture], labels, members.shape[1])
+        return improve(points, members[mixture], k)
 
-    return _following(arrays[1], lax.map(move, (features, weights, members)))
+    return _following(arrays[1], stacked(swapped, len(features)))
 
 
 def _following(weights: Array, members: Array) -> Array:
     """Return `members` with the same values, but differentiable in `weights`, as k-means is not."""
+    if not is_tracing():
+        return members
     return members + (members > 0) * (weights - lax.stop_gradient(weights))[:, None]

@@ -1,94 +1,134 @@
-"""Lloyd's steps on a small sample, with missing values, weights and partial labels."""
+"""Lloyd's steps on a small sample, with missing values, weights and partial labels.
+
+Like the rest of this folder, it runs in NumPy or inside a program (`placement.py`).
+"""
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
 
-from jaxprob.numerics import loops
-from jaxprob.numerics.columns import column_means, split_missing
-from jaxprob.numerics.linalg import einsum, matmul
+from jaxprob.core.tracing import certainly, namespace, while_loop
+from jaxprob.numerics.columns import column_means
+from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import first_max, ratio
+from jaxprob.numerics.namespaces import is_numpy
 
-# Up to this many features, differences written out fuse into one kernel, and beat a product.
+# Up to this many features, distances are found without cancellation. One far outlier can leave
+# all the other rows close together, and a matrix product in float32 would not tell them apart.
 _NARROW = 8
 # A few labelled rows can agree by accident, so no feature is stretched without bound.
 _LEAST_WITHIN_SHARE = 0.1
 
 
 class Clustering(NamedTuple):
-    centers: Array  # (groups, features)
-    group: Array  # of each row
-    inertia: Array
+    """The result of some of Lloyd's steps."""
 
-    def beats(self, other: "Clustering") -> Array:
+    centers: Any  # (groups, features)
+    group: Any  # of each row
+    inertia: Any
+
+    def beats(self, other: "Clustering") -> Any:
         """Equal partitions differ by rounding alone, which must not decide their order."""
-        return (self.inertia < 0.9999 * other.inertia) | (other.inertia == jnp.inf)
+        return (self.inertia < 0.9999 * other.inertia) | (other.inertia == np.inf)
 
 
 class Points(NamedTuple):
-    parts: Array  # (2, features, rows): the values, zero if missing; and what is observed
-    norms: Array
-    weights: Array
-    labels: Array | None
-    emphasis: Array  # a further factor on the weights, for the centres alone
+    """The rows that k-means groups. They lie along the last axis of every array."""
+
+    values: Any  # (features, rows), with zeros for what is missing
+    observed: Any  # (features, rows), as ones and zeros; `None` if nothing is missing
+    norms: Any  # the squared length of each row
+    weights: Any
+    labels: Any
+    emphasis: Any  # a further factor on the weights, for the centres alone; `None` without labels
 
     @classmethod
-    def of(cls, features: Array, weights: Array, labels: Array | None, k: int) -> "Points":
-        """From centred `features` `(rows, f)`, for at most `k` groups."""
-        emphasis = jnp.ones_like(weights)
+    def of(cls, features: Any, weights: Any, labels: Any, k: int) -> "Points":
+        """Prepare centred `features` `(rows, f)` for at most `k` groups."""
+        xp, emphasis = namespace(), None
         if labels is not None:
             features = _stress_class_differences(features, weights, labels, k)
             # However few, labelled rows pull as hard as the rest, so groups stay with their class.
             share = ratio(weights.sum(), weights.sum(where=labels >= 0))
-            emphasis = jnp.where(labels >= 0, share, 1)
-        filled, observed = split_missing(features)
-        return cls(jnp.stack([filled.T, observed.T]), (filled**2).sum(1), weights, labels, emphasis)
+            emphasis = xp.where(labels >= 0, share, 1)
+        values, observed = features.T, None
+        if is_numpy(values) and len(values) <= _NARROW:
+            values = np.ascontiguousarray(values, np.float64)
+        if not certainly(~(is_nan := xp.isnan(values)).any()):
+            values, observed = xp.where(is_nan, 0, values), (~is_nan).astype(values.dtype)
+        return cls(values, observed, (values**2).sum(0), weights, labels, emphasis)
 
-    def distances(self, centers: Array) -> Array:
-        """Squared distances `(centers, rows)` over the observed features."""
-        _, width, rows = self.parts.shape
-        if width <= _NARROW:
-            columns = zip(*self.parts, centers.T, strict=True)
-            squares = [
-                seen[None] * (x[None] - centers[:, None]) ** 2 for x, seen, centers in columns
-            ]
+    def distances(self, centers: Any) -> Any:
+        """Return the squared distances `(centers, rows)`, over the observed features."""
+        xp, (values, observed) = namespace(), self[:2]
+        if len(values) <= _NARROW and not is_numpy(values):
+            # Written out, these fuse into one kernel. NumPy takes the product in float64 instead.
+            squares = [(x[None] - centers[:, i, None]) ** 2 for i, x in enumerate(values)]
+            if observed is not None:
+                squares = [each * seen[None] for each, seen in zip(squares, observed, strict=True)]
             return sum(squares[1:], squares[0])
-        terms = matmul(jnp.hstack([-2 * centers, centers**2]), self.parts.reshape(-1, rows))
-        return jnp.maximum(terms + self.norms[None], 0)
+        squares = centers**2
+        found = matmul(-2 * centers, values)
+        found += self.norms[None]
+        found += squares.sum(1, keepdims=True) if observed is None else matmul(squares, observed)
+        return xp.maximum(found, 0)
 
-    def means(self, members: Array, otherwise: Array | float) -> Array:
-        totals, counts = einsum("kr,pfr->pkf", members, self.parts)
-        return ratio(totals, counts, otherwise)
+    def means(self, members: Any, otherwise: Any) -> Any:
+        """Return the centres `(k, features)` of the groups that have these `members`."""
+        if self.observed is None:
+            return ratio(matmul(members, self.values.T), members.sum(1, keepdims=True), otherwise)
+        return ratio(matmul(members, self.values.T), matmul(members, self.observed.T), otherwise)
 
-    def members(self, group: Array, k: int) -> Array:
-        """The weight `(k, rows)` that each group takes from each row."""
-        return jnp.where(group[None] == jnp.arange(k)[:, None], self.weights[None], 0)
+    def emphasized(self, members: Any) -> Any:
+        """Return `members`, with the further weight that labelled rows have on the centres."""
+        return members if self.emphasis is None else members * self.emphasis[None]
 
-    def refined(self, centers: Array, is_used: Array, steps: Any) -> Clustering:
-        """After so many of Lloyd's steps, with the centres that are in use."""
+    def members(self, group: Any, k: int) -> Any:
+        """Return the weight `(k, rows)` that each group takes from each row."""
+        return (group[None] == namespace().arange(k)[:, None]) * self.weights[None]
 
-        def refine(_: Array, now: Clustering) -> Clustering:
+    def deviations(self, centers: Any, group: Any) -> Any:
+        """Return `(rows, features)`: each row less its group's centre, or zero where missing."""
+        found = self.values.T - centers[group]
+        return found if self.observed is None else found * self.observed.T
+
+    def along(self, axes: Any, centers: Any) -> Any:
+        """Return `(k, rows)`: how far each row lies from each of `centers`, along its own axis."""
+        offsets = axes * centers
+        if self.observed is None:
+            return matmul(axes, self.values) - offsets.sum(1, keepdims=True)
+        return matmul(axes, self.values) - matmul(offsets, self.observed)
+
+    def refined(self, centers: Any, is_used: Any, steps: Any) -> Clustering:
+        """Take up to so many of Lloyd's `steps` with the centres in use, or until no row moves."""
+        xp = namespace()
+
+        def refine(state: tuple[Any, Clustering]) -> tuple[Any, Clustering]:
+            steps_left, now = state
             distances = self.distances(now.centers)
-            group = first_max(jnp.where(is_used[:, None], -distances, -jnp.inf), 0)[0]
-            group = (
-                group if self.labels is None else jnp.where(self.labels >= 0, self.labels, group)
-            )
+            group = first_max(xp.where(is_used[:, None], -distances, -np.inf), 0)[0]
+            if self.labels is not None:
+                group = xp.where(self.labels >= 0, self.labels, group)
             members = self.members(group, len(centers))
-            centers_now = self.means(members * self.emphasis[None], now.centers)
-            return Clustering(centers_now, group, (members * distances).sum())
+            moved = self.means(self.emphasized(members), now.centers)
+            steps_left = (steps_left - 1) * (group != now.group).any()
+            return steps_left, Clustering(moved, group, (members * distances).sum())
 
-        return loops.fori_loop(0, steps, refine, self.unassigned(centers))
+        first = xp.asarray(steps, np.int32), self.unassigned(centers)
+        return while_loop(lambda state: state[0] > 0, refine, first)[1]
 
-    def unassigned(self, centers: Array) -> Clustering:
-        group = jnp.zeros(len(self.weights), jnp.int32)
-        return Clustering(centers, group, jnp.full((), jnp.inf, centers.dtype))
+    def unassigned(self, centers: Any) -> Clustering:
+        """Return a clustering with these `centers` and no rows, which any other beats."""
+        xp = namespace()
+        group = xp.full(len(self.weights), -1, np.int32)
+        return Clustering(centers, group, xp.full((), np.inf, centers.dtype))
 
 
-def _stress_class_differences(features: Array, weights: Array, labels: Array, k: int) -> Array:
+def _stress_class_differences(features: Any, weights: Any, labels: Any, k: int) -> Any:
     """Stretch the features that vary little within a labelled class, so others cannot mislead."""
-    members = jnp.where(labels[None] == jnp.arange(k)[:, None], weights[None], 0)
-    residuals = features - column_means(features, members)[labels]
+    members = (labels[None] == namespace().arange(k)[:, None]) * weights[None]
+    # A label past the groups is that of the noise, whose rows have no weight here.
+    residuals = features - column_means(features, members)[labels.clip(0, k - 1)]
     total = column_means(features**2, weights)
     within = column_means(residuals**2, members.sum(0), total)
-    return features * lax.rsqrt(ratio(within, total, 1.0) + _LEAST_WITHIN_SHARE)[None]
+    return features * ((ratio(within, total, 1.0) + _LEAST_WITHIN_SHARE) ** -0.5)[None]

@@ -5,20 +5,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.programs import program
+from jaxprob.core.programs import numpy_or_program
 from jaxprob.core.tracing import certainly, namespace, on_host, repeat, select, switch
-from jaxprob.core.types import Flag, Integer
-from jaxprob.grouping.fresh import Groupable, Kind, View, group_rows, kind_of
+from jaxprob.core.types import Integer
+from jaxprob.grouping.fresh import Groupable, Kind, group_rows, kind_of
 from jaxprob.grouping.lloyd import Points
-from jaxprob.grouping.seeding import sphere
+from jaxprob.grouping.placement import Placement
 from jaxprob.grouping.swaps import longest_axes
-from jaxprob.numerics.draws import hashed_uniforms, pick
+from jaxprob.grouping.views import View, sphere
+from jaxprob.numerics.draws import hashed_uniforms, key_words, pick
 from jaxprob.numerics.linalg import matmul
-from jaxprob.numerics.logspace import first_max, normalize, ratio, safe_log
+from jaxprob.numerics.logspace import first_max, ratio, safe_log
 
 # A row that no other group would take costs this much, in nats, when its own is dropped.
 _ORPHAN_COST = 8.0
@@ -52,12 +52,58 @@ class _Sign(enum.IntEnum):
     SCATTER = 2  # its whole scatter, which tells more among many columns
 
 
-class _Choice(NamedTuple):
-    """How a move chooses its groups at one place."""
+class _Drop(enum.IntEnum):
+    """Which group a move drops."""
 
-    number: Any  # for its random draws, and its kind of split
+    UNNEEDED = 0  # one whose rows the others would take at little loss
+    MERGEABLE = 1  # that, or one that looks normal together with its closest neighbour
+    ANY = 2  # one at random. Its heir is then split, which redraws the line between them
+
+
+class _Split(enum.IntEnum):
+    """How a move splits a group in two."""
+
+    AS_A_START = 0  # by k-means, in the view that the fresh start of the same number has
+    FLATTEST = 1  # across the direction of least kurtosis, for two thin clusters side by side
+    SCALED = 2  # by plain k-means
+    CARVED = 3  # into a tight ball, and the rest
+
+
+# The ordinary moves go through this cycle.
+_CYCLE = [
+    (_Drop.UNNEEDED, _Sign.SHAPE, _Split.AS_A_START),
+    (_Drop.UNNEEDED, _Sign.LENGTH, _Split.CARVED),
+    (_Drop.ANY, _Sign.LENGTH, _Split.AS_A_START),
+    (_Drop.MERGEABLE, _Sign.SHAPE, _Split.FLATTEST),
+    (_Drop.MERGEABLE, _Sign.LENGTH, _Split.AS_A_START),
+    (_Drop.MERGEABLE, _Sign.LENGTH, _Split.CARVED),
+    (_Drop.UNNEEDED, _Sign.SHAPE, _Split.AS_A_START),
+    (_Drop.UNNEEDED, _Sign.LENGTH, _Split.FLATTEST),
+    (_Drop.ANY, _Sign.LENGTH, _Split.AS_A_START),
+    (_Drop.MERGEABLE, _Sign.SHAPE, _Split.CARVED),
+    (_Drop.MERGEABLE, _Sign.LENGTH, _Split.AS_A_START),
+    (_Drop.ANY, _Sign.LENGTH, _Split.FLATTEST),
+]
+
+
+class _Choice(NamedTuple):
+    """What a move does at one place."""
+
+    number: Any  # for its random draws
     is_greedy: Any
+    drop: Any
     sign: Any
+    split: Any
+
+    @classmethod
+    def ordinary(cls, number: Integer) -> "_Choice":
+        drop, sign, split = namespace().asarray(_CYCLE, np.int32)[number % len(_CYCLE)]
+        return cls(number, np.False_, drop, sign, split)
+
+    @classmethod
+    def greedy(cls, number: Integer, sign: Integer) -> "_Choice":
+        """The first two ways to drop take turns, for three numbers each."""
+        return cls(number, np.True_, number // 3 % 2, sign, np.int32(_Split.SCALED))
 
 
 class _Plan(NamedTuple):
@@ -82,76 +128,77 @@ def regrouped(
     key: Array, rows: Groupable, members: Array, k: int, number: Integer
 ) -> tuple[Array, Array]:
     """Make the move with this `number`. Return the new `members`, and which groups it keeps."""
-    xp, begun = (
-        namespace(),
-        _Moving(np.int32(0), np.False_, members, np.ones(len(members[0]), bool)),
-    )
+    xp, key, features = namespace(), key_words(key), rows.features
+    place = Placement.of(members, features, members.shape[1])
+    begun = _Moving(np.int32(0), np.False_, place.placed(members), np.ones(members.shape[1], bool))
 
-    def usual_sign(own_number: Integer) -> Integer:
-        return xp.where(own_number % 3 == 0, int(_Sign.SHAPE), int(_Sign.LENGTH))
+    def after(choice: _Choice, now: _Moving) -> _Moving:
+        own_features = place.placed(rows.features_for(choice.number), axis=1)
+        return _after_one_place(key, own_features, k, choice, now)
 
     if k < _MANY_GROUPS:
-        choice = _Choice(number, np.False_, usual_sign(number))
-        return _after_one_place(key, rows, k, choice, begun)[2:]
+        ended = after(_Choice.ordinary(number), begun)
+        return place.padded(ended.members), ended.is_kept
     most, is_greedy = k // _GROUPS_FOR_A_PLACE, number % 4 < 3
     places = xp.asarray([most, 1, 2, 1])[number % 4]
-    is_by_scatter = (number % 2 == 0) & ((number % 8 < 4) | (rows.features.shape[-1] > _WIDE))
-    sign = xp.where(is_by_scatter, int(_Sign.SCATTER), int(_Sign.SHAPE))
+    is_by_scatter = (number % 2 == 0) & ((number % 8 < 4) | (features.shape[-1] > _WIDE))
+    sign = xp.where(is_by_scatter, np.int32(_Sign.SCATTER), np.int32(_Sign.SHAPE))
 
     def act(now: _Moving) -> _Moving:
-        greedy = _Choice(number * most + now.places, is_greedy, sign)
-        usual = _Choice(number // 4, is_greedy, usual_sign(number // 4))
-        return _after_one_place(key, rows, k, select(is_greedy, greedy, usual), now)
+        greedy = _Choice.greedy(number * most + now.places, sign)
+        return after(select(is_greedy, greedy, _Choice.ordinary(number // 4)), now)
 
-    return repeat(act, begun, lambda now: (now.places < places) & ~now.has_stopped)[2:]
+    ended = repeat(act, begun, lambda now: (now.places < places) & ~now.has_stopped)
+    return place.padded(ended.members), ended.is_kept
 
 
-def _after_one_place(key: Array, rows: Groupable, k: int, choice: _Choice, now: _Moving) -> _Moving:
+def _after_one_place(key: Array, features: Array, k: int, choice: _Choice, now: _Moving) -> _Moving:
     """Drop one group and split one, by k-means on some view or by carving."""
-    number, is_greedy, _ = choice
-    plan = _plan(key, rows.features_for(number), now.members, now.is_kept, np.int32(k), choice)
+    plan = _plan(key, features, now.members, now.is_kept, np.int32(k), choice)
     stopped = now._replace(places=now.places + 1, has_stopped=np.True_)
     stops = now.has_stopped | ((now.places > 0) & ~on_host(plan.is_outstanding))
     if certainly(stops):
         return stopped
-    slots = len(now.is_kept) if len(now.is_kept) <= _MOST_SHARED_SLOTS else 2
-    # One split in four looks for two thin clusters side by side.
-    kind = select(number % 4 == 3, _FLATTEST, kind_of(number))
-    kind = select(is_greedy, _SCALED, kind)
+    number, slots = choice.number, len(now.is_kept)
+    slots = slots if slots <= _MOST_SHARED_SLOTS else 2
+    kind = select(choice.split == int(_Split.FLATTEST), _FLATTEST, kind_of(number))
+    kind = select(choice.split == int(_Split.SCALED), _SCALED, kind)
     ways: list[Callable[[], Array]] = [
         partial(group_rows, key, plan.features, plan.weights, None, number, 2, slots, kind),
         partial(_carved, key, plan.features, plan.weights, number, slots),
     ]
-    divided = _divided(plan, switch(_carves(number) & ~is_greedy, ways), now.is_kept)
+    divided = _divided(plan, switch(choice.split == int(_Split.CARVED), ways), now.is_kept)
     return select(stops, stopped, _Moving(now.places + 1, np.False_, *divided))
 
 
-def _carves(number: Integer) -> Flag:
-    return number % 4 == 1
-
-
-@program
-def regrouped_around(
-    features: Array, members: Array, k: Integer, shares: Array
-) -> tuple[Array, Array]:
+def regrouped_around(features: Array, members: Array, k: int, shares: Array) -> tuple[Array, Array]:
     """Drop the least needed group, and make a new one from these `shares` `(rows,)` of the rows.
 
     It returns what `regrouped` does.
     """
-    features, members = features[0], members[0]
-    slot, weights = jnp.arange(len(members)), members.sum(0)
-    dropped = jnp.argmin(jnp.where(slot < k, _needs(members), jnp.inf))
+    place = Placement.of(members, features, members.shape[1])
+    arrays = place.placed(features, axis=1), place.placed(members), place.placed(shares)
+    members, is_kept = _around(*arrays, np.int32(k))
+    return place.padded(members), is_kept
+
+
+@numpy_or_program
+def _around(features: Array, members: Array, shares: Array, k: Integer) -> tuple[Array, Array]:
+    xp, features, members = namespace(), features[0], members[0]
+    slot, weights = xp.arange(len(members)), members.sum(0)
+    dropped = xp.where(slot < k, _needs(members), np.inf).argmin()
     points, is_left = Points.of(features, weights, None, len(slot)), (slot < k) & (slot != dropped)
-    members += _inherited(points, points.means(members, 0.0), members, dropped, is_left)
-    members = jnp.where(is_left[:, None], members * (1 - shares[None]), 0)
-    return members.at[dropped].set(weights * shares)[None], slot != dropped
+    inherited = _inherited(points, points.means(members, 0.0), members, dropped, is_left)
+    members = xp.where(is_left[:, None], (members + inherited) * (1 - shares[None]), 0)
+    members = xp.where((slot == dropped)[:, None], (weights * shares)[None], members)
+    return members[None], slot != dropped
 
 
 def _needs(members: Array) -> Array:
     """Return `(slots,)`: about how many nats the rows would lose without each group."""
-    weights = members.sum(0)
-    rest = jnp.maximum(1 - ratio(members, weights[None]), 0)
-    return matmul(jnp.minimum(-safe_log(rest), _ORPHAN_COST), weights)
+    xp, weights = namespace(), members.sum(0)
+    rest = xp.maximum(1 - ratio(members, weights[None]), 0)
+    return matmul(xp.minimum(-safe_log(rest), _ORPHAN_COST), weights)
 
 
 def _merging_losses(points: Points, centers: Array, members: Array, needs: Array) -> Array:
@@ -161,16 +208,16 @@ def _merging_losses(points: Points, centers: Array, members: Array, needs: Array
     to take its rows. The two show themselves by looking like one group when they are joined.
     No loss is above the group's need, so that a small group of no use can still be dropped.
     """
-    sizes, shares = members.sum(1), ratio(members, points.weights[None])
+    xp, sizes, shares = namespace(), members.sum(1), ratio(members, points.weights[None])
     norms = (centers**2).sum(1)
     gaps = norms[:, None] + norms[None] - 2 * matmul(centers, centers.T)
     # Among groups that share no row, the one with the nearest centre is the closest.
     closeness = ratio(matmul(members, shares.T), sizes[:, None]) + _LEAST_OVERLAP / (1 + abs(gaps))
-    is_other = ~jnp.eye(len(members), dtype=bool) & (sizes > 0)[None]
-    neighbour = first_max(jnp.where(is_other, closeness, -jnp.inf), 1)[0]
+    is_other = ~xp.eye(len(members), dtype=bool) & (sizes > 0)[None]
+    neighbour = first_max(xp.where(is_other, closeness, -np.inf), 1)[0]
     joined = members + members[neighbour]
     losses = _departures(points, joined, centers - centers[neighbour])
-    return jnp.minimum(losses, needs)
+    return xp.minimum(losses, needs)
 
 
 def _departures(points: Points, members: Array, axes: Array) -> Array:
@@ -179,11 +226,16 @@ def _departures(points: Points, members: Array, axes: Array) -> Array:
     Every row counts with its share. A group's own rows alone would look skewed wherever a neighbour
     cuts them off, even if the model were exactly right.
     """
-    (filled, observed), sizes = points.parts, members.sum(1)
-    along = matmul(axes, filled) - matmul(axes * points.means(members, 0.0), observed)
-    along *= jnp.sqrt(ratio(sizes, (members * along**2).sum(1)))[:, None]
-    skew, kurtosis = (ratio((members * along**power).sum(1), sizes) for power in (3, 4))
-    return sizes * (skew**2 + jnp.minimum((kurtosis - 3) ** 2, 16) / 4)
+    skew, kurtosis = shapes_along(points, members, axes)
+    return members.sum(1) * (skew**2 + namespace().minimum((kurtosis - 3) ** 2, 16) / 4)
+
+
+def shapes_along(points: Points, members: Array, axes: Array) -> tuple[Array, Array]:
+    """Return the skewness and the kurtosis `(slots,)` of each group along its own axis."""
+    sizes, along = members.sum(1), points.along(axes, points.means(members, 0.0))
+    along *= (ratio(sizes, (members * along**2).sum(1)) ** 0.5)[:, None]
+    cubes = members * along**2 * along
+    return ratio(cubes.sum(1), sizes), ratio((cubes * along).sum(1), sizes)
 
 
 def _inherited(
@@ -193,50 +245,49 @@ def _inherited(
 
     A row goes to the groups that have some share of it, or else to the one with the nearest centre.
     """
-    nearness = normalize(jnp.where(is_left[:, None], -points.distances(centers), -jnp.inf), 0)[0]
+    xp = namespace()
+    distances = xp.where(is_left[:, None], points.distances(centers), np.inf)
+    nearness = xp.exp(distances.min(0, keepdims=True) - distances).astype(members.dtype)
+    nearness /= nearness.sum(0, keepdims=True)
     shares = ratio(members, points.weights[None])
-    claims = jnp.where(is_left[:, None], shares + 1e-12 * nearness, 0)
+    claims = xp.where(is_left[:, None], shares + 1e-12 * nearness, 0)
     return ratio(claims, claims.sum(0, keepdims=True)) * members[dropped][None]
 
 
-@program
+@numpy_or_program
 def _plan(
     key: Array, features: Array, members: Array, is_kept: Array, k: Integer, choice: _Choice
 ) -> _Plan:
     """Drop a group that is little needed, and choose one to split that seems to hold two.
 
-    For three moves in turn the need is that of `_needs`, and for the next three that of
-    `_merging_losses`. One move in four drops any group at random and splits its heir, which redraws
-    the line between them. A group that this move has already changed, so that `is_kept` is false,
-    is not dropped.
+    A group that this move has already changed, so that `is_kept` is false, is not dropped.
     """
-    features, members = features[0], members[0]
-    slot, weights, (number, is_greedy, sign) = jnp.arange(len(members)), members.sum(0), choice
+    xp, features, members = namespace(), features[0], members[0]
+    slot, weights, (number, is_greedy, *_) = xp.arange(len(members)), members.sum(0), choice
 
     def luck(draw: int) -> Array:
         """Gumbel noise, which turns the highest score into a draw in proportion to its odds."""
-        numbers = np.uint32(2**30) + ((number * 2 + draw) * k + slot).astype(jnp.uint32)
-        noise = -jnp.log(-jnp.log(hashed_uniforms(key, numbers).astype(weights.dtype)))
-        return noise * jnp.where(is_greedy, _GREEDY_LUCK, 1)
+        numbers = np.uint32(2**30) + ((number * 2 + draw) * k + slot).astype(np.uint32)
+        noise = -xp.log(-xp.log(hashed_uniforms(key, numbers).astype(weights.dtype)))
+        return noise * xp.where(is_greedy, _GREEDY_LUCK, 1)
 
     points = Points.of(features, weights, None, len(slot))
     centers, is_used = points.means(members, 0.0), slot < k
-    is_redrawn = (number % 3 == 2) & ~_carves(number) & ~is_greedy
-    is_merged = number // 3 % 2 == 1
-    needs = _needs(members)
-    needs = jnp.where(is_merged, _merging_losses(points, centers, members, needs), needs)
+    is_redrawn, own_needs = choice.drop == int(_Drop.ANY), _needs(members)
+    merged = partial(_merging_losses, points, centers, members, own_needs)
+    needs = switch(choice.drop == int(_Drop.MERGEABLE), [lambda: own_needs, merged])
     spareness = luck(0) - 2 * safe_log(needs, -80.0) * ~is_redrawn
-    dropped = jnp.argmax(jnp.where(is_used & is_kept, spareness, -jnp.inf))
+    dropped = xp.argmax(xp.where(is_used & is_kept, spareness, -np.inf))
 
     is_left = is_used & (slot != dropped)
     inherited = _inherited(points, centers, members, dropped, is_left)
-    promise = _promise(points, centers, members, sign)
-    appeal = jnp.where(is_redrawn, inherited.sum(1), 1.5 * safe_log(promise, -80.0) + luck(1))
-    divided = jnp.argmax(jnp.where(is_left, appeal, -jnp.inf))
+    promise = _promise(points, centers, members, choice.sign)
+    appeal = xp.where(is_redrawn, inherited.sum(1), 1.5 * safe_log(promise, -80.0) + luck(1))
+    divided = xp.argmax(xp.where(is_left, appeal, -np.inf))
     is_outstanding = 2 * (is_used & (promise[divided] > _OUTSTANDING * promise)).sum() > k
-    members = jnp.where(is_left[:, None], members + inherited, 0)
+    members = xp.where(is_left[:, None], members + inherited, 0)
     halved = members[divided][None]
-    centred = (features - points.means(halved, 0.0))[None]
+    centred = (features - points.means(halved, 0.0).astype(features.dtype))[None]
     return _Plan(members, dropped, divided, halved, centred, is_outstanding)
 
 
@@ -244,40 +295,47 @@ def _promise(points: Points, centers: Array, members: Array, sign: Integer) -> A
     """Return `(slots,)`: how strongly each group shows that `_Sign`."""
     group = first_max(members, 0)[0]
     own_rows = points.members(group, len(members))
-    axes = longest_axes(points, centers, group, own_rows)
-    deviations = (points.parts[0].T - centers[group]) * points.parts[1].T
-    scatters = matmul(own_rows, (deviations**2).sum(1))
-    return jnp.stack([_departures(points, members, axes), (axes**2).sum(1), scatters])[sign]
+
+    def along_longest_axes() -> Array:
+        axes = longest_axes(points, centers, group, own_rows)
+        ways = [partial(_departures, points, members, axes), lambda: (axes**2).sum(1)]
+        return switch(sign == int(_Sign.LENGTH), ways)
+
+    def scatters() -> Array:
+        return matmul(own_rows, (points.deviations(centers, group) ** 2).sum(1))
+
+    return switch(sign == int(_Sign.SCATTER), [along_longest_axes, scatters])
 
 
-@program
+@numpy_or_program
 def _carved(key: Array, features: Array, weights: Array, number: Integer, slots: int) -> Array:
     """Split a group in two, and return the weights `(1, slots, rows)` of its rows.
 
     Slot 1 gets the ball that most exceeds a normal's share of the rows, and slot 0 the rest.
     k-means never finds a small, tight cluster that lies within a wide one.
     """
-    features, weights = features[0], weights[0]
+    xp, features, weights = namespace(), features[0], weights[0]
     z, width = sphere(features, weights), features.shape[1]
-    numbers = np.uint32(3 * 2**30) + (number * 2 + jnp.arange(2)).astype(jnp.uint32)
+    numbers = np.uint32(3 * 2**30) + (number * 2 + xp.arange(2)).astype(np.uint32)
     offset, scale = hashed_uniforms(key, numbers).astype(z.dtype)
-    centers = z[pick(weights, (jnp.arange(_BALLS, dtype=z.dtype) + offset) / _BALLS)]
+    centers = z[pick(weights, (xp.arange(_BALLS, dtype=z.dtype) + offset) / _BALLS)]
     # The kernel holds between a thousandth and a tenth of a normal, at its centre.
     kept = (1e-3 * 100**scale) ** (2 / width)
     variance, norms = kept / (1 - kept), (centers**2).sum(1)
     squared = norms[:, None] - 2 * matmul(centers, z.T) + (z**2).sum(1)[None]
-    found = matmul(jnp.exp(-squared / (2 * variance)), weights)
-    expected = weights.sum() * kept ** (width / 2) * jnp.exp(-norms / (2 + 2 * variance))
+    found = matmul(xp.exp(-squared / (2 * variance)), weights)
+    expected = weights.sum() * kept ** (width / 2) * xp.exp(-norms / (2 + 2 * variance))
     # Each centre is a row, and counts itself.
-    best = jnp.argmax(found**0.5 - (expected + weights.max()) ** 0.5)
+    best = xp.argmax(found**0.5 - (expected + weights.max()) ** 0.5)
     is_inside = squared[best] < variance * (width + 1)
-    return (weights[None] * (is_inside[None] == jnp.arange(slots)[:, None]))[None]
+    return (weights[None] * (is_inside[None] == xp.arange(slots)[:, None]))[None]
 
 
-@program
+@numpy_or_program
 def _divided(plan: _Plan, halves: Array, is_kept: Array) -> tuple[Array, Array]:
     """Put the two `halves` in the slots of the divided and the dropped group."""
-    slot = jnp.arange(len(plan.members))
-    members = jnp.where((slot == plan.divided)[:, None], halves[0, :1], plan.members)
-    members = jnp.where((slot == plan.dropped)[:, None], halves[0, 1:2], members)
+    xp = namespace()
+    slot = xp.arange(len(plan.members))
+    members = xp.where((slot == plan.divided)[:, None], halves[0, :1], plan.members)
+    members = xp.where((slot == plan.dropped)[:, None], halves[0, 1:2], members)
     return members[None], is_kept & (slot != plan.divided) & (slot != plan.dropped)

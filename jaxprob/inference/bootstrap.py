@@ -35,13 +35,13 @@ from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.counts import copies_of, counted_weights_on_host, effective_size
 from jaxprob.data.loading import load_rows, reweigh, weigh_unlabelled
-from jaxprob.data.padding import power_of_four
 from jaxprob.data.resampling import map_batches, map_resamples
 from jaxprob.data.rows import Rows
 from jaxprob.data.subsample import subsample
 from jaxprob.inference.adjustments import anchored, unadjusted
 from jaxprob.inference.simulation import simulator
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
+from jaxprob.numerics.powers import power_of_four
 from jaxprob.numerics.units import unit_of
 from jaxprob.solvers import options
 from jaxprob.solvers.fitting import rows_for_start

@@ -20,7 +20,6 @@ from jaxprob.core.types import AnyArray, DataLike
 from jaxprob.core.verbs import verb
 from jaxprob.data.layouts import is_table, layout_of
 from jaxprob.data.loading import load_rows
-from jaxprob.data.padding import power_of_four
 from jaxprob.data.row_programs import maps_rows
 from jaxprob.data.rows import Rows
 from jaxprob.inference.adjustments import given_start
@@ -28,6 +27,7 @@ from jaxprob.inference.positions import for_each_entry
 from jaxprob.inference.scoring import warn_if_impossible
 from jaxprob.numerics.blocks import count_rows, draw_plan
 from jaxprob.numerics.columns import is_missing
+from jaxprob.numerics.powers import power_of_four
 
 
 @verb

@@ -28,7 +28,7 @@ from jaxprob.core.types import AnyArray
 from jaxprob.core.verbs import verb
 from jaxprob.data.containers import read_array
 from jaxprob.data.layouts import layout_of
-from jaxprob.data.padding import capacity_for, power_of_four, with_padded_rows
+from jaxprob.data.padding import capacity_for, with_padded_rows
 from jaxprob.data.reading import data_support
 from jaxprob.data.sequences import resolve_length
 from jaxprob.inference.covariates import load_covariates
@@ -36,6 +36,7 @@ from jaxprob.numerics.blocks import draw_plan, map_blocks
 from jaxprob.numerics.draws import shared_out
 from jaxprob.numerics.lags import unrolled
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
+from jaxprob.numerics.powers import power_of_four
 from jaxprob.numerics.requirements import require
 
 

@@ -6,8 +6,8 @@ from typing import Any, Protocol, runtime_checkable
 from jaxprob.compose.mixture_family import mixture
 from jaxprob.compose.padded_mixture import padded_mixture
 from jaxprob.core.family import Family
-from jaxprob.data.padding import power_of_four
 from jaxprob.data.rows import Rows
+from jaxprob.numerics.powers import power_of_four
 
 # Mixtures of up to so many components share programs, and then those up to each power of four.
 _SHARED_COMPONENTS = 16

@@ -17,6 +17,7 @@ from jax.flatten_util import ravel_pytree
 from jaxprob.numerics import loops
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 from jaxprob.numerics.platform import is_on_cpu
+from jaxprob.numerics.powers import power_of_two_below
 
 # Working values for a block, its most rows, and the fewest rows that are worth a turn of the loop.
 # A CPU block should stay in cache; an accelerator needs enough work to hide each kernel's launch.
@@ -54,7 +55,7 @@ def draw_plan(row_cost: int, most: int, stretch: float = 1) -> DrawPlan:
 
 
 def _fitting_rows(row_cost: int, values: int, most: int) -> int:
-    fitting = 1 << max(values // row_cost, 1).bit_length() - 1
+    fitting = power_of_two_below(values // row_cost)
     return min(max(fitting, min(_FEWEST_ROWS, _LARGEST_BLOCK // row_cost), 1), most)
 
 
@@ -66,14 +67,14 @@ def padded_block_size(most: int, capacity: int, parts: int = 8) -> int:
 
 def portion_block_size(most: int, width: int) -> int:
     """Rows to a block that one core has to itself, which should fit in that core's own cache."""
-    fewest, fitting = (1 << max(each // width, 1).bit_length() - 1 for each in _PORTION_ENTRIES)
+    fewest, fitting = (power_of_two_below(each // width) for each in _PORTION_ENTRIES)
     return min(most, max(min(most // _PORTION_SHRINKAGE, fitting), fewest, _PORTION_ROWS))
 
 
 def chunk_size(width: int) -> int:
     """Rows of `width` entries to send to the device at once: many blocks, but a power of two."""
     values, most, _ = _budget()
-    return min(1 << max(values // width, 1).bit_length() - 1, 32 * most)
+    return min(power_of_two_below(values // width), 32 * most)
 
 
 def long_sum(terms: Array) -> Array:

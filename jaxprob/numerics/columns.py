@@ -5,6 +5,7 @@ from jax import Array, lax
 
 from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.namespaces import namespace_of
 
 
 def is_missing(block: Array) -> Array:
@@ -14,8 +15,9 @@ def is_missing(block: Array) -> Array:
 
 def split_missing(x: Array) -> tuple[Array, Array]:
     """`x` with zeros for missing values, and ones where it is observed."""
-    is_nan = jnp.isnan(x)
-    return jnp.where(is_nan, 0, x), (~is_nan).astype(x.dtype)
+    xp = namespace_of(x)
+    is_nan = xp.isnan(x)
+    return xp.where(is_nan, 0, x), (~is_nan).astype(x.dtype)
 
 
 def column_means(x: Array, weights: Array, otherwise: Array | float = 0.0) -> Array:

@@ -1,6 +1,7 @@
 """Discrete draws from uniforms."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.numerics import loops
+from jaxprob.numerics.namespaces import is_numpy, is_tracing, namespace_of
 
 # JAX's rejection sampler loses its float32 accuracy at rates above this.
 _LARGE_RATE = 1e4
@@ -50,11 +52,13 @@ def pick(weights: Array, uniforms: Array) -> Array:
 
     An index of weight zero is never drawn, unless all are zero.
     """
-    # A parallel float32 cumsum is not monotone; this one is flat across every zero.
-    bounds = lax.cummax(jnp.where(weights > 0, jnp.cumsum(weights), 0))
-    targets = jnp.minimum(uniforms * bounds[-1], jnp.nextafter(bounds[-1], 0))
-    index = jnp.searchsorted(bounds, targets, side="right")
-    return jnp.minimum(index, len(weights) - 1).astype(jnp.int32)
+    xp, bounds = namespace_of(weights, uniforms), weights.cumsum()
+    if not is_numpy(weights):
+        # A parallel float32 cumsum is not monotone; this one is flat across every zero.
+        bounds = lax.cummax(jnp.where(weights > 0, bounds, 0))
+    targets = xp.minimum(uniforms * bounds[-1], xp.nextafter(bounds[-1], 0))
+    index = xp.searchsorted(bounds, targets, side="right")
+    return xp.minimum(index, len(weights) - 1).astype(jnp.int32)
 
 
 def pick_in_rows(key: Array, weights: Array) -> Array:
@@ -67,7 +71,8 @@ def pick_in_rows(key: Array, weights: Array) -> Array:
 def open_uniforms(bits: Array) -> Array:
     """Uniforms strictly between 0 and 1, from unsigned `bits` as wide as the floats."""
     limits = jnp.finfo(f"float{8 * bits.dtype.itemsize}")
-    return jnp.minimum((bits.astype(limits.dtype) + 0.5) * 2.0**-limits.bits, 1 - limits.epsneg)
+    uniforms = (bits.astype(limits.dtype) + 0.5) * 2.0**-limits.bits
+    return namespace_of(bits).minimum(uniforms, 1 - limits.epsneg)
 
 
 def random_words(key: Array, shape: tuple[int, ...]) -> Array:
@@ -86,12 +91,23 @@ def random_words(key: Array, shape: tuple[int, ...]) -> Array:
     return lax.optimization_barrier(left ^ right)
 
 
+def key_words(key: Any) -> Any:
+    """Return the uint32 words of a random `key`, or `key` itself if it is those already.
+
+    On the host they are NumPy's. `hashed_uniforms` takes them in place of the key.
+    """
+    if is_numpy(key) or key.dtype == np.uint32:
+        return key
+    words = jax.random.key_data(key)
+    return words if is_tracing() else np.asarray(words)
+
+
 def hashed_uniforms(key: Array, numbers: Array) -> Array:
     """A float32 uniform for each of the uint32 `numbers`, whichever others come with it.
 
     Two rounds of `scramble` are random enough to pick a sample, and quick to compile.
     """
-    words = jax.random.key_data(key)
+    words = key_words(key)
     return open_uniforms(
         scramble(scramble(numbers + (words[0] ^ np.uint32(0x9E3779B9))) + words[-1])
     )

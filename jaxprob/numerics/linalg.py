@@ -7,20 +7,34 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxprob.numerics import loops
+from jaxprob.numerics.namespaces import is_numpy
 from jaxprob.numerics.platform import is_on_cpu
 
 # The default precision is TF32 on GPUs and bfloat16 on TPUs.
-matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
+# A product of matrices up to this size is written out, so that it fuses with its neighbours. A
+# library's call costs a CPU some microseconds whatever its size, and an accelerator a launch.
+_TINY_SIZE = 8
 # Up to this size, elimination across the whole batch beats one LAPACK call for each matrix.
 ELEMENTWISE_SIZE = 16
 # An accelerator launches each turn of a loop, so there eliminations are written out, or left to
 # the library's batched calls.
 _UNROLLED_SIZE, _UNROLLED_SWEEP = 4, 8
+
+
+def matmul(left: Any, right: Any) -> Any:
+    """Return `left @ right` at full precision. NumPy multiplies its own arrays."""
+    if is_numpy(left) and is_numpy(right):
+        return left @ right
+    is_tiny = left.ndim == right.ndim >= 2 and max(*left.shape[-2:], right.shape[-1]) <= _TINY_SIZE
+    if is_tiny and left.shape[-1] == right.shape[-2]:
+        return jnp.multiply(left[..., None], right[..., None, :, :]).sum(-2)
+    return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)
 
 
 def diagonal(matrices: Array) -> Array:
@@ -45,12 +59,24 @@ def _identity(shape: tuple[int, ...]) -> Array:
     return jnp.broadcast_to(jnp.eye(shape[-1], dtype=bool), shape)
 
 
-@jax.custom_jvp
-def precision_cholesky(matrices: Array) -> Array:
+def precision_cholesky(matrices: Any) -> Any:
     """Inverse Cholesky factors: lower-triangular `W` with `W @ matrix @ W.T = I`.
 
     Takes `(k, d, d)`. A matrix that is not positive definite gives NaN.
     """
+    return _whiten_in_numpy(matrices) if is_numpy(matrices) else _whiten(matrices)
+
+
+def _whiten_in_numpy(matrices: np.ndarray) -> np.ndarray:
+    try:
+        lower = np.linalg.cholesky(matrices.astype(np.float64))
+        return np.tril(np.linalg.inv(lower)).astype(matrices.dtype)
+    except np.linalg.LinAlgError:
+        return np.full_like(matrices, np.nan)
+
+
+@jax.custom_jvp
+def _whiten(matrices: Array) -> Array:
     if matrices.shape[-1] <= (ELEMENTWISE_SIZE if is_on_cpu() else _UNROLLED_SIZE):
         return _whiten_by_elimination(matrices)
     return lax.platform_dependent(
@@ -58,9 +84,9 @@ def precision_cholesky(matrices: Array) -> Array:
     )
 
 
-@precision_cholesky.defjvp
-def _precision_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    factor = precision_cholesky(*primals)
+@_whiten.defjvp
+def _whiten_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    factor = _whiten(*primals)
     change = matmul(matmul(factor, (tangents[0] + tangents[0].mT) / 2), factor.mT)
     size = factor.shape[-1]
     lower = jnp.tri(size, dtype=factor.dtype) - jnp.eye(size, dtype=factor.dtype) / 2

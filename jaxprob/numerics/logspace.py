@@ -2,12 +2,16 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+
+from jaxprob.numerics.namespaces import is_numpy, namespace_of
 
 
 def safe_log(x: Array, at_zero: float = -jnp.inf) -> Array:
     """`log(x)`, with the value `at_zero` and no gradient where `x` is zero."""
-    return jnp.where(x == 0, at_zero, _log(jnp.where(x == 0, 1, x)))
+    xp = namespace_of(x)
+    return xp.where(x == 0, at_zero, (np.log if is_numpy(x) else _log)(xp.where(x == 0, 1, x)))
 
 
 @jax.custom_jvp
@@ -31,8 +35,8 @@ def has_vanished(x: Array) -> Array:
 
 def ratio(top: Array, bottom: Array, otherwise: Array | float = 0.0) -> Array:
     """`top / bottom`, or `otherwise` where the non-negative `bottom` has underflowed."""
-    vanished = has_vanished(bottom)
-    return jnp.where(vanished, otherwise, top / jnp.where(vanished, 1, bottom))
+    xp, vanished = namespace_of(top, bottom, otherwise), has_vanished(bottom)
+    return xp.where(vanished, otherwise, top / xp.where(vanished, 1, bottom))
 
 
 def levelled_off(cost: Array, bend: Array) -> tuple[Array, Array]:
@@ -60,6 +64,8 @@ def first_max(scores: Array, axis: int) -> tuple[Array, Array]:
     scores anew for the second and round them differently, so that none equals the maximum. So it
     finds the least shortfall, whose last bits are replaced by the index.
     """
+    if is_numpy(scores):
+        return scores.argmax(axis).astype(np.int32), scores.max(axis)
     peak, limits = scores.max(axis, keepdims=True), jnp.finfo(scores.dtype)
     bits = (scores.shape[axis] - 1).bit_length()
     if bits > limits.nmant:

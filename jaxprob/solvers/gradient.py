@@ -27,6 +27,7 @@ from jaxprob.data.angles import require_radians
 from jaxprob.data.basis import in_own_basis, into
 from jaxprob.data.loading import load_rows
 from jaxprob.data.rows import Rows
+from jaxprob.numerics.powers import power_of_two
 from jaxprob.solvers import options
 from jaxprob.solvers.driver import solve
 from jaxprob.solvers.fitting import first_start, rows_for_start
@@ -121,7 +122,7 @@ def fit_gradient(
     require_radians(model._support(), rows)
     rows = in_own_basis(model, rows)
     # A minibatch of all the rows is padded to a power of two, so that few sizes are compiled.
-    size = min(batch_size, 1 << (len(rows) - 1).bit_length(), rows.capacity)
+    size = min(batch_size, power_of_two(len(rows)), rows.capacity)
     plan = _Plan(key, into(rows.basis, model), optimizer, size, settings.max_steps)
     fit = in_users_units(solve(Partial(_solver, plan), rows, settings), rows)
     fit = Provenance.of(family, given, unlabelled_weight).record(fit)

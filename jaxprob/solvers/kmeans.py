@@ -27,7 +27,8 @@ from jaxprob.data.loading import load_rows, require_enough_rows
 from jaxprob.data.row_programs import reduces_rows
 from jaxprob.data.rows import Rows
 from jaxprob.data.subsample import subsample
-from jaxprob.grouping.fresh import Kind, View, features_of, group_rows
+from jaxprob.grouping.fresh import Kind, features_of, group_rows
+from jaxprob.grouping.views import View
 from jaxprob.numerics.blocks import block_size, count_rows
 from jaxprob.numerics.columns import group_means, split_missing
 from jaxprob.numerics.linalg import matmul

@@ -12,12 +12,12 @@ from jaxprob.core.model import Model
 from jaxprob.core.solver import Solver
 from jaxprob.core.tracing import SMALL_ENTRIES, is_tracing
 from jaxprob.data.excerpts import EXCERPT_POSITIONS
-from jaxprob.data.padding import power_of_two, power_of_two_below
 from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.data.subsample import sample_size
 from jaxprob.grouping.fresh import HasGroups
 from jaxprob.numerics.platform import platform_of
+from jaxprob.numerics.powers import power_of_two, power_of_two_below
 from jaxprob.solvers.options import Settings
 from jaxprob.solvers.priors import has_own_prior, may_keep_prior
 
@@ -58,6 +58,9 @@ class Plan:
     takes_prior: bool = False
     """The search runs under a prior, on rows whose rounded values are spread out."""
 
+    may_skip_search: bool = False
+    """If the first start's groups turn out to be clear-cut, it is the only start."""
+
     takes_excerpts: bool = False
     """The starts are tried on stretches of the sequences, which are too long to use whole."""
 
@@ -90,6 +93,7 @@ def make_plan(origin: Family | Model, data: Data, settings: Settings, hard: Hard
         tries_own_solver=is_complete and isinstance(origin, HasSolver),
         searches=searches,
         takes_prior=takes_search_prior(origin, settings),
+        may_skip_search=searches and _is_settled_by_groups(origin),
         takes_excerpts=takes_excerpts,
         trial_rows=trial_rows,
         early_rows=_early_rows(data, trial_rows) if trial_rows and hard == SOFT else 0,
@@ -112,6 +116,16 @@ def _hides_classes(family: Family) -> bool:
     """Return whether the family has more than one hidden class, and so has local optima."""
     is_emitted = any(support.is_emitted for support in jax.tree.leaves(family._support()))
     return family._components() > 1 or (is_emitted and family._classes() != 1)
+
+
+def _is_settled_by_groups(family: Family) -> bool:
+    """Return whether a fit of `family` has nothing left to search for once its groups are known.
+
+    A component with classes of its own has. With covariates, k-means sees too little of the model.
+    """
+    if not isinstance(family, HasGroups) or family._covariates():
+        return False
+    return not _hides_classes(family.family)
 
 
 def _trial_rows(family: Family, data: Data, settings: Settings) -> int:

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxprob.numerics.blocks import long_sum
 from jaxprob.numerics.platform import is_on_cpu
+from jaxprob.numerics.powers import power_of_two_below
 
 # The lanes to aim for; the most states for which pieces, each carrying a matrix, repay that; and
 # the shortest sequence to cut.
@@ -32,7 +33,7 @@ class Lanes(NamedTuple):
             return cls(rows, length)
         # A CPU takes a turn for each piece too.
         most = math.isqrt(length) if is_on_cpu() else length // _FEWEST_TURNS
-        return cls(rows, length, min(lanes // rows, 1 << most.bit_length() - 1))
+        return cls(rows, length, min(lanes // rows, power_of_two_below(most)))
 
     @property
     def turns(self) -> int:

@@ -10,6 +10,7 @@ from jax import Array
 from jaxprob.compose.hmm.e_step import as_positions, observed_positions
 from jaxprob.core.blocks import Sample
 from jaxprob.numerics.columns import is_missing
+from jaxprob.numerics.powers import power_of_two
 
 RUN = 8
 """Positions are taken so many at a time, so that neighbours can be compared."""
@@ -28,7 +29,7 @@ def sample_positions(sample: Sample, states: int) -> Positions:
     values, labels = sample.block._replace(states=None), sample.block.states
     is_usable = observed_positions(sample.values) & (sample.weights.sum(0) > 0)[:, None]
     length, ranks = is_usable.shape[1], jnp.cumsum(is_usable.ravel(), dtype=jnp.int32)
-    wanted = int(np.clip(1 << (_POSITIONS_TO_A_STATE * states - 1).bit_length(), *_SIZES))
+    wanted = int(np.clip(power_of_two(_POSITIONS_TO_A_STATE * states), *_SIZES))
     runs = -(-min(wanted, len(ranks)) // RUN)
     chosen, is_all = RUN * _spread(runs, -(-ranks[-1] // RUN)), ranks[-1] <= runs * RUN
     if labels is not None:

@@ -60,6 +60,15 @@ def smooth(
     return switch(is_doubtful, [lambda: found, exact])._replace(is_exact=is_doubtful[None])
 
 
+def smooth_roughly(initial: Array, transition: Array, scores: Array, pieces: int) -> Smoothed:
+    """Smooth by scaled probabilities alone, which take a fraction of the kernels of logarithms.
+
+    A path that needs a transition of under about 1e-17 then scores too well, but stays finite.
+    """
+    found = _smooth(Scaled(transition), initial, scores, pieces, None)[0]
+    return found._replace(is_exact=jnp.zeros(1, bool))
+
+
 def _smooth(
     ops: Arithmetic, initial: Array, scores: Array, pieces: int, is_last: Array | None
 ) -> tuple[Smoothed, Array]:

@@ -16,11 +16,12 @@ from jaxprob.core.types import AnyArray, DataLike, Flag, Integer
 from jaxprob.data.containers import unwrap
 from jaxprob.data.layouts.base import Layout
 from jaxprob.data.packing import Census, Packed
-from jaxprob.data.padding import capacity_for, power_of_four, power_of_two
+from jaxprob.data.padding import capacity_for
 from jaxprob.data.scanning import Scanned
 from jaxprob.data.sequences import as_complete, as_list, as_values, pack, require_length, unpacked
 from jaxprob.data.states import note_departures, warn_of_unleft
 from jaxprob.numerics.lags import windows
+from jaxprob.numerics.powers import power_of_four, power_of_two
 
 # For so few, a block of rows would be mostly padding.
 FEW_SEQUENCES = 128

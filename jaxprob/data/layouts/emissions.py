@@ -24,9 +24,9 @@ from jaxprob.core.types import AnyArray, Flag
 from jaxprob.data.containers import as_numbers, unwrap
 from jaxprob.data.layouts.chains import CHEAP_ENTRIES, FEW_SEQUENCES, Chains
 from jaxprob.data.packing import Census, Packed
-from jaxprob.data.padding import power_of_two
 from jaxprob.data.scanning import Scanned
 from jaxprob.data.sequences import as_complete, as_list, pack, unpacked
+from jaxprob.numerics.powers import power_of_two
 
 # A few short sequences share one length.
 _SHORT = 32

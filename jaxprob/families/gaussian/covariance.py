@@ -65,7 +65,7 @@ class Ellipsoids(NamedTuple):
 
     def quadratic(self, form: Form, hard: Hard = SOFT) -> QuadraticForm:
         """With `hard.missing`, a missing value is set to its mode and then treated as observed."""
-        (k, d), (missing, expanded, guarded, _) = self.mean.shape, form
+        (k, d), (missing, expanded, guarded, *_) = self.mean.shape, form
         if self.is_full and missing:
             return MissingForm(self.mean, self.covariance, hard.missing)
         direct: Callable[[], FullForm | DiagonalForm]

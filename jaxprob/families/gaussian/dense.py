@@ -27,7 +27,8 @@ class FullForm(QuadraticForm):
         self.row_cost = 3 * mean.size
 
     def measure(self, block: Array) -> Distances:
-        deviations = block.T[None] - self.mean[..., None]
+        # The block is transposed once, or every kernel that reads it would stride across its rows.
+        deviations = lax.optimization_barrier(block.T)[None] - self.mean[..., None]
         d = block.shape[1]
         if d <= _WRITTEN_OUT:
             terms = [

@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxprob.core.model import Model
 from jaxprob.core.types import Flag, Number
-from jaxprob.data.padding import power_of_two_below
 from jaxprob.data.stream import Data
 from jaxprob.numerics.platform import platform_of
+from jaxprob.numerics.powers import power_of_two_below
 from jaxprob.numerics.working_memory import count_entries
 from jaxprob.solvers.options import Settings
 from jaxprob.solvers.search.standings import Standings

@@ -11,13 +11,19 @@ from jaxprob.core.e_step import EStep, Form
 from jaxprob.core.model import Model
 from jaxprob.core.parametric import values_of
 from jaxprob.core.programs import light_program, program
-from jaxprob.core.tracing import SMALL_ENTRIES, certainly, on_host
+from jaxprob.core.tracing import SMALL_ENTRIES, certainly, namespace, on_host, possibly
 from jaxprob.core.types import AnyArray, Flag, Integer
 from jaxprob.data.stream import Data
 from jaxprob.grouping.fresh import HasGroups
 from jaxprob.grouping.moves import regrouped
+from jaxprob.grouping.separation import are_well_separated
+from jaxprob.numerics.draws import key_words
 from jaxprob.numerics.working_memory import count_entries
 from jaxprob.solvers.passes import ROUGH_CANCELLATION, expanded_if_accurate
+
+# Groups are clear-cut only if each component of their start takes this share of its own group. Two
+# normals of equal weight do so when their means are 4.3 standard deviations apart.
+_CLEAR_CUT_OVERLAP = 0.97
 
 
 class Groups:
@@ -25,6 +31,7 @@ class Groups:
 
     def __init__(self, key: Array, family: HasGroups, sample: Sample, data: Data) -> None:
         self.key, self.family, self.sample, self.data = key, family, sample, data
+        self.words = key_words(key)
         self.rows = family._groupable(sample)
         self.k, self.slots = family._group_counts
         self.form = Form(data.may_have_missing, whitened=data.basis is not None)
@@ -37,13 +44,24 @@ class Groups:
             return np.False_
         return ((labels >= 0) | (weights[0] == 0)).all()
 
+    def are_clear_cut(self, members: Array, start: Model) -> Flag:
+        """Return whether the groups `members` lie far apart, and their `start` agrees with them."""
+        if self.rows.sample.labels is not None:
+            return np.False_
+        are_apart = are_well_separated(self.rows, members, self.k)
+        if not possibly(are_apart):
+            return are_apart
+        own, found = on_host((members, self.members(start)))
+        kept = namespace().minimum(own, found).sum(-1)
+        return are_apart & (kept >= _CLEAR_CUT_OVERLAP * own.sum(-1)).all()
+
     def fresh(self, number: Integer) -> Array:
         """Return the members `(1, slots, rows)` of the fresh start with that number."""
-        return self.rows.for_restart(number).groups(self.key, self.k, self.slots)
+        return self.rows.for_restart(number).groups(self.words, self.k, self.slots)
 
     def moved(self, members: Array, number: Integer) -> tuple[Array, Array]:
         """Return `members` after the move with that number, and which groups it leaves alone."""
-        return regrouped(self.key, self.rows, members, self.k, number)
+        return regrouped(self.words, self.rows, members, self.k, number)
 
     def fresh_start(self, number: Integer) -> Model:
         """Return the fresh start with that number."""

@@ -56,7 +56,8 @@ def race_and_improve(search: Search) -> Standings:
         is_over = now.is_over | search.is_decided | budget.is_spent(new, settings)
         return _Progress(now.rounds + 1, select(now.is_over, old, new), is_over)
 
-    first = _Progress(np.int32(0), Standings.empty(search.first_start), np.False_)
+    standings = Standings.before_any_race(search.first_start, search.is_clear_cut)
+    first = _Progress(np.int32(0), standings, np.False_ | search.is_clear_cut)
     with progress_bar(settings.progress, desc="search", unit=" starts", leave=False) as bar:
         return checkpoint.repeat(take_round, first, lambda now: ~now.is_over).standings
 

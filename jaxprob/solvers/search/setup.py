@@ -45,6 +45,7 @@ class Search(NamedTuple):
     budget: Budget
     row_weight: Number  # of a typical row of the search
     is_decided: Flag  # whether labels leave nothing to search for
+    is_clear_cut: Flag  # whether the first start's groups are so plain that no race is needed
     is_rounded: Any  # whether any value was spread out
 
     @property
@@ -64,7 +65,13 @@ def prepare_search(problem: Problem, rows: Subsamples) -> Search:
     row_weight = on_host(row_weights(data, sample.unit)).typical
     groups = Groups(key, family, sample, data) if isinstance(family, HasGroups) else None
     fresh_start = groups.fresh_start if groups else starts_from(key, family, sample)
-    first = on_host(fresh_start(np.int32(0)))
+    is_clear_cut: Flag = np.False_
+    if groups and plan.may_skip_search:
+        members = groups.fresh(np.int32(0))
+        first = on_host(groups.start(members, np.int32(0)))
+        is_clear_cut = groups.are_clear_cut(members, first) & (settings.effort <= 1)
+    else:
+        first = on_host(fresh_start(np.int32(0)))
 
     shrinkage = None
     if groups and plan.takes_prior:
@@ -98,6 +105,7 @@ def prepare_search(problem: Problem, rows: Subsamples) -> Search:
         budget,
         row_weight,
         is_decided,
+        is_clear_cut,
         is_rounded,
     )
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import working_dtype
 from jaxprob.core.tracing import joined, namespace, stacked_trees, take
-from jaxprob.core.types import AnyArray, Number
+from jaxprob.core.types import AnyArray, Flag, Number
 from jaxprob.solvers.search.lanes import HOPEFUL_STEPS, Runs
 
 PLACES = 4
@@ -50,14 +50,26 @@ class Standings(NamedTuple):
     is_easy: Any
 
     @classmethod
-    def empty(cls, like: Model) -> "Standings":
-        """Return those of a search that has made no run, whose models are shaped `like` this."""
-        models, none = stacked_trees([like] * PLACES), np.int32(0)
+    def before_any_race(cls, first_start: Model, has_won: Flag) -> "Standings":
+        """Return those that a search begins with. Every place holds its `first_start`, unscored.
+
+        If that start `has_won` without a race, it counts as the one run.
+        """
+        models, none = stacked_trees([first_start] * PLACES), np.int32(0)
         zeros, counts = np.zeros(PLACES, working_dtype()), np.zeros(PLACES, np.int32)
+        runs = np.int32(1) * has_won
         best = Optima(
-            models, zeros - np.inf, zeros, zeros, counts, counts, counts > 0, counts, counts
+            model=models,
+            merit=zeros - np.inf,
+            spared_cost=zeros,
+            pace=zeros,
+            floored=counts,
+            faults=counts,
+            is_settled=counts > 0,
+            runs=counts + runs,
+            fresh_runs=counts,
         )
-        return cls(best, none, none, none, np.False_, np.False_)
+        return cls(best, runs, none, none, np.False_, np.False_)
 
     @property
     def record(self) -> Number:

@@ -61,7 +61,7 @@ def moved_to_worst_rows(groups: Groups, model: Model, data: Data) -> tuple[Model
     shares, is_promising = _worst_rows(surprise, sample)
     groups = Groups(key, family, sample, data)
     members, is_kept = regrouped_around(
-        groups.rows.features, groups.members(model), np.int32(groups.k), shares
+        groups.rows.features, groups.members(model), groups.k, shares
     )
     return groups.start_beside(model, is_kept, members, np.int32(0)), on_host(is_promising)
 

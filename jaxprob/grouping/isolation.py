@@ -1,0 +1,27 @@
+"""Finding the rows that lie apart from all others, which a mixture with noise starts without."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.numerics.columns import split_missing
+from jaxprob.numerics.draws import pick
+from jaxprob.numerics.linalg import matmul
+from jaxprob.numerics.logspace import ratio
+
+# Each row is compared with this many reference rows.
+_REFERENCES = 256
+# Its *reach* is the distance within which it has this many of them.
+_NEIGHBOURS = 12
+# It is isolated if its reach is this many times the median one.
+_ISOLATION = 2.5
+
+
+def isolated_rows(features: Array, weights: Array) -> Array:
+    """Flag the rows that must reach far further than most to find a few percent of the others."""
+    chosen = pick(weights, (jnp.arange(_REFERENCES, dtype=weights.dtype) + 0.5) / _REFERENCES)
+    x, observed = split_missing(features - jnp.nanmedian(features[chosen], 0, keepdims=True))
+    others = x[chosen]
+    squared = (x**2).sum(1, keepdims=True) - 2 * matmul(x, others.T) + matmul(observed, others.T**2)
+    reach = -lax.top_k(-ratio(squared, observed.sum(1, keepdims=True)), _NEIGHBOURS)[0][:, -1]
+    usual = jnp.median(reach[chosen])
+    return (reach > _ISOLATION**2 * usual) & (usual > 0)

@@ -1,0 +1,54 @@
+"""Where a sample is grouped: in NumPy if it is small, and otherwise by compiled programs.
+
+k-means on a few hundred rows takes under a millisecond. Compiling it takes seconds, and a program
+must work through all of its padding. So the functions of this folder are written for both NumPy
+and JAX. Each public one passes its arrays through `Placement`, and they then run where those lie.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxprob.core.tracing import is_near_host, is_tracing
+
+# Past this product of rows and groups, XLA's fused kernels repay their compilation.
+_MOST_NUMPY_ENTRIES = 2**20
+
+
+class Placement(NamedTuple):
+    """The choice for one sample."""
+
+    capacity: int
+    """The rows of the sample, with its padding."""
+
+    used: int | None
+    """How many rows NumPy takes, up to the last that has weight. It is `None` for programs."""
+
+    @classmethod
+    def of(cls, weights: Any, features: Any, slots: int) -> "Placement":
+        """Choose for a sample with `weights` `(..., rows)`, which goes into `slots` groups.
+
+        Only shapes decide, so that another number of rows never needs a new program.
+        """
+        capacity = weights.shape[-1]
+        if is_tracing() or not is_near_host(features) or capacity * slots > _MOST_NUMPY_ENTRIES:
+            return cls(capacity, None)
+        has_weight = np.asarray(weights).reshape(-1, capacity).any(0)
+        return cls(capacity, capacity - int(has_weight[::-1].argmax()))
+
+    def placed(self, array: Any, axis: int = -1) -> Any:
+        """Return `array`, whose rows lie along `axis`, as the grouping should get it."""
+        if array is None:
+            return None
+        if self.used is None:
+            return array if is_tracing() or isinstance(array, jax.Array) else jax.device_put(array)
+        return np.asarray(array).swapaxes(axis, 0)[: self.used].swapaxes(axis, 0)
+
+    def padded(self, members: Any) -> Any:
+        """Give `members` `(..., rows)` back the padding that `placed` took from the sample."""
+        if self.used is None or self.used == self.capacity:
+            return members
+        whole = np.zeros((*members.shape[:-1], self.capacity), members.dtype)
+        whole[..., : self.used] = members
+        return whole
