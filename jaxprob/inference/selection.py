@@ -25,30 +25,29 @@ from jaxprob.core.result import Fit, Status
 from jaxprob.core.tracing import on_host, require_concrete
 from jaxprob.core.types import DataLike
 from jaxprob.core.verbs import verb
-from jaxprob.data.counts import counted_weights_on_host
+from jaxprob.data.counts import counted_weights_on_host, observation_count
 from jaxprob.data.loading import require_enough_rows
 from jaxprob.data.padding import with_padded_rows
 from jaxprob.data.rows import Rows
 from jaxprob.inference.adjustments import unadjusted
 from jaxprob.inference.classes import classification
 from jaxprob.inference.criteria import parameter_count, penalty, require_parameters, total_score
-from jaxprob.inference.ranking import Rank, ranked_fit
+from jaxprob.inference.ranking import ranked_fit
+from jaxprob.inference.selection_race import CONTENDERS, Depth, Trial, race_candidates
 from jaxprob.inference.selection_result import Candidate, Selection
 from jaxprob.inference.shared_programs import sharing_programs
 from jaxprob.solvers import options
 from jaxprob.solvers.fitting import rows_for_start
 from jaxprob.solvers.pipeline import fit_data
+from jaxprob.solvers.plan import will_search
 from jaxprob.solvers.provenance import Provenance
 from jaxprob.solvers.reporting import report
 
-# Of more families than this, all get a brief search, and then the best so many a whole one.
-_CONTENDERS = 8
-# A start costs as much for padding as for rows. So many families repay a rung for so few rows.
+# With more candidates than `CONTENDERS`, small data is padded to this many rows, and not to 4,096.
 _FEW_ROWS = 512
 
 
 class _Entry(NamedTuple):
-    rank: Rank
     candidate: Candidate
     family: Family
     fit: Fit
@@ -79,6 +78,7 @@ def select(
 
     A component that is narrow around a few rows or values inflates the likelihood. That gain counts
     for nothing in the ranking, and the status of a fit that loses its place by this says so.
+    A family that is far behind after one start gets no further search.
     The winner decides the shape of the result, so `select` cannot itself be traced.
 
     Args:
@@ -120,28 +120,36 @@ def select(
         if count < max(folds, 2 * family._components()):
             raise ValueError(f"{count} row(s) are too few to fit {family} in {folds} folds")
 
-    if len(every) > _CONTENDERS:
+    are_many = len(every) > CONTENDERS
+    if are_many:
         data = {kind: rows.trimmed(_FEW_ROWS) for kind, rows in data.items()}
     provenance = Provenance.of(None, given, unlabelled_weight)
 
-    def entry(place: int, is_brief: bool) -> _Entry:
+    def trial(place: int, depth: Depth) -> Trial[_Entry]:
         name, family, rows = named[place][0], every[place], data[_kind_of_data(every[place])]
         bar.set_postfix_str(name)
-        its_settings = dataclasses.replace(settings[place], is_brief=np.bool_(is_brief))
-        shared = sharing_programs(family, every, rows) if rows.is_small else family
+        shared = sharing_programs(family, every, rows)
+        its_settings = dataclasses.replace(
+            settings[place].once() if depth == Depth.FIRST_START else settings[place],
+            is_brief=np.bool_(depth == Depth.ONE_RACE),
+            loops_steps=None if restarts else are_many and shared is not family,
+        )
         fit_to = partial(fit_data, key, shared, settings=its_settings, hard=hardness)
         fit, rank = ranked_fit(key, shared, rows, its_settings, hardness, criterion)
         fit, candidate = _scored(name, fit, fit_to, rows, provenance, criterion, folds, key)
-        bar.update()
-        return _Entry(rank._replace(score=rank.score + candidate.score), candidate, family, fit)
+        bar.update(bar.n < len(every))
+        is_clear_cut = depth == Depth.WHOLE and place in searching and int(fit.restarts) == 1
+        rank = rank._replace(score=rank.score + candidate.score)
+        return Trial(rank, candidate.status, is_clear_cut, _Entry(candidate, family, fit))
 
-    contenders = _CONTENDERS * (restarts is None and len(every) > _CONTENDERS)
-    total = len(every) + contenders
-    with jax.core.eval_context(), progress_bar(progress, total=total, unit=" families") as bar:
-        entries = [entry(place, is_brief=contenders > 0) for place in range(len(every))]
-        for place in sorted(range(len(every)), key=lambda at: entries[at].rank.order)[:contenders]:
-            entries[place] = entry(place, is_brief=False)
-    _, table, ranked, fits = zip(*sorted(entries, key=lambda each: each.rank.order), strict=True)
+    with jax.core.eval_context(), progress_bar(progress, total=len(every), unit=" families") as bar:
+        searching = [
+            place for place, family in enumerate(every) if will_search(family, settings[place])
+        ]
+        observations = max(float(observation_count(rows)) for rows in data.values())
+        trials = race_candidates(trial, len(every), searching, observations)
+    in_order = sorted(trials, key=lambda each: each.rank.order)
+    table, ranked, fits = zip(*(each.result for each in in_order), strict=True)
     table = _with_spurious_marked(table)
     report(fits[0], settings[-1], data[_kind_of_data(ranked[0])])
     return Selection(criterion, table, ranked, fits, isinstance(families, Mapping))

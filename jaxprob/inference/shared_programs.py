@@ -11,6 +11,8 @@ from jaxprob.numerics.powers import power_of_four
 
 # Mixtures of up to so many components share programs, and then those up to each power of four.
 _SHARED_COMPONENTS = 16
+# On more entries of data than this, the steps of spare components cost more than compiling does.
+_MOST_SHARING_ENTRIES = 2**21
 
 
 @runtime_checkable
@@ -33,12 +35,14 @@ def sharing_programs(family: Family, families: list[Family], rows: Rows) -> Fami
         is_alike = (other.gating, other.noise) == (family.gating, family.noise)
         return is_alike and rung(other.k) == rung(family.k)
 
+    if rows.shards is not None or rows.capacity * rows.width > _MOST_SHARING_ENTRIES:
+        return family
     # Padding would change the label of the noise.
     if type(family) is not mixture or (family.noise and rows.labels is not None):
         return family
     kin: list[Any] = list(filter(is_kin, families))
     inner = family.family
-    if isinstance(inner, SharesPrograms):
+    if isinstance(inner, SharesPrograms) and rows.is_small:
         inner = inner._sharing_programs([other.family for other in kin], rows.width)
     sizes = {other.k for other in kin if type(other.family) is type(family.family)}
     if inner is family.family:

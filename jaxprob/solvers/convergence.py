@@ -36,7 +36,8 @@ def converge(
         model = _after_early_steps(problem, rows.for_early_steps, model, shrinkage)
     solver = em_solver(lambda _: model, problem.data, problem.hard, shrinkage)
     # Few steps are left. Taken one by one, they compile the acceleration only if they need it.
-    solver = prepared(solver._replace(is_small=False), settings)
+    is_looped = solver.is_small and settings.takes_loop(by_default=False)
+    solver = prepared(solver._replace(is_small=is_looped), settings)
     best = best_run(solver, settings, problem.checkpoint)
     return solver.finalise(best.as_fit()), best.run.state.diagnostics.floored
 

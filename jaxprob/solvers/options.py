@@ -51,6 +51,9 @@ class Settings:
     searches: bool = static()  # in place of a given number of restarts
     effort: Any = 1.0  # a factor on the work that a search may do
     is_brief: Any = np.False_  # a search makes only its fewest trials
+    # On small data, one compiled loop of steps is five times as fast as steps from the host, but
+    # takes seconds to compile. This says whether that pays. With `None`, each stage judges.
+    loops_steps: bool | None = static(default=None)
 
     @property
     def tolerance(self) -> Tolerance:
@@ -59,6 +62,10 @@ class Settings:
     def once(self) -> "Settings":
         """For one start."""
         return dataclasses.replace(self, restarts=np.int32(1), has_restarts=False, searches=False)
+
+    def takes_loop(self, by_default: bool) -> bool:
+        """Return whether a stage should compile its steps on small data as one loop."""
+        return by_default if self.loops_steps is None else self.loops_steps
 
     @property
     def wants_convergence(self) -> bool:

@@ -80,7 +80,7 @@ def make_plan(origin: Family | Model, data: Data, settings: Settings, hard: Hard
     """Plan the fit of an EM family to `data`. To go on from a model needs no choices."""
     if isinstance(origin, Model):
         return Plan()
-    searches = settings.searches and _hides_classes(origin)
+    searches = will_search(origin, settings)
     has_groups = isinstance(origin, HasGroups)
     is_long = origin._has_states and (
         data.positions > _DATA_TO_SUBSAMPLE_FOR_MANY_STARTS * EXCERPT_POSITIONS
@@ -100,9 +100,14 @@ def make_plan(origin: Family | Model, data: Data, settings: Settings, hard: Hard
     )
 
 
+def will_search(family: Family, settings: Settings) -> bool:
+    """Return whether a search chooses the starts of this fit."""
+    return settings.searches and family._is_em and _hides_classes(family)
+
+
 def takes_search_prior(origin: Family | Model, settings: Settings) -> bool:
     """Return whether the fit searches under a prior, which its model may then keep."""
-    if not (settings.searches and isinstance(origin, Family) and _hides_classes(origin)):
+    if not (isinstance(origin, Family) and will_search(origin, settings)):
         return False
     if not isinstance(origin, HasGroups) or has_own_prior(origin):
         return False

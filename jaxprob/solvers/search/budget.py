@@ -104,10 +104,13 @@ class Budget:
         return ends_early | (standings.stale_runs >= patience)
 
 
-def budget_for(start: Model, components: int, columns: int, rows: Data, whole: Data) -> Budget:
+def budget_for(
+    start: Model, components: int, slots: int, columns: int, rows: Data, whole: Data
+) -> Budget:
     """Return the budget of a search that runs on `rows`, which may be a subsample of `whole`.
 
-    `start` is any model of the family, and `columns` is the number of features of a row.
+    `start` is any model of the family. It has `slots` for its `components`, of which `select` may
+    have added some, and `columns` is the number of features of a row.
     """
     entries = count_entries(start)
     work = entries * min(_WORK_FOR_A_SPARSE_ENTRY * rows.density, 1)
@@ -117,7 +120,7 @@ def budget_for(start: Model, components: int, columns: int, rows: Data, whole: D
         steps = _MOST_PASSES * whole.positions / rows.positions
     size = 8 if steps >= _STEPS_FOR_A_FULL_RACE else 4 if steps >= _STEPS_FOR_A_SMALL_RACE else 2
     size = max(min(size, power_of_two_below(_MOST_MODEL_ENTRIES / entries)), 2)
-    lanes = min(size, _MOST_LANE_ENTRIES / (rows.capacity * rows.width * components))
+    lanes = min(size, _MOST_LANE_ENTRIES / (rows.capacity * rows.width * slots))
     if platform_of(jax.tree.leaves(rows)) == "cpu":
-        lanes = min(lanes, _MOST_CPU_COMPONENTS / components, _MOST_CPU_LANES)
+        lanes = min(lanes, _MOST_CPU_COMPONENTS / slots, _MOST_CPU_LANES)
     return Budget(components, steps, size, power_of_two_below(lanes), work * whole.positions)

@@ -54,6 +54,8 @@ _FEWEST_STEPS = 6
 _ARRIVING_PACE = 10
 # An expanded form is used while its rounding is this many times smaller than every lane's pace.
 _PACE_TO_ROUNDING = 8
+# A small table of up to this many columns takes only the direct form.
+_NARROW_TABLE = 4
 
 
 class Runs(NamedTuple):
@@ -160,7 +162,9 @@ def _expect(lanes: Runs, rows: Rows, hard: Hard, anneals: bool) -> Statistics:
 
     def in_fastest_form() -> Statistics:
         # A few short sequences spend their time in recursions, which expanding does not speed.
-        if rows.is_large or (len(lanes.steps) > 1 and is_table(rows.layouts)):
+        # On a small, narrow table it saves less time than it takes to compile.
+        is_wide_table = is_table(rows.layouts) and rows.width > _NARROW_TABLE
+        if rows.is_large or (len(lanes.steps) > 1 and is_wide_table):
             return expanded_if_accurate(statistics, prepared, direct, _allowed_cancellation(lanes))
         return in_form(direct)
 

@@ -77,9 +77,9 @@ def prepare_search(problem: Problem, rows: Subsamples) -> Search:
     if groups and plan.takes_prior:
         is_used = (np.arange(groups.slots) < groups.k).astype(working_dtype())
         shrinkage = search_shrinkage(first, groups.rows.sample, is_used, row_weight)
-    components = groups.k if groups else family._components()
+    components, slots = (groups.k, groups.slots) if groups else (family._components(),) * 2
     columns = groups.rows.features.shape[-1] if groups else data.width
-    budget = budget_for(first, components, columns, data, whole)
+    budget = budget_for(first, components, slots, columns, data, whole)
     is_decided = groups.is_decided if groups else np.False_
     if certainly(is_decided):
         budget = dataclasses.replace(budget, race_size=1, lanes=1)

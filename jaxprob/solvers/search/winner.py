@@ -3,6 +3,7 @@
 The best fit to a subsample may only follow its noise, or lack a class that the subsample missed.
 Other optima then come close to it. In that case they are all checked on all the rows, beside two
 further rivals: the first start, and the leader with a component moved to the rows that score worst.
+Of very many rows, a large subsample is enough for that check if no rows score badly.
 """
 
 import dataclasses
@@ -12,7 +13,16 @@ import numpy as np
 
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import working_dtype
-from jaxprob.core.tracing import certainly, joined, namespace, repeat, select, stacked_trees, take
+from jaxprob.core.tracing import (
+    certainly,
+    joined,
+    namespace,
+    possibly,
+    repeat,
+    select,
+    stacked_trees,
+    take,
+)
 from jaxprob.core.types import AnyArray, Integer
 from jaxprob.solvers.acceleration import RETREAT, retreat
 from jaxprob.solvers.driver import prepared, run
@@ -94,8 +104,11 @@ def _best_on_all_rows(search: Search, best: Optima, is_close: AnyArray) -> Final
     # Neither further rival is near its optimum, so they are tried only if they can take some steps.
     steps = search.budget.steps_of_a_rival
     rivals, is_tried = optima, is_close | (np.arange(PLACES) == 0)
+    # An eighth of very many rows tells optima apart as well as all do, unless one has a rare class.
+    rows = search.rows.for_early_steps or problem.data
     if steps >= _FEWEST_STEPS_FROM_A_START and not problem.family._has_states:
         moved, is_promising = moved_to_worst_rows(groups, leader.model, problem.data)
+        rows = problem.data if possibly(is_promising) else rows
         others = stacked_trees([search.first_start, moved])
         counts = np.zeros(2, np.int32), np.ones(2, np.int32)
         rivals = joined(optima, Finalist(others, *counts))
@@ -111,7 +124,8 @@ def _best_on_all_rows(search: Search, best: Optima, is_close: AnyArray) -> Final
 
     def try_next(now: _Check) -> _Check:
         rival = for_all_rows(take(rivals, order[now.tried]))
-        solver = em_solver(lambda _: rival.model, problem.data, problem.hard)
+        solver = em_solver(lambda _: rival.model, rows, problem.hard)
+        solver = solver if rows is problem.data else solver._replace(scoring=None)
         fit = run(prepared(solver._replace(is_small=False), brief), brief)
         total = xp.where(fit.on_floor, -np.inf, fit.log_likelihood)
         is_higher = total - _ROUNDING * abs(total) > now.total
