@@ -21,6 +21,7 @@ from benchmarks import (
     model_steps,
     optima,
     processes,
+    products,
     signals,
 )
 from benchmarks.jobs import JOBS, SOLO_JOBS, Job, Unavailable
@@ -151,6 +152,13 @@ def _run_default_fits(names: list[str], options: argparse.Namespace) -> bool:
     return True
 
 
+def _run_products(names: list[str], options: argparse.Namespace) -> bool:
+    print_header(*products.HEADER)
+    for name in names:
+        print_row(name, *in_new_process(5 * options.limit, products.compare, name, options.repeats))
+    return True
+
+
 def _run_studies(names: list[str], options: argparse.Namespace) -> bool:
     def study(name: str) -> str:
         return in_new_process(30 * options.limit, ALL_STUDIES[name])
@@ -195,6 +203,7 @@ def _run_larger(names: list[str], options: argparse.Namespace) -> bool:
 _KINDS: tuple[tuple[Any, Any], ...] = (
     (JOBS, _run_jobs),
     (SOLO_JOBS, _run_solo),
+    (products.JOBS, _run_products),
     (hidden.JOBS, _run_hidden),
     (RACES, _run_races),
     (default_fits.JOBS, _run_default_fits),

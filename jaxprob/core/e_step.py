@@ -20,7 +20,12 @@ class Form(NamedTuple):
     expanded: bool = False  # squares may be multiplied out, which is faster but can cancel
     guarded: bool = False  # or only where they do not, which takes longer to compile
     whitened: bool = False  # covariates are in their `Basis`, so their products do not cancel
-    rough: bool = False  # the pass only ranks the runs of a search, and may ignore rare underflow
+    lanes: int = 0  # in a search, how many runs the stack holds, one after another
+
+    @property
+    def is_rough(self) -> bool:
+        """Whether the pass only ranks the runs of a search, and so may ignore rare underflow."""
+        return self.lanes > 0
 
 
 class Hard(NamedTuple):

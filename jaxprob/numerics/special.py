@@ -27,6 +27,17 @@ def stirling_remainder(x: Array) -> Array:
     return _stirling_series(jnp.where(is_large, x, small + 4)) + jnp.where(is_large, 0, steps)
 
 
+def stirling_remainder_of_count(x: Array) -> Array:
+    """As `stirling_remainder`, for whole `x` of at least 1. In float32 it takes no logarithm."""
+    if x.dtype != jnp.float32:
+        return stirling_remainder(x)
+    found = _stirling_series(x)
+    for small in range(1, int(_series_from(x))):
+        exact = math.lgamma(small) - (small - 0.5) * math.log(small) + small - LOG_TWO_PI / 2
+        found = jnp.where(x == small, exact, found)
+    return found
+
+
 def _stirling_series(x: Array) -> Array:
     t = (1 / x) ** 2
     return (1 / 12 - t * (1 / 360 - t * (1 / 1260 - t / 1680))) / x

@@ -204,7 +204,7 @@ class HMMEStep(ClassEStep):
         return totals, Hidden(block, scored, totals > -jnp.inf, found)
 
     def _all(self, scored: _Scored) -> recursions.Smoothed:
-        smooth = recursions.smooth_roughly if self.form.rough else recursions.smooth
+        smooth = recursions.smooth_roughly if self.form.is_rough else recursions.smooth
         return self._each(partial(smooth, pieces=scored.lanes.pieces), scored)
 
     def _best(self, scored: _Scored) -> recursions.Smoothed:

@@ -83,7 +83,7 @@ def multinomial_log_prob(x: Array, probs: Array, axis: int) -> Array:
     """As Poisson counts given their total, since the usual formula cancels for large ones."""
     total = x.sum(axis, keepdims=True)
     whole = poisson_log_prob(total, total).squeeze(axis)
-    return poisson_log_prob(x, total * probs).sum(axis) - whole
+    return poisson_log_prob(x, total * probs, is_whole=True).sum(axis) - whole
 
 
 def unseen_counts(key: Array, totals: Array, odds: Array) -> Array:

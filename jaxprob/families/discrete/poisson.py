@@ -33,7 +33,12 @@ from jaxprob.numerics.linalg import matmul
 from jaxprob.numerics.logspace import ratio, safe_log
 from jaxprob.numerics.profiles import profile_features
 from jaxprob.numerics.sparse import Sparse, as_counts, is_sparse
-from jaxprob.numerics.special import LOG_TWO_PI, relative_deviance, stirling_remainder
+from jaxprob.numerics.special import (
+    LOG_TWO_PI,
+    relative_deviance,
+    stirling_remainder,
+    stirling_remainder_of_count,
+)
 
 # So that a count in a column that held only zeros still scores finitely.
 _RATE_FLOOR = 2.0**-23
@@ -85,10 +90,14 @@ class Poisson(Model):
         return self.marginal(rest)
 
 
-def _log_saturated(x: Array) -> Array:
-    """The log-probability of `x` when the rate is `x`."""
+def _log_saturated(x: Array, is_whole: bool = False) -> Array:
+    """Return the log-probability of `x` when the rate is `x`.
+
+    If `x` `is_whole`, its small values are looked up, which saves most of the work.
+    """
     positive = jnp.maximum(x, 1)
-    return jnp.where(x > 0, -(jnp.log(positive) + LOG_TWO_PI) / 2 - stirling_remainder(positive), 0)
+    remainder = (stirling_remainder_of_count if is_whole else stirling_remainder)(positive)
+    return jnp.where(x > 0, -(jnp.log(positive) + LOG_TWO_PI) / 2 - remainder, 0)
 
 
 def _deviance(x: Array, rates: Array) -> Array:
@@ -97,9 +106,9 @@ def _deviance(x: Array, rates: Array) -> Array:
     return jnp.where(x > 0, jnp.where(rates == 0, jnp.inf, spent), rates)
 
 
-def poisson_log_prob(x: Array, rates: Array) -> Array:
-    """Entry by entry."""
-    return _log_saturated(x) - _deviance(x, rates)
+def poisson_log_prob(x: Array, rates: Array, is_whole: bool = False) -> Array:
+    """Return the log-probabilities entry by entry. It is quicker if told that `x` `is_whole`."""
+    return _log_saturated(x, is_whole) - _deviance(x, rates)
 
 
 class _PoissonEStep(EStep):
@@ -111,7 +120,7 @@ class _PoissonEStep(EStep):
     def infer(self, block: Block) -> tuple[Array, tuple[Array, Array]]:
         x, observed = split_missing(block.values)
         deviances = lax.map(lambda rates: (observed * _deviance(x, rates[None])).sum(1), self.rates)
-        scores = _log_saturated(x).sum(1)[None] - deviances
+        scores = _log_saturated(x, is_whole=True).sum(1)[None] - deviances
         if self.fills_missing:
             peaks = poisson_log_prob(self.modes, self.rates)
             scores += matmul(peaks, 1 - observed.T)
@@ -120,7 +129,10 @@ class _PoissonEStep(EStep):
     def statistics(
         self, hidden: tuple[Array, Array], responsibilities: Array
     ) -> tuple[Array, Array]:
-        totals, exposure = (matmul(responsibilities, array) for array in hidden)
+        totals = matmul(responsibilities, hidden[0])
+        if not self.missing:
+            return totals, jnp.broadcast_to(responsibilities.sum(1, keepdims=True), totals.shape)
+        exposure = matmul(responsibilities, hidden[1])
         if self.fills_missing:
             missing = matmul(responsibilities, 1 - hidden[1])
             return totals + missing * self.modes, exposure + missing
@@ -177,8 +189,10 @@ class _LogRatioEStep(_PoissonEStep):
 
     def infer(self, block: Block) -> tuple[Array, tuple[Array, Array]]:
         x, observed = split_missing(block.values)
-        baseline = (_log_saturated(x) - observed * _deviance(x, self.center)).sum(1)[None]
-        return baseline + (matmul(self.logs, x.T) - matmul(self.excess, observed.T)), (x, observed)
+        baseline = _log_saturated(x, is_whole=True) - observed * _deviance(x, self.center)
+        excess = self.excess.sum(1, keepdims=True)
+        excess = matmul(self.excess, observed.T) if self.missing else excess
+        return baseline.sum(1)[None] + (matmul(self.logs, x.T) - excess), (x, observed)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,6 +18,7 @@ from jaxprob.families.gaussian.expanded import ExpandedDiagonalForm, ExpandedFul
 from jaxprob.families.gaussian.guarded import Expanded, GuardedForm
 from jaxprob.families.gaussian.missing import MissingForm
 from jaxprob.families.gaussian.quadratic import Moments, QuadraticForm
+from jaxprob.families.gaussian.shared import SphericalForm, TiedForm
 from jaxprob.families.gaussian.structures import Structure
 from jaxprob.numerics.batching import map_components
 from jaxprob.numerics.columns import column_variances, group_means, split_missing
@@ -30,6 +31,8 @@ STRUCTURES = ("spherical", "diag", "full")
 
 # With fewer components, the direct form is about as fast.
 _FEWEST_GUARDED = 4
+# With fewer columns, the general expanded forms are as fast as those for a shared covariance.
+_FEWEST_SHARED_COLUMNS = 12
 # A start borrows this share of an average component's weight from the pooled variances, which
 # keeps it positive definite with no further guard.
 _START_SHRINKAGE = 0.02
@@ -63,8 +66,11 @@ class Ellipsoids(NamedTuple):
         mean, variances = lax.stop_gradient((self.mean, self.variances))
         return (abs(variances / variance_floor(mean**2) - 1) < 1e-3).all(0)
 
-    def quadratic(self, form: Form, hard: Hard = SOFT) -> QuadraticForm:
-        """With `hard.missing`, a missing value is set to its mode and then treated as observed."""
+    def quadratic(self, form: Form, hard: Hard = SOFT, tied: bool = False) -> QuadraticForm:
+        """Return the quadratic form that serves an E-step of that `form` best.
+
+        With `hard.missing`, a missing value is set to its mode and then treated as observed.
+        """
         (k, d), (missing, expanded, guarded, *_) = self.mean.shape, form
         if self.is_full and missing:
             return MissingForm(self.mean, self.covariance, hard.missing)
@@ -79,6 +85,12 @@ class Ellipsoids(NamedTuple):
             direct = partial(DiagonalForm, self.mean, self.variances, missing, hard.missing)
             expand = partial(ExpandedDiagonalForm, variances=self.variances, missing=missing)
             pays = k > 1 and not (missing and hard.missing)
+        groups = max(form.lanes, 1)
+        if expanded and not missing and k > groups and d >= _FEWEST_SHARED_COLUMNS:
+            if self.covariance.ndim == 1:
+                return SphericalForm(self.mean, self.covariance)
+            if tied:
+                return TiedForm(self.mean, self.covariance, groups, direct())
         # An accelerator would wait for the host at each of the guarded form's many branches.
         if pays and guarded and k >= _FEWEST_GUARDED and is_on_cpu():
             return GuardedForm(expand(self.mean), expand(jnp.zeros_like(self.mean)), direct())

@@ -32,7 +32,8 @@ _LEAST_ROW_COST = 512
 _NARROW = 16
 
 
-def _cancellations(offset: Array, variances: Array, precisions: Array) -> Array:
+def cancellations_of(offset: Array, variances: Array, precisions: Array) -> Array:
+    """Return `(k,)`: the factor on rounding of components that lie `offset` from the centre."""
     magnification = precisions * (offset**2 + variances)
     return jnp.sqrt((magnification**2).mean(1))
 
@@ -57,7 +58,7 @@ class ExpandedFullForm(QuadraticForm):
         self.coefficients = quadratic[:, self.left, self.right] * copies[None]
         self.log_det = log_determinant(factor)[:, None]
         precisions = diagonal(quadratic)[:, :d]
-        self.cancellations = _cancellations(self.offset, diagonal(covariance), precisions)
+        self.cancellations = cancellations_of(self.offset, diagonal(covariance), precisions)
         self.cancellation = self.cancellations.max()
         self.row_cost = max(len(self.left) + 4 * k, _LEAST_ROW_COST * is_on_cpu())
 
@@ -98,7 +99,7 @@ class ExpandedDiagonalForm(QuadraticForm):
         precisions = 1 / variances
         self.coefficients = jnp.concatenate([-2 * precisions * self.offset, precisions], axis=1)
         self.constants, self.logs = precisions * self.offset**2, jnp.log(variances)
-        self.cancellations = _cancellations(self.offset, variances, precisions)
+        self.cancellations = cancellations_of(self.offset, variances, precisions)
         self.cancellation = self.cancellations.max()
         self.row_cost, self.is_narrow = 3 * d + 2 * k, d <= _NARROW
 

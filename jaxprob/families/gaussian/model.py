@@ -89,7 +89,7 @@ class Gaussian(ShrinkingModel):
         return self._holding_parameters({"mean": plus_offset(self.mean, offsets)})
 
     def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        return _GaussianEStep(self._ellipsoids.quadratic(form, hard))
+        return _GaussianEStep(self._ellipsoids.quadratic(form, hard, self.tied))
 
     def _m_step(self, statistics: Moments) -> tuple[Self, Diagnostics]:
         if prior := prior_of(self):

@@ -105,7 +105,7 @@ class StudentT(ShrinkingModel):
         return self._holding_parameters({"mean": plus_offset(self.mean, offsets)})
 
     def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        return _StudentEStep(self._ellipsoids, self.df, form, hard)
+        return _StudentEStep(self, form, hard)
 
     def _m_step(self, statistics: _Statistics) -> tuple["StudentT", Diagnostics]:
         # Letting the mean of u differ from 1, then folding it into the scale, keeps the fixed
@@ -160,8 +160,9 @@ class StudentT(ShrinkingModel):
 class _StudentEStep(EStep):
     """A constant column does not share the factor `u`, whose fit it would drive to infinity."""
 
-    def __init__(self, ellipsoids: Ellipsoids, df: Array, form: Form, hard: Hard) -> None:
-        self.form, self.df = ellipsoids.quadratic(form, hard), df[:, None]
+    def __init__(self, model: StudentT, form: Form, hard: Hard) -> None:
+        ellipsoids, df = model._ellipsoids, model.df
+        self.form, self.df = ellipsoids.quadratic(form, hard, model.tied), df[:, None]
         self.row_cost, self.cancellation = self.form.row_cost + 4 * len(df), self.form.cancellation
         self.is_constant = ellipsoids.constant_columns
         self.skips_missing = form.missing and not hard.missing

@@ -148,7 +148,7 @@ def _step(course: Course, record: Number, lanes: Runs) -> Runs:
 def _expect(lanes: Runs, rows: Rows, hard: Hard, anneals: bool) -> Statistics:
     """Take the E-step of all the trials, by the fastest form that is accurate enough."""
     has_missing = rows.may_have_missing and rows.traced_missing is None
-    direct = Form(has_missing, whitened=rows.basis is not None, rough=True)
+    direct = Form(has_missing, whitened=rows.basis is not None, lanes=len(lanes.steps))
 
     def prepared(form: Form) -> EStep:
         e_step = lanes.trial._e_step(form, hard)
