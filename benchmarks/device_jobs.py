@@ -85,6 +85,19 @@ def _many_fits(fits: int, n: int, d: int, k: int) -> Job:
     return Job(f"{fits:,} of {n} x {d}, k = {k}", arguments, run, 4 * fits * n * d, operations)
 
 
+def _default_fits(fits: int, n: int, d: int, k: int) -> Job:
+    """Whole fits with no options, which choose their own steps. Several go under `vmap`."""
+
+    def run(arguments: Any, _: int) -> Any:
+        def fit(key: Any, x: Any) -> Any:
+            return jp.fit(key, jp.mixture(jp.gaussian(), k), x).log_likelihood
+
+        return jax.vmap(fit)(*arguments) if fits > 1 else fit(*(each[0] for each in arguments))
+
+    size = f"{fits:,} of " * (fits > 1) + f"{n} x {d}, k = {k}"
+    return _many_fits(fits, n, d, k)._replace(size=size, run=run)
+
+
 def _hidden(n: int, length: int, d: int, k: int) -> Job:
     def arguments(factor: float) -> Any:
         shape = (int(n * factor), length) if n > 1 else (1, int(length * factor))
@@ -162,6 +175,11 @@ JOBS = {
     "marginals": _marginals(10**6, 4),
     "sampling": _paths(200_000, 500, 64),
 }
+DEFAULT_FITS = {
+    "default-fit": _default_fits(1, 300, 4, 3),
+    "default-batch": _default_fits(10_000, 300, 4, 3),
+}
+"""For the plans alone. With a card, those of `default_fits.py` are timed instead."""
 
 
 def in_jit(job: Job, arguments: Any, steps: int) -> tuple[Any, list[Any]]:

@@ -15,7 +15,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 import jax
 from jax.experimental import topologies
 
-from benchmarks.device_jobs import JOBS, Job, in_jit
+from benchmarks.device_jobs import DEFAULT_FITS, JOBS, Job, in_jit
 from benchmarks.tables import print_header, print_row
 
 # From the data sheet of the H100 SXM.
@@ -104,8 +104,9 @@ class Module:
         return Work(*map(sum, zip(*parts, strict=True)))
 
     def step(self) -> str:
-        """The body of the open loop that writes the most."""
+        """Return the body that takes a step: of a search's lanes, or the loop that writes most."""
         loops = [each for each in self.reached(self.entry) if each.kind == "while"]
+        loops = [each for each in loops if re.search(r'_burst\)+/while"', each.rest)] or loops
         bodies = [each.calls("body")[0] for each in loops if each.turns is None]
         return max(bodies, key=lambda body: self.work(body, max))
 
@@ -166,8 +167,9 @@ def main() -> int:
     of_a_pass = "A pass launches", "And writes, over its data", "Working memory, MB", "Floor, ms"
     print_header("Size", "Kernels in the program", *of_a_pass)
     all_fit = True
-    for name in sys.argv[1:] or JOBS:
-        cells, fits = _cells(JOBS[name])
+    jobs = JOBS | DEFAULT_FITS
+    for name in sys.argv[1:] or jobs:
+        cells, fits = _cells(jobs[name])
         all_fit &= fits
         print_row(name, *cells)
     return 0 if all_fit else 1

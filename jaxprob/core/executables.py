@@ -1,9 +1,12 @@
 """Machine code for one device: compiled here, or read from what an earlier process wrote."""
 
+import concurrent.futures
 import contextlib
+import functools
 import io
 import pickle
 import re
+import threading
 import uuid
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,11 +21,14 @@ from jaxlib import lapack
 from jaxprob.core import disk_cache
 from jaxprob.core.printing import compilation_notice
 from jaxprob.core.program_keys import ProgramKey, is_still_valid, program_key
+from jaxprob.numerics.platform import visible_core_count
 from jaxprob.numerics.working_memory import count_entries
 
 # A program with no larger array than this spends its time compiling, not running.
 _LARGEST_BRIEF_ARRAY = 2**18 - 1
 _LARGEST_TINY_ARRAY = 2**11
+
+_compilations = 0
 
 Levels = tuple[int, int]
 """LLVM's level of optimisation on a CPU: if all arrays are tiny, and if they are all small."""
@@ -54,34 +60,85 @@ def _in_format(value: Any, wanted: Any) -> Any:
     return value if wanted.layout in (None, layout) else jax.device_put(value, wanted)
 
 
+class Compiling(NamedTuple):
+    """A program that another thread is compiling. To run it is to wait for that."""
+
+    future: "concurrent.futures.Future[Executable]"
+    operations: int
+    result_entries: int
+    shapes: Any  # of its results
+
+    def run(self, *inputs: Any) -> Any:
+        """Return the program's results on `inputs`, once it has been compiled."""
+        return self.future.result().run(*inputs)
+
+
+class _Lowered(NamedTuple):
+    """A program that has been traced. What is left to do needs no Python, so any thread can."""
+
+    compile: Callable[[], Executable]
+    operations: int
+    shapes: Any
+
+
 def executable(
-    function: Callable[..., Any], shapes: list[Any], device: Any, levels: Levels, call: object
-) -> Executable:
+    function: Callable[..., Any],
+    shapes: list[Any],
+    device: Any,
+    levels: Levels,
+    call: object,
+    in_background: bool = False,
+) -> Executable | Compiling:
     """Read from disk, or compile and keep, the program of `function` on inputs of those `shapes`.
 
-    `call` holds all that tells this program from any other.
+    `call` holds all that tells this program from any other. With `in_background`, this thread only
+    traces the program.
     """
     folder = disk_cache.cache_folder()
-    if folder is None or (key := program_key(call, device)) is None:
-        return _compiled(function, shapes, device, levels)
-    if content := disk_cache.read(folder, key.name):
+    key = None if folder is None else program_key(call, device)
+    if folder and key and (content := disk_cache.read(folder, key.name)):
         # A backend may refuse what it wrote, say after a change of driver.
         with contextlib.suppress(Exception):
             return _loaded(content, key, device)
-    if jax.config.values["jax_compilation_cache_dir"]:
+    if key and jax.config.values["jax_compilation_cache_dir"]:
         # JAX's own cache must miss: what it loads loses its kernels when it is written again.
         function.__name__ += f"_{uuid.uuid4().hex}"
-    found = _compiled(function, shapes, device, levels)
-    if is_still_valid(key) and (content := _serialized(found, key)):
-        disk_cache.write(folder, key.name, content)
-    return found
+    with compilation_notice():
+        lowered = _lowered(function, shapes, device, levels)
+        key = key if key and is_still_valid(key) else None
+
+        def compile_and_keep(enable_x64: bool) -> Executable:
+            with jax.enable_x64(enable_x64):
+                found = lowered.compile()
+            if folder and key and (content := _serialized(found, key)):
+                disk_cache.write(folder, key.name, content)
+            return found
+
+        work = functools.partial(compile_and_keep, jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+        # Once the main thread has ended, Python's pools take no more work.
+        if not (in_background and threading.main_thread().is_alive()):
+            return work()
+    entries = count_entries(lowered.shapes)
+    return Compiling(_threads().submit(work), lowered.operations, entries, lowered.shapes)
 
 
-def _compiled(
+def compilation_count() -> int:
+    """Return how many programs this process has had to compile, since no cache held them."""
+    return _compilations
+
+
+@functools.cache
+def _threads() -> concurrent.futures.Executor:
+    return concurrent.futures.ThreadPoolExecutor(visible_core_count(), "jaxprob-compiler")
+
+
+def _lowered(
     function: Callable[..., Any], shapes: list[Any], device: Any, levels: Levels
-) -> Executable:
-    """Trace and compile `function`, with less effort where compiling takes longer than running."""
-    structures = []
+) -> _Lowered:
+    """Trace `function`. It gets less optimisation if compiling takes longer than running."""
+    global _compilations
+    _compilations += 1
+    structures: list[Any] = []
 
     def flat(*inputs: Any) -> list[Any]:
         leaves, structure = jax.tree.flatten(function(*inputs))
@@ -89,20 +146,23 @@ def _compiled(
         return leaves
 
     flat.__name__ = function.__name__
-    with compilation_notice():
-        traced = jax.jit(flat).trace(*shapes)
-        operations, largest = measure(traced.jaxpr.jaxpr)
-        level = levels[largest > _LARGEST_TINY_ARRAY]
-        is_brief = device.platform == "cpu" and largest <= _LARGEST_BRIEF_ARRAY
-        lowered = traced.lower()
-        compiled = lowered.compile(_quick_compilation(level) if is_brief else None)
-    entries, calls_lapack = count_entries(traced.out_info), "@lapack_" in lowered.as_text()
-    return Executable(compiled, structures[0], operations, entries, calls_lapack)
+    traced = jax.jit(flat).trace(*shapes)
+    operations, largest = measure(traced.jaxpr.jaxpr)
+    level = levels[largest > _LARGEST_TINY_ARRAY]
+    is_brief = device.platform == "cpu" and largest <= _LARGEST_BRIEF_ARRAY
+    lowered, entries = traced.lower(), count_entries(traced.out_info)
+    calls_lapack = "@lapack_" in lowered.as_text()
+
+    def compiled() -> Executable:
+        code = lowered.compile(_quick_compilation(level) if is_brief else None)
+        return Executable(code, structures[0], operations, entries, calls_lapack)
+
+    return _Lowered(compiled, operations, structures[0].unflatten(traced.out_info))
 
 
 def measure(jaxpr: core.Jaxpr) -> tuple[int, int]:
-    """How many operations it has, and the entries of its largest array."""
-    variables = [*jaxpr.invars, *(each for equation in jaxpr.eqns for each in equation.outvars)]
+    """Return how many operations it has, and the entries of the largest array that any touches."""
+    variables = [each for equation in jaxpr.eqns for each in (*equation.invars, *equation.outvars)]
     largest = max((getattr(variable.aval, "size", 0) for variable in variables), default=0)
     parts = [(len(jaxpr.eqns), largest), *map(measure, core.subjaxprs(jaxpr))]
     operations, sizes = zip(*parts, strict=True)

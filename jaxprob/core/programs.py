@@ -5,11 +5,12 @@ Under a trace, the same code becomes part of the caller's program, and under the
 takes a large batch in groups.
 """
 
+import contextlib
 import functools
 import inspect
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -18,7 +19,7 @@ import numpy as np
 from jax import Array
 from jax.extend.backend import get_default_device
 
-from jaxprob.core.executables import Executable, Levels, executable, measure
+from jaxprob.core.executables import Compiling, Executable, Levels, executable, measure
 from jaxprob.core.numeric_options import has_numbers, opened
 from jaxprob.core.program_keys import jax_settings
 from jaxprob.core.pytree import working_dtype
@@ -44,11 +45,12 @@ class _Jitted(NamedTuple):
     result_entries: int
 
 
-_Program = Executable | _Jitted
+_Program = Executable | Compiling | _Jitted
 _INPUTS = (jax.Array, np.ndarray, np.generic, float)
 _programs: OrderedDict[Hashable, _Program] = OrderedDict()
 _lock = threading.Lock()
 _is_inside_program = ContextVar("is_inside_program", default=False)
+_is_rehearsing = ContextVar("is_rehearsing", default=False)
 
 
 def light_program(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -90,6 +92,19 @@ def numpy_or_program(function: Callable[..., _Result]) -> Callable[..., _Result]
     return call
 
 
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """Inside this context, new programs are compiled by other threads, and give zeros at once.
+
+    A caller goes through some calls that it will soon make in earnest, and throws the results away.
+    """
+    token = _is_rehearsing.set(True)
+    try:
+        yield
+    finally:
+        _is_rehearsing.reset(token)
+
+
 class BoundProgram(NamedTuple):
     """A compiled program with its inputs, which any thread may run."""
 
@@ -128,6 +143,9 @@ def _bound(function: Any, effort: int, args: Any, kwargs: Any) -> BoundProgram:
         flat = _of_inputs(function, structure, leaves)
         flat = tracing_for(platform)(with_bounded_vmap(flat) if is_in_users_trace else flat)
         found = _keep(key, _new_program(flat, inputs, placed, levels, (what, platform)))
+    if isinstance(found, Compiling) and _is_rehearsing.get():
+        zeros = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), found.shapes)
+        return BoundProgram(lambda: zeros, found.result_entries)
     return BoundProgram(functools.partial(found.run, *inputs), found.result_entries)
 
 
@@ -153,7 +171,7 @@ def _new_program(
         for each in map(jax.typeof, inputs)
     ]
     device = next(iter(sharding.device_set)) if sharding else get_default_device()
-    return executable(flat, shapes, device, levels, (what, bool(placed)))
+    return executable(flat, shapes, device, levels, (what, bool(placed)), _is_rehearsing.get())
 
 
 def _explicit_mesh(inputs: list[Any]) -> Any:

@@ -15,7 +15,15 @@ from jaxprob.core.blocks import Block, Sample
 from jaxprob.core.family import Family
 from jaxprob.core.model import Model
 from jaxprob.core.programs import numpy_or_program, program
-from jaxprob.core.tracing import is_tracing, namespace, select, stacked, switch, without_gradient
+from jaxprob.core.tracing import (
+    is_tracing,
+    namespace,
+    on_host,
+    select,
+    stacked,
+    switch,
+    without_gradient,
+)
 from jaxprob.core.types import Flag, Integer
 from jaxprob.grouping.lloyd import Points
 from jaxprob.grouping.placement import Placement
@@ -119,7 +127,7 @@ def group_rows(
     of its own, which all families share, unless NumPy takes it.
     """
     if slots == 1:
-        return weights[:, None] if is_tracing() else np.asarray(weights)[:, None]
+        return on_host(weights)[:, None]
     key, place = key_words(key), Placement.of(weights, features, slots)
     features, weights = place.placed(features, axis=1), place.placed(weights)
     view, is_refined = kind or kind_of(restart)
@@ -130,7 +138,7 @@ def group_rows(
     seeded = _seeded(key, arrays, restart, np.int32(k), slots, seedings, is_refined)
     if not has_swaps:
         return place.padded(seeded)
-    improved = partial(_improved, arrays, seeded, np.int32(k))
+    improved: Callable[[], Array] = partial(_improved, arrays, seeded, np.int32(k))
     return place.padded(switch(is_thorough, [lambda: seeded, improved]))
 
 

@@ -274,7 +274,7 @@ def _plan(
     points = Points.of(features, weights, None, len(slot))
     centers, is_used = points.means(members, 0.0), slot < k
     is_redrawn, own_needs = choice.drop == int(_Drop.ANY), _needs(members)
-    merged = partial(_merging_losses, points, centers, members, own_needs)
+    merged: Callable[[], Array] = partial(_merging_losses, points, centers, members, own_needs)
     needs = switch(choice.drop == int(_Drop.MERGEABLE), [lambda: own_needs, merged])
     spareness = luck(0) - 2 * safe_log(needs, -80.0) * ~is_redrawn
     dropped = xp.argmax(xp.where(is_used & is_kept, spareness, -np.inf))
@@ -298,7 +298,7 @@ def _promise(points: Points, centers: Array, members: Array, sign: Integer) -> A
 
     def along_longest_axes() -> Array:
         axes = longest_axes(points, centers, group, own_rows)
-        ways = [partial(_departures, points, members, axes), lambda: (axes**2).sum(1)]
+        ways: list[Any] = [partial(_departures, points, members, axes), lambda: (axes**2).sum(1)]
         return switch(sign == int(_Sign.LENGTH), ways)
 
     def scatters() -> Array:

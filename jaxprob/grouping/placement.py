@@ -34,7 +34,7 @@ class Placement(NamedTuple):
         capacity = weights.shape[-1]
         if is_tracing() or not is_near_host(features) or capacity * slots > _MOST_NUMPY_ENTRIES:
             return cls(capacity, None)
-        has_weight = np.asarray(weights).reshape(-1, capacity).any(0)
+        has_weight = np.asarray(weights).reshape(-1, capacity).sum(0) > 0
         return cls(capacity, capacity - int(has_weight[::-1].argmax()))
 
     def placed(self, array: Any, axis: int = -1) -> Any:

@@ -1,6 +1,7 @@
 """The *views* of a sample's features. k-means finds other groups in each, so starts differ."""
 
 import enum
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -41,7 +42,7 @@ def viewed(
 
     `COLUMN` takes the first column in a start that `is_early`, and a random one in later starts.
     """
-    other = partial(_other_view, key, features, weights, restart, view, is_early)
+    other: Callable[[], Any] = partial(_other_view, key, features, weights, restart, view, is_early)
     return switch(view > int(View.SCALED), [lambda: features, other])
 
 
@@ -53,7 +54,7 @@ def _other_view(
 
     def sphered(mixture: Integer) -> Any:
         found = sphere(features[mixture], weights[mixture])
-        stretched = partial(_stretch_flat_directions, found, weights[mixture])
+        stretched: Callable[[], Any] = partial(_stretch_flat_directions, found, weights[mixture])
         return switch(view == int(View.FLATTEST), [lambda: found, stretched])
 
     alone = partial(_one_feature, key, features, weights, restart, view, is_early)

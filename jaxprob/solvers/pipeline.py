@@ -10,6 +10,7 @@ from jax.tree_util import Partial
 
 from jaxprob.compose.kept_rows import without_imaginary_rows
 from jaxprob.core.e_step import SOFT, Hard
+from jaxprob.core.executables import compilation_count
 from jaxprob.core.family import Family
 from jaxprob.core.model import M, Model
 from jaxprob.core.numeric_options import numbers_of
@@ -38,6 +39,7 @@ from jaxprob.solvers.options import Settings
 from jaxprob.solvers.plan import HasSolver, make_plan, takes_search_prior
 from jaxprob.solvers.priors import without_priors
 from jaxprob.solvers.problem import Problem, draw_subsamples
+from jaxprob.solvers.search.ahead import compile_last_stage
 from jaxprob.solvers.search.release import release
 from jaxprob.solvers.search.rounds import race_and_improve
 from jaxprob.solvers.search.setup import prepare_search
@@ -83,7 +85,10 @@ def _run_stages(key: Any, origin: Any, data: Data, settings: Settings, hard: Har
         return fit_given_starts(problem, rows)
 
     # Race fresh starts side by side under a prior, and then improve on the leader by moves.
+    compiled_before = compilation_count()
     search = prepare_search(problem, rows)
+    if compilation_count() > compiled_before:
+        compile_last_stage(search)
     standings = race_and_improve(search)
     finalists = pick_winner(search, standings)
 

@@ -37,7 +37,7 @@ from jaxprob.compose.kept_rows import keeping_imaginary_rows
 from jaxprob.core.blocks import Sample
 from jaxprob.core.model import M, Model
 from jaxprob.core.parts import map_parts, part_models
-from jaxprob.core.programs import light_program, program
+from jaxprob.core.programs import light_program
 from jaxprob.core.support import Support
 from jaxprob.core.types import AnyArray, Flag, Number
 from jaxprob.numerics.correlations import without_chance_correlations
@@ -119,9 +119,9 @@ def holding_shrinkage(model: M, shrinkage: Shrinkage) -> M:
     return keeping_imaginary_rows(model, shrinkage)
 
 
-@program
+@light_program
 def search_shrinkage(
-    start: Model, sample: Sample, is_used: AnyArray, row_weight: Number
+    start: Model, sample: Sample, size: Number, is_used: AnyArray, row_weight: Number
 ) -> Shrinkage:
     """Return the prior of a search, which draws every component toward the spread of `start`.
 
@@ -129,6 +129,7 @@ def search_shrinkage(
         start: the first start. Its components come from k-means, so they show the spread within
             groups and not that of all the rows.
         sample: the rows that it was made from.
+        size: how many of those rows have weight.
         is_used: `(slots,)`, with a zero for each spare component that `select` has added.
         row_weight: the weight of a typical row, which an imaginary row gets too.
     """
@@ -143,7 +144,7 @@ def search_shrinkage(
         bend = jnp.asarray(1 / (STEPPED_SHARE * levelling * row_weight), used.dtype)
         weight_of_a_row = STEPPED_SHARE * row_weight * used
         if covariance is not None:
-            target = _pooled(covariance, used, (sample.weights > 0).sum(dtype=used.dtype))
+            target = _pooled(covariance, used, size)
             is_full = covariance.ndim == used.ndim + 2
             rows = (covariance.shape[-1] if is_full else 1) + _SPARE_ROWS
             return _covariance_prior(target, rows * weight_of_a_row, bend)
@@ -158,7 +159,7 @@ def search_shrinkage(
     return list(map(of_part, part_models(start), supports, values))
 
 
-def _pooled(covariance: Array, used: Array, size: Array) -> Array:
+def _pooled(covariance: Array, used: Array, size: Number) -> Array:
     """Return the mean `covariance` of the `used` components, from `size` rows, for each of them."""
     shares = jnp.expand_dims(used / used.sum(), range(used.ndim, covariance.ndim))
     pooled = (shares * covariance).sum(tuple(range(used.ndim)))

@@ -76,7 +76,8 @@ def prepare_search(problem: Problem, rows: Subsamples) -> Search:
     shrinkage = None
     if groups and plan.takes_prior:
         is_used = (np.arange(groups.slots) < groups.k).astype(working_dtype())
-        shrinkage = search_shrinkage(first, groups.rows.sample, is_used, row_weight)
+        size = (on_host(groups.rows.sample.weights) > 0).sum(dtype=working_dtype())
+        shrinkage = search_shrinkage(first, groups.rows.sample, size, is_used, row_weight)
     components, slots = (groups.k, groups.slots) if groups else (family._components(),) * 2
     columns = groups.rows.features.shape[-1] if groups else data.width
     budget = budget_for(first, components, slots, columns, data, whole)
