@@ -1,5 +1,6 @@
 """One driver: the same answer from the host and under a trace, and a fit that can be stopped."""
 
+import contextlib
 import shutil
 import signal
 import subprocess
@@ -88,7 +89,11 @@ def test_ctrl_c_stops_a_plain_fit(rows):
             with pytest.raises(subprocess.TimeoutExpired):
                 child.wait(1)
             child.send_signal(signal.SIGINT)
-            assert b"KeyboardInterrupt" in child.communicate(timeout=30)[1]
+            # Python drops an interrupt that lands in a callback of its collector, and JAX has one.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.communicate(timeout=10)
+            child.send_signal(signal.SIGINT)
+            assert b"KeyboardInterrupt" in child.communicate(timeout=20)[1]
         finally:
             child.kill()
 

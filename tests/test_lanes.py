@@ -37,7 +37,7 @@ def test_each_lane_takes_the_step_that_its_model_takes_alone(name):
 @given(st.lists(st.lists(st.integers(0, 6), min_size=4, max_size=4), min_size=1, max_size=4))
 def test_the_standings_keep_the_best_optima_and_the_first_run_to_reach_each(races):
     """A model here is the number of its run, and the optima lie ten nats apart."""
-    standings, merits = Standings.empty(np.float32(-1)), 10 * np.float32(races)
+    standings, merits = Standings.before_any_race(np.float32(-1), np.False_), 10 * np.float32(races)
     for place, own in enumerate(merits):
         runs = Runs.begin(4 * place + np.arange(4, dtype="f4"), np.zeros(4, bool))
         runs = runs._replace(
@@ -56,7 +56,9 @@ def test_a_dropped_run_just_above_an_optimum_does_not_hide_it():
     runs = Runs.begin(np.arange(3, dtype="f4"), np.zeros(3, bool))._replace(
         objective=merits, merit=merits, weight=0 * merits + 100, is_settled=np.arange(3) < 2
     )
-    standings = Standings.empty(np.float32(-1)).including(runs, 0, np.ones(3, bool), 1e-5, 0.0)
+    standings = Standings.before_any_race(np.float32(-1), np.False_).including(
+        runs, 0, np.ones(3, bool), 1e-5, 0.0
+    )
     assert standings.best.merit[:2].tolist() == [0, -2]
 
 

@@ -23,6 +23,7 @@ from jaxprob.data.row_programs import reduces_rows
 from jaxprob.data.rows import Rows
 from jaxprob.data.stream import Data
 from jaxprob.numerics.batching import vmap_in_groups
+from jaxprob.numerics.platform import is_on_cpu
 from jaxprob.solvers.checkpoint import Checkpoint
 from jaxprob.solvers.convergence import converge
 from jaxprob.solvers.driver import (
@@ -36,10 +37,11 @@ from jaxprob.solvers.driver import (
 from jaxprob.solvers.given_starts import fit_given_starts, run_on_all_rows
 from jaxprob.solvers.implicit import differentiable
 from jaxprob.solvers.options import Settings
-from jaxprob.solvers.plan import HasSolver, make_plan, takes_search_prior
+from jaxprob.solvers.plan import HasSolver, make_plan, takes_search_prior, will_search
 from jaxprob.solvers.priors import without_priors
 from jaxprob.solvers.problem import Problem, draw_subsamples
 from jaxprob.solvers.search.ahead import compile_last_stage
+from jaxprob.solvers.search.budget import MOST_CPU_LANES
 from jaxprob.solvers.search.release import release
 from jaxprob.solvers.search.rounds import race_and_improve
 from jaxprob.solvers.search.setup import prepare_search
@@ -124,7 +126,10 @@ def _fit_traced(
 
     key, numbers, fixed, settings = without_gradient((key, numbers, rows, settings))
     arguments = key, numbers, fixed.compact(traced_too=True), settings
-    fit = vmap_in_groups(solution, rows.capacity * rows.width, *arguments)
+    # The lanes of a search already fill a CPU's kernels, and a group waits for its slowest search.
+    is_searched = isinstance(origin, Family) and will_search(origin, settings)
+    lanes = MOST_CPU_LANES if is_searched and is_on_cpu() else 1
+    fit = vmap_in_groups(solution, lanes * rows.capacity * rows.width, *arguments)
     fit = fit._replace(model=without_imaginary_rows(fit.model)) if takes_prior else fit
     fit = differentiable(fit, key, origin, rows, hard, settings.history * takes_fixed_steps)
     if not takes_prior:

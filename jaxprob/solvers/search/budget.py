@@ -53,7 +53,7 @@ _MOST_LANE_ENTRIES = 2**28
 # A CPU gains from more lanes until their components fill a matrix product. It takes only a few
 # even so, since lanes stand idle beside the last runs of a race.
 _MOST_CPU_COMPONENTS = 32
-_MOST_CPU_LANES = 4
+MOST_CPU_LANES = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,5 +122,5 @@ def budget_for(
     size = max(min(size, power_of_two_below(_MOST_MODEL_ENTRIES / entries)), 2)
     lanes = min(size, _MOST_LANE_ENTRIES / (rows.capacity * rows.width * slots))
     if platform_of(jax.tree.leaves(rows)) == "cpu":
-        lanes = min(lanes, _MOST_CPU_COMPONENTS / slots, _MOST_CPU_LANES)
+        lanes = min(lanes, _MOST_CPU_COMPONENTS / slots, MOST_CPU_LANES)
     return Budget(components, steps, size, power_of_two_below(lanes), work * whole.positions)
