@@ -1,6 +1,7 @@
 """Fits with no options, once compiled, beside a peer's default and its time to our likelihood."""
 
 import statistics
+import time
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +17,7 @@ from benchmarks.timing import timed
 
 HEADER = (
     "Size",
-    "First call, s",
+    "First call, s (of CPU)",
     "Later call, ms",
     "Peer, ms",
     "Ratio",
@@ -30,6 +31,8 @@ _PEER_EFFORTS = (1, 1e-3), (1, 1e-6), (3, 1e-6), (10, 1e-6), (30, 1e-6)
 _REACHED = 1e-3
 # It stops trying when an attempt has taken this many seconds.
 _PEER_PATIENCE = 10.0
+# A call of fewer seconds than this is short.
+_SHORT_CALL = 0.2
 
 
 class DefaultFit(NamedTuple):
@@ -47,11 +50,14 @@ def _fit(family: Any, x: Any) -> Any:
 
 
 def _sklearn(k: int, covariance: str, x: np.ndarray, starts: int, tol: float) -> float:
+    return float(_sklearn_fit(k, covariance, x, starts, tol).lower_bound_)
+
+
+def _sklearn_fit(k: int, covariance: str, x: np.ndarray, starts: int, tol: float) -> Any:
     from sklearn.mixture import GaussianMixture
 
     options = {"n_init": starts, "tol": tol, "max_iter": 100 if tol >= 1e-3 else 1000}
-    peer = GaussianMixture(k, covariance_type=covariance, random_state=0, **options)
-    return float(peer.fit(x).lower_bound_)
+    return GaussianMixture(k, covariance_type=covariance, random_state=0, **options).fit(x)
 
 
 def _mixture(
@@ -88,6 +94,21 @@ def _batch(count: int) -> DefaultFit:
     return DefaultFit(f"{count:,} of 300 x 4, k = 3", data, fit, peer, "1.5x")
 
 
+def _selection(sizes: tuple[int, ...]) -> DefaultFit:
+    """Both libraries rank diagonal mixtures of these `sizes` by BIC, on 12 clusters."""
+    families = [jp.mixture(jp.gaussian("diag"), k) for k in sizes]
+
+    def fit(x: np.ndarray) -> Any:
+        return np.asarray(jp.select(jax.random.key(0), families, x).best.log_likelihood) / len(x)
+
+    def peer(x: np.ndarray, starts: int, tol: float) -> float:
+        fits = [_sklearn_fit(k, "diag", x, starts, tol) for k in sizes]
+        return float(min(fits, key=lambda each: each.bic(x)).lower_bound_)
+
+    data = partial(_clusters, 5000, 128, 12, 1.0)
+    return DefaultFit(f"5,000 x 128, k in {sizes}", data, fit, peer, "15 s of CPU at first")
+
+
 def _regimes() -> np.ndarray:
     """Return one series `(1, 1500, 1)`, which stays in each of three states for 20 steps or so."""
     rng = np.random.default_rng(0)
@@ -115,6 +136,7 @@ JOBS = {
     "fit-embeddings": _mixture(
         "15,000 x 96, diagonal", partial(_clusters, 15_000, 96, 48, 1.0), 48, "0.4x", "diag"
     ),
+    "fit-select": _selection((4, 8, 12, 16, 20)),
 }
 LARGE_JOBS = {
     "fit-batch-10000": _batch(10_000),
@@ -131,15 +153,16 @@ def compare(name: str, repeats: int) -> list[str]:
     job = JOBS[name]
     x = job.data()
     jax.devices()
+    cpu_before = time.process_time()
     first_call, score = timed(job.fit, x)
+    first_cpu = time.process_time() - cpu_before
     _, peer_score = timed(job.peer, x, *_PEER_EFFORTS[0])
-    turns = [
-        (timed(job.fit, x)[0], timed(job.peer, x, *_PEER_EFFORTS[0])[0]) for _ in range(repeats)
-    ]
+    sides = partial(job.fit, x), partial(job.peer, x, *_PEER_EFFORTS[0])
+    turns = [list(map(_time_alone, sides)) for _ in range(repeats)]
     ours, theirs = np.median(turns, axis=0)
     return [
         job.size,
-        f"{first_call:.1f}",
+        f"{first_call:.1f} ({first_cpu:.1f})",
         f"{1e3 * ours:,.1f}",
         f"{1e3 * theirs:,.1f}",
         f"{theirs / ours:.2f}x",
@@ -147,6 +170,16 @@ def compare(name: str, repeats: int) -> list[str]:
         _time_to_reach(float(score), job, x),
         f"{score:.4f}, {peer_score:.4f}",
     ]
+
+
+def _time_alone(call: Callable[[], Any]) -> float:
+    """Return the seconds of `call`, once the other library's idle threads have stopped spinning.
+
+    A short call is made five times, and the quickest counts, since the first finds cold caches.
+    """
+    time.sleep(0.3)
+    first = timed(call)[0]
+    return first if first > _SHORT_CALL else min(first, *(timed(call)[0] for _ in range(4)))
 
 
 def _time_to_reach(score: float, job: DefaultFit, x: np.ndarray) -> str:

@@ -93,12 +93,12 @@ def _groups() -> list[np.ndarray]:
 PROCESSES = {
     "process-small": Process(_rows(200, 6, 2), 2, "0.35x, 1.2x"),
     "process-faithful": Process(_faithful, 2, ""),
-    "process-select": Process(_rows(300, 4, 3), 6, "later 2x", (_OWN_TABLE, _PEER_TABLE)),
+    "process-select": Process(_rows(300, 4, 3), 6, "later 2.5x", (_OWN_TABLE, _PEER_TABLE)),
     # scikit-learn has four of the fourteen structures.
-    "process-structures": Process(_faithful, 9, "later 3 s", (_OWN_STRUCTURES, _PEER_TABLE)),
+    "process-structures": Process(_faithful, 9, "later 2.5 s", (_OWN_STRUCTURES, _PEER_TABLE)),
     "process-groups": Process(_groups, 3, "later 1.5x"),
     "process-2": Process(_rows(10**6, 2, 8), 8, ""),
-    "process-3": Process(_clusters(10**6, 3, 7, 3.0), 7, "1x, 3x"),
+    "process-3": Process(_clusters(10**6, 3, 7, 3.0), 7, "0.7x, 2.5x"),
     "process-14": Process(_clusters(10**6, 14, 18, 1.1), 18, "1.5x, 5x"),
     "process-16": Process(_rows(10**6, 16, 16), 16, ""),
 }

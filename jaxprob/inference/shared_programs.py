@@ -10,7 +10,7 @@ from jaxprob.data.rows import Rows
 from jaxprob.numerics.powers import power_of_four
 
 # Mixtures of up to so many components share programs, and then those up to each power of four.
-_SHARED_COMPONENTS = 16
+_SHARED_COMPONENTS = 32
 # On more entries of data than this, the steps of spare components cost more than compiling does.
 _MOST_SHARING_ENTRIES = 2**21
 
@@ -27,7 +27,7 @@ def sharing_programs(family: Family, families: list[Family], rows: Rows) -> Fami
     """A mixture is padded to the largest of its kind that has not many more components."""
 
     def rung(k: int) -> int:
-        return max(power_of_four(k), _SHARED_COMPONENTS)
+        return power_of_four(k) if k > _SHARED_COMPONENTS else _SHARED_COMPONENTS
 
     def is_kin(other: Family) -> bool:
         if type(other) is not mixture or not isinstance(family, mixture):
