@@ -27,9 +27,10 @@ class FullForm(QuadraticForm):
         self.row_cost = 3 * mean.size
 
     def measure(self, block: Array) -> Distances:
-        # The block is transposed once, or every kernel that reads it would stride across its rows.
-        deviations = lax.optimization_barrier(block.T)[None] - self.mean[..., None]
         d = block.shape[1]
+        # A narrow block is transposed once, or each kernel that reads it would stride across rows.
+        columns = lax.optimization_barrier(block.T) if d <= _NARROW else block.T
+        deviations = columns[None] - self.mean[..., None]
         if d <= _WRITTEN_OUT:
             terms = [
                 [self.factor[:, i, j, None] * deviations[:, j] for j in range(i + 1)]
