@@ -93,7 +93,7 @@ def test_numpy_and_the_programs_find_the_same_groups(seed, number, count):
     assert_close(in_numpy, compiled, 1e-3)
 
 
-def race(first_scores, gains, is_clear_cut=False):
+def race(first_scores, gains, is_clear_cut=False, is_small=False):
     """Return how deeply each candidate is searched, on 100 observations."""
 
     def fit(place, depth):
@@ -101,7 +101,7 @@ def race(first_scores, gains, is_clear_cut=False):
         return Trial(Rank(False, score), jp.Status.OK, is_clear_cut and depth == Depth.WHOLE, depth)
 
     count = len(first_scores)
-    return [trial.result for trial in race_candidates(fit, count, range(count), 100)]
+    return [trial.result for trial in race_candidates(fit, count, range(count), 100, is_small)]
 
 
 def test_how_deeply_candidates_are_searched():
@@ -112,6 +112,7 @@ def test_how_deeply_candidates_are_searched():
     assert race([0, 40, 90, 500], {1: 30}) == [whole, whole, whole, first]
     assert race([*range(8), 15, 40], {0: 10}) == [whole] * 8 + [first, first]
     assert race([*range(8), 9, 40], {0: 10}) == [whole] * 8 + [brief, first]
+    assert race(range(0, 3400, 100), {}, is_small=True) == [whole] + [brief] * 31 + [first] * 2
 
 
 @pytest.mark.exhaustive
@@ -122,7 +123,7 @@ def test_select_finds_a_winner_whose_first_start_is_poor():
     found = jp.select(KEY, families, x)
     assert found.family == gaussians(4) and abs(found.best.log_likelihood + 1223.7) < 0.1
     assert adjusted_rand_score(crabs.sp + crabs.sex, jp.predict(found.best.model, x)) > 0.75
-    assert found.fits[-1].restarts == 1
+    assert found.fits[-1].restarts <= 8 < found.best.restarts
 
 
 @pytest.mark.exhaustive

@@ -78,7 +78,7 @@ def select(
 
     A component that is narrow around a few rows or values inflates the likelihood. That gain counts
     for nothing in the ranking, and the status of a fit that loses its place by this says so.
-    A family that is far behind after one start gets no further search.
+    A family that is far behind after one start gets little or no further search.
     The winner decides the shape of the result, so `select` cannot itself be traced.
 
     Args:
@@ -147,7 +147,8 @@ def select(
             place for place, family in enumerate(every) if will_search(family, settings[place])
         ]
         observations = max(float(observation_count(rows)) for rows in data.values())
-        trials = race_candidates(trial, len(every), searching, observations)
+        is_small = all(rows.is_small for rows in data.values())
+        trials = race_candidates(trial, len(every), searching, observations, is_small)
     in_order = sorted(trials, key=lambda each: each.rank.order)
     table, ranked, fits = zip(*(each.result for each in in_order), strict=True)
     table = _with_spurious_marked(table)

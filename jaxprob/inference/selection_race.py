@@ -16,6 +16,8 @@ from jaxprob.inference.ranking import Rank
 CONTENDERS = 8
 """Up to this many of the best candidates get a whole search."""
 
+# On small data a race takes some milliseconds, so this many of the best get one however they lag.
+_CHEAP_RACES = 32
 # A search is taken to gain a candidate at most this many times what it has gained any other,
 _GAINS = 2
 # and a contender this much more for each observation, unless the leader's groups are clear-cut.
@@ -48,6 +50,7 @@ def race_candidates(
     count: int,
     searching: Collection[int],
     observations: float,
+    is_small: bool,
 ) -> list[Trial[_Result]]:
     """Return the last trial of each of `count` candidates.
 
@@ -56,6 +59,7 @@ def race_candidates(
         count: how many candidates there are.
         searching: the places of those that have anything to search for.
         observations: the weight of the data.
+        is_small: whether a pass over the data takes about as long as a call from Python.
     """
     depths = [Depth.FIRST_START if place in searching else Depth.WHOLE for place in range(count)]
     trials = list(map(fit, range(count), depths))
@@ -72,7 +76,8 @@ def race_candidates(
             behind = trials[place].rank.score - leader.rank.score
             # A start that failed, or that collapsed, says nothing of what a search would find.
             is_unknown = trials[place].status & _FAULTS or not math.isfinite(behind)
-            deserved = Depth.ONE_RACE if is_unknown or behind <= reach else Depth.FIRST_START
+            is_raced = is_unknown or behind <= reach or (is_small and standing < _CHEAP_RACES)
+            deserved = Depth.ONE_RACE if is_raced else Depth.FIRST_START
             if standing < CONTENDERS and (is_unknown or behind <= reach + further):
                 deserved = Depth.WHOLE
             if depths[place] < deserved:
