@@ -1,5 +1,7 @@
 """The search finds the groups: its prior, its treatment of rounded columns, and the release."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -179,14 +181,16 @@ def test_a_checkpoint_resumes_in_the_search_and_in_the_release(tmp_path, monkeyp
 
     monkeypatch.setattr(driver, "_continued", counting(driver._continued))
     monkeypatch.setattr(race, "after_burst", counting(race.after_burst))
-    whole = jp.fit(KEY, THREE, x)
+    # These groups are clear-cut, so it takes more effort than usual to bring about a race.
+    fit = functools.partial(jp.fit, KEY, THREE, x, effort=2)
+    whole = fit()
     total, in_search = len(bursts), bursts.count(bursts[0])
     for last[0] in 3, in_search, in_search + 2, total:
         path = tmp_path / f"{last[0]}"
         bursts.clear()
         with pytest.raises(KeyboardInterrupt):
-            jp.fit(KEY, THREE, x, checkpoint=path)
-        assert_close(jp.fit(KEY, THREE, x, checkpoint=path), whole, 0)
+            fit(checkpoint=path)
+        assert_close(fit(checkpoint=path), whole, 0)
         # Only the burst that was interrupted is taken twice.
         assert len(bursts) == total + 1
     assert len(list(tmp_path.iterdir())) == 4
