@@ -89,6 +89,18 @@ def test_the_other_verbs_take_the_model(name):
     assert all(np.isfinite(row.score) for row in table)
 
 
+@pytest.mark.exhaustive
+def test_a_part_with_covariates_gets_no_imaginary_rows_and_the_others_do():
+    family = jp.mixture(jp.product(cost=jp.regression("gamma"), sizes=jp.gamma()), 2)
+    rng, classes = np.random.default_rng(3), np.arange(200) % 2
+    dose = rng.normal(size=200)
+    cost = rng.gamma(20, np.exp(2 * classes + dose / 2) / 20)
+    x = {"cost": cost, "sizes": rng.gamma(10, 1 + 4 * classes)}
+    fit = jp.fit(KEY, family, x, covariates=dose)
+    assert fit.status == 0
+    assert_close(fit.model.components.parts["cost"].coefficients.ravel(), [0.5, 0.5], 0.05)
+
+
 @grouped(["own"], quick=("own",))
 def test_the_model_holds_only_the_means_of_each_columns_quarters(name):
     # From so few rows, any 64 probes that were blends of rows could be solved for the table.

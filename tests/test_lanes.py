@@ -66,7 +66,7 @@ def test_a_dropped_run_just_above_an_optimum_does_not_hide_it():
 def test_the_number_of_lanes_does_not_change_the_answer(monkeypatch):
     x, fits = read_csv("crabs")[["FL", "RW", "CL", "CW", "BD"]], []
     for lanes in 1, 8:
-        monkeypatch.setattr(budget, "_MOST_CPU_LANES", lanes)
+        monkeypatch.setattr(budget, "MOST_CPU_LANES", lanes)
         fits.append(jp.fit(KEY, jp.mixture(jp.gaussian(), 4), x))
     assert_close(fits[0].model.components.mean, fits[1].model.components.mean, 1e-3)
 

@@ -9,6 +9,7 @@ from jax import Array
 from jaxprob.core.e_step import SOFT, Hard
 from jaxprob.core.family import Family
 from jaxprob.core.model import Model
+from jaxprob.core.numeric_options import families_in
 from jaxprob.core.solver import Solver
 from jaxprob.core.tracing import SMALL_ENTRIES, is_tracing
 from jaxprob.data.excerpts import EXCERPT_POSITIONS
@@ -111,8 +112,10 @@ def takes_search_prior(origin: Family | Model, settings: Settings) -> bool:
         return False
     if not isinstance(origin, HasGroups) or has_own_prior(origin):
         return False
-    # Measurements in rows can always take imaginary rows. Sequences need a prior of their own.
-    supports = jax.tree.leaves(origin._support())
+    # Measurements in rows can always take imaginary rows. Those have no earlier positions and no
+    # covariates, so sequences and regressions need a prior of their own.
+    parts = [part for part in families_in(origin.family) if part._covariates() is None]
+    supports = jax.tree.leaves([part._support() for part in parts])
     has_rows = any(part.kind == "real" and (part.is_emitted or not part.order) for part in supports)
     return has_rows or may_keep_prior(origin)
 

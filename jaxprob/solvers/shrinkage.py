@@ -136,7 +136,8 @@ def search_shrinkage(
 
     def of_part(part: Model, support: Support, values: Array) -> PartPrior | None:
         covariance = part._shrinkable if isinstance(part, TakesPrior) else None
-        if covariance is None and (support.kind != "real" or part._support().order):
+        is_plain_row = support.kind == "real" and not (part._support().order or part._covariates())
+        if covariance is None and not is_plain_row:
             return None
         batch = part._declared()[0].batch
         used = jnp.broadcast_to(jnp.expand_dims(is_used, range(1, len(batch))), batch)
