@@ -112,7 +112,7 @@ def test_how_deeply_candidates_are_searched():
     assert race([0, 40, 90, 500], {1: 30}) == [whole, whole, whole, first]
     assert race([*range(8), 15, 40], {0: 10}) == [whole] * 8 + [first, first]
     assert race([*range(8), 9, 40], {0: 10}) == [whole] * 8 + [brief, first]
-    assert race(range(0, 3400, 100), {}, is_small=True) == [whole] + [brief] * 31 + [first] * 2
+    assert race(range(0, 3400, 100), {}, is_small=True) == [whole] + [brief] * 15 + [first] * 18
 
 
 @pytest.mark.exhaustive

@@ -17,7 +17,7 @@ CONTENDERS = 8
 """Up to this many of the best candidates get a whole search."""
 
 # On small data a race takes some milliseconds, so this many of the best get one however they lag.
-_CHEAP_RACES = 32
+_CHEAP_RACES = 16
 # A search is taken to gain a candidate at most this many times what it has gained any other,
 _GAINS = 2
 # and a contender this much more for each observation, unless the leader's groups are clear-cut.
