@@ -62,7 +62,7 @@ def test_a_small_tight_cluster_inside_a_wide_one_is_kept():
 def test_effort_multiplies_the_runs_and_a_lone_optimum_is_reported():
     x, _ = triangle(300, 8)
     assert [int(jp.fit(KEY, THREE, x, effort=each).restarts) for each in (1, 2, 4)] == [1, 16, 32]
-    fit = jp.fit(KEY, THREE, x)
+    fit = jp.fit(KEY, THREE, x, effort=2)
     assert "effort=" not in str(fit)
     assert "effort=" in str(fit._replace(restarts_at_best=np.int32(1)))
     for options, words in ({"effort": 0}, "above 0"), ({"effort": 2, "restarts": 3}, "only one"):
