@@ -50,6 +50,16 @@ from jaxprob.markov.state_space import StateSpace
 from jaxprob.sources.model import ICA
 
 _FORMAT, _VERSION = "jaxprob model", 1
+# The arrays of a `Fit` that are no part of its model.
+_FIGURES = (
+    "log_likelihood",
+    "steps",
+    "history",
+    "converged",
+    "status",
+    "restarts",
+    "restarts_at_best",
+)
 _MODELS: dict[str, Any] = {
     model.__name__: model
     for model in (
@@ -77,13 +87,14 @@ def save(path: FilePath, model: Model | Fit | Schema) -> None:
     if isinstance(model, Schema):
         content: dict[str, Any] = {"schema": describe_schema(model)}
     else:
-        checked = require_model(model.model if isinstance(model, Fit) else model)
+        checked = require_model(model._plain_model if isinstance(model, Fit) else model)
         require_concrete(model, "a traced model cannot be saved: return it from jit or vmap first")
         content = {"model": _describe(checked, arrays)}
         if isinstance(model, Fit):
-            names = [field.name for field in dataclasses.fields(Fit)][1:-1]
-            content["fit"] = _describe({name: getattr(model, name) for name in names}, arrays)
+            content["fit"] = _describe({name: getattr(model, name) for name in _FIGURES}, arrays)
             content["made_with"] = model.made_with
+            if model.kept_prior:
+                content["kept_prior"] = _describe(model.kept_prior, arrays)
     write_archive(path, {"format": _FORMAT, "version": _VERSION, **content}, arrays)
 
 
@@ -155,7 +166,9 @@ def load(path: FilePath, families: Iterable[Family] = ()) -> Any:
         if "fit" not in header:
             return model
         made_with = _rebuild_option(header.get("made_with"), known)
-        return Fit(model, **_rebuild(header["fit"], arrays, known), made_with=made_with)
+        fit = Fit(model, **_rebuild(header["fit"], arrays, known), made_with=made_with)
+        prior = _rebuild(header["kept_prior"], arrays, known) if "kept_prior" in header else None
+        return fit._replace(kept_prior=prior)
     except UnknownFamily as error:
         raise ValueError(f"cannot open {path}: {error}") from None
     except (KeyError, TypeError, ValueError, AttributeError) as error:

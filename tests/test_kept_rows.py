@@ -90,7 +90,7 @@ def test_the_other_verbs_take_the_model(name):
 
 
 @pytest.mark.exhaustive
-def test_a_part_with_covariates_gets_no_imaginary_rows_and_the_others_do():
+def test_a_product_takes_both_kinds_of_prior():
     family = jp.mixture(jp.product(cost=jp.regression("gamma"), sizes=jp.gamma()), 2)
     rng, classes = np.random.default_rng(3), np.arange(200) % 2
     dose = rng.normal(size=200)

@@ -22,6 +22,8 @@ from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
+from jaxprob.core.tracing import namespace, select
+from jaxprob.core.types import Flag
 from jaxprob.numerics.columns import column_means
 from jaxprob.numerics.draws import pick
 
@@ -54,6 +56,11 @@ class ImaginaryRows(NamedTuple):
         weights = jnp.broadcast_to(rows.reshape(-1, 1) / len(self.probes), scores.shape)
         sums = e_step.finish(e_step.statistics(hidden, weights))
         return _WithSums(part, split_axis(sums, rows.shape))
+
+    def only_if(self, is_needed: Flag) -> "ImaginaryRows":
+        """Return this prior if it is needed, and otherwise missing probes of no weight."""
+        zeros = jax.tree.map(namespace().zeros_like, self)
+        return select(is_needed, self, zeros._replace(probes=zeros.probes + np.nan))
 
 
 def probes_of(values: Array, support: Support, sample: Sample) -> Array:

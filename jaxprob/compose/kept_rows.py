@@ -6,7 +6,7 @@ a dict with an entry for each part that has a prior. The key is the part's place
 `part_models`, as text, and the entry is a dict of these arrays:
 
     probes        (probes, d), with zeros for missing values
-    is_missing    (probes, d), as ones and zeros
+    is_present    (probes, d), as ones and zeros
     usual_scores  (probes,)
     rows, bend    (), which all the components share
 
@@ -25,11 +25,11 @@ from jaxprob.compose.imaginary_rows import ImaginaryRows, component_axes
 from jaxprob.core.declared import Declared, merge_axes
 from jaxprob.core.model import M, Model, map_models
 from jaxprob.core.parts import map_parts, part_models
-from jaxprob.core.programs import light_program
+from jaxprob.core.tracing import namespace
 from jaxprob.numerics.logspace import levelled_off
 from jaxprob.numerics.requirements import require_shape
 
-_ARRAYS = {"probes", "is_missing", "usual_scores", "rows", "bend"}
+_ARRAYS = {"probes", "is_present", "usual_scores", "rows", "bend"}
 
 
 class KeepsImaginaryRows(Model):
@@ -75,7 +75,7 @@ def _under_rows(components: Model, kept: Mapping[str, Any]) -> tuple[Model, Arra
     costs = []
 
     def with_rows(part: Model, arrays: Mapping[str, Array]) -> Model:
-        probes = jnp.where(arrays["is_missing"] > 0, jnp.nan, arrays["probes"])
+        probes = jnp.where(arrays["is_present"] > 0, arrays["probes"], jnp.nan)
         rows = jnp.broadcast_to(arrays["rows"], component_axes(part))
         prior = ImaginaryRows(probes, arrays["usual_scores"], rows, arrays["bend"])
         cost, slope = levelled_off(prior.cost(part), prior.bend)
@@ -99,12 +99,11 @@ def keeping_imaginary_rows(model: M, by_part: list[Any]) -> M:
     return model._holding_parameters({"imaginary_rows": kept or None})
 
 
-@light_program
 def _as_arrays(prior: ImaginaryRows) -> dict[str, Array]:
-    is_missing = jnp.isnan(prior.probes)
+    xp, is_present = namespace(), prior.probes == prior.probes
     return {
-        "probes": jnp.where(is_missing, 0, prior.probes),
-        "is_missing": is_missing.astype(prior.probes.dtype),
+        "probes": xp.where(is_present, prior.probes, 0),
+        "is_present": is_present.astype(prior.probes.dtype),
         "usual_scores": prior.usual_scores,
         "rows": prior.rows.max(),
         "bend": prior.bend,

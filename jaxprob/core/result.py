@@ -1,6 +1,7 @@
 """What solvers return."""
 
 import copy
+import dataclasses
 import enum
 import operator
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from jax import Array
 
 from jaxprob.core.errors import ConvergenceWarning, DegenerateFitWarning, warn
 from jaxprob.core.fields import static
+from jaxprob.core.kept_prior import is_surely_unused, is_surely_used, with_fields
 from jaxprob.core.printing import outline
 from jaxprob.core.pytree import pytree
 from jaxprob.core.tracing import if_concrete, is_readable
@@ -152,6 +154,12 @@ def warn_about(
             warn(explain(flag), ConvergenceWarning)
 
 
+def _shown_model(fit: "Fit", model: M) -> M:
+    """Return what `fit.model` reads as: the `model` that it holds, with any prior that it needs."""
+    prior = fit.kept_prior
+    return with_fields(model, prior) if prior and is_surely_used(prior) else model
+
+
 @pytree
 class Fit(Generic[M]):
     """A fitted model, and how the solver got there.
@@ -167,6 +175,8 @@ class Fit(Generic[M]):
         restarts_at_best: how many of them reached this optimum.
         made_with: which of `"weights"`, `"labels"` and `"covariates"` came with the data; `None` if
             that is unknown. `summary`, `standard_errors` and `bootstrap` ask for the same.
+        kept_prior: private to fitting. A search leaves its prior there, as zeros if the status is
+            not `WEAK_PRIOR`. Outside a trace, `model` includes it when it is needed.
 
     >>> fit = jp.fit(jax.random.key(0), jp.gaussian(), [1.0, 2.0, 6.0])
     >>> fit
@@ -178,7 +188,7 @@ class Fit(Generic[M]):
         covariance: [[4.667]]
     """
 
-    model: M
+    model: M = dataclasses.field(metadata={"shown": _shown_model})
     log_likelihood: Array
     steps: Array
     history: Array
@@ -187,6 +197,31 @@ class Fit(Generic[M]):
     restarts: Any = 1
     restarts_at_best: Any = 1
     made_with: tuple[str, ...] | None = static(default=None)
+    kept_prior: Any = dataclasses.field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        vars(self)["kept_prior"] = None
+
+    @property
+    def _plain_model(self) -> M:
+        """The model as the `Fit` holds it, without the `kept_prior`."""
+        return vars(self)["model"]
+
+    @property
+    def _optimum(self) -> M:
+        """The model whose objective the fit maximised, for a verb that goes on from it.
+
+        It differs from `model` only under a trace, where it has a prior that may turn out to be 0.
+        """
+        if not self.kept_prior or is_surely_unused(self.kept_prior):
+            return self._plain_model
+        return with_fields(self._plain_model, self.kept_prior)
+
+    def _shaped_as_model(self, like_optimum: M) -> M:
+        """Take a model that is shaped as `_optimum`, and drop the fields that `model` lacks."""
+        if not self.kept_prior or is_surely_used(self.kept_prior):
+            return like_optimum
+        return with_fields(like_optimum, dict.fromkeys(self.kept_prior))
 
     @property
     def on_floor(self) -> Array:
@@ -204,8 +239,9 @@ class Fit(Generic[M]):
         return explain(np.bitwise_or.reduce(np.asarray(self.status), axis=None))
 
     def _replace(self, **changes: Any) -> Self:
+        """Return a copy with other fields. A new `model` is whole, so it ends the `kept_prior`."""
         changed = copy.copy(self)
-        vars(changed).update(changes)
+        vars(changed).update({"kept_prior": None} if "model" in changes else {}, **changes)
         return changed
 
     def _figures(self) -> dict[str, Any]:

@@ -176,7 +176,7 @@ def bootstrap(
     one_of("parametric", parametric, (None, False, True))
     provenance = Provenance.of(family, given, unlabelled_weight)
     provenance.require_as_made(family)
-    origin = family.model if isinstance(family, Fit) else family
+    origin = family._optimum if isinstance(family, Fit) else family
     if isinstance(origin, Model):
         origin, hardness = checked_origin(origin, restarts), options.hardness(hard)
         rows, components = (
@@ -199,11 +199,12 @@ def bootstrap(
         warn(f"x has {units} row(s), too few to resample, so the errors mean nothing", DataWarning)
 
     if isinstance(family, Fit):
-        fit = family._replace(model=origin)
+        fit, model = family, origin
     else:
         fit = fit_data(key, origin, weigh_unlabelled(rows, unlabelled_weight), settings, hardness)
+        model = fit._optimum
     refitted = origin if isinstance(origin, Family) and not origin._is_em else None
-    size = count * sum(leaf.size for leaf in jax.tree.leaves(fit))
+    size = count * sum(leaf.size for leaf in jax.tree.leaves(fit._replace(model=model)))
     require_size("the resampled fits", size, MOST_ENTRIES, advice)
     if refitted and refitted._lists_rows(rows.values, len(rows)):
         rows = rows.holding(rows.without_padding(rows.arrays))
@@ -213,9 +214,10 @@ def bootstrap(
     is_padded = rows.count is not None and count * slots <= _MOST_PADDED_HISTORY
     longer = dataclasses.replace(settings, history=slots) if is_padded else settings
     sample = subsample(key, rows, 1 if origin._has_states else components)
-    problem = _Problem(key, refitted, fit.model, sample, longer, hardness, factor)
+    problem = _Problem(key, refitted, model, sample, longer, hardness, factor)
     template = _one_by_one(rows) if parametric else rows
     refits = _refit_all(problem, template, count, batch_size, bool(parametric))
+    refits = refits._replace(model=fit._shaped_as_model(refits.model))
     if is_padded:
         refits = refits._replace(history=rearranged(lambda a: a[:, :max_steps], refits.history))
     found = Bootstrap(provenance.record(fit), provenance.record(refits))

@@ -83,7 +83,9 @@ def standard_errors(
     """
     given = Block(x, covariates, weights=weights, labels=labels)
     if of is None:
-        return titled(errors_by(_own_delta, model, given, method, missing), titles_of(model))
+        errors = errors_by(_own_delta, model, given, method, missing)
+        errors = model._shaped_as_model(errors) if isinstance(model, Fit) else errors
+        return titled(errors, titles_of(model))
     # A program would hold on to each new function, and to what that closes over.
     return errors_by(jax.jit(partial(_delta, of=of)), model, given, method, missing)
 
@@ -97,7 +99,7 @@ def errors_by(
     """
     one_of("method", method, METHODS)
     Provenance.of(model, given).require_as_made(model)
-    checked = checked_model(model.model if isinstance(model, Fit) else model)
+    checked = checked_model(model._optimum if isinstance(model, Fit) else model)
     require_parameters(checked)
     size = free_count(checked)
     require_size("the free parameters", size, MOST_PARAMETERS, "use bootstrap")

@@ -13,13 +13,14 @@ from jaxprob.core.declared import Declared, merge_axes, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of
 from jaxprob.core.family import Family
-from jaxprob.core.fields import held, parameter, static
+from jaxprob.core.fields import constant, held, parameter, static
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.families.gaussian import covariance as covariances
 from jaxprob.families.gaussian.covariance import Ellipsoids
+from jaxprob.families.gaussian.prior import Prior, ShrinkingModel
 from jaxprob.families.gaussian.quadratic import Moments
 from jaxprob.markov.gaussian_e_step import GaussianChainEStep
 from jaxprob.markov.kalman import Dynamics, Step
@@ -54,7 +55,7 @@ _IMAGINARY_LIFT = 64
 
 
 @pytree
-class GaussianChain(Model):
+class GaussianChain(ShrinkingModel):
     """`x[t + 1] = transition @ x[t] + offset`, plus normal noise.
 
     Attributes:
@@ -62,6 +63,10 @@ class GaussianChain(Model):
         transition, offset, noise: `(d, d)`, `(d,)` and the covariance `(d, d)`; each with a
             leading axis of steps when the chain changes with time.
         initial_rule: how fitting estimates the first state, as `gaussian_chain(initial=)` has it.
+        prior: `(1 + steps, d, d)`, the covariance of imaginary rows that fitting adds to the first
+            state, and to the noise of each step. `steps` is 1 unless the chain changes with time.
+            A search sets it if a component would otherwise collapse.
+        prior_rows: `(1 + steps,)`, how many rows it adds to each.
         whitening: private to fitting, which keeps there the basis that it solves in.
 
     >>> walk = jp.GaussianChain([0.0], [[1.0]], [[1.0]], [0.0], [[1.0]])
@@ -75,11 +80,15 @@ class GaussianChain(Model):
     offset: Array = parameter("real", "d")
     noise: Array = parameter("covariance", "d", "d")
     initial_rule: str | None = static(default="free")
+    prior: Any = constant("real", "covariances", "d", "d", default=None)
+    prior_rows: Any = constant("nonnegative", "covariances", default=None)
     whitening: Any = whitening_field()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         one_of("initial_rule", self.initial_rule, (None, "free"))
+        if (self.prior is None) != (self.prior_rows is None):
+            raise ValueError("a GaussianChain takes both prior and prior_rows, or neither")
         if np.ndim(self.offset):
             whitening = held_or_blank(self.whitening, self.offset, self.offset.shape[-1])
             object.__setattr__(self, "whitening", whitening)
@@ -121,7 +130,30 @@ class GaussianChain(Model):
     def _declared(self) -> list[Declared]:
         steps = self.transition.shape[self.initial_mean.ndim - 1 : -2][:1]
         fields = refined(super()._declared(), whitening=(WHITENING, np.shape(self.whitening)[-2:]))
-        return fields[:2] + [field._replace(axes=(*steps, *field.axes)) for field in fields[2:]]
+        sizes = {"covariances": 1 + (steps[0] if steps else 1)}
+
+        def with_steps(field: Declared) -> Declared:
+            if field.name in ("transition", "offset", "noise", "whitening"):
+                return field._replace(axes=(*steps, *field.axes))
+            return field._replace(axes=tuple(sizes.get(str(axis), axis) for axis in field.axes))
+
+        return list(map(with_steps, fields))
+
+    @property
+    def _shrinkable(self) -> Array:
+        """The covariances `(..., 1 + steps, d, d)` of the first state, and then of each step."""
+        noise = self.noise[..., None, :, :] if self._is_homogeneous else self.noise
+        return jnp.concatenate([self.initial_covariance[..., None, :, :], noise], -3)
+
+    def _prior_on(self, covariances: slice) -> Prior | None:
+        """Return a stack's prior on those of its `_shrinkable` covariances, as one flat stack."""
+        if self.prior is None:
+            return None
+        return merge_axes(Prior(self.prior[:, covariances], self.prior_rows[:, covariances]), 2)
+
+    def _log_prior(self) -> Array | float:
+        prior = self._prior_on(slice(None))
+        return prior.log_density(merge_axes(self._shrinkable, 2)) if prior else 0.0
 
     def _support(self) -> Support:
         length = None if self._is_homogeneous else self.offset.shape[-2] + 1
@@ -142,10 +174,12 @@ class GaussianChain(Model):
             lift = _IMAGINARY_LIFT * rounding_of(diagonal(states.second))
             states = states._replace(second=states.second + diagonal_matrix(lift))
             first = with_imaginary_start(first, states)
+        if prior := self._prior_on(slice(1)):
+            first = prior.added_to(first)
         initial, of_first = Ellipsoids(self.initial_mean, self.initial_covariance).m_step(
             first, False
         )
-        found, _, of_steps = steps.m_step(pairs)
+        found, _, of_steps = steps.m_step(pairs, self._prior_on(slice(1, None)))
         found = jax.tree.map(lambda new, old: new.reshape(old.shape), found, self._regression)
         changes = {
             "initial_mean": initial.mean,
@@ -168,7 +202,7 @@ class GaussianChain(Model):
         )
         shift, slopes = self._regression.standardized(change.offset, change.transition.mT)
         later = standardized_normal(self.noise, shift, change.noise)
-        return GaussianChain(*first, slopes.mT, *later, self.initial_rule)
+        return GaussianChain(*first, slopes.mT, *later, self.initial_rule, *change._prior_fields)
 
     def _constrain(self, free: Free) -> "GaussianChain":
         """A step moves in the whitened basis, and so turns about the mean of the states."""
@@ -248,6 +282,10 @@ class gaussian_chain(Family[GaussianChain]):
 
     homogeneous: bool = True
     initial: str | None = None
+
+    # The search may put its prior on the covariances. A user cannot give one.
+    _is_shrinkable = True
+    _has_prior = False
 
     def __post_init__(self) -> None:
         one_of("homogeneous", self.homogeneous, (False, True))

@@ -47,6 +47,8 @@ _RIDGE = 1 / 64
 _MOST_RIDGE = 1 / 17
 # For each output, up to this many slopes are adjusted to make up for the rounding of the others.
 _ADJUSTED_SLOPES = 3
+# A fit is exact if what it cannot explain is under this share of what its rounding adds.
+_EXACT_FIT = 1e-3
 
 
 def whitening_field() -> Any:
@@ -198,6 +200,10 @@ class LagRegression(NamedTuple):
         noise, found = estimated_noise(
             (left + lost) * share[..., None], pairs, self.noise, center, prior
         )
+        # If the noise is only the rounding of the coefficients, the fit is exact: a collapse.
+        is_exact = diagonal(left) <= _EXACT_FIT * diagonal(lost)
+        is_exact &= (2 * diagonal(lost) > diagonal(noise)) & ~has_vanished(share)
+        found = found._replace(floored=jnp.maximum(found.floored, is_exact.sum()))
         loss = share[:, 0] * (diagonal(lost) / diagonal(noise)).sum(1) / 2
         is_rounded = is_costly(loss, share[:, 0]).any() & (found.floored == 0)
         found += Diagnostics(flags=int(Status.ROUNDED) * is_rounded)

@@ -34,10 +34,13 @@ class Correction(NamedTuple):
     diagnostics: Diagnostics
 
 
-def regress(pairs: Moments, center: Array, noise: Array, level: Array) -> Correction:
+def regress(
+    pairs: Moments, center: Array, noise: Array, level: Array, prior: Prior | None = None
+) -> Correction:
     """From the moments of (input less `center`, residual), for a stack.
 
     `noise` is the current one, and `level` `(k, d)` is near the outputs, which sets its floor.
+    Any `prior` acts on the noise.
     """
     (k, p), share = center.shape, pairs.share
     means = ratio(pairs.first, share)
@@ -50,7 +53,7 @@ def regress(pairs: Moments, center: Array, noise: Array, level: Array) -> Correc
         explained = matmul(factor, scatter[:, :p, p:])
         slope = ratio(matmul(explained.mT, factor), share[..., None])
         left -= ratio(matmul(explained.mT, explained), share[..., None])
-    noise, diagnostics = estimated_noise(left, pairs, noise, level)
+    noise, diagnostics = estimated_noise(left, pairs, noise, level, prior)
     return Correction(slope, means[:, p:], center + means[:, :p], noise, diagnostics)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +13,20 @@ from jaxprob.core.declared import Declared, refined
 from jaxprob.core.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.core.errors import one_of, whole_number
 from jaxprob.core.family import Family
-from jaxprob.core.fields import parameter, static
+from jaxprob.core.fields import constant, parameter, static
 from jaxprob.core.model import Model
 from jaxprob.core.pytree import pytree
 from jaxprob.core.result import Diagnostics
 from jaxprob.core.support import Support
 from jaxprob.families.gaussian.covariance import Ellipsoids
 from jaxprob.families.gaussian.domains import normal_domains
+from jaxprob.families.gaussian.prior import ShrinkingModel, prior_of
 from jaxprob.markov.gaussian_chain import sequence_features
 from jaxprob.markov.kalman import Dynamics, Sensor, Step
 from jaxprob.markov.least_squares import refitted, regress, with_imaginary_start
 from jaxprob.markov.state_space_e_step import StateSpaceEStep, Statistics, System
 from jaxprob.numerics.columns import column_variances, group_means
+from jaxprob.numerics.domains import Domain, Fixed
 from jaxprob.numerics.floors import variance_floor
 from jaxprob.numerics.lags import held_through_gaps, shifted
 from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
@@ -36,7 +39,7 @@ _FEWEST_LAGS = 3
 
 
 @pytree
-class StateSpace(Model):
+class StateSpace(ShrinkingModel):
     """`z[t] = transition @ z[t - 1] + e`, and `x[t] = loadings @ z[t] + mean + u`.
 
     The states are found only up to a change of basis, so compare fits by what they predict.
@@ -47,6 +50,8 @@ class StateSpace(Model):
         loadings, mean: `(d, states)` and `(d,)`.
         noise: the covariance of `u`: `(d, d)`, or `(d,)` when diagonal.
         initial_rule: how fitting estimates the first state, as `state_space(initial=)` has it.
+        prior, prior_rows: as in an `Autoregression`, with the shape of `noise`. The likelihood
+            is bounded while that noise stays above zero, so the states need no prior.
 
     >>> level = jp.StateSpace([0.0], [[1.0]], [[1.0]], [[1.0]], [[1.0]], [10.0], [1.0])
     >>> jp.markov.filter(level, [12.0]).mean.round(3).tolist()
@@ -61,6 +66,8 @@ class StateSpace(Model):
     mean: Array = parameter("real", "d")
     noise: Array = parameter("covariance", "d", "d")
     initial_rule: str | None = static(default="free")
+    prior: Any = constant("real", "d", "d", default=None)
+    prior_rows: Any = constant("nonnegative", default=None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -88,7 +95,13 @@ class StateSpace(Model):
             "initial_covariance": spread,
             "transition_covariance": moves,
         }
-        return refined(super()._declared(), mean=mean, noise=(noise, axes or ("d",)), **states)
+        axes = axes or ("d",)
+        spreads = {"noise": (noise, axes), "prior": (Fixed(Domain()), axes)}
+        return refined(super()._declared(), mean=mean, **spreads, **states)
+
+    @property
+    def _shrinkable(self) -> Array:
+        return self.noise
 
     def units(self) -> dict[str, Array]:
         """The states' spread is taken as that which a few steps give."""
@@ -129,12 +142,13 @@ class StateSpace(Model):
         # The states have no offset, so their regression goes through the origin.
         moves = moves._replace(first=0 * moves.first)
         step = regress(moves, origin, self.transition_covariance, origin)
-        seen = regress(emitted, origin, self.noise, self.mean)
+        seen = regress(emitted, origin, self.noise, self.mean, prior_of(self))
         mean = self.mean + (seen.shift - matmul(seen.slope, seen.center[..., None])[..., 0])
         states_next = *initial, self.transition + step.slope, step.noise
         following = StateSpace(
             *states_next, self.loadings + seen.slope, mean, seen.noise, self.initial_rule
         )
+        following = following._with_prior(*self._prior_fields)
         return following, of_first + step.diagnostics + seen.diagnostics
 
     def _positions(self, statistics: Statistics) -> Array:
@@ -168,7 +182,7 @@ class StateSpace(Model):
         )
         states = matmul(turn, self.initial_mean), first, matmul(matmul(turn, self.transition), back)
         seen = matmul(self.loadings, back), self.mean, self.noise
-        return StateSpace(*states, later, *seen, self.initial_rule)
+        return StateSpace(*states, later, *seen, self.initial_rule, *self._prior_fields)
 
     def mean_vector(self) -> Array:
         raise ValueError("the moments of a series depend on the position: use markov.forecast")
@@ -204,6 +218,10 @@ class state_space(Family[StateSpace]):
     states: int
     noise: str = "full"
     initial: str | None = None
+
+    # The search may put its prior on the noise. A user cannot give one.
+    _is_shrinkable = True
+    _has_prior = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "states", whole_number("states", self.states, 1))

@@ -58,14 +58,14 @@ def log_minus_digamma(x: Array) -> Array:
     return jnp.where(is_large, series, jnp.log(small) - lax.digamma(small))
 
 
-def invert_log_minus_digamma(target: Array) -> Array:
-    """The `x` at which `log_minus_digamma` equals `target`, which is positive."""
+def invert_log_minus_digamma(target: Array, extra: Array | float = 0.0) -> Array:
+    """Solve `log_minus_digamma(x) + extra / x = target`, for a positive `target`."""
 
     # `x * log_minus_digamma(x)` only moves between 1/2 and 1, so this contracts quickly.
     def refine(_: Array, x: Array) -> Array:
-        return x * log_minus_digamma(x) / target
+        return (x * log_minus_digamma(x) + extra) / target
 
-    return loops.fori_loop(0, 20, refine, 0.5 / target)
+    return loops.fori_loop(0, 20, refine, (0.5 + extra) / target)
 
 
 def log_scaled_bessel(x: Array) -> Array:

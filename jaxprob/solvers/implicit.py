@@ -17,6 +17,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxprob.core.alignment import aligned
 from jaxprob.core.e_step import Hard
+from jaxprob.core.kept_prior import prior_fields, with_fields
 from jaxprob.core.model import Model
 from jaxprob.core.numeric_options import numbers_of
 from jaxprob.core.parametric import with_constants
@@ -30,7 +31,7 @@ from jaxprob.numerics import loops
 from jaxprob.numerics.krylov import least_squares
 from jaxprob.solvers.em import em_step
 from jaxprob.solvers.passes import expect
-from jaxprob.solvers.priors import may_keep_prior, with_priors_of, without_priors
+from jaxprob.solvers.priors import has_own_prior, without_priors
 from jaxprob.solvers.starts import starts
 
 
@@ -72,12 +73,13 @@ def _attach_jvp(method: _Method, primals: Any, tangents: Any) -> Any:
 
     def constants(numbers: list[Any], rows: Rows) -> Model:
         origin = method.holding(numbers)
-        if isinstance(origin, Model) or not may_keep_prior(origin):
+        if isinstance(origin, Model) or has_own_prior(origin):
             return with_constants(model, start(numbers, rows)) if _has_constants(model) else model
-        # Any prior on its covariances comes from the search, and is held still.
+        # Any prior comes from the search, and is held still.
         plain = without_priors(model)
+        prior = prior_fields(model, plain)
         plain = with_constants(plain, start(numbers, rows)) if _has_constants(plain) else plain
-        return with_priors_of(plain, model)
+        return with_fields(plain, prior)
 
     if method.counted_steps:
         motion = jax.jvp(replayed, inputs, changes)[1]

@@ -8,7 +8,6 @@ import jax
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxprob.compose.kept_rows import without_imaginary_rows
 from jaxprob.core.e_step import SOFT, Hard
 from jaxprob.core.executables import compilation_count
 from jaxprob.core.family import Family
@@ -38,7 +37,7 @@ from jaxprob.solvers.given_starts import fit_given_starts, run_on_all_rows
 from jaxprob.solvers.implicit import differentiable
 from jaxprob.solvers.options import Settings
 from jaxprob.solvers.plan import HasSolver, make_plan, takes_search_prior, will_search
-from jaxprob.solvers.priors import without_priors
+from jaxprob.solvers.priors import with_prior_apart
 from jaxprob.solvers.problem import Problem, draw_subsamples
 from jaxprob.solvers.search.ahead import compile_last_stage
 from jaxprob.solvers.search.budget import MOST_CPU_LANES
@@ -69,7 +68,8 @@ def fit_data(
     else:
         with outside_traces(key, origin, data, settings):
             fit = jax.device_put(_run_stages(key, origin, data, settings, hard))
-    return in_users_units(fit, data)
+    fit = in_users_units(fit, data)
+    return with_prior_apart(fit) if takes_search_prior(origin, settings) else fit
 
 
 def _run_stages(key: Any, origin: Any, data: Data, settings: Settings, hard: Hard) -> Fit:
@@ -119,7 +119,6 @@ def _fit_traced(
     The stages themselves are never differentiated. Under `vmap` they take the batch in groups.
     """
     numbers, holding = numbers_of(origin)
-    takes_prior = takes_search_prior(origin, settings)
 
     def solution(key: Any, numbers: Any, rows: Rows, settings: Settings) -> Fit:
         return _stages_on_traced_rows(key, holding(numbers), rows, settings, hard)
@@ -130,12 +129,7 @@ def _fit_traced(
     is_searched = isinstance(origin, Family) and will_search(origin, settings)
     lanes = MOST_CPU_LANES if is_searched and is_on_cpu() else 1
     fit = vmap_in_groups(solution, lanes * rows.capacity * rows.width, *arguments)
-    fit = fit._replace(model=without_imaginary_rows(fit.model)) if takes_prior else fit
-    fit = differentiable(fit, key, origin, rows, hard, settings.history * takes_fixed_steps)
-    if not takes_prior:
-        return fit
-    # A traced model cannot have a field only when it needs one. It has the usual form, with none.
-    return fit._replace(model=without_priors(fit.model))
+    return differentiable(fit, key, origin, rows, hard, settings.history * takes_fixed_steps)
 
 
 @reduces_rows

@@ -20,7 +20,7 @@ from jaxprob.grouping.fresh import HasGroups
 from jaxprob.numerics.platform import platform_of
 from jaxprob.numerics.powers import power_of_two, power_of_two_below
 from jaxprob.solvers.options import Settings
-from jaxprob.solvers.priors import has_own_prior, may_keep_prior
+from jaxprob.solvers.priors import has_own_prior, has_shrinkable_part
 
 # The starts of large data are tried on this many rows for each column of each component.
 _ROWS_FOR_A_COLUMN = 32
@@ -117,7 +117,7 @@ def takes_search_prior(origin: Family | Model, settings: Settings) -> bool:
     parts = [part for part in families_in(origin.family) if part._covariates() is None]
     supports = jax.tree.leaves([part._support() for part in parts])
     has_rows = any(part.kind == "real" and (part.is_emitted or not part.order) for part in supports)
-    return has_rows or may_keep_prior(origin)
+    return has_rows or has_shrinkable_part(origin)
 
 
 def _hides_classes(family: Family) -> bool:

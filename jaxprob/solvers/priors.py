@@ -5,8 +5,10 @@ from typing import Any, Protocol, Self, runtime_checkable
 from jax import Array
 
 from jaxprob.compose.kept_rows import without_imaginary_rows
+from jaxprob.core.kept_prior import prior_fields
 from jaxprob.core.model import M, map_models
 from jaxprob.core.numeric_options import families_in
+from jaxprob.core.result import Fit
 
 
 @runtime_checkable
@@ -18,11 +20,14 @@ class TakesPrior(Protocol):
 
     @property
     def _shrinkable(self) -> Array | None:
-        """The covariances `(..., d, d)` or variances `(..., d)` that a prior acts on, if any."""
+        """The covariances `(..., d, d)` or variances `(..., d)` that a prior acts on, if any.
+
+        A component with several covariances, such as a chain, gives `(..., several, d, d)`.
+        """
 
     @property
     def _prior_fields(self) -> tuple[Array | None, Array | None]:
-        """The covariance of the imaginary rows, and their number `(...)`. Either may be `None`."""
+        """The covariance of the imaginary rows, and their number. Either may be `None`."""
 
     def _with_prior(self, target: Array | None, rows: Array | None) -> Self:
         """Return a copy with these as its `_prior_fields`."""
@@ -46,10 +51,11 @@ def has_own_prior(family: Any) -> bool:
     return any(isinstance(part, HasPriorOption) and part._has_prior for part in families_in(family))
 
 
-def may_keep_prior(family: Any) -> bool:
-    """Return whether a model of `family` may hold a prior that the search gave it."""
-    parts = [part for part in families_in(family) if isinstance(part, HasPriorOption)]
-    return any(part._is_shrinkable for part in parts) and not has_own_prior(family)
+def has_shrinkable_part(family: Any) -> bool:
+    """Return whether a model of `family` has a covariance or a variance for a prior to act on."""
+    return any(
+        isinstance(part, HasPriorOption) and part._is_shrinkable for part in families_in(family)
+    )
 
 
 def without_priors(model: M) -> M:
@@ -58,8 +64,7 @@ def without_priors(model: M) -> M:
     return map_models(lambda part: part._with_prior(None, None), model, only=TakesPrior)
 
 
-def with_priors_of(model: M, other: M) -> M:
-    """Return `model` with the priors that the like parts of `other` have."""
-    return map_models(
-        lambda part, like: part._with_prior(*like._prior_fields), model, other, only=TakesPrior
-    )
+def with_prior_apart(fit: Fit) -> Fit:
+    """Move the search's prior from the model of `fit` to its `kept_prior`."""
+    plain = without_priors(fit.model)
+    return fit._replace(model=plain, kept_prior=prior_fields(fit.model, plain) or None)

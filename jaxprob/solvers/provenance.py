@@ -43,14 +43,15 @@ class Provenance(NamedTuple):
 
     def record(self, fit: Fit) -> Fit:
         """`fit`, with this; and flagged if it has more classes than such data can identify."""
-        takes_covariates = fit.model._covariates() is not None
+        takes_covariates = fit._plain_model._covariates() is not None
         extras = tuple(name for name in self.made_with if takes_covariates or name != "covariates")
         if not {"labels", "covariates"} & set(extras) and _has_too_many_classes(
-            fit.model, fit.status.ndim
+            fit._plain_model, fit.status.ndim
         ):
             status = on_host(fit.status) | int(Status.OVERPARAMETERIZED)
             fit = fit._replace(status=jax.device_put(status))
-        return fit._replace(model=titled(fit.model, self.titles), made_with=extras)
+        model = titled(fit._plain_model, self.titles)
+        return fit._replace(model=model, kept_prior=fit.kept_prior, made_with=extras)
 
     def require_as_made(self, fit: Family | Fit | Model | None) -> None:
         """Refuse to judge a `Fit` by other kinds of data than made it."""

@@ -39,6 +39,7 @@ from jaxprob.core.model import M, Model
 from jaxprob.core.parts import map_parts, part_models
 from jaxprob.core.programs import light_program
 from jaxprob.core.support import Support
+from jaxprob.core.tracing import namespace, select
 from jaxprob.core.types import AnyArray, Flag, Number
 from jaxprob.numerics.correlations import without_chance_correlations
 from jaxprob.numerics.domains import Fixed
@@ -61,7 +62,7 @@ _USUAL_COSTS_TO_LEVEL_OFF = 4
 
 
 class CovariancePrior(NamedTuple):
-    """The prior on one part of the data. `...` stands for the axes of its components."""
+    """The prior on one part of the data. `...` stands for the axes of its covariances."""
 
     target: Array  # (..., d, d) or (..., d)
     log_volume: Array  # (...): the log-determinant of the target
@@ -89,6 +90,10 @@ class CovariancePrior(NamedTuple):
         """Return `part` with this many imaginary rows for its next M-step."""
         return part._with_prior(self.target, rows)
 
+    def only_if(self, is_needed: Flag) -> "CovariancePrior":
+        """Return this prior if it is needed, and otherwise one of zeros, which has no effect."""
+        return select(is_needed, self, jax.tree.map(namespace().zeros_like, self))
+
 
 PartPrior = CovariancePrior | ImaginaryRows
 
@@ -109,11 +114,12 @@ def under_shrinkage(model: M, shrinkage: Shrinkage) -> tuple[M, Array]:
     return map_parts(shrunk, model, shrinkage), sum(charges, jnp.zeros(()))
 
 
-def holding_shrinkage(model: M, shrinkage: Shrinkage) -> M:
+def holding_shrinkage(model: M, shrinkage: Shrinkage, is_needed: Flag) -> M:
     """Return `model` with these priors in its own fields, for `em` to go on with.
 
-    The priors on covariances must have no bend.
+    The priors on covariances must have no bend. Unless the priors are needed, every field is zero.
     """
+    shrinkage = [prior and prior.only_if(is_needed) for prior in shrinkage]
     of_covariances = [prior if isinstance(prior, CovariancePrior) else None for prior in shrinkage]
     model = map_parts(lambda part, prior: prior.added_to(part, prior.rows), model, of_covariances)
     return keeping_imaginary_rows(model, shrinkage)
@@ -145,10 +151,12 @@ def search_shrinkage(
         bend = jnp.asarray(1 / (STEPPED_SHARE * levelling * row_weight), used.dtype)
         weight_of_a_row = STEPPED_SHARE * row_weight * used
         if covariance is not None:
+            is_full = covariance.ndim > used.ndim + 1
             target = _pooled(covariance, used, size)
-            is_full = covariance.ndim == used.ndim + 2
-            rows = (covariance.shape[-1] if is_full else 1) + _SPARE_ROWS
-            return _covariance_prior(target, rows * weight_of_a_row, bend)
+            rows = ((covariance.shape[-1] if is_full else 1) + _SPARE_ROWS) * weight_of_a_row
+            each = covariance.shape[: -1 - is_full]
+            rows = jnp.broadcast_to(jnp.expand_dims(rows, range(rows.ndim, len(each))), each)
+            return _covariance_prior(target, rows, bend)
         probes = possible_probes(part, probes_of(values, support, sample))
         scores = jnp.where(used[..., None] > 0, scores_of(part, probes), -jnp.inf)
         usual_scores = scores.max(tuple(range(used.ndim)))
@@ -164,7 +172,10 @@ def _pooled(covariance: Array, used: Array, size: Number) -> Array:
     """Return the mean `covariance` of the `used` components, from `size` rows, for each of them."""
     shares = jnp.expand_dims(used / used.sum(), range(used.ndim, covariance.ndim))
     pooled = (shares * covariance).sum(tuple(range(used.ndim)))
-    pooled = without_chance_correlations(pooled, size) if pooled.ndim == 2 else pooled
+    if pooled.ndim > 1:
+        matrices = pooled.reshape(-1, *pooled.shape[-2:])
+        matrices = jax.vmap(without_chance_correlations, (0, None))(matrices, size)
+        pooled = matrices.reshape(pooled.shape)
     return jnp.broadcast_to(pooled, covariance.shape)
 
 
@@ -209,11 +220,16 @@ def kept_shrinkage(
 
 
 def _parameters_of_a_component(part: Model, covariance: Array | None) -> int:
-    """Count them as if nothing were shared, and each symmetric pair of a covariance once."""
+    """Count them as if nothing were shared, and each symmetric pair of a covariance once.
+
+    A component with several covariances pays for each, so it gets the count for one of them.
+    """
     fields, batch = part._declared(), part._declared()[0].batch
     entries = sum(field.values.size for field in fields if not isinstance(field.domain, Fixed))
-    d = covariance.shape[-1] if covariance is not None and covariance.ndim > len(batch) + 1 else 0
-    return max(entries // math.prod(batch) - d * (d - 1) // 2, 1)
+    if covariance is None or covariance.ndim == len(batch) + 1:
+        return max(entries // math.prod(batch), 1)
+    d = covariance.shape[-1]
+    return max(entries // math.prod(covariance.shape[:-2]) - d * (d - 1) // 2, 1)
 
 
 def _covariance_prior(target: Array, rows: Array, bend: Number) -> CovariancePrior:

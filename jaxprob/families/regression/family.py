@@ -35,8 +35,8 @@ class regression(ShrinkingFamily[Regression]):
         response: `"gaussian"`; `"poisson"`, `"negative_binomial"` or `"gamma"`, with a log link;
             `"bernoulli"`, with a logit link; or `"multinomial"`, for counts `(n, levels)`, so that
             two columns (failures, successes) are the binomial.
-        prior: a number of rows, by which a Gaussian response's variance is drawn toward the pooled
-            one of the residuals.
+        prior: a number of rows, by which a Gaussian response's variance, or a gamma's dispersion,
+            is drawn toward the pooled one of the residuals.
         offset: the position of a covariate whose coefficient is fixed at 1, such as the logarithm
             of an exposure. For counts it may be `-inf`, where there is no event.
 
@@ -53,12 +53,12 @@ class regression(ShrinkingFamily[Regression]):
         one_of("response", self.response, RESPONSES)
         object.__setattr__(self, "offset", checked_offset(self.offset))
         self._check_prior()
-        if self._has_strength and self.response != "gaussian":
+        if self._has_strength and not self._is_shrinkable:
             raise ValueError(f"prior is on the variance, which a {self.response} response lacks")
 
     @property
     def _is_shrinkable(self) -> bool:
-        return self.response == "gaussian"
+        return RESPONSES[self.response].can_collapse
 
     def _support(self) -> Support:
         return response_support(self.response, self.offset)
@@ -114,7 +114,7 @@ class regression(ShrinkingFamily[Regression]):
             """About each group's own line, which the other rows do not pull."""
             found = statistics(model, sample.weights)
             observed = found[1][..., 0, 0]
-            return ratio((observed * model._m_step(found)[0].variance).sum(0), observed.sum(0))
+            return ratio((observed * model._m_step(found)[0]._spread).sum(0), observed.sum(0))
 
         model = loops.fori_loop(0, _START_STEPS, step, self._level(sample, weights))
         return model._holding_parameters(self._prior_fields(pooled, len(weights)))

@@ -26,7 +26,7 @@ from jaxprob.families.regression.e_step import (
     Statistics,
     without_offset,
 )
-from jaxprob.families.regression.responses import RESPONSES, Response
+from jaxprob.families.regression.responses import RESPONSES, RelativePrior, Response
 from jaxprob.numerics.bijectors import Free
 from jaxprob.numerics.domains import Domain, Variances
 from jaxprob.numerics.floors import rounding_of, variance_floor
@@ -59,7 +59,7 @@ class Regression(ShrinkingModel):
         dispersion: `(d,)`. A negative binomial's variance is `mean + dispersion * mean**2`, and a
             gamma's is `dispersion * mean**2`. For the others it is `None`.
         offset: the row of `coefficients` that is fixed at 1, or `None`.
-        prior, prior_rows: as in a `Gaussian`, for the variance.
+        prior, prior_rows: as in a `Gaussian`, for the variance or a gamma's dispersion.
 
     >>> line = jp.Regression([1.0], [[2.0]], [0.25])
     >>> jp.mean(line, covariates=[0.0, 3.0]).tolist()
@@ -183,7 +183,11 @@ class Regression(ShrinkingModel):
         flags = Diagnostics(flags=int(Status.CONSTANT_RESPONSE) * is_constant.any())
         dispersion, weight = self.dispersion, statistics.gram[..., 0, :1]
         if dispersion is not None:
-            following = self._response.next_spread(dispersion, ratio(statistics.spread, weight))
+            prior, means = prior_of(self), ratio(statistics.spread, weight)
+            relative = prior and RelativePrior(
+                prior.target, ratio(prior.rows[:, None], weight[..., 0])
+            )
+            following = self._response.next_spread(dispersion, means, relative)
             dispersion = jnp.where(has_vanished(weight[..., 0]), dispersion, following)
         if self.response == "gamma":
             flags += Diagnostics((dispersion < (32 * jnp.finfo(weight.dtype).eps) ** 2).sum())
@@ -205,7 +209,7 @@ class Regression(ShrinkingModel):
 
     @property
     def _shrinkable(self) -> Array | None:
-        return self.variance
+        return self._spread if self._response.can_collapse else None
 
     def _positions(self, statistics: Any) -> Array | None:
         if self._has_reference or statistics.events is None:

@@ -3,7 +3,7 @@
 `spread` is a model's variance or dispersion, if it has one.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,11 +30,19 @@ def _rates(predicted: Array) -> Array:
     return jnp.where(predicted < NO_EXPOSURE / 2, 0, rates)
 
 
+class RelativePrior(NamedTuple):
+    """A prior on the dispersions `(k, d)` of a stack of regressions."""
+
+    target: Array  # the dispersion of the imaginary rows
+    share: Array  # how many imaginary rows there are for each real one
+
+
 class Response:
     """The Gaussian, from which the others differ."""
 
     support = Support("real", has_location=True)
     spread: str | None = "variance"  # the field that holds it
+    can_collapse = True  # whether a spread near zero gives an unbounded likelihood
 
     def mean(self, predicted: Array) -> Array:
         return predicted
@@ -50,7 +58,8 @@ class Response:
         """What `next_spread` needs the sums of."""
         return (y - predicted) ** 2, y * y
 
-    def next_spread(self, spread: Array, means: Array) -> Array:
+    def next_spread(self, spread: Array, means: Array, prior: RelativePrior | None) -> Array:
+        """Return the next dispersion `(k, d)`, from the `means` of the `spread_terms`."""
         raise NotImplementedError
 
     def events(self, y: Array) -> tuple[Array, ...]:
@@ -72,6 +81,7 @@ class Response:
 class _Poisson(Response):
     support = Support("count")
     spread: str | None = None
+    can_collapse = False
 
     def mean(self, predicted: Array) -> Array:
         return _rates(predicted)
@@ -144,7 +154,7 @@ class _NegativeBinomial(_Poisson):
 
         return jax.jvp(lambda step: jax.jvp(score, (step,), (one,))[1], (zero,), (one,))
 
-    def next_spread(self, spread: Array, means: Array) -> Array:
+    def next_spread(self, spread: Array, means: Array, prior: RelativePrior | None) -> Array:
         """By a step of Newton's method, which is cut to a factor of about 3."""
         slope, bend = means[..., 0], -means[..., 1]
         step = ratio(slope, jnp.maximum(bend, 0) + lax.stop_gradient(abs(slope)))
@@ -157,6 +167,7 @@ class _NegativeBinomial(_Poisson):
 
 class _Gamma(_Poisson):
     support, spread = Support("real", domain="positive"), "dispersion"
+    can_collapse = True
 
     def log_prob(self, y: Array, predicted: Array, spread: Any) -> Array:
         return densities.gamma_log_prob(y, 1 / spread, _rates(predicted) * spread)
@@ -169,9 +180,15 @@ class _Gamma(_Poisson):
     def spread_terms(self, y: Array, predicted: Array, spread: Any) -> tuple[Array, ...]:
         return (relative_deviance(y, _rates(predicted)),)
 
-    def next_spread(self, spread: Array, means: Array) -> Array:
+    def next_spread(self, spread: Array, means: Array, prior: RelativePrior | None) -> Array:
+        """Solve for the dispersion `1 / shape`, from the mean deviance.
+
+        A prior charges the dispersion as it would a variance: `log(dispersion) + target /
+        dispersion`, halved, for each imaginary row.
+        """
+        half, target = (0.0, 0.0) if prior is None else (prior.share / 2, prior.target)
         least = (16 * jnp.finfo(spread.dtype).eps) ** 2
-        return 1 / invert_log_minus_digamma(jnp.maximum(means[..., 0], least))
+        return 1 / invert_log_minus_digamma(jnp.maximum(means[..., 0] + half * target, least), half)
 
     def events(self, y: Array) -> tuple[Array, ...]:
         return ()

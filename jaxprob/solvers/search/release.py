@@ -67,6 +67,7 @@ class _Release(NamedTuple):
 def release(search: Search, finalists: Finalists) -> Fit:
     """Return the plain fit from the winner if it is sound, and else the fit under a kept prior.
 
+    Either way its model has the fields of that prior. They are zeros if it was not needed.
     The two runs are turns of one loop, so that a trace compiles EM once for both.
     """
     winner, runner_up, is_tied = finalists
@@ -105,10 +106,12 @@ def release(search: Search, finalists: Finalists) -> Fit:
         lambda now: (now.runs < 2) & (~now.is_released | is_tied),
     )
     if certainly(done.is_released):
-        return done.plain.fit
+        fit, shrinkage = done.plain.fit, search.rules.shrinkage
+        assert shrinkage is not None
+        return fit._replace(model=holding_shrinkage(fit.model, on_host(shrinkage), np.False_))
     held = done.last.fit._replace(status=done.last.fit.status | int(Status.WEAK_PRIOR))
     fit, _, _, shrinkage = select(done.is_released, done.plain, done.last._replace(fit=held))
-    return fit._replace(model=holding_shrinkage(fit.model, shrinkage))
+    return fit._replace(model=holding_shrinkage(fit.model, on_host(shrinkage), ~done.is_released))
 
 
 def _run(
