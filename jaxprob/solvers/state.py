@@ -63,6 +63,8 @@ class SolverState(NamedTuple):
             is_small = now.residual <= tol
         is_flat = (self.steps > 0) & (now.is_optimal | ((tol > 0) & is_small))
         converged = is_flat & ~now.is_low_precision & ~self.was_low_precision
+        # EM never loses, so a fall at low precision shows that rounding now exceeds the gains.
+        is_blurred = now.is_low_precision & ~is_fresh & (gain < 0)
         has_failed = (now.objective != now.objective) & ~now.is_optimal
         is_done = converged | (self.steps >= max_steps) | has_failed
         counts = Diagnostics(*(namespace().asarray(count, np.int32) for count in now.diagnostics))
@@ -75,7 +77,7 @@ class SolverState(NamedTuple):
             record=select(is_record, now.objective, self.record),
             stale_steps=stale_steps,
             was_low_precision=now.is_low_precision,
-            is_finishing=self.is_finishing | is_flat,
+            is_finishing=self.is_finishing | is_flat | is_blurred,
             converged=converged,
             is_done=is_done,
         )
