@@ -14,8 +14,8 @@ import pytest
 from hypothesis import settings
 
 import jaxprob
-from jaxprob.core import programs
-from jaxprob.data import portions
+from jaxprob.data.containers import portions
+from jaxprob.runtime import programs
 
 # Test processes share one accelerator, and the tests of sharding need several CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

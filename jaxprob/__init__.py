@@ -4,7 +4,7 @@ import lazy_loader as _lazy_loader
 
 # This import must come before that of any other module of the package. It notes the state of the
 # source files, so that the cache on disk can tell when loaded code is older than they are.
-from jaxprob.core import source as _source
+from jaxprob.runtime import source as _source
 
 # Each name in `__init__.pyi` is imported at its first use.
 __getattr__, __dir__, _names = _lazy_loader.attach(__name__, *_source.public_names())

@@ -1,80 +1,80 @@
 from . import markov, montecarlo, plot, sklearn, testing
-from .compose.hmm.family import hmm
-from .compose.hmm.gated import GatedHMM
-from .compose.hmm.model import HMM
-from .compose.mixture import GatedMixture, Mixture, NoisyMixture
-from .compose.mixture_family import mixture
-from .compose.product import Product, product
-from .core.errors import ConvergenceWarning, DataWarning, DegenerateFitWarning
-from .core.family import Family
-from .core.fields import parameter, static
-from .core.model import Model
-from .core.pytree import pytree
-from .core.result import Fit, Statistics, Status
-from .data.batches import Batch
-from .density.family import kde
-from .density.model import KDE, leave_one_out
-from .families.discrete.bernoulli import Bernoulli, bernoulli
-from .families.discrete.categorical import Categorical, categorical
-from .families.discrete.joint_table import JointTable, joint_table
-from .families.discrete.multinomial import Multinomial, multinomial
-from .families.discrete.poisson import Poisson, poisson
-from .families.factors.families import factor_analyzer, ppca
-from .families.factors.model import FactorAnalyzer
-from .families.factors.oblique import Oblique, oblique
-from .families.factors.rotation import rotate
-from .families.gaussian.family import gaussian
-from .families.gaussian.model import Gaussian, multiply
-from .families.gaussian.student_t import StudentT, student_t
-from .families.regression.family import regression
-from .families.regression.model import Regression
-from .families.univariate.family import univariate
-from .families.univariate.model import Univariate
-from .families.univariate.shipped import (
+from .data.reading.batches import Batch
+from .fitting.fit import e_step, em, fit, fit_stream, init, m_step
+from .fitting.solvers.gradient import fit_gradient, unconstrain
+from .fitting.solvers.kmeans import KMeans, kmeans
+from .fitting.solvers.online import fit_online
+from .frames.inspection import schema
+from .frames.schema import Schema
+from .models.ica.family import ica
+from .models.ica.model import ICA
+from .models.kde.family import kde
+from .models.kde.model import KDE, leave_one_out
+from .models.sequences.discrete_chain.family import markov_chain
+from .models.sequences.discrete_chain.model import MarkovChain
+from .models.sequences.hmm.family import hmm
+from .models.sequences.hmm.gated import GatedHMM
+from .models.sequences.hmm.model import HMM
+from .models.sequences.linear_gaussian.autoregression import Autoregression, autoregression
+from .models.sequences.linear_gaussian.gaussian_chain import GaussianChain, gaussian_chain
+from .models.sequences.linear_gaussian.state_space import StateSpace, state_space
+from .models.tables.discrete.bernoulli import Bernoulli, bernoulli
+from .models.tables.discrete.categorical import Categorical, categorical
+from .models.tables.discrete.joint_table import JointTable, joint_table
+from .models.tables.discrete.multinomial import Multinomial, multinomial
+from .models.tables.discrete.poisson import Poisson, poisson
+from .models.tables.factors.families import factor_analyzer, ppca
+from .models.tables.factors.model import FactorAnalyzer
+from .models.tables.factors.oblique import Oblique, oblique
+from .models.tables.factors.rotation import rotate
+from .models.tables.gaussian.family import gaussian
+from .models.tables.gaussian.model import Gaussian, multiply
+from .models.tables.gaussian.student_t import StudentT, student_t
+from .models.tables.regression.family import regression
+from .models.tables.regression.model import Regression
+from .models.tables.univariate.family import univariate
+from .models.tables.univariate.model import Univariate
+from .models.tables.univariate.shipped import (
     beta,
     exponential,
     gamma,
     negative_binomial,
     von_mises,
 )
-from .families.zero_inflated import ZeroInflated, zero_inflated
-from .frames.inspection import schema
-from .frames.schema import Schema
-from .inference.bootstrap import Bootstrap, bootstrap
-from .inference.columns import condition, marginal
-from .inference.criteria import aic, bic, icl, parameter_count
-from .inference.imputation import impute
-from .inference.jacobian import log_jacobian
-from .inference.latent import reconstruct, transform
-from .inference.likelihood_ratio import LikelihoodRatio, likelihood_ratio_test
-from .inference.moments import covariance, mean
-from .inference.sampling import sample
-from .inference.scoring import log_prob, posterior, predict
-from .inference.selection import select
-from .inference.selection_result import Selection
-from .inference.standard_errors import standard_errors
-from .markov.autoregression import Autoregression, autoregression
-from .markov.discrete_chain import MarkovChain
-from .markov.discrete_family import markov_chain
-from .markov.gaussian_chain import GaussianChain, gaussian_chain
-from .markov.state_space import StateSpace, state_space
-from .solvers.fitting import e_step, em, fit, fit_stream, init, m_step
-from .solvers.gradient import fit_gradient, unconstrain
-from .solvers.kmeans import KMeans, kmeans
-from .solvers.online import fit_online
-from .sources.causes import CausalOrder, causal_order
-from .sources.editing import remove_sources, source_stability
-from .sources.family import ica
-from .sources.measures import (
+from .models.tables.zero_inflated import ZeroInflated, zero_inflated
+from .models.wrappers.mixture.family import mixture
+from .models.wrappers.mixture.model import GatedMixture, Mixture, NoisyMixture
+from .models.wrappers.product import Product, product
+from .protocol.family import Family
+from .protocol.model import Model
+from .protocol.parameters.fields import parameter, static
+from .protocol.parameters.pytree import pytree
+from .protocol.result import Fit, Statistics, Status
+from .runtime.errors import ConvergenceWarning, DataWarning, DegenerateFitWarning
+from .storage import load, save
+from .summaries.summary import Summary, summary
+from .verbs.columns import condition, marginal
+from .verbs.imputation import impute
+from .verbs.jacobian import log_jacobian
+from .verbs.latent import reconstruct, transform
+from .verbs.moments import covariance, mean
+from .verbs.sampling import sample
+from .verbs.scoring import log_prob, posterior, predict
+from .verbs.selection.criteria import aic, bic, icl, parameter_count
+from .verbs.selection.result import Selection
+from .verbs.selection.select import select
+from .verbs.sources.causes import CausalOrder, causal_order
+from .verbs.sources.editing import remove_sources, source_stability
+from .verbs.sources.measures import (
     Match,
     amari_distance,
     excess_kurtosis,
     match_sources,
     negentropy,
 )
-from .sources.model import ICA
-from .storage import load, save
-from .summaries.summary import Summary, summary
+from .verbs.uncertainty.bootstrap import Bootstrap, bootstrap
+from .verbs.uncertainty.likelihood_ratio import LikelihoodRatio, likelihood_ratio_test
+from .verbs.uncertainty.standard_errors import standard_errors
 
 __all__ = [
     "HMM",

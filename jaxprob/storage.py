@@ -8,46 +8,46 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxprob.compose.hmm.gated import GatedHMM
-from jaxprob.compose.hmm.model import HMM
-from jaxprob.compose.mixture import GatedMixture, Mixture, NoisyMixture
-from jaxprob.compose.product import Product
-from jaxprob.core.archive import FilePath, read_archive, write_archive
-from jaxprob.core.family import Family
-from jaxprob.core.model import Model
-from jaxprob.core.numeric_options import families_in
-from jaxprob.core.parameters import checked_family, require_model
-from jaxprob.core.result import Fit
-from jaxprob.core.row_e_step import defines
-from jaxprob.core.titles import titled, titles_of
-from jaxprob.core.tracing import require_concrete
-from jaxprob.core.verbs import verb
-from jaxprob.density.model import KDE
-from jaxprob.families.discrete.bernoulli import Bernoulli
-from jaxprob.families.discrete.categorical import Categorical
-from jaxprob.families.discrete.joint_table import JointTable
-from jaxprob.families.discrete.multinomial import Multinomial
-from jaxprob.families.discrete.poisson import Poisson
-from jaxprob.families.factors.model import FactorAnalyzer
-from jaxprob.families.gaussian.model import Gaussian
-from jaxprob.families.gaussian.student_t import StudentT
-from jaxprob.families.regression.model import Regression
-from jaxprob.families.univariate.family import univariate
-from jaxprob.families.univariate.model import Univariate
-from jaxprob.families.univariate.record import (
+from jaxprob.frames.record import describe_schema, rebuild_schema
+from jaxprob.frames.schema import Schema
+from jaxprob.models.ica.model import ICA
+from jaxprob.models.kde.model import KDE
+from jaxprob.models.sequences.discrete_chain.model import MarkovChain
+from jaxprob.models.sequences.hmm.gated import GatedHMM
+from jaxprob.models.sequences.hmm.model import HMM
+from jaxprob.models.sequences.linear_gaussian.autoregression import Autoregression
+from jaxprob.models.sequences.linear_gaussian.gaussian_chain import GaussianChain
+from jaxprob.models.sequences.linear_gaussian.state_space import StateSpace
+from jaxprob.models.tables.discrete.bernoulli import Bernoulli
+from jaxprob.models.tables.discrete.categorical import Categorical
+from jaxprob.models.tables.discrete.joint_table import JointTable
+from jaxprob.models.tables.discrete.multinomial import Multinomial
+from jaxprob.models.tables.discrete.poisson import Poisson
+from jaxprob.models.tables.factors.model import FactorAnalyzer
+from jaxprob.models.tables.gaussian.model import Gaussian
+from jaxprob.models.tables.gaussian.student_t import StudentT
+from jaxprob.models.tables.regression.model import Regression
+from jaxprob.models.tables.univariate.family import univariate
+from jaxprob.models.tables.univariate.model import Univariate
+from jaxprob.models.tables.univariate.record import (
     UnknownFamily,
     describe_univariate,
     find_univariate,
     only_one,
 )
-from jaxprob.families.zero_inflated import ZeroInflated
-from jaxprob.frames.record import describe_schema, rebuild_schema
-from jaxprob.frames.schema import Schema
-from jaxprob.markov.autoregression import Autoregression
-from jaxprob.markov.discrete_chain import MarkovChain
-from jaxprob.markov.gaussian_chain import GaussianChain
-from jaxprob.markov.state_space import StateSpace
-from jaxprob.sources.model import ICA
+from jaxprob.models.tables.zero_inflated import ZeroInflated
+from jaxprob.models.wrappers.mixture.model import GatedMixture, Mixture, NoisyMixture
+from jaxprob.models.wrappers.product import Product
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.result import Fit
+from jaxprob.protocol.row_e_step import defines
+from jaxprob.protocol.titles import titled, titles_of
+from jaxprob.protocol.validation import checked_family, require_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.archive import FilePath, read_archive, write_archive
+from jaxprob.runtime.numeric_options import families_in
+from jaxprob.runtime.tracing import require_concrete
 
 _FORMAT, _VERSION = "jaxprob model", 1
 # The arrays of a `Fit` that are no part of its model.

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import jaxprob as jp
-from jaxprob.core.executables import measure
-from jaxprob.core.programs import program
-from jaxprob.numerics.blocks import block_size
-from jaxprob.numerics.platform import tracing_for
+from jaxprob.numerics.execution.blocks import block_size
+from jaxprob.numerics.execution.platform import tracing_for
+from jaxprob.runtime.executables import measure
+from jaxprob.runtime.programs import program
 from tests.kinds import EM_KINDS, kind_of, kinds
 from tests.support import KEY, normal
 

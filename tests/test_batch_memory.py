@@ -10,10 +10,10 @@ import pytest
 from scipy import stats
 
 import jaxprob as jp
-from jaxprob.core import programs
-from jaxprob.numerics import bounded_vmap
-from jaxprob.numerics.bounded_vmap import with_bounded_vmap
-from jaxprob.numerics.working_memory import peak_entries
+from jaxprob.numerics.execution import bounded_vmap
+from jaxprob.numerics.execution.bounded_vmap import with_bounded_vmap
+from jaxprob.numerics.execution.working_memory import peak_entries
+from jaxprob.runtime import programs
 from tests.support import KEY, assert_close, grouped, normal, with_missing
 
 

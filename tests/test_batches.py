@@ -67,7 +67,7 @@ def test_sources_line_up_over_the_resamples():
 
 
 def test_aligning_undoes_any_order_of_components_and_turn_of_factors():
-    from jaxprob.core.blocks import Block, Sample
+    from jaxprob.protocol.blocks import Block, Sample
 
     turn, loadings = np.linalg.qr(normal(2, 2))[0], normal(3, 2, 5)
     model = jp.Mixture(

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 import jaxprob as jp
-from jaxprob.core.blocks import Block
-from jaxprob.core.e_step import INCOMPLETE
-from jaxprob.solvers.fitting import rows_for_start
-from jaxprob.solvers.passes import statistics_of_stack
+from jaxprob.fitting.fit import rows_for_start
+from jaxprob.fitting.loop.passes import statistics_of_stack
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.e_step import INCOMPLETE
 from tests import cases, kinds
 from tests.support import KEY, assert_close, grouped, normal
 

@@ -11,7 +11,7 @@ import pytest
 from scipy import special
 
 import jaxprob as jp
-from jaxprob.numerics.platform import tracing_for
+from jaxprob.numerics.execution.platform import tracing_for
 from tests import oracle
 from tests.support import KEY
 

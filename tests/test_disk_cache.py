@@ -25,11 +25,11 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import jaxprob as jp
-from jaxprob.core import disk_cache, executables, programs
-from jaxprob.core.program_keys import is_still_valid, program_key
-from jaxprob.core.verbs import verb
-from jaxprob.data.padding import aligned_zeros
-from jaxprob.solvers import gradient
+from jaxprob.data.containers.padding import aligned_zeros
+from jaxprob.fitting.solvers import gradient
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime import disk_cache, executables, programs
+from jaxprob.runtime.program_keys import is_still_valid, program_key
 from tests.plain import PLAIN, run_verbs
 from tests.support import KEY, assert_close, grouped, normal
 

@@ -10,15 +10,15 @@ from hypothesis import strategies as st
 from sklearn.metrics import adjusted_rand_score
 
 import jaxprob as jp
-from jaxprob.core import programs
-from jaxprob.core.blocks import Block, Sample
+from jaxprob.fitting.search import ahead
 from jaxprob.grouping import placement
 from jaxprob.grouping.fresh import Groupable
 from jaxprob.grouping.moves import regrouped
 from jaxprob.grouping.separation import are_well_separated
-from jaxprob.inference.ranking import Rank
-from jaxprob.inference.selection_race import Depth, Trial, race_candidates
-from jaxprob.solvers.search import ahead
+from jaxprob.protocol.blocks import Block, Sample
+from jaxprob.runtime import programs
+from jaxprob.verbs.selection.race import Depth, Trial, race_candidates
+from jaxprob.verbs.selection.ranking import Rank
 from tests.support import KEY, assert_close, compilations, normal, read_csv, with_missing
 
 CLASSES = np.arange(300) % 3

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxprob.numerics.logspace import first_max
+from jaxprob.numerics.functions.logspace import first_max
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

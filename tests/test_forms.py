@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxprob as jp
-from jaxprob.core.blocks import Block
-from jaxprob.core.e_step import SOFT, Form
-from jaxprob.data.loading import load_rows
-from jaxprob.solvers import passes
+from jaxprob.data.reading.loading import load_rows
+from jaxprob.fitting.loop import passes
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.e_step import SOFT, Form
 from tests import oracle
 from tests.cases import CASES, QUICK, ROWS, STEPS, assert_same_statistics, case_of, cases
 from tests.support import assert_close, normal, with_missing

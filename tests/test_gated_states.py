@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import jaxprob as jp
-from jaxprob.numerics.platform import tracing_for
+from jaxprob.numerics.execution.platform import tracing_for
 from tests.support import KEY, assert_close, grouped, read_csv
 
 RNG = np.random.default_rng(0)

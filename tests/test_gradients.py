@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxprob as jp
-from jaxprob.numerics.logspace import safe_log
+from jaxprob.numerics.functions.logspace import safe_log
 from tests.kinds import EM_KINDS, ROWS, kind_of, kinds
 from tests.support import KEY, assert_close, normal, with_missing
 

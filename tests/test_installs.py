@@ -15,7 +15,7 @@ print(np.asarray(jp.log_prob(jp.Poisson([2.0]), np.arange(5.0))).tolist())
 """
 # The upgrade adds 1 to every score, in a module that the first use of `jp.Model` imports.
 _UPGRADE = """
-with open("jaxprob/core/model.py", "a") as source:
+with open("jaxprob/protocol/model.py", "a") as source:
     source.write('''
 _before = Model._lone_e_step
 def _after(*args, **kwargs):
@@ -52,7 +52,7 @@ def test_code_that_was_loaded_before_an_upgrade_never_reaches_a_later_process(si
 def test_code_that_was_loaded_after_an_upgrade_takes_no_older_program(site, tmp_path):
     folder = tmp_path / "cache"
     assert_close(scores(_SCORING, folder, site), SCORES)
-    keyed = "from jaxprob.core.source import source_digest; source_digest()"
+    keyed = "from jaxprob.runtime.source import source_digest; source_digest()"
     assert_close(scores(keyed + _UPGRADE + _SCORING, folder, site), SCORES + 1)
     assert_close(scores(_SCORING, folder, site), SCORES + 1)
 

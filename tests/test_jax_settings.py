@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import jaxprob as jp
-from jaxprob.core import programs
-from jaxprob.numerics import blocks
+from jaxprob.numerics.execution import blocks
+from jaxprob.runtime import programs
 from tests.support import KEY, assert_close, normal, with_missing
 
 COUNTS = jp.mixture(jp.poisson(), 2)

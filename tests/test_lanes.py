@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxprob as jp
-from jaxprob.core.blocks import Block
-from jaxprob.core.e_step import SOFT
-from jaxprob.core.tracing import stacked_trees, take
-from jaxprob.solvers.fitting import rows_for_start
-from jaxprob.solvers.search import budget
-from jaxprob.solvers.search.lanes import Course, Rules, Runs, after_burst
-from jaxprob.solvers.search.standings import PLACES, Standings
+from jaxprob.fitting.fit import rows_for_start
+from jaxprob.fitting.search import budget
+from jaxprob.fitting.search.lanes import Course, Rules, Runs, after_burst
+from jaxprob.fitting.search.standings import PLACES, Standings
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.e_step import SOFT
+from jaxprob.runtime.tracing import stacked_trees, take
 from tests.cases import CASES, case_of
 from tests.support import KEY, assert_close, grouped, normal, read_csv
 

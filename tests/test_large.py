@@ -6,8 +6,8 @@ import pytest
 from scipy import special
 
 import jaxprob as jp
-from jaxprob.core.e_step import NEGLIGIBLE_CANCELLATION
-from jaxprob.numerics.floors import SUM_ROUNDING
+from jaxprob.numerics.constraints.floors import SUM_ROUNDING
+from jaxprob.protocol.e_step import NEGLIGIBLE_CANCELLATION
 from tests import oracle
 from tests.support import KEY, assert_close, normal, with_missing
 

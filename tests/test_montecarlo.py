@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import jaxprob as jp
-from jaxprob.numerics import alias, draws
+from jaxprob.numerics.random import alias, draws
 from tests import oracle
 from tests.support import KEY, assert_close, compilations, grouped
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxprob as jp
-from jaxprob.core.executables import measure
+from jaxprob.runtime.executables import measure
 from tests.support import KEY, assert_close, compilations, normal
 
 PAIR = jp.Mixture([0.5, 0.5], jp.Gaussian([[0.0, 0], [1, 1]], [np.eye(2)] * 2))

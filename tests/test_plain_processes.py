@@ -28,7 +28,7 @@ def test_a_pad_of_a_dynamic_slice_is_compiled_soundly():
     program = """
 import jax.numpy as jnp, numpy as np
 from jax import lax
-from jaxprob.core.programs import program
+from jaxprob.runtime.programs import program
 
 @program
 def padded(flags, values, turn):

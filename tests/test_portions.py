@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import jaxprob as jp
-from jaxprob.core.blocks import Block
-from jaxprob.core.support import Support
-from jaxprob.data import portions
-from jaxprob.data.loading import load_rows
-from jaxprob.numerics import platform
-from jaxprob.solvers import passes
+from jaxprob.data.containers import portions
+from jaxprob.data.reading.loading import load_rows
+from jaxprob.fitting.loop import passes
+from jaxprob.numerics.execution import platform
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.support import Support
 from tests.support import KEY, assert_close, normal
 from tests.test_disk_cache import finish, start
 
@@ -84,7 +84,9 @@ threading.Thread(target=lambda: (threading.main_thread().join(), fit())).start()
 
 @pytest.mark.parametrize("state", ["warm", pytest.param("cold", marks=pytest.mark.exhaustive)])
 def test_a_fit_finishes_in_a_thread_that_outlives_the_main_one(state, tmp_path):
-    two_cores = "import jaxprob.data.portions as portions; portions.core_count = lambda: 2"
+    two_cores = (
+        "import jaxprob.data.containers.portions as portions; portions.core_count = lambda: 2"
+    )
     errors = finish(start(two_cores * (state == "warm") + _OUTLIVING, tmp_path, state))
     assert len(errors) == 1 + (state == "warm")
     assert max(map(float, errors)) < 1e-5

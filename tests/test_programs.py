@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxprob as jp
-from jaxprob.core import programs
-from jaxprob.data.padding import capacity_for
+from jaxprob.data.containers.padding import capacity_for
+from jaxprob.runtime import programs
 from jaxprob.sklearn import FastICA, GaussianMixture, KernelDensity
 from tests.kinds import EM_KINDS, kind_of, kinds
 from tests.support import KEY, assert_close, compilations, normal
@@ -198,7 +198,7 @@ def test_the_programs_used_longest_ago_are_dropped(monkeypatch):
 
 _MANY_WIDTHS = """
 import gc, numpy as np, jax, jaxprob as jp
-from jaxprob.core import programs
+from jaxprob.runtime import programs
 jax.config.update("jax_disable_most_optimizations", True)
 programs._MOST_OPERATIONS = 300
 for width in range(2, 22):

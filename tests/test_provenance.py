@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxprob as jp
-from jaxprob.numerics.compensated import compensated_dot
+from jaxprob.numerics.algebra.compensated import compensated_dot
 from tests.support import KEY, assert_close, compilations, normal
 
 YEAR = np.random.default_rng(0).integers(2015, 2024, 1000).astype(float)

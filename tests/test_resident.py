@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import jaxprob as jp
-from jaxprob.core import executables, verbs
-from jaxprob.solvers import driver
+from jaxprob.fitting.loop import driver
+from jaxprob.protocol import verb as verbs
+from jaxprob.runtime import executables
 from tests.support import KEY, assert_close, compilations, normal
 
 DEVICE = jax.devices("cpu")[1] if jax.default_backend() == "cpu" else jax.devices()[0]

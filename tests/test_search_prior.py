@@ -163,8 +163,8 @@ def test_a_kept_prior_is_the_one_that_the_model_shows():
 
 @exhaustive
 def test_a_checkpoint_resumes_in_the_search_and_in_the_release(tmp_path, monkeypatch):
-    from jaxprob.solvers import driver
-    from jaxprob.solvers.search import race
+    from jaxprob.fitting.loop import driver
+    from jaxprob.fitting.search import race
 
     x, _ = triangle(300, 5)
     x[x[:, 0] > 3.5, 1] = 0.25

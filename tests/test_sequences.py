@@ -11,7 +11,7 @@ import pytest
 
 import jaxprob as jp
 from jaxprob.data.layouts import layout_of
-from jaxprob.data.sequences import unpacked
+from jaxprob.data.reading.sequences import unpacked
 from tests.support import KEY, assert_close
 
 WORDS = [["rain", "sun", "sun", "fog"], ["sun", "sun", "rain"], ["fog", None, "fog", "rain"]]

@@ -8,13 +8,13 @@ import pytest
 from scipy import special, stats
 
 import jaxprob as jp
-from jaxprob.core.blocks import Block
-from jaxprob.core.e_step import SOFT, Form
-from jaxprob.core.programs import program
-from jaxprob.core.pytree import stack
-from jaxprob.data.loading import load_rows
-from jaxprob.families.gaussian import shared
-from jaxprob.solvers import passes
+from jaxprob.data.reading.loading import load_rows
+from jaxprob.fitting.loop import passes
+from jaxprob.models.tables.gaussian import shared
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.e_step import SOFT, Form
+from jaxprob.protocol.parameters.pytree import stack
+from jaxprob.runtime.programs import program
 from tests.oracle import as_matrix
 from tests.support import assert_close, normal
 

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxprob as jp
-from jaxprob.core.blocks import Block
-from jaxprob.core.parameters import checked_model
-from jaxprob.data.loading import load_rows
-from jaxprob.inference.simulation import simulator
-from jaxprob.numerics.stationarity import stationary_mean
+from jaxprob.data.reading.loading import load_rows
+from jaxprob.numerics.algebra.stationarity import stationary_mean
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.validation import checked_model
+from jaxprob.verbs.uncertainty.simulation import simulator
 from tests import oracle
 from tests.support import KEY, assert_close, grouped, normal
 

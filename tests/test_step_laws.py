@@ -9,9 +9,9 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import jaxprob as jp
-from jaxprob.core.blocks import Block
-from jaxprob.core.e_step import INCOMPLETE
-from jaxprob.core.pytree import stack, unstack
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.e_step import INCOMPLETE
+from jaxprob.protocol.parameters.pytree import stack, unstack
 from tests.cases import CASES, ROWS, case_of, counts, flags, reals, regimes, walks
 from tests.support import KEY, assert_close, grouped, normal, with_missing
 

@@ -9,7 +9,7 @@ from scipy import stats
 from sklearn.datasets import load_iris
 
 import jaxprob as jp
-from jaxprob.families.gaussian.structures import ITERATED, PLAIN, Structure
+from jaxprob.models.tables.gaussian.structures import ITERATED, PLAIN, Structure
 from tests import oracle
 from tests.support import KEY, assert_close, normal, read_csv, reference, with_missing
 

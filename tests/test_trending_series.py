@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxprob as jp
-from jaxprob.numerics.compensated import compensated_affine
+from jaxprob.numerics.algebra.compensated import compensated_affine
 from tests import oracle
 from tests.support import KEY, assert_close, grouped, normal
 

@@ -7,10 +7,10 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
-from jaxprob.core.errors import DataWarning, one_of, warn
-from jaxprob.data.containers import NO_LABEL
+from jaxprob.data.reading.conversion import NO_LABEL
 from jaxprob.frames.proposal import doubt
 from jaxprob.frames.values import as_floats, as_list, declared_levels, in_order, present
+from jaxprob.runtime.errors import DataWarning, one_of, warn
 
 KINDS = ("measurement", "count", "flag", "category")
 

@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxprob.compose.product import product
-from jaxprob.core.family import Family
-from jaxprob.core.parameters import checked_family
-from jaxprob.data.containers import require_split
-from jaxprob.families.discrete.bernoulli import bernoulli
-from jaxprob.families.discrete.categorical import categorical
-from jaxprob.families.discrete.poisson import poisson
-from jaxprob.families.gaussian.family import gaussian
-from jaxprob.families.univariate.family import univariate
-from jaxprob.families.univariate.shipped import SHIPPED
+from jaxprob.data.reading.conversion import require_split
 from jaxprob.frames.schema import Schema, require_columns, wrap
-from jaxprob.markov.discrete_family import markov_chain
+from jaxprob.models.sequences.discrete_chain.family import markov_chain
+from jaxprob.models.tables.discrete.bernoulli import bernoulli
+from jaxprob.models.tables.discrete.categorical import categorical
+from jaxprob.models.tables.discrete.poisson import poisson
+from jaxprob.models.tables.gaussian.family import gaussian
+from jaxprob.models.tables.univariate.family import univariate
+from jaxprob.models.tables.univariate.shipped import SHIPPED
+from jaxprob.models.wrappers.product import product
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.validation import checked_family
 
 
 def schema(

@@ -6,23 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from jaxprob.compose.mixture_family import mixture
-from jaxprob.compose.product import product
-from jaxprob.core.family import Family
-from jaxprob.core.fields import held
-from jaxprob.families.discrete.bernoulli import bernoulli
-from jaxprob.families.discrete.categorical import categorical
-from jaxprob.families.discrete.multinomial import multinomial
-from jaxprob.families.discrete.poisson import poisson
-from jaxprob.families.factors.families import factor_analyzer, ppca
-from jaxprob.families.gaussian.family import gaussian
-from jaxprob.families.gaussian.student_t import student_t
-from jaxprob.families.regression.family import regression
-from jaxprob.families.univariate.family import univariate
-from jaxprob.families.univariate.record import describe_univariate, find_univariate
-from jaxprob.families.zero_inflated import zero_inflated
 from jaxprob.frames.schema import Schema
-from jaxprob.markov.discrete_family import markov_chain
+from jaxprob.models.sequences.discrete_chain.family import markov_chain
+from jaxprob.models.tables.discrete.bernoulli import bernoulli
+from jaxprob.models.tables.discrete.categorical import categorical
+from jaxprob.models.tables.discrete.multinomial import multinomial
+from jaxprob.models.tables.discrete.poisson import poisson
+from jaxprob.models.tables.factors.families import factor_analyzer, ppca
+from jaxprob.models.tables.gaussian.family import gaussian
+from jaxprob.models.tables.gaussian.student_t import student_t
+from jaxprob.models.tables.regression.family import regression
+from jaxprob.models.tables.univariate.family import univariate
+from jaxprob.models.tables.univariate.record import describe_univariate, find_univariate
+from jaxprob.models.tables.zero_inflated import zero_inflated
+from jaxprob.models.wrappers.mixture.family import mixture
+from jaxprob.models.wrappers.product import product
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.parameters.fields import held
 
 _FAMILIES: dict[str, Any] = {
     family.__name__: family

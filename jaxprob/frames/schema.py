@@ -8,16 +8,16 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxprob.core.errors import one_of
-from jaxprob.core.model import Model
-from jaxprob.core.parameters import checked_model
-from jaxprob.core.types import AnyArray, DataLike
-from jaxprob.data.containers import NO_LABEL, require_split
-from jaxprob.data.scanning import is_invalid
-from jaxprob.families.univariate.family import univariate
-from jaxprob.inference.imputation import impute
-from jaxprob.markov.discrete_family import markov_chain
+from jaxprob.data.checking.scanning import is_invalid
+from jaxprob.data.reading.conversion import NO_LABEL, require_split
 from jaxprob.markov.horizon import GaussianMarginals
+from jaxprob.models.sequences.discrete_chain.family import markov_chain
+from jaxprob.models.tables.univariate.family import univariate
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.validation import checked_model
+from jaxprob.runtime.errors import one_of
+from jaxprob.runtime.types import AnyArray, DataLike
+from jaxprob.verbs.imputation import impute
 
 if TYPE_CHECKING:
     from jaxprob.frames.column import Column

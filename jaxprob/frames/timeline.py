@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import narwhals as nw
 import numpy as np
 
-from jaxprob.core.errors import DataWarning, warn
 from jaxprob.frames.proposal import spelled_alike
 from jaxprob.frames.times import Times, is_period, read_step, read_times
 from jaxprob.frames.values import as_list, blank_rows, in_order
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
+from jaxprob.runtime.errors import DataWarning, warn
 
 # Times look regular if this share of their steps are the shortest. Working days have fewer.
 _REGULAR_SHARE = 0.85

@@ -11,11 +11,18 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.core.blocks import Block, Sample
-from jaxprob.core.family import Family
-from jaxprob.core.model import Model
-from jaxprob.core.programs import numpy_or_program, program
-from jaxprob.core.tracing import (
+from jaxprob.grouping.lloyd import Points
+from jaxprob.grouping.placement import Placement
+from jaxprob.grouping.seeding import SEEDINGS, partition, seeding_draws
+from jaxprob.grouping.swaps import improve
+from jaxprob.grouping.views import View, viewed
+from jaxprob.numerics.columns import column_means
+from jaxprob.numerics.random.draws import key_words
+from jaxprob.protocol.blocks import Block, Sample
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.model import Model
+from jaxprob.runtime.programs import numpy_or_program, program
+from jaxprob.runtime.tracing import (
     is_tracing,
     namespace,
     on_host,
@@ -24,14 +31,7 @@ from jaxprob.core.tracing import (
     switch,
     without_gradient,
 )
-from jaxprob.core.types import Flag, Integer
-from jaxprob.grouping.lloyd import Points
-from jaxprob.grouping.placement import Placement
-from jaxprob.grouping.seeding import SEEDINGS, partition, seeding_draws
-from jaxprob.grouping.swaps import improve
-from jaxprob.grouping.views import View, viewed
-from jaxprob.numerics.columns import column_means
-from jaxprob.numerics.draws import key_words
+from jaxprob.runtime.types import Flag, Integer
 
 # For fewer groups, the best of several seedings does as well as swaps, and compiles sooner.
 _FEWEST_SWAPPED = 5

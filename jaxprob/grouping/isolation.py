@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxprob.numerics.algebra.linalg import matmul
 from jaxprob.numerics.columns import split_missing
-from jaxprob.numerics.draws import pick
-from jaxprob.numerics.linalg import matmul
-from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.numerics.random.draws import pick
 
 # Each row is compared with this many reference rows.
 _REFERENCES = 256

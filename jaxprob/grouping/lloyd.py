@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxprob.core.tracing import certainly, namespace, while_loop
+from jaxprob.numerics.algebra.linalg import matmul
 from jaxprob.numerics.columns import column_means
-from jaxprob.numerics.linalg import matmul
-from jaxprob.numerics.logspace import first_max, ratio
-from jaxprob.numerics.namespaces import is_numpy
+from jaxprob.numerics.execution.namespaces import is_numpy
+from jaxprob.numerics.functions.logspace import first_max, ratio
+from jaxprob.runtime.tracing import certainly, namespace, while_loop
 
 # Up to this many features, distances are found without cancellation. One far outlier can leave
 # all the other rows close together, and a matrix product in float32 would not tell them apart.

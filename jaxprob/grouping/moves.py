@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxprob.core.programs import numpy_or_program
-from jaxprob.core.tracing import certainly, namespace, on_host, repeat, select, switch
-from jaxprob.core.types import Integer
 from jaxprob.grouping.fresh import Groupable, Kind, group_rows, kind_of
 from jaxprob.grouping.lloyd import Points
 from jaxprob.grouping.placement import Placement
 from jaxprob.grouping.swaps import longest_axes
 from jaxprob.grouping.views import View, sphere
-from jaxprob.numerics.draws import hashed_uniforms, key_words, pick
-from jaxprob.numerics.linalg import matmul
-from jaxprob.numerics.logspace import first_max, ratio, safe_log
+from jaxprob.numerics.algebra.linalg import matmul
+from jaxprob.numerics.functions.logspace import first_max, ratio, safe_log
+from jaxprob.numerics.random.draws import hashed_uniforms, key_words, pick
+from jaxprob.runtime.programs import numpy_or_program
+from jaxprob.runtime.tracing import certainly, namespace, on_host, repeat, select, switch
+from jaxprob.runtime.types import Integer
 
 # A row that no other group would take costs this much, in nats, when its own is dropped.
 _ORPHAN_COST = 8.0

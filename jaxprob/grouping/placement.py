@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxprob.core.tracing import is_near_host, is_tracing
+from jaxprob.runtime.tracing import is_near_host, is_tracing
 
 # Past this product of rows and groups, XLA's fused kernels repay their compilation.
 _MOST_NUMPY_ENTRIES = 2**20

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxprob.core.tracing import for_loop, namespace, select
 from jaxprob.grouping.lloyd import Clustering, Points
-from jaxprob.numerics.draws import hashed_uniforms
-from jaxprob.numerics.linalg import matmul
+from jaxprob.numerics.algebra.linalg import matmul
+from jaxprob.numerics.random.draws import hashed_uniforms
+from jaxprob.runtime.tracing import for_loop, namespace, select
 
 _LLOYD_STEPS = 6
 

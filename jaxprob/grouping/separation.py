@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxprob.core.programs import numpy_or_program
-from jaxprob.core.tracing import namespace, on_host
-from jaxprob.core.types import Flag, Integer
 from jaxprob.grouping.fresh import Groupable
 from jaxprob.grouping.lloyd import Points
 from jaxprob.grouping.moves import shapes_along
 from jaxprob.grouping.placement import Placement
 from jaxprob.grouping.swaps import GAIN_OF_A_SPLIT, longest_axes, merging_costs
-from jaxprob.numerics.logspace import first_max
+from jaxprob.numerics.functions.logspace import first_max
+from jaxprob.runtime.programs import numpy_or_program
+from jaxprob.runtime.tracing import namespace, on_host
+from jaxprob.runtime.types import Flag, Integer
 
 # The cheapest merge must add this many times as much scatter as the best split would take away.
 _MERGE_TO_SPLIT = 5

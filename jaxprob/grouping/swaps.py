@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxprob.core.tracing import for_loop, namespace, select, while_loop
 from jaxprob.grouping.lloyd import Clustering, Points
-from jaxprob.numerics.linalg import matmul
-from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.algebra.linalg import matmul
+from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.runtime.tracing import for_loop, namespace, select, while_loop
 
 _LLOYD_STEPS, _POWER_STEPS = 5, 5
 # Rounds, and their number times the groups and the features, which keeps the work linear in those.

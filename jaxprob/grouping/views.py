@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxprob.core.programs import numpy_or_program
-from jaxprob.core.tracing import namespace, stacked, switch
-from jaxprob.core.types import Flag, Integer
+from jaxprob.numerics.algebra.linalg import matmul, precision_cholesky
 from jaxprob.numerics.columns import split_missing
-from jaxprob.numerics.draws import hashed_uniforms
-from jaxprob.numerics.linalg import matmul, precision_cholesky
-from jaxprob.numerics.logspace import ratio
-from jaxprob.numerics.namespaces import is_numpy
+from jaxprob.numerics.execution.namespaces import is_numpy
+from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.numerics.random.draws import hashed_uniforms
+from jaxprob.runtime.programs import numpy_or_program
+from jaxprob.runtime.tracing import namespace, stacked, switch
+from jaxprob.runtime.types import Flag, Integer
 
 # Sphering adds this share of the mean variance to each.
 _RIDGE = 1e-4

@@ -7,22 +7,22 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.compose.hmm.gated import GatedHMM
-from jaxprob.compose.hmm.model import HMM
-from jaxprob.core.blocks import Block
-from jaxprob.core.errors import whole_number
-from jaxprob.core.model import Model
-from jaxprob.core.parameters import checked_model
-from jaxprob.core.pytree import working_dtype
-from jaxprob.core.tracing import namespace, possibly
-from jaxprob.data.containers import read_array, unwrap
-from jaxprob.data.loading import load_rows
-from jaxprob.data.rows import Rows
-from jaxprob.data.sequences import resolve_length
-from jaxprob.data.states import code_states
-from jaxprob.markov.discrete_chain import MarkovChain
-from jaxprob.markov.gaussian_chain import GaussianChain
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.reading.conversion import read_array, unwrap
+from jaxprob.data.reading.loading import load_rows
+from jaxprob.data.reading.sequences import resolve_length
+from jaxprob.data.reading.states import code_states
+from jaxprob.models.sequences.discrete_chain.model import MarkovChain
+from jaxprob.models.sequences.hmm.gated import GatedHMM
+from jaxprob.models.sequences.hmm.model import HMM
+from jaxprob.models.sequences.linear_gaussian.gaussian_chain import GaussianChain
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.validation import checked_model
+from jaxprob.runtime.errors import whole_number
+from jaxprob.runtime.tracing import namespace, possibly
 
 
 def any_chain(chain: Any) -> MarkovChain | GaussianChain:

@@ -4,21 +4,21 @@ import jax.numpy as jnp
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxprob.compose.hmm.model import HMM
-from jaxprob.core.blocks import Block
-from jaxprob.core.pytree import stack
-from jaxprob.core.types import AnyArray, DataLike
-from jaxprob.core.verbs import verb
-from jaxprob.data.counts import fractional_weights
-from jaxprob.data.loading import load_rows
-from jaxprob.data.row_programs import reduces_rows
-from jaxprob.data.rows import Rows
-from jaxprob.families.discrete.levels import as_codes
+from jaxprob.data.containers.counts import fractional_weights
+from jaxprob.data.containers.row_programs import reduces_rows
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.reading.loading import load_rows
 from jaxprob.markov.arguments import discrete_chain
-from jaxprob.markov.discrete_chain import MarkovChain
-from jaxprob.markov.discrete_family import markov_chain
-from jaxprob.markov.layout import Layout
-from jaxprob.numerics.logspace import ratio
+from jaxprob.models.sequences.discrete_chain.family import markov_chain
+from jaxprob.models.sequences.discrete_chain.layout import Layout
+from jaxprob.models.sequences.discrete_chain.model import MarkovChain
+from jaxprob.models.sequences.hmm.model import HMM
+from jaxprob.models.tables.discrete.levels import as_codes
+from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.parameters.pytree import stack
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.types import AnyArray, DataLike
 
 
 @verb

@@ -7,21 +7,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.core.e_step import INCOMPLETE
-from jaxprob.core.errors import checked_key, whole_number
-from jaxprob.core.programs import program
-from jaxprob.core.pytree import stack
-from jaxprob.core.verbs import verb
-from jaxprob.data.rows import Rows
-from jaxprob.families.discrete.levels import as_codes
-from jaxprob.inference.adjustments import given_start
-from jaxprob.markov import kalman, recursions
+from jaxprob.data.containers.rows import Rows
 from jaxprob.markov.arguments import any_chain, load_evidence, require_possible
-from jaxprob.markov.discrete_chain import MarkovChain
-from jaxprob.markov.gaussian_chain import GaussianChain
-from jaxprob.numerics.blocks import draw_plan, map_blocks
-from jaxprob.numerics.branching import nan_unless
-from jaxprob.numerics.draws import pick
+from jaxprob.models.sequences.discrete_chain import recursions
+from jaxprob.models.sequences.discrete_chain.model import MarkovChain
+from jaxprob.models.sequences.linear_gaussian import kalman
+from jaxprob.models.sequences.linear_gaussian.gaussian_chain import GaussianChain
+from jaxprob.models.tables.discrete.levels import as_codes
+from jaxprob.numerics.execution.blocks import draw_plan, map_blocks
+from jaxprob.numerics.execution.branching import nan_unless
+from jaxprob.numerics.random.draws import pick
+from jaxprob.protocol.e_step import INCOMPLETE
+from jaxprob.protocol.parameters.pytree import stack
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import checked_key, whole_number
+from jaxprob.runtime.programs import program
+from jaxprob.verbs.adjustments import given_start
 
 
 @verb

@@ -9,42 +9,42 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxprob.compose.hmm.e_step import HMMEStep
-from jaxprob.compose.hmm.gated import GatedHMM
-from jaxprob.compose.hmm.model import HMMBase
-from jaxprob.core.blocks import Block
-from jaxprob.core.e_step import INCOMPLETE
-from jaxprob.core.errors import checked_key, whole_number
-from jaxprob.core.model import Model
-from jaxprob.core.parameters import checked_model
-from jaxprob.core.support import Support
-from jaxprob.core.tracing import namespace, possibly, rearranged
-from jaxprob.core.types import DataLike
-from jaxprob.core.verbs import verb
-from jaxprob.data import sequences
+from jaxprob.data.containers.row_programs import maps_rows
+from jaxprob.data.containers.rows import Rows
 from jaxprob.data.layouts import layout_of
-from jaxprob.data.loading import load_rows
-from jaxprob.data.packing import Packed
-from jaxprob.data.reading import data_support, read_unaligned
-from jaxprob.data.row_programs import maps_rows
-from jaxprob.data.rows import Rows
-from jaxprob.families.discrete.levels import as_codes
-from jaxprob.inference.positions import (
+from jaxprob.data.reading import sequences
+from jaxprob.data.reading.arrays import data_support, read_unaligned
+from jaxprob.data.reading.loading import load_rows
+from jaxprob.data.reading.packing import Packed
+from jaxprob.markov.arguments import discrete_chain
+from jaxprob.markov.series import along_sequences, filtered_states, predictions
+from jaxprob.models.sequences.discrete_chain import recursions
+from jaxprob.models.sequences.discrete_chain.model import MarkovChain
+from jaxprob.models.sequences.hmm.e_step import HMMEStep
+from jaxprob.models.sequences.hmm.gated import GatedHMM
+from jaxprob.models.sequences.hmm.model import HMMBase
+from jaxprob.models.sequences.linear_gaussian.autoregression import Autoregression
+from jaxprob.models.sequences.linear_gaussian.state_space import StateSpace
+from jaxprob.models.tables.discrete.levels import as_codes
+from jaxprob.numerics.execution.branching import nan_unless
+from jaxprob.numerics.limits import MOST_ENTRIES, require_size
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.e_step import INCOMPLETE
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.support import Support
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import checked_key, whole_number
+from jaxprob.runtime.tracing import namespace, possibly, rearranged
+from jaxprob.runtime.types import DataLike
+from jaxprob.verbs.positions import (
     by_length,
     draw_states,
     for_each_class,
     for_each_state,
     read_emitted,
 )
-from jaxprob.inference.scoring import warn_if_impossible
-from jaxprob.markov import recursions
-from jaxprob.markov.arguments import discrete_chain
-from jaxprob.markov.autoregression import Autoregression
-from jaxprob.markov.discrete_chain import MarkovChain
-from jaxprob.markov.series import along_sequences, filtered_states, predictions
-from jaxprob.markov.state_space import StateSpace
-from jaxprob.numerics.branching import nan_unless
-from jaxprob.numerics.limits import MOST_ENTRIES, require_size
+from jaxprob.verbs.scoring import warn_if_impossible
 
 
 @verb

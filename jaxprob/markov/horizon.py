@@ -7,15 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.core.errors import whole_number
-from jaxprob.core.programs import program
-from jaxprob.core.tracing import is_traced, namespace
-from jaxprob.core.verbs import verb
-from jaxprob.data.rows import Rows
-from jaxprob.data.sequences import resolve_length
-from jaxprob.families.discrete.levels import as_codes
-from jaxprob.inference.adjustments import given_start
-from jaxprob.markov import kalman, recursions
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.reading.sequences import resolve_length
 from jaxprob.markov.arguments import (
     any_chain,
     checked_length,
@@ -23,13 +16,21 @@ from jaxprob.markov.arguments import (
     require_possible,
     to_one,
 )
-from jaxprob.markov.discrete_chain import MarkovChain
-from jaxprob.markov.gaussian_chain import GaussianChain
 from jaxprob.markov.structure import first_order
-from jaxprob.numerics import loops
-from jaxprob.numerics.branching import choose, nan_unless
-from jaxprob.numerics.linalg import matmul
-from jaxprob.numerics.platform import is_on_cpu
+from jaxprob.models.sequences.discrete_chain import recursions
+from jaxprob.models.sequences.discrete_chain.model import MarkovChain
+from jaxprob.models.sequences.linear_gaussian import kalman
+from jaxprob.models.sequences.linear_gaussian.gaussian_chain import GaussianChain
+from jaxprob.models.tables.discrete.levels import as_codes
+from jaxprob.numerics.algebra.linalg import matmul
+from jaxprob.numerics.execution import loops
+from jaxprob.numerics.execution.branching import choose, nan_unless
+from jaxprob.numerics.execution.platform import is_on_cpu
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import whole_number
+from jaxprob.runtime.programs import program
+from jaxprob.runtime.tracing import is_traced, namespace
+from jaxprob.verbs.adjustments import given_start
 
 # Up to so many, an accelerator is quicker with many wide products than with a turn for each step.
 _MOST_SQUARED_CONTEXTS = 1024

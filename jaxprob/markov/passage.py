@@ -6,14 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.programs import program
-from jaxprob.core.tracing import if_concrete, namespace, on_host, possibly
-from jaxprob.core.verbs import verb
 from jaxprob.markov.arguments import checked_length, homogeneous_chain, to_one
-from jaxprob.markov.discrete_chain import MarkovChain
-from jaxprob.numerics import loops
-from jaxprob.numerics.elimination import reduce_chain
-from jaxprob.numerics.linalg import matmul
+from jaxprob.models.sequences.discrete_chain.model import MarkovChain
+from jaxprob.numerics.algebra.elimination import reduce_chain
+from jaxprob.numerics.algebra.linalg import matmul
+from jaxprob.numerics.execution import loops
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.programs import program
+from jaxprob.runtime.tracing import if_concrete, namespace, on_host, possibly
 
 
 class Absorption(NamedTuple):

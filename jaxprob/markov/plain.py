@@ -8,16 +8,16 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxprob.compose.hmm import recursions
-from jaxprob.compose.hmm.lanes import Lanes
-from jaxprob.core.programs import program
-from jaxprob.core.pytree import working_dtype
-from jaxprob.core.tracing import is_near_host
-from jaxprob.core.verbs import verb
-from jaxprob.data.containers import read_array
-from jaxprob.numerics.branching import nan_unless
-from jaxprob.numerics.platform import is_on_cpu
-from jaxprob.numerics.requirements import require
+from jaxprob.data.reading.conversion import read_array
+from jaxprob.models.sequences.hmm import recursions
+from jaxprob.models.sequences.hmm.lanes import Lanes
+from jaxprob.numerics.constraints.requirements import require
+from jaxprob.numerics.execution.branching import nan_unless
+from jaxprob.numerics.execution.platform import is_on_cpu
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.programs import program
+from jaxprob.runtime.tracing import is_near_host
 
 
 class ForwardBackward(NamedTuple):

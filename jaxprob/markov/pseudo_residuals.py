@@ -11,35 +11,35 @@ from jax import Array
 from jax.scipy import special
 from numpy.typing import ArrayLike
 
-from jaxprob.compose.hmm.e_step import with_windows
-from jaxprob.compose.hmm.model import HMMBase
-from jaxprob.core.blocks import Block
-from jaxprob.core.e_step import Form
-from jaxprob.core.errors import checked_key
-from jaxprob.core.model import Model
-from jaxprob.core.parameters import checked_model
-from jaxprob.core.support import Support
-from jaxprob.core.tracing import rearranged
-from jaxprob.core.verbs import verb
-from jaxprob.data.reading import data_support
-from jaxprob.data.row_programs import maps_rows
-from jaxprob.data.rows import Rows
-from jaxprob.data.sequences import as_list
-from jaxprob.inference.covariates import model_at
-from jaxprob.inference.positions import for_each_entry, load_emitted
-from jaxprob.inference.scoring import warn_if_impossible
-from jaxprob.markov import kalman
-from jaxprob.markov.autoregression import Autoregression
-from jaxprob.markov.gaussian_chain import GaussianChain
+from jaxprob.data.containers.row_programs import maps_rows
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.reading.arrays import data_support
+from jaxprob.data.reading.sequences import as_list
 from jaxprob.markov.series import along_sequences, predictions
-from jaxprob.markov.state_space import StateSpace
 from jaxprob.markov.tails import Tails, mixed, tails
-from jaxprob.numerics.blocks import block_size
+from jaxprob.models.sequences.hmm.e_step import with_windows
+from jaxprob.models.sequences.hmm.model import HMMBase
+from jaxprob.models.sequences.linear_gaussian import kalman
+from jaxprob.models.sequences.linear_gaussian.autoregression import Autoregression
+from jaxprob.models.sequences.linear_gaussian.gaussian_chain import GaussianChain
+from jaxprob.models.sequences.linear_gaussian.state_space import StateSpace
+from jaxprob.numerics.algebra.linalg import diagonal, einsum
 from jaxprob.numerics.columns import is_missing
-from jaxprob.numerics.draws import hashed_uniforms
+from jaxprob.numerics.execution.blocks import block_size
+from jaxprob.numerics.functions.special import LOG_TWO_PI
 from jaxprob.numerics.lags import held_through_gaps
-from jaxprob.numerics.linalg import diagonal, einsum
-from jaxprob.numerics.special import LOG_TWO_PI
+from jaxprob.numerics.random.draws import hashed_uniforms
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.e_step import Form
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.support import Support
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import checked_key
+from jaxprob.runtime.tracing import rearranged
+from jaxprob.verbs.covariates import model_at
+from jaxprob.verbs.positions import for_each_entry, load_emitted
+from jaxprob.verbs.scoring import warn_if_impossible
 
 
 @verb

@@ -10,23 +10,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.blocks import Block
-from jaxprob.core.errors import non_negative
-from jaxprob.core.parameters import checked_model
-from jaxprob.core.tracing import namespace, rearranged
-from jaxprob.core.types import DataLike
-from jaxprob.core.verbs import verb
-from jaxprob.data import sequences
+from jaxprob.data.containers.row_programs import maps_rows
+from jaxprob.data.containers.rows import Rows
 from jaxprob.data.layouts import layout_of
-from jaxprob.data.loading import load_rows
-from jaxprob.data.reading import data_support
-from jaxprob.data.row_programs import maps_rows
-from jaxprob.data.rows import Rows
-from jaxprob.inference.positions import by_length
-from jaxprob.markov import kalman
+from jaxprob.data.reading import sequences
+from jaxprob.data.reading.arrays import data_support
+from jaxprob.data.reading.loading import load_rows
 from jaxprob.markov.horizon import GaussianMarginals
-from jaxprob.markov.state_space import StateSpace
-from jaxprob.numerics.blocks import block_size
+from jaxprob.models.sequences.linear_gaussian import kalman
+from jaxprob.models.sequences.linear_gaussian.state_space import StateSpace
+from jaxprob.numerics.execution.blocks import block_size
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import non_negative
+from jaxprob.runtime.tracing import namespace, rearranged
+from jaxprob.runtime.types import DataLike
+from jaxprob.verbs.positions import by_length
 
 PerSequence = Callable[[Any, Array], Any]
 """From a model and one sequence `(length, d)`, to arrays by position."""

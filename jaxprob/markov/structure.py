@@ -10,22 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.compose.hmm.gated import GatedHMM
-from jaxprob.compose.hmm.model import HMMBase
-from jaxprob.compose.hmm.stationary import stationary_of
-from jaxprob.core.parameters import checked_model
-from jaxprob.core.programs import program
-from jaxprob.core.tracing import has_nan, if_concrete, namespace, rearranged
-from jaxprob.core.verbs import verb
-from jaxprob.data.containers import read_array
-from jaxprob.data.sequences import as_list
-from jaxprob.inference.covariates import rows_of_covariates
+from jaxprob.data.reading.conversion import read_array
+from jaxprob.data.reading.sequences import as_list
 from jaxprob.markov.arguments import homogeneous_chain
-from jaxprob.markov.discrete_chain import MarkovChain
-from jaxprob.numerics import loops
-from jaxprob.numerics.branching import nan_unless
-from jaxprob.numerics.elimination import reduce_chain
-from jaxprob.numerics.linalg import matmul
+from jaxprob.models.sequences.discrete_chain.model import MarkovChain
+from jaxprob.models.sequences.hmm.gated import GatedHMM
+from jaxprob.models.sequences.hmm.model import HMMBase
+from jaxprob.models.sequences.hmm.stationary import stationary_of
+from jaxprob.numerics.algebra.elimination import reduce_chain
+from jaxprob.numerics.algebra.linalg import matmul
+from jaxprob.numerics.execution import loops
+from jaxprob.numerics.execution.branching import nan_unless
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.programs import program
+from jaxprob.runtime.tracing import has_nan, if_concrete, namespace, rearranged
+from jaxprob.verbs.covariates import rows_of_covariates
 
 _MOST_CONTEXTS = 2**14
 

@@ -9,30 +9,30 @@ import numpy as np
 from jax import Array
 from jax.scipy import special
 
-from jaxprob.compose.mixture import Mixture
-from jaxprob.compose.product import Product
-from jaxprob.core.errors import NotDefined
-from jaxprob.core.model import as_stack
-from jaxprob.families.discrete.bernoulli import Bernoulli
-from jaxprob.families.discrete.categorical import Categorical
-from jaxprob.families.discrete.multinomial import Multinomial
-from jaxprob.families.discrete.poisson import Poisson
-from jaxprob.families.factors.model import FactorAnalyzer
-from jaxprob.families.gaussian.model import Gaussian
-from jaxprob.families.gaussian.student_t import StudentT
-from jaxprob.families.univariate.model import Univariate
-from jaxprob.families.univariate.shipped import SHIPPED
-from jaxprob.families.zero_inflated import ZeroInflated
-from jaxprob.markov.autoregression import Autoregression
-from jaxprob.numerics.distribution_functions import (
+from jaxprob.models.sequences.linear_gaussian.autoregression import Autoregression
+from jaxprob.models.tables.discrete.bernoulli import Bernoulli
+from jaxprob.models.tables.discrete.categorical import Categorical
+from jaxprob.models.tables.discrete.multinomial import Multinomial
+from jaxprob.models.tables.discrete.poisson import Poisson
+from jaxprob.models.tables.factors.model import FactorAnalyzer
+from jaxprob.models.tables.gaussian.model import Gaussian
+from jaxprob.models.tables.gaussian.student_t import StudentT
+from jaxprob.models.tables.univariate.model import Univariate
+from jaxprob.models.tables.univariate.shipped import SHIPPED
+from jaxprob.models.tables.zero_inflated import ZeroInflated
+from jaxprob.models.wrappers.mixture.model import Mixture
+from jaxprob.models.wrappers.product import Product
+from jaxprob.numerics.algebra.linalg import diagonal
+from jaxprob.numerics.functions.distribution_functions import (
     LogTails,
     beta_log_tails,
     gamma_log_tails,
     student_log_tails,
     von_mises_log_tails,
 )
-from jaxprob.numerics.linalg import diagonal
-from jaxprob.numerics.logspace import safe_log
+from jaxprob.numerics.functions.logspace import safe_log
+from jaxprob.protocol.model import as_stack
+from jaxprob.runtime.errors import NotDefined
 
 _NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(96)
 

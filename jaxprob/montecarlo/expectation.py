@@ -10,17 +10,17 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxprob.core.errors import DataWarning, checked_key, one_of, warn, whole_number
-from jaxprob.core.programs import program
-from jaxprob.core.pytree import working_dtype
-from jaxprob.core.tracing import if_concrete, is_traced
-from jaxprob.core.verbs import verb
 from jaxprob.montecarlo.pareto import Maxima
 from jaxprob.montecarlo.tally import Tally
-from jaxprob.numerics import loops
-from jaxprob.numerics.blocks import draw_plan, zeros_like_result
-from jaxprob.numerics.linalg import diagonal, matmul, outer, precision_cholesky
-from jaxprob.numerics.logspace import ratio, safe_log
+from jaxprob.numerics.algebra.linalg import diagonal, matmul, outer, precision_cholesky
+from jaxprob.numerics.execution import loops
+from jaxprob.numerics.execution.blocks import draw_plan, zeros_like_result
+from jaxprob.numerics.functions.logspace import ratio, safe_log
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import DataWarning, checked_key, one_of, warn, whole_number
+from jaxprob.runtime.programs import program
+from jaxprob.runtime.tracing import if_concrete, is_traced
 
 # An estimate that rests on fewer draws than this has no standard error to speak of.
 _FEWEST_EFFECTIVE = 20

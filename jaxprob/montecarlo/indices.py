@@ -7,18 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.core.errors import checked_key, one_of, whole_number
-from jaxprob.core.programs import program
-from jaxprob.core.pytree import pytree, working_dtype
-from jaxprob.core.tracing import is_traced
-from jaxprob.core.types import AnyArray
-from jaxprob.core.verbs import verb
-from jaxprob.data.containers import read_array
-from jaxprob.numerics.alias import BITS, alias_cells, alias_draw, to_units
-from jaxprob.numerics.blocks import draw_plan, map_blocks
-from jaxprob.numerics.branching import nan_unless
-from jaxprob.numerics.draws import random_words
-from jaxprob.numerics.requirements import require
+from jaxprob.data.reading.conversion import read_array
+from jaxprob.numerics.constraints.requirements import require
+from jaxprob.numerics.execution.blocks import draw_plan, map_blocks
+from jaxprob.numerics.execution.branching import nan_unless
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.numerics.random.alias import BITS, alias_cells, alias_draw, to_units
+from jaxprob.numerics.random.draws import random_words
+from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import checked_key, one_of, whole_number
+from jaxprob.runtime.programs import program
+from jaxprob.runtime.tracing import is_traced
+from jaxprob.runtime.types import AnyArray
 
 _MOST_CATEGORIES = 2**24
 

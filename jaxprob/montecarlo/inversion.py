@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.core.programs import program
-from jaxprob.core.pytree import working_dtype
-from jaxprob.core.types import AnyArray, Number
-from jaxprob.core.verbs import verb
-from jaxprob.data.containers import read_array
-from jaxprob.numerics import loops
-from jaxprob.numerics.logspace import ratio
+from jaxprob.data.reading.conversion import read_array
+from jaxprob.numerics.execution import loops
+from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.programs import program
+from jaxprob.runtime.types import AnyArray, Number
 
 
 @verb

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.functions.logspace import ratio
 
 # Each series is recorded in about so many bins, or in fewer if there are very many series.
 _MOST_BINS = 4096

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.core.errors import checked_key, whole_number
-from jaxprob.core.programs import program
-from jaxprob.core.pytree import working_dtype
-from jaxprob.core.verbs import verb
-from jaxprob.numerics import loops
-from jaxprob.numerics.blocks import draw_plan, map_blocks
-from jaxprob.numerics.draws import open_uniforms
+from jaxprob.numerics.execution import loops
+from jaxprob.numerics.execution.blocks import draw_plan, map_blocks
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.numerics.random.draws import open_uniforms
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import checked_key, whole_number
+from jaxprob.runtime.programs import program
 
 
 @verb

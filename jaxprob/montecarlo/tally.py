@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.numerics.blocks import long_sum
-from jaxprob.numerics.linalg import matmul, outer
-from jaxprob.numerics.logspace import ratio
+from jaxprob.numerics.algebra.linalg import matmul, outer
+from jaxprob.numerics.execution.blocks import long_sum
+from jaxprob.numerics.functions.logspace import ratio
 from jaxprob.numerics.units import log_unit_of
 
 # Only zeros move to a smaller unit, and the square of the factor must stay finite.

@@ -8,19 +8,19 @@ import numpy as np
 from jax import Array
 from jax.scipy import special
 
-from jaxprob.compose.mixture import Mixture, NoisyMixture
-from jaxprob.core.model import Model
-from jaxprob.core.parameters import checked_model
-from jaxprob.core.programs import program
-from jaxprob.core.pytree import working_dtype
-from jaxprob.core.tracing import is_traced
-from jaxprob.core.verbs import verb
-from jaxprob.data.containers import read_array
-from jaxprob.families.gaussian.model import Gaussian
-from jaxprob.families.gaussian.student_t import StudentT
+from jaxprob.data.reading.conversion import read_array
+from jaxprob.models.tables.gaussian.model import Gaussian
+from jaxprob.models.tables.gaussian.student_t import StudentT
+from jaxprob.models.wrappers.mixture.model import Mixture, NoisyMixture
 from jaxprob.montecarlo.inversion import for_each_level, root
-from jaxprob.numerics.distribution_functions import student_log_tails
-from jaxprob.numerics.requirements import require
+from jaxprob.numerics.constraints.requirements import require
+from jaxprob.numerics.functions.distribution_functions import student_log_tails
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.programs import program
+from jaxprob.runtime.tracing import is_traced
 
 
 @verb

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.numerics.linalg import matmul
-from jaxprob.numerics.logspace import ratio
-from jaxprob.numerics.namespaces import namespace_of
+from jaxprob.numerics.algebra.linalg import matmul
+from jaxprob.numerics.execution.namespaces import namespace_of
+from jaxprob.numerics.functions.logspace import ratio
 
 
 def is_missing(block: Array) -> Array:

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.numerics import loops
-from jaxprob.numerics.linalg import einsum
+from jaxprob.numerics.algebra.linalg import einsum
+from jaxprob.numerics.execution import loops
 
 
 def shifted(x: Array, lag: int) -> Array:

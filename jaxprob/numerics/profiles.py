@@ -5,12 +5,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.numerics import loops
+from jaxprob.numerics.algebra.linalg import factor_of, matmul
+from jaxprob.numerics.algebra.sparse import Pairs, as_counts
 from jaxprob.numerics.columns import split_missing
-from jaxprob.numerics.draws import scramble
-from jaxprob.numerics.linalg import factor_of, matmul
-from jaxprob.numerics.logspace import ratio
-from jaxprob.numerics.sparse import Pairs, as_counts
+from jaxprob.numerics.execution import loops
+from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.numerics.random.draws import scramble
 
 _AXES, _POWER_STEPS = 32, 4
 # A column that is in less than this share of the rows gains little more from its rarity.

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.numerics.logspace import safe_log
+from jaxprob.numerics.functions.logspace import safe_log
 
 # Units are this far apart in the logarithm, so values of ordinary size keep the unit 1.
 _SPACING = 16

@@ -10,9 +10,9 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
-from jaxprob.core.titles import column_names
-from jaxprob.core.types import DataLike
-from jaxprob.data.containers import read_array
+from jaxprob.data.reading.conversion import read_array
+from jaxprob.protocol.titles import column_names
+from jaxprob.runtime.types import DataLike
 
 _Kind = TypeVar("_Kind")
 

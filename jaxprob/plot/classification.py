@@ -9,17 +9,10 @@ import jax
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxprob.compose.mixture_base import has_noise
-from jaxprob.compose.product import Product
-from jaxprob.core.model import Model
-from jaxprob.core.parameters import checked_model
-from jaxprob.core.titles import Titles, titles_of
-from jaxprob.core.types import DataLike
-from jaxprob.core.verbs import verb
-from jaxprob.families.discrete.categorical import Categorical
 from jaxprob.frames.schema import Schema
-from jaxprob.inference.moments import covariance, mean
-from jaxprob.inference.scoring import posterior
+from jaxprob.models.tables.discrete.categorical import Categorical
+from jaxprob.models.wrappers.mixture.base import has_noise
+from jaxprob.models.wrappers.product import Product
 from jaxprob.plot.canvas import (
     Names,
     add_legend,
@@ -32,7 +25,14 @@ from jaxprob.plot.canvas import (
     names_for,
 )
 from jaxprob.plot.regressions import at_covariates, covariate_axis, draw_lines, regression_in
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.titles import Titles, titles_of
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.types import DataLike
 from jaxprob.summaries import naming
+from jaxprob.verbs.moments import covariance, mean
+from jaxprob.verbs.scoring import posterior
 
 _MOST_NAMES, _MOST_IN_A_LEGEND, _MOST_POINTS = 40, 12, 20_000
 

@@ -7,9 +7,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
-from jaxprob.core.result import Fit
-from jaxprob.core.titles import column_names
-from jaxprob.core.verbs import verb
 from jaxprob.markov.horizon import GaussianMarginals
 from jaxprob.montecarlo.expectation import Estimate
 from jaxprob.plot.canvas import (
@@ -21,6 +18,9 @@ from jaxprob.plot.canvas import (
     names_for,
     require_kind,
 )
+from jaxprob.protocol.result import Fit
+from jaxprob.protocol.titles import column_names
+from jaxprob.protocol.verb import verb
 
 _MOST_IN_A_LEGEND = 10
 # With more signals than this and than samples, the table must be on its side.

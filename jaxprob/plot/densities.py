@@ -9,21 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Ellipse
 from numpy.typing import ArrayLike
 
-from jaxprob.compose.hmm.model import HMMBase
-from jaxprob.compose.mixture import Mixture, NoisyMixture
-from jaxprob.core.model import Model
-from jaxprob.core.parameters import checked_model
-from jaxprob.core.support import Support
-from jaxprob.core.titles import titles_of
-from jaxprob.core.verbs import verb
-from jaxprob.families.factors.model import FactorAnalyzer
-from jaxprob.families.gaussian.model import Gaussian
-from jaxprob.families.gaussian.student_t import StudentT
-from jaxprob.families.regression.model import Regression
-from jaxprob.inference.columns import marginal
-from jaxprob.inference.moments import covariance, mean
-from jaxprob.inference.sampling import sample
-from jaxprob.inference.scoring import log_prob
+from jaxprob.models.sequences.hmm.model import HMMBase
+from jaxprob.models.tables.factors.model import FactorAnalyzer
+from jaxprob.models.tables.gaussian.model import Gaussian
+from jaxprob.models.tables.gaussian.student_t import StudentT
+from jaxprob.models.tables.regression.model import Regression
+from jaxprob.models.wrappers.mixture.model import Mixture, NoisyMixture
 from jaxprob.plot.canvas import as_table, axes_or_current, column_titles, name_axis
 from jaxprob.plot.regressions import (
     as_mixture,
@@ -35,6 +26,15 @@ from jaxprob.plot.regressions import (
     regression_in,
 )
 from jaxprob.plot.series import as_sequences, side_by_side
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.support import Support
+from jaxprob.protocol.titles import titles_of
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.verbs.columns import marginal
+from jaxprob.verbs.moments import covariance, mean
+from jaxprob.verbs.sampling import sample
+from jaxprob.verbs.scoring import log_prob
 
 _GRID = 160
 _DRAWS = 4096

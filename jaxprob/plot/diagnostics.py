@@ -11,15 +11,10 @@ from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
-from jaxprob.compose.hmm.gated import GatedHMM
-from jaxprob.core.errors import whole_number
-from jaxprob.core.model import Model
-from jaxprob.core.titles import titles_of
-from jaxprob.core.types import DataLike
-from jaxprob.core.verbs import verb
-from jaxprob.data.sequences import as_list
+from jaxprob.data.reading.sequences import as_list
 from jaxprob.markov import residuals as pseudo_residuals
 from jaxprob.markov import stationary as stationary_probabilities
+from jaxprob.models.sequences.hmm.gated import GatedHMM
 from jaxprob.numerics.limits import MOST_STEPS
 from jaxprob.plot.canvas import (
     Names,
@@ -31,6 +26,11 @@ from jaxprob.plot.canvas import (
     require_kind,
 )
 from jaxprob.plot.regressions import covariate_axis, covariate_table
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.titles import titles_of
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import whole_number
+from jaxprob.runtime.types import DataLike
 
 _GRID, _MOST_POINTS = 100, 2000
 

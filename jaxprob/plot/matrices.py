@@ -10,24 +10,24 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from jaxprob.compose.hmm.gated import GatedHMM
-from jaxprob.compose.hmm.model import HMM, HMMBase
-from jaxprob.compose.mixture import Mixture
-from jaxprob.compose.product import Product
-from jaxprob.core.errors import whole_number
-from jaxprob.core.model import Model
-from jaxprob.core.parameters import checked_model
-from jaxprob.core.titles import titles_of
-from jaxprob.core.verbs import verb
-from jaxprob.data.containers import read_array
-from jaxprob.families.factors.model import FactorAnalyzer
-from jaxprob.families.factors.oblique import Oblique
-from jaxprob.inference.moments import mean
+from jaxprob.data.reading.conversion import read_array
 from jaxprob.markov.arguments import any_chain
-from jaxprob.markov.discrete_chain import MarkovChain
+from jaxprob.models.ica.model import ICA
+from jaxprob.models.sequences.discrete_chain.model import MarkovChain
+from jaxprob.models.sequences.hmm.gated import GatedHMM
+from jaxprob.models.sequences.hmm.model import HMM, HMMBase
+from jaxprob.models.tables.factors.model import FactorAnalyzer
+from jaxprob.models.tables.factors.oblique import Oblique
+from jaxprob.models.wrappers.mixture.model import Mixture
+from jaxprob.models.wrappers.product import Product
 from jaxprob.plot.canvas import Names, axes_or_current, name_ticks, names_for, require_kind
 from jaxprob.plot.regressions import at_covariates
-from jaxprob.sources.model import ICA
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.titles import titles_of
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import whole_number
+from jaxprob.verbs.moments import mean
 
 _MOST_NUMBERS, _MOST_NAMES, _MOST_IMAGES = 150, 40, 1000
 _MISSING_COLOUR = "#cfe2f3"

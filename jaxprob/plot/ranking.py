@@ -8,14 +8,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from jaxprob.compose.hmm.family import hmm
-from jaxprob.compose.mixture_family import mixture
-from jaxprob.core.result import Status, name_of
-from jaxprob.core.verbs import verb
-from jaxprob.families.factors.families import factor_analyzer, ppca
-from jaxprob.families.gaussian.family import gaussian
-from jaxprob.inference.selection import as_call
-from jaxprob.inference.selection_result import Candidate, Selection
+from jaxprob.models.sequences.hmm.family import hmm
+from jaxprob.models.tables.factors.families import factor_analyzer, ppca
+from jaxprob.models.tables.gaussian.family import gaussian
+from jaxprob.models.wrappers.mixture.family import mixture
 from jaxprob.plot.canvas import (
     add_legend,
     axes_or_current,
@@ -25,6 +21,10 @@ from jaxprob.plot.canvas import (
     shortened,
     shortened_apart,
 )
+from jaxprob.protocol.result import Status, name_of
+from jaxprob.protocol.verb import verb
+from jaxprob.verbs.selection.result import Candidate, Selection
+from jaxprob.verbs.selection.select import as_call
 
 _SIZES: dict[type, str] = {mixture: "k", hmm: "states", factor_analyzer: "rank", ppca: "rank"}
 # With more models than this, the view leaves out those that lie far behind.

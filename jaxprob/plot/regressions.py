@@ -9,24 +9,24 @@ from jax import Array
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from jaxprob.compose.hmm.gated import GatedHMM
-from jaxprob.compose.hmm.model import HMM, HMMBase
-from jaxprob.compose.mixture import GatedMixture, Mixture
-from jaxprob.compose.mixture_base import MixtureBase
-from jaxprob.compose.product import Product
-from jaxprob.core.blocks import Block
-from jaxprob.core.model import Model
-from jaxprob.data.containers import read_array
-from jaxprob.data.reading import data_support
-from jaxprob.data.sequences import as_list
-from jaxprob.families.discrete.poisson import Poisson
-from jaxprob.families.regression.model import Regression
-from jaxprob.inference.covariates import model_at, rows_of_covariates
-from jaxprob.inference.moments import mean
-from jaxprob.inference.scoring import posterior
+from jaxprob.data.reading.arrays import data_support
+from jaxprob.data.reading.conversion import read_array
+from jaxprob.data.reading.sequences import as_list
 from jaxprob.markov.structure import stationary
+from jaxprob.models.sequences.hmm.gated import GatedHMM
+from jaxprob.models.sequences.hmm.model import HMM, HMMBase
+from jaxprob.models.tables.discrete.poisson import Poisson
+from jaxprob.models.tables.regression.model import Regression
+from jaxprob.models.wrappers.mixture.base import MixtureBase
+from jaxprob.models.wrappers.mixture.model import GatedMixture, Mixture
+from jaxprob.models.wrappers.product import Product
 from jaxprob.plot.canvas import as_table, class_style
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.model import Model
 from jaxprob.summaries.naming import Names
+from jaxprob.verbs.covariates import model_at, rows_of_covariates
+from jaxprob.verbs.moments import mean
+from jaxprob.verbs.scoring import posterior
 
 _GRID = 64
 

@@ -7,13 +7,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from jaxprob.compose.hmm.model import HMMBase
-from jaxprob.core.titles import column_names
-from jaxprob.core.types import DataLike
-from jaxprob.core.verbs import verb
-from jaxprob.data.sequences import as_list
-from jaxprob.inference.scoring import predict
+from jaxprob.data.reading.sequences import as_list
+from jaxprob.models.sequences.hmm.model import HMMBase
 from jaxprob.plot.canvas import Names, add_legend, as_table, axes_or_current, name_axis, names_for
+from jaxprob.protocol.titles import column_names
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.types import DataLike
+from jaxprob.verbs.scoring import predict
 
 _MOST_IN_A_LEGEND = 12
 _LINES = "-", "--", ":", "-."

@@ -12,15 +12,15 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxprob.core.errors import warn
-from jaxprob.core.programs import program
-from jaxprob.core.result import Fit, warn_about
-from jaxprob.core.verbs import verb
-from jaxprob.data.containers import require_plain_columns, unmasked
-from jaxprob.data.diagnosis import floor_cause
-from jaxprob.data.rows import Rows
-from jaxprob.data.sparse_formats import standard_form
-from jaxprob.numerics.sparse import is_sparse_matrix
+from jaxprob.data.checking.diagnosis import floor_cause
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.reading.conversion import require_plain_columns, unmasked
+from jaxprob.data.reading.sparse_formats import standard_form
+from jaxprob.numerics.algebra.sparse import is_sparse_matrix
+from jaxprob.protocol.result import Fit, warn_about
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import warn
+from jaxprob.runtime.programs import program
 
 
 @verb

@@ -9,9 +9,10 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, Transfor
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from jaxprob.compose.mixture import Mixture
-from jaxprob.core.errors import non_negative, whole_number
-from jaxprob.families.gaussian.model import Gaussian
+from jaxprob.fitting.solvers.kmeans import kmeans, nearest_centers
+from jaxprob.models.tables.gaussian.model import Gaussian
+from jaxprob.models.wrappers.mixture.model import Mixture
+from jaxprob.runtime.errors import non_negative, whole_number
 from jaxprob.sklearn.base import (
     Estimator,
     in_precision_of,
@@ -20,7 +21,6 @@ from jaxprob.sklearn.base import (
     to_numpy,
     total_weight,
 )
-from jaxprob.solvers.kmeans import kmeans, nearest_centers
 
 _RANDOM_STARTS = 10
 

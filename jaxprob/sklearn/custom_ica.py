@@ -10,18 +10,18 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxprob.core.programs import program
-from jaxprob.core.pytree import working_dtype
-from jaxprob.core.solver import Solver, Step
-from jaxprob.core.types import Flag
-from jaxprob.data.row_programs import reduces_rows
-from jaxprob.data.rows import Rows
-from jaxprob.data.whitening import Whitening, whiten
-from jaxprob.numerics.linalg import gram_schmidt, nearest_orthogonal
-from jaxprob.sources import fastica
-from jaxprob.sources.family import SHORT_STEP_ENTRIES
-from jaxprob.sources.finalise import finalise
-from jaxprob.sources.state import Separation, Sums
+from jaxprob.data.containers.row_programs import reduces_rows
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.transforms.whitening import Whitening, whiten
+from jaxprob.models.ica import fastica
+from jaxprob.models.ica.family import SHORT_STEP_ENTRIES
+from jaxprob.models.ica.finalise import finalise
+from jaxprob.models.ica.state import Separation, Sums
+from jaxprob.numerics.algebra.linalg import gram_schmidt, nearest_orthogonal
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.protocol.solver import Solver, Step
+from jaxprob.runtime.programs import program
+from jaxprob.runtime.types import Flag
 
 # The table of a contrast is even in `arcsinh` of the source, up to this.
 _REACH, _POINTS = 12.0, 2**16 + 1

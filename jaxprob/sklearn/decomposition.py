@@ -12,20 +12,24 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
-from jaxprob.core.blocks import Block
-from jaxprob.core.errors import non_negative, warn, whole_number
-from jaxprob.core.family import Family
-from jaxprob.core.parameters import checked_model
-from jaxprob.core.result import Fit, Status
-from jaxprob.core.verbs import verb
-from jaxprob.data.containers import unmasked
-from jaxprob.families.factors.families import factor_analyzer
-from jaxprob.families.factors.model import FactorAnalyzer
-from jaxprob.families.factors.rotation import orthogonal, orthomax
-from jaxprob.families.gaussian.family import gaussian
-from jaxprob.inference.latent import reconstruct, transform
-from jaxprob.inference.scoring import log_prob
-from jaxprob.numerics.requirements import require, require_shape
+from jaxprob.data.reading.conversion import unmasked
+from jaxprob.fitting import options
+from jaxprob.fitting.fit import rows_for_start
+from jaxprob.fitting.loop.driver import solve
+from jaxprob.fitting.pipeline import fit_data
+from jaxprob.models.ica.family import ica
+from jaxprob.models.ica.model import ICA
+from jaxprob.models.tables.factors.families import factor_analyzer
+from jaxprob.models.tables.factors.model import FactorAnalyzer
+from jaxprob.models.tables.factors.rotation import orthogonal, orthomax
+from jaxprob.models.tables.gaussian.family import gaussian
+from jaxprob.numerics.constraints.requirements import require, require_shape
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.result import Fit, Status
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import non_negative, warn, whole_number
 from jaxprob.sklearn.base import (
     Estimator,
     in_precision_of,
@@ -36,12 +40,8 @@ from jaxprob.sklearn.base import (
     total_weight,
 )
 from jaxprob.sklearn.custom_ica import Tabulated, custom_solver, principal_whitening
-from jaxprob.solvers import options
-from jaxprob.solvers.driver import solve
-from jaxprob.solvers.fitting import rows_for_start
-from jaxprob.solvers.pipeline import fit_data
-from jaxprob.sources.family import ica
-from jaxprob.sources.model import ICA
+from jaxprob.verbs.latent import reconstruct, transform
+from jaxprob.verbs.scoring import log_prob
 
 _CONTRASTS = {"logcosh": "logcosh", "exp": "exp", "cube": "kurtosis"}
 _ORTHOMAX_WEIGHTS = {"varimax": 1.0, "quartimax": 0.0}

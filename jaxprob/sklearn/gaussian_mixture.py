@@ -9,17 +9,17 @@ from jax import Array
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
-from jaxprob.compose.mixture import Mixture
-from jaxprob.compose.mixture_family import mixture
-from jaxprob.core.errors import non_negative, whole_number
-from jaxprob.core.fields import constant
-from jaxprob.core.pytree import pytree
-from jaxprob.core.result import Diagnostics
-from jaxprob.families.gaussian.family import gaussian
-from jaxprob.families.gaussian.model import Gaussian
-from jaxprob.families.gaussian.quadratic import Moments
-from jaxprob.numerics.linalg import diagonal_matrix
-from jaxprob.numerics.requirements import require_shape
+from jaxprob.models.tables.gaussian.family import gaussian
+from jaxprob.models.tables.gaussian.model import Gaussian
+from jaxprob.models.tables.gaussian.quadratic import Moments
+from jaxprob.models.wrappers.mixture.family import mixture
+from jaxprob.models.wrappers.mixture.model import Mixture
+from jaxprob.numerics.algebra.linalg import diagonal_matrix
+from jaxprob.numerics.constraints.requirements import require_shape
+from jaxprob.protocol.parameters.fields import constant
+from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.result import Diagnostics
+from jaxprob.runtime.errors import non_negative, whole_number
 from jaxprob.sklearn.mixture_base import DensityMixture, Starter
 
 _FAMILIES = {

@@ -8,19 +8,19 @@ from numpy.typing import ArrayLike
 from sklearn.base import DensityMixin
 from sklearn.utils.validation import check_is_fitted
 
-from jaxprob.core.blocks import Block
-from jaxprob.core.errors import non_negative
-from jaxprob.core.fields import static
-from jaxprob.core.pytree import pytree
-from jaxprob.core.verbs import verb
-from jaxprob.data.loading import load_rows
-from jaxprob.density.family import kde
-from jaxprob.density.kernels import KERNELS
-from jaxprob.density.model import KDE
-from jaxprob.density.sums import KernelSum
-from jaxprob.inference.sampling import sample
-from jaxprob.inference.scoring import log_prob
+from jaxprob.data.reading.loading import load_rows
+from jaxprob.models.kde.family import kde
+from jaxprob.models.kde.kernels import KERNELS
+from jaxprob.models.kde.model import KDE
+from jaxprob.models.kde.sums import KernelSum
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.parameters.fields import static
+from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import non_negative
 from jaxprob.sklearn.base import Estimator, in_precision_of, key_from, read_weights, to_numpy
+from jaxprob.verbs.sampling import sample
+from jaxprob.verbs.scoring import log_prob
 
 _POWERS = {
     **dict.fromkeys(("euclidean", "l2", "minkowski", "p"), 2.0),

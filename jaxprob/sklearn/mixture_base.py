@@ -11,15 +11,18 @@ from sklearn.base import DensityMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from jaxprob.compose.mixture import Mixture
-from jaxprob.core.blocks import Block
-from jaxprob.core.errors import whole_number
-from jaxprob.core.family import Family
-from jaxprob.core.parameters import checked_model
-from jaxprob.core.verbs import verb
-from jaxprob.inference.criteria import aic, bic, parameter_count
-from jaxprob.inference.sampling import sample
-from jaxprob.inference.scoring import log_prob, posterior, predict
+from jaxprob.fitting import options
+from jaxprob.fitting.fit import rows_for_start
+from jaxprob.fitting.loop.driver import solve
+from jaxprob.fitting.loop.em import em_solver
+from jaxprob.fitting.pipeline import fit_data
+from jaxprob.fitting.starts import starts
+from jaxprob.models.wrappers.mixture.model import Mixture
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import whole_number
 from jaxprob.sklearn.base import (
     Estimator,
     in_precision_of,
@@ -29,12 +32,9 @@ from jaxprob.sklearn.base import (
     to_numpy,
     total_weight,
 )
-from jaxprob.solvers import options
-from jaxprob.solvers.driver import solve
-from jaxprob.solvers.em import em_solver
-from jaxprob.solvers.fitting import rows_for_start
-from jaxprob.solvers.pipeline import fit_data
-from jaxprob.solvers.starts import starts
+from jaxprob.verbs.sampling import sample
+from jaxprob.verbs.scoring import log_prob, posterior, predict
+from jaxprob.verbs.selection.criteria import aic, bic, parameter_count
 
 Starter = Callable[[], Mixture]
 

@@ -11,17 +11,17 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils import assert_all_finite, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from jaxprob.compose.mixture_family import mixture
-from jaxprob.core.errors import DataWarning, warn, whole_number
-from jaxprob.core.family import Family
-from jaxprob.core.titles import is_null
-from jaxprob.data.containers import NO_LABEL
-from jaxprob.families.discrete.bernoulli import bernoulli
-from jaxprob.families.gaussian.family import gaussian
-from jaxprob.inference.imputation import impute
-from jaxprob.inference.scoring import posterior
+from jaxprob.data.reading.conversion import NO_LABEL
+from jaxprob.models.tables.discrete.bernoulli import bernoulli
+from jaxprob.models.tables.gaussian.family import gaussian
+from jaxprob.models.wrappers.mixture.family import mixture
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.titles import is_null
+from jaxprob.runtime.errors import DataWarning, warn, whole_number
 from jaxprob.sklearn.base import key_from
 from jaxprob.sklearn.mixture_base import DensityMixture, MixtureEstimator
+from jaxprob.verbs.imputation import impute
+from jaxprob.verbs.scoring import posterior
 
 
 def _components(family: Family | None, count: int) -> mixture:

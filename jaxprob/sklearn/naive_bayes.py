@@ -11,9 +11,9 @@ from sklearn.utils import assert_all_finite, check_consistent_length, column_or_
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_non_negative
 
-from jaxprob.compose.mixture import Mixture
-from jaxprob.core.errors import DataWarning, warn
-from jaxprob.families.discrete.multinomial import Multinomial
+from jaxprob.models.tables.discrete.multinomial import Multinomial
+from jaxprob.models.wrappers.mixture.model import Mixture
+from jaxprob.runtime.errors import DataWarning, warn
 from jaxprob.sklearn.base import Estimator, read_weights
 
 _LEAST_ALPHA = 1e-10

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxprob.core.titles import Titles, column_names, frame_titles, is_dict_of_parts
 from jaxprob.frames.schema import Schema
+from jaxprob.protocol.titles import Titles, column_names, frame_titles, is_dict_of_parts
 
 
 class Names(NamedTuple):

@@ -6,30 +6,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxprob.compose.hmm.model import HMM, HMMBase
-from jaxprob.compose.mixture import GatedMixture
-from jaxprob.compose.mixture_base import MixtureBase
-from jaxprob.compose.product import Product
-from jaxprob.core.linear import Linear
-from jaxprob.core.model import Model
-from jaxprob.core.tracing import on_host
-from jaxprob.core.types import AnyArray
-from jaxprob.density.model import KDE
-from jaxprob.families.discrete.bernoulli import Bernoulli
-from jaxprob.families.discrete.categorical import Categorical
-from jaxprob.families.discrete.joint_table import JointTable
-from jaxprob.families.discrete.multinomial import Multinomial
-from jaxprob.families.factors.model import FactorAnalyzer
-from jaxprob.families.factors.oblique import Oblique
-from jaxprob.families.gaussian.model import Gaussian
-from jaxprob.families.gaussian.student_t import StudentT
-from jaxprob.families.regression.model import Regression
-from jaxprob.families.zero_inflated import ZeroInflated
-from jaxprob.markov.autoregression import Autoregression
-from jaxprob.markov.discrete_chain import MarkovChain
-from jaxprob.markov.gaussian_chain import GaussianChain
-from jaxprob.markov.state_space import StateSpace
-from jaxprob.sources.model import ICA
+from jaxprob.models.ica.model import ICA
+from jaxprob.models.kde.model import KDE
+from jaxprob.models.linear.predictors import Linear
+from jaxprob.models.sequences.discrete_chain.model import MarkovChain
+from jaxprob.models.sequences.hmm.model import HMM, HMMBase
+from jaxprob.models.sequences.linear_gaussian.autoregression import Autoregression
+from jaxprob.models.sequences.linear_gaussian.gaussian_chain import GaussianChain
+from jaxprob.models.sequences.linear_gaussian.state_space import StateSpace
+from jaxprob.models.tables.discrete.bernoulli import Bernoulli
+from jaxprob.models.tables.discrete.categorical import Categorical
+from jaxprob.models.tables.discrete.joint_table import JointTable
+from jaxprob.models.tables.discrete.multinomial import Multinomial
+from jaxprob.models.tables.factors.model import FactorAnalyzer
+from jaxprob.models.tables.factors.oblique import Oblique
+from jaxprob.models.tables.gaussian.model import Gaussian
+from jaxprob.models.tables.gaussian.student_t import StudentT
+from jaxprob.models.tables.regression.model import Regression
+from jaxprob.models.tables.zero_inflated import ZeroInflated
+from jaxprob.models.wrappers.mixture.base import MixtureBase
+from jaxprob.models.wrappers.mixture.model import GatedMixture
+from jaxprob.models.wrappers.product import Product
+from jaxprob.protocol.model import Model
+from jaxprob.runtime.tracing import on_host
+from jaxprob.runtime.types import AnyArray
 from jaxprob.summaries.naming import Names
 
 

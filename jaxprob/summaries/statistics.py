@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxprob.compose.product import Product
-from jaxprob.core.blocks import Block
-from jaxprob.core.model import Model
-from jaxprob.data.counts import count_data
-from jaxprob.data.loading import load_rows
-from jaxprob.data.rows import Rows
-from jaxprob.families.factors.model import FactorAnalyzer
-from jaxprob.families.gaussian.family import gaussian
-from jaxprob.inference.classes import classification
-from jaxprob.inference.criteria import parameter_count, penalty, total_score
-from jaxprob.inference.scoring import log_prob
-from jaxprob.solvers.fitting import fit
+from jaxprob.data.containers.counts import count_data
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.reading.loading import load_rows
+from jaxprob.fitting.fit import fit
+from jaxprob.models.tables.factors.model import FactorAnalyzer
+from jaxprob.models.tables.gaussian.family import gaussian
+from jaxprob.models.wrappers.product import Product
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.model import Model
+from jaxprob.verbs.classes import classification
+from jaxprob.verbs.scoring import log_prob
+from jaxprob.verbs.selection.criteria import parameter_count, penalty, total_score
 
 
 class Data(NamedTuple):

@@ -13,34 +13,34 @@ import numpy as np
 from jax.tree_util import Partial
 from numpy.typing import ArrayLike
 
-from jaxprob.core.blocks import Block
-from jaxprob.core.errors import DegenerateFitWarning, non_negative, one_of
-from jaxprob.core.model import Model
-from jaxprob.core.parameters import checked_model
-from jaxprob.core.result import Fit
-from jaxprob.core.titles import titles_of
-from jaxprob.core.tracing import require_concrete
-from jaxprob.core.types import DataLike
-from jaxprob.core.verbs import verb
-from jaxprob.families.factors.model import FactorAnalyzer
-from jaxprob.families.factors.oblique import Oblique, oblique
-from jaxprob.families.factors.rotation import rotate
+from jaxprob.fitting.provenance import Provenance
 from jaxprob.frames.schema import Schema
-from jaxprob.inference.criteria import parameter_count
-from jaxprob.inference.information import free_count
-from jaxprob.inference.standard_errors import (
+from jaxprob.models.tables.factors.model import FactorAnalyzer
+from jaxprob.models.tables.factors.oblique import Oblique, oblique
+from jaxprob.models.tables.factors.rotation import rotate
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.result import Fit
+from jaxprob.protocol.titles import titles_of
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import DegenerateFitWarning, non_negative, one_of
+from jaxprob.runtime.tracing import require_concrete
+from jaxprob.runtime.types import DataLike
+from jaxprob.summaries import layout
+from jaxprob.summaries.naming import Names
+from jaxprob.summaries.parameters import Array, named_arrays
+from jaxprob.summaries.statistics import Data, fit_statistics
+from jaxprob.summaries.wald import wald
+from jaxprob.verbs.selection.criteria import parameter_count
+from jaxprob.verbs.uncertainty.information import free_count
+from jaxprob.verbs.uncertainty.standard_errors import (
     METHODS,
     MOST_PARAMETERS,
     Method,
     compiled_delta,
     errors_by,
 )
-from jaxprob.solvers.provenance import Provenance
-from jaxprob.summaries import layout
-from jaxprob.summaries.naming import Names
-from jaxprob.summaries.parameters import Array, named_arrays
-from jaxprob.summaries.statistics import Data, fit_statistics
-from jaxprob.summaries.wald import wald
 
 # With more entries, a row for each would be too long to read, and classes go side by side.
 _MOST_LISTED = 100

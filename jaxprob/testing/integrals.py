@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxprob.core.errors import NotDefined
-from jaxprob.core.model import Model
-from jaxprob.inference.criteria import parameter_count
-from jaxprob.inference.sampling import sample
+from jaxprob.protocol.model import Model
+from jaxprob.runtime.errors import NotDefined
 from jaxprob.testing.proposals import propose
 from jaxprob.testing.subject import Subject, flat
+from jaxprob.verbs.sampling import sample
+from jaxprob.verbs.selection.criteria import parameter_count
 
 _DRAWS, _BATCHES, _MOST_ENTRIES, _MOST_ALONE = 4096, 16, 12, 8
 # An integral counts if its weights are worth so many equal ones.

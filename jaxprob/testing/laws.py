@@ -14,28 +14,29 @@ from jax.flatten_util import ravel_pytree
 from numpy.typing import ArrayLike
 from scipy import optimize
 
-from jaxprob.compose.hmm.family import hmm
-from jaxprob.compose.mixture_family import mixture
-from jaxprob.compose.product import product
-from jaxprob.core.blocks import Block
-from jaxprob.core.errors import NotDefined
-from jaxprob.core.family import Family
-from jaxprob.core.model import Model
-from jaxprob.core.parameters import checked_em_family
-from jaxprob.core.pytree import stack, working_dtype
-from jaxprob.core.support import Support, minus_one_is_missing
-from jaxprob.core.types import DataLike
-from jaxprob.core.verbs import verb
-from jaxprob.data.containers import read_array
-from jaxprob.inference.columns import marginal
-from jaxprob.inference.scoring import log_prob
-from jaxprob.markov.discrete_family import markov_chain
-from jaxprob.markov.gaussian_chain import gaussian_chain
-from jaxprob.markov.state_space import state_space
-from jaxprob.solvers.fitting import m_step, rows_for_start
-from jaxprob.solvers.gradient import unconstrain
+from jaxprob.data.reading.conversion import read_array
+from jaxprob.fitting.fit import m_step, rows_for_start
+from jaxprob.fitting.solvers.gradient import unconstrain
+from jaxprob.models.sequences.discrete_chain.family import markov_chain
+from jaxprob.models.sequences.hmm.family import hmm
+from jaxprob.models.sequences.linear_gaussian.gaussian_chain import gaussian_chain
+from jaxprob.models.sequences.linear_gaussian.state_space import state_space
+from jaxprob.models.wrappers.mixture.family import mixture
+from jaxprob.models.wrappers.product import product
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.pytree import stack
+from jaxprob.protocol.support import Support, minus_one_is_missing
+from jaxprob.protocol.validation import checked_em_family
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import NotDefined
+from jaxprob.runtime.types import DataLike
 from jaxprob.testing.integrals import density_is_normalised, sampler_follows_density
 from jaxprob.testing.subject import STEPS, Subject
+from jaxprob.verbs.columns import marginal
+from jaxprob.verbs.scoring import log_prob
 
 # In nats a row: a change that is only rounding, and a gain that EM must not leave.
 _ROUNDING, _LEFT = 2e-6, 1e-4

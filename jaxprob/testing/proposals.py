@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special, stats
 
-from jaxprob.core.support import Support
-from jaxprob.data.scanning import largest_value
+from jaxprob.data.checking.scanning import largest_value
+from jaxprob.protocol.support import Support
 
 _TAILS = 2
 

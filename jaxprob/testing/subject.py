@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxprob.core.family import Family
-from jaxprob.core.model import Model
-from jaxprob.core.result import Fit, Statistics
-from jaxprob.core.support import Support
-from jaxprob.core.types import DataLike
-from jaxprob.inference.scoring import log_prob
-from jaxprob.solvers.fitting import e_step, em, init
+from jaxprob.fitting.fit import e_step, em, init
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.result import Fit, Statistics
+from jaxprob.protocol.support import Support
+from jaxprob.runtime.types import DataLike
+from jaxprob.verbs.scoring import log_prob
 
 STEPS = 300
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 import jax
 import numpy as np
 
-from jaxprob.core.support import Support, Supports
 from jaxprob.data.layouts.base import Layout
 from jaxprob.data.layouts.chains import Chains
 from jaxprob.data.layouts.emissions import Emissions
 from jaxprob.data.layouts.table import Table
+from jaxprob.protocol.support import Support, Supports
 
 
 def layout_of(support: Support) -> Layout:

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 import numpy as np
 from jax import Array
 
-from jaxprob.core.support import Support
-from jaxprob.core.types import Flag
-from jaxprob.data.padding import capacity_for
-from jaxprob.data.scanning import Scanned
+from jaxprob.data.checking.scanning import Scanned
+from jaxprob.data.containers.padding import capacity_for
+from jaxprob.protocol.support import Support
+from jaxprob.runtime.types import Flag
 
 
 class Layout(ABC):

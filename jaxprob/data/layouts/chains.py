@@ -8,20 +8,27 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxprob.core.pytree import working_dtype
-from jaxprob.core.support import Support, minus_one_is_missing
-from jaxprob.core.titles import frame_titles
-from jaxprob.core.tracing import any_of, is_readable, possibly
-from jaxprob.core.types import AnyArray, DataLike, Flag, Integer
-from jaxprob.data.containers import unwrap
+from jaxprob.data.checking.scanning import Scanned
+from jaxprob.data.containers.padding import capacity_for
 from jaxprob.data.layouts.base import Layout
-from jaxprob.data.packing import Census, Packed
-from jaxprob.data.padding import capacity_for
-from jaxprob.data.scanning import Scanned
-from jaxprob.data.sequences import as_complete, as_list, as_values, pack, require_length, unpacked
-from jaxprob.data.states import note_departures, warn_of_unleft
+from jaxprob.data.reading.conversion import unwrap
+from jaxprob.data.reading.packing import Census, Packed
+from jaxprob.data.reading.sequences import (
+    as_complete,
+    as_list,
+    as_values,
+    pack,
+    require_length,
+    unpacked,
+)
+from jaxprob.data.reading.states import note_departures, warn_of_unleft
 from jaxprob.numerics.lags import windows
 from jaxprob.numerics.powers import power_of_four, power_of_two
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.protocol.support import Support, minus_one_is_missing
+from jaxprob.protocol.titles import frame_titles
+from jaxprob.runtime.tracing import any_of, is_readable, possibly
+from jaxprob.runtime.types import AnyArray, DataLike, Flag, Integer
 
 # For so few, a block of rows would be mostly padding.
 FEW_SEQUENCES = 128

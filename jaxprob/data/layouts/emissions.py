@@ -8,10 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxprob.core.programs import program
-from jaxprob.core.pytree import working_dtype
-from jaxprob.core.support import Support, minus_one_is_missing
-from jaxprob.core.tracing import (
+from jaxprob.data.checking.scanning import Scanned
+from jaxprob.data.layouts.chains import CHEAP_ENTRIES, FEW_SEQUENCES, Chains
+from jaxprob.data.reading.conversion import as_numbers, unwrap
+from jaxprob.data.reading.packing import Census, Packed
+from jaxprob.data.reading.sequences import as_complete, as_list, pack, unpacked
+from jaxprob.numerics.powers import power_of_two
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.protocol.support import Support, minus_one_is_missing
+from jaxprob.runtime.programs import program
+from jaxprob.runtime.tracing import (
     SMALL_ENTRIES,
     at_once,
     certainly,
@@ -20,13 +26,7 @@ from jaxprob.core.tracing import (
     namespace,
     possibly,
 )
-from jaxprob.core.types import AnyArray, Flag
-from jaxprob.data.containers import as_numbers, unwrap
-from jaxprob.data.layouts.chains import CHEAP_ENTRIES, FEW_SEQUENCES, Chains
-from jaxprob.data.packing import Census, Packed
-from jaxprob.data.scanning import Scanned
-from jaxprob.data.sequences import as_complete, as_list, pack, unpacked
-from jaxprob.numerics.powers import power_of_two
+from jaxprob.runtime.types import AnyArray, Flag
 
 # A few short sequences share one length.
 _SHORT = 32

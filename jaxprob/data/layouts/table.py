@@ -4,14 +4,14 @@ from typing import Any
 
 from jax import Array
 
-from jaxprob.core.titles import column_names
-from jaxprob.core.tracing import any_of
-from jaxprob.core.types import AnyArray, DataLike, Flag
-from jaxprob.data.compressed import Compressed
-from jaxprob.data.containers import read_array
+from jaxprob.data.checking.scanning import Scanned
 from jaxprob.data.layouts.base import Layout
-from jaxprob.data.scanning import Scanned
-from jaxprob.numerics.sparse import is_sparse_matrix, stand_in
+from jaxprob.data.reading.compressed import Compressed
+from jaxprob.data.reading.conversion import read_array
+from jaxprob.numerics.algebra.sparse import is_sparse_matrix, stand_in
+from jaxprob.protocol.titles import column_names
+from jaxprob.runtime.tracing import any_of
+from jaxprob.runtime.types import AnyArray, DataLike, Flag
 
 
 class Table(Layout):

@@ -1,0 +1,1 @@
+"""Refusing invalid data and warning of doubtful data, with the place of each fault."""

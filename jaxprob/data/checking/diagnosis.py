@@ -1,0 +1,47 @@
+"""Finding in the data why a fit has a variance on the floor."""
+
+import numpy as np
+
+from jaxprob.data.containers.stream import Data
+from jaxprob.numerics.precision import working_dtype
+
+_MOST_NAMED = 8
+
+
+def floor_cause(data: Data) -> str | None:
+    """The cause and its remedy, if the columns show it."""
+    ranges: dict[str, np.ndarray] = {}
+    for rows in data.chunks():
+        if rows.shards is not None:
+            return None
+        for name, support, values in rows.tables():
+            if support.kind != "real" or name == "covariates":
+                continue
+            values = values.astype(working_dtype(), copy=False)
+            ends = [np.fmax.reduce(sign * values, initial=-np.inf) for sign in (-1, 1)]
+            ranges[name] = np.fmax(ranges.get(name, -np.inf), ends)
+    causes = (_cause(name, ends.sum(0, dtype=float)) for name, ends in ranges.items())
+    return next(filter(None, causes), None)
+
+
+def _cause(name: str, spans: np.ndarray) -> str | None:
+    limits = np.finfo(working_dtype())
+    is_tiny = (spans > 0) & (spans < 100 * np.sqrt(limits.tiny / limits.eps))
+    if is_tiny.any():
+        return (
+            f"column(s) {_listed(is_tiny)} of {name} span as little as "
+            f"{spans[is_tiny].min():.0e}, and squares so small underflow in {limits.dtype}: "
+            "rescale them" + ", or enable float64" * (limits.dtype == np.float32)
+        )
+    if (spans == 0).any():
+        return (
+            f"column(s) {_listed(spans == 0)} of {name} are constant, which inflates the "
+            "likelihood: drop them"
+        )
+    return None
+
+
+def _listed(flags: np.ndarray) -> str:
+    columns = np.flatnonzero(flags).tolist()
+    rest = f" and {len(columns) - _MOST_NAMED} more" * (len(columns) > _MOST_NAMED)
+    return f"{columns[:_MOST_NAMED]}{rest}"

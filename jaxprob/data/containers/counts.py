@@ -1,0 +1,123 @@
+"""How much data there is. Whatever needs that figure asks here."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.data.containers.evidence import evidence_in, has_evidence
+from jaxprob.data.containers.row_programs import reduces_rows
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.containers.stream import Data
+from jaxprob.numerics.columns import is_missing
+from jaxprob.numerics.execution.blocks import block_size, long_sum
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.protocol.blocks import Block
+from jaxprob.runtime.programs import program
+from jaxprob.runtime.tracing import at_once, namespace, on_host
+from jaxprob.runtime.types import AnyArray, Number
+
+
+class Counts(NamedTuple):
+    """Of what is observed and has weight. A row of a table is one position."""
+
+    observations: Array  # the weight of the positions
+    positions: Array
+    rows: Array
+
+
+@reduces_rows
+def count_data(rows: Rows) -> Counts:
+    def count(block: Block) -> Counts:
+        weights, labels = block.weights, block.labels
+        each = jnp.zeros_like(weights) if labels is None else (labels >= 0).astype(weights.dtype)
+        for layout, part in zip(rows.layouts, evidence_in(block, rows.supports), strict=False):
+            seen = (~is_missing(layout.observations(part))).any(2).sum(1)
+            each = jnp.maximum(each, seen.astype(each.dtype))
+        each = jnp.where(weights > 0, each, 0)
+        return Counts(*map(long_sum, (weights * each, each, jnp.sign(each))))
+
+    return rows.total(count, block_size(2 * rows.width))
+
+
+def observation_count(rows: Rows) -> Array | int:
+    """The weight of the observations. A complete table needs no pass."""
+    if rows.weights is None and not (rows.may_hold_gaps or rows.may_be_empty()):
+        return len(rows)
+    return on_host(count_data(rows).observations)
+
+
+@program
+def counted_weights(rows: Rows) -> Array:
+    """Return `(capacity,)`: each row's weight, or 0 for padding and a row with nothing observed.
+
+    The rows must lie on one device.
+    """
+    is_counted = jnp.arange(rows.capacity) < rows.size
+    if rows.may_be_empty():
+
+        def of_block(block: Block, _: Array) -> Array:
+            return has_evidence(block, rows.supports).astype(jnp.int32)
+
+        is_labelled = False if rows.labels is None else rows.labels[:, 0] >= 0
+        is_counted &= (rows.map(of_block, block_size(2 * rows.width)) != 0) | is_labelled
+    weights = 1 if rows.weights is None else rows.weights[:, 0].astype(working_dtype())
+    return jnp.where(is_counted, weights, 0).astype(working_dtype())
+
+
+def counted_weights_on_host(rows: Rows) -> np.ndarray:
+    """Return `(n,)`: the `counted_weights` of concrete rows, as float64 and without the padding."""
+    weights = at_once(counted_weights, rows) if rows.may_be_empty() else rows.weights
+    if weights is None:
+        return np.ones(len(rows))
+    return np.asarray(weights, float).ravel()[: len(rows)]
+
+
+def fractional_weights(weights: AnyArray) -> AnyArray:
+    """How many are not whole. With none, weights are copies of rows; else sampling weights."""
+    return (weights % 1 > 0).sum(dtype=weights.dtype)
+
+
+def copies_of(weights: AnyArray) -> AnyArray:
+    """How many independent rows each weight stands for."""
+    return namespace(weights).where(fractional_weights(weights) > 0, weights > 0, weights)
+
+
+def effective_size(rows: Rows) -> Array:
+    """Return how many independent rows these stand for, leaving out those with nothing observed.
+
+    Whole weights are copies, and so add up. For sampling weights it is Kish's effective size.
+    """
+    if rows.original_size is not None:
+        return rows.original_size
+    if rows.weights is None and not rows.may_be_empty():
+        return jnp.asarray(rows.size, working_dtype())
+    weights = counted_weights(rows)
+    total = long_sum(weights)
+    return jnp.where(fractional_weights(weights) > 0, 1 / long_sum((weights / total) ** 2), total)
+
+
+class RowWeights(NamedTuple):
+    """How much a row weighs, for a prior that is worth some number of rows."""
+
+    typical: Number  # the mean of the weights, each weighted by itself
+    of_one_copy: Number  # 1 if the weights are whole, and so count copies; else the typical one
+
+
+def row_weights(data: Data, unit: Number) -> RowWeights:
+    """Return those of `data`. `unit` is any weight of about the right size, for safe squaring."""
+    if isinstance(data, Rows) and data.weights is None:
+        return RowWeights(*np.ones(2, working_dtype()))
+    total, squares, fractions = on_host(data.sum(lambda rows: _weight_sums(rows, unit)))
+    typical = squares / total * unit
+    return RowWeights(typical, namespace().where(fractions > 0, typical, 1).astype(typical.dtype))
+
+
+@reduces_rows
+def _weight_sums(rows: Rows, unit: Number) -> tuple[Array, Array, Array]:
+    def of_block(block: Block) -> tuple[Array, Array, Any]:
+        scaled = block.weights / unit
+        return scaled.sum(), (scaled**2).sum(), fractional_weights(block.weights)
+
+    return rows.total(of_block, block_size(2 * rows.width))

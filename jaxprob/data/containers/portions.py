@@ -1,0 +1,121 @@
+"""Sums over large data on a CPU, with a portion of the rows for each core.
+
+XLA spreads a kernel over the cores only if it is too large to stay in their caches. So each core
+runs the whole loop instead, in small blocks, from a thread of its own.
+"""
+
+import concurrent.futures
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxprob.data.containers.padding import ALIGNMENT
+from jaxprob.data.containers.ragged import RaggedRows
+from jaxprob.data.containers.row_programs import reduces_rows
+from jaxprob.data.containers.rows import Rows
+from jaxprob.numerics.execution.platform import core_count, platform_of
+from jaxprob.numerics.powers import power_of_two_below
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.protocol.verb import guards_lifted
+from jaxprob.runtime.programs import BoundProgram, bound
+from jaxprob.runtime.tracing import is_tracing
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# A portion of fewer entries than this is done before its thread has woken.
+_FEWEST_ENTRIES = 2**17
+# Each portion has totals of its own, and all of those together may have this many entries. Two
+# portions are allowed whatever the size of their totals.
+_MOST_RESULT_ENTRIES = 2**24
+
+
+def adds_rows(function: _Function) -> _Function:
+    """As `reduces_rows`, for a function whose results on portions of the rows add up."""
+    whole = reduces_rows(function)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        place, rows = next(pair for pair in enumerate(args) if isinstance(pair[1], Rows))
+
+        def program_for(portion: Rows) -> BoundProgram:
+            return bound(function, *args[:place], portion, *args[place + 1 :])
+
+        if not (portions := _portions(rows)):
+            return whole(*args)
+        # Only a program knows how large its totals are. If they are too large for so many
+        # portions, the rows are cut again, into fewer.
+        first = program_for(portions[0])
+        affordable = max(_MOST_RESULT_ENTRIES // (first.result_entries or 1), 2)
+        if len(portions) > affordable:
+            portions = _portions(rows, affordable)
+            first = program_for(portions[0])
+        results = _run_together([first, *map(program_for, portions[1:])])
+        with np.errstate(invalid="ignore", over="ignore"):
+            total = jax.tree.map(lambda *terms: functools.reduce(operator.add, terms), *results)
+        return jax.device_put(total, _device_of(rows))
+
+    return call  # type: ignore[return-value]
+
+
+def _run_together(programs: list[BoundProgram]) -> list[Any]:
+    """Run the first program in this thread and each other in one of the pool's, and wait."""
+    run = functools.partial(_finished, working_dtype() == np.float64)
+    others: Iterator[Any]
+    try:
+        others = _threads().map(run, programs[1:])
+    except RuntimeError:
+        # Once the main thread has ended, Python's pools take no more work.
+        others = map(run, programs[1:])
+    return [run(programs[0]), *others]
+
+
+@functools.cache
+def _threads() -> concurrent.futures.Executor:
+    return concurrent.futures.ThreadPoolExecutor(core_count(), "jaxprob")
+
+
+def _finished(enable_x64: bool, program: BoundProgram) -> Any:
+    """Return the results of `program` in NumPy. A thread of the pool lacks the verb's settings."""
+    with jax.enable_x64(enable_x64), guards_lifted():
+        return jax.tree.map(np.asarray, program.run())
+
+
+def _device_of(rows: Rows) -> Any:
+    """The one that they are committed to, if any."""
+    first = jax.tree.leaves(rows.arrays)[0]
+    return first.sharding if getattr(first, "committed", False) else None
+
+
+def _portions(rows: Rows, most: int | None = None) -> list[Rows]:
+    """Cut `rows` into at most `most` views, and no more than there are cores.
+
+    The views have equal capacity, so that they share one program, and hold about equally many of
+    the rows in use. The list is empty if threads would not be faster.
+    """
+    worthwhile = rows.capacity * rows.width // _FEWEST_ENTRIES
+    if worthwhile < 2 or isinstance(rows, RaggedRows) or rows.count is None or is_tracing():
+        return []
+    if rows.shards or platform_of(jax.tree.leaves(rows.arrays)) != "cpu":
+        return []
+    most = min(most or worthwhile, worthwhile, core_count())
+    arrays = jax.tree.map(np.asarray, rows.arrays)
+    # Each view must begin at an address that XLA takes without a copy.
+    step = ALIGNMENT // math.gcd(ALIGNMENT, *(each[0].nbytes for each in jax.tree.leaves(arrays)))
+    count = math.gcd(power_of_two_below(most), rows.capacity // step)
+    if count < 2 or rows.capacity % step:
+        return []
+    capacity, size = rows.capacity // count, -(-len(rows) // (count * step)) * step
+
+    def portion(first: int) -> Rows:
+        views = jax.tree.map(lambda array: array[first : first + capacity], arrays)
+        used = np.int32(min(size, len(rows) - first))
+        held = rows.holding(jax.device_put(views, _device_of(rows)), used)
+        return dataclasses.replace(held, is_portion=True)
+
+    return [portion(first) for first in range(0, len(rows), size)]

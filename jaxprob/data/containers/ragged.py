@@ -1,0 +1,195 @@
+"""`Rows` whose sequences are packed. Each rung of lengths is padded only to its own longest."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.reading.packing import Census, Packed, Rung
+from jaxprob.numerics.execution.blocks import count_rows, map_blocks, sum_blocks
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.parameters.fields import static
+from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.support import Support, minus_one_is_missing
+from jaxprob.runtime.tracing import is_readable
+
+_Result = TypeVar("_Result")
+# Fewer sequences to a block would leave a recursion along them bound by its overhead.
+_FEWEST_ROWS = 8
+_WINDOWS = 64, 2**16
+
+
+@pytree
+class RaggedRows(Rows):
+    """For a packed part, `parts` holds each row's start and length in its pool `(total, ...)`."""
+
+    pools: Any = None  # for each part; `None` for one that is not packed
+    longest: tuple[int, ...] = static(default=())  # likewise, or 0
+    rungs: tuple[Rung, ...] = static(default=())
+
+    @classmethod
+    def of(cls, rows: Rows, census: Census | None) -> "RaggedRows":
+        """From rows that hold `Packed` parts. All the chunks of a stream share one `census`."""
+        parts, structure = jax.tree.flatten(rows.parts)
+        packed = [part if isinstance(part, Packed) else None for part in parts]
+        lengths = np.max([part.lengths for part in packed if part is not None], axis=0)
+        whole = census or Census().add(lengths[: len(rows)])
+        rungs = whole.rungs
+
+        def spans(part: Array | Packed) -> Array:
+            if not isinstance(part, Packed):
+                return part
+            return jax.device_put(np.column_stack([part.starts, part.lengths]).astype(np.int32))
+
+        # A start sees enough of most sequences in their first part.
+        window = int(np.clip(1 << (4 * whole.mean).bit_length(), *_WINDOWS))
+        is_by_position = any(support.is_by_position for support in rows.supports)
+        window = rungs[-1].length if is_by_position else window
+        rows = rows.with_parts(jax.tree.unflatten(structure, map(spans, parts)))
+        shared: dict[str, Any] = vars(rows) | {"window": window}
+        return cls(
+            **shared,
+            pools=[None if part is None else part.pool for part in packed],
+            longest=tuple(0 if part is None else part.shape[1] for part in packed),
+            rungs=rungs,
+        )
+
+    def _with_pools(self, parts: Block) -> Iterator[tuple[Array, Array | None]]:
+        return zip(jax.tree.leaves(parts), self.pools, strict=True)
+
+    @property
+    def width(self) -> int:
+        """Of an average row."""
+        sizes = (
+            part.size if pool is None else pool.size for part, pool in self._with_pools(self.parts)
+        )
+        return -(-sum(sizes) // self.capacity)
+
+    @property
+    def _columns(self) -> int:
+        parts = self._with_pools(self.parts)
+        return sum(math.prod((part if pool is None else pool).shape[1:]) for part, pool in parts)
+
+    @property
+    def lengths(self) -> list[int]:
+        return [
+            longest or plain for longest, plain in zip(self.longest, super().lengths, strict=True)
+        ]
+
+    @property
+    def is_large(self) -> bool:
+        return True
+
+    @property
+    def contents(self) -> Any:
+        return self.arrays, self.pools
+
+    def _observations(self, place: int, kept: slice | np.ndarray) -> np.ndarray | None:
+        if (pool := self.pools[place]) is None:
+            return super()._observations(place, kept)
+        return np.asarray(pool) if is_readable(pool) else None
+
+    def compact(self, traced_too: bool = False) -> Rows:
+        return self
+
+    def drawn(self, chosen: Array, weights: Array) -> Rows:
+        """A row drawn again adds its weight to the first draw, so that no rung overflows."""
+        first = (chosen[:, None] == chosen[None]).argmax(1)
+        found = super().drawn(chosen, weights)
+        is_first = (first == jnp.arange(len(chosen)))[:, None]
+        parts = [
+            part if pool is None else jnp.where(is_first, part, -1)
+            for part, pool in self._with_pools(found.parts)
+        ]
+        block = jax.tree.unflatten(jax.tree.structure(self.parts), parts)
+        merged = jax.ops.segment_sum(found.weights, first, len(chosen))  # type: ignore[arg-type]
+        return found.holding(block._replace(weights=merged, labels=found.labels))
+
+    def decode(self, stored: Block, missing: bool = True) -> Block:
+        def gather(spans: Array, pool: Array | None, longest: int, support: Support) -> Array:
+            if pool is None:
+                return spans
+            positions = jnp.arange(min(self.window, longest), dtype=jnp.int32)[None]
+            is_used = jnp.expand_dims(positions < spans[:, 1:], range(2, pool.ndim + 1))
+            found = pool.at[spans[:, :1] + positions].get(mode="clip")
+            if support.needs_integers:
+                return jnp.where(is_used, found, -1)
+            is_marker = (found == -1) & minus_one_is_missing(support, pool.dtype)
+            return jnp.where(is_used & ~is_marker, found.astype(working_dtype()), jnp.nan)
+
+        parts, structure = jax.tree.flatten(stored)
+        dense = jax.tree.unflatten(
+            structure, map(gather, parts, self.pools, self.longest, self.supports)
+        )
+        return super().decode(dense, missing)
+
+    def _by_rung(self, size: int) -> Iterator[tuple["RaggedRows", Array, Array, int]]:
+        """The rows as that rung sees them, its members' numbers, how many, and a block's size."""
+        spans = (part[:, 1] for part, pool in self._with_pools(self.parts) if pool is not None)
+        lengths, here = functools.reduce(jnp.maximum, spans), count_rows(self.values)
+        lengths, below = jnp.where(jnp.arange(here) < self.size, lengths, -1), -1
+        mean = max(len(pool) for pool in self.pools if pool is not None) / here
+        for length, most in self.rungs:
+            is_member = (lengths > below) & (lengths <= length)
+            members = jnp.nonzero(is_member, size=min(most, here), fill_value=here)[0]
+            rows = min(max(int(size * mean / length), _FEWEST_ROWS), size)
+            yield (
+                dataclasses.replace(self, window=length),
+                members,
+                is_member.sum(dtype=jnp.int32),
+                rows,
+            )
+            below = length
+
+    def _take(self, arrays: Block, members: Array) -> Block:
+        return jax.tree.map(lambda array: array.at[members].get(mode="clip"), arrays)
+
+    def total(
+        self,
+        function: Callable[[Block], _Result],
+        size: int,
+        missing: bool = True,
+        parts: int = 8,
+    ) -> _Result:
+        def of_block(rung: RaggedRows, members: Array, is_new: Array) -> _Result:
+            is_counted = is_new & (members < self.capacity)
+            return function(rung.unpack(self._take(self.arrays, members), is_counted, missing))
+
+        totals = [
+            sum_blocks(
+                functools.partial(of_block, rung),
+                members,
+                rows,
+                None if self.count is None else count,
+            )
+            for rung, members, count, rows in self._by_rung(size)
+        ]
+        return functools.reduce(functools.partial(jax.tree.map, operator.add), totals)
+
+    def map(self, function: Callable[[Block, Array], Any], size: int, missing: bool = True) -> Any:
+        """The result must have no axis of positions."""
+
+        def of_block(rung: RaggedRows, members: Array, index: Array) -> Any:
+            return rung.on_block(function, missing, self._take(self.parts, members), index)
+
+        numbers, results = [], []
+        for rung, members, _, rows in self._by_rung(size):
+            numbers.append(members)
+            results.append(
+                map_blocks(functools.partial(of_block, rung), members, len(members), rows)
+            )
+
+        def in_order(*parts: Array) -> Array:
+            blank = jnp.zeros((self.capacity, *parts[0].shape[1:]), parts[0].dtype)
+            return blank.at[jnp.concatenate(numbers)].set(jnp.concatenate(parts), mode="drop")
+
+        return jax.tree.map(in_order, *results)

@@ -1,0 +1,1 @@
+"""Turning the containers that users hold into arrays of the right shape."""

@@ -1,0 +1,195 @@
+"""Turning what the user holds into arrays of the right shape."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxprob.data.checking.scanning import is_invalid
+from jaxprob.data.layouts import emissions, layout_of
+from jaxprob.data.reading.packing import Packed
+from jaxprob.numerics.constraints.domains import DOMAINS
+from jaxprob.numerics.limits import MOST_ENTRIES, require_size
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.protocol.blocks import Block, Values
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.support import Support, Supports
+from jaxprob.protocol.titles import is_dict_of_parts
+from jaxprob.runtime.errors import DataWarning, one_of, warn
+from jaxprob.runtime.types import AnyArray, DataLike
+
+# A column whose span is below this many float32 steps is visibly coarsened. Once a step exceeds
+# 1, whole units such as seconds are lost, and more steps are asked for.
+_FEWEST_STEPS, _FEWEST_WIDE_STEPS = 64, 4096
+
+
+def data_support(owner: Family | Model | Support, given: Block, missing: bool = True) -> Block:
+    """The support of the values, and of the covariates that are `given` just if it takes them."""
+    one_of("missing", missing, (False, True))
+    values = owner if isinstance(owner, Support) else owner._support()
+    values = values if missing else jax.tree.map(Support.without_missing, values)
+    if isinstance(owner, Support):
+        return Block(values)
+    wanted, kind = owner._covariates(), type(owner).__name__
+    if wanted is None and given.covariates is not None:
+        raise ValueError(
+            f"this {kind} takes no covariates: leave them out, or use regression() or "
+            "mixture(..., gating=True)"
+        )
+    if wanted is not None and given.covariates is None:
+        raise ValueError(f"this {kind} depends on covariates: pass covariates=")
+    return Block(values, wanted)
+
+
+def read_parts(supports: Block, given: Block, name: str = "x") -> Block:
+    """The parts that are `given`, as arrays or `Packed` sequences."""
+    if emissions.is_emitted(supports):
+        return aligned(read_unaligned(supports, given, name), name)
+    return _read_fields(read_values, supports, given, name)
+
+
+def read_values(support: Supports, x: DataLike, name: str = "x") -> Values:
+    """`x` with the structure of `support`: one part, or a dict."""
+    if emissions.is_emitted(support):
+        return aligned(_read_emitted(support, x, name), name)
+    if isinstance(support, Support):
+        return layout_of(support).read(x, name)
+    return _read_each(read_values, support, x, name)
+
+
+def read_unaligned(supports: Block, given: Block, name: str = "x") -> Block:
+    """Emitted parts as they were given: `Packed` for a list."""
+    return _read_fields(_read_emitted, supports, given, name)
+
+
+def aligned(parts: Block | Values, name: str) -> Any:
+    arrays, structure = jax.tree.flatten(parts)
+    return jax.tree.unflatten(structure, emissions.aligned(arrays, part_names(parts, name)))
+
+
+def part_names(parts: Block | Values, name: str) -> list[str]:
+    """What messages call each leaf of a block's parts, or of its values."""
+    values, covariates, states, *_ = parts if isinstance(parts, Block) else Block(parts)
+    paths = jax.tree_util.tree_flatten_with_path(values)[0]
+    names = [name + jax.tree_util.keystr(path) for path, _ in paths]
+    return names + ["covariates"] * (covariates is not None) + ["labels"] * (states is not None)
+
+
+def _read_emitted(support: Supports, x: DataLike, name: str) -> Values:
+    if isinstance(support, Support):
+        return layout_of(support).read(x, name)
+    return _read_each(_read_emitted, support, x, name)
+
+
+def _read_fields(read: Callable[..., Any], supports: Block, given: Block, name: str) -> Block:
+    fields = zip(supports, given, (name, "covariates", "labels"), strict=False)
+    return Block(*(None if field[0] is None else read(*field) for field in fields))
+
+
+def _read_each(read: Callable[..., Any], support: dict[str, Any], x: DataLike, name: str) -> Any:
+    if not is_dict_of_parts(x) or set(x) != set(support):
+        found = f"keys {list(x)}" if is_dict_of_parts(x) else f"a {type(x).__name__}"
+        advice = "; pass table.encode(frame), with the model's own schema" * hasattr(x, "columns")
+        raise ValueError(f"{name} must be a dict with keys {list(support)}, not {found}{advice}")
+    return {key: read(part, x[key], f"{name}[{key!r}]") for key, part in support.items()}
+
+
+def with_all_axes(array: Any, support: Support, name: str) -> AnyArray | Packed:
+    """`array` with a row for each example, once its shape is found to suit `support`."""
+    array = layout_of(support).with_all_axes(array, name)
+    support.require_offsets(array.shape[-1])
+    return _as_codes(array, support, name) if support.needs_integers else array
+
+
+def _as_codes(array: Any, support: Support, name: str) -> Any:
+    """Levels that the working floats would round go straight to int32, so they are checked here."""
+    if isinstance(array, jax.Array):
+        return array
+    if isinstance(array, Packed):
+        return Packed(_as_codes(array.pool, support, name), array.lengths)
+    if array.ndim == 3:
+        return _as_codes(array.reshape(-1, array.shape[2]), support, name).reshape(array.shape)
+    codes = np.where(array != array, -1, array)
+    for row, column in np.argwhere(is_invalid(codes.astype(float), support))[:1]:
+        raise ValueError(
+            f"{name} holds {array[row, column]} in row {row}, column {column}: a level must be a "
+            "whole number from 0 to one less than the column's levels, or NaN or -1 if missing"
+        )
+    return codes.astype(np.int32)
+
+
+def stored_dtype(array: AnyArray, support: Support, name: str) -> np.dtype:
+    """Integers stay so, in few bytes if they can. The rest become floats, which may warn."""
+    if len(array) > MOST_ENTRIES or (support.order and array.size > MOST_ENTRIES):
+        require_size(name, array.size, MOST_ENTRIES, "use fit_stream, or work in batches")
+    dtype = array.dtype
+    if support.needs_integers and (dtype.kind in "iu" or isinstance(array, np.ndarray)):
+        return np.dtype(np.int32)
+    if dtype.kind in "biu" and dtype.itemsize <= 2 and dtype.isnative:
+        return dtype
+    if isinstance(array, jax.Array):
+        return dtype if dtype.kind in "iu" else working_dtype()
+    _require_inside_once_rounded(array, support, name)
+    warn_if_coarsened(array, support, name)
+    if dtype.kind in "iu":
+        # Checked before the cast, which would wrap a bad value round into a good one.
+        low, high, most = int(array.min()), int(array.max()), int(np.max(support.levels))
+        if low >= -1 and high < most:
+            return np.min_scalar_type(-max(most, 1))
+        if low > -(2**31) and high < 2**31:
+            return np.dtype(np.int32)
+    return working_dtype()
+
+
+def _require_inside_once_rounded(array: np.ndarray, support: Support, name: str) -> None:
+    """A proportion of 1 - 1e-9 is valid, and would be refused as 1."""
+    if (
+        support.domain not in ("positive", "unit")
+        or array.dtype.itemsize <= working_dtype().itemsize
+    ):
+        return
+    domain = DOMAINS[support.domain]
+    with np.errstate(over="ignore"):
+        rounded = array.astype(working_dtype())
+    is_lost = domain.excludes(rounded) & ~domain.excludes(array * 1.0)
+    for index in np.argwhere(is_lost)[:1]:
+        raise ValueError(
+            f"{name} holds {float(array[*index])!r} in row {index[0]}, which {working_dtype()} "
+            f"rounds to {round(rounded[*index])}, and it must be {domain.rule}: enable float64 "
+            "with jax.config.update('jax_enable_x64', True), or "
+            + ("fit 1 - x" if rounded[*index] >= 1 else "rescale it")
+        )
+
+
+def extremes(array: np.ndarray) -> np.ndarray:
+    """`(2, d)`: about the least and the greatest value of each column, from some of the rows."""
+    table = array.reshape(-1, array.shape[-1])
+    rows = table[:: len(table) // 1024 + 1].astype(float)
+    return np.stack([np.fmin.reduce(rows), np.fmax.reduce(rows)])
+
+
+def warn_if_coarsened(array: np.ndarray, support: Support, name: str) -> bool:
+    """Warn when the working precision cannot tell the values of a column apart, and say if so."""
+    if array.dtype == working_dtype() or support.kind not in ("real", "count"):
+        return False
+    table = array.reshape(-1, array.shape[-1])
+    rows = table[:: len(table) // 1024 + 1].astype(float)
+    with np.errstate(all="ignore"):
+        rounded = rows.astype(working_dtype())
+        span = np.fmax.reduce(rows) - np.fmin.reduce(rows)
+        step = np.fmax.reduce(np.abs(np.spacing(rounded)))
+        is_changed = np.fmax.reduce(np.abs(rounded - rows)) > 0
+        enough = step * np.where(step > 1, _FEWEST_WIDE_STEPS, _FEWEST_STEPS)
+        # A span at the level of float64's own rounding is a constant column.
+        is_lost = is_changed & (span > 1e-7 * step) & (span < enough)
+    if is_lost.any():
+        column = int(is_lost.argmax())
+        warn(
+            f"column {column} of {name} spans {span[column]:.3g} at a size where float32 moves "
+            f"in steps of {step[column]:.3g}, so float32 loses its differences: subtract an "
+            "offset first, or enable float64 with jax.config.update('jax_enable_x64', True)",
+            DataWarning,
+        )
+    return bool(is_lost.any())

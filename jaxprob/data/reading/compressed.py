@@ -1,0 +1,172 @@
+"""Sparse matrices as users hold them, and their way into a pool."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.data.containers.padding import aligned_zeros, capacity_for
+from jaxprob.data.containers.shards import chosen_device
+from jaxprob.data.reading.sparse_formats import standard_form
+from jaxprob.numerics.algebra.sparse import Pool, log_factorial
+from jaxprob.numerics.limits import MOST_ENTRIES, require_size
+from jaxprob.numerics.powers import power_of_two_below
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.runtime.tracing import is_traced
+
+# A sample holds the number of a column as a float.
+_MOST_COLUMNS = 2**24
+# The stored entries and the rows together. Filling up each row's last segment may double them.
+_MOST_STORED = MOST_ENTRIES // 2
+_LONGEST_SEGMENT = 8
+_ENTRIES_AT_ONCE = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Compressed:
+    """Stands for the dense array `(n, d)`."""
+
+    matrix: Any  # SciPy's CSR, or a traced `BCOO` with no batch or dense axis
+    device: Any = None  # the sharding of a JAX matrix that its owner has put on one device
+
+    ndim = 2
+
+    @classmethod
+    def of(cls, x: Any, name: str) -> "Compressed":
+        """Read a sparse matrix in any format of SciPy's or JAX's. Errors call it `name`."""
+        require_size(f"a row of {name}", x.shape[-1], _MOST_COLUMNS, "hash or drop rare columns")
+        require_size(f"a column of {name}", x.shape[0], MOST_ENTRIES, "use fit_stream")
+        return cls(standard_form(x, name), chosen_device(jax.tree.leaves(x)))
+
+    @classmethod
+    def joined(cls, pieces: list[Any]) -> "Compressed":
+        """The rows of these, each of which is dense or `Compressed`."""
+        from scipy import sparse
+
+        matrices = [sparse.csr_array(getattr(piece, "matrix", piece)) for piece in pieces]
+        return cls(sparse.vstack(matrices, "csr"))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.matrix.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.matrix.dtype
+
+    @property
+    def size(self) -> int:
+        """The entries that are stored."""
+        return self.matrix.data.size
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> "Compressed":
+        return Compressed(self.matrix[rows])
+
+    def dense(self) -> Any:
+        """Return the array `(n, d)` that this stands for, on the matrix's own device."""
+        entries = self.shape[0] * self.shape[1]
+        require_size("the dense rows that this verb needs", entries, MOST_ENTRIES, "pass fewer")
+        dense = self.matrix.todense()
+        return dense if self.device is None else jax.device_put(dense, self.device)
+
+    def sent(
+        self, capacity: int, device: Any = None, mean: int = 0, is_bad: Any = None
+    ) -> "Pooled":
+        """With empty rows up to `capacity`. `mean` is the usual length, if not that of these.
+
+        `is_bad` flags the values of a traced matrix that could not be refused.
+        """
+        require_size("x", self.size + len(self), _MOST_STORED, "use fit_stream")
+        mean = mean or max(self.size // len(self), 1)
+        size = min(power_of_two_below(mean // 4), _LONGEST_SEGMENT)
+        if is_traced(self.matrix):
+            pool = _traced_pool(self.matrix.data, self.matrix.indices, self.shape, size, is_bad)
+        else:
+            pool = jax.device_put(_pool(self.matrix, capacity, size), device or self.device)
+        return Pooled(pool, (capacity, self.shape[1]), mean)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pooled:
+    """Sparse rows on the device."""
+
+    pool: Pool
+    shape: tuple[int, int]
+    mean: int  # the entries of a usual row
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def place(self, index: int) -> tuple[int, int]:
+        """The row and the column of that entry of the pool."""
+        columns = np.asarray(self.pool.columns)
+        row = np.searchsorted(self.pool.starts, index // columns.shape[1], "right") - 1
+        return int(row), int(columns.flat[index])
+
+
+def _pool(matrix: Any, capacity: int, size: int) -> Pool:
+    """A few rows at a time, so that the user's matrix is neither changed nor copied whole."""
+    from scipy.special import gammaln
+
+    (n, width), dtype = matrix.shape, working_dtype()
+    lengths = np.pad(-(-np.diff(matrix.indptr) // size), (1, capacity - n))
+    starts = np.cumsum(lengths)
+    segments = capacity_for(max(int(starts[-1]), 1), size)
+    columns, counts = (aligned_zeros((segments * size,), kind) for kind in (np.int32, dtype))
+    totals, log_factorials, stand_ins = np.zeros((3, capacity), dtype)
+    edges = np.searchsorted(matrix.indptr, range(_ENTRIES_AT_ONCE, matrix.nnz, _ENTRIES_AT_ONCE))
+    for first, end in zip([0, *edges], [*edges, n], strict=True):
+        piece = matrix[first:end].copy()
+        piece.sum_duplicates()
+        rows = np.repeat(np.arange(end - first), np.diff(piece.indptr))
+        places = np.arange(piece.nnz) + (size * starts[first:end] - piece.indptr[:-1])[rows]
+        with np.errstate(over="ignore", invalid="ignore"):
+            columns[places], counts[places] = piece.indices, piece.data
+            is_seen = piece.data >= 0
+            seen = np.where(is_seen, piece.data, 0).astype(float)
+            several = np.flatnonzero(seen > 1)
+            totals[first:end] = np.bincount(rows, seen, end - first)
+            logs = gammaln(seen[several] + 1)
+            log_factorials[first:end] = np.bincount(rows[several], logs, end - first)
+        stand_ins[first:end][np.bincount(rows[~is_seen], minlength=end - first) == width] = np.nan
+    held = columns.reshape(-1, size), counts.reshape(-1, size)
+    return Pool(starts.astype(np.int32), *held, totals, log_factorials, stand_ins)
+
+
+def _traced_pool(
+    values: Array, indices: Array, shape: tuple[int, int], size: int, is_bad: Any
+) -> Pool:
+    """Lay out the entries of a plain `BCOO` in segments of `size`, as `_pool` does on the host.
+
+    `is_bad` flags invalid values `(entries, 1)`, whose rows get the stand-in for an invalid row.
+    """
+    (n, width), count, is_boolean = shape, len(values), values.dtype == bool
+    values = lax.stop_gradient(values).astype(working_dtype())
+    rows, columns, values = lax.sort((*indices.T, values), num_keys=2)
+    # Repeats add up in the first of them, and leave zeros.
+    number = jnp.arange(count, dtype=jnp.int32)
+    is_first = (number == 0) | (rows != jnp.roll(rows, 1)) | (columns != jnp.roll(columns, 1))
+    values = jax.ops.segment_sum(values, lax.cummax(jnp.where(is_first, number, 0)), count)
+    values = jnp.minimum(values, 1) if is_boolean else values
+    offsets = jnp.searchsorted(rows, jnp.arange(n + 1, dtype=jnp.int32)).astype(jnp.int32)
+    starts = jnp.pad(jnp.cumsum(-(-jnp.diff(offsets) // size), dtype=jnp.int32), (1, 0))
+    room = (count // size + n) * size
+    places = jnp.where(rows < n, number + (size * starts - offsets)[rows], room)
+
+    def laid_out(array: Array) -> Array:
+        return jnp.zeros(room, array.dtype).at[places].set(array, mode="drop").reshape(-1, size)
+
+    def by_row(terms: Array) -> Array:
+        return jax.ops.segment_sum(terms.astype(values.dtype), rows, n, indices_are_sorted=True)
+
+    seen = jnp.where(values >= 0, values, 0)
+    stand_ins = jnp.where(by_row(~(values >= 0)) == width, jnp.nan, 0).astype(values.dtype)
+    stand_ins = jnp.where(by_row(is_bad(values[:, None])[:, 0]) > 0, -2, stand_ins)
+    sums = by_row(seen), by_row(log_factorial(seen))
+    return Pool(starts, laid_out(columns), laid_out(values), *sums, stand_ins)

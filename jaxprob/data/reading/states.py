@@ -1,0 +1,102 @@
+"""The states of discrete chains: as text, and those that are never left."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxprob.data.reading.conversion import NO_LABEL
+from jaxprob.data.reading.packing import Packed
+from jaxprob.protocol.support import Support
+from jaxprob.protocol.titles import is_null
+from jaxprob.runtime.errors import DataWarning, warn
+from jaxprob.runtime.tracing import in_place
+from jaxprob.runtime.types import AnyArray
+
+_BLOCK_ENTRIES = 2**20
+
+
+def checked_names(names: Any, states: int) -> tuple[str, ...] | None:
+    """One distinct text for each state, or `None`."""
+    if names is None:
+        return None
+    names = tuple(names)
+    if (
+        not all(isinstance(state, str) for state in names)
+        or not len(set(names)) == len(names) == states
+    ):
+        raise ValueError(f"names must be {states} different strings, not {names!r}")
+    return tuple(map(str, names))
+
+
+def code_states(array: AnyArray, support: Support, name: str) -> AnyArray:
+    """Text as codes, alike at all positions. Without names, states are numbered in sorted order."""
+    if array.dtype.kind not in "OUST":
+        return array
+    values = array.astype(str if array.dtype.kind == "S" else object).ravel().tolist()
+    code_of: dict[Any, Any] = {state: code for code, state in enumerate(support.names or ())}
+    others = {value for value in set(values) if value not in code_of}
+    missing = {value for value in others if is_null(value) or value in NO_LABEL}
+    words = sorted(map(str, others - missing))
+    if all(map(_is_number, words)) and not (
+        support.names and any(isinstance(value, str) for value in others - missing)
+    ):
+        code_of |= {value: float(value) for value in others - missing}
+    elif support.names:
+        raise ValueError(f"{name} holds the state {words[0]!r}, which is none of {support.names}")
+    elif len(words) == support.levels:
+        code_of = {word: code for code, word in enumerate(words)}
+        code_of |= {value: code_of[str(value)] for value in others - missing}
+    else:
+        raise ValueError(
+            f"{name} holds {len(words)} different state(s) as text, {str(words[:8])[1:-1]}, and "
+            f"the chain has {support.levels}: say which is which, as markov_chain(..., names=[...])"
+        )
+    return np.array([code_of.get(value, np.nan) for value in values], float).reshape(array.shape)
+
+
+def _is_number(word: str) -> bool:
+    try:
+        float(word)
+    except ValueError:
+        return False
+    return True
+
+
+def note_departures(is_left: np.ndarray, states: Any, weights: np.ndarray | None) -> None:
+    """Flag the states that a later one follows, in the sequences `(n, length)` that have weight."""
+    if isinstance(states, Packed):
+        pool, lengths = np.asarray(states.pool)[: states.lengths.sum()], states.lengths
+        is_followed = pool >= 0
+        is_followed[np.cumsum(lengths)[lengths > 0] - 1] = False
+        if weights is not None:
+            is_followed &= np.repeat(weights[:, 0] > 0, lengths)
+        is_left[pool[is_followed].astype(int)] = True
+        return
+    states = in_place(states)
+    # A corner of the data usually shows them all.
+    rows = max(_BLOCK_ENTRIES // states.shape[1], 1)
+    blocks = [np.s_[start : start + rows, :] for start in range(0, len(states), rows)]
+    for block in np.s_[:64, :4096], *blocks:
+        if is_left.all():
+            return
+        some = np.asarray(states[block])
+        is_seen = some >= 0
+        is_followed = np.logical_or.accumulate(is_seen[:, :0:-1], 1)[:, ::-1] & is_seen[:, :-1]
+        if weights is not None:
+            is_followed &= weights[block[0]] > 0
+        is_left[some[:, :-1][is_followed].astype(int)] = True
+
+
+def warn_of_unleft(is_left: np.ndarray, support: Support, name: str) -> None:
+    if is_left.all():
+        return
+    states = [
+        support.names[state] if support.names else int(state) for state in np.flatnonzero(~is_left)
+    ]
+    rest = f" and {len(states) - 10:,} more" * (len(states) > 10)
+    warn(
+        f"{name} never leaves the state(s) {states[:10]}{rest}, so the chain goes anywhere from "
+        "there with equal probability: pass unseen='stay' to make them absorbing, or "
+        "unseen='uniform' to accept this",
+        DataWarning,
+    )

@@ -1,0 +1,1 @@
+"""Subsamples, excerpts and bootstrap resamples of validated data."""

@@ -1,0 +1,182 @@
+"""Finding columns of measurements that were rounded, and spreading their values out again.
+
+A Gaussian that narrows on one repeated value gains without bound. A 0/1 column or a pixel would so
+decide the groups, whatever the other columns say. A search therefore works on a copy of the rows in
+which each rounded value is moved at random within its rounding step. The fit ends on the true rows.
+
+A column that is otherwise continuous may have a *point mass*, such as zeros or a detection limit.
+That one value is spread out too, about as far as the nearer of the others lie from it.
+"""
+
+import copy
+import dataclasses
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.data.containers.ragged import RaggedRows
+from jaxprob.data.containers.row_programs import maps_rows
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.containers.stream import Data
+from jaxprob.data.layouts import layout_of
+from jaxprob.numerics.execution.namespaces import is_numpy
+from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.numerics.random.draws import hashed_uniforms, scramble
+from jaxprob.protocol.blocks import Sample
+from jaxprob.protocol.support import Support, Supports, minus_one_is_missing
+from jaxprob.runtime.programs import numpy_or_program, program
+from jaxprob.runtime.tracing import in_place, namespace, stacked
+from jaxprob.runtime.types import Flag, Integer
+
+# Each of this many values of a column is compared with up to `_MOST_OBSERVATIONS` others.
+_PROBES = 16
+_MOST_OBSERVATIONS = 4096
+# The search's prior alone keeps a component off a value that occurs only a few times, and the more
+# so the more columns it has. Noise would then only blur close optima. So a column counts as rounded
+# if a typical value occurs this many times for each column of its part, or `_ENOUGH_TIES` times.
+_TIES_FOR_A_COLUMN = 5
+_ENOUGH_TIES = 20
+# Beside a point mass, a column is continuous if a typical value occurs at most this many times.
+_MOST_CONTINUOUS_TIES = 2
+
+
+class Widths(NamedTuple):
+    """How widely the values of each column `(d,)` of a part are spread. Zero leaves them alone."""
+
+    step: Array  # the distance between neighbouring values, if the column is rounded
+    mass: Array  # the value of its point mass, or NaN
+    of_mass: Array
+
+    @property
+    def moves_any(self) -> Flag:
+        """Whether any value would be moved."""
+        return (self.step + self.of_mass > 0).any()
+
+
+def dithering_widths(supports: Supports, sample: Sample) -> list[Widths | None]:
+    """Return the `Widths` of each part of the data that `sample` comes from.
+
+    A part gets `None` unless its model has a location, since noise could leave any other's support.
+    """
+    pairs = zip(jax.tree.leaves(supports), jax.tree.leaves(sample.values), strict=True)
+    return [
+        _column_widths(in_place(part), in_place(sample.weights)) if support.has_location else None
+        for support, part in pairs
+    ]
+
+
+@numpy_or_program
+def _column_widths(part: Array, weights: Array) -> Widths:
+    """Return those of a `part` `(rows, ..., d)` of a sample, from a few of its values."""
+    xp, has_weight = namespace(), (weights[0] > 0).reshape(-1, *[1] * (part.ndim - 1))
+    x = xp.where(has_weight, part, np.nan).reshape(-1, part.shape[-1])
+    if part.ndim > 2:
+        # Short sequences are mostly padding, which must not crowd out their observations.
+        x = _first_observations(x)
+    x = x[:_MOST_OBSERVATIONS]
+    # Padding comes last, so the probes are spread over the rows before it.
+    used = xp.where((x == x).any(1), xp.arange(len(x)), 0).max() + 1
+    probes = x[xp.arange(_PROBES) * used // _PROBES]
+    columns = np.ascontiguousarray(x[:used].T) if is_numpy(x) else x.T
+
+    def compared(probe: Integer) -> tuple[Array, Array]:
+        distances = abs(columns - probes[probe][:, None])
+        gaps = xp.where(distances > 0, distances, np.inf).min(1)
+        return (distances == 0).sum(1).astype(x.dtype), gaps
+
+    ties, gaps = stacked(compared, _PROBES)
+    has_gap = gaps < np.inf
+    count = has_gap.sum(0, x.dtype)
+    # The geometric mean is not swayed by the wide gap beside an outlier.
+    step = xp.exp(ratio(xp.log(gaps).sum(0, where=has_gap), count))
+    fewest = min(_TIES_FOR_A_COLUMN * x.shape[1], _ENOUGH_TIES)
+    is_rounded = (count > 0) & (ties.sum(0) >= fewest * count)
+
+    most_ties = ties.max(0, keepdims=True)
+    mass = probes.max(0, initial=-np.inf, where=ties == most_ties)
+    reaches = abs(probes - mass[None])
+    is_other = reaches > 0
+    others = is_other.sum(0, x.dtype)
+    is_continuous = (others > 0) & (ties.sum(0, where=is_other) <= _MOST_CONTINUOUS_TIES * others)
+    has_mass = is_continuous & (most_ties[0] >= _ENOUGH_TIES)
+    # The harmonic mean follows the nearer values, and not those of far clusters.
+    reach = ratio(others, (1 / reaches).sum(0, where=is_other))
+    return Widths(
+        xp.where(is_rounded & ~has_mass, step, 0),
+        xp.where(has_mass, mass, np.nan),
+        xp.where(has_mass, reach, 0),
+    )
+
+
+def _first_observations(x: Array) -> Array:
+    """Return the first rows of `x` that hold any value. Rows of NaN may follow them."""
+    is_observed, size = (x == x).any(1), min(len(x), _MOST_OBSERVATIONS)
+    if is_numpy(x):
+        return x[is_observed] if is_observed.any() else x
+    places = jnp.nonzero(is_observed, size=size, fill_value=len(x))[0]
+    return x.at[places].get(mode="fill", fill_value=np.nan)
+
+
+@program
+def dithered_sample(key: Array, sample: Sample, widths: list[Any]) -> Sample:
+    """Return `sample` with each value moved at random within its column's step."""
+    parts, structure = jax.tree.flatten(sample.values)
+    moved = [
+        part if own is None else _dithered(key, part, own, place, 0)
+        for place, (part, own) in enumerate(zip(parts, widths, strict=True))
+    ]
+    return sample._replace(block=sample.block._replace(values=jax.tree.unflatten(structure, moved)))
+
+
+def dithered(key: Array, data: Data, widths: list[Any]) -> Data:
+    """Return a copy of `data` with each value moved at random within its column's step."""
+    if not isinstance(data, Rows):
+        data = copy.copy(data)
+        data.transform = partial(dithered, key, widths=widths)
+        return data
+    # With no count, the result keeps its padding.
+    moved = _dithered_arrays(key, data.holding(data.arrays), widths)
+    parts, structure = jax.tree.flatten(data.values)
+    pools = list(data.pools) if isinstance(data, RaggedRows) else [None] * len(parts)
+    for place, array in enumerate(moved):
+        if array is not None:
+            (parts if pools[place] is None else pools)[place] = array
+    data = dataclasses.replace(data, values=jax.tree.unflatten(structure, parts))
+    return dataclasses.replace(data, pools=pools) if isinstance(data, RaggedRows) else data
+
+
+@maps_rows
+def _dithered_arrays(key: Array, rows: Rows, widths: list[Any]) -> list[Array | None]:
+    """Return the array that holds each part, or its pool of packed sequences, as moved floats."""
+
+    def of_part(place: int, support: Support, part: Array, own: Widths | None) -> Array | None:
+        if own is None:
+            return None
+        if isinstance(rows, RaggedRows) and rows.pools[place] is not None:
+            part = rows.pools[place]
+        floats = part.astype(working_dtype())
+        may_be_marked = layout_of(support).may_end_early or rows.may_have_missing
+        if may_be_marked and minus_one_is_missing(support, part.dtype):
+            floats = jnp.where(floats == -1, jnp.nan, floats)
+        if rows.centers is not None:
+            # The sample that showed the point mass was centred, and these values are not yet.
+            center = jax.tree.leaves(rows.centers, lambda node: node is None)[place]
+            own = own._replace(mass=own.mass + center)
+        return _dithered(key, floats, own, place, rows.first_row)
+
+    parts = jax.tree.leaves(rows.values)
+    return list(map(of_part, range(len(parts)), rows.supports, parts, widths))
+
+
+def _dithered(key: Array, part: Array, own: Widths, place: int, first_row: Any) -> Array:
+    """Add uniform noise to `part` `(rows, ..., d)`. A row's noise follows from its number."""
+    first = jnp.asarray(first_row).astype(jnp.uint32) * np.uint32(part.size // len(part))
+    numbers = first + jnp.arange(part.size, dtype=jnp.uint32).reshape(part.shape)
+    uniforms = hashed_uniforms(key, scramble(numbers) + np.uint32(place + 1))
+    step, mass, of_mass = (jnp.broadcast_to(each, part.shape) for each in own)
+    return part + (uniforms.astype(part.dtype) - 0.5) * jnp.where(part == mass, of_mass, step)

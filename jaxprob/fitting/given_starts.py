@@ -1,0 +1,31 @@
+"""A fit that does not search: from a model, from one start, or from as many as `restarts` says."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxprob.fitting.convergence import converge, run_on_subsample
+from jaxprob.fitting.loop.driver import prepared, run
+from jaxprob.fitting.loop.em import em_solver
+from jaxprob.fitting.problem import Problem, Subsamples, for_subsample
+from jaxprob.fitting.starts import starts_from
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.result import Fit
+
+
+def fit_given_starts(problem: Problem, rows: Subsamples) -> Fit:
+    """Run each start by plain maximum likelihood, and take the best to the top on all the rows."""
+    init = starts_from(problem.key, problem.family, rows.for_starts)
+    if not problem.plan.tries_on_subsample:
+        return run_on_all_rows(problem, init)
+    best = run_on_subsample(init, rows.for_trials, for_subsample(problem.settings))
+    fit, _ = converge(problem, rows, best.model)
+    return fit._replace(restarts=best.restarts, restarts_at_best=best.restarts_at_best)
+
+
+def run_on_all_rows(problem: Problem, init: Callable[[Any], Model]) -> Fit:
+    """Return the best run of EM from the models that `init` gives, by the number of a restart."""
+    settings, solver = problem.settings, em_solver(init, problem.data, problem.hard)
+    # A lone model seldom needs acceleration, and step by step it is compiled only if it does.
+    is_lone = settings.accelerate and problem.family._classes() is None
+    solver = solver._replace(is_small=solver.is_small and settings.takes_loop(not is_lone))
+    return run(prepared(solver, settings), settings, problem.checkpoint)

@@ -1,0 +1,1 @@
+"""The loop that runs any solver, and the step of EM."""

@@ -1,0 +1,160 @@
+"""Keeping the state of a long fit on disk."""
+
+import dataclasses
+import hashlib
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.data.containers.row_programs import reduces_rows
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.containers.stream import Data
+from jaxprob.fitting.options import Settings
+from jaxprob.numerics.random.draws import scramble
+from jaxprob.runtime.archive import read_archive, write_archive
+from jaxprob.runtime.tracing import repeat
+from jaxprob.runtime.types import Flag
+
+# A checkpoint holds the solver's private state. Raise the version whenever that changes.
+_FORMAT = "jaxprob checkpoint"
+_VERSION = 8
+# Work goes on for this many times as long as the last write took.
+_WORK_TO_A_WRITE = 20
+
+_State = TypeVar("_State")
+
+
+class Checkpoint:
+    """The file of one fit, if it has one. All processes read it, and the first writes it.
+
+    A fit is a series of *stages*, such as its search and its release. Each stage is a loop, and may
+    have one more loop inside each of its turns. The file keeps the last state of every stage, and
+    that of the inner loop that is under way. So a fit that is resumed passes at once through all
+    that it had finished.
+    """
+
+    def __init__(self, path: Path | None = None, identity: str = "") -> None:
+        self.path, self.identity, self.due = path, identity, 0.0
+        self.stage = 0
+        self.is_inside_stage = False
+        self.arrays: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, settings: Settings, problem: Any, data: Data) -> "Checkpoint":
+        if settings.checkpoint is None:
+            return cls()
+        options = dataclasses.replace(settings, progress=False, checkpoint=None)
+        checksums = [np.asarray(_checksum(rows)) for rows in data.chunks()]
+        return cls(Path(settings.checkpoint), _fingerprint(problem, options, len(data), checksums))
+
+    def repeat(
+        self, turn: Callable[[_State], _State], state: _State, goes_on: Callable[[_State], Flag]
+    ) -> _State:
+        """Run `tracing.repeat` from any state that the file holds, and save the later states."""
+        if self.path is None:
+            return repeat(turn, state, goes_on)
+        if self.is_inside_stage:
+            return self._saved_loop(f"{self.stage}.inner.", turn, state, goes_on)
+        if self.stage == 0 and self.path.exists():
+            self.arrays = self._read(self.path)
+        self.stage += 1
+        self.is_inside_stage = True
+        try:
+            # A path that cannot be written should fail now, and not after hours of work.
+            self._write(self.path)
+            return self._saved_loop(f"{self.stage}.", turn, state, goes_on)
+        finally:
+            self.is_inside_stage = False
+            self._write(self.path)
+
+    def _saved_loop(
+        self,
+        prefix: str,
+        turn: Callable[[_State], _State],
+        state: _State,
+        goes_on: Callable[[_State], Flag],
+    ) -> _State:
+        """Run one loop, whose arrays are named in the file by `prefix` and their place."""
+        leaves, structure = jax.tree.flatten(state)
+        names = [f"{prefix}{place}" for place in range(len(leaves))]
+        if saved := [self.arrays[name] for name in names if name in self.arrays]:
+            if list(map(np.shape, saved)) != list(map(np.shape, leaves)):
+                raise self._of_another_fit()
+            state = jax.tree.unflatten(structure, saved)
+
+        def saving(old: _State) -> _State:
+            new = turn(old)
+            # The arrays of an inner loop share this prefix, and that loop is now over.
+            others = {
+                name: kept for name, kept in self.arrays.items() if not name.startswith(prefix)
+            }
+            self.arrays = others | dict(zip(names, jax.tree.leaves(new), strict=True))
+            if self.path is not None and time.monotonic() >= self.due:
+                self._write(self.path)
+            return new
+
+        return repeat(saving, state, goes_on)
+
+    def _read(self, path: Path) -> dict[str, Any]:
+        header, arrays = read_archive(path, _FORMAT)
+        if header.get("version") != _VERSION:
+            raise ValueError(
+                f"{path} is a checkpoint from another release of jaxprob, and checkpoints do "
+                "not last between releases: finish the fit with that one, or choose another path"
+            )
+        if header.get("identity") != self.identity:
+            raise self._of_another_fit()
+        return arrays
+
+    def _of_another_fit(self) -> ValueError:
+        return ValueError(
+            f"{self.path} is the checkpoint of another fit: its key, family, data or options "
+            "differ; delete it, or choose another path"
+        )
+
+    def _write(self, path: Path) -> None:
+        began = time.monotonic()
+        if jax.process_index() == 0:
+            header = {"format": _FORMAT, "version": _VERSION, "identity": self.identity}
+            write_archive(path, header, self.arrays)
+        ended = time.monotonic()
+        self.due = ended + _WORK_TO_A_WRITE * (ended - began)
+
+
+@reduces_rows
+def _checksum(rows: Rows) -> Array:
+    """64 bits for each array, which depend on every entry and on where it stands."""
+
+    def of(array: Array) -> Array:
+        array = array if array.dtype.itemsize >= 4 else array.astype(jnp.int32)
+        words = lax.bitcast_convert_type(array, jnp.uint32).reshape(len(array), -1)
+        row, column = (lax.broadcasted_iota(jnp.uint32, words.shape, axis) for axis in (0, 1))
+        row += jnp.asarray(rows.first_row).astype(jnp.uint32)
+        places = [scramble(scramble(row + np.uint32(salt)) + column) for salt in (1, 0x9E3779B9)]
+        return jnp.stack([scramble(words ^ place).sum(dtype=jnp.uint32) for place in places])
+
+    return rows.add_up(jnp.stack(list(map(of, jax.tree.leaves(rows.contents)))))
+
+
+def _fingerprint(*arguments: Any) -> str:
+    """A digest of pytrees of arrays, keys, families and numbers."""
+
+    def described(value: object) -> bytes:
+        # A function shows its address, which differs between processes.
+        return re.sub(r"0x\w+", "", repr(value)).encode()
+
+    leaves, structure = jax.tree.flatten(arguments)
+    digest = hashlib.sha256(described(structure))
+    for leaf in leaves:
+        if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            leaf = jax.random.key_data(leaf)
+        is_array = isinstance(leaf, jax.Array | np.ndarray)
+        digest.update(np.asarray(leaf).tobytes() if is_array else described(leaf))
+    return digest.hexdigest()

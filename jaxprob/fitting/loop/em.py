@@ -1,0 +1,104 @@
+"""Expectation maximisation as a solver."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import Partial
+
+from jaxprob.data.containers.stream import Data
+from jaxprob.fitting.acceleration.scoring import Scoring
+from jaxprob.fitting.loop.passes import expect
+from jaxprob.fitting.priors import without_priors
+from jaxprob.fitting.shrinkage import Shrinkage, under_shrinkage
+from jaxprob.models.linear.predictors import LinearInCovariates
+from jaxprob.protocol.blocks import Basis
+from jaxprob.protocol.e_step import SOFT, Hard
+from jaxprob.protocol.model import M, Model, map_models
+from jaxprob.protocol.parameters.pytree import stack, unstack
+from jaxprob.protocol.result import Diagnostics, Fit, Statistics
+from jaxprob.protocol.solver import Solver, Step
+from jaxprob.runtime.programs import light_program
+from jaxprob.runtime.types import Flag
+
+_SETTLED_REACH = 0.25
+
+
+def em_solver(
+    init: Callable[[Any], Model], data: Data, hard: Hard = SOFT, shrinkage: Shrinkage | None = None
+) -> Solver:
+    """Return EM from the models that `init` gives, under the prior `shrinkage` if there is one."""
+
+    def finalise(fit: Fit) -> Fit:
+        if hard == SOFT:
+            return fit
+        # Hard EM maximises another objective, so the likelihood takes a pass of its own.
+        return fit._replace(log_likelihood=data.sum(partial(expect, fit.model))[0].log_likelihood)
+
+    return Solver(
+        init,
+        Partial(em_step, data, hard, shrinkage=shrinkage),
+        finalise,
+        data.is_small,
+        can_accelerate=hard == SOFT,
+        scoring=Scoring.of(data),
+    )
+
+
+def em_step(
+    data: Data,
+    hard: Hard,
+    model: Model,
+    needs_full_precision: Flag,
+    shrinkage: Shrinkage | None = None,
+) -> Step:
+    """Score `model` in one pass over `data`, and find the model that follows it."""
+    found, coarse_chunks = data.sum(lambda rows: expect(model, rows, hard, needs_full_precision))
+    following, diagnostics, objective, weight, _ = maximise(model, found, shrinkage)
+    step = Step(objective, found.log_likelihood, weight, following, diagnostics, coarse_chunks > 0)
+    step = step._replace(statistics=found)
+    if data.basis is None:
+        return step
+    following, least_gain = safeguarded(following, model, data.basis)
+    return step._replace(following=following, least_gain=least_gain)
+
+
+@light_program
+def safeguarded(following: M, model: M, basis: Basis) -> tuple[M, Array]:
+    """With Newton's steps cut to a sure gain; and an infinite gain left while they are long.
+
+    A coefficient that rests on few rows can be far from its optimum while the gains look small.
+    """
+    reaches = []
+
+    def cut(new: LinearInCovariates, old: LinearInCovariates) -> LinearInCovariates:
+        new, reach = new._safeguarded(old, basis.radius)
+        reaches.append(reach)
+        return new
+
+    following = map_models(cut, following, model, only=LinearInCovariates)
+    return following, jnp.where(jnp.array(reaches).max() > _SETTLED_REACH, jnp.inf, 0)
+
+
+class Maximised(NamedTuple):
+    """What an M-step gives. The last three describe the model that it started from."""
+
+    following: Any
+    diagnostics: Diagnostics
+    objective: Array
+    weight: Array  # the size of the data, for tolerances
+    shrinkage_cost: Array | float  # in nats. The objective has had it taken off
+
+
+@light_program
+def maximise(model: Model, statistics: Statistics, shrinkage: Shrinkage | None = None) -> Maximised:
+    """Take the M-step from `statistics`, which were found under `model`."""
+    shrunk, cost = (model, 0.0) if shrinkage is None else under_shrinkage(model, shrinkage)
+    following, diagnostics = stack(shrunk)._m_step(statistics.sums)
+    following = following if shrinkage is None else without_priors(following)
+    objective = statistics.log_likelihood + stack(model)._log_prior() - cost
+    positions = stack(model)._positions(statistics.sums)
+    weight = statistics.weight if positions is None else positions
+    return Maximised(unstack(following), diagnostics, objective, weight, cost)

@@ -1,0 +1,134 @@
+"""One pass over the rows, by the fastest form of the E-step that is accurate enough."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.data.containers.portions import adds_rows
+from jaxprob.data.containers.row_programs import maps_rows
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.containers.stream import Data
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.e_step import NEGLIGIBLE_CANCELLATION, SOFT, EStep, Form, Hard
+from jaxprob.protocol.result import Statistics
+from jaxprob.runtime.programs import light_program
+from jaxprob.runtime.tracing import on_host, select, shared_by_batch, switch
+from jaxprob.runtime.types import Flag
+
+# Up to this factor on rounding, an expanded form may still take the steps before the last ones.
+_TOLERABLE_CANCELLATION = 1024.0
+
+ROUGH_CANCELLATION = 2.0**14
+"""Up to this factor on rounding, an expanded form still gives posteriors to a few digits."""
+
+
+class HasEStep(Protocol):
+    """A model that is not stacked, or the centres of k-means."""
+
+    def _lone_e_step(self, form: Form, hard: Hard) -> EStep: ...
+
+
+def expect(
+    model: HasEStep, rows: Rows, hard: Hard = SOFT, needs_full_precision: Flag = np.True_
+) -> tuple[Statistics, Any]:
+    """The E-step, and whether it has low precision."""
+    limit = select(needs_full_precision, NEGLIGIBLE_CANCELLATION, _TOLERABLE_CANCELLATION)
+    return _in_best_form(partial(_statistics, model, rows, hard), model, rows, hard, limit)
+
+
+def log_likelihood(model: HasEStep, data: Data, hard: Hard = SOFT) -> Any:
+    """Return the total log-likelihood. It reuses the compiled E-step."""
+    return on_host(data.sum(lambda rows: expect(model, rows, hard)[0].log_likelihood))
+
+
+def for_each_row(model: HasEStep, rows: Rows, function: Callable[[EStep, Block], Any]) -> Any:
+    """Join `function(e_step, block)` along the rows. A new `function` compiles anew."""
+    work = partial(_each_row, model, rows, function)
+    return _in_best_form(work, model, rows, SOFT, NEGLIGIBLE_CANCELLATION)[0]
+
+
+def _in_best_form(
+    work: Callable[[Form], Any], model: HasEStep, rows: Rows, hard: Hard, limit: Any
+) -> tuple[Any, Any]:
+    """`work(form)`, and whether it has low precision. The host compiles only the form it takes."""
+    has_missing = rows.may_have_missing and rows.traced_missing is None
+    direct = Form(has_missing, whitened=rows.basis is not None)
+    expanded = direct._replace(expanded=True)
+    is_low_precision: Any = np.False_
+    forms, index = [direct], 0
+    factor = on_host(_cancellation(model, expanded, hard)) if rows.is_large else None
+    if factor is not None:
+        forms, index = [expanded, direct._replace(guarded=True)], 1 - (factor <= limit)
+        is_low_precision = factor > NEGLIGIBLE_CANCELLATION
+    if rows.traced_missing is not None:
+        index = select(rows.traced_missing, len(forms), index)
+        forms = [*forms, direct._replace(missing=True)]
+    index = shared_by_batch(index)
+    return switch(index, [partial(work, form) for form in forms]), is_low_precision & (index == 0)
+
+
+def expanded_if_accurate(
+    work: Callable[[EStep, Form], Any],
+    prepare: Callable[[Form], EStep],
+    direct: Form,
+    limit: Any,
+) -> Any:
+    """Inside a program, return `work(e_step, form)` for an E-step that `prepare` builds.
+
+    It takes the expanded form if the model has one that magnifies rounding by at most `limit`.
+    Otherwise it takes the `direct` form. The program holds both, and chooses as it runs.
+    """
+    expanded = direct._replace(expanded=True)
+    fast = prepare(expanded)
+    if fast.cancellation is None:
+        return work(prepare(direct), direct)
+    ways: list[Any] = [partial(work, fast, expanded), lambda: work(prepare(direct), direct)]
+    return switch(~(fast.cancellation <= limit), ways)
+
+
+@light_program
+def _cancellation(model: HasEStep, form: Form, hard: Hard) -> Array | None:
+    return model._lone_e_step(form, hard).cancellation
+
+
+@adds_rows
+def _statistics(model: HasEStep, rows: Rows, hard: Hard, form: Form) -> Statistics:
+    found = statistics_of_stack(model._lone_e_step(form, hard), rows, form)
+    return Statistics(found.log_likelihood[0], found.weight, found.sums)
+
+
+def statistics_of_stack(e_step: EStep, rows: Rows, form: Form) -> Statistics:
+    """Sum an E-step of that `form` over `rows`, all of which every model of its stack sees.
+
+    The log-likelihood has an entry for each model. This must be called inside a program.
+    """
+
+    def of_block(block: Block) -> Statistics:
+        weights, (scores, hidden) = block.weights, e_step.infer(block)
+
+        def total_of(own_scores: Array) -> Array:
+            # A row of no weight may be impossible.
+            return (
+                weights * jnp.where(jnp.isinf(own_scores) & (weights == 0), 0, own_scores)
+            ).sum()
+
+        # XLA adds a lone vector in a tree, but the rows of a matrix in long runs, which drift.
+        totals = jnp.stack(list(map(total_of, scores)))
+        statistics = e_step.statistics(hidden, jnp.broadcast_to(weights, scores.shape))
+        return Statistics(totals, weights.sum(), statistics)
+
+    total = rows.total(of_block, e_step.block_rows(rows.width), form.missing)
+    return Statistics(total.log_likelihood, total.weight, e_step.finish(total.sums))
+
+
+@maps_rows
+def _each_row(
+    model: HasEStep, rows: Rows, function: Callable[[EStep, Block], Any], form: Form
+) -> Any:
+    e_step = model._lone_e_step(form, SOFT)
+    size = e_step.block_rows(rows.width)
+    return rows.map(lambda block, _: function(e_step, block), size, form.missing)

@@ -1,0 +1,149 @@
+"""The whole fit of checked data, stage by stage. `_run_stages` is the place to start reading."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array
+from jax.tree_util import Partial
+
+from jaxprob.data.checking.angles import require_radians
+from jaxprob.data.containers.row_programs import reduces_rows
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.containers.stream import Data
+from jaxprob.fitting.convergence import converge
+from jaxprob.fitting.given_starts import fit_given_starts, run_on_all_rows
+from jaxprob.fitting.implicit import differentiable
+from jaxprob.fitting.loop.checkpoint import Checkpoint
+from jaxprob.fitting.loop.driver import (
+    is_one_program,
+    outside_traces,
+    prepared,
+    run,
+    solve,
+    unless_invalid,
+)
+from jaxprob.fitting.options import Settings
+from jaxprob.fitting.plan import HasSolver, make_plan, takes_search_prior, will_search
+from jaxprob.fitting.priors import with_prior_apart
+from jaxprob.fitting.problem import Problem, draw_subsamples
+from jaxprob.fitting.search.ahead import compile_last_stage
+from jaxprob.fitting.search.budget import MOST_CPU_LANES
+from jaxprob.fitting.search.release import release
+from jaxprob.fitting.search.rounds import race_and_improve
+from jaxprob.fitting.search.setup import prepare_search
+from jaxprob.fitting.search.winner import pick_winner
+from jaxprob.fitting.starts import with_targets
+from jaxprob.fitting.units import in_users_units, in_working_units
+from jaxprob.numerics.execution.batching import vmap_in_groups
+from jaxprob.numerics.execution.platform import is_on_cpu
+from jaxprob.protocol.e_step import SOFT, Hard
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.model import M, Model
+from jaxprob.protocol.result import Fit
+from jaxprob.protocol.solver import Solver
+from jaxprob.runtime.executables import compilation_count
+from jaxprob.runtime.numeric_options import numbers_of
+from jaxprob.runtime.programs import program
+from jaxprob.runtime.tracing import certainly, namespace, switch, without_gradient
+
+
+def fit_data(
+    key: Array | None, origin: Family[M] | M, data: Data, settings: Settings, hard: Hard = SOFT
+) -> Fit[M]:
+    """Fit a family to checked `data`, or go on from a model. It gives no warnings.
+
+    The stages are the same from the host and under a trace. From the host, Python runs between
+    their compiled programs. Under a trace they become one program, with a gradient attached.
+    """
+    require_radians(origin._support(), data)
+    origin, data = in_working_units(origin, data)
+    if isinstance(origin, Family) and not origin._is_em:
+        fit = solve(Partial(_own_solver, key, origin), data, settings)
+    elif is_one_program(data, settings):
+        takes_fixed_steps = certainly(settings.tol == 0) and not settings.has_restarts
+        takes_fixed_steps &= not isinstance(origin, HasSolver)
+        fit = _fit_traced(key, origin, data, settings, hard, takes_fixed_steps)
+    else:
+        with outside_traces(key, origin, data, settings):
+            fit = jax.device_put(_run_stages(key, origin, data, settings, hard))
+    fit = in_users_units(fit, data)
+    return with_prior_apart(fit) if takes_search_prior(origin, settings) else fit
+
+
+def _run_stages(key: Any, origin: Any, data: Data, settings: Settings, hard: Hard) -> Fit:
+    """Take loaded `data` through the stages of an EM fit, which `docs/architecture.md` explains."""
+    # Plan: choose the solver and the sizes of any subsamples. This runs nothing.
+    plan = make_plan(origin, data, settings, hard)
+    checkpoint = Checkpoint.of(settings, (key, origin, hard), data)
+    if plan.tries_own_solver and (solver := _own_solver(key, origin, data)):
+        return run(prepared(solver, settings), settings, checkpoint)
+    problem = Problem(key, with_targets(key, origin, data), data, settings, hard, plan, checkpoint)
+    if isinstance(origin, Model):
+        return run_on_all_rows(problem, lambda _: origin)
+    rows = draw_subsamples(problem)
+    if not plan.searches:
+        return fit_given_starts(problem, rows)
+
+    # Race fresh starts side by side under a prior, and then improve on the leader by moves.
+    compiled_before = compilation_count()
+    search = prepare_search(problem, rows)
+    if compilation_count() > compiled_before:
+        compile_last_stage(search)
+    standings = race_and_improve(search)
+    finalists = pick_winner(search, standings)
+
+    # Converge on all the rows, and release the prior unless the groups need it.
+    if plan.takes_prior:
+        fit = release(search, finalists)
+    else:
+        fit, _ = converge(problem, rows, finalists.winner.model)
+        fit = fit._replace(restarts_at_best=finalists.winner.runs)
+    whole = partial(namespace().asarray, dtype=fit.steps.dtype)
+    return fit._replace(
+        restarts=whole(standings.runs), restarts_at_best=whole(fit.restarts_at_best)
+    )
+
+
+def _own_solver(key: Any, family: Any, rows: Any) -> Solver:
+    return family._solver(key, rows)
+
+
+@program
+def _fit_traced(
+    key: Any, origin: Any, rows: Rows, settings: Settings, hard: Hard, takes_fixed_steps: bool
+) -> Fit:
+    """Run the stages inside a caller's trace, and attach the derivative of their result.
+
+    The stages themselves are never differentiated. Under `vmap` they take the batch in groups.
+    """
+    numbers, holding = numbers_of(origin)
+
+    def solution(key: Any, numbers: Any, rows: Rows, settings: Settings) -> Fit:
+        return _stages_on_traced_rows(key, holding(numbers), rows, settings, hard)
+
+    key, numbers, fixed, settings = without_gradient((key, numbers, rows, settings))
+    arguments = key, numbers, fixed.compact(traced_too=True), settings
+    # The lanes of a search already fill a CPU's kernels, and a group waits for its slowest search.
+    is_searched = isinstance(origin, Family) and will_search(origin, settings)
+    lanes = MOST_CPU_LANES if is_searched and is_on_cpu() else 1
+    fit = vmap_in_groups(solution, lanes * rows.capacity * rows.width, *arguments)
+    return differentiable(fit, key, origin, rows, hard, settings.history * takes_fixed_steps)
+
+
+@reduces_rows
+def _stages_on_traced_rows(
+    key: Any, origin: Any, rows: Rows, settings: Settings, hard: Hard
+) -> Fit:
+    """Traced rows may turn out to be complete, and then a family's own solver takes them."""
+
+    def solution(rows: Rows) -> Fit:
+        return unless_invalid(_run_stages(key, origin, rows, settings, hard), rows)
+
+    if rows.traced_missing is None or not isinstance(origin, HasSolver):
+        return solution(rows)
+    complete = dataclasses.replace(rows, traced_missing=None, may_have_missing=False)
+    if origin._solver(key, complete) is None:
+        return solution(rows)
+    return switch(rows.traced_missing, [partial(solution, complete), partial(solution, rows)])

@@ -1,0 +1,169 @@
+"""The plan of a fit: what it will try, and on how many rows. Making one runs nothing."""
+
+import dataclasses
+from typing import Protocol, runtime_checkable
+
+import jax
+from jax import Array
+
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.containers.stream import Data
+from jaxprob.data.subsets.excerpts import EXCERPT_POSITIONS
+from jaxprob.data.subsets.subsample import sample_size
+from jaxprob.fitting.options import Settings
+from jaxprob.fitting.priors import has_own_prior, has_shrinkable_part
+from jaxprob.grouping.fresh import HasGroups
+from jaxprob.numerics.execution.platform import platform_of
+from jaxprob.numerics.powers import power_of_two, power_of_two_below
+from jaxprob.protocol.e_step import SOFT, Hard
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.solver import Solver
+from jaxprob.runtime.numeric_options import families_in
+from jaxprob.runtime.tracing import SMALL_ENTRIES, is_tracing
+
+# The starts of large data are tried on this many rows for each column of each component.
+_ROWS_FOR_A_COLUMN = 32
+# A search makes many runs, so it takes no more rows than this for a component.
+_MOST_SEARCHED_ROWS_FOR_A_COMPONENT = 512
+# Such a subsample repays its compilation if the data has over this many times its rows.
+_DATA_TO_SUBSAMPLE_FOR_ONE_START = 16
+_DATA_TO_SUBSAMPLE_FOR_MANY_STARTS = 4
+# A step on a subsample is slow past this product of rows, components and pairs of columns.
+_SHORT_STEP = 2**24
+# On very many rows, the winner takes its early steps on one row in this many.
+_EARLY_SHARE = 8
+_FEWEST_EARLY_ROWS = 2**16
+_MOST_EARLY_ROWS = 2**18
+_MOST_EARLY_ENTRIES = 2**22
+
+
+@runtime_checkable
+class HasSolver(Protocol):
+    """A family that has a better way than the passes of EM to fit complete rows."""
+
+    def _solver(self, key: Array, rows: Rows) -> Solver | None:
+        """Return a faster solver than EM for these rows, or `None`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The choices of one fit. They follow from the family, the options and the data's shape."""
+
+    tries_own_solver: bool = False
+    """The family is asked for a solver of its own, such as the closed form of PPCA."""
+
+    searches: bool = False
+    """A search chooses the starts. Otherwise there is one, or as many as `restarts` says."""
+
+    takes_prior: bool = False
+    """The search runs under a prior, on rows whose rounded values are spread out."""
+
+    may_skip_search: bool = False
+    """If the first start's groups turn out to be clear-cut, it is the only start."""
+
+    takes_excerpts: bool = False
+    """The starts are tried on stretches of the sequences, which are too long to use whole."""
+
+    trial_rows: int = 0
+    """The starts are tried on a subsample of this many rows, or if it is 0 on all of them."""
+
+    early_rows: int = 0
+    """The winner takes its early steps on a larger subsample of this many rows, unless it is 0."""
+
+    @property
+    def tries_on_subsample(self) -> bool:
+        """Whether the starts see only some of the data."""
+        return self.takes_excerpts or self.trial_rows > 0
+
+
+def make_plan(origin: Family | Model, data: Data, settings: Settings, hard: Hard) -> Plan:
+    """Plan the fit of an EM family to `data`. To go on from a model needs no choices."""
+    if isinstance(origin, Model):
+        return Plan()
+    searches = will_search(origin, settings)
+    has_groups = isinstance(origin, HasGroups)
+    is_long = origin._has_states and (
+        data.positions > _DATA_TO_SUBSAMPLE_FOR_MANY_STARTS * EXCERPT_POSITIONS
+    )
+    takes_excerpts = searches and is_long
+    may_subsample = settings.accelerate and (has_groups if searches else hard == SOFT)
+    trial_rows = _trial_rows(origin, data, settings) if may_subsample and not takes_excerpts else 0
+    is_complete = isinstance(data, Rows) and not data.may_have_missing
+    return Plan(
+        tries_own_solver=is_complete and isinstance(origin, HasSolver),
+        searches=searches,
+        takes_prior=takes_search_prior(origin, settings),
+        may_skip_search=searches and _is_settled_by_groups(origin),
+        takes_excerpts=takes_excerpts,
+        trial_rows=trial_rows,
+        early_rows=_early_rows(data, trial_rows) if trial_rows and hard == SOFT else 0,
+    )
+
+
+def will_search(family: Family, settings: Settings) -> bool:
+    """Return whether a search chooses the starts of this fit."""
+    return settings.searches and family._is_em and _hides_classes(family)
+
+
+def takes_search_prior(origin: Family | Model, settings: Settings) -> bool:
+    """Return whether the fit searches under a prior, which its model may then keep."""
+    if not (isinstance(origin, Family) and will_search(origin, settings)):
+        return False
+    if not isinstance(origin, HasGroups) or has_own_prior(origin):
+        return False
+    # Measurements in rows can always take imaginary rows. Those have no earlier positions and no
+    # covariates, so sequences and regressions need a prior of their own.
+    parts = [part for part in families_in(origin.family) if part._covariates() is None]
+    supports = jax.tree.leaves([part._support() for part in parts])
+    has_rows = any(part.kind == "real" and (part.is_emitted or not part.order) for part in supports)
+    return has_rows or has_shrinkable_part(origin)
+
+
+def _hides_classes(family: Family) -> bool:
+    """Return whether the family has more than one hidden class, and so has local optima."""
+    is_emitted = any(support.is_emitted for support in jax.tree.leaves(family._support()))
+    return family._components() > 1 or (is_emitted and family._classes() != 1)
+
+
+def _is_settled_by_groups(family: Family) -> bool:
+    """Return whether a fit of `family` has nothing left to search for once its groups are known.
+
+    A component with classes of its own has. With covariates, k-means sees too little of the model.
+    """
+    if not isinstance(family, HasGroups) or family._covariates():
+        return False
+    return not _hides_classes(family.family)
+
+
+def _trial_rows(family: Family, data: Data, settings: Settings) -> int:
+    """Return the size of the subsample that the starts are tried on, or 0 if it would not pay."""
+    components = family._components()
+    # A subsample would cut packed sequences short.
+    if components == 1 or data.window:
+        return 0
+    rows = _ROWS_FOR_A_COLUMN * data.width
+    if settings.searches:
+        rows = max(min(rows, _MOST_SEARCHED_ROWS_FOR_A_COMPONENT), data.width)
+    wanted = max(rows * components, sample_size(data, components))
+    size = power_of_two(wanted)
+    has_many = settings.has_restarts or settings.searches
+    times = _DATA_TO_SUBSAMPLE_FOR_MANY_STARTS if has_many else _DATA_TO_SUBSAMPLE_FOR_ONE_START
+    # Past `SMALL_ENTRIES` a step takes the fast form, which more than repays twice the rows.
+    is_heavy = size * data.width**2 * components > _SHORT_STEP
+    is_just_small = 1 <= SMALL_ENTRIES / (size * data.width) < 2
+    if is_heavy and is_just_small and data.known_size > 2 * size * times:
+        size *= 2
+    return size if data.known_size > size * times else 0
+
+
+def _early_rows(data: Data, trial_rows: int) -> int:
+    """Return the size of the subsample for the winner's early steps, or 0 if it would not pay."""
+    # In a caller's trace it would add to the compiling and the memory of every call. An
+    # accelerator takes about as long over a subsample as over the whole.
+    if is_tracing() or platform_of(jax.tree.leaves(data)) != "cpu":
+        return 0
+    most = min(data.capacity // _EARLY_SHARE, _MOST_EARLY_ROWS, _MOST_EARLY_ENTRIES // data.width)
+    size = power_of_two_below(most)
+    is_repaid = size >= max(_FEWEST_EARLY_ROWS, _EARLY_SHARE * trial_rows)
+    return size if is_repaid and data.known_size >= 4 * size else 0

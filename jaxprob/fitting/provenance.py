@@ -1,0 +1,81 @@
+"""What a `Fit` remembers of its data: the names of the columns, and what came with them."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxprob.data.layouts import pattern_count
+from jaxprob.data.reading.chunker import Chunker
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.parametric import count_parameters
+from jaxprob.protocol.result import Fit, Status
+from jaxprob.protocol.titles import Titles, frame_titles, require_titles, titled, titles_of
+from jaxprob.runtime.tracing import on_host, possibly
+
+_EXTRAS = "weights", "labels", "covariates"
+
+
+class Provenance(NamedTuple):
+    titles: Titles
+    made_with: tuple[str, ...]
+
+    @classmethod
+    def of(cls, origin: Any, given: Block, unlabelled_weight: Any = 1.0) -> "Provenance":
+        """From a verb's arguments. `origin` is its family, or the model that it goes on from."""
+        x, covariates, _, weights, labels = given
+        is_weighted = weights is not None or _reweighs(unlabelled_weight)
+        flags = is_weighted, labels is not None, covariates is not None
+        extras = tuple(name for name, is_given in zip(_EXTRAS, flags, strict=True) if is_given)
+        return cls(titles_of(origin) | frame_titles(x, covariates), extras)
+
+    @classmethod
+    def of_stream(
+        cls, origin: Family | Model, chunker: Chunker, unlabelled_weight: float
+    ) -> "Provenance":
+        """From the batches that have been read, whose columns must be those of a model."""
+        found = {path: tuple(map(str, names)) for path, names in chunker.titles.items()}
+        require_titles(titles_of(origin), found)
+        given = chunker.names | ({"weights"} if _reweighs(unlabelled_weight) else set())
+        return cls(titles_of(origin) | found, tuple(name for name in _EXTRAS if name in given))
+
+    def record(self, fit: Fit) -> Fit:
+        """`fit`, with this; and flagged if it has more classes than such data can identify."""
+        takes_covariates = fit._plain_model._covariates() is not None
+        extras = tuple(name for name in self.made_with if takes_covariates or name != "covariates")
+        if not {"labels", "covariates"} & set(extras) and _has_too_many_classes(
+            fit._plain_model, fit.status.ndim
+        ):
+            status = on_host(fit.status) | int(Status.OVERPARAMETERIZED)
+            fit = fit._replace(status=jax.device_put(status))
+        model = titled(fit._plain_model, self.titles)
+        return fit._replace(model=model, kept_prior=fit.kept_prior, made_with=extras)
+
+    def require_as_made(self, fit: Family | Fit | Model | None) -> None:
+        """Refuse to judge a `Fit` by other kinds of data than made it."""
+        made_with = fit.made_with if isinstance(fit, Fit) else None
+        for name in () if made_with is None else _EXTRAS:
+            if name in made_with and name not in self.made_with:  # type: ignore[operator]
+                factor = ", times any unlabelled_weight" * (name == "weights")
+                raise ValueError(f"the Fit was made with {name}: pass the same {name}={factor}")
+            if name in self.made_with and name not in made_with:  # type: ignore[operator]
+                raise ValueError(
+                    f"the Fit was made without {name}, so it is no optimum with them: leave them "
+                    "out, fit again with them, or pass fit.model"
+                )
+
+
+def _reweighs(unlabelled_weight: Any) -> bool:
+    return possibly(unlabelled_weight != 1)
+
+
+def _has_too_many_classes(model: Model, axes: int) -> bool:
+    """Whether a mixture of levels has as many parameters as there are patterns, or more.
+
+    A batch of models has that many leading `axes`.
+    """
+    patterns = pattern_count(model._support())
+    is_finite = patterns < math.inf and (model._classes() or 1) > 1
+    return is_finite and count_parameters(model, axes) >= patterns

@@ -1,0 +1,60 @@
+"""What a concrete fit's status means for the user, with any cause that the data shows."""
+
+from functools import partial
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxprob.data.checking.diagnosis import floor_cause
+from jaxprob.data.containers.stream import Data
+from jaxprob.fitting.loop.passes import for_each_row
+from jaxprob.fitting.options import Settings
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.e_step import EStep
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.result import Fit, Status, warn_about
+from jaxprob.runtime.tracing import is_readable, is_tracing
+
+
+def report(fit: Fit, settings: Settings, data: Data) -> None:
+    """Warn of the status. A sequence that hidden states cannot emit is refused."""
+    if is_readable(fit.status) and Status.NOT_FINITE in Status(int(fit.status)):
+        _refuse_impossible_sequences(fit.model, data)
+    warn_about(fit.status, settings.wants_convergence, partial(floor_cause, data))
+
+
+def require_possible_start(origin: Family | Model, data: Data) -> None:
+    """Refuse such a sequence at once, since steps that ignore it could hide it."""
+    if not isinstance(origin, Model) or is_tracing():
+        return
+    is_discrete = any(
+        support.is_emitted and support.kind != "real"
+        for support in jax.tree.leaves(origin._support())
+    )
+    if is_discrete and any(np.isin(leaf, (0, -np.inf)).any() for leaf in jax.tree.leaves(origin)):
+        _refuse_impossible_sequences(origin, data)
+
+
+def log_density(e_step: EStep, block: Block) -> Array:
+    """`(rows,)`, under a lone model."""
+    return e_step.infer(block)[0][0]
+
+
+def _refuse_impossible_sequences(model: Model, data: Data) -> None:
+    first = 0
+    for rows in data.chunks():
+        if not any(support.is_emitted for support in rows.supports):
+            return
+        scores = for_each_row(model, rows, log_density)
+        if not is_readable(scores):
+            return
+        has_weight = rows.weights is None or np.asarray(rows.weights)[: len(rows), 0] > 0
+        for row in np.flatnonzero((np.asarray(scores) == -np.inf) & has_weight)[:1]:
+            raise ValueError(
+                f"sequence {first + row} of x is impossible: with any labels, it has probability "
+                "zero under the model, whose zeros stay zero; correct or drop the sequence, or "
+                "start from a model without those zeros"
+            )
+        first += len(rows)

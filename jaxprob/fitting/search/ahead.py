@@ -1,0 +1,29 @@
+"""Compiling the programs of a fit's last stage on other cores, while its search is under way."""
+
+import numpy as np
+
+from jaxprob.data.containers.rows import Rows
+from jaxprob.fitting.loop.em import em_step
+from jaxprob.fitting.search.setup import Search
+from jaxprob.numerics.execution.platform import visible_core_count
+from jaxprob.runtime.programs import rehearsal
+from jaxprob.runtime.tracing import is_tracing
+
+
+def compile_last_stage(search: Search) -> None:
+    """Set other threads to compile a step of EM on the rows that the winner will converge on.
+
+    The pipeline calls this only when it has just had to compile the first start, and so expects to
+    find none of its programs in a cache. A stream would be read once more, and so is left alone.
+    """
+    problem, model = search.problem, search.first_start
+    if is_tracing() or visible_core_count() == 1 or not isinstance(problem.data, Rows):
+        return
+    # Rows on several devices go through `jax.jit`, and the loop of `select` holds its own step.
+    if problem.data.shards is not None or problem.settings.loops_steps:
+        return
+    with rehearsal():
+        if search.groups is not None and problem.plan.takes_prior:
+            search.groups.members(model, search.rows.for_starts)
+        for rows in filter(None, (search.rows.for_early_steps, problem.data)):
+            em_step(rows, problem.hard, model, np.False_)

@@ -1,0 +1,126 @@
+"""How much a search may do: the runs of a race, the lanes, and when it has done enough."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from jaxprob.data.containers.stream import Data
+from jaxprob.fitting.options import Settings
+from jaxprob.fitting.search.standings import Standings
+from jaxprob.numerics.execution.platform import platform_of
+from jaxprob.numerics.execution.working_memory import count_entries
+from jaxprob.numerics.powers import power_of_two_below
+from jaxprob.protocol.model import Model
+from jaxprob.runtime.types import Flag, Number
+
+# `effort=` multiplies each of the next five.
+# Even a search that runs out of work makes this many runs.
+_FEWEST_RUNS = 6
+# It ends after this many runs without a gain, and this many more for each component.
+_PATIENCE = 30
+_PATIENCE_FOR_A_COMPONENT = 6
+# It ends when it has done this much work, which takes some seconds.
+_MOST_WORK = 6e10
+# On data of `_LARGE_DATA` positions or more, it may only do the work of this many full passes.
+_MOST_PASSES = 4
+_LARGE_DATA = 2**19
+
+# This many fresh starts at the best optimum confirm it, and the search then ends sooner.
+_CONFIRMING_STARTS = 3
+# A search that is still gaining goes on until it has done this many times the allowed work.
+_OVERDRAFT = 4
+# Beside the entries of the model, a step costs a row this much for each component and column.
+_WORK_FOR_A_COMPONENT = 60
+_WORK_FOR_A_COLUMN = 24
+# A sparse entry takes about as long as this many dense ones.
+_WORK_FOR_A_SPARSE_ENTRY = 16
+
+# A race has 8 runs if the search can afford the first of these numbers of steps, 4 if it can afford
+# the second, and otherwise 2. Each race can gain only once, so a tight budget needs small ones.
+_STEPS_FOR_A_FULL_RACE = 600
+_STEPS_FOR_A_SMALL_RACE = 60
+# The models of a race may have this many entries together.
+_MOST_MODEL_ENTRIES = 2**25
+# One run may take a quarter of the affordable steps, within these limits.
+_STEPS_OF_A_RUN = 16, 200
+# Where a subsample leaves the winner in doubt, each rival may do this much work on all the rows.
+_WORK_OF_A_RIVAL = 2.5e9
+_MOST_STEPS_OF_A_RIVAL = 20
+# The product of the lanes, the data's entries and the components is at most this, since a long
+# sequence is never cut into blocks.
+_MOST_LANE_ENTRIES = 2**28
+# A CPU gains from more lanes until their components fill a matrix product. It takes only a few
+# even so, since lanes stand idle beside the last runs of a race.
+_MOST_CPU_COMPONENTS = 32
+MOST_CPU_LANES = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """The sizes of one search. They follow from shapes, so making them runs nothing."""
+
+    components: int
+    affordable_steps: float
+    """How many steps of one run make up the work of the search, at an effort of 1."""
+
+    race_size: int
+    lanes: int
+    """How many runs step side by side. It changes the speed, and not the answer."""
+
+    work_of_a_full_pass: float
+
+    @property
+    def steps_of_a_rival(self) -> int:
+        """How many steps on all the rows each rival of a subsample's leader takes. It may be 0."""
+        return min(int(_WORK_OF_A_RIVAL / self.work_of_a_full_pass), _MOST_STEPS_OF_A_RIVAL)
+
+    @property
+    def steps_of_a_run(self) -> int:
+        """The most steps that one run may take."""
+        return int(np.clip(self.affordable_steps / 4, *_STEPS_OF_A_RUN))
+
+    def is_spent(self, standings: Standings, settings: Settings) -> Flag:
+        """Return whether the search is over. `docs/fitting.md` has these rules as a table."""
+        effort, runs = settings.effort, standings.runs
+        has_stopped_gaining = self._has_stopped_gaining(standings, effort)
+        has_stopped_gaining &= runs >= effort * self.race_size
+
+        # A search that has used up its work goes on only while each round gains, and not for ever.
+        share_spent = standings.steps / (effort * self.affordable_steps)
+        is_out_of_work = settings.is_brief | ((share_spent > 1) & ~standings.has_just_gained)
+        is_out_of_work &= runs >= effort * _FEWEST_RUNS
+        return has_stopped_gaining | is_out_of_work | (share_spent > _OVERDRAFT)
+
+    def _has_stopped_gaining(self, standings: Standings, effort: Number) -> Flag:
+        """Return whether enough runs in a row have failed to beat the leader.
+
+        A third as many will do if several fresh starts reached the leader. If the problem is also
+        easy, none are needed.
+        """
+        patience = effort * (_PATIENCE + _PATIENCE_FOR_A_COMPONENT * self.components)
+        is_confirmed = standings.best.fresh_runs[0] >= min(_CONFIRMING_STARTS, self.race_size)
+        ends_early = is_confirmed & (standings.is_easy | (3 * standings.stale_runs >= patience))
+        return ends_early | (standings.stale_runs >= patience)
+
+
+def budget_for(
+    start: Model, components: int, slots: int, columns: int, rows: Data, whole: Data
+) -> Budget:
+    """Return the budget of a search that runs on `rows`, which may be a subsample of `whole`.
+
+    `start` is any model of the family. It has `slots` for its `components`, of which `select` may
+    have added some, and `columns` is the number of features of a row.
+    """
+    entries = count_entries(start)
+    work = entries * min(_WORK_FOR_A_SPARSE_ENTRY * rows.density, 1)
+    work += _WORK_FOR_A_COMPONENT * components + _WORK_FOR_A_COLUMN * columns
+    steps = _MOST_WORK / (rows.positions * work)
+    if whole.positions >= _LARGE_DATA:
+        steps = _MOST_PASSES * whole.positions / rows.positions
+    size = 8 if steps >= _STEPS_FOR_A_FULL_RACE else 4 if steps >= _STEPS_FOR_A_SMALL_RACE else 2
+    size = max(min(size, power_of_two_below(_MOST_MODEL_ENTRIES / entries)), 2)
+    lanes = min(size, _MOST_LANE_ENTRIES / (rows.capacity * rows.width * slots))
+    if platform_of(jax.tree.leaves(rows)) == "cpu":
+        lanes = min(lanes, _MOST_CPU_COMPONENTS / slots, MOST_CPU_LANES)
+    return Budget(components, steps, size, power_of_two_below(lanes), work * whole.positions)

@@ -1,0 +1,122 @@
+"""Going between a model and the groups of a sample: from groups to a start, and back."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.data.containers.stream import Data
+from jaxprob.fitting.loop.passes import ROUGH_CANCELLATION, expanded_if_accurate
+from jaxprob.grouping.fresh import HasGroups
+from jaxprob.grouping.moves import regrouped
+from jaxprob.grouping.separation import are_well_separated
+from jaxprob.numerics.execution.working_memory import count_entries
+from jaxprob.numerics.random.draws import key_words
+from jaxprob.protocol.blocks import Block, Sample, Values
+from jaxprob.protocol.e_step import EStep, Form
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.declared import Submodel
+from jaxprob.protocol.parameters.parametric import values_of
+from jaxprob.runtime.programs import light_program, program
+from jaxprob.runtime.tracing import SMALL_ENTRIES, certainly, namespace, on_host, possibly
+from jaxprob.runtime.types import AnyArray, Flag, Integer
+
+# Groups are clear-cut only if each component of their start takes this share of its own group. Two
+# normals of equal weight do so when their means are 4.3 standard deviations apart.
+_CLEAR_CUT_OVERLAP = 0.97
+
+
+class Groups:
+    """A family, with the sample of `data` that its starts are made from."""
+
+    def __init__(self, key: Array, family: HasGroups, sample: Sample, data: Data) -> None:
+        self.key, self.family, self.sample, self.data = key, family, sample, data
+        self.words = key_words(key)
+        self.rows = family._groupable(sample)
+        self.k, self.slots = family._group_counts
+        self.form = Form(data.may_have_missing, whitened=data.basis is not None)
+
+    @property
+    def is_decided(self) -> Flag:
+        """Whether labels leave nothing to search for."""
+        labels, weights = on_host((self.rows.sample.labels, self.rows.sample.weights))
+        if labels is None or self.family.family._components() > 1:
+            return np.False_
+        return ((labels >= 0) | (weights[0] == 0)).all()
+
+    def are_clear_cut(self, members: Array, start: Model) -> Flag:
+        """Return whether the groups `members` lie far apart, and their `start` agrees with them."""
+        if self.rows.sample.labels is not None:
+            return np.False_
+        are_apart = are_well_separated(self.rows, members, self.k)
+        if not possibly(are_apart):
+            return are_apart
+        own, found = on_host((members, self.members(start)))
+        kept = namespace().minimum(own, found).sum(-1)
+        return are_apart & (kept >= _CLEAR_CUT_OVERLAP * own.sum(-1)).all()
+
+    def fresh(self, number: Integer) -> Array:
+        """Return the members `(1, slots, rows)` of the fresh start with that number."""
+        return self.rows.for_restart(number).groups(self.words, self.k, self.slots)
+
+    def moved(self, members: Array, number: Integer) -> tuple[Array, Array]:
+        """Return `members` after the move with that number, and which groups it leaves alone."""
+        return regrouped(self.words, self.rows, members, self.k, number)
+
+    def fresh_start(self, number: Integer) -> Model:
+        """Return the fresh start with that number."""
+        return self.start(self.fresh(number), number)
+
+    def start(self, members: Array, number: Integer, values: Values = None) -> Model:
+        """Start a component from each group. `values` may replace those of the sampled rows."""
+        rows = self.rows.for_restart(number)
+        if values is not None:
+            block = rows.sample.block._replace(values=values)
+            rows = rows._replace(sample=rows.sample._replace(block=block))
+        return self.family._from_members(self.key, rows, members)
+
+    def start_beside(self, old: Model, is_kept: AnyArray, members: Array, number: Integer) -> Model:
+        """As `start`, but the components that `is_kept` flags stay as they are in `old`."""
+        start = self.start(members, number)
+        return start if certainly(~on_host(is_kept).any()) else with_components(start, old, is_kept)
+
+    def members(self, model: Model, sample: Sample | None = None) -> Array:
+        """Return the weight `(1, slots, rows)` that each component takes from each sampled row.
+
+        `sample` may give other values for the same rows.
+        """
+        known = (sample or self.sample).block, self.rows.sample.weights, self.rows.places
+        return _members(model, *known, self.form, self.slots)
+
+
+@program
+def _members(
+    model: Model, block: Block, weights: Array, places: Array | None, form: Form, slots: int
+) -> Array:
+    """Return the posteriors of a `block`, or of its positions at `places`, times `weights`."""
+
+    def classified(e_step: EStep, _: Form) -> Array:
+        return e_step.classify(block)[0]
+
+    if count_entries(block.values) > SMALL_ENTRIES:
+        posterior = expanded_if_accurate(classified, model._lone_e_step, form, ROUGH_CANCELLATION)
+    else:
+        posterior = classified(model._lone_e_step(form), form)
+    posterior = posterior.reshape(-1, posterior.shape[-1])[:, :slots]
+    posterior = posterior if places is None else posterior[places]
+    # A row of no weight may be impossible.
+    return (jnp.where(posterior > 0, posterior, 0).T * weights)[None]
+
+
+@light_program
+def with_components(model: Model, other: Model, flags: AnyArray) -> Model:
+    """`model`, with the components that `flags` names taken from `other`."""
+    (field,) = (field for field in model._declared() if isinstance(field.domain, Submodel))
+    theirs = values_of(other)[field.name]
+    if not field.axes:
+        return model._holding_parameters({field.name: with_components(field.values, theirs, flags)})
+
+    def chosen(ours: Array, new: Array) -> Array:
+        return jnp.where(jnp.expand_dims(flags, range(1, new.ndim)), new, ours)
+
+    return model._holding_parameters({field.name: jax.tree.map(chosen, field.values, theirs)})

@@ -1,0 +1,75 @@
+"""A race among some starts: all take a burst of steps, the worst are dropped, and so on.
+
+There may be more runs than lanes. Each turn then gives the lanes to runs that are still due their
+burst. Runs are compared only when none is due, so the result does not depend on the lanes' number.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxprob.fitting.loop.checkpoint import Checkpoint
+from jaxprob.fitting.search.lanes import HOPEFUL_STEPS, Course, Runs, after_burst
+from jaxprob.runtime.tracing import certainly, joined, namespace, select, take
+from jaxprob.runtime.types import Number
+
+# After this many steps only the more promising half of the runs go on. After twice as many steps a
+# quarter do, after three times as many a sixth, and so on.
+_STEPS_TO_HALVING = 32
+# But this many may always go on, since the first and the second often change places.
+_FEWEST_LEFT = 2
+
+
+class _Race(NamedTuple):
+    runs: Runs
+    record: Any  # the best merit so far, of this race or an earlier one
+
+
+def race(runs: Runs, course: Course, lanes: int, record: Number, checkpoint: Checkpoint) -> Runs:
+    """Return `runs` once all have stopped.
+
+    Args:
+        runs: from `Runs.begin`.
+        course: the data and the rules.
+        lanes: how many runs step side by side.
+        record: the best merit of earlier races, or `-inf`.
+        checkpoint: that of the fit, which keeps the runs after each turn.
+    """
+
+    def take_turn(now: _Race) -> _Race:
+        runs = _after_turn(now.runs, course, lanes, now.record)
+        if certainly(runs.is_due.any()):
+            return now._replace(runs=runs)
+        with np.errstate(invalid="ignore", over="ignore"):
+            compared = _compared(runs, record, course.rules.slack)
+        return select(runs.is_due.any(), now._replace(runs=runs), compared)
+
+    first = _Race(runs, namespace().asarray(record, runs.merit.dtype))
+    return checkpoint.repeat(take_turn, first, lambda now: now.runs.is_running.any()).runs
+
+
+def _after_turn(runs: Runs, course: Course, lanes: int, record: Number) -> Runs:
+    """Give the lanes to the first runs that are due, for one burst."""
+    xp, count = namespace(), len(runs.steps)
+    if lanes == count:
+        return after_burst(runs, course, record)
+    order = xp.argsort(~runs.is_due, stable=True)
+    stepped, lane = after_burst(take(runs, order[:lanes]), course, record), xp.argsort(order)
+    # The lanes come first in the joined stack. This index puts all the runs back in their order.
+    return take(joined(stepped, runs), xp.where(lane < lanes, lane, lanes + xp.arange(count)))
+
+
+def _compared(runs: Runs, record: Number, slack: Number) -> _Race:
+    """Bring the record up to date, drop the runs that lag, and make the others due."""
+    xp, is_scored = namespace(), (runs.steps > 0) & (runs.merit > -np.inf)
+    fewest_faults = xp.where(is_scored, runs.faults, np.iinfo(np.int32).max).min()
+    is_sound = is_scored & (runs.faults == fewest_faults)
+    record = xp.maximum(xp.where(is_sound, runs.merit, -np.inf).max(), record)
+    hope = runs.merit + HOPEFUL_STEPS * runs.pace
+    rival_hopes = xp.where(runs.is_running & is_sound, hope, -np.inf)
+    ranks = (rival_hopes[None] > rival_hopes[:, None]).sum(1)  # how many runs are ahead of each
+    halvings = runs.steps // _STEPS_TO_HALVING
+    places = xp.where(halvings > 0, len(ranks) // (2 * xp.maximum(halvings, 1)), len(ranks))
+    is_dropped = is_scored & ((hope < record - slack) | (ranks >= xp.maximum(places, _FEWEST_LEFT)))
+    is_running = runs.is_running & ~is_dropped
+    return _Race(runs._replace(is_running=is_running, is_due=is_running), record)

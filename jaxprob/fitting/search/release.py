@@ -1,0 +1,175 @@
+"""The last stage of a search: taking its prior off, if the groups then stay as they are.
+
+Plain EM goes on from the winner. If every component keeps its rows and none reaches the floor, that
+is the answer, and it is a maximum of the likelihood itself. Otherwise EM runs once more, under a
+prior that keeps each component from collapsing (`kept_shrinkage`).
+
+If the first run is sound and the search ended in a near tie, the second run is a plain one from the
+runner-up instead, and the higher of the two wins.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxprob.data.containers.counts import row_weights
+from jaxprob.fitting.convergence import converge
+from jaxprob.fitting.search.deviations import typical_squares
+from jaxprob.fitting.search.setup import Search
+from jaxprob.fitting.search.winner import Finalist, Finalists
+from jaxprob.fitting.shrinkage import CovariancePrior, Shrinkage, holding_shrinkage, kept_shrinkage
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.parts import part_models
+from jaxprob.protocol.result import Fit, Status
+from jaxprob.runtime.tracing import (
+    certainly,
+    is_tracing,
+    namespace,
+    on_host,
+    placeholder,
+    repeat,
+    select,
+    switch,
+)
+from jaxprob.runtime.types import AnyArray, Flag
+
+# A component has kept its rows if it still has this much of their weight.
+_LEAST_OVERLAP = 0.6
+# A component with less than this share of the weight is empty, and has no rows to keep.
+_EMPTY_SHARE = 1e-6
+# The runner-up must be better by this share of the objective, so that rounding does not pick it.
+_LEAST_LEAD = 1e-5
+# A tiny component gains by chance. So the runner-up's smallest one must have this many rows, or at
+# least as many as the winner's smallest.
+_ENOUGH_ROWS = 25
+
+
+class _Outcome(NamedTuple):
+    """The result of one run from a finalist."""
+
+    fit: Fit
+    floored: Any
+    members: AnyArray  # (1, slots, rows): the weight of the sampled rows in each component
+    shrinkage: Any  # that of the run, or on the host `None` if it was plain
+
+
+class _Release(NamedTuple):
+    """The state after the first run, which is plain, or after the second."""
+
+    runs: Any
+    plain: _Outcome
+    last: _Outcome
+    is_released: Any
+
+
+def release(search: Search, finalists: Finalists) -> Fit:
+    """Return the plain fit from the winner if it is sound, and else the fit under a kept prior.
+
+    Either way its model has the fields of that prior. They are zeros if it was not needed.
+    The two runs are turns of one loop, so that a trace compiles EM once for both.
+    """
+    winner, runner_up, is_tied = finalists
+
+    def is_sound(outcome: _Outcome, reference: AnyArray) -> Flag:
+        is_finite = abs(on_host(outcome.fit.log_likelihood)) < np.inf
+        # What sat on the floor even under the prior, such as a constant column, is no fault.
+        is_off_floor = outcome.floored <= winner.floored
+        return _keeps_rows(outcome.members, reference) & is_off_floor & is_finite
+
+    def take_turn(now: _Release) -> _Release:
+        # The first turn runs plain EM from the winner. If that was sound, the second tries the
+        # runner-up. Otherwise the second runs the winner again, under the prior that it would keep.
+        is_first, start = now.runs == 0, select(now.is_released, runner_up, winner)
+        was_floored = (
+            np.False_ if certainly(is_first) else ~now.is_released & (now.plain.floored > 0)
+        )
+        last = _run(search, winner.model, start, is_first | now.is_released, was_floored)
+        is_last_sound = is_sound(last, _members(search, start.model))
+        plain = select(is_first, last, now.plain)
+        ours, theirs = (each.fit.history[-1] for each in (last, plain))
+        is_better = now.is_released & is_tied & (ours - theirs > _LEAST_LEAD * abs(theirs))
+        is_better &= _fewest_rows(search, last) >= namespace().minimum(
+            _fewest_rows(search, plain), _ENOUGH_ROWS
+        )
+        # All the rows may rightly lead far from a subsample's winner. The run under the kept prior
+        # then goes the same way, so the plain one gets a second chance against it.
+        is_released = select(is_first, is_last_sound, is_sound(plain, last.members))
+        plain = select(is_better & is_last_sound, last, plain)
+        return _Release(now.runs + 1, plain, last, now.is_released | is_released)
+
+    blank = placeholder(lambda: _run(search, winner.model, winner, np.True_, np.False_))
+    done = repeat(
+        take_turn,
+        _Release(np.int32(0), blank, blank, np.False_),
+        lambda now: (now.runs < 2) & (~now.is_released | is_tied),
+    )
+    if certainly(done.is_released):
+        fit, shrinkage = done.plain.fit, search.rules.shrinkage
+        assert shrinkage is not None
+        return fit._replace(model=holding_shrinkage(fit.model, on_host(shrinkage), np.False_))
+    held = done.last.fit._replace(status=done.last.fit.status | int(Status.WEAK_PRIOR))
+    fit, _, _, shrinkage = select(done.is_released, done.plain, done.last._replace(fit=held))
+    return fit._replace(model=holding_shrinkage(fit.model, on_host(shrinkage), ~done.is_released))
+
+
+def _run(
+    search: Search, winner: Model, start: Finalist, is_plain: Flag, was_floored: Flag
+) -> _Outcome:
+    """Run EM on all the rows from `start`: plainly, or under the prior that `winner` would keep."""
+    shrinkage = None
+    # In a trace both runs are one program, so there a plain run has a prior of no rows.
+    if is_tracing() or not is_plain:
+        assert search.rules.shrinkage is not None
+        # A row of a subsample stands for many, so an imaginary row of all the data weighs less.
+        weight = on_host(row_weights(search.problem.data, search.row_weight)).of_one_copy
+        scale = weight / search.row_weight * ~is_plain
+        squares = _typical_squares(search, winner, search.rules.shrinkage, was_floored)
+        shrinkage = kept_shrinkage(winner, search.rules.shrinkage, scale, was_floored, squares)
+    fit, floored = converge(search.problem, search.rows, start.model, shrinkage)
+    fit = fit._replace(restarts_at_best=start.runs)
+    return _Outcome(fit, floored, _members(search, fit.model), shrinkage)
+
+
+def _members(search: Search, model: Model) -> AnyArray:
+    """Return the weight `(1, slots, rows)` that each component takes from the true sampled rows."""
+    assert search.groups is not None
+    return on_host(search.groups.members(model, search.rows.for_starts))
+
+
+def _fewest_rows(search: Search, outcome: _Outcome) -> AnyArray:
+    """Return about how many typical rows the smallest component of an `outcome` has."""
+    assert search.groups is not None
+    sizes = outcome.members[0, : search.groups.k].sum(-1)
+    return sizes.min() * on_host(search.rows.for_starts.unit) / search.row_weight
+
+
+def _typical_squares(
+    search: Search, winner: Model, shrinkage: Shrinkage, are_needed: Flag
+) -> list[Any]:
+    """Return the `squares` of `kept_shrinkage`, which are zeros unless they are needed."""
+    parts, slots = part_models(winner), search.problem.family._group_counts[1]
+    has_means = [part._support().has_location and not part._covariates() for part in parts]
+
+    def zeros() -> list[Any]:
+        shapes = [(slots, part._support().width) for part in parts]
+        pairs = zip(shapes, has_means, strict=True)
+        return [np.zeros(shape, working_dtype()) if flag else None for shape, flag in pairs]
+
+    def measured() -> list[Any]:
+        values = search.problem.family._groupable(search.rows.for_starts).sample.values
+        pairs = zip(jax.tree.leaves(values), has_means, strict=True)
+        wanted = [part if flag else None for part, flag in pairs]
+        are_independent = [
+            isinstance(prior, CovariancePrior) and not prior.is_full for prior in shrinkage
+        ]
+        return typical_squares(wanted, _members(search, winner), are_independent)
+
+    return switch(are_needed, [zeros, measured])
+
+
+def _keeps_rows(members: AnyArray, reference: AnyArray) -> Flag:
+    """Return whether each component still has most of the rows that it has in `reference`."""
+    shared, sizes = namespace().minimum(members, reference).sum(-1), reference.sum(-1)
+    return ((shared >= _LEAST_OVERLAP * sizes) | (sizes < _EMPTY_SHARE * sizes.sum())).all()

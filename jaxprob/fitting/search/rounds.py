@@ -1,0 +1,104 @@
+"""The rounds of a search. Each makes some starts, races them, and updates the standings.
+
+The first round races fresh starts of different kinds. Later rounds try to improve on the leader:
+at least half of their starts are *moves*, which drop a component that is little needed and split
+another. Runs are ranked by their *merit*: the log-likelihood, less the whole cost of the prior.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxprob.fitting.search.lanes import Runs
+from jaxprob.fitting.search.race import race
+from jaxprob.fitting.search.setup import Search
+from jaxprob.fitting.search.standings import Standings
+from jaxprob.protocol.model import Model
+from jaxprob.runtime.printing import progress_bar
+from jaxprob.runtime.tracing import certainly, namespace, select, stacked, switch, take
+from jaxprob.runtime.types import AnyArray, Integer
+
+# In later rounds one start in two is fresh. With this many components or more, one in four is.
+_MANY_COMPONENTS = 5
+
+
+class _Progress(NamedTuple):
+    rounds: Any  # under `vmap` the batch shares it, and so the kinds of its starts
+    standings: Standings
+    is_over: Any
+
+
+class _Entries(NamedTuple):
+    """The starts of one round. Each array has an entry for each of them."""
+
+    is_fresh: AnyArray
+    number: AnyArray  # among the fresh starts of the whole search, or among its moves
+    is_annealed: AnyArray
+
+
+def race_and_improve(search: Search) -> Standings:
+    """Take rounds until the budget says that there have been enough, and return the standings."""
+    settings, course, budget = search.problem.settings, search.course, search.budget
+    checkpoint = search.problem.checkpoint
+
+    def take_round(now: _Progress) -> _Progress:
+        old, entries = now.standings, _entries(search, now.rounds)
+        begun = Runs.begin(_starts(search, entries, old), entries.is_annealed)
+        # Under `vmap`, a search that is over must not hold up the others of its batch.
+        is_running = begun.is_running & ~now.is_over
+        begun = begun._replace(is_running=is_running, is_due=is_running)
+        ended = race(begun, course, budget.lanes, old.record, checkpoint)
+        steps = (ended.steps - begun.steps).sum(dtype=np.int32)
+        new = old.including(ended, steps, entries.is_fresh, course.rules.tol, course.rules.slack)
+        if settings.progress:
+            bar.set_postfix(objective=f"{new.best.merit[0]:.8g}", refresh=False)
+            bar.update(int(new.runs) - bar.n)
+        is_over = now.is_over | search.is_decided | budget.is_spent(new, settings)
+        return _Progress(now.rounds + 1, select(now.is_over, old, new), is_over)
+
+    standings = Standings.before_any_race(search.first_start, search.is_clear_cut)
+    first = _Progress(np.int32(0), standings, np.False_ | search.is_clear_cut)
+    with progress_bar(settings.progress, desc="search", unit=" starts", leave=False) as bar:
+        return checkpoint.repeat(take_round, first, lambda now: ~now.is_over).standings
+
+
+def _entries(search: Search, rounds: Integer) -> _Entries:
+    """Return the kinds of start that the next round makes, once this many `rounds` are done."""
+    xp, size, groups = namespace(), search.budget.race_size, search.groups
+    fresh = size
+    if groups is not None and groups.k > 1:
+        fresh = size // (4 if groups.k >= _MANY_COMPONENTS else 2)
+    fresh = max(fresh, int(search.rules.anneals))
+    place, is_later = xp.arange(size, dtype=np.int32), rounds > 0
+    is_fresh = ~is_later | (place < fresh)
+    fresh_number = xp.where(is_later, size + (rounds - 1) * fresh, 0) + place
+    number = xp.where(is_fresh, fresh_number, (rounds - 1) * (size - fresh) + place - fresh)
+    # Annealing takes many steps, so it waits until the first round has shown that starts disagree.
+    is_annealed = is_fresh & is_later & (place % 2 == 0) & search.rules.anneals
+    return _Entries(is_fresh, number.astype(np.int32), is_annealed)
+
+
+def _starts(search: Search, entries: _Entries, standings: Standings) -> Model:
+    """Make the starts of a round, as a stack."""
+    groups, size = search.groups, len(entries.number)
+    if groups is None or groups.k == 1 or certainly(entries.is_fresh.all()):
+
+        def fresh(place: Integer) -> Model:
+            number = entries.number[place]
+            return search.first_start if certainly(number == 0) else search.fresh_start(number)
+
+        return stacked(fresh, size)
+
+    leader = take(standings.best.model, 0)
+    members = groups.members(leader)
+
+    def fresh_or_moved(place: Integer) -> Model:
+        number, keeps_none = entries.number[place], np.zeros(groups.slots, bool)
+        ways: list[Any] = [
+            lambda: groups.moved(members, number),
+            lambda: (groups.fresh(number), keeps_none),
+        ]
+        new_members, is_kept = switch(entries.is_fresh[place], ways)
+        return groups.start_beside(leader, is_kept, new_members, number)
+
+    return stacked(fresh_or_moved, size)

@@ -1,0 +1,245 @@
+"""The prior that keeps components from collapsing, during a search and if need be after it.
+
+A component can raise the likelihood without bound by narrowing on a few rows. The prior gives each
+component some imaginary rows, which it must explain too. Where the model has a covariance, those
+rows have the covariance `target`, and they cost the component
+
+    cost = rows * KL(N(0, target) || N(0, covariance))
+
+in nats. Any other model of measurements gets made-up rows (`models/wrappers/imaginary_rows.py`).
+
+Taken as it stands, that cost would also forbid a real cluster that is far tighter than the
+others. So the search charges `log(1 + bend * cost) / bend` instead, which grows ever more slowly.
+A narrow component then pays off only if many rows support it. EM maximises this objective by
+giving each component `rows / (1 + bend * cost)` imaginary rows in its next M-step.
+
+EM often finds a real thin cluster by way of a small component that narrows first. The whole prior
+would block that way, so runs step under half of it. The other half counts when they are ranked.
+
+The model that a solver steps holds no prior. A `Shrinkage` is bound to the step, as the data is.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.fitting.priors import TakesPrior
+from jaxprob.models.wrappers.imaginary_rows import (
+    ImaginaryRows,
+    mean_losses,
+    possible_probes,
+    probes_of,
+    scores_of,
+)
+from jaxprob.models.wrappers.kept_rows import keeping_imaginary_rows
+from jaxprob.numerics.algebra.correlations import without_chance_correlations
+from jaxprob.numerics.algebra.linalg import (
+    diagonal,
+    diagonal_matrix,
+    factor_of,
+    log_determinant,
+    matmul,
+)
+from jaxprob.numerics.constraints.domains import Fixed
+from jaxprob.numerics.functions.logspace import levelled_off
+from jaxprob.protocol.blocks import Sample
+from jaxprob.protocol.model import M, Model
+from jaxprob.protocol.parts import map_parts, part_models
+from jaxprob.protocol.support import Support
+from jaxprob.runtime.programs import light_program
+from jaxprob.runtime.tracing import namespace, select
+from jaxprob.runtime.types import AnyArray, Flag, Number
+
+STEPPED_SHARE = 0.5
+"""The steps of a search are charged this share of the cost."""
+
+# A component gets an imaginary row for each column that varies with the others, and this many more.
+_SPARE_ROWS = 2
+# The cost begins to level off at this many nats for each parameter of a component.
+_NATS_FOR_A_PARAMETER = 2.25
+# This share of a covariance's cost never levels off, so that no variance reaches zero.
+_UNBENT_SHARE = 1e-4
+# Rows from the data cost every component something, since most belong to other groups. Their weight
+# is set so that the cost levels off at this many times that of a component of the first start.
+_USUAL_COSTS_TO_LEVEL_OFF = 4
+
+
+class CovariancePrior(NamedTuple):
+    """The prior on one part of the data. `...` stands for the axes of its covariances."""
+
+    target: Array  # (..., d, d) or (..., d)
+    log_volume: Array  # (...): the log-determinant of the target
+    rows: Array  # (...): in the units of the rows' weights. Zero turns the prior off
+    bend: Array  # (): zero makes it an ordinary prior, which a model can hold
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it acts on full covariances, and not on the variances of independent columns."""
+        return self.target.ndim == self.rows.ndim + 2
+
+    def cost(self, part: Any) -> Array:
+        """Return what each component of `part` costs, in nats, before any bending."""
+        covariance = part._shrinkable
+        if self.is_full:
+            whitening = factor_of(covariance)
+            trace = (matmul(whitening, self.target) * whitening).sum((-2, -1))
+            log_volume = log_determinant(whitening)
+        else:
+            trace, log_volume = (self.target / covariance).sum(-1), jnp.log(covariance).sum(-1)
+        divergence = (trace - covariance.shape[-1] + log_volume - self.log_volume) / 2
+        return jnp.where(self.rows > 0, self.rows * jnp.maximum(divergence, 0), 0)
+
+    def added_to(self, part: Any, rows: Array) -> Model:
+        """Return `part` with this many imaginary rows for its next M-step."""
+        return part._with_prior(self.target, rows)
+
+    def only_if(self, is_needed: Flag) -> "CovariancePrior":
+        """Return this prior if it is needed, and otherwise one of zeros, which has no effect."""
+        return select(is_needed, self, jax.tree.map(namespace().zeros_like, self))
+
+
+PartPrior = CovariancePrior | ImaginaryRows
+
+Shrinkage = list[PartPrior | None]
+"""A prior for each of the `part_models`, or `None` for a part that takes none."""
+
+
+def under_shrinkage(model: M, shrinkage: Shrinkage) -> tuple[M, Array]:
+    """Return `model` with the priors for its next M-step, and what they cost it now, in nats."""
+    charges: list[Any] = []
+
+    def shrunk(part: Model, prior: PartPrior) -> Model:
+        cost, unbent = prior.cost(part), _UNBENT_SHARE * isinstance(prior, CovariancePrior)
+        levelled, slope = levelled_off(cost, prior.bend)
+        charges.append(((1 - unbent) * levelled + unbent * cost).sum())
+        return prior.added_to(part, prior.rows * ((1 - unbent) * slope + unbent))
+
+    return map_parts(shrunk, model, shrinkage), sum(charges, jnp.zeros(()))
+
+
+def holding_shrinkage(model: M, shrinkage: Shrinkage, is_needed: Flag) -> M:
+    """Return `model` with these priors in its own fields, for `em` to go on with.
+
+    The priors on covariances must have no bend. Unless the priors are needed, every field is zero.
+    """
+    shrinkage = [prior and prior.only_if(is_needed) for prior in shrinkage]
+    of_covariances = [prior if isinstance(prior, CovariancePrior) else None for prior in shrinkage]
+    model = map_parts(lambda part, prior: prior.added_to(part, prior.rows), model, of_covariances)
+    return keeping_imaginary_rows(model, shrinkage)
+
+
+@light_program
+def search_shrinkage(
+    start: Model, sample: Sample, size: Number, is_used: AnyArray, row_weight: Number
+) -> Shrinkage:
+    """Return the prior of a search, which draws every component toward the spread of `start`.
+
+    Args:
+        start: the first start. Its components come from k-means, so they show the spread within
+            groups and not that of all the rows.
+        sample: the rows that it was made from.
+        size: how many of those rows have weight.
+        is_used: `(slots,)`, with a zero for each spare component that `select` has added.
+        row_weight: the weight of a typical row, which an imaginary row gets too.
+    """
+
+    def of_part(part: Model, support: Support, values: Array) -> PartPrior | None:
+        covariance = part._shrinkable if isinstance(part, TakesPrior) else None
+        is_plain_row = support.kind == "real" and not (part._support().order or part._covariates())
+        if covariance is None and not is_plain_row:
+            return None
+        batch = part._declared()[0].batch
+        used = jnp.broadcast_to(jnp.expand_dims(is_used, range(1, len(batch))), batch)
+        levelling = _NATS_FOR_A_PARAMETER * _parameters_of_a_component(part, covariance)
+        bend = jnp.asarray(1 / (STEPPED_SHARE * levelling * row_weight), used.dtype)
+        weight_of_a_row = STEPPED_SHARE * row_weight * used
+        if covariance is not None:
+            is_full = covariance.ndim > used.ndim + 1
+            target = _pooled(covariance, used, size)
+            rows = ((covariance.shape[-1] if is_full else 1) + _SPARE_ROWS) * weight_of_a_row
+            each = covariance.shape[: -1 - is_full]
+            rows = jnp.broadcast_to(jnp.expand_dims(rows, range(rows.ndim, len(each))), each)
+            return _covariance_prior(target, rows, bend)
+        probes = possible_probes(part, probes_of(values, support, sample))
+        scores = jnp.where(used[..., None] > 0, scores_of(part, probes), -jnp.inf)
+        usual_scores = scores.max(tuple(range(used.ndim)))
+        usual_loss = mean_losses(part, probes, usual_scores).mean(where=used > 0)
+        weight = jnp.minimum(levelling / (_USUAL_COSTS_TO_LEVEL_OFF * usual_loss), 1 + _SPARE_ROWS)
+        return ImaginaryRows(probes, usual_scores, weight * weight_of_a_row, bend)
+
+    supports, values = jax.tree.leaves(start._support()), jax.tree.leaves(sample.values)
+    return list(map(of_part, part_models(start), supports, values))
+
+
+def _pooled(covariance: Array, used: Array, size: Number) -> Array:
+    """Return the mean `covariance` of the `used` components, from `size` rows, for each of them."""
+    shares = jnp.expand_dims(used / used.sum(), range(used.ndim, covariance.ndim))
+    pooled = (shares * covariance).sum(tuple(range(used.ndim)))
+    if pooled.ndim > 1:
+        matrices = pooled.reshape(-1, *pooled.shape[-2:])
+        matrices = jax.vmap(without_chance_correlations, (0, None))(matrices, size)
+        pooled = matrices.reshape(pooled.shape)
+    return jnp.broadcast_to(pooled, covariance.shape)
+
+
+@light_program
+def kept_shrinkage(
+    winner: Model, searched: Shrinkage, scale: Number, was_floored: Flag, squares: list[Any]
+) -> Shrinkage:
+    """Return the ordinary prior that a model keeps. Its target is its covariance in `winner`.
+
+    Args:
+        winner: the best model of the search.
+        searched: the prior of that search.
+        scale: a factor on the search's number of rows. Zero gives plain maximum likelihood.
+        was_floored: whether plain EM ended on the floor. Some directions then have no spread of
+            their own, so each component gets one more row, which deviates by `squares`. For
+            independent columns that row is the whole prior, since any more would blur the columns
+            that are rightly constant.
+        squares: `(slots, d)` for each part, from `typical_squares`. A part that predicts its values
+            from covariates or lags has `None`, and takes the variances of the search's target.
+    """
+
+    def of_part(part: Any, prior: PartPrior | None, lent: Any) -> PartPrior | None:
+        if prior is None:
+            return None
+        if isinstance(prior, ImaginaryRows):
+            bend = prior.bend / jnp.where(scale > 0, scale, 1)
+            return prior._replace(rows=prior.rows * scale, bend=bend)
+        covariance, rows = part._shrinkable, prior.rows / STEPPED_SHARE * scale
+        # The components of a mixture within a component share its row.
+        lent = None if lent is None else jnp.expand_dims(lent, range(1, rows.ndim))
+        if prior.is_full:
+            lent = diagonal(prior.target) if lent is None else lent
+            lent = jnp.broadcast_to(lent, covariance.shape[:-1]) * was_floored
+            target = covariance + diagonal_matrix(lent / (lent.shape[-1] + _SPARE_ROWS))
+            return _covariance_prior(target, rows, 0.0)
+        lent = prior.target if lent is None else jnp.broadcast_to(lent, covariance.shape)
+        target = jnp.where(was_floored & (lent > 0), lent, covariance)
+        rows = jnp.where(was_floored, rows / (1 + _SPARE_ROWS), rows)
+        return _covariance_prior(target, rows, 0.0)
+
+    return list(map(of_part, part_models(winner), searched, squares))
+
+
+def _parameters_of_a_component(part: Model, covariance: Array | None) -> int:
+    """Count them as if nothing were shared, and each symmetric pair of a covariance once.
+
+    A component with several covariances pays for each, so it gets the count for one of them.
+    """
+    fields, batch = part._declared(), part._declared()[0].batch
+    entries = sum(field.values.size for field in fields if not isinstance(field.domain, Fixed))
+    if covariance is None or covariance.ndim == len(batch) + 1:
+        return max(entries // math.prod(batch), 1)
+    d = covariance.shape[-1]
+    return max(entries // math.prod(covariance.shape[:-2]) - d * (d - 1) // 2, 1)
+
+
+def _covariance_prior(target: Array, rows: Array, bend: Number) -> CovariancePrior:
+    is_full = target.ndim == rows.ndim + 2
+    log_volume = log_determinant(factor_of(target)) if is_full else jnp.log(target).sum(-1)
+    dtype = target.dtype
+    return CovariancePrior(target, log_volume, rows.astype(dtype), jnp.asarray(bend, dtype))

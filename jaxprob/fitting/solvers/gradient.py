@@ -1,0 +1,225 @@
+"""Fitting by an optax optimiser, through parameters that have no constraints."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+from numpy.typing import ArrayLike
+
+from jaxprob.data.checking.angles import require_radians
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.reading.loading import load_rows
+from jaxprob.data.transforms.basis import in_own_basis, into
+from jaxprob.fitting import options
+from jaxprob.fitting.fit import first_start, rows_for_start
+from jaxprob.fitting.loop.driver import solve
+from jaxprob.fitting.loop.passes import expect
+from jaxprob.fitting.pipeline import fit_data, in_users_units
+from jaxprob.fitting.provenance import Provenance
+from jaxprob.numerics.powers import power_of_two
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.model import M, Model
+from jaxprob.protocol.parameters.pytree import stack
+from jaxprob.protocol.result import Diagnostics, Fit, status_of, warn_about
+from jaxprob.protocol.solver import Solver, Step
+from jaxprob.protocol.titles import titled, titles_of
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import checked_key, checked_optimizer, whole_number
+from jaxprob.runtime.programs import program
+from jaxprob.runtime.tracing import on_host
+from jaxprob.runtime.types import DataLike, Flag
+
+_LEARNING_RATE = 0.1
+
+Parameters = dict[str, Array]
+
+
+@verb
+def unconstrain(model: M) -> tuple[Parameters, Callable[[Parameters], M]]:
+    """A dict of free parameters, and the differentiable function from those to a valid model.
+
+    The parameters start at zero, which gives `model`, and measure moves in its own scale, so
+    that one learning rate suits any units. Tied parameters appear once. What fitting never
+    changes stays: probabilities of exactly 0, a fixed `df`, and the points of a KDE.
+
+    >>> free, build = jp.unconstrain(jp.Poisson([2.0]))
+    >>> gradient = jax.grad(lambda free: jp.log_prob(build(free), [5]).sum())(free)
+    >>> round(float(gradient["rates"][0]), 3)
+    3.0
+    """
+    titles, model = titles_of(model), checked_model(model)
+    zeros = _zeros(model)
+
+    def build(parameters: Parameters) -> M:
+        shapes = {name: jnp.shape(array) for name, array in parameters.items()}
+        if shapes != (wanted := {name: array.shape for name, array in zeros.items()}):
+            raise ValueError(
+                f"the parameters must have the shapes {wanted}, not {shapes}; a batch of them goes "
+                "through jax.vmap"
+            )
+        return titled(_build(model, parameters), titles)
+
+    return zeros, build
+
+
+@program
+def _zeros(model: Model) -> Parameters:
+    found: Parameters = {}
+    model._constrain(lambda name, shape: found.setdefault(name, jnp.zeros(shape, working_dtype())))
+    return found
+
+
+@program
+def _build(model: M, parameters: Parameters) -> M:
+    return model._constrain(lambda name, _: parameters[name])
+
+
+@verb
+def fit_gradient(
+    key: Array,
+    family: Family[M] | M,
+    x: DataLike,
+    *,
+    weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    optimizer: Any = None,
+    batch_size: int = 256,
+    steps: int = 1000,
+    unlabelled_weight: float = 1.0,
+    progress: bool = False,
+    covariates: ArrayLike | None = None,
+    missing: bool = True,
+) -> Fit[M]:
+    """Maximise the likelihood by `steps` updates of an optax optimiser, on random minibatches.
+
+    There is no test of convergence, and no floor on variances. `history` holds each minibatch's
+    estimate of the objective, and `log_likelihood` is that of the final model on all the rows.
+
+    Args:
+        key: a random key, for the start and the minibatches.
+        family: a family, or a model to go on from.
+        optimizer: by default Adam, with a rate that falls from 0.1 to 0. It lowers minus the
+            objective of one row, in the parameters of `unconstrain`. Each new one is compiled anew.
+        batch_size: the rows of a minibatch, drawn with replacement; or all, if there are no more.
+        steps: how many updates.
+
+    The other arguments are as in `fit`.
+
+    >>> jp.fit_gradient(jax.random.key(0), jp.Poisson([1.0]), [2, 6]).model.rates.round(2)
+    Array([4.], dtype=float32)
+    """
+    given = Block(x, covariates, weights=weights, labels=labels)
+    key, batch_size = checked_key(key), whole_number("batch_size", batch_size, 1)
+    settings = options.settings(steps, 0, progress=progress, name="steps")
+    optimizer = None if optimizer is None else checked_optimizer(optimizer)
+    model, rows = _start(key, family, given, unlabelled_weight, missing)
+    require_radians(model._support(), rows)
+    rows = in_own_basis(model, rows)
+    # A minibatch of all the rows is padded to a power of two, so that few sizes are compiled.
+    size = min(batch_size, power_of_two(len(rows)), rows.capacity)
+    plan = _Plan(key, into(rows.basis, model), optimizer, size, settings.max_steps)
+    fit = in_users_units(solve(Partial(_solver, plan), rows, settings), rows)
+    fit = Provenance.of(family, given, unlabelled_weight).record(fit)
+    warn_about(fit.status, wanted_convergence=False)
+    return fit
+
+
+def _start(
+    key: Array, origin: Any, given: Block, unlabelled_weight: float, missing: bool
+) -> tuple[Model, Rows]:
+    if isinstance(origin, Model):
+        model = checked_model(origin)
+        rows = load_rows(model, given, unlabelled_weight=unlabelled_weight, missing=missing)
+        return model, rows.require_one_device("fit_gradient")
+    rows = rows_for_start(origin, given, unlabelled_weight, missing)
+    rows.require_one_device("fit_gradient")
+    if origin._is_em:
+        return first_start(key, origin, rows), rows
+    if origin._lists_rows(rows.values, len(rows)):
+        raise ValueError(
+            f"the likelihood of {origin} on its own points has no maximum: fit it to some rows, "
+            "and pass that model here with others"
+        )
+    return fit_data(key, origin, rows, options.settings(max_steps=1)).model, rows
+
+
+class _Plan(NamedTuple):
+    key: Array
+    model: Model  # what free parameters of zero stand for
+    optimizer: Any  # `None` for the default
+    batch_size: int
+    steps: Any
+
+    def transformation(self) -> Any:
+        # Imported here, since it adds a fifth to the time that importing the package takes.
+        import optax
+
+        def rate(step: Array) -> Array:
+            return _LEARNING_RATE * (1 + jnp.cos(jnp.pi * jnp.minimum(step / self.steps, 1))) / 2
+
+        return optax.with_extra_args_support(self.optimizer or optax.adam(rate, b2=0.99))
+
+
+class _Iterate(NamedTuple):
+    parameters: Parameters
+    optimizer_state: Any
+    updates: Array
+    objective: Array  # as the minibatch of the last update estimated it
+
+
+def _solver(plan: _Plan, rows: Rows) -> Solver:
+    def finalise(fit: Fit) -> Fit:
+        model = _build(plan.model, fit.model.parameters)
+        total = on_host(expect(model, rows)[0].log_likelihood)
+        status = status_of(np.False_, Diagnostics(), total)
+        return fit._replace(model=model, log_likelihood=total, status=status)
+
+    step = Partial(_step, plan, rows, _total_weight(rows))
+    return Solver(lambda _: _begin(plan), step, finalise, is_small=True)
+
+
+@program
+def _total_weight(rows: Rows) -> Array:
+    return rows.head().weights.sum()
+
+
+@program
+def _begin(plan: _Plan) -> _Iterate:
+    zeros = _zeros(plan.model)
+    return _Iterate(zeros, plan.transformation().init(zeros), jnp.int32(0), jnp.zeros(()))
+
+
+def _minibatch(plan: _Plan, rows: Rows, number: Array) -> tuple[Rows, Array]:
+    """Drawn with replacement, or all the rows; and how many rows each of its own stands for."""
+    size, places = plan.batch_size, jnp.arange(plan.batch_size)
+    drawn = jax.random.randint(jax.random.fold_in(plan.key, -2 - number), (size,), 0, rows.size)
+    chosen = jnp.where(size < rows.size, drawn, places)
+    is_used = (places[:, None] < rows.size).astype(working_dtype())
+    return rows.drawn(chosen, is_used), jnp.maximum(rows.size / size, 1)
+
+
+def _step(plan: _Plan, rows: Rows, weight: Array, now: _Iterate, _: Flag) -> Step:
+    import optax
+
+    batch, copies = _minibatch(plan, rows, now.updates)
+
+    def loss(parameters: Parameters) -> Array:
+        model = _build(plan.model, parameters)
+        total = expect(model, batch)[0].log_likelihood
+        return -(total * copies.astype(total.dtype) + stack(model)._log_prior()) / weight
+
+    value, gradient = jax.value_and_grad(loss)(now.parameters)
+    # Line searches, as in L-BFGS, need the extra arguments.
+    moves, state = plan.transformation().update(
+        gradient, now.optimizer_state, now.parameters, value=value, grad=gradient, value_fn=loss
+    )
+    parameters = optax.apply_updates(now.parameters, moves)
+    following = _Iterate(parameters, state, now.updates + 1, -value * weight)
+    return Step(now.objective, now.objective, weight, following)

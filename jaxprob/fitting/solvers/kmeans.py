@@ -1,0 +1,186 @@
+"""k-means: hard EM with equal weights and one shared spherical covariance."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+from numpy.typing import ArrayLike
+
+from jaxprob.data.containers.row_programs import reduces_rows
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.reading.conversion import read_array
+from jaxprob.data.reading.loading import load_rows, require_enough_rows
+from jaxprob.data.subsets.subsample import subsample
+from jaxprob.fitting import options
+from jaxprob.fitting.loop.driver import solve
+from jaxprob.fitting.loop.passes import expect, for_each_row
+from jaxprob.fitting.solvers.nearest import Centers
+from jaxprob.grouping.fresh import Kind, features_of, group_rows
+from jaxprob.grouping.views import View
+from jaxprob.numerics.algebra.linalg import matmul
+from jaxprob.numerics.columns import group_means, split_missing
+from jaxprob.numerics.constraints.requirements import require, require_shape
+from jaxprob.numerics.execution.blocks import block_size, count_rows
+from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.numerics.units import unit_of
+from jaxprob.protocol.blocks import Block, Sample
+from jaxprob.protocol.e_step import SOFT, EStep, Form
+from jaxprob.protocol.family import TOL
+from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.result import Statistics, warn_about
+from jaxprob.protocol.solver import Solver, Step
+from jaxprob.protocol.support import Support
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import checked_key, whole_number
+from jaxprob.runtime.programs import light_program, program
+from jaxprob.runtime.tracing import if_concrete, on_host
+from jaxprob.runtime.types import DataLike, Flag, Integer
+
+_PILOT_ROWS = 256
+
+
+@pytree
+class KMeans:
+    """What `kmeans` returns.
+
+    Attributes:
+        centers: `(k, d)`.
+        labels: `(n,)`, each row's nearest centre.
+        inertia: the weighted total of the squared distances to those.
+        steps, converged, status: as in `Fit`.
+
+    >>> float(jp.kmeans(jax.random.key(0), [0.0, 2.0, 10.0], 2).inertia)
+    2.0
+    """
+
+    centers: Array
+    labels: Array
+    inertia: Array
+    steps: Array
+    converged: Array
+    status: Array
+
+
+@verb
+def kmeans(
+    key: Array,
+    x: DataLike,
+    k: int,
+    *,
+    weights: ArrayLike | None = None,
+    restarts: int = 1,
+    max_steps: int = options.MAX_STEPS,
+    tol: float = TOL,
+    start: Any = None,
+    progress: bool = False,
+    missing: bool = True,
+) -> KMeans:
+    """Find `k` centres by Lloyd's steps from k-means++, in the units of `x`.
+
+    Args:
+        key: a random key, for the starts.
+        x: `(n, d)` or `(n,)`. Distances leave missing values out.
+        k: how many centres.
+        weights: `(n,)`, at least 0.
+        restarts: how many starts to try; the lowest inertia wins.
+        max_steps: the most steps for each restart.
+        tol: stop when a step lowers the inertia by less than this share. At 0, take every step.
+        start: `(k, d)`, centres to go on from instead.
+        progress: as in `fit`, as is `missing`.
+
+    >>> found = jp.kmeans(jax.random.key(0), [0.0, 2.0, 10.0], 2, start=[[0.0], [2.0]])
+    >>> found.centers.tolist(), found.labels.tolist()
+    ([[1.0], [10.0]], [0, 0, 1])
+    """
+    k, settings = whole_number("k", k, 1), options.settings(max_steps, tol, restarts, progress)
+    rows = load_rows(Support("real"), Block(x, weights=weights), for_start=True, missing=missing)
+    require_enough_rows(rows, k)
+    if start is not None:
+        start = read_array(start, "start").astype(working_dtype())
+        require_shape("start", start, (), k, rows.width)
+        if_concrete(lambda centers: require("start", np.asarray(centers), True, "finite"), start)
+    fit = solve(Partial(_solver, checked_key(key), start, k), rows, settings)
+    warn_about(fit.status, settings.wants_convergence)
+    labels = rows.unless_invalid(for_each_row(fit.model, rows, _nearest))
+    found, total = on_host((fit.model, fit.log_likelihood))
+    with np.errstate(over="ignore"):
+        centers, inertia = jax.device_put(
+            (found.centers * found.unit, -total * found.unit * found.unit)
+        )
+    return KMeans(centers, labels, inertia, fit.steps, fit.converged, fit.status)
+
+
+@verb
+def nearest_centers(centers: Any, x: DataLike) -> Array:
+    """`(n,)`: which of `centers` `(k, d)` is nearest to each row."""
+    rows = load_rows(Support("real", centers.shape[1]), Block(x))
+    return for_each_row(_begin(centers.astype(working_dtype()), rows), rows, _nearest)
+
+
+def _solver(key: Array, start: Any, k: int, rows: Rows) -> Solver:
+    sample = subsample(key, rows, k) if start is None else None
+
+    def init(restart: Integer) -> Centers:
+        centers = start if sample is None else _seeds(key, sample._replace(restart=restart), k)
+        return _begin(centers, rows)
+
+    return Solver(init, Partial(_step, rows), is_small=rows.is_small)
+
+
+def _seeds(key: Array, sample: Sample, k: int) -> Array:
+    features, restart = features_of(_centred, sample.block, sample.weights), sample.restart
+    kind = Kind(np.int32(View.SCALED), restart % 4 < 2)
+    members = group_rows(key, features, sample.weights, None, restart, k, k, kind)
+    return _means(sample.values, members)
+
+
+def _centred(block: Block, weights: Array) -> Array:
+    centred = block.values - group_means(block.values, weights[None])
+    return centred / unit_of(abs(split_missing(centred)[0]).max())
+
+
+@program
+def _means(block: Array, members: Array) -> Array:
+    return group_means(block, members[0])
+
+
+@reduces_rows
+def _begin(centers: Array, rows: Rows) -> Centers:
+    """A few evenly spaced rows give the middle, and the variance that rounding is judged by."""
+    here = count_rows(rows.values) if rows.count is None else rows.count
+    places = jnp.arange(min(_PILOT_ROWS, count_rows(rows.values))) * (here // _PILOT_ROWS + 1)
+    block = rows.unpack(jax.tree.map(lambda a: a[places], rows.arrays), places < here)
+    pilot, weights = block.values, block.weights
+    totals, counts = rows.add_up([matmul(weights, part) for part in split_missing(pilot)])
+    unit = unit_of(abs(centers).max() + rows.add_up(abs(split_missing(pilot)[0]).max()))
+    middle = ratio(totals, counts, centers.mean(0))[None] / unit
+
+    def scatter(block: Block) -> Array:
+        return matmul(block.weights, (split_missing(block.values / unit - middle)[0] ** 2).sum(1))
+
+    total = rows.total(scatter, block_size(2 * rows.width))
+    state = Centers(centers / unit, total, middle, total, unit, rows.weights is not None)
+    distances = -state._lone_e_step(Form(missing=rows.may_have_missing)).infer(block)[0][0]
+    inertia, weight = rows.add_up((matmul(weights, distances), weights.sum()))
+    return dataclasses.replace(state, variance=ratio(inertia, weight * rows.width))
+
+
+def _step(rows: Rows, centers: Centers, needs_full_precision: Flag) -> Step:
+    found, is_low_precision = expect(centers, rows, SOFT, needs_full_precision)
+    return _move(centers, found)._replace(is_low_precision=is_low_precision)
+
+
+@light_program
+def _move(centers: Centers, found: Statistics) -> Step:
+    unscored = jnp.where(found.sums.omissions > 0, centers.scatter, 0)
+    inertia = jnp.abs(unscored - found.log_likelihood)
+    return Step(-inertia, -inertia, inertia, *centers.m_step(found.sums, inertia))
+
+
+def _nearest(e_step: EStep, block: Block) -> Array:
+    return e_step.infer(block)[1].nearest

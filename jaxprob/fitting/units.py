@@ -1,0 +1,89 @@
+"""The units that a fit works in, and the way back to those of the user.
+
+A fit whitens the covariates (`data/transforms/basis.py`) and centres the measurements that lie far
+from zero (`data/transforms/centering.py`). The rows stay as they are in memory, and are converted
+as they are read.
+"""
+
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.data.containers.stream import Data
+from jaxprob.data.transforms.basis import in_own_basis, into, magnifies_rounding, out_of, with_basis
+from jaxprob.data.transforms.centering import centered, with_centers
+from jaxprob.data.transforms.rounding import Rescored, score_with_last_bit
+from jaxprob.fitting.loop.passes import expect
+from jaxprob.numerics.constraints.floors import is_costly
+from jaxprob.protocol.blocks import Values
+from jaxprob.protocol.model import M, Model
+from jaxprob.protocol.result import Fit, Status
+from jaxprob.runtime.programs import light_program
+from jaxprob.runtime.tracing import any_of, on_host, switch, without_gradient
+
+_Data = TypeVar("_Data", bound=Data)
+
+
+def in_working_units(origin: Any, data: _Data) -> tuple[Any, _Data]:
+    """Convert `data`, and `origin` too if it is a model. A family has no units."""
+    data = centered(origin._support(), in_own_basis(origin, data))
+    origin = into(data.basis, origin)
+    if isinstance(origin, Model) and data.centers is not None:
+        origin = _shifted(origin, data.centers, -1.0)
+    return origin, data
+
+
+def in_units_of(converted: Data, data: _Data) -> _Data:
+    """Return further `data` in the working units that were chosen for `converted`."""
+    return with_centers(with_basis(data, converted.basis), converted.centers)
+
+
+def model_in_users_units(model: M, data: Data) -> M:
+    """Undo `in_working_units` for a model that was fitted to the converted `data`."""
+    if data.centers is not None:
+        model = _shifted(model, data.centers, 1.0)
+    return out_of(data.basis, model)
+
+
+def in_users_units(fit: Fit[M], data: Data) -> Fit[M]:
+    """Return `fit` with its model in the user's units, and the likelihood of that very model.
+
+    The conversion rounds the parameters. Where that could show in the scores, one more pass scores
+    the converted model, and the status gains `ROUNDED` if it lost much, or if the rounding of the
+    covariates themselves may have.
+    """
+    if data.basis is None and data.centers is None:
+        return fit
+    model = model_in_users_units(fit.model, data)
+    raw, found = with_centers(with_basis(data, None), None), (fit.log_likelihood, fit.status)
+    fixed, raw, kept = without_gradient((model, raw, found))
+
+    def rescored() -> tuple[Array, Array]:
+        if data.basis is not None:
+            return _rescored(*kept, raw.sum(partial(score_with_last_bit, fixed)))
+        found = raw.sum(partial(expect, fixed))[0]
+        return _rescored(*kept, Rescored(found.log_likelihood, found.weight))
+
+    may_differ = any_of((part != 0).any() for part in jax.tree.leaves(on_host(data.centers)))
+    if data.basis is not None:
+        may_differ |= magnifies_rounding(data.basis)
+    total, status = switch(may_differ, [lambda: kept, rescored])
+    if kept[0] is not fit.log_likelihood:
+        # The difference is zero, and carries the gradient of the likelihood.
+        total += fit.log_likelihood - kept[0]
+    return fit._replace(model=model, log_likelihood=total, status=status)
+
+
+@light_program
+def _shifted(model: M, centers: Values, sign: float) -> M:
+    return model._shifted(jax.tree.map(lambda center: sign * center, centers))
+
+
+@light_program
+def _rescored(total: Array, status: Array, found: Rescored) -> tuple[Array, Array]:
+    is_worse = is_costly(total - found.log_likelihood + found.uncertainty, found.weight)
+    flag = jnp.where(is_worse, int(Status.ROUNDED), 0).astype(status.dtype)
+    return jnp.where(jnp.isnan(total), total, found.log_likelihood), status | flag

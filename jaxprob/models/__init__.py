@@ -1,0 +1,1 @@
+"""Every model and its family, by the kind of data that it takes."""

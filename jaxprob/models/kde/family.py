@@ -1,0 +1,203 @@
+"""The `kde` family: choosing a bandwidth."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.data.containers.padding import with_padded_rows
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.subsets.resampling import effective_size
+from jaxprob.data.transforms.whitening import whiten
+from jaxprob.models.kde.kernels import KERNELS
+from jaxprob.models.kde.model import KDE, METHOD, PaddedKDE
+from jaxprob.models.tables.gaussian.covariance import STRUCTURES
+from jaxprob.numerics.algebra.linalg import diagonal, diagonal_matrix, matmul
+from jaxprob.numerics.constraints.floors import guard_correlations, variance_floor
+from jaxprob.numerics.constraints.requirements import require, require_covariances
+from jaxprob.numerics.execution import loops
+from jaxprob.numerics.execution.blocks import long_sum
+from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.result import Diagnostics, Fit
+from jaxprob.protocol.solver import Solver, closed_form
+from jaxprob.protocol.support import Support
+from jaxprob.protocol.titles import titled
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import one_of
+from jaxprob.runtime.programs import program
+from jaxprob.runtime.tracing import rearranged, require_concrete
+from jaxprob.runtime.types import AnyArray, Flag, Integer
+
+_RULES = ("scott", "silverman", "loo")
+# The widths that "loo" tries first, as powers of two times Scott's, and how often it then halves.
+_OCTAVES, _REFINEMENTS = np.arange(-10.0, 6.0), 7
+
+
+@dataclasses.dataclass(frozen=True)
+class kde(Family[KDE]):
+    """The family of `KDE` models, for complete data `(n, d)`.
+
+    The rules equal SciPy's. Weights that are all whole numbers count as copies of their rows.
+    Others have no scale, and count as `sum(w)**2 / sum(w**2)` rows.
+    The likelihood of the fit takes time of order `n**2`, so it is worked out only when read.
+
+    Args:
+        bandwidth: `"scott"` or `"silverman"`, which scale the data's covariance; `"loo"`, the
+            multiple of Scott's with the best leave-one-out likelihood; the kernel's standard
+            deviation, as one number or one for each column; or its covariance `(d, d)`.
+        kernel: as in `KDE`.
+        covariance: for a rule: `"full"`, `"diag"` or `"spherical"`.
+
+    >>> jp.fit(jax.random.key(0), jp.kde(0.5), [0.0, 1.0, 3.0]).model.bandwidth
+    Array([[0.25]], dtype=float32)
+    """
+
+    bandwidth: Any = "scott"
+    kernel: str = "gaussian"
+    covariance: str = "full"
+
+    _is_em = False
+
+    def __post_init__(self) -> None:
+        one_of("kernel", self.kernel, KERNELS)
+        one_of("covariance", self.covariance, STRUCTURES)
+        if isinstance(self.bandwidth, str):
+            return one_of("bandwidth", self.bandwidth, _RULES)
+        require_concrete(
+            self.bandwidth, "a family holds no traced bandwidth: build KDE(points, bandwidth)"
+        )
+        if self.covariance != "full":
+            raise ValueError("covariance shapes the bandwidth of a rule, and this one is given")
+        given = np.asarray(self.bandwidth, float)
+        if given.ndim < 2 and given.size:
+            require("bandwidth", given, given > 0, "positive")
+        elif given.ndim == 2 and len(given) == given.shape[1] > 0:
+            require_covariances("bandwidth", given)
+        else:
+            raise ValueError(f"bandwidth must have shape (), (d,) or (d, d), not {given.shape}")
+        nested = tuple(map(tuple, given.tolist())) if given.ndim == 2 else given.tolist()
+        object.__setattr__(self, "bandwidth", tuple(nested) if given.ndim else nested)
+
+    def _support(self) -> Support:
+        width = len(self.bandwidth) if isinstance(self.bandwidth, tuple) else None
+        return Support("real", width, complete_for=METHOD)
+
+    def _lists_rows(self, block: Array, count: int) -> bool:
+        return True
+
+    def _solver(self, key: Array, rows: Rows) -> Solver:
+        points, weights, bandwidth, objective, floored = self._estimate(rows)
+        points, weights = rows.without_padding((points, weights))
+        model = KDE(points, bandwidth, weights, self.kernel)
+
+        def finalise(fit: Fit) -> Fit:
+            return _UnscoredFit(model, fit.steps, fit.converged, fit.status, len(fit.history))
+
+        solver = closed_form(model, objective, objective, Diagnostics(floored))
+        return solver._replace(finalise=finalise)
+
+    @program
+    def _estimate(self, rows: Rows) -> tuple[Array, ...]:
+        block = rows.head()
+        points, weights = block.values, block.weights
+        if isinstance(self.bandwidth, str):
+            bandwidth, floored = self._by_rule(rows)
+        else:
+            given, floored = np.asarray(self.bandwidth), jnp.bool_(False)
+            given = given if given.ndim == 2 else np.eye(rows.width) * given**2
+            bandwidth = jnp.asarray(given, points.dtype)
+        model: KDE = PaddedKDE(points, bandwidth, weights, self.kernel, rows.count)
+        objective = bandwidth.sum()
+        if self.bandwidth == "loo":
+            model, objective, is_narrowest = _cross_validate(model)
+            floored |= is_narrowest
+        return points, weights, model.bandwidth, objective, floored
+
+    def _by_rule(self, rows: Rows) -> tuple[Array, Array]:
+        found, size = whiten(rows), effective_size(rows)
+        # A constant column adds no dimension.
+        d = jnp.maximum(found.backward.any(1).sum(dtype=size.dtype), 1)
+        count = size * ((d + 2) / 4 if self.bandwidth == "silverman" else 1)
+        covariance = ratio(matmul(found.backward, found.backward.T), 1 - 1 / size)
+        matrix, mean_square = (
+            covariance * count ** (-2 / (d + 4)),
+            diagonal(covariance) + found.mean**2,
+        )
+        variances = diagonal(matrix)
+        if self.covariance == "spherical":
+            variances, mean_square = jnp.full(rows.width, variances.mean()), mean_square.mean()
+        floor = variance_floor(mean_square)
+        floored, lifted = (variances <= floor).any(), diagonal_matrix(jnp.maximum(variances, floor))
+        if self.covariance != "full":
+            return lifted, floored
+        guarded, is_lifted = guard_correlations(jnp.where(lifted > 0, lifted, matrix)[None])
+        return guarded[0], floored | is_lifted[0]
+
+
+def _cross_validate(model: KDE) -> tuple[KDE, Array, Array]:
+    """The best multiple of the bandwidth, its score, and whether it is the least that was tried."""
+
+    def scaled(octave: Array) -> KDE:
+        return dataclasses.replace(model, bandwidth=model.bandwidth * 4**octave)
+
+    halvings = np.outer(0.5 ** np.arange(1, _REFINEMENTS + 1), [-1, 1]).ravel()
+    offsets = jnp.asarray(np.append(_OCTAVES, halvings), model.points.dtype)
+
+    def try_width(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        best, record = state
+        octave = offsets[index] + jnp.where(index < len(_OCTAVES), 0, best)
+        score = _weighted_total(model, scaled(octave)._sum.leave_one_out())
+        return jnp.where(score > record, octave, best), jnp.maximum(score, record)
+
+    zero = jnp.zeros((), offsets.dtype)
+    best, record = loops.fori_loop(0, len(offsets), try_width, (zero, zero - jnp.inf))
+    return scaled(best), record, best <= _OCTAVES[0]
+
+
+def _weighted_total(model: KDE, scores: Array) -> Array:
+    return long_sum(jnp.where(model.weights == 0, 0, scores) * model.weights)
+
+
+@program
+def _own_likelihood(model: KDE) -> Array:
+    if model.weights.ndim > 1:
+        return lax.map(_own_likelihood, model)
+    return _weighted_total(model, model._sum.log_density(model.points, model._sum.count))
+
+
+@jax.tree_util.register_pytree_node_class
+class _UnscoredFit(Fit):
+    """A `Fit` that scores the points of its `KDE` when asked."""
+
+    def __init__(
+        self, model: KDE, steps: AnyArray, converged: Flag, status: Integer, length: int
+    ) -> None:
+        vars(self).update(model=model, steps=steps, converged=converged, status=status)
+        vars(self)["_length"] = length
+
+    @property
+    @verb
+    def log_likelihood(self) -> Array:
+        return _own_likelihood(with_padded_rows(titled(self.model, {})))
+
+    @property
+    @verb
+    def history(self) -> Array:
+        return rearranged(
+            lambda total: total[..., None].repeat(vars(self)["_length"], -1), self.log_likelihood
+        )
+
+    def _figures(self) -> dict[str, Any]:
+        return {}
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
+        statics = vars(self)["_length"], self.made_with
+        return (self.model, self.steps, self.converged, self.status), statics
+
+    @classmethod
+    def tree_unflatten(cls, statics: Any, children: tuple[Any, Any, Any, Any]) -> "_UnscoredFit":
+        return cls(*children, statics[0])._replace(made_with=statics[1])

@@ -1,0 +1,167 @@
+"""A density made of one kernel on each point."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.data.containers.padding import capacity_for, padded, with_padded_rows
+from jaxprob.models.kde.kernels import KERNELS, draw_noise
+from jaxprob.models.kde.sums import KernelSum
+from jaxprob.numerics.algebra.linalg import cholesky, matmul, precision_cholesky
+from jaxprob.numerics.constraints.requirements import require
+from jaxprob.numerics.functions.logspace import normalize, safe_log
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.numerics.random.draws import pick
+from jaxprob.protocol.blocks import Block, Columns
+from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.fields import constant, parameter, static
+from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.support import Support
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import one_of
+from jaxprob.runtime.programs import program
+from jaxprob.runtime.tracing import rearranged
+
+METHOD = "a kernel density estimate"
+
+
+@pytree
+class KDE(Model):
+    """A kernel density estimate.
+
+    Attributes:
+        points: `(n, d)`.
+        bandwidth: `(d, d)`, the covariance of the kernel. Epanechnikov's kernel reaches to
+            `sqrt(d + 4)` of its standard deviations.
+        weights: `(n,)`, at least 0, on any scale; equal by default.
+        kernel: `"gaussian"`, `"epanechnikov"`, `"tophat"`, `"exponential"`, `"linear"` or
+            `"cosine"`.
+
+    >>> round(float(jp.log_prob(jp.KDE([[0.0], [2.0]], [[1.0]]), [1.0])[0]), 4)
+    -1.4189
+    """
+
+    points: Array = constant("real", "n", "d")
+    bandwidth: Array = parameter("covariance", "d", "d")
+    weights: Any = constant("nonnegative", "n", default=None)
+    kernel: str = static(default="gaussian")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("kernel", self.kernel, KERNELS)
+        if self.weights is None:
+            object.__setattr__(self, "weights", np.ones(jnp.shape(self.points)[:-1], np.float32))
+
+    @property
+    def _sum(self) -> KernelSum:
+        """Of a model that is not stacked."""
+        return KernelSum(self.points, self.weights, self.bandwidth, self.kernel)
+
+    def _check_values(self) -> None:
+        super()._check_values()
+        require("the sum of weights", self.weights.sum(-1), self.weights.sum(-1) > 0, "positive")
+
+    def _support(self) -> Support:
+        return Support("real", self.points.shape[-1], complete_for=METHOD)
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        return _PointEStep(self)
+
+    def _padded(self) -> "KDE":
+        if self.weights.ndim > 1:
+            return self
+        (count, d), dtype = self.points.shape, working_dtype()
+        capacity = capacity_for(count, d)
+        points: Any = padded(np.asarray(self.points), capacity, dtype)
+        weights: Any = padded(np.asarray(self.weights), capacity, dtype, 0)
+        points, weights = jax.device_put((points, weights))
+        return PaddedKDE(points, self.bandwidth, weights, self.kernel, np.int32(count))
+
+    def _parameter_count(self) -> float:
+        return float("nan")
+
+    def mean_vector(self) -> Array:
+        shares = self.weights / self.weights.sum()
+        approximate = matmul(shares, self.points)
+        return approximate + matmul(shares, self.points - approximate[None])
+
+    def covariance_matrix(self) -> Array:
+        deviations, shares = (
+            self.points - self.mean_vector()[None],
+            self.weights / self.weights.sum(),
+        )
+        return matmul(deviations.T * shares[None], deviations) + self.bandwidth
+
+    def marginal(self, columns: Columns) -> "KDE":
+        if self.kernel != "gaussian":
+            raise ValueError("only a Gaussian kernel keeps its form in fewer columns: fit to those")
+        index = np.array(columns)
+        return KDE(self.points[:, index], self.bandwidth[index][:, index], self.weights)
+
+    def condition(self, columns: Columns, values: Array, rest: Columns) -> "KDE":
+        known, others = self.marginal(columns), self.marginal(rest)
+        factor = precision_cholesky(jnp.asarray(known.bandwidth)[None])[0]
+        gain = matmul(factor, self.bandwidth[np.array(columns)][:, np.array(rest)])
+        surprises = matmul(values[None] - known.points, factor.T)
+        weights = normalize(safe_log(self.weights) - (surprises**2).sum(1) / 2, 0)[0]
+        points = others.points + matmul(surprises, gain)
+        return KDE(points, others.bandwidth - matmul(gain.T, gain), weights)
+
+
+@pytree
+class PaddedKDE(KDE):
+    """With points of no weight past `count`, so that a new number of points compiles nothing."""
+
+    count: Any = constant("real", default=None)
+
+    @property
+    def _sum(self) -> KernelSum:
+        return KernelSum(self.points, self.weights, self.bandwidth, self.kernel, self.count)
+
+
+class _PointEStep(EStep):
+    def __init__(self, model: KDE) -> None:
+        self.model, self.row_cost = model, 4 * model.bandwidth.shape[-1]
+
+    def infer(self, block: Block) -> tuple[Array, None]:
+        return lax.map(lambda model: model._sum.log_density(block.values), self.model), None
+
+    def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
+        model, (own_key, noise_key) = self.model, jax.random.split(key)
+        d, dtype = model.points.shape[-1], model.points.dtype
+        uniforms = jax.random.uniform(own_key, component.shape, dtype)
+        choices = jax.vmap(pick, (0, None))(lax.stop_gradient(model.weights), uniforms)
+        noise = draw_noise(noise_key, model.kernel, d, len(component))
+        roots = cholesky(model.bandwidth)
+        draws = jnp.take_along_axis(model.points, choices[..., None], 1) + matmul(
+            noise[None], roots.mT
+        )
+        return jnp.take_along_axis(draws, component[None, :, None], 0)[0]
+
+
+@verb
+def leave_one_out(model: KDE) -> Array:
+    """`(n,)`: the log-density of each point of a `KDE`, under the other points.
+
+    Every copy of a repeated point is left out with it. Otherwise the copies would reward a
+    bandwidth of zero. This takes time of order `n**2`.
+
+    >>> model = jp.KDE([[0.0], [0.0], [1.0]], [[1.0]])
+    >>> [round(score, 4) for score in jp.leave_one_out(model).tolist()]
+    [-1.4189, -1.4189, -1.4189]
+    """
+    checked = checked_model(model)
+    if not isinstance(checked, KDE):
+        raise TypeError(f"leave_one_out takes a KDE, not a {type(model).__name__}")
+    scores = _leave_one_out(with_padded_rows(checked))
+    return rearranged(lambda padded_scores: padded_scores[: len(checked.points)], scores)
+
+
+@program
+def _leave_one_out(model: KDE) -> Array:
+    return model._sum.leave_one_out()

@@ -1,0 +1,1 @@
+"""Models of sequences: hidden Markov models, discrete chains and linear-Gaussian series."""

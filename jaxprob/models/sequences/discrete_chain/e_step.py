@@ -1,0 +1,139 @@
+"""The E-step of stacked discrete chains."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.models.sequences.discrete_chain import recursions
+from jaxprob.models.sequences.discrete_chain.layout import Layout
+from jaxprob.models.sequences.discrete_chain.recursions import Chain
+from jaxprob.models.tables.discrete.levels import LevelEStep, as_codes
+from jaxprob.numerics.algebra.linalg import einsum
+from jaxprob.numerics.execution import loops
+from jaxprob.numerics.execution.blocks import long_sum
+from jaxprob.numerics.functions.logspace import safe_log
+from jaxprob.numerics.random.alias import alias_draw, alias_tables
+from jaxprob.numerics.random.draws import pick, random_words
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard, Sampler
+from jaxprob.protocol.parameters.pytree import stack, unstack
+
+
+def _each(function: Any, chains: Chain, x: Array) -> Any:
+    """`function(chain, sequence)` for `(k, rows)` pairs."""
+    return jax.vmap(jax.vmap(function, (None, 0)), (0, None))(chains, x)
+
+
+class ChainEStep(EStep):
+    """Looks complete sequences up, and runs the forward recursion on incomplete ones."""
+
+    def __init__(self, chains: Chain, layout: Layout, form: Form, hard: Hard) -> None:
+        self.chains, self.layout, self.form, self.hard = chains, layout, form, hard
+        k, contexts = chains.initial.shape
+        self.row_cost = 0
+        self.entry_cost = k * (4 * contexts if form.missing else 1) + 6
+
+    def infer(self, block: Block) -> tuple[Array, Array]:
+        x = as_codes(block.values)
+        if not self.form.missing:
+            return self._look_up(self.chains, x), x
+        if not self.hard.missing:
+            return _each(recursions.log_likelihood, self.chains, x), x
+        paths = _each(
+            lambda chain, row: recursions.viterbi(chain, row, self._extent(row)), self.chains, x
+        )
+        return jax.vmap(lambda chain, sequences: self._look_up(stack(chain), sequences)[0])(
+            self.chains, paths
+        ), paths
+
+    def _extent(self, row: Array) -> Array:
+        """What hard EM fills: up to the padding, and all of a first context that has begun."""
+        is_live = recursions.before_padding(row >= 0)
+        return is_live | (is_live[0] & (jnp.arange(len(row)) < self.layout.order))
+
+    def _look_up(self, chains: Chain, x: Array) -> Array:
+        layout, k = self.layout, len(chains.initial)
+
+        def entries(probs: Array, codes: Array) -> Array:
+            return jnp.take(
+                safe_log(probs.reshape(k, -1)), codes, axis=1, mode="fill", fill_value=0
+            )
+
+        first, codes = entries(chains.initial, layout.openings(x)), layout.transitions(x)
+        if not codes.size:
+            return first
+        if layout.steps is None:
+            return first + long_sum(entries(chains.table, codes))
+        tables = chains.table.reshape(k, layout.steps, -1)[:, : codes.shape[1]]
+        return first + LevelEStep(tables.mT, COMPLETE, SOFT).infer(Block(codes))[0]
+
+    def statistics(self, hidden: Array, responsibilities: Array) -> tuple[Array, Array]:
+        count = self.layout.count_weighted
+        if not self.form.missing:
+            return count(hidden, responsibilities)
+        if self.hard.missing:
+            return jax.vmap(lambda paths, shares: unstack(count(paths, shares[None])))(
+                hidden, responsibilities
+            )
+        _, pull_back = jax.vjp(
+            lambda chains: _each(recursions.log_likelihood, chains, hidden), self.chains
+        )
+        gradient = pull_back(responsibilities)[0]
+        return self.chains.initial * gradient.initial, self.chains.table * gradient.table
+
+    def sampler(self, length: int | None) -> Sampler:
+        tables = alias_tables(self.chains.initial), alias_tables(self.chains.table)
+        return partial(self._draw, tables, length or 0)
+
+    def _draw(
+        self,
+        tables: tuple[Array, Array],
+        length: int,
+        key: Array,
+        component: Array,
+        _: Array | None,
+    ) -> Array:
+        chains = self.chains
+        contexts, steps = chains.initial.shape[1], self.layout.steps
+        bits = random_words(key, (length + 1, len(component)))
+        first = alias_draw(tables[0], component, bits[0])
+        if length <= chains.order:
+            return jnp.asarray(chains.digits.T)[first, :length]
+
+        # Each turn gives up the oldest state of the context, so the last few draws go unused.
+        def step(context: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+            table = (
+                component
+                if steps is None
+                else component * steps + jnp.minimum(inputs[0], steps - 1)
+            )
+            drawn = alias_draw(tables[1], table * contexts + context, inputs[1])
+            return chains.shift(context, drawn), lax.div(
+                context, np.int32(contexts // chains.states)
+            )
+
+        return loops.scan(step, first, (jnp.arange(length, dtype=jnp.int32), bits[1:]))[1].T
+
+    def fill(self, hidden: Array, responsibilities: Array) -> Array:
+        probs = einsum(
+            "kr,krts->rts", responsibilities, _each(recursions.smooth, self.chains, hidden)
+        )
+        return jnp.where(probs.max(2) > 0, probs.argmax(2), -1).astype(probs.dtype)
+
+    def fill_at_random(self, key: Array, hidden: Array, component: Array) -> Array:
+        def path(chain: Chain, row: Array) -> Array:
+            ahead = recursions.backward_pass(chain, row)
+            uniforms = jax.random.uniform(
+                jax.random.fold_in(key, lax.axis_index("rows")), ahead.shape[:1], ahead.dtype
+            )
+            drawn = recursions.walk(chain, row, ahead, pick, uniforms)[: len(row)]
+            return jnp.where((chain.start(row) * ahead[0]).sum() > 0, drawn, -1)
+
+        paths = jax.vmap(jax.vmap(path, (None, 0), axis_name="rows"), (0, None))(
+            self.chains, hidden
+        )
+        return paths[component, jnp.arange(len(component))].astype(self.chains.table.dtype)

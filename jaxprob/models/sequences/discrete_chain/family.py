@@ -1,0 +1,153 @@
+"""The `markov_chain` family: its start, and its fit by counting."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.data.containers.row_programs import reduces_rows
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.reading.states import checked_names
+from jaxprob.models.sequences.discrete_chain.layout import Layout
+from jaxprob.models.sequences.discrete_chain.model import UNSEEN, MarkovChain, estimate, frequencies
+from jaxprob.models.tables.discrete import levels
+from jaxprob.models.tables.discrete.levels import as_codes
+from jaxprob.numerics.columns import column_means
+from jaxprob.numerics.execution.blocks import block_size, long_sum, sum_blocks
+from jaxprob.numerics.functions.logspace import ratio, safe_log
+from jaxprob.numerics.limits import MOST_ORDER, MOST_PARAMETERS, require_size
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.protocol.blocks import Block, Sample
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.parameters.pytree import unstack
+from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.solver import Solver, closed_form
+from jaxprob.protocol.support import Support
+from jaxprob.runtime.errors import numeric_option, one_of, whole_number
+from jaxprob.runtime.numeric_options import is_number
+
+_START_SMOOTHING = 0.1
+# A start compares sequences by how often they make each transition, folded into so many bins.
+_START_BINS = 251
+
+
+@dataclasses.dataclass(frozen=True)
+class markov_chain(Family[MarkovChain]):
+    """The family of `MarkovChain` models.
+
+    Data is `(n, length)`, one sequence `(length,)`, or a list of sequences of any lengths. There
+    is no floor on the probabilities.
+
+    Args:
+        states: how many there are.
+        order: how many states the next depends on.
+        homogeneous: whether all steps share one table, so that any length can be scored.
+        pseudocount: added to every count, those of the first states included.
+        unseen: where a state goes that the data never leaves. `"stay"` makes it absorbing, and
+            `"uniform"` sends it anywhere. So does the default, which warns without a pseudocount.
+        names: a text for each state, so that data may hold those. Without them, text must show
+            every state, and is numbered in sorted order.
+        initial: with `None`, a state that is visited but never first counts as its share of the
+            positions, so that a new sequence may start there. `"free"` is plain maximum likelihood,
+            as it is with a pseudocount and for a chain that changes with time.
+
+    >>> funnel = jp.markov_chain(2, unseen="stay", names=["cart", "paid"])
+    >>> jp.fit(jax.random.key(0), funnel, ["cart"] * 4 + ["paid"]).model.transition.tolist()
+    [[0.75, 0.25], [0.0, 1.0]]
+    """
+
+    states: int
+    order: int = 1
+    homogeneous: bool = True
+    pseudocount: float = 0.0
+    unseen: str | None = None
+    names: Any = None
+    initial: str | None = None
+
+    _numeric_options = ("pseudocount",)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "states", whole_number("states", self.states, 1))
+        object.__setattr__(self, "order", whole_number("order", self.order, 1, MOST_ORDER))
+        object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
+        one_of("homogeneous", self.homogeneous, (False, True))
+        one_of("unseen", self.unseen, (None, *UNSEEN))
+        one_of("initial", self.initial, (None, "free"))
+        object.__setattr__(self, "names", checked_names(self.names, self.states))
+        self._layout(self.order + 1)
+
+    def _layout(self, length: int, k: int = 1) -> Layout:
+        layout = Layout(
+            self.states, self.order, None if self.homogeneous else max(length - self.order, 0)
+        )
+        size = k * layout.cells * (layout.steps or 1)
+        advice = "use fewer states, a lower order or a homogeneous chain"
+        require_size("the transition tables", size, MOST_PARAMETERS, advice)
+        return layout
+
+    def _support(self) -> Support:
+        return Support(
+            "level",
+            None,
+            self.states,
+            self.order,
+            names=self.names,
+            is_by_position=not self.homogeneous,
+            expects_departures=self.unseen is None and not is_number(self.pseudocount),
+        )
+
+    def _solver(self, key: Array, rows: Rows) -> Solver:
+        """With nothing missing, counting is the whole fit."""
+        return closed_form(*self._count(rows))
+
+    @reduces_rows
+    def _count(self, rows: Rows) -> tuple[Any, ...]:
+        layout = self._layout(rows.lengths[0])
+
+        def count(block: Block) -> tuple[Array, Array]:
+            x, weights = block.values, block.weights
+            return layout.count_weighted(as_codes(x), weights[None])
+
+        if rows.weights is None:
+            counts = jax.tree.map(
+                lambda total: total[None].astype(working_dtype()), layout.count_rows(rows)
+            )
+        else:
+            counts = rows.total(count, block_size(8 * rows.width))
+        model = estimate(counts, layout, self, self.initial)
+        pairs = zip(counts, (model.initial, model.transition), strict=True)
+        first, rest = (long_sum(n.ravel() * safe_log(p.ravel(), 0)) for n, p in pairs)
+        total = first + rest
+        return unstack(model), total, total + model._log_prior(), Diagnostics()
+
+    def _embed(self, block: Block, weights: Array) -> Array:
+        x = block.values
+        if not self.homogeneous:
+            return levels.embed(x, weights, self.states)
+        layout = self._layout(x.shape[1])
+        codes, bins = layout.transitions(as_codes(x)), min(layout.cells, _START_BINS)
+        codes = jnp.where(codes < layout.cells, codes % bins, bins)
+        counts = jax.vmap(lambda row: jnp.zeros(bins, x.dtype).at[row].add(1, mode="drop"))(codes)
+        # The root of a frequency has about the same noise at every size; 2 matches other columns.
+        features = 2 * lax.sqrt(ratio(counts, counts.sum(1, keepdims=True), jnp.nan))
+        return features - column_means(features, weights)[None]
+
+    def _start(self, key: Array, sample: Sample) -> MarkovChain:
+        layout = self._layout(sample.values.shape[1], len(sample.weights))
+
+        def count(arrays: tuple[Array, Array], is_new: Array) -> tuple[Array, Array]:
+            return layout.count_weighted(as_codes(arrays[0]), (arrays[1] * is_new[:, None]).T)
+
+        # EM never leaves a zero, so each group borrows from all rows, and those from the uniform.
+        def smoothed(counts: Array) -> Array:
+            overall = frequencies(counts.sum(0, keepdims=True))
+            overall = (1 - _START_SMOOTHING) * overall + _START_SMOOTHING / counts.shape[-1]
+            estimated = ratio(counts, counts.sum(-1, keepdims=True), overall)
+            return (1 - _START_SMOOTHING) * estimated + _START_SMOOTHING * overall
+
+        size = block_size(8 * sample.values.shape[1])
+        counts = jax.tree.map(smoothed, sum_blocks(count, (sample.values, sample.weights.T), size))
+        chains = estimate(counts, layout, dataclasses.replace(self, pseudocount=0.0), "free")
+        return dataclasses.replace(chains, pseudocount=self.pseudocount, initial_rule=self.initial)

@@ -1,0 +1,196 @@
+"""Markov chains over a finite set of states."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.data.reading.states import checked_names
+from jaxprob.models.sequences.discrete_chain.e_step import ChainEStep
+from jaxprob.models.sequences.discrete_chain.layout import Layout
+from jaxprob.models.sequences.discrete_chain.recursions import Chain, backward_pass
+from jaxprob.models.tables.discrete.levels import as_codes, log_prior
+from jaxprob.numerics.algebra.linalg import matmul
+from jaxprob.numerics.constraints.domains import Distributions
+from jaxprob.numerics.functions.logspace import has_vanished, ratio
+from jaxprob.protocol.blocks import Columns
+from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.declared import Axes, Declared, refined
+from jaxprob.protocol.parameters.fields import parameter, static, strength
+from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.support import Support
+from jaxprob.runtime.errors import one_of, whole_number
+
+UNSEEN = ("uniform", "stay")
+
+
+@pytree
+class MarkovChain(Model):
+    """A chain over the states 0, 1, 2 and so on.
+
+    Attributes:
+        initial: `(states,)`, the probabilities of the first state.
+        transition: `[from, to]`, or `[step, from, to]` when it changes with time.
+        order: how many states the next depends on. `initial` then has that many axes, for the
+            first states jointly, and so does `from`, oldest first.
+        pseudocount: what fitting adds to every count.
+        unseen: what fitting makes of a state that is never left: `"uniform"` or `"stay"`.
+        names: of the states, for data that holds them as text.
+        initial_rule: how fitting estimates `initial`, as `markov_chain(..., initial=)` has it.
+
+    >>> rain = jp.MarkovChain([1.0, 0.0], [[0.75, 0.25], [0.5, 0.5]])
+    >>> np.exp(jp.log_prob(rain, [0, -1, 1])).round(4).tolist()
+    [0.3125]
+    """
+
+    initial: Array = parameter("simplex", "states")
+    transition: Array = parameter("simplex", "states", "states")
+    order: int = static(default=1)
+    pseudocount: Any = strength()
+    unseen: str = static(default="uniform")
+    names: tuple[str, ...] | None = static(default=None)
+    initial_rule: str | None = static(default="free")
+
+    _is_start_given: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("unseen", self.unseen, UNSEEN)
+        one_of("initial_rule", self.initial_rule, (None, "free"))
+        if self.names is not None:
+            object.__setattr__(self, "names", checked_names(self.names, self.initial.shape[-1]))
+
+    @property
+    def _layout(self) -> Layout:
+        is_homogeneous = self.transition.ndim == self.initial.ndim + 1
+        steps = None if is_homogeneous else self.transition.shape[-self.order - 2]
+        return Layout(self.initial.shape[-1], self.order, steps)
+
+    @property
+    def _chain(self) -> Chain:
+        states, order, steps = self._layout
+        initial = self.initial.reshape(*self.initial.shape[:-order], states**order)
+        table = self.transition.reshape(*self.transition.shape[: -order - 1], states**order, states)
+        return Chain(initial, table, order, steps is None, self._is_start_given)
+
+    def _declared(self) -> list[Declared]:
+        past = ("states",) * whole_number("order", self.order, 1)
+        steps = self.transition.shape[self.initial.ndim - self.order : -self.order - 1][:1]
+        axes: Axes = (*steps, *past, "states")
+        initial, transition = (Distributions(self.order), past), (Distributions(), axes)
+        return refined(super()._declared(), initial=initial, transition=transition)
+
+    def _first_state_fields(self) -> tuple[str, ...]:
+        return ("initial",)
+
+    def _given_start(self) -> "MarkovChain":
+        return _GivenStart(**vars(self))
+
+    def _support(self) -> Support:
+        states, order, steps = self._layout
+        return Support(
+            "level", None if steps is None else steps + order, states, order, names=self.names
+        )
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        return ChainEStep(self._chain, self._layout, form, hard)
+
+    def _m_step(self, statistics: tuple[Array, Array]) -> tuple["MarkovChain", Diagnostics]:
+        found = estimate(statistics, self._layout, self, self.initial_rule)
+        changes = {"initial": found.initial, "transition": found.transition}
+        return self._holding_parameters(changes), Diagnostics()
+
+    def _log_prior(self) -> Array | float:
+        is_counted = self.transition > 0 if self.unseen == "stay" else True
+        of_moves = log_prior(self.transition, self.pseudocount, is_counted)
+        return log_prior(self.initial, self.pseudocount, True) + of_moves
+
+    def mean_vector(self) -> Array:
+        raise ValueError("the moments of a chain depend on the position: use markov.marginals")
+
+    covariance_matrix = mean_vector
+
+    def marginal(self, columns: Columns) -> "MarkovChain":
+        chain = self.condition((), jnp.zeros(0), columns)
+        return chain._given_start() if self._is_start_given and columns[0] == 0 else chain
+
+    def condition(self, columns: Columns, values: Array, rest: Columns) -> "MarkovChain":
+        if self.order > 1 or list(rest) != sorted(rest):
+            raise ValueError(
+                "only a first-order chain, at positions in increasing order, is again a chain: "
+                "use markov.marginals or impute"
+            )
+        x = jnp.full(max(*columns, *rest, 0) + 1, -1, jnp.int32)
+        x = x.at[np.array(columns, int)].set(as_codes(jnp.asarray(values)))
+        parts = _at_positions(jax.tree.map(jnp.asarray, self)._chain, x, np.array(rest))
+        return MarkovChain(*parts, 1, self.pseudocount, self.unseen, self.names, self.initial_rule)
+
+
+@pytree
+class _GivenStart(MarkovChain):
+    """For conditioning: first states that are observed need no support from `initial`."""
+
+    _is_start_given = True
+
+    def _plain(self) -> MarkovChain:
+        return MarkovChain(**vars(self))
+
+
+def frequencies(counts: Array) -> Array:
+    """A state that was never left goes anywhere with equal probability."""
+    return ratio(counts, counts.sum(-1, keepdims=True), 1 / counts.shape[-1])
+
+
+def estimate(
+    counts: tuple[Array, Array], layout: Layout, options: Any, initial_rule: str | None
+) -> MarkovChain:
+    """The chains for these counts, with the `options` of a chain or of its family."""
+    (first, moves), extra = counts, jnp.reshape(options.pseudocount, (-1, 1))
+    if initial_rule is None and layout.steps is None:
+        # No share exceeds 1, so this leaves the count of a state that was seen first as it is.
+        visits = first + moves.reshape(len(moves), layout.states, -1).sum(1)
+        first = jnp.maximum(first, (extra == 0) * ratio(visits, visits.sum(1, keepdims=True)))
+    initial, table = (
+        frequencies(count + jnp.expand_dims(extra, range(2, count.ndim)))
+        for count in (first, moves)
+    )
+    if options.unseen == "stay":
+        last_states = jnp.arange(table.shape[-2]) % layout.states
+        stays = jnp.broadcast_to(
+            last_states[:, None] == jnp.arange(layout.states)[None], table.shape
+        )
+        table = jnp.where(has_vanished(moves.sum(-1, keepdims=True)), stays, table)
+    axes = (layout.states,) * layout.order
+    transition = table.reshape(*table.shape[:-2], *axes, layout.states)
+    return MarkovChain(
+        initial.reshape(-1, *axes),
+        transition,
+        layout.order,
+        options.pseudocount,
+        options.unseen or "uniform",
+        options.names,
+        initial_rule,
+    )
+
+
+def _at_positions(chain: Chain, x: Array, positions: np.ndarray) -> tuple[Array, Array]:
+    """The initial probabilities and the transitions between `positions`, given the evidence `x`."""
+    ahead, identity = backward_pass(chain, x), jnp.eye(chain.states, dtype=chain.table.dtype)
+    # Step t - 1 ends at position t. Each kept position has a slot; the others write past the end.
+    slots = np.full(len(x), len(positions))
+    slots[positions] = np.arange(len(positions))
+
+    def step(
+        state: tuple[Array, Array], matrix: Array, inputs: tuple[Array, Array]
+    ) -> tuple[Any, None]:
+        product = matmul(state[0], frequencies(matrix * inputs[0][None]))
+        spans = state[1].at[inputs[1]].set(product, mode="drop")
+        return (jnp.where(inputs[1] < len(positions), identity, product), spans), None
+
+    spans = jnp.broadcast_to(identity, (len(positions), *identity.shape))
+    spans = chain.scan(step, (identity, spans), (ahead[1:], jnp.asarray(slots[1:])))[0][1]
+    return matmul(frequencies(chain.start(x) * ahead[0]), spans[0]), spans[1:]

@@ -1,0 +1,239 @@
+"""A hidden chain of states, each of which emits a row."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.models.linear.class_priors import ConstantWeights
+from jaxprob.models.sequences.hmm.e_step import HMMEStep, HMMStatistics, emitted, with_windows
+from jaxprob.models.sequences.hmm.positions import sample_positions
+from jaxprob.models.sequences.hmm.stationary import StationaryWeights, stationary_of
+from jaxprob.models.wrappers.kept_rows import KeepsImaginaryRows
+from jaxprob.models.wrappers.mixture.base import EMPTY_WEIGHT
+from jaxprob.models.wrappers.mixture.model import Mixture
+from jaxprob.numerics.algebra.linalg import matmul
+from jaxprob.numerics.constraints.bijectors import Free
+from jaxprob.numerics.constraints.domains import Derived, Distributions
+from jaxprob.numerics.execution import loops
+from jaxprob.numerics.functions.logspace import has_vanished, ratio, safe_log
+from jaxprob.protocol.blocks import Sample
+from jaxprob.protocol.e_step import COMPLETE, SOFT, Form, Hard
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.declared import Declared, merge_axes, refined, split_axis
+from jaxprob.protocol.parameters.fields import kept_prior, parameter, static, strength, submodel
+from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.support import Support
+from jaxprob.runtime.errors import one_of
+from jaxprob.runtime.numeric_options import is_number
+
+# The length of sequence that acceleration takes for granted.
+_USUAL_LENGTH = 32
+INITIAL_RULES = None, "free", "stationary"
+
+
+class HMMBase(KeepsImaginaryRows):
+    """A subclass declares `initial`, the fields of its transitions, and `emissions`."""
+
+    initial: Array
+    emissions: Any
+    initial_rule: str | None
+    pseudocount: Any = 0.0
+
+    _has_states: ClassVar[bool] = True
+
+    @property
+    def _usual_transition(self) -> Array:
+        raise NotImplementedError
+
+    def _next_transitions(
+        self, statistics: HMMStatistics, first: Array
+    ) -> tuple[Self, Diagnostics]:
+        """With their M-step, given also the counts of the `first` states."""
+        raise NotImplementedError
+
+    def _in_order(self, order: Array) -> dict[str, Array]:
+        """The fields of its transitions, with the states in that order. It is not stacked."""
+        raise NotImplementedError
+
+    @property
+    def _inner(self) -> Model:
+        return self.emissions
+
+    @property
+    def _all_emissions(self) -> Model:
+        """Those of all stacked models, as one stack."""
+        return merge_axes(self.emissions, 2)
+
+    @property
+    def _occupancy(self) -> Array:
+        """About the share of the positions that each state has."""
+        transition = self._usual_transition
+
+        def add(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            return matmul(state[0], transition), state[1] + state[0] / _USUAL_LENGTH
+
+        start = (self.initial + 1 / self._classes())[..., None, :] / 2
+        return loops.fori_loop(0, _USUAL_LENGTH, add, (start, 0 * start))[1][..., 0, :]
+
+    def _check(self, batch: tuple[int, ...]) -> None:
+        super()._check(batch)
+        require_rows(self.emissions)
+        self._covariates()
+
+    def _support(self) -> Any:
+        return jax.tree.map(Support.emitted, self.emissions._support())
+
+    def _covariates(self) -> Support | None:
+        return jax.tree.map(Support.emitted, self.emissions._covariates())
+
+    def _classes(self) -> int:
+        return self.initial.shape[-1]
+
+    def _first_state_fields(self) -> tuple[str, ...]:
+        return ("initial",)
+
+    def _smoothed(self, counts: Array, old: Array) -> Array:
+        extra = jnp.reshape(self.pseudocount, (-1, *(1,) * (old.ndim - 1)))
+        return jnp.where(old > 0, counts + extra, 0)
+
+    def _m_step(self, statistics: HMMStatistics) -> tuple[Self, Diagnostics]:
+        first, occupancy = statistics.initial, statistics.occupancy
+        shares = ratio(occupancy, occupancy.sum(1, keepdims=True))
+        first = self._smoothed(first + shares if self.initial_rule is None else first, self.initial)
+        following, of_transitions = self._next_transitions(statistics, first)
+        emissions, diagnostics = self._inner_for_m_step()._m_step(statistics.emissions)
+        changes = {"emissions": split_axis(emissions, first.shape)}
+        if self.initial_rule != "stationary":
+            changes["initial"] = ConstantWeights(self.initial).m_step(first, None)[0].weights
+        is_empty = occupancy < EMPTY_WEIGHT * occupancy.sum(1, keepdims=True)
+        diagnostics += of_transitions + Diagnostics(empty=is_empty.sum())
+        return following._holding_parameters(changes), diagnostics
+
+    def _positions(self, statistics: HMMStatistics) -> Array:
+        return statistics.occupancy.sum()
+
+    def _log_prior(self) -> Array | float:
+        prior = super()._log_prior()
+        if self.initial_rule is None:
+            # The imaginary sequence pulls on gradients and curvatures. Its own likelihood changes
+            # with the occupancy, so counting that would make the objective waver.
+            pull = (lax.stop_gradient(self._occupancy) * safe_log(self.initial, 0)).sum()
+            prior += pull - lax.stop_gradient(pull)
+        return prior
+
+    def _information(self) -> dict[str, Array]:
+        """For one position, and not for one sequence."""
+        shares = self._occupancy
+        first = jnp.full_like(shares, 1 / _USUAL_LENGTH)
+        return {"initial": first, "transition": shares, "emissions": shares}
+
+    def _aligned(self, reference: Self, sample: Sample | None) -> Self:
+        """States are paired by the positions that their emissions share."""
+        if sample is not None:
+            block = emitted(sample.block, self.emissions._covariates() is not None)
+            block = with_windows(block, self._support())
+            stacked = sample._replace(block=block, weights=sample.weights[None])
+            sample = sample_positions(stacked, 1)[0]
+            sample = sample._replace(weights=sample.weights[0])
+        found, wanted = (Mixture(each._occupancy, each.emissions) for each in (self, reference))
+        order, aligned = found._paired(wanted, sample)
+        changes = {"initial": self.initial[order], "emissions": aligned.components}
+        return self._holding_parameters(changes | self._in_order(order))
+
+    def marginal(self, columns: Any) -> Self:
+        emissions = jax.vmap(lambda emission: emission.marginal(columns))(self.emissions)
+        return self._holding_parameters({"emissions": emissions, "imaginary_rows": None})
+
+    def mean_vector(self) -> Array:
+        raise ValueError(
+            "the moments of an HMM depend on the position: take those of "
+            "Mixture(markov.stationary(model), model.emissions)"
+        )
+
+    covariance_matrix = mean_vector
+
+
+@pytree
+class HMM(HMMBase):
+    """A hidden Markov model. Its rows are sequences.
+
+    Attributes:
+        initial: `(states,)`, the probabilities of the first state.
+        transition: `[from, to]`. Zeros here and in `initial` stay zero under fitting.
+        emissions: one model of rows, whose arrays have a leading axis of states.
+        pseudocount: what fitting adds to the count of each first state and transition.
+        initial_rule: how fitting estimates `initial`, as `hmm(..., initial=)` has it.
+        imaginary_rows: as in a `Mixture`.
+
+    >>> model = jp.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], jp.Poisson([[1.0], [9.0]]))
+    >>> jp.predict(model, [0, 1, 4, 1, 8, 11]).tolist()
+    [0, 0, 0, 0, 1, 1]
+    """
+
+    initial: Array = parameter("simplex", "states")
+    transition: Array = parameter("simplex", "states", "states")
+    emissions: Any = submodel("states")
+    pseudocount: Any = strength()
+    initial_rule: str | None = static(default="free")
+    imaginary_rows: Any = kept_prior(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("initial_rule", self.initial_rule, INITIAL_RULES)
+
+    @property
+    def _usual_transition(self) -> Array:
+        return self.transition
+
+    def _in_order(self, order: Array) -> dict[str, Array]:
+        return {"transition": self.transition[order][:, order]}
+
+    def _tied(self) -> "HMM":
+        """With the `initial` that `transition` implies, if the rule ties them."""
+        if self.initial_rule != "stationary":
+            return self
+        return self._holding_parameters({"initial": stationary_of(self.transition)})
+
+    def _declared(self) -> list[Declared]:
+        if self.initial_rule == "stationary":
+            return refined(super()._declared(), initial=Derived(Distributions()))
+        return super()._declared()
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> HMMEStep:
+        return HMMEStep(self.initial, self.transition, self._all_emissions, form, hard)
+
+    def _next_transitions(
+        self, statistics: HMMStatistics, first: Array
+    ) -> tuple["HMM", Diagnostics]:
+        moves = jnp.where(has_vanished(statistics.occupancy)[..., None], 0, statistics.transition)
+        kind = StationaryWeights if self.initial_rule == "stationary" else ConstantWeights
+        rows, counts = merge_axes((self.transition, self._smoothed(moves, self.transition)), 2)
+        following, diagnostics = kind(rows).m_step(counts, first)
+        transition = split_axis(following.weights, first.shape)
+        return self._holding_parameters({"transition": transition})._tied(), diagnostics
+
+    def _log_prior(self) -> Array | float:
+        if not is_number(self.pseudocount):
+            return super()._log_prior()
+        logs = safe_log(self.initial, 0).sum(1) + safe_log(self.transition, 0).sum((1, 2))
+        return super()._log_prior() + (self.pseudocount * logs).sum()
+
+    def _moved(self, change: "HMM") -> "HMM":
+        return super()._moved(change)._tied()
+
+    def _constrain(self, free: Free) -> "HMM":
+        return super()._constrain(free)._tied()
+
+
+def require_rows(emissions: Family | Model) -> None:
+    """Refuse a family or a model whose rows are sequences already."""
+    parts = jax.tree.leaves(emissions._support())
+    if any(part.is_emitted or (part.order and part.lags is None) for part in parts):
+        raise ValueError(
+            f"the emissions of an HMM are rows, and those of {type(emissions).__name__} are "
+            "sequences: a chain whose states are observed is fitted as it is, or in a mixture"
+        )

@@ -1,0 +1,1 @@
+"""Autoregressions, Gaussian chains and state-space models."""

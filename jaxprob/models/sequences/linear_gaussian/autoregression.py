@@ -1,0 +1,368 @@
+"""Vector autoregressions, and their family."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.models.sequences.linear_gaussian.autoregression_e_step import (
+    AutoregressionEStep,
+    Statistics,
+    as_windows,
+)
+from jaxprob.models.sequences.linear_gaussian.kalman import Dynamics, Sensor, Step
+from jaxprob.models.sequences.linear_gaussian.lag_regression import (
+    WHITENING,
+    LagRegression,
+    Spread,
+    held_or_blank,
+    is_measured,
+    measured_or,
+    white_moments,
+    whitening_field,
+)
+from jaxprob.models.sequences.linear_gaussian.least_squares import standardized_normal
+from jaxprob.models.sequences.linear_gaussian.state_space_e_step import System
+from jaxprob.models.tables.gaussian.prior import ShrinkingModel, prior_of
+from jaxprob.models.tables.regression.family import regression
+from jaxprob.numerics.algebra.linalg import diagonal, diagonal_matrix
+from jaxprob.numerics.algebra.stationarity import stationary_mean
+from jaxprob.numerics.columns import column_variances, group_means, standardize
+from jaxprob.numerics.constraints.bijectors import Free, move_covariances, move_vectors
+from jaxprob.numerics.constraints.domains import Derived, Domain
+from jaxprob.numerics.constraints.floors import variance_floor
+from jaxprob.numerics.execution import loops
+from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.protocol.blocks import Block, Columns, Sample
+from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.model import Model, as_stack
+from jaxprob.protocol.parameters.declared import Declared, refined
+from jaxprob.protocol.parameters.fields import constant, held, parameter, static
+from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.support import Support
+from jaxprob.runtime.errors import whole_number
+from jaxprob.runtime.tracing import namespace
+
+# A start's group takes on this share of all the rows.
+_START_SMOOTHING = 0.05
+# A start takes this many steps: the first finds the whitening, and the second solves in it.
+_START_STEPS = 2
+# The variance of a value that is known, as a share of the noise.
+_EXACT = 1e-5
+# The variance of a value about which nothing is known, likewise.
+_VAGUE = 1e3
+# A mean within this many of the data's standard deviations is a fair guess at its first values.
+_NEAR = 3.0
+
+
+def _checked_given(given: Any, order: int) -> int | None:
+    return None if given is None else whole_number("given", given, order)
+
+
+@pytree
+class Autoregression(ShrinkingModel):
+    """`x[t] = intercept + coefficients[0] @ x[t - 1] + coefficients[1] @ x[t - 2] + ... + e`.
+
+    A position is scored if it and the `order` before it, in its own sequence, are complete. The
+    others are taken as given, and keep their place in time.
+
+    Attributes:
+        intercept: `(d,)`.
+        coefficients: `(order, d, d)`.
+        noise: `(d, d)`, the covariance of `e`.
+        given: how many complete positions must precede one that is scored, if more than `order`.
+        center: `(d,)`, a point near the data, about which sums keep their digits. Fitting finds it.
+        start: `(order, d)`, the values before the first scored position, the latest first, averaged
+            over the fitted sequences. `sample` goes on from them if there is no stationary mean.
+            By default they are all `center`.
+        prior: `(d, d)`, the covariance of residuals that fitting adds to each component. A search
+            sets it if a regime would otherwise collapse.
+        prior_rows: `()`, how many it adds, if not one.
+        whitening: private to fitting, which keeps there the basis that it solves in.
+
+    >>> halving = jp.Autoregression([0.0], [[[0.5]]], [[1.0]])
+    >>> jp.markov.residuals(halving, [4.0, 3.0]).tolist()
+    [nan, 1.0]
+    """
+
+    intercept: Array = parameter("real", "d")
+    coefficients: Array = parameter("real", "order", "d", "d")
+    noise: Array = parameter("covariance", "d", "d")
+    given: int | None = static(default=None)
+    center: Any = parameter(Derived(Domain()), "d", default=None)
+    start: Any = parameter(Derived(Domain()), "order", "d", default=None)
+    prior: Any = constant("real", "d", "d", default=None)
+    prior_rows: Any = constant("nonnegative", default=None)
+    whitening: Any = whitening_field()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if np.ndim(self.intercept) == 0 or np.ndim(self.coefficients) != self.intercept.ndim + 2:
+            return  # The verbs say what is wrong with the shapes.
+        values, (*batch, d) = vars(self), self.intercept.shape
+        if self.center is None:
+            values["center"] = namespace(self.intercept).zeros_like(self.intercept)
+        whitening = held_or_blank(self.whitening, self.intercept, self._order * d)
+        # If `dataclasses.replace` has changed the order, the old start is of no more use.
+        is_stale = self.whitening is not None and whitening is not self.whitening
+        if (self.start is None or is_stale) and np.shape(self.center) == (*batch, d):
+            values["start"] = self.center[..., None, :].repeat(self._order, -2)
+        values["whitening"] = whitening
+
+    @property
+    def _order(self) -> int:
+        return self.coefficients.shape[-3]
+
+    @property
+    def _lags(self) -> int:
+        return self._order if self.given is None else self.given
+
+    @property
+    def _slopes(self) -> Array:
+        """The coefficients `(..., order * d, d)` of the earlier values, side by side."""
+        return self._as_slopes(self.coefficients)
+
+    def _as_slopes(self, coefficients: Array) -> Array:
+        *batch, order, d, _ = coefficients.shape
+        return coefficients.mT.reshape(*batch, order * d, d)
+
+    def _as_coefficients(self, slopes: Array) -> Array:
+        return slopes.reshape(self.coefficients.shape).mT
+
+    @property
+    def _regression(self) -> LagRegression:
+        """Until it is fitted, its inputs are taken to be spread about `center` as the noise is."""
+        scales = jnp.tile(lax.rsqrt(diagonal(self.noise)), self._order)
+        guess = jnp.tile(self.center, self._order), diagonal_matrix(scales)
+        whitening = measured_or(self.whitening, *guess)
+        return LagRegression(self.intercept, self._slopes, self.noise, whitening)
+
+    @property
+    def _drift(self) -> Array:
+        """How far the prediction lies from `center`, when all the lags are there."""
+        center = lax.stop_gradient(self.center)
+        return self._regression.drift(jnp.tile(center, self._order), center)
+
+    def _holding_regression(self, regression: LagRegression) -> "Autoregression":
+        """Return a copy with the intercept, the slopes and the noise of `regression`."""
+        intercept, slopes, noise, *_ = regression.folded()
+        return self._holding_parameters(
+            {"intercept": intercept, "coefficients": self._as_coefficients(slopes), "noise": noise}
+        )
+
+    def _in_whitened_form(self, measured: "Autoregression") -> "Autoregression":
+        fields = held(self) | {"whitening": measured.whitening}
+        return _WhitenedAutoregression(**fields, turn=jnp.zeros_like(self._slopes))
+
+    def _declared(self) -> list[Declared]:
+        order = self.coefficients.shape[self.intercept.ndim - 1 :][:1]
+        return refined(
+            super()._declared(),
+            coefficients=(Domain(), (*order, "d", "d")),
+            start=(Derived(Domain()), (*order, "d")),
+            whitening=(WHITENING, np.shape(self.whitening)[-2:]),
+        )
+
+    def _check(self, batch: tuple[int, ...]) -> None:
+        super()._check(batch)
+        _checked_given(self.given, self._order)
+
+    def _support(self) -> Support:
+        d = self.intercept.shape[-1]
+        return Support("real", order=1, depth=d, lags=self._lags, is_series=True)
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        return AutoregressionEStep(self, form)
+
+    def _m_step(self, statistics: Statistics) -> tuple["Autoregression", Diagnostics]:
+        """A regime in which no sequence begins takes the `start` of all the others."""
+        found, center, diagnostics = self._regression.m_step(statistics.pairs, prior_of(self))
+        sums, counts = statistics.starts, statistics.sequences
+        before = self.start.reshape(sums.shape)
+        start = ratio(sums, counts, ratio(sums.sum(0)[None], counts.sum(0)[None], before))
+        start = start.reshape(self.start.shape)
+        derived = {"center": center, "start": start, "whitening": found.whitening}
+        return self._holding_regression(found)._holding_parameters(derived), diagnostics
+
+    @property
+    def _shrinkable(self) -> Array:
+        return self.noise
+
+    def _positions(self, statistics: Statistics) -> Array:
+        return statistics.pairs.share.sum()
+
+    def _recentred(self, statistics: Statistics, previous: "Autoregression") -> Statistics:
+        pairs = white_moments(statistics.pairs.share, self._slopes.shape[1], self.noise)
+        return statistics._replace(pairs=pairs)
+
+    def _standardized_residuals(self, values: Array) -> Array:
+        """Of one model, `(rows, positions, d)`, with NaN where a position is not scored."""
+        found = AutoregressionEStep(as_stack(self)).positions(values)
+        residuals = found.residuals.reshape(*found.is_scored.shape, -1)
+        deviations = jnp.sqrt(diagonal(self.noise))[None, None]
+        return jnp.where(found.is_scored[..., None], residuals, jnp.nan) / deviations
+
+    def _standardized(self, change: "Autoregression") -> "Autoregression":
+        shift, slopes = self._regression.standardized(change.intercept, change._slopes)
+        shift, noise = standardized_normal(self.noise, shift, change.noise)
+        found = Autoregression(shift, self._as_coefficients(slopes), noise, self.given)
+        return found._with_prior(*change._prior_fields)
+
+    def _constrain(self, free: Free) -> "Autoregression":
+        """The coefficients move in the whitened basis, and so turn about the data's mean."""
+        turn = self._as_slopes(free("coefficients", self.coefficients.shape))
+        moved = self._holding_regression(self._regression.turned(turn))
+        intercept = move_vectors(free, "intercept", moved.intercept, self.noise)
+        noise = move_covariances(free, "noise", self.noise)
+        return moved._holding_parameters({"intercept": intercept, "noise": noise})
+
+    @property
+    def _system(self) -> System:
+        """One model, as a state-space model whose state is the latest values, less `center`."""
+        d, dtype = len(self.intercept), self.intercept.dtype
+        size = max(self._order, 1) * d
+        matrix = jnp.eye(size, k=-d, dtype=dtype).at[:d, : self._order * d].set(self._slopes.T)
+        scales = jnp.tile(diagonal(self.noise), size // d)
+        noise = jnp.diag(_EXACT * scales).at[:d, :d].set(self.noise)
+        step = Step(matrix, jnp.pad(self._drift, (0, size - d)), noise)
+        first = (self._first_guess - self.center[None]).ravel(), jnp.diag(_VAGUE * scales)
+        sensor = Sensor(jnp.eye(d, size, dtype=dtype), _EXACT * self.noise)
+        return System(Dynamics(*first, step), sensor, self.center)
+
+    @property
+    def _stationary_mean(self) -> tuple[Array, Array]:
+        """The mean `(d,)` of one model, and whether it is stationary, so that it has one."""
+        if not self._order:
+            return self.intercept, jnp.bool_(True)
+        scales = lax.stop_gradient(jnp.exp2(jnp.round(jnp.log2(diagonal(self.noise)) / 2)))
+        coefficients = self.coefficients * (scales[None] / scales[:, None])[None]
+        shift, is_stationary = stationary_mean(self._drift / scales, coefficients)
+        return lax.stop_gradient(self.center) + scales * shift, is_stationary
+
+    @property
+    def _first_guess(self) -> Array:
+        """What one model takes for values `(order or 1, d)` that are missing as a series begins.
+
+        That is the stationary mean, unless there is none or the fitted data lay far from it.
+        """
+        mean, is_stationary = self._stationary_mean
+        if not self._order:
+            return mean[None]
+        deviations = Spread.of(self._regression.whitening).deviations[: len(mean)]
+        is_far = is_measured(self.whitening) & (abs(mean - self.center) > _NEAR * deviations).any()
+        return jnp.where(is_stationary & ~is_far, mean[None], self.start)
+
+    def mean_vector(self) -> Array:
+        raise ValueError("the moments of a series depend on the position: use markov.forecast")
+
+    covariance_matrix = mean_vector
+
+    def marginal(self, columns: Columns) -> Model:
+        raise ValueError("some columns of an Autoregression are no autoregression: fit them anew")
+
+
+@pytree
+class _WhitenedAutoregression(Autoregression):
+    """The form for derivatives, whose coefficients move by a `turn` on the whitened lags."""
+
+    turn: Any = None
+
+    @property
+    def _regression(self) -> LagRegression:
+        return super()._regression._replace(turn=self.turn)
+
+    def _holding_regression(self, regression: LagRegression) -> Autoregression:
+        return self._holding_parameters({"turn": regression.turn})
+
+    def _declared(self) -> list[Declared]:
+        return self._plain()._declared()
+
+    def _plain(self) -> Autoregression:
+        fields = {name: value for name, value in held(self).items() if name != "turn"}
+        return Autoregression(**fields)._holding_regression(self._regression)
+
+
+@dataclasses.dataclass(frozen=True)
+class autoregression(Family[Autoregression]):
+    """The family of `Autoregression` models, whose likelihood takes first positions as given.
+
+    Data is `(n, length, d)`, a list of sequences `(length, d)` of any lengths, or one `(length,)`.
+    A mixture of them clusters sequences, and `hmm(autoregression(order), k)` switches among them.
+
+    Args:
+        order: how many earlier positions each depends on; 0 is white noise.
+        given: as in `Autoregression`. `select` sets it, to score all orders on the same positions.
+
+    >>> x = np.random.default_rng(0).normal(size=5000).cumsum()
+    >>> jp.fit(jax.random.key(0), jp.autoregression(1), x).model.coefficients.round(2).tolist()
+    [[[1.0]]]
+    """
+
+    order: int
+    given: int | None = None
+
+    # The search may put its prior on the noise. A user cannot give one.
+    _is_shrinkable = True
+    _has_prior = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "order", whole_number("order", self.order, 0))
+        object.__setattr__(self, "given", _checked_given(self.given, self.order))
+
+    @property
+    def _lags(self) -> int:
+        return self.order if self.given is None else self.given
+
+    def _conditioned_on(self, lags: int) -> "autoregression":
+        return autoregression(self.order, None if lags == self.order else lags)
+
+    def _support(self) -> Support:
+        return Support("real", order=1, lags=self._lags, is_series=True)
+
+    def _table(self, values: Array, weights: Array) -> tuple[Array, Array, int]:
+        """The windows as rows, their weights, and the columns of a position."""
+        rows = as_windows(values, self._lags)
+        table, d = rows.reshape(-1, rows.shape[2]), (rows.shape[2] - 1) // (1 + self._lags)
+        return table, jnp.repeat(weights, rows.shape[1], -1), d
+
+    def _least_squares(self, table: Array, weights: Array, d: int) -> Autoregression:
+        """Fit a stack of models to the windows in `table`, under `weights` `(k, windows)`."""
+        mean = group_means(table[:, :d], weights)
+        variances = column_variances(table[:, :d], weights.sum(0))[None] + variance_floor(mean**2)
+        slopes = jnp.zeros((len(mean), self.order, d, d), mean.dtype)
+        white = Autoregression(mean, slopes, diagonal_matrix(variances), self.given, mean)
+
+        def step(_: Array, model: Autoregression) -> Autoregression:
+            e_step = model._e_step()
+            return model._m_step(e_step.statistics(e_step.infer(Block(table))[1], weights))[0]
+
+        return loops.fori_loop(0, _START_STEPS, step, white)
+
+    def _embed(self, block: Block, weights: Array) -> Array:
+        """Of a position, as of a regression's row. A sequence has the means, and their sizes."""
+        table, each, d = self._table(block.values, weights)
+        e_step = AutoregressionEStep(self._least_squares(table, each[None], d))
+        found = e_step.positions(table)
+        earlier = jnp.where(found.is_scored, e_step.regression.whitened(found.earlier)[0], 0)
+        residuals = jnp.where(found.is_scored, found.residuals[0], jnp.nan)
+        features = regression()._embed(Block(residuals, earlier), each)
+        if block.values.ndim == 2:
+            return features
+        features = jnp.concatenate([features, abs(features[:, :d])], 1)
+        return standardize(
+            jnp.nanmean(features.reshape(len(weights), -1, features.shape[1]), 1), weights
+        )
+
+    def _start(self, key: Array, sample: Sample) -> Autoregression:
+        if sample.values.ndim == 3 and sample.values.shape[1] <= self._lags:
+            raise ValueError(
+                f"no sequence of x is longer than the {self._lags} position(s) that are given"
+            )
+        overall = sample.weights.sum(0, keepdims=True)
+        shares = ratio(sample.weights.sum(1, keepdims=True), overall.sum(), 1.0)
+        smoothed = sample.weights + _START_SMOOTHING * jnp.maximum(shares, 0.01) * overall
+        return self._least_squares(*self._table(sample.values, smoothed))

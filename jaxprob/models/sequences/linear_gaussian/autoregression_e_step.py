@@ -1,0 +1,133 @@
+"""The E-step of stacked autoregressions.
+
+A block holds sequences `(rows, length, d)`, or under an HMM the `marked_windows` of positions.
+"""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.models.sequences.linear_gaussian.lag_regression import (
+    CentredRegression,
+    LagRegression,
+    is_measured,
+    weighted_moments,
+)
+from jaxprob.models.sequences.linear_gaussian.state_space_e_step import StateSpaceEStep
+from jaxprob.models.tables.gaussian.quadratic import Moments
+from jaxprob.numerics.algebra.linalg import cholesky, einsum, factor_of, log_determinant, matmul
+from jaxprob.numerics.execution.blocks import long_sum
+from jaxprob.numerics.functions.special import LOG_TWO_PI
+from jaxprob.numerics.lags import marked_windows, recipe_of
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.e_step import COMPLETE, INCOMPLETE, EStep, Form, Sampler
+from jaxprob.runtime.errors import NotDefined
+
+if TYPE_CHECKING:
+    from jaxprob.models.sequences.linear_gaussian.autoregression import Autoregression
+
+
+class Statistics(NamedTuple):
+    pairs: Moments  # of (whitened earlier values, residual), over the scored positions
+    sequences: Array  # (k, 1): the weight of the positions that are the first scored of a sequence
+    starts: Array  # (k, order * d): the weighted sum of the values before those
+
+
+class Positions(NamedTuple):
+    """The `n = rows * positions` positions of a block, with zeros where one is not scored."""
+
+    earlier: Array  # (1, n, order * d)
+    residuals: Array  # (k, n, d)
+    is_scored: Array  # (rows, positions)
+    is_first: Array  # (n,): 1 at the first scored position of each sequence, and otherwise 0
+
+
+def as_windows(values: Array, lags: int) -> Array:
+    """Return the marked windows `(rows, positions, (1 + lags) * d + 1)` of either kind of block."""
+    return marked_windows(values, lags) if values.ndim == 3 else values[:, None]
+
+
+class AutoregressionEStep(EStep):
+    def __init__(self, model: "Autoregression", form: Form = COMPLETE) -> None:
+        (k, d), self.model, self.factor = model.intercept.shape, model, factor_of(model.noise)
+        self.regression: LagRegression | CentredRegression = model._regression
+        if form.expanded and model._order:
+            self.regression = CentredRegression.of(model._regression)
+            self.cancellation = self.regression.cancellation(is_measured(model.whitening))
+        self.entry_cost = 2 * k * (model._order + 2)
+        self.row_cost = d * self.entry_cost
+
+    def positions(self, values: Array) -> Positions:
+        model, d = self.model, self.factor.shape[1]
+        windows = as_windows(values, model._lags)
+        is_scored = ~jnp.isnan(windows[..., 0])
+        table = jnp.where(is_scored[..., None], windows, 0).reshape(1, -1, windows.shape[2])
+        earlier = table[..., d : (1 + model._order) * d]
+        residuals = self.regression.residuals(earlier, table[..., :d])
+        residuals = jnp.where(is_scored.reshape(1, -1, 1), residuals, 0)
+        return Positions(earlier, residuals, is_scored, table[0, :, -1])
+
+    def infer(self, block: Block) -> tuple[Array, Any]:
+        found, (k, d, _) = self.positions(block.values), self.factor.shape
+        squares = (matmul(found.residuals, self.factor.mT) ** 2).sum(2)
+        scores = -(squares + log_determinant(self.factor)[:, None] + d * LOG_TWO_PI) / 2
+        scores = jnp.where(found.is_scored[None], scores.reshape(k, *found.is_scored.shape), 0)
+        return long_sum(scores), (block.values, found)
+
+    def statistics(self, hidden: Any, responsibilities: Array) -> Statistics:
+        found: Positions = hidden[1]
+        weights = (responsibilities[..., None] * found.is_scored[None]).reshape(
+            len(self.factor), -1
+        )
+        vectors = jnp.concatenate([self.regression.whitened(found.earlier), found.residuals], 2)
+        openings = weights * found.is_first[None]
+        return Statistics(
+            weighted_moments(vectors, weights),
+            openings.sum(1, keepdims=True),
+            matmul(openings, found.earlier[0]),
+        )
+
+    def finish(self, statistics: Statistics) -> Statistics:
+        if isinstance(self.regression, LagRegression):
+            return statistics
+        return statistics._replace(pairs=self.regression.finish(statistics.pairs))
+
+    def sampler(self, length: int | None) -> Sampler:
+        """Draw the recipes of positions, which the caller unrolls from the values that it chooses.
+
+        Without a length, each row is one position of an HMM. A fitted regime then begins where the
+        data did, since a switching series need never come near that regime's own mean.
+        """
+        model, regression = self.model, self.model._regression
+        (k, d), is_fitted = model.intercept.shape, is_measured(model.whitening)[:, None]
+        mean, is_stationary = jax.vmap(lambda each: each._stationary_mean)(model)
+        is_at_mean = is_stationary[:, None] & (~is_fitted | (length is not None))
+        start = jnp.where(is_at_mean, jnp.tile(mean, model._order), model.start.reshape(k, -1))
+        level = jnp.where(is_fitted, model.center, start[:, :d]) if model._order else mean
+        drift, roots = regression.drift(jnp.tile(level, model._order), level), cholesky(model.noise)
+
+        def draw(key: Array, component: Array, covariates: Array | None) -> Array:
+            shape = len(component), 1 if length is None else length
+            normal = jax.random.normal(key, (*shape, d), drift.dtype)
+            added = drift[component, None] + einsum("rij,rtj->rti", roots[component], normal)
+            fixed = (part[component, None] for part in (level, start, regression.slopes))
+            recipes = recipe_of(added, *fixed)
+            return recipes[:, 0] if length is None else recipes
+
+        return draw
+
+    def _smoother(self, hidden: Any) -> EStep:
+        if hidden[0].ndim == 2:
+            raise NotDefined(
+                "a switching autoregression cannot fill gaps: impute from one autoregression, or "
+                "from a state_space model"
+            )
+        return StateSpaceEStep(jax.vmap(lambda each: each._system)(self.model), INCOMPLETE)
+
+    def fill(self, hidden: Any, responsibilities: Array) -> Array:
+        return self._smoother(hidden).fill(hidden, responsibilities)
+
+    def fill_at_random(self, key: Array, hidden: Any, component: Array) -> Array:
+        return self._smoother(hidden).fill_at_random(key, hidden, component)

@@ -1,0 +1,346 @@
+"""Chains of vectors with linear-Gaussian steps."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.models.sequences.linear_gaussian.gaussian_chain_e_step import GaussianChainEStep
+from jaxprob.models.sequences.linear_gaussian.kalman import Dynamics, Step
+from jaxprob.models.sequences.linear_gaussian.lag_regression import (
+    WHITENING,
+    LagRegression,
+    Spread,
+    held_or_blank,
+    is_measured,
+    measured_or,
+    transformed,
+    white_moments,
+    whitening_field,
+)
+from jaxprob.models.sequences.linear_gaussian.least_squares import (
+    standardized_normal,
+    with_imaginary_start,
+)
+from jaxprob.models.tables.gaussian import covariance as covariances
+from jaxprob.models.tables.gaussian.covariance import Ellipsoids
+from jaxprob.models.tables.gaussian.prior import Prior, ShrinkingModel
+from jaxprob.models.tables.gaussian.quadratic import Moments
+from jaxprob.numerics.algebra.linalg import diagonal, diagonal_matrix, factor_of
+from jaxprob.numerics.columns import standardize
+from jaxprob.numerics.constraints.bijectors import Free, move_covariances, move_vectors
+from jaxprob.numerics.constraints.floors import rounding_of
+from jaxprob.numerics.execution import loops
+from jaxprob.numerics.execution.branching import choose
+from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.protocol.blocks import Block, Columns, Sample
+from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.declared import Declared, merge_axes, refined
+from jaxprob.protocol.parameters.fields import constant, held, parameter, static
+from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.support import Support
+from jaxprob.runtime.errors import one_of
+
+# Each group of a start borrows this share of the weight from a chain that is common to all.
+_START_SHRINKAGE = 0.02
+# That chain is fitted to all the groups if they hold this many whole moves for each coefficient.
+_ENOUGH_MOVES = 5
+# It takes this many steps: the first finds the whitening, and the second solves in it.
+_POOLED_STEPS = 2
+# The variances of an imaginary first state are raised by this many times their rounding.
+_IMAGINARY_LIFT = 64
+
+
+@pytree
+class GaussianChain(ShrinkingModel):
+    """`x[t + 1] = transition @ x[t] + offset`, plus normal noise.
+
+    Attributes:
+        initial_mean, initial_covariance: `(d,)` and `(d, d)`, of the first state.
+        transition, offset, noise: `(d, d)`, `(d,)` and the covariance `(d, d)`; each with a
+            leading axis of steps when the chain changes with time.
+        initial_rule: how fitting estimates the first state, as `gaussian_chain(initial=)` has it.
+        prior: `(1 + steps, d, d)`, the covariance of imaginary rows that fitting adds to the first
+            state, and to the noise of each step. `steps` is 1 unless the chain changes with time.
+            A search sets it if a component would otherwise collapse.
+        prior_rows: `(1 + steps,)`, how many rows it adds to each.
+        whitening: private to fitting, which keeps there the basis that it solves in.
+
+    >>> walk = jp.GaussianChain([0.0], [[1.0]], [[1.0]], [0.0], [[1.0]])
+    >>> jp.impute(walk, [0.0, np.nan, 4.0]).round(3).tolist()
+    [0.0, 2.0, 4.0]
+    """
+
+    initial_mean: Array = parameter("real", "d")
+    initial_covariance: Array = parameter("covariance", "d", "d")
+    transition: Array = parameter("real", "d", "d")
+    offset: Array = parameter("real", "d")
+    noise: Array = parameter("covariance", "d", "d")
+    initial_rule: str | None = static(default="free")
+    prior: Any = constant("real", "covariances", "d", "d", default=None)
+    prior_rows: Any = constant("nonnegative", "covariances", default=None)
+    whitening: Any = whitening_field()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("initial_rule", self.initial_rule, (None, "free"))
+        if (self.prior is None) != (self.prior_rows is None):
+            raise ValueError("a GaussianChain takes both prior and prior_rows, or neither")
+        if np.ndim(self.offset):
+            whitening = held_or_blank(self.whitening, self.offset, self.offset.shape[-1])
+            object.__setattr__(self, "whitening", whitening)
+
+    @property
+    def _is_homogeneous(self) -> bool:
+        return self.offset.ndim == self.initial_mean.ndim
+
+    @property
+    def _regression(self) -> LagRegression:
+        """Until it is fitted, the states are taken to lie about the first one's mean."""
+        mean, covariance = self.initial_mean, self.initial_covariance
+        if not self._is_homogeneous:
+            mean, covariance = mean[..., None, :], covariance[..., None, :, :]
+        whitening = measured_or(self.whitening, mean, factor_of(covariance + self.noise))
+        return LagRegression(self.offset, self.transition.mT, self.noise, whitening)
+
+    def _with_axis_of_steps(self, tree: Any) -> Any:
+        """Give the arrays of a stack's steps the axes `(k, steps)`, or `(k, 1)` if all are one."""
+        return jax.tree.map(lambda array: array[:, None], tree) if self._is_homogeneous else tree
+
+    def _holding_regression(self, regression: LagRegression) -> "GaussianChain":
+        """Return a copy with the offset, the transition and the noise of `regression`."""
+        offset, slopes, noise, *_ = regression.folded()
+        return self._holding_parameters({"offset": offset, "transition": slopes.mT, "noise": noise})
+
+    def _in_whitened_form(self, measured: "GaussianChain") -> "GaussianChain":
+        fields = held(self) | {"whitening": measured.whitening}
+        return _WhitenedChain(**fields, turn=jnp.zeros_like(self.transition))
+
+    def _first_state_fields(self) -> tuple[str, ...]:
+        return "initial_mean", "initial_covariance"
+
+    @property
+    def _dynamics(self) -> Dynamics:
+        steps = Step(self.transition, self.offset, self.noise)
+        return Dynamics(self.initial_mean, self.initial_covariance, steps)
+
+    def _declared(self) -> list[Declared]:
+        steps = self.transition.shape[self.initial_mean.ndim - 1 : -2][:1]
+        fields = refined(super()._declared(), whitening=(WHITENING, np.shape(self.whitening)[-2:]))
+        sizes = {"covariances": 1 + (steps[0] if steps else 1)}
+
+        def with_steps(field: Declared) -> Declared:
+            if field.name in ("transition", "offset", "noise", "whitening"):
+                return field._replace(axes=(*steps, *field.axes))
+            return field._replace(axes=tuple(sizes.get(str(axis), axis) for axis in field.axes))
+
+        return list(map(with_steps, fields))
+
+    @property
+    def _shrinkable(self) -> Array:
+        """The covariances `(..., 1 + steps, d, d)` of the first state, and then of each step."""
+        noise = self.noise[..., None, :, :] if self._is_homogeneous else self.noise
+        return jnp.concatenate([self.initial_covariance[..., None, :, :], noise], -3)
+
+    def _prior_on(self, covariances: slice) -> Prior | None:
+        """Return a stack's prior on those of its `_shrinkable` covariances, as one flat stack."""
+        if self.prior is None:
+            return None
+        return merge_axes(Prior(self.prior[:, covariances], self.prior_rows[:, covariances]), 2)
+
+    def _log_prior(self) -> Array | float:
+        prior = self._prior_on(slice(None))
+        return prior.log_density(merge_axes(self._shrinkable, 2)) if prior else 0.0
+
+    def _support(self) -> Support:
+        length = None if self._is_homogeneous else self.offset.shape[-2] + 1
+        return Support("real", length, order=1, depth=self.offset.shape[-1])
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        steps, is_fitted = self._with_axis_of_steps((self._regression, is_measured(self.whitening)))
+        return GaussianChainEStep(self._dynamics, steps, is_fitted, form, hard)
+
+    def _m_step(self, statistics: tuple[Moments, Moments]) -> tuple["GaussianChain", Diagnostics]:
+        first, pairs = merge_axes(statistics, 2)
+        steps = merge_axes(self._with_axis_of_steps(self._regression), 2)
+        if self.initial_rule is None and self._is_homogeneous:
+            d, (mean, root) = self.offset.shape[1], Spread.of(steps.whitening)
+            whitened = pairs._replace(first=pairs.first[:, :d], second=pairs.second[:, :d, :d])
+            states = transformed(whitened, root, mean - self.initial_mean)
+            # Columns that share a trend would make this spread singular, though the noise is not.
+            lift = _IMAGINARY_LIFT * rounding_of(diagonal(states.second))
+            states = states._replace(second=states.second + diagonal_matrix(lift))
+            first = with_imaginary_start(first, states)
+        if prior := self._prior_on(slice(1)):
+            first = prior.added_to(first)
+        initial, of_first = Ellipsoids(self.initial_mean, self.initial_covariance).m_step(
+            first, False
+        )
+        found, _, of_steps = steps.m_step(pairs, self._prior_on(slice(1, None)))
+        found = jax.tree.map(lambda new, old: new.reshape(old.shape), found, self._regression)
+        changes = {
+            "initial_mean": initial.mean,
+            "initial_covariance": initial.covariance,
+            "whitening": found.whitening,
+        }
+        return self._holding_regression(found)._holding_parameters(changes), of_first + of_steps
+
+    def _recentred(
+        self, statistics: tuple[Moments, Moments], previous: "GaussianChain"
+    ) -> tuple[Moments, Moments]:
+        first, pairs = statistics
+        noise = self._with_axis_of_steps(self.noise)
+        pairs = white_moments(pairs.share, noise.shape[-1], noise)
+        return first.about((self.initial_mean - previous.initial_mean)[:, None]), pairs
+
+    def _standardized(self, change: "GaussianChain") -> "GaussianChain":
+        first = standardized_normal(
+            self.initial_covariance, change.initial_mean, change.initial_covariance
+        )
+        shift, slopes = self._regression.standardized(change.offset, change.transition.mT)
+        later = standardized_normal(self.noise, shift, change.noise)
+        return GaussianChain(*first, slopes.mT, *later, self.initial_rule, *change._prior_fields)
+
+    def _constrain(self, free: Free) -> "GaussianChain":
+        """A step moves in the whitened basis, and so turns about the mean of the states."""
+        turn = free("transition", self.transition.shape).mT
+        moved, spread = (
+            self._holding_regression(self._regression.turned(turn)),
+            self.initial_covariance,
+        )
+        changes = {
+            "offset": move_vectors(free, "offset", moved.offset, self.noise),
+            "initial_mean": move_vectors(free, "initial_mean", self.initial_mean, spread),
+            "initial_covariance": move_covariances(free, "initial_covariance", spread),
+            "noise": move_covariances(free, "noise", self.noise),
+        }
+        return moved._holding_parameters(changes)
+
+    def mean_vector(self) -> Array:
+        raise ValueError("the moments of a chain depend on the position: use markov.marginals")
+
+    covariance_matrix = mean_vector
+
+    def marginal(self, columns: Columns) -> Model:
+        raise ValueError("for a GaussianChain, use markov.marginals, with evidence, or impute")
+
+
+@pytree
+class _WhitenedChain(GaussianChain):
+    """The form for derivatives, whose transition moves by a `turn` on the whitened states."""
+
+    turn: Any = None
+
+    @property
+    def _regression(self) -> LagRegression:
+        return super()._regression._replace(turn=self.turn)
+
+    @property
+    def _dynamics(self) -> Dynamics:
+        return self._plain()._dynamics
+
+    def _holding_regression(self, regression: LagRegression) -> GaussianChain:
+        return self._holding_parameters({"turn": regression.turn})
+
+    def _declared(self) -> list[Declared]:
+        return self._plain()._declared()
+
+    def _plain(self) -> GaussianChain:
+        fields = {name: value for name, value in held(self).items() if name != "turn"}
+        return GaussianChain(**fields)._holding_regression(self._regression)
+
+
+def sequence_features(x: Array, weights: Array) -> Array:
+    """For seeding: the level, the spread and the memory of each column of each sequence."""
+    level = jnp.nanmean(x, 1)
+    deviations = x - level[:, None]
+    variance = jnp.nanmean(deviations**2, 1)
+    memory = ratio(jnp.nanmean(deviations[:, 1:] * deviations[:, :-1], 1), variance, jnp.nan)
+    return standardize(jnp.concatenate([level, jnp.sqrt(variance), memory], 1), weights)
+
+
+@dataclasses.dataclass(frozen=True)
+class gaussian_chain(Family[GaussianChain]):
+    """The family of `GaussianChain` models.
+
+    Data is `(n, length, d)`, or a list of sequences of any lengths. With `d = 1` it may be
+    `(n, length)`, or one sequence `(length,)`.
+
+    Args:
+        homogeneous: whether all steps share their parameters, so that any length can be scored.
+        initial: with `None`, fewer than `5 (d + 1)` sequences are joined by an imaginary one, whose
+            first state is spread as all the states are. `"free"` is plain maximum likelihood, as it
+            is for a chain that changes with time, and needs more than `d` sequences.
+
+    >>> x = np.random.default_rng(0).normal(size=(100, 50)).cumsum(1)
+    >>> jp.fit(jax.random.key(0), jp.gaussian_chain(), x).model.transition.round(1).tolist()
+    [[1.0]]
+    """
+
+    homogeneous: bool = True
+    initial: str | None = None
+
+    # The search may put its prior on the covariances. A user cannot give one.
+    _is_shrinkable = True
+    _has_prior = False
+
+    def __post_init__(self) -> None:
+        one_of("homogeneous", self.homogeneous, (False, True))
+        one_of("initial", self.initial, (None, "free"))
+
+    def _support(self) -> Support:
+        return Support("real", order=1, is_by_position=not self.homogeneous)
+
+    def _embed(self, block: Block, weights: Array) -> Array:
+        x = block.values
+        if not self.homogeneous:
+            return standardize(x.reshape(len(x), -1), weights)
+        return sequence_features(x, weights)
+
+    def _start(self, key: Array, sample: Sample) -> GaussianChain:
+        """Fit each group, with a little weight borrowed from a chain that is common to all.
+
+        That keeps a small group away from singular. The common chain has no memory, unless there
+        are groups to tell apart: a trend would then swamp their noise, and make them all alike.
+        """
+        sample = jax.lax.stop_gradient(sample)
+        (_, length, d), k = sample.values.shape, len(sample.weights)
+        overall = sample.weights.sum(0, keepdims=True)
+        table, weights = sample.values.reshape(-1, d), jnp.repeat(overall, length, 1)
+        mean, variances = covariances.start(table, weights, "diag", False)
+        steps, spread = (1,) if self.homogeneous else (1, length - 1), diagonal_matrix(variances)
+        noise, offset = (
+            jnp.broadcast_to(spread, (*steps, d, d)),
+            jnp.broadcast_to(mean, (*steps, d)),
+        )
+        common = GaussianChain(mean, spread, jnp.zeros_like(noise), offset, noise, self.initial)
+
+        # Only whole steps count here, so a partly missing state takes its sequence's means.
+        is_missing, levels = jnp.isnan(sample.values), jnp.nanmean(sample.values, 1, keepdims=True)
+        levels = jnp.where(jnp.isnan(levels), mean[None], levels)
+        filled = jnp.where(is_missing & ~is_missing.all(2, keepdims=True), levels, sample.values)
+
+        def pooled_step(_: Array, chain: GaussianChain) -> GaussianChain:
+            following = chain._m_step(chain._e_step().statistics(filled, overall))[0]
+            return dataclasses.replace(following, initial_mean=mean, initial_covariance=spread)
+
+        if k > 1 and self.homogeneous:
+            is_seen = ~is_missing.all(2) & (overall.T > 0)
+            has_enough = (is_seen[:, 1:] & is_seen[:, :-1]).sum() > _ENOUGH_MOVES * (d + 1)
+            pooled = loops.fori_loop(0, _POOLED_STEPS, pooled_step, common)
+            common = choose(has_enough, pooled, common)
+        chains = jax.tree.map(lambda array: jnp.repeat(array, k, 0), common)
+
+        def shrunk(moments: Moments, inputs: int, noise: Array) -> Moments:
+            extra = _START_SHRINKAGE * moments.share.mean((0, 1), keepdims=True)
+            return jax.tree.map(jnp.add, moments, white_moments(extra, inputs, noise))
+
+        first, pairs = chains._e_step().statistics(filled, sample.weights)
+        noise = common._with_axis_of_steps(common.noise)
+        return chains._m_step((shrunk(first, 0, spread[:, None]), shrunk(pairs, d, noise)))[0]

@@ -1,0 +1,357 @@
+"""The regression of a series on its own past, which autoregressions and Gaussian chains share.
+
+The earlier values of a trending or integrated series are nearly collinear, so their normal
+equations are singular in float32. A model therefore keeps a *whitening*: an affine map that gives
+those inputs a mean of zero and unit covariance. The E-step sums the products of the whitened inputs
+and the residuals. The M-step solves for a correction to the coefficients, and renews the whitening
+from the same sums, so it costs no pass of its own. Scores do not depend on it.
+
+A model that was built by hand holds zeros in its place, and each step of EM resolves about three
+more digits of the inputs.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.models.sequences.linear_gaussian.least_squares import estimated_noise
+from jaxprob.models.tables.gaussian.prior import Prior
+from jaxprob.models.tables.gaussian.quadratic import Moments
+from jaxprob.numerics.algebra.compensated import compensated_affine
+from jaxprob.numerics.algebra.linalg import (
+    diagonal,
+    diagonal_matrix,
+    einsum,
+    matmul,
+    outer,
+    precision_cholesky,
+    square_root,
+)
+from jaxprob.numerics.constraints.domains import Derived, Domain
+from jaxprob.numerics.constraints.floors import (
+    guard_correlations,
+    is_costly,
+    rounding_of,
+    variance_floor,
+)
+from jaxprob.numerics.execution import loops
+from jaxprob.numerics.execution.blocks import long_sum
+from jaxprob.numerics.functions.logspace import has_vanished, ratio
+from jaxprob.protocol.e_step import NEGLIGIBLE_CANCELLATION
+from jaxprob.protocol.result import Diagnostics, Status
+from jaxprob.runtime.tracing import namespace
+
+WHITENING = Derived(Domain())
+"""The domain of a model's field `whitening`, which is neither counted nor moved."""
+
+# The inputs' covariance gets a ridge of this share of their squared resolution.
+_RIDGE = 1 / 64
+# A direction in which the ridge is over this share of the variance holds only the data's rounding.
+_MOST_RIDGE = 1 / 17
+# For each output, up to this many slopes are adjusted to make up for the rounding of the others.
+_ADJUSTED_SLOPES = 3
+# A fit is exact if what it cannot explain is under this share of what its rounding adds.
+_EXACT_FIT = 1e-3
+
+
+def whitening_field() -> Any:
+    """Declare a model's field `whitening`, which is not printed. The model refines its axes."""
+    metadata = {"domain": WHITENING, "axes": ()}
+    return dataclasses.field(default=None, repr=False, kw_only=True, metadata=metadata)
+
+
+def held_or_blank(whitening: Any, intercept: Any, inputs: int) -> Any:
+    """Return `whitening` if it suits a model with this `intercept`, and otherwise zeros.
+
+    A model has none if it was built by hand, or saved before it had the field. It has one of the
+    wrong shape after `dataclasses.replace` has changed its order.
+    """
+    shape = (*intercept.shape[:-1], inputs, 1 + inputs)
+    if whitening is not None and jnp.shape(whitening) == shape:
+        return whitening
+    return namespace(intercept).zeros(shape, intercept.dtype)
+
+
+def is_measured(whitening: Array) -> Array:
+    """Tell, for each model of `whitening` `(..., p, 1 + p)`, whether a fit has filled it in."""
+    return (whitening != 0).any((-2, -1))
+
+
+def measured_or(whitening: Array, center: Array, factor: Array) -> Array:
+    """Return `whitening`, or where it is blank the guess `factor @ (inputs - center)`."""
+    guess = jnp.concatenate([-matmul(factor, center[..., None]), factor], -1)
+    return lax.stop_gradient(jnp.where(is_measured(whitening)[..., None, None], whitening, guess))
+
+
+class Spread(NamedTuple):
+    """The inputs that a whitening describes: `mean + root @ z`, where `z` is white."""
+
+    mean: Array  # (..., p)
+    root: Array  # (..., p, p), lower triangular
+
+    @classmethod
+    def of(cls, whitening: Array) -> "Spread":
+        """Invert `whitening` `(..., p, 1 + p)` by forward substitution."""
+        p, factor = whitening.shape[-2], whitening[..., 1:]
+        identity = jnp.broadcast_to(jnp.eye(p, dtype=factor.dtype), factor.shape)
+        targets = jnp.concatenate([-whitening[..., :1], identity], -1)
+
+        def solve_row(j: Array, solved: Array) -> Array:
+            known = einsum("...i,...ij->...j", factor[..., j, :], solved)
+            return solved.at[..., j, :].set((targets[..., j, :] - known) / factor[..., j, j, None])
+
+        solved = loops.fori_loop(0, p, solve_row, jnp.zeros_like(targets)) if p else targets
+        return cls(solved[..., 0], solved[..., 1:])
+
+    @property
+    def deviations(self) -> Array:
+        """The standard deviation `(..., p)` of each input."""
+        return jnp.sqrt((self.root**2).sum(-1))
+
+
+class LagRegression(NamedTuple):
+    """`outputs = intercept + inputs @ slopes`, plus noise. The arrays share any leading axes.
+
+    The `p` inputs are whole earlier positions of `d` columns each, the latest first.
+    """
+
+    intercept: Array  # (..., d)
+    slopes: Array  # (..., p, d)
+    noise: Array  # (..., d, d)
+    whitening: Array  # (..., p, 1 + p): a constant, and then a lower triangular matrix
+    turn: Array | None = None  # (..., p, d): further slopes, on the whitened inputs
+
+    @property
+    def _deviations(self) -> Array:
+        return jnp.sqrt(diagonal(self.noise))
+
+    @property
+    def _input_units(self) -> Array:
+        p, d = self.slopes.shape[-2:]
+        return jnp.tile(self._deviations, p // d)
+
+    def residuals(self, inputs: Array, outputs: Array) -> Array:
+        """Return the residuals `(..., n, d)`, accurate even where the values dwarf them."""
+        identity = jnp.eye(self.noise.shape[-1], dtype=self.noise.dtype)
+        matrix = jnp.concatenate([jnp.broadcast_to(identity, self.noise.shape), -self.slopes], -2)
+        units = jnp.concatenate([self._deviations, self._input_units], -1)
+        rows = jnp.concatenate([outputs, inputs], -1)
+        found = compensated_affine(rows, matrix, -self.intercept, units)
+        return found if self.turn is None else found - matmul(self.whitened(inputs), self.turn)
+
+    def whitened(self, inputs: Array) -> Array:
+        """Return `inputs` `(..., n, p)` in the coordinates of the whitening."""
+        matrix, constant = self.whitening[..., 1:].mT, self.whitening[..., 0]
+        return compensated_affine(inputs, matrix, constant, self._input_units)
+
+    def drift(self, inputs: Array, output: Array) -> Array:
+        """Return how far the prediction from one row of `inputs` `(..., p)` lies from `output`."""
+        return -self.residuals(inputs[..., None, :], output[..., None, :])[..., 0, :]
+
+    def standardized(self, intercept: Array, slopes: Array) -> tuple[Array, Array]:
+        """Measure changes to the `intercept` and the `slopes` by their effect on predictions.
+
+        Gives the change at the inputs' mean `(..., d)`, in the units of the outputs, and the slopes
+        on the whitened inputs `(..., p, d)`, in standard deviations of the noise.
+        """
+        mean, root = Spread.of(self.whitening)
+        shift = intercept + einsum("...p,...pd->...d", mean, slopes)
+        return shift, matmul(root.mT, slopes) / self._deviations[..., None, :]
+
+    def turned(self, free: Array) -> "LagRegression":
+        """Return it with `free` `(..., p, d)`, in units of the noise, added to its `turn`.
+
+        The prediction at the inputs' mean stays, and the entries of `free` are about uncorrelated.
+        """
+        turn = free * self._deviations[..., None, :]
+        return self._replace(turn=turn if self.turn is None else self.turn + turn)
+
+    def folded(self) -> "LagRegression":
+        """Return it with any `turn` taken into the intercept and the slopes."""
+        if self.turn is None:
+            return self
+        change = matmul(self.whitening.mT, self.turn)
+        intercept, slopes = self.intercept + change[..., 0, :], self.slopes + change[..., 1:, :]
+        return LagRegression(intercept, slopes, self.noise, self.whitening)
+
+    def m_step(
+        self, pairs: Moments, prior: Prior | None = None
+    ) -> tuple["LagRegression", Array, Diagnostics]:
+        """Solve least squares for a stack of `k`, from the moments of (whitened input, residual).
+
+        Also gives the mean `(k, d)` of the latest input, which is a point near the data. Any
+        `prior` acts on the noise.
+        """
+        (_, p, d), share = self.slopes.shape, pairs.share
+        means = ratio(pairs.first, share)
+        covariance = ratio(pairs.second, share[..., None]) - outer(means, means)
+        shift, left = means[:, p:], covariance[:, p:, p:]
+        if p:
+            inputs = _Inputs.measured(self.whitening, means[:, :p], covariance[:, :p, :p])
+            wanted = matmul(inputs.factor, covariance[:, :p, p:])
+            slopes, missed = _corrected_slopes(self.slopes, inputs, wanted)
+            shift -= einsum("kp,kpd->kd", inputs.spread.mean, slopes - self.slopes)
+            lost, center = matmul(missed.mT, missed), inputs.spread.mean[:, :d]
+            left -= matmul(wanted.mT, wanted)
+            whitening = jnp.where(has_vanished(share)[..., None], self.whitening, inputs.whitening)
+        else:
+            slopes, whitening = self.slopes, self.whitening
+            lost, center = jnp.zeros_like(left), self.intercept + shift
+        intercept = self.intercept + shift
+        rounded = lax.stop_gradient((intercept - self.intercept) - shift)
+        lost += outer(rounded, rounded)
+        noise, found = estimated_noise(
+            (left + lost) * share[..., None], pairs, self.noise, center, prior
+        )
+        # If the noise is only the rounding of the coefficients, the fit is exact: a collapse.
+        is_exact = diagonal(left) <= _EXACT_FIT * diagonal(lost)
+        is_exact &= (2 * diagonal(lost) > diagonal(noise)) & ~has_vanished(share)
+        found = found._replace(floored=jnp.maximum(found.floored, is_exact.sum()))
+        loss = share[:, 0] * (diagonal(lost) / diagonal(noise)).sum(1) / 2
+        is_rounded = is_costly(loss, share[:, 0]).any() & (found.floored == 0)
+        found += Diagnostics(flags=int(Status.ROUNDED) * is_rounded)
+        return LagRegression(intercept, slopes, noise, lax.stop_gradient(whitening)), center, found
+
+
+class _Inputs(NamedTuple):
+    """What a stack's moments show of its inputs."""
+
+    factor: Array  # (k, p, p): from the old whitened coordinates to white ones
+    is_resolved: Array  # (k, p): whether each of those holds more than the data's rounding
+    whitening: Array  # the next one
+    spread: Spread
+
+    @classmethod
+    def measured(cls, whitening: Array, mean: Array, covariance: Array) -> "_Inputs":
+        """Take the `mean` `(k, p)` and the `covariance` of the inputs under this `whitening`."""
+        old, eps = Spread.of(whitening), jnp.finfo(mean.dtype).eps
+        level = old.mean + einsum("kij,kj->ki", old.root, mean)
+        variances = abs((matmul(old.root, covariance) * old.root).sum(2))
+        resolution = lax.stop_gradient(jnp.sqrt(_RIDGE * variance_floor(level**2 + variances)))
+        ridge = whitening[..., 1:] * resolution[:, None]
+        # Far from the old mean, what is left of a variance may be only rounding.
+        rounding = jnp.maximum(rounding_of(mean**2), -2 * diagonal(covariance))
+        padded = covariance + matmul(ridge, ridge.mT) + diagonal_matrix(rounding)
+        padded = guard_correlations(padded)[0]
+        factor = precision_cholesky(padded)
+        is_resolved = (matmul(factor, ridge) ** 2).sum(2) < _MOST_RIDGE
+        following = matmul(factor, whitening.at[..., 0].add(-mean))
+        # A direction of rounding alone is not left stretched, or `turned` would leap along it.
+        following *= jnp.where(is_resolved, 1, eps)[..., None]
+        spread = Spread(level, matmul(old.root, square_root(padded, factor)))
+        return cls(factor, is_resolved, following, spread)
+
+
+def _corrected_slopes(slopes: Array, inputs: _Inputs, wanted: Array) -> tuple[Array, Array]:
+    """Add the correction `wanted` `(k, p, d)`, on the white inputs, as nearly as floats allow.
+
+    Also gives what the result misses of it. Where rounding would lose more than the correction
+    gains, the slopes stay, so that the likelihood never falls and the steps come to rest.
+    """
+    taken = wanted * inputs.is_resolved[..., None]
+    change = matmul(inputs.whitening[..., 1:].mT, taken)
+    exact = slopes + change
+    slopes, change, taken, wanted, spread = lax.stop_gradient(
+        (slopes, change, taken, wanted, inputs.spread)
+    )
+    nearest = slopes + change
+    chosen, error = _adjusted(nearest, matmul(spread.root.mT, (nearest - slopes) - change), spread)
+    is_better = (error**2).sum(1, keepdims=True) < (taken**2).sum(1, keepdims=True)
+    chosen, error = jnp.where(is_better, chosen, slopes), jnp.where(is_better, error, -taken)
+    return chosen + (exact - lax.stop_gradient(exact)), error + (taken - wanted)
+
+
+def _adjusted(slopes: Array, error: Array, spread: Spread) -> tuple[Array, Array]:
+    """Let the slopes that floats hold finely make up for the rounding of the others.
+
+    Beside a trend, the last bit of a slope near 1 moves predictions by a good part of the noise. A
+    small slope on another input with the same trend can move them back. `error` `(k, p, d)` is
+    what `slopes` miss, on the white inputs; both are returned anew.
+    """
+    variances, eps = spread.deviations**2, jnp.finfo(slopes.dtype).eps
+    variances = jnp.where(variances > eps * spread.mean**2 + eps * variances, variances, 0)
+
+    def adjust_one(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        slopes, error = state
+        pull = matmul(spread.root, error)
+        moves = (slopes - ratio(pull, variances[..., None])) - slopes
+        gains = -moves * (2 * pull + moves * variances[..., None])
+        is_best = jnp.arange(slopes.shape[1])[None, :, None] == gains.argmax(1, keepdims=True)
+        moves = jnp.where(is_best & (gains > 0), moves, 0)
+        return slopes + moves, error + matmul(spread.root.mT, moves)
+
+    return loops.fori_loop(0, _ADJUSTED_SLOPES, adjust_one, (slopes, error))
+
+
+def white_moments(share: Array, inputs: int, noise: Array) -> Moments:
+    """Return the moments that an M-step leaves: white inputs, and residuals apart from them.
+
+    `share` is `(..., 1)`, and `noise` `(..., d, d)` is the residuals' covariance.
+    """
+    size = inputs + noise.shape[-1]
+    second = jnp.broadcast_to(jnp.eye(size, dtype=noise.dtype), (*noise.shape[:-2], size, size))
+    second = share[..., None] * second.at[..., inputs:, inputs:].set(noise)
+    return Moments(share, share, jnp.zeros_like(second[..., 0]), second)
+
+
+def weighted_moments(vectors: Array, weights: Array) -> Moments:
+    """Sum `vectors` `(..., n, f)` and their products, under `weights` `(..., n)`."""
+    weighted, share = (vectors * weights[..., None]).mT, long_sum(weights)[..., None]
+    return Moments(share, share, long_sum(weighted), matmul(weighted, vectors))
+
+
+class CentredRegression(NamedTuple):
+    """A faster form of a `LagRegression`'s E-step, for inputs that are far from collinear.
+
+    It only centres the inputs, and whitens their sums afterwards.
+    """
+
+    regression: LagRegression
+    spread: Spread
+    level: Array  # (..., d): near the prediction at the inputs' mean
+    drift: Array  # what `level` lacks of that
+
+    @classmethod
+    def of(cls, regression: LagRegression) -> "CentredRegression":
+        spread = Spread.of(regression.whitening)
+        origin = jnp.zeros_like(regression.intercept)
+        level = lax.stop_gradient(regression.drift(spread.mean, origin))
+        return cls(regression, spread, level, regression.drift(spread.mean, level))
+
+    def cancellation(self, is_known: Array) -> Array:
+        """Return the factor by which this form magnifies rounding, or infinity if that may show.
+
+        The products of the inputs square the factor, so there is no use for a moderate one.
+        `is_known` `(...,)` tells where the whitening was measured, and is no guess.
+        """
+        regression = self.regression
+        in_noise = regression.slopes / regression._deviations[..., None, :]
+        weights = jnp.concatenate([regression.whitening[..., 1:].mT, in_noise], -1)
+        factors = jnp.sqrt(((weights * self.spread.deviations[..., None]) ** 2).sum(-2)).max(-1)
+        return jnp.where(is_known & (factors <= NEGLIGIBLE_CANCELLATION), factors, jnp.inf).max()
+
+    def whitened(self, inputs: Array) -> Array:
+        """Return the centred `inputs`, whose whitening is left to `finish`."""
+        return inputs - self.spread.mean[..., None, :]
+
+    def residuals(self, inputs: Array, outputs: Array) -> Array:
+        expected = self.drift[..., None, :] + matmul(self.whitened(inputs), self.regression.slopes)
+        return (outputs - self.level[..., None, :]) - expected
+
+    def finish(self, pairs: Moments) -> Moments:
+        """Convert the moments of (centred input, residual) to those of the whitened input."""
+        p, d = self.regression.slopes.shape[-2:]
+        identity = jnp.broadcast_to(jnp.eye(p + d, dtype=pairs.first.dtype), pairs.second.shape)
+        matrix = identity.at[..., :p, :p].set(self.regression.whitening[..., 1:])
+        at_mean = self.regression.whitened(self.spread.mean[..., None, :])[..., 0, :]
+        shift = jnp.concatenate([at_mean, jnp.zeros_like(self.level)], -1)
+        return transformed(pairs, matrix, shift)
+
+
+def transformed(moments: Moments, matrix: Array, shift: Array) -> Moments:
+    """Return the moments of `matrix @ vector + shift`, from those of the vectors."""
+    first = matmul(matrix, moments.first[..., None])[..., 0]
+    second = matmul(matmul(matrix, moments.second), matrix.mT)
+    return moments._replace(first=first, second=second).about(-shift)

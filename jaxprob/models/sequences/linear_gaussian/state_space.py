@@ -1,0 +1,307 @@
+"""Linear-Gaussian state-space models."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.models.sequences.linear_gaussian.gaussian_chain import sequence_features
+from jaxprob.models.sequences.linear_gaussian.kalman import Dynamics, Sensor, Step
+from jaxprob.models.sequences.linear_gaussian.least_squares import (
+    refitted,
+    regress,
+    with_imaginary_start,
+)
+from jaxprob.models.sequences.linear_gaussian.state_space_e_step import (
+    StateSpaceEStep,
+    Statistics,
+    System,
+)
+from jaxprob.models.tables.gaussian.covariance import Ellipsoids
+from jaxprob.models.tables.gaussian.domains import normal_domains
+from jaxprob.models.tables.gaussian.prior import ShrinkingModel, prior_of
+from jaxprob.numerics.algebra.linalg import diagonal, diagonal_matrix, factor_of, matmul, outer, svd
+from jaxprob.numerics.columns import column_variances, group_means
+from jaxprob.numerics.constraints.domains import Domain, Fixed
+from jaxprob.numerics.constraints.floors import variance_floor
+from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.numerics.lags import held_through_gaps, shifted
+from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
+from jaxprob.protocol.blocks import Block, Columns, Sample
+from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.declared import Declared, refined
+from jaxprob.protocol.parameters.fields import constant, parameter, static
+from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.support import Support
+from jaxprob.runtime.errors import one_of, whole_number
+
+# A start adds these shares of the variances: before it inverts them, and to each noise.
+_RIDGE, _SPARE_NOISE = 1e-3, 0.02
+_FEWEST_LAGS = 3
+
+
+@pytree
+class StateSpace(ShrinkingModel):
+    """`z[t] = transition @ z[t - 1] + e`, and `x[t] = loadings @ z[t] + mean + u`.
+
+    The states are found only up to a change of basis, so compare fits by what they predict.
+
+    Attributes:
+        initial_mean, initial_covariance: `(states,)` and `(states, states)`, of `z[0]`.
+        transition, transition_covariance: `(states, states)`; the second is that of `e`.
+        loadings, mean: `(d, states)` and `(d,)`.
+        noise: the covariance of `u`: `(d, d)`, or `(d,)` when diagonal.
+        initial_rule: how fitting estimates the first state, as `state_space(initial=)` has it.
+        prior, prior_rows: as in an `Autoregression`, with the shape of `noise`. The likelihood
+            is bounded while that noise stays above zero, so the states need no prior.
+
+    >>> level = jp.StateSpace([0.0], [[1.0]], [[1.0]], [[1.0]], [[1.0]], [10.0], [1.0])
+    >>> jp.markov.filter(level, [12.0]).mean.round(3).tolist()
+    [[1.0]]
+    """
+
+    initial_mean: Array = parameter("real", "states")
+    initial_covariance: Array = parameter("covariance", "states", "states")
+    transition: Array = parameter("real", "states", "states")
+    transition_covariance: Array = parameter("covariance", "states", "states")
+    loadings: Array = parameter("real", "d", "states")
+    mean: Array = parameter("real", "d")
+    noise: Array = parameter("covariance", "d", "d")
+    initial_rule: str | None = static(default="free")
+    prior: Any = constant("real", "d", "d", default=None)
+    prior_rows: Any = constant("nonnegative", default=None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("initial_rule", self.initial_rule, (None, "free"))
+
+    @property
+    def _noise_matrix(self) -> Array:
+        return self.noise if self.noise.ndim > self.mean.ndim else diagonal_matrix(self.noise)
+
+    @property
+    def _system(self) -> System:
+        step = Step(self.transition, jnp.zeros_like(self.initial_mean), self.transition_covariance)
+        chain = Dynamics(self.initial_mean, self.initial_covariance, step)
+        return System(chain, Sensor(self.loadings, self._noise_matrix), self.mean)
+
+    def _first_state_fields(self) -> tuple[str, ...]:
+        return "initial_mean", "initial_covariance"
+
+    def _declared(self) -> list[Declared]:
+        first, (spread, _) = normal_domains(self.initial_mean, self.initial_covariance, False)
+        moves = normal_domains(self.initial_mean, self.transition_covariance, False)[1][0]
+        mean, (noise, axes) = normal_domains(self.mean, self.noise, False)
+        states = {
+            "initial_mean": first,
+            "initial_covariance": spread,
+            "transition_covariance": moves,
+        }
+        axes = axes or ("d",)
+        spreads = {"noise": (noise, axes), "prior": (Fixed(Domain()), axes)}
+        return refined(super()._declared(), mean=mean, **spreads, **states)
+
+    @property
+    def _shrinkable(self) -> Array:
+        return self.noise
+
+    def units(self) -> dict[str, Array]:
+        """The states' spread is taken as that which a few steps give."""
+        covariance = self.transition_covariance
+        for _ in range(8):
+            moved = matmul(matmul(self.transition, covariance), self.transition.T)
+            covariance = moved + self.transition_covariance
+        inverse = lax.rsqrt(diagonal(covariance))
+        return {
+            "transition": outer(jnp.sqrt(diagonal(self.transition_covariance)), inverse),
+            "loadings": outer(jnp.sqrt(diagonal(self._noise_matrix)), inverse),
+        }
+
+    def _information(self) -> dict[str, Array]:
+        """For one position, of which few are first."""
+        share = jnp.full(len(self.mean), 1 / 256, self.mean.dtype)
+        return {"initial_mean": share, "initial_covariance": share}
+
+    def _parameter_count(self) -> float:
+        """Any change of the states' basis gives the same model."""
+        return super()._parameter_count() - self.transition.size
+
+    def _support(self) -> Support:
+        return Support("real", order=1, depth=self.mean.shape[-1], is_series=True)
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        return StateSpaceEStep(self._system, form)
+
+    def _m_step(self, statistics: Statistics) -> tuple["StateSpace", Diagnostics]:
+        (first, moves, emitted), origin = statistics, jnp.zeros_like(self.initial_mean)
+        if self.initial_rule is None:
+            m = origin.shape[1]
+            states = emitted._replace(first=emitted.first[:, :m], second=emitted.second[:, :m, :m])
+            first = with_imaginary_start(first, states.about(self.initial_mean))
+        initial, of_first = Ellipsoids(self.initial_mean, self.initial_covariance).m_step(
+            first, False
+        )
+        # The states have no offset, so their regression goes through the origin.
+        moves = moves._replace(first=0 * moves.first)
+        step = regress(moves, origin, self.transition_covariance, origin)
+        seen = regress(emitted, origin, self.noise, self.mean, prior_of(self))
+        mean = self.mean + (seen.shift - matmul(seen.slope, seen.center[..., None])[..., 0])
+        states_next = *initial, self.transition + step.slope, step.noise
+        following = StateSpace(
+            *states_next, self.loadings + seen.slope, mean, seen.noise, self.initial_rule
+        )
+        following = following._with_prior(*self._prior_fields)
+        return following, of_first + step.diagnostics + seen.diagnostics
+
+    def _positions(self, statistics: Statistics) -> Array:
+        return statistics.emitted.share.sum()
+
+    def _recentred(self, statistics: Statistics, previous: "StateSpace") -> Statistics:
+        still = jnp.zeros_like(self.initial_mean)
+        return Statistics(
+            statistics.first.about(self.initial_mean - previous.initial_mean),
+            refitted(statistics.moves, still, self.transition_covariance),
+            refitted(statistics.emitted, still, self._noise_matrix),
+        )
+
+    def _aligned(self, reference: "StateSpace", sample: Sample | None) -> "StateSpace":
+        """In the basis whose states bear on later observations most as those of `reference` do."""
+
+        def bearing(model: StateSpace) -> Array:
+            rows = [model.loadings * lax.rsqrt(diagonal(reference._noise_matrix))[:, None]]
+            for _ in range(len(self.transition) - 1):
+                rows.append(matmul(rows[-1], model.transition))
+            return jnp.concatenate(rows)
+
+        if sample is None:
+            return self
+        ours, theirs = bearing(self), bearing(reference)
+        turn = _least_squares(matmul(theirs.T, theirs), matmul(theirs.T, ours), 1e-6)
+        back = jnp.linalg.inv(turn)
+        first, later = (
+            matmul(matmul(turn, each), turn.T)
+            for each in (self.initial_covariance, self.transition_covariance)
+        )
+        states = matmul(turn, self.initial_mean), first, matmul(matmul(turn, self.transition), back)
+        seen = matmul(self.loadings, back), self.mean, self.noise
+        return StateSpace(*states, later, *seen, self.initial_rule, *self._prior_fields)
+
+    def mean_vector(self) -> Array:
+        raise ValueError("the moments of a series depend on the position: use markov.forecast")
+
+    covariance_matrix = mean_vector
+
+    def marginal(self, columns: Columns) -> Model:
+        raise ValueError("to leave columns of a StateSpace out, pass them as missing values")
+
+
+def _least_squares(gram: Array, cross: Array, ridge: float) -> Array:
+    factor = factor_of(gram + ridge * diagonal_matrix(diagonal(gram) + ridge * gram.trace()))
+    return matmul(factor.T, matmul(factor, cross))
+
+
+@dataclasses.dataclass(frozen=True)
+class state_space(Family[StateSpace]):
+    """The family of `StateSpace` models, for series with any entries missing.
+
+    Data is `(n, length, d)`, a list of sequences `(length, d)` of any lengths, or one `(length,)`.
+
+    Args:
+        states: how many.
+        noise: `"full"`, or `"diag"` for errors of measurement that are independent.
+        initial: as in `gaussian_chain`, for the first hidden state.
+
+    >>> rng = np.random.default_rng(0)
+    >>> x = rng.normal(size=2000).cumsum() + 3 * rng.normal(size=2000)
+    >>> round(float(jp.fit(jax.random.key(0), jp.state_space(1), x).model.noise[0, 0]))
+    9
+    """
+
+    states: int
+    noise: str = "full"
+    initial: str | None = None
+
+    # The search may put its prior on the noise. A user cannot give one.
+    _is_shrinkable = True
+    _has_prior = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "states", whole_number("states", self.states, 1))
+        self._require_size(1)
+        one_of("noise", self.noise, ("full", "diag"))
+        one_of("initial", self.initial, (None, "free"))
+
+    def _require_size(self, components: int) -> None:
+        """Refuse too many states before a start is traced, which takes time for each of them."""
+        # The transition, its covariance and the first covariance are each (states, states).
+        entries = 3 * components * self.states**2
+        require_size("the matrices of the states", entries, MOST_PARAMETERS, "use fewer states")
+
+    def _support(self) -> Support:
+        return Support("real", order=1, is_series=True)
+
+    @staticmethod
+    def _embed(block: Block, weights: Array) -> Array:
+        return sequence_features(block.values, weights)
+
+    def _start(self, key: Array, sample: Sample) -> StateSpace:
+        self._require_size(len(sample.weights))
+        x, weights = lax.stop_gradient((sample.values, sample.weights))
+        weights += _SPARE_NOISE * weights.mean(0, keepdims=True)
+        drawn = jax.random.uniform(jax.random.fold_in(key, sample.restart), (), x.dtype, 0.1, 0.9)
+        share = jnp.where(sample.restart == 0, 0.5, drawn)
+        return lax.map(lambda of_group: self._from_subspace(x, of_group, share), weights)
+
+    def _from_subspace(self, x: Array, weights: Array, share: Array) -> StateSpace:
+        """The states are what of the past best predicts the future: its canonical variates.
+
+        Errors of measurement get that `share` of what the past leaves unexplained.
+        """
+        (_, length, d), m = x.shape, self.states
+        table, weights = x.reshape(-1, d), jnp.repeat(weights, length)
+        mean = group_means(table, weights[None])[0]
+        variances = jnp.maximum(column_variances(table, weights), variance_floor(mean**2))
+        x = (x - mean[None, None]) * lax.rsqrt(variances)[None, None]
+        is_seen, lags = ~jnp.isnan(x).all(2), max(math.ceil(2 * m / d), _FEWEST_LAGS)
+        weights = weights * is_seen.ravel()
+        weights = ratio(weights, weights.sum())
+
+        def stacked(shifts: range) -> Array:
+            parts = [shifted(filled, shift) for shift in shifts]
+            return jnp.nan_to_num(jnp.concatenate(parts, 2)).reshape(len(weights), -1)
+
+        def products(left: Array, right: Array) -> Array:
+            return matmul(left.T * weights[None], right)
+
+        def whitening(rows: Array) -> Array:
+            return factor_of(products(rows, rows) + _RIDGE * jnp.eye(rows.shape[1], dtype=x.dtype))
+
+        def fitted(outputs: Array) -> tuple[Array, Array]:
+            slope = _least_squares(spread, products(z, outputs), _RIDGE**2)
+            errors = outputs - matmul(z, slope)
+            left = products(errors, errors)
+            return slope.T, left + _SPARE_NOISE * diagonal_matrix(
+                diagonal(left) + _RIDGE * diagonal(left).mean() + _RIDGE**2
+            )
+
+        # A gap would look like a leap to the mean and back.
+        filled = jax.vmap(lambda column: held_through_gaps(column[..., None])[..., 0], 2, 2)(x)
+        past, future = stacked(range(1, lags + 1)), stacked(range(0, -lags, -1))
+        of_past = whitening(past)
+        axes = svd(matmul(matmul(whitening(future), products(future, past)), of_past.T))[2][:m]
+        to_states = matmul(axes, of_past).T
+        z = matmul(past, to_states)
+        spread = products(z, z) + _RIDGE**2 * jnp.eye(m, dtype=x.dtype)
+        transition, moves = fitted(matmul(stacked(range(lags)), to_states))
+        loadings, noise = fitted(future[:, :d])
+        deviations = jnp.sqrt(variances)
+        noise = share * noise * outer(deviations, deviations)
+        states = jnp.zeros(m, x.dtype), spread + moves, transition, moves
+        noise = noise if self.noise == "full" else diagonal(noise)
+        return StateSpace(*states, loadings * deviations[:, None], mean, noise, self.initial)

@@ -1,0 +1,222 @@
+"""Independent binary columns."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.models.tables.discrete import levels
+from jaxprob.models.tables.discrete.sparse import IMPOSSIBLE, EitherLayout, totals_and_exposure
+from jaxprob.numerics.algebra.linalg import matmul
+from jaxprob.numerics.algebra.sparse import Sparse, as_counts, is_sparse
+from jaxprob.numerics.columns import column_means
+from jaxprob.numerics.constraints.bijectors import Free
+from jaxprob.numerics.constraints.changes import add_to_positive, over_root
+from jaxprob.numerics.constraints.domains import Domain, FlagLogits
+from jaxprob.numerics.execution import loops
+from jaxprob.numerics.functions.logspace import safe_log
+from jaxprob.numerics.profiles import profile_features
+from jaxprob.protocol.blocks import Block, Columns, Sample
+from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard, Sampler
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.fields import logits_of, probabilities, strength
+from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.support import Support
+from jaxprob.runtime.errors import numeric_option
+
+_BOTH_LEVELS = np.ones((1, 2, 1), bool)
+
+
+class Probabilities(Domain):
+    """From 0 to 1, with both ends."""
+
+    rule = "between 0 and 1"
+
+    def excludes(self, values: Any) -> Any:
+        return (values < 0) | (values > 1)
+
+    def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
+        odds = safe_log(values) - safe_log(1 - values) + free(name, values.shape)
+        # Rounding must not make a possible level impossible.
+        return jnp.minimum(jax.nn.sigmoid(odds), jnp.maximum(values, 1 - levels.PROBABILITY_FLOOR))
+
+    def add(self, values: Array, change: Array) -> Array:
+        lower = add_to_positive(values, change, levels.PROBABILITY_FLOOR)
+        higher = 1 - add_to_positive(1 - values, -change, levels.PROBABILITY_FLOOR)
+        return jnp.where(change > 0, higher, lower)
+
+    def standardize(self, values: Array, change: Array) -> Array:
+        return over_root(change, values * (1 - values))
+
+
+@pytree
+class Bernoulli(Model):
+    """Independent zeros and ones.
+
+    Attributes:
+        probs: `(d,)`, the probability of a one.
+        logits: its log-odds, if they were given in its place. Scores are then exact however
+            extreme they are.
+        pseudocount: what fitting adds to the count of the ones, and of the zeros.
+
+    >>> round(float(np.exp(jp.log_prob(jp.Bernoulli([0.5, 0.8]), [[1, 0]])[0])), 4)
+    0.1
+    >>> jp.log_prob(jp.Bernoulli(logits=[100.0]), [0]).tolist()
+    [-100.0]
+    """
+
+    probs: Array = probabilities(
+        Probabilities(), "d", of_logits=lambda model: jax.nn.sigmoid(model.logits)
+    )
+    logits: Any = logits_of(FlagLogits(), "d", default=None, kw_only=True)
+    pseudocount: Any = strength()
+
+    @property
+    def _logs(self) -> Array | None:
+        if self.logits is None:
+            return None
+        return jax.nn.log_sigmoid(jnp.stack([-self.logits, self.logits], axis=1))
+
+    @property
+    def _table(self) -> Array:
+        logs = self._logs
+        return jnp.stack([1 - self.probs, self.probs], axis=1) if logs is None else jnp.exp(logs)
+
+    def _support(self) -> Support:
+        return Support("level", self._declared()[0].values.shape[-1], 2, may_be_sparse=True)
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        direct = _BinaryEStep(self._table, form, hard, self._logs)
+        is_expanded = form.expanded and not form.missing
+        dense = _LogOddsEStep(self._table, self._logs) if is_expanded else direct
+        return EitherLayout(dense, direct.score_sparse, direct.count_sparse)
+
+    def _m_step(self, statistics: Array) -> tuple["Bernoulli", Diagnostics]:
+        table = levels.estimate(statistics, self.pseudocount, _BOTH_LEVELS, self._table)
+        if self.logits is not None:
+            logits = jnp.log(table[:, 1]) - jnp.log(table[:, 0])
+            return self._holding_parameters({"logits": logits}), Diagnostics()
+        probs = jnp.clip(table[:, 1], levels.PROBABILITY_FLOOR, 1 - levels.PROBABILITY_FLOOR)
+        return self._holding_parameters({"probs": probs}), Diagnostics()
+
+    def _log_prior(self) -> Array | float:
+        return levels.log_prior(self._table, self.pseudocount, _BOTH_LEVELS)
+
+    def mean_vector(self) -> Array:
+        return jnp.asarray(self.probs)
+
+    def covariance_matrix(self) -> Array:
+        return jnp.diag(self.probs * (1 - self.probs))
+
+    def marginal(self, columns: Columns) -> "Bernoulli":
+        name, values, *_ = self._declared()[0]
+        return self._holding_parameters({name: values[np.array(columns)]})
+
+    def condition(self, columns: Columns, values: Array, rest: Columns) -> "Bernoulli":
+        return self.marginal(rest)
+
+
+class _BinaryEStep(levels.LevelEStep):
+    def score_sparse(self, rows: Sparse) -> Array:
+        zeros, ones = self.logs[:, 0], self.logs[:, 1]
+
+        def total(of_zeros: Array, of_ones: Array, of_gaps: Array) -> Array:
+            scores = of_zeros.sum(1, keepdims=True) + rows.times(of_ones - of_zeros)
+            return scores + rows.times(of_gaps - of_zeros, True) if self.missing else scores
+
+        # The logarithm of an impossible zero would cancel, so those are counted apart.
+        is_certain = zeros <= IMPOSSIBLE
+        scores = total(jnp.where(is_certain, 0, zeros), ones, self.logs.max(1) * self.fills_missing)
+        none = jnp.zeros_like(zeros)
+        count = partial(total, is_certain.astype(zeros.dtype), none, none)
+        is_broken = loops.cond(is_certain.any(), lambda: count() > 0, lambda: scores > jnp.inf)
+        return jnp.where(is_broken, -jnp.inf, scores)
+
+    def count_sparse(self, rows: Sparse, responsibilities: Array) -> Array:
+        ones, exposure = totals_and_exposure(rows, responsibilities, self.missing)
+        counts = jnp.stack([exposure - ones, ones], 1)
+        if not self.fills_missing:
+            return counts
+        filled = responsibilities.sum(1, keepdims=True) - exposure
+        return counts + filled[:, None] * levels.indicators(self.probs.argmax(1), 2)
+
+    def sampler(self, length: int | None) -> Sampler:
+        def draw(key: Array, component: Array, _: Array | None) -> Array:
+            return jax.random.bernoulli(key, self.probs[component, 1]).astype(jnp.int32)
+
+        return draw
+
+
+class _LogOddsEStep(EStep):
+    """Half the work on complete rows: only departures from a column's usual level are counted."""
+
+    def __init__(self, table: Array, logs: Array | None) -> None:
+        k, _, d = table.shape
+        self.is_one_usual = table[:, 1].mean(0, keepdims=True) > 0.5
+        is_certain = (table == 0).any()
+        logs = safe_log(table, 0) if logs is None else jnp.where(table == 0, 0, logs)
+        usual, rare = self._by_rarity(logs[:, 0], logs[:, 1])
+        self.log_odds, self.baseline = rare - usual, usual.sum(1, keepdims=True)
+        entropy = -(table * logs).sum((1, 2))
+        self.cancellation = jnp.where(is_certain, jnp.inf, (-usual.sum(1) / (1 + entropy)).max())
+        self.row_cost = d + 4 * k
+
+    def _by_rarity(self, zeros: Array, ones: Array) -> tuple[Array, Array]:
+        """Swap the columns in which one is usual; a second call undoes it."""
+        return jnp.where(self.is_one_usual, ones, zeros), jnp.where(self.is_one_usual, zeros, ones)
+
+    def infer(self, block: Block) -> tuple[Array, Array]:
+        departures = jnp.abs(block.values - self.is_one_usual)
+        return matmul(self.log_odds, departures.T) + self.baseline, departures
+
+    def statistics(self, hidden: Array, responsibilities: Array) -> tuple[Array, Array]:
+        return responsibilities.sum(1, keepdims=True), matmul(responsibilities, hidden)
+
+    def finish(self, statistics: tuple[Array, Array]) -> Array:
+        total, rare = statistics
+        return jnp.stack(self._by_rarity(total - rare, rare), axis=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class bernoulli(Family[Bernoulli]):
+    """The family of `Bernoulli` models, for zeros and ones `(n, d)`.
+
+    Args:
+        pseudocount: added to the count of the ones, and of the zeros; 1 is Laplace's rule.
+
+    >>> jp.fit(jax.random.key(0), jp.bernoulli(pseudocount=1), [1, 1]).model.probs
+    Array([0.75], dtype=float32)
+    """
+
+    pseudocount: float = 0.0
+
+    _numeric_options = ("pseudocount",)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
+
+    def _support(self) -> Support:
+        return Support("level", levels=2, may_be_sparse=True)
+
+    def _embed(self, block: Block, weights: Array) -> Array:
+        if is_sparse(block.values):
+            return profile_features(block.values, weights)
+        # As far apart as the two indicators of a categorical column.
+        return 2**0.5 * (block.values - column_means(block.values, weights)[None])
+
+    def _start(self, key: Array, sample: Sample) -> Bernoulli:
+        if not is_sparse(sample.values):
+            table = levels.start(sample.values, sample.weights, _BOTH_LEVELS)
+            return Bernoulli(table[:, 1], self.pseudocount)
+        ones, exposure = totals_and_exposure(as_counts(sample.values), sample.weights, True)
+        # Drawn toward a half, as dense rows are, the many rare columns would outweigh the rest.
+        rate = (ones.sum() + 1) / (exposure.sum() + 2)
+        usual = jnp.stack([1 - rate, rate])[None, :, None]
+        table = levels.smoothed(jnp.stack([exposure - ones, ones], 1), _BOTH_LEVELS, usual)
+        return Bernoulli(table[:, 1], self.pseudocount)

@@ -1,0 +1,166 @@
+"""Independent columns of unordered levels."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.models.tables.discrete.levels import (
+    PROBABILITY_FLOOR,
+    LevelEStep,
+    LevelFamily,
+    estimate,
+    log_prior,
+    require_table,
+    start,
+    valid_levels,
+)
+from jaxprob.numerics.constraints.bijectors import Free
+from jaxprob.numerics.constraints.domains import Distributions, Logits
+from jaxprob.numerics.constraints.requirements import require
+from jaxprob.numerics.functions.logspace import safe_log
+from jaxprob.protocol.blocks import Columns, Sample
+from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.declared import Declared, refined
+from jaxprob.protocol.parameters.fields import logits_of, probabilities, static, strength
+from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.support import Support
+from jaxprob.runtime.errors import level_counts
+
+
+@pytree
+class Categorical(Model):
+    """Independent columns that hold the levels 0, 1, 2 and so on.
+
+    Attributes:
+        probs: `(d, levels)`; each row sums to 1. A column with fewer levels ends in zeros.
+        logits: their logarithms, up to a constant for each row, if those were given in their
+            place. Scores are then exact however extreme they are.
+        levels: the number of levels in each column; `None` when all have the full number.
+        pseudocount: what fitting adds to the count of each level.
+
+    >>> jp.impute(jp.Categorical([[0.2, 0.7, 0.1]]), [2, -1])
+    Array([2, 1], dtype=int32)
+    """
+
+    probs: Array = probabilities(
+        Distributions(), "d", "levels", of_logits=lambda model: jnp.exp(model._logs)
+    )
+    logits: Any = logits_of(Logits(), "d", "levels", default=None, kw_only=True)
+    levels: tuple[int, ...] | None = static(default=None)
+    pseudocount: Any = strength()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.levels is not None:
+            counts = level_counts(self.levels)
+            object.__setattr__(self, "levels", counts if isinstance(counts, tuple) else None)
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return (self.probs if self.logits is None else self.logits).shape
+
+    @property
+    def _is_valid(self) -> np.ndarray:
+        d, most = self._shape[-2:]
+        return valid_levels(self.levels or most, d)
+
+    @property
+    def _is_level(self) -> np.ndarray:
+        return np.broadcast_to(self._is_valid[0].T, self._shape)
+
+    @property
+    def _logs(self) -> Array:
+        return jax.nn.log_softmax(jnp.where(self._is_level, self.logits, -jnp.inf))
+
+    def _declared(self) -> list[Declared]:
+        axes = (len(self.levels), max(self.levels)) if self.levels else ("d", "levels")
+        domains = {"probs": (_Levels(self), axes), "logits": (_LevelLogits(self), axes)}
+        return refined(super()._declared(), **domains)
+
+    def _support(self) -> Support:
+        return Support("level", self._shape[-2], self.levels or self._shape[-1])
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        return LevelEStep(self.probs.mT, form, hard, None if self.logits is None else self._logs.mT)
+
+    def _m_step(self, statistics: Array) -> tuple["Categorical", Diagnostics]:
+        probs = estimate(statistics, self.pseudocount, self._is_valid, self.probs.mT).mT
+        changes = {"probs": probs} if self.logits is None else {"logits": safe_log(probs)}
+        return self._holding_parameters(changes), Diagnostics()
+
+    def _log_prior(self) -> Array | float:
+        return log_prior(self.probs.mT, self.pseudocount, self._is_valid)
+
+    def mean_vector(self) -> Array:
+        return (self.probs * self._codes).sum(1)
+
+    def covariance_matrix(self) -> Array:
+        return jnp.diag((self.probs * (self._codes - self.mean_vector()[:, None]) ** 2).sum(1))
+
+    def marginal(self, columns: Columns) -> "Categorical":
+        name, values, *_ = self._declared()[0]
+        levels = self.levels and tuple(self.levels[column] for column in columns)
+        kept = values[np.array(columns), : max(levels) if levels else None]
+        return self._holding_parameters({name: kept, "levels": levels})
+
+    def condition(self, columns: Columns, values: Array, rest: Columns) -> "Categorical":
+        return self.marginal(rest)
+
+    @property
+    def _codes(self) -> Array:
+        return jnp.arange(self.probs.shape[-1], dtype=float)[None]
+
+
+class _Levels(Distributions):
+    """The distributions of columns that may have fewer levels than the array."""
+
+    def __init__(self, model: Categorical) -> None:
+        super().__init__(least=PROBABILITY_FLOOR)
+        self.model = model
+
+    def check(self, name: str, values: Any) -> None:
+        super().check(name, values)
+        require(name, values, self.model._is_level | (values == 0), "0 past the last level")
+
+    def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
+        return super().constrain(free, name, jnp.where(self.model._is_level, values, 0), unit)
+
+    def free_count(self, values: Array) -> int:
+        return int((self.model._is_level.sum(-1) - 1).sum())
+
+
+class _LevelLogits(Logits):
+    """Those past a column's last level are ignored."""
+
+    def __init__(self, model: Categorical) -> None:
+        self.free_count = _Levels(model).free_count  # type: ignore[method-assign]
+
+
+class categorical(LevelFamily[Categorical]):
+    """The family of `Categorical` models, for whole numbers `(n, d)` from 0.
+
+    Args:
+        levels: how many levels every column has, or a sequence with a number for each column.
+        pseudocount: added to the count of each level.
+
+    >>> fit = jp.fit(jax.random.key(0), jp.categorical([2, 3], 1), [[0, 2], [1, 2]])
+    >>> np.round(fit.model.probs.tolist(), 2).tolist()
+    [[0.5, 0.5, 0.0], [0.2, 0.2, 0.6]]
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        levels = level_counts(self.levels)
+        require_table(levels, np.size(levels))
+
+    def _start(self, key: Array, sample: Sample) -> Categorical:
+        levels = level_counts(self.levels)
+        probs = start(sample.values, sample.weights, valid_levels(levels, sample.values.shape[1]))
+        return Categorical(
+            probs.mT, levels if isinstance(levels, tuple) else None, self.pseudocount
+        )

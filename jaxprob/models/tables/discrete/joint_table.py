@@ -1,0 +1,268 @@
+"""The general distribution over rows of levels."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.models.tables.discrete import levels as level_tools
+from jaxprob.models.tables.discrete.levels import LevelFamily
+from jaxprob.models.tables.discrete.row_index import merge_repeats
+from jaxprob.models.tables.discrete.table import Table, TableEStep
+from jaxprob.numerics.algebra.linalg import diagonal_matrix, einsum, outer
+from jaxprob.numerics.constraints.bijectors import Free
+from jaxprob.numerics.constraints.domains import Domain, Fixed
+from jaxprob.numerics.constraints.requirements import require, require_distributions
+from jaxprob.numerics.functions.logspace import normalize, ratio, safe_log
+from jaxprob.numerics.precision import largest_exact_integer, working_dtype
+from jaxprob.protocol.blocks import Block, Columns, Sample
+from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.model import Model, as_stack
+from jaxprob.protocol.parameters.declared import Declared, excess_of, refined
+from jaxprob.protocol.parameters.fields import constant, parameter, static, strength
+from jaxprob.protocol.parameters.pytree import pytree, unstack
+from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.support import Support
+from jaxprob.runtime.errors import level_counts
+from jaxprob.runtime.numeric_options import is_number
+from jaxprob.runtime.programs import program
+from jaxprob.runtime.tracing import namespace
+from jaxprob.runtime.types import AnyArray
+
+# A table this small lists every cell, however few rows it saw.
+_SMALL_TABLE = 4096
+
+
+@pytree
+class JointTable(Model):
+    """One probability for each whole row. Rows that are not listed share one.
+
+    Probabilities are kept as logarithms, since those of wide rows underflow.
+
+    Attributes:
+        rows: `(m, d)`, the listed rows, each once. A row of -1 is an unused slot.
+        log_probs: `(m,)`.
+        log_unlisted: `()`, that of any one row that is not listed.
+        levels: how many levels every column has, or a number for each column.
+        pseudocount: what fitting adds to the count of every possible row.
+
+    >>> same = jp.JointTable([[0, 0], [1, 1]], np.log([0.25, 0.75]), -np.inf, levels=2)
+    >>> jp.impute(same, [[0, -1], [-1, -1]]).tolist()
+    [[0, 0], [1, 1]]
+    """
+
+    rows: Array = constant("real", "m", "d")
+    log_probs: Array = parameter("real", "m")
+    log_unlisted: Array = parameter("real")
+    levels: int | tuple[int, ...] = static()
+    pseudocount: Any = strength()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "levels", level_counts(self.levels))
+
+    @property
+    def probs(self) -> Array:
+        """`(m,)`, the probabilities of `rows`."""
+        return _probabilities(self.log_probs)
+
+    @property
+    def _sizes(self) -> tuple[int, ...]:
+        return _column_sizes(self.levels, self.rows.shape[-1])
+
+    @property
+    def _table(self) -> Table:
+        return Table(self.rows, self.log_probs, self.log_unlisted, self._sizes)
+
+    def _declared(self) -> list[Declared]:
+        width = len(self.levels) if isinstance(self.levels, tuple) else "d"
+        return refined(super()._declared(), rows=(Fixed(Domain()), ("m", width)))
+
+    def _check_values(self) -> None:
+        rows, is_used = self.rows, self.rows[..., 0] >= 0
+        is_level = (rows >= 0) & (rows < np.array(self._sizes)) & (rows == rows.round())
+        require("rows", rows, np.where(is_used[..., None], is_level, rows == -1), "levels")
+        for table in rows.reshape(-1, *rows.shape[-2:]):
+            used = table[table[:, 0] >= 0]
+            if len({row.tobytes() for row in used}) < len(used):
+                raise ValueError("rows must list each row once")
+        require_distributions("the probabilities", self._masses(np))
+
+    def _masses(self, xp: Any) -> AnyArray:
+        """Of each slot, and last of all the unlisted rows together."""
+        is_used, log_cells = self.rows[..., 0] >= 0, sum(map(math.log, self._sizes))
+        with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
+            unlisted = xp.maximum(1 - is_used.sum(-1) * math.exp(-log_cells), 0)
+            mass = xp.exp(self.log_unlisted + log_cells + xp.log(unlisted))
+            listed = xp.where(is_used, xp.exp(self.log_probs), 0)
+        return xp.concatenate([listed, mass[..., None]], axis=-1)
+
+    def _normalized(self) -> "JointTable":
+        xp = namespace(self)
+        table = jax.tree.map(xp.asarray, self)
+        # The logarithms of wide rows are large, and round coarsely.
+        excess = excess_of(table._masses(xp).sum(-1), rounding=1e-4)
+        if excess is None:
+            return self
+        logs = table.log_probs - xp.log(excess)[..., None], table.log_unlisted - xp.log(excess)
+        return self._holding(Table(self.rows, *logs, self._sizes))
+
+    def _support(self) -> Support:
+        return _held_in_floats(Support("level", self.rows.shape[-1], self.levels))
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        return TableEStep(self._table, form, hard)
+
+    def _m_step(self, statistics: tuple[Array, Array]) -> tuple["JointTable", Diagnostics]:
+        table, (listed, unlisted) = self._table, statistics
+        extra = jnp.zeros_like(unlisted) + self.pseudocount
+        log_listed = jnp.where(table.is_used, safe_log(listed + extra[:, None]), -jnp.inf)
+        each = jnp.where(
+            table.log_vacancies > -jnp.inf, safe_log(unlisted) - table.log_vacancies, -jnp.inf
+        )
+        log_unlisted = jnp.logaddexp(each, safe_log(extra)) if is_number(self.pseudocount) else each
+        counts = Table(jax.lax.stop_gradient(self.rows), log_listed, log_unlisted, table.sizes)
+        return self._holding(counts.normalized(table)), Diagnostics()
+
+    def _holding(self, table: Table) -> "JointTable":
+        levels = self.levels if isinstance(self.levels, int) else table.sizes
+        pseudocount = vars(self)["pseudocount"]
+        return JointTable(table.rows, table.log_probs, table.log_unlisted, levels, pseudocount)
+
+    def _log_prior(self) -> Array | float:
+        if not is_number(self.pseudocount):
+            return 0.0
+        # Measured from the uniform table, so that it is of ordinary size however many cells exist.
+        table = self._table
+
+        def deviance(log_probs: Array) -> Array:
+            log_ratio = log_probs + table.log_cells
+            return jnp.expm1(log_ratio) - log_ratio
+
+        total = jnp.where(table.is_used, deviance(self.log_probs), 0).sum(1)
+        if table.log_cells < math.log(2**24):
+            vacancies = jnp.exp(table.log_vacancies)
+            total += jnp.where(vacancies > 0, vacancies * deviance(self.log_unlisted), 0)
+        return -(self.pseudocount * jnp.where(self.pseudocount == 0, 0, total)).sum()
+
+    def _standardized(self, change: "JointTable") -> "JointTable":
+        roots = jnp.sqrt(self._masses(jnp))
+        logs = change.log_probs * roots[:, :-1], change.log_unlisted * roots[:, -1]
+        zeros = jax.tree.map(jnp.zeros_like, self)
+        return zeros._holding(Table(zeros.rows, *logs, self._sizes))
+
+    def _moved(self, change: "JointTable") -> "JointTable":
+        moves = {"log_probs": change.log_probs, "log_unlisted": change.log_unlisted}
+        return self._constrain(lambda name, _: jnp.clip(moves[name], -1, 1))
+
+    def _constrain(self, free: Free) -> "JointTable":
+        listed = self.log_probs + free("log_probs", self.log_probs.shape)
+        unlisted = self.log_unlisted + free("log_unlisted", self.log_unlisted.shape)
+        rows = self.rows.reshape(-1, *self.rows.shape[-2:])
+        table = Table(rows, listed.reshape(rows.shape[:2]), unlisted.ravel(), self._sizes)
+        stacked = self._holding(table.normalized(table))
+        return jax.tree.map(lambda new, old: new.reshape(old.shape), stacked, self)
+
+    def _parameter_count(self) -> float:
+        cells = math.prod(self._sizes)
+        return len(self.rows) * (float(cells) - 1) if cells < 2**100 else math.inf
+
+    def mean_vector(self) -> Array:
+        return as_stack(self)._moments()[0][0]
+
+    def covariance_matrix(self) -> Array:
+        return as_stack(self)._moments()[1][0]
+
+    def marginal(self, columns: Columns) -> "JointTable":
+        return unstack(self._holding(as_stack(self)._table.project(columns)))
+
+    def condition(self, columns: Columns, values: Array, rest: Columns) -> "JointTable":
+        evidence = jnp.full(self.rows.shape[-1], jnp.nan, float).at[np.array(columns)].set(values)
+        table = as_stack(self)._table.project(rest, evidence)
+        return unstack(self._holding(table.normalized(table.uniform())))
+
+    def _moments(self) -> tuple[Array, Array]:
+        """As a uniform table, plus what the listed rows have beyond it."""
+        table, sizes = self._table, np.array(self._sizes, self.rows.dtype)[None]
+        uniform = jnp.exp(self.log_unlisted + table.log_cells)[:, None]
+        excess = jnp.where(table.is_used, self.probs - jnp.exp(self.log_unlisted)[:, None], 0)
+        mean = uniform * (sizes - 1) / 2 + einsum("km,kmd->kd", excess, self.rows)
+        offset, deviations = (sizes - 1) / 2 - mean, self.rows - mean[:, None]
+        scatter = diagonal_matrix(jnp.asarray(sizes**2 - 1) / 12) + outer(offset, offset)
+        listed = einsum("kmi,kmj->kij", excess[..., None] * deviations, deviations)
+        return mean, uniform[..., None] * scatter + listed
+
+
+def _held_in_floats(support: Support) -> Support:
+    if support.needs_integers:
+        raise ValueError(
+            f"a joint table lists its rows in {working_dtype()}, so a column can have at most "
+            f"{largest_exact_integer():,} levels, not {np.max(support.levels):,}: number the "
+            "levels that occur from 0, or enable float64"
+        )
+    return support
+
+
+def _column_sizes(levels: int | tuple[int, ...], d: int) -> tuple[int, ...]:
+    return levels if isinstance(levels, tuple) else (levels,) * d
+
+
+class joint_table(LevelFamily[JointTable]):
+    """The family of `JointTable` models, for whole numbers `(n, d)` from 0.
+
+    A table with more than 4,096 cells, and more cells than rows, lists only the rows it saw. It
+    lists an incomplete row as if each missing value were its column's commonest level.
+
+    Args:
+        levels: how many levels every column has, or a sequence with a number for each column.
+        pseudocount: added to the count of every possible row. At 0, an unseen row scores `-inf`.
+
+    >>> fit = jp.fit(jax.random.key(0), jp.joint_table(2), [[0, 1], [0, 1], [1, 0], [1, 1]])
+    >>> np.exp(jp.log_prob(fit.model, [[0, 1], [0, 0]])).round(2).tolist()
+    [0.5, 0.0]
+    """
+
+    def _support(self) -> Support:
+        return _held_in_floats(super()._support())
+
+    def _lists_rows(self, block: Array, count: int) -> bool:
+        sizes = _column_sizes(level_counts(self.levels), block.shape[1])
+        return math.prod(sizes) > max(_SMALL_TABLE, count)
+
+    def _start(self, key: Array, sample: Sample) -> JointTable:
+        n, d, k = sample.size, sample.values.shape[1], len(sample.weights)
+        levels = level_counts(self.levels)
+        sizes = _column_sizes(levels, d)
+        independent = level_tools.start(
+            sample.values, sample.weights, level_tools.valid_levels(levels, d)
+        )
+        if sample.source is None:
+            places = np.cumprod((*sizes[1:], 1)[::-1])[::-1]
+            cells = jnp.arange(math.prod(sizes))[:, None] // places[None] % np.array(sizes)[None]
+            rows = cells.astype(independent.dtype)
+        else:
+            commonest = einsum("k,kld->ld", sample.weights.sum(1), independent).argmax(0)[None]
+            rows = merge_repeats(jnp.where(jnp.isnan(sample.source), commonest, sample.source))[0]
+        is_used = rows[None, :, 0] >= 0
+        scores = level_tools.LevelEStep(independent, COMPLETE, SOFT).infer(Block(rows))[0]
+        shares = normalize(jnp.where(is_used, scores, -jnp.inf), 1)[0]
+        shares = 0.9 * shares + 0.1 * ratio(
+            is_used.astype(rows.dtype), is_used.sum(dtype=rows.dtype)
+        )
+        nothing = jnp.zeros(k, rows.dtype)
+        shell = JointTable(
+            jnp.broadcast_to(rows, (k, *rows.shape)),
+            safe_log(shares),
+            nothing - jnp.inf,
+            levels,
+            self.pseudocount,
+        )
+        return shell._m_step((shares * (n / k), nothing))[0]
+
+
+@program
+def _probabilities(log_probs: Array) -> Array:
+    return jnp.exp(log_probs)

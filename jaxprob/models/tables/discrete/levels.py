@@ -1,0 +1,213 @@
+"""Independent columns of levels, as the Bernoulli and the categorical families share them.
+
+Probabilities and counts are `(k, levels, d)`. A block is floats, or int32 with -1 if missing.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.models.tables.discrete.sparse import IMPOSSIBLE, possible
+from jaxprob.numerics.algebra.linalg import einsum, matmul
+from jaxprob.numerics.algebra.scatter import scatter_sum, weighted_sum
+from jaxprob.numerics.columns import column_means, is_missing
+from jaxprob.numerics.execution import loops
+from jaxprob.numerics.execution.branching import choose
+from jaxprob.numerics.functions.logspace import first_max, ratio, safe_log
+from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.numerics.random.alias import alias_draw, alias_tables
+from jaxprob.numerics.random.draws import pick_in_rows, random_words
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.e_step import EStep, Form, Hard, Sampler
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.model import M
+from jaxprob.protocol.support import Support
+from jaxprob.runtime.errors import level_counts, numeric_option
+from jaxprob.runtime.numeric_options import is_number
+
+# The least step below 1 in float32. It is the same in float64, so that both give one answer.
+PROBABILITY_FLOOR = 2.0**-23
+
+# With more levels than this, looking them up beats multiplying by indicators.
+_MOST_INDICATORS = 32
+_LEVELS_AT_ONCE = 128
+_START_SMOOTHING = 0.1
+
+
+def as_codes(x: Array) -> Array:
+    """Stored or decoded levels as int32, with -1 for missing values."""
+    is_float = jnp.issubdtype(x.dtype, jnp.floating)
+    return (jnp.where(jnp.isnan(x), -1, x) if is_float else x).astype(jnp.int32)
+
+
+def indicators(block: Array, levels: int) -> Array:
+    """`(rows, levels, d)`, all zero for a missing value."""
+    is_level = block[:, None] == jnp.arange(levels, dtype=block.dtype)[None, :, None]
+    return is_level.astype(working_dtype())
+
+
+def require_table(levels: int | tuple[int, ...], d: int) -> None:
+    """Refuse so many `levels` in each of `d` columns if their table would be too large to fit."""
+    advice = "number the levels 0, 1, 2 and so on, or merge rare ones"
+    require_size("the table of levels", int(np.max(levels)) * d, MOST_PARAMETERS, advice)
+
+
+def valid_levels(levels: int | tuple[int, ...], d: int) -> np.ndarray:
+    """`(1, most levels, d)`: which levels each column has."""
+    require_table(levels, d)
+    return np.arange(np.max(levels))[None, :, None] < np.broadcast_to(levels, d)[None, None]
+
+
+def count_levels(block: Array, weights: Array, levels: int) -> Array:
+    """Counts under `weights` `(k, rows)`."""
+    rows, d = block.shape
+    if levels <= _MOST_INDICATORS:
+        return weighted_sum(weights, indicators(block, levels).reshape(rows, -1)).reshape(
+            -1, levels, d
+        )
+    table = scatter_sum(weights.T[:, None], _cells(block, levels), levels * d, rows)
+    return table.T.reshape(-1, levels, d)
+
+
+def _cells(block: Array, levels: int) -> Array:
+    """Each entry's place in a flat table `(levels, d)`; just past its end if missing."""
+    codes, d = as_codes(block), block.shape[1]
+    places = codes * d + jnp.arange(d, dtype=jnp.int32)[None]
+    return jnp.where((codes >= 0) & (codes < levels), places, levels * d)
+
+
+def estimate(counts: Array, pseudocount: Any, is_valid: np.ndarray, previous: Array) -> Array:
+    """The M-step, under the floor. `pseudocount` is a number, or `(k,)`."""
+    counts = jnp.where(is_valid, jnp.maximum(counts, 0) + jnp.reshape(pseudocount, (-1, 1, 1)), 0)
+    probs = ratio(counts, counts.sum(1, keepdims=True), previous)
+    probs = jnp.where(is_valid, jnp.maximum(probs, PROBABILITY_FLOOR), 0)
+    return probs / probs.sum(1, keepdims=True)
+
+
+def log_prior(probs: Array, pseudocount: Any, is_valid: Any) -> Array | float:
+    """The term that makes the smoothed estimate a maximum. `probs` is any stack."""
+    if not is_number(pseudocount):
+        return 0.0
+    logs = jnp.log(jnp.where(is_valid, probs, 1)).reshape(len(probs), -1).sum(1)
+    return (pseudocount * jnp.where((pseudocount == 0) & jnp.isinf(logs), 0, logs)).sum()
+
+
+def embed(block: Array, weights: Array, levels: int) -> Array:
+    """Centred indicators. They are not scaled, which would let rare levels decide the start."""
+    folded = indicators(block % _MOST_INDICATORS, min(levels, _MOST_INDICATORS))
+    features = jnp.where(is_missing(block)[:, None], jnp.nan, folded).reshape(len(block), -1)
+    return features - column_means(features, weights)[None]
+
+
+def start(block: Array, weights: Array, is_valid: np.ndarray) -> Array:
+    counts = count_levels(block, weights, is_valid.shape[1])
+    uniform = jnp.asarray(is_valid / is_valid.sum(1, keepdims=True), counts.dtype)
+    return smoothed(counts, is_valid, uniform)
+
+
+def smoothed(counts: Array, is_valid: np.ndarray, usual: Array) -> Array:
+    """Each group's frequencies, drawn toward those of all rows: EM never leaves a zero."""
+    overall = estimate(counts.sum(0, keepdims=True), 0.0, is_valid, usual)
+    overall = (1 - _START_SMOOTHING) * overall + _START_SMOOTHING * usual
+    estimated = estimate(counts, 0.0, is_valid, overall)
+    return (1 - _START_SMOOTHING) * estimated + _START_SMOOTHING * overall
+
+
+@dataclasses.dataclass(frozen=True)
+class LevelFamily(Family[M]):
+    """The options, the support and the seeding of a family over columns of levels."""
+
+    levels: int | Sequence[int]
+    pseudocount: float = 0.0
+
+    _numeric_options = ("pseudocount",)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "levels", level_counts(self.levels))
+        object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
+
+    def _support(self) -> Support:
+        return Support.of_levels(level_counts(self.levels))
+
+    def _embed(self, block: Block, weights: Array) -> Array:
+        return embed(block.values, weights, int(np.max(self.levels)))
+
+
+class LevelEStep(EStep):
+    """A missing value has no indicator, which integrates it out."""
+
+    def __init__(self, probs: Array, form: Form, hard: Hard, logs: Array | None = None) -> None:
+        """With `logs`, if those are more exact than the logarithms of `probs`."""
+        (k, self.levels, d), self.probs = probs.shape, probs
+        self.logs = safe_log(probs, IMPOSSIBLE) if logs is None else jnp.maximum(logs, IMPOSSIBLE)
+        self.missing, self.fills_missing = form.missing, form.missing and hard.missing
+        self.has_few = self.levels <= _MOST_INDICATORS
+        self.row_cost = 2 * d * (self.levels if self.has_few else k) + 2 * k
+
+    def infer(self, block: Block) -> tuple[Array, Array]:
+        x = block.values
+        logs = self.logs.reshape(len(self.logs), -1)
+        if self.has_few:
+            scores = matmul(logs, indicators(x, self.levels).reshape(len(x), -1).T)
+        else:
+            entries = logs.T.at[_cells(x, self.levels)]
+            scores = entries.get(mode="fill", fill_value=0).sum(1).T
+        if self.fills_missing:
+            scores += matmul(self.logs.max(1), is_missing(x).T.astype(logs.dtype))
+        return possible(scores), x
+
+    def statistics(self, hidden: Array, responsibilities: Array) -> Array:
+        counts = count_levels(hidden, responsibilities, self.levels)
+        if not self.fills_missing:
+            return counts
+        missing = matmul(responsibilities, is_missing(hidden).astype(counts.dtype))
+        return counts + missing[:, None] * indicators(self.probs.argmax(1), self.levels)
+
+    def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
+        return self.sampler(None)(key, component, None)
+
+    def sampler(self, length: int | None) -> Sampler:
+        if self.has_few:
+            return lambda key, component, _: pick_in_rows(key, self.probs.mT[component])
+        cells, d = alias_tables(self.probs.mT), self.probs.shape[2]
+
+        def draw(key: Array, component: Array, covariates: Array | None = None) -> Array:
+            tables = component[:, None] * d + jnp.arange(d, dtype=jnp.int32)[None]
+            return alias_draw(cells, tables, random_words(key, tables.shape))
+
+        return draw
+
+    def fill(self, hidden: Array, responsibilities: Array) -> Array:
+        if self.has_few:
+            return einsum("kr,kld->rld", responsibilities, self.probs).argmax(1)
+        if len(self.probs) == 1:
+            return jnp.broadcast_to(self.probs.argmax(1), hidden.shape)
+        probs, responsibilities = lax.stop_gradient((self.probs, responsibilities))
+        columns = jnp.moveaxis(probs, 2, 0), is_missing(hidden).any(0)
+        return lax.map(
+            lambda column: _likeliest_levels(column[0], column[1], responsibilities), columns
+        ).T
+
+    def fill_at_random(self, key: Array, hidden: Array, component: Array) -> Array:
+        return self.draw(key, component)
+
+
+def _likeliest_levels(probs: Array, is_wanted: Array, responsibilities: Array) -> Array:
+    """`(rows,)` for one column `(k, levels)`, a few levels at a time."""
+    levels, size = probs.shape[1], min(probs.shape[1], _LEVELS_AT_ONCE)
+
+    def try_levels(turn: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        first = jnp.minimum(turn * size, levels - size).astype(jnp.int32)
+        stretch = lax.dynamic_slice_in_dim(probs, first, size, 1)
+        level, probability = first_max(matmul(stretch.T, responsibilities), 0)
+        return choose(probability > best[1], (first + level, probability), best)
+
+    last = jnp.where(probs.any(0), jnp.arange(levels), 0).max()
+    zeros = jnp.zeros_like(responsibilities[0])
+    turns = jnp.where(is_wanted, last // size + 1, 0)
+    return loops.fori_loop(0, turns, try_levels, (zeros.astype(jnp.int32), zeros))[0]

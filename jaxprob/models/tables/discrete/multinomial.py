@@ -1,0 +1,192 @@
+"""Rows of counts whose total is given, such as the words of a document."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.models.tables.discrete import levels
+from jaxprob.models.tables.discrete.poisson import poisson_log_prob
+from jaxprob.models.tables.discrete.sparse import IMPOSSIBLE, possible, refined, sums_over_entries
+from jaxprob.numerics.algebra.linalg import matmul, outer
+from jaxprob.numerics.algebra.sparse import Dense, Sparse, as_counts, log_factorial
+from jaxprob.numerics.columns import split_missing
+from jaxprob.numerics.constraints.domains import Distributions
+from jaxprob.numerics.functions.logspace import first_max, ratio, safe_log
+from jaxprob.numerics.profiles import profile_features
+from jaxprob.numerics.random.draws import poisson_offsets
+from jaxprob.protocol.blocks import Block, Columns, Sample
+from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.fields import parameter, strength
+from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.support import Support
+from jaxprob.runtime.errors import numeric_option
+
+# A column that was never seen still scores finitely, and millions of them take no visible share.
+_FLOOR = 1e-20
+_START_SMOOTHING = 0.1
+
+
+@pytree
+class Multinomial(Model):
+    """Counts that share out a row's total. A row with missing entries has that of the others.
+
+    Attributes:
+        probs: `(d,)`, which sum to 1. They are also its `mean`, which is for a total of 1.
+        pseudocount: what fitting adds to the count of each column.
+
+    >>> round(float(np.exp(jp.log_prob(jp.Multinomial([0.5, 0.5]), [[2, 1]])[0])), 4)
+    0.375
+    """
+
+    probs: Array = parameter(Distributions(least=_FLOOR), "d")
+    pseudocount: Any = strength()
+
+    def _support(self) -> Support:
+        return Support("count", self.probs.shape[-1], has_total=True, may_be_sparse=True)
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        return _MultinomialEStep(self.probs, form.missing)
+
+    def _m_step(self, statistics: Array) -> tuple["Multinomial", Diagnostics]:
+        counts = statistics + jnp.reshape(self.pseudocount, (-1, 1))
+        probs = jnp.maximum(ratio(counts, counts.sum(1, keepdims=True), self.probs), _FLOOR)
+        return self._holding_parameters({"probs": probs}), Diagnostics()
+
+    def _log_prior(self) -> Array | float:
+        return levels.log_prior(self.probs, self.pseudocount, True)
+
+    def mean_vector(self) -> Array:
+        return jnp.asarray(self.probs)
+
+    def covariance_matrix(self) -> Array:
+        return jnp.diag(self.probs) - outer(self.probs, self.probs)
+
+    def marginal(self, columns: Columns) -> "Multinomial":
+        probs = jnp.asarray(self.probs)[np.array(columns)]
+        return self._holding_parameters({"probs": ratio(probs, probs.sum(), 1 / len(columns))})
+
+    def condition(self, columns: Columns, values: Array, rest: Columns) -> "Multinomial":
+        return self.marginal(rest)
+
+    def draw(self, key: Array) -> Array:
+        return jax.random.multinomial(key, 1, jnp.asarray(self.probs))
+
+
+def multinomial_log_prob(x: Array, probs: Array, axis: int) -> Array:
+    """As Poisson counts given their total, since the usual formula cancels for large ones."""
+    total = x.sum(axis, keepdims=True)
+    whole = poisson_log_prob(total, total).squeeze(axis)
+    return poisson_log_prob(x, total * probs, is_whole=True).sum(axis) - whole
+
+
+def unseen_counts(key: Array, totals: Array, odds: Array) -> Array:
+    """Draws of missing entries, from the others' `totals` `(rows,)` and the `odds` against them."""
+    first, second = jax.random.split(key)
+    size = jnp.where(totals > 0, jax.random.gamma(first, jnp.maximum(totals, 1)), 0)
+    rates = lax.stop_gradient(size[:, None] * odds)
+    return jnp.floor(rates) + poisson_offsets(second, rates)
+
+
+class _MultinomialEStep(EStep):
+    def __init__(self, probs: Array, missing: bool) -> None:
+        self.probs, self.missing, self.logs = probs, missing, safe_log(probs, IMPOSSIBLE)
+        self.row_cost = 4 * sum(probs.shape)
+
+    def infer(self, block: Block) -> tuple[Array, tuple[Any, Array, Array]]:
+        rows = as_counts(block.values)
+        if isinstance(rows, Dense):
+            return self._of_dense(rows.x)
+        totals, mass = rows.totals, jnp.ones_like(self.probs[:, :1])
+        mass -= rows.times(self.probs, of_gaps=True) if self.missing else 0
+        orders = log_factorial(totals) - rows.log_factorials
+        scores = rows.times(self.logs) - totals[None] * safe_log(jnp.maximum(mass, 0), 0)
+        scores = refined(scores + orders[None], rows, lambda: self._entry_by_entry(rows, mass))
+        return possible(scores), (rows, totals, mass)
+
+    def _entry_by_entry(self, rows: Sparse, mass: Array) -> Array:
+        """Score sparse rows as Poisson counts given their total, in which nothing cancels.
+
+        `mass` `(k, rows)` or `(k, 1)` is the probability of the columns that are observed.
+        """
+        totals = rows.totals
+        scales = ratio(totals[None], mass + (self.probs.sum(1, keepdims=True) - 1))
+
+        def score(counts: Array, probs: Array, places: Array) -> Array:
+            return poisson_log_prob(counts, probs * scales.T[places][:, None])
+
+        stored, unstored = sums_over_entries(rows, self.probs, score)
+        return stored - scales * unstored - poisson_log_prob(totals, totals)[None]
+
+    def _of_dense(self, values: Array) -> tuple[Array, tuple[Any, Array, Array]]:
+        """One product compares the components, and each row is scored exactly under its best."""
+        x, observed = split_missing(values)
+        totals = x.sum(1)
+        mass = matmul(self.probs, observed.T) if self.missing else jnp.ones_like(self.probs[:, :1])
+        relative = self.logs - lax.stop_gradient(self.logs.max(0, keepdims=True))
+        rough = matmul(relative, x.T) - totals[None] * safe_log(mass, 0)
+        best, peak = first_max(lax.stop_gradient(rough), 0)
+        probs = lax.stop_gradient(self.probs)[best] * observed
+        exact = multinomial_log_prob(x, ratio(probs, probs.sum(1, keepdims=True)), 1)
+        return possible((rough - peak[None]) + exact[None]), (values, totals, mass)
+
+    def statistics(self, hidden: tuple[Any, Array, Array], responsibilities: Array) -> Array:
+        rows, totals, mass = as_counts(hidden[0]), hidden[1], hidden[2]
+        counts = rows.summed(responsibilities)
+        if not self.missing:
+            return counts
+        weights = responsibilities * ratio(totals[None], mass)
+        return counts + self.probs * rows.summed(weights, of_gaps=True)
+
+    def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
+        return self.probs[component]
+
+    def fill(self, hidden: tuple[Any, Array, Array], responsibilities: Array) -> Array:
+        return matmul((responsibilities * ratio(hidden[1][None], hidden[2])).T, self.probs)
+
+    def fill_at_random(self, key: Array, hidden: tuple[Any, Array, Array], component: Array) -> Any:
+        mass = jnp.take_along_axis(hidden[2], component[None], 0).T
+        return unseen_counts(key, hidden[1], ratio(self.probs[component], mass))
+
+
+@dataclasses.dataclass(frozen=True)
+class multinomial(Family[Multinomial]):
+    """The family of `Multinomial` models, for counts `(n, d)`, which may be sparse.
+
+    In a mixture with `labels` it is naive Bayes, and learns from the rows without a label too.
+
+    Args:
+        pseudocount: added to the count of each column; 1 is Laplace's rule. It may be traced.
+
+    >>> jp.fit(jax.random.key(0), jp.multinomial(1), [[3, 0], [2, 1]]).model.probs.tolist()
+    [0.75, 0.25]
+    """
+
+    pseudocount: float = 0.0
+
+    _numeric_options = ("pseudocount",)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
+
+    def _support(self) -> Support:
+        return Support("count", has_total=True, may_be_sparse=True)
+
+    @staticmethod
+    def _embed(block: Block, weights: Array) -> Array:
+        return profile_features(block.values, weights)
+
+    def _start(self, key: Array, sample: Sample) -> Multinomial:
+        """Each group's frequencies, drawn toward those of all rows: EM never leaves a zero."""
+        counts = as_counts(sample.values).summed(sample.weights)
+        probs: Any = 1 / counts.shape[1]
+        for each in counts.sum(0, keepdims=True), counts:
+            found = ratio(each, each.sum(1, keepdims=True), probs)
+            probs = (1 - _START_SMOOTHING) * found + _START_SMOOTHING * probs
+        return Multinomial(probs, self.pseudocount)

@@ -1,0 +1,219 @@
+"""Independent columns of counts."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.models.tables.discrete.sparse import (
+    IMPOSSIBLE,
+    EitherLayout,
+    refined,
+    sums_over_entries,
+    totals_and_exposure,
+)
+from jaxprob.numerics.algebra.linalg import matmul
+from jaxprob.numerics.algebra.sparse import Sparse, as_counts, is_sparse
+from jaxprob.numerics.columns import (
+    common_center,
+    split_missing,
+    standardize,
+)
+from jaxprob.numerics.constraints.changes import add_to_positive, over_root
+from jaxprob.numerics.constraints.domains import NonNegative
+from jaxprob.numerics.functions.logspace import ratio, safe_log
+from jaxprob.numerics.functions.special import (
+    LOG_TWO_PI,
+    relative_deviance,
+    stirling_remainder,
+    stirling_remainder_of_count,
+)
+from jaxprob.numerics.profiles import profile_features
+from jaxprob.numerics.random.draws import poisson_offsets
+from jaxprob.protocol.blocks import Block, Columns, Sample
+from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.fields import parameter
+from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.support import Support
+
+# So that a count in a column that held only zeros still scores finitely.
+_RATE_FLOOR = 2.0**-23
+_START_SMOOTHING = 0.05
+
+
+class _Rates(NonNegative):
+    def add(self, values: Array, change: Array) -> Array:
+        return add_to_positive(values, change, _RATE_FLOOR)
+
+    def standardize(self, values: Array, change: Array) -> Array:
+        return over_root(change, values)
+
+
+@pytree
+class Poisson(Model):
+    """Independent Poisson counts.
+
+    Attributes:
+        rates: `(d,)`, the means.
+
+    >>> jp.log_prob(jp.Poisson([2.0]), [0])
+    Array([-2.], dtype=float32)
+    """
+
+    rates: Array = parameter(_Rates(), "d")
+
+    def _support(self) -> Support:
+        return Support("count", self.rates.shape[-1], may_be_sparse=True)
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        is_expanded = form.expanded and len(self.rates) > 1 and not (form.missing and hard.missing)
+        dense = (_LogRatioEStep if is_expanded else _PoissonEStep)(self.rates, form, hard)
+        return EitherLayout(dense, dense.score_sparse, dense.count_sparse)
+
+    def _m_step(self, statistics: tuple[Array, Array]) -> tuple["Poisson", Diagnostics]:
+        return Poisson(jnp.maximum(ratio(*statistics, self.rates), _RATE_FLOOR)), Diagnostics()
+
+    def mean_vector(self) -> Array:
+        return jnp.asarray(self.rates)
+
+    def covariance_matrix(self) -> Array:
+        return jnp.diag(self.rates)
+
+    def marginal(self, columns: Columns) -> "Poisson":
+        return Poisson(self.rates[np.array(columns)])
+
+    def condition(self, columns: Columns, values: Array, rest: Columns) -> "Poisson":
+        return self.marginal(rest)
+
+
+def _log_saturated(x: Array, is_whole: bool = False) -> Array:
+    """Return the log-probability of `x` when the rate is `x`.
+
+    If `x` `is_whole`, its small values are looked up, which saves most of the work.
+    """
+    positive = jnp.maximum(x, 1)
+    remainder = (stirling_remainder_of_count if is_whole else stirling_remainder)(positive)
+    return jnp.where(x > 0, -(jnp.log(positive) + LOG_TWO_PI) / 2 - remainder, 0)
+
+
+def _deviance(x: Array, rates: Array) -> Array:
+    """How far below `_log_saturated` these rates score. The usual formula cancels for large `x`."""
+    spent = x * relative_deviance(jnp.where((rates == 0) | (x == 0), 1, rates), jnp.maximum(x, 1))
+    return jnp.where(x > 0, jnp.where(rates == 0, jnp.inf, spent), rates)
+
+
+def poisson_log_prob(x: Array, rates: Array, is_whole: bool = False) -> Array:
+    """Return the log-probabilities entry by entry. It is quicker if told that `x` `is_whole`."""
+    return _log_saturated(x, is_whole) - _deviance(x, rates)
+
+
+class _PoissonEStep(EStep):
+    def __init__(self, rates: Array, form: Form, hard: Hard) -> None:
+        self.rates, self.modes = rates, jnp.floor(rates)
+        self.missing, self.fills_missing = form.missing, form.missing and hard.missing
+        self.row_cost = 4 * sum(rates.shape)
+
+    def infer(self, block: Block) -> tuple[Array, tuple[Array, Array]]:
+        x, observed = split_missing(block.values)
+        deviances = lax.map(lambda rates: (observed * _deviance(x, rates[None])).sum(1), self.rates)
+        scores = _log_saturated(x, is_whole=True).sum(1)[None] - deviances
+        if self.fills_missing:
+            peaks = poisson_log_prob(self.modes, self.rates)
+            scores += matmul(peaks, 1 - observed.T)
+        return scores, (x, observed)
+
+    def statistics(
+        self, hidden: tuple[Array, Array], responsibilities: Array
+    ) -> tuple[Array, Array]:
+        totals = matmul(responsibilities, hidden[0])
+        if not self.missing:
+            return totals, jnp.broadcast_to(responsibilities.sum(1, keepdims=True), totals.shape)
+        exposure = matmul(responsibilities, hidden[1])
+        if self.fills_missing:
+            missing = matmul(responsibilities, 1 - hidden[1])
+            return totals + missing * self.modes, exposure + missing
+        return totals, exposure
+
+    def score_sparse(self, rows: Sparse) -> Array:
+        scores = rows.times(safe_log(self.rates, IMPOSSIBLE)) - rows.log_factorials[None]
+        scores += rows.times(self.rates, of_gaps=True) if self.missing else 0
+
+        def exact() -> Array:
+            stored, unstored = sums_over_entries(
+                rows, self.rates, lambda counts, rates, _: poisson_log_prob(counts, rates)
+            )
+            return stored - unstored
+
+        scores = refined(scores - self.rates.sum(1, keepdims=True), rows, exact)
+        if self.fills_missing:
+            scores += rows.times(poisson_log_prob(self.modes, self.rates), of_gaps=True)
+        return scores
+
+    def count_sparse(self, rows: Sparse, responsibilities: Array) -> tuple[Array, Array]:
+        totals, exposure = totals_and_exposure(rows, responsibilities, self.missing)
+        filled = (responsibilities.sum(1, keepdims=True) - exposure) * self.fills_missing
+        return totals + filled * self.modes, exposure + filled
+
+    def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
+        """int32, with -1 for a count that is too large."""
+        rates = lax.stop_gradient(self.rates)[component]
+        whole, offsets = jnp.floor(rates), poisson_offsets(key, rates)
+        counts = whole.astype(jnp.int32) + offsets.astype(jnp.int32)
+        return jnp.where((whole < 2.0**31) & (counts >= 0), counts, -1)
+
+    def fill(self, hidden: tuple[Array, Array], responsibilities: Array) -> Array:
+        return matmul(responsibilities.T, self.rates)
+
+    def fill_at_random(self, key: Array, hidden: tuple[Array, Array], component: Array) -> Array:
+        rates = lax.stop_gradient(self.rates)[component]
+        return jnp.floor(rates) + poisson_offsets(key, rates)
+
+
+class _LogRatioEStep(_PoissonEStep):
+    """Scores each row once at the average rates, and the components' differences by a product."""
+
+    def __init__(self, rates: Array, form: Form, hard: Hard) -> None:
+        super().__init__(rates, form, hard)
+        positive = jnp.where(rates == 0, 1, rates)
+        self.center = common_center(positive)[None]
+        self.excess, quotient = positive - self.center, positive / self.center
+        self.logs = jnp.where(
+            quotient > 0.5, jnp.log1p(self.excess / self.center), jnp.log(quotient)
+        )
+        size = (positive * jnp.abs(self.logs) + jnp.abs(self.excess)).mean(1).max()
+        self.cancellation = jnp.where((rates == 0).any(), jnp.inf, size)
+
+    def infer(self, block: Block) -> tuple[Array, tuple[Array, Array]]:
+        x, observed = split_missing(block.values)
+        baseline = _log_saturated(x, is_whole=True) - observed * _deviance(x, self.center)
+        excess = self.excess.sum(1, keepdims=True)
+        excess = matmul(self.excess, observed.T) if self.missing else excess
+        return baseline.sum(1)[None] + (matmul(self.logs, x.T) - excess), (x, observed)
+
+
+@dataclasses.dataclass(frozen=True)
+class poisson(Family[Poisson]):
+    """The family of `Poisson` models, for counts `(n, d)`.
+
+    >>> jp.fit(jax.random.key(0), jp.poisson(), [1, 4, -1]).model.rates
+    Array([2.5], dtype=float32)
+    """
+
+    def _support(self) -> Support:
+        return Support("count", may_be_sparse=True)
+
+    def _embed(self, block: Block, weights: Array) -> Array:
+        if is_sparse(block.values):
+            return profile_features(block.values, weights)
+        # The square root of a count has about the same noise at every rate.
+        return standardize(jnp.sqrt(block.values + 3 / 8), weights)
+
+    def _start(self, key: Array, sample: Sample) -> Poisson:
+        totals, exposure = totals_and_exposure(as_counts(sample.values), sample.weights, True)
+        overall = ratio(totals.sum(0), exposure.sum(0), 1.0)[None]
+        means = ratio(totals, exposure, overall)
+        return Poisson(jnp.maximum(means, _START_SMOOTHING * jnp.minimum(overall, 1) + _RATE_FLOOR))

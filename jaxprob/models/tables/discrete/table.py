@@ -1,0 +1,211 @@
+"""Arithmetic on joint tables, which list some rows and give one probability to all the rest."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.models.tables.discrete.row_index import RowIndex, merge_repeats
+from jaxprob.numerics.algebra.scatter import scatter_sum
+from jaxprob.numerics.execution import loops
+from jaxprob.numerics.functions.logspace import first_max, normalize, safe_log
+from jaxprob.numerics.random.draws import pick, pick_in_rows
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.e_step import EStep, Form, Hard
+
+
+def _log_vacancies(sizes: tuple[int, ...], is_free: Array, listed: Array) -> Array:
+    """The log of the number of ways to fill the columns `is_free` `(..., d)`, less `listed`."""
+    choices = jnp.where(is_free, np.array(sizes, listed.dtype, ndmin=is_free.ndim), 1)
+    cells = choices.prod(-1)
+    # The product is exact while it is small enough to matter, and its logarithm never overflows.
+    is_full = listed >= cells
+    return jnp.log(choices).sum(-1) + safe_log(jnp.where(is_full, 0, 1 - listed / cells))
+
+
+class Table(NamedTuple):
+    """A stack of tables. Their probabilities need not sum to 1."""
+
+    rows: Array  # (k, m, d)
+    log_probs: Array  # (k, m)
+    log_unlisted: Array  # (k,)
+    sizes: tuple[int, ...]
+
+    @property
+    def is_used(self) -> Array:
+        return self.rows[..., 0] >= 0
+
+    @property
+    def log_cells(self) -> float:
+        return sum(map(math.log, self.sizes))
+
+    @property
+    def log_vacancies(self) -> Array:
+        """`(k,)`: the log of the number of rows that are not listed."""
+        listed = self.is_used.sum(1, dtype=self.rows.dtype)
+        return _log_vacancies(self.sizes, jnp.ones((1, len(self.sizes)), bool), listed)
+
+    @property
+    def log_masses(self) -> Array:
+        """`(k, m + 1)`: of each slot, and last of all the unlisted rows together."""
+        listed = jnp.where(self.is_used, self.log_probs, -jnp.inf)
+        return jnp.concatenate([listed, (self.log_unlisted + self.log_vacancies)[:, None]], axis=1)
+
+    def normalized(self, otherwise: "Table") -> "Table":
+        """Scaled to sum to 1; a table that holds nothing becomes its like in `otherwise`."""
+        total = normalize(self.log_masses, 1)[1]
+        is_empty = total == -jnp.inf
+        return self._replace(
+            log_probs=jnp.where(
+                is_empty[:, None], otherwise.log_probs, self.log_probs - total[:, None]
+            ),
+            log_unlisted=jnp.where(is_empty, otherwise.log_unlisted, self.log_unlisted - total),
+        )
+
+    def uniform(self) -> "Table":
+        """The same list, with every row equally likely."""
+        return self._replace(
+            log_probs=jnp.where(self.is_used, -self.log_cells, -jnp.inf).astype(self.rows.dtype),
+            log_unlisted=jnp.full_like(self.log_unlisted, -self.log_cells),
+        )
+
+    def project(self, columns: tuple[int, ...], evidence: Array | None = None) -> "Table":
+        """Sum out the other columns, over the rows that agree with `evidence` `(d,)`."""
+        m, d = self.rows.shape[1:]
+        evidence = jnp.full(d, jnp.nan, self.rows.dtype) if evidence is None else evidence
+        is_free = jnp.isnan(evidence).at[np.array(columns)].set(False)
+        agrees = _agreement(self.rows, evidence[None])[..., 0]
+
+        def merge(
+            rows: Array, log_probs: Array, log_unlisted: Array, agrees: Array
+        ) -> tuple[Array, Array]:
+            rows, first = merge_repeats(jnp.where(agrees[:, None], rows[:, np.array(columns)], -1))
+            log_probs = jnp.where(agrees, log_probs, -jnp.inf)
+            lowest = jnp.finfo(log_probs.dtype).min
+            peak = jnp.maximum(jax.ops.segment_max(lax.stop_gradient(log_probs), first, m), lowest)
+            total = peak + safe_log(jax.ops.segment_sum(jnp.exp(log_probs - peak[first]), first, m))
+            listed = jax.ops.segment_sum(agrees.astype(rows.dtype), first, m)
+            unlisted = log_unlisted + _log_vacancies(self.sizes, is_free[None], listed)
+            merged = normalize(jnp.stack([total, unlisted]), 0)[1]
+            return rows, jnp.where(rows[:, 0] >= 0, merged, -jnp.inf)
+
+        rows, log_probs = jax.vmap(merge)(self.rows, self.log_probs, self.log_unlisted, agrees)
+        log_ways = _log_vacancies(self.sizes, is_free, jnp.zeros((), rows.dtype))
+        sizes = tuple(self.sizes[column] for column in columns)
+        return Table(rows, log_probs, self.log_unlisted + log_ways, sizes)
+
+
+def _agreement(rows: Array, block: Array) -> Array:
+    """`(k, m, rows)`: which listed rows match each row of `block` wherever it is observed."""
+    matches = (rows[:, :, None] == block[None, None]) | jnp.isnan(block)[None, None]
+    return matches.all(3) & (rows[..., :1] >= 0)
+
+
+class TableEStep(EStep):
+    """Looks complete rows up. A row with missing values is compared with every listed row."""
+
+    def __init__(self, table: Table, form: Form, hard: Hard) -> None:
+        k, m, d = table.rows.shape
+        self.table, self.form, self.hard = table, form, hard
+        self.index = jax.vmap(RowIndex.of)(table.rows)
+        self.row_cost = 4 * k * d + (k * m * (4 + d // 4) + max(table.sizes)) * form.missing
+
+    def _find(self, block: Array) -> Array:
+        return jax.vmap(RowIndex.find, (0, None))(self.index, block)
+
+    def infer(self, block: Block) -> tuple[Array, tuple[Array, Array]]:
+        x = block.values
+        table = self.table
+        if not self.form.missing:
+            slots = self._find(x)
+            entries = jnp.concatenate([table.log_probs, table.log_unlisted[:, None]], axis=1)
+            return jnp.take_along_axis(entries, slots, axis=1), (x, slots)
+        agrees = _agreement(table.rows, x)
+        listed = agrees.sum(1, dtype=x.dtype)
+        vacancies = _log_vacancies(table.sizes, jnp.isnan(x)[None], listed)
+        if self.hard.missing:
+            vacancies = jnp.minimum(vacancies, 0)
+        unlisted = (table.log_unlisted[:, None] + vacancies)[:, None]
+        options = jnp.concatenate(
+            [jnp.where(agrees, table.log_probs[..., None], -jnp.inf), unlisted], 1
+        )
+        if self.hard.missing:
+            best, scores = first_max(options, 1)
+            posterior = jax.nn.one_hot(best, options.shape[1], dtype=x.dtype, axis=1)
+        else:
+            posterior, scores = normalize(options, 1)
+            scores = jnp.where(jnp.isnan(x).all(1)[None], 0, scores)
+        # A row that the table rules out counts evenly toward whatever it could be.
+        possible = jnp.concatenate([agrees, (vacancies > -jnp.inf)[:, None]], axis=1)
+        even = possible.astype(x.dtype) / possible.sum(1, keepdims=True, dtype=x.dtype)
+        return scores, (x, jnp.where((scores == -jnp.inf)[:, None], even, posterior))
+
+    def statistics(
+        self, hidden: tuple[Array, Array], responsibilities: Array
+    ) -> tuple[Array, Array]:
+        if self.form.missing:
+            counts = (hidden[1] * responsibilities[:, None]).sum(2)
+        else:
+            slots = self.table.rows.shape[1] + 1
+            counts = jax.vmap(lambda r, s: scatter_sum(r[:, None], s, slots)[:, 0])(
+                responsibilities, hidden[1]
+            )
+        return counts[:, :-1], counts[:, -1]
+
+    def fill(self, hidden: tuple[Array, Array], responsibilities: Array) -> Array:
+        # Unlisted rows are those of a uniform table, which favours no level, less the listed ones.
+        block, posterior = hidden
+        table, agrees = self.table, _agreement(self.table.rows, block)
+        ways = _log_vacancies(table.sizes, jnp.isnan(block)[None], agrees.sum(1, dtype=block.dtype))
+        each = posterior[:, -1] * jnp.exp(-jnp.maximum(ways, 0))
+        excess = (posterior[:, :-1] - agrees * each[:, None]) * responsibilities[:, None]
+        most = max(table.sizes)
+
+        def likeliest(column: tuple[Array, Array]) -> Array:
+            levels = column[0].ravel().astype(jnp.int32)
+            totals = jax.ops.segment_sum(excess.reshape(len(levels), -1), levels, most)
+            return jnp.where(jnp.arange(most)[:, None] < column[1], totals, -jnp.inf).argmax(0)
+
+        return lax.map(likeliest, (jnp.moveaxis(table.rows, 2, 0), jnp.array(table.sizes))).T
+
+    def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
+        slot_key, cell_key = jax.random.split(key)
+        masses = lax.stop_gradient(normalize(self.table.log_masses, 1)[0])
+        uniforms = jax.random.uniform(slot_key, component.shape, masses.dtype)
+        slots = jnp.take_along_axis(jax.vmap(pick, (0, None))(masses, uniforms), component[None], 0)
+        blank = jnp.full((len(component), len(self.table.sizes)), jnp.nan, masses.dtype)
+        return self._complete(cell_key, blank, component, slots[0])
+
+    def fill_at_random(self, key: Array, hidden: tuple[Array, Array], component: Array) -> Array:
+        slot_key, cell_key = jax.random.split(key)
+        posterior = jnp.take_along_axis(hidden[1], component[None, None], axis=0)[0]
+        return self._complete(cell_key, hidden[0], component, pick_in_rows(slot_key, posterior.T))
+
+    def _complete(self, key: Array, block: Array, component: Array, slots: Array) -> Array:
+        """The rows in `slots`; past the last slot, a random unlisted way to fill `block`."""
+        m, sizes = self.table.rows.shape[1], np.array(self.table.sizes)[None]
+        block = lax.stop_gradient(block)
+
+        def retry(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            key, rows, is_open = state
+            key, draw_key = jax.random.split(key)
+            fresh = jax.random.randint(draw_key, block.shape, 0, sizes).astype(block.dtype)
+            rows = jnp.where(is_open[:, None], jnp.where(jnp.isnan(block), fresh, block), rows)
+            is_listed = jnp.take_along_axis(self._find(rows), component[None], axis=0)[0] < m
+            return key, rows, is_open & is_listed
+
+        listed = self.index.rows[component, jnp.minimum(slots, m - 1)]
+        # Invalid parameters can pick the unlisted rows when there is none, which must not hang.
+        taken = (
+            _agreement(self.index.rows, block)
+            if self.form.missing
+            else self.table.is_used[..., None]
+        )
+        count = jnp.take_along_axis(taken.sum(1, dtype=block.dtype), component[None], axis=0)[0]
+        has_room = _log_vacancies(self.table.sizes, jnp.isnan(block), count) > -jnp.inf
+        return loops.while_loop(
+            lambda state: state[2].any(), retry, (key, listed, (slots == m) & has_room)
+        )[1]

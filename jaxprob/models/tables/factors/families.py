@@ -1,0 +1,203 @@
+"""The `ppca` and `factor_analyzer` families: their starts, and their solvers for complete rows."""
+
+import dataclasses
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.tree_util import Partial
+
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.transforms.whitening import Whitening, whiten
+from jaxprob.models.tables.factors.e_step import FactorStatistics
+from jaxprob.models.tables.factors.model import FactorAnalyzer
+from jaxprob.models.tables.factors.starts import start_from_root
+from jaxprob.models.tables.gaussian.prior import ShrinkingFamily, pooled_covariance
+from jaxprob.numerics.algebra.linalg import leading_signs, svd
+from jaxprob.numerics.columns import column_variances, group_means, split_missing
+from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.numerics.functions.special import relative_deviance
+from jaxprob.protocol.blocks import Block, Sample
+from jaxprob.protocol.parameters.pytree import stack, unstack
+from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.solver import Solver, Step, closed_form
+from jaxprob.protocol.support import Support
+from jaxprob.runtime.errors import one_of, whole_number
+from jaxprob.runtime.programs import program
+from jaxprob.runtime.types import Flag
+
+# The most rows or columns, whichever are fewer, that are factorised whole.
+_LARGEST_SUMMARY = 1024
+# A start adds this share of the pooled variances to each group's noise.
+_START_SHRINKAGE = 0.02
+
+
+class _Summary(NamedTuple):
+    """All that a Gaussian needs of complete rows: their covariance is `root.T @ root`."""
+
+    mean: Array  # (1, d)
+    root: Array  # (about min(n, d), d)
+    weight: Array
+
+    @classmethod
+    def of(cls, whitening: Whitening) -> "_Summary":
+        return cls(whitening.mean[None], whitening.backward.T, whitening.weight)
+
+    @classmethod
+    def of_few_rows(cls, rows: Rows) -> "_Summary":
+        """With no more rows than columns, the centred rows are the smaller root."""
+        block = rows.head()
+        x, weights = block.values, block.weights
+        mean = group_means(x, weights[None])
+        return cls(mean, (x - mean) * jnp.sqrt(weights / weights.sum())[:, None], weights.sum())
+
+    def expect(self, model: FactorAnalyzer) -> tuple[Array, FactorStatistics]:
+        """The log-likelihood and the sufficient statistics, for a stacked model with this mean."""
+        e_step = dataclasses.replace(model, mean=jnp.zeros_like(model.mean))._e_step()
+        size = len(self.root)
+        scores, hidden = e_step.infer(Block(self.root * size**0.5))
+        statistics = e_step.statistics(hidden, jnp.full_like(scores, 1 / size))
+        # Each row of the root stands for itself and its mirror image.
+        statistics = statistics._replace(
+            factors=0 * statistics.factors, residuals=0 * statistics.residuals
+        )
+        return scores.mean() * self.weight, statistics
+
+
+@dataclasses.dataclass(frozen=True)
+class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
+    rank: int
+    tied: bool = False
+    prior: float = 0.0
+
+    _isotropic: ClassVar[bool]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rank", whole_number("rank", self.rank, 1))
+        self._check_prior()
+        one_of("tied", self.tied, (False, True))
+
+    def _support(self) -> Support:
+        return Support("real", has_location=True)
+
+    def _require_width(self, d: int) -> None:
+        if self.rank >= d:
+            raise ValueError(
+                f"rank = {self.rank} must be less than the {d} column(s) of x: with as many "
+                "factors as columns, fit gaussian()"
+            )
+
+    def _model(
+        self, mean: Array, loadings: Array, noise: Array, weights: Array
+    ) -> tuple[FactorAnalyzer, Diagnostics]:
+        model = FactorAnalyzer(mean, loadings, noise, self._isotropic, self.tied)
+        return model._constrained(weights)
+
+    def _start(self, key: Array, sample: Sample) -> FactorAnalyzer:
+        x, weights = sample.values, ratio(sample.weights, sample.weights.sum())
+        self._require_width(x.shape[1])
+        mean, all_rows = group_means(x, weights), weights.sum(0)
+        pooled = column_variances(x, all_rows)
+
+        def of_group(group: tuple[Array, Array]) -> tuple[Array, Array]:
+            shares = ratio(group[1], group[1].sum())
+            deviations, observed = split_missing(x - group[0][None])
+            seen = (shares[:, None] * observed).sum(0, keepdims=True)
+            root = deviations * jnp.sqrt(ratio(shares[:, None] * observed, seen))
+            spare = pooled * (_START_SHRINKAGE * (len(weights) > 1) + (shares**2).sum())
+            root, spare = lax.stop_gradient((root, spare))
+            return start_from_root(key, sample.restart, root, spare, self.rank, self._isotropic)
+
+        loadings, noise = lax.map(of_group, (mean, weights))
+        prior = self._prior_fields(partial(pooled_covariance, x, weights, False), len(mean))
+        return self._model(mean, loadings, noise, weights.sum(1))[0]._holding_parameters(prior)
+
+
+class ppca(_FactorFamily):
+    """Probabilistic PCA: `FactorAnalyzer` models whose columns all have the same noise.
+
+    Complete data is fitted in closed form, and the loadings are then the principal axes, in
+    order. As the noise goes to 0, `transform` gives the principal components at unit variance.
+
+    Args:
+        rank: how many factors; fewer than the columns.
+        tied: whether the components of a mixture share one noise.
+        prior: a number of rows, by which the noise is drawn toward the pooled variances.
+
+    >>> x = [[2.0, 0.0], [-2.0, 0.0], [0.0, 1.0], [0.0, -1.0]]
+    >>> jp.fit(jax.random.key(0), jp.ppca(1), x).model.noise.round(3).tolist()
+    [0.5, 0.5]
+    """
+
+    _isotropic = True
+
+    def _solver(self, key: Array, rows: Rows) -> Solver | None:
+        self._require_width(rows.width)
+        is_tall = rows.shards is not None or len(rows) > rows.width
+        if self._has_strength or (rows.width if is_tall else len(rows)) > _LARGEST_SUMMARY:
+            return None
+        return closed_form(*self._principal_axes(whiten(rows) if is_tall else rows))
+
+    @program
+    def _principal_axes(self, data: Whitening | Rows) -> tuple[Any, ...]:
+        summary = _Summary.of_few_rows(data) if isinstance(data, Rows) else _Summary.of(data)
+        rank, d = self.rank, summary.root.shape[1]
+        _, roots, axes = svd(jnp.pad(summary.root, ((0, max(rank - len(summary.root), 0)), (0, 0))))
+        noise = (roots[rank:] ** 2).sum() / (d - rank)
+        lengths = jnp.sqrt(jnp.maximum(roots[:rank] ** 2 - noise, 0))[:, None]
+        loadings = lengths * axes[:rank] * leading_signs(axes[:rank])
+        weight = summary.weight[None]
+        model, diagnostics = self._model(
+            summary.mean, loadings[None], jnp.full((1, d), noise), weight
+        )
+        total = summary.expect(model)[0]
+        return unstack(model), total, total, diagnostics
+
+
+class factor_analyzer(_FactorFamily):
+    """Factor analysis: `FactorAnalyzer` models with a noise for each column.
+
+    The loadings are found only up to a rotation, which `rotate` settles.
+
+    Args:
+        rank: how many factors; fewer than the columns.
+        tied: whether the components of a mixture share their noise.
+        prior: a number of rows, by which the noise is drawn toward the pooled variances.
+
+    >>> truth = jp.FactorAnalyzer(np.zeros(3), [[3.0, 2.0, 2.0]], np.ones(3))
+    >>> x = jp.sample(jax.random.key(0), truth, 2000)
+    >>> jp.fit(jax.random.key(0), jp.factor_analyzer(1), x).model.loadings.round().tolist()
+    [[3.0, 2.0, 2.0]]
+    """
+
+    _isotropic = False
+
+    def _solver(self, key: Array, rows: Rows) -> Solver | None:
+        """EM on a root of the covariance, so that the rows are not read again."""
+        self._require_width(rows.width)
+        if self._has_strength or rows.width > min(len(rows) - 1, _LARGEST_SUMMARY):
+            return None
+        whitening = whiten(rows)
+        init = partial(self._start_from_covariance, key, whitening)
+        return Solver(init, Partial(_step, whitening), is_small=True, can_accelerate=True)
+
+    @program
+    def _start_from_covariance(
+        self, key: Array, found: Whitening, restart: Array
+    ) -> FactorAnalyzer:
+        mean, root, weight = _Summary.of(found)
+        spare = (root**2).sum(0) * found.squared_weight
+        loadings, noise = start_from_root(key, restart, root, spare, self.rank, False)
+        return unstack(self._model(mean, loadings[None], noise[None], weight[None])[0])
+
+
+def _step(whitening: Whitening, model: FactorAnalyzer, _: Flag) -> Step:
+    total, statistics = _Summary.of(whitening).expect(stack(model))
+    following, diagnostics = stack(model)._m_step(statistics)
+    # On many columns the likelihood's rounding exceeds the tolerance, and can hide a gain. EM
+    # gains at least what its bound does, and that follows from the moves without cancelling.
+    moves = relative_deviance(following.noise[0], model.noise)
+    moves += (statistics.cross[0] ** 2).sum(0) / model.noise
+    step = Step(total, total, whitening.weight, unstack(following), diagnostics)
+    return step._replace(least_gain=whitening.weight * moves.sum() / 2)

@@ -1,0 +1,137 @@
+"""Rotations to factors that may correlate."""
+
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.models.tables.factors.model import FactorAnalyzer
+from jaxprob.models.tables.factors.rotation import rotate
+from jaxprob.numerics.algebra.linalg import diagonal, gram_precision_cholesky, matmul
+from jaxprob.numerics.constraints.floors import rounding_of
+from jaxprob.numerics.execution import loops
+from jaxprob.numerics.execution.branching import choose
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.fields import static
+from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import one_of
+from jaxprob.runtime.programs import program
+
+_MOST_STEPS, _PROMAX_POWER = 20_000, 4
+
+
+@pytree
+class Oblique:
+    """What `oblique` returns. All of it is on the scale of correlations.
+
+    `summary`, `plot.loadings`, `transform` and `reconstruct` take it in place of a model.
+
+    Attributes:
+        pattern: `(rank, d)`, the coefficients of the factors in each column.
+        factor_correlations: `(rank, rank)`.
+        structure: `(rank, d)`, the correlation of each factor with each column.
+        rotation: `(rank, rank)`, which turns the independent factors of `model` into these.
+        model: the model, after varimax.
+        method: as it was given.
+
+    >>> jp.oblique(jp.FactorAnalyzer([0.0, 0.0], [[3.0, 0.0]], [16.0, 1.0])).pattern.shape
+    (1, 2)
+    """
+
+    pattern: Array
+    factor_correlations: Array
+    structure: Array
+    rotation: Any = None
+    model: Any = None
+    method: str = static(default="oblimin")
+
+
+@verb
+def oblique(model: Model, method: Literal["oblimin", "promax"] = "oblimin") -> Oblique:
+    """Standardised loadings on factors that may correlate. The strongest factor comes first.
+
+    Args:
+        model: a `FactorAnalyzer`, or a product or a mixture that holds one. A mixture's results
+            have a leading axis of components.
+        method: `"oblimin"`, direct quartimin without Kaiser's normalisation, as in R's psych; or
+            `"promax"`, with the power 4, as in R's `promax`.
+
+    >>> model = jp.FactorAnalyzer(np.zeros(4), [[2.0, 2, 1, 1], [0, 0, 3**0.5, 3**0.5]], np.ones(4))
+    >>> round(float(jp.oblique(model).factor_correlations[0, 1]), 3)
+    0.5
+    """
+    one_of("method", method, ("oblimin", "promax"))
+    nodes = jax.tree.leaves(checked_model(model), lambda node: isinstance(node, FactorAnalyzer))
+    if (count := sum(isinstance(node, FactorAnalyzer) for node in nodes)) != 1:
+        raise TypeError(f"oblique needs one factor model, and this model holds {count}")
+    model = rotate(model)
+    nodes = jax.tree.leaves(model, lambda node: isinstance(node, FactorAnalyzer))
+    factors = next(node for node in nodes if isinstance(node, FactorAnalyzer))
+    return Oblique(*_oblique(factors.loadings, factors.noise, method), model, method)
+
+
+@program
+def _oblique(loadings: Array, noise: Array, method: str) -> tuple[Array, Array, Array, Array]:
+    def of_one(loadings: Array, noise: Array) -> tuple[Array, ...]:
+        loadings = loadings * jax.lax.rsqrt(noise + (loadings**2).sum(0))[None]
+        axes = (_oblimin if method == "oblimin" else _promax)(loadings)
+        pattern, structure = matmul(_dual(axes), loadings), matmul(axes, loadings)
+        order = jnp.argsort(-(pattern * structure).sum(1))
+        signs = jnp.where(pattern.sum(1, keepdims=True) < 0, -1, 1)
+        pattern, axes, structure = (
+            (matrix * signs)[order] for matrix in (pattern, axes, structure)
+        )
+        return pattern, matmul(axes, axes.T), structure, axes
+
+    each = jnp.vectorize(of_one, signature="(r,d),(d)->(r,d),(r,r),(r,d),(r,r)")
+    return each(loadings, noise)
+
+
+def _dual(rows: Array) -> Array:
+    """`inverse(rows @ rows.T) @ rows`."""
+    factor = gram_precision_cholesky(rows[None])[0]
+    return matmul(factor.T, matmul(factor, rows))
+
+
+def _of_length_one(rows: Array) -> Array:
+    return rows / jnp.linalg.norm(rows, axis=1, keepdims=True)
+
+
+def _promax(varimax: Array) -> Array:
+    target = varimax * abs(varimax) ** (_PROMAX_POWER - 1)
+    return _of_length_one(_dual(_of_length_one(matmul(target, _dual(varimax).T))))
+
+
+class _Point(NamedTuple):
+    axes: Array  # a row of length 1 for each factor
+    criterion: Array
+    gradient: Array  # along those spheres
+
+
+def _oblimin(loadings: Array) -> Array:
+    """Jennrich's gradient projection. Gradients judge a step where rounding hides its gain."""
+
+    def at(axes: Array) -> _Point:
+        dual = _dual(axes)
+        pattern = matmul(dual, loadings)
+        others = (pattern**2).sum(0, keepdims=True) - pattern**2
+        gradient = -matmul(matmul(pattern, (pattern * others).T), dual)
+        gradient -= diagonal(matmul(gradient, axes.T))[:, None] * axes
+        return _Point(axes, (pattern**2 * others).sum() / 4, gradient)
+
+    def step(state: tuple[Array, _Point, Array]) -> tuple[Array, _Point, Array]:
+        count, now, rate = state
+        trial = at(_of_length_one(now.axes - rate * now.gradient))
+        is_kept = trial.criterion <= now.criterion + rounding_of(size)
+        is_kept &= (trial.gradient * now.gradient).sum() > 0
+        return count + 1, choose(is_kept, trial, now), rate * jnp.where(is_kept, 1.25, 0.5)
+
+    def goes_on(state: tuple[Array, _Point, Array]) -> Array:
+        is_steep = abs(state[1].gradient).max() > rounding_of(size) / 8
+        return (state[0] < _MOST_STEPS) & is_steep & (state[2] * size > 1e-4)
+
+    size, identity = (loadings**4).sum(), jnp.eye(len(loadings), dtype=loadings.dtype)
+    return loops.while_loop(goes_on, step, (jnp.int32(0), at(identity), 1 / size))[1].axes

@@ -1,0 +1,159 @@
+"""Settling the rotation that a factor model leaves free."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.models.tables.factors.model import AnchoredFactors, FactorAnalyzer
+from jaxprob.numerics.algebra.linalg import (
+    gram_precision_cholesky,
+    gram_schmidt,
+    leading_signs,
+    matmul,
+    nearest_orthogonal,
+    svd,
+)
+from jaxprob.numerics.algebra.matching import cheapest_pairing
+from jaxprob.numerics.execution import loops
+from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.protocol.titles import titled, titles_of
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import one_of
+from jaxprob.runtime.programs import program
+
+_MOST_STEPS = 1000
+
+
+@verb
+def rotate(model: Any, method: Literal["orthogonal", "triangular", "varimax"] = "varimax") -> Any:
+    """The same distribution, with its loadings `(rank, d)` made unique.
+
+    Args:
+        model: a `FactorAnalyzer`, or a mixture or a product that holds some.
+        method: `"orthogonal"` makes the factors' loadings orthogonal, longest first, each with its
+            largest entry positive. `"triangular"` makes `loadings.T` lower-triangular with a
+            positive diagonal. `"varimax"`, with Kaiser's normalisation, loads each column on few
+            factors; on the correlation scale, the strongest comes first and each sums to more
+            than 0, as in R's `factanal`.
+
+    >>> model = jp.FactorAnalyzer(np.zeros(3), [[3.0, 0.0, 0.0], [4.0, 5.0, 0.0]], np.ones(3))
+    >>> (jp.rotate(model, "triangular").loadings.round() + 0).tolist()
+    [[5.0, 4.0, 0.0], [0.0, 3.0, 0.0]]
+    """
+    one_of("method", method, ("orthogonal", "triangular", "varimax"))
+    titles, model = titles_of(model), checked_model(model)
+    found = list(filter(_is_factor_model, jax.tree.leaves(model, _is_factor_model)))
+    if not found:
+        raise TypeError(f"rotate needs factor loadings, and this {type(model).__name__} has none")
+    for rotated in found:
+        rank, d = rotated.loadings.shape[-2:]
+        if rank > d:
+            raise ValueError(f"{rank} factors of {d} column(s) have no unique rotation")
+    return titled(_rotate(model, method), titles)
+
+
+def _is_factor_model(node: Any) -> bool:
+    return isinstance(node, FactorAnalyzer)
+
+
+@program
+def _rotate(model: Any, method: str) -> Any:
+    turn = {"orthogonal": orthogonal, "triangular": _triangular, "varimax": _varimax}[method]
+    turn = jnp.vectorize(turn, signature="(r,d),(d)->(r,d)")
+
+    def turned(node: Any) -> Any:
+        if not _is_factor_model(node):
+            return node
+        loadings = turn(node.loadings, node.noise)
+        if isinstance(node, AnchoredFactors) and method != "triangular":
+            match = jnp.vectorize(_matched, signature="(r,d),(r,d),(d)->(r,d)")
+            loadings = match(
+                loadings, turn(node.anchor.loadings, node.anchor.noise), node.anchor.noise
+            )
+        return node._holding(node.mean, loadings, node.noise)
+
+    return jax.tree.map(turned, model, is_leaf=_is_factor_model)
+
+
+def _matched(loadings: Array, reference: Array, noise: Array) -> Array:
+    """With the factors in the order and signs that bring them nearest to `reference`."""
+    deviations = jnp.sqrt(noise + (reference**2).sum(0))[None]
+    overlaps = matmul(reference / deviations, (loadings / deviations).T)
+    order = cheapest_pairing(-abs(jax.lax.stop_gradient(overlaps)))
+    return loadings[order] * leading_signs(jnp.take_along_axis(overlaps, order[:, None], axis=1))
+
+
+@program
+def orthogonal(loadings: Array, _: Array | None = None) -> Array:
+    """Turned to be orthogonal, longest first, each with its largest entry positive."""
+    turned = matmul(_principal_axes(loadings), loadings)
+    return turned * leading_signs(turned)
+
+
+@jax.custom_jvp
+def _principal_axes(loadings: Array) -> Array:
+    return svd(loadings)[0].T
+
+
+@_principal_axes.defjvp
+def _principal_axes_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    axes = _principal_axes(*primals)
+    turned, change = matmul(axes, primals[0]), matmul(axes, tangents[0])
+    overlaps, lengths = matmul(change, turned.T), (turned**2).sum(1)
+    gaps = lengths[:, None] - lengths[None]
+    return axes, matmul((overlaps + overlaps.T) * jnp.where(gaps == 0, 0, 1 / gaps), axes)
+
+
+@jax.custom_jvp
+def _triangular_axes(square: Array) -> Array:
+    return gram_schmidt(square.T)[1]
+
+
+@_triangular_axes.defjvp
+def _triangular_axes_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    axes = _triangular_axes(*primals)
+    inverse = gram_precision_cholesky(primals[0].T[None])[0].T
+    lower = jnp.tril(matmul(matmul(axes, tangents[0]), inverse), -1)
+    return axes, matmul(lower.T - lower, axes)
+
+
+def _triangular(loadings: Array, _: Array) -> Array:
+    rank = len(loadings)
+    return jnp.triu(matmul(_triangular_axes(loadings[:, :rank]), loadings))
+
+
+def _varimax(loadings: Array, noise: Array) -> Array:
+    common = (loadings**2).sum(0, keepdims=True)
+    scale = jnp.sqrt(common + noise[None])
+    # Starting from the principal axes, the result does not depend on how the loadings came.
+    standard = orthogonal(loadings / scale)
+    standard = matmul(orthomax(ratio(standard * scale, jnp.sqrt(common)), 1.0), standard)
+    standard = standard[jnp.argsort(-(standard**2).sum(1))]
+    return jnp.where(standard.sum(1, keepdims=True) < 0, -standard, standard) * scale
+
+
+@program
+def orthomax(loadings: Array, evenness: Array | float) -> Array:
+    """The rotation `(rank, rank)` of varimax, at an `evenness` of 1, or of quartimax, at 0."""
+    identity = jnp.eye(len(loadings), dtype=loadings.dtype)
+    # Fourth powers must not overflow.
+    loadings = ratio(loadings, abs(loadings).max())
+
+    def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        count, turn, _ = state
+        now = matmul(turn, loadings)
+        gradient = matmul(now**3 - evenness * now * (now**2).mean(1, keepdims=True), loadings.T)
+        # Without the second term, two factors can swing about the optimum for ever.
+        moved = nearest_orthogonal(gradient + 0.25 * jnp.abs(gradient).max() * turn)
+        return count + 1, moved, jnp.abs(moved - turn).max()
+
+    def goes_on(state: tuple[Array, Array, Array]) -> Array:
+        return (state[0] < _MOST_STEPS) & (state[2] > 16 * jnp.finfo(loadings.dtype).eps)
+
+    # A little off the axes, which can be a stationary point.
+    skew = jnp.tri(len(identity), dtype=identity.dtype) / 16
+    start = jnp.int32(0), nearest_orthogonal(identity + skew - skew.T), jnp.ones((), skew.dtype)
+    return loops.while_loop(goes_on, step, start)[1]

@@ -1,0 +1,224 @@
+"""Full, diagonal and spherical covariances, as the Gaussian and Student's t share them.
+
+Stacked over `k` components, a covariance is `(k, d, d)`, `(k, d)` or `(k,)`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.models.tables.gaussian.dense import DiagonalForm, FullForm
+from jaxprob.models.tables.gaussian.expanded import ExpandedDiagonalForm, ExpandedFullForm
+from jaxprob.models.tables.gaussian.guarded import Expanded, GuardedForm
+from jaxprob.models.tables.gaussian.missing import MissingForm
+from jaxprob.models.tables.gaussian.quadratic import Moments, QuadraticForm
+from jaxprob.models.tables.gaussian.shared import SphericalForm, TiedForm
+from jaxprob.models.tables.gaussian.structures import Structure
+from jaxprob.numerics.algebra.linalg import (
+    diagonal,
+    diagonal_matrix,
+    matmul,
+    outer,
+    precision_cholesky,
+)
+from jaxprob.numerics.columns import column_variances, group_means, split_missing
+from jaxprob.numerics.constraints.floors import guard_correlations, rounding_of, variance_floor
+from jaxprob.numerics.execution.batching import map_components
+from jaxprob.numerics.execution.platform import is_on_cpu
+from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.protocol.e_step import SOFT, Form, Hard
+from jaxprob.protocol.result import Diagnostics
+
+STRUCTURES = ("spherical", "diag", "full")
+
+# With fewer components, the direct form is about as fast.
+_FEWEST_GUARDED = 4
+# With fewer columns, the general expanded forms are as fast as those for a shared covariance.
+_FEWEST_SHARED_COLUMNS = 12
+# A start borrows this share of an average component's weight from the pooled variances, which
+# keeps it positive definite with no further guard.
+_START_SHRINKAGE = 0.02
+
+
+class Ellipsoids(NamedTuple):
+    """Stacked means and covariances."""
+
+    mean: Array
+    covariance: Array
+
+    @property
+    def is_full(self) -> bool:
+        return self.covariance.ndim == 3
+
+    @property
+    def variances(self) -> Array:
+        """`(k, d)`."""
+        if self.is_full:
+            return diagonal(self.covariance)
+        return jnp.broadcast_to(self.covariance.reshape(len(self.mean), -1), self.mean.shape)
+
+    @property
+    def matrices(self) -> Array:
+        """`(k, d, d)`."""
+        return self.covariance if self.is_full else diagonal_matrix(self.variances)
+
+    @property
+    def constant_columns(self) -> Array:
+        """`(d,)`: which columns the M-step has put on the floor in every component."""
+        mean, variances = lax.stop_gradient((self.mean, self.variances))
+        return (abs(variances / variance_floor(mean**2) - 1) < 1e-3).all(0)
+
+    def quadratic(self, form: Form, hard: Hard = SOFT, tied: bool = False) -> QuadraticForm:
+        """Return the quadratic form that serves an E-step of that `form` best.
+
+        With `hard.missing`, a missing value is set to its mode and then treated as observed.
+        """
+        (k, d), (missing, expanded, guarded, *_) = self.mean.shape, form
+        if self.is_full and missing:
+            return MissingForm(self.mean, self.covariance, hard.missing)
+        direct: Callable[[], FullForm | DiagonalForm]
+        expand: Callable[[Array], Expanded]
+        if self.is_full:
+            direct = partial(FullForm, self.mean, self.covariance)
+            expand = partial(ExpandedFullForm, covariance=self.covariance)
+            # The d * d / 2 features of a row pay only when enough components share them.
+            pays = d <= min(8 * k, 128)
+        else:
+            direct = partial(DiagonalForm, self.mean, self.variances, missing, hard.missing)
+            expand = partial(ExpandedDiagonalForm, variances=self.variances, missing=missing)
+            pays = k > 1 and not (missing and hard.missing)
+        groups = max(form.lanes, 1)
+        if expanded and not missing and k > groups and d >= _FEWEST_SHARED_COLUMNS:
+            if self.covariance.ndim == 1:
+                return SphericalForm(self.mean, self.covariance)
+            if tied:
+                return TiedForm(self.mean, self.covariance, groups, direct())
+        # An accelerator would wait for the host at each of the guarded form's many branches.
+        if pays and guarded and k >= _FEWEST_GUARDED and is_on_cpu():
+            return GuardedForm(expand(self.mean), expand(jnp.zeros_like(self.mean)), direct())
+        return expand(self.mean) if pays and expanded else direct()
+
+    def marginal(self, columns: tuple[int, ...]) -> "Ellipsoids":
+        covariance = self.covariance
+        for axis in range(1, covariance.ndim):
+            covariance = jnp.take(covariance, np.array(columns), axis)
+        return Ellipsoids(self.mean[:, np.array(columns)], covariance)
+
+    def condition(
+        self, given: tuple[int, ...], values: Array, rest: tuple[int, ...]
+    ) -> "Ellipsoids":
+        """The Gaussian conditional of `rest`, given `values` `(1, given)`, which may hold NaN."""
+        others = self.marginal(rest)
+        if not self.is_full:
+            return others
+        known = self.marginal(given)
+        values, observed = split_missing(values)
+        # A missing value becomes an independent column, which then tells nothing.
+        inner = known.covariance * outer(observed, observed) + diagonal_matrix(1 - observed)
+        cross = self.covariance[:, np.array(given)][:, :, np.array(rest)] * observed[..., None]
+        factor = precision_cholesky(inner)
+        gain = matmul(factor, cross)
+        surprise = matmul(factor, ((values - known.mean) * observed)[..., None])
+        mean = others.mean + matmul(gain.mT, surprise)[..., 0]
+        return Ellipsoids(mean, others.covariance - matmul(gain.mT, gain))
+
+    def m_step(
+        self, moments: Moments, tied: bool, structure: Structure | None = None
+    ) -> tuple["Ellipsoids", Diagnostics]:
+        """The M-step, under the floors."""
+        mean, covariance, floored, floor = self._estimate(moments, tied)
+        if structure is not None:
+            weights = moments.share.max(1)
+            if not self.is_full:
+                # A missing value counts at its current variance, as EM has it.
+                seen = ratio(moments.share, weights[:, None])
+                covariance = seen * covariance + (1 - seen) * self.covariance
+            covariance, floored = structure.nearest(covariance, weights, self.covariance, floor)
+        if self.is_full:
+            covariance, is_lifted = guard_correlations(covariance)
+            floored += is_lifted.sum()
+        return Ellipsoids(mean, jnp.broadcast_to(covariance, self.covariance.shape)), Diagnostics(
+            floored
+        )
+
+    def _estimate(self, moments: Moments, tied: bool) -> tuple[Array, ...]:
+        """Means, covariances (one, if `tied`), how many the floor holds up, and that floor."""
+        share, weight, first, second = moments
+        shift = ratio(first, weight)
+        mean = self.mean + shift
+        # After a long move, what is left of the second moment may be only rounding.
+        rounding = rounding_of(first * shift)
+        scatter = jnp.maximum(
+            (diagonal(second) if self.is_full else second) - first * shift, rounding
+        )
+        mean_square = ratio((scatter + weight * mean**2).sum(0), weight.sum(0))[None]
+        # In a column of zeros, missing values bring in the floor itself, which is no scale.
+        is_zero = self.constant_columns & (mean == 0).all(0) & (mean_square[0] <= self.variances[0])
+        mean_square = jnp.where(is_zero[None], 0, mean_square)
+
+        def average(sums: Array, share: Array, previous: Array) -> Array:
+            if tied:
+                sums, share, previous = sums.sum(0)[None], share.sum(0)[None], previous[:1]
+            return ratio(sums, share, previous)
+
+        previous = self.variances
+        if self.covariance.ndim == 1:
+            scatter, share, previous, mean_square = (
+                array.mean(1, keepdims=True) for array in (scatter, share, previous, mean_square)
+            )
+        floor = variance_floor(mean_square)
+        variances = average(scatter, share, previous)
+        floored = (variances <= floor).sum()
+        covariance = variances = jnp.maximum(variances, floor)
+        if self.is_full:
+            covariance = average(second - outer(first, shift), share[..., None], self.covariance)
+            is_diagonal = jnp.eye(mean.shape[1], dtype=bool)[None]
+            covariance = jnp.where(
+                is_diagonal, variances[..., None], (covariance + covariance.mT) / 2
+            )
+        return mean, covariance[:, 0] if self.covariance.ndim == 1 else covariance, floored, floor
+
+
+class Groups(NamedTuple):
+    mean: Array  # (k, d)
+    observed: Array  # (k, d): the weight of the entries
+    scatter: Array  # (k, d, d) or (k, d)
+    variances: Array  # (d,), pooled
+
+
+def within_groups(x: Array, weights: Array, is_full: bool) -> Groups:
+    """The moments of `x` in each group, under `weights` `(k, rows)`."""
+    mean, observed = group_means(x, weights), matmul(weights, split_missing(x)[1])
+
+    def scatter_of(group: tuple[Array, Array]) -> Array:
+        deviations = split_missing(x - group[0][None])[0]
+        weighted = deviations * group[1][:, None]
+        return matmul(weighted.T, deviations) if is_full else (weighted * deviations).sum(0)
+
+    scatter = map_components(scatter_of, (mean, weights), x.size)
+    within = ratio((diagonal(scatter) if is_full else scatter).sum(0), observed.sum(0), 1.0)
+    total = column_variances(x, weights.sum(0))
+    # Groups that are each constant in a column would start on the floor, and never leave it.
+    pooled = jnp.where(within > jnp.finfo(x.dtype).eps ** 2 * total, within, total)
+    return Groups(mean, observed, scatter, pooled)
+
+
+def start(x: Array, weights: Array, structure: str, tied: bool) -> Ellipsoids:
+    """Each group's mean and covariance under `weights` `(k, rows)`, kept away from singular."""
+    (k, _), d, is_full = weights.shape, x.shape[1], structure == "full"
+    weights = ratio(weights, weights.sum())
+    mean, observed, scatter, pooled = within_groups(x, weights, is_full)
+    share = weights.sum(1, keepdims=True)
+    extra = _START_SHRINKAGE / jnp.clip((share > 0).sum(dtype=x.dtype), 1, 100)
+    # An empty group must not pull a tied covariance, and needs one of its own otherwise.
+    share += jnp.where(share > 0, extra, 0) if tied else extra
+    borrowed = (share - observed) * pooled[None]
+    second = scatter + (diagonal_matrix(borrowed) if is_full else borrowed)
+    share = share if is_full else jnp.broadcast_to(share, mean.shape)
+    shell = Ellipsoids(mean, jnp.ones((k, *(d,) * STRUCTURES.index(structure)), x.dtype))
+    covariance = shell._estimate(Moments(share, share, jnp.zeros_like(mean), second), tied)[1]
+    return Ellipsoids(mean, jnp.broadcast_to(covariance, shell.covariance.shape))

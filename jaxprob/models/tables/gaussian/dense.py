@@ -1,0 +1,116 @@
+"""Forms that subtract each component's mean first, so that nothing cancels."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.models.tables.gaussian.quadratic import Distances, Moments, QuadraticForm
+from jaxprob.numerics.algebra.linalg import (
+    einsum,
+    log_determinant,
+    matmul,
+    precision_cholesky,
+    square_root,
+)
+from jaxprob.numerics.execution import loops
+from jaxprob.numerics.execution.batching import map_components
+from jaxprob.numerics.execution.platform import is_on_cpu
+
+# Up to this width, a matrix for each row costs less than a product for each component.
+_NARROW = 8
+# And up to this, the triangular product is faster written out, as one fused kernel.
+_WRITTEN_OUT = 4
+
+
+class FullForm(QuadraticForm):
+    """Full covariances, on complete rows."""
+
+    def __init__(self, mean: Array, covariance: Array) -> None:
+        self.mean, self.covariance = mean, covariance
+        self.factor = precision_cholesky(covariance)
+        self.row_cost = 3 * mean.size
+
+    def measure(self, block: Array) -> Distances:
+        d = block.shape[1]
+        # A narrow block is transposed once, or each kernel that reads it would stride across rows.
+        columns = lax.optimization_barrier(block.T) if d <= _NARROW else block.T
+        deviations = columns[None] - self.mean[..., None]
+        if d <= _WRITTEN_OUT:
+            terms = [
+                [self.factor[:, i, j, None] * deviations[:, j] for j in range(i + 1)]
+                for i in range(d)
+            ]
+            squared: Any = sum(sum(row) ** 2 for row in terms)
+        else:
+            squared = (matmul(self.factor, deviations) ** 2).sum(1)
+        log_det = log_determinant(self.factor)[:, None]
+        return Distances(squared, log_det, block.shape[1], deviations)
+
+    def moments(self, hidden: Array, weights: Array, responsibilities: Array) -> Moments:
+        weighted = hidden * weights[:, None]
+        totals = responsibilities.sum(1, keepdims=True), weights.sum(1, keepdims=True)
+        return Moments(*totals, weighted.sum(2), einsum("kir,kjr->kij", weighted, hidden))
+
+    def noise(self, key: Array, component: Array) -> Array:
+        k, d = self.mean.shape
+        roots = square_root(self.covariance, self.factor)
+        normal = jax.random.normal(key, (len(component), d), self.mean.dtype)
+        if d <= _NARROW:
+            return (roots[component] * normal[:, None]).sum(2)
+
+        def color(index: Array, result: Array) -> Array:
+            return jnp.where((component == index)[:, None], matmul(normal, roots[index].T), result)
+
+        return loops.fori_loop(0, k, color, normal)
+
+
+class DiagonalForm(QuadraticForm):
+    """Diagonal covariances."""
+
+    def __init__(self, mean: Array, variances: Array, missing: bool, hard: bool) -> None:
+        self.mean, self.variances = mean, variances
+        self.missing, self.skips_missing = missing, missing and not hard
+        self.row_cost = 4 * sum(mean.shape) + (0 if is_on_cpu() else 2 * mean.size)
+
+    def _deviations(self, block: Array, mean: Array) -> Array:
+        return (jnp.where(jnp.isnan(block), mean[None], block) if self.missing else block) - mean[
+            None
+        ]
+
+    def measure(self, block: Array) -> Distances:
+        def distances(component: tuple[Array, Array]) -> Array:
+            mean, scale = component
+            return ((self._deviations(block, mean) * scale[None]) ** 2).sum(1)
+
+        squared = map_components(distances, (self.mean, lax.rsqrt(self.variances)), block.size)
+        logs = jnp.log(self.variances)
+        if not self.skips_missing:
+            return Distances(squared, logs.sum(1, keepdims=True), block.shape[1], block)
+        observed = (~jnp.isnan(block)).astype(block.dtype)
+        return Distances(squared, matmul(logs, observed.T), observed.sum(1)[None], block)
+
+    def moments(self, hidden: Array, weights: Array, responsibilities: Array) -> Moments:
+        def of_component(component: tuple[Array, Array]) -> tuple[Array, Array]:
+            mean, row_weights = component
+            deviations = self._deviations(hidden, mean)
+            return matmul(row_weights, deviations), matmul(row_weights, deviations**2)
+
+        def column_totals(row_weights: Array) -> Array:
+            if self.skips_missing:
+                return matmul(row_weights, (~jnp.isnan(hidden)).astype(hidden.dtype))
+            return jnp.broadcast_to(row_weights.sum(1, keepdims=True), self.mean.shape)
+
+        first, second = map_components(of_component, (self.mean, weights), hidden.size)
+        return Moments(column_totals(responsibilities), column_totals(weights), first, second)
+
+    def noise(self, key: Array, component: Array) -> Array:
+        scale = jnp.sqrt(self.variances)[component]
+        return scale * jax.random.normal(key, scale.shape, scale.dtype)
+
+    def missing_means(self, hidden: Array, responsibilities: Array) -> Array:
+        return matmul(responsibilities.T, self.mean)
+
+    def missing_noise(self, key: Array, hidden: Array, component: Array) -> Array:
+        return self.noise(key, component)

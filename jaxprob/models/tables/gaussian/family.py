@@ -1,0 +1,163 @@
+"""The `gaussian` family, and the form of it in which all structures share their programs."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.models.tables.gaussian import covariance as covariances
+from jaxprob.models.tables.gaussian.model import Gaussian
+from jaxprob.models.tables.gaussian.prior import ShrinkingFamily, pooled_covariance
+from jaxprob.models.tables.gaussian.structures import ITERATED, PLAIN, Structure
+from jaxprob.numerics.columns import column_variances
+from jaxprob.numerics.constraints.floors import variance_floor
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.protocol.blocks import Sample
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.parameters.fields import constant
+from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.support import Support
+from jaxprob.runtime.errors import numeric_option, one_of
+from jaxprob.runtime.numeric_options import is_number
+
+# With fewer structures or more columns, each is quicker in its own programs.
+_FEWEST_SHARING, _WIDEST_SHARING = 3, 8
+
+
+@dataclasses.dataclass(frozen=True)
+class gaussian(ShrinkingFamily[Gaussian]):
+    """The family of `Gaussian` models, for data `(n, d)`.
+
+    Args:
+        covariance: `"full"`, `"diag"` or `"spherical"`; or one of mclust's 14 codes, such as
+            `"VEV"`. Its letters say whether the volume, the shape and the orientation are equal
+            among the components, varying, or the identity.
+        tied: whether the components of a mixture share one covariance.
+        prior: a number of rows, by which each component's covariance is drawn toward the pooled
+            one within the groups. It may be traced. `True` is a weak prior, scaled to all the data,
+            which keeps components from collapsing.
+
+    >>> jp.fit(jax.random.key(0), jp.gaussian("diag"), [[0.0, 1.0], [2.0, 5.0]]).model.covariance
+    Array([1., 4.], dtype=float32)
+    """
+
+    covariance: str = "full"
+    tied: bool = False
+    prior: Any = False
+    # Otherwise a prior of one row would equal `True`.
+    _is_pooled: bool = dataclasses.field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        one_of("covariance", self.covariance, (*covariances.STRUCTURES, *PLAIN, *ITERATED))
+        one_of("tied", self.tied, (False, True))
+        is_flag = isinstance(self.prior, bool | np.bool_)
+        prior = bool(self.prior) if is_flag else numeric_option("prior", self.prior)
+        vars(self).update(
+            prior=prior if is_number(prior) else bool(prior), _is_pooled=is_number(prior)
+        )
+        if self.tied and self.covariance not in covariances.STRUCTURES:
+            raise ValueError(f"{self.covariance!r} says what is shared: leave tied out")
+
+    def __repr__(self) -> str:
+        prior = f", prior={self.prior!r}" * (self.prior is not False)
+        return f"gaussian(covariance={self.covariance!r}, tied={self.tied}{prior})"
+
+    @property
+    def _code(self) -> str:
+        codes = (code for code, options in PLAIN.items() if options == (self.covariance, self.tied))
+        return next(codes, self.covariance)
+
+    def _support(self) -> Support:
+        return Support("real", has_location=True)
+
+    def _start(self, key: Array, sample: Sample) -> Gaussian:
+        kind, tied, structure = _options(self._code)
+        mean, covariance = covariances.start(sample.values, sample.weights, kind, tied)
+        pooled = partial(
+            pooled_covariance, sample.values, sample.weights * sample.unit, kind == "full"
+        )
+        prior = self._prior_fields(pooled, len(mean))
+        prior = {"prior": _weak_prior(sample)} if self.prior is True else prior
+        return _in_structure(Gaussian(mean, covariance, tied, structure, **prior), sample)
+
+    def _sharing_programs(self, others: Sequence[Family], width: int) -> Family:
+        kin = {
+            other._code for other in others if type(other) is gaussian and other.prior is self.prior
+        }
+        if self._is_pooled or len(kin) < _FEWEST_SHARING or width > _WIDEST_SHARING:
+            return self
+        return _any_structure(np.array(Structure.of(self._code), working_dtype()), self.prior)
+
+
+def _options(code: str) -> tuple[str, bool, str | None]:
+    """The kind of covariance, and a `Gaussian`'s `tied` and `structure`."""
+    return (
+        (*PLAIN[code], None) if code in PLAIN else ("diag" if "I" in code else "full", False, code)
+    )
+
+
+def _weak_prior(sample: Sample) -> Array:
+    """The variances of the data, for a component that takes one part in `k` of its volume."""
+    x, overall = sample.values, sample.weights.sum(0)
+    variances = column_variances(x, overall)
+    is_used = sample.weights.any(1)[:, None]
+    return is_used * variances[None] / is_used.sum(dtype=x.dtype) ** (2 / x.shape[1])
+
+
+def _in_structure(model: Gaussian, sample: Sample) -> Any:
+    if (structure := model._structure) is None:
+        return model
+    covariance, floor = model.covariance, variance_floor(model.mean**2)
+    return model._holding(
+        model.mean, structure.nearest(covariance, sample.weights.sum(1), covariance, floor)[0]
+    )
+
+
+@pytree
+class _AnyStructure(Gaussian):
+    """Full covariances, whose structure is an input to programs."""
+
+    letters: Any = constant("real", 3, default=None)
+
+    @property
+    def _structure(self) -> Structure:
+        return Structure(*self.letters.reshape(-1, 3)[0])
+
+    def _plain(self) -> Gaussian:
+        """Of concrete components."""
+        kind, tied, structure = _options("".join("IEV"[int(letter)] for letter in self._structure))
+        variances = np.diagonal(self.covariance, axis1=-2, axis2=-1)
+        covariance: Any = {"spherical": variances[..., 0], "diag": variances}.get(
+            kind, self.covariance
+        )
+        covariance = np.broadcast_to(covariance[:1], covariance.shape) if tied else covariance
+        prior = self.prior
+        if prior is not None and prior.ndim > 2 and kind != "full":
+            prior = np.diagonal(prior, axis1=-2, axis2=-1)
+        return Gaussian(self.mean, covariance, tied, structure, prior, self.prior_rows)
+
+
+@dataclasses.dataclass(frozen=True)
+class _any_structure(Family[_AnyStructure]):
+    letters: Any
+    prior: bool
+
+    _numeric_options = ("letters",)
+    _is_shrinkable = True
+
+    @property
+    def _has_prior(self) -> bool:
+        return self.prior
+
+    def _support(self) -> Support:
+        return Support("real", has_location=True)
+
+    def _start(self, key: Array, sample: Sample) -> _AnyStructure:
+        plain = gaussian(prior=self.prior)._start(key, sample)
+        letters = jnp.broadcast_to(self.letters, (len(plain.mean), 3))
+        model = _AnyStructure(plain.mean, plain.covariance, prior=plain.prior, letters=letters)
+        return _in_structure(model, sample)

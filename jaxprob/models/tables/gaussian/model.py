@@ -1,0 +1,189 @@
+"""The multivariate normal distribution."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.models.tables.gaussian.covariance import Ellipsoids
+from jaxprob.models.tables.gaussian.domains import normal_domains
+from jaxprob.models.tables.gaussian.prior import ShrinkingModel, by_column, prior_domain, prior_of
+from jaxprob.models.tables.gaussian.quadratic import Moments, QuadraticForm
+from jaxprob.models.tables.gaussian.structures import ITERATED, Structure
+from jaxprob.numerics.algebra.linalg import (
+    matmul,
+    precision_cholesky,
+)
+from jaxprob.numerics.functions.special import LOG_TWO_PI
+from jaxprob.protocol.blocks import Block, Columns
+from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.model import as_stack, plus_offset
+from jaxprob.protocol.parameters.declared import Declared, refined
+from jaxprob.protocol.parameters.fields import constant, parameter, static
+from jaxprob.protocol.parameters.pytree import pytree, stack, unstack
+from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.support import Support
+from jaxprob.protocol.titles import require_titles, titled, titles_of
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import one_of
+from jaxprob.runtime.programs import program
+
+
+@pytree
+class Gaussian(ShrinkingModel):
+    """A normal distribution.
+
+    Attributes:
+        mean: `(d,)`.
+        covariance: `(d, d)`; `(d,)` when diagonal; `()` when spherical.
+        tied: whether fitting gives the components of a mixture one covariance. Each of them
+            holds a copy.
+        structure: mclust's code for what else fitting makes them share, such as `"VEV"`.
+        prior: `(d,)` or `(d, d)`, the covariance of rows that fitting adds to each component.
+        prior_rows: `()`, how many it adds, if not one.
+
+    >>> round(float(jp.log_prob(jp.Gaussian([0.0, 0.0], 1.0), [[1.0, np.nan]])[0]), 4)
+    -1.4189
+    """
+
+    mean: Array = parameter("real", "d")
+    covariance: Array = parameter("covariance", "d", "d")
+    tied: bool = static(default=False)
+    structure: str | None = static(default=None)
+    prior: Any = constant("nonnegative", "d", default=None)
+    prior_rows: Any = constant("nonnegative", default=None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("structure", self.structure, (None, *ITERATED))
+        if self.tied and self.structure:
+            raise ValueError(f"{self.structure!r} says what is shared: leave tied out")
+
+    @property
+    def _structure(self) -> Structure | None:
+        return None if self.structure is None else Structure.of(self.structure)
+
+    def _holding(self, mean: Array, covariance: Array) -> Self:
+        return dataclasses.replace(self, mean=mean, covariance=covariance)
+
+    @property
+    def _ellipsoids(self) -> Ellipsoids:
+        return Ellipsoids(self.mean, self.covariance)
+
+    def _declared(self) -> list[Declared]:
+        mean, (spread, axes) = normal_domains(
+            self.mean, self.covariance, self.tied, self._structure
+        )
+        axes = ("d",) * (2 - ("I" in self.structure)) if self.structure else axes
+        return refined(
+            super()._declared(), mean=mean, covariance=(spread, axes), **prior_domain(self)
+        )
+
+    def _support(self) -> Support:
+        return Support("real", self.mean.shape[-1], has_location=True)
+
+    def _shifted(self, offsets: Array | None) -> Self:
+        return self._holding_parameters({"mean": plus_offset(self.mean, offsets)})
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        return _GaussianEStep(self._ellipsoids.quadratic(form, hard, self.tied))
+
+    def _m_step(self, statistics: Moments) -> tuple[Self, Diagnostics]:
+        if prior := prior_of(self):
+            statistics = prior.added_to(statistics)
+        ellipsoids, diagnostics = self._ellipsoids.m_step(statistics, self.tied, self._structure)
+        return self._holding(*ellipsoids), diagnostics
+
+    @property
+    def _shrinkable(self) -> Array:
+        return by_column(self.covariance, self.mean)
+
+    def _recentred(self, statistics: Moments, previous: "Gaussian") -> Moments:
+        return statistics.about(self.mean - previous.mean)
+
+    def mean_vector(self) -> Array:
+        return jnp.asarray(self.mean)
+
+    def covariance_matrix(self) -> Array:
+        return as_stack(self)._ellipsoids.matrices[0]
+
+    def marginal(self, columns: Columns) -> "Gaussian":
+        return Gaussian(*unstack(as_stack(self)._ellipsoids.marginal(columns)), self.tied)
+
+    def condition(self, columns: Columns, values: Array, rest: Columns) -> "Gaussian":
+        found = as_stack(self)._ellipsoids.condition(
+            columns, jnp.asarray(values, float)[None], rest
+        )
+        return Gaussian(*unstack(found), self.tied)
+
+
+class _GaussianEStep(EStep):
+    def __init__(self, form: QuadraticForm) -> None:
+        self.form, self.row_cost, self.cancellation = form, form.row_cost, form.cancellation
+
+    def infer(self, block: Block) -> tuple[Array, Any]:
+        squared, log_det, dims, hidden = self.form.measure(block.values)
+        return -0.5 * (squared + (log_det + dims * LOG_TWO_PI)), hidden
+
+    def statistics(self, hidden: Any, responsibilities: Array) -> Any:
+        return self.form.moments(hidden, responsibilities, responsibilities)
+
+    def finish(self, statistics: Any) -> Moments:
+        return self.form.finish(statistics)
+
+    def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
+        return self.form.mean[component] + self.form.noise(key, component)
+
+    def fill(self, hidden: Any, responsibilities: Array) -> Array:
+        return self.form.missing_means(hidden, responsibilities)
+
+    def fill_at_random(self, key: Array, hidden: Any, component: Array) -> Array:
+        mean = self.form.mean
+        responsibilities = jax.nn.one_hot(component, len(mean), dtype=mean.dtype, axis=0)
+        return self.fill(hidden, responsibilities) + self.form.missing_noise(key, hidden, component)
+
+
+@verb
+def multiply(first: Gaussian, second: Gaussian) -> tuple[Gaussian, Array]:
+    """The product of two Gaussian densities over the same `d` columns.
+
+    Returns a `Gaussian` and a scalar `log_scale`, so that at every `x`,
+    `log p1(x) + log p2(x) = log p(x) + log_scale`. The covariance has the more general of the two
+    structures.
+
+    >>> both, log_scale = jp.multiply(jp.Gaussian([0.0], 1.0), jp.Gaussian([2.0], 1.0))
+    >>> float(both.mean[0]), float(both.covariance)
+    (1.0, 0.5)
+    """
+    models = checked_model(first), checked_model(second)
+    if not (isinstance(models[0], Gaussian) and isinstance(models[1], Gaussian)):
+        names = " and a ".join(type(model).__name__ for model in models)
+        raise TypeError(f"multiply takes two Gaussian models, not a {names}")
+    widths = len(models[0].mean), len(models[1].mean)
+    if widths[0] != widths[1]:
+        raise ValueError(f"the Gaussians must have the same width, not {widths[0]} and {widths[1]}")
+    require_titles(titles_of(first), titles_of(second))
+    both, log_scale = _multiply(*models)
+    return titled(both, titles_of(second) | titles_of(first)), log_scale
+
+
+@program
+def _multiply(first: Gaussian, second: Gaussian) -> tuple[Gaussian, Array]:
+    a, b = stack(first)._ellipsoids, stack(second)._ellipsoids
+    if a.is_full or b.is_full:
+        total = a.matrices + b.matrices
+        factor = precision_cholesky(total)
+        left, right = matmul(factor, a.matrices).mT, matmul(factor, b.matrices).mT
+        mean = a.mean + matmul(left, matmul(factor, (b.mean - a.mean)[..., None]))[..., 0]
+        covariance = matmul(left, right.mT)
+        covariance = (covariance + covariance.mT) / 2
+    else:
+        total = a.variances + b.variances
+        mean = a.mean + a.variances / total * (b.mean - a.mean)
+        covariance = jnp.asarray(a.variances / total * b.variances)
+        covariance = covariance[:, 0] if a.covariance.ndim == b.covariance.ndim == 1 else covariance
+    log_scale = Gaussian(a.mean, total)._e_step().infer(Block(b.mean))[0][0, 0]
+    return unstack(Gaussian(mean, covariance)), log_scale

@@ -1,0 +1,267 @@
+"""The multivariate Student's t distribution: a Gaussian whose precision has a gamma factor `u`."""
+
+import dataclasses
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.models.tables.gaussian import covariance as covariances
+from jaxprob.models.tables.gaussian.covariance import Ellipsoids
+from jaxprob.models.tables.gaussian.domains import normal_domains
+from jaxprob.models.tables.gaussian.prior import (
+    ShrinkingFamily,
+    ShrinkingModel,
+    by_column,
+    pooled_covariance,
+    prior_domain,
+    prior_of,
+)
+from jaxprob.models.tables.gaussian.quadratic import Distances
+from jaxprob.numerics.columns import clip_outliers, standardize
+from jaxprob.numerics.constraints.changes import add_to_positive
+from jaxprob.numerics.constraints.domains import Fixed, Variances
+from jaxprob.numerics.execution.loops import varying_like
+from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.numerics.functions.special import (
+    LOG_TWO_PI,
+    invert_log_minus_digamma,
+    log_gamma_ratio,
+    log_minus_digamma,
+    relative_deviance,
+)
+from jaxprob.protocol.blocks import Block, Columns, Sample
+from jaxprob.protocol.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.model import as_stack, one_row, plus_offset
+from jaxprob.protocol.parameters.declared import Declared, refined
+from jaxprob.protocol.parameters.fields import constant, parameter, static
+from jaxprob.protocol.parameters.pytree import pytree, unstack
+from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.support import Support
+from jaxprob.runtime.errors import numeric_option, one_of
+from jaxprob.runtime.tracing import certainly
+
+_DF_RANGE = (0.25, 1000.0)
+_START_DF = 10.0
+
+
+class _DegreesOfFreedom(Variances):
+    rule = "positive and finite"
+
+    def add(self, values: Array, change: Array) -> Array:
+        return jnp.minimum(add_to_positive(values, change, _DF_RANGE[0]), _DF_RANGE[1])
+
+
+_DEGREES_OF_FREEDOM = _DegreesOfFreedom()
+
+
+class _Statistics(NamedTuple):
+    moments: Any  # weighted by E[u]
+    share: Array
+    precision: Array  # E[u]
+    dispersion: Array  # E[u - 1 - log u]
+
+
+@pytree
+class StudentT(ShrinkingModel):
+    """A heavy-tailed distribution, whose covariance is `scale * df / (df - 2)`.
+
+    Attributes:
+        mean: `(d,)`, the centre.
+        scale: `(d, d)`, `(d,)` or `()`, as the covariance of a `Gaussian`.
+        df: `()`, the degrees of freedom.
+        tied: whether fitting gives the components of a mixture one scale.
+        fixed_df: whether fitting leaves `df` alone.
+        prior, prior_rows: as in a `Gaussian`, for the scale.
+
+    >>> cauchy = jp.StudentT([0.0], [[1.0]], 1.0)
+    >>> round(float(np.exp(jp.log_prob(cauchy, [0.0])[0]) * np.pi), 4)
+    1.0
+    """
+
+    mean: Array = parameter("real", "d")
+    scale: Array = parameter("covariance", "d", "d")
+    df: Array = parameter(_DEGREES_OF_FREEDOM)
+    tied: bool = static(default=False)
+    fixed_df: bool = static(default=False)
+    prior: Any = constant("nonnegative", "d", default=None)
+    prior_rows: Any = constant("nonnegative", default=None)
+
+    @property
+    def _ellipsoids(self) -> Ellipsoids:
+        return Ellipsoids(self.mean, self.scale)
+
+    def _declared(self) -> list[Declared]:
+        mean, scale = normal_domains(self.mean, self.scale, self.tied)
+        df = Fixed(_DEGREES_OF_FREEDOM) if self.fixed_df else _DEGREES_OF_FREEDOM
+        return refined(super()._declared(), mean=mean, scale=scale, df=df, **prior_domain(self))
+
+    def _support(self) -> Support:
+        return Support("real", self.mean.shape[-1], has_location=True)
+
+    def _shifted(self, offsets: Array | None) -> "StudentT":
+        return self._holding_parameters({"mean": plus_offset(self.mean, offsets)})
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        return _StudentEStep(self, form, hard)
+
+    def _m_step(self, statistics: _Statistics) -> tuple["StudentT", Diagnostics]:
+        # Letting the mean of u differ from 1, then folding it into the scale, keeps the fixed
+        # points and takes far fewer steps (parameter-expanded EM). A prior would move them.
+        precision = expansion = ratio(statistics.precision, statistics.share, 1.0)
+        if self.tied:
+            pooled = (self.df * statistics.precision).sum() / (self.df * statistics.share).sum()
+            expansion = jnp.full_like(precision, pooled)
+        if prior := prior_of(self):
+            expansion = jnp.where((prior.rows > 0).any(), 1, expansion)
+        moments = statistics.moments._replace(share=statistics.moments.share * expansion[:, None])
+        moments = prior.added_to(moments) if prior else moments
+        (mean, scale), diagnostics = self._ellipsoids.m_step(moments, self.tied)
+        df = self.df
+        if not self.fixed_df:
+            dispersion = ratio(statistics.dispersion, statistics.share, log_minus_digamma(df / 2))
+            dispersion += relative_deviance(precision, expansion) - relative_deviance(
+                precision, 1.0
+            )
+            half = invert_log_minus_digamma(jnp.maximum(dispersion, 0.5 / _DF_RANGE[1]))
+            df = jnp.clip(2 * half, *_DF_RANGE)
+        return dataclasses.replace(self, mean=mean, scale=scale, df=df), diagnostics
+
+    @property
+    def _shrinkable(self) -> Array:
+        return by_column(self.scale, self.mean)
+
+    def _recentred(self, statistics: _Statistics, previous: "StudentT") -> _Statistics:
+        return statistics._replace(moments=statistics.moments.about(self.mean - previous.mean))
+
+    def mean_vector(self) -> Array:
+        return jnp.where(self.df > 1, self.mean, jnp.nan)
+
+    def covariance_matrix(self) -> Array:
+        df = jnp.asarray(self.df)
+        return as_stack(self)._ellipsoids.matrices[0] * jnp.where(df > 2, df / (df - 2), jnp.nan)
+
+    def marginal(self, columns: Columns) -> "StudentT":
+        found = unstack(as_stack(self)._ellipsoids.marginal(columns))
+        return StudentT(*found, self.df, self.tied, self.fixed_df)
+
+    def condition(self, columns: Columns, values: Array, rest: Columns) -> "StudentT":
+        marginal = self.marginal(columns)
+        block = one_row(marginal, values)
+        known = as_stack(marginal)._e_step(INCOMPLETE).infer(block)[1]
+        df = self.df + known.dims[0, 0]
+        mean, scale = unstack(as_stack(self)._ellipsoids.condition(columns, block.values, rest))
+        scale *= (self.df + known.squared[0, 0]) / df
+        return StudentT(mean, scale, df, fixed_df=self.fixed_df)
+
+
+class _StudentEStep(EStep):
+    """A constant column does not share the factor `u`, whose fit it would drive to infinity."""
+
+    def __init__(self, model: StudentT, form: Form, hard: Hard) -> None:
+        ellipsoids, df = model._ellipsoids, model.df
+        self.form, self.df = ellipsoids.quadratic(form, hard, model.tied), df[:, None]
+        self.row_cost, self.cancellation = self.form.row_cost + 4 * len(df), self.form.cancellation
+        self.is_constant = ellipsoids.constant_columns
+        self.skips_missing = form.missing and not hard.missing
+
+    def infer(self, block: Block) -> tuple[Array, Distances]:
+        x = block.values
+        found, is_constant = self.form.measure(x), self.is_constant[None]
+        is_constant = is_constant & ~jnp.isnan(x) if self.skips_missing else is_constant
+        dims = found.dims - is_constant.sum(1, dtype=x.dtype)[None]
+        log_volume = (found.log_det + found.dims * LOG_TWO_PI) / 2
+        found = found._replace(squared=jnp.maximum(found.squared, 0), dims=dims)
+        constant = log_gamma_ratio(self.df / 2, dims / 2) - log_volume
+        return constant - (self.df + dims) / 2 * jnp.log1p(found.squared / self.df), found
+
+    def statistics(self, hidden: Distances, responsibilities: Array) -> _Statistics:
+        shape = self.df + hidden.dims
+        rate = jnp.minimum(self.df + hidden.squared, 1 / jnp.finfo(shape.dtype).eps ** 4)
+        weights = responsibilities * (shape / rate)
+        dispersion = relative_deviance(shape, rate) + log_minus_digamma(shape / 2)
+        return _Statistics(
+            self.form.moments(hidden.hidden, weights, responsibilities),
+            responsibilities.sum(1),
+            weights.sum(1),
+            (responsibilities * dispersion).sum(1),
+        )
+
+    def finish(self, statistics: _Statistics) -> _Statistics:
+        return statistics._replace(moments=self.form.finish(statistics.moments))
+
+    def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
+        normal_key, gamma_key = jax.random.split(key)
+        df = self.df[component]
+        noise = self.form.noise(normal_key, component)
+        return self.form.mean[component] + noise * _stretch(gamma_key, df, df)
+
+    def fill(self, hidden: Distances, responsibilities: Array) -> Array:
+        return self.form.missing_means(hidden.hidden, responsibilities)
+
+    def fill_at_random(self, key: Array, hidden: Distances, component: Array) -> Array:
+        normal_key, gamma_key = jax.random.split(key)
+        responsibilities = jax.nn.one_hot(component, len(self.df), dtype=self.df.dtype, axis=0)
+        shape, rate = (
+            jnp.where(responsibilities > 0, self.df + extra, 0).sum(0)[:, None]
+            for extra in (hidden.dims, hidden.squared)
+        )
+        noise = self.form.missing_noise(normal_key, hidden.hidden, component)
+        return self.fill(hidden, responsibilities) + noise * _stretch(gamma_key, shape, rate)
+
+
+def _stretch(key: Array, shape: Array, rate: Array) -> Array:
+    """`1 / sqrt(u)`, for `u` from `Gamma(shape / 2, rate / 2)`."""
+    gamma = jax.random.gamma(
+        varying_like(key, shape), varying_like(shape / 2, key), dtype=shape.dtype
+    )
+    return jnp.sqrt(rate / 2) * lax.rsqrt(jnp.maximum(gamma, jnp.finfo(shape.dtype).tiny))
+
+
+@dataclasses.dataclass(frozen=True)
+class student_t(ShrinkingFamily[StudentT]):
+    """The family of `StudentT` models, for data `(n, d)` with outliers.
+
+    Args:
+        df: the degrees of freedom, which may be traced; `None` fits them, between 0.25 and 1000.
+        scale: `"full"`, `"diag"` or `"spherical"`.
+        tied: whether the components of a mixture share one scale.
+        prior: a number of rows, by which each scale is drawn toward the pooled covariance.
+
+    >>> x = [-1.0, -0.5, 0.0, 0.5, 1.0, 1000.0]
+    >>> round(abs(float(jp.fit(jax.random.key(0), jp.student_t(df=2), x).model.mean[0])), 1)
+    0.0
+    """
+
+    df: float | None = None
+    scale: str = "full"
+    tied: bool = False
+    prior: float = 0.0
+
+    _numeric_options = ("df", *ShrinkingFamily._numeric_options)
+
+    def __post_init__(self) -> None:
+        self._check_prior()
+        if self.df is not None:
+            object.__setattr__(self, "df", numeric_option("df", self.df))
+        if certainly(self.df == 0):
+            raise ValueError("df must be positive, or None to fit it")
+        one_of("scale", self.scale, covariances.STRUCTURES)
+        one_of("tied", self.tied, (False, True))
+
+    def _support(self) -> Support:
+        return Support("real", has_location=True)
+
+    @staticmethod
+    def _embed(block: Block, weights: Array) -> Array:
+        return standardize(clip_outliers(block.values, weights), weights)
+
+    def _start(self, key: Array, sample: Sample) -> StudentT:
+        x = clip_outliers(sample.values, sample.weights.sum(0))
+        ellipsoids = covariances.start(x, sample.weights, self.scale, self.tied)
+        df = jnp.full(len(sample.weights), _START_DF if self.df is None else self.df, x.dtype)
+        pooled = partial(pooled_covariance, x, sample.weights * sample.unit, self.scale == "full")
+        prior = self._prior_fields(pooled, len(df))
+        return StudentT(*ellipsoids, df, self.tied, self.df is not None, **prior)

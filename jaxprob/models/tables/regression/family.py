@@ -1,0 +1,120 @@
+"""The family of regressions, and their starts."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.models.linear.predictors import Linear, predictors, weighted_gram
+from jaxprob.models.tables.gaussian.prior import ShrinkingFamily
+from jaxprob.models.tables.regression.e_step import without_offset
+from jaxprob.models.tables.regression.model import Regression, checked_offset, response_support
+from jaxprob.models.tables.regression.responses import RESPONSES
+from jaxprob.numerics.algebra.linalg import matmul
+from jaxprob.numerics.columns import column_means, group_means, split_missing, standardize
+from jaxprob.numerics.execution import loops
+from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.numerics.optimization.newton import newton_step
+from jaxprob.protocol.blocks import Block, Sample
+from jaxprob.protocol.e_step import Form
+from jaxprob.protocol.support import Support
+from jaxprob.runtime.errors import one_of
+
+# A start's group takes on this share of all the rows, so that it is not separated or collinear.
+_START_SMOOTHING, _START_STEPS = 0.05, 3
+
+
+@dataclasses.dataclass(frozen=True)
+class regression(ShrinkingFamily[Regression]):
+    """The family of `Regression` models, for responses `(n, d)` and `covariates=` `(n, p)`.
+
+    Alone it is a generalised linear model. The intercept is added for you.
+
+    Args:
+        response: `"gaussian"`; `"poisson"`, `"negative_binomial"` or `"gamma"`, with a log link;
+            `"bernoulli"`, with a logit link; or `"multinomial"`, for counts `(n, levels)`, so that
+            two columns (failures, successes) are the binomial.
+        prior: a number of rows, by which a Gaussian response's variance, or a gamma's dispersion,
+            is drawn toward the pooled one of the residuals.
+        offset: the position of a covariate whose coefficient is fixed at 1, such as the logarithm
+            of an exposure. For counts it may be `-inf`, where there is no event.
+
+    >>> fit = jp.fit(jax.random.key(0), jp.regression(), [1.0, 2.0, 6.0], covariates=[0, 1, 2])
+    >>> fit.model.coefficients.round(3).tolist()
+    [[2.5]]
+    """
+
+    response: str = "gaussian"
+    prior: float = dataclasses.field(default=0.0, kw_only=True)
+    offset: int | None = None
+
+    def __post_init__(self) -> None:
+        one_of("response", self.response, RESPONSES)
+        object.__setattr__(self, "offset", checked_offset(self.offset))
+        self._check_prior()
+        if self._has_strength and not self._is_shrinkable:
+            raise ValueError(f"prior is on the variance, which a {self.response} response lacks")
+
+    @property
+    def _is_shrinkable(self) -> bool:
+        return RESPONSES[self.response].can_collapse
+
+    def _support(self) -> Support:
+        return response_support(self.response, self.offset)
+
+    def _covariates(self) -> Support:
+        return Support.of_covariates(None, self.offset)
+
+    def _offsets(self, block: Block) -> Any:
+        return 0.0 if self.offset is None else block.row_covariates[:, self.offset, None]
+
+    def _embed(self, block: Block, weights: Array) -> Array:
+        """Each row's pull on one line through all: its residual, and that times each covariate."""
+        y = RESPONSES[self.response].straightened(block.values, self._offsets(block))
+        y = standardize(y, weights)
+        columns = predictors(without_offset(block.row_covariates, self.offset, 1))
+        filled, observed = split_missing(y.T)
+        gram = weighted_gram(observed * weights[None], columns)
+        table = newton_step(matmul(filled * weights[None], columns.T), gram).step
+        residuals = standardize(y - matmul(table, columns).T, weights)
+        pulls = residuals[..., None] * jnp.tanh(columns.T[:, None, 1:]) / (len(columns) - 1) ** 0.5
+        features = jnp.concatenate([residuals, 2 * pulls.reshape(len(y), -1)], 1)
+        return features - column_means(features, weights)[None]
+
+    def _level(self, sample: Sample, weights: Array) -> Regression:
+        """With no slopes."""
+        response, count = RESPONSES[self.response], sample.block.row_covariates.shape[1]
+        intercept = response.link(group_means(sample.values, weights))
+        if self.response == "multinomial":
+            intercept -= intercept[:, :1]
+        elif self.offset is not None and self.response not in ("gaussian", "bernoulli"):
+            exposures = response.mean(self._offsets(sample.block))
+            intercept -= response.link(group_means(exposures, weights))
+        slopes = jnp.zeros((len(weights), count, intercept.shape[1]), intercept.dtype)
+        spread = {response.spread: jnp.ones_like(intercept)} if response.spread else {}
+        model = Regression(intercept, slopes, response=self.response, offset=self.offset, **spread)
+        return model._holding(Linear(intercept, without_offset(slopes, self.offset, 1)))
+
+    def _start(self, key: Array, sample: Sample) -> Regression:
+        covariates = without_offset(sample.block.row_covariates, self.offset, 1)
+        overall = sample.weights.sum(0, keepdims=True)
+        shares = ratio(sample.weights.sum(1, keepdims=True), overall.sum(), 1.0)
+        weights = sample.weights + _START_SMOOTHING * jnp.maximum(shares, 0.01) * overall
+        radius = jnp.sqrt(jnp.where(overall[0] > 0, (covariates**2).sum(1), 0).max() + 1e-12)
+
+        def statistics(model: Regression, weights: Array) -> tuple[Array, ...]:
+            e_step = model._e_step(Form(missing=True, whitened=True))
+            return e_step.statistics(e_step.infer(sample.block)[1], weights)
+
+        def step(_: Array, model: Regression) -> Regression:
+            return model._m_step(statistics(model, weights))[0]._safeguarded(model, radius)[0]
+
+        def pooled() -> Array:
+            """About each group's own line, which the other rows do not pull."""
+            found = statistics(model, sample.weights)
+            observed = found[1][..., 0, 0]
+            return ratio((observed * model._m_step(found)[0]._spread).sum(0), observed.sum(0))
+
+        model = loops.fori_loop(0, _START_STEPS, step, self._level(sample, weights))
+        return model._holding_parameters(self._prior_fields(pooled, len(weights)))

@@ -1,0 +1,40 @@
+"""How a file names a `univariate` family, and how that name is found again."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from jaxprob.models.tables.univariate.family import univariate
+from jaxprob.models.tables.univariate.shipped import SHIPPED
+from jaxprob.protocol.family import Family
+
+
+class UnknownFamily(ValueError):
+    """A file holds a user's family that the caller has not supplied."""
+
+
+def describe_univariate(family: univariate) -> dict[str, Any]:
+    if family.name in SHIPPED and family == SHIPPED[family.name]():
+        return {"name": family.name}
+    parameters = dict(family._constraints)
+    return {"name": family.name, "support": family._support_name, "parameters": parameters}
+
+
+def find_univariate(node: dict[str, Any], families: Iterable[Family]) -> univariate:
+    if "parameters" not in node:
+        return SHIPPED[node["name"]]()
+    wanted = (
+        f"{node['name']!r}, with {node['support']} data and the parameters {node['parameters']}"
+    )
+    candidates = (family for family in families if isinstance(family, univariate))
+    return only_one({each for each in candidates if describe_univariate(each) == node}, wanted)
+
+
+def only_one(found: set[Any], wanted: str) -> Any:
+    if len(found) > 1:
+        raise UnknownFamily(f"several of families= could be {wanted}: pass only the right one")
+    if not found:
+        raise UnknownFamily(
+            f"the file holds a model of your own, {wanted}: pass its family, as "
+            "load(path, families=[...])"
+        )
+    return found.pop()

@@ -1,0 +1,175 @@
+"""Five families that `univariate` makes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.models.tables.univariate import densities
+from jaxprob.models.tables.univariate.column import Parameters
+from jaxprob.models.tables.univariate.family import univariate
+from jaxprob.numerics.functions.logspace import safe_log
+from jaxprob.numerics.random.draws import poisson_offsets, von_mises_offset
+
+
+class _shipped(univariate):
+    """Its name alone identifies it, in programs, files and pickles."""
+
+    def _fingerprint(self) -> str:
+        return "shipped"
+
+    def __reduce__(self) -> Any:
+        return SHIPPED[self.name], ()
+
+
+def _variance(m: Any) -> Array:
+    """From the means of `x` and of its square, and no less than their rounding."""
+    return jnp.maximum(m[1] - m[0] ** 2, 16 * jnp.finfo(m[1].dtype).eps * m[1])
+
+
+@functools.cache
+def exponential() -> univariate:
+    """Waiting times `(n, d)`, of at least 0. The parameter is `rate`.
+
+    >>> jp.fit(jax.random.key(0), jp.exponential(), [1.0, 3.0]).model.parameters["rate"].tolist()
+    [0.5]
+    """
+    return _shipped(
+        "exponential",
+        lambda p, x: safe_log(p["rate"]) - p["rate"] * x,
+        {"rate": "positive"},
+        support="nonnegative",
+        statistics=lambda x: (x,),
+        estimate=lambda m: {"rate": 1 / m[0]},
+        sample=lambda key, p: jax.random.exponential(key) / p["rate"],
+        mean=lambda p: 1 / p["rate"],
+        variance=lambda p: p["rate"] ** -2,
+    )
+
+
+@functools.cache
+def gamma() -> univariate:
+    """Positive measurements `(n, d)`. The parameters are `shape` and `scale`.
+
+    >>> jp.mean(jp.Univariate({"shape": [2.0], "scale": [3.0]}, jp.gamma())).tolist()
+    [6.0]
+    """
+
+    def estimate(m: Any) -> Parameters:
+        # Thom's approximation, which squares nothing.
+        gap = jnp.maximum(jnp.log(m[0]) - m[1], 16 * jnp.finfo(m[0].dtype).eps * (1 + abs(m[1])))
+        shape = (1 + jnp.sqrt(1 + 4 * gap / 3)) / (4 * gap)
+        return {"shape": shape, "scale": m[0] / shape}
+
+    return _shipped(
+        "gamma",
+        lambda p, x: densities.gamma_log_prob(x, **p),
+        {"shape": "positive", "scale": "positive"},
+        support="positive",
+        statistics=lambda x: (x, jnp.log(x)),
+        estimate=estimate,
+        exact=False,
+        sample=lambda key, p: jax.random.gamma(key, p["shape"]) * p["scale"],
+        mean=lambda p: p["shape"] * p["scale"],
+        variance=lambda p: p["shape"] * p["scale"] ** 2,
+    )
+
+
+@functools.cache
+def beta() -> univariate:
+    """Proportions `(n, d)`, above 0 and below 1. The parameters are `a` and `b`.
+
+    >>> jp.mean(jp.Univariate({"a": [1.0], "b": [3.0]}, jp.beta())).tolist()
+    [0.25]
+    """
+
+    def estimate(m: Any) -> Parameters:
+        total = jnp.maximum(m[0] * (1 - m[0]) / _variance(m) - 1, 0.1)
+        return {"a": m[0] * total, "b": (1 - m[0]) * total}
+
+    return _shipped(
+        "beta",
+        lambda p, x: densities.beta_log_prob(x, **p),
+        {"a": "positive", "b": "positive"},
+        support="unit",
+        statistics=lambda x: (x, x * x),
+        estimate=estimate,
+        exact=False,
+        sample=lambda key, p: jax.random.beta(key, p["a"], p["b"]),
+        mean=lambda p: p["a"] / (p["a"] + p["b"]),
+        variance=lambda p: p["a"] * p["b"] / (p["a"] + p["b"]) ** 2 / (p["a"] + p["b"] + 1),
+    )
+
+
+@functools.cache
+def von_mises() -> univariate:
+    """Angles `(n, d)` in radians, of any turn. The parameters are `location` and `concentration`.
+
+    >>> wind = jp.Univariate({"location": [3.0], "concentration": [2.0]}, jp.von_mises())
+    >>> round(float(jp.mean(wind)[0]), 4)
+    3.0
+    """
+
+    def estimate(m: Any) -> Parameters:
+        length = jnp.clip(jnp.hypot(*m), 1e-3, 1 - 1e-6)
+        concentration = length * (2 - length**2) / (1 - length**2)
+        return {"location": jnp.arctan2(*m), "concentration": concentration}
+
+    def mean(p: Parameters) -> Array:
+        length = lax.bessel_i1e(p["concentration"]) / lax.bessel_i0e(p["concentration"])
+        return length * jnp.exp(1j * p["location"])
+
+    return _shipped(
+        "von_mises",
+        lambda p, x: densities.von_mises_log_prob(x, **p),
+        {"location": "angle", "concentration": "positive"},
+        support="angle",
+        statistics=lambda x: (jnp.sin(x), jnp.cos(x)),
+        estimate=estimate,
+        exact=False,
+        sample=lambda key, p: p["location"] + von_mises_offset(key, p["concentration"]),
+        mean=mean,
+    )
+
+
+@functools.cache
+def negative_binomial() -> univariate:
+    """Counts `(n, d)` whose variance is `mean + mean**2 / size`, for those two parameters.
+
+    Where the counts vary no more than a Poisson's, `size` grows until the likelihood is that one's.
+
+    >>> visits = jp.Univariate({"mean": [2.0], "size": [4.0]}, jp.negative_binomial())
+    >>> jp.covariance(visits).tolist()
+    [[3.0]]
+    """
+
+    def estimate(m: Any) -> Parameters:
+        # From the Poisson limit, where the likelihood is flat, there would be no way back.
+        mean = m[0] + 1e-6
+        return {"mean": mean, "size": mean**2 / jnp.maximum(_variance(m) - mean, mean / 4)}
+
+    def sample(key: Array, p: Parameters) -> Array:
+        first, second = jax.random.split(key)
+        rate = p["mean"] * (jax.random.gamma(first, p["size"]) / p["size"])
+        return jnp.floor(rate) + poisson_offsets(second, rate)
+
+    return _shipped(
+        "negative_binomial",
+        lambda p, x: densities.negative_binomial_log_prob(x, **p),
+        {"mean": "positive", "size": "positive"},
+        support="count",
+        statistics=lambda x: (x, x * x),
+        estimate=estimate,
+        exact=False,
+        sample=sample,
+        mean=lambda p: p["mean"],
+        variance=lambda p: p["mean"] + p["mean"] ** 2 / p["size"],
+    )
+
+
+SHIPPED: dict[str, Callable[[], univariate]] = {
+    family.__name__: family for family in (exponential, gamma, beta, von_mises, negative_binomial)
+}

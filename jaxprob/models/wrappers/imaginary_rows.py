@@ -1,0 +1,142 @@
+"""The search's prior for a model of measurements that has no covariance to act on.
+
+A gamma, a beta or a user's own model can narrow on a few rows just as a Gaussian can. The engine
+knows only that such a model scores rows and is fitted from their statistics. So its prior is made
+of rows: a few dozen *probes*, spread as the data is, of which every component must explain a
+little. A narrow component scores them badly, and pays for that. `fitting/shrinkage.py` levels off
+the cost, and `kept_rows.py` keeps the probes in a model that still needs them after the search.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.numerics.columns import column_means
+from jaxprob.numerics.random.draws import pick
+from jaxprob.protocol.blocks import Block, Sample, by_row
+from jaxprob.protocol.e_step import INCOMPLETE, EStep
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.declared import merge_axes, split_axis
+from jaxprob.protocol.parameters.fields import submodel
+from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.support import Support
+from jaxprob.runtime.tracing import namespace, select
+from jaxprob.runtime.types import Flag
+
+_PROBES = 64
+# Each column is sorted and cut into this many slices of equal weight, of which probes take means.
+_SLICES = 4
+# The slices are found from this many rows, drawn evenly by their weights.
+_SLICED_ROWS = 256
+# A probe that a component cannot explain at all counts as this many nats worse than is usual.
+_WORST_LOSS = 1e12
+
+
+class ImaginaryRows(NamedTuple):
+    """The prior on one part of the data. `...` stands for the axes of its components."""
+
+    probes: Array  # (probes, d), with NaN for what is missing
+    usual_scores: Array  # (probes,): of each under the component of the first start that suits it
+    rows: Array  # (...): what the probes weigh together, in the units of the rows' weights
+    bend: Array  # (): as in `fitting/shrinkage.py`
+
+    def cost(self, part: Model) -> Array:
+        """Return what each component of `part` loses on the probes, in nats, before any bending."""
+        losses = mean_losses(part, self.probes, self.usual_scores)
+        return jnp.where(self.rows > 0, self.rows * losses, 0)
+
+    def added_to(self, part: Model, rows: Array) -> Model:
+        """Return a stand-in for `part`, whose M-step adds the probes with this total weight."""
+        e_step = _e_step(part)
+        scores, hidden = e_step.infer(Block(self.probes))
+        weights = jnp.broadcast_to(rows.reshape(-1, 1) / len(self.probes), scores.shape)
+        sums = e_step.finish(e_step.statistics(hidden, weights))
+        return _WithSums(part, split_axis(sums, rows.shape))
+
+    def only_if(self, is_needed: Flag) -> "ImaginaryRows":
+        """Return this prior if it is needed, and otherwise missing probes of no weight."""
+        zeros = jax.tree.map(namespace().zeros_like, self)
+        return select(is_needed, self, zeros._replace(probes=zeros.probes + np.nan))
+
+
+def probes_of(values: Array, support: Support, sample: Sample) -> Array:
+    """Make the probes `(probes, d)` of one part, whose `values` are those of `sample`.
+
+    A fitted model may keep its probes, and must not disclose anybody's row when it is saved. So
+    they hold only four means for each column, those of its quarters, in a fixed pattern. They say
+    nothing of which values occurred together. A sequence gives its first position. Extra zeros are
+    left out, since the part never sees them.
+    """
+    weights, values = sample.weights[0], by_row(values)
+    values = jnp.where(values == 0, jnp.nan, values) if support.may_be_zero else values
+    levels = (jnp.arange(_SLICED_ROWS, dtype=weights.dtype) + 0.5) / _SLICED_ROWS
+    # Missing values are sorted last, past the slices.
+    ordered = jnp.sort(values[pick(weights, levels)], axis=0)
+    observed = (ordered == ordered).sum(0, keepdims=True)
+    slices = _SLICES * jnp.arange(_SLICED_ROWS)[:, None] // jnp.maximum(observed, 1)
+    is_in_slice = (slices[None] == jnp.arange(_SLICES)[:, None, None]) & (observed > 0)[None]
+    means = jnp.broadcast_to(ordered, is_in_slice.shape).mean(1, where=is_in_slice)
+    # A rarely observed column may have an empty slice.
+    means = jnp.where(means == means, means, column_means(values, weights)[None])
+    # An odd stride visits each probe once, so each column uses each of its slices equally often.
+    strides = 2 * np.arange(values.shape[1]) + 1
+    pattern = np.outer(np.arange(_PROBES), strides) % _PROBES * _SLICES // _PROBES
+    probes = jnp.take_along_axis(means, pattern, axis=0)
+    if support.domain == "direction":
+        return probes / jnp.linalg.norm(probes, axis=1, keepdims=True)
+    return probes / probes.sum(1, keepdims=True) if support.domain == "simplex" else probes
+
+
+def possible_probes(part: Model, probes: Array) -> Array:
+    """Replace each probe that no component of `part` can explain by the mean of all the probes.
+
+    A user's model may tie its columns together, say with a start that comes before an end. A probe
+    can break such a rule, and the mean keeps any rule that is linear.
+    """
+    is_possible = (scores_of(part, probes).reshape(-1, len(probes)) > -jnp.inf).any(0)
+    return jnp.where(is_possible[:, None], probes, probes.mean(0, keepdims=True))
+
+
+def scores_of(part: Model, probes: Array) -> Array:
+    """Return the log-densities `(..., probes)` under each component of `part`."""
+    return _e_step(part).infer(Block(probes))[0].reshape(*component_axes(part), len(probes))
+
+
+def mean_losses(part: Model, probes: Array, usual_scores: Array) -> Array:
+    """Return `(...)`: how many nats below `usual_scores` each component puts the average probe."""
+    scores = scores_of(part, probes)
+    losses = jnp.fmin(jnp.broadcast_to(usual_scores, scores.shape) - scores, _WORST_LOSS)
+    return jnp.maximum(losses.mean(-1), 0)
+
+
+def component_axes(part: Model) -> tuple[int, ...]:
+    """Return the sizes of the leading axes of `part`, which has one for each wrapper's classes."""
+    return part._declared()[0].batch
+
+
+def _e_step(part: Model) -> EStep:
+    return merge_axes(part, len(component_axes(part)))._e_step(INCOMPLETE)
+
+
+@pytree
+class _WithSums(Model):
+    """A part with some further statistics. It lasts for one M-step, which gives a plain part."""
+
+    part: Model = submodel()
+    sums: Any
+
+    def __post_init__(self) -> None:
+        """Leave the tuples in `sums` as they are. Other models take tuples for arrays."""
+
+    def _support(self) -> Any:
+        return self.part._support()
+
+    def _covariates(self) -> Support | None:
+        return self.part._covariates()
+
+    def _m_step(self, statistics: Any) -> tuple[Any, Diagnostics]:
+        return self.part._m_step(jax.tree.map(jnp.add, statistics, self.sums))

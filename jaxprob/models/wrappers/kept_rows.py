@@ -1,0 +1,116 @@
+"""Keeping imaginary rows in a mixture or an HMM, so that later EM goes on under them.
+
+A Gaussian keeps the search's prior in fields of its own. A gamma or a user's model has no such
+fields, so the mixture or the HMM around it keeps the prior, in `imaginary_rows`. That is `None`, or
+a dict with an entry for each part that has a prior. The key is the part's place among the
+`part_models`, as text, and the entry is a dict of these arrays:
+
+    probes        (probes, d), with zeros for missing values
+    is_present    (probes, d), as ones and zeros
+    usual_scores  (probes,)
+    rows, bend    (), which all the components share
+
+`ImaginaryRows` says what they mean. They are plain dicts of finite numbers so that the model can be
+saved, stacked and extrapolated like any other.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.models.wrappers.imaginary_rows import ImaginaryRows, component_axes
+from jaxprob.numerics.constraints.requirements import require_shape
+from jaxprob.numerics.functions.logspace import levelled_off
+from jaxprob.protocol.model import M, Model, map_models
+from jaxprob.protocol.parameters.declared import Declared, merge_axes
+from jaxprob.protocol.parts import map_parts, part_models
+from jaxprob.runtime.tracing import namespace
+
+_ARRAYS = {"probes", "is_present", "usual_scores", "rows", "bend"}
+
+
+class KeepsImaginaryRows(Model):
+    """The base of mixtures and HMMs. A subclass declares `imaginary_rows` as a `kept_prior`."""
+
+    imaginary_rows: Any = None
+
+    @property
+    def _inner(self) -> Model:
+        """Its components, or its emissions."""
+        raise NotImplementedError
+
+    def _declared(self) -> list[Declared]:
+        return [field for field in super()._declared() if field.name != "imaginary_rows"]
+
+    def _check(self, batch: tuple[int, ...]) -> None:
+        super()._check(batch)
+        if (kept := self.imaginary_rows) is None:
+            return
+        parts = {str(place): part for place, part in enumerate(part_models(self._inner))}
+        is_known = isinstance(kept, Mapping) and kept.keys() <= parts.keys()
+        if not (is_known and all(set(arrays) == _ARRAYS for arrays in kept.values())):
+            raise ValueError("imaginary_rows must be None, or those of a fit of the same family")
+        for place, arrays in kept.items():
+            shape = "probes", parts[place]._support().width
+            require_shape("the probes of imaginary_rows", arrays["probes"], batch, *shape)
+
+    def _inner_for_m_step(self) -> Model:
+        """Return the components of all stacked models as one stack, whose M-step adds the rows."""
+        if self.imaginary_rows is None:
+            return merge_axes(self._inner, 2)
+        return merge_axes(jax.vmap(_under_rows)(self._inner, self.imaginary_rows)[0], 2)
+
+    def _log_prior(self) -> Array | float:
+        if self.imaginary_rows is None:
+            return super()._log_prior()
+        costs = jax.vmap(lambda *own: _under_rows(*own)[1])(self._inner, self.imaginary_rows)
+        return super()._log_prior() - costs.sum()
+
+
+def _under_rows(components: Model, kept: Mapping[str, Any]) -> tuple[Model, Array]:
+    """Return the `components` of one model with the rows added, and what those cost it in nats."""
+    costs = []
+
+    def with_rows(part: Model, arrays: Mapping[str, Array]) -> Model:
+        probes = jnp.where(arrays["is_present"] > 0, arrays["probes"], jnp.nan)
+        rows = jnp.broadcast_to(arrays["rows"], component_axes(part))
+        prior = ImaginaryRows(probes, arrays["usual_scores"], rows, arrays["bend"])
+        cost, slope = levelled_off(prior.cost(part), prior.bend)
+        costs.append(cost.sum())
+        return prior.added_to(part, rows * slope)
+
+    by_part = [kept.get(str(place)) for place in range(len(part_models(components)))]
+    return map_parts(with_rows, components, by_part), jnp.stack(costs).sum()
+
+
+def keeping_imaginary_rows(model: M, by_part: list[Any]) -> M:
+    """Return `model` with those priors of its parts that are `ImaginaryRows`, if any are."""
+    if not isinstance(model, KeepsImaginaryRows):
+        # `select` wraps its mixtures.
+        return model._map_submodels(keeping_imaginary_rows, by_part)
+    kept = {
+        str(place): _as_arrays(prior)
+        for place, prior in enumerate(by_part)
+        if isinstance(prior, ImaginaryRows)
+    }
+    return model._holding_parameters({"imaginary_rows": kept or None})
+
+
+def _as_arrays(prior: ImaginaryRows) -> dict[str, Array]:
+    xp, is_present = namespace(), prior.probes == prior.probes
+    return {
+        "probes": xp.where(is_present, prior.probes, 0),
+        "is_present": is_present.astype(prior.probes.dtype),
+        "usual_scores": prior.usual_scores,
+        "rows": prior.rows.max(),
+        "bend": prior.bend,
+    }
+
+
+def without_imaginary_rows(model: M) -> M:
+    """Return `model` with none, at any depth."""
+    none = {"imaginary_rows": None}
+    return map_models(lambda part: part._holding_parameters(none), model, only=KeepsImaginaryRows)

@@ -1,0 +1,1 @@
+"""Mixtures of any EM family, with or without a gate and a class of noise."""

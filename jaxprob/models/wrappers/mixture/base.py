@@ -1,0 +1,178 @@
+"""What every mixture does, given its class prior, its components and any class of noise."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.models.linear.class_priors import ClassPrior
+from jaxprob.models.wrappers.kept_rows import KeepsImaginaryRows
+from jaxprob.models.wrappers.mixture.e_step import MixtureEStep, MixtureStatistics
+from jaxprob.models.wrappers.mixture.noise import Box, WithUniform, require_flat_density
+from jaxprob.numerics.algebra.linalg import matmul
+from jaxprob.numerics.algebra.matching import cheapest_pairing
+from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.protocol.blocks import Sample, Values, covariates_of
+from jaxprob.protocol.capabilities import aligned
+from jaxprob.protocol.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.model import Model, plus_offset
+from jaxprob.protocol.parameters.declared import Declared, merge_axes, split_axis
+from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.support import Support
+from jaxprob.runtime.types import AnyArray
+
+EMPTY_WEIGHT = 1e-8
+
+
+class MixtureBase(KeepsImaginaryRows):
+    """A subclass declares `components`, the fields of its `_prior`, and for noise `low` and `high`.
+
+    The noise is the last class, and is uniform between those bounds.
+    """
+
+    components: Any
+    low: Any = None
+    high: Any = None
+
+    @property
+    def _prior(self) -> ClassPrior:
+        raise NotImplementedError
+
+    @property
+    def _has_noise(self) -> bool:
+        return self.low is not None
+
+    @property
+    def _box(self) -> Box:
+        return Box(self._support(), self.low, self.high)
+
+    @property
+    def _inner(self) -> Model:
+        return self.components
+
+    @property
+    def _all_components(self) -> Model:
+        """Those of all stacked mixtures, as one stack."""
+        return merge_axes(self.components, 2)
+
+    def _holding(self, prior: ClassPrior, components: Model) -> Self:
+        """With these, of which `components` is as `_all_components` is."""
+        changes = dict(vars(prior))
+        changes["components"] = split_axis(components, (prior.shape[0], self._size))
+        if self._has_noise:
+            _, changes["low"], changes["high"] = self._box
+        return self._holding_parameters(changes)
+
+    @property
+    def _size(self) -> int:
+        """How many components it has."""
+        return self._classes() - self._has_noise
+
+    def _declared(self) -> list[Declared]:
+        """A box checks its own bounds, which for a product are dicts."""
+        fields = [field for field in super()._declared() if field.name not in ("low", "high")]
+        if self._has_noise and self._prior.shape:
+            fields[-1] = fields[-1]._replace(axes=(self._size,))
+        return fields
+
+    def _check(self, batch: tuple[int, ...]) -> None:
+        super()._check(batch)
+        self._covariates()
+        if (self.low is None) != (self.high is None):
+            raise ValueError("noise needs both low and high")
+        if self._has_noise:
+            require_flat_density(self.components)
+            Box(self._support(), self.low, self.high).check(batch)
+
+    def _check_values(self) -> None:
+        super()._check_values()
+        if self._has_noise:
+            Box(self._support(), self.low, self.high).check_values()
+
+    def _support(self) -> Any:
+        return self.components._support()
+
+    def _classes(self) -> int:
+        return self._prior.shape[-1]
+
+    def _covariates(self) -> Support | None:
+        return covariates_of(self.components._covariates(), self._prior.covariates())
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        inner = self._all_components._e_step(form, hard)
+        if self._has_noise:
+            skips_missing = form.missing and not hard.missing
+            inner = WithUniform(inner, self._box, self._classes(), skips_missing)
+        return MixtureEStep(self._prior, inner, form, hard)
+
+    def _m_step(self, statistics: MixtureStatistics) -> tuple[Self, Diagnostics]:
+        counts = statistics.counts
+        prior, of_prior = self._prior.m_step(counts, statistics.prior)
+        components, of_components = self._inner_for_m_step()._m_step(statistics.components)
+        shares = ratio(counts, counts.sum(1, keepdims=True), self._prior.typical_weights)
+        # Noise of no weight is no fault.
+        empty = Diagnostics(empty=(shares[:, : self._size] < EMPTY_WEIGHT).sum())
+        return self._holding(prior, components), of_components + of_prior + empty
+
+    def _shifted(self, offsets: Values) -> Self:
+        shifted = super()._shifted(offsets)
+        if not self._has_noise:
+            return shifted
+        low, high = (jax.tree.map(plus_offset, bound, offsets) for bound in (self.low, self.high))
+        return shifted._holding_parameters({"low": low, "high": high})
+
+    def _information(self) -> dict[str, Array]:
+        return {"components": self._prior.typical_weights[:, : self._size]}
+
+    def _recentred(self, statistics: MixtureStatistics, previous: Self) -> MixtureStatistics:
+        prior = self._prior.recentred(statistics.prior, previous._prior)
+        return super()._recentred(statistics._replace(prior=prior), previous)
+
+    def _parameter_count(self) -> float:
+        """The volume of the noise counts as one, as it does in mclust."""
+        return super()._parameter_count() + self._has_noise * self._prior.shape[0]
+
+    def marginal(self, columns: Any) -> Self:
+        return self._of_columns(columns, lambda component: component.marginal(columns))
+
+    def _of_columns(self, columns: Any, function: Callable[[Model], Model]) -> Self:
+        """With `function` of each component, any noise cut to those columns, and no prior rows."""
+        changes = {"components": jax.vmap(function)(self.components), "imaginary_rows": None}
+        if self._has_noise:
+            _, changes["low"], changes["high"] = self._box.marginal(columns)
+        return self._holding_parameters(changes)
+
+    def _aligned(self, reference: Self, sample: Sample | None) -> Self:
+        return self._paired(reference, sample)[1]
+
+    def _paired(self, reference: Self, sample: Sample | None) -> tuple[Array, Self]:
+        """The order in which components share most rows with `reference`'s; and the mixture so."""
+
+        def align(component: Model, other: Model, weights: Any) -> Model:
+            return aligned(component, other, sample and sample.for_components(weights))
+
+        model, weights, order = self, None, jnp.arange(self._size)
+        if sample is not None:
+            found, wanted = (
+                each._lone_e_step(INCOMPLETE).classify(sample.block)[0].T[: self._size]
+                for each in (self, reference)
+            )
+            weights = wanted * sample.weights[None]
+            order = cheapest_pairing(-matmul(weights, found.T))
+            model = self._selected(order, jnp.append(order, self._size)[: self._classes()])
+        components = jax.vmap(align)(model.components, reference.components, weights)
+        return order, model._holding_parameters({"components": components})
+
+    def _selected(self, components: AnyArray, classes: AnyArray) -> Self:
+        """With those components, and those classes of its prior. It is not stacked."""
+        chosen = jax.tree.map(lambda array: array[components], self.components)
+        return self._holding_parameters(
+            vars(self._prior.selected(classes)) | {"components": chosen}
+        )
+
+
+def has_noise(model: Model) -> bool:
+    """Whether it is a mixture whose last class is noise."""
+    return isinstance(model, MixtureBase) and model._has_noise

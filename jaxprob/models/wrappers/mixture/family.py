@@ -1,0 +1,174 @@
+"""The family of mixtures, and their starts."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxprob.grouping.fresh import Groupable, features_of
+from jaxprob.grouping.isolation import isolated_rows
+from jaxprob.models.linear.class_priors import Gate
+from jaxprob.models.wrappers.mixture.base import MixtureBase
+from jaxprob.models.wrappers.mixture.model import GatedMixture, Mixture, NoisyMixture
+from jaxprob.models.wrappers.mixture.noise import noise_bounds, require_flat_density
+from jaxprob.numerics.columns import column_ranges
+from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.protocol.blocks import Sample, Values, covariates_of
+from jaxprob.protocol.family import Family, compiled_start
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.declared import split_axis
+from jaxprob.protocol.support import Support
+from jaxprob.protocol.validation import checked_em_family
+from jaxprob.runtime.errors import one_of, whole_number
+from jaxprob.runtime.programs import program
+from jaxprob.runtime.types import Integer
+
+# The share of a start's weight that is spread evenly, so that no component begins empty.
+_START_SMOOTHING = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class mixture(Family[Any]):
+    """The family of `Mixture` models with `k` components from `family`.
+
+    Labels name the components of the outermost mixture, so `mixture(mixture(family, m), k)` is a
+    classifier with `m` components to each of `k` classes.
+
+    With `gating=True`, the odds of the components depend on `covariates=`, and the model is a
+    `GatedMixture`. With `noise=True` there is one more class, the last, which is uniform over the
+    range of the data and takes the outliers; the model is a `NoisyMixture`, or with gating too a
+    `GatedMixture` that has `low` and `high`.
+
+    >>> x, labels = [0.0, 1.0, 2.0, 10.0, 11.0, 12.0], [1, -1, -1, 0, -1, -1]
+    >>> fit = jp.fit(jax.random.key(0), jp.mixture(jp.gaussian(), 2), x, labels=labels)
+    >>> fit.model.components.mean.round(2).tolist()
+    [[11.0], [1.0]]
+    """
+
+    family: Family
+    k: int
+    gating: bool = False
+    noise: bool = False
+
+    def __post_init__(self) -> None:
+        checked_em_family(self.family)
+        object.__setattr__(self, "k", whole_number("k", self.k, 1))
+        one_of("gating", self.gating, (False, True))
+        one_of("noise", self.noise, (False, True))
+        if self.noise:
+            require_flat_density(self.family)
+
+    def __repr__(self) -> str:
+        options = ", gating=True" * self.gating + ", noise=True" * self.noise
+        return f"mixture(family={self.family!r}, k={self.k}{options})"
+
+    def _covariates(self) -> Support | None:
+        of_gate = Support.of_covariates() if self.gating else None
+        return covariates_of(self.family._covariates(), of_gate)
+
+    def _support(self) -> Any:
+        return self.family._support()
+
+    def _classes(self) -> int:
+        return self.k + self.noise
+
+    def _needs_ranges(self) -> bool:
+        return self.noise
+
+    def _components(self) -> int:
+        return self.k * self.family._components()
+
+    def _lists_rows(self, values: Values, count: int) -> Any:
+        return self.family._lists_rows(values, count)
+
+    @property
+    def _embed(self) -> Callable[..., Array]:  # type: ignore[override]
+        return self.family._embed
+
+    @property
+    def _group_counts(self) -> tuple[int, int]:
+        return self.k, self.k
+
+    def _groupable(self, sample: Sample) -> Groupable:
+        weights = sample.weights
+        if self.noise:
+            weights = _dense_weights(self._embed, sample, np.int32(self.k))
+        # One group needs no features.
+        is_split = self._group_counts[1] > 1
+        features = features_of(self._embed, sample.block, weights) if is_split else weights
+        return Groupable(sample, weights, features)
+
+    def _start(self, key: Array, sample: Sample) -> MixtureBase:
+        members = self._groupable(sample).groups(key, *self._group_counts)
+        options = np.int32(self.k), self.gating, self.noise
+        return _from_groups(self.family, key, sample, members, *options)
+
+    def _lone_start(self, key: Array, sample: Sample) -> Model:
+        rows = self._groupable(sample)
+        return self._from_members(key, rows, rows.groups(key, *self._group_counts))
+
+    def _from_members(self, key: Array, rows: Groupable, members: Array) -> Model:
+        options = np.int32(self.k), self.gating, self.noise
+        return compiled_start(_from_groups, self.family, key, rows.sample, members, *options)
+
+
+@program
+def _dense_weights(embed: Callable[..., Array], sample: Sample, k: Integer) -> Array:
+    """Without the rows that are taken for noise, each of which could seize a component."""
+
+    def of_mixture(weights: Array) -> Array:
+        is_noise = isolated_rows(embed(sample.block, weights), weights)
+        if sample.labels is not None:
+            is_noise = jnp.where(sample.labels < 0, is_noise, sample.labels == k)
+        return jnp.where(is_noise, 0, weights)
+
+    return lax.map(of_mixture, sample.weights)
+
+
+def _from_groups(
+    family: Family,
+    key: Array,
+    sample: Sample,
+    members: Array,
+    k: Integer,
+    gating: bool,
+    noise: bool,
+) -> MixtureBase:
+    """Stacked mixtures, from the rows' weights `(mixtures, slots, rows)` in each group."""
+    model = start_from_groups(family, key, sample._replace(ranges=None), members, k)
+    model = _with_noise(model, sample, members) if noise else model
+    if not gating:
+        return model
+    gate = Gate.of_weights(model.weights, sample.block.covariates.shape[-1])
+    return GatedMixture(gate.intercept, gate.coefficients, model.components, model.low, model.high)
+
+
+def _with_noise(plain: Mixture, sample: Sample, members: Array) -> Mixture:
+    """The noise starts with the share of the rows that no group took."""
+    kept = ratio(members.sum((1, 2)), sample.weights.sum(1))[:, None]
+    kept = jnp.clip(kept, 0.5, 1 - _START_SMOOTHING)
+    ranges = sample.ranges
+    if ranges is None:
+        ranges = jax.tree.map(partial(column_ranges, sample.weights.sum(0)), sample.values)
+    low, high = jax.tree.map(
+        lambda bound: jnp.repeat(bound[None], len(kept), 0), noise_bounds(plain._support(), ranges)
+    )
+    weights = jnp.concatenate([kept * plain.weights, 1 - kept], 1)
+    return NoisyMixture(weights, plain.components, low, high)
+
+
+def start_from_groups(
+    family: Family, key: Array, sample: Sample, members: Array, k: Integer
+) -> Mixture:
+    """Stacked mixtures with a component for each group. Those past the first `k` weigh nothing."""
+    counts, k = members.sum(2), jnp.asarray(k, members.dtype)
+    weights = (1 - _START_SMOOTHING) * ratio(counts, counts.sum(1, keepdims=True), 1 / k)
+    weights = jnp.where(jnp.arange(counts.shape[1])[None] < k, weights + _START_SMOOTHING / k, 0)
+    inner = sample.for_components(members.reshape(counts.size, -1))
+    components = family._start(jax.random.fold_in(key, np.int32(-1)), inner)
+    return Mixture(weights, split_axis(components, weights.shape))

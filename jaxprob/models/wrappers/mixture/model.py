@@ -1,0 +1,159 @@
+"""The mixtures that users see. They differ in their class prior, and in having noise."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.models.linear.class_priors import (
+    ClassPrior,
+    ConstantLogits,
+    ConstantWeights,
+    Gate,
+    LogOdds,
+)
+from jaxprob.models.wrappers.mixture.base import MixtureBase
+from jaxprob.numerics.algebra.linalg import outer
+from jaxprob.numerics.constraints.domains import Distributions, Logits
+from jaxprob.numerics.functions.logspace import normalize
+from jaxprob.protocol.blocks import Basis, Values
+from jaxprob.protocol.e_step import INCOMPLETE
+from jaxprob.protocol.model import as_stack, one_row
+from jaxprob.protocol.parameters.declared import Declared, refined
+from jaxprob.protocol.parameters.fields import (
+    REQUIRED,
+    constant,
+    kept_prior,
+    logits_of,
+    parameter,
+    probabilities,
+    submodel,
+)
+from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.row_e_step import mean_points
+
+
+@pytree
+class Mixture(MixtureBase):
+    """A mixture.
+
+    Attributes:
+        weights: `(k,)`, which sum to 1.
+        logits: their logarithms up to a constant, if those were given in their place. Scores are
+            then exact however extreme they are.
+        components: one model, whose arrays have a leading axis `k`.
+        imaginary_rows: `None`, or the prior that a `WEAK_PRIOR` fit keeps for components that have
+            no `prior` of their own, such as gammas.
+
+    >>> coins = jp.Mixture([0.5, 0.5], jp.Bernoulli([[0.1], [0.7]]))
+    >>> jp.predict(coins, [0, 1])
+    Array([0, 1], dtype=int32)
+    """
+
+    weights: Array = probabilities(
+        Distributions(), "k", of_logits=lambda model: model._prior.typical_weights
+    )
+    logits: Any = logits_of(Logits(), "k", default=None, kw_only=True)
+    components: Any = submodel("k", default=REQUIRED)
+    imaginary_rows: Any = kept_prior(default=None, kw_only=True)
+
+    @property
+    def _prior(self) -> ClassPrior:
+        return ConstantWeights(self.weights) if self.logits is None else ConstantLogits(self.logits)
+
+    def _reweighted(self, weights: Any) -> Self:
+        return self._holding_parameters({"weights": weights, "logits": None})
+
+    def mean_vector(self) -> Array:
+        return self._average(self._class_means())
+
+    def covariance_matrix(self) -> Array:
+        within = jax.vmap(lambda component: component.covariance_matrix())(self.components)
+        if self._has_noise:
+            within = jnp.concatenate([within, self._box.covariance()[None]])
+        offsets = self._class_means() - self.mean_vector()[None]
+        return self._average(within + outer(offsets, offsets))
+
+    def condition(self, columns: Any, values: Values, rest: Any) -> Self:
+        known = self.marginal(columns)
+        posterior = as_stack(known)._e_step(INCOMPLETE).classify(one_row(known, values))[0][0]
+        others = self._of_columns(
+            rest, lambda component: component.condition(columns, values, rest)
+        )
+        return others._reweighted(posterior)
+
+    def _class_means(self) -> Array:
+        means = jax.vmap(mean_points)(self.components)
+        return jnp.concatenate([means, self._box.mean()[None]]) if self._has_noise else means
+
+    def _average(self, of_classes: Array) -> Array:
+        weights = jnp.expand_dims(self.weights, range(1, of_classes.ndim))
+        return (weights * jnp.where(weights > 0, of_classes, 0)).sum(0)
+
+
+@pytree
+class NoisyMixture(Mixture):
+    """A `Mixture` whose last class is uniform, with independent columns.
+
+    As in mclust, a row beyond the bounds has the same density as one within them, so that a new
+    outlier also goes to that class.
+
+    Attributes:
+        weights: `(k + 1,)`, of which the last is that of the noise.
+        components: one model, whose arrays have a leading axis `k`.
+        low, high: `(d,)`, or for a product a dict of those.
+
+    >>> model = jp.NoisyMixture([0.9, 0.1], jp.Gaussian([[0.0]], [1.0]), [-9.0], [9.0])
+    >>> jp.predict(model, [0.5, 7.0]).tolist()
+    [0, 1]
+    """
+
+    low: Any = constant("real", "d", default=REQUIRED)
+    high: Any = constant("real", "d", default=REQUIRED)
+
+
+@pytree
+class GatedMixture(MixtureBase):
+    """A mixture whose weights are a softmax of the covariates.
+
+    Attributes:
+        intercept: `(k,)`.
+        coefficients: `(p, k)`. With the intercept they give the log-odds of each class against
+            class 0, whose own are zeros.
+        components: one model, whose arrays have a leading axis `k`.
+        low, high: if there is noise, as in `NoisyMixture`. The log-odds then have `k + 1` classes.
+        imaginary_rows: as in a `Mixture`.
+
+    >>> model = jp.GatedMixture([0.0, 0.0], [[0.0, 1.0]], jp.Poisson([[1.0], [9.0]]))
+    >>> jp.predict(model, [-1, -1], covariates=[-2.0, 2.0]).tolist()
+    [0, 1]
+    """
+
+    intercept: Array = parameter("real", "k")
+    coefficients: Array = parameter("real", "p", "k")
+    components: Any = submodel("k")
+    low: Any = constant("real", "d", default=None)
+    high: Any = constant("real", "d", default=None)
+    imaginary_rows: Any = kept_prior(default=None, kw_only=True)
+
+    @property
+    def _prior(self) -> Gate:
+        return Gate(self.intercept, self.coefficients)
+
+    def _declared(self) -> list[Declared]:
+        log_odds = LogOdds(self._prior)
+        return refined(super()._declared(), intercept=log_odds, coefficients=log_odds)
+
+    def _in_basis(self, basis: Basis, undo: bool) -> Self:
+        return self._holding_parameters(self._prior.linear.in_basis(basis, undo)._asdict())
+
+    def _at(self, covariates: Array) -> Mixture:
+        weights = normalize(self._prior.linear.at(covariates), -1)[0]
+        if self._has_noise:
+            return NoisyMixture(weights, self.components, self.low, self.high)
+        return Mixture(weights, self.components)
+
+    def _safeguarded(self, previous: Self, radius: Array) -> tuple[Self, Array]:
+        gate, reach = self._prior.safeguarded(previous._prior, radius)
+        return self._holding_parameters(vars(gate)), reach

@@ -1,0 +1,76 @@
+"""Any mixture with spare components of no weight, so that several values of `k` share programs."""
+
+import dataclasses
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.grouping.fresh import Groupable
+from jaxprob.models.wrappers.mixture.base import MixtureBase
+from jaxprob.models.wrappers.mixture.family import mixture
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.fields import constant, submodel
+from jaxprob.protocol.parameters.pytree import pytree, stack
+from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.support import Support
+
+
+@pytree
+class Padded(Model):
+    """A weight of zero stays zero under EM, so only diagnostics and priors need `is_used`."""
+
+    mixture: MixtureBase = submodel()
+    is_used: Any = constant("real", "slots")  # ones and then zeros
+
+    def _support(self) -> Any:
+        return self.mixture._support()
+
+    def _classes(self) -> int:
+        return self.mixture._classes()
+
+    def _covariates(self) -> Support | None:
+        return self.mixture._covariates()
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        return self.mixture._e_step(form, hard)
+
+    def _m_step(self, statistics: Any) -> tuple["Padded", Diagnostics]:
+        following, diagnostics = self.mixture._m_step(statistics)
+        spare = Diagnostics(empty=-(self.is_used == 0).sum())
+        return Padded(following, self.is_used), diagnostics + spare
+
+    def _log_prior(self) -> Array:
+        of_each = jax.vmap(lambda component: jnp.asarray(stack(component)._log_prior()))
+        return jnp.where(self.is_used.ravel() > 0, of_each(self.mixture._all_components), 0).sum()
+
+    def _positions(self, statistics: Any) -> Array | None:
+        return self.mixture._positions(statistics)
+
+    def _recentred(self, statistics: Any, previous: "Padded") -> Any:
+        return self.mixture._recentred(statistics, previous.mixture)
+
+    def _plain(self) -> MixtureBase:
+        """It holds NumPy arrays."""
+        used = np.flatnonzero(self.is_used)
+        noise = np.arange(len(self.is_used), self._classes())
+        return self.mixture._selected(used, np.concatenate([used, noise]))
+
+
+@dataclasses.dataclass(frozen=True)
+class padded_mixture(mixture):
+    """That mixture in arrays of `slots` components. Any noise comes after all of them."""
+
+    slots: int = dataclasses.field(kw_only=True)
+
+    @property
+    def _group_counts(self) -> tuple[int, int]:
+        return self.k, self.slots
+
+    def _from_members(self, key: Array, rows: Groupable, members: Array) -> Padded:
+        is_used = (np.arange(self.slots) < self.k).astype(working_dtype())
+        return Padded(cast(MixtureBase, super()._from_members(key, rows, members)), is_used)

@@ -1,0 +1,198 @@
+"""Named parts that are independent of each other."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprob.protocol.blocks import Block, Sample, Values, covariates_of
+from jaxprob.protocol.capabilities import aligned
+from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard, Sampler
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.declared import Declared, Submodel
+from jaxprob.protocol.parameters.fields import submodel
+from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.row_e_step import mean_points
+from jaxprob.protocol.support import Support
+from jaxprob.protocol.validation import checked_em_family
+
+Parts = dict[str, Any]
+
+
+def _total(terms: Iterable[Any]) -> Any:
+    return functools.reduce(operator.add, terms)
+
+
+def _keys_for(key: Array, parts: Parts) -> dict[str, Array]:
+    return dict(zip(sorted(parts), jax.random.split(key, len(parts)), strict=True))
+
+
+def _part_of(sample: Sample, name: str) -> Sample:
+    source = sample.source and sample.source[name]
+    return sample._replace(block=sample.block.part(name), source=source)
+
+
+@pytree
+class Product(Model):
+    """Independent models of named parts. Its data is a dict with the same keys.
+
+    Attributes:
+        parts: a dict of models.
+
+    >>> row = jp.Product({"smokes": jp.Bernoulli([0.25]), "visits": jp.Poisson([2.0])})
+    >>> jp.log_prob(row, {"smokes": [1, 0], "visits": [3, -1]}).shape
+    (2,)
+    """
+
+    parts: Parts = submodel()
+
+    def _declared(self) -> list[Declared]:
+        if not isinstance(self.parts, Mapping) or not self.parts:
+            raise TypeError("parts must be a dict of models, with at least one")
+        return [Declared(name, part, Submodel(0), ()) for name, part in self.parts.items()]
+
+    def _holding_parameters(self, parameters: Parts) -> "Product":
+        return Product(self.parts | parameters)
+
+    def _map_submodels(self, function: Callable[[Model, Any], Model], by_part: Parts) -> "Product":
+        return Product({name: function(part, by_part[name]) for name, part in self.parts.items()})
+
+    def _support(self) -> Parts:
+        return {name: part._support() for name, part in self.parts.items()}
+
+    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        return _ProductEStep(self.parts, form, hard)
+
+    def _covariates(self) -> Support | None:
+        return covariates_of(*(part._covariates() for part in self.parts.values()))
+
+    def _m_step(self, statistics: Parts) -> tuple["Product", Diagnostics]:
+        updates = {name: part._m_step(statistics[name]) for name, part in self.parts.items()}
+        parts = {name: part for name, (part, _) in updates.items()}
+        return Product(parts), _total(diagnostics for _, diagnostics in updates.values())
+
+    def _aligned(self, reference: "Product", sample: Sample | None) -> "Product":
+        def align(name: str, part: Model) -> Model:
+            return aligned(part, reference.parts[name], sample and _part_of(sample, name))
+
+        return Product({name: align(name, part) for name, part in self.parts.items()})
+
+    def mean_vector(self) -> Array:
+        """The parts lie side by side, in order of name."""
+        return jnp.concatenate([mean_points(self.parts[name]) for name in sorted(self.parts)])
+
+    def covariance_matrix(self) -> Array:
+        blocks = [self.parts[name].covariance_matrix() for name in sorted(self.parts)]
+        return jax.scipy.linalg.block_diag(*blocks)
+
+    def marginal(self, columns: Parts) -> "Product":
+        return Product({name: self.parts[name].marginal(kept) for name, kept in columns.items()})
+
+    def condition(self, columns: Parts, values: Values, rest: Parts) -> "Product":
+        def remainder(name: str) -> Model:
+            if name in columns:
+                return self.parts[name].condition(columns[name], values[name], rest[name])
+            return self.parts[name]
+
+        return Product({name: remainder(name) for name in rest})
+
+
+class _ProductEStep(EStep):
+    def __init__(self, models: dict[str, Model], form: Form, hard: Hard) -> None:
+        self.parts = parts = {name: model._e_step(form, hard) for name, model in models.items()}
+        self.row_cost = sum(part.row_cost for part in parts.values())
+        self.entry_cost = max(part.entry_cost for part in parts.values())
+        factors = [part.cancellation for part in parts.values() if part.cancellation is not None]
+        self.cancellation = functools.reduce(jnp.maximum, factors) if factors else None
+
+    def infer(self, block: Block) -> tuple[Array, Parts]:
+        found = {name: part.infer(block.part(name)) for name, part in self.parts.items()}
+        hidden = {name: inferred for name, (_, inferred) in found.items()}
+        return _total(scores for scores, _ in found.values()), hidden
+
+    def statistics(self, hidden: Parts, responsibilities: Array) -> Parts:
+        parts = self.parts.items()
+        return {name: part.statistics(hidden[name], responsibilities) for name, part in parts}
+
+    def finish(self, statistics: Parts) -> Parts:
+        return {name: part.finish(statistics[name]) for name, part in self.parts.items()}
+
+    def sampler(self, length: int | None) -> Sampler:
+        samplers = {name: part.sampler(length) for name, part in self.parts.items()}
+
+        def draw(key: Array, component: Array, covariates: Array | None) -> Parts:
+            keys = _keys_for(key, self.parts)
+            return {
+                name: sampler(keys[name], component, covariates)
+                for name, sampler in samplers.items()
+            }
+
+        return draw
+
+    def fill(self, hidden: Parts, responsibilities: Array) -> Parts:
+        return {
+            name: part.fill(hidden[name], responsibilities) for name, part in self.parts.items()
+        }
+
+    def fill_at_random(self, key: Array, hidden: Parts, component: Array) -> Parts:
+        keys = _keys_for(key, self.parts)
+        return {
+            name: part.fill_at_random(keys[name], hidden[name], component)
+            for name, part in self.parts.items()
+        }
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class product(Family[Product]):
+    """The family of `Product` models, with a family for each named part.
+
+    In a mixture the parts are independent given the component, which is what relates them.
+
+    >>> jp.product(visits=jp.poisson(), sex=jp.categorical(2))
+    product(sex=categorical(levels=2, pseudocount=0.0), visits=poisson())
+    """
+
+    _parts: tuple[tuple[str, Family], ...]
+
+    def __init__(self, /, **parts: Family) -> None:
+        if not parts:
+            raise ValueError("a product needs at least one part, as in product(size=gaussian())")
+        named = tuple((name, checked_em_family(parts[name])) for name in sorted(parts))
+        object.__setattr__(self, "_parts", named)
+
+    @property
+    def parts(self) -> dict[str, Family]:
+        """A copy of the families, by name."""
+        return dict(self._parts)
+
+    def __repr__(self) -> str:
+        return f"product({', '.join(f'{name}={part!r}' for name, part in self._parts)})"
+
+    def _support(self) -> Parts:
+        return {name: part._support() for name, part in self._parts}
+
+    def _components(self) -> int:
+        return max(part._components() for _, part in self._parts)
+
+    def _lists_rows(self, values: Parts, count: int) -> Parts:
+        return {name: part._lists_rows(values[name], count) for name, part in self._parts}
+
+    def _embed(self, block: Block, weights: Array) -> Array:
+        features = [part._embed(block.part(name), weights) for name, part in self._parts]
+        return jnp.concatenate(features, 1)
+
+    def _covariates(self) -> Support | None:
+        return covariates_of(*(part._covariates() for _, part in self._parts))
+
+    def _start(self, key: Array, sample: Sample) -> Product:
+        keys = _keys_for(key, self.parts)
+        return Product(
+            {name: part._start(keys[name], _part_of(sample, name)) for name, part in self._parts}
+        )

@@ -1,0 +1,1 @@
+"""Matrix products, factorisations and sums that keep their digits in float32."""

@@ -1,0 +1,73 @@
+"""Totals of many terms. A scatter-add, or a product with a vector, rounds at each and drifts."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.numerics.algebra.linalg import einsum, matmul
+from jaxprob.numerics.execution import loops
+from jaxprob.numerics.execution.blocks import long_sum
+
+# So many equal terms drift by a few millionths.
+_RUN = 512
+# Up to this many terms, what whole units leave over is too small to drift visibly.
+_LONG_RUN = 2**18
+
+
+def weighted_sum(weights: Array, terms: Array) -> Array:
+    """`weights @ terms`, for `(k, rows)` and `(rows, f)`."""
+    k, rows = weights.shape
+    # A product of two matrices works in panels anyway.
+    if k > 1 or rows <= _RUN:
+        return matmul(weights, terms)
+    whole = rows - rows % _RUN
+    runs = einsum(
+        "sr,srf->fs",
+        weights[0, :whole].reshape(-1, _RUN),
+        terms[:whole].reshape(whole // _RUN, _RUN, -1),
+    )
+    return long_sum(runs)[None] + matmul(weights[:, whole:], terms[whole:])
+
+
+def scatter_sum(terms: Array, index: Array, size: int, repeats: int | None = None) -> Array:
+    """The totals `(size, f)` of `terms` `(..., f)` by `index` `(...)`. An index of `size` drops.
+
+    No index comes more than `repeats` times, and those are spread evenly along the first axis.
+    """
+    terms = jnp.broadcast_to(terms, (*index.shape, terms.shape[-1])).reshape(-1, terms.shape[-1])
+    index, count = index.ravel(), index.size
+    copies = -(-(repeats or count) // _RUN)
+    if copies <= 1:
+        return _add(terms, index, size)
+    if copies * size <= 2 * count:
+        # Each short run of terms has a copy of the table to itself.
+        copy = jnp.arange(count, dtype=index.dtype) // -(-count // copies)
+        tables = _add(terms, copy * (size + 1) + index, copies * (size + 1))
+        tables = tables.reshape(copies, size + 1, -1)[:, :size]
+        return tables.sum(0) if copies <= _RUN else long_sum(jnp.moveaxis(tables, 0, -1))
+    if count <= _LONG_RUN:
+        return _add_in_units(terms, index, size)
+    spare = -count % _LONG_RUN
+    runs = (
+        jnp.pad(terms, ((0, spare), (0, 0))).reshape(-1, _LONG_RUN, terms.shape[1]),
+        jnp.pad(index, (0, spare)).reshape(-1, _LONG_RUN),
+    )
+    zeros = jnp.zeros((size, terms.shape[1]), terms.dtype)
+
+    def add(total: Array, run: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + _add_in_units(*run, size), None
+
+    return loops.scan(add, zeros, runs)[0]
+
+
+def _add(terms: Array, index: Array, size: int) -> Array:
+    return jax.ops.segment_sum(terms, index, size + 1, mode="promise_in_bounds")[:size]
+
+
+def _add_in_units(terms: Array, index: Array, size: int) -> Array:
+    """Most of each term is a whole number of units, and integers add exactly."""
+    fixed = lax.stop_gradient(terms)
+    unit = jnp.maximum(abs(fixed).sum(0, keepdims=True) * 2.0**-30, jnp.finfo(terms.dtype).tiny)
+    whole = jnp.floor(fixed / unit)
+    totals = _add(whole.astype(jnp.int32), index, size).astype(terms.dtype)
+    return totals * unit + _add(terms - whole * unit, index, size)

@@ -1,0 +1,83 @@
+"""Working through the batch elements of a `vmap` a group at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.numerics.execution.blocks import block_size, count_rows
+from jaxprob.numerics.execution.platform import is_on_cpu
+
+# On a CPU, the data of a group should stay in cache. On an accelerator, its working values, which
+# may be fifty times as many, must fit in memory.
+_CPU_GROUP_ENTRIES, _ACCELERATOR_GROUP_ENTRIES = 2**12, 2**25
+
+
+def map_in_groups(function: Callable[[Array], Any], count: int, most: int) -> Any:
+    """Stack `function` of each number below `count`, taking at most `most` of them at once."""
+    # Equal groups, with the last number repeated to fill them, compile once.
+    groups = -(-count // most)
+    size = -(-count // groups)
+    numbers = jnp.minimum(jnp.arange(groups * size), count - 1)
+    if size == 1:
+        return lax.map(function, numbers)
+    # The `batch_size` of `lax.map` cannot join empty arrays, such as an order of 0 has.
+    results = lax.map(jax.vmap(function), numbers.reshape(groups, size))
+    return jax.tree.map(lambda a: a.reshape(groups * size, *a.shape[2:])[:count], results)
+
+
+def batch_element(args: Sequence[Any], is_batched: Sequence[Any], index: Array | int) -> Any:
+    """Return the arguments of one batch element. `is_batched` has a flag for each array."""
+    return jax.tree.map(
+        lambda array, has_axis: array[index] if has_axis else array, tuple(args), tuple(is_batched)
+    )
+
+
+def map_batch_in_groups(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    is_batched: Sequence[Any],
+    count: int,
+    most: int,
+) -> Any:
+    """Stack `function` of each of the `count` batch elements of `args`, at most `most` at once."""
+    return map_in_groups(
+        lambda index: function(*batch_element(args, is_batched, index)), count, most
+    )
+
+
+def is_on_mesh(tree: Any) -> bool:
+    """Return whether any array in `tree` lies on a mesh of several devices."""
+    return any(jax.typeof(array).sharding.mesh.size > 1 for array in jax.tree.leaves(tree))
+
+
+def map_components(function: Callable[[Any], Any], components: Any, entries: int) -> Any:
+    """Stack `function` of each, which works on so many `entries`.
+
+    A CPU takes them in turn, to stay in cache; an accelerator together, if they fit in a block.
+    """
+    is_together = not is_on_cpu() and count_rows(components) <= block_size(entries)
+    return jax.vmap(function)(components) if is_together else lax.map(function, components)
+
+
+def vmap_in_groups(function: Callable[..., Any], entries: int, *args: Any) -> Any:
+    """Call `function`, a loop over `entries` of data that is never differentiated.
+
+    Under `vmap`, every batch element steps until the slowest stops. A CPU gains nothing from so
+    wide a step, so there the batch elements go in small groups, and wait only for those of their
+    own. An accelerator takes as many as its memory allows. Work on a mesh is left as it is.
+    """
+    if is_on_mesh(args):
+        return function(*args)
+    most = max((_CPU_GROUP_ENTRIES if is_on_cpu() else _ACCELERATOR_GROUP_ENTRIES) // entries, 1)
+    function = jax.jit(function)
+    grouped = jax.custom_batching.custom_vmap(function)
+
+    @grouped.def_vmap
+    def _(elements: int, is_batched: list[Any], *args: Any) -> tuple[Any, Any]:
+        results = map_batch_in_groups(function, args, is_batched, elements, most)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return grouped(*args)

@@ -1,0 +1,1 @@
+"""Special functions and logarithms, arranged to stay accurate in float32."""

@@ -1,0 +1,91 @@
+"""Gamma-function identities, arranged so that large arguments do not cancel in float32."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprob.numerics.execution import loops
+
+LOG_TWO_PI = math.log(2 * math.pi)
+
+
+def _series_from(x: Array) -> float:
+    """Where four terms of an asymptotic series reach the precision of `x`."""
+    return 4.0 if x.dtype == jnp.float32 else 24.0
+
+
+def stirling_remainder(x: Array) -> Array:
+    """`lgamma(x) - ((x - 1/2) log x - x + log(2 pi) / 2)` for `x > 0`."""
+    is_large = x >= _series_from(x)
+    small, large = jnp.where(is_large, 1, x), jnp.where(is_large, x, 1)
+    if x.dtype != jnp.float32:
+        direct = lax.lgamma(small) - (small - 0.5) * jnp.log(small) + small - LOG_TWO_PI / 2
+        return jnp.where(is_large, _stirling_series(large), direct)
+    # Four steps of a recurrence reach the series. The derivatives of `lgamma` are slow to compile.
+    steps = sum((small + (step + 0.5)) * jnp.log1p(1 / (small + step)) - 1 for step in range(4))
+    return _stirling_series(jnp.where(is_large, x, small + 4)) + jnp.where(is_large, 0, steps)
+
+
+def stirling_remainder_of_count(x: Array) -> Array:
+    """As `stirling_remainder`, for whole `x` of at least 1. In float32 it takes no logarithm."""
+    if x.dtype != jnp.float32:
+        return stirling_remainder(x)
+    found = _stirling_series(x)
+    for small in range(1, int(_series_from(x))):
+        exact = math.lgamma(small) - (small - 0.5) * math.log(small) + small - LOG_TWO_PI / 2
+        found = jnp.where(x == small, exact, found)
+    return found
+
+
+def _stirling_series(x: Array) -> Array:
+    t = (1 / x) ** 2
+    return (1 / 12 - t * (1 / 360 - t * (1 / 1260 - t / 1680))) / x
+
+
+def log_gamma_ratio(x: Array, shift: Array) -> Array:
+    """`lgamma(x + shift) - lgamma(x) - shift log x`, which tends to 0 as `x` grows."""
+    leading = (x + shift - 0.5) * jnp.log1p(shift / x) - shift
+    return leading + (stirling_remainder(x + shift) - stirling_remainder(x))
+
+
+def log_minus_digamma(x: Array) -> Array:
+    """`log x - digamma(x)`, which lies between `1 / (2 x)` and `1 / x`."""
+    is_large = x >= _series_from(x)
+    small, large = jnp.where(is_large, 1, x), jnp.where(is_large, x, 1)
+    t = (1 / large) ** 2
+    series = 0.5 / large + t * (1 / 12 - t * (1 / 120 - t * (1 / 252 - t / 240)))
+    return jnp.where(is_large, series, jnp.log(small) - lax.digamma(small))
+
+
+def invert_log_minus_digamma(target: Array, extra: Array | float = 0.0) -> Array:
+    """Solve `log_minus_digamma(x) + extra / x = target`, for a positive `target`."""
+
+    # `x * log_minus_digamma(x)` only moves between 1/2 and 1, so this contracts quickly.
+    def refine(_: Array, x: Array) -> Array:
+        return (x * log_minus_digamma(x) + extra) / target
+
+    return loops.fori_loop(0, 20, refine, (0.5 + extra) / target)
+
+
+def log_scaled_bessel(x: Array) -> Array:
+    """`log I0(x) - x`, whose derivatives also stay accurate for large `x`."""
+    is_large = x >= (20 if x.dtype == jnp.float32 else 1000)
+    small, large = jnp.where(is_large, 1, x), jnp.where(is_large, x, 1)
+    t = 1 / large
+    series = jnp.log1p(t * (1 / 8 + t * (9 / 128 + t * (75 / 1024 + t * 3675 / 32768))))
+    asymptote = series - (jnp.log(large) + LOG_TWO_PI) / 2
+    return jnp.where(is_large, asymptote, jnp.log(lax.bessel_i0e(small)))
+
+
+def relative_deviance(value: Array, target: Array | float, excess: Array | None = None) -> Array:
+    """`u - 1 - log u` at `u = value / target`, accurate also where `u` is near 1.
+
+    `excess` is `value - target`, if that is known to more digits.
+    """
+    v = (value - target if excess is None else excess) / (value + target)
+    is_near = jnp.abs(v) < (0.2 if v.dtype == jnp.float32 else 0.02)
+    v = jnp.where(is_near, v, 0)
+    t = v * v
+    series = 2 * t / (1 - v) - 2 * v * t * (1 / 3 + t * (1 / 5 + t * (1 / 7 + t / 9)))
+    return jnp.where(is_near, series, value / target - 1 - jnp.log(value / target))

@@ -1,0 +1,1 @@
+"""Random draws that are exact and quick to compile."""

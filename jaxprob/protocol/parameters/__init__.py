@@ -1,0 +1,1 @@
+"""How a model declares its arrays, and all that follows from that declaration."""

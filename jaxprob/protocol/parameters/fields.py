@@ -1,0 +1,135 @@
+"""The kinds of field that a model can declare."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxprob.numerics.constraints.domains import DOMAINS, Domain, Fixed
+from jaxprob.runtime.errors import one_of
+
+
+class _Required:
+    """The default of an argument that must be given, though one before it need not be."""
+
+    def __repr__(self) -> str:
+        return "required"
+
+
+REQUIRED: Any = _Required()
+
+
+def parameter(
+    constraint: str | Domain, *axes: str | int, default: Any = dataclasses.MISSING
+) -> Any:
+    """Declare a field of a `Model` as an array of parameters.
+
+    Args:
+        constraint: `"real"`, `"positive"`, `"nonnegative"`, `"unit"` or `"angle"`, for each entry;
+            `"direction"` or `"simplex"`, for the last axis; or `"covariance"`, for the last two.
+        axes: a size or a name for each. Those of one name are equally long, and `"d"` is the
+            columns of the data. A model with no `"d"` has one column.
+        default: `None`, if a model may go without it.
+
+    >>> @jp.pytree
+    ... class Waits(jp.Model):
+    ...     rates: jax.Array = jp.parameter("positive", "d")
+    >>> jp.parameter_count(Waits([1.0, 2.0]))
+    2
+    """
+    if not isinstance(domain := constraint, Domain):
+        one_of("constraint", constraint, DOMAINS)
+        domain = DOMAINS[domain]
+    if len(axes) < domain.axes:
+        raise ValueError(f"a {constraint} needs {domain.axes} axes, such as 'd'")
+    return dataclasses.field(default=default, metadata={"domain": domain, "axes": axes})
+
+
+def constant(constraint: str, *axes: str | int, default: Any = dataclasses.MISSING) -> Any:
+    """An array that is checked as a `parameter` is, but is neither counted nor moved."""
+    return parameter(Fixed(DOMAINS[constraint]), *axes, default=default)
+
+
+def strength() -> Any:
+    """A number that fitting uses, such as a pseudocount. It is an input to programs.
+
+    A model holds a copy for each component, or `None` for zero, and shows it as one number.
+    """
+    metadata = {"domain": Fixed(DOMAINS["nonnegative"]), "axes": (), "is_strength": True}
+    return dataclasses.field(default=0.0, metadata=metadata | {"shown": _as_number})
+
+
+def _as_number(_: object, held: Any) -> Any:
+    if held is None:
+        return 0.0
+    if isinstance(held, jax.core.Tracer) or not isinstance(
+        held, jax.Array | np.ndarray | np.generic
+    ):
+        return held
+    values = np.unique(held)
+    # By way of text, so that 0.1 in float32 reads as 0.1.
+    return float(str(values[0])) if len(values) == 1 else held
+
+
+def probabilities(domain: Domain, *axes: str | int, of_logits: Callable[[Any], Any]) -> Any:
+    """A parameter that a model may hold as its `logits` instead, from which it is then read."""
+
+    def shown(model: Any, held: Any) -> Any:
+        return of_logits(model) if held is None and model.logits is not None else held
+
+    metadata = {"domain": domain, "axes": axes, "shown": shown, "has_logits": True}
+    return dataclasses.field(default=REQUIRED, metadata=metadata)
+
+
+def logits_of(domain: Domain, *axes: str | int, default: None, kw_only: bool) -> Any:
+    """The field `logits`, which stands in for the model's `probabilities`."""
+    return dataclasses.field(
+        default=default, kw_only=kw_only, metadata={"domain": domain, "axes": axes}
+    )
+
+
+def kept_prior(*, default: None, kw_only: bool) -> Any:
+    """A field for dicts of constants that a fit may leave in a model, which checks them itself."""
+    metadata = {"domain": Fixed(DOMAINS["real"]), "axes": ()}
+    return dataclasses.field(default=default, kw_only=kw_only, metadata=metadata)
+
+
+def shown_as(show: Callable[[Any, Any], Any]) -> Any:
+    """Declare a field that reads as `show(its owner, the value that it holds)`."""
+    return dataclasses.field(metadata={"shown": show})
+
+
+def submodel(*axes: str, default: Any = dataclasses.MISSING) -> Any:
+    """A field that holds one model, whose arrays have these further leading axes."""
+    return dataclasses.field(default=default, metadata={"domain": None, "axes": axes})
+
+
+def settle_arguments(model: Any) -> None:
+    """Refuse a new model that lacks one, or that has both probabilities and logits."""
+    values, kind = vars(model), type(model).__name__
+    for field in dataclasses.fields(model):
+        name, has_logits = field.name, "has_logits" in field.metadata
+        if has_logits and values["logits"] is not None:
+            if values[name] is not None and values[name] is not REQUIRED:
+                raise TypeError(f"{kind} takes {name} or logits, not both: pass the other as None")
+            values[name] = None
+        elif values.get(name) is REQUIRED:
+            raise TypeError(f"{kind} needs the argument {name}" + ", or logits" * has_logits)
+
+
+def held(node: Any) -> dict[str, Any]:
+    """The fields of a dataclass as it holds them, and not as it shows them."""
+    return {field.name: vars(node)[field.name] for field in dataclasses.fields(node) if field.init}
+
+
+def static(*, default: Any = dataclasses.MISSING) -> Any:
+    """A hashable field that is part of the compiled program rather than an input to it.
+
+    Use it for the options of a `Model`. To be saved, they must be text, numbers or tuples of those.
+
+    >>> jp.static(default=3).default
+    3
+    """
+    return dataclasses.field(default=default, metadata={"static": True})

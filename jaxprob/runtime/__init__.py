@@ -1,0 +1,1 @@
+"""Compiled programs and their caches, and the code that serves both the host and a trace."""

@@ -1,0 +1,233 @@
+"""Machine code for one device: compiled here, or read from what an earlier process wrote."""
+
+import concurrent.futures
+import contextlib
+import functools
+import io
+import pickle
+import re
+import threading
+import uuid
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import serialize_executable
+from jax.extend import core
+from jax.tree_util import PyTreeDef
+from jaxlib import lapack
+
+from jaxprob.numerics.execution.platform import visible_core_count
+from jaxprob.numerics.execution.working_memory import count_entries
+from jaxprob.runtime import disk_cache
+from jaxprob.runtime.printing import compilation_notice
+from jaxprob.runtime.program_keys import ProgramKey, is_still_valid, program_key
+
+# A program with no larger array than this spends its time compiling, not running.
+_LARGEST_BRIEF_ARRAY = 2**18 - 1
+_LARGEST_TINY_ARRAY = 2**11
+
+_compilations = 0
+
+Levels = tuple[int, int]
+"""LLVM's level of optimisation on a CPU: if all arrays are tiny, and if they are all small."""
+
+
+class Executable(NamedTuple):
+    """A compiled program for one device, with what is known of it without a trace."""
+
+    compiled: Any  # from arrays to a list of them, so that it holds no name of a user's column
+    results: PyTreeDef
+    operations: int
+    result_entries: int  # of all its results together
+    calls_lapack: bool
+
+    def run(self, *inputs: Any) -> Any:
+        """Return the program's results on `inputs`, whatever their layout in memory."""
+        try:
+            leaves = self.compiled(*inputs)
+        except ValueError:
+            # The code takes only the layout that it was compiled for, and DLPack can give another.
+            # That is rare, so it is not looked for before each call. Any other fault raises again.
+            leaves = self.compiled(*map(_in_format, inputs, self.compiled.input_formats[0]))
+        return self.results.unflatten(leaves)
+
+
+def _in_format(value: Any, wanted: Any) -> Any:
+    """Return `value`, copied if it is a device array with another layout than `wanted` has."""
+    layout = value.format.layout if isinstance(value, jax.Array) else wanted.layout  # type: ignore[attr-defined]
+    return value if wanted.layout in (None, layout) else jax.device_put(value, wanted)
+
+
+class Compiling(NamedTuple):
+    """A program that another thread is compiling. To run it is to wait for that."""
+
+    future: "concurrent.futures.Future[Executable]"
+    operations: int
+    result_entries: int
+    shapes: Any  # of its results
+
+    def run(self, *inputs: Any) -> Any:
+        """Return the program's results on `inputs`, once it has been compiled."""
+        return self.future.result().run(*inputs)
+
+
+class _Lowered(NamedTuple):
+    """A program that has been traced. What is left to do needs no Python, so any thread can."""
+
+    compile: Callable[[], Executable]
+    operations: int
+    shapes: Any
+
+
+def executable(
+    function: Callable[..., Any],
+    shapes: list[Any],
+    device: Any,
+    levels: Levels,
+    call: object,
+    in_background: bool = False,
+) -> Executable | Compiling:
+    """Read from disk, or compile and keep, the program of `function` on inputs of those `shapes`.
+
+    `call` holds all that tells this program from any other. With `in_background`, this thread only
+    traces the program.
+    """
+    folder = disk_cache.cache_folder()
+    key = None if folder is None else program_key(call, device)
+    if folder and key and (content := disk_cache.read(folder, key.name)):
+        # A backend may refuse what it wrote, say after a change of driver.
+        with contextlib.suppress(Exception):
+            return _loaded(content, key, device)
+    if key and jax.config.values["jax_compilation_cache_dir"]:
+        # JAX's own cache must miss: what it loads loses its kernels when it is written again.
+        function.__name__ += f"_{uuid.uuid4().hex}"
+    with compilation_notice():
+        lowered = _lowered(function, shapes, device, levels)
+        key = key if key and is_still_valid(key) else None
+
+        def compile_and_keep(enable_x64: bool) -> Executable:
+            with jax.enable_x64(enable_x64):
+                found = lowered.compile()
+            if folder and key and (content := _serialized(found, key)):
+                disk_cache.write(folder, key.name, content)
+            return found
+
+        work = functools.partial(compile_and_keep, jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+        # Once the main thread has ended, Python's pools take no more work.
+        if not (in_background and threading.main_thread().is_alive()):
+            return work()
+    entries = count_entries(lowered.shapes)
+    return Compiling(_threads().submit(work), lowered.operations, entries, lowered.shapes)
+
+
+def compilation_count() -> int:
+    """Return how many programs this process has had to compile, since no cache held them."""
+    return _compilations
+
+
+@functools.cache
+def _threads() -> concurrent.futures.Executor:
+    return concurrent.futures.ThreadPoolExecutor(visible_core_count(), "jaxprob-compiler")
+
+
+def _lowered(
+    function: Callable[..., Any], shapes: list[Any], device: Any, levels: Levels
+) -> _Lowered:
+    """Trace `function`. It gets less optimisation if compiling takes longer than running."""
+    global _compilations
+    _compilations += 1
+    structures: list[Any] = []
+
+    def flat(*inputs: Any) -> list[Any]:
+        leaves, structure = jax.tree.flatten(function(*inputs))
+        structures.append(structure)
+        return leaves
+
+    flat.__name__ = function.__name__
+    traced = jax.jit(flat).trace(*shapes)
+    operations, largest = measure(traced.jaxpr.jaxpr)
+    level = levels[largest > _LARGEST_TINY_ARRAY]
+    is_brief = device.platform == "cpu" and largest <= _LARGEST_BRIEF_ARRAY
+    lowered, entries = traced.lower(), count_entries(traced.out_info)
+    calls_lapack = "@lapack_" in lowered.as_text()
+
+    def compiled() -> Executable:
+        code = lowered.compile(_quick_compilation(level) if is_brief else None)
+        return Executable(code, structures[0], operations, entries, calls_lapack)
+
+    return _Lowered(compiled, operations, structures[0].unflatten(traced.out_info))
+
+
+def measure(jaxpr: core.Jaxpr) -> tuple[int, int]:
+    """Return how many operations it has, and the entries of the largest array that any touches."""
+    variables = [each for equation in jaxpr.eqns for each in (*equation.invars, *equation.outvars)]
+    largest = max((getattr(variable.aval, "size", 0) for variable in variables), default=0)
+    parts = [(len(jaxpr.eqns), largest), *map(measure, core.subjaxprs(jaxpr))]
+    operations, sizes = zip(*parts, strict=True)
+    return sum(operations), max(sizes)
+
+
+def _quick_compilation(level: int) -> dict[str, Any]:
+    """Options that shorten a CPU's time to compile. On large arrays the code can be much slower."""
+    options: dict[str, Any] = {"xla_backend_optimization_level": level}
+    # Handing a small product to other threads takes several times as long as the product.
+    options["xla_cpu_multi_thread_eigen"] = False
+    if jax.__version_info__ < (0, 11):
+        # The older emitter is quicker, but once optimised, its kernel for a pad of a dynamic slice
+        # can read a wild address. The gradient of any slice inside a loop has that shape.
+        options["xla_cpu_use_fusion_emitters"] = level > 0
+    return options
+
+
+def _serialized(found: Executable, key: ProgramKey) -> bytes | None:
+    """Return the bytes to keep on disk, or None if the backend cannot give them.
+
+    Whatever came in with the call is written as its place in `key.parts`, so that no name of a
+    column or a part is. A longer string that quotes such names, as the free parameter
+    `"visits.rates"` does, is written as a tuple of those places and of the text between them.
+    """
+    places = {id(part): place for place, part in enumerate(key.parts)}
+    names = {part: place for place, part in enumerate(key.parts) if isinstance(part, str) and part}
+    choices = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    quoted_name, file = re.compile(rf"(?<!\w)({choices})(?!\w)"), io.BytesIO()
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, part: object) -> int | tuple[int | bytes, ...] | None:
+            if type(part) is not str or id(part) in places or not names:
+                return places.get(id(part))
+            pieces = quoted_name.split(part)
+            # The text is encoded because the pickler would bring a string back to this method.
+            written = (names[piece] if piece in names else piece.encode() for piece in pieces)
+            return tuple(written) if len(pieces) > 1 else None
+
+    try:
+        Pickler(file).dump((serialize_executable.serialize(found.compiled), *found[1:]))
+    except Exception:  # each backend has its own way to say that it cannot
+        return None
+    return file.getvalue()
+
+
+def _loaded(content: bytes, key: ProgramKey, device: Any) -> Executable:
+    """Undo `_serialized`, with the names and other parts of this process's call."""
+
+    def text_of(piece: int | bytes) -> str:
+        return piece.decode() if isinstance(piece, bytes) else str(key.parts[piece])
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, written: int | tuple[int | bytes, ...]) -> object:
+            if isinstance(written, int):
+                return key.parts[written]
+            return "".join(map(text_of, written))
+
+    (code, *trees), results, operations, entries, calls_lapack = Unpickler(
+        io.BytesIO(content)
+    ).load()
+    if calls_lapack:
+        # Lowering would have done this, and without it the call crashes.
+        lapack.prepare_lapack_call("potrf_ffi", np.float32)
+    compiled = serialize_executable.deserialize_and_load(
+        code, trees[0], trees[1], device.client, [device]
+    )
+    return Executable(compiled, results, operations, entries, calls_lapack)

@@ -1,0 +1,233 @@
+"""One code path for a run from the host and for a trace.
+
+On the host, values are known: Python branches on them, NumPy does small sums, and a bad one raises.
+Under a trace, the same calls become part of the caller's program. Code that serves both uses the
+functions here, and does not ask which it is in.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprob.numerics.execution import loops
+from jaxprob.numerics.execution.blocks import zeros_like_result
+from jaxprob.numerics.execution.branching import choose, max_over_batch
+from jaxprob.numerics.execution.namespaces import is_tracing as is_tracing
+from jaxprob.runtime.types import AnyArray, Flag
+
+_Result = TypeVar("_Result")
+
+SMALL_ENTRIES = 2**17
+"""Up to this many entries, compiling and calling a program take longer than its arithmetic."""
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any array in `tree` has no concrete value."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_readable(value: object) -> bool:
+    """Whether `value` is an array whose entries this process can see."""
+    if isinstance(value, jax.Array):
+        is_traced = isinstance(value, jax.core.Tracer)
+        return not is_traced and (value.is_fully_addressable or value.is_fully_replicated)
+    return isinstance(value, np.ndarray | np.generic)
+
+
+def is_off_host(value: object) -> bool:
+    """Whether it is a concrete array on one accelerator, or on one CPU device past the first."""
+    if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer):
+        return False
+    device, *others = value.devices()
+    return not others and (device.platform != "cpu" or device.local_hardware_id > 0)
+
+
+def is_resident(value: object) -> bool:
+    """Whether it must stay on its device, where each new shape compiles a little.
+
+    For a small array that nobody has placed there, a trip to the host is far quicker than that.
+    """
+    if not isinstance(value, jax.Array) or not is_off_host(value):
+        return False
+    return value.committed or value.size > SMALL_ENTRIES
+
+
+def is_near_host(value: object) -> bool:
+    """Whether NumPy may work on it."""
+    return is_readable(value) and not is_resident(value)
+
+
+def in_place(array: Any) -> Any:
+    """`array` in NumPy if that may work on it, and else as it is."""
+    return np.asarray(array) if is_near_host(array) else array
+
+
+def namespace(*values: object) -> Any:
+    """NumPy, which compiles nothing, if it can serve; else `jax.numpy`.
+
+    It can serve concrete `values`. With none given, it serves outside every trace.
+    """
+    return jnp if (is_traced(values) if values else is_tracing()) else np
+
+
+def certainly(flag: Flag) -> bool:
+    """Whether `flag` is known to be true."""
+    return not isinstance(flag, jax.core.Tracer) and bool(flag)
+
+
+def possibly(flag: Flag) -> bool:
+    """Whether `flag` is true, or may turn out so at run time."""
+    return is_traced(flag) or bool(flag)
+
+
+def any_of(flags: Iterable[Any]) -> Flag:
+    """As `any`, for flags that may be traced."""
+    return functools.reduce(operator.or_, flags, False)
+
+
+def if_concrete(function: Callable[..., _Result], *values: Any) -> _Result | None:
+    """Check or report `values`. Under a trace a fault is left to show as a status or as NaN."""
+    return None if is_traced(values) else function(*values)
+
+
+def at_once(function: Callable[..., _Result], *values: Any) -> _Result:
+    """Of concrete `values` the result is concrete too, even inside a trace."""
+    if is_traced(values):
+        return function(*values)
+    with jax.core.eval_context():
+        return function(*values)
+
+
+def has_nan(tree: object) -> bool:
+    """Of concrete arrays."""
+    return any(np.isnan(leaf).any() for leaf in jax.tree.leaves(tree))
+
+
+def require_concrete(values: object, reason: str, error: type[Exception] = ValueError) -> None:
+    """Refuse traced `values`, for work that only Python can do."""
+    if is_traced(values):
+        raise error(reason)
+
+
+def without_gradient(tree: _Result) -> _Result:
+    """With its traced arrays taken as constants."""
+    return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
+
+
+def shared_by_batch(index: Any) -> Any:
+    """Under `vmap`, the largest of the batch."""
+    return max_over_batch(index) if is_traced(index) else index
+
+
+def on_host(tree: _Result) -> _Result:
+    """With NumPy arrays, whose arithmetic compiles nothing. Under a trace, `tree` itself."""
+    if is_tracing():
+        return tree
+    leaves, structure = jax.tree.flatten(tree)
+    # All are sent at once, so the host waits only once.
+    is_far = any(is_off_host(leaf) for leaf in leaves[:1] + leaves[-1:])
+    return jax.tree.unflatten(
+        structure, map(np.asarray, jax.device_get(leaves) if is_far else leaves)
+    )
+
+
+def select(condition: Any, if_true: _Result, if_false: _Result) -> _Result:
+    """One of two pytrees of the same structure."""
+    if isinstance(condition, jax.core.Tracer):
+        return choose(condition, if_true, if_false)
+    return if_true if condition else if_false
+
+
+def switch(index: Any, branches: Sequence[Callable[[], _Result]]) -> _Result:
+    """Call one branch. Under `vmap` all take the latest that any needs, so it must serve them."""
+    if isinstance(index, jax.core.Tracer):
+        return loops.switch(max_over_batch(index.astype(np.int32)), branches)
+    return branches[int(index)]()
+
+
+def repeat(
+    turn: Callable[[_Result], _Result], state: _Result, goes_on: Callable[[_Result], Flag]
+) -> _Result:
+    """Replace `state` by `turn(state)` for as long as `goes_on(state)`, and return the last one.
+
+    This is a loop in Python on the host, and a `while_loop` in a trace. Under `vmap` all batch
+    elements take as many turns as any of them needs, so a needless turn must do no harm.
+    """
+    if not is_tracing():
+        while goes_on(state):
+            state = turn(state)
+        return state
+
+    def with_same_types(old: _Result) -> _Result:
+        return jax.tree.map(lambda new, like: jnp.asarray(new, like.dtype), turn(old), old)
+
+    def any_goes_on(now: _Result) -> Array:
+        return max_over_batch(jnp.asarray(goes_on(now)))
+
+    return loops.while_loop(any_goes_on, with_same_types, jax.tree.map(jnp.asarray, state))
+
+
+def while_loop(
+    goes_on: Callable[[_Result], Flag], turn: Callable[[_Result], _Result], state: _Result
+) -> _Result:
+    """As `repeat`, but under `vmap` each batch element keeps the state that it stopped at."""
+    return loops.while_loop(goes_on, turn, state) if is_tracing() else repeat(turn, state, goes_on)
+
+
+def for_loop(count: Any, turn: Callable[[Any, _Result], _Result], state: _Result) -> _Result:
+    """Replace `state` by `turn(number, state)` for each number below `count`."""
+    if is_tracing():
+        return loops.fori_loop(0, count, turn, state)
+    for number in range(count):
+        state = turn(number, state)
+    return state
+
+
+def placeholder(function: Callable[[], _Result], on_the_host: Any = None) -> _Result:
+    """Return a stand-in for `function()`, for the first state of a loop that will not read it.
+
+    A trace needs the shapes, and gets zeros. On the host, `function` is not called at all.
+    """
+    return zeros_like_result(function) if is_tracing() else on_the_host
+
+
+def stacked(function: Callable[[Any], _Result], count: int) -> _Result:
+    """Call `function` on each number below `count`, and stack the results on a new first axis."""
+    numbers = np.arange(count, dtype=np.int32)
+    if is_tracing():
+        return jax.lax.map(function, numbers)
+    return stacked_trees(list(map(function, numbers)))
+
+
+def stacked_trees(trees: Sequence[_Result]) -> _Result:
+    """Stack the like arrays of several pytrees on a new first axis."""
+    xp = namespace()
+    return jax.tree.map(lambda *each: xp.asarray(each), *on_host(trees))
+
+
+def take(tree: _Result, index: Any) -> _Result:
+    """Index the first axis of every array in `tree`. Outside a trace they are NumPy's."""
+    xp = namespace()
+    return jax.tree.map(lambda array: xp.asarray(array)[index], tree)
+
+
+def joined(first: _Result, second: _Result) -> _Result:
+    """Concatenate the like arrays of two pytrees along their first axis."""
+    xp = namespace()
+    return jax.tree.map(lambda *both: xp.concatenate(both), first, second)
+
+
+def rearranged(rearrange: Callable[[Any], Any], array: AnyArray) -> Array:
+    """A slice or a reshape. On the device, it would be compiled again for every shape."""
+    if not is_near_host(array) or (isinstance(array, Array) and len(array.devices()) > 1):
+        return rearrange(array)
+    moved = rearrange(np.asarray(array))
+    device = array.sharding if isinstance(array, Array) and array.committed else None
+    # A small view would keep all of its base alive.
+    return jax.device_put(moved.copy() if 2 * moved.size < array.size else moved, device)

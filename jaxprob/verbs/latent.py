@@ -1,0 +1,136 @@
+"""From rows to their factors or sources, and back."""
+
+import math
+from typing import Any, Protocol, runtime_checkable
+
+import jax
+from jax import Array
+from numpy.typing import ArrayLike
+
+from jaxprob.data.containers.row_programs import maps_rows
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.reading.conversion import read_array
+from jaxprob.data.reading.loading import load_rows
+from jaxprob.models.wrappers.mixture.base import MixtureBase
+from jaxprob.models.wrappers.product import Product
+from jaxprob.numerics.algebra.linalg import einsum, factor_of, matmul
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.e_step import Form
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.declared import merge_axes
+from jaxprob.protocol.parameters.pytree import stack
+from jaxprob.protocol.support import Support
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.tracing import rearranged
+from jaxprob.runtime.types import DataLike
+
+
+@runtime_checkable
+class Rotated(Protocol):
+    """The factors of a model, turned so that they may correlate, as `oblique` gives them."""
+
+    model: Any
+    rotation: Any
+
+
+@runtime_checkable
+class HasFactors(Protocol):
+    """A model whose rows are linear in a few factors or sources."""
+
+    def _encode(self, block: Array, missing: bool) -> Array:
+        """The factors `(k, rows, rank)` of a block, under a stacked model."""
+
+    def _decoder(self) -> tuple[Array, Array]:
+        """The mean and the matrix `(rank, d)` that turn factors into rows. Any leading axes."""
+
+
+def _with_factors(model: Model) -> HasFactors:
+    """`model`, or its components. A schema of measurements alone gives a product of one part."""
+    if isinstance(model, MixtureBase):
+        return _with_factors(model.components)
+    if isinstance(model, Product) and len(model.parts) == 1:
+        return _with_factors(*model.parts.values())
+    if not isinstance(model, HasFactors):
+        raise ValueError(
+            f"a {type(model).__name__} has no factors or sources: fit ppca, factor_analyzer or ica"
+        )
+    return model
+
+
+def _unrotated(model: Model | Rotated) -> tuple[Model, Any]:
+    if isinstance(model, Rotated) and not isinstance(model, Model):
+        return checked_model(model.model), model.rotation
+    return checked_model(model), None
+
+
+@verb
+def transform(
+    model: Model | Rotated,
+    x: DataLike,
+    *,
+    covariates: ArrayLike | None = None,
+    missing: bool = True,
+) -> Array:
+    """`(n, rank)`: the sources of the rows `x` `(n, d)`, or the posterior means of their factors.
+
+    A mixture gives `(n, k, rank)`: the factors under each of its components. The result of
+    `oblique` gives the scores on its correlated factors.
+
+    >>> model = jp.FactorAnalyzer([0.0, 0.0], [[1.0, 1.0]], [1.0, 1.0])
+    >>> jp.transform(model, [[3.0, 3.0], [6.0, np.nan]]).round().tolist()
+    [[2.0], [3.0]]
+    """
+    given = Block(x, covariates)
+    model, rotation = _unrotated(model)
+    _latent_shape(model)
+    return _transform(model, rotation, load_rows(model, given, missing=missing))
+
+
+@maps_rows
+def _transform(model: Model, rotation: Array | None, rows: Rows) -> Array:
+    missing = rows.may_have_missing
+    components = merge_axes(stack(_with_factors(model)), len(_latent_shape(model)))
+
+    def encode(block: Block, _: Array) -> Array:
+        z = components._encode(*jax.tree.leaves(block.values), missing).swapaxes(0, 1)
+        z = z.reshape(-1, *_latent_shape(model))
+        return z if rotation is None else einsum("...ij,n...j->n...i", rotation, z)
+
+    return rows.map(encode, model._lone_e_step(Form(missing)).block_rows(rows.width))
+
+
+@verb
+def reconstruct(model: Model | Rotated, z: Any, *, missing: bool = True) -> Array:
+    """`(n, d)`: the rows that the factors or sources `z` `(n, rank)` give, without noise.
+
+    A mixture takes `(n, k, rank)` and gives `(n, k, d)`: a row from each of its components.
+
+    >>> jp.reconstruct(jp.FactorAnalyzer([0.0, 1.0], [[1.0, 2.0]], [1.0, 1.0]), [[2.0]]).tolist()
+    [[2.0, 5.0]]
+    """
+    (model, rotation), z = _unrotated(model), read_array(z, "z")
+    shape = _latent_shape(model)
+    if len(shape) > 1:
+        if z.shape[1:] != shape:
+            raise ValueError(
+                f"z must have shape (n, {str(shape)[1:]} for this mixture, not {z.shape}"
+            )
+        z = rearranged(lambda factors: factors.reshape(len(factors), -1), z)
+    support = Support("real", math.prod(shape), complete_for="reconstruct")
+    return _reconstruct(model, rotation, load_rows(support, Block(z), name="z", missing=missing))
+
+
+@maps_rows
+def _reconstruct(model: Model, rotation: Array | None, rows: Rows) -> Array:
+    mean, matrices = _with_factors(model)._decoder()
+    if rotation is not None:
+        whitening = factor_of(matmul(rotation, rotation.mT))
+        matrices = matmul(matmul(whitening.mT, whitening), matmul(rotation, matrices))
+    z = rows.decode(rows.parts).values.reshape(-1, *matrices.shape[:-1])
+    return einsum("n...i,...id->n...d", z, matrices) + mean[None]
+
+
+def _latent_shape(model: Model) -> tuple[int, ...]:
+    """That of one row's factors: the axes of the components, then the rank."""
+    return _with_factors(model)._decoder()[1].shape[:-1]

@@ -1,0 +1,80 @@
+"""The mean and the covariance of a model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxprob.numerics.limits import MOST_ENTRIES, require_size
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.row_e_step import from_points, mean_points
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.programs import program
+from jaxprob.runtime.tracing import has_nan, if_concrete
+from jaxprob.verbs.covariates import model_at, rows_of_covariates
+
+
+@verb
+def mean(model: Model, *, covariates: ArrayLike | None = None) -> Any:
+    """`(d,)`, or a dict of those for a product. Levels count as the numbers 0, 1, 2 and so on.
+
+    Angles get their circular mean.
+
+    With `covariates` `(n, p)`, it is `(n, d)`: the prediction for each row of them.
+
+    >>> jp.mean(jp.Mixture([0.25, 0.75], jp.Poisson([[1.0], [5.0]])))
+    Array([4.], dtype=float32)
+    """
+    return _defined("mean", _at_each(_mean, model, covariates))
+
+
+@verb
+def covariance(model: Model, *, covariates: ArrayLike | None = None) -> Any:
+    """`(d, d)`. For a product, a dict of dicts, in which `[a][b]` is that of part `a` with `b`.
+
+    With `covariates` `(n, p)`, there is one for each row of them.
+
+    >>> jp.covariance(jp.Mixture([0.5, 0.5], jp.Poisson([[1.0], [5.0]])))
+    Array([[7.]], dtype=float32)
+    """
+    return _defined("covariance", _at_each(_covariance, model, covariates))
+
+
+def _at_each(moment: Callable[[Model], Any], model: Model, covariates: ArrayLike | None) -> Any:
+    rows = rows_of_covariates(model := checked_model(model), covariates)
+    return (
+        moment(model) if rows is None else jax.vmap(lambda row: moment(model_at(model, row)))(rows)
+    )
+
+
+@program
+def _mean(model: Model) -> Any:
+    vector = mean_points(model)
+    return jax.tree.map(
+        lambda span, support: from_points(vector[span], support), _spans(model), model._support()
+    )
+
+
+@program
+def _covariance(model: Model) -> Any:
+    if any(support.domain == "angle" for support in jax.tree.leaves(model._support())):
+        raise ValueError("angles have no covariance: take the marginal of the other columns")
+    matrix, spans = model.covariance_matrix(), _spans(model)
+    require_size("the covariance", matrix.size, MOST_ENTRIES, "take a marginal first")
+    return jax.tree.map(lambda a: jax.tree.map(lambda b: matrix[a, b], spans), spans)
+
+
+def _spans(model: Model) -> Any:
+    """Where each part lies when all are side by side."""
+    supports, structure = jax.tree.flatten(model._support())
+    edges = np.cumsum([0, *(support.width for support in supports)]).tolist()
+    return jax.tree.unflatten(structure, map(slice, edges, edges[1:]))
+
+
+def _defined(name: str, moment: Any) -> Any:
+    if if_concrete(has_nan, moment):
+        raise ValueError(f"the model has no {name}: its tails are too heavy (see df)")
+    return moment

@@ -1,0 +1,178 @@
+"""Drawing whole rows."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from jaxprob.data.containers.padding import capacity_for, with_padded_rows
+from jaxprob.data.layouts import layout_of
+from jaxprob.data.reading.arrays import data_support
+from jaxprob.data.reading.conversion import read_array
+from jaxprob.data.reading.sequences import resolve_length
+from jaxprob.numerics.constraints.requirements import require
+from jaxprob.numerics.execution.blocks import draw_plan, map_blocks
+from jaxprob.numerics.lags import unrolled
+from jaxprob.numerics.limits import MOST_ENTRIES, require_size
+from jaxprob.numerics.powers import power_of_four
+from jaxprob.numerics.precision import largest_exact_integer
+from jaxprob.numerics.random.draws import shared_out
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.support import Support
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import checked_key, whole_number
+from jaxprob.runtime.programs import program
+from jaxprob.runtime.tracing import (
+    SMALL_ENTRIES,
+    in_place,
+    is_readable,
+    is_tracing,
+    namespace,
+    rearranged,
+)
+from jaxprob.runtime.types import AnyArray
+from jaxprob.verbs.covariates import load_covariates
+
+
+@verb
+def sample(
+    key: Array,
+    model: Model,
+    n: int,
+    *,
+    length: int | None = None,
+    return_states: bool = False,
+    covariates: ArrayLike | None = None,
+    total: ArrayLike = 1,
+) -> Any:
+    """`n` independent rows `(n, d)`, or a dict of those for a product. Levels and counts are int32.
+
+    A chain gives `(n, length)` or `(n, length, d)`. An inhomogeneous one has a default `length`. An
+    `HMM` gives `(n, length, d)`. With `return_states`, the result is a pair: the same rows, and the
+    component `(n,)` of a mixture or the states `(n, length)` of an `HMM` that they came from.
+
+    A model with covariates takes a row of them for each draw: `(n, p)`, or for an `HMM`
+    `(n, length, p)`, which then gives the length.
+
+    Each row of a multinomial shares out `total`: a number, or `(n,)`, or `(n, length)`.
+
+    >>> jp.sample(jax.random.key(0), jp.Bernoulli([0.0, 1.0]), 2).tolist()
+    [[0, 1], [0, 1]]
+    """
+    model = checked_model(model)
+    n, known = whole_number("n", n, 0), None
+    if support := data_support(model, Block(None, covariates)).covariates:
+        known = load_covariates(support, covariates)
+        length = known.shape[1] if length is None and known.ndim == 3 else length
+        if known.shape[:-1] != (n, length)[: known.ndim - 1]:
+            raise ValueError(
+                f"covariates must have a row for each of the {n} draw(s), and each position: it "
+                f"has shape {known.shape}"
+            )
+    length = resolve_length(model._support(), length)
+    if return_states and model._classes() is None:
+        raise ValueError(f"return_states needs a Mixture or an HMM, not a {type(model).__name__}")
+    supports, wanted = jax.tree.leaves(model._support()), (length, bool(return_states))
+    width = sum(layout_of(support).entries(length) for support in supports)
+    require_size("the sample", n * width, MOST_ENTRIES, "ask for it in batches")
+    totals = _checked_totals(total) if any(support.has_total for support in supports) else None
+    # Draws depend on the size of a block, so that follows `n` alone, whether traced or not.
+    key, most = checked_key(key), power_of_four(n)
+    if known is not None:
+        drawn = _sample(key, model, wanted, n, n, None, known)
+    elif is_tracing():
+        drawn = _sample(key, model, wanted, most, n, None)
+    else:
+        capacity = most if most * width <= SMALL_ENTRIES else capacity_for(n, width)
+        drawn = _sample(key, with_padded_rows(model), wanted, most, capacity, np.int32(n))
+    drawn = jax.tree.map(partial(rearranged, lambda part: part[:n]), drawn)
+    drawn = _with_totals(key, model._support(), drawn[0], totals), drawn[1]
+    for support, part in zip(supports, jax.tree.leaves(drawn[0]), strict=True):
+        if support.kind == "count" and is_readable(part) and (in_place(part) < 0).any():
+            raise ValueError(
+                "a count that was drawn is too large for int32: at such rates, draw from the "
+                "Gaussian whose mean and variance are the rates"
+            )
+    return drawn if return_states else drawn[0]
+
+
+def _most_total() -> int:
+    """Return the largest total that the working floats share out exactly, and that int32 holds."""
+    return min(largest_exact_integer(), np.iinfo(np.int32).max)
+
+
+def _is_total(totals: AnyArray) -> AnyArray:
+    """Return which of the integers or floats `totals` are whole, and from 0 to `_most_total()`."""
+    # Integers are compared as they are, since float32 would round 2**24 + 1 down to the limit.
+    is_exact = totals.dtype.kind in "iu" and totals.dtype.itemsize >= 4
+    totals = totals if is_exact else totals.astype(float)
+    return (totals >= 0) & (totals % 1 == 0) & (totals <= _most_total())
+
+
+def _checked_totals(total: ArrayLike) -> AnyArray:
+    """Return `total` as floats. A bad one is refused, or if it is traced becomes NaN."""
+    totals = in_place(read_array(total, "total"))
+    is_valid = _is_total(totals)
+    if is_readable(totals):
+        require("total", totals, is_valid, f"a whole number from 0 to {_most_total():,}")
+    return namespace(totals).where(is_valid, totals.astype(float), np.nan)
+
+
+def _with_totals(key: Array, supports: Any, values: Any, totals: Any) -> Any:
+    """Return `values` with counts in place of the shares that multinomials draw."""
+    parts, structure = jax.tree.flatten(values)
+    for place, support in enumerate(jax.tree.leaves(supports)):
+        if not support.has_total:
+            continue
+        shape = parts[place].shape[:-1]
+        if totals.shape != shape[: totals.ndim]:
+            raise ValueError(f"total must be a number or have shape {shape}, not {totals.shape}")
+        parts[place] = _shared_out(key, np.uint32(place), totals, parts[place])
+    return jax.tree.unflatten(structure, parts)
+
+
+@program
+def _shared_out(key: Array, place: Any, totals: Any, shares: Array) -> Array:
+    """Return int32 counts shaped as `shares`, which are -1 in a row whose total is NaN."""
+    totals = jnp.expand_dims(totals, range(totals.ndim, shares.ndim - 1))
+    key = jax.random.fold_in(key, np.uint32(2**31) + place)
+    counts = shared_out(key, jnp.nan_to_num(totals), shares).astype(jnp.int32)
+    is_invalid = jnp.broadcast_to(jnp.isnan(totals), shares.shape[:-1])
+    return jnp.where(is_invalid[..., None], -1, counts)
+
+
+@program
+def _sample(
+    key: Array,
+    model: Model,
+    wanted: tuple[Any, bool],
+    most: int,
+    rows: int,
+    count: Any,
+    covariates: Any = None,
+) -> Any:
+    """At least `rows`, of which only `count` need be drawn, in blocks of up to `most`."""
+    e_step, supports, (length, with_states) = model._lone_e_step(), model._support(), wanted
+    entries = (length or 0) * max(support.depth or 1 for support in jax.tree.leaves(supports))
+    # Just off a power of two, at which transposing a block would thrash the cache.
+    plan = draw_plan(e_step.row_cost + 2 * entries, most, stretch=63 / 64)
+    sampler = (e_step.class_sampler if with_states else e_step.sampler)(length)
+
+    def stored(support: Support, part: Array) -> Array:
+        if support.lags is not None:
+            return unrolled(part, support.columns or 1)
+        return part if support.kind == "real" or support.has_total else part.astype(jnp.int32)
+
+    def draw(known: Array | None, index: Array) -> Any:
+        first = jnp.zeros(plan.size if known is None else len(known), jnp.int32)
+        drawn = sampler(jax.random.fold_in(key, index), first, known)
+        block, states = drawn if with_states else (drawn, None)
+        return jax.tree.map(stored, supports, block), states
+
+    return map_blocks(draw, covariates, rows, plan, count)

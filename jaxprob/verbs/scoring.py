@@ -1,0 +1,123 @@
+"""Scoring and classifying rows."""
+
+from typing import Any
+
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from jaxprob.data.containers.padding import with_padded_rows
+from jaxprob.data.reading.loading import load_rows
+from jaxprob.fitting.loop.passes import for_each_row
+from jaxprob.fitting.reporting import log_density
+from jaxprob.numerics.constraints.requirements import PRECISION_ADVICE
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.e_step import EStep
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import DataWarning, warn
+from jaxprob.runtime.tracing import at_once, in_place, is_readable
+from jaxprob.runtime.types import DataLike
+from jaxprob.verbs.positions import for_each_class
+
+
+@verb
+def log_prob(
+    model: Model, x: DataLike, *, covariates: ArrayLike | None = None, missing: bool = True
+) -> Array:
+    """`(n,)`: the log-density of the observed entries of each row of `x` `(n, d)`.
+
+    For a chain or an `HMM`, a row is a whole sequence.
+
+    >>> scores = jp.log_prob(jp.Gaussian([0.0, 0.0], np.eye(2)), [[0.0, 0.0], [0.0, np.nan]])
+    >>> [round(score, 3) for score in scores.tolist()]
+    [-1.838, -0.919]
+    """
+    given = Block(x, covariates)
+    model = checked_model(model)
+    rows = load_rows(model, given, missing=missing)
+    return _resolved(for_each_row(with_padded_rows(model), rows, log_density))
+
+
+@verb
+def posterior(
+    model: Model, x: DataLike, *, covariates: ArrayLike | None = None, missing: bool = True
+) -> Any:
+    """`(n, k)`: the probability that each row of `x` `(n, d)` came from each component.
+
+    A row that no component could have made gets equal probabilities, and a warning.
+
+    An `HMM` gives those of its states at each position, given the whole sequence:
+    `(n, length, states)`, a list for a list, and `(length, states)` for a 1-D array. A sequence
+    that it could not have made gets NaN, and a warning.
+
+    >>> jp.posterior(jp.Mixture([0.5, 0.5], jp.Bernoulli([[0.25], [0.75]])), [1]).round(2)
+    Array([[0.25, 0.75]], dtype=float32)
+    """
+    given = Block(x, covariates)
+    model = _checked_mixture(model, "posterior")
+    return warn_if_impossible(*for_each_class(model, given, _posterior, missing))
+
+
+def _posterior(e_step: EStep, block: Block) -> tuple[Array, Array]:
+    return e_step.classify(block)
+
+
+@verb
+def predict(
+    model: Model, x: DataLike, *, covariates: ArrayLike | None = None, missing: bool = True
+) -> Any:
+    """`(n,)`: the likeliest component of a mixture for each row of `x` `(n, d)`.
+
+    An `HMM` gives the likeliest path of states, by Viterbi's algorithm: `(n, length)`, or as
+    `posterior` has it. A sequence that it could not have made gets -1, and a warning.
+
+    >>> jp.predict(jp.Mixture([0.5, 0.5], jp.Poisson([[1.0], [9.0]])), [0, 12])
+    Array([0, 1], dtype=int32)
+    """
+    given = Block(x, covariates)
+    model = _checked_mixture(model, "predict")
+    return warn_if_impossible(*for_each_class(model, given, _likeliest, missing))
+
+
+def _likeliest(e_step: EStep, block: Block) -> tuple[Array, Array]:
+    return e_step.likeliest_classes(block)
+
+
+def _may_be_unsound(scores: Array) -> bool:
+    """Whether any concrete score is NaN or -inf. Only that flag comes to the host."""
+    return is_readable(scores) and not float(at_once(np.min, in_place(scores))) > -np.inf
+
+
+def _resolved(scores: Array) -> Array:
+    """Valid rows and parameters give NaN only if the working precision cannot resolve them."""
+    if _may_be_unsound(scores) and np.isnan(values := np.asarray(scores)).any():
+        raise ValueError(
+            f"row {np.isnan(values).argmax()} of x cannot be scored in {values.dtype}: the model "
+            f"is too near singular, or the row too far from it; {PRECISION_ADVICE}"
+        )
+    return scores
+
+
+def warn_if_impossible(result: Any, scores: Array) -> Any:
+    """Give `result`, once any concrete row that scores -inf has been named."""
+    if _may_be_unsound(scores) and len(
+        rows := np.flatnonzero(np.asarray(_resolved(scores)) == -np.inf)
+    ):
+        warn(
+            f"{len(rows):,} row(s) of x, such as row {rows[0]}, have probability zero under the "
+            "model, so what is inferred for them means nothing: check them with log_prob, or fit "
+            "with a pseudocount",
+            DataWarning,
+        )
+    return result
+
+
+def _checked_mixture(model: Model, caller: str) -> Model:
+    model = checked_model(model)
+    if model._classes() is None:
+        raise ValueError(
+            f"{caller} needs a Mixture or an HMM, and a {type(model).__name__} has no components"
+        )
+    return model

@@ -1,0 +1,1 @@
+"""Information criteria, and `select`, which ranks families by them."""

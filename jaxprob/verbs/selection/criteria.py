@@ -1,0 +1,123 @@
+"""Scores that weigh a model's likelihood against its size. Lower is better."""
+
+import math
+
+import jax
+from jax import Array
+from numpy.typing import ArrayLike
+
+from jaxprob.data.containers.counts import observation_count
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.reading.loading import load_rows
+from jaxprob.fitting.loop.passes import expect
+from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.e_step import Hard
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.parametric import count_parameters
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.tracing import certainly, namespace, on_host
+from jaxprob.runtime.types import AnyArray, DataLike, Number
+
+
+@verb
+def parameter_count(model: Model) -> float:
+    """The number of free parameters; NaN for a `KDE`.
+
+    >>> jp.parameter_count(jp.Gaussian([0.0, 0.0], np.eye(2)))
+    5
+    """
+    return count_parameters(checked_model(model))
+
+
+@verb
+def bic(
+    model: Model,
+    x: DataLike,
+    *,
+    weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    covariates: ArrayLike | None = None,
+    missing: bool = True,
+) -> Array:
+    """`p log n - 2 log L`, for `p` parameters and the total weight `n` of the observations `x`.
+
+    A row with nothing observed is none, and a sequence has one for each observed position.
+
+    >>> round(float(jp.bic(jp.Poisson([1.0]), [0, 0])), 3)
+    4.693
+    """
+    given = Block(x, covariates, weights=weights, labels=labels)
+    return _score("bic", model, given, missing)
+
+
+@verb
+def aic(
+    model: Model,
+    x: DataLike,
+    *,
+    weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    covariates: ArrayLike | None = None,
+    missing: bool = True,
+) -> Array:
+    """`2 p - 2 log L`, for `p` parameters and rows `x`.
+
+    >>> float(jp.aic(jp.Poisson([1.0]), [0, 0]))
+    6.0
+    """
+    given = Block(x, covariates, weights=weights, labels=labels)
+    return _score("aic", model, given, missing)
+
+
+@verb
+def icl(
+    model: Model,
+    x: DataLike,
+    *,
+    weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    covariates: ArrayLike | None = None,
+    missing: bool = True,
+) -> Array:
+    """`bic` with each row in its likeliest component, which favours components that do not overlap.
+
+    >>> twins = jp.Mixture([0.5, 0.5], jp.Poisson([[1.0], [1.0]]))
+    >>> bool(jp.icl(twins, [0, 2]) > jp.bic(twins, [0, 2]))
+    True
+    """
+    given = Block(x, covariates, weights=weights, labels=labels)
+    return _score("icl", model, given, missing)
+
+
+def require_parameters(model: Model) -> None:
+    """Refuse a model whose size cannot be counted."""
+    if math.isnan(parameter_count(model)):
+        raise ValueError(
+            f"a {type(model).__name__} has no count of parameters: compare it by held-out "
+            "likelihood, as select(..., criterion='held_out') does"
+        )
+
+
+def penalty(criterion: str, parameters: float, rows: Rows) -> Number:
+    """What a criterion adds to -2 times the log-likelihood."""
+    if criterion == "aic":
+        return 2 * parameters
+    count = observation_count(rows)
+    if certainly(count == 0):
+        raise ValueError("x has no observed entry")
+    return parameters * namespace(count).log(count)
+
+
+def _score(criterion: str, model: Model, given: Block, missing: bool) -> Array:
+    model = checked_model(model)
+    require_parameters(model)
+    rows = load_rows(model, given, by_row=False, missing=missing)
+    total = total_score(model, rows, criterion == "icl")
+    return jax.device_put(penalty(criterion, parameter_count(model), rows) - 2 * total)
+
+
+def total_score(model: Model, rows: Rows, classified: bool = False) -> AnyArray:
+    """The log-likelihood, or that with each row in its best component."""
+    found = expect(model, rows, Hard(components=classified))[0]
+    return on_host(rows.unless_invalid(found.log_likelihood))

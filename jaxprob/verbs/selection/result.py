@@ -1,0 +1,91 @@
+"""What `select` returns, and how it prints."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxprob.protocol.family import Family
+from jaxprob.protocol.result import Fit, Status, name_of
+
+_PRINTED = {
+    "log-likelihood": ("log_likelihood", "{:.2f}"),
+    "parameters": ("parameters", "{:g}"),
+    "aic": ("aic", "{:.2f}"),
+    "bic": ("bic", "{:.2f}"),
+    "entropy": ("entropy", "{:.3f}"),
+    "smallest class": ("smallest_class", "{:.1%}"),
+}
+
+
+class Candidate(NamedTuple):
+    """One row of `Selection.table`."""
+
+    name: str
+    score: float
+    log_likelihood: float
+    parameters: float
+    status: Status
+    aic: float
+    bic: float
+    entropy: float
+    smallest_class: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Selection:
+    """What `select` returns. Print it to read the table.
+
+    Attributes:
+        criterion: what the scores are.
+        table: a named tuple for each family, best first, with its `name`, `score`,
+            `log_likelihood`, `parameters`, `status`, `aic`, `bic`, `entropy` (as in `summary`) and
+            `smallest_class` (its share). What does not apply is NaN. `pandas.DataFrame` takes it.
+        families, fits: in the order of the table.
+
+    >>> jp.select(jax.random.key(0), {"counts": jp.poisson()}, [0, 1, 2])
+    family   bic  behind  log-likelihood  parameters   aic  status
+    counts  8.48    0.00           -3.69           1  9.39  ok
+    """
+
+    criterion: str
+    table: tuple[Candidate, ...]
+    families: tuple[Family, ...]
+    fits: tuple[Fit, ...]
+    _has_given_names: bool = False  # whether the names are the keys of a dict
+
+    @property
+    def best(self) -> Fit:
+        """The fit of the winning family."""
+        return self.fits[0]
+
+    @property
+    def family(self) -> Family:
+        """The winning family."""
+        return self.families[0]
+
+    def __repr__(self) -> str:
+        best = self.table[0].score
+        figures = {
+            self.criterion: ("{:.2f}", [row.score for row in self.table]),
+            "behind": ("{:.2f}", [row.score - best for row in self.table]),
+        }
+        for title, (field, form) in _PRINTED.items():
+            values = [getattr(row, field) for row in self.table]
+            if title not in figures and not np.isnan(values).all():
+                figures[title] = form, values
+        columns = [
+            ["family", *(row.name for row in self.table)],
+            *(
+                [title, *("n/a" if math.isnan(value) else form.format(value) for value in values)]
+                for title, (form, values) in figures.items()
+            ),
+            ["status", *(name_of(row.status) for row in self.table)],
+        ]
+        lines = list(zip(*columns, strict=True))
+        widths = [max(map(len, column)) for column in columns]
+        return "\n".join(
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), status])
+            for name, *numbers, status in lines
+        )

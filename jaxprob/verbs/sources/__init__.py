@@ -1,0 +1,1 @@
+"""The verbs that judge, edit and order the sources that ICA finds."""

@@ -1,0 +1,1 @@
+"""Standard errors, the bootstrap and the likelihood-ratio test."""

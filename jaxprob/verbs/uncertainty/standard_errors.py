@@ -1,0 +1,245 @@
+"""Standard errors by automatic differentiation and the delta method."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
+from numpy.typing import ArrayLike
+
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.reading.loading import load_rows
+from jaxprob.data.transforms.basis import bases_of, into, out_of, with_basis
+from jaxprob.fitting.provenance import Provenance
+from jaxprob.numerics.algebra.linalg import diagonal, eigh, matmul, outer
+from jaxprob.numerics.execution.bounded_vmap import with_bounded_vmap
+from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.numerics.limits import require_size
+from jaxprob.protocol.blocks import Basis, Block
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.result import Fit
+from jaxprob.protocol.titles import titled, titles_of
+from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.verb import verb
+from jaxprob.runtime.errors import DegenerateFitWarning, one_of, warn
+from jaxprob.runtime.programs import program
+from jaxprob.runtime.tracing import if_concrete, is_tracing, on_host
+from jaxprob.runtime.types import DataLike
+from jaxprob.verbs.adjustments import anchored, unadjusted
+from jaxprob.verbs.selection.criteria import require_parameters
+from jaxprob.verbs.uncertainty.information import (
+    Information,
+    along_each,
+    free_count,
+    information,
+    moved,
+)
+from jaxprob.verbs.uncertainty.whitened_form import (
+    in_whitened_form,
+    with_blank_whitening,
+    without_whitening,
+)
+
+MOST_PARAMETERS = 4096
+Method = Literal["auto", "hessian", "scores", "sandwich"]
+METHODS = get_args(Method)
+# Beside the largest eigenvalue of the information, one below this share is rounding, in float32.
+_SINGULAR = 4e-6
+# Along a direction in which no row's score moves, less curvature than this is only the fit's error.
+_REDUNDANT = 1e-2
+# A quantity has no error if this share of its gradient lies along such directions, or a boundary.
+_MOST_UNKNOWN = 0.03
+
+
+@verb
+def standard_errors(
+    model: Model | Fit,
+    x: DataLike,
+    *,
+    of: Callable[[Any], Any] | None = None,
+    method: Method = "auto",
+    weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    covariates: ArrayLike | None = None,
+    missing: bool = True,
+) -> Any:
+    """The standard error of each entry of a fitted `model`, or of `of(model)`, in the same shape.
+
+    An entry on a boundary, or one that the data does not identify, gets NaN and a warning. One that
+    is fixed, such as the log-odds of class 0, gets 0.
+
+    Whole weights count as that many rows. If any is not whole, they are sampling weights, as a
+    survey has: the sandwich takes their squares, and their scale does not matter.
+
+    Args:
+        model: fitted to `x`, or its `Fit`.
+        x: as in `fit`, as are `weights`, `labels` and `covariates`.
+        of: a differentiable function from a model to arrays.
+        method: `"hessian"`, the observed information; `"scores"`, the outer product of the rows'
+            gradients; or `"sandwich"`, which holds even if the model is wrong. The last two need
+            many more rows, or sequences, than parameters. `"auto"` is the sandwich for sampling
+            weights, and otherwise the first.
+
+    >>> jp.standard_errors(jp.Poisson([4.0]), [1, 3, 5, 7]).rates.round(3).tolist()
+    [1.0]
+    """
+    given = Block(x, covariates, weights=weights, labels=labels)
+    if of is None:
+        errors = errors_by(_own_delta, model, given, method, missing)
+        errors = model._shaped_as_model(errors) if isinstance(model, Fit) else errors
+        return titled(errors, titles_of(model))
+    # A program would hold on to each new function, and to what that closes over.
+    return errors_by(jax.jit(partial(_delta, of=of)), model, given, method, missing)
+
+
+def errors_by(
+    delta: Callable[..., Any], model: Model | Fit, given: Block, method: str, missing: bool = True
+) -> Any:
+    """Check the arguments, and return the standard errors of the quantities that `delta` knows.
+
+    `delta(model, basis, covariance)` applies the delta method, as `compiled_delta` does.
+    """
+    one_of("method", method, METHODS)
+    Provenance.of(model, given).require_as_made(model)
+    checked = checked_model(model._optimum if isinstance(model, Fit) else model)
+    require_parameters(checked)
+    size = free_count(checked)
+    require_size("the free parameters", size, MOST_PARAMETERS, "use bootstrap")
+    rows = load_rows(checked, given, by_row=False, missing=missing)
+    # The rows say nothing of a redundant covariate, and the coefficients still move along it.
+    basis, whole_basis = bases_of(checked, rows)
+    checked, rows = into(basis, checked), with_basis(rows, basis)
+    checked = in_whitened_form(checked, rows)
+    method = "hessian" if method == "auto" and given.weights is None else method
+    errors = _errors(delta, method, size, checked, rows, whole_basis)
+    if_concrete(lambda found: _warn_of_unknown(on_host(found), method), errors)
+    return errors
+
+
+def _errors(delta: Callable[..., Any], method: str, size: int, *inputs: Any) -> Any:
+    """Call `_errors_in_steps`, which under a trace becomes a single program.
+
+    Its steps hand on matrices `(size, size)`. Only as one program can they take the batch of a
+    `vmap` in the same groups, and so never hold those matrices for all of it.
+    """
+    if not is_tracing():
+        return _errors_in_steps(delta, method, size, *inputs)
+    if delta is _own_delta:
+        return program(_errors_in_steps)(delta, method, size, *inputs)
+    # The cache of programs would hold on to a user's function, and to what that closes over.
+    return with_bounded_vmap(lambda *same: _errors_in_steps(delta, method, size, *same))(*inputs)
+
+
+def _errors_in_steps(
+    delta: Callable[..., Any], method: str, size: int, model: Model, rows: Rows, basis: Basis | None
+) -> Any:
+    """Find the information in `size` free parameters, their covariance, and then the errors."""
+    covariance = _covariance(information(model, rows, size), method)
+    return rows.unless_invalid(delta(model, basis, covariance))
+
+
+class _Covariance(NamedTuple):
+    """Of the free parameters, each times its `scale`."""
+
+    matrix: Array
+    scale: Array
+    is_interior: Array
+    flat: Array  # the projection on the directions that are not identified
+
+
+def _spectral(matrix: Array, function: Callable[[Array], Array]) -> Array:
+    values, vectors = eigh((matrix + matrix.T) / 2)
+    return matmul(vectors * function(values)[None], vectors.T)
+
+
+@program
+def _covariance(found: Information, method: str) -> _Covariance:
+    curvature, size = abs(diagonal(found.observed)), len(found.gradient)
+    # Towards a boundary the likelihood flattens exponentially, so its slope is its curvature.
+    is_weak = curvature < jnp.maximum(
+        jnp.minimum(found.weight / found.rows, 1), 1e-4 * found.weight
+    )
+    is_sloping = abs(found.gradient) > curvature / 2
+    is_empty = curvature < 1e-3 * jnp.minimum(found.weight / found.rows, 1)
+    is_interior = ~(is_weak & is_sloping) & ~is_empty
+    scale = jnp.sqrt(jnp.where(is_interior, curvature, 1))
+    is_kept, identity = outer(is_interior, is_interior), jnp.eye(size, dtype=scale.dtype)
+    observed, scores, squared = (
+        jnp.where(is_kept, matrix / outer(scale, scale), 0)
+        for matrix in (found.observed, found.scores, found.squared)
+    )
+    least = _SINGULAR * (jnp.finfo(scale.dtype).eps / np.finfo(np.float32).eps) ** 0.25
+
+    # Unlike the curvature, the scores show a redundancy exactly, even short of the optimum.
+    still = _spectral(scores, lambda values: values <= least * values.max())
+    within = matmul(matmul(still, observed), still) + (identity - still)
+    limit = _REDUNDANT * (found.rows > 2 * size)
+    rest = _spectral(within, lambda values: abs(values) >= limit)
+    matrix = matmul(matmul(rest, scores if method == "scores" else observed), rest)
+    values, vectors = eigh((matrix + matrix.T) / 2)
+    is_known = values > least * jnp.maximum(values.max(), 1)
+    inverse = matmul(vectors * jnp.where(is_known, 1 / values, 0)[None], vectors.T)
+    flat = matmul(vectors * ~is_known[None], vectors.T)
+    if method in ("sandwich", "auto"):
+        is_sampled = found.fractions > 0
+        is_sandwich = is_sampled | (method == "sandwich")
+        sandwich = matmul(matmul(inverse, jnp.where(is_sampled, squared, scores)), inverse)
+        inverse = jnp.where(is_sandwich, sandwich, inverse)
+        # With few rows the scores have no scatter in some directions, which says nothing.
+        flat = jnp.where(is_sandwich & (found.rows <= is_known.sum()), identity, flat)
+    return _Covariance(inverse, scale, is_interior, flat)
+
+
+def _delta(model: Model, basis: Basis | None, covariance: _Covariance, of: Any) -> Any:
+    def quantities(base: Model, vector: Array) -> Any:
+        base = out_of(basis, unadjusted(moved(base, vector)))
+        if of is None:
+            return without_whitening(base)
+        found = unadjusted(of(anchored(base, out_of(basis, unadjusted(model)))))
+        return jax.tree.map(lambda array: jnp.asarray(array, float), found)
+
+    def gradients(base: Model) -> Array:
+        return along_each(lambda vector: ravel_pytree(quantities(base, vector))[0], size).T
+
+    size = len(covariance.scale)
+    value, unravel = ravel_pytree(quantities(model, jnp.zeros_like(covariance.scale)))
+    # A probability of exactly 0 has no gradient, as a constant has none, until it is nudged.
+    both = jax.tree.map(
+        lambda leaf: jnp.stack([leaf, jnp.where(leaf == 0, 1e-3, leaf * 0.999)]), model
+    )
+    slopes, nudged = jax.lax.map(gradients, both)
+    unit = abs(slopes).max(1, keepdims=True)
+    slopes = jnp.where(unit > 0, slopes / unit, 0)
+    on_boundary = (slopes**2 * ~covariance.is_interior[None]).sum(1) > _MOST_UNKNOWN**2
+    on_boundary |= (unit[:, 0] == 0) & (nudged != 0).any(1)
+    slopes = slopes * (covariance.is_interior / covariance.scale)[None]
+    unknown = ratio((matmul(slopes, covariance.flat) * slopes).sum(1), (slopes**2).sum(1))
+    errors = jnp.sqrt((matmul(slopes, covariance.matrix) * slopes).sum(1)) * unit[:, 0]
+    is_sound = ~on_boundary & (unknown <= _MOST_UNKNOWN**2) & jnp.isfinite(value)
+    found = unravel(jnp.where(is_sound, errors, jnp.nan))
+    return with_blank_whitening(found) if of is None else found
+
+
+compiled_delta = program(_delta)
+# The delta method for the model's own entries.
+_own_delta = partial(compiled_delta, of=None)
+
+
+def _warn_of_unknown(errors: Any, method: str) -> None:
+    counts = {
+        jax.tree_util.keystr(path).lstrip(".") or "the result": np.isnan(leaf).sum()
+        for path, leaf in jax.tree_util.tree_flatten_with_path(errors)[0]
+    }
+    if named := [f"{count} in {name}" for name, count in counts.items() if count]:
+        warn(
+            f"some standard errors are NaN ({', '.join(named)}): those entries lie on a boundary, "
+            "such as a probability of 0, or are not identified, as unrotated loadings are; or the "
+            "model is not the optimum for this data"
+            + ", or it has too few rows to show the scatter of their scores"
+            * (method != "hessian"),
+            DegenerateFitWarning,
+        )
