@@ -68,7 +68,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
             item.add_marker(pytest.mark.exhaustive)
         if not item.get_closest_marker("xdist_group"):
-            group = item.path.stem if item.path.parent.name == "tests" else "docstrings"
+            group = item.path.stem if item.nodeid.startswith("tests/") else "docstrings"
             if group in ("test_sklearn_checks", "test_docs") and "[" in item.name:
                 group = re.search(r"\[(\w+)", item.name)[1]
             item.add_marker(pytest.mark.xdist_group(group))

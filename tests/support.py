@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 
 KEY = jax.random.key(0)
+ROOT = Path(__file__).parents[1]
 
 
 def grouped(names, quick):

@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import tracemalloc
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -16,7 +15,7 @@ from jaxprob.data.containers.padding import capacity_for
 from jaxprob.runtime import programs
 from jaxprob.sklearn import FastICA, GaussianMixture, KernelDensity
 from tests.kinds import EM_KINDS, kind_of, kinds
-from tests.support import KEY, assert_close, compilations, normal
+from tests.support import KEY, ROOT, assert_close, compilations, normal
 
 MIXTURE = jp.mixture(jp.gaussian("diag"), 2)
 
@@ -210,7 +209,7 @@ for width in range(2, 22):
 
 @pytest.mark.exhaustive
 def test_a_dropped_program_frees_its_compiled_code():
-    command, root = [sys.executable, "-c", _MANY_WIDTHS], Path(__file__).parents[1]
+    command, root = [sys.executable, "-c", _MANY_WIDTHS], ROOT
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=root)
     live = list(map(int, done.stdout.split()))
     assert 0 < max(live[10:]) <= max(live[:10]) < 10

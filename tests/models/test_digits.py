@@ -1,13 +1,12 @@
 """The 60,000 MNIST digits, and the quickstart."""
 
 import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jaxprob as jp
-from tests.support import KEY, assert_close, mnist
+from tests.support import KEY, ROOT, assert_close, mnist
 
 pytestmark = [pytest.mark.optimized, pytest.mark.xdist_group("digits")]
 
@@ -49,7 +48,7 @@ def test_a_joint_table_memorises(digits):
 
 
 def test_the_quickstart_scores_digits_and_draws_them(tmp_path, capsys):
-    main = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "digits.py"))["main"]
+    main = runpy.run_path(str(ROOT / "examples" / "digits.py"))["main"]
     main(["--picture", str(tmp_path / "digits.png")])
     score = float(capsys.readouterr().out.split("held-out log-likelihood: ")[1].split()[0])
     assert -180 < score < -160

@@ -9,8 +9,8 @@ from scipy import special, stats
 
 import jaxprob as jp
 from tests import cases, oracle
+from tests.data.test_shards import shard
 from tests.support import KEY, assert_close, compilations, normal, read_csv, reference
-from tests.test_devices import shard
 
 STICKY = jp.HMM([0.6, 0.4], [[0.9, 0.1], [0.2, 0.8]], jp.Gaussian([[0.0], [3.0]], [[1.0], [2.0]]))
 ONE_WAY = jp.HMM([1.0, 0], [[0.5, 0.5], [0, 1]], jp.Gaussian([[0.0], [20.0]], [[1.0], [1.0]]))
@@ -288,7 +288,7 @@ def test_bad_input_is_named(call, words):
 
 
 def test_the_padding_of_a_sequence_stays_inside_the_support_of_a_users_family():
-    from tests.test_default_fits import Waits
+    from tests.fitting.test_default_fits import Waits
 
     states = np.arange(100) // 50
     x = np.random.default_rng(0).lognormal(6 * states, 0.3)

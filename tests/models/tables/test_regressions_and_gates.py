@@ -12,8 +12,8 @@ from scipy import special, stats
 import jaxprob as jp
 from tests import oracle
 from tests.cases import assert_same_statistics
+from tests.data.test_shards import shard
 from tests.support import KEY, assert_close, read_csv, reference
-from tests.test_devices import shard
 
 ROWS = 400
 rng = np.random.default_rng(0)

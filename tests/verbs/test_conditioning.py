@@ -9,8 +9,8 @@ from scipy import special
 
 import jaxprob as jp
 from tests import oracle
+from tests.fitting.test_steps_and_fits import random_mixture
 from tests.support import KEY, assert_close, normal, with_missing
-from tests.test_fitting import random_mixture
 
 SIZES = (2, 3, 4)
 seeds = given(seed=st.integers(0, 2**32))

@@ -9,8 +9,8 @@ import pytest
 from scipy import stats
 
 import jaxprob as jp
+from tests.fitting.test_default_fits import waits
 from tests.support import KEY, assert_close, grouped
-from tests.test_default_fits import waits
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weak prior")
 

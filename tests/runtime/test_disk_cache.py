@@ -12,7 +12,6 @@ import subprocess
 import sys
 import types
 from collections import OrderedDict
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -31,9 +30,8 @@ from jaxprob.protocol.verb import verb
 from jaxprob.runtime import disk_cache, executables, programs
 from jaxprob.runtime.program_keys import is_still_valid, program_key
 from tests.plain import PLAIN, run_verbs
-from tests.support import KEY, assert_close, grouped, normal
+from tests.support import KEY, ROOT, assert_close, grouped, normal
 
-ROOT = Path(__file__).parents[1]
 COUNTS = np.arange(5.0)
 SCORES = stats.poisson.logpmf(COUNTS, 2.0)
 

@@ -13,7 +13,7 @@ import pytest
 
 import jaxprob as jp
 from tests.kinds import EM_KINDS, assert_same_fit, kind_of, kinds
-from tests.support import KEY, assert_close, normal, with_missing
+from tests.support import KEY, ROOT, assert_close, normal, with_missing
 
 
 @pytest.mark.parametrize("rows", [150, 5000, 50_000])
@@ -99,7 +99,7 @@ def test_ctrl_c_stops_a_plain_fit(rows):
 
 
 def test_a_checkpoint_of_an_earlier_release_is_refused_and_left_as_it_is(tmp_path):
-    released = Path(__file__).parent / "released" / "83940fe-checkpoint.npz"
+    released = ROOT / "tests" / "released" / "83940fe-checkpoint.npz"
     path = Path(shutil.copy(released, tmp_path))
     with pytest.raises(ValueError, match="from another release"):
         jp.fit(KEY, jp.poisson(), [1, 2, 6], checkpoint=path)

@@ -12,8 +12,8 @@ from sklearn.mixture import GaussianMixture
 
 import jaxprob as jp
 from benchmarks import groups
+from tests.fitting.test_default_fits import waits
 from tests.support import KEY, assert_close, grouped, normal
-from tests.test_default_fits import waits
 
 pytestmark = [pytest.mark.optimized, pytest.mark.filterwarnings("ignore:.*weak prior")]
 exhaustive = pytest.mark.exhaustive

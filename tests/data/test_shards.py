@@ -4,7 +4,6 @@ import re
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -15,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 import jaxprob as jp
 from tests import hosts
 from tests.kinds import EM_KINDS, KINDS, assert_same_fit, kind_of, kinds
-from tests.support import KEY, assert_close, normal
+from tests.support import KEY, ROOT, assert_close, normal
 
 
 def mesh_of(shape=(4,), names=("rows",), kind=AxisType.Explicit):
@@ -140,7 +139,7 @@ def test_two_processes_equal_one(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "tests.hosts", str(port), str(tmp_path)]
-    workers = [subprocess.Popen([*command, rank], cwd=Path(__file__).parents[1]) for rank in "01"]
+    workers = [subprocess.Popen([*command, rank], cwd=ROOT) for rank in "01"]
     try:
         expected = hosts.results(hosts.clusters())
         assert [worker.wait(240) for worker in workers] == [0, 0]

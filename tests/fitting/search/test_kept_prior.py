@@ -10,8 +10,8 @@ from scipy import optimize, stats
 from sklearn.metrics import adjusted_rand_score
 
 import jaxprob as jp
+from tests.fitting.test_default_fits import waits
 from tests.support import KEY, assert_close, grouped
-from tests.test_default_fits import waits
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weak prior")
 CLASSES = np.arange(80) % 2

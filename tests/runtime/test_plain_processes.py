@@ -4,14 +4,11 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.plain import PLAIN
-from tests.support import assert_close, data_path, grouped
-
-ROOT = Path(__file__).parents[1]
+from tests.support import ROOT, assert_close, data_path, grouped
 
 
 def run(*arguments, folder=ROOT):

@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
+from tests.runtime.test_disk_cache import ROOT, SCORES, finish, start
 from tests.support import assert_close
-from tests.test_disk_cache import ROOT, SCORES, finish, start
 
 _SCORING = """
 import numpy as np, jaxprob as jp

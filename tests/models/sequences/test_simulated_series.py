@@ -1,7 +1,6 @@
 """Where drawn series begin: in `sample`, the bootstrap and the likelihood-ratio test."""
 
 import dataclasses
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -17,7 +16,7 @@ from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.validation import checked_model
 from jaxprob.verbs.uncertainty.simulation import simulator
 from tests import oracle
-from tests.support import KEY, assert_close, grouped, normal
+from tests.support import KEY, ROOT, assert_close, grouped, normal
 
 LOG_GDP = np.log(sm.datasets.macrodata.load_pandas().data.realgdp.values)
 
@@ -126,7 +125,7 @@ def test_stationarity_and_the_mean_follow_the_roots(seed, radius):
 
 
 def test_a_model_from_before_it_had_a_start_begins_at_its_center():
-    model = jp.load(Path(__file__).parent / "saved/v1/autoregression.npz")
+    model = jp.load(ROOT / "tests" / "saved/v1/autoregression.npz")
     assert_close((model.start, model.whitening), (model.center[None], np.zeros((2, 3))))
     longer = dataclasses.replace(model, coefficients=np.zeros((2, 2, 2)), center=[5.0, 6.0])
     assert longer.start.tolist() == [[5, 6], [5, 6]]

@@ -15,8 +15,8 @@ from jaxprob.fitting.loop import passes
 from jaxprob.numerics.execution import platform
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.support import Support
+from tests.runtime.test_disk_cache import finish, start
 from tests.support import KEY, assert_close, normal
-from tests.test_disk_cache import finish, start
 
 ROWS = 100_003
 
