@@ -119,8 +119,10 @@ def run_stepmix(problem: Problem, steps: int) -> Any:
             self._mm.parameters["pis"] = problem.means.copy()
 
         # Its own float64 parameters would convert all the data at each step.
-        def _m_step(self, x: np.ndarray, shares: np.ndarray, *args: Any, **options: Any) -> None:
-            super()._m_step(x, shares.astype(np.float32), *args, **options)
+        def block_m_step(
+            self, x: np.ndarray, shares: np.ndarray, *args: Any, **options: Any
+        ) -> None:
+            super().block_m_step(x, shares.astype(np.float32), *args, **options)
             self._mm.parameters["pis"] = self._mm.parameters["pis"].astype(np.float32)
 
     options = {"max_iter": steps, "abs_tol": 0, "progress_bar": 0, "random_state": 0}

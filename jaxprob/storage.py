@@ -111,7 +111,7 @@ def _describe(node: object, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     described: dict[str, Any] = {"type": kind.__name__, "options": {}, "fields": {}}
     described |= {"columns": titles} if (titles := titles_of(node)) else {}
     if _MODELS.get(kind.__name__) is not kind:
-        if defines(kind, "_e_step"):
+        if defines(kind, "block_e_step"):
             raise TypeError(f"{kind.__name__} is not one of jaxprob's models, so it has no format")
         # Under another key, it is never taken for one of the package's with the same name.
         described["own_type"] = described.pop("type")

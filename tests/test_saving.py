@@ -58,7 +58,7 @@ def assert_identical(actual, expected):
 
 
 def test_every_model_has_a_file_of_version_1():
-    models = {name for name in jp.__all__ if hasattr(getattr(jp, name), "_e_step")}
+    models = {name for name in jp.__all__ if hasattr(getattr(jp, name), "block_e_step")}
     assert {type(model).__name__ for model in VERSION_1.values()} == models - {"Model"}
 
 

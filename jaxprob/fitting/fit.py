@@ -131,9 +131,9 @@ def rows_for_start(
         missing=missing,
         may_pack=may_pack,
     )
-    require_enough_rows(rows, family._components())
+    require_enough_rows(rows, family.component_count())
     _require_room(family, rows)
-    if not family._is_em and family._lists_rows(rows.values, len(rows)):
+    if not family.is_fitted_by_em and family.keeps_all_rows(rows.values, len(rows)):
         rows.require_one_device(f"{family}, whose model holds every row,")
     return rows.compact()
 
@@ -146,9 +146,9 @@ def _require_room(family: Family, rows: Rows) -> None:
     """
     parts = zip(rows.layouts, jax.tree.leaves(rows.parts), strict=True)
     columns = sum(part.shape[-1] for layout, part in parts if layout.support.kind == "real")
-    components = max(family._components(), family._classes() or 1)
+    components = max(family.component_count(), family.class_count() or 1)
     may_be_too_large = components * (components + columns) ** 2 > MOST_PARAMETERS
-    if family._is_em and components > 1 and may_be_too_large:
+    if family.is_fitted_by_em and components > 1 and may_be_too_large:
         count = len(rows)
 
         def start(arrays: Block) -> Model:

@@ -26,6 +26,6 @@ def run_on_all_rows(problem: Problem, init: Callable[[Any], Model]) -> Fit:
     """Return the best run of EM from the models that `init` gives, by the number of a restart."""
     settings, solver = problem.settings, em_solver(init, problem.data, problem.hard)
     # A lone model seldom needs acceleration, and step by step it is compiled only if it does.
-    is_lone = settings.accelerate and problem.family._classes() is None
+    is_lone = settings.accelerate and problem.family.class_count() is None
     solver = solver._replace(is_small=solver.is_small and settings.takes_loop(not is_lone))
     return run(prepared(solver, settings), settings, problem.checkpoint)

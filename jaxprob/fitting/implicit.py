@@ -121,7 +121,9 @@ def _scales(model: Model) -> Array:
     """For each entry, about the factor that frees a change in it of units."""
     flat, unravel = ravel_pytree(stack(model))
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (4, len(flat))).astype(flat.dtype)
-    sizes = jax.vmap(lambda each: ravel_pytree(stack(model)._standardized(unravel(each)))[0])(signs)
+    sizes = jax.vmap(lambda each: ravel_pytree(stack(model).standardized_change(unravel(each)))[0])(
+        signs
+    )
     scales = abs(sizes).mean(0)
     return jnp.where((scales > 0) & (scales < jnp.inf), scales, 1)
 
@@ -142,7 +144,7 @@ def _steps(model: Model, rows: Rows, hard: Hard, count: int) -> Model:
 
 @reduces_rows
 def _step(model: Model, rows: Rows, hard: Hard) -> Model:
-    return unstack(stack(model)._m_step(expect(model, rows, hard)[0].sums)[0])
+    return unstack(stack(model).block_m_step(expect(model, rows, hard)[0].sums)[0])
 
 
 @reduces_rows

@@ -115,12 +115,12 @@ def _checked_effort(effort: Number, restarts: int | None) -> Number:
 
 def tolerance(family: Family, tol: float | None) -> float | None:
     """`None` is the family's own, if it has one."""
-    return checked_family(family)._tolerance() if tol is None else tol
+    return checked_family(family).default_tolerance() if tol is None else tol
 
 
 def hardness(hard: HardOption, family: Family | None = None) -> Hard:
     """What the option `hard` asks of the E-step."""
     one_of("hard", hard, (False, True, "assignments"))
-    if hard and family is not None and not checked_family(family)._is_em:
+    if hard and family is not None and not checked_family(family).is_fitted_by_em:
         raise ValueError(f"hard is an option of EM, which does not fit {family}")
     return Hard(components=bool(hard), missing=bool(hard) and hard != "assignments")

@@ -57,9 +57,9 @@ def fit_data(
     The stages are the same from the host and under a trace. From the host, Python runs between
     their compiled programs. Under a trace they become one program, with a gradient attached.
     """
-    require_radians(origin._support(), data)
+    require_radians(origin.data_support(), data)
     origin, data = in_working_units(origin, data)
-    if isinstance(origin, Family) and not origin._is_em:
+    if isinstance(origin, Family) and not origin.is_fitted_by_em:
         fit = solve(Partial(_own_solver, key, origin), data, settings)
     elif is_one_program(data, settings):
         takes_fixed_steps = certainly(settings.tol == 0) and not settings.has_restarts
@@ -107,7 +107,7 @@ def _run_stages(key: Any, origin: Any, data: Data, settings: Settings, hard: Har
 
 
 def _own_solver(key: Any, family: Any, rows: Any) -> Solver:
-    return family._solver(key, rows)
+    return family.own_solver(key, rows)
 
 
 @program
@@ -144,6 +144,6 @@ def _stages_on_traced_rows(
     if rows.traced_missing is None or not isinstance(origin, HasSolver):
         return solution(rows)
     complete = dataclasses.replace(rows, traced_missing=None, may_have_missing=False)
-    if origin._solver(key, complete) is None:
+    if origin.own_solver(key, complete) is None:
         return solution(rows)
     return switch(rows.traced_missing, [partial(solution, complete), partial(solution, rows)])

@@ -42,7 +42,7 @@ _MOST_EARLY_ENTRIES = 2**22
 class HasSolver(Protocol):
     """A family that has a better way than the passes of EM to fit complete rows."""
 
-    def _solver(self, key: Array, rows: Rows) -> Solver | None:
+    def own_solver(self, key: Array, rows: Rows) -> Solver | None:
         """Return a faster solver than EM for these rows, or `None`."""
 
 
@@ -83,7 +83,7 @@ def make_plan(origin: Family | Model, data: Data, settings: Settings, hard: Hard
         return Plan()
     searches = will_search(origin, settings)
     has_groups = isinstance(origin, HasGroups)
-    is_long = origin._has_states and (
+    is_long = origin.has_hidden_states and (
         data.positions > _DATA_TO_SUBSAMPLE_FOR_MANY_STARTS * EXCERPT_POSITIONS
     )
     takes_excerpts = searches and is_long
@@ -103,7 +103,7 @@ def make_plan(origin: Family | Model, data: Data, settings: Settings, hard: Hard
 
 def will_search(family: Family, settings: Settings) -> bool:
     """Return whether a search chooses the starts of this fit."""
-    return settings.searches and family._is_em and _hides_classes(family)
+    return settings.searches and family.is_fitted_by_em and _hides_classes(family)
 
 
 def takes_search_prior(origin: Family | Model, settings: Settings) -> bool:
@@ -114,16 +114,16 @@ def takes_search_prior(origin: Family | Model, settings: Settings) -> bool:
         return False
     # Measurements in rows can always take imaginary rows. Those have no earlier positions and no
     # covariates, so sequences and regressions need a prior of their own.
-    parts = [part for part in families_in(origin.family) if part._covariates() is None]
-    supports = jax.tree.leaves([part._support() for part in parts])
+    parts = [part for part in families_in(origin.family) if part.covariate_support() is None]
+    supports = jax.tree.leaves([part.data_support() for part in parts])
     has_rows = any(part.kind == "real" and (part.is_emitted or not part.order) for part in supports)
     return has_rows or has_shrinkable_part(origin)
 
 
 def _hides_classes(family: Family) -> bool:
     """Return whether the family has more than one hidden class, and so has local optima."""
-    is_emitted = any(support.is_emitted for support in jax.tree.leaves(family._support()))
-    return family._components() > 1 or (is_emitted and family._classes() != 1)
+    is_emitted = any(support.is_emitted for support in jax.tree.leaves(family.data_support()))
+    return family.component_count() > 1 or (is_emitted and family.class_count() != 1)
 
 
 def _is_settled_by_groups(family: Family) -> bool:
@@ -131,14 +131,14 @@ def _is_settled_by_groups(family: Family) -> bool:
 
     A component with classes of its own has. With covariates, k-means sees too little of the model.
     """
-    if not isinstance(family, HasGroups) or family._covariates():
+    if not isinstance(family, HasGroups) or family.covariate_support():
         return False
     return not _hides_classes(family.family)
 
 
 def _trial_rows(family: Family, data: Data, settings: Settings) -> int:
     """Return the size of the subsample that the starts are tried on, or 0 if it would not pay."""
-    components = family._components()
+    components = family.component_count()
     # A subsample would cut packed sequences short.
     if components == 1 or data.window:
         return 0

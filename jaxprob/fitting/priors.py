@@ -19,18 +19,18 @@ class TakesPrior(Protocol):
     """
 
     @property
-    def _shrinkable(self) -> Array | None:
+    def shrinkable_covariance(self) -> Array | None:
         """The covariances `(..., d, d)` or variances `(..., d)` that a prior acts on, if any.
 
         A component with several covariances, such as a chain, gives `(..., several, d, d)`.
         """
 
     @property
-    def _prior_fields(self) -> tuple[Array | None, Array | None]:
+    def covariance_prior(self) -> tuple[Array | None, Array | None]:
         """The covariance of the imaginary rows, and their number. Either may be `None`."""
 
-    def _with_prior(self, target: Array | None, rows: Array | None) -> Self:
-        """Return a copy with these as its `_prior_fields`."""
+    def with_covariance_prior(self, target: Array | None, rows: Array | None) -> Self:
+        """Return a copy with these as its `covariance_prior`."""
 
 
 @runtime_checkable
@@ -38,30 +38,33 @@ class HasPriorOption(Protocol):
     """A family with the option `prior`. A user's own field of that name is no such option."""
 
     @property
-    def _has_prior(self) -> bool:
+    def has_given_prior(self) -> bool:
         """Whether the user asked for one."""
 
     @property
-    def _is_shrinkable(self) -> bool:
+    def has_shrinkable_covariance(self) -> bool:
         """Whether its models have something that a prior can act on."""
 
 
 def has_own_prior(family: Any) -> bool:
     """Return whether the user gave a prior to any part. The search then adds none of its own."""
-    return any(isinstance(part, HasPriorOption) and part._has_prior for part in families_in(family))
+    return any(
+        isinstance(part, HasPriorOption) and part.has_given_prior for part in families_in(family)
+    )
 
 
 def has_shrinkable_part(family: Any) -> bool:
     """Return whether a model of `family` has a covariance or a variance for a prior to act on."""
     return any(
-        isinstance(part, HasPriorOption) and part._is_shrinkable for part in families_in(family)
+        isinstance(part, HasPriorOption) and part.has_shrinkable_covariance
+        for part in families_in(family)
     )
 
 
 def without_priors(model: M) -> M:
     """Return `model` with no prior on any covariance, and no imaginary rows."""
     model = without_imaginary_rows(model)
-    return map_models(lambda part: part._with_prior(None, None), model, only=TakesPrior)
+    return map_models(lambda part: part.with_covariance_prior(None, None), model, only=TakesPrior)
 
 
 def with_prior_apart(fit: Fit) -> Fit:

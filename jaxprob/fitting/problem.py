@@ -53,7 +53,7 @@ def draw_subsamples(problem: Problem) -> Subsamples:
     if not plan.trial_rows:
         return Subsamples(sample_for(key, family, data), data, None)
     sizes = [size for size in (plan.trial_rows, plan.early_rows) if size]
-    sample, parts = nested_samples(key, data, family._components(), sizes)
+    sample, parts = nested_samples(key, data, family.component_count(), sizes)
     return Subsamples(
         completed(sample, family, data), parts[0], parts[1] if plan.early_rows else None
     )

@@ -43,7 +43,7 @@ class Provenance(NamedTuple):
 
     def record(self, fit: Fit) -> Fit:
         """`fit`, with this; and flagged if it has more classes than such data can identify."""
-        takes_covariates = fit._plain_model._covariates() is not None
+        takes_covariates = fit._plain_model.covariate_support() is not None
         extras = tuple(name for name in self.made_with if takes_covariates or name != "covariates")
         if not {"labels", "covariates"} & set(extras) and _has_too_many_classes(
             fit._plain_model, fit.status.ndim
@@ -76,6 +76,6 @@ def _has_too_many_classes(model: Model, axes: int) -> bool:
 
     A batch of models has that many leading `axes`.
     """
-    patterns = pattern_count(model._support())
-    is_finite = patterns < math.inf and (model._classes() or 1) > 1
+    patterns = pattern_count(model.data_support())
+    is_finite = patterns < math.inf and (model.class_count() or 1) > 1
     return is_finite and count_parameters(model, axes) >= patterns

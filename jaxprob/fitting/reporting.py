@@ -31,7 +31,7 @@ def require_possible_start(origin: Family | Model, data: Data) -> None:
         return
     is_discrete = any(
         support.is_emitted and support.kind != "real"
-        for support in jax.tree.leaves(origin._support())
+        for support in jax.tree.leaves(origin.data_support())
     )
     if is_discrete and any(np.isin(leaf, (0, -np.inf)).any() for leaf in jax.tree.leaves(origin)):
         _refuse_impossible_sequences(origin, data)

@@ -82,7 +82,7 @@ class CovariancePrior(NamedTuple):
 
     def cost(self, part: Any) -> Array:
         """Return what each component of `part` costs, in nats, before any bending."""
-        covariance = part._shrinkable
+        covariance = part.shrinkable_covariance
         if self.is_full:
             whitening = factor_of(covariance)
             trace = (matmul(whitening, self.target) * whitening).sum((-2, -1))
@@ -94,7 +94,7 @@ class CovariancePrior(NamedTuple):
 
     def added_to(self, part: Any, rows: Array) -> Model:
         """Return `part` with this many imaginary rows for its next M-step."""
-        return part._with_prior(self.target, rows)
+        return part.with_covariance_prior(self.target, rows)
 
     def only_if(self, is_needed: Flag) -> "CovariancePrior":
         """Return this prior if it is needed, and otherwise one of zeros, which has no effect."""
@@ -147,11 +147,13 @@ def search_shrinkage(
     """
 
     def of_part(part: Model, support: Support, values: Array) -> PartPrior | None:
-        covariance = part._shrinkable if isinstance(part, TakesPrior) else None
-        is_plain_row = support.kind == "real" and not (part._support().order or part._covariates())
+        covariance = part.shrinkable_covariance if isinstance(part, TakesPrior) else None
+        is_plain_row = support.kind == "real" and not (
+            part.data_support().order or part.covariate_support()
+        )
         if covariance is None and not is_plain_row:
             return None
-        batch = part._declared()[0].batch
+        batch = part.declared_fields()[0].batch
         used = jnp.broadcast_to(jnp.expand_dims(is_used, range(1, len(batch))), batch)
         levelling = _NATS_FOR_A_PARAMETER * _parameters_of_a_component(part, covariance)
         bend = jnp.asarray(1 / (STEPPED_SHARE * levelling * row_weight), used.dtype)
@@ -170,7 +172,7 @@ def search_shrinkage(
         weight = jnp.minimum(levelling / (_USUAL_COSTS_TO_LEVEL_OFF * usual_loss), 1 + _SPARE_ROWS)
         return ImaginaryRows(probes, usual_scores, weight * weight_of_a_row, bend)
 
-    supports, values = jax.tree.leaves(start._support()), jax.tree.leaves(sample.values)
+    supports, values = jax.tree.leaves(start.data_support()), jax.tree.leaves(sample.values)
     return list(map(of_part, part_models(start), supports, values))
 
 
@@ -209,7 +211,7 @@ def kept_shrinkage(
         if isinstance(prior, ImaginaryRows):
             bend = prior.bend / jnp.where(scale > 0, scale, 1)
             return prior._replace(rows=prior.rows * scale, bend=bend)
-        covariance, rows = part._shrinkable, prior.rows / STEPPED_SHARE * scale
+        covariance, rows = part.shrinkable_covariance, prior.rows / STEPPED_SHARE * scale
         # The components of a mixture within a component share its row.
         lent = None if lent is None else jnp.expand_dims(lent, range(1, rows.ndim))
         if prior.is_full:
@@ -230,7 +232,7 @@ def _parameters_of_a_component(part: Model, covariance: Array | None) -> int:
 
     A component with several covariances pays for each, so it gets the count for one of them.
     """
-    fields, batch = part._declared(), part._declared()[0].batch
+    fields, batch = part.declared_fields(), part.declared_fields()[0].batch
     entries = sum(field.values.size for field in fields if not isinstance(field.domain, Fixed))
     if covariance is None or covariance.ndim == len(batch) + 1:
         return max(entries // math.prod(batch), 1)

@@ -29,7 +29,7 @@ def starts(key: Array, family: Family[M], data: Data) -> Callable[[Any], M]:
 
 
 def starts_from(key: Array, family: Family[M], sample: Sample) -> Callable[[Any], M]:
-    return lambda restart: family._lone_start(key, sample._replace(restart=restart))
+    return lambda restart: family.lone_start(key, sample._replace(restart=restart))
 
 
 def with_targets(key: Any, origin: Any, data: Data) -> Any:
@@ -38,29 +38,29 @@ def with_targets(key: Any, origin: Any, data: Data) -> Any:
         return origin
     targets = iter(_targets(starts(key, origin, data)(np.int32(0))))
     return map_families(
-        lambda part: part._with_options(_target=next(targets)) if _has_target(part) else part,
+        lambda part: part.with_options(_target=next(targets)) if _has_target(part) else part,
         origin,
     )
 
 
 def _has_target(family: Family) -> bool:
-    return "_target" in family._numeric_options and is_number(vars(family)["prior"])
+    return "_target" in family.numeric_options and is_number(vars(family)["prior"])
 
 
 @light_program
 def _targets(start: Model) -> list[Array]:
     """Return the target of each part that has a prior of some rows. Its components share it."""
-    fields = [part._prior_fields for part in part_models(start) if isinstance(part, TakesPrior)]
+    fields = [part.covariance_prior for part in part_models(start) if isinstance(part, TakesPrior)]
     return [target[(0,) * rows.ndim] for target, rows in fields if rows is not None]  # type: ignore[index]
 
 
 def sample_for(key: Array, family: Family, data: Data) -> Sample:
-    return completed(subsample(key, data, family._components()), family, data)
+    return completed(subsample(key, data, family.component_count()), family, data)
 
 
 def completed(sample: Sample, family: Family, data: Data) -> Sample:
     """With what the family's start must know of all the rows."""
-    lists_rows = family._lists_rows(sample.values, data.size)
+    lists_rows = family.keeps_all_rows(sample.values, data.size)
     if any(jax.tree.leaves(lists_rows)):
         if not isinstance(data, Rows) or data.shards is not None:
             raise ValueError(
@@ -70,7 +70,7 @@ def completed(sample: Sample, family: Family, data: Data) -> Sample:
         source = data.without_padding(program(Rows.head)(data).values)
         source = jax.tree.map(lambda is_kept, part: part if is_kept else None, lists_rows, source)
         sample = sample._replace(source=source)
-    if family._needs_ranges():
+    if family.needs_column_ranges():
         ranges = functools.reduce(_widest, map(_ranges, data.chunks()))
         sample = sample._replace(ranges=ranges)
     return sample

@@ -29,7 +29,7 @@ _Data = TypeVar("_Data", bound=Data)
 
 def in_working_units(origin: Any, data: _Data) -> tuple[Any, _Data]:
     """Convert `data`, and `origin` too if it is a model. A family has no units."""
-    data = centered(origin._support(), in_own_basis(origin, data))
+    data = centered(origin.data_support(), in_own_basis(origin, data))
     origin = into(data.basis, origin)
     if isinstance(origin, Model) and data.centers is not None:
         origin = _shifted(origin, data.centers, -1.0)
@@ -79,7 +79,7 @@ def in_users_units(fit: Fit[M], data: Data) -> Fit[M]:
 
 @light_program
 def _shifted(model: M, centers: Values, sign: float) -> M:
-    return model._shifted(jax.tree.map(lambda center: sign * center, centers))
+    return model.shifted_by(jax.tree.map(lambda center: sign * center, centers))
 
 
 @light_program

@@ -241,7 +241,7 @@ class Schema:
         import narwhals as nw
 
         data, known = self.encode(frame, unknown=unknown), None
-        if wanted := model._covariates():
+        if wanted := model.covariate_support():
             known = self.covariates(frame, per="position" if wanted.is_emitted else "sequence")
         data = impute(model, data, key=key, forecast=False, covariates=known)
         arrays = self._by_name(
@@ -279,8 +279,8 @@ class Schema:
         return {kind: join(part) for kind, part in data.items()}
 
     def _require_own(self, model: Model) -> None:
-        theirs = checked_model(model)._support()
-        ours = None if self._is_chain else self.family._support().get("category")
+        theirs = checked_model(model).data_support()
+        ours = None if self._is_chain else self.family.data_support().get("category")
         if ours and isinstance(theirs, dict) and (categories := theirs.get("category")):
             counts = np.broadcast_to(categories.levels, categories.columns).tolist()
             if counts != list(ours.levels):
@@ -325,8 +325,8 @@ def _map_parts(function: Callable[[Any], np.ndarray], results: Any) -> Any:
 
 
 def _require_support(name: Any, values: np.ndarray, family: univariate) -> None:
-    is_bad = is_invalid(values[:, None], family._support())[:, 0] | (values == -1) * (
-        family._support().kind == "count"
+    is_bad = is_invalid(values[:, None], family.data_support())[:, 0] | (values == -1) * (
+        family.data_support().kind == "count"
     )
     for row in np.flatnonzero(is_bad)[:1]:
         raise ValueError(

@@ -102,12 +102,12 @@ class HasGroups(Protocol):
         """The family of one component."""
 
     @property
-    def _group_counts(self) -> tuple[int, int]:
+    def group_counts(self) -> tuple[int, int]:
         """`(k, slots)`: its components, and their number once `select` has added spare ones."""
 
-    def _groupable(self, sample: Sample) -> Groupable: ...
+    def groupable_rows(self, sample: Sample) -> Groupable: ...
 
-    def _from_members(self, key: Array, rows: Groupable, members: Array) -> Model:
+    def start_from_members(self, key: Array, rows: Groupable, members: Array) -> Model:
         """One model, from the rows' weights `(1, slots, rows)` in each group."""
 
 

@@ -35,7 +35,7 @@ def any_chain(chain: Any) -> MarkovChain | GaussianChain:
             "markov.stationary with covariates="
         )
     if not isinstance(chain, MarkovChain | GaussianChain):
-        hint = "; for a mixture, map over its components" if chain._classes() else ""
+        hint = "; for a mixture, map over its components" if chain.class_count() else ""
         raise TypeError(f"expected a chain, not a {type(chain).__name__}{hint}")
     return chain
 
@@ -72,7 +72,7 @@ def to_one(probs: Array) -> Array:
 
 def load_evidence(chain: MarkovChain | GaussianChain, evidence: Any, length: int | None) -> Rows:
     """One sequence of at least `length`, from a shorter one or a dict from positions to states."""
-    depth = chain._support().depth
+    depth = chain.data_support().depth
     with jax.ensure_compile_time_eval():
         if isinstance(evidence, Mapping):
             positions = [whole_number("a position", position, 0) for position in evidence]
@@ -85,7 +85,9 @@ def load_evidence(chain: MarkovChain | GaussianChain, evidence: Any, length: int
             raise ValueError(
                 f"evidence must be one sequence of states of shape {shape}, not {values.shape}"
             )
-        length = resolve_length(chain._support(), max(max(positions, default=0) + 1, length or 1))
+        length = resolve_length(
+            chain.data_support(), max(max(positions, default=0) + 1, length or 1)
+        )
         length = checked_length(chain, length or 1)
     x = _placed(values.reshape(-1, *shape), np.array(positions, np.int32), length)
     return load_rows(chain, Block(x), name="evidence", pad=False)
@@ -104,7 +106,7 @@ def _placed(values: Any, positions: np.ndarray, length: int) -> Any:
 def _read_states(chain: MarkovChain | GaussianChain, values: Any) -> Any:
     if isinstance(chain, GaussianChain):
         return read_array(values, "evidence")
-    return code_states(unwrap(values, "evidence"), chain._support(), "evidence")
+    return code_states(unwrap(values, "evidence"), chain.data_support(), "evidence")
 
 
 def require_possible(is_possible: Array) -> None:

@@ -69,7 +69,7 @@ def _standard_errors(chain: MarkovChain, rows: Rows) -> Array:
         powers = jnp.stack([weights, weights**2])
         return chain._layout.count_weighted(as_codes(x), powers)[1], fractional_weights(weights)
 
-    size = stack(chain)._e_step().block_rows(rows.width)
+    size = stack(chain).block_e_step().block_rows(rows.width)
     probs, (moves, fractions) = chain.transition, rows.total(count, size)
     departures, squares = moves.reshape(2, *probs.shape).sum(-1, keepdims=True)
     departures *= jnp.where(fractions > 0, ratio(departures, squares), 1)

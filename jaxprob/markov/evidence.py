@@ -73,7 +73,7 @@ def _draw(
     key: Array, model: MarkovChain | GaussianChain, rows: Rows, n: int, length: int
 ) -> tuple[Array, Array]:
     x, is_possible = _sequence(model, rows)
-    e_step = stack(model)._e_step(INCOMPLETE)
+    e_step = stack(model).block_e_step(INCOMPLETE)
     plan = draw_plan(e_step.cost(rows.width), n)
     size = plan.size
     ahead = (

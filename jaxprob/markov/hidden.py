@@ -127,7 +127,7 @@ def forecast(
         parts = _with_future(model, given, steps, missing)
         found, scores = for_each_state(model, parts, HMMEStep.filtered, missing)
     else:
-        chain = discrete_chain(model)._given_start()
+        chain = discrete_chain(model).given_first_states()
         support = data_support(chain, given, missing).values
         found, scores = _chain_states(chain, support, x, extended)
     if isinstance(found, list):
@@ -165,7 +165,7 @@ def _entries_per_position(model: Model) -> int:
     if isinstance(model, Autoregression):
         order, d, _ = np.shape(model.coefficients)
         return (max(order, 1) * d) ** 2
-    return model._classes() or discrete_chain(model).initial.size
+    return model.class_count() or discrete_chain(model).initial.size
 
 
 def _extended(steps: int, each: int, part: Any) -> Any:
@@ -205,4 +205,4 @@ def _smoothed(chain: MarkovChain, rows: Rows) -> tuple[Array, Array]:
         is_possible = probs[:, -1].sum(1) > 0
         return nan_unless(is_possible, probs), jnp.where(is_possible, 0, -jnp.inf)
 
-    return rows.map(of_block, chain._lone_e_step(INCOMPLETE).block_rows(rows.width))
+    return rows.map(of_block, chain.lone_e_step(INCOMPLETE).block_rows(rows.width))

@@ -64,7 +64,7 @@ def marginals(chain: MarkovChain | GaussianChain, length: int, evidence: Any = N
     """
     chain = any_chain(chain)
     length = checked_length(chain, length)
-    resolve_length(chain._support(), length)
+    resolve_length(chain.data_support(), length)
     if evidence is None:
         return _forward(chain, length)
     result, is_possible = _smoothed(
@@ -133,7 +133,7 @@ def distribution_at(chain: MarkovChain | GaussianChain, position: Any) -> Any:
     [0.75, 0.25]
     """
     chain = any_chain(chain)
-    end = chain._support().width
+    end = chain.data_support().width
     is_valid: Any = np.True_
     if is_traced(position):
         # A narrow integer could hold neither `end` nor the index of every row.
@@ -143,7 +143,7 @@ def distribution_at(chain: MarkovChain | GaussianChain, position: Any) -> Any:
         bits = position >> jnp.arange(digits, dtype=position.dtype) & 1 > 0
     else:
         position = whole_number("position", np.asarray(position).item(), 0)
-        resolve_length(chain._support(), position + 1)
+        resolve_length(chain.data_support(), position + 1)
         bits = np.array(
             [position >> bit & 1 for bit in range(max(position.bit_length(), 31))], bool
         )

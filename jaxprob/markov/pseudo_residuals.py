@@ -96,7 +96,7 @@ def _innovations(model: Any, x: Array) -> Array:
 
 @maps_rows
 def _of_states(model: Any, rows: Rows, key: Array | None, group: Any) -> tuple[Any, Array]:
-    e_step, supports = model._lone_e_step(Form(rows.may_have_missing)), model._support()
+    e_step, supports = model.lone_e_step(Form(rows.may_have_missing)), model.data_support()
 
     def of_position(earlier: Array, is_first: Array, row: Any, covariates: Array | None) -> Any:
         here: Any = model if covariates is None else model_at(model, covariates)

@@ -67,7 +67,7 @@ def smooth(model: StateSpace, x: DataLike, *, missing: bool = True) -> Any:
     [[1.0], [2.0]]
     """
     if not isinstance(model := checked_model(model), StateSpace):
-        advice = "; for an HMM, use posterior" * model._has_states
+        advice = "; for an HMM, use posterior" * model.has_hidden_states
         raise TypeError(f"markov.smooth needs a StateSpace, not a {type(model).__name__}{advice}")
     return along_sequences(model, x, _smoothed, missing)
 

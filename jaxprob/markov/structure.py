@@ -107,7 +107,7 @@ def _at_covariates(of_rows: Callable[[GatedHMM, Any], Array], model: Any, covari
 
 @program
 def _transitions(model: GatedHMM, rows: Any) -> Array:
-    return jax.vmap(lambda row: model._at(row).transition)(rows)
+    return jax.vmap(lambda row: model.at_covariates(row).transition)(rows)
 
 
 @program

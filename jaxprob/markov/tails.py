@@ -146,7 +146,7 @@ def _of_columns(model: Univariate, x: Array) -> Tails:
         return Tails.continuous(*beta_log_tails(p["a"], p["b"], special.logit(x), excess))
     if name == "von_mises":
         return Tails.continuous(*von_mises_log_tails(p["location"], p["concentration"], x))
-    if model._support().domain == "angle":
+    if model.data_support().domain == "angle":
         # From -pi, as angles are usually wrapped.
         x = x - 2 * np.pi * jnp.round(x / (2 * np.pi))
         arcs = (0 * x - np.pi, x), (x, 0 * x + np.pi)

@@ -65,15 +65,17 @@ def profiles(
     [0.75, 1.0]
     """
     checked: Any = checked_model(model)
-    if checked._classes() is None:
+    if checked.class_count() is None:
         raise TypeError(f"plot.profiles takes a mixture or an HMM, not a {type(checked).__name__}")
     # Without covariates, a gate's classes can still be drawn.
     if (
         covariates is not None
-        or (checked.emissions if checked._has_states else checked.components)._covariates()
+        or (
+            checked.emissions if checked.has_hidden_states else checked.components
+        ).covariate_support()
     ):
         checked = at_covariates(checked, covariates)
-    inner = checked.emissions if checked._has_states else checked.components
+    inner = checked.emissions if checked.has_hidden_states else checked.components
     parts: dict[Any, Any] = inner.parts if isinstance(inner, Product) else {None: inner}
     k, known = len(jax.tree.leaves(inner)[0]), _naming(names, parts, titles_of(model))
     shares = np.asarray(getattr(checked, "weights", np.ones(k)), float)[:k]
@@ -107,7 +109,7 @@ def _legend_above(ax: Axes, titles: list[str]) -> None:
 def _naming(names: Names | Schema, parts: Mapping[Any, Any], titles: Titles) -> naming.Names:
     if names is None or isinstance(names, Schema):
         return naming.Names.of(names, titles)
-    widths = {part: inner._support().width for part, inner in parts.items()}
+    widths = {part: inner.data_support().width for part, inner in parts.items()}
     each = iter(names_for(names, sum(widths.values())))
     columns = {part: [next(each) for _ in range(width)] for part, width in widths.items()}
     return naming.Names(columns, {}, (), [])
@@ -117,7 +119,7 @@ def _rows(
     models: Model, part: Any, names: naming.Names, shares: np.ndarray, by_level: bool
 ) -> Iterator[tuple[str, np.ndarray, str]]:
     """A name, a value for each class, and their unit."""
-    support = models._support()
+    support = models.data_support()
     means = np.asarray(jax.vmap(mean)(models), float)
     columns = names.of_columns(part, support.width)
     columns = (
@@ -176,10 +178,10 @@ def classes(
     True
     """
     kept, model = titles_of(model), checked_model(model)
-    if any(support.order for support in jax.tree.leaves(model._support())):
+    if any(support.order for support in jax.tree.leaves(model.data_support())):
         raise TypeError("plot.classes draws rows: for a sequence, use plot.states")
     shares = np.asarray(posterior(model, x, covariates=covariates))
-    table, titles, part, index = _two_columns(model._support(), x, columns, kept)
+    table, titles, part, index = _two_columns(model.data_support(), x, columns, kept)
     lines = regression_in(model, part) if columns is None or len(index) == 1 else None
     if lines is not None:
         known, across, name = covariate_axis(covariates, against, kept.get("covariates"))

@@ -94,14 +94,14 @@ def density(
     else:
         model = at_covariates(model, covariates)
     model = model if part is None else _part(model, part)
-    if not _is_measured(model._support()):
+    if not _is_measured(model.data_support()):
         raise ValueError(_ONLY_MEASUREMENTS)
-    names = column_titles(x, model._support().width, titles)
+    names = column_titles(x, model.data_support().width, titles)
     if np.asarray(columns).dtype.kind == "U":
         if absent := sorted(set(np.ravel(columns).tolist()) - set(names)):
             raise ValueError(f"x has no column named {absent[0]!r}")
         columns = [names.index(name) for name in np.ravel(columns)]
-    width, chosen = model._support().width, slice(2) if columns is None else columns
+    width, chosen = model.data_support().width, slice(2) if columns is None else columns
     if columns is not None or width > 2:
         model = marginal(model, chosen)
     index = np.atleast_1d(
@@ -151,7 +151,7 @@ def _chosen_part(model: Model, x: Any, columns: Any) -> str | None:
 
     It is the one that `columns` names, or the only one in `x`, or the only one of measurements.
     """
-    parts = model._support()
+    parts = model.data_support()
     if not isinstance(parts, dict):
         return None
     found = list(next(names for names in (columns, x, parts) if isinstance(names, Mapping)))

@@ -88,7 +88,7 @@ def at_covariates(model: Model, covariates: ArrayLike | None) -> Model:
     plain: Any = model_at(model, np.nanmean(np.asarray(rows, float), 0).astype(rows.dtype))
     if not isinstance(model, GatedMixture):
         return plain
-    weights = jnp.nanmean(jax.vmap(lambda row: model._at(row).weights)(rows), 0)
+    weights = jnp.nanmean(jax.vmap(lambda row: model.at_covariates(row).weights)(rows), 0)
     return plain._reweighted(weights)
 
 
@@ -99,13 +99,13 @@ def as_mixture(model: HMMBase, covariates: Any, lengths: list[int] | None) -> Mi
     of covariates or else of those `lengths`. With neither, it weighs its share in the long run.
     """
     plain: Any = at_covariates(model, covariates)
-    if any(support.lags is not None for support in jax.tree.leaves(model._support())):
+    if any(support.lags is not None for support in jax.tree.leaves(model.data_support())):
         raise ValueError(
             "the emissions of this HMM depend on earlier positions, so a row has no density of "
             "its own: use plot.states or plot.residuals"
         )
     # With emissions that say nothing, the posterior of the states is their prior.
-    silent = Poisson(jnp.ones((model._classes(), 1)))
+    silent = Poisson(jnp.ones((model.class_count(), 1)))
     known = [] if covariates is None else _covariate_sequences(model, covariates)
     if isinstance(model, GatedHMM) and sum(map(len, known)) > 1:
         chain: Model = GatedHMM(model.initial, model.intercept, model.coefficients, silent)

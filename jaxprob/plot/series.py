@@ -49,12 +49,12 @@ def states(
     if isinstance(path, HMMBase):
         if (
             isinstance(sequences, dict)
-            and not isinstance(path._support(), dict)
+            and not isinstance(path.data_support(), dict)
             and len(sequences) == 1
         ):
             (sequences,) = sequences.values()
         known = None if covariates is None else as_sequences(covariates)
-        path, count = predict(path, sequences, covariates=known), path._classes()
+        path, count = predict(path, sequences, covariates=known), path.class_count()
     path = np.concatenate(list(path)) if as_list(path) or getattr(x, "ndim", 0) == 3 else path
     codes = np.nan_to_num(as_table(path, "path"), nan=-1)
     if codes.shape != (len(table), 1) or (codes % 1).any() or (codes < -1).any():

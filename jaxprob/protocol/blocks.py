@@ -73,7 +73,7 @@ class Sample(NamedTuple):
     restart: Any  # its number, an int32
     size: Any  # how many rows it stands for
     unit: Any = 1.0  # the weight in the data that a weight of 1 here stands for
-    source: Values = None  # all of those, for the parts that `Family._lists_rows` names
+    source: Values = None  # all of those, for the parts that `Family.keeps_all_rows` names
     ranges: Values = None  # two rows, with the least and the greatest of all, if they are needed
 
     @property

@@ -11,7 +11,7 @@ _Model = TypeVar("_Model")
 class Alignable(Protocol):
     """A model that has several forms of one distribution."""
 
-    def _aligned(self, reference: Self, sample: Sample | None) -> Self:
+    def aligned_with(self, reference: Self, sample: Sample | None) -> Self:
         """The form nearest to `reference`. Neither is stacked, nor are the sample's weights.
 
         Without a sample, components keep their order.
@@ -20,4 +20,4 @@ class Alignable(Protocol):
 
 def aligned(model: _Model, reference: _Model, sample: Sample | None) -> _Model:
     """The same distribution, in the form nearest to `reference`."""
-    return model._aligned(reference, sample) if isinstance(model, Alignable) else model  # type: ignore[arg-type]
+    return model.aligned_with(reference, sample) if isinstance(model, Alignable) else model  # type: ignore[arg-type]

@@ -101,7 +101,7 @@ class EStep(ABC):
         return self.draw
 
     def class_sampler(self, length: int | None) -> ClassSampler:
-        """`sampler`, which also gives the classes that it drew. Needs `Model._classes`."""
+        """`sampler`, which also gives the classes that it drew. Needs `Model.class_count`."""
         raise NotImplementedError
 
     def fill(self, hidden: Any, responsibilities: Array) -> Values:
@@ -115,7 +115,7 @@ class EStep(ABC):
     def classify(self, block: Block) -> tuple[Array, Array]:
         """For a lone model: the posterior `(rows, ..., classes)` given any labels, and the scores.
 
-        It needs `Model._classes`, as do the two methods below. A class may belong to a whole row,
+        It needs `Model.class_count`, as do the two methods below. A class may belong to a whole row,
         or to each of its positions.
         """
         raise NotImplementedError

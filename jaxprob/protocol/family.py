@@ -1,6 +1,6 @@
 """What the engine asks of a family: the data that it takes, and a model to start from.
 
-A family defines the public `start`, for one component, or for speed `_start`, for a stack of them.
+A family defines the public `start`, for one component, or for speed `block_start`, for a stack of them.
 """
 
 from collections.abc import Callable
@@ -47,8 +47,8 @@ class Family(HasOptions, Generic[M]):
     """
 
     model_class: ClassVar[type[Model]]
-    _is_em: ClassVar[bool] = True
-    _has_states: ClassVar[bool] = False
+    is_fitted_by_em: ClassVar[bool] = True
+    has_hidden_states: ClassVar[bool] = False
 
     def start(self, key: Array, x: Array, weights: Array) -> M:
         """A first model of the rows `x` `(n, d)`, with `weights` `(n,)` of which some are zero.
@@ -56,24 +56,24 @@ class Family(HasOptions, Generic[M]):
         A mixture calls it for each group of rows that it finds. It is traced by JAX.
         """
         sample = Sample(Block(x), weights[None], np.int32(0), len(weights))
-        return unstack(self._start(key, sample))
+        return unstack(self.block_start(key, sample))
 
-    def _support(self) -> Any:
+    def data_support(self) -> Any:
         """A `Support`, or a dict of them."""
         if not hasattr(self, "model_class"):
             raise TypeError(f"{type(self).__name__} must name its models' class, as model_class")
         return Support.of_model_class(self.model_class)
 
-    def _start(self, key: Array, sample: Sample) -> M:
+    def block_start(self, key: Array, sample: Sample) -> M:
         """A stacked model that EM can move away from in any direction.
 
         Every restart gets the same `key`: fold `sample.restart` into it.
         """
-        if not self._is_em:
+        if not self.is_fitted_by_em:
             raise not_by_em(self)
         if type(self).start is Family.start:
             raise NotDefined(f"fitting needs the method `start`, which {self} does not define")
-        x, is_present = without_blank_rows(sample.values, self._support())
+        x, is_present = without_blank_rows(sample.values, self.data_support())
         weights = sample.weights * is_present[None]
         overall = weights.sum(0, keepdims=True)
         shares = jnp.maximum(ratio(weights.sum(1, keepdims=True), overall.sum()), _LEAST_SHARE)
@@ -82,43 +82,43 @@ class Family(HasOptions, Generic[M]):
         # It may hold a loop that has no reverse mode.
         models = jax.vmap(self.start, (0, None, 0))(keys, *jax.lax.stop_gradient((x, weights)))
         models = jax.tree.map(lambda array: array.astype(x.dtype), models)
-        models._check((len(weights),))
-        if models._support().width != x.shape[1]:
+        models.check_shapes((len(weights),))
+        if models.data_support().width != x.shape[1]:
             raise ValueError(
                 f"x has {x.shape[1]} column(s), and {self} starts a model of "
-                f"{models._support().width}: name the axis of columns 'd' in its parameters"
+                f"{models.data_support().width}: name the axis of columns 'd' in its parameters"
             )
         return models
 
-    def _lone_start(self, key: Array, sample: Sample) -> M:
-        """`_start` for one group of rows, compiled and not stacked."""
-        return compiled_start(self._start, key, sample)
+    def lone_start(self, key: Array, sample: Sample) -> M:
+        """`block_start` for one group of rows, compiled and not stacked."""
+        return compiled_start(self.block_start, key, sample)
 
     # Centred features `(rows, f)` of a block with weights, for k-means++ to cluster. As one
     # function for many families, it lets them share the program that does so.
-    _embed: ClassVar[Callable[..., Array]] = staticmethod(_standardized_values)
+    start_features: ClassVar[Callable[..., Array]] = staticmethod(_standardized_values)
 
-    def _classes(self) -> int | None:
+    def class_count(self) -> int | None:
         """How many classes a label can name."""
         return None
 
-    def _covariates(self) -> Support | None:
+    def covariate_support(self) -> Support | None:
         """Those that it takes."""
         return None
 
-    def _components(self) -> int:
+    def component_count(self) -> int:
         """How many components its models have in all. A start needs a row for each."""
         return 1
 
-    def _needs_ranges(self) -> bool:
+    def needs_column_ranges(self) -> bool:
         """Whether its start takes `Sample.ranges`."""
         return False
 
-    def _tolerance(self) -> float | None:
+    def default_tolerance(self) -> float | None:
         """The default of `tol`, if it is not that of EM."""
         return None
 
-    def _lists_rows(self, values: Values, count: int) -> Any:
+    def keeps_all_rows(self, values: Values, count: int) -> Any:
         """For each part of `values`, whether the model of `count` such rows holds them all."""
         return False
 

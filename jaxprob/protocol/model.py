@@ -4,7 +4,7 @@ The public methods take one component and one row. The private ones are derived 
 those of `Parametric` from the declared fields. In private methods, unless they say otherwise, a
 model is *stacked*: each array has a leading axis of `k` components, and a lone model is `k = 1`.
 
-For speed, a model may define `_e_step` and `_m_step`, which take all components and many rows.
+For speed, a model may define `block_e_step` and `block_m_step`, which take all components and many rows.
 Then `log_density`, `statistics`, `m_step`, `draw` and `impute` come from those.
 """
 
@@ -54,10 +54,14 @@ class Model(Parametric):
 
     support: ClassVar[str]
     takes_missing: ClassVar[bool]
-    _has_states: ClassVar[bool] = False  # its classes belong to positions, and not to rows
+    has_hidden_states: ClassVar[bool] = False  # its classes belong to positions, and not to rows
 
     def __init_subclass__(cls) -> None:
-        if defines(cls, "_e_step") and vars(cls).keys() & {"log_density", "statistics", "m_step"}:
+        if defines(cls, "block_e_step") and vars(cls).keys() & {
+            "log_density",
+            "statistics",
+            "m_step",
+        }:
             raise TypeError(
                 f"{cls.__name__} inherits a faster form of its methods, which would ignore its "
                 "own: derive it from Model, and call the other model's methods"
@@ -77,7 +81,7 @@ class Model(Parametric):
             strength = non_negative(name, strength) or None
         if strength is None:
             return None
-        xp, batch = namespace(strength), self._declared()[0].batch
+        xp, batch = namespace(strength), self.declared_fields()[0].batch
         if getattr(strength, "shape", None) == batch and strength.dtype.kind == "f":
             return strength
         return xp.full(batch, strength, working_dtype()) if np.ndim(strength) == 0 else strength
@@ -96,21 +100,25 @@ class Model(Parametric):
 
     def log_density(self, row: Array) -> Array:
         """The normalised log-density of `row`, as a scalar."""
-        return as_stack(self)._e_step(INCOMPLETE).infer(one_row(self, row))[0][0, 0]
+        return as_stack(self).block_e_step(INCOMPLETE).infer(one_row(self, row))[0][0, 0]
 
     def statistics(self, row: Array) -> Any:
         """The sufficient statistics of `row`, as any pytree. They may depend on the model."""
-        e_step = as_stack(self)._e_step(INCOMPLETE)
+        e_step = as_stack(self).block_e_step(INCOMPLETE)
         scores, hidden = e_step.infer(one_row(self, row))
         return e_step.finish(e_step.statistics(hidden, jnp.ones_like(scores)))
 
     def m_step(self, means: Any, weight: Array) -> Self:
         """The best model, from the `means` of `statistics` over rows of this total `weight`."""
-        return unstack(as_stack(self)._m_step(jax.tree.map(lambda mean: mean * weight, means))[0])
+        return unstack(
+            as_stack(self).block_m_step(jax.tree.map(lambda mean: mean * weight, means))[0]
+        )
 
     def draw(self, key: Array) -> Array:
         """One random row. Optional: for `sample`, and for `impute` with a key."""
-        return unstack(as_stack(self)._e_step().sampler(None)(key, jnp.zeros(1, jnp.int32), None))
+        return unstack(
+            as_stack(self).block_e_step().sampler(None)(key, jnp.zeros(1, jnp.int32), None)
+        )
 
     def mean_vector(self) -> Array:
         """`(d,)`. Optional: for `mean`, and `impute` without a key. Of angles, `E[exp(1j x)]`."""
@@ -133,23 +141,23 @@ class Model(Parametric):
 
         Only the entries that are missing in `row` are used.
         """
-        e_step = as_stack(self)._e_step(INCOMPLETE)
+        e_step = as_stack(self).block_e_step(INCOMPLETE)
         scores, hidden = e_step.infer(one_row(self, row))
         if key is None:
             return unstack(e_step.fill(hidden, jnp.ones_like(scores)))
         return unstack(e_step.fill_at_random(key, hidden, jnp.zeros(1, jnp.int32)))
 
-    def _support(self) -> Any:
+    def data_support(self) -> Any:
         """A `Support`, or a dict of them. The model need not be stacked."""
-        return Support.of_model_class(type(self), axis_sizes(self._declared()).get("d", 1))
+        return Support.of_model_class(type(self), axis_sizes(self.declared_fields()).get("d", 1))
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         require_method(self, "log_density", "scoring rows")
         return RowEStep(self, form.missing)
 
-    def _m_step(self, statistics: Any) -> tuple[Self, Diagnostics]:
+    def block_m_step(self, statistics: Any) -> tuple[Self, Diagnostics]:
         """The next model. A component that saw nothing keeps its parameters."""
-        if defines(type(self), "_e_step"):
+        if defines(type(self), "block_e_step"):
             raise not_by_em(self)
         require_method(self, "m_step", "EM")
 
@@ -170,61 +178,61 @@ class Model(Parametric):
             raise ValueError(f"m_step must keep the shapes {old}, and gives {new}")
         flags = [
             (field.domain.excludes(field.values) | ~jnp.isfinite(field.values)).any()
-            for field in following._declared()
+            for field in following.declared_fields()
         ]
         is_broken = jnp.stack(flags).any()
         return choose(is_broken, self, following), is_broken
 
-    def _lone_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+    def lone_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         """That of a model that is not stacked."""
-        return stack(self)._e_step(form, hard)
+        return stack(self).block_e_step(form, hard)
 
-    def _classes(self) -> int | None:
+    def class_count(self) -> int | None:
         """How many classes a label can name. The model need not be stacked."""
         return None
 
-    def _covariates(self) -> Support | None:
+    def covariate_support(self) -> Support | None:
         """The covariates that the model takes, or `None`. It need not be stacked."""
         return None
 
-    def _shifted(self, offsets: Values) -> Self:
+    def shifted_by(self, offsets: Values) -> Self:
         """Return the model of rows to which `offsets` have been added. Any leading axes.
 
         `offsets` has a `(d,)` for each part whose `Support.has_location`, and `None` for the rest.
         A model with such a support overrides this method. A wrapper hands the offsets on.
         """
-        return self._map_submodels(lambda inner, own: inner._shifted(own), offsets)
+        return self.map_submodels(lambda inner, own: inner.shifted_by(own), offsets)
 
-    def _map_submodels(self, function: Callable[["Model", Any], "Model"], by_part: Values) -> Self:
+    def map_submodels(self, function: Callable[["Model", Any], "Model"], by_part: Values) -> Self:
         """Replace each model that this one holds by `function(inner, its share of by_part)`.
 
         `by_part` has the structure of the data, so that only a product needs to share it out.
         """
         changes = {
             name: function(inner, by_part)
-            for name, inner, domain, _ in self._declared()
+            for name, inner, domain, _ in self.declared_fields()
             if isinstance(domain, Submodel)
         }
-        return self._holding_parameters(changes) if changes else self
+        return self.with_parameters(changes) if changes else self
 
-    def _log_prior(self) -> Array | float:
+    def prior_log_density(self) -> Array | float:
         """What smoothing adds to the objective."""
-        return sum((inner._log_prior() for inner in _inner_stacks(self).values()), 0.0)
+        return sum((inner.prior_log_density() for inner in _inner_stacks(self).values()), 0.0)
 
-    def _positions(self, statistics: Any) -> Array | None:
+    def weight_of_positions(self, statistics: Any) -> Array | None:
         """The weight of the positions behind `statistics`, if that measures the data's size.
 
         A wrapper's statistics hold those of each inner model under the name of its field.
         """
         inner = _inner_stacks(self).items()
-        each = (model._positions(_by_name(statistics)[name]) for name, model in inner)
+        each = (model.weight_of_positions(_by_name(statistics)[name]) for name, model in inner)
         return next((weight for weight in each if weight is not None), None)
 
-    def _recentred(self, statistics: Any, previous: Self) -> Any:
+    def recentred_statistics(self, statistics: Any, previous: Self) -> Any:
         """The `statistics` that moved `previous` to this model, as if taken under this one."""
         before = _inner_stacks(previous)
         changes = {
-            name: model._recentred(_by_name(statistics)[name], before[name])
+            name: model.recentred_statistics(_by_name(statistics)[name], before[name])
             for name, model in _inner_stacks(self).items()
         }
         if not changes:
@@ -236,7 +244,7 @@ M = TypeVar("M", bound=Model)
 
 
 def plus_offset(location: Array, offset: Array | None) -> Array:
-    """Add `offset` `(d,)`, if there is one, to a `location` `(..., d)`. It serves `_shifted`."""
+    """Add `offset` `(d,)`, if there is one, to a `location` `(..., d)`. It serves `shifted_by`."""
     return location if offset is None else location + jnp.broadcast_to(offset, location.shape)
 
 
@@ -244,7 +252,7 @@ def _inner_stacks(model: Model) -> dict[str, Model]:
     """By name, the models that a stack of wrappers holds, each as one stack."""
     return {
         name: domain.stack_of(values)
-        for name, values, domain, _ in model._declared()
+        for name, values, domain, _ in model.declared_fields()
         if isinstance(domain, Submodel)
     }
 
@@ -272,7 +280,7 @@ def one_row(model: Model, row: Values) -> Block:
     def as_part(support: Support, part: ArrayLike) -> Array:
         return jnp.asarray(part, None if support.needs_integers else float)[None]
 
-    return Block(jax.tree.map(as_part, jax.tree.map(jnp.asarray, model)._support(), row))
+    return Block(jax.tree.map(as_part, jax.tree.map(jnp.asarray, model).data_support(), row))
 
 
 def map_models(function: Callable[..., Any], tree: Any, *others: Any, only: Any = Model) -> Any:

@@ -30,7 +30,7 @@ def require_method(model: object, method: str, purpose: str) -> None:
 
 def mean_points(model: Any) -> Array:
     """Its `mean_vector`, in a form that can be averaged."""
-    support, mean = model._support(), model.mean_vector()
+    support, mean = model.data_support(), model.mean_vector()
     if isinstance(support, dict):
         return mean
     if jnp.shape(mean) != (support.width,):
@@ -56,7 +56,7 @@ def from_points(values: Array, support: Support) -> Array:
 
 class RowEStep(EStep):
     def __init__(self, models: Any, has_missing: bool) -> None:
-        self.models, self.support, self.has_missing = models, models._support(), has_missing
+        self.models, self.support, self.has_missing = models, models.data_support(), has_missing
         self.row_cost = 8 * sum(leaf.size for leaf in jax.tree.leaves(models))
 
     def _present(self, block: Array) -> tuple[Array, Array]:

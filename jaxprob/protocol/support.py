@@ -31,7 +31,7 @@ class Support:
     expects_departures: bool = False  # warn of states that are never left
     is_emitted: bool = False  # by hidden states: each position is a row of `depth` columns
     domain: str = "real"  # of measurements: a name in `DOMAINS`
-    has_location: bool = False  # adding a constant to a column only moves the model: `_shifted`
+    has_location: bool = False  # adding a constant to a column only moves the model: `shifted_by`
     has_whole_rows: bool = False  # a row may be missing, but not a part of one
     lags: int | None = None  # a position is scored only after so many complete ones
     is_series: bool = False  # often one sequence of several columns, as a tall table would be

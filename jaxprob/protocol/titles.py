@@ -79,7 +79,7 @@ def titles_of(model: Any) -> Titles:
 def titled(model: _Model, titles: Titles) -> _Model:
     """`model`, with those of `titles` that name its columns, and not a chain's positions."""
     if titles:
-        supports = {"x": model._support(), "covariates": model._covariates()}  # type: ignore[attr-defined]
+        supports = {"x": model.data_support(), "covariates": model.covariate_support()}  # type: ignore[attr-defined]
         widths = {
             name + jax.tree_util.keystr(path): support.columns
             for name, tree in supports.items()

@@ -30,10 +30,10 @@ def checked_model(model: M) -> M:
     if jax.tree_util.all_leaves([require_model(model)]):
         raise TypeError(f"the class {type(model).__name__} needs the decorator @jaxprob.pytree")
     model = jax.tree.map(_cast, model)
-    model._check(())
+    model.check_shapes(())
     if not is_traced(model):
-        jax.tree.map(np.asarray, model)._check_values()
-    return map_models(lambda part: titled(part, {})._normalized(), model)
+        jax.tree.map(np.asarray, model).check_values()
+    return map_models(lambda part: titled(part, {}).with_normalized_probabilities(), model)
 
 
 def checked_family(family: Family[M]) -> Family[M]:
@@ -56,7 +56,7 @@ def checked_family(family: Family[M]) -> Family[M]:
 
 def checked_em_family(family: Family[M]) -> Family[M]:
     """`family`, if EM fits it."""
-    if not checked_family(family)._is_em:
+    if not checked_family(family).is_fitted_by_em:
         raise not_by_em(family)
     return family
 
@@ -65,7 +65,7 @@ def checked_origin(origin: Family[M] | M, restarts: int | None) -> Family[M] | M
     """An EM family, or a model to go on from."""
     if not isinstance(origin, Model):
         return checked_em_family(origin)
-    if not (defines(type(origin), "m_step") or defines(type(origin), "_m_step")):
+    if not (defines(type(origin), "m_step") or defines(type(origin), "block_m_step")):
         raise not_by_em(origin)
     if restarts not in (None, 1):
         raise ValueError("a model is one start: pass its family to use restarts")

@@ -16,10 +16,10 @@ from jax.tree_util import Partial
 class HasOptions:
     """The base of `Family`."""
 
-    _numeric_options: ClassVar[tuple[str, ...]] = ()
+    numeric_options: ClassVar[tuple[str, ...]] = ()
     """Their names. One that is `None`, a flag or a plain zero changes the program, as others do."""
 
-    def _with_options(self, **changes: Any) -> Self:
+    def with_options(self, **changes: Any) -> Self:
         """A copy with these, which are not checked."""
         changed = copy.copy(self)
         vars(changed).update(changes)
@@ -58,11 +58,11 @@ def map_families(function: Callable[[Any], Any], family: Any) -> Any:
         for name, option in _options(family).items()
         if isinstance(option, tuple | HasOptions)
     }
-    return family._with_options(**inner) if inner else family
+    return family.with_options(**inner) if inner else family
 
 
 def _numbers(family: HasOptions) -> Iterator[tuple[str, Any]]:
-    named = ((name, getattr(family, name)) for name in family._numeric_options)
+    named = ((name, getattr(family, name)) for name in family.numeric_options)
     return (pair for pair in named if is_number(pair[1]))
 
 
@@ -89,7 +89,7 @@ def _flatten(node: _Opened) -> tuple[list[Any], Any]:
         found = dict(_numbers(family))
         numbers.extend(found.values())
         names.append(tuple(found))
-        return family._with_options(**dict.fromkeys(found)) if found else family
+        return family.with_options(**dict.fromkeys(found)) if found else family
 
     return numbers, (map_families(emptied, node.family), tuple(names))
 
@@ -99,7 +99,7 @@ def _unflatten(static: tuple[HasOptions, tuple[tuple[str, ...], ...]], children:
 
     def filled(family: HasOptions) -> HasOptions:
         found = {name: next(numbers) for name in next(names)}
-        return family._with_options(**found) if found else family
+        return family.with_options(**found) if found else family
 
     return map_families(filled, static[0])
 

@@ -36,8 +36,8 @@ class _Ridged(Gaussian):
 
     ridge: Any = constant("real", default=None)
 
-    def _m_step(self, sums: Moments) -> tuple["_Ridged", Diagnostics]:
-        plain, diagnostics = Gaussian._m_step(self, sums)
+    def block_m_step(self, sums: Moments) -> tuple["_Ridged", Diagnostics]:
+        plain, diagnostics = Gaussian.block_m_step(self, sums)
         extra: Array = self.ridge
         if plain.covariance.ndim > 1:
             extra = jnp.broadcast_to(extra[:, None], self.mean.shape)

@@ -39,7 +39,7 @@ class _MetricKDE(KDE):
     def _sum(self) -> KernelSum:
         return KernelSum(self.points, self.weights, self.bandwidth, self.kernel, None, self.metric)
 
-    def _padded(self) -> Self:
+    def with_padded_rows(self) -> Self:
         return self
 
 

@@ -77,7 +77,7 @@ class MixtureEstimator(Estimator):
             def usual() -> Callable[[np.int32], Any]:
                 is_decided = labels is not None and (labels >= 0).all()
                 if not self._searches() or (
-                    is_decided and family._components() == family._classes()
+                    is_decided and family.component_count() == family.class_count()
                 ):
                     return starts(key, family, rows)
                 search = options.settings(steps, None, None, bool(self.verbose))

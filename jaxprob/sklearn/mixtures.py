@@ -127,7 +127,7 @@ class MixtureClassifier(ClassifierMixin, MixtureEstimator):
     @property
     def _takes_sparse(self) -> bool:
         return isinstance(self.family, Family) and getattr(
-            self.family._support(), "may_be_sparse", False
+            self.family.data_support(), "may_be_sparse", False
         )
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:

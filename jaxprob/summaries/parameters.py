@@ -105,13 +105,13 @@ def _of_any(model: Model, at: _Place) -> Iterator[Array]:
     elif isinstance(model, MarkovChain):
         yield from _of_chain(model, at)
     else:
-        support = model._support()
+        support = model.data_support()
         columns = at.names.of_columns(at.part, support.columns or 1)
         yield from (_of_levels if support.kind == "level" else _of_numbers)(model, at, columns)
 
 
 def _of_classes(model: Any, at: _Place) -> Iterator[Array]:
-    classes = at.class_names(model._classes())
+    classes = at.class_names(model.class_count())
     each = at.within(classes)
     if isinstance(model, HMMBase):
         yield each.table("initial", model.initial).within("unit")
@@ -157,7 +157,7 @@ def _by_step(names: list[Any], steps: int | None) -> list[Any]:
 
 
 def _of_levels(model: Model, at: _Place, columns: list[Any]) -> Iterator[Array]:
-    counts = np.broadcast_to(model._support().levels, len(columns))
+    counts = np.broadcast_to(model.data_support().levels, len(columns))
     levels = [at.names.of_levels(*pair) for pair in zip(columns, counts, strict=True)]
     if isinstance(model, Bernoulli):
         entries = [(name, names[1]) for name, names in zip(columns, levels, strict=True)]
@@ -243,7 +243,7 @@ def _of_numbers(model: Model, at: _Place, columns: list[Any]) -> Iterator[Array]
     elif isinstance(model, GaussianChain):
         yield from _of_gaussian_chain(model, at, columns)
     else:
-        for field in model._declared():
+        for field in model.declared_fields():
             shape = field.values.shape[len(at.classes) :]
             axes: list[Any] = [
                 columns if axis == "d" else range(size)

@@ -47,7 +47,7 @@ def fit_statistics(model: Model, data: Data, missing: bool) -> dict[str, Any]:
 
     cost = float(penalty("bic", size, rows))
     found |= {"parameters": size, "aic": 2 * size - 2 * total, "bic": cost - 2 * total}
-    if k := model._classes():
+    if k := model.class_count():
         classes = classification(model, rows)
         found["icl"] = cost - 2 * float(total_score(model, rows, classified=True))
         found |= {"entropy": classes.entropy(k), "class_sizes": classes.sizes.tolist()}

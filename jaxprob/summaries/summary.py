@@ -164,7 +164,7 @@ def summary(
     rotated = model_or_fit if isinstance(model_or_fit, Oblique) else None
     model: Any = checked_model(getattr(fit or rotated, "model", model_or_fit))  # type: ignore[type-var]
     require_concrete((model, x), "summary makes text, so it cannot run under jit or vmap")
-    is_chain = any(s.order and not s.depth for s in jax.tree.leaves(model._support()))
+    is_chain = any(s.order and not s.depth for s in jax.tree.leaves(model.data_support()))
     names = Names.of(schema, titles_of(model_or_fit), None if is_chain else x, covariates)
     host_model, host_rotated = jax.tree.map(np.asarray, (model, rotated))
     arrays = named_arrays(host_model, names, host_rotated)
@@ -205,17 +205,17 @@ def _encoded(model: Model, data: Data, schema: Schema | None, fit: Fit | None) -
     if schema is None or not hasattr(data.x, "columns"):
         return data
     x, (frame, weights, labels, covariates) = schema.encode(data.x), data
-    if isinstance(x, Mapping) and len(x) == 1 and not isinstance(model._support(), Mapping):
+    if isinstance(x, Mapping) and len(x) == 1 and not isinstance(model.data_support(), Mapping):
         (x,) = x.values()
     if (
         labels is None
         and (fit is None or fit.made_with is None or "labels" in fit.made_with)
         and schema._label
-        and model._classes()
+        and model.class_count()
         and schema._label.name in frame.columns
     ):
         labels = schema.labels(frame)
-    if covariates is None and (wanted := model._covariates()):
+    if covariates is None and (wanted := model.covariate_support()):
         covariates = schema.covariates(frame, per="position" if wanted.is_emitted else "sequence")
     return Data(x, weights, labels, covariates)
 

@@ -63,7 +63,7 @@ def check_family(family: Family, x: DataLike, *, covariates: ArrayLike | None = 
     key = jax.random.key(0)
     # Bad data is the caller's error, and no broken law.
     rows_for_start(checked_em_family(family), Block(x, covariates))
-    x = jax.tree.map(as_floats, family._support(), x)
+    x = jax.tree.map(as_floats, family.data_support(), x)
     known = None if covariates is None else np.asarray(covariates, float)
     subject = Subject(_by_plain_likelihood(family), x, known, key)
     for name, law in _LAWS.items():
@@ -153,7 +153,9 @@ def _m_step_maximises(subject: Subject) -> None:
     @jax.value_and_grad
     def loss(vector: jax.Array) -> jax.Array:
         model = build(unravel(vector))
-        return -(subject.e_step(model).log_likelihood + stack(model)._log_prior()) / len(subject)
+        return -(subject.e_step(model).log_likelihood + stack(model).prior_log_density()) / len(
+            subject
+        )
 
     def on_host(vector: np.ndarray) -> Any:
         return jax.tree.map(np.float64, loss(vector.astype(working_dtype())))

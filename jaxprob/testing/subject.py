@@ -30,7 +30,7 @@ class Subject:
 
     @property
     def supports(self) -> list[Support]:
-        return jax.tree.leaves(self.start._support())
+        return jax.tree.leaves(self.start.data_support())
 
     @functools.cached_property
     def start(self) -> Any:

@@ -9,7 +9,7 @@ from jaxprob.protocol.model import Model, map_models
 class HasStart(Protocol):
     """A model of sequences, whose observed first states need no support from its own start."""
 
-    def _given_start(self) -> Self:
+    def given_first_states(self) -> Self:
         """The form of it to condition on data by."""
 
 
@@ -17,7 +17,7 @@ class HasStart(Protocol):
 class Anchorable(Protocol):
     """A model of which a verb makes a free choice, as `rotate` does of the order of factors."""
 
-    def _anchored(self, reference: Self) -> Model:
+    def anchored_to(self, reference: Self) -> Model:
         """The same model, made to settle that choice as `reference` does."""
 
 
@@ -25,18 +25,20 @@ class Anchorable(Protocol):
 class Adjusted(Protocol):
     """A form of a model that users never see."""
 
-    def _plain(self) -> Model:
+    def plain_form(self) -> Model:
         """The model that it stands for."""
 
 
 def given_start(model: Any) -> Any:
-    return map_models(lambda part: part._given_start(), model, only=HasStart)
+    return map_models(lambda part: part.given_first_states(), model, only=HasStart)
 
 
 def anchored(model: Model, reference: Model) -> Model:
-    return map_models(lambda part, other: part._anchored(other), model, reference, only=Anchorable)
+    return map_models(
+        lambda part, other: part.anchored_to(other), model, reference, only=Anchorable
+    )
 
 
 def unadjusted(tree: Any) -> Any:
     """With the plain form of every model in `tree`."""
-    return map_models(lambda part: part._plain(), tree, only=Adjusted)
+    return map_models(lambda part: part.plain_form(), tree, only=Adjusted)

@@ -32,7 +32,7 @@ def classification(model: Model, rows: Rows) -> Classification:
 
 @reduces_rows
 def _totals(model: Model, rows: Rows) -> tuple[Array, Array]:
-    e_step = model._lone_e_step(Form(missing=rows.may_have_missing))
+    e_step = model.lone_e_step(Form(missing=rows.may_have_missing))
 
     def of_block(block: Block) -> tuple[Array, Array]:
         shares, weights = e_step.classify(block)[0], e_step.class_weights(block)

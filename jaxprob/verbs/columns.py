@@ -50,7 +50,7 @@ def marginal(model: Model, columns: Any) -> Any:
     Array([3., 1.], dtype=float32)
     """
     titles, model = titles_of(model), checked_model(model)
-    chosen = _resolve(model._support(), columns)
+    chosen = _resolve(model.data_support(), columns)
     return titled(_marginal(model, chosen), titles | _titles_of_columns(titles, chosen))
 
 
@@ -68,7 +68,7 @@ def _marginal(model: Model, chosen: Any) -> Model:
     columns = _plain(chosen)
     found = model.marginal(columns)
     try:
-        found._check(())
+        found.check_shapes(())
     except ValueError as error:
         raise ValueError(
             f"the method `marginal` gave a malformed model ({error}): its columns are a tuple of "
@@ -103,7 +103,7 @@ def condition(
     ([1.0], [[0.75]])
     """
     titles, model = titles_of(model), checked_model(model)
-    if any(support.is_emitted for support in jax.tree.leaves(model._support())):
+    if any(support.is_emitted for support in jax.tree.leaves(model.data_support())):
         raise ValueError("an HMM given some values is no longer an HMM: use posterior or impute")
     if (rows := rows_of_covariates(model, covariates)) is not None:
         if len(rows) != 1:
@@ -111,10 +111,10 @@ def condition(
                 f"covariates must be one row, not {len(rows)}: many go through jax.vmap"
             )
         model = model_at(model, rows[0])
-    length = resolve_length(model._support(), length)
+    length = resolve_length(model.data_support(), length)
     support = jax.tree.map(
         lambda support: dataclasses.replace(support, width=length) if support.order else support,
-        model._support(),
+        model.data_support(),
     )
     given = _resolve(support, columns)
     rest = _complement(support, given)
@@ -123,7 +123,9 @@ def condition(
     known = jax.eval_shape(_marginal, model, given)
     if isinstance(columns, str) and not isinstance(values, Mapping):
         values = {columns: values}
-    row = jax.tree.map(_as_row, known._support(), read_values(known._support(), values, "values"))
+    row = jax.tree.map(
+        _as_row, known.data_support(), read_values(known.data_support(), values, "values")
+    )
     result, log_evidence = _condition(
         model, given, load_rows(known, Block(row), name="values", pad=False, missing=missing), rest
     )
@@ -145,7 +147,7 @@ def _as_row(support: Support, values: Any) -> Any:
 @program
 def _condition(model: Model, given: Any, rows: Rows, rest: Any) -> tuple[Model, Array]:
     model, given, block = given_start(model), _plain(given), rows.decode(rows.parts)
-    log_evidence = model.marginal(given)._lone_e_step(INCOMPLETE).infer(block)[0][0, 0]
+    log_evidence = model.marginal(given).lone_e_step(INCOMPLETE).infer(block)[0][0, 0]
     result = unadjusted(model.condition(given, unstack(block.values), _plain(rest)))
     return nan_unless((log_evidence > -jnp.inf) & rows.valid_rows(block)[0], result), log_evidence
 

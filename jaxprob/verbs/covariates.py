@@ -41,4 +41,4 @@ def rows_of_covariates(model: Model, covariates: Any) -> Array | None:
 @program
 def model_at(model: Model, covariates: Array) -> Model:
     """At one row `(p,)`."""
-    return map_models(lambda part: part._at(covariates), model, only=LinearInCovariates)
+    return map_models(lambda part: part.at_covariates(covariates), model, only=LinearInCovariates)

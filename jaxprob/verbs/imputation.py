@@ -56,7 +56,7 @@ def impute(
     """
     given = Block(x, covariates)
     model = checked_model(model)
-    for support in jax.tree.leaves(model._support()):
+    for support in jax.tree.leaves(model.data_support()):
         if support.complete_for:
             raise ValueError(
                 f"{support.complete_for} cannot take missing values, so it cannot fill them: "
@@ -74,9 +74,9 @@ def impute(
 def _filled(model: Model, given: Block, key: Array | None, missing: bool) -> tuple[Any, Array]:
     """Also gives the rows' scores."""
     # Longer sequences would get other draws.
-    has_states = any(support.is_emitted for support in jax.tree.leaves(model._support()))
+    has_states = any(support.is_emitted for support in jax.tree.leaves(model.data_support()))
     # Sequences have been checked for gaps already, and then padded.
-    missing = missing or not is_table(map(layout_of, jax.tree.leaves(model._support())))
+    missing = missing or not is_table(map(layout_of, jax.tree.leaves(model.data_support())))
     rows = load_rows(model, given, pad=key is None or not has_states, missing=missing)
     filled, scores = _impute(model, rows, key, None if key is None else power_of_four(len(rows)))
 
@@ -93,13 +93,13 @@ def _filled(model: Model, given: Block, key: Array | None, missing: bool) -> tup
             return np.where(exact >= 0, exact.astype(float), np.asarray(new))
         return new
 
-    return jax.tree.map(like, model._support(), filled, given.values), scores
+    return jax.tree.map(like, model.data_support(), filled, given.values), scores
 
 
 @maps_rows
 def _impute(model: Model, rows: Rows, key: Array | None, most: int | None) -> Any:
     """Draws go in blocks of `most` rows or fewer, which are the same with padding or without."""
-    e_step = model._lone_e_step(INCOMPLETE)
+    e_step = model.lone_e_step(INCOMPLETE)
 
     def merge(support: Support, stored: Array, observed: Array, guess: Array) -> Array:
         filled = jnp.where(is_missing(observed), guess.astype(observed.dtype), observed)
@@ -116,7 +116,9 @@ def _impute(model: Model, rows: Rows, key: Array | None, most: int | None) -> An
                 first = jnp.zeros(count_rows(block), jnp.int32)
                 own_key = jax.random.fold_in(key, rows.first_row + index)
                 guess = e_step.fill_at_random(own_key, hidden, first)
-        return jax.tree.map(merge, model._support(), rows.values, block.values, guess), scores[0]
+        return jax.tree.map(merge, model.data_support(), rows.values, block.values, guess), scores[
+            0
+        ]
 
     if most is None:
         return rows.map(fill, e_step.block_rows(rows.width))

@@ -38,10 +38,10 @@ class Rotated(Protocol):
 class HasFactors(Protocol):
     """A model whose rows are linear in a few factors or sources."""
 
-    def _encode(self, block: Array, missing: bool) -> Array:
+    def factors_of(self, block: Array, missing: bool) -> Array:
         """The factors `(k, rows, rank)` of a block, under a stacked model."""
 
-    def _decoder(self) -> tuple[Array, Array]:
+    def factor_map(self) -> tuple[Array, Array]:
         """The mean and the matrix `(rank, d)` that turn factors into rows. Any leading axes."""
 
 
@@ -93,11 +93,11 @@ def _transform(model: Model, rotation: Array | None, rows: Rows) -> Array:
     components = merge_axes(stack(_with_factors(model)), len(_latent_shape(model)))
 
     def encode(block: Block, _: Array) -> Array:
-        z = components._encode(*jax.tree.leaves(block.values), missing).swapaxes(0, 1)
+        z = components.factors_of(*jax.tree.leaves(block.values), missing).swapaxes(0, 1)
         z = z.reshape(-1, *_latent_shape(model))
         return z if rotation is None else einsum("...ij,n...j->n...i", rotation, z)
 
-    return rows.map(encode, model._lone_e_step(Form(missing)).block_rows(rows.width))
+    return rows.map(encode, model.lone_e_step(Form(missing)).block_rows(rows.width))
 
 
 @verb
@@ -123,7 +123,7 @@ def reconstruct(model: Model | Rotated, z: Any, *, missing: bool = True) -> Arra
 
 @maps_rows
 def _reconstruct(model: Model, rotation: Array | None, rows: Rows) -> Array:
-    mean, matrices = _with_factors(model)._decoder()
+    mean, matrices = _with_factors(model).factor_map()
     if rotation is not None:
         whitening = factor_of(matmul(rotation, rotation.mT))
         matrices = matmul(matmul(whitening.mT, whitening), matmul(rotation, matrices))
@@ -133,4 +133,4 @@ def _reconstruct(model: Model, rotation: Array | None, rows: Rows) -> Array:
 
 def _latent_shape(model: Model) -> tuple[int, ...]:
     """That of one row's factors: the axes of the components, then the rank."""
-    return _with_factors(model)._decoder()[1].shape[:-1]
+    return _with_factors(model).factor_map()[1].shape[:-1]

@@ -54,13 +54,15 @@ def _at_each(moment: Callable[[Model], Any], model: Model, covariates: ArrayLike
 def _mean(model: Model) -> Any:
     vector = mean_points(model)
     return jax.tree.map(
-        lambda span, support: from_points(vector[span], support), _spans(model), model._support()
+        lambda span, support: from_points(vector[span], support),
+        _spans(model),
+        model.data_support(),
     )
 
 
 @program
 def _covariance(model: Model) -> Any:
-    if any(support.domain == "angle" for support in jax.tree.leaves(model._support())):
+    if any(support.domain == "angle" for support in jax.tree.leaves(model.data_support())):
         raise ValueError("angles have no covariance: take the marginal of the other columns")
     matrix, spans = model.covariance_matrix(), _spans(model)
     require_size("the covariance", matrix.size, MOST_ENTRIES, "take a marginal first")
@@ -69,7 +71,7 @@ def _covariance(model: Model) -> Any:
 
 def _spans(model: Model) -> Any:
     """Where each part lies when all are side by side."""
-    supports, structure = jax.tree.flatten(model._support())
+    supports, structure = jax.tree.flatten(model.data_support())
     edges = np.cumsum([0, *(support.width for support in supports)]).tolist()
     return jax.tree.unflatten(structure, map(slice, edges, edges[1:]))
 

@@ -94,7 +94,7 @@ def for_each_class(
     model: Model, given: Block, function: PerBlock, missing: bool
 ) -> tuple[Any, Any]:
     """Join `function(e_step, block)`, which gives a result for all that has a class, and scores."""
-    if model._has_states:
+    if model.has_hidden_states:
         return for_each_state(model, read_emitted(model, given, missing), function, missing)
     return for_each_row(model, load_rows(model, given, missing=missing), function)
 
@@ -144,7 +144,7 @@ def draw_states(key: Array, model: Model, given: Block, missing: bool) -> tuple[
 
 @maps_rows
 def _draw(key: Array, group: Any, model: Model, rows: Rows) -> Any:
-    e_step: Any = model._lone_e_step(Form(missing=rows.may_have_missing))
+    e_step: Any = model.lone_e_step(Form(missing=rows.may_have_missing))
     key = jax.random.fold_in(key, group)
 
     def draw(block: Block, index: Array) -> Any:

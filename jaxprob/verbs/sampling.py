@@ -75,10 +75,10 @@ def sample(
                 f"covariates must have a row for each of the {n} draw(s), and each position: it "
                 f"has shape {known.shape}"
             )
-    length = resolve_length(model._support(), length)
-    if return_states and model._classes() is None:
+    length = resolve_length(model.data_support(), length)
+    if return_states and model.class_count() is None:
         raise ValueError(f"return_states needs a Mixture or an HMM, not a {type(model).__name__}")
-    supports, wanted = jax.tree.leaves(model._support()), (length, bool(return_states))
+    supports, wanted = jax.tree.leaves(model.data_support()), (length, bool(return_states))
     width = sum(layout_of(support).entries(length) for support in supports)
     require_size("the sample", n * width, MOST_ENTRIES, "ask for it in batches")
     totals = _checked_totals(total) if any(support.has_total for support in supports) else None
@@ -92,7 +92,7 @@ def sample(
         capacity = most if most * width <= SMALL_ENTRIES else capacity_for(n, width)
         drawn = _sample(key, with_padded_rows(model), wanted, most, capacity, np.int32(n))
     drawn = jax.tree.map(partial(rearranged, lambda part: part[:n]), drawn)
-    drawn = _with_totals(key, model._support(), drawn[0], totals), drawn[1]
+    drawn = _with_totals(key, model.data_support(), drawn[0], totals), drawn[1]
     for support, part in zip(supports, jax.tree.leaves(drawn[0]), strict=True):
         if support.kind == "count" and is_readable(part) and (in_place(part) < 0).any():
             raise ValueError(
@@ -158,7 +158,7 @@ def _sample(
     covariates: Any = None,
 ) -> Any:
     """At least `rows`, of which only `count` need be drawn, in blocks of up to `most`."""
-    e_step, supports, (length, with_states) = model._lone_e_step(), model._support(), wanted
+    e_step, supports, (length, with_states) = model.lone_e_step(), model.data_support(), wanted
     entries = (length or 0) * max(support.depth or 1 for support in jax.tree.leaves(supports))
     # Just off a power of two, at which transposing a block would thrash the cache.
     plan = draw_plan(e_step.row_cost + 2 * entries, most, stretch=63 / 64)

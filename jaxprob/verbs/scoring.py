@@ -116,7 +116,7 @@ def warn_if_impossible(result: Any, scores: Array) -> Any:
 
 def _checked_mixture(model: Model, caller: str) -> Model:
     model = checked_model(model)
-    if model._classes() is None:
+    if model.class_count() is None:
         raise ValueError(
             f"{caller} needs a Mixture or an HMM, and a {type(model).__name__} has no components"
         )

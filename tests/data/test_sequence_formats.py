@@ -98,7 +98,7 @@ def uneven(short=700, long=300):
 
 
 def as_array(family, x):
-    packed = layout_of(family._support()).read(x, "x")
+    packed = layout_of(family.data_support()).read(x, "x")
     assert not isinstance(packed, np.ndarray)
     return unpacked(packed)
 

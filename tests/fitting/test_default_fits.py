@@ -258,7 +258,7 @@ def test_the_statistics_of_a_stack_can_be_cut_into_lanes(name):
 
     def statistics(lanes, model):
         stacked = jax.tree.map(lambda array: jnp.stack([array] * lanes), model)
-        return statistics_of_stack(stacked._e_step(INCOMPLETE), rows, INCOMPLETE).sums
+        return statistics_of_stack(stacked.block_e_step(INCOMPLETE), rows, INCOMPLETE).sums
 
     start = jax.eval_shape(lambda: jp.init(KEY, family, x, **known))
     one, many = (jax.eval_shape(functools.partial(statistics, n), start) for n in (1, 7))

@@ -95,7 +95,7 @@ def test_no_expanded_form_takes_collinear_lags(name):
 def test_every_expanded_form_is_listed(name):
     model = case_of(name).start
     for form in Form(expanded=True), Form(missing=True, expanded=True):
-        factor = jax.eval_shape(lambda own, form=form: own._lone_e_step(form).cancellation, model)
+        factor = jax.eval_shape(lambda own, form=form: own.lone_e_step(form).cancellation, model)
         assert (factor is not None) == ((name, form) in FORMS)
 
 

@@ -47,14 +47,14 @@ def problem(name):
 
 @jax.jit
 def expect(model, block):
-    e_step = stack(model)._e_step(INCOMPLETE)
+    e_step = stack(model).block_e_step(INCOMPLETE)
     scores, hidden = e_step.infer(block)
     return scores[0], e_step.finish(e_step.statistics(hidden, block.weights[None]))
 
 
 @jax.jit
 def maximise(model, statistics):
-    return unstack(stack(model)._m_step(statistics)[0])
+    return unstack(stack(model).block_m_step(statistics)[0])
 
 
 def weighted(block, weights):
@@ -114,8 +114,8 @@ def test_no_move_changes_nothing_and_any_move_gives_a_valid_model(name):
     @jax.jit
     def moved(vector):
         stacked = stack(model)
-        still = unstack(stacked._moved(jax.tree.map(jnp.zeros_like, stacked)))
-        return still, model._constrain(lambda field, _: unravel(vector)[field])
+        still = unstack(stacked.moved_by(jax.tree.map(jnp.zeros_like, stacked)))
+        return still, model.moved_by_free(lambda field, _: unravel(vector)[field])
 
     for found in moved(zeros):
         assert_close(found, model, 1e-4)

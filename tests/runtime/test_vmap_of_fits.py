@@ -78,7 +78,7 @@ def test_aligning_undoes_any_order_of_components_and_turn_of_factors():
     )
     other = jax.tree.map(lambda array: jax.numpy.asarray(array[[2, 0, 1]]), other)
     sample = Sample(Block(jp.sample(KEY, model, 200)), np.ones(200), 0, 200)
-    assert_close(jax.jit(lambda own, wanted: own._aligned(wanted, sample))(other, model), model)
+    assert_close(jax.jit(lambda own, wanted: own.aligned_with(wanted, sample))(other, model), model)
 
 
 def test_resamples_that_fail_are_reported_and_left_out():

@@ -66,10 +66,10 @@ def padded_on_device(array: Array, capacity: int, dtype: np.dtype, fill: int | N
 class HoldsRows(Protocol):
     """A model whose size depends on the number of rows that it was fitted to."""
 
-    def _padded(self) -> Self:
+    def with_padded_rows(self) -> Self:
         """The same distribution, with those rows padded as data is. It is not stacked."""
 
 
 def with_padded_rows(model: _Model) -> _Model:
     """The same distribution, in a form that compiles nothing for a new number of rows."""
-    return model._padded() if isinstance(model, HoldsRows) and not is_tracing() else model
+    return model.with_padded_rows() if isinstance(model, HoldsRows) and not is_tracing() else model

@@ -66,7 +66,7 @@ class Stream:
         self.chunker.conclude(checks)
         require_labelled_weight(weighty > 0)
         if isinstance(owner, Family):
-            require_components_fit(owner._components(), weighty, "of positive weight ")
+            require_components_fit(owner.component_count(), weighty, "of positive weight ")
         self.may_have_missing = bool(checks.has_missing)
 
     @property

@@ -28,11 +28,11 @@ _FEWEST_STEPS, _FEWEST_WIDE_STEPS = 64, 4096
 def data_support(owner: Family | Model | Support, given: Block, missing: bool = True) -> Block:
     """The support of the values, and of the covariates that are `given` just if it takes them."""
     one_of("missing", missing, (False, True))
-    values = owner if isinstance(owner, Support) else owner._support()
+    values = owner if isinstance(owner, Support) else owner.data_support()
     values = values if missing else jax.tree.map(Support.without_missing, values)
     if isinstance(owner, Support):
         return Block(values)
-    wanted, kind = owner._covariates(), type(owner).__name__
+    wanted, kind = owner.covariate_support(), type(owner).__name__
     if wanted is None and given.covariates is not None:
         raise ValueError(
             f"this {kind} takes no covariates: leave them out, or use regression() or "

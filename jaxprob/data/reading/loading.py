@@ -65,8 +65,8 @@ class Inputs(NamedTuple):
     @classmethod
     def read(cls, owner: Owner, given: Block, name: str = "x", missing: bool = True) -> "Inputs":
         support, weights, labels = data_support(owner, given, missing), given.weights, given.labels
-        classes = None if isinstance(owner, Support) else owner._classes()
-        if labels is not None and not isinstance(owner, Support) and owner._has_states:
+        classes = None if isinstance(owner, Support) else owner.class_count()
+        if labels is not None and not isinstance(owner, Support) and owner.has_hidden_states:
             support = support._replace(states=emissions.state_support(classes or 0))
             given, labels = given._replace(states=labels), None
         paths, structure = jax.tree_util.tree_flatten_with_path(support)

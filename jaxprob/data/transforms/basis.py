@@ -44,7 +44,7 @@ def in_own_basis(owner: Family | Model, data: _Data) -> _Data:
 
 def bases_of(owner: Family | Model, data: Data) -> tuple[Basis | None, Basis | None]:
     """That of `in_own_basis`; and the same with the redundant covariates kept."""
-    if (support := owner._covariates()) is None:
+    if (support := owner.covariate_support()) is None:
         return None, None
     center, unit = _center_and_unit(data.sum(_sums))
     require_size("the covariates' covariance", len(center) ** 2, MOST_PARAMETERS, "use fewer")
@@ -82,7 +82,9 @@ def out_of(basis: Basis | None, model: _Origin) -> _Origin:
 
 @light_program
 def _converted(model: Any, basis: Basis, undo: bool) -> Any:
-    return map_models(lambda part: part._in_basis(basis, undo), model, only=LinearInCovariates)
+    return map_models(
+        lambda part: part.in_covariate_basis(basis, undo), model, only=LinearInCovariates
+    )
 
 
 def _total(rows: Rows, function: Any) -> Any:

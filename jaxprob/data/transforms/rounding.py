@@ -44,7 +44,7 @@ def score_with_last_bit(model: Model, rows: Rows) -> Rescored:
     more bit stands in for that. It costs nothing where floats hold them exactly, as they do a year
     and its square. The change is made in both directions, so that its effect by chance cancels.
     """
-    e_step = model._lone_e_step(Form(rows.may_have_missing))
+    e_step = model.lone_e_step(Form(rows.may_have_missing))
 
     def of_block(block: Block) -> Rescored:
         limits = jnp.finfo(block.covariates.dtype)

@@ -152,7 +152,7 @@ def retreat(model: Model, start: Model, share: float) -> Model:
         )
 
     blended = stack(jax.tree.map(blend, model, start))
-    return unstack(blended._moved(jax.tree.map(jnp.zeros_like, blended)))
+    return unstack(blended.moved_by(jax.tree.map(jnp.zeros_like, blended)))
 
 
 def _step(
@@ -245,7 +245,7 @@ def _extrapolate(
     slack = eps * _ROUNDING * jnp.where(is_low_precision | old.is_low_precision, _LOW_PRECISION, 1)
 
     def as_vector(change: Array) -> Array:
-        standardized = stack(model)._standardized(unravel(change))
+        standardized = stack(model).standardized_change(unravel(change))
         return jnp.concatenate([change, ravel_pytree(standardized)[0]])
 
     em_step, way = change_between(following, flat), change_between(flat, old.model)
@@ -295,7 +295,7 @@ def _extrapolate(
     radius = jnp.where(is_lost, _FIRST_RADIUS, radius)
     curvature = curvature.forget_if(is_lost)
     plain = unravel(best.following)
-    beyond = plain._moved(unravel(extra[:size] * jnp.minimum(radius / reach, 1)))
+    beyond = plain.moved_by(unravel(extra[:size] * jnp.minimum(radius / reach, 1)))
     trial = unstack(choose(is_plain, plain, beyond))
     no = jnp.bool_(False)
     later = _Memory(is_quick, is_plain, no, jnp.minimum(reach, radius), radius, best, curvature)

@@ -76,14 +76,14 @@ class Scoring(NamedTuple):
 def _scatter(model: Model, statistics: Statistics, rows: Rows) -> tuple[Array, Array]:
     """The products of some rows' pulls, as vectors, with their standardised forms; and a weight."""
     stacked = stack(model)
-    e_step = stacked._e_step(Form(rows.may_have_missing, whitened=rows.basis is not None))
+    e_step = stacked.block_e_step(Form(rows.may_have_missing, whitened=rows.basis is not None))
 
     def pull(row: Block) -> Array:
         block = jax.tree.map(lambda array: array[None], row)
         weights = jnp.sqrt(block.weights)[None] * statistics.weight
         sums = e_step.finish(e_step.statistics(e_step.infer(block)[1], weights))
-        change = jax.jvp(lambda sums: stacked._m_step(sums)[0], (statistics.sums,), (sums,))[1]
-        vector = ravel_pytree((change, stacked._standardized(change)))[0]
+        change = jax.jvp(lambda sums: stacked.block_m_step(sums)[0], (statistics.sums,), (sums,))[1]
+        vector = ravel_pytree((change, stacked.standardized_change(change)))[0]
         return jnp.where(jnp.isfinite(vector) & (row.weights > 0), vector, 0)
 
     def of_block(chosen: Array, is_new: Array) -> tuple[Array, Array]:

@@ -74,7 +74,7 @@ def safeguarded(following: M, model: M, basis: Basis) -> tuple[M, Array]:
     reaches = []
 
     def cut(new: LinearInCovariates, old: LinearInCovariates) -> LinearInCovariates:
-        new, reach = new._safeguarded(old, basis.radius)
+        new, reach = new.with_safe_step(old, basis.radius)
         reaches.append(reach)
         return new
 
@@ -96,9 +96,9 @@ class Maximised(NamedTuple):
 def maximise(model: Model, statistics: Statistics, shrinkage: Shrinkage | None = None) -> Maximised:
     """Take the M-step from `statistics`, which were found under `model`."""
     shrunk, cost = (model, 0.0) if shrinkage is None else under_shrinkage(model, shrinkage)
-    following, diagnostics = stack(shrunk)._m_step(statistics.sums)
+    following, diagnostics = stack(shrunk).block_m_step(statistics.sums)
     following = following if shrinkage is None else without_priors(following)
-    objective = statistics.log_likelihood + stack(model)._log_prior() - cost
-    positions = stack(model)._positions(statistics.sums)
+    objective = statistics.log_likelihood + stack(model).prior_log_density() - cost
+    positions = stack(model).weight_of_positions(statistics.sums)
     weight = statistics.weight if positions is None else positions
     return Maximised(unstack(following), diagnostics, objective, weight, cost)

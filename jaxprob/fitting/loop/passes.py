@@ -29,7 +29,7 @@ ROUGH_CANCELLATION = 2.0**14
 class HasEStep(Protocol):
     """A model that is not stacked, or the centres of k-means."""
 
-    def _lone_e_step(self, form: Form, hard: Hard) -> EStep: ...
+    def lone_e_step(self, form: Form, hard: Hard) -> EStep: ...
 
 
 def expect(
@@ -92,12 +92,12 @@ def expanded_if_accurate(
 
 @light_program
 def _cancellation(model: HasEStep, form: Form, hard: Hard) -> Array | None:
-    return model._lone_e_step(form, hard).cancellation
+    return model.lone_e_step(form, hard).cancellation
 
 
 @adds_rows
 def _statistics(model: HasEStep, rows: Rows, hard: Hard, form: Form) -> Statistics:
-    found = statistics_of_stack(model._lone_e_step(form, hard), rows, form)
+    found = statistics_of_stack(model.lone_e_step(form, hard), rows, form)
     return Statistics(found.log_likelihood[0], found.weight, found.sums)
 
 
@@ -129,6 +129,6 @@ def statistics_of_stack(e_step: EStep, rows: Rows, form: Form) -> Statistics:
 def _each_row(
     model: HasEStep, rows: Rows, function: Callable[[EStep, Block], Any], form: Form
 ) -> Any:
-    e_step = model._lone_e_step(form, SOFT)
+    e_step = model.lone_e_step(form, SOFT)
     size = e_step.block_rows(rows.width)
     return rows.map(lambda block, _: function(e_step, block), size, form.missing)

@@ -32,15 +32,15 @@ class Groups:
     def __init__(self, key: Array, family: HasGroups, sample: Sample, data: Data) -> None:
         self.key, self.family, self.sample, self.data = key, family, sample, data
         self.words = key_words(key)
-        self.rows = family._groupable(sample)
-        self.k, self.slots = family._group_counts
+        self.rows = family.groupable_rows(sample)
+        self.k, self.slots = family.group_counts
         self.form = Form(data.may_have_missing, whitened=data.basis is not None)
 
     @property
     def is_decided(self) -> Flag:
         """Whether labels leave nothing to search for."""
         labels, weights = on_host((self.rows.sample.labels, self.rows.sample.weights))
-        if labels is None or self.family.family._components() > 1:
+        if labels is None or self.family.family.component_count() > 1:
             return np.False_
         return ((labels >= 0) | (weights[0] == 0)).all()
 
@@ -73,7 +73,7 @@ class Groups:
         if values is not None:
             block = rows.sample.block._replace(values=values)
             rows = rows._replace(sample=rows.sample._replace(block=block))
-        return self.family._from_members(self.key, rows, members)
+        return self.family.start_from_members(self.key, rows, members)
 
     def start_beside(self, old: Model, is_kept: AnyArray, members: Array, number: Integer) -> Model:
         """As `start`, but the components that `is_kept` flags stay as they are in `old`."""
@@ -99,9 +99,9 @@ def _members(
         return e_step.classify(block)[0]
 
     if count_entries(block.values) > SMALL_ENTRIES:
-        posterior = expanded_if_accurate(classified, model._lone_e_step, form, ROUGH_CANCELLATION)
+        posterior = expanded_if_accurate(classified, model.lone_e_step, form, ROUGH_CANCELLATION)
     else:
-        posterior = classified(model._lone_e_step(form), form)
+        posterior = classified(model.lone_e_step(form), form)
     posterior = posterior.reshape(-1, posterior.shape[-1])[:, :slots]
     posterior = posterior if places is None else posterior[places]
     # A row of no weight may be impossible.
@@ -111,12 +111,12 @@ def _members(
 @light_program
 def with_components(model: Model, other: Model, flags: AnyArray) -> Model:
     """`model`, with the components that `flags` names taken from `other`."""
-    (field,) = (field for field in model._declared() if isinstance(field.domain, Submodel))
+    (field,) = (field for field in model.declared_fields() if isinstance(field.domain, Submodel))
     theirs = values_of(other)[field.name]
     if not field.axes:
-        return model._holding_parameters({field.name: with_components(field.values, theirs, flags)})
+        return model.with_parameters({field.name: with_components(field.values, theirs, flags)})
 
     def chosen(ours: Array, new: Array) -> Array:
         return jnp.where(jnp.expand_dims(flags, range(1, new.ndim)), new, ours)
 
-    return model._holding_parameters({field.name: jax.tree.map(chosen, field.values, theirs)})
+    return model.with_parameters({field.name: jax.tree.map(chosen, field.values, theirs)})

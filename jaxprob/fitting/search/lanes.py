@@ -156,7 +156,7 @@ def _expect(lanes: Runs, rows: Rows, hard: Hard, anneals: bool) -> Statistics:
     direct = Form(has_missing, whitened=rows.basis is not None, lanes=len(lanes.steps))
 
     def prepared(form: Form) -> EStep:
-        e_step = lanes.trial._e_step(form, hard)
+        e_step = lanes.trial.block_e_step(form, hard)
         return e_step.tempered(_spreads(lanes.steps)) if anneals else e_step
 
     def statistics(e_step: EStep, form: Form) -> Statistics:
@@ -255,7 +255,7 @@ def _with_next_trial(run: Runs, before: Runs, is_kept: Array, rules: Rules) -> R
     momentum = (run.momentum + 1) * (is_kept & ~run.is_quick)
     share = (momentum / (momentum + 3)).astype(run.pace.dtype)
     change = jax.tree.map(lambda *pair: share * change_between(*pair), run.model, before.model)
-    further = unstack(stack(run.model)._moved(stack(change)))
+    further = unstack(stack(run.model).moved_by(stack(change)))
     return run._replace(trial=choose(momentum > 0, further, run.model), momentum=momentum)
 
 

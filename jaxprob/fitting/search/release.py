@@ -149,16 +149,18 @@ def _typical_squares(
     search: Search, winner: Model, shrinkage: Shrinkage, are_needed: Flag
 ) -> list[Any]:
     """Return the `squares` of `kept_shrinkage`, which are zeros unless they are needed."""
-    parts, slots = part_models(winner), search.problem.family._group_counts[1]
-    has_means = [part._support().has_location and not part._covariates() for part in parts]
+    parts, slots = part_models(winner), search.problem.family.group_counts[1]
+    has_means = [
+        part.data_support().has_location and not part.covariate_support() for part in parts
+    ]
 
     def zeros() -> list[Any]:
-        shapes = [(slots, part._support().width) for part in parts]
+        shapes = [(slots, part.data_support().width) for part in parts]
         pairs = zip(shapes, has_means, strict=True)
         return [np.zeros(shape, working_dtype()) if flag else None for shape, flag in pairs]
 
     def measured() -> list[Any]:
-        values = search.problem.family._groupable(search.rows.for_starts).sample.values
+        values = search.problem.family.groupable_rows(search.rows.for_starts).sample.values
         pairs = zip(jax.tree.leaves(values), has_means, strict=True)
         wanted = [part if flag else None for part, flag in pairs]
         are_independent = [

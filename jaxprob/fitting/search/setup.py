@@ -58,7 +58,7 @@ def prepare_search(problem: Problem, rows: Subsamples) -> Search:
     """Spread out rounded values, make the first start, and derive the prior and the budget."""
     key, family, whole, settings, hard, plan, _ = problem
     sample, data = rows.for_starts, rows.for_trials
-    widths = on_host(dithering_widths(family._support(), sample)) if plan.takes_prior else []
+    widths = on_host(dithering_widths(family.data_support(), sample)) if plan.takes_prior else []
     is_rounded = np.False_ | any_of(part.moves_any for part in widths if part is not None)
     if possibly(is_rounded):
         sample, data = dithered_sample(key, sample, widths), dithered(key, data, widths)
@@ -78,7 +78,7 @@ def prepare_search(problem: Problem, rows: Subsamples) -> Search:
         is_used = (np.arange(groups.slots) < groups.k).astype(working_dtype())
         size = (on_host(groups.rows.sample.weights) > 0).sum(dtype=working_dtype())
         shrinkage = search_shrinkage(first, groups.rows.sample, size, is_used, row_weight)
-    components, slots = (groups.k, groups.slots) if groups else (family._components(),) * 2
+    components, slots = (groups.k, groups.slots) if groups else (family.component_count(),) * 2
     columns = groups.rows.features.shape[-1] if groups else data.width
     budget = budget_for(first, components, slots, columns, data, whole)
     is_decided = groups.is_decided if groups else np.False_
@@ -119,7 +119,9 @@ def _has_long_rows(family: Family, width: int) -> bool:
     components at first, so that they follow what many rows have in common. Measurements are left
     out, since there a component that shares every row only grows wide.
     """
-    supports = jax.tree.leaves(family._support())
-    if family._covariates() or any(part.kind == "real" or part.is_emitted for part in supports):
+    supports = jax.tree.leaves(family.data_support())
+    if family.covariate_support() or any(
+        part.kind == "real" or part.is_emitted for part in supports
+    ):
         return False
     return width >= _LONG_ROW or any(part.has_total for part in supports)

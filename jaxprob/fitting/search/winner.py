@@ -106,7 +106,7 @@ def _best_on_all_rows(search: Search, best: Optima, is_close: AnyArray) -> Final
     rivals, is_tried = optima, is_close | (np.arange(PLACES) == 0)
     # An eighth of very many rows tells optima apart as well as all do, unless one has a rare class.
     rows = search.rows.for_early_steps or problem.data
-    if steps >= _FEWEST_STEPS_FROM_A_START and not problem.family._has_states:
+    if steps >= _FEWEST_STEPS_FROM_A_START and not problem.family.has_hidden_states:
         moved, is_promising = moved_to_worst_rows(groups, leader.model, problem.data)
         rows = problem.data if possibly(is_promising) else rows
         others = stacked_trees([search.first_start, moved])

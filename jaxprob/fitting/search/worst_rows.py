@@ -41,7 +41,7 @@ class _Surprise(NamedTuple):
 
     def shortfalls(self, block: Block) -> Array:
         """Return `(rows,)`: how many nats each row scores below the mean, if it is below."""
-        scores = self.model._lone_e_step(self.form).infer(block)[0][0]
+        scores = self.model.lone_e_step(self.form).infer(block)[0][0]
         return jnp.fmin(jnp.maximum(self.mean - scores, 0), _MOST_DEVIATIONS * self.deviation)
 
     def boosts(self, rows: Rows, block: Block) -> Array:
@@ -56,7 +56,7 @@ def moved_to_worst_rows(groups: Groups, model: Model, data: Data) -> tuple[Model
     """
     key, family, form = groups.key, groups.family, groups.form
     surprise = _Surprise(model, form, *_score_moments(model, form, groups.sample))
-    sample = boosted_sample(key, data, family._components(), surprise)  # type: ignore[attr-defined]
+    sample = boosted_sample(key, data, family.component_count(), surprise)  # type: ignore[attr-defined]
     sample = sample._replace(source=groups.sample.source, ranges=groups.sample.ranges)
     shares, is_promising = _worst_rows(surprise, sample)
     groups = Groups(key, family, sample, data)
@@ -69,7 +69,7 @@ def moved_to_worst_rows(groups: Groups, model: Model, data: Data) -> tuple[Model
 @program
 def _score_moments(model: Model, form: Form, sample: Sample) -> tuple[Array, Array]:
     """Return the weighted mean and standard deviation of the scores of the sampled rows."""
-    scores = model._lone_e_step(form).infer(sample.block)[0][0]
+    scores = model.lone_e_step(form).infer(sample.block)[0][0]
     weights = jnp.where(jnp.isfinite(scores), sample.weights[0], 0)
     scores = jnp.where(weights > 0, scores, 0)
     mean = jnp.average(scores, weights=weights)

@@ -72,13 +72,15 @@ def unconstrain(model: M) -> tuple[Parameters, Callable[[Parameters], M]]:
 @program
 def _zeros(model: Model) -> Parameters:
     found: Parameters = {}
-    model._constrain(lambda name, shape: found.setdefault(name, jnp.zeros(shape, working_dtype())))
+    model.moved_by_free(
+        lambda name, shape: found.setdefault(name, jnp.zeros(shape, working_dtype()))
+    )
     return found
 
 
 @program
 def _build(model: M, parameters: Parameters) -> M:
-    return model._constrain(lambda name, _: parameters[name])
+    return model.moved_by_free(lambda name, _: parameters[name])
 
 
 @verb
@@ -120,7 +122,7 @@ def fit_gradient(
     settings = options.settings(steps, 0, progress=progress, name="steps")
     optimizer = None if optimizer is None else checked_optimizer(optimizer)
     model, rows = _start(key, family, given, unlabelled_weight, missing)
-    require_radians(model._support(), rows)
+    require_radians(model.data_support(), rows)
     rows = in_own_basis(model, rows)
     # A minibatch of all the rows is padded to a power of two, so that few sizes are compiled.
     size = min(batch_size, power_of_two(len(rows)), rows.capacity)
@@ -140,9 +142,9 @@ def _start(
         return model, rows.require_one_device("fit_gradient")
     rows = rows_for_start(origin, given, unlabelled_weight, missing)
     rows.require_one_device("fit_gradient")
-    if origin._is_em:
+    if origin.is_fitted_by_em:
         return first_start(key, origin, rows), rows
-    if origin._lists_rows(rows.values, len(rows)):
+    if origin.keeps_all_rows(rows.values, len(rows)):
         raise ValueError(
             f"the likelihood of {origin} on its own points has no maximum: fit it to some rows, "
             "and pass that model here with others"
@@ -213,7 +215,7 @@ def _step(plan: _Plan, rows: Rows, weight: Array, now: _Iterate, _: Flag) -> Ste
     def loss(parameters: Parameters) -> Array:
         model = _build(plan.model, parameters)
         total = expect(model, batch)[0].log_likelihood
-        return -(total * copies.astype(total.dtype) + stack(model)._log_prior()) / weight
+        return -(total * copies.astype(total.dtype) + stack(model).prior_log_density()) / weight
 
     value, gradient = jax.value_and_grad(loss)(now.parameters)
     # Line searches, as in L-BFGS, need the extra arguments.

@@ -165,7 +165,7 @@ def _begin(centers: Array, rows: Rows) -> Centers:
 
     total = rows.total(scatter, block_size(2 * rows.width))
     state = Centers(centers / unit, total, middle, total, unit, rows.weights is not None)
-    distances = -state._lone_e_step(Form(missing=rows.may_have_missing)).infer(block)[0][0]
+    distances = -state.lone_e_step(Form(missing=rows.may_have_missing)).infer(block)[0][0]
     inertia, weight = rows.add_up((matmul(weights, distances), weights.sum()))
     return dataclasses.replace(state, variance=ratio(inertia, weight * rows.width))
 

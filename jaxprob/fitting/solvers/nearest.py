@@ -34,7 +34,7 @@ class Centers:
     unit: Array
     is_weighted: bool = static()
 
-    def _lone_e_step(self, form: Form, hard: Hard = SOFT) -> EStep:
+    def lone_e_step(self, form: Form, hard: Hard = SOFT) -> EStep:
         return (_ExpandedEStep if form.expanded else _DirectEStep)(self, form.missing)
 
     def m_step(self, statistics: CenterStatistics, inertia: Array) -> tuple["Centers", Diagnostics]:

@@ -148,15 +148,15 @@ def _one_pass(
 def _opening(key: Array, origin: Any, rows: Rows, settings: options.Settings) -> tuple[Any, ...]:
     """The first model, and `Fit`'s counts of restarts."""
     if isinstance(origin, Model):
-        require_radians(origin._support(), rows)
+        require_radians(origin.data_support(), rows)
         return origin, 1, 1
-    require_enough_rows(rows, origin._components())
+    require_enough_rows(rows, origin.component_count())
     fit = fit_data(key, origin, rows, settings)
     return fit.model, fit.restarts, fit.restarts_at_best
 
 
 def _require_lengths(model: Model, rows: Rows) -> None:
-    parts = zip(jax.tree.leaves(model._support()), rows.lengths, strict=False)
+    parts = zip(jax.tree.leaves(model.data_support()), rows.lengths, strict=False)
     for support, length in parts:
         layout_of(support).require_length(length)
 
@@ -171,11 +171,11 @@ class _State(NamedTuple):
     def refitted(self, basis: Basis | None) -> "_State":
         # A pseudocount is weighed against all the rows, not against one minibatch.
         scale = ratio(self.weight, self.average.weight)
-        model, diagnostics = self.model._m_step(
+        model, diagnostics = self.model.block_m_step(
             jax.tree.map(lambda a: a * scale, self.average.sums)
         )
         model = safeguarded(model, self.model, basis)[0] if basis else model
-        sums = model._recentred(self.average.sums, self.model)
+        sums = model.recentred_statistics(self.average.sums, self.model)
         return self._replace(
             model=model,
             diagnostics=jax.tree.map(lambda count: jnp.asarray(count, int), diagnostics),

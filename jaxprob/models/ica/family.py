@@ -67,7 +67,7 @@ class ica(Family[ICA]):
     extended: bool = True
     optimizer: Any = None
 
-    _is_em = False
+    is_fitted_by_em = False
 
     def __post_init__(self) -> None:
         if self.components is not None:
@@ -82,13 +82,13 @@ class ica(Family[ICA]):
             if method != self.method and getattr(self, option) != getattr(ica, option):
                 raise ValueError(f"{option} is an option of method={method!r}, not {self.method!r}")
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return SUPPORT
 
-    def _tolerance(self) -> float:
+    def default_tolerance(self) -> float:
         return _TOLERANCES[self.method]
 
-    def _solver(self, key: Array, rows: Rows) -> Solver:
+    def own_solver(self, key: Array, rows: Rows) -> Solver:
         count = self.components or rows.width
         if count > rows.width:
             raise ValueError(f"components = {count} is more than the {rows.width} column(s) of x")

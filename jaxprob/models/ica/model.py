@@ -65,21 +65,21 @@ class ICA(Model):
             if getattr(self, name) is None:
                 object.__setattr__(self, name, np.full(jnp.shape(self.unmixing)[:-1], default))
 
-    def _check_values(self) -> None:
-        super()._check_values()
+    def check_values(self) -> None:
+        super().check_values()
         require("light", self.light, np.isin(self.light, (0, 1)), "0 or 1")
         product, size = self.unmixing @ self.mixing, abs(self.unmixing) @ abs(self.mixing)
         identity = np.eye(product.shape[-1]) * self.unmixing.any(-1)[..., None]
         is_close = abs(product - identity) <= 0.01 * np.maximum(size, 1)
         require("unmixing @ mixing", product, is_close, "the identity")
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support("real", self.mean.shape[-1], complete_for=SUPPORT.complete_for)
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return _SourceEStep(self)
 
-    def _constrain(self, free: Free) -> "ICA":
+    def moved_by_free(self, free: Free) -> "ICA":
         """Sources mix among themselves, so the span of `mixing` stays."""
         shift = matmul(self.mixing, free("mean", self.scales.shape)[..., None])[..., 0]
         is_present = (self.unmixing != 0).any(-1)
@@ -89,7 +89,7 @@ class ICA(Model):
         unmixing, mixing = matmul(forward, self.unmixing), matmul(self.mixing, backward)
         return ICA(self.mean + shift, unmixing, mixing, self.scales, self.light)
 
-    def _aligned(self, reference: "ICA", sample: Sample | None) -> "ICA":
+    def aligned_with(self, reference: "ICA", sample: Sample | None) -> "ICA":
         overlaps = matmul(self.unmixing, reference.mixing).T
         order = cheapest_pairing(-abs(overlaps))
         signs = leading_signs(jnp.take_along_axis(overlaps, order[:, None], axis=1))
@@ -110,10 +110,10 @@ class ICA(Model):
     def marginal(self, columns: Columns) -> Model:
         raise ValueError("some columns of an ICA model are no ICA model: draw them with sample")
 
-    def _encode(self, block: Array, missing: bool) -> Array:
+    def factors_of(self, block: Array, missing: bool) -> Array:
         return matmul(block[None] - self.mean[:, None], self.unmixing.mT)
 
-    def _decoder(self) -> tuple[Array, Array]:
+    def factor_map(self) -> tuple[Array, Array]:
         return self.mean, rearranged(lambda mixing: mixing.mT, self.mixing)
 
 

@@ -60,7 +60,7 @@ class kde(Family[KDE]):
     kernel: str = "gaussian"
     covariance: str = "full"
 
-    _is_em = False
+    is_fitted_by_em = False
 
     def __post_init__(self) -> None:
         one_of("kernel", self.kernel, KERNELS)
@@ -82,14 +82,14 @@ class kde(Family[KDE]):
         nested = tuple(map(tuple, given.tolist())) if given.ndim == 2 else given.tolist()
         object.__setattr__(self, "bandwidth", tuple(nested) if given.ndim else nested)
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         width = len(self.bandwidth) if isinstance(self.bandwidth, tuple) else None
         return Support("real", width, complete_for=METHOD)
 
-    def _lists_rows(self, block: Array, count: int) -> bool:
+    def keeps_all_rows(self, block: Array, count: int) -> bool:
         return True
 
-    def _solver(self, key: Array, rows: Rows) -> Solver:
+    def own_solver(self, key: Array, rows: Rows) -> Solver:
         points, weights, bandwidth, objective, floored = self._estimate(rows)
         points, weights = rows.without_padding((points, weights))
         model = KDE(points, bandwidth, weights, self.kernel)

@@ -62,17 +62,17 @@ class KDE(Model):
         """Of a model that is not stacked."""
         return KernelSum(self.points, self.weights, self.bandwidth, self.kernel)
 
-    def _check_values(self) -> None:
-        super()._check_values()
+    def check_values(self) -> None:
+        super().check_values()
         require("the sum of weights", self.weights.sum(-1), self.weights.sum(-1) > 0, "positive")
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support("real", self.points.shape[-1], complete_for=METHOD)
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return _PointEStep(self)
 
-    def _padded(self) -> "KDE":
+    def with_padded_rows(self) -> "KDE":
         if self.weights.ndim > 1:
             return self
         (count, d), dtype = self.points.shape, working_dtype()
@@ -82,7 +82,7 @@ class KDE(Model):
         points, weights = jax.device_put((points, weights))
         return PaddedKDE(points, self.bandwidth, weights, self.kernel, np.int32(count))
 
-    def _parameter_count(self) -> float:
+    def free_parameter_count(self) -> float:
         return float("nan")
 
     def mean_vector(self) -> Array:

@@ -220,7 +220,7 @@ class Gate(ClassPrior):
         return Gate(*Linear.of(table)), diagnose(found)
 
     def safeguarded(self, previous: "Gate", radius: Array) -> tuple["Gate", Array]:
-        """As `LinearInCovariates._safeguarded`."""
+        """As `LinearInCovariates.with_safe_step`."""
         step = self.linear.table - previous.linear.table
         low, high = Linear.of(step).bounds(radius)
         # Only differences between classes matter, and class 0 does not move.

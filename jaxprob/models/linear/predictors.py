@@ -22,13 +22,13 @@ _ROUNDINGS = 1024
 class LinearInCovariates(Protocol):
     """A model with coefficients. Methods leave inner models alone, and take any leading axes."""
 
-    def _in_basis(self, basis: Basis, undo: bool) -> Self:
+    def in_covariate_basis(self, basis: Basis, undo: bool) -> Self:
         """With its coefficients converted to that basis, or back from it."""
 
-    def _at(self, covariates: Array) -> Model:
+    def at_covariates(self, covariates: Array) -> Model:
         """The model without covariates that it is at one row `(p,)` of them."""
 
-    def _safeguarded(self, previous: Self, radius: Array) -> tuple[Self, Array | float]:
+    def with_safe_step(self, previous: Self, radius: Array) -> tuple[Self, Array | float]:
         """Shorten the Newton step from `previous` until it must raise the objective.
 
         Also gives the most that the whole step changes a prediction, within `radius` of the centre.

@@ -54,11 +54,11 @@ class ZeroInflated(Model):
 
     @property
     def _is_hurdle(self) -> bool:
-        return self.base._support().kind == "real"
+        return self.base.data_support().kind == "real"
 
-    def _check(self, batch: tuple[int, ...]) -> None:
-        super()._check(batch)
-        width, support = self.zeros.shape[-1], self._support()
+    def check_shapes(self, batch: tuple[int, ...]) -> None:
+        super().check_shapes(batch)
+        width, support = self.zeros.shape[-1], self.data_support()
         if width != support.width:
             raise ValueError(f"zeros must have an entry for each of the {support.width} column(s)")
         is_apart = isinstance(self.base, Poisson | Regression | Univariate)
@@ -68,44 +68,48 @@ class ZeroInflated(Model):
                 "zero_inflated inside any mixture, or give it one column, in a product"
             )
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return _with_zeros(self.base)
 
-    def _covariates(self) -> Support | None:
-        return self.base._covariates()
+    def covariate_support(self) -> Support | None:
+        return self.base.covariate_support()
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         kind = _HurdleEStep if self._is_hurdle else _CountEStep
         return kind(self, form._replace(expanded=False, guarded=False))
 
-    def _m_step(self, statistics: _Statistics) -> tuple["ZeroInflated", Diagnostics]:
+    def block_m_step(self, statistics: _Statistics) -> tuple["ZeroInflated", Diagnostics]:
         zeros = ratio(statistics.zeros, statistics.observed, self.zeros)
         zeros = jnp.clip(zeros, PROBABILITY_FLOOR, 1 - PROBABILITY_FLOOR)
         if self._is_hurdle:
-            base, diagnostics = self.base._m_step(statistics.base)
+            base, diagnostics = self.base.block_m_step(statistics.base)
             return ZeroInflated(zeros, base), diagnostics
-        columns, each = jax.vmap(type(self.base)._m_step)(
+        columns, each = jax.vmap(type(self.base).block_m_step)(
             _by_column(self.base), _swapped(statistics.base)
         )
         flags = jnp.bitwise_or.reduce(each.flags)
         diagnostics = Diagnostics(each.floored.sum(), each.empty.sum(), flags)
         return ZeroInflated(zeros, _joined(columns, self.base)), diagnostics
 
-    def _positions(self, statistics: _Statistics) -> Array | None:
+    def weight_of_positions(self, statistics: _Statistics) -> Array | None:
         if self._is_hurdle:
             return None
-        each = jax.vmap(type(self.base)._positions)(
+        each = jax.vmap(type(self.base).weight_of_positions)(
             _by_column(self.base), _swapped(statistics.base)
         )
         return None if each is None else each.min()
 
-    def _recentred(self, statistics: _Statistics, previous: "ZeroInflated") -> _Statistics:
+    def recentred_statistics(
+        self, statistics: _Statistics, previous: "ZeroInflated"
+    ) -> _Statistics:
         if self._is_hurdle:
-            return super()._recentred(statistics, previous)
+            return super().recentred_statistics(statistics, previous)
         each = _by_column(self.base), _swapped(statistics.base), _by_column(previous.base)
-        return statistics._replace(base=_swapped(jax.vmap(type(self.base)._recentred)(*each)))
+        return statistics._replace(
+            base=_swapped(jax.vmap(type(self.base).recentred_statistics)(*each))
+        )
 
-    def _aligned(self, reference: "ZeroInflated", sample: Sample | None) -> "ZeroInflated":
+    def aligned_with(self, reference: "ZeroInflated", sample: Sample | None) -> "ZeroInflated":
         sample = sample and sample._replace(block=_seen_by_base(sample.block, self._is_hurdle))
         return ZeroInflated(self.zeros, aligned(self.base, reference.base, sample))
 
@@ -126,7 +130,7 @@ class ZeroInflated(Model):
 
 
 def _with_zeros(base: Family | Model) -> Support:
-    support = base._support()
+    support = base.data_support()
     if isinstance(support, dict) or support.order or support.kind == "level" or support.has_total:
         raise ValueError(
             f"zero_inflated takes rows of counts or measurements, and not a {type(base).__name__} "
@@ -142,18 +146,18 @@ def _seen_by_base(block: Block, is_hurdle: bool) -> Block:
 
 
 def _column_axes(model: Model) -> dict[str, int]:
-    return {each.name: each.axes.index("d") - len(each.axes) for each in model._declared()}
+    return {each.name: each.axes.index("d") - len(each.axes) for each in model.declared_fields()}
 
 
 def _by_column(model: Model) -> Any:
     """A stack with independent columns, as stacks of one column along a new first axis."""
-    if model._support().width == 1:
+    if model.data_support().width == 1:
         return stack(model)
     axes = _column_axes(model)
-    return model._holding_parameters(
+    return model.with_parameters(
         {
             name: jnp.expand_dims(jnp.moveaxis(values, axes[name], 0), axes[name])
-            for name, values, *_ in model._declared()
+            for name, values, *_ in model.declared_fields()
         }
     )
 
@@ -165,13 +169,13 @@ def _swapped(statistics: Any) -> Any:
 
 def _joined(columns: Model, like: Model) -> Model:
     """Undo `_by_column`."""
-    if like._support().width == 1:
+    if like.data_support().width == 1:
         return unstack(columns)
     axes = _column_axes(like)
-    return like._holding_parameters(
+    return like.with_parameters(
         {
             name: jnp.moveaxis(values.squeeze(axes[name]), 0, axes[name])
-            for name, values, *_ in columns._declared()
+            for name, values, *_ in columns.declared_fields()
         }
     )
 
@@ -185,7 +189,7 @@ class _Hidden(NamedTuple):
 class _HurdleEStep(EStep):
     def __init__(self, model: ZeroInflated, form: Form) -> None:
         self.model, self.form = model, form
-        self.inner = model.base._e_step(form._replace(missing=True))
+        self.inner = model.base.block_e_step(form._replace(missing=True))
         self.row_cost = self.inner.row_cost + 4 * model.zeros.size
         zeros = model.zeros[..., None]
         self.log_extra, self.log_kept = (safe_log(p, IMPOSSIBLE) for p in (zeros, 1 - zeros))
@@ -218,7 +222,7 @@ class _HurdleEStep(EStep):
         return jnp.where(jax.random.bernoulli(key, self.model.zeros[component]), 0, values)
 
     def sampler(self, length: int | None) -> Sampler:
-        inner = self.model.base._e_step(self.form).sampler(length)
+        inner = self.model.base.block_e_step(self.form).sampler(length)
 
         def draw(key: Array, component: Array, covariates: Array | None) -> Array:
             first, second = jax.random.split(key)
@@ -249,7 +253,7 @@ class _CountEStep(_HurdleEStep):
 
     def _each_column(self, function: Any, *arrays: Any) -> Any:
         def of_column(model: Model, *entries: Any) -> Any:
-            return function(model._e_step(self.form), *entries)
+            return function(model.block_e_step(self.form), *entries)
 
         return jax.vmap(of_column)(_by_column(self.model.base), *arrays)
 
@@ -292,32 +296,32 @@ class zero_inflated(Family[ZeroInflated]):
 
     @property
     def _is_hurdle(self) -> bool:
-        return self.family._support().kind == "real"
+        return self.family.data_support().kind == "real"
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return _with_zeros(self.family)
 
-    def _covariates(self) -> Support | None:
-        return self.family._covariates()
+    def covariate_support(self) -> Support | None:
+        return self.family.covariate_support()
 
-    def _components(self) -> int:
-        return self.family._components()
+    def component_count(self) -> int:
+        return self.family.component_count()
 
-    def _needs_ranges(self) -> bool:
-        return self.family._needs_ranges()
+    def needs_column_ranges(self) -> bool:
+        return self.family.needs_column_ranges()
 
-    def _embed(self, block: Block, weights: Array) -> Array:
+    def start_features(self, block: Block, weights: Array) -> Array:
         """Among counts, extra zeros would make a group of their own, so they are left out."""
-        features = self.family._embed(_seen_by_base(block, True), weights)
+        features = self.family.start_features(_seen_by_base(block, True), weights)
         flags = jnp.where(jnp.isnan(block.values), jnp.nan, block.values == 0)
         flags = (flags - column_means(flags, weights)[None]) * (1.0 if self._is_hurdle else 0.5)
         return jnp.concatenate([features, flags], 1)
 
-    def _start(self, key: Array, sample: Sample) -> ZeroInflated:
+    def block_start(self, key: Array, sample: Sample) -> ZeroInflated:
         flags = jnp.where(jnp.isnan(sample.values), jnp.nan, sample.values == 0)
         shares = group_means(flags.astype(sample.values.dtype), sample.weights)
         zeros = jnp.clip(shares if self._is_hurdle else shares / 2, *_START_SHARES)
         inner = sample._replace(block=_seen_by_base(sample.block, self._is_hurdle))
-        model = ZeroInflated(zeros, self.family._start(key, inner))
-        model._check((len(zeros),))
+        model = ZeroInflated(zeros, self.family.block_start(key, inner))
+        model.check_shapes((len(zeros),))
         return model

@@ -115,11 +115,11 @@ def mean_losses(part: Model, probes: Array, usual_scores: Array) -> Array:
 
 def component_axes(part: Model) -> tuple[int, ...]:
     """Return the sizes of the leading axes of `part`, which has one for each wrapper's classes."""
-    return part._declared()[0].batch
+    return part.declared_fields()[0].batch
 
 
 def _e_step(part: Model) -> EStep:
-    return merge_axes(part, len(component_axes(part)))._e_step(INCOMPLETE)
+    return merge_axes(part, len(component_axes(part))).block_e_step(INCOMPLETE)
 
 
 @pytree
@@ -132,11 +132,11 @@ class _WithSums(Model):
     def __post_init__(self) -> None:
         """Leave the tuples in `sums` as they are. Other models take tuples for arrays."""
 
-    def _support(self) -> Any:
-        return self.part._support()
+    def data_support(self) -> Any:
+        return self.part.data_support()
 
-    def _covariates(self) -> Support | None:
-        return self.part._covariates()
+    def covariate_support(self) -> Support | None:
+        return self.part.covariate_support()
 
-    def _m_step(self, statistics: Any) -> tuple[Any, Diagnostics]:
-        return self.part._m_step(jax.tree.map(jnp.add, statistics, self.sums))
+    def block_m_step(self, statistics: Any) -> tuple[Any, Diagnostics]:
+        return self.part.block_m_step(jax.tree.map(jnp.add, statistics, self.sums))

@@ -42,11 +42,11 @@ class KeepsImaginaryRows(Model):
         """Its components, or its emissions."""
         raise NotImplementedError
 
-    def _declared(self) -> list[Declared]:
-        return [field for field in super()._declared() if field.name != "imaginary_rows"]
+    def declared_fields(self) -> list[Declared]:
+        return [field for field in super().declared_fields() if field.name != "imaginary_rows"]
 
-    def _check(self, batch: tuple[int, ...]) -> None:
-        super()._check(batch)
+    def check_shapes(self, batch: tuple[int, ...]) -> None:
+        super().check_shapes(batch)
         if (kept := self.imaginary_rows) is None:
             return
         parts = {str(place): part for place, part in enumerate(part_models(self._inner))}
@@ -54,7 +54,7 @@ class KeepsImaginaryRows(Model):
         if not (is_known and all(set(arrays) == _ARRAYS for arrays in kept.values())):
             raise ValueError("imaginary_rows must be None, or those of a fit of the same family")
         for place, arrays in kept.items():
-            shape = "probes", parts[place]._support().width
+            shape = "probes", parts[place].data_support().width
             require_shape("the probes of imaginary_rows", arrays["probes"], batch, *shape)
 
     def _inner_for_m_step(self) -> Model:
@@ -63,11 +63,11 @@ class KeepsImaginaryRows(Model):
             return merge_axes(self._inner, 2)
         return merge_axes(jax.vmap(_under_rows)(self._inner, self.imaginary_rows)[0], 2)
 
-    def _log_prior(self) -> Array | float:
+    def prior_log_density(self) -> Array | float:
         if self.imaginary_rows is None:
-            return super()._log_prior()
+            return super().prior_log_density()
         costs = jax.vmap(lambda *own: _under_rows(*own)[1])(self._inner, self.imaginary_rows)
-        return super()._log_prior() - costs.sum()
+        return super().prior_log_density() - costs.sum()
 
 
 def _under_rows(components: Model, kept: Mapping[str, Any]) -> tuple[Model, Array]:
@@ -90,13 +90,13 @@ def keeping_imaginary_rows(model: M, by_part: list[Any]) -> M:
     """Return `model` with those priors of its parts that are `ImaginaryRows`, if any are."""
     if not isinstance(model, KeepsImaginaryRows):
         # `select` wraps its mixtures.
-        return model._map_submodels(keeping_imaginary_rows, by_part)
+        return model.map_submodels(keeping_imaginary_rows, by_part)
     kept = {
         str(place): _as_arrays(prior)
         for place, prior in enumerate(by_part)
         if isinstance(prior, ImaginaryRows)
     }
-    return model._holding_parameters({"imaginary_rows": kept or None})
+    return model.with_parameters({"imaginary_rows": kept or None})
 
 
 def _as_arrays(prior: ImaginaryRows) -> dict[str, Array]:
@@ -113,4 +113,4 @@ def _as_arrays(prior: ImaginaryRows) -> dict[str, Array]:
 def without_imaginary_rows(model: M) -> M:
     """Return `model` with none, at any depth."""
     none = {"imaginary_rows": None}
-    return map_models(lambda part: part._holding_parameters(none), model, only=KeepsImaginaryRows)
+    return map_models(lambda part: part.with_parameters(none), model, only=KeepsImaginaryRows)

@@ -53,32 +53,32 @@ class Product(Model):
 
     parts: Parts = submodel()
 
-    def _declared(self) -> list[Declared]:
+    def declared_fields(self) -> list[Declared]:
         if not isinstance(self.parts, Mapping) or not self.parts:
             raise TypeError("parts must be a dict of models, with at least one")
         return [Declared(name, part, Submodel(0), ()) for name, part in self.parts.items()]
 
-    def _holding_parameters(self, parameters: Parts) -> "Product":
+    def with_parameters(self, parameters: Parts) -> "Product":
         return Product(self.parts | parameters)
 
-    def _map_submodels(self, function: Callable[[Model, Any], Model], by_part: Parts) -> "Product":
+    def map_submodels(self, function: Callable[[Model, Any], Model], by_part: Parts) -> "Product":
         return Product({name: function(part, by_part[name]) for name, part in self.parts.items()})
 
-    def _support(self) -> Parts:
-        return {name: part._support() for name, part in self.parts.items()}
+    def data_support(self) -> Parts:
+        return {name: part.data_support() for name, part in self.parts.items()}
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return _ProductEStep(self.parts, form, hard)
 
-    def _covariates(self) -> Support | None:
-        return covariates_of(*(part._covariates() for part in self.parts.values()))
+    def covariate_support(self) -> Support | None:
+        return covariates_of(*(part.covariate_support() for part in self.parts.values()))
 
-    def _m_step(self, statistics: Parts) -> tuple["Product", Diagnostics]:
-        updates = {name: part._m_step(statistics[name]) for name, part in self.parts.items()}
+    def block_m_step(self, statistics: Parts) -> tuple["Product", Diagnostics]:
+        updates = {name: part.block_m_step(statistics[name]) for name, part in self.parts.items()}
         parts = {name: part for name, (part, _) in updates.items()}
         return Product(parts), _total(diagnostics for _, diagnostics in updates.values())
 
-    def _aligned(self, reference: "Product", sample: Sample | None) -> "Product":
+    def aligned_with(self, reference: "Product", sample: Sample | None) -> "Product":
         def align(name: str, part: Model) -> Model:
             return aligned(part, reference.parts[name], sample and _part_of(sample, name))
 
@@ -106,7 +106,9 @@ class Product(Model):
 
 class _ProductEStep(EStep):
     def __init__(self, models: dict[str, Model], form: Form, hard: Hard) -> None:
-        self.parts = parts = {name: model._e_step(form, hard) for name, model in models.items()}
+        self.parts = parts = {
+            name: model.block_e_step(form, hard) for name, model in models.items()
+        }
         self.row_cost = sum(part.row_cost for part in parts.values())
         self.entry_cost = max(part.entry_cost for part in parts.values())
         factors = [part.cancellation for part in parts.values() if part.cancellation is not None]
@@ -175,24 +177,27 @@ class product(Family[Product]):
     def __repr__(self) -> str:
         return f"product({', '.join(f'{name}={part!r}' for name, part in self._parts)})"
 
-    def _support(self) -> Parts:
-        return {name: part._support() for name, part in self._parts}
+    def data_support(self) -> Parts:
+        return {name: part.data_support() for name, part in self._parts}
 
-    def _components(self) -> int:
-        return max(part._components() for _, part in self._parts)
+    def component_count(self) -> int:
+        return max(part.component_count() for _, part in self._parts)
 
-    def _lists_rows(self, values: Parts, count: int) -> Parts:
-        return {name: part._lists_rows(values[name], count) for name, part in self._parts}
+    def keeps_all_rows(self, values: Parts, count: int) -> Parts:
+        return {name: part.keeps_all_rows(values[name], count) for name, part in self._parts}
 
-    def _embed(self, block: Block, weights: Array) -> Array:
-        features = [part._embed(block.part(name), weights) for name, part in self._parts]
+    def start_features(self, block: Block, weights: Array) -> Array:
+        features = [part.start_features(block.part(name), weights) for name, part in self._parts]
         return jnp.concatenate(features, 1)
 
-    def _covariates(self) -> Support | None:
-        return covariates_of(*(part._covariates() for _, part in self._parts))
+    def covariate_support(self) -> Support | None:
+        return covariates_of(*(part.covariate_support() for _, part in self._parts))
 
-    def _start(self, key: Array, sample: Sample) -> Product:
+    def block_start(self, key: Array, sample: Sample) -> Product:
         keys = _keys_for(key, self.parts)
         return Product(
-            {name: part._start(keys[name], _part_of(sample, name)) for name, part in self._parts}
+            {
+                name: part.block_start(keys[name], _part_of(sample, name))
+                for name, part in self._parts
+            }
         )

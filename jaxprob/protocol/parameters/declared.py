@@ -60,19 +60,21 @@ class Submodel(Domain):
         return merge_axes(model, 1 + self.leading_axes)
 
     def check(self, name: str, values: Any) -> None:
-        values._check_values()
+        values.check_values()
 
     def constrain(self, free: Free, name: str, values: Any, unit: Array | float) -> Any:
-        return values._constrain(within(free, name))
+        return values.moved_by_free(within(free, name))
 
     def add(self, values: Any, change: Any) -> Any:
-        return _shaped_like(self.stack_of(values)._moved(self.stack_of(change)), values)
+        return _shaped_like(self.stack_of(values).moved_by(self.stack_of(change)), values)
 
     def standardize(self, values: Any, change: Any) -> Any:
-        return _shaped_like(self.stack_of(values)._standardized(self.stack_of(change)), values)
+        return _shaped_like(
+            self.stack_of(values).standardized_change(self.stack_of(change)), values
+        )
 
     def free_count(self, values: Any) -> float:
-        return self.stack_of(values)._parameter_count()
+        return self.stack_of(values).free_parameter_count()
 
 
 def merge_axes(tree: Any, count: int) -> Any:
@@ -129,10 +131,10 @@ def check_shapes(fields: list[Declared], batch: tuple[int, ...]) -> None:
     for index, (name, values, domain, axes) in enumerate(fields):
         sizes = axis_sizes(fields[:index])
         if isinstance(domain, Submodel):
-            if not hasattr(values, "_declared"):
+            if not hasattr(values, "declared_fields"):
                 whose = f" whose arrays have a leading axis {axes[0]}" if axes else ""
                 raise TypeError(f"{name} must be one model{whose}, not a {type(values).__name__}")
-            values._check((*batch, *(sizes.get(axis, axis) for axis in axes)))
+            values.check_shapes((*batch, *(sizes.get(axis, axis) for axis in axes)))
             continue
         # The second pass sees an axis that this field names twice.
         for known in sizes, axis_sizes(fields[: index + 1]):

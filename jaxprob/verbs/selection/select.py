@@ -122,7 +122,7 @@ def select(
     for family in every if criterion == "held_out" else ():
         rows = data[_kind_of_data(family)].require_one_device("criterion='held_out'")
         count = np.count_nonzero(counted_weights_on_host(rows))
-        if count < max(folds, 2 * family._components()):
+        if count < max(folds, 2 * family.component_count()):
             raise ValueError(f"{count} row(s) are too few to fit {family} in {folds} folds")
 
     are_many = len(every) > CONTENDERS
@@ -165,13 +165,13 @@ def select(
 class HasLags(Protocol):
     """A family whose likelihood is conditional on the first positions of each sequence."""
 
-    def _conditioned_on(self, lags: int) -> Family:
+    def conditioned_on_lags(self, lags: int) -> Family:
         """On so many, which are at least its own."""
 
 
 def on_same_positions(families: list[Family]) -> list[Family]:
     """Likelihoods compare only if they are of the same observations."""
-    each = [[part.lags for part in jax.tree.leaves(family._support())] for family in families]
+    each = [[part.lags for part in jax.tree.leaves(family.data_support())] for family in families]
     most = max((lags or 0 for parts in each for lags in parts), default=0)
     if not most:
         return families
@@ -182,14 +182,20 @@ def on_same_positions(families: list[Family]) -> list[Family]:
         )
 
     def conditioned(part: Family) -> Family:
-        return part._conditioned_on(most) if isinstance(part, HasLags) else part
+        return part.conditioned_on_lags(most) if isinstance(part, HasLags) else part
 
     return [map_families(conditioned, family) for family in families]
 
 
 def _kind_of_data(family: Family) -> Hashable:
-    supports, structure = jax.tree.flatten(family._support())
-    return structure, tuple(supports), family._is_em, family._has_states, family._covariates()
+    supports, structure = jax.tree.flatten(family.data_support())
+    return (
+        structure,
+        tuple(supports),
+        family.is_fitted_by_em,
+        family.has_hidden_states,
+        family.covariate_support(),
+    )
 
 
 def _read_once(
@@ -198,15 +204,15 @@ def _read_once(
     """The rows for each kind of data that the families take, which is usually one."""
     found: dict[Hashable, Rows] = {}
     # Labels that suit the fewest classes suit all.
-    for family in sorted(families, key=lambda family: family._classes() or 0):
+    for family in sorted(families, key=lambda family: family.class_count() or 0):
         kind = _kind_of_data(family)
         if kind not in found:
-            is_spared = family._covariates() is None and any(
-                other._covariates() for other in families
+            is_spared = family.covariate_support() is None and any(
+                other.covariate_support() for other in families
             )
             wanted = given._replace(covariates=None) if is_spared else given
             found[kind] = rows_for_start(family, wanted, unlabelled_weight, missing)
-        require_enough_rows(found[kind], family._components())
+        require_enough_rows(found[kind], family.component_count())
     return found
 
 
@@ -235,7 +241,7 @@ def _scored(
         score = float(penalty(criterion, size, rows)) - 2 * float(objective)
     aic, bic = (float(penalty(kind, size, rows)) - 2 * total for kind in ("aic", "bic"))
     entropy = smallest = math.nan
-    if classes := fit.model._classes():
+    if classes := fit.model.class_count():
         found = classification(padded, rows)
         # The noise is no class that could be too small.
         sizes = found.sizes[: classes - has_noise(fit.model)]

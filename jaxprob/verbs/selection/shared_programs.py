@@ -19,7 +19,7 @@ _MOST_SHARING_ENTRIES = 2**21
 class SharesPrograms(Protocol):
     """A family whose options can become inputs, so that one program serves several of them."""
 
-    def _sharing_programs(self, others: Sequence[Family], width: int) -> Family:
+    def sharing_programs_with(self, others: Sequence[Family], width: int) -> Family:
         """That form of it, if `others` repay it. Its models are `Adjusted`."""
 
 
@@ -43,7 +43,7 @@ def sharing_programs(family: Family, families: list[Family], rows: Rows) -> Fami
     kin: list[Any] = list(filter(is_kin, families))
     inner = family.family
     if isinstance(inner, SharesPrograms) and rows.is_small:
-        inner = inner._sharing_programs([other.family for other in kin], rows.width)
+        inner = inner.sharing_programs_with([other.family for other in kin], rows.width)
     sizes = {other.k for other in kin if type(other.family) is type(family.family)}
     if inner is family.family:
         sizes = {other.k for other in kin if other.family == inner}

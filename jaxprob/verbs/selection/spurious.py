@@ -45,7 +45,7 @@ class Suspects(NamedTuple):
 
 def find_suspects(groups: Groups, model: Model, members: Array, is_floored: Flag) -> Suspects:
     """Flag the components of `model` that have few rows, or that sit on a repeated value."""
-    values, supports = groups.rows.sample.values, tuple(jax.tree.leaves(model._support()))
+    values, supports = groups.rows.sample.values, tuple(jax.tree.leaves(model.data_support()))
     parts = list(zip(jax.tree.leaves(values), supports, strict=True))
     is_used = np.arange(groups.slots) < groups.k
     sizes, flags = on_host(members)[0].sum(1), namespace().zeros(groups.slots, bool)
@@ -103,7 +103,7 @@ def _component_entries(model: Model) -> int:
     def entries(part: Model) -> int:
         return sum(
             entries(values) if isinstance(domain, Submodel) else values.size // len(values)
-            for _, values, domain, _ in part._declared()
+            for _, values, domain, _ in part.declared_fields()
             if type(domain) is not Fixed
         )
 
@@ -159,5 +159,5 @@ def _gaps(x: Array, weights: Array) -> tuple[Array, Array]:
 
 def _components(model: Model) -> Model:
     """Those of a mixture or an HMM, however it is wrapped."""
-    (field,) = (field for field in model._declared() if isinstance(field.domain, Submodel))
+    (field,) = (field for field in model.declared_fields() if isinstance(field.domain, Submodel))
     return field.values if field.axes else _components(field.values)

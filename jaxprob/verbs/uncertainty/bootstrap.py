@@ -181,12 +181,12 @@ def bootstrap(
         origin, hardness = checked_origin(origin, restarts), options.hardness(hard)
         rows, components = (
             load_rows(origin, given, missing=missing, may_pack=not parametric).compact(),
-            origin._classes() or 1,
+            origin.class_count() or 1,
         )
     else:
         tol, hardness = options.tolerance(origin, tol), options.hardness(hard, origin)
         rows = rows_for_start(origin, given, missing=missing, may_pack=not parametric)
-        components = origin._components()
+        components = origin.component_count()
     settings = options.settings(max_steps, tol, restarts)
     advice = "use fewer resamples or max_steps"
     require_size("the resampled histories", count * settings.history, MOST_ENTRIES, advice)
@@ -203,17 +203,17 @@ def bootstrap(
     else:
         fit = fit_data(key, origin, weigh_unlabelled(rows, unlabelled_weight), settings, hardness)
         model = fit._optimum
-    refitted = origin if isinstance(origin, Family) and not origin._is_em else None
+    refitted = origin if isinstance(origin, Family) and not origin.is_fitted_by_em else None
     size = count * sum(leaf.size for leaf in jax.tree.leaves(fit._replace(model=model)))
     require_size("the resampled fits", size, MOST_ENTRIES, advice)
-    if refitted and refitted._lists_rows(rows.values, len(rows)):
+    if refitted and refitted.keeps_all_rows(rows.values, len(rows)):
         rows = rows.holding(rows.without_padding(rows.arrays))
     factor = None if rows.labels is None else unlabelled_weight * 1.0
     # The history is padded too, where that is cheap, so that a new `max_steps` compiles nothing.
     slots = power_of_four(max(max_steps, options.MAX_STEPS))
     is_padded = rows.count is not None and count * slots <= _MOST_PADDED_HISTORY
     longer = dataclasses.replace(settings, history=slots) if is_padded else settings
-    sample = subsample(key, rows, 1 if origin._has_states else components)
+    sample = subsample(key, rows, 1 if origin.has_hidden_states else components)
     problem = _Problem(key, refitted, model, sample, longer, hardness, factor)
     template = _one_by_one(rows) if parametric else rows
     refits = _refit_all(problem, template, count, batch_size, bool(parametric))

@@ -46,7 +46,7 @@ def _row_for_each_free(model: Model) -> Array:
     def note(name: str, shape: tuple[int, ...]) -> Array:
         return shapes.setdefault(name, jnp.zeros(shape, working_dtype()))
 
-    jax.eval_shape(lambda abstract: abstract._constrain(note), model)
+    jax.eval_shape(lambda abstract: abstract.moved_by_free(note), model)
     return jnp.zeros((sum(entry.size for entry in shapes.values()), 0))
 
 
@@ -58,7 +58,7 @@ def moved(model: Model, vector: Array) -> Model:
         start, size = sum(entry.size for entry in taken.values()), jnp.empty(shape).size
         return taken.setdefault(name, vector[start : start + size].reshape(shape))
 
-    return model._constrain(free)
+    return model.moved_by_free(free)
 
 
 def along_each(function: Callable[[Array], Any], size: int) -> Any:
@@ -80,7 +80,7 @@ def information(model: Model, rows: Rows, size: int) -> Information:
         weights = block.weights
 
         def total(vector: Array) -> tuple[Array, Array]:
-            e_step = moved(model, vector)._lone_e_step(form, SOFT)
+            e_step = moved(model, vector).lone_e_step(form, SOFT)
             scores = jnp.where(weights > 0, e_step.infer(block)[0][0], 0)
             return (weights * scores).sum(), scores
 
@@ -94,9 +94,9 @@ def information(model: Model, rows: Rows, size: int) -> Information:
         )
 
     def prior(vector: Array) -> Array:
-        return jnp.asarray(stack(moved(model, vector))._log_prior(), vector.dtype)
+        return jnp.asarray(stack(moved(model, vector)).prior_log_density(), vector.dtype)
 
-    cost = model._lone_e_step(form).cost(rows.width) * min(size, _DIRECTIONS) + size
+    cost = model.lone_e_step(form).cost(rows.width) * min(size, _DIRECTIONS) + size
     found = rows.total(of_block, block_size(cost), form.missing)
     slope, bend = along_each(jax.value_and_grad(prior), size)
     return found._replace(gradient=found.gradient + slope, observed=found.observed - bend)

@@ -89,10 +89,10 @@ def likelihood_ratio_test(
     if all(map(_has_lags, families)):
         families = on_same_positions(families)
     settings = options.settings(max_steps, options.tolerance(larger, tol), restarts)
-    is_wanted = any(family._covariates() for family in families)
+    is_wanted = any(family.covariate_support() for family in families)
     fits, data = [], []
     for family in families:
-        is_spared = is_wanted and family._covariates() is None
+        is_spared = is_wanted and family.covariate_support() is None
         given = Block(x, None if is_spared else covariates)
         rows = rows_for_start(family, given, missing=missing, may_pack=False)
         rows.require_one_device("likelihood_ratio_test")
@@ -115,7 +115,7 @@ def likelihood_ratio_test(
 
 
 def _has_lags(family: Family) -> bool:
-    return any(support.lags is not None for support in jax.tree.leaves(family._support()))
+    return any(support.lags is not None for support in jax.tree.leaves(family.data_support()))
 
 
 class _Problem(NamedTuple):

@@ -32,7 +32,7 @@ class HasFirstState(Protocol):
     def initial_rule(self) -> str | None:
         """`None` if fitting widens that distribution to all the states that the data visits."""
 
-    def _first_state_fields(self) -> tuple[str, ...]:
+    def first_state_fields(self) -> tuple[str, ...]:
         """Name the fields that hold that distribution."""
 
 
@@ -45,11 +45,11 @@ def _with_observed_first_states(model: Model, rows: Rows) -> Model:
 
     def freed(part: Any) -> Model:
         is_widened = part.initial_rule is None
-        return part._holding_parameters({"initial_rule": "free"}) if is_widened else part
+        return part.with_parameters({"initial_rule": "free"}) if is_widened else part
 
     def with_first_state(part: Any, other: Any) -> Model:
-        names = part._first_state_fields() if part.initial_rule is None else ()
-        return part._holding_parameters({name: vars(other)[name] for name in names})
+        names = part.first_state_fields() if part.initial_rule is None else ()
+        return part.with_parameters({name: vars(other)[name] for name in names})
 
     if all(part.initial_rule is not None for part in models_in(model, only=HasFirstState)):
         return model
@@ -64,9 +64,11 @@ def _shares_of_classes(model: Model, block: Block, rows: Rows) -> Array:
 
     A sequence that is too short to be scored has none.
     """
-    shares = model._lone_e_step(INCOMPLETE).classify(block)[0]
+    shares = model.lone_e_step(INCOMPLETE).classify(block)[0]
     shares = shares if rows.weights is None else shares * rows.weights
-    for support, part in zip(*map(jax.tree.leaves, (model._support(), block.values)), strict=True):
+    for support, part in zip(
+        *map(jax.tree.leaves, (model.data_support(), block.values)), strict=True
+    ):
         if support.lags is not None:
             shares *= first_scored(part, support.lags)[:, None] < part.shape[1]
     return shares.T
@@ -89,9 +91,9 @@ def simulator(model: Model, rows: Rows) -> Callable[[Array], Rows]:
     parts = zip(rows.supports, rows.lengths, strict=True)
     length = max((size for support, size in parts if support.order), default=None)
     block = dataclasses.replace(rows, window=length or 0).decode(rows.parts)
-    e_step = _with_observed_first_states(model, rows)._lone_e_step()
+    e_step = _with_observed_first_states(model, rows).lone_e_step()
     has_lags = any(support.lags for support in rows.supports)
-    is_mixture = model._classes() is not None and not model._has_states
+    is_mixture = model.class_count() is not None and not model.has_hidden_states
     shares = _shares_of_classes(model, block, rows) if has_lags and is_mixture else None
     has_classes = block.states is not None or rows.labels is not None or shares is not None
     sampler = (e_step.class_sampler if has_classes else e_step.sampler)(length)
@@ -118,7 +120,7 @@ def simulator(model: Model, rows: Rows) -> Callable[[Array], Rows]:
                 return new
             return shared_out(next(keys), jnp.nansum(old, -1), jnp.where(is_missing(old), 0, new))
 
-        values = jax.tree.map(finished, model._support(), values, block.values)
+        values = jax.tree.map(finished, model.data_support(), values, block.values)
         values = jax.tree.map(like, values, block.values)
         found = block._replace(values=values, weights=rows.weights)
         if block.states is not None:

@@ -22,7 +22,7 @@ _MEASURING_STEPS = 3
 class WhitensLags(Protocol):
     """A model that regresses a series on its past, and has the field `whitening` for that."""
 
-    def _in_whitened_form(self, measured: Self) -> Model:
+    def in_whitened_form(self, measured: Self) -> Model:
         """Return the `Adjusted` form that moves in the whitening of `measured`."""
 
 
@@ -37,7 +37,7 @@ def in_whitened_form(model: Model, rows: Rows) -> Model:
     for _ in range(_MEASURING_STEPS):
         measured = maximise(measured, expect(measured, rows)[0])[0]
     return map_models(
-        lambda part, other: part._in_whitened_form(other), model, measured, only=WhitensLags
+        lambda part, other: part.in_whitened_form(other), model, measured, only=WhitensLags
     )
 
 
@@ -53,4 +53,4 @@ def without_whitening(model: Model) -> Model:
 
 def with_blank_whitening(model: Model) -> Model:
     """Undo `without_whitening`, with zeros, as building a model anew does."""
-    return map_models(lambda part: part._holding_parameters({}), model, only=WhitensLags)
+    return map_models(lambda part: part.with_parameters({}), model, only=WhitensLags)

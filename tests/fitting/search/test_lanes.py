@@ -17,7 +17,7 @@ from tests.cases import CASES, case_of
 from tests.support import KEY, assert_close, grouped, normal, read_csv
 
 exhaustive = pytest.mark.exhaustive
-WITH_CLASSES = [name for name, (family, _) in CASES.items() if family._classes()]
+WITH_CLASSES = [name for name, (family, _) in CASES.items() if family.class_count()]
 
 
 @grouped(WITH_CLASSES, quick=("tied-full",))

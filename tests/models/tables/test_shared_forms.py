@@ -69,7 +69,7 @@ def test_each_lane_of_a_search_has_its_own_covariance():
 
     @program
     def of_lanes(lanes, rows):
-        e_step = lanes._e_step(form, SOFT)
+        e_step = lanes.block_e_step(form, SOFT)
         return passes.statistics_of_stack(e_step, rows, form), e_step.cancellation
 
     found, cancellation = of_lanes(lanes, load_rows(models[0], Block(X, weights=WEIGHTS)))

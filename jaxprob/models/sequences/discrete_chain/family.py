@@ -66,7 +66,7 @@ class markov_chain(Family[MarkovChain]):
     names: Any = None
     initial: str | None = None
 
-    _numeric_options = ("pseudocount",)
+    numeric_options = ("pseudocount",)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "states", whole_number("states", self.states, 1))
@@ -87,7 +87,7 @@ class markov_chain(Family[MarkovChain]):
         require_size("the transition tables", size, MOST_PARAMETERS, advice)
         return layout
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support(
             "level",
             None,
@@ -98,7 +98,7 @@ class markov_chain(Family[MarkovChain]):
             expects_departures=self.unseen is None and not is_number(self.pseudocount),
         )
 
-    def _solver(self, key: Array, rows: Rows) -> Solver:
+    def own_solver(self, key: Array, rows: Rows) -> Solver:
         """With nothing missing, counting is the whole fit."""
         return closed_form(*self._count(rows))
 
@@ -120,9 +120,9 @@ class markov_chain(Family[MarkovChain]):
         pairs = zip(counts, (model.initial, model.transition), strict=True)
         first, rest = (long_sum(n.ravel() * safe_log(p.ravel(), 0)) for n, p in pairs)
         total = first + rest
-        return unstack(model), total, total + model._log_prior(), Diagnostics()
+        return unstack(model), total, total + model.prior_log_density(), Diagnostics()
 
-    def _embed(self, block: Block, weights: Array) -> Array:
+    def start_features(self, block: Block, weights: Array) -> Array:
         x = block.values
         if not self.homogeneous:
             return levels.embed(x, weights, self.states)
@@ -134,7 +134,7 @@ class markov_chain(Family[MarkovChain]):
         features = 2 * lax.sqrt(ratio(counts, counts.sum(1, keepdims=True), jnp.nan))
         return features - column_means(features, weights)[None]
 
-    def _start(self, key: Array, sample: Sample) -> MarkovChain:
+    def block_start(self, key: Array, sample: Sample) -> MarkovChain:
         layout = self._layout(sample.values.shape[1], len(sample.weights))
 
         def count(arrays: tuple[Array, Array], is_new: Array) -> tuple[Array, Array]:

@@ -77,34 +77,34 @@ class MarkovChain(Model):
         table = self.transition.reshape(*self.transition.shape[: -order - 1], states**order, states)
         return Chain(initial, table, order, steps is None, self._is_start_given)
 
-    def _declared(self) -> list[Declared]:
+    def declared_fields(self) -> list[Declared]:
         past = ("states",) * whole_number("order", self.order, 1)
         steps = self.transition.shape[self.initial.ndim - self.order : -self.order - 1][:1]
         axes: Axes = (*steps, *past, "states")
         initial, transition = (Distributions(self.order), past), (Distributions(), axes)
-        return refined(super()._declared(), initial=initial, transition=transition)
+        return refined(super().declared_fields(), initial=initial, transition=transition)
 
-    def _first_state_fields(self) -> tuple[str, ...]:
+    def first_state_fields(self) -> tuple[str, ...]:
         return ("initial",)
 
-    def _given_start(self) -> "MarkovChain":
+    def given_first_states(self) -> "MarkovChain":
         return _GivenStart(**vars(self))
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         states, order, steps = self._layout
         return Support(
             "level", None if steps is None else steps + order, states, order, names=self.names
         )
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return ChainEStep(self._chain, self._layout, form, hard)
 
-    def _m_step(self, statistics: tuple[Array, Array]) -> tuple["MarkovChain", Diagnostics]:
+    def block_m_step(self, statistics: tuple[Array, Array]) -> tuple["MarkovChain", Diagnostics]:
         found = estimate(statistics, self._layout, self, self.initial_rule)
         changes = {"initial": found.initial, "transition": found.transition}
-        return self._holding_parameters(changes), Diagnostics()
+        return self.with_parameters(changes), Diagnostics()
 
-    def _log_prior(self) -> Array | float:
+    def prior_log_density(self) -> Array | float:
         is_counted = self.transition > 0 if self.unseen == "stay" else True
         of_moves = log_prior(self.transition, self.pseudocount, is_counted)
         return log_prior(self.initial, self.pseudocount, True) + of_moves
@@ -116,7 +116,7 @@ class MarkovChain(Model):
 
     def marginal(self, columns: Columns) -> "MarkovChain":
         chain = self.condition((), jnp.zeros(0), columns)
-        return chain._given_start() if self._is_start_given and columns[0] == 0 else chain
+        return chain.given_first_states() if self._is_start_given and columns[0] == 0 else chain
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "MarkovChain":
         if self.order > 1 or list(rest) != sorted(rest):
@@ -136,7 +136,7 @@ class _GivenStart(MarkovChain):
 
     _is_start_given = True
 
-    def _plain(self) -> MarkovChain:
+    def plain_form(self) -> MarkovChain:
         return MarkovChain(**vars(self))
 
 

@@ -142,13 +142,13 @@ class HMMEStep(ClassEStep):
     def __init__(
         self, initial: Array, transition: Array, emissions: Model, form: Form, hard: Hard
     ) -> None:
-        self.supports = emissions._support()
+        self.supports = emissions.data_support()
         parts = jax.tree.leaves(self.supports)
         # The first positions have no windows.
         form = form._replace(missing=form.missing or any(part.lags is not None for part in parts))
-        inner, columns = emissions._e_step(form, hard), sum(part.columns for part in parts)
+        inner, columns = emissions.block_e_step(form, hard), sum(part.columns for part in parts)
         self.initial, self.transition, self.inner = initial, transition, inner
-        self.takes_covariates = emissions._covariates() is not None
+        self.takes_covariates = emissions.covariate_support() is not None
         self.columns, self.form, self.hard = columns, form, hard
         self.row_cost, self.cancellation = inner.row_cost + transition.size, inner.cancellation
         self.entry_cost = -(-_ARRAYS_OF_STATES * initial.size // columns)

@@ -68,8 +68,8 @@ class hmm(Family[Any]):
     initial: str | None = None
     gating: bool = False
 
-    _has_states: ClassVar[bool] = True
-    _numeric_options = ("pseudocount",)
+    has_hidden_states: ClassVar[bool] = True
+    numeric_options = ("pseudocount",)
 
     def __post_init__(self) -> None:
         require_rows(checked_em_family(self.family))
@@ -85,24 +85,28 @@ class hmm(Family[Any]):
         require_size("the transitions", self.states**2, MOST_PARAMETERS, "use fewer states")
         whole_number("states", self.states, 1, MOST_SEEDED_COMPONENTS)
 
-    def _support(self) -> Any:
-        return jax.tree.map(Support.emitted, self.family._support())
+    def data_support(self) -> Any:
+        return jax.tree.map(Support.emitted, self.family.data_support())
 
-    def _covariates(self) -> Support | None:
+    def covariate_support(self) -> Support | None:
         of_gate = Support.of_covariates() if self.gating else None
-        return jax.tree.map(Support.emitted, covariates_of(self.family._covariates(), of_gate))
+        return jax.tree.map(
+            Support.emitted, covariates_of(self.family.covariate_support(), of_gate)
+        )
 
     def _emitted(self, block: Block) -> Block:
-        return with_windows(emitted(block, self._covariates() is not None), self._support())
+        return with_windows(
+            emitted(block, self.covariate_support() is not None), self.data_support()
+        )
 
-    def _classes(self) -> int:
+    def class_count(self) -> int:
         return self.states
 
-    def _lists_rows(self, values: Values, count: int) -> Any:
+    def keeps_all_rows(self, values: Values, count: int) -> Any:
         rows = jax.tree.map(lambda part: np.empty((0, part.shape[-1])), values)
-        return self.family._lists_rows(rows, 0)
+        return self.family.keeps_all_rows(rows, 0)
 
-    def _embed(self, block: Block, weights: Array) -> Array:
+    def start_features(self, block: Block, weights: Array) -> Array:
         """The level, the spread and the persistence of each sequence's features."""
         block = self._emitted(block)
         is_observed = observed_positions(block.values)
@@ -112,7 +116,7 @@ class hmm(Family[Any]):
             -1, 2 * _PAIRS
         )
         pairs = jax.tree.map(lambda part: jnp.take_along_axis(part, places[..., None], 1), block)
-        features = self.family._embed(
+        features = self.family.start_features(
             with_covariates_filled(as_positions(pairs)), jnp.repeat(weights, 2 * _PAIRS)
         )
         now, later = jnp.moveaxis(features.reshape(len(weights), _PAIRS, 2, -1), 2, 0)
@@ -120,23 +124,23 @@ class hmm(Family[Any]):
         return centred_values(Block(summaries), weights)
 
     @property
-    def _group_counts(self) -> tuple[int, int]:
+    def group_counts(self) -> tuple[int, int]:
         return self.states, self.states
 
-    def _groupable(self, sample: Sample) -> Groupable:
-        sample = sample._replace(block=emitted(sample.block, self._covariates() is not None))
-        found = _positions(self.family._embed, self._support(), sample, self.states)
+    def groupable_rows(self, sample: Sample) -> Groupable:
+        sample = sample._replace(block=emitted(sample.block, self.covariate_support() is not None))
+        found = _positions(self.family.start_features, self.data_support(), sample, self.states)
         return found.for_restart(sample.restart)
 
-    def _start(self, key: Array, sample: Sample) -> HMMBase:
-        positions = self._groupable(sample)
-        return self._from_groups(key, positions, positions.groups(key, *self._group_counts))
+    def block_start(self, key: Array, sample: Sample) -> HMMBase:
+        positions = self.groupable_rows(sample)
+        return self._from_groups(key, positions, positions.groups(key, *self.group_counts))
 
-    def _lone_start(self, key: Array, sample: Sample) -> HMMBase:
-        positions = self._groupable(sample)
-        return self._from_members(key, positions, positions.groups(key, *self._group_counts))
+    def lone_start(self, key: Array, sample: Sample) -> HMMBase:
+        positions = self.groupable_rows(sample)
+        return self.start_from_members(key, positions, positions.groups(key, *self.group_counts))
 
-    def _from_members(self, key: Array, rows: Groupable, members: Array) -> HMMBase:
+    def start_from_members(self, key: Array, rows: Groupable, members: Array) -> HMMBase:
         return compiled_start(self._from_groups, key, rows, members)
 
     def _from_groups(self, key: Array, positions: Groupable, members: Array) -> HMMBase:

@@ -87,22 +87,22 @@ class GatedHMM(HMMBase):
     def _with_gate(self, gate: Gate) -> Self:
         tables = gate.intercept, gate.coefficients.swapaxes(-3, -2)
         intercept, slopes = (_staying_first(table, undo=True) for table in tables)
-        return self._holding_parameters({"intercept": intercept, "coefficients": slopes})
+        return self.with_parameters({"intercept": intercept, "coefficients": slopes})
 
     @property
     def _usual_transition(self) -> Array:
         """At covariates of zero, which in a fit is their centre."""
         return normalize(self.intercept, -1)[0]
 
-    def _declared(self) -> list[Declared]:
+    def declared_fields(self) -> list[Declared]:
         domain = _Moves(self)
-        return refined(super()._declared(), intercept=domain, coefficients=domain)
+        return refined(super().declared_fields(), intercept=domain, coefficients=domain)
 
-    def _covariates(self) -> Support | None:
+    def covariate_support(self) -> Support | None:
         of_gate = Support.of_covariates(self.coefficients.shape[-3]).emitted()
-        return covariates_of(of_gate, super()._covariates())
+        return covariates_of(of_gate, super().covariate_support())
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> HMMEStep:
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> HMMEStep:
         return _GatedEStep(self, form, hard)
 
     def _next_transitions(
@@ -114,34 +114,34 @@ class GatedHMM(HMMBase):
         tables = split_axis((following.intercept, following.coefficients), first.shape)
         return self._with_gate(Gate(*tables)), diagnostics
 
-    def _recentred(self, statistics: HMMStatistics, previous: Self) -> HMMStatistics:
+    def recentred_statistics(self, statistics: HMMStatistics, previous: Self) -> HMMStatistics:
         counts, sums = statistics.transition
         each = jax.vmap(lambda now, before, sums: now._gate.recentred(sums, before._gate))
         moved = statistics._replace(transition=(counts, each(self, previous, sums)))
-        return super()._recentred(moved, previous)
+        return super().recentred_statistics(moved, previous)
 
     def _in_order(self, order: Array) -> dict[str, Array]:
         tables = {"intercept": self.intercept, "coefficients": self.coefficients}
         return {name: table[..., order[:, None], order[None]] for name, table in tables.items()}
 
-    def _information(self) -> dict[str, Array]:
-        found = super()._information()
+    def row_information(self) -> dict[str, Array]:
+        found = super().row_information()
         shares = found.pop("transition")
         return found | {"intercept": shares, "coefficients": shares[:, None]}
 
-    def _in_basis(self, basis: Basis, undo: bool) -> Self:
+    def in_covariate_basis(self, basis: Basis, undo: bool) -> Self:
         intercept, slopes = self._linear.in_basis(basis, undo)
         is_move = 1 - jnp.broadcast_to(
-            jnp.eye(self._classes(), dtype=slopes.dtype), intercept.shape
+            jnp.eye(self.class_count(), dtype=slopes.dtype), intercept.shape
         )
         slopes = (slopes * is_move[..., None, :]).swapaxes(-3, -2)
-        return self._holding_parameters({"intercept": intercept * is_move, "coefficients": slopes})
+        return self.with_parameters({"intercept": intercept * is_move, "coefficients": slopes})
 
-    def _at(self, covariates: Array) -> HMM:
+    def at_covariates(self, covariates: Array) -> HMM:
         transition = normalize(self._linear.at(covariates), -1)[0]
         return HMM(self.initial, transition, self.emissions, initial_rule=self.initial_rule)
 
-    def _safeguarded(self, previous: Self, radius: Array) -> tuple[Self, Array]:
+    def with_safe_step(self, previous: Self, radius: Array) -> tuple[Self, Array]:
         gate, reach = self._gate.safeguarded(previous._gate, radius)
         return self._with_gate(gate), reach
 

@@ -43,7 +43,7 @@ class HMMBase(KeepsImaginaryRows):
     initial_rule: str | None
     pseudocount: Any = 0.0
 
-    _has_states: ClassVar[bool] = True
+    has_hidden_states: ClassVar[bool] = True
 
     @property
     def _usual_transition(self) -> Array:
@@ -76,48 +76,48 @@ class HMMBase(KeepsImaginaryRows):
         def add(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             return matmul(state[0], transition), state[1] + state[0] / _USUAL_LENGTH
 
-        start = (self.initial + 1 / self._classes())[..., None, :] / 2
+        start = (self.initial + 1 / self.class_count())[..., None, :] / 2
         return loops.fori_loop(0, _USUAL_LENGTH, add, (start, 0 * start))[1][..., 0, :]
 
-    def _check(self, batch: tuple[int, ...]) -> None:
-        super()._check(batch)
+    def check_shapes(self, batch: tuple[int, ...]) -> None:
+        super().check_shapes(batch)
         require_rows(self.emissions)
-        self._covariates()
+        self.covariate_support()
 
-    def _support(self) -> Any:
-        return jax.tree.map(Support.emitted, self.emissions._support())
+    def data_support(self) -> Any:
+        return jax.tree.map(Support.emitted, self.emissions.data_support())
 
-    def _covariates(self) -> Support | None:
-        return jax.tree.map(Support.emitted, self.emissions._covariates())
+    def covariate_support(self) -> Support | None:
+        return jax.tree.map(Support.emitted, self.emissions.covariate_support())
 
-    def _classes(self) -> int:
+    def class_count(self) -> int:
         return self.initial.shape[-1]
 
-    def _first_state_fields(self) -> tuple[str, ...]:
+    def first_state_fields(self) -> tuple[str, ...]:
         return ("initial",)
 
     def _smoothed(self, counts: Array, old: Array) -> Array:
         extra = jnp.reshape(self.pseudocount, (-1, *(1,) * (old.ndim - 1)))
         return jnp.where(old > 0, counts + extra, 0)
 
-    def _m_step(self, statistics: HMMStatistics) -> tuple[Self, Diagnostics]:
+    def block_m_step(self, statistics: HMMStatistics) -> tuple[Self, Diagnostics]:
         first, occupancy = statistics.initial, statistics.occupancy
         shares = ratio(occupancy, occupancy.sum(1, keepdims=True))
         first = self._smoothed(first + shares if self.initial_rule is None else first, self.initial)
         following, of_transitions = self._next_transitions(statistics, first)
-        emissions, diagnostics = self._inner_for_m_step()._m_step(statistics.emissions)
+        emissions, diagnostics = self._inner_for_m_step().block_m_step(statistics.emissions)
         changes = {"emissions": split_axis(emissions, first.shape)}
         if self.initial_rule != "stationary":
             changes["initial"] = ConstantWeights(self.initial).m_step(first, None)[0].weights
         is_empty = occupancy < EMPTY_WEIGHT * occupancy.sum(1, keepdims=True)
         diagnostics += of_transitions + Diagnostics(empty=is_empty.sum())
-        return following._holding_parameters(changes), diagnostics
+        return following.with_parameters(changes), diagnostics
 
-    def _positions(self, statistics: HMMStatistics) -> Array:
+    def weight_of_positions(self, statistics: HMMStatistics) -> Array:
         return statistics.occupancy.sum()
 
-    def _log_prior(self) -> Array | float:
-        prior = super()._log_prior()
+    def prior_log_density(self) -> Array | float:
+        prior = super().prior_log_density()
         if self.initial_rule is None:
             # The imaginary sequence pulls on gradients and curvatures. Its own likelihood changes
             # with the occupancy, so counting that would make the objective waver.
@@ -125,28 +125,28 @@ class HMMBase(KeepsImaginaryRows):
             prior += pull - lax.stop_gradient(pull)
         return prior
 
-    def _information(self) -> dict[str, Array]:
+    def row_information(self) -> dict[str, Array]:
         """For one position, and not for one sequence."""
         shares = self._occupancy
         first = jnp.full_like(shares, 1 / _USUAL_LENGTH)
         return {"initial": first, "transition": shares, "emissions": shares}
 
-    def _aligned(self, reference: Self, sample: Sample | None) -> Self:
+    def aligned_with(self, reference: Self, sample: Sample | None) -> Self:
         """States are paired by the positions that their emissions share."""
         if sample is not None:
-            block = emitted(sample.block, self.emissions._covariates() is not None)
-            block = with_windows(block, self._support())
+            block = emitted(sample.block, self.emissions.covariate_support() is not None)
+            block = with_windows(block, self.data_support())
             stacked = sample._replace(block=block, weights=sample.weights[None])
             sample = sample_positions(stacked, 1)[0]
             sample = sample._replace(weights=sample.weights[0])
         found, wanted = (Mixture(each._occupancy, each.emissions) for each in (self, reference))
         order, aligned = found._paired(wanted, sample)
         changes = {"initial": self.initial[order], "emissions": aligned.components}
-        return self._holding_parameters(changes | self._in_order(order))
+        return self.with_parameters(changes | self._in_order(order))
 
     def marginal(self, columns: Any) -> Self:
         emissions = jax.vmap(lambda emission: emission.marginal(columns))(self.emissions)
-        return self._holding_parameters({"emissions": emissions, "imaginary_rows": None})
+        return self.with_parameters({"emissions": emissions, "imaginary_rows": None})
 
     def mean_vector(self) -> Array:
         raise ValueError(
@@ -196,14 +196,14 @@ class HMM(HMMBase):
         """With the `initial` that `transition` implies, if the rule ties them."""
         if self.initial_rule != "stationary":
             return self
-        return self._holding_parameters({"initial": stationary_of(self.transition)})
+        return self.with_parameters({"initial": stationary_of(self.transition)})
 
-    def _declared(self) -> list[Declared]:
+    def declared_fields(self) -> list[Declared]:
         if self.initial_rule == "stationary":
-            return refined(super()._declared(), initial=Derived(Distributions()))
-        return super()._declared()
+            return refined(super().declared_fields(), initial=Derived(Distributions()))
+        return super().declared_fields()
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> HMMEStep:
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> HMMEStep:
         return HMMEStep(self.initial, self.transition, self._all_emissions, form, hard)
 
     def _next_transitions(
@@ -214,24 +214,24 @@ class HMM(HMMBase):
         rows, counts = merge_axes((self.transition, self._smoothed(moves, self.transition)), 2)
         following, diagnostics = kind(rows).m_step(counts, first)
         transition = split_axis(following.weights, first.shape)
-        return self._holding_parameters({"transition": transition})._tied(), diagnostics
+        return self.with_parameters({"transition": transition})._tied(), diagnostics
 
-    def _log_prior(self) -> Array | float:
+    def prior_log_density(self) -> Array | float:
         if not is_number(self.pseudocount):
-            return super()._log_prior()
+            return super().prior_log_density()
         logs = safe_log(self.initial, 0).sum(1) + safe_log(self.transition, 0).sum((1, 2))
-        return super()._log_prior() + (self.pseudocount * logs).sum()
+        return super().prior_log_density() + (self.pseudocount * logs).sum()
 
-    def _moved(self, change: "HMM") -> "HMM":
-        return super()._moved(change)._tied()
+    def moved_by(self, change: "HMM") -> "HMM":
+        return super().moved_by(change)._tied()
 
-    def _constrain(self, free: Free) -> "HMM":
-        return super()._constrain(free)._tied()
+    def moved_by_free(self, free: Free) -> "HMM":
+        return super().moved_by_free(free)._tied()
 
 
 def require_rows(emissions: Family | Model) -> None:
     """Refuse a family or a model whose rows are sequences already."""
-    parts = jax.tree.leaves(emissions._support())
+    parts = jax.tree.leaves(emissions.data_support())
     if any(part.is_emitted or (part.order and part.lags is None) for part in parts):
         raise ValueError(
             f"the emissions of an HMM are rows, and those of {type(emissions).__name__} are "

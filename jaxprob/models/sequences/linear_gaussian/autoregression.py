@@ -150,35 +150,35 @@ class Autoregression(ShrinkingModel):
     def _holding_regression(self, regression: LagRegression) -> "Autoregression":
         """Return a copy with the intercept, the slopes and the noise of `regression`."""
         intercept, slopes, noise, *_ = regression.folded()
-        return self._holding_parameters(
+        return self.with_parameters(
             {"intercept": intercept, "coefficients": self._as_coefficients(slopes), "noise": noise}
         )
 
-    def _in_whitened_form(self, measured: "Autoregression") -> "Autoregression":
+    def in_whitened_form(self, measured: "Autoregression") -> "Autoregression":
         fields = held(self) | {"whitening": measured.whitening}
         return _WhitenedAutoregression(**fields, turn=jnp.zeros_like(self._slopes))
 
-    def _declared(self) -> list[Declared]:
+    def declared_fields(self) -> list[Declared]:
         order = self.coefficients.shape[self.intercept.ndim - 1 :][:1]
         return refined(
-            super()._declared(),
+            super().declared_fields(),
             coefficients=(Domain(), (*order, "d", "d")),
             start=(Derived(Domain()), (*order, "d")),
             whitening=(WHITENING, np.shape(self.whitening)[-2:]),
         )
 
-    def _check(self, batch: tuple[int, ...]) -> None:
-        super()._check(batch)
+    def check_shapes(self, batch: tuple[int, ...]) -> None:
+        super().check_shapes(batch)
         _checked_given(self.given, self._order)
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         d = self.intercept.shape[-1]
         return Support("real", order=1, depth=d, lags=self._lags, is_series=True)
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return AutoregressionEStep(self, form)
 
-    def _m_step(self, statistics: Statistics) -> tuple["Autoregression", Diagnostics]:
+    def block_m_step(self, statistics: Statistics) -> tuple["Autoregression", Diagnostics]:
         """A regime in which no sequence begins takes the `start` of all the others."""
         found, center, diagnostics = self._regression.m_step(statistics.pairs, prior_of(self))
         sums, counts = statistics.starts, statistics.sequences
@@ -186,16 +186,18 @@ class Autoregression(ShrinkingModel):
         start = ratio(sums, counts, ratio(sums.sum(0)[None], counts.sum(0)[None], before))
         start = start.reshape(self.start.shape)
         derived = {"center": center, "start": start, "whitening": found.whitening}
-        return self._holding_regression(found)._holding_parameters(derived), diagnostics
+        return self._holding_regression(found).with_parameters(derived), diagnostics
 
     @property
-    def _shrinkable(self) -> Array:
+    def shrinkable_covariance(self) -> Array:
         return self.noise
 
-    def _positions(self, statistics: Statistics) -> Array:
+    def weight_of_positions(self, statistics: Statistics) -> Array:
         return statistics.pairs.share.sum()
 
-    def _recentred(self, statistics: Statistics, previous: "Autoregression") -> Statistics:
+    def recentred_statistics(
+        self, statistics: Statistics, previous: "Autoregression"
+    ) -> Statistics:
         pairs = white_moments(statistics.pairs.share, self._slopes.shape[1], self.noise)
         return statistics._replace(pairs=pairs)
 
@@ -206,19 +208,19 @@ class Autoregression(ShrinkingModel):
         deviations = jnp.sqrt(diagonal(self.noise))[None, None]
         return jnp.where(found.is_scored[..., None], residuals, jnp.nan) / deviations
 
-    def _standardized(self, change: "Autoregression") -> "Autoregression":
+    def standardized_change(self, change: "Autoregression") -> "Autoregression":
         shift, slopes = self._regression.standardized(change.intercept, change._slopes)
         shift, noise = standardized_normal(self.noise, shift, change.noise)
         found = Autoregression(shift, self._as_coefficients(slopes), noise, self.given)
-        return found._with_prior(*change._prior_fields)
+        return found.with_covariance_prior(*change.covariance_prior)
 
-    def _constrain(self, free: Free) -> "Autoregression":
+    def moved_by_free(self, free: Free) -> "Autoregression":
         """The coefficients move in the whitened basis, and so turn about the data's mean."""
         turn = self._as_slopes(free("coefficients", self.coefficients.shape))
         moved = self._holding_regression(self._regression.turned(turn))
         intercept = move_vectors(free, "intercept", moved.intercept, self.noise)
         noise = move_covariances(free, "noise", self.noise)
-        return moved._holding_parameters({"intercept": intercept, "noise": noise})
+        return moved.with_parameters({"intercept": intercept, "noise": noise})
 
     @property
     def _system(self) -> System:
@@ -276,12 +278,12 @@ class _WhitenedAutoregression(Autoregression):
         return super()._regression._replace(turn=self.turn)
 
     def _holding_regression(self, regression: LagRegression) -> Autoregression:
-        return self._holding_parameters({"turn": regression.turn})
+        return self.with_parameters({"turn": regression.turn})
 
-    def _declared(self) -> list[Declared]:
-        return self._plain()._declared()
+    def declared_fields(self) -> list[Declared]:
+        return self.plain_form().declared_fields()
 
-    def _plain(self) -> Autoregression:
+    def plain_form(self) -> Autoregression:
         fields = {name: value for name, value in held(self).items() if name != "turn"}
         return Autoregression(**fields)._holding_regression(self._regression)
 
@@ -306,8 +308,8 @@ class autoregression(Family[Autoregression]):
     given: int | None = None
 
     # The search may put its prior on the noise. A user cannot give one.
-    _is_shrinkable = True
-    _has_prior = False
+    has_shrinkable_covariance = True
+    has_given_prior = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "order", whole_number("order", self.order, 0))
@@ -317,10 +319,10 @@ class autoregression(Family[Autoregression]):
     def _lags(self) -> int:
         return self.order if self.given is None else self.given
 
-    def _conditioned_on(self, lags: int) -> "autoregression":
+    def conditioned_on_lags(self, lags: int) -> "autoregression":
         return autoregression(self.order, None if lags == self.order else lags)
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support("real", order=1, lags=self._lags, is_series=True)
 
     def _table(self, values: Array, weights: Array) -> tuple[Array, Array, int]:
@@ -337,19 +339,19 @@ class autoregression(Family[Autoregression]):
         white = Autoregression(mean, slopes, diagonal_matrix(variances), self.given, mean)
 
         def step(_: Array, model: Autoregression) -> Autoregression:
-            e_step = model._e_step()
-            return model._m_step(e_step.statistics(e_step.infer(Block(table))[1], weights))[0]
+            e_step = model.block_e_step()
+            return model.block_m_step(e_step.statistics(e_step.infer(Block(table))[1], weights))[0]
 
         return loops.fori_loop(0, _START_STEPS, step, white)
 
-    def _embed(self, block: Block, weights: Array) -> Array:
+    def start_features(self, block: Block, weights: Array) -> Array:
         """Of a position, as of a regression's row. A sequence has the means, and their sizes."""
         table, each, d = self._table(block.values, weights)
         e_step = AutoregressionEStep(self._least_squares(table, each[None], d))
         found = e_step.positions(table)
         earlier = jnp.where(found.is_scored, e_step.regression.whitened(found.earlier)[0], 0)
         residuals = jnp.where(found.is_scored, found.residuals[0], jnp.nan)
-        features = regression()._embed(Block(residuals, earlier), each)
+        features = regression().start_features(Block(residuals, earlier), each)
         if block.values.ndim == 2:
             return features
         features = jnp.concatenate([features, abs(features[:, :d])], 1)
@@ -357,7 +359,7 @@ class autoregression(Family[Autoregression]):
             jnp.nanmean(features.reshape(len(weights), -1, features.shape[1]), 1), weights
         )
 
-    def _start(self, key: Array, sample: Sample) -> Autoregression:
+    def block_start(self, key: Array, sample: Sample) -> Autoregression:
         if sample.values.ndim == 3 and sample.values.shape[1] <= self._lags:
             raise ValueError(
                 f"no sequence of x is longer than the {self._lags} position(s) that are given"

@@ -116,13 +116,13 @@ class GaussianChain(ShrinkingModel):
     def _holding_regression(self, regression: LagRegression) -> "GaussianChain":
         """Return a copy with the offset, the transition and the noise of `regression`."""
         offset, slopes, noise, *_ = regression.folded()
-        return self._holding_parameters({"offset": offset, "transition": slopes.mT, "noise": noise})
+        return self.with_parameters({"offset": offset, "transition": slopes.mT, "noise": noise})
 
-    def _in_whitened_form(self, measured: "GaussianChain") -> "GaussianChain":
+    def in_whitened_form(self, measured: "GaussianChain") -> "GaussianChain":
         fields = held(self) | {"whitening": measured.whitening}
         return _WhitenedChain(**fields, turn=jnp.zeros_like(self.transition))
 
-    def _first_state_fields(self) -> tuple[str, ...]:
+    def first_state_fields(self) -> tuple[str, ...]:
         return "initial_mean", "initial_covariance"
 
     @property
@@ -130,9 +130,11 @@ class GaussianChain(ShrinkingModel):
         steps = Step(self.transition, self.offset, self.noise)
         return Dynamics(self.initial_mean, self.initial_covariance, steps)
 
-    def _declared(self) -> list[Declared]:
+    def declared_fields(self) -> list[Declared]:
         steps = self.transition.shape[self.initial_mean.ndim - 1 : -2][:1]
-        fields = refined(super()._declared(), whitening=(WHITENING, np.shape(self.whitening)[-2:]))
+        fields = refined(
+            super().declared_fields(), whitening=(WHITENING, np.shape(self.whitening)[-2:])
+        )
         sizes = {"covariances": 1 + (steps[0] if steps else 1)}
 
         def with_steps(field: Declared) -> Declared:
@@ -143,30 +145,32 @@ class GaussianChain(ShrinkingModel):
         return list(map(with_steps, fields))
 
     @property
-    def _shrinkable(self) -> Array:
+    def shrinkable_covariance(self) -> Array:
         """The covariances `(..., 1 + steps, d, d)` of the first state, and then of each step."""
         noise = self.noise[..., None, :, :] if self._is_homogeneous else self.noise
         return jnp.concatenate([self.initial_covariance[..., None, :, :], noise], -3)
 
     def _prior_on(self, covariances: slice) -> Prior | None:
-        """Return a stack's prior on those of its `_shrinkable` covariances, as one flat stack."""
+        """Return a stack's prior on those of its `shrinkable_covariance` covariances, as one flat stack."""
         if self.prior is None:
             return None
         return merge_axes(Prior(self.prior[:, covariances], self.prior_rows[:, covariances]), 2)
 
-    def _log_prior(self) -> Array | float:
+    def prior_log_density(self) -> Array | float:
         prior = self._prior_on(slice(None))
-        return prior.log_density(merge_axes(self._shrinkable, 2)) if prior else 0.0
+        return prior.log_density(merge_axes(self.shrinkable_covariance, 2)) if prior else 0.0
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         length = None if self._is_homogeneous else self.offset.shape[-2] + 1
         return Support("real", length, order=1, depth=self.offset.shape[-1])
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         steps, is_fitted = self._with_axis_of_steps((self._regression, is_measured(self.whitening)))
         return GaussianChainEStep(self._dynamics, steps, is_fitted, form, hard)
 
-    def _m_step(self, statistics: tuple[Moments, Moments]) -> tuple["GaussianChain", Diagnostics]:
+    def block_m_step(
+        self, statistics: tuple[Moments, Moments]
+    ) -> tuple["GaussianChain", Diagnostics]:
         first, pairs = merge_axes(statistics, 2)
         steps = merge_axes(self._with_axis_of_steps(self._regression), 2)
         if self.initial_rule is None and self._is_homogeneous:
@@ -189,9 +193,9 @@ class GaussianChain(ShrinkingModel):
             "initial_covariance": initial.covariance,
             "whitening": found.whitening,
         }
-        return self._holding_regression(found)._holding_parameters(changes), of_first + of_steps
+        return self._holding_regression(found).with_parameters(changes), of_first + of_steps
 
-    def _recentred(
+    def recentred_statistics(
         self, statistics: tuple[Moments, Moments], previous: "GaussianChain"
     ) -> tuple[Moments, Moments]:
         first, pairs = statistics
@@ -199,15 +203,15 @@ class GaussianChain(ShrinkingModel):
         pairs = white_moments(pairs.share, noise.shape[-1], noise)
         return first.about((self.initial_mean - previous.initial_mean)[:, None]), pairs
 
-    def _standardized(self, change: "GaussianChain") -> "GaussianChain":
+    def standardized_change(self, change: "GaussianChain") -> "GaussianChain":
         first = standardized_normal(
             self.initial_covariance, change.initial_mean, change.initial_covariance
         )
         shift, slopes = self._regression.standardized(change.offset, change.transition.mT)
         later = standardized_normal(self.noise, shift, change.noise)
-        return GaussianChain(*first, slopes.mT, *later, self.initial_rule, *change._prior_fields)
+        return GaussianChain(*first, slopes.mT, *later, self.initial_rule, *change.covariance_prior)
 
-    def _constrain(self, free: Free) -> "GaussianChain":
+    def moved_by_free(self, free: Free) -> "GaussianChain":
         """A step moves in the whitened basis, and so turns about the mean of the states."""
         turn = free("transition", self.transition.shape).mT
         moved, spread = (
@@ -220,7 +224,7 @@ class GaussianChain(ShrinkingModel):
             "initial_covariance": move_covariances(free, "initial_covariance", spread),
             "noise": move_covariances(free, "noise", self.noise),
         }
-        return moved._holding_parameters(changes)
+        return moved.with_parameters(changes)
 
     def mean_vector(self) -> Array:
         raise ValueError("the moments of a chain depend on the position: use markov.marginals")
@@ -243,15 +247,15 @@ class _WhitenedChain(GaussianChain):
 
     @property
     def _dynamics(self) -> Dynamics:
-        return self._plain()._dynamics
+        return self.plain_form()._dynamics
 
     def _holding_regression(self, regression: LagRegression) -> GaussianChain:
-        return self._holding_parameters({"turn": regression.turn})
+        return self.with_parameters({"turn": regression.turn})
 
-    def _declared(self) -> list[Declared]:
-        return self._plain()._declared()
+    def declared_fields(self) -> list[Declared]:
+        return self.plain_form().declared_fields()
 
-    def _plain(self) -> GaussianChain:
+    def plain_form(self) -> GaussianChain:
         fields = {name: value for name, value in held(self).items() if name != "turn"}
         return GaussianChain(**fields)._holding_regression(self._regression)
 
@@ -287,23 +291,23 @@ class gaussian_chain(Family[GaussianChain]):
     initial: str | None = None
 
     # The search may put its prior on the covariances. A user cannot give one.
-    _is_shrinkable = True
-    _has_prior = False
+    has_shrinkable_covariance = True
+    has_given_prior = False
 
     def __post_init__(self) -> None:
         one_of("homogeneous", self.homogeneous, (False, True))
         one_of("initial", self.initial, (None, "free"))
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support("real", order=1, is_by_position=not self.homogeneous)
 
-    def _embed(self, block: Block, weights: Array) -> Array:
+    def start_features(self, block: Block, weights: Array) -> Array:
         x = block.values
         if not self.homogeneous:
             return standardize(x.reshape(len(x), -1), weights)
         return sequence_features(x, weights)
 
-    def _start(self, key: Array, sample: Sample) -> GaussianChain:
+    def block_start(self, key: Array, sample: Sample) -> GaussianChain:
         """Fit each group, with a little weight borrowed from a chain that is common to all.
 
         That keeps a small group away from singular. The common chain has no memory, unless there
@@ -327,7 +331,7 @@ class gaussian_chain(Family[GaussianChain]):
         filled = jnp.where(is_missing & ~is_missing.all(2, keepdims=True), levels, sample.values)
 
         def pooled_step(_: Array, chain: GaussianChain) -> GaussianChain:
-            following = chain._m_step(chain._e_step().statistics(filled, overall))[0]
+            following = chain.block_m_step(chain.block_e_step().statistics(filled, overall))[0]
             return dataclasses.replace(following, initial_mean=mean, initial_covariance=spread)
 
         if k > 1 and self.homogeneous:
@@ -341,6 +345,6 @@ class gaussian_chain(Family[GaussianChain]):
             extra = _START_SHRINKAGE * moments.share.mean((0, 1), keepdims=True)
             return jax.tree.map(jnp.add, moments, white_moments(extra, inputs, noise))
 
-        first, pairs = chains._e_step().statistics(filled, sample.weights)
+        first, pairs = chains.block_e_step().statistics(filled, sample.weights)
         noise = common._with_axis_of_steps(common.noise)
-        return chains._m_step((shrunk(first, 0, spread[:, None]), shrunk(pairs, d, noise)))[0]
+        return chains.block_m_step((shrunk(first, 0, spread[:, None]), shrunk(pairs, d, noise)))[0]

@@ -102,6 +102,6 @@ def with_imaginary_start(first: Moments, states: Moments) -> Moments:
 
 
 def standardized_normal(covariance: Array, shift: Array, stretch: Array) -> tuple[Array, Array]:
-    """Changes to a mean and to its `covariance`, as `Model._standardized` gives them."""
+    """Changes to a mean and to its `covariance`, as `Model.standardized_change` gives them."""
     location, (spread, _) = normal_domains(shift, covariance, tied=False)
     return location.standardize(shift, shift), spread.standardize(covariance, stretch)

@@ -91,10 +91,10 @@ class StateSpace(ShrinkingModel):
         chain = Dynamics(self.initial_mean, self.initial_covariance, step)
         return System(chain, Sensor(self.loadings, self._noise_matrix), self.mean)
 
-    def _first_state_fields(self) -> tuple[str, ...]:
+    def first_state_fields(self) -> tuple[str, ...]:
         return "initial_mean", "initial_covariance"
 
-    def _declared(self) -> list[Declared]:
+    def declared_fields(self) -> list[Declared]:
         first, (spread, _) = normal_domains(self.initial_mean, self.initial_covariance, False)
         moves = normal_domains(self.initial_mean, self.transition_covariance, False)[1][0]
         mean, (noise, axes) = normal_domains(self.mean, self.noise, False)
@@ -105,10 +105,10 @@ class StateSpace(ShrinkingModel):
         }
         axes = axes or ("d",)
         spreads = {"noise": (noise, axes), "prior": (Fixed(Domain()), axes)}
-        return refined(super()._declared(), mean=mean, **spreads, **states)
+        return refined(super().declared_fields(), mean=mean, **spreads, **states)
 
     @property
-    def _shrinkable(self) -> Array:
+    def shrinkable_covariance(self) -> Array:
         return self.noise
 
     def units(self) -> dict[str, Array]:
@@ -123,22 +123,22 @@ class StateSpace(ShrinkingModel):
             "loadings": outer(jnp.sqrt(diagonal(self._noise_matrix)), inverse),
         }
 
-    def _information(self) -> dict[str, Array]:
+    def row_information(self) -> dict[str, Array]:
         """For one position, of which few are first."""
         share = jnp.full(len(self.mean), 1 / 256, self.mean.dtype)
         return {"initial_mean": share, "initial_covariance": share}
 
-    def _parameter_count(self) -> float:
+    def free_parameter_count(self) -> float:
         """Any change of the states' basis gives the same model."""
-        return super()._parameter_count() - self.transition.size
+        return super().free_parameter_count() - self.transition.size
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support("real", order=1, depth=self.mean.shape[-1], is_series=True)
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return StateSpaceEStep(self._system, form)
 
-    def _m_step(self, statistics: Statistics) -> tuple["StateSpace", Diagnostics]:
+    def block_m_step(self, statistics: Statistics) -> tuple["StateSpace", Diagnostics]:
         (first, moves, emitted), origin = statistics, jnp.zeros_like(self.initial_mean)
         if self.initial_rule is None:
             m = origin.shape[1]
@@ -156,13 +156,13 @@ class StateSpace(ShrinkingModel):
         following = StateSpace(
             *states_next, self.loadings + seen.slope, mean, seen.noise, self.initial_rule
         )
-        following = following._with_prior(*self._prior_fields)
+        following = following.with_covariance_prior(*self.covariance_prior)
         return following, of_first + step.diagnostics + seen.diagnostics
 
-    def _positions(self, statistics: Statistics) -> Array:
+    def weight_of_positions(self, statistics: Statistics) -> Array:
         return statistics.emitted.share.sum()
 
-    def _recentred(self, statistics: Statistics, previous: "StateSpace") -> Statistics:
+    def recentred_statistics(self, statistics: Statistics, previous: "StateSpace") -> Statistics:
         still = jnp.zeros_like(self.initial_mean)
         return Statistics(
             statistics.first.about(self.initial_mean - previous.initial_mean),
@@ -170,7 +170,7 @@ class StateSpace(ShrinkingModel):
             refitted(statistics.emitted, still, self._noise_matrix),
         )
 
-    def _aligned(self, reference: "StateSpace", sample: Sample | None) -> "StateSpace":
+    def aligned_with(self, reference: "StateSpace", sample: Sample | None) -> "StateSpace":
         """In the basis whose states bear on later observations most as those of `reference` do."""
 
         def bearing(model: StateSpace) -> Array:
@@ -190,7 +190,7 @@ class StateSpace(ShrinkingModel):
         )
         states = matmul(turn, self.initial_mean), first, matmul(matmul(turn, self.transition), back)
         seen = matmul(self.loadings, back), self.mean, self.noise
-        return StateSpace(*states, later, *seen, self.initial_rule, *self._prior_fields)
+        return StateSpace(*states, later, *seen, self.initial_rule, *self.covariance_prior)
 
     def mean_vector(self) -> Array:
         raise ValueError("the moments of a series depend on the position: use markov.forecast")
@@ -228,8 +228,8 @@ class state_space(Family[StateSpace]):
     initial: str | None = None
 
     # The search may put its prior on the noise. A user cannot give one.
-    _is_shrinkable = True
-    _has_prior = False
+    has_shrinkable_covariance = True
+    has_given_prior = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "states", whole_number("states", self.states, 1))
@@ -243,14 +243,14 @@ class state_space(Family[StateSpace]):
         entries = 3 * components * self.states**2
         require_size("the matrices of the states", entries, MOST_PARAMETERS, "use fewer states")
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support("real", order=1, is_series=True)
 
     @staticmethod
-    def _embed(block: Block, weights: Array) -> Array:
+    def start_features(block: Block, weights: Array) -> Array:
         return sequence_features(block.values, weights)
 
-    def _start(self, key: Array, sample: Sample) -> StateSpace:
+    def block_start(self, key: Array, sample: Sample) -> StateSpace:
         self._require_size(len(sample.weights))
         x, weights = lax.stop_gradient((sample.values, sample.weights))
         weights += _SPARE_NOISE * weights.mean(0, keepdims=True)

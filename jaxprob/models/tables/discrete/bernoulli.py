@@ -88,24 +88,24 @@ class Bernoulli(Model):
         logs = self._logs
         return jnp.stack([1 - self.probs, self.probs], axis=1) if logs is None else jnp.exp(logs)
 
-    def _support(self) -> Support:
-        return Support("level", self._declared()[0].values.shape[-1], 2, may_be_sparse=True)
+    def data_support(self) -> Support:
+        return Support("level", self.declared_fields()[0].values.shape[-1], 2, may_be_sparse=True)
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         direct = _BinaryEStep(self._table, form, hard, self._logs)
         is_expanded = form.expanded and not form.missing
         dense = _LogOddsEStep(self._table, self._logs) if is_expanded else direct
         return EitherLayout(dense, direct.score_sparse, direct.count_sparse)
 
-    def _m_step(self, statistics: Array) -> tuple["Bernoulli", Diagnostics]:
+    def block_m_step(self, statistics: Array) -> tuple["Bernoulli", Diagnostics]:
         table = levels.estimate(statistics, self.pseudocount, _BOTH_LEVELS, self._table)
         if self.logits is not None:
             logits = jnp.log(table[:, 1]) - jnp.log(table[:, 0])
-            return self._holding_parameters({"logits": logits}), Diagnostics()
+            return self.with_parameters({"logits": logits}), Diagnostics()
         probs = jnp.clip(table[:, 1], levels.PROBABILITY_FLOOR, 1 - levels.PROBABILITY_FLOOR)
-        return self._holding_parameters({"probs": probs}), Diagnostics()
+        return self.with_parameters({"probs": probs}), Diagnostics()
 
-    def _log_prior(self) -> Array | float:
+    def prior_log_density(self) -> Array | float:
         return levels.log_prior(self._table, self.pseudocount, _BOTH_LEVELS)
 
     def mean_vector(self) -> Array:
@@ -115,8 +115,8 @@ class Bernoulli(Model):
         return jnp.diag(self.probs * (1 - self.probs))
 
     def marginal(self, columns: Columns) -> "Bernoulli":
-        name, values, *_ = self._declared()[0]
-        return self._holding_parameters({name: values[np.array(columns)]})
+        name, values, *_ = self.declared_fields()[0]
+        return self.with_parameters({name: values[np.array(columns)]})
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "Bernoulli":
         return self.marginal(rest)
@@ -196,21 +196,21 @@ class bernoulli(Family[Bernoulli]):
 
     pseudocount: float = 0.0
 
-    _numeric_options = ("pseudocount",)
+    numeric_options = ("pseudocount",)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support("level", levels=2, may_be_sparse=True)
 
-    def _embed(self, block: Block, weights: Array) -> Array:
+    def start_features(self, block: Block, weights: Array) -> Array:
         if is_sparse(block.values):
             return profile_features(block.values, weights)
         # As far apart as the two indicators of a categorical column.
         return 2**0.5 * (block.values - column_means(block.values, weights)[None])
 
-    def _start(self, key: Array, sample: Sample) -> Bernoulli:
+    def block_start(self, key: Array, sample: Sample) -> Bernoulli:
         if not is_sparse(sample.values):
             table = levels.start(sample.values, sample.weights, _BOTH_LEVELS)
             return Bernoulli(table[:, 1], self.pseudocount)

@@ -77,23 +77,23 @@ class Categorical(Model):
     def _logs(self) -> Array:
         return jax.nn.log_softmax(jnp.where(self._is_level, self.logits, -jnp.inf))
 
-    def _declared(self) -> list[Declared]:
+    def declared_fields(self) -> list[Declared]:
         axes = (len(self.levels), max(self.levels)) if self.levels else ("d", "levels")
         domains = {"probs": (_Levels(self), axes), "logits": (_LevelLogits(self), axes)}
-        return refined(super()._declared(), **domains)
+        return refined(super().declared_fields(), **domains)
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support("level", self._shape[-2], self.levels or self._shape[-1])
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return LevelEStep(self.probs.mT, form, hard, None if self.logits is None else self._logs.mT)
 
-    def _m_step(self, statistics: Array) -> tuple["Categorical", Diagnostics]:
+    def block_m_step(self, statistics: Array) -> tuple["Categorical", Diagnostics]:
         probs = estimate(statistics, self.pseudocount, self._is_valid, self.probs.mT).mT
         changes = {"probs": probs} if self.logits is None else {"logits": safe_log(probs)}
-        return self._holding_parameters(changes), Diagnostics()
+        return self.with_parameters(changes), Diagnostics()
 
-    def _log_prior(self) -> Array | float:
+    def prior_log_density(self) -> Array | float:
         return log_prior(self.probs.mT, self.pseudocount, self._is_valid)
 
     def mean_vector(self) -> Array:
@@ -103,10 +103,10 @@ class Categorical(Model):
         return jnp.diag((self.probs * (self._codes - self.mean_vector()[:, None]) ** 2).sum(1))
 
     def marginal(self, columns: Columns) -> "Categorical":
-        name, values, *_ = self._declared()[0]
+        name, values, *_ = self.declared_fields()[0]
         levels = self.levels and tuple(self.levels[column] for column in columns)
         kept = values[np.array(columns), : max(levels) if levels else None]
-        return self._holding_parameters({name: kept, "levels": levels})
+        return self.with_parameters({name: kept, "levels": levels})
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "Categorical":
         return self.marginal(rest)
@@ -158,7 +158,7 @@ class categorical(LevelFamily[Categorical]):
         levels = level_counts(self.levels)
         require_table(levels, np.size(levels))
 
-    def _start(self, key: Array, sample: Sample) -> Categorical:
+    def block_start(self, key: Array, sample: Sample) -> Categorical:
         levels = level_counts(self.levels)
         probs = start(sample.values, sample.weights, valid_levels(levels, sample.values.shape[1]))
         return Categorical(

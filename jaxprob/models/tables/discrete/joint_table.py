@@ -77,11 +77,11 @@ class JointTable(Model):
     def _table(self) -> Table:
         return Table(self.rows, self.log_probs, self.log_unlisted, self._sizes)
 
-    def _declared(self) -> list[Declared]:
+    def declared_fields(self) -> list[Declared]:
         width = len(self.levels) if isinstance(self.levels, tuple) else "d"
-        return refined(super()._declared(), rows=(Fixed(Domain()), ("m", width)))
+        return refined(super().declared_fields(), rows=(Fixed(Domain()), ("m", width)))
 
-    def _check_values(self) -> None:
+    def check_values(self) -> None:
         rows, is_used = self.rows, self.rows[..., 0] >= 0
         is_level = (rows >= 0) & (rows < np.array(self._sizes)) & (rows == rows.round())
         require("rows", rows, np.where(is_used[..., None], is_level, rows == -1), "levels")
@@ -100,7 +100,7 @@ class JointTable(Model):
             listed = xp.where(is_used, xp.exp(self.log_probs), 0)
         return xp.concatenate([listed, mass[..., None]], axis=-1)
 
-    def _normalized(self) -> "JointTable":
+    def with_normalized_probabilities(self) -> "JointTable":
         xp = namespace(self)
         table = jax.tree.map(xp.asarray, self)
         # The logarithms of wide rows are large, and round coarsely.
@@ -110,13 +110,13 @@ class JointTable(Model):
         logs = table.log_probs - xp.log(excess)[..., None], table.log_unlisted - xp.log(excess)
         return self._holding(Table(self.rows, *logs, self._sizes))
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return _held_in_floats(Support("level", self.rows.shape[-1], self.levels))
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return TableEStep(self._table, form, hard)
 
-    def _m_step(self, statistics: tuple[Array, Array]) -> tuple["JointTable", Diagnostics]:
+    def block_m_step(self, statistics: tuple[Array, Array]) -> tuple["JointTable", Diagnostics]:
         table, (listed, unlisted) = self._table, statistics
         extra = jnp.zeros_like(unlisted) + self.pseudocount
         log_listed = jnp.where(table.is_used, safe_log(listed + extra[:, None]), -jnp.inf)
@@ -132,7 +132,7 @@ class JointTable(Model):
         pseudocount = vars(self)["pseudocount"]
         return JointTable(table.rows, table.log_probs, table.log_unlisted, levels, pseudocount)
 
-    def _log_prior(self) -> Array | float:
+    def prior_log_density(self) -> Array | float:
         if not is_number(self.pseudocount):
             return 0.0
         # Measured from the uniform table, so that it is of ordinary size however many cells exist.
@@ -148,17 +148,17 @@ class JointTable(Model):
             total += jnp.where(vacancies > 0, vacancies * deviance(self.log_unlisted), 0)
         return -(self.pseudocount * jnp.where(self.pseudocount == 0, 0, total)).sum()
 
-    def _standardized(self, change: "JointTable") -> "JointTable":
+    def standardized_change(self, change: "JointTable") -> "JointTable":
         roots = jnp.sqrt(self._masses(jnp))
         logs = change.log_probs * roots[:, :-1], change.log_unlisted * roots[:, -1]
         zeros = jax.tree.map(jnp.zeros_like, self)
         return zeros._holding(Table(zeros.rows, *logs, self._sizes))
 
-    def _moved(self, change: "JointTable") -> "JointTable":
+    def moved_by(self, change: "JointTable") -> "JointTable":
         moves = {"log_probs": change.log_probs, "log_unlisted": change.log_unlisted}
-        return self._constrain(lambda name, _: jnp.clip(moves[name], -1, 1))
+        return self.moved_by_free(lambda name, _: jnp.clip(moves[name], -1, 1))
 
-    def _constrain(self, free: Free) -> "JointTable":
+    def moved_by_free(self, free: Free) -> "JointTable":
         listed = self.log_probs + free("log_probs", self.log_probs.shape)
         unlisted = self.log_unlisted + free("log_unlisted", self.log_unlisted.shape)
         rows = self.rows.reshape(-1, *self.rows.shape[-2:])
@@ -166,7 +166,7 @@ class JointTable(Model):
         stacked = self._holding(table.normalized(table))
         return jax.tree.map(lambda new, old: new.reshape(old.shape), stacked, self)
 
-    def _parameter_count(self) -> float:
+    def free_parameter_count(self) -> float:
         cells = math.prod(self._sizes)
         return len(self.rows) * (float(cells) - 1) if cells < 2**100 else math.inf
 
@@ -225,14 +225,14 @@ class joint_table(LevelFamily[JointTable]):
     [0.5, 0.0]
     """
 
-    def _support(self) -> Support:
-        return _held_in_floats(super()._support())
+    def data_support(self) -> Support:
+        return _held_in_floats(super().data_support())
 
-    def _lists_rows(self, block: Array, count: int) -> bool:
+    def keeps_all_rows(self, block: Array, count: int) -> bool:
         sizes = _column_sizes(level_counts(self.levels), block.shape[1])
         return math.prod(sizes) > max(_SMALL_TABLE, count)
 
-    def _start(self, key: Array, sample: Sample) -> JointTable:
+    def block_start(self, key: Array, sample: Sample) -> JointTable:
         n, d, k = sample.size, sample.values.shape[1], len(sample.weights)
         levels = level_counts(self.levels)
         sizes = _column_sizes(levels, d)
@@ -260,7 +260,7 @@ class joint_table(LevelFamily[JointTable]):
             levels,
             self.pseudocount,
         )
-        return shell._m_step((shares * (n / k), nothing))[0]
+        return shell.block_m_step((shares * (n / k), nothing))[0]
 
 
 @program

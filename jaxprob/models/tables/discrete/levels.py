@@ -125,16 +125,16 @@ class LevelFamily(Family[M]):
     levels: int | Sequence[int]
     pseudocount: float = 0.0
 
-    _numeric_options = ("pseudocount",)
+    numeric_options = ("pseudocount",)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "levels", level_counts(self.levels))
         object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support.of_levels(level_counts(self.levels))
 
-    def _embed(self, block: Block, weights: Array) -> Array:
+    def start_features(self, block: Block, weights: Array) -> Array:
         return embed(block.values, weights, int(np.max(self.levels)))
 
 

@@ -48,18 +48,18 @@ class Multinomial(Model):
     probs: Array = parameter(Distributions(least=_FLOOR), "d")
     pseudocount: Any = strength()
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support("count", self.probs.shape[-1], has_total=True, may_be_sparse=True)
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return _MultinomialEStep(self.probs, form.missing)
 
-    def _m_step(self, statistics: Array) -> tuple["Multinomial", Diagnostics]:
+    def block_m_step(self, statistics: Array) -> tuple["Multinomial", Diagnostics]:
         counts = statistics + jnp.reshape(self.pseudocount, (-1, 1))
         probs = jnp.maximum(ratio(counts, counts.sum(1, keepdims=True), self.probs), _FLOOR)
-        return self._holding_parameters({"probs": probs}), Diagnostics()
+        return self.with_parameters({"probs": probs}), Diagnostics()
 
-    def _log_prior(self) -> Array | float:
+    def prior_log_density(self) -> Array | float:
         return levels.log_prior(self.probs, self.pseudocount, True)
 
     def mean_vector(self) -> Array:
@@ -70,7 +70,7 @@ class Multinomial(Model):
 
     def marginal(self, columns: Columns) -> "Multinomial":
         probs = jnp.asarray(self.probs)[np.array(columns)]
-        return self._holding_parameters({"probs": ratio(probs, probs.sum(), 1 / len(columns))})
+        return self.with_parameters({"probs": ratio(probs, probs.sum(), 1 / len(columns))})
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "Multinomial":
         return self.marginal(rest)
@@ -170,19 +170,19 @@ class multinomial(Family[Multinomial]):
 
     pseudocount: float = 0.0
 
-    _numeric_options = ("pseudocount",)
+    numeric_options = ("pseudocount",)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support("count", has_total=True, may_be_sparse=True)
 
     @staticmethod
-    def _embed(block: Block, weights: Array) -> Array:
+    def start_features(block: Block, weights: Array) -> Array:
         return profile_features(block.values, weights)
 
-    def _start(self, key: Array, sample: Sample) -> Multinomial:
+    def block_start(self, key: Array, sample: Sample) -> Multinomial:
         """Each group's frequencies, drawn toward those of all rows: EM never leaves a zero."""
         counts = as_counts(sample.values).summed(sample.weights)
         probs: Any = 1 / counts.shape[1]

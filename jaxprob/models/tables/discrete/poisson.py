@@ -66,15 +66,15 @@ class Poisson(Model):
 
     rates: Array = parameter(_Rates(), "d")
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support("count", self.rates.shape[-1], may_be_sparse=True)
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         is_expanded = form.expanded and len(self.rates) > 1 and not (form.missing and hard.missing)
         dense = (_LogRatioEStep if is_expanded else _PoissonEStep)(self.rates, form, hard)
         return EitherLayout(dense, dense.score_sparse, dense.count_sparse)
 
-    def _m_step(self, statistics: tuple[Array, Array]) -> tuple["Poisson", Diagnostics]:
+    def block_m_step(self, statistics: tuple[Array, Array]) -> tuple["Poisson", Diagnostics]:
         return Poisson(jnp.maximum(ratio(*statistics, self.rates), _RATE_FLOOR)), Diagnostics()
 
     def mean_vector(self) -> Array:
@@ -203,16 +203,16 @@ class poisson(Family[Poisson]):
     Array([2.5], dtype=float32)
     """
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support("count", may_be_sparse=True)
 
-    def _embed(self, block: Block, weights: Array) -> Array:
+    def start_features(self, block: Block, weights: Array) -> Array:
         if is_sparse(block.values):
             return profile_features(block.values, weights)
         # The square root of a count has about the same noise at every rate.
         return standardize(jnp.sqrt(block.values + 3 / 8), weights)
 
-    def _start(self, key: Array, sample: Sample) -> Poisson:
+    def block_start(self, key: Array, sample: Sample) -> Poisson:
         totals, exposure = totals_and_exposure(as_counts(sample.values), sample.weights, True)
         overall = ratio(totals.sum(0), exposure.sum(0), 1.0)[None]
         means = ratio(totals, exposure, overall)

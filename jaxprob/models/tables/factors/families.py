@@ -54,7 +54,7 @@ class _Summary(NamedTuple):
 
     def expect(self, model: FactorAnalyzer) -> tuple[Array, FactorStatistics]:
         """The log-likelihood and the sufficient statistics, for a stacked model with this mean."""
-        e_step = dataclasses.replace(model, mean=jnp.zeros_like(model.mean))._e_step()
+        e_step = dataclasses.replace(model, mean=jnp.zeros_like(model.mean)).block_e_step()
         size = len(self.root)
         scores, hidden = e_step.infer(Block(self.root * size**0.5))
         statistics = e_step.statistics(hidden, jnp.full_like(scores, 1 / size))
@@ -78,7 +78,7 @@ class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
         self._check_prior()
         one_of("tied", self.tied, (False, True))
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support("real", has_location=True)
 
     def _require_width(self, d: int) -> None:
@@ -94,7 +94,7 @@ class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
         model = FactorAnalyzer(mean, loadings, noise, self._isotropic, self.tied)
         return model._constrained(weights)
 
-    def _start(self, key: Array, sample: Sample) -> FactorAnalyzer:
+    def block_start(self, key: Array, sample: Sample) -> FactorAnalyzer:
         x, weights = sample.values, ratio(sample.weights, sample.weights.sum())
         self._require_width(x.shape[1])
         mean, all_rows = group_means(x, weights), weights.sum(0)
@@ -110,8 +110,8 @@ class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
             return start_from_root(key, sample.restart, root, spare, self.rank, self._isotropic)
 
         loadings, noise = lax.map(of_group, (mean, weights))
-        prior = self._prior_fields(partial(pooled_covariance, x, weights, False), len(mean))
-        return self._model(mean, loadings, noise, weights.sum(1))[0]._holding_parameters(prior)
+        prior = self._start_prior(partial(pooled_covariance, x, weights, False), len(mean))
+        return self._model(mean, loadings, noise, weights.sum(1))[0].with_parameters(prior)
 
 
 class ppca(_FactorFamily):
@@ -132,7 +132,7 @@ class ppca(_FactorFamily):
 
     _isotropic = True
 
-    def _solver(self, key: Array, rows: Rows) -> Solver | None:
+    def own_solver(self, key: Array, rows: Rows) -> Solver | None:
         self._require_width(rows.width)
         is_tall = rows.shards is not None or len(rows) > rows.width
         if self._has_strength or (rows.width if is_tall else len(rows)) > _LARGEST_SUMMARY:
@@ -173,7 +173,7 @@ class factor_analyzer(_FactorFamily):
 
     _isotropic = False
 
-    def _solver(self, key: Array, rows: Rows) -> Solver | None:
+    def own_solver(self, key: Array, rows: Rows) -> Solver | None:
         """EM on a root of the covariance, so that the rows are not read again."""
         self._require_width(rows.width)
         if self._has_strength or rows.width > min(len(rows) - 1, _LARGEST_SUMMARY):
@@ -194,7 +194,7 @@ class factor_analyzer(_FactorFamily):
 
 def _step(whitening: Whitening, model: FactorAnalyzer, _: Flag) -> Step:
     total, statistics = _Summary.of(whitening).expect(stack(model))
-    following, diagnostics = stack(model)._m_step(statistics)
+    following, diagnostics = stack(model).block_m_step(statistics)
     # On many columns the likelihood's rounding exceeds the tolerance, and can hide a gain. EM
     # gains at least what its bound does, and that follows from the moves without cancelling.
     moves = relative_deviance(following.noise[0], model.noise)

@@ -74,21 +74,21 @@ class FactorAnalyzer(ShrinkingModel):
         deviations = jnp.sqrt(self.noise + (self.loadings**2).sum(0))
         return {"mean": deviations, "loadings": deviations[None]}
 
-    def _declared(self) -> list[Declared]:
-        fields = [field for field in super()._declared() if field.name != "anchor"]
+    def declared_fields(self) -> list[Declared]:
+        fields = [field for field in super().declared_fields() if field.name != "anchor"]
         return refined(fields, noise=_Noise(self))
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support("real", self.mean.shape[-1], has_location=True)
 
-    def _shifted(self, offsets: Array | None) -> "FactorAnalyzer":
-        return self._holding_parameters({"mean": plus_offset(self.mean, offsets)})
+    def shifted_by(self, offsets: Array | None) -> "FactorAnalyzer":
+        return self.with_parameters({"mean": plus_offset(self.mean, offsets)})
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> FactorEStep:
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> FactorEStep:
         kind = ExpandedFactorEStep if form.expanded and not form.missing else FactorEStep
         return kind(self.mean, self.loadings, self.noise, form, hard)
 
-    def _m_step(self, statistics: FactorStatistics) -> tuple["FactorAnalyzer", Diagnostics]:
+    def block_m_step(self, statistics: FactorStatistics) -> tuple["FactorAnalyzer", Diagnostics]:
         def per_component(values: Array, like: Array) -> Array:
             return jnp.expand_dims(values, range(1, like.ndim))
 
@@ -116,7 +116,7 @@ class FactorAnalyzer(ShrinkingModel):
         )
 
     @property
-    def _shrinkable(self) -> Array:
+    def shrinkable_covariance(self) -> Array:
         return self.noise
 
     def _constrained(self, weights: Array) -> tuple["FactorAnalyzer", Diagnostics]:
@@ -141,7 +141,7 @@ class FactorAnalyzer(ShrinkingModel):
             least_share = (4 * least_share) ** 2
         return noise, jnp.maximum(least_share * variances, variance_floor(mean_square))
 
-    def _recentred(
+    def recentred_statistics(
         self, statistics: FactorStatistics, previous: "FactorAnalyzer"
     ) -> FactorStatistics:
         """The M-step leaves the factors standard, and the residual centred and apart from them."""
@@ -155,13 +155,13 @@ class FactorAnalyzer(ShrinkingModel):
             squares=squares,
         )
 
-    def _aligned(self, reference: "FactorAnalyzer", sample: Sample | None) -> "FactorAnalyzer":
+    def aligned_with(self, reference: "FactorAnalyzer", sample: Sample | None) -> "FactorAnalyzer":
         """Turn the factors as near as they go to those of `reference`, whatever the units."""
         variances = reference.noise + (reference.loadings**2).sum(0)
         turn = nearest_orthogonal(matmul(reference.loadings / variances[None], self.loadings.T))
         return self._holding(self.mean, matmul(turn, self.loadings), self.noise)
 
-    def _anchored(self, reference: "FactorAnalyzer") -> "AnchoredFactors":
+    def anchored_to(self, reference: "FactorAnalyzer") -> "AnchoredFactors":
         anchor = FactorAnalyzer(reference.mean, reference.loadings, reference.noise)
         return AnchoredFactors(**held(self) | {"anchor": anchor})  # type: ignore[arg-type]
 
@@ -184,10 +184,10 @@ class FactorAnalyzer(ShrinkingModel):
         mean = others.mean + matmul(factors, others.loadings)
         return others._holding(mean, matmul(e_step.root[0], others.loadings), others.noise)
 
-    def _encode(self, block: Array, missing: bool) -> Array:
-        return self._e_step(Form(missing)).infer(Block(block))[1].factors.mT
+    def factors_of(self, block: Array, missing: bool) -> Array:
+        return self.block_e_step(Form(missing)).infer(Block(block))[1].factors.mT
 
-    def _decoder(self) -> tuple[Array, Array]:
+    def factor_map(self) -> tuple[Array, Array]:
         return self.mean, self.loadings
 
 
@@ -220,5 +220,5 @@ class AnchoredFactors(FactorAnalyzer):
 
     anchor: Any = constant("real", default=None)  # the original model
 
-    def _plain(self) -> FactorAnalyzer:
+    def plain_form(self) -> FactorAnalyzer:
         return self._holding(self.mean, self.loadings, self.noise)

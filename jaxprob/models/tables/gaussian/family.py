@@ -71,20 +71,20 @@ class gaussian(ShrinkingFamily[Gaussian]):
         codes = (code for code, options in PLAIN.items() if options == (self.covariance, self.tied))
         return next(codes, self.covariance)
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support("real", has_location=True)
 
-    def _start(self, key: Array, sample: Sample) -> Gaussian:
+    def block_start(self, key: Array, sample: Sample) -> Gaussian:
         kind, tied, structure = _options(self._code)
         mean, covariance = covariances.start(sample.values, sample.weights, kind, tied)
         pooled = partial(
             pooled_covariance, sample.values, sample.weights * sample.unit, kind == "full"
         )
-        prior = self._prior_fields(pooled, len(mean))
+        prior = self._start_prior(pooled, len(mean))
         prior = {"prior": _weak_prior(sample)} if self.prior is True else prior
         return _in_structure(Gaussian(mean, covariance, tied, structure, **prior), sample)
 
-    def _sharing_programs(self, others: Sequence[Family], width: int) -> Family:
+    def sharing_programs_with(self, others: Sequence[Family], width: int) -> Family:
         kin = {
             other._code for other in others if type(other) is gaussian and other.prior is self.prior
         }
@@ -127,7 +127,7 @@ class _AnyStructure(Gaussian):
     def _structure(self) -> Structure:
         return Structure(*self.letters.reshape(-1, 3)[0])
 
-    def _plain(self) -> Gaussian:
+    def plain_form(self) -> Gaussian:
         """Of concrete components."""
         kind, tied, structure = _options("".join("IEV"[int(letter)] for letter in self._structure))
         variances = np.diagonal(self.covariance, axis1=-2, axis2=-1)
@@ -146,18 +146,18 @@ class _any_structure(Family[_AnyStructure]):
     letters: Any
     prior: bool
 
-    _numeric_options = ("letters",)
-    _is_shrinkable = True
+    numeric_options = ("letters",)
+    has_shrinkable_covariance = True
 
     @property
-    def _has_prior(self) -> bool:
+    def has_given_prior(self) -> bool:
         return self.prior
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support("real", has_location=True)
 
-    def _start(self, key: Array, sample: Sample) -> _AnyStructure:
-        plain = gaussian(prior=self.prior)._start(key, sample)
+    def block_start(self, key: Array, sample: Sample) -> _AnyStructure:
+        plain = gaussian(prior=self.prior).block_start(key, sample)
         letters = jnp.broadcast_to(self.letters, (len(plain.mean), 3))
         model = _AnyStructure(plain.mean, plain.covariance, prior=plain.prior, letters=letters)
         return _in_structure(model, sample)

@@ -73,35 +73,35 @@ class Gaussian(ShrinkingModel):
     def _ellipsoids(self) -> Ellipsoids:
         return Ellipsoids(self.mean, self.covariance)
 
-    def _declared(self) -> list[Declared]:
+    def declared_fields(self) -> list[Declared]:
         mean, (spread, axes) = normal_domains(
             self.mean, self.covariance, self.tied, self._structure
         )
         axes = ("d",) * (2 - ("I" in self.structure)) if self.structure else axes
         return refined(
-            super()._declared(), mean=mean, covariance=(spread, axes), **prior_domain(self)
+            super().declared_fields(), mean=mean, covariance=(spread, axes), **prior_domain(self)
         )
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support("real", self.mean.shape[-1], has_location=True)
 
-    def _shifted(self, offsets: Array | None) -> Self:
-        return self._holding_parameters({"mean": plus_offset(self.mean, offsets)})
+    def shifted_by(self, offsets: Array | None) -> Self:
+        return self.with_parameters({"mean": plus_offset(self.mean, offsets)})
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return _GaussianEStep(self._ellipsoids.quadratic(form, hard, self.tied))
 
-    def _m_step(self, statistics: Moments) -> tuple[Self, Diagnostics]:
+    def block_m_step(self, statistics: Moments) -> tuple[Self, Diagnostics]:
         if prior := prior_of(self):
             statistics = prior.added_to(statistics)
         ellipsoids, diagnostics = self._ellipsoids.m_step(statistics, self.tied, self._structure)
         return self._holding(*ellipsoids), diagnostics
 
     @property
-    def _shrinkable(self) -> Array:
+    def shrinkable_covariance(self) -> Array:
         return by_column(self.covariance, self.mean)
 
-    def _recentred(self, statistics: Moments, previous: "Gaussian") -> Moments:
+    def recentred_statistics(self, statistics: Moments, previous: "Gaussian") -> Moments:
         return statistics.about(self.mean - previous.mean)
 
     def mean_vector(self) -> Array:
@@ -185,5 +185,5 @@ def _multiply(first: Gaussian, second: Gaussian) -> tuple[Gaussian, Array]:
         mean = a.mean + a.variances / total * (b.mean - a.mean)
         covariance = jnp.asarray(a.variances / total * b.variances)
         covariance = covariance[:, 0] if a.covariance.ndim == b.covariance.ndim == 1 else covariance
-    log_scale = Gaussian(a.mean, total)._e_step().infer(Block(b.mean))[0][0, 0]
+    log_scale = Gaussian(a.mean, total).block_e_step().infer(Block(b.mean))[0][0, 0]
     return unstack(Gaussian(mean, covariance)), log_scale

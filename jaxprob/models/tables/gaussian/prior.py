@@ -66,19 +66,19 @@ class ShrinkingModel(Model):
     prior_rows: Any
 
     @property
-    def _shrinkable(self) -> Array | None:
+    def shrinkable_covariance(self) -> Array | None:
         """The covariances `(..., d, d)` or variances `(..., d)` that a prior acts on, if any."""
         raise NotImplementedError
 
     @property
-    def _prior_fields(self) -> tuple[Array | None, Array | None]:
+    def covariance_prior(self) -> tuple[Array | None, Array | None]:
         return self.prior, self.prior_rows
 
-    def _with_prior(self, target: Array | None, rows: Array | None) -> Self:
-        return self._holding_parameters({"prior": target, "prior_rows": rows})
+    def with_covariance_prior(self, target: Array | None, rows: Array | None) -> Self:
+        return self.with_parameters({"prior": target, "prior_rows": rows})
 
-    def _log_prior(self) -> Array | float:
-        prior, spread = prior_of(self), self._shrinkable
+    def prior_log_density(self) -> Array | float:
+        prior, spread = prior_of(self), self.shrinkable_covariance
         return 0.0 if prior is None or spread is None else prior.log_density(spread)
 
 
@@ -123,7 +123,7 @@ class ShrinkingFamily(Family[M]):
 
     prior: Any
     _target: Array | None = None
-    _numeric_options: ClassVar[tuple[str, ...]] = ("prior", "_target")
+    numeric_options: ClassVar[tuple[str, ...]] = ("prior", "_target")
 
     def _check_prior(self) -> None:
         vars(self)["prior"] = numeric_option("prior", self.prior)
@@ -133,14 +133,14 @@ class ShrinkingFamily(Family[M]):
         return is_number(self.prior)
 
     @property
-    def _has_prior(self) -> bool:
+    def has_given_prior(self) -> bool:
         return self._has_strength or self.prior is True
 
     @property
-    def _is_shrinkable(self) -> bool:
+    def has_shrinkable_covariance(self) -> bool:
         return True
 
-    def _prior_fields(self, target: Callable[[], Array], count: int) -> dict[str, Array]:
+    def _start_prior(self, target: Callable[[], Array], count: int) -> dict[str, Array]:
         """For a stack of `count` models. `target()` is that of this start's groups."""
         if not self._has_strength:
             return {}

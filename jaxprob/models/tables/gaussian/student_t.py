@@ -93,21 +93,23 @@ class StudentT(ShrinkingModel):
     def _ellipsoids(self) -> Ellipsoids:
         return Ellipsoids(self.mean, self.scale)
 
-    def _declared(self) -> list[Declared]:
+    def declared_fields(self) -> list[Declared]:
         mean, scale = normal_domains(self.mean, self.scale, self.tied)
         df = Fixed(_DEGREES_OF_FREEDOM) if self.fixed_df else _DEGREES_OF_FREEDOM
-        return refined(super()._declared(), mean=mean, scale=scale, df=df, **prior_domain(self))
+        return refined(
+            super().declared_fields(), mean=mean, scale=scale, df=df, **prior_domain(self)
+        )
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support("real", self.mean.shape[-1], has_location=True)
 
-    def _shifted(self, offsets: Array | None) -> "StudentT":
-        return self._holding_parameters({"mean": plus_offset(self.mean, offsets)})
+    def shifted_by(self, offsets: Array | None) -> "StudentT":
+        return self.with_parameters({"mean": plus_offset(self.mean, offsets)})
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return _StudentEStep(self, form, hard)
 
-    def _m_step(self, statistics: _Statistics) -> tuple["StudentT", Diagnostics]:
+    def block_m_step(self, statistics: _Statistics) -> tuple["StudentT", Diagnostics]:
         # Letting the mean of u differ from 1, then folding it into the scale, keeps the fixed
         # points and takes far fewer steps (parameter-expanded EM). A prior would move them.
         precision = expansion = ratio(statistics.precision, statistics.share, 1.0)
@@ -130,10 +132,10 @@ class StudentT(ShrinkingModel):
         return dataclasses.replace(self, mean=mean, scale=scale, df=df), diagnostics
 
     @property
-    def _shrinkable(self) -> Array:
+    def shrinkable_covariance(self) -> Array:
         return by_column(self.scale, self.mean)
 
-    def _recentred(self, statistics: _Statistics, previous: "StudentT") -> _Statistics:
+    def recentred_statistics(self, statistics: _Statistics, previous: "StudentT") -> _Statistics:
         return statistics._replace(moments=statistics.moments.about(self.mean - previous.mean))
 
     def mean_vector(self) -> Array:
@@ -150,7 +152,7 @@ class StudentT(ShrinkingModel):
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "StudentT":
         marginal = self.marginal(columns)
         block = one_row(marginal, values)
-        known = as_stack(marginal)._e_step(INCOMPLETE).infer(block)[1]
+        known = as_stack(marginal).block_e_step(INCOMPLETE).infer(block)[1]
         df = self.df + known.dims[0, 0]
         mean, scale = unstack(as_stack(self)._ellipsoids.condition(columns, block.values, rest))
         scale *= (self.df + known.squared[0, 0]) / df
@@ -240,7 +242,7 @@ class student_t(ShrinkingFamily[StudentT]):
     tied: bool = False
     prior: float = 0.0
 
-    _numeric_options = ("df", *ShrinkingFamily._numeric_options)
+    numeric_options = ("df", *ShrinkingFamily.numeric_options)
 
     def __post_init__(self) -> None:
         self._check_prior()
@@ -251,17 +253,17 @@ class student_t(ShrinkingFamily[StudentT]):
         one_of("scale", self.scale, covariances.STRUCTURES)
         one_of("tied", self.tied, (False, True))
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support("real", has_location=True)
 
     @staticmethod
-    def _embed(block: Block, weights: Array) -> Array:
+    def start_features(block: Block, weights: Array) -> Array:
         return standardize(clip_outliers(block.values, weights), weights)
 
-    def _start(self, key: Array, sample: Sample) -> StudentT:
+    def block_start(self, key: Array, sample: Sample) -> StudentT:
         x = clip_outliers(sample.values, sample.weights.sum(0))
         ellipsoids = covariances.start(x, sample.weights, self.scale, self.tied)
         df = jnp.full(len(sample.weights), _START_DF if self.df is None else self.df, x.dtype)
         pooled = partial(pooled_covariance, x, sample.weights * sample.unit, self.scale == "full")
-        prior = self._prior_fields(pooled, len(df))
+        prior = self._start_prior(pooled, len(df))
         return StudentT(*ellipsoids, df, self.tied, self.df is not None, **prior)

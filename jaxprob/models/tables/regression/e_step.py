@@ -104,7 +104,7 @@ class IndependentEStep(EStep):
         rows = jnp.arange(len(component))
         predicted = self.linear.at(by_row(covariates))[component, :, rows]
         spread = None if self.spread is None else self.spread[component]
-        each = self.response.distribution(predicted, spread)._e_step(INCOMPLETE)
+        each = self.response.distribution(predicted, spread).block_e_step(INCOMPLETE)
         return each.sampler(None)(key, rows, None)
 
     def fill(self, hidden: _Hidden, responsibilities: Array) -> Array:

@@ -53,23 +53,23 @@ class regression(ShrinkingFamily[Regression]):
         one_of("response", self.response, RESPONSES)
         object.__setattr__(self, "offset", checked_offset(self.offset))
         self._check_prior()
-        if self._has_strength and not self._is_shrinkable:
+        if self._has_strength and not self.has_shrinkable_covariance:
             raise ValueError(f"prior is on the variance, which a {self.response} response lacks")
 
     @property
-    def _is_shrinkable(self) -> bool:
+    def has_shrinkable_covariance(self) -> bool:
         return RESPONSES[self.response].can_collapse
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return response_support(self.response, self.offset)
 
-    def _covariates(self) -> Support:
+    def covariate_support(self) -> Support:
         return Support.of_covariates(None, self.offset)
 
     def _offsets(self, block: Block) -> Any:
         return 0.0 if self.offset is None else block.row_covariates[:, self.offset, None]
 
-    def _embed(self, block: Block, weights: Array) -> Array:
+    def start_features(self, block: Block, weights: Array) -> Array:
         """Each row's pull on one line through all: its residual, and that times each covariate."""
         y = RESPONSES[self.response].straightened(block.values, self._offsets(block))
         y = standardize(y, weights)
@@ -96,7 +96,7 @@ class regression(ShrinkingFamily[Regression]):
         model = Regression(intercept, slopes, response=self.response, offset=self.offset, **spread)
         return model._holding(Linear(intercept, without_offset(slopes, self.offset, 1)))
 
-    def _start(self, key: Array, sample: Sample) -> Regression:
+    def block_start(self, key: Array, sample: Sample) -> Regression:
         covariates = without_offset(sample.block.row_covariates, self.offset, 1)
         overall = sample.weights.sum(0, keepdims=True)
         shares = ratio(sample.weights.sum(1, keepdims=True), overall.sum(), 1.0)
@@ -104,17 +104,19 @@ class regression(ShrinkingFamily[Regression]):
         radius = jnp.sqrt(jnp.where(overall[0] > 0, (covariates**2).sum(1), 0).max() + 1e-12)
 
         def statistics(model: Regression, weights: Array) -> tuple[Array, ...]:
-            e_step = model._e_step(Form(missing=True, whitened=True))
+            e_step = model.block_e_step(Form(missing=True, whitened=True))
             return e_step.statistics(e_step.infer(sample.block)[1], weights)
 
         def step(_: Array, model: Regression) -> Regression:
-            return model._m_step(statistics(model, weights))[0]._safeguarded(model, radius)[0]
+            return model.block_m_step(statistics(model, weights))[0].with_safe_step(model, radius)[
+                0
+            ]
 
         def pooled() -> Array:
             """About each group's own line, which the other rows do not pull."""
             found = statistics(model, sample.weights)
             observed = found[1][..., 0, 0]
-            return ratio((observed * model._m_step(found)[0]._spread).sum(0), observed.sum(0))
+            return ratio((observed * model.block_m_step(found)[0]._spread).sum(0), observed.sum(0))
 
         model = loops.fori_loop(0, _START_STEPS, step, self._level(sample, weights))
-        return model._holding_parameters(self._prior_fields(pooled, len(weights)))
+        return model.with_parameters(self._start_prior(pooled, len(weights)))

@@ -118,17 +118,17 @@ class Regression(ShrinkingModel):
             ones = jnp.ones_like(fitted.intercept).at[..., : int(self._has_reference)].set(0)
             parts = slopes[..., : self.offset, :], ones[..., None, :], slopes[..., self.offset :, :]
             slopes = jnp.concatenate(parts, -2)
-        return self._holding_parameters(
+        return self.with_parameters(
             {"intercept": fitted.intercept, "coefficients": slopes} | changes
         )
 
-    def _declared(self) -> list[Declared]:
+    def declared_fields(self) -> list[Declared]:
         intercept, slopes = (_Effects(self._has_reference, row) for row in (None, self.offset))
-        return refined(super()._declared(), intercept=intercept, coefficients=slopes)
+        return refined(super().declared_fields(), intercept=intercept, coefficients=slopes)
 
-    def _check(self, batch: tuple[int, ...]) -> None:
-        super()._check(batch)
-        self._covariates().require_offsets(self.coefficients.shape[-2])
+    def check_shapes(self, batch: tuple[int, ...]) -> None:
+        super().check_shapes(batch)
+        self.covariate_support().require_offsets(self.coefficients.shape[-2])
 
     def units(self) -> dict[str, Array]:
         """The covariates of a fit have unit covariance."""
@@ -137,7 +137,7 @@ class Regression(ShrinkingModel):
         deviations = jnp.sqrt(self._spread)
         return {"intercept": deviations, "coefficients": deviations[None]}
 
-    def _information(self) -> dict[str, Array]:
+    def row_information(self) -> dict[str, Array]:
         if self.response in ("gaussian", "gamma"):
             return {}
         if self._has_reference:
@@ -147,27 +147,27 @@ class Regression(ShrinkingModel):
             variance = self._response.slopes(self._response.mean(usual), usual, self._spread)[1]
         return {"intercept": variance + 0.02, "coefficients": variance[:, None] + 0.02}
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return response_support(self.response, self.offset, self.intercept.shape[-1])
 
-    def _covariates(self) -> Support:
+    def covariate_support(self) -> Support:
         return Support.of_covariates(self.coefficients.shape[-2], self.offset)
 
-    def _in_basis(self, basis: Basis, undo: bool) -> "Regression":
+    def in_covariate_basis(self, basis: Basis, undo: bool) -> "Regression":
         intercept, slopes = self._linear.in_basis(basis, undo)
         return self._holding(Linear(intercept, without_offset(slopes, self.offset, -2)))
 
-    def _shifted(self, offsets: Array | None) -> "Regression":
-        return self._holding_parameters({"intercept": plus_offset(self.intercept, offsets)})
+    def shifted_by(self, offsets: Array | None) -> "Regression":
+        return self.with_parameters({"intercept": plus_offset(self.intercept, offsets)})
 
-    def _at(self, covariates: Array) -> Model:
+    def at_covariates(self, covariates: Array) -> Model:
         return self._response.distribution(self._linear.at(covariates), self._spread)
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         kind = MultinomialEStep if self._has_reference else IndependentEStep
         return kind(self._response, self._linear, self._spread, self.offset, form)
 
-    def _m_step(self, statistics: Any) -> tuple["Regression", Diagnostics]:
+    def block_m_step(self, statistics: Any) -> tuple["Regression", Diagnostics]:
         if self._has_reference:
             gate, diagnostics = Gate(*self._fitted).m_step(*statistics)
             is_constant = has_vanished(statistics[0].sum(0)).any()
@@ -198,25 +198,25 @@ class Regression(ShrinkingModel):
         found = newton_step(statistics.gradient, statistics.gram)
         moved = self._holding(Linear.of(self._fitted.table + found.step))
         weight = statistics.gram[..., 0, 0]
-        left = moved._recentred(statistics, self).spread[..., 0]
+        left = moved.recentred_statistics(statistics, self).spread[..., 0]
         variance = ratio(jnp.maximum(left, rounding_of(statistics.spread[..., 0])), weight)
         variance = prior.shrunk(variance, weight) if (prior := prior_of(self)) else variance
         floor = 16 * variance_floor(ratio(statistics.spread[..., 1], weight))
         is_seen = ~has_vanished(weight)
         floored = Diagnostics(((variance <= floor) & is_seen).sum())
         variance = jnp.where(is_seen, jnp.maximum(variance, floor), self.variance)
-        return moved._holding_parameters({"variance": variance}), diagnose(found) + floored
+        return moved.with_parameters({"variance": variance}), diagnose(found) + floored
 
     @property
-    def _shrinkable(self) -> Array | None:
+    def shrinkable_covariance(self) -> Array | None:
         return self._spread if self._response.can_collapse else None
 
-    def _positions(self, statistics: Any) -> Array | None:
+    def weight_of_positions(self, statistics: Any) -> Array | None:
         if self._has_reference or statistics.events is None:
             return None
         return statistics.gram[..., 0, 0].sum(0).max() * statistics.rarity()[0].min()
 
-    def _safeguarded(self, previous: "Regression", radius: Array) -> tuple["Regression", Any]:
+    def with_safe_step(self, previous: "Regression", radius: Array) -> tuple["Regression", Any]:
         if self.variance is not None:
             return self, 0.0
         if self._has_reference:
@@ -231,7 +231,7 @@ class Regression(ShrinkingModel):
             reach = jnp.maximum(reach, jnp.log(self.dispersion / previous.dispersion))
         return self._holding(Linear.of(table)), reach.max()
 
-    def _recentred(self, statistics: Any, previous: "Regression") -> Any:
+    def recentred_statistics(self, statistics: Any, previous: "Regression") -> Any:
         if self._has_reference:
             gate, before = Gate(*self._fitted), Gate(*previous._fitted)
             return statistics[0], gate.recentred(statistics[1], before)

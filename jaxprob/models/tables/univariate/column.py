@@ -40,7 +40,7 @@ class Density(Protocol):
 
     def _optional(self, name: str) -> Callable[..., Array]: ...
 
-    def _support(self) -> Support: ...
+    def data_support(self) -> Support: ...
 
 
 class Derivatives(NamedTuple):
@@ -75,7 +75,7 @@ class Column(NamedTuple):
     def information(self) -> Information:
         """With a ridge at the size of its rounding."""
         fixed = Column(self.family, lax.stop_gradient(self.parameters))
-        found = fisher_information(fixed._log_prob, self._zeros, self.family._support())
+        found = fisher_information(fixed._log_prob, self._zeros, self.family.data_support())
         sizes = diagonal(found.matrix)
         least = jnp.where(self._is_real, sizes == 0, _LEAST_INFORMATION)
         return found._replace(matrix=found.matrix + diagonal_matrix(rounding_of(sizes) / 4 + least))
@@ -97,7 +97,7 @@ class Column(NamedTuple):
         following, has_failed = self.settled(self._moved(self._newton_step(means, found.matrix)))
         scatter = means.squares - means.gradient**2
         is_point = found.is_narrow & (scatter <= 8 * rounding_of(means.squares)).all()
-        is_point &= self.family._support().kind != "count"
+        is_point &= self.family.data_support().kind != "count"
         return choose(is_point, self.parameters, following), has_failed | is_point
 
     def _newton_step(self, means: Derivatives, information: Array) -> Array:
@@ -125,5 +125,5 @@ class Column(NamedTuple):
                 is_on_bound |= (value <= least) | (value >= 1 / least)
         is_lost = ~jnp.isfinite(jnp.stack(list(following.values()))).all()
         # The likelihood of counts is bounded, so there a bound is no collapse.
-        is_on_bound &= self.family._support().kind != "count"
+        is_on_bound &= self.family.data_support().kind != "count"
         return choose(is_lost, self.parameters, following), is_lost | is_on_bound

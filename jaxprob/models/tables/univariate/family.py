@@ -130,10 +130,10 @@ class univariate(Family[Univariate]):
             )
         return self._extras[name]
 
-    def _support(self) -> Support:
+    def data_support(self) -> Support:
         return Support.named(self._support_name)
 
-    def _embed(self, block: Block, weights: Array) -> Array:
+    def start_features(self, block: Block, weights: Array) -> Array:
         """In coordinates in which all components are about as wide."""
         x = block.values
         if self._support_name == "angle":
@@ -147,7 +147,7 @@ class univariate(Family[Univariate]):
     def start(self, key: Array, x: Array, weights: Array) -> Univariate:
         def of_column(values: Array) -> Parameters:
             counted = jnp.where(jnp.isnan(values), 0, weights)
-            values = jnp.where(counted > 0, values, DOMAINS[self._support().domain].stand_in)
+            values = jnp.where(counted > 0, values, DOMAINS[self.data_support().domain].stand_in)
             means = jax.tree.map(
                 lambda terms: einsum("r,r...->...", counted / counted.sum(), terms.astype(x.dtype)),
                 jax.vmap(self._statistics)(values),

@@ -59,7 +59,7 @@ class Univariate(Model):
         return jax.vmap(of_column)(self.parameters, *arrays)
 
     def _observed(self, row: Array) -> tuple[Array, Array]:
-        stand_in = DOMAINS[self._support().domain].stand_in
+        stand_in = DOMAINS[self.data_support().domain].stand_in
         return jnp.where(jnp.isnan(row), stand_in, row), ~jnp.isnan(row)
 
     def log_density(self, row: Array) -> Array:
@@ -83,12 +83,12 @@ class Univariate(Model):
             return choose(is_seen, following, column.parameters), has_collapsed & is_seen
 
         parameters, has_collapsed = self._each_column(of_column, *means)
-        return self._holding_parameters(parameters), has_collapsed.sum()
+        return self.with_parameters(parameters), has_collapsed.sum()
 
     def draw(self, key: Array) -> Array:
         sample = self.family._optional("sample")
         return jax.vmap(sample)(
-            jax.random.split(key, len(self._declared()[0].values)), self.parameters
+            jax.random.split(key, len(self.declared_fields()[0].values)), self.parameters
         )
 
     def mean_vector(self) -> Array:
@@ -108,48 +108,48 @@ class Univariate(Model):
 
     def units(self) -> dict[str, Array]:
         scales = jax.lax.rsqrt(diagonal(self._each_column(Column.information).matrix))
-        pairs = zip(self._declared(), scales.T, strict=True)
+        pairs = zip(self.declared_fields(), scales.T, strict=True)
         return {field.name: scale for field, scale in pairs if field.domain is DOMAINS["real"]}
 
-    def _declared(self) -> list[Declared]:
+    def declared_fields(self) -> list[Declared]:
         pairs = self.family._constraints
         return [
             Declared(name, self.parameters[name], DOMAINS[kind], ("d",)) for name, kind in pairs
         ]
 
-    def _holding_parameters(self, parameters: Parameters) -> "Univariate":
+    def with_parameters(self, parameters: Parameters) -> "Univariate":
         return Univariate(parameters, self.family)
 
-    def _support(self) -> Support:
-        return Support.named(self.family._support_name, self._declared()[0].values.shape[-1])
+    def data_support(self) -> Support:
+        return Support.named(self.family._support_name, self.declared_fields()[0].values.shape[-1])
 
-    def _standardized(self, change: "Univariate") -> "Univariate":
+    def standardized_change(self, change: "Univariate") -> "Univariate":
         information = jax.vmap(lambda component: component._each_column(Column.information))(
             self
         ).matrix
-        declared = self._declared()
+        declared = self.declared_fields()
         steps = [
             change.parameters[field.name] / field.domain.slope(field.values) for field in declared
         ]
         found = einsum("kdij,ikd->jkd", cholesky(information), jnp.stack(steps))
-        return self._holding_parameters(dict(zip(self.parameters, found, strict=True)))
+        return self.with_parameters(dict(zip(self.parameters, found, strict=True)))
 
-    def _recentred(self, statistics: Any, previous: "Univariate") -> Any:
+    def recentred_statistics(self, statistics: Any, previous: "Univariate") -> Any:
         weight, (observed, found) = statistics
         if not isinstance(found, Derivatives):
             return statistics
         steps = [
             field.domain.steps_between(previous.parameters[field.name], field.values)
-            for field in self._declared()
+            for field in self.declared_fields()
         ]
         gradient = found.gradient - einsum("kdij,jkd->kdi", found.curvature, jnp.stack(steps))
         return weight, (observed, found._replace(gradient=gradient))
 
-    def _aligned(self, reference: "Univariate", sample: Sample | None) -> "Univariate":
+    def aligned_with(self, reference: "Univariate", sample: Sample | None) -> "Univariate":
         """Angles take the turn that is nearest to the reference's."""
         parameters = dict(self.parameters)
-        for field in reference._declared():
+        for field in reference.declared_fields():
             if field.domain is DOMAINS["angle"]:
                 step = field.domain.steps_between(field.values, parameters[field.name])
                 parameters[field.name] = field.values + step
-        return self._holding_parameters(parameters)
+        return self.with_parameters(parameters)

@@ -46,7 +46,7 @@ class MixtureBase(KeepsImaginaryRows):
 
     @property
     def _box(self) -> Box:
-        return Box(self._support(), self.low, self.high)
+        return Box(self.data_support(), self.low, self.high)
 
     @property
     def _inner(self) -> Model:
@@ -63,76 +63,78 @@ class MixtureBase(KeepsImaginaryRows):
         changes["components"] = split_axis(components, (prior.shape[0], self._size))
         if self._has_noise:
             _, changes["low"], changes["high"] = self._box
-        return self._holding_parameters(changes)
+        return self.with_parameters(changes)
 
     @property
     def _size(self) -> int:
         """How many components it has."""
-        return self._classes() - self._has_noise
+        return self.class_count() - self._has_noise
 
-    def _declared(self) -> list[Declared]:
+    def declared_fields(self) -> list[Declared]:
         """A box checks its own bounds, which for a product are dicts."""
-        fields = [field for field in super()._declared() if field.name not in ("low", "high")]
+        fields = [field for field in super().declared_fields() if field.name not in ("low", "high")]
         if self._has_noise and self._prior.shape:
             fields[-1] = fields[-1]._replace(axes=(self._size,))
         return fields
 
-    def _check(self, batch: tuple[int, ...]) -> None:
-        super()._check(batch)
-        self._covariates()
+    def check_shapes(self, batch: tuple[int, ...]) -> None:
+        super().check_shapes(batch)
+        self.covariate_support()
         if (self.low is None) != (self.high is None):
             raise ValueError("noise needs both low and high")
         if self._has_noise:
             require_flat_density(self.components)
-            Box(self._support(), self.low, self.high).check(batch)
+            Box(self.data_support(), self.low, self.high).check(batch)
 
-    def _check_values(self) -> None:
-        super()._check_values()
+    def check_values(self) -> None:
+        super().check_values()
         if self._has_noise:
-            Box(self._support(), self.low, self.high).check_values()
+            Box(self.data_support(), self.low, self.high).check_values()
 
-    def _support(self) -> Any:
-        return self.components._support()
+    def data_support(self) -> Any:
+        return self.components.data_support()
 
-    def _classes(self) -> int:
+    def class_count(self) -> int:
         return self._prior.shape[-1]
 
-    def _covariates(self) -> Support | None:
-        return covariates_of(self.components._covariates(), self._prior.covariates())
+    def covariate_support(self) -> Support | None:
+        return covariates_of(self.components.covariate_support(), self._prior.covariates())
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        inner = self._all_components._e_step(form, hard)
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        inner = self._all_components.block_e_step(form, hard)
         if self._has_noise:
             skips_missing = form.missing and not hard.missing
-            inner = WithUniform(inner, self._box, self._classes(), skips_missing)
+            inner = WithUniform(inner, self._box, self.class_count(), skips_missing)
         return MixtureEStep(self._prior, inner, form, hard)
 
-    def _m_step(self, statistics: MixtureStatistics) -> tuple[Self, Diagnostics]:
+    def block_m_step(self, statistics: MixtureStatistics) -> tuple[Self, Diagnostics]:
         counts = statistics.counts
         prior, of_prior = self._prior.m_step(counts, statistics.prior)
-        components, of_components = self._inner_for_m_step()._m_step(statistics.components)
+        components, of_components = self._inner_for_m_step().block_m_step(statistics.components)
         shares = ratio(counts, counts.sum(1, keepdims=True), self._prior.typical_weights)
         # Noise of no weight is no fault.
         empty = Diagnostics(empty=(shares[:, : self._size] < EMPTY_WEIGHT).sum())
         return self._holding(prior, components), of_components + of_prior + empty
 
-    def _shifted(self, offsets: Values) -> Self:
-        shifted = super()._shifted(offsets)
+    def shifted_by(self, offsets: Values) -> Self:
+        shifted = super().shifted_by(offsets)
         if not self._has_noise:
             return shifted
         low, high = (jax.tree.map(plus_offset, bound, offsets) for bound in (self.low, self.high))
-        return shifted._holding_parameters({"low": low, "high": high})
+        return shifted.with_parameters({"low": low, "high": high})
 
-    def _information(self) -> dict[str, Array]:
+    def row_information(self) -> dict[str, Array]:
         return {"components": self._prior.typical_weights[:, : self._size]}
 
-    def _recentred(self, statistics: MixtureStatistics, previous: Self) -> MixtureStatistics:
+    def recentred_statistics(
+        self, statistics: MixtureStatistics, previous: Self
+    ) -> MixtureStatistics:
         prior = self._prior.recentred(statistics.prior, previous._prior)
-        return super()._recentred(statistics._replace(prior=prior), previous)
+        return super().recentred_statistics(statistics._replace(prior=prior), previous)
 
-    def _parameter_count(self) -> float:
+    def free_parameter_count(self) -> float:
         """The volume of the noise counts as one, as it does in mclust."""
-        return super()._parameter_count() + self._has_noise * self._prior.shape[0]
+        return super().free_parameter_count() + self._has_noise * self._prior.shape[0]
 
     def marginal(self, columns: Any) -> Self:
         return self._of_columns(columns, lambda component: component.marginal(columns))
@@ -142,9 +144,9 @@ class MixtureBase(KeepsImaginaryRows):
         changes = {"components": jax.vmap(function)(self.components), "imaginary_rows": None}
         if self._has_noise:
             _, changes["low"], changes["high"] = self._box.marginal(columns)
-        return self._holding_parameters(changes)
+        return self.with_parameters(changes)
 
-    def _aligned(self, reference: Self, sample: Sample | None) -> Self:
+    def aligned_with(self, reference: Self, sample: Sample | None) -> Self:
         return self._paired(reference, sample)[1]
 
     def _paired(self, reference: Self, sample: Sample | None) -> tuple[Array, Self]:
@@ -156,21 +158,19 @@ class MixtureBase(KeepsImaginaryRows):
         model, weights, order = self, None, jnp.arange(self._size)
         if sample is not None:
             found, wanted = (
-                each._lone_e_step(INCOMPLETE).classify(sample.block)[0].T[: self._size]
+                each.lone_e_step(INCOMPLETE).classify(sample.block)[0].T[: self._size]
                 for each in (self, reference)
             )
             weights = wanted * sample.weights[None]
             order = cheapest_pairing(-matmul(weights, found.T))
-            model = self._selected(order, jnp.append(order, self._size)[: self._classes()])
+            model = self._selected(order, jnp.append(order, self._size)[: self.class_count()])
         components = jax.vmap(align)(model.components, reference.components, weights)
-        return order, model._holding_parameters({"components": components})
+        return order, model.with_parameters({"components": components})
 
     def _selected(self, components: AnyArray, classes: AnyArray) -> Self:
         """With those components, and those classes of its prior. It is not stacked."""
         chosen = jax.tree.map(lambda array: array[components], self.components)
-        return self._holding_parameters(
-            vars(self._prior.selected(classes)) | {"components": chosen}
-        )
+        return self.with_parameters(vars(self._prior.selected(classes)) | {"components": chosen})
 
 
 def has_noise(model: Model) -> bool:

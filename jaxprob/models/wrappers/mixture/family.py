@@ -67,52 +67,52 @@ class mixture(Family[Any]):
         options = ", gating=True" * self.gating + ", noise=True" * self.noise
         return f"mixture(family={self.family!r}, k={self.k}{options})"
 
-    def _covariates(self) -> Support | None:
+    def covariate_support(self) -> Support | None:
         of_gate = Support.of_covariates() if self.gating else None
-        return covariates_of(self.family._covariates(), of_gate)
+        return covariates_of(self.family.covariate_support(), of_gate)
 
-    def _support(self) -> Any:
-        return self.family._support()
+    def data_support(self) -> Any:
+        return self.family.data_support()
 
-    def _classes(self) -> int:
+    def class_count(self) -> int:
         return self.k + self.noise
 
-    def _needs_ranges(self) -> bool:
+    def needs_column_ranges(self) -> bool:
         return self.noise
 
-    def _components(self) -> int:
-        return self.k * self.family._components()
+    def component_count(self) -> int:
+        return self.k * self.family.component_count()
 
-    def _lists_rows(self, values: Values, count: int) -> Any:
-        return self.family._lists_rows(values, count)
-
-    @property
-    def _embed(self) -> Callable[..., Array]:  # type: ignore[override]
-        return self.family._embed
+    def keeps_all_rows(self, values: Values, count: int) -> Any:
+        return self.family.keeps_all_rows(values, count)
 
     @property
-    def _group_counts(self) -> tuple[int, int]:
+    def start_features(self) -> Callable[..., Array]:  # type: ignore[override]
+        return self.family.start_features
+
+    @property
+    def group_counts(self) -> tuple[int, int]:
         return self.k, self.k
 
-    def _groupable(self, sample: Sample) -> Groupable:
+    def groupable_rows(self, sample: Sample) -> Groupable:
         weights = sample.weights
         if self.noise:
-            weights = _dense_weights(self._embed, sample, np.int32(self.k))
+            weights = _dense_weights(self.start_features, sample, np.int32(self.k))
         # One group needs no features.
-        is_split = self._group_counts[1] > 1
-        features = features_of(self._embed, sample.block, weights) if is_split else weights
+        is_split = self.group_counts[1] > 1
+        features = features_of(self.start_features, sample.block, weights) if is_split else weights
         return Groupable(sample, weights, features)
 
-    def _start(self, key: Array, sample: Sample) -> MixtureBase:
-        members = self._groupable(sample).groups(key, *self._group_counts)
+    def block_start(self, key: Array, sample: Sample) -> MixtureBase:
+        members = self.groupable_rows(sample).groups(key, *self.group_counts)
         options = np.int32(self.k), self.gating, self.noise
         return _from_groups(self.family, key, sample, members, *options)
 
-    def _lone_start(self, key: Array, sample: Sample) -> Model:
-        rows = self._groupable(sample)
-        return self._from_members(key, rows, rows.groups(key, *self._group_counts))
+    def lone_start(self, key: Array, sample: Sample) -> Model:
+        rows = self.groupable_rows(sample)
+        return self.start_from_members(key, rows, rows.groups(key, *self.group_counts))
 
-    def _from_members(self, key: Array, rows: Groupable, members: Array) -> Model:
+    def start_from_members(self, key: Array, rows: Groupable, members: Array) -> Model:
         options = np.int32(self.k), self.gating, self.noise
         return compiled_start(_from_groups, self.family, key, rows.sample, members, *options)
 
@@ -156,7 +156,8 @@ def _with_noise(plain: Mixture, sample: Sample, members: Array) -> Mixture:
     if ranges is None:
         ranges = jax.tree.map(partial(column_ranges, sample.weights.sum(0)), sample.values)
     low, high = jax.tree.map(
-        lambda bound: jnp.repeat(bound[None], len(kept), 0), noise_bounds(plain._support(), ranges)
+        lambda bound: jnp.repeat(bound[None], len(kept), 0),
+        noise_bounds(plain.data_support(), ranges),
     )
     weights = jnp.concatenate([kept * plain.weights, 1 - kept], 1)
     return NoisyMixture(weights, plain.components, low, high)
@@ -170,5 +171,5 @@ def start_from_groups(
     weights = (1 - _START_SMOOTHING) * ratio(counts, counts.sum(1, keepdims=True), 1 / k)
     weights = jnp.where(jnp.arange(counts.shape[1])[None] < k, weights + _START_SMOOTHING / k, 0)
     inner = sample.for_components(members.reshape(counts.size, -1))
-    components = family._start(jax.random.fold_in(key, np.int32(-1)), inner)
+    components = family.block_start(jax.random.fold_in(key, np.int32(-1)), inner)
     return Mixture(weights, split_axis(components, weights.shape))

@@ -63,7 +63,7 @@ class Mixture(MixtureBase):
         return ConstantWeights(self.weights) if self.logits is None else ConstantLogits(self.logits)
 
     def _reweighted(self, weights: Any) -> Self:
-        return self._holding_parameters({"weights": weights, "logits": None})
+        return self.with_parameters({"weights": weights, "logits": None})
 
     def mean_vector(self) -> Array:
         return self._average(self._class_means())
@@ -77,7 +77,7 @@ class Mixture(MixtureBase):
 
     def condition(self, columns: Any, values: Values, rest: Any) -> Self:
         known = self.marginal(columns)
-        posterior = as_stack(known)._e_step(INCOMPLETE).classify(one_row(known, values))[0][0]
+        posterior = as_stack(known).block_e_step(INCOMPLETE).classify(one_row(known, values))[0][0]
         others = self._of_columns(
             rest, lambda component: component.condition(columns, values, rest)
         )
@@ -141,19 +141,19 @@ class GatedMixture(MixtureBase):
     def _prior(self) -> Gate:
         return Gate(self.intercept, self.coefficients)
 
-    def _declared(self) -> list[Declared]:
+    def declared_fields(self) -> list[Declared]:
         log_odds = LogOdds(self._prior)
-        return refined(super()._declared(), intercept=log_odds, coefficients=log_odds)
+        return refined(super().declared_fields(), intercept=log_odds, coefficients=log_odds)
 
-    def _in_basis(self, basis: Basis, undo: bool) -> Self:
-        return self._holding_parameters(self._prior.linear.in_basis(basis, undo)._asdict())
+    def in_covariate_basis(self, basis: Basis, undo: bool) -> Self:
+        return self.with_parameters(self._prior.linear.in_basis(basis, undo)._asdict())
 
-    def _at(self, covariates: Array) -> Mixture:
+    def at_covariates(self, covariates: Array) -> Mixture:
         weights = normalize(self._prior.linear.at(covariates), -1)[0]
         if self._has_noise:
             return NoisyMixture(weights, self.components, self.low, self.high)
         return Mixture(weights, self.components)
 
-    def _safeguarded(self, previous: Self, radius: Array) -> tuple[Self, Array]:
+    def with_safe_step(self, previous: Self, radius: Array) -> tuple[Self, Array]:
         gate, reach = self._prior.safeguarded(previous._prior, radius)
-        return self._holding_parameters(vars(gate)), reach
+        return self.with_parameters(vars(gate)), reach

@@ -61,7 +61,7 @@ class Box(NamedTuple):
 
 def require_flat_density(components: Family | Model) -> None:
     """Refuse a family or a model over whose rows no box is uniform."""
-    for support in jax.tree.leaves(components._support()):
+    for support in jax.tree.leaves(components.data_support()):
         if support.order or support.domain in ("direction", "simplex"):
             raise ValueError(
                 "noise is uniform over columns, so it suits no sequences or directions"

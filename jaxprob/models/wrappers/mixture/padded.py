@@ -27,37 +27,37 @@ class Padded(Model):
     mixture: MixtureBase = submodel()
     is_used: Any = constant("real", "slots")  # ones and then zeros
 
-    def _support(self) -> Any:
-        return self.mixture._support()
+    def data_support(self) -> Any:
+        return self.mixture.data_support()
 
-    def _classes(self) -> int:
-        return self.mixture._classes()
+    def class_count(self) -> int:
+        return self.mixture.class_count()
 
-    def _covariates(self) -> Support | None:
-        return self.mixture._covariates()
+    def covariate_support(self) -> Support | None:
+        return self.mixture.covariate_support()
 
-    def _e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        return self.mixture._e_step(form, hard)
+    def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        return self.mixture.block_e_step(form, hard)
 
-    def _m_step(self, statistics: Any) -> tuple["Padded", Diagnostics]:
-        following, diagnostics = self.mixture._m_step(statistics)
+    def block_m_step(self, statistics: Any) -> tuple["Padded", Diagnostics]:
+        following, diagnostics = self.mixture.block_m_step(statistics)
         spare = Diagnostics(empty=-(self.is_used == 0).sum())
         return Padded(following, self.is_used), diagnostics + spare
 
-    def _log_prior(self) -> Array:
-        of_each = jax.vmap(lambda component: jnp.asarray(stack(component)._log_prior()))
+    def prior_log_density(self) -> Array:
+        of_each = jax.vmap(lambda component: jnp.asarray(stack(component).prior_log_density()))
         return jnp.where(self.is_used.ravel() > 0, of_each(self.mixture._all_components), 0).sum()
 
-    def _positions(self, statistics: Any) -> Array | None:
-        return self.mixture._positions(statistics)
+    def weight_of_positions(self, statistics: Any) -> Array | None:
+        return self.mixture.weight_of_positions(statistics)
 
-    def _recentred(self, statistics: Any, previous: "Padded") -> Any:
-        return self.mixture._recentred(statistics, previous.mixture)
+    def recentred_statistics(self, statistics: Any, previous: "Padded") -> Any:
+        return self.mixture.recentred_statistics(statistics, previous.mixture)
 
-    def _plain(self) -> MixtureBase:
+    def plain_form(self) -> MixtureBase:
         """It holds NumPy arrays."""
         used = np.flatnonzero(self.is_used)
-        noise = np.arange(len(self.is_used), self._classes())
+        noise = np.arange(len(self.is_used), self.class_count())
         return self.mixture._selected(used, np.concatenate([used, noise]))
 
 
@@ -68,9 +68,9 @@ class padded_mixture(mixture):
     slots: int = dataclasses.field(kw_only=True)
 
     @property
-    def _group_counts(self) -> tuple[int, int]:
+    def group_counts(self) -> tuple[int, int]:
         return self.k, self.slots
 
-    def _from_members(self, key: Array, rows: Groupable, members: Array) -> Padded:
+    def start_from_members(self, key: Array, rows: Groupable, members: Array) -> Padded:
         is_used = (np.arange(self.slots) < self.k).astype(working_dtype())
-        return Padded(cast(MixtureBase, super()._from_members(key, rows, members)), is_used)
+        return Padded(cast(MixtureBase, super().start_from_members(key, rows, members)), is_used)
