@@ -1,4 +1,4 @@
-from . import markov, montecarlo, plot, sklearn, testing
+from . import markov, montecarlo, plot, protocol, sklearn, testing
 from .data.reading.batches import Batch
 from .fitting.fit import e_step, em, fit, fit_stream, init, m_step
 from .fitting.solvers.gradient import fit_gradient, unconstrain
@@ -34,13 +34,7 @@ from .models.tables.regression.family import regression
 from .models.tables.regression.model import Regression
 from .models.tables.univariate.family import univariate
 from .models.tables.univariate.model import Univariate
-from .models.tables.univariate.shipped import (
-    beta,
-    exponential,
-    gamma,
-    negative_binomial,
-    von_mises,
-)
+from .models.tables.univariate.shipped import beta, exponential, gamma, negative_binomial, von_mises
 from .models.tables.zero_inflated import ZeroInflated, zero_inflated
 from .models.wrappers.mixture.family import mixture
 from .models.wrappers.mixture.model import GatedMixture, Mixture, NoisyMixture
@@ -49,7 +43,7 @@ from .protocol.family import Family
 from .protocol.model import Model
 from .protocol.parameters.fields import parameter, static
 from .protocol.parameters.pytree import pytree
-from .protocol.result import Fit, Statistics, Status
+from .protocol.results.fit import Fit, Statistics, Status
 from .runtime.errors import ConvergenceWarning, DataWarning, DegenerateFitWarning
 from .storage import load, save
 from .summaries.summary import Summary, summary
@@ -175,6 +169,7 @@ __all__ = [
     "ppca",
     "predict",
     "product",
+    "protocol",
     "pytree",
     "reconstruct",
     "regression",

@@ -40,8 +40,7 @@ from jaxprob.models.wrappers.mixture.model import GatedMixture, Mixture, NoisyMi
 from jaxprob.models.wrappers.product import Product
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import Model
-from jaxprob.protocol.result import Fit
-from jaxprob.protocol.row_e_step import defines
+from jaxprob.protocol.results.fit import Fit
 from jaxprob.protocol.titles import titled, titles_of
 from jaxprob.protocol.validation import checked_family, require_model
 from jaxprob.protocol.verb import verb
@@ -111,8 +110,8 @@ def _describe(node: object, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     described: dict[str, Any] = {"type": kind.__name__, "options": {}, "fields": {}}
     described |= {"columns": titles} if (titles := titles_of(node)) else {}
     if _MODELS.get(kind.__name__) is not kind:
-        if defines(kind, "block_e_step"):
-            raise TypeError(f"{kind.__name__} is not one of jaxprob's models, so it has no format")
+        if kind.__module__.startswith("jaxprob."):
+            raise TypeError(f"{kind.__name__} is private to jaxprob, so it has no format")
         # Under another key, it is never taken for one of the package's with the same name.
         described["own_type"] = described.pop("type")
     for field in dataclasses.fields(node):  # type: ignore[arg-type]

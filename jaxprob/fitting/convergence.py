@@ -15,7 +15,7 @@ from jaxprob.fitting.options import Settings
 from jaxprob.fitting.problem import Problem, Subsamples, for_subsample
 from jaxprob.fitting.shrinkage import Shrinkage
 from jaxprob.protocol.model import Model
-from jaxprob.protocol.result import Fit
+from jaxprob.protocol.results.fit import Fit
 from jaxprob.runtime.tracing import namespace
 
 _MOST_EARLY_STEPS = 24

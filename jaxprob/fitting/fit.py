@@ -25,7 +25,7 @@ from jaxprob.numerics.limits import MOST_PARAMETERS
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import M, Model
-from jaxprob.protocol.result import Fit, Statistics
+from jaxprob.protocol.results.fit import Fit, Statistics
 from jaxprob.protocol.titles import titled, titles_of
 from jaxprob.protocol.validation import (
     checked_em_family,
@@ -145,7 +145,7 @@ def _require_room(family: Family, rows: Rows) -> None:
     the components, their transitions and the covariances of the real columns could be too many.
     """
     parts = zip(rows.layouts, jax.tree.leaves(rows.parts), strict=True)
-    columns = sum(part.shape[-1] for layout, part in parts if layout.support.kind == "real")
+    columns = sum(part.shape[-1] for layout, part in parts if layout.support.values.kind == "real")
     components = max(family.component_count(), family.class_count() or 1)
     may_be_too_large = components * (components + columns) ** 2 > MOST_PARAMETERS
     if family.is_fitted_by_em and components > 1 and may_be_too_large:

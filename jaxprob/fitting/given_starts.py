@@ -9,7 +9,7 @@ from jaxprob.fitting.loop.em import em_solver
 from jaxprob.fitting.problem import Problem, Subsamples, for_subsample
 from jaxprob.fitting.starts import starts_from
 from jaxprob.protocol.model import Model
-from jaxprob.protocol.result import Fit
+from jaxprob.protocol.results.fit import Fit
 
 
 def fit_given_starts(problem: Problem, rows: Subsamples) -> Fit:

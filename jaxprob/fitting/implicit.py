@@ -25,11 +25,11 @@ from jaxprob.numerics.execution import loops
 from jaxprob.numerics.optimization.krylov import least_squares
 from jaxprob.protocol.capabilities import aligned
 from jaxprob.protocol.e_step import Hard
-from jaxprob.protocol.kept_prior import prior_fields, with_fields
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.parametric import with_constants
 from jaxprob.protocol.parameters.pytree import stack, unstack
-from jaxprob.protocol.result import Fit
+from jaxprob.protocol.results.fit import Fit
+from jaxprob.protocol.results.kept_prior import prior_fields, with_fields
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.numeric_options import numbers_of
 from jaxprob.runtime.tracing import without_gradient

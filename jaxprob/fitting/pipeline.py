@@ -25,7 +25,7 @@ from jaxprob.fitting.loop.driver import (
     unless_invalid,
 )
 from jaxprob.fitting.options import Settings
-from jaxprob.fitting.plan import HasSolver, make_plan, takes_search_prior, will_search
+from jaxprob.fitting.plan import make_plan, takes_search_prior, will_search
 from jaxprob.fitting.priors import with_prior_apart
 from jaxprob.fitting.problem import Problem, draw_subsamples
 from jaxprob.fitting.search.ahead import compile_last_stage
@@ -38,11 +38,12 @@ from jaxprob.fitting.starts import with_targets
 from jaxprob.fitting.units import in_users_units, in_working_units
 from jaxprob.numerics.execution.batching import vmap_in_groups
 from jaxprob.numerics.execution.platform import is_on_cpu
+from jaxprob.protocol.capabilities import HasSolver
 from jaxprob.protocol.e_step import SOFT, Hard
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import M, Model
-from jaxprob.protocol.result import Fit
-from jaxprob.protocol.solver import Solver
+from jaxprob.protocol.results.fit import Fit
+from jaxprob.protocol.results.solver import Solver
 from jaxprob.runtime.executables import compilation_count
 from jaxprob.runtime.numeric_options import numbers_of
 from jaxprob.runtime.programs import program

@@ -1,10 +1,8 @@
 """The plan of a fit: what it will try, and on how many rows. Making one runs nothing."""
 
 import dataclasses
-from typing import Protocol, runtime_checkable
 
 import jax
-from jax import Array
 
 from jaxprob.data.containers.rows import Rows
 from jaxprob.data.containers.stream import Data
@@ -12,13 +10,12 @@ from jaxprob.data.subsets.excerpts import EXCERPT_POSITIONS
 from jaxprob.data.subsets.subsample import sample_size
 from jaxprob.fitting.options import Settings
 from jaxprob.fitting.priors import has_own_prior, has_shrinkable_part
-from jaxprob.grouping.fresh import HasGroups
 from jaxprob.numerics.execution.platform import platform_of
 from jaxprob.numerics.powers import power_of_two, power_of_two_below
+from jaxprob.protocol.capabilities import HasGroups, HasSolver
 from jaxprob.protocol.e_step import SOFT, Hard
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import Model
-from jaxprob.protocol.solver import Solver
 from jaxprob.runtime.numeric_options import families_in
 from jaxprob.runtime.tracing import SMALL_ENTRIES, is_tracing
 
@@ -36,14 +33,6 @@ _EARLY_SHARE = 8
 _FEWEST_EARLY_ROWS = 2**16
 _MOST_EARLY_ROWS = 2**18
 _MOST_EARLY_ENTRIES = 2**22
-
-
-@runtime_checkable
-class HasSolver(Protocol):
-    """A family that has a better way than the passes of EM to fit complete rows."""
-
-    def own_solver(self, key: Array, rows: Rows) -> Solver | None:
-        """Return a faster solver than EM for these rows, or `None`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,13 +105,16 @@ def takes_search_prior(origin: Family | Model, settings: Settings) -> bool:
     # covariates, so sequences and regressions need a prior of their own.
     parts = [part for part in families_in(origin.family) if part.covariate_support() is None]
     supports = jax.tree.leaves([part.data_support() for part in parts])
-    has_rows = any(part.kind == "real" and (part.is_emitted or not part.order) for part in supports)
+    has_rows = any(
+        part.values.kind == "real" and (part.shape.is_emitted or not part.shape.order)
+        for part in supports
+    )
     return has_rows or has_shrinkable_part(origin)
 
 
 def _hides_classes(family: Family) -> bool:
     """Return whether the family has more than one hidden class, and so has local optima."""
-    is_emitted = any(support.is_emitted for support in jax.tree.leaves(family.data_support()))
+    is_emitted = any(support.shape.is_emitted for support in jax.tree.leaves(family.data_support()))
     return family.component_count() > 1 or (is_emitted and family.class_count() != 1)
 
 

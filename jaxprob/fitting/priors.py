@@ -1,49 +1,13 @@
 """What the solvers ask of models and families that can take a prior on their covariances."""
 
-from typing import Any, Protocol, Self, runtime_checkable
-
-from jax import Array
+from typing import Any
 
 from jaxprob.models.wrappers.kept_rows import without_imaginary_rows
-from jaxprob.protocol.kept_prior import prior_fields
+from jaxprob.protocol.capabilities import HasPriorOption, TakesPrior
 from jaxprob.protocol.model import M, map_models
-from jaxprob.protocol.result import Fit
+from jaxprob.protocol.results.fit import Fit
+from jaxprob.protocol.results.kept_prior import prior_fields
 from jaxprob.runtime.numeric_options import families_in
-
-
-@runtime_checkable
-class TakesPrior(Protocol):
-    """A model whose M-step can add imaginary rows of a given covariance to each component.
-
-    The methods take any leading axes of components, written `...` here.
-    """
-
-    @property
-    def shrinkable_covariance(self) -> Array | None:
-        """The covariances `(..., d, d)` or variances `(..., d)` that a prior acts on, if any.
-
-        A component with several covariances, such as a chain, gives `(..., several, d, d)`.
-        """
-
-    @property
-    def covariance_prior(self) -> tuple[Array | None, Array | None]:
-        """The covariance of the imaginary rows, and their number. Either may be `None`."""
-
-    def with_covariance_prior(self, target: Array | None, rows: Array | None) -> Self:
-        """Return a copy with these as its `covariance_prior`."""
-
-
-@runtime_checkable
-class HasPriorOption(Protocol):
-    """A family with the option `prior`. A user's own field of that name is no such option."""
-
-    @property
-    def has_given_prior(self) -> bool:
-        """Whether the user asked for one."""
-
-    @property
-    def has_shrinkable_covariance(self) -> bool:
-        """Whether its models have something that a prior can act on."""
 
 
 def has_own_prior(family: Any) -> bool:

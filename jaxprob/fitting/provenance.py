@@ -11,7 +11,7 @@ from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.parametric import count_parameters
-from jaxprob.protocol.result import Fit, Status
+from jaxprob.protocol.results.fit import Fit, Status
 from jaxprob.protocol.titles import Titles, frame_titles, require_titles, titled, titles_of
 from jaxprob.runtime.tracing import on_host, possibly
 

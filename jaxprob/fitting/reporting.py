@@ -14,7 +14,7 @@ from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.e_step import EStep
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import Model
-from jaxprob.protocol.result import Fit, Status, warn_about
+from jaxprob.protocol.results.fit import Fit, Status, warn_about
 from jaxprob.runtime.tracing import is_readable, is_tracing
 
 
@@ -30,7 +30,7 @@ def require_possible_start(origin: Family | Model, data: Data) -> None:
     if not isinstance(origin, Model) or is_tracing():
         return
     is_discrete = any(
-        support.is_emitted and support.kind != "real"
+        support.shape.is_emitted and support.values.kind != "real"
         for support in jax.tree.leaves(origin.data_support())
     )
     if is_discrete and any(np.isin(leaf, (0, -np.inf)).any() for leaf in jax.tree.leaves(origin)):
@@ -45,7 +45,7 @@ def log_density(e_step: EStep, block: Block) -> Array:
 def _refuse_impossible_sequences(model: Model, data: Data) -> None:
     first = 0
     for rows in data.chunks():
-        if not any(support.is_emitted for support in rows.supports):
+        if not any(support.shape.is_emitted for support in rows.supports):
             return
         scores = for_each_row(model, rows, log_density)
         if not is_readable(scores):

@@ -26,7 +26,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.fitting.priors import TakesPrior
 from jaxprob.models.wrappers.imaginary_rows import (
     ImaginaryRows,
     mean_losses,
@@ -46,6 +45,7 @@ from jaxprob.numerics.algebra.linalg import (
 from jaxprob.numerics.constraints.domains import Fixed
 from jaxprob.numerics.functions.logspace import levelled_off
 from jaxprob.protocol.blocks import Sample
+from jaxprob.protocol.capabilities import TakesPrior
 from jaxprob.protocol.model import M, Model
 from jaxprob.protocol.parts import map_parts, part_models
 from jaxprob.protocol.support import Support
@@ -148,8 +148,8 @@ def search_shrinkage(
 
     def of_part(part: Model, support: Support, values: Array) -> PartPrior | None:
         covariance = part.shrinkable_covariance if isinstance(part, TakesPrior) else None
-        is_plain_row = support.kind == "real" and not (
-            part.data_support().order or part.covariate_support()
+        is_plain_row = support.values.kind == "real" and not (
+            part.data_support().shape.order or part.covariate_support()
         )
         if covariance is None and not is_plain_row:
             return None

@@ -13,9 +13,9 @@ from jaxprob.data.containers.row_programs import reduces_rows
 from jaxprob.data.containers.rows import Rows
 from jaxprob.data.containers.stream import Data
 from jaxprob.data.subsets.subsample import subsample
-from jaxprob.fitting.priors import TakesPrior
 from jaxprob.numerics.columns import column_ranges
 from jaxprob.protocol.blocks import Sample, Values
+from jaxprob.protocol.capabilities import TakesPrior
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import M, Model
 from jaxprob.protocol.parts import part_models

@@ -20,7 +20,7 @@ from jaxprob.fitting.loop.passes import expect
 from jaxprob.numerics.constraints.floors import is_costly
 from jaxprob.protocol.blocks import Values
 from jaxprob.protocol.model import M, Model
-from jaxprob.protocol.result import Fit, Status
+from jaxprob.protocol.results.fit import Fit, Status
 from jaxprob.runtime.programs import light_program
 from jaxprob.runtime.tracing import any_of, on_host, switch, without_gradient
 

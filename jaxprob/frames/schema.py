@@ -10,8 +10,8 @@ from jax import Array
 
 from jaxprob.data.checking.scanning import is_invalid
 from jaxprob.data.reading.conversion import NO_LABEL, require_split
-from jaxprob.markov.horizon import GaussianMarginals
 from jaxprob.models.sequences.discrete_chain.family import markov_chain
+from jaxprob.models.sequences.linear_gaussian.marginals import GaussianMarginals
 from jaxprob.models.tables.univariate.family import univariate
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.validation import checked_model
@@ -242,7 +242,9 @@ class Schema:
 
         data, known = self.encode(frame, unknown=unknown), None
         if wanted := model.covariate_support():
-            known = self.covariates(frame, per="position" if wanted.is_emitted else "sequence")
+            known = self.covariates(
+                frame, per="position" if wanted.shape.is_emitted else "sequence"
+            )
         data = impute(model, data, key=key, forecast=False, covariates=known)
         arrays = self._by_name(
             self._joined(data, self._placed(frame).join) if self._timeline else data
@@ -326,7 +328,7 @@ def _map_parts(function: Callable[[Any], np.ndarray], results: Any) -> Any:
 
 def _require_support(name: Any, values: np.ndarray, family: univariate) -> None:
     is_bad = is_invalid(values[:, None], family.data_support())[:, 0] | (values == -1) * (
-        family.data_support().kind == "count"
+        family.data_support().values.kind == "count"
     )
     for row in np.flatnonzero(is_bad)[:1]:
         raise ValueError(

@@ -6,7 +6,7 @@ later starts often go without.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array, lax
@@ -19,8 +19,6 @@ from jaxprob.grouping.views import View, viewed
 from jaxprob.numerics.columns import column_means
 from jaxprob.numerics.random.draws import key_words
 from jaxprob.protocol.blocks import Block, Sample
-from jaxprob.protocol.family import Family
-from jaxprob.protocol.model import Model
 from jaxprob.runtime.programs import numpy_or_program, program
 from jaxprob.runtime.tracing import (
     is_tracing,
@@ -91,24 +89,6 @@ class Groupable(NamedTuple):
         restart, labels = self.sample.restart, self.sample.labels
         features = self.features_for(restart)
         return group_rows(key, features, self.weights, labels, restart, k, slots)
-
-
-@runtime_checkable
-class HasGroups(Protocol):
-    """A family whose start is made from a group of rows for each component."""
-
-    @property
-    def family(self) -> Family:
-        """The family of one component."""
-
-    @property
-    def group_counts(self) -> tuple[int, int]:
-        """`(k, slots)`: its components, and their number once `select` has added spare ones."""
-
-    def groupable_rows(self, sample: Sample) -> Groupable: ...
-
-    def start_from_members(self, key: Array, rows: Groupable, members: Array) -> Model:
-        """One model, from the rows' weights `(1, slots, rows)` in each group."""
 
 
 def group_rows(

@@ -3,12 +3,13 @@
 from jaxprob.markov.counting import counts, standard_errors
 from jaxprob.markov.evidence import most_likely_path, sample_given
 from jaxprob.markov.hidden import filter, forecast, sample_paths
-from jaxprob.markov.horizon import GaussianMarginals, distribution_at, marginals
+from jaxprob.markov.horizon import distribution_at, marginals
 from jaxprob.markov.passage import Absorption, absorption, hitting, hitting_time_distribution
 from jaxprob.markov.plain import ForwardBackward, forward_backward, viterbi
 from jaxprob.markov.pseudo_residuals import residuals
-from jaxprob.markov.series import Forecast, smooth
+from jaxprob.markov.series import smooth
 from jaxprob.markov.structure import Classes, classes, first_order, stationary, transitions
+from jaxprob.models.sequences.linear_gaussian.marginals import Forecast, GaussianMarginals
 
 __all__ = [
     "Absorption",

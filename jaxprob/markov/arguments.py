@@ -72,7 +72,7 @@ def to_one(probs: Array) -> Array:
 
 def load_evidence(chain: MarkovChain | GaussianChain, evidence: Any, length: int | None) -> Rows:
     """One sequence of at least `length`, from a shorter one or a dict from positions to states."""
-    depth = chain.data_support().depth
+    depth = chain.data_support().shape.depth
     with jax.ensure_compile_time_eval():
         if isinstance(evidence, Mapping):
             positions = [whole_number("a position", position, 0) for position in evidence]

@@ -17,18 +17,17 @@ from jaxprob.data.reading.arrays import data_support, read_unaligned
 from jaxprob.data.reading.loading import load_rows
 from jaxprob.data.reading.packing import Packed
 from jaxprob.markov.arguments import discrete_chain
-from jaxprob.markov.series import along_sequences, filtered_states, predictions
+from jaxprob.markov.series import along_sequences
 from jaxprob.models.sequences.discrete_chain import recursions
 from jaxprob.models.sequences.discrete_chain.model import MarkovChain
 from jaxprob.models.sequences.hmm.e_step import HMMEStep
 from jaxprob.models.sequences.hmm.gated import GatedHMM
 from jaxprob.models.sequences.hmm.model import HMMBase
-from jaxprob.models.sequences.linear_gaussian.autoregression import Autoregression
-from jaxprob.models.sequences.linear_gaussian.state_space import StateSpace
 from jaxprob.models.tables.discrete.levels import as_codes
 from jaxprob.numerics.execution.branching import nan_unless
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.capabilities import Forecasts, HasContinuousStates
 from jaxprob.protocol.e_step import INCOMPLETE
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.support import Support
@@ -49,7 +48,7 @@ from jaxprob.verbs.scoring import warn_if_impossible
 
 @verb
 def filter(
-    model: HMMBase | StateSpace,
+    model: Model,
     x: DataLike,
     *,
     covariates: ArrayLike | None = None,
@@ -65,9 +64,9 @@ def filter(
     [[0.75, 0.25], [0.375, 0.625]]
     """
     given = Block(x, covariates)
-    if isinstance(model, StateSpace):
+    if isinstance(model, HasContinuousStates):
         data_support(model, given)
-        return along_sequences(checked_model(model), x, filtered_states, missing)
+        return along_sequences(checked_model(model), x, type(model).filtered_states, missing)
     model = _checked_hmm(model, "filter")
     return warn_if_impossible(*for_each_class(model, given, HMMEStep.filtered, missing))
 
@@ -96,7 +95,7 @@ def sample_paths(
 
 @verb
 def forecast(
-    model: HMMBase | MarkovChain | StateSpace | Autoregression,
+    model: Model,
     x: DataLike,
     steps: int,
     *,
@@ -118,9 +117,9 @@ def forecast(
     given = Block(x, covariates)
     steps = whole_number("steps", steps, 1)
     extended = partial(_extended, steps, _entries_per_position(checked_model(model)))
-    if isinstance(model, StateSpace | Autoregression):
+    if isinstance(model, Forecasts):
         data_support(model, given)
-        ahead = slice(-steps, None)
+        ahead, predictions = slice(-steps, None), type(model).predictions
         return along_sequences(checked_model(model), x, predictions, missing, extended, ahead)
     if isinstance(model, HMMBase):
         model = checked_model(model)
@@ -160,11 +159,8 @@ def _with_future(model: HMMBase, given: Block, steps: int, missing: bool) -> Blo
 
 def _entries_per_position(model: Model) -> int:
     """Return the size of the largest array that a forecast holds for each position."""
-    if isinstance(model, StateSpace):
-        return max(np.shape(model.loadings)) ** 2
-    if isinstance(model, Autoregression):
-        order, d, _ = np.shape(model.coefficients)
-        return (max(order, 1) * d) ** 2
+    if isinstance(model, Forecasts):
+        return model.entries_of_a_prediction
     return model.class_count() or discrete_chain(model).initial.size
 
 

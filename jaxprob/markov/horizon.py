@@ -1,6 +1,6 @@
 """The distribution of the state at each position."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from jaxprob.models.sequences.discrete_chain import recursions
 from jaxprob.models.sequences.discrete_chain.model import MarkovChain
 from jaxprob.models.sequences.linear_gaussian import kalman
 from jaxprob.models.sequences.linear_gaussian.gaussian_chain import GaussianChain
+from jaxprob.models.sequences.linear_gaussian.marginals import GaussianMarginals
 from jaxprob.models.tables.discrete.levels import as_codes
 from jaxprob.numerics.algebra.linalg import matmul
 from jaxprob.numerics.execution import loops
@@ -34,18 +35,6 @@ from jaxprob.verbs.adjustments import given_start
 
 # Up to so many, an accelerator is quicker with many wide products than with a turn for each step.
 _MOST_SQUARED_CONTEXTS = 1024
-
-
-class GaussianMarginals(NamedTuple):
-    """`mean` `(length, d)` and `covariance` `(length, d, d)`; without `length` for one position.
-
-    >>> walk = jp.GaussianChain([0.0], [[1.0]], [[1.0]], [0.0], [[1.0]])
-    >>> jp.markov.marginals(walk, 3).covariance.ravel().tolist()
-    [1.0, 2.0, 3.0]
-    """
-
-    mean: Array
-    covariance: Array
 
 
 @verb
@@ -133,7 +122,7 @@ def distribution_at(chain: MarkovChain | GaussianChain, position: Any) -> Any:
     [0.75, 0.25]
     """
     chain = any_chain(chain)
-    end = chain.data_support().width
+    end = chain.data_support().shape.width
     is_valid: Any = np.True_
     if is_traced(position):
         # A narrow integer could hold neither `end` nor the index of every row.

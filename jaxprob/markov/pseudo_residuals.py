@@ -15,21 +15,18 @@ from jaxprob.data.containers.row_programs import maps_rows
 from jaxprob.data.containers.rows import Rows
 from jaxprob.data.reading.arrays import data_support
 from jaxprob.data.reading.sequences import as_list
-from jaxprob.markov.series import along_sequences, predictions
-from jaxprob.markov.tails import Tails, mixed, tails
+from jaxprob.markov.series import along_sequences
 from jaxprob.models.sequences.hmm.e_step import with_windows
 from jaxprob.models.sequences.hmm.model import HMMBase
-from jaxprob.models.sequences.linear_gaussian import kalman
-from jaxprob.models.sequences.linear_gaussian.autoregression import Autoregression
-from jaxprob.models.sequences.linear_gaussian.gaussian_chain import GaussianChain
-from jaxprob.models.sequences.linear_gaussian.state_space import StateSpace
-from jaxprob.numerics.algebra.linalg import diagonal, einsum
+from jaxprob.numerics.algebra.linalg import einsum
 from jaxprob.numerics.columns import is_missing
 from jaxprob.numerics.execution.blocks import block_size
 from jaxprob.numerics.functions.special import LOG_TWO_PI
+from jaxprob.numerics.functions.tails import Tails, mixed
 from jaxprob.numerics.lags import held_through_gaps
 from jaxprob.numerics.random.draws import hashed_uniforms
 from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.capabilities import HasResiduals
 from jaxprob.protocol.e_step import Form
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.support import Support
@@ -71,27 +68,19 @@ def residuals(
             return _of_states(model, load_emitted(model, parts, missing), key, np.uint32(group))
 
         return warn_if_impossible(*for_each_entry(model, given, work, True, missing))
-    if not isinstance(model, StateSpace | Autoregression | GaussianChain):
+    if not isinstance(model, HasResiduals):
         raise TypeError(
             "markov.residuals needs an HMM, a StateSpace, an Autoregression or a GaussianChain, "
             f"not a {type(model).__name__}"
         )
     data_support(model, given)
-    found, listed = along_sequences(model, x, _innovations, missing), as_list(x)
+    found, listed = (
+        along_sequences(model, x, type(model).standardized_residuals, missing),
+        as_list(x),
+    )
     if listed is not None:
         return [each.reshape(np.shape(like)) for each, like in zip(found, listed, strict=True)]
     return rearranged(lambda array: array.reshape(np.shape(x)), found)
-
-
-def _innovations(model: Any, x: Array) -> Array:
-    if isinstance(model, Autoregression):
-        return model._standardized_residuals(x[None])[0]
-    if isinstance(model, StateSpace):
-        mean, covariance = predictions(model, x).observed
-    else:
-        gains, filtered = kalman.filtered(model._dynamics, None, x)
-        mean, covariance = filtered.predicted, gains.predicted
-    return (x - mean) / jnp.sqrt(diagonal(covariance))
 
 
 @maps_rows
@@ -101,7 +90,7 @@ def _of_states(model: Any, rows: Rows, key: Array | None, group: Any) -> tuple[A
     def of_position(earlier: Array, is_first: Array, row: Any, covariates: Array | None) -> Any:
         here: Any = model if covariates is None else model_at(model, covariates)
         weights = jnp.where(is_first, here.initial, einsum("i,ij->j", earlier, here.transition))
-        return mixed(weights, jax.vmap(tails, (0, None))(here.emissions, row))
+        return mixed(weights, jax.vmap(lambda state: state.log_tails(row))(here.emissions))
 
     def of_block(block: Block, index: Array) -> tuple[Any, Array]:
         filtered, scores = e_step.filtered(block)

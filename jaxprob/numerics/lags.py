@@ -5,7 +5,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxprob.numerics.algebra.linalg import einsum
+from jaxprob.numerics.columns import standardize
 from jaxprob.numerics.execution import loops
+from jaxprob.numerics.functions.logspace import ratio
 
 
 def shifted(x: Array, lag: int) -> Array:
@@ -95,3 +97,17 @@ def held_through_gaps(x: Array) -> Array:
         return jnp.take_along_axis(jnp.where(is_known[..., None], x, 0), places[..., None], 1)
 
     return loops.cond(is_known.all(), lambda: x, held)
+
+
+def as_windows(values: Array, lags: int) -> Array:
+    """Return the marked windows `(rows, positions, (1 + lags) * d + 1)` of either kind of block."""
+    return marked_windows(values, lags) if values.ndim == 3 else values[:, None]
+
+
+def sequence_features(x: Array, weights: Array) -> Array:
+    """For seeding: the level, the spread and the memory of each column of each sequence."""
+    level = jnp.nanmean(x, 1)
+    deviations = x - level[:, None]
+    variance = jnp.nanmean(deviations**2, 1)
+    memory = ratio(jnp.nanmean(deviations[:, 1:] * deviations[:, :-1], 1), variance, jnp.nan)
+    return standardize(jnp.concatenate([level, jnp.sqrt(variance), memory], 1), weights)

@@ -25,6 +25,7 @@ from jaxprob.plot.canvas import (
     names_for,
 )
 from jaxprob.plot.regressions import at_covariates, covariate_axis, draw_lines, regression_in
+from jaxprob.protocol import labelling
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.titles import Titles, titles_of
 from jaxprob.protocol.validation import checked_model
@@ -106,27 +107,27 @@ def _legend_above(ax: Axes, titles: list[str]) -> None:
         add_legend(ax, loc="lower right", bbox_to_anchor=(1, 1), **options)
 
 
-def _naming(names: Names | Schema, parts: Mapping[Any, Any], titles: Titles) -> naming.Names:
+def _naming(names: Names | Schema, parts: Mapping[Any, Any], titles: Titles) -> labelling.Names:
     if names is None or isinstance(names, Schema):
-        return naming.Names.of(names, titles)
-    widths = {part: inner.data_support().width for part, inner in parts.items()}
+        return naming.names_of(names, titles)
+    widths = {part: inner.data_support().shape.width for part, inner in parts.items()}
     each = iter(names_for(names, sum(widths.values())))
     columns = {part: [next(each) for _ in range(width)] for part, width in widths.items()}
-    return naming.Names(columns, {}, (), [])
+    return labelling.Names(columns, {}, (), [])
 
 
 def _rows(
-    models: Model, part: Any, names: naming.Names, shares: np.ndarray, by_level: bool
+    models: Model, part: Any, names: labelling.Names, shares: np.ndarray, by_level: bool
 ) -> Iterator[tuple[str, np.ndarray, str]]:
     """A name, a value for each class, and their unit."""
     support = models.data_support()
     means = np.asarray(jax.vmap(mean)(models), float)
-    columns = names.of_columns(part, support.width)
+    columns = names.of_columns(part, support.shape.width)
     columns = (
         columns if part is None or names.columns.get(part) else [f"{part} {a}" for a in columns]
     )
     if isinstance(models, Categorical):
-        counts = np.broadcast_to(support.levels, len(columns))
+        counts = np.broadcast_to(support.values.levels, len(columns))
         for name, count, probs in zip(
             columns, counts, np.swapaxes(models.probs, 0, 1), strict=True
         ):
@@ -139,8 +140,8 @@ def _rows(
             for code, level in list(enumerate(levels))[int(count == 2) :]:
                 yield f"{name}: {level}", np.asarray(probs)[:, code], "probability"
         return
-    unit = "probability" if support.levels == 2 else "radians"
-    if support.levels != 2 and support.domain != "angle":
+    unit = "probability" if support.values.levels == 2 else "radians"
+    if support.values.levels != 2 and support.values.domain != "angle":
         within = np.diagonal(np.asarray(jax.vmap(covariance)(models), float), 0, 1, 2)
         means, unit = means - shares @ means, "standardised mean"
         means /= np.sqrt(shares @ (np.nan_to_num(within) + means**2))
@@ -178,7 +179,7 @@ def classes(
     True
     """
     kept, model = titles_of(model), checked_model(model)
-    if any(support.order for support in jax.tree.leaves(model.data_support())):
+    if any(support.shape.order for support in jax.tree.leaves(model.data_support())):
         raise TypeError("plot.classes draws rows: for a sequence, use plot.states")
     shares = np.asarray(posterior(model, x, covariates=covariates))
     table, titles, part, index = _two_columns(model.data_support(), x, columns, kept)
@@ -224,7 +225,9 @@ def _two_columns(
     """Their values and names; the part that they are of, and their positions in it."""
     part, path = None, "x"
     while isinstance(support, dict):
-        widest = max((part.kind == "real", part.width, name) for name, part in support.items())[2]
+        widest = max(
+            (part.values.kind == "real", part.shape.width, name) for name, part in support.items()
+        )[2]
         part = next(iter(columns)) if isinstance(columns, Mapping) else widest
         columns = columns[part] if isinstance(columns, Mapping) else columns
         support, x, path = support[part], x[part], f"{path}[{part!r}]"

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
-from jaxprob.markov.horizon import GaussianMarginals
+from jaxprob.models.sequences.linear_gaussian.marginals import GaussianMarginals
 from jaxprob.montecarlo.expectation import Estimate
 from jaxprob.plot.canvas import (
     Names,
@@ -18,7 +18,7 @@ from jaxprob.plot.canvas import (
     names_for,
     require_kind,
 )
-from jaxprob.protocol.result import Fit
+from jaxprob.protocol.results.fit import Fit
 from jaxprob.protocol.titles import column_names
 from jaxprob.protocol.verb import verb
 

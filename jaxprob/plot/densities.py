@@ -96,12 +96,12 @@ def density(
     model = model if part is None else _part(model, part)
     if not _is_measured(model.data_support()):
         raise ValueError(_ONLY_MEASUREMENTS)
-    names = column_titles(x, model.data_support().width, titles)
+    names = column_titles(x, model.data_support().shape.width, titles)
     if np.asarray(columns).dtype.kind == "U":
         if absent := sorted(set(np.ravel(columns).tolist()) - set(names)):
             raise ValueError(f"x has no column named {absent[0]!r}")
         columns = [names.index(name) for name in np.ravel(columns)]
-    width, chosen = model.data_support().width, slice(2) if columns is None else columns
+    width, chosen = model.data_support().shape.width, slice(2) if columns is None else columns
     if columns is not None or width > 2:
         model = marginal(model, chosen)
     index = np.atleast_1d(
@@ -156,7 +156,7 @@ def _chosen_part(model: Model, x: Any, columns: Any) -> str | None:
         return None
     found = list(next(names for names in (columns, x, parts) if isinstance(names, Mapping)))
     if len(found) > 1 and not isinstance(columns, Mapping):
-        found = [name for name in found if name in parts and parts[name].kind == "real"]
+        found = [name for name in found if name in parts and parts[name].values.kind == "real"]
     if len(found) != 1 or found[0] not in parts:
         raise ValueError(_ONLY_MEASUREMENTS)
     return found[0]
@@ -170,7 +170,9 @@ def _end_to_end(x: Any) -> tuple[Any, list[int]]:
 
 
 def _is_measured(support: Any) -> bool:
-    return isinstance(support, Support) and support.kind == "real" and not support.order
+    return (
+        isinstance(support, Support) and support.values.kind == "real" and not support.shape.order
+    )
 
 
 def _part(model: Any, name: str) -> Model:

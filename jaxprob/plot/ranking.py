@@ -21,7 +21,7 @@ from jaxprob.plot.canvas import (
     shortened,
     shortened_apart,
 )
-from jaxprob.protocol.result import Status, name_of
+from jaxprob.protocol.results.fit import Status, name_of
 from jaxprob.protocol.verb import verb
 from jaxprob.verbs.selection.result import Candidate, Selection
 from jaxprob.verbs.selection.select import as_call

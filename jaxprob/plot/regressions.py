@@ -23,7 +23,7 @@ from jaxprob.models.wrappers.product import Product
 from jaxprob.plot.canvas import as_table, class_style
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.model import Model
-from jaxprob.summaries.naming import Names
+from jaxprob.summaries.naming import names_of
 from jaxprob.verbs.covariates import model_at, rows_of_covariates
 from jaxprob.verbs.moments import mean
 from jaxprob.verbs.scoring import posterior
@@ -68,7 +68,7 @@ def covariate_table(model: Model, covariates: Any) -> Any:
     """
     if covariates is None or not isinstance(model, HMMBase):
         return covariates
-    if Names.of(None, {}, None, covariates).covariates and as_list(covariates) is None:
+    if names_of(None, {}, None, covariates).covariates and as_list(covariates) is None:
         return covariates
     return np.concatenate(_covariate_sequences(model, covariates))
 
@@ -99,7 +99,7 @@ def as_mixture(model: HMMBase, covariates: Any, lengths: list[int] | None) -> Mi
     of covariates or else of those `lengths`. With neither, it weighs its share in the long run.
     """
     plain: Any = at_covariates(model, covariates)
-    if any(support.lags is not None for support in jax.tree.leaves(model.data_support())):
+    if any(support.shape.lags is not None for support in jax.tree.leaves(model.data_support())):
         raise ValueError(
             "the emissions of this HMM depend on earlier positions, so a row has no density of "
             "its own: use plot.states or plot.residuals"
@@ -128,7 +128,7 @@ def covariate_axis(
     The names are those of a frame or a series, or else those that a model has `kept`.
     """
     table = as_table(covariates, "covariates")
-    names = Names.of(None, {}, None, covariates).covariates or list(kept or ())
+    names = names_of(None, {}, None, covariates).covariates or list(kept or ())
     names = names or [f"covariate {j}" for j in range(table.shape[1])]
     index = names.index(chosen) if isinstance(chosen, str) and chosen in names else chosen
     if index not in range(len(names)):

@@ -52,7 +52,7 @@ def covariates_of(*wanted: Support | None) -> Support | None:
     if len({support.columns for support in some} - {None}) > 1:
         raise ValueError("all of a model's coefficients must be for as many covariates")
     offsets = tuple(sorted({column for support in some for column in support.offsets}))
-    widest = max(some, key=lambda support: support.is_emitted, default=None)
+    widest = max(some, key=lambda support: support.shape.is_emitted, default=None)
     return widest and dataclasses.replace(widest, offsets=offsets)
 
 

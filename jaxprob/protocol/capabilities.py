@@ -1,23 +1,278 @@
-"""Making what is arbitrary in a model, such as the order of its components, match another's."""
+"""What only some models and families can do. A class gains a capability by deriving from it.
 
-from typing import Protocol, Self, TypeVar, runtime_checkable
+Solvers and verbs ask `isinstance(model, SomeCapability)`, and call its methods if the answer is
+yes. So the engine never names a particular model, and a user's model is treated as a built-in one
+is. A wrapper need not hand a capability on: `map_models(..., only=SomeCapability)` reaches every
+model inside it. "Stacked" and "leading axes" are as in `model.py`.
+"""
 
-from jaxprob.protocol.blocks import Sample
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self, TypeVar
+
+from jax import Array
+
+from jaxprob.protocol.blocks import Basis, Sample
+from jaxprob.runtime.errors import NotDefined
+
+if TYPE_CHECKING:
+    from jaxprob.data.containers.rows import Rows
+    from jaxprob.grouping.fresh import Groupable
+    from jaxprob.models.sequences.linear_gaussian.marginals import Forecast, GaussianMarginals
+    from jaxprob.protocol.family import Family
+    from jaxprob.protocol.model import Model
+    from jaxprob.protocol.results.solver import Solver
 
 _Model = TypeVar("_Model")
 
+# The capabilities of models of any data come first.
 
-@runtime_checkable
-class Alignable(Protocol):
-    """A model that has several forms of one distribution."""
 
+class LinearInCovariates(ABC):
+    """A model with coefficients on the covariates. Every model that reads covariates must be one.
+
+    A fit centres and whitens the covariates, so that float32 serves whatever their units. The model
+    says how its coefficients change with them. The methods take any leading axes, and leave any
+    inner models alone.
+
+    >>> isinstance(jp.Regression([0.0], [[1.0]], [1.0]), jp.protocol.LinearInCovariates)
+    True
+    """
+
+    @abstractmethod
+    def in_covariate_basis(self, basis: Basis, undo: bool) -> Self:
+        """Return the same model for covariates in `basis`, or with `undo` for the user's own."""
+
+    def at_covariates(self, covariates: Array) -> "Model":
+        """Return the model without covariates that this one is at one row `(p,)` of them."""
+        raise NotDefined(
+            f"this needs the method `at_covariates`, which {type(self).__name__} lacks"
+        )
+
+    def with_safe_step(self, previous: Self, radius: Array) -> tuple[Self, Array | float]:
+        """Shorten the Newton step from `previous` to this model until it must raise the objective.
+
+        Also return the most that the whole step changes a prediction, for covariates within
+        `radius` of their centre. An exact M-step needs neither, so by default nothing changes.
+        """
+        return self, 0.0
+
+
+class TakesPrior(ABC):
+    """A model whose M-step can add imaginary rows of a given covariance to each component.
+
+    The search uses this to keep components from collapsing. The methods take any leading axes of
+    components, written `...` here.
+    """
+
+    @property
+    @abstractmethod
+    def shrinkable_covariance(self) -> Array | None:
+        """The covariances `(..., d, d)` or variances `(..., d)` that a prior acts on, if any.
+
+        A component with several covariances, such as a chain, gives `(..., several, d, d)`.
+        """
+
+    @property
+    @abstractmethod
+    def covariance_prior(self) -> tuple[Array | None, Array | None]:
+        """The covariance of the imaginary rows, and their number. Either may be `None`."""
+
+    @abstractmethod
+    def with_covariance_prior(self, target: Array | None, rows: Array | None) -> Self:
+        """Return a copy with these as its `covariance_prior`."""
+
+
+class Alignable(ABC):
+    """A model in which something is arbitrary, such as the order of components or a rotation.
+
+    The bootstrap aligns each refit with the first fit, so that their parameters can be compared.
+
+    >>> isinstance(jp.Mixture([1.0], jp.Poisson([[2.0]])), jp.protocol.Alignable)
+    True
+    """
+
+    @abstractmethod
     def aligned_with(self, reference: Self, sample: Sample | None) -> Self:
-        """The form nearest to `reference`. Neither is stacked, nor are the sample's weights.
+        """Return the same distribution, in the form that is nearest to `reference`.
 
-        Without a sample, components keep their order.
+        Neither model is stacked, and nor are the weights of `sample`, whose rows show which
+        components correspond. Without a sample, components keep their order.
         """
 
 
 def aligned(model: _Model, reference: _Model, sample: Sample | None) -> _Model:
-    """The same distribution, in the form nearest to `reference`."""
-    return model.aligned_with(reference, sample) if isinstance(model, Alignable) else model  # type: ignore[arg-type]
+    """Return `model` aligned with `reference` if it is `Alignable`, and otherwise as it is."""
+    if isinstance(model, Alignable):
+        return model.aligned_with(reference, sample)  # type: ignore[arg-type]
+    return model
+
+
+class HasFactors(ABC):
+    """A model whose rows are linear in a few factors or sources, for `transform` and back."""
+
+    @abstractmethod
+    def factors_of(self, block: Array, missing: bool) -> Array:
+        """Return the factors `(k, rows, rank)` of a `block` `(rows, d)`, under a stack of `k`."""
+
+    @abstractmethod
+    def factor_map(self) -> tuple[Array, Array]:
+        """Return the mean `(..., d)` and the matrix `(..., rank, d)` that turn factors into rows."""
+
+
+class Anchorable(ABC):
+    """A model of which a verb makes a free choice, as `rotate` does of the order of factors."""
+
+    @abstractmethod
+    def anchored_to(self, reference: Self) -> "Model":
+        """Return an `Adjusted` form of this model, which settles that choice as `reference` does."""
+
+
+class Adjusted(ABC):
+    """A form of a model that a verb works with, and that users never see."""
+
+    @abstractmethod
+    def plain_form(self) -> "Model":
+        """Return the ordinary model that this one stands for."""
+
+
+class HoldsRows(ABC):
+    """A model whose size depends on the number of rows that it was fitted to, as a KDE's does."""
+
+    @abstractmethod
+    def with_padded_rows(self) -> Self:
+        """Return the same distribution with its rows padded as data is, to share programs."""
+
+
+# Those of models of sequences follow. `x` is always one sequence `(length, d)`, with NaN for gaps.
+
+
+class HasFirstState(ABC):
+    """A model of sequences, which has a distribution for the state that each begins in."""
+
+    initial_rule: str | None
+    """`None` if fitting widens that distribution to all the states that the data visits."""
+
+    @abstractmethod
+    def first_state_fields(self) -> tuple[str, ...]:
+        """Name the fields that hold that distribution."""
+
+
+class HasStart(ABC):
+    """A chain that can be conditioned on first states which its own start makes impossible."""
+
+    @abstractmethod
+    def given_first_states(self) -> Self:
+        """Return the `Adjusted` form that takes observed first states as given."""
+
+
+class WhitensLags(ABC):
+    """A model that regresses a series on its past, and has the field `whitening` for that."""
+
+    @abstractmethod
+    def in_whitened_form(self, measured: Self) -> "Model":
+        """Return the `Adjusted` form whose coefficients move in the whitening of `measured`."""
+
+
+class HasResiduals(ABC):
+    """A model of series that `markov.residuals` can check.
+
+    >>> isinstance(jp.Autoregression([0.0], [[[0.5]]], [[1.0]]), jp.protocol.HasResiduals)
+    True
+    """
+
+    @abstractmethod
+    def standardized_residuals(self, x: Array) -> Array:
+        """Return `(length, d)`: each value's error of prediction, as a standard normal score."""
+
+
+class Forecasts(ABC):
+    """A model of series with normal predictions, for `markov.forecast`."""
+
+    @abstractmethod
+    def predictions(self, x: Array) -> "Forecast":
+        """Return the distribution of each position of `x`, given the positions before it."""
+
+    @property
+    @abstractmethod
+    def entries_of_a_prediction(self) -> int:
+        """The size of the largest array that `predictions` holds for one position."""
+
+
+class HasContinuousStates(ABC):
+    """A model of series with a hidden normal state, for `markov.filter` and `markov.smooth`."""
+
+    @abstractmethod
+    def filtered_states(self, x: Array) -> "GaussianMarginals":
+        """Return the distribution of the state at each position, given `x` up to there."""
+
+    @abstractmethod
+    def smoothed_states(self, x: Array) -> "GaussianMarginals":
+        """Return the distribution of the state at each position, given all of `x`."""
+
+
+# The rest are capabilities of families.
+
+
+class HasGroups(ABC):
+    """A family whose start is made from a group of rows for each component, so it can be searched.
+
+    `grouping/` finds the groups, and `fitting/search/groups.py` calls these methods.
+    """
+
+    family: "Family"
+    """The family of one component."""
+
+    @property
+    @abstractmethod
+    def group_counts(self) -> tuple[int, int]:
+        """`(k, slots)`: its components, and their number once `select` has added spare ones."""
+
+    @abstractmethod
+    def groupable_rows(self, sample: Sample) -> "Groupable":
+        """Return whatever has a class in `sample`, rows or positions, with features for k-means."""
+
+    @abstractmethod
+    def start_from_members(self, key: Array, rows: "Groupable", members: Array) -> "Model":
+        """Return one model, from the weights `(1, slots, rows)` of the rows in each group."""
+
+
+class HasSolver(ABC):
+    """A family that has a better way than the passes of EM to fit complete rows."""
+
+    @abstractmethod
+    def own_solver(self, key: Array, rows: "Rows") -> "Solver | None":
+        """Return a faster solver than EM for these rows, or `None`."""
+
+
+class HasPriorOption:
+    """A family whose models are `TakesPrior`. The search asks it before any model exists."""
+
+    @property
+    def has_given_prior(self) -> bool:
+        """Whether the user asked for a prior. The search then adds none of its own."""
+        return False
+
+    @property
+    def has_shrinkable_covariance(self) -> bool:
+        """Whether its models have something that a prior can act on."""
+        return True
+
+
+class HasLags(ABC):
+    """A family whose likelihood takes the first positions of each sequence as given."""
+
+    @abstractmethod
+    def conditioned_on_lags(self, lags: int) -> "Family":
+        """Return the family that takes `lags` positions as given, which are at least its own.
+
+        `select` uses it to score autoregressions of different orders on the same positions.
+        """
+
+
+class SharesPrograms(ABC):
+    """A family whose options can become inputs, so that one program serves several in `select`."""
+
+    @abstractmethod
+    def sharing_programs_with(self, others: Sequence["Family"], width: int) -> "Family":
+        """Return that form, if the `others` on `width` columns repay it. Its models are `Adjusted`."""

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxprob.numerics.execution.blocks import block_size
 from jaxprob.protocol.blocks import Block, Values
+from jaxprob.runtime.errors import NotDefined
 
 # An expanded form that magnifies rounding by no more than this is as good as the direct one.
 NEGLIGIBLE_CANCELLATION = 32.0
@@ -48,7 +49,7 @@ ClassSampler = Callable[[Array, Array, Array | None], tuple[Values, Array]]
 class EStep(ABC):
     """A stacked model, made ready to work on blocks."""
 
-    row_cost: int
+    row_cost: int = 256
     """About how many working values a row takes."""
 
     entry_cost: int = 0
@@ -90,15 +91,23 @@ class EStep(ABC):
         return self
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Values:
-        """One row from each entry of `component`."""
-        raise NotImplementedError
+        """Return one random row from each `component` `(rows,)`, at any `covariates`."""
+        raise self._lacks("draw", "drawing rows")
 
     def sampler(self, length: int | None) -> Sampler:
         """`draw`, made ready for sequences of this `length`.
 
-        A part whose support has `lags` comes as recipes, which the caller makes `unrolled`.
+        A part whose support has `lags` cannot be drawn a position at a time, as an HMM asks. It
+        comes as a *recipe* for each position, from which `unrolled` then makes the sequences.
         """
         return self.draw
+
+    def unrolled(self, key: Array, recipes: Array, given: Array | None = None) -> Array:
+        """Return sequences `(rows, length, d)` from the `recipes` that `sampler` drew for them.
+
+        Where `given`, which has the shape of the result, is not NaN, the sequences take its values.
+        """
+        raise self._lacks("unrolled", "drawing a series with lags")
 
     def class_sampler(self, length: int | None) -> ClassSampler:
         """`sampler`, which also gives the classes that it drew. Needs `Model.class_count`."""
@@ -106,11 +115,11 @@ class EStep(ABC):
 
     def fill(self, hidden: Any, responsibilities: Array) -> Values:
         """Rows with the best guess for each missing value. Needs `Form.missing`."""
-        raise NotImplementedError
+        raise self._lacks("fill", "filling in missing values")
 
     def fill_at_random(self, key: Array, hidden: Any, component: Array) -> Values:
         """As `fill`, with a joint draw from each row's `component`."""
-        raise NotImplementedError
+        raise self._lacks("fill_at_random", "drawing missing values")
 
     def classify(self, block: Block) -> tuple[Array, Array]:
         """For a lone model: the posterior `(rows, ..., classes)` given any labels, and the scores.
@@ -127,6 +136,11 @@ class EStep(ABC):
     def class_weights(self, block: Block) -> Array:
         """`(rows, ...)`: the weight of each thing that has a class."""
         return block.weights
+
+    def _lacks(self, method: str, purpose: str) -> NotDefined:
+        return NotDefined(
+            f"{purpose} needs the method `{method}`, which {type(self).__name__} lacks"
+        )
 
 
 class ClassEStep(EStep):

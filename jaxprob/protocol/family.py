@@ -11,11 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.numerics.algebra.sparse import is_sparse
 from jaxprob.numerics.columns import standardize
 from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.numerics.lags import sequence_features
 from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
+from jaxprob.numerics.profiles import profile_features
 from jaxprob.protocol.blocks import Block, Sample, Values
-from jaxprob.protocol.model import M, Model, not_by_em
+from jaxprob.protocol.model import M, Model, map_models, not_by_em, require_linear_in_covariates
 from jaxprob.protocol.parameters.pytree import unstack
 from jaxprob.protocol.row_e_step import without_blank_rows
 from jaxprob.protocol.support import Support
@@ -30,7 +33,12 @@ _START_SMOOTHING = 0.02
 _LEAST_SHARE = 1e-3
 
 
-def _standardized_values(block: Block, weights: Array) -> Array:
+def _usual_features(block: Block, weights: Array) -> Array:
+    """Return features for k-means: standardised columns, or summaries of sequences or documents."""
+    if is_sparse(block.values):
+        return profile_features(block.values, weights)
+    if block.values.ndim > 2:
+        return sequence_features(block.values, weights)
     return standardize(block.values, weights)
 
 
@@ -62,7 +70,7 @@ class Family(HasOptions, Generic[M]):
         """A `Support`, or a dict of them."""
         if not hasattr(self, "model_class"):
             raise TypeError(f"{type(self).__name__} must name its models' class, as model_class")
-        return Support.of_model_class(self.model_class)
+        return self.model_class.support_of_rows()
 
     def block_start(self, key: Array, sample: Sample) -> M:
         """A stacked model that EM can move away from in any direction.
@@ -83,10 +91,10 @@ class Family(HasOptions, Generic[M]):
         models = jax.vmap(self.start, (0, None, 0))(keys, *jax.lax.stop_gradient((x, weights)))
         models = jax.tree.map(lambda array: array.astype(x.dtype), models)
         models.check_shapes((len(weights),))
-        if models.data_support().width != x.shape[1]:
+        if models.data_support().shape.width != x.shape[1]:
             raise ValueError(
                 f"x has {x.shape[1]} column(s), and {self} starts a model of "
-                f"{models.data_support().width}: name the axis of columns 'd' in its parameters"
+                f"{models.data_support().shape.width}: name the axis of columns 'd' in its parameters"
             )
         return models
 
@@ -96,7 +104,7 @@ class Family(HasOptions, Generic[M]):
 
     # Centred features `(rows, f)` of a block with weights, for k-means++ to cluster. As one
     # function for many families, it lets them share the program that does so.
-    start_features: ClassVar[Callable[..., Array]] = staticmethod(_standardized_values)
+    start_features: ClassVar[Callable[..., Array]] = staticmethod(_usual_features)
 
     def class_count(self) -> int | None:
         """How many classes a label can name."""
@@ -130,4 +138,5 @@ def compiled_start(start: Callable[..., M], *args: Any) -> M:
     size = sum(leaf.size for leaf in jax.tree.leaves(model))
     advice = "use fewer components or columns, a diagonal covariance or a factor model"
     require_size("the model", size, MOST_PARAMETERS, advice)
+    map_models(require_linear_in_covariates, model)
     return unstack(model)

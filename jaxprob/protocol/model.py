@@ -9,7 +9,8 @@ Then `log_density`, `statistics`, `m_step`, `draw` and `impute` come from those.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, ClassVar, Self, TypeVar
 
 import jax
@@ -22,16 +23,18 @@ from jaxprob.numerics.execution.branching import choose
 from jaxprob.numerics.functions.logspace import has_vanished, ratio
 from jaxprob.numerics.precision import working_dtype
 from jaxprob.protocol.blocks import Block, Values
+from jaxprob.protocol.capabilities import LinearInCovariates
 from jaxprob.protocol.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.parameters.declared import Submodel, axis_sizes
 from jaxprob.protocol.parameters.fields import settle_arguments
 from jaxprob.protocol.parameters.parametric import Parametric, values_of
 from jaxprob.protocol.parameters.pytree import stack, unstack
-from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.row_e_step import RowEStep, defines, lacks, require_method
 from jaxprob.protocol.support import Support
 from jaxprob.protocol.titles import titles_of
-from jaxprob.runtime.errors import non_negative
+from jaxprob.runtime.errors import NotDefined, non_negative
 from jaxprob.runtime.tracing import namespace
 
 
@@ -52,8 +55,8 @@ class Model(Parametric):
     -2.0
     """
 
-    support: ClassVar[str]
-    takes_missing: ClassVar[bool]
+    support: ClassVar[str] = "real"
+    takes_missing: ClassVar[bool] = False
     has_hidden_states: ClassVar[bool] = False  # its classes belong to positions, and not to rows
 
     def __init_subclass__(cls) -> None:
@@ -149,7 +152,12 @@ class Model(Parametric):
 
     def data_support(self) -> Any:
         """A `Support`, or a dict of them. The model need not be stacked."""
-        return Support.of_model_class(type(self), axis_sizes(self.declared_fields()).get("d", 1))
+        return self.support_of_rows(axis_sizes(self.declared_fields()).get("d", 1))
+
+    @classmethod
+    def support_of_rows(cls, columns: int | None = None) -> Support:
+        """Return the table that the attributes `support` and `takes_missing` describe."""
+        return Support.of_table(cls.support, columns, has_whole_rows=not cls.takes_missing)
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         require_method(self, "log_density", "scoring rows")
@@ -239,6 +247,21 @@ class Model(Parametric):
             return statistics
         return changes if isinstance(statistics, dict) else statistics._replace(**changes)
 
+    def log_tails(self, row: Any) -> Any:
+        """Return the `Tails` of each column at `row`. Optional: for `markov.residuals` of an HMM."""
+        raise NotDefined(
+            f"residuals need a distribution function, which a {type(self).__name__} lacks"
+        )
+
+    def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        """Yield the parameters that `summary` lists, with a name for each entry. Optional.
+
+        The model has a leading axis for each wrapper around it, which `at` knows. Its values may be
+        traced, since their standard errors come from this same method. By default each declared field
+        is listed under its own name.
+        """
+        return map(partial(at.of_field, columns=at.columns(self)), self.declared_fields())
+
 
 M = TypeVar("M", bound=Model)
 
@@ -278,7 +301,7 @@ def one_row(model: Model, row: Values) -> Block:
     """The block of that row, for the E-step of `model`."""
 
     def as_part(support: Support, part: ArrayLike) -> Array:
-        return jnp.asarray(part, None if support.needs_integers else float)[None]
+        return jnp.asarray(part, None if support.values.needs_integers else float)[None]
 
     return Block(jax.tree.map(as_part, jax.tree.map(jnp.asarray, model).data_support(), row))
 
@@ -311,6 +334,21 @@ def models_in(tree: Any, only: Any) -> list[Any]:
 
     map_models(note, tree, only=only)
     return found
+
+
+def require_linear_in_covariates(model: M) -> M:
+    """Return `model`, unless it reads covariates and cannot follow their change of basis.
+
+    A fit would leave such a model's coefficients in its own units, and so give wrong ones.
+    """
+    if model.covariate_support() is None or isinstance(model, LinearInCovariates):
+        return model
+    if any(isinstance(field.domain, Submodel) for field in model.declared_fields()):
+        return model
+    raise TypeError(
+        f"{type(model).__name__} takes covariates, so it must derive from "
+        "jaxprob.protocol.LinearInCovariates, and define in_covariate_basis"
+    )
 
 
 def not_by_em(owner: object) -> ValueError:

@@ -4,9 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
+from jax import Array
 
+from jaxprob.protocol.blocks import Values
 from jaxprob.protocol.model import M, Model
-from jaxprob.protocol.parameters.declared import Submodel
+from jaxprob.protocol.parameters.declared import Submodel, merge_axes
+from jaxprob.protocol.parameters.pytree import stack
 
 
 def part_models(model: Model) -> list[Model]:
@@ -25,3 +29,20 @@ def map_parts(function: Callable[[Any, Any], Model], model: M, by_part: list[Any
         return inner if entry is None else function(inner, entry)
 
     return visit(model, jax.tree.unflatten(jax.tree.structure(model.data_support()), by_part))
+
+
+def with_lags_unrolled(key: Array, model: Model, drawn: Values, given: Values = None) -> Values:
+    """Turn the recipes in `drawn` into sequences, in each part whose support has `lags`.
+
+    `drawn` comes from the sampler of `model`, which is not stacked. `given` may hold values for
+    each such part, as `EStep.unrolled` takes them, and has `None` for the other parts.
+    """
+    parts, structure = jax.tree.flatten(drawn)
+    known = [None] * len(parts) if given is None else jax.tree.leaves(given, lambda a: a is None)
+    for place, inner in enumerate(part_models(model)):
+        if inner.data_support().shape.lags is not None:
+            components = merge_axes(stack(inner), 1 + len(inner.declared_fields()[0].batch))
+            # The samplers fold small numbers into the same key.
+            own_key = jax.random.fold_in(key, np.uint32(2**30 + place))
+            parts[place] = components.block_e_step().unrolled(own_key, parts[place], known[place])
+    return jax.tree.unflatten(structure, parts)

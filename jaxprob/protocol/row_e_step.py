@@ -33,25 +33,29 @@ def mean_points(model: Any) -> Array:
     support, mean = model.data_support(), model.mean_vector()
     if isinstance(support, dict):
         return mean
-    if jnp.shape(mean) != (support.width,):
-        raise ValueError(f"mean_vector must give shape {(support.width,)}, not {jnp.shape(mean)}")
+    if jnp.shape(mean) != (support.shape.width,):
+        raise ValueError(
+            f"mean_vector must give shape {(support.shape.width,)}, not {jnp.shape(mean)}"
+        )
     return as_points(mean, support)
 
 
 def without_blank_rows(block: Array, support: Support) -> tuple[Array, Array]:
     """With a stand-in for each row that is wholly missing; and which rows are not."""
     is_present = ~jnp.isnan(block).all(1)
-    return jnp.where(is_present[:, None], block, DOMAINS[support.domain].stand_in), is_present
+    return jnp.where(
+        is_present[:, None], block, DOMAINS[support.values.domain].stand_in
+    ), is_present
 
 
 def as_points(values: Array, support: Support) -> Array:
     """Angles as complex numbers, which can be averaged."""
-    is_angle = support.domain == "angle" and not jnp.iscomplexobj(values)
+    is_angle = support.values.domain == "angle" and not jnp.iscomplexobj(values)
     return jnp.exp(1j * values) if is_angle else values
 
 
 def from_points(values: Array, support: Support) -> Array:
-    return jnp.angle(values) if support.domain == "angle" else values.real
+    return jnp.angle(values) if support.values.domain == "angle" else values.real
 
 
 class RowEStep(EStep):
@@ -90,14 +94,14 @@ class RowEStep(EStep):
         return models, jax.random.split(key, len(component))
 
     def _inside(self, draws: Array) -> Array:
-        if draws.shape[1:] != (self.support.width,):
+        if draws.shape[1:] != (self.support.shape.width,):
             raise ValueError(
-                f"a draw must have shape {(self.support.width,)}, not {draws.shape[1:]}"
+                f"a draw must have shape {(self.support.shape.width,)}, not {draws.shape[1:]}"
             )
-        if self.support.kind == "count":
+        if self.support.values.kind == "count":
             # -1 marks a count that int32 cannot hold.
             return jnp.where(lax.stop_gradient(draws) < 2.0**31, draws, -1)
-        return DOMAINS[self.support.domain].clip(draws)
+        return DOMAINS[self.support.values.domain].clip(draws)
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
         require_method(self.models, "draw", "drawing rows")

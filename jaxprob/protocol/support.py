@@ -1,4 +1,8 @@
-"""What data may hold."""
+"""What data a model takes: which values an entry may hold, and how the entries form a row.
+
+Every model and family describes its data with a `Support`, or for a product with a dict of them.
+The code in `data/` reads, checks and pads the user's arrays by that description alone.
+"""
 
 import dataclasses
 from typing import Any, Literal, TypeAlias
@@ -13,95 +17,220 @@ NO_EXPOSURE = -1e4
 """What an offset of -inf becomes, so that it can still be multiplied by zero."""
 
 NO_MISSING = "missing=False"
+"""The value of `Support.complete_for` when the user's option, and not the model, forbids gaps."""
+
 NO_MISSING_RULE = f"with {NO_MISSING} no value may be missing; mend it, or leave that option out"
+"""The end of the error for a missing value under that option."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Support:
-    """The values that an array of data may hold. A family leaves the width open."""
+class ValueSet:
+    """The values that one entry of the data may hold.
+
+    Attributes:
+        kind: `"real"` for measurements, `"count"`, or `"level"` for the codes 0, 1, ... of
+            unordered categories. The engine itself uses `"weight"` for the weights of rows.
+        levels: how many levels each column has: one number for all, or a tuple.
+        names: the names of the levels, if the data may hold them as text.
+        domain: the range of a measurement, as a constraint that `parameter` takes.
+        may_be_zero: whether zero is allowed although the domain excludes it, as for a hurdle.
+        has_location: whether adding a constant to a column only moves the model. A fit then centres
+            columns that lie far from zero, and undoes that with `Model.shifted_by`.
+        has_total: whether each row's total is given, so that the model explains only the shares.
+
+    >>> jp.protocol.ValueSet("level", levels=3).levels
+    3
+    """
 
     kind: Literal["real", "count", "level", "weight"]
-    width: int | None = None
     levels: int | tuple[int, ...] = 0
-    order: int = 0  # of a chain: then a row is a sequence, and `width` is the longest allowed
-    depth: int | None = None  # the measurements at each position of a sequence
-    complete_for: str = ""  # what takes no missing values, if any: then -1 marks none
-    names: tuple[str, ...] | None = None  # of the states, which data may hold as text
-    is_by_position: bool = False  # each position has parameters of its own
-    expects_departures: bool = False  # warn of states that are never left
-    is_emitted: bool = False  # by hidden states: each position is a row of `depth` columns
-    domain: str = "real"  # of measurements: a name in `DOMAINS`
-    has_location: bool = False  # adding a constant to a column only moves the model: `shifted_by`
-    has_whole_rows: bool = False  # a row may be missing, but not a part of one
-    lags: int | None = None  # a position is scored only after so many complete ones
-    is_series: bool = False  # often one sequence of several columns, as a tall table would be
-    has_total: bool = False  # each row's is given, so a model draws only the shares of it
-    may_be_zero: bool = False  # even if the domain excludes that
-    may_be_sparse: bool = False
-    is_sparse: bool = False
-    offset: int | None = None  # of responses: the covariate that is theirs
-    offsets: tuple[int, ...] = ()  # of covariates: all such. Those may be -inf
+    names: tuple[str, ...] | None = None
+    domain: str = "real"
+    may_be_zero: bool = False
+    has_location: bool = False
+    has_total: bool = False
 
     @classmethod
-    def named(cls, name: str, width: int | None = None, has_whole_rows: bool = False) -> "Support":
-        """From one of the public names."""
+    def named(cls, name: str) -> "ValueSet":
+        """Return the set with one of the names that a model's attribute `support` may have."""
         one_of("support", name, ("count", *(known for known in DOMAINS if DOMAINS[known].axes < 2)))
-        if name == "count":
-            return cls("count", width, domain="nonnegative", has_whole_rows=has_whole_rows)
-        return cls("real", width, domain=name, has_whole_rows=has_whole_rows)
-
-    @classmethod
-    def of_model_class(cls, model_class: type, width: int | None = None) -> "Support":
-        """From its attributes `support` and `takes_missing`."""
-        has_whole_rows = not getattr(model_class, "takes_missing", False)
-        return cls.named(getattr(model_class, "support", "real"), width, has_whole_rows)
+        return cls("count", domain="nonnegative") if name == "count" else cls("real", domain=name)
 
     @property
     def needs_integers(self) -> bool:
         """Whether floats would round the levels. Blocks are then int32, and -1 is missing."""
         return self.kind == "level" and int(np.max(self.levels)) > largest_exact_integer()
 
-    @property
-    def columns(self) -> int | None:
-        """The entries of a row, or of each position of a sequence of rows."""
-        return self.depth or self.width
 
-    def emitted(self) -> "Support":
-        """That of sequences of such rows."""
-        changes: dict[str, Any] = {"depth": self.columns, "width": None, "complete_for": ""}
-        return dataclasses.replace(self, order=1, is_emitted=True, may_be_sparse=False, **changes)
+REALS = ValueSet("real")
+"""Any real numbers, which a fit leaves where they are."""
 
-    def without_missing(self) -> "Support":
-        """As the option `missing=False` has it."""
-        return dataclasses.replace(self, complete_for=self.complete_for or NO_MISSING)
+MEASUREMENTS = ValueSet("real", has_location=True)
+"""Any real numbers, for a model that can be shifted along with its data."""
+
+COUNTS = ValueSet("count")
+"""Whole numbers from zero up."""
+
+WEIGHTS = ValueSet("weight")
+"""The weights of rows, which are at least zero and never missing."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RowShape:
+    """How the entries of one row are laid out. A family leaves its sizes open, as `None`.
+
+    A row is one example: a line of a table, or a whole sequence. `data/layouts` has the code that
+    reads each kind.
+    """
+
+    width: int | None = None
+    """The columns of a table. For a sequence it is the greatest length that the model reaches."""
+
+    order: int = 0
+    """0 for a table, and 1 for a sequence. A chain of levels gives its own order."""
+
+    depth: int | None = None
+    """The columns at each position of a sequence. A chain of levels has no such axis."""
+
+    lags: int | None = None
+    """A position is scored only if so many complete ones come before it, as in an autoregression."""
+
+    is_series: bool = False
+    """Whether the data is often one sequence of several columns, which looks like a tall table."""
+
+    is_by_position: bool = False
+    """Whether each position has parameters of its own, so that lengths may not be padded."""
+
+    is_emitted: bool = False
+    """Whether the positions are emitted by hidden states, as rows of `depth` columns."""
+
+    expects_departures: bool = False
+    """Whether to warn of a state of a chain that the data never leaves."""
+
+    may_be_sparse: bool = False
+    """Whether the model takes sparse matrices as they are. Otherwise they are refused."""
+
+    is_sparse: bool = False
+    """Whether the data in hand is sparse. Only loaded data sets this."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Support:
+    """The data that a model takes. Make one with `of_table`, `of_series` or `of_covariates`.
+
+    Attributes:
+        values: what an entry may hold.
+        shape: how the entries form a row.
+        complete_for: if no value may be missing, the name of what forbids it, for the error.
+        has_whole_rows: whether a row may be missing only as a whole.
+        offset: for responses, the covariate that is their offset.
+        offsets: for covariates, all those that are offsets. They may be `-inf`.
+
+    >>> jp.protocol.Support.of_table("count", 3).columns
+    3
+    """
+
+    values: ValueSet
+    shape: RowShape = RowShape()
+    complete_for: str = ""
+    has_whole_rows: bool = False
+    offset: int | None = None
+    offsets: tuple[int, ...] = ()
+
+    @classmethod
+    def of_table(
+        cls,
+        values: str | ValueSet,
+        columns: int | None = None,
+        *,
+        may_be_sparse: bool = False,
+        has_whole_rows: bool = False,
+        complete_for: str = "",
+    ) -> "Support":
+        """Describe a table `(n, columns)`. `values` may be a name, such as `"positive"`."""
+        shape = RowShape(width=columns, may_be_sparse=may_be_sparse)
+        return cls(_value_set(values), shape, complete_for, has_whole_rows)
+
+    @classmethod
+    def of_series(
+        cls, values: str | ValueSet, columns: int | None = None, *, lags: int | None = None
+    ) -> "Support":
+        """Describe sequences `(n, length, columns)` of any lengths.
+
+        Give `lags` if each position depends only on so many before it. The model can then be the
+        emission of an `hmm`.
+        """
+        return cls(_value_set(values), RowShape(order=1, depth=columns, lags=lags, is_series=True))
 
     @classmethod
     def of_covariates(cls, count: int | None = None, offset: int | None = None) -> "Support":
-        offsets = () if offset is None else (offset,)
-        return cls("real", count, complete_for="a model with covariates", offsets=offsets)
+        """Describe covariates `(n, count)`. The one at the position `offset` is an offset."""
+        table = cls.of_table(REALS, count, complete_for="a model with covariates")
+        return dataclasses.replace(table, offsets=() if offset is None else (offset,))
+
+    @classmethod
+    def of_levels(cls, levels: int | tuple[int, ...], columns: int | None = None) -> "Support":
+        """Describe a table of levels. `levels` counts them: for all the columns, or for each."""
+        columns = len(levels) if columns is None and isinstance(levels, tuple) else columns
+        return cls.of_table(ValueSet("level", levels), columns)
+
+    @property
+    def columns(self) -> int | None:
+        """The entries of a row of a table, or of each position of a sequence of such rows."""
+        return self.shape.depth or self.shape.width
+
+    @property
+    def is_chain_of_levels(self) -> bool:
+        """Whether a row is a sequence `(length,)` of observed states, with no axis of columns."""
+        shape = self.shape
+        is_plain = bool(shape.order) and not (shape.is_emitted or shape.is_series)
+        return is_plain and self.values.kind == "level"
+
+    def with_values(self, **changes: Any) -> "Support":
+        """Return a copy in which these fields of `values` have changed."""
+        return dataclasses.replace(self, values=dataclasses.replace(self.values, **changes))
+
+    def with_shape(self, **changes: Any) -> "Support":
+        """Return a copy in which these fields of `shape` have changed."""
+        return dataclasses.replace(self, shape=dataclasses.replace(self.shape, **changes))
+
+    def emitted(self) -> "Support":
+        """Return the support of an HMM whose states emit rows of this support."""
+        return dataclasses.replace(self, complete_for="").with_shape(
+            width=None, order=1, depth=self.columns, is_emitted=True, may_be_sparse=False
+        )
+
+    def without_missing(self) -> "Support":
+        """Return a copy that allows no missing value, for the option `missing=False`."""
+        return dataclasses.replace(self, complete_for=self.complete_for or NO_MISSING)
 
     def is_offset(self, count: int) -> np.ndarray:
-        """For each of so many covariates."""
+        """Return `(count,)`: whether each of so many covariates is an offset."""
         return np.isin(np.arange(count), self.offsets)
 
     def require_offsets(self, count: int) -> None:
+        """Raise if an offset lies beyond the `count` covariates that there are."""
         if self.offsets and max(self.offsets) >= count:
             raise ValueError(
                 f"offset={max(self.offsets)} names no column: the covariates have {count}, "
                 "numbered from 0"
             )
 
-    @classmethod
-    def of_levels(cls, levels: int | tuple[int, ...]) -> "Support":
-        return cls("level", len(levels) if isinstance(levels, tuple) else None, levels)
-
 
 Supports: TypeAlias = Support | dict[str, "Supports"]
-"""One, or for a product a dict of them."""
+"""One `Support`, or for a product a dict with those of its parts."""
+
+
+def _value_set(values: str | ValueSet) -> ValueSet:
+    return values if isinstance(values, ValueSet) else ValueSet.named(values)
 
 
 def minus_one_is_missing(support: Support, dtype: Any) -> bool:
-    """-1 marks a missing value in integers, and wherever it cannot be a value."""
-    if support.kind == "real":
+    """Return whether -1 marks a missing value in data of this `dtype`.
+
+    It does in counts and levels, where it can be no value. Among measurements it does only in
+    integers, which have no NaN, and only if the model takes missing values at all.
+    """
+    if support.values.kind == "real":
         return dtype.kind == "i" and not support.complete_for
-    return support.kind != "weight"
+    return support.values.kind != "weight"

@@ -17,7 +17,7 @@ from jaxprob.data.containers.rows import Rows
 from jaxprob.data.reading.conversion import require_plain_columns, unmasked
 from jaxprob.data.reading.sparse_formats import standard_form
 from jaxprob.numerics.algebra.sparse import is_sparse_matrix
-from jaxprob.protocol.result import Fit, warn_about
+from jaxprob.protocol.results.fit import Fit, warn_about
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.errors import warn
 from jaxprob.runtime.programs import program

@@ -19,7 +19,7 @@ from jaxprob.models.ica.finalise import finalise
 from jaxprob.models.ica.state import Separation, Sums
 from jaxprob.numerics.algebra.linalg import gram_schmidt, nearest_orthogonal
 from jaxprob.numerics.precision import working_dtype
-from jaxprob.protocol.solver import Solver, Step
+from jaxprob.protocol.results.solver import Solver, Step
 from jaxprob.runtime.programs import program
 from jaxprob.runtime.types import Flag
 

@@ -26,7 +26,7 @@ from jaxprob.models.tables.gaussian.family import gaussian
 from jaxprob.numerics.constraints.requirements import require, require_shape
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.family import Family
-from jaxprob.protocol.result import Fit, Status
+from jaxprob.protocol.results.fit import Fit, Status
 from jaxprob.protocol.validation import checked_model
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.errors import non_negative, warn, whole_number

@@ -18,7 +18,7 @@ from jaxprob.numerics.algebra.linalg import diagonal_matrix
 from jaxprob.numerics.constraints.requirements import require_shape
 from jaxprob.protocol.parameters.fields import constant
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.runtime.errors import non_negative, whole_number
 from jaxprob.sklearn.mixture_base import DensityMixture, Starter
 

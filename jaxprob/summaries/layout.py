@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxprob.summaries.parameters import Array
+from jaxprob.protocol.labelling import NamedArray
 
 _MOST_ROWS, _MOST_COLUMNS, _LONGEST_NAME, _LINE = 60, 12, 40, 100
 _LEAST_P_VALUE = 1e-16
@@ -85,7 +85,7 @@ def statistics_table(statistics: dict[str, Any]) -> Table:
     return Table([], rows)
 
 
-def parameter_table(array: Array, errors: np.ndarray | None) -> tuple[Table, str]:
+def parameter_table(array: NamedArray, errors: np.ndarray | None) -> tuple[Table, str]:
     """With components across, or without any, what the entries go by; and a note of any cut."""
     is_share = array.constraint == "unit" or array.parameter in (
         "standardised loading",

@@ -38,7 +38,7 @@ def fit_statistics(model: Model, data: Data, missing: bool) -> dict[str, Any]:
     weights = np.ones(len(rows)) if rows.weights is None else np.asarray(rows.weights, float)
     weights, counts = weights.ravel()[: len(rows)], count_data(rows)
     found: dict[str, Any] = {"rows": int(counts.positions)}
-    if any(support.order for support in rows.supports):
+    if any(support.shape.order for support in rows.supports):
         found |= {"sequences": int(counts.rows), "positions": int(counts.positions)}
     found |= {} if data.weights is None else {"total_weight": float(counts.observations)}
     found["log_likelihood"] = total
@@ -80,7 +80,9 @@ def _deviance(model: Model, data: Data, rows: Rows, weights: np.ndarray) -> dict
     _, first, pattern = np.unique(table, axis=0, return_index=True, return_inverse=True)
     seen, scores = np.bincount(pattern, weights), np.asarray(log_prob(model, data.x), float)[first]
     statistic = 2 * seen[seen > 0] @ (np.log(seen[seen > 0] / seen.sum()) - scores[seen > 0])
-    sizes = (np.resize(a.levels, d) for a, d in zip(rows.supports, rows.lengths, strict=True))
+    sizes = (
+        np.resize(a.values.levels, d) for a, d in zip(rows.supports, rows.lengths, strict=True)
+    )
     cells = math.prod(float(size) for of_part in sizes for size in of_part)
     freedom = cells - 1 - parameter_count(model)
     found = {"g_squared": float(statistic), "degrees_of_freedom": freedom}

@@ -19,8 +19,9 @@ from jaxprob.models.tables.factors.model import FactorAnalyzer
 from jaxprob.models.tables.factors.oblique import Oblique, oblique
 from jaxprob.models.tables.factors.rotation import rotate
 from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model
-from jaxprob.protocol.result import Fit
+from jaxprob.protocol.results.fit import Fit
 from jaxprob.protocol.titles import titles_of
 from jaxprob.protocol.validation import checked_model
 from jaxprob.protocol.verb import verb
@@ -28,8 +29,7 @@ from jaxprob.runtime.errors import DegenerateFitWarning, non_negative, one_of
 from jaxprob.runtime.tracing import require_concrete
 from jaxprob.runtime.types import DataLike
 from jaxprob.summaries import layout
-from jaxprob.summaries.naming import Names
-from jaxprob.summaries.parameters import Array, named_arrays
+from jaxprob.summaries.naming import names_of
 from jaxprob.summaries.statistics import Data, fit_statistics
 from jaxprob.summaries.wald import wald
 from jaxprob.verbs.selection.criteria import parameter_count
@@ -62,7 +62,7 @@ class Summary:
 
     statistics: dict[str, Any]
     _title: str
-    _arrays: list[tuple[Array, np.ndarray | None]]  # with any standard errors
+    _arrays: list[tuple[NamedArray, np.ndarray | None]]  # with any standard errors
     _notes: list[str]
     _level: float = 0.95
 
@@ -96,7 +96,7 @@ class Summary:
         if sizes := self.statistics.get("class_sizes"):
             classes = self._arrays[0][0].components
             arrays.insert(
-                0, (Array(classes, None, "class size", [(None, None)], np.c_[sizes]), None)
+                0, (NamedArray(classes, None, "class size", [(None, None)], np.c_[sizes]), None)
             )
         tables = [layout.statistics_table(self.statistics)] if self.statistics else []
         found = [layout.parameter_table(*pair) for pair in arrays]
@@ -164,10 +164,12 @@ def summary(
     rotated = model_or_fit if isinstance(model_or_fit, Oblique) else None
     model: Any = checked_model(getattr(fit or rotated, "model", model_or_fit))  # type: ignore[type-var]
     require_concrete((model, x), "summary makes text, so it cannot run under jit or vmap")
-    is_chain = any(s.order and not s.depth for s in jax.tree.leaves(model.data_support()))
-    names = Names.of(schema, titles_of(model_or_fit), None if is_chain else x, covariates)
+    is_chain = any(
+        s.shape.order and not s.shape.depth for s in jax.tree.leaves(model.data_support())
+    )
+    names = names_of(schema, titles_of(model_or_fit), None if is_chain else x, covariates)
     host_model, host_rotated = jax.tree.map(np.asarray, (model, rotated))
-    arrays = named_arrays(host_model, names, host_rotated)
+    arrays = list(host_model.summary_arrays(Place(names, oblique=host_rotated)))
     arrays = [array._replace(values=np.asarray(array.values, float)) for array in arrays]
     title = type(model).__name__ + (f": {fit.message}" if fit else "")
     title += f", rotated by {rotated.method}" if rotated else ""
@@ -193,7 +195,7 @@ _TOO_MANY = f"With over {MOST_PARAMETERS:,} parameters there are no standard err
 _IN_BRACKETS = "Standard errors are in brackets; .parameters has intervals and any tests."
 
 
-def _notes_on(errors: list[np.ndarray], arrays: list[Array]) -> list[str]:
+def _notes_on(errors: list[np.ndarray], arrays: list[NamedArray]) -> list[str]:
     unknown = {
         a.parameter for a, error in zip(arrays, errors, strict=True) if np.isnan(error).any()
     }
@@ -216,7 +218,9 @@ def _encoded(model: Model, data: Data, schema: Schema | None, fit: Fit | None) -
     ):
         labels = schema.labels(frame)
     if covariates is None and (wanted := model.covariate_support()):
-        covariates = schema.covariates(frame, per="position" if wanted.is_emitted else "sequence")
+        covariates = schema.covariates(
+            frame, per="position" if wanted.shape.is_emitted else "sequence"
+        )
     return Data(x, weights, labels, covariates)
 
 
@@ -235,7 +239,9 @@ def _errors(
 def _entries(rule: Any, oblique_method: Any, model: Model) -> list[Any]:
     turned = oblique(model, oblique_method) if oblique_method else None
     settled = rotate(model, method=rule) if rule and not turned else model
-    return [array.values for array in named_arrays(settled, Names.of(None, {}), turned)]
+    return [
+        array.values for array in settled.summary_arrays(Place(names_of(None, {}), oblique=turned))
+    ]
 
 
 def _rotation_of(model: Model) -> str | None:

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from jaxprob.summaries.parameters import Array
+from jaxprob.protocol.labelling import NamedArray
 
 _SHARES = "unit", "simplex"
 _SIZES = "positive", "nonnegative"
 _CORRELATIONS = "correlation", "direction"
 
 
-def wald(array: Array, errors: np.ndarray | None, level: float) -> dict[str, np.ndarray]:
+def wald(array: NamedArray, errors: np.ndarray | None, level: float) -> dict[str, np.ndarray]:
     """Return each entry's estimate, error, z, p and interval, all shaped as the values.
 
     An interval is symmetric in the log-odds of a probability, the logarithm of a positive

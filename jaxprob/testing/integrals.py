@@ -72,7 +72,7 @@ def density_is_normalised(subject: Subject) -> None:
 
 def sampler_follows_density(subject: Subject) -> None:
     model, support = subject.fit.model, subject.supports[0]
-    length = jax.tree.leaves(subject.x)[0].shape[1] if support.order else None
+    length = jax.tree.leaves(subject.x)[0].shape[1] if support.shape.order else None
     covariates = subject.take(np.zeros(_DRAWS, int)).covariates
     try:
         drawn = sample(subject.key, model, _DRAWS, length=length, covariates=covariates)

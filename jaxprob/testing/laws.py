@@ -58,7 +58,7 @@ def check_family(family: Family, x: DataLike, *, covariates: ArrayLike | None = 
         part = np.asarray(read_array(part, "x"))
         is_missing = (part == -1) & minus_one_is_missing(support, part.dtype)
         part = np.where(is_missing, np.nan, part.astype(float))
-        return part[..., None] if part.ndim == 1 + support.is_emitted else part
+        return part[..., None] if part.ndim == 1 + support.shape.is_emitted else part
 
     key = jax.random.key(0)
     # Bad data is the caller's error, and no broken law.
@@ -117,7 +117,9 @@ def _missing_values_integrate_out(subject: Subject) -> None:
     blank = subject.like_first_row(jax.tree.map(lambda part: part * np.nan, subject.x))
     _assert_close(blank.scores(subject.start), np.zeros(len(subject)), 1e-6)
     support = subject.supports[0]
-    has_columns = not isinstance(subject.x, dict) and (support.is_emitted or not support.order)
+    has_columns = not isinstance(subject.x, dict) and (
+        support.shape.is_emitted or not support.shape.order
+    )
     if not has_columns or subject.x.shape[-1] == 1:
         return
     try:

@@ -21,7 +21,7 @@ def propose(rng: np.random.Generator, x: np.ndarray, support: Support, draws: in
     """About the rows `x` `(n, entries)`. Each entry is stratified, so alone it has little noise."""
     entries = x.shape[1]
     uniforms = rng.permuted(np.tile((np.arange(draws)[:, None] + 0.5) / draws, entries), axis=0)
-    if not (support.may_be_zero and support.kind == "real"):
+    if not (support.values.may_be_zero and support.values.kind == "real"):
         return _from_uniforms(uniforms, x, support)
     # A hurdle has mass at zero, which half of the draws take.
     is_zero = uniforms < 0.5
@@ -31,21 +31,21 @@ def propose(rng: np.random.Generator, x: np.ndarray, support: Support, draws: in
 
 def _from_uniforms(uniforms: np.ndarray, x: np.ndarray, support: Support) -> Proposal:
     entries = x.shape[1]
-    if support.domain in ("direction", "simplex"):
+    if support.values.domain in ("direction", "simplex"):
         return _on_a_surface(uniforms, support)
-    if support.kind == "level":
-        levels = np.resize(support.levels, entries)
+    if support.values.kind == "level":
+        levels = np.resize(support.values.levels, entries)
         return Proposal(np.floor(uniforms * levels), np.zeros_like(uniforms) - np.log(levels))
-    if support.domain == "angle":
+    if support.values.domain == "angle":
         return Proposal(math.tau * (uniforms - 0.5), np.full_like(uniforms, -math.log(math.tau)))
     with np.errstate(all="ignore"):
         return _about(uniforms, x, support)
 
 
 def _on_a_surface(uniforms: np.ndarray, support: Support) -> Proposal:
-    d = support.depth or uniforms.shape[1]
+    d = support.shape.depth or uniforms.shape[1]
     shaped = uniforms.reshape(len(uniforms), -1, d)
-    if support.domain == "simplex":
+    if support.values.domain == "simplex":
         values, log_area = np.log(shaped) / np.log(shaped).sum(2, keepdims=True), -math.lgamma(d)
     else:
         values = special.ndtri(shaped)
@@ -56,7 +56,7 @@ def _on_a_surface(uniforms: np.ndarray, support: Support) -> Proposal:
 
 def _about(uniforms: np.ndarray, x: np.ndarray, support: Support) -> Proposal:
     """Student's t, in a coordinate that spans the line."""
-    name, is_count = support.domain, support.kind == "count"
+    name, is_count = support.values.domain, support.values.kind == "count"
     to_line: Any = special.logit if name == "unit" else np.log
     from_line: Any = special.expit if name == "unit" else np.exp
     if is_plain := name == "real" and not is_count:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxprob.fitting.fit import e_step, em, init
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import Model
-from jaxprob.protocol.result import Fit, Statistics
+from jaxprob.protocol.results.fit import Fit, Statistics
 from jaxprob.protocol.support import Support
 from jaxprob.runtime.types import DataLike
 from jaxprob.verbs.scoring import log_prob

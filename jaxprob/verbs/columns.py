@@ -103,7 +103,7 @@ def condition(
     ([1.0], [[0.75]])
     """
     titles, model = titles_of(model), checked_model(model)
-    if any(support.is_emitted for support in jax.tree.leaves(model.data_support())):
+    if any(support.shape.is_emitted for support in jax.tree.leaves(model.data_support())):
         raise ValueError("an HMM given some values is no longer an HMM: use posterior or impute")
     if (rows := rows_of_covariates(model, covariates)) is not None:
         if len(rows) != 1:
@@ -113,7 +113,7 @@ def condition(
         model = model_at(model, rows[0])
     length = resolve_length(model.data_support(), length)
     support = jax.tree.map(
-        lambda support: dataclasses.replace(support, width=length) if support.order else support,
+        lambda support: support.with_shape(width=length) if support.shape.order else support,
         model.data_support(),
     )
     given = _resolve(support, columns)
@@ -135,13 +135,13 @@ def condition(
 
 
 def _as_row(support: Support, values: Any) -> Any:
-    if values.size != support.width:
+    if values.size != support.shape.width:
         raise ValueError(
-            f"values must hold one number for each of the {support.width} column(s), not shape "
+            f"values must hold one number for each of the {support.shape.width} column(s), not shape "
             f"{values.shape}; many rows go through jax.vmap"
         )
     # Here an integer -1 for a measurement is the number, and not a missing value.
-    return (values * 1.0 if support.kind == "real" else values).reshape(1, -1)
+    return (values * 1.0 if support.values.kind == "real" else values).reshape(1, -1)
 
 
 @program
@@ -161,7 +161,7 @@ def _plain(chosen: Any) -> Any:
 def _resolve(support: Any, columns: Any) -> Any:
     """`columns` as `_Indices`, or a dict of them."""
     if isinstance(support, Support):
-        width = support.depth if support.is_emitted else support.width
+        width = support.shape.depth if support.shape.is_emitted else support.shape.width
         return _resolve_indices(width or _reach(columns), columns)
     if isinstance(columns, slice) and columns == slice(None):
         columns = list(support)
@@ -201,7 +201,7 @@ def _resolve_indices(width: int, columns: Any) -> _Indices:
 def _complement(support: Any, chosen: Any) -> Any:
     """The other columns, or `None`."""
     if isinstance(support, Support):
-        others = sorted(set(range(support.width or 0)) - set(chosen.values))
+        others = sorted(set(range(support.shape.width or 0)) - set(chosen.values))
         return _Indices(tuple(others)) if others else None
     parts = {
         name: _complement(of_part, chosen[name])

@@ -10,8 +10,8 @@ from jaxprob.data.reading.arrays import data_support, read_values
 from jaxprob.data.reading.conversion import read_array
 from jaxprob.data.reading.loading import load_rows
 from jaxprob.data.reading.sequences import unpacked
-from jaxprob.models.linear.predictors import LinearInCovariates
 from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.capabilities import LinearInCovariates
 from jaxprob.protocol.model import Model, map_models
 from jaxprob.protocol.support import Support
 from jaxprob.runtime.programs import program
@@ -19,7 +19,7 @@ from jaxprob.runtime.programs import program
 
 def load_covariates(support: Support, covariates: Any) -> Array:
     """Validated floats `(n, p)` or `(n, length, p)`."""
-    if support.is_emitted:
+    if support.shape.is_emitted:
         covariates = unpacked(read_values(support, covariates, "covariates"))
         covariates = covariates[None] if covariates.ndim == 2 else covariates
     rows = load_rows(support, Block(covariates), name="covariates", pad=False)

@@ -74,21 +74,21 @@ def impute(
 def _filled(model: Model, given: Block, key: Array | None, missing: bool) -> tuple[Any, Array]:
     """Also gives the rows' scores."""
     # Longer sequences would get other draws.
-    has_states = any(support.is_emitted for support in jax.tree.leaves(model.data_support()))
+    has_states = any(support.shape.is_emitted for support in jax.tree.leaves(model.data_support()))
     # Sequences have been checked for gaps already, and then padded.
     missing = missing or not is_table(map(layout_of, jax.tree.leaves(model.data_support())))
     rows = load_rows(model, given, pad=key is None or not has_states, missing=missing)
     filled, scores = _impute(model, rows, key, None if key is None else power_of_four(len(rows)))
 
     def like(support: Support, new: Array, old: AnyArray) -> AnyArray:
-        if support.is_emitted and new.size > old.size:
+        if support.shape.is_emitted and new.size > old.size:
             new = rearranged(lambda a: a[:, : old.shape[old.ndim > 1]], new)
         new = new if new.shape == old.shape else rearranged(lambda a: a.reshape(old.shape), new)
-        if support.kind == "real" or not (is_readable(old) and is_readable(new)):
+        if support.values.kind == "real" or not (is_readable(old) and is_readable(new)):
             return new
-        if support.needs_integers:
+        if support.values.needs_integers:
             return np.asarray(new, float) if old.dtype.kind == "f" else new
-        if support.kind == "count" and (in_place(old) > largest_exact_integer()).any():
+        if support.values.kind == "count" and (in_place(old) > largest_exact_integer()).any():
             exact = np.asarray(old)
             return np.where(exact >= 0, exact.astype(float), np.asarray(new))
         return new
@@ -103,7 +103,9 @@ def _impute(model: Model, rows: Rows, key: Array | None, most: int | None) -> An
 
     def merge(support: Support, stored: Array, observed: Array, guess: Array) -> Array:
         filled = jnp.where(is_missing(observed), guess.astype(observed.dtype), observed)
-        is_integer = support.kind == "level" and not jnp.issubdtype(stored.dtype, jnp.floating)
+        is_integer = support.values.kind == "level" and not jnp.issubdtype(
+            stored.dtype, jnp.floating
+        )
         return filled.astype(jnp.int32) if is_integer else filled
 
     def fill(block: Block, index: Array) -> tuple[Values, Array]:

@@ -15,11 +15,12 @@ from jaxprob.models.wrappers.mixture.base import MixtureBase
 from jaxprob.models.wrappers.product import Product
 from jaxprob.numerics.algebra.linalg import einsum, factor_of, matmul
 from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.capabilities import HasFactors
 from jaxprob.protocol.e_step import Form
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.declared import merge_axes
 from jaxprob.protocol.parameters.pytree import stack
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.support import REALS, Support
 from jaxprob.protocol.validation import checked_model
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.tracing import rearranged
@@ -32,17 +33,6 @@ class Rotated(Protocol):
 
     model: Any
     rotation: Any
-
-
-@runtime_checkable
-class HasFactors(Protocol):
-    """A model whose rows are linear in a few factors or sources."""
-
-    def factors_of(self, block: Array, missing: bool) -> Array:
-        """The factors `(k, rows, rank)` of a block, under a stacked model."""
-
-    def factor_map(self) -> tuple[Array, Array]:
-        """The mean and the matrix `(rank, d)` that turn factors into rows. Any leading axes."""
 
 
 def _with_factors(model: Model) -> HasFactors:
@@ -117,7 +107,7 @@ def reconstruct(model: Model | Rotated, z: Any, *, missing: bool = True) -> Arra
                 f"z must have shape (n, {str(shape)[1:]} for this mixture, not {z.shape}"
             )
         z = rearranged(lambda factors: factors.reshape(len(factors), -1), z)
-    support = Support("real", math.prod(shape), complete_for="reconstruct")
+    support = Support.of_table(REALS, math.prod(shape), complete_for="reconstruct")
     return _reconstruct(model, rotation, load_rows(support, Block(z), name="z", missing=missing))
 
 

@@ -62,7 +62,7 @@ def _mean(model: Model) -> Any:
 
 @program
 def _covariance(model: Model) -> Any:
-    if any(support.domain == "angle" for support in jax.tree.leaves(model.data_support())):
+    if any(support.values.domain == "angle" for support in jax.tree.leaves(model.data_support())):
         raise ValueError("angles have no covariance: take the marginal of the other columns")
     matrix, spans = model.covariance_matrix(), _spans(model)
     require_size("the covariance", matrix.size, MOST_ENTRIES, "take a marginal first")
@@ -72,7 +72,7 @@ def _covariance(model: Model) -> Any:
 def _spans(model: Model) -> Any:
     """Where each part lies when all are side by side."""
     supports, structure = jax.tree.flatten(model.data_support())
-    edges = np.cumsum([0, *(support.width for support in supports)]).tolist()
+    edges = np.cumsum([0, *(support.shape.width for support in supports)]).tolist()
     return jax.tree.unflatten(structure, map(slice, edges, edges[1:]))
 
 

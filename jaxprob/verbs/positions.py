@@ -120,7 +120,7 @@ def for_each_entry(
         found, scores = over_sequences(model, parts, work)
         return jax.tree.map(_with_axes_of, parts.values, found), scores
     support = supports.values
-    is_chain = isinstance(support, Support) and support.order
+    is_chain = isinstance(support, Support) and support.shape.order
     if keeps_lengths and is_chain and (listed := as_list(given.values)):
         return by_length(Block(pack(listed, support, "x")), work)
     return work(jax.tree.map(unpacked, read_parts(supports, given)), 0)

@@ -16,13 +16,13 @@ from jaxprob.data.reading.conversion import read_array
 from jaxprob.data.reading.sequences import resolve_length
 from jaxprob.numerics.constraints.requirements import require
 from jaxprob.numerics.execution.blocks import draw_plan, map_blocks
-from jaxprob.numerics.lags import unrolled
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 from jaxprob.numerics.powers import power_of_four
 from jaxprob.numerics.precision import largest_exact_integer
 from jaxprob.numerics.random.draws import shared_out
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.parts import with_lags_unrolled
 from jaxprob.protocol.support import Support
 from jaxprob.protocol.validation import checked_model
 from jaxprob.protocol.verb import verb
@@ -81,7 +81,9 @@ def sample(
     supports, wanted = jax.tree.leaves(model.data_support()), (length, bool(return_states))
     width = sum(layout_of(support).entries(length) for support in supports)
     require_size("the sample", n * width, MOST_ENTRIES, "ask for it in batches")
-    totals = _checked_totals(total) if any(support.has_total for support in supports) else None
+    totals = (
+        _checked_totals(total) if any(support.values.has_total for support in supports) else None
+    )
     # Draws depend on the size of a block, so that follows `n` alone, whether traced or not.
     key, most = checked_key(key), power_of_four(n)
     if known is not None:
@@ -94,7 +96,7 @@ def sample(
     drawn = jax.tree.map(partial(rearranged, lambda part: part[:n]), drawn)
     drawn = _with_totals(key, model.data_support(), drawn[0], totals), drawn[1]
     for support, part in zip(supports, jax.tree.leaves(drawn[0]), strict=True):
-        if support.kind == "count" and is_readable(part) and (in_place(part) < 0).any():
+        if support.values.kind == "count" and is_readable(part) and (in_place(part) < 0).any():
             raise ValueError(
                 "a count that was drawn is too large for int32: at such rates, draw from the "
                 "Gaussian whose mean and variance are the rates"
@@ -128,7 +130,7 @@ def _with_totals(key: Array, supports: Any, values: Any, totals: Any) -> Any:
     """Return `values` with counts in place of the shares that multinomials draw."""
     parts, structure = jax.tree.flatten(values)
     for place, support in enumerate(jax.tree.leaves(supports)):
-        if not support.has_total:
+        if not support.values.has_total:
             continue
         shape = parts[place].shape[:-1]
         if totals.shape != shape[: totals.ndim]:
@@ -159,20 +161,23 @@ def _sample(
 ) -> Any:
     """At least `rows`, of which only `count` need be drawn, in blocks of up to `most`."""
     e_step, supports, (length, with_states) = model.lone_e_step(), model.data_support(), wanted
-    entries = (length or 0) * max(support.depth or 1 for support in jax.tree.leaves(supports))
+    entries = (length or 0) * max(support.shape.depth or 1 for support in jax.tree.leaves(supports))
     # Just off a power of two, at which transposing a block would thrash the cache.
     plan = draw_plan(e_step.row_cost + 2 * entries, most, stretch=63 / 64)
     sampler = (e_step.class_sampler if with_states else e_step.sampler)(length)
 
     def stored(support: Support, part: Array) -> Array:
-        if support.lags is not None:
-            return unrolled(part, support.columns or 1)
-        return part if support.kind == "real" or support.has_total else part.astype(jnp.int32)
+        return (
+            part
+            if support.values.kind == "real" or support.values.has_total
+            else part.astype(jnp.int32)
+        )
 
     def draw(known: Array | None, index: Array) -> Any:
         first = jnp.zeros(plan.size if known is None else len(known), jnp.int32)
-        drawn = sampler(jax.random.fold_in(key, index), first, known)
+        block_key = jax.random.fold_in(key, index)
+        drawn = sampler(block_key, first, known)
         block, states = drawn if with_states else (drawn, None)
-        return jax.tree.map(stored, supports, block), states
+        return jax.tree.map(stored, supports, with_lags_unrolled(block_key, model, block)), states
 
     return map_blocks(draw, covariates, rows, plan, count)

@@ -14,7 +14,7 @@ from jaxprob.data.reading.loading import load_rows
 from jaxprob.fitting.loop import passes
 from jaxprob.numerics.execution import platform
 from jaxprob.protocol.blocks import Block
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.support import REALS, Support
 from tests.runtime.test_disk_cache import finish, start
 from tests.support import KEY, assert_close, normal
 
@@ -24,7 +24,7 @@ ROWS = 100_003
 @given(count=st.integers(2**16 + 1, 2**18), cores=st.integers(2, 40))
 def test_portions_hold_each_row_once_and_copy_nothing(count, cores):
     x = np.arange(3 * count, dtype=np.float32).reshape(count, 3)
-    rows = load_rows(Support("real"), Block(x, weights=x[:, 0] + 1))
+    rows = load_rows(Support.of_table(REALS), Block(x, weights=x[:, 0] + 1))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(portions, "core_count", lambda: cores)
         found = portions._portions(rows)

@@ -164,7 +164,9 @@ def test_a_shift_of_a_series_only_moves_the_fit(name):
 @pytest.mark.exhaustive
 def test_a_constant_column_leaves_the_others_alone(name, size):
     case, family = case_of(name), CASES[name][0]
-    constant = {"real": size, "count": size // 1000, "level": size > 0}[family.data_support().kind]
+    constant = {"real": size, "count": size // 1000, "level": size > 0}[
+        family.data_support().values.kind
+    ]
     is_missing = np.isnan(case.x[:, 1])
 
     def others(column):

@@ -20,10 +20,10 @@ _ADVICE = (
 
 def require_radians(supports: Supports, data: Data) -> None:
     """Refuse a column of angles that goes past a turn, unless it shows a period of one."""
-    if all(support.domain != "angle" for support in jax.tree.leaves(supports)):
+    if all(support.values.domain != "angle" for support in jax.tree.leaves(supports)):
         return
     for name, support, table in next(data.chunks()).tables():
-        if support.domain == "angle":
+        if support.values.domain == "angle":
             for column, values in enumerate(table[:: len(table) // _MOST_VALUES + 1].T):
                 _require_in_column(f"column {column} of {name}", values[~np.isnan(values)] * 1.0)
 

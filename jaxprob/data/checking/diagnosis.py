@@ -15,7 +15,7 @@ def floor_cause(data: Data) -> str | None:
         if rows.shards is not None:
             return None
         for name, support, values in rows.tables():
-            if support.kind != "real" or name == "covariates":
+            if support.values.kind != "real" or name == "covariates":
                 continue
             values = values.astype(working_dtype(), copy=False)
             ends = [np.fmax.reduce(sign * values, initial=-np.inf) for sign in (-1, 1)]

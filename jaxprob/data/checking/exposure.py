@@ -48,7 +48,9 @@ def require_logarithms(parts: list[Scanned]) -> None:
 
 def _has_log_link(support: Support) -> bool:
     """Return whether a regression of such responses is linear in the logarithm of their mean."""
-    return (support.kind == "count" and not support.has_total) or support.domain == "positive"
+    return (
+        support.values.kind == "count" and not support.values.has_total
+    ) or support.values.domain == "positive"
 
 
 def require_exposure(parts: list[Scanned], first_row: int) -> None:
@@ -66,7 +68,7 @@ def require_exposure(parts: list[Scanned], first_row: int) -> None:
         if not is_readable(part.array) or part.array.shape[:-1] != covariates.array.shape[:-1]:
             continue
         y = np.asarray(part.array)
-        is_count = part.support.kind == "count" and not part.support.has_total
+        is_count = part.support.values.kind == "count" and not part.support.values.has_total
         is_seen = (y > 0 if is_count else (y == y) & (y != -1)).any(-1)
         is_bad = is_seen & np.isneginf(np.asarray(covariates.array)[..., column])
         for row, *position in np.argwhere(is_bad)[:1]:

@@ -37,7 +37,7 @@ def is_invalid(values: Any, support: Support) -> Any:
     """Which of the NumPy or JAX values `(rows, d)` are neither missing nor in the support."""
     least = 0 if support.complete_for else -1
     if values.dtype.kind == "i":
-        levels = np.array(support.levels, values.dtype, ndmin=values.ndim)
+        levels = np.array(support.values.levels, values.dtype, ndmin=values.ndim)
         return (values < least) | (values >= levels)
     is_bad = abs(values) > largest_value()
     if support.offsets:
@@ -47,16 +47,16 @@ def is_invalid(values: Any, support: Support) -> Any:
         is_bad |= values != values
     elif support.has_whole_rows:
         is_bad |= (values != values) & (values == values).any(-1, keepdims=True)
-    if support.kind == "real":
-        if support.domain == "real":
+    if support.values.kind == "real":
+        if support.values.domain == "real":
             return is_bad
-        is_outside = DOMAINS[support.domain].excludes(values)
-        return is_bad | (is_outside & (values != 0) if support.may_be_zero else is_outside)
-    if support.kind == "weight":
+        is_outside = DOMAINS[support.values.domain].excludes(values)
+        return is_bad | (is_outside & (values != 0) if support.values.may_be_zero else is_outside)
+    if support.values.kind == "weight":
         return is_bad | ~(values >= 0)
     is_bad |= (values < least) | (abs(values - values.round()) > 0)
-    if support.kind == "level":
-        is_bad |= values >= np.array(support.levels, values.dtype, ndmin=values.ndim)
+    if support.values.kind == "level":
+        is_bad |= values >= np.array(support.values.levels, values.dtype, ndmin=values.ndim)
     return is_bad
 
 
@@ -82,7 +82,7 @@ class Scanned(NamedTuple):
             return part._replace(flags=part.union(_flags, 1) | ZERO)
         if isinstance(given, Packed):
             part = part._replace(array=rearranged(lambda pool: pool[None], given.pool), used=None)
-        columns = part.array.shape[-1] if part.array.ndim == 3 else int(support.order > 0)
+        columns = part.array.shape[-1] if part.array.ndim == 3 else int(support.shape.order > 0)
         return part._replace(flags=part.union(_flags, columns))
 
     @property
@@ -103,7 +103,7 @@ class Scanned(NamedTuple):
 
 
 def _comparable(values: AnyArray, support: Support) -> AnyArray:
-    is_exact = support.needs_integers and values.dtype.kind in "iu"
+    is_exact = support.values.needs_integers and values.dtype.kind in "iu"
     return values.astype(np.int32 if is_exact else working_dtype())
 
 
@@ -122,7 +122,7 @@ def _flags(support: Support, block: AnyArray) -> AnyArray:
 
 def is_invalid_as_stored(block: AnyArray, support: Support) -> AnyArray:
     x = _comparable(block, support)
-    is_choosy = support.domain != "real" or support.has_whole_rows
+    is_choosy = support.values.domain != "real" or support.has_whole_rows
     if is_choosy and minus_one_is_missing(support, block.dtype):
         x = block.__array_namespace__().where(x == -1, np.nan, x)
     return is_invalid(x, support)

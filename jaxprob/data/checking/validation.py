@@ -1,6 +1,5 @@
 """Refusing invalid values and warning of doubtful ones, in words that say where they are."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -30,16 +29,18 @@ from jaxprob.runtime.types import AnyArray, Flag
 def is_usable(support: Support, columns: AnyArray) -> Flag:
     """Whether an array with these flags is valid. Weights must not all be zero."""
     is_valid = ~(columns & INVALID).any()
-    return is_valid & (columns != ZERO).any() if support.kind == "weight" else is_valid
+    return is_valid & (columns != ZERO).any() if support.values.kind == "weight" else is_valid
 
 
 def require_observations(parts: list[Scanned], flags: dict[str, np.ndarray]) -> None:
     """Refuse to fit data in which no row says anything, given the `flags` of each part by name."""
     for part in parts:
-        telling = ONE | OTHER if part.support.has_total else ZERO | ONE | OTHER
+        telling = ONE | OTHER if part.support.values.has_total else ZERO | ONE | OTHER
         if part.name not in ("covariates", "weights") and (flags[part.name] & telling).any():
             return
-    zeros = ", or a zero in a row whose total is zero" * any(a.support.has_total for a in parts)
+    zeros = ", or a zero in a row whose total is zero" * any(
+        a.support.values.has_total for a in parts
+    )
     raise ValueError(f"x has no observed entry to fit: every value is missing{zeros}")
 
 
@@ -60,16 +61,20 @@ def report(part: Scanned, for_start: bool, titles: list[Any]) -> None:
     seen = np.bitwise_or.reduce(columns)
     if not is_usable(support, columns):
         raise ValueError(f"all {name} are zero: at least one row needs a positive weight")
-    if for_start and support.lags:
-        _require_room_for_lags(part, support.lags)
-    is_binary = name == "labels" or support.levels == 2
+    if for_start and support.shape.lags:
+        _require_room_for_lags(part, support.shape.lags)
+    is_binary = name == "labels" or support.values.levels == 2
     if is_binary and seen == MISSING | MINUS_ONE | ONE:
         message = "holds only -1 and +1, and -1 means missing: recode two classes as 0 and 1"
         warn(f"{name} {message}", DataWarning)
-    elif support.kind == "real" and support.domain in ("real", "angle") and seen & MINUS_ONE:
+    elif (
+        support.values.kind == "real"
+        and support.values.domain in ("real", "angle")
+        and seen & MINUS_ONE
+    ):
         message = "holds the integer -1, which means missing: pass floats if it is a measurement"
         warn(f"{name} {message}", DataWarning)
-    if for_start and length <= support.order and name != "labels":
+    if for_start and length <= support.shape.order and name != "labels":
         message = f"has rows of length {length}, which hold no transition"
         warn(f"{name} {message}: pass one sequence as a 1-D array", DataWarning)
     is_blank = columns & (ZERO | ONE | OTHER) == 0
@@ -88,8 +93,8 @@ def raise_on_invalid(part: Scanned, first_row: int, titles: list[Any]) -> None:
     if not (columns & INVALID).any():
         return
     column = int((columns & INVALID).argmax())
-    levels = int(np.broadcast_to(support.levels, len(columns))[column])
-    support = dataclasses.replace(support, levels=levels)
+    levels = int(np.broadcast_to(support.values.levels, len(columns))[column])
+    support = support.with_values(levels=levels)
     for shard in array.addressable_shards:
         values = np.asarray(shard.data)
         values = values.reshape(-1, len(columns))
@@ -107,7 +112,7 @@ def raise_on_invalid(part: Scanned, first_row: int, titles: list[Any]) -> None:
             row += first_row + (shard.index[0].start or 0)
             where = layout_of(support).place(row, position)
             # A sequence of states has no columns.
-            if name not in ("weights", "labels") and not (support.order and array.ndim == 2):
+            if name not in ("weights", "labels") and not (support.shape.order and array.ndim == 2):
                 where += f", column {_title(column, titles)}"
             raise ValueError(
                 f"{name} holds {value:g} in {where}: {_rule(name, support, levels, value)}"
@@ -116,9 +121,9 @@ def raise_on_invalid(part: Scanned, first_row: int, titles: list[Any]) -> None:
 
 
 def _rule(name: str, support: Support, levels: int, value: float) -> str:
-    is_chain = support.order and not support.is_emitted
+    is_chain = support.shape.order and not support.shape.is_emitted
     missing, noun = "or NaN or -1 for a missing value", "state" if is_chain else "level"
-    is_marker = value == -1 and support.kind != "real"
+    is_marker = value == -1 and support.values.kind != "real"
     if abs(value) > largest_value():
         rule = (
             f"values must be finite and, in {working_dtype()}, at most {largest_value():g} in "
@@ -133,14 +138,16 @@ def _rule(name: str, support: Support, levels: int, value: float) -> str:
             f"{support.complete_for} cannot take missing values; drop such rows, or first "
             "fill them in with impute, from a gaussian or a mixture fitted to the same data"
         )
-    elif support.has_whole_rows and (value != value or (value == -1 and support.kind == "count")):
+    elif support.has_whole_rows and (
+        value != value or (value == -1 and support.values.kind == "count")
+    ):
         rule = "a row must be complete or wholly missing, since the model lacks takes_missing"
-    elif support.kind == "real":
-        rule = f"in {working_dtype()} it must be {DOMAINS[support.domain].rule}, or NaN if missing"
-        rule = f"{rule}; it may also be 0" if support.may_be_zero else rule
-    elif support.kind == "weight":
+    elif support.values.kind == "real":
+        rule = f"in {working_dtype()} it must be {DOMAINS[support.values.domain].rule}, or NaN if missing"
+        rule = f"{rule}; it may also be 0" if support.values.may_be_zero else rule
+    elif support.values.kind == "weight":
         rule = "a weight cannot be negative or NaN"
-    elif support.kind == "count":
+    elif support.values.kind == "count":
         rule = f"a count must be a whole number of at least 0, {missing}"
     elif name == "labels":
         rule = f"a label must be a whole number from 0 to {levels - 1}, or -1 for no label"

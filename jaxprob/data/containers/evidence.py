@@ -23,7 +23,9 @@ from jaxprob.protocol.support import NO_EXPOSURE, Support
 
 def may_be_certain(support: Support) -> bool:
     """Return whether data with this support can hold values that every model predicts exactly."""
-    return support.has_total or (support.kind == "count" and support.offset is not None)
+    return support.values.has_total or (
+        support.values.kind == "count" and support.offset is not None
+    )
 
 
 def evidence_in(block: Block, supports: Sequence[Support]) -> list[Array]:
@@ -36,7 +38,7 @@ def evidence_in(block: Block, supports: Sequence[Support]) -> list[Array]:
 
 
 def _evidence(part: Any, support: Support, covariates: Any) -> Array:
-    if support.has_total:
+    if support.values.has_total:
         has_total = part.totals > 0 if isinstance(part, Sparse) else (part > 0).any(-1)
         return jnp.where(has_total, 0.0, jnp.nan)[..., None]
     if may_be_certain(support):
@@ -57,18 +59,18 @@ def with_empty_positions_missing(block: Block, supports: Sequence[Support]) -> B
 
     A hidden Markov model then treats such a position as it does a gap, or padding at the end.
     """
-    if not any(support.is_emitted and may_be_certain(support) for support in supports):
+    if not any(support.shape.is_emitted and may_be_certain(support) for support in supports):
         return block
     parts, structure = jax.tree.flatten(block.values)
     # The parts of one model share their shape, but a product may hold models of other lengths.
     is_empty: dict[tuple[int, ...], Any] = {}
     for evidence, support in zip(evidence_in(block, supports), supports, strict=False):
-        if support.is_emitted:
+        if support.shape.is_emitted:
             shape = evidence.shape[:2]
             is_empty[shape] = is_empty.get(shape, True) & is_missing(evidence).all(2, keepdims=True)
     blanked = (
         jnp.where(is_empty[part.shape[:2]], jnp.nan, part)
-        if support.is_emitted and may_be_certain(support)
+        if support.shape.is_emitted and may_be_certain(support)
         else part
         for part, support in zip(parts, supports, strict=False)
     )

@@ -2,7 +2,7 @@
 
 import gc
 import math
-from typing import Protocol, Self, TypeVar, runtime_checkable
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +10,7 @@ from jax import Array
 from numpy.typing import DTypeLike
 
 from jaxprob.numerics.powers import power_of_two_below
+from jaxprob.protocol.capabilities import HoldsRows
 from jaxprob.runtime.programs import program
 from jaxprob.runtime.tracing import SMALL_ENTRIES, is_tracing
 
@@ -60,14 +61,6 @@ def padded_on_device(array: Array, capacity: int, dtype: np.dtype, fill: int | N
     spare = capacity - len(array), *array.shape[1:]
     filling = jnp.broadcast_to(array[:1] if fill is None else fill, spare)
     return jnp.concatenate([array.astype(dtype), filling.astype(dtype)])
-
-
-@runtime_checkable
-class HoldsRows(Protocol):
-    """A model whose size depends on the number of rows that it was fitted to."""
-
-    def with_padded_rows(self) -> Self:
-        """The same distribution, with those rows padded as data is. It is not stacked."""
 
 
 def with_padded_rows(model: _Model) -> _Model:

@@ -52,7 +52,7 @@ class RaggedRows(Rows):
 
         # A start sees enough of most sequences in their first part.
         window = int(np.clip(1 << (4 * whole.mean).bit_length(), *_WINDOWS))
-        is_by_position = any(support.is_by_position for support in rows.supports)
+        is_by_position = any(support.shape.is_by_position for support in rows.supports)
         window = rungs[-1].length if is_by_position else window
         rows = rows.with_parts(jax.tree.unflatten(structure, map(spans, parts)))
         shared: dict[str, Any] = vars(rows) | {"window": window}
@@ -121,7 +121,7 @@ class RaggedRows(Rows):
             positions = jnp.arange(min(self.window, longest), dtype=jnp.int32)[None]
             is_used = jnp.expand_dims(positions < spans[:, 1:], range(2, pool.ndim + 1))
             found = pool.at[spans[:, :1] + positions].get(mode="clip")
-            if support.needs_integers:
+            if support.values.needs_integers:
                 return jnp.where(is_used, found, -1)
             is_marker = (found == -1) & minus_one_is_missing(support, pool.dtype)
             return jnp.where(is_used & ~is_marker, found.astype(working_dtype()), jnp.nan)

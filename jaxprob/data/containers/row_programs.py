@@ -11,10 +11,7 @@ from jax import Array
 from jaxprob.data.containers.rows import Rows
 from jaxprob.protocol.blocks import Block
 from jaxprob.runtime.programs import program
-from jaxprob.runtime.tracing import (
-    is_traced,
-    is_tracing,
-)
+from jaxprob.runtime.tracing import is_traced, is_tracing
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -213,7 +213,7 @@ class Rows:
             )
             return dataclasses.replace(self, supports=tuple(allowing))
         # The first context of a short sequence is still partly missing.
-        if self.traced_missing is None or any(each.order > 1 for each in self.supports):
+        if self.traced_missing is None or any(each.shape.order > 1 for each in self.supports):
             return self
         return dataclasses.replace(self, traced_missing=None, may_have_missing=False)
 
@@ -255,7 +255,7 @@ class Rows:
         """A slice of `parts` as floats, with NaN for missing values."""
 
         def decode_part(support: Support, part: Array) -> Array:
-            if support.needs_integers:
+            if support.values.needs_integers:
                 return jnp.where(part == part, part, -1).astype(jnp.int32)
             floats = part.astype(working_dtype())
             floats = (
@@ -366,7 +366,10 @@ class Rows:
         """
 
         def compact_part(support: Support, part: Array) -> Array:
-            fits = support.kind == "level" and np.max(support.levels) <= np.iinfo(np.int8).max
+            fits = (
+                support.values.kind == "level"
+                and np.max(support.values.levels) <= np.iinfo(np.int8).max
+            )
             if not fits or part.dtype.itemsize == 1 or part.size < _CACHED_ENTRIES:
                 return part
             return at_once(_as_bytes, part) if traced_too or not is_traced(part) else part

@@ -51,7 +51,7 @@ class SparseRows(Rows):
         )
         shared: dict[str, Any] = vars(rows) | {
             "window": power_of_two(max(wide, default=_USUAL_WINDOW)),
-            "supports": tuple(dataclasses.replace(c, is_sparse=bool(b)) for _, b, c in pairs),
+            "supports": tuple(c.with_shape(is_sparse=bool(b)) for _, b, c in pairs),
         }
         widths = tuple(part.shape[1] if part else 0 for part in pooled)
         return cls(**shared, pools=[part and part.pool for part in pooled], widths=widths)

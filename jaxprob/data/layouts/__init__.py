@@ -15,7 +15,9 @@ from jaxprob.protocol.support import Support, Supports
 
 def layout_of(support: Support) -> Layout:
     """The one place that chooses among them."""
-    return (Emissions if support.is_emitted else Chains if support.order else Table)(support)
+    return (Emissions if support.shape.is_emitted else Chains if support.shape.order else Table)(
+        support
+    )
 
 
 def pattern_count(supports: Supports) -> float:
@@ -23,7 +25,9 @@ def pattern_count(supports: Supports) -> float:
     parts = jax.tree.leaves(supports)
     if not all(layout_of(part).has_patterns for part in parts):
         return math.inf
-    return math.prod(float(n) for part in parts for n in np.resize(part.levels, part.width))
+    return math.prod(
+        float(n) for part in parts for n in np.resize(part.values.levels, part.shape.width)
+    )
 
 
 def is_table(layouts: Iterable[Layout]) -> bool:

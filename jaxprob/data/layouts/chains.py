@@ -1,6 +1,5 @@
 """Sequences `(n, length)` of states, or `(n, length, d)` of measurements, observed directly."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -54,15 +53,15 @@ class Chains(Layout):
         support = self.support
         if isinstance(array, Packed):
             self.require_length(array.shape[1])
-            endless = type(self)(dataclasses.replace(support, width=None))
+            endless = type(self)(support.with_shape(width=None))
             return Packed(endless.with_all_axes(array.pool[None], name)[0], array.lengths)
-        shape, axes = array.shape, 3 if support.kind == "real" else 2
+        shape, axes = array.shape, 2 if support.is_chain_of_levels else 3
         if not 1 <= len(shape) <= axes or 0 in shape:
             wanted = "(n, length, d), (n, length)" if axes == 3 else "(n, length)"
             raise ValueError(
                 f"{name} must have shape {wanted} or (length,), and not be empty: it has {shape}"
             )
-        if support.is_series and len(shape) == 2 and shape[0] > shape[1]:
+        if support.shape.is_series and len(shape) == 2 and shape[0] > shape[1]:
             raise ValueError(
                 f"{name} has shape {shape}, which could be read in two ways: for one sequence of "
                 f"{shape[1]} column(s), pass [{name}] or {name}[None]; for {shape[0]} short "
@@ -70,8 +69,10 @@ class Chains(Layout):
             )
         array = array[None] if array.ndim == 1 else array
         array = array[..., None] if array.ndim < axes else array
-        if support.depth not in (None, array.shape[-1]):
-            raise ValueError(f"{name} must have shape (n, length, {support.depth}), not {shape}")
+        if support.shape.depth not in (None, array.shape[-1]):
+            raise ValueError(
+                f"{name} must have shape (n, length, {support.shape.depth}), not {shape}"
+            )
         self.require_length(array.shape[1])
         return array
 
@@ -80,17 +81,23 @@ class Chains(Layout):
 
     def observations(self, part: Array) -> Array:
         part = part.reshape(*part.shape[:2], -1)
-        return part if self.support.lags is None else windows(part * 1.0, self.support.lags)
+        return (
+            part
+            if self.support.shape.lags is None
+            else windows(part * 1.0, self.support.shape.lags)
+        )
 
     def columns(self, shape: tuple[int, ...]) -> int:
         return math.prod(shape[1:])
 
     def entries(self, length: int | None) -> int:
-        return (length or 0) * (self.support.depth or 1)
+        return (length or 0) * (self.support.shape.depth or 1)
 
     def capacity(self, count: int, width: int) -> int:
         """The rung for `count` sequences of `width` entries. One alone is common, and stays one."""
-        if count > FEW_SEQUENCES or not (self.support.is_emitted or self.support.is_series):
+        if count > FEW_SEQUENCES or not (
+            self.support.shape.is_emitted or self.support.shape.is_series
+        ):
             return capacity_for(count, width)
         is_cheap = power_of_four(count) * width <= CHEAP_ENTRIES
         return min(
@@ -105,7 +112,7 @@ class Chains(Layout):
         """What is missing after the end of a sequence does not count."""
 
         def of_part(part: Scanned) -> Flag:
-            order = part.support.order
+            order = part.support.shape.order
             if isinstance(part.given, Packed):
                 lengths = part.given.lengths
                 return part.has_missing | ((lengths > 0) & (lengths < order)).any()
@@ -119,20 +126,20 @@ class Chains(Layout):
     ) -> np.ndarray | None:
         """Which states are ever left."""
         held = jax.tree.leaves([part.array, weights])
-        if not self.support.expects_departures or not all(map(is_readable, held)):
+        if not self.support.shape.expects_departures or not all(map(is_readable, held)):
             return None
-        is_left = np.zeros(self.support.levels, bool) if so_far is None else so_far
+        is_left = np.zeros(self.support.values.levels, bool) if so_far is None else so_far
         note_departures(is_left, part.given, None if weights is None else np.asarray(weights))
         return is_left
 
     def warn_of(self, tally: np.ndarray, part: Scanned) -> None:
-        if part.given.shape[1] > self.support.order:
+        if part.given.shape[1] > self.support.shape.order:
             warn_of_unleft(tally, self.support, part.name)
 
 
 def _has_inner_missing(support: Support, block: AnyArray) -> Integer:
     """Whether any value is missing before a sequence ends, or its first context is cut short."""
-    x, order = block.astype(working_dtype()), support.order
+    x, order = block.astype(working_dtype()), support.shape.order
     is_missing = (x != x) | ((x == -1) & minus_one_is_missing(support, block.dtype))
     is_blank = is_missing if is_missing.ndim == 2 else is_missing.all(2)
     is_partial = is_missing.ndim == 3 and (is_missing.any(2) & ~is_blank).any()

@@ -68,7 +68,7 @@ class Emissions(Chains):
             )
         array = array[None] if array.ndim == 1 else array
         array = array[..., None] if array.ndim == 2 else array
-        if (depth := self.support.depth) not in (None, array.shape[2]):
+        if (depth := self.support.shape.depth) not in (None, array.shape[2]):
             raise ValueError(
                 f"{name} has {array.shape[2]} column(s) at each position, where {depth} are "
                 f"expected; pass one sequence (length, d) as [{name}]"
@@ -86,7 +86,7 @@ class Emissions(Chains):
             return array
         # Among measurements an integer -1 draws a warning, which padding must not.
         is_marked = array.dtype.kind in "biu" and (
-            self.support.kind != "real" or (array == -1).any()
+            self.support.values.kind != "real" or (array == -1).any()
         )
         xp = array.__array_namespace__()
         dtype = xp.result_type(array.dtype, np.int8 if is_marked else np.float32)
@@ -116,12 +116,12 @@ class Emissions(Chains):
 
 def is_emitted(support: Any) -> bool:
     """Whether all the parts are."""
-    return all(part.is_emitted for part in jax.tree.leaves(support))
+    return all(part.shape.is_emitted for part in jax.tree.leaves(support))
 
 
 def state_support(states: int) -> Support:
     """That of the labels of positions."""
-    return Support("level", 1, states).emitted()
+    return Support.of_levels(states, 1).emitted()
 
 
 def lengths_of(array: np.ndarray | Packed) -> np.ndarray:

@@ -18,7 +18,7 @@ class Table(Layout):
     may_end_early = False
 
     def read(self, x: DataLike, name: str) -> Any:
-        if self.support.may_be_sparse and is_sparse_matrix(x):
+        if self.support.shape.may_be_sparse and is_sparse_matrix(x):
             return Compressed.of(x, name)
         return x if isinstance(x, Compressed) else read_array(x, name)
 
@@ -26,7 +26,7 @@ class Table(Layout):
         return column_names(x)
 
     def with_all_axes(self, array: AnyArray, name: str) -> AnyArray:
-        shape, width = array.shape, self.support.width
+        shape, width = array.shape, self.support.shape.width
         if array.ndim not in (1, 2):
             raise ValueError(
                 f"{name} must have shape (rows, columns) or (rows,), not {shape}: "
@@ -50,7 +50,7 @@ class Table(Layout):
         return stand_in(part)[:, None]
 
     def entries(self, length: int | None) -> int:
-        return self.support.width or 1
+        return self.support.shape.width or 1
 
     @classmethod
     def needs_inference(cls, parts: list[Scanned]) -> Flag:
@@ -58,4 +58,4 @@ class Table(Layout):
 
     @property
     def has_patterns(self) -> bool:
-        return self.support.kind == "level"
+        return self.support.values.kind == "level"

@@ -100,7 +100,7 @@ def with_all_axes(array: Any, support: Support, name: str) -> AnyArray | Packed:
     """`array` with a row for each example, once its shape is found to suit `support`."""
     array = layout_of(support).with_all_axes(array, name)
     support.require_offsets(array.shape[-1])
-    return _as_codes(array, support, name) if support.needs_integers else array
+    return _as_codes(array, support, name) if support.values.needs_integers else array
 
 
 def _as_codes(array: Any, support: Support, name: str) -> Any:
@@ -122,10 +122,10 @@ def _as_codes(array: Any, support: Support, name: str) -> Any:
 
 def stored_dtype(array: AnyArray, support: Support, name: str) -> np.dtype:
     """Integers stay so, in few bytes if they can. The rest become floats, which may warn."""
-    if len(array) > MOST_ENTRIES or (support.order and array.size > MOST_ENTRIES):
+    if len(array) > MOST_ENTRIES or (support.shape.order and array.size > MOST_ENTRIES):
         require_size(name, array.size, MOST_ENTRIES, "use fit_stream, or work in batches")
     dtype = array.dtype
-    if support.needs_integers and (dtype.kind in "iu" or isinstance(array, np.ndarray)):
+    if support.values.needs_integers and (dtype.kind in "iu" or isinstance(array, np.ndarray)):
         return np.dtype(np.int32)
     if dtype.kind in "biu" and dtype.itemsize <= 2 and dtype.isnative:
         return dtype
@@ -135,7 +135,7 @@ def stored_dtype(array: AnyArray, support: Support, name: str) -> np.dtype:
     warn_if_coarsened(array, support, name)
     if dtype.kind in "iu":
         # Checked before the cast, which would wrap a bad value round into a good one.
-        low, high, most = int(array.min()), int(array.max()), int(np.max(support.levels))
+        low, high, most = int(array.min()), int(array.max()), int(np.max(support.values.levels))
         if low >= -1 and high < most:
             return np.min_scalar_type(-max(most, 1))
         if low > -(2**31) and high < 2**31:
@@ -146,11 +146,11 @@ def stored_dtype(array: AnyArray, support: Support, name: str) -> np.dtype:
 def _require_inside_once_rounded(array: np.ndarray, support: Support, name: str) -> None:
     """A proportion of 1 - 1e-9 is valid, and would be refused as 1."""
     if (
-        support.domain not in ("positive", "unit")
+        support.values.domain not in ("positive", "unit")
         or array.dtype.itemsize <= working_dtype().itemsize
     ):
         return
-    domain = DOMAINS[support.domain]
+    domain = DOMAINS[support.values.domain]
     with np.errstate(over="ignore"):
         rounded = array.astype(working_dtype())
     is_lost = domain.excludes(rounded) & ~domain.excludes(array * 1.0)
@@ -172,7 +172,7 @@ def extremes(array: np.ndarray) -> np.ndarray:
 
 def warn_if_coarsened(array: np.ndarray, support: Support, name: str) -> bool:
     """Warn when the working precision cannot tell the values of a column apart, and say if so."""
-    if array.dtype == working_dtype() or support.kind not in ("real", "count"):
+    if array.dtype == working_dtype() or support.values.kind not in ("real", "count"):
         return False
     table = array.reshape(-1, array.shape[-1])
     rows = table[:: len(table) // 1024 + 1].astype(float)

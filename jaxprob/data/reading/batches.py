@@ -44,7 +44,7 @@ def _is_table(batches: Any, owner: Owner) -> bool:
 
 def _takes_one_column(owner: Owner) -> bool:
     support = owner if isinstance(owner, Support) else owner.data_support()
-    return isinstance(support, Support) and not support.order and support.width is None
+    return isinstance(support, Support) and not support.shape.order and support.shape.width is None
 
 
 def read_batches(

@@ -16,7 +16,7 @@ from jaxprob.data.reading.loading import Inputs, Owner, Validation
 from jaxprob.data.reading.packing import Census, Packed
 from jaxprob.numerics.execution.blocks import chunk_size
 from jaxprob.numerics.precision import working_dtype
-from jaxprob.protocol.support import Support, minus_one_is_missing
+from jaxprob.protocol.support import WEIGHTS, Support, minus_one_is_missing
 
 # Fewer rows than this can lie close together by chance.
 _TELLING_ROWS = 8
@@ -45,7 +45,7 @@ class Chunker:
             if name in self.stored:
                 return self._stored_mean(name)
             first, *rest = self.shapes[name]
-            is_packed = self.supports[name].order and self.census.is_uneven
+            is_packed = self.supports[name].shape.order and self.census.is_uneven
             return (min(first, self.census.mean) if is_packed else first) * int(np.prod(rest))
 
         return sum(map(entries, self.shapes))
@@ -58,7 +58,7 @@ class Chunker:
         self.names |= set(batch.names)
         for array, support, name in batch.each():
             shape, known = array.shape[1:], self.shapes.get(name, array.shape[1:])
-            if shape[bool(support.order) :] != known[bool(support.order) :]:
+            if shape[bool(support.shape.order) :] != known[bool(support.shape.order) :]:
                 raise ValueError(f"a batch of {name} has rows of shape {shape}, after {known}")
             self.shapes[name], self.supports[name] = max(shape, known), support
             if (titles := batch.titles.get(name)) and titles != self.titles.setdefault(
@@ -74,12 +74,12 @@ class Chunker:
                 self._watch_precision(getattr(array, "pool", array), support, name)
         if self.structure is None or batch.structure.num_leaves > self.structure.num_leaves:
             self.structure = batch.structure
-        self.shapes["weights"], self.supports["weights"] = (1,), Support("weight", 1)
+        self.shapes["weights"], self.supports["weights"] = (1,), Support.of_table(WEIGHTS, 1)
         if self.is_learning and (lengths := _lengths(batch)) is not None:
             self.census.add(lengths)
 
     def _watch_precision(self, array: np.ndarray, support: Support, name: str) -> None:
-        is_converted = array.dtype != working_dtype() and support.kind in ("real", "count")
+        is_converted = array.dtype != working_dtype() and support.values.kind in ("real", "count")
         if not is_converted or (known := self.extremes.get(name, extremes(array))) is None:
             return
         has_warned = array.size >= _TELLING_ROWS * array.shape[-1] and warn_if_coarsened(
@@ -125,19 +125,19 @@ class Chunker:
     def _room(self, name: str, size: int) -> Any:
         """Each chunk has new memory, since the device may still be reading the last."""
         support, shape = self.supports[name], (size, *self.shapes[name])
-        if support.order or name in self.stored:
+        if support.shape.order or name in self.stored:
             return []
-        if support.needs_integers:
+        if support.values.needs_integers:
             return np.full(shape, -1, np.int32)
         return np.full(shape, 1 if name == "weights" else np.nan, working_dtype())
 
     def _copy(self, name: str, piece: Any, room: Any, first: int) -> None:
         support = self.supports[name]
-        if isinstance(room, list) and not support.order:
+        if isinstance(room, list) and not support.shape.order:
             room.append(piece)
             return
         piece = piece.dense() if isinstance(piece, Compressed) else piece
-        if support.order:
+        if support.shape.order:
             packed = Packed.of(piece)
             piece, place = packed.pool, np.empty(packed.pool.shape, _dtype(support))
             room.append((first, Packed(place, packed.lengths)))
@@ -146,7 +146,7 @@ class Chunker:
         with np.errstate(over="ignore"):
             place[...] = piece
         if (
-            support.kind == "real"
+            support.values.kind == "real"
             and minus_one_is_missing(support, piece.dtype)
             and (piece == -1).any()
         ):
@@ -154,9 +154,9 @@ class Chunker:
 
     def _sent(self, chunk: dict[str, Any], used: int, size: int) -> Inputs:
         def sent(name: str, room: Any) -> Any:
-            if isinstance(room, list) and not self.supports[name].order:
+            if isinstance(room, list) and not self.supports[name].shape.order:
                 return Compressed.joined(room).sent(size, mean=self._stored_mean(name))
-            if not self.supports[name].order:
+            if not self.supports[name].shape.order:
                 room[used:] = 0 if name == "weights" else room[0]
                 return jax.device_put(room)
             pieces, dtype = dict(room), _dtype(self.supports[name])
@@ -186,10 +186,10 @@ class Chunker:
 
 
 def _dtype(support: Support) -> np.dtype:
-    return np.dtype(np.int32) if support.needs_integers else working_dtype()
+    return np.dtype(np.int32) if support.values.needs_integers else working_dtype()
 
 
 def _lengths(batch: Inputs) -> np.ndarray | None:
     """Of the longest sequence in each row, if there are any."""
-    parts = [Packed.of(array).lengths for array, support, _ in batch.each() if support.order]
+    parts = [Packed.of(array).lengths for array, support, _ in batch.each() if support.shape.order]
     return np.max(parts, axis=0) if parts else None

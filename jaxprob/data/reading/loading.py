@@ -36,7 +36,7 @@ from jaxprob.numerics.precision import working_dtype
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import Model
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.support import WEIGHTS, Support
 from jaxprob.runtime.errors import non_negative
 from jaxprob.runtime.programs import program
 from jaxprob.runtime.tracing import in_place, is_off_host, is_traced, is_tracing, possibly
@@ -78,8 +78,8 @@ class Inputs(NamedTuple):
         if labels is not None and classes is None:
             raise ValueError("labels name the components of a mixture: use mixture(family, k)")
         extras = {
-            "weights": (weights, Support("weight", 1)),
-            "labels": (labels, Support("level", 1, classes or 0)),
+            "weights": (weights, Support.of_table(WEIGHTS, 1)),
+            "labels": (labels, Support.of_levels(classes or 0, 1)),
         }
         for name, (value, extra_support) in extras.items():
             if value is not None:
@@ -258,7 +258,7 @@ def _padded(inputs: Inputs, device: Any) -> Inputs:
             return array.sent(capacity, device)
         if isinstance(array, Packed):
             return array.sent(capacity, stored_dtype(array.pool, support, name), device)
-        fill = 0 if support.kind == "weight" else None
+        fill = 0 if support.values.kind == "weight" else None
         dtype = stored_dtype(array, support, name)
         if isinstance(array, np.ndarray):
             return jax.device_put(padded(array, capacity, dtype, fill), device)

@@ -20,8 +20,9 @@ from jaxprob.runtime.types import AnyArray
 
 
 def as_values(array: AnyArray, support: Support, name: str) -> AnyArray:
-    has_states = support.kind == "level" and not support.is_emitted
-    return code_states(array, support, name) if has_states else as_numbers(array, name)
+    return (
+        code_states(array, support, name) if support.is_chain_of_levels else as_numbers(array, name)
+    )
 
 
 def pack(listed: list[Any], support: Support, name: str) -> Packed:
@@ -35,9 +36,9 @@ def pack(listed: list[Any], support: Support, name: str) -> Packed:
     if any(sequence.dtype.kind in "UST" for sequence in filled):
         filled = [sequence.astype(object) for sequence in filled]
     pool = as_values(namespace(filled).concatenate(filled), support, name)
-    if support.kind == "real" and pool.dtype.kind != "f":
+    if support.values.kind == "real" and pool.dtype.kind != "f":
         # As in an array of emissions, the integer -1 is missing. Padding must not look like it.
-        is_marked = support.is_emitted and certainly((pool == -1).any())
+        is_marked = support.shape.is_emitted and certainly((pool == -1).any())
         pool = pool if is_marked else pool.astype(float)
     lengths = np.array([len(sequence) if sequence.size else 0 for sequence in sequences])
     return as_complete(Packed(pool, lengths), support, name)
@@ -48,9 +49,9 @@ def as_complete(given: Any, support: Support, name: str) -> Any:
     if not support.complete_for:
         return given
     array = in_place(given.pool if isinstance(given, Packed) else given)
-    if support.kind == "real":
+    if support.values.kind == "real":
         array = array if array.dtype.kind == "f" else array * 1.0
-    is_gap = (array != array) | ((array == -1) & (support.kind != "real"))
+    is_gap = (array != array) | ((array == -1) & (support.values.kind != "real"))
     if is_traced(is_gap) and array.dtype.kind in "fi":
         array = jnp.where(is_gap, jnp.inf if array.dtype.kind == "f" else -2, array)
     elif array.dtype.kind in "fi" and is_gap.any():
@@ -104,21 +105,23 @@ def _nested(sequence: Any) -> Any:
 
 def require_length(support: Support, length: int) -> None:
     """Refuse a length that an inhomogeneous chain does not reach."""
-    if support.width is not None and length > support.width:
+    if support.shape.width is not None and length > support.shape.width:
         raise ValueError(
-            f"the chain changes with time and ends at length {support.width}, short of {length}"
+            f"the chain changes with time and ends at length {support.shape.width}, short of {length}"
         )
 
 
 def resolve_length(supports: Any, length: Any) -> int | None:
     """The length that is asked of a model with these `supports`; `None` if it holds no chain."""
-    chains = [support for support in jax.tree.leaves(supports) if support.order]
+    chains = [support for support in jax.tree.leaves(supports) if support.shape.order]
     if not chains:
         if length is not None:
             raise ValueError("length is for chains and HMMs, and this model holds none")
         return None
     if length is None:
-        length = min((support.width for support in chains if support.width), default=None)
+        length = min(
+            (support.shape.width for support in chains if support.shape.width), default=None
+        )
     if length is None:
         raise ValueError("a homogeneous chain or an HMM has no length of its own: pass length=")
     for support in chains:

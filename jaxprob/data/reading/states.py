@@ -33,23 +33,25 @@ def code_states(array: AnyArray, support: Support, name: str) -> AnyArray:
     if array.dtype.kind not in "OUST":
         return array
     values = array.astype(str if array.dtype.kind == "S" else object).ravel().tolist()
-    code_of: dict[Any, Any] = {state: code for code, state in enumerate(support.names or ())}
+    code_of: dict[Any, Any] = {state: code for code, state in enumerate(support.values.names or ())}
     others = {value for value in set(values) if value not in code_of}
     missing = {value for value in others if is_null(value) or value in NO_LABEL}
     words = sorted(map(str, others - missing))
     if all(map(_is_number, words)) and not (
-        support.names and any(isinstance(value, str) for value in others - missing)
+        support.values.names and any(isinstance(value, str) for value in others - missing)
     ):
         code_of |= {value: float(value) for value in others - missing}
-    elif support.names:
-        raise ValueError(f"{name} holds the state {words[0]!r}, which is none of {support.names}")
-    elif len(words) == support.levels:
+    elif support.values.names:
+        raise ValueError(
+            f"{name} holds the state {words[0]!r}, which is none of {support.values.names}"
+        )
+    elif len(words) == support.values.levels:
         code_of = {word: code for code, word in enumerate(words)}
         code_of |= {value: code_of[str(value)] for value in others - missing}
     else:
         raise ValueError(
             f"{name} holds {len(words)} different state(s) as text, {str(words[:8])[1:-1]}, and "
-            f"the chain has {support.levels}: say which is which, as markov_chain(..., names=[...])"
+            f"the chain has {support.values.levels}: say which is which, as markov_chain(..., names=[...])"
         )
     return np.array([code_of.get(value, np.nan) for value in values], float).reshape(array.shape)
 
@@ -91,7 +93,8 @@ def warn_of_unleft(is_left: np.ndarray, support: Support, name: str) -> None:
     if is_left.all():
         return
     states = [
-        support.names[state] if support.names else int(state) for state in np.flatnonzero(~is_left)
+        support.values.names[state] if support.values.names else int(state)
+        for state in np.flatnonzero(~is_left)
     ]
     rest = f" and {len(states) - 10:,} more" * (len(states) > 10)
     warn(

@@ -143,7 +143,8 @@ def _measured_parts(rows: Rows, block: Block) -> list[Array]:
     return [
         part
         for part, support in parts
-        if not (support.order or support.is_sparse) and np.max(support.levels) <= 2
+        if not (support.shape.order or support.shape.is_sparse)
+        and np.max(support.values.levels) <= 2
     ]
 
 
@@ -151,8 +152,12 @@ def _cells(rows: Rows, block: Block) -> list[tuple[Array, int]]:
     """For each table of more levels, the cell of each entry or -1; and the number of cells."""
     found = []
     for part, support in zip(jax.tree.leaves(block.parts), rows.supports, strict=True):
-        levels = int(np.max(support.levels))
-        if not support.order and levels > 2 and levels * (width := part.shape[1]) <= _MOST_CELLS:
+        levels = int(np.max(support.values.levels))
+        if (
+            not support.shape.order
+            and levels > 2
+            and levels * (width := part.shape[1]) <= _MOST_CELLS
+        ):
             cells = part.astype(jnp.int32) + levels * jnp.arange(width, dtype=jnp.int32)[None]
             found.append((jnp.where(is_missing(part), -1, cells), levels * width))
     return found

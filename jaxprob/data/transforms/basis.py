@@ -11,16 +11,16 @@ from jax import Array, lax
 from jaxprob.data.containers.row_programs import reduces_rows
 from jaxprob.data.containers.rows import Rows
 from jaxprob.data.containers.stream import Data
-from jaxprob.models.linear.predictors import LinearInCovariates
 from jaxprob.numerics.algebra.linalg import diagonal, factor_of, matmul, outer, square_root
 from jaxprob.numerics.constraints.floors import rounding_of
 from jaxprob.numerics.execution.blocks import block_size
 from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
 from jaxprob.numerics.units import unit_of
 from jaxprob.protocol.blocks import Basis, Block
+from jaxprob.protocol.capabilities import LinearInCovariates
 from jaxprob.protocol.e_step import NEGLIGIBLE_CANCELLATION
 from jaxprob.protocol.family import Family
-from jaxprob.protocol.model import Model, map_models
+from jaxprob.protocol.model import Model, map_models, require_linear_in_covariates
 from jaxprob.protocol.support import NO_EXPOSURE
 from jaxprob.runtime.programs import light_program
 from jaxprob.runtime.tracing import on_host
@@ -82,6 +82,7 @@ def out_of(basis: Basis | None, model: _Origin) -> _Origin:
 
 @light_program
 def _converted(model: Any, basis: Basis, undo: bool) -> Any:
+    map_models(require_linear_in_covariates, model)
     return map_models(
         lambda part: part.in_covariate_basis(basis, undo), model, only=LinearInCovariates
     )

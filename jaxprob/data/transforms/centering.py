@@ -39,7 +39,7 @@ def centered(supports: Supports, data: _Data) -> _Data:
     so it shares its compiled programs with the other verbs. Traced data always gets centres, which
     are zeros for the columns that need none.
     """
-    if not any(support.has_location for support in jax.tree.leaves(supports)):
+    if not any(support.values.has_location for support in jax.tree.leaves(supports)):
         return data
     centers = on_host(_far_centers(supports, next(data.chunks())))
     is_any_far = any_of((part != 0).any() for part in jax.tree.leaves(centers))
@@ -71,7 +71,7 @@ def _far_centers(supports: Supports, rows: Rows) -> Values:
     block = rows.decode(jax.tree.map(lambda part: part[chosen], rows.parts))
 
     def of_part(support: Support, part: Array) -> Array | None:
-        if not support.has_location:
+        if not support.values.has_location:
             return None
         observations = lax.stop_gradient(part).reshape(-1, part.shape[-1])
         center = _crowded_value(observations[_evenly_spaced(_PROBES, len(observations))])

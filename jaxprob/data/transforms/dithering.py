@@ -65,7 +65,9 @@ def dithering_widths(supports: Supports, sample: Sample) -> list[Widths | None]:
     """
     pairs = zip(jax.tree.leaves(supports), jax.tree.leaves(sample.values), strict=True)
     return [
-        _column_widths(in_place(part), in_place(sample.weights)) if support.has_location else None
+        _column_widths(in_place(part), in_place(sample.weights))
+        if support.values.has_location
+        else None
         for support, part in pairs
     ]
 

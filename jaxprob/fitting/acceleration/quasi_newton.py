@@ -32,8 +32,8 @@ from jaxprob.numerics.precision import working_dtype
 from jaxprob.numerics.random.draws import scramble
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.pytree import stack, unstack
-from jaxprob.protocol.result import Diagnostics, Fit
-from jaxprob.protocol.solver import Solver, Step
+from jaxprob.protocol.results.fit import Diagnostics, Fit
+from jaxprob.protocol.results.solver import Solver, Step
 from jaxprob.runtime.programs import light_program
 from jaxprob.runtime.tracing import certainly, namespace, on_host, possibly, select, switch
 from jaxprob.runtime.types import Flag

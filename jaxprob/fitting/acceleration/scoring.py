@@ -24,7 +24,7 @@ from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.e_step import Form
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.pytree import stack
-from jaxprob.protocol.result import Statistics
+from jaxprob.protocol.results.fit import Statistics
 from jaxprob.runtime.programs import light_program
 
 # With fewer rows, further steps cost less. With more entries in the model, the scatter costs more.

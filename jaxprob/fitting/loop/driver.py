@@ -24,8 +24,8 @@ from jaxprob.fitting.loop.state import Best, Run, SolverState
 from jaxprob.fitting.options import Settings, Tolerance
 from jaxprob.numerics.execution import loops
 from jaxprob.numerics.precision import working_dtype
-from jaxprob.protocol.result import Fit, Status
-from jaxprob.protocol.solver import Solver, Step
+from jaxprob.protocol.results.fit import Fit, Status
+from jaxprob.protocol.results.solver import Solver, Step
 from jaxprob.runtime.printing import progress_bar
 from jaxprob.runtime.programs import program
 from jaxprob.runtime.tracing import (

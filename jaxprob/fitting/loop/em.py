@@ -13,13 +13,13 @@ from jaxprob.fitting.acceleration.scoring import Scoring
 from jaxprob.fitting.loop.passes import expect
 from jaxprob.fitting.priors import without_priors
 from jaxprob.fitting.shrinkage import Shrinkage, under_shrinkage
-from jaxprob.models.linear.predictors import LinearInCovariates
 from jaxprob.protocol.blocks import Basis
+from jaxprob.protocol.capabilities import LinearInCovariates
 from jaxprob.protocol.e_step import SOFT, Hard
 from jaxprob.protocol.model import M, Model, map_models
 from jaxprob.protocol.parameters.pytree import stack, unstack
-from jaxprob.protocol.result import Diagnostics, Fit, Statistics
-from jaxprob.protocol.solver import Solver, Step
+from jaxprob.protocol.results.fit import Diagnostics, Fit, Statistics
+from jaxprob.protocol.results.solver import Solver, Step
 from jaxprob.runtime.programs import light_program
 from jaxprob.runtime.types import Flag
 

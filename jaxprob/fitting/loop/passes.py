@@ -14,7 +14,7 @@ from jaxprob.data.containers.rows import Rows
 from jaxprob.data.containers.stream import Data
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.e_step import NEGLIGIBLE_CANCELLATION, SOFT, EStep, Form, Hard
-from jaxprob.protocol.result import Statistics
+from jaxprob.protocol.results.fit import Statistics
 from jaxprob.runtime.programs import light_program
 from jaxprob.runtime.tracing import on_host, select, shared_by_batch, switch
 from jaxprob.runtime.types import Flag

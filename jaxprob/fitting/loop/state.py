@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxprob.fitting.options import Tolerance
 from jaxprob.numerics.precision import working_dtype
-from jaxprob.protocol.result import Diagnostics, Fit, status_of
-from jaxprob.protocol.solver import Step
+from jaxprob.protocol.results.fit import Diagnostics, Fit, status_of
+from jaxprob.protocol.results.solver import Step
 from jaxprob.runtime.tracing import namespace, select
 from jaxprob.runtime.types import Flag, Integer, Number
 

@@ -7,12 +7,12 @@ from jax import Array
 
 from jaxprob.data.containers.stream import Data
 from jaxprob.fitting.loop.passes import ROUGH_CANCELLATION, expanded_if_accurate
-from jaxprob.grouping.fresh import HasGroups
 from jaxprob.grouping.moves import regrouped
 from jaxprob.grouping.separation import are_well_separated
 from jaxprob.numerics.execution.working_memory import count_entries
 from jaxprob.numerics.random.draws import key_words
 from jaxprob.protocol.blocks import Block, Sample, Values
+from jaxprob.protocol.capabilities import HasGroups
 from jaxprob.protocol.e_step import EStep, Form
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.declared import Submodel

@@ -34,7 +34,7 @@ from jaxprob.protocol.blocks import Basis
 from jaxprob.protocol.e_step import NEGLIGIBLE_CANCELLATION, SOFT, EStep, Form, Hard
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.pytree import stack, unstack
-from jaxprob.protocol.result import Statistics
+from jaxprob.protocol.results.fit import Statistics
 from jaxprob.runtime.programs import program
 from jaxprob.runtime.tracing import namespace, on_host, repeat, switch
 from jaxprob.runtime.types import AnyArray, Number

@@ -22,7 +22,7 @@ from jaxprob.fitting.shrinkage import CovariancePrior, Shrinkage, holding_shrink
 from jaxprob.numerics.precision import working_dtype
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parts import part_models
-from jaxprob.protocol.result import Fit, Status
+from jaxprob.protocol.results.fit import Fit, Status
 from jaxprob.runtime.tracing import (
     certainly,
     is_tracing,
@@ -151,11 +151,11 @@ def _typical_squares(
     """Return the `squares` of `kept_shrinkage`, which are zeros unless they are needed."""
     parts, slots = part_models(winner), search.problem.family.group_counts[1]
     has_means = [
-        part.data_support().has_location and not part.covariate_support() for part in parts
+        part.data_support().values.has_location and not part.covariate_support() for part in parts
     ]
 
     def zeros() -> list[Any]:
-        shapes = [(slots, part.data_support().width) for part in parts]
+        shapes = [(slots, part.data_support().shape.width) for part in parts]
         pairs = zip(shapes, has_means, strict=True)
         return [np.zeros(shape, working_dtype()) if flag else None for shape, flag in pairs]
 

@@ -15,8 +15,8 @@ from jaxprob.fitting.search.groups import Groups
 from jaxprob.fitting.search.lanes import ANNEALING_STEPS, Course, Rules
 from jaxprob.fitting.shrinkage import search_shrinkage
 from jaxprob.fitting.starts import starts_from
-from jaxprob.grouping.fresh import HasGroups
 from jaxprob.numerics.precision import working_dtype
+from jaxprob.protocol.capabilities import HasGroups
 from jaxprob.protocol.e_step import SOFT
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import Model
@@ -121,7 +121,7 @@ def _has_long_rows(family: Family, width: int) -> bool:
     """
     supports = jax.tree.leaves(family.data_support())
     if family.covariate_support() or any(
-        part.kind == "real" or part.is_emitted for part in supports
+        part.values.kind == "real" or part.shape.is_emitted for part in supports
     ):
         return False
-    return width >= _LONG_ROW or any(part.has_total for part in supports)
+    return width >= _LONG_ROW or any(part.values.has_total for part in supports)

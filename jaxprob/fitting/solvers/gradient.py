@@ -26,8 +26,8 @@ from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import M, Model
 from jaxprob.protocol.parameters.pytree import stack
-from jaxprob.protocol.result import Diagnostics, Fit, status_of, warn_about
-from jaxprob.protocol.solver import Solver, Step
+from jaxprob.protocol.results.fit import Diagnostics, Fit, status_of, warn_about
+from jaxprob.protocol.results.solver import Solver, Step
 from jaxprob.protocol.titles import titled, titles_of
 from jaxprob.protocol.validation import checked_model
 from jaxprob.protocol.verb import verb

@@ -32,9 +32,9 @@ from jaxprob.protocol.blocks import Block, Sample
 from jaxprob.protocol.e_step import SOFT, EStep, Form
 from jaxprob.protocol.family import TOL
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.result import Statistics, warn_about
-from jaxprob.protocol.solver import Solver, Step
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.results.fit import Statistics, warn_about
+from jaxprob.protocol.results.solver import Solver, Step
+from jaxprob.protocol.support import REALS, Support
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.errors import checked_key, whole_number
 from jaxprob.runtime.programs import light_program, program
@@ -98,7 +98,9 @@ def kmeans(
     ([[1.0], [10.0]], [0, 0, 1])
     """
     k, settings = whole_number("k", k, 1), options.settings(max_steps, tol, restarts, progress)
-    rows = load_rows(Support("real"), Block(x, weights=weights), for_start=True, missing=missing)
+    rows = load_rows(
+        Support.of_table(REALS), Block(x, weights=weights), for_start=True, missing=missing
+    )
     require_enough_rows(rows, k)
     if start is not None:
         start = read_array(start, "start").astype(working_dtype())
@@ -118,7 +120,7 @@ def kmeans(
 @verb
 def nearest_centers(centers: Any, x: DataLike) -> Array:
     """`(n,)`: which of `centers` `(k, d)` is nearest to each row."""
-    rows = load_rows(Support("real", centers.shape[1]), Block(x))
+    rows = load_rows(Support.of_table(REALS, centers.shape[1]), Block(x))
     return for_each_row(_begin(centers.astype(working_dtype()), rows), rows, _nearest)
 
 

@@ -14,7 +14,7 @@ from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.e_step import SOFT, EStep, Form, Hard
 from jaxprob.protocol.parameters.fields import static
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.results.fit import Diagnostics
 
 
 class CenterStatistics(NamedTuple):

@@ -35,7 +35,7 @@ from jaxprob.protocol.blocks import Basis, Block
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import M, Model
 from jaxprob.protocol.parameters.pytree import stack, unstack
-from jaxprob.protocol.result import Diagnostics, Fit, Statistics, status_of, warn_about
+from jaxprob.protocol.results.fit import Diagnostics, Fit, Statistics, status_of, warn_about
 from jaxprob.protocol.validation import checked_origin
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.errors import checked_key, non_negative, whole_number

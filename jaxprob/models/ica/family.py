@@ -15,8 +15,9 @@ from jaxprob.models.ica.finalise import finalise
 from jaxprob.models.ica.model import ICA, SUPPORT
 from jaxprob.models.ica.state import Separation
 from jaxprob.numerics.algebra.linalg import gram_schmidt
+from jaxprob.protocol.capabilities import HasSolver
 from jaxprob.protocol.family import Family
-from jaxprob.protocol.solver import Solver, Step
+from jaxprob.protocol.results.solver import Solver, Step
 from jaxprob.protocol.support import Support
 from jaxprob.runtime.errors import checked_optimizer, one_of, whole_number
 from jaxprob.runtime.programs import program
@@ -35,7 +36,7 @@ _METHOD_OF_OPTION = {
 
 
 @dataclasses.dataclass(frozen=True)
-class ica(Family[ICA]):
+class ica(Family[ICA], HasSolver):
     """The family of `ICA` models, for complete data `(n, d)`.
 
     Sources have variance 1 and come in order of falling excess kurtosis. The largest entry of

@@ -16,7 +16,7 @@ from jaxprob.numerics.algebra.linalg import (
     matmul,
     nearest_orthogonal,
 )
-from jaxprob.protocol.solver import Step
+from jaxprob.protocol.results.solver import Step
 from jaxprob.runtime.programs import program
 
 

@@ -10,7 +10,7 @@ from jaxprob.models.ica.model import ICA, log_stretch
 from jaxprob.models.ica.shapes import Shapes
 from jaxprob.models.ica.state import Separation
 from jaxprob.numerics.algebra.linalg import leading_signs, matmul, svd
-from jaxprob.protocol.result import Fit, Status
+from jaxprob.protocol.results.fit import Fit, Status
 from jaxprob.runtime.tracing import if_concrete, on_host
 
 

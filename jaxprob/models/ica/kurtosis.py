@@ -9,7 +9,7 @@ from jaxprob.data.containers.portions import adds_rows
 from jaxprob.data.containers.rows import Rows
 from jaxprob.models.ica.state import Separation
 from jaxprob.numerics.algebra.linalg import diagonal, matmul, nearest_orthogonal
-from jaxprob.protocol.solver import Step
+from jaxprob.protocol.results.solver import Step
 from jaxprob.runtime.programs import program
 
 # Keeps the steps between two nearly Gaussian sources short.

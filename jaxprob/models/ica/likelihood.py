@@ -19,7 +19,7 @@ from jaxprob.numerics.algebra.linalg import diagonal, diagonal_matrix, log_volum
 from jaxprob.numerics.execution import loops
 from jaxprob.numerics.execution.branching import choose
 from jaxprob.numerics.optimization.lbfgs import Curvature
-from jaxprob.protocol.solver import Step
+from jaxprob.protocol.results.solver import Step
 
 _PAIRS_REMEMBERED, _MOST_HALVINGS = 10, 10
 _LEAST_CURVATURE = 0.01

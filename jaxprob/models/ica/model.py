@@ -1,5 +1,6 @@
 """Rows that are linear mixtures of independent sources."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -22,18 +23,20 @@ from jaxprob.numerics.algebra.matching import cheapest_pairing
 from jaxprob.numerics.constraints.bijectors import Free
 from jaxprob.numerics.constraints.requirements import require
 from jaxprob.protocol.blocks import Block, Columns, Sample
+from jaxprob.protocol.capabilities import Alignable, HasFactors
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.fields import constant, parameter
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.support import REALS, Support
 from jaxprob.runtime.tracing import rearranged
 
-SUPPORT = Support("real", complete_for="ICA")
+SUPPORT = Support.of_table(REALS, complete_for="ICA")
 
 
 @pytree
-class ICA(Model):
+class ICA(Model, Alignable, HasFactors):
     """Rows whose `k` sources `(x - mean) @ unmixing.T` are independent.
 
     Source `s` has the density `1 / (pi b cosh(s / b))` for its scale `b`; a light-tailed one is
@@ -74,7 +77,7 @@ class ICA(Model):
         require("unmixing @ mixing", product, is_close, "the identity")
 
     def data_support(self) -> Support:
-        return Support("real", self.mean.shape[-1], complete_for=SUPPORT.complete_for)
+        return Support.of_table(REALS, self.mean.shape[-1], complete_for=SUPPORT.complete_for)
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return _SourceEStep(self)
@@ -115,6 +118,12 @@ class ICA(Model):
 
     def factor_map(self) -> tuple[Array, Array]:
         return self.mean, rearranged(lambda mixing: mixing.mT, self.mixing)
+
+    def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        columns = at.columns(self)
+        yield at.table("mean", self.mean, columns)
+        sources = [f"source {index}" for index in range(self.mixing.shape[-1])]
+        yield at.table("mixing", self.mixing, columns, sources)
 
 
 def log_stretch(mixing: Array) -> Array:

@@ -14,7 +14,7 @@ from jaxprob.numerics.algebra.linalg import einsum, matmul, outer
 from jaxprob.numerics.execution.blocks import block_size, long_sum
 from jaxprob.numerics.units import norm
 from jaxprob.protocol.blocks import Block
-from jaxprob.protocol.solver import Step
+from jaxprob.protocol.results.solver import Step
 
 # So many terms are multiplied before one logarithm is taken.
 _FACTORS = 8

@@ -21,10 +21,11 @@ from jaxprob.numerics.constraints.requirements import require, require_covarianc
 from jaxprob.numerics.execution import loops
 from jaxprob.numerics.execution.blocks import long_sum
 from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.protocol.capabilities import HasSolver
 from jaxprob.protocol.family import Family
-from jaxprob.protocol.result import Diagnostics, Fit
-from jaxprob.protocol.solver import Solver, closed_form
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.results.fit import Diagnostics, Fit
+from jaxprob.protocol.results.solver import Solver, closed_form
+from jaxprob.protocol.support import REALS, Support
 from jaxprob.protocol.titles import titled
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.errors import one_of
@@ -38,7 +39,7 @@ _OCTAVES, _REFINEMENTS = np.arange(-10.0, 6.0), 7
 
 
 @dataclasses.dataclass(frozen=True)
-class kde(Family[KDE]):
+class kde(Family[KDE], HasSolver):
     """The family of `KDE` models, for complete data `(n, d)`.
 
     The rules equal SciPy's. Weights that are all whole numbers count as copies of their rows.
@@ -84,7 +85,7 @@ class kde(Family[KDE]):
 
     def data_support(self) -> Support:
         width = len(self.bandwidth) if isinstance(self.bandwidth, tuple) else None
-        return Support("real", width, complete_for=METHOD)
+        return Support.of_table(REALS, width, complete_for=METHOD)
 
     def keeps_all_rows(self, block: Array, count: int) -> bool:
         return True

@@ -1,5 +1,6 @@
 """A density made of one kernel on each point."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -16,11 +17,13 @@ from jaxprob.numerics.functions.logspace import normalize, safe_log
 from jaxprob.numerics.precision import working_dtype
 from jaxprob.numerics.random.draws import pick
 from jaxprob.protocol.blocks import Block, Columns
+from jaxprob.protocol.capabilities import HoldsRows
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.fields import constant, parameter, static
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.support import REALS, Support
 from jaxprob.protocol.validation import checked_model
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.errors import one_of
@@ -31,7 +34,7 @@ METHOD = "a kernel density estimate"
 
 
 @pytree
-class KDE(Model):
+class KDE(Model, HoldsRows):
     """A kernel density estimate.
 
     Attributes:
@@ -67,7 +70,7 @@ class KDE(Model):
         require("the sum of weights", self.weights.sum(-1), self.weights.sum(-1) > 0, "positive")
 
     def data_support(self) -> Support:
-        return Support("real", self.points.shape[-1], complete_for=METHOD)
+        return Support.of_table(REALS, self.points.shape[-1], complete_for=METHOD)
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return _PointEStep(self)
@@ -111,6 +114,9 @@ class KDE(Model):
         weights = normalize(safe_log(self.weights) - (surprises**2).sum(1) / 2, 0)[0]
         points = others.points + matmul(surprises, gain)
         return KDE(points, others.bandwidth - matmul(gain.T, gain), weights)
+
+    def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        yield at.spread("bandwidth", self.bandwidth, at.columns(self))
 
 
 @pytree

@@ -1,6 +1,7 @@
 """Extra zeros: beside those of a count, or as a hurdle before a continuous measurement."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -17,14 +18,16 @@ from jaxprob.models.tables.univariate.model import Univariate
 from jaxprob.numerics.algebra.linalg import einsum, outer
 from jaxprob.numerics.columns import column_means, group_means
 from jaxprob.numerics.functions.logspace import ratio, safe_log
+from jaxprob.numerics.functions.tails import Tails
 from jaxprob.protocol.blocks import Block, Columns, Sample
-from jaxprob.protocol.capabilities import aligned
+from jaxprob.protocol.capabilities import Alignable, aligned
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard, Sampler
 from jaxprob.protocol.family import Family
+from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.fields import parameter, submodel
 from jaxprob.protocol.parameters.pytree import pytree, stack, unstack
-from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import Support
 from jaxprob.protocol.validation import checked_em_family
 
@@ -38,7 +41,7 @@ class _Statistics(NamedTuple):
 
 
 @pytree
-class ZeroInflated(Model):
+class ZeroInflated(Model, Alignable):
     """Each entry is an extra zero, or else comes from `base`.
 
     Attributes:
@@ -54,13 +57,15 @@ class ZeroInflated(Model):
 
     @property
     def _is_hurdle(self) -> bool:
-        return self.base.data_support().kind == "real"
+        return self.base.data_support().values.kind == "real"
 
     def check_shapes(self, batch: tuple[int, ...]) -> None:
         super().check_shapes(batch)
         width, support = self.zeros.shape[-1], self.data_support()
-        if width != support.width:
-            raise ValueError(f"zeros must have an entry for each of the {support.width} column(s)")
+        if width != support.shape.width:
+            raise ValueError(
+                f"zeros must have an entry for each of the {support.shape.width} column(s)"
+            )
         is_apart = isinstance(self.base, Poisson | Regression | Univariate)
         if width > 1 and not (is_apart or (self._is_hurdle and not support.has_whole_rows)):
             raise ValueError(
@@ -128,15 +133,33 @@ class ZeroInflated(Model):
         values = _seen_by_base(Block(jnp.asarray(values, float)), self._is_hurdle).values
         return ZeroInflated(self.zeros[np.array(rest)], self.base.condition(columns, values, rest))
 
+    def log_tails(self, row: Array) -> Tails:
+        """Return the base's tails, with the extra zeros added to each tail that holds zero."""
+        extra, kept = safe_log(self.zeros), jnp.log1p(-self.zeros)
+        has_zero = row > 0, row >= 0, row < 0, row <= 0
+        pairs = zip(self.base.log_tails(row), has_zero, strict=True)
+        return Tails(
+            *(jnp.logaddexp(kept + a, jnp.where(has, extra, -jnp.inf)) for a, has in pairs)
+        )
+
+    def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        yield at.table("extra zeros", self.zeros, at.columns(self)).within("unit")
+        yield from self.base.summary_arrays(at)
+
 
 def _with_zeros(base: Family | Model) -> Support:
     support = base.data_support()
-    if isinstance(support, dict) or support.order or support.kind == "level" or support.has_total:
+    if (
+        isinstance(support, dict)
+        or support.shape.order
+        or support.values.kind == "level"
+        or support.values.has_total
+    ):
         raise ValueError(
             f"zero_inflated takes rows of counts or measurements, and not a {type(base).__name__} "
             "of levels, parts, sequences or a given total: put it inside a product or an hmm"
         )
-    return dataclasses.replace(support, may_be_zero=True, may_be_sparse=False, has_location=False)
+    return support.with_values(may_be_zero=True, has_location=False).with_shape(may_be_sparse=False)
 
 
 def _seen_by_base(block: Block, is_hurdle: bool) -> Block:
@@ -151,7 +174,7 @@ def _column_axes(model: Model) -> dict[str, int]:
 
 def _by_column(model: Model) -> Any:
     """A stack with independent columns, as stacks of one column along a new first axis."""
-    if model.data_support().width == 1:
+    if model.data_support().shape.width == 1:
         return stack(model)
     axes = _column_axes(model)
     return model.with_parameters(
@@ -169,7 +192,7 @@ def _swapped(statistics: Any) -> Any:
 
 def _joined(columns: Model, like: Model) -> Model:
     """Undo `_by_column`."""
-    if like.data_support().width == 1:
+    if like.data_support().shape.width == 1:
         return unstack(columns)
     axes = _column_axes(like)
     return like.with_parameters(
@@ -296,7 +319,7 @@ class zero_inflated(Family[ZeroInflated]):
 
     @property
     def _is_hurdle(self) -> bool:
-        return self.family.data_support().kind == "real"
+        return self.family.data_support().values.kind == "real"
 
     def data_support(self) -> Support:
         return _with_zeros(self.family)

@@ -22,7 +22,7 @@ from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.declared import merge_axes, split_axis
 from jaxprob.protocol.parameters.fields import submodel
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import Support
 from jaxprob.runtime.tracing import namespace, select
 from jaxprob.runtime.types import Flag
@@ -72,7 +72,7 @@ def probes_of(values: Array, support: Support, sample: Sample) -> Array:
     left out, since the part never sees them.
     """
     weights, values = sample.weights[0], by_row(values)
-    values = jnp.where(values == 0, jnp.nan, values) if support.may_be_zero else values
+    values = jnp.where(values == 0, jnp.nan, values) if support.values.may_be_zero else values
     levels = (jnp.arange(_SLICED_ROWS, dtype=weights.dtype) + 0.5) / _SLICED_ROWS
     # Missing values are sorted last, past the slices.
     ordered = jnp.sort(values[pick(weights, levels)], axis=0)
@@ -86,9 +86,9 @@ def probes_of(values: Array, support: Support, sample: Sample) -> Array:
     strides = 2 * np.arange(values.shape[1]) + 1
     pattern = np.outer(np.arange(_PROBES), strides) % _PROBES * _SLICES // _PROBES
     probes = jnp.take_along_axis(means, pattern, axis=0)
-    if support.domain == "direction":
+    if support.values.domain == "direction":
         return probes / jnp.linalg.norm(probes, axis=1, keepdims=True)
-    return probes / probes.sum(1, keepdims=True) if support.domain == "simplex" else probes
+    return probes / probes.sum(1, keepdims=True) if support.values.domain == "simplex" else probes
 
 
 def possible_probes(part: Model, probes: Array) -> Array:

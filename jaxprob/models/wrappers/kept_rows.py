@@ -54,7 +54,7 @@ class KeepsImaginaryRows(Model):
         if not (is_known and all(set(arrays) == _ARRAYS for arrays in kept.values())):
             raise ValueError("imaginary_rows must be None, or those of a fit of the same family")
         for place, arrays in kept.items():
-            shape = "probes", parts[place].data_support().width
+            shape = "probes", parts[place].data_support().shape.width
             require_shape("the probes of imaginary_rows", arrays["probes"], batch, *shape)
 
     def _inner_for_m_step(self) -> Model:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -11,14 +11,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.protocol.blocks import Block, Sample, Values, covariates_of
-from jaxprob.protocol.capabilities import aligned
+from jaxprob.protocol.capabilities import Alignable, aligned
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard, Sampler
 from jaxprob.protocol.family import Family
+from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.declared import Declared, Submodel
 from jaxprob.protocol.parameters.fields import submodel
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.row_e_step import mean_points
 from jaxprob.protocol.support import Support
 from jaxprob.protocol.validation import checked_em_family
@@ -40,7 +41,7 @@ def _part_of(sample: Sample, name: str) -> Sample:
 
 
 @pytree
-class Product(Model):
+class Product(Model, Alignable):
     """Independent models of named parts. Its data is a dict with the same keys.
 
     Attributes:
@@ -102,6 +103,13 @@ class Product(Model):
             return self.parts[name]
 
         return Product({name: remainder(name) for name in rest})
+
+    def log_tails(self, row: Any) -> Any:
+        return {name: part.log_tails(row[name]) for name, part in self.parts.items()}
+
+    def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        for name, part in self.parts.items():
+            yield from part.summary_arrays(at._replace(part=name))
 
 
 class _ProductEStep(EStep):

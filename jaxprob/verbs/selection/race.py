@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Collection
 from typing import Generic, NamedTuple, TypeVar
 
-from jaxprob.protocol.result import Status
+from jaxprob.protocol.results.fit import Status
 from jaxprob.verbs.selection.ranking import Rank
 
 CONTENDERS = 8

@@ -14,10 +14,10 @@ from jaxprob.fitting.priors import without_priors
 from jaxprob.fitting.search.groups import Groups
 from jaxprob.fitting.starts import sample_for
 from jaxprob.fitting.units import in_working_units
-from jaxprob.grouping.fresh import HasGroups
+from jaxprob.protocol.capabilities import HasGroups
 from jaxprob.protocol.e_step import Hard
 from jaxprob.protocol.family import Family
-from jaxprob.protocol.result import Fit, Status
+from jaxprob.protocol.results.fit import Fit, Status
 from jaxprob.verbs.selection.spurious import find_suspects, spurious_gain, widened
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxprob.protocol.family import Family
-from jaxprob.protocol.result import Fit, Status, name_of
+from jaxprob.protocol.results.fit import Fit, Status, name_of
 
 _PRINTED = {
     "log-likelihood": ("log_likelihood", "{:.2f}"),

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
-from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -26,8 +26,9 @@ from jaxprob.models.wrappers.mixture.padded import Padded
 from jaxprob.models.wrappers.product import product
 from jaxprob.numerics.precision import working_dtype
 from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.capabilities import HasLags
 from jaxprob.protocol.family import Family
-from jaxprob.protocol.result import Fit, Status
+from jaxprob.protocol.results.fit import Fit, Status
 from jaxprob.protocol.validation import checked_family
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.errors import checked_key, one_of, whole_number
@@ -161,17 +162,11 @@ def select(
     return Selection(criterion, table, ranked, fits, isinstance(families, Mapping))
 
 
-@runtime_checkable
-class HasLags(Protocol):
-    """A family whose likelihood is conditional on the first positions of each sequence."""
-
-    def conditioned_on_lags(self, lags: int) -> Family:
-        """On so many, which are at least its own."""
-
-
 def on_same_positions(families: list[Family]) -> list[Family]:
     """Likelihoods compare only if they are of the same observations."""
-    each = [[part.lags for part in jax.tree.leaves(family.data_support())] for family in families]
+    each = [
+        [part.shape.lags for part in jax.tree.leaves(family.data_support())] for family in families
+    ]
     most = max((lags or 0 for parts in each for lags in parts), default=0)
     if not most:
         return families

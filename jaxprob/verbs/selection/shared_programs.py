@@ -1,26 +1,18 @@
 """Forms of the families that `select` compares, in which one program serves several."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from jaxprob.data.containers.rows import Rows
 from jaxprob.models.wrappers.mixture.family import mixture
 from jaxprob.models.wrappers.mixture.padded import padded_mixture
 from jaxprob.numerics.powers import power_of_four
+from jaxprob.protocol.capabilities import SharesPrograms
 from jaxprob.protocol.family import Family
 
 # Mixtures of up to so many components share programs, and then those up to each power of four.
 _SHARED_COMPONENTS = 32
 # On more entries of data than this, the steps of spare components cost more than compiling does.
 _MOST_SHARING_ENTRIES = 2**21
-
-
-@runtime_checkable
-class SharesPrograms(Protocol):
-    """A family whose options can become inputs, so that one program serves several of them."""
-
-    def sharing_programs_with(self, others: Sequence[Family], width: int) -> Family:
-        """That form of it, if `others` repay it. Its models are `Adjusted`."""
 
 
 def sharing_programs(family: Family, families: list[Family], rows: Rows) -> Family:

@@ -49,7 +49,7 @@ def find_suspects(groups: Groups, model: Model, members: Array, is_floored: Flag
     parts = list(zip(jax.tree.leaves(values), supports, strict=True))
     is_used = np.arange(groups.slots) < groups.k
     sizes, flags = on_host(members)[0].sum(1), namespace().zeros(groups.slots, bool)
-    if any(support.kind == "real" and part.ndim == 2 for part, support in parts):
+    if any(support.values.kind == "real" and part.ndim == 2 for part, support in parts):
         columns = sum(part.shape[-1] for part, _ in parts)
         least = _ROWS_TO_A_PARAMETER * _per_column(_component_entries(model), columns) + _SPARE_ROWS
         flags = is_used & (sizes * _size(groups) < least * sizes.sum())
@@ -126,7 +126,7 @@ def _with_floor(
     parts, structure = jax.tree.flatten(thin.values)
     has_repeats, has_constant = jnp.zeros(len(hard), bool), jnp.bool_(False)
     for place, (part, support) in enumerate(zip(parts, supports, strict=True)):
-        if support.kind != "real" or part.ndim > 2:
+        if support.values.kind != "real" or part.ndim > 2:
             continue
         is_constant = _gaps(part, hard.sum(0))[0]
         is_repeated, gaps = lax.map(lambda weights, x=part: _gaps(x, weights), hard)
@@ -135,7 +135,7 @@ def _with_floor(
             has_repeats | is_repeated.any(1),
             has_constant | is_constant.any(),
         )
-        if support.domain == "real":
+        if support.values.domain == "real":
             within = column_means((part - group_means(part, hard)[group]) ** 2, hard.sum(0)) ** 0.5
             # A repeated value is spread out to the next, as if it had been rounded.
             reach = jnp.clip(

@@ -28,8 +28,8 @@ from jaxprob.numerics.limits import MOST_REPEATS
 from jaxprob.numerics.units import norm
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.result import Status, warn_about
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.results.fit import Status, warn_about
+from jaxprob.protocol.support import REALS, Support
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.errors import checked_key, whole_number
 from jaxprob.runtime.programs import program
@@ -101,7 +101,9 @@ def causal_order(
     ([1, 0], 2.0)
     """
     rows = load_rows(
-        Support("real", complete_for="causal_order"), Block(x, weights=weights), missing=missing
+        Support.of_table(REALS, complete_for="causal_order"),
+        Block(x, weights=weights),
+        missing=missing,
     )
     if len(rows) <= rows.width:
         raise ValueError(f"x needs more rows than columns, but has shape {len(rows), rows.width}")

@@ -22,7 +22,7 @@ from jaxprob.numerics.precision import working_dtype
 from jaxprob.numerics.units import unit_of
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.support import REALS, Support
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.programs import program
 from jaxprob.runtime.tracing import namespace, on_host
@@ -31,7 +31,10 @@ from jaxprob.runtime.types import DataLike
 
 def _signals(x: Any, weights: Any, caller: str, missing: bool, name: str = "x") -> Rows:
     return load_rows(
-        Support("real", complete_for=caller), Block(x, weights=weights), name=name, missing=missing
+        Support.of_table(REALS, complete_for=caller),
+        Block(x, weights=weights),
+        name=name,
+        missing=missing,
     )
 
 

@@ -30,7 +30,7 @@ from jaxprob.protocol.e_step import Hard
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.result import Fit, Status, explain
+from jaxprob.protocol.results.fit import Fit, Status, explain
 from jaxprob.protocol.titles import titled
 from jaxprob.protocol.validation import checked_em_family, checked_origin
 from jaxprob.protocol.verb import verb

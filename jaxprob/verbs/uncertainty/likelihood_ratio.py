@@ -20,7 +20,7 @@ from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.result import Fit, Status, explain
+from jaxprob.protocol.results.fit import Fit, Status, explain
 from jaxprob.protocol.titles import titled
 from jaxprob.protocol.validation import checked_em_family
 from jaxprob.protocol.verb import verb
@@ -115,7 +115,7 @@ def likelihood_ratio_test(
 
 
 def _has_lags(family: Family) -> bool:
-    return any(support.lags is not None for support in jax.tree.leaves(family.data_support()))
+    return any(support.shape.lags is not None for support in jax.tree.leaves(family.data_support()))
 
 
 class _Problem(NamedTuple):

@@ -6,7 +6,7 @@ one that began elsewhere would hold quite different information about the parame
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,24 +16,14 @@ from jaxprob.data.containers.rows import Rows
 from jaxprob.fitting.loop.em import maximise
 from jaxprob.fitting.loop.passes import expect
 from jaxprob.numerics.columns import is_missing
-from jaxprob.numerics.lags import first_scored, opening_of, unrolled
+from jaxprob.numerics.lags import first_scored, opening_of
 from jaxprob.numerics.random.draws import shared_out
 from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.capabilities import HasFirstState
 from jaxprob.protocol.e_step import INCOMPLETE
 from jaxprob.protocol.model import Model, map_models, models_in
+from jaxprob.protocol.parts import with_lags_unrolled
 from jaxprob.protocol.support import Support
-
-
-@runtime_checkable
-class HasFirstState(Protocol):
-    """A model of sequences, which has a distribution for the state that each begins in."""
-
-    @property
-    def initial_rule(self) -> str | None:
-        """`None` if fitting widens that distribution to all the states that the data visits."""
-
-    def first_state_fields(self) -> tuple[str, ...]:
-        """Name the fields that hold that distribution."""
 
 
 def _with_observed_first_states(model: Model, rows: Rows) -> Model:
@@ -69,8 +59,8 @@ def _shares_of_classes(model: Model, block: Block, rows: Rows) -> Array:
     for support, part in zip(
         *map(jax.tree.leaves, (model.data_support(), block.values)), strict=True
     ):
-        if support.lags is not None:
-            shares *= first_scored(part, support.lags)[:, None] < part.shape[1]
+        if support.shape.lags is not None:
+            shares *= first_scored(part, support.shape.lags)[:, None] < part.shape[1]
     return shares.T
 
 
@@ -89,10 +79,10 @@ def simulator(model: Model, rows: Rows) -> Callable[[Array], Rows]:
     values of a sequence of that class.
     """
     parts = zip(rows.supports, rows.lengths, strict=True)
-    length = max((size for support, size in parts if support.order), default=None)
+    length = max((size for support, size in parts if support.shape.order), default=None)
     block = dataclasses.replace(rows, window=length or 0).decode(rows.parts)
     e_step = _with_observed_first_states(model, rows).lone_e_step()
-    has_lags = any(support.lags for support in rows.supports)
+    has_lags = any(support.shape.lags for support in rows.supports)
     is_mixture = model.class_count() is not None and not model.has_hidden_states
     shares = _shares_of_classes(model, block, rows) if has_lags and is_mixture else None
     has_classes = block.states is not None or rows.labels is not None or shares is not None
@@ -112,11 +102,16 @@ def simulator(model: Model, rows: Rows) -> Callable[[Array], Rows]:
         if shares is not None:
             donors = _donors(jax.random.fold_in(key, 2**31 + 1), shares, classes)
 
+        def opening(support: Support, old: Array) -> Array | None:
+            lags = support.shape.lags
+            return None if lags is None else opening_of(old, lags, donors)
+
+        values = jax.tree.map(lambda new, old: new[:, : old.shape[1]], values, block.values)
+        given = jax.tree.map(opening, model.data_support(), block.values)
+        values = with_lags_unrolled(key, model, values, given)
+
         def finished(support: Support, new: Array, old: Array) -> Array:
-            new = new[:, : old.shape[1]]
-            if support.lags is not None:
-                return unrolled(new, old.shape[2], opening_of(old, support.lags, donors))
-            if not support.has_total:
+            if not support.values.has_total:
                 return new
             return shared_out(next(keys), jnp.nansum(old, -1), jnp.where(is_missing(old), 0, new))
 

@@ -21,7 +21,7 @@ from jaxprob.numerics.functions.logspace import ratio
 from jaxprob.numerics.limits import require_size
 from jaxprob.protocol.blocks import Basis, Block
 from jaxprob.protocol.model import Model
-from jaxprob.protocol.result import Fit
+from jaxprob.protocol.results.fit import Fit
 from jaxprob.protocol.titles import titled, titles_of
 from jaxprob.protocol.validation import checked_model
 from jaxprob.protocol.verb import verb

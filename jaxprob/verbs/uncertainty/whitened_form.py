@@ -6,24 +6,17 @@ with respect to coefficients on the whitened lags, and never pass through the mo
 """
 
 import copy
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any
 
 from jaxprob.data.containers.rows import Rows
 from jaxprob.fitting.loop.em import maximise
 from jaxprob.fitting.loop.passes import expect
+from jaxprob.protocol.capabilities import WhitensLags
 from jaxprob.protocol.model import Model, map_models, models_in
 from jaxprob.runtime.tracing import without_gradient
 
 # From a model that was built by hand, one step finds the lags' mean and two more their whitening.
 _MEASURING_STEPS = 3
-
-
-@runtime_checkable
-class WhitensLags(Protocol):
-    """A model that regresses a series on its past, and has the field `whitening` for that."""
-
-    def in_whitened_form(self, measured: Self) -> Model:
-        """Return the `Adjusted` form that moves in the whitening of `measured`."""
 
 
 def in_whitened_form(model: Model, rows: Rows) -> Model:

@@ -20,11 +20,12 @@ from jaxprob.numerics.functions.logspace import ratio, safe_log
 from jaxprob.numerics.limits import MOST_ORDER, MOST_PARAMETERS, require_size
 from jaxprob.numerics.precision import working_dtype
 from jaxprob.protocol.blocks import Block, Sample
+from jaxprob.protocol.capabilities import HasSolver
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.parameters.pytree import unstack
-from jaxprob.protocol.result import Diagnostics
-from jaxprob.protocol.solver import Solver, closed_form
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.results.fit import Diagnostics
+from jaxprob.protocol.results.solver import Solver, closed_form
+from jaxprob.protocol.support import RowShape, Support, ValueSet
 from jaxprob.runtime.errors import numeric_option, one_of, whole_number
 from jaxprob.runtime.numeric_options import is_number
 
@@ -34,7 +35,7 @@ _START_BINS = 251
 
 
 @dataclasses.dataclass(frozen=True)
-class markov_chain(Family[MarkovChain]):
+class markov_chain(Family[MarkovChain], HasSolver):
     """The family of `MarkovChain` models.
 
     Data is `(n, length)`, one sequence `(length,)`, or a list of sequences of any lengths. There
@@ -88,15 +89,12 @@ class markov_chain(Family[MarkovChain]):
         return layout
 
     def data_support(self) -> Support:
-        return Support(
-            "level",
-            None,
-            self.states,
-            self.order,
-            names=self.names,
+        shape = RowShape(
+            order=self.order,
             is_by_position=not self.homogeneous,
             expects_departures=self.unseen is None and not is_number(self.pseudocount),
         )
+        return Support(ValueSet("level", self.states, self.names), shape)
 
     def own_solver(self, key: Array, rows: Rows) -> Solver:
         """With nothing missing, counting is the whole fit."""

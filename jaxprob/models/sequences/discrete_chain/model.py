@@ -1,5 +1,7 @@
 """Markov chains over a finite set of states."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import jax
@@ -16,20 +18,22 @@ from jaxprob.numerics.algebra.linalg import matmul
 from jaxprob.numerics.constraints.domains import Distributions
 from jaxprob.numerics.functions.logspace import has_vanished, ratio
 from jaxprob.protocol.blocks import Columns
+from jaxprob.protocol.capabilities import Adjusted, HasFirstState, HasStart
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.labelling import NamedArray, Place, by_step
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.declared import Axes, Declared, refined
 from jaxprob.protocol.parameters.fields import parameter, static, strength
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.result import Diagnostics
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.results.fit import Diagnostics
+from jaxprob.protocol.support import RowShape, Support, ValueSet
 from jaxprob.runtime.errors import one_of, whole_number
 
 UNSEEN = ("uniform", "stay")
 
 
 @pytree
-class MarkovChain(Model):
+class MarkovChain(Model, HasStart, HasFirstState):
     """A chain over the states 0, 1, 2 and so on.
 
     Attributes:
@@ -92,9 +96,8 @@ class MarkovChain(Model):
 
     def data_support(self) -> Support:
         states, order, steps = self._layout
-        return Support(
-            "level", None if steps is None else steps + order, states, order, names=self.names
-        )
+        shape = RowShape(width=None if steps is None else steps + order, order=order)
+        return Support(ValueSet("level", states, self.names), shape)
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return ChainEStep(self._chain, self._layout, form, hard)
@@ -129,9 +132,20 @@ class MarkovChain(Model):
         parts = _at_positions(jax.tree.map(jnp.asarray, self)._chain, x, np.array(rest))
         return MarkovChain(*parts, 1, self.pseudocount, self.unseen, self.names, self.initial_rule)
 
+    def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        count, order, steps = self._layout
+        states = self.names or next(iter(at.names.levels.values()), ()) or range(count)
+        states = states if len(states) == count else range(count)
+        pasts = [
+            ", ".join(map(str, past)) if order > 1 else past[0]
+            for past in itertools.product(states, repeat=order)
+        ]
+        yield at.table("initial", self.initial, pasts).within("unit")
+        yield at.table("transition", self.transition, by_step(pasts, steps), states).within("unit")
+
 
 @pytree
-class _GivenStart(MarkovChain):
+class _GivenStart(MarkovChain, Adjusted):
     """For conditioning: first states that are observed need no support from `initial`."""
 
     _is_start_given = True

@@ -89,7 +89,7 @@ def with_windows(block: Block, supports: Any) -> Block:
     """With the earlier positions beside each, in the parts whose emissions depend on those."""
 
     def of_part(support: Support, part: Array) -> Array:
-        return part if support.lags is None else marked_windows(part, support.lags)
+        return part if support.shape.lags is None else marked_windows(part, support.shape.lags)
 
     return block._replace(values=jax.tree.map(of_part, supports, block.values))
 
@@ -108,7 +108,7 @@ def _in_domain(support: Support, part: Array) -> Array:
 
     They get no weight, but a zero would still give a family of positive values a statistic of NaN.
     """
-    filling = 0 if support.domain == "real" else DOMAINS[support.domain].stand_in
+    filling = 0 if support.values.domain == "real" else DOMAINS[support.values.domain].stand_in
     return jnp.where(is_missing(part), jnp.asarray(filling, part.dtype), part)
 
 
@@ -145,7 +145,9 @@ class HMMEStep(ClassEStep):
         self.supports = emissions.data_support()
         parts = jax.tree.leaves(self.supports)
         # The first positions have no windows.
-        form = form._replace(missing=form.missing or any(part.lags is not None for part in parts))
+        form = form._replace(
+            missing=form.missing or any(part.shape.lags is not None for part in parts)
+        )
         inner, columns = emissions.block_e_step(form, hard), sum(part.columns for part in parts)
         self.initial, self.transition, self.inner = initial, transition, inner
         self.takes_covariates = emissions.covariate_support() is not None

@@ -24,6 +24,7 @@ from jaxprob.numerics.algebra.linalg import diagonal, matmul
 from jaxprob.numerics.functions.logspace import ratio
 from jaxprob.numerics.limits import MOST_PARAMETERS, MOST_SEEDED_COMPONENTS, require_size
 from jaxprob.protocol.blocks import Block, Sample, Values, covariates_of
+from jaxprob.protocol.capabilities import HasGroups
 from jaxprob.protocol.family import Family, compiled_start
 from jaxprob.protocol.support import Support
 from jaxprob.protocol.validation import checked_em_family
@@ -38,7 +39,7 @@ _PAIRS = 128
 
 
 @dataclasses.dataclass(frozen=True)
-class hmm(Family[Any]):
+class hmm(Family[Any], HasGroups):
     """The family of `HMM` models, whose `states` each emit rows from `family`.
 
     Its data is `(n, length, d)`, a list of sequences `(length, d)` or `(length,)`, a 1-D array as

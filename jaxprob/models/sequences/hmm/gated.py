@@ -1,5 +1,6 @@
 """Hidden Markov models whose transitions depend on covariates: a gate for each state."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, Self
 
@@ -8,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.models.linear.class_priors import Gate, GateStatistics
-from jaxprob.models.linear.predictors import Linear
+from jaxprob.models.class_priors import Gate, GateStatistics
 from jaxprob.models.sequences.hmm import recursions
 from jaxprob.models.sequences.hmm.arithmetic import peak, sum_over_states
 from jaxprob.models.sequences.hmm.e_step import Hidden, HMMEStep, HMMStatistics, over_models
@@ -25,11 +25,14 @@ from jaxprob.numerics.functions.logspace import normalize
 from jaxprob.numerics.lags import held_through_gaps
 from jaxprob.numerics.random.draws import pick_in_rows
 from jaxprob.protocol.blocks import Basis, Block, covariates_of
+from jaxprob.protocol.capabilities import LinearInCovariates
 from jaxprob.protocol.e_step import COMPLETE, SOFT, Form, Hard
+from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.parameters.declared import Declared, merge_axes, refined, split_axis
 from jaxprob.protocol.parameters.fields import kept_prior, parameter, static, submodel
+from jaxprob.protocol.parameters.predictors import Linear
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import Support
 from jaxprob.runtime.errors import one_of
 
@@ -45,7 +48,7 @@ def _staying_first(table: Any, undo: bool = False) -> Any:
 
 
 @pytree
-class GatedHMM(HMMBase):
+class GatedHMM(HMMBase, LinearInCovariates):
     """An `HMM` whose move into each position depends on the covariates there.
 
     A position that lacks covariates, and so is not observed, keeps the last that were known.
@@ -144,6 +147,15 @@ class GatedHMM(HMMBase):
     def with_safe_step(self, previous: Self, radius: Array) -> tuple[Self, Array]:
         gate, reach = self._gate.safeguarded(previous._gate, radius)
         return self._with_gate(gate), reach
+
+    def _summary_of_transitions(self, at: Place, states: list[Any]) -> Iterator[NamedArray]:
+        origin, end = np.nonzero(~np.eye(len(states), dtype=bool))
+        moves = [f"{states[a]} to {states[b]}" for a, b in zip(origin, end, strict=True)]
+        covariates = ["intercept", *at.names.of_covariates(self.coefficients.shape[-3])]
+        if moves:
+            yield at.table(
+                "log-odds", self._linear.table[..., origin, end, :].mT, covariates, moves
+            )
 
 
 class _Moves(Domain):

@@ -1,12 +1,13 @@
 """A hidden chain of states, each of which emits a row."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.models.linear.class_priors import ConstantWeights
+from jaxprob.models.class_priors import ConstantWeights
 from jaxprob.models.sequences.hmm.e_step import HMMEStep, HMMStatistics, emitted, with_windows
 from jaxprob.models.sequences.hmm.positions import sample_positions
 from jaxprob.models.sequences.hmm.stationary import StationaryWeights, stationary_of
@@ -19,13 +20,15 @@ from jaxprob.numerics.constraints.domains import Derived, Distributions
 from jaxprob.numerics.execution import loops
 from jaxprob.numerics.functions.logspace import has_vanished, ratio, safe_log
 from jaxprob.protocol.blocks import Sample
+from jaxprob.protocol.capabilities import Alignable, HasFirstState
 from jaxprob.protocol.e_step import COMPLETE, SOFT, Form, Hard
 from jaxprob.protocol.family import Family
+from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.declared import Declared, merge_axes, refined, split_axis
 from jaxprob.protocol.parameters.fields import kept_prior, parameter, static, strength, submodel
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import Support
 from jaxprob.runtime.errors import one_of
 from jaxprob.runtime.numeric_options import is_number
@@ -35,7 +38,7 @@ _USUAL_LENGTH = 32
 INITIAL_RULES = None, "free", "stationary"
 
 
-class HMMBase(KeepsImaginaryRows):
+class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
     """A subclass declares `initial`, the fields of its transitions, and `emissions`."""
 
     initial: Array
@@ -156,6 +159,16 @@ class HMMBase(KeepsImaginaryRows):
 
     covariance_matrix = mean_vector
 
+    def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        states = at.class_names(self.class_count())
+        yield at.within(states).table("initial", self.initial).within("unit")
+        yield from self._summary_of_transitions(at, states)
+        yield from self.emissions.summary_arrays(at.within(states))
+
+    def _summary_of_transitions(self, at: Place, states: list[Any]) -> Iterator[NamedArray]:
+        """Yield the parameters of the moves between the `states`, which are given by name."""
+        raise NotImplementedError
+
 
 @pytree
 class HMM(HMMBase):
@@ -228,11 +241,16 @@ class HMM(HMMBase):
     def moved_by_free(self, free: Free) -> "HMM":
         return super().moved_by_free(free)._tied()
 
+    def _summary_of_transitions(self, at: Place, states: list[Any]) -> Iterator[NamedArray]:
+        yield at.table("transition", self.transition, states, states).within("unit")
+
 
 def require_rows(emissions: Family | Model) -> None:
     """Refuse a family or a model whose rows are sequences already."""
     parts = jax.tree.leaves(emissions.data_support())
-    if any(part.is_emitted or (part.order and part.lags is None) for part in parts):
+    if any(
+        part.shape.is_emitted or (part.shape.order and part.shape.lags is None) for part in parts
+    ):
         raise ValueError(
             f"the emissions of an HMM are rows, and those of {type(emissions).__name__} are "
             "sequences: a chain whose states are observed is fitted as it is, or in a mixture"

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.models.linear.class_priors import ConstantWeights
+from jaxprob.models.class_priors import ConstantWeights
 from jaxprob.numerics.algebra.elimination import reduce_chain
 from jaxprob.numerics.execution import loops
 from jaxprob.numerics.functions.logspace import ratio, safe_log
 from jaxprob.protocol.parameters.declared import split_axis
-from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.results.fit import Diagnostics
 
 _ROUNDS = 32
 

@@ -1,6 +1,7 @@
 """Vector autoregressions, and their family."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,7 +11,6 @@ from jax import Array, lax
 from jaxprob.models.sequences.linear_gaussian.autoregression_e_step import (
     AutoregressionEStep,
     Statistics,
-    as_windows,
 )
 from jaxprob.models.sequences.linear_gaussian.kalman import Dynamics, Sensor, Step
 from jaxprob.models.sequences.linear_gaussian.lag_regression import (
@@ -24,6 +24,7 @@ from jaxprob.models.sequences.linear_gaussian.lag_regression import (
     whitening_field,
 )
 from jaxprob.models.sequences.linear_gaussian.least_squares import standardized_normal
+from jaxprob.models.sequences.linear_gaussian.marginals import Forecast
 from jaxprob.models.sequences.linear_gaussian.state_space_e_step import System
 from jaxprob.models.tables.gaussian.prior import ShrinkingModel, prior_of
 from jaxprob.models.tables.regression.family import regression
@@ -35,15 +36,27 @@ from jaxprob.numerics.constraints.domains import Derived, Domain
 from jaxprob.numerics.constraints.floors import variance_floor
 from jaxprob.numerics.execution import loops
 from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.numerics.functions.tails import Tails
+from jaxprob.numerics.lags import as_windows
 from jaxprob.protocol.blocks import Block, Columns, Sample
+from jaxprob.protocol.capabilities import (
+    Adjusted,
+    Forecasts,
+    HasLags,
+    HasPriorOption,
+    HasResiduals,
+    WhitensLags,
+)
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.protocol.family import Family
+from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model, as_stack
 from jaxprob.protocol.parameters.declared import Declared, refined
 from jaxprob.protocol.parameters.fields import constant, held, parameter, static
+from jaxprob.protocol.parameters.predictors import Linear
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.result import Diagnostics
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.results.fit import Diagnostics
+from jaxprob.protocol.support import REALS, Support
 from jaxprob.runtime.errors import whole_number
 from jaxprob.runtime.tracing import namespace
 
@@ -64,7 +77,7 @@ def _checked_given(given: Any, order: int) -> int | None:
 
 
 @pytree
-class Autoregression(ShrinkingModel):
+class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
     """`x[t] = intercept + coefficients[0] @ x[t - 1] + coefficients[1] @ x[t - 2] + ... + e`.
 
     A position is scored if it and the `order` before it, in its own sequence, are complete. The
@@ -173,7 +186,7 @@ class Autoregression(ShrinkingModel):
 
     def data_support(self) -> Support:
         d = self.intercept.shape[-1]
-        return Support("real", order=1, depth=d, lags=self._lags, is_series=True)
+        return Support.of_series(REALS, d, lags=self._lags)
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return AutoregressionEStep(self, form)
@@ -266,9 +279,30 @@ class Autoregression(ShrinkingModel):
     def marginal(self, columns: Columns) -> Model:
         raise ValueError("some columns of an Autoregression are no autoregression: fit them anew")
 
+    def predictions(self, x: Array) -> Forecast:
+        return self._system.predictions(x)
+
+    @property
+    def entries_of_a_prediction(self) -> int:
+        return (max(self._order, 1) * self.intercept.shape[-1]) ** 2
+
+    def standardized_residuals(self, x: Array) -> Array:
+        return self._standardized_residuals(x[None])[0]
+
+    def log_tails(self, row: Array) -> Tails:
+        """Return the tails of one position of an HMM, whose `row` is a window of the series."""
+        return Tails.normal(self._standardized_residuals(row[None])[0, 0])
+
+    def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        columns = at.columns(self)
+        lags = [f"{name}, lag {lag + 1}" for lag in range(self._order) for name in columns]
+        table = Linear(self.intercept, self._slopes).table.mT
+        yield at.table("coefficient", table, ["intercept", *lags], columns)
+        yield at.spread("noise", self.noise, columns)
+
 
 @pytree
-class _WhitenedAutoregression(Autoregression):
+class _WhitenedAutoregression(Autoregression, Adjusted):
     """The form for derivatives, whose coefficients move by a `turn` on the whitened lags."""
 
     turn: Any = None
@@ -289,7 +323,7 @@ class _WhitenedAutoregression(Autoregression):
 
 
 @dataclasses.dataclass(frozen=True)
-class autoregression(Family[Autoregression]):
+class autoregression(Family[Autoregression], HasPriorOption, HasLags):
     """The family of `Autoregression` models, whose likelihood takes first positions as given.
 
     Data is `(n, length, d)`, a list of sequences `(length, d)` of any lengths, or one `(length,)`.
@@ -307,10 +341,6 @@ class autoregression(Family[Autoregression]):
     order: int
     given: int | None = None
 
-    # The search may put its prior on the noise. A user cannot give one.
-    has_shrinkable_covariance = True
-    has_given_prior = False
-
     def __post_init__(self) -> None:
         object.__setattr__(self, "order", whole_number("order", self.order, 0))
         object.__setattr__(self, "given", _checked_given(self.given, self.order))
@@ -323,7 +353,7 @@ class autoregression(Family[Autoregression]):
         return autoregression(self.order, None if lags == self.order else lags)
 
     def data_support(self) -> Support:
-        return Support("real", order=1, lags=self._lags, is_series=True)
+        return Support.of_series(REALS, lags=self._lags)
 
     def _table(self, values: Array, weights: Array) -> tuple[Array, Array, int]:
         """The windows as rows, their weights, and the columns of a position."""

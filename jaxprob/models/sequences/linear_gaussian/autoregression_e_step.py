@@ -20,7 +20,7 @@ from jaxprob.models.tables.gaussian.quadratic import Moments
 from jaxprob.numerics.algebra.linalg import cholesky, einsum, factor_of, log_determinant, matmul
 from jaxprob.numerics.execution.blocks import long_sum
 from jaxprob.numerics.functions.special import LOG_TWO_PI
-from jaxprob.numerics.lags import marked_windows, recipe_of
+from jaxprob.numerics.lags import as_windows, recipe_of, unrolled
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.e_step import COMPLETE, INCOMPLETE, EStep, Form, Sampler
 from jaxprob.runtime.errors import NotDefined
@@ -42,11 +42,6 @@ class Positions(NamedTuple):
     residuals: Array  # (k, n, d)
     is_scored: Array  # (rows, positions)
     is_first: Array  # (n,): 1 at the first scored position of each sequence, and otherwise 0
-
-
-def as_windows(values: Array, lags: int) -> Array:
-    """Return the marked windows `(rows, positions, (1 + lags) * d + 1)` of either kind of block."""
-    return marked_windows(values, lags) if values.ndim == 3 else values[:, None]
 
 
 class AutoregressionEStep(EStep):
@@ -117,6 +112,10 @@ class AutoregressionEStep(EStep):
             return recipes[:, 0] if length is None else recipes
 
         return draw
+
+    def unrolled(self, key: Array, recipes: Array, given: Array | None = None) -> Array:
+        """Make the sequences. The recipes already hold the noise, so `key` is not needed."""
+        return unrolled(recipes, self.factor.shape[1], given)
 
     def _smoother(self, hidden: Any) -> EStep:
         if hidden[0].ndim == 2:

@@ -1,6 +1,7 @@
 """Chains of vectors with linear-Gaussian steps."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.models.sequences.linear_gaussian import kalman
 from jaxprob.models.sequences.linear_gaussian.gaussian_chain_e_step import GaussianChainEStep
 from jaxprob.models.sequences.linear_gaussian.kalman import Dynamics, Step
 from jaxprob.models.sequences.linear_gaussian.lag_regression import (
@@ -35,16 +37,24 @@ from jaxprob.numerics.constraints.bijectors import Free, move_covariances, move_
 from jaxprob.numerics.constraints.floors import rounding_of
 from jaxprob.numerics.execution import loops
 from jaxprob.numerics.execution.branching import choose
-from jaxprob.numerics.functions.logspace import ratio
+from jaxprob.numerics.lags import sequence_features
 from jaxprob.protocol.blocks import Block, Columns, Sample
+from jaxprob.protocol.capabilities import (
+    Adjusted,
+    HasFirstState,
+    HasPriorOption,
+    HasResiduals,
+    WhitensLags,
+)
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.protocol.family import Family
+from jaxprob.protocol.labelling import NamedArray, Place, by_step
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.declared import Declared, merge_axes, refined
 from jaxprob.protocol.parameters.fields import constant, held, parameter, static
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.result import Diagnostics
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.results.fit import Diagnostics
+from jaxprob.protocol.support import REALS, RowShape, Support
 from jaxprob.runtime.errors import one_of
 
 # Each group of a start borrows this share of the weight from a chain that is common to all.
@@ -58,7 +68,7 @@ _IMAGINARY_LIFT = 64
 
 
 @pytree
-class GaussianChain(ShrinkingModel):
+class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
     """`x[t + 1] = transition @ x[t] + offset`, plus normal noise.
 
     Attributes:
@@ -162,7 +172,7 @@ class GaussianChain(ShrinkingModel):
 
     def data_support(self) -> Support:
         length = None if self._is_homogeneous else self.offset.shape[-2] + 1
-        return Support("real", length, order=1, depth=self.offset.shape[-1])
+        return Support(REALS, RowShape(width=length, order=1, depth=self.offset.shape[-1]))
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         steps, is_fitted = self._with_axis_of_steps((self._regression, is_measured(self.whitening)))
@@ -234,9 +244,23 @@ class GaussianChain(ShrinkingModel):
     def marginal(self, columns: Columns) -> Model:
         raise ValueError("for a GaussianChain, use markov.marginals, with evidence, or impute")
 
+    def standardized_residuals(self, x: Array) -> Array:
+        gains, filtered = kalman.filtered(self._dynamics, None, x)
+        return (x - filtered.predicted) / jnp.sqrt(diagonal(gains.predicted))
+
+    def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        columns, steps = at.columns(self), None if self._is_homogeneous else self.offset.shape[-2]
+        later = by_step(columns, steps)
+        yield at.table("initial mean", self.initial_mean, columns)
+        yield at.spread("initial covariance", self.initial_covariance, columns)
+        yield at.table("transition", self.transition, later, columns)
+        yield at.table("offset", self.offset, later)
+        places = np.indices((steps or 1, len(columns), len(columns)))[1:]
+        yield at.table("noise", self.noise, later, columns).as_covariances(*places)
+
 
 @pytree
-class _WhitenedChain(GaussianChain):
+class _WhitenedChain(GaussianChain, Adjusted):
     """The form for derivatives, whose transition moves by a `turn` on the whitened states."""
 
     turn: Any = None
@@ -260,17 +284,8 @@ class _WhitenedChain(GaussianChain):
         return GaussianChain(**fields)._holding_regression(self._regression)
 
 
-def sequence_features(x: Array, weights: Array) -> Array:
-    """For seeding: the level, the spread and the memory of each column of each sequence."""
-    level = jnp.nanmean(x, 1)
-    deviations = x - level[:, None]
-    variance = jnp.nanmean(deviations**2, 1)
-    memory = ratio(jnp.nanmean(deviations[:, 1:] * deviations[:, :-1], 1), variance, jnp.nan)
-    return standardize(jnp.concatenate([level, jnp.sqrt(variance), memory], 1), weights)
-
-
 @dataclasses.dataclass(frozen=True)
-class gaussian_chain(Family[GaussianChain]):
+class gaussian_chain(Family[GaussianChain], HasPriorOption):
     """The family of `GaussianChain` models.
 
     Data is `(n, length, d)`, or a list of sequences of any lengths. With `d = 1` it may be
@@ -290,16 +305,12 @@ class gaussian_chain(Family[GaussianChain]):
     homogeneous: bool = True
     initial: str | None = None
 
-    # The search may put its prior on the covariances. A user cannot give one.
-    has_shrinkable_covariance = True
-    has_given_prior = False
-
     def __post_init__(self) -> None:
         one_of("homogeneous", self.homogeneous, (False, True))
         one_of("initial", self.initial, (None, "free"))
 
     def data_support(self) -> Support:
-        return Support("real", order=1, is_by_position=not self.homogeneous)
+        return Support(REALS, RowShape(order=1, is_by_position=not self.homogeneous))
 
     def start_features(self, block: Block, weights: Array) -> Array:
         x = block.values

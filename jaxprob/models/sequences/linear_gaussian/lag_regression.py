@@ -40,7 +40,7 @@ from jaxprob.numerics.execution import loops
 from jaxprob.numerics.execution.blocks import long_sum
 from jaxprob.numerics.functions.logspace import has_vanished, ratio
 from jaxprob.protocol.e_step import NEGLIGIBLE_CANCELLATION
-from jaxprob.protocol.result import Diagnostics, Status
+from jaxprob.protocol.results.fit import Diagnostics, Status
 from jaxprob.runtime.tracing import namespace
 
 WHITENING = Derived(Domain())

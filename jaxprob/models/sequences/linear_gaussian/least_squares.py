@@ -18,7 +18,7 @@ from jaxprob.numerics.algebra.linalg import (
 )
 from jaxprob.numerics.constraints.floors import rounding_of
 from jaxprob.numerics.functions.logspace import ratio
-from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.results.fit import Diagnostics
 
 # So many sequences for each column, and as many more, estimate the first state by themselves.
 _ENOUGH_SEQUENCES = 5

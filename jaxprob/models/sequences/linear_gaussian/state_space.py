@@ -2,19 +2,21 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.models.sequences.linear_gaussian.gaussian_chain import sequence_features
+from jaxprob.models.sequences.linear_gaussian import kalman
 from jaxprob.models.sequences.linear_gaussian.kalman import Dynamics, Sensor, Step
 from jaxprob.models.sequences.linear_gaussian.least_squares import (
     refitted,
     regress,
     with_imaginary_start,
 )
+from jaxprob.models.sequences.linear_gaussian.marginals import Forecast, GaussianMarginals
 from jaxprob.models.sequences.linear_gaussian.state_space_e_step import (
     StateSpaceEStep,
     Statistics,
@@ -30,15 +32,24 @@ from jaxprob.numerics.constraints.floors import variance_floor
 from jaxprob.numerics.functions.logspace import ratio
 from jaxprob.numerics.lags import held_through_gaps, shifted
 from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
-from jaxprob.protocol.blocks import Block, Columns, Sample
+from jaxprob.protocol.blocks import Columns, Sample
+from jaxprob.protocol.capabilities import (
+    Alignable,
+    Forecasts,
+    HasContinuousStates,
+    HasFirstState,
+    HasPriorOption,
+    HasResiduals,
+)
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.protocol.family import Family
+from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.declared import Declared, refined
 from jaxprob.protocol.parameters.fields import constant, parameter, static
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.result import Diagnostics
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.results.fit import Diagnostics
+from jaxprob.protocol.support import REALS, Support
 from jaxprob.runtime.errors import one_of, whole_number
 
 # A start adds these shares of the variances: before it inverts them, and to each noise.
@@ -47,7 +58,9 @@ _FEWEST_LAGS = 3
 
 
 @pytree
-class StateSpace(ShrinkingModel):
+class StateSpace(
+    ShrinkingModel, Alignable, HasFirstState, HasResiduals, Forecasts, HasContinuousStates
+):
     """`z[t] = transition @ z[t - 1] + e`, and `x[t] = loadings @ z[t] + mean + u`.
 
     The states are found only up to a change of basis, so compare fits by what they predict.
@@ -133,7 +146,7 @@ class StateSpace(ShrinkingModel):
         return super().free_parameter_count() - self.transition.size
 
     def data_support(self) -> Support:
-        return Support("real", order=1, depth=self.mean.shape[-1], is_series=True)
+        return Support.of_series(REALS, self.mean.shape[-1])
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return StateSpaceEStep(self._system, form)
@@ -200,6 +213,37 @@ class StateSpace(ShrinkingModel):
     def marginal(self, columns: Columns) -> Model:
         raise ValueError("to leave columns of a StateSpace out, pass them as missing values")
 
+    def filtered_states(self, x: Array) -> GaussianMarginals:
+        gains, found = self._system.filter(x)
+        return GaussianMarginals(found.predicted + found.corrections, gains.filtered)
+
+    def smoothed_states(self, x: Array) -> GaussianMarginals:
+        gains, found = self._system.filter(x)
+        covariances = kalman.smoothed_covariances(gains, jnp.ones_like(x[:, 0]))[0]
+        return GaussianMarginals(kalman.smoothed_means(gains, found), covariances)
+
+    def predictions(self, x: Array) -> Forecast:
+        return self._system.predictions(x)
+
+    @property
+    def entries_of_a_prediction(self) -> int:
+        return max(self.loadings.shape) ** 2
+
+    def standardized_residuals(self, x: Array) -> Array:
+        mean, covariance = self.predictions(x).observed
+        return (x - mean) / jnp.sqrt(diagonal(covariance))
+
+    def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        columns = at.columns(self)
+        yield at.table("mean", self.mean, columns)
+        states = [f"state {index}" for index in range(self.transition.shape[-1])]
+        yield at.spread("noise", self.noise, columns)
+        yield at.table("loading", self.loadings, columns, states)
+        yield at.table("transition", self.transition, states, states)
+        yield at.spread("transition covariance", self.transition_covariance, states)
+        yield at.table("initial mean", self.initial_mean, states)
+        yield at.spread("initial covariance", self.initial_covariance, states)
+
 
 def _least_squares(gram: Array, cross: Array, ridge: float) -> Array:
     factor = factor_of(gram + ridge * diagonal_matrix(diagonal(gram) + ridge * gram.trace()))
@@ -207,7 +251,7 @@ def _least_squares(gram: Array, cross: Array, ridge: float) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class state_space(Family[StateSpace]):
+class state_space(Family[StateSpace], HasPriorOption):
     """The family of `StateSpace` models, for series with any entries missing.
 
     Data is `(n, length, d)`, a list of sequences `(length, d)` of any lengths, or one `(length,)`.
@@ -227,10 +271,6 @@ class state_space(Family[StateSpace]):
     noise: str = "full"
     initial: str | None = None
 
-    # The search may put its prior on the noise. A user cannot give one.
-    has_shrinkable_covariance = True
-    has_given_prior = False
-
     def __post_init__(self) -> None:
         object.__setattr__(self, "states", whole_number("states", self.states, 1))
         self._require_size(1)
@@ -244,11 +284,7 @@ class state_space(Family[StateSpace]):
         require_size("the matrices of the states", entries, MOST_PARAMETERS, "use fewer states")
 
     def data_support(self) -> Support:
-        return Support("real", order=1, is_series=True)
-
-    @staticmethod
-    def start_features(block: Block, weights: Array) -> Array:
-        return sequence_features(block.values, weights)
+        return Support.of_series(REALS)
 
     def block_start(self, key: Array, sample: Sample) -> StateSpace:
         self._require_size(len(sample.weights))

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxprob.models.sequences.discrete_chain.recursions import before_padding
 from jaxprob.models.sequences.linear_gaussian import kalman
 from jaxprob.models.sequences.linear_gaussian.kalman import Dynamics, Filtered, Gains, Sensor
+from jaxprob.models.sequences.linear_gaussian.marginals import Forecast, GaussianMarginals
 from jaxprob.models.tables.gaussian.quadratic import Moments
 from jaxprob.numerics.algebra.linalg import cholesky, einsum, matmul
 from jaxprob.numerics.execution.batching import map_components
@@ -60,6 +61,12 @@ class System(NamedTuple):
         steps = chain.steps._replace(offset=0 * chain.steps.offset)
         centred = self._replace(chain=chain._replace(mean=0 * chain.mean, steps=steps))
         return draw + centred.fill(x - draw)
+
+    def predictions(self, x: Array) -> Forecast:
+        """Return the distribution of each position of one sequence, given those before it."""
+        gains, found = self.filter(x)
+        states = found.predicted, gains.predicted
+        return Forecast(*states, GaussianMarginals(*self.observe(*states)))
 
 
 def _spreading(noise: Array, is_seen: Array) -> Array:

@@ -1,6 +1,7 @@
 """Independent binary columns."""
 
 import dataclasses
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -19,15 +20,17 @@ from jaxprob.numerics.constraints.changes import add_to_positive, over_root
 from jaxprob.numerics.constraints.domains import Domain, FlagLogits
 from jaxprob.numerics.execution import loops
 from jaxprob.numerics.functions.logspace import safe_log
+from jaxprob.numerics.functions.tails import Tails
 from jaxprob.numerics.profiles import profile_features
 from jaxprob.protocol.blocks import Block, Columns, Sample
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard, Sampler
 from jaxprob.protocol.family import Family
+from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.fields import logits_of, probabilities, strength
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.result import Diagnostics
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.results.fit import Diagnostics
+from jaxprob.protocol.support import Support, ValueSet
 from jaxprob.runtime.errors import numeric_option
 
 _BOTH_LEVELS = np.ones((1, 2, 1), bool)
@@ -89,7 +92,9 @@ class Bernoulli(Model):
         return jnp.stack([1 - self.probs, self.probs], axis=1) if logs is None else jnp.exp(logs)
 
     def data_support(self) -> Support:
-        return Support("level", self.declared_fields()[0].values.shape[-1], 2, may_be_sparse=True)
+        return Support.of_table(
+            ValueSet("level", 2), self.declared_fields()[0].values.shape[-1], may_be_sparse=True
+        )
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         direct = _BinaryEStep(self._table, form, hard, self._logs)
@@ -120,6 +125,15 @@ class Bernoulli(Model):
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "Bernoulli":
         return self.marginal(rest)
+
+    def log_tails(self, row: Array) -> Tails:
+        logs: Any = safe_log(self._table) if self.logits is None else self._logs
+        return Tails.of_levels(logs, row)
+
+    def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        pairs = zip(at.columns(self), at.levels(self), strict=True)
+        entries = [(column, levels[1]) for column, levels in pairs]
+        yield at.array("probability", self.probs, entries).within("unit")
 
 
 class _BinaryEStep(levels.LevelEStep):
@@ -202,7 +216,7 @@ class bernoulli(Family[Bernoulli]):
         object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
 
     def data_support(self) -> Support:
-        return Support("level", levels=2, may_be_sparse=True)
+        return Support.of_table(ValueSet("level", 2), may_be_sparse=True)
 
     def start_features(self, block: Block, weights: Array) -> Array:
         if is_sparse(block.values):

@@ -1,5 +1,6 @@
 """Independent columns of unordered levels."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -21,13 +22,15 @@ from jaxprob.numerics.constraints.bijectors import Free
 from jaxprob.numerics.constraints.domains import Distributions, Logits
 from jaxprob.numerics.constraints.requirements import require
 from jaxprob.numerics.functions.logspace import safe_log
+from jaxprob.numerics.functions.tails import Tails
 from jaxprob.protocol.blocks import Columns, Sample
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.declared import Declared, refined
 from jaxprob.protocol.parameters.fields import logits_of, probabilities, static, strength
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import Support
 from jaxprob.runtime.errors import level_counts
 
@@ -83,7 +86,7 @@ class Categorical(Model):
         return refined(super().declared_fields(), **domains)
 
     def data_support(self) -> Support:
-        return Support("level", self._shape[-2], self.levels or self._shape[-1])
+        return Support.of_levels(self.levels or self._shape[-1], self._shape[-2])
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return LevelEStep(self.probs.mT, form, hard, None if self.logits is None else self._logs.mT)
@@ -114,6 +117,16 @@ class Categorical(Model):
     @property
     def _codes(self) -> Array:
         return jnp.arange(self.probs.shape[-1], dtype=float)[None]
+
+    def log_tails(self, row: Array) -> Tails:
+        return Tails.of_levels(safe_log(self.probs) if self.logits is None else self._logs, row)
+
+    def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        columns, levels = at.columns(self), at.levels(self)
+        counts = np.array(list(map(len, levels)))
+        column, level = np.nonzero(np.arange(self.probs.shape[-1]) < counts[:, None])
+        entries = [(columns[a], levels[a][b]) for a, b in zip(column, level, strict=True)]
+        yield at.array("probability", self.probs[..., column, level], entries).within("unit")
 
 
 class _Levels(Distributions):

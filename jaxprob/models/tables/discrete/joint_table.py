@@ -1,6 +1,7 @@
 """The general distribution over rows of levels."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -20,11 +21,12 @@ from jaxprob.numerics.functions.logspace import normalize, ratio, safe_log
 from jaxprob.numerics.precision import largest_exact_integer, working_dtype
 from jaxprob.protocol.blocks import Block, Columns, Sample
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model, as_stack
 from jaxprob.protocol.parameters.declared import Declared, excess_of, refined
 from jaxprob.protocol.parameters.fields import constant, parameter, static, strength
 from jaxprob.protocol.parameters.pytree import pytree, unstack
-from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import Support
 from jaxprob.runtime.errors import level_counts
 from jaxprob.runtime.numeric_options import is_number
@@ -111,7 +113,7 @@ class JointTable(Model):
         return self._holding(Table(self.rows, *logs, self._sizes))
 
     def data_support(self) -> Support:
-        return _held_in_floats(Support("level", self.rows.shape[-1], self.levels))
+        return _held_in_floats(Support.of_levels(self.levels, self.rows.shape[-1]))
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return TableEStep(self._table, form, hard)
@@ -195,12 +197,27 @@ class JointTable(Model):
         listed = einsum("kmi,kmj->kij", excess[..., None] * deviations, deviations)
         return mean, uniform[..., None] * scatter + listed
 
+    def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        yield at.table("probability", self.probs, self._cell_names(at.levels(self))).within("unit")
+
+    def _cell_names(self, levels: list[list[Any]]) -> list[Any]:
+        """Name each listed row by its `levels`. Traced rows have no names, and need none."""
+        if not isinstance(self.rows, np.ndarray):
+            return list(range(self.rows.shape[-2]))
+        rows = self.rows.reshape(-1, *self.rows.shape[-2:])[0].astype(int)
+        return [
+            "unused"
+            if row[0] < 0
+            else ", ".join(str(names[code]) for names, code in zip(levels, row, strict=True))
+            for row in rows
+        ]
+
 
 def _held_in_floats(support: Support) -> Support:
-    if support.needs_integers:
+    if support.values.needs_integers:
         raise ValueError(
             f"a joint table lists its rows in {working_dtype()}, so a column can have at most "
-            f"{largest_exact_integer():,} levels, not {np.max(support.levels):,}: number the "
+            f"{largest_exact_integer():,} levels, not {np.max(support.values.levels):,}: number the "
             "levels that occur from 0, or enable float64"
         )
     return support

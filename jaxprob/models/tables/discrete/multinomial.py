@@ -1,6 +1,7 @@
 """Rows of counts whose total is given, such as the words of a document."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -15,17 +16,20 @@ from jaxprob.numerics.algebra.linalg import matmul, outer
 from jaxprob.numerics.algebra.sparse import Dense, Sparse, as_counts, log_factorial
 from jaxprob.numerics.columns import split_missing
 from jaxprob.numerics.constraints.domains import Distributions
+from jaxprob.numerics.functions.distribution_functions import LogTails, beta_log_tails
 from jaxprob.numerics.functions.logspace import first_max, ratio, safe_log
+from jaxprob.numerics.functions.tails import Tails
 from jaxprob.numerics.profiles import profile_features
 from jaxprob.numerics.random.draws import poisson_offsets
 from jaxprob.protocol.blocks import Block, Columns, Sample
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.protocol.family import Family
+from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.fields import parameter, strength
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.result import Diagnostics
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.results.fit import Diagnostics
+from jaxprob.protocol.support import Support, ValueSet
 from jaxprob.runtime.errors import numeric_option
 
 # A column that was never seen still scores finitely, and millions of them take no visible share.
@@ -49,7 +53,9 @@ class Multinomial(Model):
     pseudocount: Any = strength()
 
     def data_support(self) -> Support:
-        return Support("count", self.probs.shape[-1], has_total=True, may_be_sparse=True)
+        return Support.of_table(
+            ValueSet("count", has_total=True), self.probs.shape[-1], may_be_sparse=True
+        )
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return _MultinomialEStep(self.probs, form.missing)
@@ -77,6 +83,24 @@ class Multinomial(Model):
 
     def draw(self, key: Array) -> Array:
         return jax.random.multinomial(key, 1, jnp.asarray(self.probs))
+
+    def log_tails(self, row: Array) -> Tails:
+        """Return the tails of each count, which is binomial given the row's total."""
+        probs = self.probs * ~jnp.isnan(row)
+        total, probs = jnp.nansum(row), probs / probs.sum()
+        # Only the largest probability can be so near 1 that subtracting it from 1 loses the rest.
+        is_largest = jnp.arange(len(probs)) == probs.argmax()
+        rest = jnp.where(is_largest, jnp.where(is_largest, 0, probs).sum(), 1 - probs)
+
+        def sides(n: Array) -> LogTails:
+            others = jnp.maximum(total - n + 1, 1)
+            log_odds = jnp.where(n > total, jnp.inf, safe_log(rest) - safe_log(probs))
+            return beta_log_tails(others, n, log_odds, n * rest - others * probs)
+
+        return Tails.of_counts(row, sides)
+
+    def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        yield at.table("probability", self.probs, at.columns(self)).within("unit")
 
 
 def multinomial_log_prob(x: Array, probs: Array, axis: int) -> Array:
@@ -176,7 +200,7 @@ class multinomial(Family[Multinomial]):
         object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
 
     def data_support(self) -> Support:
-        return Support("count", has_total=True, may_be_sparse=True)
+        return Support.of_table(ValueSet("count", has_total=True), may_be_sparse=True)
 
     @staticmethod
     def start_features(block: Block, weights: Array) -> Array:

@@ -15,13 +15,10 @@ from jaxprob.models.tables.discrete.sparse import (
 )
 from jaxprob.numerics.algebra.linalg import matmul
 from jaxprob.numerics.algebra.sparse import Sparse, as_counts, is_sparse
-from jaxprob.numerics.columns import (
-    common_center,
-    split_missing,
-    standardize,
-)
+from jaxprob.numerics.columns import common_center, split_missing, standardize
 from jaxprob.numerics.constraints.changes import add_to_positive, over_root
 from jaxprob.numerics.constraints.domains import NonNegative
+from jaxprob.numerics.functions.distribution_functions import gamma_log_tails
 from jaxprob.numerics.functions.logspace import ratio, safe_log
 from jaxprob.numerics.functions.special import (
     LOG_TWO_PI,
@@ -29,6 +26,7 @@ from jaxprob.numerics.functions.special import (
     stirling_remainder,
     stirling_remainder_of_count,
 )
+from jaxprob.numerics.functions.tails import Tails
 from jaxprob.numerics.profiles import profile_features
 from jaxprob.numerics.random.draws import poisson_offsets
 from jaxprob.protocol.blocks import Block, Columns, Sample
@@ -37,8 +35,8 @@ from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.fields import parameter
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.result import Diagnostics
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.results.fit import Diagnostics
+from jaxprob.protocol.support import COUNTS, Support
 
 # So that a count in a column that held only zeros still scores finitely.
 _RATE_FLOOR = 2.0**-23
@@ -67,7 +65,7 @@ class Poisson(Model):
     rates: Array = parameter(_Rates(), "d")
 
     def data_support(self) -> Support:
-        return Support("count", self.rates.shape[-1], may_be_sparse=True)
+        return Support.of_table(COUNTS, self.rates.shape[-1], may_be_sparse=True)
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         is_expanded = form.expanded and len(self.rates) > 1 and not (form.missing and hard.missing)
@@ -88,6 +86,10 @@ class Poisson(Model):
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "Poisson":
         return self.marginal(rest)
+
+    def log_tails(self, row: Array) -> Tails:
+        # Fewer than `n` events have happened if the wait for the `n`th is longer than the rate.
+        return Tails.of_counts(row, lambda n: gamma_log_tails(n, self.rates)[::-1])
 
 
 def _log_saturated(x: Array, is_whole: bool = False) -> Array:
@@ -204,7 +206,7 @@ class poisson(Family[Poisson]):
     """
 
     def data_support(self) -> Support:
-        return Support("count", may_be_sparse=True)
+        return Support.of_table(COUNTS, may_be_sparse=True)
 
     def start_features(self, block: Block, weights: Array) -> Array:
         if is_sparse(block.values):

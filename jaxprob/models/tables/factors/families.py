@@ -19,10 +19,11 @@ from jaxprob.numerics.columns import column_variances, group_means, split_missin
 from jaxprob.numerics.functions.logspace import ratio
 from jaxprob.numerics.functions.special import relative_deviance
 from jaxprob.protocol.blocks import Block, Sample
+from jaxprob.protocol.capabilities import HasSolver
 from jaxprob.protocol.parameters.pytree import stack, unstack
-from jaxprob.protocol.result import Diagnostics
-from jaxprob.protocol.solver import Solver, Step, closed_form
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.results.fit import Diagnostics
+from jaxprob.protocol.results.solver import Solver, Step, closed_form
+from jaxprob.protocol.support import MEASUREMENTS, Support
 from jaxprob.runtime.errors import one_of, whole_number
 from jaxprob.runtime.programs import program
 from jaxprob.runtime.types import Flag
@@ -79,7 +80,7 @@ class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
         one_of("tied", self.tied, (False, True))
 
     def data_support(self) -> Support:
-        return Support("real", has_location=True)
+        return Support.of_table(MEASUREMENTS)
 
     def _require_width(self, d: int) -> None:
         if self.rank >= d:
@@ -114,7 +115,7 @@ class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
         return self._model(mean, loadings, noise, weights.sum(1))[0].with_parameters(prior)
 
 
-class ppca(_FactorFamily):
+class ppca(_FactorFamily, HasSolver):
     """Probabilistic PCA: `FactorAnalyzer` models whose columns all have the same noise.
 
     Complete data is fitted in closed form, and the loadings are then the principal axes, in
@@ -155,7 +156,7 @@ class ppca(_FactorFamily):
         return unstack(model), total, total, diagnostics
 
 
-class factor_analyzer(_FactorFamily):
+class factor_analyzer(_FactorFamily, HasSolver):
     """Factor analysis: `FactorAnalyzer` models with a noise for each column.
 
     The loadings are found only up to a rotation, which `rotate` settles.

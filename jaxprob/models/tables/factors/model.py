@@ -1,5 +1,6 @@
 """The model that factor analysis and probabilistic PCA share."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,21 +11,24 @@ from jax import Array
 from jaxprob.models.tables.factors.e_step import FactorEStep, FactorStatistics, regress
 from jaxprob.models.tables.factors.expanded import ExpandedFactorEStep
 from jaxprob.models.tables.gaussian.prior import ShrinkingModel, prior_of
-from jaxprob.numerics.algebra.linalg import diagonal_matrix, matmul, nearest_orthogonal
+from jaxprob.numerics.algebra.linalg import diagonal, diagonal_matrix, matmul, nearest_orthogonal
 from jaxprob.numerics.columns import split_missing
 from jaxprob.numerics.constraints.bijectors import Free
 from jaxprob.numerics.constraints.changes import add_to_positive
 from jaxprob.numerics.constraints.domains import Domain, Variances
 from jaxprob.numerics.constraints.floors import SUM_ROUNDING, rounding_of, variance_floor
 from jaxprob.numerics.functions.logspace import has_vanished, ratio
+from jaxprob.numerics.functions.tails import Tails
 from jaxprob.protocol.blocks import Block, Columns, Sample
+from jaxprob.protocol.capabilities import Adjusted, Alignable, Anchorable, HasFactors
 from jaxprob.protocol.e_step import COMPLETE, SOFT, Form, Hard
+from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import as_stack, plus_offset
 from jaxprob.protocol.parameters.declared import Declared, refined
 from jaxprob.protocol.parameters.fields import constant, held, parameter, static
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.result import Diagnostics, Status
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.results.fit import Diagnostics, Status
+from jaxprob.protocol.support import MEASUREMENTS, Support
 from jaxprob.runtime.programs import program
 
 
@@ -37,7 +41,7 @@ class _Loadings(Domain):
 
 
 @pytree
-class FactorAnalyzer(ShrinkingModel):
+class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
     """Rows `mean + z @ loadings + e`, from standard normal factors `z` and independent noise `e`.
 
     Attributes:
@@ -79,7 +83,7 @@ class FactorAnalyzer(ShrinkingModel):
         return refined(fields, noise=_Noise(self))
 
     def data_support(self) -> Support:
-        return Support("real", self.mean.shape[-1], has_location=True)
+        return Support.of_table(MEASUREMENTS, self.mean.shape[-1])
 
     def shifted_by(self, offsets: Array | None) -> "FactorAnalyzer":
         return self.with_parameters({"mean": plus_offset(self.mean, offsets)})
@@ -190,6 +194,24 @@ class FactorAnalyzer(ShrinkingModel):
     def factor_map(self) -> tuple[Array, Array]:
         return self.mean, self.loadings
 
+    def log_tails(self, row: Array) -> Tails:
+        return Tails.normal((row - self.mean) / jnp.sqrt(diagonal(self.covariance_matrix())))
+
+    def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        columns = at.columns(self)
+        yield at.table("mean", self.mean, columns)
+        variances = self.noise + (self.loadings**2).sum(-2)
+        factors = [f"factor {index}" for index in range(self.loadings.shape[-2])]
+        if at.oblique is None:
+            standardised = self.loadings.mT / variances[..., None] ** 0.5
+            yield at.table("standardised loading", standardised, columns, factors).within(
+                "correlation"
+            )
+        else:
+            yield from at.oblique.summary_arrays(at, columns, factors)
+        yield at.table("communality", 1 - self.noise / variances, columns).within("unit")
+        yield at.table("noise", self.noise, columns).within("positive")
+
 
 class _Noise(Variances):
     """Equal in all components if it is tied, and in all columns if it is isotropic."""
@@ -215,7 +237,7 @@ class _Noise(Variances):
 
 
 @pytree
-class AnchoredFactors(FactorAnalyzer):
+class AnchoredFactors(FactorAnalyzer, Adjusted):
     """A resampled fit, whose rotated factors must keep the order and signs of the original's."""
 
     anchor: Any = constant("real", default=None)  # the original model

@@ -1,9 +1,11 @@
 """Rotations to factors that may correlate."""
 
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxprob.models.tables.factors.model import FactorAnalyzer
@@ -12,6 +14,7 @@ from jaxprob.numerics.algebra.linalg import diagonal, gram_precision_cholesky, m
 from jaxprob.numerics.constraints.floors import rounding_of
 from jaxprob.numerics.execution import loops
 from jaxprob.numerics.execution.branching import choose
+from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.fields import static
 from jaxprob.protocol.parameters.pytree import pytree
@@ -47,6 +50,16 @@ class Oblique:
     rotation: Any = None
     model: Any = None
     method: str = static(default="oblimin")
+
+    def summary_arrays(
+        self, at: Place, columns: list[Any], factors: list[str]
+    ) -> Iterator[NamedArray]:
+        """Yield what a summary lists in place of the model's own loadings."""
+        yield at.table("standardised loading", self.pattern.mT, columns, factors)
+        one, other = np.triu_indices(len(factors), 1)
+        if pairs := [(factors[a], factors[b]) for a, b in zip(one, other, strict=True)]:
+            correlations = self.factor_correlations[..., one, other]
+            yield at.array("factor correlation", correlations, pairs).within("correlation")
 
 
 @verb

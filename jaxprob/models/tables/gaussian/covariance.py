@@ -31,7 +31,7 @@ from jaxprob.numerics.execution.batching import map_components
 from jaxprob.numerics.execution.platform import is_on_cpu
 from jaxprob.numerics.functions.logspace import ratio
 from jaxprob.protocol.e_step import SOFT, Form, Hard
-from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.results.fit import Diagnostics
 
 STRUCTURES = ("spherical", "diag", "full")
 

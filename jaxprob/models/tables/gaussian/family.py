@@ -17,10 +17,11 @@ from jaxprob.numerics.columns import column_variances
 from jaxprob.numerics.constraints.floors import variance_floor
 from jaxprob.numerics.precision import working_dtype
 from jaxprob.protocol.blocks import Sample
+from jaxprob.protocol.capabilities import Adjusted, HasPriorOption, SharesPrograms
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.parameters.fields import constant
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.support import MEASUREMENTS, Support
 from jaxprob.runtime.errors import numeric_option, one_of
 from jaxprob.runtime.numeric_options import is_number
 
@@ -29,7 +30,7 @@ _FEWEST_SHARING, _WIDEST_SHARING = 3, 8
 
 
 @dataclasses.dataclass(frozen=True)
-class gaussian(ShrinkingFamily[Gaussian]):
+class gaussian(ShrinkingFamily[Gaussian], SharesPrograms):
     """The family of `Gaussian` models, for data `(n, d)`.
 
     Args:
@@ -72,7 +73,7 @@ class gaussian(ShrinkingFamily[Gaussian]):
         return next(codes, self.covariance)
 
     def data_support(self) -> Support:
-        return Support("real", has_location=True)
+        return Support.of_table(MEASUREMENTS)
 
     def block_start(self, key: Array, sample: Sample) -> Gaussian:
         kind, tied, structure = _options(self._code)
@@ -118,7 +119,7 @@ def _in_structure(model: Gaussian, sample: Sample) -> Any:
 
 
 @pytree
-class _AnyStructure(Gaussian):
+class _AnyStructure(Gaussian, Adjusted):
     """Full covariances, whose structure is an input to programs."""
 
     letters: Any = constant("real", 3, default=None)
@@ -142,7 +143,7 @@ class _AnyStructure(Gaussian):
 
 
 @dataclasses.dataclass(frozen=True)
-class _any_structure(Family[_AnyStructure]):
+class _any_structure(Family[_AnyStructure], HasPriorOption):
     letters: Any
     prior: bool
 
@@ -154,7 +155,7 @@ class _any_structure(Family[_AnyStructure]):
         return self.prior
 
     def data_support(self) -> Support:
-        return Support("real", has_location=True)
+        return Support.of_table(MEASUREMENTS)
 
     def block_start(self, key: Array, sample: Sample) -> _AnyStructure:
         plain = gaussian(prior=self.prior).block_start(key, sample)

@@ -1,6 +1,7 @@
 """The multivariate normal distribution."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
@@ -12,19 +13,18 @@ from jaxprob.models.tables.gaussian.domains import normal_domains
 from jaxprob.models.tables.gaussian.prior import ShrinkingModel, by_column, prior_domain, prior_of
 from jaxprob.models.tables.gaussian.quadratic import Moments, QuadraticForm
 from jaxprob.models.tables.gaussian.structures import ITERATED, Structure
-from jaxprob.numerics.algebra.linalg import (
-    matmul,
-    precision_cholesky,
-)
+from jaxprob.numerics.algebra.linalg import diagonal, matmul, precision_cholesky
 from jaxprob.numerics.functions.special import LOG_TWO_PI
+from jaxprob.numerics.functions.tails import Tails
 from jaxprob.protocol.blocks import Block, Columns
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import as_stack, plus_offset
 from jaxprob.protocol.parameters.declared import Declared, refined
 from jaxprob.protocol.parameters.fields import constant, parameter, static
 from jaxprob.protocol.parameters.pytree import pytree, stack, unstack
-from jaxprob.protocol.result import Diagnostics
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.results.fit import Diagnostics
+from jaxprob.protocol.support import MEASUREMENTS, Support
 from jaxprob.protocol.titles import require_titles, titled, titles_of
 from jaxprob.protocol.validation import checked_model
 from jaxprob.protocol.verb import verb
@@ -83,7 +83,7 @@ class Gaussian(ShrinkingModel):
         )
 
     def data_support(self) -> Support:
-        return Support("real", self.mean.shape[-1], has_location=True)
+        return Support.of_table(MEASUREMENTS, self.mean.shape[-1])
 
     def shifted_by(self, offsets: Array | None) -> Self:
         return self.with_parameters({"mean": plus_offset(self.mean, offsets)})
@@ -118,6 +118,15 @@ class Gaussian(ShrinkingModel):
             columns, jnp.asarray(values, float)[None], rest
         )
         return Gaussian(*unstack(found), self.tied)
+
+    def log_tails(self, row: Array) -> Tails:
+        return Tails.normal((row - self.mean) / jnp.sqrt(diagonal(self.covariance_matrix())))
+
+    def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        columns = at.columns(self)
+        yield at.table("mean", self.mean, columns)
+        is_full = self.covariance.ndim > self.mean.ndim
+        yield at.spread("covariance" if is_full else "variance", self.covariance, columns)
 
 
 class _GaussianEStep(EStep):

@@ -18,6 +18,7 @@ from jaxprob.numerics.algebra.linalg import (
 )
 from jaxprob.numerics.constraints.domains import Domain, Fixed
 from jaxprob.numerics.functions.logspace import has_vanished, ratio
+from jaxprob.protocol.capabilities import HasPriorOption, TakesPrior
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import M, Model
 from jaxprob.runtime.errors import numeric_option
@@ -59,16 +60,11 @@ class Prior(NamedTuple):
         return -(self.rows * each).sum() / 2
 
 
-class ShrinkingModel(Model):
+class ShrinkingModel(Model, TakesPrior):
     """A model with the fields `prior` and `prior_rows`, which a `ShrinkingFamily` fills."""
 
     prior: Any
     prior_rows: Any
-
-    @property
-    def shrinkable_covariance(self) -> Array | None:
-        """The covariances `(..., d, d)` or variances `(..., d)` that a prior acts on, if any."""
-        raise NotImplementedError
 
     @property
     def covariance_prior(self) -> tuple[Array | None, Array | None]:
@@ -115,7 +111,7 @@ def pooled_covariance(x: Array, weights: Array, is_full: bool) -> Array:
     return without_chance_correlations(between + jnp.diag(groups.variances), weights.sum())
 
 
-class ShrinkingFamily(Family[M]):
+class ShrinkingFamily(Family[M], HasPriorOption):
     """A family with the option `prior`, whose models have the fields `prior` and `prior_rows`.
 
     Each start would find its own target, in its own groups. A fit sets `_target` to the first's.
@@ -135,10 +131,6 @@ class ShrinkingFamily(Family[M]):
     @property
     def has_given_prior(self) -> bool:
         return self._has_strength or self.prior is True
-
-    @property
-    def has_shrinkable_covariance(self) -> bool:
-        return True
 
     def _start_prior(self, target: Callable[[], Array], count: int) -> dict[str, Array]:
         """For a stack of `count` models. `target()` is that of this start's groups."""

@@ -1,6 +1,7 @@
 """The multivariate Student's t distribution: a Gaussian whose precision has a gamma factor `u`."""
 
 import dataclasses
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from jaxprob.numerics.columns import clip_outliers, standardize
 from jaxprob.numerics.constraints.changes import add_to_positive
 from jaxprob.numerics.constraints.domains import Fixed, Variances
 from jaxprob.numerics.execution.loops import varying_like
+from jaxprob.numerics.functions.distribution_functions import student_log_tails
 from jaxprob.numerics.functions.logspace import ratio
 from jaxprob.numerics.functions.special import (
     LOG_TWO_PI,
@@ -32,14 +34,16 @@ from jaxprob.numerics.functions.special import (
     log_minus_digamma,
     relative_deviance,
 )
+from jaxprob.numerics.functions.tails import Tails
 from jaxprob.protocol.blocks import Block, Columns, Sample
 from jaxprob.protocol.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import as_stack, one_row, plus_offset
 from jaxprob.protocol.parameters.declared import Declared, refined
 from jaxprob.protocol.parameters.fields import constant, parameter, static
 from jaxprob.protocol.parameters.pytree import pytree, unstack
-from jaxprob.protocol.result import Diagnostics
-from jaxprob.protocol.support import Support
+from jaxprob.protocol.results.fit import Diagnostics
+from jaxprob.protocol.support import MEASUREMENTS, Support
 from jaxprob.runtime.errors import numeric_option, one_of
 from jaxprob.runtime.tracing import certainly
 
@@ -101,7 +105,7 @@ class StudentT(ShrinkingModel):
         )
 
     def data_support(self) -> Support:
-        return Support("real", self.mean.shape[-1], has_location=True)
+        return Support.of_table(MEASUREMENTS, self.mean.shape[-1])
 
     def shifted_by(self, offsets: Array | None) -> "StudentT":
         return self.with_parameters({"mean": plus_offset(self.mean, offsets)})
@@ -157,6 +161,16 @@ class StudentT(ShrinkingModel):
         mean, scale = unstack(as_stack(self)._ellipsoids.condition(columns, block.values, rest))
         scale *= (self.df + known.squared[0, 0]) / df
         return StudentT(mean, scale, df, fixed_df=self.fixed_df)
+
+    def log_tails(self, row: Array) -> Tails:
+        z = (row - self.mean) / jnp.sqrt(as_stack(self)._ellipsoids.variances[0])
+        return Tails.continuous(*student_log_tails(self.df, z))
+
+    def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        columns = at.columns(self)
+        yield at.table("mean", self.mean, columns)
+        yield at.spread("scale", self.scale, columns)
+        yield at.table("df", self.df).within("positive")
 
 
 class _StudentEStep(EStep):
@@ -254,7 +268,7 @@ class student_t(ShrinkingFamily[StudentT]):
         one_of("tied", self.tied, (False, True))
 
     def data_support(self) -> Support:
-        return Support("real", has_location=True)
+        return Support.of_table(MEASUREMENTS)
 
     @staticmethod
     def start_features(block: Block, weights: Array) -> Array:

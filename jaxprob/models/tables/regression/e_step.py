@@ -6,8 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.models.linear.class_priors import gate_statistics
-from jaxprob.models.linear.predictors import Linear, predictors, weighted_gram
+from jaxprob.models.class_priors import gate_statistics
 from jaxprob.models.tables.discrete.multinomial import multinomial_log_prob, unseen_counts
 from jaxprob.models.tables.regression.responses import Response
 from jaxprob.numerics.algebra.linalg import einsum, outer
@@ -16,6 +15,7 @@ from jaxprob.numerics.constraints.domains import DOMAINS
 from jaxprob.numerics.functions.logspace import has_vanished, normalize, ratio
 from jaxprob.protocol.blocks import Block, by_row
 from jaxprob.protocol.e_step import INCOMPLETE, EStep, Form
+from jaxprob.protocol.parameters.predictors import Linear, predictors, weighted_gram
 
 # Below this share of the rows, events measure the size of the data, and the rows do not.
 _RARE = 0.05
@@ -69,10 +69,10 @@ class IndependentEStep(EStep):
     def _hidden(self, block: Block) -> _Hidden:
         y, observed = split_missing(block.values.T[None])
         predicted = self.linear.at(block.row_covariates, self.form.whitened)
-        if (domain := self.response.support.domain) != "real":
+        if (domain := self.response.support.values.domain) != "real":
             # A position that is missing as a whole comes as a zero, and has no weight.
             y = jnp.where(y == 0, DOMAINS[domain].stand_in, y)
-        elif self.response.support.kind == "real" and self.form.missing:
+        elif self.response.support.values.kind == "real" and self.form.missing:
             y = jnp.where(observed > 0, y, lax.stop_gradient(predicted))
         return _Hidden(y, observed, block.row_covariates, predicted)
 
@@ -109,7 +109,11 @@ class IndependentEStep(EStep):
 
     def fill(self, hidden: _Hidden, responsibilities: Array) -> Array:
         mean = (responsibilities[:, None] * self.response.mean(hidden.predicted)).sum(0).T
-        return (mean > 0.5).astype(mean.dtype) if self.response.support.kind == "level" else mean
+        return (
+            (mean > 0.5).astype(mean.dtype)
+            if self.response.support.values.kind == "level"
+            else mean
+        )
 
     def fill_at_random(self, key: Array, hidden: _Hidden, component: Array) -> Array:
         return self.draw(key, component, hidden.covariates)

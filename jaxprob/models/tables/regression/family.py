@@ -6,7 +6,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.models.linear.predictors import Linear, predictors, weighted_gram
 from jaxprob.models.tables.gaussian.prior import ShrinkingFamily
 from jaxprob.models.tables.regression.e_step import without_offset
 from jaxprob.models.tables.regression.model import Regression, checked_offset, response_support
@@ -18,6 +17,7 @@ from jaxprob.numerics.functions.logspace import ratio
 from jaxprob.numerics.optimization.newton import newton_step
 from jaxprob.protocol.blocks import Block, Sample
 from jaxprob.protocol.e_step import Form
+from jaxprob.protocol.parameters.predictors import Linear, predictors, weighted_gram
 from jaxprob.protocol.support import Support
 from jaxprob.runtime.errors import one_of
 

@@ -1,6 +1,7 @@
 """Responses that are linear in the covariates, through a link."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.models.linear.class_priors import Gate
-from jaxprob.models.linear.predictors import Linear, diagnose
+from jaxprob.models.class_priors import Gate
 from jaxprob.models.tables.gaussian.prior import ShrinkingModel, prior_of
 from jaxprob.models.tables.regression.e_step import (
     IndependentEStep,
@@ -26,12 +26,15 @@ from jaxprob.numerics.constraints.requirements import require
 from jaxprob.numerics.functions.logspace import has_vanished, ratio
 from jaxprob.numerics.optimization.newton import newton_step, safe_share
 from jaxprob.protocol.blocks import Basis, Columns
+from jaxprob.protocol.capabilities import LinearInCovariates
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model, plus_offset
 from jaxprob.protocol.parameters.declared import Declared, refined
 from jaxprob.protocol.parameters.fields import constant, parameter, static
+from jaxprob.protocol.parameters.predictors import Linear, diagnose
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.result import Diagnostics, Status
+from jaxprob.protocol.results.fit import Diagnostics, Status
 from jaxprob.protocol.support import Support
 from jaxprob.runtime.errors import one_of, whole_number
 
@@ -43,11 +46,11 @@ def checked_offset(offset: Any) -> int | None:
 
 
 def response_support(response: str, offset: int | None, width: int | None = None) -> Support:
-    return dataclasses.replace(RESPONSES[response].support, width=width, offset=offset)
+    return dataclasses.replace(RESPONSES[response].support.with_shape(width=width), offset=offset)
 
 
 @pytree
-class Regression(ShrinkingModel):
+class Regression(ShrinkingModel, LinearInCovariates):
     """Responses that depend on the covariates. But for a multinomial's, they are independent.
 
     Attributes:
@@ -249,6 +252,13 @@ class Regression(ShrinkingModel):
         if self._has_reference and columns[0] != 0:
             raise ValueError("a multinomial regression's log-odds need its first column: keep that")
         return jax.tree.map(lambda a: a[..., np.array(columns)] if np.ndim(a) else a, self)
+
+    def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        columns = at.columns(self)
+        covariates = ["intercept", *at.names.of_covariates(self.coefficients.shape[-2])]
+        yield at.table("coefficient", self._linear.table, columns, covariates)
+        if self._response.spread:
+            yield at.table(self._response.spread, self._spread, columns).within("positive")
 
 
 class _Effects(Domain):

@@ -22,7 +22,7 @@ from jaxprob.numerics.functions.special import (
     relative_deviance,
 )
 from jaxprob.protocol.model import Model
-from jaxprob.protocol.support import NO_EXPOSURE, Support
+from jaxprob.protocol.support import COUNTS, MEASUREMENTS, NO_EXPOSURE, Support, ValueSet
 
 # A rate stays within the exponential of this, so that sums of them are finite.
 _LARGEST_LOG_RATE = 60.0
@@ -44,7 +44,7 @@ class RelativePrior(NamedTuple):
 class Response:
     """The Gaussian, from which the others differ."""
 
-    support = Support("real", has_location=True)
+    support = Support.of_table(MEASUREMENTS)
     spread: str | None = "variance"  # the field that holds it
     can_collapse = True  # whether a spread near zero gives an unbounded likelihood
 
@@ -83,7 +83,7 @@ class Response:
 
 
 class _Poisson(Response):
-    support = Support("count")
+    support = Support.of_table(COUNTS)
     spread: str | None = None
     can_collapse = False
 
@@ -113,7 +113,7 @@ class _Poisson(Response):
 
 
 class _Bernoulli(_Poisson):
-    support = Support("level", levels=2)
+    support = Support.of_levels(2)
 
     def mean(self, predicted: Array) -> Array:
         return jax.nn.sigmoid(predicted)
@@ -170,7 +170,7 @@ class _NegativeBinomial(_Poisson):
 
 
 class _Gamma(_Poisson):
-    support, spread = Support("real", domain="positive"), "dispersion"
+    support, spread = Support.of_table("positive"), "dispersion"
     can_collapse = True
 
     def log_prob(self, y: Array, predicted: Array, spread: Any) -> Array:
@@ -208,7 +208,7 @@ class _Gamma(_Poisson):
 class _Multinomial(_Poisson):
     """Its columns depend on each other, so it has an E-step of its own."""
 
-    support = Support("count", has_total=True)
+    support = Support.of_table(ValueSet("count", has_total=True))
 
     def distribution(self, predicted: Array, spread: Any) -> Model:
         return Multinomial(jax.nn.softmax(predicted))

@@ -42,6 +42,8 @@ class Density(Protocol):
 
     def data_support(self) -> Support: ...
 
+    def log_tails(self, parameters: Parameters, row: Array) -> Any: ...
+
 
 class Derivatives(NamedTuple):
     """Of the log-density, in steps along each parameter's domain."""
@@ -97,7 +99,7 @@ class Column(NamedTuple):
         following, has_failed = self.settled(self._moved(self._newton_step(means, found.matrix)))
         scatter = means.squares - means.gradient**2
         is_point = found.is_narrow & (scatter <= 8 * rounding_of(means.squares)).all()
-        is_point &= self.family.data_support().kind != "count"
+        is_point &= self.family.data_support().values.kind != "count"
         return choose(is_point, self.parameters, following), has_failed | is_point
 
     def _newton_step(self, means: Derivatives, information: Array) -> Array:
@@ -125,5 +127,5 @@ class Column(NamedTuple):
                 is_on_bound |= (value <= least) | (value >= 1 / least)
         is_lost = ~jnp.isfinite(jnp.stack(list(following.values()))).all()
         # The likelihood of counts is bounded, so there a bound is no collapse.
-        is_on_bound &= self.family.data_support().kind != "count"
+        is_on_bound &= self.family.data_support().values.kind != "count"
         return choose(is_lost, self.parameters, following), is_lost | is_on_bound

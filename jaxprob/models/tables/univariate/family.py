@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxprob.models.tables.univariate.column import Column, Parameters
@@ -13,6 +14,8 @@ from jaxprob.models.tables.univariate.model import Univariate
 from jaxprob.numerics.algebra.linalg import einsum
 from jaxprob.numerics.columns import column_means, standardize
 from jaxprob.numerics.constraints.domains import DOMAINS
+from jaxprob.numerics.functions.logspace import safe_log
+from jaxprob.numerics.functions.tails import Tails
 from jaxprob.numerics.precision import working_dtype
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.family import Family
@@ -20,6 +23,8 @@ from jaxprob.protocol.support import Support
 from jaxprob.runtime.errors import NotDefined, one_of
 
 _CONSTRAINTS = "real", "positive", "unit", "angle"
+# A density of angles is integrated by Gauss-Legendre quadrature on this many nodes.
+_NODES = 96
 _NEEDED_FOR = {
     "sample": "sample, and impute with a key, need",
     "mean": "mean, covariance, and impute without a key, need",
@@ -131,7 +136,7 @@ class univariate(Family[Univariate]):
         return self._extras[name]
 
     def data_support(self) -> Support:
-        return Support.named(self._support_name)
+        return Support.of_table(self._support_name)
 
     def start_features(self, block: Block, weights: Array) -> Array:
         """In coordinates in which all components are about as wide."""
@@ -147,7 +152,9 @@ class univariate(Family[Univariate]):
     def start(self, key: Array, x: Array, weights: Array) -> Univariate:
         def of_column(values: Array) -> Parameters:
             counted = jnp.where(jnp.isnan(values), 0, weights)
-            values = jnp.where(counted > 0, values, DOMAINS[self.data_support().domain].stand_in)
+            values = jnp.where(
+                counted > 0, values, DOMAINS[self.data_support().values.domain].stand_in
+            )
             means = jax.tree.map(
                 lambda terms: einsum("r,r...->...", counted / counted.sum(), terms.astype(x.dtype)),
                 jax.vmap(self._statistics)(values),
@@ -159,3 +166,22 @@ class univariate(Family[Univariate]):
             return Column(self, anywhere).settled(self._estimate(means))[0]
 
         return Univariate(jax.vmap(of_column, 1)(x), self)
+
+    def log_tails(self, parameters: Parameters, row: Array) -> Tails:
+        """Return the tails at `row` `(d,)`. A user gives none, but a circle can be integrated over."""
+        if self._support_name != "angle":
+            raise NotDefined(f"residuals need a distribution function, which {self} lacks")
+        # The arcs run from -pi and to pi, as angles are usually wrapped.
+        row = row - 2 * np.pi * jnp.round(row / (2 * np.pi))
+        nodes, weights = (
+            jnp.asarray(a, row.dtype) for a in np.polynomial.legendre.leggauss(_NODES)
+        )
+        density = jax.vmap(self._log_prob)
+
+        def log_integral(low: Array, high: Array) -> Array:
+            half = (high - low) / 2
+            logs = jax.vmap(lambda node: density(parameters, low + half * (1 + node)))(nodes)
+            return safe_log(half * (weights[:, None] * jnp.exp(logs)).sum(0))
+
+        ends = jnp.full_like(row, np.pi)
+        return Tails.continuous(log_integral(-ends, row), log_integral(row, ends))

@@ -36,7 +36,7 @@ def _plan(support: Support, dtype: np.dtype) -> _Plan:
     """The other domains go by logarithms, over nearly all that the precision holds."""
     reach, zooms = (80, 4) if dtype == np.float32 else (680, 5)
     logs = _Plan(np.linspace(-reach, reach, 33), zooms, np.geomspace(1e-5, 40, 40))
-    return _PLANS.get(support.domain, logs)
+    return _PLANS.get(support.values.domain, logs)
 
 
 class Information(NamedTuple):
@@ -48,11 +48,11 @@ def fisher_information(
     log_prob: Callable[[Array, Array], Array], steps: Array, support: Support
 ) -> Information:
     """Of `log_prob(steps, x)`, in its first argument."""
-    domain, plan = DOMAINS[support.domain], _plan(support, steps.dtype)
+    domain, plan = DOMAINS[support.values.domain], _plan(support, steps.dtype)
 
     def at(steps: Array, place: Array) -> Array:
         x = domain.from_line(place)
-        points = jnp.floor(x) if support.kind == "count" else x
+        points = jnp.floor(x) if support.values.kind == "count" else x
         return log_prob(steps, points) + jnp.log(domain.slope(x))
 
     def finite(values: Array, otherwise: float) -> Array:
@@ -68,7 +68,7 @@ def fisher_information(
     scores, logs = jax.vmap(both, (None, 0))(steps, mode + offsets)
     roots = jnp.sqrt(normalize(finite(logs, -jnp.inf) + jnp.log(abs(offsets)), 0)[0])
     scores = finite(scores * roots[:, None], 0)
-    size = abs(mode) if support.domain == "real" else 1
+    size = abs(mode) if support.values.domain == "real" else 1
     width = (roots**2 * abs(offsets)).sum()
     return Information(
         matmul(scores.T, scores), width < 4 * jnp.finfo(steps.dtype).eps ** 0.5 * size

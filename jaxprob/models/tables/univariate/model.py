@@ -13,7 +13,9 @@ from jaxprob.numerics.algebra.linalg import cholesky, diagonal, diagonal_matrix,
 from jaxprob.numerics.constraints.domains import DOMAINS
 from jaxprob.numerics.execution.branching import choose
 from jaxprob.numerics.functions.logspace import has_vanished, ratio
+from jaxprob.numerics.functions.tails import Tails
 from jaxprob.protocol.blocks import Sample
+from jaxprob.protocol.capabilities import Alignable
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.declared import Declared
 from jaxprob.protocol.parameters.fields import static
@@ -23,7 +25,7 @@ from jaxprob.runtime.tracing import namespace
 
 
 @pytree
-class Univariate(Model):
+class Univariate(Model, Alignable):
     """Independent columns, each with the density of a `univariate` family.
 
     Attributes:
@@ -59,7 +61,7 @@ class Univariate(Model):
         return jax.vmap(of_column)(self.parameters, *arrays)
 
     def _observed(self, row: Array) -> tuple[Array, Array]:
-        stand_in = DOMAINS[self.data_support().domain].stand_in
+        stand_in = DOMAINS[self.data_support().values.domain].stand_in
         return jnp.where(jnp.isnan(row), stand_in, row), ~jnp.isnan(row)
 
     def log_density(self, row: Array) -> Array:
@@ -121,7 +123,9 @@ class Univariate(Model):
         return Univariate(parameters, self.family)
 
     def data_support(self) -> Support:
-        return Support.named(self.family._support_name, self.declared_fields()[0].values.shape[-1])
+        return Support.of_table(
+            self.family._support_name, self.declared_fields()[0].values.shape[-1]
+        )
 
     def standardized_change(self, change: "Univariate") -> "Univariate":
         information = jax.vmap(lambda component: component._each_column(Column.information))(
@@ -153,3 +157,6 @@ class Univariate(Model):
                 step = field.domain.steps_between(field.values, parameters[field.name])
                 parameters[field.name] = field.values + step
         return self.with_parameters(parameters)
+
+    def log_tails(self, row: Array) -> Tails:
+        return self.family.log_tails(self.parameters, row)

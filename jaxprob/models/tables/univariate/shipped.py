@@ -7,11 +7,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.scipy import special
 
 from jaxprob.models.tables.univariate import densities
 from jaxprob.models.tables.univariate.column import Parameters
 from jaxprob.models.tables.univariate.family import univariate
+from jaxprob.numerics.functions.distribution_functions import (
+    beta_log_tails,
+    gamma_log_tails,
+    von_mises_log_tails,
+)
 from jaxprob.numerics.functions.logspace import safe_log
+from jaxprob.numerics.functions.tails import Tails
 from jaxprob.numerics.random.draws import poisson_offsets, von_mises_offset
 
 
@@ -23,6 +30,9 @@ class _shipped(univariate):
 
     def __reduce__(self) -> Any:
         return SHIPPED[self.name], ()
+
+    def log_tails(self, parameters: Parameters, row: Array) -> Tails:
+        return _TAILS[self.name](row, **parameters)
 
 
 def _variance(m: Any) -> Array:
@@ -169,6 +179,35 @@ def negative_binomial() -> univariate:
         variance=lambda p: p["mean"] + p["mean"] ** 2 / p["size"],
     )
 
+
+def _exponential_tails(x: Array, rate: Array) -> Tails:
+    return Tails.continuous(safe_log(-jnp.expm1(-rate * x)), -rate * x)
+
+
+def _gamma_tails(x: Array, shape: Array, scale: Array) -> Tails:
+    return Tails.continuous(*gamma_log_tails(shape, x, scale))
+
+
+def _beta_tails(x: Array, a: Array, b: Array) -> Tails:
+    return Tails.continuous(*beta_log_tails(a, b, special.logit(x), b * x - a * (1 - x)))
+
+
+def _von_mises_tails(x: Array, location: Array, concentration: Array) -> Tails:
+    return Tails.continuous(*von_mises_log_tails(location, concentration, x))
+
+
+def _negative_binomial_tails(x: Array, mean: Array, size: Array) -> Tails:
+    log_odds, share = jnp.log(size) - safe_log(mean), size / (size + mean)
+    return Tails.of_counts(x, lambda n: beta_log_tails(size, n, log_odds, share * (n - mean)))
+
+
+_TAILS: dict[str, Callable[..., Tails]] = {
+    "exponential": _exponential_tails,
+    "gamma": _gamma_tails,
+    "beta": _beta_tails,
+    "von_mises": _von_mises_tails,
+    "negative_binomial": _negative_binomial_tails,
+}
 
 SHIPPED: dict[str, Callable[[], univariate]] = {
     family.__name__: family for family in (exponential, gamma, beta, von_mises, negative_binomial)

@@ -1,13 +1,13 @@
 """What every mixture does, given its class prior, its components and any class of noise."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.models.linear.class_priors import ClassPrior
+from jaxprob.models.class_priors import ClassPrior
 from jaxprob.models.wrappers.kept_rows import KeepsImaginaryRows
 from jaxprob.models.wrappers.mixture.e_step import MixtureEStep, MixtureStatistics
 from jaxprob.models.wrappers.mixture.noise import Box, WithUniform, require_flat_density
@@ -15,18 +15,19 @@ from jaxprob.numerics.algebra.linalg import matmul
 from jaxprob.numerics.algebra.matching import cheapest_pairing
 from jaxprob.numerics.functions.logspace import ratio
 from jaxprob.protocol.blocks import Sample, Values, covariates_of
-from jaxprob.protocol.capabilities import aligned
+from jaxprob.protocol.capabilities import Alignable, aligned
 from jaxprob.protocol.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
+from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model, plus_offset
 from jaxprob.protocol.parameters.declared import Declared, merge_axes, split_axis
-from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import Support
 from jaxprob.runtime.types import AnyArray
 
 EMPTY_WEIGHT = 1e-8
 
 
-class MixtureBase(KeepsImaginaryRows):
+class MixtureBase(KeepsImaginaryRows, Alignable):
     """A subclass declares `components`, the fields of its `_prior`, and for noise `low` and `high`.
 
     The noise is the last class, and is uniform between those bounds.
@@ -171,6 +172,15 @@ class MixtureBase(KeepsImaginaryRows):
         """With those components, and those classes of its prior. It is not stacked."""
         chosen = jax.tree.map(lambda array: array[components], self.components)
         return self.with_parameters(vars(self._prior.selected(classes)) | {"components": chosen})
+
+    def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        clusters = at.class_names(self.class_count())[: self._size]
+        yield from self._summary_of_weights(at.within([*clusters, *["noise"] * self._has_noise]))
+        yield from self.components.summary_arrays(at.within(clusters))
+
+    def _summary_of_weights(self, at: Place) -> Iterator[NamedArray]:
+        """Yield the parameters of the class prior. `at` already has the axis of the classes."""
+        raise NotImplementedError
 
 
 def has_noise(model: Model) -> bool:

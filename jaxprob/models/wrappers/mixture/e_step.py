@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.models.linear.class_priors import ClassPrior
+from jaxprob.models.class_priors import ClassPrior
 from jaxprob.numerics.functions.logspace import first_max, normalize, ratio
 from jaxprob.numerics.random.draws import pick_in_rows
 from jaxprob.protocol.blocks import Block, Values

@@ -12,13 +12,14 @@ from jax import Array, lax
 
 from jaxprob.grouping.fresh import Groupable, features_of
 from jaxprob.grouping.isolation import isolated_rows
-from jaxprob.models.linear.class_priors import Gate
+from jaxprob.models.class_priors import Gate
 from jaxprob.models.wrappers.mixture.base import MixtureBase
 from jaxprob.models.wrappers.mixture.model import GatedMixture, Mixture, NoisyMixture
 from jaxprob.models.wrappers.mixture.noise import noise_bounds, require_flat_density
 from jaxprob.numerics.columns import column_ranges
 from jaxprob.numerics.functions.logspace import ratio
 from jaxprob.protocol.blocks import Sample, Values, covariates_of
+from jaxprob.protocol.capabilities import HasGroups
 from jaxprob.protocol.family import Family, compiled_start
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.declared import split_axis
@@ -33,7 +34,7 @@ _START_SMOOTHING = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
-class mixture(Family[Any]):
+class mixture(Family[Any], HasGroups):
     """The family of `Mixture` models with `k` components from `family`.
 
     Labels name the components of the outermost mixture, so `mixture(mixture(family, m), k)` is a

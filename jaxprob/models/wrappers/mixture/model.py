@@ -1,24 +1,22 @@
 """The mixtures that users see. They differ in their class prior, and in having noise."""
 
+from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxprob.models.linear.class_priors import (
-    ClassPrior,
-    ConstantLogits,
-    ConstantWeights,
-    Gate,
-    LogOdds,
-)
+from jaxprob.models.class_priors import ClassPrior, ConstantLogits, ConstantWeights, Gate, LogOdds
 from jaxprob.models.wrappers.mixture.base import MixtureBase
 from jaxprob.numerics.algebra.linalg import outer
 from jaxprob.numerics.constraints.domains import Distributions, Logits
 from jaxprob.numerics.functions.logspace import normalize
+from jaxprob.numerics.functions.tails import mixed
 from jaxprob.protocol.blocks import Basis, Values
+from jaxprob.protocol.capabilities import LinearInCovariates
 from jaxprob.protocol.e_step import INCOMPLETE
+from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import as_stack, one_row
 from jaxprob.protocol.parameters.declared import Declared, refined
 from jaxprob.protocol.parameters.fields import (
@@ -91,6 +89,14 @@ class Mixture(MixtureBase):
         weights = jnp.expand_dims(self.weights, range(1, of_classes.ndim))
         return (weights * jnp.where(weights > 0, of_classes, 0)).sum(0)
 
+    def log_tails(self, row: Any) -> Any:
+        if self._has_noise:
+            return super().log_tails(row)
+        return mixed(self.weights, jax.vmap(lambda each: each.log_tails(row))(self.components))
+
+    def _summary_of_weights(self, at: Place) -> Iterator[NamedArray]:
+        yield at.table("weight", self.weights).within("unit")
+
 
 @pytree
 class NoisyMixture(Mixture):
@@ -114,7 +120,7 @@ class NoisyMixture(Mixture):
 
 
 @pytree
-class GatedMixture(MixtureBase):
+class GatedMixture(MixtureBase, LinearInCovariates):
     """A mixture whose weights are a softmax of the covariates.
 
     Attributes:
@@ -157,3 +163,8 @@ class GatedMixture(MixtureBase):
     def with_safe_step(self, previous: Self, radius: Array) -> tuple[Self, Array]:
         gate, reach = self._prior.safeguarded(previous._prior, radius)
         return self.with_parameters(vars(gate)), reach
+
+    def _summary_of_weights(self, at: Place) -> Iterator[NamedArray]:
+        yield at.table("log-odds", self.intercept, ["intercept"])
+        covariates = at.names.of_covariates(self.coefficients.shape[-2])
+        yield at.table("log-odds", self.coefficients.mT, covariates)

@@ -30,8 +30,8 @@ class Box(NamedTuple):
 
     def check(self, batch: tuple[int, ...]) -> None:
         def check_part(support: Support, low: Array, high: Array) -> None:
-            require_shape("low", low, batch, support.width or "d")
-            require_shape("high", high, batch, support.width or "d")
+            require_shape("low", low, batch, support.shape.width or "d")
+            require_shape("high", high, batch, support.shape.width or "d")
 
         jax.tree.map(check_part, *self)
 
@@ -53,7 +53,7 @@ class Box(NamedTuple):
 
     def covariance(self) -> Array:
         def variance(support: Support, low: Array, high: Array) -> Array:
-            is_discrete = support.kind != "real"
+            is_discrete = support.values.kind != "real"
             return ((high - low + is_discrete) ** 2 - is_discrete) / 12
 
         return diagonal_matrix(jnp.concatenate(jax.tree.leaves(jax.tree.map(variance, *self)), -1))
@@ -62,7 +62,7 @@ class Box(NamedTuple):
 def require_flat_density(components: Family | Model) -> None:
     """Refuse a family or a model over whose rows no box is uniform."""
     for support in jax.tree.leaves(components.data_support()):
-        if support.order or support.domain in ("direction", "simplex"):
+        if support.shape.order or support.values.domain in ("direction", "simplex"):
             raise ValueError(
                 "noise is uniform over columns, so it suits no sequences or directions"
             )
@@ -73,9 +73,9 @@ def noise_bounds(supports: Any, ranges: Values) -> tuple[Any, Any]:
 
     def bound(side: int, support: Support, part: Array) -> Array:
         end = part[side]
-        if support.kind == "level":
-            return jnp.zeros_like(end) + side * (jnp.array(support.levels, end.dtype) - 1)
-        if support.domain == "angle":
+        if support.values.kind == "level":
+            return jnp.zeros_like(end) + side * (jnp.array(support.values.levels, end.dtype) - 1)
+        if support.values.domain == "angle":
             return jnp.full_like(end, (2 * side - 1) * math.pi)
         return jnp.where(jnp.isfinite(end), end, side)
 
@@ -84,7 +84,7 @@ def noise_bounds(supports: Any, ranges: Values) -> tuple[Any, Any]:
 
 
 def _middle(support: Support, low: Array, high: Array) -> Array:
-    return as_points((low + high) / 2, support) * (support.domain != "angle")
+    return as_points((low + high) / 2, support) * (support.values.domain != "angle")
 
 
 def _joined(components: Array, noise: Array) -> Array:
@@ -105,7 +105,7 @@ class WithUniform(EStep):
         def log_volume(support: Support, low: Array, high: Array, part: Array) -> Array:
             # A constant column is as narrow as the components are in it.
             least = jnp.sqrt(math.tau * variance_floor(high**2))
-            logs = jnp.log(jnp.maximum(high - low + (support.kind != "real"), least))
+            logs = jnp.log(jnp.maximum(high - low + (support.values.kind != "real"), least))
             if self.skips_missing:
                 return matmul(logs, (~is_missing(part)).T.astype(logs.dtype))
             return jnp.repeat(logs.sum(1, keepdims=True), len(part), 1)
@@ -131,8 +131,10 @@ class WithUniform(EStep):
         def merge(support: Support, low: Array, high: Array, part: Array) -> Array:
             low, high = low[mixture], high[mixture]
             places = jax.random.uniform(keys.pop(), low.shape, low.dtype)
-            steps = places * (high - low + (support.kind != "real"))
-            noise = jnp.minimum(low + (steps if support.kind == "real" else jnp.floor(steps)), high)
+            steps = places * (high - low + (support.values.kind != "real"))
+            noise = jnp.minimum(
+                low + (steps if support.values.kind == "real" else jnp.floor(steps)), high
+            )
             return jnp.where((choice == self.classes - 1)[:, None], noise.astype(part.dtype), part)
 
         inner = mixture * (self.classes - 1) + jnp.minimum(choice, self.classes - 2)
@@ -148,7 +150,7 @@ class WithUniform(EStep):
 
         def merge(support: Support, low: Array, high: Array, guess: Array) -> Array:
             # A uniform favours no level and no angle.
-            if support.kind == "level" or support.domain == "angle":
+            if support.values.kind == "level" or support.values.domain == "angle":
                 return guess
             return rest * guess + matmul(noise.T, (low + high) / 2)
 

@@ -12,16 +12,17 @@ from jaxprob.grouping.fresh import Groupable
 from jaxprob.models.wrappers.mixture.base import MixtureBase
 from jaxprob.models.wrappers.mixture.family import mixture
 from jaxprob.numerics.precision import working_dtype
+from jaxprob.protocol.capabilities import Adjusted
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.fields import constant, submodel
 from jaxprob.protocol.parameters.pytree import pytree, stack
-from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import Support
 
 
 @pytree
-class Padded(Model):
+class Padded(Model, Adjusted):
     """A weight of zero stays zero under EM, so only diagnostics and priors need `is_used`."""
 
     mixture: MixtureBase = submodel()

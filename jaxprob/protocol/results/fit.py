@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxprob.protocol.kept_prior import is_surely_unused, is_surely_used, with_fields
 from jaxprob.protocol.parameters.fields import shown_as, static
 from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.results.kept_prior import is_surely_unused, is_surely_used, with_fields
 from jaxprob.runtime.errors import ConvergenceWarning, DegenerateFitWarning, warn
 from jaxprob.runtime.printing import outline
 from jaxprob.runtime.tracing import if_concrete, is_readable

@@ -3,7 +3,7 @@
 A model holds the search's prior only if it would collapse without it. Under `jit` or `vmap` that is
 not known while the structure of the result is being fixed. So a `Fit` always holds the two apart: a
 model without the prior, and a `KeptPrior` that is all zeros if none was needed. `Fit.model` joins
-them again once it can see that the prior is in use. `protocol/result.py` is the only caller.
+them again once it can see that the prior is in use. `protocol/results/fit.py` is the only caller.
 """
 
 from collections.abc import Mapping

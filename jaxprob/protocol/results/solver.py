@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jaxprob.protocol.result import Diagnostics, Fit
+from jaxprob.protocol.results.fit import Diagnostics, Fit
 
 
 class Step(NamedTuple):

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxprob.models.linear.predictors import Linear, diagnose, predictors
 from jaxprob.numerics.algebra.linalg import einsum, matmul
 from jaxprob.numerics.constraints.bijectors import Free
 from jaxprob.numerics.constraints.domains import Domain
@@ -21,7 +20,8 @@ from jaxprob.numerics.functions.logspace import normalize, ratio, safe_log
 from jaxprob.numerics.optimization.newton import newton_step, safe_share
 from jaxprob.numerics.random.draws import pick, pick_in_rows
 from jaxprob.protocol.blocks import by_row
-from jaxprob.protocol.result import Diagnostics
+from jaxprob.protocol.parameters.predictors import Linear, diagnose, predictors
+from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import Support
 from jaxprob.runtime.types import AnyArray
 

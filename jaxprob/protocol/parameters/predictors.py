@@ -1,6 +1,6 @@
 """Linear predictors: an intercept `(..., m)`, and coefficients `(..., p, m)` for `m` outputs."""
 
-from typing import NamedTuple, Protocol, Self, runtime_checkable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,28 +11,10 @@ from jaxprob.numerics.algebra.linalg import einsum
 from jaxprob.numerics.execution import loops
 from jaxprob.numerics.optimization.newton import Newton
 from jaxprob.protocol.blocks import Basis
-from jaxprob.protocol.model import Model
-from jaxprob.protocol.result import Diagnostics, Status
+from jaxprob.protocol.results.fit import Diagnostics, Status
 from jaxprob.runtime.tracing import namespace
 
 _ROUNDINGS = 1024
-
-
-@runtime_checkable
-class LinearInCovariates(Protocol):
-    """A model with coefficients. Methods leave inner models alone, and take any leading axes."""
-
-    def in_covariate_basis(self, basis: Basis, undo: bool) -> Self:
-        """With its coefficients converted to that basis, or back from it."""
-
-    def at_covariates(self, covariates: Array) -> Model:
-        """The model without covariates that it is at one row `(p,)` of them."""
-
-    def with_safe_step(self, previous: Self, radius: Array) -> tuple[Self, Array | float]:
-        """Shorten the Newton step from `previous` until it must raise the objective.
-
-        Also gives the most that the whole step changes a prediction, within `radius` of the centre.
-        """
 
 
 class Linear(NamedTuple):

@@ -1,0 +1,44 @@
+"""The normal distributions, by position, that inference on a linear-Gaussian model returns."""
+
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from jaxprob.runtime.errors import non_negative
+from jaxprob.runtime.tracing import namespace
+
+
+class GaussianMarginals(NamedTuple):
+    """`mean` `(length, d)` and `covariance` `(length, d, d)`; without `length` for one position.
+
+    >>> walk = jp.GaussianChain([0.0], [[1.0]], [[1.0]], [0.0], [[1.0]])
+    >>> jp.markov.marginals(walk, 3).covariance.ravel().tolist()
+    [1.0, 2.0, 3.0]
+    """
+
+    mean: Array
+    covariance: Array
+
+
+class Forecast(NamedTuple):
+    """For the next positions: `mean` `(steps, states)` and `covariance`, of the hidden state; and
+    `observed`, the `GaussianMarginals` of the data, with the noise of measurement.
+
+    >>> level = jp.StateSpace([0.0], [[1.0]], [[1.0]], [[1.0]], [[1.0]], [10.0], [1.0])
+    >>> np.round(jp.markov.forecast(level, [12.0], 2).observed.covariance[:, 0, 0].tolist(), 3)
+    array([2.5, 3.5])
+    """
+
+    mean: Array
+    covariance: Array
+    observed: GaussianMarginals
+
+    def interval(self, level: float = 0.95) -> tuple[Any, Any]:
+        """The lower and upper ends `(steps, d)` for the data. The parameters are taken as known."""
+        if not 0 < non_negative("level", level) < 1:
+            raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
+        xp = namespace(self)
+        mean, covariance = map(xp.asarray, self.observed)
+        reach = NormalDist().inv_cdf((1 + level) / 2) * xp.diagonal(covariance, 0, -2, -1) ** 0.5
+        return mean - reach, mean + reach

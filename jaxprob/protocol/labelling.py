@@ -1,0 +1,146 @@
+"""A model's parameters with a name for each entry, as `summary` lists them.
+
+`Model.summary_arrays` gets a `Place`, and yields the `NamedArray`s that the place's methods make.
+`summaries/summary.py` calls it on concrete values for the table, and on traced ones for the errors.
+"""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxprob.protocol.parameters.declared import Declared
+from jaxprob.runtime.tracing import on_host
+from jaxprob.runtime.types import AnyArray
+
+
+class Names(NamedTuple):
+    """The names of columns, levels, classes and covariates. Whatever has none gets its number."""
+
+    columns: Mapping[str | None, list[Any]]  # by the name of a product's part, or under `None`
+    levels: Mapping[Any, tuple[Any, ...]]  # by the name of the column
+    classes: tuple[Any, ...]
+    covariates: list[Any]
+
+    def of_columns(self, part: str | None, count: int) -> list[Any]:
+        """Name the `count` columns of that `part`, or raise if it has another number of names."""
+        known = self.columns.get(part) or range(count)
+        if len(known) != count:
+            raise ValueError(f"the model has {count} column(s) where the names are {list(known)}")
+        return list(known)
+
+    def of_levels(self, column: Any, count: int) -> list[Any]:
+        """Name the `count` levels of that `column`, or raise if it has another number of names."""
+        known = self.levels.get(column) or range(count)
+        if len(known) != count:
+            raise ValueError(f"the model has {count} levels of {column!r}, and the schema {known}")
+        return list(known)
+
+    def of_classes(self, count: int) -> list[Any]:
+        """Name `count` classes. Those that no label names get their numbers."""
+        return [*self.classes[:count], *range(len(self.classes), count)]
+
+    def of_covariates(self, count: int) -> list[Any]:
+        """Name `count` covariates, or number them if the known names are not as many."""
+        return self.covariates if len(self.covariates) == count else list(range(count))
+
+
+class NamedArray(NamedTuple):
+    """One parameter in all the components, which becomes one table of a summary."""
+
+    components: list[Any]  # the name of each
+    part: str | None  # the part of a product that it belongs to
+    parameter: str
+    entries: list[tuple[Any, Any]]  # the name of each, and a second name or `None`
+    values: Any  # (components, entries)
+    # The range of all the entries, or of each: a constraint of `parameter`, or else "correlation".
+    constraint: str | tuple[str, ...] = "real"
+
+    def within(self, constraint: str) -> "NamedArray":
+        """Return a copy whose confidence intervals keep within that range, such as `"unit"`."""
+        return self._replace(constraint=constraint)
+
+    def as_covariances(self, rows: Any, columns: Any) -> "NamedArray":
+        """Mark the entries as those of matrices at these `rows` and `columns`.
+
+        The ones on the diagonal are variances, so their intervals stay positive.
+        """
+        kinds = np.where(np.equal(rows, columns), "positive", "real")
+        return self._replace(constraint=tuple(kinds.ravel().tolist()))
+
+
+class Place(NamedTuple):
+    """Where a model lies among its wrappers, with the names that it may give its entries.
+
+    The arrays that its methods take have a leading axis for each entry of `classes`.
+
+    >>> class Waits(jp.Model):
+    ...     def summary_arrays(self, at):
+    ...         yield at.table("mean wait", 1 / self.rates, at.columns(self)).within("positive")
+    """
+
+    names: Names
+    classes: tuple[list[Any], ...] = ()  # for each wrapper around the model, its classes' names
+    part: str | None = None
+    oblique: Any = None  # the `Oblique` rotation of the one factor model, if the user gave one
+
+    def columns(self, model: Any) -> list[Any]:
+        """Name the columns of the data of `model`."""
+        return self.names.of_columns(self.part, model.data_support().columns or 1)
+
+    def levels(self, model: Any) -> list[list[Any]]:
+        """Name the levels of each column of a `model` of levels."""
+        columns = self.columns(model)
+        counts = np.broadcast_to(model.data_support().values.levels, len(columns))
+        return list(map(self.names.of_levels, columns, counts))
+
+    def class_names(self, count: int) -> list[Any]:
+        """Name the `count` classes of a wrapper. Labels name only those of the outermost one."""
+        return list(range(count)) if self.classes else self.names.of_classes(count)
+
+    def within(self, classes: list[Any]) -> "Place":
+        """Return the place of the components of a wrapper that has these `classes`."""
+        return self._replace(classes=(*self.classes, classes))
+
+    def array(self, parameter: str, values: AnyArray, entries: list[tuple[Any, Any]]) -> NamedArray:
+        """Name `values` `(..., entries)` by one pair of names for each entry."""
+        components = [
+            " / ".join(map(str, path)) if len(path) > 1 else path[0] if path else None
+            for path in itertools.product(*self.classes)
+        ]
+        values = on_host(values).reshape(len(components), -1)
+        return NamedArray(components, self.part, parameter, entries, values)
+
+    def table(
+        self, parameter: str, values: AnyArray, names: Any = (None,), by: Any = (None,)
+    ) -> NamedArray:
+        """Name `values` `(..., names, by)`. Leave out the names of an axis that it lacks."""
+        return self.array(parameter, values, list(itertools.product(names, by)))
+
+    def spread(self, parameter: str, values: AnyArray, columns: list[Any]) -> NamedArray:
+        """Name a covariance that is full, diagonal or spherical. A full one gives one triangle."""
+        axes = values.ndim - len(self.classes)
+        if axes < 2:
+            return self.table(parameter, values, columns if axes else [None]).within("positive")
+        one, other = np.triu_indices(len(columns))
+        entries = [(columns[a], columns[b]) for a, b in zip(one, other, strict=True)]
+        return self.array(parameter, values[..., one, other], entries).as_covariances(one, other)
+
+    def of_field(self, field: Declared, columns: list[Any]) -> NamedArray:
+        """Name a declared `field` by its own name, and number all its axes but the `columns`."""
+        shape = field.values.shape[len(self.classes) :]
+        axes: list[Any] = [
+            columns if axis == "d" else range(size)
+            for axis, size in zip(field.axes, shape, strict=True)
+        ]
+        by = [list(itertools.product(*axes[1:]))] if len(axes) > 2 else axes[1:]
+        named = self.table(field.name, field.values, *axes[:1], *by)
+        if field.domain.name == "covariance":
+            return named.as_covariances(*np.indices(shape)[-2:])
+        return named.within(field.domain.name)
+
+
+def by_step(names: list[Any], steps: int | None) -> list[Any]:
+    """Repeat `names` for each step of a chain that changes with time. `None` means one step."""
+    return names if steps is None else [f"{name} at {t}" for t in range(steps) for name in names]
