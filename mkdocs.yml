@@ -13,7 +13,7 @@ plugins:
       handlers:
         python:
           options:
-            extensions: [docs/fence_examples.py]
+            extensions: [docs/reference_hooks.py]
             show_root_heading: true
             show_source: false
             show_bases: false

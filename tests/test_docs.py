@@ -51,7 +51,9 @@ def test_notebooks_assert_a_result_and_are_saved_with_their_pictures_and_no_erro
 
 
 @pytest.mark.parametrize(
-    "module", ["", *["markov", "montecarlo", "plot", "sklearn", "testing"]], ids="jaxprob.{}".format
+    "module",
+    ["", *["markov", "montecarlo", "plot", "protocol", "sklearn", "testing"]],
+    ids="jaxprob.{}".format,
 )
 def test_the_reference_links_every_name_to_its_source(module):
     lines = (ROOT / "docs/reference.md").read_text().splitlines()

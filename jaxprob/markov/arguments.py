@@ -49,7 +49,7 @@ def discrete_chain(chain: Model) -> MarkovChain:
 
 def homogeneous_chain(chain: Model, *, any_order: bool = False) -> MarkovChain:
     chain = discrete_chain(chain)
-    if chain._layout.steps is not None:
+    if chain.chain_sizes.steps is not None:
         raise ValueError("this needs a homogeneous chain, and this one changes with time")
     if chain.order > 1 and not any_order:
         raise ValueError("this needs a first-order chain: use markov.first_order(chain)")

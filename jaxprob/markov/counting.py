@@ -32,7 +32,7 @@ def counts(
     """
     family = markov_chain(states, order, homogeneous)
     rows = load_rows(family, Block(x), missing=missing)
-    return _counts(rows, family._layout(rows.lengths[0]))
+    return _counts(rows, family.chain_sizes(rows.lengths[0]))
 
 
 @reduces_rows
@@ -67,7 +67,7 @@ def _standard_errors(chain: MarkovChain, rows: Rows) -> Array:
     def count(block: Block) -> tuple[Array, AnyArray]:
         x, weights = block.values, block.weights
         powers = jnp.stack([weights, weights**2])
-        return chain._layout.count_weighted(as_codes(x), powers)[1], fractional_weights(weights)
+        return chain.chain_sizes.count_weighted(as_codes(x), powers)[1], fractional_weights(weights)
 
     size = stack(chain).block_e_step().block_rows(rows.width)
     probs, (moves, fractions) = chain.transition, rows.total(count, size)

@@ -43,9 +43,9 @@ def most_likely_path(chain: MarkovChain | GaussianChain, length: int, evidence: 
 def _best(model: MarkovChain | GaussianChain, rows: Rows, length: int) -> tuple[Array, Array]:
     x, is_possible = _sequence(model, rows)
     if isinstance(model, GaussianChain):
-        path = kalman.smooth(model._dynamics, x)[0]
+        path = kalman.smooth(model.dynamics, x)[0]
     else:
-        path = recursions.viterbi(model._chain, as_codes(x), jnp.ones(len(x), bool))
+        path = recursions.viterbi(model.recursion_arrays, as_codes(x), jnp.ones(len(x), bool))
     return nan_unless(is_possible, path[:length]), is_possible
 
 
@@ -77,16 +77,18 @@ def _draw(
     plan = draw_plan(e_step.cost(rows.width), n)
     size = plan.size
     ahead = (
-        recursions.backward_pass(model._chain, as_codes(x)) if isinstance(model, MarkovChain) else x
+        recursions.backward_pass(model.recursion_arrays, as_codes(x))
+        if isinstance(model, MarkovChain)
+        else x
     )
 
     def draw(_: None, index: Array) -> Array:
         own_key = jax.random.fold_in(key, index)
         if isinstance(model, MarkovChain):
             uniforms = jax.random.uniform(own_key, (size, len(ahead)), ahead.dtype)
-            return jax.vmap(partial(recursions.walk, model._chain, as_codes(x), ahead, pick))(
-                uniforms
-            )[:, :length]
+            return jax.vmap(
+                partial(recursions.walk, model.recursion_arrays, as_codes(x), ahead, pick)
+            )(uniforms)[:, :length]
         block = jnp.broadcast_to(x, (size, *x.shape))
         drawn = e_step.fill_at_random(own_key, block, jnp.zeros(size, jnp.int32))
         return jnp.where(jnp.isnan(block), drawn, block)[:, :length]
@@ -99,5 +101,7 @@ def _sequence(model: MarkovChain | GaussianChain, rows: Rows) -> tuple[Array, Ar
     decoded = rows.decode(rows.parts)
     block, is_possible = decoded.values, rows.valid_rows(decoded)[0]
     if isinstance(model, MarkovChain):
-        is_possible &= recursions.log_likelihood(model._chain, as_codes(block[0])) > -jnp.inf
+        is_possible &= (
+            recursions.log_likelihood(model.recursion_arrays, as_codes(block[0])) > -jnp.inf
+        )
     return block[0], is_possible

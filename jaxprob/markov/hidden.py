@@ -197,7 +197,7 @@ def _chain_states(chain: MarkovChain, support: Support, x: Any, extended: Any) -
 @maps_rows
 def _smoothed(chain: MarkovChain, rows: Rows) -> tuple[Array, Array]:
     def of_block(block: Block, _: Array) -> tuple[Array, Array]:
-        probs = jax.vmap(partial(recursions.smooth, chain._chain))(as_codes(block.values))
+        probs = jax.vmap(partial(recursions.smooth, chain.recursion_arrays))(as_codes(block.values))
         is_possible = probs[:, -1].sum(1) > 0
         return nan_unless(is_possible, probs), jnp.where(is_possible, 0, -jnp.inf)
 

@@ -66,8 +66,8 @@ def marginals(chain: MarkovChain | GaussianChain, length: int, evidence: Any = N
 @program
 def _forward(model: MarkovChain | GaussianChain, length: int) -> Any:
     if isinstance(model, GaussianChain):
-        return GaussianMarginals(*kalman.moments(model._dynamics, length))
-    chain = model._chain
+        return GaussianMarginals(*kalman.moments(model.dynamics, length))
+    chain = model.recursion_arrays
 
     table, steps = to_one(chain.table), max(length - chain.order, 0)
     if chain.homogeneous and len(table) <= _MOST_SQUARED_CONTEXTS and not is_on_cpu():
@@ -104,9 +104,9 @@ def _smoothed(model: MarkovChain | GaussianChain, rows: Rows, length: int) -> tu
     block, is_possible = decoded.values, rows.valid_rows(decoded)[0]
     result: Any
     if isinstance(model, GaussianChain):
-        result = GaussianMarginals(*kalman.smooth(model._dynamics, block[0])[:2])
+        result = GaussianMarginals(*kalman.smooth(model.dynamics, block[0])[:2])
     else:
-        result = recursions.smooth(model._chain, as_codes(block[0]))
+        result = recursions.smooth(model.recursion_arrays, as_codes(block[0]))
         is_possible &= (result.sum(1) > 0).all()
     return nan_unless(is_possible, jax.tree.map(lambda array: array[:length], result)), is_possible
 
@@ -162,7 +162,7 @@ def _squared(chain: MarkovChain | GaussianChain, bits: Array, is_valid: Array) -
         return nan_unless(is_valid, loops.scan(step, (start, power), digits)[0][0])
 
     if isinstance(chain, GaussianChain):
-        mean, covariance, steps = chain._dynamics
+        mean, covariance, steps = chain.dynamics
         moments = apply_bits(
             (mean, covariance),
             steps,
@@ -180,4 +180,4 @@ def _squared(chain: MarkovChain | GaussianChain, bits: Array, is_valid: Array) -
         lambda matrix: to_one(matmul(matrix, matrix)),
     )
     # The context that is so many steps on begins at that position.
-    return probs.reshape(chain._layout.states, -1).sum(1)
+    return probs.reshape(chain.chain_sizes.states, -1).sum(1)

@@ -63,7 +63,7 @@ def first_order(chain: MarkovChain) -> MarkovChain:
 
 @program
 def _over_contexts(chain: MarkovChain) -> MarkovChain:
-    flat = chain._chain
+    flat = chain.recursion_arrays
     size = len(flat.initial)
     if size > _MOST_CONTEXTS:
         raise ValueError(
@@ -149,7 +149,7 @@ def stationary(chain: MarkovChain | HMMBase, *, covariates: Any = None) -> Any:
 @program
 def _stationary(chain: MarkovChain) -> Array:
     reduction = reduce_chain(first_order(chain).transition)
-    probs = reduction.stationary().reshape(-1, chain._layout.states).sum(0)
+    probs = reduction.stationary().reshape(-1, chain.chain_sizes.states).sum(0)
     return jnp.where(reduction.is_root.sum() == 1, probs, jnp.nan)
 
 

@@ -145,7 +145,7 @@ def transition(
         model = at_covariates(model, covariates)
     model = any_chain(model) if isinstance(model, HMM) else model
     chain = require_kind(model, MarkovChain, "transition")
-    states, order, steps = chain._layout
+    states, order, steps = chain.chain_sizes
     if steps is not None:
         raise ValueError(
             "plot.transition draws a homogeneous chain: for one step of this one, pass "

@@ -89,7 +89,7 @@ def at_covariates(model: Model, covariates: ArrayLike | None) -> Model:
     if not isinstance(model, GatedMixture):
         return plain
     weights = jnp.nanmean(jax.vmap(lambda row: model.at_covariates(row).weights)(rows), 0)
-    return plain._reweighted(weights)
+    return plain.with_weights(weights)
 
 
 def as_mixture(model: HMMBase, covariates: Any, lengths: list[int] | None) -> Mixture:

@@ -57,7 +57,7 @@ class KeepsImaginaryRows(Model):
             shape = "probes", parts[place].data_support().shape.width
             require_shape("the probes of imaginary_rows", arrays["probes"], batch, *shape)
 
-    def _inner_for_m_step(self) -> Model:
+    def inner_stack_for_m_step(self) -> Model:
         """Return the components of all stacked models as one stack, whose M-step adds the rows."""
         if self.imaginary_rows is None:
             return merge_axes(self._inner, 2)

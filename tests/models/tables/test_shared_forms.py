@@ -55,7 +55,7 @@ def exact_step(model, kind, tied):
 )
 def test_a_step_is_that_of_the_formulas(kind, tied):
     model = start(kind, tied)
-    form = stack(model)._all_components._ellipsoids.quadratic(Form(expanded=True), tied=tied)
+    form = stack(model).component_stack._ellipsoids.quadratic(Form(expanded=True), tied=tied)
     assert isinstance(form, shared.TiedForm | shared.SphericalForm) and form.cancellation < 32
     found = jp.e_step(model, X, weights=WEIGHTS)
     assert_close(found.log_likelihood, WEIGHTS @ special.logsumexp(joint_scores(model), 0), 1e-5)

@@ -77,9 +77,9 @@ class markov_chain(Family[MarkovChain], HasSolver):
         one_of("unseen", self.unseen, (None, *UNSEEN))
         one_of("initial", self.initial, (None, "free"))
         object.__setattr__(self, "names", checked_names(self.names, self.states))
-        self._layout(self.order + 1)
+        self.chain_sizes(self.order + 1)
 
-    def _layout(self, length: int, k: int = 1) -> Layout:
+    def chain_sizes(self, length: int, k: int = 1) -> Layout:
         layout = Layout(
             self.states, self.order, None if self.homogeneous else max(length - self.order, 0)
         )
@@ -102,7 +102,7 @@ class markov_chain(Family[MarkovChain], HasSolver):
 
     @reduces_rows
     def _count(self, rows: Rows) -> tuple[Any, ...]:
-        layout = self._layout(rows.lengths[0])
+        layout = self.chain_sizes(rows.lengths[0])
 
         def count(block: Block) -> tuple[Array, Array]:
             x, weights = block.values, block.weights
@@ -124,7 +124,7 @@ class markov_chain(Family[MarkovChain], HasSolver):
         x = block.values
         if not self.homogeneous:
             return levels.embed(x, weights, self.states)
-        layout = self._layout(x.shape[1])
+        layout = self.chain_sizes(x.shape[1])
         codes, bins = layout.transitions(as_codes(x)), min(layout.cells, _START_BINS)
         codes = jnp.where(codes < layout.cells, codes % bins, bins)
         counts = jax.vmap(lambda row: jnp.zeros(bins, x.dtype).at[row].add(1, mode="drop"))(codes)
@@ -133,7 +133,7 @@ class markov_chain(Family[MarkovChain], HasSolver):
         return features - column_means(features, weights)[None]
 
     def block_start(self, key: Array, sample: Sample) -> MarkovChain:
-        layout = self._layout(sample.values.shape[1], len(sample.weights))
+        layout = self.chain_sizes(sample.values.shape[1], len(sample.weights))
 
         def count(arrays: tuple[Array, Array], is_new: Array) -> tuple[Array, Array]:
             return layout.count_weighted(as_codes(arrays[0]), (arrays[1] * is_new[:, None]).T)

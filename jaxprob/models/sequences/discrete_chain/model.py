@@ -69,14 +69,14 @@ class MarkovChain(Model, HasStart, HasFirstState):
             object.__setattr__(self, "names", checked_names(self.names, self.initial.shape[-1]))
 
     @property
-    def _layout(self) -> Layout:
+    def chain_sizes(self) -> Layout:
         is_homogeneous = self.transition.ndim == self.initial.ndim + 1
         steps = None if is_homogeneous else self.transition.shape[-self.order - 2]
         return Layout(self.initial.shape[-1], self.order, steps)
 
     @property
-    def _chain(self) -> Chain:
-        states, order, steps = self._layout
+    def recursion_arrays(self) -> Chain:
+        states, order, steps = self.chain_sizes
         initial = self.initial.reshape(*self.initial.shape[:-order], states**order)
         table = self.transition.reshape(*self.transition.shape[: -order - 1], states**order, states)
         return Chain(initial, table, order, steps is None, self._is_start_given)
@@ -95,15 +95,15 @@ class MarkovChain(Model, HasStart, HasFirstState):
         return _GivenStart(**vars(self))
 
     def data_support(self) -> Support:
-        states, order, steps = self._layout
+        states, order, steps = self.chain_sizes
         shape = RowShape(width=None if steps is None else steps + order, order=order)
         return Support(ValueSet("level", states, self.names), shape)
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        return ChainEStep(self._chain, self._layout, form, hard)
+        return ChainEStep(self.recursion_arrays, self.chain_sizes, form, hard)
 
     def block_m_step(self, statistics: tuple[Array, Array]) -> tuple["MarkovChain", Diagnostics]:
-        found = estimate(statistics, self._layout, self, self.initial_rule)
+        found = estimate(statistics, self.chain_sizes, self, self.initial_rule)
         changes = {"initial": found.initial, "transition": found.transition}
         return self.with_parameters(changes), Diagnostics()
 
@@ -129,11 +129,11 @@ class MarkovChain(Model, HasStart, HasFirstState):
             )
         x = jnp.full(max(*columns, *rest, 0) + 1, -1, jnp.int32)
         x = x.at[np.array(columns, int)].set(as_codes(jnp.asarray(values)))
-        parts = _at_positions(jax.tree.map(jnp.asarray, self)._chain, x, np.array(rest))
+        parts = _at_positions(jax.tree.map(jnp.asarray, self).recursion_arrays, x, np.array(rest))
         return MarkovChain(*parts, 1, self.pseudocount, self.unseen, self.names, self.initial_rule)
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
-        count, order, steps = self._layout
+        count, order, steps = self.chain_sizes
         states = self.names or next(iter(at.names.levels.values()), ()) or range(count)
         states = states if len(states) == count else range(count)
         pasts = [

@@ -164,7 +164,7 @@ class hmm(Family[Any], HasGroups):
             return GatedHMM(start.weights, odds, slopes, start.components, self.initial)
         return HMM(
             start.weights, transition, start.components, self.pseudocount, self.initial
-        )._tied()
+        ).with_tied_initial()
 
 
 @program

@@ -184,7 +184,7 @@ class _Moves(Domain):
 
 class _GatedEStep(HMMEStep):
     def __init__(self, model: GatedHMM, form: Form, hard: Hard) -> None:
-        super().__init__(model.initial, model.intercept, model._all_emissions, form, hard)
+        super().__init__(model.initial, model.intercept, model.emission_stack, form, hard)
         self.linear, self.gate_cost = model._linear, Gate(*merge_axes(model._linear, 2)).row_cost
         self.entry_cost += -(-model.intercept.size // self.columns)
 

@@ -67,7 +67,7 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
         return self.emissions
 
     @property
-    def _all_emissions(self) -> Model:
+    def emission_stack(self) -> Model:
         """Those of all stacked models, as one stack."""
         return merge_axes(self.emissions, 2)
 
@@ -108,7 +108,7 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
         shares = ratio(occupancy, occupancy.sum(1, keepdims=True))
         first = self._smoothed(first + shares if self.initial_rule is None else first, self.initial)
         following, of_transitions = self._next_transitions(statistics, first)
-        emissions, diagnostics = self._inner_for_m_step().block_m_step(statistics.emissions)
+        emissions, diagnostics = self.inner_stack_for_m_step().block_m_step(statistics.emissions)
         changes = {"emissions": split_axis(emissions, first.shape)}
         if self.initial_rule != "stationary":
             changes["initial"] = ConstantWeights(self.initial).m_step(first, None)[0].weights
@@ -143,7 +143,7 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
             sample = sample_positions(stacked, 1)[0]
             sample = sample._replace(weights=sample.weights[0])
         found, wanted = (Mixture(each._occupancy, each.emissions) for each in (self, reference))
-        order, aligned = found._paired(wanted, sample)
+        order, aligned = found.paired_with(wanted, sample)
         changes = {"initial": self.initial[order], "emissions": aligned.components}
         return self.with_parameters(changes | self._in_order(order))
 
@@ -205,7 +205,7 @@ class HMM(HMMBase):
     def _in_order(self, order: Array) -> dict[str, Array]:
         return {"transition": self.transition[order][:, order]}
 
-    def _tied(self) -> "HMM":
+    def with_tied_initial(self) -> "HMM":
         """With the `initial` that `transition` implies, if the rule ties them."""
         if self.initial_rule != "stationary":
             return self
@@ -217,7 +217,7 @@ class HMM(HMMBase):
         return super().declared_fields()
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> HMMEStep:
-        return HMMEStep(self.initial, self.transition, self._all_emissions, form, hard)
+        return HMMEStep(self.initial, self.transition, self.emission_stack, form, hard)
 
     def _next_transitions(
         self, statistics: HMMStatistics, first: Array
@@ -227,7 +227,7 @@ class HMM(HMMBase):
         rows, counts = merge_axes((self.transition, self._smoothed(moves, self.transition)), 2)
         following, diagnostics = kind(rows).m_step(counts, first)
         transition = split_axis(following.weights, first.shape)
-        return self.with_parameters({"transition": transition})._tied(), diagnostics
+        return self.with_parameters({"transition": transition}).with_tied_initial(), diagnostics
 
     def prior_log_density(self) -> Array | float:
         if not is_number(self.pseudocount):
@@ -236,10 +236,10 @@ class HMM(HMMBase):
         return super().prior_log_density() + (self.pseudocount * logs).sum()
 
     def moved_by(self, change: "HMM") -> "HMM":
-        return super().moved_by(change)._tied()
+        return super().moved_by(change).with_tied_initial()
 
     def moved_by_free(self, free: Free) -> "HMM":
-        return super().moved_by_free(free)._tied()
+        return super().moved_by_free(free).with_tied_initial()
 
     def _summary_of_transitions(self, at: Place, states: list[Any]) -> Iterator[NamedArray]:
         yield at.table("transition", self.transition, states, states).within("unit")

@@ -119,20 +119,20 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
         values, (*batch, d) = vars(self), self.intercept.shape
         if self.center is None:
             values["center"] = namespace(self.intercept).zeros_like(self.intercept)
-        whitening = held_or_blank(self.whitening, self.intercept, self._order * d)
+        whitening = held_or_blank(self.whitening, self.intercept, self.order * d)
         # If `dataclasses.replace` has changed the order, the old start is of no more use.
         is_stale = self.whitening is not None and whitening is not self.whitening
         if (self.start is None or is_stale) and np.shape(self.center) == (*batch, d):
-            values["start"] = self.center[..., None, :].repeat(self._order, -2)
+            values["start"] = self.center[..., None, :].repeat(self.order, -2)
         values["whitening"] = whitening
 
     @property
-    def _order(self) -> int:
+    def order(self) -> int:
         return self.coefficients.shape[-3]
 
     @property
-    def _lags(self) -> int:
-        return self._order if self.given is None else self.given
+    def given_positions(self) -> int:
+        return self.order if self.given is None else self.given
 
     @property
     def _slopes(self) -> Array:
@@ -147,10 +147,10 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
         return slopes.reshape(self.coefficients.shape).mT
 
     @property
-    def _regression(self) -> LagRegression:
+    def lag_regression(self) -> LagRegression:
         """Until it is fitted, its inputs are taken to be spread about `center` as the noise is."""
-        scales = jnp.tile(lax.rsqrt(diagonal(self.noise)), self._order)
-        guess = jnp.tile(self.center, self._order), diagonal_matrix(scales)
+        scales = jnp.tile(lax.rsqrt(diagonal(self.noise)), self.order)
+        guess = jnp.tile(self.center, self.order), diagonal_matrix(scales)
         whitening = measured_or(self.whitening, *guess)
         return LagRegression(self.intercept, self._slopes, self.noise, whitening)
 
@@ -158,7 +158,7 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
     def _drift(self) -> Array:
         """How far the prediction lies from `center`, when all the lags are there."""
         center = lax.stop_gradient(self.center)
-        return self._regression.drift(jnp.tile(center, self._order), center)
+        return self.lag_regression.drift(jnp.tile(center, self.order), center)
 
     def _holding_regression(self, regression: LagRegression) -> "Autoregression":
         """Return a copy with the intercept, the slopes and the noise of `regression`."""
@@ -182,18 +182,18 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
 
     def check_shapes(self, batch: tuple[int, ...]) -> None:
         super().check_shapes(batch)
-        _checked_given(self.given, self._order)
+        _checked_given(self.given, self.order)
 
     def data_support(self) -> Support:
         d = self.intercept.shape[-1]
-        return Support.of_series(REALS, d, lags=self._lags)
+        return Support.of_series(REALS, d, lags=self.given_positions)
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         return AutoregressionEStep(self, form)
 
     def block_m_step(self, statistics: Statistics) -> tuple["Autoregression", Diagnostics]:
         """A regime in which no sequence begins takes the `start` of all the others."""
-        found, center, diagnostics = self._regression.m_step(statistics.pairs, prior_of(self))
+        found, center, diagnostics = self.lag_regression.m_step(statistics.pairs, prior_of(self))
         sums, counts = statistics.starts, statistics.sequences
         before = self.start.reshape(sums.shape)
         start = ratio(sums, counts, ratio(sums.sum(0)[None], counts.sum(0)[None], before))
@@ -222,7 +222,7 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
         return jnp.where(found.is_scored[..., None], residuals, jnp.nan) / deviations
 
     def standardized_change(self, change: "Autoregression") -> "Autoregression":
-        shift, slopes = self._regression.standardized(change.intercept, change._slopes)
+        shift, slopes = self.lag_regression.standardized(change.intercept, change._slopes)
         shift, noise = standardized_normal(self.noise, shift, change.noise)
         found = Autoregression(shift, self._as_coefficients(slopes), noise, self.given)
         return found.with_covariance_prior(*change.covariance_prior)
@@ -230,17 +230,17 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
     def moved_by_free(self, free: Free) -> "Autoregression":
         """The coefficients move in the whitened basis, and so turn about the data's mean."""
         turn = self._as_slopes(free("coefficients", self.coefficients.shape))
-        moved = self._holding_regression(self._regression.turned(turn))
+        moved = self._holding_regression(self.lag_regression.turned(turn))
         intercept = move_vectors(free, "intercept", moved.intercept, self.noise)
         noise = move_covariances(free, "noise", self.noise)
         return moved.with_parameters({"intercept": intercept, "noise": noise})
 
     @property
-    def _system(self) -> System:
+    def linear_system(self) -> System:
         """One model, as a state-space model whose state is the latest values, less `center`."""
         d, dtype = len(self.intercept), self.intercept.dtype
-        size = max(self._order, 1) * d
-        matrix = jnp.eye(size, k=-d, dtype=dtype).at[:d, : self._order * d].set(self._slopes.T)
+        size = max(self.order, 1) * d
+        matrix = jnp.eye(size, k=-d, dtype=dtype).at[:d, : self.order * d].set(self._slopes.T)
         scales = jnp.tile(diagonal(self.noise), size // d)
         noise = jnp.diag(_EXACT * scales).at[:d, :d].set(self.noise)
         step = Step(matrix, jnp.pad(self._drift, (0, size - d)), noise)
@@ -249,9 +249,9 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
         return System(Dynamics(*first, step), sensor, self.center)
 
     @property
-    def _stationary_mean(self) -> tuple[Array, Array]:
+    def stationary_mean(self) -> tuple[Array, Array]:
         """The mean `(d,)` of one model, and whether it is stationary, so that it has one."""
-        if not self._order:
+        if not self.order:
             return self.intercept, jnp.bool_(True)
         scales = lax.stop_gradient(jnp.exp2(jnp.round(jnp.log2(diagonal(self.noise)) / 2)))
         coefficients = self.coefficients * (scales[None] / scales[:, None])[None]
@@ -264,10 +264,10 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
 
         That is the stationary mean, unless there is none or the fitted data lay far from it.
         """
-        mean, is_stationary = self._stationary_mean
-        if not self._order:
+        mean, is_stationary = self.stationary_mean
+        if not self.order:
             return mean[None]
-        deviations = Spread.of(self._regression.whitening).deviations[: len(mean)]
+        deviations = Spread.of(self.lag_regression.whitening).deviations[: len(mean)]
         is_far = is_measured(self.whitening) & (abs(mean - self.center) > _NEAR * deviations).any()
         return jnp.where(is_stationary & ~is_far, mean[None], self.start)
 
@@ -280,11 +280,11 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
         raise ValueError("some columns of an Autoregression are no autoregression: fit them anew")
 
     def predictions(self, x: Array) -> Forecast:
-        return self._system.predictions(x)
+        return self.linear_system.predictions(x)
 
     @property
     def entries_of_a_prediction(self) -> int:
-        return (max(self._order, 1) * self.intercept.shape[-1]) ** 2
+        return (max(self.order, 1) * self.intercept.shape[-1]) ** 2
 
     def standardized_residuals(self, x: Array) -> Array:
         return self._standardized_residuals(x[None])[0]
@@ -295,7 +295,7 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
         columns = at.columns(self)
-        lags = [f"{name}, lag {lag + 1}" for lag in range(self._order) for name in columns]
+        lags = [f"{name}, lag {lag + 1}" for lag in range(self.order) for name in columns]
         table = Linear(self.intercept, self._slopes).table.mT
         yield at.table("coefficient", table, ["intercept", *lags], columns)
         yield at.spread("noise", self.noise, columns)
@@ -308,8 +308,8 @@ class _WhitenedAutoregression(Autoregression, Adjusted):
     turn: Any = None
 
     @property
-    def _regression(self) -> LagRegression:
-        return super()._regression._replace(turn=self.turn)
+    def lag_regression(self) -> LagRegression:
+        return super().lag_regression._replace(turn=self.turn)
 
     def _holding_regression(self, regression: LagRegression) -> Autoregression:
         return self.with_parameters({"turn": regression.turn})
@@ -319,7 +319,7 @@ class _WhitenedAutoregression(Autoregression, Adjusted):
 
     def plain_form(self) -> Autoregression:
         fields = {name: value for name, value in held(self).items() if name != "turn"}
-        return Autoregression(**fields)._holding_regression(self._regression)
+        return Autoregression(**fields)._holding_regression(self.lag_regression)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -346,19 +346,22 @@ class autoregression(Family[Autoregression], HasPriorOption, HasLags):
         object.__setattr__(self, "given", _checked_given(self.given, self.order))
 
     @property
-    def _lags(self) -> int:
+    def given_positions(self) -> int:
         return self.order if self.given is None else self.given
 
     def conditioned_on_lags(self, lags: int) -> "autoregression":
         return autoregression(self.order, None if lags == self.order else lags)
 
     def data_support(self) -> Support:
-        return Support.of_series(REALS, lags=self._lags)
+        return Support.of_series(REALS, lags=self.given_positions)
 
     def _table(self, values: Array, weights: Array) -> tuple[Array, Array, int]:
         """The windows as rows, their weights, and the columns of a position."""
-        rows = as_windows(values, self._lags)
-        table, d = rows.reshape(-1, rows.shape[2]), (rows.shape[2] - 1) // (1 + self._lags)
+        rows = as_windows(values, self.given_positions)
+        table, d = (
+            rows.reshape(-1, rows.shape[2]),
+            (rows.shape[2] - 1) // (1 + self.given_positions),
+        )
         return table, jnp.repeat(weights, rows.shape[1], -1), d
 
     def _least_squares(self, table: Array, weights: Array, d: int) -> Autoregression:
@@ -390,9 +393,9 @@ class autoregression(Family[Autoregression], HasPriorOption, HasLags):
         )
 
     def block_start(self, key: Array, sample: Sample) -> Autoregression:
-        if sample.values.ndim == 3 and sample.values.shape[1] <= self._lags:
+        if sample.values.ndim == 3 and sample.values.shape[1] <= self.given_positions:
             raise ValueError(
-                f"no sequence of x is longer than the {self._lags} position(s) that are given"
+                f"no sequence of x is longer than the {self.given_positions} position(s) that are given"
             )
         overall = sample.weights.sum(0, keepdims=True)
         shares = ratio(sample.weights.sum(1, keepdims=True), overall.sum(), 1.0)

@@ -47,19 +47,19 @@ class Positions(NamedTuple):
 class AutoregressionEStep(EStep):
     def __init__(self, model: "Autoregression", form: Form = COMPLETE) -> None:
         (k, d), self.model, self.factor = model.intercept.shape, model, factor_of(model.noise)
-        self.regression: LagRegression | CentredRegression = model._regression
-        if form.expanded and model._order:
-            self.regression = CentredRegression.of(model._regression)
+        self.regression: LagRegression | CentredRegression = model.lag_regression
+        if form.expanded and model.order:
+            self.regression = CentredRegression.of(model.lag_regression)
             self.cancellation = self.regression.cancellation(is_measured(model.whitening))
-        self.entry_cost = 2 * k * (model._order + 2)
+        self.entry_cost = 2 * k * (model.order + 2)
         self.row_cost = d * self.entry_cost
 
     def positions(self, values: Array) -> Positions:
         model, d = self.model, self.factor.shape[1]
-        windows = as_windows(values, model._lags)
+        windows = as_windows(values, model.given_positions)
         is_scored = ~jnp.isnan(windows[..., 0])
         table = jnp.where(is_scored[..., None], windows, 0).reshape(1, -1, windows.shape[2])
-        earlier = table[..., d : (1 + model._order) * d]
+        earlier = table[..., d : (1 + model.order) * d]
         residuals = self.regression.residuals(earlier, table[..., :d])
         residuals = jnp.where(is_scored.reshape(1, -1, 1), residuals, 0)
         return Positions(earlier, residuals, is_scored, table[0, :, -1])
@@ -95,13 +95,13 @@ class AutoregressionEStep(EStep):
         Without a length, each row is one position of an HMM. A fitted regime then begins where the
         data did, since a switching series need never come near that regime's own mean.
         """
-        model, regression = self.model, self.model._regression
+        model, regression = self.model, self.model.lag_regression
         (k, d), is_fitted = model.intercept.shape, is_measured(model.whitening)[:, None]
-        mean, is_stationary = jax.vmap(lambda each: each._stationary_mean)(model)
+        mean, is_stationary = jax.vmap(lambda each: each.stationary_mean)(model)
         is_at_mean = is_stationary[:, None] & (~is_fitted | (length is not None))
-        start = jnp.where(is_at_mean, jnp.tile(mean, model._order), model.start.reshape(k, -1))
-        level = jnp.where(is_fitted, model.center, start[:, :d]) if model._order else mean
-        drift, roots = regression.drift(jnp.tile(level, model._order), level), cholesky(model.noise)
+        start = jnp.where(is_at_mean, jnp.tile(mean, model.order), model.start.reshape(k, -1))
+        level = jnp.where(is_fitted, model.center, start[:, :d]) if model.order else mean
+        drift, roots = regression.drift(jnp.tile(level, model.order), level), cholesky(model.noise)
 
         def draw(key: Array, component: Array, covariates: Array | None) -> Array:
             shape = len(component), 1 if length is None else length
@@ -123,7 +123,7 @@ class AutoregressionEStep(EStep):
                 "a switching autoregression cannot fill gaps: impute from one autoregression, or "
                 "from a state_space model"
             )
-        return StateSpaceEStep(jax.vmap(lambda each: each._system)(self.model), INCOMPLETE)
+        return StateSpaceEStep(jax.vmap(lambda each: each.linear_system)(self.model), INCOMPLETE)
 
     def fill(self, hidden: Any, responsibilities: Array) -> Array:
         return self._smoother(hidden).fill(hidden, responsibilities)

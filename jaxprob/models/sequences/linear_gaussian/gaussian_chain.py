@@ -111,7 +111,7 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
         return self.offset.ndim == self.initial_mean.ndim
 
     @property
-    def _regression(self) -> LagRegression:
+    def lag_regression(self) -> LagRegression:
         """Until it is fitted, the states are taken to lie about the first one's mean."""
         mean, covariance = self.initial_mean, self.initial_covariance
         if not self._is_homogeneous:
@@ -136,7 +136,7 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
         return "initial_mean", "initial_covariance"
 
     @property
-    def _dynamics(self) -> Dynamics:
+    def dynamics(self) -> Dynamics:
         steps = Step(self.transition, self.offset, self.noise)
         return Dynamics(self.initial_mean, self.initial_covariance, steps)
 
@@ -175,14 +175,16 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
         return Support(REALS, RowShape(width=length, order=1, depth=self.offset.shape[-1]))
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        steps, is_fitted = self._with_axis_of_steps((self._regression, is_measured(self.whitening)))
-        return GaussianChainEStep(self._dynamics, steps, is_fitted, form, hard)
+        steps, is_fitted = self._with_axis_of_steps(
+            (self.lag_regression, is_measured(self.whitening))
+        )
+        return GaussianChainEStep(self.dynamics, steps, is_fitted, form, hard)
 
     def block_m_step(
         self, statistics: tuple[Moments, Moments]
     ) -> tuple["GaussianChain", Diagnostics]:
         first, pairs = merge_axes(statistics, 2)
-        steps = merge_axes(self._with_axis_of_steps(self._regression), 2)
+        steps = merge_axes(self._with_axis_of_steps(self.lag_regression), 2)
         if self.initial_rule is None and self._is_homogeneous:
             d, (mean, root) = self.offset.shape[1], Spread.of(steps.whitening)
             whitened = pairs._replace(first=pairs.first[:, :d], second=pairs.second[:, :d, :d])
@@ -197,7 +199,7 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
             first, False
         )
         found, _, of_steps = steps.m_step(pairs, self._prior_on(slice(1, None)))
-        found = jax.tree.map(lambda new, old: new.reshape(old.shape), found, self._regression)
+        found = jax.tree.map(lambda new, old: new.reshape(old.shape), found, self.lag_regression)
         changes = {
             "initial_mean": initial.mean,
             "initial_covariance": initial.covariance,
@@ -217,7 +219,7 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
         first = standardized_normal(
             self.initial_covariance, change.initial_mean, change.initial_covariance
         )
-        shift, slopes = self._regression.standardized(change.offset, change.transition.mT)
+        shift, slopes = self.lag_regression.standardized(change.offset, change.transition.mT)
         later = standardized_normal(self.noise, shift, change.noise)
         return GaussianChain(*first, slopes.mT, *later, self.initial_rule, *change.covariance_prior)
 
@@ -225,7 +227,7 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
         """A step moves in the whitened basis, and so turns about the mean of the states."""
         turn = free("transition", self.transition.shape).mT
         moved, spread = (
-            self._holding_regression(self._regression.turned(turn)),
+            self._holding_regression(self.lag_regression.turned(turn)),
             self.initial_covariance,
         )
         changes = {
@@ -245,7 +247,7 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
         raise ValueError("for a GaussianChain, use markov.marginals, with evidence, or impute")
 
     def standardized_residuals(self, x: Array) -> Array:
-        gains, filtered = kalman.filtered(self._dynamics, None, x)
+        gains, filtered = kalman.filtered(self.dynamics, None, x)
         return (x - filtered.predicted) / jnp.sqrt(diagonal(gains.predicted))
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
@@ -266,12 +268,12 @@ class _WhitenedChain(GaussianChain, Adjusted):
     turn: Any = None
 
     @property
-    def _regression(self) -> LagRegression:
-        return super()._regression._replace(turn=self.turn)
+    def lag_regression(self) -> LagRegression:
+        return super().lag_regression._replace(turn=self.turn)
 
     @property
-    def _dynamics(self) -> Dynamics:
-        return self.plain_form()._dynamics
+    def dynamics(self) -> Dynamics:
+        return self.plain_form().dynamics
 
     def _holding_regression(self, regression: LagRegression) -> GaussianChain:
         return self.with_parameters({"turn": regression.turn})
@@ -281,7 +283,7 @@ class _WhitenedChain(GaussianChain, Adjusted):
 
     def plain_form(self) -> GaussianChain:
         fields = {name: value for name, value in held(self).items() if name != "turn"}
-        return GaussianChain(**fields)._holding_regression(self._regression)
+        return GaussianChain(**fields)._holding_regression(self.lag_regression)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -99,7 +99,7 @@ class StateSpace(
         return self.noise if self.noise.ndim > self.mean.ndim else diagonal_matrix(self.noise)
 
     @property
-    def _system(self) -> System:
+    def linear_system(self) -> System:
         step = Step(self.transition, jnp.zeros_like(self.initial_mean), self.transition_covariance)
         chain = Dynamics(self.initial_mean, self.initial_covariance, step)
         return System(chain, Sensor(self.loadings, self._noise_matrix), self.mean)
@@ -149,7 +149,7 @@ class StateSpace(
         return Support.of_series(REALS, self.mean.shape[-1])
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        return StateSpaceEStep(self._system, form)
+        return StateSpaceEStep(self.linear_system, form)
 
     def block_m_step(self, statistics: Statistics) -> tuple["StateSpace", Diagnostics]:
         (first, moves, emitted), origin = statistics, jnp.zeros_like(self.initial_mean)
@@ -214,16 +214,16 @@ class StateSpace(
         raise ValueError("to leave columns of a StateSpace out, pass them as missing values")
 
     def filtered_states(self, x: Array) -> GaussianMarginals:
-        gains, found = self._system.filter(x)
+        gains, found = self.linear_system.filter(x)
         return GaussianMarginals(found.predicted + found.corrections, gains.filtered)
 
     def smoothed_states(self, x: Array) -> GaussianMarginals:
-        gains, found = self._system.filter(x)
+        gains, found = self.linear_system.filter(x)
         covariances = kalman.smoothed_covariances(gains, jnp.ones_like(x[:, 0]))[0]
         return GaussianMarginals(kalman.smoothed_means(gains, found), covariances)
 
     def predictions(self, x: Array) -> Forecast:
-        return self._system.predictions(x)
+        return self.linear_system.predictions(x)
 
     @property
     def entries_of_a_prediction(self) -> int:

@@ -109,7 +109,7 @@ class FactorEStep(EStep):
         cross = einsum("kir,kdr->kid", weighted, residuals)
         squares = (residuals * residuals * weights).sum(2)
         if covariance is None or observed is None:
-            doubt, pulled, own_squares = self._posterior_terms(weight)
+            doubt, pulled, own_squares = self.posterior_terms(weight)
             squares += own_squares
         else:
             covariance = covariance * weights[:, None]
@@ -128,7 +128,7 @@ class FactorEStep(EStep):
             squares,
         )
 
-    def _posterior_terms(self, weight: Array) -> tuple[Array, Array, Array]:
+    def posterior_terms(self, weight: Array) -> tuple[Array, Array, Array]:
         """What the factors' posterior covariance adds to the statistics of complete rows."""
         whitened, scaled = matmul(self.root, self.loadings), weight[:, None, None] * self.root.mT
         squares = weight[:, None] * (whitened**2).sum(1)

@@ -66,7 +66,7 @@ class ExpandedFactorEStep(FactorEStep):
         residual_cross = cross - matmul(factor_products, self.loadings)
         squares = raw_squares - self.offset * (raw_cross[:, -1] + first)
         squares -= (self.loadings * (cross + residual_cross)).sum(1)
-        doubt, pulled, own_squares = self._posterior_terms(weight)
+        doubt, pulled, own_squares = self.posterior_terms(weight)
         return FactorStatistics(
             weight,
             factors,

@@ -76,7 +76,7 @@ class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rank", whole_number("rank", self.rank, 1))
-        self._check_prior()
+        self.check_prior_option()
         one_of("tied", self.tied, (False, True))
 
     def data_support(self) -> Support:
@@ -93,7 +93,7 @@ class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
         self, mean: Array, loadings: Array, noise: Array, weights: Array
     ) -> tuple[FactorAnalyzer, Diagnostics]:
         model = FactorAnalyzer(mean, loadings, noise, self._isotropic, self.tied)
-        return model._constrained(weights)
+        return model.with_constrained_noise(weights)
 
     def block_start(self, key: Array, sample: Sample) -> FactorAnalyzer:
         x, weights = sample.values, ratio(sample.weights, sample.weights.sum())
@@ -111,7 +111,7 @@ class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
             return start_from_root(key, sample.restart, root, spare, self.rank, self._isotropic)
 
         loadings, noise = lax.map(of_group, (mean, weights))
-        prior = self._start_prior(partial(pooled_covariance, x, weights, False), len(mean))
+        prior = self.prior_of_a_start(partial(pooled_covariance, x, weights, False), len(mean))
         return self._model(mean, loadings, noise, weights.sum(1))[0].with_parameters(prior)
 
 
@@ -136,7 +136,7 @@ class ppca(_FactorFamily, HasSolver):
     def own_solver(self, key: Array, rows: Rows) -> Solver | None:
         self._require_width(rows.width)
         is_tall = rows.shards is not None or len(rows) > rows.width
-        if self._has_strength or (rows.width if is_tall else len(rows)) > _LARGEST_SUMMARY:
+        if self.has_prior_rows or (rows.width if is_tall else len(rows)) > _LARGEST_SUMMARY:
             return None
         return closed_form(*self._principal_axes(whiten(rows) if is_tall else rows))
 
@@ -177,7 +177,7 @@ class factor_analyzer(_FactorFamily, HasSolver):
     def own_solver(self, key: Array, rows: Rows) -> Solver | None:
         """EM on a root of the covariance, so that the rows are not read again."""
         self._require_width(rows.width)
-        if self._has_strength or rows.width > min(len(rows) - 1, _LARGEST_SUMMARY):
+        if self.has_prior_rows or rows.width > min(len(rows) - 1, _LARGEST_SUMMARY):
             return None
         whitening = whiten(rows)
         init = partial(self._start_from_covariance, key, whitening)

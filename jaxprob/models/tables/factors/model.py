@@ -111,7 +111,7 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
             self,
             self._holding(mean, loadings, noise),
         )
-        following, diagnostics = kept._constrained(weights)
+        following, diagnostics = kept.with_constrained_noise(weights)
         k, rank, d = self.loadings.shape
         # Ledermann's bound: past it there are more parameters than covariances.
         is_unknown = (d - rank) ** 2 < d + rank and not (self.isotropic or (self.tied and k > 1))
@@ -123,7 +123,7 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
     def shrinkable_covariance(self) -> Array:
         return self.noise
 
-    def _constrained(self, weights: Array) -> tuple["FactorAnalyzer", Diagnostics]:
+    def with_constrained_noise(self, weights: Array) -> tuple["FactorAnalyzer", Diagnostics]:
         """With the noise shared as the options ask, and on or above its floor."""
         noise, floor = self._noise_and_floor(weights)
         lifted = jnp.broadcast_to(jnp.maximum(noise, floor), self.noise.shape)

@@ -81,7 +81,7 @@ class gaussian(ShrinkingFamily[Gaussian], SharesPrograms):
         pooled = partial(
             pooled_covariance, sample.values, sample.weights * sample.unit, kind == "full"
         )
-        prior = self._start_prior(pooled, len(mean))
+        prior = self.prior_of_a_start(pooled, len(mean))
         prior = {"prior": _weak_prior(sample)} if self.prior is True else prior
         return _in_structure(Gaussian(mean, covariance, tied, structure, **prior), sample)
 

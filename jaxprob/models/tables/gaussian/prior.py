@@ -121,20 +121,20 @@ class ShrinkingFamily(Family[M], HasPriorOption):
     _target: Array | None = None
     numeric_options: ClassVar[tuple[str, ...]] = ("prior", "_target")
 
-    def _check_prior(self) -> None:
+    def check_prior_option(self) -> None:
         vars(self)["prior"] = numeric_option("prior", self.prior)
 
     @property
-    def _has_strength(self) -> bool:
+    def has_prior_rows(self) -> bool:
         return is_number(self.prior)
 
     @property
     def has_given_prior(self) -> bool:
-        return self._has_strength or self.prior is True
+        return self.has_prior_rows or self.prior is True
 
-    def _start_prior(self, target: Callable[[], Array], count: int) -> dict[str, Array]:
+    def prior_of_a_start(self, target: Callable[[], Array], count: int) -> dict[str, Array]:
         """For a stack of `count` models. `target()` is that of this start's groups."""
-        if not self._has_strength:
+        if not self.has_prior_rows:
             return {}
         shared = target() if self._target is None else self._target
         rows = jnp.full(count, self.prior, shared.dtype)

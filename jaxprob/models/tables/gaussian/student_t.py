@@ -259,7 +259,7 @@ class student_t(ShrinkingFamily[StudentT]):
     numeric_options = ("df", *ShrinkingFamily.numeric_options)
 
     def __post_init__(self) -> None:
-        self._check_prior()
+        self.check_prior_option()
         if self.df is not None:
             object.__setattr__(self, "df", numeric_option("df", self.df))
         if certainly(self.df == 0):
@@ -279,5 +279,5 @@ class student_t(ShrinkingFamily[StudentT]):
         ellipsoids = covariances.start(x, sample.weights, self.scale, self.tied)
         df = jnp.full(len(sample.weights), _START_DF if self.df is None else self.df, x.dtype)
         pooled = partial(pooled_covariance, x, sample.weights * sample.unit, self.scale == "full")
-        prior = self._start_prior(pooled, len(df))
+        prior = self.prior_of_a_start(pooled, len(df))
         return StudentT(*ellipsoids, df, self.tied, self.df is not None, **prior)

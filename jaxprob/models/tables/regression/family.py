@@ -52,8 +52,8 @@ class regression(ShrinkingFamily[Regression]):
     def __post_init__(self) -> None:
         one_of("response", self.response, RESPONSES)
         object.__setattr__(self, "offset", checked_offset(self.offset))
-        self._check_prior()
-        if self._has_strength and not self.has_shrinkable_covariance:
+        self.check_prior_option()
+        if self.has_prior_rows and not self.has_shrinkable_covariance:
             raise ValueError(f"prior is on the variance, which a {self.response} response lacks")
 
     @property
@@ -119,4 +119,4 @@ class regression(ShrinkingFamily[Regression]):
             return ratio((observed * model.block_m_step(found)[0]._spread).sum(0), observed.sum(0))
 
         model = loops.fori_loop(0, _START_STEPS, step, self._level(sample, weights))
-        return model.with_parameters(self._start_prior(pooled, len(weights)))
+        return model.with_parameters(self.prior_of_a_start(pooled, len(weights)))

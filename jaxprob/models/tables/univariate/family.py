@@ -128,7 +128,7 @@ class univariate(Family[Univariate]):
             lowered = jax.jit(everything).lower(p, scalar, jax.eval_shape(jax.random.key, 0))
         return hashlib.sha256(lowered.as_text().encode()).hexdigest()
 
-    def _optional(self, name: str) -> Callable[..., Array]:
+    def optional_function(self, name: str) -> Callable[..., Array]:
         if name not in self._extras:
             raise NotDefined(
                 f"{_NEEDED_FOR[name]} a function that {self} lacks: pass {name}= to univariate"

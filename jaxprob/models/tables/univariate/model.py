@@ -88,16 +88,16 @@ class Univariate(Model, Alignable):
         return self.with_parameters(parameters), has_collapsed.sum()
 
     def draw(self, key: Array) -> Array:
-        sample = self.family._optional("sample")
+        sample = self.family.optional_function("sample")
         return jax.vmap(sample)(
             jax.random.split(key, len(self.declared_fields()[0].values)), self.parameters
         )
 
     def mean_vector(self) -> Array:
-        return jax.vmap(self.family._optional("mean"))(self.parameters)
+        return jax.vmap(self.family.optional_function("mean"))(self.parameters)
 
     def covariance_matrix(self) -> Array:
-        return diagonal_matrix(jax.vmap(self.family._optional("variance"))(self.parameters))
+        return diagonal_matrix(jax.vmap(self.family.optional_function("variance"))(self.parameters))
 
     def marginal(self, columns: tuple[int, ...]) -> "Univariate":
         return jax.tree.map(lambda array: array[np.array(columns)], self)

@@ -42,11 +42,11 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
         raise NotImplementedError
 
     @property
-    def _has_noise(self) -> bool:
+    def has_noise_class(self) -> bool:
         return self.low is not None
 
     @property
-    def _box(self) -> Box:
+    def noise_box(self) -> Box:
         return Box(self.data_support(), self.low, self.high)
 
     @property
@@ -54,27 +54,27 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
         return self.components
 
     @property
-    def _all_components(self) -> Model:
+    def component_stack(self) -> Model:
         """Those of all stacked mixtures, as one stack."""
         return merge_axes(self.components, 2)
 
     def _holding(self, prior: ClassPrior, components: Model) -> Self:
-        """With these, of which `components` is as `_all_components` is."""
+        """With these, of which `components` is as `component_stack` is."""
         changes = dict(vars(prior))
         changes["components"] = split_axis(components, (prior.shape[0], self._size))
-        if self._has_noise:
-            _, changes["low"], changes["high"] = self._box
+        if self.has_noise_class:
+            _, changes["low"], changes["high"] = self.noise_box
         return self.with_parameters(changes)
 
     @property
     def _size(self) -> int:
         """How many components it has."""
-        return self.class_count() - self._has_noise
+        return self.class_count() - self.has_noise_class
 
     def declared_fields(self) -> list[Declared]:
         """A box checks its own bounds, which for a product are dicts."""
         fields = [field for field in super().declared_fields() if field.name not in ("low", "high")]
-        if self._has_noise and self._prior.shape:
+        if self.has_noise_class and self._prior.shape:
             fields[-1] = fields[-1]._replace(axes=(self._size,))
         return fields
 
@@ -83,13 +83,13 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
         self.covariate_support()
         if (self.low is None) != (self.high is None):
             raise ValueError("noise needs both low and high")
-        if self._has_noise:
+        if self.has_noise_class:
             require_flat_density(self.components)
             Box(self.data_support(), self.low, self.high).check(batch)
 
     def check_values(self) -> None:
         super().check_values()
-        if self._has_noise:
+        if self.has_noise_class:
             Box(self.data_support(), self.low, self.high).check_values()
 
     def data_support(self) -> Any:
@@ -102,16 +102,18 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
         return covariates_of(self.components.covariate_support(), self._prior.covariates())
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        inner = self._all_components.block_e_step(form, hard)
-        if self._has_noise:
+        inner = self.component_stack.block_e_step(form, hard)
+        if self.has_noise_class:
             skips_missing = form.missing and not hard.missing
-            inner = WithUniform(inner, self._box, self.class_count(), skips_missing)
+            inner = WithUniform(inner, self.noise_box, self.class_count(), skips_missing)
         return MixtureEStep(self._prior, inner, form, hard)
 
     def block_m_step(self, statistics: MixtureStatistics) -> tuple[Self, Diagnostics]:
         counts = statistics.counts
         prior, of_prior = self._prior.m_step(counts, statistics.prior)
-        components, of_components = self._inner_for_m_step().block_m_step(statistics.components)
+        components, of_components = self.inner_stack_for_m_step().block_m_step(
+            statistics.components
+        )
         shares = ratio(counts, counts.sum(1, keepdims=True), self._prior.typical_weights)
         # Noise of no weight is no fault.
         empty = Diagnostics(empty=(shares[:, : self._size] < EMPTY_WEIGHT).sum())
@@ -119,7 +121,7 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
 
     def shifted_by(self, offsets: Values) -> Self:
         shifted = super().shifted_by(offsets)
-        if not self._has_noise:
+        if not self.has_noise_class:
             return shifted
         low, high = (jax.tree.map(plus_offset, bound, offsets) for bound in (self.low, self.high))
         return shifted.with_parameters({"low": low, "high": high})
@@ -135,22 +137,22 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
 
     def free_parameter_count(self) -> float:
         """The volume of the noise counts as one, as it does in mclust."""
-        return super().free_parameter_count() + self._has_noise * self._prior.shape[0]
+        return super().free_parameter_count() + self.has_noise_class * self._prior.shape[0]
 
     def marginal(self, columns: Any) -> Self:
-        return self._of_columns(columns, lambda component: component.marginal(columns))
+        return self.map_to_columns(columns, lambda component: component.marginal(columns))
 
-    def _of_columns(self, columns: Any, function: Callable[[Model], Model]) -> Self:
+    def map_to_columns(self, columns: Any, function: Callable[[Model], Model]) -> Self:
         """With `function` of each component, any noise cut to those columns, and no prior rows."""
         changes = {"components": jax.vmap(function)(self.components), "imaginary_rows": None}
-        if self._has_noise:
-            _, changes["low"], changes["high"] = self._box.marginal(columns)
+        if self.has_noise_class:
+            _, changes["low"], changes["high"] = self.noise_box.marginal(columns)
         return self.with_parameters(changes)
 
     def aligned_with(self, reference: Self, sample: Sample | None) -> Self:
-        return self._paired(reference, sample)[1]
+        return self.paired_with(reference, sample)[1]
 
-    def _paired(self, reference: Self, sample: Sample | None) -> tuple[Array, Self]:
+    def paired_with(self, reference: Self, sample: Sample | None) -> tuple[Array, Self]:
         """The order in which components share most rows with `reference`'s; and the mixture so."""
 
         def align(component: Model, other: Model, weights: Any) -> Model:
@@ -164,18 +166,20 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
             )
             weights = wanted * sample.weights[None]
             order = cheapest_pairing(-matmul(weights, found.T))
-            model = self._selected(order, jnp.append(order, self._size)[: self.class_count()])
+            model = self.with_classes(order, jnp.append(order, self._size)[: self.class_count()])
         components = jax.vmap(align)(model.components, reference.components, weights)
         return order, model.with_parameters({"components": components})
 
-    def _selected(self, components: AnyArray, classes: AnyArray) -> Self:
+    def with_classes(self, components: AnyArray, classes: AnyArray) -> Self:
         """With those components, and those classes of its prior. It is not stacked."""
         chosen = jax.tree.map(lambda array: array[components], self.components)
         return self.with_parameters(vars(self._prior.selected(classes)) | {"components": chosen})
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
         clusters = at.class_names(self.class_count())[: self._size]
-        yield from self._summary_of_weights(at.within([*clusters, *["noise"] * self._has_noise]))
+        yield from self._summary_of_weights(
+            at.within([*clusters, *["noise"] * self.has_noise_class])
+        )
         yield from self.components.summary_arrays(at.within(clusters))
 
     def _summary_of_weights(self, at: Place) -> Iterator[NamedArray]:
@@ -185,4 +189,4 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
 
 def has_noise(model: Model) -> bool:
     """Whether it is a mixture whose last class is noise."""
-    return isinstance(model, MixtureBase) and model._has_noise
+    return isinstance(model, MixtureBase) and model.has_noise_class

@@ -60,7 +60,7 @@ class Mixture(MixtureBase):
     def _prior(self) -> ClassPrior:
         return ConstantWeights(self.weights) if self.logits is None else ConstantLogits(self.logits)
 
-    def _reweighted(self, weights: Any) -> Self:
+    def with_weights(self, weights: Any) -> Self:
         return self.with_parameters({"weights": weights, "logits": None})
 
     def mean_vector(self) -> Array:
@@ -68,29 +68,31 @@ class Mixture(MixtureBase):
 
     def covariance_matrix(self) -> Array:
         within = jax.vmap(lambda component: component.covariance_matrix())(self.components)
-        if self._has_noise:
-            within = jnp.concatenate([within, self._box.covariance()[None]])
+        if self.has_noise_class:
+            within = jnp.concatenate([within, self.noise_box.covariance()[None]])
         offsets = self._class_means() - self.mean_vector()[None]
         return self._average(within + outer(offsets, offsets))
 
     def condition(self, columns: Any, values: Values, rest: Any) -> Self:
         known = self.marginal(columns)
         posterior = as_stack(known).block_e_step(INCOMPLETE).classify(one_row(known, values))[0][0]
-        others = self._of_columns(
+        others = self.map_to_columns(
             rest, lambda component: component.condition(columns, values, rest)
         )
-        return others._reweighted(posterior)
+        return others.with_weights(posterior)
 
     def _class_means(self) -> Array:
         means = jax.vmap(mean_points)(self.components)
-        return jnp.concatenate([means, self._box.mean()[None]]) if self._has_noise else means
+        return (
+            jnp.concatenate([means, self.noise_box.mean()[None]]) if self.has_noise_class else means
+        )
 
     def _average(self, of_classes: Array) -> Array:
         weights = jnp.expand_dims(self.weights, range(1, of_classes.ndim))
         return (weights * jnp.where(weights > 0, of_classes, 0)).sum(0)
 
     def log_tails(self, row: Any) -> Any:
-        if self._has_noise:
+        if self.has_noise_class:
             return super().log_tails(row)
         return mixed(self.weights, jax.vmap(lambda each: each.log_tails(row))(self.components))
 
@@ -156,7 +158,7 @@ class GatedMixture(MixtureBase, LinearInCovariates):
 
     def at_covariates(self, covariates: Array) -> Mixture:
         weights = normalize(self._prior.linear.at(covariates), -1)[0]
-        if self._has_noise:
+        if self.has_noise_class:
             return NoisyMixture(weights, self.components, self.low, self.high)
         return Mixture(weights, self.components)
 

@@ -47,7 +47,7 @@ class Padded(Model, Adjusted):
 
     def prior_log_density(self) -> Array:
         of_each = jax.vmap(lambda component: jnp.asarray(stack(component).prior_log_density()))
-        return jnp.where(self.is_used.ravel() > 0, of_each(self.mixture._all_components), 0).sum()
+        return jnp.where(self.is_used.ravel() > 0, of_each(self.mixture.component_stack), 0).sum()
 
     def weight_of_positions(self, statistics: Any) -> Array | None:
         return self.mixture.weight_of_positions(statistics)
@@ -59,7 +59,7 @@ class Padded(Model, Adjusted):
         """It holds NumPy arrays."""
         used = np.flatnonzero(self.is_used)
         noise = np.arange(len(self.is_used), self.class_count())
-        return self.mixture._selected(used, np.concatenate([used, noise]))
+        return self.mixture.with_classes(used, np.concatenate([used, noise]))
 
 
 @dataclasses.dataclass(frozen=True)
