@@ -284,11 +284,11 @@ class Schema:
         theirs = checked_model(model).data_support()
         ours = None if self._is_chain else self.family.data_support().get("category")
         if ours and isinstance(theirs, dict) and (categories := theirs.get("category")):
-            counts = np.broadcast_to(categories.levels, categories.columns).tolist()
-            if counts != list(ours.levels):
+            counts = np.broadcast_to(categories.values.levels, categories.columns).tolist()
+            if counts != list(ours.values.levels):
                 raise ValueError(
                     f"the model's categories have {counts} levels, and this schema's have "
-                    f"{list(ours.levels)}: use the schema that the model was fitted through"
+                    f"{list(ours.values.levels)}: use the schema that the model was fitted through"
                 )
 
     def _find(self, name: Any) -> "Column":

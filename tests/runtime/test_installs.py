@@ -17,13 +17,13 @@ print(np.asarray(jp.log_prob(jp.Poisson([2.0]), np.arange(5.0))).tolist())
 _UPGRADE = """
 with open("jaxprob/protocol/model.py", "a") as source:
     source.write('''
-_before = Model._lone_e_step
+_before = Model.lone_e_step
 def _after(*args, **kwargs):
     found = _before(*args, **kwargs)
     infer = found.infer
     found.infer = lambda block: (infer(block)[0] + 1, infer(block)[1])
     return found
-Model._lone_e_step = _after
+Model.lone_e_step = _after
 ''')
 """
 
