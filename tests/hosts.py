@@ -1,4 +1,4 @@
-"""One of the two processes of `test_devices.py`: `python -m tests.hosts PORT FOLDER RANK`."""
+"""One of the two processes of `test_shards.py`: `python -m tests.hosts PORT FOLDER RANK`."""
 
 import sys
 import warnings

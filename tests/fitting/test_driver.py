@@ -31,6 +31,20 @@ def test_the_host_and_a_trace_take_the_same_steps_from_the_same_key(rows):
         assert own.dtype == other.dtype
 
 
+@pytest.mark.exhaustive
+def test_the_default_search_ends_alike_on_the_host_and_in_a_trace():
+    x = normal(600, 3) + 2.5 * (np.arange(600) % 3)[:, None]
+
+    def fit(x):
+        return jp.fit(KEY, jp.mixture(jp.gaussian(), 3), x)
+
+    plain, traced = fit(x), jax.jit(fit)(x)
+    assert plain.restarts == traced.restarts > 1
+    assert jax.tree.structure(plain) == jax.tree.structure(traced)
+    assert_close((plain.model, plain.kept_prior), (traced.model, traced.kept_prior), 2e-3)
+    assert_close(plain.log_likelihood, traced.log_likelihood, 1e-5)
+
+
 def test_the_history_is_whole_across_compiled_calls():
     x, start = normal(300, 1), jp.Mixture([0.5, 0.5], jp.Gaussian([[-1.0], [2.0]], [1.0, 1.0]))
     expected, model = [], start
