@@ -1,4 +1,8 @@
-"""Weighted summaries of the columns of `(rows, d)` arrays, in which NaN is a missing value."""
+"""Weighted summaries of the columns of `(rows, d)` arrays, in which NaN is a missing value.
+
+Families use them to make their starts from a sample, and `grouping/` uses them for k-means. Each
+column is summarised over its own observed entries. A row of weight zero counts for nothing.
+"""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,37 +13,49 @@ from jaxprob.numerics.functions.logspace import ratio
 
 
 def is_missing(block: Array) -> Array:
-    """NaN in floats, and -1 in a block of integers."""
+    """Flag the missing entries of `block`, which are NaN in floats and negative in integers."""
     return jnp.isnan(block) if jnp.issubdtype(block.dtype, jnp.floating) else block < 0
 
 
 def split_missing(x: Array) -> tuple[Array, Array]:
-    """`x` with zeros for missing values, and ones where it is observed."""
+    """Return `x` with zeros in place of NaN, and an array with 1 where `x` is observed, else 0."""
     xp = namespace_of(x)
     is_nan = xp.isnan(x)
     return xp.where(is_nan, 0, x), (~is_nan).astype(x.dtype)
 
 
 def column_means(x: Array, weights: Array, otherwise: Array | float = 0.0) -> Array:
-    """Means `(..., d)` under weights `(..., rows)`; `otherwise` where nothing is observed."""
+    """Return the means `(..., d)` of the columns, for each set of `weights` `(..., rows)`.
+
+    A column in which no observed entry has any weight gets the value `otherwise`.
+    """
     filled, observed = split_missing(x)
     return ratio(matmul(weights, filled), matmul(weights, observed), otherwise)
 
 
 def group_means(x: Array, weights: Array) -> Array:
-    """Means `(k, d)` under weights `(k, rows)`; a group that lacks a column gets that of all."""
+    """Return the means `(k, d)` of `k` groups, which have the `weights` `(k, rows)` on the rows.
+
+    A group that never observes a column gets the mean of all the groups there.
+    """
     overall = column_means(x, weights.sum(0))[None]
     return overall + column_means(x - overall, weights)
 
 
 def column_variances(x: Array, weights: Array) -> Array:
-    """`(d,)`, under weights `(rows,)`. A missing value has no gradient, and spoils none."""
+    """Return the variances `(d,)` of the columns, under `weights` `(rows,)`.
+
+    A missing value has no gradient, and does not turn the gradients of the others into NaN.
+    """
     deviations, observed = split_missing(x - group_means(x, weights[None]))
     return ratio(matmul(weights, deviations**2), matmul(weights, observed))
 
 
 def column_ranges(weights: Array, x: Array) -> Array:
-    """`(2, d)`: the least and the greatest in the rows that have weight; infinite if none has."""
+    """Return `(2, d)`: each column's least and greatest observed value in the rows with weight.
+
+    A column that has no such value gets `inf` and `-inf`.
+    """
     is_seen, x = (weights[:, None] > 0) & ~is_missing(x), x.astype(weights.dtype)
     return jnp.stack(
         [x.min(0, initial=jnp.inf, where=is_seen), x.max(0, initial=-jnp.inf, where=is_seen)]
@@ -47,9 +63,11 @@ def column_ranges(weights: Array, x: Array) -> Array:
 
 
 def common_center(points: Array, variances: Array | None = None) -> Array:
-    """A point `(d,)` among `points` `(k, d)`, as a constant that is the same wherever it is used.
+    """Return a centre `(d,)` for the `points` `(k, d)`, to subtract before squares are expanded.
 
-    It lies nearest to those of least variance, which lose the most by being far from it.
+    It is their mean, weighted by the inverses of any `variances` `(k, d)`, since narrow components
+    lose the most digits by being far from it. It has no gradient, and it is rounded to the same
+    value wherever it is used.
     """
     shares = jnp.ones_like(points) if variances is None else variances.min(0)[None] / variances
     center = (points * shares).sum(0) / shares.sum(0)
@@ -58,7 +76,10 @@ def common_center(points: Array, variances: Array | None = None) -> Array:
 
 
 def standardize(x: Array, weights: Array) -> Array:
-    """Columns with mean 0 and variance 1; those constant to within rounding become 0."""
+    """Return `x` with each column scaled to a weighted mean of 0 and a variance of 1.
+
+    A column that is constant to within rounding becomes 0. Missing values stay NaN.
+    """
     mean = group_means(x, weights[None])
     deviation = jnp.sqrt(column_means((x - mean) ** 2, weights))[None]
     is_constant = deviation <= jnp.finfo(x.dtype).eps * jnp.abs(mean)
@@ -66,7 +87,10 @@ def standardize(x: Array, weights: Array) -> Array:
 
 
 def clip_outliers(x: Array, weights: Array) -> Array:
-    """Pull entries in to the 10% and 90% quantiles, widened by half the distance between them."""
+    """Clip each column to its weighted 10% and 90% quantiles, widened by half their distance.
+
+    A column in which those two quantiles are equal is left as it is.
+    """
     order = jnp.argsort(x, axis=0)
     ranked = jnp.take_along_axis(x, order, axis=0)
     below = jnp.cumsum(jnp.where(jnp.isnan(ranked), 0, weights[order]), axis=0)

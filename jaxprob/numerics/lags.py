@@ -1,4 +1,14 @@
-"""Sequences `(rows, length, d)`, and the positions before each."""
+"""Sequences `(rows, length, d)`, and the positions that come before each position.
+
+A row is one sequence, and NaN marks both its gaps and the padding after its end. The *window* of a
+position is its own `d` values followed by those of the `lags` positions before it. It is *complete*
+if it has no NaN, and a model with lags scores only the positions whose windows are complete. A
+*recipe* is all that is needed to draw one position once the earlier ones are known.
+
+Windows serve `protocol/lagged.py`, autoregressions and HMMs, and recipes serve the drawing of
+autoregressions. `verbs/uncertainty/simulation.py` uses `first_scored` and `opening_of` to begin
+simulated sequences as the data did. `sequence_features` gives k-means a summary of each sequence.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +21,10 @@ from jaxprob.numerics.functions.logspace import ratio
 
 
 def shifted(x: Array, lag: int) -> Array:
-    """At each position, the values so many before it, or after it if negative; else NaN."""
+    """Return `x` moved along its sequences, so that position `t` holds the values of `t - lag`.
+
+    `lag` may be negative. Positions that would come from outside the sequence are NaN.
+    """
     margins = [(0, 0, 0), (lag, -lag, 0), (0, 0, 0)]
     if abs(lag) >= x.shape[1]:
         return jnp.full_like(x, jnp.nan)
@@ -19,9 +32,12 @@ def shifted(x: Array, lag: int) -> Array:
 
 
 def windows(x: Array, lags: int) -> Array:
-    """Each position followed by those before it, latest first. One with any gap is all NaN."""
-    found = jnp.concatenate([shifted(x, lag) for lag in range(lags + 1)], 2)
-    return jnp.where(jnp.isnan(found).any(2, keepdims=True), jnp.nan, found)
+    """Return the window `(rows, length, (1 + lags) * d)` of each position, with the latest first.
+
+    A window with any NaN, or one that reaches back before the first position, is all NaN.
+    """
+    joined = jnp.concatenate([shifted(x, lag) for lag in range(lags + 1)], 2)
+    return jnp.where(jnp.isnan(joined).any(2, keepdims=True), jnp.nan, joined)
 
 
 def marked_windows(x: Array, lags: int) -> Array:
@@ -29,10 +45,10 @@ def marked_windows(x: Array, lags: int) -> Array:
 
     An HMM hands positions to its emissions in any order, so this is how they know where it began.
     """
-    found = windows(x, lags)
-    is_complete = ~jnp.isnan(found[..., :1])
+    unmarked = windows(x, lags)
+    is_complete = ~jnp.isnan(unmarked[..., :1])
     is_first = jnp.arange(x.shape[1])[None, :, None] == is_complete.argmax(1, keepdims=True)
-    return jnp.concatenate([found, jnp.where(is_complete, is_first.astype(x.dtype), jnp.nan)], 2)
+    return jnp.concatenate([unmarked, jnp.where(is_complete, is_first.astype(x.dtype), jnp.nan)], 2)
 
 
 def first_scored(x: Array, lags: int) -> Array:
@@ -42,9 +58,11 @@ def first_scored(x: Array, lags: int) -> Array:
 
 
 def opening_of(x: Array, lags: int, donors: Array) -> Array:
-    """Return the values that each sequence is given, and NaN from its first scored position on.
+    """Return the values that a simulated copy of each sequence is given, in the shape of `x`.
 
-    The `lags` values before that position are those of the sequence that `donors` `(rows,)` names.
+    The result is NaN from a sequence's `first_scored` position on, which is left to be drawn. The
+    `lags` values just before that position are copied from the sequence that `donors` `(rows,)`
+    names, where they stand just before its own first scored position. Earlier values are kept.
     """
     first, positions = first_scored(x, lags)[:, None], jnp.arange(x.shape[1])[None]
     places = jnp.clip(positions - first + first[donors], 0, x.shape[1] - 1)
@@ -61,8 +79,9 @@ def recipe_of(added: Array, level: Array, start: Array, slopes: Array) -> Array:
     and the rest broadcast to it: `level` `(..., d)`; `slopes` `(..., lags * d, d)`; and `start`
     `(..., lags * d)`, which stands for the values before the first position, the latest first.
     """
-    parts = added, level, start, slopes.reshape(*slopes.shape[:2], start.shape[2] * added.shape[2])
-    return jnp.concatenate([jnp.broadcast_to(a, (*added.shape[:2], a.shape[2])) for a in parts], 2)
+    pieces = added, level, start, slopes.reshape(*slopes.shape[:2], start.shape[2] * added.shape[2])
+    spread = [jnp.broadcast_to(each, (*added.shape[:2], each.shape[2])) for each in pieces]
+    return jnp.concatenate(spread, 2)
 
 
 def unrolled(recipes: Array, d: int, given: Array | None = None) -> Array:
@@ -71,9 +90,11 @@ def unrolled(recipes: Array, d: int, given: Array | None = None) -> Array:
     Where `given`, of the same shape as the result, is not NaN, the sequence takes its value.
     """
     rows, length, size = recipes.shape
+    # A recipe has `2 d + inputs + inputs * d` entries, where `inputs` is `lags * d`.
     inputs = (size - 2 * d) // (1 + d)
 
     def step(past: Array, position: tuple[Array, Array | None]) -> tuple[Array, Array]:
+        """Make one position `(rows, d)`, and push it onto `past`, which has the latest first."""
         recipe, known = position
         added, level, _, slopes = jnp.split(recipe, [d, 2 * d, 2 * d + inputs], 1)
         earlier = past - jnp.tile(level, inputs // d)
@@ -87,10 +108,14 @@ def unrolled(recipes: Array, d: int, given: Array | None = None) -> Array:
 
 
 def held_through_gaps(x: Array) -> Array:
-    """A position with any NaN takes the last complete one's values, or else the first's."""
+    """Return `x` with each position that has any NaN replaced by the last complete one before it.
+
+    Positions before the first complete one take its values. A sequence with none becomes zeros.
+    """
     is_known = ~jnp.isnan(x).any(2)
 
     def held() -> Array:
+        """Fill the gaps, by a running maximum over the numbers of the complete positions."""
         places = jnp.where(is_known, jnp.arange(x.shape[1], dtype=jnp.int32)[None], 0)
         places = lax.associative_scan(jnp.maximum, places, axis=1)
         places = jnp.maximum(places, is_known.argmax(1)[:, None])
@@ -100,12 +125,20 @@ def held_through_gaps(x: Array) -> Array:
 
 
 def as_windows(values: Array, lags: int) -> Array:
-    """Return the marked windows `(rows, positions, (1 + lags) * d + 1)` of either kind of block."""
+    """Return the `marked_windows` `(rows, positions, (1 + lags) * d + 1)` of a block's `values`.
+
+    The values are either whole sequences `(rows, length, d)`, or single positions that an HMM has
+    already made into marked windows. Each of those becomes a sequence of one position.
+    """
     return marked_windows(values, lags) if values.ndim == 3 else values[:, None]
 
 
 def sequence_features(x: Array, weights: Array) -> Array:
-    """For seeding: the level, the spread and the memory of each column of each sequence."""
+    """Return standardised features `(rows, 3 * d)`, by which k-means groups sequences for a start.
+
+    They are the mean, the standard deviation and the autocorrelation at lag 1 of each column of
+    each sequence. `weights` `(rows,)` serve only to standardise them.
+    """
     level = jnp.nanmean(x, 1)
     deviations = x - level[:, None]
     variance = jnp.nanmean(deviations**2, 1)

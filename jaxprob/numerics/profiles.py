@@ -1,4 +1,9 @@
-"""Features by which rows of counts, such as documents, are grouped for a start."""
+"""Features by which k-means groups rows of counts, such as documents, for a start.
+
+A row's *profile* is its counts divided by their total. The families of counts and flags in
+`models/tables/discrete/` call `profile_features`, and `protocol/family.py` does for sparse rows.
+Those come as `Pairs` (`numerics/algebra/sparse.py`), and are never made dense.
+"""
 
 from typing import Any
 
@@ -12,43 +17,55 @@ from jaxprob.numerics.execution import loops
 from jaxprob.numerics.functions.logspace import ratio
 from jaxprob.numerics.random.draws import scramble
 
-_AXES, _POWER_STEPS = 32, 4
+# Wide rows are projected on this many leading principal axes.
+_AXES = 32
+# The axes are found by this many steps of the power method.
+_POWER_STEPS = 4
 # A column that is in less than this share of the rows gains little more from its rarity.
 _RARE = 1 / 128
 
 
 def profile_features(values: Array | Pairs, weights: Array) -> Array:
-    """Centred `(rows, f)`: the roots of each row's shares, or their direction along leading axes.
+    """Return centred features `(rows, f)` for counts `(rows, d)` with `weights` `(rows,)`.
 
-    Common columns are damped, since their noise would fill the axes. Rows lie far out along the
-    axes by chance, so only their direction is kept.
+    For dense rows of at most `_AXES` columns, they are the square roots of the profiles. Other rows
+    have those roots projected on `_AXES` leading axes, and scaled to length 1: rows lie far out
+    along the axes by chance, so only their direction is kept. Common columns are damped before the
+    axes are found, since their noise would fill them. A missing count is taken as zero.
     """
     counts = split_missing(values.entries[..., 1] if isinstance(values, Pairs) else values)[0]
     profiles, shares = ratio(counts, counts.sum(1, keepdims=True)), ratio(weights, weights.sum())
 
     def centred(features: Array) -> Array:
+        """Subtract from `features` `(f, rows)` their weighted mean over the rows."""
         return features - matmul(features, shares)[:, None]
 
-    def holding(entries: Array) -> Any:
+    def with_counts(entries: Array) -> Any:
+        """Return the `Sparse` or `Dense` rows that have `entries` in place of the counts."""
         if isinstance(values, Pairs):
             return as_counts(Pairs(values.entries.at[..., 1].set(entries), values.width))
         return as_counts(entries)
 
-    rows = holding(jnp.sqrt(profiles))
+    rows = with_counts(jnp.sqrt(profiles))
     if not isinstance(values, Pairs) and rows.width <= _AXES:
         return centred(jnp.sqrt(profiles).T).T
+    # A column is damped by the fourth root of its mean share. `length` is the mean number of
+    # columns in a row, so `_RARE / length` is about the mean share of a rare column.
     length = jnp.maximum(matmul(shares, (counts > 0).sum(1).astype(shares.dtype)), 1)
-    damping = (holding(profiles).summed(shares[None]) + _RARE / length) ** -0.25
+    damping = (with_counts(profiles).summed(shares[None]) + _RARE / length) ** -0.25
 
     def projected(axes: Array) -> Array:
+        """Return centred coordinates `(_AXES, rows)` along `axes`, once those are orthonormal."""
         gram = matmul(axes, axes.T)
         ridge = 64 * jnp.finfo(gram.dtype).eps * gram.trace() + jnp.finfo(gram.dtype).tiny ** 0.5
         axes = matmul(factor_of(gram + ridge * jnp.eye(_AXES)), axes)
         return centred(rows.times(axes * damping))
 
     def sharpen(_: Array, axes: Array) -> Array:
+        """Take a step of the power method: multiply `axes` by the damped roots' covariance."""
         return rows.summed(projected(axes) * shares[None]) * damping
 
+    # The power method starts from hashed signs, so it needs no random key.
     bits = scramble(jnp.arange(_AXES * rows.width, dtype=jnp.uint32)).reshape(_AXES, -1)
     signs = 1 - 2 * (bits % 2).astype(profiles.dtype)
     features = projected(loops.fori_loop(0, _POWER_STEPS, sharpen, signs))

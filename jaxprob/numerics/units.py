@@ -1,4 +1,9 @@
-"""Units in which very small or very large values can be squared."""
+"""Units in which very small or very large values can be squared without underflow or overflow.
+
+A caller divides its values by a *unit* near their size, squares them, and multiplies the unit back
+in afterwards. Units are powers of `exp(16)`, and have no gradient. Whitening, k-means and the
+bootstrap use them, among others.
+"""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,17 +15,20 @@ _SPACING = 16
 
 
 def log_unit_of(log_size: Array) -> Array:
-    """The logarithm of the unit, from that of a size."""
+    """Return the logarithm of the nearest unit, given the logarithm of a size."""
     return lax.stop_gradient(_SPACING * jnp.round(log_size / _SPACING))
 
 
 def unit_of(size: Array) -> Array:
-    """A unit within a factor of 3,000 of `size`, or 1 for a size of 0."""
+    """Return a unit within a factor of 3,000 of each `size`, or 1 for a size of 0.
+
+    Near the ends of the floating-point range it is clipped, so that it and its inverse are normal.
+    """
     most = -jnp.log(jnp.finfo(size.dtype).tiny) - 1
     return jnp.exp(jnp.clip(log_unit_of(safe_log(size, 0)), -most, most))
 
 
 def norm(x: Array, axis: int) -> Array:
-    """The Euclidean norm along `axis`, which stays."""
+    """Return the Euclidean norm along `axis`, which is kept with length 1, for `x` of any scale."""
     unit = unit_of(abs(x).max(axis, keepdims=True))
     return unit * jnp.sqrt(((x / unit) ** 2).sum(axis, keepdims=True))

@@ -1,4 +1,10 @@
-"""Sums of products whose terms may cancel to a millionth of their size."""
+"""Sums of products whose terms may cancel to a millionth of their size.
+
+Each factor is split into a *head*, which has its leading bits, and a small remainder. The heads
+multiply and add without rounding, so only the small terms are rounded. Linear predictors
+(`protocol/parameters/predictors.py`) and regressions on lags need this when their inputs lie far
+from zero, or are nearly collinear.
+"""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -7,12 +13,16 @@ from jaxprob.numerics.algebra.linalg import matmul
 
 
 def compensated_dot(left: Array, right: Array, axis: int) -> Array:
-    """`(left * right).sum(axis)`, with half as many digits again as the working precision has."""
+    """Return `(left * right).sum(axis)`, with half as many digits again as the precision has.
+
+    Its gradient is that of the plain sum.
+    """
     plain = (left * right).sum(axis)
     left, right = lax.stop_gradient((left, right))
     limits = jnp.finfo(plain.dtype)
 
     def rounded(values: Array, bits: int) -> Array:
+        """Round `values` to this many `bits` after the leading one. No bits give a power of two."""
         return lax.reduce_precision(values, limits.nexp, bits)
 
     # Factors of half the digits have an exact product.

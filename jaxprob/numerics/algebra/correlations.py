@@ -1,4 +1,7 @@
-"""Taking the noise out of estimated correlations."""
+"""Taking the noise out of estimated correlations, for the target of a prior on covariances.
+
+`fitting/shrinkage.py` and `models/tables/gaussian/prior.py` call this.
+"""
 
 from typing import Any
 
@@ -19,5 +22,8 @@ def without_chance_correlations(covariance: Array, rows: Any) -> Array:
     is_constant = has_vanished(variances)
     scales = jnp.where(is_constant, 0, jnp.where(is_constant, 1, variances) ** -0.5)
     between = covariance - diagonal_matrix(variances)
-    by_chance, found = d * (d - 1) / rows, ((between * outer(scales, scales)) ** 2).sum()
-    return jnp.maximum(1 - ratio(by_chance, found, 1.0), 0) * between + diagonal_matrix(variances)
+    # Among independent columns, each squared correlation is about `1 / rows`.
+    by_chance, observed = d * (d - 1) / rows, ((between * outer(scales, scales)) ** 2).sum()
+    return jnp.maximum(1 - ratio(by_chance, observed, 1.0), 0) * between + diagonal_matrix(
+        variances
+    )

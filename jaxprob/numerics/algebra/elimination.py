@@ -1,7 +1,12 @@
-"""Removing states one at a time, with no subtraction (Grassmann, Taksar and Heyman).
+"""Solving a Markov chain by removing its states one at a time (Grassmann, Taksar and Heyman).
 
-The probability of leaving a state is taken as the sum of its exits, never as `1 - P[i, i]`, so rare
-exits keep their accuracy. A state with no exit left is the last of a closed class: a *root*.
+When a state is removed, the paths through it are added to the transitions among the states that are
+left. The probability of leaving a state is taken as the sum of its exits, never as `1 - P[i, i]`,
+so nothing is subtracted and rare exits keep their accuracy. A state with no exit left is the last
+of a closed class: a *root*. Roots are never removed.
+
+`markov/structure.py`, `markov/passage.py` and `models/sequences/hmm/stationary.py` find long-run
+probabilities and hitting times from the `Reduction` that this leaves.
 """
 
 from typing import NamedTuple
@@ -14,17 +19,21 @@ from jaxprob.numerics.execution import loops
 
 
 class Reduction(NamedTuple):
-    """For each state, as the chain stood when its turn came."""
+    """A row for each state, which describes it in the chain as that stood when its turn came."""
 
-    exits: Array  # (states, states): where it goes next, among the states still there
-    entries: Array  # (states, states): the probabilities of coming to it from those
-    leaving: Array  # its probability of going to any of them; 1 for a root
-    is_root: Array
+    exits: Array  # (states, states): where it goes when it leaves, among the states still there
+    entries: Array  # (states, states): the probability of coming to it from each of those
+    leaving: Array  # (states,): its probability of going to any of them, or 1 for a root
+    is_root: Array  # (states,)
 
     def stationary(self) -> Array:
-        """The long-run probabilities, when there is one root."""
+        """Return the long-run probabilities `(states,)` of a chain that has one root."""
 
         def restore(probs: Array, state: Array) -> tuple[Array, None]:
+            """Put a removed `state` back, with the probability `inflow / leaving`.
+
+            The others are multiplied by `leaving` instead, so a tiny one cannot cause overflow.
+            """
             inflow = matmul(self.entries[state], probs)
             probs = (probs * self.leaving[state]).at[state].add(inflow)
             return probs / probs.sum(), None
@@ -33,19 +42,25 @@ class Reduction(NamedTuple):
         return loops.scan(restore, start, jnp.arange(len(start)), reverse=True)[0]
 
     def destinations(self) -> Array:
-        """`[from, root]`: the probability of ending in each root's class."""
+        """Return `(states, states)`: from each state, the chance of ending in each root's class."""
         return self._back_substitute(jnp.diag(self.is_root).astype(self.leaving.dtype))
 
     def total(self, rewards: Array) -> Array:
-        """From each state, the expected total of `rewards` over the visits before a root."""
+        """Return, from each state, the expected total of `rewards` over the visits before a root.
+
+        `rewards` `(states,)` is what one visit to each state earns.
+        """
 
         def pass_on(rewards: Array, state: Array) -> tuple[Array, Array]:
+            """Give what `state` earns until it is left, and credit it to those that enter it."""
             reward = jnp.where(self.is_root[state], 0, rewards[state] / self.leaving[state])
             return rewards + self.entries[state] * reward, reward
 
         return self._back_substitute(loops.scan(pass_on, rewards, jnp.arange(len(rewards)))[1])
 
     def _back_substitute(self, values: Array) -> Array:
+        """Add to each state's `values` the mean of those of its exits, from the last state back."""
+
         def restore(values: Array, state: Array) -> tuple[Array, None]:
             return values.at[state].add(matmul(self.exits[state], values)), None
 
@@ -53,10 +68,11 @@ class Reduction(NamedTuple):
 
 
 def reduce_chain(transition: Array) -> Reduction:
-    """Eliminate every state that has an exit, in `O(states**3)`."""
+    """Remove every state that has an exit from the chain `transition`, in `O(states**3)`."""
     states = jnp.arange(len(transition))
 
     def eliminate(now: tuple[Array, Array], state: Array) -> tuple[tuple[Array, Array], Reduction]:
+        """Remove `state` unless it is a root, and give its row of the `Reduction`."""
         matrix, is_there = now
         is_other = is_there & (states != state)
         exits = jnp.where(is_other, matrix[state], 0)

@@ -1,7 +1,13 @@
-"""Plane rotations of small symmetric matrices `(k, d, d)`, a round of disjoint pairs at a time.
+"""Jacobi's plane rotations of small symmetric matrices `(k, d, d)`.
 
-Unlike a library's eigenvectors, they can seek axes that several matrices share, they are
-differentiable, and they keep their digits when the columns' units differ greatly.
+A *round* pairs off the `d` axes, and turns every pair in its own plane at once. Its `partners`
+`(d,)` give the other axis of each pair, or the axis itself if it sits the round out. A *sweep* is
+the rounds in which every pair meets once. *Pulls* are weights on the diagonal entries, whose
+weighted sum a rotation maximises.
+
+`models/tables/gaussian/structures.py` fits the orientations of covariances with them. Unlike a
+library's eigenvectors, they can seek axes that several matrices share, they are differentiable, and
+they keep their digits when the columns' units differ greatly.
 """
 
 import math
@@ -15,7 +21,11 @@ from jaxprob.numerics.execution import loops
 
 
 def schedule(d: int) -> np.ndarray:
-    """`(rounds, d)`: each axis' partner, or itself. There are enough sweeps to converge."""
+    """Return the `partners` `(rounds, d)` of each round, for enough sweeps to converge.
+
+    A sweep is a round-robin tournament. With an even `d`, the last axis meets the one that would
+    otherwise sit the round out.
+    """
     size = d - 1 + d % 2
     partners = (np.arange(size)[:, None] - np.arange(size)[None]) % size
     if size < d:
@@ -25,12 +35,16 @@ def schedule(d: int) -> np.ndarray:
 
 
 def falling(partners: Array) -> Array:
-    """`(1, d)`: the pulls that put the larger variance of each pair first."""
+    """Return the pulls `(1, d)` that put the larger variance of each pair first."""
     return jnp.sign(partners - jnp.arange(len(partners)))[None]
 
 
 def best_angles(matrices: Array, partners: Array, pulls: Array, is_shared: Array | bool) -> Array:
-    """`(k, d)`, which maximise `pulls` times the diagonal. A pair's pulls are opposite."""
+    """Return the angles `(k, d)` that maximise the sum of `pulls` times the turned diagonal.
+
+    The two axes of a pair have opposite pulls, and get opposite angles. With `is_shared`, all `k`
+    matrices get the same angles, which maximise the sum over them all.
+    """
     variances = diagonal(matrices)
     is_pair = (partners[:, None] == jnp.arange(len(partners))[None])[None]
     cross = jnp.where(is_pair, matrices + matrices.mT, 0).sum(2)
@@ -46,7 +60,7 @@ def best_angles(matrices: Array, partners: Array, pulls: Array, is_shared: Array
 
 
 def turned(axes: Array, matrices: Array, partners: Array, angles: Array) -> tuple[Array, Array]:
-    """The `axes`, which are rows, and the `matrices` along them."""
+    """Return the `axes` `(k, d, d)`, as rows, and the `matrices` along them, after a round."""
     cosine, sine = jnp.cos(angles)[..., None], jnp.sin(angles)[..., None]
 
     def rows(array: Array) -> Array:
@@ -56,7 +70,10 @@ def turned(axes: Array, matrices: Array, partners: Array, angles: Array) -> tupl
 
 
 def principal_axes(matrices: Array, may_turn: Array | bool = True) -> Array:
-    """`(k, d, d)`: eigenvectors as rows, by falling eigenvalue."""
+    """Return the eigenvectors `(k, d, d)` of `matrices` as rows, in order of falling eigenvalue.
+
+    If `may_turn`, which may be traced, is false, they are the identity.
+    """
 
     def turn(state: tuple[Array, Array], partners: Array) -> tuple[tuple[Array, Array], None]:
         angles = best_angles(state[1], partners, falling(partners), False) * may_turn

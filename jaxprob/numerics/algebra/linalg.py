@@ -1,4 +1,16 @@
-"""Every matrix product and factorisation in the package."""
+"""Every matrix product and factorisation in the package.
+
+All products go through `matmul` or `einsum`, which ask for the highest precision. By default JAX
+multiplies float32 matrices in TF32 on GPUs and in bfloat16 on TPUs, which keep only two or three
+digits. That is too few for a likelihood, so no other code should use `@` on JAX's arrays.
+
+A *factor*, or precision Cholesky, of a positive definite matrix `A` is the lower-triangular `W`
+with `W @ A @ W.T = I`. It is the inverse of the Cholesky root, so it *whitens* by a product, with
+no triangular solve, and the inverse of `A` is `W.T @ W`.
+
+On a CPU no batched LAPACK call is ever made, even under `vmap`, because jaxlib 0.10 can deadlock on
+two concurrent batched solves.
+"""
 
 import functools
 from collections.abc import Callable
@@ -14,21 +26,26 @@ from jaxprob.numerics.execution import loops
 from jaxprob.numerics.execution.namespaces import is_numpy
 from jaxprob.numerics.execution.platform import is_on_cpu
 
-# The default precision is TF32 on GPUs and bfloat16 on TPUs.
+# `jnp.einsum` at full precision, for the reason given above.
 einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 # A product of matrices up to this size is written out, so that it fuses with its neighbours. A
 # library's call costs a CPU some microseconds whatever its size, and an accelerator a launch.
 _TINY_SIZE = 8
-# Up to this size, elimination across the whole batch beats one LAPACK call for each matrix.
+# On a CPU, up to this size, elimination across the whole batch beats a LAPACK call for each matrix.
 ELEMENTWISE_SIZE = 16
-# An accelerator launches each turn of a loop, so there eliminations are written out, or left to
-# the library's batched calls.
-_UNROLLED_SIZE, _UNROLLED_SWEEP = 4, 8
+# An accelerator launches each turn of a loop. So there a factorisation up to this size is written
+# out with no loop, and a larger one is left to the library's batched calls.
+_UNROLLED_SIZE = 4
+# For the same reason, an accelerator unrolls the sweeps of `solve_many` up to this size.
+_UNROLLED_SWEEP = 8
 
 
 def matmul(left: Any, right: Any) -> Any:
-    """Return `left @ right` at full precision. NumPy multiplies its own arrays."""
+    """Return `left @ right` at full precision, and never in TF32. NumPy multiplies its own arrays.
+
+    A product of tiny matrices is written as a multiplication and a sum, which XLA can fuse.
+    """
     if is_numpy(left) and is_numpy(right):
         return left @ right
     is_tiny = left.ndim == right.ndim >= 2 and max(*left.shape[-2:], right.shape[-1]) <= _TINY_SIZE
@@ -38,36 +55,38 @@ def matmul(left: Any, right: Any) -> Any:
 
 
 def diagonal(matrices: Array) -> Array:
-    """The diagonals `(..., d)` of `(..., d, d)`."""
+    """Return the diagonals `(..., d)` of `matrices` `(..., d, d)`."""
     # A strided slice fuses with what uses it, where a gather would be compiled apart.
     *batch, d, _ = matrices.shape
     return lax.slice_in_dim(matrices.reshape(*batch, d * d), 0, d * d, d + 1, -1)
 
 
 def diagonal_matrix(values: Array) -> Array:
-    """Matrices `(..., d, d)` with `values` on their diagonals."""
+    """Return matrices `(..., d, d)` with `values` `(..., d)` on their diagonals."""
     shape = (*values.shape, values.shape[-1])
     return jnp.where(_identity(shape), values[..., None], 0)
 
 
 def outer(left: Array, right: Array) -> Array:
-    """Outer products along the last axis."""
+    """Return the outer products `(..., m, n)` of vectors `(..., m)` and `(..., n)`."""
     return left[..., :, None] * right[..., None, :]
 
 
 def _identity(shape: tuple[int, ...]) -> Array:
+    """Return boolean identity matrices of this `shape`."""
     return jnp.broadcast_to(jnp.eye(shape[-1], dtype=bool), shape)
 
 
 def precision_cholesky(matrices: Any) -> Any:
-    """Inverse Cholesky factors: lower-triangular `W` with `W @ matrix @ W.T = I`.
+    """Return the factors of `matrices` `(k, d, d)`: lower-triangular `W` with `W @ A @ W.T = I`.
 
-    Takes `(k, d, d)`. A matrix that is not positive definite gives NaN.
+    A matrix that is not positive definite gives NaN. NumPy's arrays are factorised by NumPy.
     """
     return _whiten_in_numpy(matrices) if is_numpy(matrices) else _whiten(matrices)
 
 
 def _whiten_in_numpy(matrices: np.ndarray) -> np.ndarray:
+    """Return the factors, worked out in float64. If any matrix fails, all of them are NaN."""
     try:
         lower = np.linalg.cholesky(matrices.astype(np.float64))
         return np.tril(np.linalg.inv(lower)).astype(matrices.dtype)
@@ -77,6 +96,7 @@ def _whiten_in_numpy(matrices: np.ndarray) -> np.ndarray:
 
 @jax.custom_jvp
 def _whiten(matrices: Array) -> Array:
+    """Return the factors of JAX's `matrices`, by the quickest method for their size and device."""
     if matrices.shape[-1] <= (ELEMENTWISE_SIZE if is_on_cpu() else _UNROLLED_SIZE):
         return _whiten_by_elimination(matrices)
     return lax.platform_dependent(
@@ -86,6 +106,11 @@ def _whiten(matrices: Array) -> Array:
 
 @_whiten.defjvp
 def _whiten_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Differentiate the factor by products alone, so that no solve is transposed or batched.
+
+    The change in `W` is `-lower(W @ dA @ W.T) @ W`, where `lower` keeps the lower triangle and
+    halves the diagonal.
+    """
     factor = _whiten(*primals)
     change = matmul(matmul(factor, (tangents[0] + tangents[0].mT) / 2), factor.mT)
     size = factor.shape[-1]
@@ -94,28 +119,29 @@ def _whiten_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, A
 
 
 def log_determinant(factor: Array) -> Array:
-    """The log-determinants of the matrices that `factor` whitens."""
+    """Return the log-determinants `(...,)` of the matrices with this `factor` `(..., d, d)`."""
     return -2 * jnp.log(diagonal(factor)).sum(-1)
 
 
 def square_root(matrices: Array, factor: Array) -> Array:
-    """The Cholesky factors of `matrices`, given their precision Cholesky."""
+    """Return the Cholesky roots `L` of `matrices`, given their `factor`, as `L = A @ W.T`."""
     return jnp.tril(matmul(matrices, factor.mT))
 
 
 def factor_of(covariances: Array) -> Array:
-    """`precision_cholesky`, for any leading axes."""
+    """Return the `precision_cholesky` of `covariances` `(..., d, d)`, for any leading axes."""
     return precision_cholesky(covariances.reshape(-1, *covariances.shape[-2:])).reshape(
         covariances.shape
     )
 
 
 def cholesky(covariances: Array) -> Array:
-    """Lower-triangular roots, for any leading axes."""
+    """Return lower-triangular `L` with `L @ L.T = covariances`, for any leading axes."""
     return square_root(covariances, factor_of(covariances))
 
 
 def _whiten_by_library(matrices: Array) -> Array:
+    """Return the factors by the platform's own Cholesky factorisation and triangular solve."""
     identity = _identity(matrices.shape).astype(matrices.dtype)
     lower = lax.linalg.cholesky(matrices)
     return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
@@ -126,11 +152,15 @@ _whiten_alone = jax.custom_batching.sequential_vmap(_whiten_by_library)
 
 
 def _whiten_by_elimination(matrices: Array) -> Array:
-    """Reduce `[A | I]` to `[L.T | inverse(L)]`."""
+    """Return the factors of `(k, d, d)` by Gaussian elimination, done for all `k` at once.
+
+    It reduces `[A | I]` to `[L.T | inverse(L)]`, where `L` is the Cholesky root.
+    """
     size = matrices.shape[-1]
     index = jnp.arange(size)[None, :, None]
 
     def eliminate(j: Any, work: Array) -> Array:
+        """Clear column `j` below its pivot, and divide row `j` by the root of the pivot."""
         row = lax.dynamic_slice_in_dim(work, j, 1, axis=1)
         column = lax.dynamic_slice_in_dim(work, j, 1, axis=2)
         pivot = lax.dynamic_slice_in_dim(row, j, 1, axis=2)
@@ -146,40 +176,52 @@ def _whiten_by_elimination(matrices: Array) -> Array:
 
 
 def _in_turn_on_cpu(factorize: Callable[[Array], Any]) -> Callable[[Array], Any]:
-    """`factorize` of one matrix, which under `vmap` makes no batched LAPACK call either."""
+    """Wrap `factorize`, of one matrix, so that under `vmap` a CPU takes the matrices in turn."""
     in_turn = jax.custom_batching.sequential_vmap(factorize)
     return lambda matrix: lax.platform_dependent(matrix, cpu=in_turn, default=factorize)
 
 
 def _orthonormalize(rows: Array) -> tuple[Array, Array]:
+    """Return `lower` and orthonormal `basis` rows with `rows = lower @ basis`, by QR.
+
+    The signs are chosen so that the diagonal of the triangle `lower` is not negative.
+    """
     basis, upper = jnp.linalg.qr(rows.T)
     signs = jnp.where(diagonal(upper) < 0, -1, 1).astype(rows.dtype)
     return upper.T * signs[None], basis.T * signs[:, None]
 
 
 def _eigenpairs(matrix: Array) -> tuple[Array, Array]:
+    """Return the rising eigenvalues of a symmetric `matrix`, and its eigenvectors as columns."""
     values, vectors = jnp.linalg.eigh(matrix)
     # The library leaves their lengths and angles off by several roundings, which this takes out.
     excess = matmul(vectors.T, vectors) - jnp.eye(len(matrix), dtype=matrix.dtype)
     return values, vectors - matmul(vectors, excess) / 2
 
 
-# These take one matrix, and have no gradient.
+# These three take one matrix, and have no gradient.
 eigh = _in_turn_on_cpu(_eigenpairs)
+"""Return the rising eigenvalues of a symmetric matrix, and its eigenvectors as columns."""
 svd = _in_turn_on_cpu(lambda matrix: tuple(jnp.linalg.svd(matrix, full_matrices=False)))
+"""Return the thin decomposition `left, values, right`, with `matrix = left * values @ right`."""
 gram_schmidt = _in_turn_on_cpu(_orthonormalize)
-"""`lower` and orthonormal `basis` rows with `rows = lower @ basis`."""
+"""Return a triangle `lower` and orthonormal `basis` rows with `rows = lower @ basis`."""
 
 
 @jax.custom_jvp
 def nearest_orthogonal(matrix: Array) -> Array:
-    """The orthogonal factor of the polar decomposition of one square matrix."""
+    """Return the orthogonal matrix nearest to one square `matrix`, which is its polar factor."""
     left, _, right = svd(matrix)
     return matmul(left, right)
 
 
 @nearest_orthogonal.defjvp
 def _nearest_orthogonal_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Differentiate the polar factor directly.
+
+    The rule divides by sums of singular values. That of the SVD divides by their differences, and
+    so fails where two are equal, as all are for a matrix that is already orthogonal.
+    """
     left, values, right = svd(lax.stop_gradient(primals[0]))
     change = matmul(matmul(left.T, tangents[0]), right.T)
     turn = (change - change.T) / (values[:, None] + values[None])
@@ -188,12 +230,13 @@ def _nearest_orthogonal_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tu
 
 @jax.custom_jvp
 def log_volume(columns: Array) -> Array:
-    """The log of the volume that the `columns` of one matrix span."""
+    """Return the log-volume that the `columns` of one matrix `A` span: `logdet(A.T A) / 2`."""
     return jnp.log(diagonal(gram_schmidt(columns.T)[0])).sum()
 
 
 @log_volume.defjvp
 def _log_volume_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Differentiate the log-volume, whose gradient is `A @ inverse(A.T @ A)`."""
     factor = gram_precision_cholesky(primals[0].T[None])[0]
     gradient = matmul(matmul(primals[0], factor.T), factor)
     # This form of the value can be differentiated again, even inside a loop.
@@ -201,7 +244,11 @@ def _log_volume_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arra
 
 
 def gram_precision_cholesky(rows: Array) -> Array:
-    """`precision_cholesky(rows @ rows.mT)` for `(k, m, d)`, without squaring the condition."""
+    """Return `precision_cholesky(rows @ rows.mT)` for `rows` `(k, m, d)`, but more accurately.
+
+    That product squares the condition number. So a first factor, found with a small ridge, makes
+    the rows nearly orthonormal, and a second factor, of the product of those, corrects it.
+    """
     gram = matmul(rows, rows.mT)
     margin = 8 * gram.shape[-1] * jnp.finfo(gram.dtype).eps
     approximate = precision_cholesky(
@@ -212,9 +259,12 @@ def gram_precision_cholesky(rows: Array) -> Array:
 
 
 def exponential(matrices: Array) -> Array:
-    """The matrix exponential for norms up to about 20, by products alone."""
+    """Return the exponentials of `matrices` `(..., d, d)` of norms up to about 20, by products.
+
+    Five terms of the series give the exponential of `matrices / 256`, which is squared eight times.
+    """
     identity, small = _identity(matrices.shape).astype(matrices.dtype), matrices / 256
-    # Kept as its difference from the identity, which squaring would otherwise round away.
+    # The result is kept as its difference from the identity, which squaring would round away.
     change = small
     for order in (5, 4, 3, 2):
         change = matmul(small, identity + change / order)
@@ -224,15 +274,21 @@ def exponential(matrices: Array) -> Array:
 
 
 def leading_signs(rows: Array) -> Array:
-    """`(..., m, 1)`: the sign of the largest entry of each row, to settle a free choice of sign."""
+    """Return `(..., m, 1)`: the sign of the entry of greatest magnitude in each of the `rows`.
+
+    Multiplying by it settles the free choice of sign of an eigenvector or a factor.
+    """
     is_negative = -rows.min(-1, keepdims=True) > rows.max(-1, keepdims=True)
     return jnp.where(is_negative, -1, 1).astype(rows.dtype)
 
 
 def solve_many(matrices: Array, vectors: Array) -> tuple[Array, Array, Array]:
-    """Solutions, inverses and log-determinants of positive definite systems.
+    """Return the solutions, inverses and log-determinants of many positive definite systems.
 
-    The batch is the last axis: `matrices` is `(m, m, batch)` and `vectors` is `(m, batch)`.
+    The batch is the last axis, so that each step works across it entry by entry. `matrices` and
+    their inverses are `(m, m, batch)`, `vectors` and the solutions are `(m, batch)`, and the
+    log-determinants are `(batch,)`. Small systems take the sweep operator, and others their
+    factors.
     """
     size = len(matrices)
     if size > ELEMENTWISE_SIZE:
@@ -243,12 +299,14 @@ def solve_many(matrices: Array, vectors: Array) -> tuple[Array, Array, Array]:
     index = jnp.arange(size)[:, None]
 
     def pivot_row(work: Array, j: Any) -> tuple[Array, Array, Array]:
+        """Return row `j` with -1 in place of its pivot, that over the pivot, and the pivot."""
         row = lax.dynamic_index_in_dim(work, j, keepdims=False)
         pivot = lax.dynamic_slice_in_dim(row, j, 1)
         row = jnp.where(index == j, -1, row)
         return row, row / pivot, pivot[0]
 
     def sweep(state: tuple[Array, ...], j: Array) -> tuple[tuple[Array, ...], Array]:
+        """Sweep all the systems on their pivot `j`, and give that pivot for the determinant."""
         work, vector, row, shares, pivot = state
         is_kept = (index != j).astype(work.dtype)
         work = work * (is_kept[:, None] * is_kept[None]) - row[:, None] * shares[None]

@@ -1,4 +1,4 @@
-"""Pairing two sets of things one to one."""
+"""Pairing two sets one to one, such as the components, factors or sources of two fits."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -7,7 +7,10 @@ from jaxprob.numerics.execution.loops import on_invariant
 
 
 def cheapest_pairing(costs: Array) -> Array:
-    """For `costs` `(m, k)` with `m <= k`, the column `(m,)` that each row gets."""
+    """Return a distinct column `(m,)` for each row of `costs` `(m, k)`, for the least total cost.
+
+    `m` is at most `k`. A cost that is not finite counts as zero.
+    """
     # Imported here, since it adds a fifth to the time that importing the package takes.
     from optax.assignment import hungarian_algorithm
 

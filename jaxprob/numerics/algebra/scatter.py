@@ -1,4 +1,9 @@
-"""Totals of many terms. A scatter-add, or a product with a vector, rounds at each and drifts."""
+"""Totals of many terms that stay accurate in float32.
+
+A scatter-add, or a product with a vector, adds its terms one after another and rounds each time.
+Over many like terms the errors all lean one way, so the total *drifts*. The sums here add in short
+runs, or in integers. They give the statistics of discrete families, of chains and of k-means.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -8,14 +13,17 @@ from jaxprob.numerics.algebra.linalg import einsum, matmul
 from jaxprob.numerics.execution import loops
 from jaxprob.numerics.execution.blocks import long_sum
 
-# So many equal terms drift by a few millionths.
+# The most terms that are added one after another. This many equal terms drift by a few millionths.
 _RUN = 512
-# Up to this many terms, what whole units leave over is too small to drift visibly.
+# The most terms for `_add_in_units`. Their fractions of a unit are too small to drift visibly.
 _LONG_RUN = 2**18
 
 
 def weighted_sum(weights: Array, terms: Array) -> Array:
-    """`weights @ terms`, for `(k, rows)` and `(rows, f)`."""
+    """Return `weights @ terms` `(k, f)`, for `weights` `(k, rows)` and `terms` `(rows, f)`.
+
+    With a single vector of weights, the rows are added in runs of `_RUN`.
+    """
     k, rows = weights.shape
     # A product of two matrices works in panels anyway.
     if k > 1 or rows <= _RUN:
@@ -30,9 +38,14 @@ def weighted_sum(weights: Array, terms: Array) -> Array:
 
 
 def scatter_sum(terms: Array, index: Array, size: int, repeats: int | None = None) -> Array:
-    """The totals `(size, f)` of `terms` `(..., f)` by `index` `(...)`. An index of `size` drops.
+    """Return the totals `(size, f)` of `terms` `(..., f)`, grouped by their `index` `(...)`.
 
-    No index comes more than `repeats` times, and those are spread evenly along the first axis.
+    A term whose index is `size` is dropped. `repeats` promises that no index comes more often than
+    that, and that its terms are spread evenly along the first axis.
+
+    Few repeats are added plainly. Otherwise each short run of terms gets its own copy of the table,
+    if the copies are not much larger than the terms, and failing that they are added in whole
+    units.
     """
     terms = jnp.broadcast_to(terms, (*index.shape, terms.shape[-1])).reshape(-1, terms.shape[-1])
     index, count = index.ravel(), index.size
@@ -61,11 +74,16 @@ def scatter_sum(terms: Array, index: Array, size: int, repeats: int | None = Non
 
 
 def _add(terms: Array, index: Array, size: int) -> Array:
+    """Return the totals `(size, f)` by a plain scatter-add. The index `size` is dropped."""
     return jax.ops.segment_sum(terms, index, size + 1, mode="promise_in_bounds")[:size]
 
 
 def _add_in_units(terms: Array, index: Array, size: int) -> Array:
-    """Most of each term is a whole number of units, and integers add exactly."""
+    """Return what `_add` does, with most of each term added exactly, as a whole number of units.
+
+    A column's unit is `2**-30` of the sum of its magnitudes, so the integers cannot overflow. Only
+    the remainders are added as floats, and they carry the gradient.
+    """
     fixed = lax.stop_gradient(terms)
     unit = jnp.maximum(abs(fixed).sum(0, keepdims=True) * 2.0**-30, jnp.finfo(terms.dtype).tiny)
     whole = jnp.floor(fixed / unit)

@@ -1,7 +1,13 @@
 """Blocks of counts, dense or sparse, and the two products that their families need.
 
-Sparse rows lie in a *pool* of short segments, each within one row. A block holds only the numbers
-of its rows, so any rows make one, and its products take time in proportion to their entries.
+For rows `x` `(rows, width)`, an E-step needs `table @ x.T` for its scores and `weights @ x` for its
+statistics. `as_counts` gives a `Dense` or a `Sparse`, which both have those two products. The
+families in `models/tables/discrete/` use them, and `data/reading/compressed.py` makes the pools.
+
+Sparse rows lie in a *pool* of short *segments* of equal size, each within one row. A block holds
+only the numbers of its rows, so any rows make one, and its products take time in proportion to
+their entries. A product loops over the block's segments, and one *turn* of that loop takes as many
+as fit in cache. A *gap* is a missing entry, which is stored, while a zero is not.
 """
 
 import dataclasses
@@ -22,51 +28,67 @@ from jaxprob.numerics.algebra.scatter import weighted_sum
 from jaxprob.numerics.columns import split_missing
 from jaxprob.numerics.execution.platform import is_on_cpu
 
-# The working values of one turn of a product: on a CPU, and on an accelerator.
-_TURN_VALUES, _VECTOR = (2**20, 2**26), 8
+# The working values of one turn on a CPU, where they should stay in cache.
+_CPU_TURN_VALUES = 2**20
+# The working values of one turn on an accelerator.
+_ACCELERATOR_TURN_VALUES = 2**26
+# The entries of one of a CPU's vectors. A segment up to this size also has its sum written out.
+_VECTOR = 8
+# Options for indices that are known to be in range, which spare XLA its checks.
 _INSIDE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 class Pool(NamedTuple):
-    starts: Any  # (rows + 1,): the first segment of each
-    columns: Any  # (segments, size)
-    counts: Any  # likewise. NaN or -1 is missing, and a zero fills up a row's last segment
-    totals: Any = None  # (rows,)
-    log_factorials: Any = None  # (rows,): their sum over the row's counts
-    stand_ins: Any = None  # (rows,): 0; or NaN if it is all missing, and -2 if it is invalid
+    """The stored entries of all the rows of a sparse matrix, and some sums over each row."""
+
+    starts: Any  # (rows + 1,): the first segment of each row, and then the end of the last
+    columns: Any  # (segments, size): the column of each entry
+    counts: Any  # (segments, size): NaN or -1 is missing, and zeros fill up a row's last segment
+    totals: Any = None  # (rows,): the sum of each row's counts
+    log_factorials: Any = None  # (rows,): the sum of the log-factorials of each row's counts
+    stand_ins: Any = None  # (rows,): 0; or NaN if the row is all missing, and -2 if it is invalid
 
 
 @dataclasses.dataclass(frozen=True)
 class Sparse:
-    """Those rows of a pool. It lives only inside a trace."""
+    """A block `x` of some rows of a pool. It is no pytree, and lives only inside a trace."""
 
-    numbers: Array
+    numbers: Array  # (rows,): which rows of the pool
     pool: Pool
-    width: int
+    width: int  # the number of columns
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     @property
     def totals(self) -> Array:
+        """The sum `(rows,)` of each row's counts."""
         return self.pool.totals[self.numbers]
 
     @property
     def log_factorials(self) -> Array:
+        """The sum `(rows,)` of the log-factorials of each row's counts."""
         return self.pool.log_factorials[self.numbers]
 
     def _product(self, dense: Array, transposed: bool, of_gaps: bool) -> Array:
+        """Return `dense @ x` if `transposed`, and else `dense @ x.T`, through the primitive."""
         arrays = self.numbers, *lax.stop_gradient(self.pool[:3])
         options = {"width": self.width, "of_gaps": of_gaps, "on_cpu": is_on_cpu()}
-        found = _product_p.bind(dense.T, *arrays, transposed=transposed, **options)
-        return lax.optimization_barrier(found.T)
+        product = _product_p.bind(dense.T, *arrays, transposed=transposed, **options)
+        return lax.optimization_barrier(product.T)
 
     def times(self, table: Array, of_gaps: bool = False) -> Array:
-        """`table @ x.T`, `(k, rows)`; or with flags of the missing entries in place of `x`."""
+        """Return `table @ x.T` `(k, rows)` for a `table` `(k, width)`. A gap counts as zero.
+
+        With `of_gaps`, `x` is replaced by ones at its missing entries and zeros elsewhere.
+        """
         return self._product(table, False, of_gaps)
 
     def summed(self, weights: Array, of_gaps: bool = False) -> Array:
-        """`weights @ x`, `(k, width)`; likewise."""
+        """Return `weights @ x` `(k, width)` for `weights` `(k, rows)`. A gap counts as zero.
+
+        `of_gaps` has the same meaning as in `times`.
+        """
         return self._product(weights, True, of_gaps)
 
     def entry_sums(self, function: Callable[[Array, Array, Array], Array], table: Array) -> Array:
@@ -82,19 +104,24 @@ class Sparse:
         turns = _Turns(self.numbers, starts, columns, counts, table.shape[1], is_on_cpu())
 
         def terms(index: Array) -> tuple[Array, Array]:
+            """Return the row of each segment of this turn, and the sum of `function` over it."""
             rows, where, values = turns.entries(index)
             return rows, function(values[..., None], table[where], rows).sum(1)
 
         def turn(index: Array, total: Array) -> Array:
-            rows, found = terms(index)
-            return total.at[rows].add(found, indices_are_sorted=True, **_INSIDE)
+            rows, sums = terms(index)
+            return total.at[rows].add(sums, indices_are_sorted=True, **_INSIDE)
 
         shape = jax.eval_shape(terms, jnp.int32(0))[1]
         zeros = jnp.zeros((len(self), shape.shape[1]), shape.dtype)
         return lax.fori_loop(jnp.int32(0), turns.count, turn, zeros).T
 
     def leading(self, count: int) -> tuple[Array, Array]:
-        """The columns and the counts of about so many first entries of each row."""
+        """Return the columns and the counts `(rows, n)` of the first entries of each row.
+
+        `n` is `count`, rounded up to whole segments. A shorter row ends in counts of zero, and a
+        missing count is NaN.
+        """
         first, end = self.pool.starts[self.numbers], self.pool.starts[self.numbers + 1]
         size = self.pool.columns.shape[1]
         segments = first[:, None] + jnp.arange(-(-count // size), dtype=jnp.int32)[None]
@@ -106,7 +133,7 @@ class Sparse:
 
 @dataclasses.dataclass(frozen=True)
 class Dense:
-    """The same products, for an array `(rows, width)`."""
+    """A block of ordinary rows `x` `(rows, width)`, with the same two products as `Sparse`."""
 
     x: Array
 
@@ -115,30 +142,36 @@ class Dense:
         return self.x.shape[1]
 
     def _factor(self, of_gaps: bool) -> Array:
+        """Return `x` with zeros in its gaps, or with `of_gaps` ones in its gaps and else zeros."""
         filled, observed = split_missing(self.x)
         return 1 - observed if of_gaps else filled
 
     def times(self, table: Array, of_gaps: bool = False) -> Array:
+        """Return `table @ x.T` `(k, rows)`, as `Sparse.times` does."""
         return matmul(table, self._factor(of_gaps).T)
 
     def summed(self, weights: Array, of_gaps: bool = False) -> Array:
+        """Return `weights @ x` `(k, width)`, as `Sparse.summed` does."""
         return weighted_sum(weights, self._factor(of_gaps))
 
 
 @partial(jax.tree_util.register_dataclass, data_fields=["entries"], meta_fields=["width"])
 @dataclasses.dataclass(frozen=True)
 class Pairs:
-    """Sparse rows that stand alone, as those of a sample must. Long ones are cut short."""
+    """Sparse rows that hold their own entries and need no pool, as those of a sample must.
+
+    Every row has room for the same number of entries, so long rows are cut short.
+    """
 
     entries: Array  # (rows, size, 2): a column and its count
-    width: int
+    width: int  # the number of columns
 
     def __len__(self) -> int:
         return len(self.entries)
 
 
 def log_factorial(counts: Array) -> Array:
-    """Exactly zero at 0 and 1, which most entries are."""
+    """Return `log(counts!)`, which is exactly zero at 0 and 1, as most entries are."""
     return jnp.where(counts > 1, lax.lgamma(counts + 1), 0)
 
 
@@ -153,24 +186,60 @@ def is_sparse(values: object) -> bool:
 
 
 def stand_in(values: Any) -> Any:
-    """An array whose rows are blank or invalid just where those of `values` are."""
+    """Return an array whose rows are missing or invalid just where those of `values` are.
+
+    For `Sparse` rows it is one column `(rows, 1)`, so that checks written for dense rows serve them
+    too. Any other `values` are returned as they are.
+    """
     return values.pool.stand_ins[values.numbers, None] if isinstance(values, Sparse) else values
 
 
 def as_counts(values: Array | Pairs | Sparse) -> Any:
-    """The `Sparse` or `Dense` form of a block's values."""
+    """Return a block's values with the two products of a model of counts, sparse rows or not.
+
+    Call it on `block.values` in the E-step of a family whose support has `may_be_sparse=True`. The
+    same code then serves dense and sparse data, and sparse rows are never made dense.
+
+    Args:
+        values: the values `x` of a block, which stand for `(rows, width)` counts.
+
+    Returns:
+        An object with a `width` and two methods. `times(table)` is `table @ x.T`, from `(k, width)`
+            to `(k, rows)`. `summed(weights)` is `weights @ x`, from `(k, rows)` to `(k, width)`.
+            Both count a missing entry as zero. With `of_gaps=True`, both replace `x` by ones at its
+            missing entries and zeros elsewhere.
+
+    >>> counts = jp.protocol.as_counts(jnp.array([[1.0, 0.0, 2.0], [0.0, jnp.nan, 4.0]]))
+    >>> counts.times(jnp.ones((1, 3))).tolist()
+    [[3.0, 4.0]]
+    >>> counts.summed(jnp.ones((1, 2))).tolist()
+    [[1.0, 0.0, 6.0]]
+    >>> counts.summed(jnp.ones((1, 2)), of_gaps=True).tolist()
+    [[0.0, 1.0, 0.0]]
+    """
     if not isinstance(values, Pairs):
         return values if isinstance(values, Sparse) else Dense(values)
+    # `Pairs` become a pool of their own, with one segment for each row.
     columns, counts = values.entries[..., 0].astype(jnp.int32), values.entries[..., 1]
     starts, filled = jnp.arange(len(counts) + 1, dtype=jnp.int32), split_missing(counts)[0]
-    pool = Pool(starts, columns, counts, filled.sum(1), log_factorial(filled).sum(1))
+    pool = Pool(
+        starts, columns, counts, totals=filled.sum(1), log_factorials=log_factorial(filled).sum(1)
+    )
     return Sparse(starts[:-1], pool, values.width)
 
 
 class _Turns:
     """The segments of some rows of a pool, cut into turns whose working values fit in cache.
 
-    Each entry takes `values` working values.
+    The segments of the rows `numbers` are counted end to end, and a segment's number in that count
+    is its *place*. Each entry takes `values` working values.
+
+    Attributes:
+        ends: `(rows,)`, the place just past each row's last segment.
+        shifts: `(rows,)`, what to add to a place in each row to get that segment's index in the
+            pool.
+        size: the segments in one turn.
+        count: the number of turns, which is known only at run time.
     """
 
     def __init__(
@@ -187,17 +256,19 @@ class _Turns:
         self.columns, self.counts = columns, counts
         self.ends = jnp.cumsum(lengths, dtype=jnp.int32)
         self.shifts = first - (self.ends - lengths)
-        most = max(_TURN_VALUES[not on_cpu] // (values * columns.shape[1]), 1)
+        budget = _CPU_TURN_VALUES if on_cpu else _ACCELERATOR_TURN_VALUES
+        most = max(budget // (values * columns.shape[1]), 1)
         self.size = min(most, len(columns), 4 * len(numbers) + 256)
         self.count = -(-self.ends[-1] // self.size)
 
     def entries(self, index: Array) -> tuple[Array, Array, Array]:
-        """Return the row of each segment of that turn, and its columns and counts.
+        """Return the segments of turn `index`: their rows `(size,)`, columns and counts.
 
-        The counts of segments past the last are zeros.
+        Rows are numbered within the block. Segments past the last one get counts of zero.
         """
         size, ends = self.size, self.ends
         places = index * size + jnp.arange(size, dtype=jnp.int32)
+        # A segment's row is the number of rows that end at or before its place.
         marks = jnp.zeros(size + 1, jnp.int32).at[jnp.clip(ends - index * size, 0, size)].add(1)
         rows = jnp.minimum(jnp.cumsum(marks[:size], dtype=jnp.int32), len(ends) - 1)
         segments = jnp.minimum(places + self.shifts[rows], len(self.columns) - 1)
@@ -217,14 +288,24 @@ def _product(
     of_gaps: bool,
     on_cpu: bool,
 ) -> Array:
-    """`x @ dense`, or `x.T @ dense`, a few segments at a time."""
+    """Return `x @ dense` `(rows, k)`, or if `transposed` `x.T @ dense` `(width, k)`, turn by turn.
+
+    `x` is the rows `numbers` of the pool that has these `starts`, `columns` and `counts`. With
+    `of_gaps`, it has ones at the missing entries in place of the counts. This is the implementation
+    of the primitive `_product_p`, which is linear in `dense`.
+    """
     k = dense.shape[1]
     turns = _Turns(numbers, starts, columns, counts, k, on_cpu)
-    # A CPU gathers whole vectors twice as fast.
+    # A CPU gathers whole vectors twice as fast, so `k` is padded to a multiple of their size.
     spare = -k % _VECTOR if on_cpu and k > 2 and not transposed else 0
     dense = lax.optimization_barrier(jnp.pad(dense, ((0, 0), (0, spare))))
 
     def turn(index: Array, total: Array) -> Array:
+        """Add the terms of the segments of turn `index` to the product `total`.
+
+        A transposed product gathers `dense` by row and adds by column. The other gathers it by
+        column, sums within each segment, and adds by row.
+        """
         rows, where, values = turns.entries(index)
         values = ~(values >= 0) if of_gaps else jnp.where(values >= 0, values, 0)
         values = values.astype(dense.dtype)[..., None]
@@ -243,30 +324,43 @@ def _product(
     return lax.fori_loop(jnp.int32(0), turns.count, turn, zeros)[:, :k]
 
 
-# Its loop has a run-time length, which JAX cannot reverse. As a primitive, it has a transpose.
+# The loop of `_product` has a run-time length, which JAX cannot differentiate in reverse mode. As a
+# primitive it can be given its transpose, which is the other of the two products.
 _product_p = Primitive("sparse_product")
 _product_p.def_impl(_product)
 mlir.register_lowering(_product_p, mlir.lower_fun(_product, multiple_results=False))
 
 
 @_product_p.def_abstract_eval
-def _result(dense: Any, numbers: Any, *_: Any, width: int, transposed: bool, **__: Any) -> Any:
+def _product_shape(
+    dense: Any, numbers: Any, *_: Any, width: int, transposed: bool, **__: Any
+) -> Any:
     return jax.core.ShapedArray(
         (width if transposed else numbers.shape[0], dense.shape[1]), dense.dtype
     )
 
 
-def _along(change: Array, _: Array, *rows: Array, **options: Any) -> Array:
+def _product_jvp(change: Array, _: Array, *rows: Array, **options: Any) -> Array:
+    """Return the product with the `change` in the dense factor. The pool has no tangent."""
     return _product_p.bind(change, *rows, **options)
 
 
-def _back(pull: Any, _: Any, *rows: Array, transposed: bool, **options: Any) -> list[Any]:
-    found = _product_p.bind(ad.instantiate_zeros(pull), *rows, transposed=not transposed, **options)
-    return [found, *(None for _ in rows)]
+def _product_transpose(
+    cotangent: Any, _: Any, *rows: Array, transposed: bool, **options: Any
+) -> list[Any]:
+    """Return the dense factor's cotangent, by the other product, and none for the pool's arrays."""
+    pulled = _product_p.bind(
+        ad.instantiate_zeros(cotangent), *rows, transposed=not transposed, **options
+    )
+    return [pulled, *(None for _ in rows)]
 
 
-def _each(_: Any, arrays: Any, axes: Any, **options: Any) -> tuple[Array, int | None]:
-    """A batch of dense factors is a wider one. Batches of rows go in turn."""
+def _product_batched(_: Any, arrays: Any, axes: Any, **options: Any) -> tuple[Array, int | None]:
+    """Return the product under `vmap`, and the batch axis of the result.
+
+    `axes` has the batch axis of each of the `arrays`, or `None`. A batch of dense factors alone is
+    taken as one wider factor. If the rows are batched too, the batch elements go in turn.
+    """
     mapped = {
         i: jnp.moveaxis(arrays[i], axis, 0) for i, axis in enumerate(axes) if axis is not None
     }
@@ -283,6 +377,6 @@ def _each(_: Any, arrays: Any, axes: Any, **options: Any) -> tuple[Array, int | 
     return lax.map(of_element, mapped), 0
 
 
-ad.defjvp(_product_p, _along, None, None, None, None)
-ad.primitive_transposes[_product_p] = _back
-batching.fancy_primitive_batchers[_product_p] = _each
+ad.defjvp(_product_p, _product_jvp, None, None, None, None)
+ad.primitive_transposes[_product_p] = _product_transpose
+batching.fancy_primitive_batchers[_product_p] = _product_batched

@@ -1,4 +1,8 @@
-"""Whether an autoregression is stationary, and its mean if it is."""
+"""Whether an autoregression is stationary, and its mean if it is.
+
+`models/sequences/linear_gaussian/autoregression.py` calls this. An autoregression is stationary if
+it forgets its start, and its mean is then where its predictions end up.
+"""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -29,16 +33,19 @@ def stationary_mean(intercept: Array, coefficients: Array) -> tuple[Array, Array
     terms = jnp.concatenate([coefficients, -jnp.eye(d, dtype=dtype)[None]])
     of_level = compensated_dot(terms, jnp.ones_like(terms), 0)
     of_differences = -lax.cumsum(coefficients, reverse=True)[1:]
-    # The next difference is `intercept + difference @ state`. It moves the first two parts.
+    # The next difference is `intercept + difference @ state`. It is added to the latest value, and
+    # becomes the latest difference. `ageing` moves each older difference down by one place.
     difference = jnp.concatenate([of_level, *of_differences], 1)
     entering = jnp.eye(size, d, dtype=dtype) + jnp.eye(size, d, -d, dtype=dtype)
     is_difference = (jnp.arange(size) >= d).astype(dtype)[None]
     ageing = (jnp.eye(size, k=-d, dtype=dtype) - jnp.eye(size, dtype=dtype)) * is_difference
+    # One step takes the state to `state + step[:, :-1] @ state + step[:, -1]`.
     step = jnp.concatenate(
         [matmul(entering, difference) + ageing, matmul(entering, intercept[:, None])], 1
     )
 
     def doubled(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Compose the step with itself. One that explodes becomes zero, which forgets nothing."""
         step, is_bounded = state
         step = 2 * step + matmul(step[:, :-1], step)
         is_bounded &= (abs(step[:, :-1]) < _EXPLODED).all()

@@ -1,6 +1,10 @@
-"""Moving constrained parameters by free ones. A move of zero leaves them where they are.
+"""Moving constrained parameters by free ones, which may take any real values.
 
-Arrays may have any leading axes. `free(name, shape)` gives the move.
+A move starts from the current parameters, and a move of zero leaves them where they are.
+`unconstrain` (`fitting/solvers/gradient.py`) is built on these, through `Domain.constrain`.
+
+Arrays may have any leading axes. Each function asks `free(name, shape)` for the free parameters of
+its move. Parameters that are tied along their first `shared_axes` get one move for all of those.
 """
 
 from collections.abc import Callable
@@ -13,34 +17,43 @@ from jaxprob.numerics.algebra.linalg import cholesky, matmul
 from jaxprob.numerics.functions.logspace import normalize, safe_log
 
 Free = Callable[[str, tuple[int, ...]], Array]
+"""A source of free parameters, which gives an array for a name and a shape."""
 
 
 def within(free: Free, prefix: str) -> Free:
-    """The moves of a nested model."""
+    """Return the source for a nested model, which puts `prefix` and a dot before each name."""
     return lambda name, shape: free(f"{prefix}.{name}", shape)
 
 
 def _move(free: Free, name: str, shape: tuple[int, ...], shared_axes: int) -> Array:
+    """Return free parameters of this `shape`, which are the same along the first `shared_axes`."""
     return jnp.broadcast_to(free(name, shape[shared_axes:]), shape)
 
 
 def move_positive(free: Free, name: str, values: Array, shared_axes: int = 0) -> Array:
-    """By a factor, which is the same along the first `shared_axes`."""
+    """Return `values` times the exponentials of their free parameters."""
     return values * jnp.exp(_move(free, name, values.shape, shared_axes))
 
 
 def move_distributions(free: Free, name: str, probs: Array) -> Array:
-    """Along the last axis, in logarithms. A zero stays zero."""
+    """Add free parameters to the logs of `probs`, and normalise the last axis. Zeros stay."""
     return normalize(safe_log(probs) + free(name, probs.shape), -1)[0]
 
 
 def move_vectors(free: Free, name: str, vectors: Array, covariances: Array) -> Array:
-    """In standard deviations of `covariances`."""
+    """Return `vectors + L @ free`, where `L` is the Cholesky root of their `covariances`.
+
+    So a free parameter of 1 is a move of one standard deviation.
+    """
     return vectors + matmul(cholesky(covariances), free(name, vectors.shape)[..., None])[..., 0]
 
 
 def move_covariances(free: Free, name: str, covariances: Array, shared_axes: int = 0) -> Array:
-    """By a triangular factor with a positive diagonal, packed by rows."""
+    """Return `L F F.T L.T`, where `L` is the Cholesky root of `covariances` `(..., d, d)`.
+
+    `F` is lower triangular, and its `d (d + 1) / 2` free parameters are packed by rows. A parameter
+    `p` gives the entry `exp(p / 2)` on the diagonal, and `p / sqrt(d)` below it.
+    """
     *batch, d, _ = covariances.shape
     packed = _move(free, name, (*batch, d * (d + 1) // 2), shared_axes)
     row, column = np.indices((d, d))

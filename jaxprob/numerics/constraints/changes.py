@@ -1,7 +1,8 @@
 """Changes to parameters: their size in standard errors, and adding them within the constraints.
 
-The standard errors are those of one row with nothing hidden. So the squared size of a step of EM
-is about what it gains for each row.
+Acceleration needs both, and reaches them through `Domain.standardize` and `Domain.add`. The
+standard errors are those of one row with nothing hidden. So the squared size of a step of EM is
+about what it gains for each row.
 """
 
 import jax.numpy as jnp
@@ -14,17 +15,20 @@ _LEAST_SHARE = 0.25
 
 
 def over_root(change: Array, variances: Array) -> Array:
-    """In standard deviations. An entry with no variance counts for nothing."""
+    """Return `change / sqrt(variances)`, or 0 for an entry that has no variance."""
     return jnp.where(has_vanished(variances), 0, change * lax.rsqrt(variances))
 
 
 def add_to_positive(values: Array, change: Array, least: Array | float = 0.0) -> Array:
-    """A zero stays zero, and no value goes further below `least`."""
+    """Return `values + change`, but at least `_LEAST_SHARE` of `values`. A zero stays zero.
+
+    No value falls below `least` either, and one that is already below it does not fall further.
+    """
     lowest = jnp.maximum(_LEAST_SHARE * values, jnp.minimum(values, least))
     return jnp.where(values > 0, jnp.maximum(values + change, lowest), values)
 
 
 def add_to_distributions(probs: Array, change: Array, least: float = 0.0) -> Array:
-    """Along the last axis."""
+    """Add `change` to `probs` as `add_to_positive` does, and normalise the last axis again."""
     moved = add_to_positive(probs, change, least)
     return ratio(moved, moved.sum(-1, keepdims=True))

@@ -1,4 +1,17 @@
-"""The sets that a parameter or a row can be confined to, and how to move within each."""
+"""The sets that a parameter or a row can be confined to, and how to move within each.
+
+Each declared field of a model has a `Domain` (`protocol/parameters/fields.py`). From it,
+`protocol/parameters/parametric.py` derives what the engine needs of the model:
+
+- `check` and `excludes` test values. Data is tested against the same domains.
+- `constrain` moves values by free parameters, for `unconstrain` (see `bijectors.py`).
+- `add` and `standardize` apply and measure a *change*, which is a difference in the values' own
+  units, for acceleration (see `changes.py`).
+- `free_count` counts parameters, for criteria such as BIC.
+
+A *step* is a distance along the *line*, the unconstrained coordinate of a domain, such as the
+logarithm of a positive number. Arrays may have any leading axes.
+"""
 
 import math
 from typing import Any
@@ -23,22 +36,23 @@ from jaxprob.numerics.constraints.requirements import (
 )
 from jaxprob.numerics.functions.logspace import ratio
 
-# Loose enough for vectors typed to three decimals.
+# How far from 1 a sum or a length may be. It is loose enough for vectors typed to three decimals.
 _TOTAL_TOLERANCE = 5e-3
 # EM is slow to bring a value back from near a bound, so a change goes at most this far in its log.
 _LONGEST_CHANGE = 1.4
 
 
 class Domain:
-    """The real line. Arrays may have any leading axes."""
+    """The real line, and the base of all other domains."""
 
-    name, rule = "real", "finite"
-    axes = 0  # the last so many make one member
-    summed_axes = 0  # the last so many hold probabilities that sum to 1
-    stand_in = 1.0  # for entries that are missing, and are masked afterwards
+    name = "real"  # its key in `DOMAINS`
+    rule = "finite"  # what an error says that a value must be
+    axes = 0  # how many last axes make one member, such as 2 for a matrix
+    summed_axes = 0  # how many last axes hold probabilities that sum to 1
+    stand_in = 1.0  # a harmless value for missing entries, whose results are masked afterwards
 
     def excludes(self, values: Any) -> Any:
-        """Which entries of a NumPy or JAX array lie outside. NaN does not."""
+        """Flag the entries of a NumPy or JAX array that lie outside. NaN is not flagged."""
         return abs(values) == np.inf
 
     def check(self, name: str, values: np.ndarray) -> None:
@@ -46,44 +60,56 @@ class Domain:
         require(name, values, ~self.excludes(values), self.rule)
 
     def clip(self, values: Array) -> Array:
-        """The nearest values that the working precision holds inside."""
+        """Return the nearest values that lie inside, at the working precision."""
         return values
 
     def move(self, values: Array, steps: Array) -> Array:
-        """By unconstrained `steps`, of which zeros change nothing."""
+        """Return `values` moved by unconstrained `steps`. Steps of zero change nothing."""
         return values + steps
 
     def to_line(self, values: Array) -> Array:
-        """The coordinate along which `move` adds."""
+        """Return the unconstrained coordinate of `values`, to which `move` adds its steps."""
         return values
 
     def from_line(self, places: Array) -> Array:
+        """Return the values at these `places` on the line, which undoes `to_line`."""
         return places
 
     def steps_between(self, old: Array, new: Array) -> Array:
+        """Return the steps by which `move` takes `old` to `new`."""
         return self.to_line(new) - self.to_line(old)
 
     def slope(self, values: Array) -> Array:
-        """Of `move`, at a step of zero."""
+        """Return the derivative of `move` in its steps, at a step of zero."""
         return jnp.ones_like(values)
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
+        """Return `values` moved by the free parameters that `free` gives for this `name`.
+
+        `unit` is the step that a free parameter of 1 stands for. Domains that have a scale of their
+        own ignore it.
+        """
         return self.move(values, unit * free(name, values.shape))
 
     def add(self, values: Array, change: Array) -> Array:
-        """About `values + change`, and inside."""
+        """Return about `values + change`, kept inside the domain."""
         return self.move(values, change)
 
     def standardize(self, values: Array, change: Array) -> Array:
-        """A rough measure of `change` that is free of units."""
+        """Return a measure of `change` that is free of units.
+
+        A domain that knows the standard error of one row divides by that. By default the measure is
+        rougher: it is the step along the line that makes this change, to first order.
+        """
         return ratio(change, self.slope(values))
 
     def free_count(self, values: Array) -> float:
+        """Return how many free parameters all of `values` hold together."""
         return values.size
 
 
 class Fixed(Domain):
-    """Values within `domain` that fitting does not estimate."""
+    """Values within `domain` that fitting does not estimate. They do not move or count."""
 
     def __init__(self, domain: Domain) -> None:
         self.domain, self.summed_axes = domain, domain.summed_axes
@@ -105,17 +131,23 @@ class Fixed(Domain):
 
 
 class Derived(Fixed):
-    """Values that follow from a model's other parameters."""
+    """Values that follow from a model's other parameters, and so are not free either."""
 
 
 class _Bounded(Domain):
+    """A domain with a bound, which a change approaches along the line and so cannot cross."""
+
     def add(self, values: Array, change: Array) -> Array:
+        """Turn `change` into steps along the line, and take at most `_LONGEST_CHANGE` of each."""
         steps = ratio(change, self.slope(values))
         return self.move(values, jnp.clip(steps, -_LONGEST_CHANGE, _LONGEST_CHANGE))
 
 
 class _Positive(_Bounded):
-    name, rule = "positive", "positive"
+    """Numbers above 0, whose line is their logarithm."""
+
+    name = "positive"
+    rule = "positive"
 
     def excludes(self, values: Any) -> Any:
         # Compiled code takes a subnormal number for zero.
@@ -138,7 +170,10 @@ class _Positive(_Bounded):
 
 
 class NonNegative(_Positive):
-    name, rule = "nonnegative", "finite and at least 0"
+    """Numbers of at least 0. They move by factors, as positive ones do, so a zero stays zero."""
+
+    name = "nonnegative"
+    rule = "finite and at least 0"
 
     def excludes(self, values: Any) -> Any:
         return values < 0
@@ -148,7 +183,11 @@ class NonNegative(_Positive):
 
 
 class _Unit(_Bounded):
-    name, rule, stand_in = "unit", "above 0 and below 1", 0.5
+    """Numbers strictly between 0 and 1, whose line is their log-odds."""
+
+    name = "unit"
+    rule = "above 0 and below 1"
+    stand_in = 0.5
 
     def excludes(self, values: Any) -> Any:
         return (values < np.finfo(values.dtype).tiny) | (values >= 1)
@@ -158,6 +197,7 @@ class _Unit(_Bounded):
         return jnp.clip(values, limits.tiny, 1 - limits.eps)
 
     def move(self, values: Array, steps: Array) -> Array:
+        """Add `steps` to the log-odds. A value that would round to 1 stays where it is."""
         moved = values / (values + (1 - values) * jnp.exp(-steps))
         return jnp.where(moved < 1, moved, values)
 
@@ -171,29 +211,42 @@ class _Unit(_Bounded):
         return values * (1 - values)
 
     def standardize(self, values: Array, change: Array) -> Array:
+        """Divide `change` by `sqrt(p (1 - p))`, the standard deviation of one flag."""
         return over_root(change, self.slope(values))
 
 
 class _Angle(Domain):
+    """Angles in radians, of which any real number is valid."""
+
     name = "angle"
 
     def clip(self, values: Array) -> Array:
+        """Return the same angles, from `-pi` to `pi`."""
         return values - 2 * math.pi * jnp.round(values / (2 * math.pi))
 
     def steps_between(self, old: Array, new: Array) -> Array:
+        """Return the turn from `old` to `new`, the short way round."""
         return self.clip(new - old)
 
 
 class _Direction(Domain):
+    """Vectors of length 1 along the last axis."""
+
     axes = 1
-    name, rule = "direction", "part of a vector of length 1"
+    name = "direction"
+    rule = "part of a vector of length 1"
 
     def excludes(self, values: Any) -> Any:
+        """Flag every entry of a vector whose length is not 1."""
         is_off = abs((values**2).sum(-1, keepdims=True) - 1) > 2 * _TOTAL_TOLERANCE
+        # The comparison spreads each vector's flag over its entries.
         return is_off & (values == values)
 
     def move(self, values: Array, steps: Array) -> Array:
-        """By stereographic projection, which reaches all but the opposite point."""
+        """Move by the part of `steps` that is tangent to the sphere, and project back onto it.
+
+        The projection is stereographic, so it reaches all but the opposite point.
+        """
         values = values / jnp.linalg.norm(values, axis=-1, keepdims=True)
         tangent = steps - values * (steps * values).sum(-1, keepdims=True)
         bend = (tangent**2).sum(-1, keepdims=True) / 4
@@ -204,15 +257,21 @@ class _Direction(Domain):
 
 
 class Distributions(Domain):
-    """Probabilities that sum to 1 over the last `axes`. A zero stays zero."""
+    """Probabilities that sum to 1 over the last `axes`. A zero stays zero.
 
-    name, stand_in, rule = "simplex", 0.5, "at least 0, in a vector that sums to 1"
+    `add` takes no probability further below `least`, before it normalises them again.
+    """
+
+    name = "simplex"
+    rule = "at least 0, in a vector that sums to 1"
+    stand_in = 0.5
 
     def __init__(self, axes: int = 1, least: float = 0.0) -> None:
         self.axes = self.summed_axes = axes
         self.least = least
 
     def _flat(self, values: Array) -> Array:
+        """Return `values` with the axes of one distribution merged into the last."""
         return values.reshape(*values.shape[: -self.axes], -1)
 
     def excludes(self, values: Any) -> Any:
@@ -229,6 +288,7 @@ class Distributions(Domain):
         return moved.reshape(values.shape)
 
     def standardize(self, values: Array, change: Array) -> Array:
+        """Divide `change` by the root of each probability, so that its square is a chi-square."""
         return over_root(change, values)
 
     def free_count(self, values: Array) -> int:
@@ -244,22 +304,26 @@ class FlagLogits(Domain):
         require(name, values, np.ones_like(values, bool), self.rule, may_be_infinite=True)
 
     def add(self, values: Array, change: Array) -> Array:
+        """Add `change`, clipped to `_LONGEST_CHANGE`. NaN, as between two infinities, adds 0."""
         return values + jnp.clip(jnp.nan_to_num(change), -_LONGEST_CHANGE, _LONGEST_CHANGE)
 
     def standardize(self, values: Array, change: Array) -> Array:
+        """Multiply `change` by `sqrt(p (1 - p))`, the root of one flag's information."""
         return change * jnp.sqrt(jax.nn.sigmoid(values) * jax.nn.sigmoid(-values))
 
 
 class Logits(FlagLogits):
     """The logarithms of a distribution over the last axis, up to a constant."""
 
-    axes, rule = 1, "a number or -inf, in a vector that is not all -inf"
+    axes = 1
+    rule = "a number or -inf, in a vector that is not all -inf"
 
     def check(self, name: str, values: np.ndarray) -> None:
         is_valid = (values < np.inf) & (values > -np.inf).any(-1, keepdims=True)
         require(name, values, is_valid, self.rule, may_be_infinite=True)
 
     def standardize(self, values: Array, change: Array) -> Array:
+        """Multiply `change` by the root of each probability, so that rare levels count little."""
         return change * jnp.sqrt(jax.nn.softmax(values))
 
     def free_count(self, values: Array) -> int:
@@ -267,7 +331,10 @@ class Logits(FlagLogits):
 
 
 class Variances(_Positive):
-    """Variances of normal errors, each for `columns` columns, equal along `shared_axes`."""
+    """Variances of normal errors, each of which serves `columns` columns.
+
+    They are tied, and so equal, along their first `shared_axes`.
+    """
 
     def __init__(self, shared_axes: int = 0, columns: int = 1) -> None:
         self.shared_axes, self.columns = shared_axes, columns
@@ -282,6 +349,7 @@ class Variances(_Positive):
         return add_to_positive(values, change)
 
     def standardize(self, values: Array, change: Array) -> Array:
+        """Divide `change` by the standard error of one row, `variance * sqrt(2 / columns)`."""
         return change / values * (self.columns / 2) ** 0.5
 
     def free_count(self, values: Array) -> int:
@@ -289,9 +357,13 @@ class Variances(_Positive):
 
 
 class Covariances(Domain):
-    """Equal along the first `shared_axes`. A sum that is not positive definite scores as NaN."""
+    """Positive definite matrices on the last two axes, tied along the first `shared_axes`.
 
-    name, axes = "covariance", 2
+    `add` is a plain sum. One that is not positive definite gives the model a score of NaN.
+    """
+
+    name = "covariance"
+    axes = 2
 
     def __init__(self, shared_axes: int = 0) -> None:
         self.shared_axes = shared_axes
@@ -303,6 +375,7 @@ class Covariances(Domain):
         return move_covariances(free, name, values, self.shared_axes)
 
     def standardize(self, values: Array, change: Array) -> Array:
+        """Divide each entry of `change` by the standard deviations of its row and its column."""
         deviations = jnp.sqrt(diagonal(values))
         return change / outer(deviations, deviations)
 
@@ -320,3 +393,4 @@ DOMAINS: dict[str, Domain] = {
     "simplex": Distributions(),
     "covariance": Covariances(),
 }
+"""The domains that users name, as the constraint of a `parameter` or the `support` of a model."""

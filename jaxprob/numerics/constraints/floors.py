@@ -1,4 +1,8 @@
-"""Keeping fitted variances and correlations within what floating point can resolve."""
+"""Keeping fitted variances and correlations within what floating point can resolve.
+
+The M-steps of Gaussians, factor models and regressions use these. A *floor* is the least variance
+that can be told from rounding. A component that reaches it has collapsed, and the fit says so.
+"""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,10 +16,12 @@ from jaxprob.numerics.algebra.linalg import (
 )
 from jaxprob.numerics.execution import loops
 
-# Rounding in a sum over one block, in units of the machine epsilon.
 SUM_ROUNDING = 16
-# What rounding may cost a fit before its status says so, in nats: in all, and for each row.
+"""The relative rounding error of a sum over one block of rows, in machine epsilons."""
+
+# Rounding may cost any fit this many nats of log-likelihood before its status says so.
 _HARMLESS_LOSS = 0.5
+# It may cost this many more for each row.
 _HARMLESS_ROW_LOSS = 1e-4
 
 
@@ -25,12 +31,15 @@ def is_costly(loss: Array, rows: Array) -> Array:
 
 
 def rounding_of(total: Array) -> Array:
-    """How much of a difference from the sum `total` may be rounding alone."""
+    """Return how far rounding alone may have put off the sum `total`, or any difference from it."""
     return SUM_ROUNDING * jnp.finfo(total.dtype).eps * total
 
 
 def variance_floor(mean_square: Array) -> Array:
-    """The squared resolution of columns with these mean squares; a column of zeros has scale 1."""
+    """Return the least variance that columns with this `mean_square` can resolve.
+
+    That is `eps**2 * mean_square`, kept well above underflow. A column of zeros has the scale 1.
+    """
     limits = jnp.finfo(mean_square.dtype)
     floor = limits.eps**2 * jnp.where(mean_square > 0, mean_square, 1)
     return jnp.maximum(floor, limits.tiny / limits.eps)
@@ -39,8 +48,13 @@ def variance_floor(mean_square: Array) -> Array:
 def guard_correlations(covariances: Array) -> tuple[Array, Array]:
     """Lift the least eigenvalue of each correlation matrix to a margin above rounding.
 
-    Returns the covariances `(k, d, d)`, and which of them had to change. The lift grows
-    continuously from zero, so that a component near the margin does not flip between two states.
+    Return the covariances `(k, d, d)`, and flags `(k,)` for those that had to change. The lift adds
+    a share of each variance to the diagonal. It grows continuously from zero, so that a component
+    near the margin does not flip between two states.
+
+    No eigenvalues are computed. Each matrix is factorised with a `shift` on its diagonal, which
+    begins at the margin and grows until that succeeds. The factor bounds the least eigenvalue of
+    the shifted matrix, and the lift brings that of the matrix itself up to the shift.
     """
     size = covariances.shape[-1]
     margin = jnp.finfo(covariances.dtype).eps * max(4 * SUM_ROUNDING, 2 * size)
@@ -50,10 +64,12 @@ def guard_correlations(covariances: Array) -> tuple[Array, Array]:
     identity = jnp.eye(size, dtype=covariances.dtype)[None]
 
     def has_failed(state: tuple[Array, Array]) -> Array:
+        """Return whether any matrix has yet to be factorised, and can be shifted further."""
         shift, least = state
         return jnp.any(~(least > 0) & (shift < size))
 
     def shift_further(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Multiply the shift of each failed matrix by 8, and bound the least eigenvalues again."""
         shift = jnp.where(state[1] > 0, state[0], 8 * state[0])
         factor = precision_cholesky(correlations + shift[:, None, None] * identity)
         # One over the Frobenius norm of the inverse is a close lower bound on the least eigenvalue.

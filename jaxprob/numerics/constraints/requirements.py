@@ -1,13 +1,19 @@
-"""Checks on the shapes and values of arrays of parameters."""
+"""Checks on the shapes and values of arrays of parameters, with messages for the user.
+
+The domains in `domains.py` check a model's fields with them, and verbs check their arguments. The
+checks of values need concrete arrays.
+"""
 
 from typing import Any
 
 import numpy as np
 from jax import Array
 
-# Loose enough for probabilities typed to three decimals.
+# How far from 1 a sum may be. It is loose enough for probabilities typed to three decimals.
 _SUM_TOLERANCE = 5e-3
+
 PRECISION_ADVICE = "a model that was fitted in float64 may need jax_enable_x64 to be used too"
+"""The end of the message for a model that rounding to float32 may have broken."""
 
 
 def require_shape(
@@ -27,7 +33,11 @@ def require_shape(
 
 
 def require(name: str, array: Any, is_fine: Any, rule: str, may_be_infinite: bool = False) -> None:
-    """Raise, naming the first entry of `array` that is not finite and fine."""
+    """Raise unless every entry of `array` is finite and flagged in `is_fine`.
+
+    The message says that `name` must be `rule`, and gives the first entry that is not. With
+    `may_be_infinite`, infinities pass, but NaN still does not.
+    """
     is_bad = ~(is_fine & (~np.isnan(array) if may_be_infinite else np.isfinite(array)))
     if is_bad.any():
         index = tuple(map(int, np.argwhere(np.atleast_1d(is_bad))[0]))

@@ -1,4 +1,10 @@
-"""Working through the batch elements of a `vmap` a group at a time."""
+"""Working through the batch elements of a `vmap` a group at a time.
+
+A *batch element* is one index along the mapped axis, and a *group* is as many of them as are
+vectorised together. A loop over the groups keeps working memory within the cache or the device.
+`fitting/pipeline.py` runs fits through `vmap_in_groups`, `bounded_vmap.py` builds on the helpers
+here, and some Gaussian models take their components through `map_components`.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,9 +16,11 @@ from jax import Array, lax
 from jaxprob.numerics.execution.blocks import block_size, count_rows
 from jaxprob.numerics.execution.platform import is_on_cpu
 
-# On a CPU, the data of a group should stay in cache. On an accelerator, its working values, which
-# may be fifty times as many, must fit in memory.
-_CPU_GROUP_ENTRIES, _ACCELERATOR_GROUP_ENTRIES = 2**12, 2**25
+# The entries of data in one group on a CPU, where they should stay in cache.
+_CPU_GROUP_ENTRIES = 2**12
+# The entries of data in one group on an accelerator. Its working values, which may be fifty times
+# as many, must fit in memory.
+_ACCELERATOR_GROUP_ENTRIES = 2**25
 
 
 def map_in_groups(function: Callable[[Array], Any], count: int, most: int) -> Any:
@@ -54,20 +62,22 @@ def is_on_mesh(tree: Any) -> bool:
 
 
 def map_components(function: Callable[[Any], Any], components: Any, entries: int) -> Any:
-    """Stack `function` of each, which works on so many `entries`.
+    """Stack `function` of each of the `components`, a pytree with a leading axis of them.
 
-    A CPU takes them in turn, to stay in cache; an accelerator together, if they fit in a block.
+    One call holds about `entries` working values. A CPU takes the components in turn, to stay in
+    cache. An accelerator takes them together, if they are within its budget for a block of rows.
     """
     is_together = not is_on_cpu() and count_rows(components) <= block_size(entries)
     return jax.vmap(function)(components) if is_together else lax.map(function, components)
 
 
 def vmap_in_groups(function: Callable[..., Any], entries: int, *args: Any) -> Any:
-    """Call `function`, a loop over `entries` of data that is never differentiated.
+    """Return `function(*args)`, with a rule for `vmap` that takes the batch in groups.
 
-    Under `vmap`, every batch element steps until the slowest stops. A CPU gains nothing from so
-    wide a step, so there the batch elements go in small groups, and wait only for those of their
-    own. An accelerator takes as many as its memory allows. Work on a mesh is left as it is.
+    `function` is a loop over `entries` of data, and must never be differentiated. Under a plain
+    `vmap`, every batch element steps until the slowest stops. A CPU gains nothing from so wide a
+    step, so there the batch elements go in small groups, and wait only for the slowest of their own
+    group. An accelerator takes as many as its memory allows. Work on a mesh is left as it is.
     """
     if is_on_mesh(args):
         return function(*args)

@@ -1,7 +1,13 @@
 """Walking over rows in blocks, so that working memory does not grow with their number.
 
-Blocks are sliced from the data where it lies, and the last is moved back to end on the last row.
-With a run-time `count`, the rows past it are padding, and blocks of padding alone are skipped.
+A *block* is a run of consecutive rows that is worked on at once. A row's *cost* is how many
+*working values*, or entries of intermediate arrays, it needs. The first half of this file chooses
+the size of a block, and the second half has the loops. `data/containers/rows.py` runs every pass
+over the data through them, and samplers and KDE use them too.
+
+Blocks are sliced from the data where it lies, and the last is moved back to end on the last row, so
+it may overlap the one before. Padded data has a fixed *capacity* and a run-time `count`. The rows
+past the count are padding, and blocks of padding alone are skipped.
 """
 
 from collections.abc import Callable
@@ -19,66 +25,111 @@ from jaxprob.numerics.execution.platform import is_on_cpu
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 from jaxprob.numerics.powers import power_of_two_below
 
-# Working values for a block, its most rows, and the fewest rows that are worth a turn of the loop.
-# A CPU block should stay in cache; an accelerator needs enough work to hide each kernel's launch.
-_CPU_BUDGET = (2**21, 8192, 256)
-_ACCELERATOR_BUDGET = (2**28, 2**22, 2**16)
-_DRAW_BUDGET = (2**21, 8192)
-# Fewer rows make poor matrix products, but very long ones must still fit in memory.
-_FEWEST_ROWS, _LARGEST_BLOCK = 64, 2**26
-# One core's block is so many times smaller, within these entries of data, but has so many rows.
-_PORTION_SHRINKAGE, _PORTION_ENTRIES, _PORTION_ROWS = 4, (6144, 2**15), 512
+
+class _Budget(NamedTuple):
+    """What bounds the size of a block on one kind of device."""
+
+    values: int  # the working values of one block
+    most_rows: int
+    fewest_rows: int  # that are worth a turn of the loop
+
+
+# A CPU's block should stay in cache.
+_CPU_BUDGET = _Budget(values=2**21, most_rows=8192, fewest_rows=256)
+# An accelerator needs enough work to hide each kernel's launch.
+_ACCELERATOR_BUDGET = _Budget(values=2**28, most_rows=2**22, fewest_rows=2**16)
+# The working values of a block of random draws, which are the same on every platform.
+_DRAW_VALUES = 2**21
+# The most rows in a block of random draws.
+_MOST_DRAWN_ROWS = 8192
+# A block has this many rows even if that breaks its budget, since fewer make poor matrix products.
+_FEWEST_ROWS = 64
+# Very costly rows must still fit in memory, so that exception stops at this many working values.
+_LARGEST_BLOCK = 2**26
+# A block that one core has to itself is this many times smaller than one that all cores share.
+_PORTION_SHRINKAGE = 4
+# Such a block holds about this many entries of data at least.
+_FEWEST_PORTION_ENTRIES = 6144
+# It holds at most this many entries of data, unless it would then have too few rows.
+_MOST_PORTION_ENTRIES = 2**15
+# It has at least this many rows.
+_FEWEST_PORTION_ROWS = 512
+# `long_sum` adds this many terms at a time.
 _RUN = 256
+# Row numbers are 32-bit even when JAX has 64-bit types enabled.
 _ZERO = np.int32(0)
 
 
-def _budget() -> tuple[int, int, int]:
+def _budget() -> _Budget:
     return _CPU_BUDGET if is_on_cpu() else _ACCELERATOR_BUDGET
 
 
 def block_size(row_cost: int) -> int:
-    """Rows to a block, when each takes `row_cost` working values."""
-    return _fitting_rows(row_cost, *_budget()[:2])
+    """Return how many rows to take at once on this platform, if each costs `row_cost` values."""
+    budget = _budget()
+    return _fitting_rows(row_cost, budget.values, budget.most_rows)
 
 
 class DrawPlan(NamedTuple):
-    """Random draws go in blocks of `size` rows that have a key each, `together` of them at once."""
+    """How to cut random draws into blocks, each of which has a random key of its own."""
 
-    size: int
-    together: int
+    size: int  # the rows of a block
+    together: int  # how many blocks are drawn at once
 
 
 def draw_plan(row_cost: int, most: int, stretch: float = 1) -> DrawPlan:
-    """For up to `most` rows. The size is the same on every platform, and so are the draws."""
-    size = max(min(int(_fitting_rows(row_cost, *_DRAW_BUDGET) * stretch), most), 1)
+    """Return the plan for drawing rows that cost `row_cost`, at most `most` of them at once.
+
+    The size of a block is the same on every platform, and so the draws are too. An accelerator
+    takes several blocks at once. `stretch` multiplies the usual number of rows.
+    """
+    usual = _fitting_rows(row_cost, _DRAW_VALUES, _MOST_DRAWN_ROWS)
+    size = max(min(int(usual * stretch), most), 1)
     return DrawPlan(size, max(min(int(block_size(row_cost) * stretch), most) // size, 1))
 
 
 def _fitting_rows(row_cost: int, values: int, most: int) -> int:
+    """Return the largest power of two of rows that fits in `values` working values, up to `most`.
+
+    Costly rows get up to `_FEWEST_ROWS` all the same, as far as `_LARGEST_BLOCK` allows.
+    """
     fitting = power_of_two_below(values // row_cost)
     return min(max(fitting, min(_FEWEST_ROWS, _LARGEST_BLOCK // row_cost), 1), most)
 
 
-def padded_block_size(most: int, capacity: int, parts: int = 8) -> int:
-    """Rows to a block of padded data: a small part of it, since only whole blocks are skipped."""
-    fewest = _budget()[2]
-    return min(most, fewest if capacity <= 16 * fewest else capacity // parts)
+def padded_block_size(most: int, capacity: int, blocks: int = 8) -> int:
+    """Return the rows of a block for padded data of this `capacity`, which are at most `most`.
+
+    Only whole blocks of padding are skipped, so a block must be a small share of the capacity. A
+    large capacity is cut into at least that many `blocks`, and a small one into the smallest blocks
+    that are worth a turn of the loop.
+    """
+    fewest = _budget().fewest_rows
+    return min(most, fewest if capacity <= 16 * fewest else capacity // blocks)
 
 
 def portion_block_size(most: int, width: int) -> int:
-    """Rows to a block that one core has to itself, which should fit in that core's own cache."""
-    fewest, fitting = (power_of_two_below(each // width) for each in _PORTION_ENTRIES)
-    return min(most, max(min(most // _PORTION_SHRINKAGE, fitting), fewest, _PORTION_ROWS))
+    """Return the rows of a block that one core has to itself, and should hold in its own cache.
+
+    A *portion* is one core's share of the rows (`data/containers/portions.py`). `most` is the size
+    of the block that all cores would share, and `width` is the entries of a row.
+    """
+    fewest = power_of_two_below(_FEWEST_PORTION_ENTRIES // width)
+    fitting = power_of_two_below(_MOST_PORTION_ENTRIES // width)
+    return min(most, max(min(most // _PORTION_SHRINKAGE, fitting), fewest, _FEWEST_PORTION_ROWS))
 
 
 def chunk_size(width: int) -> int:
-    """Rows of `width` entries to send to the device at once: many blocks, but a power of two."""
-    values, most, _ = _budget()
-    return min(power_of_two_below(values // width), 32 * most)
+    """Return how many rows of `width` entries a stream sends to the device at once.
+
+    That is a power of two, and usually many blocks.
+    """
+    budget = _budget()
+    return min(power_of_two_below(budget.values // width), 32 * budget.most_rows)
 
 
 def long_sum(terms: Array) -> Array:
-    """The sum over the last axis, in short runs, so that millions of terms do not drift."""
+    """Return the sum over the last axis, in short runs, so that millions of terms do not drift."""
     while terms.shape[-1] > 4 * _RUN:
         whole = terms.shape[-1] - terms.shape[-1] % _RUN
         runs = terms[..., :whole].reshape(*terms.shape[:-1], -1, _RUN).sum(-1)
@@ -89,17 +140,24 @@ def long_sum(terms: Array) -> Array:
 
 
 def count_rows(tree: Any) -> int:
-    """The length of the leading axis that all arrays in `tree` share."""
+    """Return the length of the leading axis that all arrays in `tree` share."""
     return len(jax.tree.leaves(tree)[0])
 
 
 def zeros_like_result(function: Callable[..., Any], *args: Any) -> Any:
-    """Zeros shaped as `function(*args)`. Pass a jitted function, so that it is traced once."""
+    """Return zeros shaped as `function(*args)`, which is traced and not run.
+
+    Pass a jitted function if it will be called too, so that it is traced only once.
+    """
     return jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(function, *args))
 
 
 def _even_size(rows: int, size: int) -> int:
-    """A size of at most `size` that spreads the rows evenly over the fewest blocks."""
+    """Return a block size of at most `size` that spreads the `rows` evenly over the fewest blocks.
+
+    The last block then overlaps the one before it by little. The size is a multiple of a round
+    unit.
+    """
     blocks = -(-rows // size)
     # An accelerator splits a long product into equal parts, and copies factors that need padding.
     unit = _FEWEST_ROWS if is_on_cpu() else max(size // 32, 1)
@@ -107,19 +165,25 @@ def _even_size(rows: int, size: int) -> int:
 
 
 def _walk(visit: Callable[[Any, Array, Array], Any], state: Any, used: Any, size: int) -> Any:
-    """Thread `state` through `visit(state, block_index, first_row)` over `used` rows."""
+    """Thread `state` through `visit(state, block_index, first_row)`, for blocks of `size` rows.
+
+    The blocks cover the first `used` rows. If `used` is a Python integer the loop can be
+    differentiated in reverse mode, and otherwise its length is decided at run time.
+    """
 
     def turn(index: Array, state: Any) -> Any:
         return visit(state, index, lax.max(lax.min(index * size, jnp.int32(used - size)), _ZERO))
 
     if not isinstance(used, int):
         return loops.fori_loop(_ZERO, lax.div(used - 1, np.int32(size)) + 1, turn, state)
-    # Only a loop of fixed length has a reverse mode. That keeps no block's working values.
+    # Only a loop of fixed length has a reverse mode. The checkpoint makes that work out each
+    # block's values again, so that it need not keep them all.
     step = jax.checkpoint(lambda state, index: (turn(index, state), None), prevent_cse=False)
     return loops.scan(step, state, jnp.arange(-(-used // size), dtype=jnp.int32))[0]
 
 
 def _slice(tree: Any, start: Any, size: int) -> Any:
+    """Return `size` rows of each array in `tree`, from the row `start`, which may be traced."""
     take = partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
     return jax.tree.map(lambda array: take(array, start, size), tree)
 
@@ -131,9 +195,10 @@ def fold_blocks(
     size: int,
     count: Array | None = None,
 ) -> Any:
-    """Thread `state` through `step(state, block, row_numbers)`.
+    """Thread `state` through `step(state, block, row_numbers)` over the rows of `tree`.
 
-    Padding, and a row that an earlier block held, have the number -1.
+    A block has at most `size` rows, and `count` is the number of rows that are not padding. In
+    `row_numbers`, padding has the number -1, and so has a row that an earlier block held.
     """
     rows = count_rows(tree)
     size, used = _even_size(rows, size), rows if count is None else count
@@ -149,7 +214,12 @@ def fold_blocks(
 def sum_blocks(
     function: Callable[[Any, Array], Any], tree: Any, size: int, count: Array | None = None
 ) -> Any:
-    """The compensated sum of `function(block, is_new)`, which must ignore rows that are not new."""
+    """Return the sum of `function(block, is_new)` over the blocks of `tree`, which is any pytree.
+
+    `is_new` flags the rows of a block that are neither padding nor in an earlier block, and
+    `function` must ignore the others. `size` and `count` are as in `fold_blocks`. The sum is
+    compensated, so its error does not grow with the number of blocks.
+    """
     rows = count_rows(tree)
     if rows <= size:
         return function(tree, jnp.ones(rows, bool) if count is None else jnp.arange(rows) < count)
@@ -157,6 +227,7 @@ def sum_blocks(
 
     # As one vector, the sums need a few compiled kernels instead of a few for each array.
     def add(state: tuple[Array, Array], block: Any, numbers: Array) -> tuple[Array, Array]:
+        """Take a step of Kahan's summation, in which `lost` is what rounding has dropped so far."""
         total, lost = state
         term = ravel_pytree(function(block, numbers >= 0))[0] + lost
         grown = total + term
@@ -175,7 +246,12 @@ def map_blocks(
     plan: int | DrawPlan,
     count: Array | None = None,
 ) -> Any:
-    """Join `function(block, block_index)` along the rows. `tree` may be `None`."""
+    """Return the results of `function(block, block_index)`, joined to make `rows` rows.
+
+    `tree` holds the inputs, and may be `None`, as it is for plain draws. `plan` is the size of a
+    block, or a `DrawPlan`. With a `count`, only the blocks that cover that many rows are computed,
+    and the later rows of the result are zeros.
+    """
     size, together = plan if isinstance(plan, DrawPlan) else (plan, 1)
     first, used = jnp.int32(0), rows if count is None else count
     if rows <= size:
@@ -183,21 +259,23 @@ def map_blocks(
     function = jax.jit(function)
 
     def visit(result: Any, index: Array, start: Array) -> Any:
+        """Compute one block, and write it into `result`."""
         write = partial(lax.dynamic_update_slice_in_dim, allow_negative_indices=False)
-        part = function(_slice(tree, start, size), index)
-        return jax.tree.map(lambda whole, new: write(whole, new, start, 0), result, part)
+        of_block = function(_slice(tree, start, size), index)
+        return jax.tree.map(lambda whole, new: write(whole, new, start, 0), result, of_block)
 
     def visit_several(result: Any, group: Array, _: Array) -> Any:
+        """Compute the `together` blocks of this `group` at once, and scatter them into `result`."""
         indices = group * together + jnp.arange(together, dtype=jnp.int32)
         last_start = jnp.maximum(used - size, 0)
         starts = jnp.minimum(indices * size, last_start)
-        parts = jax.vmap(lambda i, at: function(_slice(tree, at, size), i))(indices, starts)
+        of_blocks = jax.vmap(lambda i, at: function(_slice(tree, at, size), i))(indices, starts)
         # As when they go in turn, the last block wins the rows that it shares.
         places = starts[:, None] + jnp.arange(size, dtype=jnp.int32)[None]
         is_kept = (indices == (used - 1) // size)[:, None] | (places < last_start)
         places = jnp.where(is_kept, places, rows)
         return jax.tree.map(
-            lambda whole, new: whole.at[places].set(new, mode="drop"), result, parts
+            lambda whole, new: whole.at[places].set(new, mode="drop"), result, of_blocks
         )
 
     shapes = jax.eval_shape(function, _slice(tree, 0, size), first)

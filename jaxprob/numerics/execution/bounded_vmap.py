@@ -2,7 +2,10 @@
 
 `vmap` gives every intermediate array a batch axis, so memory that suits one problem is multiplied
 by their number. A function wrapped here reads how much the whole batch would take when a `vmap`
-reaches it, and if that is too much, loops over groups of batch elements instead.
+reaches it, and if that is too much, loops over groups of batch elements instead. Memory is counted
+in *working values*, the entries of intermediate arrays (`working_memory.py`).
+
+`runtime/programs.py` wraps every program that is called inside a user's trace.
 """
 
 import itertools
@@ -18,8 +21,9 @@ from jaxprob.numerics.execution.batching import batch_element, is_on_mesh, map_b
 from jaxprob.numerics.execution.platform import is_on_cpu
 from jaxprob.numerics.execution.working_memory import count_entries, peak_entries
 
-# The working values that one group of batch elements may have.
+# The working values that one group of batch elements may have on a CPU.
 _CPU_ENTRIES = 2**24
+# The working values that one group of batch elements may have on an accelerator.
 _ACCELERATOR_ENTRIES = 2**29
 # A function with fewer working values than this is not worth the time that wrapping takes to trace.
 _NEGLIGIBLE_ENTRIES = 2**10
@@ -36,6 +40,10 @@ def with_bounded_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def call(*args: Any) -> Any:
+        """Trace `function` to a flat one, and call that with the bounded rule if it needs it.
+
+        A function that has side effects, or hardly any working values, is called plainly.
+        """
         closed, shapes = jax.make_jaxpr(jax.jit(function), return_shape=True)(*args)
         jaxpr, count = closed.jaxpr, len(closed.consts)
 
@@ -101,12 +109,15 @@ def _batched(
     are_batched: list[bool] = []
 
     def at_once(*arrays: Array) -> list[Array]:
+        """Map `function` over the whole batch with a plain `vmap`."""
         return jax.vmap(function, in_axes, [0 if flag else None for flag in are_batched])(*arrays)
 
     def own_results(*one: Array) -> list[Array]:
+        """Return those results of one batch element that it does not share with the others."""
         return list(itertools.compress(function(*one), are_batched))
 
     def in_groups(most: int, *arrays: Array) -> list[Array]:
+        """Return what `at_once` does, taking at most `most` batch elements at a time."""
         own = iter(map_batch_in_groups(own_results, arrays, is_batched, elements, most))
         # The compiler drops all of `at_once` but what the shared results need.
         shared = [] if all(are_batched) else at_once(*arrays)
@@ -155,6 +166,7 @@ def _sparse_jvp(
     are_moving: list[bool] = []
 
     def of_moving(*values: Array) -> list[Array]:
+        """Call `function` with these `values` for the arguments that have a tangent."""
         changed = dict(zip(moving, values, strict=True))
         arrays = (changed.get(place, primal) for place, primal in enumerate(primals))
         return _noting_moving(function(*arrays), are_moving)

@@ -1,4 +1,7 @@
-"""Choices made inside compiled code."""
+"""Choices made inside compiled code, where Python's `if` cannot see the values.
+
+`runtime/tracing.py` builds on these for code that also runs on the host.
+"""
 
 from typing import Any
 
@@ -9,7 +12,7 @@ from jax import Array
 
 @jax.custom_batching.custom_vmap
 def max_over_batch(value: Array) -> Array:
-    """An integer or boolean `value`; under `vmap`, the largest of any batch element.
+    """Return an integer or boolean `value`, or under `vmap` the largest of any batch element.
 
     `lax.switch` on a batched index runs every branch. When a later branch is right wherever an
     earlier one is, all batch elements can take the latest that any of them needs.
@@ -19,16 +22,20 @@ def max_over_batch(value: Array) -> Array:
 
 @max_over_batch.def_vmap
 def _reduce_batch(elements: int, is_batched: list[bool], value: Array) -> tuple[Array, bool]:
+    """Reduce over this `vmap`'s axis, and then over that of any `vmap` around it."""
     return max_over_batch(value.max(0) if is_batched[0] else value), False
 
 
 def choose(condition: Array, if_true: Any, if_false: Any) -> Any:
-    """One of two pytrees of the same structure."""
+    """Return one of two pytrees of the same structure, by a `condition` that may be traced."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
 def nan_unless(is_valid: Array, tree: Any) -> Any:
-    """Mark results as NaN, or -1 in integers. `is_valid` is a scalar or one flag a row."""
+    """Return `tree` with NaN, or -1 in integers, wherever `is_valid` is false.
+
+    `is_valid` is a scalar, or has a flag for each row along the arrays' leading axes.
+    """
 
     def mark(array: Array) -> Array:
         keep = is_valid.reshape(is_valid.shape + (1,) * (array.ndim - is_valid.ndim))

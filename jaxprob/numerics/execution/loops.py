@@ -1,7 +1,9 @@
 """JAX's control flow, made to work inside a caller's `shard_map` too.
 
-There the type of a value says which mesh axes it varies along. A loop's state must have from the
-start the type that a turn gives it, and all branches must agree.
+There the type of a value says which mesh axes it *varies* along, that is, differs from device to
+device. A loop's state must have from the start the type that a turn of the loop gives it, and all
+branches must agree. The functions here cast values to make that so. Elsewhere they do what their
+namesakes in `jax.lax` do, and the rest of the package calls them in place of those.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,39 +16,52 @@ from jax import lax
 
 
 def _are_types_checked() -> bool:
+    """Return whether JAX tracks the axes that values vary along, as it does inside `shard_map`."""
     return bool(jax.config.values["check_vma"])
 
 
-def _axes(tree: Any) -> frozenset[Any]:
+def _varying_axes(tree: Any) -> frozenset[Any]:
+    """Return the mesh axes that any array in `tree` varies along."""
     types = map(jax.typeof, jax.tree.leaves(tree))
     return frozenset().union(*(kind.manual_axis_type.varying for kind in types))
 
 
-def _varying(tree: Any, axes: frozenset[Any]) -> Any:
-    return jax.tree.map(lambda a: lax.pcast(a, tuple(axes - _axes(a)), to="varying"), tree)
+def _cast_to_varying(tree: Any, axes: frozenset[Any]) -> Any:
+    """Return `tree` with the same values, but typed as varying along all these mesh `axes`."""
+    return jax.tree.map(lambda a: lax.pcast(a, tuple(axes - _varying_axes(a)), to="varying"), tree)
 
 
 def varying_like(tree: Any, other: Any) -> Any:
-    return _varying(tree, _axes(other))
+    """Return `tree`, typed as varying along every mesh axis that `other` varies along."""
+    return _cast_to_varying(tree, _varying_axes(other))
 
 
 def on_invariant(function: Callable[[Any], Any], array: Any) -> Any:
-    """`function(array)`, for another library's loop, which takes nothing that varies."""
-    if not (axes := tuple(_axes(array))):
+    """Return `function(array)`, where `function` has a loop that takes nothing that varies.
+
+    That is so of other libraries' loops. Each device gathers the arrays of all devices, applies
+    `function` to them all, and keeps its own result.
+    """
+    if not (axes := tuple(_varying_axes(array))):
         return function(array)
     results = jax.vmap(function)(lax.all_gather(array, axes, to="invarying"))
     return jax.tree.map(lambda result: result[lax.axis_index(axes)], results)
 
 
 def _with_settled_type(turn: Callable[[Any], Any], state: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """`state`, varying along all that `turn` brings in; and the function that casts it so."""
+    """Return `state` cast to vary as `turn(state)` does too, and the function that casts it so.
+
+    `turn` is only traced, for the types of its results. A loop applies the cast after each turn.
+    """
     if not _are_types_checked():
         return state, lambda same: same
-    cast = partial(_varying, axes=_axes((state, jax.eval_shape(turn, state))))
+    cast = partial(_cast_to_varying, axes=_varying_axes((state, jax.eval_shape(turn, state))))
     return cast(state), cast
 
 
 def scan(step: Callable[..., Any], state: Any, inputs: Any = None, **options: Any) -> Any:
+    """Run `lax.scan`, with a state whose type is settled first. `options` are passed on."""
+
     def first_turn(state: Any) -> Any:
         first = jax.tree.map(lambda a: varying_like(jnp.zeros(a.shape[1:], a.dtype), a), inputs)
         return step(state, first)[0]
@@ -60,25 +75,29 @@ def scan(step: Callable[..., Any], state: Any, inputs: Any = None, **options: An
 
 
 def while_loop(goes_on: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:
+    """Run `lax.while_loop`, with a state that also varies wherever the condition does."""
     state, cast = _with_settled_type(lambda carry: (goes_on(carry), step(carry)), state)
     return lax.while_loop(goes_on, lambda carry: cast(step(carry)), state)
 
 
 def fori_loop(first: Any, end: Any, step: Callable[[Any, Any], Any], state: Any) -> Any:
+    """Run `lax.fori_loop`, with a state that also varies wherever `end` does."""
     state, cast = _with_settled_type(lambda carry: (end, step(jnp.asarray(first), carry)), state)
     return lax.fori_loop(first, end, lambda index, carry: cast(step(index, carry)), state)
 
 
 def switch(index: Any, branches: Sequence[Callable[..., Any]], *args: Any) -> Any:
+    """Run `lax.switch`, with results that vary wherever the index or any branch's result does."""
     if not _are_types_checked():
         return lax.switch(index, branches, *args)
-    axes = _axes((index, [jax.eval_shape(branch, *args) for branch in branches]))
+    axes = _varying_axes((index, [jax.eval_shape(branch, *args) for branch in branches]))
 
     def cast(branch: Callable[..., Any], *args: Any) -> Any:
-        return _varying(branch(*args), axes)
+        return _cast_to_varying(branch(*args), axes)
 
     return lax.switch(index, [partial(cast, branch) for branch in branches], *args)
 
 
 def cond(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """Call one of two functions of no arguments, by a scalar `condition` that may be traced."""
     return switch(jnp.int32(condition), [if_false, if_true])

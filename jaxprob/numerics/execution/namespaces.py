@@ -11,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+# JAX's state outside every trace. It is read in a clean context, since the first import of this
+# module may itself happen inside a trace.
 with jax.core.eval_context():
     _NO_TRACE = core.get_opaque_trace_state()
 
 
 def is_tracing() -> bool:
-    """Whether the caller is inside `jit`, `vmap`, `grad` or one of the package's programs."""
+    """Return whether the caller is inside `jit`, `vmap`, `grad` or one of our own programs."""
     return core.get_opaque_trace_state() != _NO_TRACE
 
 

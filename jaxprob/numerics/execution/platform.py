@@ -1,4 +1,8 @@
-"""The platform that the code being traced will run on, which sets the size of its blocks."""
+"""The platform that the code being traced will run on, and the cores that a CPU has.
+
+Traced arrays do not say where they will lie. So `runtime/programs.py` names the platform with
+`tracing_for`, and code asks `is_on_cpu` to choose its algorithm or the size of its blocks.
+"""
 
 import contextlib
 import functools
@@ -10,11 +14,16 @@ from typing import Any
 
 import jax
 
+# The platform of the program that is being traced, if there is one.
 _platform: ContextVar[str | None] = ContextVar("platform", default=None)
 
 
 def platform_of(arrays: Iterable[Any] = ()) -> str:
-    """That of an array which is committed to a device; else of the program around, or JAX's own."""
+    """Return the platform, such as `"cpu"` or `"gpu"`, on which work on `arrays` will run.
+
+    It is that of the first array that is committed to a device. Failing that, it is that of the
+    program being traced, or else JAX's default.
+    """
     for array in arrays:
         if (
             isinstance(array, jax.Array)
@@ -24,6 +33,7 @@ def platform_of(arrays: Iterable[Any] = ()) -> str:
             return next(iter(array.devices())).platform
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     default = _platform.get() or chosen or jax.default_backend()
+    # JAX's default device may be given as a device, or as the name of a platform.
     return getattr(default, "platform", default)
 
 
@@ -51,6 +61,7 @@ def is_on_cpu() -> bool:
 
 @contextlib.contextmanager
 def tracing_for(platform: str) -> Iterator[None]:
+    """Inside this context, `platform_of` gives this `platform` in place of JAX's default."""
     token = _platform.set(platform)
     try:
         yield

@@ -1,4 +1,7 @@
-"""Estimates of the memory that traced code needs, counted in entries of arrays."""
+"""Estimates of the memory that traced code needs, counted in entries of arrays.
+
+`bounded_vmap.py` compares the peaks with its budget, to decide whether to take a batch in groups.
+"""
 
 from collections import defaultdict
 from typing import Any

@@ -1,10 +1,13 @@
 """Both tails of the gamma, beta, Student's t and von Mises distributions, as logarithms.
 
+Models call these from their `log_tails`, which `markov.residuals` needs (see `tails.py`).
+
 The series and continued fractions behind JAX's incomplete gamma and beta functions cancel or fail
 to converge at large parameters, and their results underflow. Here the smaller tail is the density
-at the point, in a form that does not cancel, times an integral of the density relative to that
-height. The gamma is integrated over `log x` and the beta over its log-odds, where both densities
-are log-concave. Every function works entry by entry, and has gradients in all its arguments.
+at the point, its *height*, in a form that does not cancel, times an integral of the density
+relative to that height (`quadrature.py`). The gamma is integrated over `log x` and the beta over
+its log-odds, where both densities are log-concave. Every function works entry by entry, and has
+gradients in all its arguments.
 """
 
 import math
@@ -32,6 +35,7 @@ def gamma_log_tails(shape: Array, x: Array, scale: Array | float = 1.0) -> LogTa
     is_lower = (excess < 0) & ~_holds_nearly_all(log_height, shape)
 
     def fall(distance: Array) -> Array:
+        """Return how far the log-density of `log x` falls over this `distance` into the tail."""
         step = jnp.where(is_lower, -distance, distance)
         return standard * _exp_remainder(step) + excess * step
 
@@ -65,6 +69,7 @@ def beta_log_tails(a: Array, b: Array, log_odds: Array, excess: Array) -> LogTai
     x, rest, slope = jnp.exp(log_x), jnp.exp(log_rest), jnp.where(is_lower, -excess, excess)
 
     def fall(distance: Array) -> Array:
+        """Return how far the log-density of the log-odds falls over `distance` into the tail."""
         # `bend` is `log(rest exp(up) + x exp(down))`, whose terms of first order cancel.
         up, down = x * distance, -rest * distance
         near = jnp.log1p(rest * _exp_remainder(up) + x * _exp_remainder(down))
@@ -105,6 +110,7 @@ def von_mises_log_tails(location: Array, concentration: Array, x: Array) -> LogT
     doubled = 2 * concentration[None, None]
 
     def fall(distance: Array) -> Array:
+        """Return `concentration * (cos(start) - cos(start + distance))`, without cancellation."""
         return doubled * jnp.sin(start + distance / 2) * jnp.sin(distance / 2)
 
     pieces = log_falling_integral(fall, jnp.where(length == 0, 1, length))
@@ -120,9 +126,10 @@ def _log_peak(shape: Array) -> Array:
 
 
 def _deviance(shape: Array, excess: Array, log_ratio: Array) -> Array:
-    """Return how far that log-density lies below its peak at `x = shape + excess`.
+    """Return how far the log-density of a gamma's `log x` is below its peak at `shape + excess`.
 
-    `log_ratio` is `log(x / shape)`. It serves far from the peak, where `x` may have underflowed.
+    That is `excess - shape * log(x / shape)`. `log_ratio` is that logarithm. It serves far from the
+    peak, where `x` may have underflowed, and a series in `excess` serves near it.
     """
     is_near = abs(excess) < shape / 2
     near = shape * _exp_remainder(jnp.log1p(jnp.where(is_near, excess, 0) / shape))

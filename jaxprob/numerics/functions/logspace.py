@@ -1,4 +1,9 @@
-"""Logarithms and ratios that keep their values and gradients sound at zero."""
+"""Logarithms and ratios that keep their values and gradients sound at zero.
+
+Models use them wherever a weight or a probability may vanish. Most replace a bad input before the
+operation as well as its result afterwards, since a NaN in the branch of a `where` that is not taken
+still spoils the gradient.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +14,7 @@ from jaxprob.numerics.execution.namespaces import is_numpy, namespace_of
 
 
 def safe_log(x: Array, at_zero: float = -jnp.inf) -> Array:
-    """`log(x)`, with the value `at_zero` and no gradient where `x` is zero."""
+    """Return `log(x)`, with the value `at_zero` and no gradient where `x` is zero."""
     xp = namespace_of(x)
     return xp.where(x == 0, at_zero, (np.log if is_numpy(x) else _log)(xp.where(x == 0, 1, x)))
 
@@ -21,32 +26,39 @@ def _log(x: Array) -> Array:
 
 @_log.defjvp
 def _log_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """In units of `x`, since a second derivative would overflow on the square of a tiny one."""
+    """Return the tangent `dx / x`, with both measured in a constant unit near `x`.
+
+    The plain quotient's own derivative divides by `x**2`, which underflows for a tiny `x`.
+    """
     (x,), tiny = primals, jnp.finfo(primals[0].dtype).tiny
     inverse = lax.stop_gradient(1 / jnp.clip(x, tiny, 1 / tiny))
     return _log(x), tangents[0] * inverse / (x * inverse)
 
 
 def has_vanished(x: Array) -> Array:
-    """Whether the non-negative `x` is too near underflow to keep its digits."""
+    """Flag where the non-negative `x` is zero, or too near underflow to keep its digits."""
     limits = jnp.finfo(x.dtype)
     return x < limits.tiny / limits.eps
 
 
 def ratio(top: Array, bottom: Array, otherwise: Array | float = 0.0) -> Array:
-    """`top / bottom`, or `otherwise` where the non-negative `bottom` has underflowed."""
+    """Return `top / bottom`, or `otherwise` where the non-negative `bottom` `has_vanished`."""
     xp, vanished = namespace_of(top, bottom, otherwise), has_vanished(bottom)
     return xp.where(vanished, otherwise, top / xp.where(vanished, 1, bottom))
 
 
 def levelled_off(cost: Array, bend: Array) -> tuple[Array, Array]:
-    """Return `log(1 + bend * cost) / bend`, and its slope. With no bend it is the `cost` itself."""
+    """Return `log(1 + bend * cost) / bend`, and its slope in `cost`.
+
+    That is about `cost` while it is small, and grows only as its logarithm past `1 / bend`. With no
+    bend it is the `cost` itself. The search charges for its prior in this way.
+    """
     divisor = jnp.where(bend > 0, bend, 1)
     return jnp.where(bend > 0, jnp.log1p(divisor * cost) / divisor, cost), 1 / (1 + bend * cost)
 
 
 def normalize(scores: Array, axis: int) -> tuple[Array, Array]:
-    """The softmax and the log-sum-exp along `axis`.
+    """Return the softmax of `scores` along `axis`, and their log-sum-exp, which drops that axis.
 
     Where every score is `-inf`, the softmax is uniform and the log-sum-exp is `-inf`.
     """
@@ -58,11 +70,12 @@ def normalize(scores: Array, axis: int) -> tuple[Array, Array]:
 
 
 def first_max(scores: Array, axis: int) -> tuple[Array, Array]:
-    """The index of the first maximum along `axis`, and the maximum.
+    """Return the int32 index of the first maximum of `scores` along `axis`, and that maximum.
 
-    Two vectorised reductions are several times faster than `argmax` on a CPU. XLA may compute the
-    scores anew for the second and round them differently, so that none equals the maximum. So it
-    finds the least shortfall, whose last bits are replaced by the index.
+    Two vectorised reductions are several times faster than `argmax` on a CPU. The first finds the
+    maximum. XLA may compute the scores anew for the second and round them differently, so that none
+    equals the maximum. So the second finds the least shortfall from the maximum, after the last
+    bits of each shortfall have been replaced by its index.
     """
     if is_numpy(scores):
         return scores.argmax(axis).astype(np.int32), scores.max(axis)

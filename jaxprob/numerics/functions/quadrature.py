@@ -1,4 +1,7 @@
-"""The integral of a density away from a point, relative to its height at that point."""
+"""The integral of a density away from a point, relative to its height at that point.
+
+`distribution_functions.py` makes the tails of distributions from it.
+"""
 
 import math
 from collections.abc import Callable
@@ -31,6 +34,7 @@ def log_falling_integral(fall: Callable[[Array], Array], longest: Array) -> Arra
     negligible = 3 - math.log(limits.eps)
 
     def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Halve the bracket on the log of the distance at which the integrand is negligible."""
         low, high = ends
         middle = (low + high) / 2
         is_short = lax.stop_gradient(fall(jnp.minimum(jnp.exp(middle), longest))) < negligible
@@ -41,6 +45,10 @@ def log_falling_integral(fall: Callable[[Array], Array], longest: Array) -> Arra
     span = jnp.log1p(jnp.minimum(jnp.exp(log_reach), longest) / _EVEN_DISTANCE)
 
     def add_node(total: Array, node: tuple[Array, Array]) -> tuple[Array, None]:
+        """Add one node's term. `1 + growth` is the slope of the map from place to distance.
+
+        The constant factor of that slope, `_EVEN_DISTANCE * span`, is put in at the end.
+        """
         place, weight = node
         growth = jnp.expm1(span * place)
         return total + weight * (1 + growth) * jnp.exp(-fall(_EVEN_DISTANCE * growth)), None

@@ -1,4 +1,9 @@
-"""Gamma-function identities, arranged so that large arguments do not cancel in float32."""
+"""Gamma and Bessel functions, arranged so that large arguments do not cancel in float32.
+
+The densities and M-steps of the Poisson, gamma, t and von Mises families are written in these
+terms. Most functions switch to a series where the direct formula would cancel. Each branch gets a
+harmless input where it is not taken, so that it cannot spoil the gradient.
+"""
 
 import math
 
@@ -11,12 +16,12 @@ LOG_TWO_PI = math.log(2 * math.pi)
 
 
 def _series_from(x: Array) -> float:
-    """Where four terms of an asymptotic series reach the precision of `x`."""
+    """Return the argument from which four terms of an asymptotic series reach `x`'s precision."""
     return 4.0 if x.dtype == jnp.float32 else 24.0
 
 
 def stirling_remainder(x: Array) -> Array:
-    """`lgamma(x) - ((x - 1/2) log x - x + log(2 pi) / 2)` for `x > 0`."""
+    """Return `lgamma(x) - ((x - 1/2) log x - x + log(2 pi) / 2)`, for `x > 0`."""
     is_large = x >= _series_from(x)
     small, large = jnp.where(is_large, 1, x), jnp.where(is_large, x, 1)
     if x.dtype != jnp.float32:
@@ -28,29 +33,33 @@ def stirling_remainder(x: Array) -> Array:
 
 
 def stirling_remainder_of_count(x: Array) -> Array:
-    """As `stirling_remainder`, for whole `x` of at least 1. In float32 it takes no logarithm."""
+    """Return `stirling_remainder(x)` for whole `x` of at least 1.
+
+    In float32 it takes no logarithm, since the few values below the series' range are constants.
+    """
     if x.dtype != jnp.float32:
         return stirling_remainder(x)
-    found = _stirling_series(x)
+    remainder = _stirling_series(x)
     for small in range(1, int(_series_from(x))):
         exact = math.lgamma(small) - (small - 0.5) * math.log(small) + small - LOG_TWO_PI / 2
-        found = jnp.where(x == small, exact, found)
-    return found
+        remainder = jnp.where(x == small, exact, remainder)
+    return remainder
 
 
 def _stirling_series(x: Array) -> Array:
+    """Return the first four terms of the asymptotic series of `stirling_remainder`."""
     t = (1 / x) ** 2
     return (1 / 12 - t * (1 / 360 - t * (1 / 1260 - t / 1680))) / x
 
 
 def log_gamma_ratio(x: Array, shift: Array) -> Array:
-    """`lgamma(x + shift) - lgamma(x) - shift log x`, which tends to 0 as `x` grows."""
+    """Return `lgamma(x + shift) - lgamma(x) - shift log x`, which tends to 0 as `x` grows."""
     leading = (x + shift - 0.5) * jnp.log1p(shift / x) - shift
     return leading + (stirling_remainder(x + shift) - stirling_remainder(x))
 
 
 def log_minus_digamma(x: Array) -> Array:
-    """`log x - digamma(x)`, which lies between `1 / (2 x)` and `1 / x`."""
+    """Return `log x - digamma(x)`, which lies between `1 / (2 x)` and `1 / x`."""
     is_large = x >= _series_from(x)
     small, large = jnp.where(is_large, 1, x), jnp.where(is_large, x, 1)
     t = (1 / large) ** 2
@@ -69,7 +78,7 @@ def invert_log_minus_digamma(target: Array, extra: Array | float = 0.0) -> Array
 
 
 def log_scaled_bessel(x: Array) -> Array:
-    """`log I0(x) - x`, whose derivatives also stay accurate for large `x`."""
+    """Return `log I0(x) - x`, in a form whose derivatives also stay accurate for large `x`."""
     is_large = x >= (20 if x.dtype == jnp.float32 else 1000)
     small, large = jnp.where(is_large, 1, x), jnp.where(is_large, x, 1)
     t = 1 / large
@@ -79,9 +88,10 @@ def log_scaled_bessel(x: Array) -> Array:
 
 
 def relative_deviance(value: Array, target: Array | float, excess: Array | None = None) -> Array:
-    """`u - 1 - log u` at `u = value / target`, accurate also where `u` is near 1.
+    """Return `u - 1 - log u` at `u = value / target`, accurately also where `u` is near 1.
 
-    `excess` is `value - target`, if that is known to more digits.
+    There it takes a series in `v = (u - 1) / (u + 1)`. `excess` is `value - target`, if the caller
+    knows that to more digits.
     """
     v = (value - target if excess is None else excess) / (value + target)
     is_near = jnp.abs(v) < (0.2 if v.dtype == jnp.float32 else 0.02)

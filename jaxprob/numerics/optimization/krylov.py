@@ -1,4 +1,9 @@
-"""Solving a linear system that may be singular, given only its products with vectors."""
+"""Solving a linear system that may be singular, given only its products with vectors.
+
+`fitting/implicit.py` solves such a system for the derivative of EM's fixed point. The method is
+restarted GMRES. A *cycle* builds an orthonormal basis from repeated products with the residual, and
+solves a small least-squares problem in it. A *gain* is a singular value of the system.
+"""
 
 from collections.abc import Callable
 
@@ -9,16 +14,22 @@ from jaxprob.numerics.algebra.linalg import matmul, svd
 from jaxprob.numerics.execution import loops
 from jaxprob.numerics.functions.logspace import ratio
 
-_MOST_DIRECTIONS, _MOST_CYCLES = 96, 8
-# In units of the machine epsilon: a gain that is taken for rounding, and a residual that is.
-_FLAT, _SOLVED = 256, 16
+# The basis of one cycle grows by at most this many directions.
+_MOST_DIRECTIONS = 96
+# The solver stops after this many cycles, whatever is left of the residual.
+_MOST_CYCLES = 8
+# A gain below this many machine epsilons is taken for rounding, and its direction is left out.
+_FLAT = 256
+# A residual below this many machine epsilons of the right-hand side is taken for rounding.
+_SOLVED = 16
 
 
 def least_squares(apply: Callable[[Array], Array], wanted: Array) -> Array:
-    """The `x` for which `apply(x)` is nearest `wanted`, by restarted GMRES.
+    """Return the vector `x` for which the linear map `apply(x)` is nearest to `wanted`.
 
     The largest gain of `apply` should be about 1. Directions in which it has next to none are left
-    out, so the result is finite.
+    out, so the result is finite. The state of the loop is the number of cycles, the solution, its
+    residual, and the length that the residual had before the last cycle.
     """
     eps, size = jnp.finfo(wanted.dtype).eps, min(len(wanted), _MOST_DIRECTIONS)
     unit = abs(wanted).max()
@@ -26,15 +37,18 @@ def least_squares(apply: Callable[[Array], Array], wanted: Array) -> Array:
     enough = _SOLVED * eps * jnp.linalg.norm(wanted)
 
     def improves(state: tuple[Array, ...]) -> Array:
+        """Return whether a residual is left, and the last cycle took over a tenth off it."""
         count, _, residual, before = state
         left = jnp.linalg.norm(residual)
         return (count < _MOST_CYCLES) & (left > enough) & (left < 0.9 * before)
 
     def cycle(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        """Take one cycle of GMRES from the current residual."""
         count, solution, residual, _ = state
         length = jnp.linalg.norm(residual)
         basis, projected = _arnoldi(apply, residual / length, size, enough / length)
         left, gains, right = svd(projected)
+        # This divides by each gain, except that it fades to zero for gains below `_FLAT * eps`.
         amounts = left[0] * gains**3 / (gains**4 + (_FLAT * eps) ** 4)
         step = length * matmul(amounts, right)
         change = matmul(matmul(projected, step), basis)
@@ -47,21 +61,29 @@ def least_squares(apply: Callable[[Array], Array], wanted: Array) -> Array:
 def _arnoldi(
     apply: Callable[[Array], Array], first: Array, size: int, enough: Array
 ) -> tuple[Array, Array]:
-    """Orthonormal rows from `first`, and `apply` in them. Both end in zeros, if fewer serve."""
+    """Return an orthonormal basis that grows from the unit vector `first`, and `apply` in it.
+
+    The basis is `(size + 1, n)`, and the Hessenberg matrix `projected` is `(size + 1, size)`, with
+    `apply(basis[j]) = projected[:, j] @ basis`. The loop stops early once `first` can be matched to
+    within `enough`, and both arrays then end in zeros.
+    """
     eps = jnp.finfo(first.dtype).eps
 
     def goes_on(state: tuple[Array, ...]) -> Array:
         count, _, _, normal = state
-        # `normal` is at right angles to the products so far, and so measures the least residual.
+        # `normal` starts with a 1 and is at right angles to the columns of `projected` so far. So
+        # the least residual that those columns can leave is one over its length.
         return (count < size) & (jnp.linalg.norm(normal) * enough < 1)
 
     def extend(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        """Add the next direction to the basis, by Gram-Schmidt taken twice for accuracy."""
         count, basis, projected, normal = state
         vector, column = apply(basis[count]), jnp.zeros_like(normal)
         for _ in range(2):
             overlaps = matmul(basis, vector)
             vector, column = vector - matmul(overlaps, basis), column + overlaps
         length = jnp.linalg.norm(vector)
+        # If no new direction is left, the infinite entry ends the loop.
         entry = jnp.where(length > _SOLVED * eps, -matmul(normal, column) / length, jnp.inf)
         basis = basis.at[count + 1].set(ratio(vector, length))
         projected = projected.at[:, count].set(column.at[count + 1].set(length))

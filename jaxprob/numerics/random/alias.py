@@ -1,4 +1,12 @@
-"""Tables for discrete draws, built in integers so that they are exact and monotone."""
+"""Alias tables, from which a discrete draw takes one random word and one look-up.
+
+A table has a power of two of *cells*, which are equally likely. A cell gives its own index if a
+uniform draw falls below its *threshold*, and otherwise another index, its *alias*. Probabilities
+are counted in *units* of `2**-31`, so a table is built in integers, and is exact and monotone. A
+cell is *heavy* if its index has more units than one cell holds, and otherwise *light*.
+
+`montecarlo/indices.py`, categorical families, chains and HMMs draw from them.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +17,14 @@ from jaxprob.numerics.execution import loops
 from jaxprob.numerics.execution.blocks import block_size
 
 BITS = 31
+"""The bits of a probability. The total of all units then still fits in a uint32."""
+
+# The units in a probability of 1.
 _TOTAL = np.uint32(2**BITS)
 
 
 def to_units(weights: Array) -> Array:
-    """uint32 shares of `weights` `(m,)` that sum to exactly 2**31. A zero stays zero."""
+    """Return uint32 shares of `weights` `(m,)` that sum to exactly `2**31`. A zero stays zero."""
     weights = lax.stop_gradient(weights)
     probs = weights / weights.max()
     probs = probs / probs.sum()
@@ -21,6 +32,7 @@ def to_units(weights: Array) -> Array:
     units, fractions = scaled.astype(jnp.uint32), scaled - jnp.floor(scaled)
 
     def shortfall(units: Array) -> Array:
+        """Return how far the sum of `units` is below the total. It may be negative."""
         return (_TOTAL - units.sum(dtype=jnp.uint32)).astype(jnp.int32)
 
     # First undo the rounding of the normalisation, then hand out what the floors dropped.
@@ -32,10 +44,12 @@ def to_units(weights: Array) -> Array:
 
 
 def alias_cells(weights: Array) -> Array:
-    """An alias table with a power of two of cells, each packing a threshold above an alias.
+    """Return the alias table for `weights` `(m,)`, as uint32 cells padded to a power of two.
 
-    Laying the light cells' deficits and the heavy cells' excesses along two lines of one length
-    pairs them off, with no sequential sweep.
+    A cell has its threshold in its high bits and its alias in the low ones. The light cells'
+    deficits are laid along one line, `owed`, and the heavy cells' excesses along another of the
+    same length, `spare`. A light cell's alias is the heavy cell that lies opposite the start of its
+    deficit, so no sequential sweep is needed. A heavy cell's alias is the next heavy one.
     """
     index_bits = max(len(weights) - 1, 1).bit_length()
     units = jnp.pad(to_units(weights), (0, 2**index_bits - len(weights)))
@@ -51,7 +65,10 @@ def alias_cells(weights: Array) -> Array:
 
 
 def alias_tables(probs: Array) -> Array:
-    """`alias_cells` for each distribution on the last axis, in one stack."""
+    """Return `(tables, cells)`: the `alias_cells` of each distribution on the last axis of `probs`.
+
+    The leading axes are flattened. Many tables are built a block at a time, to bound the memory.
+    """
     flat = probs.reshape(-1, probs.shape[-1])
     batch = min(block_size(16 * flat.shape[1]), len(flat))
     if batch < len(flat):
@@ -60,7 +77,11 @@ def alias_tables(probs: Array) -> Array:
 
 
 def _count_at_most(ordered: Array, queries: Array) -> Array:
-    """A binary search over a power of two of entries, which never goes past the last."""
+    """Return how many of the sorted entries `ordered` are at most each query, by binary search.
+
+    The length of `ordered` is a power of two. The count stops one short of it, so it is a valid
+    index.
+    """
     steps = len(ordered).bit_length() - 1
 
     def narrow(step: Array, count: Array) -> Array:
@@ -73,7 +94,11 @@ def _count_at_most(ordered: Array, queries: Array) -> Array:
 
 
 def alias_draw(cells: Array, table: Array | int, bits: Array) -> Array:
-    """One index for each uint32 of random `bits`, from the row `table` of `cells` `(tables, m)`."""
+    """Return an index for each random uint32 in `bits`, from the row `table` of `cells`.
+
+    `cells` is `(tables, m)`, and `table` broadcasts with `bits`. The low bits of a word choose the
+    cell, and its high bits are compared with that cell's threshold.
+    """
     size = cells.shape[1]
     mask, index_bits = np.uint32(size - 1), size.bit_length() - 1
     place = (bits & mask).astype(jnp.int32)

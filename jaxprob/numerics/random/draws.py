@@ -1,4 +1,10 @@
-"""Discrete draws from uniforms."""
+"""Random draws that JAX's own samplers make too slowly or too roughly.
+
+The first functions draw from a few distributions, for the families' samplers. The later ones make
+uniforms from random *words*, which are uint32. `hashed_uniforms` needs no generator: it hashes the
+number of each draw with a key. So it also runs in NumPy, and a row gets the same draw however the
+data is cut up. Subsamples, dithering and `grouping/` depend on that.
+"""
 
 import math
 from typing import Any
@@ -16,28 +22,39 @@ _LARGE_RATE = 1e4
 
 
 def poisson_offsets(key: Array, rates: Array) -> Array:
-    """Poisson draws less `floor(rates)`, as floats. These stay exact where the draws would not."""
+    """Return Poisson draws at these `rates`, less `floor(rates)`, as floats.
+
+    The offsets stay exact at rates where the floats could no longer hold the draws themselves.
+    """
     small_key, large_key = jax.random.split(key)
     whole = jnp.floor(rates)
     small = jax.random.poisson(small_key, jnp.minimum(rates, _LARGE_RATE)).astype(rates.dtype)
-    # A normal corrected for skew, whose error in probability is of order 1 / rate.
+    # A large rate takes a normal corrected for skew, whose error in probability is of order 1 /
+    # rate.
     normal = jax.random.normal(large_key, rates.shape, rates.dtype)
     large = jnp.round((rates - whole) + (jnp.sqrt(rates) * normal + (normal**2 - 1) / 6))
     return jnp.where(rates <= _LARGE_RATE, small - whole, large)
 
 
 def shared_out(key: Array, totals: Array, weights: Array) -> Array:
-    """Multinomial counts, as floats, in proportion to `weights` along their last axis."""
+    """Return multinomial counts, as floats, which share out `totals` along the last axis.
+
+    `weights` are in proportion to the probabilities, and the counts have their shape.
+    """
     weights = lax.stop_gradient(weights)
     totals = jnp.broadcast_to(totals, weights.shape[:-1]).astype(weights.dtype)
     return jax.random.multinomial(key, totals, weights, dtype=weights.dtype)
 
 
 def von_mises_offset(key: Array, concentration: Array) -> Array:
-    """One angle about 0, by rejection from a wrapped Cauchy. In half-angles nothing cancels."""
+    """Draw one angle from the von Mises distribution about 0, by rejection from a wrapped Cauchy.
+
+    The test is written in half-angles, in which nothing cancels at a high `concentration`.
+    """
     width = 1 / (2 * concentration + jnp.hypot(2 * concentration, 1))
 
     def propose(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        """Return the next key, a proposed angle, and whether that angle is rejected."""
         key, trial_key = jax.random.split(state[0])
         place, height = jax.random.uniform(trial_key, (2,), width.dtype)
         half = jnp.arctan(jnp.sqrt(width) * jnp.tan(math.pi * (place - 0.5)))
@@ -48,9 +65,10 @@ def von_mises_offset(key: Array, concentration: Array) -> Array:
 
 
 def pick(weights: Array, uniforms: Array) -> Array:
-    """Indices drawn in proportion to `weights` `(m,)`, shaped as `uniforms`, which are in [0, 1).
+    """Return indices drawn in proportion to `weights` `(m,)`, one for each of `uniforms` in [0, 1).
 
-    An index of weight zero is never drawn, unless all are zero.
+    It inverts the running sum of the weights. An index of weight zero is never drawn, unless all
+    are zero.
     """
     xp, bounds = namespace_of(weights, uniforms), weights.cumsum()
     if not is_numpy(weights):
@@ -62,23 +80,24 @@ def pick(weights: Array, uniforms: Array) -> Array:
 
 
 def pick_in_rows(key: Array, weights: Array) -> Array:
-    """One index for each row of `weights` `(..., m)`."""
+    """Return indices `(...)`, each drawn in proportion to its own row of `weights` `(..., m)`."""
     flat = lax.stop_gradient(weights.reshape(-1, weights.shape[-1]))
     uniforms = jax.random.uniform(key, (len(flat),), flat.dtype)
     return jax.vmap(pick)(flat, uniforms).reshape(weights.shape[:-1])
 
 
 def open_uniforms(bits: Array) -> Array:
-    """Uniforms strictly between 0 and 1, from unsigned `bits` as wide as the floats."""
+    """Return uniforms strictly between 0 and 1, from unsigned `bits` as wide as the floats."""
     limits = jnp.finfo(f"float{8 * bits.dtype.itemsize}")
     uniforms = (bits.astype(limits.dtype) + 0.5) * 2.0**-limits.bits
     return namespace_of(bits).minimum(uniforms, 1 - limits.epsneg)
 
 
 def random_words(key: Array, shape: tuple[int, ...]) -> Array:
-    """Fewer than 2**32 random uint32, from Threefry-2x32 as JAX's own are.
+    """Return random uint32 of this `shape`, which must hold fewer than `2**32`.
 
-    JAX runs the rounds as a loop over memory on a CPU. Written out, they fuse into one kernel.
+    They come from Threefry-2x32, as JAX's own do, and the constants are that cipher's. JAX runs the
+    rounds as a loop over memory on a CPU. Written out, they fuse into one kernel.
     """
     first, second = jax.random.bits(key, (2,), jnp.uint32)
     schedule = first, second, first ^ second ^ np.uint32(0x1BD11BDA)
@@ -103,9 +122,10 @@ def key_words(key: Any) -> Any:
 
 
 def hashed_uniforms(key: Array, numbers: Array) -> Array:
-    """A float32 uniform for each of the uint32 `numbers`, whichever others come with it.
+    """Return a float32 uniform for each of the uint32 `numbers`, by hashing it with `key`.
 
-    Two rounds of `scramble` are random enough to pick a sample, and quick to compile.
+    A number gets the same uniform whichever others come with it. Two rounds of `scramble` are
+    random enough to pick a sample, and quick to compile.
     """
     words = key_words(key)
     return open_uniforms(
@@ -114,7 +134,7 @@ def hashed_uniforms(key: Array, numbers: Array) -> Array:
 
 
 def scramble(words: Array) -> Array:
-    """MurmurHash3's finaliser: a one-to-one map of uint32 in which every bit sways all."""
+    """Hash uint32 `words` by MurmurHash3's finaliser: one to one, and each bit sways all."""
     for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
         words = (words ^ (words >> shift)) * np.uint32(multiplier)
     return words
