@@ -1,4 +1,7 @@
-"""Arrays and a JSON header in one `.npz` file."""
+"""Arrays and a JSON header in one `.npz` file, with nothing pickled.
+
+Saved models (`storage.py`) and checkpoints (`fitting/loop/checkpoint.py`) take this form.
+"""
 
 import contextlib
 import json
@@ -17,9 +20,11 @@ FilePath = str | os.PathLike[str]
 
 
 def write_archive(path: FilePath, header: dict[str, Any], arrays: Mapping[str, Any]) -> None:
-    """Replace `path` in one move, so that it always holds a whole file: the old or the new.
+    """Write the `header` and the named `arrays` to `path`, replacing any file there in one move.
 
-    The drafts that killed writes to the same path left behind are then removed.
+    They go to a *draft* in the same folder, which is then renamed. So `path` always holds a whole
+    file, the old or the new. Drafts that killed writes to the same path left behind are then
+    removed.
     """
     path = Path(path).resolve()
     if not path.parent.is_dir():
@@ -44,7 +49,10 @@ def write_archive(path: FilePath, header: dict[str, Any], arrays: Mapping[str, A
 
 
 def read_archive(path: FilePath, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The header and the arrays of a file whose header has the `format` `kind`."""
+    """Return the header and the arrays of the file at `path`.
+
+    Raise `ValueError` if the file is damaged, or if the `format` in its header is not `kind`.
+    """
     with open(path, "rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:

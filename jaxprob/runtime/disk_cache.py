@@ -1,4 +1,9 @@
-"""A private folder of files that may be lost at any time. Whatever goes wrong is a miss."""
+"""A private folder of files that may be lost at any time. Whatever goes wrong is a miss.
+
+`executables.py` keeps compiled programs here, a file for each key. A file holds a checksum and then
+its content. That content is unpickled and run, so the folder and the file must be *private*: owned
+by this user, and writable by nobody else.
+"""
 
 import contextlib
 import functools
@@ -13,13 +18,19 @@ from pathlib import Path
 import platformdirs
 
 MOST_BYTES = 2**30
-# The folder may hold other things, and only files that end so are ever removed.
+"""The total size of the files, past which those used longest ago are removed."""
+
+# The folder may hold other things, and only files with this ending are ever removed.
 _SUFFIX = ".jaxprob-program"
+# The length of the checksum at the start of each file.
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def cache_folder() -> Path | None:
-    """As `JAXPROB_CACHE` says now."""
+    """Return the folder that `JAXPROB_CACHE` names at this moment, or else the user's default one.
+
+    Return `None`, for no cache, if that variable is empty or there is no default.
+    """
     if (name := os.environ.get("JAXPROB_CACHE")) is not None:
         return Path(os.path.expanduser(name)) if name else None
     try:
@@ -29,7 +40,7 @@ def cache_folder() -> Path | None:
 
 
 def read(folder: Path, key: str) -> bytes | None:
-    """What was written under `key`, if it is whole and nobody else could have changed it."""
+    """Return what was written under `key`, or `None` unless the file is whole and private."""
     path = folder / (key + _SUFFIX)
     try:
         if not _is_private_folder(folder):
@@ -45,7 +56,10 @@ def read(folder: Path, key: str) -> bytes | None:
 
 
 def write(folder: Path, key: str, content: bytes) -> None:
-    """In one move, so that a reader sees all of it or none."""
+    """Store `content` under `key`, or silently do nothing if that cannot be done.
+
+    A draft is written and then renamed, so a reader sees all of the file or none of it.
+    """
     with contextlib.suppress(OSError):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         if not _is_private_folder(folder):
@@ -63,12 +77,17 @@ def write(folder: Path, key: str, content: bytes) -> None:
 
 
 def _mark_used(path: Path | str) -> None:
-    """The file system's own clock ticks too seldom to order a write and the next read."""
+    """Set the file's time to now, by which `_make_room` tells which files were used last.
+
+    The time is given outright, since the file system's own clock ticks too seldom to order a write
+    and the next read.
+    """
     with contextlib.suppress(OSError):
         os.utime(path, ns=(time.time_ns(),) * 2)
 
 
 def _checksum(key: str, content: bytes) -> bytes:
+    """Hash the `content` with its `key`, so that a file under the wrong name fails too."""
     return hashlib.sha256(key.encode() + content).digest()
 
 
@@ -97,6 +116,7 @@ def _is_private_folder(folder: Path) -> bool:
     return is_private
 
 
+# Logs each distinct warning once in a process.
 _say_once = functools.cache(logging.getLogger("jaxprob").warning)
 
 

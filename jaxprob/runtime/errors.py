@@ -1,4 +1,9 @@
-"""Warnings, and checks on options."""
+"""The package's warnings and exceptions, and the checks on the options that users pass.
+
+Families and verbs call the checks before they compile anything. Each takes the option's `name` for
+its message. Most options must be *static*, that is, known while tracing, since they shape a
+program.
+"""
 
 import inspect
 import operator
@@ -10,24 +15,49 @@ from typing import Any
 import jax
 import numpy as np
 
+# The package's folder. `warn` passes over the frames of code inside it.
 _PACKAGE = str(Path(__file__).parents[1])
+# JAX's name for its default random generator, which is the only one that the package draws with.
 _THREEFRY = "threefry2x32"
 
 
 class ConvergenceWarning(UserWarning):
-    """A fit ran out of steps."""
+    """A fit ran out of steps.
+
+    >>> import warnings
+    >>> x = np.array([0.0, 1.0, 2.0, 3.0, 30.0])
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     fit = jp.fit(jax.random.key(0), jp.student_t(), x, max_steps=1)
+    >>> jp.ConvergenceWarning in [warning.category for warning in caught]
+    True
+    """
 
 
 class DegenerateFitWarning(UserWarning):
-    """A fit has a variance on the floor, an empty component or a likelihood that is not finite."""
+    """A fit has a variance on the floor, an empty component or a likelihood that is not finite.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     fit = jp.fit(jax.random.key(0), jp.gaussian(), np.ones(5))
+    >>> jp.DegenerateFitWarning in [warning.category for warning in caught]
+    True
+    """
 
 
 class DataWarning(UserWarning):
-    """The data may not be read as it was meant."""
+    """The data may not be read as it was meant.
+
+    >>> import warnings
+    >>> x = np.array([[1.0, np.nan], [3.0, np.nan]])  # the second column is never observed
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     fit = jp.fit(jax.random.key(0), jp.poisson(), x)
+    >>> jp.DataWarning in [warning.category for warning in caught]
+    True
+    """
 
 
 class TracedOption(TypeError, ValueError):
-    """An option that must be known while tracing is not."""
+    """An option that must be known while tracing was given a traced value."""
 
 
 class NotDefined(ValueError):
@@ -63,7 +93,7 @@ def whole_number(name: str, value: Any, least: int, most: int | None = None) -> 
 
 
 def non_negative(name: str, value: Any) -> float:
-    """`value` as a finite `float` of at least 0."""
+    """Return the argument `name` as a `float`, or refuse it unless it is finite and at least 0."""
     require_static(name, value)
     if isinstance(value, str) or value is None or np.ndim(value) or not 0 <= value < np.inf:
         raise ValueError(f"{name} must be a finite number of at least 0, not {value!r}")
@@ -71,7 +101,11 @@ def non_negative(name: str, value: Any) -> float:
 
 
 def numeric_option(name: str, value: Any) -> Any:
-    """As `non_negative`; or one traced number, which is NaN if it breaks that rule."""
+    """Check an option that may be traced (see `numeric_options.py`), and return it as a float.
+
+    A concrete value must pass `non_negative`. A traced one must be a scalar, and since nothing can
+    be raised at run time, it becomes NaN if it is negative.
+    """
     if not isinstance(value, jax.core.Tracer):
         return non_negative(name, value)
     if np.ndim(value):
@@ -87,7 +121,7 @@ def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
 
 
 def level_counts(levels: Any) -> int | tuple[int, ...]:
-    """One number of levels for all columns, or a tuple with one for each."""
+    """Return the option `levels`, checked: one count for all columns, or a tuple of counts."""
     require_static("levels", levels)
     if np.ndim(levels) == 0:
         return whole_number("levels", levels, 1)
@@ -97,12 +131,16 @@ def level_counts(levels: Any) -> int | tuple[int, ...]:
 
 
 def checked_key(key: Any) -> jax.Array:
-    """One random key, typed or raw, as Threefry's: no other draws the same under `vmap`."""
+    """Return `key` as a key of the Threefry generator, or refuse it unless it is one random key.
+
+    It may be typed, or raw uint32. A key of another generator gives its first words to a Threefry
+    key, since no other generator draws the same with and without `vmap`.
+    """
     is_array = isinstance(key, jax.Array | np.ndarray)
     is_typed = is_array and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
     if not is_array or (key.ndim != 0 if is_typed else key.ndim != 1 or key.dtype != np.uint32):
-        found = f"an array {key.dtype}{list(key.shape)}" if is_array else f"a {type(key).__name__}"
-        raise TypeError(f"key must be one random key, such as jax.random.key(0), not {found}")
+        given = f"an array {key.dtype}{list(key.shape)}" if is_array else f"a {type(key).__name__}"
+        raise TypeError(f"key must be one random key, such as jax.random.key(0), not {given}")
     if str(jax.random.key_impl(key) if is_typed else jax.config.jax_default_prng_impl) == _THREEFRY:  # type: ignore[attr-defined]
         return key
     words = jax.random.key_data(key) if is_typed else key
@@ -110,7 +148,7 @@ def checked_key(key: Any) -> jax.Array:
 
 
 def checked_optimizer(optimizer: Any) -> Any:
-    """`optimizer`, if it is one of optax's."""
+    """Return `optimizer`, or refuse it unless it has the two methods of one of optax's."""
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError("optimizer must be an optax optimiser, such as optax.adam(0.01)")
     return optimizer

@@ -1,4 +1,9 @@
-"""Machine code for one device: compiled here, or read from what an earlier process wrote."""
+"""Machine code for one device: compiled here, or read from what an earlier process wrote.
+
+`programs.py` calls `executable` for each program that it does not have in memory. That names the
+program (`program_keys.py`) and looks for it on disk (`disk_cache.py`). Failing that, it traces,
+compiles and stores it.
+"""
 
 import concurrent.futures
 import contextlib
@@ -24,24 +29,27 @@ from jaxprob.runtime import disk_cache
 from jaxprob.runtime.printing import compilation_notice
 from jaxprob.runtime.program_keys import ProgramKey, is_still_valid, program_key
 
-# A program with no larger array than this spends its time compiling, not running.
+# A program with no larger array than this is *brief*: it spends its time compiling, not running. On
+# a CPU it gets the options of `_quick_compilation`.
 _LARGEST_BRIEF_ARRAY = 2**18 - 1
+# A program with no larger array than this is *tiny*, and takes the first of its `Levels`.
 _LARGEST_TINY_ARRAY = 2**11
 
+# How many programs this process has had to compile.
 _compilations = 0
 
 Levels = tuple[int, int]
-"""LLVM's level of optimisation on a CPU: if all arrays are tiny, and if they are all small."""
+"""LLVM's level of optimisation on a CPU: for a tiny program, and for any other brief one."""
 
 
 class Executable(NamedTuple):
     """A compiled program for one device, with what is known of it without a trace."""
 
     compiled: Any  # from arrays to a list of them, so that it holds no name of a user's column
-    results: PyTreeDef
-    operations: int
+    results: PyTreeDef  # the structure that this list is put into
+    operations: int  # in its jaxpr, as a measure of the memory that its code takes
     result_entries: int  # of all its results together
-    calls_lapack: bool
+    calls_lapack: bool  # if so, LAPACK must be set up before it is loaded from disk
 
     def run(self, *inputs: Any) -> Any:
         """Return the program's results on `inputs`, whatever their layout in memory."""
@@ -64,9 +72,9 @@ class Compiling(NamedTuple):
     """A program that another thread is compiling. To run it is to wait for that."""
 
     future: "concurrent.futures.Future[Executable]"
-    operations: int
-    result_entries: int
-    shapes: Any  # of its results
+    operations: int  # in its jaxpr
+    result_entries: int  # of all its results together
+    shapes: Any  # of its results, in their pytree
 
     def run(self, *inputs: Any) -> Any:
         """Return the program's results on `inputs`, once it has been compiled."""
@@ -77,8 +85,8 @@ class _Lowered(NamedTuple):
     """A program that has been traced. What is left to do needs no Python, so any thread can."""
 
     compile: Callable[[], Executable]
-    operations: int
-    shapes: Any
+    operations: int  # in its jaxpr
+    shapes: Any  # of its results, in their pytree
 
 
 def executable(
@@ -89,10 +97,11 @@ def executable(
     call: object,
     in_background: bool = False,
 ) -> Executable | Compiling:
-    """Read from disk, or compile and keep, the program of `function` on inputs of those `shapes`.
+    """Return the program of `function` on inputs of these `shapes`, from disk or newly compiled.
 
-    `call` holds all that tells this program from any other. With `in_background`, this thread only
-    traces the program.
+    A new one is written to disk, if it has a key. `call` holds all that tells this program from any
+    other. With `in_background`, this thread only traces the program, and returns a `Compiling`
+    while another thread compiles it.
     """
     folder = disk_cache.cache_folder()
     key = None if folder is None else program_key(call, device)
@@ -108,11 +117,12 @@ def executable(
         key = key if key and is_still_valid(key) else None
 
         def compile_and_keep(enable_x64: bool) -> Executable:
+            """Compile the program and write it to disk, at the calling thread's precision."""
             with jax.enable_x64(enable_x64):
-                found = lowered.compile()
-            if folder and key and (content := _serialized(found, key)):
+                compiled = lowered.compile()
+            if folder and key and (content := _serialized(compiled, key)):
                 disk_cache.write(folder, key.name, content)
-            return found
+            return compiled
 
         work = functools.partial(compile_and_keep, jax.config.jax_enable_x64)  # type: ignore[attr-defined]
         # Once the main thread has ended, Python's pools take no more work.
@@ -129,18 +139,23 @@ def compilation_count() -> int:
 
 @functools.cache
 def _threads() -> concurrent.futures.Executor:
+    """Return the one pool of threads that compile in the background."""
     return concurrent.futures.ThreadPoolExecutor(visible_core_count(), "jaxprob-compiler")
 
 
 def _lowered(
     function: Callable[..., Any], shapes: list[Any], device: Any, levels: Levels
 ) -> _Lowered:
-    """Trace `function`. It gets less optimisation if compiling takes longer than running."""
+    """Trace and lower `function`, and return it ready to be compiled.
+
+    A brief program on a CPU gets less optimisation, since compiling takes longer than running it.
+    """
     global _compilations
     _compilations += 1
     structures: list[Any] = []
 
     def flat(*inputs: Any) -> list[Any]:
+        """Return the results as a list, and note their structure in `structures`."""
         leaves, structure = jax.tree.flatten(function(*inputs))
         structures.append(structure)
         return leaves
@@ -155,22 +170,34 @@ def _lowered(
 
     def compiled() -> Executable:
         code = lowered.compile(_quick_compilation(level) if is_brief else None)
-        return Executable(code, structures[0], operations, entries, calls_lapack)
+        return Executable(
+            compiled=code,
+            results=structures[0],
+            operations=operations,
+            result_entries=entries,
+            calls_lapack=calls_lapack,
+        )
 
-    return _Lowered(compiled, operations, structures[0].unflatten(traced.out_info))
+    return _Lowered(compiled, operations, shapes=structures[0].unflatten(traced.out_info))
 
 
 def measure(jaxpr: core.Jaxpr) -> tuple[int, int]:
-    """Return how many operations it has, and the entries of the largest array that any touches."""
+    """Return how many operations `jaxpr` has, and the entries of the largest array that any uses.
+
+    Both count the jaxprs inside it, such as the bodies of loops.
+    """
     variables = [each for equation in jaxpr.eqns for each in (*equation.invars, *equation.outvars)]
     largest = max((getattr(variable.aval, "size", 0) for variable in variables), default=0)
-    parts = [(len(jaxpr.eqns), largest), *map(measure, core.subjaxprs(jaxpr))]
-    operations, sizes = zip(*parts, strict=True)
+    measures = [(len(jaxpr.eqns), largest), *map(measure, core.subjaxprs(jaxpr))]
+    operations, sizes = zip(*measures, strict=True)
     return sum(operations), max(sizes)
 
 
 def _quick_compilation(level: int) -> dict[str, Any]:
-    """Options that shorten a CPU's time to compile. On large arrays the code can be much slower."""
+    """Return XLA's options that shorten the time to compile on a CPU, at LLVM's `level`.
+
+    On large arrays the code can be much slower.
+    """
     options: dict[str, Any] = {"xla_backend_optimization_level": level}
     # Handing a small product to other threads takes several times as long as the product.
     options["xla_cpu_multi_thread_eigen"] = False
@@ -181,44 +208,48 @@ def _quick_compilation(level: int) -> dict[str, Any]:
     return options
 
 
-def _serialized(found: Executable, key: ProgramKey) -> bytes | None:
+def _serialized(program: Executable, key: ProgramKey) -> bytes | None:
     """Return the bytes to keep on disk, or None if the backend cannot give them.
 
-    Whatever came in with the call is written as its place in `key.parts`, so that no name of a
-    column or a part is. A longer string that quotes such names, as the free parameter
-    `"visits.rates"` does, is written as a tuple of those places and of the text between them.
+    Whatever came in with the call is written as its place in `key.objects`, so that no name of a
+    column or of a product's part reaches the disk. A longer string that quotes such names, as the
+    free parameter `"visits.rates"` does, is written as a tuple of those places and of the text
+    between them.
     """
-    places = {id(part): place for place, part in enumerate(key.parts)}
-    names = {part: place for place, part in enumerate(key.parts) if isinstance(part, str) and part}
+    places = {id(value): place for place, value in enumerate(key.objects)}
+    names = {
+        value: place for place, value in enumerate(key.objects) if isinstance(value, str) and value
+    }
     choices = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
     quoted_name, file = re.compile(rf"(?<!\w)({choices})(?!\w)"), io.BytesIO()
 
     class Pickler(pickle.Pickler):
-        def persistent_id(self, part: object) -> int | tuple[int | bytes, ...] | None:
-            if type(part) is not str or id(part) in places or not names:
-                return places.get(id(part))
-            pieces = quoted_name.split(part)
+        def persistent_id(self, value: object) -> int | tuple[int | bytes, ...] | None:
+            """Return what to write in place of `value`, or None to pickle it as usual."""
+            if type(value) is not str or id(value) in places or not names:
+                return places.get(id(value))
+            pieces = quoted_name.split(value)
             # The text is encoded because the pickler would bring a string back to this method.
             written = (names[piece] if piece in names else piece.encode() for piece in pieces)
             return tuple(written) if len(pieces) > 1 else None
 
     try:
-        Pickler(file).dump((serialize_executable.serialize(found.compiled), *found[1:]))
+        Pickler(file).dump((serialize_executable.serialize(program.compiled), *program[1:]))
     except Exception:  # each backend has its own way to say that it cannot
         return None
     return file.getvalue()
 
 
 def _loaded(content: bytes, key: ProgramKey, device: Any) -> Executable:
-    """Undo `_serialized`, with the names and other parts of this process's call."""
+    """Undo `_serialized`, with the names and other objects of this process's call."""
 
     def text_of(piece: int | bytes) -> str:
-        return piece.decode() if isinstance(piece, bytes) else str(key.parts[piece])
+        return piece.decode() if isinstance(piece, bytes) else str(key.objects[piece])
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, written: int | tuple[int | bytes, ...]) -> object:
             if isinstance(written, int):
-                return key.parts[written]
+                return key.objects[written]
             return "".join(map(text_of, written))
 
     (code, *trees), results, operations, entries, calls_lapack = Unpickler(

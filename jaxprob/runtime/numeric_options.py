@@ -1,6 +1,9 @@
 """The options of a family that are inputs to programs, so that they may be traced or swept.
 
-A family is one leaf to JAX. On its way into a program it is opened, to show those numbers.
+A family is one hashable leaf to JAX, so each value of an option would compile a new program. A
+*numeric option*, such as the strength of a prior, is spared that. On its way into a program
+(`programs.py`) a family is *opened*: it is wrapped in a pytree node whose children are those
+options, its *numbers*. Inside the program the node comes back as the family, with traced numbers.
 """
 
 import copy
@@ -14,40 +17,39 @@ from jax.tree_util import Partial
 
 
 class HasOptions:
-    """The base of `Family`."""
+    """An object whose attributes are its options. It is the base of `Family`."""
 
     numeric_options: ClassVar[tuple[str, ...]] = ()
-    """Their names. One that is `None`, a flag or a plain zero changes the program, as others do."""
+    """The names of the options that are inputs, whenever their values pass `is_number`."""
 
     def with_options(self, **changes: Any) -> Self:
-        """A copy with these, which are not checked."""
+        """Return a copy with these options changed. The new values are not checked."""
         changed = copy.copy(self)
         vars(changed).update(changes)
         return changed
 
 
 def is_number(option: object) -> bool:
-    """Whether this value of a numeric option is an input."""
+    """Return whether this value of a numeric option is an input to programs.
+
+    `None`, a flag and Python's `0.0` are not. They change the program, as other options do.
+    """
     return not (
         option is None or isinstance(option, bool) or (type(option) is float and not option)
     )
 
 
-def _options(family: HasOptions) -> dict[str, Any]:
-    return getattr(family, "__dict__", {})
-
-
 def families_in(family: HasOptions) -> Iterator[Any]:
-    """It, and all that it wraps, in the order in which their models are leaves."""
+    """Yield `family` and all the families inside it, in the order of their models' leaves."""
     yield family
-    for option in _options(family).values():
+    for option in vars(family).values():
         for inner in jax.tree.leaves(option) if isinstance(option, tuple) else [option]:
             if isinstance(inner, HasOptions):
                 yield from families_in(inner)
 
 
 def map_families(function: Callable[[Any], Any], family: Any) -> Any:
-    """With `function` of each of `families_in(family)`, in that order."""
+    """Return `family` with `function` applied to each of `families_in(family)`, in that order."""
 
     def visit(leaf: object) -> Any:
         return map_families(function, leaf) if isinstance(leaf, HasOptions) else leaf
@@ -55,19 +57,20 @@ def map_families(function: Callable[[Any], Any], family: Any) -> Any:
     family = function(family)
     inner = {
         name: jax.tree.map(visit, option)
-        for name, option in _options(family).items()
+        for name, option in vars(family).items()
         if isinstance(option, tuple | HasOptions)
     }
     return family.with_options(**inner) if inner else family
 
 
 def _numbers(family: HasOptions) -> Iterator[tuple[str, Any]]:
+    """Yield the name and the value of each of this family's own options that is an input."""
     named = ((name, getattr(family, name)) for name in family.numeric_options)
     return (pair for pair in named if is_number(pair[1]))
 
 
 def has_numbers(leaf: object) -> bool:
-    """Whether it is a family that has any, or a method of one."""
+    """Return whether `leaf` is a family, or a method of one, with an input option at any depth."""
     owner = leaf.__self__ if inspect.ismethod(leaf) else leaf
     return isinstance(owner, HasOptions) and any(
         any(_numbers(family)) for family in families_in(owner)
@@ -82,24 +85,30 @@ class _Opened:
 
 
 def _flatten(node: _Opened) -> tuple[list[Any], Any]:
+    """Return the numbers of all the families in `node`, and what is static about them.
+
+    That is the family with `None` in place of each number, and the names of each inner family's
+    numbers.
+    """
     numbers: list[Any] = []
     names = []
 
     def emptied(family: HasOptions) -> HasOptions:
-        found = dict(_numbers(family))
-        numbers.extend(found.values())
-        names.append(tuple(found))
-        return family.with_options(**dict.fromkeys(found)) if found else family
+        own = dict(_numbers(family))
+        numbers.extend(own.values())
+        names.append(tuple(own))
+        return family.with_options(**dict.fromkeys(own)) if own else family
 
     return numbers, (map_families(emptied, node.family), tuple(names))
 
 
 def _unflatten(static: tuple[HasOptions, tuple[tuple[str, ...], ...]], children: Any) -> Any:
+    """Return the family itself, and no `_Opened`, with the `children` as its numbers."""
     numbers, names = iter(children), iter(static[1])
 
     def filled(family: HasOptions) -> HasOptions:
-        found = {name: next(numbers) for name in next(names)}
-        return family.with_options(**found) if found else family
+        own = {name: next(numbers) for name in next(names)}
+        return family.with_options(**own) if own else family
 
     return map_families(filled, static[0])
 
@@ -108,15 +117,24 @@ jax.tree_util.register_pytree_node(_Opened, _flatten, _unflatten)
 
 
 def opened(leaf: Any) -> Any:
-    """A pytree that shows its numbers, if it `has_numbers`; else `leaf`."""
+    """Return a pytree whose leaves are the numbers of `leaf`, or `leaf` itself if it has none.
+
+    A method of a family becomes a `Partial` of its function, with the opened family as its
+    argument.
+    """
     if not has_numbers(leaf):
         return leaf
-    owner: Any = getattr(leaf, "__self__", leaf)
-    return Partial(leaf.__func__, _Opened(owner)) if inspect.ismethod(leaf) else _Opened(owner)
+    if inspect.ismethod(leaf):
+        owner: Any = leaf.__self__
+        return Partial(leaf.__func__, _Opened(owner))
+    return _Opened(leaf)
 
 
 def numbers_of(origin: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """The arrays of a family or a model, and the function from others to its like."""
+    """Return the numbers of a family or the arrays of a model, and a function that undoes that.
+
+    The function takes a list of new values, and returns `origin` with those in their places.
+    """
     if isinstance(origin, HasOptions) and not has_numbers(origin):
         return [], lambda _: origin
     numbers, structure = jax.tree.flatten(opened(origin))

@@ -1,4 +1,8 @@
-"""Short printed forms of models and results, and progress bars."""
+"""Short printed forms of models and results, and progress bars.
+
+`summarise` is the `repr` of every model, and `outline` that of a `Fit`. The bars, and the notices
+of compilation, show only if a verb was asked for its progress.
+"""
 
 import contextlib
 import dataclasses
@@ -12,17 +16,20 @@ import numpy as np
 
 from jaxprob.runtime.tracing import is_readable
 
-_MOST_ENTRIES_SHOWN, _MOST_PARTS_SHOWN = 12, 6
+# An array or a tuple with more entries than this is abridged.
+_MOST_ENTRIES_SHOWN = 12
+# A mapping, such as the parts of a product, shows only this many of its items.
+_MOST_PARTS_SHOWN = 6
 
 
 def outline(title: str, entries: Iterable[tuple[str, Any]]) -> str:
-    """A title, and under it a line for each named value."""
+    """Return the `title`, with an indented line under it for each name and value in `entries`."""
     lines = [title, *(f"{name}: {_describe(value)}" for name, value in entries)]
     return "\n".join(lines).replace("\n", "\n  ")
 
 
 def summarise(node: Any) -> str:
-    """The `outline` of a dataclass, without the options that are at their defaults."""
+    """Return the `outline` of a dataclass, without `None`s and static options at their defaults."""
     fields = [(field, vars(node)[field.name]) for field in dataclasses.fields(node) if field.repr]
     entries = [
         (field.name, getattr(node, field.name))
@@ -33,6 +40,11 @@ def summarise(node: Any) -> str:
 
 
 def _describe(value: object) -> str:
+    """Return a short text for one value.
+
+    A small array is written in full, a large one as its shape and range, and a traced one as its
+    type.
+    """
     if isinstance(value, Mapping):
         shown = list(value.items())[:_MOST_PARTS_SHOWN]
         rest = "" if len(shown) == len(value) else f", of which the first {len(shown)}"
@@ -49,6 +61,7 @@ def _describe(value: object) -> str:
 
 
 def _entries(nested: Any) -> str:
+    """Format a number, or nested lists of them, with about four digits to each float."""
     if isinstance(nested, list):
         return f"[{', '.join(map(_entries, nested))}]"
     if not isinstance(nested, float):
@@ -57,9 +70,12 @@ def _entries(nested: Any) -> str:
 
 
 class _NoBar(contextlib.nullcontext):
-    """Importing tqdm would add a twentieth to the time of a small first fit."""
+    """A progress bar that shows nothing, and accepts any of tqdm's calls.
 
-    n = 0
+    Importing tqdm for a disabled bar would add a twentieth to the time of a small first fit.
+    """
+
+    n = 0  # tqdm's count of the steps so far
 
     def __enter__(self) -> Self:
         return self
@@ -69,7 +85,10 @@ class _NoBar(contextlib.nullcontext):
 
 
 def progress_bar(is_shown: bool, **options: Any) -> Any:
-    """A tqdm bar, on the first process alone."""
+    """Return a tqdm bar with these `options` if it `is_shown`, and else one that does nothing.
+
+    In a run on several hosts, only the first process shows it.
+    """
     if not is_shown or jax.process_index() > 0:
         return _NoBar()
     from tqdm import tqdm
@@ -77,12 +96,16 @@ def progress_bar(is_shown: bool, **options: Any) -> Any:
     return tqdm(**options)
 
 
+# The counter that numbers the notices of compilation, or `None` while they are not shown.
 _compilations: ContextVar[Iterator[int] | None] = ContextVar("compilations", default=None)
 
 
 @contextlib.contextmanager
 def showing_compilations(is_shown: bool) -> Iterator[None]:
-    """Number the programs that are compiled inside, unless a caller does."""
+    """Inside this context, show a numbered notice for each compilation if `is_shown`.
+
+    If an outer context already shows them, they go on with its numbers.
+    """
     token = _compilations.set(_compilations.get() or (itertools.count(1) if is_shown else None))
     try:
         yield
@@ -91,7 +114,7 @@ def showing_compilations(is_shown: bool) -> Iterator[None]:
 
 
 def compilation_notice() -> Any:
-    """A line that stands while one program compiles."""
+    """Return a context that shows a line while one program compiles, if notices are being shown."""
     numbers = _compilations.get()
     line = f"compiling program {next(numbers)}" if numbers else ""
     return progress_bar(bool(line), bar_format=line, leave=False)

@@ -1,7 +1,10 @@
 """A name for a program that holds across processes, and is found without tracing it.
 
-The name covers all that shapes the program: what is called, the code, the machine and JAX's
-settings. Only the package's own code has a name, since a user's may read or call anything.
+`executables.py` keeps programs on disk under these names. A name covers all that shapes the
+program: what is called, the code, the machine and JAX's settings. Only the package's own code has a
+name, since a user's may read or call anything.
+
+A *verb* is a public function. `protocol/verb.py` runs each inside `settings_read_once`.
 """
 
 import contextlib
@@ -26,11 +29,15 @@ from jaxlib import xla_client
 from jaxprob.numerics.execution.platform import visible_core_count
 from jaxprob.runtime.source import PACKAGE_FOLDER, source_digest
 
+# A value of one of these types is described by its `repr`.
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range, slice, type(...)}
+# These types may appear in a call although they belong to none of `_LIBRARIES`.
 _BUILT_IN = {*_PLAIN, tuple, list, dict, type, types.FunctionType, types.MethodType, PyTreeDef}
-# The code of their classes is covered by the source or by a version.
+# Classes of these libraries may appear, since the source's digest or a version covers their code.
 _LIBRARIES = "jaxprob", "functools", "jax", "numpy", "optax"
+# These environment variables can change the code that XLA makes.
 _FLAGS = "XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32_OVERRIDE", "PJRT_NPROC", "NPROC"
+# These settings of JAX do not change a program. All others are part of its name.
 _HARMLESS = {
     "jax_debug_log_modules",
     "jax_explain_cache_misses",
@@ -39,6 +46,7 @@ _HARMLESS = {
     "jax_platforms",
     "jax_traceback_filtering",
 }
+# The types of the keys of JAX's own random generators.
 _KEY_DTYPES = "key<fry>", "key<rbg>", "key<urbg>"
 
 
@@ -54,19 +62,20 @@ class _SeenByVerb:
         return source_digest()
 
 
+# What the verb that is running has read, or `None` outside one.
 _seen_by_verb: ContextVar[_SeenByVerb | None] = ContextVar("seen_by_verb", default=None)
 
 
 class ProgramKey(NamedTuple):
     """The name of a program on disk, with what went into that name."""
 
-    name: str
-    parts: list[object]  # every object in the call, in an order that the name fixes
-    versions: list[str]
+    name: str  # a SHA-256 digest, in hexadecimal
+    objects: list[object]  # every object in the call, in an order that the name fixes
+    versions: list[str]  # of the libraries, when the name was made
 
 
 class _Unnamed(Exception):
-    """Something is not the package's own."""
+    """Raised when a call holds something that is not the package's own, and so has no name."""
 
 
 def program_key(call: object, device: Any) -> ProgramKey | None:
@@ -75,9 +84,9 @@ def program_key(call: object, device: Any) -> ProgramKey | None:
     `call` is any nest of functions, options and shapes. It has no key if it holds a user's code, or
     if the package's files may differ from the code in memory.
     """
-    parts: list[object] = []
+    objects: list[object] = []
     try:
-        described = _described(call, parts)
+        described = _described(call, objects)
     except _Unnamed:
         return None
     if (source := (_seen_by_verb.get() or _SeenByVerb()).source) is None:
@@ -85,7 +94,7 @@ def program_key(call: object, device: Any) -> ProgramKey | None:
     flags, versions = [os.environ.get(name) for name in _FLAGS], _versions()
     # The settings are read afresh, since an estimator changes the precision inside its verb.
     whole = described, source, versions, _machine(device), flags, _settings_now()
-    return ProgramKey(hashlib.sha256(repr(whole).encode()).hexdigest(), parts, versions)
+    return ProgramKey(hashlib.sha256(repr(whole).encode()).hexdigest(), objects, versions)
 
 
 def is_still_valid(key: ProgramKey) -> bool:
@@ -109,17 +118,21 @@ def settings_read_once() -> Iterator[None]:
 
 
 def _settings_now() -> str:
+    """Return the current values of those of JAX's settings that may shape a program, as text."""
     return repr(sorted(item for item in jax.config.values.items() if item[0] not in _HARMLESS))
 
 
-def _described(value: Any, parts: list[object]) -> object:
-    """As nested lists of plain values. Each object that is met is added to `parts`."""
+def _described(value: Any, objects: list[object]) -> object:
+    """Return `value` as nested lists of plain values, whose `repr` is the same in every process.
+
+    Each object that is met is appended to `objects`. A user's own object raises `_Unnamed`.
+    """
     if isinstance(value, types.FunctionType):
-        # It may close over itself.
-        for place, part in enumerate(parts):
-            if part is value:
+        # A function may close over itself, so one that was met before is described by its place.
+        for place, earlier in enumerate(objects):
+            if earlier is value:
                 return place
-    parts.append(value)
+    objects.append(value)
     if type(value) in _PLAIN or isinstance(value, np.number | np.bool_ | np.str_):
         return type(value).__name__, repr(value)
     if isinstance(value, np.dtype) or _is_key_dtype(value):
@@ -127,11 +140,14 @@ def _described(value: Any, parts: list[object]) -> object:
     if isinstance(value, type):
         return _name_of(value)
     name = _name_of(value if isinstance(value, types.FunctionType) else type(value))
-    return name, [_described(each, parts) for each in _contents(value)]
+    return name, [_described(each, objects) for each in _contents(value)]
 
 
 def _contents(value: Any) -> Any:
-    """What tells `value` from others of its class, or a function from others of its code."""
+    """Return the values that tell `value` from others of its class, or raise `_Unnamed`.
+
+    For a function they are the position of its code in the file, its closure and its defaults.
+    """
     match value:
         case enum.Enum():
             return [value.value]
@@ -155,11 +171,16 @@ def _contents(value: Any) -> Any:
 
 
 def _is_key_dtype(value: Any) -> bool:
-    """Of one of JAX's own generators."""
+    """Return whether `value` is the dtype of the keys of one of JAX's own random generators."""
     return _library_of(type(value)) == "jax" and getattr(value, "name", "") in _KEY_DTYPES
 
 
 def _name_of(named: type | types.FunctionType) -> str:
+    """Return the full name of a class or a function, or raise `_Unnamed` if it may be a user's.
+
+    A function must be defined in the package's files. A class must be built in, or else be listed
+    under its own name by a module of one of `_LIBRARIES`.
+    """
     if isinstance(named, types.FunctionType):
         # By its file, since `functools.wraps` can lend a user's function the name of one of ours.
         is_known = Path(named.__code__.co_filename).is_relative_to(PACKAGE_FOLDER)
@@ -197,8 +218,8 @@ def _machine(device: Any) -> list[object]:
     The cores that XLA can see are part of that, since it cuts up long sums by their number.
     """
     cores = visible_core_count()
-    found = [sys.platform, cores, device.client.platform_version, device.device_kind]
+    description = [sys.platform, cores, device.client.platform_version, device.device_kind]
     if device.platform == "cpu":
         # Its kind is just "cpu". This covers the model and its instructions.
-        found.append(xla_client.get_topology_for_devices([device]).fingerprint())
-    return [*found, device.id]
+        description.append(xla_client.get_topology_for_devices([device]).fingerprint())
+    return [*description, device.id]

@@ -1,5 +1,10 @@
 """Compiled programs: when one is made, and how many are kept in memory.
 
+A *program* is a function that is marked `@program`, compiled for one set of shapes and static
+options. The package uses that in place of `jax.jit`. Its *inputs* are the arrays and floats among
+the arguments, and the numeric options of families (`numeric_options.py`). `executables.py` compiles
+it, or finds it on disk.
+
 Outside a trace, Python runs between programs, and a branch that is not taken is never compiled.
 Under a trace, the same code becomes part of the caller's program, and under the caller's `vmap` it
 takes a large batch in groups.
@@ -34,37 +39,46 @@ _Result = TypeVar("_Result")
 # Compiled code takes memory and memory maps, about in proportion to its operations. A process
 # that runs out of maps is aborted, so the programs that were used longest ago are dropped.
 _MOST_OPERATIONS = 50_000
+# LLVM's level of optimisation for a program on small arrays on a CPU.
 _USUAL_EFFORT = 2
 
 
 class _Jitted(NamedTuple):
-    """A part of the caller's trace, or a program for several devices."""
+    """A program left to `jax.jit`, because it is inside a trace or runs on several devices."""
 
-    run: Callable[..., Any]
-    operations: int
-    result_entries: int
+    run: Callable[..., Any]  # from the inputs to the results
+    operations: int  # in its jaxpr, which count toward `_MOST_OPERATIONS`
+    result_entries: int  # of all its results together
 
 
 _Program = Executable | Compiling | _Jitted
+# Arguments of these types are a program's inputs. All others, integers too, are static.
 _INPUTS = (jax.Array, np.ndarray, np.generic, float)
+# The programs in memory, with the one that was used longest ago first.
 _programs: OrderedDict[Hashable, _Program] = OrderedDict()
+# Guards `_programs`, which several threads may use.
 _lock = threading.Lock()
+# Tells a trace of one of the package's programs from a user's trace.
 _is_inside_program = ContextVar("is_inside_program", default=False)
+# Set inside `rehearsal`.
 _is_rehearsing = ContextVar("is_rehearsing", default=False)
 
 
 def light_program(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """A program on parameters alone, between passes. If they are few, it is hardly optimised."""
+    """Make a `program` that is not optimised if its arrays are tiny, and so compiles sooner.
+
+    It suits work on parameters alone, between the passes over the data.
+    """
     return program(function, effort=0)
 
 
 def program(
     function: Callable[_Arguments, _Result], effort: int = _USUAL_EFFORT
 ) -> Callable[_Arguments, _Result]:
-    """Like `jax.jit`, with bounded caches in memory and on disk.
+    """Return `function` compiled, as by `jax.jit`, but with bounded caches in memory and on disk.
 
-    Arrays, floats and a family's numeric options are inputs; all else is static. `effort` is LLVM's
-    level of optimisation on a CPU, if all the arrays are tiny.
+    Arrays, floats and a family's numeric options are inputs, and all else is static. `effort` is
+    LLVM's level of optimisation on a CPU, if all the arrays are tiny.
     """
 
     @functools.wraps(function)
@@ -75,7 +89,7 @@ def program(
 
 
 def numpy_or_program(function: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Run `function` in NumPy if all its arrays are NumPy's, and otherwise as a `program`.
+    """Wrap `function` to run in NumPy if all its arrays are NumPy's, and otherwise as a `program`.
 
     It must take its arithmetic from `namespace()`. A random key must come as its `key_words`.
     """
@@ -97,6 +111,7 @@ def rehearsal() -> Iterator[None]:
     """Inside this context, new programs are compiled by other threads, and give zeros at once.
 
     A caller goes through some calls that it will soon make in earnest, and throws the results away.
+    `fitting/search/ahead.py` does so to compile a fit's last stage while its search goes on.
     """
     token = _is_rehearsing.set(True)
     try:
@@ -118,7 +133,12 @@ def bound(function: Callable[..., Any], *args: Any) -> BoundProgram:
 
 
 def _bound(function: Any, effort: int, args: Any, kwargs: Any) -> BoundProgram:
-    """Find or make the program for this call, and give it the call's arrays as its inputs."""
+    """Find or make the program for this call, and give it the call's arrays as its inputs.
+
+    A program in memory is found by the function, the structure of its arguments, the shapes of the
+    inputs and the values of the rest. The platform, the precision, the device and JAX's settings
+    must agree too. `effort` is as in `program`.
+    """
     leaves, structure = jax.tree.flatten((args, kwargs))
     if any(map(has_numbers, leaves)):
         leaves, structure = jax.tree.flatten(jax.tree.map(opened, (args, kwargs)))
@@ -133,24 +153,27 @@ def _bound(function: Any, effort: int, args: Any, kwargs: Any) -> BoundProgram:
     levels = (effort, _USUAL_EFFORT) if is_optimized else (0, 0)
     # An estimator changes the precision inside its verb, after the other settings were read.
     setting = working_dtype(), placed, None if placed is None else jax_settings()
-    what = function, structure, levels, *map(_signature, leaves)
+    call = function, structure, levels, *map(_signature, leaves)
     # A program that is called by another has its memory bounded along with that of its caller.
     is_in_users_trace = not is_outermost and not _is_inside_program.get()
     with _lock:
-        if found := _programs.get(key := (what, platform, setting, is_in_users_trace)):
+        if compiled := _programs.get(key := (call, platform, setting, is_in_users_trace)):
             _programs.move_to_end(key)
-    if found is None:
+    if compiled is None:
         flat = _of_inputs(function, structure, leaves)
         flat = tracing_for(platform)(with_bounded_vmap(flat) if is_in_users_trace else flat)
-        found = _keep(key, _new_program(flat, inputs, placed, levels, (what, platform)))
-    if isinstance(found, Compiling) and _is_rehearsing.get():
-        zeros = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), found.shapes)
-        return BoundProgram(lambda: zeros, found.result_entries)
-    return BoundProgram(functools.partial(found.run, *inputs), found.result_entries)
+        compiled = _keep(key, _new_program(flat, inputs, placed, levels, (call, platform)))
+    if isinstance(compiled, Compiling) and _is_rehearsing.get():
+        zeros = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), compiled.shapes)
+        return BoundProgram(lambda: zeros, compiled.result_entries)
+    return BoundProgram(functools.partial(compiled.run, *inputs), compiled.result_entries)
 
 
 def _placements(inputs: list[Any]) -> frozenset[Any] | None:
-    """The one device that inputs are committed to, or none. `None` if only `jax.jit` can serve."""
+    """Return the set of the one sharding that inputs are committed to, which may be empty.
+
+    Return `None` if several devices or a mesh are involved, since only `jax.jit` can serve then.
+    """
     placed = frozenset(each.sharding for each in inputs if getattr(each, "committed", False))
     is_plain = len(placed) <= 1 and all(each.num_devices == 1 for each in placed)
     is_plain &= not any(isinstance(each, jax.NamedSharding) for each in placed)
@@ -159,23 +182,34 @@ def _placements(inputs: list[Any]) -> frozenset[Any] | None:
 
 
 def _new_program(
-    flat: Any, inputs: list[Any], placed: frozenset[Any] | None, levels: Levels, what: object
+    flat: Any, inputs: list[Any], placed: frozenset[Any] | None, levels: Levels, call: object
 ) -> _Program:
+    """Make the program of `flat`, which is a function of the `inputs` alone.
+
+    `placed` is what `_placements` gave, or `None` inside a trace. Without it, or if the user has
+    disabled `jit`, the program is left to `jax.jit`. Otherwise it is compiled for its one device,
+    or read from disk under a name that is made from `call`.
+    """
     if placed is None or jax.config.values["jax_disable_jit"]:
         run = jax.jit(flat)
         traced = run.trace(*inputs)
-        return _Jitted(run, measure(traced.jaxpr.jaxpr)[0], count_entries(traced.out_info))
+        operations = measure(traced.jaxpr.jaxpr)[0]
+        return _Jitted(run, operations, result_entries=count_entries(traced.out_info))
     sharding = next(iter(placed), None)
     shapes = [
         jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding, weak_type=each.weak_type)
         for each in map(jax.typeof, inputs)
     ]
     device = next(iter(sharding.device_set)) if sharding else get_default_device()
-    return executable(flat, shapes, device, levels, (what, bool(placed)), _is_rehearsing.get())
+    return executable(flat, shapes, device, levels, (call, bool(placed)), _is_rehearsing.get())
 
 
 def _explicit_mesh(inputs: list[Any]) -> Any:
-    """The mesh with explicit axes that traced inputs lie on, if none shows that it is split."""
+    """Return the mesh with explicit axes that traced `inputs` lie on, or `None`.
+
+    It is also `None` if the type of any input shows that it is split. If none does, a `vmap` may
+    still be hiding a split axis, which is the case for `_on_automatic_axes`.
+    """
     shardings = [
         jax.typeof(array).sharding for array in inputs if isinstance(array, jax.core.Tracer)
     ]
@@ -184,12 +218,16 @@ def _explicit_mesh(inputs: list[Any]) -> Any:
 
 
 def _on_automatic_axes(function: Callable[..., Any], mesh: Any, inputs: list[Any]) -> Any:
-    """`vmap` hides the axis that it maps over, and cannot carry an explicit one through loops."""
+    """Return `function(*inputs)`, with the explicit axes of `mesh` left to the compiler.
+
+    `vmap` hides the axis that it maps over, and cannot carry an explicit one through loops.
+    """
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(function, out_sharding=jax.P())(*inputs)
 
 
 def _signature(leaf: object) -> Hashable:
+    """Return what a program depends on in one argument: an input's type, or a static value."""
     if isinstance(leaf, _INPUTS):
         if isinstance(leaf, float) and not isinstance(leaf, np.generic):
             return float
@@ -206,6 +244,7 @@ def _of_inputs(function: Callable[..., Any], structure: Any, leaves: list[Any]) 
     static = [None if isinstance(leaf, _INPUTS) else leaf for leaf in leaves]
 
     def run(*inputs: Array) -> Any:
+        """Put the `inputs` back among the static leaves, which hold `None` for them, and call."""
         remaining = iter(inputs)
         leaves = [next(remaining) if leaf is None else leaf for leaf in static]
         args, kwargs = jax.tree.unflatten(structure, leaves)
@@ -220,6 +259,7 @@ def _of_inputs(function: Callable[..., Any], structure: Any, leaves: list[Any]) 
 
 
 def _keep(key: Hashable, new: _Program) -> _Program:
+    """Store and return the `new` program, and drop the oldest ones past `_MOST_OPERATIONS`."""
     with _lock:
         _programs[key] = new
         total = sum(kept.operations for kept in _programs.values())

@@ -73,4 +73,5 @@ def _file_states() -> dict[str, tuple[int, int, int]]:
     return states
 
 
+# The state of each source file when `import jaxprob` ran.
 _STATES_AT_IMPORT = _file_states()

@@ -1,8 +1,13 @@
 """One code path for a run from the host and for a trace.
 
-On the host, values are known: Python branches on them, NumPy does small sums, and a bad one raises.
-Under a trace, the same calls become part of the caller's program. Code that serves both uses the
-functions here, and does not ask which it is in.
+*On the host* means in ordinary Python, outside `jit`, `vmap`, `grad` and the package's own
+programs. There values are known, or *concrete*: Python branches on them, NumPy does small sums, and
+a bad one raises. *Under a trace*, the same calls become part of the caller's program. Code that
+serves both, such as the loops in `fitting/` and `grouping/`, uses the functions here, and does not
+ask which it is in.
+
+`is_tracing()` asks whether a trace is under way, and `is_traced(x)` whether `x` depends on it. A
+concrete array can be used inside a trace, so the two may differ.
 """
 
 import functools
@@ -28,12 +33,12 @@ SMALL_ENTRIES = 2**17
 
 
 def is_traced(tree: Any) -> bool:
-    """Whether any array in `tree` has no concrete value."""
+    """Return whether any array in `tree` has no concrete value."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def is_readable(value: object) -> bool:
-    """Whether `value` is an array whose entries this process can see."""
+    """Return whether `value` is a concrete array, all of whose entries this process can see."""
     if isinstance(value, jax.Array):
         is_traced = isinstance(value, jax.core.Tracer)
         return not is_traced and (value.is_fully_addressable or value.is_fully_replicated)
@@ -41,7 +46,10 @@ def is_readable(value: object) -> bool:
 
 
 def is_off_host(value: object) -> bool:
-    """Whether it is a concrete array on one accelerator, or on one CPU device past the first."""
+    """Return whether `value` is a concrete array on one accelerator, or on one extra CPU device.
+
+    An extra CPU device is any but the first. An array that is spread over devices does not count.
+    """
     if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer):
         return False
     device, *others = value.devices()
@@ -49,9 +57,10 @@ def is_off_host(value: object) -> bool:
 
 
 def is_resident(value: object) -> bool:
-    """Whether it must stay on its device, where each new shape compiles a little.
+    """Return whether `value` is off the host, and should be worked on where it lies.
 
-    For a small array that nobody has placed there, a trip to the host is far quicker than that.
+    That is so if it is large, or if the user committed it to its device. Work there compiles a
+    little for each new shape, so for any other array a trip to the host is far quicker.
     """
     if not isinstance(value, jax.Array) or not is_off_host(value):
         return False
@@ -59,45 +68,50 @@ def is_resident(value: object) -> bool:
 
 
 def is_near_host(value: object) -> bool:
-    """Whether NumPy may work on it."""
+    """Return whether NumPy may work on `value`: it is readable, and need not stay on its device."""
     return is_readable(value) and not is_resident(value)
 
 
 def in_place(array: Any) -> Any:
-    """`array` in NumPy if that may work on it, and else as it is."""
+    """Return `array` as NumPy's if it `is_near_host`, and otherwise as it is."""
     return np.asarray(array) if is_near_host(array) else array
 
 
 def namespace(*values: object) -> Any:
-    """NumPy, which compiles nothing, if it can serve; else `jax.numpy`.
+    """Return NumPy, which compiles nothing, if it can serve, and otherwise `jax.numpy`.
 
-    It can serve concrete `values`. With none given, it serves outside every trace.
+    NumPy can serve if all the `values` are concrete. With none given, it serves outside every
+    trace.
     """
     return jnp if (is_traced(values) if values else is_tracing()) else np
 
 
 def certainly(flag: Flag) -> bool:
-    """Whether `flag` is known to be true."""
+    """Return whether `flag` is known to be true. A traced flag is not."""
     return not isinstance(flag, jax.core.Tracer) and bool(flag)
 
 
 def possibly(flag: Flag) -> bool:
-    """Whether `flag` is true, or may turn out so at run time."""
+    """Return whether `flag` is true, or is traced and so may turn out true at run time."""
     return is_traced(flag) or bool(flag)
 
 
 def any_of(flags: Iterable[Any]) -> Flag:
-    """As `any`, for flags that may be traced."""
+    """Return whether any of the `flags` is true. The result is traced if any of them is."""
     return functools.reduce(operator.or_, flags, False)
 
 
 def if_concrete(function: Callable[..., _Result], *values: Any) -> _Result | None:
-    """Check or report `values`. Under a trace a fault is left to show as a status or as NaN."""
+    """Return `function(*values)` if the values are concrete, and otherwise `None`.
+
+    It serves checks and warnings. With traced values, a fault is left to show as a status or as
+    NaN.
+    """
     return None if is_traced(values) else function(*values)
 
 
 def at_once(function: Callable[..., _Result], *values: Any) -> _Result:
-    """Of concrete `values` the result is concrete too, even inside a trace."""
+    """Return `function(*values)`, computed now if the values are concrete, even inside a trace."""
     if is_traced(values):
         return function(*values)
     with jax.core.eval_context():
@@ -105,32 +119,36 @@ def at_once(function: Callable[..., _Result], *values: Any) -> _Result:
 
 
 def has_nan(tree: object) -> bool:
-    """Of concrete arrays."""
+    """Return whether any array in `tree` holds a NaN. The arrays must be concrete."""
     return any(np.isnan(leaf).any() for leaf in jax.tree.leaves(tree))
 
 
 def require_concrete(values: object, reason: str, error: type[Exception] = ValueError) -> None:
-    """Refuse traced `values`, for work that only Python can do."""
+    """Raise `error(reason)` if any of `values` is traced. Use it for work that needs Python."""
     if is_traced(values):
         raise error(reason)
 
 
 def without_gradient(tree: _Result) -> _Result:
-    """With its traced arrays taken as constants."""
+    """Return `tree` with `stop_gradient` on its traced arrays. Other leaves stay as they are."""
     return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
 
 
 def shared_by_batch(index: Any) -> Any:
-    """Under `vmap`, the largest of the batch."""
+    """Return `index`, or under `vmap` the largest of the batch, so that all take one branch."""
     return max_over_batch(index) if is_traced(index) else index
 
 
 def on_host(tree: _Result) -> _Result:
-    """With NumPy arrays, whose arithmetic compiles nothing. Under a trace, `tree` itself."""
+    """Return `tree` with NumPy's arrays, whose arithmetic compiles nothing.
+
+    Under a trace it returns `tree` itself.
+    """
     if is_tracing():
         return tree
     leaves, structure = jax.tree.flatten(tree)
-    # All are sent at once, so the host waits only once.
+    # Arrays on a device are all fetched together, so the host waits only once. Only the first leaf
+    # and the last are asked where they lie.
     is_far = any(is_off_host(leaf) for leaf in leaves[:1] + leaves[-1:])
     return jax.tree.unflatten(
         structure, map(np.asarray, jax.device_get(leaves) if is_far else leaves)
@@ -138,14 +156,18 @@ def on_host(tree: _Result) -> _Result:
 
 
 def select(condition: Any, if_true: _Result, if_false: _Result) -> _Result:
-    """One of two pytrees of the same structure."""
+    """Return one of two pytrees of the same structure, by a `condition` that may be traced."""
     if isinstance(condition, jax.core.Tracer):
         return choose(condition, if_true, if_false)
     return if_true if condition else if_false
 
 
 def switch(index: Any, branches: Sequence[Callable[[], _Result]]) -> _Result:
-    """Call one branch. Under `vmap` all take the latest that any needs, so it must serve them."""
+    """Call the branch with this `index`, which may be traced, and return its result.
+
+    Under `vmap`, all batch elements take the latest branch that any of them needs. So a later
+    branch must also give an acceptable result wherever an earlier one was asked for.
+    """
     if isinstance(index, jax.core.Tracer):
         return loops.switch(max_over_batch(index.astype(np.int32)), branches)
     return branches[int(index)]()
@@ -165,6 +187,7 @@ def repeat(
         return state
 
     def with_same_types(old: _Result) -> _Result:
+        """Take a turn, and cast the new state to the types of the old, as a traced loop needs."""
         return jax.tree.map(lambda new, like: jnp.asarray(new, like.dtype), turn(old), old)
 
     def any_goes_on(now: _Result) -> Array:
@@ -176,7 +199,7 @@ def repeat(
 def while_loop(
     goes_on: Callable[[_Result], Flag], turn: Callable[[_Result], _Result], state: _Result
 ) -> _Result:
-    """As `repeat`, but under `vmap` each batch element keeps the state that it stopped at."""
+    """Loop as `repeat` does, but under `vmap` leave each batch element at its own last state."""
     return loops.while_loop(goes_on, turn, state) if is_tracing() else repeat(turn, state, goes_on)
 
 
@@ -206,25 +229,29 @@ def stacked(function: Callable[[Any], _Result], count: int) -> _Result:
 
 
 def stacked_trees(trees: Sequence[_Result]) -> _Result:
-    """Stack the like arrays of several pytrees on a new first axis."""
+    """Stack the corresponding arrays of several pytrees on a new first axis."""
     xp = namespace()
     return jax.tree.map(lambda *each: xp.asarray(each), *on_host(trees))
 
 
 def take(tree: _Result, index: Any) -> _Result:
-    """Index the first axis of every array in `tree`. Outside a trace they are NumPy's."""
+    """Index the first axis of every array in `tree`. Outside a trace the results are NumPy's."""
     xp = namespace()
     return jax.tree.map(lambda array: xp.asarray(array)[index], tree)
 
 
 def joined(first: _Result, second: _Result) -> _Result:
-    """Concatenate the like arrays of two pytrees along their first axis."""
+    """Concatenate the corresponding arrays of two pytrees along their first axis."""
     xp = namespace()
     return jax.tree.map(lambda *both: xp.concatenate(both), first, second)
 
 
 def rearranged(rearrange: Callable[[Any], Any], array: AnyArray) -> Array:
-    """A slice or a reshape. On the device, it would be compiled again for every shape."""
+    """Return `rearrange(array)`, a slice or a reshape, as a JAX array.
+
+    On a device that would be compiled again for every shape. So where it can, NumPy does the work,
+    and the result is put back on any device that `array` was committed to.
+    """
     if not is_near_host(array) or (isinstance(array, Array) and len(array.devices()) > 1):
         return rearrange(array)
     moved = rearrange(np.asarray(array))

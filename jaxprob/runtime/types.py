@@ -14,6 +14,10 @@ AnyArray: TypeAlias = Array | np.ndarray
 """NumPy's on the host, and JAX's on a device or under a trace."""
 
 Integer: TypeAlias = Array | np.integer | int
+"""A whole number that may be an input to a program, and so may be traced."""
+
 Number: TypeAlias = Array | np.floating | float
+"""A real number that may be traced."""
+
 Flag: TypeAlias = Array | np.bool_ | bool
-"""Scalars that may be inputs to a program, and so may be traced."""
+"""A truth value that may be traced. `certainly` and `possibly` in `tracing.py` can test it."""
