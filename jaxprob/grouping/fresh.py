@@ -1,7 +1,12 @@
-"""Splitting a sample into the groups that components start from.
+"""Splitting a sample afresh into the groups that components start from.
 
-Every start is k-means on some *view* of the features. Refining leads most seedings to one place, so
-later starts often go without.
+Mixtures, HMMs and k-means call this for their starts, as does `fitting/search/groups.py`. `members`
+are the weights that groups take from rows, and *slots* are the places for groups, of which `k` are
+in use. `__init__.py` says more of those, and of the leading axis `mixtures`.
+
+Every start is k-means on some *view* of the features (`views.py`), and its number, `restart`,
+decides its `Kind`. A start is *refined* if it is seeded greedily and takes several of Lloyd's
+steps. Refining leads most seedings to one place, so later starts often go without.
 """
 
 from collections.abc import Callable
@@ -35,16 +40,20 @@ from jaxprob.runtime.types import Flag, Integer
 _FEWEST_SWAPPED = 5
 
 Embedding = Callable[[Block, Array], Array]
+"""From a block of rows and their weights `(rows,)` to their features `(rows, f)`."""
 
 
 class Kind(NamedTuple):
-    view: Integer
-    is_refined: Flag
+    """How one fresh start finds its groups."""
+
+    view: Integer  # a `View`
+    is_refined: Flag  # whether it seeds greedily and takes several of Lloyd's steps, or just one
 
 
+# The `(view, is_refined)` of the first starts.
 _OPENING = [(view, True) for view in (View.SCALED, View.SPHERED, View.COLUMN, View.RADIUS)]
-# An HMM's starts take turns to group single positions and stretches of them. The cycle has an odd
-# length, so that each kind of start is tried in both ways.
+# Later starts go through this cycle. An HMM's starts take turns to group single positions and runs
+# of them. The cycle has an odd length, so that each kind of start is tried in both ways.
 _CYCLE = [
     (View.SCALED, False),
     (View.SPHERED, False),
@@ -59,6 +68,7 @@ _CYCLE = [
 
 
 def kind_of(restart: Integer) -> Kind:
+    """Return the kind of the start with this number: one of `_OPENING`, and later of `_CYCLE`."""
     xp, later = namespace(restart), restart - len(_OPENING)
     place = xp.where(later < 0, restart, len(_OPENING) + later % len(_CYCLE))
     view, is_refined = xp.asarray(_OPENING + _CYCLE, np.int32)[place]
@@ -66,22 +76,30 @@ def kind_of(restart: Integer) -> Kind:
 
 
 class Groupable(NamedTuple):
-    """The rows of a sample, or the positions of its sequences: whatever has a class."""
+    """The rows of a sample, or the positions of its sequences: whatever has a class.
+
+    For an HMM a "row" here is one position, and a *run* is a few consecutive ones. Only an HMM has
+    the last three fields.
+    """
 
     sample: Sample
     weights: Array  # (mixtures, rows): the sample's, without any rows that are taken for noise
     features: Array  # (mixtures, rows, f), centred
-    run_features: Array | None = None  # likewise, of the run around each position
-    places: Array | None = None  # of the positions, among all those of the sequences
-    is_continued: Array | None = None  # whether the next row is the next position of its sequence
+    run_features: Array | None = None  # (mixtures, rows, f): those of the run around each position
+    places: Array | None = None  # (rows,): each position's number among all those of the sequences
+    is_continued: Array | None = None  # (rows,): whether the next row is the next position
 
     def features_for(self, restart: Integer) -> Array:
-        """Every other start groups positions by their runs, to find regimes."""
+        """Return the features that the start with this number groups by.
+
+        An HMM's odd starts group positions by their runs, to find regimes that last.
+        """
         if self.run_features is None:
             return self.features
         return select(restart % 2 == 1, self.run_features, self.features)
 
     def for_restart(self, restart: Integer) -> "Groupable":
+        """Return the same rows, with the sample marked as that of the start with this number."""
         return self._replace(sample=self.sample._replace(restart=restart))
 
     def groups(self, key: Array, k: int, slots: int) -> Array:
@@ -103,35 +121,45 @@ def group_rows(
 ) -> Array:
     """Return the rows' weights `(mixtures, slots, rows)` in each group, of which `k` are in use.
 
-    `features` are `(mixtures, rows, f)`, and `weights` `(mixtures, rows)`. Each step is a program
-    of its own, which all families share, unless NumPy takes it.
+    `features` are `(mixtures, rows, f)`, and `weights` `(mixtures, rows)`. Any `labels` `(rows,)`
+    fix the groups of their rows, and are negative for the others. `kind` overrides that of
+    `restart`.
+
+    It takes a view of the features, seeds and refines the groups, and perhaps improves them by
+    swaps. Each step is a program of its own, which all families share, unless NumPy takes it.
     """
     if slots == 1:
         return on_host(weights)[:, None]
-    key, place = key_words(key), Placement.of(weights, features, slots)
-    features, weights = place.placed(features, axis=1), place.placed(weights)
+    key, placement = key_words(key), Placement.of(weights, features, slots)
+    features, weights = placement.placed(features, axis=1), placement.placed(weights)
     view, is_refined = kind or kind_of(restart)
     features = viewed(key, features, weights, restart, view, restart < len(_OPENING))
+    # A refined start on all the features is *thorough*: it tries swaps, or else several seedings.
     is_thorough, has_swaps = is_refined & (view <= int(View.FLATTEST)), k >= _FEWEST_SWAPPED
     seedings = np.int32(1) + np.int32(0 if has_swaps else SEEDINGS - 1) * is_thorough
-    arrays = features, weights, place.placed(labels)
+    arrays = features, weights, placement.placed(labels)
     seeded = _seeded(key, arrays, restart, np.int32(k), slots, seedings, is_refined)
     if not has_swaps:
-        return place.padded(seeded)
+        return placement.padded(seeded)
     improved: Callable[[], Array] = partial(_improved, arrays, seeded, np.int32(k))
-    return place.padded(switch(is_thorough, [lambda: seeded, improved]))
+    return placement.padded(switch(is_thorough, [lambda: seeded, improved]))
 
 
 _Arrays = tuple[Any, Any, Any]
+"""The features, the weights and any labels, as `group_rows` takes them."""
 
 
 @program
 def features_of(embed: Embedding, block: Block, weights: Array) -> Array:
-    """`(mixtures, rows, f)`, from the weights `(mixtures, rows)`."""
+    """Return the features `(mixtures, rows, f)` that `embed` gives `block` under each of `weights`.
+
+    `weights` is `(mixtures, rows)`.
+    """
     return lax.map(partial(embed, block), weights)
 
 
 def centred_values(block: Block, weights: Array) -> Array:
+    """Return the block's values less their weighted means. It is the plainest `Embedding`."""
     return block.values - column_means(block.values, weights)[None]
 
 
@@ -145,6 +173,10 @@ def _seeded(
     seedings: Integer,
     is_refined: Flag,
 ) -> Array:
+    """Return the members `(mixtures, slots, rows)` of the tightest of so many `seedings`.
+
+    Each mixture is grouped on its own, by k-means++ and Lloyd's steps (`seeding.py`).
+    """
     features, weights, labels = without_gradient(arrays)
     uniforms = seeding_draws(key, restart, is_refined, len(features), k, slots)
 
@@ -152,22 +184,26 @@ def _seeded(
         points = Points.of(features[mixture], weights[mixture], labels, slots)
         return partition(points, uniforms[mixture], k, seedings, is_refined)
 
-    return _following(arrays[1], stacked(split, len(features)))
+    return _differentiable_in(arrays[1], stacked(split, len(features)))
 
 
 @numpy_or_program
 def _improved(arrays: _Arrays, members: Array, k: Integer) -> Array:
+    """Return `members` `(mixtures, slots, rows)` after swaps (`swaps.py`), for each mixture."""
     (features, weights, labels), members = without_gradient((arrays, members))
 
     def swapped(mixture: Integer) -> Array:
         points = Points.of(features[mixture], weights[mixture], labels, members.shape[1])
         return improve(points, members[mixture], k)
 
-    return _following(arrays[1], stacked(swapped, len(features)))
+    return _differentiable_in(arrays[1], stacked(swapped, len(features)))
 
 
-def _following(weights: Array, members: Array) -> Array:
-    """Return `members` with the same values, but differentiable in `weights`, as k-means is not."""
+def _differentiable_in(weights: Array, members: Array) -> Array:
+    """Return `members` unchanged in value, but with a gradient in the rows' `weights`.
+
+    k-means is not differentiated. With each row held in its group, its entry is just its weight.
+    """
     if not is_tracing():
         return members
     return members + (members > 0) * (weights - lax.stop_gradient(weights))[:, None]

@@ -1,5 +1,9 @@
 """Lloyd's steps on a small sample, with missing values, weights and partial labels.
 
+A step gives each row to its nearest centre, and moves each centre to the mean of its rows. `Points`
+holds the rows for this and for the other files of the folder. `group` `(rows,)` is the number of
+each row's group, and `members` `(k, rows)` is the weight that each group takes from each row.
+
 Like the rest of this folder, it runs in NumPy or inside a program (`placement.py`).
 """
 
@@ -16,7 +20,8 @@ from jaxprob.runtime.tracing import certainly, namespace, while_loop
 # Up to this many features, distances are found without cancellation. One far outlier can leave
 # all the other rows close together, and a matrix product in float32 would not tell them apart.
 _NARROW = 8
-# A few labelled rows can agree by accident, so no feature is stretched without bound.
+# This is added to each feature's share of variance within the labelled classes. A few labelled rows
+# can agree by accident, so no feature is stretched without bound.
 _LEAST_WITHIN_SHARE = 0.1
 
 
@@ -24,11 +29,14 @@ class Clustering(NamedTuple):
     """The result of some of Lloyd's steps."""
 
     centers: Any  # (groups, features)
-    group: Any  # of each row
-    inertia: Any
+    group: Any  # (rows,): the number of each row's group
+    inertia: Any  # the weighted sum of squared distances to the centres, before their last move
 
     def beats(self, other: "Clustering") -> Any:
-        """Equal partitions differ by rounding alone, which must not decide their order."""
+        """Return whether this clustering is tighter than `other` by more than rounding.
+
+        Equal partitions differ by rounding alone, which must not decide their order.
+        """
         return (self.inertia < 0.9999 * other.inertia) | (other.inertia == np.inf)
 
 
@@ -37,14 +45,17 @@ class Points(NamedTuple):
 
     values: Any  # (features, rows), with zeros for what is missing
     observed: Any  # (features, rows), as ones and zeros; `None` if nothing is missing
-    norms: Any  # the squared length of each row
-    weights: Any
-    labels: Any
-    emphasis: Any  # a further factor on the weights, for the centres alone; `None` without labels
+    norms: Any  # (rows,): the squared length of each row
+    weights: Any  # (rows,)
+    labels: Any  # (rows,): the group that a row must be in, or negative; `None` without labels
+    emphasis: Any  # (rows,): a factor on the weights, for the centres alone; `None` without labels
 
     @classmethod
     def of(cls, features: Any, weights: Any, labels: Any, k: int) -> "Points":
-        """Prepare centred `features` `(rows, f)` for at most `k` groups."""
+        """Prepare centred `features` `(rows, f)` for at most `k` groups.
+
+        With `labels`, the features that tell the labelled classes apart are stretched first.
+        """
         xp, emphasis = namespace(), None
         if labels is not None:
             features = _stress_class_differences(features, weights, labels, k)
@@ -56,7 +67,8 @@ class Points(NamedTuple):
             values = np.ascontiguousarray(values, np.float64)
         if not certainly(~(is_nan := xp.isnan(values)).any()):
             values, observed = xp.where(is_nan, 0, values), (~is_nan).astype(values.dtype)
-        return cls(values, observed, (values**2).sum(0), weights, labels, emphasis)
+        norms = (values**2).sum(0)
+        return cls(values, observed, norms, weights, labels, emphasis)
 
     def distances(self, centers: Any) -> Any:
         """Return the squared distances `(centers, rows)`, over the observed features."""
@@ -68,13 +80,16 @@ class Points(NamedTuple):
                 squares = [each * seen[None] for each, seen in zip(squares, observed, strict=True)]
             return sum(squares[1:], squares[0])
         squares = centers**2
-        found = matmul(-2 * centers, values)
-        found += self.norms[None]
-        found += squares.sum(1, keepdims=True) if observed is None else matmul(squares, observed)
-        return xp.maximum(found, 0)
+        squared = matmul(-2 * centers, values)
+        squared += self.norms[None]
+        squared += squares.sum(1, keepdims=True) if observed is None else matmul(squares, observed)
+        return xp.maximum(squared, 0)
 
     def means(self, members: Any, otherwise: Any) -> Any:
-        """Return the centres `(k, features)` of the groups that have these `members`."""
+        """Return the centres `(k, features)` of the groups that have these `members`.
+
+        Where a group has no weight on any observed value of a feature, its centre is `otherwise`.
+        """
         if self.observed is None:
             return ratio(matmul(members, self.values.T), members.sum(1, keepdims=True), otherwise)
         return ratio(matmul(members, self.values.T), matmul(members, self.observed.T), otherwise)
@@ -89,21 +104,29 @@ class Points(NamedTuple):
 
     def deviations(self, centers: Any, group: Any) -> Any:
         """Return `(rows, features)`: each row less its group's centre, or zero where missing."""
-        found = self.values.T - centers[group]
-        return found if self.observed is None else found * self.observed.T
+        differences = self.values.T - centers[group]
+        return differences if self.observed is None else differences * self.observed.T
 
     def along(self, axes: Any, centers: Any) -> Any:
-        """Return `(k, rows)`: how far each row lies from each of `centers`, along its own axis."""
+        """Return `(k, rows)`: each row's offset from each of `centers`, times that centre's axis.
+
+        `axes` and `centers` are `(k, features)`. Missing features add nothing.
+        """
         offsets = axes * centers
         if self.observed is None:
             return matmul(axes, self.values) - offsets.sum(1, keepdims=True)
         return matmul(axes, self.values) - matmul(offsets, self.observed)
 
     def refined(self, centers: Any, is_used: Any, steps: Any) -> Clustering:
-        """Take up to so many of Lloyd's `steps` with the centres in use, or until no row moves."""
+        """Take so many of Lloyd's `steps` from `centers`, or stop sooner once no row moves.
+
+        Only the centres that `is_used` flags take rows. A labelled row stays in the group of its
+        label.
+        """
         xp = namespace()
 
         def refine(state: tuple[Any, Clustering]) -> tuple[Any, Clustering]:
+            """Take one step, and leave no steps to go if every row kept its group."""
             steps_left, now = state
             distances = self.distances(now.centers)
             group = first_max(xp.where(is_used[:, None], -distances, -np.inf), 0)[0]
@@ -125,7 +148,11 @@ class Points(NamedTuple):
 
 
 def _stress_class_differences(features: Any, weights: Any, labels: Any, k: int) -> Any:
-    """Stretch the features that vary little within a labelled class, so others cannot mislead."""
+    """Stretch the features that vary little within a labelled class, so others cannot mislead.
+
+    Each is divided by the root of `within / total + _LEAST_WITHIN_SHARE`, where those are its
+    variances within the classes and over all the rows.
+    """
     members = (labels[None] == namespace().arange(k)[:, None]) * weights[None]
     # A label past the groups is that of the noise, whose rows have no weight here.
     residuals = features - column_means(features, members)[labels.clip(0, k - 1)]

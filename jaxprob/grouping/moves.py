@@ -1,4 +1,15 @@
-"""Moves from one optimum toward another: a group is shared out, and another is split in two."""
+"""Moves from one optimum toward another: a group is shared out, and another is split in two.
+
+The search (`fitting/search/groups.py`) takes a fitted model's `members`, the weight that each of
+its groups takes from each sampled row, and starts a new run from the groups after a move. The
+model's components fill the first `k` *slots* (see `__init__.py`).
+
+At one *place*, a move *drops* a group, whose rows go to the others, and *divides* another group,
+one half of which takes the slot that came free. It chooses by a group's *need*, which is what the
+rows would lose without it, and by its *promise*, which is how strongly it seems to hold two
+clusters. A move's `number` decides its kind and its random draws. Most moves act at one place, but
+with many groups a *greedy* move may go on to several.
+"""
 
 import enum
 from collections.abc import Callable
@@ -26,21 +37,25 @@ _ORPHAN_COST = 8.0
 # fraction of them, the distance between centres decides.
 _LEAST_OVERLAP = 1e-3
 # With this many groups, several are often misplaced at once, and a random move would seldom hit
-# one. Three moves in four are then *greedy*: they leave only this share of the usual to chance.
+# one. Three moves in four are then greedy.
 _MANY_GROUPS = 16
+# A greedy move has only this share of the usual noise in its choices.
 _GREEDY_LUCK = 0.05
-# A greedy move may act at a place for every so many groups,
+# A greedy move may act at one place for every so many groups.
 _GROUPS_FOR_A_PLACE = 8
-# but goes on only while the group to split has this many times the promise of the median one.
+# It goes on only while the group to divide has this many times the promise of the median one.
 _OUTSTANDING = 1.6
-# With more features than this, every other greedy move goes by the scatter, and not one in four.
+# With more features than this, one move in two goes by `_Sign.SCATTER`, and not one in four.
 _WIDE = 16
 # A carving tries this many balls.
 _BALLS = 256
-# With up to this many slots, a split shares the programs of a start.
+# With up to this many slots, a split keeps them all, and so shares the programs of a fresh start.
 _MOST_SHARED_SLOTS = 8
 
+# The kind of k-means for `_Split.SCALED`.
+
 _SCALED = Kind(np.int32(View.SCALED), is_refined=np.True_)
+# The kind of k-means for `_Split.FLATTEST`.
 _FLATTEST = Kind(np.int32(View.FLATTEST), is_refined=np.True_)
 
 
@@ -57,7 +72,7 @@ class _Drop(enum.IntEnum):
 
     UNNEEDED = 0  # one whose rows the others would take at little loss
     MERGEABLE = 1  # that, or one that looks normal together with its closest neighbour
-    ANY = 2  # one at random. Its heir is then split, which redraws the line between them
+    ANY = 2  # one at random. The group that inherits most is then split, to redraw their border
 
 
 class _Split(enum.IntEnum):
@@ -90,36 +105,43 @@ class _Choice(NamedTuple):
     """What a move does at one place."""
 
     number: Any  # for its random draws
-    is_greedy: Any
-    drop: Any
-    sign: Any
-    split: Any
+    is_greedy: Any  # whether it leaves little to chance
+    drop: Any  # a `_Drop`
+    sign: Any  # a `_Sign`
+    split: Any  # a `_Split`
 
     @classmethod
     def ordinary(cls, number: Integer) -> "_Choice":
+        """Return the choice of the ordinary move with this `number`, from `_CYCLE`."""
         drop, sign, split = namespace().asarray(_CYCLE, np.int32)[number % len(_CYCLE)]
-        return cls(number, np.False_, drop, sign, split)
+        return cls(number, is_greedy=np.False_, drop=drop, sign=sign, split=split)
 
     @classmethod
     def greedy(cls, number: Integer, sign: Integer) -> "_Choice":
-        """The first two ways to drop take turns, for three numbers each."""
-        return cls(number, np.True_, number // 3 % 2, sign, np.int32(_Split.SCALED))
+        """Return a greedy choice, which divides by plain k-means the group that shows this `sign`.
+
+        The drops `UNNEEDED` and `MERGEABLE` take turns, for three numbers each.
+        """
+        drop = number // 3 % 2
+        return cls(number, is_greedy=np.True_, drop=drop, sign=sign, split=np.int32(_Split.SCALED))
 
 
 class _Plan(NamedTuple):
+    """One place of a move, after a group has been dropped and before another is divided."""
+
     members: Array  # (slots, rows), with the dropped group shared out
-    dropped: Array
-    divided: Array
-    weights: Array  # (1, rows): of the group to divide
-    features: Array  # centred on it
+    dropped: Array  # the slot that has come free
+    divided: Array  # the slot of the group to divide
+    weights: Array  # (1, rows): the members of that group
+    features: Array  # (1, rows, f), centred on that group
     is_outstanding: Array  # whether that group has far more promise than the median one
 
 
 class _Moving(NamedTuple):
     """A move that is under way."""
 
-    places: Any  # how many it has tried
-    has_stopped: Any
+    places: Any  # how many places it has tried
+    has_stopped: Any  # whether it has found no further group that is worth dividing
     members: Any  # (1, slots, rows)
     is_kept: Any  # (slots,): which groups it has left alone
 
@@ -127,33 +149,50 @@ class _Moving(NamedTuple):
 def regrouped(
     key: Array, rows: Groupable, members: Array, k: int, number: Integer
 ) -> tuple[Array, Array]:
-    """Make the move with this `number`. Return the new `members`, and which groups it keeps."""
+    """Make the move with this `number`, from the groups `members` `(1, slots, rows)`.
+
+    Return the new members, and flags `(slots,)` for the groups that were neither dropped nor
+    divided.
+
+    With fewer than `_MANY_GROUPS`, every move is ordinary. With more, each four moves are three
+    greedy ones, at up to `k // _GROUPS_FOR_A_PLACE`, 1 and 2 places, and then an ordinary one.
+    """
     xp, key, features = namespace(), key_words(key), rows.features
-    place = Placement.of(members, features, members.shape[1])
-    begun = _Moving(np.int32(0), np.False_, place.placed(members), np.ones(members.shape[1], bool))
+    placement = Placement.of(members, features, members.shape[1])
+    begun = _Moving(
+        places=np.int32(0),
+        has_stopped=np.False_,
+        members=placement.placed(members),
+        is_kept=np.ones(members.shape[1], bool),
+    )
 
     def after(choice: _Choice, now: _Moving) -> _Moving:
-        own_features = place.placed(rows.features_for(choice.number), axis=1)
+        own_features = placement.placed(rows.features_for(choice.number), axis=1)
         return _after_one_place(key, own_features, k, choice, now)
 
     if k < _MANY_GROUPS:
         ended = after(_Choice.ordinary(number), begun)
-        return place.padded(ended.members), ended.is_kept
+        return placement.padded(ended.members), ended.is_kept
     most, is_greedy = k // _GROUPS_FOR_A_PLACE, number % 4 < 3
     places = xp.asarray([most, 1, 2, 1])[number % 4]
     is_by_scatter = (number % 2 == 0) & ((number % 8 < 4) | (features.shape[-1] > _WIDE))
     sign = xp.where(is_by_scatter, np.int32(_Sign.SCATTER), np.int32(_Sign.SHAPE))
 
     def act(now: _Moving) -> _Moving:
+        """Act at the move's next place. Each place of a greedy move has draws of its own."""
         greedy = _Choice.greedy(number * most + now.places, sign)
         return after(select(is_greedy, greedy, _Choice.ordinary(number // 4)), now)
 
     ended = repeat(act, begun, lambda now: (now.places < places) & ~now.has_stopped)
-    return place.padded(ended.members), ended.is_kept
+    return placement.padded(ended.members), ended.is_kept
 
 
 def _after_one_place(key: Array, features: Array, k: int, choice: _Choice, now: _Moving) -> _Moving:
-    """Drop one group and split one, by k-means on some view or by carving."""
+    """Return the move after it has dropped one group and divided one, as `choice` says.
+
+    The group is divided by k-means on some view, or by carving. After its first place, a move stops
+    with nothing changed unless the group to divide is outstanding.
+    """
     plan = _plan(key, features, now.members, now.is_kept, np.int32(k), choice)
     stopped = now._replace(places=now.places + 1, has_stopped=np.True_)
     stops = now.has_stopped | ((now.places > 0) & ~on_host(plan.is_outstanding))
@@ -167,23 +206,26 @@ def _after_one_place(key: Array, features: Array, k: int, choice: _Choice, now: 
         partial(group_rows, key, plan.features, plan.weights, None, number, 2, slots, kind),
         partial(_carved, key, plan.features, plan.weights, number, slots),
     ]
-    divided = _divided(plan, switch(choice.split == int(_Split.CARVED), ways), now.is_kept)
-    return select(stops, stopped, _Moving(now.places + 1, np.False_, *divided))
+    members, is_kept = _divided(plan, switch(choice.split == int(_Split.CARVED), ways), now.is_kept)
+    moved = _Moving(places=now.places + 1, has_stopped=np.False_, members=members, is_kept=is_kept)
+    return select(stops, stopped, moved)
 
 
 def regrouped_around(features: Array, members: Array, k: int, shares: Array) -> tuple[Array, Array]:
     """Drop the least needed group, and make a new one from these `shares` `(rows,)` of the rows.
 
-    It returns what `regrouped` does.
+    A row gives that share of its weight to the new group. `fitting/search/worst_rows.py` moves a
+    component to the worst rows in this way. It returns what `regrouped` does.
     """
-    place = Placement.of(members, features, members.shape[1])
-    arrays = place.placed(features, axis=1), place.placed(members), place.placed(shares)
+    placement = Placement.of(members, features, members.shape[1])
+    arrays = placement.placed(features, axis=1), placement.placed(members), placement.placed(shares)
     members, is_kept = _around(*arrays, np.int32(k))
-    return place.padded(members), is_kept
+    return placement.padded(members), is_kept
 
 
 @numpy_or_program
 def _around(features: Array, members: Array, shares: Array, k: Integer) -> tuple[Array, Array]:
+    """Do the work of `regrouped_around`, on arrays that have been placed."""
     xp, features, members = namespace(), features[0], members[0]
     slot, weights = xp.arange(len(members)), members.sum(0)
     dropped = xp.where(slot < k, _needs(members), np.inf).argmin()
@@ -195,7 +237,10 @@ def _around(features: Array, members: Array, shares: Array, k: Integer) -> tuple
 
 
 def _needs(members: Array) -> Array:
-    """Return `(slots,)`: about how many nats the rows would lose without each group."""
+    """Return `(slots,)`: about how many nats the rows would lose without each group.
+
+    A row of which the group has the share `r` loses `-log(1 - r)`, up to `_ORPHAN_COST`.
+    """
     xp, weights = namespace(), members.sum(0)
     rest = xp.maximum(1 - ratio(members, weights[None]), 0)
     return matmul(xp.minimum(-safe_log(rest), _ORPHAN_COST), weights)
@@ -222,6 +267,9 @@ def _merging_losses(points: Points, centers: Array, members: Array, needs: Array
 
 def _departures(points: Points, members: Array, axes: Array) -> Array:
     """Return `(slots,)`: how far each group is from normal along its axis, times its weight.
+
+    The measure is Jarque and Bera's, `skew**2 + (kurtosis - 3)**2 / 4`, with the second term held
+    to at most 4.
 
     Every row counts with its share. A group's own rows alone would look skewed wherever a neighbour
     cuts them off, even if the model were exactly right.
@@ -258,15 +306,21 @@ def _inherited(
 def _plan(
     key: Array, features: Array, members: Array, is_kept: Array, k: Integer, choice: _Choice
 ) -> _Plan:
-    """Drop a group that is little needed, and choose one to split that seems to hold two.
+    """Drop a group that is little needed, and choose one to divide that seems to hold two.
 
-    A group that this move has already changed, so that `is_kept` is false, is not dropped.
+    Both are random draws. The odds of being dropped go as `need**-2`, and those of being divided as
+    `promise**1.5`. With `_Drop.ANY`, all are as likely to be dropped, and the one that inherits the
+    most is divided. A group that this move has already changed, so that `is_kept` is false, is not
+    dropped. `features` is `(1, rows, f)`, and `members` is `(1, slots, rows)`.
     """
     xp, features, members = namespace(), features[0], members[0]
     slot, weights, (number, is_greedy, *_) = xp.arange(len(members)), members.sum(0), choice
 
     def luck(draw: int) -> Array:
-        """Gumbel noise, which turns the highest score into a draw in proportion to its odds."""
+        """Return Gumbel noise `(slots,)`. With it, the highest log-odds is a draw by those odds.
+
+        `draw` is 0 for the group to drop, and 1 for the group to divide.
+        """
         numbers = np.uint32(2**30) + ((number * 2 + draw) * k + slot).astype(np.uint32)
         noise = -xp.log(-xp.log(hashed_uniforms(key, numbers).astype(weights.dtype)))
         return noise * xp.where(is_greedy, _GREEDY_LUCK, 1)
@@ -284,19 +338,26 @@ def _plan(
     promise = _promise(points, centers, members, choice.sign)
     appeal = xp.where(is_redrawn, inherited.sum(1), 1.5 * safe_log(promise, -80.0) + luck(1))
     divided = xp.argmax(xp.where(is_left, appeal, -np.inf))
+    # The group is outstanding if it far exceeds more than half of the groups in promise.
     is_outstanding = 2 * (is_used & (promise[divided] > _OUTSTANDING * promise)).sum() > k
     members = xp.where(is_left[:, None], members + inherited, 0)
     halved = members[divided][None]
     centred = (features - points.means(halved, 0.0).astype(features.dtype))[None]
-    return _Plan(members, dropped, divided, halved, centred, is_outstanding)
+    return _Plan(
+        members, dropped, divided, weights=halved, features=centred, is_outstanding=is_outstanding
+    )
 
 
 def _promise(points: Points, centers: Array, members: Array, sign: Integer) -> Array:
-    """Return `(slots,)`: how strongly each group shows that `_Sign`."""
+    """Return `(slots,)`: how strongly each group shows this `_Sign` of holding two clusters.
+
+    For its axis and its scatter, a group has just the rows of which it takes the largest share.
+    """
     group = first_max(members, 0)[0]
     own_rows = points.members(group, len(members))
 
     def along_longest_axes() -> Array:
+        """Return the promise by `_Sign.SHAPE` or by `_Sign.LENGTH`."""
         axes = longest_axes(points, centers, group, own_rows)
         ways: list[Any] = [partial(_departures, points, members, axes), lambda: (axes**2).sum(1)]
         return switch(sign == int(_Sign.LENGTH), ways)
@@ -313,6 +374,10 @@ def _carved(key: Array, features: Array, weights: Array, number: Integer, slots:
 
     Slot 1 gets the ball that most exceeds a normal's share of the rows, and slot 0 the rest.
     k-means never finds a small, tight cluster that lies within a wide one.
+
+    The group's `features` `(1, rows, f)` are sphered, and a Gaussian kernel of one random width is
+    laid on each of `_BALLS` rows. The weight under each is compared with what a standard normal
+    would put there. Their square roots are compared, since those have about equal noise.
     """
     xp, features, weights = namespace(), features[0], weights[0]
     z, width = sphere(features, weights), features.shape[1]
@@ -323,17 +388,20 @@ def _carved(key: Array, features: Array, weights: Array, number: Integer, slots:
     kept = (1e-3 * 100**scale) ** (2 / width)
     variance, norms = kept / (1 - kept), (centers**2).sum(1)
     squared = norms[:, None] - 2 * matmul(centers, z.T) + (z**2).sum(1)[None]
-    found = matmul(xp.exp(-squared / (2 * variance)), weights)
+    observed = matmul(xp.exp(-squared / (2 * variance)), weights)
     expected = weights.sum() * kept ** (width / 2) * xp.exp(-norms / (2 + 2 * variance))
     # Each centre is a row, and counts itself.
-    best = xp.argmax(found**0.5 - (expected + weights.max()) ** 0.5)
+    best = xp.argmax(observed**0.5 - (expected + weights.max()) ** 0.5)
     is_inside = squared[best] < variance * (width + 1)
     return (weights[None] * (is_inside[None] == xp.arange(slots)[:, None]))[None]
 
 
 @numpy_or_program
 def _divided(plan: _Plan, halves: Array, is_kept: Array) -> tuple[Array, Array]:
-    """Put the two `halves` in the slots of the divided and the dropped group."""
+    """Put the two `halves` in the slots of the divided and the dropped group.
+
+    Return the members `(1, slots, rows)`, and `is_kept` with those two slots cleared.
+    """
     xp = namespace()
     slot = xp.arange(len(plan.members))
     members = xp.where((slot == plan.divided)[:, None], halves[0, :1], plan.members)

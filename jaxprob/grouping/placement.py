@@ -17,7 +17,7 @@ _MOST_NUMPY_ENTRIES = 2**20
 
 
 class Placement(NamedTuple):
-    """The choice for one sample."""
+    """Whether one sample is grouped in NumPy or by programs, and how many of its rows count."""
 
     capacity: int
     """The rows of the sample, with its padding."""
@@ -38,7 +38,11 @@ class Placement(NamedTuple):
         return cls(capacity, capacity - int(has_weight[::-1].argmax()))
 
     def placed(self, array: Any, axis: int = -1) -> Any:
-        """Return `array`, whose rows lie along `axis`, as the grouping should get it."""
+        """Return `array`, whose rows lie along `axis`, as the grouping should get it.
+
+        For NumPy that is a view without the padding. For programs it is a JAX array, which is what
+        makes a `numpy_or_program` function compile.
+        """
         if array is None:
             return None
         if self.used is None:

@@ -1,4 +1,10 @@
-"""k-means++ on a small sample, with missing values, weights and partial labels."""
+"""k-means++ on a small sample, with missing values, weights and partial labels.
+
+A *seeding* chooses the first centres, each from a row that is drawn in proportion to its squared
+distance from the earlier ones. A *greedy* seeding draws several *candidates* for each centre, and
+keeps the one that leaves the rows closest. `fresh.py` calls this. Arrays have room for `most`
+groups, of which the first `k` are used.
+"""
 
 import math
 from typing import Any
@@ -10,6 +16,7 @@ from jaxprob.numerics.algebra.linalg import matmul
 from jaxprob.numerics.random.draws import hashed_uniforms
 from jaxprob.runtime.tracing import for_loop, namespace, select
 
+# A refined seeding is followed by up to this many of Lloyd's steps.
 _LLOYD_STEPS = 6
 
 SEEDINGS = 4
@@ -21,37 +28,46 @@ def seeding_draws(
 ) -> Any:
     """Return the uniforms `(partitions, SEEDINGS, most, candidates)` that seed `k` groups.
 
-    They are hashed from their positions, since JAX's own generator is slow to compile.
+    There is one partition for each mixture. Each uniform is hashed from its position and from
+    `restart`, since JAX's own generator is slow to compile. The draws that `k` groups use do not
+    depend on `most`.
     """
-    # Greedy k-means++ tries so many rows for each centre.
+    # Greedy k-means++ tries `2 + floor(log k)` rows for each centre. The shape has room for `most`.
     xp, shape = namespace(), (partitions * SEEDINGS, most, 2 + int(math.log(most)))
     seeding, group, candidate = xp.indices(shape, np.int32)
     candidates = np.int32(2) + sum(k >= math.exp(power) for power in range(1, shape[2] - 1))
     numbers = ((restart * shape[0] + seeding) * k + group) * candidates
     # Spare candidates repeat the first, and so do all if the seeding is not greedy.
     numbers += xp.where((candidate < candidates) & is_greedy, candidate, 0)
-    # From the top, since the rows of the subsample are numbered from 0.
+    # The numbers are inverted to count down from the top, since the rows of the subsample are
+    # hashed with numbers that count up from 0.
     return hashed_uniforms(key, ~numbers.astype(np.uint32)).reshape(partitions, -1, *shape[1:])
 
 
 def partition(points: Points, uniforms: Any, k: Any, seedings: Any, is_refined: Any) -> Any:
-    """Return the weight `(most, rows)` that each of `k` groups gets, in the tightest seeding.
+    """Return the weight `(most, rows)` that each of `k` groups gets, in the tightest of `seedings`.
 
-    One that is not refined starts even the labelled classes from single rows, and takes one step.
+    `uniforms` are one partition's `seeding_draws`. A seeding that `is_refined` starts each labelled
+    class from its mean, and takes several of Lloyd's steps. Any other starts even the labelled
+    classes from single rows, and takes one step.
     """
     xp, most = namespace(), uniforms.shape[1]
     steps, is_used = xp.where(is_refined, _LLOYD_STEPS, 1), xp.arange(most) < k
     nothing = points.unassigned(xp.zeros((most, len(points.values)), points.values.dtype))
 
     def try_seeding(index: Any, best: Clustering) -> Clustering:
-        found = points.refined(_seed(points, uniforms[index], k, is_refined), is_used, steps)
-        return select(found.beats(best), found, best)
+        tried = points.refined(_seed(points, uniforms[index], k, is_refined), is_used, steps)
+        return select(tried.beats(best), tried, best)
 
     return points.members(for_loop(seedings, try_seeding, nothing).group, most)
 
 
 def _seed(points: Points, uniforms: Any, k: Any, use_class_means: Any) -> Any:
-    """Return centres `(most, features)`: of the labelled classes first, and then by k-means++."""
+    """Return centres `(most, features)`: of the labelled classes first, and then by k-means++.
+
+    `uniforms` is `(most, candidates)`. A labelled class starts from its mean if `use_class_means`,
+    and otherwise from one of its own rows.
+    """
     xp, most = namespace(), len(uniforms)
     slot = order = xp.arange(most)
     if points.labels is not None:
@@ -61,6 +77,10 @@ def _seed(points: Points, uniforms: Any, k: Any, use_class_means: Any) -> Any:
         order = xp.argsort(~has_labels, stable=True)
 
     def add_center(turn: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
+        """Choose the centre of the next group in `order`, as the best of a few drawn rows.
+
+        The state is each row's squared distance to its `nearest` centre so far, and the centres.
+        """
         (nearest, centers), group, draws = state, order[turn], uniforms[turn]
         odds = select(turn == 0, points.weights, points.weights * nearest)
         if points.labels is not None:

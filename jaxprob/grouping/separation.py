@@ -1,4 +1,8 @@
-"""Telling whether k-means has found groups so well separated that no other grouping can compete."""
+"""Telling whether k-means has found groups so well separated that no other grouping can compete.
+
+`fitting/search/groups.py` asks, so that the search can stop after its first start. A group's
+*scatter* is its weighted sum of squared deviations. `__init__.py` defines members and slots.
+"""
 
 from typing import Any
 
@@ -31,14 +35,19 @@ def are_well_separated(rows: Groupable, members: Any, k: int) -> Flag:
     `members` `(1, slots, rows)` come from k-means on the features of `rows`. The answer is no if a
     feature is constant, since it takes a search to tell that floor from a collapse.
     """
-    place = Placement.of(members, rows.features, members.shape[1])
+    placement = Placement.of(members, rows.features, members.shape[1])
     # An HMM pads the features of single positions with zeros, and those of its runs it does not.
-    features = (place.placed(rows.features_for(number), axis=1) for number in (0, 1))
-    return on_host(_are_well_separated(*features, place.placed(members), np.int32(k)))
+    features = (placement.placed(rows.features_for(number), axis=1) for number in (0, 1))
+    return on_host(_are_well_separated(*features, placement.placed(members), np.int32(k)))
 
 
 @numpy_or_program
 def _are_well_separated(features: Array, unpadded: Array, members: Array, k: Integer) -> Flag:
+    """Test the groups against the three constants above, and test that every feature varies.
+
+    `features` `(1, rows, f)` are those that k-means saw. `unpadded` are the ones in which to look
+    for a constant feature: for an HMM those of its runs, and otherwise the same.
+    """
     xp, members = namespace(), members[0]
     sizes, weights, is_used = members.sum(1), members.sum(0), xp.arange(len(members)) < k
     points = Points.of(features[0], weights, None, len(members))

@@ -1,7 +1,13 @@
-"""Swaps, which carry a centre from one cluster to another, which Lloyd's steps cannot do.
+"""Swaps, which carry a centre from one cluster to another, as Lloyd's steps cannot.
 
-A round splits the longest groups with spare centres, refines, drops as many centres as are least
-needed, and refines again. It is kept if the groups come out tighter.
+`fresh.py` improves its k-means with them. A *round* has two halves. The first splits the longest
+groups with *spare* centres, and refines. The second drops as many centres as were added, choosing
+those that are least needed, and refines again. The round is kept if the groups come out tighter.
+
+Arrays of centres have `most` slots for the groups' *own* centres, of which `k` are used, and then
+the slots for the spare ones. A group's *scatter* is its weighted sum of squared deviations, and the
+*inertia* is the total of those. `moves.py` and `separation.py` also measure groups with the
+functions here.
 """
 
 import math
@@ -14,9 +20,16 @@ from jaxprob.numerics.algebra.linalg import matmul
 from jaxprob.numerics.functions.logspace import ratio
 from jaxprob.runtime.tracing import for_loop, namespace, select, while_loop
 
-_LLOYD_STEPS, _POWER_STEPS = 5, 5
-# Rounds, and their number times the groups and the features, which keeps the work linear in those.
-_MOST_ROUNDS, _MOST_WORK, _LEAST_FEATURES = 16, 2**15, 32
+# Each half of a round takes up to this many of Lloyd's steps.
+_LLOYD_STEPS = 5
+# A group's longest axis is found by this many steps of the power method.
+_POWER_STEPS = 5
+# There are never more rounds than this.
+_MOST_ROUNDS = 16
+# Rounds times groups times features stay within this, which keeps the work linear in the last two.
+_MOST_WORK = 2**15
+# In that product, fewer features count as this many.
+_LEAST_FEATURES = 32
 # A round splits one group in so many. After as many failures in a row, all have had their turn.
 _TURNS = 3
 # No round is tried if the best split gains less than this share of the cheapest drop.
@@ -27,59 +40,89 @@ GAIN_OF_A_SPLIT = 2 / math.pi
 
 
 class _Search(NamedTuple):
-    best: Clustering
+    """The state of `improve` between the halves of its rounds."""
+
+    best: Clustering  # the tightest so far that uses no spare centre
     trial: Any  # the centres to refine next: one for each group, and then the spare ones
-    halves: Any  # of rounds, so far. After an odd number the spare centres are in use
-    failures: Any  # in a row
-    is_promising: Any
+    halves: Any  # how many refinements so far. After an odd number the spare centres are in use
+    failures: Any  # how many rounds in a row have not been kept
+    is_promising: Any  # whether the best split gains enough to try another round
 
 
 def improve(points: Points, members: Any, k: Any) -> Any:
-    """Better groups than the `k` whose weights on the rows are `members` `(most, rows)`."""
+    """Return the members `(most, rows)` of `k` groups that swaps have made tighter, if they can.
+
+    `members` `(most, rows)` holds the weight that each group takes from each row at first. A group
+    that has labelled rows is never dropped, and the others are *free*.
+    """
     xp, most = namespace(), len(members)
     slot = xp.arange(most + -(-most // _TURNS))
     is_own, is_spare = slot < k, (slot >= most) & (slot < most + -(-k // _TURNS))
     is_free = points.labels is None or points.members(points.labels, len(slot)).sum(1) == 0
 
     def take_half(now: _Search) -> _Search:
+        """Refine the trial centres, and prepare the next trial.
+
+        If the spare centres were in use, the next trial drops the least needed centres. If not, the
+        result is kept if it beats the best, and the next trial splits some of the best's groups.
+        Both trials are computed, so that a program has no branch.
+        """
         is_split = now.halves % 2 == 1
         is_used = is_own | (is_spare & is_split)
-        found = points.refined(now.trial, is_used, _LLOYD_STEPS)
-        is_better = ~is_split & found.beats(now.best)
-        best = select(is_better, found, now.best)
+        refined = points.refined(now.trial, is_used, _LLOYD_STEPS)
+        is_better = ~is_split & refined.beats(now.best)
+        best = select(is_better, refined, now.best)
         failures = (now.failures + ~is_split) * ~is_better
-        centers, group, _ = select(is_split, found, best)
+        centers, group, _ = select(is_split, refined, best)
         members = points.members(group, len(slot))
         sizes, axes = members.sum(1), longest_axes(points, centers, group, members)
         gains = xp.where(is_own, GAIN_OF_A_SPLIT * (axes**2).sum(1), -np.inf)
         costs = xp.where(is_used & is_free, merging_costs(centers, sizes, is_used, is_free), np.inf)
-        reaches = ratio(axes, xp.sqrt(sizes / GAIN_OF_A_SPLIT)[:, None])
+        # Each half of a normal has its mean `sqrt(2 / pi)` standard deviations along the axis.
+        offsets = ratio(axes, xp.sqrt(sizes / GAIN_OF_A_SPLIT)[:, None])
+        # Groups take their turns in order of gain, and each failure passes on to the next few.
         turns = (_ranks(-gains) - failures * is_spare.sum()) % k
-        split = _split(centers, reaches, xp.where(is_own, turns, -1), is_spare, slot - most)
+        split = _split(centers, offsets, xp.where(is_own, turns, -1), is_spare, slot - most)
         trial = xp.where(is_split, _drop(centers, costs, is_own, is_spare), split)
         is_promising = is_split | (gains.max() > _LEAST_PROMISE * costs.min())
         return _Search(best, trial, now.halves + 1, failures, is_promising)
 
     def goes_on(now: _Search) -> Any:
+        """Return whether rounds are left, some group awaits its turn, and a split may pay."""
         work = k * max(len(points.values), _LEAST_FEATURES)
         rounds = xp.clip(_MOST_WORK // work, 1, _MOST_ROUNDS)
         return (now.halves <= 2 * rounds) & (now.failures < _TURNS) & now.is_promising
 
     centers = points.means(points.emphasized(members), 0.0)
     centers, none = xp.pad(centers, ((0, len(slot) - most), (0, 0))), xp.int32(0)
-    search = _Search(points.unassigned(centers), centers, none, none, xp.bool_(True))
+    search = _Search(
+        best=points.unassigned(centers),
+        trial=centers,
+        halves=none,
+        failures=none,
+        is_promising=xp.bool_(True),
+    )
     return points.members(while_loop(goes_on, take_half, search).best.group, most)
 
 
-def _split(centers: Any, reaches: Any, turns: Any, is_spare: Any, order: Any) -> Any:
-    """Each spare centre shares the group whose turn is its order, from the far side of its axis."""
+def _split(centers: Any, offsets: Any, turns: Any, is_spare: Any, order: Any) -> Any:
+    """Return the centres after each spare one has split a group.
+
+    The spare centre that is number `i` in `order` splits the group that is number `i` in `turns`.
+    It goes to that group's centre plus its row of `offsets`, and the group's own centre moves as
+    far the other way.
+    """
     xp, pairs = namespace(), is_spare[:, None] & (order[:, None] == turns[None])
-    stayed = centers - xp.where(pairs.any(0)[:, None], reaches, 0)
-    return xp.where(is_spare[:, None], (centers + reaches)[pairs.argmax(1)], stayed)
+    stayed = centers - xp.where(pairs.any(0)[:, None], offsets, 0)
+    return xp.where(is_spare[:, None], (centers + offsets)[pairs.argmax(1)], stayed)
 
 
 def _drop(centers: Any, costs: Any, is_own: Any, is_spare: Any) -> Any:
-    """Drop as many as are spare. The spare ones that are left take the places that come free."""
+    """Return the centres after dropping those of least `costs`, as many as there are spare ones.
+
+    The spare centres that survive move, in order, into the groups' own slots that have come free. A
+    centre of infinite cost is never dropped.
+    """
     xp = namespace()
     is_dropped = (_ranks(costs) < is_spare.sum()) & (costs < np.inf)
     is_vacant, is_left = is_own & is_dropped, is_spare & ~is_dropped
@@ -90,11 +133,17 @@ def _drop(centers: Any, costs: Any, is_own: Any, is_spare: Any) -> Any:
 
 
 def longest_axes(points: Points, centers: Any, group: Any, members: Any) -> Any:
-    """Each group's first principal axis, as long as the root of the scatter along it."""
+    """Return each group's first principal axis, whose squared length is the scatter along it.
+
+    The result is `(groups, features)`, like `centers`. `group` `(rows,)` gives each row's one
+    group, and `members` `(groups, rows)` the weights. All the axes are found together by the power
+    method.
+    """
     deviations = points.deviations(centers, group)
     xp, tiny = namespace(), np.finfo(members.dtype).tiny
 
     def sharpen(_: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
+        """Take a step. The state is each row's coordinate on its group's axis, and the axes."""
         axes = matmul(members, deviations * state[0][:, None])
         length = xp.sqrt((axes**2).sum(1, keepdims=True)) + tiny
         return (deviations * (axes / length)[group]).sum(1), axes * length**-0.5
@@ -105,7 +154,13 @@ def longest_axes(points: Points, centers: Any, group: Any, members: Any) -> Any:
 
 
 def merging_costs(centers: Any, sizes: Any, is_used: Any, is_free: Any) -> Any:
-    """Ward's least rise in inertia from merging each group into a larger or a labelled one."""
+    """Return, for each group, the least rise in inertia from merging it into another (Ward's cost).
+
+    Merging groups of weights `a` and `b` costs `a b / (a + b)` times the squared distance between
+    their centres. A group may merge only into a larger one, or into one that is not free, so a
+    close pair makes only one of its two groups cheap. The cost is infinite if there is no such
+    group in use.
+    """
     xp = namespace()
     norms, order = (centers**2).sum(1), _ranks(xp.where(is_free, sizes, np.inf))
     squared = xp.maximum(norms[:, None] + norms[None] - 2 * matmul(centers, centers.T), 0)
@@ -114,7 +169,10 @@ def merging_costs(centers: Any, sizes: Any, is_used: Any, is_free: Any) -> Any:
 
 
 def _ranks(values: Any) -> Any:
-    """From 0 for the least. For a few values, comparing all pairs compiles sooner than a sort."""
+    """Return the rank of each of the `values`, from 0 for the least. Ties go by position.
+
+    For a few values, comparing all pairs compiles sooner than a sort.
+    """
     index = namespace().arange(len(values))
     is_tied = (values[None] == values[:, None]) & (index[None] < index[:, None])
     return ((values[None] < values[:, None]) | is_tied).sum(1)

@@ -1,4 +1,9 @@
-"""The *views* of a sample's features. k-means finds other groups in each, so starts differ."""
+"""The *views* of a sample's features. k-means finds other groups in each, so starts differ.
+
+`fresh.py` chooses a view for each start. Features are centred, and have a leading axis for the
+mixtures that are started at once (see `__init__.py`). To *sphere* them is to whiten them, so that
+their covariance is the identity.
+"""
 
 import enum
 from collections.abc import Callable
@@ -16,7 +21,7 @@ from jaxprob.runtime.programs import numpy_or_program
 from jaxprob.runtime.tracing import namespace, stacked, switch
 from jaxprob.runtime.types import Flag, Integer
 
-# Sphering adds this share of the mean variance to each.
+# Sphering adds this share of the mean variance to each variance, so collinear features do no harm.
 _RIDGE = 1e-4
 # With more features than this, sphering would take too long, and is skipped.
 _WIDEST_SPHERED = 512
@@ -27,12 +32,12 @@ _DRAWS_OF_A_START = 2**17
 class View(enum.IntEnum):
     """What k-means sees of the features."""
 
-    SCALED = 0
-    SPHERED = 1  # since correlation can hide groups
+    SCALED = 0  # the features as the family gives them
+    SPHERED = 1  # whitened, since correlation can hide groups
     FLATTEST = 2  # sphered, and stretched where the kurtosis is low, for groups side by side
     COLUMN = 3  # one feature alone. A regression's first is its residual
-    RADIUS = 4  # for groups that differ in spread
-    NOISE = 5  # groups at random, from which EM finds its own way
+    RADIUS = 4  # the root of the distance from the centre, for groups that differ in spread
+    NOISE = 5  # a random number, which gives random groups from which EM finds its own way
 
 
 def viewed(
@@ -50,19 +55,26 @@ def viewed(
 def _other_view(
     key: Any, features: Any, weights: Any, restart: Integer, view: Integer, is_early: Flag
 ) -> Any:
-    """All views but `SCALED` share this one program, so that a later start compiles nothing."""
+    """Return the `features` in any view but `SCALED`, with arguments as in `viewed`.
+
+    All those views share this one program, so that a later start compiles nothing.
+    """
 
     def sphered(mixture: Integer) -> Any:
-        found = sphere(features[mixture], weights[mixture])
-        stretched: Callable[[], Any] = partial(_stretch_flat_directions, found, weights[mixture])
-        return switch(view == int(View.FLATTEST), [lambda: found, stretched])
+        """Return one mixture's features in the view `SPHERED` or `FLATTEST`."""
+        whitened = sphere(features[mixture], weights[mixture])
+        stretched: Callable[[], Any] = partial(_stretch_flat_directions, whitened, weights[mixture])
+        return switch(view == int(View.FLATTEST), [lambda: whitened, stretched])
 
     alone = partial(_one_feature, key, features, weights, restart, view, is_early)
     return switch(view > int(View.FLATTEST), [partial(stacked, sphered, len(features)), alone])
 
 
 def sphere(features: Any, weights: Any) -> Any:
-    """Return centred `features` `(rows, f)` with a unit covariance, and no missing value."""
+    """Return centred `features` `(rows, f)` with a unit covariance, and zeros for missing values.
+
+    More than `_WIDEST_SPHERED` features are returned as they are.
+    """
     if features.shape[1] > _WIDEST_SPHERED:
         return features
     xp, filled = namespace(), split_missing(features)[0]
@@ -93,12 +105,12 @@ def _stretch_flat_directions(sphered: Any, weights: Any) -> Any:
 def _one_feature(
     key: Any, features: Any, weights: Any, restart: Integer, view: Integer, is_early: Flag
 ) -> Any:
-    """Return `(mixtures, rows, 1)`, which holds one feature, the radius or noise.
+    """Return `(mixtures, rows, 1)`: the one centred feature of `COLUMN`, `RADIUS` or `NOISE`.
 
     In a program it is padded with columns of zeros, so that the seeding keeps its shapes.
     """
     xp, (_, rows, width), filled = namespace(), features.shape, split_missing(features)[0]
-    # Each row has the same draw however the rows are padded.
+    # Each row has the same draw however the rows are padded. One more draw chooses the column.
     numbers = (restart * _DRAWS_OF_A_START + xp.arange(rows + 1, dtype=np.int32)).astype(np.uint32)
     noise = hashed_uniforms(key, numbers + np.uint32(2**31)).astype(filled.dtype)
     column = xp.where(is_early, 0, (noise[0] * width).astype(np.int32))
