@@ -1,4 +1,10 @@
-"""Models and schemas in files. The format is described in `docs/saving.md`."""
+"""`jaxprob.save` and `jaxprob.load`, which keep models, fits and schemas in files.
+
+A file is an `.npz` archive of numbered arrays with a JSON header (`runtime/archive.py`). The header
+describes the model as a tree of *nodes*, each of which is a model, a dict or the name of an array.
+`_describe` makes that tree, and `_rebuild` reads it. `frames/record.py` does the same for schemas.
+The format is described in `docs/saving.md`.
+"""
 
 import dataclasses
 import os
@@ -48,8 +54,11 @@ from jaxprob.runtime.archive import FilePath, read_archive, write_archive
 from jaxprob.runtime.numeric_options import families_in
 from jaxprob.runtime.tracing import require_concrete
 
-_FORMAT, _VERSION = "jaxprob model", 1
-# The arrays of a `Fit` that are no part of its model.
+# The header's mark, which tells these files from checkpoints and from other archives.
+_FORMAT = "jaxprob model"
+# The version of the format that `save` writes, and the only one that `load` reads.
+_VERSION = 1
+# The arrays of a `Fit` that lie outside its model.
 _FIGURES = (
     "log_likelihood",
     "steps",
@@ -59,6 +68,7 @@ _FIGURES = (
     "restarts",
     "restarts_at_best",
 )
+# The package's models that have a format, by the name that a file gives them.
 _MODELS: dict[str, Any] = {
     model.__name__: model
     for model in (
@@ -98,6 +108,11 @@ def save(path: FilePath, model: Model | Fit | Schema) -> None:
 
 
 def _describe(node: object, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    """Return the header's node for a model, a dict or an array, and add its arrays to `arrays`.
+
+    A model's static fields go into the node as options, and so does a strength that is one number
+    or `None`. Its other fields become nodes in turn, unless they are `None`.
+    """
     if isinstance(node, Mapping):
         return {"parts": [[name, _describe(part, arrays)] for name, part in node.items()]}
     if not isinstance(node, Model):
@@ -126,6 +141,7 @@ def _describe(node: object, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
 
 
 def _describe_option(name: str, value: object) -> Any:
+    """Return the `value` of the option `name` as JSON can hold it, or raise if it cannot."""
     if isinstance(value, univariate):
         return describe_univariate(value)
     if isinstance(value, tuple):
@@ -178,10 +194,15 @@ def load(path: FilePath, families: Iterable[Family] = ()) -> Any:
 
 
 def _rebuild(node: dict[str, Any], arrays: dict[str, np.ndarray], families: list[Family]) -> Any:
+    """Return the model, dict or array that `_describe` turned into `node` and `arrays`.
+
+    A model of the user's own class is found by its name among the `model_class` of the `families`.
+    """
     if "parts" in node:
         return {name: _rebuild(part, arrays, families) for name, part in node["parts"]}
     if "array" in node:
         array = arrays[node["array"]]
+        # JAX would round float64 unless that is enabled, so such an array stays NumPy's.
         is_exact = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
         return jax.device_put(array) if is_exact else array
     fields = {name: _rebuild(field, arrays, families) for name, field in node["fields"].items()}
@@ -189,6 +210,7 @@ def _rebuild(node: dict[str, Any], arrays: dict[str, np.ndarray], families: list
     titles = {path: tuple(names) for path, names in node.get("columns", {}).items()}
     if "type" in node:
         return titled(_MODELS[node["type"]](**fields), titles)
+    # `Family` declares `model_class` with no value, and only a user's own family sets it.
     classes = {family.model_class for family in families if hasattr(family, "model_class")}
     name = node["own_type"]
     kind = only_one({candidate for candidate in classes if candidate.__name__ == name}, repr(name))
@@ -198,6 +220,7 @@ def _rebuild(node: dict[str, Any], arrays: dict[str, np.ndarray], families: list
 
 
 def _rebuild_option(value: object, families: list[Family]) -> Any:
+    """Undo `_describe_option`: a list was a tuple, and a dict was a univariate family."""
     if isinstance(value, list):
         return tuple(_rebuild_option(item, families) for item in value)
     return find_univariate(value, families) if isinstance(value, dict) else value

@@ -1,4 +1,10 @@
-"""One column of a frame: what kind it is, and how its values become numbers and back."""
+"""One column of a frame: what kind it is, and how its values become numbers and back.
+
+`frames/inspection.py` makes a `Column` for each column of a frame, and `frames/schema.py` encodes
+and decodes rows through them. A column's *kind* decides which family models it. Flags and
+categories have *levels*, which are their distinct values, and the *code* of a level is its position
+among them. The code -1 is a missing value. A `series` is one column of a narwhals frame.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,26 +19,35 @@ from jaxprob.frames.values import as_floats, as_list, declared_levels, in_order,
 from jaxprob.runtime.errors import DataWarning, one_of, warn
 
 KINDS = ("measurement", "count", "flag", "category")
+"""The kinds that a schema can propose. Each is also the name of a part of its product."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """A named column. Flags and categories have `levels`, in the order of their codes."""
+    """What a schema keeps of one column, to encode the same column of any later frame."""
 
-    name: Any
-    kind: str
-    levels: tuple[Any, ...] = ()
+    name: Any  # as the frame has it, which need not be text
+    kind: str  # one of `KINDS`, or the name of the univariate family that the user chose
+    levels: tuple[Any, ...] = ()  # in the order of their codes; only for flags and categories
 
     @property
     def titles(self) -> tuple[str, ...] | None:
-        """The levels as names of a chain's states; `None` if they are their own codes."""
+        """The levels as text, to name the states of a chain, or `None` if they would not serve.
+
+        They do not serve if they are just the codes 0, 1, ..., or if two have the same text.
+        """
         titles = tuple(map(str, self.levels))
         is_plain = self.levels == tuple(range(len(titles))) or len(set(titles)) < len(titles)
         return None if is_plain else titles
 
     @classmethod
     def describe(cls, series: nw.Series[Any], kind: str, is_proposed: bool) -> "Column":
-        """Read the levels from `series`. Those of a kind that is only proposed may warn."""
+        """Return the `Column` of this `kind` for `series`, with the levels of a flag or a category.
+
+        The levels are those that the series' type declares, or else its sorted values. A flag of
+        zeros and ones has both levels, even if only one occurs. If the kind `is_proposed`, and was
+        not chosen by the user, levels that look like a misread file give a warning.
+        """
         one_of(f"the kind of column {series.name!r}", kind, KINDS)
         if kind in ("measurement", "count"):
             return cls(series.name, kind)
@@ -51,7 +66,11 @@ class Column:
 
     @classmethod
     def of_classes(cls, series: nw.Series[Any]) -> "Column":
-        """Among text, -1 marks a row without a label, as it does in `labels=`."""
+        """Return the `Column` of a series of labels, whose levels are the classes.
+
+        Among text, -1 marks a row without a label, as it does in `labels=`, and so is no class.
+        Among numbers it stays a class and gives a warning, unless the classes are just -1 and 1.
+        """
         column = cls.describe(series, "category", is_proposed=False)
         classes = tuple(level for level in column.levels if level not in NO_LABEL)
         if any(isinstance(level, str) for level in classes):
@@ -66,7 +85,11 @@ class Column:
     def encode(
         self, series: nw.Series[Any], unknown: str = "raise", nulls: tuple[Any, ...] = ()
     ) -> np.ndarray:
-        """Floats with NaN, or for levels, codes with -1. `nulls` are missing, unless levels."""
+        """Return `series` as `(n,)` codes if the column has levels, and otherwise as floats.
+
+        A missing value is -1 among codes and NaN among floats. An infinity raises, and so does a
+        count that is negative or not whole. `unknown` and `nulls` are passed to `codes`.
+        """
         if self.levels:
             return self.codes(as_list(series), unknown, nulls)
         values = as_floats(series)
@@ -83,7 +106,12 @@ class Column:
     def codes(
         self, values: Sequence[Any], unknown: str = "raise", nulls: tuple[Any, ...] = ()
     ) -> np.ndarray:
-        """The code of each level in `values`, and -1 for `None`."""
+        """Return int32 `(n,)`: the code of each level in `values`, and -1 for `None`.
+
+        A value that is no level raises. It gets -1 instead if it is among `nulls`, which are
+        further marks of a missing value, or if `unknown` is `"missing"`.
+        """
+        # The levels come second, so a value that is a level is never taken as missing.
         code_of = dict.fromkeys((None, *(values if unknown == "missing" else nulls)), -1) | {
             level: code for code, level in enumerate(self.levels)
         }
@@ -98,16 +126,22 @@ class Column:
             ) from None
 
     def decode(self, values: np.ndarray) -> Any:
-        """Undo `encode`: an array of numbers, or a list of levels."""
+        """Undo `encode`: return an array of numbers, or a list of levels with `None` for a gap."""
         if not self.levels:
             return values.astype(float if values.dtype.kind == "f" else int)
         codes = np.nan_to_num(values, nan=-1).astype(int)
         if ((codes < -1) | (codes >= len(self.levels))).any():
             raise ValueError(f"codes for column {self.name!r} must be below {len(self.levels)}")
+        # The code -1 picks the last entry, which is `None`.
         return list(map((*self.levels, None).__getitem__, codes.tolist()))
 
     def fill(self, series: nw.Series[Any], values: np.ndarray) -> nw.Series[Any]:
-        """`series` with its nulls filled from the encoded `values`. The rest keeps every digit."""
+        """Return `series` with its nulls filled from `values` `(n,)`, which are encoded.
+
+        Only the missing rows are read from `values`, which may be float32, so the other rows keep
+        every digit. A column of integers stays one if all that fills it is whole, and otherwise
+        becomes floats.
+        """
         codes = self.encode(series, "missing")
         missing = np.flatnonzero(
             [value is None for value in as_list(series)] if self.levels else np.isnan(codes)
@@ -121,6 +155,7 @@ class Column:
             whole = nw.new_series(series.name, codes, backend=series.implementation)
             return whole.cast(series.dtype) if series.dtype.is_float() else whole
         if len(missing) == len(series):
+            # A column of nulls alone may have a type that cannot hold the new values.
             return nw.new_series(series.name, filling, backend=series.implementation)
         if self.levels and series.dtype.is_float():
             filling = list(map(float, filling))

@@ -1,4 +1,9 @@
-"""Columns of a frame as covariates. Text is coded against its first level."""
+"""Columns of a frame as covariates, for `frames/inspection.py` and `Schema.covariates`.
+
+A column of numbers or booleans is one covariate. A column of text has dummy coding: each level
+after its first gives a covariate that is 1 in the rows of that level, and the first is the
+baseline.
+"""
 
 from typing import Any
 
@@ -11,7 +16,11 @@ from jaxprob.frames.values import blank_rows
 
 
 def describe_covariate(series: nw.Series[Any]) -> Column:
-    """Numbers stay as they are, however few their values."""
+    """Return the `Column` of a covariate: a category for text, and otherwise a measurement.
+
+    Numbers stay numbers, however few their values. Text with one level raises, since it would give
+    no covariate.
+    """
     is_text = not series.dtype.is_numeric() and propose_kinds([series])[series.name] == "category"
     column = Column.describe(series, "category" if is_text else "measurement", is_proposed=True)
     if is_text and len(column.levels) < 2:
@@ -20,6 +29,7 @@ def describe_covariate(series: nw.Series[Any]) -> Column:
 
 
 def covariate_names(columns: tuple[Column, ...]) -> list[Any]:
+    """Name each column of `encode_covariates`, as in `"age"` and, for a level, `"sex[m]"`."""
     return [
         name
         for column in columns
@@ -28,10 +38,15 @@ def covariate_names(columns: tuple[Column, ...]) -> list[Any]:
 
 
 def encode_covariates(frame: Any, columns: tuple[Column, ...]) -> np.ndarray:
-    """`(n, p)` floats, which are NaN only in a row that holds nothing."""
+    """Return the covariates in these `columns` of a narwhals `frame`, as floats `(n, p)`.
+
+    A row that is empty in every column of the frame becomes NaN. A missing covariate in any other
+    row raises.
+    """
     is_blank = blank_rows(frame)
 
     def encode(column: Column) -> np.ndarray:
+        """Return the numbers `(n,)` of a column, or its dummies `(n, levels - 1)`."""
         values = column.encode(frame.get_column(column.name))
         is_missing = values < 0 if column.levels else np.isnan(values)
         for row in np.flatnonzero(is_missing & ~is_blank)[:1]:

@@ -1,7 +1,13 @@
-"""Reading a frame's columns, to make its `Schema`."""
+"""`jaxprob.schema`, which reads a frame's columns to make its `Schema`.
+
+A column may have a *role*: the label, a covariate, the state of a chain, or the id or the time of a
+*long* frame, whose rows are positions of sequences. Each other column gets a *kind*
+(`frames/proposal.py`), and the columns of one kind form one *part* of a product. The files that
+need narwhals, which is optional, are imported inside the functions.
+"""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxprob.data.reading.conversion import require_split
 from jaxprob.frames.schema import Schema, require_columns, wrap
@@ -15,6 +21,9 @@ from jaxprob.models.tables.univariate.shipped import SHIPPED
 from jaxprob.models.wrappers.product import product
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.validation import checked_family
+
+if TYPE_CHECKING:
+    from jaxprob.frames.column import Column
 
 
 def schema(
@@ -67,11 +76,9 @@ def schema(
     1   2.5   red
     2   2.0   red
     """
-    from jaxprob.frames.column import KINDS, Column
+    from jaxprob.frames.column import Column
     from jaxprob.frames.covariates import describe_covariate
-    from jaxprob.frames.proposal import propose_kinds
     from jaxprob.frames.timeline import Timeline
-    from jaxprob.frames.values import is_missing
 
     frame = wrap(frame)
     require_columns(frame, [name for name in (sequence, time) if name is not None])
@@ -83,6 +90,7 @@ def schema(
     require_columns(frame, roles)
     predictors = tuple(describe_covariate(frame.get_column(title)) for title in covariates)
     if timeline.columns or state is not None:
+        # Only the errors and warnings about ids and times are wanted here.
         timeline.place(frame, may_warn=True)
     if state is not None:
         if any(option is not None for option in (label, kinds, measurements, counts)):
@@ -91,12 +99,15 @@ def schema(
             )
         column = Column.describe(frame.get_column(state), "category", is_proposed=True)
         chain = markov_chain(len(column.levels), pseudocount=pseudocount, names=column.titles)
-        return Schema(chain, (column,), None, frame.implementation.value, timeline, predictors)
-    names = [name for name in frame.columns if name not in roles]
-    # A column that holds nothing is left out, unless it is given a kind by name.
-    is_empty = {name: len(frame) and is_missing(frame.get_column(name)).all() for name in names}
-    asked_for = kinds if isinstance(kinds, Mapping) else ()
-    names = [name for name in names if name in asked_for or not is_empty[name]]
+        return Schema(
+            family=chain,
+            _columns=(column,),
+            _label=None,
+            _backend=frame.implementation.value,
+            _timeline=timeline,
+            _covariates=predictors,
+        )
+    names = _names_to_model(frame, roles, kinds)
     kinds = (
         dict.fromkeys(names, kinds) if isinstance(kinds, str | univariate) else dict(kinds or {})
     )
@@ -105,36 +116,69 @@ def schema(
     require_columns(frame, [*kinds, *([] if label is None else [label])])
     if not names or not len(frame):
         raise ValueError(f"the frame has no {'rows' if names else 'columns to model'}")
-    proposed = propose_kinds([frame.get_column(name) for name in names if name not in kinds])
-    chosen: dict[Any, Any] = {
-        name: kind for name, kind in kinds.items() if isinstance(kind, Family) or kind in SHIPPED
-    }
-    chosen = {name: _as_family(kind) for name, kind in chosen.items()}
-    further = {family.name: family for family in chosen.values()}
-    if len(further) < len(set(chosen.values())) or further.keys() & set(KINDS):
-        raise ValueError(f"the families in kinds need different names, and none of {KINDS}")
-    plain: dict[Any, Any] = proposed | kinds
-    columns = tuple(
-        Column(title, chosen[title].name)
-        if title in chosen
-        else Column.describe(frame.get_column(title), plain[title], title in proposed)
-        for title in names
-    )
+    columns, univariates = _describe_columns(frame, names, kinds)
     sizes = [len(column.levels) for column in columns if column.kind == "category"]
     families: dict[str, Family] = {
-        **further,
+        **univariates,
         "measurement": gaussian() if measurements is None else checked_family(measurements),
         "count": poisson() if counts is None else checked_family(counts),
         "flag": bernoulli(pseudocount),
         "category": categorical(sizes or 1, pseudocount),
     }
-    family = product(**{column.kind: families[column.kind] for column in columns})
-    classes = None if label is None else Column.of_classes(frame.get_column(label))
-    library, order = frame.implementation.value, timeline if timeline.columns else None
-    return Schema(family, columns, classes, library, order, predictors)
+    return Schema(
+        family=product(**{column.kind: families[column.kind] for column in columns}),
+        _columns=columns,
+        _label=None if label is None else Column.of_classes(frame.get_column(label)),
+        _backend=frame.implementation.value,
+        _timeline=timeline if timeline.columns else None,
+        _covariates=predictors,
+    )
+
+
+def _names_to_model(frame: Any, roles: list[Any], kinds: Any) -> list[Any]:
+    """Return the names of the columns that the family covers: all but those named in `roles`.
+
+    A column that holds nothing is left out too, unless `kinds` is a dict that names it.
+    """
+    from jaxprob.frames.values import is_missing
+
+    names = [name for name in frame.columns if name not in roles]
+    is_empty = {name: len(frame) and is_missing(frame.get_column(name)).all() for name in names}
+    asked_for = kinds if isinstance(kinds, Mapping) else ()
+    return [name for name in names if name in asked_for or not is_empty[name]]
+
+
+def _describe_columns(
+    frame: Any, names: list[Any], kinds: dict[Any, Any]
+) -> tuple[tuple["Column", ...], dict[str, Family]]:
+    """Return a `Column` for each of `names`, and the univariate families that they use, by name.
+
+    `kinds` has the user's choice for some columns, and the others get a proposed kind. Where the
+    choice is a univariate family, its name becomes the column's kind, and so the name of a part.
+    """
+    from jaxprob.frames.column import KINDS, Column
+    from jaxprob.frames.proposal import propose_kinds
+
+    proposed = propose_kinds([frame.get_column(name) for name in names if name not in kinds])
+    chosen: dict[Any, Any] = {
+        name: kind for name, kind in kinds.items() if isinstance(kind, Family) or kind in SHIPPED
+    }
+    chosen = {name: _as_family(kind) for name, kind in chosen.items()}
+    univariates = {family.name: family for family in chosen.values()}
+    if len(univariates) < len(set(chosen.values())) or univariates.keys() & set(KINDS):
+        raise ValueError(f"the families in kinds need different names, and none of {KINDS}")
+    kind_of: dict[Any, Any] = proposed | kinds
+    columns = tuple(
+        Column(title, chosen[title].name)
+        if title in chosen
+        else Column.describe(frame.get_column(title), kind_of[title], title in proposed)
+        for title in names
+    )
+    return columns, univariates
 
 
 def _as_family(kind: Any) -> Family:
+    """Return the univariate family that `kind` is, or the package's own that it names."""
     if isinstance(kind, Family) and not isinstance(kind, univariate):
         raise TypeError(f"a kind must be a univariate family: pass {kind} as measurements=")
     return SHIPPED[kind]() if isinstance(kind, str) else kind

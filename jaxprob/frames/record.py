@@ -1,4 +1,9 @@
-"""A schema as JSON, and back. The format is described in `docs/saving.md`."""
+"""A schema as JSON, and back, for `save` and `load` in `storage.py`.
+
+Each `describe` function returns dicts and lists that JSON can hold, and its `rebuild` function
+takes that *node* back. `families` are those that the user passed to `load`, among which a
+univariate family of the user's own is found. The format is described in `docs/saving.md`.
+"""
 
 import dataclasses
 from collections.abc import Iterable
@@ -24,6 +29,7 @@ from jaxprob.models.wrappers.product import product
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.parameters.fields import held
 
+# The families that a saved schema may hold, by name. Univariate ones are described apart.
 _FAMILIES: dict[str, Any] = {
     family.__name__: family
     for family in (
@@ -31,10 +37,12 @@ _FAMILIES: dict[str, Any] = {
         *(markov_chain, mixture, poisson, ppca, regression, student_t),
     )
 }
+# The types of the names and levels that can be written as JSON.
 _PLAIN = str | int | float | np.integer | np.floating | np.bool_
 
 
 def describe_schema(table: Schema) -> dict[str, Any]:
+    """Return the node of a schema. Raise `TypeError` if a name, level or family cannot be saved."""
     described: dict[str, Any] = {}
     if table._is_chain:
         described["chain"] = _describe_family(table.family)
@@ -53,6 +61,7 @@ def describe_schema(table: Schema) -> dict[str, Any]:
 
 
 def rebuild_schema(node: dict[str, Any], families: list[Family]) -> Schema:
+    """Return the `Schema` that `describe_schema` turned into `node`."""
     from jaxprob.frames.column import Column
     from jaxprob.frames.timeline import Timeline
 
@@ -61,16 +70,17 @@ def rebuild_schema(node: dict[str, Any], families: list[Family]) -> Schema:
 
     parts = {name: _rebuild_family(part, families) for name, part in node.get("parts", {}).items()}
     return Schema(
-        _rebuild_family(node["chain"], families) if "chain" in node else product(**parts),
-        tuple(map(column, node["columns"])),
-        node["label"] and column(node["label"]),
-        node["library"],
-        Timeline(**node["timeline"]) if "timeline" in node else None,
-        tuple(map(column, node.get("covariates", ()))),
+        family=_rebuild_family(node["chain"], families) if "chain" in node else product(**parts),
+        _columns=tuple(map(column, node["columns"])),
+        _label=node["label"] and column(node["label"]),
+        _backend=node["library"],
+        _timeline=Timeline(**node["timeline"]) if "timeline" in node else None,
+        _covariates=tuple(map(column, node.get("covariates", ()))),
     )
 
 
 def _require_plain(what: str, values: Iterable[Any]) -> None:
+    """Raise unless all `values` are text, numbers or booleans. `what` names them in the error."""
     for value in values:
         if not isinstance(value, _PLAIN):
             raise TypeError(
@@ -85,6 +95,7 @@ def _describe_column(column: Any) -> dict[str, Any]:
 
 
 def _describe_family(family: Any) -> dict[str, Any]:
+    """Return the node of a family: its name, and its options with any inner family as a node."""
     if isinstance(family, univariate):
         return {"type": "univariate", "options": describe_univariate(family)}
     name = type(family).__name__
@@ -101,6 +112,7 @@ def _describe_family(family: Any) -> dict[str, Any]:
 
 
 def _rebuild_family(node: dict[str, Any], families: list[Family]) -> Family:
+    """Return the family that `_describe_family` turned into `node`."""
     if node["type"] == "univariate":
         return find_univariate(node["options"], families)
     options = {

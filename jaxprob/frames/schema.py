@@ -1,4 +1,14 @@
-"""From a frame to the data of a family, and back."""
+"""`Schema`, which turns a frame into the data of a family, and results back into frames.
+
+`frames/inspection.py` makes one, and `frames/record.py` saves it. Each column has a *kind*, such as
+`"count"`, and the columns of one kind form the *part* of the product that has that name. Flags and
+categories have *levels*, which the data holds as *codes* from 0, with -1 for a missing value
+(`frames/column.py`). In a *long* frame each row is one position of a sequence, and a `Placement`
+says which (`frames/timeline.py`).
+
+Public methods take the user's own frame, and `wrap` makes it a narwhals one. The files that need
+narwhals, which is optional, are imported inside the methods.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -24,6 +34,7 @@ if TYPE_CHECKING:
     from jaxprob.frames.timeline import Placement, Timeline
 
 Unknown = Literal["raise", "missing"]
+"""What to do about a level that the schema has not seen, or a column that the frame lacks."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -44,11 +55,11 @@ class Schema:
     """
 
     family: Any
-    _columns: tuple["Column", ...]
-    _label: "Column | None"
-    _backend: Any
-    _timeline: "Timeline | None" = None
-    _covariates: tuple["Column", ...] = ()
+    _columns: tuple["Column", ...]  # those that the family models; for a chain, its one column
+    _label: "Column | None"  # the column of classes
+    _backend: Any  # the name of the frame's library, such as "pandas", in which `decode` answers
+    _timeline: "Timeline | None" = None  # how rows form sequences; `None` for a plain table
+    _covariates: tuple["Column", ...] = ()  # the columns that `covariates` reads
 
     @property
     def _is_chain(self) -> bool:
@@ -83,6 +94,8 @@ class Schema:
         return self._label
 
     def __repr__(self) -> str:
+        """List the columns, one to a line, each with its kind or role and its first levels."""
+
         def line(column: "Column") -> tuple[Any, str]:
             role = "label" if column is self._label else "state" if self._is_chain else column.kind
             levels = f"  {list(column.levels[:8])}" * (column.kind == "category")
@@ -100,7 +113,7 @@ class Schema:
         return "\n".join(f"{name!s:{width}}  {text}" for name, text in lines)
 
     def encode(self, frame: DataLike, *, unknown: Unknown = "raise") -> Any:
-        """The rows of `frame` as data for `family`. Columns are found by name.
+        """Return the rows of `frame` as data for `family`. Columns are found by name.
 
         That is a dict of arrays `(n, d)`. A long frame gives a dict of lists of sequences
         `(length, d)`, or for a chain one list of `(length,)`. With `unknown="missing"`, a new level
@@ -118,7 +131,7 @@ class Schema:
         return jax.tree.map(self._placed(frame).split, parts) if self._timeline else parts
 
     def labels(self, frame: DataLike, *, unknown: Unknown = "raise") -> Any:
-        """`(n,)`: the label column of `frame` as codes for `labels=`, with -1 for a null.
+        """Return the label column of `frame` as codes `(n,)` for `labels=`, with -1 for a null.
 
         A long frame gives a list with the states `(length,)` of each sequence.
         """
@@ -128,7 +141,7 @@ class Schema:
 
     @property
     def covariate_names(self) -> list[Any]:
-        """One for each column of `covariates`, such as `"age"` and `"sex[m]"`."""
+        """The name of each column of `covariates`, such as `"age"` and `"sex[m]"`."""
         from jaxprob.frames.covariates import covariate_names
 
         return covariate_names(self._covariates)
@@ -136,7 +149,7 @@ class Schema:
     def covariates(
         self, frame: DataLike, *, per: Literal["position", "sequence"] = "position"
     ) -> Any:
-        """`(n, p)`, for `covariates=`. Text gives a flag for each level after its first.
+        """Return `(n, p)`, for `covariates=`. Text gives a flag for each level after its first.
 
         A long frame gives a list of `(length, p)`; or with `per="sequence"`, for a gate, the first
         row of each.
@@ -156,11 +169,11 @@ class Schema:
         table = encode_covariates(wrap(frame), self._covariates)
         if not self._timeline:
             return table
-        each = self._placed(frame).split(table)
-        return each if per == "position" else np.stack([pair[0] for pair in each])
+        sequences = self._placed(frame).split(table)
+        return sequences if per == "position" else np.stack([rows[0] for rows in sequences])
 
     def sequences(self, frame: DataLike) -> tuple[Any, ...]:
-        """The ids of a long frame, in the order of `encode`, of `weights` and of `log_prob`."""
+        """Return the ids of a long frame, in the order of `encode`, `weights` and `log_prob`."""
         return self._placed(frame).ids
 
     def to_rows(
@@ -168,7 +181,7 @@ class Schema:
     ) -> Any:
         """Put results on the sequences of a long `frame` in the order of its rows, `(rows, ...)`.
 
-        Those of `predict`, `posterior` and `markov.filter` are for each position. With
+        The results of `predict`, `posterior` and `markov.filter` are for each position. With
         `per="sequence"`, as for `log_prob`, each is repeated on all the rows of its sequence.
 
         A result with parts keeps them. So `markov.residuals` and `impute` give a dict of arrays
@@ -184,6 +197,7 @@ class Schema:
         return _map_parts(placed.join if per == "position" else placed.repeat, results)
 
     def _placed(self, frame: DataLike) -> "Placement":
+        """Return where each row of a long `frame` lies among the positions of its sequences."""
         if self._timeline is None:
             raise ValueError("this schema has no sequences: use schema(frame, sequence=, time=)")
         require_columns(frame := wrap(frame), self._timeline.columns)
@@ -192,9 +206,14 @@ class Schema:
     def _encoded(
         self, frame: Any, columns: tuple["Column", ...], unknown: str, nulls: tuple[Any, ...] = ()
     ) -> dict[Any, np.ndarray]:
+        """Return each of these `columns` of a narwhals `frame` as codes or floats `(n,)`, by name.
+
+        If `unknown` is `"missing"`, a column that the frame lacks comes back wholly missing.
+        `nulls` are further values that mean a missing level.
+        """
         one_of("unknown", unknown, ("raise", "missing"))
         names, present = [column.name for column in columns], set(frame.columns)
-        # A frame with none of several columns is the wrong frame.
+        # A frame with none of several columns is the wrong frame, whatever `unknown` says.
         if unknown == "raise" or (len(names) > 1 and present.isdisjoint(names)):
             advice = "; unknown='missing' takes them as missing" * (not present.isdisjoint(names))
             require_columns(frame, names, advice)
@@ -206,12 +225,12 @@ class Schema:
         }
 
     def decode_labels(self, codes: AnyArray) -> list[Any]:
-        """The classes, or a chain's states, that `codes` `(n,)` stand for, as from `predict`."""
+        """Return the classes, or a chain's states, for `codes` `(n,)` such as `predict` gives."""
         column = self._columns[0] if self._is_chain else self._label_column
         return column.decode(np.asarray(codes))
 
     def decode(self, data: Any) -> Any:
-        """A new frame from `data`, such as `sample` gives, with the names and the levels.
+        """Return a new frame from `data`, such as `sample` gives, with the names and the levels.
 
         Sequences give a long frame, whose ids and times count from 0.
         """
@@ -223,7 +242,7 @@ class Schema:
             ids = np.repeat(np.arange(len(lengths)), lengths)
             times = np.concatenate(list(map(np.arange, lengths)))
             decoded = {self._timeline.sequence: ids, self._timeline.time: times}
-            decoded.pop(None, None)
+            decoded.pop(None, None)  # the timeline may lack either of its columns
             data = self._joined(data, lambda pieces: np.concatenate(list(map(np.asarray, pieces))))
         arrays = self._by_name(data)
         decoded |= {column.name: column.decode(arrays[column.name]) for column in self._columns}
@@ -232,7 +251,7 @@ class Schema:
     def impute(
         self, model: Model, frame: DataLike, *, key: Array | None = None, unknown: Unknown = "raise"
     ) -> Any:
-        """A copy of `frame` with its missing values filled by `impute`, and no other change.
+        """Return a copy of `frame` with its missing values filled by `impute`, and no other change.
 
         An integer column becomes a float one if it gets a value that is not whole. With
         `unknown="missing"`, a new level stays as it is, and a column that the frame lacks is added.
@@ -259,14 +278,14 @@ class Schema:
         return frame.with_columns(filled).to_native()
 
     def locate(self, *names: Any) -> dict[str, list[int]]:
-        """Where these columns lie: the `columns` argument of `marginal`."""
+        """Return the positions of these columns in their parts, as `marginal` takes them."""
         parts, located = self.parts, dict[str, list[int]]()
         for column in map(self._find, names):
             located.setdefault(column.kind, []).append(parts[column.kind].index(column.name))
         return located
 
     def given(self, values: Mapping[Any, Any]) -> tuple[dict[str, list[int]], dict[str, list[Any]]]:
-        """The `columns` and `values` of `condition`, from a dict such as `{"sex": "f"}`."""
+        """Return the `columns` and `values` of `condition`, from a dict such as `{"sex": "f"}`."""
         encoded: dict[str, list[Any]] = {}
         for column in map(self._find, values):
             value = values[column.name]
@@ -275,12 +294,19 @@ class Schema:
         return self.locate(*values), encoded
 
     def _joined(self, data: Any, join: Callable[[Any], np.ndarray]) -> dict[str, np.ndarray]:
-        """Sequences as the parts of a table."""
+        """Return sequences as a table `(rows, d)` for each part, which `join` makes from a list.
+
+        A chain's data has no parts, so it becomes the one column of a part `"category"`.
+        """
         if self._is_chain:
             return {"category": join(data)[:, None]}
         return {kind: join(part) for kind, part in data.items()}
 
     def _require_own(self, model: Model) -> None:
+        """Raise if the categories of `model` have other numbers of levels than this schema's.
+
+        The model was then fitted through another schema, and its codes mean other levels.
+        """
         theirs = checked_model(model).data_support()
         ours = None if self._is_chain else self.family.data_support().get("category")
         if ours and isinstance(theirs, dict) and (categories := theirs.get("category")):
@@ -298,6 +324,7 @@ class Schema:
         raise ValueError(f"the schema has no column {name!r}")
 
     def _by_name(self, data: Mapping[str, Any]) -> dict[Any, np.ndarray]:
+        """Split the table `(rows, d)` of each part of `data` into columns `(rows,)`, by name."""
         arrays: dict[Any, np.ndarray] = {}
         for kind, names in self.parts.items():
             if kind not in data or np.shape(data[kind])[1:] != (len(names),):
@@ -327,6 +354,11 @@ def _map_parts(function: Callable[[Any], np.ndarray], results: Any) -> Any:
 
 
 def _require_support(name: Any, values: np.ndarray, family: univariate) -> None:
+    """Raise if the `values` `(n,)` of the column `name` lie outside the support of `family`.
+
+    `is_invalid` takes a count of -1 for a missing value. A frame has nulls for those, so here it is
+    refused.
+    """
     is_bad = is_invalid(values[:, None], family.data_support())[:, 0] | (values == -1) * (
         family.data_support().values.kind == "count"
     )
@@ -338,12 +370,17 @@ def _require_support(name: Any, values: np.ndarray, family: univariate) -> None:
 
 
 def wrap(frame: DataLike) -> Any:
+    """Return a pandas or polars `frame` as a narwhals one, which has one API for them all."""
     import narwhals as nw
 
     return nw.from_native(frame, eager_only=True)
 
 
 def require_columns(frame: Any, names: list[Any], advice: str = "") -> None:
+    """Raise unless a narwhals `frame` has all these columns. The error ends with `advice`.
+
+    If the frame's only column is named like a whole header, the error blames its file's separator.
+    """
     absent = [name for name in names if name not in frame.columns]
     if absent:
         if len(frame.columns) == 1:

@@ -1,7 +1,19 @@
-"""The rows of a long frame as positions of sequences."""
+"""The rows of a long frame as positions of sequences.
+
+A *long* frame has a row for each position, with the id of its sequence and its time, in any order.
+A `Schema` (`frames/schema.py`) keeps a `Timeline`, which names those two columns. For each frame it
+gives a `Placement`, which moves arrays between the frame's rows and lists of sequences. A *blank*
+row is empty in every column, and has no position.
+
+Once the rows are sorted by id and time, each array here of `(rows - 1,)` describes the pairs of
+neighbours. `is_within` says whether both are of one sequence, `gaps` has the time between them, and
+`months` has that time in calendar months, or is `None` without dates. A *step* is the time from one
+position to the next. If the user gives one, a gap of several steps leaves positions with no row.
+"""
 
 import dataclasses
 import numbers
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import narwhals as nw
@@ -13,30 +25,38 @@ from jaxprob.frames.values import as_list, blank_rows, in_order
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 from jaxprob.runtime.errors import DataWarning, warn
 
-# Times look regular if this share of their steps are the shortest. Working days have fewer.
+# Times look regular if this share of their gaps are the shortest. Working days have fewer.
 _REGULAR_SHARE = 0.85
+# A gap may miss a whole number of steps by this share of its length.
 _ROUNDING = 1e-6
+# The seconds in 28 days. Dates that lie closer than this are on no grid of months.
 _SHORTEST_MONTH = 28 * 86_400
 
 
 class Placement(NamedTuple):
     """Where the rows of one frame lie among the positions of all its sequences, end to end."""
 
-    ids: tuple[Any, ...]
-    lengths: np.ndarray  # (sequences,)
-    sequence: np.ndarray  # (rows,)
-    place: np.ndarray  # (rows,)
-    is_blank: np.ndarray  # for each of the frame's rows; the two above leave those out
+    ids: tuple[Any, ...]  # the id of each sequence, in sorted order
+    lengths: np.ndarray  # (sequences,): the positions of each, with those that have no row
+    sequence: np.ndarray  # (rows that are not blank,): the index of each one's sequence
+    place: np.ndarray  # (rows that are not blank,): each one's index among all the positions
+    is_blank: np.ndarray  # (rows,): whether each of the frame's rows holds nothing
 
     def split(self, rows: np.ndarray) -> list[np.ndarray]:
-        """An array with a row for each of the frame's, as sequences."""
+        """Turn an array `(rows, ...)` in the frame's order into a list of `(length, ...)`.
+
+        A position that has no row is missing: NaN among floats, and -1 among integers.
+        """
         blank = np.nan if rows.dtype.kind == "f" else -1
         pool = np.full((self.lengths.sum(), *rows.shape[1:]), blank, rows.dtype)
         pool[self.place] = rows[~self.is_blank]
         return np.split(pool, np.cumsum(self.lengths)[:-1])
 
     def join(self, sequences: Any) -> np.ndarray:
-        """Undo `split`. The sequences may be padded, and a lone one need not be in a list."""
+        """Undo `split`: turn the `sequences` into one array `(rows, ...)` in the frame's order.
+
+        The sequences may be padded to the longest, and a lone one need not be in a list.
+        """
         if len(self.ids) == 1 and len(sequences) == self.lengths[0] > 1:
             sequences = [sequences]
         self._require_count(sequences)
@@ -51,11 +71,15 @@ class Placement(NamedTuple):
         return self._on_all_rows(pool[self.place])
 
     def repeat(self, results: Any) -> np.ndarray:
-        """A result for each sequence, on each of its rows."""
+        """Return `(rows, ...)`: each sequence's entry of `results`, on every one of its rows."""
         self._require_count(results)
         return self._on_all_rows(np.asarray(results)[self.sequence])
 
     def _on_all_rows(self, results: np.ndarray) -> np.ndarray:
+        """Extend `results` from the rows that are not blank to all the rows of the frame.
+
+        A blank row gets NaN, -1 or `None`, or the zero of a type that has none of those.
+        """
         blank = {"f": np.nan, "i": -1, "O": None}.get(results.dtype.kind, results.dtype.type())
         whole = np.full((len(self.is_blank), *results.shape[1:]), blank, results.dtype)
         whole[~self.is_blank] = results
@@ -70,14 +94,19 @@ class Placement(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Timeline:
-    """The names of the columns that say which sequence a row is of, and when. One may be `None`."""
+    """How the rows of a long frame form sequences: by which columns, and with what step."""
 
-    sequence: Any
-    time: Any
-    step: float | str | None = None  # as `read_step` gives it, or "any"
+    sequence: Any  # the name of the column of ids; with `None`, all the rows are one sequence
+    time: Any  # the name of the column of times; with `None`, the rows' own order counts
+    step: float | str | None = None  # as `read_step` gives it, or "any", or `None` if not given
 
     @classmethod
     def of(cls, frame: Any, sequence: Any, time: Any, step: Any) -> "Timeline":
+        """Return the timeline for these arguments of `schema`, with `step` in its standard form.
+
+        A bare number counts periods if the times are pandas' periods. It is refused for dates and
+        durations, where it would have no unit.
+        """
         if step is None or (time is not None and isinstance(step, str) and step == "any"):
             return cls(sequence, time, step)
         if time is None or read_step(step) is None:
@@ -99,10 +128,17 @@ class Timeline:
 
     @property
     def columns(self) -> list[Any]:
+        """The names of the columns of ids and of times, of those that there are."""
         return [name for name in (self.sequence, self.time) if name is not None]
 
     def place(self, frame: Any, may_warn: bool = False) -> Placement:
-        """Sequences are in the sorted order of their ids, whatever the order of the rows."""
+        """Return the position of each row of a narwhals `frame` among its sequences.
+
+        Sequences are in the sorted order of their ids, whatever the order of the rows. A missing id
+        or time raises, and so does a time that a sequence repeats. `may_warn` is set only when the
+        schema is made: ids that are spelled alike then warn, and so do holes in regular times if no
+        step was given.
+        """
         is_blank = blank_rows(frame)
         if is_blank.all():
             raise ValueError("the frame has no rows")
@@ -110,7 +146,7 @@ class Timeline:
         frame = frame[kept] if is_blank.any() else frame
         ids, sequence = (0,), np.zeros(len(frame), int)
         if self.sequence is not None:
-            ids, sequence = _coded(_present(frame.get_column(self.sequence), "id", kept))
+            ids, sequence = _coded(_without_nulls(frame.get_column(self.sequence), "id", kept))
         if may_warn and (twins := spelled_alike(ids)):
             warn(
                 f"column {self.sequence!r} has the ids {twins[0]!r} and {twins[1]!r}, which are "
@@ -119,47 +155,35 @@ class Timeline:
             )
         times = Times(np.arange(len(frame)))
         if self.time is not None:
-            times = read_times(_present(frame.get_column(self.time), "time", kept))
+            times = read_times(_without_nulls(frame.get_column(self.time), "time", kept))
 
+        # `is_within`, `gaps` and `months` have an entry for each pair of neighbours in this order.
         order = np.lexsort((times.ticks, sequence))
         is_within = np.diff(sequence[order]) == 0
-        steps = np.diff(times.ticks[order]) * times.unit
+        gaps = np.diff(times.ticks[order]) * times.unit
         months = None if times.months is None else np.diff(times.months[order])
 
         def describe(index: int) -> str:
+            """Name the pair of neighbours at `index` for a message, by their rows and times."""
             rows = sorted(order[index : index + 2].tolist())
             values = [frame.get_column(self.time)[row] for row in rows]
             owner = "" if self.sequence is None else f" of sequence {ids[sequence[rows[0]]]!r}"
             first, second = kept[rows]
             return f"rows {first} and {second}{owner} have the times {values[0]} and {values[1]}"
 
-        for index in np.flatnonzero(is_within & (steps == 0))[:1]:
+        for index in np.flatnonzero(is_within & (gaps == 0))[:1]:
             advice = ", or name the column of ids as sequence=" * (self.sequence is None)
             raise ValueError(
                 f"column {self.time!r} has a repeated time: {describe(index)}; keep one row for "
                 f"each time{advice}"
             )
-        strides = np.ones(len(steps), int)
+        strides = np.ones(len(gaps), int)
         if self.step not in (None, "any"):
-            ratios, rounding = self._in_steps(steps, months, times.rounding)
-            if times.dates is not None and not _is_whole(ratios, rounding)[is_within].all():
-                # An offset moves the clock on the wall, whatever a change of clocks adds or takes.
-                on_wall = np.diff(times.dates[order]) / np.timedelta64(1, "s")
-                by_wall = self._in_steps(on_wall, months, times.rounding)[0]
-                ratios = by_wall if _is_whole(by_wall, rounding)[is_within].all() else ratios
-            for index in np.flatnonzero(is_within & ~_is_whole(ratios, rounding))[:1]:
-                advice = (
-                    "" if times.is_duration else f": they are numbers, and a step is {self.step:g}"
-                )
-                raise ValueError(
-                    f"{describe(index)}, which are no whole number of steps apart{advice}"
-                )
-            strides = np.where(is_within, np.round(ratios), 1)
-            require_size("the positions", int(strides.sum()), MOST_ENTRIES, "use a longer step")
+            strides = self._strides(times, order, gaps, months, is_within, describe)
         elif (
             may_warn
             and self.step is None
-            and (index := _hole(steps, months, is_within, times.rounding)) is not None
+            and (index := _first_hole(gaps, months, is_within, times.rounding)) is not None
         ):
             warn(
                 f"column {self.time!r} is regular but for missing times: {describe(index)}. They "
@@ -171,42 +195,85 @@ class Timeline:
         ends = places[np.append(~is_within, True)] + 1
         place = np.empty_like(places)
         place[order] = places
-        return Placement(ids, np.diff(ends, prepend=0), sequence, place, is_blank)
+        lengths = np.diff(ends, prepend=0)
+        return Placement(ids, lengths, sequence, place, is_blank)
+
+    def _strides(
+        self,
+        times: Times,
+        order: np.ndarray,
+        gaps: np.ndarray,
+        months: np.ndarray | None,
+        is_within: np.ndarray,
+        describe: Callable[[int], str],
+    ) -> np.ndarray:
+        """Return `(rows - 1,)`: how many positions each row lies after the last, under `step`.
+
+        `order` sorts the rows of `times`. The first row of a sequence gets 1. A gap that is no
+        whole number of steps raises, and `describe(index)` names its two rows in the error.
+        """
+        ratios, rounding = self._in_steps(gaps, months, times.rounding)
+        if times.dates is not None and not _is_whole(ratios, rounding)[is_within].all():
+            # A step may follow the clock on the wall, whatever a change of clocks adds or takes.
+            on_wall = np.diff(times.dates[order]) / np.timedelta64(1, "s")
+            by_wall = self._in_steps(on_wall, months, times.rounding)[0]
+            ratios = by_wall if _is_whole(by_wall, rounding)[is_within].all() else ratios
+        for index in np.flatnonzero(is_within & ~_is_whole(ratios, rounding))[:1]:
+            advice = "" if times.is_duration else f": they are numbers, and a step is {self.step:g}"
+            raise ValueError(f"{describe(index)}, which are no whole number of steps apart{advice}")
+        strides = np.where(is_within, np.round(ratios), 1)
+        require_size("the positions", int(strides.sum()), MOST_ENTRIES, "use a longer step")
+        return strides
 
     def _in_steps(
-        self, differences: np.ndarray, months: np.ndarray | None, rounding: float
+        self, gaps: np.ndarray, months: np.ndarray | None, rounding: float
     ) -> tuple[np.ndarray, float]:
-        """The differences between times, and their rounding, as numbers of steps."""
+        """Return the `gaps` as numbers of steps, and their `rounding` error in that unit too.
+
+        A step of months counts the `months` instead, which are exact, so the day does not matter.
+        """
         if isinstance(self.step, float):
-            return differences / self.step, rounding / self.step
+            return gaps / self.step, rounding / self.step
         if months is None:
             raise ValueError(f"a step of months needs dates, which column {self.time!r} lacks")
         return months / int(str(self.step).removesuffix("mo")), 0.0
 
 
 def _is_whole(ratios: np.ndarray, rounding: Any) -> np.ndarray:
+    """Return whether each of the `ratios` is a whole number from 1, but for its `rounding`.
+
+    The tolerance stops at a quarter, so that a coarse rounding does not let every number pass.
+    """
     tolerance = np.minimum(_ROUNDING * ratios + rounding, 0.25)
     return (abs(ratios - np.round(ratios)) <= tolerance) & (ratios > 0.5)
 
 
-def _hole(
-    steps: np.ndarray, months: np.ndarray | None, is_within: np.ndarray, rounding: float
+def _first_hole(
+    gaps: np.ndarray, months: np.ndarray | None, is_within: np.ndarray, rounding: float
 ) -> int | None:
-    """The first step that skips a time of a regular grid, which may be one of months."""
+    """Return the index of the first gap that skips a time of a regular grid, or `None`.
+
+    The times are on a grid if every gap is a whole multiple of the shortest, and nearly all are the
+    shortest. The grid may be one of months. `rounding` is the error that a gap may have.
+    """
     if not is_within.any():
         return None
-    if months is not None and steps[is_within].min() >= _SHORTEST_MONTH and months[is_within].all():
-        # Steps of four weeks are regular as they are.
-        steps = steps if _is_whole(steps[is_within] / steps[is_within].min(), 0).all() else months
-    shortest = steps[is_within].min()
-    ratios = np.where(is_within, steps / shortest, 1)
+    if months is not None and gaps[is_within].min() >= _SHORTEST_MONTH and months[is_within].all():
+        # Count in months, unless the gaps are regular as they are, as those of four weeks are.
+        gaps = gaps if _is_whole(gaps[is_within] / gaps[is_within].min(), 0).all() else months
+    shortest = gaps[is_within].min()
+    ratios = np.where(is_within, gaps / shortest, 1)
     is_longer = ratios > 1.5
     is_regular = _is_whole(ratios, rounding / shortest * (1 + ratios)).all()
     is_regular &= is_longer[is_within].mean() <= 1 - _REGULAR_SHARE
     return int(is_longer.argmax()) if is_regular and is_longer.any() else None
 
 
-def _present(series: nw.Series[Any], what: str, row_numbers: np.ndarray) -> nw.Series[Any]:
+def _without_nulls(series: nw.Series[Any], what: str, row_numbers: np.ndarray) -> nw.Series[Any]:
+    """Return a `series` of ids or times, or raise if one is null, NaN or infinite.
+
+    The error calls it a `what`, and takes its row in the user's frame from `row_numbers`.
+    """
     is_null = series.is_null().to_numpy()
     if series.dtype.is_float():
         is_null = is_null | ~np.isfinite(series.to_numpy())
@@ -219,6 +286,7 @@ def _present(series: nw.Series[Any], what: str, row_numbers: np.ndarray) -> nw.S
 
 
 def _coded(series: nw.Series[Any]) -> tuple[tuple[Any, ...], np.ndarray]:
+    """Return the distinct ids of `series` in sorted order, and each row's index among them."""
     if series.dtype.is_numeric():
         ids, codes = np.unique(series.to_numpy(), return_inverse=True)
         return tuple(ids.tolist()), codes

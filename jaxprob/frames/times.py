@@ -1,4 +1,9 @@
-"""Columns of times, and steps between them, in the forms that files and libraries have."""
+"""Reading columns of times, and the steps between them, in the forms that files and libraries have.
+
+`frames/timeline.py` uses these to order the rows of a long frame and to find its gaps. A *step* is
+the time from one position of a sequence to the next. Months differ in length, so a step of months
+is kept apart from one of seconds. A `series` is one column of a narwhals frame.
+"""
 
 import datetime
 import itertools
@@ -8,27 +13,41 @@ from typing import Any, NamedTuple
 import narwhals as nw
 import numpy as np
 
-_DAY = 86_400
+_DAY = 86_400  # seconds
+# The seconds in each unit that a step may be written in.
 _SECONDS = {"s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
 _SECONDS |= {"d": _DAY, "day": _DAY, "w": 7 * _DAY, "week": 7 * _DAY}
-# In words, and as pandas and polars write them.
+# The months in each unit of the calendar: in words, and as pandas and polars write them.
 _MONTHS = {"month": 1, "mo": 1, "M": 1, "ME": 1, "MS": 1, "quarter": 3, "q": 3, "QE": 3, "QS": 3}
 _MONTHS |= {"year": 12, "y": 12, "YE": 12, "YS": 12}
+# A step as text: an optional count, a unit, and any anchor of pandas', such as the end of "W-SUN".
 _STEP = re.compile(r"([1-9]\d*)? ?([A-Za-z]+)(?:-[A-Z]{3})?")
+# The date to which `_read_offset` adds an offset, to see what it does.
 _TRIAL_START = datetime.datetime(2001, 1, 1)
-# After so many steps, a day more or less than a month has carried a date into another month.
+# How many times it adds it. After so many steps, an offset of a day more or less than a month has
+# carried a date into another month.
 _TRIALS = 34
 
+# A month, a date or a time in ISO 8601, such as "2024-01" or "2024-01-31 12:00".
 _ISO = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d\d:.*)?)?")
+# The end of an ISO time that has a time zone, such as ":00Z" or ":00+01:00".
 _ZONE = re.compile(r":\d\d(\.\d+)?(Z|[-+]\d\d:?\d\d)$")
+# Any other date: two or three fields with their separators, and then perhaps a time of day.
 _DATE = re.compile(r"(\w+)([-/. ]+)(\w+)(?:([-/., ]+)(\d+))?( \d?\d:\d\d(:\d\d)?( [AP]M)?)?")
+# The `strptime` codes for the name of a month, short and in full.
 _NAMES = "%b", "%B"
-# A year of two digits is read into one of a hundred, so a longer series may have wrapped round.
+# A year of two digits is read into a window of a hundred years, so a series that spans more than
+# this may have wrapped round.
 _MOST_SHORT_YEARS = np.timedelta64(50 * 365, "D")
 
 
 def read_step(step: Any) -> float | str | None:
-    """A number; seconds for a duration; months as text such as `"3mo"`; or `None` if it is none."""
+    """Return the user's `step` in a standard form, or `None` if it is not a valid step.
+
+    A positive number becomes a float, and a duration becomes its seconds. A number of months,
+    quarters or years becomes text such as `"3mo"`. `step` may be a number, a timedelta, text such
+    as `"15min"`, or an offset of pandas' or dateutil's.
+    """
     if isinstance(step, datetime.timedelta | np.timedelta64):
         step = np.timedelta64(step)
         if np.datetime_data(step.dtype)[0] in ("Y", "M"):
@@ -41,6 +60,7 @@ def read_step(step: Any) -> float | str | None:
     if not (found := _STEP.fullmatch(step)):
         return None
     count, unit = int(found[1] or 1), found[2]
+    # Case matters in short units: "MS" is a month and "ms" is not. Only words lose a plural "s".
     unit = unit if unit in _MONTHS or len(unit) == 2 else unit.lower()
     unit = unit.removesuffix("s") if len(unit) > 3 else unit
     if unit in _MONTHS:
@@ -73,21 +93,26 @@ def _read_offset(offset: Any) -> float | str | None:
 
 
 class Times(NamedTuple):
-    """Numbers that order the rows. Integers stay exact."""
+    """A column of times, as numbers that order its rows and measure the gaps between them."""
 
-    ticks: np.ndarray
-    unit: float = 1.0  # of a tick, in seconds for dates
-    rounding: float = 0.0  # of a difference between two, in that unit
-    dates: np.ndarray | None = None  # as a clock on the wall shows them
-    is_duration: bool = False  # a difference between two is, so a bare number is no step
+    ticks: np.ndarray  # (rows,): integers wherever the column allows, which keeps them exact
+    unit: float = 1.0  # the length of a tick, in seconds for dates and durations
+    rounding: float = 0.0  # how much the rounding of floats may move a difference between two
+    dates: np.ndarray | None = None  # (rows,): any dates, as a local clock on the wall shows them
+    is_duration: bool = False  # whether differences are durations, so that a step needs a unit
 
     @property
     def months(self) -> np.ndarray | None:
+        """The month `(rows,)` of each date, counted from 1970; `None` without dates."""
         return None if self.dates is None else self.dates.astype("M8[M]").astype(np.int64)
 
 
 def read_times(series: nw.Series[Any]) -> Times:
-    """From a column with no nulls."""
+    """Return the `Times` of a column that has no nulls.
+
+    It may hold numbers, ordered categories, pandas' periods, dates with or without a time zone,
+    durations, or dates as text. An ordered category counts as its position among the levels.
+    """
     if series.dtype.is_integer():
         return Times(series.cast(nw.Int64).to_numpy())
     if series.dtype.is_numeric():
@@ -98,46 +123,61 @@ def read_times(series: nw.Series[Any]) -> Times:
         code_of = {level: code for code, level in enumerate(series.dtype.categories)}  # type: ignore[attr-defined]
         return Times(np.array([code_of[level] for level in series.to_list()]))
     if is_period(series):
-        return _of_dates(series.to_native().dt.to_timestamp().to_numpy())
+        return _times_of_dates(series.to_native().dt.to_timestamp().to_numpy())
     if getattr(series.dtype, "time_zone", None):
         instants = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-        return _of_dates(series.dt.replace_time_zone(None).to_numpy(), instants.to_numpy())
+        return _times_of_dates(series.dt.replace_time_zone(None).to_numpy(), instants.to_numpy())
     values = series.to_numpy()
     if values.dtype.kind in "mM":
-        return _of_dates(values)
+        return _times_of_dates(values)
     if all(isinstance(value, datetime.date) for value in values):
-        return _of_iso([value.isoformat() for value in values])
+        return _times_of_iso([value.isoformat() for value in values])
     texts = [str(value).strip() for value in values]
     if all(map(_ISO.fullmatch, texts)):
-        return _of_iso(texts)
-    return _of_dates(_parsed(nw.new_series(series.name, texts, backend=series.implementation)))
+        return _times_of_iso(texts)
+    return _times_of_dates(
+        _parsed(nw.new_series(series.name, texts, backend=series.implementation))
+    )
 
 
 def is_period(series: nw.Series[Any]) -> bool:
+    """Return whether `series` holds pandas' periods, by the name of its native type."""
     return str(getattr(series.to_native(), "dtype", "")).startswith("period[")
 
 
-def _of_dates(local: np.ndarray, instants: np.ndarray | None = None) -> Times:
-    """Rows at one time of day are whole days apart, also across a change of clocks."""
+def _times_of_dates(local: np.ndarray, instants: np.ndarray | None = None) -> Times:
+    """Return the `Times` of `local`, which holds NumPy dates or durations.
+
+    Dates with a time zone come as the `local` clock shows them, and as `instants` in UTC. The ticks
+    then follow UTC, unless all the rows are at one local time of day. Such rows are meant to be
+    whole days apart, also across a change of clocks.
+    """
     if local.dtype.kind == "M" and np.datetime_data(local.dtype)[0] in ("Y", "M"):
         local = local.astype("M8[D]")
     is_daily = instants is None or np.ptp((local - local.astype("M8[D]")).astype(np.int64)) == 0
     values = local if is_daily or instants is None else instants
     tick = np.ones((), values.dtype.str.replace("M8", "m8")) / np.timedelta64(1, "s")
     dates = local if local.dtype.kind == "M" else None
-    return Times(values.astype(np.int64), float(tick), 0.0, dates, True)
+    return Times(values.astype(np.int64), unit=float(tick), dates=dates, is_duration=True)
 
 
-def _of_iso(texts: list[str]) -> Times:
+def _times_of_iso(texts: list[str]) -> Times:
+    """Return the `Times` of ISO 8601 `texts`, with their time zones if they all have one."""
     if not all(map(_ZONE.search, texts)):
-        return _of_dates(np.array(texts, "datetime64"))
+        return _times_of_dates(np.array(texts, "datetime64"))
     moments = list(map(datetime.datetime.fromisoformat, texts))
     local = np.array([moment.replace(tzinfo=None) for moment in moments], "M8[us]")
-    return _of_dates(local, local - np.array([moment.utcoffset() for moment in moments], "m8[us]"))
+    return _times_of_dates(
+        local, local - np.array([moment.utcoffset() for moment in moments], "m8[us]")
+    )
 
 
 def _formats(example: str) -> list[str]:
-    """Every way in which people write a date like this one."""
+    """Return every `strptime` format in which people write a date that looks like `example`.
+
+    So `"01/02/24"` gives day, month and year in three orders. The list is empty for text that is no
+    date, or that has only two fields and no year of four digits.
+    """
     if not (found := _DATE.fullmatch(example)):
         return []
     first, between, second, before_last, last, clock, seconds, half = found.groups("")
@@ -157,7 +197,11 @@ def _formats(example: str) -> list[str]:
 
 
 def _parsed(texts: nw.Series[Any]) -> np.ndarray:
-    """By the frame's own library, if just one reading suits every row."""
+    """Return the dates `(rows,)` that `texts` hold, or raise unless just one reading suits all.
+
+    The frame's own library tries each format that the first row could have. Formats that give the
+    same dates count as one reading.
+    """
     readings: dict[str, np.ndarray] = {}
     for pattern in _formats(texts[0]):
         try:

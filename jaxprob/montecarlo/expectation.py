@@ -1,4 +1,13 @@
-"""Expectations from random draws, in constant memory."""
+"""`jaxprob.montecarlo.estimate`: expectations from random draws, in constant memory.
+
+The draws go through in *blocks*. Each block's sums are merged into a `Tally`
+(`montecarlo/tally.py`), and under importance weights its largest terms go into a `Maxima`
+(`montecarlo/pareto.py`), which shows whether their tail is too heavy.
+
+The pytree that the user's `g` returns is flattened into a vector of *values*. A draw's *partners*
+are itself and any antithetic twin. A *control* is a quantity with a known mean of zero, on which
+the values are regressed to lower their variance.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,6 +36,8 @@ _FEWEST_EFFECTIVE = 20
 
 
 class _Fields(NamedTuple):
+    """The tuple inside `Estimate`, whose class is separate so that it can add attributes."""
+
     value: Any
     standard_error: Any
     lower: Any
@@ -66,9 +77,9 @@ class Estimate(_Fields):
 
     @classmethod
     def tree_unflatten(cls, _: None, children: Any) -> "Estimate":
-        found = cls(*children[:-3])
-        found.log_value, found.pareto_k, found.value_pareto_k = children[-3:]
-        return found
+        result = cls(*children[:-3])
+        result.log_value, result.pareto_k, result.value_pareto_k = children[-3:]
+        return result
 
 
 class _Doubts(NamedTuple):
@@ -81,12 +92,14 @@ class _Doubts(NamedTuple):
 class _Progress(NamedTuple):
     """What is kept from one block of draws to the next."""
 
-    tally: Tally
-    maxima: Maxima | None  # only under importance weights
-    block: Array  # the index of the next one
+    tally: Tally  # the sums of the draws so far
+    maxima: Maxima | None  # their largest sizes, only under importance weights
+    block: Array  # the index of the next block
 
 
 class _Functions(NamedTuple):
+    """The user's functions, which `estimate` describes. Each takes one draw, or one key."""
+
     g: Callable[[Any], Any]
     sampler: Callable[[Array], Any]
     antithetic: Callable[[Any], Any] | None
@@ -107,7 +120,7 @@ def estimate(
     self_normalize: bool = False,
     level: float = 0.95,
 ) -> Estimate:
-    """The expectation of `g`, or the probability of an event, from `n` draws.
+    """Estimate the expectation of `g`, or the probability of an event, from `n` draws.
 
     Args:
         key: a random key.
@@ -174,9 +187,14 @@ def _floats(tree: Any) -> Any:
 
 
 def _evaluate(functions: _Functions, key: Array) -> tuple[Array, Array, Array]:
-    """Values, controls and log-weights, with a leading axis for the draw and its partner."""
+    """Make one draw from `key`, and return its values, its controls and its log-weight.
 
-    def of(draw: Any) -> tuple[Array, Array, Array]:
+    They are `(partners, values)`, `(partners, controls)` and `(partners,)`. Without the user's
+    functions for them, there are no controls and the log-weight is 0.
+    """
+
+    def at_draw(draw: Any) -> tuple[Array, Array, Array]:
+        """Return the flattened values and controls of one draw, and its scalar log-weight."""
         values, controls = (
             ravel_pytree(_floats(() if function is None else function(draw)))[0]
             for function in (functions.g, functions.control)
@@ -186,7 +204,7 @@ def _evaluate(functions: _Functions, key: Array) -> tuple[Array, Array, Array]:
 
     draw = functions.sampler(key)
     draws = [draw] if functions.antithetic is None else [draw, functions.antithetic(draw)]
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(of, draws))
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(at_draw, draws))
 
 
 @program
@@ -202,6 +220,11 @@ def _estimate(
     blocks = -(-n // size)
 
     def evaluate(index: Array, together: int) -> tuple[Array, Array, Array]:
+        """Return what `_evaluate` gives for the block at `index`, with a last axis of draws.
+
+        A block joins `together` runs of `plan.size` draws, and each run folds its own number into
+        the key. So the draws are the same however many runs a device takes at once.
+        """
         numbers = index * together + jnp.arange(together, dtype=jnp.int32)
         keys = jax.vmap(
             lambda number: jax.random.split(jax.random.fold_in(key, number), plan.size)
@@ -209,7 +232,8 @@ def _estimate(
         keys = keys.reshape(-1, *keys.shape[2:])
         return jax.vmap(partial(_evaluate, functions), out_axes=-1)(keys)
 
-    # A ratio of sums cancels unless the values that weigh most are first brought near zero.
+    # A ratio of sums cancels unless the values that weigh most are first brought near zero. So with
+    # `self_normalize` they are measured from those of the heaviest early draw, and else from zero.
     origin = template
     if self_normalize:
         values, _, log_weights = lax.stop_gradient(evaluate(jnp.int32(0), 1))
@@ -217,6 +241,10 @@ def _estimate(
 
     @jax.jit
     def summarise(index: Array) -> tuple[Tally, Array]:
+        """Return the `Tally` of the block at `index`, and its `_log_sizes` for the tails.
+
+        The last block may reach past the `n` draws, and its spare ones are not counted.
+        """
         values, controls, log_weights = evaluate(index, plan.together)
         is_counted = jnp.arange(size) < jnp.where(
             index == blocks - 1, n - (blocks - 1) * size, size
@@ -239,12 +267,14 @@ def _estimate(
     start = _Progress(zeros_like_result(summarise, first)[0].emptied(), maxima, first)
     tally, maxima, _ = loops.scan(jax.checkpoint(add, prevent_cse=False), start, length=blocks)[0]
     mean, deviation, log_unit = _adjust(tally, float(n), self_normalize)
-    # Half at a time, since the unit alone may be out of range.
+    # The unit is applied as two square roots, since it alone may be out of range.
     root = jnp.exp(log_unit / 2)
     value, error = mean * root * root + origin, deviation * root * root
     log_value = jnp.where(origin == 0, safe_log(mean) + log_unit, safe_log(value))
 
     z = jax.scipy.special.ndtri((1 + level) / 2)
+    # An event's values are all 0 or 1, and get Wilson's interval. Partners, controls and weights
+    # make the estimate no plain share of the draws, so then only an event with no spread does.
     is_plain = functions.antithetic is None and functions.control is None and not is_weighted
     if self_normalize:
         is_event = (deviation == 0) & ((origin == 0) | (origin == 1))
@@ -261,6 +291,7 @@ def _estimate(
     shapes, heavy_shape = _tail_shapes(maxima, template.size, n, self_normalize)
     fields = *map(unravel, (value, error, lower, upper)), size_in_effect
     extras = unravel(log_value), shapes[-1], unravel(shapes[:-1])
+    # The relative error of a value that rests on `m` draws is about `1 / sqrt(m)`.
     is_noisy = (_FEWEST_EFFECTIVE**0.5 * deviation > abs(mean)).any()
     return Estimate.tree_unflatten(None, (*fields, *extras)), _Doubts(is_noisy, heavy_shape)
 
@@ -268,7 +299,8 @@ def _estimate(
 def _log_sizes(values: Array, log_weights: Array) -> Array:
     """Return the logarithms `(values + 1, draws)` of each weighted value's size, and the weight's.
 
-    The arguments have a leading axis of partners, of which the larger counts.
+    `values` is `(partners, values, draws)`, and `log_weights` lacks the middle axis. The larger of
+    the partners counts.
     """
     sizes = abs(jnp.concatenate([values, jnp.ones_like(log_weights[:, None])], axis=1))
     # Where the target has no density, `g` need not be defined.
@@ -279,7 +311,11 @@ def _log_sizes(values: Array, log_weights: Array) -> Array:
 def _tail_shapes(
     maxima: Maxima | None, count: int, n: int, self_normalize: bool
 ) -> tuple[Array, Array]:
-    """Return the Pareto k of `count` weighted values and of the weights, and the `heavy_shape`."""
+    """Return the Pareto k `(count + 1,)` of each weighted value and last of the weights.
+
+    Also return `_Doubts.heavy_shape`: the largest k that matters and lies above 1/2 by more than
+    its standard error, or else 0. Without weights `maxima` is `None`, and every k is `-inf`.
+    """
     if maxima is None:
         return jnp.full(count + 1, -jnp.inf, working_dtype()), jnp.zeros((), working_dtype())
     shapes, errors = maxima.shapes(n)
@@ -292,17 +328,21 @@ def _tail_shapes(
 
 
 def _adjust(tally: Tally, n: float, self_normalize: bool) -> tuple[Array, Array, Array]:
-    """The estimate, its standard error and their log unit, given the controls and the weights' sum.
+    """Return the estimate `(values,)` from `n` draws, its standard error, and their log unit.
 
-    The tally's companions are the controls, and last the weight.
+    The true figures are the first two times `exp(log_unit)`. The best linear fit of any controls is
+    taken off the mean and off the variance, and `self_normalize` divides both results by the mean
+    weight. The tally's companions are the controls, and last the weight.
     """
     mean, others = tally.totals / n, tally.companion_totals / n
     squares, cross, inner = tally.squares, tally.cross, tally.companion_cross
     if self_normalize:
+        # By the delta method, a ratio varies as the weighted values less `value` times the weight.
         value = mean / others[-1]
         squares += value * (value * inner[-1, -1] - 2 * cross[:, -1])
         cross -= outer(value, inner[-1])
     if len(others) > 1:
+        # Regress the values on the controls. `factor` whitens the controls.
         scale = ratio(jnp.ones_like(others), jnp.sqrt(diagonal(inner)))[:-1]
         # The ridge lets controls repeat each other, or be constant.
         ridge = 16 * jnp.finfo(mean.dtype).eps * jnp.eye(len(scale))
@@ -322,6 +362,11 @@ def _adjust(tally: Tally, n: float, self_normalize: bool) -> tuple[Array, Array,
 
 
 def _wilson(share: Array, pull: Array) -> tuple[Array, Array]:
+    """Return the ends of Wilson's interval for an event that was seen in this `share` of draws.
+
+    `pull` is `z**2 / n`, for `n` draws and the normal quantile `z`. It draws the centre towards
+    1/2.
+    """
     share = jnp.clip(share, 0, 1)
     reach = jnp.sqrt(pull * (share * (1 - share) + pull / 4))
     lower, upper = ((share + pull / 2 + side * reach) / (1 + pull) for side in (-1, 1))

@@ -1,4 +1,9 @@
-"""Draws of an index. Probabilities are held to 2**-31, and one of zero is never drawn."""
+"""Draws of an index with given probabilities: `discrete` and its tables, in `jaxprob.montecarlo`.
+
+Probabilities are held as whole *units* of 2**-31, so their sums are exact and one of zero is never
+drawn (`numerics/random/alias.py`). Traced probabilities cannot raise, so a table that was built
+from invalid ones draws -1.
+"""
 
 from typing import Any, Literal
 
@@ -21,6 +26,7 @@ from jaxprob.runtime.programs import program
 from jaxprob.runtime.tracing import is_traced
 from jaxprob.runtime.types import AnyArray
 
+# The most entries that `probs` may have. If they are equal, each still gets 128 of the units.
 _MOST_CATEGORIES = 2**24
 
 
@@ -32,10 +38,11 @@ class AliasTable:
     [1, 1]
     """
 
-    _cells: Array
-    _is_valid: Array
+    _cells: Array  # uint32 (a power of two,): each packs a threshold and an alias
+    _is_valid: Array  # whether the probabilities were valid
 
     def _draw(self, bits: Array) -> Array:
+        """Return an index for each of the random uint32 `bits`."""
         return nan_unless(self._is_valid, alias_draw(self._cells[None], 0, bits))
 
 
@@ -47,30 +54,33 @@ class CdfTable:
     [1, 2, 2]
     """
 
-    _bounds: Array
-    _is_valid: Array
+    _bounds: Array  # uint32 (k,): the cumulative probabilities, in units
+    _is_valid: Array  # whether the probabilities were valid
 
     @verb
     def quantile(self, u: Any) -> Array:
-        """The index whose stretch of [0, 1] holds each `u`."""
+        """Return the index whose stretch of [0, 1] holds each `u`."""
         return self._at(read_array(u, "u"))
 
     @program
     def _at(self, u: AnyArray) -> Array:
+        """Compute `quantile`. A `u` of 1 counts as the last unit, so that it finds an index too."""
         scaled = (jnp.clip(u.astype(working_dtype()), 0, 1) * 2.0**BITS).astype(jnp.uint32)
         return self._find(jnp.minimum(scaled, 2**BITS - 1))
 
     def _find(self, units: Array) -> Array:
+        """Return the index that owns each of these `units`, which lie in `[0, 2**31)`."""
         index = jnp.searchsorted(self._bounds, units, side="right").astype(jnp.int32)
         return nan_unless(self._is_valid, index)
 
     def _draw(self, bits: Array) -> Array:
+        """Return an index for each of the random uint32 `bits`, from its top 31 bits."""
         return self._find(bits >> 32 - BITS)
 
 
 @verb
 def alias_table(probs: Any) -> AliasTable:
-    """A table for `discrete`, from `probs` `(k,)`, which need not sum to 1.
+    """Build a table for `discrete`, from `probs` `(k,)`, which need not sum to 1.
 
     >>> table = jp.montecarlo.alias_table([1, 2, 5])
     >>> jp.montecarlo.discrete(jax.random.key(0), table, 4).shape
@@ -81,7 +91,9 @@ def alias_table(probs: Any) -> AliasTable:
 
 @verb
 def cdf_table(probs: Any) -> CdfTable:
-    """As `alias_table`. It is quicker to build, slower to draw from, and monotone.
+    """Build a table for `discrete` from the cumulative sums of `probs` `(k,)`.
+
+    Beside `alias_table` it is quicker to build and slower to draw from, and it is monotone.
 
     >>> int(jp.montecarlo.cdf_table([1, 2, 5]).quantile(0.25))
     1
@@ -91,7 +103,7 @@ def cdf_table(probs: Any) -> CdfTable:
 
 @verb
 def discrete(key: Array, probs: Any, n: int, *, method: Literal["alias", "cdf"] = "alias") -> Array:
-    """`(n,)` indices, drawn in proportion to `probs` `(k,)`, or from a table built before.
+    """Draw `(n,)` indices in proportion to `probs` `(k,)`, or from a table that was built before.
 
     >>> jp.montecarlo.discrete(jax.random.key(0), [0.0, 0.0, 1.0], 3).tolist()
     [2, 2, 2]
@@ -102,6 +114,11 @@ def discrete(key: Array, probs: Any, n: int, *, method: Literal["alias", "cdf"] 
 
 
 def _checked(probs: Any) -> Any:
+    """Return `probs` `(k,)` in the working precision, or raise if they are invalid.
+
+    Concrete ones are divided by the largest in float64 first, so that any scale survives the cast.
+    Traced ones have only their shape checked.
+    """
     probs = read_array(probs, "probs")
     if probs.ndim != 1 or not 0 < len(probs) <= _MOST_CATEGORIES:
         raise ValueError(
@@ -118,6 +135,7 @@ def _checked(probs: Any) -> Any:
 
 @program
 def _build(probs: Array, method: str) -> Any:
+    """Return the `AliasTable` of `probs` if `method` is `"alias"`, and else their `CdfTable`."""
     is_valid = ((probs >= 0) & jnp.isfinite(probs)).all() & (probs > 0).any()
     if method == "alias":
         return AliasTable(alias_cells(probs), is_valid)
@@ -126,6 +144,7 @@ def _build(probs: Array, method: str) -> Any:
 
 @program
 def _draw(key: Array, table: AliasTable | CdfTable, n: int) -> Array:
+    """Return `(n,)` indices from `table`, in blocks that each fold their index into `key`."""
     plan = draw_plan(1, n, stretch=8)
 
     def draw(_: None, index: Array) -> Array:

@@ -1,4 +1,9 @@
-"""Quantile functions."""
+"""Quantile functions: that of the standard normal, and the inverse of any distribution function.
+
+`normal_quantile` and `invert` are public in `jaxprob.montecarlo`, and `montecarlo/univariate.py`
+uses `root` for the quantiles of models. A *level* is a probability `u` at which a quantile is
+asked.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +23,7 @@ from jaxprob.runtime.types import AnyArray, Number
 
 @verb
 def normal_quantile(u: Number) -> Array:
-    """The standard normal's quantiles, shaped as `u`, and accurate far into the lower tail.
+    """Return the standard normal's quantiles, shaped as `u`, accurately far into the lower tail.
 
     >>> round(float(jp.montecarlo.normal_quantile(1e-9)), 4)
     -5.9978
@@ -35,7 +40,7 @@ def _normal_quantile(u: AnyArray) -> Array:
 def invert(
     cdf: Callable[[Array], Array], lower: Any = -jnp.inf, upper: Any = jnp.inf
 ) -> Callable[[Any], Array]:
-    """The quantile function of `cdf`, which maps one number in `[lower, upper]` to its probability.
+    """Return the quantile function of `cdf`, which maps one number in `[lower, upper]` to a level.
 
     The result takes `u` of any shape. It has gradients in `u` and in whatever `cdf` closes over.
 
@@ -57,24 +62,32 @@ def for_each_level(function: Callable[[Array], Array], u: Array) -> Array:
 
 
 def root(rising: Callable[[Array], Array], lower: Any, upper: Any) -> Array:
-    """The least float at which `rising` reaches 0, with the gradient of an implicit function.
+    """Return the least float in `[lower, upper]` at which the function `rising` reaches 0.
 
-    Bisecting the bit patterns needs no bracket, and ends on neighbouring floats at any scale.
+    It bisects the *ranks* of the floats, which are their bit patterns as integers in the same
+    order. That needs no bracket, and one halving for each bit ends on neighbouring floats at any
+    scale.
+
+    The result has the gradient of an implicit function: minus that of `rising` in whatever it
+    closes over, divided by its slope. The last line adds it, through a term whose value is zero.
     """
     limits = jnp.finfo(working_dtype())
     integer = jnp.dtype(f"int{limits.bits}")
 
     def mirror(bits: Array) -> Array:
+        """Turn bit patterns into ranks, or back. The patterns of negative floats run backwards."""
         return jnp.where(bits < 0, bits ^ jnp.iinfo(integer).max, bits)
 
     def to_float(rank: Array) -> Array:
         return lax.bitcast_convert_type(mirror(rank), limits.dtype)
 
     def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Return the half of the ranks `[low, high]` that holds the root."""
         low, high = ends
+        # This is `(low + high) // 2`, without the overflow.
         middle = (low >> 1) + (high >> 1) + (low & high & 1)
         value = rising(to_float(middle))
-        # Far out, a formula can overflow to NaN.
+        # Far out, a formula can overflow to NaN. The root is then taken to lie towards zero.
         is_above = jnp.where(jnp.isnan(value), middle > 0, value >= 0)
         return jnp.where(is_above, low, jnp.minimum(middle + 1, high)), jnp.where(
             is_above, middle, high

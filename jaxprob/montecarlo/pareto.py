@@ -2,6 +2,10 @@
 
 The largest values of almost any distribution follow a generalised Pareto distribution. Its shape
 `k` says which moments exist: the variance is finite only below 1/2, and the mean only below 1.
+
+`montecarlo/expectation.py` keeps a `Maxima` while its draws go through in blocks. A *series* is one
+quantity over all the draws: the size of a weighted value, or the weight. An *excess* is the amount
+by which a value in the tail lies above the tail's threshold.
 """
 
 import math
@@ -12,21 +16,24 @@ from jax import Array, lax
 
 from jaxprob.numerics.functions.logspace import ratio
 
-# Each series is recorded in about so many bins, or in fewer if there are very many series.
+# Each series is recorded in about so many bins, unless there are very many series.
 _MOST_BINS = 4096
+# However many series there are, each gets this many bins if it has as many draws.
 _FEWEST_BINS = 256
+# Between those limits, all the series together get about this many bins.
 _MOST_ENTRIES = 2**20
 # The tail holds at most one bin in so many, so that two of its draws seldom share a bin.
 _BINS_TO_A_DRAW = 8
 # No shape is fitted to fewer values than this.
 _SHORTEST_TAIL = 10
-# How many values of the distribution's other parameter the fit averages over.
+# How many rates `_generalised_pareto_shape` averages over.
 _GRID = 48
 # A tail whose logarithms span less than this is flat, and any shape in it may be rounding.
 _FLAT_SPAN = 0.01
-# A tail has an end if its largest excess is less than this multiple of the one at this rank.
+# A tail has an end if its largest excess is less than this multiple of the one at `_END_RANK`.
 # Fewer than one tail of infinite variance in 100 looks like that.
 _END_RATIO = 1.5
+# The rank, from the top, of the excess with which the largest is compared.
 _END_RANK = 10
 
 

@@ -1,4 +1,8 @@
-"""Draws from a user's own functions. A call compiles once for each function object."""
+"""Draws from a user's own functions: `inverse_transform` and `ancestral`, in `jaxprob.montecarlo`.
+
+A call compiles once for each function object. Draws are made a *block* at a time, to bound the
+working memory (`numerics/execution/blocks.py`), and each block folds its index into the key.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +23,7 @@ from jaxprob.runtime.programs import program
 
 @verb
 def inverse_transform(key: Array, quantile: Callable[[Array], Any], n: int) -> Any:
-    """`(n,)` draws of `quantile(u)`, for one uniform `u` that is never exactly 0 or 1.
+    """Return `(n,)` draws of `quantile(u)`, each for one uniform `u` that is never exactly 0 or 1.
 
     Gradients reach whatever `quantile` closes over. `invert` makes one from a CDF.
 
@@ -33,6 +37,7 @@ def inverse_transform(key: Array, quantile: Callable[[Array], Any], n: int) -> A
 
 @program
 def _inverse_transform(key: Array, quantile: Callable[[Array], Any], n: int) -> Any:
+    """Draw for `inverse_transform`. Each uniform takes as many random bits as a float has."""
     plan = draw_plan(1, n, stretch=8)
     size = min(plan.size, n)
 
@@ -48,7 +53,7 @@ def _inverse_transform(key: Array, quantile: Callable[[Array], Any], n: int) -> 
 def ancestral(
     key: Array, initial: Any, step: Callable[[Array, Any], Any], n: int, length: int
 ) -> Any:
-    """`n` paths of any process: a pytree like the state, with leading axes `(n, length)`.
+    """Draw `n` paths of any process, as a pytree like the state with leading axes `(n, length)`.
 
     Args:
         key: a random key.
@@ -71,12 +76,15 @@ def ancestral(
 def _ancestral(
     key: Array, initial: Any, step: Callable[[Array, Any], Any], n: int, length: int
 ) -> Any:
+    """Draw for `ancestral`. The paths of a block go side by side, with a key for each state."""
     plan = draw_plan(4 * length, n)
     size = min(plan.size, n)
 
     def path(keys: Array) -> Any:
+        """Return the states of one path, with a leading axis as long as `keys`."""
         first = initial(keys[0]) if callable(initial) else initial
-        # A start of 0 is commonly written for a state that is a float.
+        # A start of 0 is commonly written for a state that is a float. A scan must keep its types,
+        # so the first state is promoted to those that `step` returns.
         first = jax.tree.map(
             lambda a, b: jnp.asarray(a, jnp.result_type(a, b)),
             first,

@@ -1,4 +1,8 @@
-"""The distribution function and the quantiles of one-dimensional models."""
+"""The distribution function and the quantiles of one-dimensional models, for `jaxprob.montecarlo`.
+
+The models are Gaussians, Student's t and their mixtures, which may be nested. The last class of a
+`NoisyMixture` is uniform between its `low` and `high`.
+"""
 
 from typing import Any
 
@@ -25,7 +29,7 @@ from jaxprob.runtime.tracing import is_traced
 
 @verb
 def cdf(model: Model, x: Any) -> Array:
-    """`P(X <= x)`, for `x` of any shape, under a `Gaussian`, `StudentT` or their mixture.
+    """Return `P(X <= x)`, for `x` of any shape, under a `Gaussian`, `StudentT` or their mixture.
 
     The model has one column; `marginal` makes one.
 
@@ -37,7 +41,7 @@ def cdf(model: Model, x: Any) -> Array:
 
 @verb
 def quantile(model: Model, u: Any) -> Array:
-    """The inverse of `cdf` at `u`, of any shape, with gradients in the model and in `u`.
+    """Return the inverse of `cdf` at `u`, of any shape, with gradients in the model and in `u`.
 
     >>> round(float(jp.montecarlo.quantile(jp.Gaussian([10.0], 4.0), 0.975)), 2)
     13.92
@@ -49,6 +53,7 @@ def quantile(model: Model, u: Any) -> Array:
 
 
 def _checked(model: Any) -> Model:
+    """Return the validated `model`, or raise unless it is one that `_tail` takes, of one column."""
     inner = model = checked_model(model)
     while isinstance(inner, Mixture):
         inner = inner.components
@@ -70,6 +75,7 @@ def _tail(model: Any, x: Array, side: Array | int) -> Array:
             tails = jnp.append(tails, jnp.clip(inside / (model.high - model.low), 0, 1))
         return (model.weights * tails).sum()
     spread = model.covariance if isinstance(model, Gaussian) else model.scale
+    # With one column, every form of covariance holds one number, which the sum takes out.
     z = side * (x - model.mean[0]) / jnp.sqrt(spread.sum())
     if isinstance(model, Gaussian):
         return special.ndtr(z)
@@ -83,6 +89,8 @@ def _cdf(model: Model, x: Array) -> Array:
 
 @program
 def _quantile(model: Model, u: Array) -> Array:
+    """Solve `cdf(x) = u` for each `u` by bisection. The levels 0 and 1 give -inf and inf."""
+
     def solve(level: Array) -> Array:
         # Working from the nearer tail keeps the digits that lie just under 1.
         side, probability = jnp.where(level > 0.5, -1, 1), jnp.where(level > 0.5, 1 - level, level)

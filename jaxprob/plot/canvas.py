@@ -1,4 +1,8 @@
-"""Arguments that the pictures share."""
+"""What the pictures in `plot/` share: finding the axes, writing names, and reading arguments.
+
+Names come from the user's data, so they are always drawn as plain text. matplotlib would otherwise
+read whatever lies between two dollar signs as mathematics.
+"""
 
 import textwrap
 from collections import Counter
@@ -16,11 +20,19 @@ from jaxprob.runtime.types import DataLike
 
 _Kind = TypeVar("_Kind")
 
-_LONGEST_NAME, _LETTERS_ACROSS, _MARKERS = 28, 40, "os^Dv"
+# A name on a tick with more letters than this loses its middle. Axes and legends allow twice that.
+_LONGEST_NAME = 28
+# Names under the axes are slanted if, side by side, they would take more letters than this.
+_LETTERS_ACROSS = 40
+# matplotlib's codes for the shapes of markers. Each ten classes take the next one.
+_MARKERS = "os^Dv"
+
 Names = Iterable[Any] | None
+"""The type of a picture's `names`: one for each thing drawn, or `None` for the default."""
 
 
 def axes_or_current(ax: Axes | None) -> Axes:
+    """Return `ax`, or else pyplot's current axes, on a new figure if none is open."""
     if ax is None and not pyplot.get_fignums():
         # A figure of our own makes room for long names.
         pyplot.figure(layout="tight")
@@ -28,7 +40,7 @@ def axes_or_current(ax: Axes | None) -> Axes:
 
 
 def shortened(name: Any, most: int = _LONGEST_NAME) -> str:
-    """Cut in the middle, since names often differ at their ends."""
+    """Return `name` in at most `most` letters, cut in the middle since ends often differ."""
     text = str(name)
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
 
@@ -44,7 +56,7 @@ def shortened_apart(names: Iterable[Any], most: int = _LONGEST_NAME) -> list[str
 
 
 def name_ticks(axis: Axis, places: Any, names: Iterable[Any]) -> None:
-    """Names are text, even with a `$`. Long ones under the axes are slanted."""
+    """Put ticks with these `names` at the `places` of `axis`. Crowded ones below are slanted."""
     labels, style = shortened_apart(names), dict[str, Any](parse_math=False)
     is_crowded = max(map(len, labels)) * len(labels) > _LETTERS_ACROSS
     if axis is axis.axes.xaxis and is_crowded and max(map(len, labels)) > 2:
@@ -57,12 +69,14 @@ def name_ticks(axis: Axis, places: Any, names: Iterable[Any]) -> None:
 
 
 def name_axis(axis: Axis, name: Any) -> None:
+    """Label `axis` with `name`, shortened and as plain text. `None` leaves it blank."""
     axis.set_label_text(
         "" if name is None else shortened(name, 2 * _LONGEST_NAME), parse_math=False
     )
 
 
 def add_legend(ax: Axes, **options: Any) -> None:
+    """Add a legend with matplotlib's `options`, and make its labels short and plain text."""
     texts = ax.legend(**options).get_texts()
     labels = shortened_apart([text.get_text() for text in texts], 2 * _LONGEST_NAME)
     for text, label in zip(texts, labels, strict=True):
@@ -70,12 +84,12 @@ def add_legend(ax: Axes, **options: Any) -> None:
 
 
 def class_style(index: int) -> dict[str, Any]:
-    """Past the ten colours, the markers differ."""
+    """Return the colour and the marker of a class. Past the ten colours, the markers differ."""
     return {"color": f"C{index % 10}", "marker": _MARKERS[index // 10 % len(_MARKERS)]}
 
 
 def as_table(values: Any, name: str) -> np.ndarray:
-    """Floats with a row for each example; a 1-D array is one column."""
+    """Return `values` as floats `(rows, columns)`. A vector is one column; errors say `name`."""
     array = np.asarray(read_array(values, name), float)
     if array.ndim not in (1, 2) or not array.size:
         raise ValueError(f"{name} must have shape (rows, columns) or (rows,), not {array.shape}")
@@ -83,13 +97,17 @@ def as_table(values: Any, name: str) -> np.ndarray:
 
 
 def column_titles(x: DataLike | None, count: int, kept: Any = None) -> list[Any]:
-    """Those of a frame or a series, those that a model has `kept`, or else numbers."""
+    """Return a name for each of the `count` columns of `x`.
+
+    They are a frame's own, or else those that a model has `kept` from its fit, or the name of a
+    series, or numbers.
+    """
     series = [name] if (name := getattr(x, "name", None)) is not None else []
     return column_names(x) or list(kept or series) or [f"column {j}" for j in range(count)]
 
 
 def names_for(names: Names, count: int) -> list[str]:
-    """`count` names; by default, numbers."""
+    """Return the `count` `names` as text, by default numbers. Raise if there are not as many."""
     labels = list(map(str, range(count) if names is None else names))
     if len(labels) != count:
         raise ValueError(f"names must have {count} entries, not {len(labels)}")
@@ -97,6 +115,7 @@ def names_for(names: Names, count: int) -> list[str]:
 
 
 def require_kind(value: object, kind: type[_Kind], picture: str) -> _Kind:
+    """Return `value` if it is a `kind`, and otherwise raise in the name of `plot.<picture>`."""
     if not isinstance(value, kind):
         raise TypeError(f"plot.{picture} takes a {kind.__name__}, not a {type(value).__name__}")
     return value

@@ -1,4 +1,9 @@
-"""The classes of a mixture: what sets them apart, and which rows they take."""
+"""`plot.profiles` and `plot.classes`: what sets the classes apart, and which rows they take.
+
+The *classes* are a mixture's components or an HMM's states. A *part* is a named part of a product's
+data, and is `None` for any other model. A model's *titles* are the names of the columns that it was
+fitted to, under a path such as `"x"` or `"x['size']"` (`protocol/titles.py`).
+"""
 
 import itertools
 import numbers
@@ -12,6 +17,7 @@ from matplotlib.axes import Axes
 from jaxprob.frames.schema import Schema
 from jaxprob.models.tables.discrete.categorical import Categorical
 from jaxprob.models.wrappers.mixture.base import has_noise
+from jaxprob.models.wrappers.mixture.model import Mixture
 from jaxprob.models.wrappers.product import Product
 from jaxprob.plot.canvas import (
     Names,
@@ -35,7 +41,12 @@ from jaxprob.summaries import naming
 from jaxprob.verbs.moments import covariance, mean
 from jaxprob.verbs.scoring import posterior
 
-_MOST_NAMES, _MOST_IN_A_LEGEND, _MOST_POINTS = 40, 12, 20_000
+# `profiles` names at most this many rows, and past it shows mean levels to save rows.
+_MOST_NAMES = 40
+# With more classes than this there is no legend.
+_MOST_IN_A_LEGEND = 12
+# `classes` thins out the rows evenly to draw at most this many points.
+_MOST_POINTS = 20_000
 
 
 @verb
@@ -47,7 +58,7 @@ def profiles(
     covariates: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A line for each class of a mixture or state of an HMM, down the columns.
+    """Draw a line for each class of a mixture or state of an HMM, down the columns.
 
     Flags and levels show their probabilities; of a column with two levels, the second. Other
     columns show their means, in standard deviations of the classes together. If that would make
@@ -68,27 +79,27 @@ def profiles(
     checked: Any = checked_model(model)
     if checked.class_count() is None:
         raise TypeError(f"plot.profiles takes a mixture or an HMM, not a {type(checked).__name__}")
-    # Without covariates, a gate's classes can still be drawn.
-    if (
-        covariates is not None
-        or (
-            checked.emissions if checked.has_hidden_states else checked.components
-        ).covariate_support()
-    ):
+    # Only the classes' own models are drawn, so a gate alone needs no covariates.
+    if covariates is not None or _class_models(checked).covariate_support():
         checked = at_covariates(checked, covariates)
-    inner = checked.emissions if checked.has_hidden_states else checked.components
+    inner = _class_models(checked)
     parts: dict[Any, Any] = inner.parts if isinstance(inner, Product) else {None: inner}
     k, known = len(jax.tree.leaves(inner)[0]), _naming(names, parts, titles_of(model))
-    shares = np.asarray(getattr(checked, "weights", np.ones(k)), float)[:k]
+    # An HMM or a gate has no weights, so its classes count alike. Any class of noise is left out.
+    has_weights = isinstance(checked, Mixture)
+    shares = np.asarray(checked.weights if has_weights else np.ones(k), float)[:k]
     for by_level in True, False:
-        each = (_rows(parts[part], part, known, shares / shares.sum(), by_level) for part in parts)
-        if len(rows := list(itertools.chain(*each))) <= _MOST_NAMES:
+        by_part = (
+            _profile_rows(parts[part], part, known, shares / shares.sum(), by_level)
+            for part in parts
+        )
+        if len(rows := list(itertools.chain(*by_part))) <= _MOST_NAMES:
             break
     labels, values, units = zip(*rows, strict=True)
     titles = names_for(known.of_classes(k) if classes is None else classes, k)
     ax, places = axes_or_current(ax), np.arange(len(rows))
     for index, (line, title) in enumerate(zip(np.transpose(values), titles, strict=True)):
-        title += f" ({shares[index]:.0%})" * hasattr(checked, "weights")
+        title += f" ({shares[index]:.0%})" * has_weights
         size = 5 * (len(rows) <= _MOST_NAMES)
         ax.plot(line, places, label=title, markersize=size, linewidth=1, **class_style(index))
     stride = -(-len(rows) // _MOST_NAMES)
@@ -100,7 +111,13 @@ def profiles(
     return ax
 
 
+def _class_models(model: Any) -> Any:
+    """Return an HMM's emissions or a mixture's components, with a leading axis of classes."""
+    return model.emissions if model.has_hidden_states else model.components
+
+
 def _legend_above(ax: Axes, titles: list[str]) -> None:
+    """Add a legend above the axes, in as many columns as the `titles` allow, unless too many."""
     if len(titles) <= _MOST_IN_A_LEGEND:
         across = min(max(50 // (max(map(len, titles)) + 12), 1), 5)
         options = {"fontsize": "small", "frameon": False, "ncols": across}
@@ -108,18 +125,29 @@ def _legend_above(ax: Axes, titles: list[str]) -> None:
 
 
 def _naming(names: Names | Schema, parts: Mapping[Any, Any], titles: Titles) -> labelling.Names:
+    """Return the names of the columns of `parts`, which maps each part to its classes' models.
+
+    `names` may be a schema, or a flat list that is dealt out to the parts in order. With `None`,
+    the model's `titles` serve.
+    """
     if names is None or isinstance(names, Schema):
         return naming.names_of(names, titles)
     widths = {part: inner.data_support().shape.width for part, inner in parts.items()}
-    each = iter(names_for(names, sum(widths.values())))
-    columns = {part: [next(each) for _ in range(width)] for part, width in widths.items()}
+    remaining = iter(names_for(names, sum(widths.values())))
+    columns = {part: [next(remaining) for _ in range(width)] for part, width in widths.items()}
     return labelling.Names(columns, {}, (), [])
 
 
-def _rows(
+def _profile_rows(
     models: Model, part: Any, names: labelling.Names, shares: np.ndarray, by_level: bool
 ) -> Iterator[tuple[str, np.ndarray, str]]:
-    """A name, a value for each class, and their unit."""
+    """Yield the rows of `profiles` for one `part`: a name, a value for each class, and their unit.
+
+    `models` has a leading axis of `k` classes, whose `shares` `(k,)` sum to 1. A categorical column
+    gives the probability of each level, or of the second of two. Unless `by_level`, one with more
+    levels gives just its mean level. A flag gives its probability, an angle its mean, and any other
+    column its mean in standard deviations from that of all the classes together.
+    """
     support = models.data_support()
     means = np.asarray(jax.vmap(mean)(models), float)
     columns = names.of_columns(part, support.shape.width)
@@ -142,6 +170,7 @@ def _rows(
         return
     unit = "probability" if support.values.levels == 2 else "radians"
     if support.values.levels != 2 and support.values.domain != "angle":
+        # The variance of all the classes together is that within them plus that between them.
         within = np.diagonal(np.asarray(jax.vmap(covariance)(models), float), 0, 1, 2)
         means, unit = means - shares @ means, "standardised mean"
         means /= np.sqrt(shares @ (np.nan_to_num(within) + means**2))
@@ -160,7 +189,7 @@ def classes(
     against: Any = 0,
     ax: Axes | None = None,
 ) -> Axes:
-    """Rows as points, coloured by their likeliest class, and larger the less certain that is.
+    """Draw rows as points, coloured by their likeliest class, and larger where that is less sure.
 
     Args:
         model: a mixture.
@@ -192,10 +221,8 @@ def classes(
         table, titles = np.column_stack([table, doubt]), [*titles, "uncertainty"]
     is_noisy = has_noise(model)
     labels = names_for([*range(k - is_noisy), *["noise"] * is_noisy] if names is None else names, k)
-    ax, is_shown = (
-        axes_or_current(ax),
-        np.arange(len(table)) % (len(table) // _MOST_POINTS + 1) == 0,
-    )
+    ax = axes_or_current(ax)
+    is_shown = np.arange(len(table)) % (len(table) // _MOST_POINTS + 1) == 0
     if lines is not None:
         draw_lines(ax, lines, index[0], known, across)
     for number, label in enumerate(labels):
@@ -214,6 +241,7 @@ def classes(
     for axis, title in zip((ax.xaxis, ax.yaxis), titles, strict=True):
         name_axis(axis, title)
     _legend_above(ax, labels)
+    # The legend's markers would otherwise take their sizes from the uncertainties.
     for handle in legend.legend_handles if (legend := ax.get_legend()) else ():
         handle.set(sizes=[30])  # type: ignore[union-attr]
     return ax
@@ -222,7 +250,12 @@ def classes(
 def _two_columns(
     support: Any, x: Any, columns: Any, kept: Titles
 ) -> tuple[np.ndarray, list[Any], Any, list[int]]:
-    """Their values and names; the part that they are of, and their positions in it."""
+    """Return the one or two columns of `x` that `classes` draws, as `columns` chooses them.
+
+    The results are their values `(n, 1 or 2)`, their names, the part that they lie in, and their
+    positions in it. `support` describes the model's data, and `kept` are its titles. By default the
+    part is the widest one of measurements, or failing that the widest of any kind.
+    """
     part, path = None, "x"
     while isinstance(support, dict):
         widest = max(

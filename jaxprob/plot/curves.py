@@ -1,4 +1,7 @@
-"""Values along steps, time or a ranking."""
+"""Pictures of values along steps, time or draws.
+
+They are `history`, `sources`, `marginals` and `estimate` of `jaxprob.plot`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +25,7 @@ from jaxprob.protocol.results.fit import Fit
 from jaxprob.protocol.titles import column_names
 from jaxprob.protocol.verb import verb
 
+# With more lines than this, `marginals` has no legend.
 _MOST_IN_A_LEGEND = 10
 # With more signals than this and than samples, the table must be on its side.
 _MOST_WIDE_SIGNALS = 64
@@ -29,7 +33,7 @@ _MOST_WIDE_SIGNALS = 64
 
 @verb
 def history(fit: Fit, *, label: str | None = None, ax: Axes | None = None) -> Axes:
-    """The objective after each step of a fit, or of each fit in a batch.
+    """Draw the objective after each step of a fit, or of each fit in a batch.
 
     >>> fit = jp.em(jp.Poisson([1.0]), [2, 6], max_steps=3, tol=0)
     >>> jp.plot.history(fit).lines[0].get_xdata().tolist()
@@ -38,7 +42,7 @@ def history(fit: Fit, *, label: str | None = None, ax: Axes | None = None) -> Ax
     steps, ax = np.ravel(require_kind(fit, Fit, "history").steps), axes_or_current(ax)
     for count, values in zip(steps, np.reshape(fit.history, (len(steps), -1)), strict=True):
         ax.plot(np.arange(1, count + 1), values[:count], ".-" if count < 50 else "-", label=label)
-        label = None
+        label = None  # a batch gets one entry in the legend
     if ax.get_xscale() == "linear":
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     if isinstance(formatter := ax.yaxis.get_major_formatter(), ScalarFormatter):
@@ -51,7 +55,7 @@ def history(fit: Fit, *, label: str | None = None, ax: Axes | None = None) -> Ax
 def sources(
     signals: Any, rate: float | None = None, names: Names = None, *, ax: Axes | None = None
 ) -> Axes:
-    """The columns of `signals` `(n, k)`, one under another, each scaled to its own range.
+    """Draw the columns of `signals` `(n, k)`, one under another, each scaled to its own range.
 
     Args:
         signals: sources, or the channels that mix them.
@@ -80,7 +84,7 @@ def sources(
 
 @verb
 def marginals(found: Any, names: Names = None, *, ax: Axes | None = None) -> Axes:
-    """What `markov.marginals` gives, over the positions.
+    """Draw the result of `markov.marginals`, over the positions.
 
     Each state gets a line. For a Gaussian chain, each column gets its mean, in a band of two
     standard deviations.
@@ -112,7 +116,7 @@ def estimate(
     *,
     ax: Axes | None = None,
 ) -> Axes:
-    """A Monte Carlo estimate inside its interval.
+    """Draw a Monte Carlo estimate inside its interval.
 
     Args:
         found: an estimate of a vector `(m,)`, or `m` estimates of a number.
@@ -125,8 +129,8 @@ def estimate(
     2
     """
     runs = [found] if isinstance(found, Estimate) else found
-    parts = [(require_kind(run, Estimate, "estimate").value, run.lower, run.upper) for run in runs]
-    stacked = np.asarray(parts) if parts and not isinstance(parts[0][0], dict) else np.empty(0)
+    bands = [(require_kind(run, Estimate, "estimate").value, run.lower, run.upper) for run in runs]
+    stacked = np.asarray(bands) if bands and not isinstance(bands[0][0], dict) else np.empty(0)
     if stacked.ndim not in (2, 3) or (stacked.ndim == 3 and len(stacked) > 1):
         raise ValueError("plot.estimate takes one estimate of a vector, or several of a number")
     value, lower, upper = stacked.swapaxes(0, 1).reshape(3, -1)
@@ -143,6 +147,7 @@ def estimate(
 
 
 def _band(ax: Axes, places: np.ndarray, lower: np.ndarray, upper: np.ndarray, colour: Any) -> None:
+    """Shade between `lower` and `upper`. A lone place would have no area, so it gets a line."""
     if len(places) == 1:
         ax.vlines(places, lower, upper, color=colour)
     else:

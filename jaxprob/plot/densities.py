@@ -1,4 +1,9 @@
-"""A density over one or two columns."""
+"""`plot.density`: a density over one or two columns.
+
+`density` first reduces any model to a plain one of the columns to draw. It fixes any covariates and
+turns an HMM into a mixture (`plot/regressions.py`), takes one *part* of a product, and then takes a
+marginal. A model's *titles* are the names of the columns that it was fitted to.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -36,11 +41,17 @@ from jaxprob.verbs.moments import covariance, mean
 from jaxprob.verbs.sampling import sample
 from jaxprob.verbs.scoring import log_prob
 
+# The points along each axis of the contours' mesh. A curve has four times as many.
 _GRID = 160
+# How many draws from the model set the limits of the axes and the heights of the contours.
 _DRAWS = 4096
+# Rows are thinned out evenly, to draw at most this many points.
 _MOST_POINTS = 20_000
+# The share of the mass inside each contour, from the outermost.
 _MASSES = (0.99, 0.9, 0.7, 0.5, 0.3, 0.1)
+# The radius of a component's ellipse, in standard deviations.
 _DEVIATIONS = 2
+# The error for a model or a part that has no density over real columns to draw.
 _ONLY_MEASUREMENTS = (
     "plot.density draws a model of measurements, or one such part of a product: "
     "name it, as columns={part: [0, 1]}"
@@ -56,7 +67,7 @@ def density(
     covariates: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Contours of a density over two columns, or its curve over one.
+    """Draw the contours of a density over two columns, or its curve over one.
 
     The contours hold 10, 30, 50, 70, 90 and 99% of the mass. A Gaussian, and each component of
     a mixture, gets an ellipse at two standard deviations (two scales, for Student's t).
@@ -85,6 +96,7 @@ def density(
     columns = columns[part] if isinstance(columns, Mapping) else columns
     if isinstance(model, HMMBase) and x is not None:
         x, lengths = _end_to_end(x)
+    # With covariates for each row, a regression is drawn as lines, and not as a density.
     is_by_row = x is not None and known is not None and len(known) > 1
     if is_by_row and (lines := regression_in(model, part)) is not None:
         across = covariate_axis(covariate_table(model, covariates), 0, kept.get("covariates"))
@@ -97,6 +109,23 @@ def density(
     if not _is_measured(model.data_support()):
         raise ValueError(_ONLY_MEASUREMENTS)
     names = column_titles(x, model.data_support().shape.width, titles)
+    width = model.data_support().shape.width
+    model, index = _marginal_to_draw(model, columns, names)
+    rows = np.empty((0, width)) if x is None else as_table(x, "x")
+    if rows.shape[1] != width:
+        raise ValueError(f"x has {rows.shape[1]} column(s), and the model has {width}")
+    rows = rows[~np.isnan(rows[:, index]).any(1)][:, index]
+    ax = _draw_density(ax, model, rows)
+    for axis, column in zip((ax.xaxis, ax.yaxis), index, strict=False):
+        name_axis(axis, names[column])
+    return ax
+
+
+def _marginal_to_draw(model: Model, columns: Any, names: list[Any]) -> tuple[Model, np.ndarray]:
+    """Return the model of the one or two `columns`, and their positions among all the `names`.
+
+    `columns` holds names or positions. `None` means the first two.
+    """
     if np.asarray(columns).dtype.kind == "U":
         if absent := sorted(set(np.ravel(columns).tolist()) - set(names)):
             raise ValueError(f"x has no column named {absent[0]!r}")
@@ -109,22 +138,24 @@ def density(
     )
     if len(index) > 2:
         raise ValueError(f"plot.density draws one or two columns, not {len(index)}")
-    rows = np.empty((0, width)) if x is None else as_table(x, "x")
-    if rows.shape[1] != width:
-        raise ValueError(f"x has {rows.shape[1]} column(s), and the model has {width}")
-    rows = rows[~np.isnan(rows[:, index]).any(1)][:, index]
+    return model, index
 
+
+def _draw_density(ax: Axes | None, model: Model, rows: np.ndarray) -> Axes:
+    """Draw a model of one or two columns over its complete `rows`, of which there may be none.
+
+    The picture covers the rows and nearly all of the model's own draws. Draws serve for any model,
+    even one whose tails leave it no variance.
+    """
     draws = np.asarray(sample(jax.random.key(0), model, _DRAWS), float)
     reach = np.concatenate([np.quantile(draws, [0.002, 0.998], axis=0), rows])
     margin = 0.08 * np.ptp(reach, axis=0)
     grids = np.linspace(reach.min(0) - margin, reach.max(0) + margin, _GRID).T
     ax = axes_or_current(ax)
-    if len(index) == 1:
+    if rows.shape[1] == 1:
         _draw_curve(ax, model, rows[:, 0], np.linspace(grids[0, 0], grids[0, -1], 4 * _GRID))
     else:
         _draw_contours(ax, model, rows, grids, draws)
-    for axis, column in zip((ax.xaxis, ax.yaxis), index, strict=False):
-        name_axis(axis, names[column])
     return ax
 
 
@@ -154,12 +185,14 @@ def _chosen_part(model: Model, x: Any, columns: Any) -> str | None:
     parts = model.data_support()
     if not isinstance(parts, dict):
         return None
-    found = list(next(names for names in (columns, x, parts) if isinstance(names, Mapping)))
-    if len(found) > 1 and not isinstance(columns, Mapping):
-        found = [name for name in found if name in parts and parts[name].values.kind == "real"]
-    if len(found) != 1 or found[0] not in parts:
+    candidates = list(next(names for names in (columns, x, parts) if isinstance(names, Mapping)))
+    if len(candidates) > 1 and not isinstance(columns, Mapping):
+        candidates = [
+            name for name in candidates if name in parts and parts[name].values.kind == "real"
+        ]
+    if len(candidates) != 1 or candidates[0] not in parts:
         raise ValueError(_ONLY_MEASUREMENTS)
-    return found[0]
+    return candidates[0]
 
 
 def _end_to_end(x: Any) -> tuple[Any, list[int]]:
@@ -170,12 +203,14 @@ def _end_to_end(x: Any) -> tuple[Any, list[int]]:
 
 
 def _is_measured(support: Any) -> bool:
+    """Return whether `support` is one table of real numbers, and no product or sequence."""
     return (
         isinstance(support, Support) and support.values.kind == "real" and not support.shape.order
     )
 
 
 def _part(model: Any, name: str) -> Model:
+    """Return the marginal model of the part `name` of a product, or of a mixture of products."""
     if isinstance(model, NoisyMixture):
         components = _part(model.components, name)
         return NoisyMixture(model.weights, components, model.low[name], model.high[name])
@@ -185,7 +220,10 @@ def _part(model: Any, name: str) -> Model:
 
 
 def _components(model: Model, weight: float = 1.0) -> Iterator[tuple[float, Model]]:
-    """Those of the innermost mixtures, with their weights."""
+    """Yield the weight and the model of each innermost component of a mixture, but for noise.
+
+    `weight` is that of `model` in any mixture around it. A model that is no mixture yields nothing.
+    """
     if isinstance(model, Mixture):
         count = len(model.weights) - isinstance(model, NoisyMixture)
         for index, share in enumerate(np.asarray(model.weights)[:count] * weight):
@@ -198,6 +236,7 @@ def _components(model: Model, weight: float = 1.0) -> Iterator[tuple[float, Mode
 
 
 def _draw_curve(ax: Axes, model: Model, values: np.ndarray, grid: np.ndarray) -> None:
+    """Draw the density along `grid` and its components dashed, over a histogram of `values`."""
     if len(values):
         ax.hist(values, min(int(2 * len(values) ** 0.4) + 1, 100), density=True, color="0.85")
     ax.plot(grid, np.exp(log_prob(model, grid)), color="0.2")
@@ -209,6 +248,11 @@ def _draw_curve(ax: Axes, model: Model, values: np.ndarray, grid: np.ndarray) ->
 def _draw_contours(
     ax: Axes, model: Model, rows: np.ndarray, grids: np.ndarray, draws: np.ndarray
 ) -> None:
+    """Draw the `rows` `(n, 2)`, the contours of the density, and an ellipse for each component.
+
+    `grids` `(2, _GRID)` are the points along each axis. The contour that holds a share `m` of the
+    mass lies at the quantile `1 - m` of the log-densities of the model's own `draws`.
+    """
     shown = rows[:: len(rows) // _MOST_POINTS + 1]
     ax.scatter(shown[:, 0], shown[:, 1], s=6, color="0.6", linewidths=0)
     mesh = np.stack(np.meshgrid(*grids), -1)
@@ -228,6 +272,11 @@ def _draw_contours(
 
 
 def _ellipsoid(model: Model) -> tuple[Any, Any]:
+    """Return the centre `(2,)` and the matrix `(2, 2)` of a component's ellipse.
+
+    They are its mean and its covariance. Student's t may have neither, so it gives its location and
+    its scale.
+    """
     if not isinstance(model, StudentT):
         return mean(model), covariance(model)
     scale = np.asarray(model.scale)

@@ -1,4 +1,8 @@
-"""Pictures for checking and reading a model of series."""
+"""`plot.residuals` and `plot.stationary`: pictures for checking and reading a model of series.
+
+Both draw the result of the function of the same name in `jaxprob.markov`. A *pseudo-residual* is a
+value's error of prediction as a standard normal score. Under the right model they are independent.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -32,7 +36,10 @@ from jaxprob.protocol.verb import verb
 from jaxprob.runtime.errors import whole_number
 from jaxprob.runtime.types import DataLike
 
-_GRID, _MOST_POINTS = 100, 2000
+# How many points along the covariate make each curve of `stationary`.
+_GRID = 100
+# The most residuals of one column that are drawn against the normal's quantiles.
+_MOST_POINTS = 2000
 
 
 @verb
@@ -45,7 +52,7 @@ def residuals(
     covariates: ArrayLike | None = None,
     ax: Sequence[Axes] | None = None,
 ) -> Any:
-    """The quantiles of `markov.residuals` against the normal's, and their autocorrelation.
+    """Draw the quantiles of `markov.residuals` against the normal's, and their autocorrelation.
 
     Under a right model the first lie along the line, and 19 in 20 of the second within the band.
 
@@ -53,7 +60,7 @@ def residuals(
         model, x, covariates: as in `markov.residuals`.
         key: places each count or level at random within its own probability, without which even
             the right model would show a staircase. By default it is fixed, and so is the picture.
-        lags: the longest. No pair crosses from one sequence to the next.
+        lags: the longest lag. No pair crosses from one sequence to the next.
         ax: a pair of axes to draw on, which it returns; by default those of a new figure.
 
     >>> model = jp.Autoregression([0.0], [[[0.5]]], [[1.0]])
@@ -65,24 +72,19 @@ def residuals(
     if isinstance(axes, Axes) or len(axes) != 2:
         raise ValueError("ax must be a pair of axes, as plt.subplots(1, 2) gives")
     key = jax.random.key(0) if key is None else key
-    found = pseudo_residuals(model, x, key=key, covariates=covariates)
-    parts = found if isinstance(found, Mapping) else {"": found}
+    errors = pseudo_residuals(model, x, key=key, covariates=covariates)
+    parts = errors if isinstance(errors, Mapping) else {"": errors}
     columns = [pair for part in parts.items() for pair in _columns(*part, titles_of(model), lags)]
-    fewest = np.inf
+    fewest = np.inf  # the shortest column sets the width of the band
     for index, (name, values) in enumerate(columns):
         ranked, style = np.sort(values[~np.isnan(values)]), class_style(index)
         if len(ranked) < 2:
             continue
-        # Evenly along the normal's axis, so that all of the tails show.
-        quantiles = ndtri((np.arange(len(ranked)) + 0.5) / len(ranked))
-        shown = np.unique(
-            np.searchsorted(quantiles, np.linspace(quantiles[0], quantiles[-1], _MOST_POINTS))
-        )
-        axes[0].plot(quantiles[shown], ranked[shown], ls="", ms=3, label=name, **style)
-        centred = np.nan_to_num(values - ranked.mean())
-        products = [centred[lag:] @ centred[:-lag] for lag in range(1, lags + 1)]
+        _draw_quantiles(axes[0], ranked, name, style)
+        # The bars of the columns stand side by side at each lag.
         places = np.arange(1, lags + 1) + 0.6 * ((index + 0.5) / len(columns) - 0.5)
-        axes[1].vlines(places, 0, np.array(products) / (centred @ centred), style["color"], lw=2)
+        heights = _autocorrelations(values - ranked.mean(), lags)
+        axes[1].vlines(places, 0, heights, style["color"], lw=2)
         fewest = min(fewest, len(ranked))
     axes[0].axline((0, 0), slope=1, color="0.4", lw=0.8, zorder=0)
     axes[0].set(xlabel="normal quantile", ylabel="residual")
@@ -95,10 +97,33 @@ def residuals(
     return axes
 
 
-def _columns(part: str, found: Any, titles: Any, lags: int) -> list[tuple[str, np.ndarray]]:
-    """Each column's sequences end to end, with gaps between them that no lag can span."""
-    sequences = as_list(found) or (list(np.asarray(found)) if np.ndim(found) > 1 else [found])
-    tables = [np.asarray(each, float).reshape(len(each), -1) for each in sequences if len(each)]
+def _draw_quantiles(ax: Axes, ranked: np.ndarray, name: str, style: dict[str, Any]) -> None:
+    """Draw the sorted residuals `ranked` against the standard normal's quantiles.
+
+    The points that are shown lie evenly along the normal's axis, so that all of the tails show.
+    """
+    quantiles = ndtri((np.arange(len(ranked)) + 0.5) / len(ranked))
+    shown = np.unique(
+        np.searchsorted(quantiles, np.linspace(quantiles[0], quantiles[-1], _MOST_POINTS))
+    )
+    ax.plot(quantiles[shown], ranked[shown], ls="", ms=3, label=name, **style)
+
+
+def _autocorrelations(centred: np.ndarray, lags: int) -> np.ndarray:
+    """Return the autocorrelations of a `centred` series at 1 to `lags`. A NaN counts as 0."""
+    centred = np.nan_to_num(centred)
+    products = [centred[lag:] @ centred[:-lag] for lag in range(1, lags + 1)]
+    return np.array(products) / (centred @ centred)
+
+
+def _columns(part: str, errors: Any, titles: Any, lags: int) -> list[tuple[str, np.ndarray]]:
+    """Return the name and the residuals of each column of a `part`, which is "" without a product.
+
+    `errors` are that part's residuals, and `titles` the names that the model kept from its fit. The
+    sequences go end to end, with `lags` NaNs after each, so that no lag can span two of them.
+    """
+    sequences = as_list(errors) or (list(np.asarray(errors)) if np.ndim(errors) > 1 else [errors])
+    tables = [np.asarray(item, float).reshape(len(item), -1) for item in sequences if len(item)]
     table = np.vstack([np.pad(a, ((0, lags), (0, 0)), constant_values=np.nan) for a in tables])
     numbered = [f"{part} {j}".strip() for j in range(table.shape[1])]
     names = titles.get(f"x[{part!r}]" if part else "x") or (
@@ -116,7 +141,7 @@ def stationary(
     *,
     ax: Axes | None = None,
 ) -> Axes:
-    """The long-run share of each state along one covariate, with the others at their means.
+    """Draw the long-run share of each state along one covariate, with the others at their means.
 
     Args:
         model: a `GatedHMM`.

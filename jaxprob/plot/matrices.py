@@ -1,4 +1,4 @@
-"""Arrays drawn as shades."""
+"""Arrays drawn as shades: `plot.images`, `plot.loadings` and `plot.transition`."""
 
 import itertools
 import math
@@ -29,7 +29,13 @@ from jaxprob.protocol.verb import verb
 from jaxprob.runtime.errors import whole_number
 from jaxprob.verbs.moments import mean
 
-_MOST_NUMBERS, _MOST_NAMES, _MOST_IMAGES = 150, 40, 1000
+# A matrix with at most this many cells has each value written in its cell.
+_MOST_NUMBERS = 150
+# An axis with more names than this shows only about ten of them.
+_MOST_NAMES = 40
+# `images` refuses to draw more than this many.
+_MOST_IMAGES = 1000
+# The pale blue of missing pixels, and of the lines between images.
 _MISSING_COLOUR = "#cfe2f3"
 
 
@@ -42,7 +48,7 @@ def images(
     covariates: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A grid of images on one grey scale, with high values dark and missing values blue.
+    """Draw a grid of images on one grey scale, with high values dark and missing values blue.
 
     Args:
         rows: `(n, height * width)` or `(n, height, width)`; or a model, for its mean or the means
@@ -72,6 +78,7 @@ def images(
     if not 0 < count <= _MOST_IMAGES:
         raise ValueError(f"plot.images draws 1 to {_MOST_IMAGES:,} images, not {count:,}")
     across = min(whole_number("across", across, 1), count)
+    # Blank images fill the last row, and each image gets a line of NaN below and to its right.
     margins = (0, -count % across), (0, 1), (0, 1)
     tiles = np.pad(array.reshape(count, height, width), margins, constant_values=np.nan)
     grid = tiles.reshape(-1, across, height + 1, width + 1).swapaxes(1, 2)
@@ -85,9 +92,9 @@ def images(
 def loadings(
     model: FactorAnalyzer | ICA | Oblique, names: Names = None, *, ax: Axes | None = None
 ) -> Axes:
-    """The correlation of each column with each factor or source. `names` are the columns'.
+    """Draw the correlation of each column with each factor or source. `names` are the columns'.
 
-    Of what `oblique` gives, it draws the pattern.
+    For the result of `oblique`, it draws the pattern.
 
     >>> model = jp.FactorAnalyzer([0.0, 0.0], [[3.0, 0.0]], [16.0, 1.0])
     >>> jp.plot.loadings(model).images[0].get_array().round(2).tolist()
@@ -110,7 +117,11 @@ def loadings(
 
 
 def _correlations(model: Model) -> tuple[np.ndarray, str]:
-    """`(d, rank)`, and what the second axis is."""
+    """Return each column's correlation `(d, rank)` with each factor or source, and that noun.
+
+    The factors are independent with variance 1. So a correlation is a loading over the column's
+    standard deviation, whose square is the sum of its squared loadings and its noise.
+    """
     if isinstance(model, Product) and len(model.parts) == 1:
         (model,) = model.parts.values()
     noise: Any
@@ -131,7 +142,7 @@ def transition(
     covariates: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """The probability of each step of a homogeneous chain, or of an `HMM`'s hidden one.
+    """Draw the probability of each step of a homogeneous chain, or of an `HMM`'s hidden one.
 
     `names` are the states', and by default the chain's own. A `GatedHMM` is drawn at the mean of
     its `covariates`, which may be one row.
@@ -167,6 +178,10 @@ def _shade(
     unit: str,
     **style: Any,
 ) -> Axes:
+    """Draw `matrix` as a heat map, with named `rows` and `columns` and a colour bar for `unit`.
+
+    `style` goes to `imshow`, with a `vmax` of 1 by default. A small matrix also shows its numbers.
+    """
     ax, style = axes_or_current(ax), {"vmax": 1} | style
     image = ax.imshow(matrix, interpolation="nearest", **style)
     ax.figure.colorbar(image, ax=ax, label=unit)

@@ -1,4 +1,9 @@
-"""The families of a selection."""
+"""`plot.selection`: the scores that `select` gave its families.
+
+A family's *size* is its number of components, of states or of factors, and its *structure* is all
+its other options. Families of one structure form a *line* across the sizes. A `Candidate` is one
+row of `Selection.table`, which is ranked with the lowest score, and so the best, first.
+"""
 
 import dataclasses
 from collections import defaultdict
@@ -26,14 +31,16 @@ from jaxprob.protocol.verb import verb
 from jaxprob.verbs.selection.result import Candidate, Selection
 from jaxprob.verbs.selection.select import as_call
 
+# The option that is the size of each kind of family, and so goes along the horizontal axis.
 _SIZES: dict[type, str] = {mixture: "k", hmm: "states", factor_analyzer: "rank", ppca: "rank"}
-# With more models than this, the view leaves out those that lie far behind.
+# With more models than this, the view leaves out those that lie far behind, and names from a dict
+# are not shown for each.
 _MOST_SHOWN_WHOLE = 30
 
 
 @verb
 def selection(found: Selection, *, ax: Axes | None = None) -> Axes:
-    """The criterion of `select` against `k`, with a line for each structure. The best is ringed.
+    """Draw the criterion of `select` against `k`, a line for each structure. The best is ringed.
 
     The states of an HMM and the rank of a factor model count as `k`. A fit on the variance floor is
     left out of its line, and one with another bad status is hollow. If no line would have two
@@ -47,12 +54,8 @@ def selection(found: Selection, *, ax: Axes | None = None) -> Axes:
     >>> jp.plot.selection(found).lines[0].get_xdata().tolist()
     [1, 2]
     """
-    lines: dict[Any, dict[int, Candidate]] = defaultdict(dict)
-    families: Any = require_kind(found, Selection, "selection").families
-    for family, row in zip(families, found.table, strict=True):
-        size = _SIZES.get(type(family))
-        kin = dataclasses.replace(family, **{size: 1}) if size else family
-        lines[kin].setdefault(getattr(family, size) if size else 1, row)
+    lines = _grouped_by_structure(require_kind(found, Selection, "selection"))
+    families = found.families
     ax, criterion = axes_or_current(ax), found.criterion.replace("_", " ")
     is_one_line = len(next(iter(lines.values()))) == len(families)
     names_each = found._has_given_names and len(families) <= _MOST_SHOWN_WHOLE
@@ -64,9 +67,7 @@ def selection(found: Selection, *, ax: Axes | None = None) -> Axes:
     # The table is ranked, so the best is the first point of the first line.
     best = next(iter(next(iter(lines.values()))))
     ax.scatter(best, found.table[0].score, s=180, facecolors="none", edgecolors="0.1", zorder=4)
-    scores = np.array([row.score for row in found.table if _is_drawn(row)])
-    if len(scores) > _MOST_SHOWN_WHOLE and (reach := 2 * (np.quantile(scores, 0.6) - scores.min())):
-        ax.set_ylim(scores.min() - reach / 20, min(scores.min() + reach, scores.max() + reach / 20))
+    _limit_view(ax, found.table)
     ax.set(xlabel=", ".join({_SIZES.get(type(line), "k"): 0 for line in lines}), ylabel=criterion)
     if names_each:
         (rows,) = lines.values()
@@ -74,16 +75,46 @@ def selection(found: Selection, *, ax: Axes | None = None) -> Axes:
         return ax
     if found._has_given_names:
         ax.set_title(f"best: {shortened(found.table[0].name)}", parse_math=False)
-    is_short = all(len(label) < 16 for label in labels)
-    beside = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "frameon": False}
-    has_room = is_short and ax.figure.get_layout_engine() is not None
-    across = 1 + (is_short and not has_room) * (len(lines) // 5)
-    add_legend(ax, fontsize="small", ncols=across, **(beside if has_room else {}))
+    _add_line_legend(ax, labels)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     return ax
 
 
+def _grouped_by_structure(found: Selection) -> dict[Any, dict[int, Candidate]]:
+    """Return the rows of the table for each line, by size. Both levels keep the best first.
+
+    A line's key is its family at size 1. A family that has no size counts as being of size 1.
+    """
+    lines: dict[Any, dict[int, Candidate]] = defaultdict(dict)
+    families: Any = found.families
+    for family, row in zip(families, found.table, strict=True):
+        size = _SIZES.get(type(family))
+        structure = dataclasses.replace(family, **{size: 1}) if size else family
+        lines[structure].setdefault(getattr(family, size) if size else 1, row)
+    return lines
+
+
+def _limit_view(ax: Axes, table: tuple[Candidate, ...]) -> None:
+    """Cut the vertical axis of a picture of many models, so that the best can be told apart.
+
+    It reaches at most twice as far from the best score as the best 60% of the scores do.
+    """
+    scores = np.array([row.score for row in table if _is_drawn(row)])
+    if len(scores) > _MOST_SHOWN_WHOLE and (reach := 2 * (np.quantile(scores, 0.6) - scores.min())):
+        ax.set_ylim(scores.min() - reach / 20, min(scores.min() + reach, scores.max() + reach / 20))
+
+
+def _add_line_legend(ax: Axes, labels: list[str]) -> None:
+    """Add the legend: beside the axes if the `labels` are short and the figure will make room."""
+    is_short = all(len(label) < 16 for label in labels)
+    beside = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "frameon": False}
+    has_room = is_short and ax.figure.get_layout_engine() is not None
+    across = 1 + (is_short and not has_room) * (len(labels) // 5)
+    add_legend(ax, fontsize="small", ncols=across, **(beside if has_room else {}))
+
+
 def _is_drawn(row: Candidate) -> bool:
+    """Return whether a score belongs on its line. A variance on the floor would inflate the fit."""
     return bool(np.isfinite(row.score)) and Status.ON_FLOOR not in row.status
 
 
@@ -116,14 +147,18 @@ def _structure(family: Any) -> str:
             + ", prior" * bool(inner.prior)
             + f" {inner.prior:g}" * inner._is_pooled
         )
-    flags = [option for option in ("tied", "noise", "gating") if getattr(family, option, False)]
-    flags += ["tied"] * (isinstance(inner, gaussian) and inner.tied) + ["hmm"] * (
-        type(family) is hmm
+    flags = (
+        ("tied", isinstance(family, factor_analyzer | ppca) and family.tied),
+        ("noise", isinstance(family, mixture) and family.noise),
+        ("gating", isinstance(family, mixture | hmm) and family.gating),
+        ("tied", isinstance(inner, gaussian) and inner.tied),
+        ("hmm", isinstance(family, hmm)),
     )
-    return ", ".join([name, *flags])
+    return ", ".join([name, *(flag for flag, is_set in flags if is_set)])
 
 
 def _draw_line(ax: Axes, rows: dict[int, Candidate], name: str, style: dict[str, Any]) -> None:
+    """Draw the scores of one structure's `rows` by size, with hollow markers for a bad status."""
     sizes = np.array(sorted(rows))
     scores = np.array([rows[k].score if _is_drawn(rows[k]) else np.nan for k in sizes])
     ax.plot(sizes, scores, markersize=4, linewidth=1, label=name, **style)
@@ -133,6 +168,11 @@ def _draw_line(ax: Axes, rows: dict[int, Candidate], name: str, style: dict[str,
 
 
 def _draw_bars(ax: Axes, table: tuple[Candidate, ...], criterion: str) -> Axes:
+    """Draw a bar for each family, as long as its score lies behind the best.
+
+    Each bar is labelled with the score itself. One with a bad status is grey, and names that
+    status.
+    """
     behind = np.array([row.score - table[0].score for row in table])
     colours = ["0.7" if row.status else "C0" for row in table]
     bars = ax.barh(range(len(table)), np.where(np.isfinite(behind), behind, 0), 0.7, color=colours)

@@ -1,4 +1,10 @@
-"""What a model with covariates shows: its lines, or the plain model at some covariates."""
+"""What a model with covariates shows: its lines, or the plain model at some covariates.
+
+The pictures in `plot/densities.py`, `classification.py`, `matrices.py` and `diagnostics.py` share
+these. The *plain* model is the one without covariates that a model becomes at one row `(p,)` of
+them. A *gate* makes a mixture's weights or an HMM's transitions depend on the covariates. A *part*
+is a named part of a product's data.
+"""
 
 from typing import Any
 
@@ -28,6 +34,7 @@ from jaxprob.verbs.covariates import model_at, rows_of_covariates
 from jaxprob.verbs.moments import mean
 from jaxprob.verbs.scoring import posterior
 
+# How many points along the covariate make a regression's line, which a link may bend.
 _GRID = 64
 
 
@@ -48,9 +55,10 @@ def _covariate_sequences(model: HMMBase, covariates: Any) -> list[np.ndarray]:
     listed = as_list(covariates)
     if listed is None or all(np.shape(row) == (count,) for row in listed):
         array = np.asarray(read_array(covariates, "covariates"), float)
+        # With one covariate, a table of several columns holds a sequence in each row.
         has_rows = array.ndim == 3 or (array.ndim == 2 and count == 1 < array.shape[1])
         listed = list(array) if has_rows else [array]
-    tables = [np.asarray(read_array(each, "covariates"), float) for each in listed]
+    tables = [np.asarray(read_array(item, "covariates"), float) for item in listed]
     tables = [np.atleast_2d(a) if count > 1 or a.ndim > 1 else a.reshape(-1, 1) for a in tables]
     for table in tables:
         if table.shape[1:] != (count,):
@@ -137,13 +145,18 @@ def covariate_axis(
 
 
 def draw_lines(ax: Axes, models: Regression, column: int, table: np.ndarray, index: int) -> None:
-    """Each regression's mean along one covariate, with the others at their means."""
+    """Draw each regression's mean along one covariate, with the others at their means.
+
+    `models` has any leading axes, of which the first is the class and gives the colour. `column` is
+    the response to draw. The covariate is the one at `index` in `table` `(n, p)`, over its range
+    there.
+    """
     grid = np.tile(np.nanmean(table, 0), (_GRID, 1))
     grid[:, index] = np.linspace(np.nanmin(table[:, index]), np.nanmax(table[:, index]), _GRID)
     stacked = jax.tree.map(
         lambda leaf: leaf.reshape(-1, *leaf.shape[models.intercept.ndim - 1 :]), models
     )
     lines = np.asarray(jax.vmap(lambda model: mean(model, covariates=grid))(stacked))
-    to_a_class = len(lines) // (len(models.intercept) if models.intercept.ndim > 1 else 1)
+    lines_per_class = len(lines) // (len(models.intercept) if models.intercept.ndim > 1 else 1)
     for number, line in enumerate(lines[..., column]):
-        ax.plot(grid[:, index], line, color=class_style(number // to_a_class)["color"])
+        ax.plot(grid[:, index], line, color=class_style(number // lines_per_class)["color"])

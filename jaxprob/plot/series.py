@@ -1,4 +1,8 @@
-"""Series, shaded by their states."""
+"""`plot.states`: a series, shaded by its states.
+
+`plot/densities.py` also reads an HMM's data with `as_sequences` and `side_by_side`. A *part* is a
+named part of a product's data, as `Schema.encode` gives it.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +19,9 @@ from jaxprob.protocol.verb import verb
 from jaxprob.runtime.types import DataLike
 from jaxprob.verbs.scoring import predict
 
+# With more states and columns together than this, there is no legend.
 _MOST_IN_A_LEGEND = 12
+# The line styles that the columns take in turn, since colours are kept for the states.
 _LINES = "-", "--", ":", "-."
 
 
@@ -29,7 +35,7 @@ def states(
     covariates: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """One series, with a colour behind each stretch of one state.
+    """Draw one series, with a colour behind each stretch of one state.
 
     Args:
         x: `(length,)`, or `(length, d)` for a line to each column; or what `Schema.encode` gives,
@@ -47,15 +53,8 @@ def states(
     sequences, count = as_sequences(x), 0
     table, titles, lengths = side_by_side(sequences)
     if isinstance(path, HMMBase):
-        if (
-            isinstance(sequences, dict)
-            and not isinstance(path.data_support(), dict)
-            and len(sequences) == 1
-        ):
-            (sequences,) = sequences.values()
-        known = None if covariates is None else as_sequences(covariates)
-        path, count = predict(path, sequences, covariates=known), path.class_count()
-    path = np.concatenate(list(path)) if as_list(path) or getattr(x, "ndim", 0) == 3 else path
+        path, count = _likeliest_path(path, sequences, covariates), path.class_count()
+    path = np.concatenate(list(path)) if as_list(path) or _is_array_of_sequences(x) else path
     codes = np.nan_to_num(as_table(path, "path"), nan=-1)
     if codes.shape != (len(table), 1) or (codes % 1).any() or (codes < -1).any():
         raise ValueError(
@@ -87,17 +86,44 @@ def states(
     return ax
 
 
+def _likeliest_path(model: HMMBase, sequences: Any, covariates: ArrayLike | None) -> Any:
+    """Return the Viterbi path of each of the `sequences`, which `as_sequences` gave."""
+    # A schema gives a dict even of one part, whose model may stand alone.
+    if (
+        isinstance(sequences, dict)
+        and not isinstance(model.data_support(), dict)
+        and len(sequences) == 1
+    ):
+        (sequences,) = sequences.values()
+    known = None if covariates is None else as_sequences(covariates)
+    return predict(model, sequences, covariates=known)
+
+
 def as_sequences(x: Any) -> Any:
-    """A list of sequences, or a dict of those. A list of numbers or of short rows is one."""
+    """Return `x` as a list of sequences, or for a product as a dict of such lists.
+
+    A list of numbers is one sequence. So is a list of several vectors of one length, which are
+    taken for its rows.
+    """
     if isinstance(x, Mapping):
         return {name: as_sequences(part) for name, part in x.items()}
     listed = as_list(x) if isinstance(x, list | tuple) else None
     is_listed = listed and (np.ndim(x[0]) == 2 or len(x) == 1 or len(set(map(len, x))) > 1)
-    return list(x) if is_listed or getattr(x, "ndim", 0) == 3 else [x]
+    return list(x) if is_listed or _is_array_of_sequences(x) else [x]
+
+
+def _is_array_of_sequences(x: Any) -> bool:
+    """Return whether `x` is one array `(sequences, length, d)`, of any library."""
+    return getattr(x, "ndim", 0) == 3
 
 
 def side_by_side(sequences: Any, part: str = "") -> tuple[np.ndarray, list[Any], list[int]]:
-    """`(positions, d)`, with the names of the columns and the lengths of the sequences."""
+    """Return what `as_sequences` gave as one table `(positions, d)`, with its names and lengths.
+
+    The sequences go end to end, and the parts of a dict side by side. The names are the columns',
+    and the lengths the sequences'. `part` is the name of the part that is being read, for columns
+    that have none.
+    """
     if isinstance(sequences, dict):
         tables, titles, lengths = zip(
             *map(side_by_side, sequences.values(), sequences), strict=True
@@ -105,6 +131,7 @@ def side_by_side(sequences: Any, part: str = "") -> tuple[np.ndarray, list[Any],
         return np.hstack(tables), [title for some in titles for title in some], lengths[0]
     tables = tuple(as_table(sequence, "x") for sequence in sequences)
     first, width = sequences[0], tables[0].shape[1]
+    # In the parts that a schema gives, integers are codes, and -1 is a missing value.
     if part and np.asarray(first).dtype.kind == "i":
         tables = tuple(np.where(table == -1, np.nan, table) for table in tables)
     numbered = [f"{part} {j}" if part else j for j in range(width)]
@@ -114,7 +141,11 @@ def side_by_side(sequences: Any, part: str = "") -> tuple[np.ndarray, list[Any],
 
 
 def _shade(ax: Axes, times: np.ndarray, codes: np.ndarray, labels: list[str]) -> None:
-    """Each position reaches halfway to its neighbours."""
+    """Colour the background of each stretch of one state, at rising `times` `(positions,)`.
+
+    `codes` has the state at each position, or -1 for no colour, and `labels` names the states. A
+    position reaches halfway to each of its neighbours.
+    """
     reach = np.diff(times)[[0, -1]] if len(times) > 1 else np.ones(2)
     around = np.concatenate([times[:1] - reach[0], times, times[-1:] + reach[1]])
     edges = (around[1:] + around[:-1]) / 2

@@ -1,4 +1,9 @@
-"""What the estimators share: scikit-learn's conventions for data, precision and warnings."""
+"""What the estimators share: scikit-learn's conventions for data, precision and warnings.
+
+Every class in `jaxprob.sklearn` derives from `Estimator`. In those files `X` is what the user
+passed, and `x` is the same once `_read` has validated it. As in scikit-learn, float32 data is
+fitted in float32 and any other in float64, so JAX is always called inside `in_precision_of`.
+"""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -25,7 +30,7 @@ from jaxprob.runtime.programs import program
 
 @verb
 def key_from(random_state: Any) -> jax.Array:
-    """A key from a seed, a `RandomState` or `None`."""
+    """Return a JAX key from a seed, `None` or a `RandomState`, which it advances by one draw."""
     return _seeded_key(np.int32(check_random_state(random_state).randint(2**31 - 1)))
 
 
@@ -35,17 +40,20 @@ def _seeded_key(seed: np.int32) -> jax.Array:
 
 
 def in_precision_of(*trees: Any) -> Any:
-    """A context in which this thread works in float64 if any array is, and else in float32."""
+    """Return a context in which this thread works in float64 if any array does, or else float32."""
     return jax.enable_x64(any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(trees)))
 
 
 def to_numpy(tree: Any) -> Any:
-    """With arrays that their owner may write to."""
+    """Copy each array of `tree` to NumPy. A view of a JAX array could not be written to."""
     return jax.tree.map(np.array, tree)
 
 
 def read_weights(sample_weight: ArrayLike | None, x: np.ndarray) -> np.ndarray | None:
-    """One weight for each row. The verbs check their values."""
+    """Return a weight `(n,)` for each row of `x`, in its dtype, or `None` if none was given.
+
+    One number serves every row. The values themselves are left for the verbs to check.
+    """
     if sample_weight is None:
         return None
     if np.isscalar(sample_weight):
@@ -55,12 +63,12 @@ def read_weights(sample_weight: ArrayLike | None, x: np.ndarray) -> np.ndarray |
 
 
 def total_weight(weights: np.ndarray | None, x: np.ndarray) -> float:
-    """That of the rows `x`."""
+    """Return the sum of the `weights` in float64, or without any the number of rows of `x`."""
     return x.shape[0] if weights is None else float(weights.sum(dtype=float))
 
 
 def mean_score(scores: np.ndarray, sample_weight: Any) -> float:
-    """The weighted mean, in which a row of no weight may be impossible."""
+    """Return the weighted mean of `scores` `(n,)`. A row of no weight may score `-inf`."""
     weights = read_weights(sample_weight, scores)
     scores = scores if weights is None else np.where(weights > 0, scores, 0)
     return float(np.average(scores.astype(float), weights=weights))
@@ -69,7 +77,7 @@ def mean_score(scores: np.ndarray, sample_weight: Any) -> float:
 class Estimator(BaseEstimator):
     """An estimator whose fitted jaxprob model is `model_`."""
 
-    _takes_missing: ClassVar[bool] = True
+    _takes_missing: ClassVar[bool] = True  # whether `X` may hold NaN
     model_: Any
 
     @property
@@ -84,7 +92,12 @@ class Estimator(BaseEstimator):
         return tags
 
     def _read(self, X: Any, fitting: bool = False, least_rows: int = 1) -> np.ndarray:
-        """`X` as floats, so that -1 is a number."""
+        """Validate `X`, and return it as floats `(n, d)`, so that -1 is a number and not a gap.
+
+        When `fitting`, scikit-learn records the columns of `X`. Otherwise the estimator must be
+        fitted, and to those columns. Sparse rows come back in CSR form, if the estimator takes
+        them.
+        """
         if not fitting:
             check_is_fitted(self)
         if self._takes_sparse and is_sparse_matrix(X):
@@ -102,10 +115,14 @@ class Estimator(BaseEstimator):
 
     @property
     def _fitted_arrays(self) -> Any:
-        """Those whose dtype is that of the fit. A model that needed float64 goes on needing it."""
+        """Some fitted arrays, whose dtype is that of the fit.
+
+        They go to `in_precision_of`, since a model that needed float64 goes on needing it.
+        """
         return jax.tree.leaves(self.model_)[:1]
 
     def _apply(self, function: Callable[[Any, Any], Any], X: Any) -> np.ndarray:
+        """Return the verb `function(model_, x)` as NumPy, in float64 if the fit or `X` is."""
         x = self._read(X)
         with in_precision_of(x, self._fitted_arrays):
             return to_numpy(function(self.model_, x))
@@ -120,7 +137,11 @@ class Estimator(BaseEstimator):
             )
 
     def _record(self, fit: Fit, rows: Rows) -> None:
-        """Keep `n_iter_` and `converged_`, and warn as scikit-learn does."""
+        """Keep the `fit`'s `n_iter_` and `converged_`, and warn of its status.
+
+        A fit that did not converge gives scikit-learn's own kind of warning. The `rows` serve to
+        say why a variance sits on the floor.
+        """
         self.n_iter_, self.converged_ = int(fit.steps), bool(fit.converged)
         warn_about(fit.status, False, partial(floor_cause, rows))
         if not self.converged_:

@@ -1,4 +1,4 @@
-"""scikit-learn's `KMeans`."""
+"""scikit-learn's `KMeans`, over `jaxprob.kmeans`. `sklearn/base.py` has the shared conventions."""
 
 import dataclasses
 from typing import Any, Self
@@ -22,6 +22,7 @@ from jaxprob.sklearn.base import (
     total_weight,
 )
 
+# The starts that `n_init="auto"` gives a random or callable `init`, as in scikit-learn.
 _RANDOM_STARTS = 10
 
 
@@ -70,19 +71,24 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
             "progress": bool(self.verbose),
         }
         with in_precision_of(x):
-            found = [
+            results = [
                 to_numpy(kmeans(key_from(random), x, k, start=start, **options)) for start in starts
             ]
-        best = min(found, key=lambda result: result.inertia)
+        best = min(results, key=lambda result: result.inertia)
         self.cluster_centers_, self.labels_ = best.centers, best.labels
         self.inertia_, self.n_iter_ = float(best.inertia), int(best.steps)
+        # The variance of one column about its centre, which `model_` needs to be positive.
         self._variance = max(self.inertia_ / total_weight(weights, x) / x.shape[1], 1e-30)
         return self
 
     def _starts(
         self, x: np.ndarray, weights: np.ndarray | None, random: Any
     ) -> tuple[list[Any], int]:
-        """Centres, or `None` for those of k-means++; and the restarts of each."""
+        """Return the `start` for each call of `kmeans`, and the number of restarts in each call.
+
+        A start is centres `(k, d)`. For k-means++ it is `None`, and one call makes all the
+        restarts. A random or callable `init` is drawn here, with a call for each draw.
+        """
         if not (isinstance(self.init, str) or callable(self.init)):
             return [self.init], 1
         count = None if self.n_init == "auto" else whole_number("n_init", self.n_init, 1)
@@ -93,6 +99,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         odds = None if weights is None else weights / weights.sum(dtype=float)
 
         def draw() -> np.ndarray:
+            """Return centres from a callable `init`, or random rows with column means for NaN."""
             if callable(self.init):
                 return self.init(x, self.n_clusters, random_state=random)
             rows = x[random.choice(len(x), self.n_clusters, replace=False, p=odds)]
@@ -102,6 +109,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
 
     @property
     def model_(self) -> Mixture:
+        """The mixture of equal spherical Gaussians at the centres, which has the same classes."""
         check_is_fitted(self)
         ones = np.ones_like(self.cluster_centers_[:, 0])
         return Mixture(
@@ -113,11 +121,11 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         return len(self.cluster_centers_)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        """`(n,)`: the nearest centre."""
+        """Return `(n,)`: the index of the nearest centre."""
         return self._apply(lambda _, x: nearest_centers(self.cluster_centers_, x), X)
 
     def transform(self, X: ArrayLike) -> np.ndarray:
-        """`(n, n_clusters)`: the distance to each centre."""
+        """Return `(n, n_clusters)`: the distance to each centre."""
         x = self._read(X)
         squares = [np.nansum((x - center) ** 2, 1) for center in self.cluster_centers_]
         return np.sqrt(np.column_stack(squares))
@@ -125,7 +133,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
     def score(
         self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> float:
-        """Minus the inertia of `X`."""
+        """Return minus the inertia of `X`, so that higher is better."""
         x = self._read(X)
         squares = np.nansum((x - self.cluster_centers_[self.predict(X)]) ** 2, 1, float)
         weights = read_weights(sample_weight, x)

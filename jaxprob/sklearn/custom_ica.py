@@ -1,4 +1,11 @@
-"""FastICA with scikit-learn's further options: any contrast, a given start, and no whitening."""
+"""FastICA with scikit-learn's further options: any contrast, a given start, and no whitening.
+
+`FastICA` (`sklearn/decomposition.py`) comes here when `jaxprob.ica` lacks an option. The steps are
+still those of `models/ica/fastica.py`. Their state is a `Separation`: a whitening of the rows, and
+an orthogonal *turn* `(k, k)` from the white rows to the sources. A *contrast* measures how far a
+source is from Gaussian, and a step needs its first two derivatives. *Deflation* makes the sources
+orthogonal one after another, and not all at once.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,37 +30,51 @@ from jaxprob.protocol.results.solver import Solver, Step
 from jaxprob.runtime.programs import program
 from jaxprob.runtime.types import Flag
 
-# The table of a contrast is even in `arcsinh` of the source, up to this.
-_REACH, _POINTS = 12.0, 2**16 + 1
+# The points of a contrast's table are evenly spaced in `arcsinh` of the source, from minus this to
+# this. That reaches sources of about 81,000, and is finest near zero.
+_REACH = 12.0
+# How many points the table has. The number is odd, so that one of them is zero.
+_POINTS = 2**16 + 1
 
 
 class Tabulated(NamedTuple):
     """A contrast that is written in NumPy, in a form that compiled code can use."""
 
-    derivatives: Any  # (2, points): the first and the second
+    derivatives: Any  # (2, _POINTS): the contrast's first derivative, and its second
 
     @classmethod
     def of(cls, fun: Callable[..., Any]) -> "Tabulated":
-        """`fun` averages its second result over the last axis, which here has one entry."""
-        found = fun(np.sinh(np.linspace(-_REACH, _REACH, _POINTS))[:, None])
-        if not isinstance(found, tuple | list) or list(map(np.size, found)) != [_POINTS] * 2:
+        """Tabulate scikit-learn's `fun`, which returns the two derivatives at its argument.
+
+        `fun` averages the second over its last axis. So it is given a last axis of one entry, which
+        leaves a value for each point.
+        """
+        results = fun(np.sinh(np.linspace(-_REACH, _REACH, _POINTS))[:, None])
+        if not isinstance(results, tuple | list) or list(map(np.size, results)) != [_POINTS] * 2:
             raise ValueError(
                 "fun must return its value, and its derivative's mean on the last axis"
             )
-        table = np.array([np.ravel(array) for array in found])
+        table = np.array([np.ravel(array) for array in results])
         return cls(np.clip(np.nan_to_num(table), -1e30, 1e30).astype(working_dtype()))
 
     def __call__(self, y: Array, sums: Sums) -> tuple[Array, Array]:
+        """Return the first derivative at sources `y` `(k, rows)`, and the second's totals `(k,)`.
+
+        Both are interpolated linearly in the table. `sums` holds the weights of the rows.
+        """
         place = jnp.clip((jnp.arcsinh(y) / _REACH + 1) * (_POINTS // 2), 0, _POINTS - 2)
         index, share = place.astype(jnp.int32), (place % 1)[None]
-        first, second = (1 - share) * self.derivatives[:, index] + share * self.derivatives[
-            :, index + 1
-        ]
+        table = self.derivatives
+        first, second = (1 - share) * table[:, index] + share * table[:, index + 1]
         return first, sums.totals(second)
 
 
 def principal_whitening(mixing: np.ndarray) -> np.ndarray:
-    """`(k, d)`: the whitening along the principal axes, with scikit-learn's signs."""
+    """Return `(k, d)`: the whitening along the principal axes, with scikit-learn's signs.
+
+    It is for rows whose covariance is `mixing @ mixing.T`, where `mixing` is `(d, k)`. An axis of
+    no variance gives a row of zeros.
+    """
     axes, deviations, _ = np.linalg.svd(mixing, full_matrices=False)
     return (np.where(axes[0] < 0, -axes, axes) / np.where(deviations > 0, deviations, np.inf)).T
 
@@ -67,7 +88,18 @@ def custom_solver(
     is_white: bool,
     rows: Rows,
 ) -> Solver:
-    """`start` is scikit-learn's `w_init`, which acts on `principal_whitening`."""
+    """Return the FastICA `Solver` for `rows`, under scikit-learn's options.
+
+    Args:
+        key: for a random start, if none is given.
+        count: the number of sources, or `None` for as many as the rank of the rows.
+        contrast: the name of one of the package's, or a table.
+        deflation: whether to make the sources orthogonal one after another.
+        start: scikit-learn's `w_init`, which acts on the rows after `principal_whitening`, or
+            `None`.
+        is_white: whether the rows are to be taken as centred and white already.
+        rows: the loaded data.
+    """
     size, whitening = count or rows.width, whiten(rows)
     if is_white:
         identity: Any = np.eye(size, dtype=working_dtype())
@@ -81,18 +113,23 @@ def custom_solver(
     elif np.linalg.matrix_rank(start) < size:
         raise ValueError("w_init must have independent rows")
     elif not is_white:
+        # Turn a start on scikit-learn's white rows into one on ours.
         backward = np.asarray(whitening.backward)
         start = start @ principal_whitening(backward) @ backward
     return Solver(
-        lambda _: _begin(whitening, np.asarray(start, working_dtype()), deflation),
-        Partial(_step, rows, contrast, deflation),
-        partial(finalise, rows=rows, by_likelihood=False, extended=True, components=count),
+        init=lambda _: _begin(whitening, np.asarray(start, working_dtype()), deflation),
+        step=Partial(_step, rows, contrast, deflation),
+        finalise=partial(finalise, rows=rows, by_likelihood=False, extended=True, components=count),
         is_small=rows.capacity * rows.width <= SHORT_STEP_ENTRIES,
     )
 
 
 @program
 def _begin(whitening: Whitening, start: Any, deflation: bool) -> Separation:
+    """Return the first state, whose turn is the matrix `start` `(k, k)` made orthogonal.
+
+    Directions that are absent from the data are left alone.
+    """
     start = Separation(whitening, start).among_live(start, 1.0)
     turn = gram_schmidt(start)[1] if deflation else nearest_orthogonal(start)
     return fastica.begin(Separation(whitening, turn))
@@ -102,10 +139,12 @@ def _begin(whitening: Whitening, start: Any, deflation: bool) -> Separation:
 def _step(
     rows: Rows, contrast: str | Tabulated, deflation: bool, state: Separation, _: Flag
 ) -> Step:
+    """Take one fixed-point step from `state`. The last argument, for full precision, is unused."""
     function: Any = fastica.CONTRASTS[contrast] if isinstance(contrast, str) else contrast
     return fastica.step(state, rows, function, deflation)
 
 
 @program
 def _noise(key: Array, size: int) -> Array:
+    """Return a random start `(size, size)` of standard normals."""
     return jax.random.normal(key, (size, size))

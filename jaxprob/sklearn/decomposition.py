@@ -1,4 +1,8 @@
-"""scikit-learn's `FastICA` and `FactorAnalysis`."""
+"""scikit-learn's `FastICA` and `FactorAnalysis`, over `jaxprob.ica` and `jaxprob.factor_analyzer`.
+
+`sklearn/base.py` has the shared conventions, and `sklearn/custom_ica.py` the options of `FastICA`
+that `jaxprob.ica` lacks.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -43,12 +47,14 @@ from jaxprob.sklearn.custom_ica import Tabulated, custom_solver, principal_white
 from jaxprob.verbs.latent import reconstruct, transform
 from jaxprob.verbs.scoring import log_prob
 
+# The package's name for each of scikit-learn's values of `fun`.
 _CONTRASTS = {"logcosh": "logcosh", "exp": "exp", "cube": "kurtosis"}
+# The weight in the orthomax criterion that gives each value of `rotation`.
 _ORTHOMAX_WEIGHTS = {"varimax": 1.0, "quartimax": 0.0}
 
 
 class _Decomposition(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
-    """Has the parameters `n_components`, `max_iter` and `random_state`."""
+    """The base of both estimators, which have `n_components`, `max_iter` and `random_state`."""
 
     components_: Any
 
@@ -57,6 +63,7 @@ class _Decomposition(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
         return len(self.components_)
 
     def _count(self, least: int = 1) -> int | None:
+        """Return `n_components`, checked to be a whole number from `least`, or `None`."""
         count = self.n_components
         return None if count is None else whole_number("n_components", count, least)
 
@@ -68,17 +75,19 @@ class _Decomposition(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
         tol: float,
         run: Callable[..., Fit] | None,
     ) -> Fit:
-        """`run(key, rows, settings)` takes the place of the family's own fit."""
+        """Fit `family` to `x`, record how that went, and return the `Fit` with NumPy arrays.
+
+        If `run` is given, `run(key, rows, settings)` takes the place of the family's own fit. The
+        family then only says how to load the rows.
+        """
         with in_precision_of(x):
             settings = options.settings(whole_number("max_iter", self.max_iter, 1), tol)
-            key, rows = (
-                key_from(self.random_state),
-                rows_for_start(family, Block(x, weights=weights)),
-            )
+            key = key_from(self.random_state)
+            rows = rows_for_start(family, Block(x, weights=weights))
             fit = to_numpy(
                 run(key, rows, settings) if run else fit_data(key, family, rows, settings)
             )
-            # As in scikit-learn, whose default has a factor for every column, any number is taken.
+            # Too many factors give no warning, since scikit-learn's default is one for each column.
             self._record(fit._replace(status=fit.status & ~int(Status.OVERPARAMETERIZED)), rows)
         return fit
 
@@ -123,20 +132,12 @@ class FastICA(_Decomposition):
         self._supports("whiten", ("unit-variance", "arbitrary-variance", False))
         self._supports("whiten_solver", ("svd", "eigh"))
         x, count = self._read(X, fitting=True, least_rows=2), self._count()
-        weights, most = read_weights(sample_weight, x), min(len(x) - 1, x.shape[1])
-        if not self.whiten:
-            if count is not None:
-                warn("Ignoring n_components with whiten=False.", UserWarning)
-            count = most = x.shape[1]
-        if count is not None and count > most:
-            warn(f"n_components is too large, and is taken as {most}", UserWarning)
-        if count is not None:
-            count = min(count, most)
-        elif most < x.shape[1]:
-            count = max(int(np.linalg.matrix_rank(x - x[0])), 1)
+        weights = read_weights(sample_weight, x)
+        count = self._source_count(x, count)
         deflation, contrast = self.algorithm == "deflation", self._contrast()
 
         def run(key: Array, rows: Any, settings: Any) -> Fit:
+            """Fit with the options that `jaxprob.ica` lacks."""
             chosen = contrast if isinstance(contrast, str) else Tabulated.of(contrast)
             make = partial(
                 custom_solver, key, count, chosen, deflation, self.w_init, not self.whiten
@@ -158,8 +159,31 @@ class FastICA(_Decomposition):
         )
         return self
 
+    def _source_count(self, x: np.ndarray, count: int | None) -> int | None:
+        """Return how many sources to fit to `x`, when `n_components` asks for `count`.
+
+        Without whitening there is one for each column. Otherwise `count` is capped at the rank that
+        centred rows can have. `None` leaves the number to the fit, except that rows which are too
+        few to span the columns have their rank measured here.
+        """
+        most = min(len(x) - 1, x.shape[1])
+        if not self.whiten:
+            if count is not None:
+                warn("Ignoring n_components with whiten=False.", UserWarning)
+            count = most = x.shape[1]
+        if count is not None and count > most:
+            warn(f"n_components is too large, and is taken as {most}", UserWarning)
+        if count is not None:
+            count = min(count, most)
+        elif most < x.shape[1]:
+            count = max(int(np.linalg.matrix_rank(x - x[0])), 1)
+        return count
+
     def _contrast(self) -> Any:
-        """The name of one of the package's, or a function."""
+        """Return the name of the package's contrast for `fun`, or else a NumPy function.
+
+        The function is in scikit-learn's form. `"logcosh"` needs one too if its `alpha` is not 1.
+        """
         if callable(self.fun):
             return partial(self.fun, **(self.fun_args or {}))
         self._supports("fun", _CONTRASTS)
@@ -170,11 +194,11 @@ class FastICA(_Decomposition):
         return lambda y: (np.tanh(alpha * y), alpha * (1 - np.tanh(alpha * y) ** 2))
 
     def transform(self, X: ArrayLike, copy: bool = True) -> np.ndarray:
-        """`(n, n_components)`: the sources. `X` is never written to."""
+        """Return the sources `(n, n_components)`. `X` is never written to."""
         return self._apply(transform, X)
 
     def inverse_transform(self, X: ArrayLike, copy: bool = True) -> np.ndarray:
-        """`(n, d)`: the signal that the sources `X` give."""
+        """Return the signal `(n, d)` that the sources `X` give."""
         check_is_fitted(self)
         sources = check_array(unmasked(X, "X"), dtype=[np.float64, np.float32])
         with in_precision_of(sources, self._fitted_arrays):
@@ -225,8 +249,10 @@ class FactorAnalysis(_Decomposition):
         start = None if self.noise_variance_init is None else self._start(x, weights, rank)
 
         def run(_: Array, rows: Any, settings: Any) -> Fit:
+            """Run EM from the start that `noise_variance_init` gives."""
             return fit_data(None, checked_model(start), rows, settings)  # type: ignore[type-var]
 
+        # scikit-learn's `tol` is on the total log-likelihood, and ours on that of one row.
         tol /= max(total_weight(weights, x), 1)
         fit = self._solve(family, x, weights, tol, run if start and rank else None)
         self.loglike_, self.mean_ = fit.history[: fit.steps].tolist(), fit.model.mean
@@ -241,7 +267,11 @@ class FactorAnalysis(_Decomposition):
         return self
 
     def _start(self, x: np.ndarray, weights: Any, rank: int) -> FactorAnalyzer:
-        """The best loadings for the given noise, with missing values at their means."""
+        """Return the model with `noise_variance_init` as its noise, and the best loadings for that.
+
+        In units of the noise, they are the `rank` leading principal axes, each as long as
+        `sqrt(variance - 1)`. Missing values are put at their columns' means.
+        """
         noise: Any = np.asarray(self.noise_variance_init, float)
         require_shape("noise_variance_init", noise, (), x.shape[1])
         require("noise_variance_init", noise, noise > 0, "positive")
@@ -255,7 +285,11 @@ class FactorAnalysis(_Decomposition):
         return FactorAnalyzer(mean, lengths * axes[:rank] * np.sqrt(noise), noise)
 
     def _rotated(self, model: FactorAnalyzer) -> np.ndarray:
-        """As in scikit-learn: orthogonal in units of the noise, or by a rule in those of `X`."""
+        """Return the loadings `(rank, d)` of `model`, rotated as scikit-learn's are.
+
+        They are first made orthogonal in units of the noise. Any `rotation` then turns them in the
+        units of `X`.
+        """
         deviations = np.sqrt(model.noise)[None]
         loadings = np.asarray(orthogonal(np.asarray(model.loadings) / deviations)) * deviations
         if self.rotation is None:
@@ -263,24 +297,24 @@ class FactorAnalysis(_Decomposition):
         return np.asarray(orthomax(loadings, _ORTHOMAX_WEIGHTS[self.rotation])) @ loadings
 
     def transform(self, X: ArrayLike) -> np.ndarray:
-        """`(n, n_components)`: the posterior means of the factors."""
+        """Return `(n, n_components)`: the posterior means of the factors."""
         return self._apply(transform, X)[:, : len(self.components_)]
 
     def get_covariance(self) -> np.ndarray:
-        """`(d, d)`: the covariance under the model."""
+        """Return the covariance `(d, d)` under the model."""
         check_is_fitted(self)
         return self.components_.T @ self.components_ + np.diag(self.noise_variance_)
 
     def get_precision(self) -> np.ndarray:
-        """`(d, d)`: its inverse."""
+        """Return the inverse `(d, d)` of the covariance under the model."""
         return np.linalg.inv(self.get_covariance())
 
     def score_samples(self, X: ArrayLike) -> np.ndarray:
-        """`(n,)`: the log-density of each row's observed entries."""
+        """Return `(n,)`: the log-density of each row's observed entries."""
         return self._apply(log_prob, X)
 
     def score(
         self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> float:
-        """The mean of `score_samples`."""
+        """Return the weighted mean of `score_samples`."""
         return mean_score(self.score_samples(X), sample_weight)

@@ -1,4 +1,9 @@
-"""scikit-learn's `GaussianMixture`."""
+"""scikit-learn's `GaussianMixture`: its starts, its `reg_covar` and its attributes.
+
+`sklearn/mixture_base.py` runs EM, and calls `_start` here for the model that each restart begins
+at. A *warm* fit goes on from the last one. In scikit-learn's shapes, the covariances are
+`(k, d, d)` if full, `(d, d)` if tied, `(k, d)` if diagonal and `(k,)` if spherical.
+"""
 
 import dataclasses
 from typing import Any, Self
@@ -22,6 +27,7 @@ from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.runtime.errors import non_negative, whole_number
 from jaxprob.sklearn.mixture_base import DensityMixture, Starter
 
+# The family of one component, for each `covariance_type`.
 _FAMILIES = {
     "full": gaussian(),
     "tied": gaussian(tied=True),
@@ -32,11 +38,12 @@ _FAMILIES = {
 
 @pytree
 class _Ridged(Gaussian):
-    """Gaussians whose M-step adds `ridge` `(k,)` to the variances."""
+    """Gaussians whose M-step adds `ridge` `(k,)`, which is `reg_covar`, to the variances."""
 
     ridge: Any = constant("real", default=None)
 
     def block_m_step(self, sums: Moments) -> tuple["_Ridged", Diagnostics]:
+        """Take the plain M-step, then add the ridge to the diagonal of whatever form it has."""
         plain, diagnostics = Gaussian.block_m_step(self, sums)
         extra: Array = self.ridge
         if plain.covariance.ndim > 1:
@@ -102,11 +109,17 @@ class GaussianMixture(DensityMixture):
             self.precisions_cholesky_, self.precisions_ = factor, factor @ factor.mT
         else:
             self.precisions_cholesky_, self.precisions_ = covariances**-0.5, 1 / covariances
+        # With this copy, `model_` can tell whether the user has changed the factor.
         self._fitted_cholesky = self.precisions_cholesky_.copy()
         return self
 
     @property
     def model_(self) -> Mixture:
+        """The `Mixture` that the fitted attributes describe, which users may have set by hand.
+
+        It takes `covariances_`, unless `precisions_cholesky_` differs from what `fit` left. The
+        covariances then come from that.
+        """
         check_is_fitted(self)
         factor, covariances = (
             getattr(self, attribute, None) for attribute in ("precisions_cholesky_", "covariances_")
@@ -122,33 +135,40 @@ class GaussianMixture(DensityMixture):
         return self._mixture(self.weights_, self.means_, covariances)
 
     def _mixture(self, weights: Any, means: Any, covariances: Any) -> Mixture:
-        """From arrays in scikit-learn's shapes."""
+        """Return the `Mixture` of arrays in scikit-learn's shapes, repeating a tied covariance."""
         is_tied = self.covariance_type == "tied"
         if is_tied and np.ndim(covariances) == 2:
             covariances = np.stack([covariances] * len(means))
         return Mixture(weights, Gaussian(means, covariances, is_tied))
 
     def _is_warm(self) -> bool:
+        """Return whether `warm_start` is set and there is an earlier fit to go on from."""
         return bool(self.warm_start) and hasattr(self, "converged_")
 
     def _restarts(self) -> int:
         return 1 if self._is_warm() else super()._restarts()
 
     def _searches(self) -> bool:
+        """Search only if the user has also left `init_params` and all the start's arrays alone."""
         given = self.weights_init, self.means_init, self.precisions_init
-        is_usual = self.init_params == "kmeans" and all(part is None for part in given)
+        is_usual = self.init_params == "kmeans" and all(array is None for array in given)
         return is_usual and super()._searches()
 
     def _start(self, usual: Starter, x: np.ndarray, weights: Any, random: Any) -> Mixture:
+        """Return the first model of one restart, whose components add `reg_covar` in each M-step.
+
+        A warm fit starts from the last model. Any other takes the arrays that the user gave, and
+        the rest from `_drawn_start`. `usual()` is called only if some are needed.
+        """
         if self._is_warm():
             start = self.model_
             require_shape("weights_", start.weights, (), self.n_components)
         else:
-            parts = self._given_start(x.shape[1])
-            if any(part is None for part in parts):
+            arrays = self._given_start(x.shape[1])
+            if any(array is None for array in arrays):
                 drawn = self._drawn_start(usual(), x, weights, random)
-                parts = [b if a is None else a for a, b in zip(parts, drawn, strict=True)]
-            start = self._mixture(*parts)
+                arrays = [b if a is None else a for a, b in zip(arrays, drawn, strict=True)]
+            start = self._mixture(*arrays)
         components, ridge = start.components, non_negative("reg_covar", self.reg_covar)
         ridged = _Ridged(
             components.mean,
@@ -159,26 +179,35 @@ class GaussianMixture(DensityMixture):
         return Mixture(start.weights, ridged)
 
     def _given_start(self, d: int) -> list[Any]:
-        """Weights, means and covariances, or `None` for each that is not given."""
+        """Return the user's first weights, means and covariances, with `None` for any not given.
+
+        Their shapes are checked for `d` columns. The covariances are the inverses of
+        `precisions_init`.
+        """
         k = self.n_components
         covariances = {"full": (k, d, d), "tied": (d, d), "diag": (k, d), "spherical": (k,)}
         shapes = {"weights_init": (k,), "means_init": (k, d)}
-        parts: list[Any] = []
+        arrays: list[Any] = []
         for name, shape in (
             shapes | {"precisions_init": covariances[self.covariance_type]}
         ).items():
             given = getattr(self, name)
             if given is not None and np.shape(given) != shape:
                 raise ValueError(f"{name} must have shape {shape}, not {np.shape(given)}")
-            parts.append(None if given is None else np.asarray(given, float))
-        if parts[2] is not None:
+            arrays.append(None if given is None else np.asarray(given, float))
+        if arrays[2] is not None:
             is_matrix = self.covariance_type in ("full", "tied")
-            parts[2] = np.linalg.inv(parts[2]) if is_matrix else 1 / parts[2]
-        return parts
+            arrays[2] = np.linalg.inv(arrays[2]) if is_matrix else 1 / arrays[2]
+        return arrays
 
     def _drawn_start(
         self, usual: Mixture, x: np.ndarray, weights: np.ndarray | None, random: Any
     ) -> list[Any]:
+        """Return first weights, means and covariances, as `init_params` asks.
+
+        They are those of the `usual` start. The two random methods instead take equal weights, and
+        means at random rows, which keep the usual mean wherever they have NaN.
+        """
         shares, means = np.asarray(usual.weights), np.asarray(usual.components.mean)
         if self.init_params in ("random", "random_from_data"):
             odds = None if weights is None else weights / weights.sum(dtype=float)

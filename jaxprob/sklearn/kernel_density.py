@@ -1,4 +1,4 @@
-"""scikit-learn's `KernelDensity`."""
+"""scikit-learn's `KernelDensity`, over `jaxprob.KDE`. `sklearn/base.py` has the conventions."""
 
 import dataclasses
 from typing import Any, Self
@@ -22,6 +22,7 @@ from jaxprob.sklearn.base import Estimator, in_precision_of, key_from, read_weig
 from jaxprob.verbs.sampling import sample
 from jaxprob.verbs.scoring import log_prob
 
+# Minkowski's power for each of scikit-learn's names of a metric.
 _POWERS = {
     **dict.fromkeys(("euclidean", "l2", "minkowski", "p"), 2.0),
     **dict.fromkeys(("manhattan", "cityblock", "l1"), 1.0),
@@ -31,15 +32,19 @@ _POWERS = {
 
 @pytree
 class _MetricKDE(KDE):
-    """As in scikit-learn, it keeps the Euclidean kernel's constant, and so is not normalised."""
+    """A `KDE` whose kernel takes its distances in another metric than the Euclidean.
 
-    metric: float | str = static(default=2.0)
+    As in scikit-learn, it keeps the Euclidean kernel's constant, and so is not normalised.
+    """
+
+    metric: float | str = static(default=2.0)  # Minkowski's power, or "haversine"
 
     @property
     def _sum(self) -> KernelSum:
         return KernelSum(self.points, self.weights, self.bandwidth, self.kernel, None, self.metric)
 
     def with_padded_rows(self) -> Self:
+        """Return the model unpadded, since the padded form of a `KDE` would lose the metric."""
         return self
 
 
@@ -83,20 +88,26 @@ class KernelDensity(DensityMixin, Estimator):
         metric = self._metric(x.shape[1])
         (n, d), weights = x.shape, read_weights(sample_weight, x)
         with in_precision_of(x):
+            # This only checks the rows and the weights.
             load_rows(kde(), Block(x, weights=weights))
         if isinstance(self.bandwidth, str):
             self._supports("bandwidth", ("scott", "silverman"))
             width = (n if self.bandwidth == "scott" else n * (d + 2) / 4) ** (-1 / (d + 4))
         elif not (width := non_negative("bandwidth", self.bandwidth)):
             raise ValueError("bandwidth must be above 0")
+        # A `KDE` holds its kernel's covariance, where scikit-learn gives a radius or a scale.
         variance = width**2 * (1 if self.kernel == "gaussian" else KERNELS[self.kernel].variance(d))
         weights = None if weights is None else weights.flatten()
         self.bandwidth_ = width
-        parts = to_numpy(x), to_numpy(variance * np.eye(d)), weights, self.kernel
-        self.model_ = KDE(*parts) if metric == 2 else _MetricKDE(*parts, metric)
+        fields = to_numpy(x), to_numpy(variance * np.eye(d)), weights, self.kernel
+        self.model_ = KDE(*fields) if metric == 2 else _MetricKDE(*fields, metric)
         return self
 
     def _metric(self, d: int) -> float | str:
+        """Return Minkowski's power for `metric` and `metric_params`, or `"haversine"`.
+
+        Raise if they are not supported, or do not suit `d` columns.
+        """
         self._supports("metric", (*_POWERS, "haversine"))
         if self.metric in ("minkowski", "p") and set(self.metric_params or ()) == {"p"}:
             if not self.metric_params["p"] >= 1:
@@ -111,15 +122,15 @@ class KernelDensity(DensityMixin, Estimator):
         return _POWERS.get(self.metric, "haversine")
 
     def score_samples(self, X: ArrayLike) -> np.ndarray:
-        """`(n,)`: the log-density of each row."""
+        """Return `(n,)`: the log-density of each row."""
         return self._apply(log_prob, X)
 
     def score(self, X: ArrayLike, y: ArrayLike | None = None) -> float:
-        """The total of `score_samples`."""
+        """Return the total of `score_samples`."""
         return float(self.score_samples(X).sum(dtype=float))
 
     def sample(self, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
-        """`(n_samples, d)`: independent draws."""
+        """Return `(n_samples, d)` independent draws."""
         check_is_fitted(self)
         with in_precision_of(self.model_.points):
             return np.array(sample(key_from(random_state), self.model_, n_samples))

@@ -1,4 +1,10 @@
-"""Fitting a mixture from several starts, and the methods of scikit-learn's mixtures."""
+"""Fitting a mixture from several starts, and the methods of scikit-learn's mixtures.
+
+`sklearn/gaussian_mixture.py` and `sklearn/mixtures.py` derive their estimators from these. A fit
+runs plain EM from each start, with no acceleration, so that `tol` and `max_iter` count
+scikit-learn's kind of step. By default the one start is the model that the *search* of
+`jaxprob.fit` finds. With a number as `n_init`, each restart has a fresh start.
+"""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -37,20 +43,24 @@ from jaxprob.verbs.scoring import log_prob, posterior, predict
 from jaxprob.verbs.selection.criteria import aic, bic, parameter_count
 
 Starter = Callable[[], Mixture]
+"""Makes the usual start of one restart. It may run a search, so it is called only if needed."""
 
 
 class MixtureEstimator(Estimator):
-    """Has the parameters `tol`, `max_iter`, `n_init`, `random_state` and `verbose`."""
+    """An estimator that fits a mixture by EM.
+
+    A subclass has the parameters `tol`, `max_iter`, `n_init`, `random_state` and `verbose`.
+    """
 
     def _start(self, usual: Starter, x: np.ndarray, weights: Any, random: Any) -> Mixture:
-        """The model that one restart begins at."""
+        """Return the model that one restart begins at. An override may change the `usual()` one."""
         return usual()
 
     def _restarts(self) -> int:
         return 1 if self.n_init is None else whole_number("n_init", self.n_init, 1)
 
     def _searches(self) -> bool:
-        """Whether the one start is the best that the search of `jaxprob.fit` finds."""
+        """Return whether the one start is the best that the search of `jaxprob.fit` finds."""
         return self.n_init is None and self.max_iter > 0 and self.tol > 0
 
     @verb
@@ -62,6 +72,12 @@ class MixtureEstimator(Estimator):
         labels: np.ndarray | None = None,
         unlabelled_weight: float = 1.0,
     ) -> Mixture:
+        """Fit the mixture `family` to `x`, and return the best restart's model with NumPy arrays.
+
+        `labels` `(n,)` are codes of classes, with -1 for none. It also sets `n_iter_`,
+        `converged_`, `lower_bound_` and `lower_bounds_`, of which the last two are objectives for a
+        row of unit weight. With a `max_iter` of 0 it returns the first start.
+        """
         weights, random = read_weights(sample_weight, x), check_random_state(self.random_state)
         steps = whole_number("max_iter", self.max_iter, 0)
         with in_precision_of(x):
@@ -75,6 +91,10 @@ class MixtureEstimator(Estimator):
 
             @cache
             def usual() -> Callable[[np.int32], Any]:
+                """Return a function from the number of a restart to its usual start.
+
+                No search is needed if every row has a label and each class has one component.
+                """
                 is_decided = labels is not None and (labels >= 0).all()
                 if not self._searches() or (
                     is_decided and family.component_count() == family.class_count()
@@ -103,42 +123,42 @@ class DensityMixture(DensityMixin, MixtureEstimator):
     def fit_predict(
         self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> np.ndarray:
-        """`fit`, then `predict`."""
+        """Fit to `X`, and return the likeliest component `(n,)` of each of its rows."""
         return self.fit(X, y, sample_weight).predict(X)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        """`(n,)`: the likeliest component of each row."""
+        """Return `(n,)`: the likeliest component of each row."""
         return self._apply(predict, X).astype(int)
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
-        """`(n, n_components)`: the probability of each component."""
+        """Return `(n, n_components)`: the probability of each component."""
         return self._apply(posterior, X)
 
     def score_samples(self, X: ArrayLike) -> np.ndarray:
-        """`(n,)`: the log-density of each row's observed entries."""
+        """Return `(n,)`: the log-density of each row's observed entries."""
         return self._apply(log_prob, X)
 
     def score(
         self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> float:
-        """The mean of `score_samples`."""
+        """Return the weighted mean of `score_samples`."""
         return mean_score(self.score_samples(X), sample_weight)
 
     def bic(self, X: ArrayLike) -> float:
-        """The Bayesian information criterion. Lower is better."""
+        """Return the Bayesian information criterion. Lower is better."""
         return float(self._apply(bic, X))
 
     def aic(self, X: ArrayLike) -> float:
-        """Akaike's information criterion. Lower is better."""
+        """Return Akaike's information criterion. Lower is better."""
         return float(self._apply(aic, X))
 
     def _n_parameters(self) -> int:
-        """Private in scikit-learn too, but much used."""
+        """Count the free parameters. The name is private in scikit-learn too, but much used."""
         return int(parameter_count(self.model_))
 
     @verb
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
-        """Rows `(n_samples, d)`, in order of their component, and those components."""
+        """Return draws `(n_samples, d)` in order of their component, and those components."""
         check_is_fitted(self)
         model, random = self.model_, check_random_state(self.random_state)
         shares = np.asarray(model.weights, float)
@@ -149,5 +169,5 @@ class DensityMixture(DensityMixin, MixtureEstimator):
             return np.asarray(sample(key_from(random), component, count))
 
         with in_precision_of(model.weights):
-            parts = [draw(*pair) for pair in enumerate(counts.tolist())]
-        return np.concatenate(parts), np.repeat(np.arange(len(counts)), counts)
+            draws = [draw(*pair) for pair in enumerate(counts.tolist())]
+        return np.concatenate(draws), np.repeat(np.arange(len(counts)), counts)

@@ -1,4 +1,7 @@
-"""Mixture estimators that scikit-learn lacks."""
+"""Mixture estimators that scikit-learn lacks: of flags, for classifying, and for imputing.
+
+Each chooses a family, and `sklearn/mixture_base.py` fits it.
+"""
 
 import dataclasses
 from functools import partial
@@ -25,6 +28,7 @@ from jaxprob.verbs.scoring import posterior
 
 
 def _components(family: Family | None, count: int) -> mixture:
+    """Return the family of mixtures of `count` components of `family`, by default Gaussians."""
     return mixture(gaussian() if family is None else family, whole_number("n_components", count, 1))
 
 
@@ -65,6 +69,7 @@ class BernoulliMixture(DensityMixture):
         return True
 
     def _read(self, X: Any, fitting: bool = False, least_rows: int = 1) -> Any:
+        """Validate `X`, and turn it into flags by the threshold `binarize`. NaN stays NaN."""
         x: Any = super()._read(X, fitting, least_rows)
         if self.binarize is None:
             return x
@@ -74,6 +79,7 @@ class BernoulliMixture(DensityMixture):
             raise ValueError(
                 "binarize is below 0, which would turn a sparse X into nearly all ones"
             )
+        # Entries at one place add up, so they must be summed before they meet the threshold.
         x = x.copy()
         x.sum_duplicates()
         x.data = np.where(np.isnan(x.data), x.data, x.data > self.binarize)
@@ -140,35 +146,40 @@ class MixtureClassifier(ClassifierMixin, MixtureEstimator):
         if len(classes) < 2:
             raise ValueError(f"y names {len(classes)} class, and two are needed; -1 means no label")
         labels[is_known] = np.searchsorted(classes, known)
-        each = _components(self.family, self.n_components)
-        family = mixture(each if each.k > 1 else each.family, len(classes))
+        one_class = _components(self.family, self.n_components)
+        family = mixture(one_class if one_class.k > 1 else one_class.family, len(classes))
         self.model_ = self._fit_mixture(family, x, sample_weight, labels, self.unlabelled_weight)
         self.classes_, self.class_prior_ = classes, self.model_.weights
         self.transduction_ = classes[np.where(is_known, labels, self.predict_proba(X).argmax(1))]
         return self
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
-        """`(n, classes)`: the probability of each class."""
+        """Return `(n, classes)`: the probability of each class."""
         return self._apply(posterior, X)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        """`(n,)`: the likeliest class."""
+        """Return `(n,)`: the likeliest class."""
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """The accuracy on the rows that have a label."""
+        """Return the accuracy on the rows that have a label."""
         known, is_known = _known_labels(y)
         weights = None if sample_weight is None else np.asarray(sample_weight)[is_known]
         return accuracy_score(known, self.predict(X)[is_known], sample_weight=weights)
 
 
 def _known_labels(y: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The labels that are there, and which rows have one."""
+    """Return the labels that `y` does hold, and `(n,)` whether each row has one.
+
+    A label is missing if it is -1, `None`, NaN, masked or a null of pandas', or the text that NumPy
+    makes of -1 or NaN. The known labels get a plain dtype again, and must be valid classes.
+    """
     if hasattr(y, "isna") and np.any(y.isna()):
         y = np.where(y.isna(), -1, np.asarray(y, object))
     if isinstance(y, np.ma.MaskedArray):
         y = np.where(np.ma.getmaskarray(y), -1, y.data.astype(object))
+    # A list becomes objects, so that NumPy does not turn a -1 among text into text.
     y = column_or_1d(np.array(y, object) if isinstance(y, list) else y, warn=True)
     if y.dtype.kind in "OU":
         is_known = np.array(
@@ -225,6 +236,6 @@ class MixtureImputer(OneToOneFeatureMixin, TransformerMixin, MixtureEstimator):
         return self
 
     def transform(self, X: ArrayLike) -> np.ndarray:
-        """`X` `(n, d)`, filled in."""
+        """Return `X` `(n, d)` with each NaN filled in."""
         key = key_from(self.random_state) if self.sample_posterior else None
         return self._apply(partial(impute, key=key), X)

@@ -1,4 +1,8 @@
-"""Naive Bayes for counts."""
+"""scikit-learn's `MultinomialNB`: naive Bayes for counts.
+
+It fits and predicts in NumPy and SciPy alone. Its `model_` is the same classifier as a `Mixture`,
+for the verbs. `sklearn/base.py` has the shared conventions.
+"""
 
 import dataclasses
 from typing import Any, ClassVar, Self
@@ -16,6 +20,7 @@ from jaxprob.models.wrappers.mixture.model import Mixture
 from jaxprob.runtime.errors import DataWarning, warn
 from jaxprob.sklearn.base import Estimator, read_weights
 
+# Unless `force_alpha` is set, a smaller `alpha` is raised to this, as in scikit-learn.
 _LEAST_ALPHA = 1e-10
 
 
@@ -99,6 +104,11 @@ class MultinomialNB(ClassifierMixin, Estimator):
         return self
 
     def _estimate(self, counts: np.ndarray, sizes: np.ndarray) -> None:
+        """Set `feature_log_prob_` and `class_log_prior_` from the totals of all the batches so far.
+
+        `counts` `(classes, d)` has each class's total in each column, to which `alpha` is added.
+        `sizes` `(classes,)` has the weight of each class's rows.
+        """
         alpha = np.asarray(self.alpha, float)
         if alpha.shape not in ((), counts.shape[1:]) or not (alpha >= 0).all():
             raise ValueError("alpha must be a number of at least 0, or one for each column")
@@ -112,7 +122,11 @@ class MultinomialNB(ClassifierMixin, Estimator):
             self.class_log_prior_ = np.log(priors)
 
     def predict_joint_log_proba(self, X: ArrayLike) -> np.ndarray:
-        """`(n, classes)`: the log-probability of each class with one order of the row's events."""
+        """Return `(n, classes)`: the joint log-probability of each class and the row.
+
+        The row's events count as having come in one given order, so there is no multinomial
+        coefficient.
+        """
         x = self._read(X)
         # With `alpha=0` a column may be impossible in a class, and a count of 0 times -inf is NaN.
         is_impossible = np.isneginf(self.feature_log_prob_)
@@ -122,15 +136,15 @@ class MultinomialNB(ClassifierMixin, Estimator):
         return scores + self.class_log_prior_
 
     def predict_log_proba(self, X: ArrayLike) -> np.ndarray:
-        """`(n, classes)`: the log-probability of each class."""
+        """Return `(n, classes)`: the log-probability of each class."""
         return log_softmax(self.predict_joint_log_proba(X), 1)
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
-        """`(n, classes)`: the probability of each class."""
+        """Return `(n, classes)`: the probability of each class."""
         return np.exp(self.predict_log_proba(X))
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        """`(n,)`: the likeliest class."""
+        """Return `(n,)`: the likeliest class."""
         likeliest = self.predict_joint_log_proba(X).argmax(1)
         return self.classes_[likeliest]
 

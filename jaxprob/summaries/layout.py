@@ -1,4 +1,11 @@
-"""A summary as tables of text, for a terminal and for a notebook."""
+"""A summary as tables of text, for a terminal and for a notebook.
+
+`Summary` (`summaries/summary.py`) makes a `Table` with `statistics_table`, `estimates_table` or
+`parameter_table`, and prints it with `table_as_text` or `table_as_html`. A `NamedArray`
+(`protocol/labelling.py`) holds one parameter's values `(components, entries)`. Each entry has two
+names: `name`, which is usually a column, and `by`, such as a level or a covariate. Either may be
+`None`.
+"""
 
 import html
 import itertools
@@ -11,8 +18,17 @@ import numpy as np
 
 from jaxprob.protocol.labelling import NamedArray
 
-_MOST_ROWS, _MOST_COLUMNS, _LONGEST_NAME, _LINE = 60, 12, 40, 100
+# A table with components side by side is cut short after this many rows.
+_MOST_ROWS = 60
+# Such a table is also cut short after this many columns of numbers.
+_MOST_COLUMNS = 12
+# In a terminal, a cell with more characters than this loses its middle.
+_LONGEST_NAME = 40
+# The characters in a line of a terminal, to which a wide table is folded.
+_LINE = 100
+# A smaller p-value is printed only as being below this one.
 _LEAST_P_VALUE = 1e-16
+# The printed names of statistics. Any other is printed with spaces for its underscores.
 _TITLES = {
     "log_likelihood": "log-likelihood",
     "g_squared": "G²",
@@ -23,16 +39,22 @@ _TITLES = {
 
 
 class Table(NamedTuple):
-    header: list[str]
-    rows: list[list[str]]  # the first cell is a name, and the rest are numbers
+    """A table whose cells are already text."""
+
+    header: list[str]  # a heading for each column, or empty if the table has none
+    rows: list[list[str]]  # the first cell of each is a name, and the rest are numbers
 
 
 def as_text(name: Any) -> str:
-    """On one line, with nothing that a terminal would obey."""
+    """Return `name` as one line of text, with control characters escaped so that none is obeyed."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(name))
 
 
 def _number(value: float, decimals: int | None = None) -> str:
+    """Format `value` with so many `decimals`, or else to four significant digits. NaN is "n/a".
+
+    By default a number from 10,000 to a billion is written out whole. Zero never has a minus sign.
+    """
     if math.isnan(value):
         return "n/a"
     if decimals is not None and abs(value) < 1e15:
@@ -41,6 +63,7 @@ def _number(value: float, decimals: int | None = None) -> str:
 
 
 def _p_value(value: float) -> str:
+    """Format a p-value with three decimals, or with two significant digits if it is below 0.001."""
     if value < _LEAST_P_VALUE:
         return f"< {_LEAST_P_VALUE:g}"
     return "n/a" if math.isnan(value) else f"{value:.2g}" if value < 0.001 else f"{value:.3f}"
@@ -55,6 +78,7 @@ def estimates_table(title: str, records: list[dict[str, Any]], level: float) -> 
     has_parts = len({record["part"] for record in records} - {None}) > 1
 
     def row(record: dict[str, Any]) -> list[str]:
+        """Return the cells of one record: its name, estimate, error, any test and interval."""
         names = [str(record[key]) for key in ("name", "by") if record[key] is not None]
         name = f"{record['parameter']} {', '.join(names)}".strip()
         # A column without a name has only its number in its part.
@@ -73,6 +97,11 @@ def estimates_table(title: str, records: list[dict[str, Any]], level: float) -> 
 
 
 def statistics_table(statistics: dict[str, Any]) -> Table:
+    """Return a table of `Summary.statistics`, with a row for each that is a single number.
+
+    Totals in nats get two decimals. For sequences `rows` is left out, since it equals `positions`.
+    """
+
     def cell(name: str, value: float) -> str:
         is_total = name in ("log_likelihood", "aic", "bic", "icl", "g_squared", "chi_squared")
         return _p_value(value) if name == "p_value" else _number(value, 2 if is_total else None)
@@ -86,7 +115,12 @@ def statistics_table(statistics: dict[str, Any]) -> Table:
 
 
 def parameter_table(array: NamedArray, errors: np.ndarray | None) -> tuple[Table, str]:
-    """With components across, or without any, what the entries go by; and a note of any cut."""
+    """Return a compact table of one parameter, and a note if it was cut short, or else "".
+
+    It has a row for each entry and a column for each component. A parameter that belongs to no
+    component is instead a matrix of `name` against `by`, if its entries fill at least half of that.
+    Any `errors`, which are shaped as the values, follow their estimates in brackets.
+    """
     is_share = array.constraint == "unit" or array.parameter in (
         "standardised loading",
         "factor correlation",
@@ -102,6 +136,7 @@ def parameter_table(array: NamedArray, errors: np.ndarray | None) -> tuple[Table
         )
 
     names, by = (list(dict.fromkeys(names)) for names in zip(*array.entries, strict=True))
+    # For each row: its name, and the `(component, entry)` in each cell, or `None` for a blank.
     places: Iterator[tuple[Any, list[tuple[int, int] | None]]]
     if array.components == [None] and len(names) * len(by) <= 2 * len(array.entries):
         across, index = by, {key: place for place, key in enumerate(array.entries)}
@@ -133,7 +168,7 @@ def parameter_table(array: NamedArray, errors: np.ndarray | None) -> tuple[Table
 
 
 def _width(text: str) -> int:
-    """In a terminal."""
+    """Return the width of `text` in a terminal: 0 for an accent, and 2 for a wide letter."""
     return sum(
         0 if unicodedata.combining(letter) else 1 + (unicodedata.east_asian_width(letter) in "WF")
         for letter in text
@@ -141,20 +176,26 @@ def _width(text: str) -> int:
 
 
 def _shortened(text: str) -> str:
+    """Cut the middle out of `text` if it is longer than `_LONGEST_NAME`."""
     half = _LONGEST_NAME // 2
     return text if len(text) <= _LONGEST_NAME else f"{text[: half - 1]}…{text[-half:]}"
 
 
 def table_as_text(table: Table) -> str:
-    """Columns that do not fit on a line go in a further table."""
+    """Return `table` as aligned lines for a terminal.
+
+    Columns that do not fit on a line go in a further table below, which repeats the names.
+    """
     lines = [list(map(_shortened, row)) for row in (table.header, *table.rows) if row]
     for line in lines[1:] if table.header else ():
         line[0] = f"  {line[0]}"
     widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+    # How many columns of numbers go side by side. A table that is only a little wide stays whole.
     across = max((_LINE - widths[0]) // (max(widths[1:]) + 2), 1)
     across = len(widths) if sum(widths) + 2 * len(widths) <= _LINE + _LONGEST_NAME // 2 else across
 
     def text(line: list[str], first: int) -> str:
+        """Join the name in `line` and its `across` cells from `first`, aligned to the right."""
         pairs = list(zip(line, widths, strict=True))[first : first + across]
         cells = (" " * (2 + width - _width(text)) + text for text, width in pairs)
         return (line[0] + " " * (widths[0] - _width(line[0])) + "".join(cells)).rstrip()
@@ -163,11 +204,13 @@ def table_as_text(table: Table) -> str:
 
 
 def escaped(text: str) -> str:
-    """A notebook would also read the text between two dollars as mathematics."""
+    """Escape `text` for HTML. Dollars are wrapped too, or a notebook would see mathematics."""
     return html.escape(text).replace("$", "<span>$</span>")
 
 
 def table_as_html(table: Table) -> str:
+    """Return `table` as HTML, with its text escaped and its names aligned to the left."""
+
     def row(cells: list[str], tag: str) -> str:
         first = f'<{tag} style="text-align: left">{escaped(cells[0])}</{tag}>'
         return f"<tr>{first}{''.join(f'<{tag}>{escaped(text)}</{tag}>' for text in cells[1:])}</tr>"

@@ -1,4 +1,9 @@
-"""Finding the names of columns, levels, classes and covariates, for summaries and plots."""
+"""Finding the names of columns, levels, classes and covariates, for summaries and plots.
+
+`summaries/summary.py`, `plot/classification.py` and `plot/regressions.py` call it. A model's
+*titles* are the names of the columns that it was fitted to, under a *path* such as `"x"`,
+`"x['size']"` or `"covariates"` (`protocol/titles.py`).
+"""
 
 from typing import Any
 
@@ -8,7 +13,11 @@ from jaxprob.protocol.titles import Titles, column_names, frame_titles, is_dict_
 
 
 def names_of(schema: Schema | None, titles: Titles, x: Any = None, covariates: Any = None) -> Names:
-    """Return the names in a `schema`. Without one, take those of frames or a model's `titles`."""
+    """Return the names in a `schema`. Without one, take those of frames or a model's `titles`.
+
+    The names in `x` and `covariates`, where those are frames, come before the titles. Only a schema
+    knows the names of levels and classes.
+    """
     if schema is None:
         titles = titles | frame_titles(x, covariates)
         # A path ends in the name of its part, if it has one.
@@ -20,6 +29,7 @@ def names_of(schema: Schema | None, titles: Titles, x: Any = None, covariates: A
         parts = x if is_dict_of_parts(x) else {None: x}
         columns |= {name: found for name in parts if (found := column_names(parts[name]))}
         known = column_names(covariates) or list(titles.get("covariates", ()))
+        # One covariate may come as a pandas or polars series, which has a name.
         series = [name] if (name := getattr(covariates, "name", None)) else []
         return Names(columns, {}, (), known or series)
     if not isinstance(schema, Schema):

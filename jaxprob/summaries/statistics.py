@@ -1,4 +1,7 @@
-"""Measures of how well a model fits its data."""
+"""Measures of how well a model fits its data, for `summary` in `summaries/summary.py`.
+
+Each function returns some entries of `Summary.statistics`, which `docs/summaries.md` defines.
+"""
 
 import math
 import warnings
@@ -22,8 +25,10 @@ from jaxprob.verbs.selection.criteria import parameter_count, penalty, total_sco
 
 
 class Data(NamedTuple):
+    """The arguments of `summary` that hold the data, before they are loaded."""
+
     x: Any
-    weights: Any
+    weights: Any  # `None` if it was not given, as are the two below
     labels: Any
     covariates: Any
 
@@ -33,46 +38,62 @@ class Data(NamedTuple):
 
 
 def fit_statistics(model: Model, data: Data, missing: bool) -> dict[str, Any]:
+    """Return every statistic that applies to `model` on this `data`, by name.
+
+    All models get the size of the data and the log-likelihood. Those with a count of parameters add
+    the AIC and the BIC, and those with classes the ICL, the entropy and the sizes of the classes.
+    Tables of levels and factor models add a test of fit. `missing` says whether the data may have
+    gaps.
+    """
     rows = load_rows(model, data.block, by_row=False, missing=missing)
     total, size = float(total_score(model, rows)), parameter_count(model)
     weights = np.ones(len(rows)) if rows.weights is None else np.asarray(rows.weights, float)
     weights, counts = weights.ravel()[: len(rows)], count_data(rows)
-    found: dict[str, Any] = {"rows": int(counts.positions)}
+    figures: dict[str, Any] = {"rows": int(counts.positions)}
     if any(support.shape.order for support in rows.supports):
-        found |= {"sequences": int(counts.rows), "positions": int(counts.positions)}
-    found |= {} if data.weights is None else {"total_weight": float(counts.observations)}
-    found["log_likelihood"] = total
+        figures |= {"sequences": int(counts.rows), "positions": int(counts.positions)}
+    figures |= {} if data.weights is None else {"total_weight": float(counts.observations)}
+    figures["log_likelihood"] = total
     if math.isnan(size):
-        return found
+        return figures
 
     cost = float(penalty("bic", size, rows))
-    found |= {"parameters": size, "aic": 2 * size - 2 * total, "bic": cost - 2 * total}
+    figures |= {"parameters": size, "aic": 2 * size - 2 * total, "bic": cost - 2 * total}
     if k := model.class_count():
         classes = classification(model, rows)
-        found["icl"] = cost - 2 * float(total_score(model, rows, classified=True))
-        found |= {"entropy": classes.entropy(k), "class_sizes": classes.sizes.tolist()}
+        figures["icl"] = cost - 2 * float(total_score(model, rows, classified=True))
+        figures |= {"entropy": classes.entropy(k), "class_sizes": classes.sizes.tolist()}
     is_categorical = all(layout.has_patterns for layout in rows.layouts)
     if is_categorical and data.labels is data.covariates is None:
-        found |= _deviance(model, data, rows, weights)
+        figures |= _deviance(model, data, rows, weights)
+    # A schema wraps even a lone factor model in a product.
     while isinstance(model, Product) and len(model.parts) == 1:
         ((name, model),) = model.parts.items()
         data = data._replace(x=data.x[name])
     if isinstance(model, FactorAnalyzer):
-        found |= _factor_indices(model, data, total, math.exp(cost / size))
+        # BIC's penalty is `size * log(n)`, so the last argument is its `n`.
+        figures |= _factor_indices(model, data, total, math.exp(cost / size))
     if (weights % 1).any():
         # Under sampling weights, neither statistic is chi-squared.
-        found.pop("p_value", None)
-    return found
+        figures.pop("p_value", None)
+    return figures
 
 
 def _p_value(statistic: float, freedom: float) -> float:
+    """Return the upper tail of chi-squared at `statistic`, or NaN with no degrees of `freedom`."""
     from scipy.special import gammaincc  # slow to import
 
     return float(gammaincc(freedom / 2, max(statistic, 0) / 2)) if freedom > 0 else math.nan
 
 
 def _deviance(model: Model, data: Data, rows: Rows, weights: np.ndarray) -> dict[str, Any]:
-    """Against the table of all patterns, if every row is complete or blank."""
+    """Return the G-squared test of a model of levels, against the table of all patterns.
+
+    A *pattern* is one combination of the columns' levels, and so one cell of that table. The
+    statistic is `2 sum(seen * log(seen / expected))`, where `seen` adds the `weights` `(n,)` of the
+    rows with each pattern. Blank rows are ignored. If any other row has a missing value, the result
+    is empty.
+    """
     table = rows.patterns()
     weights = np.where((table < 0).all(1), 0, weights)
     if (table[weights > 0] < 0).any():
@@ -85,18 +106,22 @@ def _deviance(model: Model, data: Data, rows: Rows, weights: np.ndarray) -> dict
     )
     cells = math.prod(float(size) for of_part in sizes for size in of_part)
     freedom = cells - 1 - parameter_count(model)
-    found = {"g_squared": float(statistic), "degrees_of_freedom": freedom}
-    # With fewer rows than cells, it is far from chi-squared.
-    return found | ({"p_value": _p_value(statistic, freedom)} if cells <= seen.sum() else {})
+    figures = {"g_squared": float(statistic), "degrees_of_freedom": freedom}
+    # With fewer rows than cells, the statistic is far from chi-squared.
+    return figures | ({"p_value": _p_value(statistic, freedom)} if cells <= seen.sum() else {})
 
 
 def _factor_indices(model: FactorAnalyzer, data: Data, total: float, n: float) -> dict[str, Any]:
-    """Against an unrestricted Gaussian, with Bartlett's correction, as R's psych has them."""
+    """Return a factor model's chi-squared test, its RMSEA and its Tucker-Lewis index.
+
+    The model, whose log-likelihood on `n` rows is `total`, is compared with an unrestricted
+    Gaussian that is fitted here. The formulas have Bartlett's correction, as in R's psych. The
+    result is empty if there are no degrees of freedom or too few rows, or if that Gaussian's fit
+    has a bad status.
+    """
     rank, d = model.loadings.shape
-    freedom, count = (
-        d * (d + 3) // 2 - parameter_count(model),
-        n - 1 - (2 * d + 5) / 6 - 2 * rank / 3,
-    )
+    freedom = d * (d + 3) // 2 - parameter_count(model)
+    count = n - 1 - (2 * d + 5) / 6 - 2 * rank / 3  # the number of rows, as Bartlett corrects it
     if freedom <= 0 or n <= d or count <= 0:
         return {}
     with warnings.catch_warnings(action="ignore"):
@@ -107,6 +132,7 @@ def _factor_indices(model: FactorAnalyzer, data: Data, total: float, n: float) -
     if free.status:
         return {}
     best = float(free.log_likelihood)
+    # The deviance for one row and one degree of freedom: of the model, and of independent columns.
     misfit = max(2 * (best - total) / n, 0) / freedom
     null = 2 * (best - float(independent.log_likelihood)) / n / (d * (d - 1) / 2)
     return {

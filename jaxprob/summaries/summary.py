@@ -1,4 +1,10 @@
-"""`summary`, and what it returns."""
+"""`jaxprob.summary`, and the `Summary` that it returns.
+
+A model lists its own parameters, as one `NamedArray` for each (`protocol/labelling.py`), with
+values `(components, entries)`. This file adds their names (`summaries/naming.py`), their standard
+errors and the statistics of the fit (`summaries/statistics.py`). `summaries/layout.py` prints the
+tables. An `Oblique` is a factor model with a rotation that lets its factors correlate.
+"""
 
 import dataclasses
 import functools
@@ -19,7 +25,7 @@ from jaxprob.models.tables.factors.model import FactorAnalyzer
 from jaxprob.models.tables.factors.oblique import Oblique, oblique
 from jaxprob.models.tables.factors.rotation import rotate
 from jaxprob.protocol.blocks import Block
-from jaxprob.protocol.labelling import NamedArray, Place
+from jaxprob.protocol.labelling import NamedArray, Names, Place
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.results.fit import Fit
 from jaxprob.protocol.titles import titles_of
@@ -44,6 +50,10 @@ from jaxprob.verbs.uncertainty.standard_errors import (
 
 # With more entries, a row for each would be too long to read, and classes go side by side.
 _MOST_LISTED = 100
+# The note under a summary of a model that is too large for standard errors.
+_TOO_MANY = f"With over {MOST_PARAMETERS:,} parameters there are no standard errors: use bootstrap."
+# The note under tables that have their classes side by side.
+_IN_BRACKETS = "Standard errors are in brackets; .parameters has intervals and any tests."
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -61,10 +71,10 @@ class Summary:
     """
 
     statistics: dict[str, Any]
-    _title: str
-    _arrays: list[tuple[NamedArray, np.ndarray | None]]  # with any standard errors
-    _notes: list[str]
-    _level: float = 0.95
+    _title: str  # the first line: the model's class, and any status or rotation
+    _arrays: list[tuple[NamedArray, np.ndarray | None]]  # each parameter, with any standard errors
+    _notes: list[str]  # the lines under the tables
+    _level: float = 0.95  # the coverage of the intervals
 
     @functools.cached_property
     def parameters(self) -> list[dict[str, Any]]:
@@ -90,6 +100,12 @@ class Summary:
         return [record for records in (*by_class.values(), shared) for record in records]
 
     def _laid_out(self) -> tuple[list[layout.Table], list[str]]:
+        """Return the tables to print, in order, and the notes that go under them.
+
+        The statistics come first, then the sizes of any classes. A few estimates with errors are
+        *listed*: each class has a table, with a row for each entry. Otherwise each parameter has a
+        compact table, with the classes side by side.
+        """
         has_errors = self._arrays[0][1] is not None
         is_listed = has_errors and sum(a.values.size for a, _ in self._arrays) <= _MOST_LISTED
         arrays = [] if is_listed else list(self._arrays)
@@ -99,8 +115,10 @@ class Summary:
                 0, (NamedArray(classes, None, "class size", [(None, None)], np.c_[sizes]), None)
             )
         tables = [layout.statistics_table(self.statistics)] if self.statistics else []
-        found = [layout.parameter_table(*pair) for pair in arrays]
-        for table, _ in found:
+        compact = [layout.parameter_table(*pair) for pair in arrays]
+        for table, _ in compact:
+            # A table of one unnamed row, such as the weights, takes its title as that row's name.
+            # Several of those in a row become one table.
             is_bare = len(table.rows) == 1 and not table.rows[0][0]
             if is_bare:
                 table.header[0], table.rows[0][0] = "", table.header[0]
@@ -113,7 +131,7 @@ class Summary:
             title = "" if component is None else f"class {component}"
             tables.append(layout.estimates_table(title, list(records), self._level))
         notes = [_IN_BRACKETS] * (has_errors and not is_listed) + self._notes
-        return tables, [*notes, *(note for _, note in found if note)]
+        return tables, [*notes, *(note for _, note in compact if note)]
 
     def __repr__(self) -> str:
         tables, notes = self._laid_out()
@@ -141,7 +159,7 @@ def summary(
     level: float = 0.95,
     missing: bool = True,
 ) -> Summary:
-    """A model's parameters under their names; with its data, also their errors and its fit.
+    """Return a model's parameters under their names; with its data, also their errors and its fit.
 
     Args:
         model_or_fit: any model, its `Fit`, or what `oblique` gives.
@@ -162,40 +180,58 @@ def summary(
         raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
     fit = model_or_fit if isinstance(model_or_fit, Fit) else None
     rotated = model_or_fit if isinstance(model_or_fit, Oblique) else None
-    model: Any = checked_model(getattr(fit or rotated, "model", model_or_fit))  # type: ignore[type-var]
+    given = model_or_fit.model if isinstance(model_or_fit, Fit | Oblique) else model_or_fit
+    model: Model = checked_model(given)
     require_concrete((model, x), "summary makes text, so it cannot run under jit or vmap")
-    is_chain = any(
-        s.shape.order and not s.shape.depth for s in jax.tree.leaves(model.data_support())
-    )
-    names = names_of(schema, titles_of(model_or_fit), None if is_chain else x, covariates)
-    host_model, host_rotated = jax.tree.map(np.asarray, (model, rotated))
-    arrays = list(host_model.summary_arrays(Place(names, oblique=host_rotated)))
-    arrays = [array._replace(values=np.asarray(array.values, float)) for array in arrays]
+    # The columns of a chain's frame are its positions, and so name none of its parameters.
+    names = names_of(schema, titles_of(model_or_fit), None if _has_chain(model) else x, covariates)
+    arrays = _named_arrays(model, names, rotated)
     title = type(model).__name__ + (f": {fit.message}" if fit else "")
     title += f", rotated by {rotated.method}" if rotated else ""
     errors: list[Any] = [None] * len(arrays)
     notes: list[str] = []
     if x is None:
-        statistics = {"log_likelihood": float(fit.log_likelihood)} if fit else {}
-        if not math.isnan(size := parameter_count(model)):
-            statistics["parameters"] = size
-            statistics |= {"aic": 2 * size - 2 * float(fit.log_likelihood)} if fit else {}
+        statistics = _statistics_without_data(model, fit)
     else:
         data = _encoded(model, Data(x, weights, labels, covariates), schema, fit)
-        made = Provenance.of(None, data.block)
-        made.require_as_made(fit)
+        Provenance.of(None, data.block).require_as_made(fit)
         statistics = fit_statistics(model, data, missing)
         if method and "parameters" in statistics:
-            errors, notes = _errors(model, data, method, rotated) or errors, [_TOO_MANY]
-            notes = notes if errors[0] is None else _notes_on(errors, arrays)
-    return Summary(statistics, title, list(zip(arrays, errors, strict=True)), notes, level)
+            errors = _errors(model, data, method, rotated) or errors
+            notes = [_TOO_MANY] if errors[0] is None else _notes_on(errors, arrays)
+    return Summary(
+        statistics=statistics,
+        _title=title,
+        _arrays=list(zip(arrays, errors, strict=True)),
+        _notes=notes,
+        _level=level,
+    )
 
 
-_TOO_MANY = f"With over {MOST_PARAMETERS:,} parameters there are no standard errors: use bootstrap."
-_IN_BRACKETS = "Standard errors are in brackets; .parameters has intervals and any tests."
+def _has_chain(model: Model) -> bool:
+    """Return whether some part of the model's data is sequences with no axis of columns."""
+    supports = jax.tree.leaves(model.data_support())
+    return any(support.shape.order and not support.shape.depth for support in supports)
+
+
+def _named_arrays(model: Model, names: Names, rotated: Oblique | None) -> list[NamedArray]:
+    """Return the parameters that the summary lists, under these `names`, as NumPy's float64."""
+    host_model, host_rotated = jax.tree.map(np.asarray, (model, rotated))
+    arrays = list(host_model.summary_arrays(Place(names, oblique=host_rotated)))
+    return [array._replace(values=np.asarray(array.values, float)) for array in arrays]
+
+
+def _statistics_without_data(model: Model, fit: Fit | None) -> dict[str, Any]:
+    """Return the count of parameters, if there is one, and a `fit`'s log-likelihood and AIC."""
+    statistics = {"log_likelihood": float(fit.log_likelihood)} if fit else {}
+    if not math.isnan(size := parameter_count(model)):
+        statistics["parameters"] = size
+        statistics |= {"aic": 2 * size - 2 * float(fit.log_likelihood)} if fit else {}
+    return statistics
 
 
 def _notes_on(errors: list[np.ndarray], arrays: list[NamedArray]) -> list[str]:
+    """Return the note that explains an error of NaN, or no note if every error is known."""
     unknown = {
         a.parameter for a, error in zip(arrays, errors, strict=True) if np.isnan(error).any()
     }
@@ -204,6 +240,11 @@ def _notes_on(errors: list[np.ndarray], arrays: list[NamedArray]) -> list[str]:
 
 
 def _encoded(model: Model, data: Data, schema: Schema | None, fit: Fit | None) -> Data:
+    """Return `data` with its frame encoded by the `schema`, or as it is if either is lacking.
+
+    Covariates that the model needs come from the frame too, unless they were given. So do the
+    labels, if the model has classes and the `fit` is not known to have been made without labels.
+    """
     if schema is None or not hasattr(data.x, "columns"):
         return data
     x, (frame, weights, labels, covariates) = schema.encode(data.x), data
@@ -227,16 +268,26 @@ def _encoded(model: Model, data: Data, schema: Schema | None, fit: Fit | None) -
 def _errors(
     model: Model, data: Data, method: Any, rotated: Oblique | None
 ) -> list[np.ndarray] | None:
+    """Return the standard errors of each named array, or `None` if there are too many parameters.
+
+    They come from the delta method, applied to `_entries`. The warning about errors that cannot be
+    found is silenced, since the summary has a note for those.
+    """
     if free_count(model) > MOST_PARAMETERS:
         return None
     entries = Partial(_entries, _rotation_of(model), rotated and rotated.method)
     given = Block(data.x, data.covariates, weights=data.weights, labels=data.labels)
     with warnings.catch_warnings(action="ignore", category=DegenerateFitWarning):
-        found = errors_by(functools.partial(compiled_delta, of=entries), model, given, method)
-    return [np.asarray(error, float) for error in found]
+        errors = errors_by(functools.partial(compiled_delta, of=entries), model, given, method)
+    return [np.asarray(error, float) for error in errors]
 
 
 def _entries(rule: Any, oblique_method: Any, model: Model) -> list[Any]:
+    """Return the values of each named array as a function of `model`, for the delta method.
+
+    Loadings are identified only up to a rotation. So the function includes the rotation that fixes
+    them: `oblique` by `oblique_method` if there is one, or else `rotate` by any `rule`.
+    """
     turned = oblique(model, oblique_method) if oblique_method else None
     settled = rotate(model, method=rule) if rule and not turned else model
     return [
@@ -245,9 +296,15 @@ def _entries(rule: Any, oblique_method: Any, model: Model) -> list[Any]:
 
 
 def _rotation_of(model: Model) -> str | None:
-    """The rule that its loadings already follow, if any, which then settles their errors."""
+    """Return the method of `rotate` that the model's loadings already follow, or `None`.
+
+    A model does not record how it was rotated, so each method is tried. It matches if it moves no
+    loading by more than 1% of its column's largest. Nothing is tried unless there are several
+    factors, and no more of them than columns.
+    """
 
     def loadings(fitted: Model) -> list[np.ndarray]:
+        """Return the loadings `(..., rank, d)` of each factor model inside `fitted`."""
         nodes = jax.tree.leaves(fitted, lambda node: isinstance(node, FactorAnalyzer))
         return [np.asarray(node.loadings) for node in nodes if isinstance(node, FactorAnalyzer)]
 

@@ -1,11 +1,18 @@
-"""Tests against zero, and intervals, from estimates and their standard errors."""
+"""Wald's tests against zero, and intervals, for `Summary.parameters` in `summaries/summary.py`.
+
+A `NamedArray` (`protocol/labelling.py`) holds one parameter's values `(components, entries)`, with
+the name of the constraint on their range.
+"""
 
 import numpy as np
 
 from jaxprob.protocol.labelling import NamedArray
 
+# The constraints of parameters that lie between 0 and 1.
 _SHARES = "unit", "simplex"
+# The constraints of parameters that are bounded only below, by 0.
 _SIZES = "positive", "nonnegative"
+# The constraints of parameters that lie between -1 and 1.
 _CORRELATIONS = "correlation", "direction"
 
 
@@ -22,6 +29,7 @@ def wald(array: NamedArray, errors: np.ndarray | None, level: float) -> dict[str
 
     values = array.values
     errors = np.full_like(values, np.nan) if errors is None else errors
+    # `(2, ...)`: from each estimate to the two ends of its plain normal interval.
     reach = np.multiply.outer([-1, 1], special.ndtri((1 + level) / 2) * errors)
     is_share, is_size, is_correlation, is_angle = (
         np.isin(array.constraint, kinds) for kinds in (_SHARES, _SIZES, _CORRELATIONS, "angle")
@@ -30,6 +38,7 @@ def wald(array: NamedArray, errors: np.ndarray | None, level: float) -> dict[str
         # An angle lies as far from zero as its nearest turn does.
         distances = values - is_angle * 2 * np.pi * np.round(values / (2 * np.pi))
         z = np.where((errors > 0) & ~is_share & ~is_size, distances / errors, np.nan)
+        # By the delta method, the error on each scale is the error times the transform's slope.
         bounded = [
             special.expit(special.logit(values) + reach / (values * (1 - values))),
             values * np.exp(reach / values),

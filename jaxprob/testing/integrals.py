@@ -1,4 +1,10 @@
-"""The laws that take integrals: the density is normalised, and the sampler follows it."""
+"""The laws that take integrals: the density is normalised, and the sampler follows it.
+
+`check_family` (`testing/laws.py`) calls both on a `Subject`, which is the family with its rows
+(`testing/subject.py`). The *entries* of a row are all its numbers, over every part and position. An
+integral over some of them is taken by importance sampling from `testing/proposals.py`, with the
+others missing, which the model integrates out itself.
+"""
 
 import math
 from collections.abc import Iterator
@@ -14,32 +20,51 @@ from jaxprob.testing.subject import Subject, flat
 from jaxprob.verbs.sampling import sample
 from jaxprob.verbs.selection.criteria import parameter_count
 
-_DRAWS, _BATCHES, _MOST_ENTRIES, _MOST_ALONE = 4096, 16, 12, 8
-# An integral counts if its weights are worth so many equal ones.
+# How many rows are drawn at a time, from the proposal or from the model.
+_DRAWS = 4096
+# An integral over a whole row takes so many batches of draws. One over a single entry takes one.
+_BATCHES = 16
+# A row with more entries than this is not integrated as a whole.
+_MOST_ENTRIES = 12
+# At most this many entries are integrated alone.
+_MOST_ALONE = 8
+# An integral counts only if its weights are worth so many equal ones.
 _FEWEST_EFFECTIVE = 200
-_STANDARD_ERRORS, _SLACK = 5, 0.005
+# An estimate may miss its true value by so many standard errors.
+_STANDARD_ERRORS = 5
+# It may miss by this much more, which is all the tolerance that a stratified integral has.
+_SLACK = 0.005
 
 
 class Integral(NamedTuple):
     """Importance sampling over some entries of a row, with the others missing."""
 
-    entries: np.ndarray
-    values: np.ndarray  # (draws, those entries)
-    weights: np.ndarray
+    entries: np.ndarray  # the positions of those entries in a row
+    values: np.ndarray  # (draws, those entries): from the proposal
+    weights: np.ndarray  # (draws,): the model's density over the proposal's
 
     def assert_mean(self, terms: Any, wanted: float, variance: float, what: str) -> None:
-        found = self.weights * terms
-        # One entry alone is stratified.
-        variance += found.var() / len(found) * (len(self.entries) > 1)
-        if not abs(found.mean() - wanted) <= _STANDARD_ERRORS * math.sqrt(variance) + _SLACK:
+        """Raise unless the mean of `terms` `(draws,)` under the model's density is near `wanted`.
+
+        `variance` is that of `wanted`, if it is an estimate too. `what` names the mean in the
+        error.
+        """
+        weighted = self.weights * terms
+        # One entry alone is stratified, so its draws add next to no noise.
+        variance += weighted.var() / len(weighted) * (len(self.entries) > 1)
+        if not abs(weighted.mean() - wanted) <= _STANDARD_ERRORS * math.sqrt(variance) + _SLACK:
             raise AssertionError(
-                f"{what} is {found.mean():.3f} under the density, and not {wanted:.3f}, over the "
-                f"entries {self.entries.tolist()} of a row"
+                f"{what} is {weighted.mean():.3f} under the density, and not {wanted:.3f}, over "
+                f"the entries {self.entries.tolist()} of a row"
             )
 
 
 def _integrals(subject: Subject, model: Model) -> Iterator[Integral]:
-    """Over each of the first entries alone, and then over whole rows if they are short."""
+    """Yield integrals of the density of `model`: over single entries, and then over a short row.
+
+    An entry is taken alone only if the model lets the rest of the row be missing. An integral whose
+    weights are too uneven to be trusted is left out.
+    """
     (parts, structure), rng = jax.tree.flatten(subject.x), np.random.default_rng(0)
     sizes = [part[0].size for part in parts]
     can_be_alone = np.repeat([not support.has_whole_rows for support in subject.supports], sizes)
@@ -48,9 +73,10 @@ def _integrals(subject: Subject, model: Model) -> Iterator[Integral]:
         choices.append(list(range(sum(sizes))))
 
     def batch(entries: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+        """Return new draws `(_DRAWS, entries)` of these `entries`, and their importance weights."""
         pairs = zip(parts, subject.supports, strict=True)
-        found = [propose(rng, flat(part), support, _DRAWS) for part, support in pairs]
-        values, logs = (np.hstack(pieces) for pieces in zip(*found, strict=True))
+        proposals = [propose(rng, flat(part), support, _DRAWS) for part, support in pairs]
+        values, logs = (np.hstack(pieces) for pieces in zip(*proposals, strict=True))
         shown = np.where(np.isin(range(sum(sizes)), entries), values, np.nan)
         pieces = zip(np.split(shown, np.cumsum(sizes)[:-1], 1), parts, strict=True)
         x = jax.tree.unflatten(structure, [a.reshape(-1, *b.shape[1:]) for a, b in pieces])
@@ -66,11 +92,18 @@ def _integrals(subject: Subject, model: Model) -> Iterator[Integral]:
 
 
 def density_is_normalised(subject: Subject) -> None:
+    """Raise unless the density of the start integrates to 1, in each of its `_integrals`."""
     for integral in _integrals(subject, subject.start):
         integral.assert_mean(1, 1, 0, "the total mass")
 
 
 def sampler_follows_density(subject: Subject) -> None:
+    """Raise unless draws from the fitted model follow its density. Skip a model with no sampler.
+
+    There are two tests. The shares of the draws below five quantiles must match the integrals of
+    the density. And a refit to the draws must gain no more than chance allows, which also tests
+    rows that are too wide to integrate.
+    """
     model, support = subject.fit.model, subject.supports[0]
     length = jax.tree.leaves(subject.x)[0].shape[1] if support.shape.order else None
     covariates = subject.take(np.zeros(_DRAWS, int)).covariates
@@ -83,7 +116,8 @@ def sampler_follows_density(subject: Subject) -> None:
     for integral in _integrals(subject, model):
         entries = draws[:, integral.entries]
         for cuts in np.quantile(entries, [0.05, 0.25, 0.5, 0.75, 0.95], axis=0):
-            # Pairs of neighbours show how the entries depend on each other.
+            # The event is that an entry and its neighbour are both below their cuts, which also
+            # shows how they depend on each other. An entry alone is its own neighbour.
             seen, due = ((a <= cuts) & np.roll(a <= cuts, 1, 1) for a in (entries, integral.values))
             for share, terms in zip(seen.mean(0), due.T, strict=True):
                 integral.assert_mean(terms, share, share * (1 - share) / _DRAWS, "a share of draws")

@@ -1,4 +1,9 @@
-"""`check_family`, and the laws that need no integral."""
+"""`jaxprob.testing.check_family`, and the laws that need no integral.
+
+A *law* is something that holds for every EM family. Each is a function of a `Subject`, which is the
+family with its rows, its start and its fit (`testing/subject.py`), and raises if it is broken.
+`_LAWS`, at the end, states them all in words. Two of them are in `testing/integrals.py`.
+"""
 
 import copy
 import dataclasses
@@ -38,8 +43,10 @@ from jaxprob.testing.subject import STEPS, Subject
 from jaxprob.verbs.columns import marginal
 from jaxprob.verbs.scoring import log_prob
 
-# In nats a row: a change that is only rounding, and a gain that EM must not leave.
-_ROUNDING, _LEFT = 2e-6, 1e-4
+# A step may lose this much by rounding: in nats for each row, and as a share of the objective.
+_ROUNDING = 2e-6
+# The most that EM may leave for an optimiser to gain once it has stopped, in nats for each row.
+_LEFT = 1e-4
 
 
 @verb
@@ -55,6 +62,7 @@ def check_family(family: Family, x: DataLike, *, covariates: ArrayLike | None = 
     """
 
     def as_floats(support: Support, part: np.ndarray) -> np.ndarray:
+        """Return a part of `x` as floats, with NaN for a gap and an axis for a lone column."""
         part = np.asarray(read_array(part, "x"))
         is_missing = (part == -1) & minus_one_is_missing(support, part.dtype)
         part = np.where(is_missing, np.nan, part.astype(float))
@@ -77,7 +85,11 @@ def check_family(family: Family, x: DataLike, *, covariates: ArrayLike | None = 
 
 
 def _by_plain_likelihood(family: Family) -> Family:
-    """Without the imaginary sequences that hold first states off the maximum of the likelihood."""
+    """Return `family` with the first states of its sequences fitted freely, unless it has a rule.
+
+    By default such a family adds imaginary sequences, which hold its first states off the maximum
+    of the likelihood. The laws are about that maximum.
+    """
     if isinstance(family, product):
         return product(**{name: _by_plain_likelihood(part) for name, part in family.parts.items()})
     if isinstance(family, mixture):
@@ -92,9 +104,13 @@ def _assert_close(actual: Any, expected: Any, tolerance: float = 1e-4) -> None:
 
 
 def _assert_same_step(subject: Subject, actual: Any, expected: Any) -> None:
+    """Raise unless two `Statistics` of the start have the same likelihood and the same M-step.
+
+    The two next models are compared by how they score the rows, since sums are private to a family.
+    """
     _assert_close(actual.log_likelihood / len(subject), expected.log_likelihood / len(subject))
-    found, other = (subject.scores(m_step(subject.start, each)) for each in (actual, expected))
-    _assert_close(found, other, 2e-3)
+    ours, theirs = (subject.scores(m_step(subject.start, sums)) for sums in (actual, expected))
+    _assert_close(ours, theirs, 2e-3)
 
 
 def _start_scores(subject: Subject) -> None:
@@ -102,18 +118,25 @@ def _start_scores(subject: Subject) -> None:
 
 
 def _statistics_add(subject: Subject) -> None:
+    """Check that the statistics of the two halves of the rows add up to those of them all."""
     halves = np.array_split(np.arange(len(subject)), 2)
     left, right = (subject.take(rows).e_step(subject.start) for rows in halves)
     _assert_same_step(subject, left + right, subject.e_step(subject.start))
 
 
 def _weights_repeat_rows(subject: Subject) -> None:
+    """Check that a resample of the rows has the statistics of all the rows, weighted by counts."""
     rows = np.random.default_rng(0).integers(len(subject), size=len(subject))
     weighted = subject.e_step(subject.start, 1.0 * np.bincount(rows, minlength=len(subject)))
     _assert_same_step(subject, weighted, subject.take(rows).e_step(subject.start))
 
 
 def _missing_values_integrate_out(subject: Subject) -> None:
+    """Check that a blank row scores 0, and that a missing column leaves the others' marginal.
+
+    The second check hides the first column. It needs one array of several columns, and a model with
+    `marginal`.
+    """
     blank = subject.like_first_row(jax.tree.map(lambda part: part * np.nan, subject.x))
     _assert_close(blank.scores(subject.start), np.zeros(len(subject)), 1e-6)
     support = subject.supports[0]
@@ -137,13 +160,19 @@ def _missing_values_integrate_out(subject: Subject) -> None:
 
 
 def _assert_never_falls(subject: Subject, history: np.ndarray) -> None:
+    """Raise if the objective in `history` ever falls by more than rounding can explain."""
     fall = -np.diff(np.asarray(history, float)).min()
     if not fall <= _ROUNDING * (len(subject) + abs(history[-1])):
         raise AssertionError(f"a step loses {fall:.3g} nats")
 
 
 def _m_step_maximises(subject: Subject) -> None:
-    """An optimiser finds the maximum independently. EM must have reached it, and must stay."""
+    """Check that EM never falls, that it ends at a maximum, and that it stays at one.
+
+    SciPy's optimiser goes on from the fit in the unconstrained parameters, using no M-step, and
+    must gain next to nothing. EM then runs again from the optimiser's model, and must not fall from
+    there.
+    """
     fit, history = subject.fit, np.asarray(subject.fit.history, float)
     _assert_never_falls(subject, history)
     if fit.on_floor:
@@ -154,6 +183,7 @@ def _m_step_maximises(subject: Subject) -> None:
     @jax.jit
     @jax.value_and_grad
     def loss(vector: jax.Array) -> jax.Array:
+        """Return minus the objective for each row, at this unconstrained move from the fit."""
         model = build(unravel(vector))
         return -(subject.e_step(model).log_likelihood + stack(model).prior_log_density()) / len(
             subject
@@ -163,23 +193,26 @@ def _m_step_maximises(subject: Subject) -> None:
         return jax.tree.map(np.float64, loss(vector.astype(working_dtype())))
 
     start, bounds = np.zeros(len(origin)), [(-1, 1)] * len(origin)
-    found = optimize.minimize(on_host, start, jac=True, bounds=bounds, options={"maxiter": 20})
-    gain = on_host(start)[0] - found.fun
+    optimum = optimize.minimize(on_host, start, jac=True, bounds=bounds, options={"maxiter": 20})
+    gain = on_host(start)[0] - optimum.fun
+    # EM that still gained in the second half of its steps is allowed to have more left.
     if not gain <= _LEFT + 30 * abs(history[-1] - history[STEPS // 2]) / len(subject):
         raise AssertionError(
             f"the gradient does not vanish where EM stops, and an optimiser gains {gain:.2g} nats "
             "a row; if the estimate is only a start, pass exact=False"
         )
-    later = subject.em(build(unravel(found.x.astype(working_dtype()))))
-    _assert_never_falls(subject, np.append(-found.fun * len(subject), later.history))
+    later = subject.em(build(unravel(optimum.x.astype(working_dtype()))))
+    _assert_never_falls(subject, np.append(-optimum.fun * len(subject), later.history))
 
 
 def _fit_is_true_of_its_model(subject: Subject) -> None:
+    """Check that the fit's `log_likelihood` is the total of its model's scores."""
     total = np.asarray(subject.scores(subject.fit.model), float).sum()
     _assert_close(total / len(subject), float(subject.fit.log_likelihood) / len(subject))
 
 
 def _transformations_agree(subject: Subject) -> None:
+    """Check that eight rows score the same under `jit`, and with inputs on or off the device."""
     few = subject.take(np.arange(8) % len(subject))
     expected = few.scores(subject.fit.model)
 
@@ -195,13 +228,19 @@ def _transformations_agree(subject: Subject) -> None:
 
 
 def _steps_share_programs(subject: Subject) -> None:
+    """Check that `jit` traces only once for the start and the fitted model, with equal families.
+
+    It fails if a step changes the structure or the types of the model, or if a copy of the family
+    is not equal to it.
+    """
     chex.clear_trace_counter()
     traced = jax.jit(chex.assert_max_traces(lambda family, model: 0, n=1), static_argnums=0)
     traced(subject.family, subject.start)
     traced(copy.copy(subject.family), subject.fit.model)
 
 
-# In this order, a fault breaks first the law that names it best.
+# Each law, by the words that name it in an error. In this order, a fault breaks first the law that
+# names it best.
 _LAWS: dict[str, Callable[[Subject], None]] = {
     "the start is a valid model that scores every row": _start_scores,
     "the density is normalised": density_is_normalised,

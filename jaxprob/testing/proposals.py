@@ -1,4 +1,9 @@
-"""Rows from a wide, known density over a support, by which another can be integrated."""
+"""Rows from a wide, known density over a support, by which another can be integrated.
+
+These are the proposals of the importance sampling in `testing/integrals.py`. The *entries* of a row
+are its columns, or those of all its positions. `x` is always the real rows `(n, entries)`, which
+show where the density lies, and `uniforms` is `(draws, entries)`, between 0 and 1.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -9,16 +14,23 @@ from scipy import special, stats
 from jaxprob.data.checking.scanning import largest_value
 from jaxprob.protocol.support import Support
 
+# The degrees of freedom of the Student's t. Its heavy tails keep the importance weights moderate.
 _TAILS = 2
 
 
 class Proposal(NamedTuple):
+    """Draws, and the density that they were drawn from."""
+
     values: np.ndarray  # (draws, entries)
-    log_densities: np.ndarray  # likewise. They add over the entries of a row
+    log_densities: np.ndarray  # (draws, entries): they add over the entries to that of a row
 
 
 def propose(rng: np.random.Generator, x: np.ndarray, support: Support, draws: int) -> Proposal:
-    """About the rows `x` `(n, entries)`. Each entry is stratified, so alone it has little noise."""
+    """Return so many `draws` from a wide density over `support`, around the rows `x`.
+
+    The draws are a Latin hypercube: each entry has one in every slice of equal probability. So an
+    integral over one entry alone has little noise.
+    """
     entries = x.shape[1]
     uniforms = rng.permuted(np.tile((np.arange(draws)[:, None] + 0.5) / draws, entries), axis=0)
     if not (support.values.may_be_zero and support.values.kind == "real"):
@@ -30,6 +42,11 @@ def propose(rng: np.random.Generator, x: np.ndarray, support: Support, draws: in
 
 
 def _from_uniforms(uniforms: np.ndarray, x: np.ndarray, support: Support) -> Proposal:
+    """Turn `uniforms` into draws from the proposal that suits `support`.
+
+    It is uniform over a bounded set of levels, angles, directions or shares, and otherwise
+    Student's t.
+    """
     entries = x.shape[1]
     if support.values.domain in ("direction", "simplex"):
         return _on_a_surface(uniforms, support)
@@ -39,10 +56,15 @@ def _from_uniforms(uniforms: np.ndarray, x: np.ndarray, support: Support) -> Pro
     if support.values.domain == "angle":
         return Proposal(math.tau * (uniforms - 0.5), np.full_like(uniforms, -math.log(math.tau)))
     with np.errstate(all="ignore"):
-        return _about(uniforms, x, support)
+        return _student_about(uniforms, x, support)
 
 
 def _on_a_surface(uniforms: np.ndarray, support: Support) -> Proposal:
+    """Return uniform draws on the simplex or the unit sphere, one for each position of a row.
+
+    They are normalised exponentials or normals. The log-density is minus the logarithm of the
+    surface's area, and is shared equally among the `d` entries of a point.
+    """
     d = support.shape.depth or uniforms.shape[1]
     shaped = uniforms.reshape(len(uniforms), -1, d)
     if support.values.domain == "simplex":
@@ -54,8 +76,14 @@ def _on_a_surface(uniforms: np.ndarray, support: Support) -> Proposal:
     return Proposal(values.reshape(uniforms.shape), np.full_like(uniforms, -log_area / d))
 
 
-def _about(uniforms: np.ndarray, x: np.ndarray, support: Support) -> Proposal:
-    """Student's t, in a coordinate that spans the line."""
+def _student_about(uniforms: np.ndarray, x: np.ndarray, support: Support) -> Proposal:
+    """Return draws from Student's t, with the mean and the spread of each entry of `x`.
+
+    The t lies on a scale that spans the whole line: the log-odds for the unit interval, the
+    logarithm for positive numbers and counts, and otherwise the value itself. The density includes
+    that change of scale. A count is a draw rounded down, and has the mass from there to the next
+    whole number.
+    """
     name, is_count = support.values.domain, support.values.kind == "count"
     to_line: Any = special.logit if name == "unit" else np.log
     from_line: Any = special.expit if name == "unit" else np.exp
@@ -72,7 +100,8 @@ def _about(uniforms: np.ndarray, x: np.ndarray, support: Support) -> Proposal:
     else:
         slopes = 1 if is_plain else values * (1 - values) if name == "unit" else values
         logs = law.logpdf(places) - np.log(slopes)
-    # What the working precision cannot hold gets no weight.
+    # A draw that the working precision cannot hold is replaced by a valid value. Its infinite
+    # density gives it no weight.
     is_held = (abs(values) < largest_value()) & np.isfinite(logs)
     is_held &= is_plain | is_count | ((values > 1e-37) & ((name != "unit") | (values < 1 - 1e-7)))
     return Proposal(np.where(is_held, values, np.nanmax(x, 0)), np.where(is_held, logs, np.inf))

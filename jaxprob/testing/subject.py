@@ -1,4 +1,8 @@
-"""A family with its data, and the fits that the laws share."""
+"""A family with its data, and the fits that the laws share.
+
+`check_family` makes one `Subject`, and hands it to each law in `testing/laws.py` and
+`testing/integrals.py`. Its methods call the public verbs on its own rows.
+"""
 
 import dataclasses
 import functools
@@ -16,20 +20,24 @@ from jaxprob.runtime.types import DataLike
 from jaxprob.verbs.scoring import log_prob
 
 STEPS = 300
+"""How many steps of EM each fit takes. None stops early, so its whole history can be checked."""
 
 
 @dataclasses.dataclass
 class Subject:
+    """The family under test and its rows. Its start and its fit are computed once, on first use."""
+
     family: Family
     x: Any  # NumPy floats with a leading axis of rows, or a dict of those
-    covariates: np.ndarray | None
-    key: jax.Array
+    covariates: np.ndarray | None  # with the same leading axis
+    key: jax.Array  # for the start, and for draws from the fitted model
 
     def __len__(self) -> int:
         return len(jax.tree.leaves(self.x)[0])
 
     @property
     def supports(self) -> list[Support]:
+        """The `Support` of each part of the data, in the order of the leaves of `x`."""
         return jax.tree.leaves(self.start.data_support())
 
     @functools.cached_property
@@ -41,28 +49,35 @@ class Subject:
         return self.em(self.start)
 
     def options(self, weights: np.ndarray | None = None) -> dict[str, Any]:
-        """There are always weights, so that all calls share their programs."""
+        """Return the `weights` and `covariates` to pass to a verb.
+
+        The weights are ones by default, and never `None`, so that all calls share their programs.
+        """
         weights = np.ones(len(self)) if weights is None else weights
         return {"weights": weights, "covariates": self.covariates}
 
     def take(self, rows: np.ndarray) -> "Subject":
+        """Return the subject of the rows at these indices, which may repeat."""
         x, covariates = jax.tree.map(lambda array: array[rows], (self.x, self.covariates))
         return Subject(self.family, x, covariates, self.key)
 
     def like_first_row(self, x: DataLike) -> "Subject":
-        """Other rows, all with the covariates of the first."""
+        """Return a subject of the other rows `x`, which all get the covariates of the first row."""
         first = self.take(np.zeros(len(jax.tree.leaves(x)[0]), int))
         return dataclasses.replace(first, x=x)
 
     def scores(self, model: Model) -> np.ndarray:
+        """Return the log-density `(n,)` of each row under `model`, as float64."""
         return np.asarray(log_prob(model, self.x, covariates=self.covariates), float)
 
     def e_step(self, model: Model, weights: np.ndarray | None = None) -> Statistics:
         return e_step(model, self.x, **self.options(weights))
 
     def em(self, model: Model) -> Fit:
+        """Return the fit after exactly `STEPS` steps of EM from `model`."""
         return em(model, self.x, **self.options(), max_steps=STEPS, tol=0)
 
 
 def flat(part: np.ndarray) -> np.ndarray:
+    """Return one part of the data as `(rows, entries)`, with any positions side by side."""
     return part.reshape(len(part), -1)
