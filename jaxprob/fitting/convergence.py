@@ -1,4 +1,8 @@
-"""The stage of a fit that takes the winning start to the top, on all the rows."""
+"""The stage of a fit that takes the winning start to the top, on all the rows.
+
+`pipeline.py`, `given_starts.py` and `search/release.py` call `converge`. On very large data the
+winner first takes its *early steps* on a large subsample, where they are cheaper.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -18,6 +22,7 @@ from jaxprob.protocol.model import Model
 from jaxprob.protocol.results.fit import Fit
 from jaxprob.runtime.tracing import namespace
 
+# The winner takes at most this many early steps.
 _MOST_EARLY_STEPS = 24
 # Fitting the noise of a subsample gains half a nat for each parameter, so precision there is
 # wasted. The early steps stop when fewer than this many nats for each parameter are left to gain.
@@ -45,10 +50,10 @@ def converge(
 def run_on_subsample(
     init: Callable[[Any], Model], rows: Data, brief: Settings, shrinkage: Shrinkage | None = None
 ) -> Fit:
-    """Return the best run on a subsample from the models that `init` gives.
+    """Return the best run on a subsample, from the models that `init` gives for each restart.
 
-    The result retreats a little toward its start, since the subsample may lack a level, or show a
-    variance of zero, that the data does not.
+    `brief` are settings from `for_subsample`. The result retreats a little toward its start, since
+    the subsample may lack a level, or show a variance of zero, that the data does not.
     """
     # Step by step, this shares all its programs but the E-step with the fit to all the rows.
     solver = em_solver(init, rows, shrinkage=shrinkage)._replace(is_small=False, scoring=None)
@@ -58,7 +63,10 @@ def run_on_subsample(
 def _after_early_steps(
     problem: Problem, rows: Rows, model: Model, shrinkage: Shrinkage | None
 ) -> Model:
-    """Return `model` after a few steps on a large subsample, which cost an eighth of full ones."""
+    """Return `model` after a few steps on a large subsample, `rows`.
+
+    It has at most an eighth of the data, and a step on it costs that much less than a full one.
+    """
     xp, settings = namespace(), problem.settings
     entries = sum(leaf.size for leaf in jax.tree.leaves(model))
     brief = dataclasses.replace(

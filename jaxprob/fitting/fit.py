@@ -1,4 +1,9 @@
-"""`fit`, and the verbs that take it apart."""
+"""`fit` and `fit_stream`, and the verbs that take a fit apart: `init`, `em`, `e_step`, `m_step`.
+
+These check their options and load the data. `pipeline.py` does the fitting, `provenance.py` records
+the names of the columns, and `reporting.py` gives the warnings. Other verbs that fit, such as
+`select` and `bootstrap`, load their data by `rows_for_start` too.
+"""
 
 from typing import Any
 
@@ -120,7 +125,12 @@ def rows_for_start(
     missing: bool = True,
     may_pack: bool = True,
 ) -> Rows:
-    """Validated data that `family` can be fitted to."""
+    """Read and validate the data that a user has `given`, for a start of `family` to be made from.
+
+    Beyond what `load_rows` checks, there must be a row for each component, and the model must not
+    be too large. `unlabelled_weight` and `missing` are as in `fit`. Unless `may_pack` is false,
+    sequences of very uneven lengths are stored end to end.
+    """
     family = checked_family(family)
     rows = load_rows(
         family,
@@ -169,7 +179,7 @@ def init(
     covariates: ArrayLike | None = None,
     missing: bool = True,
 ) -> M:
-    """The first start of `fit`: k-means++ on standardised columns. Arguments are as there.
+    """Return the first start of `fit`: k-means++ on standardised columns. Arguments are as there.
 
     >>> jp.init(jax.random.key(0), jp.mixture(jp.poisson(), 2), [0, 1, 9, 11]).weights.shape
     (2,)
@@ -181,11 +191,15 @@ def init(
 
 
 def first_start(key: Array, family: Family[M], rows: Rows) -> M:
-    """Under a trace it is one program, which no gradient passes through."""
+    """Return start number 0 of `family` on `rows`, in the user's units.
+
+    Under a trace it is one program, and no gradient passes through it to the rows.
+    """
     return (_traced_first_start if is_tracing() else _first_start)(key, family, rows)
 
 
 def _first_start(key: Array, family: Family[M], rows: Rows) -> M:
+    """Make the start with the covariates whitened, as a fit does, and convert it back."""
     fixed = in_own_basis(family, without_gradient(rows))
     return rows.unless_invalid(out_of(fixed.basis, starts(key, family, fixed)(np.int32(0))))
 
@@ -218,10 +232,8 @@ def em(
     """
     given = Block(x, covariates, weights=weights, labels=labels)
     provenance = Provenance.of(model, given, unlabelled_weight)
-    model, settings = (
-        checked_model(model),
-        options.settings(max_steps, tol, 1, progress, checkpoint, accelerate=accelerate),
-    )
+    model = checked_model(model)
+    settings = options.settings(max_steps, tol, 1, progress, checkpoint, accelerate=accelerate)
     rows = load_rows(model, given, unlabelled_weight=unlabelled_weight, missing=missing)
     require_possible_start(model, rows)
     result = fit_data(None, model, rows.compact(), settings, options.hardness(hard))
@@ -247,7 +259,7 @@ def fit_stream(
     missing: bool = True,
     effort: float = 1.0,
 ) -> Fit[M]:
-    """What `fit` gives, from data that is read a batch at a time, once for each step.
+    """Return what `fit` gives, from data that is read a batch at a time, once for each step.
 
     Args:
         key: a random key, for the starts.
@@ -288,7 +300,7 @@ def e_step(
     covariates: ArrayLike | None = None,
     missing: bool = True,
 ) -> Statistics:
-    """The expected statistics of the rows `x` under `model`. Those of several batches add.
+    """Return the expected statistics of the rows `x` under `model`. Those of batches add up.
 
     >>> model = jp.Gaussian([0.0], [[1.0]])
     >>> jp.m_step(model, jp.e_step(model, [1.0, 2.0]) + jp.e_step(model, [6.0])).mean
@@ -302,7 +314,7 @@ def e_step(
 
 @verb
 def m_step(model: M, stats: Statistics) -> M:
-    """The next model, from statistics that `e_step` took under this same `model`.
+    """Return the next model, from statistics that `e_step` took under this same `model`.
 
     >>> model = jp.Poisson([1.0])
     >>> jp.m_step(model, jp.e_step(model, [2, 6])).rates

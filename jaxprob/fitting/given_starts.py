@@ -1,4 +1,7 @@
-"""A fit that does not search: from a model, from one start, or from as many as `restarts` says."""
+"""A fit that does not search: from a model, from one start, or from as many as `restarts` says.
+
+`pipeline.py` takes this way when its plan has no search. No prior is added to the user's own.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +16,10 @@ from jaxprob.protocol.results.fit import Fit
 
 
 def fit_given_starts(problem: Problem, rows: Subsamples) -> Fit:
-    """Run each start by plain maximum likelihood, and take the best to the top on all the rows."""
+    """Run each start by plain maximum likelihood, and take the best to the top on all the rows.
+
+    On large data the starts are compared on a subsample, and only the best sees all the rows.
+    """
     init = starts_from(problem.key, problem.family, rows.for_starts)
     if not problem.plan.tries_on_subsample:
         return run_on_all_rows(problem, init)
@@ -25,7 +31,8 @@ def fit_given_starts(problem: Problem, rows: Subsamples) -> Fit:
 def run_on_all_rows(problem: Problem, init: Callable[[Any], Model]) -> Fit:
     """Return the best run of EM from the models that `init` gives, by the number of a restart."""
     settings, solver = problem.settings, em_solver(init, problem.data, problem.hard)
-    # A lone model seldom needs acceleration, and step by step it is compiled only if it does.
+    # A model with no classes seldom needs acceleration. If its steps are taken one by one, the
+    # acceleration is compiled only when it is needed.
     is_lone = settings.accelerate and problem.family.class_count() is None
     solver = solver._replace(is_small=solver.is_small and settings.takes_loop(not is_lone))
     return run(prepared(solver, settings), settings, problem.checkpoint)

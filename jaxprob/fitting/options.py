@@ -1,4 +1,8 @@
-"""The options that all solvers share."""
+"""The options that all solvers share, checked and gathered into `Settings`.
+
+The verbs that fit call `settings`, `tolerance` and `hardness` on the user's arguments. The stages
+of `pipeline.py` and the loop of `loop/driver.py` read the result.
+"""
 
 import dataclasses
 from typing import Any, Literal, NamedTuple
@@ -18,40 +22,46 @@ from jaxprob.runtime.tracing import certainly, is_traced, namespace, possibly
 from jaxprob.runtime.types import Flag, Number
 
 MAX_STEPS = 1000
-HardOption = bool | Literal["assignments"]
+"""The default of `max_steps`."""
 
+HardOption = bool | Literal["assignments"]
+"""What a user may pass as `hard`."""
 
 # By default a fit goes on until less than this seems left to gain, in nats, however large the data.
 _NATS = 0.05
 
 
 class Tolerance(NamedTuple):
-    relative: Any  # for each unit of weight
-    nats: Any  # a bound on the whole
+    """How little gain in the objective may be left when a fit stops. Both bounds must hold."""
+
+    relative: Any  # in nats for each unit of weight
+    nats: Any  # in nats for all the data. It is infinite if the user gave a `tol`
 
     def of(self, weight: Number) -> Number:
+        """Return the tolerance in nats, for data of this total `weight`."""
         return namespace().minimum(self.relative * weight, self.nats)
 
     def is_absolute(self, weight: Number) -> Flag:
+        """Return whether data of this total `weight` is so large that `nats` is the tighter."""
         return self.relative * weight > self.nats
 
 
 @pytree
 class Settings:
-    """How to drive a solver. Changing what is not `static` compiles nothing."""
+    """How to drive a solver. Fields that are not `static` are inputs, and change no program."""
 
-    tol: Any
-    nats: Any
-    restarts: Any
-    max_steps: Any
+    tol: Any  # `Tolerance.relative`. At 0 a run takes all of its `max_steps`
+    nats: Any  # `Tolerance.nats`
+    restarts: Any  # how many starts to make, if there is no search
+    max_steps: Any  # for each start
     history: int = static()  # the length of `Fit.history`: at least `max_steps`
-    progress: bool = static()
-    checkpoint: FilePath | None = static()
-    has_restarts: bool = static()
-    accelerate: bool = static()  # if the solver is EM
-    searches: bool = static()  # in place of a given number of restarts
+    progress: bool = static()  # whether to show a bar
+    checkpoint: FilePath | None = static()  # the file that keeps the state of the fit
+    has_restarts: bool = static()  # whether `restarts` is above 1
+    accelerate: bool = static()  # whether EM may extrapolate its steps, and begin on a subsample
+    searches: bool = static()  # whether a search may choose the starts, in place of `restarts`
     effort: Any = 1.0  # a factor on the work that a search may do
-    is_brief: Any = np.False_  # a search makes only its fewest trials
+    is_brief: Any = np.False_  # whether a search stops once it has made its fewest runs
     # On small data, one compiled loop of steps is five times as fast as steps from the host, but
     # takes seconds to compile. This says whether that pays. With `None`, each stage judges.
     loops_steps: bool | None = static(default=None)
@@ -61,7 +71,7 @@ class Settings:
         return Tolerance(self.tol, self.nats)
 
     def once(self) -> "Settings":
-        """For one start."""
+        """Return these settings for a single start, with no search."""
         return dataclasses.replace(self, restarts=np.int32(1), has_restarts=False, searches=False)
 
     def takes_loop(self, by_default: bool) -> bool:
@@ -70,10 +80,12 @@ class Settings:
 
     @property
     def wants_convergence(self) -> bool:
+        """Whether `tol` is known to be above 0, so that using up the steps deserves a warning."""
         return certainly(self.tol > 0)
 
     @property
     def needs_host(self) -> bool:
+        """Whether Python must have control between the steps, to show or to save them."""
         return self.progress or self.checkpoint is not None
 
 
@@ -87,7 +99,12 @@ def settings(
     accelerate: bool | None = None,
     effort: Number = 1.0,
 ) -> Settings:
-    """Checked `Settings`. `name` is what the caller's own argument for the steps is called."""
+    """Check a verb's options, which are as in `fit`, and return them as `Settings`.
+
+    `tol=None` means the default tolerance together with the bound in nats, and `restarts=None` asks
+    for a search. At `tol=0` there is neither search nor acceleration. `name` is what the verb calls
+    its argument for the number of steps, for use in errors.
+    """
     steps = whole_number(name, max_steps, 1)
     require_size("the history", steps, MOST_STEPS, f"lower {name}")
     nats, tol = (_NATS, TOL) if tol is None else (np.inf, tol)
@@ -97,13 +114,23 @@ def settings(
     )
     one_of("accelerate", accelerate, (None, False, True))
     is_accelerated = (accelerate is None or bool(accelerate)) and possibly(tol > 0)
-    options = steps, bool(progress), checkpoint, bool(starts > 1), is_accelerated
-    searches = restarts is None and possibly(tol > 0)
-    nats, effort = working_dtype().type(nats), _checked_effort(effort, restarts)
-    return Settings(tol, nats, starts, np.int32(steps), *options, searches, effort)
+    return Settings(
+        tol=tol,
+        nats=working_dtype().type(nats),
+        restarts=starts,
+        max_steps=np.int32(steps),
+        history=steps,
+        progress=bool(progress),
+        checkpoint=checkpoint,
+        has_restarts=bool(starts > 1),
+        accelerate=is_accelerated,
+        searches=restarts is None and possibly(tol > 0),
+        effort=_checked_effort(effort, restarts),
+    )
 
 
 def _checked_effort(effort: Number, restarts: int | None) -> Number:
+    """Return `effort`, unless it is not positive or comes with `restarts`. If traced, it passes."""
     if is_traced(effort):
         return effort
     if non_negative("effort", effort) == 0:
@@ -114,12 +141,16 @@ def _checked_effort(effort: Number, restarts: int | None) -> Number:
 
 
 def tolerance(family: Family, tol: float | None) -> float | None:
-    """`None` is the family's own, if it has one."""
+    """Return `tol`, or if it is `None` the family's own default, which for EM is `None` too."""
     return checked_family(family).default_tolerance() if tol is None else tol
 
 
 def hardness(hard: HardOption, family: Family | None = None) -> Hard:
-    """What the option `hard` asks of the E-step."""
+    """Return what the option `hard` asks the E-step to maximise over.
+
+    `True` covers components and missing values, and `"assignments"` components alone. Either is
+    refused for a `family` that EM does not fit.
+    """
     one_of("hard", hard, (False, True, "assignments"))
     if hard and family is not None and not checked_family(family).is_fitted_by_em:
         raise ValueError(f"hard is an option of EM, which does not fit {family}")

@@ -1,4 +1,9 @@
-"""The whole fit of checked data, stage by stage. `_run_stages` is the place to start reading."""
+"""The whole fit of checked data, stage by stage. `_run_stages` is the place to start reading.
+
+Every verb that fits a family in batch calls `fit_data`: those of `fit.py`, `select`, `bootstrap`,
+and the estimators. The *origin* of a fit is its family, or the model that it goes on from. The
+*host* is Python outside any trace. `search/__init__.py` defines the words of the search.
+"""
 
 import dataclasses
 from functools import partial
@@ -63,6 +68,7 @@ def fit_data(
     if isinstance(origin, Family) and not origin.is_fitted_by_em:
         fit = solve(Partial(_own_solver, key, origin), data, settings)
     elif is_one_program(data, settings):
+        # Such a fit need not end at a fixed point, so its steps are differentiated one by one.
         takes_fixed_steps = certainly(settings.tol == 0) and not settings.has_restarts
         takes_fixed_steps &= not isinstance(origin, HasSolver)
         fit = _fit_traced(key, origin, data, settings, hard, takes_fixed_steps)
@@ -80,7 +86,15 @@ def _run_stages(key: Any, origin: Any, data: Data, settings: Settings, hard: Har
     checkpoint = Checkpoint.of(settings, (key, origin, hard), data)
     if plan.tries_own_solver and (solver := _own_solver(key, origin, data)):
         return run(prepared(solver, settings), settings, checkpoint)
-    problem = Problem(key, with_targets(key, origin, data), data, settings, hard, plan, checkpoint)
+    problem = Problem(
+        key=key,
+        family=with_targets(key, origin, data),
+        data=data,
+        settings=settings,
+        hard=hard,
+        plan=plan,
+        checkpoint=checkpoint,
+    )
     if isinstance(origin, Model):
         return run_on_all_rows(problem, lambda _: origin)
     rows = draw_subsamples(problem)
@@ -101,13 +115,14 @@ def _run_stages(key: Any, origin: Any, data: Data, settings: Settings, hard: Har
     else:
         fit, _ = converge(problem, rows, finalists.winner.model)
         fit = fit._replace(restarts_at_best=finalists.winner.runs)
-    whole = partial(namespace().asarray, dtype=fit.steps.dtype)
+    as_count = partial(namespace().asarray, dtype=fit.steps.dtype)
     return fit._replace(
-        restarts=whole(standings.runs), restarts_at_best=whole(fit.restarts_at_best)
+        restarts=as_count(standings.runs), restarts_at_best=as_count(fit.restarts_at_best)
     )
 
 
 def _own_solver(key: Any, family: Any, rows: Any) -> Solver:
+    """Return `family.own_solver(key, rows)`. As a plain function, it can go in a `Partial`."""
     return family.own_solver(key, rows)
 
 
@@ -117,12 +132,14 @@ def _fit_traced(
 ) -> Fit:
     """Run the stages inside a caller's trace, and attach the derivative of their result.
 
-    The stages themselves are never differentiated. Under `vmap` they take the batch in groups.
+    The stages themselves are never differentiated (see `implicit.py`). Under `vmap` they take the
+    batch in groups. `takes_fixed_steps` says that the fit is exactly `max_steps` plain steps from
+    one start, so that the derivative is that of those steps and not that of a fixed point.
     """
-    numbers, holding = numbers_of(origin)
+    numbers, origin_from = numbers_of(origin)
 
     def solution(key: Any, numbers: Any, rows: Rows, settings: Settings) -> Fit:
-        return _stages_on_traced_rows(key, holding(numbers), rows, settings, hard)
+        return _stages_on_traced_rows(key, origin_from(numbers), rows, settings, hard)
 
     key, numbers, fixed, settings = without_gradient((key, numbers, rows, settings))
     arguments = key, numbers, fixed.compact(traced_too=True), settings
@@ -137,7 +154,11 @@ def _fit_traced(
 def _stages_on_traced_rows(
     key: Any, origin: Any, rows: Rows, settings: Settings, hard: Hard
 ) -> Fit:
-    """Traced rows may turn out to be complete, and then a family's own solver takes them."""
+    """Run the stages on traced `rows`. The fit is NaN if those turn out to be invalid.
+
+    A family's own solver takes only complete rows, and a trace may not know whether these are. The
+    program then holds both fits, and chooses between them as it runs.
+    """
 
     def solution(rows: Rows) -> Fit:
         return unless_invalid(_run_stages(key, origin, rows, settings, hard), rows)

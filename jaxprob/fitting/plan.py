@@ -1,4 +1,10 @@
-"""The plan of a fit: what it will try, and on how many rows. Making one runs nothing."""
+"""The plan of a fit: what it will try, and on how many rows. Making one runs nothing.
+
+`pipeline.py` calls `make_plan` first, and `problem.py` draws the subsamples that the plan asks for.
+On large data the starts are *tried* on a small subsample. On very large data the winner then takes
+its *early steps* on a larger one, before it sees all the rows. The *width* of data is the number of
+entries in a row.
+"""
 
 import dataclasses
 
@@ -25,13 +31,17 @@ _ROWS_FOR_A_COLUMN = 32
 _MOST_SEARCHED_ROWS_FOR_A_COMPONENT = 512
 # Such a subsample repays its compilation if the data has over this many times its rows.
 _DATA_TO_SUBSAMPLE_FOR_ONE_START = 16
+# Several starts, or a search, take more steps on the subsample, and so repay it sooner.
 _DATA_TO_SUBSAMPLE_FOR_MANY_STARTS = 4
 # A step on a subsample is slow past this product of rows, components and pairs of columns.
 _SHORT_STEP = 2**24
 # On very many rows, the winner takes its early steps on one row in this many.
 _EARLY_SHARE = 8
+# If that subsample would have fewer rows than this, there are no early steps.
 _FEWEST_EARLY_ROWS = 2**16
+# It has at most this many rows.
 _MOST_EARLY_ROWS = 2**18
+# It has at most this many entries, which limits the rows of wide data.
 _MOST_EARLY_ENTRIES = 2**22
 
 
@@ -96,20 +106,24 @@ def will_search(family: Family, settings: Settings) -> bool:
 
 
 def takes_search_prior(origin: Family | Model, settings: Settings) -> bool:
-    """Return whether the fit searches under a prior, which its model may then keep."""
+    """Return whether the fit searches under a prior, which its model may then keep.
+
+    It does if the family starts from groups, has no prior of the user's, and has a component that
+    could collapse: one with a covariance, or one of real measurements.
+    """
     if not (isinstance(origin, Family) and will_search(origin, settings)):
         return False
     if not isinstance(origin, HasGroups) or has_own_prior(origin):
         return False
     # Measurements in rows can always take imaginary rows. Those have no earlier positions and no
     # covariates, so sequences and regressions need a prior of their own.
-    parts = [part for part in families_in(origin.family) if part.covariate_support() is None]
-    supports = jax.tree.leaves([part.data_support() for part in parts])
-    has_rows = any(
-        part.values.kind == "real" and (part.shape.is_emitted or not part.shape.order)
-        for part in supports
+    families = [inner for inner in families_in(origin.family) if inner.covariate_support() is None]
+    supports = jax.tree.leaves([inner.data_support() for inner in families])
+    takes_imaginary_rows = any(
+        support.values.kind == "real" and (support.shape.is_emitted or not support.shape.order)
+        for support in supports
     )
-    return has_rows or has_shrinkable_part(origin)
+    return takes_imaginary_rows or has_shrinkable_part(origin)
 
 
 def _hides_classes(family: Family) -> bool:
@@ -121,7 +135,8 @@ def _hides_classes(family: Family) -> bool:
 def _is_settled_by_groups(family: Family) -> bool:
     """Return whether a fit of `family` has nothing left to search for once its groups are known.
 
-    A component with classes of its own has. With covariates, k-means sees too little of the model.
+    A component with classes of its own still has optima to choose from. With covariates, k-means
+    sees too little of the model.
     """
     if not isinstance(family, HasGroups) or family.covariate_support():
         return False
@@ -129,7 +144,11 @@ def _is_settled_by_groups(family: Family) -> bool:
 
 
 def _trial_rows(family: Family, data: Data, settings: Settings) -> int:
-    """Return the size of the subsample that the starts are tried on, or 0 if it would not pay."""
+    """Return the size of the subsample that the starts are tried on, or 0 if it would not pay.
+
+    The size is a power of two. It grows with the columns and the components, and is never less than
+    that of the sample which the starts are made from.
+    """
     components = family.component_count()
     # A subsample would cut packed sequences short.
     if components == 1 or data.window:
@@ -150,7 +169,11 @@ def _trial_rows(family: Family, data: Data, settings: Settings) -> int:
 
 
 def _early_rows(data: Data, trial_rows: int) -> int:
-    """Return the size of the subsample for the winner's early steps, or 0 if it would not pay."""
+    """Return the size of the subsample for the winner's early steps, or 0 if it would not pay.
+
+    The size is a power of two, and at most an eighth of the data's capacity. It pays only if it is
+    also at least eight times `trial_rows`, on which the winner was found.
+    """
     # In a caller's trace it would add to the compiling and the memory of every call. An
     # accelerator takes about as long over a subsample as over the whole.
     if is_tracing() or platform_of(jax.tree.leaves(data)) != "cpu":

@@ -1,4 +1,8 @@
-"""What the solvers ask of models and families that can take a prior on their covariances."""
+"""Finding and removing the priors of families and models, at any depth of wrapping.
+
+`plan.py` asks whether a search should add its prior (`shrinkage.py`). The M-step in `loop/em.py`
+takes that prior off again after each step, and `pipeline.py` sets it apart in the final `Fit`.
+"""
 
 from typing import Any
 
@@ -13,25 +17,28 @@ from jaxprob.runtime.numeric_options import families_in
 def has_own_prior(family: Any) -> bool:
     """Return whether the user gave a prior to any part. The search then adds none of its own."""
     return any(
-        isinstance(part, HasPriorOption) and part.has_given_prior for part in families_in(family)
+        isinstance(inner, HasPriorOption) and inner.has_given_prior for inner in families_in(family)
     )
 
 
 def has_shrinkable_part(family: Any) -> bool:
     """Return whether a model of `family` has a covariance or a variance for a prior to act on."""
     return any(
-        isinstance(part, HasPriorOption) and part.has_shrinkable_covariance
-        for part in families_in(family)
+        isinstance(inner, HasPriorOption) and inner.has_shrinkable_covariance
+        for inner in families_in(family)
     )
 
 
 def without_priors(model: M) -> M:
     """Return `model` with no prior on any covariance, and no imaginary rows."""
     model = without_imaginary_rows(model)
-    return map_models(lambda part: part.with_covariance_prior(None, None), model, only=TakesPrior)
+    return map_models(lambda inner: inner.with_covariance_prior(None, None), model, only=TakesPrior)
 
 
 def with_prior_apart(fit: Fit) -> Fit:
-    """Move the search's prior from the model of `fit` to its `kept_prior`."""
+    """Move the search's prior from the model of `fit` to its `kept_prior`.
+
+    Every `Fit` of a family then has one structure, whether or not it needed the prior.
+    """
     plain = without_priors(fit.model)
     return fit._replace(model=plain, kept_prior=prior_fields(fit.model, plain) or None)

@@ -1,4 +1,8 @@
-"""What the stages of one fit share, and the rows that each of them works on."""
+"""What the stages of one fit share, and the rows that each of them works on.
+
+`pipeline.py` makes a `Problem` and its `Subsamples`, and hands them to `given_starts.py`, `search/`
+and `convergence.py`. `plan.py` has chosen the sizes of the subsamples.
+"""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -21,15 +25,16 @@ from jaxprob.runtime.tracing import namespace
 _SUBSAMPLE_TOL = 1e-4
 # To rank several starts it is fitted more closely.
 _RANKING_TOL = 1e-5
+# A run on a subsample takes at most this many steps.
 _MOST_SUBSAMPLE_STEPS = 100
 
 
 class Problem(NamedTuple):
     """One fit: its checked arguments, in working units, and its plan."""
 
-    key: Any
-    family: Any
-    data: Data
+    key: Any  # random, for starts and subsamples. It is `None` in `em`
+    family: Any  # or the model that the fit goes on from
+    data: Data  # all the rows
     settings: Settings
     hard: Hard
     plan: Plan
@@ -46,21 +51,25 @@ class Subsamples(NamedTuple):
 
 def draw_subsamples(problem: Problem) -> Subsamples:
     """Draw the rows that the plan asks for. All come from the same two passes over the data."""
-    key, family, data, _, _, plan, _ = problem
-    if plan.takes_excerpts:
-        rows = excerpts(key, data)
-        return Subsamples(sample_for(key, family, rows), rows, None)
-    if not plan.trial_rows:
-        return Subsamples(sample_for(key, family, data), data, None)
+    key, family, data, plan = problem.key, problem.family, problem.data, problem.plan
+    if plan.takes_excerpts or not plan.trial_rows:
+        rows = excerpts(key, data) if plan.takes_excerpts else data
+        sample = sample_for(key, family, rows)
+        return Subsamples(for_starts=sample, for_trials=rows, for_early_steps=None)
     sizes = [size for size in (plan.trial_rows, plan.early_rows) if size]
-    sample, parts = nested_samples(key, data, family.component_count(), sizes)
+    sample, subsamples = nested_samples(key, data, family.component_count(), sizes)
     return Subsamples(
-        completed(sample, family, data), parts[0], parts[1] if plan.early_rows else None
+        for_starts=completed(sample, family, data),
+        for_trials=subsamples[0],
+        for_early_steps=subsamples[1] if plan.early_rows else None,
     )
 
 
 def for_subsample(settings: Settings) -> Settings:
-    """Return the settings of a run on a subsample, which is short and shows no progress."""
+    """Return the settings of a run on a subsample, which is short and shows no progress.
+
+    Its tolerance is looser, and has no bound in nats. It is not saved to a checkpoint.
+    """
     xp, is_ranked = namespace(), settings.has_restarts
     return dataclasses.replace(
         settings,

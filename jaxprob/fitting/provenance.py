@@ -1,4 +1,8 @@
-"""What a `Fit` remembers of its data: the names of the columns, and what came with them."""
+"""What a `Fit` remembers of its data: the names of the columns, and what came with them.
+
+The verbs that fit call `Provenance.record` on their result. Those that judge a fit, such as
+`summary` and `standard_errors`, call `require_as_made` on the data that they are given.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -15,16 +19,23 @@ from jaxprob.protocol.results.fit import Fit, Status
 from jaxprob.protocol.titles import Titles, frame_titles, require_titles, titled, titles_of
 from jaxprob.runtime.tracing import on_host, possibly
 
+# What may come with the data, by the names of the verbs' arguments.
 _EXTRAS = "weights", "labels", "covariates"
 
 
 class Provenance(NamedTuple):
-    titles: Titles
-    made_with: tuple[str, ...]
+    """The description of the data in one call of a verb."""
+
+    titles: Titles  # the names of the columns of each frame, if the data came in frames
+    made_with: tuple[str, ...]  # those of `_EXTRAS` that were given
 
     @classmethod
     def of(cls, origin: Any, given: Block, unlabelled_weight: Any = 1.0) -> "Provenance":
-        """From a verb's arguments. `origin` is its family, or the model that it goes on from."""
+        """Describe the data that a verb was `given`.
+
+        `origin` is the verb's family, or the model that it goes on from, whose names of columns are
+        kept. An `unlabelled_weight` other than 1 counts as weights.
+        """
         x, covariates, _, weights, labels = given
         is_weighted = weights is not None or _reweighs(unlabelled_weight)
         flags = is_weighted, labels is not None, covariates is not None
@@ -35,14 +46,21 @@ class Provenance(NamedTuple):
     def of_stream(
         cls, origin: Family | Model, chunker: Chunker, unlabelled_weight: float
     ) -> "Provenance":
-        """From the batches that have been read, whose columns must be those of a model."""
-        found = {path: tuple(map(str, names)) for path, names in chunker.titles.items()}
-        require_titles(titles_of(origin), found)
+        """Describe the batches that `chunker` has read.
+
+        If `origin` is a model, this raises unless their columns are those that it was fitted to.
+        """
+        titles = {path: tuple(map(str, names)) for path, names in chunker.titles.items()}
+        require_titles(titles_of(origin), titles)
         given = chunker.names | ({"weights"} if _reweighs(unlabelled_weight) else set())
-        return cls(titles_of(origin) | found, tuple(name for name in _EXTRAS if name in given))
+        return cls(titles_of(origin) | titles, tuple(name for name in _EXTRAS if name in given))
 
     def record(self, fit: Fit) -> Fit:
-        """`fit`, with this; and flagged if it has more classes than such data can identify."""
+        """Return `fit` with these names of columns on its model, and with its `made_with`.
+
+        Covariates are left out if the model reads none. The status gains `OVERPARAMETERIZED` if the
+        model has more classes than its levels can identify, and neither labels nor covariates help.
+        """
         takes_covariates = fit._plain_model.covariate_support() is not None
         extras = tuple(name for name in self.made_with if takes_covariates or name != "covariates")
         if not {"labels", "covariates"} & set(extras) and _has_too_many_classes(
@@ -54,7 +72,10 @@ class Provenance(NamedTuple):
         return fit._replace(model=model, kept_prior=fit.kept_prior, made_with=extras)
 
     def require_as_made(self, fit: Family | Fit | Model | None) -> None:
-        """Refuse to judge a `Fit` by other kinds of data than made it."""
+        """Raise unless this data has the same extras, such as weights, as that which made `fit`.
+
+        A family, a model, or a `Fit` that does not know its data always passes.
+        """
         made_with = fit.made_with if isinstance(fit, Fit) else None
         for name in () if made_with is None else _EXTRAS:
             if name in made_with and name not in self.made_with:  # type: ignore[operator]
@@ -68,13 +89,14 @@ class Provenance(NamedTuple):
 
 
 def _reweighs(unlabelled_weight: Any) -> bool:
+    """Return whether `unlabelled_weight` may change any weight. A traced one may."""
     return possibly(unlabelled_weight != 1)
 
 
 def _has_too_many_classes(model: Model, axes: int) -> bool:
-    """Whether a mixture of levels has as many parameters as there are patterns, or more.
+    """Return whether a mixture of levels has as many parameters as there are patterns, or more.
 
-    A batch of models has that many leading `axes`.
+    A pattern is one possible row. `axes` counts the leading axes of a batch of models, or is 0.
     """
     patterns = pattern_count(model.data_support())
     is_finite = patterns < math.inf and (model.class_count() or 1) > 1

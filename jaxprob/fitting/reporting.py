@@ -1,4 +1,8 @@
-"""What a concrete fit's status means for the user, with any cause that the data shows."""
+"""What a concrete fit's status means for the user, with any cause that the data shows.
+
+The verbs that fit call `report` on their result. A sequence is *impossible* if a model with hidden
+states gives it probability zero. EM keeps a model's zeros, so that is an error and not a warning.
+"""
 
 from functools import partial
 
@@ -19,14 +23,18 @@ from jaxprob.runtime.tracing import is_readable, is_tracing
 
 
 def report(fit: Fit, settings: Settings, data: Data) -> None:
-    """Warn of the status. A sequence that hidden states cannot emit is refused."""
+    """Warn of each flag in the status of `fit`, or raise if an impossible sequence is the cause."""
     if is_readable(fit.status) and Status.NOT_FINITE in Status(int(fit.status)):
         _refuse_impossible_sequences(fit.model, data)
     warn_about(fit.status, settings.wants_convergence, partial(floor_cause, data))
 
 
 def require_possible_start(origin: Family | Model, data: Data) -> None:
-    """Refuse such a sequence at once, since steps that ignore it could hide it."""
+    """Raise if the model `origin` makes a sequence of `data` impossible, before any step is taken.
+
+    Steps that ignore such a sequence could hide it. The check takes a pass, so it is made only on
+    the host, for a model of discrete emissions that holds a zero or a `-inf`. A family passes.
+    """
     if not isinstance(origin, Model) or is_tracing():
         return
     is_discrete = any(
@@ -38,12 +46,16 @@ def require_possible_start(origin: Family | Model, data: Data) -> None:
 
 
 def log_density(e_step: EStep, block: Block) -> Array:
-    """`(rows,)`, under a lone model."""
+    """Return the log-densities `(rows,)` of a `block`, from the E-step of a single model."""
     return e_step.infer(block)[0][0]
 
 
 def _refuse_impossible_sequences(model: Model, data: Data) -> None:
-    first = 0
+    """Raise, naming the first sequence of `data` that has weight and is impossible under `model`.
+
+    It does nothing if the model has no hidden states, or if the scores cannot be read.
+    """
+    rows_before = 0
     for rows in data.chunks():
         if not any(support.shape.is_emitted for support in rows.supports):
             return
@@ -53,8 +65,8 @@ def _refuse_impossible_sequences(model: Model, data: Data) -> None:
         has_weight = rows.weights is None or np.asarray(rows.weights)[: len(rows), 0] > 0
         for row in np.flatnonzero((np.asarray(scores) == -np.inf) & has_weight)[:1]:
             raise ValueError(
-                f"sequence {first + row} of x is impossible: with any labels, it has probability "
-                "zero under the model, whose zeros stay zero; correct or drop the sequence, or "
-                "start from a model without those zeros"
+                f"sequence {rows_before + row} of x is impossible: with any labels, it has "
+                "probability zero under the model, whose zeros stay zero; correct or drop the "
+                "sequence, or start from a model without those zeros"
             )
-        first += len(rows)
+        rows_before += len(rows)

@@ -17,6 +17,12 @@ EM often finds a real thin cluster by way of a small component that narrows firs
 would block that way, so runs step under half of it. The other half counts when they are ranked.
 
 The model that a solver steps holds no prior. A `Shrinkage` is bound to the step, as the data is.
+`search/setup.py` makes the search's prior, `loop/em.py` applies it in each M-step, and
+`search/release.py` makes the prior that a model keeps.
+
+A *part* here is the innermost model of one part of the data, with leading axes for the components
+of the wrappers around it (`protocol/parts.py`). `slots` counts the components of the outermost
+wrapper, with any spare ones that `select` has added.
 """
 
 import math
@@ -62,18 +68,18 @@ _SPARE_ROWS = 2
 _NATS_FOR_A_PARAMETER = 2.25
 # This share of a covariance's cost never levels off, so that no variance reaches zero.
 _UNBENT_SHARE = 1e-4
-# Rows from the data cost every component something, since most belong to other groups. Their weight
-# is set so that the cost levels off at this many times that of a component of the first start.
+# Made-up rows cost every component something, since most lie in other groups. Their weight is
+# set so that the cost levels off at this many times that of a component of the first start.
 _USUAL_COSTS_TO_LEVEL_OFF = 4
 
 
 class CovariancePrior(NamedTuple):
     """The prior on one part of the data. `...` stands for the axes of its covariances."""
 
-    target: Array  # (..., d, d) or (..., d)
+    target: Array  # (..., d, d) or (..., d): the covariance of the imaginary rows
     log_volume: Array  # (...): the log-determinant of the target
-    rows: Array  # (...): in the units of the rows' weights. Zero turns the prior off
-    bend: Array  # (): zero makes it an ordinary prior, which a model can hold
+    rows: Array  # (...): their total weight, in the units of the data's. Zero turns the prior off
+    bend: Array  # (): how soon the cost levels off. Zero gives an ordinary prior, as a model holds
 
     @property
     def is_full(self) -> bool:
@@ -81,7 +87,12 @@ class CovariancePrior(NamedTuple):
         return self.target.ndim == self.rows.ndim + 2
 
     def cost(self, part: Any) -> Array:
-        """Return what each component of `part` costs, in nats, before any bending."""
+        """Return what each component of `part` costs, in nats, before the cost is levelled off.
+
+        The result has the shape of `rows`. For a component whose covariance is `C`, it is
+
+            rows * (trace(C^-1 target) - d + log det C - log det target) / 2
+        """
         covariance = part.shrinkable_covariance
         if self.is_full:
             whitening = factor_of(covariance)
@@ -102,6 +113,7 @@ class CovariancePrior(NamedTuple):
 
 
 PartPrior = CovariancePrior | ImaginaryRows
+"""The prior on one part: on its covariance if it has one, and otherwise by made-up rows."""
 
 Shrinkage = list[PartPrior | None]
 """A prior for each of the `part_models`, or `None` for a part that takes none."""
@@ -112,6 +124,7 @@ def under_shrinkage(model: M, shrinkage: Shrinkage) -> tuple[M, Array]:
     charges: list[Any] = []
 
     def shrunk(part: Model, prior: PartPrior) -> Model:
+        """Note the levelled cost of `part`, and scale its imaginary rows by that curve's slope."""
         cost, unbent = prior.cost(part), _UNBENT_SHARE * isinstance(prior, CovariancePrior)
         levelled, slope = levelled_off(cost, prior.bend)
         charges.append(((1 - unbent) * levelled + unbent * cost).sum())
@@ -147,6 +160,12 @@ def search_shrinkage(
     """
 
     def of_part(part: Model, support: Support, values: Array) -> PartPrior | None:
+        """Return the prior on one `part` of the start, or `None` if it needs none.
+
+        `values` are the part's sampled rows. The bend is set so that the cost begins to level off
+        at `_NATS_FOR_A_PARAMETER` for each parameter of a component. The rows are `STEPPED_SHARE`
+        of the whole prior's, and a spare component gets none.
+        """
         covariance = part.shrinkable_covariance if isinstance(part, TakesPrior) else None
         is_plain_row = support.values.kind == "real" and not (
             part.data_support().shape.order or part.covariate_support()
@@ -159,25 +178,51 @@ def search_shrinkage(
         bend = jnp.asarray(1 / (STEPPED_SHARE * levelling * row_weight), used.dtype)
         weight_of_a_row = STEPPED_SHARE * row_weight * used
         if covariance is not None:
-            is_full = covariance.ndim > used.ndim + 1
             target = _pooled(covariance, used, size)
-            rows = ((covariance.shape[-1] if is_full else 1) + _SPARE_ROWS) * weight_of_a_row
-            each = covariance.shape[: -1 - is_full]
-            rows = jnp.broadcast_to(jnp.expand_dims(rows, range(rows.ndim, len(each))), each)
-            return _covariance_prior(target, rows, bend)
+            return _covariance_prior(target, _rows_for(covariance, weight_of_a_row), bend)
         probes = possible_probes(part, probes_of(values, support, sample))
-        scores = jnp.where(used[..., None] > 0, scores_of(part, probes), -jnp.inf)
-        usual_scores = scores.max(tuple(range(used.ndim)))
-        usual_loss = mean_losses(part, probes, usual_scores).mean(where=used > 0)
-        weight = jnp.minimum(levelling / (_USUAL_COSTS_TO_LEVEL_OFF * usual_loss), 1 + _SPARE_ROWS)
-        return ImaginaryRows(probes, usual_scores, weight * weight_of_a_row, bend)
+        usual_scores, rows = _usual_scores_and_rows(part, probes, used, levelling)
+        return ImaginaryRows(
+            probes=probes, usual_scores=usual_scores, rows=rows * weight_of_a_row, bend=bend
+        )
 
     supports, values = jax.tree.leaves(start.data_support()), jax.tree.leaves(sample.values)
     return list(map(of_part, part_models(start), supports, values))
 
 
+def _rows_for(covariance: Array, weight_of_a_row: Array) -> Array:
+    """Return the weight of the imaginary rows, with an entry for each covariance of each component.
+
+    A full covariance gets `d + _SPARE_ROWS` rows, and independent columns get `1 + _SPARE_ROWS`.
+    `weight_of_a_row` has an entry for each component.
+    """
+    is_full = covariance.ndim > weight_of_a_row.ndim + 1
+    rows = ((covariance.shape[-1] if is_full else 1) + _SPARE_ROWS) * weight_of_a_row
+    shape = covariance.shape[: -1 - is_full]
+    return jnp.broadcast_to(jnp.expand_dims(rows, range(rows.ndim, len(shape))), shape)
+
+
+def _usual_scores_and_rows(
+    part: Model, probes: Array, used: Array, levelling: float
+) -> tuple[Array, Array]:
+    """Return the baseline `(probes,)` for made-up rows, and how many rows they count as together.
+
+    The baseline of a probe is its best score under any `used` component of `part`. The probes count
+    as `1 + _SPARE_ROWS` rows, or fewer if that is needed to keep the cost of an average component
+    at `levelling / _USUAL_COSTS_TO_LEVEL_OFF` nats.
+    """
+    scores = jnp.where(used[..., None] > 0, scores_of(part, probes), -jnp.inf)
+    usual_scores = scores.max(tuple(range(used.ndim)))
+    usual_loss = mean_losses(part, probes, usual_scores).mean(where=used > 0)
+    rows = jnp.minimum(levelling / (_USUAL_COSTS_TO_LEVEL_OFF * usual_loss), 1 + _SPARE_ROWS)
+    return usual_scores, rows
+
+
 def _pooled(covariance: Array, used: Array, size: Number) -> Array:
-    """Return the mean `covariance` of the `used` components, from `size` rows, for each of them."""
+    """Return the mean `covariance` of the `used` components, repeated for every component.
+
+    A full matrix loses the correlations that chance alone would give in `size` rows.
+    """
     shares = jnp.expand_dims(used / used.sum(), range(used.ndim, covariance.ndim))
     pooled = (shares * covariance).sum(tuple(range(used.ndim)))
     if pooled.ndim > 1:
@@ -206,6 +251,12 @@ def kept_shrinkage(
     """
 
     def of_part(part: Any, prior: PartPrior | None, lent: Any) -> PartPrior | None:
+        """Return the kept prior on one `part` of the winner, from the search's `prior` on it.
+
+        Made-up rows are only scaled. A prior on a covariance loses its bend, and takes the whole
+        number of rows, and not the share that the search stepped under. `lent` holds the squared
+        deviations of the one extra row, which counts only if the plain fit `was_floored`.
+        """
         if prior is None:
             return None
         if isinstance(prior, ImaginaryRows):
@@ -228,9 +279,10 @@ def kept_shrinkage(
 
 
 def _parameters_of_a_component(part: Model, covariance: Array | None) -> int:
-    """Count them as if nothing were shared, and each symmetric pair of a covariance once.
+    """Return how many parameters one component of `part` has, which sets where its cost levels off.
 
-    A component with several covariances pays for each, so it gets the count for one of them.
+    They are counted as if nothing were shared, with each symmetric pair of a covariance once. A
+    component with several covariances pays for each, so it gets the count for one of them.
     """
     fields, batch = part.declared_fields(), part.declared_fields()[0].batch
     entries = sum(field.values.size for field in fields if not isinstance(field.domain, Fixed))
@@ -241,7 +293,10 @@ def _parameters_of_a_component(part: Model, covariance: Array | None) -> int:
 
 
 def _covariance_prior(target: Array, rows: Array, bend: Number) -> CovariancePrior:
+    """Return a `CovariancePrior` in the dtype of `target`, with its log-determinant worked out."""
     is_full = target.ndim == rows.ndim + 2
     log_volume = log_determinant(factor_of(target)) if is_full else jnp.log(target).sum(-1)
     dtype = target.dtype
-    return CovariancePrior(target, log_volume, rows.astype(dtype), jnp.asarray(bend, dtype))
+    return CovariancePrior(
+        target=target, log_volume=log_volume, rows=rows.astype(dtype), bend=jnp.asarray(bend, dtype)
+    )

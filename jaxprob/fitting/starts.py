@@ -1,4 +1,11 @@
-"""The starts of a family, and the sample that they are made from."""
+"""The starts of a family, and the sample that they are made from.
+
+A *start* is the first model of a run. The family makes it from a `Sample` of a few thousand rows,
+and from the number of the restart. `problem.py` draws that sample for a fit, and `fit.py` (for
+`init`) and `implicit.py` make the first start again from the same key.
+
+The *target* of a user's prior on a covariance is the covariance that it draws components toward.
+"""
 
 import functools
 from collections.abc import Callable
@@ -24,42 +31,58 @@ from jaxprob.runtime.programs import light_program, program
 
 
 def starts(key: Array, family: Family[M], data: Data) -> Callable[[Any], M]:
-    """From the number of a restart to its start. All share one sample of the rows."""
+    """Return the function from a restart's number to its start. All share one sample of `data`."""
     return starts_from(key, family, sample_for(key, family, data))
 
 
 def starts_from(key: Array, family: Family[M], sample: Sample) -> Callable[[Any], M]:
+    """Return the function from a restart's number to its start, which is made from `sample`."""
     return lambda restart: family.lone_start(key, sample._replace(restart=restart))
 
 
 def with_targets(key: Any, origin: Any, data: Data) -> Any:
-    """With its priors drawing toward what the first start pools, so that all starts compare."""
+    """Return the family `origin`, with the targets of its priors fixed to those of the first start.
+
+    Each start would otherwise pool a target from its own groups, and their objectives would not
+    compare. A model, or a family with no such prior, is returned as it is.
+    """
     if not isinstance(origin, Family) or not any(map(_has_target, families_in(origin))):
         return origin
     targets = iter(_targets(starts(key, origin, data)(np.int32(0))))
     return map_families(
-        lambda part: part.with_options(_target=next(targets)) if _has_target(part) else part,
+        lambda inner: inner.with_options(_target=next(targets)) if _has_target(inner) else inner,
         origin,
     )
 
 
 def _has_target(family: Family) -> bool:
+    """Return whether `family` itself has a prior of some number of rows, and so a target."""
     return "_target" in family.numeric_options and is_number(vars(family)["prior"])
 
 
 @light_program
 def _targets(start: Model) -> list[Array]:
-    """Return the target of each part that has a prior of some rows. Its components share it."""
-    fields = [part.covariance_prior for part in part_models(start) if isinstance(part, TakesPrior)]
-    return [target[(0,) * rows.ndim] for target, rows in fields if rows is not None]  # type: ignore[index]
+    """Return the target of each part of `start` that has a prior of some number of rows.
+
+    All the components of a part share one target, so the first component's is taken.
+    """
+    priors: list[Any] = [
+        part.covariance_prior for part in part_models(start) if isinstance(part, TakesPrior)
+    ]
+    return [target[(0,) * rows.ndim] for target, rows in priors if rows is not None]
 
 
 def sample_for(key: Array, family: Family, data: Data) -> Sample:
+    """Draw the sample of `data` that the starts of `family` are made from."""
     return completed(subsample(key, data, family.component_count()), family, data)
 
 
 def completed(sample: Sample, family: Family, data: Data) -> Sample:
-    """With what the family's start must know of all the rows."""
+    """Return `sample` with what the start of `family` must know of all the rows of `data`.
+
+    `Sample.source` gets every row of each part whose model lists them, such as a large joint table.
+    `Sample.ranges` gets the range of each column, if the family asks for it.
+    """
     lists_rows = family.keeps_all_rows(sample.values, data.size)
     if any(jax.tree.leaves(lists_rows)):
         if not isinstance(data, Rows) or data.shards is not None:
@@ -78,6 +101,7 @@ def completed(sample: Sample, family: Family, data: Data) -> Sample:
 
 @reduces_rows
 def _ranges(rows: Rows) -> Values:
+    """Return `(2, d)` for each part: the least and greatest of each column, over all devices."""
     block = rows.head()
 
     def of_part(part: Array) -> Array:
@@ -92,7 +116,9 @@ def _ranges(rows: Rows) -> Values:
 
 @program
 def _widest(*ranges: Any) -> Any:
-    def widen(a: Array, b: Array) -> Array:
-        return jnp.stack([jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1])])
+    """Return the ranges that cover both of two results of `_ranges`."""
+
+    def widen(first: Array, second: Array) -> Array:
+        return jnp.stack([jnp.minimum(first[0], second[0]), jnp.maximum(first[1], second[1])])
 
     return jax.tree.map(widen, *ranges)

@@ -2,7 +2,9 @@
 
 A fit whitens the covariates (`data/transforms/basis.py`) and centres the measurements that lie far
 from zero (`data/transforms/centering.py`). The rows stay as they are in memory, and are converted
-as they are read.
+as they are read: converted data carries a `basis` and `centers`, each of which may be `None`.
+
+`pipeline.py` converts before its first stage and after its last, as does `solvers/online.py`.
 """
 
 from functools import partial
@@ -28,7 +30,7 @@ _Data = TypeVar("_Data", bound=Data)
 
 
 def in_working_units(origin: Any, data: _Data) -> tuple[Any, _Data]:
-    """Convert `data`, and `origin` too if it is a model. A family has no units."""
+    """Return `origin` and `data` in working units. A family has no units, but a model does."""
     data = centered(origin.data_support(), in_own_basis(origin, data))
     origin = into(data.basis, origin)
     if isinstance(origin, Model) and data.centers is not None:
@@ -58,32 +60,39 @@ def in_users_units(fit: Fit[M], data: Data) -> Fit[M]:
     if data.basis is None and data.centers is None:
         return fit
     model = model_in_users_units(fit.model, data)
-    raw, found = with_centers(with_basis(data, None), None), (fit.log_likelihood, fit.status)
-    fixed, raw, kept = without_gradient((model, raw, found))
+    raw = with_centers(with_basis(data, None), None)
+    fixed, raw, kept = without_gradient((model, raw, (fit.log_likelihood, fit.status)))
 
     def rescored() -> tuple[Array, Array]:
+        """Score the converted model on the user's rows, and return the likelihood and status."""
         if data.basis is not None:
             return _rescored(*kept, raw.sum(partial(score_with_last_bit, fixed)))
-        found = raw.sum(partial(expect, fixed))[0]
-        return _rescored(*kept, Rescored(found.log_likelihood, found.weight))
+        statistics = raw.sum(partial(expect, fixed))[0]
+        return _rescored(*kept, Rescored(statistics.log_likelihood, statistics.weight))
 
     may_differ = any_of((part != 0).any() for part in jax.tree.leaves(on_host(data.centers)))
     if data.basis is not None:
         may_differ |= magnifies_rounding(data.basis)
     total, status = switch(may_differ, [lambda: kept, rescored])
     if kept[0] is not fit.log_likelihood:
-        # The difference is zero, and carries the gradient of the likelihood.
+        # The likelihood is traced. This difference is zero, and carries its gradient.
         total += fit.log_likelihood - kept[0]
     return fit._replace(model=model, log_likelihood=total, status=status)
 
 
 @light_program
 def _shifted(model: M, centers: Values, sign: float) -> M:
+    """Return the model of rows to which `sign * centers` has been added."""
     return model.shifted_by(jax.tree.map(lambda center: sign * center, centers))
 
 
 @light_program
-def _rescored(total: Array, status: Array, found: Rescored) -> tuple[Array, Array]:
-    is_worse = is_costly(total - found.log_likelihood + found.uncertainty, found.weight)
+def _rescored(total: Array, status: Array, rescored: Rescored) -> tuple[Array, Array]:
+    """Return the likelihood and the status of a fit whose converted model has been `rescored`.
+
+    `total` and `status` are those in working units. The status gains `ROUNDED` if the loss from
+    `total`, with its uncertainty, is enough to matter. A `total` of NaN stays NaN.
+    """
+    is_worse = is_costly(total - rescored.log_likelihood + rescored.uncertainty, rescored.weight)
     flag = jnp.where(is_worse, int(Status.ROUNDED), 0).astype(status.dtype)
-    return jnp.where(jnp.isnan(total), total, found.log_likelihood), status | flag
+    return jnp.where(jnp.isnan(total), total, rescored.log_likelihood), status | flag

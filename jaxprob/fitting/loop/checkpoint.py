@@ -1,4 +1,9 @@
-"""Keeping the state of a long fit on disk."""
+"""Keeping the state of a long fit on disk, for the option `checkpoint=`.
+
+`fitting/pipeline.py` or `driver.py` makes one `Checkpoint` for a fit. The loops of the driver and
+of the search then go through its `repeat`. A fit resumes by running again from the top, with each
+of those loops taking up the state that it had last saved.
+"""
 
 import dataclasses
 import hashlib
@@ -22,10 +27,11 @@ from jaxprob.runtime.archive import read_archive, write_archive
 from jaxprob.runtime.tracing import repeat
 from jaxprob.runtime.types import Flag
 
-# A checkpoint holds the solver's private state. Raise the version whenever that changes.
+# The name in the file's header, which tells a checkpoint from any other archive.
 _FORMAT = "jaxprob checkpoint"
+# A checkpoint holds the solver's private state. Raise the version whenever that changes.
 _VERSION = 8
-# Work goes on for this many times as long as the last write took.
+# After a write, work goes on for this many times as long as the write took, which bounds its cost.
 _WORK_TO_A_WRITE = 20
 
 _State = TypeVar("_State")
@@ -41,13 +47,21 @@ class Checkpoint:
     """
 
     def __init__(self, path: Path | None = None, identity: str = "") -> None:
-        self.path, self.identity, self.due = path, identity, 0.0
-        self.stage = 0
+        self.path = path  # with `None`, nothing is read or saved
+        self.identity = identity  # a digest of the fit's arguments and data
+        self.due = 0.0  # the `time.monotonic()` from which the next write may be made
+        self.stage = 0  # how many stages have begun
         self.is_inside_stage = False
-        self.arrays: dict[str, Any] = {}
+        self.arrays: dict[str, Any] = {}  # the leaves of the saved states, as the file names them
 
     @classmethod
     def of(cls, settings: Settings, problem: Any, data: Data) -> "Checkpoint":
+        """Return the checkpoint that `settings` ask for, or one that saves nothing.
+
+        `problem` is a pytree of whatever else defines the fit, such as its key and its family.
+        That, the settings and a checksum of `data` make up the identity, by which the file of
+        another fit is refused. The checksum takes one pass over the data.
+        """
         if settings.checkpoint is None:
             return cls()
         options = dataclasses.replace(settings, progress=False, checkpoint=None)
@@ -57,7 +71,11 @@ class Checkpoint:
     def repeat(
         self, turn: Callable[[_State], _State], state: _State, goes_on: Callable[[_State], Flag]
     ) -> _State:
-        """Run `tracing.repeat` from any state that the file holds, and save the later states."""
+        """Run `tracing.repeat` from any state that the file holds, and save the later states.
+
+        An outermost call is a new stage. It writes the file as it begins, and again as it ends or
+        is interrupted. A call from inside one of its turns is that stage's inner loop.
+        """
         if self.path is None:
             return repeat(turn, state, goes_on)
         if self.is_inside_stage:
@@ -81,15 +99,19 @@ class Checkpoint:
         state: _State,
         goes_on: Callable[[_State], Flag],
     ) -> _State:
-        """Run one loop, whose arrays are named in the file by `prefix` and their place."""
+        """Run one loop from its saved state, if it has one, and record the state after each turn.
+
+        The file names each leaf of the state by `prefix` and the leaf's index.
+        """
         leaves, structure = jax.tree.flatten(state)
         names = [f"{prefix}{place}" for place in range(len(leaves))]
         if saved := [self.arrays[name] for name in names if name in self.arrays]:
             if list(map(np.shape, saved)) != list(map(np.shape, leaves)):
-                raise self._of_another_fit()
+                raise self._another_fit_error()
             state = jax.tree.unflatten(structure, saved)
 
         def saving(old: _State) -> _State:
+            """Take one turn and record its state. Write the file if a write is due."""
             new = turn(old)
             # The arrays of an inner loop share this prefix, and that loop is now over.
             others = {
@@ -103,6 +125,7 @@ class Checkpoint:
         return repeat(saving, state, goes_on)
 
     def _read(self, path: Path) -> dict[str, Any]:
+        """Return the file's arrays. Raise if another version or another fit wrote it."""
         header, arrays = read_archive(path, _FORMAT)
         if header.get("version") != _VERSION:
             raise ValueError(
@@ -110,16 +133,17 @@ class Checkpoint:
                 "not last between releases: finish the fit with that one, or choose another path"
             )
         if header.get("identity") != self.identity:
-            raise self._of_another_fit()
+            raise self._another_fit_error()
         return arrays
 
-    def _of_another_fit(self) -> ValueError:
+    def _another_fit_error(self) -> ValueError:
         return ValueError(
             f"{self.path} is the checkpoint of another fit: its key, family, data or options "
             "differ; delete it, or choose another path"
         )
 
     def _write(self, path: Path) -> None:
+        """Write all the recorded states, and put off the next write by a multiple of that time."""
         began = time.monotonic()
         if jax.process_index() == 0:
             header = {"format": _FORMAT, "version": _VERSION, "identity": self.identity}
@@ -130,9 +154,13 @@ class Checkpoint:
 
 @reduces_rows
 def _checksum(rows: Rows) -> Array:
-    """64 bits for each array, which depend on every entry and on where it stands."""
+    """Return `(arrays, 2)`: 64 bits for each array of `rows`, from every entry and its place.
 
-    def of(array: Array) -> Array:
+    Each 32-bit word of an array is hashed with its row and column, and the hashes are added. Two
+    salts give the two halves. Being a sum, the result adds over the devices.
+    """
+
+    def of_array(array: Array) -> Array:
         array = array if array.dtype.itemsize >= 4 else array.astype(jnp.int32)
         words = lax.bitcast_convert_type(array, jnp.uint32).reshape(len(array), -1)
         row, column = (lax.broadcasted_iota(jnp.uint32, words.shape, axis) for axis in (0, 1))
@@ -140,11 +168,14 @@ def _checksum(rows: Rows) -> Array:
         places = [scramble(scramble(row + np.uint32(salt)) + column) for salt in (1, 0x9E3779B9)]
         return jnp.stack([scramble(words ^ place).sum(dtype=jnp.uint32) for place in places])
 
-    return rows.add_up(jnp.stack(list(map(of, jax.tree.leaves(rows.contents)))))
+    return rows.add_up(jnp.stack(list(map(of_array, jax.tree.leaves(rows.contents)))))
 
 
 def _fingerprint(*arguments: Any) -> str:
-    """A digest of pytrees of arrays, keys, families and numbers."""
+    """Return a digest of pytrees of arrays, keys, families and numbers, the same in any process.
+
+    An array gives its bytes. The structure and any other leaf give their `repr`.
+    """
 
     def described(value: object) -> bytes:
         # A function shows its address, which differs between processes.

@@ -1,7 +1,11 @@
-"""Running any solver: from the host on concrete data, or in a `while_loop` under a trace.
+"""Running any `Solver`: from the host on concrete data, or in a `while_loop` under a trace.
 
-Both take the same steps under the same stopping rule. From the host, Python has control several
-times a second, which is what lets Ctrl-C, progress bars and checkpoints work.
+Both take the same steps under the same stopping rule (`state.py`). From the host, Python has
+control several times a second, which is what lets Ctrl-C, progress bars and checkpoints work. The
+steps that one compiled call takes in between are a *burst*.
+
+The stages of an EM fit call `run` or `best_run`. A fit that is one solver from end to end, such as
+k-means or `fit_gradient`, calls `solve`. An *iterate* is a solver's own state, such as a model.
 """
 
 import contextlib
@@ -40,21 +44,31 @@ from jaxprob.runtime.tracing import (
 )
 from jaxprob.runtime.types import Integer
 
-# Short steps go several to a call: at first this many, and then as many as fit in this time.
-_FIRST_BURST, _LONGEST_BURST, _BURST_SECONDS = 64, 256, 0.1
-# Off the host long ones do too, since each read would leave the device idle.
+# Steps on small data go several to a call, and the first burst has this many.
+_FIRST_BURST = 64
+# On an accelerator long steps do too, since the device stands idle whenever the host reads a
+# result. The first burst of those has this many.
 _FIRST_LONG_BURST = 16
+# The next burst is twice as long if the last took under this time, and otherwise half as long.
+_BURST_SECONDS = 0.1
+# No burst is longer than this. Every burst's history has this length, so one program serves all.
+_LONGEST_BURST = 256
 
 StepFunction = Callable[[Any, Any], Step]
+"""A `Solver.step`, which takes an iterate and whether the pass needs full precision."""
 
 
 def is_one_program(data: Data, settings: Settings) -> TypeGuard[Rows]:
-    """Whether the whole fit goes into the caller's trace. Otherwise the host runs its loop."""
+    """Return whether the whole fit goes into the caller's trace. If not, the host runs it."""
     return is_tracing() and isinstance(data, Rows) and not settings.needs_host
 
 
 def solve(make: Callable[[Any], Solver], data: Data, settings: Settings) -> Fit:
-    """The best restart of the solver `make(data)`, where `make` is a `Partial`. No warnings."""
+    """Return the best restart of the solver `make(data)`, accelerated if it can be.
+
+    `make` is a `Partial`, so that a program can take its arrays as inputs and a checkpoint can
+    recognise them. This gives no warnings.
+    """
     if is_one_program(data, settings):
         return _solve_traced(make, data, settings)
     with outside_traces(make, data, settings):
@@ -63,7 +77,7 @@ def solve(make: Callable[[Any], Solver], data: Data, settings: Settings) -> Fit:
 
 
 def run(solver: Solver, settings: Settings, checkpoint: Checkpoint | None = None) -> Fit:
-    """Return the best restart of `solver` as a `Fit`. The solver is not `prepared` here."""
+    """Return the best restart of `solver` as a `Fit`. To accelerate it, call `prepared` first."""
     return solver.finalise(best_run(solver, settings, checkpoint).as_fit())
 
 
@@ -78,23 +92,25 @@ def best_run(solver: Solver, settings: Settings, checkpoint: Checkpoint | None =
 
     def begin(number: Integer) -> Run:
         history = namespace().zeros(settings.history + 1, working_dtype())
-        return Run(solver.init(number), SolverState.begin(), history)
+        return Run(iterate=solver.init(number), state=SolverState.begin(), history=history)
 
     total = None if settings.wants_convergence else if_concrete(int, settings.max_steps)
     with progress_bar(settings.progress, total=total, unit=" steps", leave=None) as bar:
         first = begin(none)
-        finish = partial(_finished, solver, settings, checkpoint, bar)
+        finish = partial(_run_to_end, solver, settings, checkpoint, bar)
         if has_one_start:
-            return Best(finish(first), 1, 1)
+            return Best(run=finish(first), restarts=1, restarts_at_best=1)
 
         def take_restart(best: Best) -> Best:
+            """Run the next restart to its end, and compare it with the `best` so far."""
             is_first = certainly(best.restarts == 0)
             if settings.progress and not is_first:
                 bar.set_description(f"start {best.restarts + 1} of {count}", False)
                 bar.reset()
             return best.including(finish(first if is_first else begin(best.restarts)), settings.tol)
 
-        nothing = Best(placeholder(partial(finish, first), first), none, none)
+        unread = placeholder(partial(finish, first), first)
+        nothing = Best(run=unread, restarts=none, restarts_at_best=none)
         return checkpoint.repeat(take_restart, nothing, lambda best: best.restarts < count)
 
 
@@ -109,7 +125,10 @@ def prepared(solver: Solver, settings: Settings) -> Solver:
 
 @contextlib.contextmanager
 def outside_traces(*arguments: Any) -> Iterator[None]:
-    """Run a loop in Python, on `arguments` whose values it can see."""
+    """Compute at once inside this context, even if the caller is being traced.
+
+    A loop in Python needs that, to see its values. This raises if any of `arguments` is traced.
+    """
     require_concrete(
         arguments,
         "progress bars, checkpoints and streams run a loop in Python, so they cannot go under "
@@ -122,6 +141,11 @@ def outside_traces(*arguments: Any) -> Iterator[None]:
 def _take_step(
     step: StepFunction, iterate: Any, state: SolverState, tol: Tolerance, max_steps: Integer
 ) -> tuple[Any, SolverState]:
+    """Score `iterate` in one pass, and return the next iterate and the next state.
+
+    If the run ends here, the iterate that was scored is returned, so that it matches the reported
+    objective. Only the scalar figures of the step are fetched to the host.
+    """
     now = step(iterate, state.needs_full_precision(max_steps))
     with np.errstate(invalid="ignore", over="ignore"):
         figures = on_host(now._replace(following=None, current=None, statistics=None))
@@ -134,7 +158,11 @@ def _take_step(
 def _take_steps(
     step: StepFunction, iterate: Any, state: SolverState, limits: tuple[Any, ...], slots: int
 ) -> Run:
-    """Up to `burst` steps in one compiled loop. The history, of `slots` entries, begins here."""
+    """Take a burst of steps in one compiled loop, which stops early if the run ends.
+
+    `limits` holds the tolerance, the most steps of the whole run, and the most steps of this burst.
+    The history of the result has `slots` entries, and begins with the first pass of this burst.
+    """
     tol, max_steps, burst = limits
 
     def goes_on(run: Run) -> Array:
@@ -144,13 +172,15 @@ def _take_steps(
         iterate, later = _take_step(step, run.iterate, run.state, tol, max_steps)
         slot = run.state.steps - state.steps
         history = run.history.at[slot].set(later.objective, wrap_negative_indices=False)
-        return Run(iterate, later, history)
+        return Run(iterate=iterate, state=later, history=history)
 
-    return loops.while_loop(goes_on, take, Run(iterate, state, jnp.zeros(slots, working_dtype())))
+    first = Run(iterate=iterate, state=state, history=jnp.zeros(slots, working_dtype()))
+    return loops.while_loop(goes_on, take, first)
 
 
 @reduces_rows
 def _solve_traced(make: Callable[[Rows], Solver], rows: Rows, settings: Settings) -> Fit:
+    """Do the work of `solve` as one program, inside the caller's trace."""
     return unless_invalid(run(prepared(make(rows), settings), settings), rows)
 
 
@@ -168,16 +198,21 @@ def unless_invalid(fit: Fit, rows: Rows) -> Fit:
     )
 
 
-def _finished(
+def _run_to_end(
     solver: Solver, settings: Settings, checkpoint: Checkpoint, bar: Any, run: Run
 ) -> Run:
-    """Step `run` to its end. The host takes the steps in bursts, and shows them on the `bar`."""
+    """Return `run` once it has ended.
+
+    A trace takes all the steps in one loop. The host takes them in bursts, after each of which it
+    updates the progress `bar` and may save the `checkpoint`.
+    """
     if is_tracing():
         limits = settings.tolerance, settings.max_steps, settings.max_steps + 1
         return _take_steps(solver.step, run.iterate, run.state, limits, settings.history + 1)
     burst = _FIRST_BURST if solver.is_small else _FIRST_LONG_BURST
 
     def take_burst(run: Run) -> Run:
+        """Take one burst, and size the next so that it lasts about `_BURST_SECONDS`."""
         nonlocal burst
         began = time.monotonic()
         run = _continued(solver, run, settings, burst)
@@ -191,20 +226,28 @@ def _finished(
 
 
 def _is_off_host(step: StepFunction) -> bool:
+    """Return whether the rows bound to `step` lie on a device that the host must wait for."""
     bound = jax.tree.leaves(step, lambda node: isinstance(node, Rows))
-    return any(isinstance(each, Rows) and each.is_off_host for each in bound)
+    return any(isinstance(leaf, Rows) and leaf.is_off_host for leaf in bound)
 
 
 def _continued(solver: Solver, run: Run, settings: Settings, burst: int) -> Run:
-    """After up to `burst` steps in one call, or after one long step on the host."""
+    """Return `run` after up to `burst` steps in one compiled call, from the host.
+
+    A long step on a CPU, or over a stream or sharded rows, is taken alone and outside any compiled
+    loop. The new objectives are written into `run.history` in place.
+    """
     limits, first = (settings.tolerance, settings.max_steps), run.state.steps
     if solver.is_small or _is_off_host(solver.step):
         limits_of_burst = (*limits, np.int32(burst))
-        iterate, *rest = _take_steps(solver.step, *run[:2], limits_of_burst, _LONGEST_BURST)
+        iterate, *rest = _take_steps(
+            solver.step, run.iterate, run.state, limits_of_burst, _LONGEST_BURST
+        )
         state, objectives = on_host(rest)
     else:
-        iterate, state = _take_step(solver.step, *run[:2], *limits)
+        iterate, state = _take_step(solver.step, run.iterate, run.state, *limits)
         objectives = [state.objective]
+    # The pass that ends a run takes no step, but its objective is recorded too.
     last = state.steps + state.is_done
     run.history[first:last] = objectives[: last - first]
-    return Run(iterate, state, run.history)
+    return Run(iterate=iterate, state=state, history=run.history)

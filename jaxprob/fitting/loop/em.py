@@ -1,4 +1,9 @@
-"""Expectation maximisation as a solver."""
+"""Expectation maximisation as a `Solver`, for `driver.py` to run.
+
+`em_step` joins the E-step (`passes.py`) to the M-step, `maximise`. The search and online EM call
+`maximise` and `safeguarded` themselves. The *objective* is the log-likelihood, plus the log-density
+of the model's own priors, less the cost of any `Shrinkage` (`fitting/shrinkage.py`).
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,6 +28,7 @@ from jaxprob.protocol.results.solver import Solver, Step
 from jaxprob.runtime.programs import light_program
 from jaxprob.runtime.types import Flag
 
+# A fit may not converge while a full Newton step would change a linear predictor by more than this.
 _SETTLED_REACH = 0.25
 
 
@@ -38,10 +44,10 @@ def em_solver(
         return fit._replace(log_likelihood=data.sum(partial(expect, fit.model))[0].log_likelihood)
 
     return Solver(
-        init,
-        Partial(em_step, data, hard, shrinkage=shrinkage),
-        finalise,
-        data.is_small,
+        init=init,
+        step=Partial(em_step, data, hard, shrinkage=shrinkage),
+        finalise=finalise,
+        is_small=data.is_small,
         can_accelerate=hard == SOFT,
         scoring=Scoring.of(data),
     )
@@ -54,11 +60,23 @@ def em_step(
     needs_full_precision: Flag,
     shrinkage: Shrinkage | None = None,
 ) -> Step:
-    """Score `model` in one pass over `data`, and find the model that follows it."""
-    found, coarse_chunks = data.sum(lambda rows: expect(model, rows, hard, needs_full_precision))
-    following, diagnostics, objective, weight, _ = maximise(model, found, shrinkage)
-    step = Step(objective, found.log_likelihood, weight, following, diagnostics, coarse_chunks > 0)
-    step = step._replace(statistics=found)
+    """Score `model` in one pass over `data`, and find the model that follows it.
+
+    Data with covariates has a `basis`. Its M-step may be one of Newton's, and so is `safeguarded`.
+    """
+    statistics, low_precision_chunks = data.sum(
+        lambda rows: expect(model, rows, hard, needs_full_precision)
+    )
+    following, diagnostics, objective, weight, _ = maximise(model, statistics, shrinkage)
+    step = Step(
+        objective=objective,
+        log_likelihood=statistics.log_likelihood,
+        weight=weight,
+        following=following,
+        diagnostics=diagnostics,
+        is_low_precision=low_precision_chunks > 0,
+        statistics=statistics,
+    )
     if data.basis is None:
         return step
     following, least_gain = safeguarded(following, model, data.basis)
@@ -67,9 +85,11 @@ def em_step(
 
 @light_program
 def safeguarded(following: M, model: M, basis: Basis) -> tuple[M, Array]:
-    """With Newton's steps cut to a sure gain; and an infinite gain left while they are long.
+    """Return `following`, with each Newton step from `model` shortened until it is sure to gain.
 
-    A coefficient that rests on few rows can be far from its optimum while the gains look small.
+    Also return a `Step.least_gain`. It is infinite while any full step is long, and otherwise 0,
+    since a coefficient that rests on few rows can be far from its optimum while the gains look
+    small. `basis` bounds the covariates, and so how far a step can move a prediction.
     """
     reaches = []
 
@@ -85,8 +105,8 @@ def safeguarded(following: M, model: M, basis: Basis) -> tuple[M, Array]:
 class Maximised(NamedTuple):
     """What an M-step gives. The last three describe the model that it started from."""
 
-    following: Any
-    diagnostics: Diagnostics
+    following: Any  # the next model
+    diagnostics: Diagnostics  # of `following`
     objective: Array
     weight: Array  # the size of the data, for tolerances
     shrinkage_cost: Array | float  # in nats. The objective has had it taken off
@@ -94,11 +114,22 @@ class Maximised(NamedTuple):
 
 @light_program
 def maximise(model: Model, statistics: Statistics, shrinkage: Shrinkage | None = None) -> Maximised:
-    """Take the M-step from `statistics`, which were found under `model`."""
+    """Take the M-step from `statistics`, which were found under `model`.
+
+    Any `shrinkage` adds its imaginary rows for this step alone, so the next model holds no prior.
+    The weight is that of the rows, unless the model measures its data by the positions of
+    sequences.
+    """
     shrunk, cost = (model, 0.0) if shrinkage is None else under_shrinkage(model, shrinkage)
     following, diagnostics = stack(shrunk).block_m_step(statistics.sums)
     following = following if shrinkage is None else without_priors(following)
     objective = statistics.log_likelihood + stack(model).prior_log_density() - cost
     positions = stack(model).weight_of_positions(statistics.sums)
     weight = statistics.weight if positions is None else positions
-    return Maximised(unstack(following), diagnostics, objective, weight, cost)
+    return Maximised(
+        following=unstack(following),
+        diagnostics=diagnostics,
+        objective=objective,
+        weight=weight,
+        shrinkage_cost=cost,
+    )

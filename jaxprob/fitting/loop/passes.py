@@ -1,4 +1,15 @@
-"""One pass over the rows, by the fastest form of the E-step that is accurate enough."""
+"""One pass over the rows, by the fastest form of the E-step that is accurate enough.
+
+Solvers call `expect`, and the verbs that give a result for each row call `for_each_row`.
+
+A `Form` (`protocol/e_step.py`) names an implementation of a model's E-step. The *direct* form
+subtracts each component's mean first. The *expanded* form multiplies the squares out, which is
+faster, but magnifies rounding by a factor that the model computes, its *cancellation*. The
+*guarded* form expands only where that is harmless. A pass has *low precision* if it took the
+expanded form at a factor above `NEGLIGIBLE_CANCELLATION`.
+
+A *stack* holds several models along the first axis of each array, and all of them see every row.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -35,7 +46,10 @@ class HasEStep(Protocol):
 def expect(
     model: HasEStep, rows: Rows, hard: Hard = SOFT, needs_full_precision: Flag = np.True_
 ) -> tuple[Statistics, Any]:
-    """The E-step, and whether it has low precision."""
+    """Return the statistics of `rows` under `model`, and whether the pass had low precision.
+
+    Unless it `needs_full_precision`, the pass may take the expanded form at a larger cancellation.
+    """
     limit = select(needs_full_precision, NEGLIGIBLE_CANCELLATION, _TOLERABLE_CANCELLATION)
     return _in_best_form(partial(_statistics, model, rows, hard), model, rows, hard, limit)
 
@@ -46,7 +60,11 @@ def log_likelihood(model: HasEStep, data: Data, hard: Hard = SOFT) -> Any:
 
 
 def for_each_row(model: HasEStep, rows: Rows, function: Callable[[EStep, Block], Any]) -> Any:
-    """Join `function(e_step, block)` along the rows. A new `function` compiles anew."""
+    """Return `function(e_step, block)` for all the blocks of `rows`, joined along the rows.
+
+    `e_step` is that of `model`, at full precision. Each new `function` object is compiled anew, so
+    pass one that is defined at the top of a module.
+    """
     work = partial(_each_row, model, rows, function)
     return _in_best_form(work, model, rows, SOFT, NEGLIGIBLE_CANCELLATION)[0]
 
@@ -54,7 +72,16 @@ def for_each_row(model: HasEStep, rows: Rows, function: Callable[[EStep, Block],
 def _in_best_form(
     work: Callable[[Form], Any], model: HasEStep, rows: Rows, hard: Hard, limit: Any
 ) -> tuple[Any, Any]:
-    """`work(form)`, and whether it has low precision. The host compiles only the form it takes."""
+    """Return `work(form)` for the best form of the E-step, and whether that has low precision.
+
+    Small data takes the direct form, as does a model that has no other. Large data takes the
+    expanded form if its cancellation is at most `limit`, and otherwise the guarded form. Traced
+    rows that turn out to have missing values take the direct form for those.
+
+    The host compiles only the form that it takes. A trace holds all the candidates, from the
+    fastest to the most careful, and under `vmap` the whole batch takes the most careful one that
+    any needs.
+    """
     has_missing = rows.may_have_missing and rows.traced_missing is None
     direct = Form(has_missing, whitened=rows.basis is not None)
     expanded = direct._replace(expanded=True)
@@ -92,13 +119,15 @@ def expanded_if_accurate(
 
 @light_program
 def _cancellation(model: HasEStep, form: Form, hard: Hard) -> Array | None:
+    """Return the factor by which `form` magnifies rounding, or `None` if it is not expanded."""
     return model.lone_e_step(form, hard).cancellation
 
 
 @adds_rows
 def _statistics(model: HasEStep, rows: Rows, hard: Hard, form: Form) -> Statistics:
-    found = statistics_of_stack(model.lone_e_step(form, hard), rows, form)
-    return Statistics(found.log_likelihood[0], found.weight, found.sums)
+    """Return the statistics of `rows` under one model, by that `form` of its E-step."""
+    totals = statistics_of_stack(model.lone_e_step(form, hard), rows, form)
+    return Statistics(totals.log_likelihood[0], totals.weight, totals.sums)
 
 
 def statistics_of_stack(e_step: EStep, rows: Rows, form: Form) -> Statistics:
@@ -108,10 +137,11 @@ def statistics_of_stack(e_step: EStep, rows: Rows, form: Form) -> Statistics:
     """
 
     def of_block(block: Block) -> Statistics:
+        """Return one block's weighted log-likelihoods `(k,)`, its weight, and its statistics."""
         weights, (scores, hidden) = block.weights, e_step.infer(block)
 
         def total_of(own_scores: Array) -> Array:
-            # A row of no weight may be impossible.
+            # A row of no weight may be impossible, and `0 * -inf` would be NaN.
             return (
                 weights * jnp.where(jnp.isinf(own_scores) & (weights == 0), 0, own_scores)
             ).sum()
@@ -129,6 +159,7 @@ def statistics_of_stack(e_step: EStep, rows: Rows, form: Form) -> Statistics:
 def _each_row(
     model: HasEStep, rows: Rows, function: Callable[[EStep, Block], Any], form: Form
 ) -> Any:
+    """Do the work of `for_each_row` as one program, in that `form` of the E-step."""
     e_step = model.lone_e_step(form, SOFT)
     size = e_step.block_rows(rows.width)
     return rows.map(lambda block, _: function(e_step, block), size, form.missing)

@@ -1,4 +1,8 @@
-"""Compiling the programs of a fit's last stage on other cores, while its search is under way."""
+"""Compiling the programs of a fit's last stage on other cores, while its search is under way.
+
+`fitting/pipeline.py` calls this. Inside a `rehearsal` (`runtime/programs.py`), a new program is
+handed to another thread to compile, and its call returns zeros at once.
+"""
 
 import numpy as np
 

@@ -1,4 +1,9 @@
-"""How much a search may do: the runs of a race, the lanes, and when it has done enough."""
+"""How much a search may do: the runs of a race, the lanes, and when it has done enough.
+
+`setup.py` calls `budget_for`, and `rounds.py` asks `Budget.is_spent` after each round. *Work* is a
+rough count of operations, in which one entry of the model costs 1 for each row of a pass. A
+*position* is a row of a table, or one step of a sequence. `__init__.py` defines the other words.
+"""
 
 import dataclasses
 
@@ -14,31 +19,35 @@ from jaxprob.numerics.powers import power_of_two_below
 from jaxprob.protocol.model import Model
 from jaxprob.runtime.types import Flag, Number
 
-# `effort=` multiplies each of the next five.
+# `effort=` multiplies each of the next five limits.
 # Even a search that runs out of work makes this many runs.
 _FEWEST_RUNS = 6
-# It ends after this many runs without a gain, and this many more for each component.
+# A search ends after this many runs without a gain.
 _PATIENCE = 30
+# It waits for this many more runs for each component.
 _PATIENCE_FOR_A_COMPONENT = 6
 # It ends when it has done this much work, which takes some seconds.
 _MOST_WORK = 6e10
-# On data of `_LARGE_DATA` positions or more, it may only do the work of this many full passes.
+# On large data it may instead do the work of this many passes over all the rows.
 _MOST_PASSES = 4
-_LARGE_DATA = 2**19
 
+# Data is large in that sense from this many positions.
+_LARGE_DATA = 2**19
 # This many fresh starts at the best optimum confirm it, and the search then ends sooner.
 _CONFIRMING_STARTS = 3
 # A search that is still gaining goes on until it has done this many times the allowed work.
 _OVERDRAFT = 4
-# Beside the entries of the model, a step costs a row this much for each component and column.
+# Beside the entries of the model, a step costs a row this much for each component.
 _WORK_FOR_A_COMPONENT = 60
+# It also costs a row this much for each column.
 _WORK_FOR_A_COLUMN = 24
 # A sparse entry takes about as long as this many dense ones.
 _WORK_FOR_A_SPARSE_ENTRY = 16
 
-# A race has 8 runs if the search can afford the first of these numbers of steps, 4 if it can afford
-# the second, and otherwise 2. Each race can gain only once, so a tight budget needs small ones.
+# A race has 8 runs if the search can afford this many steps. Each race can gain only once, so a
+# tighter budget needs smaller ones.
 _STEPS_FOR_A_FULL_RACE = 600
+# A race has 4 runs if the search can afford this many steps, and otherwise 2.
 _STEPS_FOR_A_SMALL_RACE = 60
 # The models of a race may have this many entries together.
 _MOST_MODEL_ENTRIES = 2**25
@@ -46,14 +55,16 @@ _MOST_MODEL_ENTRIES = 2**25
 _STEPS_OF_A_RUN = 16, 200
 # Where a subsample leaves the winner in doubt, each rival may do this much work on all the rows.
 _WORK_OF_A_RIVAL = 2.5e9
+# A rival takes no more steps than this, however cheap they are.
 _MOST_STEPS_OF_A_RIVAL = 20
 # The product of the lanes, the data's entries and the components is at most this, since a long
 # sequence is never cut into blocks.
 _MOST_LANE_ENTRIES = 2**28
-# A CPU gains from more lanes until their components fill a matrix product. It takes only a few
-# even so, since lanes stand idle beside the last runs of a race.
+# A CPU gains from more lanes until they have this many components, which fill a matrix product.
 _MOST_CPU_COMPONENTS = 32
+
 MOST_CPU_LANES = 4
+"""A CPU takes at most this many lanes, since lanes stand idle beside the last runs of a race."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,14 +72,19 @@ class Budget:
     """The sizes of one search. They follow from shapes, so making them runs nothing."""
 
     components: int
+    """How many the model has, not counting spare ones."""
+
     affordable_steps: float
     """How many steps of one run make up the work of the search, at an effort of 1."""
 
     race_size: int
+    """How many starts each round makes."""
+
     lanes: int
     """How many runs step side by side. It changes the speed, and not the answer."""
 
     work_of_a_full_pass: float
+    """The work of one step of one run on all the rows, and not on a subsample."""
 
     @property
     def steps_of_a_rival(self) -> int:
@@ -81,7 +97,12 @@ class Budget:
         return int(np.clip(self.affordable_steps / 4, *_STEPS_OF_A_RUN))
 
     def is_spent(self, standings: Standings, settings: Settings) -> Flag:
-        """Return whether the search is over. `docs/fitting.md` has these rules as a table."""
+        """Return whether the search is over. `docs/fitting.md` has these rules as a table.
+
+        It is over if it has stopped gaining, if it has used up its work and its last round gained
+        nothing, or in any case at `_OVERDRAFT` times that work. The first two wait for a least
+        number of runs. A search that `is_brief` ends as soon as it has made that many.
+        """
         effort, runs = settings.effort, standings.runs
         has_stopped_gaining = self._has_stopped_gaining(standings, effort)
         has_stopped_gaining &= runs >= effort * self.race_size
@@ -113,14 +134,18 @@ def budget_for(
     have added some, and `columns` is the number of features of a row.
     """
     entries = count_entries(start)
-    work = entries * min(_WORK_FOR_A_SPARSE_ENTRY * rows.density, 1)
-    work += _WORK_FOR_A_COMPONENT * components + _WORK_FOR_A_COLUMN * columns
-    steps = _MOST_WORK / (rows.positions * work)
+    work_of_a_row = entries * min(_WORK_FOR_A_SPARSE_ENTRY * rows.density, 1)
+    work_of_a_row += _WORK_FOR_A_COMPONENT * components + _WORK_FOR_A_COLUMN * columns
+    steps = _MOST_WORK / (rows.positions * work_of_a_row)
     if whole.positions >= _LARGE_DATA:
         steps = _MOST_PASSES * whole.positions / rows.positions
-    size = 8 if steps >= _STEPS_FOR_A_FULL_RACE else 4 if steps >= _STEPS_FOR_A_SMALL_RACE else 2
-    size = max(min(size, power_of_two_below(_MOST_MODEL_ENTRIES / entries)), 2)
-    lanes = min(size, _MOST_LANE_ENTRIES / (rows.capacity * rows.width * slots))
+    race_size = (
+        8 if steps >= _STEPS_FOR_A_FULL_RACE else 4 if steps >= _STEPS_FOR_A_SMALL_RACE else 2
+    )
+    race_size = max(min(race_size, power_of_two_below(_MOST_MODEL_ENTRIES / entries)), 2)
+    lanes = min(race_size, _MOST_LANE_ENTRIES / (rows.capacity * rows.width * slots))
     if platform_of(jax.tree.leaves(rows)) == "cpu":
         lanes = min(lanes, _MOST_CPU_COMPONENTS / slots, MOST_CPU_LANES)
-    return Budget(components, steps, size, power_of_two_below(lanes), work * whole.positions)
+    return Budget(
+        components, steps, race_size, power_of_two_below(lanes), work_of_a_row * whole.positions
+    )

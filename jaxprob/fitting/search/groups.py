@@ -1,4 +1,12 @@
-"""Going between a model and the groups of a sample: from groups to a start, and back."""
+"""Going between a model and the groups of a sample: from groups to a start, and back.
+
+Groups are held as *members* `(1, slots, rows)`: the weight that each component takes from each
+sampled row. `slots` counts the `k` components, and any spare ones that `select` has added. For an
+HMM the rows are the positions of its sequences. `grouping/` finds the groups.
+
+The search makes all its starts through `Groups`, and `verbs/selection/` uses it to widen thin
+components.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -31,28 +39,36 @@ class Groups:
 
     def __init__(self, key: Array, family: HasGroups, sample: Sample, data: Data) -> None:
         self.key, self.family, self.sample, self.data = key, family, sample, data
-        self.words = key_words(key)
-        self.rows = family.groupable_rows(sample)
+        self.words = key_words(key)  # the key in a form that NumPy can draw from too
+        self.rows = family.groupable_rows(sample)  # whatever has a class, with its features
         self.k, self.slots = family.group_counts
         self.form = Form(data.may_have_missing, whitened=data.basis is not None)
 
     @property
     def is_decided(self) -> Flag:
-        """Whether labels leave nothing to search for."""
+        """Whether labels leave nothing to search for.
+
+        That is so if every sampled row with weight has a label, and no component is itself a
+        mixture.
+        """
         labels, weights = on_host((self.rows.sample.labels, self.rows.sample.weights))
         if labels is None or self.family.family.component_count() > 1:
             return np.False_
         return ((labels >= 0) | (weights[0] == 0)).all()
 
     def are_clear_cut(self, members: Array, start: Model) -> Flag:
-        """Return whether the groups `members` lie far apart, and their `start` agrees with them."""
+        """Return whether the groups `members` lie far apart, and their `start` agrees with them.
+
+        It agrees if each component takes `_CLEAR_CUT_OVERLAP` of its own group's weight. With
+        labels the answer is no, since k-means does not see what they do to the likelihood.
+        """
         if self.rows.sample.labels is not None:
             return np.False_
         are_apart = are_well_separated(self.rows, members, self.k)
         if not possibly(are_apart):
             return are_apart
-        own, found = on_host((members, self.members(start)))
-        kept = namespace().minimum(own, found).sum(-1)
+        own, taken = on_host((members, self.members(start)))
+        kept = namespace().minimum(own, taken).sum(-1)
         return are_apart & (kept >= _CLEAR_CUT_OVERLAP * own.sum(-1)).all()
 
     def fresh(self, number: Integer) -> Array:
@@ -68,7 +84,10 @@ class Groups:
         return self.start(self.fresh(number), number)
 
     def start(self, members: Array, number: Integer, values: Values = None) -> Model:
-        """Start a component from each group. `values` may replace those of the sampled rows."""
+        """Return the start with that `number`, which has a component made from each group.
+
+        `values` may replace those of the sampled rows.
+        """
         rows = self.rows.for_restart(number)
         if values is not None:
             block = rows.sample.block._replace(values=values)
@@ -76,7 +95,7 @@ class Groups:
         return self.family.start_from_members(self.key, rows, members)
 
     def start_beside(self, old: Model, is_kept: AnyArray, members: Array, number: Integer) -> Model:
-        """As `start`, but the components that `is_kept` flags stay as they are in `old`."""
+        """Return a `start` in which the components that `is_kept` flags stay as in `old`."""
         start = self.start(members, number)
         return start if certainly(~on_host(is_kept).any()) else with_components(start, old, is_kept)
 
@@ -93,7 +112,12 @@ class Groups:
 def _members(
     model: Model, block: Block, weights: Array, places: Array | None, form: Form, slots: int
 ) -> Array:
-    """Return the posteriors of a `block`, or of its positions at `places`, times `weights`."""
+    """Return the members `(1, slots, rows)`: the posteriors of a `block`, times its `weights`.
+
+    For sequences, `places` picks the sampled positions from among all those of the block. A last
+    class of noise is left out. A large block takes the expanded form of the E-step if that gives a
+    few digits, and otherwise the direct `form`.
+    """
 
     def classified(e_step: EStep, _: Form) -> Array:
         return e_step.classify(block)[0]
@@ -104,13 +128,17 @@ def _members(
         posterior = classified(model.lone_e_step(form), form)
     posterior = posterior.reshape(-1, posterior.shape[-1])[:, :slots]
     posterior = posterior if places is None else posterior[places]
-    # A row of no weight may be impossible.
+    # A row of no weight may be impossible, and then its posterior may be NaN.
     return (jnp.where(posterior > 0, posterior, 0).T * weights)[None]
 
 
 @light_program
 def with_components(model: Model, other: Model, flags: AnyArray) -> Model:
-    """`model`, with the components that `flags` names taken from `other`."""
+    """Return `model`, with the components that `flags` `(slots,)` marks taken from `other`.
+
+    The weights or transitions stay those of `model`. A wrapper with no axis of components hands the
+    work on to the model inside it.
+    """
     (field,) = (field for field in model.declared_fields() if isinstance(field.domain, Submodel))
     theirs = values_of(other)[field.name]
     if not field.axes:

@@ -6,6 +6,11 @@ The M-step is mapped over the lanes, since a tied covariance would otherwise be 
 
 Once its gains stop falling quickly, a run gathers momentum (Nesterov's, with restarts). That needs
 only a sum of two models, so it adds little to a step. A trial that lowers the objective is dropped.
+
+`race.py` calls `after_burst`. A run's *trial* is the model that its next pass scores. An *annealed*
+run first takes steps in which each row is shared more evenly among the components than its scores
+say (`EStep.tempered`). `__init__.py` defines the other words of the search, and
+`fitting/loop/passes.py` the forms of an E-step.
 """
 
 from functools import partial
@@ -48,8 +53,10 @@ HOPEFUL_STEPS = 40
 ANNEALING_STEPS = 56
 """An annealed run takes this many steps before its first ordinary one."""
 
-# While a run is annealed, the spread of each row's scores grows between these numbers of nats.
+# Annealing bounds the standard deviation of a row's scores over the components, at first to this
+# many nats.
 _FIRST_SPREAD = 0.3
+# The bound grows geometrically toward this many nats, and is then lifted.
 _LAST_SPREAD = 2.5
 # Momentum makes gains uneven, so once a run has any, its pace falls by at most this factor a step.
 _PACE_MEMORY = 0.6
@@ -68,16 +75,16 @@ class Runs(NamedTuple):
 
     model: Any  # the step of EM from the best trial so far
     trial: Any  # the model that the next pass scores
-    steps: Any  # negative while the run is annealed
+    steps: Any  # how many it has taken. The count is negative while the run is annealed
     objective: Any  # of the best trial
-    merit: Any  # that objective, less the part of the prior's cost that steps are spared
+    merit: Any  # that objective, less the share of the prior's cost that steps are spared
     weight: Any  # of the data, which tolerances are multiplied by
     pace: Any  # about the gain of a recent step
     momentum: Any  # how many steps in a row have built it up. At 0 the trial is `model`
     is_quick: Any  # whether its gains have fallen quickly all along
     floored: Any  # how many variances of `model` sit on the floor
     faults: Any  # those, and its empty components. Fewer faults beat any merit
-    is_running: Any
+    is_running: Any  # whether it has neither stopped nor been dropped
     is_due: Any  # whether it has steps left to take in this burst
     is_settled: Any  # whether it stopped because it had no more to gain
 
@@ -112,8 +119,8 @@ class Rules(NamedTuple):
     shrinkage: Shrinkage | None
     tol: Any  # a run has settled when its pace is below this for each unit of weight
     slack: Any  # a run that may end within this many nats of the best is not dropped
-    most_steps: Any
-    accelerate: bool
+    most_steps: Any  # of one run, apart from any annealing
+    accelerate: bool  # whether runs may gather momentum
     anneals: bool  # whether any run may be annealed
 
 
@@ -136,6 +143,7 @@ def after_burst(lanes: Runs, course: Course, record: Number) -> Runs:
 
 
 def _burst(lanes: Runs, course: Course, record: Number) -> Runs:
+    """Step all the `lanes` together for as long as any of them is due."""
     return repeat(partial(_step, course, record), lanes, lambda now: on_host(now.is_due).any())
 
 
@@ -145,13 +153,17 @@ _compiled_burst = program(_burst)
 def _step(course: Course, record: Number, lanes: Runs) -> Runs:
     """Score the trials of all `lanes` in one pass over the data, and move each run on."""
     data, rules = course
-    found = data.sum(lambda rows: _expect(lanes, rows, rules.hard, rules.anneals))
-    return _moved_on(lanes, found, rules, data.basis, record)
+    statistics = data.sum(lambda rows: _expect(lanes, rows, rules.hard, rules.anneals))
+    return _moved_on(lanes, statistics, rules, data.basis, record)
 
 
 @adds_rows
 def _expect(lanes: Runs, rows: Rows, hard: Hard, anneals: bool) -> Statistics:
-    """Take the E-step of all the trials, by the fastest form that is accurate enough."""
+    """Take the E-step of all the trials, by the fastest form that is accurate enough.
+
+    The log-likelihood has an entry for each lane. The first axis of each sum holds the lanes one
+    after another. If the search `anneals`, each lane is tempered as its count of steps says.
+    """
     has_missing = rows.may_have_missing and rows.traced_missing is None
     direct = Form(has_missing, whitened=rows.basis is not None, lanes=len(lanes.steps))
 
@@ -166,6 +178,7 @@ def _expect(lanes: Runs, rows: Rows, hard: Hard, anneals: bool) -> Statistics:
         return statistics(prepared(form), form)
 
     def in_fastest_form() -> Statistics:
+        """Take the expanded form where it pays and is accurate enough, and else the direct one."""
         # A few short sequences spend their time in recursions, which expanding does not speed.
         # On a small, narrow table it saves less time than it takes to compile.
         is_wide_table = is_table(rows.layouts) and rows.width > _NARROW_TABLE
@@ -180,14 +193,22 @@ def _expect(lanes: Runs, rows: Rows, hard: Hard, anneals: bool) -> Statistics:
 
 
 def _allowed_cancellation(lanes: Runs) -> Array:
-    """Return the factor on rounding at which a pass still shows the gain of the slowest lane."""
+    """Return the factor on rounding at which a pass still shows the gain of the slowest lane.
+
+    It is the least `pace / (_PACE_TO_ROUNDING * eps * weight)` of the lanes that are due, kept
+    between `NEGLIGIBLE_CANCELLATION` and `ROUGH_CANCELLATION`.
+    """
     rounding = _PACE_TO_ROUNDING * jnp.finfo(lanes.pace.dtype).eps * lanes.weight
     allowed = (lanes.pace / rounding).min(initial=ROUGH_CANCELLATION, where=lanes.is_due)
     return jnp.maximum(allowed, NEGLIGIBLE_CANCELLATION)
 
 
 def _spreads(steps: Array) -> Array:
-    """Return the bound on the spread of a row's scores, which is infinite after annealing."""
+    """Return `(lanes,)`: the bound on the spread of a row's scores, at these counts of `steps`.
+
+    It goes from `_FIRST_SPREAD` toward `_LAST_SPREAD` while the count is negative, and is then
+    infinite.
+    """
     share_left = -steps.astype(working_dtype()) / ANNEALING_STEPS
     return jnp.where(
         steps < 0, _LAST_SPREAD * (_FIRST_SPREAD / _LAST_SPREAD) ** share_left, jnp.inf
@@ -196,19 +217,28 @@ def _spreads(steps: Array) -> Array:
 
 @program
 def _moved_on(
-    lanes: Runs, found: Statistics, rules: Rules, basis: Basis | None, record: Number
+    lanes: Runs, totals: Statistics, rules: Rules, basis: Basis | None, record: Number
 ) -> Runs:
-    """Give each lane its own share of the statistics `found`, and move it on by one step."""
+    """Give each lane its own statistics from the `totals` of `_expect`, and move it on by one step.
+
+    A lane that is not due stays as it is. `basis` is that of any covariates, and `record` is the
+    best merit so far.
+    """
     count = len(lanes.steps)
 
     def of_lane(run: Runs, log_likelihood: Array, sums: Any) -> Runs:
-        judged, is_kept = _judged(run, Statistics(log_likelihood, found.weight, sums), rules, basis)
+        """Judge one run's trial, choose its next trial, and decide whether it stops."""
+        judged, is_kept = _judged(
+            run, Statistics(log_likelihood, totals.weight, sums), rules, basis
+        )
         new = _with_stopping_flags(_with_next_trial(judged, run, is_kept, rules), rules, record)
         new = jax.tree.map(lambda array, like: jnp.asarray(array, like.dtype), new, run)
         return choose(run.is_due, new, run)
 
-    sums = jax.tree.map(lambda a: a.reshape(count, len(a) // count, *a.shape[1:]), found.sums)
-    return jax.vmap(of_lane)(lanes, found.log_likelihood, sums)
+    sums = jax.tree.map(
+        lambda array: array.reshape(count, len(array) // count, *array.shape[1:]), totals.sums
+    )
+    return jax.vmap(of_lane)(lanes, totals.log_likelihood, sums)
 
 
 # The next three functions take one run, whose arrays have no axis for the lanes.
@@ -226,6 +256,7 @@ def _judged(
     )
     following = following if basis is None else safeguarded(following, run.trial, basis)[0]
     floored, faults = diagnostics.floored, diagnostics.floored + diagnostics.empty
+    # The objective has paid only the stepped share of the prior's cost. The merit pays it all.
     merit = objective - cost * (1 / STEPPED_SHARE - 1)
     merit = jnp.where(jnp.isfinite(merit), merit, -jnp.inf)
     better = run._replace(
@@ -248,7 +279,10 @@ def _judged(
 def _with_next_trial(run: Runs, before: Runs, is_kept: Array, rules: Rules) -> Runs:
     """Choose the next trial: the run's model, carried further along the way that it just came.
 
-    Momentum begins once the gains stop falling quickly, and starts again after a dropped trial.
+        trial = model + m / (m + 3) * (model - before.model)
+
+    `before` is the run before this step, and `m` is its new momentum. That begins to count once the
+    gains stop falling quickly, and goes back to 0 unless the last trial `is_kept`.
     """
     if not (rules.accelerate and rules.hard == SOFT):
         return run._replace(trial=run.model)
@@ -260,7 +294,11 @@ def _with_next_trial(run: Runs, before: Runs, is_kept: Array, rules: Rules) -> R
 
 
 def _with_stopping_flags(run: Runs, rules: Rules, record: Number) -> Runs:
-    """Stop the run if it has settled, has failed, or cannot hope to come near the `record`."""
+    """Stop the run if it has settled, has failed, or cannot hope to come near the `record`.
+
+    It also stops at its most steps. A run that goes on stays due until its steps are a multiple of
+    `BURST`.
+    """
     behind, tol = record - run.merit, rules.tol * run.weight
     is_at_record = (behind > 0) & (behind < HOPEFUL_STEPS * tol)
     is_settled = (run.pace <= tol) | (is_at_record & (run.pace <= _ARRIVING_PACE * tol))

@@ -2,6 +2,8 @@
 
 There may be more runs than lanes. Each turn then gives the lanes to runs that are still due their
 burst. Runs are compared only when none is due, so the result does not depend on the lanes' number.
+
+`rounds.py` calls `race` once in each round. `__init__.py` defines the words of the search.
 """
 
 from typing import Any, NamedTuple
@@ -21,6 +23,8 @@ _FEWEST_LEFT = 2
 
 
 class _Race(NamedTuple):
+    """The state of a race between its turns."""
+
     runs: Runs
     record: Any  # the best merit so far, of this race or an earlier one
 
@@ -37,6 +41,7 @@ def race(runs: Runs, course: Course, lanes: int, record: Number, checkpoint: Che
     """
 
     def take_turn(now: _Race) -> _Race:
+        """Take one burst in the lanes, and compare the runs if none is still due."""
         runs = _after_turn(now.runs, course, lanes, now.record)
         if certainly(runs.is_due.any()):
             return now._replace(runs=runs)
@@ -49,7 +54,11 @@ def race(runs: Runs, course: Course, lanes: int, record: Number, checkpoint: Che
 
 
 def _after_turn(runs: Runs, course: Course, lanes: int, record: Number) -> Runs:
-    """Give the lanes to the first runs that are due, for one burst."""
+    """Return all the `runs`, after the first that are due have taken one burst in the `lanes`.
+
+    `record` is the best merit so far. A run that is not due may fill a spare lane, and does not
+    move.
+    """
     xp, count = namespace(), len(runs.steps)
     if lanes == count:
         return after_burst(runs, course, record)
@@ -60,7 +69,13 @@ def _after_turn(runs: Runs, course: Course, lanes: int, record: Number) -> Runs:
 
 
 def _compared(runs: Runs, record: Number, slack: Number) -> _Race:
-    """Bring the record up to date, drop the runs that lag, and make the others due."""
+    """Bring the `record` up to date, drop the runs that lag, and make the others due.
+
+    Only the runs with the fewest faults can set the record. A run's hope is
+    `merit + HOPEFUL_STEPS * pace`. It is dropped if that is over `slack` nats below the record, or
+    if too many running rivals have higher hopes for the number of steps that it has taken. A run
+    that is still being annealed has no merit to judge, and is left alone.
+    """
     xp, is_scored = namespace(), (runs.steps > 0) & (runs.merit > -np.inf)
     fewest_faults = xp.where(is_scored, runs.faults, np.iinfo(np.int32).max).min()
     is_sound = is_scored & (runs.faults == fewest_faults)

@@ -6,6 +6,8 @@ prior that keeps each component from collapsing (`kept_shrinkage`).
 
 If the first run is sound and the search ended in a near tie, the second run is a plain one from the
 runner-up instead, and the higher of the two wins.
+
+`fitting/pipeline.py` calls `release`. `__init__.py` defines the words of the search.
 """
 
 from typing import Any, NamedTuple
@@ -50,7 +52,7 @@ class _Outcome(NamedTuple):
     """The result of one run from a finalist."""
 
     fit: Fit
-    floored: Any
+    floored: Any  # how many of its variances sit on the floor
     members: AnyArray  # (1, slots, rows): the weight of the sampled rows in each component
     shrinkage: Any  # that of the run, or on the host `None` if it was plain
 
@@ -58,10 +60,10 @@ class _Outcome(NamedTuple):
 class _Release(NamedTuple):
     """The state after the first run, which is plain, or after the second."""
 
-    runs: Any
-    plain: _Outcome
-    last: _Outcome
-    is_released: Any
+    runs: Any  # how many have been made
+    plain: _Outcome  # the winner's plain run, or the runner-up's if that beat it
+    last: _Outcome  # the latest run
+    is_released: Any  # whether `plain` is sound, so that no prior is needed
 
 
 def release(search: Search, finalists: Finalists) -> Fit:
@@ -73,14 +75,19 @@ def release(search: Search, finalists: Finalists) -> Fit:
     winner, runner_up, is_tied = finalists
 
     def is_sound(outcome: _Outcome, reference: AnyArray) -> Flag:
+        """Return whether a run is finite, off the floor, and true to the members `reference`."""
         is_finite = abs(on_host(outcome.fit.log_likelihood)) < np.inf
         # What sat on the floor even under the prior, such as a constant column, is no fault.
         is_off_floor = outcome.floored <= winner.floored
         return _keeps_rows(outcome.members, reference) & is_off_floor & is_finite
 
     def take_turn(now: _Release) -> _Release:
-        # The first turn runs plain EM from the winner. If that was sound, the second tries the
-        # runner-up. Otherwise the second runs the winner again, under the prior that it would keep.
+        """Make the next of the two runs, and update the verdict on the plain fit.
+
+        The first turn runs plain EM from the winner. If that was sound, the second tries the
+        runner-up, which replaces it if it is sound, clearly higher, and has no tinier component.
+        Otherwise the second runs the winner again, under the prior that it would keep.
+        """
         is_first, start = now.runs == 0, select(now.is_released, runner_up, winner)
         was_floored = (
             np.False_ if certainly(is_first) else ~now.is_released & (now.plain.floored > 0)
@@ -88,8 +95,8 @@ def release(search: Search, finalists: Finalists) -> Fit:
         last = _run(search, winner.model, start, is_first | now.is_released, was_floored)
         is_last_sound = is_sound(last, _members(search, start.model))
         plain = select(is_first, last, now.plain)
-        ours, theirs = (each.fit.history[-1] for each in (last, plain))
-        is_better = now.is_released & is_tied & (ours - theirs > _LEAST_LEAD * abs(theirs))
+        objective, to_beat = (outcome.fit.history[-1] for outcome in (last, plain))
+        is_better = now.is_released & is_tied & (objective - to_beat > _LEAST_LEAD * abs(to_beat))
         is_better &= _fewest_rows(search, last) >= namespace().minimum(
             _fewest_rows(search, plain), _ENOUGH_ROWS
         )
@@ -97,12 +104,16 @@ def release(search: Search, finalists: Finalists) -> Fit:
         # then goes the same way, so the plain one gets a second chance against it.
         is_released = select(is_first, is_last_sound, is_sound(plain, last.members))
         plain = select(is_better & is_last_sound, last, plain)
-        return _Release(now.runs + 1, plain, last, now.is_released | is_released)
+        return _Release(
+            runs=now.runs + 1, plain=plain, last=last, is_released=now.is_released | is_released
+        )
 
-    blank = placeholder(lambda: _run(search, winner.model, winner, np.True_, np.False_))
+    blank = placeholder(
+        lambda: _run(search, winner.model, winner, is_plain=np.True_, was_floored=np.False_)
+    )
     done = repeat(
         take_turn,
-        _Release(np.int32(0), blank, blank, np.False_),
+        _Release(runs=np.int32(0), plain=blank, last=blank, is_released=np.False_),
         lambda now: (now.runs < 2) & (~now.is_released | is_tied),
     )
     if certainly(done.is_released):
@@ -117,7 +128,11 @@ def release(search: Search, finalists: Finalists) -> Fit:
 def _run(
     search: Search, winner: Model, start: Finalist, is_plain: Flag, was_floored: Flag
 ) -> _Outcome:
-    """Run EM on all the rows from `start`: plainly, or under the prior that `winner` would keep."""
+    """Run EM on all the rows from `start`: plainly, or under the prior that `winner` would keep.
+
+    `was_floored` says that the plain run ended on the floor, so that this prior needs its extra
+    row.
+    """
     shrinkage = None
     # In a trace both runs are one program, so there a plain run has a prior of no rows.
     if is_tracing() or not is_plain:
@@ -129,7 +144,9 @@ def _run(
         shrinkage = kept_shrinkage(winner, search.rules.shrinkage, scale, was_floored, squares)
     fit, floored = converge(search.problem, search.rows, start.model, shrinkage)
     fit = fit._replace(restarts_at_best=start.runs)
-    return _Outcome(fit, floored, _members(search, fit.model), shrinkage)
+    return _Outcome(
+        fit=fit, floored=floored, members=_members(search, fit.model), shrinkage=shrinkage
+    )
 
 
 def _members(search: Search, model: Model) -> AnyArray:
@@ -148,7 +165,12 @@ def _fewest_rows(search: Search, outcome: _Outcome) -> AnyArray:
 def _typical_squares(
     search: Search, winner: Model, shrinkage: Shrinkage, are_needed: Flag
 ) -> list[Any]:
-    """Return the `squares` of `kept_shrinkage`, which are zeros unless they are needed."""
+    """Return the `squares` of `kept_shrinkage`, which are zeros unless they are needed.
+
+    Each part that has means of its own gets `(slots, d)`: how far a new row may lie from each
+    component of `winner`, squared (`deviations.py`). Any other part gets `None`. `shrinkage` is the
+    search's prior, which shows the parts whose columns are independent.
+    """
     parts, slots = part_models(winner), search.problem.family.group_counts[1]
     has_means = [
         part.data_support().values.has_location and not part.covariate_support() for part in parts
@@ -172,6 +194,9 @@ def _typical_squares(
 
 
 def _keeps_rows(members: AnyArray, reference: AnyArray) -> Flag:
-    """Return whether each component still has most of the rows that it has in `reference`."""
+    """Return whether each component still has most of the rows that it has in `reference`.
+
+    Both arguments are members `(1, slots, rows)`. A component that is empty in `reference` passes.
+    """
     shared, sizes = namespace().minimum(members, reference).sum(-1), reference.sum(-1)
     return ((shared >= _LEAST_OVERLAP * sizes) | (sizes < _EMPTY_SHARE * sizes.sum())).all()

@@ -3,6 +3,8 @@
 The first round races fresh starts of different kinds. Later rounds try to improve on the leader:
 at least half of their starts are *moves*, which drop a component that is little needed and split
 another. Runs are ranked by their *merit*: the log-likelihood, less the whole cost of the prior.
+
+`fitting/pipeline.py` calls `race_and_improve`. `__init__.py` defines the other words of the search.
 """
 
 from typing import Any, NamedTuple
@@ -23,7 +25,9 @@ _MANY_COMPONENTS = 5
 
 
 class _Progress(NamedTuple):
-    rounds: Any  # under `vmap` the batch shares it, and so the kinds of its starts
+    """The state of a search between its rounds."""
+
+    rounds: Any  # how many are done. Under `vmap` the batch shares it, and so the kinds of starts
     standings: Standings
     is_over: Any
 
@@ -31,9 +35,9 @@ class _Progress(NamedTuple):
 class _Entries(NamedTuple):
     """The starts of one round. Each array has an entry for each of them."""
 
-    is_fresh: AnyArray
+    is_fresh: AnyArray  # if not, it is a move from the leader
     number: AnyArray  # among the fresh starts of the whole search, or among its moves
-    is_annealed: AnyArray
+    is_annealed: AnyArray  # whether its run begins with the annealing steps of `lanes.py`
 
 
 def race_and_improve(search: Search) -> Standings:
@@ -42,6 +46,7 @@ def race_and_improve(search: Search) -> Standings:
     checkpoint = search.problem.checkpoint
 
     def take_round(now: _Progress) -> _Progress:
+        """Make the next starts, race them, add them to the standings, and ask the budget."""
         old, entries = now.standings, _entries(search, now.rounds)
         begun = Runs.begin(_starts(search, entries, old), entries.is_annealed)
         # Under `vmap`, a search that is over must not hold up the others of its batch.
@@ -54,32 +59,45 @@ def race_and_improve(search: Search) -> Standings:
             bar.set_postfix(objective=f"{new.best.merit[0]:.8g}", refresh=False)
             bar.update(int(new.runs) - bar.n)
         is_over = now.is_over | search.is_decided | budget.is_spent(new, settings)
-        return _Progress(now.rounds + 1, select(now.is_over, old, new), is_over)
+        return _Progress(
+            rounds=now.rounds + 1, standings=select(now.is_over, old, new), is_over=is_over
+        )
 
     standings = Standings.before_any_race(search.first_start, search.is_clear_cut)
-    first = _Progress(np.int32(0), standings, np.False_ | search.is_clear_cut)
+    first = _Progress(
+        rounds=np.int32(0), standings=standings, is_over=np.False_ | search.is_clear_cut
+    )
     with progress_bar(settings.progress, desc="search", unit=" starts", leave=False) as bar:
         return checkpoint.repeat(take_round, first, lambda now: ~now.is_over).standings
 
 
 def _entries(search: Search, rounds: Integer) -> _Entries:
-    """Return the kinds of start that the next round makes, once this many `rounds` are done."""
+    """Return the kinds of start that the next round makes, once this many `rounds` are done.
+
+    The first round is all fresh. A later one has its fresh starts first, and then its moves. Each
+    kind is numbered on from the earlier rounds, so that no start is made twice.
+    """
     xp, size, groups = namespace(), search.budget.race_size, search.groups
-    fresh = size
+    fresh_count = size
     if groups is not None and groups.k > 1:
-        fresh = size // (4 if groups.k >= _MANY_COMPONENTS else 2)
-    fresh = max(fresh, int(search.rules.anneals))
+        fresh_count = size // (4 if groups.k >= _MANY_COMPONENTS else 2)
+    fresh_count = max(fresh_count, int(search.rules.anneals))
     place, is_later = xp.arange(size, dtype=np.int32), rounds > 0
-    is_fresh = ~is_later | (place < fresh)
-    fresh_number = xp.where(is_later, size + (rounds - 1) * fresh, 0) + place
-    number = xp.where(is_fresh, fresh_number, (rounds - 1) * (size - fresh) + place - fresh)
+    is_fresh = ~is_later | (place < fresh_count)
+    fresh_number = xp.where(is_later, size + (rounds - 1) * fresh_count, 0) + place
+    number = xp.where(
+        is_fresh, fresh_number, (rounds - 1) * (size - fresh_count) + place - fresh_count
+    )
     # Annealing takes many steps, so it waits until the first round has shown that starts disagree.
     is_annealed = is_fresh & is_later & (place % 2 == 0) & search.rules.anneals
-    return _Entries(is_fresh, number.astype(np.int32), is_annealed)
+    return _Entries(is_fresh=is_fresh, number=number.astype(np.int32), is_annealed=is_annealed)
 
 
 def _starts(search: Search, entries: _Entries, standings: Standings) -> Model:
-    """Make the starts of a round, as a stack."""
+    """Make the starts that `entries` describe, with a first axis for them on every array.
+
+    Moves are made from the leader of the `standings`.
+    """
     groups, size = search.groups, len(entries.number)
     if groups is None or groups.k == 1 or certainly(entries.is_fresh.all()):
 
@@ -93,6 +111,7 @@ def _starts(search: Search, entries: _Entries, standings: Standings) -> Model:
     members = groups.members(leader)
 
     def fresh_or_moved(place: Integer) -> Model:
+        """Make one start. After a move, the components that it left alone stay the leader's."""
         number, keeps_none = entries.number[place], np.zeros(groups.slots, bool)
         ways: list[Any] = [
             lambda: groups.moved(members, number),

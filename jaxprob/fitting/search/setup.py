@@ -1,4 +1,10 @@
-"""All that stays the same through a search: its rows, its prior, its rules and its budget."""
+"""All that stays the same through a search: its rows, its prior, its rules and its budget.
+
+`fitting/pipeline.py` calls `prepare_search`, and hands the `Search` to each later stage. A
+component could collapse on a value that rounding has repeated, so the search runs on a copy of the
+rows in which such values are *spread out* by noise. `__init__.py` defines the other words of the
+search.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,14 +14,16 @@ import jax
 import numpy as np
 
 from jaxprob.data.containers.counts import row_weights
+from jaxprob.data.containers.stream import Data
 from jaxprob.data.transforms.dithering import dithered, dithered_sample, dithering_widths
 from jaxprob.fitting.problem import Problem, Subsamples
 from jaxprob.fitting.search.budget import Budget, budget_for
 from jaxprob.fitting.search.groups import Groups
 from jaxprob.fitting.search.lanes import ANNEALING_STEPS, Course, Rules
-from jaxprob.fitting.shrinkage import search_shrinkage
+from jaxprob.fitting.shrinkage import Shrinkage, search_shrinkage
 from jaxprob.fitting.starts import starts_from
 from jaxprob.numerics.precision import working_dtype
+from jaxprob.protocol.blocks import Sample
 from jaxprob.protocol.capabilities import HasGroups
 from jaxprob.protocol.e_step import SOFT
 from jaxprob.protocol.family import Family
@@ -37,10 +45,10 @@ class Search(NamedTuple):
     """One search. Its rows are `course.data`, in which rounded values may have been spread out."""
 
     problem: Problem
-    rows: Subsamples
+    rows: Subsamples  # the true rows, with no value spread out
     groups: Groups | None  # a product of mixtures has no one set of groups, and so gets no moves
-    fresh_start: Callable[[Integer], Model]  # from its number
-    first_start: Model
+    fresh_start: Callable[[Integer], Model]  # makes the fresh start with a given number
+    first_start: Model  # fresh start number 0
     course: Course
     budget: Budget
     row_weight: Number  # of a typical row of the search
@@ -56,58 +64,105 @@ class Search(NamedTuple):
 
 def prepare_search(problem: Problem, rows: Subsamples) -> Search:
     """Spread out rounded values, make the first start, and derive the prior and the budget."""
-    key, family, whole, settings, hard, plan, _ = problem
-    sample, data = rows.for_starts, rows.for_trials
-    widths = on_host(dithering_widths(family.data_support(), sample)) if plan.takes_prior else []
-    is_rounded = np.False_ | any_of(part.moves_any for part in widths if part is not None)
-    if possibly(is_rounded):
-        sample, data = dithered_sample(key, sample, widths), dithered(key, data, widths)
+    key, family = problem.key, problem.family
+    sample, data, is_rounded = _with_rounding_spread(problem, rows)
     row_weight = on_host(row_weights(data, sample.unit)).typical
     groups = Groups(key, family, sample, data) if isinstance(family, HasGroups) else None
     fresh_start = groups.fresh_start if groups else starts_from(key, family, sample)
-    is_clear_cut: Flag = np.False_
-    if groups and plan.may_skip_search:
-        members = groups.fresh(np.int32(0))
-        first = on_host(groups.start(members, np.int32(0)))
-        is_clear_cut = groups.are_clear_cut(members, first) & (settings.effort <= 1)
-    else:
-        first = on_host(fresh_start(np.int32(0)))
-
-    shrinkage = None
-    if groups and plan.takes_prior:
-        is_used = (np.arange(groups.slots) < groups.k).astype(working_dtype())
-        size = (on_host(groups.rows.sample.weights) > 0).sum(dtype=working_dtype())
-        shrinkage = search_shrinkage(first, groups.rows.sample, size, is_used, row_weight)
-    components, slots = (groups.k, groups.slots) if groups else (family.component_count(),) * 2
-    columns = groups.rows.features.shape[-1] if groups else data.width
-    budget = budget_for(first, components, slots, columns, data, whole)
+    first, is_clear_cut = _first_start(problem, groups, fresh_start)
+    shrinkage = _prior(groups, first, row_weight) if groups and problem.plan.takes_prior else None
     is_decided = groups.is_decided if groups else np.False_
-    if certainly(is_decided):
-        budget = dataclasses.replace(budget, race_size=1, lanes=1)
+    budget = _budget(problem, groups, first, data, is_decided)
+    can_anneal = groups is not None and problem.hard == SOFT and _has_long_rows(family, data.width)
+    rules = _rules(problem, shrinkage, budget, row_weight, can_anneal)
+    return Search(
+        problem=problem,
+        rows=rows,
+        groups=groups,
+        fresh_start=fresh_start,
+        first_start=first,
+        course=Course(data, rules),
+        budget=budget,
+        row_weight=row_weight,
+        is_decided=is_decided,
+        is_clear_cut=is_clear_cut,
+        is_rounded=is_rounded,
+    )
 
-    xp = namespace()
-    can_anneal = groups is not None and hard == SOFT and _has_long_rows(family, data.width)
-    rules = Rules(
-        hard=hard,
+
+def _with_rounding_spread(problem: Problem, rows: Subsamples) -> tuple[Sample, Data, Flag]:
+    """Return the sample for the starts, the rows for the runs, and whether any value was rounded.
+
+    In both, rounded values are spread out by uniform noise. Only a search under a prior does that.
+    """
+    key, sample, data = problem.key, rows.for_starts, rows.for_trials
+    widths = []
+    if problem.plan.takes_prior:
+        widths = on_host(dithering_widths(problem.family.data_support(), sample))
+    is_rounded = np.False_ | any_of(part.moves_any for part in widths if part is not None)
+    if possibly(is_rounded):
+        sample, data = dithered_sample(key, sample, widths), dithered(key, data, widths)
+    return sample, data, is_rounded
+
+
+def _first_start(
+    problem: Problem, groups: Groups | None, fresh_start: Callable[[Integer], Model]
+) -> tuple[Model, Flag]:
+    """Return the first start, and whether its groups are so clear-cut that it wins without a race.
+
+    A user who asks for more than the usual effort always gets a race.
+    """
+    if not (groups and problem.plan.may_skip_search):
+        return on_host(fresh_start(np.int32(0))), np.False_
+    members = groups.fresh(np.int32(0))
+    first = on_host(groups.start(members, np.int32(0)))
+    return first, groups.are_clear_cut(members, first) & (problem.settings.effort <= 1)
+
+
+def _prior(groups: Groups, first: Model, row_weight: Number) -> Shrinkage:
+    """Return the search's prior, which draws components toward the spread of the `first` start."""
+    is_used = (np.arange(groups.slots) < groups.k).astype(working_dtype())
+    size = (on_host(groups.rows.sample.weights) > 0).sum(dtype=working_dtype())
+    return search_shrinkage(first, groups.rows.sample, size, is_used, row_weight)
+
+
+def _budget(
+    problem: Problem, groups: Groups | None, first: Model, data: Data, is_decided: Flag
+) -> Budget:
+    """Return the budget of a search on `data`, for models that are shaped as the `first` start.
+
+    If labels are known to have decided every class, a race needs only one run.
+    """
+    if groups:
+        components, slots, columns = groups.k, groups.slots, groups.rows.features.shape[-1]
+    else:
+        components = slots = problem.family.component_count()
+        columns = data.width
+    budget = budget_for(first, components, slots, columns, rows=data, whole=problem.data)
+    return dataclasses.replace(budget, race_size=1, lanes=1) if certainly(is_decided) else budget
+
+
+def _rules(
+    problem: Problem,
+    shrinkage: Shrinkage | None,
+    budget: Budget,
+    row_weight: Number,
+    can_anneal: bool,
+) -> Rules:
+    """Return the rules by which the runs step and stop.
+
+    The slack is in nats for rows of weight 1, and so is scaled by the typical `row_weight`. A
+    family that `can_anneal` does so only if the budget affords the steps of one annealed run.
+    """
+    xp, settings = namespace(), problem.settings
+    return Rules(
+        hard=problem.hard,
         shrinkage=shrinkage,
         tol=xp.maximum(settings.tol, _SETTLED_PACE),
-        slack=(_SUBSAMPLE_NOISE if plan.tries_on_subsample else _TIED_NATS) * row_weight,
+        slack=(_SUBSAMPLE_NOISE if problem.plan.tries_on_subsample else _TIED_NATS) * row_weight,
         most_steps=xp.minimum(settings.max_steps, np.int32(budget.steps_of_a_run)),
         accelerate=settings.accelerate,
         anneals=can_anneal and budget.affordable_steps >= ANNEALING_STEPS,
-    )
-    return Search(
-        problem,
-        rows,
-        groups,
-        fresh_start,
-        first,
-        Course(data, rules),
-        budget,
-        row_weight,
-        is_decided,
-        is_clear_cut,
-        is_rounded,
     )
 
 

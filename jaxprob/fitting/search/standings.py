@@ -1,4 +1,8 @@
-"""What a search knows after each race: the best few optima, and how often each was reached."""
+"""What a search knows after each race: the best few optima, and how often each was reached.
+
+`rounds.py` updates the `Standings`, `budget.py` reads them to end the search, and `winner.py` picks
+from them. `__init__.py` defines the words of the search.
+"""
 
 from typing import Any, NamedTuple
 
@@ -15,9 +19,9 @@ PLACES = 4
 
 # Two merits may differ by this share of their size through rounding alone.
 _ROUNDING = 4e-6
-# A problem is easy if its first start is the best, and settled within this many steps. It may take
-# twice as many if nearly all the starts agree with it, which is this number or more.
+# A problem is easy if its first start is the best, and settled within this many steps.
 _QUICK_STEPS = 16
+# That start may take twice as many steps if at least this many fresh starts reached its optimum.
 _NEARLY_ALL = 6
 # A gain of this many nats for each unit of weight is always worth another race.
 _LARGE_GAIN = 0.1
@@ -30,7 +34,7 @@ class Optima(NamedTuple):
 
     model: Any
     merit: Any  # `-inf` marks an entry that holds nothing
-    spared_cost: Any  # the part of the prior's cost that the merit has, and the objective has not
+    spared_cost: Any  # the share of the prior's cost that the merit pays, and the steps do not
     pace: Any  # as in `Runs`, as are the next three
     floored: Any
     faults: Any
@@ -43,15 +47,15 @@ class Standings(NamedTuple):
     """The state of a search between its rounds."""
 
     best: Optima  # `PLACES` distinct ones, the leader first
-    runs: Any
-    stale_runs: Any  # since the one that first reached the leader
+    runs: Any  # how many have been made
+    stale_runs: Any  # how many have been made since the one that first reached the leader
     steps: Any  # the work so far, in steps of one run
     has_just_gained: Any  # whether the last race clearly beat the leader before it
-    is_easy: Any
+    is_easy: Any  # whether the very first run soon reached an optimum that still leads
 
     @classmethod
     def before_any_race(cls, first_start: Model, has_won: Flag) -> "Standings":
-        """Return those that a search begins with. Every place holds its `first_start`, unscored.
+        """Return the first standings of a search. Every place holds its `first_start`, unscored.
 
         If that start `has_won` without a race, it counts as the one run.
         """
@@ -69,7 +73,14 @@ class Standings(NamedTuple):
             runs=counts + runs,
             fresh_runs=counts,
         )
-        return cls(best, runs, none, none, np.False_, np.False_)
+        return cls(
+            best=best,
+            runs=runs,
+            stale_runs=none,
+            steps=none,
+            has_just_gained=np.False_,
+            is_easy=np.False_,
+        )
 
     @property
     def record(self) -> Number:
@@ -90,13 +101,14 @@ class Standings(NamedTuple):
         """
         xp, count, old = namespace(), len(ended.steps), self.best
         with np.errstate(invalid="ignore", over="ignore"):
-            every = joined(old, _as_optima(ended, is_fresh))
+            candidates = joined(old, _as_optima(ended, is_fresh))
             weight = xp.nan_to_num(ended.weight).max()
-            best, origins = _best_distinct(every, margin=HOPEFUL_STEPS * tol * weight)
+            best, origins = _best_distinct(candidates, margin=HOPEFUL_STEPS * tol * weight)
             gain = best.merit[0] - old.merit[0]
             # A leader that had not settled would have gained something by going on.
             unclear = xp.minimum(HOPEFUL_STEPS * old.pace[0], _LARGE_GAIN * weight)
             is_clear = ~(gain <= slack + unclear)
+        # The old optima come first among the candidates, so this is negative if one still leads.
         winning_run = origins[0] - PLACES
         is_new, is_first_race = winning_run >= 0, self.runs == 0
         quick_steps = _QUICK_STEPS * xp.where(best.fresh_runs[0] >= _NEARLY_ALL, 2, 1)
@@ -112,6 +124,7 @@ class Standings(NamedTuple):
 
 
 def _as_optima(ended: Runs, is_fresh: AnyArray) -> Optima:
+    """Return where the runs of a race `ended`, with each counted as one run."""
     return Optima(
         model=ended.model,
         merit=ended.merit,
@@ -125,15 +138,20 @@ def _as_optima(ended: Runs, is_fresh: AnyArray) -> Optima:
     )
 
 
-def _best_distinct(every: Optima, margin: Number) -> tuple[Optima, AnyArray]:
-    """Merge the entries whose merits lie within `margin`, and return the best `PLACES` of them.
+def _best_distinct(candidates: Optima, margin: Number) -> tuple[Optima, AnyArray]:
+    """Merge the `candidates` that are the same optimum, and return the best `PLACES` of them.
 
-    The earliest entry speaks for those that it is merged with, so that rounding does not decide the
-    order of the components. The places of those entries in `every` are returned too.
+    Two are alike if they have as many faults, and merits within `margin` nats. Fewer faults rank
+    first, and then a higher merit. An optimum is distinct if no alike one is ahead of it, and it
+    takes over the runs of all that are alike to it. A place that is left over has a merit of
+    `-inf`.
+
+    The earliest of the merged entries gives the model, so that rounding does not decide the order
+    of the components. The indices `(PLACES,)` of those entries in `candidates` are returned too.
     """
-    xp, merit = namespace(), every.merit
+    xp, merit = namespace(), candidates.merit
     index = xp.arange(len(merit))
-    faults = xp.where(merit > -np.inf, every.faults, np.iinfo(np.int32).max)
+    faults = xp.where(merit > -np.inf, candidates.faults, np.iinfo(np.int32).max)
     has_same_faults, gaps = faults[None] == faults[:, None], merit[None] - merit[:, None]
     # Entry [i, j] of these says whether j is alike to i, and whether j is ahead of i.
     is_alike = has_same_faults & (abs(gaps) <= margin + _ROUNDING * abs(merit[:, None]))
@@ -142,15 +160,15 @@ def _best_distinct(every: Optima, margin: Number) -> tuple[Optima, AnyArray]:
     is_ahead = (faults[None] < faults[:, None]) | (has_same_faults & is_higher)
     ranks = is_ahead.sum(1)
     # A run that was dropped has reached no optimum, and counts only if none did better.
-    is_optimum = every.is_settled | (ranks == 0)
-    counts = is_optimum & ~(is_alike & is_ahead & is_optimum[None]).any(1)
-    heads = xp.argsort(xp.where(counts, ranks, len(merit)), stable=True)[:PLACES]
-    members = is_alike[heads] & counts[heads][:, None]
+    is_optimum = candidates.is_settled | (ranks == 0)
+    is_distinct = is_optimum & ~(is_alike & is_ahead & is_optimum[None]).any(1)
+    heads = xp.argsort(xp.where(is_distinct, ranks, len(merit)), stable=True)[:PLACES]
+    members = is_alike[heads] & is_distinct[heads][:, None]
     origins = members.argmax(1)
-    best = take(every, origins)._replace(
-        merit=xp.where(counts[heads], merit[heads], -np.inf),
-        is_settled=(members & every.is_settled[None]).any(1),
-        runs=(members * every.runs[None]).sum(1, dtype=np.int32),
-        fresh_runs=(members * every.fresh_runs[None]).sum(1, dtype=np.int32),
+    best = take(candidates, origins)._replace(
+        merit=xp.where(is_distinct[heads], merit[heads], -np.inf),
+        is_settled=(members & candidates.is_settled[None]).any(1),
+        runs=(members * candidates.runs[None]).sum(1, dtype=np.int32),
+        fresh_runs=(members * candidates.fresh_runs[None]).sum(1, dtype=np.int32),
     )
     return best, origins

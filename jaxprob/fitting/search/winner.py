@@ -4,6 +4,8 @@ The best fit to a subsample may only follow its noise, or lack a class that the 
 Other optima then come close to it. In that case they are all checked on all the rows, beside two
 further rivals: the first start, and the leader with a component moved to the rows that score worst.
 Of very many rows, a large subsample is enough for that check if no rows score badly.
+
+`fitting/pipeline.py` calls `pick_winner`. `__init__.py` defines the words of the search.
 """
 
 import dataclasses
@@ -11,9 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxprob.data.containers.stream import Data
 from jaxprob.fitting.acceleration.quasi_newton import RETREAT, retreat
 from jaxprob.fitting.loop.driver import prepared, run
 from jaxprob.fitting.loop.em import em_solver
+from jaxprob.fitting.search.groups import Groups
 from jaxprob.fitting.search.setup import Search
 from jaxprob.fitting.search.standings import PLACES, Optima, Standings
 from jaxprob.fitting.search.worst_rows import moved_to_worst_rows
@@ -30,7 +34,7 @@ from jaxprob.runtime.tracing import (
     stacked_trees,
     take,
 )
-from jaxprob.runtime.types import AnyArray, Integer
+from jaxprob.runtime.types import AnyArray, Flag, Integer
 
 # An optimum that is narrower than the leader may end as a needle once the prior is off. It may
 # be the runner-up only if the prior spared it at most this many nats more than the leader.
@@ -58,63 +62,118 @@ class Finalists(NamedTuple):
 
 
 def pick_winner(search: Search, standings: Standings) -> Finalists:
-    """Return the finalists of a search that is over."""
+    """Return the finalists of a search that is over.
+
+    If it ran on all the rows, its leader wins. The runner-up is then the optimum of highest
+    likelihood among those that are within the slack of the leader, have as many faults, and are not
+    much narrower. If it ran on a subsample, the winner may be checked on all the rows, and there is
+    no runner-up.
+    """
     best = standings.best
     is_close = (best.merit > best.merit[0] - search.rules.slack) & (best.faults == best.faults[0])
 
     def finalist(place: Integer) -> Finalist:
-        return take(Finalist(best.model, best.floored, best.runs), place)
+        return take(_as_finalists(best), place)
 
     if search.problem.plan.tries_on_subsample:
         # On the floor, the fit to a subsample scores other rows at random.
         winner = _best_on_all_rows(search, best, is_close & (best.floored == 0))
-        return Finalists(winner, winner, np.False_)
+        return Finalists(winner=winner, runner_up=winner, is_tied=np.False_)
     xp, most_spared = namespace(), best.spared_cost[0] + _NARROWER_NATS * search.row_weight
     is_rival = is_close & (best.spared_cost < most_spared) & (np.arange(PLACES) > 0)
+    # Adding back the whole cost of the prior turns a merit into a likelihood.
     likelihoods = best.merit + best.spared_cost / (1 - STEPPED_SHARE)
     runner_up = finalist(xp.argmax(xp.where(is_rival, likelihoods, -np.inf)))
-    return Finalists(finalist(0), runner_up, is_rival.any())
+    return Finalists(winner=finalist(0), runner_up=runner_up, is_tied=is_rival.any())
+
+
+def _as_finalists(optima: Optima) -> Finalist:
+    """Return all the `optima` as one `Finalist`, whose arrays have a first axis for them."""
+    return Finalist(model=optima.model, floored=optima.floored, runs=optima.runs)
+
+
+class _Rivals(NamedTuple):
+    """The candidates for the winner of a subsample, and the rows that will decide among them."""
+
+    finalists: Finalist  # every array has a first axis with an entry for each, the leader first
+    is_tried: AnyArray  # which of them are worth trying
+    rows: Data  # all the rows, or the large subsample of the early steps
 
 
 class _Check(NamedTuple):
     """The best of the rivals that have been tried on all the rows."""
 
-    tried: Any
+    tried: Any  # how many have been
     winner: Finalist
-    total: Any  # its log-likelihood
+    total: Any  # its log-likelihood, or `-inf` if it ended on the floor
 
 
 def _best_on_all_rows(search: Search, best: Optima, is_close: AnyArray) -> Finalist:
     """Return the rival that does best in a few steps on all the rows.
 
-    `is_close` says which of the `best` optima of the subsample are within its noise of the leader.
+    `is_close` `(PLACES,)` says which of the `best` optima of the subsample are within its noise of
+    the leader. If the second is known not to be, the leader wins without any such steps.
+    """
+    assert search.groups is not None
+    optima = _as_finalists(best)
+    leader, is_in_doubt = take(optima, 0), is_close[1]
+    if certainly(~is_in_doubt):
+        return _widened(search.groups, leader)
+    return _best_rival(search, _rivals(search, optima, leader, is_close, is_in_doubt), leader)
+
+
+def _widened(groups: Groups, rival: Finalist) -> Finalist:
+    """Return `rival`, moved a little toward a start that is made from its own groups.
+
+    The subsample may lack a level, or show a variance of zero, that the data does not. A start is
+    smoothed, and so has neither a probability nor a variance of zero.
+    """
+    wider = groups.start(groups.members(rival.model), np.int32(0))
+    return rival._replace(model=retreat(rival.model, wider, RETREAT))
+
+
+def _rivals(
+    search: Search, optima: Finalist, leader: Finalist, is_close: AnyArray, is_in_doubt: Flag
+) -> _Rivals:
+    """Return the rivals of a `leader` that may be in doubt, and the rows to try them on.
+
+    The leader is tried, as are those of the subsample's `optima` that `is_close` flags. If it
+    `is_in_doubt`, two more may be: the first start, and the leader with a component moved to the
+    rows that score worst. Finding those rows takes a pass over the data.
     """
     groups, problem, xp = search.groups, search.problem, namespace()
     assert groups is not None
-    optima, none = Finalist(best.model, best.floored, best.runs), np.int32(0)
-
-    def for_all_rows(rival: Finalist) -> Finalist:
-        # The subsample may lack a level, or show a variance of zero, that the data does not.
-        wider = groups.start(groups.members(rival.model), none)
-        return rival._replace(model=retreat(rival.model, wider, RETREAT))
-
-    leader, is_in_doubt = take(optima, 0), is_close[1]
-    if certainly(~is_in_doubt):
-        return for_all_rows(leader)
-    # Neither further rival is near its optimum, so they are tried only if they can take some steps.
-    steps = search.budget.steps_of_a_rival
-    rivals, is_tried = optima, is_close | (np.arange(PLACES) == 0)
+    is_tried = is_close | (np.arange(PLACES) == 0)
     # An eighth of very many rows tells optima apart as well as all do, unless one has a rare class.
     rows = search.rows.for_early_steps or problem.data
-    if steps >= _FEWEST_STEPS_FROM_A_START and not problem.family.has_hidden_states:
-        moved, is_promising = moved_to_worst_rows(groups, leader.model, problem.data)
-        rows = problem.data if possibly(is_promising) else rows
-        others = stacked_trees([search.first_start, moved])
-        counts = np.zeros(2, np.int32), np.ones(2, np.int32)
-        rivals = joined(optima, Finalist(others, *counts))
-        # These steps have no prior, so a start could win by narrowing on a rounded column.
-        is_tried = joined(is_tried, is_in_doubt & xp.stack([~search.is_rounded, is_promising]))
-    order, count = xp.argsort(~is_tried, stable=True), is_tried.sum(dtype=np.int32)
+    # Neither further rival is near its optimum, so they are tried only if they can take some steps.
+    has_few_steps = search.budget.steps_of_a_rival < _FEWEST_STEPS_FROM_A_START
+    if has_few_steps or problem.family.has_hidden_states:
+        return _Rivals(finalists=optima, is_tried=is_tried, rows=rows)
+    moved, is_promising = moved_to_worst_rows(groups, leader.model, problem.data)
+    further = Finalist(
+        model=stacked_trees([search.first_start, moved]),
+        floored=np.zeros(2, np.int32),
+        runs=np.ones(2, np.int32),
+    )
+    return _Rivals(
+        finalists=joined(optima, further),
+        # Rivals step with no prior, so the first start could win by narrowing on a rounded column.
+        is_tried=joined(is_tried, is_in_doubt & xp.stack([~search.is_rounded, is_promising])),
+        rows=problem.data if possibly(is_promising) else rows,
+    )
+
+
+def _best_rival(search: Search, rivals: _Rivals, leader: Finalist) -> Finalist:
+    """Give each rival that is tried a few steps of EM with no prior, and return the likeliest.
+
+    The result has the model that those steps led to. A rival that ends on the floor beats no other.
+    `leader` only gives the loop its first state.
+    """
+    groups, problem, rows, xp = search.groups, search.problem, rivals.rows, namespace()
+    assert groups is not None
+    steps = search.budget.steps_of_a_rival
+    order, count = xp.argsort(~rivals.is_tried, stable=True), rivals.is_tried.sum(dtype=np.int32)
     brief = dataclasses.replace(
         problem.settings.once(),
         max_steps=xp.minimum(problem.settings.max_steps, np.int32(steps)),
@@ -123,16 +182,19 @@ def _best_on_all_rows(search: Search, best: Optima, is_close: AnyArray) -> Final
     )
 
     def try_next(now: _Check) -> _Check:
-        rival = for_all_rows(take(rivals, order[now.tried]))
+        """Run the next rival, and keep it if it is the first or is clearly the best so far."""
+        rival = _widened(groups, take(rivals.finalists, order[now.tried]))
         solver = em_solver(lambda _: rival.model, rows, problem.hard)
         solver = solver if rows is problem.data else solver._replace(scoring=None)
         fit = run(prepared(solver._replace(is_small=False), brief), brief)
         total = xp.where(fit.on_floor, -np.inf, fit.log_likelihood)
         is_higher = total - _ROUNDING * abs(total) > now.total
+        # Under `vmap` the loop may go on past this fit's own count, and those turns must not count.
         is_better = (now.tried == 0) | ((now.tried < count) & is_higher)
         # Without the prior it may have collapsed, and then the release must begin from before that.
         rival = select(fit.on_floor, rival, rival._replace(model=fit.model))
-        return select(is_better, _Check(now.tried, rival, total), now)._replace(tried=now.tried + 1)
+        best = select(is_better, now._replace(winner=rival, total=total), now)
+        return best._replace(tried=now.tried + 1)
 
-    first = _Check(none, leader, working_dtype().type(0))
+    first = _Check(tried=np.int32(0), winner=leader, total=working_dtype().type(0))
     return repeat(try_next, first, lambda now: now.tried < count).winner

@@ -1,7 +1,10 @@
 """A move to the rows that a model explains worst, which a subsample may have missed altogether.
 
 Thirty far rows among a million are worth hundreds of nats, and a subsample may hold none of them.
-One pass draws a new sample, in which a row's odds grow steeply with how badly it scores.
+One pass draws a new sample, in which a row's odds grow steeply with how badly it scores. A row's
+*shortfall* is how many nats it scores below the mean of the rows.
+
+`winner.py` calls `moved_to_worst_rows`, to make a rival for the leader of a subsample.
 """
 
 from typing import NamedTuple
@@ -35,9 +38,9 @@ class _Surprise(NamedTuple):
     """A `Booster` that favours the rows which `model` scores far below the usual."""
 
     model: Model
-    form: Form
+    form: Form  # of the E-step that scores the rows
     mean: Array  # of the rows' scores
-    deviation: Array
+    deviation: Array  # their standard deviation
 
     def shortfalls(self, block: Block) -> Array:
         """Return `(rows,)`: how many nats each row scores below the mean, if it is below."""
@@ -45,6 +48,7 @@ class _Surprise(NamedTuple):
         return jnp.fmin(jnp.maximum(self.mean - scores, 0), _MOST_DEVIATIONS * self.deviation)
 
     def boosts(self, rows: Rows, block: Block) -> Array:
+        """Return the factor `(rows,)` on each row's odds: `1 + (shortfall / (2 deviation))**4`."""
         return 1 + ratio(self.shortfalls(block), 2 * self.deviation) ** 4
 
 
@@ -55,8 +59,10 @@ def moved_to_worst_rows(groups: Groups, model: Model, data: Data) -> tuple[Model
     sample that `model` was found from.
     """
     key, family, form = groups.key, groups.family, groups.form
-    surprise = _Surprise(model, form, *_score_moments(model, form, groups.sample))
-    sample = boosted_sample(key, data, family.component_count(), surprise)  # type: ignore[attr-defined]
+    mean, deviation = _score_moments(model, form, groups.sample)
+    surprise = _Surprise(model=model, form=form, mean=mean, deviation=deviation)
+    components = family.component_count()  # type: ignore[attr-defined]
+    sample = boosted_sample(key, data, components, surprise)
     sample = sample._replace(source=groups.sample.source, ranges=groups.sample.ranges)
     shares, is_promising = _worst_rows(surprise, sample)
     groups = Groups(key, family, sample, data)
@@ -78,7 +84,13 @@ def _score_moments(model: Model, form: Form, sample: Sample) -> tuple[Array, Arr
 
 @program
 def _worst_rows(surprise: _Surprise, sample: Sample) -> tuple[Array, Array]:
-    """Return each sampled row's share in the new group, and whether that group has promise."""
+    """Return each sampled row's share `(rows,)` in the new group, and whether that has promise.
+
+    The shares rise from 0 at a threshold, to 1 halfway from there to the worst shortfall. The
+    threshold is the shortfall that chance explains, or that of the last of the `_WORST_ROWS` if it
+    is less. The promise is the total shortfall beyond chance, over all the rows that `sample`
+    stands for.
+    """
     weights = sample.weights[0]
     shortfalls = jnp.where(weights > 0, surprise.shortfalls(sample.block), 0)
     worst = lax.top_k(shortfalls, min(_WORST_ROWS, len(shortfalls)))[0]
@@ -86,6 +98,6 @@ def _worst_rows(surprise: _Surprise, sample: Sample) -> tuple[Array, Array]:
     by_chance = jnp.log(sample.size) + 2 * surprise.deviation
     copies = ratio(weights, weights.sum()) * sample.size
     promise = (copies * jnp.maximum(shortfalls - by_chance, 0)).sum()
-    least = jnp.minimum(worst[-1], by_chance)
-    shares = jnp.clip(ratio(shortfalls - least, jnp.maximum(worst[0] - least, 0) / 2), 0, 1)
+    threshold = jnp.minimum(worst[-1], by_chance)
+    shares = jnp.clip(ratio(shortfalls - threshold, jnp.maximum(worst[0] - threshold, 0) / 2), 0, 1)
     return shares, promise > _LEAST_PROMISE

@@ -1,4 +1,9 @@
-"""Fitting by an optax optimiser, through parameters that have no constraints."""
+"""Fitting by an optax optimiser, through parameters that have no constraints.
+
+These *free parameters* measure a move away from some model, so zeros give that model and any values
+give a valid one (`Model.moved_by_free`). `unconstrain` hands them to users, and to
+`verbs/jacobian.py`. `fit_gradient` is a `Solver` under the usual driver, whose step is one update.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,8 +23,9 @@ from jaxprob.fitting import options
 from jaxprob.fitting.fit import first_start, rows_for_start
 from jaxprob.fitting.loop.driver import solve
 from jaxprob.fitting.loop.passes import expect
-from jaxprob.fitting.pipeline import fit_data, in_users_units
+from jaxprob.fitting.pipeline import fit_data
 from jaxprob.fitting.provenance import Provenance
+from jaxprob.fitting.units import in_users_units
 from jaxprob.numerics.powers import power_of_two
 from jaxprob.numerics.precision import working_dtype
 from jaxprob.protocol.blocks import Block
@@ -36,9 +42,12 @@ from jaxprob.runtime.programs import program
 from jaxprob.runtime.tracing import on_host
 from jaxprob.runtime.types import DataLike, Flag
 
+# The default optimiser's first rate. Free parameters are in the model's own scale, so one rate
+# suits data in any units.
 _LEARNING_RATE = 0.1
 
 Parameters = dict[str, Array]
+"""Free parameters, by name."""
 
 
 @verb
@@ -58,6 +67,7 @@ def unconstrain(model: M) -> tuple[Parameters, Callable[[Parameters], M]]:
     zeros = _zeros(model)
 
     def build(parameters: Parameters) -> M:
+        """Return the model that `parameters` stand for. Raise if their shapes are wrong."""
         shapes = {name: jnp.shape(array) for name, array in parameters.items()}
         if shapes != (wanted := {name: array.shape for name, array in zeros.items()}):
             raise ValueError(
@@ -71,15 +81,17 @@ def unconstrain(model: M) -> tuple[Parameters, Callable[[Parameters], M]]:
 
 @program
 def _zeros(model: Model) -> Parameters:
-    found: Parameters = {}
+    """Return the free parameters of `model`, as zeros, by noting each one that it asks for."""
+    zeros: Parameters = {}
     model.moved_by_free(
-        lambda name, shape: found.setdefault(name, jnp.zeros(shape, working_dtype()))
+        lambda name, shape: zeros.setdefault(name, jnp.zeros(shape, working_dtype()))
     )
-    return found
+    return zeros
 
 
 @program
 def _build(model: M, parameters: Parameters) -> M:
+    """Return the valid model that lies these free `parameters` away from `model`."""
     return model.moved_by_free(lambda name, _: parameters[name])
 
 
@@ -126,7 +138,13 @@ def fit_gradient(
     rows = in_own_basis(model, rows)
     # A minibatch of all the rows is padded to a power of two, so that few sizes are compiled.
     size = min(batch_size, power_of_two(len(rows)), rows.capacity)
-    plan = _Plan(key, into(rows.basis, model), optimizer, size, settings.max_steps)
+    plan = _Plan(
+        key=key,
+        model=into(rows.basis, model),
+        optimizer=optimizer,
+        batch_size=size,
+        steps=settings.max_steps,
+    )
     fit = in_users_units(solve(Partial(_solver, plan), rows, settings), rows)
     fit = Provenance.of(family, given, unlabelled_weight).record(fit)
     warn_about(fit.status, wanted_convergence=False)
@@ -136,6 +154,12 @@ def fit_gradient(
 def _start(
     key: Array, origin: Any, given: Block, unlabelled_weight: float, missing: bool
 ) -> tuple[Model, Rows]:
+    """Return the model that the updates begin from, and the rows of the data that was `given`.
+
+    A model `origin` is taken as it is. An EM family gives its first start, and any other family
+    takes one step of its own solver. A family whose model holds its rows, as a KDE does, is
+    refused.
+    """
     if isinstance(origin, Model):
         model = checked_model(origin)
         rows = load_rows(model, given, unlabelled_weight=unlabelled_weight, missing=missing)
@@ -153,13 +177,16 @@ def _start(
 
 
 class _Plan(NamedTuple):
-    key: Array
+    """All that stays the same through one call of `fit_gradient`."""
+
+    key: Array  # random, for the minibatches
     model: Model  # what free parameters of zero stand for
     optimizer: Any  # `None` for the default
-    batch_size: int
-    steps: Any
+    batch_size: int  # the rows of a minibatch, with any padding
+    steps: Any  # how many updates there will be
 
     def transformation(self) -> Any:
+        """Return the user's optimiser, or Adam with a rate that falls to 0 along half a cosine."""
         # Imported here, since it adds a fifth to the time that importing the package takes.
         import optax
 
@@ -170,13 +197,20 @@ class _Plan(NamedTuple):
 
 
 class _Iterate(NamedTuple):
+    """The state of the solver between two updates."""
+
     parameters: Parameters
     optimizer_state: Any
-    updates: Array
+    updates: Array  # how many have been made
     objective: Array  # as the minibatch of the last update estimated it
 
 
 def _solver(plan: _Plan, rows: Rows) -> Solver:
+    """Return the solver that makes one update of the `plan` in each step.
+
+    Its steps see only minibatches, so at the end it scores the final model on all the `rows`.
+    """
+
     def finalise(fit: Fit) -> Fit:
         model = _build(plan.model, fit.model.parameters)
         total = on_host(expect(model, rows)[0].log_likelihood)
@@ -184,7 +218,7 @@ def _solver(plan: _Plan, rows: Rows) -> Solver:
         return fit._replace(model=model, log_likelihood=total, status=status)
 
     step = Partial(_step, plan, rows, _total_weight(rows))
-    return Solver(lambda _: _begin(plan), step, finalise, is_small=True)
+    return Solver(init=lambda _: _begin(plan), step=step, finalise=finalise, is_small=True)
 
 
 @program
@@ -194,12 +228,22 @@ def _total_weight(rows: Rows) -> Array:
 
 @program
 def _begin(plan: _Plan) -> _Iterate:
+    """Return the first iterate, whose parameters of zero stand for `plan.model`."""
     zeros = _zeros(plan.model)
-    return _Iterate(zeros, plan.transformation().init(zeros), jnp.int32(0), jnp.zeros(()))
+    return _Iterate(
+        parameters=zeros,
+        optimizer_state=plan.transformation().init(zeros),
+        updates=jnp.int32(0),
+        objective=jnp.zeros(()),
+    )
 
 
 def _minibatch(plan: _Plan, rows: Rows, number: Array) -> tuple[Rows, Array]:
-    """Drawn with replacement, or all the rows; and how many rows each of its own stands for."""
+    """Return the minibatch of the update with this `number`, and how many rows each stands for.
+
+    The rows are drawn with replacement. If there are no more than a minibatch holds, it has them
+    all, and its remaining places get no weight.
+    """
     size, places = plan.batch_size, jnp.arange(plan.batch_size)
     drawn = jax.random.randint(jax.random.fold_in(plan.key, -2 - number), (size,), 0, rows.size)
     chosen = jnp.where(size < rows.size, drawn, places)
@@ -208,11 +252,18 @@ def _minibatch(plan: _Plan, rows: Rows, number: Array) -> tuple[Rows, Array]:
 
 
 def _step(plan: _Plan, rows: Rows, weight: Array, now: _Iterate, _: Flag) -> Step:
+    """Make one update of the optimiser, on a minibatch of `rows`, whose total `weight` is given.
+
+    The step reports the objective that the previous update estimated. The driver records each
+    report as the objective after the step before, so `Fit.history` gets one estimate for each
+    update.
+    """
     import optax
 
     batch, copies = _minibatch(plan, rows, now.updates)
 
     def loss(parameters: Parameters) -> Array:
+        """Return minus the minibatch's estimate of the objective, for each unit of weight."""
         model = _build(plan.model, parameters)
         total = expect(model, batch)[0].log_likelihood
         return -(total * copies.astype(total.dtype) + stack(model).prior_log_density()) / weight
@@ -223,5 +274,12 @@ def _step(plan: _Plan, rows: Rows, weight: Array, now: _Iterate, _: Flag) -> Ste
         gradient, now.optimizer_state, now.parameters, value=value, grad=gradient, value_fn=loss
     )
     parameters = optax.apply_updates(now.parameters, moves)
-    following = _Iterate(parameters, state, now.updates + 1, -value * weight)
-    return Step(now.objective, now.objective, weight, following)
+    following = _Iterate(
+        parameters=parameters,
+        optimizer_state=state,
+        updates=now.updates + 1,
+        objective=-value * weight,
+    )
+    return Step(
+        objective=now.objective, log_likelihood=now.objective, weight=weight, following=following
+    )

@@ -1,4 +1,10 @@
-"""k-means: hard EM with equal weights and one shared spherical covariance."""
+"""k-means: hard EM with equal weights and one shared spherical covariance.
+
+`kmeans` is a `Solver` under the usual driver, and `sklearn/cluster.py` wraps it. Its iterate is
+`Centers`, whose E-step and M-step are in `nearest.py`. The *inertia* is the weighted total of the
+squared distances to the nearest centres, and the objective is its negative. The k-means that makes
+the starts of mixtures is in `grouping/`, and gives this one its seeds.
+"""
 
 import dataclasses
 from typing import Any
@@ -41,6 +47,7 @@ from jaxprob.runtime.programs import light_program, program
 from jaxprob.runtime.tracing import if_concrete, on_host
 from jaxprob.runtime.types import DataLike, Flag, Integer
 
+# Up to this many evenly spaced rows estimate the middle and the spread of the data.
 _PILOT_ROWS = 256
 
 
@@ -109,56 +116,84 @@ def kmeans(
     fit = solve(Partial(_solver, checked_key(key), start, k), rows, settings)
     warn_about(fit.status, settings.wants_convergence)
     labels = rows.unless_invalid(for_each_row(fit.model, rows, _nearest))
-    found, total = on_host((fit.model, fit.log_likelihood))
+    final, total = on_host((fit.model, fit.log_likelihood))
     with np.errstate(over="ignore"):
         centers, inertia = jax.device_put(
-            (found.centers * found.unit, -total * found.unit * found.unit)
+            (final.centers * final.unit, -total * final.unit * final.unit)
         )
-    return KMeans(centers, labels, inertia, fit.steps, fit.converged, fit.status)
+    return KMeans(
+        centers=centers,
+        labels=labels,
+        inertia=inertia,
+        steps=fit.steps,
+        converged=fit.converged,
+        status=fit.status,
+    )
 
 
 @verb
 def nearest_centers(centers: Any, x: DataLike) -> Array:
-    """`(n,)`: which of `centers` `(k, d)` is nearest to each row."""
+    """Return `(n,)`: the index of the nearest of `centers` `(k, d)` to each row of `x`."""
     rows = load_rows(Support.of_table(REALS, centers.shape[1]), Block(x))
     return for_each_row(_begin(centers.astype(working_dtype()), rows), rows, _nearest)
 
 
 def _solver(key: Array, start: Any, k: int, rows: Rows) -> Solver:
+    """Return Lloyd's steps on `rows` as a solver, from the centres `start` or else from seeds."""
     sample = subsample(key, rows, k) if start is None else None
 
     def init(restart: Integer) -> Centers:
         centers = start if sample is None else _seeds(key, sample._replace(restart=restart), k)
         return _begin(centers, rows)
 
-    return Solver(init, Partial(_step, rows), is_small=rows.is_small)
+    return Solver(init=init, step=Partial(_step, rows), is_small=rows.is_small)
 
 
 def _seeds(key: Array, sample: Sample, k: int) -> Array:
+    """Return the first centres `(k, d)` of a restart: the means of groups found in its `sample`.
+
+    The first two of every four restarts refine their groups on the sample. The others do not, since
+    refining leads most seedings to the same place.
+    """
     features, restart = features_of(_centred, sample.block, sample.weights), sample.restart
-    kind = Kind(np.int32(View.SCALED), restart % 4 < 2)
+    kind = Kind(view=np.int32(View.SCALED), is_refined=restart % 4 < 2)
     members = group_rows(key, features, sample.weights, None, restart, k, k, kind)
     return _means(sample.values, members)
 
 
 def _centred(block: Block, weights: Array) -> Array:
+    """Return the features `(rows, d)` that seeds are found in: the rows less their weighted mean.
+
+    All columns are divided by the same unit, so distances keep their proportions and can be
+    squared.
+    """
     centred = block.values - group_means(block.values, weights[None])
     return centred / unit_of(abs(split_missing(centred)[0]).max())
 
 
 @program
-def _means(block: Array, members: Array) -> Array:
-    return group_means(block, members[0])
+def _means(values: Array, members: Array) -> Array:
+    """Return the means `(k, d)` of the groups whose rows have the weights `(1, k, rows)`."""
+    return group_means(values, members[0])
 
 
 @reduces_rows
 def _begin(centers: Array, rows: Rows) -> Centers:
-    """A few evenly spaced rows give the middle, and the variance that rounding is judged by."""
-    here = count_rows(rows.values) if rows.count is None else rows.count
-    places = jnp.arange(min(_PILOT_ROWS, count_rows(rows.values))) * (here // _PILOT_ROWS + 1)
-    block = rows.unpack(jax.tree.map(lambda a: a[places], rows.arrays), places < here)
+    """Return the first iterate of k-means on `rows`, from `centers` `(k, d)` in the user's units.
+
+    A few evenly spaced rows, the pilot, give the unit, the middle, and the variance within a
+    cluster that rounding is judged by. One pass over all the rows gives their scatter about that
+    middle.
+    """
+    local_count = count_rows(rows.values) if rows.count is None else rows.count
+    places = jnp.arange(min(_PILOT_ROWS, count_rows(rows.values))) * (
+        local_count // _PILOT_ROWS + 1
+    )
+    block = rows.unpack(
+        jax.tree.map(lambda array: array[places], rows.arrays), places < local_count
+    )
     pilot, weights = block.values, block.weights
-    totals, counts = rows.add_up([matmul(weights, part) for part in split_missing(pilot)])
+    totals, counts = rows.add_up([matmul(weights, terms) for terms in split_missing(pilot)])
     unit = unit_of(abs(centers).max() + rows.add_up(abs(split_missing(pilot)[0]).max()))
     middle = ratio(totals, counts, centers.mean(0))[None] / unit
 
@@ -166,23 +201,47 @@ def _begin(centers: Array, rows: Rows) -> Centers:
         return matmul(block.weights, (split_missing(block.values / unit - middle)[0] ** 2).sum(1))
 
     total = rows.total(scatter, block_size(2 * rows.width))
-    state = Centers(centers / unit, total, middle, total, unit, rows.weights is not None)
+    # The direct E-step does not read the variance, so `total` stands in for it until it is known.
+    state = Centers(
+        centers=centers / unit,
+        variance=total,
+        middle=middle,
+        scatter=total,
+        unit=unit,
+        is_weighted=rows.weights is not None,
+    )
     distances = -state.lone_e_step(Form(missing=rows.may_have_missing)).infer(block)[0][0]
     inertia, weight = rows.add_up((matmul(weights, distances), weights.sum()))
     return dataclasses.replace(state, variance=ratio(inertia, weight * rows.width))
 
 
 def _step(rows: Rows, centers: Centers, needs_full_precision: Flag) -> Step:
-    found, is_low_precision = expect(centers, rows, SOFT, needs_full_precision)
-    return _move(centers, found)._replace(is_low_precision=is_low_precision)
+    """Take one of Lloyd's steps: assign each row to its nearest centre, and move the centres."""
+    statistics, is_low_precision = expect(centers, rows, SOFT, needs_full_precision)
+    return _move(centers, statistics)._replace(is_low_precision=is_low_precision)
 
 
 @light_program
-def _move(centers: Centers, found: Statistics) -> Step:
-    unscored = jnp.where(found.sums.omissions > 0, centers.scatter, 0)
-    inertia = jnp.abs(unscored - found.log_likelihood)
-    return Step(-inertia, -inertia, inertia, *centers.m_step(found.sums, inertia))
+def _move(centers: Centers, statistics: Statistics) -> Step:
+    """Return the step that moves each centre to the mean of its rows, from the `statistics`.
+
+    The scores of the expanded E-step leave out the scatter about the middle, which is put back
+    here. The step's weight is the inertia itself, so that `tol` bounds the share by which that
+    falls.
+    """
+    unscored = jnp.where(statistics.sums.omissions > 0, centers.scatter, 0)
+    inertia = jnp.abs(unscored - statistics.log_likelihood)
+    objective, log_likelihood = -inertia, -inertia
+    following, diagnostics = centers.m_step(statistics.sums, inertia)
+    return Step(
+        objective=objective,
+        log_likelihood=log_likelihood,
+        weight=inertia,
+        following=following,
+        diagnostics=diagnostics,
+    )
 
 
 def _nearest(e_step: EStep, block: Block) -> Array:
+    """Return `(rows,)`: the index of each row's nearest centre."""
     return e_step.infer(block)[1].nearest

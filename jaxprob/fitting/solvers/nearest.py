@@ -1,5 +1,12 @@
-"""The E-step and M-step of k-means: each row's nearest centre, and the centres' moves."""
+"""The E-step and M-step of k-means: each row's nearest centre, and the centres' moves.
 
+`kmeans.py` hands `Centers` to `fitting/loop/passes.py` as if it were a model. A row's score is
+minus its squared distance to the nearest of the `k` centres, over the columns that it has. The
+direct E-step subtracts each centre from each row. The expanded one multiplies the square out into
+one matrix product, which is faster but can cancel.
+"""
+
+import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -18,44 +25,59 @@ from jaxprob.protocol.results.fit import Diagnostics
 
 
 class CenterStatistics(NamedTuple):
-    counts: Array  # (k, d)
-    shifts: Array  # (k, d): the totals about the centres
-    omissions: Array  # above 0 if the scores leave `Centers.scatter` out of the inertia
+    """What a pass of k-means adds up, over the rows that are nearest to each centre."""
+
+    counts: Array  # (k, d): the weight of the values that are observed
+    shifts: Array  # (k, d): the weighted total of their deviations from the centre
+    omissions: Array  # (): above 0 if the scores leave `Centers.scatter` out of the inertia
 
 
 @pytree
 class Centers:
     """The state of k-means, in a `unit` whose squares neither underflow nor overflow."""
 
-    centers: Array
-    variance: Array  # of a column within a cluster, which sets the scale of rounding
-    middle: Array  # (1, d): a fixed point among the rows
-    scatter: Array  # the total squared distance from there
-    unit: Array
-    is_weighted: bool = static()
+    centers: Array  # (k, d)
+    variance: Array  # (): of a column within a cluster, which sets the scale of rounding
+    middle: Array  # (1, d): a fixed point among the rows, about which squares are expanded
+    scatter: Array  # (): the weighted total of the rows' squared distances from `middle`
+    unit: Array  # (): the rows are divided by this, and the fields above are in its terms
+    is_weighted: bool = static()  # if not, every weight is 0 or 1
 
     def lone_e_step(self, form: Form, hard: Hard = SOFT) -> EStep:
         return (_ExpandedEStep if form.expanded else _DirectEStep)(self, form.missing)
 
     def m_step(self, statistics: CenterStatistics, inertia: Array) -> tuple["Centers", Diagnostics]:
+        """Move each centre to the mean of its rows, by `shifts / counts`.
+
+        A centre with no rows stays where it is, and counts as empty. The new variance is the
+        `inertia` for each observed value.
+        """
         counts, shifts, _ = statistics
         centers, variance = self.centers + ratio(shifts, counts), inertia / counts.sum()
-        moved = Centers(centers, variance, self.middle, self.scatter, self.unit, self.is_weighted)
+        moved = dataclasses.replace(self, centers=centers, variance=variance)
         return moved, Diagnostics(empty=(counts.max(1) == 0).sum())
 
 
 class _Assigned(NamedTuple):
-    nearest: Array
-    deviations: Array
-    observed: Array
+    """What either E-step infers of a block of rows."""
+
+    nearest: Array  # (rows,): the index of each row's centre
+    deviations: Array  # (rows, d): from that centre, or if expanded from the middle. 0 if missing
+    observed: Array  # (rows, d): 1 for a value that is there. (rows, 1) if expanded and complete
 
 
 class _CenterEStep(EStep):
+    """What the two E-steps share. `missing` says whether the rows may hold NaN."""
+
     def __init__(self, state: Centers, missing: bool) -> None:
         self.state, self.missing = state, missing
         self.row_cost = 2 * sum(state.centers.shape)
 
     def statistics(self, hidden: _Assigned, responsibilities: Array) -> tuple[Array, Array]:
+        """Return the weighted totals of `hidden.observed` and `hidden.deviations` for each centre.
+
+        The `responsibilities` `(1, rows)` are the weights of the rows.
+        """
         k, weights = len(self.state.centers), responsibilities.T
         # Rows of no weight go to a spare centre, so weights of 0 and 1 need no product.
         nearest = jnp.where(weights[:, 0] > 0, hidden.nearest, k)
@@ -68,7 +90,10 @@ class _CenterEStep(EStep):
 
 
 class _DirectEStep(_CenterEStep):
+    """The E-step that subtracts each centre from each row, so that nothing cancels."""
+
     def infer(self, block: Block) -> tuple[Array, _Assigned]:
+        """Return minus the squared distance `(1, rows)` to the nearest centre, and that centre."""
         x = block.values
         centers, x = self.state.centers, x * (1 / self.state.unit)
         form = DiagonalForm(centers, jnp.ones_like(centers), self.missing, hard=False)
@@ -76,11 +101,19 @@ class _DirectEStep(_CenterEStep):
         return score[None], _Assigned(nearest, *split_missing(x - centers[nearest]))
 
     def finish(self, sums: tuple[Array, Array]) -> CenterStatistics:
-        return CenterStatistics(*sums, jnp.zeros_like(self.state.scatter))
+        counts, shifts = sums
+        return CenterStatistics(
+            counts=counts, shifts=shifts, omissions=jnp.zeros_like(self.state.scatter)
+        )
 
 
 class _ExpandedEStep(_CenterEStep):
-    """Expands the squared distance about the middle, and leaves out the term that never changes."""
+    """The E-step that expands the squared distance about the middle.
+
+    With a row `x` and a centre `c` both measured from there, `-|x - c|^2 = 2 x.c - |c|^2 - |x|^2`.
+    The last term is the same for every centre and every step, so the scores leave it out. Rounding
+    is magnified by about the largest mean square of a centre, over the variance within a cluster.
+    """
 
     def __init__(self, state: Centers, missing: bool) -> None:
         super().__init__(state, missing)
@@ -88,6 +121,7 @@ class _ExpandedEStep(_CenterEStep):
         self.cancellation = (self.offsets**2).mean(1).max() / state.variance
 
     def infer(self, block: Block) -> tuple[Array, _Assigned]:
+        """Return `2 x.c - |c|^2` `(1, rows)` for each row's nearest centre, and that centre."""
         x, halves = block.values * (1 / self.state.unit) - self.state.middle, self.offsets**2 / 2
         # Otherwise the compiler centres the rows once for each use.
         x = lax.optimization_barrier(x)
@@ -100,8 +134,11 @@ class _ExpandedEStep(_CenterEStep):
         return 2 * score[None], _Assigned(nearest, x, observed)
 
     def finish(self, sums: tuple[Array, Array]) -> CenterStatistics:
+        """Turn the totals about the middle into totals about each centre."""
         counts, totals = sums
         shifts = totals - counts * self.offsets
         return CenterStatistics(
-            jnp.broadcast_to(counts, totals.shape), shifts, jnp.ones_like(self.state.scatter)
+            counts=jnp.broadcast_to(counts, totals.shape),
+            shifts=shifts,
+            omissions=jnp.ones_like(self.state.scatter),
         )

@@ -1,4 +1,10 @@
-"""Stepwise EM (Cappé and Moulines, 2009): one pass, with an M-step after every minibatch."""
+"""Stepwise EM (Cappé and Moulines, 2009): one pass, with an M-step after every minibatch.
+
+`fit_online` has a loop of its own, since it reads the data only once. The user's batches are cut
+into *chunks* of `_MINIBATCHES` minibatches. The first chunk that has weight is the *opening*: it is
+fitted in batch, and fixes the working units (`fitting/units.py`). Each later chunk is one call of
+`_learn`. A *stacked* model has a leading axis on each array, here of length 1.
+"""
 
 import dataclasses
 from functools import partial
@@ -43,7 +49,9 @@ from jaxprob.runtime.printing import progress_bar
 from jaxprob.runtime.programs import program
 from jaxprob.runtime.tracing import on_host
 
-_MINIBATCHES = 16  # to a chunk, which is one compiled call
+# A chunk has this many minibatches, which one compiled call takes in turn.
+_MINIBATCHES = 16
+# The fit to the opening chunk has this as its `max_steps`.
 _OPENING_STEPS = 100
 
 
@@ -106,26 +114,32 @@ def _one_pass(
     unlabelled_weight: float,
     progress: bool,
 ) -> Fit:
+    """Read `batches` once, a chunk at a time, and return the fit of stepwise EM.
+
+    `chunker` cuts the chunks, and its `owner` is the family or the model to go on from. `settings`
+    are those of the opening fit. The other arguments are as in `fit_online`.
+    """
     if not 0.5 < non_negative("decay", decay) <= 1:
         raise ValueError(f"decay must be above 0.5 and at most 1, not {decay!r}")
     batch_size = whole_number("batch_size", batch_size, 1, MOST_ENTRIES // _MINIBATCHES)
     size, origin = _MINIBATCHES * batch_size, chunker.owner
-    checks, state, history, total = Validation(isinstance(origin, Family)), None, [], 0.0
-    opening_rows: Any = None
+    checks = Validation(for_start=isinstance(origin, Family))
+    state, history, total = None, [], 0.0
+    opening_rows: Any = None  # the opening chunk, in the working units that later chunks take too
     with progress_bar(progress, unit=" rows", unit_scale=True) as bar:
         for chunk in chunker.chunks(batches, size):
             rows = reweigh(checks.check(chunk), unlabelled_weight)
             if state is not None:
                 _require_lengths(state.model, rows)
                 rows = in_units_of(opening_rows, rows)
-                state, found = _learn(state, rows, working_dtype().type(decay))
+                state, reports = _learn(state, rows, working_dtype().type(decay))
             elif np.asarray(rows.weights).any():
-                model, *restarts = _opening(key, origin, rows, settings)
+                model, restarts, restarts_at_best = _opening(key, origin, rows, settings)
                 model, opening_rows = in_working_units(model, rows)
-                state, found = _open(model, opening_rows)
+                state, reports = _open(model, opening_rows)
             else:
                 continue
-            scores, weights = np.asarray(found, float)
+            scores, weights = np.asarray(reports, float)
             total += scores.sum()
             history.append(scores[weights > 0] / weights[weights > 0])
             bar.set_postfix(objective=f"{total:.8g}", refresh=False)
@@ -135,18 +149,43 @@ def _one_pass(
     chunker.conclude(checks)
     require_labelled_weight(state is not None)
     assert state is not None
-    scores, likelihood = (
-        np.concatenate(history).astype(working_dtype()),
-        working_dtype().type(total),
-    )
-    status = status_of(np.False_, on_host(state.diagnostics), likelihood)
-    model = model_in_users_units(unstack(on_host(state.model)), opening_rows)
-    steps = np.asarray(len(scores))
-    return Fit(*jax.device_put((model, likelihood, steps, scores, np.False_, status, *restarts)))
+    return _as_fit(state, history, total, opening_rows, restarts, restarts_at_best)
+
+
+def _as_fit(
+    state: "_State",
+    history: list[np.ndarray],
+    total: float,
+    opening_rows: Rows,
+    restarts: Any,
+    restarts_at_best: Any,
+) -> Fit:
+    """Return the last `state` as a `Fit`, with its model in the user's units.
+
+    `history` holds each chunk's scores for a unit of weight, and `total` is the sum of all scores.
+    The counts of restarts are those of the opening fit.
+    """
+    scores = np.concatenate(history).astype(working_dtype())
+    log_likelihood = working_dtype().type(total)
+    status = status_of(np.False_, on_host(state.diagnostics), log_likelihood)
+    fields = {
+        "model": model_in_users_units(unstack(on_host(state.model)), opening_rows),
+        "log_likelihood": log_likelihood,
+        "steps": np.asarray(len(scores)),
+        "history": scores,
+        "converged": np.False_,
+        "status": status,
+        "restarts": restarts,
+        "restarts_at_best": restarts_at_best,
+    }
+    return Fit(**jax.device_put(fields))
 
 
 def _opening(key: Array, origin: Any, rows: Rows, settings: options.Settings) -> tuple[Any, ...]:
-    """The first model, and `Fit`'s counts of restarts."""
+    """Return the first model, and the `restarts` and `restarts_at_best` that found it.
+
+    A family is fitted to the opening `rows` in batch. A model is taken as it is.
+    """
     if isinstance(origin, Model):
         require_radians(origin.data_support(), rows)
         return origin, 1, 1
@@ -156,23 +195,31 @@ def _opening(key: Array, origin: Any, rows: Rows, settings: options.Settings) ->
 
 
 def _require_lengths(model: Model, rows: Rows) -> None:
+    """Raise if a later chunk has sequences that are longer than `model` can score."""
     parts = zip(jax.tree.leaves(model.data_support()), rows.lengths, strict=False)
     for support, length in parts:
         layout_of(support).require_length(length)
 
 
 class _State(NamedTuple):
+    """What stepwise EM carries from one minibatch to the next."""
+
     model: Model  # stacked
-    diagnostics: Diagnostics
-    average: Statistics  # of a minibatch, as if taken under `model`
-    minibatches: Array
-    weight: Array  # of all rows so far
+    diagnostics: Diagnostics  # from the M-step that made `model`
+    average: Statistics  # the running average for one minibatch, as if taken under `model`
+    minibatches: Array  # how many have been seen, with those of the opening
+    weight: Array  # of all the rows so far
 
     def refitted(self, basis: Basis | None) -> "_State":
+        """Return the state after an M-step on its running average.
+
+        Statistics may be taken about the model's own parameters, so the average is then recentred
+        on the new model. `basis` is that of any covariates, for the safeguard on Newton's steps.
+        """
         # A pseudocount is weighed against all the rows, not against one minibatch.
         scale = ratio(self.weight, self.average.weight)
         model, diagnostics = self.model.block_m_step(
-            jax.tree.map(lambda a: a * scale, self.average.sums)
+            jax.tree.map(lambda total: total * scale, self.average.sums)
         )
         model = safeguarded(model, self.model, basis)[0] if basis else model
         sums = model.recentred_statistics(self.average.sums, self.model)
@@ -185,26 +232,48 @@ class _State(NamedTuple):
 
 @program
 def _open(model: Model, rows: Rows) -> tuple[_State, Array]:
-    found = expect(model, rows)[0]
-    average = jax.tree.map(lambda array: array / _MINIBATCHES, found)
-    state = _State(stack(model), Diagnostics(), average, jnp.int32(_MINIBATCHES), found.weight)
-    return state.refitted(rows.basis), jnp.stack([found.log_likelihood, found.weight])[:, None]
+    """Return the state after one step of EM from `model` on the opening `rows`, and a report.
+
+    The average starts as the statistics of a mean minibatch of those rows. The report `(2, 1)`
+    holds their log-likelihood and their weight.
+    """
+    statistics = expect(model, rows)[0]
+    average = jax.tree.map(lambda array: array / _MINIBATCHES, statistics)
+    state = _State(
+        model=stack(model),
+        diagnostics=Diagnostics(),
+        average=average,
+        minibatches=jnp.int32(_MINIBATCHES),
+        weight=statistics.weight,
+    )
+    refitted = state.refitted(rows.basis)
+    return refitted, jnp.stack([statistics.log_likelihood, statistics.weight])[:, None]
 
 
 @program
 def _learn(state: _State, rows: Rows, decay: Array) -> tuple[_State, Array]:
-    """Also gives the score and the weight of each minibatch."""
+    """Return the state after each minibatch of the chunk `rows` in turn, and their reports.
+
+    The reports `(2, _MINIBATCHES)` hold the log-likelihood and the weight of each minibatch, under
+    the model that met it.
+    """
 
     def step(state: _State, arrays: Block) -> tuple[_State, Array]:
-        found = expect(unstack(state.model), rows.holding(arrays))[0]
+        """Take in minibatch number `t`, and refit. One with no weight changes nothing.
+
+        The running average moves by `t**-decay * (statistics - average)`.
+        """
+        statistics = expect(unstack(state.model), rows.holding(arrays))[0]
         count = state.minibatches + 1
         share = count.astype(decay.dtype) ** -decay
-        average = jax.tree.map(lambda old, new: old + share * (new - old), state.average, found)
-        learned = _State(
-            state.model, state.diagnostics, average, count, state.weight + found.weight
+        average = jax.tree.map(
+            lambda old, new: old + share * (new - old), state.average, statistics
         )
-        report = jnp.stack([found.log_likelihood, found.weight])
-        return choose(found.weight > 0, learned.refitted(rows.basis), state), report
+        learned = state._replace(
+            average=average, minibatches=count, weight=state.weight + statistics.weight
+        )
+        report = jnp.stack([statistics.log_likelihood, statistics.weight])
+        return choose(statistics.weight > 0, learned.refitted(rows.basis), state), report
 
     split = partial(jax.tree.map, lambda array: array.reshape(_MINIBATCHES, -1, *array.shape[1:]))
     state, reports = loops.scan(step, state, split(rows.arrays))
