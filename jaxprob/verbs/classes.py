@@ -1,4 +1,9 @@
-"""How large a model's classes are on some data, and how certain."""
+"""How large the classes of a model are on some data, and how certain.
+
+A *class* is a component of a mixture, which a whole row belongs to, or a state of an HMM, which one
+position of a sequence belongs to. `verbs/selection/select.py` and `summaries/statistics.py` put
+these figures in their tables.
+"""
 
 import math
 from typing import NamedTuple
@@ -16,28 +21,40 @@ from jaxprob.protocol.model import Model
 
 
 class Classification(NamedTuple):
-    sizes: np.ndarray  # (k,): the expected weight of the rows in each, or of the positions
-    doubt: float  # the mean entropy of their posteriors
+    """A summary of the posterior probabilities of the classes, over a whole data set."""
+
+    sizes: np.ndarray  # (classes,): the expected weight of the rows, or positions, in each class
+    doubt: float  # the weighted mean of the entropy of each one's posterior, in nats
 
     def entropy(self, classes: int) -> float:
-        """The relative entropy: 1 if every row's class is certain, and 0 if none is at all."""
+        """Return the relative entropy `1 - doubt / log(classes)`, or NaN for a single class.
+
+        It is 1 if the class of every row is certain, and 0 if every posterior is uniform.
+        """
         return 1 - self.doubt / math.log(classes) if classes > 1 else math.nan
 
 
 def classification(model: Model, rows: Rows) -> Classification:
-    """Of concrete rows. Those with nothing observed, and padding, count for nothing."""
-    sizes, doubt = (np.asarray(total, float) for total in _totals(model, rows))
-    return Classification(sizes, float(doubt / sizes.sum()) if sizes.any() else math.nan)
+    """Return the sizes and the doubt of the classes of `model`, on `rows` that are not traced.
+
+    Padding, and rows in which nothing is observed, count for nothing.
+    """
+    sizes, total_entropy = (np.asarray(total, float) for total in _totals(model, rows))
+    return Classification(sizes, float(total_entropy / sizes.sum()) if sizes.any() else math.nan)
 
 
 @reduces_rows
 def _totals(model: Model, rows: Rows) -> tuple[Array, Array]:
+    """Return the weighted sums of the posteriors `(classes,)`, and of their entropies.
+
+    A sequence that the model could not have made has a posterior of NaN, and adds nothing.
+    """
     e_step = model.lone_e_step(Form(missing=rows.may_have_missing))
 
     def of_block(block: Block) -> tuple[Array, Array]:
-        shares, weights = e_step.classify(block)[0], e_step.class_weights(block)
-        shares = jnp.nan_to_num(shares).reshape(weights.size, -1)
-        weighted = shares * weights.reshape(-1, 1)
-        return weighted.sum(0), -(weighted * safe_log(shares, 0)).sum()
+        posterior, weights = e_step.classify(block)[0], e_step.class_weights(block)
+        posterior = jnp.nan_to_num(posterior).reshape(weights.size, -1)
+        weighted = posterior * weights.reshape(-1, 1)
+        return weighted.sum(0), -(weighted * safe_log(posterior, 0)).sum()
 
     return rows.total(of_block, e_step.block_rows(rows.width))

@@ -1,4 +1,13 @@
-"""Models of some columns, alone or given the others."""
+"""The verbs `marginal` and `condition`: the model of some columns, alone or given the others.
+
+Users call them, and `plot/` and `testing/` call `marginal`. The models do the mathematics, in
+methods of the same names. This file reads the user's choice of columns and checks the values.
+
+The data of a product is a dict of named *parts*, so its `support` is a dict of `Support`
+(`protocol/support.py`). A *choice* of columns has the same structure: `_Indices` for a plain model,
+and for a product a dict of choices, with only the parts that are chosen. The columns of a chain are
+its positions. *Titles* are the names of the columns of the frame that a model was fitted to.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -32,14 +41,17 @@ from jaxprob.verbs.covariates import model_at, rows_of_covariates
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Indices:
-    """The columns of one part. They fix shapes, so they belong to the compiled program."""
+    """The chosen columns of one part.
+
+    They fix the shapes of the result, so they are static: each choice compiles its own program.
+    """
 
     values: tuple[int, ...]
 
 
 @verb
 def marginal(model: Model, columns: Any) -> Any:
-    """The model of `columns` alone, in the order given.
+    """Return the model of `columns` alone, in the order given.
 
     Args:
         model: any model.
@@ -55,8 +67,14 @@ def marginal(model: Model, columns: Any) -> Any:
 
 
 def _titles_of_columns(titles: Titles, chosen: Any) -> Titles:
-    each = jax.tree_util.tree_flatten_with_path(chosen, lambda node: isinstance(node, _Indices))[0]
-    places = {"x" + jax.tree_util.keystr(path): indices.values for path, indices in each}
+    """Return the titles of the `chosen` columns, for each part that has any.
+
+    Titles are keyed by the path of their part, such as `x` or `x['age']`.
+    """
+    leaves = jax.tree_util.tree_flatten_with_path(chosen, lambda node: isinstance(node, _Indices))[
+        0
+    ]
+    places = {"x" + jax.tree_util.keystr(path): indices.values for path, indices in leaves}
     return {
         path: tuple(titles[path][index] for index in places[path])
         for path in places.keys() & titles.keys()
@@ -65,16 +83,17 @@ def _titles_of_columns(titles: Titles, chosen: Any) -> Titles:
 
 @program
 def _marginal(model: Model, chosen: Any) -> Model:
-    columns = _plain(chosen)
-    found = model.marginal(columns)
+    """Call the model's `marginal`, and check its result, since a user may have written it."""
+    columns = _as_tuples(chosen)
+    result = model.marginal(columns)
     try:
-        found.check_shapes(())
+        result.check_shapes(())
     except ValueError as error:
         raise ValueError(
             f"the method `marginal` gave a malformed model ({error}): its columns are a tuple of "
             "indices, so take them as array[np.array(columns)]"
         ) from None
-    return found
+    return result
 
 
 @verb
@@ -87,7 +106,7 @@ def condition(
     covariates: ArrayLike | None = None,
     missing: bool = True,
 ) -> Any:
-    """The model of the other columns, in their order, given that `columns` hold `values`.
+    """Return the model of the other columns, in their order, given that `columns` hold `values`.
 
     Args:
         model: any model.
@@ -112,6 +131,7 @@ def condition(
             )
         model = model_at(model, rows[0])
     length = resolve_length(model.data_support(), length)
+    # A chain has as many columns as `length` says.
     support = jax.tree.map(
         lambda support: support.with_shape(width=length) if support.shape.order else support,
         model.data_support(),
@@ -120,14 +140,20 @@ def condition(
     rest = _complement(support, given)
     if rest is None:
         raise ValueError("no column is left when all are given: log_prob scores a whole row")
-    known = jax.eval_shape(_marginal, model, given)
+    # The values are validated against the model of their own columns. Only its shapes are needed.
+    given_model = jax.eval_shape(_marginal, model, given)
     if isinstance(columns, str) and not isinstance(values, Mapping):
         values = {columns: values}
     row = jax.tree.map(
-        _as_row, known.data_support(), read_values(known.data_support(), values, "values")
+        _as_row,
+        given_model.data_support(),
+        read_values(given_model.data_support(), values, "values"),
     )
     result, log_evidence = _condition(
-        model, given, load_rows(known, Block(row), name="values", pad=False, missing=missing), rest
+        model,
+        given,
+        load_rows(given_model, Block(row), name="values", pad=False, missing=missing),
+        rest,
     )
     if if_concrete(np.isneginf, log_evidence):
         raise ValueError("the values have probability zero under the model, so nothing follows")
@@ -135,34 +161,45 @@ def condition(
 
 
 def _as_row(support: Support, values: Any) -> Any:
+    """Return the given `values` of one part as a single row `(1, columns)`, or raise."""
     if values.size != support.shape.width:
         raise ValueError(
-            f"values must hold one number for each of the {support.shape.width} column(s), not shape "
-            f"{values.shape}; many rows go through jax.vmap"
+            f"values must hold one number for each of the {support.shape.width} column(s), not "
+            f"shape {values.shape}; many rows go through jax.vmap"
         )
-    # Here an integer -1 for a measurement is the number, and not a missing value.
+    # Measurements become floats, so that an integer -1 is read as a number and not as missing.
     return (values * 1.0 if support.values.kind == "real" else values).reshape(1, -1)
 
 
 @program
 def _condition(model: Model, given: Any, rows: Rows, rest: Any) -> tuple[Model, Array]:
-    model, given, block = given_start(model), _plain(given), rows.decode(rows.parts)
+    """Return the model of the columns `rest` given the others, and the log-density of those values.
+
+    `given` and `rest` are choices of columns, and `rows` holds one row, with the values of `given`.
+    If those are impossible or invalid, the model is filled with NaN, since a program cannot raise.
+    """
+    model, given, block = given_start(model), _as_tuples(given), rows.decode(rows.parts)
     log_evidence = model.marginal(given).lone_e_step(INCOMPLETE).infer(block)[0][0, 0]
-    result = unadjusted(model.condition(given, unstack(block.values), _plain(rest)))
+    result = unadjusted(model.condition(given, unstack(block.values), _as_tuples(rest)))
     return nan_unless((log_evidence > -jnp.inf) & rows.valid_rows(block)[0], result), log_evidence
 
 
-def _plain(chosen: Any) -> Any:
+def _as_tuples(chosen: Any) -> Any:
+    """Return a choice with plain tuples in place of `_Indices`, as a model's methods take it."""
     if isinstance(chosen, _Indices):
         return chosen.values
-    return {name: _plain(of_part) for name, of_part in chosen.items()}
+    return {name: _as_tuples(of_part) for name, of_part in chosen.items()}
 
 
 def _resolve(support: Any, columns: Any) -> Any:
-    """`columns` as `_Indices`, or a dict of them."""
+    """Check the user's `columns` against `support`, and return them as a choice.
+
+    For a product, a name alone stands for all the columns of that part. The columns of an HMM are
+    those of its emissions, and not its positions.
+    """
     if isinstance(support, Support):
         width = support.shape.depth if support.shape.is_emitted else support.shape.width
-        return _resolve_indices(width or _reach(columns), columns)
+        return _resolve_indices(width or _positions_needed(columns), columns)
     if isinstance(columns, slice) and columns == slice(None):
         columns = list(support)
     if not isinstance(columns, Mapping):
@@ -174,8 +211,11 @@ def _resolve(support: Any, columns: Any) -> Any:
     return {name: _resolve(support[name], of_part) for name, of_part in columns.items()}
 
 
-def _reach(columns: Any) -> int:
-    """How far `columns` go into a homogeneous chain."""
+def _positions_needed(columns: Any) -> int:
+    """Return how many positions a chain must have to hold `columns`.
+
+    A homogeneous chain has no length of its own, so this number stands in for its width.
+    """
     ends = np.atleast_1d((columns.stop or 0) - 1 if isinstance(columns, slice) else columns)
     if not ends.size or ends.min() < 0:
         raise ValueError("a homogeneous chain has no end: give its positions from 0 up")
@@ -183,6 +223,10 @@ def _reach(columns: Any) -> int:
 
 
 def _resolve_indices(width: int, columns: Any) -> _Indices:
+    """Return the indices that `columns` picks out of `width`, by NumPy's rules of indexing.
+
+    It raises unless there is at least one, and none is repeated.
+    """
     require_concrete(columns, "columns fix the shape of the result, so they cannot be traced")
     index: Any = columns if isinstance(columns, slice) else np.atleast_1d(columns)
     try:
@@ -199,7 +243,7 @@ def _resolve_indices(width: int, columns: Any) -> _Indices:
 
 
 def _complement(support: Any, chosen: Any) -> Any:
-    """The other columns, or `None`."""
+    """Return the choice of all the columns that `chosen` leaves out, or `None` if none is left."""
     if isinstance(support, Support):
         others = sorted(set(range(support.shape.width or 0)) - set(chosen.values))
         return _Indices(tuple(others)) if others else None

@@ -1,4 +1,10 @@
-"""Covariates without responses, and the plain model that a row of them gives."""
+"""Reading covariates that come without responses, and fixing a model at one row of them.
+
+A regression, or a mixture or an HMM with a gate, depends on `p` covariates. At one row of them it
+is an ordinary model, which has a mean and can be conditioned. The callers are `sampling.py`,
+`moments.py` and `columns.py` in `verbs/`, and some files of `markov/` and `plot/`. A `Support`
+(`protocol/support.py`) describes the covariates that a model takes.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -18,7 +24,11 @@ from jaxprob.runtime.programs import program
 
 
 def load_covariates(support: Support, covariates: Any) -> Array:
-    """Validated floats `(n, p)` or `(n, length, p)`."""
+    """Validate `covariates`, and return them as floats `(n, p)` with no padding rows.
+
+    The emissions of an HMM take covariates at each position, so the result is then
+    `(n, length, p)`, and a 2-D array stands for one sequence.
+    """
     if support.shape.is_emitted:
         covariates = unpacked(read_values(support, covariates, "covariates"))
         covariates = covariates[None] if covariates.ndim == 2 else covariates
@@ -27,7 +37,11 @@ def load_covariates(support: Support, covariates: Any) -> Array:
 
 
 def rows_of_covariates(model: Model, covariates: Any) -> Array | None:
-    """`(n, p)`; `None` for a model that takes none."""
+    """Return `covariates` as a validated table `(n, p)`, or `None` if `model` takes none.
+
+    A scalar is one row, and so is a vector `(p,)` when `p > 1`. The result is a table even for an
+    HMM. It raises if the model needs covariates and gets none, or gets some that it does not take.
+    """
     support = data_support(model, Block(None, covariates)).covariates
     if support is None:
         return None
@@ -40,5 +54,5 @@ def rows_of_covariates(model: Model, covariates: Any) -> Array | None:
 
 @program
 def model_at(model: Model, covariates: Array) -> Model:
-    """At one row `(p,)`."""
-    return map_models(lambda part: part.at_covariates(covariates), model, only=LinearInCovariates)
+    """Return the model without covariates that `model` is at one row `(p,)` of them."""
+    return map_models(lambda inner: inner.at_covariates(covariates), model, only=LinearInCovariates)

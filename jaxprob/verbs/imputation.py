@@ -1,4 +1,14 @@
-"""Filling in missing values."""
+"""The verb `impute`, which fills in missing values.
+
+Users call it, as do `frames/schema.py` and `sklearn/mixtures.py`. The model's E-step makes the
+guesses. This file keeps the observed values, and gives the result the shape and the kind of number
+that the data came in.
+
+A *part* is one named array of a product's data, or the only array of any other model. A row's
+*score* is the log-density of its observed entries. Rows are filled in *blocks*, each with a key of
+its own. Sequences of very different lengths are first split into *groups* of similar length
+(`verbs/positions.py`).
+"""
 
 from typing import Any
 
@@ -40,7 +50,7 @@ def impute(
     covariates: ArrayLike | None = None,
     missing: bool = True,
 ) -> Any:
-    """`x` `(n, d)` with its missing values filled in, given the rest of each row.
+    """Return `x` `(n, d)` with its missing values filled in, given the rest of each row.
 
     Without a key, a measurement or a count gets its conditional mean, and a level the most likely
     one. With a key, the missing values of a row are drawn jointly; several keys give multiple
@@ -65,43 +75,62 @@ def impute(
     key, model = None if key is None else checked_key(key), given_start(model)
 
     def fill(parts: Block, group: int) -> tuple[Any, Array]:
-        of_group = jax.random.fold_in(key, group) if key is not None and group else key
-        return _filled(model, parts, of_group, missing)
+        """Fill the rows of one group. Group 0 takes the key itself, and others fold theirs in."""
+        group_key = jax.random.fold_in(key, group) if key is not None and group else key
+        return _filled(model, parts, group_key, missing)
 
     return warn_if_impossible(*for_each_entry(model, given, fill, not forecast, missing))
 
 
 def _filled(model: Model, given: Block, key: Array | None, missing: bool) -> tuple[Any, Array]:
-    """Also gives the rows' scores."""
-    # Longer sequences would get other draws.
+    """Load and fill the arrays `given`, and return them in their own shapes, with the rows' scores.
+
+    With a `key` the missing values are drawn. `missing` is the user's option, which allows them.
+    """
+    # Padding lengthens an HMM's sequences, which would change the draws. With a key it is left out.
     has_states = any(support.shape.is_emitted for support in jax.tree.leaves(model.data_support()))
-    # Sequences have been checked for gaps already, and then padded.
+    # Sequences were checked for gaps as they were read, and may since have been padded with gaps.
     missing = missing or not is_table(map(layout_of, jax.tree.leaves(model.data_support())))
     rows = load_rows(model, given, pad=key is None or not has_states, missing=missing)
     filled, scores = _impute(model, rows, key, None if key is None else power_of_four(len(rows)))
 
-    def like(support: Support, new: Array, old: AnyArray) -> AnyArray:
-        if support.shape.is_emitted and new.size > old.size:
-            new = rearranged(lambda a: a[:, : old.shape[old.ndim > 1]], new)
-        new = new if new.shape == old.shape else rearranged(lambda a: a.reshape(old.shape), new)
-        if support.values.kind == "real" or not (is_readable(old) and is_readable(new)):
-            return new
-        if support.values.needs_integers:
-            return np.asarray(new, float) if old.dtype.kind == "f" else new
-        if support.values.kind == "count" and (in_place(old) > largest_exact_integer()).any():
-            exact = np.asarray(old)
-            return np.where(exact >= 0, exact.astype(float), np.asarray(new))
-        return new
+    def as_given(support: Support, result: Array, original: AnyArray) -> AnyArray:
+        """Return the filled part `result` in the shape of `original`, with no digits lost.
 
-    return jax.tree.map(like, model.data_support(), filled, given.values), scores
+        Levels and counts that the working floats would round come back as NumPy's float64, except
+        for levels that came as integers.
+        """
+        if support.shape.is_emitted and result.size > original.size:
+            result = rearranged(lambda array: array[:, : original.shape[original.ndim > 1]], result)
+        result = (
+            result
+            if result.shape == original.shape
+            else rearranged(lambda array: array.reshape(original.shape), result)
+        )
+        if support.values.kind == "real" or not (is_readable(original) and is_readable(result)):
+            return result
+        if support.values.needs_integers:
+            return np.asarray(result, float) if original.dtype.kind == "f" else result
+        if support.values.kind == "count" and (in_place(original) > largest_exact_integer()).any():
+            exact = np.asarray(original)
+            return np.where(exact >= 0, exact.astype(float), np.asarray(result))
+        return result
+
+    return jax.tree.map(as_given, model.data_support(), filled, given.values), scores
 
 
 @maps_rows
 def _impute(model: Model, rows: Rows, key: Array | None, most: int | None) -> Any:
-    """Draws go in blocks of `most` rows or fewer, which are the same with padding or without."""
+    """Return the filled values of all the `rows`, and their scores `(rows,)`.
+
+    Without a `key`, `most` is `None` too, and each gap gets the model's best guess. With a key, the
+    gaps are drawn in blocks of at most `most` rows. The size of those blocks does not depend on
+    whether the rows are padded, so neither do the draws.
+    """
     e_step = model.lone_e_step(INCOMPLETE)
 
     def merge(support: Support, stored: Array, observed: Array, guess: Array) -> Array:
+        """Put `guess` in the gaps of `observed`. Levels `stored` as integers become int32."""
         filled = jnp.where(is_missing(observed), guess.astype(observed.dtype), observed)
         is_integer = support.values.kind == "level" and not jnp.issubdtype(
             stored.dtype, jnp.floating
@@ -109,24 +138,25 @@ def _impute(model: Model, rows: Rows, key: Array | None, most: int | None) -> An
         return filled.astype(jnp.int32) if is_integer else filled
 
     def fill(block: Block, index: Array) -> tuple[Values, Array]:
+        """Return the block with this `index` filled in, and its scores: 0 if no gap can occur."""
         guess, scores = block.values, jnp.zeros((1, count_rows(block)))
         if rows.may_hold_gaps:
             scores, hidden = e_step.infer(block)
             if key is None:
                 guess = e_step.fill(hidden, jnp.ones_like(scores))
             else:
-                first = jnp.zeros(count_rows(block), jnp.int32)
-                own_key = jax.random.fold_in(key, rows.first_row + index)
-                guess = e_step.fill_at_random(own_key, hidden, first)
-        return jax.tree.map(merge, model.data_support(), rows.values, block.values, guess), scores[
-            0
-        ]
+                component = jnp.zeros(count_rows(block), jnp.int32)
+                block_key = jax.random.fold_in(key, rows.first_row + index)
+                guess = e_step.fill_at_random(block_key, hidden, component)
+        filled = jax.tree.map(merge, model.data_support(), rows.values, block.values, guess)
+        return filled, scores[0]
 
     if most is None:
         return rows.map(fill, e_step.block_rows(rows.width))
-    plan, here, whole = draw_plan(e_step.cost(rows.width), most), count_rows(rows.values), rows
+    plan, count, padded = draw_plan(e_step.cost(rows.width), most), count_rows(rows.values), rows
     size = plan.size
-    if here < size:
-        places = np.arange(size) * (np.arange(size) < here)
-        whole = rows.holding(jax.tree.map(lambda array: array[places], rows.arrays))
-    return jax.tree.map(lambda part: part[:here], whole.map_exactly(fill, plan))
+    if count < size:
+        # Fill up one whole block with copies of the first row, as padding would have done.
+        places = np.arange(size) * (np.arange(size) < count)
+        padded = rows.holding(jax.tree.map(lambda array: array[places], rows.arrays))
+    return jax.tree.map(lambda array: array[:count], padded.map_exactly(fill, plan))

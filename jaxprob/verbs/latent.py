@@ -1,4 +1,13 @@
-"""From rows to their factors or sources, and back."""
+"""The verbs `transform` and `reconstruct`, which go from rows to their factors and back.
+
+They take any model that is `HasFactors` (`protocol/capabilities.py`), alone or as the components of
+a mixture: a factor model, or ICA, whose factors are called sources. `rank` is the number of
+factors. Users call them, and so does `sklearn/decomposition.py`.
+
+A `rotation` `(..., rank, rank)` comes from `oblique`. It turns the model's independent factors `z`
+into the correlated factors `rotation @ z`, which the user then sees. It is `None` for a plain
+model.
+"""
 
 import math
 from typing import Any, Protocol, runtime_checkable
@@ -29,14 +38,18 @@ from jaxprob.runtime.types import DataLike
 
 @runtime_checkable
 class Rotated(Protocol):
-    """The factors of a model, turned so that they may correlate, as `oblique` gives them."""
+    """What these verbs need of the result of `oblique`, which they take in place of a model."""
 
-    model: Any
-    rotation: Any
+    model: Any  # the model, whose own factors are independent
+    rotation: Any  # (..., rank, rank): turns those into the correlated factors
 
 
 def _with_factors(model: Model) -> HasFactors:
-    """`model`, or its components. A schema of measurements alone gives a product of one part."""
+    """Return the model that has the factors: `model` itself, or one inside it. Raise if none has.
+
+    For a mixture that is its components, with their leading axis. A product of just one part is
+    opened too, since a schema gives one for a frame that holds only measurements.
+    """
     if isinstance(model, MixtureBase):
         return _with_factors(model.components)
     if isinstance(model, Product) and len(model.parts) == 1:
@@ -49,6 +62,7 @@ def _with_factors(model: Model) -> HasFactors:
 
 
 def _unrotated(model: Model | Rotated) -> tuple[Model, Any]:
+    """Return the checked model, and the rotation that came with it, or `None`."""
     if isinstance(model, Rotated) and not isinstance(model, Model):
         return checked_model(model.model), model.rotation
     return checked_model(model), None
@@ -62,7 +76,7 @@ def transform(
     covariates: ArrayLike | None = None,
     missing: bool = True,
 ) -> Array:
-    """`(n, rank)`: the sources of the rows `x` `(n, d)`, or the posterior means of their factors.
+    """Return `(n, rank)`: the sources of the rows `x` `(n, d)`, or their factors' posterior means.
 
     A mixture gives `(n, k, rank)`: the factors under each of its components. The result of
     `oblique` gives the scores on its correlated factors.
@@ -73,12 +87,17 @@ def transform(
     """
     given = Block(x, covariates)
     model, rotation = _unrotated(model)
-    _latent_shape(model)
+    _latent_shape(model)  # Refuse a model without factors before any data is read.
     return _transform(model, rotation, load_rows(model, given, missing=missing))
 
 
 @maps_rows
 def _transform(model: Model, rotation: Array | None, rows: Rows) -> Array:
+    """Return the factors `(rows, ..., rank)` of each row, where `...` is any axes of components.
+
+    `factors_of` takes a stack, which has exactly one leading axis. So the axes of the components
+    are merged into one for that call, and restored in its result.
+    """
     missing = rows.may_have_missing
     components = merge_axes(stack(_with_factors(model)), len(_latent_shape(model)))
 
@@ -92,7 +111,7 @@ def _transform(model: Model, rotation: Array | None, rows: Rows) -> Array:
 
 @verb
 def reconstruct(model: Model | Rotated, z: Any, *, missing: bool = True) -> Array:
-    """`(n, d)`: the rows that the factors or sources `z` `(n, rank)` give, without noise.
+    """Return the rows `(n, d)` that the factors or sources `z` `(n, rank)` give, without noise.
 
     A mixture takes `(n, k, rank)` and gives `(n, k, d)`: a row from each of its components.
 
@@ -107,14 +126,17 @@ def reconstruct(model: Model | Rotated, z: Any, *, missing: bool = True) -> Arra
                 f"z must have shape (n, {str(shape)[1:]} for this mixture, not {z.shape}"
             )
         z = rearranged(lambda factors: factors.reshape(len(factors), -1), z)
+    # The factors are loaded as a table of data is, with a mixture's components side by side.
     support = Support.of_table(REALS, math.prod(shape), complete_for="reconstruct")
     return _reconstruct(model, rotation, load_rows(support, Block(z), name="z", missing=missing))
 
 
 @maps_rows
 def _reconstruct(model: Model, rotation: Array | None, rows: Rows) -> Array:
+    """Return `z @ matrices + mean`, `(rows, ..., d)`, for the flattened factors `z` in `rows`."""
     mean, matrices = _with_factors(model).factor_map()
     if rotation is not None:
+        # Undo the rotation R. The transpose of its inverse is inv(R @ R.T) @ R.
         whitening = factor_of(matmul(rotation, rotation.mT))
         matrices = matmul(matmul(whitening.mT, whitening), matmul(rotation, matrices))
     z = rows.decode(rows.parts).values.reshape(-1, *matrices.shape[:-1])
@@ -122,5 +144,5 @@ def _reconstruct(model: Model, rotation: Array | None, rows: Rows) -> Array:
 
 
 def _latent_shape(model: Model) -> tuple[int, ...]:
-    """That of one row's factors: the axes of the components, then the rank."""
+    """Return the shape of one row's factors: any axes of components, and then the rank."""
     return _with_factors(model).factor_map()[1].shape[:-1]

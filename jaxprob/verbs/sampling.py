@@ -1,4 +1,13 @@
-"""Drawing whole rows."""
+"""The verb `sample`, which draws whole rows for users, `sklearn/`, `plot/` and `testing/`.
+
+Rows are drawn in *blocks*, each with a key of its own, so the draws depend on the size of a block.
+Outside a trace the output has a *capacity* of at least `n` rows, one of a few sizes, so that a new
+`n` rarely compiles anything. It is then cut to `n`.
+
+A *part* is one named array of a product's data, or the only array of any other model. Its `Support`
+(`protocol/support.py`) says what it holds. A multinomial part is drawn in two steps: the model
+gives the probabilities of each row, its *shares*, and the row's total is then shared out by them.
+"""
 
 from functools import partial
 from typing import Any
@@ -51,7 +60,9 @@ def sample(
     covariates: ArrayLike | None = None,
     total: ArrayLike = 1,
 ) -> Any:
-    """`n` independent rows `(n, d)`, or a dict of those for a product. Levels and counts are int32.
+    """Draw `n` independent rows `(n, d)`, or a dict of those for a product.
+
+    Levels and counts are int32.
 
     A chain gives `(n, length)` or `(n, length, d)`. An inhomogeneous one has a default `length`. An
     `HMM` gives `(n, length, d)`. With `return_states`, the result is a pair: the same rows, and the
@@ -66,15 +77,8 @@ def sample(
     [[0, 1], [0, 1]]
     """
     model = checked_model(model)
-    n, known = whole_number("n", n, 0), None
-    if support := data_support(model, Block(None, covariates)).covariates:
-        known = load_covariates(support, covariates)
-        length = known.shape[1] if length is None and known.ndim == 3 else length
-        if known.shape[:-1] != (n, length)[: known.ndim - 1]:
-            raise ValueError(
-                f"covariates must have a row for each of the {n} draw(s), and each position: it "
-                f"has shape {known.shape}"
-            )
+    n = whole_number("n", n, 0)
+    loaded_covariates, length = _covariates_and_length(model, covariates, n, length)
     length = resolve_length(model.data_support(), length)
     if return_states and model.class_count() is None:
         raise ValueError(f"return_states needs a Mixture or an HMM, not a {type(model).__name__}")
@@ -84,24 +88,60 @@ def sample(
     totals = (
         _checked_totals(total) if any(support.values.has_total for support in supports) else None
     )
-    # Draws depend on the size of a block, so that follows `n` alone, whether traced or not.
-    key, most = checked_key(key), power_of_four(n)
-    if known is not None:
-        drawn = _sample(key, model, wanted, n, n, None, known)
+    key = checked_key(key)
+    values, states = _draw_exactly(key, model, wanted, n, width, loaded_covariates)
+    values = _with_totals(key, model.data_support(), values, totals)
+    _require_counts_in_range(supports, values)
+    return (values, states) if return_states else values
+
+
+def _covariates_and_length(
+    model: Model, covariates: ArrayLike | None, n: int, length: int | None
+) -> tuple[Array | None, int | None]:
+    """Return the validated covariates of `n` draws, or `None`; and the length of the sequences.
+
+    Covariates `(n, length, p)` give the length if the user did not.
+    """
+    support = data_support(model, Block(None, covariates)).covariates
+    if support is None:
+        return None, length
+    loaded = load_covariates(support, covariates)
+    length = loaded.shape[1] if length is None and loaded.ndim == 3 else length
+    if loaded.shape[:-1] != (n, length)[: loaded.ndim - 1]:
+        raise ValueError(
+            f"covariates must have a row for each of the {n} draw(s), and each position: it "
+            f"has shape {loaded.shape}"
+        )
+    return loaded, length
+
+
+def _draw_exactly(
+    key: Array, model: Model, wanted: tuple[Any, bool], n: int, width: int, covariates: Array | None
+) -> tuple[Any, Array | None]:
+    """Choose a capacity for `n` rows of `width` entries, call `_sample`, and cut its result to `n`.
+
+    `wanted` and the result are as in `_sample`.
+    """
+    # Draws depend on the size of a block, so its bound depends on `n` alone, traced or not.
+    most = power_of_four(n)
+    if covariates is not None:
+        drawn = _sample(key, model, wanted, n, n, None, covariates)
     elif is_tracing():
         drawn = _sample(key, model, wanted, most, n, None)
     else:
         capacity = most if most * width <= SMALL_ENTRIES else capacity_for(n, width)
         drawn = _sample(key, with_padded_rows(model), wanted, most, capacity, np.int32(n))
-    drawn = jax.tree.map(partial(rearranged, lambda part: part[:n]), drawn)
-    drawn = _with_totals(key, model.data_support(), drawn[0], totals), drawn[1]
-    for support, part in zip(supports, jax.tree.leaves(drawn[0]), strict=True):
+    return jax.tree.map(partial(rearranged, lambda array: array[:n]), drawn)
+
+
+def _require_counts_in_range(supports: list[Support], values: Any) -> None:
+    """Raise if a drawn count is negative, which marks one that was too large for int32."""
+    for support, part in zip(supports, jax.tree.leaves(values), strict=True):
         if support.values.kind == "count" and is_readable(part) and (in_place(part) < 0).any():
             raise ValueError(
                 "a count that was drawn is too large for int32: at such rates, draw from the "
                 "Gaussian whose mean and variance are the rates"
             )
-    return drawn if return_states else drawn[0]
 
 
 def _most_total() -> int:
@@ -127,7 +167,10 @@ def _checked_totals(total: ArrayLike) -> AnyArray:
 
 
 def _with_totals(key: Array, supports: Any, values: Any, totals: Any) -> Any:
-    """Return `values` with counts in place of the shares that multinomials draw."""
+    """Return the drawn `values`, with the shares of each multinomial part turned into counts.
+
+    `totals` is a scalar, or has the leading axes of such a part: `(n,)` or `(n, length)`.
+    """
     parts, structure = jax.tree.flatten(values)
     for place, support in enumerate(jax.tree.leaves(supports)):
         if not support.values.has_total:
@@ -141,8 +184,12 @@ def _with_totals(key: Array, supports: Any, values: Any, totals: Any) -> Any:
 
 @program
 def _shared_out(key: Array, place: Any, totals: Any, shares: Array) -> Array:
-    """Return int32 counts shaped as `shares`, which are -1 in a row whose total is NaN."""
+    """Draw int32 counts that add up to `totals`, by the probabilities `shares` and in their shape.
+
+    A row whose total is NaN gets -1. `place` is the number of the part, which gives it its own key.
+    """
     totals = jnp.expand_dims(totals, range(totals.ndim, shares.ndim - 1))
+    # The blocks of `_sample` fold their numbers into the same key, and those are all lower.
     key = jax.random.fold_in(key, np.uint32(2**31) + place)
     counts = shared_out(key, jnp.nan_to_num(totals), shares).astype(jnp.int32)
     is_invalid = jnp.broadcast_to(jnp.isnan(totals), shares.shape[:-1])
@@ -155,29 +202,47 @@ def _sample(
     model: Model,
     wanted: tuple[Any, bool],
     most: int,
-    rows: int,
+    capacity: int,
     count: Any,
     covariates: Any = None,
 ) -> Any:
-    """At least `rows`, of which only `count` need be drawn, in blocks of up to `most`."""
+    """Draw at least `capacity` rows, and return them with their classes, or with `None`.
+
+    Args:
+        key: a random key, into which each block folds its number.
+        model: the model, with no leading axis.
+        wanted: the length of any sequences, and whether to return the components or states too.
+        most: the most rows that a block may have.
+        capacity: how many rows the result must have room for.
+        count: how many of those are needed, as a run-time value; `None` for all. Blocks past that
+            number are not drawn.
+        covariates: a row of them for each draw, if the model takes any.
+    """
     e_step, supports, (length, with_states) = model.lone_e_step(), model.data_support(), wanted
     entries = (length or 0) * max(support.shape.depth or 1 for support in jax.tree.leaves(supports))
-    # Just off a power of two, at which transposing a block would thrash the cache.
+    # The stretch keeps the size off a power of two, where transposing a block thrashes the cache.
     plan = draw_plan(e_step.row_cost + 2 * entries, most, stretch=63 / 64)
     sampler = (e_step.class_sampler if with_states else e_step.sampler)(length)
 
-    def stored(support: Support, part: Array) -> Array:
+    def in_result_dtype(support: Support, part: Array) -> Array:
+        """Cast levels and counts to int32. Measurements and shares stay floats."""
         return (
             part
             if support.values.kind == "real" or support.values.has_total
             else part.astype(jnp.int32)
         )
 
-    def draw(known: Array | None, index: Array) -> Any:
-        first = jnp.zeros(plan.size if known is None else len(known), jnp.int32)
+    def draw(block_covariates: Array | None, index: Array) -> Any:
+        """Draw the block with this `index`, and return its rows and their classes, or `None`."""
+        # The E-step takes the model as a stack of one, so every row comes from its entry 0.
+        component = jnp.zeros(
+            plan.size if block_covariates is None else len(block_covariates), jnp.int32
+        )
         block_key = jax.random.fold_in(key, index)
-        drawn = sampler(block_key, first, known)
+        drawn = sampler(block_key, component, block_covariates)
         block, states = drawn if with_states else (drawn, None)
-        return jax.tree.map(stored, supports, with_lags_unrolled(block_key, model, block)), states
+        return jax.tree.map(
+            in_result_dtype, supports, with_lags_unrolled(block_key, model, block)
+        ), states
 
-    return map_blocks(draw, covariates, rows, plan, count)
+    return map_blocks(draw, covariates, capacity, plan, count)

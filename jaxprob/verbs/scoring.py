@@ -1,4 +1,12 @@
-"""Scoring and classifying rows."""
+"""The verbs `log_prob`, `posterior` and `predict`, which score and classify rows.
+
+Users call them, as do `sklearn/`, `plot/`, `summaries/` and `testing/`. A row's *score* is its
+log-density. It is -inf if the model could not have made the row, and NaN if the arithmetic failed.
+The other verbs that infer something from a row check its score with `warn_if_impossible`.
+
+The functions that are applied to each block of rows are defined at the top level, because compiled
+programs are cached by the function that they are given.
+"""
 
 from typing import Any
 
@@ -26,7 +34,7 @@ from jaxprob.verbs.positions import for_each_class
 def log_prob(
     model: Model, x: DataLike, *, covariates: ArrayLike | None = None, missing: bool = True
 ) -> Array:
-    """`(n,)`: the log-density of the observed entries of each row of `x` `(n, d)`.
+    """Return `(n,)`: the log-density of the observed entries of each row of `x` `(n, d)`.
 
     For a chain or an `HMM`, a row is a whole sequence.
 
@@ -37,14 +45,14 @@ def log_prob(
     given = Block(x, covariates)
     model = checked_model(model)
     rows = load_rows(model, given, missing=missing)
-    return _resolved(for_each_row(with_padded_rows(model), rows, log_density))
+    return _checked_scores(for_each_row(with_padded_rows(model), rows, log_density))
 
 
 @verb
 def posterior(
     model: Model, x: DataLike, *, covariates: ArrayLike | None = None, missing: bool = True
 ) -> Any:
-    """`(n, k)`: the probability that each row of `x` `(n, d)` came from each component.
+    """Return `(n, k)`: the probability that each row of `x` `(n, d)` came from each component.
 
     A row that no component could have made gets equal probabilities, and a warning.
 
@@ -61,6 +69,7 @@ def posterior(
 
 
 def _posterior(e_step: EStep, block: Block) -> tuple[Array, Array]:
+    """Return the probabilities of the classes for a block of rows, and the rows' scores."""
     return e_step.classify(block)
 
 
@@ -68,7 +77,7 @@ def _posterior(e_step: EStep, block: Block) -> tuple[Array, Array]:
 def predict(
     model: Model, x: DataLike, *, covariates: ArrayLike | None = None, missing: bool = True
 ) -> Any:
-    """`(n,)`: the likeliest component of a mixture for each row of `x` `(n, d)`.
+    """Return `(n,)`: the likeliest component of a mixture for each row of `x` `(n, d)`.
 
     An `HMM` gives the likeliest path of states, by Viterbi's algorithm: `(n, length)`, or as
     `posterior` has it. A sequence that it could not have made gets -1, and a warning.
@@ -82,16 +91,24 @@ def predict(
 
 
 def _likeliest(e_step: EStep, block: Block) -> tuple[Array, Array]:
+    """Return the likeliest classes for a block of rows, and the rows' scores."""
     return e_step.likeliest_classes(block)
 
 
 def _may_be_unsound(scores: Array) -> bool:
-    """Whether any concrete score is NaN or -inf. Only that flag comes to the host."""
+    """Return whether any score is NaN or -inf. Scores that cannot be read, as under `jit`, pass.
+
+    Only their minimum is copied to the host, so sound scores stay on their device.
+    """
     return is_readable(scores) and not float(at_once(np.min, in_place(scores))) > -np.inf
 
 
-def _resolved(scores: Array) -> Array:
-    """Valid rows and parameters give NaN only if the working precision cannot resolve them."""
+def _checked_scores(scores: Array) -> Array:
+    """Return `scores`, or raise if one that can be read is NaN.
+
+    The rows and the model have been validated, so a NaN means that the working precision is too
+    low.
+    """
     if _may_be_unsound(scores) and np.isnan(values := np.asarray(scores)).any():
         raise ValueError(
             f"row {np.isnan(values).argmax()} of x cannot be scored in {values.dtype}: the model "
@@ -101,9 +118,9 @@ def _resolved(scores: Array) -> Array:
 
 
 def warn_if_impossible(result: Any, scores: Array) -> Any:
-    """Give `result`, once any concrete row that scores -inf has been named."""
+    """Return `result`, after a warning if any of the rows' `scores` `(n,)` is -inf. NaN raises."""
     if _may_be_unsound(scores) and len(
-        rows := np.flatnonzero(np.asarray(_resolved(scores)) == -np.inf)
+        rows := np.flatnonzero(np.asarray(_checked_scores(scores)) == -np.inf)
     ):
         warn(
             f"{len(rows):,} row(s) of x, such as row {rows[0]}, have probability zero under the "
@@ -115,6 +132,7 @@ def warn_if_impossible(result: Any, scores: Array) -> Any:
 
 
 def _checked_mixture(model: Model, caller: str) -> Model:
+    """Return the checked `model`, or raise in the name of `caller` if it has no classes."""
     model = checked_model(model)
     if model.class_count() is None:
         raise ValueError(

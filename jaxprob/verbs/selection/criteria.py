@@ -1,4 +1,9 @@
-"""Scores that weigh a model's likelihood against its size. Lower is better."""
+"""Information criteria, which weigh a model's likelihood against its size. Lower is better.
+
+Each criterion is a penalty on the number of parameters, less twice a log-likelihood. Users and
+`sklearn/` call the verbs. `verbs/selection/select.py` and `summaries/statistics.py` have loaded
+their rows already, and call `penalty` and `total_score`.
+"""
 
 import math
 
@@ -22,7 +27,7 @@ from jaxprob.runtime.types import AnyArray, DataLike, Number
 
 @verb
 def parameter_count(model: Model) -> float:
-    """The number of free parameters; NaN for a `KDE`.
+    """Return the number of free parameters, or NaN for a `KDE`.
 
     >>> jp.parameter_count(jp.Gaussian([0.0, 0.0], np.eye(2)))
     5
@@ -40,9 +45,9 @@ def bic(
     covariates: ArrayLike | None = None,
     missing: bool = True,
 ) -> Array:
-    """`p log n - 2 log L`, for `p` parameters and the total weight `n` of the observations `x`.
+    """Return `p log n - 2 log L`, for `p` parameters and observations `x` of total weight `n`.
 
-    A row with nothing observed is none, and a sequence has one for each observed position.
+    A row with nothing observed is no observation. A sequence has one for each observed position.
 
     >>> round(float(jp.bic(jp.Poisson([1.0]), [0, 0])), 3)
     4.693
@@ -61,7 +66,7 @@ def aic(
     covariates: ArrayLike | None = None,
     missing: bool = True,
 ) -> Array:
-    """`2 p - 2 log L`, for `p` parameters and rows `x`.
+    """Return `2 p - 2 log L`, for `p` parameters and rows `x`.
 
     >>> float(jp.aic(jp.Poisson([1.0]), [0, 0]))
     6.0
@@ -80,7 +85,9 @@ def icl(
     covariates: ArrayLike | None = None,
     missing: bool = True,
 ) -> Array:
-    """`bic` with each row in its likeliest component, which favours components that do not overlap.
+    """Return `bic` with each row in its likeliest component, which favours distinct components.
+
+    The more the components overlap, the more it exceeds `bic`.
 
     >>> twins = jp.Mixture([0.5, 0.5], jp.Poisson([[1.0], [1.0]]))
     >>> bool(jp.icl(twins, [0, 2]) > jp.bic(twins, [0, 2]))
@@ -100,7 +107,10 @@ def require_parameters(model: Model) -> None:
 
 
 def penalty(criterion: str, parameters: float, rows: Rows) -> Number:
-    """What a criterion adds to -2 times the log-likelihood."""
+    """Return what a criterion adds to -2 times the log-likelihood, for `p` parameters.
+
+    That is `2 p` for `"aic"`, and otherwise `p log n`, where `n` is the weight of the observations.
+    """
     if criterion == "aic":
         return 2 * parameters
     count = observation_count(rows)
@@ -110,6 +120,7 @@ def penalty(criterion: str, parameters: float, rows: Rows) -> Number:
 
 
 def _score(criterion: str, model: Model, given: Block, missing: bool) -> Array:
+    """Check the model, load the data `given`, and return its `"aic"`, `"bic"` or `"icl"`."""
     model = checked_model(model)
     require_parameters(model)
     rows = load_rows(model, given, by_row=False, missing=missing)
@@ -118,6 +129,10 @@ def _score(criterion: str, model: Model, given: Block, missing: bool) -> Array:
 
 
 def total_score(model: Model, rows: Rows, classified: bool = False) -> AnyArray:
-    """The log-likelihood, or that with each row in its best component."""
-    found = expect(model, rows, Hard(components=classified))[0]
-    return on_host(rows.unless_invalid(found.log_likelihood))
+    """Return the weighted total of the rows' log-likelihoods, or NaN if traced rows are invalid.
+
+    If `classified`, each row is scored jointly with its likeliest component, as ICL asks, and not
+    summed over the components.
+    """
+    totals = expect(model, rows, Hard(components=classified))[0]
+    return on_host(rows.unless_invalid(totals.log_likelihood))

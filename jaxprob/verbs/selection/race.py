@@ -1,8 +1,14 @@
-"""Deciding how much search each candidate of `select` gets.
+"""Deciding how much search each candidate of `select` (`verbs/selection/select.py`) gets.
+
+A *candidate* is one of the families that are compared, and its *place* is its index among them. A
+*search* (`fitting/search/`) looks for the best optimum in several *races*, each of which runs a few
+starts side by side.
 
 Every candidate is first fitted from one start, as with `restarts=1`. The best of them then get a
-whole search, and those that a search might still carry to the front get a brief one. The rest keep
-their first fit. Scores are on the scale of BIC: twice the negative log-likelihood, and a penalty.
+whole search, and those that a search might still carry to the front get a single race. The rest
+keep their first fit. Scores are on the scale of BIC: twice the negative log-likelihood, and a
+penalty. The *leader* has the best score so far, and the *reach* is the most by which a search is
+expected to lower a score.
 """
 
 import enum
@@ -16,13 +22,16 @@ from jaxprob.verbs.selection.ranking import Rank
 CONTENDERS = 8
 """Up to this many of the best candidates get a whole search."""
 
-# On small data a race takes some milliseconds, so this many of the best get one however they lag.
+# On small data a race takes some milliseconds, so this many of the best candidates get one, however
+# far behind they are.
 _CHEAP_RACES = 16
-# A search is taken to gain a candidate at most this many times what it has gained any other,
+# The reach is this many times the most that a search has so far gained for any candidate.
 _GAINS = 2
-# and a contender this much more for each observation, unless the leader's groups are clear-cut.
+# The `CONTENDERS` have this much more reach for each observation, unless the leader's groups are
+# clear-cut.
 _REACH_FOR_AN_OBSERVATION = 0.5
 
+# These bits of a status show that a component of the fit has collapsed.
 _FAULTS = Status.ON_FLOOR | Status.EMPTY_COMPONENT
 
 _Result = TypeVar("_Result")
@@ -39,10 +48,10 @@ class Depth(enum.IntEnum):
 class Trial(NamedTuple, Generic[_Result]):
     """One fit of one candidate."""
 
-    rank: Rank
-    status: Status
-    is_clear_cut: bool  # whether its whole search needed only one start
-    result: _Result
+    rank: Rank  # its score, and how it sorts among the others
+    status: Status  # that of the fit
+    is_clear_cut: bool  # whether its groups lie so far apart that a whole search took one start
+    result: _Result  # whatever the caller wants back, which this file does not read
 
 
 def race_candidates(
@@ -52,7 +61,7 @@ def race_candidates(
     observations: float,
     is_small: bool,
 ) -> list[Trial[_Result]]:
-    """Return the last trial of each of `count` candidates.
+    """Fit each of `count` candidates as deeply as it deserves, and return the last trial of each.
 
     Args:
         fit: makes a trial, from the place of a candidate and a depth.
@@ -66,7 +75,11 @@ def race_candidates(
     first_scores = [trial.rank.score for trial in trials]
 
     def next_trial() -> tuple[int, Depth] | None:
-        """Return the best candidate that deserves more search than it has had, and how much."""
+        """Return the place of the best candidate that deserves more search, and how much.
+
+        It returns `None` when none does. Each trial can change the leader and the reach, so they
+        are worked out afresh at every call.
+        """
         order = sorted(range(count), key=lambda place: trials[place].rank.order)
         gains = (first_scores[place] - trials[place].rank.score for place in searching)
         reach = _GAINS * max([0, *filter(math.isfinite, gains)])

@@ -1,4 +1,7 @@
-"""What `select` returns, and how it prints."""
+"""What `select` returns, and how it prints.
+
+`verbs/selection/select.py` builds these records, and `plot/ranking.py` draws them.
+"""
 
 import dataclasses
 import math
@@ -9,6 +12,7 @@ import numpy as np
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.results.fit import Fit, Status, name_of
 
+# For each printed column after the scores: its title, its field of `Candidate` and its format.
 _PRINTED = {
     "log-likelihood": ("log_likelihood", "{:.2f}"),
     "parameters": ("parameters", "{:g}"),
@@ -22,15 +26,15 @@ _PRINTED = {
 class Candidate(NamedTuple):
     """One row of `Selection.table`."""
 
-    name: str
-    score: float
-    log_likelihood: float
-    parameters: float
-    status: Status
+    name: str  # the user's own, or the family as one would type it
+    score: float  # the value of the chosen criterion; lower is better
+    log_likelihood: float  # of the fit to all the rows
+    parameters: float  # how many are free
+    status: Status  # that of the fit, and `SPURIOUS` if a narrow component cost it its place
     aic: float
     bic: float
-    entropy: float
-    smallest_class: float
+    entropy: float  # relative: 1 if the class of every row is certain, and 0 if none is at all
+    smallest_class: float  # its share of the total weight, among the classes that are not noise
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -66,6 +70,11 @@ class Selection:
         return self.families[0]
 
     def __repr__(self) -> str:
+        """Return the table as aligned text, with a line for each family.
+
+        "behind" is a score less the winner's. A column is left out if it repeats the criterion, or
+        is NaN throughout.
+        """
         best = self.table[0].score
         figures = {
             self.criterion: ("{:.2f}", [row.score for row in self.table]),

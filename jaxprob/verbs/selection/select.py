@@ -1,4 +1,14 @@
-"""Choosing among families."""
+"""The verb `select`, which fits several families to the same data and ranks them.
+
+Each family is a *candidate*, and its *place* is its index in the order given. A *trial* is one fit
+of one candidate, at a *depth*: from one start, by one race of several starts, or by a whole search.
+`race.py` decides which trials to make, `shared_programs.py` pads mixtures so that they share
+compiled programs, and `ranking.py` discounts any likelihood that a too narrow component has
+inflated. All three are in `verbs/selection/`.
+
+Users call `select`. `verbs/uncertainty/likelihood_ratio.py` also uses `on_same_positions`, and
+`plot/ranking.py` uses `as_call`.
+"""
 
 import dataclasses
 import math
@@ -27,7 +37,9 @@ from jaxprob.models.wrappers.product import product
 from jaxprob.numerics.precision import working_dtype
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.capabilities import HasLags
+from jaxprob.protocol.e_step import Hard
 from jaxprob.protocol.family import Family
+from jaxprob.protocol.model import Model
 from jaxprob.protocol.results.fit import Fit, Status
 from jaxprob.protocol.validation import checked_family
 from jaxprob.protocol.verb import verb
@@ -49,14 +61,33 @@ from jaxprob.verbs.selection.ranking import ranked_fit
 from jaxprob.verbs.selection.result import Candidate, Selection
 from jaxprob.verbs.selection.shared_programs import sharing_programs
 
-# With more candidates than `CONTENDERS`, small data is padded to this many rows, and not to 4,096.
+# With more candidates than `CONTENDERS`, a table that fits is padded to this many rows, and not to
+# 4,096. On so few rows, the time of a step is mostly that of its padding, and so many candidates
+# repay the compiling of programs for a second size.
 _FEW_ROWS = 512
 
 
 class _Entry(NamedTuple):
-    candidate: Candidate
-    family: Family
+    """What the result needs from one trial."""
+
+    candidate: Candidate  # its row of the table
+    family: Family  # without the padding that it may have been fitted with
     fit: Fit
+
+
+class _Comparison(NamedTuple):
+    """The checked arguments of `select`. Each list has an item for each candidate."""
+
+    key: Array
+    names: list[str]
+    families: list[Family]
+    settings: list[options.Settings]
+    data: dict[Hashable, Rows]  # the loaded rows, for each `_kind_of_data`
+    hard: Hard
+    criterion: str
+    folds: int
+    has_given_restarts: bool  # whether the user passed `restarts`, which replaces the search
+    provenance: Provenance  # what each fit records of the data
 
 
 @verb
@@ -95,7 +126,7 @@ def select(
             the rows, each under a fit that did not see it.
         covariates: for those of the families that take them.
         progress: show a bar of the families, and under it that of `fit`.
-        folds: how many parts `"held_out"` splits the rows into, at random.
+        folds: how many subsets `"held_out"` splits the rows into, at random.
 
     >>> families = [jp.mixture(jp.poisson(), k) for k in (1, 2)]
     >>> jp.select(jax.random.key(0), families, [0, 1, 2, 30, 31, 32]).family
@@ -103,10 +134,11 @@ def select(
     """
     one_of("criterion", criterion, ("bic", "aic", "icl", "held_out"))
     folds, named = whole_number("folds", folds, 2), _named(families)
-    key, every = checked_key(key), on_same_positions([checked_family(each) for _, each in named])
+    key = checked_key(key)
+    checked = on_same_positions([checked_family(family) for _, family in named])
     # Every family must take the options and the data before any is fitted.
-    (hardness,) = {options.hardness(hard, family) for family in every}
-    tolerances = [options.tolerance(family, tol) for family in every]
+    (hardness,) = {options.hardness(hard, family) for family in checked}
+    tolerances = [options.tolerance(family, tol) for family in checked]
     settings = [
         options.settings(
             max_steps, tolerance, restarts, progress, accelerate=accelerate, effort=effort
@@ -114,75 +146,132 @@ def select(
         for tolerance in tolerances
     ]
     given = Block(x, covariates, weights=weights, labels=labels)
-    data = _read_once(every, given, unlabelled_weight, missing)
+    data = _read_once(checked, given, unlabelled_weight, missing)
     require_concrete(
         (key, list(data.values()), settings),
         "select cannot run under jit or vmap: there, use fit and bic",
         TypeError,
     )
-    for family in every if criterion == "held_out" else ():
-        rows = data[_kind_of_data(family)].require_one_device("criterion='held_out'")
-        count = np.count_nonzero(counted_weights_on_host(rows))
-        if count < max(folds, 2 * family.component_count()):
-            raise ValueError(f"{count} row(s) are too few to fit {family} in {folds} folds")
-
-    are_many = len(every) > CONTENDERS
-    if are_many:
+    if criterion == "held_out":
+        _require_rows_for_folds(checked, data, folds)
+    if len(checked) > CONTENDERS:
         data = {kind: rows.trimmed(_FEW_ROWS) for kind, rows in data.items()}
-    provenance = Provenance.of(None, given, unlabelled_weight)
+
+    comparison = _Comparison(
+        key=key,
+        names=[name for name, _ in named],
+        families=checked,
+        settings=settings,
+        data=data,
+        hard=hardness,
+        criterion=criterion,
+        folds=folds,
+        has_given_restarts=bool(restarts),
+        provenance=Provenance.of(None, given, unlabelled_weight),
+    )
+    table, ranked, fits = zip(*_ranked_entries(comparison, progress), strict=True)
+    table = _with_spurious_marked(table)
+    report(fits[0], settings[-1], data[_kind_of_data(ranked[0])])
+    return Selection(
+        criterion=criterion,
+        table=table,
+        families=ranked,
+        fits=fits,
+        _has_given_names=isinstance(families, Mapping),
+    )
+
+
+def _ranked_entries(comparison: _Comparison, progress: bool) -> list[_Entry]:
+    """Race the candidates, and return the entry of the last trial of each, best first."""
+    count, data = len(comparison.families), comparison.data
 
     def trial(place: int, depth: Depth) -> Trial[_Entry]:
-        name, family, rows = named[place][0], every[place], data[_kind_of_data(every[place])]
-        bar.set_postfix_str(name)
-        shared = sharing_programs(family, every, rows)
-        its_settings = dataclasses.replace(
-            settings[place].once() if depth == Depth.FIRST_START else settings[place],
-            is_brief=np.bool_(depth == Depth.ONE_RACE),
-            loops_steps=None if restarts else are_many and shared is not family,
-        )
-        fit_to = partial(fit_data, key, shared, settings=its_settings, hard=hardness)
-        fit, rank = ranked_fit(key, shared, rows, its_settings, hardness, criterion)
-        fit, candidate = _scored(name, fit, fit_to, rows, provenance, criterion, folds, key)
-        bar.update(bar.n < len(every))
-        is_clear_cut = depth == Depth.WHOLE and place in searching and int(fit.restarts) == 1
-        rank = rank._replace(score=rank.score + candidate.score)
-        return Trial(rank, candidate.status, is_clear_cut, _Entry(candidate, family, fit))
+        bar.set_postfix_str(comparison.names[place])
+        result = _trial(comparison, place, depth, may_search=place in searching)
+        # The bar counts only the first trial of each candidate, and those all come first.
+        bar.update(bar.n < count)
+        return result
 
-    with jax.core.eval_context(), progress_bar(progress, total=len(every), unit=" families") as bar:
+    # The arguments are concrete, so the fits run at once even if the caller is being traced.
+    with jax.core.eval_context(), progress_bar(progress, total=count, unit=" families") as bar:
         searching = [
-            place for place, family in enumerate(every) if will_search(family, settings[place])
+            place
+            for place, family in enumerate(comparison.families)
+            if will_search(family, comparison.settings[place])
         ]
         observations = max(float(observation_count(rows)) for rows in data.values())
         is_small = all(rows.is_small for rows in data.values())
-        trials = race_candidates(trial, len(every), searching, observations, is_small)
-    in_order = sorted(trials, key=lambda each: each.rank.order)
-    table, ranked, fits = zip(*(each.result for each in in_order), strict=True)
-    table = _with_spurious_marked(table)
-    report(fits[0], settings[-1], data[_kind_of_data(ranked[0])])
-    return Selection(criterion, table, ranked, fits, isinstance(families, Mapping))
+        trials = race_candidates(trial, count, searching, observations, is_small)
+    return [last.result for last in sorted(trials, key=lambda last: last.rank.order)]
+
+
+def _trial(comparison: _Comparison, place: int, depth: Depth, may_search: bool) -> Trial[_Entry]:
+    """Fit and score the candidate at `place`, with as much search as `depth` allows.
+
+    `may_search` says whether a search chooses the starts of this family at all. The trial ranks by
+    the criterion plus the correction that `ranked_fit` gives. The table shows the criterion alone.
+    """
+    key, family, hard = comparison.key, comparison.families[place], comparison.hard
+    rows = comparison.data[_kind_of_data(family)]
+    shared = sharing_programs(family, comparison.families, rows)
+    settings = _settings_of_trial(comparison, place, depth, is_shared=shared is not family)
+    fit, rank = ranked_fit(key, shared, rows, settings, hard, comparison.criterion)
+    fit_to = partial(fit_data, key, shared, settings=settings, hard=hard)
+    fit, candidate = _scored(comparison, comparison.names[place], fit, fit_to, rows)
+    return Trial(
+        rank=rank._replace(score=rank.score + candidate.score),
+        status=candidate.status,
+        is_clear_cut=depth == Depth.WHOLE and may_search and int(fit.restarts) == 1,
+        result=_Entry(candidate, family, fit),
+    )
+
+
+def _settings_of_trial(
+    comparison: _Comparison, place: int, depth: Depth, is_shared: bool
+) -> options.Settings:
+    """Return the settings of the candidate at `place`, with its search cut down to `depth`.
+
+    On small data a compiled loop of steps is fast, but takes seconds to compile. It is asked for
+    only if there are many candidates and this one `is_shared`, that is, shares its programs with
+    others. With given restarts, each stage of the fit judges for itself.
+    """
+    settings, are_many = comparison.settings[place], len(comparison.families) > CONTENDERS
+    return dataclasses.replace(
+        settings.once() if depth == Depth.FIRST_START else settings,
+        is_brief=np.bool_(depth == Depth.ONE_RACE),
+        loops_steps=None if comparison.has_given_restarts else are_many and is_shared,
+    )
 
 
 def on_same_positions(families: list[Family]) -> list[Family]:
-    """Likelihoods compare only if they are of the same observations."""
-    each = [
-        [part.shape.lags for part in jax.tree.leaves(family.data_support())] for family in families
+    """Return the `families`, with every autoregression in them set to score the same positions.
+
+    An autoregression takes the first `lags` positions of a sequence as given, and likelihoods
+    compare only if they are of the same observations. So each is made to take as many as the
+    greatest order among them does. It raises if a part of the data has lags in one family and none
+    in another.
+    """
+    lags_by_family = [
+        [support.shape.lags for support in jax.tree.leaves(family.data_support())]
+        for family in families
     ]
-    most = max((lags or 0 for parts in each for lags in parts), default=0)
+    most = max((lags or 0 for parts in lags_by_family for lags in parts), default=0)
     if not most:
         return families
-    if len({tuple(lags is None for lags in parts) for parts in each}) > 1:
+    if len({tuple(lags is None for lags in parts) for parts in lags_by_family}) > 1:
         raise ValueError(
             "an autoregression leaves the first positions out of its likelihood, so it compares "
             "only with others: for emissions or series without memory, use autoregression(0)"
         )
 
-    def conditioned(part: Family) -> Family:
-        return part.conditioned_on_lags(most) if isinstance(part, HasLags) else part
+    def conditioned(inner: Family) -> Family:
+        return inner.conditioned_on_lags(most) if isinstance(inner, HasLags) else inner
 
     return [map_families(conditioned, family) for family in families]
 
 
 def _kind_of_data(family: Family) -> Hashable:
+    """Return a key that is equal for the families that can share one loading of the data."""
     supports, structure = jax.tree.flatten(family.data_support())
     return (
         structure,
@@ -196,56 +285,91 @@ def _kind_of_data(family: Family) -> Hashable:
 def _read_once(
     families: list[Family], given: Block, unlabelled_weight: float, missing: bool
 ) -> dict[Hashable, Rows]:
-    """The rows for each kind of data that the families take, which is usually one."""
-    found: dict[Hashable, Rows] = {}
-    # Labels that suit the fewest classes suit all.
+    """Load the data `given` once for each kind that the families take, which is usually one.
+
+    A family that takes no covariates gets none, as long as some other family takes them. It raises
+    if any family has more components than there are rows.
+    """
+    data: dict[Hashable, Rows] = {}
+    # The family with the fewest classes loads each kind, since labels that suit it suit them all.
     for family in sorted(families, key=lambda family: family.class_count() or 0):
         kind = _kind_of_data(family)
-        if kind not in found:
-            is_spared = family.covariate_support() is None and any(
+        if kind not in data:
+            ignores_covariates = family.covariate_support() is None and any(
                 other.covariate_support() for other in families
             )
-            wanted = given._replace(covariates=None) if is_spared else given
-            found[kind] = rows_for_start(family, wanted, unlabelled_weight, missing)
-        require_enough_rows(found[kind], family.component_count())
-    return found
+            wanted = given._replace(covariates=None) if ignores_covariates else given
+            data[kind] = rows_for_start(family, wanted, unlabelled_weight, missing)
+        require_enough_rows(data[kind], family.component_count())
+    return data
+
+
+def _require_rows_for_folds(families: list[Family], data: dict[Hashable, Rows], folds: int) -> None:
+    """Raise unless, for each family, there is a row for each fold and two for each component."""
+    for family in families:
+        rows = data[_kind_of_data(family)].require_one_device("criterion='held_out'")
+        count = np.count_nonzero(counted_weights_on_host(rows))
+        if count < max(folds, 2 * family.component_count()):
+            raise ValueError(f"{count} row(s) are too few to fit {family} in {folds} folds")
 
 
 def _scored(
-    name: str,
-    fit: Fit,
-    fit_to: Callable[[Rows], Fit],
-    rows: Rows,
-    provenance: Provenance,
-    criterion: str,
-    folds: int,
-    key: Array,
+    comparison: _Comparison, name: str, fit: Fit, fit_to: Callable[[Rows], Fit], rows: Rows
 ) -> tuple[Fit, Candidate]:
-    padded = fit.model
+    """Return `fit` as the user gets it, with no spare components, and its row of the table.
+
+    `fit` was made from `rows`, and `fit_to` makes the same kind of fit from others, for the folds.
+    Passes over the data still take the padded model, whose programs the candidates share.
+    """
+    criterion, padded = comparison.criterion, fit.model
     if isinstance(padded, Padded):
         fit = fit._replace(model=jax.device_put(unadjusted(on_host(padded))))
-    fit = provenance.record(fit)
+    fit = comparison.provenance.record(fit)
     total, status = float(fit.log_likelihood), Status(int(fit.status))
     size = math.nan if math.isnan(total) else parameter_count(fit.model)
     if criterion == "held_out":
-        score = -2 * _held_out_total(key, fit_to, rows, folds)
+        score = -2 * _held_out_total(comparison.key, fit_to, rows, comparison.folds)
     else:
         if not math.isnan(total):
             require_parameters(fit.model)
         objective = total_score(padded, rows, classified=True) if criterion == "icl" else total
         score = float(penalty(criterion, size, rows)) - 2 * float(objective)
     aic, bic = (float(penalty(kind, size, rows)) - 2 * total for kind in ("aic", "bic"))
-    entropy = smallest = math.nan
-    if classes := fit.model.class_count():
-        found = classification(padded, rows)
-        # The noise is no class that could be too small.
-        sizes = found.sizes[: classes - has_noise(fit.model)]
-        entropy = found.entropy(classes)
-        smallest = float(sizes.min() / found.sizes.sum()) if found.sizes.any() else math.nan
-    return fit, Candidate(name, score, total, size, status, aic, bic, entropy, smallest)
+    entropy, smallest_class = _class_figures(fit.model, padded, rows)
+    return fit, Candidate(
+        name=name,
+        score=score,
+        log_likelihood=total,
+        parameters=size,
+        status=status,
+        aic=aic,
+        bic=bic,
+        entropy=entropy,
+        smallest_class=smallest_class,
+    )
+
+
+def _class_figures(model: Model, padded: Model, rows: Rows) -> tuple[float, float]:
+    """Return the relative entropy of the classes of `model`, and the share of the smallest one.
+
+    Both are NaN for a model without classes. `padded` is the same model with any spare components,
+    which come after the real ones, and is the one that classifies the `rows`.
+    """
+    classes = model.class_count()
+    if not classes:
+        return math.nan, math.nan
+    classified = classification(padded, rows)
+    # A class of noise may well be small, so it does not count as the smallest.
+    sizes = classified.sizes[: classes - has_noise(model)]
+    smallest = float(sizes.min() / classified.sizes.sum()) if classified.sizes.any() else math.nan
+    return classified.entropy(classes), smallest
 
 
 def _named(families: Any) -> list[tuple[str, Family]]:
+    """Return a name and a family for each candidate, from one family, a dict or a sequence.
+
+    A dict gives its keys as the names. Otherwise a family is named as one would type it.
+    """
     if isinstance(families, Family):
         families = [families]
     if isinstance(families, Mapping):
@@ -258,7 +382,11 @@ def _named(families: Any) -> list[tuple[str, Family]]:
 
 
 def as_call(value: object) -> str:
-    """A family as one would type it: without the options that are at their defaults."""
+    """Return a family as one would type it, such as `mixture(poisson(), 2)`.
+
+    Required options are positional, and those at their defaults are left out. A `value` that is no
+    dataclass, such as a number among the options, gives its `repr`.
+    """
     if not dataclasses.is_dataclass(value):
         return repr(value)
     if isinstance(value, product):
@@ -273,22 +401,30 @@ def as_call(value: object) -> str:
 
 
 def _with_spurious_marked(table: tuple[Candidate, ...]) -> tuple[Candidate, ...]:
-    """Those that stand after one of a worse score, if nothing else says why."""
-    worst, said = (
-        np.maximum.accumulate([row.score for row in table]),
-        Status.ON_FLOOR | Status.WEAK_PRIOR,
-    )
+    """Set `SPURIOUS` on each row of the ranked `table` that comes after one with a worse score.
+
+    Such a row has lost its place by the correction for narrow components. The bit is not set if the
+    status explains that already, by a floor or a prior.
+    """
+    worst = np.maximum.accumulate([row.score for row in table])
+    explaining = Status.ON_FLOOR | Status.WEAK_PRIOR
     return tuple(
         row._replace(status=row.status | Status.SPURIOUS)
-        if row.score < bar and not row.status & said
+        if row.score < worst_so_far and not row.status & explaining
         else row
-        for row, bar in zip(table, worst, strict=True)
+        for row, worst_so_far in zip(table, worst, strict=True)
     )
 
 
 def _held_out_total(key: Array, fit_to: Callable[[Rows], Fit], rows: Rows, folds: int) -> float:
-    """Folds are made by zero weights, so they all share their programs."""
+    """Return the log-likelihood of all the `rows`, each under a fit to the folds that lack it.
+
+    The rows that count are dealt into `folds` at random, by `key`, so every candidate gets
+    the same folds. A row is left out by giving it zero weight, so all the folds share their
+    compiled programs.
+    """
     random = np.random.default_rng([folds, *np.asarray(jax.random.key_data(key)).tolist()])
+    # Padding, and rows that do not count, are in no fold.
     fold_of_row = np.full((rows.capacity, 1), -1)
     counted = np.flatnonzero(counted_weights_on_host(rows))
     fold_of_row[counted, 0] = random.permutation(len(counted)) % folds

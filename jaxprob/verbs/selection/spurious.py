@@ -3,7 +3,16 @@
 `select` compares likelihoods, and such a component inflates its own. The search's prior keeps most
 of them from forming, but a fit with given `restarts` has no prior, and a weak one still lets a
 component sit on a repeated value. The family's own start from the same rows is wider. A real
-cluster keeps most of its gain when it is widened so, and a spurious one does not.
+cluster keeps most of its gain when it is *widened* so, and a spurious one does not.
+
+`verbs/selection/ranking.py` is the caller. All the work is on a subsample of the rows:
+
+- `groups` (`fitting/search/groups.py`) holds the subsample, and starts components from its rows.
+- `members` `(1, slots, rows)` is the weight that each component takes from each of those rows.
+- `slots` counts the `k` components and any spare ones, which `select` adds to share programs.
+- A component is *thin* if it has too few rows for its parameters.
+- A fit `is_floored` if a variance sits on the floor, the least allowed, or would without a prior.
+- A *part* is one named array of a product's data, or the only array of any other model.
 """
 
 from typing import NamedTuple
@@ -29,41 +38,55 @@ from jaxprob.runtime.programs import program
 from jaxprob.runtime.tracing import namespace, on_host, switch
 from jaxprob.runtime.types import AnyArray, Flag, Number
 
-# A component is thin with fewer rows than so many for each parameter of a column, and so many more.
-_ROWS_TO_A_PARAMETER, _SPARE_ROWS = 4, 2
-# A column of one value is judged as if it had at least this share of its spread in other groups.
+# A component is thin with fewer than `4 p + 2` rows, if it has `p` parameters for each column. This
+# is the factor in that rule.
+_ROWS_TO_A_PARAMETER = 4
+# This is the number of rows that the rule adds.
+_SPARE_ROWS = 2
+# A repeated value is spread by at least this share of its column's deviation within the groups.
 _LEAST_SPREAD = 0.3
 
 
 class Suspects(NamedTuple):
     """Components that may owe their likelihood to being narrow."""
 
-    flags: AnyArray  # (slots,)
-    values: Values  # of the sample, in which no group has a column of one value
-    are_all: Flag  # on account of a floor, which widening then lifts
+    flags: AnyArray  # (slots,): which components are suspect
+    values: Values  # the subsample's values to widen them from, with repeated values spread out
+    are_all: Flag  # whether all are flagged, because of a floor that widening can lift
 
 
 def find_suspects(groups: Groups, model: Model, members: Array, is_floored: Flag) -> Suspects:
-    """Flag the components of `model` that have few rows, or that sit on a repeated value."""
+    """Flag the components of `model` that have few rows, or that sit on a repeated value.
+
+    Only a model of a table with some measurements can have thin components. Repeated values are
+    sought only if the fit `is_floored`.
+    """
     values, supports = groups.rows.sample.values, tuple(jax.tree.leaves(model.data_support()))
     parts = list(zip(jax.tree.leaves(values), supports, strict=True))
     is_used = np.arange(groups.slots) < groups.k
     sizes, flags = on_host(members)[0].sum(1), namespace().zeros(groups.slots, bool)
     if any(support.values.kind == "real" and part.ndim == 2 for part, support in parts):
         columns = sum(part.shape[-1] for part, _ in parts)
-        least = _ROWS_TO_A_PARAMETER * _per_column(_component_entries(model), columns) + _SPARE_ROWS
-        flags = is_used & (sizes * _size(groups) < least * sizes.sum())
+        least = (
+            _ROWS_TO_A_PARAMETER * _parameters_per_column(_component_entries(model), columns)
+            + _SPARE_ROWS
+        )
+        flags = is_used & (sizes * _independent_rows(groups) < least * sizes.sum())
     thin = Suspects(flags, values, namespace().bool_(False))
 
     def on_floor() -> Suspects:
-        found = _with_floor(thin, supports, members, is_floored)
-        return found._replace(flags=on_host(found.flags) & is_used)
+        suspects = _with_floored_suspects(thin, supports, members, is_floored)
+        return suspects._replace(flags=on_host(suspects.flags) & is_used)
 
     return switch(is_floored, [lambda: thin, on_floor])
 
 
-def _size(groups: Groups) -> Number:
-    """How many independent rows, or positions, the sample stands for."""
+def _independent_rows(groups: Groups) -> Number:
+    """Return how many independent rows the subsample stands for, or for an HMM how many positions.
+
+    The subsample's own figure is scaled down for rows in which nothing is observed, and for
+    weighted data to its effective size. For a stream or for sharded rows it is taken as it is.
+    """
     data, size = groups.data, on_host(groups.rows.sample.size)
     if not isinstance(data, Rows) or data.shards:
         return size
@@ -83,13 +106,16 @@ def widened(groups: Groups, model: Model, members: Array, suspects: Suspects) ->
 def spurious_gain(
     groups: Groups, model: Model, members: Array, suspects: Suspects, total: Number
 ) -> Number:
-    """What `model`, whose log-likelihood is `total`, loses when its suspects are widened."""
+    """Return the log-likelihood that `model` loses on all the data when its suspects are widened.
+
+    `total` is its log-likelihood as it stands. The result is at least 0, and is 0 with no suspects.
+    """
     xp, is_any = namespace(), suspects.flags.any()
 
     def loss() -> Number:
         wide = widened(groups, model, members, suspects)
-        found = log_likelihood(wide, groups.data)
-        return xp.where(is_any, xp.fmax(total - found, 0), 0)
+        widened_total = log_likelihood(wide, groups.data)
+        return xp.where(is_any, xp.fmax(total - widened_total, 0), 0)
 
     return switch(is_any, [lambda: xp.zeros_like(total), loss])
 
@@ -98,48 +124,73 @@ _effective_size = program(effective_size)
 
 
 def _component_entries(model: Model) -> int:
-    """The numbers in one component of a mixture or an HMM, leaving out any prior."""
+    """Return the size of the arrays of one component of a mixture or an HMM.
 
-    def entries(part: Model) -> int:
+    Fields that fitting leaves fixed, such as a prior, are not counted.
+    """
+
+    def entries(inner: Model) -> int:
         return sum(
             entries(values) if isinstance(domain, Submodel) else values.size // len(values)
-            for _, values, domain, _ in part.declared_fields()
+            for _, values, domain, _ in inner.declared_fields()
             if type(domain) is not Fixed
         )
 
     return entries(_components(model))
 
 
-def _per_column(entries: float, columns: int) -> float:
-    """Parameters, for an array that holds each covariance twice."""
-    each = entries / columns
-    return each if each < columns + 1 else each - (columns - 1) / 2
+def _parameters_per_column(entries: float, columns: int) -> float:
+    """Return about how many parameters a component with so many `entries` has for each column.
+
+    With `columns + 1` entries or more to a column, it is taken to hold a mean and a full covariance
+    matrix. That matrix is symmetric, so `(columns - 1) / 2` entries to a column are only copies.
+    """
+    per_column = entries / columns
+    return per_column if per_column < columns + 1 else per_column - (columns - 1) / 2
 
 
 @program
-def _with_floor(
+def _with_floored_suspects(
     thin: Suspects, supports: tuple[Support, ...], members: Array, is_floored: Flag
 ) -> Suspects:
-    """A column constant in all the rows puts every fit on the floor, so it tells nothing."""
+    """Add the suspects of a floored fit to the `thin` ones, and spread out their repeated values.
+
+    Each row is put in the group of its likeliest component. A component is suspect if all the rows
+    of its group share one value in some column of measurements. Widening it from those rows would
+    put it back on the floor, so each such value is moved up or down by a step, with a pseudo-random
+    sign. Only columns that may hold any real number are moved.
+
+    A column that is constant in all the rows puts every fit on the floor, so it tells nothing and
+    is ignored. If there is no such column, the floor is this fit's own, and every component is
+    flagged.
+    """
     group = first_max(members[0], 0)[0]
-    hard = (group[None] == jnp.arange(members.shape[1])[:, None]) * members[0].sum(0)[None]
+    hard_members = (group[None] == jnp.arange(members.shape[1])[:, None]) * members[0].sum(0)[None]
     parts, structure = jax.tree.flatten(thin.values)
-    has_repeats, has_constant = jnp.zeros(len(hard), bool), jnp.bool_(False)
+    has_repeats, has_constant = jnp.zeros(len(hard_members), bool), jnp.bool_(False)
     for place, (part, support) in enumerate(zip(parts, supports, strict=True)):
         if support.values.kind != "real" or part.ndim > 2:
             continue
-        is_constant = _gaps(part, hard.sum(0))[0]
-        is_repeated, gaps = lax.map(lambda weights, x=part: _gaps(x, weights), hard)
-        is_repeated &= ~is_constant[None] & is_floored
-        has_repeats, has_constant = (
-            has_repeats | is_repeated.any(1),
-            has_constant | is_constant.any(),
+        is_constant = _repeats_and_gaps(part, hard_members.sum(0))[0]
+        is_repeated, gaps = lax.map(
+            lambda weights, x=part: _repeats_and_gaps(x, weights), hard_members
         )
+        is_repeated &= ~is_constant[None] & is_floored
+        has_repeats |= is_repeated.any(1)
+        has_constant |= is_constant.any()
         if support.values.domain == "real":
-            within = column_means((part - group_means(part, hard)[group]) ** 2, hard.sum(0)) ** 0.5
-            # A repeated value is spread out to the next, as if it had been rounded.
+            deviation = (
+                column_means(
+                    (part - group_means(part, hard_members)[group]) ** 2, hard_members.sum(0)
+                )
+                ** 0.5
+            )
+            # The step is the distance to the next value, as if the repeated one had been rounded.
+            # It is at most the column's standard deviation within the groups, if that is not 0.
             reach = jnp.clip(
-                gaps, _LEAST_SPREAD * within[None], jnp.where(within > 0, within, jnp.inf)[None]
+                gaps,
+                _LEAST_SPREAD * deviation[None],
+                jnp.where(deviation > 0, deviation, jnp.inf)[None],
             )
             bits = scramble(jnp.arange(part.size, dtype=jnp.uint32)).reshape(part.shape)
             parts[place] += jnp.where(is_repeated, reach, 0)[group] * jnp.where(bits % 2, 1, -1)
@@ -149,8 +200,12 @@ def _with_floor(
     )
 
 
-def _gaps(x: Array, weights: Array) -> tuple[Array, Array]:
-    """`(d,)` each: whether the rows that have weight share one value; and how near another lies."""
+def _repeats_and_gaps(x: Array, weights: Array) -> tuple[Array, Array]:
+    """Return two arrays `(d,)` that describe the rows of `x` `(rows, d)` that have `weights`.
+
+    The first says whether those rows all share one value in the column. The second is the distance
+    from their least value to the nearest different value in any row, or infinity if there is none.
+    """
     is_seen = (weights[:, None] > 0) & ~jnp.isnan(x)
     low, high = x.min(0, initial=jnp.inf, where=is_seen), x.max(0, initial=-jnp.inf, where=is_seen)
     distances = abs(x - low[None])
@@ -158,6 +213,6 @@ def _gaps(x: Array, weights: Array) -> tuple[Array, Array]:
 
 
 def _components(model: Model) -> Model:
-    """Those of a mixture or an HMM, however it is wrapped."""
+    """Return the components of a mixture or the emissions of an HMM, from inside any wrappers."""
     (field,) = (field for field in model.declared_fields() if isinstance(field.domain, Submodel))
     return field.values if field.axes else _components(field.values)

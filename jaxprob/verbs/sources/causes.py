@@ -1,8 +1,13 @@
-"""The order of causes in a linear model with non-Gaussian noise (LiNGAM).
+"""The verb `causal_order`: the order of causes in a linear model with non-Gaussian noise.
 
 This is DirectLiNGAM (Shimizu and others, 2011), with the pairwise likelihood ratios of Hyvärinen
-and Smith (2013). Columns and their residuals are held as directions among the white rows, so the
-data is read in blocks and never rewritten.
+and Smith (2013). It picks the column that no other seems to cause, regresses that out of the rest,
+and repeats on their residuals. Only users call it.
+
+The data is read in blocks and never rewritten. A `Whitening` (`data/transforms/whitening.py`) maps
+a row to white coordinates `z`, which have unit covariance. A column, or a residual, is then held as
+a *direction*: a vector `v` `(d,)` whose value in a row is `v @ z`. The dot product of two
+directions is their covariance, so a regression is a projection of one on the other.
 """
 
 from typing import Any
@@ -63,7 +68,7 @@ class CausalOrder:
     @verb
     @program
     def precedes(self) -> Array:
-        """`(d, d)`: the share of the resamples in which column `i` comes before column `j`.
+        """The share `(d, d)` of the resamples in which column `i` comes before column `j`.
 
         Without a bootstrap it is 0 or 1. Resamples of too low a rank are left out.
         """
@@ -108,32 +113,64 @@ def causal_order(
     if len(rows) <= rows.width:
         raise ValueError(f"x needs more rows than columns, but has shape {len(rows), rows.width}")
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
-    found = _run(
+    result = _search_and_resample(
         checked_key(key), rows, whole_number("bootstrap", bootstrap, 0, MOST_REPEATS), batch_size
     )
-    if if_concrete(int, found.status) == Status.INVALID_INPUT:
+    if if_concrete(int, result.status) == Status.INVALID_INPUT:
         raise ValueError(
             "a column of x is constant, or an exact linear function of others, so it has no noise "
             "to tell a direction by: drop it"
         )
-    warn_about(found.status, wanted_convergence=False)
-    return found
+    warn_about(result.status, wanted_convergence=False)
+    return result
 
 
 @reduces_rows
-def _run(key: Array, rows: Rows, bootstrap: int, batch_size: int | None) -> CausalOrder:
-    found = _search(rows)
+def _search_and_resample(
+    key: Array, rows: Rows, bootstrap: int, batch_size: int | None
+) -> CausalOrder:
+    """Return the causal order of `rows`, with that of each of `bootstrap` resamples inside it."""
+    whole = _search(rows)
     resamples = map_resamples(_search, key, rows, bootstrap, batch_size) if bootstrap else None
-    return CausalOrder(found.order, found.effects, found.status, resamples)
+    return CausalOrder(whole.order, whole.effects, whole.status, resamples)
 
 
 def _search(rows: Rows) -> CausalOrder:
-    whitening, d = whiten(rows), rows.width
+    """Return the order, the direct effects and the status for one data set.
+
+    If the columns are linearly dependent, or traced rows are invalid, the order is -1, the effects
+    are NaN, and the status is `INVALID_INPUT`.
+    """
+    whitening = whiten(rows)
+    order = _causes_first(rows, whitening)
+    # In that order the columns are `lower` times the standardised noises, whose directions are the
+    # rows of `basis`. So `noises` takes a centred row to its noises. Scaled by the diagonal of
+    # `lower`, it is the identity less the matrix of direct effects.
+    lower, basis = gram_schmidt(whitening.backward[order])
+    noises = matmul(basis, whitening.forward)
+    effects = jnp.tril(-diagonal(lower)[:, None] * noises[:, order], -1)
+    places = jnp.argsort(order)
+    is_valid = whitening.is_live.all() & (True if rows.is_valid is None else rows.is_valid)
+    # The noises are the sources of an ICA, and are tested for looking Gaussian as those are.
+    state = Separation(whitening, basis)
+    status = int(Status.UNIDENTIFIED) * Shapes.of(state, rows).are_unidentified(state)
+    order, effects = nan_unless(is_valid, (order, effects[places][:, places]))
+    return CausalOrder(order, effects, jnp.where(is_valid, status, int(Status.INVALID_INPUT)))
+
+
+def _causes_first(rows: Rows, whitening: Whitening) -> Array:
+    """Return the columns `(d,)` in causal order, by picking the first cause among those left."""
+    d = rows.width
 
     def take_first_cause(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+        """Pick the column that looks least like an effect, and regress it out of the others.
+
+        The state holds the direction of each column's residual `(d, d)`, and which are left `(d,)`.
+        A column's doubt is the sum of the squares of its negative likelihood ratios against those.
+        """
         residuals, is_left = state
         units = ratio(residuals, jnp.linalg.norm(residuals, axis=1, keepdims=True))
-        against = jnp.minimum(_evidence(rows, whitening, units), 0)
+        against = jnp.minimum(_likelihood_ratios(rows, whitening, units), 0)
         doubts = jnp.where(outer(is_left, is_left), against**2, 0).sum(1)
         first = jnp.argmin(jnp.where(is_left, doubts, jnp.inf))
         residuals -= outer(matmul(residuals, units[first]), units[first])
@@ -141,31 +178,26 @@ def _search(rows: Rows) -> CausalOrder:
 
     start = whitening.backward / norm(whitening.backward, 1), jnp.ones(d, bool)
     (_, is_left), order = loops.scan(take_first_cause, start, length=d - 1)
-    order = jnp.append(order, is_left.argmax()).astype(jnp.int32)
-
-    lower, basis = gram_schmidt(whitening.backward[order])
-    noises = matmul(basis, whitening.forward)
-    effects = jnp.tril(-diagonal(lower)[:, None] * noises[:, order], -1)
-    places = jnp.argsort(order)
-    is_valid = whitening.is_live.all() & (True if rows.is_valid is None else rows.is_valid)
-    state = Separation(whitening, basis)
-    status = int(Status.UNIDENTIFIED) * Shapes.of(state, rows).are_unidentified(state)
-    order, effects = nan_unless(is_valid, (order, effects[places][:, places]))
-    return CausalOrder(order, effects, jnp.where(is_valid, status, int(Status.INVALID_INPUT)))
+    return jnp.append(order, is_left.argmax()).astype(jnp.int32)
 
 
-def _evidence(rows: Rows, whitening: Whitening, units: Array) -> Array:
-    """`(d, d)`: the log-likelihood ratio, for one row, of `i` causing `j` to `j` causing `i`."""
-    reader, correlations = matmul(units, whitening.forward), matmul(units, units.T)
+def _likelihood_ratios(rows: Rows, whitening: Whitening, units: Array) -> Array:
+    """Return `(d, d)`: the mean log-likelihood ratio of `i` causing `j` to `j` causing `i`.
+
+    `units` `(d, d)` holds a direction of length 1 for each variable. With `J` for the negentropy of
+    a standardised variable, the ratio is `J(i) + J(j less its regression on i)`, minus the same
+    with `i` and `j` exchanged. It takes one pass over the rows.
+    """
+    from_rows, correlations = matmul(units, whitening.forward), matmul(units, units.T)
+    # Entry [i, j] is the standard deviation of what is left of `j` after its regression on `i`.
     lengths = jnp.linalg.norm(units[None] - correlations[..., None] * units[:, None], axis=2)
     scales = jnp.where(jnp.eye(len(units), dtype=bool), 0, ratio(jnp.ones_like(lengths), lengths))
 
     def contrasts(block: Block) -> tuple[Any, Any]:
+        """Return a block's `contrast_sums` for the variables `(d,)` and the residuals `(d, d)`."""
         x, weights = block.values, block.weights
-        z, shares = (
-            einsum("kd,rd->kr", reader, x - whitening.mean[None]),
-            weights / whitening.weight,
-        )
+        z = einsum("kd,rd->kr", from_rows, x - whitening.mean[None])
+        shares = weights / whitening.weight
         unexplained = (z[None] - correlations[..., None] * z[:, None]) * scales[..., None]
         return contrast_sums(z, shares[None]), contrast_sums(unexplained, shares[None, None])
 

@@ -1,4 +1,9 @@
-"""Deciding which sources to trust, and taking some out of a signal."""
+"""The verbs `source_stability`, which says which sources to trust, and `remove_sources`.
+
+Both are for users who clean a signal with ICA. An `ICA` model of `d` columns and `k` sources has a
+matrix `unmixing` `(k, d)`, which takes a centred row to its sources, and a matrix `mixing`
+`(d, k)`, which takes them back.
+"""
 
 from typing import Any
 
@@ -40,7 +45,7 @@ def _checked_ica(model: Model, caller: str) -> ICA:
 
 @verb
 def remove_sources(model: ICA, x: DataLike, sources: Any, *, missing: bool = True) -> Array:
-    """`x` `(n, d)` less what the chosen sources add to it. What no source explains is kept.
+    """Return `x` `(n, d)` less what the chosen sources add to it. What no source explains stays.
 
     Args:
         model: an `ICA` model.
@@ -69,6 +74,7 @@ def remove_sources(model: ICA, x: DataLike, sources: Any, *, missing: bool = Tru
 
 @maps_rows
 def _remove_sources(model: ICA, rows: Rows, is_removed: Array) -> Array:
+    """Return the rows less the contribution of the sources that `is_removed` `(k,)` flags."""
     unmixing = jnp.where(is_removed[:, None], model.unmixing, 0)
 
     def clean(block: Block, _: Array) -> Array:
@@ -91,7 +97,7 @@ def source_stability(
     tol: float | None = None,
     missing: bool = True,
 ) -> Array:
-    """`(restarts, k)`: how well each source of `model` comes back in fits from new starts.
+    """Return `(restarts, k)`: how well each source of `model` comes back in fits from new starts.
 
     Each entry is a source's correlation, over `x`, with its match in one fit of `family`. A
     source to trust is near 1 in all of them. The other arguments are as in `fit`.
@@ -109,6 +115,7 @@ def source_stability(
     keys = _keys(checked_key(key), whole_number("restarts", restarts, 1, MOST_REPEATS))
     settings = options.settings(max_steps, options.tolerance(family, tol))
     rows = load_rows(model, Block(x, weights=weights), missing=missing)
+    # With this square root of the covariance, correlations need no further pass over the rows.
     root = whiten(rows).backward
 
     def refit(key: Array) -> Array:
@@ -121,15 +128,20 @@ def source_stability(
 
 @program
 def _keys(key: Array, count: int) -> list[Array]:
+    """Split `key` into a list of `count` keys, in a single program."""
     return list(jax.random.split(key, count))
 
 
 @program
 def _agreement(root: Array, model: ICA, other: ICA) -> Array:
-    """The correlation of each source with its match, over rows of covariance `root @ root.T`."""
+    """Return `(k,)`: the absolute correlation of each source of `model` with its match in `other`.
 
-    def directions(found: ICA) -> Array:
-        white = matmul(found.unmixing, root)
+    The correlations are over rows whose covariance is `root @ root.T`.
+    """
+
+    def directions(separation: ICA) -> Array:
+        """Return a unit vector for each source, such that dot products are correlations."""
+        white = matmul(separation.unmixing, root)
         return ratio(white, jnp.linalg.norm(white, axis=1, keepdims=True))
 
     # Rows of low rank give fewer sources, and one that has no match scores 0.

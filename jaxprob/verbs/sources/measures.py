@@ -1,4 +1,12 @@
-"""How far columns are from Gaussian, and how alike two separations are."""
+"""Verbs that say how far columns are from Gaussian, and how alike two separations are.
+
+`excess_kurtosis` and `negentropy` measure the columns of a table, and `amari_distance` and
+`match_sources` compare a result of ICA with a reference. Users call them, and
+`verbs/sources/editing.py` uses `match_correlations`.
+
+A column is *standardised* to a weighted mean of 0 and a variance of 1. A row's *share* is its
+weight divided by the total weight, so a sum of terms times shares is a mean.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +38,7 @@ from jaxprob.runtime.types import DataLike
 
 
 def _signals(x: Any, weights: Any, caller: str, missing: bool, name: str = "x") -> Rows:
+    """Load `x` as a complete table of real numbers. Errors name the verb `caller`, and `name`."""
     return load_rows(
         Support.of_table(REALS, complete_for=caller),
         Block(x, weights=weights),
@@ -39,14 +48,17 @@ def _signals(x: Any, weights: Any, caller: str, missing: bool, name: str = "x") 
 
 
 def _expect_standardized(rows: Rows, function: Callable[[Array, Array], Any]) -> Any:
-    """The total of `function(z, shares)` on blocks `(d, rows)` and `(1, rows)`.
+    """Return the sum of `function(z, shares)` over the blocks of the standardised `rows`.
 
-    A constant column gives NaN.
+    `z` is `(d, rows)` and `shares` is `(1, rows)`. A constant column gives NaN. It makes three
+    passes: for a rough mean, for the variance and the error of that mean, and for `function`.
     """
     (mean, magnitude, weight), size = mean_of(rows), block_size(4 * rows.width)
     unit = unit_of(magnitude)
 
     def total(of_block: Callable[[Array, Array], Any]) -> Any:
+        """Sum `of_block` over the rows, less the rough mean and in units of about their size."""
+
         def of_centred(block: Block) -> Any:
             z = (block.values - mean[None]) / unit[None]
             return of_block(z.T, block.weights[None] / weight)
@@ -65,9 +77,9 @@ def _expect_standardized(rows: Rows, function: Callable[[Array, Array], Any]) ->
 def excess_kurtosis(
     x: DataLike, *, weights: ArrayLike | None = None, missing: bool = True
 ) -> Array:
-    """`(d,)`: the standardised fourth moment of each column of `x` `(n, d)`, less a Gaussian's 3.
+    """Return `(d,)`: the standardised fourth moment of each column of `x` `(n, d)`, less 3.
 
-    A constant column gives NaN.
+    It is 0 for a Gaussian. A constant column gives NaN.
 
     >>> jp.excess_kurtosis([-1.0, 1.0]).tolist()
     [-2.0]
@@ -82,10 +94,11 @@ def _excess_kurtosis(rows: Rows) -> Array:
 
 @verb
 def negentropy(x: DataLike, *, weights: ArrayLike | None = None, missing: bool = True) -> Array:
-    """`(d,)`: about how many nats of entropy each column of `x` `(n, d)` has less than a Gaussian.
+    """Return `(d,)`: about how many nats less entropy each column of `x` has than a Gaussian.
 
-    This is Hyvärinen's (1998) approximation from `log cosh z` and `z exp(-z**2 / 2)`, which
-    outliers sway far less than the kurtosis. It is 0 for a Gaussian, and rough far from one.
+    `x` is `(n, d)`. This is Hyvärinen's (1998) approximation from `log cosh z` and
+    `z exp(-z**2 / 2)`, which outliers sway far less than the kurtosis. It is 0 for a Gaussian, and
+    rough far from one.
 
     >>> x = np.random.default_rng(0).laplace(size=10_000)
     >>> round(float(jp.negentropy(x)[0]), 1)
@@ -101,7 +114,7 @@ def _negentropy(rows: Rows) -> Array:
 
 @verb
 def amari_distance(unmixing: Any, mixing: Any) -> Array:
-    """How far `unmixing` `(k, d)` is from undoing `mixing` `(d, k)`, up to order and scale.
+    """Return how far `unmixing` `(k, d)` is from undoing `mixing` `(d, k)`, up to order and scale.
 
     With `P = |unmixing @ mixing|`, it sums `sum / max - 1` over the rows and the columns of `P`,
     and divides by `2 k (k - 1)`. So it is 0 for a perfect separation, and at most 1.
@@ -171,6 +184,8 @@ def match_sources(sources: DataLike, reference: DataLike, *, missing: bool = Tru
 
 @reduces_rows
 def _match_sources(both: Rows, references: int) -> Match:
+    """Match the first `references` columns of `both` with the rest, which are the sources."""
+
     def products(z: Array, shares: Array) -> Array:
         return einsum("ir,jr->ij", z[:references] * shares, z[references:])
 
@@ -178,7 +193,10 @@ def _match_sources(both: Rows, references: int) -> Match:
 
 
 def match_correlations(correlations: Array) -> Match:
-    """From those `(m, k)` of the reference with the sources."""
+    """Return the `Match` with the largest total of absolute `correlations`.
+
+    Those are `(m, k)`, of each column of the reference with each source, for `k >= m`.
+    """
     order = cheapest_pairing(-jnp.abs(correlations))
     paired = jnp.take_along_axis(correlations, order[:, None], axis=1)[:, 0]
     return Match(order, ratio(paired, jnp.abs(paired), 1.0), jnp.minimum(jnp.abs(paired), 1))

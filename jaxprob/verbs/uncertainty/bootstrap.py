@@ -1,4 +1,15 @@
-"""How much a fit would change on new rows like the ones it saw."""
+"""The verb `bootstrap`: how much a fit would change on new rows like the ones it saw.
+
+The model is fitted to the rows themselves, which is the *first fit*, and then *refitted* to each of
+many *resamples*. An ordinary resample is the same rows with random weights
+(`data/subsets/resampling.py`). A *parametric* one is drawn from the first fit
+(`verbs/uncertainty/simulation.py`). Each refit is aligned with the first fit, so that its
+components and factors come in the same order. Only users call it.
+
+Weights that are all whole stand for so many *copies* of their rows. If any is not whole they are
+*sampling weights*, and a row with any weight is one copy. A fit's *history* is its objective after
+each step.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -49,9 +60,15 @@ from jaxprob.runtime.types import DataLike
 from jaxprob.verbs.adjustments import anchored, unadjusted
 from jaxprob.verbs.uncertainty.simulation import simulator
 
+# The histories of the refits are padded only if they then have at most this many entries in all.
 _MOST_PADDED_HISTORY = 2**24
+# The tolerance is for each unit of weight. On more rows than this, that of a refit is tightened, so
+# that in total it stays what it would be on this many.
 _MOST_WEIGHT_OF_TOLERANCE = 1000.0
+# A resample with either of these bits in its status gave no fit, and is left out of the figures.
 _UNUSABLE = int(Status.NOT_FINITE | Status.INVALID_INPUT)
+# This ends the error for a result that would be too large.
+_SIZE_ADVICE = "use fewer resamples or max_steps"
 
 
 @pytree
@@ -72,7 +89,11 @@ class Bootstrap:
     resamples: Fit
 
     def _values(self, of: Callable[[Any], Any] | None) -> Any:
-        """With NaN for the resamples that gave no fit."""
+        """Return each refitted model, or `of` it, on a leading axis, with NaN for a failed refit.
+
+        `of` sees each model anchored to the first fit, so that a function such as `rotate` makes
+        the same choices in every resample.
+        """
 
         def value_of(model: Model) -> Any:
             assert of is not None
@@ -84,7 +105,7 @@ class Bootstrap:
 
     @verb
     def interval(self, level: float = 0.95, of: Callable[[Any], Any] | None = None) -> Any:
-        """Percentile intervals `(low, high)` for each entry of the model, or of `of(model)`.
+        """Return percentile intervals `(low, high)` for each entry of the model or of `of(model)`.
 
         >>> found = jp.bootstrap(jax.random.key(0), jp.poisson(), [0, 1, 1, 2, 6], 50)
         >>> low, high = found.interval(0.9)
@@ -98,7 +119,7 @@ class Bootstrap:
 
     @verb
     def standard_error(self, of: Callable[[Any], Any] | None = None) -> Any:
-        """The standard deviation over the resamples of each entry of the model, or of `of(model)`.
+        """Return the standard deviation over the resamples of the model, or of `of(model)`.
 
         >>> found = jp.bootstrap(jax.random.key(0), jp.poisson(), [0, 1, 1, 2, 6], 50)
         >>> round(float(found.standard_error(jp.mean)[0]))
@@ -109,21 +130,28 @@ class Bootstrap:
 
 @program
 def _where_usable(values: Any, status: Array) -> Any:
+    """Return `values` `(resamples, ...)`, with NaN for each resample whose `status` is unusable."""
     is_usable = status & _UNUSABLE == 0
     return jax.tree.map(
-        lambda a: jnp.where(jnp.expand_dims(is_usable, range(1, a.ndim)), a, jnp.nan), values
+        lambda array: jnp.where(jnp.expand_dims(is_usable, range(1, array.ndim)), array, jnp.nan),
+        values,
     )
 
 
 @program
 def _quantiles(values: Any, share: float) -> Any:
+    """Return the quantile at `share` of each array along its first axis, ignoring NaN."""
     return jax.tree.map(partial(jnp.nanquantile, q=share, axis=0), values)
 
 
 @program
 def _deviation(values: Array) -> Array:
+    """Return the standard deviation of `values` `(resamples, ...)` along that axis, ignoring NaN.
+
+    The values are divided by a unit of about their size, so that their squares stay within range.
+    """
     unit = unit_of(jnp.nanmax(abs(values), axis=0))
-    # About one of the values, so that their mean's rounding is small beside their spread.
+    # One of the values is subtracted, so that the mean's rounding is small beside their spread.
     return (
         jnp.nanstd((values - jnp.nanmax(values, axis=0)[None]) / unit[None], axis=0, ddof=1) * unit
     )
@@ -177,66 +205,122 @@ def bootstrap(
     provenance = Provenance.of(family, given, unlabelled_weight)
     provenance.require_as_made(family)
     origin = family._optimum if isinstance(family, Fit) else family
-    if isinstance(origin, Model):
-        origin, hardness = checked_origin(origin, restarts), options.hardness(hard)
-        rows, components = (
-            load_rows(origin, given, missing=missing, may_pack=not parametric).compact(),
-            origin.class_count() or 1,
-        )
-    else:
-        tol, hardness = options.tolerance(origin, tol), options.hardness(hard, origin)
-        rows = rows_for_start(origin, given, missing=missing, may_pack=not parametric)
-        components = origin.component_count()
-    settings = options.settings(max_steps, tol, restarts)
-    advice = "use fewer resamples or max_steps"
-    require_size("the resampled histories", count * settings.history, MOST_ENTRIES, advice)
-    units = _units(rows.require_one_device("bootstrap"))
-    if parametric is None:
-        parametric = any(units < layout.fewest_to_resample for layout in rows.layouts)
-    if parametric and isinstance(origin, Family):
-        checked_em_family(origin)
-    if not parametric and units < 2:
-        warn(f"x has {units} row(s), too few to resample, so the errors mean nothing", DataWarning)
+    origin, rows, components, settings, hardness = _checked_inputs(
+        origin,
+        given,
+        restarts=restarts,
+        hard=hard,
+        max_steps=max_steps,
+        tol=tol,
+        missing=missing,
+        may_pack=not parametric,
+    )
+    require_size("the resampled histories", count * settings.history, MOST_ENTRIES, _SIZE_ADVICE)
+    is_parametric = _is_parametric(parametric, origin, rows)
 
     if isinstance(family, Fit):
         fit, model = family, cast(Model, origin)
     else:
         fit = fit_data(key, origin, weigh_unlabelled(rows, unlabelled_weight), settings, hardness)
         model = fit._optimum
-    refitted = origin if isinstance(origin, Family) and not origin.is_fitted_by_em else None
     size = count * sum(leaf.size for leaf in jax.tree.leaves(fit._replace(model=model)))
-    require_size("the resampled fits", size, MOST_ENTRIES, advice)
-    if refitted and refitted.keeps_all_rows(rows.values, len(rows)):
+    require_size("the resampled fits", size, MOST_ENTRIES, _SIZE_ADVICE)
+
+    fresh_family = origin if isinstance(origin, Family) and not origin.is_fitted_by_em else None
+    if fresh_family and fresh_family.keeps_all_rows(rows.values, len(rows)):
+        # Such a model holds every row that it is given, so it must not be given the padding.
         rows = rows.holding(rows.without_padding(rows.arrays))
     factor = None if rows.labels is None else unlabelled_weight * 1.0
-    # The history is padded too, where that is cheap, so that a new `max_steps` compiles nothing.
-    slots = power_of_four(max(max_steps, options.MAX_STEPS))
-    is_padded = rows.count is not None and count * slots <= _MOST_PADDED_HISTORY
-    longer = dataclasses.replace(settings, history=slots) if is_padded else settings
-    sample = subsample(key, rows, 1 if origin.has_hidden_states else components)
-    problem = _Problem(key, refitted, model, sample, longer, hardness, factor)
-    template = _one_by_one(rows) if parametric else rows
-    refits = _refit_all(problem, template, count, batch_size, bool(parametric))
+    problem = _Problem(
+        key=key,
+        family=fresh_family,
+        model=model,
+        sample=subsample(key, rows, 1 if origin.has_hidden_states else components),
+        settings=settings,
+        hard=hardness,
+        unlabelled_weight=factor,
+    )
+    refits = _refits(problem, rows, count, batch_size, is_parametric, max_steps)
     refits = refits._replace(model=fit._shaped_as_model(refits.model))
-    if is_padded:
-        refits = refits._replace(history=rearranged(lambda a: a[:, :max_steps], refits.history))
-    found = Bootstrap(provenance.record(fit), provenance.record(refits))
-    report(found.fit, settings, rows)
-    if_concrete(partial(_warn_of_troubles, settings.wants_convergence), found)
-    return found
+
+    result = Bootstrap(provenance.record(fit), provenance.record(refits))
+    report(result.fit, settings, rows)
+    if_concrete(partial(_warn_of_troubles, settings.wants_convergence), result)
+    return result
 
 
-def _warn_of_troubles(wants_convergence: bool, found: Bootstrap) -> None:
-    """Those of the resamples that the first fit did not have."""
-    ignored = int(found.fit.status) | (0 if wants_convergence else Status.NOT_CONVERGED)
-    troubles = np.asarray(found.resamples.status) & ~int(ignored)
+class _Inputs(NamedTuple):
+    """The checked arguments from which the first fit is made."""
+
+    origin: Family | Model  # the family to fit, or the model to go on from
+    rows: Rows
+    components: int  # how many the origin has, or 1
+    settings: options.Settings
+    hard: Hard
+
+
+def _checked_inputs(
+    origin: Family | Model,
+    given: Block,
+    *,
+    restarts: int | None,
+    hard: options.HardOption,
+    max_steps: int,
+    tol: float | None,
+    missing: bool,
+    may_pack: bool,
+) -> _Inputs:
+    """Check the options of `bootstrap` against `origin`, and load the data `given` for it.
+
+    `may_pack` says whether sequences may stay end to end, and sparse rows sparse.
+    """
+    if isinstance(origin, Model):
+        origin, hardness = checked_origin(origin, restarts), options.hardness(hard)
+        rows = load_rows(origin, given, missing=missing, may_pack=may_pack).compact()
+        components = origin.class_count() or 1
+    else:
+        tol, hardness = options.tolerance(origin, tol), options.hardness(hard, origin)
+        rows = rows_for_start(origin, given, missing=missing, may_pack=may_pack)
+        components = origin.component_count()
+    settings = options.settings(max_steps, tol, restarts)
+    return _Inputs(origin, rows, components, settings, hardness)
+
+
+def _is_parametric(parametric: bool | None, origin: Family | Model, rows: Rows) -> bool:
+    """Return whether to draw the resamples from the model, given the user's option `parametric`.
+
+    By default they are drawn so if there are too few sequences to resample. It raises for sharded
+    rows, and for a parametric bootstrap of a family that EM does not fit. It warns if an ordinary
+    bootstrap has fewer than two rows.
+    """
+    copies = _total_copies(rows.require_one_device("bootstrap"))
+    if parametric is None:
+        parametric = any(copies < layout.fewest_to_resample for layout in rows.layouts)
+    if parametric and isinstance(origin, Family):
+        checked_em_family(origin)
+    if not parametric and copies < 2:
+        warn(f"x has {copies} row(s), too few to resample, so the errors mean nothing", DataWarning)
+    return bool(parametric)
+
+
+def _warn_of_troubles(wants_convergence: bool, result: Bootstrap) -> None:
+    """Warn of the bits in the status of any resample that the first fit does not have too.
+
+    A refit that did not converge is no trouble unless the tolerance `wants_convergence`.
+    """
+    ignored = int(result.fit.status) | (0 if wants_convergence else Status.NOT_CONVERGED)
+    troubles = np.asarray(result.resamples.status) & ~int(ignored)
     if troubles.any():
         reasons, count = explain(np.bitwise_or.reduce(troubles)), np.count_nonzero(troubles)
         warn(f"in {count} of {len(troubles)} resamples, {reasons}", ConvergenceWarning)
 
 
 def _copies(rows: Rows) -> np.ndarray:
-    """`(n,)`: how many independent rows each stands for, as far as that is known."""
+    """Return `(n,)`: how many independent rows each row stands for, as far as that can be known.
+
+    A row with nothing observed stands for none, but in traced data such rows cannot be seen. If the
+    weights are traced too, every row counts as one.
+    """
     if not is_traced(rows):
         return np.asarray(copies_of(counted_weights_on_host(rows)))
     if not is_readable(rows.weights):
@@ -244,44 +328,83 @@ def _copies(rows: Rows) -> np.ndarray:
     return np.asarray(copies_of(np.asarray(rows.weights, float)[: len(rows), 0]))
 
 
-def _units(rows: Rows) -> int:
+def _total_copies(rows: Rows) -> int:
     return int(_copies(rows).sum())
 
 
 def _one_by_one(rows: Rows) -> Rows:
-    """Without padding, and with a row for each copy that a whole weight stands for."""
-    require_size("the data", _units(rows) * rows.width, MOST_ENTRIES, "use parametric=False")
+    """Return `rows` with no padding, and with a row of its own for each copy.
+
+    A parametric resample must draw each copy independently. Whole weights become 1, sampling
+    weights stay as they are, and a row that stands for no copy is dropped.
+    """
+    require_size("the data", _total_copies(rows) * rows.width, MOST_ENTRIES, "use parametric=False")
     copies = _copies(rows)
     chosen = np.repeat(np.arange(len(rows)), copies.astype(int))
-    found = rows.holding(jax.tree.map(partial(rearranged, lambda a: a[chosen]), rows.arrays))
-    if found.weights is None:
-        return found
-    return dataclasses.replace(found, weights=found.weights / copies[chosen, None])
+    repeated = rows.holding(
+        jax.tree.map(partial(rearranged, lambda array: array[chosen]), rows.arrays)
+    )
+    if repeated.weights is None:
+        return repeated
+    return dataclasses.replace(repeated, weights=repeated.weights / copies[chosen, None])
 
 
 class _Problem(NamedTuple):
+    """What every refit needs, apart from the data."""
+
     key: Array
-    family: Family | None  # if it is not fitted by EM, which goes on from the model
-    model: Model  # fitted to the rows themselves
-    sample: Sample  # of those, by which components are paired
+    family: Family | None  # one that EM does not fit, to be fitted afresh; `None` to go on by EM
+    model: Model  # that of the first fit
+    sample: Sample  # some of the real rows, by which the components of two fits are paired
     settings: options.Settings
     hard: Hard
-    unlabelled_weight: float | None
+    unlabelled_weight: float | None  # the factor on rows with no label; `None` without labels
+
+
+def _refits(
+    problem: _Problem,
+    rows: Rows,
+    count: int,
+    batch_size: int | None,
+    is_parametric: bool,
+    max_steps: int,
+) -> Fit:
+    """Call `_refit_all`, with its histories padded so that a new `max_steps` compiles nothing.
+
+    That is done only if the rows are padded too, and if it takes little memory. The histories are
+    cut back to `max_steps` afterwards.
+    """
+    slots = power_of_four(max(max_steps, options.MAX_STEPS))
+    is_padded = rows.count is not None and count * slots <= _MOST_PADDED_HISTORY
+    if is_padded:
+        problem = problem._replace(settings=dataclasses.replace(problem.settings, history=slots))
+    template = _one_by_one(rows) if is_parametric else rows
+    refits = _refit_all(problem, template, count, batch_size, is_parametric)
+    if not is_padded:
+        return refits
+    return refits._replace(history=rearranged(lambda steps: steps[:, :max_steps], refits.history))
 
 
 @program
 def _refit_all(
     problem: _Problem, rows: Rows, count: int, batch_size: int | None, is_parametric: bool
 ) -> Fit:
+    """Return the refits to `count` resamples of `rows`, as one `Fit` with that leading axis.
+
+    `batch_size` of them run at once, or by default as many as suit the platform. EM goes on from
+    the first fit, as its only start.
+    """
     key, family, model, sample, settings, hard, factor = problem
+    # Aligning takes weights `(rows,)`, without the leading axis that a start needs.
     sample = sample._replace(weights=sample.weights[0])
     if family is None:
-        # A resample gains only a few nats, however many rows it has, and must gain them all.
+        # A refit gains only a few nats, however many rows it has, and must not stop short of them.
         tol = settings.tol * jnp.minimum(_MOST_WEIGHT_OF_TOLERANCE / effective_size(rows), 1)
         settings = dataclasses.replace(settings.once(), tol=tol)
 
     def refit(drawn: Rows) -> Fit:
-        # The factor is no count of rows, so it comes after the draw.
+        """Fit one resample, and align its model with that of the first fit."""
+        # The factor on unlabelled rows counts no copies, so it is applied only after the draw.
         drawn = drawn if factor is None else reweigh(drawn, factor)
         refitted = fit_data(key, family or model, drawn, settings, hard)
         return refitted._replace(model=aligned(refitted.model, model, sample))

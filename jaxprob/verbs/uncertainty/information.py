@@ -1,4 +1,12 @@
-"""The curvature of the log-likelihood, and the scatter of the rows' scores, in free parameters."""
+"""The curvature of the log-likelihood, and the scatter of the rows' scores, in free parameters.
+
+The *free parameters* are unconstrained numbers that move a model within its constraints, and are
+all zero at the model itself (`moved_by_free`, in `protocol/parameters/parametric.py`). Here they
+form one vector of `size` entries. A row's *score* is the gradient of its log-density with respect
+to them.
+
+`verbs/uncertainty/standard_errors.py` is the caller, and `summaries/summary.py` uses `free_count`.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,18 +28,20 @@ from jaxprob.protocol.parameters.pytree import stack
 from jaxprob.runtime.programs import light_program
 from jaxprob.runtime.types import AnyArray
 
-# So many parameters are differentiated at once.
+# How many parameters are differentiated at once. The working memory of a row grows with this.
 _DIRECTIONS = 32
 
 
 class Information(NamedTuple):
-    gradient: Array  # (parameters,)
-    observed: Array  # minus the Hessian
-    scores: Array  # the sum of their outer products
-    squared: Array  # the same with squared weights
-    fractions: AnyArray  # how many weights are not whole
-    weight: Array
-    rows: Array  # that have any
+    """The totals over the rows from which the covariance of the free parameters follows."""
+
+    gradient: Array  # (size,): that of the log-likelihood, with any prior
+    observed: Array  # (size, size): the observed information, which is minus the Hessian
+    scores: Array  # (size, size): the weighted sum of the outer products of the rows' scores
+    squared: Array  # (size, size): the same sum, with the weights squared
+    fractions: AnyArray  # how many weights are not whole; with any, they are sampling weights
+    weight: Array  # the total weight of the rows
+    rows: Array  # how many rows have any weight
 
 
 def free_count(model: Model) -> int:
@@ -40,7 +50,11 @@ def free_count(model: Model) -> int:
 
 @light_program
 def _row_for_each_free(model: Model) -> Array:
-    """An array of no entries. As a program, it spares later processes the trace."""
+    """Return an empty array `(size, 0)`, whose length is the number of free parameters.
+
+    Counting them takes a trace of the model. Programs are cached on disk, so giving the count as
+    the shape of a program's result spares later processes that trace.
+    """
     shapes: dict[str, Array] = {}
 
     def note(name: str, shape: tuple[int, ...]) -> Array:
@@ -51,7 +65,11 @@ def _row_for_each_free(model: Model) -> Array:
 
 
 def moved(model: Model, vector: Array) -> Model:
-    """By a vector of all its free parameters."""
+    """Return `model` moved by the `vector` `(size,)` of all its free parameters.
+
+    The model asks for them an array at a time, and each request takes the next entries of the
+    vector.
+    """
     taken: dict[str, Array] = {}
 
     def free(name: str, shape: tuple[int, ...]) -> Array:
@@ -62,27 +80,40 @@ def moved(model: Model, vector: Array) -> Model:
 
 
 def along_each(function: Callable[[Array], Any], size: int) -> Any:
-    """The derivatives of `function` at zero, with a leading axis of its `size` parameters."""
+    """Return the derivatives at zero of `function`, which takes a vector of `size` parameters.
+
+    The result is shaped as the function's own, with a leading axis of parameters on each array. It
+    is `jax.jacfwd` in batches of `_DIRECTIONS`, which bounds the memory.
+    """
     zero = jnp.zeros(size, working_dtype())
     batch = min(size, _DIRECTIONS)
-    # Whole batches, so that a last short one is not compiled apart.
+    # Zero directions fill up the last batch, so that a short one need not be compiled apart.
     directions = jnp.eye(-(-size // batch) * batch, size, dtype=zero.dtype).reshape(-1, batch, size)
-    found = lax.map(jax.vmap(jax.linearize(function, zero)[1]), directions)
-    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:size], found)
+    derivatives = lax.map(jax.vmap(jax.linearize(function, zero)[1]), directions)
+    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:size], derivatives)
 
 
 @reduces_rows
 def information(model: Model, rows: Rows, size: int) -> Information:
-    """Any pseudocount's prior adds to the curvature."""
+    """Return the `Information` of `rows` about the `size` free parameters of `model`.
+
+    It takes one pass. The prior of any pseudocount adds to the gradient and the curvature, but not
+    to the products of the scores.
+    """
     form = Form(rows.may_have_missing, whitened=rows.basis is not None)
 
     def of_block(block: Block) -> Information:
+        """Return the totals of one block of rows.
+
+        One forward derivative of the gradient gives the Hessian. The rows' log-densities come with
+        that gradient, so the same derivative gives their scores `(size, rows)`.
+        """
         weights = block.weights
 
         def total(vector: Array) -> tuple[Array, Array]:
             e_step = moved(model, vector).lone_e_step(form, SOFT)
-            scores = jnp.where(weights > 0, e_step.infer(block)[0][0], 0)
-            return (weights * scores).sum(), scores
+            log_densities = jnp.where(weights > 0, e_step.infer(block)[0][0], 0)
+            return (weights * log_densities).sum(), log_densities
 
         hessian, scores = along_each(jax.grad(total, has_aux=True), size)
         weighted = scores * weights[None]
@@ -90,13 +121,19 @@ def information(model: Model, rows: Rows, size: int) -> Information:
         squared = products if rows.weights is None else matmul(weighted, weighted.T)
         fractions, count = fractional_weights(weights), (weights > 0).sum(dtype=weights.dtype)
         return Information(
-            weighted.sum(1), -hessian, products, squared, fractions, weights.sum(), count
+            gradient=weighted.sum(1),
+            observed=-hessian,
+            scores=products,
+            squared=squared,
+            fractions=fractions,
+            weight=weights.sum(),
+            rows=count,
         )
 
     def prior(vector: Array) -> Array:
         return jnp.asarray(stack(moved(model, vector)).prior_log_density(), vector.dtype)
 
     cost = model.lone_e_step(form).cost(rows.width) * min(size, _DIRECTIONS) + size
-    found = rows.total(of_block, block_size(cost), form.missing)
+    totals = rows.total(of_block, block_size(cost), form.missing)
     slope, bend = along_each(jax.value_and_grad(prior), size)
-    return found._replace(gradient=found.gradient + slope, observed=found.observed - bend)
+    return totals._replace(gradient=totals.gradient + slope, observed=totals.observed - bend)

@@ -1,4 +1,10 @@
-"""Whether a larger family fits better than chance would have it, by the parametric bootstrap."""
+"""The verb `likelihood_ratio_test`: whether a larger family gains more than chance would give.
+
+The statistic is twice the log-likelihood that the larger family gains. Between mixtures it has no
+chi-squared distribution, so it is simulated, by the parametric bootstrap: both families are
+refitted to data that is drawn from the *null* model, which is the fit of the smaller one. Only
+users call it.
+"""
 
 from typing import Any, NamedTuple
 
@@ -31,6 +37,7 @@ from jaxprob.runtime.types import DataLike
 from jaxprob.verbs.selection.select import on_same_positions
 from jaxprob.verbs.uncertainty.simulation import simulator
 
+# With any of these bits in the status of a simulation, its statistic cannot be trusted.
 _DISTORTING = int(Status.NOT_FINITE | Status.INVALID_INPUT | Status.ON_FLOOR)
 
 
@@ -89,29 +96,41 @@ def likelihood_ratio_test(
     if all(map(_has_lags, families)):
         families = on_same_positions(families)
     settings = options.settings(max_steps, options.tolerance(larger, tol), restarts)
-    is_wanted = any(family.covariate_support() for family in families)
+    any_takes_covariates = any(family.covariate_support() for family in families)
     fits, data = [], []
     for family in families:
-        is_spared = is_wanted and family.covariate_support() is None
-        given = Block(x, None if is_spared else covariates)
+        ignores_covariates = any_takes_covariates and family.covariate_support() is None
+        given = Block(x, None if ignores_covariates else covariates)
         rows = rows_for_start(family, given, missing=missing, may_pack=False)
         rows.require_one_device("likelihood_ratio_test")
         data.append(rows.holding(rows.without_padding(rows.arrays)))
         provenance = Provenance.of(family, Block(x, covariates))
         fits.append(provenance.record(fit_data(key, family, rows, settings)))
         report(fits[-1], settings, rows)
-    problem = _Problem(key, titled(fits[0].model, {}), families[1], settings)
+    problem = _Problem(
+        key=key, null=titled(fits[0].model, {}), larger=families[1], settings=settings
+    )
     simulated, status = on_host(_simulate(problem, data, count, batch_size))
     totals = on_host([fit.log_likelihood for fit in fits])
     xp = namespace(totals, simulated)
     statistic = xp.maximum(2 * (totals[1] - totals[0]), 0)
-    # A simulation that failed counts against the larger family.
+    # A simulation that failed gives NaN, which this comparison counts against the larger family.
     p_value = (1 + (~(simulated < statistic)).sum()) / (1 + count)
-    if xp is np and (troubles := status & _DISTORTING).any():
+    if xp is np:
+        _warn_of_troubles(status)
+    result = LikelihoodRatio(
+        statistic=statistic, p_value=p_value, simulated=simulated, smaller=fits[0], larger=fits[1]
+    )
+    return jax.device_put(result)
+
+
+def _warn_of_troubles(status: np.ndarray) -> None:
+    """Warn if the `status` `(resamples,)` of any simulation may have distorted the p-value."""
+    troubles = status & _DISTORTING
+    if troubles.any():
         reasons = explain(np.bitwise_or.reduce(troubles))
-        message = f"the p-value may be too large: in {np.count_nonzero(troubles)} of {count}"
+        message = f"the p-value may be too large: in {np.count_nonzero(troubles)} of {len(status)}"
         warn(f"{message} simulations, {reasons}", ConvergenceWarning)
-    return jax.device_put(LikelihoodRatio(statistic, p_value, simulated, fits[0], fits[1]))
 
 
 def _has_lags(family: Family) -> bool:
@@ -119,19 +138,31 @@ def _has_lags(family: Family) -> bool:
 
 
 class _Problem(NamedTuple):
+    """What every simulation needs, apart from the data."""
+
     key: Array
-    null: Model
+    null: Model  # the fit of the smaller family, without the names of its columns
     larger: Family
     settings: options.Settings
 
 
 @program
 def _simulate(problem: _Problem, data: list[Rows], count: int, batch_size: int | None) -> Any:
+    """Return the statistics `(count,)` of as many simulated data sets, and the status of each.
+
+    `data` holds the real rows as the smaller and as the larger family take them, which may differ
+    in their covariates. `batch_size` simulations run at once, or by default as many as suit the
+    platform.
+    """
     key, null, larger, settings = problem
     once = settings.once()
     draw = simulator(null, data[0])
 
     def of_number(number: Array) -> tuple[Array, Array]:
+        """Draw one data set, and return its statistic and the joint status of its two fits.
+
+        The smaller fit goes on from the null model, and the larger family is fitted afresh.
+        """
         draw_key, fit_key = jax.random.split(jax.random.fold_in(key, -2 - number))
         for_null = draw(draw_key)
         for_larger = data[1].holding(Block(for_null.values, data[1].covariates))

@@ -1,4 +1,18 @@
-"""Standard errors by automatic differentiation and the delta method."""
+"""The verb `standard_errors`, which works by automatic differentiation and the delta method.
+
+The *free parameters* are `size` unconstrained numbers that move the model, and are zero at the fit.
+A row's *score* is the gradient of its log-density with respect to them. There are three steps:
+
+- `information` (`verbs/uncertainty/information.py`) totals the curvature and the scores' products.
+- `_covariance` inverts those. It sets aside the parameters that lie on a *boundary*, such as a
+  probability of 0, and the directions that are *flat*, which the data does not identify.
+- `_delta` carries that covariance to the quantities that were asked for, and gives NaN to any that
+  depends on a boundary or a flat direction.
+
+Covariates are centred and whitened throughout, and a `basis` converts a model back to the user's
+units (`data/transforms/basis.py`). Users call the verb, and `summaries/summary.py` calls
+`errors_by`.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -45,13 +59,20 @@ from jaxprob.verbs.uncertainty.whitened_form import (
 )
 
 MOST_PARAMETERS = 4096
+"""The most free parameters. The steps hold and decompose several matrices `(size, size)`."""
+
 Method = Literal["auto", "hessian", "scores", "sandwich"]
+"""The ways to estimate the covariance, which `standard_errors` describes."""
+
 METHODS = get_args(Method)
-# Beside the largest eigenvalue of the information, one below this share is rounding, in float32.
+
+# In float32, an eigenvalue of the information below this share of the largest is only rounding.
 _SINGULAR = 4e-6
-# Along a direction in which no row's score moves, less curvature than this is only the fit's error.
+# Along a direction in which no row's score moves, a scaled curvature below this comes only from the
+# fit's distance to the exact optimum.
 _REDUNDANT = 1e-2
-# A quantity has no error if this share of its gradient lies along such directions, or a boundary.
+# A quantity's standard error is NaN if more than this share of the length of its gradient lies
+# along flat directions, or along parameters on a boundary.
 _MOST_UNKNOWN = 0.03
 
 
@@ -67,7 +88,7 @@ def standard_errors(
     covariates: ArrayLike | None = None,
     missing: bool = True,
 ) -> Any:
-    """The standard error of each entry of a fitted `model`, or of `of(model)`, in the same shape.
+    """Return the standard errors of a fitted `model`, or of `of(model)`, in the same shape.
 
     An entry on a boundary, or one that the data does not identify, gets NaN and a warning. One that
     is fixed, such as the log-odds of class 0, gets 0.
@@ -92,7 +113,8 @@ def standard_errors(
         errors = errors_by(_own_delta, model, given, method, missing)
         errors = model._shaped_as_model(errors) if isinstance(model, Fit) else errors
         return titled(errors, titles_of(model))
-    # A program would hold on to each new function, and to what that closes over.
+    # This is a plain `jit`, since the cache of programs would hold on to each new function `of`,
+    # and to what that closes over.
     return errors_by(jax.jit(partial(_delta, of=of)), model, given, method, missing)
 
 
@@ -110,13 +132,14 @@ def errors_by(
     size = free_count(checked)
     require_size("the free parameters", size, MOST_PARAMETERS, "use bootstrap")
     rows = load_rows(checked, given, by_row=False, missing=missing)
-    # The rows say nothing of a redundant covariate, and the coefficients still move along it.
+    # `basis` sets a redundant covariate to zero, so the rows say nothing of its coefficient. The
+    # way back keeps that covariate, so that the coefficients that move with it are seen to be flat.
     basis, whole_basis = bases_of(checked, rows)
     checked, rows = into(basis, checked), with_basis(rows, basis)
     checked = in_whitened_form(checked, rows)
     method = "hessian" if method == "auto" and given.weights is None else method
     errors = _errors(delta, method, size, checked, rows, whole_basis)
-    if_concrete(lambda found: _warn_of_unknown(on_host(found), method), errors)
+    if_concrete(lambda concrete: _warn_of_unknown(on_host(concrete), method), errors)
     return errors
 
 
@@ -143,75 +166,133 @@ def _errors_in_steps(
 
 
 class _Covariance(NamedTuple):
-    """Of the free parameters, each times its `scale`."""
+    """The covariance of the *scaled* parameters: the free ones, each multiplied by its `scale`."""
 
-    matrix: Array
-    scale: Array
-    is_interior: Array
-    flat: Array  # the projection on the directions that are not identified
+    matrix: Array  # (size, size)
+    scale: Array  # (size,): the square root of each parameter's curvature, or 1 on a boundary
+    is_interior: Array  # (size,): whether the parameter lies off every boundary
+    flat: Array  # (size, size): the projection on the directions that are not identified
 
 
 def _spectral(matrix: Array, function: Callable[[Array], Array]) -> Array:
+    """Return the symmetric `matrix` with `function` applied to its eigenvalues.
+
+    A `function` that gives flags makes the projection on the eigenvectors that it flags.
+    """
     values, vectors = eigh((matrix + matrix.T) / 2)
     return matmul(vectors * function(values)[None], vectors.T)
 
 
 @program
-def _covariance(found: Information, method: str) -> _Covariance:
-    curvature, size = abs(diagonal(found.observed)), len(found.gradient)
-    # Towards a boundary the likelihood flattens exponentially, so its slope is its curvature.
-    is_weak = curvature < jnp.maximum(
-        jnp.minimum(found.weight / found.rows, 1), 1e-4 * found.weight
-    )
-    is_sloping = abs(found.gradient) > curvature / 2
-    is_empty = curvature < 1e-3 * jnp.minimum(found.weight / found.rows, 1)
-    is_interior = ~(is_weak & is_sloping) & ~is_empty
+def _covariance(totals: Information, method: str) -> _Covariance:
+    """Return the covariance of the scaled parameters, by the given `method`.
+
+    With `H` for the observed information and `S` for the products of the scores, it is `inv(H)` for
+    `"hessian"`, `inv(S)` for `"scores"`, and `inv(H) @ S @ inv(H)` for `"sandwich"`. `"auto"` is
+    the sandwich if any weight is not whole, and otherwise `inv(H)`. The sandwich takes the squares
+    of such weights in `S`. Each inverse leaves out the boundaries and the flat directions.
+    """
+    curvature, size = abs(diagonal(totals.observed)), len(totals.gradient)
+    is_interior = _are_interior(totals, curvature)
+    # Scaling gives the observed information a unit diagonal, so that one threshold suits all units.
     scale = jnp.sqrt(jnp.where(is_interior, curvature, 1))
     is_kept, identity = outer(is_interior, is_interior), jnp.eye(size, dtype=scale.dtype)
     observed, scores, squared = (
         jnp.where(is_kept, matrix / outer(scale, scale), 0)
-        for matrix in (found.observed, found.scores, found.squared)
+        for matrix in (totals.observed, totals.scores, totals.squared)
     )
     least = _SINGULAR * (jnp.finfo(scale.dtype).eps / np.finfo(np.float32).eps) ** 0.25
 
-    # Unlike the curvature, the scores show a redundancy exactly, even short of the optimum.
-    still = _spectral(scores, lambda values: values <= least * values.max())
-    within = matmul(matmul(still, observed), still) + (identity - still)
-    limit = _REDUNDANT * (found.rows > 2 * size)
-    rest = _spectral(within, lambda values: abs(values) >= limit)
+    rest = _without_redundancy(observed, scores, identity, least, totals.rows)
     matrix = matmul(matmul(rest, scores if method == "scores" else observed), rest)
     values, vectors = eigh((matrix + matrix.T) / 2)
     is_known = values > least * jnp.maximum(values.max(), 1)
     inverse = matmul(vectors * jnp.where(is_known, 1 / values, 0)[None], vectors.T)
     flat = matmul(vectors * ~is_known[None], vectors.T)
     if method in ("sandwich", "auto"):
-        is_sampled = found.fractions > 0
+        is_sampled = totals.fractions > 0
         is_sandwich = is_sampled | (method == "sandwich")
         sandwich = matmul(matmul(inverse, jnp.where(is_sampled, squared, scores)), inverse)
         inverse = jnp.where(is_sandwich, sandwich, inverse)
-        # With few rows the scores have no scatter in some directions, which says nothing.
-        flat = jnp.where(is_sandwich & (found.rows <= is_known.sum()), identity, flat)
-    return _Covariance(inverse, scale, is_interior, flat)
+        # With no more rows than directions, the scores have no scatter in some, which would pass
+        # for certainty. Every direction then counts as flat.
+        flat = jnp.where(is_sandwich & (totals.rows <= is_known.sum()), identity, flat)
+    return _Covariance(matrix=inverse, scale=scale, is_interior=is_interior, flat=flat)
+
+
+def _are_interior(totals: Information, curvature: Array) -> Array:
+    """Return `(size,)`: which free parameters lie off every boundary, from their `curvature`.
+
+    A boundary lies at infinity in the free parameters. The likelihood flattens exponentially
+    towards it, so there its slope is about as large as its curvature, and both are small. A
+    parameter with next to no curvature is not interior either. Curvatures are judged beside the
+    mean weight of a row, up to 1, and beside the total weight.
+    """
+    is_weak = curvature < jnp.maximum(
+        jnp.minimum(totals.weight / totals.rows, 1), 1e-4 * totals.weight
+    )
+    is_sloping = abs(totals.gradient) > curvature / 2
+    is_empty = curvature < 1e-3 * jnp.minimum(totals.weight / totals.rows, 1)
+    return ~(is_weak & is_sloping) & ~is_empty
+
+
+def _without_redundancy(
+    observed: Array, scores: Array, identity: Array, least: Any, row_count: Array
+) -> Array:
+    """Return the projection `(size, size)` that removes the directions that change no density.
+
+    `observed` and `scores` are the scaled matrices of `Information`. Unlike the curvature, the
+    scores show a redundancy exactly, even short of the optimum: an eigenvalue is at most the share
+    `least` of the largest. Such a direction is removed if it also has little curvature. Nothing is
+    removed with `2 * size` rows or fewer, whose scores may vanish in a direction for want of rows.
+    """
+    still = _spectral(scores, lambda values: values <= least * values.max())
+    # This is the curvature among the directions in which no score moves, and 1 in all the others.
+    within = matmul(matmul(still, observed), still) + (identity - still)
+    limit = _REDUNDANT * (row_count > 2 * len(identity))
+    return _spectral(within, lambda values: abs(values) >= limit)
 
 
 def _delta(model: Model, basis: Basis | None, covariance: _Covariance, of: Any) -> Any:
+    """Return the standard errors of `of(model)`, or of the model's own entries if `of` is `None`.
+
+    `model` is in the form and the covariates' `basis` in which `covariance` was measured. The
+    function `of` sees the ordinary model, in the user's units.
+    """
+
     def quantities(base: Model, vector: Array) -> Any:
+        """Return what the errors are wanted of, at `base` moved by the free parameters `vector`."""
         base = out_of(basis, unadjusted(moved(base, vector)))
         if of is None:
             return without_whitening(base)
-        found = unadjusted(of(anchored(base, out_of(basis, unadjusted(model)))))
-        return jax.tree.map(lambda array: jnp.asarray(array, float), found)
+        result = unadjusted(of(anchored(base, out_of(basis, unadjusted(model)))))
+        return jax.tree.map(lambda array: jnp.asarray(array, float), result)
 
     def gradients(base: Model) -> Array:
         return along_each(lambda vector: ravel_pytree(quantities(base, vector))[0], size).T
 
     size = len(covariance.scale)
     value, unravel = ravel_pytree(quantities(model, jnp.zeros_like(covariance.scale)))
-    # A probability of exactly 0 has no gradient, as a constant has none, until it is nudged.
+    # A probability of exactly 0 has no gradient, and nor has a constant. The gradients of a nudged
+    # model tell them apart, since only the constant still has none there.
     both = jax.tree.map(
         lambda leaf: jnp.stack([leaf, jnp.where(leaf == 0, 1e-3, leaf * 0.999)]), model
     )
     slopes, nudged = jax.lax.map(gradients, both)
+    errors = unravel(_errors_from_gradients(value, slopes, nudged, covariance))
+    return with_blank_whitening(errors) if of is None else errors
+
+
+def _errors_from_gradients(
+    value: Array, slopes: Array, nudged: Array, covariance: _Covariance
+) -> Array:
+    """Return `sqrt(g @ covariance @ g)` for the gradient `g` of each quantity, or NaN.
+
+    `value` is `(quantities,)`. `slopes` holds the gradients `(quantities, size)` in the free
+    parameters, and `nudged` holds those of a slightly changed model. A quantity gets NaN if it is
+    not finite, if it depends on a boundary or a flat direction, or if it moves only once nudged.
+    """
+    # Each gradient is divided by its largest entry, so that its squares stay within range.
     unit = abs(slopes).max(1, keepdims=True)
     slopes = jnp.where(unit > 0, slopes / unit, 0)
     on_boundary = (slopes**2 * ~covariance.is_interior[None]).sum(1) > _MOST_UNKNOWN**2
@@ -220,16 +301,18 @@ def _delta(model: Model, basis: Basis | None, covariance: _Covariance, of: Any) 
     unknown = ratio((matmul(slopes, covariance.flat) * slopes).sum(1), (slopes**2).sum(1))
     errors = jnp.sqrt((matmul(slopes, covariance.matrix) * slopes).sum(1)) * unit[:, 0]
     is_sound = ~on_boundary & (unknown <= _MOST_UNKNOWN**2) & jnp.isfinite(value)
-    found = unravel(jnp.where(is_sound, errors, jnp.nan))
-    return with_blank_whitening(found) if of is None else found
+    return jnp.where(is_sound, errors, jnp.nan)
 
 
 compiled_delta = program(_delta)
+"""`_delta` as a cached program, for a function `of` that the cache may hold on to."""
+
 # The delta method for the model's own entries.
 _own_delta = partial(compiled_delta, of=None)
 
 
 def _warn_of_unknown(errors: Any, method: str) -> None:
+    """Warn if any of the `errors` is NaN, with how many are in each array and the likely causes."""
     counts = {
         jax.tree_util.keystr(path).lstrip(".") or "the result": np.isnan(leaf).sum()
         for path, leaf in jax.tree_util.tree_flatten_with_path(errors)[0]

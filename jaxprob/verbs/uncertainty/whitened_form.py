@@ -3,6 +3,11 @@
 Beside a trend, the derivatives with respect to the coefficients of neighbouring lags agree to more
 digits than float32 has, and the curvature lies in their differences. So the derivatives are taken
 with respect to coefficients on the whitened lags, and never pass through the model's own.
+
+The *lags* are the earlier values on which a position is regressed, and their *whitening* is the
+change of basis that makes them uncorrelated. A model that is `WhitensLags`
+(`protocol/capabilities.py`) keeps it in its field `whitening`. The caller is
+`verbs/uncertainty/standard_errors.py`.
 """
 
 import copy
@@ -15,7 +20,8 @@ from jaxprob.protocol.capabilities import WhitensLags
 from jaxprob.protocol.model import Model, map_models, models_in
 from jaxprob.runtime.tracing import without_gradient
 
-# From a model that was built by hand, one step finds the lags' mean and two more their whitening.
+# The steps of EM that measure a whitening. From a model that was built by hand, one step finds the
+# mean of the lags, and two more find their whitening.
 _MEASURING_STEPS = 3
 
 
@@ -30,20 +36,24 @@ def in_whitened_form(model: Model, rows: Rows) -> Model:
     for _ in range(_MEASURING_STEPS):
         measured = maximise(measured, expect(measured, rows)[0])[0]
     return map_models(
-        lambda part, other: part.in_whitened_form(other), model, measured, only=WhitensLags
+        lambda inner, other: inner.in_whitened_form(other), model, measured, only=WhitensLags
     )
 
 
 def without_whitening(model: Model) -> Model:
-    """Drop those arrays, which grow with the square of the lags and have no standard errors."""
+    """Return `model` with `None` for each field `whitening`.
 
-    def dropped(part: Any) -> Any:
-        vars(part := copy.copy(part))["whitening"] = None
-        return part
+    Those arrays grow with the square of the lags, and have no standard errors. The field is set on
+    a copy directly, since building the model anew would fill it with zeros.
+    """
+
+    def dropped(inner: Any) -> Any:
+        vars(inner := copy.copy(inner))["whitening"] = None
+        return inner
 
     return map_models(dropped, model, only=WhitensLags)
 
 
 def with_blank_whitening(model: Model) -> Model:
     """Undo `without_whitening`, with zeros, as building a model anew does."""
-    return map_models(lambda part: part.with_parameters({}), model, only=WhitensLags)
+    return map_models(lambda inner: inner.with_parameters({}), model, only=WhitensLags)
