@@ -1,4 +1,15 @@
-"""Exact inference on Markov chains. As a chain, an `HMM` stands for its hidden one."""
+"""Exact inference on Markov chains and on series. This is the public module `jaxprob.markov`.
+
+As a chain, an `HMM` stands for its hidden one.
+
+- `horizon.py` gives the distribution at each position, and `evidence.py` gives whole paths.
+- `structure.py` says what a chain does in the long run, and `passage.py` when it reaches a state.
+- `counting.py` counts observed transitions, and gives their standard errors.
+- `hidden.py` and `series.py` filter, smooth and forecast the states behind observed sequences.
+- `pseudo_residuals.py` checks a model of sequences against its data.
+- `plain.py` runs the recursions of an HMM on plain arrays.
+- `arguments.py` checks the arguments of the others.
+"""
 
 from jaxprob.markov.counting import counts, standard_errors
 from jaxprob.markov.evidence import most_likely_path, sample_given

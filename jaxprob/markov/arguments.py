@@ -1,4 +1,10 @@
-"""Checks on the chains and the evidence that inference is given."""
+"""Checks on the chains and the evidence that the functions of `markov/` are given.
+
+A `MarkovChain` has discrete states, and a `GaussianChain` has vectors as its states. A chain is
+*homogeneous* if all its steps have the same transition, and it then has no length of its own.
+*Evidence* is what the user knows of the states of one sequence. `plot/matrices.py` also calls
+`any_chain`.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,6 +32,7 @@ from jaxprob.runtime.tracing import namespace, possibly
 
 
 def any_chain(chain: Any) -> MarkovChain | GaussianChain:
+    """Return the checked `chain`, or the hidden chain of an `HMM`. Raise for any other model."""
     chain = checked_model(chain)
     if isinstance(chain, HMM):
         return MarkovChain(chain.initial, chain.transition, pseudocount=chain.pseudocount)
@@ -41,6 +48,7 @@ def any_chain(chain: Any) -> MarkovChain | GaussianChain:
 
 
 def discrete_chain(chain: Model) -> MarkovChain:
+    """Return `any_chain(chain)`, or raise if its states are not discrete."""
     chain = any_chain(chain)
     if not isinstance(chain, MarkovChain):
         raise TypeError("this needs a MarkovChain, whose states are discrete")
@@ -48,6 +56,7 @@ def discrete_chain(chain: Model) -> MarkovChain:
 
 
 def homogeneous_chain(chain: Model, *, any_order: bool = False) -> MarkovChain:
+    """Return a discrete homogeneous chain, of the first order unless `any_order`, or raise."""
     chain = discrete_chain(chain)
     if chain.chain_sizes.steps is not None:
         raise ValueError("this needs a homogeneous chain, and this one changes with time")
@@ -57,21 +66,31 @@ def homogeneous_chain(chain: Model, *, any_order: bool = False) -> MarkovChain:
 
 
 def checked_length(chain: MarkovChain | GaussianChain, length: int) -> int:
-    """A number of positions, for each of which inference holds a distribution."""
+    """Return `length`, or raise if a distribution for each of so many positions is too large."""
     length = whole_number("length", length, 1)
-    each = chain.initial.size if isinstance(chain, MarkovChain) else chain.initial_covariance.size
+    entries = (
+        chain.initial.size if isinstance(chain, MarkovChain) else chain.initial_covariance.size
+    )
     advice = "use distribution_at for one far position"
-    require_size("the distributions at all positions", length * each, MOST_ENTRIES, advice)
+    require_size("the distributions at all positions", length * entries, MOST_ENTRIES, advice)
     return length
 
 
 def to_one(probs: Array) -> Array:
-    """Remove the rounding from sums over the last axis, which many steps would compound."""
+    """Scale `probs` to sum to 1 on the last axis, since many steps would compound their rounding.
+
+    The sum counts as a constant, so the scaling does not alter gradients.
+    """
     return probs / lax.stop_gradient(probs.sum(-1, keepdims=True))
 
 
 def load_evidence(chain: MarkovChain | GaussianChain, evidence: Any, length: int | None) -> Rows:
-    """One sequence of at least `length`, from a shorter one or a dict from positions to states."""
+    """Return `evidence` as `Rows` that hold one sequence, which is missing where nothing is known.
+
+    `evidence` is a dict from positions to states, or a sequence that may have missing values. The
+    result has `length` positions, or more if the evidence goes further. Concrete evidence is
+    checked at once, even under the caller's `jit`.
+    """
     depth = chain.data_support().shape.depth
     with jax.ensure_compile_time_eval():
         if isinstance(evidence, Mapping):
@@ -94,7 +113,7 @@ def load_evidence(chain: MarkovChain | GaussianChain, evidence: Any, length: int
 
 
 def _placed(values: Any, positions: np.ndarray, length: int) -> Any:
-    """One sequence, which is missing elsewhere."""
+    """Return one sequence `(1, length, ...)` with `values` at `positions`, and NaN elsewhere."""
     xp = namespace(values)
     x = xp.full((1, length, *values.shape[1:]), np.nan, working_dtype())
     if xp is not np:
@@ -104,11 +123,13 @@ def _placed(values: Any, positions: np.ndarray, length: int) -> Any:
 
 
 def _read_states(chain: MarkovChain | GaussianChain, values: Any) -> Any:
+    """Return the user's states as an array. Those of a discrete chain become their codes."""
     if isinstance(chain, GaussianChain):
         return read_array(values, "evidence")
     return code_states(unwrap(values, "evidence"), chain.data_support(), "evidence")
 
 
 def require_possible(is_possible: Array) -> None:
+    """Raise if the evidence is known to be impossible. A traced flag passes."""
     if not possibly(is_possible):
         raise ValueError("the evidence has probability zero under the chain")

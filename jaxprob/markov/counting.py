@@ -1,4 +1,10 @@
-"""Counts of transitions, and the uncertainty that they leave."""
+"""The verbs `counts` and `standard_errors`, for a chain whose states are observed.
+
+Only users call them. A transition counts only if it is observed *whole*: the state that it reaches,
+and the `order` states before that. The chain's `Layout`
+(`models/sequences/discrete_chain/layout.py`), which is also called its `chain_sizes`, does the
+counting.
+"""
 
 import jax.numpy as jnp
 from jax import Array
@@ -25,7 +31,7 @@ from jaxprob.runtime.types import AnyArray, DataLike
 def counts(
     x: DataLike, states: int, *, order: int = 1, homogeneous: bool = True, missing: bool = True
 ) -> Array:
-    """How often each transition is observed whole in `x`: int32, shaped as a chain's `transition`.
+    """Count each transition that `x` holds whole, in int32 and shaped as a chain's `transition`.
 
     >>> jp.markov.counts([[0, 0, 1], [1, 1]], 2).tolist()
     [[1, 1], [0, 1]]
@@ -37,6 +43,7 @@ def counts(
 
 @reduces_rows
 def _counts(rows: Rows, layout: Layout) -> Array:
+    """Return the counts of transitions, with an axis for each of their `order + 1` states."""
     table = layout.count_rows(rows)[1]
     table = table.reshape(*table.shape[:-2], *(layout.states,) * (layout.order + 1))
     return rows.unless_invalid(table)
@@ -46,11 +53,12 @@ def _counts(rows: Rows, layout: Layout) -> Array:
 def standard_errors(
     chain: MarkovChain, x: DataLike, *, weights: ArrayLike | None = None, missing: bool = True
 ) -> Array:
-    """`sqrt(p (1 - p) / n)` for each entry `p` of `transition`, whose state `x` leaves `n` times.
+    """Return `sqrt(p (1 - p) / n)` for each entry `p` of the chain's `transition`.
 
-    It is infinite for a state that is never left. Transitions that touch a missing value are not
-    counted, which errs on the large side. Weights that are not all whole are sampling weights, and
-    `n` is then Kish's effective number.
+    `n` is how often `x` leaves the state of that entry, so the error is infinite for a state that
+    is never left. Transitions that touch a missing value are not counted, which errs on the large
+    side. Weights that are not all whole are sampling weights, and `n` is then Kish's effective
+    number.
 
     >>> chain = jp.MarkovChain([1, 0], [[0.5, 0.5], [0.5, 0.5]])
     >>> jp.markov.standard_errors(chain, [0, 0, 0, 0, 1]).tolist()
@@ -64,7 +72,14 @@ def standard_errors(
 
 @reduces_rows
 def _standard_errors(chain: MarkovChain, rows: Rows) -> Array:
+    """Return the binomial standard errors, shaped as `chain.transition`.
+
+    `n` is the total weight of a state's departures. With sampling weights it is the square of that
+    total, divided by the total of their squares.
+    """
+
     def count(block: Block) -> tuple[Array, AnyArray]:
+        """Count a block's moves by weight and by squared weight, and its fractional weights."""
         x, weights = block.values, block.weights
         powers = jnp.stack([weights, weights**2])
         return chain.chain_sizes.count_weighted(as_codes(x), powers)[1], fractional_weights(weights)

@@ -1,4 +1,13 @@
-"""Whole paths, given what is known of them."""
+"""The verbs `most_likely_path` and `sample_given`: paths of a chain, given some of its states.
+
+Only users call them. The *evidence* is what is known of one sequence. The programs get it as
+`rows`, which hold that one sequence, with missing values wherever nothing is known
+(`markov/arguments.py`). It may go on past the `length` that was asked for, so paths are cut to that
+length at the end.
+
+A program cannot raise. It returns a flag that says whether the evidence is possible, and if not it
+fills its paths with NaN, or with -1 for discrete states.
+"""
 
 from functools import partial
 from typing import Any
@@ -27,21 +36,32 @@ from jaxprob.verbs.adjustments import given_start
 
 @verb
 def most_likely_path(chain: MarkovChain | GaussianChain, length: int, evidence: Any = ()) -> Array:
-    """`(length,)` or `(length, d)`: the likeliest sequence. `evidence` is as in `marginals`.
+    """Return the likeliest sequence, `(length,)` or `(length, d)`.
+
+    `evidence` is as in `marginals`.
 
     >>> cycle = jp.MarkovChain([0.5, 0.5], [[0.1, 0.9], [0.9, 0.1]])
     >>> jp.markov.most_likely_path(cycle, 4, {3: 0}).tolist()
     [1, 0, 1, 0]
     """
     chain, length = any_chain(chain), whole_number("length", length, 1)
-    path, is_possible = _best(given_start(chain), load_evidence(chain, evidence, length), length)
+    path, is_possible = _likeliest_path(
+        given_start(chain), load_evidence(chain, evidence, length), length
+    )
     require_possible(is_possible)
     return path
 
 
 @program
-def _best(model: MarkovChain | GaussianChain, rows: Rows, length: int) -> tuple[Array, Array]:
-    x, is_possible = _sequence(model, rows)
+def _likeliest_path(
+    model: MarkovChain | GaussianChain, rows: Rows, length: int
+) -> tuple[Array, Array]:
+    """Return the likeliest path that agrees with the evidence, and whether that is possible.
+
+    A discrete chain takes Viterbi's algorithm. The path of a Gaussian chain is jointly normal, so
+    its mode is the smoothed mean.
+    """
+    x, is_possible = _decoded_evidence(model, rows)
     if isinstance(model, GaussianChain):
         path = kalman.smooth(model.dynamics, x)[0]
     else:
@@ -53,7 +73,9 @@ def _best(model: MarkovChain | GaussianChain, rows: Rows, length: int) -> tuple[
 def sample_given(
     key: Array, chain: MarkovChain | GaussianChain, n: int, length: int, evidence: Any
 ) -> Array:
-    """`(n, length)` or `(n, length, d)`: draws that agree with `evidence`, as in `marginals`.
+    """Draw sequences `(n, length)` or `(n, length, d)` that agree with `evidence`.
+
+    `evidence` is as in `marginals`.
 
     >>> rain = jp.MarkovChain([0.5, 0.5], [[1.0, 0.0], [0.5, 0.5]])
     >>> jp.markov.sample_given(jax.random.key(0), rain, 2, 3, {2: 1}).tolist()
@@ -61,7 +83,7 @@ def sample_given(
     """
     chain, length = any_chain(chain), whole_number("length", length, 1)
     rows = load_evidence(chain, evidence, length)
-    paths, is_possible = _draw(
+    paths, is_possible = _drawn_paths(
         checked_key(key), given_start(chain), rows, whole_number("n", n, 1), length
     )
     require_possible(is_possible)
@@ -69,10 +91,16 @@ def sample_given(
 
 
 @program
-def _draw(
+def _drawn_paths(
     key: Array, model: MarkovChain | GaussianChain, rows: Rows, n: int, length: int
 ) -> tuple[Array, Array]:
-    x, is_possible = _sequence(model, rows)
+    """Draw `n` paths that agree with the evidence, and return them with whether that is possible.
+
+    For a discrete chain, one backward pass serves all the paths. It gives `ahead`, the probability
+    of the later evidence from each state, by which each path weighs its steps as it walks forward.
+    A Gaussian chain draws the missing values of the sequence, as it does for `impute`.
+    """
+    x, is_possible = _decoded_evidence(model, rows)
     e_step = stack(model).block_e_step(INCOMPLETE)
     plan = draw_plan(e_step.cost(rows.width), n)
     size = plan.size
@@ -83,21 +111,22 @@ def _draw(
     )
 
     def draw(_: None, index: Array) -> Array:
-        own_key = jax.random.fold_in(key, index)
+        """Draw the block of `size` paths that has this `index`."""
+        block_key = jax.random.fold_in(key, index)
         if isinstance(model, MarkovChain):
-            uniforms = jax.random.uniform(own_key, (size, len(ahead)), ahead.dtype)
+            uniforms = jax.random.uniform(block_key, (size, len(ahead)), ahead.dtype)
             return jax.vmap(
                 partial(recursions.walk, model.recursion_arrays, as_codes(x), ahead, pick)
             )(uniforms)[:, :length]
         block = jnp.broadcast_to(x, (size, *x.shape))
-        drawn = e_step.fill_at_random(own_key, block, jnp.zeros(size, jnp.int32))
+        drawn = e_step.fill_at_random(block_key, block, jnp.zeros(size, jnp.int32))
         return jnp.where(jnp.isnan(block), drawn, block)[:, :length]
 
     return nan_unless(is_possible, map_blocks(draw, None, n, plan)), is_possible
 
 
-def _sequence(model: MarkovChain | GaussianChain, rows: Rows) -> tuple[Array, Array]:
-    """The evidence, and whether it can happen."""
+def _decoded_evidence(model: MarkovChain | GaussianChain, rows: Rows) -> tuple[Array, Array]:
+    """Return the sequence in `rows`, and whether it is valid and has a probability above zero."""
     decoded = rows.decode(rows.parts)
     block, is_possible = decoded.values, rows.valid_rows(decoded)[0]
     if isinstance(model, MarkovChain):

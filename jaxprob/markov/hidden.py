@@ -1,4 +1,13 @@
-"""The states behind sequences, and those that follow them."""
+"""The verbs `filter`, `sample_paths` and `forecast`: the states behind and after sequences.
+
+Only users call them. A forecast is inference on a sequence that has been *extended* by missing
+positions, of which it keeps the last `steps`.
+
+The *parts* are the arrays of the data, in a `Block`: the values and any covariates. A part that
+came as a list of sequences is `Packed`, with its sequences end to end in its `pool`.
+`verbs/positions.py` gives results the form that the data came in. They come with *scores* `(n,)`,
+which are -inf for a sequence that the model could not have made, and lead to a warning.
+"""
 
 from functools import partial
 from typing import Any
@@ -54,7 +63,7 @@ def filter(
     covariates: ArrayLike | None = None,
     missing: bool = True,
 ) -> Any:
-    """The probabilities of the states at each position, given `x` up to there.
+    """Return the probabilities of the states at each position, given `x` up to there.
 
     The shapes are those of `posterior`, which also looks at later positions. A `StateSpace` gives
     `GaussianMarginals`, shaped as those of `markov.smooth`.
@@ -65,7 +74,7 @@ def filter(
     """
     given = Block(x, covariates)
     if isinstance(model, HasContinuousStates):
-        data_support(model, given)
+        data_support(model, given)  # Refuse covariates that the model does not take.
         return along_sequences(checked_model(model), x, type(model).filtered_states, missing)
     model = _checked_hmm(model, "filter")
     return warn_if_impossible(*for_each_class(model, given, HMMEStep.filtered, missing))
@@ -80,7 +89,7 @@ def sample_paths(
     covariates: ArrayLike | None = None,
     missing: bool = True,
 ) -> Any:
-    """A path of states for each sequence of `x`, drawn given all of it, and shaped as `predict`.
+    """Draw a path of states for each sequence of `x`, given all of it, shaped as in `predict`.
 
     For several draws, map over keys.
 
@@ -102,7 +111,7 @@ def forecast(
     covariates: ArrayLike | None = None,
     missing: bool = True,
 ) -> Any:
-    """`(n, steps, states)`: the probabilities of the states at the `steps` positions after `x`.
+    """Return `(n, steps, states)`: the states' probabilities at the `steps` positions after `x`.
 
     A 1-D array is one sequence, and gives `(steps, states)`. Missing values at the end of a
     sequence count as time that has passed, so pass sequences of different lengths as a list.
@@ -118,21 +127,21 @@ def forecast(
     steps = whole_number("steps", steps, 1)
     extended = partial(_extended, steps, _entries_per_position(checked_model(model)))
     if isinstance(model, Forecasts):
-        data_support(model, given)
+        data_support(model, given)  # Refuse covariates that the model does not take.
         ahead, predictions = slice(-steps, None), type(model).predictions
         return along_sequences(checked_model(model), x, predictions, missing, extended, ahead)
     if isinstance(model, HMMBase):
         model = checked_model(model)
         parts = _with_future(model, given, steps, missing)
-        found, scores = for_each_state(model, parts, HMMEStep.filtered, missing)
+        probs, scores = for_each_state(model, parts, HMMEStep.filtered, missing)
     else:
         chain = discrete_chain(model).given_first_states()
         support = data_support(chain, given, missing).values
-        found, scores = _chain_states(chain, support, x, extended)
-    if isinstance(found, list):
-        last = namespace(found).stack([sequence[-steps:] for sequence in found])
+        probs, scores = _chain_states(chain, support, x, extended)
+    if isinstance(probs, list):
+        last = namespace(probs).stack([sequence[-steps:] for sequence in probs])
         return warn_if_impossible(jax.device_put(last), scores)
-    return warn_if_impossible(rearranged(lambda array: array[..., -steps:, :], found), scores)
+    return warn_if_impossible(rearranged(lambda array: array[..., -steps:, :], probs), scores)
 
 
 def _checked_hmm(model: Any, caller: str) -> HMMBase:
@@ -142,12 +151,17 @@ def _checked_hmm(model: Any, caller: str) -> HMMBase:
 
 
 def _with_future(model: HMMBase, given: Block, steps: int, missing: bool) -> Block:
-    """The parts, with `steps` more positions. Covariates may have those already."""
+    """Read the data `given` to an HMM, and return its parts with `steps` more positions each.
+
+    If the covariates are longer than the values, they are taken to cover those positions already,
+    and only the values are extended. A `GatedHMM` must be given such covariates, since its
+    transitions depend on them. For any other HMM they may be left out, and are then missing.
+    """
     extended = partial(jax.tree.map, partial(_extended, steps, _entries_per_position(model)))
     parts = read_unaligned(supports := data_support(model, given, missing), given)
-    values, known = jax.tree.leaves(parts.values)[0], parts.covariates
+    values, covariates = jax.tree.leaves(parts.values)[0], parts.covariates
     positions = values.size // jax.tree.leaves(supports.values)[0].columns
-    if known is not None and known.size > positions * supports.covariates.columns:
+    if covariates is not None and covariates.size > positions * supports.covariates.columns:
         return read_emitted(model, parts._replace(values=extended(parts.values)), True)
     if isinstance(model, GatedHMM):
         raise ValueError(
@@ -164,38 +178,52 @@ def _entries_per_position(model: Model) -> int:
     return model.class_count() or discrete_chain(model).initial.size
 
 
-def _extended(steps: int, each: int, part: Any) -> Any:
+def _extended(steps: int, entries: int, part: Any) -> Any:
     """Return the sequences `part` with `steps` missing positions after each.
 
-    It refuses them, before making any, if results of `each` entries a position would be too many.
+    It first raises if a forecast with so many `entries` at each position would be too large.
     """
     array = part.pool if isinstance(part, Packed) else part
     count = len(part) if isinstance(part, Packed) or part.ndim > 1 else 1
-    require_size("the forecast", count * steps * each, MOST_ENTRIES, "ask for fewer steps")
+    require_size("the forecast", count * steps * entries, MOST_ENTRIES, "ask for fewer steps")
     xp = namespace(array)
     array = xp.asarray(array)
+    # Integers that already mark their gaps with -1 go on doing so. All else becomes floats and NaN.
     is_marked = array.dtype.kind == "i" and possibly((array == -1).any())
     array, blank = (array, -1) if is_marked else (array * 1.0, np.nan)
     if isinstance(part, Packed):
         ends = np.repeat(np.cumsum(part.lengths), steps)
         return Packed(xp.insert(array, ends, blank, 0), part.lengths + steps)
+    # The positions lie on axis 1, or on axis 0 of a lone 1-D sequence.
     margins = [(0, steps * (axis == (array.ndim > 1))) for axis in range(array.ndim)]
     return xp.pad(array, margins, constant_values=blank)
 
 
 def _chain_states(chain: MarkovChain, support: Support, x: Any, extended: Any) -> tuple[Any, Any]:
+    """Return the probabilities of a plain chain's states along `extended(x)`, and the scores.
+
+    They are `(n, length, states)` for an array, with no `n` for a 1-D one, and a list for a list.
+    `support` describes the chain's data, and `extended` adds the positions to come.
+    """
+
     def work(values: Any, _: int) -> tuple[Any, Any]:
         return _smoothed(chain, load_rows(chain, Block(values)))
 
     if (listed := sequences.as_list(x)) is not None:
         return by_length(extended(sequences.pack(listed, support, "x")), work)
     x = layout_of(support).read(x, "x")
-    found, scores = work(extended(x), 0)
-    return rearranged(lambda array: array[0], found) if x.ndim == 1 else found, scores
+    probs, scores = work(extended(x), 0)
+    return rearranged(lambda array: array[0], probs) if x.ndim == 1 else probs, scores
 
 
 @maps_rows
 def _smoothed(chain: MarkovChain, rows: Rows) -> tuple[Array, Array]:
+    """Return `(rows, length, states)`: each position's probabilities, given all of its sequence.
+
+    The scores that come with them are only flags: 0 for a possible sequence, and -inf for an
+    impossible one, whose probabilities are NaN.
+    """
+
     def of_block(block: Block, _: Array) -> tuple[Array, Array]:
         probs = jax.vmap(partial(recursions.smooth, chain.recursion_arrays))(as_codes(block.values))
         is_possible = probs[:, -1].sum(1) > 0

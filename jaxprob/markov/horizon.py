@@ -1,4 +1,13 @@
-"""The distribution of the state at each position."""
+"""The verbs `marginals` and `distribution_at`: the distribution of a chain at each position.
+
+Only users call them. A discrete chain gives probabilities, and a Gaussian chain gives the means and
+covariances in a `GaussianMarginals`. *Evidence* is what is known of the sequence
+(`markov/arguments.py`).
+
+A discrete chain of any order is a first-order chain over *contexts*, which are its last `order`
+states as the digits of one number. `recursions.Chain` holds it so: `initial` is `(contexts,)`, and
+`table` is `(contexts, states)`, with a leading axis of steps unless the chain is homogeneous.
+"""
 
 from typing import Any
 
@@ -33,13 +42,16 @@ from jaxprob.runtime.programs import program
 from jaxprob.runtime.tracing import is_traced, namespace
 from jaxprob.verbs.adjustments import given_start
 
-# Up to so many, an accelerator is quicker with many wide products than with a turn for each step.
+# Up to this many contexts, an accelerator is quicker with the wide products of repeated squaring
+# than with a turn of a loop for each step.
 _MOST_SQUARED_CONTEXTS = 1024
 
 
 @verb
 def marginals(chain: MarkovChain | GaussianChain, length: int, evidence: Any = None) -> Any:
-    """`(length, states)`: each position's probabilities, or a Gaussian chain's `GaussianMarginals`.
+    """Return each position's probabilities `(length, states)`.
+
+    A Gaussian chain gives `GaussianMarginals`.
 
     Args:
         chain: without evidence, row 0 is its `initial`.
@@ -55,7 +67,7 @@ def marginals(chain: MarkovChain | GaussianChain, length: int, evidence: Any = N
     length = checked_length(chain, length)
     resolve_length(chain.data_support(), length)
     if evidence is None:
-        return _forward(chain, length)
+        return _unconditional(chain, length)
     result, is_possible = _smoothed(
         given_start(chain), load_evidence(chain, evidence, length), length
     )
@@ -64,17 +76,19 @@ def marginals(chain: MarkovChain | GaussianChain, length: int, evidence: Any = N
 
 
 @program
-def _forward(model: MarkovChain | GaussianChain, length: int) -> Any:
+def _unconditional(model: MarkovChain | GaussianChain, length: int) -> Any:
+    """Return the first `length` marginals when there is no evidence, by stepping forward."""
     if isinstance(model, GaussianChain):
         return GaussianMarginals(*kalman.moments(model.dynamics, length))
     chain = model.recursion_arrays
 
     table, steps = to_one(chain.table), max(length - chain.order, 0)
     if chain.homogeneous and len(table) <= _MOST_SQUARED_CONTEXTS and not is_on_cpu():
-        return chain.by_position(_by_squaring(chain, table, steps))[:length]
+        return chain.by_position(_contexts_by_squaring(chain, table, steps))[:length]
 
     def step(probs: Array, matrix: Array | None) -> tuple[Array, Array]:
-        # Near 1, this is the reciprocal of the sum, without a division to wait for.
+        """Advance the contexts' `probs` by one step, and keep their sum at 1 against rounding."""
+        # For a sum near 1, `2 - sum` is its reciprocal, and needs no division to wait for.
         correction = lax.stop_gradient(2 - probs.sum())
         return chain.advance(probs, table if matrix is None else matrix) * correction, probs
 
@@ -84,8 +98,12 @@ def _forward(model: MarkovChain | GaussianChain, length: int) -> Any:
     return chain.by_position(jnp.concatenate([earlier, last[None]]))[:length]
 
 
-def _by_squaring(chain: recursions.Chain, table: Array, steps: int) -> Array:
-    """All the contexts' probabilities side by side, with a turn for each bit of their positions."""
+def _contexts_by_squaring(chain: recursions.Chain, table: Array, steps: int) -> Array:
+    """Return the contexts' probabilities `(steps + 1, contexts)` after 0, 1, ... `steps` steps.
+
+    The loop has one turn for each bit of `steps`. Turn `b` applies the `2**b`-th power of the
+    transition matrix to all the rows whose number has that bit, and then squares the power.
+    """
     positions = jnp.arange(steps + 1, dtype=jnp.int32)[:, None]
 
     def apply_bit(state: tuple[Array, Array], bit: Array) -> tuple[tuple[Array, Array], None]:
@@ -100,6 +118,11 @@ def _by_squaring(chain: recursions.Chain, table: Array, steps: int) -> Array:
 
 @program
 def _smoothed(model: MarkovChain | GaussianChain, rows: Rows, length: int) -> tuple[Any, Array]:
+    """Return the first `length` marginals given the evidence, and whether that is possible.
+
+    `rows` holds the evidence, as one sequence with missing values. Where it is impossible or
+    invalid, the marginals are NaN.
+    """
     decoded = rows.decode(rows.parts)
     block, is_possible = decoded.values, rows.valid_rows(decoded)[0]
     result: Any
@@ -113,7 +136,7 @@ def _smoothed(model: MarkovChain | GaussianChain, rows: Rows, length: int) -> tu
 
 @verb
 def distribution_at(chain: MarkovChain | GaussianChain, position: Any) -> Any:
-    """One row of `marginals`, for a homogeneous chain by repeated squaring, so it can lie far off.
+    """Return one row of `marginals`. A homogeneous chain's may lie far off, by repeated squaring.
 
     `position` is a whole number of any size, or a traced one.
 
@@ -122,6 +145,7 @@ def distribution_at(chain: MarkovChain | GaussianChain, position: Any) -> Any:
     [0.75, 0.25]
     """
     chain = any_chain(chain)
+    # A homogeneous chain has no end, and this is then `None`.
     end = chain.data_support().shape.width
     is_valid: Any = np.True_
     if is_traced(position):
@@ -133,25 +157,42 @@ def distribution_at(chain: MarkovChain | GaussianChain, position: Any) -> Any:
     else:
         position = whole_number("position", np.asarray(position).item(), 0)
         resolve_length(chain.data_support(), position + 1)
+        # There are at least 31 bits, so that all positions below 2**31 share one program.
         bits = np.array(
             [position >> bit & 1 for bit in range(max(position.bit_length(), 31))], bool
         )
     if end is not None:
-        return _row(_forward(chain, end), namespace(position).asarray(position), is_valid)
-    return _squared(chain, bits, is_valid)
+        return _row(_unconditional(chain, end), namespace(position).asarray(position), is_valid)
+    return _at_position_by_squaring(chain, bits, is_valid)
 
 
 @program
 def _row(marginals: Any, position: Array, is_valid: Array) -> Any:
+    """Return the entry of `marginals` at `position`, or NaN unless that `is_valid`."""
     return nan_unless(is_valid, jax.tree.map(lambda array: array[position], marginals))
 
 
 @program
-def _squared(chain: MarkovChain | GaussianChain, bits: Array, is_valid: Array) -> Any:
-    # Squaring stops at the highest bit, past which an unstable chain would overflow.
+def _at_position_by_squaring(
+    chain: MarkovChain | GaussianChain, bits: Array, is_valid: Array
+) -> Any:
+    """Return the distribution of a homogeneous chain at one position, or NaN unless `is_valid`.
+
+    `bits` are the binary digits of the position, lowest first. The step of the chain is composed
+    with itself again and again, and each such power is applied if its bit is set. The step of a
+    discrete chain is a matrix, and that of a Gaussian chain is an affine map with noise.
+    """
+    # Each bit comes with a flag that says whether a higher one is set. Squaring stops at the
+    # highest, past which an unstable chain would overflow.
     digits = bits, jnp.cumsum(bits[::-1])[::-1] > bits
 
     def apply_bits(start: Any, power: Any, apply: Any, square: Any) -> Any:
+        """Return the distribution `start` after as many steps as `bits` says.
+
+        `power` is one step, `apply(now, power)` takes it, and `square(power)` makes one of twice
+        the length.
+        """
+
         def step(state: tuple[Any, Any], digit: tuple[Array, Array]) -> tuple[Any, None]:
             now, power = state
             return (
@@ -172,12 +213,12 @@ def _squared(chain: MarkovChain | GaussianChain, bits: Array, is_valid: Array) -
             ),
         )
         return GaussianMarginals(*moments)
-    flat = first_order(chain)
+    over_contexts = first_order(chain)
     probs = apply_bits(
-        flat.initial,
-        to_one(flat.transition),
+        over_contexts.initial,
+        to_one(over_contexts.transition),
         lambda now, matrix: to_one(matmul(now, matrix)),
         lambda matrix: to_one(matmul(matrix, matrix)),
     )
-    # The context that is so many steps on begins at that position.
+    # After so many steps, the oldest state of the context is the one at that position.
     return probs.reshape(chain.chain_sizes.states, -1).sum(1)

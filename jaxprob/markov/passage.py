@@ -1,4 +1,8 @@
-"""When and where a homogeneous first-order chain stops."""
+"""When and where a homogeneous first-order chain first reaches some target states.
+
+Only users call these verbs. A state is *absorbing* if the chain never leaves it, and such states
+are the default targets. Inside this file the targets are a mask `is_target` `(states,)`.
+"""
 
 from typing import Any, NamedTuple
 
@@ -17,7 +21,7 @@ from jaxprob.runtime.tracing import if_concrete, namespace, on_host, possibly
 
 
 class Absorption(NamedTuple):
-    """From each state, until the chain first stands on a target.
+    """The time and the place at which the chain first stands on a target, from each state.
 
     Attributes:
         expected_steps, variance: `(states,)`; infinite where it may never get there.
@@ -34,7 +38,7 @@ class Absorption(NamedTuple):
 
 @verb
 def absorption(chain: MarkovChain) -> Absorption:
-    """`hitting`, with the absorbing states as the targets.
+    """Return the result of `hitting`, with the absorbing states as the targets.
 
     >>> chain = jp.MarkovChain([1, 0], [[0.75, 0.25], [0, 1]])
     >>> jp.markov.absorption(chain).expected_steps.tolist()
@@ -45,7 +49,7 @@ def absorption(chain: MarkovChain) -> Absorption:
 
 @verb
 def hitting(chain: MarkovChain, targets: Any) -> Absorption:
-    """The time to reach `targets`: a state, a sequence of them, or a mask `(states,)`.
+    """Return the time to reach `targets`: a state, a sequence of them, or a mask `(states,)`.
 
     >>> jp.markov.hitting(jp.MarkovChain([1, 0], np.full((2, 2), 0.5)), 0).expected_steps.tolist()
     [0.0, 2.0]
@@ -56,22 +60,32 @@ def hitting(chain: MarkovChain, targets: Any) -> Absorption:
 
 @program
 def _hitting(transition: Array, is_target: Array) -> Absorption:
+    """Return the mean and the variance of the steps to a target, and which target is reached.
+
+    The targets are made absorbing, and `reduce_chain` (`numerics/algebra/elimination.py`)
+    eliminates the other states. Its `total(rewards)` is the expected sum of `rewards` over the
+    states that are visited before the chain is caught. So the mean `m` is the total of 1, and the
+    variance is the total of `sum_j P[i, j] (1 + m[j] - m[i])**2`.
+    """
     transition = to_one(transition)
     reduction = reduce_chain(jnp.where(is_target[:, None], 0, transition))
     destinations = reduction.destinations()
     steps = reduction.total(jnp.ones_like(transition[0]))
-    # By the law of total variance, which unlike the second moment does not cancel.
+    # This is the law of total variance. The second moment less `m**2` would cancel.
     variance = reduction.total((transition * (1 + (steps[None] - steps[:, None])) ** 2).sum(1))
+    # The chain is lost if it ends in a closed class that is no target.
     may_be_lost = (jnp.where(is_target[None], 0, destinations) > 0).any(1)
     steps, variance = (jnp.where(may_be_lost, jnp.inf, moment) for moment in (steps, variance))
-    return Absorption(steps, variance, jnp.where(is_target[None], destinations, 0))
+    probabilities = jnp.where(is_target[None], destinations, 0)
+    return Absorption(expected_steps=steps, variance=variance, probabilities=probabilities)
 
 
 @verb
 def hitting_time_distribution(chain: MarkovChain, length: int, targets: Any = None) -> Array:
-    """`(length,)`: the probability of first reaching `targets` 0, 1, 2... steps from `initial`.
+    """Return `(length,)`: the probability of first reaching `targets` after 0, 1, 2... steps.
 
-    The default targets are the absorbing states, which gives the length of a game.
+    The chain starts from `initial`. The default targets are the absorbing states, which gives the
+    length of a game.
 
     >>> chain = jp.MarkovChain([1, 0], [[0.5, 0.5], [0, 1]])
     >>> jp.markov.hitting_time_distribution(chain, 4).tolist()
@@ -83,6 +97,10 @@ def hitting_time_distribution(chain: MarkovChain, length: int, targets: Any = No
 
 @program
 def _arrivals(chain: MarkovChain, is_target: Array, length: int) -> Array:
+    """Return `(length,)`: the probability that the chain first stands on a target at each step.
+
+    Each step records the probability that lies on the targets, and carries only the rest forward.
+    """
     transition = to_one(chain.transition)
 
     def step(probs: Array, _: None) -> tuple[Array, Array]:
@@ -92,6 +110,10 @@ def _arrivals(chain: MarkovChain, is_target: Array, length: int) -> Array:
 
 
 def _target_mask(chain: MarkovChain, targets: Any) -> Array:
+    """Return a mask `(states,)` of `targets`, which may be states or a mask already.
+
+    `None` stands for the absorbing states, and raises if there is none.
+    """
     size = len(chain.initial)
     if targets is None:
         mask = ((on_host(chain.transition) == 0) | np.eye(size, dtype=bool)).all(1)

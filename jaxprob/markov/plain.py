@@ -1,4 +1,12 @@
-"""The recursions of a hidden Markov model, on log-likelihoods from anywhere."""
+"""The verbs `forward_backward` and `viterbi`: an HMM's recursions, on any log-likelihoods.
+
+They serve users who score the emissions themselves, as with a neural network. There is one sequence
+of `T` positions and `k` states, and its log-likelihoods `(T, k)` are called *scores* below.
+
+The recursions are those of `models/sequences/hmm/recursions.py`. They may cut a long sequence into
+*pieces* that run side by side, each in a *lane*. One *turn* of their loop takes one position of
+every lane (`models/sequences/hmm/lanes.py`).
+"""
 
 from typing import Any, NamedTuple
 
@@ -21,7 +29,11 @@ from jaxprob.runtime.tracing import is_near_host
 
 
 class ForwardBackward(NamedTuple):
-    """`log_likelihood` `()`, and `smoothed` `(T, k)`: the states' probabilities, given all.
+    """What `forward_backward` returns.
+
+    Attributes:
+        log_likelihood: `()`, that of the whole sequence.
+        smoothed: `(T, k)`, the probabilities of the states at each position, given all of them.
 
     >>> jp.markov.forward_backward([1.0], [[1.0]], [[-2.0]]).log_likelihood.tolist()
     -2.0
@@ -54,7 +66,9 @@ def forward_backward(
 
 @verb
 def viterbi(initial: ArrayLike, transition: ArrayLike, log_likelihoods: ArrayLike) -> Array:
-    """`(T,)`: the likeliest path, or -1 if there is none. Arguments are as in `forward_backward`.
+    """Return the likeliest path `(T,)`, or -1 throughout if none is possible.
+
+    The arguments are as in `forward_backward`.
 
     >>> jp.markov.viterbi([0.5, 0.5], np.eye(2), np.log([[2, 1], [0.1, 0.3]])).tolist()
     [1, 1]
@@ -63,6 +77,11 @@ def viterbi(initial: ArrayLike, transition: ArrayLike, log_likelihoods: ArrayLik
 
 
 def _checked(*given: ArrayLike) -> list[Any]:
+    """Check `initial`, `transition` and `log_likelihoods`, and return them as working floats.
+
+    Shapes are always checked. Values are checked only in arrays that NumPy may read: not in traced
+    ones, nor in those that must stay on an accelerator.
+    """
     names = "initial", "transition", "log_likelihoods"
     arrays = [read_array(*pair).astype(working_dtype()) for pair in zip(given, names, strict=True)]
     initial, transition, scores = arrays
@@ -86,7 +105,13 @@ def _checked(*given: ArrayLike) -> list[Any]:
 
 
 def _in_lanes(transition: Array, scores: Array, may_cut: bool) -> tuple[Lanes, Array, Array]:
-    """Past the end nothing is observed, and the chain stands still."""
+    """Return the lanes of the sequence, and its `transition` and `scores` laid out in them.
+
+    There is one lane unless `may_cut`. The scores become `(turns, k, lanes)`. A transition `(k, k)`
+    in a single lane stays as it is, and any other becomes `(turns, k, k, lanes)`, with the move out
+    of each position. Past the end of the sequence the scores are 0 and the moves are the identity,
+    so that padding changes nothing.
+    """
     (length, k), lanes = scores.shape, Lanes(1, len(scores))
     lanes = Lanes.of(1, length, k) if may_cut else lanes
     spare = lanes.pieces * lanes.turns - length
@@ -103,17 +128,25 @@ def _in_lanes(transition: Array, scores: Array, may_cut: bool) -> tuple[Lanes, A
 
 @program
 def _forward_backward(initial: Array, transition: Array, scores: Array) -> ForwardBackward:
+    """Return the log-likelihood and the smoothed probabilities, which are NaN if it is -inf."""
     lanes, transition, scores = _in_lanes(transition, scores, may_cut=True)
+    # A lone matrix has no identity at the end, and its rows need not sum to 1, so the recursion
+    # must be told where to stop.
     is_last = lanes.positions == lanes.length - 1 if transition.ndim == 2 else None
-    found = recursions.smooth(initial, transition, scores, lanes.pieces, is_last)
-    total = lanes.sum(jnp.where(lanes.positions < lanes.length, found.log_scales, 0))
+    smoothed = recursions.smooth(initial, transition, scores, lanes.pieces, is_last)
+    total = lanes.sum(jnp.where(lanes.positions < lanes.length, smoothed.log_scales, 0))
     return ForwardBackward(
-        total[0], nan_unless(total > -jnp.inf, lanes.restore(found.posterior.mT))[0]
+        total[0], nan_unless(total > -jnp.inf, lanes.restore(smoothed.posterior.mT))[0]
     )
 
 
 @program
 def _viterbi(initial: Array, transition: Array, scores: Array) -> Array:
+    """Return the likeliest path, or -1 throughout if every path is impossible.
+
+    The sequence is cut into pieces only on an accelerator. On a CPU they would cost more than they
+    save.
+    """
     initial, transition, scores = jax.lax.stop_gradient((initial, transition, scores))
     lanes, transition, scores = _in_lanes(transition, scores, may_cut=not is_on_cpu())
     path, terms = recursions.walk(

@@ -1,4 +1,13 @@
-"""Pseudo-residuals: where each value lies in its forecast from the positions before."""
+"""The verb `residuals`: where each value lies in its forecast from the positions before.
+
+A pseudo-residual is `z = inverse_normal_cdf(F(x))`, where `F` is the distribution function of that
+forecast. Users and `plot/diagnostics.py` call the verb. A model with normal forecasts gives its own
+residuals (`HasResiduals`), and this file works out those of an HMM.
+
+`Tails` (`numerics/functions/tails.py`) holds the logarithms of `P(X < x)`, `P(X <= x)`, `P(X > x)`
+and `P(X >= x)`. A *part* is one named array of a product's data, or the only array of any other
+model.
+"""
 
 import math
 from functools import partial
@@ -48,7 +57,7 @@ def residuals(
     covariates: ArrayLike | None = None,
     missing: bool = True,
 ) -> Any:
-    """One-step-ahead pseudo-residuals, shaped as `x`, with NaN where a value is not scored.
+    """Return one-step-ahead pseudo-residuals, shaped as `x`, with NaN where a value is not scored.
 
     If the model is right, those of each column are standard normal and independent over time. It
     may be an `HMM`, a `GatedHMM`, a `StateSpace`, an `Autoregression` or a `GaussianChain`.
@@ -65,7 +74,9 @@ def residuals(
     if isinstance(model, HMMBase):
 
         def work(parts: Block, group: int) -> tuple[Any, Array]:
-            return _of_states(model, load_emitted(model, parts, missing), key, np.uint32(group))
+            return _residuals_of_hmm(
+                model, load_emitted(model, parts, missing), key, np.uint32(group)
+            )
 
         return warn_if_impossible(*for_each_entry(model, given, work, True, missing))
     if not isinstance(model, HasResiduals):
@@ -73,47 +84,66 @@ def residuals(
             "markov.residuals needs an HMM, a StateSpace, an Autoregression or a GaussianChain, "
             f"not a {type(model).__name__}"
         )
-    data_support(model, given)
-    found, listed = (
-        along_sequences(model, x, type(model).standardized_residuals, missing),
-        as_list(x),
-    )
-    if listed is not None:
-        return [each.reshape(np.shape(like)) for each, like in zip(found, listed, strict=True)]
-    return rearranged(lambda array: array.reshape(np.shape(x)), found)
+    data_support(model, given)  # Refuse covariates that the model does not take.
+    errors = along_sequences(model, x, type(model).standardized_residuals, missing)
+    if (listed := as_list(x)) is not None:
+        return [own.reshape(np.shape(like)) for own, like in zip(errors, listed, strict=True)]
+    return rearranged(lambda array: array.reshape(np.shape(x)), errors)
 
 
 @maps_rows
-def _of_states(model: Any, rows: Rows, key: Array | None, group: Any) -> tuple[Any, Array]:
+def _residuals_of_hmm(model: Any, rows: Rows, key: Array | None, group: Any) -> tuple[Any, Array]:
+    """Return the residuals `(rows, length, d)` of each part, and the log-density of each sequence.
+
+    The forecast of a position is a mixture of the states' emissions, weighted by the probabilities
+    of the states given the earlier positions. With a `key`, the residual of a discrete value is
+    drawn from its stretch of probability. `group` numbers this call among those on sequences of
+    different lengths, so that each call draws other numbers.
+    """
     e_step, supports = model.lone_e_step(Form(rows.may_have_missing)), model.data_support()
 
     def of_position(earlier: Array, is_first: Array, row: Any, covariates: Array | None) -> Any:
-        here: Any = model if covariates is None else model_at(model, covariates)
-        weights = jnp.where(is_first, here.initial, einsum("i,ij->j", earlier, here.transition))
-        return mixed(weights, jax.vmap(lambda state: state.log_tails(row))(here.emissions))
+        """Return the `Tails` of one position's forecast, at its values `row`.
+
+        `earlier` `(states,)` is the filtered distribution of the position before, and is ignored at
+        the first.
+        """
+        local: Any = model if covariates is None else model_at(model, covariates)
+        weights = jnp.where(is_first, local.initial, einsum("i,ij->j", earlier, local.transition))
+        return mixed(weights, jax.vmap(lambda state: state.log_tails(row))(local.emissions))
 
     def of_block(block: Block, index: Array) -> tuple[Any, Array]:
+        """Filter a block of sequences, and return their residuals and their log-densities.
+
+        Missing covariates take their last known values, and emissions with lags get the earlier
+        positions beside each.
+        """
         filtered, scores = e_step.filtered(block)
         is_first = jnp.broadcast_to(jnp.arange(filtered.shape[1]) == 0, filtered.shape[:2])
-        known = None if block.covariates is None else held_through_gaps(block.covariates)
+        held = None if block.covariates is None else held_through_gaps(block.covariates)
         values = with_windows(block, supports).values
-        found = jax.vmap(jax.vmap(of_position))(jnp.roll(filtered, 1, 1), is_first, values, known)
+        tails = jax.vmap(jax.vmap(of_position))(jnp.roll(filtered, 1, 1), is_first, values, held)
         places = iter(range(len(rows.supports)))
 
         def of_part(_: Support, part: Array, sides: Tails) -> Array:
+            """Turn one part's tails into normal scores, with NaN for its missing values."""
             share: Any = 0.5
             if key is not None:
                 seeds = group, rows.first_row + index, next(places)
                 share = _uniforms(jax.tree.reduce(jax.random.fold_in, seeds, key), part.shape)
             return jnp.where(is_missing(part), jnp.nan, _normal_score(sides, share))
 
-        return jax.tree.map(of_part, supports, block.values, found), scores
+        return jax.tree.map(of_part, supports, block.values, tails), scores
 
     return rows.map(of_block, block_size(16 * e_step.cost(rows.width)))
 
 
 def _uniforms(key: Array, shape: tuple[int, ...]) -> Array:
-    """`(rows, length, d)`, which padding the sequences does not change."""
+    """Return uniform numbers of this `shape`, `(rows, length, d)`.
+
+    Each depends only on the key and its own row, position and column, so padding the sequences
+    changes none.
+    """
     rows, length, d = shape
     keys = jax.vmap(partial(jax.random.fold_in, key))(jnp.arange(rows))
     numbers = jnp.arange(length * d, dtype=jnp.uint32)
@@ -123,7 +153,9 @@ def _uniforms(key: Array, shape: tuple[int, ...]) -> Array:
 def _normal_score(sides: Tails, share: Array | float) -> Array:
     """Return the normal quantile at that `share` of the way through a value's own probability.
 
-    It works from the logarithm of the nearer tail, so it is accurate however far out the value is.
+    That is the quantile of `(1 - share) P(X < x) + share P(X <= x)`, whose two probabilities differ
+    only for a discrete value. It works from the logarithm of the nearer tail, so it is accurate
+    however far out the value is.
     """
     toward, back = jnp.log(share), jnp.log1p(-share)
     lower = jnp.logaddexp(sides.below + back, sides.up_to + toward)
@@ -131,7 +163,8 @@ def _normal_score(sides: Tails, share: Array | float) -> Array:
     log, log_tiny = jnp.minimum(lower, upper), math.log(jnp.finfo(lower.dtype).tiny)
     # A value on the very end of its range, such as a wait of 0, still gets a finite score.
     log = jnp.where(log == -jnp.inf, log_tiny, log)
-    # Where the probability would underflow, solve the normal tail's asymptotic series for `z**2`.
+    # Where the probability `p` would underflow, iterate the normal tail's asymptotic series:
+    # z**2 = -2 log(p) - log(2 pi) - log(z**2) - 2 / z**2 + 5 / z**4.
     is_far = log < log_tiny + 1
     leading = square = -2 * jnp.where(is_far, log, log_tiny) - LOG_TWO_PI
     for _ in range(3):

@@ -1,4 +1,9 @@
-"""The hidden states of a state-space model, and what is to come."""
+"""The verb `smooth`, and the running of a model's method on each of many series.
+
+A state-space model or an autoregression has methods that take one sequence `(length, d)`, with NaN
+for gaps (`protocol/capabilities.py`). `along_sequences` applies one to the user's data, whatever
+its form. `markov/hidden.py` and `markov/pseudo_residuals.py` call it too.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -25,12 +30,12 @@ from jaxprob.runtime.types import DataLike
 from jaxprob.verbs.positions import by_length
 
 PerSequence = Callable[[Any, Array], Any]
-"""From a model and one sequence `(length, d)`, to arrays by position."""
+"""A function from a model and one sequence `(length, d)`, to a pytree of arrays `(length, ...)`."""
 
 
 @verb
 def smooth(model: Model, x: DataLike, *, missing: bool = True) -> Any:
-    """The `GaussianMarginals` of the hidden states, given the whole of each sequence.
+    """Return the `GaussianMarginals` of the hidden states, given the whole of each sequence.
 
     `mean` is `(n, length, states)` for an array of sequences, and has no `n` for a 1-D one. A list
     gives a list, with `mean` `(length, states)` in each.
@@ -53,26 +58,46 @@ def along_sequences(
     extended: Callable[[Any], Any] = lambda same: same,
     kept: slice = slice(None),
 ) -> Any:
-    """`function` of each sequence of `x` once it is `extended`, at the `kept` positions."""
+    """Return `function(model, sequence)` for each sequence of `x`, in the form that `x` came in.
+
+    A list gives a list with a result for each sequence. An array gives one result whose arrays have
+    a leading axis of sequences, which a 1-D array leaves out.
+
+    Args:
+        model: a checked model of series.
+        x: the user's sequences.
+        function: gives arrays with an entry for each position.
+        missing: whether `x` may have gaps.
+        extended: lengthens the sequences first, as a forecast needs.
+        kept: the positions of each result to return.
+    """
     support = data_support(model, Block(x), missing).values
 
     def work(values: Any, _: int) -> tuple[Any, Any]:
         rows = load_rows(model, Block(values))
-        return _for_each(model, rows, function), np.zeros(len(rows))
+        # `by_length` expects the rows' log-densities too, which nothing here needs.
+        return _for_each_sequence(model, rows, function), np.zeros(len(rows))
 
     if (listed := sequences.as_list(x)) is not None:
-        found = by_length(extended(sequences.pack(listed, support, "x")), work)[0]
-        parts, structure = jax.tree.flatten(found, lambda node: isinstance(node, list))
-        each = ([array[kept] for array in arrays] for arrays in zip(*parts, strict=True))
-        return [jax.tree.unflatten(structure, arrays) for arrays in each]
+        results = by_length(extended(sequences.pack(listed, support, "x")), work)[0]
+        # Turn a pytree of lists into a list of pytrees.
+        lists, structure = jax.tree.flatten(results, lambda node: isinstance(node, list))
+        by_sequence = ([array[kept] for array in arrays] for arrays in zip(*lists, strict=True))
+        return [jax.tree.unflatten(structure, arrays) for arrays in by_sequence]
     x = layout_of(support).read(x, "x")
     index = (0, kept) if x.ndim == 1 else (slice(None), kept)
-    found = work(extended(layout_of(support).with_all_axes(x, "x")), 0)[0]
-    return jax.tree.map(partial(rearranged, lambda array: array[index]), found)
+    results = work(extended(layout_of(support).with_all_axes(x, "x")), 0)[0]
+    return jax.tree.map(partial(rearranged, lambda array: array[index]), results)
 
 
 @maps_rows
-def _for_each(model: Any, rows: Rows, function: PerSequence) -> Any:
+def _for_each_sequence(model: Any, rows: Rows, function: PerSequence) -> Any:
+    """Stack `function(model, sequence)` for all the sequences in `rows`, a block at a time.
+
+    A sequence is taken to need four times the size of the model in working memory, at each
+    position.
+    """
+
     def of_block(block: Block, _: Array) -> Any:
         return jax.vmap(partial(function, model))(block.values)
 

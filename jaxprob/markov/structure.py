@@ -1,4 +1,12 @@
-"""What a homogeneous chain does in the long run."""
+"""The long run of a homogeneous chain: its classes, periods and stationary distribution.
+
+Users call these verbs, as do `plot/` and `markov/horizon.py`. A chain of any order is a first-order
+chain over *contexts*, which are its last `order` states as the digits of one number. Here a *class*
+is a set of states that can all reach one another, and it is *closed* if the chain never leaves it.
+
+The transitions of a `GatedHMM` depend on covariates, so it has a homogeneous chain for each row of
+them.
+"""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -27,11 +35,12 @@ from jaxprob.runtime.programs import program
 from jaxprob.runtime.tracing import has_nan, if_concrete, namespace, rearranged
 from jaxprob.verbs.covariates import rows_of_covariates
 
+# The most states that `first_order` may give. Its dense matrix then takes 1 GiB in float32.
 _MOST_CONTEXTS = 2**14
 
 
 class Classes(NamedTuple):
-    """For each state, `(states,)`.
+    """What `classes` returns. Each array is `(states,)`, with an entry for each state.
 
     Attributes:
         labels: the lowest state of its communicating class.
@@ -49,7 +58,7 @@ class Classes(NamedTuple):
 
 @verb
 def first_order(chain: MarkovChain) -> MarkovChain:
-    """The first-order chain whose states are the last `order` states, as digits, oldest first.
+    """Return the first-order chain over the last `order` states, as digits, oldest first.
 
     >>> chain = jp.MarkovChain(np.full((2, 2), 0.25), np.full((2, 2, 2), 0.5), order=2)
     >>> jp.markov.first_order(chain).transition[1].tolist()
@@ -63,21 +72,26 @@ def first_order(chain: MarkovChain) -> MarkovChain:
 
 @program
 def _over_contexts(chain: MarkovChain) -> MarkovChain:
-    flat = chain.recursion_arrays
-    size = len(flat.initial)
+    """Return the chain over contexts, with a dense transition matrix `(contexts, contexts)`.
+
+    A context can only move to those that drop its oldest state and add a new one, so all its other
+    entries are 0.
+    """
+    arrays = chain.recursion_arrays
+    size = len(arrays.initial)
     if size > _MOST_CONTEXTS:
         raise ValueError(
             f"the first-order chain would have {size:,} states; the limit is {_MOST_CONTEXTS:,}"
         )
     contexts = jnp.arange(size)[:, None]
-    following = flat.shift(contexts, jnp.arange(flat.states)[None])
-    matrix = jnp.zeros((size, size), flat.table.dtype).at[contexts, following].set(flat.table)
-    return MarkovChain(flat.initial, matrix)
+    following = arrays.shift(contexts, jnp.arange(arrays.states)[None])
+    matrix = jnp.zeros((size, size), arrays.table.dtype).at[contexts, following].set(arrays.table)
+    return MarkovChain(arrays.initial, matrix)
 
 
 @verb
 def transitions(model: GatedHMM, *, covariates: Any) -> Any:
-    """`(n, from, to)`: the probabilities of a `GatedHMM`'s moves, at each row of `covariates`.
+    """Return `(n, from, to)`: a `GatedHMM`'s probabilities of moves at each row of `covariates`.
 
     A list of sequences `(length, p)`, as a schema gives, results in a list of `(length, from, to)`,
     with NaN at a position that lacks its covariates.
@@ -91,27 +105,33 @@ def transitions(model: GatedHMM, *, covariates: Any) -> Any:
 
 
 def _at_covariates(of_rows: Callable[[GatedHMM, Any], Array], model: Any, covariates: Any) -> Any:
-    """Apply `of_rows` to a table of covariates, or to all the positions of a list of sequences."""
+    """Apply `of_rows(model, table)` to a table of covariates, or to a list of sequences of them.
+
+    The positions of a list are joined into one table, and the result is split into a list again. A
+    position whose covariates hold NaN is computed at zeros, and then gets NaN.
+    """
     if not isinstance(model := checked_model(model), GatedHMM):
         raise TypeError(f"only a GatedHMM's moves take covariates, not a {type(model).__name__}'s")
     listed = as_list(covariates)
     if listed is None or np.ndim(listed[0]) != 2:
         return of_rows(model, rows_of_covariates(model, covariates))
     xp = namespace(listed)
-    table = xp.concatenate([read_array(each, "covariates") for each in listed])
+    table = xp.concatenate([read_array(sequence, "covariates") for sequence in listed])
     is_known = ~xp.isnan(table).any(1)
-    found = of_rows(model, rows_of_covariates(model, xp.where(is_known[:, None], table, 0)))
-    found, ends = _nan_unless(is_known, found), np.cumsum([0, *map(len, listed)])
-    return [rearranged(itemgetter(slice(*pair)), found) for pair in pairwise(ends.tolist())]
+    results = of_rows(model, rows_of_covariates(model, xp.where(is_known[:, None], table, 0)))
+    results, ends = _nan_unless(is_known, results), np.cumsum([0, *map(len, listed)])
+    return [rearranged(itemgetter(slice(*pair)), results) for pair in pairwise(ends.tolist())]
 
 
 @program
 def _transitions(model: GatedHMM, rows: Any) -> Array:
+    """Return the transition matrices `(n, states, states)` at the `rows` `(n, p)` of covariates."""
     return jax.vmap(lambda row: model.at_covariates(row).transition)(rows)
 
 
 @program
 def _stationary_at(model: GatedHMM, rows: Any) -> Array:
+    """Return the stationary distributions `(n, states)` at the `rows` `(n, p)` of covariates."""
     return stationary_of(_transitions(model, rows))
 
 
@@ -120,7 +140,7 @@ _nan_unless = program(nan_unless)
 
 @verb
 def stationary(chain: MarkovChain | HMMBase, *, covariates: Any = None) -> Any:
-    """`(states,)`: the distribution that a step leaves unchanged.
+    """Return `(states,)`: the distribution that a step leaves unchanged.
 
     With several closed classes it is not unique: that raises, or gives NaN when traced.
 
@@ -148,6 +168,11 @@ def stationary(chain: MarkovChain | HMMBase, *, covariates: Any = None) -> Any:
 
 @program
 def _stationary(chain: MarkovChain) -> Array:
+    """Return the stationary distribution `(states,)`, or NaN if there are several closed classes.
+
+    It finds that of the contexts by elimination, which leaves one *root* state for each closed
+    class, and then sums out all but the newest state of each context.
+    """
     reduction = reduce_chain(first_order(chain).transition)
     probs = reduction.stationary().reshape(-1, chain.chain_sizes.states).sum(0)
     return jnp.where(reduction.is_root.sum() == 1, probs, jnp.nan)
@@ -155,7 +180,7 @@ def _stationary(chain: MarkovChain) -> Array:
 
 @verb
 def classes(chain: MarkovChain) -> Classes:
-    """The communicating classes of a first-order chain, and their periods.
+    """Return the communicating classes of a first-order chain, and their periods.
 
     >>> chain = jp.MarkovChain([1.0, 0.0], [[0.5, 0.5], [0.0, 1.0]])
     >>> jp.markov.classes(chain).is_closed.tolist()
@@ -166,28 +191,49 @@ def classes(chain: MarkovChain) -> Classes:
 
 @program
 def _classes(edges: Array) -> Classes:
+    """Return the classes of a chain whose possible moves are the flags `edges` `(from, to)`."""
+    reaches = _reachable(edges)
+    together = reaches & reaches.T
+    labels = together.argmax(1)
+    period = _periods(edges & together, together, labels)
+    # A class is closed if its states reach no others.
+    return Classes(labels=labels, is_closed=(reaches == together).all(1), period=period)
+
+
+def _reachable(edges: Array) -> Array:
+    """Return `(from, to)`: whether one state leads to the other, in any number of steps or none.
+
+    Each squaring of the matrix doubles the number of steps that it covers.
+    """
     size = len(edges)
 
     def extend(_: Array, reach: Array) -> Array:
         return jnp.minimum(matmul(reach, reach), 1)
 
     reach = (edges | jnp.eye(size, dtype=bool)).astype(jnp.float32)
-    reaches = loops.fori_loop(0, (size - 1).bit_length(), extend, reach) > 0
-    together = reaches & reaches.T
-    labels, inner = together.argmax(1), edges & together
+    return loops.fori_loop(0, (size - 1).bit_length(), extend, reach) > 0
+
+
+def _periods(inner: Array, together: Array, labels: Array) -> Array:
+    """Return the period `(states,)` of each state's class, or 0 if the class has no cycle.
+
+    `inner` `(from, to)` flags the moves within a class, `together` flags the pairs of states that
+    share a class, and `labels` gives the lowest state of each one's class. A breadth-first search
+    from that state gives every state a depth. The period is then the greatest common divisor of
+    `depth[from] + 1 - depth[to]`, over the moves within the class.
+    """
 
     def spread(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Give the next depth to the states that follow those at `level`, and still have -1."""
         depth, level = state
         is_new = (depth < 0) & (inner & (depth == level)[:, None]).any(0)
         return jnp.where(is_new, level + 1, depth), level + 1
 
-    start = jnp.where(labels == jnp.arange(size), 0, -1), jnp.zeros((), int)
+    start = jnp.where(labels == jnp.arange(len(labels)), 0, -1), jnp.zeros((), int)
     depth = loops.while_loop(lambda state: (state[0] < 0).any(), spread, start)[0]
 
     def column_gcds(matrix: Array) -> Array:
         return loops.scan(lambda gcd, row: (jnp.gcd(gcd, row), None), matrix[0] * 0, matrix)[0]
 
-    # The period divides the amount by which any edge of a class departs from the depths.
     into_each = column_gcds(jnp.where(inner, depth[:, None] + 1 - depth[None], 0))
-    period = column_gcds(jnp.where(together, into_each[:, None], 0))
-    return Classes(labels, (reaches == together).all(1), period)
+    return column_gcds(jnp.where(together, into_each[:, None], 0))
