@@ -1,4 +1,7 @@
-"""Telling radians from degrees and hours, which a fit would wrap round into noise."""
+"""Telling radians from degrees and hours, which a fit would wrap round into noise.
+
+`fitting/pipeline.py` and the online and gradient solvers call `require_radians` before they fit.
+"""
 
 import math
 
@@ -9,9 +12,11 @@ from jaxprob.data.containers.stream import Data
 from jaxprob.protocol.support import Supports
 from jaxprob.runtime.errors import DataWarning, warn
 
-# With room for radians that were rounded.
+# One turn, with room for radians that were rounded.
 _TURN = math.tau + 0.05
+# At most this many evenly spaced values of a column are looked at.
 _MOST_VALUES = 2**14
+# The end of the error and of the warning.
 _ADVICE = (
     "convert degrees with np.deg2rad(x) and hours with x * np.pi / 12, or wrap radians with "
     "x % (2 * np.pi)"
@@ -19,7 +24,7 @@ _ADVICE = (
 
 
 def require_radians(supports: Supports, data: Data) -> None:
-    """Refuse a column of angles that goes past a turn, unless it shows a period of one."""
+    """Raise if a column of angles seems not to be in radians. Only the first chunk is read."""
     if all(support.values.domain != "angle" for support in jax.tree.leaves(supports)):
         return
     for name, support, table in next(data.chunks()).tables():
@@ -29,11 +34,18 @@ def require_radians(supports: Supports, data: Data) -> None:
 
 
 def _require_in_column(name: str, values: np.ndarray) -> None:
+    """Raise or warn if the observed `values` `(n,)` of the column `name` do not look like radians.
+
+    Values within a turn of zero always pass. Others are refused if all are multiples of a quarter,
+    or if they span over a turn and show no period of one. They draw a warning if they span no more
+    than a turn and lie between 0 and 24, as hours do.
+    """
     if not len(values) or abs(values).max() <= _TURN:
         return
     low, high = values.min(), values.max()
     found = f"{name} runs from {low:.4g} to {high:.4g}"
-    # Other units are spread smoothly, so they gather no more at one turn than at two.
+    # These are the mean resultant lengths for periods of one turn and of two. Values in other units
+    # are spread smoothly, so they gather no more at the first period than at the second.
     one_turn, two_turns = (abs(np.exp(1j * values / count).mean()) for count in (1, 2))
     is_periodic = one_turn > two_turns + 2 / len(values) ** 0.5
     # Radians that favour no direction show no period, and fill a whole number of turns evenly.

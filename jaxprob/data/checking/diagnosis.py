@@ -1,15 +1,24 @@
-"""Finding in the data why a fit has a variance on the floor."""
+"""Finding in the data why a fit has a variance on the *floor*, the least that floats resolve.
+
+`fitting/reporting.py` and `sklearn/base.py` put the answer in their warning.
+"""
 
 import numpy as np
 
 from jaxprob.data.containers.stream import Data
 from jaxprob.numerics.precision import working_dtype
 
+# A message lists at most this many columns.
 _MOST_NAMED = 8
 
 
 def floor_cause(data: Data) -> str | None:
-    """The cause and its remedy, if the columns show it."""
+    """Return the cause and its remedy in words, if the span of a column of measurements shows it.
+
+    It reads all the data once, and returns `None` for sharded rows.
+    """
+    # By part, `(2, d)`: minus the least value of each column, and the greatest. They add up to its
+    # span.
     ranges: dict[str, np.ndarray] = {}
     for rows in data.chunks():
         if rows.shards is not None:
@@ -25,6 +34,10 @@ def floor_cause(data: Data) -> str | None:
 
 
 def _cause(name: str, spans: np.ndarray) -> str | None:
+    """Describe the columns of the part `name` whose `spans` `(d,)` are too small to square.
+
+    If there are none, describe those that are constant, or else return `None`.
+    """
     limits = np.finfo(working_dtype())
     is_tiny = (spans > 0) & (spans < 100 * np.sqrt(limits.tiny / limits.eps))
     if is_tiny.any():
@@ -42,6 +55,7 @@ def _cause(name: str, spans: np.ndarray) -> str | None:
 
 
 def _listed(flags: np.ndarray) -> str:
+    """Return text that lists the first flagged columns, and counts the rest."""
     columns = np.flatnonzero(flags).tolist()
     rest = f" and {len(columns) - _MOST_NAMED} more" * (len(columns) > _MOST_NAMED)
     return f"{columns[:_MOST_NAMED]}{rest}"

@@ -1,4 +1,10 @@
-"""Checks on an offset that stands for the logarithm of an exposure."""
+"""Checks on an *offset*: a covariate with a fixed coefficient of 1, often the log of an exposure.
+
+`data/checking/chunks.py` runs both on the `Scanned` parts of each chunk. The responses'
+`Support.offset` names their column of the covariates, and the covariates' `Support.offsets` lists
+all such. The flags of the scan (`data/checking/scanning.py`) show whether a column needs a closer
+look, so ordinary data is not read again.
+"""
 
 from typing import Any
 
@@ -18,6 +24,7 @@ from jaxprob.runtime.tracing import is_readable
 
 # A regression keeps its log-rates within 60 of zero, so no intercept can balance a wider span.
 _WIDEST_SPAN = 120
+# An offset above this draws a warning even if its span is small.
 _LARGEST_USUAL = 60
 
 
@@ -56,7 +63,7 @@ def _has_log_link(support: Support) -> bool:
 def require_exposure(parts: list[Scanned], first_row: int) -> None:
     """Refuse an observation whose offset is -inf, unless it is a count of zero.
 
-    Under a trace, such a row scores -inf or NaN.
+    The error numbers the rows from `first_row`. Under a trace, such a row scores -inf or NaN.
     """
     covariates: Any = next((part for part in parts if part.support.offsets), None)
     if not covariates or not is_readable(covariates.flags):
@@ -72,6 +79,7 @@ def require_exposure(parts: list[Scanned], first_row: int) -> None:
         is_seen = (y > 0 if is_count else (y == y) & (y != -1)).any(-1)
         is_bad = is_seen & np.isneginf(np.asarray(covariates.array)[..., column])
         for row, *position in np.argwhere(is_bad)[:1]:
+            # `position` is empty for a table. Packed sequences are one row, which is their pool.
             place = part.given.place(*position) if isinstance(part.given, Packed) else None
             row, position = place or (row, sum(position))
             raise ValueError(

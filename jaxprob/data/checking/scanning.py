@@ -1,4 +1,9 @@
-"""One pass over an array, which finds what each of its columns holds."""
+"""One pass over an array, which finds what each of its columns holds.
+
+The result is a byte of *flags* for each column, made of the bits below. Flags combine by bitwise
+or, over blocks, devices and chunks. `data/checking/chunks.py` scans every array as it is loaded.
+All the checks start from the flags, and read the data again only if those show a reason to.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,22 +24,46 @@ from jaxprob.runtime.programs import program
 from jaxprob.runtime.tracing import SMALL_ENTRIES, at_once, is_near_host, namespace, rearranged
 from jaxprob.runtime.types import AnyArray, Flag
 
-# What a column can be seen to hold, as bits.
-INVALID, MISSING, MINUS_ONE, ONE, ZERO, OTHER, NO_EXPOSURE_SEEN, LARGE_OFFSET_SEEN = (
-    np.uint8(1 << bit) for bit in range(8)
-)
+INVALID = np.uint8(1 << 0)
+"""The column holds a value that its support does not allow."""
+
+MISSING = np.uint8(1 << 1)
+"""The column holds a missing value."""
+
+MINUS_ONE = np.uint8(1 << 2)
+"""The column holds a missing value that is written as -1, which the user may not have meant."""
+
+ONE = np.uint8(1 << 3)
+"""The column holds a one. With only `MINUS_ONE` beside it, two classes may be coded as -1 and 1."""
+
+ZERO = np.uint8(1 << 4)
+"""The column holds a zero. Alone, it shows that weights or counts say nothing."""
+
+OTHER = np.uint8(1 << 5)
+"""The column holds a valid value that is neither zero nor one."""
+
+NO_EXPOSURE_SEEN = np.uint8(1 << 6)
+"""The column holds -inf, and is among covariates that have an offset."""
+
+LARGE_OFFSET_SEEN = np.uint8(1 << 7)
+"""The column holds a value above `LARGE_OFFSET`, and is among covariates that have an offset."""
 
 LARGE_OFFSET = 25
 """An offset above this is the logarithm of an exposure above 7e10, so it gets a closer look."""
 
 
 def largest_value() -> float:
-    """Past this, sums of squares overflow."""
+    """Return the largest size that a value may have. Past it, sums of squares overflow."""
     return 1e15 if working_dtype() == np.float32 else 1e150
 
 
 def is_invalid(values: Any, support: Support) -> Any:
-    """Which of the NumPy or JAX values `(rows, d)` are neither missing nor in the support."""
+    """Return whether each of the NumPy or JAX `values` `(..., d)` breaks the rules of `support`.
+
+    Signed integers are taken to be levels, so other data must come as floats. A missing value, NaN
+    or among counts and levels -1, is valid unless the support forbids it. If the support takes only
+    whole rows, NaN is invalid beside an observed value. Only an offset may be infinite, as -inf.
+    """
     least = 0 if support.complete_for else -1
     if values.dtype.kind == "i":
         levels = np.array(support.values.levels, values.dtype, ndmin=values.ndim)
@@ -61,22 +90,28 @@ def is_invalid(values: Any, support: Support) -> Any:
 
 
 class Scanned(NamedTuple):
-    """One part of a chunk, with the bits `(d,)` of what each of its columns holds."""
+    """One array of a chunk, with the flags that say what each of its columns holds."""
 
-    name: str
+    name: str  # what messages call it
     support: Support
-    given: Any  # an array, `Packed` or `Pooled`
-    array: Array  # the same, with all that is packed as one row
-    used: int | None  # how many rows are not padding, if any are
-    shards: Shards | None
-    flags: Any = None
+    given: Any  # an array, `Packed` or `Pooled`, on the device
+    # What is scanned: that array, a packed pool as one row `(1, total, ...)`, or the stored values
+    # `(segments, size)` of sparse rows.
+    array: Array
+    used: int | None  # how many rows of `array` are not padding; `None` if all are scanned
+    shards: Shards | None  # how the rows are split among devices
+    flags: Any = None  # (d,) of uint8, and traced if the data is
 
     @classmethod
     def of(
         cls, name: str, support: Support, given: Any, used: int | None, shards: Shards | None
     ) -> "Scanned":
-        """A sequence of states is one column."""
-        part = cls(name, support, given, given, used, shards)
+        """Scan `given`, of whose rows `used` are not padding, and return it with its flags.
+
+        Sequences of states count as one column. So do the stored values of a sparse matrix, which
+        always gets `ZERO` for the entries that it leaves out.
+        """
+        part = cls(name=name, support=support, given=given, array=given, used=used, shards=shards)
         if isinstance(given, Pooled):
             part = part._replace(array=given.pool.counts, used=None)
             return part._replace(flags=part.union(_flags, 1) | ZERO)
@@ -90,7 +125,11 @@ class Scanned(NamedTuple):
         return (self.flags & MISSING).any()
 
     def union(self, find: Callable[[Support, Any], Any], columns: int = 0) -> AnyArray:
-        """The bits that `find` gives for any block: of rows, or laid out in so many `columns`."""
+        """Return the bitwise or of `find(support, block)` over blocks of the rows in use.
+
+        With `columns`, each block is first reshaped to `(-1, columns)`. Small data on the host is
+        one block in NumPy, which compiles nothing. Concrete data gives NumPy's array either way.
+        """
         array, used, support = self.array, self.used, self.support
         entries = array.size // len(array) * (used or len(array))
         if self.shards is None and entries <= SMALL_ENTRIES and is_near_host(array):
@@ -103,11 +142,13 @@ class Scanned(NamedTuple):
 
 
 def _comparable(values: AnyArray, support: Support) -> AnyArray:
+    """Return stored `values` as working floats, or as int32 if floats would round their levels."""
     is_exact = support.values.needs_integers and values.dtype.kind in "iu"
     return values.astype(np.int32 if is_exact else working_dtype())
 
 
 def _flags(support: Support, block: AnyArray) -> AnyArray:
+    """Return the flags `(d,)` of a stored `block` `(rows, d)`, in NumPy or in JAX as it is."""
     xp, x = block.__array_namespace__(), _comparable(block, support)
     is_marker = (x == -1) & minus_one_is_missing(support, block.dtype)
     bits = xp.where(x == 0, ZERO, xp.where(x == 1, ONE, OTHER))
@@ -121,6 +162,10 @@ def _flags(support: Support, block: AnyArray) -> AnyArray:
 
 
 def is_invalid_as_stored(block: AnyArray, support: Support) -> AnyArray:
+    """Return `is_invalid` for a `block` in its stored dtype, in which -1 may mean missing.
+
+    That marker becomes NaN first, if the support restricts the domain or takes only whole rows.
+    """
     x = _comparable(block, support)
     is_choosy = support.values.domain != "real" or support.has_whole_rows
     if is_choosy and minus_one_is_missing(support, block.dtype):
@@ -137,10 +182,13 @@ def _compiled_union(
     used: Array | np.int32 | None,
     shards: Shards | None,
 ) -> Array:
+    """Do the work of `Scanned.union` on the device, over the first `used` rows or over all."""
+
     def add(found: Array, block: Array, _: Array) -> Array:
         return found | find(support, block)
 
     def look(local: Array) -> Array:
+        """Combine the bits of the blocks of one device's rows, and then those of all devices."""
         count: Any = used
         if columns:
             count = None if used is None else used * (local.size // len(local) // columns)

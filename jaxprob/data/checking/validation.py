@@ -1,4 +1,9 @@
-"""Refusing invalid values and warning of doubtful ones, in words that say where they are."""
+"""Refusing invalid values and warning of doubtful ones, in words that say where they are.
+
+`data/checking/chunks.py` calls these functions in order. They work from the *flags* `(d,)` of an
+array, whose bits say what each column holds (`data/checking/scanning.py`). `titles` are the names
+of the columns, if the data came as a frame.
+"""
 
 from typing import Any
 
@@ -26,10 +31,10 @@ from jaxprob.runtime.errors import DataWarning, warn
 from jaxprob.runtime.types import AnyArray, Flag
 
 
-def is_usable(support: Support, columns: AnyArray) -> Flag:
-    """Whether an array with these flags is valid. Weights must not all be zero."""
-    is_valid = ~(columns & INVALID).any()
-    return is_valid & (columns != ZERO).any() if support.values.kind == "weight" else is_valid
+def is_usable(support: Support, flags: AnyArray) -> Flag:
+    """Return whether an array with these `flags` is valid. Weights must also not all be zero."""
+    is_valid = ~(flags & INVALID).any()
+    return is_valid & (flags != ZERO).any() if support.values.kind == "weight" else is_valid
 
 
 def require_observations(parts: list[Scanned], flags: dict[str, np.ndarray]) -> None:
@@ -38,9 +43,8 @@ def require_observations(parts: list[Scanned], flags: dict[str, np.ndarray]) -> 
         telling = ONE | OTHER if part.support.values.has_total else ZERO | ONE | OTHER
         if part.name not in ("covariates", "weights") and (flags[part.name] & telling).any():
             return
-    zeros = ", or a zero in a row whose total is zero" * any(
-        a.support.values.has_total for a in parts
-    )
+    has_totals = any(part.support.values.has_total for part in parts)
+    zeros = ", or a zero in a row whose total is zero" * has_totals
     raise ValueError(f"x has no observed entry to fit: every value is missing{zeros}")
 
 
@@ -56,48 +60,59 @@ def _require_room_for_lags(part: Scanned, lags: int) -> None:
 
 
 def report(part: Scanned, for_start: bool, titles: list[Any]) -> None:
-    """From the flags of all the rows, refuse zero weights, and warn where data may be misread."""
-    name, support, columns, length = part.name, part.support, part.flags, part.given.shape[1]
-    seen = np.bitwise_or.reduce(columns)
-    if not is_usable(support, columns):
+    """Give the errors and warnings that need the flags of all the rows, which `part` must have.
+
+    Weights that are all zero are refused, and a doubtful -1 draws a warning. If a family is to be
+    fitted (`for_start`), sequences must outlast any lags, and it warns of sequences too short for a
+    transition and of a column with nothing observed.
+    """
+    name, support, flags, length = part.name, part.support, part.flags, part.given.shape[1]
+    if not is_usable(support, flags):
         raise ValueError(f"all {name} are zero: at least one row needs a positive weight")
     if for_start and support.shape.lags:
         _require_room_for_lags(part, support.shape.lags)
-    is_binary = name == "labels" or support.values.levels == 2
-    if is_binary and seen == MISSING | MINUS_ONE | ONE:
-        message = "holds only -1 and +1, and -1 means missing: recode two classes as 0 and 1"
-        warn(f"{name} {message}", DataWarning)
-    elif (
-        support.values.kind == "real"
-        and support.values.domain in ("real", "angle")
-        and seen & MINUS_ONE
-    ):
-        message = "holds the integer -1, which means missing: pass floats if it is a measurement"
-        warn(f"{name} {message}", DataWarning)
+    _warn_of_minus_one(part)
     if for_start and length <= support.shape.order and name != "labels":
         message = f"has rows of length {length}, which hold no transition"
         warn(f"{name} {message}: pass one sequence as a 1-D array", DataWarning)
-    is_blank = columns & (ZERO | ONE | OTHER) == 0
+    is_blank = flags & (ZERO | ONE | OTHER) == 0
     if for_start and name != "labels" and is_blank.any():
         message = "has no observed entry, so its parameters are arbitrary"
         warn(f"column {_title(int(is_blank.argmax()), titles)} of {name} {message}", DataWarning)
 
 
+def _warn_of_minus_one(part: Scanned) -> None:
+    """Warn if -1, which is read as missing, was probably meant as a class or as a measurement."""
+    name, values, seen = part.name, part.support.values, np.bitwise_or.reduce(part.flags)
+    is_binary = name == "labels" or values.levels == 2
+    if is_binary and seen == MISSING | MINUS_ONE | ONE:
+        message = "holds only -1 and +1, and -1 means missing: recode two classes as 0 and 1"
+        warn(f"{name} {message}", DataWarning)
+    elif values.kind == "real" and values.domain in ("real", "angle") and seen & MINUS_ONE:
+        message = "holds the integer -1, which means missing: pass floats if it is a measurement"
+        warn(f"{name} {message}", DataWarning)
+
+
 def _title(column: int, titles: list[Any]) -> str:
+    """Return a column's number as text, followed by its name if it has another."""
     return f"{column} ({titles[column]!r})" if titles and titles[column] != column else str(column)
 
 
 def raise_on_invalid(part: Scanned, first_row: int, titles: list[Any]) -> None:
-    """Name the first invalid value of a column that has one. Rows are numbered from `first_row`."""
-    name, support, array, columns = part.name, part.support, part.array, part.flags
-    if not (columns & INVALID).any():
+    """Raise if the flags of a concrete `part` show an invalid value, and say where one lies.
+
+    The flags give only the column. So the shards that this process holds are searched in NumPy for
+    that column's first bad value. Rows are numbered from `first_row`, that of the chunk's first.
+    """
+    name, support, array, flags = part.name, part.support, part.array, part.flags
+    if not (flags & INVALID).any():
         return
-    column = int((columns & INVALID).argmax())
-    levels = int(np.broadcast_to(support.values.levels, len(columns))[column])
+    column = int((flags & INVALID).argmax())
+    levels = int(np.broadcast_to(support.values.levels, len(flags))[column])
     support = support.with_values(levels=levels)
     for shard in array.addressable_shards:
         values = np.asarray(shard.data)
-        values = values.reshape(-1, len(columns))
+        values = values.reshape(-1, len(flags))
         with np.errstate(invalid="ignore"):
             is_bad = is_invalid_as_stored(values, support)[:, column]
         if is_bad.any():
@@ -121,6 +136,10 @@ def raise_on_invalid(part: Scanned, first_row: int, titles: list[Any]) -> None:
 
 
 def _rule(name: str, support: Support, levels: int, value: float) -> str:
+    """Return the rule that the invalid `value` breaks, with any remedy, to end an error.
+
+    `name` is that of its array, and `levels` is the number of levels in its column.
+    """
     is_chain = support.shape.order and not support.shape.is_emitted
     missing, noun = "or NaN or -1 for a missing value", "state" if is_chain else "level"
     is_marker = value == -1 and support.values.kind != "real"
@@ -143,7 +162,8 @@ def _rule(name: str, support: Support, levels: int, value: float) -> str:
     ):
         rule = "a row must be complete or wholly missing, since the model lacks takes_missing"
     elif support.values.kind == "real":
-        rule = f"in {working_dtype()} it must be {DOMAINS[support.values.domain].rule}, or NaN if missing"
+        allowed = DOMAINS[support.values.domain].rule
+        rule = f"in {working_dtype()} it must be {allowed}, or NaN if missing"
         rule = f"{rule}; it may also be 0" if support.values.may_be_zero else rule
     elif support.values.kind == "weight":
         rule = "a weight cannot be negative or NaN"

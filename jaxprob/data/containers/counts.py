@@ -1,4 +1,10 @@
-"""How much data there is. Whatever needs that figure asks here."""
+"""How much data there is: its rows, its observations and their weight.
+
+The criteria and `select` (`verbs/selection`), the bootstrap, summaries and the search's prior all
+ask here, so that they agree. Padding, rows of zero weight and rows with nothing observed
+(`data/containers/evidence.py`) never count. Whole weights stand for *copies* of their rows. If any
+weight is fractional, they are all *sampling weights*, and each row is one independent draw.
+"""
 
 from typing import Any, NamedTuple
 
@@ -20,29 +26,35 @@ from jaxprob.runtime.types import AnyArray, Number
 
 
 class Counts(NamedTuple):
-    """Of what is observed and has weight. A row of a table is one position."""
+    """The size of the data that is observed and has weight. A row of a table is one position."""
 
-    observations: Array  # the weight of the positions
-    positions: Array
-    rows: Array
+    observations: Array  # the total weight of the positions, each of which weighs as its row does
+    positions: Array  # their number
+    rows: Array  # the number of rows that have any
 
 
 @reduces_rows
 def count_data(rows: Rows) -> Counts:
+    """Return the `Counts` of `rows`, in one pass.
+
+    A row has as many positions as the part in which most are observed, and a labelled row has at
+    least one.
+    """
+
     def count(block: Block) -> Counts:
         weights, labels = block.weights, block.labels
-        each = jnp.zeros_like(weights) if labels is None else (labels >= 0).astype(weights.dtype)
+        by_row = jnp.zeros_like(weights) if labels is None else (labels >= 0).astype(weights.dtype)
         for layout, part in zip(rows.layouts, evidence_in(block, rows.supports), strict=False):
             seen = (~is_missing(layout.observations(part))).any(2).sum(1)
-            each = jnp.maximum(each, seen.astype(each.dtype))
-        each = jnp.where(weights > 0, each, 0)
-        return Counts(*map(long_sum, (weights * each, each, jnp.sign(each))))
+            by_row = jnp.maximum(by_row, seen.astype(by_row.dtype))
+        by_row = jnp.where(weights > 0, by_row, 0)
+        return Counts(*map(long_sum, (weights * by_row, by_row, jnp.sign(by_row))))
 
     return rows.total(count, block_size(2 * rows.width))
 
 
 def observation_count(rows: Rows) -> Array | int:
-    """The weight of the observations. A complete table needs no pass."""
+    """Return the total weight of the observations. A complete, unweighted table needs no pass."""
     if rows.weights is None and not (rows.may_hold_gaps or rows.may_be_empty()):
         return len(rows)
     return on_host(count_data(rows).observations)
@@ -75,12 +87,15 @@ def counted_weights_on_host(rows: Rows) -> np.ndarray:
 
 
 def fractional_weights(weights: AnyArray) -> AnyArray:
-    """How many are not whole. With none, weights are copies of rows; else sampling weights."""
+    """Return how many `weights` are not whole. If any is not, they are sampling weights."""
     return (weights % 1 > 0).sum(dtype=weights.dtype)
 
 
 def copies_of(weights: AnyArray) -> AnyArray:
-    """How many independent rows each weight stands for."""
+    """Return how many independent rows each weight stands for.
+
+    That is the weight itself if all are whole. Otherwise it is 1 for each positive weight.
+    """
     return namespace(weights).where(fractional_weights(weights) > 0, weights > 0, weights)
 
 
@@ -106,7 +121,11 @@ class RowWeights(NamedTuple):
 
 
 def row_weights(data: Data, unit: Number) -> RowWeights:
-    """Return those of `data`. `unit` is any weight of about the right size, for safe squaring."""
+    """Return the `RowWeights` of `data`, in one pass if it has weights.
+
+    `unit` is any weight of about the right size. The weights are divided by it, so that their
+    squares neither overflow nor vanish.
+    """
     if isinstance(data, Rows) and data.weights is None:
         return RowWeights(*np.ones(2, working_dtype()))
     total, squares, fractions = on_host(data.sum(lambda rows: _weight_sums(rows, unit)))
@@ -116,6 +135,8 @@ def row_weights(data: Data, unit: Number) -> RowWeights:
 
 @reduces_rows
 def _weight_sums(rows: Rows, unit: Number) -> tuple[Array, Array, Array]:
+    """Return the sums of `w / unit` and its square, and the number of fractional weights `w`."""
+
     def of_block(block: Block) -> tuple[Array, Array, Any]:
         scaled = block.weights / unit
         return scaled.sum(), (scaled**2).sum(), fractional_weights(block.weights)

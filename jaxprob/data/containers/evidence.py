@@ -4,6 +4,9 @@ A missing value says nothing. Nor does a value that is certain under every model
 multinomial's row whose total is zero, such as an empty document or a binomial of no trials, and a
 count of zero with no exposure. All of these count as not observed, so they add nothing to the
 number of rows in a criterion, a tolerance or a resample.
+
+`Rows.unpack` (`data/containers/rows.py`) uses this to take the weight from rows with no *evidence*,
+and `data/containers/counts.py` to count the rest. Blocks here are decoded, so NaN is missing.
 """
 
 import functools
@@ -38,10 +41,15 @@ def evidence_in(block: Block, supports: Sequence[Support]) -> list[Array]:
 
 
 def _evidence(part: Any, support: Support, covariates: Any) -> Array:
+    """Return `part` with NaN where it is certain. A row with a total shrinks to one entry.
+
+    That entry is NaN unless the total is positive. Any other sparse row shrinks to its `stand_in`.
+    """
     if support.values.has_total:
         has_total = part.totals > 0 if isinstance(part, Sparse) else (part > 0).any(-1)
         return jnp.where(has_total, 0.0, jnp.nan)[..., None]
     if may_be_certain(support):
+        # An offset of -inf was decoded as `NO_EXPOSURE`, and a basis may since have shifted it.
         offsets = (covariates if part.ndim == 3 else by_row(covariates))[..., support.offset, None]
         return jnp.where((offsets < NO_EXPOSURE / 2) & (part == 0), jnp.nan, part)
     return stand_in(part)

@@ -1,4 +1,9 @@
-"""The ladder of capacities that rows are padded to, so that a new number compiles nothing."""
+"""Padding rows to one of a few *capacities*, so that a new number of rows compiles nothing.
+
+The capacities form a ladder, whose rungs `docs/limits.md` lists. `data/reading` pads the user's
+arrays to them. `verbs/sampling.py` and `models/kde` use the same ladder for the rows that they draw
+or keep.
+"""
 
 import gc
 import math
@@ -14,10 +19,12 @@ from jaxprob.protocol.capabilities import HoldsRows
 from jaxprob.runtime.programs import program
 from jaxprob.runtime.tracing import SMALL_ENTRIES, is_tracing
 
+# The lowest rung has this many rows, or fewer if those would be more than `SMALL_ENTRIES` entries.
 _FIRST_ROWS = 4096
-# Each rung is four times the last up to so many entries, and then twice. Past the second figure
-# memory matters more than compilation, so each doubling is cut into four.
-_QUADRUPLED_ENTRIES, _DOUBLED_ENTRIES = 2**20, 2**24
+# Up to this many entries each rung is four times the one below. Past it, each is twice that.
+_QUADRUPLED_ENTRIES = 2**20
+# Past this many entries memory matters more than compilation, so each doubling has four rungs.
+_DOUBLED_ENTRIES = 2**24
 
 ALIGNMENT = 64
 """XLA on a CPU takes memory that is aligned to so many bytes as it is, without a copy."""
@@ -26,7 +33,10 @@ _Model = TypeVar("_Model")
 
 
 def capacity_for(count: int, width: int) -> int:
-    """The rows of the least rung that holds `count` rows of `width` entries."""
+    """Return the rows of the lowest rung that holds `count` rows of `width` entries.
+
+    Padding never takes the number past what an int32 holds.
+    """
     rows = min(power_of_two_below(SMALL_ENTRIES // width), _FIRST_ROWS)
     while rows < count:
         rows *= 4 if 4 * rows * width <= _QUADRUPLED_ENTRIES else 2
@@ -35,6 +45,7 @@ def capacity_for(count: int, width: int) -> int:
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Return NumPy zeros at a multiple of `ALIGNMENT`, so that a CPU device need not copy them."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
@@ -43,8 +54,13 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 def padded(
     array: np.ndarray, capacity: int, dtype: np.dtype, fill: float | None = None
 ) -> np.ndarray:
-    """`array` as `dtype`, lengthened with `fill`, or else with its first row, which is valid."""
-    # Until a collection or its next call, JAX holds on to the copy that the last verb made.
+    """Return `array` as `dtype`, lengthened to `capacity` rows.
+
+    The new rows hold `fill`, or by default copies of the first row, which are valid if the data is.
+    A value that overflows `dtype` becomes infinite without a warning, and validation refuses it.
+    """
+    # JAX holds on to the padded copy that the last verb made until its next call, or until a
+    # garbage collection. Free that copy before making another.
     gc.collect(0)
     with np.errstate(over="ignore"):
         if len(array) == capacity:
@@ -57,12 +73,15 @@ def padded(
 
 @program
 def padded_on_device(array: Array, capacity: int, dtype: np.dtype, fill: int | None) -> Array:
-    """As `padded`."""
+    """Do what `padded` does, for an array that should stay on its device."""
     spare = capacity - len(array), *array.shape[1:]
     filling = jnp.broadcast_to(array[:1] if fill is None else fill, spare)
     return jnp.concatenate([array.astype(dtype), filling.astype(dtype)])
 
 
 def with_padded_rows(model: _Model) -> _Model:
-    """The same distribution, in a form that compiles nothing for a new number of rows."""
+    """Pad the rows that a model such as a KDE holds, so that their number compiles nothing new.
+
+    The distribution stays the same. Other models, and any under a trace, come back as they are.
+    """
     return model.with_padded_rows() if isinstance(model, HoldsRows) and not is_tracing() else model

@@ -1,7 +1,9 @@
-"""Sums over large data on a CPU, with a portion of the rows for each core.
+"""Sums over large data on a CPU, with a *portion* of the rows for each core.
 
 XLA spreads a kernel over the cores only if it is too large to stay in their caches. So each core
-runs the whole loop instead, in small blocks, from a thread of its own.
+runs the whole loop instead, in small blocks, from a thread of its own. A portion is a `Rows` that
+views a stretch of the whole's memory. The costliest passes use this through `adds_rows`, such as
+the E-step in `fitting/loop/passes.py`.
 """
 
 import concurrent.futures
@@ -36,11 +38,16 @@ _MOST_RESULT_ENTRIES = 2**24
 
 
 def adds_rows(function: _Function) -> _Function:
-    """As `reduces_rows`, for a function whose results on portions of the rows add up."""
+    """Compile a function of `Rows` as `reduces_rows` does, and share large rows among the cores.
+
+    Every array that `function` returns must be a plain sum over the rows, since its results on the
+    portions are added.
+    """
     whole = reduces_rows(function)
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
+        """Run `function` on all the portions at once and add the results, or else on the whole."""
         place, rows = next(pair for pair in enumerate(args) if isinstance(pair[1], Rows))
 
         def program_for(portion: Rows) -> BoundProgram:
@@ -77,19 +84,23 @@ def _run_together(programs: list[BoundProgram]) -> list[Any]:
 
 @functools.cache
 def _threads() -> concurrent.futures.Executor:
+    """Return the pool of threads, one for each core, which is made at its first use."""
     return concurrent.futures.ThreadPoolExecutor(core_count(), "jaxprob")
 
 
 def _finished(enable_x64: bool, program: BoundProgram) -> Any:
-    """Return the results of `program` in NumPy. A thread of the pool lacks the verb's settings."""
+    """Run `program`, wait for it, and return its results in NumPy.
+
+    JAX's settings belong to a thread, so the caller's precision and lifted guards are set again.
+    """
     with jax.enable_x64(enable_x64), guards_lifted():
         return jax.tree.map(np.asarray, program.run())
 
 
 def _device_of(rows: Rows) -> Any:
-    """The one that they are committed to, if any."""
+    """Return the sharding of the device that the rows are committed to, or `None`."""
     first = jax.tree.leaves(rows.arrays)[0]
-    return first.sharding if getattr(first, "committed", False) else None
+    return first.sharding if isinstance(first, jax.Array) and first.committed else None
 
 
 def _portions(rows: Rows, most: int | None = None) -> list[Rows]:
@@ -105,14 +116,17 @@ def _portions(rows: Rows, most: int | None = None) -> list[Rows]:
         return []
     most = min(most or worthwhile, worthwhile, core_count())
     arrays = jax.tree.map(np.asarray, rows.arrays)
-    # Each view must begin at an address that XLA takes without a copy.
+    # Each view must begin at an address that XLA takes without a copy, so at a multiple of `step`
+    # rows.
     step = ALIGNMENT // math.gcd(ALIGNMENT, *(each[0].nbytes for each in jax.tree.leaves(arrays)))
     count = math.gcd(power_of_two_below(most), rows.capacity // step)
     if count < 2 or rows.capacity % step:
         return []
+    # A view uses `size` rows. The rest of its capacity overlaps the next view, and is not counted.
     capacity, size = rows.capacity // count, -(-len(rows) // (count * step)) * step
 
     def portion(first: int) -> Rows:
+        """Return the view that begins at the row `first`."""
         views = jax.tree.map(lambda array: array[first : first + capacity], arrays)
         used = np.int32(min(size, len(rows) - first))
         held = rows.holding(jax.device_put(views, _device_of(rows)), used)

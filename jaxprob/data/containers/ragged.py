@@ -1,4 +1,10 @@
-"""`Rows` whose sequences are packed. Each rung of lengths is padded only to its own longest."""
+"""`Rows` whose sequences are *packed*: they lie end to end in a *pool*, with no padding between.
+
+`as_rows` (`data/reading/inputs.py`) makes these if padding every sequence to the longest would
+waste much. In place of its values, a row then holds a *span*: its start and its length in the pool.
+A pass sorts the sequences into *rungs* of similar length (`data/reading/packing.py`), and pads each
+block only to the longest of its rung. Models get ordinary blocks, and see no difference.
+"""
 
 import dataclasses
 import functools
@@ -25,20 +31,26 @@ from jaxprob.runtime.tracing import is_readable
 _Result = TypeVar("_Result")
 # Fewer sequences to a block would leave a recursion along them bound by its overhead.
 _FEWEST_ROWS = 8
-_WINDOWS = 64, 2**16
+# The bounds of the `window`: how many positions of each sequence go into the sample for a start.
+_SHORTEST_WINDOW = 64
+_LONGEST_WINDOW = 2**16
 
 
 @pytree
 class RaggedRows(Rows):
-    """For a packed part, `parts` holds each row's start and length in its pool `(total, ...)`."""
+    """Rows whose packed parts are arrays `(capacity, 2)` of spans. They are never sharded."""
 
-    pools: Any = None  # for each part; `None` for one that is not packed
-    longest: tuple[int, ...] = static(default=())  # likewise, or 0
-    rungs: tuple[Rung, ...] = static(default=())
+    pools: Any = None  # for each part, its pool `(total, ...)`, or `None` if it is not packed
+    longest: tuple[int, ...] = static(default=())  # for each part, its greatest length, or 0
+    rungs: tuple[Rung, ...] = static(default=())  # those that have any sequence, shortest first
 
     @classmethod
     def of(cls, rows: Rows, census: Census | None) -> "RaggedRows":
-        """From rows that hold `Packed` parts. All the chunks of a stream share one `census`."""
+        """Convert `rows`, some of whose parts are `Packed` on the device, to spans and pools.
+
+        All the chunks of a stream pass the same `census` of lengths, so that they have the same
+        rungs and share programs. Without one, the lengths of these rows are counted.
+        """
         parts, structure = jax.tree.flatten(rows.parts)
         packed = [part if isinstance(part, Packed) else None for part in parts]
         lengths = np.max([part.lengths for part in packed if part is not None], axis=0)
@@ -50,8 +62,9 @@ class RaggedRows(Rows):
                 return part
             return jax.device_put(np.column_stack([part.starts, part.lengths]).astype(np.int32))
 
-        # A start sees enough of most sequences in their first part.
-        window = int(np.clip(1 << (4 * whole.mean).bit_length(), *_WINDOWS))
+        # A start needs only the first positions, and four times the mean length covers most
+        # sequences whole. But a model with parameters for each position must see every position.
+        window = int(np.clip(1 << (4 * whole.mean).bit_length(), _SHORTEST_WINDOW, _LONGEST_WINDOW))
         is_by_position = any(support.shape.is_by_position for support in rows.supports)
         window = rungs[-1].length if is_by_position else window
         rows = rows.with_parts(jax.tree.unflatten(structure, map(spans, parts)))
@@ -64,11 +77,12 @@ class RaggedRows(Rows):
         )
 
     def _with_pools(self, parts: Block) -> Iterator[tuple[Array, Array | None]]:
+        """Pair each leaf of `parts` with its pool, or with `None` if it is not packed."""
         return zip(jax.tree.leaves(parts), self.pools, strict=True)
 
     @property
     def width(self) -> int:
-        """Of an average row."""
+        """The number of entries in an average row: all that are stored, over the capacity."""
         sizes = (
             part.size if pool is None else pool.size for part, pool in self._with_pools(self.parts)
         )
@@ -94,28 +108,40 @@ class RaggedRows(Rows):
         return self.arrays, self.pools
 
     def _observations(self, place: int, kept: slice | np.ndarray) -> np.ndarray | None:
+        """Return a packed part's whole pool, whichever rows are `kept`, or `None` if unreadable."""
         if (pool := self.pools[place]) is None:
             return super()._observations(place, kept)
         return np.asarray(pool) if is_readable(pool) else None
 
     def compact(self, traced_too: bool = False) -> Rows:
+        """Return these rows unchanged, since spans are not levels and would not fit in bytes."""
         return self
 
     def drawn(self, chosen: Array, weights: Array) -> Rows:
-        """A row drawn again adds its weight to the first draw, so that no rung overflows."""
+        """Return the rows numbered `chosen` `(m,)`, their weights times `weights` `(m, 1)`.
+
+        A rung has room only for so many sequences, and repeats could overflow it. So a row that is
+        drawn again adds its weight to its first draw, and gets the length -1, which no rung takes.
+        """
         first = (chosen[:, None] == chosen[None]).argmax(1)
-        found = super().drawn(chosen, weights)
+        taken = super().drawn(chosen, weights)
         is_first = (first == jnp.arange(len(chosen)))[:, None]
         parts = [
             part if pool is None else jnp.where(is_first, part, -1)
-            for part, pool in self._with_pools(found.parts)
+            for part, pool in self._with_pools(taken.parts)
         ]
         block = jax.tree.unflatten(jax.tree.structure(self.parts), parts)
-        merged = jax.ops.segment_sum(found.weights, first, len(chosen))  # type: ignore[arg-type]
-        return found.holding(block._replace(weights=merged, labels=found.labels))
+        merged = jax.ops.segment_sum(taken.weights, first, len(chosen))  # type: ignore[arg-type]
+        return taken.holding(block._replace(weights=merged, labels=taken.labels))
 
     def decode(self, stored: Block, missing: bool = True) -> Block:
+        """Fetch the first `window` positions of each sequence from its pool, and decode them."""
+
         def gather(spans: Array, pool: Array | None, longest: int, support: Support) -> Array:
+            """Return `(rows, positions, ...)` for `spans` `(rows, 2)`, missing past each one's end.
+
+            A part that has no `pool` holds its values already, and comes back as it is.
+            """
             if pool is None:
                 return spans
             positions = jnp.arange(min(self.window, longest), dtype=jnp.int32)[None]
@@ -133,7 +159,13 @@ class RaggedRows(Rows):
         return super().decode(dense, missing)
 
     def _by_rung(self, size: int) -> Iterator[tuple["RaggedRows", Array, Array, int]]:
-        """The rows as that rung sees them, its members' numbers, how many, and a block's size."""
+        """Sort the rows in use into rungs by their longest part, and yield four things for each.
+
+        1. A copy of these rows whose `window` is the rung's length.
+        2. The numbers of the rung's rows, in an array of fixed size that the capacity fills up.
+        3. How many of those are real.
+        4. The rows of a block, such that it has about as many positions as `size` average rows.
+        """
         spans = (part[:, 1] for part, pool in self._with_pools(self.parts) if pool is not None)
         lengths, here = functools.reduce(jnp.maximum, spans), count_rows(self.values)
         lengths, below = jnp.where(jnp.arange(here) < self.size, lengths, -1), -1
@@ -151,6 +183,7 @@ class RaggedRows(Rows):
             below = length
 
     def _take(self, arrays: Block, members: Array) -> Block:
+        """Return the rows `members` of `arrays`. A number past the end gets the last row."""
         return jax.tree.map(lambda array: array.at[members].get(mode="clip"), arrays)
 
     def total(
@@ -160,6 +193,8 @@ class RaggedRows(Rows):
         missing: bool = True,
         parts: int = 8,
     ) -> _Result:
+        """Return the sum of `function(block)`, a rung at a time. `parts` has no effect here."""
+
         def of_block(rung: RaggedRows, members: Array, is_new: Array) -> _Result:
             is_counted = is_new & (members < self.capacity)
             return function(rung.unpack(self._take(self.arrays, members), is_counted, missing))
@@ -176,7 +211,10 @@ class RaggedRows(Rows):
         return functools.reduce(functools.partial(jax.tree.map, operator.add), totals)
 
     def map(self, function: Callable[[Block, Array], Any], size: int, missing: bool = True) -> Any:
-        """The result must have no axis of positions."""
+        """Apply `function(block, block_index)` a rung at a time, and restore the rows' order.
+
+        The result must have no axis of positions, since its length would differ between the rungs.
+        """
 
         def of_block(rung: RaggedRows, members: Array, index: Array) -> Any:
             return rung.on_block(function, missing, self._take(self.parts, members), index)
@@ -188,8 +226,8 @@ class RaggedRows(Rows):
                 map_blocks(functools.partial(of_block, rung), members, len(members), rows)
             )
 
-        def in_order(*parts: Array) -> Array:
-            blank = jnp.zeros((self.capacity, *parts[0].shape[1:]), parts[0].dtype)
-            return blank.at[jnp.concatenate(numbers)].set(jnp.concatenate(parts), mode="drop")
+        def in_order(*by_rung: Array) -> Array:
+            blank = jnp.zeros((self.capacity, *by_rung[0].shape[1:]), by_rung[0].dtype)
+            return blank.at[jnp.concatenate(numbers)].set(jnp.concatenate(by_rung), mode="drop")
 
         return jax.tree.map(in_order, *results)

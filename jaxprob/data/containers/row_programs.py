@@ -1,4 +1,9 @@
-"""Programs over `Rows`, which each device runs on its own shard."""
+"""Decorators that compile a function of `Rows`, so that it also serves sharded rows.
+
+Solvers and verbs put them on each function that walks over the rows. If the rows are split among
+devices (`data/containers/shards.py`), each device runs the function on its own shard. The decorated
+function takes its arguments by position, and the first `Rows` among them is the one that is split.
+"""
 
 import dataclasses
 import functools
@@ -17,21 +22,35 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def reduces_rows(function: _Function) -> _Function:
-    """A program that takes `Rows` and gives totals. Each device runs it on its own shard."""
+    """Compile a function that takes `Rows` and returns totals over them.
+
+    The function must give every device the same result, as `Rows.total` and `Rows.add_up` do.
+    """
     return _over_rows(function, gives_rows=False)
 
 
 def maps_rows(function: _Function) -> _Function:
-    """As `reduces_rows`, with a result for each row. Those of the padding are cut off."""
+    """Compile a function that takes `Rows` and returns arrays with an entry for each row.
+
+    Outside a trace, the entries of the padding are cut off.
+    """
     return _over_rows(function, gives_rows=True)
 
 
 def _over_rows(function: Any, gives_rows: bool) -> Any:
+    """Wrap `function` for `maps_rows` if it `gives_rows`, and otherwise for `reduces_rows`."""
+
     @program
     @functools.wraps(function)
     def compiled(before: tuple[Any, ...], rows: Rows, after: tuple[Any, ...]) -> Any:
+        """Call `function(*before, rows, *after)`, on each device if the rows are sharded.
+
+        Only the rows' arrays are split. Every other traced value, such as the model or the rows'
+        basis, goes whole to each device, and static values are closed over.
+        """
         if rows.shards is None or rows.is_one_shard:
             return function(*before, rows, *after)
+        # The shell is the rows without their arrays, which each device fills with its own.
         shell = dataclasses.replace(rows.holding(Block(None)), is_one_shard=True)
         leaves, structure = jax.tree.flatten((before, shell, after))
         shared = {index: leaf for index, leaf in enumerate(leaves) if is_traced(leaf)}
@@ -45,13 +64,15 @@ def _over_rows(function: Any, gives_rows: bool) -> Any:
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
+        """Find the `Rows` among `args`, run the program, and tidy its result for the host."""
         place, rows = next(pair for pair in enumerate(args) if isinstance(pair[1], Rows))
         result = compiled(args[:place], rows, args[place + 1 :])
         if is_tracing():
             return result
         if gives_rows:
             return rows.without_padding(result)
-        # Off the mesh, totals go on through the same programs as those of rows on one device.
+        # Totals are moved off the mesh, so that they go on through the same programs as the totals
+        # of rows on one device.
         return result if rows.shards is None else jax.device_put(jax.device_get(result))
 
     return call

@@ -1,4 +1,17 @@
-"""A chunk of validated data, ready for compiled code."""
+"""`Rows`: a chunk of validated data on the device, and the ways to walk over it in blocks.
+
+`load_rows` (`data/reading/loading.py`) makes it, and every solver and verb takes it. A function
+that is compiled by `data/containers/row_programs.py` calls `total` to add something over the
+blocks, or `map` to get a result for each row.
+
+The arrays are *stored* in the user's units, perhaps as narrow integers, and are padded to a
+*capacity* of rows. Each block is *decoded* as it is read (`data/containers/decoding.py`). The
+*parts* are the arrays of the values, the covariates and the labels of hidden states, in that order.
+`data/__init__.py` defines the other words.
+
+Several methods take `missing`. A caller passes `False` if it knows that no value is missing, as in
+one branch of a trace, and the work of looking for missing values is then left out.
+"""
 
 import dataclasses
 import functools
@@ -12,6 +25,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxprob.data.checking.scanning import is_invalid
+from jaxprob.data.containers.decoding import compact_part, decode_part, in_basis, subtract_centers
 from jaxprob.data.containers.evidence import (
     has_evidence,
     may_be_certain,
@@ -20,7 +34,6 @@ from jaxprob.data.containers.evidence import (
 from jaxprob.data.containers.shards import Shards
 from jaxprob.data.layouts import Layout, is_table, layout_of
 from jaxprob.data.reading.arrays import part_names
-from jaxprob.numerics.algebra.linalg import einsum
 from jaxprob.numerics.algebra.sparse import stand_in
 from jaxprob.numerics.execution.blocks import (
     DrawPlan,
@@ -35,58 +48,54 @@ from jaxprob.numerics.precision import working_dtype
 from jaxprob.protocol.blocks import Basis, Block, Values
 from jaxprob.protocol.parameters.fields import static
 from jaxprob.protocol.parameters.pytree import pytree
-from jaxprob.protocol.support import NO_EXPOSURE, NO_MISSING, Support, minus_one_is_missing
-from jaxprob.runtime.programs import program
-from jaxprob.runtime.tracing import (
-    SMALL_ENTRIES,
-    at_once,
-    is_off_host,
-    is_readable,
-    is_traced,
-    rearranged,
-)
+from jaxprob.protocol.support import NO_MISSING, Support
+from jaxprob.runtime.tracing import SMALL_ENTRIES, is_off_host, is_readable, rearranged
 from jaxprob.runtime.types import Flag, Integer
-
-# Fewer entries than this stay in cache from one pass to the next.
-_CACHED_ENTRIES = 2**21
 
 _Result = TypeVar("_Result")
 
 
 @pytree
 class Rows:
-    """The fields of a `Block` for all the rows, each `(capacity, width)` in its stored dtype.
+    """The fields of a `Block` for all the rows of a chunk, as they are stored.
 
-    Past `count` are valid rows that do not count. Any weights there are zero, except in a portion.
+    The rows past `count` are padding: they hold valid values, and are not counted. Any weights
+    there are zero, except in a portion (`data/containers/portions.py`), whose padding may be the
+    rows of the next portion.
     """
 
-    values: Values
-    covariates: Array | None
-    states: Array | None
-    weights: Array | None
-    labels: Array | None
-    count: Any  # an int32, which is an input to programs; `None` when there is no padding
-    traced_missing: Array | None  # whether any value is missing, if known only at run time
-    is_valid: Array | None  # likewise; concrete data is valid, or has been refused
-    supports: tuple[Support, ...] = static()
+    values: Values  # (capacity, d), or (capacity, length, ...) for sequences; a dict for a product
+    covariates: Array | None  # (capacity, p), or by position (capacity, length, p)
+    states: Array | None  # (capacity, length, 1): the labels of hidden states
+    weights: Array | None  # (capacity, 1)
+    labels: Array | None  # (capacity, 1): the class of each row, or -1 or NaN for none
+    # The rows in use, as an int32 that is an input to programs. `None` means all the rows.
+    count: Any
+    # Whether any value is missing, if that is known only at run time. Otherwise it is `None`.
+    traced_missing: Array | None
+    # Whether traced data is valid. It is `None` for concrete data, which is refused if invalid.
+    is_valid: Array | None
+    supports: tuple[Support, ...] = static()  # one for each leaf of `parts`
+    # False if it is known that models have no missing value to infer.
     may_have_missing: bool = static()
-    original_size: Array | None = None  # of a resample: the rows that its source stood for
-    basis: Basis | None = None  # in which `decode` gives the covariates
-    centers: Values = None  # which `decode` subtracts: `(d,)` or `None` for each part of `values`
-    shards: Shards | None = static(default=None)
+    original_size: Array | None = None  # for a resample, the `effective_size` of its source
+    basis: Basis | None = None  # the basis in which `decode` gives the covariates
+    centers: Values = None  # what `decode` subtracts: `(d,)` or `None` for each part of `values`
+    shards: Shards | None = static(default=None)  # how the rows are split among devices
     is_one_shard: bool = static(default=False)  # the arrays hold only this device's rows
     is_portion: bool = static(default=False)  # one core works on these, and others on the rest
-    window: int = static(default=0)  # the positions of a packed sequence that `decode` gives
+    # How many positions or entries of a row `decode` takes from a pool. Only subclasses set it.
+    window: int = static(default=0)
 
     @property
     def capacity(self) -> int:
-        """On all devices together."""
+        """The number of rows with their padding, on all devices together."""
         devices = self.shards.count if self.shards and self.is_one_shard else 1
         return count_rows(self.values) * devices
 
     @property
     def size(self) -> Any:
-        """The rows in use. Unlike `len`, this works inside a program."""
+        """The number of rows in use. Unlike `len`, this works inside a program."""
         return self.capacity if self.count is None else self.count
 
     def __len__(self) -> int:
@@ -94,33 +103,33 @@ class Rows:
 
     @property
     def known_size(self) -> int:
-        """The rows in use, or inside a program their capacity."""
+        """The number of rows in use as a Python integer, or the capacity if that is traced."""
         return len(self) if is_readable(self.count) else self.capacity
 
     @property
     def positions(self) -> int:
-        """About how many observations there are, padding and gaps included."""
+        """About how many observations the rows in use hold, with gaps and sequences' padding."""
         return self.known_size * max(self.width // self._columns, 1)
 
     @property
     def _columns(self) -> int:
-        """The entries of one observation."""
+        """The number of entries in one observation, over all the parts."""
         parts = zip(self.layouts, jax.tree.leaves(self.parts), strict=True)
         return sum(layout.columns(part.shape[1:]) for layout, part in parts)
 
     @property
     def width(self) -> int:
-        """The entries in a row, of all parts together."""
+        """The number of entries in one row, over all the parts."""
         return sum(leaf.size // len(leaf) for leaf in jax.tree.leaves(self.parts))
 
     @property
     def lengths(self) -> list[int]:
-        """For each part, its columns or its longest sequence."""
+        """The second axis of each part: the columns of a table, or the length of sequences."""
         return [leaf.shape[1] for leaf in jax.tree.leaves(self.parts)]
 
     @property
     def density(self) -> float:
-        """The share of the entries that are stored."""
+        """The share of the entries that are stored, which is below 1 only for sparse rows."""
         return 1
 
     @property
@@ -135,12 +144,12 @@ class Rows:
 
     @property
     def is_off_host(self) -> bool:
-        """Whether they lie on one device that the host must wait for."""
+        """Whether the rows lie on one device that the host must wait for, such as a GPU."""
         return is_off_host(jax.tree.leaves(self.values)[0])
 
     @property
     def layouts(self) -> list[Layout]:
-        """For each of the `supports`."""
+        """The `Layout` of each part, in the order of `supports`."""
         return list(map(layout_of, self.supports))
 
     @property
@@ -150,28 +159,32 @@ class Rows:
 
     @property
     def first_row(self) -> Array | int:
-        """The number, among all rows, of the first in these arrays."""
+        """The number, among all the rows, of this shard's first row. Ask only inside a program."""
         if self.shards is None:
             return 0
         return lax.axis_index(self.shards.axes) * count_rows(self.values)
 
     @property
     def arrays(self) -> Block:
-        """What to slice into blocks."""
+        """The stored arrays that have an entry for each row, and so are sliced into blocks."""
         return Block(self.values, self.covariates, self.states, self.weights, self.labels)
 
     @property
     def parts(self) -> Block:
-        """The arrays that `supports` describes, leaf by leaf."""
+        """The `arrays` without weights and labels. Their leaves match `supports` one to one."""
         return self.arrays.parts
 
     @property
     def contents(self) -> object:
-        """Every array of data."""
+        """Every array that holds data, any pools included, for a checkpoint to tell it by."""
         return self.arrays
 
     def tables(self) -> Iterator[tuple[str, Support, np.ndarray]]:
-        """Each part that can be read, with its observations `(n, d)` that have weight."""
+        """Yield the name, the support and the stored observations `(n, d)` of each part, in NumPy.
+
+        Padding and rows of zero weight are left out, except from a pool of packed sequences. A part
+        that is traced, sparse or held by another process is skipped.
+        """
         kept: slice | np.ndarray = slice(self.known_size)
         if is_readable(self.weights):
             kept = np.flatnonzero(np.asarray(self.weights)[kept, 0])
@@ -181,44 +194,51 @@ class Rows:
                 yield name, support, values.reshape(-1, values.shape[-1])
 
     def _observations(self, place: int, kept: slice | np.ndarray) -> np.ndarray | None:
+        """Return the rows `kept` of the part with the index `place`, or `None` if unreadable."""
         part = jax.tree.leaves(self.parts)[place]
         return np.asarray(part)[kept] if is_readable(part) else None
 
     def patterns(self) -> np.ndarray:
-        """Return a table of concrete levels whose rows are equal just where these are.
+        """Return the rows in use as one NumPy table, in which equal rows stay equal.
 
-        A missing value is -1 in it.
+        It serves to count the different rows of concrete levels. A missing value is -1 in it.
         """
         parts = [np.asarray(part)[: len(self)] for part in jax.tree.leaves(self.values)]
         return np.nan_to_num(np.hstack(parts), nan=-1)
 
     def drawn(self, chosen: Array, weights: Array) -> "Rows":
-        """The `chosen` rows, with their weights multiplied by `weights` `(chosen, 1)`."""
+        """Return the rows numbered `chosen` `(m,)`, their weights times `weights` `(m, 1)`."""
         arrays = jax.tree.map(lambda array: array[chosen], self.arrays)
         weights = weights if arrays.weights is None else arrays.weights * weights
         return self.holding(arrays._replace(weights=weights))
 
     def holding(self, arrays: Block, count: Integer | None = None) -> "Rows":
-        """With other `arrays`."""
+        """Return a copy with other `arrays`, of whose rows `count` are in use: by default all."""
         return dataclasses.replace(self, **arrays._asdict(), count=count)
 
     def as_complete(self) -> "Rows":
-        """For `missing=False`. Once validated, they share the programs of any complete rows."""
+        """Return rows that were loaded with `missing=False` as ordinary complete rows.
+
+        Concrete rows have passed the check, so their supports forget the option, and they share the
+        programs of any complete data. In traced rows a missing value shows in `is_valid`, so the
+        E-step for missing values need not be compiled.
+        """
         if self.is_valid is None:
-            allowing = (
-                dataclasses.replace(each, complete_for="")
-                if each.complete_for == NO_MISSING
-                else each
-                for each in self.supports
+            supports = (
+                dataclasses.replace(support, complete_for="")
+                if support.complete_for == NO_MISSING
+                else support
+                for support in self.supports
             )
-            return dataclasses.replace(self, supports=tuple(allowing))
-        # The first context of a short sequence is still partly missing.
-        if self.traced_missing is None or any(each.shape.order > 1 for each in self.supports):
+            return dataclasses.replace(self, supports=tuple(supports))
+        # In a chain of higher order, a sequence that is shorter than the order still lacks some of
+        # its first states, and the model must infer those.
+        if self.traced_missing is None or any(part.shape.order > 1 for part in self.supports):
             return self
         return dataclasses.replace(self, traced_missing=None, may_have_missing=False)
 
     def trimmed(self, capacity: int) -> "Rows":
-        """With less padding, if they are a table that fits in that `capacity`."""
+        """Return the rows with their padding cut to `capacity`, if they are a table that fits."""
         fits = self.count is not None and len(self) <= capacity < self.capacity
         if not (fits and is_table(self.layouts)):
             return self
@@ -226,54 +246,56 @@ class Rows:
         return self.holding(jax.tree.map(cut, self.arrays), self.count)
 
     def with_parts(self, parts: Block) -> "Rows":
+        """Return a copy with other `parts`, and the same weights, labels and count."""
         return self.holding(parts._replace(weights=self.weights, labels=self.labels), self.count)
 
     def chunks(self) -> Iterator["Rows"]:
-        """Data in memory is a stream of one chunk."""
+        """Yield these rows as the only chunk, so that callers can treat them as a `Stream`."""
         yield self
 
     def sum(self, function: Callable[["Rows"], _Result]) -> _Result:
-        """The total of `function` over the chunks."""
+        """Return the total of `function` over the chunks, of which there is one. See `Stream`."""
         return function(self)
 
     def add_up(self, tree: _Result) -> _Result:
-        """The total over the devices."""
+        """Return the total of `tree` over the devices. Call it inside a program over the rows."""
         return tree if self.shards is None else self.shards.add_up(tree)
 
     def require_one_device(self, what: str) -> "Rows":
+        """Return these rows, or raise if they are sharded. `what` names the caller's work."""
         if self.shards is not None:
             raise ValueError(f"{what} cannot take rows that are sharded: put them on one device")
         return self
 
     def without_padding(self, tree: _Result) -> _Result:
-        """Cut arrays that have a row for each of the capacity."""
+        """Cut each array `(capacity, ...)` of `tree` to the rows in use. The count is concrete."""
         if self.count is None:
             return tree
         return jax.tree.map(functools.partial(rearranged, lambda a: a[: len(self)]), tree)
 
     def decode(self, stored: Block, missing: bool = True) -> Block:
-        """A slice of `parts` as floats, with NaN for missing values."""
+        """Convert `stored`, some rows of `parts`, into what a model gets.
 
-        def decode_part(support: Support, part: Array) -> Array:
-            if support.values.needs_integers:
-                return jnp.where(part == part, part, -1).astype(jnp.int32)
-            floats = part.astype(working_dtype())
-            floats = (
-                jnp.where(floats == -jnp.inf, NO_EXPOSURE, floats) if support.offsets else floats
-            )
-            may_be_marked = layout_of(support).may_end_early or (missing and self.may_have_missing)
-            if may_be_marked and minus_one_is_missing(support, part.dtype):
-                return jnp.where(floats == -1, jnp.nan, floats)
-            return floats
+        The result holds floats with NaN for missing values, less any `centers`, and its covariates
+        are in any `basis`. It has no weights or labels: `unpack` adds those.
+        """
 
+        decode = functools.partial(decode_part, may_have_missing=missing and self.may_have_missing)
         parts, structure = jax.tree.flatten(stored)
-        block = jax.tree.unflatten(structure, map(decode_part, self.supports, parts))
+        block = jax.tree.unflatten(structure, map(decode, self.supports, parts))
         if self.centers is not None:
-            block = block._replace(values=_less_centers(block.values, self.centers))
-        return block if self.basis is None else _in_basis(block, self.basis)
+            block = block._replace(values=subtract_centers(block.values, self.centers))
+        if self.basis is not None:
+            block = block._replace(covariates=in_basis(block.covariates, self.basis))
+        return block
 
     def unpack(self, arrays: Block, is_counted: Flag, missing: bool = True) -> Block:
-        """A slice of `arrays`, in which only rows that are counted and not blank have weight."""
+        """Decode some rows of `arrays`, and give the block its weights and labels `(rows,)`.
+
+        A row gets the weight zero unless `is_counted`, which is one flag or one for each row. So
+        does a row with no label and nothing observed (`data/containers/evidence.py`). Data without
+        weights gets ones. Any labels become int32, with -1 for none.
+        """
         weights, labels = arrays.weights, arrays.labels
         weights = jnp.ones(count_rows(arrays)) if weights is None else weights[:, 0]
         if labels is not None:
@@ -287,7 +309,11 @@ class Rows:
         return block._replace(weights=weights, labels=labels)
 
     def may_be_empty(self, missing: bool = True) -> bool:
-        """Return whether a row may have nothing observed. Without `missing`, none holds NaN."""
+        """Return whether a row may have nothing observed.
+
+        That can happen if values are missing, if every part holds sequences, which may be empty, or
+        if a row may be certain under every model (`data/containers/evidence.py`).
+        """
         return (
             (missing and self.may_have_missing)
             or all(layout.may_end_early for layout in self.layouts)
@@ -295,21 +321,30 @@ class Rows:
         )
 
     def _has_evidence(self, stored: Block, decoded: Block) -> Array:
-        """Return `(rows,)`: whether anything is observed in each row of a slice of `parts`."""
+        """Return `(rows,)`: whether anything is observed in each row of a block.
+
+        The block comes in both forms, since `SparseRows` answers from the `stored` one.
+        """
         return has_evidence(decoded, self.supports)
 
     def head(self, most: int | None = None) -> Block:
-        """The first rows on this device, or all of them."""
+        """Return the first `most` rows on this device, or all, as one block with weights."""
         arrays = jax.tree.map(lambda array: array[:most], self.arrays)
         return self.unpack(arrays, jnp.arange(count_rows(arrays)) < self.size)
 
-    def block_size(self, most: int, parts: int = 8) -> int:
+    def block_size(self, most: int, fewest_blocks: int = 8) -> int:
+        """Return how many rows a block should have, which is at most `most`.
+
+        A loop skips only blocks that are wholly padding, so padded rows get smaller blocks: large
+        data is cut into at least `fewest_blocks`. A portion's blocks also fit one core's cache. The
+        layout of the values may ask for larger blocks again.
+        """
         if self.count is None:
             return most
         if self.is_portion:
             most = portion_block_size(most, self.width)
-        least = self.layouts[0].least_block(self.capacity // parts)
-        return max(padded_block_size(most, self.capacity, parts), min(most, least))
+        least = self.layouts[0].least_block(self.capacity // fewest_blocks)
+        return max(padded_block_size(most, self.capacity, fewest_blocks), min(most, least))
 
     def total(
         self,
@@ -318,9 +353,11 @@ class Rows:
         missing: bool = True,
         parts: int = 8,
     ) -> _Result:
-        """The sum of `function(block)` over blocks of at most `size` rows.
+        """Return the sum of `function(block)` over blocks of at most `size` rows, on all devices.
 
-        Padded rows are cut into at least `parts`: more skip more padding, and fewer run faster.
+        `function` gets what `unpack` gives, and must weigh each row by `block.weights`: padding,
+        and rows that an earlier block held, have zeros there. `parts` is the `fewest_blocks` of
+        `block_size`. More blocks skip more padding, and fewer run faster.
         """
 
         def of_block(arrays: Block, is_new: Array) -> _Result:
@@ -331,69 +368,50 @@ class Rows:
         )
 
     def map(self, function: Callable[[Block, Array], Any], size: int, missing: bool = True) -> Any:
-        """Join `function(block, block_index)` along the rows, in blocks of at most `size`."""
+        """Join `function(block, block_index)` along the rows, in blocks of at most `size`.
+
+        `function` gets what `decode` gives, with no weights or labels. Each array of the result has
+        a row for each stored row, padding included.
+        """
         return self.map_exactly(function, self.block_size(size), missing)
 
     def map_exactly(
         self, function: Callable[[Block, Array], Any], plan: int | DrawPlan, missing: bool = True
     ) -> Any:
-        """`map` with blocks of that very size."""
+        """Do as `map` does, in blocks of exactly the size that `plan` gives.
+
+        Random draws need this, since each block takes its key from its index.
+        """
         of_block = functools.partial(self.on_block, function, missing)
         return map_blocks(of_block, self.parts, count_rows(self.values), plan, self.count)
 
     def on_block(
         self, function: Callable[[Block, Array], Any], missing: bool, parts: Block, index: Array
     ) -> Any:
-        """An invalid traced row gives NaN or -1."""
+        """Decode the stored `parts` of one block, and return `function(block, index)`.
+
+        Traced data cannot be refused, so the result of an invalid row is NaN, or -1 in integers.
+        """
         block = self.decode(parts, missing)
         result = function(block, index)
         return result if self.is_valid is None else nan_unless(self.valid_rows(block), result)
 
     def unless_invalid(self, tree: _Result) -> _Result:
-        """`tree`, or NaN and -1 if these are traced rows that could not be refused."""
+        """Return `tree`, filled with NaN or -1 if these are traced rows that prove invalid."""
         return tree if self.is_valid is None else nan_unless(self.is_valid, tree)
 
     def valid_rows(self, block: Block) -> Array:
-        """Which rows of a block lie in the support."""
-        parts = map(is_invalid, map(stand_in, jax.tree.leaves(block)), self.supports)
-        flags = (part.reshape(len(part), -1).any(1) for part in parts)
+        """Return `(rows,)`: whether each row of a block from `decode` has no invalid entry."""
+        by_entry = map(is_invalid, map(stand_in, jax.tree.leaves(block)), self.supports)
+        flags = (is_bad.reshape(len(is_bad), -1).any(1) for is_bad in by_entry)
         return ~functools.reduce(operator.or_, flags)
 
     def compact(self, traced_too: bool = False) -> "Rows":
-        """With large arrays of levels in one byte each, to be read many times.
+        """Return the rows with large arrays of levels in one byte each, to be read many times.
 
         Bytes carry no gradient, so traced arrays are left alone unless `traced_too`.
         """
 
-        def compact_part(support: Support, part: Array) -> Array:
-            fits = (
-                support.values.kind == "level"
-                and np.max(support.values.levels) <= np.iinfo(np.int8).max
-            )
-            if not fits or part.dtype.itemsize == 1 or part.size < _CACHED_ENTRIES:
-                return part
-            return at_once(_as_bytes, part) if traced_too or not is_traced(part) else part
-
+        compact = functools.partial(compact_part, traced_too=traced_too)
         parts, structure = jax.tree.flatten(self.parts)
-        return self.with_parts(
-            jax.tree.unflatten(structure, map(compact_part, self.supports, parts))
-        )
-
-
-def _less_centers(values: Values, centers: Values) -> Values:
-    def of_part(center: Array | None, part: Array) -> Array:
-        return part if center is None else part - jnp.broadcast_to(center, part.shape)
-
-    return jax.tree.map(of_part, centers, values, is_leaf=lambda node: node is None)
-
-
-def _in_basis(block: Block, basis: Basis) -> Block:
-    centred = block.covariates - jnp.broadcast_to(basis.center, block.covariates.shape)
-    # Made a column at a time, as the E-steps take them.
-    columns = einsum("ij,...i->j...", basis.matrix, centred)
-    return block._replace(covariates=jnp.moveaxis(columns, 0, -1))
-
-
-@program
-def _as_bytes(levels: Array) -> Array:
-    return jnp.where(jnp.isnan(levels), -1, levels).astype(jnp.int8)
+        return self.with_parts(jax.tree.unflatten(structure, map(compact, self.supports, parts)))

@@ -1,4 +1,8 @@
-"""Rows that are spread over devices."""
+"""Rows that the user has spread over several devices, each of which holds one *shard*.
+
+`data/reading/storing.py` finds from the user's arrays how they are split, and keeps that in
+`Rows.shards`. `data/containers/row_programs.py` then runs each program on every shard.
+"""
 
 import dataclasses
 import math
@@ -24,15 +28,20 @@ def chosen_device(arrays: Sequence[Any]) -> Any:
 class Shards:
     """The axes of a mesh that the rows are split along."""
 
-    mesh: Any
-    axes: tuple[str, ...]
+    mesh: Any  # a `Mesh`, or for traced rows an `AbstractMesh`
+    axes: tuple[str, ...]  # the names of those axes
 
     @classmethod
     def of(cls, arrays: Sequence[Any], names: Sequence[str]) -> "Shards | None":
-        """The layout of the first of `arrays` that is split. A tracer shows only explicit axes."""
+        """Return how the first of `arrays` that is split among devices is split, or `None`.
+
+        Raise, using its name in `names`, if an array is split along any axis but its rows. A traced
+        array shows its split only along the mesh's explicit axes.
+        """
         found = []
         for array, name in zip(arrays, names, strict=True):
             holder = jax.typeof(array) if is_traced(array) else array
+            # NumPy's arrays, packed sequences and sparse matrices have no sharding.
             sharding = getattr(holder, "sharding", None)
             if not isinstance(sharding, NamedSharding) or sharding.mesh.size <= 1:
                 continue
@@ -48,10 +57,14 @@ class Shards:
 
     @property
     def count(self) -> int:
+        """The number of shards."""
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
     def place(self, array: Any) -> Array:
-        """`array` with its rows split as the others are."""
+        """Return `array` with its rows split in this way.
+
+        Under a trace that can be asked only along explicit axes. Otherwise the compiler decides.
+        """
         sharding = NamedSharding(self.mesh, self.spec(True))
         if is_traced(array) or not isinstance(self.mesh, jax.sharding.Mesh):
             is_explicit = set(self.axes) <= set(self.mesh.explicit_axes)
@@ -59,17 +72,23 @@ class Shards:
         return jax.device_put(array, sharding)
 
     def spec(self, is_split: bool) -> PartitionSpec:
+        """Return the spec of an array whose rows are split, or that each device has whole."""
         return PartitionSpec(self.axes) if is_split else PartitionSpec()
 
     def run(self, function: Callable[..., Any], takes_rows: Any, gives_rows: Any) -> Any:
-        """`function` on each device. The flags say which arguments and results are split."""
+        """Return a function that runs `function` on each device.
+
+        `takes_rows` has a flag for each argument, or one for all, which is true if the argument is
+        split by rows and false if each device gets it whole. `gives_rows` says that of the result.
+        """
         in_specs, out_specs = (jax.tree.map(self.spec, flags) for flags in (takes_rows, gives_rows))
-        # Each device repeats the small work on the model, so it needs no record of what varies.
+        # Each device repeats the small work on the model, so JAX need not track which values vary
+        # between devices.
         return jax.shard_map(
             function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
         )
 
     def add_up(self, tree: Any) -> Any:
-        """Within `run`, the total over the devices, in one exchange."""
+        """Return the total of `tree` over the devices, in one exchange. Call it within `run`."""
         flat, unravel = ravel_pytree(tree)
         return unravel(lax.psum(flat, self.axes))

@@ -1,4 +1,11 @@
-"""`Rows` with sparse parts. A pass leaves them in their pools, and a sample takes them out."""
+"""`Rows` with sparse parts, whose entries lie in a `Pool` (`numerics/algebra/sparse.py`).
+
+`as_rows` (`data/reading/inputs.py`) makes these from sparse matrices. In place of its values, a row
+holds its number in the pool. A pass over the data leaves the entries there, and hands the model a
+`Sparse` block of those numbers. A sample outlives the pass and is merged with those of other
+chunks, so its rows must *stand alone*: they are copied out of the pool, as dense rows or as `Pairs`
+of a column and a count.
+"""
 
 import dataclasses
 import itertools
@@ -23,47 +30,57 @@ from jaxprob.protocol.parameters.pytree import pytree
 
 _Result = TypeVar("_Result")
 # Up to this width a sample is dense, and so gives the starts that dense rows would.
-_WIDEST_DENSE, _USUAL_WINDOW = 2048, 256
-# The rows of a block: on a CPU, and on an accelerator. In more, a common column's sum would drift.
-_BLOCK_ROWS = 2**15, 2**17
+_WIDEST_DENSE = 2048
+# The `window` if no part is wider than that. Dense rows are never cut, so it only sizes the sample.
+_USUAL_WINDOW = 256
+# The usual rows of a block on a CPU. Over more, the sum of a common column would drift.
+_CPU_BLOCK_ROWS = 2**15
+# The usual rows of a block on an accelerator, which are limited for the same reason.
+_ACCELERATOR_BLOCK_ROWS = 2**17
 
 
 @pytree
 class SparseRows(Rows):
-    """For a sparse part, `parts` holds the number `(capacity, 1)` of each row in its pool.
+    """Rows in which each sparse part is an array `(capacity, 1)` of row numbers in its pool.
 
-    With a `window`, `decode` gives rows that stand alone, of up to so many entries.
+    With a `window`, `decode` gives rows that stand alone, and cuts wide ones to about so many
+    entries. `total` and `map` set it to 0, and so get `Sparse` blocks.
     """
 
-    pools: Any = None  # for each part; `None` for one that is dense
-    widths: tuple[int, ...] = static(default=())  # likewise, or 0
+    pools: Any = None  # for each part, its `Pool`, or `None` if it is dense
+    widths: tuple[int, ...] = static(default=())  # for each part, its columns, or 0 if it is dense
 
     @classmethod
     def of(cls, rows: Rows) -> "SparseRows":
-        """From rows that hold `Pooled` parts."""
+        """Convert `rows`, some of whose parts are `Pooled`, to row numbers and pools.
+
+        The `window` holds four times the entries of a usual row, of any part too wide to be dense.
+        """
         parts, structure = jax.tree.flatten(rows.parts)
         pooled = [part if isinstance(part, Pooled) else None for part in parts]
         numbers = jax.device_put(np.arange(len(parts[0]), dtype=np.int32)[:, None])
         wide = (4 * part.mean for part in pooled if part and part.shape[1] > _WIDEST_DENSE)
-        pairs = list(zip(parts, pooled, rows.supports, strict=True))
-        rows = rows.with_parts(
-            jax.tree.unflatten(structure, (numbers if b else a for a, b, _ in pairs))
-        )
+        stored = (numbers if sparse else part for part, sparse in zip(parts, pooled, strict=True))
+        rows = rows.with_parts(jax.tree.unflatten(structure, stored))
         shared: dict[str, Any] = vars(rows) | {
             "window": power_of_two(max(wide, default=_USUAL_WINDOW)),
-            "supports": tuple(c.with_shape(is_sparse=bool(b)) for _, b, c in pairs),
+            "supports": tuple(
+                support.with_shape(is_sparse=bool(sparse))
+                for support, sparse in zip(rows.supports, pooled, strict=True)
+            ),
         }
         widths = tuple(part.shape[1] if part else 0 for part in pooled)
         return cls(**shared, pools=[part and part.pool for part in pooled], widths=widths)
 
     @property
     def width(self) -> int:
-        """The stored entries of an average row."""
+        """The number of entries that are stored for an average row."""
         pools = (pool for pool in self.pools if pool is not None)
         return super().width + sum(pool.counts.size // len(pool.totals) for pool in pools)
 
     @property
     def _columns(self) -> int:
+        """The whole `width`, so that each row counts as one observation."""
         return self.width
 
     @property
@@ -82,9 +99,15 @@ class SparseRows(Rows):
         return None if self.widths[place] else super()._observations(place, kept)
 
     def compact(self, traced_too: bool = False) -> Rows:
+        """Return these rows unchanged, since row numbers would not fit in bytes."""
         return self
 
     def decode(self, stored: Block, missing: bool = True) -> Block:
+        """Decode the dense parts as usual, and turn each sparse part's numbers into its rows.
+
+        Those stand alone if there is a `window`, and are otherwise a `Sparse` view of the pool.
+        """
+
         def rows_of(decoded: Array, numbers: Array, pool: Pool | None, width: int) -> Any:
             if pool is None:
                 return decoded
@@ -92,8 +115,8 @@ class SparseRows(Rows):
             return _standing_alone(rows, self.window) if self.window else rows
 
         parts, structure = jax.tree.flatten(super().decode(stored, missing))
-        each = map(rows_of, parts, jax.tree.leaves(stored), self.pools, self.widths)
-        return jax.tree.unflatten(structure, each)
+        parts = list(map(rows_of, parts, jax.tree.leaves(stored), self.pools, self.widths))
+        return jax.tree.unflatten(structure, parts)
 
     def _has_evidence(self, stored: Block, decoded: Block) -> Array:
         """Ask the pools, which know each row's total. Rows that stand alone cost more to make."""
@@ -105,9 +128,14 @@ class SparseRows(Rows):
         tables = [part if pool is None else _flag_patterns(pool) for part, pool in parts]
         return np.nan_to_num(np.hstack([np.asarray(a)[: len(self)] for a in tables]), nan=-1)
 
-    def block_size(self, most: int, parts: int = 8) -> int:
-        """A block's sums are as large as the model, so it must have more entries than that."""
-        rows = max(_BLOCK_ROWS[not is_on_cpu()], 2 * max(self.widths) // self.width)
+    def block_size(self, most: int, fewest_blocks: int = 8) -> int:
+        """Return the rows of a block, whatever `most` and `fewest_blocks` ask for.
+
+        A block's statistics are as large as the model, so the block gets at least twice as many
+        entries as the widest part has columns. Padded rows are cut into at least two blocks.
+        """
+        usual = _CPU_BLOCK_ROWS if is_on_cpu() else _ACCELERATOR_BLOCK_ROWS
+        rows = max(usual, 2 * max(self.widths) // self.width)
         return rows if self.count is None else min(rows, max(self.capacity // 2, 1))
 
     def total(
@@ -117,11 +145,13 @@ class SparseRows(Rows):
         missing: bool = True,
         parts: int = 8,
     ) -> _Result:
+        """Sum as `Rows.total` does, over `Sparse` blocks, whose entries stay in the pool."""
         return Rows.total(dataclasses.replace(self, window=0), function, size, missing, parts)
 
     def map_exactly(
         self, function: Callable[[Block, Array], Any], plan: int | DrawPlan, missing: bool = True
     ) -> Any:
+        """Map as `Rows.map_exactly` does, over `Sparse` blocks, whose entries stay in the pool."""
         return Rows.map_exactly(dataclasses.replace(self, window=0), function, plan, missing)
 
 
@@ -144,10 +174,15 @@ def _flag_patterns(pool: Pool) -> np.ndarray:
 
 
 def _standing_alone(rows: Sparse, window: int) -> Array | Pairs:
+    """Copy `rows` out of their pool: as a dense array with NaN for gaps, if they are narrow.
+
+    Wider rows become `Pairs` of about their first `window` entries.
+    """
     if rows.width > _WIDEST_DENSE:
         columns, counts = rows.leading(window)
         return Pairs(jnp.stack([columns.astype(counts.dtype), counts], 2), rows.width)
     identity = jnp.eye(rows.width, dtype=rows.pool.counts.dtype)
-    # Repeated entries may make a row longer than its width, so the first few would not do.
+    # Multiplying by the identity makes the rows dense. Taking their first `width` entries would not
+    # do, since repeated entries may make a row longer than that.
     counts, gaps = (rows.times(identity, of_gaps).T for of_gaps in (False, True))
     return jnp.where(gaps > 0, jnp.nan, counts)

@@ -1,4 +1,10 @@
-"""Data that is read again for every step."""
+"""`Stream`: data that is too large to hold, and so is read again for every pass.
+
+`fit_stream` (`fitting/fit.py`) makes one from the user's *batches*, which may have any sizes.
+`data/reading/chunker.py` cuts those into *chunks* of one shape, each of which becomes `Rows`. The
+two classes share `chunks`, `sum` and the attributes that describe their size, so solvers take
+either as `Data`. `data/containers/rows.py` explains those attributes.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -7,20 +13,14 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from jaxprob.data.checking.chunks import Validation
 from jaxprob.data.containers.rows import Rows
 from jaxprob.data.layouts import Layout, layout_of
 from jaxprob.data.reading.batches import read_batches
 from jaxprob.data.reading.chunker import Chunker
-from jaxprob.data.reading.loading import (
-    Inputs,
-    Owner,
-    Validation,
-    as_rows,
-    capacity_of,
-    require_components_fit,
-    require_labelled_weight,
-    reweigh,
-)
+from jaxprob.data.reading.inputs import Inputs, Owner, as_rows
+from jaxprob.data.reading.loading import require_components_fit, require_labelled_weight, reweigh
+from jaxprob.data.reading.storing import capacity_of
 from jaxprob.numerics.execution.blocks import chunk_size
 from jaxprob.numerics.precision import working_dtype
 from jaxprob.protocol.blocks import Basis, Values
@@ -34,14 +34,18 @@ class Stream:
     """Batches that can be read again and again, as validated chunks of one shape."""
 
     is_small = False
-    basis: Basis | None = None
-    centers: Values = None
+    basis: Basis | None = None  # given to each chunk, as `Rows.basis`
+    centers: Values = None  # given to each chunk, as `Rows.centers`
     transform: Callable[[Rows], Any] | None = None  # applied to each chunk as it is read
 
     def __init__(
         self, owner: Owner, batches: Any, unlabelled_weight: float, progress: bool, missing: bool
     ) -> None:
-        """Reads the batches twice: for their shapes, and to validate them."""
+        """Read the batches twice: to learn their shapes, and then to validate them as chunks.
+
+        `batches` is a collection, or a function that returns a fresh iterator. `progress` shows a
+        bar for each slow pass. The other arguments are those of `load_rows`.
+        """
         if isinstance(batches, Iterator):
             raise TypeError(
                 "batches is an iterator, which can be read only once: pass the function that "
@@ -58,15 +62,16 @@ class Stream:
         self.width = self.chunker.width
         self.capacity = capacity_of(self.chunker.supports.values(), self.size, self.width)
         self.chunk_rows = min(chunk_size(self.width), self.capacity)
-        checks, weighty = Validation(isinstance(owner, Family)), 0
+
+        checks, rows_with_weight = Validation(for_start=isinstance(owner, Family)), 0
         for chunk in self._read():
             rows = reweigh(checks.check(chunk), unlabelled_weight)
-            weighty += int(np.count_nonzero(np.asarray(rows.weights)))
+            rows_with_weight += int(np.count_nonzero(np.asarray(rows.weights)))
             self.window, self.density = rows.window, rows.density
         self.chunker.conclude(checks)
-        require_labelled_weight(weighty > 0)
+        require_labelled_weight(rows_with_weight > 0)
         if isinstance(owner, Family):
-            require_components_fit(owner.component_count(), weighty, "of positive weight ")
+            require_components_fit(owner.component_count(), rows_with_weight, "of positive weight ")
         self.may_have_missing = bool(checks.has_missing)
 
     @property
@@ -79,12 +84,14 @@ class Stream:
 
     @property
     def positions(self) -> int:
+        """The number of positions in all the sequences, or for a table the number of rows."""
         return self.chunker.census.total or self.size
 
     def __len__(self) -> int:
         return self.size
 
     def _read(self) -> Iterator[Inputs]:
+        """Yield the chunks of one pass. Raise at its end if the number of rows has changed."""
         count, style = 0, {"unit": " rows", "unit_scale": True, "leave": False, "delay": 1}
         with progress_bar(self.progress, total=self.size, **style) as bar:
             for chunk in self.chunker.chunks(self.batches, self.chunk_rows):
@@ -98,6 +105,7 @@ class Stream:
             )
 
     def chunks(self) -> Iterator[Rows]:
+        """Yield each chunk of one pass as `Rows`. Its values are not validated again."""
         for chunk in self._read():
             rows = as_rows(chunk, self.may_have_missing)
             rows = dataclasses.replace(rows, basis=self.basis, centers=self.centers)
@@ -105,7 +113,11 @@ class Stream:
             yield rows if self.transform is None else self.transform(rows)
 
     def sum(self, function: Callable[[Rows], _Result]) -> _Result:
-        """The float64 total over the chunks. It lags by one, so the device works meanwhile."""
+        """Return the total of `function` over the chunks, as NumPy arrays of the working dtype.
+
+        The terms are added in float64. Each is fetched only after the next chunk's work has been
+        started, so that the device works while the host reads.
+        """
 
         def add(total: Any, term: Any) -> Any:
             term = jax.tree.map(lambda array: np.asarray(array, float), term)
@@ -118,3 +130,4 @@ class Stream:
 
 
 Data = Rows | Stream
+"""What solvers take: data in memory, or a stream."""

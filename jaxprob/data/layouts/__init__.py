@@ -1,4 +1,8 @@
-"""How each part of the data lies in its array: as a table, or as sequences."""
+"""How each part of the data lies in its array: as a table, or as sequences.
+
+`base.py` declares `Layout`. `table.py`, `chains.py` and `emissions.py` hold its three kinds. The
+rest of `data/`, and the verbs, get one from `layout_of`, and so need not ask which kind they have.
+"""
 
 import math
 from collections.abc import Iterable
@@ -14,14 +18,14 @@ from jaxprob.protocol.support import Support, Supports
 
 
 def layout_of(support: Support) -> Layout:
-    """The one place that chooses among them."""
+    """Return the layout of a part with this support. Nothing else chooses among the kinds."""
     return (Emissions if support.shape.is_emitted else Chains if support.shape.order else Table)(
         support
     )
 
 
 def pattern_count(supports: Supports) -> float:
-    """How many different rows a model with these supports can have."""
+    """Return how many different rows there can be: infinity, unless all are tables of levels."""
     parts = jax.tree.leaves(supports)
     if not all(layout_of(part).has_patterns for part in parts):
         return math.inf
@@ -31,5 +35,5 @@ def pattern_count(supports: Supports) -> float:
 
 
 def is_table(layouts: Iterable[Layout]) -> bool:
-    """Whether no part holds sequences."""
+    """Return whether no part holds sequences."""
     return not any(layout.may_end_early for layout in layouts)

@@ -1,4 +1,9 @@
-"""What the engine asks of the layout of one part of the data."""
+"""`Layout`: all that differs between tables and sequences, for one part of the data.
+
+`data/reading` calls a layout to read, shape and pad its part, and `data/checking` to judge its gaps
+and to name a place in an error. A `Scanned` (`data/checking/scanning.py`) is a part of one chunk,
+with flags for what its columns hold. `data/__init__.py` defines "part", "chunk" and "capacity".
+"""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
@@ -13,49 +18,62 @@ from jaxprob.runtime.types import Flag
 
 
 class Layout(ABC):
-    """Its arrays have a row for each example. A row holds one or more *observations*."""
+    """The arrangement of a part that has the given `support`.
+
+    Its array has a row for each example. A row holds one *observation* in a table, and one for each
+    position in a sequence.
+    """
 
     may_end_early: ClassVar[bool]
     """Whether rows are padded with missing values, even where nothing is missing from the data."""
 
     fewest_to_resample: ClassVar[int] = 0
-    """Resamples of fewer rows than this vary too little, since a row holds many observations."""
+    """With fewer rows than this, resamples vary too little, and the bootstrap simulates instead."""
 
     def __init__(self, support: Support) -> None:
         self.support = support
 
     @abstractmethod
     def read(self, x: Any, name: str) -> Any:
-        """What the user holds, as numbers. Errors call it `name`."""
+        """Convert the user's `x` to an array of numbers, or to a packed or sparse stand-in for one.
+
+        Errors call it `name`. The result may still lack some of its axes.
+        """
 
     @abstractmethod
     def titles(self, x: Any) -> list[Any]:
-        """The names of the columns of `x`, if it has any."""
+        """Return the names of the columns of the user's `x`, or an empty list."""
 
     @abstractmethod
     def with_all_axes(self, array: Any, name: str) -> Any:
-        """What `read` gave, with a row for each example, once its shape is found to suit."""
+        """Add the axes that the result of `read` lacks. Raise if its shape does not suit."""
 
     @abstractmethod
     def place(self, row: int, observation: int) -> str:
-        """Where a value lies, in words for an error."""
+        """Return the words with which an error says where a value lies."""
 
     @abstractmethod
     def observations(self, part: Any) -> Any:
-        """That part of a block as `(rows, observations, columns)`."""
+        """Return this `part` of a block as `(rows, observations, columns)`."""
 
     @abstractmethod
     def entries(self, length: int | None) -> int:
-        """In a row that is drawn with this `length`."""
+        """Return the number of entries in a row that is drawn, with this `length` if a sequence."""
 
     @classmethod
     @abstractmethod
     def needs_inference(cls, parts: list[Scanned]) -> Flag:
-        """Whether the `parts` of a chunk that have this layout lack values that models infer."""
+        """Return whether `parts`, all those of a chunk with this layout, have gaps to infer.
+
+        If none has, models can take their faster E-step for complete data.
+        """
 
     @classmethod
     def are_consistent(cls, parts: list[Scanned], first_row: int) -> Flag:
-        """Whether those agree with each other. If concrete ones do not, it raises."""
+        """Return whether `parts`, all those of a chunk with this layout, agree with each other.
+
+        Concrete ones that disagree raise an error, which numbers the rows from `first_row`.
+        """
         return True
 
     @property
@@ -66,27 +84,30 @@ class Layout(ABC):
     def tally(
         self, so_far: np.ndarray | None, part: Scanned, weights: Array | None
     ) -> np.ndarray | None:
-        """What only all the chunks of data to be fitted can show, after one more of them."""
+        """Add one chunk's `part` to a summary of all the data to be fitted, for `warn_of`.
+
+        `so_far` is the result for the chunks before, or `None`. By default nothing is kept.
+        """
         return None
 
     def warn_of(self, tally: np.ndarray, part: Scanned) -> None:  # noqa: B027
-        """Say what the last `tally` shows."""
+        """Warn of anything doubtful in the `tally` of all the chunks. `part` is from the last."""
 
     def columns(self, shape: tuple[int, ...]) -> int:
-        """The entries of one observation, in a row of this shape."""
+        """Return the number of entries in one observation, given the `shape` of one row."""
         return shape[0]
 
     def lengthened(self, array: Any) -> Any:
-        """With each row padded, if that lets data of other shapes share its programs."""
+        """Pad each row of `array`, if that lets data of other lengths share its programs."""
         return array
 
     def capacity(self, count: int, width: int) -> int:
-        """The rows that `count` rows of `width` entries are padded to."""
+        """Return the number of rows that `count` rows of `width` entries are padded to."""
         return capacity_for(count, width)
 
     def least_block(self, rows: int) -> int:
-        """Of so many `rows`, those worth taking at once even if most are padding."""
+        """Return how many of so many `rows` are worth a block even if most of them are padding."""
         return 0
 
     def require_length(self, length: int) -> None:  # noqa: B027
-        """Refuse rows that have grown longer than the model reaches."""
+        """Raise if rows of this `length` are longer than the model reaches."""

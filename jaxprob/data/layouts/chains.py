@@ -1,4 +1,10 @@
-"""Sequences `(n, length)` of states, or `(n, length, d)` of measurements, observed directly."""
+"""The layout of sequences that are observed directly, with no hidden states.
+
+They are `(n, length)` for the states of a discrete chain, and `(n, length, d)` for measurements.
+Shorter ones are padded with missing values, or else all are `Packed` end to end
+(`data/reading/packing.py`). `layout_of` chooses this layout, and `data/layouts/base.py` says what
+each method is for. `RowShape` (`protocol/support.py`) explains `order`, `depth` and `lags`.
+"""
 
 import math
 from typing import Any
@@ -29,30 +35,41 @@ from jaxprob.protocol.titles import frame_titles
 from jaxprob.runtime.tracing import any_of, is_readable, possibly
 from jaxprob.runtime.types import AnyArray, DataLike, Flag, Integer
 
-# For so few, a block of rows would be mostly padding.
 FEW_SEQUENCES = 128
-# Up to so many entries, a padded position or sequence costs less than compiling for another size.
+"""Up to this many sequences get small capacities, since the usual one would be mostly padding."""
+
 CHEAP_ENTRIES = 2**14
+"""Up to this many entries, padded positions or sequences cost less than compiling another size."""
 
 
 class Chains(Layout):
-    may_end_early, fewest_to_resample = True, 30
+    may_end_early = True
+    fewest_to_resample = 30
 
     def read(self, x: DataLike, name: str) -> AnyArray | Packed:
-        """They stay `Packed` if padding them to the longest would waste much."""
+        """Read an array or a list of sequences. A very uneven list stays `Packed`."""
         if (listed := as_list(x)) is None:
             return as_complete(as_values(unwrap(x, name), self.support, name), self.support, name)
         packed = pack(listed, self.support, name)
         return packed if Census().add(packed.lengths).is_uneven else unpacked(packed)
 
     def titles(self, x: DataLike) -> list[Any]:
-        """The columns of one frame of sequences are positions, and name no measurement."""
+        """Return the columns' names if `x` is a list of frames, each of which is a sequence.
+
+        A lone frame has a sequence in each row, so its columns are positions and name nothing.
+        """
         return list(frame_titles(x).get("x", ())) if isinstance(x, list | tuple) else []
 
     def with_all_axes(self, array: Any, name: str) -> Any:
+        """Return `(n, length)` for states, or `(n, length, d)`. Raise on a wrong shape.
+
+        A vector is one sequence, and a 2-D array of measurements has sequences of one column. Where
+        a tall one could as well be one series of several columns, it is refused.
+        """
         support = self.support
         if isinstance(array, Packed):
             self.require_length(array.shape[1])
+            # The pool is checked as one long sequence, so the limit on the length is lifted.
             endless = type(self)(support.with_shape(width=None))
             return Packed(endless.with_all_axes(array.pool[None], name)[0], array.lengths)
         shape, axes = array.shape, 2 if support.is_chain_of_levels else 3
@@ -80,6 +97,10 @@ class Chains(Layout):
         return f"sequence {row}, position {observation}"
 
     def observations(self, part: Array) -> Array:
+        """Return `(rows, length, columns)`. With `lags`, each position holds its whole window.
+
+        A window with any gap is all NaN, so only the positions that are scored count as observed.
+        """
         part = part.reshape(*part.shape[:2], -1)
         return (
             part
@@ -94,7 +115,11 @@ class Chains(Layout):
         return (length or 0) * (self.support.shape.depth or 1)
 
     def capacity(self, count: int, width: int) -> int:
-        """The rung for `count` sequences of `width` entries. One alone is common, and stays one."""
+        """Return the capacity for `count` sequences of `width` entries.
+
+        A few sequences of an HMM or of a series model are padded only to a power of two, or of four
+        where that is cheap. One alone is common, and stays one.
+        """
         if count > FEW_SEQUENCES or not (
             self.support.shape.is_emitted or self.support.shape.is_series
         ):
@@ -109,7 +134,11 @@ class Chains(Layout):
 
     @classmethod
     def needs_inference(cls, parts: list[Scanned]) -> Flag:
-        """What is missing after the end of a sequence does not count."""
+        """Return whether any sequence has a gap, or is shorter than the chain's order.
+
+        What is missing after the end of a sequence does not count. A pool has no such padding, so
+        its flags tell. An array that may have a gap is scanned again, by `_has_inner_missing`.
+        """
 
         def of_part(part: Scanned) -> Flag:
             order = part.support.shape.order
@@ -124,7 +153,10 @@ class Chains(Layout):
     def tally(
         self, so_far: np.ndarray | None, part: Scanned, weights: Array | None
     ) -> np.ndarray | None:
-        """Which states are ever left."""
+        """Return `(states,)`: whether the data has left each state so far.
+
+        It is `None` if the support wants no such warning, or if the data cannot be read here.
+        """
         held = jax.tree.leaves([part.array, weights])
         if not self.support.shape.expects_departures or not all(map(is_readable, held)):
             return None
@@ -133,12 +165,17 @@ class Chains(Layout):
         return is_left
 
     def warn_of(self, tally: np.ndarray, part: Scanned) -> None:
+        """Warn of states that are never left, unless the rows are too short for any transition."""
         if part.given.shape[1] > self.support.shape.order:
             warn_of_unleft(tally, self.support, part.name)
 
 
 def _has_inner_missing(support: Support, block: AnyArray) -> Integer:
-    """Whether any value is missing before a sequence ends, or its first context is cut short."""
+    """Return 1 if a stored `block` `(rows, length, ...)` lacks more than its padding, and else 0.
+
+    That is so if an observed position follows a blank one, if a position is only partly missing, or
+    if a sequence begins but ends before it has the `order` states that a transition needs.
+    """
     x, order = block.astype(working_dtype()), support.shape.order
     is_missing = (x != x) | ((x == -1) & minus_one_is_missing(support, block.dtype))
     is_blank = is_missing if is_missing.ndim == 2 else is_missing.all(2)

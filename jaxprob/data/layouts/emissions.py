@@ -1,4 +1,11 @@
-"""Data for hidden states: sequences of rows, whose parts and labels share their positions."""
+"""The layout of an HMM's data: sequences `(n, length, d)` that hidden states have *emitted*.
+
+The *responses* are the parts of the values. They share their positions with each other, with any
+covariates, and with any labels of the states, and all of those parts have this layout. Each is a
+padded array, or else all are `Packed` end to end (`data/reading/packing.py`).
+`data/reading/arrays.py` calls `aligned` to make them alike, and `data/layouts/base.py` says what
+each method is for.
+"""
 
 import functools
 import operator
@@ -11,7 +18,7 @@ import numpy as np
 from jaxprob.data.checking.scanning import Scanned
 from jaxprob.data.layouts.chains import CHEAP_ENTRIES, FEW_SEQUENCES, Chains
 from jaxprob.data.reading.conversion import as_numbers, unwrap
-from jaxprob.data.reading.packing import Census, Packed
+from jaxprob.data.reading.packing import Census, Packed, pool_or_array
 from jaxprob.data.reading.sequences import as_complete, as_list, pack, unpacked
 from jaxprob.numerics.powers import power_of_two
 from jaxprob.numerics.precision import working_dtype
@@ -28,15 +35,19 @@ from jaxprob.runtime.tracing import (
 )
 from jaxprob.runtime.types import AnyArray, Flag
 
-# A few short sequences share one length.
+# A few sequences that are shorter than this are padded to it, so that they share one program.
 _SHORT = 32
 
 
 class Emissions(Chains):
-    """`(n, length, d)`."""
+    """Sequences `(n, length, d)`, in which each position is a row for the states' family."""
 
     def read(self, x: Any, name: str) -> Any:
-        """`Packed` sequences for a list, and otherwise the array as it is."""
+        """Return `Packed` sequences for a list, and otherwise an array with the axes that it had.
+
+        Covariates become floats. A 2-D array of responses is refused, since it could be one
+        sequence of several columns or several sequences of one.
+        """
         if isinstance(x, Packed):
             return x
         if (listed := as_list(x)) is not None:
@@ -45,7 +56,7 @@ class Emissions(Chains):
             return Packed(packed.pool * 1.0, packed.lengths) if name == "covariates" else packed
         array = as_numbers(unwrap(x, name), name)
         if name == "covariates":
-            # The responses show which way two axes are meant: see `aligned`.
+            # If these have two axes, the responses show what those mean: see `aligned`.
             return array * 1.0
         if array.ndim == 2 and name != "labels":
             rows, columns = array.shape
@@ -58,6 +69,7 @@ class Emissions(Chains):
         return as_complete(array, self.support, name)
 
     def with_all_axes(self, array: Any, name: str) -> Any:
+        """Return `(n, length, d)`: a vector is one sequence, and a 2-D array has one column."""
         if isinstance(array, Packed):
             return Packed(self.with_all_axes(array.pool[None], name)[0], array.lengths)
         shape = array.shape
@@ -76,7 +88,11 @@ class Emissions(Chains):
         return array
 
     def lengthened(self, array: Any) -> Any:
-        """With missing positions up to a rung."""
+        """Pad `(n, length, d)` with missing positions, so that similar lengths share programs.
+
+        Small data is padded to a power of two, and larger data to a multiple of a sixteenth of that
+        power. Packed sequences, and a length of 1, stay as they are.
+        """
         if isinstance(array, Packed):
             return array
         n, length, _ = array.shape
@@ -84,7 +100,8 @@ class Emissions(Chains):
         step = rung if n * rung <= CHEAP_ENTRIES else max(power_of_two(length) // 16, 1)
         if length == 1 or length % step == 0:
             return array
-        # Among measurements an integer -1 draws a warning, which padding must not.
+        # Integers are padded with -1. But among measurements that draws a warning, so they are
+        # padded as floats with NaN, unless they hold a -1 of their own.
         is_marked = array.dtype.kind in "biu" and (
             self.support.values.kind != "real" or (array == -1).any()
         )
@@ -95,7 +112,10 @@ class Emissions(Chains):
 
     @classmethod
     def needs_inference(cls, parts: list[Scanned]) -> Flag:
-        """Only a position that has some entries missing, but not all, does."""
+        """Return whether any position has some of its responses missing, but not all.
+
+        A position that is wholly missing only gets no weight, so the emissions need not infer it.
+        """
         may_have_gaps = any(
             possibly(part.has_missing) for part in parts if part.name != "covariates"
         )
@@ -103,40 +123,46 @@ class Emissions(Chains):
 
     @classmethod
     def are_consistent(cls, parts: list[Scanned], first_row: int) -> Flag:
-        """Each observed position needs its covariates."""
+        """Return whether every observed position has its covariates. Others may lack them."""
         for part in parts:
             if part.name == "covariates" and possibly(part.has_missing):
                 return _has_covariates(_responses(parts), part.given, first_row)
         return True
 
     def least_block(self, rows: int) -> int:
-        """Recursions along sequences gain more from a wide block than they lose on its padding."""
+        """Return all `rows`: recursions gain more from a wide block than its padding costs them."""
         return rows
 
 
 def is_emitted(support: Any) -> bool:
-    """Whether all the parts are."""
+    """Return whether every `Support` in the pytree `support` is that of an HMM's sequences."""
     return all(part.shape.is_emitted for part in jax.tree.leaves(support))
 
 
 def state_support(states: int) -> Support:
-    """That of the labels of positions."""
+    """Return the support of the labels `(n, length, 1)` of so many hidden states."""
     return Support.of_levels(states, 1).emitted()
 
 
 def lengths_of(array: np.ndarray | Packed) -> np.ndarray:
-    """`(n,)`, of sequences as `read` gives them."""
+    """Return the lengths `(n,)` of sequences as `Emissions.read` gives them, with any padding."""
     if isinstance(array, Packed):
         return array.lengths
     return np.full(*array.shape[:2]) if array.ndim > 1 else np.array([array.size])
 
 
 def _is_one_table(array: Any) -> bool:
+    """Return whether `array` is 2-D with several rows, as one sequence `(length, p)` is."""
     return not isinstance(array, Packed) and array.ndim == 2 and len(array) > 1
 
 
 def aligned(arrays: list[Any], names: list[str]) -> list[Any]:
-    """Parts of the same sequences: all packed if padding would waste much, or else all padded."""
+    """Return the parts of the same sequences all packed, or all padded. Raise if they disagree.
+
+    They stay packed only if all came as lists, and padding would waste much. Lists must agree in
+    every length. If any part is an array, which may be padded, only the greatest lengths must.
+    Beside one sequence of responses, 2-D covariates are taken as that sequence's `(length, p)`.
+    """
     is_listed = all(isinstance(array, Packed) for array in arrays)
     if len(lengths_of(arrays[0])) == 1:
         arrays = [
@@ -160,21 +186,30 @@ def aligned(arrays: list[Any], names: list[str]) -> list[Any]:
 
 
 def _responses(parts: list[Scanned]) -> list[tuple[Any, Support]]:
+    """List the array and the support of each part that is neither covariates nor labels."""
     others = "covariates", "labels"
     return [(part.given, part.support) for part in parts if part.name not in others]
 
 
 def _is_partly_missing(parts: list[tuple[Any, Support]]) -> Any:
+    """Return whether any position lacks some of the entries of the responses `parts`, but not all.
+
+    NumPy answers for small data on the host, and a compiled program for the rest.
+    """
     arrays, supports = [array for array, _ in parts], [support for _, support in parts]
     if sum(array.shape[-1] for array in arrays) <= 1:
         return False
     if len({(type(array) is Packed, array.shape[:2]) for array in arrays}) > 1:
-        # The parts belong to different models of a product.
+        # The parts belong to different models of a product, so their positions cannot be compared.
+        # True is the safe answer.
         return True
     if isinstance(arrays[0], Packed):
         total = int(arrays[0].lengths.sum())
         arrays = [in_place(array.pool)[:total] for array in arrays]
-    is_local = all(is_near_host(a) and len(getattr(a, "devices", list)()) < 2 for a in arrays)
+    is_local = all(
+        is_near_host(array) and not (isinstance(array, jax.Array) and len(array.devices()) > 1)
+        for array in arrays
+    )
     if is_local and (isinstance(arrays[0], np.ndarray) or arrays[0].size <= SMALL_ENTRIES):
         return _partial_flag(list(map(np.asarray, arrays)), supports)
     found = at_once(_compiled_flag, arrays, supports)
@@ -182,10 +217,12 @@ def _is_partly_missing(parts: list[tuple[Any, Support]]) -> Any:
 
 
 def _has_covariates(parts: list[tuple[Any, Support]], covariates: Any, first_row: int) -> Any:
-    """Whether each observed position has its covariates. A concrete one without is named."""
-    pools = [
-        getattr(array, "pool", array) for array in (covariates, *(array for array, _ in parts))
-    ]
+    """Return whether `covariates` has no NaN at any position where a response is observed.
+
+    `parts` are the responses with their supports. If the data is concrete, the first position that
+    lacks a covariate raises an error, which numbers the sequences from `first_row`.
+    """
+    pools = [pool_or_array(array) for array in (covariates, *(array for array, _ in parts))]
     xp: Any = np if all(map(is_near_host, pools)) else jnp
     if isinstance(covariates, Packed):
         pools = [xp.asarray(pool)[None, : covariates.lengths.sum()] for pool in pools]
@@ -206,12 +243,14 @@ def _has_covariates(parts: list[tuple[Any, Support]], covariates: Any, first_row
 
 
 def _count_missing(array: AnyArray, support: Support) -> AnyArray:
+    """Count the missing entries along the last axis of a stored `array`."""
     x = array.astype(working_dtype())
     is_marker = (x == -1) & minus_one_is_missing(support, array.dtype)
     return ((x != x) | is_marker).sum(-1, dtype=jnp.int32)
 
 
 def _partial_flag(arrays: list[Any], supports: list[Support]) -> Flag:
+    """Return whether any position lacks some of its entries in `arrays`, but not all of them."""
     missing = functools.reduce(operator.add, map(_count_missing, arrays, supports))
     return ((missing > 0) & (missing < sum(array.shape[-1] for array in arrays))).any()
 

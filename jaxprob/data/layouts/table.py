@@ -1,4 +1,8 @@
-"""A table `(n, d)`, in which each row is one observation."""
+"""The layout of a table `(n, d)`, in which each row is one observation.
+
+`layout_of` chooses it for every part that holds no sequences, and for weights and labels.
+`data/layouts/base.py` says what each method is for.
+"""
 
 from typing import Any
 
@@ -18,6 +22,7 @@ class Table(Layout):
     may_end_early = False
 
     def read(self, x: DataLike, name: str) -> Any:
+        """Read `x` as an array, or as `Compressed` if it is sparse and the model takes that."""
         if self.support.shape.may_be_sparse and is_sparse_matrix(x):
             return Compressed.of(x, name)
         return x if isinstance(x, Compressed) else read_array(x, name)
@@ -26,6 +31,7 @@ class Table(Layout):
         return column_names(x)
 
     def with_all_axes(self, array: AnyArray, name: str) -> AnyArray:
+        """Return `array` as `(n, d)`, taking a vector as one column. Raise on a wrong shape."""
         shape, width = array.shape, self.support.shape.width
         if array.ndim not in (1, 2):
             raise ValueError(
@@ -54,6 +60,7 @@ class Table(Layout):
 
     @classmethod
     def needs_inference(cls, parts: list[Scanned]) -> Flag:
+        """Return whether any value is missing, in the parts that allow missing values."""
         return any_of(part.has_missing for part in parts if not part.support.complete_for)
 
     @property

@@ -1,4 +1,13 @@
-"""Turning what the user holds into arrays of the right shape."""
+"""Reading all the parts of the data into arrays, and choosing the dtypes that store them.
+
+`data/reading/inputs.py` and `data/reading/storing.py` call this file as they load data, and so do
+verbs that need the arrays before they are padded, such as `verbs/positions.py`. Each *part* is an
+array with a `Support`: the values or one array of a product's, the covariates, or the labels of
+hidden states. Its layout (`data/layouts`) reads it.
+
+A part is *emitted* if it holds the sequences of an HMM. Such parts share their positions, so after
+they are read they are *aligned*: their lengths are compared, and they are packed or padded alike.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,13 +29,18 @@ from jaxprob.protocol.titles import is_dict_of_parts
 from jaxprob.runtime.errors import DataWarning, one_of, warn
 from jaxprob.runtime.types import AnyArray, DataLike
 
-# A column whose span is below this many float32 steps is visibly coarsened. Once a step exceeds
-# 1, whole units such as seconds are lost, and more steps are asked for.
-_FEWEST_STEPS, _FEWEST_WIDE_STEPS = 64, 4096
+# A column whose values span fewer than this many steps between floats is visibly coarsened.
+_FEWEST_STEPS = 64
+# Once a step exceeds 1, whole units such as seconds are lost, and so this many are asked for.
+_FEWEST_WIDE_STEPS = 4096
 
 
 def data_support(owner: Family | Model | Support, given: Block, missing: bool = True) -> Block:
-    """The support of the values, and of the covariates that are `given` just if it takes them."""
+    """Return a `Block` of the supports of the values and the covariates that `owner` takes.
+
+    Raise if covariates are `given` to an owner that takes none, or the other way round. Without
+    `missing`, the values' supports forbid missing values.
+    """
     one_of("missing", missing, (False, True))
     values = owner if isinstance(owner, Support) else owner.data_support()
     values = values if missing else jax.tree.map(Support.without_missing, values)
@@ -44,14 +58,14 @@ def data_support(owner: Family | Model | Support, given: Block, missing: bool = 
 
 
 def read_parts(supports: Block, given: Block, name: str = "x") -> Block:
-    """The parts that are `given`, as arrays or `Packed` sequences."""
+    """Return each part that is `given` as an array, `Packed` sequences or a `Compressed` matrix."""
     if emissions.is_emitted(supports):
         return aligned(read_unaligned(supports, given, name), name)
     return _read_fields(read_values, supports, given, name)
 
 
 def read_values(support: Supports, x: DataLike, name: str = "x") -> Values:
-    """`x` with the structure of `support`: one part, or a dict."""
+    """Read the values `x` into the structure of `support`: one array, or for a product a dict."""
     if emissions.is_emitted(support):
         return aligned(_read_emitted(support, x, name), name)
     if isinstance(support, Support):
@@ -60,17 +74,21 @@ def read_values(support: Supports, x: DataLike, name: str = "x") -> Values:
 
 
 def read_unaligned(supports: Block, given: Block, name: str = "x") -> Block:
-    """Emitted parts as they were given: `Packed` for a list."""
+    """Read emitted parts without aligning them. A list of sequences comes back `Packed`."""
     return _read_fields(_read_emitted, supports, given, name)
 
 
 def aligned(parts: Block | Values, name: str) -> Any:
+    """Return a `Block` or dict of emitted `parts` aligned, as `emissions.aligned` describes."""
     arrays, structure = jax.tree.flatten(parts)
     return jax.tree.unflatten(structure, emissions.aligned(arrays, part_names(parts, name)))
 
 
 def part_names(parts: Block | Values, name: str) -> list[str]:
-    """What messages call each leaf of a block's parts, or of its values."""
+    """List what messages call each leaf of a block's parts, or of its values alone.
+
+    The values are called `name`, or in a product for example `x['size']`.
+    """
     values, covariates, states, *_ = parts if isinstance(parts, Block) else Block(parts)
     paths = jax.tree_util.tree_flatten_with_path(values)[0]
     names = [name + jax.tree_util.keystr(path) for path, _ in paths]
@@ -78,17 +96,20 @@ def part_names(parts: Block | Values, name: str) -> list[str]:
 
 
 def _read_emitted(support: Supports, x: DataLike, name: str) -> Values:
+    """Read `x` as `read_values` does, but leave its parts unaligned."""
     if isinstance(support, Support):
         return layout_of(support).read(x, name)
     return _read_each(_read_emitted, support, x, name)
 
 
 def _read_fields(read: Callable[..., Any], supports: Block, given: Block, name: str) -> Block:
+    """Apply `read(support, x, name)` to the values, and to any covariates and labels of states."""
     fields = zip(supports, given, (name, "covariates", "labels"), strict=False)
     return Block(*(None if field[0] is None else read(*field) for field in fields))
 
 
 def _read_each(read: Callable[..., Any], support: dict[str, Any], x: DataLike, name: str) -> Any:
+    """Apply `read(support, x, name)` to each entry of a product's dict, whose keys must match."""
     if not is_dict_of_parts(x) or set(x) != set(support):
         found = f"keys {list(x)}" if is_dict_of_parts(x) else f"a {type(x).__name__}"
         advice = "; pass table.encode(frame), with the model's own schema" * hasattr(x, "columns")
@@ -97,14 +118,21 @@ def _read_each(read: Callable[..., Any], support: dict[str, Any], x: DataLike, n
 
 
 def with_all_axes(array: Any, support: Support, name: str) -> AnyArray | Packed:
-    """`array` with a row for each example, once its shape is found to suit `support`."""
+    """Return `array` with a row for each example, or raise if its shape does not suit `support`.
+
+    Levels that floats would round become int32 here.
+    """
     array = layout_of(support).with_all_axes(array, name)
     support.require_offsets(array.shape[-1])
     return _as_codes(array, support, name) if support.values.needs_integers else array
 
 
 def _as_codes(array: Any, support: Support, name: str) -> Any:
-    """Levels that the working floats would round go straight to int32, so they are checked here."""
+    """Return levels as int32, with -1 if missing, and raise on any that is invalid.
+
+    This serves levels that the working floats would round. They are checked here because the cast
+    would hide a fraction or an overflow. A JAX array is left for the usual validation.
+    """
     if isinstance(array, jax.Array):
         return array
     if isinstance(array, Packed):
@@ -121,7 +149,12 @@ def _as_codes(array: Any, support: Support, name: str) -> Any:
 
 
 def stored_dtype(array: AnyArray, support: Support, name: str) -> np.dtype:
-    """Integers stay so, in few bytes if they can. The rest become floats, which may warn."""
+    """Return the dtype in which the device should hold `array`.
+
+    Integers stay integers, and NumPy's take as few bytes as their levels need. Floats, and NumPy's
+    integers that outgrow int32, become working floats, with a warning or an error if the rounding
+    does harm. An array too large to index in 32 bits is refused.
+    """
     if len(array) > MOST_ENTRIES or (support.shape.order and array.size > MOST_ENTRIES):
         require_size(name, array.size, MOST_ENTRIES, "use fit_stream, or work in batches")
     dtype = array.dtype
@@ -144,7 +177,10 @@ def stored_dtype(array: AnyArray, support: Support, name: str) -> np.dtype:
 
 
 def _require_inside_once_rounded(array: np.ndarray, support: Support, name: str) -> None:
-    """A proportion of 1 - 1e-9 is valid, and would be refused as 1."""
+    """Raise if rounding to the working floats takes a valid value out of its domain.
+
+    A proportion of 1 - 1e-9 is valid, and would otherwise be refused with the claim that it is 1.
+    """
     if (
         support.values.domain not in ("positive", "unit")
         or array.dtype.itemsize <= working_dtype().itemsize
@@ -164,14 +200,18 @@ def _require_inside_once_rounded(array: np.ndarray, support: Support, name: str)
 
 
 def extremes(array: np.ndarray) -> np.ndarray:
-    """`(2, d)`: about the least and the greatest value of each column, from some of the rows."""
+    """Return `(2, d)`: the least and greatest value of each column, in up to 1,024 of the rows."""
     table = array.reshape(-1, array.shape[-1])
     rows = table[:: len(table) // 1024 + 1].astype(float)
     return np.stack([np.fmin.reduce(rows), np.fmax.reduce(rows)])
 
 
 def warn_if_coarsened(array: np.ndarray, support: Support, name: str) -> bool:
-    """Warn when the working precision cannot tell the values of a column apart, and say if so."""
+    """Warn if the working floats blur the values of a column, and return whether it warned.
+
+    That is so if rounding changes the column, and its span is only a few steps between floats of
+    its size, as for timestamps. Up to 1,024 evenly spaced rows are looked at.
+    """
     if array.dtype == working_dtype() or support.values.kind not in ("real", "count"):
         return False
     table = array.reshape(-1, array.shape[-1])

@@ -1,4 +1,8 @@
-"""Reading data that arrives in batches."""
+"""Reading the *batches* of a stream, which are pieces of the data in the user's own sizes.
+
+`data/containers/stream.py` and `data/reading/chunker.py` call `read_batches` for each pass. The
+*owner* is the family or model that the data is for.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -6,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxprob.data.reading.loading import Inputs, Owner
+from jaxprob.data.reading.inputs import Inputs, Owner
+from jaxprob.data.reading.packing import pool_or_array
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.support import Support
 from jaxprob.runtime.errors import DataWarning, warn
 from jaxprob.runtime.tracing import require_concrete
 
+# The end of the messages for a table whose rows may have been passed as the batches.
 _ROWS_ADVICE = (
     "Each is a batch of one column: if they are rows, pass them as one 2-D array, and if not, wrap "
     "each in jaxprob.Batch"
@@ -35,7 +41,11 @@ class Batch:
 
 
 def _is_table(batches: Any, owner: Owner) -> bool:
-    """Whether `fit` would read `batches` as rows, each of which is here a batch of one column."""
+    """Return whether `batches` is a list of equally long lists of numbers, as a table is.
+
+    `fit` would read each as a row. Here each would silently be a batch of one column, if `owner`
+    accepts that.
+    """
     if not isinstance(batches, list | tuple) or len(batches) < 2 or not _takes_one_column(owner):
         return False
     is_row = (isinstance(batch, list) and np.ndim(batch[:1]) == 1 for batch in batches)
@@ -43,6 +53,7 @@ def _is_table(batches: Any, owner: Owner) -> bool:
 
 
 def _takes_one_column(owner: Owner) -> bool:
+    """Return whether `owner` takes a table of any width, so that a vector passes as one column."""
     support = owner if isinstance(owner, Support) else owner.data_support()
     return isinstance(support, Support) and not support.shape.order and support.shape.width is None
 
@@ -50,13 +61,18 @@ def _takes_one_column(owner: Owner) -> bool:
 def read_batches(
     owner: Owner, batches: Any, missing: bool, is_first_pass: bool
 ) -> Iterator[Inputs]:
-    """One pass over `batches`, as host arrays with all their axes. Nothing is copied yet."""
+    """Yield each batch that has rows, as `Inputs` on the host whose arrays have all their axes.
+
+    `batches` is an iterable, a function that returns one, or a single batch. Nothing is padded or
+    sent to the device yet. An error names its batch, and only the first pass gives a warning.
+    """
     if callable(batches):
         batches = batches()
     elif isinstance(batches, Batch | dict) or hasattr(batches, "shape"):
         batches = [batches]
     elif _is_table(batches, owner):
         raise ValueError(f"batches is a list of {len(batches):,} lists of numbers. {_ROWS_ADVICE}")
+    # `shapes` gathers the shape of each bare batch, and `None` for any that is a `Batch`.
     number, shapes = 0, set()
     for number, batch in enumerate(batches):
         if isinstance(batch, tuple):
@@ -64,15 +80,13 @@ def read_batches(
                 f"batch {number} is a tuple: pass weights or labels as "
                 "jaxprob.Batch(x, weights=..., labels=...), and rows as an array or a list"
             )
-        is_bare, batch = (
-            not isinstance(batch, Batch),
-            batch if isinstance(batch, Batch) else Batch(batch),
-        )
+        is_bare = not isinstance(batch, Batch)
+        batch = Batch(batch) if is_bare else batch
         try:
             given = Block(batch.x, batch.covariates, weights=batch.weights, labels=batch.labels)
             inputs = Inputs.read(owner, given, missing=missing)
             require_concrete(
-                [getattr(array, "pool", array) for array in inputs.arrays],
+                [pool_or_array(array) for array in inputs.arrays],
                 "a stream is read in Python, so it cannot go under jit or vmap",
             )
             if any(array.shape[:1] != (0,) for array in inputs.arrays):
@@ -81,6 +95,7 @@ def read_batches(
         except ValueError as error:
             raise ValueError(f"in batch {number}, {error}") from error
     shape = shapes.pop() if len(shapes) == 1 else None
+    # Bare vectors of one length, which are more in number than that length, look like rows.
     if (
         is_first_pass
         and _takes_one_column(owner)

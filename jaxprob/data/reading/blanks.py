@@ -1,4 +1,9 @@
-"""Rows with nothing in them, as a spreadsheet leaves. Arrays here have all their axes."""
+"""*Blank* rows, which hold nothing at all, as a spreadsheet often leaves at its end.
+
+A blank row should be harmless, but its covariates and its weight are NaN, which validation refuses.
+`Inputs` (`data/reading/inputs.py`) calls this file to fill those in, or to drop such rows. Each of
+the `parts` here is an array that has all its axes, with its support and its name.
+"""
 
 from typing import Any
 
@@ -12,7 +17,11 @@ _REQUIRED = "covariates", "weights"
 
 
 def with_blank_rows_filled(parts: list[tuple[Any, Support, str]]) -> list[Any]:
-    """The arrays, in which a blank row has the mean covariates, and no weight where it had none."""
+    """Return the arrays, with the NaN in the covariates and weights of blank rows replaced.
+
+    A covariate gets its mean over the other rows, and a weight gets zero. Nothing is changed unless
+    all the arrays are concrete and 2-D, and each lies on the host or on one device.
+    """
     arrays = [array for array, _, _ in parts]
     if not all(_is_local(array) and array.ndim == 2 for array in arrays):
         return arrays
@@ -31,19 +40,21 @@ def with_blank_rows_filled(parts: list[tuple[Any, Support, str]]) -> list[Any]:
 
 
 def _is_local(array: Any) -> bool:
+    """Return whether `array` is NumPy's, or is concrete and lies on one device."""
     return isinstance(array, np.ndarray) or (is_readable(array) and len(array.devices()) == 1)
 
 
 def _lacks_first(array: Any) -> bool:
+    """Return whether the first column has a NaN: a quick test that any blank row passes."""
     first = in_place(array)[:, 0]
     return bool((first != first).any())
 
 
 def blank_rows(parts: list[tuple[Any, Support, str]]) -> np.ndarray:
-    """`(n,)`: which rows have no value, label or covariate."""
-    each = [
+    """Return `(n,)`: whether each row has no value, label or covariate, whatever its weight."""
+    by_array = [
         (np.isnan(array) | ((array == -1) & minus_one_is_missing(support, array.dtype))).all(1)
         for array, support, name in parts
         if name != "weights"
     ]
-    return np.all(each, axis=0)
+    return np.all(by_array, axis=0)

@@ -1,4 +1,13 @@
-"""Cutting batches of any size into chunks of one shape."""
+"""Cutting a stream's batches, which have any sizes, into chunks of one shape on the device.
+
+All the chunks can then share compiled programs. A `Stream` (`data/containers/stream.py`) shows a
+`Chunker` every batch before it asks for chunks. `fit_online` (`fitting/solvers/online.py`) has only
+one pass, so its chunker learns the shapes as it goes.
+
+Arrays go by the names that messages give them, such as "x", "covariates" and "weights". While a
+chunk is being filled, each has a *room* on the host, and a *piece* is the rows of one batch that go
+into it. `support.shape.order` is nonzero just for sequences.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,43 +15,56 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxprob.data.checking.chunks import Validation
 from jaxprob.data.checking.scanning import MINUS_ONE, MISSING
 from jaxprob.data.containers.padding import padded
 from jaxprob.data.layouts import layout_of
 from jaxprob.data.reading.arrays import extremes, warn_if_coarsened
 from jaxprob.data.reading.batches import read_batches
 from jaxprob.data.reading.compressed import Compressed
-from jaxprob.data.reading.loading import Inputs, Owner, Validation
-from jaxprob.data.reading.packing import Census, Packed
+from jaxprob.data.reading.inputs import Inputs, Owner
+from jaxprob.data.reading.packing import Census, Packed, pool_or_array
 from jaxprob.numerics.execution.blocks import chunk_size
 from jaxprob.numerics.precision import working_dtype
 from jaxprob.protocol.support import WEIGHTS, Support, minus_one_is_missing
 
-# Fewer rows than this can lie close together by chance.
+# Fewer rows than this can lie close together by chance, so one such batch does not show that the
+# working precision is too coarse for a column.
 _TELLING_ROWS = 8
 
 
 class Chunker:
-    """Learns the shape of a stream's rows, and lays them out as floats, with NaN if missing."""
+    """Learns the shapes of a stream's rows, and copies its batches into chunks.
+
+    Chunks hold working floats with NaN for missing values, whatever the batches' dtypes. Only
+    levels that floats would round are int32. Every chunk has weights, which are zero in its
+    padding.
+    """
 
     def __init__(self, owner: Owner, missing: bool) -> None:
-        self.owner, self.missing, self.is_learning = owner, missing, True
-        self.shapes: dict[str, tuple[int, ...]] = {}  # of one row
+        """Begin knowing nothing of the data for `owner`. `missing` is the user's option."""
+        self.owner, self.missing = owner, missing
+        self.is_learning = True  # whether this is the first pass, in which sizes are counted
+        # These dicts are keyed by the name of an array.
+        self.shapes: dict[str, tuple[int, ...]] = {}  # the shape of its longest row
         self.supports: dict[str, Support] = {}
-        self.titles: dict[str, list[Any]] = {}
+        self.titles: dict[str, list[Any]] = {}  # the names of its columns, if it has any
+        # The flags to report for measurements in which the integer -1 was turned into NaN.
         self.held_minus_one: dict[str, Any] = {}
-        self.extremes: dict[str, np.ndarray | None] = {}  # `None` once their span has been reported
-        self.census = Census()
-        self.stored: dict[str, tuple[int, int]] = {}  # the entries and the rows of sparse batches
-        self.names: set[str] = set()  # of all that any batch held
-        self.structure: Any = None  # of the parts, with the labels of states if any batch has them
+        # The least and greatest values `(2, d)` so far, or `None` once they have drawn a warning.
+        self.extremes: dict[str, np.ndarray | None] = {}
+        self.sparse_sizes: dict[str, tuple[int, int]] = {}  # the entries and rows of sparse batches
+        self.census = Census()  # the lengths of all the sequences
+        self.names: set[str] = set()  # the names of all the arrays that any batch held
+        # The pytree structure of the parts, with the labels of hidden states if any batch has them.
+        self.structure: Any = None
 
     @property
     def width(self) -> int:
-        """Of an average row."""
+        """The number of entries in an average row of a chunk, over all its arrays."""
 
         def entries(name: str) -> int:
-            if name in self.stored:
+            if name in self.sparse_sizes:
                 return self._stored_mean(name)
             first, *rest = self.shapes[name]
             is_packed = self.supports[name].shape.order and self.census.is_uneven
@@ -51,13 +73,19 @@ class Chunker:
         return sum(map(entries, self.shapes))
 
     def _stored_mean(self, name: str) -> int:
-        return max(self.stored[name][0] // self.stored[name][1], 1)
+        """Return the mean number of entries in a row of the sparse array `name`: at least 1."""
+        return max(self.sparse_sizes[name][0] // self.sparse_sizes[name][1], 1)
 
     def learn(self, batch: Inputs) -> None:
-        """Rows must agree in shape and names, except that sequences may grow longer."""
+        """Note the shapes and names in `batch`, and raise if they conflict with earlier batches.
+
+        Only the length of sequences may differ. On the first pass it also counts sparse entries and
+        lengths, and watches the precision.
+        """
         self.names |= set(batch.names)
         for array, support, name in batch.each():
             shape, known = array.shape[1:], self.shapes.get(name, array.shape[1:])
+            # The first axis of a sequence is its length, which is left out of the comparison.
             if shape[bool(support.shape.order) :] != known[bool(support.shape.order) :]:
                 raise ValueError(f"a batch of {name} has rows of shape {shape}, after {known}")
             self.shapes[name], self.supports[name] = max(shape, known), support
@@ -68,10 +96,10 @@ class Chunker:
                     f"a batch of {name} has the columns {titles}, after {self.titles[name]}"
                 )
             if self.is_learning and isinstance(array, Compressed):
-                entries, rows = self.stored.get(name, (0, 0))
-                self.stored[name] = entries + array.size, rows + len(array)
+                entries, rows = self.sparse_sizes.get(name, (0, 0))
+                self.sparse_sizes[name] = entries + array.size, rows + len(array)
             elif self.is_learning:
-                self._watch_precision(getattr(array, "pool", array), support, name)
+                self._watch_precision(pool_or_array(array), support, name)
         if self.structure is None or batch.structure.num_leaves > self.structure.num_leaves:
             self.structure = batch.structure
         self.shapes["weights"], self.supports["weights"] = (1,), Support.of_table(WEIGHTS, 1)
@@ -79,6 +107,11 @@ class Chunker:
             self.census.add(lengths)
 
     def _watch_precision(self, array: np.ndarray, support: Support, name: str) -> None:
+        """Warn, once for each name, if the working floats blur the values of a column.
+
+        A batch that has enough rows is judged at once. The extremes of all the batches are kept
+        too, and `conclude` judges those, which serves a stream of tiny batches.
+        """
         is_converted = array.dtype != working_dtype() and support.values.kind in ("real", "count")
         if not is_converted or (known := self.extremes.get(name, extremes(array))) is None:
             return
@@ -88,7 +121,11 @@ class Chunker:
         self.extremes[name] = None if has_warned else extremes(np.vstack([known, extremes(array)]))
 
     def chunks(self, batches: Any, size: int) -> Iterator[Inputs]:
-        """Chunks of `size` rows, or fewer if their sequences are long. The rest is padding."""
+        """Yield the chunks of one pass over `batches`, on the device and padded to `size` rows.
+
+        A batch may be split between chunks, and a chunk may hold many batches. A chunk of packed
+        sequences ends early once it has enough positions, which bounds its memory.
+        """
         chunk: dict[str, Any] = {}
         filled, positions = 0, 0
         for batch in read_batches(self.owner, batches, self.missing, self.is_learning):
@@ -97,6 +134,7 @@ class Chunker:
             while start < length:
                 count, is_full = min(size - filled, length - start), False
                 if lengths is not None and self.census.is_uneven:
+                    # Take sequences up to the first one that reaches the limit on positions.
                     reach = positions + np.cumsum(lengths[start : start + count])
                     count = min(int(np.searchsorted(reach, 4 * chunk_size(1))) + 1, count)
                     positions, is_full = reach[count - 1], reach[count - 1] >= 4 * chunk_size(1)
@@ -114,7 +152,11 @@ class Chunker:
             yield self._sent(chunk, filled, size)
 
     def conclude(self, checks: Validation) -> None:
-        """End a validation of all the chunks, in which the integer -1 was NaN already."""
+        """Conclude the `checks` of all the chunks, with what only the batches themselves showed.
+
+        The chunks hold floats, so `checks` saw neither the integer -1 among measurements, nor the
+        digits that the conversion lost.
+        """
         for name, flags in self.held_minus_one.items():
             checks.flags[name] |= flags
         for name, ends in self.extremes.items():
@@ -123,15 +165,25 @@ class Chunker:
         checks.conclude()
 
     def _room(self, name: str, size: int) -> Any:
-        """Each chunk has new memory, since the device may still be reading the last."""
+        """Return an empty room for the array `name`, in a chunk of `size` rows.
+
+        Sequences and sparse rows get a list for their pieces. A table gets an array of missing
+        values, and weights get ones, which is right for a batch that lacks labels or weights. Each
+        chunk has new memory, since the device may still be reading the last.
+        """
         support, shape = self.supports[name], (size, *self.shapes[name])
-        if support.shape.order or name in self.stored:
+        if support.shape.order or name in self.sparse_sizes:
             return []
         if support.values.needs_integers:
             return np.full(shape, -1, np.int32)
         return np.full(shape, 1 if name == "weights" else np.nan, working_dtype())
 
     def _copy(self, name: str, piece: Any, room: Any, first: int) -> None:
+        """Put `piece` into the `room` of the array `name`, from the chunk's row `first` on.
+
+        A list for sparse rows gets the piece itself, and one for sequences gets `first` with a
+        `Packed` copy. Among measurements the integer -1 becomes NaN, which is noted for `conclude`.
+        """
         support = self.supports[name]
         if isinstance(room, list) and not support.shape.order:
             room.append(piece)
@@ -153,43 +205,59 @@ class Chunker:
             place[piece == -1], self.held_minus_one[name] = np.nan, MISSING | MINUS_ONE
 
     def _sent(self, chunk: dict[str, Any], used: int, size: int) -> Inputs:
-        def sent(name: str, room: Any) -> Any:
-            if isinstance(room, list) and not self.supports[name].shape.order:
-                return Compressed.joined(room).sent(size, mean=self._stored_mean(name))
-            if not self.supports[name].shape.order:
-                room[used:] = 0 if name == "weights" else room[0]
-                return jax.device_put(room)
-            pieces, dtype = dict(room), _dtype(self.supports[name])
-            if name == "labels":
-                pieces = {
-                    first: pieces.get(first)
-                    or Packed(np.full((len(piece.pool), 1), -1), piece.lengths)
-                    for first, piece in next(iter(chunk.values()))
-                }
-            pool, lengths = zip(
-                *((piece.pool, piece.lengths) for piece in pieces.values()), strict=True
-            )
-            longest = self.shapes[next(iter(chunk)) if name == "labels" else name][0]
-            packed = Packed(np.concatenate(pool, dtype=dtype), np.concatenate(lengths), longest)
-            if self.census.is_uneven:
-                return packed.sent(size, dtype)
-            whole = packed.padded(np.nan if dtype.kind == "f" else -1)
-            return jax.device_put(
-                padded(layout_of(self.supports[name]).lengthened(whole), size, dtype)
-            )
+        """Pad the rooms in `chunk` from `used` rows to `size`, and send them to the device."""
 
-        # The parts come first, and the labels of states count as one.
+        def sent(name: str, room: Any) -> Any:
+            if self.supports[name].shape.order:
+                return self._sent_sequences(name, chunk, size)
+            if isinstance(room, list):
+                return Compressed.joined(room).sent(size, mean=self._stored_mean(name))
+            room[used:] = 0 if name == "weights" else room[0]
+            return jax.device_put(room)
+
+        # `Inputs` has the parts first. The labels of hidden states are a part, and may have been
+        # met after the weights, so the weights are moved to the end.
         names = sorted(chunk, key=lambda name: name == "weights")
-        supports = [self.supports[name] for name in names]
-        arrays = [sent(name, chunk[name]) for name in names]
-        return Inputs(self.structure, names, supports, arrays, used, None, self.titles, self.census)
+        return Inputs(
+            structure=self.structure,
+            names=names,
+            supports=[self.supports[name] for name in names],
+            arrays=[sent(name, chunk[name]) for name in names],
+            used=used,
+            titles=self.titles,
+            census=self.census,
+        )
+
+    def _sent_sequences(self, name: str, chunk: dict[str, Any], size: int) -> Any:
+        """Join the pieces in the room `chunk[name]`, and send them to the device as `size` rows.
+
+        They stay `Packed` if the stream's lengths are uneven. Otherwise they are padded to the
+        longest that the stream has shown, so that the chunks have one shape.
+        """
+        pieces, dtype = dict(chunk[name]), _dtype(self.supports[name])
+        if name == "labels":
+            # A batch that had no labels gets -1 at each position of its first part.
+            pieces = {
+                first: pieces.get(first) or Packed(np.full((len(piece.pool), 1), -1), piece.lengths)
+                for first, piece in next(iter(chunk.values()))
+            }
+        pool, lengths = zip(
+            *((piece.pool, piece.lengths) for piece in pieces.values()), strict=True
+        )
+        longest = self.shapes[next(iter(chunk)) if name == "labels" else name][0]
+        packed = Packed(np.concatenate(pool, dtype=dtype), np.concatenate(lengths), longest)
+        if self.census.is_uneven:
+            return packed.sent(size, dtype)
+        whole = packed.padded(np.nan if dtype.kind == "f" else -1)
+        return jax.device_put(padded(layout_of(self.supports[name]).lengthened(whole), size, dtype))
 
 
 def _dtype(support: Support) -> np.dtype:
+    """Return the dtype in which a chunk holds data with this support."""
     return np.dtype(np.int32) if support.values.needs_integers else working_dtype()
 
 
 def _lengths(batch: Inputs) -> np.ndarray | None:
-    """Of the longest sequence in each row, if there are any."""
+    """Return `(n,)`: the length of each row's longest part, or `None` if none holds sequences."""
     parts = [Packed.of(array).lengths for array, support, _ in batch.each() if support.shape.order]
     return np.max(parts, axis=0) if parts else None

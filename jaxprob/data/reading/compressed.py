@@ -1,4 +1,11 @@
-"""Sparse matrices as users hold them, and their way into a pool."""
+"""Sparse matrices on their way from the user to the device.
+
+`data/layouts/table.py` wraps the user's matrix as `Compressed`. `data/reading/storing.py` and
+`data/reading/chunker.py` then call its `sent`, and get it `Pooled`. A `Pool`
+(`numerics/algebra/sparse.py`) holds the stored entries of all the rows in *segments* of one size.
+Each segment lies within one row, and zeros fill up a row's last one. A pool also holds a *stand-in*
+for each row: 0, or NaN if the whole row is missing, or -2 if it is invalid.
+"""
 
 import dataclasses
 from typing import Any
@@ -17,17 +24,20 @@ from jaxprob.numerics.powers import power_of_two_below
 from jaxprob.numerics.precision import working_dtype
 from jaxprob.runtime.tracing import is_traced
 
-# A sample holds the number of a column as a float.
+# A sample holds the number of a column as a float, and float32 is exact only up to here.
 _MOST_COLUMNS = 2**24
-# The stored entries and the rows together. Filling up each row's last segment may double them.
+# This limits the stored entries and the rows together. Filling up each row's last segment may
+# double them, and they must still be numbered in 32 bits.
 _MOST_STORED = MOST_ENTRIES // 2
+# A segment has at most a quarter of the entries of a usual row, or one, and never more than this.
 _LONGEST_SEGMENT = 8
+# `_pool` copies about this many entries of the user's matrix at a time.
 _ENTRIES_AT_ONCE = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
 class Compressed:
-    """Stands for the dense array `(n, d)`."""
+    """A sparse matrix in one standard form, which stands for the dense array `(n, d)`."""
 
     matrix: Any  # SciPy's CSR, or a traced `BCOO` with no batch or dense axis
     device: Any = None  # the sharding of a JAX matrix that its owner has put on one device
@@ -43,10 +53,10 @@ class Compressed:
 
     @classmethod
     def joined(cls, pieces: list[Any]) -> "Compressed":
-        """The rows of these, each of which is dense or `Compressed`."""
+        """Stack the rows of `pieces`, each of which is a NumPy array or `Compressed`."""
         from scipy import sparse
 
-        matrices = [sparse.csr_array(getattr(piece, "matrix", piece)) for piece in pieces]
+        matrices = [sparse.csr_array(_matrix_or_array(piece)) for piece in pieces]
         return cls(sparse.vstack(matrices, "csr"))
 
     @property
@@ -59,7 +69,7 @@ class Compressed:
 
     @property
     def size(self) -> int:
-        """The entries that are stored."""
+        """The number of entries that are stored."""
         return self.matrix.data.size
 
     def __len__(self) -> int:
@@ -78,9 +88,12 @@ class Compressed:
     def sent(
         self, capacity: int, device: Any = None, mean: int = 0, is_bad: Any = None
     ) -> "Pooled":
-        """With empty rows up to `capacity`. `mean` is the usual length, if not that of these.
+        """Lay the matrix out as a pool on `device`, with empty rows added up to `capacity`.
 
-        `is_bad` flags the values of a traced matrix that could not be refused.
+        `mean` is the number of entries in a usual row, which sets the size of the segments. It is
+        by default that of these rows, and a stream passes its own so that its chunks agree. A
+        traced matrix gets no added rows, and needs `is_bad`, a function that flags its invalid
+        values.
         """
         require_size("x", self.size + len(self), _MOST_STORED, "use fit_stream")
         mean = mean or max(self.size // len(self), 1)
@@ -97,24 +110,34 @@ class Pooled:
     """Sparse rows on the device."""
 
     pool: Pool
-    shape: tuple[int, int]
-    mean: int  # the entries of a usual row
+    shape: tuple[int, int]  # (capacity, columns)
+    mean: int  # the number of entries in a usual row
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def place(self, index: int) -> tuple[int, int]:
-        """The row and the column of that entry of the pool."""
+        """Return the row and the column of the entry at `index` in the flattened pool."""
         columns = np.asarray(self.pool.columns)
         row = np.searchsorted(self.pool.starts, index // columns.shape[1], "right") - 1
         return int(row), int(columns.flat[index])
 
 
+def _matrix_or_array(piece: Any) -> Any:
+    """Return what SciPy can read: the matrix of a `Compressed`, or else the array `piece`."""
+    return piece.matrix if isinstance(piece, Compressed) else piece
+
+
 def _pool(matrix: Any, capacity: int, size: int) -> Pool:
-    """A few rows at a time, so that the user's matrix is neither changed nor copied whole."""
+    """Lay out SciPy's CSR `matrix` in NumPy, as a pool of `capacity` rows in segments of `size`.
+
+    Repeated entries are added up, and the number of segments is padded to a capacity too. It takes
+    a few rows at a time, so that the user's matrix is neither changed nor copied whole.
+    """
     from scipy.special import gammaln
 
     (n, width), dtype = matrix.shape, working_dtype()
+    # Each row's number of segments follows a zero, so the running sum is each row's first segment.
     lengths = np.pad(-(-np.diff(matrix.indptr) // size), (1, capacity - n))
     starts = np.cumsum(lengths)
     segments = capacity_for(max(int(starts[-1]), 1), size)
@@ -125,6 +148,7 @@ def _pool(matrix: Any, capacity: int, size: int) -> Pool:
         piece = matrix[first:end].copy()
         piece.sum_duplicates()
         rows = np.repeat(np.arange(end - first), np.diff(piece.indptr))
+        # An entry's place is the start of its row's first segment, plus its rank within the row.
         places = np.arange(piece.nnz) + (size * starts[first:end] - piece.indptr[:-1])[rows]
         with np.errstate(over="ignore", invalid="ignore"):
             columns[places], counts[places] = piece.indices, piece.data
@@ -135,8 +159,14 @@ def _pool(matrix: Any, capacity: int, size: int) -> Pool:
             logs = gammaln(seen[several] + 1)
             log_factorials[first:end] = np.bincount(rows[several], logs, end - first)
         stand_ins[first:end][np.bincount(rows[~is_seen], minlength=end - first) == width] = np.nan
-    held = columns.reshape(-1, size), counts.reshape(-1, size)
-    return Pool(starts.astype(np.int32), *held, totals, log_factorials, stand_ins)
+    return Pool(
+        starts=starts.astype(np.int32),
+        columns=columns.reshape(-1, size),
+        counts=counts.reshape(-1, size),
+        totals=totals,
+        log_factorials=log_factorials,
+        stand_ins=stand_ins,
+    )
 
 
 def _traced_pool(
@@ -149,13 +179,15 @@ def _traced_pool(
     (n, width), count, is_boolean = shape, len(values), values.dtype == bool
     values = lax.stop_gradient(values).astype(working_dtype())
     rows, columns, values = lax.sort((*indices.T, values), num_keys=2)
-    # Repeats add up in the first of them, and leave zeros.
+    # Repeated entries are added up in the first of them, and the others become zeros.
     number = jnp.arange(count, dtype=jnp.int32)
     is_first = (number == 0) | (rows != jnp.roll(rows, 1)) | (columns != jnp.roll(columns, 1))
     values = jax.ops.segment_sum(values, lax.cummax(jnp.where(is_first, number, 0)), count)
     values = jnp.minimum(values, 1) if is_boolean else values
     offsets = jnp.searchsorted(rows, jnp.arange(n + 1, dtype=jnp.int32)).astype(jnp.int32)
     starts = jnp.pad(jnp.cumsum(-(-jnp.diff(offsets) // size), dtype=jnp.int32), (1, 0))
+    # The shape must be fixed, so there is room for every row to end in a part-filled segment. An
+    # entry that only pads the `BCOO` lies in the row `n`: it is placed past the end, and dropped.
     room = (count // size + n) * size
     places = jnp.where(rows < n, number + (size * starts - offsets)[rows], room)
 
@@ -168,5 +200,12 @@ def _traced_pool(
     seen = jnp.where(values >= 0, values, 0)
     stand_ins = jnp.where(by_row(~(values >= 0)) == width, jnp.nan, 0).astype(values.dtype)
     stand_ins = jnp.where(by_row(is_bad(values[:, None])[:, 0]) > 0, -2, stand_ins)
-    sums = by_row(seen), by_row(log_factorial(seen))
-    return Pool(starts, laid_out(columns), laid_out(values), *sums, stand_ins)
+    totals, log_factorials = by_row(seen), by_row(log_factorial(seen))
+    return Pool(
+        starts=starts,
+        columns=laid_out(columns),
+        counts=laid_out(values),
+        totals=totals,
+        log_factorials=log_factorials,
+        stand_ins=stand_ins,
+    )

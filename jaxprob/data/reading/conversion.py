@@ -1,4 +1,10 @@
-"""Arrays from lists, masked arrays and frames, with whatever marks a value as missing."""
+"""Converting lists, masked arrays and frames to plain arrays, with NaN for what is missing.
+
+The layouts (`data/layouts`) read each part of the data with these functions, and verbs read their
+other array arguments with `read_array`. A *frame* is a table of pandas, polars or pyarrow. None of
+those is imported, so they are told by their attributes. `name` is always what an error calls the
+argument.
+"""
 
 from typing import Any
 
@@ -12,20 +18,28 @@ from jaxprob.protocol.titles import column_names, every_column, is_dict_of_parts
 from jaxprob.runtime.tracing import is_traced
 from jaxprob.runtime.types import AnyArray, DataLike
 
-# The marks for no label, and what NumPy makes of them among text.
 NO_LABEL = (-1, "-1", "-1.0", "nan")
+"""The mark -1 for no label, and the text that NumPy makes of it and of NaN among strings."""
+
+# The end of the error for text where a number should be.
 _TEXT_ADVICE = "use jaxprob.schema for frames with text or categorical columns"
+# Separators that leave a file as one column if it is read as CSV, and what an error calls each.
 _SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars"}
-_NO_NUMBERS = "cmM"  # complex numbers, durations and dates
+# The kinds of dtype that are refused: complex numbers, durations and dates.
+_NO_NUMBERS = "cmM"
 
 
 def read_array(x: DataLike, name: str) -> AnyArray:
-    """A NumPy or JAX array of numbers, with NaN for masked entries and nulls."""
+    """Return `x` as a NumPy or JAX array of numbers, with NaN for masked entries and nulls."""
     return as_numbers(unwrap(x, name), name, column_names(x))
 
 
 def unwrap(x: DataLike, name: str) -> AnyArray:
-    """`x` as an array, which may hold text."""
+    """Return `x` as an array, which may still hold text or objects.
+
+    A JAX array, or a list that holds traced values, gives a JAX array, and all else gives NumPy's.
+    Dicts, models, sparse matrices, dates and rows of different lengths are refused with advice.
+    """
     if is_dict_of_parts(x):
         raise ValueError(f"{name} is a dict, which only a product takes")
     if isinstance(x, Model):
@@ -37,7 +51,7 @@ def unwrap(x: DataLike, name: str) -> AnyArray:
         )
     if isinstance(x, jax.Array) or (not isinstance(x, np.ndarray) and is_traced(x)):
         return _without_dates(jnp.asarray(x), name)
-    if hasattr(x, "to_numpy") or hasattr(x, "column_names"):
+    if has_to_numpy(x) or hasattr(x, "column_names"):
         return _from_frame(x, name)
     try:
         array = np.asarray(unmasked(x, name))
@@ -48,8 +62,17 @@ def unwrap(x: DataLike, name: str) -> AnyArray:
     return _without_dates(array, name)
 
 
+def has_to_numpy(x: object) -> bool:
+    """Return whether `x` converts itself, as frames and columns do, except pyarrow's tables."""
+    return hasattr(x, "to_numpy")
+
+
+def _is_pandas(x: object) -> bool:
+    return hasattr(x, "iloc")
+
+
 def unmasked(x: Any, name: str) -> Any:
-    """With NaN for the masked entries of an array, or of a list of rows."""
+    """Put NaN for the masked entries of an array, or of a list of rows. Leave other `x` alone."""
     if isinstance(x, list | tuple) and any(isinstance(row, np.ma.MaskedArray) for row in x):
         return [unmasked(row, name) for row in x]
     if not isinstance(x, np.ma.MaskedArray):
@@ -59,16 +82,19 @@ def unmasked(x: Any, name: str) -> Any:
 
 
 def require_plain_columns(x: Any, name: str) -> None:
-    """Refuse dates, which a conversion would turn into numbers, and a file that was not split."""
+    """Raise if `x` has a column of dates or durations, or is a file that was not split.
+
+    This is asked before any conversion, which would turn dates into numbers without a word.
+    """
     names = every_column(x)
     if len(names) == 1:
         require_split(names[0])
-    if hasattr(x, "iloc"):
+    if _is_pandas(x):
         dtypes = list(x.dtypes) if names else [x.dtype]
     elif names:
         dtypes = [np.asarray(x[title][:1]).dtype for title in names]
     else:
-        dtypes = [np.asarray(x[:1]).dtype] if hasattr(x, "to_numpy") else []
+        dtypes = [np.asarray(x[:1]).dtype] if has_to_numpy(x) else []
     for column, dtype in zip(names or [None], dtypes, strict=False):
         if getattr(dtype, "kind", "O") in "mM":
             raise _dates(f"column {column!r} of {name}" if names else name, dtype)
@@ -77,7 +103,7 @@ def require_plain_columns(x: Any, name: str) -> None:
 
 
 def require_split(only_column: Any) -> None:
-    """Refuse the one column of a frame, if its name is a whole header."""
+    """Raise if the name of a frame's only column is a whole header, with separators in it."""
     for separator, word in _SEPARATORS.items():
         if separator in str(only_column):
             raise ValueError(
@@ -88,10 +114,12 @@ def require_split(only_column: Any) -> None:
 
 
 def _dates(what: str, dtype: Any) -> ValueError:
+    """Return the error for `what`, whose dtype is not one of real numbers."""
     return ValueError(f"{what} has dtype {dtype}: convert it to real numbers, with NaN for NaT")
 
 
 def _without_dates(array: Any, name: str) -> Any:
+    """Return `array`, or raise if it holds dates, durations, complex numbers or records."""
     if array.dtype.kind in _NO_NUMBERS:
         raise _dates(name, array.dtype)
     if array.dtype.names:
@@ -102,14 +130,18 @@ def _without_dates(array: Any, name: str) -> Any:
 
 
 def _from_frame(frame: Any, name: str) -> np.ndarray:
-    """Frames have nulls of their own, so their integers become floats, and -1 stays a number."""
+    """Return a frame, or one column, in NumPy, without any column that has no header and no value.
+
+    Frames have nulls of their own. So their integers become floats, in which a measurement of -1
+    stays a number and does not mean missing.
+    """
     if (kept := column_names(frame)) != every_column(frame):
-        frame = frame[kept] if hasattr(frame, "iloc") else frame.select(kept)
+        frame = frame[kept] if _is_pandas(frame) else frame.select(kept)
     require_plain_columns(frame, name)
-    if hasattr(frame, "iloc") or not (names := column_names(frame)):
+    if _is_pandas(frame) or not (names := column_names(frame)):
         array = np.asarray(frame)
     else:
-        # As a whole, polars would put the codes of categories beside the numbers.
+        # Converted as a whole, a polars frame would give the codes of its categories as numbers.
         columns = [np.asarray(frame[title]) for title in names]
         has_text = any(column.dtype.kind not in "biuf" for column in columns)
         array = np.column_stack(
@@ -119,13 +151,17 @@ def _from_frame(frame: Any, name: str) -> np.ndarray:
 
 
 def as_numbers(array: AnyArray, name: str, columns: list[Any] | None = None) -> AnyArray:
-    """Text and objects as floats."""
+    """Return an array of text or objects as floats, with NaN for nulls. Leave numbers alone.
+
+    An entry that is no number raises an error with its place. `columns` gives names for that.
+    """
     if array.dtype.kind not in "OUST":
         return array
     try:
         return array.astype(float)
     except (TypeError, ValueError):
         floats = np.empty(array.shape)
+    # The quick conversion failed, on a null or on text, so the entries are taken one by one.
     for index, value in np.ndenumerate(array):
         try:
             floats[index] = np.nan if np.ndim(value) == 0 and is_null(value) else float(value)

@@ -1,4 +1,10 @@
-"""Sequences of very different lengths, end to end, so that none is padded to the longest."""
+"""Sequences of very different lengths, *packed* end to end so that none is padded to the longest.
+
+The array that holds them all is the *pool*. `data/reading/sequences.py` packs every list of
+sequences as it reads it. The layouts then take a `Census` of the lengths, and keep the sequences
+packed only if those are uneven. `data/containers/ragged.py` walks over them in *rungs*, which are
+groups of sequences of similar length.
+"""
 
 import dataclasses
 from typing import Any, NamedTuple, Self
@@ -13,20 +19,24 @@ from jaxprob.runtime.tracing import SMALL_ENTRIES, is_traced
 
 # Padding to the longest is simpler and faster, until it takes so many times the memory.
 _TOLERABLE_PADDING = 4
-# Sequences are grouped by which of these lengths is the first to hold them.
+# A sequence's rung is the first of these lengths, 16, 64, 256 and so on, that holds it.
 _BOUNDS = 4 ** np.arange(2, 16)
 
 
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """Stands for the padded array `(n, longest, ...)`."""
+    """Sequences end to end, which stand for the padded array `(n, longest, ...)`.
 
-    pool: Any  # (total length, ...)
-    lengths: np.ndarray  # (n,)
-    longest: int = 0  # of the whole stream, if these are one chunk of it
+    `shape` and `len` are those of that array, but `size` counts only the entries of the pool.
+    """
+
+    pool: Any  # (total length, ...). After `sent`, padding follows the last sequence
+    lengths: np.ndarray  # (n,), always on the host
+    longest: int = 0  # for a chunk of a stream, the greatest length in the whole stream; else 0
 
     @classmethod
     def of(cls, sequences: "np.ndarray | Packed") -> "Packed":
+        """Pack an array `(n, length, ...)`, taking each row whole, unless it is `Packed`."""
         if isinstance(sequences, Packed):
             return sequences
         n, length, *rest = sequences.shape
@@ -34,6 +44,7 @@ class Packed:
 
     @property
     def starts(self) -> np.ndarray:
+        """`(n,)`: the index in the pool at which each sequence begins."""
         return np.cumsum(self.lengths) - self.lengths
 
     @property
@@ -56,25 +67,32 @@ class Packed:
         return Packed(self.pool[first : first + self.lengths[rows].sum()], self.lengths[rows])
 
     def place(self, index: int) -> tuple[int, int]:
-        """The sequence and the position of that entry of the pool."""
+        """Return the number of the sequence that holds `pool[index]`, and its position in that."""
         row = int(np.searchsorted(self.starts, index, "right")) - 1
         return row, int(index - self.starts[row])
 
     def take(self, rows: np.ndarray) -> "Packed":
-        """The sequences with these numbers."""
+        """Return the sequences with the numbers `rows`, in that order, in a pool of their own."""
         lengths = self.lengths[rows]
         shifts = self.starts[rows] - (np.cumsum(lengths) - lengths)
         return Packed(self.pool[np.arange(lengths.sum()) + np.repeat(shifts, lengths)], lengths)
 
     def sent(self, capacity: int, dtype: np.dtype, device: Any = None) -> "Packed":
-        """On the device, with empty sequences up to `capacity`, and the pool padded as rows are."""
+        """Return a copy whose pool is on `device` as `dtype`, with `capacity` sequences.
+
+        The added sequences are empty. The pool is padded to a capacity too, as a table's rows are,
+        so that another total length compiles nothing.
+        """
         pool = self.pool if len(self.pool) else np.zeros((1, *self.pool.shape[1:]))
         room = capacity_for(len(pool), pool[0].size)
         lengths = np.pad(self.lengths, (0, capacity - len(self)))
         return Packed(jax.device_put(padded(pool, room, dtype), device), lengths, self.longest)
 
     def padded(self, blank: float) -> Any:
-        """The array itself, with `blank` after the end of each sequence."""
+        """Return the array `(n, longest, ...)`, with `blank` after the end of each sequence.
+
+        `blank` is -1 or NaN, and the dtype is widened if it cannot hold that.
+        """
         is_used = np.arange(self.shape[1])[None] < self.lengths[:, None]
         shape = (*is_used.shape, *self.pool.shape[1:])
         dtype = np.result_type(self.dtype, np.int8 if blank == -1 else np.float32)
@@ -85,25 +103,33 @@ class Packed:
         return whole
 
 
+def pool_or_array(array: Any) -> Any:
+    """Return the array that holds the entries: the pool of `Packed` sequences, or else `array`."""
+    return array.pool if isinstance(array, Packed) else array
+
+
 class Rung(NamedTuple):
     """The sequences that are longer than those of the rung before, up to `length`."""
 
-    length: int
-    most: int  # a power of two that bounds their number
+    length: int  # that of the longest among them, and at least 1
+    most: int  # their number, rounded up to a power of two so that similar data shares programs
 
 
 class Census:
-    """How many sequences have been seen of each size."""
+    """A running count of sequences by their rung."""
 
     def __init__(self) -> None:
+        # For each rung, the number of its sequences and the greatest of their lengths.
         self.counts, self.longest = np.zeros((2, len(_BOUNDS) + 1), int)
-        self.total = 0
+        self.total = 0  # the sum of all the lengths
 
     @staticmethod
     def rungs_of(lengths: np.ndarray) -> np.ndarray:
+        """Return the index of the rung of each length."""
         return np.searchsorted(_BOUNDS, lengths)
 
     def add(self, lengths: np.ndarray) -> Self:
+        """Count sequences of these `lengths` in place, and return this census."""
         rungs = self.rungs_of(lengths)
         self.counts += np.bincount(rungs, minlength=len(self.counts))
         np.maximum.at(self.longest, rungs, lengths)
@@ -112,14 +138,17 @@ class Census:
 
     @property
     def mean(self) -> int:
+        """The mean length, rounded up, and at least 1."""
         return max(-(-self.total // int(self.counts.sum())), 1)
 
     @property
     def is_uneven(self) -> bool:
+        """Whether to keep the sequences packed: padded, they would be large and mostly waste."""
         positions = int(self.counts.sum()) * int(self.longest.max())
         return positions > max(_TOLERABLE_PADDING * self.total, SMALL_ENTRIES)
 
     @property
     def rungs(self) -> tuple[Rung, ...]:
+        """The rungs that have any sequence, shortest first."""
         pairs = zip(self.longest.tolist(), self.counts.tolist(), strict=True)
         return tuple(Rung(max(length, 1), power_of_two(n)) for length, n in pairs if n)

@@ -1,4 +1,10 @@
-"""Lists of sequences, and their lengths."""
+"""Reading lists of sequences, and checking the lengths of sequences.
+
+`data/layouts/chains.py` and `data/layouts/emissions.py` read with these functions. A list is first
+`Packed` end to end (`data/reading/packing.py`), and may then be `unpacked` into one padded array. A
+*gap* is a missing value within a sequence, as opposed to the padding after its end. The verbs that
+draw or forecast sequences get their length from `resolve_length`.
+"""
 
 import math
 from typing import Any
@@ -8,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxprob.data.reading.compressed import Compressed
-from jaxprob.data.reading.conversion import as_numbers, unwrap
-from jaxprob.data.reading.packing import Packed
+from jaxprob.data.reading.conversion import as_numbers, has_to_numpy, unwrap
+from jaxprob.data.reading.packing import Packed, pool_or_array
 from jaxprob.data.reading.states import code_states
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 from jaxprob.protocol.support import NO_MISSING_RULE, Support
@@ -20,13 +26,17 @@ from jaxprob.runtime.types import AnyArray
 
 
 def as_values(array: AnyArray, support: Support, name: str) -> AnyArray:
+    """Return `array` as numbers. Text may name a discrete chain's states, or spell numbers."""
     return (
         code_states(array, support, name) if support.is_chain_of_levels else as_numbers(array, name)
     )
 
 
 def pack(listed: list[Any], support: Support, name: str) -> Packed:
-    """The sequences that `as_list` gave, end to end."""
+    """Read the sequences that `as_list` gave, and join them end to end.
+
+    They must agree in every axis but their length, except that any may be empty.
+    """
     sequences = [unwrap(item, name) for item in listed]
     filled = [sequence for sequence in sequences if sequence.size] or sequences
     if len({sequence.shape[1:] for sequence in filled}) > 1 or any(
@@ -37,7 +47,9 @@ def pack(listed: list[Any], support: Support, name: str) -> Packed:
         filled = [sequence.astype(object) for sequence in filled]
     pool = as_values(namespace(filled).concatenate(filled), support, name)
     if support.values.kind == "real" and pool.dtype.kind != "f":
-        # As in an array of emissions, the integer -1 is missing. Padding must not look like it.
+        # Among emissions the integer -1 is missing, as it is in an array, so a pool that holds one
+        # keeps its dtype. Other integers become floats, so that they are padded with NaN and not
+        # with a -1 that would draw a warning.
         is_marked = support.shape.is_emitted and certainly((pool == -1).any())
         pool = pool if is_marked else pool.astype(float)
     lengths = np.array([len(sequence) if sequence.size else 0 for sequence in sequences])
@@ -45,10 +57,14 @@ def pack(listed: list[Any], support: Support, name: str) -> Packed:
 
 
 def as_complete(given: Any, support: Support, name: str) -> Any:
-    """Sequences that may have no gaps, before padding makes some. A traced gap becomes invalid."""
+    """Return the sequences `given`, an array or `Packed`. Raise on a gap if `support` forbids it.
+
+    This must be checked before padding adds missing values of its own. Measurements then come back
+    as floats. A traced gap cannot be refused, so it becomes an invalid value: infinity, or -2.
+    """
     if not support.complete_for:
         return given
-    array = in_place(given.pool if isinstance(given, Packed) else given)
+    array = in_place(pool_or_array(given))
     if support.values.kind == "real":
         array = array if array.dtype.kind == "f" else array * 1.0
     is_gap = (array != array) | ((array == -1) & (support.values.kind != "real"))
@@ -66,7 +82,7 @@ def as_complete(given: Any, support: Support, name: str) -> Any:
 
 
 def unpacked(array: AnyArray | Packed | Compressed) -> AnyArray:
-    """`array`, padded with missing values if it is `Packed`, and dense if it is sparse."""
+    """Return a plain array: pad `Packed` sequences with missing values, or densify a matrix."""
     if isinstance(array, Compressed):
         return array.dense()
     if not isinstance(array, Packed):
@@ -79,10 +95,14 @@ def unpacked(array: AnyArray | Packed | Compressed) -> AnyArray:
 
 
 def as_list(x: Any) -> list[Any] | None:
-    """The sequences, if `x` is a plain collection of them, or a column of lists."""
+    """Return a list of the sequences in `x`, or `None` if `x` is no collection of sequences.
+
+    A collection is a list, a tuple, a 1-D array of objects, or a frame's column of lists, whose
+    first item that is not null is a sequence. A null item becomes an empty sequence.
+    """
     if len(names := column_names(x)) == 1:
         x = x[names[0]]
-    if hasattr(x, "to_numpy") and not column_names(x):
+    if has_to_numpy(x) and not column_names(x):
         # A column of lists becomes objects, and a null in it an empty sequence.
         x = np.asarray(x)
     is_objects = isinstance(x, np.ndarray) and x.dtype == object and x.ndim == 1
@@ -99,20 +119,25 @@ def _is_sequence(value: Any) -> bool:
 
 
 def _nested(sequence: Any) -> Any:
-    """Arrow gives a list of lists as an array of arrays."""
+    """Return an array of objects as a list. Arrow gives a list of lists as such an array."""
     return sequence.tolist() if getattr(sequence, "dtype", None) == np.dtype(object) else sequence
 
 
 def require_length(support: Support, length: int) -> None:
-    """Refuse a length that an inhomogeneous chain does not reach."""
+    """Raise if `length` is more than a chain with parameters for each position reaches."""
     if support.shape.width is not None and length > support.shape.width:
         raise ValueError(
-            f"the chain changes with time and ends at length {support.shape.width}, short of {length}"
+            f"the chain changes with time and ends at length {support.shape.width}, "
+            f"short of {length}"
         )
 
 
 def resolve_length(supports: Any, length: Any) -> int | None:
-    """The length that is asked of a model with these `supports`; `None` if it holds no chain."""
+    """Return the length of the sequences that a verb should make, or `None` if there are none.
+
+    That is the user's `length`, once it is checked against every part of `supports`. By default it
+    is the least length at which any of the model's chains ends, and an error if none does.
+    """
     chains = [support for support in jax.tree.leaves(supports) if support.shape.order]
     if not chains:
         if length is not None:

@@ -2,7 +2,7 @@
 
 Users choose narrow dtypes to save memory. A row number need not fit the dtype of the stored
 indices, nor a sum of repeated entries that of the stored values, so both are widened here, before
-any arithmetic.
+any arithmetic. `data/reading/compressed.py` and `sklearn/base.py` call `standard_form`.
 """
 
 import copy

@@ -1,4 +1,9 @@
-"""The states of discrete chains: as text, and those that are never left."""
+"""The states of discrete chains: turning their names into codes, and finding those never left.
+
+`data/reading/sequences.py` codes text with `code_states`. `data/layouts/chains.py` notes the
+departures from each state while data is validated, since a state that is never left has no
+transitions to estimate from. The chain's model and family check their `names` here.
+"""
 
 from typing import Any
 
@@ -12,11 +17,12 @@ from jaxprob.runtime.errors import DataWarning, warn
 from jaxprob.runtime.tracing import in_place
 from jaxprob.runtime.types import AnyArray
 
+# `note_departures` looks at about this many entries at once, so it can stop early on large data.
 _BLOCK_ENTRIES = 2**20
 
 
 def checked_names(names: Any, states: int) -> tuple[str, ...] | None:
-    """One distinct text for each state, or `None`."""
+    """Return `names` as a tuple, or `None`. Raise unless they are `states` different strings."""
     if names is None:
         return None
     names = tuple(names)
@@ -29,7 +35,17 @@ def checked_names(names: Any, states: int) -> tuple[str, ...] | None:
 
 
 def code_states(array: AnyArray, support: Support, name: str) -> AnyArray:
-    """Text as codes, alike at all positions. Without names, states are numbered in sorted order."""
+    """Return an array of text or objects as float codes of the same shape, with NaN if missing.
+
+    An array of numbers comes back as it is. A state that the support names gets its index there.
+    Other values are read by the first of these rules that applies:
+
+    1. If all are numbers they are taken as codes, unless some are text and the support has names.
+    2. If the support has names, they are refused.
+    3. If they are as many as the chain's states, they are numbered in sorted order.
+
+    Otherwise it is not known which state is which, and they are refused.
+    """
     if array.dtype.kind not in "OUST":
         return array
     values = array.astype(str if array.dtype.kind == "S" else object).ravel().tolist()
@@ -51,7 +67,8 @@ def code_states(array: AnyArray, support: Support, name: str) -> AnyArray:
     else:
         raise ValueError(
             f"{name} holds {len(words)} different state(s) as text, {str(words[:8])[1:-1]}, and "
-            f"the chain has {support.values.levels}: say which is which, as markov_chain(..., names=[...])"
+            f"the chain has {support.values.levels}: say which is which, as "
+            "markov_chain(..., names=[...])"
         )
     return np.array([code_of.get(value, np.nan) for value in values], float).reshape(array.shape)
 
@@ -65,7 +82,12 @@ def _is_number(word: str) -> bool:
 
 
 def note_departures(is_left: np.ndarray, states: Any, weights: np.ndarray | None) -> None:
-    """Flag the states that a later one follows, in the sequences `(n, length)` that have weight."""
+    """Set `is_left[state]`, in place, for each observed state that its sequence goes on from.
+
+    `states` is `(n, length)` or `Packed`, and sequences whose `weights` `(n, 1)` are zero are
+    ignored. In an array, a sequence goes on if any later position is observed. In a pool, it goes
+    on from every position but its last.
+    """
     if isinstance(states, Packed):
         pool, lengths = np.asarray(states.pool)[: states.lengths.sum()], states.lengths
         is_followed = pool >= 0
@@ -75,7 +97,7 @@ def note_departures(is_left: np.ndarray, states: Any, weights: np.ndarray | None
         is_left[pool[is_followed].astype(int)] = True
         return
     states = in_place(states)
-    # A corner of the data usually shows them all.
+    # A corner of the data usually shows a departure from every state, so it is looked at first.
     rows = max(_BLOCK_ENTRIES // states.shape[1], 1)
     blocks = [np.s_[start : start + rows, :] for start in range(0, len(states), rows)]
     for block in np.s_[:64, :4096], *blocks:
@@ -90,6 +112,7 @@ def note_departures(is_left: np.ndarray, states: Any, weights: np.ndarray | None
 
 
 def warn_of_unleft(is_left: np.ndarray, support: Support, name: str) -> None:
+    """Warn if any state is not flagged in `is_left` `(states,)`, and name up to ten such."""
     if is_left.all():
         return
     states = [

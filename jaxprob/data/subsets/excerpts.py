@@ -1,4 +1,8 @@
-"""Stretches of long sequences, which stand in for them while starts are tried."""
+"""*Excerpts*: short stretches of an HMM's long sequences, on which a fit tries its starts.
+
+A sample of whole rows saves nothing if the data is a few long sequences. So `fitting/problem.py`
+asks for these in its place, when `fitting/plan.py` has chosen that.
+"""
 
 import dataclasses
 
@@ -13,13 +17,22 @@ from jaxprob.numerics.columns import is_missing
 from jaxprob.protocol.blocks import Block
 from jaxprob.runtime.programs import program
 
-EXCERPT_POSITIONS, _LONGEST = 2**14, 256
+EXCERPT_POSITIONS = 2**14
+"""About how many positions all the excerpts have together."""
+
+# An excerpt has at most this many positions.
+_LONGEST = 256
 
 
 def excerpts(key: Array, data: Data) -> Rows:
-    """About `EXCERPT_POSITIONS`, spread evenly over the weight of emitted sequences."""
+    """Return excerpts of the emitted sequences in `data`, as plain `Rows` with weights.
+
+    They are cut from a subsample of the sequences, and spread evenly over its weight. Their own
+    weights make them stand for as many positions as `data` has.
+    """
     sample = subsample(key, data, 1)
     like = next(data.chunks())
+    # The excerpts have one length, so they need none of the fields of `RaggedRows`.
     plain = Rows(**{field.name: getattr(like, field.name) for field in dataclasses.fields(Rows)})
     arrays = _stretches(sample.block.parts, sample.weights[0], data.positions / EXCERPT_POSITIONS)
     return as_rows(arrays, dataclasses.replace(plain, window=0))
@@ -27,6 +40,12 @@ def excerpts(key: Array, data: Data) -> Rows:
 
 @program
 def _stretches(parts: Block, weights: Array, copies: float) -> Block:
+    """Cut the sequences `parts` `(rows, length, d)` into stretches, and choose some by weight.
+
+    `weights` is `(rows,)`. The choice is systematic: it takes the stretches at evenly spaced points
+    of the cumulative odds. A chosen one weighs its weight over its odds, scaled so that the mean is
+    `copies`. The result has those weights as `(count, 1)`, which is how `Rows` stores them.
+    """
     whole = jax.tree.leaves(parts)[0].shape[1]
     length = min(whole, _LONGEST)
     pieces, count = -(-whole // length), EXCERPT_POSITIONS // length
@@ -37,6 +56,7 @@ def _stretches(parts: Block, weights: Array, copies: float) -> Block:
         return part.reshape(-1, length, part.shape[2])
 
     def is_seen(arrays: object) -> Array:
+        """Return whether each stretch has any entry that is not missing, in any of `arrays`."""
         return jnp.stack([~is_missing(part).all((1, 2)) for part in jax.tree.leaves(arrays)]).any(0)
 
     parts = jax.tree.map(cut, parts)

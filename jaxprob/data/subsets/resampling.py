@@ -1,4 +1,9 @@
-"""Bootstrap samples, as weights on the rows."""
+"""Bootstrap resamples, each of which is the same rows with other weights.
+
+No data is copied, and all resamples have one shape, so several can be fitted at once under `vmap`.
+`verbs/uncertainty` and `verbs/sources/causes.py` call this file. `data/containers/counts.py` says
+which rows count, and when weights stand for *copies* of their rows.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -17,9 +22,12 @@ from jaxprob.numerics.precision import working_dtype
 from jaxprob.numerics.random.draws import poisson_offsets
 from jaxprob.runtime.executables import measure
 
-# Entries of data that a batch of resamples may work on at once.
-_CPU_ENTRIES, _ACCELERATOR_ENTRIES = 2**17, 2**25
-# And entries of its largest working array, which grows with the model. A few such live at once.
+# A batch of resamples may work on this many entries of data at once, on a CPU.
+_CPU_ENTRIES = 2**17
+# This is the same limit on an accelerator.
+_ACCELERATOR_ENTRIES = 2**25
+# A batch's largest working array, which grows with the model, may have this many entries. A few
+# such arrays live at once.
 _WORKING_ENTRIES = 2**27
 
 
@@ -34,15 +42,18 @@ def resampler(rows: Rows) -> Callable[[Array], Rows]:
     """
     weights, size = counted_weights(rows), effective_size(rows)
     is_counted = weights > 0
+    # A row's rank is its number among the rows that count.
     count, ranks = is_counted.sum(dtype=jnp.int32), jnp.cumsum(is_counted, dtype=jnp.int32) - 1
 
     def draw(key: Array) -> Rows:
+        """Return one resample. It is marked invalid if no row was drawn at all."""
         if rows.weights is None:
             drawn = jax.random.randint(key, (rows.capacity,), 0, count)
             is_used = (jnp.arange(rows.capacity) < count).astype(jnp.int32)
             counts = jnp.zeros(rows.capacity, jnp.int32).at[drawn].add(is_used)[ranks]
         else:
             copies = jnp.asarray(copies_of(weights))
+            # The copies are whole, so `copies + offsets` is a Poisson draw with that mean.
             offsets = poisson_offsets(key, jnp.zeros_like(copies).at[ranks].add(copies))
             counts = (copies + offsets[ranks]) * ratio(weights, copies)
         counts = jnp.where(is_counted, counts, 0).astype(working_dtype())[:, None]
@@ -55,7 +66,10 @@ def resampler(rows: Rows) -> Callable[[Array], Rows]:
 def map_resamples(
     function: Callable[[Rows], Any], key: Array, rows: Rows, count: int, batch_size: int | None
 ) -> Any:
-    """Stack `function` of `count` resamples, taking `batch_size` at once to bound the memory."""
+    """Apply `function` to `count` resamples of `rows`, and stack the results on a first axis.
+
+    It takes `batch_size` of them at once, or as `map_batches` chooses, to bound the memory.
+    """
     resample = resampler(rows.require_one_device("a bootstrap"))
 
     def of_number(number: Array) -> Any:
@@ -67,7 +81,11 @@ def map_resamples(
 def map_batches(
     function: Callable[[Array], Any], rows: Rows, count: int, batch_size: int | None
 ) -> Any:
-    """Stack `function` of each number below `count`, which works on data like `rows`."""
+    """Apply `function` to each number below `count`, `batch_size` at once, and stack the results.
+
+    Each call works on data of the size of `rows`. By default a batch is as large as the limits on
+    its data and on its largest working array allow. `function` is traced to measure that array.
+    """
     of_number = jax.jit(function)
     if batch_size is None:
         entries = _CPU_ENTRIES if is_on_cpu() else _ACCELERATOR_ENTRIES

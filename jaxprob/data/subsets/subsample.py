@@ -1,8 +1,16 @@
 """A weighted sample that stands in for all the rows while a start is made.
 
-Row `i` competes for place `i % size`, with a random number that depends only on `i` and the key. So
-the sample is the same however the rows are cut into blocks, batches or shards. Far rows, and those
-with a rare column, level or label, are likelier to win and weigh less for it, so none is missed.
+`fitting/starts.py`, `fitting/problem.py` and k-means draw one. It takes two passes:
+
+1. `_rarity` finds what is far or rare in the data. From that each row gets a *boost* of at least 1,
+   and its *odds* are its weight times its boost.
+2. `_reservoir` lets row `i` compete for the *place* `i % size` in the sample, which it wins in
+   proportion to its odds.
+
+The winner of a place weighs the total odds of that place over its own boost, which leaves weighted
+sums unbiased. So far rows, and those with a rare column, level or label, are likelier to win and
+weigh less for it, and none is missed. A row's random number depends only on `i` and the key, so the
+sample is the same however the rows are cut into blocks, batches or shards.
 """
 
 import dataclasses
@@ -29,18 +37,29 @@ from jaxprob.protocol.blocks import Basis, Block, Sample
 from jaxprob.runtime.programs import program
 from jaxprob.runtime.types import Number
 
-_SAMPLE_ROWS, _ANCHOR_ROWS = 4096, 256
-# The sample grows with the components until it has so many rows. Then it shrinks again, down to
-# the last figure, so that the work of seeding grows no faster than they do.
-_ROWS_TO_A_COMPONENT, _MOST_ROWS, _ROWS_BY_COMPONENTS, _ROWS_FOR_MANY = 256, 2**14, 2**20, 2**13
+# The usual number of rows in a sample.
+_SAMPLE_ROWS = 4096
+# The mean of this many first rows is the anchor about which a column's moments are taken.
+_ANCHOR_ROWS = 256
+# With many components the sample grows, to this many rows for each.
+_ROWS_TO_A_COMPONENT = 256
+# It stops growing at this many rows.
+_MOST_ROWS = 2**14
+# Then it shrinks again, to keep its rows times the components, the work of seeding, within this.
+_ROWS_BY_COMPONENTS = 2**20
+# It does not shrink below this many rows.
+_ROWS_FOR_MANY = 2**13
 # Packed sequences are padded in the sample, up to about so many positions in all.
 _SAMPLE_POSITIONS = 2**20
-# Among more levels than this, nearly all are rare.
+# A table with more columns times levels than this gets no boosts: nearly all its levels are rare.
 _MOST_CELLS = 2**16
 
 
 def subsample(key: Array, data: Data, components: int) -> Sample:
-    """The sample that a start of so many components is made from. It reads the data twice."""
+    """Return the sample that a start of so many `components` is made from.
+
+    Rows on one device that fit in the sample are taken whole. Other data is read twice.
+    """
     size = sample_size(data, components)
     if isinstance(data, Rows) and data.shards is None and len(data) <= size:
         return _as_sample(_all_rows(data, size), data)
@@ -63,32 +82,41 @@ def boosted_sample(key: Array, data: Data, components: int, booster: Booster) ->
 def nested_samples(
     key: Array, data: Data, components: int, sizes: list[int]
 ) -> tuple[Sample, list[Rows]]:
-    """What `subsample` gives, and from the same passes rows of each size that weigh as all do."""
+    """Return a sample for a start, and from the same two passes a subsample of each of `sizes`.
+
+    Each subsample is `Rows` whose weights add up to about the weight of all the data. The places
+    are filled once, for the largest of `sizes`, and then folded together for the smaller ones.
+    """
     kept, like = _reservoir(key, data, _rarity(data, components), max(sizes))
     sample = _as_sample(_winners(kept, sample_size(data, components)), data)
-    parts = [as_rows(_arrays(kept, size), like) for size in sizes]
-    # With a count, large ones go to the cores in portions.
+    subsamples = [as_rows(_arrays(kept, size), like) for size in sizes]
+    # Only rows that have a count are shared among the cores (`data/containers/portions.py`).
     return sample, [
-        rows.holding(rows.arrays, np.int32(len(rows))) if rows.is_large else rows for rows in parts
+        rows.holding(rows.arrays, np.int32(len(rows))) if rows.is_large else rows
+        for rows in subsamples
     ]
 
 
 def as_rows(arrays: Block, like: Rows) -> Rows:
-    """Decoded `arrays` on one device, as rows of the same kind as those."""
+    """Return `arrays`, which were decoded from rows `like` these, as unsharded rows themselves."""
     rows = dataclasses.replace(like.holding(arrays), is_valid=None, is_one_shard=False)
     # They are centred and in the basis already, and only its radius still matters.
-    basis = like.basis and _as_it_is(like.basis)
+    basis = like.basis and _identity_basis(like.basis)
     return dataclasses.replace(rows, shards=None, basis=basis, centers=None, original_size=None)
 
 
 @program
-def _as_it_is(basis: Basis) -> Basis:
+def _identity_basis(basis: Basis) -> Basis:
+    """Return a basis that changes nothing, with the size and the radius of `basis`."""
     identity = jnp.eye(len(basis.center), dtype=basis.center.dtype)
-    return Basis(0 * basis.center, identity, identity, basis.radius)
+    return Basis(center=0 * basis.center, matrix=identity, inverse=identity, radius=basis.radius)
 
 
-def _as_sample(found: tuple[Block, Array, Array], data: Data) -> Sample:
-    return Sample(*found[:2], np.int32(0), working_dtype().type(len(data)), found[2])
+def _as_sample(drawn: tuple[Block, Array, Array], data: Data) -> Sample:
+    """Wrap what `_winners` or `_all_rows` gave as a `Sample` that stands for `data`."""
+    block, weights, unit = drawn
+    size = working_dtype().type(len(data))
+    return Sample(block=block, weights=weights, restart=np.int32(0), size=size, unit=unit)
 
 
 def _rarity(data: Data, components: int) -> "_Rarity":
@@ -96,6 +124,7 @@ def _rarity(data: Data, components: int) -> "_Rarity":
     anchors: list[Array] = []
 
     def summarise(rows: Rows) -> _Summary:
+        # The first chunk sets the anchors, so that the moments of all the chunks add up.
         anchors[:] = anchors or _anchors(rows)
         return _summarise(rows, anchors, 0 if rows.labels is None else components)
 
@@ -114,7 +143,11 @@ def _reservoir(key: Array, data: Data, booster: Booster, size: int) -> tuple["_R
 
 
 def sample_size(data: Data, components: int) -> int:
-    """A power of two, or all the rows. A start weighs every one of them for each component."""
+    """Return the number of places in the sample: a power of two, or the capacity of `data`.
+
+    Rows that lie in a pool are padded to `data.window` entries in the sample, so fewer are taken. A
+    start weighs every row for each component, so too many `components` are refused here.
+    """
     most = min(_MOST_ROWS, max(_ROWS_BY_COMPONENTS // components, _ROWS_FOR_MANY))
     wanted = min(_ROWS_TO_A_COMPONENT * components, most) // (8 if data.window else 1)
     usual = min(_SAMPLE_ROWS, _SAMPLE_POSITIONS // data.window) if data.window else _SAMPLE_ROWS
@@ -132,13 +165,18 @@ def sample_size(data: Data, components: int) -> int:
 
 @program
 def _all_rows(rows: Rows, size: int) -> tuple[Block, Array, Array]:
+    """Return the first `size` rows, which hold all the data, in the form that `_winners` gives."""
     block = rows.head(size)
     unit = block.weights.max()
     return block._replace(weights=None), (block.weights / unit)[None], unit
 
 
 def _measured_parts(rows: Rows, block: Block) -> list[Array]:
-    """A flag counts, since the rare side of one lies far from its mean."""
+    """List the parts `(rows, d)` of `block` in which a row can lie far from the mean.
+
+    Those are the dense tables of measurements, counts or covariates. Tables of two levels count
+    too, since the rare one of the two lies far from the column's mean.
+    """
     parts = zip(jax.tree.leaves(block.parts), rows.supports, strict=True)
     return [
         part
@@ -149,7 +187,11 @@ def _measured_parts(rows: Rows, block: Block) -> list[Array]:
 
 
 def _cells(rows: Rows, block: Block) -> list[tuple[Array, int]]:
-    """For each table of more levels, the cell of each entry or -1; and the number of cells."""
+    """List, for each table of over two levels, its entries' cells `(rows, d)` and their number.
+
+    A *cell* is one level of one column, and has the number `level + levels * column`. A missing
+    entry gets -1.
+    """
     found = []
     for part, support in zip(jax.tree.leaves(block.parts), rows.supports, strict=True):
         levels = int(np.max(support.values.levels))
@@ -165,7 +207,11 @@ def _cells(rows: Rows, block: Block) -> list[tuple[Array, int]]:
 
 @reduces_rows
 def _anchors(rows: Rows) -> list[Array]:
-    """A point `(1, d)` near each measured part, about which its moments do not cancel."""
+    """Return a point `(1, d)` near each of the `_measured_parts`, about which moments are taken.
+
+    It is the mean of the first rows, averaged over any devices. About zero, the variance of a
+    column that lies far from zero would cancel.
+    """
     block = rows.head(_ANCHOR_ROWS)
     weights = block.weights
     devices = rows.add_up(jnp.ones((), weights.dtype))
@@ -176,20 +222,33 @@ def _anchors(rows: Rows) -> list[Array]:
 class _Summary(NamedTuple):
     """Sums that say which rows are far or rare. They add over chunks."""
 
-    moments: list[Array]  # for each measured part, `(3, d)`: of order 0, 1 and 2
-    levels: list[Array]  # for each table of `_cells`, the weight of each
-    weight: Array
-    labelled: Array  # the weight of each class
+    # For each of the `_measured_parts`, `(3, d)`: the weighted sums of the powers 0, 1 and 2 of the
+    # observed entries, less their anchor.
+    moments: list[Array]
+    levels: list[Array]  # for each table of `_cells`, the weight `(cells,)` in each cell
+    weight: Array  # the weight of all the rows
+    labelled: Array  # (classes,): the weight of the rows that have each label
 
 
 class _Rarity(NamedTuple):
     """The `Booster` of the sample that starts are made from."""
 
     summary: _Summary
-    anchors: list[Array]
+    anchors: list[Array]  # the points that the summary's moments are about
 
     def boosts(self, rows: Rows, block: Block) -> Number:
-        """Distance, rarity and each class draw about as much of the sample as weight alone does."""
+        """Return `(rows,)`: 1 plus these terms, where `W` is the weight of all the data.
+
+        - For each measured part, the mean over its columns of the row's squared standard score.
+        - With missing values, the mean over those columns of `W / W_column - 1` where the row is
+          observed. `W_column` is the weight that is observed in the column.
+        - For each entry of a table of levels, `W / (cells * W_cell)`, with the table's cells in
+          use.
+        - For a labelled row, `W / (classes * W_class)`.
+
+        Each kind averages at most about 1 over the data. So distance, rare levels and labels each
+        draw about as much of the sample as weight alone does.
+        """
         summary, anchors = self
         boost: Any = 1.0
         parts, labels = _measured_parts(rows, block), block.labels
@@ -211,6 +270,8 @@ class _Rarity(NamedTuple):
 
 @adds_rows
 def _summarise(rows: Rows, anchors: list[Array], classes: int) -> _Summary:
+    """Return the `_Summary` of one chunk, whose labels, if it has any, name so many `classes`."""
+
     def of_block(block: Block) -> _Summary:
         weights, labels, moments = block.weights, block.labels, []
         for part, anchor in zip(_measured_parts(rows, block), anchors, strict=True):
@@ -221,7 +282,7 @@ def _summarise(rows: Rows, anchors: list[Array], classes: int) -> _Summary:
             jax.ops.segment_sum(jnp.repeat(weights, cells.shape[1]), cells.ravel(), count)
             for cells, count in _cells(rows, block)
         ]
-        return _Summary(moments, levels, weights.sum(), labelled)
+        return _Summary(moments=moments, levels=levels, weight=weights.sum(), labelled=labelled)
 
     return rows.total(of_block, block_size(4 * rows.width))
 
@@ -229,17 +290,18 @@ def _summarise(rows: Rows, anchors: list[Array], classes: int) -> _Summary:
 class _Reservoir(NamedTuple):
     """The winner of each place so far."""
 
-    priority: Array
-    boost: Array
-    row: Any  # its number while a pass lasts; then its block
-    odds: Array  # of all the rows that competed
+    priority: Array  # (size,): the winner's odds over an exponential draw, or 0 if there is none
+    boost: Array  # (size,): the winner's boost
+    row: Any  # the winners' numbers `(size,)` while a pass lasts, and then their decoded `Block`
+    odds: Array  # (size,): the total odds of all the rows that competed for the place
 
     def merge(self, later: "_Reservoir") -> "_Reservoir":
+        """Keep the higher priority in each place, or on a tie this one, and add up the odds."""
         winners = _select(later.priority > self.priority, later, self)
         return winners._replace(odds=self.odds + later.odds)
 
     def folded(self, size: int) -> "_Reservoir":
-        """With the places that are `size` apart made one."""
+        """Return `size` places, for which this reservoir's place `i` competes as `i % size`."""
         count = -(-len(self.priority) // size)
 
         def lay_out(array: Array) -> Array:
@@ -254,7 +316,11 @@ class _Reservoir(NamedTuple):
         return winners._replace(odds=rivals.odds.sum(0))
 
     def across(self, axes: tuple[str, ...]) -> "_Reservoir":
-        """Merge those of all devices."""
+        """Merge the reservoirs of all the devices along the mesh's `axes`. Each gets the result.
+
+        In each place, the first device with the highest priority keeps its winner and the others
+        put zeros, so that a sum over the devices picks it out.
+        """
         is_best, index = self.priority == lax.pmax(self.priority, axes), lax.axis_index(axes)
         is_winner = index == lax.pmin(jnp.where(is_best, index, lax.axis_size(axes)), axes)
         winners = _select(is_winner, self, jax.tree.map(jnp.zeros_like, self))
@@ -266,25 +332,32 @@ _merge = program(_Reservoir.merge)
 
 @reduces_rows
 def _compete(key: Array, rows: Rows, first_row: Any, booster: Booster, size: int) -> _Reservoir:
-    """`first_row` is the number that the first row of this chunk has among all."""
+    """Let the rows of one chunk compete for `size` places, and return the winners, decoded.
+
+    `first_row` is the number, as a uint32, that the chunk's first row has among all the rows.
+    """
     first_row += jnp.asarray(rows.first_row).astype(jnp.uint32)
 
     def visit(kept: _Reservoir, arrays: Block, numbers: Array) -> _Reservoir:
+        """Merge a block into `kept`. `numbers` are its rows' in the chunk, or -1 if not counted."""
         block = rows.unpack(arrays, numbers >= 0)
         boost = booster.boosts(rows, block)
         odds = jnp.where(block.weights > 0, block.weights * boost, 0)
         # The largest ratio of odds to an exponential draw falls to a row in proportion to its odds.
         uniforms = hashed_uniforms(key, first_row + numbers.astype(jnp.uint32))
         priority = odds / -jnp.log(uniforms.astype(odds.dtype))
-        # The block's rows are consecutive, so their places are a rotation of them.
+        # The block's rows are consecutive from `start`. So once they are folded to `size`, a
+        # rotation takes each to its place, and no scatter is needed.
         start = (numbers - jnp.arange(len(numbers), dtype=jnp.int32)).max()
         rotation = (first_row + start.astype(jnp.uint32)) % np.uint32(size)
         places = (jnp.arange(size) - rotation.astype(jnp.int32)) % size
-        found = _Reservoir(priority, jnp.broadcast_to(boost, odds.shape), numbers, odds)
-        return kept.merge(jax.tree.map(lambda array: array[places], found.folded(size)))
+        rivals = _Reservoir(
+            priority=priority, boost=jnp.broadcast_to(boost, odds.shape), row=numbers, odds=odds
+        )
+        return kept.merge(jax.tree.map(lambda array: array[places], rivals.folded(size)))
 
     zeros = jnp.zeros(size, working_dtype())
-    empty = _Reservoir(zeros, zeros + 1, jnp.zeros(size, jnp.int32), zeros)
+    empty = _Reservoir(priority=zeros, boost=zeros + 1, row=jnp.zeros(size, jnp.int32), odds=zeros)
     block_rows = max(rows.block_size(block_size(4 * rows.width)), size)
     kept = fold_blocks(visit, empty, rows.arrays, block_rows, rows.count)
     block = rows.unpack(jax.tree.map(lambda array: array[kept.row], rows.arrays), True)
@@ -294,6 +367,10 @@ def _compete(key: Array, rows: Rows, first_row: Any, booster: Booster, size: int
 
 @program
 def _winners(kept: _Reservoir, size: int) -> tuple[Block, Array, Array]:
+    """Return the block of the winners of `size` places, their weights `(1, size)`, and a unit.
+
+    The weights are divided by the largest, which is that unit.
+    """
     kept = kept.folded(size)
     weights = kept.odds / kept.boost
     return kept.row, (weights / weights.max())[None], weights.max()
@@ -301,13 +378,15 @@ def _winners(kept: _Reservoir, size: int) -> tuple[Block, Array, Array]:
 
 @program
 def _arrays(kept: _Reservoir, size: int) -> Block:
-    """As `Rows` holds them."""
+    """Return the winners of `size` places as `Rows` stores them: weights and labels `(size, 1)`."""
     kept = kept.folded(size)
     labels = None if kept.row.labels is None else kept.row.labels[:, None]
     return kept.row._replace(weights=(kept.odds / kept.boost)[:, None], labels=labels)
 
 
 def _select(is_first: Array, first: _Reservoir, second: _Reservoir) -> _Reservoir:
+    """Take each place from `first` where `is_first` `(size,)` holds, and else from `second`."""
+
     def by_row(one: Array, other: Array) -> Array:
         return jnp.where(jnp.expand_dims(is_first, range(1, one.ndim)), one, other)
 

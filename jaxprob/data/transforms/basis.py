@@ -1,4 +1,11 @@
-"""Centring and whitening the covariates, so that float32 serves whatever their units."""
+"""Centring and whitening the covariates, so that float32 serves whatever their units.
+
+A `Basis` (`protocol/blocks.py`) gives `p` covariates the coordinates
+`(covariates - center) @ matrix`, which have about unit covariance. `Rows.decode` applies it to each
+block. `fitting/units.py` and the standard errors find one here, and move models `into` it and
+`out_of` it. An *offset* is a covariate whose coefficient is fixed at 1, and a covariate is
+*redundant* if it is constant or the earlier ones explain it.
+"""
 
 import copy
 import dataclasses
@@ -27,23 +34,28 @@ from jaxprob.runtime.tracing import on_host
 
 _Data = TypeVar("_Data", bound=Data)
 _Origin = TypeVar("_Origin")
-# The radius is a norm of this order over the rows, which adds as a maximum does not.
+# A basis's radius bounds the rows' distances from the centre by their norm of this order. Unlike
+# their maximum, that comes from a sum, and so adds over blocks, chunks and devices.
 _ORDER = 16
 # The variance that whitening leaves a redundant covariate is below this.
 _REDUNDANT = 1e-4
 
 
 def in_own_basis(owner: Family | Model, data: _Data) -> _Data:
-    """`data`, whose covariates are given in their basis. It reads them three times.
+    """Return `data` with a basis for its covariates, if `owner` takes any. It takes three passes.
 
-    A covariate that earlier ones explain becomes zero, or a fit would follow its rounding. An
-    offset is only centred, so that its coefficient stays 1.
+    A redundant covariate becomes zero, or a fit would follow its rounding. An offset is only
+    centred, so that its coefficient stays 1.
     """
     return with_basis(data, bases_of(owner, data)[0])
 
 
 def bases_of(owner: Family | Model, data: Data) -> tuple[Basis | None, Basis | None]:
-    """That of `in_own_basis`; and the same with the redundant covariates kept."""
+    """Return the basis of `in_own_basis`, and one that keeps the redundant covariates.
+
+    Both are `None` if `owner` takes no covariates, and only the first has its radius. The three
+    passes find the mean, the covariance, and the sizes of the covariates once they are whitened.
+    """
     if (support := owner.covariate_support()) is None:
         return None, None
     center, unit = _center_and_unit(data.sum(_sums))
@@ -56,13 +68,18 @@ def bases_of(owner: Family | Model, data: Data) -> tuple[Basis | None, Basis | N
 
 
 def magnifies_rounding(basis: Basis) -> Any:
-    """Whether a model's rounding in the user's units may show in its scores."""
+    """Return whether rounding a model's coefficients in the user's units may show in its scores.
+
+    A whitened coordinate has a size of about 1, but in those units it is a sum of terms that
+    cancel. The test is on the total size of those terms, for covariates of their usual size.
+    """
     center, matrix, inverse, _ = jax.tree.map(abs, on_host(basis))
     sizes = center + inverse.max(0)
     return (sizes[:, None] * matrix).sum(0).max() > NEGLIGIBLE_CANCELLATION
 
 
 def with_basis(data: Any, basis: Basis | None) -> Any:
+    """Return a copy of `Rows` or of a `Stream` that gives its covariates in `basis`, or in none."""
     if isinstance(data, Rows):
         return dataclasses.replace(data, basis=basis)
     data = copy.copy(data)
@@ -71,25 +88,30 @@ def with_basis(data: Any, basis: Basis | None) -> Any:
 
 
 def into(basis: Basis | None, origin: _Origin) -> _Origin:
-    """A model for covariates in that basis. A family is as it was."""
+    """Convert a model to take covariates in `basis`. A family, or no basis, changes nothing."""
     return _converted(origin, basis, False) if basis and isinstance(origin, Model) else origin
 
 
 def out_of(basis: Basis | None, model: _Origin) -> _Origin:
-    """Undo `into`."""
+    """Convert a model that takes covariates in `basis` back to the user's own, undoing `into`."""
     return _converted(model, basis, True) if basis else model
 
 
 @light_program
 def _converted(model: Any, basis: Basis, undo: bool) -> Any:
+    """Move each model in `model` that has coefficients into `basis`, or with `undo` out of it."""
     map_models(require_linear_in_covariates, model)
     return map_models(
-        lambda part: part.in_covariate_basis(basis, undo), model, only=LinearInCovariates
+        lambda inner: inner.in_covariate_basis(basis, undo), model, only=LinearInCovariates
     )
 
 
 def _total(rows: Rows, function: Any) -> Any:
-    """Of `function(covariates, weights)`, for rows or the positions that have covariates."""
+    """Return the sum over the blocks of `function(covariates, weights)`, with no gradient.
+
+    It gets `(m, p)` and `(m,)`, with a line for each row, or for each position of sequences. A line
+    with a missing covariate or with no exposure is zeros, and has no weight.
+    """
 
     def of_block(block: Block) -> Any:
         covariates = lax.stop_gradient(block.covariates)
@@ -107,6 +129,8 @@ def _total(rows: Rows, function: Any) -> Any:
 
 @reduces_rows
 def _sums(rows: Rows) -> tuple[Array, Array, Array]:
+    """Return the total weight, and weighted sums `(p,)` of the covariates and of their sizes."""
+
     def sums(covariates: Array, weights: Array) -> tuple[Array, Array, Array]:
         return weights.sum(), matmul(weights, covariates), matmul(weights, abs(covariates))
 
@@ -115,11 +139,17 @@ def _sums(rows: Rows) -> tuple[Array, Array, Array]:
 
 @light_program
 def _center_and_unit(sums: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+    """Return, from `_sums`, each covariate's mean and a unit in which it can safely be squared."""
     return sums[1] / sums[0], unit_of(sums[2] / sums[0])
 
 
 @reduces_rows
 def _products(rows: Rows, center: Array, unit: Array) -> Array:
+    """Return the weighted sum of `outer(z, z)`, where `z` is `[1, (covariates - center) / unit]`.
+
+    It is `(1 + p, 1 + p)`. Its first row holds the total weight, and the sums of the deviations.
+    """
+
     def products(covariates: Array, weights: Array) -> Array:
         covariates = jnp.pad(
             (covariates - center[None]) / unit[None], ((0, 0), (1, 0)), constant_values=1
@@ -131,24 +161,44 @@ def _products(rows: Rows, center: Array, unit: Array) -> Array:
 
 @light_program
 def _whitening(center: Array, unit: Array, products: Array, is_offset: Any) -> Basis:
-    """A constant or collinear column comes out near zero, which the M-step reports."""
+    """Return the basis that whitens covariates with these `_products`, as yet with no radius.
+
+    It standardises each column, and then applies the inverse Cholesky factor of the correlations.
+    So a coordinate is what the earlier covariates leave unexplained of its own. A constant or
+    collinear column comes out near zero, which the M-step reports. `is_offset` is `(p,)`.
+    """
     shift, squares = products[0, 1:] / products[0, 0], products[1:, 1:] / products[0, 0]
     covariance, center = squares - outer(shift, shift), center + shift * unit
+    # A column is constant if its variance is within the rounding of the sums and of its values.
+    # Such columns, and offsets, are left out of the correlations.
     least = rounding_of(diagonal(squares)) + (jnp.finfo(center.dtype).eps * center / unit) ** 2
     is_constant = (diagonal(covariance) <= least) | is_offset
     scale = jnp.sqrt(jnp.where(is_constant, 1, diagonal(covariance)))
     correlation = covariance / outer(scale, scale) * outer(~is_constant, ~is_constant)
+    # A margin on the diagonal keeps collinear columns from breaking the factorisation.
     margin = rounding_of(jnp.ones_like(scale)) * len(scale) ** 0.5
     correlation += jnp.diag(jnp.where(is_constant, 1, margin))
     factor = factor_of(correlation)
     scale = jnp.where(is_constant, abs(center) + (center == 0), scale * unit)
     scale = jnp.where(is_offset, 1, scale)
     inverse = square_root(correlation, factor).T * scale[None]
-    return Basis(center, factor.T / scale[:, None], inverse, jnp.zeros((), center.dtype))
+    return Basis(
+        center=center,
+        matrix=factor.T / scale[:, None],
+        inverse=inverse,
+        radius=jnp.zeros((), center.dtype),
+    )
 
 
 @reduces_rows
 def _powers(rows: Rows, is_offset: Any) -> tuple[Array, Array, Array]:
+    """Return three sums over `rows`, which have a basis, leaving out the offsets.
+
+    They are the total weight, the weighted squares `(p,)` of the whitened covariates `z`, and the
+    sum of `(|z| / _ORDER) ** _ORDER`. In the last, each row with weight counts at least once, so
+    that the radius bounds even a light one.
+    """
+
     def powers(covariates: Array, weights: Array) -> tuple[Array, Array, Array]:
         covariates *= ~is_offset[None]
         terms = jnp.minimum(((covariates**2).sum(1) / _ORDER**2) ** (_ORDER // 2), 1e30)
@@ -160,6 +210,7 @@ def _powers(rows: Rows, is_offset: Any) -> tuple[Array, Array, Array]:
 
 @light_program
 def _completed(basis: Basis, powers: tuple[Array, Array, Array], is_offset: Any) -> Basis:
+    """Return `basis` with its redundant coordinates zeroed and its radius set, from `_powers`."""
     return basis._replace(
         matrix=basis.matrix * ((powers[1] >= _REDUNDANT * powers[0]) | is_offset)[None],
         radius=_ORDER * jnp.minimum(powers[2], 1e38) ** (1 / _ORDER),

@@ -3,6 +3,7 @@
 In float32 a mean near 10,000 moves only in steps of 0.001. Near a flat optimum the steps of EM are
 shorter than that, so they round to nothing and the fit stops early. A fit therefore subtracts a
 centre from each such column as it reads the rows, and adds it to the model at the end.
+`fitting/units.py` does both. This file only finds the centres, which `Rows.decode` subtracts.
 """
 
 import copy
@@ -47,6 +48,7 @@ def centered(supports: Supports, data: _Data) -> _Data:
         return data
 
     def harmless_centers() -> Values:
+        """Return the centres with 0 for each column that centring would harm. It takes a pass."""
         harmed = on_host(data.sum(lambda rows: _count_harmed(centers, rows)))
         return jax.tree.map(lambda center, count: center * (count == 0), centers, harmed)
 
@@ -71,6 +73,7 @@ def _far_centers(supports: Supports, rows: Rows) -> Values:
     block = rows.decode(jax.tree.map(lambda part: part[chosen], rows.parts))
 
     def of_part(support: Support, part: Array) -> Array | None:
+        """Return the `_crowded_value` of each column of `part`, the same on every device."""
         if not support.values.has_location:
             return None
         observations = lax.stop_gradient(part).reshape(-1, part.shape[-1])
@@ -113,6 +116,8 @@ def _count_harmed(centers: Values, rows: Rows) -> Values:
     """
 
     def of_block(block: Block) -> Values:
+        """Return the counts `(d,)` in the rows that have weight, for each part with a centre."""
+
         def of_part(center: Array | None, part: Array) -> Array | None:
             if center is None:
                 return None

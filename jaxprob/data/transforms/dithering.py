@@ -6,6 +6,9 @@ which each rounded value is moved at random within its rounding step. The fit en
 
 A column that is otherwise continuous may have a *point mass*, such as zeros or a detection limit.
 That one value is spread out too, about as far as the nearer of the others lie from it.
+
+`fitting/search/setup.py` finds the `Widths` from a sample, and then *dithers* its rows with them. A
+*probe* is one of a few values that stand for a column, and its *ties* are the values equal to it.
 """
 
 import copy
@@ -33,13 +36,15 @@ from jaxprob.runtime.programs import numpy_or_program, program
 from jaxprob.runtime.tracing import in_place, namespace, stacked
 from jaxprob.runtime.types import Flag, Integer
 
-# Each of this many values of a column is compared with up to `_MOST_OBSERVATIONS` others.
+# The number of probes in each column.
 _PROBES = 16
+# Each probe is compared with up to this many values of its column.
 _MOST_OBSERVATIONS = 4096
 # The search's prior alone keeps a component off a value that occurs only a few times, and the more
 # so the more columns it has. Noise would then only blur close optima. So a column counts as rounded
-# if a typical value occurs this many times for each column of its part, or `_ENOUGH_TIES` times.
+# if a typical value occurs this many times for each column of its part.
 _TIES_FOR_A_COLUMN = 5
+# This many ties are enough however many columns there are, and they also make a point mass.
 _ENOUGH_TIES = 20
 # Beside a point mass, a column is continuous if a typical value occurs at most this many times.
 _MOST_CONTINUOUS_TIES = 2
@@ -50,7 +55,7 @@ class Widths(NamedTuple):
 
     step: Array  # the distance between neighbouring values, if the column is rounded
     mass: Array  # the value of its point mass, or NaN
-    of_mass: Array
+    of_mass: Array  # the width over which the point mass is spread
 
     @property
     def moves_any(self) -> Flag:
@@ -74,7 +79,12 @@ def dithering_widths(supports: Supports, sample: Sample) -> list[Widths | None]:
 
 @numpy_or_program
 def _column_widths(part: Array, weights: Array) -> Widths:
-    """Return those of a `part` `(rows, ..., d)` of a sample, from a few of its values."""
+    """Return the `Widths` of one `part` `(rows, ..., d)` of a sample with `weights` `(1, rows)`.
+
+    Each probe is compared with the values of its column, in the rows that have weight. A column
+    whose probes have many ties is rounded, and its step is their typical gap to the nearest other
+    value. A column with a point mass has only that value spread.
+    """
     xp, has_weight = namespace(), (weights[0] > 0).reshape(-1, *[1] * (part.ndim - 1))
     x = xp.where(has_weight, part, np.nan).reshape(-1, part.shape[-1])
     if part.ndim > 2:
@@ -87,6 +97,7 @@ def _column_widths(part: Array, weights: Array) -> Widths:
     columns = np.ascontiguousarray(x[:used].T) if is_numpy(x) else x.T
 
     def compared(probe: Integer) -> tuple[Array, Array]:
+        """Return `(d,)` twice: a probe's ties, itself included, and its gap to the next value."""
         distances = abs(columns - probes[probe][:, None])
         gaps = xp.where(distances > 0, distances, np.inf).min(1)
         return (distances == 0).sum(1).astype(x.dtype), gaps
@@ -98,21 +109,30 @@ def _column_widths(part: Array, weights: Array) -> Widths:
     step = xp.exp(ratio(xp.log(gaps).sum(0, where=has_gap), count))
     fewest = min(_TIES_FOR_A_COLUMN * x.shape[1], _ENOUGH_TIES)
     is_rounded = (count > 0) & (ties.sum(0) >= fewest * count)
+    has_mass, mass, reach = _point_mass(probes, ties)
+    return Widths(
+        step=xp.where(is_rounded & ~has_mass, step, 0),
+        mass=xp.where(has_mass, mass, np.nan),
+        of_mass=xp.where(has_mass, reach, 0),
+    )
 
+
+def _point_mass(probes: Array, ties: Array) -> tuple[Array, Array, Array]:
+    """Return `(d,)` three times: whether each column has a point mass, its value, and its width.
+
+    `probes` and `ties` are `(_PROBES, d)`. The probe with the most ties is a point mass if those
+    are many, and the other probes have hardly any.
+    """
     most_ties = ties.max(0, keepdims=True)
     mass = probes.max(0, initial=-np.inf, where=ties == most_ties)
     reaches = abs(probes - mass[None])
     is_other = reaches > 0
-    others = is_other.sum(0, x.dtype)
+    others = is_other.sum(0, probes.dtype)
     is_continuous = (others > 0) & (ties.sum(0, where=is_other) <= _MOST_CONTINUOUS_TIES * others)
     has_mass = is_continuous & (most_ties[0] >= _ENOUGH_TIES)
     # The harmonic mean follows the nearer values, and not those of far clusters.
     reach = ratio(others, (1 / reaches).sum(0, where=is_other))
-    return Widths(
-        xp.where(is_rounded & ~has_mass, step, 0),
-        xp.where(has_mass, mass, np.nan),
-        xp.where(has_mass, reach, 0),
-    )
+    return has_mass, mass, reach
 
 
 def _first_observations(x: Array) -> Array:
@@ -136,7 +156,10 @@ def dithered_sample(key: Array, sample: Sample, widths: list[Any]) -> Sample:
 
 
 def dithered(key: Array, data: Data, widths: list[Any]) -> Data:
-    """Return a copy of `data` with each value moved at random within its column's step."""
+    """Return a copy of `data` with each value moved at random within its column's step.
+
+    `widths` is what `dithering_widths` gave. A stream dithers each chunk as it is read.
+    """
     if not isinstance(data, Rows):
         data = copy.copy(data)
         data.transform = partial(dithered, key, widths=widths)
@@ -154,9 +177,13 @@ def dithered(key: Array, data: Data, widths: list[Any]) -> Data:
 
 @maps_rows
 def _dithered_arrays(key: Array, rows: Rows, widths: list[Any]) -> list[Array | None]:
-    """Return the array that holds each part, or its pool of packed sequences, as moved floats."""
+    """Return, for each part of the values, its stored array or its pool as dithered floats.
+
+    A part that has no `Widths` gets `None`.
+    """
 
     def of_part(place: int, support: Support, part: Array, own: Widths | None) -> Array | None:
+        """Dither the part with the index `place` by its `own` widths, with NaN where missing."""
         if own is None:
             return None
         if isinstance(rows, RaggedRows) and rows.pools[place] is not None:
@@ -176,7 +203,11 @@ def _dithered_arrays(key: Array, rows: Rows, widths: list[Any]) -> list[Array | 
 
 
 def _dithered(key: Array, part: Array, own: Widths, place: int, first_row: Any) -> Array:
-    """Add uniform noise to `part` `(rows, ..., d)`. A row's noise follows from its number."""
+    """Add uniform noise to `part` `(rows, ..., d)`, over the whole of its `own` widths.
+
+    An entry's noise follows from the key, from the index `place` of its part, and from the entry's
+    number when rows are counted from `first_row`. So it does not depend on how rows are sharded.
+    """
     first = jnp.asarray(first_row).astype(jnp.uint32) * np.uint32(part.size // len(part))
     numbers = first + jnp.arange(part.size, dtype=jnp.uint32).reshape(part.shape)
     uniforms = hashed_uniforms(key, scramble(numbers) + np.uint32(place + 1))

@@ -2,6 +2,7 @@
 
 The cube of a temperature in kelvin tells what its square does not only in its last few digits. The
 rounding of such a covariate is noise in every prediction, which no fit can take out.
+`fitting/units.py` measures it at the end of a fit, to decide on the status `ROUNDED`.
 """
 
 from typing import NamedTuple
@@ -22,9 +23,11 @@ _DEVIATIONS = 2.5
 
 
 class Rescored(NamedTuple):
+    """The score of a fitted model in the user's units. Its fields add over blocks of rows."""
+
     log_likelihood: Array
-    weight: Array
-    last_bit: Array | float = 0.0  # what is lost if each covariate has one bit fewer
+    weight: Array  # the total weight of the rows
+    last_bit: Array | float = 0.0  # the nats that are lost if each covariate has one bit fewer
 
     @property
     def uncertainty(self) -> Array:
@@ -47,6 +50,7 @@ def score_with_last_bit(model: Model, rows: Rows) -> Rescored:
     e_step = model.lone_e_step(Form(rows.may_have_missing))
 
     def of_block(block: Block) -> Rescored:
+        """Score a block as it is, with the last bit dropped, and moved as far the other way."""
         limits = jnp.finfo(block.covariates.dtype)
         shorter = lax.reduce_precision(block.covariates, limits.nexp, limits.nmant - 1)
 

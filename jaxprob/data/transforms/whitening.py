@@ -3,6 +3,9 @@
 A float32 covariance resolves directions only to the square root of the precision. So when it is
 ill-conditioned, the rows are measured again in the coordinates that it gave, which resolves
 directions down to the rounding of the data itself.
+
+ICA, the factor models and the KDE call `whiten`. A direction is *absent* if the rows vary along it
+no more than their rounding would make them, and is otherwise *live*.
 """
 
 from typing import NamedTuple
@@ -29,10 +32,14 @@ from jaxprob.numerics.limits import MOST_PARAMETERS, require_size
 from jaxprob.numerics.units import unit_of
 from jaxprob.protocol.blocks import Block
 
-# A direction is absent if it varies by less than these, in units of the machine epsilon, times
-# its columns' standard deviations or their root mean squares.
-_DEVIATION_NOISE, _SIZE_NOISE = 128, 2
+# A direction is absent if it varies by less than this many machine epsilons times the standard
+# deviations of its columns.
+_DEVIATION_NOISE = 128
+# It is also absent below this many machine epsilons times their root mean squares.
+_SIZE_NOISE = 2
+# One more pass is needless if the correlation matrix has a condition number of at most this.
 _WELL_CONDITIONED = 100.0
+# The covariance is measured at most this many times.
 _MOST_PASSES = 3
 
 
@@ -45,12 +52,12 @@ class Whitening(NamedTuple):
     mean: Array  # (d,)
     forward: Array  # (k, d)
     backward: Array  # (d, k)
-    is_live: Array  # (k,)
-    weight: Array  # of all rows
-    squared_weight: Array  # the sum of the squares of the rows' shares of that
+    is_live: Array  # (k,): whether each direction is present in the data
+    weight: Array  # the total weight of the rows
+    squared_weight: Array  # the sum of `(w / weight) ** 2` over the rows' weights `w`
 
     def keep(self, count: int) -> "Whitening":
-        """The `count` principal directions, in the units of the data."""
+        """Return the whitening of the `count` directions of most variance in the data's units."""
         size = len(self.forward)
         if count == size:
             return self
@@ -65,16 +72,21 @@ class Whitening(NamedTuple):
 
 
 class _Pass(NamedTuple):
-    number: Array
-    is_settled: Array
-    mean: Array
-    forward: Array  # from the columns' units
-    backward: Array
-    covariance: Array  # in the coordinates of `forward`
+    """The estimate after some passes. Rows have coordinates `forward @ ((x - mean) / unit)`."""
+
+    number: Array  # how many passes have measured the covariance
+    is_settled: Array  # whether the last was accurate enough to stop
+    mean: Array  # (d,), in the data's own units
+    forward: Array  # (d, d)
+    backward: Array  # (d, d): the inverse of `forward`
+    covariance: Array  # (d, d), in those coordinates: near 1 if live, and near 0 if absent
 
 
 def mean_of(rows: Rows) -> tuple[Array, Array, Array]:
-    """The weighted mean `(d,)` to within a sum's rounding, that of sizes, and the weight."""
+    """Return the weighted means `(d,)` of the rows and of their absolute values, and the weight.
+
+    The mean is right only to within the rounding of a sum. Call this inside a program.
+    """
 
     def sums(block: Block) -> tuple[Array, Array, Array]:
         x, weights = block.values, block.weights
@@ -86,60 +98,114 @@ def mean_of(rows: Rows) -> tuple[Array, Array, Array]:
 
 @reduces_rows
 def whiten(rows: Rows) -> Whitening:
-    """Measure complete rows, in two to four passes."""
+    """Return the `Whitening` of a complete table, with as many directions as it has columns.
+
+    One pass finds a first mean, and for each column a `unit` in which it can safely be squared.
+    Each of up to three more measures the rows in the coordinates that the one before gave.
+    """
     require_size("the covariance of x", rows.width**2, MOST_PARAMETERS, "use fewer columns")
     first_mean, size, weight = mean_of(rows)
     unit = unit_of(size)
-    d, eps = rows.width, jnp.finfo(weight.dtype).eps
-    identity = jnp.eye(d, dtype=weight.dtype)
+    identity = jnp.eye(rows.width, dtype=weight.dtype)
 
     def measure(state: _Pass) -> tuple[_Pass, Array]:
-        def moments(block: Block) -> tuple[Array, Array, Array]:
-            x, weights = block.values, block.weights
-            z, fractions = (
-                einsum("kd,rd->kr", state.forward / unit[None], x - state.mean[None]),
-                weights / weight,
-            )
-            weighted = z * fractions[None]
-            # A product adds squares in one long run, which drifts where values repeat.
-            squares = diagonal_matrix(long_sum(weighted * z))
-            second = jnp.where(identity > 0, squares, einsum("ir,jr->ij", weighted, z))
-            return weighted.sum(1), second, (fractions**2).sum()
+        shift, second, squared_weight = _moments(rows, state, unit, weight, identity)
+        return _refined(state, shift, second, unit, size, identity), squared_weight
 
-        shift, second, squared_weight = rows.total(moments, block_size(6 * d))
-        covariance = second - outer(shift, shift)
-        mean = jnp.where(size > 0, state.mean + unit * matmul(state.backward, shift), 0)
-        variances = jnp.abs((matmul(state.backward, covariance) * state.backward).sum(1))
-        noise = (_DEVIATION_NOISE * eps) ** 2 * variances
-        noise += _SIZE_NOISE**2 * variance_floor((size > 0) * variances + (mean / unit) ** 2)
-        # With the noise added, an absent direction is stretched no further than to its rounding.
-        padded = covariance + matmul(state.forward * noise[None], state.forward.T)
-        scale = jnp.sqrt(jnp.maximum(diagonal(padded), eps * diagonal(second)))
-        values, vectors = (part[..., ::-1] for part in eigh(padded / outer(scale, scale)))
-        roots = jnp.sqrt(jnp.maximum(values, 4 * eps * values[0]))
-        # Later passes are triangular, so that a much stretched direction drowns no other.
-        turn = jnp.where(state.number == 0, identity, gram_schmidt(vectors * roots[None])[1])
-        forward = matmul(turn, vectors.T / roots[:, None])
-        backward = matmul(vectors * roots[None], turn.T)
-        is_kept = (state.number == 0) | jnp.tri(d, dtype=bool)
-        forward = jnp.where(is_kept, forward / scale[None], 0)
-        backward = jnp.where(is_kept, backward * scale[:, None], 0)
-        is_centred = (shift**2 <= diagonal(padded)).all()
-        return _Pass(
-            number=state.number + 1,
-            is_settled=(values[0] <= _WELL_CONDITIONED * values[-1]) & is_centred,
-            mean=mean,
-            forward=matmul(forward, state.forward),
-            backward=matmul(state.backward, backward),
-            covariance=matmul(matmul(forward, covariance), forward.T),
-        ), squared_weight
-
-    start = _Pass(jnp.int32(0), jnp.bool_(False), first_mean, identity, identity, identity)
+    start = _Pass(
+        number=jnp.int32(0),
+        is_settled=jnp.bool_(False),
+        mean=first_mean,
+        forward=identity,
+        backward=identity,
+        covariance=identity,
+    )
     end, squared_weight = loops.while_loop(
         lambda carry: ~carry[0].is_settled & (carry[0].number < _MOST_PASSES),
         lambda carry: measure(carry[0]),
         (start, weight),
     )
+    forward, backward, is_live = _live_directions(end, unit, identity)
+    return Whitening(
+        mean=end.mean,
+        forward=forward,
+        backward=backward,
+        is_live=is_live,
+        weight=weight,
+        squared_weight=squared_weight,
+    )
+
+
+def _moments(
+    rows: Rows, state: _Pass, unit: Array, weight: Array, identity: Array
+) -> tuple[Array, Array, Array]:
+    """Return the moments of the rows `z` in the coordinates of `state`, from one pass.
+
+    They are `E[z]` `(d,)`, `E[outer(z, z)]` `(d, d)` and `Whitening.squared_weight`. `weight` is
+    that of all the rows, and `identity` is `(d, d)`.
+    """
+
+    def of_block(block: Block) -> tuple[Array, Array, Array]:
+        z = einsum("kd,rd->kr", state.forward / unit[None], block.values - state.mean[None])
+        fractions = block.weights / weight
+        weighted = z * fractions[None]
+        # A matrix product adds squares in one long run, which drifts where values repeat. So the
+        # diagonal is summed apart.
+        squares = diagonal_matrix(long_sum(weighted * z))
+        second = jnp.where(identity > 0, squares, einsum("ir,jr->ij", weighted, z))
+        return weighted.sum(1), second, (fractions**2).sum()
+
+    return rows.total(of_block, block_size(6 * rows.width))
+
+
+def _refined(
+    state: _Pass, shift: Array, second: Array, unit: Array, size: Array, identity: Array
+) -> _Pass:
+    """Return the next estimate, which whitens the moments that were measured under `state`.
+
+    `shift` and `second` are the first two `_moments`. `size` `(d,)` is each column's mean absolute
+    value, which is 0 for a column of zeros. The estimate is settled if those moments were well
+    conditioned, and the old mean was within a standard deviation of the new one.
+    """
+    d, eps = len(identity), jnp.finfo(identity.dtype).eps
+    covariance = second - outer(shift, shift)
+    mean = jnp.where(size > 0, state.mean + unit * matmul(state.backward, shift), 0)
+    # `noise` is the variance `(d,)` that rounding alone could give each column.
+    variances = jnp.abs((matmul(state.backward, covariance) * state.backward).sum(1))
+    noise = (_DEVIATION_NOISE * eps) ** 2 * variances
+    noise += _SIZE_NOISE**2 * variance_floor((size > 0) * variances + (mean / unit) ** 2)
+    # With the noise added, an absent direction is stretched no further than to its rounding.
+    padded = covariance + matmul(state.forward * noise[None], state.forward.T)
+    # The new coordinates come from the eigenvectors of the correlations, the largest first.
+    scale = jnp.sqrt(jnp.maximum(diagonal(padded), eps * diagonal(second)))
+    values, vectors = (array[..., ::-1] for array in eigh(padded / outer(scale, scale)))
+    roots = jnp.sqrt(jnp.maximum(values, 4 * eps * values[0]))
+    # Later passes are turned to be triangular, so that a much stretched direction drowns no other.
+    turn = jnp.where(state.number == 0, identity, gram_schmidt(vectors * roots[None])[1])
+    forward = matmul(turn, vectors.T / roots[:, None])
+    backward = matmul(vectors * roots[None], turn.T)
+    is_kept = (state.number == 0) | jnp.tri(d, dtype=bool)
+    forward = jnp.where(is_kept, forward / scale[None], 0)
+    backward = jnp.where(is_kept, backward * scale[:, None], 0)
+    is_centred = (shift**2 <= diagonal(padded)).all()
+    return _Pass(
+        number=state.number + 1,
+        is_settled=(values[0] <= _WELL_CONDITIONED * values[-1]) & is_centred,
+        mean=mean,
+        forward=matmul(forward, state.forward),
+        backward=matmul(state.backward, backward),
+        covariance=matmul(matmul(forward, covariance), forward.T),
+    )
+
+
+def _live_directions(end: _Pass, unit: Array, identity: Array) -> tuple[Array, Array, Array]:
+    """Return the `forward`, `backward` and `is_live` of a `Whitening`, from the last estimate.
+
+    The passes whitened the covariance plus the noise of rounding. So a direction is live if the
+    data itself gives over half of its variance. Live ones are scaled to a variance of exactly 1,
+    the others become zero, and the matrices return to the data's own units.
+    """
+    # The covariance is negated so that its largest eigenvalues come first.
     values, vectors = eigh(-end.covariance)
     is_live = -values > 0.5
     roots = jnp.sqrt(jnp.where(is_live, -values, 1))[None]
@@ -152,4 +218,4 @@ def whiten(rows: Rows) -> Whitening:
     varies = (backward**2).sum(1) > variance_floor((end.mean / unit) ** 2)
     forward = jnp.where(varies[None], forward / unit[None], 0)
     backward = jnp.where(varies[:, None], backward * unit[:, None], 0)
-    return Whitening(end.mean, forward, backward, is_live, weight, squared_weight)
+    return forward, backward, is_live

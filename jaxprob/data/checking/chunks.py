@@ -1,0 +1,97 @@
+"""Running all the checks on the chunks of one pass over the data, in their order.
+
+`load_rows` (`data/reading/loading.py`) has one chunk to check. `data/containers/stream.py` and
+`fitting/solvers/online.py` have many. Each array is scanned once for its *flags*, the bits that say
+what each column holds (`data/checking/scanning.py`). The errors and warnings that follow from those
+are in `data/checking/validation.py`.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from jaxprob.data.checking import validation
+from jaxprob.data.checking.exposure import require_exposure, require_logarithms
+from jaxprob.data.checking.scanning import Scanned
+from jaxprob.data.containers.rows import Rows
+from jaxprob.data.layouts import layout_of
+from jaxprob.data.reading.inputs import Inputs, as_rows
+from jaxprob.runtime.tracing import is_traced
+from jaxprob.runtime.types import Flag
+
+
+class Validation:
+    """What the chunks of one pass have shown so far. Call `check` on each, and then `conclude`.
+
+    `for_start` says that a family will be fitted to the data from nothing. Such data must also hold
+    enough to estimate from, which data that is only scored need not.
+    """
+
+    def __init__(self, for_start: bool) -> None:
+        self.for_start = for_start
+        self.count = 0  # the rows that have been checked
+        self.has_missing: Flag = False  # whether any chunk lacks values that models must infer
+        # By the name of each concrete array, the flags `(d,)` of all its chunks together.
+        self.flags: dict[str, Any] = {}
+        self.tallies: dict[str, np.ndarray | None] = {}  # by part, its `Layout.tally` so far
+
+    def check(self, chunk: Inputs) -> Rows:
+        """Check a chunk that is on the device, and return it as `Rows`.
+
+        An invalid concrete value raises an error, which numbers its row among all the chunks.
+        Traced values cannot be refused, so their verdict goes into `Rows.is_valid`.
+        """
+        scanned = [
+            Scanned.of(name, support, array, chunk.used, chunk.shards)
+            for array, support, name in chunk.each()
+        ]
+        is_valid = self._check_entries(scanned, chunk)
+        has_missing: Flag = False
+        parts = scanned[: chunk.structure.num_leaves]
+        # The parts that have the same kind of layout are judged together.
+        for kind in dict.fromkeys(type(layout_of(part.support)) for part in parts):
+            alike = [part for part in parts if type(layout_of(part.support)) is kind]
+            is_valid &= kind.are_consistent(alike, self.count)
+            has_missing |= kind.needs_inference(alike)
+        require_exposure(parts, self.count)
+        require_logarithms(parts)
+        if self.for_start:
+            self._add_to_tallies(parts, chunk)
+        self.count += chunk.used or len(chunk.arrays[0])
+        # `conclude` takes the names, supports and shapes from the last chunk.
+        self.last, self.titles = scanned, chunk.titles
+        self.has_missing = self.has_missing | has_missing
+        return as_rows(chunk, has_missing, is_valid)
+
+    def _check_entries(self, scanned: list[Scanned], chunk: Inputs) -> Flag:
+        """Raise if a concrete array has an invalid entry, and return whether traced ones are valid.
+
+        The flags of the concrete arrays are added to `flags`.
+        """
+        is_valid: Flag = True
+        for array in scanned:
+            if is_traced(array.flags):
+                is_valid &= validation.is_usable(array.support, array.flags)
+            else:
+                validation.raise_on_invalid(array, self.count, chunk.titles.get(array.name, []))
+                self.flags[array.name] = self.flags.get(array.name, 0) | array.flags
+        return is_valid
+
+    def _add_to_tallies(self, parts: list[Scanned], chunk: Inputs) -> None:
+        """Let the layout of each part add this chunk to its `tally`, which `conclude` reports."""
+        weights = dict(zip(chunk.names, chunk.arrays, strict=True)).get("weights")
+        for part in parts:
+            so_far = self.tallies.get(part.name)
+            self.tallies[part.name] = layout_of(part.support).tally(so_far, part, weights)
+
+    def conclude(self) -> None:
+        """Refuse, or warn of, what only the flags of all the chunks together show."""
+        # A traced array has no entry in `flags`, and may hold the observations that others lack.
+        if self.for_start and len(self.flags) >= len(self.last):
+            validation.require_observations(self.last, self.flags)
+        for part in self.last:
+            if part.name in self.flags:
+                whole = part._replace(flags=self.flags[part.name])
+                validation.report(whole, self.for_start, self.titles.get(part.name, []))
+            if (tally := self.tallies.get(part.name)) is not None:
+                layout_of(part.support).warn_of(tally, part)
