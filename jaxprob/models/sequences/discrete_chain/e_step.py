@@ -1,4 +1,9 @@
-"""The E-step of stacked discrete chains."""
+"""The E-step of a stack of `k` discrete chains, which `model.py` makes.
+
+A block holds sequences `(rows, length)`, in which -1 is missing once they are codes. Missing values
+after the last observed one are padding, and do not need `form.missing`. A *context* is the last
+`order` states, as one number (`layout.py`).
+"""
 
 from functools import partial
 from typing import Any
@@ -23,13 +28,17 @@ from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard, Sampler
 from jaxprob.protocol.parameters.pytree import stack, unstack
 
 
-def _each(function: Any, chains: Chain, x: Array) -> Any:
-    """`function(chain, sequence)` for `(k, rows)` pairs."""
+def _for_each_pair(function: Any, chains: Chain, x: Array) -> Any:
+    """Return `function(chain, sequence)` for each chain and each row, with axes `(k, rows)`."""
     return jax.vmap(jax.vmap(function, (None, 0)), (0, None))(chains, x)
 
 
 class ChainEStep(EStep):
-    """Looks complete sequences up, and runs the forward recursion on incomplete ones."""
+    """Looks complete sequences up in the tables, and runs the forward recursion on the others.
+
+    Under `hard.missing`, each chain first fills the gaps with its likeliest states, and the
+    sequences are then complete.
+    """
 
     def __init__(self, chains: Chain, layout: Layout, form: Form, hard: Hard) -> None:
         self.chains, self.layout, self.form, self.hard = chains, layout, form, hard
@@ -38,12 +47,16 @@ class ChainEStep(EStep):
         self.entry_cost = k * (4 * contexts if form.missing else 1) + 6
 
     def infer(self, block: Block) -> tuple[Array, Array]:
+        """Return the log-probabilities `(k, rows)`, and the sequences as int32 codes.
+
+        The codes are `(rows, length)`, or `(k, rows, length)` once each chain has filled the gaps.
+        """
         x = as_codes(block.values)
         if not self.form.missing:
             return self._look_up(self.chains, x), x
         if not self.hard.missing:
-            return _each(recursions.log_likelihood, self.chains, x), x
-        paths = _each(
+            return _for_each_pair(recursions.log_likelihood, self.chains, x), x
+        paths = _for_each_pair(
             lambda chain, row: recursions.viterbi(chain, row, self._extent(row)), self.chains, x
         )
         return jax.vmap(lambda chain, sequences: self._look_up(stack(chain), sequences)[0])(
@@ -51,11 +64,18 @@ class ChainEStep(EStep):
         ), paths
 
     def _extent(self, row: Array) -> Array:
-        """What hard EM fills: up to the padding, and all of a first context that has begun."""
+        """Return flags `(length,)` for the positions that hard EM fills.
+
+        Those are all before the padding, and the whole first context unless the row is empty.
+        """
         is_live = recursions.before_padding(row >= 0)
         return is_live | (is_live[0] & (jnp.arange(len(row)) < self.layout.order))
 
     def _look_up(self, chains: Chain, x: Array) -> Array:
+        """Return `(k, rows)`: `log initial[first context] + sum log table[context, next state]`.
+
+        A context or a transition with a missing state adds nothing, which is right for padding.
+        """
         layout, k = self.layout, len(chains.initial)
 
         def entries(probs: Array, codes: Array) -> Array:
@@ -72,6 +92,17 @@ class ChainEStep(EStep):
         return first + LevelEStep(tables.mT, COMPLETE, SOFT).infer(Block(codes))[0]
 
     def statistics(self, hidden: Array, responsibilities: Array) -> tuple[Array, Array]:
+        """Return the expected counts of first contexts and of transitions.
+
+        They have the shapes of `chains.initial` and `chains.table`. With responsibilities `r`:
+
+            first[c]    = sum over rows of r p(the first context is c | x)
+            moves[c, s] = sum over rows and steps of r p(context c is followed by state s | x)
+
+        Complete sequences are simply counted. With gaps, each count is the parameter times the
+        derivative of `sum(r * log-likelihood)` with respect to it, so differentiating the forward
+        recursion takes the place of a backward one.
+        """
         count = self.layout.count_weighted
         if not self.form.missing:
             return count(hidden, responsibilities)
@@ -80,7 +111,7 @@ class ChainEStep(EStep):
                 hidden, responsibilities
             )
         _, pull_back = jax.vjp(
-            lambda chains: _each(recursions.log_likelihood, chains, hidden), self.chains
+            lambda chains: _for_each_pair(recursions.log_likelihood, chains, hidden), self.chains
         )
         gradient = pull_back(responsibilities)[0]
         return self.chains.initial * gradient.initial, self.chains.table * gradient.table
@@ -97,6 +128,10 @@ class ChainEStep(EStep):
         component: Array,
         _: Array | None,
     ) -> Array:
+        """Draw sequences `(rows, length)`, each from the chain that `component` `(rows,)` names.
+
+        `tables` holds the alias tables of the first contexts and of the transitions.
+        """
         chains = self.chains
         contexts, steps = chains.initial.shape[1], self.layout.steps
         bits = random_words(key, (length + 1, len(component)))
@@ -104,14 +139,14 @@ class ChainEStep(EStep):
         if length <= chains.order:
             return jnp.asarray(chains.digits.T)[first, :length]
 
-        # Each turn gives up the oldest state of the context, so the last few draws go unused.
         def step(context: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-            table = (
-                component
-                if steps is None
-                else component * steps + jnp.minimum(inputs[0], steps - 1)
-            )
-            drawn = alias_draw(tables[1], table * contexts + context, inputs[1])
+            """Draw the next state, and output the oldest state of the context that it follows.
+
+            So the first context needs no special case, and the last `order` draws go unused.
+            """
+            turn, words = inputs
+            table = component if steps is None else component * steps + jnp.minimum(turn, steps - 1)
+            drawn = alias_draw(tables[1], table * contexts + context, words)
             return chains.shift(context, drawn), lax.div(
                 context, np.int32(contexts // chains.states)
             )
@@ -119,12 +154,21 @@ class ChainEStep(EStep):
         return loops.scan(step, first, (jnp.arange(length, dtype=jnp.int32), bits[1:]))[1].T
 
     def fill(self, hidden: Array, responsibilities: Array) -> Array:
+        """Return each position's likeliest state `(rows, length)`, or -1 in an impossible row.
+
+        Each position is judged alone, by its posterior averaged over the chains.
+        """
         probs = einsum(
-            "kr,krts->rts", responsibilities, _each(recursions.smooth, self.chains, hidden)
+            "kr,krts->rts", responsibilities, _for_each_pair(recursions.smooth, self.chains, hidden)
         )
         return jnp.where(probs.max(2) > 0, probs.argmax(2), -1).astype(probs.dtype)
 
     def fill_at_random(self, key: Array, hidden: Array, component: Array) -> Array:
+        """Return a path `(rows, length)` drawn given each row, or -1 in an impossible row.
+
+        Every chain draws a path for every row, and the row keeps that of its `component`.
+        """
+
         def path(chain: Chain, row: Array) -> Array:
             ahead = recursions.backward_pass(chain, row)
             uniforms = jax.random.uniform(

@@ -1,4 +1,9 @@
-"""The `markov_chain` family: its start, and its fit by counting."""
+"""The family `markov_chain`: its fit by counting, and its start for EM.
+
+A lone chain on complete sequences is fitted in one pass, by `own_solver`. In a mixture, or with
+values missing inside a sequence, `fitting/` takes `block_start` and runs EM. `layout.py` does the
+counting, and defines contexts, codes and cells.
+"""
 
 import dataclasses
 from typing import Any
@@ -29,8 +34,10 @@ from jaxprob.protocol.support import RowShape, Support, ValueSet
 from jaxprob.runtime.errors import numeric_option, one_of, whole_number
 from jaxprob.runtime.numeric_options import is_number
 
+# A start takes this share of each group's frequencies from those of all the rows, and this share of
+# those from the uniform, since EM never leaves a zero.
 _START_SMOOTHING = 0.1
-# A start compares sequences by how often they make each transition, folded into so many bins.
+# A start compares sequences by how often they make each transition, folded into this many bins.
 _START_BINS = 251
 
 
@@ -80,6 +87,7 @@ class markov_chain(Family[MarkovChain], HasSolver):
         self.chain_sizes(self.order + 1)
 
     def chain_sizes(self, length: int, k: int = 1) -> Layout:
+        """Return the tables' sizes for sequences of this `length`. Raise if `k` are too large."""
         layout = Layout(
             self.states, self.order, None if self.homogeneous else max(length - self.order, 0)
         )
@@ -97,11 +105,16 @@ class markov_chain(Family[MarkovChain], HasSolver):
         return Support(ValueSet("level", self.states, self.names), shape)
 
     def own_solver(self, key: Array, rows: Rows) -> Solver:
-        """With nothing missing, counting is the whole fit."""
+        """Return the closed form: with nothing missing, counting is the whole fit."""
         return closed_form(*self._count(rows))
 
     @reduces_rows
     def _count(self, rows: Rows) -> tuple[Any, ...]:
+        """Fit a chain by counting, and return the four arguments of `closed_form`.
+
+        They are the model, its log-likelihood `sum(count * log p)`, that plus the prior's term, and
+        empty diagnostics. Rows with no weights are counted exactly, in integers.
+        """
         layout = self.chain_sizes(rows.lengths[0])
 
         def count(block: Block) -> tuple[Array, Array]:
@@ -121,6 +134,12 @@ class markov_chain(Family[MarkovChain], HasSolver):
         return unstack(model), total, total + model.prior_log_density(), Diagnostics()
 
     def start_features(self, block: Block, weights: Array) -> Array:
+        """Return centred features `(rows, f)` by which a mixture groups whole sequences.
+
+        They are the roots of the frequencies of a sequence's transitions, whose codes are taken
+        modulo `_START_BINS`. A chain that changes with time takes indicators of the state at each
+        position.
+        """
         x = block.values
         if not self.homogeneous:
             return levels.embed(x, weights, self.states)
@@ -133,13 +152,19 @@ class markov_chain(Family[MarkovChain], HasSolver):
         return features - column_means(features, weights)[None]
 
     def block_start(self, key: Array, sample: Sample) -> MarkovChain:
+        """Return a chain for each group, from its smoothed counts of what is observed whole.
+
+        The family's pseudocount and its rule for first states take effect only from the first
+        M-step.
+        """
         layout = self.chain_sizes(sample.values.shape[1], len(sample.weights))
 
         def count(arrays: tuple[Array, Array], is_new: Array) -> tuple[Array, Array]:
-            return layout.count_weighted(as_codes(arrays[0]), (arrays[1] * is_new[:, None]).T)
+            x, weights = arrays
+            return layout.count_weighted(as_codes(x), (weights * is_new[:, None]).T)
 
-        # EM never leaves a zero, so each group borrows from all rows, and those from the uniform.
         def smoothed(counts: Array) -> Array:
+            """Return each group's frequencies, drawn towards those of all rows and the uniform."""
             overall = frequencies(counts.sum(0, keepdims=True))
             overall = (1 - _START_SMOOTHING) * overall + _START_SMOOTHING / counts.shape[-1]
             estimated = ratio(counts, counts.sum(-1, keepdims=True), overall)

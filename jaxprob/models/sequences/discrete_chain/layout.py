@@ -1,4 +1,13 @@
-"""Counting the transitions that are observed whole. Sequences are int32, and -1 is missing."""
+"""The shapes of a discrete chain's tables, and the counting of transitions into them.
+
+`family.py`, `e_step.py` and `markov/counting.py` count with `Layout`, which has nothing to do with
+the layouts of `data/layouts`. Sequences `x` are int32 `(rows, length)`, with -1 for a missing
+value. Only what is observed *whole*, with no missing state, is counted.
+
+A *context* is the last `order` states. Its *code* is the number that has those states as its digits
+in base `states`, oldest first. A transition is a context and the next state, and its code is its
+*cell* in the flattened table `(contexts, states)`.
+"""
 
 from typing import NamedTuple
 
@@ -14,24 +23,29 @@ from jaxprob.numerics.execution import loops
 from jaxprob.numerics.execution.blocks import block_size
 from jaxprob.protocol.blocks import Block
 
-# Counting in floats is safe for sequences shorter than this, a block at a time.
+# Sequences shorter than this can safely be counted in floats, a block at a time. Longer ones are
+# tallied in integers, one by one.
 _LONG_SEQUENCE = 2**14
 
 
 class Layout(NamedTuple):
-    """The shape of a chain's tables. `steps` is `None` when it is homogeneous."""
+    """The sizes of a chain's tables, with the methods that code and count sequences for them."""
 
-    states: int
-    order: int
-    steps: int | None
+    states: int  # how many there are
+    order: int  # how many states the next depends on
+    steps: int | None  # how many steps have a table each; `None` if all share one (homogeneous)
 
     @property
     def cells(self) -> int:
-        """Of one step's table."""
+        """The number of entries in one step's table, `contexts * states`."""
         return self.states ** (self.order + 1)
 
     def codes(self, x: Array, size: int) -> Array:
-        """Each run of `size` states as one number; `states**size` if it has a missing value."""
+        """Return the code of every window of `size` states, `(..., length - size + 1)`.
+
+        A window with a missing value gets `states**size`, which lies just past the end of a table,
+        so that a scatter drops it.
+        """
         count = max(x.shape[-1] - size + 1, 0)
         runs = [x[..., start : start + count] for start in range(size)]
         code = least = runs[0]
@@ -40,26 +54,29 @@ class Layout(NamedTuple):
         return jnp.where(least < 0, self.states**size, code)
 
     def openings(self, x: Array) -> Array:
-        """`(rows,)`: the code of each first context."""
+        """Return the code `(rows,)` of each first context. One that is cut short is missing."""
         head = x[:, : self.order]
         head = jnp.pad(head, ((0, 0), (0, self.order - head.shape[1])), constant_values=-1)
         return self.codes(head, self.order)[:, 0]
 
     def transitions(self, x: Array) -> Array:
-        """`(rows, steps)`: the code of each transition."""
+        """Return the code of each transition, `(rows, length - order)`."""
         return self.codes(x, self.order + 1)
 
     def shaped(self, flat: Array) -> Array:
-        """`(..., all cells)` as `(..., contexts, states)`, after any axis of steps."""
+        """Return `(..., all cells)` as `(..., contexts, states)`, after any axis of steps."""
         steps = () if self.steps is None else (self.steps,)
         return flat.reshape(*flat.shape[:-1], *steps, self.cells // self.states, self.states)
 
     def tally(self, codes: Array) -> Array:
-        """`(cells,)`: how often each code occurs, in integers."""
+        """Return how often each cell occurs among `codes`, as integers `(cells,)`."""
         return jnp.zeros(self.cells, jnp.int32).at[codes].add(1, mode="drop")
 
     def count_rows(self, rows: Rows) -> tuple[Array, Array]:
-        """`count_whole` of all the rows, which have no weights."""
+        """Return the `count_whole` of all the `rows`, over every device. They have no weights.
+
+        Ragged rows go a block at a time, and there a weight of zero marks a row to leave out.
+        """
         if not isinstance(rows, RaggedRows):
             return rows.add_up(self.count_whole(rows.values, rows.count))
 
@@ -70,7 +87,12 @@ class Layout(NamedTuple):
         return rows.total(count, block_size(8 * rows.width))
 
     def count_whole(self, stored: Array, count: Array | None) -> tuple[Array, Array]:
-        """Integer counts of first contexts and of transitions in `count` rows, or in all."""
+        """Return int32 counts of first contexts `(contexts,)`, and of transitions as `shaped`.
+
+        `stored` is `(rows, length)` in the dtype that it is stored in. Only its first `count` rows
+        are counted, or all for `None`. It is read as one long sequence, a stretch at a time, so
+        that the working memory is the same for one long row as for many short ones.
+        """
         length, flat = stored.shape[1], stored.ravel()
         openings = self.openings(as_codes(stored[:, : self.order]))
         used = len(stored) if count is None else count
@@ -84,6 +106,11 @@ class Layout(NamedTuple):
         size, end = min(total, 4 * block_size(1)), used * length - self.order
 
         def add(index: Array, table: Array) -> Array:
+            """Add the transitions of stretch number `index` to the flat `table`.
+
+            The last stretch is moved back to end with the data. A window is dropped if it has a
+            gap, crosses into the next row, was in the stretch before, or lies in a row of padding.
+            """
             start = jnp.minimum(index * size, total - size)
             codes = self.codes(
                 as_codes(lax.dynamic_slice(flat, [start], [size + self.order])), self.order + 1
@@ -100,7 +127,11 @@ class Layout(NamedTuple):
         return initial, self.shaped(loops.fori_loop(0, -(-end // size), add, table))
 
     def count_weighted(self, x: Array, weights: Array) -> tuple[Array, Array]:
-        """The counts, with a leading axis, under `weights` `(k, rows)`."""
+        """Return the counts of first contexts and of transitions, under `weights` `(k, rows)`.
+
+        They are `(k, contexts)` and `(k, contexts, states)`, or `(k, steps, contexts, states)` for
+        a chain that changes with time.
+        """
         contexts = self.cells // self.states
         initial = count_levels(self.openings(x)[:, None], weights, contexts)[..., 0]
         codes, k = self.transitions(x), len(weights)
@@ -109,16 +140,19 @@ class Layout(NamedTuple):
                 (k, self.cells * (1 if self.steps is None else self.steps)), weights.dtype
             )
         elif self.steps is not None:
+            # Each step is a column of levels. Steps that these sequences do not reach count zero.
             table = count_levels(codes, weights, self.cells).mT.reshape(k, -1)
             table = jnp.pad(table, ((0, 0), (0, self.steps * self.cells - table.shape[1])))
         elif self.tallies_rows(x):
+            # Each row is tallied once, and one product then weights the tallies for all `k`.
             table = weighted_sum(weights, jax.vmap(self.tally)(codes).astype(weights.dtype))
         elif x.shape[1] < _LONG_SEQUENCE:
             table = scatter_sum(weights.T[:, None], codes, self.cells).T
         else:
 
             def add_row(table: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
-                return table + row[1][:, None] * self.tally(row[0])[None], None
+                row_codes, row_weights = row
+                return table + row_weights[:, None] * self.tally(row_codes)[None], None
 
             table = loops.scan(
                 add_row, jnp.zeros((k, self.cells), weights.dtype), (codes, weights.T)
@@ -126,5 +160,5 @@ class Layout(NamedTuple):
         return initial, self.shaped(table)
 
     def tallies_rows(self, x: Array) -> bool:
-        """Whether a table for each row is about as small as the row."""
+        """Return whether a table for each row of `x` would be about as small as the row itself."""
         return self.steps is None and self.cells <= 4 * x.shape[1]

@@ -1,4 +1,10 @@
-"""Markov chains over a finite set of states."""
+"""`MarkovChain`, a chain over a finite set of observed states, and its M-step.
+
+`family.py` fits or starts it, `e_step.py` has its E-step, and the verbs of `markov/` query it. A
+row of the data is a sequence, so its "columns" are positions. A *context* is the last `order`
+states, as one number (`layout.py`). A chain is *homogeneous* if all its steps share one table. In
+fitting it is *stacked*, with a leading axis of `k` chains (`protocol/model.py`).
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -30,6 +36,7 @@ from jaxprob.protocol.support import RowShape, Support, ValueSet
 from jaxprob.runtime.errors import one_of, whole_number
 
 UNSEEN = ("uniform", "stay")
+"""Where a state may go that the data never leaves: anywhere alike, or nowhere."""
 
 
 @pytree
@@ -70,18 +77,27 @@ class MarkovChain(Model, HasStart, HasFirstState):
 
     @property
     def chain_sizes(self) -> Layout:
+        """The numbers of states and of steps, and the order. The model may have leading axes."""
         is_homogeneous = self.transition.ndim == self.initial.ndim + 1
         steps = None if is_homogeneous else self.transition.shape[-self.order - 2]
         return Layout(self.initial.shape[-1], self.order, steps)
 
     @property
     def recursion_arrays(self) -> Chain:
+        """The arrays as `recursions.py` takes them, with the axes of past states made one."""
         states, order, steps = self.chain_sizes
         initial = self.initial.reshape(*self.initial.shape[:-order], states**order)
         table = self.transition.reshape(*self.transition.shape[: -order - 1], states**order, states)
-        return Chain(initial, table, order, steps is None, self._is_start_given)
+        return Chain(
+            initial=initial,
+            table=table,
+            order=order,
+            homogeneous=steps is None,
+            is_start_given=self._is_start_given,
+        )
 
     def declared_fields(self) -> list[Declared]:
+        """Give the fields an axis for each past state, and `transition` any axis of steps."""
         past = ("states",) * whole_number("order", self.order, 1)
         steps = self.transition.shape[self.initial.ndim - self.order : -self.order - 1][:1]
         axes: Axes = (*steps, *past, "states")
@@ -103,11 +119,17 @@ class MarkovChain(Model, HasStart, HasFirstState):
         return ChainEStep(self.recursion_arrays, self.chain_sizes, form, hard)
 
     def block_m_step(self, statistics: tuple[Array, Array]) -> tuple["MarkovChain", Diagnostics]:
-        found = estimate(statistics, self.chain_sizes, self, self.initial_rule)
-        changes = {"initial": found.initial, "transition": found.transition}
+        """Return the chains whose probabilities are in proportion to `counts + pseudocount`.
+
+        `statistics` holds the expected counts of first contexts and of transitions. `estimate` has
+        the rules for states that were never first, or never left.
+        """
+        following = estimate(statistics, self.chain_sizes, self, self.initial_rule)
+        changes = {"initial": following.initial, "transition": following.transition}
         return self.with_parameters(changes), Diagnostics()
 
     def prior_log_density(self) -> Array | float:
+        """Return `pseudocount * sum(log p)`, without the zeros that `unseen="stay"` can make."""
         is_counted = self.transition > 0 if self.unseen == "stay" else True
         of_moves = log_prior(self.transition, self.pseudocount, is_counted)
         return log_prior(self.initial, self.pseudocount, True) + of_moves
@@ -118,10 +140,15 @@ class MarkovChain(Model, HasStart, HasFirstState):
     covariance_matrix = mean_vector
 
     def marginal(self, columns: Columns) -> "MarkovChain":
+        """Return the chain over those positions. A given start stays so if position 0 is kept."""
         chain = self.condition((), jnp.zeros(0), columns)
         return chain.given_first_states() if self._is_start_given and columns[0] == 0 else chain
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "MarkovChain":
+        """Return the chain over the positions `rest`, given `values` at the positions `columns`.
+
+        The result changes with time: it has a table for each pair of neighbours in `rest`.
+        """
         if self.order > 1 or list(rest) != sorted(rest):
             raise ValueError(
                 "only a first-order chain, at positions in increasing order, is again a chain: "
@@ -129,8 +156,17 @@ class MarkovChain(Model, HasStart, HasFirstState):
             )
         x = jnp.full(max(*columns, *rest, 0) + 1, -1, jnp.int32)
         x = x.at[np.array(columns, int)].set(as_codes(jnp.asarray(values)))
-        parts = _at_positions(jax.tree.map(jnp.asarray, self).recursion_arrays, x, np.array(rest))
-        return MarkovChain(*parts, 1, self.pseudocount, self.unseen, self.names, self.initial_rule)
+        chain = jax.tree.map(jnp.asarray, self).recursion_arrays
+        initial, transition = _at_positions(chain, x, np.array(rest))
+        return MarkovChain(
+            initial=initial,
+            transition=transition,
+            order=1,
+            pseudocount=self.pseudocount,
+            unseen=self.unseen,
+            names=self.names,
+            initial_rule=self.initial_rule,
+        )
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
         count, order, steps = self.chain_sizes
@@ -146,7 +182,7 @@ class MarkovChain(Model, HasStart, HasFirstState):
 
 @pytree
 class _GivenStart(MarkovChain, Adjusted):
-    """For conditioning: first states that are observed need no support from `initial`."""
+    """A chain for conditioning, in which any observed first states are possible (`Chain.start`)."""
 
     _is_start_given = True
 
@@ -155,18 +191,32 @@ class _GivenStart(MarkovChain, Adjusted):
 
 
 def frequencies(counts: Array) -> Array:
-    """A state that was never left goes anywhere with equal probability."""
+    """Return `counts` over their total along the last axis, or the uniform if that is zero."""
     return ratio(counts, counts.sum(-1, keepdims=True), 1 / counts.shape[-1])
 
 
 def estimate(
     counts: tuple[Array, Array], layout: Layout, options: Any, initial_rule: str | None
 ) -> MarkovChain:
-    """The chains for these counts, with the `options` of a chain or of its family."""
+    """Return the stack of chains that these counts give. This is the M-step.
+
+    Apart from the exceptions below, each probability is `count + pseudocount` over the total of its
+    distribution, and a distribution with no counts is uniform.
+
+    Args:
+        counts: of first contexts `(k, contexts)`, and of transitions `(k, contexts, states)`, which
+            have an axis of steps after `k` if the chain changes with time.
+        layout: the sizes of the tables.
+        options: a chain or its family, for `pseudocount`, `unseen` and `names`. With
+            `unseen="stay"`, a context that is never left repeats its last state.
+        initial_rule: with `None`, a context's count as the first is at least its share of all the
+            visits. That holds only for a homogeneous chain with no pseudocount.
+    """
     (first, moves), extra = counts, jnp.reshape(options.pseudocount, (-1, 1))
     if initial_rule is None and layout.steps is None:
-        # No share exceeds 1, so this leaves the count of a state that was seen first as it is.
+        # Summing over the oldest state gives the moves into each context.
         visits = first + moves.reshape(len(moves), layout.states, -1).sum(1)
+        # No share exceeds 1, so this leaves the count of a state that was seen first as it is.
         first = jnp.maximum(first, (extra == 0) * ratio(visits, visits.sum(1, keepdims=True)))
     initial, table = (
         frequencies(count + jnp.expand_dims(extra, range(2, count.ndim)))
@@ -181,18 +231,24 @@ def estimate(
     axes = (layout.states,) * layout.order
     transition = table.reshape(*table.shape[:-2], *axes, layout.states)
     return MarkovChain(
-        initial.reshape(-1, *axes),
-        transition,
-        layout.order,
-        options.pseudocount,
-        options.unseen or "uniform",
-        options.names,
-        initial_rule,
+        initial=initial.reshape(-1, *axes),
+        transition=transition,
+        order=layout.order,
+        pseudocount=options.pseudocount,
+        unseen=options.unseen or "uniform",
+        names=options.names,
+        initial_rule=initial_rule,
     )
 
 
 def _at_positions(chain: Chain, x: Array, positions: np.ndarray) -> tuple[Array, Array]:
-    """The initial probabilities and the transitions between `positions`, given the evidence `x`."""
+    """Return the chain that a first-order `chain` makes at `positions`, given the evidence `x`.
+
+    That is the probabilities `(states,)` at the first of them, and the transitions
+    `(len(positions) - 1, states, states)` between them. Given the evidence, each step's table is in
+    proportion to `table[i, j] * ahead[j]`, where `ahead` is the backward pass. A *span* is the
+    product of those tables from one kept position to the next.
+    """
     ahead, identity = backward_pass(chain, x), jnp.eye(chain.states, dtype=chain.table.dtype)
     # Step t - 1 ends at position t. Each kept position has a slot; the others write past the end.
     slots = np.full(len(x), len(positions))
@@ -201,10 +257,13 @@ def _at_positions(chain: Chain, x: Array, positions: np.ndarray) -> tuple[Array,
     def step(
         state: tuple[Array, Array], matrix: Array, inputs: tuple[Array, Array]
     ) -> tuple[Any, None]:
-        product = matmul(state[0], frequencies(matrix * inputs[0][None]))
-        spans = state[1].at[inputs[1]].set(product, mode="drop")
-        return (jnp.where(inputs[1] < len(positions), identity, product), spans), None
+        """Multiply in one more table. At a kept position, store the span and begin the next."""
+        (since_kept, spans), (likelihoods, slot) = state, inputs
+        product = matmul(since_kept, frequencies(matrix * likelihoods[None]))
+        spans = spans.at[slot].set(product, mode="drop")
+        return (jnp.where(slot < len(positions), identity, product), spans), None
 
     spans = jnp.broadcast_to(identity, (len(positions), *identity.shape))
     spans = chain.scan(step, (identity, spans), (ahead[1:], jnp.asarray(slots[1:])))[0][1]
+    # The first span leads from position 0 to the first kept position.
     return matmul(frequencies(chain.start(x) * ahead[0]), spans[0]), spans[1:]

@@ -1,7 +1,12 @@
-"""Passes along one sequence of one discrete chain. It is int32, with -1 for missing values.
+"""The forward, backward and Viterbi passes along one sequence of one discrete chain.
 
-A chain of order `r` is a first-order chain over *contexts*: its last `r` states, as the digits
-of one number.
+`e_step.py` maps them over chains and rows, and `model.py` and the verbs of `markov/` call them too.
+A sequence `x` is int32 `(length,)`, with -1 for missing values. Those after the last observed value
+are *padding*.
+
+A chain of order `r` is a first-order chain over *contexts*: its last `r` states, as the digits of
+one number in base `states`, oldest first. So there are `states**r` contexts, and a sequence has
+`steps = length - r` transitions between its `steps + 1` contexts.
 """
 
 import math
@@ -22,19 +27,21 @@ from jaxprob.protocol.parameters.pytree import pytree
 
 # Up to this many states, plain arithmetic fuses into the loop, and beats a matrix product.
 _FUSED_STATES = 8
+# A forward scan of more steps than this is checkpointed, to bound the memory of its gradient.
 _SHORT_SCAN = 1024
+# The least probability of a first context that is taken as given. See `Chain.start`.
 _LEAST_SUPPORT = 1e-15
 
 
 @pytree
 class Chain:
-    """`initial` is `(contexts,)`, and `table` is `(contexts, states)` or one of those a step."""
+    """A chain's arrays, flattened over contexts. Its methods take one chain, and not a stack."""
 
-    initial: Array
-    table: Array
-    order: int = static()
-    homogeneous: bool = static()
-    is_start_given: bool = static(default=False)
+    initial: Array  # (contexts,): the probabilities of the first context
+    table: Array  # (contexts, states), or (steps, contexts, states) if it changes with time
+    order: int = static()  # how many states make a context
+    homogeneous: bool = static()  # whether all steps share one table
+    is_start_given: bool = static(default=False)  # whether any observed start is allowed
 
     @property
     def states(self) -> int:
@@ -42,10 +49,11 @@ class Chain:
 
     @property
     def digits(self) -> np.ndarray:
-        """`(order, contexts)`: the states of each context, oldest first."""
+        """The states of each context, `(order, contexts)`, oldest first."""
         return np.indices((self.states,) * self.order, np.int32).reshape(self.order, -1)
 
     def shift(self, context: Array, state: Array) -> Array:
+        """Return the context after a move to `state`, which drops the oldest state of `context`."""
         return (
             state
             if self.order == 1
@@ -53,7 +61,10 @@ class Chain:
         )
 
     def scan(self, step: Callable[..., Any], carry: Any, inputs: Any, reverse: bool = False) -> Any:
-        """Scan `step(carry, matrix, input)` over the first transitions, one for each input."""
+        """Scan `step(carry, matrix, input)` over the first transitions, one for each input.
+
+        `matrix` is that step's table `(contexts, states)`. The result is that of `lax.scan`.
+        """
         count = len(jax.tree.leaves(inputs)[0])
 
         def visit(carry: Any, turn: tuple[Any, Any]) -> Any:
@@ -76,7 +87,11 @@ class Chain:
         )
 
     def advance(self, probs: Array, matrix: Array) -> Array:
-        """The Chapman-Kolmogorov step, over contexts."""
+        """Return the contexts' probabilities one step on from `probs` `(contexts,)`.
+
+        This is the Chapman-Kolmogorov step under the table `matrix`. It sums over only the oldest
+        state, since the others stay in the context.
+        """
         probs, matrix = (
             probs.reshape(self.states, -1),
             matrix.reshape(self.states, -1, self.states),
@@ -86,19 +101,20 @@ class Chain:
         return einsum("ac,acs->cs", probs, matrix).ravel()
 
     def allows(self, state: Array) -> Array:
-        """Which contexts end in `state`; all, for a missing value."""
+        """Return flags `(contexts,)` for those that end in `state`, or for all if it is missing."""
         return (state < 0) | (self.digits[-1] == state)
 
     def opening(self, x: Array) -> Array:
-        """Which contexts agree with the start of `x`."""
+        """Return flags `(contexts,)` for those that agree with the first positions of `x`."""
         head = x[: self.order, None]
         return ((head < 0) | (self.digits[: len(head)] == head)).all(0)
 
     def start(self, x: Array) -> Array:
-        """`initial`, for the contexts that agree with the start of `x`.
+        """Return `initial`, with zeros for the contexts that disagree with the start of `x`.
 
-        A start that is given needs no support, so it gets a little: with less than any real
-        probability, that of a mixture's other components still prevails.
+        With `is_start_given`, a first context that is observed whole must be possible even if
+        `initial` rules it out, so it gets `_LEAST_SUPPORT`. That is less than any real probability,
+        so a mixture's other components still prevail if they do allow that start.
         """
         initial = self.initial
         if self.is_start_given and len(x) >= self.order:
@@ -106,7 +122,10 @@ class Chain:
         return initial * self.opening(x)
 
     def by_position(self, contexts: Array) -> Array:
-        """Probabilities `(steps + 1, contexts)` to those of states, `(steps + order, states)`."""
+        """Convert probabilities `(steps + 1, contexts)` to those of states, `(length, states)`.
+
+        Each context gives the marginal of its last state. The first gives its earlier states too.
+        """
         last = contexts.reshape(len(contexts), -1, self.states).sum(1)
         first = contexts[0].reshape((self.states,) * self.order)
         others = [tuple(set(range(self.order)) - {axis}) for axis in range(self.order - 1)]
@@ -114,7 +133,7 @@ class Chain:
 
 
 def before_padding(is_observed: Array) -> Array:
-    """Which positions, along the last axis, lie at or before the last observed one."""
+    """Return flags for the positions, along the last axis, up to the last observed one."""
     position = lax.broadcasted_iota(jnp.int32, is_observed.shape, is_observed.ndim - 1)
     return position <= jnp.where(is_observed, position, -1).max(-1, keepdims=True)
 
@@ -124,23 +143,28 @@ def _normalized(probs: Array) -> Array:
 
 
 def log_likelihood(chain: Chain, x: Array) -> Array:
-    """The log-probability of what is observed.
+    """Return the log-probability of what is observed in `x`, by the scaled forward recursion.
 
-    A parameter times its derivative is the expected count of its event, padding left out.
+    A parameter times the derivative of this result is the expected count of its event, with the
+    padding left out. `e_step.py` finds its statistics that way.
     """
     is_live = before_padding(x >= 0)
 
-    # The scales are constants, so the whole gradient comes through the last sum. A derivative is
-    # at most one over its probability, and dropping the vanishing probabilities keeps it from
-    # overflowing.
     def rescaled(joint: Array) -> tuple[Array, Array]:
+        """Return `joint` divided by its sum, and the logarithm of that sum.
+
+        The sum is held constant, so the whole gradient comes through the total of the last step. A
+        derivative is at most one over its probability, so setting probabilities that have all but
+        underflowed to zero keeps it from overflowing.
+        """
         joint = jnp.where(has_vanished(joint), 0, joint)
         scale = lax.stop_gradient(joint.sum())
         return joint * ratio(jnp.ones_like(scale), scale), jnp.log(scale)
 
     def step(probs: Array, matrix: Array, seen: tuple[Array, Array]) -> tuple[Array, Array]:
-        later, log_scale = rescaled(chain.advance(probs, matrix) * chain.allows(seen[0]))
-        return jnp.where(seen[1], later, probs), jnp.where(seen[1], log_scale, 0)
+        state, is_counted = seen
+        later, log_scale = rescaled(chain.advance(probs, matrix) * chain.allows(state))
+        return jnp.where(is_counted, later, probs), jnp.where(is_counted, log_scale, 0)
 
     first, log_scale = rescaled(chain.start(x))
     last, log_scales = chain.scan(step, first, (x[chain.order :], is_live[chain.order :]))
@@ -148,16 +172,19 @@ def log_likelihood(chain: Chain, x: Array) -> Array:
 
 
 def backward_pass(chain: Chain, x: Array, best_until: Array | None = None) -> Array:
-    """`(steps + 1, contexts)`: the scaled probability of the evidence from each context on.
+    """Return `(steps + 1, contexts)`: the likelihood of `x` from each context on, up to a scale.
 
-    With the flags `best_until`, it is that of the best path through the flagged positions.
+    Each row has its own scale, and includes the evidence on that context's newest state. With the
+    flags `best_until` `(length,)`, it is the probability of the best path, and not of all paths,
+    through the flagged positions.
     """
 
     def step(later: Array, matrix: Array, seen: tuple[Array, Array]) -> tuple[Array, Array]:
-        later = later * chain.allows(seen[0])
+        state, is_counted = seen
+        later = later * chain.allows(state)
         terms = matrix.reshape(chain.states, -1, chain.states) * later.reshape(1, -1, chain.states)
         earlier = (terms.sum(2) if best_until is None else terms.max(2)).ravel()
-        return jnp.where(seen[1], _normalized(earlier), 1), later
+        return jnp.where(is_counted, _normalized(earlier), 1), later
 
     is_live = jnp.ones(len(x), bool) if best_until is None else best_until
     seen = x[chain.order :], is_live[chain.order :]
@@ -166,7 +193,7 @@ def backward_pass(chain: Chain, x: Array, best_until: Array | None = None) -> Ar
 
 
 def smooth(chain: Chain, x: Array) -> Array:
-    """`(length, states)`: each position's probabilities given `x`; zero if that is impossible."""
+    """Return each position's probabilities `(length, states)` given `x`, or zeros if impossible."""
 
     def step(probs: Array, matrix: Array, state: Array) -> tuple[Array, Array]:
         probs = _normalized(chain.advance(probs, matrix) * chain.allows(state))
@@ -180,7 +207,13 @@ def smooth(chain: Chain, x: Array) -> Array:
 def walk(
     chain: Chain, x: Array, ahead: Array, choose: Callable[[Array, Array], Array], inputs: Array
 ) -> Array:
-    """A path `(steps + order,)` by `choose(weights, input)`, with an input for each of `ahead`."""
+    """Return a path `(steps + order,)` that agrees with `x`, chosen one state after another.
+
+    `ahead` is the `backward_pass` of `x`. `choose(weights, input)` picks an index, and `inputs` has
+    an entry for each row of `ahead`. It first picks a whole context, and then each state with the
+    weights `transition * ahead`. With `pick` and uniforms the path is a draw from the posterior,
+    and with an argmax after a pass of maxima it is Viterbi's.
+    """
 
     def step(context: Array, matrix: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
         later = inputs[0].reshape(-1, chain.states)
@@ -193,7 +226,7 @@ def walk(
 
 
 def viterbi(chain: Chain, x: Array, until: Array) -> Array:
-    """The likeliest way to fill the positions of `x` that `until` flags; the others are -1."""
+    """Return `x` with the likeliest states in the gaps that `until` flags. Other gaps stay -1."""
     ahead = backward_pass(chain, x, until)
     path = walk(chain, x, ahead, lambda weights, _: weights.argmax(), ahead[:, 0])[: len(x)]
     return jnp.where(x >= 0, x, jnp.where(until, path, -1))

@@ -1,6 +1,14 @@
-"""The arithmetics of the recursions. States are the second last axis, and lanes the last.
+"""The arithmetics in which `recursions.py` adds and multiplies probabilities.
 
-A `transition` is `(from, to)`; or if it varies, `(turns, from, to, lanes)`, out of each position.
+Each recursion is written once, against an object `ops` that holds the transition matrix and decides
+how probabilities are stored. `Logarithmic` holds their logarithms, `Greatest` does too but
+maximises where that sums, and `Scaled` holds the probabilities themselves. All have the same
+methods.
+
+A *vector* is `(..., states, lanes)`. A lane is a sequence or a piece of one, and a turn is one
+position of every lane (`lanes.py`). A `transition` is `(from, to)`. One that varies with the
+position is `(turns, from, to, lanes)`, for the move out of each position, and at a single turn it
+is `(from, to, lanes)`.
 """
 
 import functools
@@ -19,10 +27,16 @@ _FUSED_STATES = 6
 
 
 def _states(vectors: Array) -> list[Array]:
+    """Split `(..., states, lanes)` into one array `(..., 1, lanes)` for each state."""
     return [vectors[..., i : i + 1, :] for i in range(vectors.shape[-2])]
 
 
 def _reduce(pairwise: Callable[..., Array], whole: Callable[..., Array], terms: Array) -> Array:
+    """Reduce `terms` over the states, and keep that axis.
+
+    A few states are combined two at a time by `pairwise`, which fuses with the work around it. More
+    go to `whole`, the same operation as a reduction along an axis.
+    """
     if terms.shape[-2] > _FUSED_STATES:
         return whole(terms, axis=-2, keepdims=True)
     return functools.reduce(pairwise, _states(terms))
@@ -33,32 +47,34 @@ def sum_over_states(terms: Array) -> Array:
 
 
 def peak(scores: Array) -> Array:
-    """The maximum over the states, which keeps their axis, as a constant."""
+    """Return the maximum `(..., 1, lanes)` over the states, with no gradient."""
     return _reduce(jnp.maximum, jnp.max, lax.stop_gradient(scores))
 
 
 def less(scores: Array, shift: Array) -> Array:
-    """`scores - shift`, in which -inf stays so even if the shift is -inf."""
+    """Return `scores - shift`, in which -inf stays -inf even if the shift is -inf too."""
     return scores - jnp.maximum(shift, jnp.finfo(scores.dtype).min)
 
 
 def log_total(scores: Array) -> Array:
-    """The log-sum-exp over the states, which keeps their axis."""
+    """Return the log-sum-exp `(..., 1, lanes)` over the states."""
     highest = peak(scores)
     return highest + safe_log(sum_over_states(jnp.exp(less(scores, highest))))
 
 
 class _Transitions:
+    """The base of the arithmetics, which holds the `transition`, always as probabilities."""
+
     def __init__(self, transition: Array) -> None:
         self.transition = transition
 
     @property
     def moves(self) -> Array | None:
-        """What a scan over the turns takes of a transition that varies."""
+        """The transition for a scan over the turns to take, or `None` if it is fixed."""
         return self.transition if self.transition.ndim == 4 else None
 
     def at(self, move: Array | None) -> Self:
-        """For one turn of the `moves`."""
+        """Return the arithmetic for one turn, given that turn's slice of `moves`, or `None`."""
         return self if move is None else type(self)(move)
 
 
@@ -79,20 +95,26 @@ class Logarithmic(_Transitions):
         return left + right
 
     def emit(self, vector: Array, emission: Array) -> Array:
+        """Return `vector`, weighted by each state's likelihood of the observed position."""
         return vector + emission
 
     def total(self, vector: Array) -> Array:
         return log_total(vector)
 
     def scale(self, vector: Array) -> Array:
-        """About the total, as a constant."""
+        """Return the peak, a cheap stand-in for the total when rescaling. It has no gradient."""
         return peak(vector)
 
     def over(self, vector: Array, total: Array) -> Array:
+        """Return `vector` divided by `total`, which in logarithms is a subtraction."""
         return less(vector, total)
 
     def carry(self, vector: Array, reverse: bool = False) -> Array:
-        """Across one transition."""
+        """Return `vector` carried across one transition `P`.
+
+        As probabilities, that is `new[j] = sum_i vector[i] P[i, j]`, or with `reverse`
+        `new[i] = sum_j P[i, j] vector[j]`.
+        """
         matrix = self.matrix if reverse else self.matrix.swapaxes(0, 1)
         matrix = matrix[..., None] if matrix.ndim == 2 else matrix
         pairs = vector[..., None, :, :] + jnp.expand_dims(matrix, range(vector.ndim - 2))
@@ -102,35 +124,44 @@ class Logarithmic(_Transitions):
         return jnp.exp(vector)
 
     def transitions(self, earlier: Array, later: Array, weights: Array) -> Array:
-        """Expected counts `(from, to)`, from arrays with a leading axis of turns."""
+        """Return the expected counts of moves, `(from, to)`.
+
+        They are the sum over turns and lanes of `weights * exp(earlier[i] + log P[i, j] +
+        later[j])`. `earlier` and `later` are those fields of a `recursions.Smoothed`, `(turns,
+        states, lanes)`, and `weights` is `(turns, lanes)`.
+        """
         pairs = earlier[:, :, None] + self.matrix[None, ..., None] + later[:, None]
         return (jnp.exp(pairs) * weights[:, None, None]).sum((0, 3))
 
 
 class Greatest(Logarithmic):
-    """Keeps the best path where that sums over paths."""
+    """Holds log-probabilities, and takes maxima in place of sums, as Viterbi's recursion does."""
 
     def total(self, vector: Array) -> Array:
         return _reduce(jnp.maximum, jnp.max, vector)
 
 
 class Scaled(_Transitions):
-    """Holds probabilities, so a transition is a matrix product.
+    """Holds probabilities, so that a transition is a matrix product.
 
     Each emission adds to every state a *leak*, which is more than underflow can take away. So no
     path is lost, and the share of the posterior that passes through leaks bounds the error. That
-    share is negligible while each position, given all the others, has at least `least` probability.
+    share is negligible while each position, given all the others, has a probability of at least
+    `least`. `recursions.smooth` checks this.
     """
 
     def __init__(self, transition: Array) -> None:
+        """Take the `transition`, and size the leak and `least` for its precision."""
         super().__init__(transition)
         limits = jnp.finfo(transition.dtype)
+        # What `emit` adds to every state: about 1e-31 in float32.
         self.leak = limits.tiny / limits.eps
         # A product with a matrix that is transposed on the fly is half as fast.
         self.transposed = (
             lax.optimization_barrier(transition.T) if transition.ndim == 2 else transition
         )
-        # Its inverse square, which derivatives hold, is finite.
+        # The least total that is trusted: about 6e-18 in float32. Derivatives hold its inverse
+        # square, which is still finite.
         self.least = limits.tiny**0.5 / limits.eps**0.25
 
     def from_logs(self, logs: Array) -> Array:
@@ -143,18 +174,28 @@ class Scaled(_Transitions):
         return left * right
 
     def emit(self, vector: Array, emission: Array) -> Array:
+        """Return `vector` times each state's likelihood of the observed position, plus the leak."""
         return vector * emission + self.leak
 
     def total(self, vector: Array) -> Array:
+        """Return the sum over the states, raised to `least / 2` so that it is safe to divide by.
+
+        A total that was raised is still below `least`, so the check of accuracy sees it.
+        """
         return jnp.maximum(sum_over_states(vector), self.least / 2)
 
     def scale(self, vector: Array) -> Array:
+        """Return the sum over the states, for rescaling. It has no floor and no gradient."""
         return sum_over_states(lax.stop_gradient(vector))
 
     def over(self, vector: Array, total: Array) -> Array:
         return vector / total
 
     def carry(self, vector: Array, reverse: bool = False) -> Array:
+        """Return `P.T @ vector` for the transition `P`, or with `reverse` `P @ vector`.
+
+        Where each lane has its own `P`, or the states are few, the product is written out.
+        """
         if self.transition.ndim == 3:
             by_lane = self.transition if reverse else self.transition.swapaxes(0, 1)
             by_lane = jnp.expand_dims(by_lane, range(vector.ndim - 2))
@@ -167,11 +208,20 @@ class Scaled(_Transitions):
         return functools.reduce(operator.add, terms)
 
     def probabilities(self, vector: Array) -> Array:
-        # What has only leaked to a state must not give it parameters.
+        """Return the posterior `vector`, with zeros for entries so small that leaks explain them.
+
+        Otherwise the M-step would give a state parameters from weight that had only leaked to it.
+        """
         return jnp.where(vector > 64 * self.leak / self.least, vector, 0)
 
     def transitions(self, earlier: Array, later: Array, weights: Array) -> Array:
+        """Return the expected counts of moves, `(from, to)`.
+
+        They are `P[i, j]` times the sum over turns and lanes of `weights * earlier[i] * later[j]`.
+        The shapes are as in `Logarithmic.transitions`.
+        """
         return self.transition * einsum("tib,tjb->tij", earlier * weights[:, None], later).sum(0)
 
 
 Arithmetic = Logarithmic | Scaled
+"""Any of the arithmetics. `Greatest` is a `Logarithmic`."""

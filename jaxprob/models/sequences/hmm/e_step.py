@@ -1,4 +1,20 @@
-"""The E-step of stacked hidden Markov models, over that of their emissions."""
+"""The E-step of stacked hidden Markov models, which is built on that of their emissions.
+
+`model.py` makes an `HMMEStep`, and `gated.py` derives from it. The engine calls it as any `EStep`
+(`protocol/e_step.py`), and `markov/` and `verbs/positions.py` also call `filtered` and `paths`.
+
+A row of a block is a sequence, so values are `(rows, length, d)`, or for a product a dict of such
+*parts*. The stack has `models` HMMs, and their emissions form one stack of `models * states`
+components, whose E-step is `inner`. The work has three stages:
+
+    1. Lay the sequences out in lanes, and have `inner` score each position as an ordinary row.
+    2. Run a recursion of `recursions.py` on those scores, for each model.
+    3. Give `inner` the states' posterior as responsibilities, for its statistics or to fill gaps.
+
+A *lane* is a sequence or a piece of one, side by side with others, and a *turn* is one position of
+every lane (`lanes.py`). It is not the lane of the search, which `Form.lanes` counts. A position is
+*live* up to the last observed or labelled one of its sequence; the rest is padding.
+"""
 
 import functools
 import operator
@@ -27,66 +43,81 @@ from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.pytree import unstack
 from jaxprob.protocol.support import Support
 
-# The arrays, shaped as the scores, that should stay in cache together.
+# A block's size allows for this many arrays, shaped as the scores, to stay in cache together.
 _ARRAYS_OF_STATES = 3
+# From this many lanes on, a CPU gives the emissions one turn at a time, which needs no transposing.
 _MANY_LANES = 512
 
 
 class HMMStatistics(NamedTuple):
-    initial: Array  # (models, states)
-    transition: Any
-    occupancy: Array  # (models, states): the weight of the positions in each
-    emissions: Any
+    """Expected counts, summed over sequences. `HMMEStep.statistics` has their formulas."""
+
+    initial: Array  # (models, states): the weight of the sequences that begin in each state
+    transition: Any  # (models, from, to): the weight of each move; with gates, `gated.py` adds sums
+    occupancy: Array  # (models, states): the weight of the positions in each state
+    emissions: Any  # the emissions' own statistics, for their stack of `models * states`
 
 
 class _Scored(NamedTuple):
-    """A block in lanes, `(turns, lanes, ...)`."""
+    """A block that has been laid out in lanes, with all that the recursions take."""
 
     lanes: Lanes
-    values: Block
-    is_observed: Array
-    last: Array  # (1, lanes): the last position that is observed or labelled; the rest is padding
-    scores: Array  # (turns, models, states, lanes)
-    transition: Array  # with a leading axis of models
-    covariates: Any  # those of the moves out of each position, if the transition has any
+    values: Block  # the values, and any covariates of the emissions, each (turns, lanes, columns)
+    is_observed: Array  # (turns, lanes): whether any entry of the position is observed
+    last: Array  # (1, lanes): the sequence's last observed or labelled position, or -1 if none is
+    scores: Array  # (turns, models, states, lanes): the log-densities of the emissions
+    transition: Array  # (models, from, to), or with gates (models, turns, from, to, lanes)
+    covariates: Any  # with gates, (turns, p, lanes) for the move out of each position; else `None`
 
     @property
     def is_live(self) -> Array:
+        """Whether each position `(turns, lanes)` comes before the padding."""
         return self.lanes.positions <= self.last
 
     @property
     def is_followed(self) -> Array:
+        """Whether a live position follows each one `(turns, lanes)`, so that a move leaves it."""
         return self.lanes.positions < self.last
 
     def total(self, terms: Array) -> Array:
-        """`(turns, models, lanes)` as `(models, rows)`."""
+        """Sum `terms` `(turns, models, lanes)` over live positions, to give `(models, rows)`."""
         return jax.vmap(self.lanes.sum, 1)(jnp.where(self.is_live[:, None], terms, 0))
 
 
 class Hidden(NamedTuple):
-    block: Block
+    """What `HMMEStep.infer` hands on to `statistics` and to the methods that fill gaps."""
+
+    block: Block  # as it was given, with sequences as rows
     scored: _Scored
-    is_possible: Array  # (models, rows)
-    found: recursions.Smoothed  # with an axis of models. Of one path, flags for its steps' ends
+    is_possible: Array  # (models, rows): whether the model gives the sequence any probability
+    smoothed: recursions.Smoothed  # with models as axis 1; under hard EM, one-hot vectors of a path
 
     @property
     def posterior(self) -> Array:
-        return self.found.posterior
+        """The probabilities of the states, `(turns, models, states, lanes)`."""
+        return self.smoothed.posterior
 
 
 def observed_positions(values: Values) -> Array:
-    """Whether any entry is, along the last axis of any part."""
+    """Return whether each position has an observed entry in any part. The last axis is dropped."""
     parts = ((~is_missing(part)).any(-1) for part in jax.tree.leaves(values))
     return functools.reduce(operator.or_, parts)
 
 
 def emitted(block: Block, takes_covariates: bool) -> Block:
-    """The fields that an HMM reads. Covariates may be there for another model."""
+    """Return the fields of `block` that an HMM reads: values, states and perhaps covariates.
+
+    Unless it `takes_covariates`, those are dropped, since they may be there for another model.
+    """
     return Block(block.values, block.covariates if takes_covariates else None, block.states)
 
 
 def with_windows(block: Block, supports: Any) -> Block:
-    """With the earlier positions beside each, in the parts whose emissions depend on those."""
+    """Return `block` with the earlier values beside each position, in every part that has lags.
+
+    An autoregression can then score positions in any order. `numerics/lags.py` has the layout of
+    these `marked_windows`, and `supports` has the structure of the values.
+    """
 
     def of_part(support: Support, part: Array) -> Array:
         return part if support.shape.lags is None else marked_windows(part, support.shape.lags)
@@ -95,11 +126,12 @@ def with_windows(block: Block, supports: Any) -> Block:
 
 
 def as_positions(block: Any) -> Any:
-    """Two leading axes as one, of rows."""
+    """Merge the two leading axes of each array, so that every position becomes a row."""
     return jax.tree.map(lambda part: part.reshape(-1, part.shape[-1]), block)
 
 
-def _filled(block: Any) -> Any:
+def _zero_filled(block: Any) -> Any:
+    """Return the arrays of `block` with zeros for their missing entries."""
     return jax.tree.map(lambda part: jnp.where(is_missing(part), 0, part), block)
 
 
@@ -113,38 +145,50 @@ def _in_domain(support: Support, part: Array) -> Array:
 
 
 def with_covariates_filled(block: Block) -> Block:
-    """They can be missing only where nothing is observed, and any number then serves."""
-    return block._replace(covariates=_filled(block.covariates))
+    """Return `block` with zeros for missing covariates.
+
+    Covariates can be missing only at positions where nothing is observed, so any number serves.
+    """
+    return block._replace(covariates=_zero_filled(block.covariates))
 
 
-def _if_possible(found: Array, scores: Array) -> tuple[Array, Array]:
-    """With NaN or -1 for the sequences that the model could not have made."""
-    return nan_unless(scores > -jnp.inf, found), scores
+def _if_possible(results: Array, scores: Array) -> tuple[Array, Array]:
+    """Return `results` and `scores` `(rows,)`, with NaN or -1 in the results of impossible rows."""
+    return nan_unless(scores > -jnp.inf, results), scores
 
 
 def over_models(function: Callable[..., Any], parameters: Any, arrays: Any) -> Any:
-    """`vmap` over axis 0 of the parameters, and axis 1 of the arrays and the results."""
+    """Return `function(*parameters, *arrays)` for each model of a stack.
+
+    Models are axis 0 of the `parameters`. They are axis 1 of the `arrays` and of the results, whose
+    axis 0 is usually the turns.
+    """
     if len(parameters[0]) > 1:
         return jax.vmap(lambda of_model, others: function(*of_model, *others), (0, 1), 1)(
             parameters, arrays
         )
     # Inside the loops, an axis of length 1 would cost copies of whole arrays.
-    found = function(*unstack(parameters), *jax.tree.map(lambda array: array[:, 0], arrays))
-    return jax.tree.map(lambda array: array[:, None], found)
+    results = function(*unstack(parameters), *jax.tree.map(lambda array: array[:, 0], arrays))
+    return jax.tree.map(lambda array: array[:, None], results)
 
 
 class HMMEStep(ClassEStep):
-    """Emissions are scored a few turns at a time, and again for their statistics.
+    """The E-step of a stack of HMMs with fixed transitions.
 
-    So what their E-step infers is never held for a whole sequence.
+    The emissions are scored a few turns at a time, and inferred again for their statistics. So what
+    their E-step infers is never held for a whole sequence.
     """
 
     def __init__(
         self, initial: Array, transition: Array, emissions: Model, form: Form, hard: Hard
     ) -> None:
+        """Take `initial` `(models, states)`, `transition` `(models, from, to)` and their emissions.
+
+        `emissions` is one stack of `models * states` components.
+        """
         self.supports = emissions.data_support()
         parts = jax.tree.leaves(self.supports)
-        # The first positions have no windows.
+        # With lags, the windows of a sequence's first positions are missing even in complete data.
         form = form._replace(
             missing=form.missing or any(part.shape.lags is not None for part in parts)
         )
@@ -155,31 +199,40 @@ class HMMEStep(ClassEStep):
         self.row_cost, self.cancellation = inner.row_cost + transition.size, inner.cancellation
         self.entry_cost = -(-_ARRAYS_OF_STATES * initial.size // columns)
 
-    def _each(self, function: Callable[..., Any], scored: _Scored) -> Any:
-        """`function(initial, transition, scores)` for each model, which is axis 1 of a result."""
+    def _for_each_model(self, function: Callable[..., Any], scored: _Scored) -> Any:
+        """Return `function(initial, transition, scores)` for each model, with models as axis 1."""
         return over_models(function, (self.initial, scored.transition), (scored.scores,))
 
     def _transitions(self, block: Block, lanes: Lanes) -> tuple[Array, Any]:
-        """The last two fields of `_Scored`."""
+        """Return the `transition` and the `covariates` of a `_Scored`. Gates override this."""
         return self.transition, None
 
-    def _turns(self, lanes: Lanes) -> int:
-        """How many the emissions take at once. One alone needs no transposing."""
+    def _turns_at_once(self, lanes: Lanes) -> int:
+        """Return how many turns the emissions take at once: about as many as fill their block."""
         count = lanes.rows * lanes.pieces
         most = max(self.inner.block_rows(self.columns) // count, 1)
         return 1 if count >= _MANY_LANES and is_on_cpu() else most
 
-    def _infer(self, values: Block) -> tuple[Array, Any]:
-        """That of the emissions, on some turns. Missing positions will get no weight."""
+    def _infer_emissions(self, values: Block) -> tuple[Array, Any]:
+        """Return the emissions' `infer` of some turns, with each position as a row.
+
+        Its scores are `(models * states, turns * lanes)`. The form for complete data cannot take
+        NaN, so there missing positions get stand-ins, to which the caller gives no weight.
+        """
         if not self.form.missing:
             values = values._replace(values=jax.tree.map(_in_domain, self.supports, values.values))
         return self.inner.infer(as_positions(with_covariates_filled(values)))
 
     def _scored(self, block: Block, may_cut: bool) -> _Scored:
+        """Lay `block` out in lanes, and score each position under each state of each model.
+
+        A position with nothing observed scores 0 under every state. A label gives all the other
+        states a score of -inf. `may_cut` says whether long sequences may be cut into pieces.
+        """
         models, states = self.initial.shape
         rows, length, _ = jax.tree.leaves(block)[0].shape
         lanes = Lanes.of(rows, length, states) if may_cut else Lanes(rows, length)
-        transitions = self._transitions(block, lanes)
+        transition, covariates = self._transitions(block, lanes)
         block = with_windows(emitted(block, self.takes_covariates), self.supports)
         block = jax.tree.map(lanes.lay_out, block)
         values, labels = block._replace(states=None), block.states
@@ -188,63 +241,103 @@ class HMMEStep(ClassEStep):
         is_known = is_observed = observed_positions(telling)
 
         def score(turns: tuple[Block, Array], _: Array) -> Array:
-            found = self._infer(turns[0])[0].reshape(models, states, *turns[1].shape)
-            return jnp.where(turns[1][:, None, None], jnp.moveaxis(found, 2, 0), 0)
+            """Return the scores `(turns, models, states, lanes)` of some (values, is_observed)."""
+            densities = self._infer_emissions(turns[0])[0].reshape(models, states, *turns[1].shape)
+            return jnp.where(turns[1][:, None, None], jnp.moveaxis(densities, 2, 0), 0)
 
-        scores = map_blocks(score, (values, is_observed), lanes.turns, self._turns(lanes))
+        scores = map_blocks(score, (values, is_observed), lanes.turns, self._turns_at_once(lanes))
         if labels is not None:
             is_known |= observed_positions(labels)
             labels, state = labels[:, None, None, :, 0], jnp.arange(states)[None, None, :, None]
             scores = jnp.where(is_missing(labels) | (labels == state), scores, -jnp.inf)
         last = jnp.where(is_known, lanes.positions, -1).reshape(-1, lanes.rows).max(0)
-        return _Scored(lanes, values, is_observed, lanes.spread(last)[None], scores, *transitions)
+        return _Scored(
+            lanes=lanes,
+            values=values,
+            is_observed=is_observed,
+            last=lanes.spread(last)[None],
+            scores=scores,
+            transition=transition,
+            covariates=covariates,
+        )
 
     def infer(self, block: Block) -> tuple[Array, Hidden]:
+        """Return each sequence's log-likelihood `(models, rows)`, and the posterior of its states.
+
+        Under `hard.components` both are those of Viterbi's path alone. As in `paths`, a CPU then
+        leaves the sequences whole.
+        """
         scored = self._scored(block, may_cut=not (self.hard.components and is_on_cpu()))
-        found = (self._best if self.hard.components else self._all)(scored)
-        totals = scored.total(found.log_scales)
-        return totals, Hidden(block, scored, totals > -jnp.inf, found)
+        smooth = self._along_best_path if self.hard.components else self._over_all_paths
+        smoothed = smooth(scored)
+        totals = scored.total(smoothed.log_scales)
+        return totals, Hidden(block, scored, is_possible=totals > -jnp.inf, smoothed=smoothed)
 
-    def _all(self, scored: _Scored) -> recursions.Smoothed:
+    def _over_all_paths(self, scored: _Scored) -> recursions.Smoothed:
+        """Run forward-backward. A pass that only ranks starts skips the check of its accuracy."""
         smooth = recursions.smooth_roughly if self.form.is_rough else recursions.smooth
-        return self._each(partial(smooth, pieces=scored.lanes.pieces), scored)
+        return self._for_each_model(partial(smooth, pieces=scored.lanes.pieces), scored)
 
-    def _best(self, scored: _Scored) -> recursions.Smoothed:
+    def _along_best_path(self, scored: _Scored) -> recursions.Smoothed:
+        """Return Viterbi's path in the form of a posterior, with one-hot vectors for its states."""
         paths, terms = self._paths(scored, None)
         chosen = jax.nn.one_hot(paths, self.initial.shape[1], dtype=terms.dtype, axis=2)
         later = recursions.following(chosen, scored.lanes.rows)
-        return recursions.Smoothed(terms, None, chosen, later, chosen)
+        return recursions.Smoothed(
+            log_scales=terms, is_exact=None, earlier=chosen, later=later, posterior=chosen
+        )
 
     def _count_moves(self, hidden: Hidden, weights: Array) -> Any:
-        """The statistics of the transitions, from weights `(turns, models, lanes)`."""
+        """Return the expected counts of moves, `(models, from, to)`.
+
+        `weights` `(turns, models, lanes)` weights the move out of each position.
+        """
         count = partial(recursions.expected_transitions, hard=self.hard)
-        return over_models(count, (self.transition,), (hidden.found, weights)).swapaxes(0, 1)
+        return over_models(count, (self.transition,), (hidden.smoothed, weights)).swapaxes(0, 1)
 
     def statistics(self, hidden: Hidden, responsibilities: Array) -> HMMStatistics:
+        """Return the expected counts, and the emissions' statistics under the states' posterior.
+
+        Let `r` be a sequence's responsibility, and `g[t, i] = p(state[t] = i | x)`. Summed over the
+        sequences that are possible, and over their live positions `t`:
+
+            initial[i]       = sum r g[0, i]
+            transition[i, j] = sum r p(state[t] = i, state[t + 1] = j | x)
+            occupancy[i]     = sum r g[t, i]
+            emissions        = the statistics of the observed positions, with responsibilities r g
+        """
         scored, lanes = hidden.scored, hidden.scored.lanes
         weights = lanes.spread(jnp.where(hidden.is_possible, responsibilities, 0))[None]
 
         def of_turns(turns: tuple[Any, ...], is_new: Array) -> tuple[Array, Any]:
+            """Return the occupancy and the emissions' statistics of those turns that are new."""
             values, is_observed, is_live, posterior = turns
             posterior = posterior * (weights * (is_live & is_new[:, None])[:, None])[:, :, None]
             emitting = self._by_component(posterior * is_observed[:, None, None])
-            inferred = self._infer(values)[1]
+            inferred = self._infer_emissions(values)[1]
             return posterior.sum((0, 3)), self.inner.statistics(inferred, emitting)
 
         arrays = scored.values, scored.is_observed, scored.is_live, hidden.posterior
-        occupancy, emissions = sum_blocks(of_turns, arrays, self._turns(lanes))
+        occupancy, emissions = sum_blocks(of_turns, arrays, self._turns_at_once(lanes))
         first = hidden.posterior[0] * (weights[0] * (scored.last >= 0))[:, None]
         moves = self._count_moves(hidden, weights * scored.is_followed[:, None])
-        return HMMStatistics(first[..., : lanes.rows].sum(2), moves, occupancy, emissions)
+        # The first `rows` lanes are the pieces in which the sequences begin.
+        return HMMStatistics(
+            initial=first[..., : lanes.rows].sum(2),
+            transition=moves,
+            occupancy=occupancy,
+            emissions=emissions,
+        )
 
     def _by_component(self, weights: Array) -> Array:
-        """Weights that are shaped as the scores, as the emissions' E-step takes them."""
+        """Return `(turns, models, states, lanes)` as the emissions' `(components, positions)`."""
         return jnp.moveaxis(weights, 0, 2).reshape(self.initial.size, -1)
 
     def finish(self, statistics: HMMStatistics) -> HMMStatistics:
         return statistics._replace(emissions=self.inner.finish(statistics.emissions))
 
     def classify(self, block: Block) -> tuple[Array, Array]:
+        """Return a lone model's posterior `(rows, length, states)`, and the log-likelihoods."""
         totals, hidden = self.infer(block)
         return _if_possible(hidden.scored.lanes.restore(hidden.posterior[:, 0].mT), totals[0])
 
@@ -252,42 +345,55 @@ class HMMEStep(ClassEStep):
         return self.paths(block)
 
     def class_weights(self, block: Block) -> Array:
+        """Return `(rows, length)`: its sequence's weight at each observed position, and else 0."""
         return block.weights[:, None] * observed_positions(block.values)
 
     def filtered(self, block: Block) -> tuple[Array, Array]:
-        """As `classify`, given only the positions up to each."""
+        """Return what `classify` does, with each state's probability given only the data so far."""
         scored = self._scored(block, may_cut=True)
         forward = partial(recursions.filter_states, pieces=scored.lanes.pieces)
-        filtered, terms = self._each(forward, scored)
+        filtered, terms = self._for_each_model(forward, scored)
         return _if_possible(scored.lanes.restore(filtered[:, 0].mT), scored.total(terms)[0])
 
     def paths(self, block: Block, key: Array | None = None) -> tuple[Array, Array]:
-        """Viterbi's `(rows, length)`, or with a key a draw; and scores as `walk` has them."""
-        # A walk has no products, so on a CPU its pieces would cost more than they save.
+        """Return a lone model's path `(rows, length)` through each sequence, and scores `(rows,)`.
+
+        Without a key it is Viterbi's path, and the score is the joint log-density of path and
+        sequence. With a key it is a draw from the posterior, and the score is the log-likelihood.
+        """
+        # A walk has no matrix products, so on a CPU its pieces would cost more than they save.
         scored = self._scored(block, may_cut=not is_on_cpu())
         paths, terms = self._paths(scored, key)
         return _if_possible(scored.lanes.restore(paths[:, 0]), scored.total(terms)[0])
 
     def _paths(self, scored: _Scored, key: Array | None) -> tuple[Array, Array]:
+        """Return the paths and the terms of `recursions.walk`, both `(turns, models, lanes)`.
+
+        The noise for a draw is made by sequence and position, so it does not depend on the pieces.
+        """
         scores, lanes, noise = scored.scores, scored.lanes, None
         if key is not None:
             shape = lanes.rows, lanes.length, scores.shape[2]
-            noise = _filled(lanes.lay_out(jax.random.gumbel(key, shape, scores.dtype))).mT
+            noise = _zero_filled(lanes.lay_out(jax.random.gumbel(key, shape, scores.dtype))).mT
         walk = partial(
             recursions.walk, is_followed=scored.is_followed, rows=lanes.rows, noise=noise
         )
-        return self._each(walk, scored)
+        return self._for_each_model(walk, scored)
 
     def fill(self, hidden: Hidden, responsibilities: Array) -> Values:
+        """Return the emissions' guesses for the gaps, under the posterior of models and states."""
         lanes = hidden.scored.lanes
         weights = lanes.spread(responsibilities)[None, :, None]
 
         def guess(inferred: Any, posterior: Array, _: Array) -> Values:
             return self.inner.fill(inferred, self._by_component(posterior * weights))
 
-        return self._filled(guess, hidden.scored, hidden.posterior, self._turns(lanes))
+        return self._fill_by_turns(
+            guess, hidden.scored, hidden.posterior, self._turns_at_once(lanes)
+        )
 
     def fill_at_random(self, key: Array, hidden: Hidden, component: Array) -> Values:
+        """Draw a path under each row's model, and then each gap from the state that it lies in."""
         path_key, inner_key = jax.random.split(key)
         scored = self._scored(hidden.block, may_cut=False)
         paths = jnp.take_along_axis(self._paths(scored, path_key)[0], component[None, None], 1)
@@ -296,15 +402,24 @@ class HMMEStep(ClassEStep):
             own_key = jax.random.fold_in(inner_key, index)
             return self.inner.fill_at_random(own_key, inferred, states.ravel())
 
+        # These index the emissions' stack of `models * states`.
         states = component[None] * self.initial.shape[1] + paths[:, 0]
         turns = draw_plan(self.inner.row_cost, states.size).size // len(component)
-        return self._filled(draw, scored, states, max(turns, 1))
+        return self._fill_by_turns(draw, scored, states, max(turns, 1))
 
-    def _filled(
+    def _fill_by_turns(
         self, fill: Callable[..., Values], scored: _Scored, known: Array, turns: int
     ) -> Any:
+        """Return filled sequences `(rows, length, d)`, made so many `turns` at a time.
+
+        `fill(inferred, known, index)` fills the positions of some turns. It gets what the emissions
+        inferred there, those turns of `known` (the posterior, or the drawn states), and the number
+        of that group of turns. A position that lacks covariates which the emissions need stays
+        missing.
+        """
+
         def of_turns(turns: tuple[Block, Array], index: Array) -> Values:
-            guess = fill(self._infer(turns[0])[1], turns[1], index)
+            guess = fill(self._infer_emissions(turns[0])[1], turns[1], index)
             guess = jax.tree.map(lambda new, old: new.reshape(old.shape), guess, turns[0].values)
             if turns[0].covariates is None:
                 return guess
@@ -317,6 +432,10 @@ class HMMEStep(ClassEStep):
         return partial(self._draw, self.inner.sampler(None), length or 0)
 
     def _draw_paths(self, key: Array, component: Array, covariates: Any, length: int) -> Array:
+        """Return paths `(rows, length)` drawn from the prior of each row's model, its `component`.
+
+        Only the override for gates reads `covariates`.
+        """
         # The first state is drawn from one more row of each table.
         rows = jnp.concatenate([self.transition, self.initial[:, None]], 1)
         tables, states = alias_tables(lax.stop_gradient(rows)), self.initial.shape[1]
@@ -331,9 +450,14 @@ class HMMEStep(ClassEStep):
     def _draw(
         self, emit: Sampler, length: int, key: Array, component: Array, covariates: Array | None
     ) -> tuple[Values, Array]:
+        """Draw sequences `(rows, length, d)`, and return them with their paths `(rows, length)`.
+
+        `emit` is the emissions' sampler, which gets the positions as rows, a block at a time.
+        `component` `(rows,)` names the model of each sequence.
+        """
         path_key, inner_key = jax.random.split(key)
         paths = self._draw_paths(path_key, component, covariates, length)
-        covariates = _filled(as_positions(covariates)) if self.takes_covariates else None
+        covariates = _zero_filled(as_positions(covariates)) if self.takes_covariates else None
         chosen = (component[:, None] * self.initial.shape[1] + paths).ravel()
         drawn = map_blocks(
             lambda chosen_rows, index: emit(jax.random.fold_in(inner_key, index), *chosen_rows),

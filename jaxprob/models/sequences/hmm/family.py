@@ -1,4 +1,13 @@
-"""The family of hidden Markov models, and their starts."""
+"""The family `hmm`, and the models that its fits start from.
+
+A start samples positions from the sequences (`positions.py`), splits them into a group for each
+state (`grouping/fresh.py`), and starts the emissions from those groups as a mixture would. The
+transitions come from how the groups follow each other. `fitting/` asks for starts through `Family`,
+and the search through `HasGroups`, whose "rows" are here the sampled positions.
+
+A *run* is a few consecutive positions. Starts take turns to group single positions and whole runs,
+which finds regimes that single positions do not show.
+"""
 
 import dataclasses
 from typing import Any, ClassVar
@@ -32,9 +41,13 @@ from jaxprob.runtime.errors import numeric_option, one_of, whole_number
 from jaxprob.runtime.numeric_options import is_number
 from jaxprob.runtime.programs import program
 
-# The shares of a start's transitions that follow the groups, that stay, and that go anywhere.
-_COUNTED, _STAYING, _ANYWHERE = 0.5, 0.4, 0.1
-# So many pairs of neighbours stand for a sequence when sequences are grouped.
+# A start's transitions are a blend of three matrices. This share follows the moves between groups.
+_COUNTED = 0.5
+# This share stays in the same state.
+_STAYING = 0.4
+# This share goes to every state alike, since EM never leaves a zero.
+_ANYWHERE = 0.1
+# When whole sequences are grouped, each is summarised by this many pairs of neighbouring positions.
 _PAIRS = 128
 
 
@@ -73,6 +86,7 @@ class hmm(Family[Any], HasGroups):
     numeric_options = ("pseudocount",)
 
     def __post_init__(self) -> None:
+        """Raise for an option that is invalid, or that does not go with `gating`."""
         require_rows(checked_em_family(self.family))
         object.__setattr__(self, "states", whole_number("states", self.states, 1))
         object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
@@ -96,6 +110,7 @@ class hmm(Family[Any], HasGroups):
         )
 
     def _emitted(self, block: Block) -> Block:
+        """Return the fields of `block` that this family reads, with windows in parts with lags."""
         return with_windows(
             emitted(block, self.covariate_support() is not None), self.data_support()
         )
@@ -104,15 +119,21 @@ class hmm(Family[Any], HasGroups):
         return self.states
 
     def keeps_all_rows(self, values: Values, count: int) -> Any:
+        """Return the emissions' answer for empty tables with the columns of a position."""
         rows = jax.tree.map(lambda part: np.empty((0, part.shape[-1])), values)
         return self.family.keeps_all_rows(rows, 0)
 
     def start_features(self, block: Block, weights: Array) -> Array:
-        """The level, the spread and the persistence of each sequence's features."""
+        """Return centred features `(rows, f)` of whole sequences, by which a mixture groups them.
+
+        Pairs of neighbouring positions are spread evenly up to each sequence's last observed one,
+        and the emissions' family gives their features `u`. A sequence then has a level, a spread
+        and a measure of persistence: the means of `u`, of `|u|` and of `|next u - u|`.
+        """
         block = self._emitted(block)
         is_observed = observed_positions(block.values)
-        length = jnp.where(is_observed, jnp.arange(is_observed.shape[1])[None], 0).max(1)[:, None]
-        first = jnp.arange(_PAIRS)[None] / _PAIRS * length
+        last = jnp.where(is_observed, jnp.arange(is_observed.shape[1])[None], 0).max(1)[:, None]
+        first = jnp.arange(_PAIRS)[None] / _PAIRS * last
         places = (first.astype(jnp.int32)[..., None] + np.arange(2)[None, None]).reshape(
             -1, 2 * _PAIRS
         )
@@ -129,15 +150,22 @@ class hmm(Family[Any], HasGroups):
         return self.states, self.states
 
     def groupable_rows(self, sample: Sample) -> Groupable:
+        """Return a sample of the sequences' positions, with features to group them by."""
         sample = sample._replace(block=emitted(sample.block, self.covariate_support() is not None))
-        found = _positions(self.family.start_features, self.data_support(), sample, self.states)
-        return found.for_restart(sample.restart)
+        positions = _groupable_positions(
+            self.family.start_features, self.data_support(), sample, self.states
+        )
+        return positions.for_restart(sample.restart)
 
     def block_start(self, key: Array, sample: Sample) -> HMMBase:
         positions = self.groupable_rows(sample)
         return self._from_groups(key, positions, positions.groups(key, *self.group_counts))
 
     def lone_start(self, key: Array, sample: Sample) -> HMMBase:
+        """Return `block_start` for one model, with the grouping left out of this family's program.
+
+        The grouping can then run in NumPy, or in programs that all families share.
+        """
         positions = self.groupable_rows(sample)
         return self.start_from_members(key, positions, positions.groups(key, *self.group_counts))
 
@@ -145,6 +173,14 @@ class hmm(Family[Any], HasGroups):
         return compiled_start(self._from_groups, key, rows, members)
 
     def _from_groups(self, key: Array, positions: Groupable, members: Array) -> HMMBase:
+        """Return a stack of HMMs with a state for each group of `positions`.
+
+        `members` `(models, states, positions)` is each position's weight in each group. `initial`
+        and the emissions are those of a mixture of the groups. `counts[i, j]` is the weight of the
+        positions in group `i` whose next position is in group `j`, and the transitions blend its
+        frequencies with staying and with the uniform. A gated model begins with the same
+        transitions, as log-odds against staying, and with slopes of zero.
+        """
         assert positions.is_continued is not None
         start = start_from_groups(self.family, key, positions.sample, members, self.states)
         shares = ratio(members, members.sum(1, keepdims=True))
@@ -161,23 +197,45 @@ class hmm(Family[Any], HasGroups):
                 * (1 - jnp.eye(self.states))[None]
             )
             slopes = jnp.repeat(0 * odds[:, None], positions.sample.block.covariates.shape[1], 1)
-            return GatedHMM(start.weights, odds, slopes, start.components, self.initial)
+            return GatedHMM(
+                initial=start.weights,
+                intercept=odds,
+                coefficients=slopes,
+                emissions=start.components,
+                initial_rule=self.initial,
+            )
         return HMM(
-            start.weights, transition, start.components, self.pseudocount, self.initial
+            initial=start.weights,
+            transition=transition,
+            emissions=start.components,
+            pseudocount=self.pseudocount,
+            initial_rule=self.initial,
         ).with_tied_initial()
 
 
 @program
-def _positions(embed: Embedding, supports: Any, sample: Sample, states: int) -> Groupable:
-    """The features of a run are the level and the spread of those of its positions."""
+def _groupable_positions(embed: Embedding, supports: Any, sample: Sample, states: int) -> Groupable:
+    """Sample positions from sequences, and give each the features of itself and of its run.
+
+    `embed` is the emissions' `start_features`, and `supports` describes the data. The features of a
+    run are the level and the spread of those of its positions: the means of `u` and of `|u|`. A
+    position's own `u` is padded with zeros to the same width, so that a start can take either.
+    """
     sample = sample._replace(block=with_windows(sample.block, supports))
-    found, places, is_continued = sample_positions(sample, states)
-    features = embed(found.block, found.weights.sum(0))
-    is_used = (found.weights.sum(0) > 0)[:, None]
+    of_positions, places, is_continued = sample_positions(sample, states)
+    features = embed(of_positions.block, of_positions.weights.sum(0))
+    is_used = (of_positions.weights.sum(0) > 0)[:, None]
     both = jnp.where(is_used, jnp.concatenate([features, abs(features)], 1), jnp.nan)
     runs = jnp.repeat(jnp.nanmean(both.reshape(-1, RUN, both.shape[1]), 1), RUN, 0)
     alone = jnp.concatenate([features, jnp.zeros_like(features)], 1)
     alone, runs = (
-        features_of(centred_values, Block(each), found.weights) for each in (alone, runs)
+        features_of(centred_values, Block(table), of_positions.weights) for table in (alone, runs)
     )
-    return Groupable(found, found.weights, alone, runs, places, is_continued)
+    return Groupable(
+        sample=of_positions,
+        weights=of_positions.weights,
+        features=alone,
+        run_features=runs,
+        places=places,
+        is_continued=is_continued,
+    )

@@ -1,4 +1,16 @@
-"""Hidden Markov models whose transitions depend on covariates: a gate for each state."""
+"""`GatedHMM`: a hidden Markov model whose transitions depend on covariates. `family.py` starts it.
+
+Each state has a *gate* (`models/class_priors.py`): a multinomial logistic regression of the next
+state on the `p` covariates `u` of the position that is entered.
+
+    P[i, :] = softmax(intercept[i, :] + u @ coefficients[:, i, :])
+
+Staying is the reference, so the diagonals are zero. A `Gate` takes its class 0 as the reference, so
+each row is reordered on the way to one. The M-step is one Newton step for each gate.
+
+The rest is as in `model.py` and `e_step.py`. Stacked arrays have a leading axis of `models`. A
+*lane* is a sequence or a piece of one, and a *turn* is one position of every lane (`lanes.py`).
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -36,12 +48,15 @@ from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import Support
 from jaxprob.runtime.errors import one_of
 
-# Up to so many covariates, terms that are written out fuse into one kernel, and beat a product.
-_FEW = 8
+# Up to this many covariates, terms that are written out fuse into one kernel, and beat a product.
+_FUSED_COVARIATES = 8
 
 
 def _staying_first(table: Any, undo: bool = False) -> Any:
-    """Each row of `(..., from, to)` with its own state first, as a gate's reference; or back."""
+    """Return `table` `(..., from, to)` with each row's diagonal entry moved to the front.
+
+    The other entries keep their order, and `undo` moves it back.
+    """
     states = np.arange(table.shape[-1])
     order = np.argsort(states[None] != states[:, None], 1, kind="stable")
     return table[..., states[:, None], np.argsort(order, 1) if undo else order]
@@ -79,22 +94,24 @@ class GatedHMM(HMMBase, LinearInCovariates):
 
     @property
     def _linear(self) -> Linear:
-        """With a further leading axis, of the state that is left."""
+        """The log-odds as a linear predictor for each `from`, with slopes `(..., from, p, to)`."""
         return Linear(self.intercept, self.coefficients.swapaxes(-3, -2))
 
     @property
     def _gate(self) -> Gate:
+        """The gates, with leading axes `(..., from)`. Class 0 of each is staying."""
         slopes = _staying_first(self.coefficients).swapaxes(-3, -2)
         return Gate(_staying_first(self.intercept), slopes)
 
     def _with_gate(self, gate: Gate) -> Self:
+        """Return a copy whose transitions are those of `gate`, which is laid out as `_gate` is."""
         tables = gate.intercept, gate.coefficients.swapaxes(-3, -2)
         intercept, slopes = (_staying_first(table, undo=True) for table in tables)
         return self.with_parameters({"intercept": intercept, "coefficients": slopes})
 
     @property
     def _usual_transition(self) -> Array:
-        """At covariates of zero, which in a fit is their centre."""
+        """The transitions at covariates of zero, which during a fit is their centre."""
         return normalize(self.intercept, -1)[0]
 
     def declared_fields(self) -> list[Declared]:
@@ -111,6 +128,12 @@ class GatedHMM(HMMBase, LinearInCovariates):
     def _next_transitions(
         self, statistics: HMMStatistics, first: Array
     ) -> tuple[Self, Diagnostics]:
+        """Return a copy after one Newton step of every gate.
+
+        The step adds `inverse(curvature) @ gradient` to a gate's intercepts and slopes.
+        `statistics.transition` is what `_gate_statistics` gives, with a leading axis of models. The
+        step may overshoot, so `fitting/loop/em.py` shortens it afterwards by `with_safe_step`.
+        """
         counts, sums = merge_axes(statistics.transition, 2)
         gate = Gate(*merge_axes(tuple(vars(self._gate).values()), 2))
         following, diagnostics = gate.m_step(counts, sums)
@@ -118,9 +141,10 @@ class GatedHMM(HMMBase, LinearInCovariates):
         return self._with_gate(Gate(*tables)), diagnostics
 
     def recentred_statistics(self, statistics: HMMStatistics, previous: Self) -> HMMStatistics:
+        """Recentre the emissions' sums, and move each gate's gradient by `-curvature @ step`."""
         counts, sums = statistics.transition
-        each = jax.vmap(lambda now, before, sums: now._gate.recentred(sums, before._gate))
-        moved = statistics._replace(transition=(counts, each(self, previous, sums)))
+        recentre = jax.vmap(lambda now, before, sums: now._gate.recentred(sums, before._gate))
+        moved = statistics._replace(transition=(counts, recentre(self, previous, sums)))
         return super().recentred_statistics(moved, previous)
 
     def _in_order(self, order: Array) -> dict[str, Array]:
@@ -128,11 +152,13 @@ class GatedHMM(HMMBase, LinearInCovariates):
         return {name: table[..., order[:, None], order[None]] for name, table in tables.items()}
 
     def row_information(self) -> dict[str, Array]:
-        found = super().row_information()
-        shares = found.pop("transition")
-        return found | {"intercept": shares, "coefficients": shares[:, None]}
+        """Give the intercept and the coefficients the information that `transition` would have."""
+        information = super().row_information()
+        shares = information.pop("transition")
+        return information | {"intercept": shares, "coefficients": shares[:, None]}
 
     def in_covariate_basis(self, basis: Basis, undo: bool) -> Self:
+        """Return the model in that basis, or back from it, with its diagonals exactly zero."""
         intercept, slopes = self._linear.in_basis(basis, undo)
         is_move = 1 - jnp.broadcast_to(
             jnp.eye(self.class_count(), dtype=slopes.dtype), intercept.shape
@@ -149,6 +175,7 @@ class GatedHMM(HMMBase, LinearInCovariates):
         return self._with_gate(gate), reach
 
     def _summary_of_transitions(self, at: Place, states: list[Any]) -> Iterator[NamedArray]:
+        """Yield a table of log-odds, with a column for each move between two different states."""
         origin, end = np.nonzero(~np.eye(len(states), dtype=bool))
         moves = [f"{states[a]} to {states[b]}" for a, b in zip(origin, end, strict=True)]
         covariates = ["intercept", *at.names.of_covariates(self.coefficients.shape[-3])]
@@ -159,7 +186,7 @@ class GatedHMM(HMMBase, LinearInCovariates):
 
 
 class _Moves(Domain):
-    """Log-odds `(..., from, to)`, whose diagonal stays at zero."""
+    """The domain of log-odds `(..., from, to)`, whose diagonal stays at zero."""
 
     def __init__(self, model: GatedHMM) -> None:
         self.model = model
@@ -169,11 +196,17 @@ class _Moves(Domain):
         require(name, values, is_move | (values == 0), "finite, and 0 on its diagonal")
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
+        """Return `values` plus a free parameter for each entry off the diagonal."""
         steps = free(name, (*values.shape[:-1], values.shape[-1] - 1))
         steps = jnp.concatenate([jnp.zeros_like(values[..., :1]), steps], -1)
         return values + _staying_first(steps, undo=True)
 
     def standardize(self, values: Array, change: Array) -> Array:
+        """Return `change` less its mean over each row, times the root of each move's probability.
+
+        The mean is weighted by the usual transitions, since a shift of a whole row changes no
+        probability. The small constant keeps a change to a rare move from counting as nothing.
+        """
         shares = self.model._usual_transition
         shares = shares if shares.ndim == values.ndim else shares[..., None, :, :]
         return (change - (shares * change).sum(-1, keepdims=True)) * jnp.sqrt(shares + 1e-4)
@@ -183,15 +216,24 @@ class _Moves(Domain):
 
 
 class _GatedEStep(HMMEStep):
+    """The E-step of an HMM whose transition matrix differs at every position.
+
+    The base class gets `intercept` as its `transition`, of which only the size is then used.
+    """
+
     def __init__(self, model: GatedHMM, form: Form, hard: Hard) -> None:
         super().__init__(model.initial, model.intercept, model.emission_stack, form, hard)
         self.linear, self.gate_cost = model._linear, Gate(*merge_axes(model._linear, 2)).row_cost
         self.entry_cost += -(-model.intercept.size // self.columns)
 
     def _moves(self, covariates: Array) -> Array:
-        """`(models, turns, from, to, lanes)`, from `(turns, p, lanes)`."""
+        """Return the transitions `(models, turns, from, to, lanes)`, a softmax of the log-odds.
+
+        `covariates` is `(turns, p, lanes)`. Only whitened ones may take the plain sum of terms,
+        since on raw ones those can cancel.
+        """
         intercept, slopes = self.linear
-        if self.form.whitened and slopes.shape[-2] <= _FEW:
+        if self.form.whitened and slopes.shape[-2] <= _FUSED_COVARIATES:
             odds = intercept[:, None, :, :, None]
             for j in range(slopes.shape[-2]):
                 odds += slopes[:, None, :, j, :, None] * covariates[None, :, None, None, j]
@@ -202,28 +244,48 @@ class _GatedEStep(HMMEStep):
         return terms * (1 / sum_over_states(terms))
 
     def _transitions(self, block: Block, lanes: Lanes) -> tuple[Array, Array]:
+        """Return the transitions out of each position, and their covariates `(turns, p, lanes)`.
+
+        The move out of a position follows the covariates of the next one. A position that lacks
+        covariates keeps the last that were known.
+        """
         known = held_through_gaps(block.covariates)
         covariates = lanes.lay_out(jnp.concatenate([known[:, 1:], known[:, -1:]], 1)).mT
         covariates = lax.optimization_barrier(jnp.where(jnp.isnan(covariates), 0, covariates))
         return self._moves(covariates), covariates
 
     def _count_moves(self, hidden: Hidden, weights: Array) -> Any:
+        """Return the counts of moves and the gates' Newton sums, each with axes `(models, from)`.
+
+        `weights` `(turns, models, lanes)` weights the move out of each position. `_gate_sums` has
+        the formulas.
+        """
         scored = hidden.scored
         turns = max(block_size(4 * self.gate_cost) // weights.shape[2], 1)
 
-        def of_model(moves: Array, found: recursions.Smoothed, weights: Array) -> Any:
+        def of_model(moves: Array, smoothed: recursions.Smoothed, weights: Array) -> Any:
+            """Add one model's `_gate_sums`, a few turns at a time, and convert the total."""
+
             def of_turns(arrays: tuple[Any, ...], is_new: Array) -> Any:
                 moves, earlier, later, weights, covariates = arrays
-                pairs = recursions.pair_posteriors(moves, earlier, later, found.is_exact, self.hard)
-                return _sums(moves, pairs * (weights * is_new[:, None])[:, None, None], covariates)
+                pairs = recursions.pair_posteriors(
+                    moves, earlier, later, smoothed.is_exact, self.hard
+                )
+                return _gate_sums(
+                    moves, pairs * (weights * is_new[:, None])[:, None, None], covariates
+                )
 
-            arrays = moves, found.earlier, found.later, weights, scored.covariates
+            arrays = moves, smoothed.earlier, smoothed.later, weights, scored.covariates
             return _gate_statistics(*sum_blocks(of_turns, arrays, turns))
 
-        sums = over_models(of_model, (scored.transition,), (hidden.found, weights))
+        sums = over_models(of_model, (scored.transition,), (hidden.smoothed, weights))
         return jax.tree.map(lambda array: array.swapaxes(0, 1), sums)
 
     def _draw_paths(self, key: Array, component: Array, covariates: Any, length: int) -> Array:
+        """Return paths `(rows, length)`, with each move drawn at the covariates of its end.
+
+        `covariates` is `(rows, length, p)`, and `component` `(rows,)` names each row's model.
+        """
         rows, first_key = jnp.arange(len(component)), jax.random.fold_in(key, length)
         first = pick_in_rows(first_key, self.initial[component])
 
@@ -236,13 +298,29 @@ class _GatedEStep(HMMEStep):
         return jnp.concatenate([first[None], loops.scan(step, first, inputs)[1]]).T
 
 
-def _sums(moves: Array, counts: Array, covariates: Array) -> tuple[Array, ...]:
-    """Over turns and lanes, by the state that is left: of counts, residuals and pairs of moves."""
+def _gate_sums(moves: Array, counts: Array, covariates: Array) -> tuple[Array, ...]:
+    """Return the sums over turns and lanes that one model's Newton step needs.
+
+    `moves` holds the transitions `P`, and `counts` the weighted posterior `c` of each move; both
+    are `(turns, from, to, lanes)`. `covariates` is `(turns, p, lanes)`. Let `u = (1, covariates)`,
+    and let `n[i] = sum_j c[i, j]` be the weight that leaves state `i`. The three results are:
+
+        counts     (from, to)           sum c[i, j]
+        gradient   (from, to, 1 + p)    sum (c[i, j] - n[i] P[i, j]) u
+        table      (from, 1 + pairs, f) first sum n[i] u u', and then for each pair of ends a < b
+                                        sum n[i] P[i, a] P[i, b] u u'
+
+    Of each symmetric `u u'`, the table holds only the `f` entries of the upper triangle.
+    """
     columns = jnp.pad(covariates, ((0, 0), (1, 0), (0, 0)), constant_values=1)
     one, other = np.triu_indices(columns.shape[1])
     expected = lax.optimization_barrier(sum_over_states(counts) * moves)
 
     def against(features: Array, terms: Array) -> Array:
+        """Return `(from, m, f)`: `terms` times `features`, summed over turns and lanes.
+
+        `features` is `(turns, f, lanes)`, and `terms` is `(turns, from, m, lanes)`.
+        """
         flat = lax.optimization_barrier(terms.reshape(len(terms), -1, terms.shape[-1]))
         return einsum("tab,tfb->tfa", flat, features).sum(0).T.reshape(*terms.shape[1:-1], -1)
 
@@ -256,8 +334,15 @@ def _sums(moves: Array, counts: Array, covariates: Array) -> tuple[Array, ...]:
 
 
 def _gate_statistics(counts: Array, gradient: Array, table: Array) -> tuple[Array, GateStatistics]:
-    """Those `_sums` as the gates take them, each with its own state first."""
+    """Convert the totals of `_gate_sums` to the counts and statistics that `Gate.m_step` takes.
+
+    There is a gate for each of the `k` states. The counts `(k, k)` have staying first. The gradient
+    `(k, free)` and the curvature `(k, free, free)` cover the `free = (k - 1) (1 + p)` coefficients
+    of the other moves. The curvature between moves `a` and `b` out of state `i` is
+    `sum n[i] P[i, a] ((a == b) - P[i, b]) u u'`.
+    """
     k, _, size = gradient.shape
+    # Unpack each upper triangle into a symmetric matrix.
     place = np.zeros((size, size), int)
     place[np.triu_indices(size)] = range(table.shape[2])
     table = table[..., np.maximum(place, place.T)]
@@ -266,8 +351,13 @@ def _gate_statistics(counts: Array, gradient: Array, table: Array) -> tuple[Arra
     pairs += pairs.swapaxes(1, 2)
     # A move's own curvature is the total of its pairs with the others, in which nothing cancels.
     curvature = (-pairs).at[:, np.arange(k), np.arange(k)].set(pairs.sum(2))
+    # Staying is each gate's reference, so only the other moves have free coefficients.
     states, moves = np.arange(k)[:, None], _staying_first(np.tile(np.arange(k), (k, 1)))[:, 1:]
     curvature = curvature[states[..., None], moves[:, :, None], moves[:, None]].swapaxes(2, 3)
     free = (k - 1) * size
-    found = gradient[states, moves].reshape(k, free), curvature.reshape(k, free, free), gram
-    return _staying_first(counts), GateStatistics(*found)
+    sums = GateStatistics(
+        gradient=gradient[states, moves].reshape(k, free),
+        curvature=curvature.reshape(k, free, free),
+        gram=gram,
+    )
+    return _staying_first(counts), sums

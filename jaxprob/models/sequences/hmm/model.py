@@ -1,4 +1,12 @@
-"""A hidden chain of states, each of which emits a row."""
+"""The `HMM`, a hidden chain of states that each emit a row, and its M-step.
+
+`family.py` starts it and `e_step.py` has its E-step. `HMMBase` holds all that it shares with the
+`GatedHMM` of `gated.py`, and is what `markov/` and `plot/` test for.
+
+In fitting, a model is *stacked* (`protocol/model.py`): `initial` is `(models, states)`, and the
+arrays of `emissions` begin with those two axes. A row of the data is a whole sequence, and each of
+its *positions* is a row for the emissions.
+"""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
@@ -33,13 +41,16 @@ from jaxprob.protocol.support import Support
 from jaxprob.runtime.errors import one_of
 from jaxprob.runtime.numeric_options import is_number
 
-# The length of sequence that acceleration takes for granted.
+# A model does not know how long its sequences are. Its rough shares of the states, which set the
+# scale of acceleration, take them to have this many positions.
 _USUAL_LENGTH = 32
+
 INITIAL_RULES = None, "free", "stationary"
+"""The ways to estimate the first state's probabilities, which `hmm` describes."""
 
 
 class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
-    """A subclass declares `initial`, the fields of its transitions, and `emissions`."""
+    """The base of HMMs. A subclass declares `initial`, its transitions' fields, and `emissions`."""
 
     initial: Array
     emissions: Any
@@ -50,16 +61,21 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
 
     @property
     def _usual_transition(self) -> Array:
+        """A transition matrix `(..., from, to)` that is typical of the model."""
         raise NotImplementedError
 
     def _next_transitions(
         self, statistics: HMMStatistics, first: Array
     ) -> tuple[Self, Diagnostics]:
-        """With their M-step, given also the counts of the `first` states."""
+        """Return a copy after the M-step of the transitions alone, and its diagnostics.
+
+        `first` `(models, states)` holds the counts of first states, on which a stationary start
+        makes the transitions depend.
+        """
         raise NotImplementedError
 
     def _in_order(self, order: Array) -> dict[str, Array]:
-        """The fields of its transitions, with the states in that order. It is not stacked."""
+        """Return the fields of a lone model's transitions, with the states in this `order`."""
         raise NotImplementedError
 
     @property
@@ -68,21 +84,27 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
 
     @property
     def emission_stack(self) -> Model:
-        """Those of all stacked models, as one stack."""
+        """The emissions of a stack of HMMs, as one stack of `models * states` components."""
         return merge_axes(self.emissions, 2)
 
     @property
     def _occupancy(self) -> Array:
-        """About the share of the positions that each state has."""
+        """A rough share `(..., states)` of the positions that each state has, found with no data.
+
+        It is the chain's distribution, averaged over `_USUAL_LENGTH` positions, from a start that
+        is halfway between `initial` and the uniform.
+        """
         transition = self._usual_transition
 
         def add(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            return matmul(state[0], transition), state[1] + state[0] / _USUAL_LENGTH
+            now, average = state
+            return matmul(now, transition), average + now / _USUAL_LENGTH
 
         start = (self.initial + 1 / self.class_count())[..., None, :] / 2
         return loops.fori_loop(0, _USUAL_LENGTH, add, (start, 0 * start))[1][..., 0, :]
 
     def check_shapes(self, batch: tuple[int, ...]) -> None:
+        """Raise for bad shapes, for emissions of sequences, or for unequal covariate counts."""
         super().check_shapes(batch)
         require_rows(self.emissions)
         self.covariate_support()
@@ -99,14 +121,28 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
     def first_state_fields(self) -> tuple[str, ...]:
         return ("initial",)
 
-    def _smoothed(self, counts: Array, old: Array) -> Array:
+    def _with_pseudocount(self, counts: Array, old: Array) -> Array:
+        """Return `counts` plus the pseudocount, and zero wherever the probability `old` is zero."""
         extra = jnp.reshape(self.pseudocount, (-1, *(1,) * (old.ndim - 1)))
         return jnp.where(old > 0, counts + extra, 0)
 
     def block_m_step(self, statistics: HMMStatistics) -> tuple[Self, Diagnostics]:
+        """Return the next models, from the expected counts of `HMMEStep.statistics`.
+
+        The emissions take their own M-step, and the transitions `_next_transitions`. The first
+        state's probabilities depend on `initial_rule`:
+
+            "free"         in proportion to statistics.initial + pseudocount
+            None           the same, plus one imaginary sequence: occupancy / sum(occupancy)
+            "stationary"   the stationary distribution of the next transitions
+
+        A state with almost none of the occupancy is reported as empty.
+        """
         first, occupancy = statistics.initial, statistics.occupancy
         shares = ratio(occupancy, occupancy.sum(1, keepdims=True))
-        first = self._smoothed(first + shares if self.initial_rule is None else first, self.initial)
+        first = self._with_pseudocount(
+            first + shares if self.initial_rule is None else first, self.initial
+        )
         following, of_transitions = self._next_transitions(statistics, first)
         emissions, diagnostics = self.inner_stack_for_m_step().block_m_step(statistics.emissions)
         changes = {"emissions": split_axis(emissions, first.shape)}
@@ -120,34 +156,47 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
         return statistics.occupancy.sum()
 
     def prior_log_density(self) -> Array | float:
+        """Return the emissions' prior, with a term for the imaginary sequence of the rule `None`.
+
+        That term, `sum(occupancy * log initial)`, adds to gradients and curvatures but has the
+        value zero. The occupancy changes from step to step, so counting the value would make the
+        objective waver.
+        """
         prior = super().prior_log_density()
         if self.initial_rule is None:
-            # The imaginary sequence pulls on gradients and curvatures. Its own likelihood changes
-            # with the occupancy, so counting that would make the objective waver.
             pull = (lax.stop_gradient(self._occupancy) * safe_log(self.initial, 0)).sum()
             prior += pull - lax.stop_gradient(pull)
         return prior
 
     def row_information(self) -> dict[str, Array]:
-        """For one position, and not for one sequence."""
+        """Return how much one position, and not one sequence, tells of each field.
+
+        A state's transitions and emissions are informed by its share of the positions, and
+        `initial` by one position in `_USUAL_LENGTH`.
+        """
         shares = self._occupancy
         first = jnp.full_like(shares, 1 / _USUAL_LENGTH)
         return {"initial": first, "transition": shares, "emissions": shares}
 
     def aligned_with(self, reference: Self, sample: Sample | None) -> Self:
-        """States are paired by the positions that their emissions share."""
+        """Return the model with its states in the order that best matches those of `reference`.
+
+        Each HMM is treated as a mixture of its emissions, and states are paired by the sampled
+        positions that they share. Without a sample they keep their order.
+        """
         if sample is not None:
             block = emitted(sample.block, self.emissions.covariate_support() is not None)
             block = with_windows(block, self.data_support())
             stacked = sample._replace(block=block, weights=sample.weights[None])
             sample = sample_positions(stacked, 1)[0]
             sample = sample._replace(weights=sample.weights[0])
-        found, wanted = (Mixture(each._occupancy, each.emissions) for each in (self, reference))
-        order, aligned = found.paired_with(wanted, sample)
+        ours, theirs = (Mixture(model._occupancy, model.emissions) for model in (self, reference))
+        order, aligned = ours.paired_with(theirs, sample)
         changes = {"initial": self.initial[order], "emissions": aligned.components}
         return self.with_parameters(changes | self._in_order(order))
 
     def marginal(self, columns: Any) -> Self:
+        """Return the HMM of those columns. It drops any imaginary rows, which have all columns."""
         emissions = jax.vmap(lambda emission: emission.marginal(columns))(self.emissions)
         return self.with_parameters({"emissions": emissions, "imaginary_rows": None})
 
@@ -206,12 +255,13 @@ class HMM(HMMBase):
         return {"transition": self.transition[order][:, order]}
 
     def with_tied_initial(self) -> "HMM":
-        """With the `initial` that `transition` implies, if the rule ties them."""
+        """Return the model with the stationary distribution as `initial`, if its rule says so."""
         if self.initial_rule != "stationary":
             return self
         return self.with_parameters({"initial": stationary_of(self.transition)})
 
     def declared_fields(self) -> list[Declared]:
+        """Declare a stationary `initial` as derived, so that it is neither counted nor moved."""
         if self.initial_rule == "stationary":
             return refined(super().declared_fields(), initial=Derived(Distributions()))
         return super().declared_fields()
@@ -222,14 +272,23 @@ class HMM(HMMBase):
     def _next_transitions(
         self, statistics: HMMStatistics, first: Array
     ) -> tuple["HMM", Diagnostics]:
+        """Return a copy with `transition[i, j]` in proportion to `moves[i, j] + pseudocount`.
+
+        Zeros stay zero. A state whose occupancy has underflowed counts no moves, and so keeps its
+        row unless there is a pseudocount. Under a stationary start the counts of `first` states
+        matter too, and `stationary.py` finds the maximum by iteration.
+        """
         moves = jnp.where(has_vanished(statistics.occupancy)[..., None], 0, statistics.transition)
-        kind = StationaryWeights if self.initial_rule == "stationary" else ConstantWeights
-        rows, counts = merge_axes((self.transition, self._smoothed(moves, self.transition)), 2)
-        following, diagnostics = kind(rows).m_step(counts, first)
+        row_class = StationaryWeights if self.initial_rule == "stationary" else ConstantWeights
+        rows, counts = merge_axes(
+            (self.transition, self._with_pseudocount(moves, self.transition)), 2
+        )
+        following, diagnostics = row_class(rows).m_step(counts, first)
         transition = split_axis(following.weights, first.shape)
         return self.with_parameters({"transition": transition}).with_tied_initial(), diagnostics
 
     def prior_log_density(self) -> Array | float:
+        """Add `pseudocount * log p` for each `p` of `initial` and `transition` that is not zero."""
         if not is_number(self.pseudocount):
             return super().prior_log_density()
         logs = safe_log(self.initial, 0).sum(1) + safe_log(self.transition, 0).sum((1, 2))
@@ -246,7 +305,10 @@ class HMM(HMMBase):
 
 
 def require_rows(emissions: Family | Model) -> None:
-    """Refuse a family or a model whose rows are sequences already."""
+    """Raise if the rows of this family or model are sequences already.
+
+    A model with lags, such as an autoregression, passes: it can score one position at a time.
+    """
     parts = jax.tree.leaves(emissions.data_support())
     if any(
         part.shape.is_emitted or (part.shape.order and part.shape.lags is None) for part in parts

@@ -1,4 +1,8 @@
-"""Transitions of a chain whose first state comes from its stationary distribution."""
+"""The M-step of transitions whose stationary distribution is also that of the first state.
+
+`model.py` uses it for `initial_rule="stationary"`. `markov/structure.py` also calls
+`stationary_of`.
+"""
 
 from typing import Self
 
@@ -13,40 +17,61 @@ from jaxprob.numerics.functions.logspace import ratio, safe_log
 from jaxprob.protocol.parameters.declared import split_axis
 from jaxprob.protocol.results.fit import Diagnostics
 
+# The M-step has no closed form, so it takes this many rounds of a fixed-point iteration.
 _ROUNDS = 32
 
 
 def stationary_of(transition: Array) -> Array:
-    """`(..., states)`, from `(..., states, states)`."""
-    each = jnp.vectorize(lambda matrix: reduce_chain(matrix).stationary(), signature="(k,k)->(k)")
-    return each(transition)
+    """Return the stationary distributions `(..., states)` of `(..., states, states)`."""
+    of_matrices = jnp.vectorize(
+        lambda matrix: reduce_chain(matrix).stationary(), signature="(k,k)->(k)"
+    )
+    return of_matrices(transition)
 
 
 class StationaryWeights(ConstantWeights):
-    """The rows of transition matrices. Their `statistics` are the counts of first states."""
+    """The rows `(models * states, states)` of transition matrices that also set the first state."""
 
     def m_step(self, counts: Array, statistics: Array) -> tuple[Self, Diagnostics]:
+        """Return the next rows, from the `counts` of moves, which have the shape of `weights`.
+
+        Here `statistics` `(models, states)` holds the counts of first states.
+        """
         matrices = split_axis((counts, self.weights), statistics.shape)
         best = jax.vmap(_best_transition)(statistics, *matrices)
         return type(self)(best.reshape(counts.shape)), Diagnostics()
 
 
 def _best_transition(first: Array, moves: Array, transition: Array) -> Array:
-    """The best `transition` for the counts of `first` states and of `moves`, from this one.
+    """Return the `P` that maximises `sum(moves * log P) + sum(first * log stationary(P))`.
 
-    By the tree theorem, each stationary probability is a sum over spanning trees of products of
-    transitions, over the total for all states. So the first states add the expected edges of their
-    own trees to the counts, and take away those of all trees. Each round scales a transition by
-    what raises it over what lowers it.
+    `first` `(states,)` and `moves` `(states, states)` are expected counts, and the iteration begins
+    at `transition`.
+
+    By the Markov chain tree theorem, `stationary(P)[i] = w[i] / sum(w)`. Here `w[i]` is a sum, over
+    the spanning trees directed to state `i`, of the product of their transitions. So the first
+    states add the expected edges of their own trees to the counts, and take away those of all
+    trees.
     """
 
     def log_tree_sums(matrix: Array) -> tuple[Array, Array]:
+        """Return `sum(first * log w)` and `sum(first) * log(sum(w))`.
+
+        The `w` of the state that is eliminated last is the product of the others' probabilities of
+        leaving. Dividing it by that state's stationary probability gives `sum(w)`.
+        """
         reduction = reduce_chain(matrix)
         logs = safe_log(reduction.stationary(), 0)
         total = jnp.log(reduction.leaving).sum() - (logs * reduction.is_root).sum()
         return (first * (logs + total)).sum(), first.sum() * total
 
     def improve(_: Array, matrix: Array) -> Array:
+        """Scale each entry by the terms of its gradient that raise it, over those that lower it.
+
+        An entry times the derivative of a tree sum's logarithm is the expected count of that edge.
+        The terms with a row's totals come from the constraint that the row sums to 1. At the
+        maximum the ratio is 1.
+        """
         added, removed = (matrix * slope for slope in jax.jacrev(log_tree_sums)(matrix))
         counts = moves + jnp.maximum(added, 0)
         raising = counts + matrix * removed.sum(1, keepdims=True)
