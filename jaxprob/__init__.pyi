@@ -15,7 +15,8 @@ from .models.sequences.discrete_chain.model import MarkovChain
 from .models.sequences.hmm.family import hmm
 from .models.sequences.hmm.gated import GatedHMM
 from .models.sequences.hmm.model import HMM
-from .models.sequences.linear_gaussian.autoregression import Autoregression, autoregression
+from .models.sequences.linear_gaussian.autoregression import Autoregression
+from .models.sequences.linear_gaussian.autoregression_family import autoregression
 from .models.sequences.linear_gaussian.gaussian_chain import GaussianChain, gaussian_chain
 from .models.sequences.linear_gaussian.state_space import StateSpace, state_space
 from .models.tables.discrete.bernoulli import Bernoulli, bernoulli

@@ -1,6 +1,14 @@
-"""Vector autoregressions, and their family."""
+"""`Autoregression`: a vector autoregression, and its M-step.
 
-import dataclasses
+`autoregression_family.py` starts it, and `autoregression_e_step.py` has its E-step. In fitting it
+is *stacked*, with a leading axis of `k` components, which under an HMM are called *regimes*.
+
+The arithmetic is that of a `LagRegression`, whose `p = order * d` inputs are the earlier values
+side by side, the latest first. `lag_regression.py` explains its *whitening*, the map that
+decorrelates those inputs, and its *turn*, a further set of slopes on the whitened inputs. Forecasts
+and the filling of gaps go through the Kalman filter, by `linear_system`.
+"""
+
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,28 +35,15 @@ from jaxprob.models.sequences.linear_gaussian.least_squares import standardized_
 from jaxprob.models.sequences.linear_gaussian.marginals import Forecast
 from jaxprob.models.sequences.linear_gaussian.state_space_e_step import System
 from jaxprob.models.tables.gaussian.prior import ShrinkingModel, prior_of
-from jaxprob.models.tables.regression.family import regression
 from jaxprob.numerics.algebra.linalg import diagonal, diagonal_matrix
 from jaxprob.numerics.algebra.stationarity import stationary_mean
-from jaxprob.numerics.columns import column_variances, group_means, standardize
 from jaxprob.numerics.constraints.bijectors import Free, move_covariances, move_vectors
 from jaxprob.numerics.constraints.domains import Derived, Domain
-from jaxprob.numerics.constraints.floors import variance_floor
-from jaxprob.numerics.execution import loops
 from jaxprob.numerics.functions.logspace import ratio
 from jaxprob.numerics.functions.tails import Tails
-from jaxprob.numerics.lags import as_windows
-from jaxprob.protocol.blocks import Block, Columns, Sample
-from jaxprob.protocol.capabilities import (
-    Adjusted,
-    Forecasts,
-    HasLags,
-    HasPriorOption,
-    HasResiduals,
-    WhitensLags,
-)
+from jaxprob.protocol.blocks import Columns
+from jaxprob.protocol.capabilities import Adjusted, Forecasts, HasResiduals, WhitensLags
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
-from jaxprob.protocol.family import Family
 from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model, as_stack
 from jaxprob.protocol.parameters.declared import Declared, refined
@@ -60,19 +55,17 @@ from jaxprob.protocol.support import REALS, Support
 from jaxprob.runtime.errors import whole_number
 from jaxprob.runtime.tracing import namespace
 
-# A start's group takes on this share of all the rows.
-_START_SMOOTHING = 0.05
-# A start takes this many steps: the first finds the whitening, and the second solves in it.
-_START_STEPS = 2
-# The variance of a value that is known, as a share of the noise.
+# In `linear_system`, a value that is known has this share of the noise as its variance. Zero would
+# make the filter's covariances singular.
 _EXACT = 1e-5
-# The variance of a value about which nothing is known, likewise.
+# There, a value about which nothing is known has this many times the noise as its variance.
 _VAGUE = 1e3
 # A mean within this many of the data's standard deviations is a fair guess at its first values.
 _NEAR = 3.0
 
 
-def _checked_given(given: Any, order: int) -> int | None:
+def checked_given(given: Any, order: int) -> int | None:
+    """Return the option `given`. Raise unless it is `None` or a whole number from `order` up."""
     return None if given is None else whole_number("given", given, order)
 
 
@@ -113,6 +106,7 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
     whitening: Any = whitening_field()
 
     def __post_init__(self) -> None:
+        """Fill in the fields that fitting derives, if they are absent or of another order."""
         super().__post_init__()
         if np.ndim(self.intercept) == 0 or np.ndim(self.coefficients) != self.intercept.ndim + 2:
             return  # The verbs say what is wrong with the shapes.
@@ -132,6 +126,7 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
 
     @property
     def given_positions(self) -> int:
+        """How many complete positions must come before one that is scored."""
         return self.order if self.given is None else self.given
 
     @property
@@ -140,15 +135,21 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
         return self._as_slopes(self.coefficients)
 
     def _as_slopes(self, coefficients: Array) -> Array:
+        """Return `(..., order, d, d)` as `(..., order * d, d)`, which multiplies a row of lags."""
         *batch, order, d, _ = coefficients.shape
         return coefficients.mT.reshape(*batch, order * d, d)
 
     def _as_coefficients(self, slopes: Array) -> Array:
+        """Undo `_as_slopes`."""
         return slopes.reshape(self.coefficients.shape).mT
 
     @property
     def lag_regression(self) -> LagRegression:
-        """Until it is fitted, its inputs are taken to be spread about `center` as the noise is."""
+        """The model as a regression on its lags.
+
+        Until it is fitted, the whitening is a guess: that the lags spread about `center` as the
+        noise does.
+        """
         scales = jnp.tile(lax.rsqrt(diagonal(self.noise)), self.order)
         guess = jnp.tile(self.center, self.order), diagonal_matrix(scales)
         whitening = measured_or(self.whitening, *guess)
@@ -156,7 +157,7 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
 
     @property
     def _drift(self) -> Array:
-        """How far the prediction lies from `center`, when all the lags are there."""
+        """The prediction less `center`, `(..., d)`, when all the earlier values equal `center`."""
         center = lax.stop_gradient(self.center)
         return self.lag_regression.drift(jnp.tile(center, self.order), center)
 
@@ -172,6 +173,7 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
         return _WhitenedAutoregression(**fields, turn=jnp.zeros_like(self._slopes))
 
     def declared_fields(self) -> list[Declared]:
+        """Fix the sizes of the axes that depend on the order, which may be 0."""
         order = self.coefficients.shape[self.intercept.ndim - 1 :][:1]
         return refined(
             super().declared_fields(),
@@ -182,7 +184,7 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
 
     def check_shapes(self, batch: tuple[int, ...]) -> None:
         super().check_shapes(batch)
-        _checked_given(self.given, self.order)
+        checked_given(self.given, self.order)
 
     def data_support(self) -> Support:
         d = self.intercept.shape[-1]
@@ -192,14 +194,25 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
         return AutoregressionEStep(self, form)
 
     def block_m_step(self, statistics: Statistics) -> tuple["Autoregression", Diagnostics]:
-        """A regime in which no sequence begins takes the `start` of all the others."""
-        found, center, diagnostics = self.lag_regression.m_step(statistics.pairs, prior_of(self))
+        """Return the weighted least-squares fit of each scored position on those before it.
+
+        With `x` for the earlier values and `e` for the current residuals, the slopes change by
+        `B = inverse(Cov(x)) Cov(x, e)` and the intercept by `mean(e) - mean(x) @ B`. The noise
+        becomes `Cov(e) - Cov(e, x) @ B`. `LagRegression.m_step` does that, and renews `center` and
+        `whitening`.
+
+        `start` becomes the weighted mean of the values before each sequence's first scored
+        position. A regime in which no sequence begins takes that mean over all the others.
+        """
+        regression, center, diagnostics = self.lag_regression.m_step(
+            statistics.pairs, prior_of(self)
+        )
         sums, counts = statistics.starts, statistics.sequences
         before = self.start.reshape(sums.shape)
         start = ratio(sums, counts, ratio(sums.sum(0)[None], counts.sum(0)[None], before))
         start = start.reshape(self.start.shape)
-        derived = {"center": center, "start": start, "whitening": found.whitening}
-        return self._holding_regression(found).with_parameters(derived), diagnostics
+        derived = {"center": center, "start": start, "whitening": regression.whitening}
+        return self._holding_regression(regression).with_parameters(derived), diagnostics
 
     @property
     def shrinkable_covariance(self) -> Array:
@@ -211,24 +224,34 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
     def recentred_statistics(
         self, statistics: Statistics, previous: "Autoregression"
     ) -> Statistics:
+        """Reset the pairs to what an M-step leaves: white lags, and residuals of `noise`."""
         pairs = white_moments(statistics.pairs.share, self._slopes.shape[1], self.noise)
         return statistics._replace(pairs=pairs)
 
     def _standardized_residuals(self, values: Array) -> Array:
-        """Of one model, `(rows, positions, d)`, with NaN where a position is not scored."""
-        found = AutoregressionEStep(as_stack(self)).positions(values)
-        residuals = found.residuals.reshape(*found.is_scored.shape, -1)
+        """Return a lone model's residuals over the noise's deviations, `(rows, positions, d)`.
+
+        `values` holds sequences, or an HMM's windows. A position that is not scored gives NaN.
+        """
+        positions = AutoregressionEStep(as_stack(self)).positions(values)
+        residuals = positions.residuals.reshape(*positions.is_scored.shape, -1)
         deviations = jnp.sqrt(diagonal(self.noise))[None, None]
-        return jnp.where(found.is_scored[..., None], residuals, jnp.nan) / deviations
+        return jnp.where(positions.is_scored[..., None], residuals, jnp.nan) / deviations
 
     def standardized_change(self, change: "Autoregression") -> "Autoregression":
+        """Measure `change` by its effect on predictions, since the lags are correlated."""
         shift, slopes = self.lag_regression.standardized(change.intercept, change._slopes)
         shift, noise = standardized_normal(self.noise, shift, change.noise)
-        found = Autoregression(shift, self._as_coefficients(slopes), noise, self.given)
-        return found.with_covariance_prior(*change.covariance_prior)
+        standardized = Autoregression(
+            intercept=shift,
+            coefficients=self._as_coefficients(slopes),
+            noise=noise,
+            given=self.given,
+        )
+        return standardized.with_covariance_prior(*change.covariance_prior)
 
     def moved_by_free(self, free: Free) -> "Autoregression":
-        """The coefficients move in the whitened basis, and so turn about the data's mean."""
+        """Move the coefficients on the whitened lags, so that they turn about the data's mean."""
         turn = self._as_slopes(free("coefficients", self.coefficients.shape))
         moved = self._holding_regression(self.lag_regression.turned(turn))
         intercept = move_vectors(free, "intercept", moved.intercept, self.noise)
@@ -237,7 +260,12 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
 
     @property
     def linear_system(self) -> System:
-        """One model, as a state-space model whose state is the latest values, less `center`."""
+        """A lone model in companion form, as a state-space model.
+
+        The state is the latest `order` values, or one if the order is 0, less `center`. A step
+        predicts the newest and shifts the others along, and the sensor reads the newest almost
+        exactly. The first state is vague, about `_first_guess`.
+        """
         d, dtype = len(self.intercept), self.intercept.dtype
         size = max(self.order, 1) * d
         matrix = jnp.eye(size, k=-d, dtype=dtype).at[:d, : self.order * d].set(self._slopes.T)
@@ -250,7 +278,11 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
 
     @property
     def stationary_mean(self) -> tuple[Array, Array]:
-        """The mean `(d,)` of one model, and whether it is stationary, so that it has one."""
+        """The mean `(d,)` of a lone model, and whether it is stationary, so that it has one.
+
+        It is found as a shift from `center`, in units near the noise's deviations. Those are powers
+        of two, so that scaling by them rounds nothing.
+        """
         if not self.order:
             return self.intercept, jnp.bool_(True)
         scales = lax.stop_gradient(jnp.exp2(jnp.round(jnp.log2(diagonal(self.noise)) / 2)))
@@ -260,9 +292,10 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
 
     @property
     def _first_guess(self) -> Array:
-        """What one model takes for values `(order or 1, d)` that are missing as a series begins.
+        """A lone model's guess at values `(order or 1, d)` that are missing as a series begins.
 
-        That is the stationary mean, unless there is none or the fitted data lay far from it.
+        That is the stationary mean. If there is none, or the fitted data lay far from it, it is
+        `start`.
         """
         mean, is_stationary = self.stationary_mean
         if not self.order:
@@ -303,15 +336,20 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
 
 @pytree
 class _WhitenedAutoregression(Autoregression, Adjusted):
-    """The form for derivatives, whose coefficients move by a `turn` on the whitened lags."""
+    """The form for derivatives, whose coefficients move by a `turn` on the whitened lags.
 
-    turn: Any = None
+    The turn stays apart from `coefficients` until `plain_form`, so derivatives never pass through
+    those. `verbs/uncertainty/whitened_form.py` gives the reason.
+    """
+
+    turn: Any = None  # (..., order * d, d): further slopes, on the whitened lags
 
     @property
     def lag_regression(self) -> LagRegression:
         return super().lag_regression._replace(turn=self.turn)
 
     def _holding_regression(self, regression: LagRegression) -> Autoregression:
+        """Return a copy with the turn of `regression`, which is not folded into the slopes."""
         return self.with_parameters({"turn": regression.turn})
 
     def declared_fields(self) -> list[Declared]:
@@ -320,84 +358,3 @@ class _WhitenedAutoregression(Autoregression, Adjusted):
     def plain_form(self) -> Autoregression:
         fields = {name: value for name, value in held(self).items() if name != "turn"}
         return Autoregression(**fields)._holding_regression(self.lag_regression)
-
-
-@dataclasses.dataclass(frozen=True)
-class autoregression(Family[Autoregression], HasPriorOption, HasLags):
-    """The family of `Autoregression` models, whose likelihood takes first positions as given.
-
-    Data is `(n, length, d)`, a list of sequences `(length, d)` of any lengths, or one `(length,)`.
-    A mixture of them clusters sequences, and `hmm(autoregression(order), k)` switches among them.
-
-    Args:
-        order: how many earlier positions each depends on; 0 is white noise.
-        given: as in `Autoregression`. `select` sets it, to score all orders on the same positions.
-
-    >>> x = np.random.default_rng(0).normal(size=5000).cumsum()
-    >>> jp.fit(jax.random.key(0), jp.autoregression(1), x).model.coefficients.round(2).tolist()
-    [[[1.0]]]
-    """
-
-    order: int
-    given: int | None = None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "order", whole_number("order", self.order, 0))
-        object.__setattr__(self, "given", _checked_given(self.given, self.order))
-
-    @property
-    def given_positions(self) -> int:
-        return self.order if self.given is None else self.given
-
-    def conditioned_on_lags(self, lags: int) -> "autoregression":
-        return autoregression(self.order, None if lags == self.order else lags)
-
-    def data_support(self) -> Support:
-        return Support.of_series(REALS, lags=self.given_positions)
-
-    def _table(self, values: Array, weights: Array) -> tuple[Array, Array, int]:
-        """The windows as rows, their weights, and the columns of a position."""
-        rows = as_windows(values, self.given_positions)
-        table, d = (
-            rows.reshape(-1, rows.shape[2]),
-            (rows.shape[2] - 1) // (1 + self.given_positions),
-        )
-        return table, jnp.repeat(weights, rows.shape[1], -1), d
-
-    def _least_squares(self, table: Array, weights: Array, d: int) -> Autoregression:
-        """Fit a stack of models to the windows in `table`, under `weights` `(k, windows)`."""
-        mean = group_means(table[:, :d], weights)
-        variances = column_variances(table[:, :d], weights.sum(0))[None] + variance_floor(mean**2)
-        slopes = jnp.zeros((len(mean), self.order, d, d), mean.dtype)
-        white = Autoregression(mean, slopes, diagonal_matrix(variances), self.given, mean)
-
-        def step(_: Array, model: Autoregression) -> Autoregression:
-            e_step = model.block_e_step()
-            return model.block_m_step(e_step.statistics(e_step.infer(Block(table))[1], weights))[0]
-
-        return loops.fori_loop(0, _START_STEPS, step, white)
-
-    def start_features(self, block: Block, weights: Array) -> Array:
-        """Of a position, as of a regression's row. A sequence has the means, and their sizes."""
-        table, each, d = self._table(block.values, weights)
-        e_step = AutoregressionEStep(self._least_squares(table, each[None], d))
-        found = e_step.positions(table)
-        earlier = jnp.where(found.is_scored, e_step.regression.whitened(found.earlier)[0], 0)
-        residuals = jnp.where(found.is_scored, found.residuals[0], jnp.nan)
-        features = regression().start_features(Block(residuals, earlier), each)
-        if block.values.ndim == 2:
-            return features
-        features = jnp.concatenate([features, abs(features[:, :d])], 1)
-        return standardize(
-            jnp.nanmean(features.reshape(len(weights), -1, features.shape[1]), 1), weights
-        )
-
-    def block_start(self, key: Array, sample: Sample) -> Autoregression:
-        if sample.values.ndim == 3 and sample.values.shape[1] <= self.given_positions:
-            raise ValueError(
-                f"no sequence of x is longer than the {self.given_positions} position(s) that are given"
-            )
-        overall = sample.weights.sum(0, keepdims=True)
-        shares = ratio(sample.weights.sum(1, keepdims=True), overall.sum(), 1.0)
-        smoothed = sample.weights + _START_SMOOTHING * jnp.maximum(shares, 0.01) * overall
-        return self._least_squares(*self._table(sample.values, smoothed))

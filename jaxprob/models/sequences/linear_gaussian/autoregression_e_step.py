@@ -1,6 +1,9 @@
-"""The E-step of stacked autoregressions.
+"""The E-step of a stack of `k` autoregressions, which `autoregression.py` makes.
 
-A block holds sequences `(rows, length, d)`, or under an HMM the `marked_windows` of positions.
+A block holds sequences `(rows, length, d)`. Under an HMM each row is instead the *window* of one
+position: its values, those before it, and a flag for a sequence's first (`marked_windows` in
+`numerics/lags.py`). A position is *scored* if its window is complete. Nothing is hidden, so the
+E-step only sums residuals, against the whitened lags that `lag_regression.py` explains.
 """
 
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -30,6 +33,8 @@ if TYPE_CHECKING:
 
 
 class Statistics(NamedTuple):
+    """The weighted sums that `Autoregression.block_m_step` takes."""
+
     pairs: Moments  # of (whitened earlier values, residual), over the scored positions
     sequences: Array  # (k, 1): the weight of the positions that are the first scored of a sequence
     starts: Array  # (k, order * d): the weighted sum of the values before those
@@ -38,13 +43,19 @@ class Statistics(NamedTuple):
 class Positions(NamedTuple):
     """The `n = rows * positions` positions of a block, with zeros where one is not scored."""
 
-    earlier: Array  # (1, n, order * d)
-    residuals: Array  # (k, n, d)
-    is_scored: Array  # (rows, positions)
+    earlier: Array  # (1, n, order * d): the values before each, the latest first
+    residuals: Array  # (k, n, d): each value less each model's prediction of it
+    is_scored: Array  # (rows, positions): whether a position's window is complete
     is_first: Array  # (n,): 1 at the first scored position of each sequence, and otherwise 0
 
 
 class AutoregressionEStep(EStep):
+    """Scores each position by the normal density of its residual.
+
+    `factor` `(k, d, d)` is the inverse Cholesky factor of the noise. Under `form.expanded`, the
+    residuals come from the faster `CentredRegression`.
+    """
+
     def __init__(self, model: "Autoregression", form: Form = COMPLETE) -> None:
         (k, d), self.model, self.factor = model.intercept.shape, model, factor_of(model.noise)
         self.regression: LagRegression | CentredRegression = model.lag_regression
@@ -55,6 +66,7 @@ class AutoregressionEStep(EStep):
         self.row_cost = d * self.entry_cost
 
     def positions(self, values: Array) -> Positions:
+        """Return the lags and residuals of every position of `values`, sequences or windows."""
         model, d = self.model, self.factor.shape[1]
         windows = as_windows(values, model.given_positions)
         is_scored = ~jnp.isnan(windows[..., 0])
@@ -62,38 +74,57 @@ class AutoregressionEStep(EStep):
         earlier = table[..., d : (1 + model.order) * d]
         residuals = self.regression.residuals(earlier, table[..., :d])
         residuals = jnp.where(is_scored.reshape(1, -1, 1), residuals, 0)
-        return Positions(earlier, residuals, is_scored, table[0, :, -1])
+        return Positions(earlier, residuals, is_scored, is_first=table[0, :, -1])
 
     def infer(self, block: Block) -> tuple[Array, Any]:
-        found, (k, d, _) = self.positions(block.values), self.factor.shape
-        squares = (matmul(found.residuals, self.factor.mT) ** 2).sum(2)
+        """Return `(k, rows)`: the sum of `log N(residual | 0, noise)` over scored positions.
+
+        What it hands on as hidden is the pair (values, `Positions`).
+        """
+        positions, (k, d, _) = self.positions(block.values), self.factor.shape
+        squares = (matmul(positions.residuals, self.factor.mT) ** 2).sum(2)
         scores = -(squares + log_determinant(self.factor)[:, None] + d * LOG_TWO_PI) / 2
-        scores = jnp.where(found.is_scored[None], scores.reshape(k, *found.is_scored.shape), 0)
-        return long_sum(scores), (block.values, found)
+        scores = jnp.where(
+            positions.is_scored[None], scores.reshape(k, *positions.is_scored.shape), 0
+        )
+        return long_sum(scores), (block.values, positions)
 
     def statistics(self, hidden: Any, responsibilities: Array) -> Statistics:
-        found: Positions = hidden[1]
-        weights = (responsibilities[..., None] * found.is_scored[None]).reshape(
+        """Return sums over the scored positions, each under its row's responsibility `r`.
+
+        With `v = (whitened earlier values, residual)`, `pairs` holds `sum r`, `sum r v` and
+        `sum r v v'`. `sequences` and `starts` hold `sum r` and `sum r * earlier values`, over only
+        the first scored position of each sequence.
+        """
+        positions: Positions = hidden[1]
+        weights = (responsibilities[..., None] * positions.is_scored[None]).reshape(
             len(self.factor), -1
         )
-        vectors = jnp.concatenate([self.regression.whitened(found.earlier), found.residuals], 2)
-        openings = weights * found.is_first[None]
+        vectors = jnp.concatenate(
+            [self.regression.whitened(positions.earlier), positions.residuals], 2
+        )
+        openings = weights * positions.is_first[None]
         return Statistics(
-            weighted_moments(vectors, weights),
-            openings.sum(1, keepdims=True),
-            matmul(openings, found.earlier[0]),
+            pairs=weighted_moments(vectors, weights),
+            sequences=openings.sum(1, keepdims=True),
+            starts=matmul(openings, positions.earlier[0]),
         )
 
     def finish(self, statistics: Statistics) -> Statistics:
+        """Whiten the sums of the lags, if the expanded form has only centred them."""
         if isinstance(self.regression, LagRegression):
             return statistics
         return statistics._replace(pairs=self.regression.finish(statistics.pairs))
 
     def sampler(self, length: int | None) -> Sampler:
-        """Draw the recipes of positions, which the caller unrolls from the values that it chooses.
+        """Return a sampler of recipes, which the caller unrolls from the values that it chooses.
 
-        Without a length, each row is one position of an HMM. A fitted regime then begins where the
-        data did, since a switching series need never come near that regime's own mean.
+        A *recipe* holds all that makes a position from those before it, its noise included
+        (`recipe_of` in `numerics/lags.py`). A sequence begins at the stationary mean if there is
+        one, and otherwise at the model's `start`.
+
+        Without a `length`, each row is one position of an HMM. A fitted regime then begins where
+        the data did, since a switching series need never come near that regime's own mean.
         """
         model, regression = self.model, self.model.lag_regression
         (k, d), is_fitted = model.intercept.shape, is_measured(model.whitening)[:, None]
@@ -104,10 +135,11 @@ class AutoregressionEStep(EStep):
         drift, roots = regression.drift(jnp.tile(level, model.order), level), cholesky(model.noise)
 
         def draw(key: Array, component: Array, covariates: Array | None) -> Array:
+            """Return recipes `(rows, length, size)`, or `(rows, size)` for single positions."""
             shape = len(component), 1 if length is None else length
             normal = jax.random.normal(key, (*shape, d), drift.dtype)
             added = drift[component, None] + einsum("rij,rtj->rti", roots[component], normal)
-            fixed = (part[component, None] for part in (level, start, regression.slopes))
+            fixed = (array[component, None] for array in (level, start, regression.slopes))
             recipes = recipe_of(added, *fixed)
             return recipes[:, 0] if length is None else recipes
 
@@ -118,6 +150,10 @@ class AutoregressionEStep(EStep):
         return unrolled(recipes, self.factor.shape[1], given)
 
     def _smoother(self, hidden: Any) -> EStep:
+        """Return the E-step of the models' state-space form, which can fill gaps.
+
+        Its methods for that read only the values in `hidden`. Raise if those are an HMM's windows.
+        """
         if hidden[0].ndim == 2:
             raise NotDefined(
                 "a switching autoregression cannot fill gaps: impute from one autoregression, or "

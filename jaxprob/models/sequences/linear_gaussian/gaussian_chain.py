@@ -1,4 +1,14 @@
-"""Chains of vectors with linear-Gaussian steps."""
+"""`GaussianChain`, a chain of observed vectors with linear-Gaussian steps, and its family.
+
+`gaussian_chain_e_step.py` has its E-step, and the verbs of `markov/` query it through `dynamics`.
+Unlike an autoregression, it also models the first state, and integrates missing values out.
+
+A *move* goes from one position of a sequence to the next, and a *step* is the parameters that it
+follows. A *homogeneous* chain has one step for all moves; otherwise `transition`, `offset` and
+`noise` have an axis of `steps`. In fitting the model is *stacked*, with a leading axis of `k`
+components. Each step is a `LagRegression`, and `lag_regression.py` explains its *whitening*, its
+*turn* and its statistics, the *pairs*.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -59,9 +69,9 @@ from jaxprob.runtime.errors import one_of
 
 # Each group of a start borrows this share of the weight from a chain that is common to all.
 _START_SHRINKAGE = 0.02
-# That chain is fitted to all the groups if they hold this many whole moves for each coefficient.
+# The common chain is fitted to all the groups if they hold over this many times `d + 1` moves.
 _ENOUGH_MOVES = 5
-# It takes this many steps: the first finds the whitening, and the second solves in it.
+# That fit takes this many steps: the first finds the whitening, and the second solves in it.
 _POOLED_STEPS = 2
 # The variances of an imaginary first state are raised by this many times their rounding.
 _IMAGINARY_LIFT = 64
@@ -112,7 +122,11 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
 
     @property
     def lag_regression(self) -> LagRegression:
-        """Until it is fitted, the states are taken to lie about the first one's mean."""
+        """The steps, as regressions of each state on the one before.
+
+        Until the chain is fitted, the whitening is a guess: that the states lie about
+        `initial_mean`, with the covariance `initial_covariance + noise`.
+        """
         mean, covariance = self.initial_mean, self.initial_covariance
         if not self._is_homogeneous:
             mean, covariance = mean[..., None, :], covariance[..., None, :, :]
@@ -120,7 +134,7 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
         return LagRegression(self.offset, self.transition.mT, self.noise, whitening)
 
     def _with_axis_of_steps(self, tree: Any) -> Any:
-        """Give the arrays of a stack's steps the axes `(k, steps)`, or `(k, 1)` if all are one."""
+        """Give the arrays of a stack's steps the axes `(k, steps)`, or `(k, 1)` if homogeneous."""
         return jax.tree.map(lambda array: array[:, None], tree) if self._is_homogeneous else tree
 
     def _holding_regression(self, regression: LagRegression) -> "GaussianChain":
@@ -137,10 +151,12 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
 
     @property
     def dynamics(self) -> Dynamics:
+        """The parameters as `kalman.py` takes them."""
         steps = Step(self.transition, self.offset, self.noise)
         return Dynamics(self.initial_mean, self.initial_covariance, steps)
 
     def declared_fields(self) -> list[Declared]:
+        """Give the fields of the steps any axis of steps, and size the prior's axis to match."""
         steps = self.transition.shape[self.initial_mean.ndim - 1 : -2][:1]
         fields = refined(
             super().declared_fields(), whitening=(WHITENING, np.shape(self.whitening)[-2:])
@@ -161,7 +177,10 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
         return jnp.concatenate([self.initial_covariance[..., None, :, :], noise], -3)
 
     def _prior_on(self, covariances: slice) -> Prior | None:
-        """Return a stack's prior on those of its `shrinkable_covariance` covariances, as one flat stack."""
+        """Return a stack's prior on a slice of `shrinkable_covariance`, or `None` if it has none.
+
+        The axes of components and of covariances are made one.
+        """
         if self.prior is None:
             return None
         return merge_axes(Prior(self.prior[:, covariances], self.prior_rows[:, covariances]), 2)
@@ -183,48 +202,79 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
     def block_m_step(
         self, statistics: tuple[Moments, Moments]
     ) -> tuple["GaussianChain", Diagnostics]:
+        """Return the next chains, from the moments of the first states and the pairs of each step.
+
+        The first state takes the weighted mean and covariance of the first states, to which the
+        rule `None` adds an imaginary one. Each step is a least-squares fit. With `x` for the state
+        that is left and `e` for the current residual of the next:
+
+            change      = Cov(e, x) inverse(Cov(x))
+            transition += change
+            offset     += mean(e) - change @ mean(x)
+            noise       = Cov(e) - change @ Cov(x, e)
+        """
         first, pairs = merge_axes(statistics, 2)
         steps = merge_axes(self._with_axis_of_steps(self.lag_regression), 2)
         if self.initial_rule is None and self._is_homogeneous:
-            d, (mean, root) = self.offset.shape[1], Spread.of(steps.whitening)
-            whitened = pairs._replace(first=pairs.first[:, :d], second=pairs.second[:, :d, :d])
-            states = transformed(whitened, root, mean - self.initial_mean)
-            # Columns that share a trend would make this spread singular, though the noise is not.
-            lift = _IMAGINARY_LIFT * rounding_of(diagonal(states.second))
-            states = states._replace(second=states.second + diagonal_matrix(lift))
-            first = with_imaginary_start(first, states)
+            first = with_imaginary_start(first, self._visited_states(pairs, steps.whitening))
         if prior := self._prior_on(slice(1)):
             first = prior.added_to(first)
         initial, of_first = Ellipsoids(self.initial_mean, self.initial_covariance).m_step(
             first, False
         )
-        found, _, of_steps = steps.m_step(pairs, self._prior_on(slice(1, None)))
-        found = jax.tree.map(lambda new, old: new.reshape(old.shape), found, self.lag_regression)
+        regression, _, of_steps = steps.m_step(pairs, self._prior_on(slice(1, None)))
+        regression = jax.tree.map(
+            lambda new, old: new.reshape(old.shape), regression, self.lag_regression
+        )
         changes = {
             "initial_mean": initial.mean,
             "initial_covariance": initial.covariance,
-            "whitening": found.whitening,
+            "whitening": regression.whitening,
         }
-        return self._holding_regression(found).with_parameters(changes), of_first + of_steps
+        return self._holding_regression(regression).with_parameters(changes), of_first + of_steps
+
+    def _visited_states(self, pairs: Moments, whitening: Array) -> Moments:
+        """Return the moments of all the states that a move leaves, about `initial_mean`.
+
+        They are the inputs of a homogeneous stack's `pairs`, with the `whitening` undone.
+        """
+        d, (mean, root) = self.offset.shape[1], Spread.of(whitening)
+        whitened = pairs._replace(first=pairs.first[:, :d], second=pairs.second[:, :d, :d])
+        states = transformed(whitened, root, mean - self.initial_mean)
+        # Columns that share a trend would make this spread singular, though the noise is not.
+        lift = _IMAGINARY_LIFT * rounding_of(diagonal(states.second))
+        return states._replace(second=states.second + diagonal_matrix(lift))
 
     def recentred_statistics(
         self, statistics: tuple[Moments, Moments], previous: "GaussianChain"
     ) -> tuple[Moments, Moments]:
+        """Move the first states' sums to the new mean, and reset the pairs as an M-step does."""
         first, pairs = statistics
         noise = self._with_axis_of_steps(self.noise)
         pairs = white_moments(pairs.share, noise.shape[-1], noise)
         return first.about((self.initial_mean - previous.initial_mean)[:, None]), pairs
 
     def standardized_change(self, change: "GaussianChain") -> "GaussianChain":
-        first = standardized_normal(
+        """Measure `change` to the first state as a normal's, and to a step by its predictions."""
+        mean, covariance = standardized_normal(
             self.initial_covariance, change.initial_mean, change.initial_covariance
         )
         shift, slopes = self.lag_regression.standardized(change.offset, change.transition.mT)
-        later = standardized_normal(self.noise, shift, change.noise)
-        return GaussianChain(*first, slopes.mT, *later, self.initial_rule, *change.covariance_prior)
+        offset, noise = standardized_normal(self.noise, shift, change.noise)
+        prior, prior_rows = change.covariance_prior
+        return GaussianChain(
+            initial_mean=mean,
+            initial_covariance=covariance,
+            transition=slopes.mT,
+            offset=offset,
+            noise=noise,
+            initial_rule=self.initial_rule,
+            prior=prior,
+            prior_rows=prior_rows,
+        )
 
     def moved_by_free(self, free: Free) -> "GaussianChain":
-        """A step moves in the whitened basis, and so turns about the mean of the states."""
+        """Move each step on the whitened states, so that it turns about the states' mean."""
         turn = free("transition", self.transition.shape).mT
         moved, spread = (
             self._holding_regression(self.lag_regression.turned(turn)),
@@ -263,9 +313,13 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
 
 @pytree
 class _WhitenedChain(GaussianChain, Adjusted):
-    """The form for derivatives, whose transition moves by a `turn` on the whitened states."""
+    """The form for derivatives, whose transition moves by a `turn` on the whitened states.
 
-    turn: Any = None
+    The turn stays apart from `transition` until `plain_form`, so the derivatives of whole moves
+    never pass through that. `verbs/uncertainty/whitened_form.py` gives the reason.
+    """
+
+    turn: Any = None  # shaped as `transition`: further slopes, on the whitened states
 
     @property
     def lag_regression(self) -> LagRegression:
@@ -276,6 +330,7 @@ class _WhitenedChain(GaussianChain, Adjusted):
         return self.plain_form().dynamics
 
     def _holding_regression(self, regression: LagRegression) -> GaussianChain:
+        """Return a copy with the turn of `regression`, which is not folded into the slopes."""
         return self.with_parameters({"turn": regression.turn})
 
     def declared_fields(self) -> list[Declared]:
@@ -315,6 +370,10 @@ class gaussian_chain(Family[GaussianChain], HasPriorOption):
         return Support(REALS, RowShape(order=1, is_by_position=not self.homogeneous))
 
     def start_features(self, block: Block, weights: Array) -> Array:
+        """Return features `(rows, f)` to group sequences by: their level, spread and memory.
+
+        A chain that changes with time takes all the values of a sequence, standardised.
+        """
         x = block.values
         if not self.homogeneous:
             return standardize(x.reshape(len(x), -1), weights)
@@ -324,19 +383,14 @@ class gaussian_chain(Family[GaussianChain], HasPriorOption):
         """Fit each group, with a little weight borrowed from a chain that is common to all.
 
         That keeps a small group away from singular. The common chain has no memory, unless there
-        are groups to tell apart: a trend would then swamp their noise, and make them all alike.
+        are several groups of a homogeneous chain to tell apart. It is then fitted to all the rows,
+        since without memory a trend would swamp the groups' noise, and make them all alike.
         """
         sample = jax.lax.stop_gradient(sample)
-        (_, length, d), k = sample.values.shape, len(sample.weights)
+        d, k = sample.values.shape[2], len(sample.weights)
         overall = sample.weights.sum(0, keepdims=True)
-        table, weights = sample.values.reshape(-1, d), jnp.repeat(overall, length, 1)
-        mean, variances = covariances.start(table, weights, "diag", False)
-        steps, spread = (1,) if self.homogeneous else (1, length - 1), diagonal_matrix(variances)
-        noise, offset = (
-            jnp.broadcast_to(spread, (*steps, d, d)),
-            jnp.broadcast_to(mean, (*steps, d)),
-        )
-        common = GaussianChain(mean, spread, jnp.zeros_like(noise), offset, noise, self.initial)
+        common = self._without_memory(sample.values, overall)
+        mean, spread = common.initial_mean, common.initial_covariance
 
         # Only whole steps count here, so a partly missing state takes its sequence's means.
         is_missing, levels = jnp.isnan(sample.values), jnp.nanmean(sample.values, 1, keepdims=True)
@@ -344,6 +398,7 @@ class gaussian_chain(Family[GaussianChain], HasPriorOption):
         filled = jnp.where(is_missing & ~is_missing.all(2, keepdims=True), levels, sample.values)
 
         def pooled_step(_: Array, chain: GaussianChain) -> GaussianChain:
+            """Take a step of EM on all the rows, but keep the wide first state."""
             following = chain.block_m_step(chain.block_e_step().statistics(filled, overall))[0]
             return dataclasses.replace(following, initial_mean=mean, initial_covariance=spread)
 
@@ -355,9 +410,30 @@ class gaussian_chain(Family[GaussianChain], HasPriorOption):
         chains = jax.tree.map(lambda array: jnp.repeat(array, k, 0), common)
 
         def shrunk(moments: Moments, inputs: int, noise: Array) -> Moments:
+            """Add a little weight of the moments that the common chain itself expects."""
             extra = _START_SHRINKAGE * moments.share.mean((0, 1), keepdims=True)
             return jax.tree.map(jnp.add, moments, white_moments(extra, inputs, noise))
 
         first, pairs = chains.block_e_step().statistics(filled, sample.weights)
         noise = common._with_axis_of_steps(common.noise)
         return chains.block_m_step((shrunk(first, 0, spread[:, None]), shrunk(pairs, d, noise)))[0]
+
+    def _without_memory(self, x: Array, weights: Array) -> GaussianChain:
+        """Return a stack of one chain whose states are independent, and spread as all of `x` is.
+
+        Each has the columns' means and variances under the sequences' `weights` `(1, rows)`.
+        """
+        _, length, d = x.shape
+        table, weights = x.reshape(-1, d), jnp.repeat(weights, length, 1)
+        mean, variances = covariances.start(table, weights, "diag", False)
+        steps, spread = (1,) if self.homogeneous else (1, length - 1), diagonal_matrix(variances)
+        noise = jnp.broadcast_to(spread, (*steps, d, d))
+        offset = jnp.broadcast_to(mean, (*steps, d))
+        return GaussianChain(
+            initial_mean=mean,
+            initial_covariance=spread,
+            transition=jnp.zeros_like(noise),
+            offset=offset,
+            noise=noise,
+            initial_rule=self.initial,
+        )

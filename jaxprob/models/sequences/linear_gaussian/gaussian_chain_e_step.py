@@ -1,7 +1,11 @@
-"""The E-step of stacked linear-Gaussian chains.
+"""The E-step of a stack of `k` linear-Gaussian chains, which `gaussian_chain.py` makes.
 
-A step's statistics are the moments of the pair (whitened previous state, residual), as
-`lag_regression.py` explains.
+A block `x` is `(rows, length, d)`, with NaN for missing values. Positions after the last observed
+one are padding. A *move* goes from one position to the next, and is *whole* if both are observed in
+full. A *step* is the parameters that a move follows: a homogeneous chain has one for all moves.
+
+A step's statistics are its *pairs*: the `Moments` of (whitened previous state, residual), as
+`lag_regression.py` explains. The functions here take one chain, and the class maps them over `k`.
 """
 
 from typing import Any, NamedTuple
@@ -30,7 +34,7 @@ from jaxprob.protocol.e_step import EStep, Form, Hard, Sampler
 class Chain(NamedTuple):
     """One chain, in the two forms that the E-step uses."""
 
-    dynamics: Dynamics
+    dynamics: Dynamics  # for the Kalman smoother
     steps: LagRegression | CentredRegression  # with an axis of steps, of length 1 if they are alike
 
     @property
@@ -38,7 +42,7 @@ class Chain(NamedTuple):
         return self.dynamics.steps.matrix.ndim == 2
 
     def by_step(self, array: Array) -> Array:
-        """Arrange `(rows, moves, ...)` as `(steps, n, ...)`, to match the axis of `steps`."""
+        """Arrange `(rows, moves, ...)` as `(steps, n, ...)`, with the `n` moves of each step."""
         if self.is_homogeneous:
             return array.reshape(1, array.shape[0] * array.shape[1], *array.shape[2:])
         return array.swapaxes(0, 1)
@@ -48,13 +52,16 @@ class Chain(NamedTuple):
         return tree if self.is_homogeneous else jax.tree.map(lambda array: array[:count], tree)
 
     def residuals(self, x: Array) -> Array:
-        """Return those of the moves in `x` `(rows, length, d)`, arranged `by_step`."""
+        """Return the residuals `(steps, n, d)` of the moves in `x`, arranged `by_step`."""
         steps = self.first_steps(self.steps, x.shape[1] - 1)
         return steps.residuals(self.by_step(x[:, :-1]), self.by_step(x[:, 1:]))
 
 
 def _whole(x: Array) -> tuple[Array, Array, Array]:
-    """`x` without NaN, and which first states and which steps are observed whole."""
+    """Return `x` with zeros for NaN, and flags for the whole first states and the whole moves.
+
+    The flags are `(rows,)` and `(rows, length - 1)`.
+    """
     is_whole = ~jnp.isnan(x).any(2)
     return jnp.nan_to_num(x), is_whole[:, 0], is_whole[:, :-1] & is_whole[:, 1:]
 
@@ -63,6 +70,7 @@ def _score(chain: Chain, x: Array) -> Array:
     """Return the log-density `(rows,)` of the first states and the moves that `x` holds whole."""
 
     def log_densities(covariances: Array, deviations: Array) -> Array:
+        """Return normal log-densities `(steps, n)` of `deviations` `(steps, n, d)` from zero."""
         factors = factor_of(covariances)
         constant = log_determinant(factors)[:, None] + d * LOG_TWO_PI
         return -((matmul(deviations, factors.mT) ** 2).sum(2) + constant) / 2
@@ -78,7 +86,8 @@ def _score(chain: Chain, x: Array) -> Array:
 def _score_at_gaps(chain: Dynamics, x: Array) -> Array:
     """Return the log-density `(rows,)` of the positions that `_score` leaves out.
 
-    The filter could score them all, but beside a trend its predictions lose digits.
+    The filter gives each of them, given all that is observed before it. It could score the others
+    too, but beside a trend its predictions lose digits.
     """
 
     def of_sequence(row: Array, is_left_out: Array) -> Array:
@@ -94,7 +103,9 @@ def _uncertainty_of_pairs(
 ) -> Array:
     """Return the covariance `(steps, 2 d, 2 d)` of (whitened previous state, residual).
 
-    It follows from those of the `earlier` state, of that with the next, and of the `later` one.
+    The residual is `x[t + 1] - x[t] @ slopes` less a constant. So the result is linear in
+    `earlier = Cov(x[t])`, `lagged = Cov(x[t], x[t + 1])` and `later = Cov(x[t + 1])`, which may
+    therefore be weighted sums over moves. Each is `(steps, d, d)`.
     """
     factor, slopes = steps.whitening[..., 1:], steps.slopes
     cross = lagged - matmul(earlier, slopes)
@@ -106,9 +117,16 @@ def _uncertainty_of_pairs(
 def sufficient_statistics(
     chain: Chain, x: Array, weights: Array, uncertainty: Any = None
 ) -> tuple[Moments, Moments]:
-    """Sum the first states and the moves that `x` holds whole. Both get an axis of steps.
+    """Return one chain's moments of the first states, and of the pairs of each step.
 
-    `uncertainty` is the covariance of each state, and that with the next.
+    They are `sum w`, `sum w v` and `sum w v v'`, under the sequences' `weights` `(rows,)`. For a
+    first state `v = x[0] - initial_mean`, and for a move
+    `v = (whitened x[t], residual of x[t + 1])`. Only what `x` holds whole is counted. Both results
+    have a leading axis of steps, which for the first states has length 1.
+
+    If gaps were filled with conditional means, `uncertainty` holds the covariance of each state and
+    that of each state with the next, as `_completed` gives them. They are added to `sum w v v'`,
+    which makes it an expectation.
     """
     x, has_first, has_step = _whole(x)
     steps = chain.first_steps(chain.steps, x.shape[1] - 1)
@@ -118,21 +136,27 @@ def sufficient_statistics(
     pairs = weighted_moments(vectors, of_moves)
     if uncertainty is not None:
         covariances, lagged = uncertainty
-        each = map(chain.by_step, (covariances[:, :-1], lagged, covariances[:, 1:]))
-        more = _uncertainty_of_pairs(steps, *(einsum("sn,snij->sij", of_moves, a) for a in each))
+        by_step = map(chain.by_step, (covariances[:, :-1], lagged, covariances[:, 1:]))
+        more = _uncertainty_of_pairs(steps, *(einsum("sn,snij->sij", of_moves, a) for a in by_step))
         pairs = pairs._replace(second=pairs.second + more)
         more = einsum("sn,nij->sij", of_first, covariances[:, 0])
         first = first._replace(second=first.second + more)
+    # A chain that changes with time may have steps that these sequences do not reach.
     unused = len(jax.tree.leaves(chain.steps)[0]) - len(pairs.share)
     return first, jax.tree.map(lambda a: jnp.pad(a, [(0, unused)] + [(0, 0)] * (a.ndim - 1)), pairs)
 
 
 def _smooth(chain: Dynamics, x: Array) -> tuple[Array, Array, Array]:
+    """Return `kalman.smooth` of each row of `x`."""
     return jax.vmap(kalman.smooth, (None, 0))(chain, x)
 
 
 def _completed(chain: Dynamics, x: Array) -> tuple[Array, Any]:
-    """`x` with conditional means for the values missing before its end, and their uncertainty."""
+    """Return `x` with conditional means in its gaps, and their uncertainty. Padding stays NaN.
+
+    The uncertainty is the covariances `(rows, length, d, d)` of the states, and those
+    `(rows, length - 1, d, d)` of each state with the next.
+    """
     means, *uncertainty = _smooth(chain, x)
     return jnp.where(before_padding(~jnp.isnan(x).all(2))[..., None], means, jnp.nan), uncertainty
 
@@ -143,7 +167,11 @@ class GaussianChainEStep(EStep):
     def __init__(
         self, chains: Dynamics, steps: LagRegression, is_fitted: Array, form: Form, hard: Hard
     ) -> None:
-        """`steps` has the axes `(k, steps or 1)`, as has `is_fitted`."""
+        """Take a stack of chains, both as `Dynamics` and as the regressions of their `steps`.
+
+        `steps` has the leading axes `(k, steps or 1)`. So has `is_fitted`, which flags the
+        whitenings that a fit has measured.
+        """
         self.chains, self.form, self.hard = chains, form, hard
         self.steps: LagRegression | CentredRegression = steps
         if form.expanded and not form.missing:
@@ -153,6 +181,10 @@ class GaussianChainEStep(EStep):
         self.row_cost, self.entry_cost = 0, k * (12 * d if form.missing else 6)
 
     def infer(self, block: Block) -> tuple[Array, Array]:
+        """Return the log-densities `(k, rows)` of what is observed, and the values themselves.
+
+        Under `hard.missing` they are those of the sequences with conditional means in their gaps.
+        """
         x = block.values
 
         def score(chain: Chain) -> Array:
@@ -164,18 +196,26 @@ class GaussianChainEStep(EStep):
         return jax.vmap(score)(Chain(self.chains, self.steps)), x
 
     def statistics(self, hidden: Array, responsibilities: Array) -> tuple[Moments, Moments]:
-        def of(chain: Chain, weights: Array) -> tuple[Moments, Moments]:
+        """Return each chain's `sufficient_statistics`, with gaps filled by its own smoother.
+
+        The axes are `(k, 1)` for the first states, and `(k, steps or 1)` for the pairs. Hard EM
+        leaves out the uncertainty of the filled values.
+        """
+
+        def of_chain(chain: Chain, weights: Array) -> tuple[Moments, Moments]:
             x, spread = _completed(chain.dynamics, hidden) if self.form.missing else (hidden, None)
             return sufficient_statistics(chain, x, weights, None if self.hard.missing else spread)
 
-        return jax.vmap(of)(Chain(self.chains, self.steps), responsibilities)
+        return jax.vmap(of_chain)(Chain(self.chains, self.steps), responsibilities)
 
     def finish(self, statistics: tuple[Moments, Moments]) -> tuple[Moments, Moments]:
+        """Whiten the sums of the previous states, if the expanded form has only centred them."""
         if isinstance(self.steps, LagRegression):
             return statistics
         return statistics[0], self.steps.finish(statistics[1])
 
     def _simulate(self, key: Array, rows: int, length: int) -> Array:
+        """Return sequences `(k, rows, length, d)` from every chain, made from the same noise."""
         normal = jax.random.normal(
             key, (rows, length, self.chains.mean.shape[1]), self.chains.mean.dtype
         )
@@ -189,11 +229,17 @@ class GaussianChainEStep(EStep):
         return draw
 
     def fill(self, hidden: Array, responsibilities: Array) -> Array:
+        """Return the smoothed means `(rows, length, d)`, averaged over the chains."""
         means = jax.vmap(_smooth, (0, None))(self.chains, hidden)[0]
         return einsum("kr,krtd->rtd", responsibilities, means)
 
     def fill_at_random(self, key: Array, hidden: Array, component: Array) -> Array:
-        # A free draw, moved by the smoothed difference between the data and itself.
+        """Return a draw `(rows, length, d)` of each sequence, given its observed values.
+
+        It is a free draw plus the smoothed difference between the data and that draw. The
+        difference has a mean of zero, so it is smoothed under a chain with no first mean and no
+        offsets.
+        """
         draws = self._simulate(key, *hidden.shape[:2])
         steps = self.chains.steps._replace(offset=jnp.zeros_like(self.chains.steps.offset))
         centred = self.chains._replace(mean=jnp.zeros_like(self.chains.mean), steps=steps)

@@ -1,7 +1,12 @@
-"""Passes along one sequence `(length, d)` of one linear-Gaussian chain. NaN is missing.
+"""Kalman's filter and smoother, along one sequence `(length, d)` of one linear-Gaussian chain.
 
-The chain is observed directly, or through a `Sensor`. Covariances depend only on which entries are
-seen, so they take a pass of their own, which sequences without gaps share.
+The E-steps of this folder map them over models and rows, and the verbs of `markov/` call them too.
+The chain's state is observed through a `Sensor`, or directly where `sensor` is `None`. NaN is a
+missing value, and `seen` holds 1.0 for each observed entry and 0.0 for the others.
+
+A *surprise* is an observation less its prediction: the innovation. Covariances depend only on which
+entries are seen, so they take a pass of their own (`gains_of`), which sequences without gaps share.
+The means then `follow`.
 """
 
 from collections.abc import Callable
@@ -30,27 +35,31 @@ from jaxprob.numerics.functions.special import LOG_TWO_PI
 class Step(NamedTuple):
     """`next = matrix @ previous + offset`, plus centred noise of this covariance."""
 
-    matrix: Array
-    offset: Array
-    noise: Array
+    matrix: Array  # (states, states)
+    offset: Array  # (states,)
+    noise: Array  # (states, states)
 
     def carry(self, mean: Array, covariance: Array) -> tuple[Array, Array]:
-        """The moments one step on."""
+        """Return the mean and the covariance of the state one step on."""
         predicted = matmul(matmul(self.matrix, covariance), self.matrix.T) + self.noise
         return matmul(self.matrix, mean) + self.offset, (predicted + predicted.T) / 2
 
 
 class Dynamics(NamedTuple):
-    """The first state's moments, and one step or a stack of them."""
+    """A chain of states: the distribution of the first, and the steps that follow."""
 
-    mean: Array
-    covariance: Array
-    steps: Step
+    mean: Array  # (states,), of the first state
+    covariance: Array  # (states, states), of the first state
+    steps: Step  # one for all moves, or with a leading axis of steps if the chain changes with time
 
     def scan(
         self, visit: Callable[..., Any], carry: Any, inputs: Any, reverse: bool = False
     ) -> Any:
-        """Scan `visit(carry, step, input)` over the first steps, and past the last over zeros."""
+        """Scan `visit(carry, step, input)` over the first steps, one for each input.
+
+        There may be one input more than the chain has steps, as when each position has one. The
+        last then gets a step of zeros.
+        """
         count, is_shared = len(jax.tree.leaves(inputs)[0]), self.steps.matrix.ndim == 2
 
         def first(array: Array) -> Array:
@@ -65,11 +74,12 @@ class Dynamics(NamedTuple):
 
 
 def prepend(first: Any, rest: Any) -> Any:
+    """Return the arrays of `rest` with those of `first` put in front, along the leading axis."""
     return jax.tree.map(lambda one, others: jnp.concatenate([one[None], others]), first, rest)
 
 
 def moments(chain: Dynamics, length: int) -> tuple[Array, Array]:
-    """Means `(length, d)` and covariances `(length, d, d)`."""
+    """Return the means `(length, d)` and covariances `(length, d, d)`, with nothing observed."""
     first = chain.mean, chain.covariance
     return prepend(
         first,
@@ -80,34 +90,48 @@ def moments(chain: Dynamics, length: int) -> tuple[Array, Array]:
 class Sensor(NamedTuple):
     """`x = loadings @ state`, plus centred noise of this covariance."""
 
-    loadings: Array
-    noise: Array
+    loadings: Array  # (d, states)
+    noise: Array  # (d, d)
 
 
 class Gains(NamedTuple):
-    """By position, all that does not depend on the values."""
+    """All that the filter and the smoother need which does not depend on the observed values.
 
-    predicted: Array  # the state's covariance, given the positions before
-    filtered: Array
-    gain: Array  # (states, d): from a surprise to the correction of the state
-    whitening: Array  # (d, d), of a surprise
-    log_volume: Array
-    back: Array  # from a correction of the state to that of the state before
+    The shapes are those of one position. A sequence has a leading axis of `length`.
+    """
+
+    predicted: Array  # (states, states): the state's covariance, given the positions before
+    filtered: Array  # (states, states): its covariance, given this position too
+    gain: Array  # (states, d): Kalman's gain, from a surprise to the correction of the state
+    whitening: Array  # (d, d): the `masked_factor` of the surprise's covariance
+    log_volume: Array  # (): `log det(2 pi S)`, for that covariance `S` of the entries that are seen
+    back: Array  # (states, states): the smoother's gain, from a change here to the state before
 
 
 class Filtered(NamedTuple):
+    """The filter's means. The mean given a position too is `predicted + corrections`."""
+
     predicted: Array  # (length, states): the state's mean, given the positions before
-    corrections: Array  # what each position adds to that
-    log_density: Array
+    corrections: Array  # (length, states): what each position adds to that mean
+    log_density: Array  # (): of the sequence
 
 
 def masked_factor(covariance: Array, seen: Array) -> Array:
-    """The inverse Cholesky factor of the part that is `seen`, among zeros."""
+    """Return the inverse Cholesky factor of the entries of `covariance` that are `seen`.
+
+    It keeps the shape `(d, d)`, with zeros in the other rows and columns.
+    """
     is_seen = outer(seen, seen) > 0
     return factor_of(jnp.where(is_seen, covariance, 0) + diagonal_matrix(1 - seen)) * is_seen
 
 
 def _observed(predicted: Array, sensor: Sensor | None, seen: Array, back: Array) -> Gains:
+    """Return one position's `Gains`, from the state's `predicted` covariance `P` and `seen` `(d,)`.
+
+    With loadings `C` and noise `R`, the surprise has the covariance `S = C P C' + R`, and the gain
+    is `P C' inverse(S)`, both over the entries that are seen. With no sensor, `C` is the identity
+    and `R` is zero, so those entries of the state are known exactly. `back` is only passed on.
+    """
     cross = predicted if sensor is None else matmul(sensor.loadings, predicted)
     spread = predicted if sensor is None else matmul(cross, sensor.loadings.T) + sensor.noise
     whitening = masked_factor(spread, seen)
@@ -122,11 +146,26 @@ def _observed(predicted: Array, sensor: Sensor | None, seen: Array, back: Array)
             matmul(gain, sensor.noise), gain.T
         )
     log_volume = log_determinant(whitening + diagonal_matrix(1 - seen)) + seen.sum() * LOG_TWO_PI
-    return Gains(predicted, (filtered + filtered.T) / 2, gain, whitening, log_volume, back)
+    return Gains(
+        predicted=predicted,
+        filtered=(filtered + filtered.T) / 2,
+        gain=gain,
+        whitening=whitening,
+        log_volume=log_volume,
+        back=back,
+    )
 
 
 def _gains(chain: Dynamics, sensor: Sensor | None, seen: Array, may_settle: bool) -> Gains:
+    """Return the `Gains` of every position, for `seen` `(length, d)`.
+
+    With `may_settle`, a position copies the gains of the one before if those have stopped changing
+    and the same entries are seen. That needs a chain whose steps are all alike.
+    """
+
     def following(before: Gains, step: Step, seen: Array) -> Gains:
+        """Return the next position's gains, with `back = filtered matrix' inverse(predicted)`."""
+        # Only the covariance is wanted, so any vector serves as the mean.
         predicted = step.carry(step.offset, before.filtered)[1]
         factor = factor_of(predicted)
         back = matmul(matmul(factor, matmul(step.matrix, before.filtered)).T, factor)
@@ -134,6 +173,7 @@ def _gains(chain: Dynamics, sensor: Sensor | None, seen: Array, may_settle: bool
         return _observed(predicted, sensor, seen, jnp.where(jnp.isfinite(back), back, 0))
 
     def visit(state: tuple[Gains, Array], step: Step, inputs: tuple[Array, Array]) -> Any:
+        """Find or copy a position's gains, and note whether they have settled within rounding."""
         (before, is_settled), (seen, is_alike) = state, inputs
         work = partial(following, before, step, seen)
         now = loops.cond(is_settled & is_alike, lambda: before, work) if may_settle else work()
@@ -149,13 +189,17 @@ def _gains(chain: Dynamics, sensor: Sensor | None, seen: Array, may_settle: bool
 
 @jax.custom_jvp
 def gains_of(chain: Dynamics, sensor: Sensor | None, seen: Array) -> Gains:
-    """For `seen` `(length, d)`. Once they settle they are copied, for as long as that repeats."""
+    """Return the `Gains` of every position, for `seen` `(length, d)`.
+
+    Once a homogeneous chain's gains settle they are copied, for as long as the same entries are
+    seen.
+    """
     return _gains(chain, sensor, seen, chain.steps.matrix.ndim == 2)
 
 
 @gains_of.defjvp
 def _gains_jvp(primals: Any, tangents: Any) -> Any:
-    """Derivatives may not have settled when the values have."""
+    """Differentiate the full recursion: derivatives may not have settled when the values have."""
     every = partial(_gains, seen=primals[2], may_settle=False)
     return jax.jvp(every, primals[:2], tangents[:2])
 
@@ -163,12 +207,17 @@ def _gains_jvp(primals: Any, tangents: Any) -> Any:
 def follow(
     chain: Dynamics, sensor: Sensor | None, gains: Gains, x: Array, is_scored: Array | bool = True
 ) -> Filtered:
-    """Filter the means of `x`, whose missing values either `gains` allow for or are at its end.
+    """Filter the means of `x`, under `gains` that are known already.
 
-    The log-density is that of the positions where `is_scored` `(length,)`, each given its past.
+    The gains must allow for any missing values, except for whole positions at the end of `x`. The
+    log-density is that of the positions where `is_scored` `(length,)`, each given its past.
     """
 
     def visit(predicted: Array, step: Step, inputs: tuple[Array, ...]) -> Any:
+        """Correct the `predicted` mean by `gain @ surprise`, and predict the next position.
+
+        It outputs the prediction, the correction and the deviance, which is -2 log-density.
+        """
         values, gain, whitening, log_volume = inputs
         is_seen = ~jnp.isnan(values)
         expected = predicted if sensor is None else matmul(predicted, sensor.loadings.T)
@@ -176,42 +225,56 @@ def follow(
         mean = predicted + (correction := matmul(surprise, gain.T))
         mean = jnp.where(is_seen, values, mean) if sensor is None else mean
         deviance = (matmul(surprise, whitening.T) ** 2).sum() + log_volume
-        found = (jnp.where(is_seen.any(), each, 0) for each in (correction, deviance))
-        return matmul(mean, step.matrix.T) + step.offset, (predicted, *found)
+        terms = (jnp.where(is_seen.any(), term, 0) for term in (correction, deviance))
+        return matmul(mean, step.matrix.T) + step.offset, (predicted, *terms)
 
     inputs = x, gains.gain, gains.whitening, gains.log_volume
     predicted, corrections, deviances = chain.scan(visit, chain.mean, inputs)[1]
-    return Filtered(predicted, corrections, -long_sum(jnp.where(is_scored, deviances, 0)) / 2)
+    log_density = -long_sum(jnp.where(is_scored, deviances, 0)) / 2
+    return Filtered(predicted, corrections, log_density)
 
 
 def filtered(chain: Dynamics, sensor: Sensor | None, x: Array) -> tuple[Gains, Filtered]:
+    """Run both passes of the filter over `x`, which may have any entries missing."""
     gains = gains_of(chain, sensor, split_missing(x)[1])
     return gains, follow(chain, sensor, gains, x)
 
 
-def smoothed_means(gains: Gains, found: Filtered) -> Array:
-    """Given the whole sequence, by the recursion of Rauch, Tung and Striebel."""
+def smoothed_means(gains: Gains, means: Filtered) -> Array:
+    """Return the states' means `(length, states)` given the whole sequence.
+
+    This is the recursion of Rauch, Tung and Striebel, on the change from each predicted mean:
+    `change[t] = corrections[t] + back[t + 1] @ change[t + 1]`.
+    """
 
     def visit(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        change = later + inputs[1]
-        return matmul(change, inputs[0].T), change
+        back, correction = inputs
+        change = later + correction
+        return matmul(change, back.T), change
 
-    inputs, none = (gains.back, found.corrections), jnp.zeros_like(found.predicted[0])
-    return found.predicted + loops.scan(visit, none, inputs, reverse=True)[1]
+    inputs, none = (gains.back, means.corrections), jnp.zeros_like(means.predicted[0])
+    return means.predicted + loops.scan(visit, none, inputs, reverse=True)[1]
 
 
 def smoothed_covariances(gains: Gains, weights: Array) -> tuple[Array, Array, Array]:
-    """Of each state; and for each step, of the state it leaves and of that with the next.
+    """Return three arrays of the states' covariances given the whole sequence, with `weights`.
 
-    The recursion is linear. So these are sums over any sequences that share the `gains`, if those
-    that reach each position have the total `weights` `(length,)`.
+        spreads   (length, states, states)       Cov(z[t]), under weights[t]
+        earlier   (length - 1, states, states)   Cov(z[t]), under weights[t + 1], those of its move
+        lagged    (length - 1, states, states)   Cov(z[t], z[t + 1]), under weights[t + 1]
+
+    Weights of 1 give the plain covariances. The recursion is linear, so one pass also gives their
+    sums over sequences of different lengths that share the `gains`. `weights` `(length,)` is then
+    the total weight of the sequences that reach each position.
     """
 
     def weighed(matrices: Array, weights: Array) -> Array:
+        """Return `matrices` times `weights`, with zeros for no weight even after an overflow."""
         return jnp.where(weights[:, None, None] > 0, weights[:, None, None] * matrices, 0)
 
     def visit(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        return matmul(matmul(inputs[0], later + inputs[1]), inputs[0].T), later
+        back, update = inputs
+        return matmul(matmul(back, later + update), back.T), later
 
     inputs = gains.back, weighed(gains.filtered - gains.predicted, weights)
     changes = loops.scan(visit, jnp.zeros_like(gains.back[0]), inputs, reverse=True)[1]
@@ -221,14 +284,18 @@ def smoothed_covariances(gains: Gains, weights: Array) -> tuple[Array, Array, Ar
 
 
 def smooth(chain: Dynamics, x: Array) -> tuple[Array, Array, Array]:
-    """Of a chain that is observed: means, covariances, and each state's with the next."""
-    gains, found = filtered(chain, None, x)
+    """Smooth a chain that is observed directly, with gaps.
+
+    Return `x` with conditional means in its gaps, the covariance `(length, d, d)` of each state,
+    and the covariance `(length - 1, d, d)` of each state with the next.
+    """
+    gains, means = filtered(chain, None, x)
     covariances, _, lagged = smoothed_covariances(gains, jnp.ones_like(x[:, 0]))
-    return jnp.where(jnp.isnan(x), smoothed_means(gains, found), x), covariances, lagged
+    return jnp.where(jnp.isnan(x), smoothed_means(gains, means), x), covariances, lagged
 
 
 def simulate(chain: Dynamics, normal: Array) -> Array:
-    """The sequence that standard normal draws `(length, d)` give."""
+    """Return the sequence of states that the standard normal draws `(length, d)` give."""
     roots = cholesky(chain.steps.noise)
     first = chain.mean + matmul(cholesky(chain.covariance), normal[0])
 
@@ -236,5 +303,6 @@ def simulate(chain: Dynamics, normal: Array) -> Array:
         state = matmul(step.matrix, state) + step.offset + matmul(step.noise, draw)
         return state, state
 
+    # The scan hands each step its `noise`, so the roots travel in that field.
     colored = chain._replace(steps=chain.steps._replace(noise=roots))
     return prepend(first, colored.scan(visit, first, normal[1:])[1])

@@ -1,13 +1,19 @@
 """The regression of a series on its own past, which autoregressions and Gaussian chains share.
 
-The earlier values of a trending or integrated series are nearly collinear, so their normal
-equations are singular in float32. A model therefore keeps a *whitening*: an affine map that gives
-those inputs a mean of zero and unit covariance. The E-step sums the products of the whitened inputs
-and the residuals. The M-step solves for a correction to the coefficients, and renews the whitening
-from the same sums, so it costs no pass of its own. Scores do not depend on it.
+`autoregression.py` and `gaussian_chain.py` each present their parameters as a `LagRegression`, and
+their E-steps and M-steps work through it. It has `p` *inputs*, the earlier values, and `d` outputs.
+Its statistics are *pairs*: the `Moments` of the vector (whitened input, residual), as
+`least_squares.py` describes them.
 
-A model that was built by hand holds zeros in its place, and each step of EM resolves about three
-more digits of the inputs.
+The earlier values of a trending or integrated series are nearly collinear, so their normal
+equations are singular in float32. A model therefore keeps a *whitening* `(p, 1 + p)`: the affine
+map `whitening[:, 0] + whitening[:, 1:] @ inputs`, which makes the inputs *white*, with a mean of
+zero and unit covariance. The M-step solves for a correction to the coefficients, and renews the
+whitening from the same sums, so it costs no pass of its own. Scores do not depend on it.
+
+A model that was built by hand holds a *blank* whitening of zeros, and each step of EM resolves
+about three more digits of the inputs. A *turn* is a further set of slopes on the whitened inputs,
+in which derivatives and free parameters are taken (`verbs/uncertainty/whitened_form.py`).
 """
 
 import dataclasses
@@ -46,7 +52,8 @@ from jaxprob.runtime.tracing import namespace
 WHITENING = Derived(Domain())
 """The domain of a model's field `whitening`, which is neither counted nor moved."""
 
-# The inputs' covariance gets a ridge of this share of their squared resolution.
+# The inputs' covariance gets a ridge of this share of their squared resolution, which is the
+# `variance_floor` of values of their size.
 _RIDGE = 1 / 64
 # A direction in which the ridge is over this share of the variance holds only the data's rounding.
 _MOST_RIDGE = 1 / 17
@@ -125,21 +132,27 @@ class LagRegression(NamedTuple):
 
     @property
     def _deviations(self) -> Array:
+        """The standard deviation `(..., d)` of each output's noise."""
         return jnp.sqrt(diagonal(self.noise))
 
     @property
     def _input_units(self) -> Array:
+        """A rough scale `(..., p)` for each input: the deviation of its column's noise."""
         p, d = self.slopes.shape[-2:]
         return jnp.tile(self._deviations, p // d)
 
     def residuals(self, inputs: Array, outputs: Array) -> Array:
-        """Return the residuals `(..., n, d)`, accurate even where the values dwarf them."""
+        """Return `outputs - intercept - inputs @ slopes`, less any turn's share, as `(..., n, d)`.
+
+        `inputs` is `(..., n, p)`. The sum is compensated, so it is accurate even where the values
+        dwarf the residuals.
+        """
         identity = jnp.eye(self.noise.shape[-1], dtype=self.noise.dtype)
         matrix = jnp.concatenate([jnp.broadcast_to(identity, self.noise.shape), -self.slopes], -2)
         units = jnp.concatenate([self._deviations, self._input_units], -1)
         rows = jnp.concatenate([outputs, inputs], -1)
-        found = compensated_affine(rows, matrix, -self.intercept, units)
-        return found if self.turn is None else found - matmul(self.whitened(inputs), self.turn)
+        errors = compensated_affine(rows, matrix, -self.intercept, units)
+        return errors if self.turn is None else errors - matmul(self.whitened(inputs), self.turn)
 
     def whitened(self, inputs: Array) -> Array:
         """Return `inputs` `(..., n, p)` in the coordinates of the whitening."""
@@ -153,23 +166,25 @@ class LagRegression(NamedTuple):
     def standardized(self, intercept: Array, slopes: Array) -> tuple[Array, Array]:
         """Measure changes to the `intercept` and the `slopes` by their effect on predictions.
 
-        Gives the change at the inputs' mean `(..., d)`, in the units of the outputs, and the slopes
-        on the whitened inputs `(..., p, d)`, in standard deviations of the noise.
+        Return the change at the inputs' mean `(..., d)`, in the units of the outputs, and the
+        change of the slopes on the whitened inputs `(..., p, d)`, in standard deviations of the
+        noise.
         """
         mean, root = Spread.of(self.whitening)
         shift = intercept + einsum("...p,...pd->...d", mean, slopes)
         return shift, matmul(root.mT, slopes) / self._deviations[..., None, :]
 
     def turned(self, free: Array) -> "LagRegression":
-        """Return it with `free` `(..., p, d)`, in units of the noise, added to its `turn`.
+        """Return a copy with `free` `(..., p, d)`, in units of the noise, added to its `turn`.
 
-        The prediction at the inputs' mean stays, and the entries of `free` are about uncorrelated.
+        The prediction at the inputs' mean stays as it is, and estimates of the entries of `free`
+        are about uncorrelated.
         """
         turn = free * self._deviations[..., None, :]
         return self._replace(turn=turn if self.turn is None else self.turn + turn)
 
     def folded(self) -> "LagRegression":
-        """Return it with any `turn` taken into the intercept and the slopes."""
+        """Return the same regression with any `turn` taken into the intercept and the slopes."""
         if self.turn is None:
             return self
         change = matmul(self.whitening.mT, self.turn)
@@ -181,12 +196,22 @@ class LagRegression(NamedTuple):
     ) -> tuple["LagRegression", Array, Diagnostics]:
         """Solve least squares for a stack of `k`, from the moments of (whitened input, residual).
 
-        Also gives the mean `(k, d)` of the latest input, which is a point near the data. Any
-        `prior` acts on the noise.
+        With `x` for the inputs and `e` for the residuals, the update is as follows. It is solved in
+        white coordinates, where `Cov(x)` is the identity.
+
+            change     = inverse(Cov(x)) Cov(x, e)
+            slopes    += change
+            intercept += mean(e) - mean(x) @ change
+            noise      = Cov(e) - Cov(e, x) @ change, plus what rounding the coefficients adds
+
+        Return the next regression, with a whitening renewed from these moments; a point `(k, d)`
+        near the data, which is the mean of the latest input, or of the outputs if there are no
+        inputs; and the diagnostics. Any `prior` acts on the noise.
         """
         (_, p, d), share = self.slopes.shape, pairs.share
         means = ratio(pairs.first, share)
         covariance = ratio(pairs.second, share[..., None]) - outer(means, means)
+        # `left` becomes what least squares leaves of the residuals, and `lost` what rounding adds.
         shift, left = means[:, p:], covariance[:, p:, p:]
         if p:
             inputs = _Inputs.measured(self.whitening, means[:, :p], covariance[:, :p, :p])
@@ -202,30 +227,48 @@ class LagRegression(NamedTuple):
         intercept = self.intercept + shift
         rounded = lax.stop_gradient((intercept - self.intercept) - shift)
         lost += outer(rounded, rounded)
-        noise, found = estimated_noise(
+        noise, diagnostics = estimated_noise(
             (left + lost) * share[..., None], pairs, self.noise, center, prior
         )
-        # If the noise is only the rounding of the coefficients, the fit is exact: a collapse.
-        is_exact = diagonal(left) <= _EXACT_FIT * diagonal(lost)
-        is_exact &= (2 * diagonal(lost) > diagonal(noise)) & ~has_vanished(share)
-        found = found._replace(floored=jnp.maximum(found.floored, is_exact.sum()))
-        loss = share[:, 0] * (diagonal(lost) / diagonal(noise)).sum(1) / 2
-        is_rounded = is_costly(loss, share[:, 0]).any() & (found.floored == 0)
-        found += Diagnostics(flags=int(Status.ROUNDED) * is_rounded)
-        return LagRegression(intercept, slopes, noise, lax.stop_gradient(whitening)), center, found
+        diagnostics = _with_rounding_noted(diagnostics, left, lost, noise, share)
+        following = LagRegression(intercept, slopes, noise, lax.stop_gradient(whitening))
+        return following, center, diagnostics
+
+
+def _with_rounding_noted(
+    diagnostics: Diagnostics, left: Array, lost: Array, noise: Array, share: Array
+) -> Diagnostics:
+    """Add to an M-step's `diagnostics` what the rounding of its coefficients has done.
+
+    The new `noise` `(k, d, d)` came from `left`, the covariance that exact least squares would
+    leave, and `lost`, which rounding adds. `share` `(k, 1)` is the weight of the positions. If the
+    noise is only rounding, the fit is exact, and counts as a collapse. Otherwise the status is
+    `ROUNDED` if rounding costs much log-likelihood.
+    """
+    is_exact = diagonal(left) <= _EXACT_FIT * diagonal(lost)
+    is_exact &= (2 * diagonal(lost) > diagonal(noise)) & ~has_vanished(share)
+    diagnostics = diagnostics._replace(floored=jnp.maximum(diagnostics.floored, is_exact.sum()))
+    loss = share[:, 0] * (diagonal(lost) / diagonal(noise)).sum(1) / 2
+    is_rounded = is_costly(loss, share[:, 0]).any() & (diagnostics.floored == 0)
+    return diagnostics + Diagnostics(flags=int(Status.ROUNDED) * is_rounded)
 
 
 class _Inputs(NamedTuple):
-    """What a stack's moments show of its inputs."""
+    """What the moments of a stack show of its inputs."""
 
     factor: Array  # (k, p, p): from the old whitened coordinates to white ones
-    is_resolved: Array  # (k, p): whether each of those holds more than the data's rounding
-    whitening: Array  # the next one
-    spread: Spread
+    is_resolved: Array  # (k, p): whether each white coordinate holds more than rounding
+    whitening: Array  # (k, p, 1 + p): the next whitening, from the raw inputs to those coordinates
+    spread: Spread  # the mean and the root of the covariance of the raw inputs
 
     @classmethod
     def measured(cls, whitening: Array, mean: Array, covariance: Array) -> "_Inputs":
-        """Take the `mean` `(k, p)` and the `covariance` of the inputs under this `whitening`."""
+        """Find the next whitening, from the inputs' `mean` and `covariance` under the old one.
+
+        `mean` is `(k, p)`, and `covariance` `(k, p, p)`. The covariance first gets a ridge at the
+        resolution of the raw inputs, so that it can be factorised even if they are collinear. A
+        direction whose variance owes much to that ridge is not *resolved*.
+        """
         old, eps = Spread.of(whitening), jnp.finfo(mean.dtype).eps
         level = old.mean + einsum("kij,kj->ki", old.root, mean)
         variances = abs((matmul(old.root, covariance) * old.root).sum(2))
@@ -241,14 +284,16 @@ class _Inputs(NamedTuple):
         # A direction of rounding alone is not left stretched, or `turned` would leap along it.
         following *= jnp.where(is_resolved, 1, eps)[..., None]
         spread = Spread(level, matmul(old.root, square_root(padded, factor)))
-        return cls(factor, is_resolved, following, spread)
+        return cls(factor=factor, is_resolved=is_resolved, whitening=following, spread=spread)
 
 
 def _corrected_slopes(slopes: Array, inputs: _Inputs, wanted: Array) -> tuple[Array, Array]:
     """Add the correction `wanted` `(k, p, d)`, on the white inputs, as nearly as floats allow.
 
-    Also gives what the result misses of it. Where rounding would lose more than the correction
-    gains, the slopes stay, so that the likelihood never falls and the steps come to rest.
+    Return the new slopes, and the correction that they achieve less `wanted`. Directions that are
+    not resolved are left alone. Where rounding would lose more than the correction gains, an output
+    keeps its slopes, so that the likelihood never falls and the steps come to rest. Derivatives are
+    those of the correction before any rounding.
     """
     taken = wanted * inputs.is_resolved[..., None]
     change = matmul(inputs.whitening[..., 1:].mT, taken)
@@ -268,12 +313,17 @@ def _adjusted(slopes: Array, error: Array, spread: Spread) -> tuple[Array, Array
 
     Beside a trend, the last bit of a slope near 1 moves predictions by a good part of the noise. A
     small slope on another input with the same trend can move them back. `error` `(k, p, d)` is
-    what `slopes` miss, on the white inputs; both are returned anew.
+    `slopes` less the exact ones, on the white inputs. Return both after the adjustment.
     """
     variances, eps = spread.deviations**2, jnp.finfo(slopes.dtype).eps
+    # An input that hardly varies gets a variance of zero, and so its slope is never moved.
     variances = jnp.where(variances > eps * spread.mean**2 + eps * variances, variances, 0)
 
     def adjust_one(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Move, for each output, the one slope that most lowers the squared `error`.
+
+        Each candidate move is the exact minimum along that slope, rounded to what floats can hold.
+        """
         slopes, error = state
         pull = matmul(spread.root, error)
         moves = (slopes - ratio(pull, variances[..., None])) - slopes
@@ -286,9 +336,10 @@ def _adjusted(slopes: Array, error: Array, spread: Spread) -> tuple[Array, Array
 
 
 def white_moments(share: Array, inputs: int, noise: Array) -> Moments:
-    """Return the moments that an M-step leaves: white inputs, and residuals apart from them.
+    """Return the pairs that an M-step leaves: white inputs, and residuals uncorrelated with them.
 
-    `share` is `(..., 1)`, and `noise` `(..., d, d)` is the residuals' covariance.
+    `share` `(..., 1)` is their total weight, `inputs` is `p`, and `noise` `(..., d, d)` is the
+    residuals' covariance.
     """
     size = inputs + noise.shape[-1]
     second = jnp.broadcast_to(jnp.eye(size, dtype=noise.dtype), (*noise.shape[:-2], size, size))
@@ -305,26 +356,29 @@ def weighted_moments(vectors: Array, weights: Array) -> Moments:
 class CentredRegression(NamedTuple):
     """A faster form of a `LagRegression`'s E-step, for inputs that are far from collinear.
 
-    It only centres the inputs, and whitens their sums afterwards.
+    It only centres the inputs, takes plain products in place of compensated ones, and whitens the
+    sums afterwards. The E-steps use it under `Form.expanded`.
     """
 
-    regression: LagRegression
-    spread: Spread
+    regression: LagRegression  # the exact form that it stands for
+    spread: Spread  # of the inputs, as the regression's whitening has it
     level: Array  # (..., d): near the prediction at the inputs' mean
-    drift: Array  # what `level` lacks of that
+    drift: Array  # (..., d): that prediction less `level`, which holds the digits that `level` lost
 
     @classmethod
     def of(cls, regression: LagRegression) -> "CentredRegression":
         spread = Spread.of(regression.whitening)
         origin = jnp.zeros_like(regression.intercept)
         level = lax.stop_gradient(regression.drift(spread.mean, origin))
-        return cls(regression, spread, level, regression.drift(spread.mean, level))
+        return cls(regression, spread, level, drift=regression.drift(spread.mean, level))
 
     def cancellation(self, is_known: Array) -> Array:
         """Return the factor by which this form magnifies rounding, or infinity if that may show.
 
-        The products of the inputs square the factor, so there is no use for a moderate one.
-        `is_known` `(...,)` tells where the whitening was measured, and is no guess.
+        The factor is the size of the terms that add up to a whitened input, or to a prediction in
+        units of the noise, for the worst of the stack. The products of the inputs square it, so
+        there is no use for a moderate one. `is_known` `(...,)` flags the whitenings that were
+        measured; a guessed one gives infinity.
         """
         regression = self.regression
         in_noise = regression.slopes / regression._deviations[..., None, :]
@@ -337,6 +391,7 @@ class CentredRegression(NamedTuple):
         return inputs - self.spread.mean[..., None, :]
 
     def residuals(self, inputs: Array, outputs: Array) -> Array:
+        """Return the residuals `(..., n, d)`, from inputs and outputs that are first centred."""
         expected = self.drift[..., None, :] + matmul(self.whitened(inputs), self.regression.slopes)
         return (outputs - self.level[..., None, :]) - expected
 

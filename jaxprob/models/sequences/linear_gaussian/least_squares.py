@@ -1,4 +1,14 @@
-"""The M-step of linear-Gaussian steps, as a correction from the moments of their residuals."""
+"""Steps that the M-steps of the linear-Gaussian models are made of.
+
+`state_space.py` solves its two regressions with `regress`, and `lag_regression.py` shares
+`estimated_noise`. The last two functions serve the models' first states and their acceleration.
+
+Each regression has `p` inputs and `d` outputs, for a stack of `k` models. Its statistics are
+*pairs*: the `Moments` of the vector (input, residual under the current model). Those hold the total
+weight `(k, 1)` as both `share` and `weight`, the weighted sum `first` `(k, p + d)`, and the
+weighted sum of products `second`. The M-step regresses the residuals, and not the outputs, so it
+finds a small correction and keeps the digits that the model already has.
+"""
 
 from typing import NamedTuple
 
@@ -20,27 +30,34 @@ from jaxprob.numerics.constraints.floors import rounding_of
 from jaxprob.numerics.functions.logspace import ratio
 from jaxprob.protocol.results.fit import Diagnostics
 
-# So many sequences for each column, and as many more, estimate the first state by themselves.
+# This many times `d + 1` sequences estimate a first state of `d` entries with no imaginary one.
 _ENOUGH_SEQUENCES = 5
 
 
 class Correction(NamedTuple):
     """The residuals' regression on the inputs: `shift + slope @ (input - center)`, with noise."""
 
-    slope: Array  # (k, d, p)
-    shift: Array
+    slope: Array  # (k, d, p): what to add to the current slopes
+    shift: Array  # (k, d): the residuals' mean
     center: Array  # (k, p): the inputs' mean
-    noise: Array
-    diagnostics: Diagnostics
+    noise: Array  # (k, d, d), or (k, d) if diagonal: the covariance of what is left
+    diagnostics: Diagnostics  # whether the floor holds that noise up
 
 
 def regress(
     pairs: Moments, center: Array, noise: Array, level: Array, prior: Prior | None = None
 ) -> Correction:
-    """From the moments of (input less `center`, residual), for a stack.
+    """Regress the residuals on the inputs, from the `pairs` of (input - `center`, residual).
 
-    `noise` is the current one, and `level` `(k, d)` is near the outputs, which sets its floor.
-    Any `prior` acts on the noise.
+    With `z` for the inputs and `e` for the residuals, `slope = Cov(e, z) inverse(Cov(z))`, and the
+    next noise is `Cov(e) - slope Cov(z, e)`.
+
+    Args:
+        pairs: the moments, for a stack of `k`.
+        center: `(k, p)`, the point that the inputs were measured from.
+        noise: the current noise, whose shape says whether it is diagonal.
+        level: `(k, d)`, a point near the outputs, which sets the floor of the noise.
+        prior: imaginary rows to add to the noise, if any.
     """
     (k, p), share = center.shape, pairs.share
     means = ratio(pairs.first, share)
@@ -49,36 +66,46 @@ def regress(
     if p:
         unit = jnp.broadcast_to(jnp.eye(p, dtype=means.dtype), (k, p, p))
         inputs = Moments(share, share, pairs.first[:, :p], pairs.second[:, :p, :p])
+        # A Gaussian's M-step gives the inputs' covariance under floors, so it can be inverted.
         factor = precision_cholesky(Ellipsoids(center, unit).m_step(inputs, False)[0].covariance)
         explained = matmul(factor, scatter[:, :p, p:])
         slope = ratio(matmul(explained.mT, factor), share[..., None])
         left -= ratio(matmul(explained.mT, explained), share[..., None])
     noise, diagnostics = estimated_noise(left, pairs, noise, level, prior)
-    return Correction(slope, means[:, p:], center + means[:, :p], noise, diagnostics)
+    return Correction(
+        slope=slope,
+        shift=means[:, p:],
+        center=center + means[:, :p],
+        noise=noise,
+        diagnostics=diagnostics,
+    )
 
 
 def estimated_noise(
     left: Array, pairs: Moments, noise: Array, level: Array, prior: Prior | None = None
 ) -> tuple[Array, Diagnostics]:
-    """Return the next `noise` of a stack, from the scatter `left` `(k, d, d)` that is unexplained.
+    """Return the next `noise` of a stack, `left / share`, under any `prior` and the floors.
 
-    `pairs` are the moments that it came from, and `level` `(k, d)` sets the floor.
+    `left` `(k, d, d)` is the weighted scatter that the regression does not explain, and `pairs` are
+    the moments that it came from. `level` `(k, d)` is near the outputs, and sets the floor. A
+    `noise` of shape `(k, d)` stays diagonal.
     """
-    # After a long move, what is left may be only rounding.
+    # After a large correction, what is left may be only rounding, so it is raised to that level.
     rounding = rounding_of(diagonal(pairs.second)[:, -level.shape[1] :])
     left += diagonal_matrix(jnp.maximum(rounding - diagonal(left), 0))
     shares = pairs.share if noise.ndim == 3 else jnp.broadcast_to(pairs.share, level.shape)
     sums = Moments(shares, shares, 0 * level, left if noise.ndim == 3 else diagonal(left))
-    found, diagnostics = Ellipsoids(level, noise).m_step(
+    following, diagnostics = Ellipsoids(level, noise).m_step(
         prior.added_to(sums) if prior else sums, False
     )
-    return found.covariance, diagnostics
+    return following.covariance, diagnostics
 
 
 def refitted(pairs: Moments, shift: Array, noise: Array) -> Moments:
-    """The `pairs` after their M-step, in which the inputs' centre moved by `shift`.
+    """Return the `pairs` as they would be under the model that their M-step gave.
 
-    It leaves each residual centred, and apart from the inputs.
+    The residuals then have a mean of zero and the covariance `noise` `(..., d, d)`, and are
+    uncorrelated with the inputs. `shift` `(..., p)` is how far the inputs' centre moved.
     """
     p, d = shift.shape[-1], noise.shape[-1]
     inputs = Moments(*pairs[:2], pairs.first[..., :p], pairs.second[..., :p, :p]).about(shift)
@@ -89,19 +116,26 @@ def refitted(pairs: Moments, shift: Array, noise: Array) -> Moments:
 
 
 def with_imaginary_start(first: Moments, states: Moments) -> Moments:
-    """Add a first state that is spread as all the `states` are. It fades as sequences grow many."""
+    """Return the moments of the `first` states, with one more that is spread as all `states` are.
+
+    Both are sums about the same point. The imaginary state has a weight of 1 beside a single
+    sequence, which falls in a straight line to 0 at `_ENOUGH_SEQUENCES * (d + 1)` sequences.
+    """
     d = first.first.shape[1]
     enough = _ENOUGH_SEQUENCES * (d + 1)
     factor = ratio(jnp.clip((enough - first.share) / (enough - 1), 0, 1), states.share)
     return Moments(
-        first.share + factor * states.share,
-        first.weight + factor * states.weight,
-        first.first + factor * states.first[:, :d],
-        first.second + factor[..., None] * states.second[:, :d, :d],
+        share=first.share + factor * states.share,
+        weight=first.weight + factor * states.weight,
+        first=first.first + factor * states.first[:, :d],
+        second=first.second + factor[..., None] * states.second[:, :d, :d],
     )
 
 
 def standardized_normal(covariance: Array, shift: Array, stretch: Array) -> tuple[Array, Array]:
-    """Changes to a mean and to its `covariance`, as `Model.standardized_change` gives them."""
+    """Return a `shift` of a normal's mean and a `stretch` of its `covariance`, free of units.
+
+    They are measured as `Model.standardized_change` measures those of a Gaussian.
+    """
     location, (spread, _) = normal_domains(shift, covariance, tied=False)
     return location.standardize(shift, shift), spread.standardize(covariance, stretch)

@@ -1,4 +1,7 @@
-"""The normal distributions, by position, that inference on a linear-Gaussian model returns."""
+"""The normal distributions, by position, that inference on a linear-Gaussian model returns.
+
+Both records are public, as `markov.GaussianMarginals` and `markov.Forecast`.
+"""
 
 from statistics import NormalDist
 from typing import Any, NamedTuple
@@ -22,8 +25,12 @@ class GaussianMarginals(NamedTuple):
 
 
 class Forecast(NamedTuple):
-    """For the next positions: `mean` `(steps, states)` and `covariance`, of the hidden state; and
-    `observed`, the `GaussianMarginals` of the data, with the noise of measurement.
+    """The distributions of the hidden state and of the data at the next positions.
+
+    Attributes:
+        mean: `(steps, states)`, of the hidden state.
+        covariance: `(steps, states, states)`, of the hidden state.
+        observed: the `GaussianMarginals` of the data, which include the noise of measurement.
 
     >>> level = jp.StateSpace([0.0], [[1.0]], [[1.0]], [[1.0]], [[1.0]], [10.0], [1.0])
     >>> np.round(jp.markov.forecast(level, [12.0], 2).observed.covariance[:, 0, 0].tolist(), 3)
@@ -35,7 +42,10 @@ class Forecast(NamedTuple):
     observed: GaussianMarginals
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
-        """The lower and upper ends `(steps, d)` for the data. The parameters are taken as known."""
+        """Return the lower and upper ends `(steps, d)` of a central interval for the data.
+
+        The parameters are taken as known, so their uncertainty does not widen it.
+        """
         if not 0 < non_negative("level", level) < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
         xp = namespace(self)

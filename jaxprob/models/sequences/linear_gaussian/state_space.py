@@ -1,4 +1,10 @@
-"""Linear-Gaussian state-space models."""
+"""`StateSpace`, a linear-Gaussian state-space model, with its M-step and its family.
+
+`state_space_e_step.py` has its E-step, and `least_squares.py` the regressions of its M-step. The
+verbs of `markov/` reach it through its capabilities, which take one sequence `(length, d)`. It has
+`m` hidden states `z` and `d` observed columns `x`. In fitting it is *stacked*, with a leading axis
+of `k` components (`protocol/model.py`).
+"""
 
 import dataclasses
 import math
@@ -52,8 +58,13 @@ from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import REALS, Support
 from jaxprob.runtime.errors import one_of, whole_number
 
-# A start adds these shares of the variances: before it inverts them, and to each noise.
-_RIDGE, _SPARE_NOISE = 1e-3, 0.02
+# A start adds this to the variances of standardised values, before it inverts their covariance.
+_RIDGE = 1e-3
+# A start raises each variance of its two noises by this share, which keeps them from singular.
+_SPARE_NOISE = 0.02
+# Each group of a start borrows this share of the groups' mean weights, so that none is empty.
+_START_SMOOTHING = 0.02
+# A start compares a past and a future of at least this many positions each.
 _FEWEST_LAGS = 3
 
 
@@ -96,10 +107,12 @@ class StateSpace(
 
     @property
     def _noise_matrix(self) -> Array:
+        """The noise as matrices `(..., d, d)`, even if it is held as a diagonal."""
         return self.noise if self.noise.ndim > self.mean.ndim else diagonal_matrix(self.noise)
 
     @property
     def linear_system(self) -> System:
+        """The parameters as the filter takes them. The states' steps have no offset."""
         step = Step(self.transition, jnp.zeros_like(self.initial_mean), self.transition_covariance)
         chain = Dynamics(self.initial_mean, self.initial_covariance, step)
         return System(chain, Sensor(self.loadings, self._noise_matrix), self.mean)
@@ -108,6 +121,7 @@ class StateSpace(
         return "initial_mean", "initial_covariance"
 
     def declared_fields(self) -> list[Declared]:
+        """Give each mean and covariance a normal's domain, and the prior the shape of `noise`."""
         first, (spread, _) = normal_domains(self.initial_mean, self.initial_covariance, False)
         moves = normal_domains(self.initial_mean, self.transition_covariance, False)[1][0]
         mean, (noise, axes) = normal_domains(self.mean, self.noise, False)
@@ -125,7 +139,10 @@ class StateSpace(
         return self.noise
 
     def units(self) -> dict[str, Array]:
-        """The states' spread is taken as that which a few steps give."""
+        """Return the units of the two matrices: an output's noise over the spread of a state.
+
+        The states need not be stationary, so their spread is taken as that which a few steps give.
+        """
         covariance = self.transition_covariance
         for _ in range(8):
             moved = matmul(matmul(self.transition, covariance), self.transition.T)
@@ -137,12 +154,12 @@ class StateSpace(
         }
 
     def row_information(self) -> dict[str, Array]:
-        """For one position, of which few are first."""
+        """Count by positions, of which one in 256 is taken to tell of the first state."""
         share = jnp.full(len(self.mean), 1 / 256, self.mean.dtype)
         return {"initial_mean": share, "initial_covariance": share}
 
     def free_parameter_count(self) -> float:
-        """Any change of the states' basis gives the same model."""
+        """Leave out `states**2` for each model, since any change of the states' basis is free."""
         return super().free_parameter_count() - self.transition.size
 
     def data_support(self) -> Support:
@@ -152,6 +169,18 @@ class StateSpace(
         return StateSpaceEStep(self.linear_system, form)
 
     def block_m_step(self, statistics: Statistics) -> tuple["StateSpace", Diagnostics]:
+        """Return the next models, by two regressions on the states.
+
+        The first state takes the expected mean and covariance of `z[0]`, to which the rule `None`
+        adds an imaginary first state. With `e` and `u` for the current residuals of a move out of
+        `z` and of its observation, and with expectations over positions and the posterior:
+
+            A = E[e z'] inverse(E[z z'])       transition += A
+                                               transition_covariance = E[e e'] - A E[z e']
+            B = Cov(u, z) inverse(Cov(z))      loadings += B
+                                               mean += E[u] - B E[z]
+                                               noise = Cov(u) - B Cov(z, u)
+        """
         (first, moves, emitted), origin = statistics, jnp.zeros_like(self.initial_mean)
         if self.initial_rule is None:
             m = origin.shape[1]
@@ -165,9 +194,15 @@ class StateSpace(
         step = regress(moves, origin, self.transition_covariance, origin)
         seen = regress(emitted, origin, self.noise, self.mean, prior_of(self))
         mean = self.mean + (seen.shift - matmul(seen.slope, seen.center[..., None])[..., 0])
-        states_next = *initial, self.transition + step.slope, step.noise
         following = StateSpace(
-            *states_next, self.loadings + seen.slope, mean, seen.noise, self.initial_rule
+            initial_mean=initial.mean,
+            initial_covariance=initial.covariance,
+            transition=self.transition + step.slope,
+            transition_covariance=step.noise,
+            loadings=self.loadings + seen.slope,
+            mean=mean,
+            noise=seen.noise,
+            initial_rule=self.initial_rule,
         )
         following = following.with_covariance_prior(*self.covariance_prior)
         return following, of_first + step.diagnostics + seen.diagnostics
@@ -176,17 +211,27 @@ class StateSpace(
         return statistics.emitted.share.sum()
 
     def recentred_statistics(self, statistics: Statistics, previous: "StateSpace") -> Statistics:
+        """Move the first states' sums to the new mean, and reset the residuals' moments."""
         still = jnp.zeros_like(self.initial_mean)
         return Statistics(
-            statistics.first.about(self.initial_mean - previous.initial_mean),
-            refitted(statistics.moves, still, self.transition_covariance),
-            refitted(statistics.emitted, still, self._noise_matrix),
+            first=statistics.first.about(self.initial_mean - previous.initial_mean),
+            moves=refitted(statistics.moves, still, self.transition_covariance),
+            emitted=refitted(statistics.emitted, still, self._noise_matrix),
         )
 
     def aligned_with(self, reference: "StateSpace", sample: Sample | None) -> "StateSpace":
-        """In the basis whose states bear on later observations most as those of `reference` do."""
+        """Return the same model, in the basis of the states that is nearest to `reference`'s.
 
-        def bearing(model: StateSpace) -> Array:
+        The change of basis solves `theirs @ to_basis = ours` by least squares, for the two models'
+        observability matrices. The rows of `sample` are not read, but without one nothing changes.
+        """
+
+        def observability(model: StateSpace) -> Array:
+            """Return `(m * d, m)`: the effect of a state on the next `m` observations.
+
+            That is `loadings @ transition**j` for `j` from 0, in deviations of the reference's
+            noise.
+            """
             rows = [model.loadings * lax.rsqrt(diagonal(reference._noise_matrix))[:, None]]
             for _ in range(len(self.transition) - 1):
                 rows.append(matmul(rows[-1], model.transition))
@@ -194,16 +239,25 @@ class StateSpace(
 
         if sample is None:
             return self
-        ours, theirs = bearing(self), bearing(reference)
-        turn = _least_squares(matmul(theirs.T, theirs), matmul(theirs.T, ours), 1e-6)
-        back = jnp.linalg.inv(turn)
+        ours, theirs = observability(self), observability(reference)
+        to_basis = _least_squares(matmul(theirs.T, theirs), matmul(theirs.T, ours), 1e-6)
+        from_basis = jnp.linalg.inv(to_basis)
         first, later = (
-            matmul(matmul(turn, each), turn.T)
-            for each in (self.initial_covariance, self.transition_covariance)
+            matmul(matmul(to_basis, covariance), to_basis.T)
+            for covariance in (self.initial_covariance, self.transition_covariance)
         )
-        states = matmul(turn, self.initial_mean), first, matmul(matmul(turn, self.transition), back)
-        seen = matmul(self.loadings, back), self.mean, self.noise
-        return StateSpace(*states, later, *seen, self.initial_rule, *self.covariance_prior)
+        return StateSpace(
+            initial_mean=matmul(to_basis, self.initial_mean),
+            initial_covariance=first,
+            transition=matmul(matmul(to_basis, self.transition), from_basis),
+            transition_covariance=later,
+            loadings=matmul(self.loadings, from_basis),
+            mean=self.mean,
+            noise=self.noise,
+            initial_rule=self.initial_rule,
+            prior=self.prior,
+            prior_rows=self.prior_rows,
+        )
 
     def mean_vector(self) -> Array:
         raise ValueError("the moments of a series depend on the position: use markov.forecast")
@@ -214,13 +268,13 @@ class StateSpace(
         raise ValueError("to leave columns of a StateSpace out, pass them as missing values")
 
     def filtered_states(self, x: Array) -> GaussianMarginals:
-        gains, found = self.linear_system.filter(x)
-        return GaussianMarginals(found.predicted + found.corrections, gains.filtered)
+        gains, filtered = self.linear_system.filter(x)
+        return GaussianMarginals(filtered.predicted + filtered.corrections, gains.filtered)
 
     def smoothed_states(self, x: Array) -> GaussianMarginals:
-        gains, found = self.linear_system.filter(x)
+        gains, filtered = self.linear_system.filter(x)
         covariances = kalman.smoothed_covariances(gains, jnp.ones_like(x[:, 0]))[0]
-        return GaussianMarginals(kalman.smoothed_means(gains, found), covariances)
+        return GaussianMarginals(kalman.smoothed_means(gains, filtered), covariances)
 
     def predictions(self, x: Array) -> Forecast:
         return self.linear_system.predictions(x)
@@ -246,6 +300,10 @@ class StateSpace(
 
 
 def _least_squares(gram: Array, cross: Array, ridge: float) -> Array:
+    """Solve `gram @ result = cross`, with each diagonal entry raised by the share `ridge`.
+
+    A further `ridge**2` of the trace keeps a zero on the diagonal from making `gram` singular.
+    """
     factor = factor_of(gram + ridge * diagonal_matrix(diagonal(gram) + ridge * gram.trace()))
     return matmul(factor.T, matmul(factor, cross))
 
@@ -287,17 +345,25 @@ class state_space(Family[StateSpace], HasPriorOption):
         return Support.of_series(REALS)
 
     def block_start(self, key: Array, sample: Sample) -> StateSpace:
+        """Return a model for each group, by `_from_subspace`.
+
+        Restarts differ in the share of the unexplained variance that they give to errors of
+        measurement. The first gives a half, and the others draw it between 0.1 and 0.9.
+        """
         self._require_size(len(sample.weights))
         x, weights = lax.stop_gradient((sample.values, sample.weights))
-        weights += _SPARE_NOISE * weights.mean(0, keepdims=True)
+        weights += _START_SMOOTHING * weights.mean(0, keepdims=True)
         drawn = jax.random.uniform(jax.random.fold_in(key, sample.restart), (), x.dtype, 0.1, 0.9)
         share = jnp.where(sample.restart == 0, 0.5, drawn)
         return lax.map(lambda of_group: self._from_subspace(x, of_group, share), weights)
 
     def _from_subspace(self, x: Array, weights: Array, share: Array) -> StateSpace:
-        """The states are what of the past best predicts the future: its canonical variates.
+        """Return one model of `x` `(rows, length, d)`, under the sequences' `weights` `(rows,)`.
 
-        Errors of measurement get that `share` of what the past leaves unexplained.
+        This is subspace identification, on standardised columns. The states are the `m`
+        combinations of a position's past that best predict its future: the canonical variates of
+        the two. Regressions on those states then give the transition and the loadings. Errors of
+        measurement get that `share` of what the past leaves unexplained.
         """
         (_, length, d), m = x.shape, self.states
         table, weights = x.reshape(-1, d), jnp.repeat(weights, length)
@@ -308,9 +374,13 @@ class state_space(Family[StateSpace], HasPriorOption):
         weights = weights * is_seen.ravel()
         weights = ratio(weights, weights.sum())
 
-        def stacked(shifts: range) -> Array:
-            parts = [shifted(filled, shift) for shift in shifts]
-            return jnp.nan_to_num(jnp.concatenate(parts, 2)).reshape(len(weights), -1)
+        def side_by_side(shifts: range) -> Array:
+            """Return a row for each position, with the values that lie each of `shifts` before it.
+
+            Beyond the ends of a sequence they are zero, which is the mean.
+            """
+            copies = [shifted(filled, shift) for shift in shifts]
+            return jnp.nan_to_num(jnp.concatenate(copies, 2)).reshape(len(weights), -1)
 
         def products(left: Array, right: Array) -> Array:
             return matmul(left.T * weights[None], right)
@@ -319,6 +389,7 @@ class state_space(Family[StateSpace], HasPriorOption):
             return factor_of(products(rows, rows) + _RIDGE * jnp.eye(rows.shape[1], dtype=x.dtype))
 
         def fitted(outputs: Array) -> tuple[Array, Array]:
+            """Regress `outputs` on the states `z`, and return the slopes and a widened noise."""
             slope = _least_squares(spread, products(z, outputs), _RIDGE**2)
             errors = outputs - matmul(z, slope)
             left = products(errors, errors)
@@ -326,18 +397,27 @@ class state_space(Family[StateSpace], HasPriorOption):
                 diagonal(left) + _RIDGE * diagonal(left).mean() + _RIDGE**2
             )
 
-        # A gap would look like a leap to the mean and back.
+        # Each column holds its last value through a gap, which would otherwise look like a leap to
+        # the mean and back.
         filled = jax.vmap(lambda column: held_through_gaps(column[..., None])[..., 0], 2, 2)(x)
-        past, future = stacked(range(1, lags + 1)), stacked(range(0, -lags, -1))
+        past, future = side_by_side(range(1, lags + 1)), side_by_side(range(0, -lags, -1))
         of_past = whitening(past)
         axes = svd(matmul(matmul(whitening(future), products(future, past)), of_past.T))[2][:m]
         to_states = matmul(axes, of_past).T
         z = matmul(past, to_states)
         spread = products(z, z) + _RIDGE**2 * jnp.eye(m, dtype=x.dtype)
-        transition, moves = fitted(matmul(stacked(range(lags)), to_states))
+        # The past of the next position, which ends at this one, gives the next state.
+        transition, moves = fitted(matmul(side_by_side(range(lags)), to_states))
         loadings, noise = fitted(future[:, :d])
         deviations = jnp.sqrt(variances)
         noise = share * noise * outer(deviations, deviations)
-        states = jnp.zeros(m, x.dtype), spread + moves, transition, moves
-        noise = noise if self.noise == "full" else diagonal(noise)
-        return StateSpace(*states, loadings * deviations[:, None], mean, noise, self.initial)
+        return StateSpace(
+            initial_mean=jnp.zeros(m, x.dtype),
+            initial_covariance=spread + moves,
+            transition=transition,
+            transition_covariance=moves,
+            noise=noise if self.noise == "full" else diagonal(noise),
+            loadings=loadings * deviations[:, None],
+            mean=mean,
+            initial_rule=self.initial,
+        )

@@ -1,7 +1,13 @@
-"""The E-step of stacked linear-Gaussian state-space models.
+"""The E-step of a stack of `k` linear-Gaussian state-space models.
 
-Without gaps all sequences share their covariances, which are then found once for a block. Arrays
-have positions first, as the passes take them.
+`state_space.py` makes it, and an autoregression borrows it to fill gaps. `System` is one model,
+with the operations on one sequence that the verbs use too. A model has `m` hidden states `z`, and
+`d` observed columns `x`. The filter and the smoother are in `kalman.py`.
+
+A block is `(rows, length, d)`, with NaN for missing values. Positions after the last observed one
+are padding, and the others are *live*. Any other missing value is a *gap*. Without gaps all
+sequences share their covariances, which are then found once for a block. Inside the E-step, arrays
+have the positions first, as the passes take them.
 """
 
 from functools import partial
@@ -26,37 +32,45 @@ from jaxprob.protocol.e_step import EStep, Form, Sampler
 class System(NamedTuple):
     """One model: `x = sensor.loadings @ z + mean`, plus the sensor's noise."""
 
-    chain: Dynamics
+    chain: Dynamics  # of the hidden states `z`
     sensor: Sensor
-    mean: Array
+    mean: Array  # (d,)
 
     def observe(self, means: Array, covariances: Array) -> tuple[Array, Array]:
-        """The moments of `x`, from those of the states `(length, ...)`."""
+        """Return the means `(length, d)` and the covariances of `x`, from those of the states."""
         loadings, noise = self.sensor
         spread = einsum("im,tmn,jn->tij", loadings, covariances, loadings) + noise[None]
         return matmul(means, loadings.T) + self.mean[None], spread
 
     def filter(self, x: Array) -> tuple[Gains, Filtered]:
-        """Of one sequence `(length, d)`."""
+        """Run Kalman's filter along one sequence `(length, d)`."""
         return kalman.filtered(self.chain, self.sensor, x - self.mean[None])
 
     def fill(self, x: Array) -> Array:
-        """The conditional means of the missing values of one sequence."""
-        gains, found = self.filter(x)
-        signal = matmul(kalman.smoothed_means(gains, found), self.sensor.loadings.T)
+        """Return one sequence `(length, d)` with conditional means for its missing values.
+
+        A missing entry is the smoothed signal, plus the error that correlated noise implies for it
+        from the errors of the entries that are seen at the same position.
+        """
+        gains, filtered = self.filter(x)
+        signal = matmul(kalman.smoothed_means(gains, filtered), self.sensor.loadings.T)
         errors = jnp.where(jnp.isnan(x), 0, x - self.mean[None] - signal)
         spreading = jax.vmap(partial(_spreading, self.sensor.noise))(~jnp.isnan(x))
         return self.mean[None] + (signal + einsum("tij,tj->ti", spreading, errors))
 
     def draw(self, key: Array, length: int) -> Array:
-        """One sequence, less the `mean`."""
+        """Draw one sequence `(length, d)`, less the `mean`."""
         (d, m), dtype = self.sensor.loadings.shape, self.mean.dtype
         normal = jax.random.normal(key, (length, m + d), dtype)
         signal = matmul(kalman.simulate(self.chain, normal[:, :m]), self.sensor.loadings.T)
         return signal + matmul(normal[:, m:], cholesky(self.sensor.noise).T)
 
     def fill_at_random(self, key: Array, x: Array) -> Array:
-        """A free draw, moved by the smoothed difference between the data and itself."""
+        """Return a draw of one sequence `(length, d)`, given the observed values of `x`.
+
+        It is a free draw plus the filled difference between the data and that draw. The states of
+        the difference have a mean of zero, so it is filled with no first mean and no offsets.
+        """
         draw, chain = self.draw(key, len(x)), self.chain
         steps = chain.steps._replace(offset=0 * chain.steps.offset)
         centred = self._replace(chain=chain._replace(mean=0 * chain.mean, steps=steps))
@@ -64,25 +78,37 @@ class System(NamedTuple):
 
     def predictions(self, x: Array) -> Forecast:
         """Return the distribution of each position of one sequence, given those before it."""
-        gains, found = self.filter(x)
-        states = found.predicted, gains.predicted
+        gains, filtered = self.filter(x)
+        states = filtered.predicted, gains.predicted
         return Forecast(*states, GaussianMarginals(*self.observe(*states)))
 
 
 def _spreading(noise: Array, is_seen: Array) -> Array:
-    """`(d, d)`: from the errors of the entries that are seen, to the expected errors of all."""
+    """Return the matrix `(d, d)` that takes the seen entries' errors to all the expected errors.
+
+    Its columns for the seen entries `s` are `noise[:, s] @ inverse(noise[s, s])`, and the others
+    are zero. So it leaves a seen error as it is.
+    """
     factor = kalman.masked_factor(noise, is_seen.astype(noise.dtype))
     return matmul(matmul(noise, factor.T), factor)
 
 
 class Statistics(NamedTuple):
-    first: Moments  # of the first state, about its mean
-    moves: Moments  # of (state, residual of the next)
-    emitted: Moments  # of (state, residual of the observation)
+    """The expected moments `sum w`, `sum w v` and `sum w v v'` of three vectors `v`.
+
+    The weight `w` of a position is its sequence's responsibility. Each array has a first axis `k`.
+    """
+
+    first: Moments  # of the first state, less `initial_mean`
+    moves: Moments  # of (z[t], z[t + 1] - transition @ z[t])
+    emitted: Moments  # of (z[t], x[t] - mean - loadings @ z[t])
 
 
 def _moments(vectors: Array, weights: Array) -> Moments:
-    """Of `(positions, rows, f)`."""
+    """Return the moments of `vectors` `(positions, rows, f)` under `weights` `(positions, rows)`.
+
+    A vector with no weight is left out, even if it is not finite.
+    """
     vectors, weights = vectors.reshape(weights.size, -1), weights.reshape(-1, 1)
     vectors = lax.optimization_barrier(jnp.where(weights > 0, vectors, 0))
     share, weighted = long_sum(weights.T), lax.optimization_barrier((vectors * weights).T)
@@ -90,17 +116,27 @@ def _moments(vectors: Array, weights: Array) -> Moments:
 
 
 def _over_time(terms: Array) -> Array:
+    """Sum over the first axis, of positions, without drifting on long sequences."""
     return long_sum(jnp.moveaxis(terms, 0, -1))
 
 
 def _with_error(spread: Array, loadings: Array, rest: Array | float) -> Array:
-    """The covariance of `(z, e - loadings @ z)`, given that of `z`, and the `rest`, of `e`."""
+    """Return the covariance `(m + d, m + d)` of `(z, e - loadings @ z)`.
+
+    `spread` is the covariance of `z`, and `rest` that of `e`, which is independent of `z`.
+    """
     cross = -matmul(spread, loadings.T)
     return jnp.block([[spread, cross], [cross.T, rest - matmul(loadings, cross)]])
 
 
 def _uncertainty(system: System, gains: Gains, live: Array, is_seen: Any) -> tuple[Array, ...]:
-    """The covariances that the three sums of squares lack, when positions weigh `live`."""
+    """Return the posterior covariances that the three sums of products in `Statistics` lack.
+
+    Those sums are taken at the smoothed means, and `E[v v'] = E[v] E[v]' + Cov(v)`. The results are
+    `(m, m)`, `(2 m, 2 m)` and `(m + d, m + d)`, summed over positions with the weights `live`
+    `(length,)`. For one sequence with gaps, `is_seen` is `(length, d)`. Without gaps it is `None`,
+    and `live` may be the total over all the sequences that share the `gains`.
+    """
     matrix, (loadings, noise) = system.chain.steps.matrix, system.sensor
     spreads, earlier, lagged = kalman.smoothed_covariances(gains, live)
     earlier, lagged = _over_time(earlier), _over_time(lagged)
@@ -111,6 +147,11 @@ def _uncertainty(system: System, gains: Gains, live: Array, is_seen: Any) -> tup
         return spreads[0], moves, _with_error(_over_time(spreads), loadings, 0.0)
 
     def of_position(spread: Array, weight: Array, is_seen: Array) -> Array:
+        """Return the weighted covariance of (state, residual), or zeros if nothing is seen.
+
+        `spread` is the state's covariance, which has its weight already. A missing entry's residual
+        follows those that are seen, and adds its own conditional variance, the `rest`.
+        """
         spreading = _spreading(noise, is_seen)
         rest = weight * (noise - matmul(spreading, noise)) * ~(is_seen[:, None] | is_seen[None])
         return jnp.where(is_seen.any(), _with_error(spread, matmul(spreading, loadings), rest), 0)
@@ -119,19 +160,30 @@ def _uncertainty(system: System, gains: Gains, live: Array, is_seen: Any) -> tup
 
 
 class StateSpaceEStep(EStep):
+    """Filters to score sequences, and smooths for their statistics."""
+
     def __init__(self, systems: System, form: Form) -> None:
         self.systems, self.has_gaps = systems, form.missing
         k, d, m = systems.sensor.loadings.shape
-        each = 3 * (m + d) ** 2 if form.missing else m + d
-        self.row_cost, self.entry_cost = 0, k * -(-each // d)
+        position_cost = 3 * (m + d) ** 2 if form.missing else m + d
+        self.row_cost, self.entry_cost = 0, k * -(-position_cost // d)
 
     def _each_model(self, function: Any, x: Array, *arrays: Any) -> Any:
-        each = self.systems, *arrays
-        return map_components(lambda of_model: function(*of_model), each, x.size)
+        """Return `function(system, *arrays)` for each model. The `arrays` have a first axis `k`.
+
+        Only the size of `x` is used, to decide whether the models go together or in turn.
+        """
+        stacks = self.systems, *arrays
+        return map_components(lambda of_model: function(*of_model), stacks, x.size)
 
     def infer(self, block: Block) -> tuple[Array, Any]:
+        """Return the log-densities `(k, rows)`, and the tuple (values, `Gains`, `Filtered`).
+
+        The filter's arrays begin with `(k, length, rows)`. Without gaps, the gains have no rows.
+        """
         x = block.values.swapaxes(0, 1)
-        axes: Any = Filtered(1, 1, 0)  # type: ignore[arg-type]
+        # Where `vmap` puts the rows in each field: after the positions, if the field has those.
+        axes: Any = Filtered(predicted=1, corrections=1, log_density=0)  # type: ignore[arg-type]
 
         def of_model(system: System) -> tuple[Gains, Filtered]:
             if self.has_gaps:
@@ -140,30 +192,42 @@ class StateSpaceEStep(EStep):
             follow = partial(kalman.follow, system.chain, system.sensor, gains)
             return gains, jax.vmap(follow, 1, axes)(x - system.mean[None, None])
 
-        gains, found = self._each_model(of_model, x)
-        return found.log_density, (block.values, gains, found)
+        gains, filtered = self._each_model(of_model, x)
+        return filtered.log_density, (block.values, gains, filtered)
 
     def statistics(self, hidden: Any, responsibilities: Array) -> Statistics:
-        x, gains, found = hidden
+        x, gains, filtered = hidden
         of_model = partial(self._statistics, x.swapaxes(0, 1))
         return self._each_model(
-            of_model, x, gains, found._replace(log_density=None), responsibilities
+            of_model, x, gains, filtered._replace(log_density=None), responsibilities
         )
 
     def _statistics(
-        self, x: Array, system: System, gains: Gains, found: Filtered, weights: Array
+        self, x: Array, system: System, gains: Gains, filtered: Filtered, weights: Array
     ) -> Statistics:
+        """Return one model's `Statistics`, for `x` `(length, rows, d)` with `weights` `(rows,)`.
+
+        The vectors are summed at the smoothed means of the states, and `_uncertainty` then adds
+        their covariances. Moves count up to the last live position, and emissions only at positions
+        where something is observed.
+        """
         chain, (loadings, noise) = system.chain, system.sensor
+        # Without gaps only padding is missing, so one column shows it.
         has_values = ~jnp.isnan(x if self.has_gaps else x[..., :1]).all(2)
         live = weights[None] * before_padding(has_values.T).T
-        z = jax.vmap(kalman.smoothed_means, (1 if self.has_gaps else None, 1), 1)(gains, found)
+        z = jax.vmap(kalman.smoothed_means, (1 if self.has_gaps else None, 1), 1)(gains, filtered)
         if self.has_gaps:
-            each = jax.vmap(partial(_uncertainty, system), 1)(gains, live, ~jnp.isnan(x))
-            spread = jax.tree.map(lambda array: array.sum(0), each)
+            by_row = jax.vmap(partial(_uncertainty, system), 1)(gains, live, ~jnp.isnan(x))
+            spread = jax.tree.map(lambda array: array.sum(0), by_row)
         else:
             spread = _uncertainty(system, gains, live.sum(1), None)
 
         def of_positions(arrays: tuple[Array, ...], is_new: Array) -> tuple[Moments, Moments]:
+            """Return the moments of the moves and of the emissions, at some positions.
+
+            `later` is the next position's state, and `emitting` and `moving` are the weights. A
+            missing entry's residual is its expectation, given those that are seen beside it.
+            """
             x, z, later, emitting, moving = arrays
             is_seen, signal = ~jnp.isnan(x), einsum("trm,dm->trd", z, loadings)
             errors = jnp.where(is_seen, x - system.mean[None, None] - signal, 0)
@@ -176,15 +240,16 @@ class StateSpaceEStep(EStep):
                 _moments(jnp.concatenate([z, errors], 2), emitting * is_new[:, None]),
             )
 
-        later, moving = (jnp.concatenate([each[1:], 0 * each[:1]]) for each in (z, live))
+        # The move out of a position has the weight of the next one.
+        later, moving = (jnp.concatenate([array[1:], 0 * array[:1]]) for array in (z, live))
         positions = max(block_size(16 * (z.shape[2] + x.shape[2])) // x.shape[1], 1)
         sums = sum_blocks(of_positions, (x, z, later, live * has_values, moving), positions)
         first = _moments(z[:1] - chain.mean[None, None], live[:1])
         pairs = zip((first, *sums), spread, strict=True)
-        return Statistics(*(found._replace(second=found.second + more) for found, more in pairs))
+        return Statistics(*(own._replace(second=own.second + more) for own, more in pairs))
 
     def _chosen(self, key: Array, component: Array) -> tuple[System, Array]:
-        """A model and a key for each row."""
+        """Return each row's model, which `component` `(rows,)` names, and a key for each row."""
         systems = jax.tree.map(lambda array: array[component], self.systems)
         return systems, jax.random.split(key, len(component))
 
@@ -195,6 +260,7 @@ class StateSpaceEStep(EStep):
         return lambda key, component, _: jax.vmap(draw)(*self._chosen(key, component))
 
     def fill(self, hidden: Any, responsibilities: Array) -> Array:
+        """Return the conditional means `(rows, length, d)`, averaged over the models."""
         means = jax.vmap(lambda system: jax.vmap(system.fill)(hidden[0]))(self.systems)
         return einsum("kr,krtd->rtd", responsibilities, means)
 
