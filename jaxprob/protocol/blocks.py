@@ -1,4 +1,9 @@
-"""Rows of data with all that comes with them, as the engine hands them to a model."""
+"""Rows of data with all that comes with them, as the engine hands them to a model.
+
+An E-step gets a `Block`, a family's start gets a `Sample`, and a model with covariates gets a
+`Basis`. The code in `data/` makes all three. A *row* is one example: a line of a table, or a whole
+sequence. A *part* is a named part of a product's data, or the whole of any other data.
+"""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -15,75 +20,131 @@ Columns = tuple[int, ...]
 
 
 class Block(NamedTuple):
-    """Some rows. What they lack is `None`.
+    """Some rows, with all that comes with them. A field that they lack is `None`.
 
-    A model gets floats, with NaN for missing values. On the way there, the same fields hold what
-    the user passed, the arrays as they are stored, or the `Support` of each.
+    A model gets floats, with NaN for missing values. On the way there, the engine uses the same
+    fields for what the user passed, for the arrays as they are stored, and for the `Support` of
+    each.
+
+    Attributes:
+        values: `(rows, d)` for a table, and `(rows, length, d)` for series. A product has a dict.
+        covariates: `(rows, p)`, or `(rows, length, p)` if each position has its own.
+        states: `(rows, length, 1)`, the labels of positions, for a model with hidden states.
+        weights: `(rows,)`, which are zero for padding.
+        labels: `(rows,)`, the class of each row, or -1 if that is unknown.
+
+    >>> block = jp.protocol.Block({"size": jnp.ones((4, 2)), "visits": jnp.ones((4, 1))})
+    >>> block.part("size").values.shape
+    (4, 2)
     """
 
     values: Values
-    covariates: Any = None  # (rows, p), or by position (rows, length, p)
-    states: Any = None  # (rows, length, 1): the labels of positions, for hidden states
-    weights: Any = None  # (rows,)
-    labels: Any = None  # (rows,): the class of each row, or -1
+    covariates: Any = None
+    states: Any = None
+    weights: Any = None
+    labels: Any = None
 
     @property
     def parts(self) -> "Block":
-        """The fields that may have an entry for each position of a sequence."""
+        """The block with only the fields that may have an entry for each position of a sequence."""
         return Block(self.values, self.covariates, self.states)
 
     @property
     def row_covariates(self) -> Array:
-        """`(rows, p)`. A sequence gives those of its first position."""
+        """The covariates as `(rows, p)`. A sequence gives those of its first position."""
         return by_row(self.covariates)
 
     def part(self, name: str) -> "Block":
-        """For that part of a product."""
+        """Return the block of a product's part `name`: its values, and all the other fields."""
         return self._replace(values=self.values[name])
 
 
 def by_row(covariates: Array) -> Array:
+    """Return `(rows, p)` as it is, or the first position of each row of `(rows, length, p)`."""
     return covariates[:, 0] if covariates.ndim > 2 else covariates
 
 
 def covariates_of(*wanted: Support | None) -> Support | None:
-    """The covariates that serve all the models that take any."""
+    """Return one `Support` of covariates that serves several models, or `None` if none takes any.
+
+    A wrapper calls this with the `covariate_support` of each thing that it holds. The result has
+    the offsets of them all, and is by position if any of them is. It raises if they differ in their
+    number of covariates.
+    """
     some = [support for support in wanted if support is not None]
     if len({support.columns for support in some} - {None}) > 1:
         raise ValueError("all of a model's coefficients must be for as many covariates")
     offsets = tuple(sorted({column for support in some for column in support.offsets}))
-    widest = max(some, key=lambda support: support.shape.is_emitted, default=None)
-    return widest and dataclasses.replace(widest, offsets=offsets)
+    chosen = max(some, key=lambda support: support.shape.is_emitted, default=None)
+    return chosen and dataclasses.replace(chosen, offsets=offsets)
 
 
 class Basis(NamedTuple):
-    """Coordinates `(covariates - center) @ matrix`, which have about unit covariance."""
+    """The whitened coordinates `(covariates - center) @ matrix` in which a fit works.
+
+    They have a mean of zero and about unit covariance. `LinearInCovariates.in_covariate_basis`
+    converts a model to them and back.
+
+    Attributes:
+        center: `(p,)`, the mean of the covariates.
+        matrix: `(p, p)`. It has a column of zeros for a covariate that the earlier ones explain.
+        inverse: `(p, p)`, which gives back `covariates = center + coordinates @ inverse`.
+        radius: a scalar. In these coordinates, no row lies further from the centre.
+
+    >>> basis = jp.protocol.Basis(jnp.array([2000.0]), jnp.eye(1) / 8, 8 * jnp.eye(1), 3.0)
+    >>> ((jnp.array([2016.0]) - basis.center) @ basis.matrix).tolist()
+    [2.0]
+    """
 
     center: Array
     matrix: Array
     inverse: Array
-    radius: Array  # no row lies further from the centre
+    radius: Array
 
 
 class Sample(NamedTuple):
-    """The rows that a start is made from. Some may be padding, which has no weight."""
+    """The rows that a start is made from. Some may be padding, which has no weight.
+
+    On large data they are a subsample.
+
+    Attributes:
+        block: the rows. Take their weights from `weights`, and not from the block.
+        weights: `(k, rows)`, the weight that each component takes from each row.
+        restart: the number of the restart, an int32.
+        size: how many rows of the data the sample stands for.
+        unit: the weight in the data that a weight of 1 here stands for.
+        source: the values of all the rows of the data, for the parts that `Family.keeps_all_rows`
+            names. It is `None` otherwise.
+        ranges: `(2, d)` for each part, with the least and the greatest value of each column in all
+            the data. It is `None` unless `Family.needs_column_ranges`.
+
+    >>> block = jp.protocol.Block(jnp.array([[2.0], [4.0]]))
+    >>> sample = jp.protocol.Sample(block, jnp.ones((1, 2)), restart=0, size=2)
+    >>> jp.poisson().block_start(jax.random.key(0), sample).rates.tolist()
+    [[3.0]]
+    """
 
     block: Block
-    weights: Array  # (k, rows): the weight that each component takes from each row
-    restart: Any  # its number, an int32
-    size: Any  # how many rows it stands for
-    unit: Any = 1.0  # the weight in the data that a weight of 1 here stands for
-    source: Values = None  # all of those, for the parts that `Family.keeps_all_rows` names
-    ranges: Values = None  # two rows, with the least and the greatest of all, if they are needed
+    weights: Array
+    restart: Any
+    size: Any
+    unit: Any = 1.0
+    source: Values = None
+    ranges: Values = None
 
     @property
     def values(self) -> Values:
+        """The values of the block."""
         return self.block.values
 
     @property
     def labels(self) -> Array | None:
+        """The labels `(rows,)` of the block, or `None`."""
         return self.block.labels
 
     def for_components(self, weights: Array) -> "Sample":
-        """With other weights, for an inner model, whose classes the labels do not name."""
+        """Return the sample for a wrapper's inner family, with these `weights` `(k, rows)`.
+
+        The labels are dropped, since they name the wrapper's classes and not an inner model's.
+        """
         return self._replace(block=self.block._replace(labels=None), weights=weights)

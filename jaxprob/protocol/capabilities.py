@@ -117,7 +117,7 @@ class HasFactors(ABC):
 
     @abstractmethod
     def factor_map(self) -> tuple[Array, Array]:
-        """Return the mean `(..., d)` and the matrix `(..., rank, d)` that turn factors into rows."""
+        """Return the mean `(..., d)` and the matrix `(..., rank, d)` that map factors to rows."""
 
 
 class Anchorable(ABC):
@@ -125,7 +125,7 @@ class Anchorable(ABC):
 
     @abstractmethod
     def anchored_to(self, reference: Self) -> "Model":
-        """Return an `Adjusted` form of this model, which settles that choice as `reference` does."""
+        """Return an `Adjusted` form of this model, which makes that choice as `reference` does."""
 
 
 class Adjusted(ABC):
@@ -275,4 +275,7 @@ class SharesPrograms(ABC):
 
     @abstractmethod
     def sharing_programs_with(self, others: Sequence["Family"], width: int) -> "Family":
-        """Return that form, if the `others` on `width` columns repay it. Its models are `Adjusted`."""
+        """Return that form of the family, if the `others` on `width` columns repay it.
+
+        Its models are `Adjusted`.
+        """

@@ -83,7 +83,7 @@ class LaggedEStep(EStep):
         """Return sums over the positions under `weights` `(k, n)`, each with a first axis `k`."""
 
     def draw_next(self, key: Array, component: Array, earlier: Array) -> Array:
-        """Draw `(n, d)`: a position from each `component` `(n,)`, after `earlier` `(n, lags, d)`."""
+        """Draw a position `(n, d)` of each `component` `(n,)`, after `earlier` `(n, lags, d)`."""
         raise NotDefined(f"drawing needs the method `draw_next`, which {type(self).__name__} lacks")
 
     def infer(self, block: Block) -> tuple[Array, Positions]:

@@ -1,4 +1,10 @@
-"""Reaching through wrappers to the innermost model of each part of the data."""
+"""Reaching through wrappers to the innermost model of each part of the data.
+
+A *part* is a named part of a product's data, or the whole of any other data. A *wrapper* is a model
+that holds others: a mixture, a product or an HMM. The innermost model of a part keeps a leading
+axis for each mixture or HMM around it. `fitting/shrinkage.py` gives each such model its prior, and
+`verbs/sampling.py` finishes its draws here.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +27,10 @@ def part_models(model: Model) -> list[Model]:
 
 
 def map_parts(function: Callable[[Any, Any], Model], model: M, by_part: list[Any]) -> M:
-    """Replace each of the `part_models` by `function(part, its entry)`, unless that is `None`."""
+    """Return `model` with each of its `part_models` replaced by `function(that, its entry)`.
+
+    `by_part` lists an entry for each, in the same order. An entry of `None` leaves its model alone.
+    """
 
     def visit(inner: Any, entry: Any) -> Any:
         if any(isinstance(field.domain, Submodel) for field in inner.declared_fields()):
@@ -42,7 +51,7 @@ def with_lags_unrolled(key: Array, model: Model, drawn: Values, given: Values = 
     for place, inner in enumerate(part_models(model)):
         if inner.data_support().shape.lags is not None:
             components = merge_axes(stack(inner), 1 + len(inner.declared_fields()[0].batch))
-            # The samplers fold small numbers into the same key.
+            # The samplers fold small numbers into the same key, so a large one cannot clash.
             own_key = jax.random.fold_in(key, np.uint32(2**30 + place))
             parts[place] = components.block_e_step().unrolled(own_key, parts[place], known[place])
     return jax.tree.unflatten(structure, parts)

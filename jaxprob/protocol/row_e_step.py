@@ -1,4 +1,11 @@
-"""The E-step that follows from a model's public methods, which take one row at a time."""
+"""The E-step of a model that is written at the row level, and helpers for such models.
+
+A model at the row level sees one component and one row `(d,)`. `RowEStep` maps its methods over a
+stack of `k` components and a block of rows, and is the default of `Model.block_e_step`.
+
+Angles cannot be averaged as numbers. So wherever means are mixed, values are held as *points*: an
+angle becomes the complex number `exp(1j x)`, and any other value stays as it is.
+"""
 
 from typing import Any
 
@@ -15,21 +22,29 @@ from jaxprob.runtime.errors import NotDefined
 
 
 def defines(model_class: type, method: str) -> bool:
-    """Whether it has a method of that name other than the default, which its last base gives."""
+    """Return whether the class or one of its bases overrides the protocol's default of `method`.
+
+    The default is one definition among the bases, so an override is a second.
+    """
     return sum(method in vars(base) for base in model_class.__mro__) > 1
 
 
 def lacks(model: object, method: str, purpose: str) -> NotDefined:
+    """Return the error for an optional `method` that `model` lacks, and that `purpose` needs."""
     return NotDefined(f"{purpose} needs the method `{method}`, which {type(model).__name__} lacks")
 
 
 def require_method(model: object, method: str, purpose: str) -> None:
+    """Raise unless the class of `model` overrides `method`, which `purpose` needs."""
     if not defines(type(model), method):
         raise lacks(model, method, purpose)
 
 
 def mean_points(model: Any) -> Array:
-    """Its `mean_vector`, in a form that can be averaged."""
+    """Return the `mean_vector` of one component as points, after checking its shape.
+
+    A product's mean is passed on unchecked, since it is made of the points of its parts.
+    """
     support, mean = model.data_support(), model.mean_vector()
     if isinstance(support, dict):
         return mean
@@ -41,7 +56,11 @@ def mean_points(model: Any) -> Array:
 
 
 def without_blank_rows(block: Array, support: Support) -> tuple[Array, Array]:
-    """With a stand-in for each row that is wholly missing; and which rows are not."""
+    """Return `block` `(rows, d)` with stand-ins for wholly missing rows, and which are not missing.
+
+    A stand-in is a finite constant from the support's domain, so that row methods need not deal
+    with NaN. The caller masks their results by the flags `(rows,)`.
+    """
     is_present = ~jnp.isnan(block).all(1)
     return jnp.where(
         is_present[:, None], block, DOMAINS[support.values.domain].stand_in
@@ -49,21 +68,29 @@ def without_blank_rows(block: Array, support: Support) -> tuple[Array, Array]:
 
 
 def as_points(values: Array, support: Support) -> Array:
-    """Angles as complex numbers, which can be averaged."""
+    """Return angles as complex numbers, which can be averaged, and other values as they are."""
     is_angle = support.values.domain == "angle" and not jnp.iscomplexobj(values)
     return jnp.exp(1j * values) if is_angle else values
 
 
 def from_points(values: Array, support: Support) -> Array:
+    """Undo `as_points`. Other values lose the zero imaginary part that they get beside angles."""
     return jnp.angle(values) if support.values.domain == "angle" else values.real
 
 
 class RowEStep(EStep):
+    """The E-step of the stack `models`, made by mapping their row methods over components and rows.
+
+    `has_missing` says whether blocks may hold NaN. What `infer` gives as hidden is just the block's
+    values. A wholly missing row scores zero, and adds nothing to the statistics.
+    """
+
     def __init__(self, models: Any, has_missing: bool) -> None:
         self.models, self.support, self.has_missing = models, models.data_support(), has_missing
         self.row_cost = 8 * sum(leaf.size for leaf in jax.tree.leaves(models))
 
     def _present(self, block: Array) -> tuple[Array, Array]:
+        """Return the rows with stand-ins for those that are wholly missing, and which are not."""
         if self.has_missing:
             return without_blank_rows(block, self.support)
         return block, jnp.ones(len(block), bool)
@@ -76,6 +103,7 @@ class RowEStep(EStep):
         return jnp.where(is_present[None], scores, 0), block.values
 
     def statistics(self, hidden: Array, responsibilities: Array) -> tuple[Array, Any]:
+        """Return each component's total weight `(k,)`, and its weighted sums of `statistics`."""
         rows, is_present = self._present(hidden)
 
         # Statistics that do not depend on the component are found once, and summed by a product.
@@ -89,11 +117,12 @@ class RowEStep(EStep):
         return jax.vmap(of_component)(self.models, responsibilities * is_present[None])
 
     def _chosen(self, key: Array, component: Array) -> tuple[Any, Array]:
-        """A model and a key for each row."""
+        """Return the component `component[i]` and a key for each row `i`, along a first axis."""
         models = jax.tree.map(lambda array: array[component], self.models)
         return models, jax.random.split(key, len(component))
 
     def _inside(self, draws: Array) -> Array:
+        """Check the shape of `draws` `(rows, d)`, and undo any rounding out of the support."""
         if draws.shape[1:] != (self.support.shape.width,):
             raise ValueError(
                 f"a draw must have shape {(self.support.shape.width,)}, not {draws.shape[1:]}"
@@ -109,6 +138,11 @@ class RowEStep(EStep):
         return self._inside(draws)
 
     def fill(self, hidden: Array, responsibilities: Array) -> Array:
+        """Average the components' guesses under the responsibilities.
+
+        If rows are missing only as a whole, a component's guess is its mean. Otherwise it comes
+        from the model's `impute`.
+        """
         if self.support.has_whole_rows:
             guesses = jnp.broadcast_to(
                 jax.vmap(mean_points)(self.models)[:, None], (len(responsibilities), *hidden.shape)
@@ -120,6 +154,7 @@ class RowEStep(EStep):
         return from_points((responsibilities[..., None] * guesses).sum(0), self.support)
 
     def fill_at_random(self, key: Array, hidden: Array, component: Array) -> Array:
+        """Draw whole rows if only those can be missing, and otherwise ask the model's `impute`."""
         if self.support.has_whole_rows:
             return self.draw(key, component)
         require_method(self.models, "impute", "filling in a part of a row")

@@ -93,7 +93,7 @@ class RowShape:
     """The columns at each position of a sequence. A chain of levels has no such axis."""
 
     lags: int | None = None
-    """A position is scored only if so many complete ones come before it, as in an autoregression."""
+    """A position is scored only if so many complete ones precede it, as in an autoregression."""
 
     is_series: bool = False
     """Whether the data is often one sequence of several columns, which looks like a tall table."""

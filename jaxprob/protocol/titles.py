@@ -1,7 +1,9 @@
-"""The names of a frame's columns, which a model that was fitted to it keeps.
+"""The *titles* of a model: the names of the columns of the frames that it was fitted to.
 
 They lie beside the model's fields, as static data. `checked_model` takes them off, so that they
-never shape a compiled program, and a verb that returns a model puts them on again.
+never shape a compiled program, and a verb that returns a model puts them on again with `titled`.
+`@verb` compares them with the columns of the frames that a verb is given. The readers in `data/`
+share the functions that recognise frames and their columns.
 """
 
 import copy
@@ -17,7 +19,7 @@ from jaxprob.numerics.algebra.sparse import is_sparse_matrix
 from jaxprob.runtime.types import DataLike
 
 Titles = dict[str, tuple[str, ...]]
-"""By what messages call each part: `"x"`, `"x['size']"` or `"covariates"`."""
+"""Names of columns, under what messages call their part: `"x"`, `"x['size']"` or `"covariates"`."""
 
 _Model = TypeVar("_Model")
 
@@ -25,8 +27,15 @@ _Model = TypeVar("_Model")
 _NO_HEADER = re.compile(r"\s*|Unnamed: \d+|_duplicated_\d+")
 
 
+class KeepsTitles:
+    """The base of `Model` that gives it titles. It has none until `titled` puts some on."""
+
+    # The sorted items of its `Titles`. As a tuple they can be the static data of a pytree.
+    _titles: tuple[tuple[str, tuple[str, ...]], ...] = ()
+
+
 def is_null(value: object) -> bool:
-    """`None`, NaN, or pandas' `NA` or `NaT`."""
+    """Return whether `value` is `None`, NaN, or pandas' `NA` or `NaT`."""
     is_itself = value == value  # `NA` gives `NA`, which is neither true nor false
     return value is None or not (is_itself is True or is_itself is np.True_)
 
@@ -37,12 +46,12 @@ def is_dict_of_parts(x: object) -> TypeGuard[Mapping[Any, Any]]:
 
 
 def every_column(x: Any) -> list[Any]:
-    """The names in a pandas, polars or pyarrow table; none for anything else."""
+    """Return the column names of a pandas, polars or pyarrow table, and none for anything else."""
     return list(x.column_names if hasattr(x, "column_names") else getattr(x, "columns", ()))
 
 
 def column_names(x: Any) -> list[Any]:
-    """`every_column`, but for those with no header and no value that a spreadsheet leaves."""
+    """Return `every_column`, but for those with no header and no value, as spreadsheets leave."""
     return [
         name
         for name in every_column(x)
@@ -51,33 +60,49 @@ def column_names(x: Any) -> list[Any]:
 
 
 def frame_titles(x: DataLike | None, covariates: ArrayLike | None = None) -> Titles:
-    """Of the frames in `x`: itself, the parts of a dict, or the sequences of a list."""
+    """Return the titles of the frames in `x` and `covariates`. Arrays give none.
+
+    A frame may be the argument itself, a part in a dict, or a sequence in a list.
+    """
     return _titles_in(x, "x") | _titles_in(covariates, "covariates")
 
 
 def _titles_in(data: Any, name: str) -> Titles:
+    """Return the titles of the frames in `data`, which messages call `name`.
+
+    Each part of a dict gets its own entry. The frames of a list are sequences, and share one entry,
+    so this raises if their columns differ.
+    """
     if is_dict_of_parts(data):
         parts = (_titles_in(part, f"{name}[{key!r}]") for key, part in data.items())
         return {path: titles for part in parts for path, titles in part.items()}
     is_listed = isinstance(data, list | tuple) and data and every_column(data[0])
-    each = (tuple(map(str, column_names(frame))) for frame in (data if is_listed else [data]))
-    found = [titles for titles in dict.fromkeys(each) if titles]
-    if len(found) > 1:
+    of_frames = (tuple(map(str, column_names(frame))) for frame in (data if is_listed else [data]))
+    distinct = [titles for titles in dict.fromkeys(of_frames) if titles]
+    if len(distinct) > 1:
         raise ValueError(
             f"the sequences in {name} must have the same columns in the same order, and not both "
-            f"{list(found[0])} and {list(found[1])}"
+            f"{list(distinct[0])} and {list(distinct[1])}"
         )
-    return {name: found[0]} if found else {}
+    return {name: distinct[0]} if distinct else {}
 
 
 def titles_of(model: Any) -> Titles:
-    """Those that a model keeps, or that of a `Fit`."""
-    holders = model, getattr(model, "model", None)
-    return dict(next(filter(None, (getattr(holder, "_titles", ()) for holder in holders)), ()))
+    """Return the titles of a model, or of the `.model` of a result. Anything else gives none."""
+    # `Fit` is not the only result with a `model`, and the others lie in higher layers.
+    return _own_titles(model) or _own_titles(getattr(model, "model", None))
+
+
+def _own_titles(holder: object) -> Titles:
+    return dict(holder._titles) if isinstance(holder, KeepsTitles) else {}
 
 
 def titled(model: _Model, titles: Titles) -> _Model:
-    """`model`, with those of `titles` that name its columns, and not a chain's positions."""
+    """Return `model` with `titles` in place of its own. It is copied only if they differ.
+
+    An entry is kept only if it has a name for each column of that part of the model. That drops the
+    names of a chain's positions, for example. An empty dict takes all the titles off.
+    """
     if titles:
         supports = {"x": model.data_support(), "covariates": model.covariate_support()}  # type: ignore[attr-defined]
         widths = {
@@ -86,7 +111,7 @@ def titled(model: _Model, titles: Titles) -> _Model:
             for path, support in jax.tree_util.tree_flatten_with_path(tree)[0]
         }
         titles = {path: names for path, names in titles.items() if len(names) == widths.get(path)}
-    if titles == dict(getattr(model, "_titles", ())):
+    if titles == _own_titles(model):
         return model
     model = copy.copy(model)
     vars(model).pop("_titles", None)
@@ -95,7 +120,11 @@ def titled(model: _Model, titles: Titles) -> _Model:
 
 
 def require_titles(expected: Titles, found: Titles) -> None:
-    """Refuse frames whose columns are not those that a model was fitted to."""
+    """Raise if the columns of the frames that were `found` differ from the `expected` titles.
+
+    A frame that was never given names has the columns 0, 1, 2 and so on. If either side is like
+    that, the columns go by position, unless the other side has the same numbers in another order.
+    """
     for path in expected.keys() & found.keys():
         old, new = expected[path], found[path]
         is_reordered = sorted(old) == sorted(new)

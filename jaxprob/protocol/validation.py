@@ -1,4 +1,7 @@
-"""Checks on models, which users may build by hand."""
+"""Checks on the models and the families that users pass, and may have built by hand.
+
+Verbs call these on entry, and go on with what they return.
+"""
 
 from typing import Any
 
@@ -12,12 +15,13 @@ from jaxprob.protocol.row_e_step import defines
 from jaxprob.protocol.titles import titled
 from jaxprob.runtime.tracing import is_traced
 
-# Where results and estimators keep their model, by an attribute that marks each.
+# Hints for a `Fit`, a `Selection` or an estimator that is passed in place of its model. Some of
+# those classes lie in higher layers, so each is recognised by an attribute.
 _HOLDERS = {"model": "pass fit.model", "best": "pass its .best.model", "model_": "pass its .model_"}
 
 
 def require_model(model: Any) -> Model:
-    """`model`, if it is one or a batch of them."""
+    """Return `model` if it is a `Model`, batched or not. Otherwise raise, with a hint."""
     if not isinstance(model, Model):
         hints = (hint for name, hint in _HOLDERS.items() if hasattr(model, name))
         hint = next(hints, "fit a family first")
@@ -26,7 +30,11 @@ def require_model(model: Any) -> Model:
 
 
 def checked_model(model: M) -> M:
-    """`model` in the working precision and untitled, once its shapes and values are found sound."""
+    """Check one model, and return it in the form that compiled programs take.
+
+    Its shapes are always checked, and its values unless they are traced. The result is in the
+    working precision, its probabilities sum to 1, and it has no titles (see `titles.py`).
+    """
     if jax.tree_util.all_leaves([require_model(model)]):
         raise TypeError(f"the class {type(model).__name__} needs the decorator @jaxprob.pytree")
     model = jax.tree.map(_cast, model)
@@ -37,7 +45,11 @@ def checked_model(model: M) -> M:
 
 
 def checked_family(family: Family[M]) -> Family[M]:
-    """`family`, if it is one."""
+    """Return `family` if it is a `Family` that can key a compiled program, and otherwise raise.
+
+    Such a family is hashed by its value, or else is a pytree. The errors give hints for the usual
+    slips, such as passing the class, a model, or a result that holds a family.
+    """
     if not isinstance(family, Family):
         if isinstance(family, type) and issubclass(family, Family):
             raise TypeError(f"expected a family: call it, as {family.__name__}(...)")
@@ -55,14 +67,14 @@ def checked_family(family: Family[M]) -> Family[M]:
 
 
 def checked_em_family(family: Family[M]) -> Family[M]:
-    """`family`, if EM fits it."""
+    """Return `family` if EM fits it, and otherwise raise."""
     if not checked_family(family).is_fitted_by_em:
         raise not_by_em(family)
     return family
 
 
 def checked_origin(origin: Family[M] | M, restarts: int | None) -> Family[M] | M:
-    """An EM family, or a model to go on from."""
+    """Check what a fit starts from: an EM family, or a model with an M-step and only one start."""
     if not isinstance(origin, Model):
         return checked_em_family(origin)
     if not (defines(type(origin), "m_step") or defines(type(origin), "block_m_step")):
@@ -73,6 +85,10 @@ def checked_origin(origin: Family[M] | M, restarts: int | None) -> Family[M] | M
 
 
 def _cast(leaf: Any) -> Any:
+    """Return one leaf of a model as an array in the working precision, with no weak type.
+
+    A JAX array stays one, unless it is replicated over several devices. All else becomes NumPy's.
+    """
     dtype = working_dtype()
     # A copy on each device of a mesh would tie every program that takes it to that mesh.
     is_concrete = isinstance(leaf, jax.Array) and not is_traced(leaf)

@@ -1,4 +1,4 @@
-"""What every public function does on entry."""
+"""What every public function does on entry. Such a function is a *verb*, and has `@verb`."""
 
 import contextlib
 import functools
@@ -18,16 +18,21 @@ _Result = TypeVar("_Result")
 
 
 def verb(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Lift, for this call and thread alone, the guards that users set for their own code.
+    """Decorate a public function, so that it runs under the settings that the package needs.
 
+    For this call and thread alone, it lifts the guards that users set in JAX for their own code.
     Here NaN marks a missing value and -inf an impossible one, flags multiply floats, and the host
-    pads the rows and tests for convergence. Frames must have the columns of any model passed.
+    pads the rows and tests for convergence.
+
+    It also checks that frames have the columns of any model that is passed, reads the settings that
+    key compiled programs only once, and with `progress=` shows what is being compiled.
     """
     names = list(inspect.signature(function).parameters)
     takes_data = "x" in names or "covariates" in names
 
     @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        """Check `progress` and the columns of any frames, and call the function unguarded."""
         require_static("progress", kwargs.get("progress"))
         if takes_data:
             _require_fitted_columns(dict(zip(names, args, strict=False)) | kwargs)
@@ -43,7 +48,7 @@ def verb(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
 
 @contextlib.contextmanager
 def guards_lifted() -> Iterator[None]:
-    """In this thread."""
+    """Turn off JAX's strict promotion and its checks of NaN, inf and transfers, in this thread."""
     with (
         jax.numpy_dtype_promotion("standard"),
         jax.debug_nans(False),
@@ -54,8 +59,12 @@ def guards_lifted() -> Iterator[None]:
 
 
 def _require_fitted_columns(arguments: dict[str, Any]) -> None:
+    """Raise if `x` or `covariates` is a frame whose columns differ from those of a model.
+
+    `arguments` holds all those of a verb, by name. Any of them may be a model or a `Fit`.
+    """
     x, covariates = arguments.pop("x", None), arguments.pop("covariates", None)
-    # A schema finds its own columns by name.
     for titles in filter(None, map(titles_of, arguments.values())):
+        # A schema finds its own columns by name, so their order does not matter.
         if arguments.get("schema") is None:
             require_titles(titles, frame_titles(x, covariates))

@@ -1,4 +1,10 @@
-"""A model's declared fields with their values. Its checks, moves and count follow from them."""
+"""A model's declared fields, joined with their values.
+
+`fields.py` puts a domain and axes in the metadata of each field of the dataclass. This file reads
+them back as `Declared` records, from which `parametric.py` derives a model's checks, moves and
+count. A field's *leading axes* are those before its declared ones: the axis of a stack of
+components, and one for each mixture or HMM around the model.
+"""
 
 import dataclasses
 import math
@@ -16,24 +22,32 @@ from jaxprob.runtime.tracing import namespace, possibly, without_gradient
 from jaxprob.runtime.types import AnyArray
 
 Axes = tuple[str | int, ...]
+"""A size or a name for each axis. Axes of the same name are equally long."""
 
 
 class Declared(NamedTuple):
+    """One field of a model, with its values and its declaration."""
+
     name: str
-    values: Any  # with any leading axes: an array, or a model
-    domain: Domain
-    axes: Axes
+    values: Any  # an array or an inner model, with any leading axes
+    domain: Domain  # its constraint, or a `Submodel`
+    axes: Axes  # an array's last axes, or the leading axes that an inner model gains
 
     @property
     def batch(self) -> tuple[int, ...]:
+        """The sizes of the leading axes of a field that holds an array."""
         return self.values.shape[: self.values.ndim - len(self.axes)]
 
     def check_values(self) -> None:
+        """Raise if the values lie outside the domain. An error names a table's rows as such."""
         is_by_rows = 0 < self.domain.summed_axes < len(self.axes)
         self.domain.check("each row of " * is_by_rows + self.name, self.values)
 
     def normalized(self) -> AnyArray:
-        """Probabilities may be typed to a few decimals. Gradients take their sum as a constant."""
+        """Return the values, with any probabilities divided by their sum.
+
+        Users may type probabilities to a few decimals. Gradients take the sum as a constant.
+        """
         if not (axes := self.domain.summed_axes):
             return self.values
         probs = namespace(self.values).asarray(self.values)
@@ -42,7 +56,11 @@ class Declared(NamedTuple):
 
 
 def excess_of(total: Any, rounding: float = 1e-6) -> Any:
-    """What to divide by, for a `total` that should be 1; `None` if that is known to be so."""
+    """Return what to divide probabilities by, given their `total`, or `None` if there is no need.
+
+    The divisor is `total` where that is further than `rounding` from 1, and 1 elsewhere. It carries
+    no gradient. A traced `total` cannot be seen to be right, so it always gives a divisor.
+    """
     is_off = abs(total - 1) > rounding
     if not possibly(is_off.any()):
         return None
@@ -50,13 +68,17 @@ def excess_of(total: Any, rounding: float = 1e-6) -> Any:
 
 
 class Submodel(Domain):
-    """The domain of a field that holds a model, which answers for itself."""
+    """The domain of a field that holds a model. It hands each question on to that model.
+
+    `leading_axes` counts the axes that the wrapper adds to the inner model's arrays: 1 for the
+    components of a mixture, and 0 for a part of a product.
+    """
 
     def __init__(self, leading_axes: int) -> None:
         self.leading_axes = leading_axes
 
     def stack_of(self, model: Any) -> Any:
-        """The models that all of a stack of wrappers hold, as one stack."""
+        """Flatten the inner `model` of stacked wrappers into one stack: `(m, k)` to `(m * k,)`."""
         return merge_axes(model, 1 + self.leading_axes)
 
     def check(self, name: str, values: Any) -> None:
@@ -78,12 +100,12 @@ class Submodel(Domain):
 
 
 def merge_axes(tree: Any, count: int) -> Any:
-    """With the first `count` axes of each array made one."""
+    """Return `tree` with the first `count` axes of each array merged into one."""
     return jax.tree.map(lambda a: a.reshape(math.prod(a.shape[:count]), *a.shape[count:]), tree)
 
 
 def split_axis(tree: Any, shape: tuple[int, ...]) -> Any:
-    """Undo `merge_axes`."""
+    """Undo `merge_axes`: reshape the first axis of each array to `shape`."""
     return jax.tree.map(lambda array: array.reshape(*shape, *array.shape[1:]), tree)
 
 
@@ -92,7 +114,10 @@ def _shaped_like(tree: Any, like: Any) -> Any:
 
 
 def declared_fields(model: Any) -> list[Declared]:
-    """Those that hold something."""
+    """Return a `Declared` for each field that is not static, but for optional ones that are `None`.
+
+    It raises if the model has no such field, or has a field that was declared with no domain.
+    """
     fields = [field for field in dataclasses.fields(model) if not field.metadata.get("static")]
     if bare := [field.name for field in fields if "domain" not in field.metadata] or not fields:
         raise TypeError(
@@ -108,7 +133,10 @@ def declared_fields(model: Any) -> list[Declared]:
 
 
 def refined(fields: list[Declared], **changes: Domain | tuple[Domain, Axes]) -> list[Declared]:
-    """With other domains, and perhaps axes, for the fields that depend on a model's options."""
+    """Return `fields` with other domains for some of them, as a model's options require.
+
+    Each keyword names a field, and gives its new domain, or a pair of its new domain and axes.
+    """
 
     def refine(field: Declared) -> Declared:
         change = changes.get(field.name, field.domain)
@@ -119,7 +147,10 @@ def refined(fields: list[Declared], **changes: Domain | tuple[Domain, Axes]) -> 
 
 
 def axis_sizes(fields: Iterable[Declared]) -> dict[str | int, int]:
-    """As the first array that has each named axis gives it."""
+    """Return the size of each named axis, as the first array that has that axis gives it.
+
+    Declared axes are matched to an array's last ones. An inner model has no shape, and gives none.
+    """
     sizes: dict[str | int, int] = {}
     for field in fields:
         shape = getattr(field.values, "shape", ())
@@ -128,14 +159,20 @@ def axis_sizes(fields: Iterable[Declared]) -> dict[str | int, int]:
 
 
 def check_shapes(fields: list[Declared], batch: tuple[int, ...]) -> None:
+    """Raise unless each field has the leading axes `batch`, followed by its declared axes.
+
+    The first field that has a named axis sets its size for the later ones. An inner model checks
+    itself, with the field's axes as further leading ones.
+    """
     for index, (name, values, domain, axes) in enumerate(fields):
         sizes = axis_sizes(fields[:index])
         if isinstance(domain, Submodel):
+            # `Model` imports this file, so a model is recognised by its method.
             if not hasattr(values, "declared_fields"):
                 whose = f" whose arrays have a leading axis {axes[0]}" if axes else ""
                 raise TypeError(f"{name} must be one model{whose}, not a {type(values).__name__}")
             values.check_shapes((*batch, *(sizes.get(axis, axis) for axis in axes)))
             continue
-        # The second pass sees an axis that this field names twice.
+        # The second check uses this field's own sizes too, in case it names an axis twice.
         for known in sizes, axis_sizes(fields[: index + 1]):
             require_shape(name, values, batch, *(known.get(axis, axis) for axis in axes))

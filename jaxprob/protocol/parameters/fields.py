@@ -1,4 +1,18 @@
-"""The kinds of field that a model can declare."""
+"""The kinds of field that a model can declare.
+
+Each function here that declares one returns a `dataclasses.field`, with some of this metadata:
+
+    domain       its constraint, as a `Domain`, or `None` if it holds a model
+    axes         the sizes or the names of its last axes
+    static       it is an option, and no leaf of the pytree
+    shown        a function `(owner, held value)` that gives what the attribute reads as
+    is_strength  it is a `strength`
+    has_logits   the model's field `logits` may stand in for it
+
+So a model may *hold* one value, in `vars(model)`, and *show* another as its attribute. `pytree.py`
+reads `static` and `shown`, and `declared.py` reads `domain` and `axes`. Only `parameter` and
+`static` are public.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -19,6 +33,7 @@ class _Required:
 
 
 REQUIRED: Any = _Required()
+"""A dataclass wants a default after any field that has one. `settle_arguments` refuses this one."""
 
 
 def parameter(
@@ -48,20 +63,22 @@ def parameter(
 
 
 def constant(constraint: str, *axes: str | int, default: Any = dataclasses.MISSING) -> Any:
-    """An array that is checked as a `parameter` is, but is neither counted nor moved."""
+    """Declare an array that is checked as a `parameter` is, but is neither counted nor moved."""
     return parameter(Fixed(DOMAINS[constraint]), *axes, default=default)
 
 
 def strength() -> Any:
-    """A number that fitting uses, such as a pseudocount. It is an input to programs.
+    """Declare a number that fitting uses, such as a pseudocount.
 
-    A model holds a copy for each component, or `None` for zero, and shows it as one number.
+    It is an input to programs, so a new value compiles nothing. A model holds a copy for each
+    component, or `None` for zero, and shows it as one number.
     """
     metadata = {"domain": Fixed(DOMAINS["nonnegative"]), "axes": (), "is_strength": True}
     return dataclasses.field(default=0.0, metadata=metadata | {"shown": _as_number})
 
 
 def _as_number(_: object, held: Any) -> Any:
+    """Show a `strength` as one float if its copies can be read and are equal, and else as it is."""
     if held is None:
         return 0.0
     if isinstance(held, jax.core.Tracer) or not isinstance(
@@ -69,12 +86,15 @@ def _as_number(_: object, held: Any) -> Any:
     ):
         return held
     values = np.unique(held)
-    # By way of text, so that 0.1 in float32 reads as 0.1.
+    # The number goes by way of text, so that 0.1 in float32 reads as 0.1.
     return float(str(values[0])) if len(values) == 1 else held
 
 
 def probabilities(domain: Domain, *axes: str | int, of_logits: Callable[[Any], Any]) -> Any:
-    """A parameter that a model may hold as its `logits` instead, from which it is then read."""
+    """Declare probabilities, in place of which a model may hold its field `logits`.
+
+    The field then holds `None`, and reads as `of_logits(model)`.
+    """
 
     def shown(model: Any, held: Any) -> Any:
         return of_logits(model) if held is None and model.logits is not None else held
@@ -84,14 +104,17 @@ def probabilities(domain: Domain, *axes: str | int, of_logits: Callable[[Any], A
 
 
 def logits_of(domain: Domain, *axes: str | int, default: None, kw_only: bool) -> Any:
-    """The field `logits`, which stands in for the model's `probabilities`."""
+    """Declare the field `logits`, which stands in for the model's `probabilities`."""
     return dataclasses.field(
         default=default, kw_only=kw_only, metadata={"domain": domain, "axes": axes}
     )
 
 
 def kept_prior(*, default: None, kw_only: bool) -> Any:
-    """A field for dicts of constants that a fit may leave in a model, which checks them itself."""
+    """Declare a field for dicts of constants that a fit may leave in a model.
+
+    The model checks them itself: see `models/wrappers/kept_rows.py`.
+    """
     metadata = {"domain": Fixed(DOMAINS["real"]), "axes": ()}
     return dataclasses.field(default=default, kw_only=kw_only, metadata=metadata)
 
@@ -102,12 +125,15 @@ def shown_as(show: Callable[[Any, Any], Any]) -> Any:
 
 
 def submodel(*axes: str, default: Any = dataclasses.MISSING) -> Any:
-    """A field that holds one model, whose arrays have these further leading axes."""
+    """Declare a field that holds one model, whose arrays have these further leading `axes`."""
     return dataclasses.field(default=default, metadata={"domain": None, "axes": axes})
 
 
 def settle_arguments(model: Any) -> None:
-    """Refuse a new model that lacks one, or that has both probabilities and logits."""
+    """Raise if a new model lacks a `REQUIRED` argument, or has both probabilities and logits.
+
+    If it has logits, its field of probabilities is set to `None`, in place.
+    """
     values, kind = vars(model), type(model).__name__
     for field in dataclasses.fields(model):
         name, has_logits = field.name, "has_logits" in field.metadata
@@ -120,12 +146,12 @@ def settle_arguments(model: Any) -> None:
 
 
 def held(node: Any) -> dict[str, Any]:
-    """The fields of a dataclass as it holds them, and not as it shows them."""
+    """Return the arguments that would rebuild a dataclass: its fields as held, and not as shown."""
     return {field.name: vars(node)[field.name] for field in dataclasses.fields(node) if field.init}
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
-    """A hashable field that is part of the compiled program rather than an input to it.
+    """Declare a hashable field that is part of the compiled program rather than an input to it.
 
     Use it for the options of a `Model`. To be saved, they must be text, numbers or tuples of those.
 

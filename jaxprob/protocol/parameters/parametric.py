@@ -1,4 +1,13 @@
-"""What follows from a model's declared fields alone: its checks, its count, and how it moves."""
+"""What follows from a model's declared fields alone: its checks, its count, and how it moves.
+
+`fields.py` declares each field with a `Domain`, which knows the field's constraint. `Parametric`
+asks the domain of each field in turn, so that a model need write none of these methods itself.
+
+A model is *stacked* if each of its arrays has a first axis of `k` components. A method that takes
+"any leading axes" also works on a model with none, and on the components inside a mixture. A
+*change* is a pytree with the structure of a model, whose arrays hold differences and not
+parameters.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -20,62 +29,116 @@ class Parametric:
     """The base of `Model`. Each method asks the `Domain` of each field."""
 
     def units(self) -> Mapping[str, Array]:
-        """By name, about a standard deviation for each `"real"` parameter. Optional; by default 1.
+        """Return about one standard deviation for each `"real"` parameter, by the field's name.
 
-        With it, `unconstrain`, `standard_errors` and acceleration suit data in any units.
+        Each is a scalar, or has the first axes of its parameter. A field that is left out has a
+        unit of 1. With these, `unconstrain`, `standard_errors` and acceleration suit data in any
+        units.
+
+        The model is one component. A subclass may override this.
         """
         return {}
 
     def row_information(self) -> Mapping[str, Array]:
-        """By name, how much one row tells of a field, if not 1. Its axes are the field's first."""
+        """Return how much one row of the data tells of a field, by name, where that is not 1.
+
+        For example, a mixture's component learns only from its own share of the rows. Each array
+        has the first axes of its field, the stack's among them. `standardized_change` multiplies by
+        their square roots. The model is stacked. A subclass may override this.
+        """
         return {}
 
     def declared_fields(self) -> list[Declared]:
-        """Its fields. A model whose domains depend on its options gives them `refined`."""
+        """Return a `Declared` for each field of parameters, constants or inner models, in order.
+
+        All the methods below start from this list. The model may have any leading axes. A subclass
+        whose domains or axes depend on its options overrides this, with the help of `refined`.
+        """
         return declared_fields(self)
 
     def with_parameters(self, parameters: dict[str, Any]) -> Self:
-        """With new values for those of its `declared_fields` fields."""
+        """Return a copy with new values for some fields. It is built by the class's constructor.
+
+        The model may have any leading axes. A subclass must override this if its `declared_fields`
+        are not the fields of its dataclass, as a product's are not.
+
+        Args:
+            parameters: the new values, under the names of their fields.
+        """
         return type(self)(**held(self) | parameters)
 
     def check_shapes(self, batch: tuple[int, ...]) -> None:
-        """Raise unless the arrays have leading axes `batch` and agree in shape."""
+        """Raise unless each array has the leading axes `batch`, followed by its declared axes.
+
+        Axes of the same name must be equally long. `checked_model` calls this, also under a trace.
+        A subclass may extend it with rules of its own.
+
+        Args:
+            batch: the sizes of the leading axes: `()` for a model as users hold it, and `(k,)` for
+                a stack.
+        """
         check_shapes(self.declared_fields(), batch)
 
     def check_values(self) -> None:
-        """Raise unless the arrays, here NumPy ones with any leading axes, are valid parameters."""
+        """Raise unless each array lies within its domain.
+
+        `checked_model` calls this after `check_shapes`, unless the model is traced. The arrays are
+        then NumPy's, with any leading axes. A subclass may extend it with rules that join fields.
+        """
         for field in self.declared_fields():
             field.check_values()
 
     def with_normalized_probabilities(self) -> Self:
-        """With its probabilities, and not an inner model's, summing to 1. Any leading axes."""
+        """Return the model with its own probabilities scaled to sum to 1, but not an inner model's.
+
+        `checked_model` calls this on each model, since users type probabilities to a few decimals.
+        The model may have any leading axes. A subclass overrides it only if its domains do not show
+        which entries sum to 1.
+        """
         sums = [field for field in self.declared_fields() if field.domain.summed_axes]
         changes = {field.name: field.normalized() for field in sums}
         return self.with_parameters(changes) if changes else self
 
     def free_parameter_count(self) -> float:
-        """Free parameters of all components together."""
+        """Return the number of free parameters in all the components together.
+
+        The model is stacked, and only its shapes may be read. `parameter_count` and the information
+        criteria use this. A subclass may override it, if its domains miscount.
+        """
         return sum(field.domain.free_count(field.values) for field in self.declared_fields())
 
     def standardized_change(self, change: Self) -> Self:
-        """A `change` to the arrays, in the standard errors of one row with nothing hidden.
+        """Return `change` in units of the standard errors of one row with nothing hidden.
 
-        Acceleration measures steps by it. A rough one serves, if it is linear in `change`.
+        Acceleration measures steps by it. A rough measure serves, if it is linear in `change`. The
+        default takes that of each domain, divides by `units`, and multiplies by the square root of
+        `row_information`. The model is stacked. A subclass may override this with a better measure.
+
+        Args:
+            change: a difference for each array, in the structure and the shapes of this model. The
+                result has the same.
         """
         changes = values_of(change)
-        found = {
+        standardized = {
             name: domain.standardize(values, changes[name])
             for name, values, domain, _ in self.declared_fields()
         }
         scales = [(name, 1 / unit) for name, unit in _units(self).items()]
         scales += [(name, jnp.sqrt(share)) for name, share in self.row_information().items()]
         for name, scale in scales:
-            found[name] = jax.tree.map(partial(_times, scale), found[name])
+            standardized[name] = jax.tree.map(partial(_times, scale), standardized[name])
         # An array that is not declared, such as a bound of the noise, keeps its change of zero.
-        return change.with_parameters(found)
+        return change.with_parameters(standardized)
 
     def moved_by(self, change: Self) -> Self:
-        """With as much of `change` added to the arrays as their constraints allow."""
+        """Return the model with as much of `change` added to it as its constraints allow.
+
+        Acceleration and the search take their extrapolated steps by this. The model is stacked. A
+        subclass may override it, if a constraint joins several fields.
+
+        Args:
+            change: a difference for each array, in the structure and the shapes of this model.
+        """
         changes = values_of(change)
         return self.with_parameters(
             {
@@ -85,7 +148,14 @@ class Parametric:
         )
 
     def moved_by_free(self, free: Free) -> Self:
-        """The valid model that free parameters map to; zeros give this one. Any leading axes."""
+        """Return the valid model that some unconstrained parameters map to. Zeros give this one.
+
+        `unconstrain`, `fit_gradient` and the standard errors work in those parameters. The model
+        may have any leading axes. A subclass may override this, to choose other coordinates.
+
+        Args:
+            free: `free(name, shape)` gives the array of unconstrained parameters for a field.
+        """
         units = _units(self)
         return self.with_parameters(
             {
@@ -99,13 +169,20 @@ _Model = TypeVar("_Model", bound=Parametric)
 
 
 def count_parameters(model: Parametric, batch_axes: int = 0) -> float:
-    """Of one model that is not stacked. Only shapes matter, so nothing is compiled."""
+    """Return the number of free parameters of one model that is not stacked.
+
+    If `model` is a batch of models, `batch_axes` says how many leading axes to leave out. Only
+    shapes matter, so the arrays are replaced by NumPy's zeros, and nothing is compiled.
+    """
     shapes = jax.tree.map(lambda leaf: np.broadcast_to(0.0, (1, *leaf.shape[batch_axes:])), model)
     return shapes.free_parameter_count()
 
 
 def with_constants(model: _Model, source: _Model) -> _Model:
-    """With all that fitting leaves alone, such as a prior, taken from `source`."""
+    """Return `model` with all that fitting leaves alone, such as a prior, taken from `source`.
+
+    This reaches into inner models. A `Derived` field follows the parameters, so it is not taken.
+    """
     others = values_of(source)
     return source.with_parameters(
         {
@@ -117,23 +194,29 @@ def with_constants(model: _Model, source: _Model) -> _Model:
 
 
 def values_of(model: Parametric) -> dict[str, Any]:
+    """Return the values of the model's declared fields, by name."""
     return {field.name: field.values for field in model.declared_fields()}
 
 
 def _units(model: Parametric) -> Mapping[str, Array]:
-    """`units`, for any leading axes, each with as many axes as its parameter."""
+    """Return the `units` of a model with any leading axes, each with as many axes as its parameter.
+
+    `units` sees one component, so it is mapped over the leading axes. No gradient passes through
+    it.
+    """
     if not defines(type(model), "units"):
         return {}
     units: Callable[..., Any] = type(model).units
     for _ in model.declared_fields()[0].batch:
         units = jax.vmap(units)
-    found = jax.lax.stop_gradient(units(jax.lax.stop_gradient(model)))
+    by_name = jax.lax.stop_gradient(units(jax.lax.stop_gradient(model)))
     return {
         name: jnp.expand_dims(unit, range(unit.ndim, values.ndim))
         for name, values in values_of(model).items()
-        if (unit := found.get(name)) is not None
+        if (unit := by_name.get(name)) is not None
     }
 
 
 def _times(scale: Array, array: Array) -> Array:
+    """Return `array * scale`, where the axes of `scale` are the first axes of `array`."""
     return array * jnp.expand_dims(scale, range(scale.ndim, array.ndim))

@@ -1,4 +1,9 @@
-"""Linear predictors: an intercept `(..., m)`, and coefficients `(..., p, m)` for `m` outputs."""
+"""Linear predictors, which regressions and the gates of mixtures and HMMs share.
+
+A predictor of `m` outputs from `p` covariates has an intercept `(..., m)` and coefficients
+`(..., p, m)`. A fit works on covariates that are *whitened*, which means in their `Basis`, and
+converts the predictor to the user's units at the end.
+"""
 
 from typing import NamedTuple
 
@@ -14,29 +19,42 @@ from jaxprob.protocol.blocks import Basis
 from jaxprob.protocol.results.fit import Diagnostics, Status
 from jaxprob.runtime.tracing import namespace
 
+# `_best_rounding` tries at most this many roundings of the coefficients.
 _ROUNDINGS = 1024
 
 
 class Linear(NamedTuple):
+    """The linear predictor `intercept + covariates @ coefficients`, with any leading axes.
+
+    Attributes:
+        intercept: `(..., m)`, for `m` outputs.
+        coefficients: `(..., p, m)`, for `p` covariates.
+
+    >>> line = jp.protocol.Linear(jnp.array([1.0]), jnp.array([[2.0]]))
+    >>> line.at(jnp.array([[0.0], [3.0]])).tolist()
+    [[1.0, 7.0]]
+    """
+
     intercept: Array
     coefficients: Array
 
     @classmethod
     def of(cls, table: Array) -> "Linear":
-        """Undo `table`."""
+        """Return the predictor whose `table` `(..., m, 1 + p)` this is."""
         return cls(table[..., 0], table[..., 1:].mT)
 
     @property
     def table(self) -> Array:
-        """`(..., m, 1 + p)`."""
+        """One array `(..., m, 1 + p)`, with each output's intercept and then its coefficients."""
         xp = namespace()
         parts = xp.asarray(self.intercept)[..., None], xp.asarray(self.coefficients).mT
         return xp.concatenate(parts, -1)
 
     def at(self, covariates: Array, whitened: bool = False) -> Array:
-        """`(..., m)` for one row `(p,)`, and `(..., m, rows)` for `(rows, p)`.
+        """Return the outputs: `(..., m)` at one row `(p,)`, or `(..., m, rows)` at `(rows, p)`.
 
-        On raw covariates, such as a year and its square, the terms can dwarf their sum.
+        On raw covariates, such as a year and its square, the terms can dwarf their sum, so they are
+        added with extra precision. If the covariates are `whitened`, a plain product serves.
         """
         if covariates.ndim == 1:
             return self.at(covariates[None], whitened)[..., 0]
@@ -47,6 +65,11 @@ class Linear(NamedTuple):
         return compensated_dot(self.table[..., None], columns, -2)
 
     def in_basis(self, basis: Basis, undo: bool) -> "Linear":
+        """Return the same predictor for covariates in `basis`, or with `undo` for the user's own.
+
+        On the way back, the coefficients are rounded so that the intercept can be held accurately
+        too. Gradients are those of the exact conversion.
+        """
         if not undo:
             return Linear(self.at(basis.center), _turned(basis.inverse, self.coefficients))
         coefficients = _turned(basis.matrix, self.coefficients)
@@ -55,33 +78,44 @@ class Linear(NamedTuple):
         return Linear(Linear(self.intercept, coefficients).at(-basis.center), coefficients)
 
     def bounds(self, radius: Array) -> tuple[Array, Array]:
-        """The least and the greatest of each output, within that radius."""
+        """Return the least and the greatest `(..., m)` of each output, within `radius` of zero."""
         spread = radius * jnp.sqrt((self.coefficients**2).sum(-2))
         return self.intercept - spread, self.intercept + spread
 
 
 def _turned(matrix: Array, coefficients: Array) -> Array:
+    """Return `matrix @ coefficients`, for `(p, p)` and `(..., p, m)`."""
     return einsum("ij,...jm->...im", matrix, coefficients)
 
 
 def _best_rounding(whitened: Linear, basis: Basis) -> Array:
-    """Coefficients in the user's units, for which the intercept can be held too.
+    """Return coefficients `(..., p, m)` in the user's units, whose intercept also rounds well.
 
     Far from the covariates' zero, an intercept is so large that its rounding shifts every
     prediction. Coefficients a few roundings away predict as well, and each needs another intercept.
+    So this tries a fixed series of ever larger nudges to the coefficients, and keeps the best for
+    each output. It stops once every error is as small as rounding alone would make it.
     """
     level, size = whitened.intercept, len(basis.center)
     eps, nearest = jnp.finfo(level.dtype).eps, _turned(basis.matrix, whitened.coefficients)
+    # About how far one rounding in the user's units moves each output's whitened coefficients.
     resolution = eps * _turned(abs(basis.inverse), abs(nearest)).max(-2)
-    # What `nearest` lacks of the exact coefficients.
-    each = jnp.vectorize(
+    # `lost` is what `nearest` lacks of the exact coefficients, found with extra precision.
+    remainder = jnp.vectorize(
         lambda slopes, near: Linear(-near, basis.matrix.T).at(slopes), signature="(p),(p)->(p)"
     )
-    lost = each(whitened.coefficients.mT, nearest.mT).mT
+    lost = remainder(whitened.coefficients.mT, nearest.mT).mT
+    # The nudges have random directions, and lengths that grow from 0 to about 64 resolutions.
     nudges = np.random.default_rng(0).normal(size=(_ROUNDINGS, size)) / size**0.5
     nudges = jnp.asarray(nudges * (np.geomspace(1, 65, _ROUNDINGS)[:, None] - 1), level.dtype)
 
     def improve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        """Try the next nudge, and keep it for each output whose error it lowers.
+
+        The state is the number of trials, the best coefficients, and their errors `(..., m)`. An
+        error is the root mean square change in the predictions, from the `shift` at the centre and
+        the `tilt` of the whitened coefficients.
+        """
         count, best, least = state
         nudge = jnp.expand_dims(nudges[count, :, None], range(level.ndim - 1))
         trial = nearest + (lost + _turned(basis.matrix, nudge * resolution[..., None, :]))
@@ -99,16 +133,20 @@ def _best_rounding(whitened: Linear, basis: Basis) -> Array:
 
 
 def predictors(covariates: Array) -> Array:
-    """`(1 + p, rows)`: ones, and then the columns of `(rows, p)`."""
+    """Return the design matrix `(1 + p, rows)`: ones, and then the columns of `(rows, p)`."""
     return jnp.pad(covariates.T, ((1, 0), (0, 0)), constant_values=1)
 
 
 def weighted_gram(weights: Array, columns: Array) -> Array:
-    """`(..., 1 + p, 1 + p)`, from weights `(..., rows)` and `predictors`."""
+    """Return the Gram matrices `(..., 1 + p, 1 + p)` of `columns` under `weights` `(..., rows)`.
+
+    `columns` is the design matrix `(1 + p, rows)` that `predictors` gives.
+    """
     weighted = weights[..., None, :] * jnp.expand_dims(columns, range(weights.ndim - 1))
     return einsum("...ir,jr->...ij", weighted, columns)
 
 
-def diagnose(found: Newton) -> Diagnostics:
-    flags = int(Status.COLLINEAR) * found.is_collinear.any()
-    return Diagnostics(flags=flags + int(Status.SEPARATED) * found.is_separated.any())
+def diagnose(newton: Newton) -> Diagnostics:
+    """Return the `Diagnostics` of a Newton step: any flags `COLLINEAR` and `SEPARATED`."""
+    flags = int(Status.COLLINEAR) * newton.is_collinear.any()
+    return Diagnostics(flags=flags + int(Status.SEPARATED) * newton.is_separated.any())

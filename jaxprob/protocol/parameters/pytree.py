@@ -1,4 +1,9 @@
-"""Frozen dataclasses that JAX can look inside."""
+"""Frozen dataclasses that JAX can look inside, as every model and most results are.
+
+A field that is declared `static` becomes part of the pytree's structure, and all others are its
+children. The children are the values that the object holds, which may differ from what its
+attributes show (see `fields.py`).
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -47,9 +52,10 @@ def pytree(cls: _Class) -> _Class:
     keys = list(map(jax.tree_util.GetAttrKey, arrays))
 
     def flatten(node: object) -> tuple[list[Any], tuple[Any, ...]]:
+        """Return the held values of the fields that are children, and those of the static ones."""
         values = vars(node)
         statics = [values[name] for name in options]
-        # A model that was fitted to a frame also carries its titles.
+        # A model that was fitted to a frame also carries its titles (`protocol/titles.py`).
         statics += [values["_titles"]] if "_titles" in values else []
         return [values[name] for name in arrays], tuple(statics)
 
@@ -57,8 +63,12 @@ def pytree(cls: _Class) -> _Class:
         children, values = flatten(node)
         return list(zip(keys, children, strict=True)), values
 
-    # JAX rebuilds nodes around placeholders of its own, which __post_init__ must not see.
     def unflatten(values: tuple[Any, ...], children: Any) -> Any:
+        """Rebuild a node without calling its constructor.
+
+        JAX rebuilds nodes around placeholders of its own, which `__post_init__` must not see. The
+        titles come last in `values`, if there are any.
+        """
         node: Any = object.__new__(cls)
         vars(node).update(zip([*arrays, *options, "_titles"], (*children, *values), strict=False))
         return node
@@ -68,7 +78,10 @@ def pytree(cls: _Class) -> _Class:
 
 
 def _shown(name: str, show: Callable[[Any, Any], Any]) -> property:
-    """A field that reads as `show(node, what it holds)`."""
+    """Return the property by which the field `name` reads as `show(node, what it holds)`.
+
+    Its setter stores the held value, for the constructor of the dataclass.
+    """
     return property(
         lambda node: show(node, vars(node)[name]),
         lambda node, value: vars(node).update({name: value}),
@@ -76,7 +89,7 @@ def _shown(name: str, show: Callable[[Any, Any], Any]) -> property:
 
 
 def stack(tree: _Tree) -> _Tree:
-    """Give every array a leading axis of length 1."""
+    """Give every array a leading axis of length 1, which makes a lone model a stack of one."""
     return jax.tree.map(lambda array: array[None], tree)
 
 

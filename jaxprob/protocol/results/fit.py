@@ -1,4 +1,10 @@
-"""What solvers return."""
+"""What solvers return: a `Fit` with its `Status`, and the `Statistics` of one E-step.
+
+Each M-step reports `Diagnostics`. `fitting/loop/state.py` turns the last of them into a status, and
+`fitting/reporting.py` turns the status into warnings. A value is *concrete* if it is not traced.
+The *floor* is the least variance that a component may have, which is set by the rounding of its
+data.
+"""
 
 import copy
 import dataclasses
@@ -24,6 +30,8 @@ M = TypeVar("M")
 class Status(enum.IntFlag):
     """The bits of `Fit.status`. Several can be set, and zero means that all is well.
 
+    `Fit.message` explains those that are set, and says what to do about them.
+
     >>> jp.Status(3)
     <Status.NOT_CONVERGED|ON_FLOOR: 3>
     """
@@ -45,6 +53,7 @@ class Status(enum.IntFlag):
     SPURIOUS = 8192
 
 
+# What each bit means, and what to do about it, for warnings and for `Fit.message`.
 _EXPLANATIONS = {
     Status.NOT_CONVERGED: "the fit did not converge: raise max_steps or tol, or go on with em",
     Status.ON_FLOOR: (
@@ -101,6 +110,7 @@ _EXPLANATIONS = {
 }
 
 
+# This is printed under a fit whose optimum only one of several starts reached.
 _NO_AGREEMENT = (
     "\n  The work ran out before two starts agreed, so a better optimum may exist."
     "\n  Raise effort=, or restarts= if you gave it."
@@ -108,19 +118,35 @@ _NO_AGREEMENT = (
 
 
 class Diagnostics(NamedTuple):
-    """How many variances sit on the floor, and how many components are empty."""
+    """What an M-step found wrong with the model that it made. Those of several add with `+`.
+
+    The diagnostics of a fit's last step go into its `Status`. Each field is an integer scalar, for
+    all the components together, and may be traced.
+
+    Attributes:
+        floored: how many variances sit on the floor, or components have collapsed. Any at all sets
+            `ON_FLOOR`.
+        empty: how many components have next to no weight. Any at all sets `EMPTY_COMPONENT`.
+        flags: any other bits of `Status`.
+
+    >>> jp.protocol.Diagnostics(floored=1) + jp.protocol.Diagnostics(floored=2, empty=1)
+    Diagnostics(floored=3, empty=1, flags=0)
+    """
 
     floored: Any = 0
     empty: Any = 0
-    flags: Any = 0  # other bits of `Status`
+    flags: Any = 0
 
     def __add__(self, other: "Diagnostics") -> "Diagnostics":  # type: ignore[override]
-        counts = self.floored + other.floored, self.empty + other.empty
-        return Diagnostics(*counts, self.flags | other.flags)
+        return Diagnostics(
+            floored=self.floored + other.floored,
+            empty=self.empty + other.empty,
+            flags=self.flags | other.flags,
+        )
 
 
 def status_of(converged: Any, diagnostics: Diagnostics, objective: Any) -> Any:
-    """The bits of `Fit.status`, from NumPy or JAX scalars."""
+    """Return the bits of `Fit.status` at the end of a run, from NumPy or JAX scalars."""
     status = (
         int(Status.NOT_CONVERGED) * ~converged
         + int(Status.ON_FLOOR) * (diagnostics.floored > 0)
@@ -132,19 +158,26 @@ def status_of(converged: Any, diagnostics: Diagnostics, objective: Any) -> Any:
 
 
 def explain(status: Array | int) -> str:
-    """A concrete status in words."""
+    """Return a concrete status in words, with the advice for each of its bits."""
     return "; ".join(_EXPLANATIONS[flag] for flag in Status(int(status))) or "converged"
 
 
 def name_of(status: Array | int) -> str:
-    """The names of the bits of a concrete status."""
+    """Return the names of the bits of a concrete status, such as `"not converged, on floor"`."""
     return str(Status(int(status)).name).lower().replace("_", " ").replace("|", ", ")
 
 
 def warn_about(
     status: Array, wanted_convergence: bool, floor_cause: Callable[[], str | None] = lambda: None
 ) -> None:
-    """Turn a concrete status into warnings. `floor_cause` may know better than the usual words."""
+    """Give a warning for each bit of a concrete `status`. A traced one gives none.
+
+    Args:
+        status: the bits of `Status`.
+        wanted_convergence: whether `NOT_CONVERGED` deserves a warning.
+        floor_cause: called only for `ON_FLOOR`. It may return the cause in words, which then
+            replaces the general advice.
+    """
     for flag in Status(if_concrete(int, status) or 0):
         if flag == Status.ON_FLOOR and (cause := floor_cause()):
             warn(f"a variance sits on the floor, because {cause}", DegenerateFitWarning)
@@ -245,7 +278,7 @@ class Fit(Generic[M]):
         return changed
 
     def _figures(self) -> dict[str, Any]:
-        """What is printed above the model."""
+        """Return the figures that are printed above the model, by name."""
         total = self.log_likelihood
         is_one = is_readable(total) and not total.ndim
         figures = {
@@ -257,6 +290,7 @@ class Fit(Generic[M]):
         return figures
 
     def __repr__(self) -> str:
+        """Outline the status, the figures and the model. A batch gives a tally of its statuses."""
         title = "Fit"
         if is_readable(self.status):
             statuses, counts = np.unique(np.asarray(self.status), return_counts=True)
@@ -267,7 +301,7 @@ class Fit(Generic[M]):
         return text + _NO_AGREEMENT * self._is_unconfirmed()
 
     def _is_unconfirmed(self) -> bool:
-        """Whether this is one concrete fit whose optimum only one of several starts reached."""
+        """Return whether this is one concrete fit, whose optimum only one of its starts reached."""
         counts = np.asarray(self.restarts) if is_readable(self.restarts) else np.ones(())
         return counts.ndim == 0 and int(counts) > 1 and int(self.restarts_at_best) == 1
 

@@ -1,4 +1,9 @@
-"""What a solver is. `fitting/loop/driver.py` runs any of them."""
+"""What a solver is. `fitting/loop/driver.py` runs any of them.
+
+A solver's *iterate* is whatever it carries from step to step: for EM, just the model. The driver
+takes an iterate from `Solver.init`, and calls `Solver.step` until the stopping rule in
+`fitting/loop/state.py` ends the run.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,19 +16,36 @@ from jaxprob.protocol.results.fit import Diagnostics, Fit
 
 
 class Step(NamedTuple):
-    """What one pass over the data says of an iterate, and the iterate that follows it."""
+    """What one pass over the data says of an iterate, and the iterate that follows it.
+
+    Attributes:
+        objective: what the solver maximises, at the iterate, as a total over the rows.
+        log_likelihood: the total log-likelihood of the iterate.
+        weight: the size of the data. The tolerance on the gain is for each unit of this.
+        following: the next iterate.
+        diagnostics: those of `following`.
+        is_low_precision: whether the pass took an expanded `Form` whose rounding is noticeable.
+            Such a step cannot show convergence.
+        residual: if it is given, the tolerance bounds this number instead of the gain.
+        least_gain: a gain that is still left to make, however the objective rounds. The run goes on
+            while this exceeds the tolerance.
+        current: if it is given, the point to which a line search moved the iterate. The objective
+            is that point's, and a run that ends here returns it.
+        is_optimal: whether no step can improve the iterate, whatever the tolerance.
+        statistics: the `Statistics` of the pass, for `Solver.scoring`.
+    """
 
     objective: Array
     log_likelihood: Array
-    weight: Array  # the tolerance is per unit of this
+    weight: Array
     following: Any
-    diagnostics: Diagnostics = Diagnostics()  # of `following`
-    is_low_precision: Array | np.bool_ = np.False_  # an expanded form's rounding is noticeable
-    residual: Array | None = None  # if given, the tolerance bounds this instead of the gain
-    least_gain: Array | float = 0.0  # that is left to make, however the objective rounds
-    current: Any = None  # if given, where a line search moved the iterate to
-    is_optimal: Array | np.bool_ = np.False_  # no step can improve it, whatever the tolerance
-    statistics: Any = None  # of the pass, for `Solver.scoring`
+    diagnostics: Diagnostics = Diagnostics()
+    is_low_precision: Array | np.bool_ = np.False_
+    residual: Array | None = None
+    least_gain: Array | float = 0.0
+    current: Any = None
+    is_optimal: Array | np.bool_ = np.False_
+    statistics: Any = None
 
 
 class Solver(NamedTuple):
@@ -52,13 +74,25 @@ class Solver(NamedTuple):
 def closed_form(
     model: Any, log_likelihood: Array, objective: Array, diagnostics: Diagnostics
 ) -> Solver:
-    """The solver whose one step is a formula, which gave these."""
+    """Return the solver for a `model` that a formula has already given, with these figures.
+
+    Its iterate is empty, and its step only reports the figures. So a closed form goes through the
+    same driver as any other fit, and gets the same status and history.
+    """
     step = Partial(_report, log_likelihood, objective, diagnostics)
-    return Solver(lambda _: (), step, lambda fit: fit._replace(model=model))
+    return Solver(init=lambda _: (), step=step, finalise=lambda fit: fit._replace(model=model))
 
 
 def _report(log_likelihood: Array, objective: Array, diagnostics: Diagnostics, *_: Any) -> Step:
+    """Return the `Step` of a closed form. It ignores the driver's arguments, and is optimal."""
     if not isinstance(objective, np.ndarray):
         # The driver's loop has no reverse mode, and the model does not pass through it.
         log_likelihood, objective = lax.stop_gradient((log_likelihood, objective))
-    return Step(objective, log_likelihood, objective, (), diagnostics, is_optimal=np.True_)
+    return Step(
+        objective=objective,
+        log_likelihood=log_likelihood,
+        weight=objective,  # any scalar serves, since an optimal step needs no tolerance
+        following=(),
+        diagnostics=diagnostics,
+        is_optimal=np.True_,
+    )
