@@ -1,7 +1,12 @@
 """How likely each class is before a row is seen: constant weights, or a regression on covariates.
 
-A prior is stacked as models are, over `m` mixtures of `k` classes. Its fields are also fields of
-the mixture that holds it. An HMM's transitions are one too, with a mixture for each state.
+A mixture (`wrappers/mixture/`) builds its `ClassPrior` from its own fields when it needs one. The
+fields have the same names in both, so `vars(prior)` gives the changes that put a new prior back. An
+HMM's transitions are a class prior too, with a mixture for each state, and a regression on levels
+uses a `Gate`.
+
+A prior is *stacked* as models are: its arrays have a first axis of `m` mixtures, each of `k`
+classes. There are `p` covariates.
 """
 
 import dataclasses
@@ -25,60 +30,73 @@ from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import Support
 from jaxprob.runtime.types import AnyArray
 
-# Log-odds that give a weight of exactly zero, and can still be subtracted.
+# These log-odds give a weight of exactly zero, but unlike -inf they can still be subtracted.
 _NEVER = -1e4
 # A class has faded if it has less than this share of the rows, and less than half a row.
 _FADED_SHARE = 1e-4
 
 
 class ClassPrior(ABC):
-    """A model of the class. `covariates` are `(rows, p)`, or `None` if it takes none."""
+    """A model of the class of a row, with its own share of the E-step and the M-step.
+
+    Its methods take `covariates` `(rows, p)`, which may be `None` if it uses none.
+    """
 
     row_cost: int = 0
-    """About how many working values a row takes."""
+    """About how many numbers a row needs while it is worked on, as in `EStep.row_cost`."""
 
     @property
     @abstractmethod
     def shape(self) -> tuple[int, ...]:
-        """Any leading axes, and the classes."""
+        """The sizes of any leading axes, and then the number of classes."""
 
     @property
     @abstractmethod
     def typical_weights(self) -> Array:
-        """`(m, k)`: about the share of the rows that each class has."""
+        """About the share `(m, k)` of the rows that each class has, without looking at any row."""
 
     def covariates(self) -> Support | None:
-        """The covariates that it takes, or `None`."""
+        """Return the `Support` of the covariates that it takes, or `None`."""
         return None
 
     @abstractmethod
     def log_weights(self, covariates: Any, whitened: bool) -> tuple[Array, Any]:
-        """`(m, k, rows)` or `(m, k, 1)`; and what `statistics` needs of the work."""
+        """Return the log-probabilities of the classes, and any `work` that `statistics` can reuse.
+
+        They are `(m, k, rows)`, or `(m, k, 1)` if they are the same for all rows. `whitened` is as
+        in `Form`.
+        """
 
     def statistics(self, work: Any, posterior: Array, weights: Array) -> Any:
-        """All that `m_step` needs but the counts, from `(m, k, rows)` and `(m, rows)`."""
+        """Return the sums over a block that `m_step` needs beside the counts, or `None`.
+
+        `work` comes from `log_weights`. `posterior` `(m, k, rows)` is each row's posterior over the
+        classes, and `weights` `(m, rows)` is the weight of each row in each mixture.
+        """
         return None
 
     @abstractmethod
     def m_step(self, counts: Array, statistics: Any) -> tuple[Self, Diagnostics]:
-        """The next prior, given the weight `(m, k)` that each class took."""
+        """Return the next prior and its diagnostics, from the weight `(m, k)` of each class."""
 
     def recentred(self, statistics: Any, previous: Self) -> Any:
-        """The `statistics` that moved `previous` to this prior, as if taken under this one."""
+        """Convert the `statistics` that moved `previous` here, as if taken under this prior."""
         return statistics
 
     @abstractmethod
     def draw(self, key: Array, mixture: Array, covariates: Any) -> Array:
-        """A class for each row, from the prior that its entry of `mixture` names."""
+        """Draw a class `(rows,)` for each row, from the prior that `mixture` `(rows,)` indexes."""
 
     @abstractmethod
     def selected(self, classes: Any) -> Self:
-        """With those classes, in that order. It is not stacked."""
+        """Return the prior of the `classes` with these indices, in order. It is not stacked."""
 
 
 @dataclasses.dataclass(frozen=True)
 class ConstantWeights(ClassPrior):
-    weights: Array
+    """Weights of the classes that are the same for every row."""
+
+    weights: Array  # (..., k), which sum to 1
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -92,10 +110,12 @@ class ConstantWeights(ClassPrior):
         return safe_log(self.weights)[..., None], None
 
     def m_step(self, counts: Array, statistics: Any) -> tuple[Self, Diagnostics]:
+        """Take each class's share of the counts. A mixture with no weight keeps its old shares."""
         weights = ratio(counts, counts.sum(1, keepdims=True), self.weights)
         return type(self)(weights), Diagnostics()
 
     def draw(self, key: Array, mixture: Array, covariates: Any) -> Array:
+        """Pick a class from every mixture with the row's one uniform, and keep that of its own."""
         uniforms = jax.random.uniform(key, mixture.shape, self.weights.dtype)
         choices = jax.vmap(pick, (0, None))(lax.stop_gradient(self.weights), uniforms)
         return jnp.take_along_axis(choices, mixture[None], axis=0)[0]
@@ -106,9 +126,9 @@ class ConstantWeights(ClassPrior):
 
 @dataclasses.dataclass(frozen=True)
 class ConstantLogits(ClassPrior):
-    """`ConstantWeights`, by their logarithms up to a constant."""
+    """Constant weights that are held as their logarithms, up to a constant."""
 
-    logits: Array
+    logits: Array  # (..., k)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -133,45 +153,63 @@ class ConstantLogits(ClassPrior):
 
 
 class GateStatistics(NamedTuple):
-    """For the classes after the first, whose log-odds are free."""
+    """The sums that Newton's step for a gate needs. They add over blocks.
 
-    gradient: Array  # (m, classes * (1 + p))
-    curvature: Array
-    gram: Array  # (m, 1 + p, 1 + p)
+    Only the classes after the first have free log-odds. So there are `free = (k - 1) * (1 + p)`
+    parameters: an intercept and `p` coefficients for each of those classes in turn.
+    """
+
+    gradient: Array  # (m, free): that of the log-likelihood of the classes
+    curvature: Array  # (m, free, free): minus its Hessian
+    gram: Array  # (m, 1 + p, 1 + p): the weighted sum of the products of the predictors
 
 
 def gate_statistics(prior: Array, counts: Array, covariates: Array) -> GateStatistics:
-    """From the `prior` `(m, k, rows)`, and the weight that each class took from each row."""
-    (count, k, _), columns, weights = (
-        prior.shape,
-        predictors(covariates),
-        counts.sum(1, keepdims=True),
-    )
+    """Return the gradient and the curvature of a multinomial logistic regression, for one block.
+
+    For a row with the predictors `u = (1, covariates)` and the weight `w = sum(counts)`, and for
+    classes `a` and `b` after the first, these are added over the rows:
+
+        gradient[a]      (counts[a] - w * prior[a]) * u
+        curvature[a, b]  w * prior[a] * ((a == b) - prior[b]) * outer(u, u)
+        gram             w * outer(u, u)
+
+    Args:
+        prior: `(m, k, rows)`, the probabilities that the gate gives the classes.
+        counts: `(m, k, rows)`, the weight that each class took from each row.
+        covariates: `(rows, p)`.
+    """
+    count, k, _ = prior.shape
+    columns, weights = predictors(covariates), counts.sum(1, keepdims=True)
     prior, size = prior[:, 1:], len(columns)
     gradient = einsum("mkr,ir->mki", counts[:, 1:] - weights * prior, columns)
-    # One product gives the Gram matrix weighted for each pair of classes, and plain.
+    # One product gives a weighted Gram matrix for each pair of classes, and last the plain one.
     one, other = np.triu_indices(k - 1)
     pairs = prior[:, one] * ((one == other)[None, :, None] - prior[:, other])
     pairs = jnp.pad(pairs, ((0, 0), (0, 1), (0, 0)), constant_values=1)
     products = (columns[:, None] * columns[None]).reshape(size**2, -1)
     grams = einsum("mar,fr->maf", pairs * weights, products).reshape(count, -1, size, size)
+    # The curvature is symmetric, so both orders of a pair of classes look up the same matrix.
     place = np.zeros((k - 1, k - 1), int)
     place[one, other] = place[other, one] = range(len(one))
     free = (k - 1) * size
     curvature = grams[:, place].swapaxes(2, 3).reshape(count, free, free)
-    return GateStatistics(gradient.reshape(count, free), curvature, grams[:, -1])
+    return GateStatistics(gradient.reshape(count, free), curvature, gram=grams[:, -1])
 
 
 @dataclasses.dataclass(frozen=True)
 class Gate(ClassPrior):
     """A multinomial logistic regression against class 0, fitted by steps of Newton's method."""
 
-    intercept: Array
-    coefficients: Array
+    intercept: Array  # (..., k): the log-odds at covariates of zero
+    coefficients: Array  # (..., p, k)
 
     @classmethod
     def of_weights(cls, weights: Array, covariates: int) -> "Gate":
-        """That on which so many covariates have no effect."""
+        """Return the gate that gives `weights` `(m, k)` whatever the covariates are.
+
+        `covariates` is their number. The slopes on them are zero.
+        """
         logs = jnp.maximum(safe_log(weights), _NEVER)
         odds = logs - logs[:, :1]
         return cls(odds, jnp.repeat(0 * odds[:, None], covariates, 1))
@@ -191,13 +229,14 @@ class Gate(ClassPrior):
 
     @property
     def typical_weights(self) -> Array:
-        """Halfway to equal, from those at covariates of zero."""
+        """The average of equal weights and of the gate's weights at covariates of zero."""
         return (normalize(self.intercept, -1)[0] + 1 / self.shape[-1]) / 2
 
     def covariates(self) -> Support:
         return Support.of_covariates(self.coefficients.shape[-2])
 
     def log_weights(self, covariates: Array, whitened: bool) -> tuple[Array, tuple[Array, Array]]:
+        """Take the log-softmax of the log-odds. The work is the softmax, and the covariates."""
         covariates = by_row(covariates)
         odds = self.linear.at(covariates, whitened)
         weights, total = normalize(odds, 1)
@@ -207,6 +246,11 @@ class Gate(ClassPrior):
         return gate_statistics(work[0], posterior * weights[:, None], work[1])
 
     def m_step(self, counts: Array, statistics: GateStatistics) -> tuple["Gate", Diagnostics]:
+        """Take one step of Newton's method on the log-odds of the classes after the first.
+
+        The diagnostics say whether the covariates are collinear, or separate the classes.
+        `safeguarded` may shorten the step afterwards.
+        """
         if self.shape[1] == 1:
             return self, Diagnostics()
         grams = jnp.repeat(statistics.gram[:, None], self.shape[1] - 1, 1)
@@ -214,13 +258,18 @@ class Gate(ClassPrior):
         is_present = counts >= jnp.minimum(_FADED_SHARE * counts.sum(1, keepdims=True), 0.5)
         is_watched = jnp.repeat(is_present[:, 1:], grams.shape[-1], 1)
         gram = _block_diagonal(grams)
-        found = newton_step(statistics.gradient, gram, statistics.curvature, is_watched=is_watched)
+        newton = newton_step(statistics.gradient, gram, statistics.curvature, is_watched=is_watched)
         table = self.linear.table
-        table = table.at[:, 1:].add(found.step.reshape(table[:, 1:].shape))
-        return Gate(*Linear.of(table)), diagnose(found)
+        table = table.at[:, 1:].add(newton.step.reshape(table[:, 1:].shape))
+        return Gate(*Linear.of(table)), diagnose(newton)
 
     def safeguarded(self, previous: "Gate", radius: Array) -> tuple["Gate", Array]:
-        """As `LinearInCovariates.with_safe_step`."""
+        """Shorten the step from `previous` to this gate until it is sure to raise the objective.
+
+        Also return the *reach* of the whole step: the most that it changes the log-odds between two
+        classes, for covariates within `radius` of zero. This serves
+        `LinearInCovariates.with_safe_step`, and takes any leading axes.
+        """
         step = self.linear.table - previous.linear.table
         low, high = Linear.of(step).bounds(radius)
         # Only differences between classes matter, and class 0 does not move.
@@ -230,6 +279,7 @@ class Gate(ClassPrior):
         return Gate(*Linear.of(table)), reach.max()
 
     def recentred(self, statistics: GateStatistics, previous: "Gate") -> GateStatistics:
+        """Move the gradient to this gate, to first order: subtract `curvature @ step` from it."""
         step = (self.linear.table - previous.linear.table)[:, 1:].reshape(statistics.gradient.shape)
         fall = matmul(statistics.curvature, step[..., None])[..., 0]
         return statistics._replace(gradient=statistics.gradient - fall)
@@ -239,6 +289,7 @@ class Gate(ClassPrior):
         return pick_in_rows(key, jnp.take_along_axis(weights, mixture[None, None], axis=0)[0].T)
 
     def selected(self, classes: Any) -> "Gate":
+        """Keep those classes, and restate their log-odds against the one that comes first."""
         intercept, coefficients = self.intercept[classes], self.coefficients[:, classes]
         return Gate(intercept - intercept[:1], coefficients - coefficients[:, :1])
 
@@ -250,9 +301,15 @@ class LogOdds(Domain):
         self.gate = gate
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
+        """Add a free parameter to the entry of each class but the first."""
         return jnp.asarray(values).at[..., 1:].add(free(name, values[..., 1:].shape))
 
     def standardize(self, values: Array, change: Array) -> Array:
+        """Measure `change` by the information of a softmax at the gate's typical weights.
+
+        A shift that all classes share changes nothing, so the weighted mean is taken off. What is
+        left is scaled by the square root of each class's weight.
+        """
         weights = jnp.expand_dims(self.gate.typical_weights, range(1, values.ndim - 1))
         return (change - (weights * change).sum(-1, keepdims=True)) * jnp.sqrt(weights)
 
@@ -261,7 +318,7 @@ class LogOdds(Domain):
 
 
 def _block_diagonal(blocks: Array) -> Array:
-    """From `(m, classes, size, size)`."""
+    """Set `blocks` `(m, classes, size, size)` along the diagonals of `m` square matrices."""
     count, classes, size, _ = blocks.shape
     is_diagonal = jnp.eye(classes, dtype=blocks.dtype)[None, :, None, :, None]
     return (blocks[:, :, :, None] * is_diagonal).reshape(count, classes * size, classes * size)

@@ -2,6 +2,8 @@
 
 The heavy-tailed one is `1 / (pi cosh z)`. The light-tailed one is an even mixture of unit normals
 at -1 and +1, which is proportional to `exp(-z**2 / 2) cosh z`.
+
+An argument `light` is 1 for a source with the light-tailed density, and 0 for one with the other.
 """
 
 import math
@@ -13,30 +15,41 @@ from jax import Array
 from jaxprob.numerics.functions.special import LOG_TWO_PI
 from jaxprob.numerics.random.draws import open_uniforms
 
-HEAVY_DEVIATION, LIGHT_DEVIATION = math.pi / 2, math.sqrt(2)
+HEAVY_DEVIATION = math.pi / 2
+"""The standard deviation of the heavy-tailed density."""
+
+LIGHT_DEVIATION = math.sqrt(2)
+"""The standard deviation of the light-tailed density."""
 
 
 def log_density(light: Array, log_cosh: Array, square: Array) -> Array:
-    """From `log cosh z` and `z**2`. It is linear in both, so their means give its mean."""
+    """Return the log-density of a source `z`, from `log cosh z` and `z**2`.
+
+    It is linear in both, so their means over the rows give its mean.
+    """
     light_tailed = log_cosh - (square + 1 + LOG_TWO_PI) / 2
     return jnp.where(light > 0, light_tailed, -log_cosh - math.log(math.pi))
 
 
 def needs_light_tails(slope: Array, square: Array, product: Array) -> Array:
-    """Whether separation is unstable under the heavy-tailed density.
+    """Return whether separating a source is unstable under the heavy-tailed density.
 
-    Takes the means of `tanh'(z)`, `z**2` and `z tanh z`.
+    The arguments are the means of `tanh'(z)`, `z**2` and `z tanh z`, in that order.
     """
     return slope * square < product
 
 
 def deviation(light: Array) -> Array:
-    """The standard deviation."""
+    """Return the standard deviation of the density that each entry of `light` names."""
     return jnp.where(light > 0, LIGHT_DEVIATION, HEAVY_DEVIATION)
 
 
 def draw(key: Array, light: Array) -> Array:
-    """One draw for each entry of the floats `light`."""
+    """Return one draw for each entry of the floats `light`, from the density that it names.
+
+    Both densities are symmetric, so a coin gives the sign. The rest comes from an inverse
+    distribution function: that of one half of the heavy-tailed density, or of the normal at +1.
+    """
     bits = jax.random.bits(key, (2, *light.shape), f"uint{8 * light.dtype.itemsize}")
     uniforms, coins = open_uniforms(bits)
     sign = jnp.where(coins < 0.5, -1, 1)

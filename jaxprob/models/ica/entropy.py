@@ -1,25 +1,36 @@
-"""How far a standardised variable is from Gaussian."""
+"""How far a standardised variable `z` is from Gaussian, by its negentropy.
+
+This is Hyvärinen's (1998) maximum-entropy approximation. It uses the means of two *contrasts*: the
+even one `log cosh z`, and the odd one `z exp(-z**2 / 2)`. The verbs in `verbs/sources/` call it.
+"""
 
 import jax.numpy as jnp
 from jax import Array
 
-# Hyvärinen's (1998) maximum-entropy approximation: the mean of log cosh under a standard normal,
-# and the factors on the even and the odd contrast.
-_GAUSSIAN_LOG_COSH, _EVEN_FACTOR, _ODD_FACTOR = 0.37457, 79.047, 7.4129
+# The mean of `log cosh z` under a standard normal.
+_GAUSSIAN_LOG_COSH = 0.37457
+# The approximation's factor on the squared mean of the even contrast.
+_EVEN_FACTOR = 79.047
+# Its factor on the squared mean of the odd contrast.
+_ODD_FACTOR = 7.4129
 
 
 def log_cosh(z: Array) -> Array:
+    """Return `log(cosh(z))`, in a form that cannot overflow."""
     size = jnp.abs(z)
     # `log1p` is slower, and adds nothing to a sum of terms near 1.
     return size + jnp.log(0.5 + 0.5 * jnp.exp(-2 * size))
 
 
 def contrast_sums(z: Array, shares: Array) -> tuple[Array, Array]:
-    """Sums over the last axis, which add over blocks of rows."""
+    """Return the sums of the even and the odd contrast over the last axis, weighted by `shares`.
+
+    Each contrast has its mean under a standard normal taken off. The sums add over blocks of rows.
+    """
     even, odd = log_cosh(z) - _GAUSSIAN_LOG_COSH, z * jnp.exp(-0.5 * z * z)
     return (even * shares).sum(-1), (odd * shares).sum(-1)
 
 
 def negentropy_from(even: Array, odd: Array) -> Array:
-    """From the totals of `contrast_sums`, under shares that sum to 1."""
+    """Return the negentropy in nats, from the `contrast_sums` under shares that sum to 1."""
     return _EVEN_FACTOR * even**2 + _ODD_FACTOR * odd**2

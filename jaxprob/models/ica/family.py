@@ -1,4 +1,9 @@
-"""The `ica` family."""
+"""The `ica` family, which builds the `Solver` of one of three methods.
+
+Each method whitens the rows once, and then looks for the square matrix that turns white rows into
+independent sources. The iterate is a `Separation` (`state.py`). `fitting/loop/driver.py` runs the
+solver, and `finalise.py` makes the model.
+"""
 
 import dataclasses
 from functools import partial
@@ -24,9 +29,13 @@ from jaxprob.runtime.programs import program
 from jaxprob.runtime.tracing import certainly
 from jaxprob.runtime.types import Flag
 
+# The default `tol` of each method. The docstring of `ica` says what each one bounds.
 _TOLERANCES = {"fastica": 1e-7, "kurtosis": 1e-4, "likelihood": 1e-5}
-# On no more entries, a step takes a few milliseconds.
+
 SHORT_STEP_ENTRIES = 2**20
+"""On data of up to so many entries a step takes a few milliseconds, so several go to one call."""
+
+# The one method that each option applies to. With another, the option must keep its default.
 _METHOD_OF_OPTION = {
     "contrast": "fastica",
     "deflation": "fastica",
@@ -71,6 +80,7 @@ class ica(Family[ICA], HasSolver):
     is_fitted_by_em = False
 
     def __post_init__(self) -> None:
+        """Check the options, and refuse one that was set for a method that does not use it."""
         if self.components is not None:
             object.__setattr__(self, "components", whole_number("components", self.components, 1))
         one_of("method", self.method, tuple(_TOLERANCES))
@@ -90,6 +100,10 @@ class ica(Family[ICA], HasSolver):
         return _TOLERANCES[self.method]
 
     def own_solver(self, key: Array, rows: Rows) -> Solver:
+        """Whiten the rows, and return the solver of the chosen method.
+
+        It raises if there are more sources than columns, or no more rows than sources.
+        """
         count = self.components or rows.width
         if count > rows.width:
             raise ValueError(f"components = {count} is more than the {rows.width} column(s) of x")
@@ -100,9 +114,9 @@ class ica(Family[ICA], HasSolver):
             )
         by_likelihood = self.method == "likelihood"
         return Solver(
-            partial(self._begin, key, whiten(rows)),
-            Partial(ica._step, self, rows),
-            partial(
+            init=partial(self._begin, key, whiten(rows)),
+            step=Partial(ica._step, self, rows),
+            finalise=partial(
                 finalise,
                 rows=rows,
                 by_likelihood=by_likelihood,
@@ -114,6 +128,7 @@ class ica(Family[ICA], HasSolver):
 
     @program
     def _begin(self, key: Array, whitening: Whitening, restart: Array) -> Separation:
+        """Return the first iterate of a restart: a random rotation of the white directions."""
         count = self.components or len(whitening.mean)
         noise = jax.random.normal(jax.random.fold_in(key, restart), (count, count))
         state = Separation(whitening.keep(count), noise)
@@ -123,6 +138,7 @@ class ica(Family[ICA], HasSolver):
         return (fastica if self.method == "fastica" else likelihood).begin(state)
 
     def _step(self, rows: Rows, state: Separation, _: Flag) -> Step:
+        """Take one step of the chosen method. It ignores the driver's flag for full precision."""
         if self.method == "fastica":
             return fastica.step(state, rows, fastica.CONTRASTS[self.contrast], self.deflation)
         if self.method == "likelihood":

@@ -1,4 +1,14 @@
-"""Hyvärinen's fixed-point iteration."""
+"""FastICA: Hyvärinen's fixed-point iteration.
+
+A *contrast* is a function whose mean shows how far a source is from Gaussian, and `g` is its
+derivative. For white rows `z` and a source `y = w @ z`, the plain iteration is
+
+    w <- E[g(y) z] - E[g'(y)] w
+
+for each row `w` of `turn`, after which the rows are made orthonormal again. Here the step is also
+damped if it swings back and forth. `family.py` calls `begin` and `step`, and `state.py` defines
+`turn` and live sources.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,41 +31,56 @@ from jaxprob.runtime.programs import program
 
 
 def _log_cosh(y: Array, sums: Sums) -> tuple[Array, Array]:
+    """Return `g = tanh` at the sources, and the totals of `g' = 1 - tanh**2`."""
     slope = jnp.tanh(y)
     return slope, sums.weights.sum() - sums.squares(slope)
 
 
 def _exponential(y: Array, sums: Sums) -> tuple[Array, Array]:
+    """Return `g = y exp(-y**2 / 2)` at the sources, and the totals of `g'`."""
     bell = jnp.exp(-0.5 * y * y)
     return y * bell, sums.totals((1 - y * y) * bell)
 
 
 def _fourth_power(y: Array, sums: Sums) -> tuple[Array, Array]:
+    """Return `g = y**3` at the sources, and the totals of `g' = 3 y**2`."""
     return y**3, 3 * sums.squares(y)
 
 
 Contrast = Callable[[Array, Sums], tuple[Array, Array]]
-# The first derivative of each contrast, and the total of its second.
+"""A function from sources `y` `(k, rows)` to `g(y)`, and the weighted totals `(k,)` of `g'(y)`."""
+
 CONTRASTS = {"logcosh": _log_cosh, "exp": _exponential, "kurtosis": _fourth_power}
-_LEAST_DAMPING, _RECOVERY = 1 / 64, 1.05
+"""The `Contrast` for each value of the option `contrast`."""
+
+# However often it swings, a source takes at least this share of a full step.
+_LEAST_DAMPING = 1 / 64
+# A step that does not swing raises that share by this factor, up to 1.
+_RECOVERY = 1.05
 
 
 class Memory(NamedTuple):
+    """What FastICA carries from one step to the next."""
+
     move: Array  # (k, k): the last step's change to `turn`
     damping: Array  # (k, 1): the share of a full step that each source takes
 
 
 def begin(state: Separation) -> Separation:
+    """Return `state` with a memory of no earlier move, and no damping."""
     memory = Memory(jnp.zeros_like(state.turn), jnp.ones_like(state.turn[:, :1]))
     return state._replace(memory=memory)
 
 
 def step(state: Separation, rows: Rows, contrast: Contrast, deflation: bool) -> Step:
-    return _turned(state, *_moments(state, rows, contrast), deflation)
+    """Take one pass over the rows, and one step of the iteration."""
+    return _step_from_moments(state, *_moments(state, rows, contrast), deflation)
 
 
 @adds_rows
 def _moments(state: Separation, rows: Rows, contrast: Contrast) -> tuple[Array, Array]:
+    """Return the means over the rows of `g(y[i]) y[j]` `(k, k)` and of `g'(y)` `(k,)`."""
+
     def of_block(y: Array, sums: Sums) -> tuple[Array, Array]:
         slope, curvature = contrast(y, sums)
         return sums.products(slope, y), curvature
@@ -64,13 +89,19 @@ def _moments(state: Separation, rows: Rows, contrast: Contrast) -> tuple[Array, 
 
 
 @program
-def _turned(state: Separation, cross: Array, curvature: Array, deflation: bool) -> Step:
-    """The residual is one less the cosine of the widest angle that a full step turns a source by.
+def _step_from_moments(state: Separation, cross: Array, curvature: Array, deflation: bool) -> Step:
+    """Return the step of the iteration, from the `cross` and the `curvature` that `_moments` gives.
+
+    In terms of the sources, the plain iteration multiplies `turn` by `cross - diag(curvature)`. The
+    diagonal of that matrix holds the *strengths*, whose sizes add up to the objective. Each row's
+    sign is chosen to make its strength positive, so that no source flips, and the entries off the
+    diagonal are scaled by the damping. The residual is about one less the cosine of the widest
+    angle that an undamped step turns a source by.
 
     With `deflation`, each source is confined to the space that the earlier ones leave, and has no
     effect on them. Later sources do not wait idle for earlier ones, so all share each pass.
     """
-    # This is zero for a Gaussian source, and costs nothing more to find.
+    # A strength is zero for a Gaussian source, so it makes an objective at no further cost.
     strengths = jnp.where(state.whitening.is_live, diagonal(cross) - curvature, 0)
     last_move, damping = state.memory
     pull = jnp.where(strengths[:, None] < 0, -cross, cross)
@@ -82,6 +113,7 @@ def _turned(state: Separation, cross: Array, curvature: Array, deflation: bool) 
     move = turn - state.turn
     angles = jnp.sqrt((move**2).sum(1, keepdims=True)) / damping
     # The plain iteration can swing between two points for ever, so a swing shortens the steps.
+    # A move swings if it undoes over 70% of the last. With deflation each source is judged alone.
     axis = 1 if deflation else None
     overlap, last = ((last_move * other).sum(axis, keepdims=True) for other in (move, last_move))
     damping = jnp.where(overlap < -0.7 * last, damping / 2, damping * _RECOVERY)

@@ -1,4 +1,8 @@
-"""From a method's last state to an `ICA` model, with sources in a fixed order, sign and scale."""
+"""From a method's last iterate to an `ICA` model, with sources in a fixed order, sign and scale.
+
+This is the `Solver.finalise` of `family.py` and of `sklearn/custom_ica.py`. `state.py` defines
+`turn`, and live and absent sources.
+"""
 
 import jax.numpy as jnp
 from jax import Array
@@ -17,7 +21,19 @@ from jaxprob.runtime.tracing import if_concrete, on_host
 def finalise(
     fit: Fit, rows: Rows, by_likelihood: bool, extended: bool, components: int | None
 ) -> Fit[ICA]:
-    """A concrete fit is also cut down to the rank of the data."""
+    """Return `fit` with an `ICA` in place of its `Separation`, and with its likelihood and status.
+
+    A concrete fit is also cut down to the rank of the data, which a traced one cannot be. That
+    raises if the rank is zero, or is less than the `components` that the user asked for.
+
+    Args:
+        fit: the result of the driver, whose model is the last iterate.
+        rows: the data.
+        by_likelihood: whether the method was maximum likelihood, which has chosen the densities and
+            found the likelihood already.
+        extended: whether that method could use the light-tailed density.
+        components: the user's number of sources, or `None` for the rank of the data.
+    """
     model, total, flags = _model_of(fit.model, rows, fit.log_likelihood, by_likelihood, extended)
     fit = fit._replace(model=model, log_likelihood=total, status=fit.status | on_host(flags))
     if Status.EMPTY_COMPONENT not in Status(if_concrete(int, fit.status) or 0):
@@ -29,25 +45,31 @@ def finalise(
             f"x has rank {rank} once centred, too low for {components or 'any'} sources: "
             "its columns are constant or collinear; leave components as None to use the rank"
         )
-    parts = (
+    present = (
         concrete.unmixing[:rank],
         concrete.mixing[:, :rank],
         concrete.scales[:rank],
         concrete.light[:rank],
     )
     status = fit.status & ~int(Status.EMPTY_COMPONENT)
-    return fit._replace(model=ICA(concrete.mean, *parts), status=status)
+    return fit._replace(model=ICA(concrete.mean, *present), status=status)
 
 
 @reduces_rows
 def _model_of(
     state: Separation, rows: Rows, total: Array, by_likelihood: bool, extended: bool
 ) -> tuple[ICA, Array, Array]:
-    """One last pass finds the kurtoses that order the sources, the likelihood and the status."""
+    """Return the model, its total log-likelihood and its bits of `Status`, by one last pass.
+
+    Sources get variance 1, and are ordered by falling kurtosis, with the absent ones last. If the
+    fit was `by_likelihood`, its densities, their scales and its `total` are kept. Otherwise each
+    source gets the density that suits it, scaled to variance 1, and the total is found from those.
+    """
     whitening, is_live = state.whitening, state.whitening.is_live
     lengths = jnp.linalg.norm(state.turn, axis=1)
     turn = state.turn / lengths[:, None]
     shapes = Shapes.of(state._replace(turn=turn), rows, with_densities=not by_likelihood)
+    # Maximum likelihood leaves a `turn` that is not orthogonal, so its SVD gives the inverse.
     left, values, right = svd(turn)
     unmixing = matmul(turn, whitening.forward)
     mixing = matmul(whitening.backward, state.among_live(matmul(right.T / values[None], left.T)))
@@ -60,8 +82,8 @@ def _model_of(
         scales = 1 / densities.deviation(light).astype(turn.dtype)
         log_cosh = jnp.where(is_light, shapes.light_log_cosh, shapes.heavy_log_cosh)
         logs = densities.log_density(light, log_cosh, shapes.second / scales**2)
-        each = jnp.where(is_live, logs, 0).sum() - log_stretch(mixing * scales[None])
-        total = whitening.weight * each
+        of_a_row = jnp.where(is_live, logs, 0).sum() - log_stretch(mixing * scales[None])
+        total = whitening.weight * of_a_row
 
     order = jnp.argsort(jnp.where(is_live, -shapes.kurtoses, jnp.inf))
     signs = leading_signs(mixing.T)

@@ -1,4 +1,8 @@
-"""Gradient ascent on the sizes of the sources' excess kurtoses, over orthogonal matrices."""
+"""Gradient ascent on the sizes of the sources' excess kurtoses, over orthogonal matrices.
+
+The steps come from an optax optimiser, whose state is the iterate's memory. `family.py` calls
+`begin` and `step`, and `state.py` defines `turn` and live sources.
+"""
 
 from typing import Any
 
@@ -12,38 +16,43 @@ from jaxprob.numerics.algebra.linalg import diagonal, matmul, nearest_orthogonal
 from jaxprob.protocol.results.solver import Step
 from jaxprob.runtime.programs import program
 
-# Keeps the steps between two nearly Gaussian sources short.
+# This is added to each curvature, to keep the steps between two nearly Gaussian sources short.
 _LEAST_CURVATURE = 0.05
 
 
 def _default_optimizer() -> Any:
-    # Imported here, since it adds a fifth to the time that importing the package takes.
+    # optax is imported here, since it adds a fifth to the time that importing the package takes.
     import optax
 
     return optax.sgd(0.8, momentum=0.3)
 
 
 def begin(state: Separation, optimizer: Any) -> Separation:
+    """Return `state` with the first state of `optimizer`, or of the default if that is `None`."""
     return state._replace(
         memory=(optimizer or _default_optimizer()).init(jnp.zeros_like(state.turn))
     )
 
 
 def step(state: Separation, rows: Rows, optimizer: Any) -> Step:
-    return _turned(state, _moments(state, rows), optimizer)
+    """Take one pass over the rows, and one step of the optimiser."""
+    return _step_from_moments(state, _moments(state, rows), optimizer)
 
 
 @adds_rows
 def _moments(state: Separation, rows: Rows) -> Array:
+    """Return the means `(k, k)` over the rows of `y[i]**3 * y[j]`, for the sources `y`."""
     return state.expect(rows, lambda y, sums: sums.products(y**3, y))
 
 
 @program
-def _turned(state: Separation, cross: Array, optimizer: Any) -> Step:
-    """The optimiser sees the angles between pairs of sources, which are zero at each step.
+def _step_from_moments(state: Separation, cross: Array, optimizer: Any) -> Step:
+    """Return the step that raises the sum of the sizes of the excess kurtoses.
 
-    Each angle's gradient is divided by its curvature, so that one learning rate suits all data.
-    The residual is the largest of those ratios.
+    `cross` comes from `_moments`. The optimiser's parameters are the angles by which to turn each
+    pair of sources, and they begin from zero at each step. Each angle's gradient is divided by its
+    curvature, so that one learning rate suits all data. The residual is the largest of those
+    ratios.
     """
     optimizer = optimizer or _default_optimizer()
     kurtoses = jnp.where(state.whitening.is_live, diagonal(cross) - 3, 0)

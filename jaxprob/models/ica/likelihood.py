@@ -1,7 +1,12 @@
 """Maximum likelihood by L-BFGS on relative changes, preconditioned with a sparse Hessian.
 
-The method is that of Ablin, Cardoso and Gramfort (2018), "Faster independent component analysis
-by preconditioning with Hessian approximations".
+The method is that of Ablin, Cardoso and Gramfort (2018), "Faster independent component analysis by
+preconditioning with Hessian approximations".
+
+The *loss* is minus the mean log-likelihood of a white row. A *relative* move `(k, k)` takes `turn`
+to `turn + move @ turn`, and gradients are taken with respect to that move. `turn` need not stay
+orthogonal, so each source `y` finds the natural scale of its density (`densities.py`). `family.py`
+calls `begin` and `step`, and `state.py` defines `turn` and live sources.
 """
 
 from functools import partial
@@ -21,19 +26,23 @@ from jaxprob.numerics.execution.branching import choose
 from jaxprob.numerics.optimization.lbfgs import Curvature
 from jaxprob.protocol.results.solver import Step
 
-_PAIRS_REMEMBERED, _MOST_HALVINGS = 10, 10
+# L-BFGS remembers so many moves, each with the change in the gradient over it.
+_PAIRS_REMEMBERED = 10
+# The line search gives up, and stays where it is, at this many halvings of the step.
+_MOST_HALVINGS = 10
+# The least eigenvalue of a block of the approximate Hessian, which keeps it positive definite.
 _LEAST_CURVATURE = 0.01
 # A step with a larger entry than this is nearly always refused, at the cost of a pass.
 _LONGEST_MOVE = 0.3
-# A nearly Gaussian source could change its density for ever.
+# A nearly Gaussian source could change its density for ever, so it stops after so many changes.
 _MOST_SWITCHES = 8
 
 
 class _Means(NamedTuple):
-    """At one `turn`: all that either density needs."""
+    """The means over the rows, at one `turn`, of all that either density needs."""
 
-    log_volume: Array
-    log_cosh: Array  # (k,)
+    log_volume: Array  # (): log |det turn|
+    log_cosh: Array  # (k,): log cosh y
     slope: Array  # (k,): tanh'(y)
     pull: Array  # (k, k): tanh(y_i) y_j
     bend: Array  # (k, k): tanh'(y_i) y_j**2
@@ -41,46 +50,90 @@ class _Means(NamedTuple):
 
 
 class Memory(NamedTuple):
-    loss: Array
-    gradient: Array
-    direction: Array
-    curvature: Curvature
-    light: Array
-    switches: Array
+    """What the method carries from one step to the next. All of it describes the present `turn`."""
+
+    loss: Array  # ()
+    gradient: Array  # (k, k): the relative gradient of the loss
+    direction: Array  # (k, k): the relative move that the next line search tries first
+    curvature: Curvature  # the memory of L-BFGS
+    light: Array  # (k,): 1 for a source that has the light-tailed density, and else 0
+    switches: Array  # (k,): how often each source has changed its density
+
+
+class _Trial(NamedTuple):
+    """One trial of the line search."""
+
+    halvings: Array  # (): how often the direction was halved
+    is_accepted: Array  # (): whether the search ends here
+    move: Array  # (k, k): the relative move
+    turn: Array  # (k, k): where that leads
+    means: _Means  # at that turn
 
 
 def begin(state: Separation) -> Separation:
+    """Return `state` with an empty memory, and with every source taken as heavy-tailed.
+
+    The sources are scaled to a deviation of 1.5, near that of their density. The first direction is
+    zero and the first loss infinite, so the first line search only measures the start.
+    """
     zeros, none = jnp.zeros_like(state.turn), jnp.zeros_like(state.turn[0])
     curvature = Curvature.blank(_PAIRS_REMEMBERED, zeros.size, zeros.dtype)
-    memory = Memory(jnp.asarray(jnp.inf, zeros.dtype), zeros, zeros, curvature, none, none)
+    memory = Memory(
+        loss=jnp.asarray(jnp.inf, zeros.dtype),
+        gradient=zeros,
+        direction=zeros,
+        curvature=curvature,
+        light=none,
+        switches=none,
+    )
     return Separation(state.whitening, state.among_live(1.5 * state.turn, 1.0), memory)
 
 
 def _measure(state: Separation, rows: Rows) -> _Means:
+    """Take one pass over the rows, and return the `_Means` at `state.turn`."""
+
     def means(y: Array, sums: Sums) -> tuple[Array, ...]:
         tanh = jnp.tanh(y)
+        # This is `log cosh y = |y| - log(1 + |tanh y|)`, which reuses the tanh.
         slope, logs = 1 - tanh * tanh, sums.totals(abs(y)) - sums.logs(1 + abs(tanh))
         return logs, sums.totals(slope), sums.products(tanh, y), sums.products(slope, y * y)
 
     turn = state.turn
     logs, slope, pull, bend = state.expect(rows, means)
-    return _Means(log_volume(turn), logs, slope, pull, bend, matmul(turn, turn.T))
+    return _Means(
+        log_volume=log_volume(turn),
+        log_cosh=logs,
+        slope=slope,
+        pull=pull,
+        bend=bend,
+        second=matmul(turn, turn.T),  # since the rows are white
+    )
 
 
 def _loss_and_gradient(state: Separation, means: _Means, light: Array) -> tuple[Array, Array]:
+    """Return the loss and its relative gradient `(k, k)`, under the densities that `light` flags.
+
+    The gradient is `E[score(y[i]) y[j]]` less the identity. The score is `tanh(y)` for a
+    heavy-tailed source, and `y - tanh(y)` for a light-tailed one.
+    """
     logs = densities.log_density(light, means.log_cosh, diagonal(means.second))
     loss = -means.log_volume - jnp.where(state.whitening.is_live, logs, 0).sum()
     scores = jnp.where(light[:, None] > 0, means.second - means.pull, means.pull)
     return loss, state.among_live(scores - jnp.eye(len(light), dtype=light.dtype))
 
 
-def _search(state: Separation, rows: Rows) -> tuple[Array, Array, _Means]:
-    """Halve the step until the loss falls. Gives the move made, the new `turn` and its means."""
+def _line_search(state: Separation, rows: Rows) -> tuple[Array, Array, _Means]:
+    """Halve the remembered direction until the loss falls, at one pass over the rows a trial.
+
+    Return the move that was made, the new `turn`, and the means there. If no trial lowers the loss,
+    the move is zero.
+    """
     old = state.memory
     rounding = 16 * jnp.finfo(old.loss.dtype).eps * len(old.light)
 
-    def try_move(trial: tuple) -> tuple:
-        halvings = trial[0] + 1
+    def try_move(last: _Trial) -> _Trial:
+        """Return the trial that follows `last`, with half its move. The first is the whole step."""
+        halvings = last.halvings + 1
         # The last trial stays put.
         move = jnp.where(halvings < _MOST_HALVINGS, old.direction * 0.5**halvings, 0)
         turn = state.turn + matmul(move, state.turn)
@@ -92,19 +145,34 @@ def _search(state: Separation, rows: Rows) -> tuple[Array, Array, _Means]:
             loss < old.loss,
             ((gradient + old.gradient) * move).sum() < 0,
         )
-        return halvings, is_lower | (halvings >= _MOST_HALVINGS), move, turn, means
+        return _Trial(halvings, is_lower | (halvings >= _MOST_HALVINGS), move, turn, means)
 
+    # Before the first trial, the move, the turn and the means need only have the right shapes.
     square, vector = old.gradient, old.light
-    blank = _Means(old.loss, vector, vector, square, square, square)
-    start = jnp.asarray(-1, old.loss.dtype), jnp.bool_(False), square, square, blank
-    return loops.while_loop(lambda trial: ~trial[1], try_move, start)[2:]
+    blank = _Means(
+        log_volume=old.loss, log_cosh=vector, slope=vector, pull=square, bend=square, second=square
+    )
+    start = _Trial(
+        halvings=jnp.asarray(-1, old.loss.dtype),
+        is_accepted=jnp.bool_(False),
+        move=square,
+        turn=square,
+        means=blank,
+    )
+    accepted = loops.while_loop(lambda trial: ~trial.is_accepted, try_move, start)
+    return accepted.move, accepted.turn, accepted.means
 
 
 @reduces_rows
 def step(state: Separation, rows: Rows, extended: bool) -> Step:
-    """The residual is the largest entry of the relative gradient."""
+    """Move along the remembered direction, and find the direction of the next step.
+
+    With `extended`, each source first switches to the density that suits it. L-BFGS learns from the
+    move if the curvature along it is positive. It forgets all it has learnt if a density changed or
+    the line search failed. The residual is the largest entry of the relative gradient.
+    """
     old = state.memory
-    move, turn, means = _search(state, rows)
+    move, turn, means = _line_search(state, rows)
     squares, light = diagonal(means.second), old.light
     if extended:
         wanted = densities.needs_light_tails(means.slope, squares, diagonal(means.pull))
@@ -128,7 +196,13 @@ def step(state: Separation, rows: Rows, extended: bool) -> Step:
 
 
 def _inverse_hessian_times(bend: Array, vector: Array) -> Array:
-    """Of a Hessian that couples only entry `ij` with entry `ji`."""
+    """Divide a flattened `(k, k)` `vector` by the Hessian that independent sources would have.
+
+    That Hessian couples entry `ij` only with entry `ji`, by the block
+    `[[bend[i, j], 1], [1, bend[j, i]]]`, where `bend` is the mean of `score'(y[i]) y[j]**2`. Each
+    block is lifted until its least eigenvalue is `_LEAST_CURVATURE` or more. An entry on the
+    diagonal stands alone, with the curvature `bend[i, i] + 1`.
+    """
     vector = vector.reshape(bend.shape)
     least = (bend + bend.T - jnp.sqrt((bend - bend.T) ** 2 + 4)) / 2
     lifted = bend + jnp.maximum(_LEAST_CURVATURE - least, 0)

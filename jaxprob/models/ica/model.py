@@ -1,4 +1,9 @@
-"""Rows that are linear mixtures of independent sources."""
+"""The model `ICA`: rows that are linear mixtures of independent sources.
+
+It is not fitted by EM (see `family.py`), so its E-step only scores and draws rows. A source is
+*absent* if its row of `unmixing` and its column of `mixing` are zero. A fit under a trace leaves
+such sources past the rank of the data.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -33,6 +38,7 @@ from jaxprob.protocol.support import REALS, Support
 from jaxprob.runtime.tracing import rearranged
 
 SUPPORT = Support.of_table(REALS, complete_for="ICA")
+"""The data that ICA takes: a table of real numbers, of any width, with no missing value."""
 
 
 @pytree
@@ -69,6 +75,11 @@ class ICA(Model, Alignable, HasFactors):
                 object.__setattr__(self, name, np.full(jnp.shape(self.unmixing)[:-1], default))
 
     def check_values(self) -> None:
+        """Check the fields, that `light` holds flags, and that `unmixing @ mixing` is the identity.
+
+        The product must be zero for absent sources. An entry may be off by 1% of the sum of the
+        sizes of its terms, or by 0.01 if that is more.
+        """
         super().check_values()
         require("light", self.light, np.isin(self.light, (0, 1)), "0 or 1")
         product, size = self.unmixing @ self.mixing, abs(self.unmixing) @ abs(self.mixing)
@@ -83,7 +94,11 @@ class ICA(Model, Alignable, HasFactors):
         return _SourceEStep(self)
 
     def moved_by_free(self, free: Free) -> "ICA":
-        """Sources mix among themselves, so the span of `mixing` stays."""
+        """Move the mean along the sources, and multiply `unmixing` by the exponential of a matrix.
+
+        The sources so mix only among themselves, and the span of `mixing` stays. `mixing` is
+        multiplied by the inverse, and absent sources stay absent.
+        """
         shift = matmul(self.mixing, free("mean", self.scales.shape)[..., None])[..., 0]
         is_present = (self.unmixing != 0).any(-1)
         change = free("unmixing", (*self.scales.shape, self.scales.shape[-1]))
@@ -93,6 +108,10 @@ class ICA(Model, Alignable, HasFactors):
         return ICA(self.mean + shift, unmixing, mixing, self.scales, self.light)
 
     def aligned_with(self, reference: "ICA", sample: Sample | None) -> "ICA":
+        """Reorder the sources and flip their signs, to match those of `reference`.
+
+        Sources are paired by the sizes of the entries of `unmixing @ reference.mixing`.
+        """
         overlaps = matmul(self.unmixing, reference.mixing).T
         order = cheapest_pairing(-abs(overlaps))
         signs = leading_signs(jnp.take_along_axis(overlaps, order[:, None], axis=1))
@@ -104,7 +123,7 @@ class ICA(Model, Alignable, HasFactors):
 
     @property
     def _root(self) -> Array:
-        """`mixing`, for sources that have variance 1 under their densities."""
+        """A square root `(d, k)` of the covariance: `mixing`, times each source's deviation."""
         return self.mixing * (self.scales * densities.deviation(self.light))[None]
 
     def covariance_matrix(self) -> Array:
@@ -127,22 +146,30 @@ class ICA(Model, Alignable, HasFactors):
 
 
 def log_stretch(mixing: Array) -> Array:
-    """The log of the factor by which one `mixing` `(d, k)` stretches the sources that it has."""
+    """Return the log of the factor by which one `mixing` `(d, k)` stretches volumes of sources.
+
+    That is `log det(mixing.T @ mixing) / 2`, over the sources that are present. An absent source is
+    given a unit vector along an extra axis, so that it adds nothing.
+    """
     is_absent = (mixing == 0).all(0)
     units = jnp.ones_like(mixing[:, :1])
     if mixing.shape[0] == mixing.shape[1]:
-        # Columns in very different units would drown each other, and a square matrix can shed them.
+        # Columns of data in very different units would drown each other. The volume of a square
+        # matrix is a determinant, so each column's unit can be divided out and added back.
         units = jax.lax.stop_gradient(jnp.where(is_absent.any(), 1, abs(mixing).max(1)[:, None]))
     padded = jnp.concatenate([mixing / units, diagonal_matrix(is_absent.astype(mixing.dtype))])
     return log_volume(padded) + jnp.log(units).sum()
 
 
 class _SourceEStep(EStep):
+    """Scores and draws rows under a stack of ICA models. It has no statistics."""
+
     def __init__(self, model: ICA) -> None:
         self.model = model
         self.row_cost = 2 * (model.mean.size + model.scales.size)
 
     def infer(self, block: Block) -> tuple[Array, None]:
+        """Add the log-densities of the sources that are present, and subtract the `log_stretch`."""
         model = self.model
         unmixing, is_present = model.unmixing / model.scales[..., None], model.unmixing.any(2)
         z = einsum("kid,krd->kir", unmixing, block.values[None] - model.mean[:, None])
@@ -151,6 +178,7 @@ class _SourceEStep(EStep):
         return jnp.where(is_present[..., None], logs, 0).sum(1) - stretch[:, None], None
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
+        """Draw each row's sources, and mix them by the matrix of its own model in the stack."""
         model = self.model
         sources = densities.draw(key, model.light[component]) * model.scales[component]
         shares = jax.nn.one_hot(component, len(model.mean), dtype=sources.dtype)

@@ -1,4 +1,8 @@
-"""The shape of each source's distribution, and whether it can be told from a Gaussian."""
+"""The shape of each source's distribution, and whether it can be told from a Gaussian.
+
+`finalise.py` orders the sources and sets the status by these, and `verbs/sources/causes.py` makes
+the same test of identification. `state.py` defines `turn` and live sources.
+"""
 
 from typing import NamedTuple
 
@@ -10,24 +14,31 @@ from jaxprob.models.ica.densities import HEAVY_DEVIATION, LIGHT_DEVIATION
 from jaxprob.models.ica.entropy import log_cosh
 from jaxprob.models.ica.state import Separation, Sums
 
-# Under a standard normal, n times the variances of the skewness, the kurtosis and the stability.
-_SKEW_VARIANCE, _KURTOSIS_VARIANCE, _STABILITY_VARIANCE = 6.0, 24.0, 0.125
+# On `n` rows of a standard normal, the skewness has a variance of this over `n`.
+_SKEW_VARIANCE = 6.0
+# The excess kurtosis has a variance of this over `n`.
+_KURTOSIS_VARIANCE = 24.0
+# `Shapes.stabilities` has a variance of this over `n`.
+_STABILITY_VARIANCE = 0.125
 
 
 class Shapes(NamedTuple):
     """Means `(k,)` of functions of sources `y` with unit variance."""
 
-    second: Array
-    third: Array
-    fourth: Array
+    second: Array  # y**2
+    third: Array  # y**3
+    fourth: Array  # y**4
     slope: Array  # tanh'(y)
     product: Array  # y tanh y
-    heavy_log_cosh: Array  # at the scale of each density
-    light_log_cosh: Array
+    heavy_log_cosh: Array  # log cosh z, where z is y at the scale of the heavy-tailed density
+    light_log_cosh: Array  # the same, at the scale of the light-tailed density
 
     @classmethod
     def of(cls, state: Separation, rows: Rows, with_densities: bool = False) -> "Shapes":
-        """The rows of `state.turn` must have unit length."""
+        """Measure the sources in one pass. The rows of `state.turn` must have unit length.
+
+        The two means of `log cosh` are left at zero unless they are asked for by `with_densities`.
+        """
 
         def means(y: Array, sums: Sums) -> Shapes:
             tanh = jnp.tanh(y)
@@ -40,15 +51,22 @@ class Shapes(NamedTuple):
 
     @property
     def kurtoses(self) -> Array:
+        """The excess kurtosis `(k,)` of each source."""
         return self.fourth / jnp.where(self.second > 0, self.second, 1) ** 2 - 3
 
     @property
     def stabilities(self) -> Array:
-        """Negative where the heavy-tailed density cannot hold a source apart."""
+        """A measure `(k,)` that is negative where heavy tails cannot separate a source.
+
+        It is zero for a Gaussian.
+        """
         return self.slope * self.second - self.product
 
     def are_unidentified(self, state: Separation) -> Array:
-        """Whether two sources are within sampling error of Gaussian, by each of three measures."""
+        """Return whether two or more live sources are within sampling error of Gaussian.
+
+        A source is so only if its skewness, its kurtosis and its stability all are.
+        """
         surprise = jnp.maximum(
             self.third**2 / _SKEW_VARIANCE, self.kurtoses**2 / _KURTOSIS_VARIANCE
         )
@@ -56,13 +74,19 @@ class Shapes(NamedTuple):
         return (~_is_significant(surprise, state) & state.whitening.is_live).sum() >= 2
 
     def have_light_tails(self, state: Separation) -> Array:
-        """Whether a source has them beyond sampling error."""
+        """Return whether any live source has a stability that is negative beyond sampling error."""
         surprise = jnp.minimum(self.stabilities, 0) ** 2 / _STABILITY_VARIANCE
         return (_is_significant(surprise, state) & state.whitening.is_live).any()
 
 
 def _is_significant(surprise: Array, state: Separation) -> Array:
-    """For squared standard scores of one row."""
+    """Return `(k,)`: whether each source departs from a Gaussian by more than sampling error.
+
+    `surprise` is a squared statistic over its variance for one row, so that the number of rows
+    turns it into a squared standard score. That number is the total weight, or the effective number
+    of rows if that is more.
+    """
     count = jnp.maximum(state.whitening.weight, 1 / state.whitening.squared_weight)
-    # A search picks the least Gaussian directions of the sample, which widens the error.
+    # A fit picks the least Gaussian directions of the sample, so the threshold grows with the
+    # number of sources.
     return surprise * count >= (3.5 + 0.4 * jnp.sqrt(state.whitening.is_live.sum())) ** 2

@@ -1,4 +1,9 @@
-"""What the three methods work on."""
+"""The iterate that the three methods of ICA share, and how they average over the rows.
+
+The rows are whitened to `k` directions with a unit covariance. A matrix `turn` `(k, k)` then maps
+white rows to sources, and is what a method improves. A direction is *live* if the data varies along
+it. The others are *absent*: they lie past the rank of the data, and their sources are zero.
+"""
 
 import math
 from collections.abc import Callable
@@ -16,52 +21,62 @@ from jaxprob.numerics.units import norm
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.results.solver import Step
 
-# So many terms are multiplied before one logarithm is taken.
+# `Sums.logs` multiplies so many terms before it takes one logarithm.
 _FACTORS = 8
 
 
 class Sums(NamedTuple):
-    """Weighted sums over a block `(k, rows)`, in which a row of no weight has sources of zero.
+    """Weighted sums over the rows of one block, of terms `(k, rows)` made from its sources.
 
-    So weights that are all 0 or 1 can be left out of any product that vanishes with the sources.
+    A row of no weight has sources of zero. So weights that are all 0 or 1 can be left out of any
+    product that vanishes with the sources.
     """
 
-    weights: Array
-    is_weighted: bool
+    weights: Array  # (rows,), with zeros for padding
+    is_weighted: bool  # whether they may be other than 0 and 1
 
     def _weigh(self, terms: Array) -> Array:
         return terms * self.weights[None] if self.is_weighted else terms
 
     def totals(self, terms: Array) -> Array:
-        """`(k,)`. As a product, this is faster on a CPU than a reduction."""
+        """Return the weighted sums `(k,)`. On a CPU, a product is faster than a reduction."""
         return matmul(terms, self.weights)
 
     def squares(self, terms: Array) -> Array:
-        """`(k,)`, for `terms` that vanish with the sources."""
+        """Return the weighted sums `(k,)` of `terms**2`, which must vanish with the sources."""
         return einsum("kr,kr->k", self._weigh(terms), terms)
 
     def products(self, left: Array, right: Array) -> Array:
-        """`(k, k)`, for a `right` that vanishes with the sources."""
+        """Return the weighted sums `(k, k)` of `left[i] * right[j]`.
+
+        `right` must vanish with the sources.
+        """
         return einsum("ir,jr->ij", left, self._weigh(right))
 
     def logs(self, terms: Array) -> Array:
-        """`(k,)`: of the logarithms of `terms` from 1 to 2, which are 1 at sources of zero."""
+        """Return the weighted sums `(k,)` of the logarithms of `terms`.
+
+        The terms must lie from 1 to 2, and be 1 at sources of zero. Without weights, several are
+        multiplied before one logarithm is taken, which that range keeps from overflowing.
+        """
         if self.is_weighted or terms.shape[1] % _FACTORS:
             return self.totals(jnp.log(terms))
         return long_sum(jnp.log(math.prod(jnp.split(terms, _FACTORS, axis=1))))
 
 
 class Separation(NamedTuple):
-    """Sources are `turn` times the white rows. `turn` leaves absent directions alone."""
+    """The iterate of an ICA solver. Its sources are `turn` times the white rows."""
 
-    whitening: Whitening
-    turn: Array  # (k, k)
-    memory: Any = None  # the method's own
+    whitening: Whitening  # of the rows, to `k` directions. It never changes
+    turn: Array  # (k, k), which is the identity in absent directions
+    memory: Any = None  # whatever else the method carries from step to step
 
     def expect(self, rows: Rows, function: Callable[[Array, Sums], Any]) -> Any:
-        """The mean over the rows, from the totals `function(sources, sums)` of blocks `(k, rows)`.
+        """Return the weighted mean over the rows of whatever `function` sums over a block.
 
-        The white rows are never stored: the whitening is folded into the one product.
+        `function(sources, sums)` gets the block's sources `(k, rows)` and its `Sums`, and returns a
+        pytree of totals. The white rows are never stored: the whitening is folded into the one
+        product that gives the sources.
         """
         mean, unmixing = self.whitening.mean, matmul(self.turn, self.whitening.forward)
 
@@ -71,25 +86,41 @@ class Separation(NamedTuple):
             sums = Sums(weights, rows.weights is not None)
             return function(einsum("kd,rd->kr", unmixing, centred), sums)
 
-        # Just off a power of two, at which the sources' rows would share cache lines.
+        # The size is just off a power of two, at which the sources' rows would share cache lines.
         size = block_size(2 * rows.width + 4 * len(self.turn)) * 125 // 64
         totals = rows.total(of_block, size, parts=2)
         return jax.tree.map(lambda total: total / self.whitening.weight, totals)
 
     def among_live(self, matrix: Array, on_diagonal: float = 0.0) -> Array:
-        """`matrix` with a multiple of the identity in the rows and columns of absent sources."""
+        """Return `matrix` `(k, k)` with the rows and columns of absent sources cleared.
+
+        Their entries on the diagonal become `on_diagonal`: 1 for a turn, and 0 for a change.
+        """
         is_live = self.whitening.is_live
         identity = jnp.eye(len(is_live), dtype=matrix.dtype)
         return jnp.where(outer(is_live, is_live), matrix, on_diagonal * identity)
 
     def beyond_rounding(self, angles: Array) -> Array:
-        """The largest of `angles`, less what the rounding of the unmixing matrix explains."""
+        """Return the largest size among `angles`, less what rounding explains, and at least 0.
+
+        The unmixing matrix is rounded, and the whitening of ill-conditioned data magnifies that
+        error. Without this allowance, a residual might never fall below the tolerance.
+        """
         deviations = norm(self.whitening.backward, 1).T
         magnification = jnp.sqrt(((self.whitening.forward * deviations) ** 2).sum(1).max())
         rounding = 2 * jnp.finfo(angles.dtype).eps * magnification
         return jnp.maximum(jnp.abs(angles).max() - rounding, 0)
 
     def step_to(self, following: "Separation", objective: Array, residual: Array) -> Step:
-        """From the `objective` of one row."""
+        """Return the `Step` to `following`, given the mean `objective` of a row at this iterate.
+
+        The total objective also stands in for the log-likelihood. The tolerance bounds `residual`.
+        """
         total, weight = objective * self.whitening.weight, self.whitening.weight
-        return Step(total, total, weight, following, residual=residual)
+        return Step(
+            objective=total,
+            log_likelihood=total,
+            weight=weight,
+            following=following,
+            residual=residual,
+        )

@@ -1,4 +1,8 @@
-"""The `kde` family: choosing a bandwidth."""
+"""The `kde` family, whose fit keeps the rows as its points and chooses a bandwidth.
+
+A bandwidth is the covariance `(d, d)` of the kernel. It is given, or comes from a *rule*, so the
+fit is a closed form and takes no steps of EM.
+"""
 
 import dataclasses
 from typing import Any
@@ -33,9 +37,12 @@ from jaxprob.runtime.programs import program
 from jaxprob.runtime.tracing import rearranged, require_concrete
 from jaxprob.runtime.types import AnyArray, Flag, Integer
 
+# The names that the option `bandwidth` takes.
 _RULES = ("scott", "silverman", "loo")
-# The widths that "loo" tries first, as powers of two times Scott's, and how often it then halves.
-_OCTAVES, _REFINEMENTS = np.arange(-10.0, 6.0), 7
+# "loo" first tries these widths, each as the power of two that multiplies Scott's width.
+_OCTAVES = np.arange(-10.0, 6.0)
+# It then tries a step to each side of the best so many times, from half an octave and halving.
+_REFINEMENTS = 7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +71,7 @@ class kde(Family[KDE], HasSolver):
     is_fitted_by_em = False
 
     def __post_init__(self) -> None:
+        """Check the options, and hold a given bandwidth as a float or tuples, to be hashable."""
         one_of("kernel", self.kernel, KERNELS)
         one_of("covariance", self.covariance, STRUCTURES)
         if isinstance(self.bandwidth, str):
@@ -91,6 +99,7 @@ class kde(Family[KDE], HasSolver):
         return True
 
     def own_solver(self, key: Array, rows: Rows) -> Solver:
+        """Estimate the bandwidth, and return a closed form whose `Fit` is scored only if asked."""
         points, weights, bandwidth, objective, floored = self._estimate(rows)
         points, weights = rows.without_padding((points, weights))
         model = KDE(points, bandwidth, weights, self.kernel)
@@ -103,6 +112,13 @@ class kde(Family[KDE], HasSolver):
 
     @program
     def _estimate(self, rows: Rows) -> tuple[Array, ...]:
+        """Return the padded points, their weights, the bandwidth, an objective, and a flag.
+
+        The flag says whether the bandwidth sits on a floor. For `"loo"`, the narrowest width that
+        is tried counts as a floor too, and the objective is the leave-one-out likelihood. Otherwise
+        the sum of the bandwidth stands in for the objective, so that the status shows if it is not
+        finite.
+        """
         block = rows.head()
         points, weights = block.values, block.weights
         if isinstance(self.bandwidth, str):
@@ -119,14 +135,20 @@ class kde(Family[KDE], HasSolver):
         return points, weights, model.bandwidth, objective, floored
 
     def _by_rule(self, rows: Rows) -> tuple[Array, Array]:
-        found, size = whiten(rows), effective_size(rows)
+        """Return the bandwidth `(d, d)` of the rule, and whether it had to be lifted to a floor.
+
+        Scott's rule is the unbiased covariance of the data times `n ** (-2 / (d + 4))`, for `n`
+        effective rows. Silverman's has `n * (d + 2) / 4` in place of `n`, and `"loo"` starts from
+        Scott's. The option `covariance` may then keep only the variances, or only their mean.
+        """
+        whitening, size = whiten(rows), effective_size(rows)
         # A constant column adds no dimension.
-        d = jnp.maximum(found.backward.any(1).sum(dtype=size.dtype), 1)
+        d = jnp.maximum(whitening.backward.any(1).sum(dtype=size.dtype), 1)
         count = size * ((d + 2) / 4 if self.bandwidth == "silverman" else 1)
-        covariance = ratio(matmul(found.backward, found.backward.T), 1 - 1 / size)
+        covariance = ratio(matmul(whitening.backward, whitening.backward.T), 1 - 1 / size)
         matrix, mean_square = (
             covariance * count ** (-2 / (d + 4)),
-            diagonal(covariance) + found.mean**2,
+            diagonal(covariance) + whitening.mean**2,
         )
         variances = diagonal(matrix)
         if self.covariance == "spherical":
@@ -140,15 +162,22 @@ class kde(Family[KDE], HasSolver):
 
 
 def _cross_validate(model: KDE) -> tuple[KDE, Array, Array]:
-    """The best multiple of the bandwidth, its score, and whether it is the least that was tried."""
+    """Scale the bandwidth to the best leave-one-out likelihood.
+
+    Return the scaled model, that likelihood, and whether the width is as narrow as the first of
+    `_OCTAVES`. One loop tries all those widths, and then ever smaller steps to each side of the
+    best.
+    """
 
     def scaled(octave: Array) -> KDE:
+        """Return the model whose kernel is `2**octave` times as wide."""
         return dataclasses.replace(model, bandwidth=model.bandwidth * 4**octave)
 
     halvings = np.outer(0.5 ** np.arange(1, _REFINEMENTS + 1), [-1, 1]).ravel()
     offsets = jnp.asarray(np.append(_OCTAVES, halvings), model.points.dtype)
 
     def try_width(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Score one more width. The state is the best octave so far, and its score."""
         best, record = state
         octave = offsets[index] + jnp.where(index < len(_OCTAVES), 0, best)
         score = _weighted_total(model, scaled(octave)._sum.leave_one_out())
@@ -160,11 +189,13 @@ def _cross_validate(model: KDE) -> tuple[KDE, Array, Array]:
 
 
 def _weighted_total(model: KDE, scores: Array) -> Array:
+    """Return the weighted sum of the points' `scores` `(n,)`. One of no weight may score -inf."""
     return long_sum(jnp.where(model.weights == 0, 0, scores) * model.weights)
 
 
 @program
 def _own_likelihood(model: KDE) -> Array:
+    """Return the total log-likelihood of a model's own points, or one for each model of a batch."""
     if model.weights.ndim > 1:
         return lax.map(_own_likelihood, model)
     return _weighted_total(model, model._sum.log_density(model.points, model._sum.count))
@@ -172,7 +203,11 @@ def _own_likelihood(model: KDE) -> Array:
 
 @jax.tree_util.register_pytree_node_class
 class _UnscoredFit(Fit):
-    """A `Fit` that scores the points of its `KDE` when asked."""
+    """A `Fit` that scores the points of its `KDE` only when asked, since that takes `n**2` time.
+
+    `log_likelihood` and `history` are properties, and so are no leaves of the pytree. `length` is
+    that of the history.
+    """
 
     def __init__(
         self, model: KDE, steps: AnyArray, converged: Flag, status: Integer, length: int
@@ -193,6 +228,7 @@ class _UnscoredFit(Fit):
         )
 
     def _figures(self) -> dict[str, Any]:
+        """Print no figures, so that printing the fit does not score it."""
         return {}
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:

@@ -1,4 +1,9 @@
-"""Radial kernels. Each is a function of the distance, in units of its own radius."""
+"""Radial kernels: their shapes, the constants that normalise them, and draws from them.
+
+A kernel's *profile* is its height as a function of the distance `r` from its centre, before it is
+normalised. Distances are in the kernel's own units, in which a bounded kernel ends at `r = 1`. A
+KDE's bandwidth is a covariance, so `sums.py` rescales distances by `Kernel.variance`.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,16 +14,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+# The number of entries in the table that `Kernel.draw_radii` inverts.
 _TABLE = 4097
 
 
 def _root(squared: Array) -> Array:
-    """With a gradient at zero."""
+    """Return the square root, with a gradient of zero at zero instead of an infinite one."""
     return jnp.where(squared > 0, jnp.sqrt(jnp.where(squared > 0, squared, 1)), 0)
 
 
 def _log_cosine_moment(power: int) -> float:
-    """By the series that integrating by parts gives, which has no large terms."""
+    """Return the log of the integral of `r**power * cos(pi r / 2)` from 0 to 1.
+
+    It sums the series that integrating by parts gives, which has no large terms.
+    """
     terms = np.cumprod(
         [-((math.pi / 2) ** 2) / (n * (n + 1)) for n in range(power + 1, power + 40, 2)]
     )
@@ -26,27 +35,42 @@ def _log_cosine_moment(power: int) -> float:
 
 
 class Kernel(NamedTuple):
+    """The shape of a radial kernel.
+
+    Attributes:
+        profile: from the squared distance to the profile if the kernel is bounded, and to the
+            logarithm of the profile if it is not.
+        log_moment: from a power `m` to the log of the integral of `r**m` times the profile, over
+            all distances `r`.
+        is_bounded: whether the profile is zero from `r = 1` on.
+    """
+
     profile: Callable[[Array], Array]  # of the squared distance; its log, unless it is bounded
     log_moment: Callable[[int], float]  # of the profile over distances, for each power
     is_bounded: bool = True
 
     def variance(self, d: int) -> float:
-        """Along each of `d` axes."""
+        """Return the kernel's variance along each axis in `d` dimensions, in its own units."""
         return math.exp(self.log_moment(d + 1) - self.log_moment(d - 1)) / d
 
     def log_volume(self, d: int) -> float:
-        """Under the profile, when it is scaled to a unit covariance."""
+        """Return the log of the integral of the profile, once it is scaled to a unit covariance."""
         log_sphere = math.log(2) + d / 2 * math.log(math.pi) - math.lgamma(d / 2)
         return log_sphere + self.log_moment(d - 1) - d / 2 * math.log(self.variance(d))
 
     def draw_radii(self, key: Array, d: int, count: int) -> Array:
-        """Of a bounded kernel, by a table of the distribution of the volume within a radius."""
+        """Draw `count` distances from the centre of a bounded kernel in `d` dimensions.
+
+        The volume `r**d` within a draw's distance has a density in proportion to the profile. So
+        this tabulates the distribution function of that volume, and inverts it by interpolation.
+        """
         edges = jnp.linspace(0, 1, _TABLE)
         masses = self.profile(((edges[1:] + edges[:-1]) / 2) ** (2 / d))
         below = jnp.cumulative_sum(masses, include_initial=True)
         return jnp.interp(below[-1] * jax.random.uniform(key, (count,)), below, edges) ** (1 / d)
 
 
+# In each `Kernel`, `s` is the squared distance, and `m` is the power of the moment.
 KERNELS = {
     "gaussian": Kernel(lambda s: -s, lambda m: math.lgamma((m + 1) / 2) - math.log(2), False),
     "epanechnikov": Kernel(
@@ -64,7 +88,10 @@ KERNELS = {
 
 
 def draw_noise(key: Array, name: str, d: int, count: int) -> Array:
-    """`(count, d)`, with a unit covariance."""
+    """Draw `(count, d)` from the kernel `name`, scaled to a unit covariance.
+
+    Unless the kernel is Gaussian, a draw is a uniform direction times a distance.
+    """
     if name == "gaussian":
         return jax.random.normal(key, (count, d))
     kernel, (first, second) = KERNELS[name], jax.random.split(key)
@@ -72,6 +99,7 @@ def draw_noise(key: Array, name: str, d: int, count: int) -> Array:
     if kernel.is_bounded:
         radii = kernel.draw_radii(second, d, count)
     else:
+        # The exponential kernel's distance is a gamma of shape `d`: a sum of `d` exponentials.
         radii = jax.random.exponential(second, (count, d)).sum(1)
     lengths = jnp.maximum(jnp.linalg.norm(directions, axis=1), jnp.finfo(radii.dtype).tiny ** 0.5)
     return directions * (radii / lengths / kernel.variance(d) ** 0.5)[:, None]

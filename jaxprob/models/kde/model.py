@@ -1,4 +1,8 @@
-"""A density made of one kernel on each point."""
+"""The model `KDE`: a density made of one kernel on each point.
+
+`sums.py` does its scoring. It is not fitted by EM (see `family.py`), so its E-step only scores and
+draws rows.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -31,6 +35,7 @@ from jaxprob.runtime.programs import program
 from jaxprob.runtime.tracing import rearranged
 
 METHOD = "a kernel density estimate"
+"""What the error for a missing value calls the model."""
 
 
 @pytree
@@ -62,7 +67,7 @@ class KDE(Model, HoldsRows):
 
     @property
     def _sum(self) -> KernelSum:
-        """Of a model that is not stacked."""
+        """The `KernelSum` that scores rows under this model, which must not be stacked."""
         return KernelSum(self.points, self.weights, self.bandwidth, self.kernel)
 
     def check_values(self) -> None:
@@ -76,6 +81,10 @@ class KDE(Model, HoldsRows):
         return _PointEStep(self)
 
     def with_padded_rows(self) -> "KDE":
+        """Return a `PaddedKDE`, with points of no weight up to a capacity that data would get.
+
+        A batch of models is returned as it is.
+        """
         if self.weights.ndim > 1:
             return self
         (count, d), dtype = self.points.shape, working_dtype()
@@ -86,14 +95,17 @@ class KDE(Model, HoldsRows):
         return PaddedKDE(points, self.bandwidth, weights, self.kernel, np.int32(count))
 
     def free_parameter_count(self) -> float:
+        """Return NaN, since a model that keeps all its rows has no fixed number of parameters."""
         return float("nan")
 
     def mean_vector(self) -> Array:
+        """Return the weighted mean of the points. A second pass corrects the first's rounding."""
         shares = self.weights / self.weights.sum()
         approximate = matmul(shares, self.points)
         return approximate + matmul(shares, self.points - approximate[None])
 
     def covariance_matrix(self) -> Array:
+        """Return the weighted covariance of the points, plus that of the kernel."""
         deviations, shares = (
             self.points - self.mean_vector()[None],
             self.weights / self.weights.sum(),
@@ -107,6 +119,11 @@ class KDE(Model, HoldsRows):
         return KDE(self.points[:, index], self.bandwidth[index][:, index], self.weights)
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "KDE":
+        """Condition each Gaussian kernel on `values`, as for a mixture with one shared covariance.
+
+        Each point's weight is multiplied by its kernel's density at `values`, and the point moves
+        by the regression of `rest` on `columns`. The bandwidth becomes the covariance that is left.
+        """
         known, others = self.marginal(columns), self.marginal(rest)
         factor = precision_cholesky(jnp.asarray(known.bandwidth)[None])[0]
         gain = matmul(factor, self.bandwidth[np.array(columns)][:, np.array(rest)])
@@ -121,9 +138,9 @@ class KDE(Model, HoldsRows):
 
 @pytree
 class PaddedKDE(KDE):
-    """With points of no weight past `count`, so that a new number of points compiles nothing."""
+    """A `KDE` with points of no weight past `count`, so a new number of points compiles nothing."""
 
-    count: Any = constant("real", default=None)
+    count: Any = constant("real", default=None)  # (): how many points are not padding
 
     @property
     def _sum(self) -> KernelSum:
@@ -131,6 +148,8 @@ class PaddedKDE(KDE):
 
 
 class _PointEStep(EStep):
+    """Scores and draws rows under a stack of KDEs. It has no statistics."""
+
     def __init__(self, model: KDE) -> None:
         self.model, self.row_cost = model, 4 * model.bandwidth.shape[-1]
 
@@ -138,6 +157,11 @@ class _PointEStep(EStep):
         return lax.map(lambda model: model._sum.log_density(block.values), self.model), None
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
+        """Pick a point by its weight, and add noise from the kernel.
+
+        Every model of the stack makes each row from the same random numbers, and the row then keeps
+        the draw of its own `component`.
+        """
         model, (own_key, noise_key) = self.model, jax.random.split(key)
         d, dtype = model.points.shape[-1], model.points.dtype
         uniforms = jax.random.uniform(own_key, component.shape, dtype)
@@ -152,7 +176,7 @@ class _PointEStep(EStep):
 
 @verb
 def leave_one_out(model: KDE) -> Array:
-    """`(n,)`: the log-density of each point of a `KDE`, under the other points.
+    """Return the log-density `(n,)` of each point of a `KDE`, under the other points.
 
     Every copy of a repeated point is left out with it. Otherwise the copies would reward a
     bandwidth of zero. This takes time of order `n**2`.

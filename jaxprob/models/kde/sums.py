@@ -1,4 +1,12 @@
-"""Sums of kernels over the points, a tile of queries and points at a time."""
+"""Sums of kernels over the points of a KDE, for `model.py` and `sklearn/kernel_density.py`.
+
+The *queries* are the rows at which the density is wanted. They meet the points a *tile* at a time,
+which is a block of queries against a chunk of points, so memory does not grow with their product.
+
+The *direct* form subtracts each point from each query, and nothing cancels. The *expanded* form of
+a Gaussian kernel writes `|q - p|**2` as `|q|**2 - 2 q @ p + |p|**2`. That makes a tile one matrix
+product, but its terms can cancel.
+"""
 
 import functools
 import operator
@@ -21,28 +29,41 @@ from jaxprob.numerics.execution.branching import max_over_batch
 from jaxprob.numerics.execution.platform import is_on_cpu
 from jaxprob.numerics.functions.logspace import ratio, safe_log
 
-# Queries and points to a tile: on a CPU, one that stays in cache.
-_CPU_TILE, _ACCELERATOR_TILE = (32, 16384), (2048, 16384)
-# Columns whose differences are written out into one fused loop.
+# The queries and the points of a tile on a CPU, where it should stay in cache.
+_CPU_TILE = (32, 16384)
+# The queries and the points of a tile on an accelerator.
+_ACCELERATOR_TILE = (2048, 16384)
+# The differences in so many columns are written out into one fused loop.
 _COLUMNS_AT_ONCE = 16
+# With fewer pairs of a query and a point than this, only the direct form is used.
 _PAIRS_WORTH_EXPANDING = 2**21
-# The expanded form's error in a log-density is a few roundings of the query's squared norm.
-_LARGEST_NORM, _LEAST_TOTAL = 128.0, 1e-25
+# The expanded form's error in a log-density is a few roundings of the query's squared norm. So it
+# is used only up to this squared norm, about the middle of the points and in the kernel's units.
+_LARGEST_NORM = 128.0
+# The expanded form sums the kernels with no shift of their exponents. A sum below this may have
+# lost terms to underflow, so its block is done again in the direct form.
+_LEAST_TOTAL = 1e-25
 
 
 def tile() -> tuple[int, int]:
-    """How many queries and how many points to take at once."""
+    """Return how many queries and how many points to take at once, on this platform."""
     return _CPU_TILE if is_on_cpu() else _ACCELERATOR_TILE
 
 
 class KernelSum:
-    """One estimate: `points` `(n, d)`, their `weights` `(n,)` and a kernel's covariance `(d, d)`.
+    """One estimate, made ready to score queries.
 
-    With a `count`, the points past it are padding, which has no weight and is skipped.
-    `metric` is Minkowski's power, or `"haversine"`; any but 2 needs a spherical bandwidth.
+    The whitening by the bandwidth is split into a `shear` with a unit diagonal, and `scales` for
+    the columns. The points are only sheared beforehand, and not at all by a diagonal bandwidth, so
+    they keep their digits. The scales are applied after each direct difference is taken.
 
-    Direct differences do not cancel. For them the points are only sheared beforehand, and not at
-    all by a diagonal bandwidth, so they keep their digits.
+    Args:
+        points: `(n, d)`.
+        weights: `(n,)`, on any scale.
+        bandwidth: `(d, d)`, the covariance of the kernel.
+        kernel: a name in `KERNELS`.
+        count: if it is given, the points past it are padding, which has no weight and is skipped.
+        metric: Minkowski's power, or `"haversine"`. Any but 2 needs a spherical bandwidth.
     """
 
     def __init__(
@@ -54,12 +75,15 @@ class KernelSum:
         count: Array | None = None,
         metric: float | str = 2,
     ) -> None:
+        """Factor the bandwidth, shear the points, and find the constant that normalises the sum."""
         d, factor = len(bandwidth), precision_cholesky(bandwidth[None])[0]
         self.kernel, self.count, self.metric = KERNELS[kernel], count, metric
         self.may_expand = kernel == "gaussian" and metric == 2
+        # The number of points in a chunk.
         self.span = tile()[1] if count is None else padded_block_size(tile()[1], len(points))
         self.shear = factor / diagonal(factor)[:, None]
         self.weights = weights / weights.sum()
+        # A shear rounds the points, so they are centred first. Without one they stay as given.
         is_sheared = (bandwidth != 0).sum() > d
         self.center = lax.stop_gradient(jnp.where(is_sheared, matmul(self.weights, points), 0))
         self.given, self.points = points, self._sheared(points)
@@ -67,10 +91,15 @@ class KernelSum:
         self.log_volume = self.kernel.log_volume(d) + log_determinant(factor) / 2
 
     def _sheared(self, x: Array) -> Array:
+        """Return rows `(n, d)` in coordinates in which the kernel's columns are uncorrelated."""
         return matmul(x - self.center[None], self.shear.T)
 
-    def _distances(self, queries: Array, points: Array) -> Array:
-        """Their squares `(queries, points)`, from `(d, queries)` and `(d, points)`."""
+    def _squared_distances(self, queries: Array, points: Array) -> Array:
+        """Return the squared distances `(queries, points)`, in the kernel's own units.
+
+        The arguments are sheared and transposed: `(d, queries)` and `(d, points)`. The columns are
+        written out one by one, so that they fuse. Many columns go through a loop, in groups.
+        """
         if self.metric != 2:
             return (_other_distances(queries, points, self.metric) * self.scales[0]) ** 2
 
@@ -88,26 +117,33 @@ class KernelSum:
         return add(total, tuple(a[done:] for a in columns))[0]
 
     def log_density(self, queries: Array, count: Array | None = None) -> Array:
-        """`(m,)` for `queries` `(m, d)`, or for the first `count` of them.
+        """Return the log-densities `(m,)` of `queries` `(m, d)`, or of the first `count` of them.
 
-        Expanding the square turns the distances into one product. A block takes that form
-        only if its queries lie near the middle, so that little cancels, and nothing underflows.
+        With a Gaussian kernel and enough pairs, each block of queries tries the expanded form. It
+        keeps that only if its queries lie near the middle of the points, so that little cancels,
+        and if no sum is near underflow. All other blocks take the direct form.
         """
         queries = self._sheared(queries)
         if not self.may_expand or len(queries) * len(self.points) < _PAIRS_WORTH_EXPANDING:
-            return self._at(queries, False, count)
+            return self._direct_log_density(queries, False, count)
         middle = lax.stop_gradient(matmul(self.weights, self.points))[None]
         points = (self.points - middle) * self.scales[None]
         points = jnp.column_stack([points, (points**2).sum(1), jnp.ones_like(self.weights)])
 
         def of_queries(block: Array, _: Array) -> Array:
+            """Score one block of sheared queries, in the expanded form if that is accurate.
+
+            A row `[2 q, -1, -|q|**2]` of `left`, times a row `[p, |p|**2, 1]` of `points`, is the
+            exponent `-|q - p|**2`. A block with a distant query gets totals of zero, which send it
+            to the direct form just as an underflow does.
+            """
             scaled = (block - middle) * self.scales[None]
             norms = (scaled**2).sum(1)
             left = jnp.column_stack([2 * scaled, -jnp.ones_like(norms), -norms])
 
-            def add(total: Array, part: tuple[Array, Array], numbers: Array) -> Array:
-                terms = jnp.exp(einsum("qd,nd->qn", left, part[0]))
-                return total + matmul(terms, jnp.where(numbers >= 0, part[1], 0))
+            def add(total: Array, chunk: tuple[Array, Array], numbers: Array) -> Array:
+                terms = jnp.exp(einsum("qd,nd->qn", left, chunk[0]))
+                return total + matmul(terms, jnp.where(numbers >= 0, chunk[1], 0))
 
             zeros = jnp.zeros_like(norms)
             total = loops.cond(
@@ -117,7 +153,7 @@ class KernelSum:
             )
             return loops.cond(
                 max_over_batch(~(total >= _LEAST_TOTAL).all()),
-                lambda: self._at(block, leave_out=False),
+                lambda: self._direct_log_density(block, leave_out=False),
                 lambda: jnp.log(total) - self.log_volume,
             )
 
@@ -125,29 +161,47 @@ class KernelSum:
 
     @property
     def _queries_at_once(self) -> int:
-        """Few points leave room for more queries."""
+        """The queries in a tile. Few points leave room for more, by a power of two."""
         size, span = tile()
         return size << max(span // min(len(self.points), self.span), 1).bit_length() - 1
 
     def leave_one_out(self) -> Array:
-        """`(n,)`: at each point, under the points that differ from it."""
-        return self._at(self.points, True, self.count)
+        """Return the log-density `(n,)` of each point, under the points that differ from it."""
+        return self._direct_log_density(self.points, True, self.count)
 
-    def _at(self, queries: Array, leave_out: bool, count: Array | None = None) -> Array:
-        """With `leave_out` the queries are the points, told apart as given, before any rounding."""
+    def _direct_log_density(
+        self, queries: Array, leave_out: bool, count: Array | None = None
+    ) -> Array:
+        """Return the log-densities `(m,)` of sheared `queries` `(m, d)`, by direct differences.
+
+        With `leave_out` the queries are the points themselves, and each ignores its own copies.
+        Copies are found among the points as they were given, before the shear could round them.
+        With a `count`, only so many queries need be scored.
+        """
         lowest, given = jnp.finfo(queries.dtype).min, self.given if leave_out else None
         size = min(self._queries_at_once, self.span) if leave_out else self._queries_at_once
 
         def of_queries(arrays: tuple[Array, Any], _: Array) -> Array:
+            """Return the log of the weighted mean of the profile, for one block of queries.
+
+            `arrays` holds the sheared queries and, with `leave_out`, the same ones as given.
+            """
             block, given_block = arrays
 
-            def add(state: tuple[Array, ...], part: tuple[Array, ...], numbers: Array) -> tuple:
+            def add(state: tuple[Array, ...], chunk: tuple[Array, ...], numbers: Array) -> tuple:
+                """Add one chunk of points to each query's running sum, `exp(peak) * total`.
+
+                `peak` is the largest exponent so far, which keeps the sum from underflowing. A
+                bounded kernel has no exponents, and its `peak` stays 0. `kept` is the weight of the
+                points that were not left out. `numbers` is -1 for padding, and for points that an
+                earlier chunk held.
+                """
                 peak, total, kept = state
-                distances = self._distances(block.T, part[0].T)
-                weights = jnp.where(numbers >= 0, part[1], 0)[None]
+                distances = self._squared_distances(block.T, chunk[0].T)
+                weights = jnp.where(numbers >= 0, chunk[1], 0)[None]
                 logs = safe_log(weights)
                 if leave_out:
-                    is_other = _differ(given_block.T, part[2].T)
+                    is_other = _differ(given_block.T, chunk[2].T)
                     weights, logs = weights * is_other, jnp.where(is_other, logs, -jnp.inf)
                 kept += weights.sum(1)
                 if self.kernel.is_bounded:
@@ -168,6 +222,11 @@ class KernelSum:
 
 
 def _other_distances(queries: Array, points: Array, metric: float | str) -> Array:
+    """Return the distances `(queries, points)` by a `metric` that is not Euclid's.
+
+    The arguments are `(d, queries)` and `(d, points)`. For `"haversine"` they hold a latitude and a
+    longitude in radians, and the distance is the angle along a great circle.
+    """
     differences = queries[:, :, None] - points[:, None]
     if metric != "haversine":
         return jnp.linalg.norm(differences, metric, axis=0)
@@ -177,7 +236,10 @@ def _other_distances(queries: Array, points: Array, metric: float | str) -> Arra
 
 
 def _differ(queries: Array, points: Array) -> Array:
-    """`(queries, points)` from `(d, queries)` and `(d, points)`."""
+    """Return `(queries, points)`: whether each pair differs in any column.
+
+    The arguments are `(d, queries)` and `(d, points)`. A few columns are written out one by one.
+    """
     if len(points) > _COLUMNS_AT_ONCE:
         return (queries[:, :, None] != points[:, None]).any(0)
     flags = (query[:, None] != other[None] for query, other in zip(queries, points, strict=True))

@@ -5,6 +5,9 @@ knows only that such a model scores rows and is fitted from their statistics. So
 of rows: a few dozen *probes*, spread as the data is, of which every component must explain a
 little. A narrow component scores them badly, and pays for that. `fitting/shrinkage.py` levels off
 the cost, and `kept_rows.py` keeps the probes in a model that still needs them after the search.
+
+An argument called `part` is the innermost model of one part of the data (`protocol/parts.py`). Its
+arrays have a leading axis for each mixture or HMM around it, and `...` in a shape stands for those.
 """
 
 from typing import Any, NamedTuple
@@ -27,6 +30,7 @@ from jaxprob.protocol.support import Support
 from jaxprob.runtime.tracing import namespace, select
 from jaxprob.runtime.types import Flag
 
+# The number of imaginary rows. It is a power of two, which the pattern in `probes_of` relies on.
 _PROBES = 64
 # Each column is sorted and cut into this many slices of equal weight, of which probes take means.
 _SLICES = 4
@@ -37,12 +41,12 @@ _WORST_LOSS = 1e12
 
 
 class ImaginaryRows(NamedTuple):
-    """The prior on one part of the data. `...` stands for the axes of its components."""
+    """The prior on one part of the data."""
 
     probes: Array  # (probes, d), with NaN for what is missing
-    usual_scores: Array  # (probes,): of each under the component of the first start that suits it
+    usual_scores: Array  # (probes,): each one's best score among the first start's components
     rows: Array  # (...): what the probes weigh together, in the units of the rows' weights
-    bend: Array  # (): as in `fitting/shrinkage.py`
+    bend: Array  # (): the cost is levelled off to `log(1 + bend * cost) / bend`
 
     def cost(self, part: Model) -> Array:
         """Return what each component of `part` loses on the probes, in nats, before any bending."""
@@ -50,7 +54,10 @@ class ImaginaryRows(NamedTuple):
         return jnp.where(self.rows > 0, self.rows * losses, 0)
 
     def added_to(self, part: Model, rows: Array) -> Model:
-        """Return a stand-in for `part`, whose M-step adds the probes with this total weight."""
+        """Return a stand-in for `part`, whose M-step adds the probes with the total weights `rows`.
+
+        `rows` `(...)` has a weight for each component, which its probes share equally.
+        """
         e_step = _e_step(part)
         scores, hidden = e_step.infer(Block(self.probes))
         weights = jnp.broadcast_to(rows.reshape(-1, 1) / len(self.probes), scores.shape)
@@ -119,12 +126,16 @@ def component_axes(part: Model) -> tuple[int, ...]:
 
 
 def _e_step(part: Model) -> EStep:
+    """Return the E-step of all the components of `part` as one stack, for probes with gaps."""
     return merge_axes(part, len(component_axes(part))).block_e_step(INCOMPLETE)
 
 
 @pytree
 class _WithSums(Model):
-    """A part with some further statistics. It lasts for one M-step, which gives a plain part."""
+    """The model of a part, with further statistics `sums` that its M-step adds to the data's.
+
+    It lasts for that one M-step, which returns a plain model.
+    """
 
     part: Model = submodel()
     sums: Any

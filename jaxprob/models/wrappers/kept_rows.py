@@ -29,6 +29,7 @@ from jaxprob.protocol.parameters.declared import Declared, merge_axes
 from jaxprob.protocol.parts import map_parts, part_models
 from jaxprob.runtime.tracing import namespace
 
+# The keys of each entry of `imaginary_rows`.
 _ARRAYS = {"probes", "is_present", "usual_scores", "rows", "bend"}
 
 
@@ -39,13 +40,15 @@ class KeepsImaginaryRows(Model):
 
     @property
     def _inner(self) -> Model:
-        """Its components, or its emissions."""
+        """The inner model: the components of a mixture, or the emissions of an HMM."""
         raise NotImplementedError
 
     def declared_fields(self) -> list[Declared]:
+        """Leave out `imaginary_rows`, which is no array. `check_shapes` checks it instead."""
         return [field for field in super().declared_fields() if field.name != "imaginary_rows"]
 
     def check_shapes(self, batch: tuple[int, ...]) -> None:
+        """Check the fields, and that any `imaginary_rows` suit this model's parts and widths."""
         super().check_shapes(batch)
         if (kept := self.imaginary_rows) is None:
             return
@@ -64,6 +67,7 @@ class KeepsImaginaryRows(Model):
         return merge_axes(jax.vmap(_under_rows)(self._inner, self.imaginary_rows)[0], 2)
 
     def prior_log_density(self) -> Array | float:
+        """Take what the imaginary rows cost the components off the inner models' own priors."""
         if self.imaginary_rows is None:
             return super().prior_log_density()
         costs = jax.vmap(lambda *own: _under_rows(*own)[1])(self._inner, self.imaginary_rows)
@@ -71,10 +75,17 @@ class KeepsImaginaryRows(Model):
 
 
 def _under_rows(components: Model, kept: Mapping[str, Any]) -> tuple[Model, Array]:
-    """Return the `components` of one model with the rows added, and what those cost it in nats."""
+    """Return the `components` of one model with the rows added, and what those cost it in nats.
+
+    `kept` is that model's `imaginary_rows`. The components that come back serve for one M-step.
+    """
     costs = []
 
     def with_rows(part: Model, arrays: Mapping[str, Array]) -> Model:
+        """Add the probes to the model of one part, and note their cost.
+
+        The cost is levelled off, so the probes' weight is scaled by the slope of that levelling.
+        """
         probes = jnp.where(arrays["is_present"] > 0, arrays["probes"], jnp.nan)
         rows = jnp.broadcast_to(arrays["rows"], component_axes(part))
         prior = ImaginaryRows(probes, arrays["usual_scores"], rows, arrays["bend"])
@@ -87,9 +98,13 @@ def _under_rows(components: Model, kept: Mapping[str, Any]) -> tuple[Model, Arra
 
 
 def keeping_imaginary_rows(model: M, by_part: list[Any]) -> M:
-    """Return `model` with those priors of its parts that are `ImaginaryRows`, if any are."""
+    """Return `model` with those priors of its parts that are `ImaginaryRows`, if any are.
+
+    `by_part` has a prior or `None` for each of the `part_models`. `fitting/shrinkage.py` calls
+    this.
+    """
     if not isinstance(model, KeepsImaginaryRows):
-        # `select` wraps its mixtures.
+        # `select` wraps its mixtures in `Padded`, so look inside.
         return model.map_submodels(keeping_imaginary_rows, by_part)
     kept = {
         str(place): _as_arrays(prior)
@@ -100,6 +115,7 @@ def keeping_imaginary_rows(model: M, by_part: list[Any]) -> M:
 
 
 def _as_arrays(prior: ImaginaryRows) -> dict[str, Array]:
+    """Return `prior` as the dict of finite arrays that the top of this file describes."""
     xp, is_present = namespace(), prior.probes == prior.probes
     return {
         "probes": xp.where(is_present, prior.probes, 0),
@@ -111,6 +127,6 @@ def _as_arrays(prior: ImaginaryRows) -> dict[str, Array]:
 
 
 def without_imaginary_rows(model: M) -> M:
-    """Return `model` with none, at any depth."""
+    """Return `model` with no imaginary rows, at any depth."""
     none = {"imaginary_rows": None}
     return map_models(lambda part: part.with_parameters(none), model, only=KeepsImaginaryRows)

@@ -1,4 +1,9 @@
-"""Named parts that are independent of each other."""
+"""Products: models of data with named *parts*, which are independent of each other.
+
+The data is a dict, and so are the supports, the statistics and the draws. Nearly every method calls
+the same method of each part's model, and gathers the results by name. Scores add. In a stacked
+product, the model of every part has the stack's axis.
+"""
 
 import dataclasses
 import functools
@@ -25,17 +30,21 @@ from jaxprob.protocol.support import Support
 from jaxprob.protocol.validation import checked_em_family
 
 Parts = dict[str, Any]
+"""Something for each part, by the part's name."""
 
 
 def _total(terms: Iterable[Any]) -> Any:
+    """Add up `terms`. Unlike `sum` it does not start from 0, so it also serves `Diagnostics`."""
     return functools.reduce(operator.add, terms)
 
 
 def _keys_for(key: Array, parts: Parts) -> dict[str, Array]:
+    """Split `key` into one for each part, in order of name, so the dict's order has no effect."""
     return dict(zip(sorted(parts), jax.random.split(key, len(parts)), strict=True))
 
 
 def _part_of(sample: Sample, name: str) -> Sample:
+    """Return `sample` with the values, and any `source`, of the part `name` alone."""
     source = sample.source and sample.source[name]
     return sample._replace(block=sample.block.part(name), source=source)
 
@@ -55,6 +64,7 @@ class Product(Model, Alignable):
     parts: Parts = submodel()
 
     def declared_fields(self) -> list[Declared]:
+        """Declare each part as a field of its own name, which holds a model and adds no axis."""
         if not isinstance(self.parts, Mapping) or not self.parts:
             raise TypeError("parts must be a dict of models, with at least one")
         return [Declared(name, part, Submodel(0), ()) for name, part in self.parts.items()]
@@ -86,17 +96,21 @@ class Product(Model, Alignable):
         return Product({name: align(name, part) for name, part in self.parts.items()})
 
     def mean_vector(self) -> Array:
-        """The parts lie side by side, in order of name."""
+        """Return the means of the parts side by side, in order of name."""
         return jnp.concatenate([mean_points(self.parts[name]) for name in sorted(self.parts)])
 
     def covariance_matrix(self) -> Array:
+        """Return a block-diagonal matrix, with the parts in order of name."""
         blocks = [self.parts[name].covariance_matrix() for name in sorted(self.parts)]
         return jax.scipy.linalg.block_diag(*blocks)
 
     def marginal(self, columns: Parts) -> "Product":
+        """Keep the parts that `columns` names, each with the columns that are given for it."""
         return Product({name: self.parts[name].marginal(kept) for name, kept in columns.items()})
 
     def condition(self, columns: Parts, values: Values, rest: Parts) -> "Product":
+        """Keep the parts that `rest` names, each conditioned on its own known columns, if any."""
+
         def remainder(name: str) -> Model:
             if name in columns:
                 return self.parts[name].condition(columns[name], values[name], rest[name])
@@ -113,6 +127,11 @@ class Product(Model, Alignable):
 
 
 class _ProductEStep(EStep):
+    """The E-steps of the parts together. Scores add, and all else is a dict by the parts' names.
+
+    Every part gets the same responsibilities. The `cancellation` is that of the worst part.
+    """
+
     def __init__(self, models: dict[str, Model], form: Form, hard: Hard) -> None:
         self.parts = parts = {
             name: model.block_e_step(form, hard) for name, model in models.items()
@@ -123,9 +142,9 @@ class _ProductEStep(EStep):
         self.cancellation = functools.reduce(jnp.maximum, factors) if factors else None
 
     def infer(self, block: Block) -> tuple[Array, Parts]:
-        found = {name: part.infer(block.part(name)) for name, part in self.parts.items()}
-        hidden = {name: inferred for name, (_, inferred) in found.items()}
-        return _total(scores for scores, _ in found.values()), hidden
+        results = {name: part.infer(block.part(name)) for name, part in self.parts.items()}
+        hidden = {name: inferred for name, (_, inferred) in results.items()}
+        return _total(scores for scores, _ in results.values()), hidden
 
     def statistics(self, hidden: Parts, responsibilities: Array) -> Parts:
         parts = self.parts.items()
@@ -135,6 +154,7 @@ class _ProductEStep(EStep):
         return {name: part.finish(statistics[name]) for name, part in self.parts.items()}
 
     def sampler(self, length: int | None) -> Sampler:
+        """Return a sampler that draws every part from the same components, with a key for each."""
         samplers = {name: part.sampler(length) for name, part in self.parts.items()}
 
         def draw(key: Array, component: Array, covariates: Array | None) -> Parts:
@@ -169,7 +189,7 @@ class product(Family[Product]):
     product(sex=categorical(levels=2, pseudocount=0.0), visits=poisson())
     """
 
-    _parts: tuple[tuple[str, Family], ...]
+    _parts: tuple[tuple[str, Family], ...]  # in order of name, as a tuple so that it is hashable
 
     def __init__(self, /, **parts: Family) -> None:
         if not parts:
@@ -195,6 +215,7 @@ class product(Family[Product]):
         return {name: part.keeps_all_rows(values[name], count) for name, part in self._parts}
 
     def start_features(self, block: Block, weights: Array) -> Array:
+        """Return the features `(rows, f)` of all the parts side by side."""
         features = [part.start_features(block.part(name), weights) for name, part in self._parts]
         return jnp.concatenate(features, 1)
 
@@ -202,6 +223,7 @@ class product(Family[Product]):
         return covariates_of(*(part.covariate_support() for _, part in self._parts))
 
     def block_start(self, key: Array, sample: Sample) -> Product:
+        """Start each part from its own values, under the same weights."""
         keys = _keys_for(key, self.parts)
         return Product(
             {

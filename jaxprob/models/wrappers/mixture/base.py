@@ -1,4 +1,13 @@
-"""What every mixture does, given its class prior, its components and any class of noise."""
+"""What every mixture does, given its class prior, its components and any class of noise.
+
+The models in `model.py` derive from `MixtureBase`. A mixture has `k` *components*, which are one
+model whose arrays have a leading axis `k`. Its *classes* are those, and perhaps one more of noise.
+Its *prior* is a `ClassPrior` (`models/class_priors.py`), which gives the weights of the classes.
+
+A *stacked* mixture is `m` mixtures at once, so its components have the leading axes `(m, k)`. They
+are flattened into one stack of `m * k` for the inner model's E-step and M-step. That model cannot
+tell such a stack from any other, which is why mixtures nest.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -25,12 +34,14 @@ from jaxprob.protocol.support import Support
 from jaxprob.runtime.types import AnyArray
 
 EMPTY_WEIGHT = 1e-8
+"""A component with less than this share of the weight is reported as empty."""
 
 
 class MixtureBase(KeepsImaginaryRows, Alignable):
-    """A subclass declares `components`, the fields of its `_prior`, and for noise `low` and `high`.
+    """The base of every mixture.
 
-    The noise is the last class, and is uniform between those bounds.
+    A subclass declares the fields of its `_prior`, then `components`, and for noise `low` and
+    `high`. The noise is the last class, and is uniform between those bounds.
     """
 
     components: Any
@@ -39,6 +50,7 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
 
     @property
     def _prior(self) -> ClassPrior:
+        """The model of the class, built from the subclass's own fields."""
         raise NotImplementedError
 
     @property
@@ -55,32 +67,37 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
 
     @property
     def component_stack(self) -> Model:
-        """Those of all stacked mixtures, as one stack."""
+        """The components of all `m` stacked mixtures, as one stack of `m * k`."""
         return merge_axes(self.components, 2)
 
-    def _holding(self, prior: ClassPrior, components: Model) -> Self:
-        """With these, of which `components` is as `component_stack` is."""
+    def _with_stacks(self, prior: ClassPrior, components: Model) -> Self:
+        """Return a stacked copy with this class prior, and these `m * k` flattened components."""
         changes = dict(vars(prior))
-        changes["components"] = split_axis(components, (prior.shape[0], self._size))
+        changes["components"] = split_axis(components, (prior.shape[0], self._component_count))
         if self.has_noise_class:
             _, changes["low"], changes["high"] = self.noise_box
         return self.with_parameters(changes)
 
     @property
-    def _size(self) -> int:
-        """How many components it has."""
+    def _component_count(self) -> int:
+        """The number `k` of components of one mixture. The noise is not among them."""
         return self.class_count() - self.has_noise_class
 
     def declared_fields(self) -> list[Declared]:
-        """A box checks its own bounds, which for a product are dicts."""
+        """Leave out the bounds of the noise, which `Box` checks, since a product's are dicts.
+
+        With noise, the axis `"k"` of the prior is one longer than that of the components. So the
+        components, which are the last field, get their size as a number.
+        """
         fields = [field for field in super().declared_fields() if field.name not in ("low", "high")]
         if self.has_noise_class and self._prior.shape:
-            fields[-1] = fields[-1]._replace(axes=(self._size,))
+            fields[-1] = fields[-1]._replace(axes=(self._component_count,))
         return fields
 
     def check_shapes(self, batch: tuple[int, ...]) -> None:
+        """Check the fields, any noise, and that gate and components take as many covariates."""
         super().check_shapes(batch)
-        self.covariate_support()
+        self.covariate_support()  # raises if they disagree
         if (self.low is None) != (self.high is None):
             raise ValueError("noise needs both low and high")
         if self.has_noise_class:
@@ -102,6 +119,7 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
         return covariates_of(self.components.covariate_support(), self._prior.covariates())
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        """Wrap the E-step of the flattened components in any noise, and then in the class prior."""
         inner = self.component_stack.block_e_step(form, hard)
         if self.has_noise_class:
             skips_missing = form.missing and not hard.missing
@@ -109,17 +127,23 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
         return MixtureEStep(self._prior, inner, form, hard)
 
     def block_m_step(self, statistics: MixtureStatistics) -> tuple[Self, Diagnostics]:
+        """Update the class prior from the counts, and the components from their own statistics.
+
+        The components also get any imaginary rows that the mixture keeps. One whose share of the
+        counts is below `EMPTY_WEIGHT` is reported as empty. The bounds of the noise never move.
+        """
         counts = statistics.counts
         prior, of_prior = self._prior.m_step(counts, statistics.prior)
         components, of_components = self.inner_stack_for_m_step().block_m_step(
             statistics.components
         )
         shares = ratio(counts, counts.sum(1, keepdims=True), self._prior.typical_weights)
-        # Noise of no weight is no fault.
-        empty = Diagnostics(empty=(shares[:, : self._size] < EMPTY_WEIGHT).sum())
-        return self._holding(prior, components), of_components + of_prior + empty
+        # A class of noise that has no weight is no fault, so it is left out.
+        empty = Diagnostics(empty=(shares[:, : self._component_count] < EMPTY_WEIGHT).sum())
+        return self._with_stacks(prior, components), of_components + of_prior + empty
 
     def shifted_by(self, offsets: Values) -> Self:
+        """Shift the components, and the bounds of any noise."""
         shifted = super().shifted_by(offsets)
         if not self.has_noise_class:
             return shifted
@@ -127,7 +151,8 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
         return shifted.with_parameters({"low": low, "high": high})
 
     def row_information(self) -> dict[str, Array]:
-        return {"components": self._prior.typical_weights[:, : self._size]}
+        """Return the weights `(m, k)`, since a component learns only from its share of the rows."""
+        return {"components": self._prior.typical_weights[:, : self._component_count]}
 
     def recentred_statistics(
         self, statistics: MixtureStatistics, previous: Self
@@ -136,14 +161,18 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
         return super().recentred_statistics(statistics._replace(prior=prior), previous)
 
     def free_parameter_count(self) -> float:
-        """The volume of the noise counts as one, as it does in mclust."""
+        """Count the volume of each mixture's noise as one more parameter, as mclust does."""
         return super().free_parameter_count() + self.has_noise_class * self._prior.shape[0]
 
     def marginal(self, columns: Any) -> Self:
         return self.map_to_columns(columns, lambda component: component.marginal(columns))
 
     def map_to_columns(self, columns: Any, function: Callable[[Model], Model]) -> Self:
-        """With `function` of each component, any noise cut to those columns, and no prior rows."""
+        """Return the mixture over `columns` whose components are `function` of each of these.
+
+        Any noise is cut to those columns. Imaginary rows have the old columns, so they are dropped.
+        The mixture is not stacked.
+        """
         changes = {"components": jax.vmap(function)(self.components), "imaginary_rows": None}
         if self.has_noise_class:
             _, changes["low"], changes["high"] = self.noise_box.marginal(columns)
@@ -153,30 +182,42 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
         return self.paired_with(reference, sample)[1]
 
     def paired_with(self, reference: Self, sample: Sample | None) -> tuple[Array, Self]:
-        """The order in which components share most rows with `reference`'s; and the mixture so."""
+        """Return the order `(k,)` that matches `reference`, and the mixture in that order.
+
+        Component `order[i]` takes the place `i`. The pairing is the one in which partners share
+        most of the posterior weight of the rows of `sample`. Without a sample, the order is kept.
+        Each component is then aligned with its partner, on the rows that the partner takes. Any
+        noise stays last. Neither mixture is stacked.
+        """
 
         def align(component: Model, other: Model, weights: Any) -> Model:
             return aligned(component, other, sample and sample.for_components(weights))
 
-        model, weights, order = self, None, jnp.arange(self._size)
+        model, weights, order = self, None, jnp.arange(self._component_count)
         if sample is not None:
-            found, wanted = (
-                each.lone_e_step(INCOMPLETE).classify(sample.block)[0].T[: self._size]
-                for each in (self, reference)
+            own, wanted = (
+                mixture.lone_e_step(INCOMPLETE).classify(sample.block)[0].T[: self._component_count]
+                for mixture in (self, reference)
             )
             weights = wanted * sample.weights[None]
-            order = cheapest_pairing(-matmul(weights, found.T))
-            model = self.with_classes(order, jnp.append(order, self._size)[: self.class_count()])
+            order = cheapest_pairing(-matmul(weights, own.T))
+            model = self.with_classes(
+                order, jnp.append(order, self._component_count)[: self.class_count()]
+            )
         components = jax.vmap(align)(model.components, reference.components, weights)
         return order, model.with_parameters({"components": components})
 
     def with_classes(self, components: AnyArray, classes: AnyArray) -> Self:
-        """With those components, and those classes of its prior. It is not stacked."""
+        """Return the mixture of the `components` with these indices. It is not stacked.
+
+        `classes` indexes the prior. It is the same as `components`, followed by any class of noise.
+        """
         chosen = jax.tree.map(lambda array: array[components], self.components)
         return self.with_parameters(vars(self._prior.selected(classes)) | {"components": chosen})
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
-        clusters = at.class_names(self.class_count())[: self._size]
+        """Yield the class prior, for all the classes, and then the parameters of the components."""
+        clusters = at.class_names(self.class_count())[: self._component_count]
         yield from self._summary_of_weights(
             at.within([*clusters, *["noise"] * self.has_noise_class])
         )
@@ -188,5 +229,5 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
 
 
 def has_noise(model: Model) -> bool:
-    """Whether it is a mixture whose last class is noise."""
+    """Return whether `model` is a mixture whose last class is noise."""
     return isinstance(model, MixtureBase) and model.has_noise_class

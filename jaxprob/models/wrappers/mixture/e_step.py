@@ -1,4 +1,9 @@
-"""The E-step of a stack of mixtures, from their class prior and the E-step of their classes."""
+"""The E-step of a stack of mixtures, from their class prior and the E-step of their classes.
+
+`MixtureBase.block_e_step` builds it. To its caller, each mixture is one component of a stack, so
+scores and responsibilities are `(mixtures, rows)`. The `inner` E-step sees all the classes of all
+the mixtures as one stack, in which class `c` of mixture `m` has the index `m * classes + c`.
+"""
 
 import copy
 from functools import partial
@@ -16,21 +21,25 @@ from jaxprob.protocol.e_step import ClassEStep, ClassSampler, EStep, Form, Hard,
 
 
 class MixtureStatistics(NamedTuple):
-    counts: Array  # (mixtures, classes)
-    prior: Any
-    components: Any
+    """The sums that the M-step of a stack of mixtures needs."""
+
+    counts: Array  # (mixtures, classes): the weight that each class took
+    prior: Any  # from `ClassPrior.statistics`, which is `None` for constant weights
+    components: Any  # from the inner E-step, for all the components as one stack
 
 
 class _Hidden(NamedTuple):
+    """What `infer` finds of one block."""
+
     posterior: Array  # (mixtures, classes, rows)
-    prior: Any
-    components: Any
+    prior: Any  # the work that `ClassPrior.log_weights` gave
+    components: Any  # what the inner E-step found to be hidden
 
 
 class MixtureEStep(ClassEStep):
-    """`inner` is that of all classes as one stack."""
+    """The E-step of mixtures with this `prior`, whose classes `inner` scores as one stack."""
 
-    spreads: Array | None = None
+    spreads: Array | None = None  # (mixtures,): the bounds of annealing, which `tempered` sets
 
     def __init__(self, prior: ClassPrior, inner: EStep, form: Form, hard: Hard) -> None:
         self.prior, self.inner, self.form, self.hard = prior, inner, form, hard
@@ -39,11 +48,18 @@ class MixtureEStep(ClassEStep):
         self.entry_cost, self.cancellation = inner.entry_cost, inner.cancellation
 
     def tempered(self, spreads: Array) -> "MixtureEStep":
-        found = copy.copy(self)
-        found.spreads = spreads
-        return found
+        annealed = copy.copy(self)
+        annealed.spreads = spreads
+        return annealed
 
     def infer(self, block: Block) -> tuple[Array, _Hidden]:
+        """Return each row's log-density `(mixtures, rows)`, and its posterior over the classes.
+
+        The joint score of a class is its log-weight plus its component's score. A row's score is
+        the log-sum-exp of those, and its posterior is their softmax. Under `hard.components` they
+        are the maximum and its indicator. A label rules out all the other classes, so a labelled
+        row scores `log p(x, label)`.
+        """
         labels = block.labels
         log_weights, work = self.prior.log_weights(block.covariates, self.form.whitened)
         scores, hidden = self.inner.infer(block._replace(labels=None))
@@ -69,20 +85,22 @@ class MixtureEStep(ClassEStep):
         return hidden.posterior[0].T, scores[0]
 
     def likeliest_classes(self, block: Block) -> tuple[Array, Array]:
+        """Take the first class with the greatest posterior, or -1 if the posterior is NaN."""
         scores, hidden = self.infer(block)
         index, probability = first_max(hidden.posterior[0], 0)
         return jnp.where(probability > 0, index, -1), scores[0]
 
-    def _of_classes(self, hidden: _Hidden, responsibilities: Array) -> Array:
+    def _class_responsibilities(self, hidden: _Hidden, responsibilities: Array) -> Array:
+        """Share `responsibilities` `(mixtures, rows)` out as `(mixtures * classes, rows)`."""
         shares = hidden.posterior * responsibilities[:, None]
         return shares.reshape(self.mixtures * self.classes, -1)
 
     def statistics(self, hidden: _Hidden, responsibilities: Array) -> MixtureStatistics:
-        of_classes = self._of_classes(hidden, responsibilities)
+        of_classes = self._class_responsibilities(hidden, responsibilities)
         return MixtureStatistics(
-            of_classes.sum(1).reshape(self.mixtures, self.classes),
-            self.prior.statistics(hidden.prior, hidden.posterior, responsibilities),
-            self.inner.statistics(hidden.components, of_classes),
+            counts=of_classes.sum(1).reshape(self.mixtures, self.classes),
+            prior=self.prior.statistics(hidden.prior, hidden.posterior, responsibilities),
+            components=self.inner.statistics(hidden.components, of_classes),
         )
 
     def finish(self, statistics: MixtureStatistics) -> MixtureStatistics:
@@ -94,14 +112,22 @@ class MixtureEStep(ClassEStep):
     def _draw(
         self, inner: Sampler, key: Array, component: Array, covariates: Array | None
     ) -> tuple[Values, Array]:
+        """Draw a class for each row from the mixture `component`, and then a row from that class.
+
+        Return the rows, and their classes `(rows,)`. `inner` is the sampler of all the classes.
+        """
         class_key, row_key = jax.random.split(key)
         choice = self.prior.draw(class_key, component, covariates)
         return inner(row_key, component * self.classes + choice, covariates), choice
 
     def fill(self, hidden: _Hidden, responsibilities: Array) -> Values:
-        return self.inner.fill(hidden.components, self._of_classes(hidden, responsibilities))
+        """Let the classes fill each row, each with a share that follows its posterior."""
+        return self.inner.fill(
+            hidden.components, self._class_responsibilities(hidden, responsibilities)
+        )
 
     def fill_at_random(self, key: Array, hidden: _Hidden, component: Array) -> Values:
+        """Draw a class for each row from its posterior, and let that class draw what is missing."""
         class_key, row_key = jax.random.split(key)
         posterior = jnp.take_along_axis(hidden.posterior, component[None, None], axis=0)[0]
         choice = component * self.classes + pick_in_rows(class_key, posterior.T)
@@ -109,7 +135,10 @@ class MixtureEStep(ClassEStep):
 
 
 def _narrowed(joint: Array, spreads: Array) -> Array:
-    """Scale down each row's scores `(mixtures, classes, rows)` until they lie within `spreads`."""
+    """Scale down the scores `(mixtures, classes, rows)` of each row, for annealing.
+
+    Their standard deviation over the possible classes is then at most `spreads` `(mixtures,)`.
+    """
     is_possible = joint > -jnp.inf
     deviations = jnp.where(is_possible, joint, 0).std(1, keepdims=True, where=is_possible)
     return joint * jnp.fmin(ratio(spreads[:, None, None], deviations, 1.0), 1)

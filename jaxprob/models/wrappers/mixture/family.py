@@ -1,4 +1,11 @@
-"""The family of mixtures, and their starts."""
+"""The family of mixtures, and their starts.
+
+A start splits the rows of a sample into a *group* for each component (`grouping/fresh.py`), and has
+the inner family start a component from each group. The groups come as `members`
+`(mixtures, slots, rows)`: the weight of each row in each group. `slots` is `k`, unless `select` has
+added spare components (`padded.py`). `mixtures` is 1, unless this mixture is itself the component
+of another. An HMM starts its emissions through `start_from_groups` too.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -96,20 +103,26 @@ class mixture(Family[Any], HasGroups):
         return self.k, self.k
 
     def groupable_rows(self, sample: Sample) -> Groupable:
+        """Return the rows with the inner family's features. Rows taken for noise get no weight."""
         weights = sample.weights
         if self.noise:
             weights = _dense_weights(self.start_features, sample, np.int32(self.k))
-        # One group needs no features.
+        # One group needs no features, so the weights stand in for them.
         is_split = self.group_counts[1] > 1
         features = features_of(self.start_features, sample.block, weights) if is_split else weights
         return Groupable(sample, weights, features)
 
     def block_start(self, key: Array, sample: Sample) -> MixtureBase:
+        """Group the rows under each row of `sample.weights`, and start a mixture from each."""
         members = self.groupable_rows(sample).groups(key, *self.group_counts)
         options = np.int32(self.k), self.gating, self.noise
         return _from_groups(self.family, key, sample, members, *options)
 
     def lone_start(self, key: Array, sample: Sample) -> Model:
+        """Start one mixture as `block_start` does, but group its rows outside the program.
+
+        The grouping can then run in NumPy, or in programs that all families share.
+        """
         rows = self.groupable_rows(sample)
         return self.start_from_members(key, rows, rows.groups(key, *self.group_counts))
 
@@ -119,11 +132,15 @@ class mixture(Family[Any], HasGroups):
 
 
 @program
-def _dense_weights(embed: Callable[..., Array], sample: Sample, k: Integer) -> Array:
-    """Without the rows that are taken for noise, each of which could seize a component."""
+def _dense_weights(features: Callable[..., Array], sample: Sample, k: Integer) -> Array:
+    """Return `sample.weights` `(mixtures, rows)`, with zeros for the rows that are taken for noise.
+
+    Each of those could seize a component. They are the rows with the label `k`, which is the class
+    of noise, and the unlabelled ones that lie isolated in the `features` of the inner family.
+    """
 
     def of_mixture(weights: Array) -> Array:
-        is_noise = isolated_rows(embed(sample.block, weights), weights)
+        is_noise = isolated_rows(features(sample.block, weights), weights)
         if sample.labels is not None:
             is_noise = jnp.where(sample.labels < 0, is_noise, sample.labels == k)
         return jnp.where(is_noise, 0, weights)
@@ -140,7 +157,11 @@ def _from_groups(
     gating: bool,
     noise: bool,
 ) -> MixtureBase:
-    """Stacked mixtures, from the rows' weights `(mixtures, slots, rows)` in each group."""
+    """Return stacked mixtures of the class that `gating` and `noise` call for.
+
+    `members` `(mixtures, slots, rows)` is the weight of each row in each group, and `family` starts
+    a component from each group. A gate begins at the groups' shares, with slopes of zero.
+    """
     model = start_from_groups(family, key, sample._replace(ranges=None), members, k)
     model = _with_noise(model, sample, members) if noise else model
     if not gating:
@@ -150,7 +171,12 @@ def _from_groups(
 
 
 def _with_noise(plain: Mixture, sample: Sample, members: Array) -> Mixture:
-    """The noise starts with the share of the rows that no group took."""
+    """Add a class of noise to the stacked mixtures `plain`.
+
+    It starts with the share of the weight that no group in `members` took, but with at least
+    `_START_SMOOTHING` and at most a half. Its bounds come from the ranges of all the data if the
+    sample has those, and otherwise from the sample's own rows.
+    """
     kept = ratio(members.sum((1, 2)), sample.weights.sum(1))[:, None]
     kept = jnp.clip(kept, 0.5, 1 - _START_SMOOTHING)
     ranges = sample.ranges
@@ -167,7 +193,11 @@ def _with_noise(plain: Mixture, sample: Sample, members: Array) -> Mixture:
 def start_from_groups(
     family: Family, key: Array, sample: Sample, members: Array, k: Integer
 ) -> Mixture:
-    """Stacked mixtures with a component for each group. Those past the first `k` weigh nothing."""
+    """Return stacked mixtures with a component of `family` for each group of rows.
+
+    `members` `(mixtures, slots, rows)` is the weight of each row in each group. The weights of the
+    first `k` components are their groups' shares, smoothed a little. Any others weigh nothing.
+    """
     counts, k = members.sum(2), jnp.asarray(k, members.dtype)
     weights = (1 - _START_SMOOTHING) * ratio(counts, counts.sum(1, keepdims=True), 1 / k)
     weights = jnp.where(jnp.arange(counts.shape[1])[None] < k, weights + _START_SMOOTHING / k, 0)

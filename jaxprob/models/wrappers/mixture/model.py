@@ -1,4 +1,8 @@
-"""The mixtures that users see. They differ in their class prior, and in having noise."""
+"""The mixtures that users see. They differ in their class prior, and in having noise.
+
+Each class declares its fields, and `base.py` does the fitting. Moments and conditioning need
+constant weights, so only `Mixture` has them, and a `GatedMixture` becomes one at given covariates.
+"""
 
 from collections.abc import Iterator
 from typing import Any, Self
@@ -61,12 +65,14 @@ class Mixture(MixtureBase):
         return ConstantWeights(self.weights) if self.logits is None else ConstantLogits(self.logits)
 
     def with_weights(self, weights: Any) -> Self:
+        """Return a copy with these `weights`, in place of its own weights or logits."""
         return self.with_parameters({"weights": weights, "logits": None})
 
     def mean_vector(self) -> Array:
         return self._average(self._class_means())
 
     def covariance_matrix(self) -> Array:
+        """Average each class's covariance plus the outer product of its mean's offset."""
         within = jax.vmap(lambda component: component.covariance_matrix())(self.components)
         if self.has_noise_class:
             within = jnp.concatenate([within, self.noise_box.covariance()[None]])
@@ -74,6 +80,7 @@ class Mixture(MixtureBase):
         return self._average(within + outer(offsets, offsets))
 
     def condition(self, columns: Any, values: Values, rest: Any) -> Self:
+        """Condition each component, and take the posterior given `values` as the new weights."""
         known = self.marginal(columns)
         posterior = as_stack(known).block_e_step(INCOMPLETE).classify(one_row(known, values))[0][0]
         others = self.map_to_columns(
@@ -82,19 +89,22 @@ class Mixture(MixtureBase):
         return others.with_weights(posterior)
 
     def _class_means(self) -> Array:
+        """Return the mean `(classes, d)` of each class, with any angles as complex numbers."""
         means = jax.vmap(mean_points)(self.components)
         return (
             jnp.concatenate([means, self.noise_box.mean()[None]]) if self.has_noise_class else means
         )
 
     def _average(self, of_classes: Array) -> Array:
+        """Average `(classes, ...)` under the weights. A class of no weight may hold NaN or inf."""
         weights = jnp.expand_dims(self.weights, range(1, of_classes.ndim))
         return (weights * jnp.where(weights > 0, of_classes, 0)).sum(0)
 
     def log_tails(self, row: Any) -> Any:
+        """Mix the tails of the components. A class of noise has none, so the base class raises."""
         if self.has_noise_class:
             return super().log_tails(row)
-        return mixed(self.weights, jax.vmap(lambda each: each.log_tails(row))(self.components))
+        return mixed(self.weights, jax.vmap(lambda one: one.log_tails(row))(self.components))
 
     def _summary_of_weights(self, at: Place) -> Iterator[NamedArray]:
         yield at.table("weight", self.weights).within("unit")
@@ -150,6 +160,7 @@ class GatedMixture(MixtureBase, LinearInCovariates):
         return Gate(self.intercept, self.coefficients)
 
     def declared_fields(self) -> list[Declared]:
+        """Give the gate's arrays the domain `LogOdds`, in which class 0 stays at zero."""
         log_odds = LogOdds(self._prior)
         return refined(super().declared_fields(), intercept=log_odds, coefficients=log_odds)
 
@@ -157,6 +168,7 @@ class GatedMixture(MixtureBase, LinearInCovariates):
         return self.with_parameters(self._prior.linear.in_basis(basis, undo)._asdict())
 
     def at_covariates(self, covariates: Array) -> Mixture:
+        """Return the mixture with the gate's weights at one row `(p,)` of covariates."""
         weights = normalize(self._prior.linear.at(covariates), -1)[0]
         if self.has_noise_class:
             return NoisyMixture(weights, self.components, self.low, self.high)

@@ -1,4 +1,10 @@
-"""The class of a mixture that is uniform over a box, and takes the outliers."""
+"""The class of a mixture that is uniform over a box, and takes the outliers.
+
+`family.py` sets the box when it makes a start, and no step moves it. `base.py` wraps the E-step of
+the components in `WithUniform`, so that the noise looks like one more component. Counts and levels
+are uniform over the `high - low + 1` whole numbers between their bounds. A product has a box for
+each part, so the functions here are mapped over the parts.
+"""
 
 import math
 from collections.abc import Callable
@@ -22,13 +28,15 @@ from jaxprob.protocol.support import Support
 
 
 class Box(NamedTuple):
-    """Bounds `(d,)` of rows, with any leading axes. For a product, each field is a dict."""
+    """The bounds of the noise. For a product, each field is a dict with an entry for each part."""
 
-    supports: Any
-    low: Any
-    high: Any
+    supports: Any  # the `Support` of the data
+    low: Any  # (..., d)
+    high: Any  # (..., d)
 
     def check(self, batch: tuple[int, ...]) -> None:
+        """Raise unless the bounds of each part have the shape `(*batch, d)`."""
+
         def check_part(support: Support, low: Array, high: Array) -> None:
             require_shape("low", low, batch, support.shape.width or "d")
             require_shape("high", high, batch, support.shape.width or "d")
@@ -39,7 +47,7 @@ class Box(NamedTuple):
         jax.tree.map(lambda a, b: require("high", b, b >= a, "at least low"), self.low, self.high)
 
     def marginal(self, columns: Any) -> "Box":
-        """The bounds of those columns."""
+        """Return the box of `columns`, which are as in `Model.marginal`. It has no supports."""
 
         def cut(bound: Any, chosen: Any) -> Any:
             if isinstance(chosen, dict):
@@ -49,9 +57,15 @@ class Box(NamedTuple):
         return Box(None, cut(self.low, columns), cut(self.high, columns))
 
     def mean(self) -> Array:
+        """Return the mean `(d,)` of the noise, with the parts side by side in order of name."""
         return jnp.concatenate(jax.tree.leaves(jax.tree.map(_middle, *self)), -1)
 
     def covariance(self) -> Array:
+        """Return the diagonal covariance `(d, d)` of the noise.
+
+        A variance is `width**2 / 12`, or `(n**2 - 1) / 12` for a column of `n` whole numbers.
+        """
+
         def variance(support: Support, low: Array, high: Array) -> Array:
             is_discrete = support.values.kind != "real"
             return ((high - low + is_discrete) ** 2 - is_discrete) / 12
@@ -60,7 +74,7 @@ class Box(NamedTuple):
 
 
 def require_flat_density(components: Family | Model) -> None:
-    """Refuse a family or a model over whose rows no box is uniform."""
+    """Raise for a family or a model of sequences, directions or shares, which fill no box."""
     for support in jax.tree.leaves(components.data_support()):
         if support.shape.order or support.values.domain in ("direction", "simplex"):
             raise ValueError(
@@ -69,9 +83,14 @@ def require_flat_density(components: Family | Model) -> None:
 
 
 def noise_bounds(supports: Any, ranges: Values) -> tuple[Any, Any]:
-    """`(d,)` each. Levels and angles span their whole support, and the rest the data's range."""
+    """Return the bounds `low` and `high` `(d,)` for each part, from the data's `ranges` `(2, d)`.
+
+    Levels and angles span their whole support, and other columns span the range of the data. A
+    column in which nothing was observed gets the bounds 0 and 1.
+    """
 
     def bound(side: int, support: Support, part: Array) -> Array:
+        """Return the lower bound of one part if `side` is 0, and its upper bound if it is 1."""
         end = part[side]
         if support.values.kind == "level":
             return jnp.zeros_like(end) + side * (jnp.array(support.values.levels, end.dtype) - 1)
@@ -84,17 +103,26 @@ def noise_bounds(supports: Any, ranges: Values) -> tuple[Any, Any]:
 
 
 def _middle(support: Support, low: Array, high: Array) -> Array:
+    """Return the mean of the noise in one part. For angles that is `E[exp(1j x)]`, which is 0."""
     return as_points((low + high) / 2, support) * (support.values.domain != "angle")
 
 
-def _joined(components: Array, noise: Array) -> Array:
-    """`(mixtures * (k + 1), ...)`, from `(mixtures * k, ...)` and `(mixtures, ...)`."""
+def _with_noise_last(components: Array, noise: Array) -> Array:
+    """Join `(mixtures * k, ...)` and `(mixtures, ...)`, with each mixture's noise after its own.
+
+    The result is `(mixtures * (k + 1), ...)`.
+    """
     grouped = components.reshape(len(noise), -1, *noise.shape[1:])
     return jnp.concatenate([grouped, noise[:, None]], 1).reshape(-1, *noise.shape[1:])
 
 
 class WithUniform(EStep):
-    """The components' E-step, with a uniform one after those of each mixture."""
+    """The E-step of the components, with a uniform class after those of each mixture.
+
+    `inner` is the E-step of `mixtures * k` components, and this is that of `mixtures * classes`,
+    where `classes = k + 1`. With `skips_missing`, the noise integrates missing values out, as the
+    components then do. The noise has no statistics.
+    """
 
     def __init__(self, inner: EStep, box: Box, classes: int, skips_missing: bool) -> None:
         self.inner, self.box, self.classes, self.skips_missing = inner, box, classes, skips_missing
@@ -102,8 +130,14 @@ class WithUniform(EStep):
         self.cancellation = inner.cancellation
 
     def infer(self, block: Block) -> tuple[Array, Any]:
+        """Score the components, and give the noise minus the log-volume of its box.
+
+        A row outside the box gets the same score, so that a new outlier also goes to the noise.
+        """
+
         def log_volume(support: Support, low: Array, high: Array, part: Array) -> Array:
-            # A constant column is as narrow as the components are in it.
+            """Return `(mixtures, rows)`: the sum of the log-widths of the columns of one part."""
+            # A constant column gets the density of a normal on the floor, as the components do.
             least = jnp.sqrt(math.tau * variance_floor(high**2))
             logs = jnp.log(jnp.maximum(high - low + (support.values.kind != "real"), least))
             if self.skips_missing:
@@ -112,9 +146,10 @@ class WithUniform(EStep):
 
         scores, hidden = self.inner.infer(block)
         total: Any = sum(jax.tree.leaves(jax.tree.map(log_volume, *self.box, block.values)))
-        return _joined(scores, -total), hidden
+        return _with_noise_last(scores, -total), hidden
 
     def _split(self, responsibilities: Array) -> tuple[Array, Array]:
+        """Return the components' share `(mixtures * k, rows)`, and noise's `(mixtures, rows)`."""
         grouped = responsibilities.reshape(-1, self.classes, responsibilities.shape[1])
         return grouped[:, :-1].reshape(-1, grouped.shape[2]), grouped[:, -1]
 
@@ -124,11 +159,17 @@ class WithUniform(EStep):
     def finish(self, statistics: Any) -> Any:
         return self.inner.finish(statistics)
 
-    def _drawn(self, draw: Callable[..., Values], key: Array, component: Array) -> Values:
+    def _draw_with_noise(self, draw: Callable[..., Values], key: Array, component: Array) -> Values:
+        """Return rows from the classes `component` `(rows,)`, which may be components or noise.
+
+        `draw(key, indices)` gives rows from the inner stack. It draws every row, with the last
+        component standing in for the noise, and the rows of noise are then replaced.
+        """
         mixture, choice = jnp.divmod(component, self.classes)
         key, *keys = jax.random.split(key, 1 + len(jax.tree.leaves(self.box[0])))
 
         def merge(support: Support, low: Array, high: Array, part: Array) -> Array:
+            """Replace the rows of noise in one drawn `part` by uniform draws from their box."""
             low, high = low[mixture], high[mixture]
             places = jax.random.uniform(keys.pop(), low.shape, low.dtype)
             steps = places * (high - low + (support.values.kind != "real"))
@@ -142,14 +183,17 @@ class WithUniform(EStep):
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Values:
         draw = self.inner.sampler(None)
-        return self._drawn(lambda key, chosen: draw(key, chosen, covariates), key, component)
+        return self._draw_with_noise(
+            lambda key, chosen: draw(key, chosen, covariates), key, component
+        )
 
     def fill(self, hidden: Any, responsibilities: Array) -> Values:
+        """Average the components' guess and the middle of the box, under the responsibilities."""
         of_components, noise = self._split(responsibilities)
         rest = of_components.sum(0)[:, None]
 
         def merge(support: Support, low: Array, high: Array, guess: Array) -> Array:
-            # A uniform favours no level and no angle.
+            # A uniform favours no level and no angle, so the components' guess stands.
             if support.values.kind == "level" or support.values.domain == "angle":
                 return guess
             return rest * guess + matmul(noise.T, (low + high) / 2)
@@ -157,6 +201,6 @@ class WithUniform(EStep):
         return jax.tree.map(merge, *self.box, self.inner.fill(hidden, ratio(of_components, rest.T)))
 
     def fill_at_random(self, key: Array, hidden: Any, component: Array) -> Values:
-        return self._drawn(
+        return self._draw_with_noise(
             lambda key, chosen: self.inner.fill_at_random(key, hidden, chosen), key, component
         )

@@ -1,4 +1,8 @@
-"""Any mixture with spare components of no weight, so that several values of `k` share programs."""
+"""Any mixture with spare components of no weight, so that several values of `k` share programs.
+
+`verbs/selection/shared_programs.py` pads the candidates of `select` to the same number of *slots*.
+A slot is a place for a component in the arrays, whether it is used or spare.
+"""
 
 import dataclasses
 from typing import Any, cast
@@ -23,10 +27,14 @@ from jaxprob.protocol.support import Support
 
 @pytree
 class Padded(Model, Adjusted):
-    """A weight of zero stays zero under EM, so only diagnostics and priors need `is_used`."""
+    """A mixture whose last components are spare, and a record of which are in use.
+
+    A weight of zero stays zero under EM, so only diagnostics and priors need `is_used`. All else is
+    handed on to the mixture.
+    """
 
     mixture: MixtureBase = submodel()
-    is_used: Any = constant("real", "slots")  # ones and then zeros
+    is_used: Any = constant("real", "slots")  # ones, and then zeros for the spare components
 
     def data_support(self) -> Any:
         return self.mixture.data_support()
@@ -41,11 +49,13 @@ class Padded(Model, Adjusted):
         return self.mixture.block_e_step(form, hard)
 
     def block_m_step(self, statistics: Any) -> tuple["Padded", Diagnostics]:
+        """Take the mixture's M-step, but do not count the spare components as empty."""
         following, diagnostics = self.mixture.block_m_step(statistics)
         spare = Diagnostics(empty=-(self.is_used == 0).sum())
         return Padded(following, self.is_used), diagnostics + spare
 
     def prior_log_density(self) -> Array:
+        """Add up the priors of the components that are in use."""
         of_each = jax.vmap(lambda component: jnp.asarray(stack(component).prior_log_density()))
         return jnp.where(self.is_used.ravel() > 0, of_each(self.mixture.component_stack), 0).sum()
 
@@ -56,7 +66,10 @@ class Padded(Model, Adjusted):
         return self.mixture.recentred_statistics(statistics, previous.mixture)
 
     def plain_form(self) -> MixtureBase:
-        """It holds NumPy arrays."""
+        """Return the mixture without its spare components.
+
+        The model is not stacked, and holds NumPy arrays, since `is_used` sets the new shapes.
+        """
         used = np.flatnonzero(self.is_used)
         noise = np.arange(len(self.is_used), self.class_count())
         return self.mixture.with_classes(used, np.concatenate([used, noise]))
@@ -64,7 +77,7 @@ class Padded(Model, Adjusted):
 
 @dataclasses.dataclass(frozen=True)
 class padded_mixture(mixture):
-    """That mixture in arrays of `slots` components. Any noise comes after all of them."""
+    """A `mixture` of `k` components, in arrays of `slots`. Any noise comes after all the slots."""
 
     slots: int = dataclasses.field(kw_only=True)
 
