@@ -1,4 +1,16 @@
-"""Extra zeros: beside those of a count, or as a hurdle before a continuous measurement."""
+"""Extra zeros: beside those of a count, or as a hurdle before a continuous measurement.
+
+Each entry is an *extra* zero with the probability `zeros`, and otherwise comes from a *base* model.
+There are two cases, each with its own E-step:
+
+- A base of measurements gives no zeros, so every zero is extra. This is a *hurdle*. The base sees
+  the zeros as missing values, and may have dependent columns.
+- A base of counts has zeros of its own, so whether a zero is extra is hidden. Each entry then has
+  its own weight in the base's statistics, and the base is run one column at a time.
+
+The E-steps and the methods that serve the M-step take a *stack*: a model whose arrays have a first
+axis of `k` components. Scores and responsibilities are `(k, rows)`.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -31,13 +43,17 @@ from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import Support
 from jaxprob.protocol.validation import checked_em_family
 
+# The least and the greatest probability of an extra zero in a start. EM is slow to leave 0 or 1.
 _START_SHARES = 0.02, 0.9
 
 
 class _Statistics(NamedTuple):
-    zeros: Array  # (k, d): the weight of the extra ones
-    observed: Array
-    base: Any  # of counts, once finished, with an axis of columns after that of the components
+    """Sums over the rows, under the responsibilities."""
+
+    zeros: Array  # (k, d): the expected weight of the extra zeros
+    observed: Array  # (k, d): the weight of the observed entries
+    # The base's own statistics. For counts, each array begins `(d, k)`, and once finished `(k, d)`.
+    base: Any
 
 
 @pytree
@@ -57,17 +73,25 @@ class ZeroInflated(Model, Alignable):
 
     @property
     def _is_hurdle(self) -> bool:
+        """Whether the base is of measurements, so that every zero is an extra one."""
         return self.base.data_support().values.kind == "real"
 
     def check_shapes(self, batch: tuple[int, ...]) -> None:
+        """Raise unless the shapes agree, and each column of the base can have its own zeros.
+
+        Several columns need a base whose columns are independent, or a hurdle whose base takes rows
+        that are partly missing.
+        """
         super().check_shapes(batch)
         width, support = self.zeros.shape[-1], self.data_support()
         if width != support.shape.width:
             raise ValueError(
                 f"zeros must have an entry for each of the {support.shape.width} column(s)"
             )
-        is_apart = isinstance(self.base, Poisson | Regression | Univariate)
-        if width > 1 and not (is_apart or (self._is_hurdle and not support.has_whole_rows)):
+        has_independent_columns = isinstance(self.base, Poisson | Regression | Univariate)
+        if width > 1 and not (
+            has_independent_columns or (self._is_hurdle and not support.has_whole_rows)
+        ):
             raise ValueError(
                 f"the columns of a {type(self.base).__name__} cannot each have extra zeros: put "
                 "zero_inflated inside any mixture, or give it one column, in a product"
@@ -80,41 +104,51 @@ class ZeroInflated(Model, Alignable):
         return self.base.covariate_support()
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        """Return the E-step of a hurdle or of counts. The base always takes its direct form."""
         kind = _HurdleEStep if self._is_hurdle else _CountEStep
         return kind(self, form._replace(expanded=False, guarded=False))
 
     def block_m_step(self, statistics: _Statistics) -> tuple["ZeroInflated", Diagnostics]:
+        """Set `zeros = extra zeros / observed entries`, within the floors, and step the base.
+
+        A base of counts takes its M-step one column at a time, and their diagnostics are combined.
+        """
         zeros = ratio(statistics.zeros, statistics.observed, self.zeros)
         zeros = jnp.clip(zeros, PROBABILITY_FLOOR, 1 - PROBABILITY_FLOOR)
         if self._is_hurdle:
             base, diagnostics = self.base.block_m_step(statistics.base)
             return ZeroInflated(zeros, base), diagnostics
-        columns, each = jax.vmap(type(self.base).block_m_step)(
+        columns, by_column = jax.vmap(type(self.base).block_m_step)(
             _by_column(self.base), _swapped(statistics.base)
         )
-        flags = jnp.bitwise_or.reduce(each.flags)
-        diagnostics = Diagnostics(each.floored.sum(), each.empty.sum(), flags)
+        flags = jnp.bitwise_or.reduce(by_column.flags)
+        diagnostics = Diagnostics(
+            floored=by_column.floored.sum(), empty=by_column.empty.sum(), flags=flags
+        )
         return ZeroInflated(zeros, _joined(columns, self.base)), diagnostics
 
     def weight_of_positions(self, statistics: _Statistics) -> Array | None:
+        """Return the least of the weights that a base of counts gives for its columns, if any."""
         if self._is_hurdle:
             return None
-        each = jax.vmap(type(self.base).weight_of_positions)(
+        by_column = jax.vmap(type(self.base).weight_of_positions)(
             _by_column(self.base), _swapped(statistics.base)
         )
-        return None if each is None else each.min()
+        return None if by_column is None else by_column.min()
 
     def recentred_statistics(
         self, statistics: _Statistics, previous: "ZeroInflated"
     ) -> _Statistics:
+        """Have the base recentre its statistics, one column at a time if it is of counts."""
         if self._is_hurdle:
             return super().recentred_statistics(statistics, previous)
-        each = _by_column(self.base), _swapped(statistics.base), _by_column(previous.base)
+        by_column = _by_column(self.base), _swapped(statistics.base), _by_column(previous.base)
         return statistics._replace(
-            base=_swapped(jax.vmap(type(self.base).recentred_statistics)(*each))
+            base=_swapped(jax.vmap(type(self.base).recentred_statistics)(*by_column))
         )
 
     def aligned_with(self, reference: "ZeroInflated", sample: Sample | None) -> "ZeroInflated":
+        """Align the base with that of `reference`, on the sample as the base sees it."""
         sample = sample and sample._replace(block=_seen_by_base(sample.block, self._is_hurdle))
         return ZeroInflated(self.zeros, aligned(self.base, reference.base, sample))
 
@@ -122,6 +156,11 @@ class ZeroInflated(Model, Alignable):
         return (1 - self.zeros) * self.base.mean_vector()
 
     def covariance_matrix(self) -> Array:
+        """Scale the base's covariance by the chance that both entries are kept.
+
+        The diagonal also gains the variance of whether an entry is kept, times the base's mean
+        square.
+        """
         mean, spread, kept = self.base.mean_vector(), self.base.covariance_matrix(), 1 - self.zeros
         extra = kept * self.zeros * (jnp.diag(spread) + mean**2)
         return outer(kept, kept) * spread + jnp.diag(extra)
@@ -130,6 +169,7 @@ class ZeroInflated(Model, Alignable):
         return ZeroInflated(self.zeros[np.array(columns)], self.base.marginal(columns))
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "ZeroInflated":
+        """Condition the base on the `values` as it sees them. The extra zeros are independent."""
         values = _seen_by_base(Block(jnp.asarray(values, float)), self._is_hurdle).values
         return ZeroInflated(self.zeros[np.array(rest)], self.base.condition(columns, values, rest))
 
@@ -148,6 +188,10 @@ class ZeroInflated(Model, Alignable):
 
 
 def _with_zeros(base: Family | Model) -> Support:
+    """Return the support of `base` with zero allowed, or raise if it cannot have extra zeros.
+
+    A fit must not centre such data, which would move the zeros. Nor are sparse rows taken.
+    """
     support = base.data_support()
     if (
         isinstance(support, dict)
@@ -163,17 +207,23 @@ def _with_zeros(base: Family | Model) -> Support:
 
 
 def _seen_by_base(block: Block, is_hurdle: bool) -> Block:
-    """To the base of a hurdle, a zero is a missing value."""
+    """Return `block` as the base sees it: with no labels, and for a hurdle with zeros missing."""
     values = jnp.where(block.values == 0, jnp.nan, block.values) if is_hurdle else block.values
     return block._replace(values=values, labels=None)
 
 
 def _column_axes(model: Model) -> dict[str, int]:
-    return {each.name: each.axes.index("d") - len(each.axes) for each in model.declared_fields()}
+    """Return the axis of the columns in each of the model's fields, counted from the end."""
+    return {
+        field.name: field.axes.index("d") - len(field.axes) for field in model.declared_fields()
+    }
 
 
 def _by_column(model: Model) -> Any:
-    """A stack with independent columns, as stacks of one column along a new first axis."""
+    """Split a stack with independent columns into stacks of one column, on a new first axis.
+
+    An array `(k, d)` becomes `(d, k, 1)`, so that `vmap` can run the model on each column.
+    """
     if model.data_support().shape.width == 1:
         return stack(model)
     axes = _column_axes(model)
@@ -186,12 +236,15 @@ def _by_column(model: Model) -> Any:
 
 
 def _swapped(statistics: Any) -> Any:
-    """Exchange the axes of the columns and of the components, which come first when finished."""
+    """Exchange the first two axes of each array, which are those of the columns and components.
+
+    `vmap` over the columns needs them first, and finished statistics need the components first.
+    """
     return jax.tree.map(lambda array: array.swapaxes(0, 1), statistics)
 
 
 def _joined(columns: Model, like: Model) -> Model:
-    """Undo `_by_column`."""
+    """Undo `_by_column`. `like` is a stack of the original shape."""
     if like.data_support().shape.width == 1:
         return unstack(columns)
     axes = _column_axes(like)
@@ -204,12 +257,16 @@ def _joined(columns: Model, like: Model) -> Model:
 
 
 class _Hidden(NamedTuple):
-    block: Block
-    extra: Array  # (k, d, rows): the probability that an entry is an extra zero
-    base: Any
+    """What `infer` keeps of a block."""
+
+    block: Block  # as it was given, with its zeros
+    extra: Array  # (k, d, rows), or (1, d, rows): the probability that an entry is an extra zero
+    base: Any  # what the base's `infer` kept; for counts, with a first axis of columns
 
 
 class _HurdleEStep(EStep):
+    """The E-step of a hurdle. `inner` is that of the base, to which zeros are missing values."""
+
     def __init__(self, model: ZeroInflated, form: Form) -> None:
         self.model, self.form = model, form
         self.inner = model.base.block_e_step(form._replace(missing=True))
@@ -218,33 +275,45 @@ class _HurdleEStep(EStep):
         self.log_extra, self.log_kept = (safe_log(p, IMPOSSIBLE) for p in (zeros, 1 - zeros))
 
     def _total(self, x: Array, of_zeros: Array, of_others: Array) -> Array:
+        """Sum a term for each observed entry of `x` `(1, d, rows)`, which gives `(k, rows)`.
+
+        A zero takes its term from `of_zeros`, and any other value from `of_others`.
+        """
         return jnp.where(jnp.isnan(x), 0, jnp.where(x == 0, of_zeros, of_others)).sum(1)
 
     def infer(self, block: Block) -> tuple[Array, _Hidden]:
+        """Score each row by the base's score of its non-zero entries, plus a term for each entry.
+
+        That term is `log(zeros)` for a zero, and `log(1 - zeros)` for any other observed value.
+        """
         x = block.values.T[None]
         scores, hidden = self.inner.infer(_seen_by_base(block, True))
         scores += self._total(x, self.log_extra, self.log_kept)
         return possible(scores), _Hidden(block, (x == 0).astype(scores.dtype), hidden)
 
     def _base_statistics(self, hidden: _Hidden, responsibilities: Array) -> Any:
+        """Return the base's statistics, leaving out the rows in which it sees no value."""
         is_seen = (abs(hidden.block.values) > 0).any(1)
         return self.inner.statistics(hidden.base, responsibilities * is_seen[None])
 
     def statistics(self, hidden: _Hidden, responsibilities: Array) -> _Statistics:
+        """Sum `r * extra` and `r * observed` by column, where `r` is a row's responsibility."""
         observed = (~jnp.isnan(hidden.block.values)).astype(responsibilities.dtype)
         return _Statistics(
-            (responsibilities[:, None] * hidden.extra).sum(2),
-            einsum("kr,rd->kd", responsibilities, observed),
-            self._base_statistics(hidden, responsibilities),
+            zeros=(responsibilities[:, None] * hidden.extra).sum(2),
+            observed=einsum("kr,rd->kd", responsibilities, observed),
+            base=self._base_statistics(hidden, responsibilities),
         )
 
     def finish(self, statistics: _Statistics) -> _Statistics:
         return statistics._replace(base=self.inner.finish(statistics.base))
 
     def _thinned(self, key: Array, values: Array, component: Array) -> Array:
+        """Set each of the `values` `(rows, d)` to zero, with its `component`'s probability."""
         return jnp.where(jax.random.bernoulli(key, self.model.zeros[component]), 0, values)
 
     def sampler(self, length: int | None) -> Sampler:
+        """Draw from the base, and then put in the extra zeros."""
         inner = self.model.base.block_e_step(self.form).sampler(length)
 
         def draw(key: Array, component: Array, covariates: Array | None) -> Array:
@@ -254,9 +323,17 @@ class _HurdleEStep(EStep):
         return draw
 
     def _inferred(self, hidden: _Hidden) -> Any:
+        """Return what `inner` infers from all the columns together, which filling in needs.
+
+        It is found again, because for counts `hidden.base` is split by column.
+        """
         return self.inner.infer(_seen_by_base(hidden.block, self.model._is_hurdle))[1]
 
     def fill(self, hidden: _Hidden, responsibilities: Array) -> Array:
+        """Return `1 - zeros` times the base's expected entries, averaged over the components.
+
+        `zeros` differs by component, so the base's guesses are found for each component `alone`.
+        """
         inferred, k = self._inferred(hidden), len(responsibilities)
         alone = (
             jnp.eye(k, dtype=responsibilities.dtype)[..., None]
@@ -266,21 +343,36 @@ class _HurdleEStep(EStep):
         return einsum("kr,kd,krd->rd", responsibilities, 1 - self.model.zeros, means)
 
     def fill_at_random(self, key: Array, hidden: _Hidden, component: Array) -> Array:
+        """Have the base draw the missing values, and then put in the extra zeros."""
         first, second = jax.random.split(key)
         values = self.inner.fill_at_random(second, self._inferred(hidden), component)
         return self._thinned(first, values, component)
 
 
 class _CountEStep(_HurdleEStep):
-    """Each column has responsibilities of its own, so the base takes them one by one."""
+    """The E-step for a base of counts. It draws and fills in as a hurdle does.
+
+    Each column has responsibilities of its own, so the base takes the columns one by one.
+    """
 
     def _each_column(self, function: Any, *arrays: Any) -> Any:
+        """Map `function(e_step, *entries)` over the columns, which are the first axis of `arrays`.
+
+        `e_step` is that of the base's model of that one column.
+        """
+
         def of_column(model: Model, *entries: Any) -> Any:
             return function(model.block_e_step(self.form), *entries)
 
         return jax.vmap(of_column)(_by_column(self.model.base), *arrays)
 
     def infer(self, block: Block) -> tuple[Array, _Hidden]:
+        """Score each entry as a mixture of an extra zero and the base, and sum over the columns.
+
+        p(x) = zeros * (x == 0) + (1 - zeros) * base(x)
+        extra = zeros / p(0) if x is 0, and otherwise 0
+        """
+
         def infer(e_step: EStep, column: Array) -> tuple[Array, Any]:
             return e_step.infer(block._replace(values=column[:, None], labels=None))
 
@@ -292,10 +384,12 @@ class _CountEStep(_HurdleEStep):
         return possible(self._total(x, either, kept)), _Hidden(block, extra, hidden)
 
     def _base_statistics(self, hidden: _Hidden, responsibilities: Array) -> Any:
+        """Return the base's statistics of each column, under the weights `r * (1 - extra)`."""
         weights = (responsibilities[:, None] * (1 - hidden.extra)).swapaxes(0, 1)
         return self._each_column(lambda e_step, *of: e_step.statistics(*of), hidden.base, weights)
 
     def finish(self, statistics: _Statistics) -> _Statistics:
+        """Finish the base's statistics of each column, and put the axis of components first."""
         finished = self._each_column(lambda e_step, sums: e_step.finish(sums), statistics.base)
         return statistics._replace(base=_swapped(finished))
 
@@ -319,6 +413,7 @@ class zero_inflated(Family[ZeroInflated]):
 
     @property
     def _is_hurdle(self) -> bool:
+        """Whether the family is of measurements, so that every zero is an extra one."""
         return self.family.data_support().values.kind == "real"
 
     def data_support(self) -> Support:
@@ -334,13 +429,21 @@ class zero_inflated(Family[ZeroInflated]):
         return self.family.needs_column_ranges()
 
     def start_features(self, block: Block, weights: Array) -> Array:
-        """Among counts, extra zeros would make a group of their own, so they are left out."""
+        """Return the family's features with the zeros left out, and centred flags of the zeros.
+
+        Among counts, extra zeros would otherwise make a group of their own. The flags count for
+        half there, and in full for a hurdle.
+        """
         features = self.family.start_features(_seen_by_base(block, True), weights)
         flags = jnp.where(jnp.isnan(block.values), jnp.nan, block.values == 0)
         flags = (flags - column_means(flags, weights)[None]) * (1.0 if self._is_hurdle else 0.5)
         return jnp.concatenate([features, flags], 1)
 
     def block_start(self, key: Array, sample: Sample) -> ZeroInflated:
+        """Start the base as its family does, and `zeros` from each group's share of zeros.
+
+        For counts, half of those zeros are taken to be extra.
+        """
         flags = jnp.where(jnp.isnan(sample.values), jnp.nan, sample.values == 0)
         shares = group_means(flags.astype(sample.values.dtype), sample.weights)
         zeros = jnp.clip(shares if self._is_hurdle else shares / 2, *_START_SHARES)

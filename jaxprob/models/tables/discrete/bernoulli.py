@@ -1,4 +1,9 @@
-"""Independent binary columns."""
+"""Independent binary columns: the model, its E-steps and its family.
+
+A binary column is a column of two levels, so most of the arithmetic is that of `levels.py`. As
+there, a *table* of probabilities or counts is `(k, 2, d)`, for `k` components: first the zeros, and
+then the ones. Scores and responsibilities are `(k, rows)`. `sparse.py` explains sparse rows.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -33,11 +38,12 @@ from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import Support, ValueSet
 from jaxprob.runtime.errors import numeric_option
 
+# The `is_valid` that the functions of `levels.py` take: every column has both levels.
 _BOTH_LEVELS = np.ones((1, 2, 1), bool)
 
 
 class Probabilities(Domain):
-    """From 0 to 1, with both ends."""
+    """The domain from 0 to 1, with both ends. `models/tables/zero_inflated.py` uses it too."""
 
     rule = "between 0 and 1"
 
@@ -45,11 +51,13 @@ class Probabilities(Domain):
         return (values < 0) | (values > 1)
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
+        """Add the free parameters to the log-odds."""
         odds = safe_log(values) - safe_log(1 - values) + free(name, values.shape)
         # Rounding must not make a possible level impossible.
         return jnp.minimum(jax.nn.sigmoid(odds), jnp.maximum(values, 1 - levels.PROBABILITY_FLOOR))
 
     def add(self, values: Array, change: Array) -> Array:
+        """Add `change`, but stop short of the end of the range that it moves toward."""
         lower = add_to_positive(values, change, levels.PROBABILITY_FLOOR)
         higher = 1 - add_to_positive(1 - values, -change, levels.PROBABILITY_FLOOR)
         return jnp.where(change > 0, higher, lower)
@@ -82,12 +90,14 @@ class Bernoulli(Model):
 
     @property
     def _logs(self) -> Array | None:
+        """The logarithms of `_table` if the model holds logits, and otherwise `None`."""
         if self.logits is None:
             return None
         return jax.nn.log_sigmoid(jnp.stack([-self.logits, self.logits], axis=1))
 
     @property
     def _table(self) -> Array:
+        """The probabilities of 0 and of 1: `(k, 2, d)` for a stack, and `(d, 2)` for one model."""
         logs = self._logs
         return jnp.stack([1 - self.probs, self.probs], axis=1) if logs is None else jnp.exp(logs)
 
@@ -97,12 +107,17 @@ class Bernoulli(Model):
         )
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        """Return an E-step for dense or sparse rows. The expanded one needs complete rows."""
         direct = _BinaryEStep(self._table, form, hard, self._logs)
         is_expanded = form.expanded and not form.missing
         dense = _LogOddsEStep(self._table, self._logs) if is_expanded else direct
         return EitherLayout(dense, direct.score_sparse, direct.count_sparse)
 
     def block_m_step(self, statistics: Array) -> tuple["Bernoulli", Diagnostics]:
+        """Set `probs = (ones + pseudocount) / (zeros + ones + 2 * pseudocount)`, within the floors.
+
+        `statistics` is the table of weighted counts. A model that holds logits gets new logits.
+        """
         table = levels.estimate(statistics, self.pseudocount, _BOTH_LEVELS, self._table)
         if self.logits is not None:
             logits = jnp.log(table[:, 1]) - jnp.log(table[:, 0])
@@ -137,22 +152,32 @@ class Bernoulli(Model):
 
 
 class _BinaryEStep(levels.LevelEStep):
+    """The direct E-step of two levels, which can also take sparse rows."""
+
     def score_sparse(self, rows: Sparse) -> Array:
+        """Score sparse rows as a row of zeros, plus the log-odds of each stored one.
+
+        A row that has a zero where a one is certain scores -inf.
+        """
         zeros, ones = self.logs[:, 0], self.logs[:, 1]
 
         def total(of_zeros: Array, of_ones: Array, of_gaps: Array) -> Array:
+            """Return `(k, rows)`: each row's sum of a term `(k, d)` for each zero, one and gap."""
             scores = of_zeros.sum(1, keepdims=True) + rows.times(of_ones - of_zeros)
             return scores + rows.times(of_gaps - of_zeros, True) if self.missing else scores
 
-        # The logarithm of an impossible zero would cancel, so those are counted apart.
+        # Adding the huge logarithm of an impossible zero and subtracting it again would wipe out
+        # the other terms. So it counts as 0 here, and a second sum counts each row's such zeros.
         is_certain = zeros <= IMPOSSIBLE
         scores = total(jnp.where(is_certain, 0, zeros), ones, self.logs.max(1) * self.fills_missing)
         none = jnp.zeros_like(zeros)
         count = partial(total, is_certain.astype(zeros.dtype), none, none)
+        # The second branch only gives flags of the right shape that are all false.
         is_broken = loops.cond(is_certain.any(), lambda: count() > 0, lambda: scores > jnp.inf)
         return jnp.where(is_broken, -jnp.inf, scores)
 
     def count_sparse(self, rows: Sparse, responsibilities: Array) -> Array:
+        """Return the table of weighted counts. The zeros are the observed entries less the ones."""
         ones, exposure = totals_and_exposure(rows, responsibilities, self.missing)
         counts = jnp.stack([exposure - ones, ones], 1)
         if not self.fills_missing:
@@ -168,9 +193,19 @@ class _BinaryEStep(levels.LevelEStep):
 
 
 class _LogOddsEStep(EStep):
-    """Half the work on complete rows: only departures from a column's usual level are counted."""
+    """The expanded E-step, for complete rows. It needs one indicator for a column, and not two.
+
+    Each column has a *usual* level, which is the likelier on average over the components. Only
+    *departures* from it are counted. A score is `baseline + log_odds @ departures`, where
+    `baseline` is the score of the row of usual levels.
+    """
 
     def __init__(self, table: Array, logs: Array | None) -> None:
+        """Take the `table` of probabilities, and its `logs` if the model holds those more exactly.
+
+        `cancellation` compares the size of the baseline with that of a typical score, which is the
+        entropy. It is infinite if any probability is zero, so that the direct E-step is used.
+        """
         k, _, d = table.shape
         self.is_one_usual = table[:, 1].mean(0, keepdims=True) > 0.5
         is_certain = (table == 0).any()
@@ -182,7 +217,7 @@ class _LogOddsEStep(EStep):
         self.row_cost = d + 4 * k
 
     def _by_rarity(self, zeros: Array, ones: Array) -> tuple[Array, Array]:
-        """Swap the columns in which one is usual; a second call undoes it."""
+        """Turn values for (zeros, ones) into values for (usual, rare) levels, or back again."""
         return jnp.where(self.is_one_usual, ones, zeros), jnp.where(self.is_one_usual, zeros, ones)
 
     def infer(self, block: Block) -> tuple[Array, Array]:
@@ -190,9 +225,11 @@ class _LogOddsEStep(EStep):
         return matmul(self.log_odds, departures.T) + self.baseline, departures
 
     def statistics(self, hidden: Array, responsibilities: Array) -> tuple[Array, Array]:
+        """Return the summed responsibilities `(k, 1)`, and the weighted departures `(k, d)`."""
         return responsibilities.sum(1, keepdims=True), matmul(responsibilities, hidden)
 
     def finish(self, statistics: tuple[Array, Array]) -> Array:
+        """Turn those sums into the table of weighted counts."""
         total, rare = statistics
         return jnp.stack(self._by_rarity(total - rare, rare), axis=1)
 
@@ -219,17 +256,20 @@ class bernoulli(Family[Bernoulli]):
         return Support.of_table(ValueSet("level", 2), may_be_sparse=True)
 
     def start_features(self, block: Block, weights: Array) -> Array:
+        """Return the centred columns, or the profiles of sparse rows."""
         if is_sparse(block.values):
             return profile_features(block.values, weights)
-        # As far apart as the two indicators of a categorical column.
+        # The factor puts 0 and 1 as far apart as two levels of a categorical column are.
         return 2**0.5 * (block.values - column_means(block.values, weights)[None])
 
     def block_start(self, key: Array, sample: Sample) -> Bernoulli:
+        """Start from each group's frequencies, drawn toward those of all rows."""
         if not is_sparse(sample.values):
             table = levels.start(sample.values, sample.weights, _BOTH_LEVELS)
             return Bernoulli(table[:, 1], self.pseudocount)
         ones, exposure = totals_and_exposure(as_counts(sample.values), sample.weights, True)
-        # Drawn toward a half, as dense rows are, the many rare columns would outweigh the rest.
+        # Dense rows are also drawn toward a half. That would let the many rare columns of sparse
+        # rows outweigh the rest, so they are drawn toward the overall rate of ones.
         rate = (ones.sum() + 1) / (exposure.sum() + 2)
         usual = jnp.stack([1 - rate, rate])[None, :, None]
         table = levels.smoothed(jnp.stack([exposure - ones, ones], 1), _BOTH_LEVELS, usual)

@@ -1,4 +1,10 @@
-"""Independent columns of unordered levels."""
+"""Independent columns of unordered levels: the model, its domains and its family.
+
+The arithmetic is in `levels.py`. A model holds its probabilities as `(..., d, levels)`, and that
+file takes them as `(k, levels, d)` for `k` components, so they are transposed on the way. Columns
+may differ in their number of levels. The array is then as wide as the most, and the rest of a row
+is padding.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -65,22 +71,27 @@ class Categorical(Model):
 
     @property
     def _shape(self) -> tuple[int, ...]:
+        """The shape `(..., d, levels)` of the probabilities or logits that the model holds."""
         return (self.probs if self.logits is None else self.logits).shape
 
     @property
     def _is_valid(self) -> np.ndarray:
+        """Flags `(1, levels, d)` of the levels that each column has, as `levels.py` takes them."""
         d, most = self._shape[-2:]
         return valid_levels(self.levels or most, d)
 
     @property
     def _is_level(self) -> np.ndarray:
+        """Flags of the levels that each column has, in the shape of `probs`."""
         return np.broadcast_to(self._is_valid[0].T, self._shape)
 
     @property
     def _logs(self) -> Array:
+        """The log-probabilities of a model that holds logits, with -inf for the padding."""
         return jax.nn.log_softmax(jnp.where(self._is_level, self.logits, -jnp.inf))
 
     def declared_fields(self) -> list[Declared]:
+        """Give both arrays domains that ignore the padding, and the sizes that `levels` fixes."""
         axes = (len(self.levels), max(self.levels)) if self.levels else ("d", "levels")
         domains = {"probs": (_Levels(self), axes), "logits": (_LevelLogits(self), axes)}
         return refined(super().declared_fields(), **domains)
@@ -92,6 +103,11 @@ class Categorical(Model):
         return LevelEStep(self.probs.mT, form, hard, None if self.logits is None else self._logs.mT)
 
     def block_m_step(self, statistics: Array) -> tuple["Categorical", Diagnostics]:
+        """Set `probs = (counts + pseudocount) / sum(counts + pseudocount)`, in each column.
+
+        `statistics` holds the weighted counts `(k, levels, d)`. No level falls below the floor. A
+        model that holds logits gets new logits.
+        """
         probs = estimate(statistics, self.pseudocount, self._is_valid, self.probs.mT).mT
         changes = {"probs": probs} if self.logits is None else {"logits": safe_log(probs)}
         return self.with_parameters(changes), Diagnostics()
@@ -106,6 +122,7 @@ class Categorical(Model):
         return jnp.diag((self.probs * (self._codes - self.mean_vector()[:, None]) ** 2).sum(1))
 
     def marginal(self, columns: Columns) -> "Categorical":
+        """Keep those columns, and drop the padding that none of them needs."""
         name, values, *_ = self.declared_fields()[0]
         levels = self.levels and tuple(self.levels[column] for column in columns)
         kept = values[np.array(columns), : max(levels) if levels else None]
@@ -116,12 +133,14 @@ class Categorical(Model):
 
     @property
     def _codes(self) -> Array:
+        """The levels 0, 1, 2, ... as floats `(1, levels)`, of which the moments are taken."""
         return jnp.arange(self.probs.shape[-1], dtype=float)[None]
 
     def log_tails(self, row: Array) -> Tails:
         return Tails.of_levels(safe_log(self.probs) if self.logits is None else self._logs, row)
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        """Yield the probability of each level of each column, without the padding."""
         columns, levels = at.columns(self), at.levels(self)
         counts = np.array(list(map(len, levels)))
         column, level = np.nonzero(np.arange(self.probs.shape[-1]) < counts[:, None])
@@ -144,11 +163,12 @@ class _Levels(Distributions):
         return super().constrain(free, name, jnp.where(self.model._is_level, values, 0), unit)
 
     def free_count(self, values: Array) -> int:
+        """Count one parameter fewer than its levels for each column."""
         return int((self.model._is_level.sum(-1) - 1).sum())
 
 
 class _LevelLogits(Logits):
-    """Those past a column's last level are ignored."""
+    """The domain of logits. Those past a column's last level are ignored, and are not counted."""
 
     def __init__(self, model: Categorical) -> None:
         self.free_count = _Levels(model).free_count  # type: ignore[method-assign]
@@ -172,6 +192,7 @@ class categorical(LevelFamily[Categorical]):
         require_table(levels, np.size(levels))
 
     def block_start(self, key: Array, sample: Sample) -> Categorical:
+        """Start from each group's frequencies, drawn toward those of all rows."""
         levels = level_counts(self.levels)
         probs = start(sample.values, sample.weights, valid_levels(levels, sample.values.shape[1]))
         return Categorical(

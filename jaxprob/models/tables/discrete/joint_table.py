@@ -1,4 +1,10 @@
-"""The general distribution over rows of levels."""
+"""The general distribution over rows of levels: the model and its family.
+
+A *cell* is one possible row. The model *lists* some cells in `m` *slots*, each with its own
+probability, and gives one shared probability to each of the unlisted cells, or *vacancies*.
+`table.py` has the arithmetic and the E-step, which take a *stack* of tables: one whose arrays have
+a first axis of `k` components. The methods named `block_...` get such a stack too.
+"""
 
 import math
 from collections.abc import Iterator
@@ -73,6 +79,7 @@ class JointTable(Model):
 
     @property
     def _sizes(self) -> tuple[int, ...]:
+        """The number of levels of each column."""
         return _column_sizes(self.levels, self.rows.shape[-1])
 
     @property
@@ -84,6 +91,7 @@ class JointTable(Model):
         return refined(super().declared_fields(), rows=(Fixed(Domain()), ("m", width)))
 
     def check_values(self) -> None:
+        """Raise unless each slot is unused or holds a distinct valid cell, and the total is 1."""
         rows, is_used = self.rows, self.rows[..., 0] >= 0
         is_level = (rows >= 0) & (rows < np.array(self._sizes)) & (rows == rows.round())
         require("rows", rows, np.where(is_used[..., None], is_level, rows == -1), "levels")
@@ -94,7 +102,10 @@ class JointTable(Model):
         require_distributions("the probabilities", self._masses(np))
 
     def _masses(self, xp: Any) -> AnyArray:
-        """Of each slot, and last of all the unlisted rows together."""
+        """Return the probabilities `(..., m + 1)` of each slot, and then of all vacancies together.
+
+        `xp` is `numpy` or `jax.numpy`.
+        """
         is_used, log_cells = self.rows[..., 0] >= 0, sum(map(math.log, self._sizes))
         with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
             unlisted = xp.maximum(1 - is_used.sum(-1) * math.exp(-log_cells), 0)
@@ -103,6 +114,7 @@ class JointTable(Model):
         return xp.concatenate([listed, mass[..., None]], axis=-1)
 
     def with_normalized_probabilities(self) -> "JointTable":
+        """Divide the probabilities by their total, unless that is 1 to within rounding."""
         xp = namespace(self)
         table = jax.tree.map(xp.asarray, self)
         # The logarithms of wide rows are large, and round coarsely.
@@ -110,7 +122,7 @@ class JointTable(Model):
         if excess is None:
             return self
         logs = table.log_probs - xp.log(excess)[..., None], table.log_unlisted - xp.log(excess)
-        return self._holding(Table(self.rows, *logs, self._sizes))
+        return self._with_table(Table(self.rows, *logs, self._sizes))
 
     def data_support(self) -> Support:
         return _held_in_floats(Support.of_levels(self.levels, self.rows.shape[-1]))
@@ -119,25 +131,41 @@ class JointTable(Model):
         return TableEStep(self._table, form, hard)
 
     def block_m_step(self, statistics: tuple[Array, Array]) -> tuple["JointTable", Diagnostics]:
+        """Set each cell's probability in proportion to its expected count plus `pseudocount`.
+
+        `statistics` holds the counts of the slots `(k, m)`, and that of all vacancies together
+        `(k,)`, which they share evenly. A table with no counts keeps its probabilities.
+        """
         table, (listed, unlisted) = self._table, statistics
         extra = jnp.zeros_like(unlisted) + self.pseudocount
         log_listed = jnp.where(table.is_used, safe_log(listed + extra[:, None]), -jnp.inf)
-        each = jnp.where(
+        log_per_vacancy = jnp.where(
             table.log_vacancies > -jnp.inf, safe_log(unlisted) - table.log_vacancies, -jnp.inf
         )
-        log_unlisted = jnp.logaddexp(each, safe_log(extra)) if is_number(self.pseudocount) else each
+        log_unlisted = (
+            jnp.logaddexp(log_per_vacancy, safe_log(extra))
+            if is_number(self.pseudocount)
+            else log_per_vacancy
+        )
         counts = Table(jax.lax.stop_gradient(self.rows), log_listed, log_unlisted, table.sizes)
-        return self._holding(counts.normalized(table)), Diagnostics()
+        return self._with_table(counts.normalized(table)), Diagnostics()
 
-    def _holding(self, table: Table) -> "JointTable":
+    def _with_table(self, table: Table) -> "JointTable":
+        """Return the model of `table`, which may have fewer columns, with this pseudocount."""
         levels = self.levels if isinstance(self.levels, int) else table.sizes
         pseudocount = vars(self)["pseudocount"]
         return JointTable(table.rows, table.log_probs, table.log_unlisted, levels, pseudocount)
 
     def prior_log_density(self) -> Array | float:
+        """Return the term that makes the smoothed estimate a maximum.
+
+        Up to a constant, it is `pseudocount * sum(log p)` over all cells. With `q = p * cells`, it
+        is taken as `-pseudocount * sum(q - 1 - log q)`. That is zero for the uniform table, so it
+        is of ordinary size however many cells exist. From `2**24` cells up, only the listed ones
+        are summed.
+        """
         if not is_number(self.pseudocount):
             return 0.0
-        # Measured from the uniform table, so that it is of ordinary size however many cells exist.
         table = self._table
 
         def deviance(log_probs: Array) -> Array:
@@ -151,24 +179,31 @@ class JointTable(Model):
         return -(self.pseudocount * jnp.where(self.pseudocount == 0, 0, total)).sum()
 
     def standardized_change(self, change: "JointTable") -> "JointTable":
+        """Scale each log-probability's change by the root of its mass: Fisher's metric."""
         roots = jnp.sqrt(self._masses(jnp))
         logs = change.log_probs * roots[:, :-1], change.log_unlisted * roots[:, -1]
         zeros = jax.tree.map(jnp.zeros_like, self)
-        return zeros._holding(Table(zeros.rows, *logs, self._sizes))
+        return zeros._with_table(Table(zeros.rows, *logs, self._sizes))
 
     def moved_by(self, change: "JointTable") -> "JointTable":
+        """Add `change` to the log-probabilities, by at most 1 each, and normalise them again."""
         moves = {"log_probs": change.log_probs, "log_unlisted": change.log_unlisted}
         return self.moved_by_free(lambda name, _: jnp.clip(moves[name], -1, 1))
 
     def moved_by_free(self, free: Free) -> "JointTable":
+        """Add the free parameters to the log-probabilities, and normalise them again.
+
+        Any leading axes are flattened into one stack for that, and then restored.
+        """
         listed = self.log_probs + free("log_probs", self.log_probs.shape)
         unlisted = self.log_unlisted + free("log_unlisted", self.log_unlisted.shape)
         rows = self.rows.reshape(-1, *self.rows.shape[-2:])
         table = Table(rows, listed.reshape(rows.shape[:2]), unlisted.ravel(), self._sizes)
-        stacked = self._holding(table.normalized(table))
+        stacked = self._with_table(table.normalized(table))
         return jax.tree.map(lambda new, old: new.reshape(old.shape), stacked, self)
 
     def free_parameter_count(self) -> float:
+        """Count `cells - 1` for each table of the stack; inf from `2**100` cells up."""
         cells = math.prod(self._sizes)
         return len(self.rows) * (float(cells) - 1) if cells < 2**100 else math.inf
 
@@ -179,15 +214,20 @@ class JointTable(Model):
         return as_stack(self)._moments()[1][0]
 
     def marginal(self, columns: Columns) -> "JointTable":
-        return unstack(self._holding(as_stack(self)._table.project(columns)))
+        return unstack(self._with_table(as_stack(self)._table.project(columns)))
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "JointTable":
+        """Keep the cells that agree with `values`, and normalise. If none can occur, be uniform."""
         evidence = jnp.full(self.rows.shape[-1], jnp.nan, float).at[np.array(columns)].set(values)
         table = as_stack(self)._table.project(rest, evidence)
-        return unstack(self._holding(table.normalized(table.uniform())))
+        return unstack(self._with_table(table.normalized(table.uniform())))
 
     def _moments(self) -> tuple[Array, Array]:
-        """As a uniform table, plus what the listed rows have beyond it."""
+        """Return the means `(k, d)` and the covariances `(k, d, d)` of a stack.
+
+        The table is split into a uniform one, in which every cell has a vacancy's probability, and
+        the `excess` of each listed cell over that. The moments of the first have a closed form.
+        """
         table, sizes = self._table, np.array(self._sizes, self.rows.dtype)[None]
         uniform = jnp.exp(self.log_unlisted + table.log_cells)[:, None]
         excess = jnp.where(table.is_used, self.probs - jnp.exp(self.log_unlisted)[:, None], 0)
@@ -201,7 +241,7 @@ class JointTable(Model):
         yield at.table("probability", self.probs, self._cell_names(at.levels(self))).within("unit")
 
     def _cell_names(self, levels: list[list[Any]]) -> list[Any]:
-        """Name each listed row by its `levels`. Traced rows have no names, and need none."""
+        """Name each listed row by the names of its `levels`. Traced rows are only numbered."""
         if not isinstance(self.rows, np.ndarray):
             return list(range(self.rows.shape[-2]))
         rows = self.rows.reshape(-1, *self.rows.shape[-2:])[0].astype(int)
@@ -214,11 +254,12 @@ class JointTable(Model):
 
 
 def _held_in_floats(support: Support) -> Support:
+    """Return `support`, or raise if a column has more levels than floats can hold exactly."""
     if support.values.needs_integers:
         raise ValueError(
             f"a joint table lists its rows in {working_dtype()}, so a column can have at most "
-            f"{largest_exact_integer():,} levels, not {np.max(support.values.levels):,}: number the "
-            "levels that occur from 0, or enable float64"
+            f"{largest_exact_integer():,} levels, not {np.max(support.values.levels):,}: number "
+            "the levels that occur from 0, or enable float64"
         )
     return support
 
@@ -246,10 +287,19 @@ class joint_table(LevelFamily[JointTable]):
         return _held_in_floats(super().data_support())
 
     def keeps_all_rows(self, block: Array, count: int) -> bool:
+        """Return whether the table lists the data's `count` rows, because its cells are too many.
+
+        The start then gets all of those rows, as `Sample.source`.
+        """
         sizes = _column_sizes(level_counts(self.levels), block.shape[1])
         return math.prod(sizes) > max(_SMALL_TABLE, count)
 
     def block_start(self, key: Array, sample: Sample) -> JointTable:
+        """List the cells, and give each group's table the probabilities of independent columns.
+
+        A tenth of the probability is spread evenly over the listed cells, since EM never leaves a
+        zero. One M-step, as if each component had `n / k` rows, then applies the pseudocount.
+        """
         n, d, k = sample.size, sample.values.shape[1], len(sample.weights)
         levels = level_counts(self.levels)
         sizes = _column_sizes(levels, d)
@@ -257,6 +307,7 @@ class joint_table(LevelFamily[JointTable]):
             sample.values, sample.weights, level_tools.valid_levels(levels, d)
         )
         if sample.source is None:
+            # List every cell: the levels of cell i are the digits of i, in the bases `sizes`.
             places = np.cumprod((*sizes[1:], 1)[::-1])[::-1]
             cells = jnp.arange(math.prod(sizes))[:, None] // places[None] % np.array(sizes)[None]
             rows = cells.astype(independent.dtype)
@@ -271,11 +322,11 @@ class joint_table(LevelFamily[JointTable]):
         )
         nothing = jnp.zeros(k, rows.dtype)
         shell = JointTable(
-            jnp.broadcast_to(rows, (k, *rows.shape)),
-            safe_log(shares),
-            nothing - jnp.inf,
-            levels,
-            self.pseudocount,
+            rows=jnp.broadcast_to(rows, (k, *rows.shape)),
+            log_probs=safe_log(shares),
+            log_unlisted=nothing - jnp.inf,
+            levels=levels,
+            pseudocount=self.pseudocount,
         )
         return shell.block_m_step((shares * (n / k), nothing))[0]
 

@@ -1,6 +1,11 @@
-"""Independent columns of levels, as the Bernoulli and the categorical families share them.
+"""Independent columns of levels: the arithmetic that `bernoulli.py` and `categorical.py` share.
 
-Probabilities and counts are `(k, levels, d)`. A block is floats, or int32 with -1 if missing.
+A *level* is one of the codes 0, 1, 2, ... that a column may hold. `joint_table.py`,
+`models/sequences/discrete_chain/` and `markov/` use some of these functions too.
+
+Probabilities and counts are `(k, levels, d)`, for `k` components and `d` columns. Columns may
+differ in their number of levels, and `is_valid` `(1, levels, d)` then flags those that exist. A
+`block` is an array `(rows, d)`: floats with NaN for a missing value, or int32 with -1.
 """
 
 import dataclasses
@@ -30,23 +35,29 @@ from jaxprob.protocol.support import Support
 from jaxprob.runtime.errors import level_counts, numeric_option
 from jaxprob.runtime.numeric_options import is_number
 
-# The least step below 1 in float32. It is the same in float64, so that both give one answer.
 PROBABILITY_FLOOR = 2.0**-23
+"""The least probability that fitting gives a level.
+
+It is float32's machine epsilon, so 1 minus it is still below 1. It is the same in float64, so that
+both give one answer.
+"""
 
 # With more levels than this, looking them up beats multiplying by indicators.
 _MOST_INDICATORS = 32
+# Imputation compares this many levels at a time, so that no array is `(all levels, rows)`.
 _LEVELS_AT_ONCE = 128
+# A start gives this share of its probability to a broader distribution: EM never leaves a zero.
 _START_SMOOTHING = 0.1
 
 
 def as_codes(x: Array) -> Array:
-    """Stored or decoded levels as int32, with -1 for missing values."""
+    """Return levels that are held as floats or integers as int32, with -1 for missing values."""
     is_float = jnp.issubdtype(x.dtype, jnp.floating)
     return (jnp.where(jnp.isnan(x), -1, x) if is_float else x).astype(jnp.int32)
 
 
 def indicators(block: Array, levels: int) -> Array:
-    """`(rows, levels, d)`, all zero for a missing value."""
+    """Return the one-hot form `(rows, levels, d)` of `block`. A missing value is all zeros."""
     is_level = block[:, None] == jnp.arange(levels, dtype=block.dtype)[None, :, None]
     return is_level.astype(working_dtype())
 
@@ -58,13 +69,16 @@ def require_table(levels: int | tuple[int, ...], d: int) -> None:
 
 
 def valid_levels(levels: int | tuple[int, ...], d: int) -> np.ndarray:
-    """`(1, most levels, d)`: which levels each column has."""
+    """Return the flags `(1, most levels, d)` of the levels that each column has."""
     require_table(levels, d)
     return np.arange(np.max(levels))[None, :, None] < np.broadcast_to(levels, d)[None, None]
 
 
 def count_levels(block: Array, weights: Array, levels: int) -> Array:
-    """Counts under `weights` `(k, rows)`."""
+    """Return the counts `(k, levels, d)` of each level in `block`, under `weights` `(k, rows)`.
+
+    Few levels are counted by a product with their indicators, and many by a scatter.
+    """
     rows, d = block.shape
     if levels <= _MOST_INDICATORS:
         return weighted_sum(weights, indicators(block, levels).reshape(rows, -1)).reshape(
@@ -75,14 +89,19 @@ def count_levels(block: Array, weights: Array, levels: int) -> Array:
 
 
 def _cells(block: Array, levels: int) -> Array:
-    """Each entry's place in a flat table `(levels, d)`; just past its end if missing."""
+    """Return each entry's index in a flat table `(levels, d)`; just past its end if missing."""
     codes, d = as_codes(block), block.shape[1]
     places = codes * d + jnp.arange(d, dtype=jnp.int32)[None]
     return jnp.where((codes >= 0) & (codes < levels), places, levels * d)
 
 
 def estimate(counts: Array, pseudocount: Any, is_valid: np.ndarray, previous: Array) -> Array:
-    """The M-step, under the floor. `pseudocount` is a number, or `(k,)`."""
+    """Return the M-step's probabilities: `counts + pseudocount`, normalised over the levels.
+
+    `pseudocount` is a number, or `(k,)`. A column with no counts keeps its `previous`
+    probabilities. Every valid level is then raised to `PROBABILITY_FLOOR`, and the result is
+    normalised again.
+    """
     counts = jnp.where(is_valid, jnp.maximum(counts, 0) + jnp.reshape(pseudocount, (-1, 1, 1)), 0)
     probs = ratio(counts, counts.sum(1, keepdims=True), previous)
     probs = jnp.where(is_valid, jnp.maximum(probs, PROBABILITY_FLOOR), 0)
@@ -90,7 +109,11 @@ def estimate(counts: Array, pseudocount: Any, is_valid: np.ndarray, previous: Ar
 
 
 def log_prior(probs: Array, pseudocount: Any, is_valid: Any) -> Array | float:
-    """The term that makes the smoothed estimate a maximum. `probs` is any stack."""
+    """Return `sum(pseudocount * log(probs))`, over the entries that `is_valid` flags.
+
+    With this term in the objective, the smoothed estimate is its maximum. `probs` may have any
+    shape after its first axis of components.
+    """
     if not is_number(pseudocount):
         return 0.0
     logs = jnp.log(jnp.where(is_valid, probs, 1)).reshape(len(probs), -1).sum(1)
@@ -98,20 +121,28 @@ def log_prior(probs: Array, pseudocount: Any, is_valid: Any) -> Array | float:
 
 
 def embed(block: Array, weights: Array, levels: int) -> Array:
-    """Centred indicators. They are not scaled, which would let rare levels decide the start."""
+    """Return features for k-means, `(rows, features)`: the centred indicators of the levels.
+
+    They are not scaled, which would let rare levels decide the start. Levels from
+    `_MOST_INDICATORS` up share the indicators of lower ones, which bounds the number of features.
+    """
     folded = indicators(block % _MOST_INDICATORS, min(levels, _MOST_INDICATORS))
     features = jnp.where(is_missing(block)[:, None], jnp.nan, folded).reshape(len(block), -1)
     return features - column_means(features, weights)[None]
 
 
 def start(block: Array, weights: Array, is_valid: np.ndarray) -> Array:
+    """Return starting probabilities for the groups that `weights` `(k, rows)` gives."""
     counts = count_levels(block, weights, is_valid.shape[1])
     uniform = jnp.asarray(is_valid / is_valid.sum(1, keepdims=True), counts.dtype)
     return smoothed(counts, is_valid, uniform)
 
 
 def smoothed(counts: Array, is_valid: np.ndarray, usual: Array) -> Array:
-    """Each group's frequencies, drawn toward those of all rows: EM never leaves a zero."""
+    """Return each group's frequencies, drawn toward those of all rows: EM never leaves a zero.
+
+    Those of all rows are first drawn toward the distribution `usual`, in the same way.
+    """
     overall = estimate(counts.sum(0, keepdims=True), 0.0, is_valid, usual)
     overall = (1 - _START_SMOOTHING) * overall + _START_SMOOTHING * usual
     estimated = estimate(counts, 0.0, is_valid, overall)
@@ -139,10 +170,14 @@ class LevelFamily(Family[M]):
 
 
 class LevelEStep(EStep):
-    """A missing value has no indicator, which integrates it out."""
+    """The E-step of `k` components with independent columns of levels.
+
+    A missing value has no indicator, which integrates it out. With `hard.missing` it is filled with
+    the component's likeliest level instead.
+    """
 
     def __init__(self, probs: Array, form: Form, hard: Hard, logs: Array | None = None) -> None:
-        """With `logs`, if those are more exact than the logarithms of `probs`."""
+        """Take `probs` `(k, levels, d)`, and their `logs` if the model holds those more exactly."""
         (k, self.levels, d), self.probs = probs.shape, probs
         self.logs = safe_log(probs, IMPOSSIBLE) if logs is None else jnp.maximum(logs, IMPOSSIBLE)
         self.missing, self.fills_missing = form.missing, form.missing and hard.missing
@@ -150,6 +185,10 @@ class LevelEStep(EStep):
         self.row_cost = 2 * d * (self.levels if self.has_few else k) + 2 * k
 
     def infer(self, block: Block) -> tuple[Array, Array]:
+        """Score each row by the sum of `log probs[x[j], j]` over the columns, and keep the rows.
+
+        That is a product with the indicators if the levels are few, and otherwise a look-up.
+        """
         x = block.values
         logs = self.logs.reshape(len(self.logs), -1)
         if self.has_few:
@@ -162,6 +201,7 @@ class LevelEStep(EStep):
         return possible(scores), x
 
     def statistics(self, hidden: Array, responsibilities: Array) -> Array:
+        """Return the counts `(k, levels, d)`: the summed responsibilities of each level's rows."""
         counts = count_levels(hidden, responsibilities, self.levels)
         if not self.fills_missing:
             return counts
@@ -172,6 +212,7 @@ class LevelEStep(EStep):
         return self.sampler(None)(key, component, None)
 
     def sampler(self, length: int | None) -> Sampler:
+        """Draw few levels from their running sums, and many from alias tables built once."""
         if self.has_few:
             return lambda key, component, _: pick_in_rows(key, self.probs.mT[component])
         cells, d = alias_tables(self.probs.mT), self.probs.shape[2]
@@ -183,6 +224,10 @@ class LevelEStep(EStep):
         return draw
 
     def fill(self, hidden: Array, responsibilities: Array) -> Array:
+        """Return each entry's likeliest level `(rows, d)`, under the row's mixture of components.
+
+        With many levels the columns go in turn, and those with no missing value are skipped.
+        """
         if self.has_few:
             return einsum("kr,kld->rld", responsibilities, self.probs).argmax(1)
         if len(self.probs) == 1:
@@ -198,10 +243,15 @@ class LevelEStep(EStep):
 
 
 def _likeliest_levels(probs: Array, is_wanted: Array, responsibilities: Array) -> Array:
-    """`(rows,)` for one column `(k, levels)`, a few levels at a time."""
+    """Return the level `(rows,)` of one column that maximises `responsibilities.T @ probs`.
+
+    `probs` is `(k, levels)`. The loop takes `_LEVELS_AT_ONCE` at a time, up to the last level that
+    has any probability. Unless `is_wanted`, it takes no turn, and the result is zeros.
+    """
     levels, size = probs.shape[1], min(probs.shape[1], _LEVELS_AT_ONCE)
 
     def try_levels(turn: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Update each row's `best` level and its probability, from the next stretch of levels."""
         first = jnp.minimum(turn * size, levels - size).astype(jnp.int32)
         stretch = lax.dynamic_slice_in_dim(probs, first, size, 1)
         level, probability = first_max(matmul(stretch.T, responsibilities), 0)

@@ -1,4 +1,12 @@
-"""Rows of counts whose total is given, such as the words of a document."""
+"""Rows of counts whose total is given, such as the words of a document.
+
+In the E-step and the methods named `block_...`, the probabilities are `(k, d)` for `k` components,
+and scores and responsibilities are `(k, rows)`. A row with missing entries is a multinomial over
+the others. Its *total* is theirs, and its *mass* is their probability, by which `probs` is divided.
+`sparse.py` explains sparse rows.
+
+`models/tables/regression/e_step.py` also uses `multinomial_log_prob` and `unseen_counts`.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -11,7 +19,12 @@ from jax import Array, lax
 
 from jaxprob.models.tables.discrete import levels
 from jaxprob.models.tables.discrete.poisson import poisson_log_prob
-from jaxprob.models.tables.discrete.sparse import IMPOSSIBLE, possible, refined, sums_over_entries
+from jaxprob.models.tables.discrete.sparse import (
+    IMPOSSIBLE,
+    possible,
+    rescored_if_coarse,
+    sums_over_entries,
+)
 from jaxprob.numerics.algebra.linalg import matmul, outer
 from jaxprob.numerics.algebra.sparse import Dense, Sparse, as_counts, log_factorial
 from jaxprob.numerics.columns import split_missing
@@ -32,8 +45,10 @@ from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import Support, ValueSet
 from jaxprob.runtime.errors import numeric_option
 
-# A column that was never seen still scores finitely, and millions of them take no visible share.
+# The least probability that fitting gives. With it a column that was never seen still scores
+# finitely, and millions of such columns take no visible share.
 _FLOOR = 1e-20
+# A start gives this share of its probability to a broader distribution: EM never leaves a zero.
 _START_SMOOTHING = 0.1
 
 
@@ -61,6 +76,10 @@ class Multinomial(Model):
         return _MultinomialEStep(self.probs, form.missing)
 
     def block_m_step(self, statistics: Array) -> tuple["Multinomial", Diagnostics]:
+        """Set `probs = (counts + pseudocount) / sum(counts + pseudocount)`, or the floor if more.
+
+        `statistics` holds the expected counts `(k, d)`. A component with none keeps its `probs`.
+        """
         counts = statistics + jnp.reshape(self.pseudocount, (-1, 1))
         probs = jnp.maximum(ratio(counts, counts.sum(1, keepdims=True), self.probs), _FLOOR)
         return self.with_parameters({"probs": probs}), Diagnostics()
@@ -75,6 +94,7 @@ class Multinomial(Model):
         return jnp.diag(self.probs) - outer(self.probs, self.probs)
 
     def marginal(self, columns: Columns) -> "Multinomial":
+        """Return the multinomial of those columns, given their own total."""
         probs = jnp.asarray(self.probs)[np.array(columns)]
         return self.with_parameters({"probs": ratio(probs, probs.sum(), 1 / len(columns))})
 
@@ -82,6 +102,7 @@ class Multinomial(Model):
         return self.marginal(rest)
 
     def draw(self, key: Array) -> Array:
+        """Draw one row whose total is 1."""
         return jax.random.multinomial(key, 1, jnp.asarray(self.probs))
 
     def log_tails(self, row: Array) -> Tails:
@@ -93,6 +114,7 @@ class Multinomial(Model):
         rest = jnp.where(is_largest, jnp.where(is_largest, 0, probs).sum(), 1 - probs)
 
         def sides(n: Array) -> LogTails:
+            """Return the logs of `P(X < n)` and `P(X >= n)`, which are the tails of a beta."""
             others = jnp.maximum(total - n + 1, 1)
             log_odds = jnp.where(n > total, jnp.inf, safe_log(rest) - safe_log(probs))
             return beta_log_tails(others, n, log_odds, n * rest - others * probs)
@@ -104,14 +126,22 @@ class Multinomial(Model):
 
 
 def multinomial_log_prob(x: Array, probs: Array, axis: int) -> Array:
-    """As Poisson counts given their total, since the usual formula cancels for large ones."""
+    """Return the log-probability of the counts `x` given their total, along `axis`.
+
+    The usual formula cancels for large counts. So this scores them as Poisson counts with the rates
+    `total * probs`, and subtracts the Poisson score of their total.
+    """
     total = x.sum(axis, keepdims=True)
     whole = poisson_log_prob(total, total).squeeze(axis)
     return poisson_log_prob(x, total * probs, is_whole=True).sum(axis) - whole
 
 
 def unseen_counts(key: Array, totals: Array, odds: Array) -> Array:
-    """Draws of missing entries, from the others' `totals` `(rows,)` and the `odds` against them."""
+    """Draw counts `(rows, d)` for missing entries, given the observed ones' `totals` `(rows,)`.
+
+    `odds` `(rows, d)` is each column's probability over the row's mass. The draw is negative
+    multinomial: Poisson counts whose rates are `odds` times a gamma variable of shape `totals`.
+    """
     first, second = jax.random.split(key)
     size = jnp.where(totals > 0, jax.random.gamma(first, jnp.maximum(totals, 1)), 0)
     rates = lax.stop_gradient(size[:, None] * odds)
@@ -119,19 +149,33 @@ def unseen_counts(key: Array, totals: Array, odds: Array) -> Array:
 
 
 class _MultinomialEStep(EStep):
+    """The E-step of `k` multinomials, on dense or sparse rows.
+
+    What `infer` keeps, as `hidden`, is the rows, their totals `(rows,)` and their mass `(k, rows)`.
+    Unless values may be `missing`, the mass is ones `(k, 1)`.
+    """
+
     def __init__(self, probs: Array, missing: bool) -> None:
         self.probs, self.missing, self.logs = probs, missing, safe_log(probs, IMPOSSIBLE)
         self.row_cost = 4 * sum(probs.shape)
 
     def infer(self, block: Block) -> tuple[Array, tuple[Any, Array, Array]]:
+        """Score each row over its observed columns.
+
+            log p(x) = log(total!) - sum(log(x!)) + x @ log(probs) - total * log(mass)
+
+        Sparse rows take this formula as it stands, and are scored again if its rounding would show.
+        """
         rows = as_counts(block.values)
         if isinstance(rows, Dense):
             return self._of_dense(rows.x)
         totals, mass = rows.totals, jnp.ones_like(self.probs[:, :1])
         mass -= rows.times(self.probs, of_gaps=True) if self.missing else 0
-        orders = log_factorial(totals) - rows.log_factorials
+        log_orderings = log_factorial(totals) - rows.log_factorials
         scores = rows.times(self.logs) - totals[None] * safe_log(jnp.maximum(mass, 0), 0)
-        scores = refined(scores + orders[None], rows, lambda: self._entry_by_entry(rows, mass))
+        scores = rescored_if_coarse(
+            scores + log_orderings[None], rows, lambda: self._entry_by_entry(rows, mass)
+        )
         return possible(scores), (rows, totals, mass)
 
     def _entry_by_entry(self, rows: Sparse, mass: Array) -> Array:
@@ -149,7 +193,11 @@ class _MultinomialEStep(EStep):
         return stored - scales * unstored - poisson_log_prob(totals, totals)[None]
 
     def _of_dense(self, values: Array) -> tuple[Array, tuple[Any, Array, Array]]:
-        """One product compares the components, and each row is scored exactly under its best."""
+        """Do the work of `infer` for dense rows `(rows, d)`.
+
+        One product gives `rough` scores, whose differences between components are right. Each row
+        is then scored exactly under its best component, and the others are placed relative to that.
+        """
         x, observed = split_missing(values)
         totals = x.sum(1)
         mass = matmul(self.probs, observed.T) if self.missing else jnp.ones_like(self.probs[:, :1])
@@ -161,6 +209,10 @@ class _MultinomialEStep(EStep):
         return possible((rough - peak[None]) + exact[None]), (values, totals, mass)
 
     def statistics(self, hidden: tuple[Any, Array, Array], responsibilities: Array) -> Array:
+        """Return the expected counts `sum(r * x)` `(k, d)`, where `r` is a row's responsibility.
+
+        A missing entry counts at its expectation, `total * probs / mass`.
+        """
         rows, totals, mass = as_counts(hidden[0]), hidden[1], hidden[2]
         counts = rows.summed(responsibilities)
         if not self.missing:
@@ -169,12 +221,15 @@ class _MultinomialEStep(EStep):
         return counts + self.probs * rows.summed(weights, of_gaps=True)
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
+        """Return each row's probabilities. `verbs/sampling.py` shares out a total by them."""
         return self.probs[component]
 
     def fill(self, hidden: tuple[Any, Array, Array], responsibilities: Array) -> Array:
+        """Return the expected counts `total * probs / mass`, averaged over the components."""
         return matmul((responsibilities * ratio(hidden[1][None], hidden[2])).T, self.probs)
 
     def fill_at_random(self, key: Array, hidden: tuple[Any, Array, Array], component: Array) -> Any:
+        """Draw the missing counts, given each row's observed total and its `component`."""
         mass = jnp.take_along_axis(hidden[2], component[None], 0).T
         return unseen_counts(key, hidden[1], ratio(self.probs[component], mass))
 
@@ -207,10 +262,13 @@ class multinomial(Family[Multinomial]):
         return profile_features(block.values, weights)
 
     def block_start(self, key: Array, sample: Sample) -> Multinomial:
-        """Each group's frequencies, drawn toward those of all rows: EM never leaves a zero."""
+        """Start from each group's frequencies, drawn toward those of all rows.
+
+        Those are first drawn toward equal shares in the same way, since EM never leaves a zero.
+        """
         counts = as_counts(sample.values).summed(sample.weights)
         probs: Any = 1 / counts.shape[1]
-        for each in counts.sum(0, keepdims=True), counts:
-            found = ratio(each, each.sum(1, keepdims=True), probs)
-            probs = (1 - _START_SMOOTHING) * found + _START_SMOOTHING * probs
+        for tallies in counts.sum(0, keepdims=True), counts:
+            frequencies = ratio(tallies, tallies.sum(1, keepdims=True), probs)
+            probs = (1 - _START_SMOOTHING) * frequencies + _START_SMOOTHING * probs
         return Multinomial(probs, self.pseudocount)

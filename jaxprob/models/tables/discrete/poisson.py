@@ -1,4 +1,13 @@
-"""Independent columns of counts."""
+"""Independent columns of Poisson counts: the model, its E-steps and its family.
+
+In the E-steps and the methods named `block_...`, the rates are `(k, d)` for `k` components, and
+scores and responsibilities are `(k, rows)`. A column's *exposure* is the total weight of the rows
+in which it is observed. `sparse.py` explains sparse rows.
+
+The usual formula `x log(rate) - rate - log(x!)` cancels for large counts. So `poisson_log_prob`
+takes the score of `x` at the rate `x`, and subtracts a deviance. `multinomial.py`,
+`models/tables/regression/` and `models/tables/univariate/` use it too.
+"""
 
 import dataclasses
 
@@ -9,7 +18,7 @@ from jax import Array, lax
 from jaxprob.models.tables.discrete.sparse import (
     IMPOSSIBLE,
     EitherLayout,
-    refined,
+    rescored_if_coarse,
     sums_over_entries,
     totals_and_exposure,
 )
@@ -38,12 +47,17 @@ from jaxprob.protocol.parameters.pytree import pytree
 from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import COUNTS, Support
 
-# So that a count in a column that held only zeros still scores finitely.
+# The least rate that fitting gives, so that a count still scores finitely in a column that held
+# only zeros.
 _RATE_FLOOR = 2.0**-23
+# A start's rate is at least this share of its column's overall mean, or of 1 if that is less. EM
+# would hardly move a rate that began near zero.
 _START_SMOOTHING = 0.05
 
 
 class _Rates(NonNegative):
+    """The domain of rates. A count's variance is its rate, so changes are measured by the root."""
+
     def add(self, values: Array, change: Array) -> Array:
         return add_to_positive(values, change, _RATE_FLOOR)
 
@@ -68,11 +82,16 @@ class Poisson(Model):
         return Support.of_table(COUNTS, self.rates.shape[-1], may_be_sparse=True)
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        """Return an E-step for dense or sparse rows. The expanded one needs several components."""
         is_expanded = form.expanded and len(self.rates) > 1 and not (form.missing and hard.missing)
         dense = (_LogRatioEStep if is_expanded else _PoissonEStep)(self.rates, form, hard)
         return EitherLayout(dense, dense.score_sparse, dense.count_sparse)
 
     def block_m_step(self, statistics: tuple[Array, Array]) -> tuple["Poisson", Diagnostics]:
+        """Set `rates = totals / exposure`, or the floor if that is more.
+
+        A rate with no exposure keeps its value.
+        """
         return Poisson(jnp.maximum(ratio(*statistics, self.rates), _RATE_FLOOR)), Diagnostics()
 
     def mean_vector(self) -> Array:
@@ -95,7 +114,8 @@ class Poisson(Model):
 def _log_saturated(x: Array, is_whole: bool = False) -> Array:
     """Return the log-probability of `x` when the rate is `x`.
 
-    If `x` `is_whole`, its small values are looked up, which saves most of the work.
+    That is `-log(2 pi x) / 2`, less the remainder of Stirling's formula. If `x` `is_whole`, the
+    remainders of its small values are looked up, which saves most of the work.
     """
     positive = jnp.maximum(x, 1)
     remainder = (stirling_remainder_of_count if is_whole else stirling_remainder)(positive)
@@ -103,7 +123,11 @@ def _log_saturated(x: Array, is_whole: bool = False) -> Array:
 
 
 def _deviance(x: Array, rates: Array) -> Array:
-    """How far below `_log_saturated` these rates score. The usual formula cancels for large `x`."""
+    """Return `rates - x - x log(rates / x)`: how far below `_log_saturated` these rates score.
+
+    It is arranged so that it does not cancel for large `x`. A positive count at a rate of 0 gives
+    inf.
+    """
     spent = x * relative_deviance(jnp.where((rates == 0) | (x == 0), 1, rates), jnp.maximum(x, 1))
     return jnp.where(x > 0, jnp.where(rates == 0, jnp.inf, spent), rates)
 
@@ -114,12 +138,21 @@ def poisson_log_prob(x: Array, rates: Array, is_whole: bool = False) -> Array:
 
 
 class _PoissonEStep(EStep):
+    """The direct E-step of `k` components, which scores every entry under each of them.
+
+    A missing count is left out. With `hard.missing` it is filled with the component's mode instead.
+    """
+
     def __init__(self, rates: Array, form: Form, hard: Hard) -> None:
         self.rates, self.modes = rates, jnp.floor(rates)
         self.missing, self.fills_missing = form.missing, form.missing and hard.missing
         self.row_cost = 4 * sum(rates.shape)
 
     def infer(self, block: Block) -> tuple[Array, tuple[Array, Array]]:
+        """Score dense rows, one component at a time.
+
+        Also return the counts `(rows, d)` with zeros for missing ones, and flags of those observed.
+        """
         x, observed = split_missing(block.values)
         deviances = lax.map(lambda rates: (observed * _deviance(x, rates[None])).sum(1), self.rates)
         scores = _log_saturated(x, is_whole=True).sum(1)[None] - deviances
@@ -131,6 +164,11 @@ class _PoissonEStep(EStep):
     def statistics(
         self, hidden: tuple[Array, Array], responsibilities: Array
     ) -> tuple[Array, Array]:
+        """Return `totals = sum(r * x)` and `exposure = sum(r)`, each `(k, d)`.
+
+        The sums run over the rows in which a column is observed or filled, and `r` is a row's
+        responsibility.
+        """
         totals = matmul(responsibilities, hidden[0])
         if not self.missing:
             return totals, jnp.broadcast_to(responsibilities.sum(1, keepdims=True), totals.shape)
@@ -141,6 +179,11 @@ class _PoissonEStep(EStep):
         return totals, exposure
 
     def score_sparse(self, rows: Sparse) -> Array:
+        """Score sparse rows by `x @ log(rates) - sum(rates) - sum(log(x!))`, where observed.
+
+        That takes one sparse product. If its rounding would show, the rows are scored again entry
+        by entry.
+        """
         scores = rows.times(safe_log(self.rates, IMPOSSIBLE)) - rows.log_factorials[None]
         scores += rows.times(self.rates, of_gaps=True) if self.missing else 0
 
@@ -150,18 +193,23 @@ class _PoissonEStep(EStep):
             )
             return stored - unstored
 
-        scores = refined(scores - self.rates.sum(1, keepdims=True), rows, exact)
+        scores = rescored_if_coarse(scores - self.rates.sum(1, keepdims=True), rows, exact)
         if self.fills_missing:
             scores += rows.times(poisson_log_prob(self.modes, self.rates), of_gaps=True)
         return scores
 
     def count_sparse(self, rows: Sparse, responsibilities: Array) -> tuple[Array, Array]:
+        """Return the totals and the exposure of sparse rows, as `statistics` does of dense ones."""
         totals, exposure = totals_and_exposure(rows, responsibilities, self.missing)
         filled = (responsibilities.sum(1, keepdims=True) - exposure) * self.fills_missing
         return totals + filled * self.modes, exposure + filled
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
-        """int32, with -1 for a count that is too large."""
+        """Draw counts as int32, with -1 for one that is too large.
+
+        A draw is the whole part of its rate plus an offset. They are added as integers, since
+        floats would round a large count.
+        """
         rates = lax.stop_gradient(self.rates)[component]
         whole, offsets = jnp.floor(rates), poisson_offsets(key, rates)
         counts = whole.astype(jnp.int32) + offsets.astype(jnp.int32)
@@ -176,9 +224,19 @@ class _PoissonEStep(EStep):
 
 
 class _LogRatioEStep(_PoissonEStep):
-    """Scores each row once at the average rates, and the components' differences by a product."""
+    """The expanded E-step: it scores each row once, and the components' differences by a product.
+
+    With `center` `(1, d)` for the average of the components' rates,
+
+        log p(x | rates) = log p(x | center) + x @ log(rates / center) - sum(rates - center)
+    """
 
     def __init__(self, rates: Array, form: Form, hard: Hard) -> None:
+        """Find `logs = log(rates / center)` and `excess = rates - center`.
+
+        `cancellation` is the mean size of a column's terms, in the worst component. It is infinite
+        if any rate is zero, so that the direct E-step is used.
+        """
         super().__init__(rates, form, hard)
         positive = jnp.where(rates == 0, 1, rates)
         self.center = common_center(positive)[None]
@@ -190,6 +248,7 @@ class _LogRatioEStep(_PoissonEStep):
         self.cancellation = jnp.where((rates == 0).any(), jnp.inf, size)
 
     def infer(self, block: Block) -> tuple[Array, tuple[Array, Array]]:
+        """Score dense rows as the `baseline` at the centre, plus each component's difference."""
         x, observed = split_missing(block.values)
         baseline = _log_saturated(x, is_whole=True) - observed * _deviance(x, self.center)
         excess = self.excess.sum(1, keepdims=True)
@@ -209,12 +268,14 @@ class poisson(Family[Poisson]):
         return Support.of_table(COUNTS, may_be_sparse=True)
 
     def start_features(self, block: Block, weights: Array) -> Array:
+        """Return standardised square roots of the counts, or the profiles of sparse rows."""
         if is_sparse(block.values):
             return profile_features(block.values, weights)
         # The square root of a count has about the same noise at every rate.
         return standardize(jnp.sqrt(block.values + 3 / 8), weights)
 
     def block_start(self, key: Array, sample: Sample) -> Poisson:
+        """Start each component at its group's mean counts, kept away from zero."""
         totals, exposure = totals_and_exposure(as_counts(sample.values), sample.weights, True)
         overall = ratio(totals.sum(0), exposure.sum(0), 1.0)[None]
         means = ratio(totals, exposure, overall)

@@ -1,4 +1,12 @@
-"""What the families of counts and flags share to take sparse rows."""
+"""What `poisson.py`, `bernoulli.py` and `multinomial.py` share in order to take sparse rows.
+
+A sparse block is a `Sparse` (`numerics/algebra/sparse.py`), which stores only the entries that are
+not zero. It has two products: `rows.times(table)` is `table @ x.T`, and `rows.summed(weights)` is
+`weights @ x`. With `of_gaps=True`, flags of the missing entries take the place of `x`. Scores and
+responsibilities are `(k, rows)`, for `k` components.
+
+`levels.py` and `models/tables/zero_inflated.py` also use `IMPOSSIBLE` and `possible`.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,51 +22,57 @@ from jaxprob.runtime.tracing import switch
 IMPOSSIBLE = -1e30
 """Stands for log 0 in a product, where 0 * -inf would be NaN."""
 
-# A row is scored again, entry by entry, if its total is above this,
+# A row whose counts total no more than this is never scored again, since its rounding is harmless.
 _HARMLESS_TOTAL = 1000.0
-# and also above this many times the size of its best score.
+# A larger row is scored again if its total is above this many times the size of its best score.
 _TOTAL_FOR_A_NAT = 10.0
 
 
 def possible(scores: Array) -> Array:
-    """With -inf where `IMPOSSIBLE` has counted."""
+    """Return `scores` with -inf in place of each sum that includes `IMPOSSIBLE`."""
     return jnp.where(scores < IMPOSSIBLE / 2, -jnp.inf, scores)
 
 
-def refined(scores: Array, rows: Sparse, exact: Callable[[], Array]) -> Array:
+def rescored_if_coarse(scores: Array, rows: Sparse, exact: Callable[[], Array]) -> Array:
     """Return the `scores` `(k, rows)` of sparse counts, or `exact()` if rounding shows in them.
 
     Products of counts and logarithms round by about a millionth of a row's total. That is nothing
     beside the score of a document, but a few counts in the millions would lose all their digits.
-    The gradient stays that of `scores`, whose formula is the same.
+    One such row in float32 sends the whole block to `exact`. The gradient stays that of `scores`,
+    whose formula is the same.
     """
     fixed = lax.stop_gradient(scores)
     allowed = jnp.maximum(_TOTAL_FOR_A_NAT * abs(fixed).min(0), _HARMLESS_TOTAL)
     is_coarse = (rows.totals > allowed).any() & (scores.dtype == jnp.float32)
-    found = switch(is_coarse, [lambda: fixed, lambda: lax.stop_gradient(exact())])
-    return found + (scores - fixed)
+    values = switch(is_coarse, [lambda: fixed, lambda: lax.stop_gradient(exact())])
+    return values + (scores - fixed)
 
 
 def sums_over_entries(
     rows: Sparse, rates: Array, score: Callable[[Array, Array, Array], Array]
 ) -> tuple[Array, Array]:
-    """Return two sums `(k, rows)` for each row, under the `rates` `(k, width)`.
+    """Return two sums `(k, rows)` over the columns of each row, under the `rates` `(k, width)`.
 
-    They are those of `score(counts, rates, rows)` over its positive counts, as `entry_sums` calls
-    it, and of the rates where its count is zero. The second is what the stored entries leave of
-    the whole. So that it does not cancel, each rate is split into a multiple of a coarse unit,
-    whose sums are exact, and a small remainder.
+    The first is the sum of `score(counts, rates, places)` over the row's positive counts, with the
+    arguments that `Sparse.entry_sums` describes. The second is the sum of the rates where its count
+    is zero. That is the total of all rates, less those of the stored entries. So that this does not
+    cancel, each rate is split into a multiple of a coarse unit, whose sums are exact, and a small
+    remainder.
     """
     rates = lax.stop_gradient(rates)
     limits = jnp.finfo(rates.dtype)
     exponents = jnp.frexp(jnp.maximum(rates.sum(1), limits.tiny / limits.eps))[1]
     units = jnp.ldexp(jnp.ones_like(rates[:, 0]), exponents - limits.nmant)
 
-    def terms(counts: Array, own: Array, places: Array) -> Array:
-        coarse = jnp.floor(own / units[None, None]) * units[None, None]
-        counts = counts.astype(own.dtype)
-        scores, is_stored = jnp.where(counts > 0, score(counts, own, places), 0), counts != 0
-        return jnp.concatenate([scores, is_stored * coarse, is_stored * (own - coarse)], 2)
+    def terms(counts: Array, entry_rates: Array, places: Array) -> Array:
+        """Return each entry's score, coarse rate and remainder, side by side on the last axis."""
+        coarse = jnp.floor(entry_rates / units[None, None]) * units[None, None]
+        counts = counts.astype(entry_rates.dtype)
+        scores, is_stored = (
+            jnp.where(counts > 0, score(counts, entry_rates, places), 0),
+            counts != 0,
+        )
+        return jnp.concatenate([scores, is_stored * coarse, is_stored * (entry_rates - coarse)], 2)
 
     scores, stored_coarse, stored_fine = jnp.split(rows.entry_sums(terms, rates), 3)
     coarse = jnp.floor(rates / units[:, None]) * units[:, None]
@@ -68,11 +82,17 @@ def sums_over_entries(
 
 
 class _OfSparse(NamedTuple):
-    found: Any
+    """Marks a value as coming from sparse rows, so that `EitherLayout` knows how to treat it."""
+
+    value: Any  # the rows themselves after `infer`, and their sums after `statistics`
 
 
 class EitherLayout(EStep):
-    """The E-step `dense`, or for sparse rows `score(rows)` and `count(rows, responsibilities)`."""
+    """An E-step that takes both dense and sparse blocks.
+
+    Dense blocks go to the E-step `dense`. For sparse ones, `score(rows)` gives the scores, and
+    `count(rows, responsibilities)` gives statistics that are already as the M-step takes them.
+    """
 
     def __init__(
         self, dense: EStep, score: Callable[[Sparse], Array], count: Callable[[Sparse, Array], Any]
@@ -88,12 +108,12 @@ class EitherLayout(EStep):
 
     def statistics(self, hidden: Any, responsibilities: Array) -> Any:
         if isinstance(hidden, _OfSparse):
-            return _OfSparse(self.count(hidden.found, responsibilities))
+            return _OfSparse(self.count(hidden.value, responsibilities))
         return self.dense.statistics(hidden, responsibilities)
 
     def finish(self, statistics: Any) -> Any:
         is_finished = isinstance(statistics, _OfSparse)
-        return statistics.found if is_finished else self.dense.finish(statistics)
+        return statistics.value if is_finished else self.dense.finish(statistics)
 
     def sampler(self, length: int | None) -> Sampler:
         return self.dense.sampler(length)
@@ -106,7 +126,11 @@ class EitherLayout(EStep):
 
 
 def totals_and_exposure(rows: Any, weights: Array, missing: bool) -> tuple[Array, Array]:
-    """`(k, d)` each: weighted sums of `Sparse` or `Dense` rows, and of their observed entries."""
+    """Return the weighted sum of each column, and the weight of its observed entries.
+
+    Both are `(k, d)`. `rows` is `Sparse` or `Dense`, and `weights` is `(k, rows)`. Unless `missing`
+    is set, every entry is taken to be observed.
+    """
     totals, exposure = rows.summed(weights), weights.sum(1, keepdims=True)
     if missing:
         return totals, jnp.maximum(exposure - rows.summed(weights, of_gaps=True), 0)

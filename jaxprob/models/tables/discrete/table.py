@@ -1,4 +1,13 @@
-"""Arithmetic on joint tables, which list some rows and give one probability to all the rest."""
+"""The arithmetic and the E-step of the joint tables of `joint_table.py`.
+
+A *cell* is one possible row of `d` levels. There may be far too many to store, so a table *lists*
+some of them in `m` *slots*, each with its own probability. A slot whose row is -1 is unused. All
+the unlisted cells, or *vacancies*, have one and the same probability. Probabilities and numbers of
+cells are kept as logarithms, since wide rows would overflow them.
+
+Tables are stacked over `k` components. A `block` is an array `(rows, d)`, with NaN for missing
+values, and scores and responsibilities are `(k, rows)`.
+"""
 
 import math
 from typing import NamedTuple
@@ -18,7 +27,11 @@ from jaxprob.protocol.e_step import EStep, Form, Hard
 
 
 def _log_vacancies(sizes: tuple[int, ...], is_free: Array, listed: Array) -> Array:
-    """The log of the number of ways to fill the columns `is_free` `(..., d)`, less `listed`."""
+    """Return the log of the number of ways to fill some columns, less the `listed` ways `(...)`.
+
+    `is_free` `(..., d)` flags those columns, and `sizes` has the number of levels of every column.
+    The result is -inf if all the ways are listed.
+    """
     choices = jnp.where(is_free, np.array(sizes, listed.dtype, ndmin=is_free.ndim), 1)
     cells = choices.prod(-1)
     # The product is exact while it is small enough to matter, and its logarithm never overflows.
@@ -29,33 +42,35 @@ def _log_vacancies(sizes: tuple[int, ...], is_free: Array, listed: Array) -> Arr
 class Table(NamedTuple):
     """A stack of tables. Their probabilities need not sum to 1."""
 
-    rows: Array  # (k, m, d)
-    log_probs: Array  # (k, m)
-    log_unlisted: Array  # (k,)
-    sizes: tuple[int, ...]
+    rows: Array  # (k, m, d): the listed cells
+    log_probs: Array  # (k, m): their log-probabilities
+    log_unlisted: Array  # (k,): the log-probability of any one unlisted cell
+    sizes: tuple[int, ...]  # the number of levels of each column
 
     @property
     def is_used(self) -> Array:
+        """Flags `(k, m)` of the slots that list a cell."""
         return self.rows[..., 0] >= 0
 
     @property
     def log_cells(self) -> float:
+        """The log of the number of possible rows."""
         return sum(map(math.log, self.sizes))
 
     @property
     def log_vacancies(self) -> Array:
-        """`(k,)`: the log of the number of rows that are not listed."""
+        """The log of the number of cells that are not listed, `(k,)`."""
         listed = self.is_used.sum(1, dtype=self.rows.dtype)
         return _log_vacancies(self.sizes, jnp.ones((1, len(self.sizes)), bool), listed)
 
     @property
     def log_masses(self) -> Array:
-        """`(k, m + 1)`: of each slot, and last of all the unlisted rows together."""
+        """The log-probabilities `(k, m + 1)` of each slot, and then of all vacancies together."""
         listed = jnp.where(self.is_used, self.log_probs, -jnp.inf)
         return jnp.concatenate([listed, (self.log_unlisted + self.log_vacancies)[:, None]], axis=1)
 
     def normalized(self, otherwise: "Table") -> "Table":
-        """Scaled to sum to 1; a table that holds nothing becomes its like in `otherwise`."""
+        """Scale each table to sum to 1. One that sums to 0 is taken from `otherwise`."""
         total = normalize(self.log_masses, 1)[1]
         is_empty = total == -jnp.inf
         return self._replace(
@@ -66,14 +81,18 @@ class Table(NamedTuple):
         )
 
     def uniform(self) -> "Table":
-        """The same list, with every row equally likely."""
+        """Return tables that list the same cells, and make every cell equally likely."""
         return self._replace(
             log_probs=jnp.where(self.is_used, -self.log_cells, -jnp.inf).astype(self.rows.dtype),
             log_unlisted=jnp.full_like(self.log_unlisted, -self.log_cells),
         )
 
     def project(self, columns: tuple[int, ...], evidence: Array | None = None) -> "Table":
-        """Sum out the other columns, over the rows that agree with `evidence` `(d,)`."""
+        """Return the tables of `columns` alone, by summing over the other columns.
+
+        `evidence` `(d,)` fixes some of those others, and is NaN elsewhere. Only the cells that
+        agree with it are summed, and the result is not normalised again.
+        """
         m, d = self.rows.shape[1:]
         evidence = jnp.full(d, jnp.nan, self.rows.dtype) if evidence is None else evidence
         is_free = jnp.isnan(evidence).at[np.array(columns)].set(False)
@@ -82,6 +101,11 @@ class Table(NamedTuple):
         def merge(
             rows: Array, log_probs: Array, log_unlisted: Array, agrees: Array
         ) -> tuple[Array, Array]:
+            """Return one table's rows cut down to `columns`, and their log-probabilities.
+
+            Rows that have become equal are merged into the first of their slots. That slot gets the
+            sum of their probabilities, and of those of the unlisted cells that also project to it.
+            """
             rows, first = merge_repeats(jnp.where(agrees[:, None], rows[:, np.array(columns)], -1))
             log_probs = jnp.where(agrees, log_probs, -jnp.inf)
             lowest = jnp.finfo(log_probs.dtype).min
@@ -95,17 +119,22 @@ class Table(NamedTuple):
         rows, log_probs = jax.vmap(merge)(self.rows, self.log_probs, self.log_unlisted, agrees)
         log_ways = _log_vacancies(self.sizes, is_free, jnp.zeros((), rows.dtype))
         sizes = tuple(self.sizes[column] for column in columns)
-        return Table(rows, log_probs, self.log_unlisted + log_ways, sizes)
+        log_unlisted = self.log_unlisted + log_ways
+        return Table(rows=rows, log_probs=log_probs, log_unlisted=log_unlisted, sizes=sizes)
 
 
 def _agreement(rows: Array, block: Array) -> Array:
-    """`(k, m, rows)`: which listed rows match each row of `block` wherever it is observed."""
+    """Return flags `(k, m, rows)`: whether a listed cell matches a row's observed entries."""
     matches = (rows[:, :, None] == block[None, None]) | jnp.isnan(block)[None, None]
     return matches.all(3) & (rows[..., :1] >= 0)
 
 
 class TableEStep(EStep):
-    """Looks complete rows up. A row with missing values is compared with every listed row."""
+    """The E-step of a stack of tables, in which the hidden variable is the slot that holds a row.
+
+    The index `m` stands for all the vacancies. A complete row is looked up by its hash. If rows may
+    have missing values, each is compared with every listed cell.
+    """
 
     def __init__(self, table: Table, form: Form, hard: Hard) -> None:
         k, m, d = table.rows.shape
@@ -114,9 +143,16 @@ class TableEStep(EStep):
         self.row_cost = 4 * k * d + (k * m * (4 + d // 4) + max(table.sizes)) * form.missing
 
     def _find(self, block: Array) -> Array:
+        """Return the slot `(k, rows)` of each complete row in each table, or `m` if unlisted."""
         return jax.vmap(RowIndex.find, (0, None))(self.index, block)
 
     def infer(self, block: Block) -> tuple[Array, tuple[Array, Array]]:
+        """Score each row by the total probability of the cells that agree with it.
+
+        With `hard.missing` it is that of the likeliest such cell. Also return the block, paired
+        with its slots `(k, rows)`, or with missing values the posterior over the slots
+        `(k, m + 1, rows)`.
+        """
         x = block.values
         table = self.table
         if not self.form.missing:
@@ -146,6 +182,10 @@ class TableEStep(EStep):
     def statistics(
         self, hidden: tuple[Array, Array], responsibilities: Array
     ) -> tuple[Array, Array]:
+        """Return the expected counts of the slots `(k, m)`, and of all vacancies together `(k,)`.
+
+        Each row adds its responsibility, times its posterior probability of the slot.
+        """
         if self.form.missing:
             counts = (hidden[1] * responsibilities[:, None]).sum(2)
         else:
@@ -156,15 +196,21 @@ class TableEStep(EStep):
         return counts[:, :-1], counts[:, -1]
 
     def fill(self, hidden: tuple[Array, Array], responsibilities: Array) -> Array:
-        # Unlisted rows are those of a uniform table, which favours no level, less the listed ones.
+        """Return `(rows, d)`: each column's likeliest level by itself, given the observed ones.
+
+        The vacancies are too many to visit. But they are a uniform table, which favours no level,
+        less the listed cells. So it is enough to add up each listed cell's `excess` over one
+        vacancy.
+        """
         block, posterior = hidden
         table, agrees = self.table, _agreement(self.table.rows, block)
         ways = _log_vacancies(table.sizes, jnp.isnan(block)[None], agrees.sum(1, dtype=block.dtype))
-        each = posterior[:, -1] * jnp.exp(-jnp.maximum(ways, 0))
-        excess = (posterior[:, :-1] - agrees * each[:, None]) * responsibilities[:, None]
+        per_vacancy = posterior[:, -1] * jnp.exp(-jnp.maximum(ways, 0))
+        excess = (posterior[:, :-1] - agrees * per_vacancy[:, None]) * responsibilities[:, None]
         most = max(table.sizes)
 
         def likeliest(column: tuple[Array, Array]) -> Array:
+            """Return a column's best level `(rows,)`, from its listed levels and its size."""
             levels = column[0].ravel().astype(jnp.int32)
             totals = jax.ops.segment_sum(excess.reshape(len(levels), -1), levels, most)
             return jnp.where(jnp.arange(most)[:, None] < column[1], totals, -jnp.inf).argmax(0)
@@ -172,6 +218,7 @@ class TableEStep(EStep):
         return lax.map(likeliest, (jnp.moveaxis(table.rows, 2, 0), jnp.array(table.sizes))).T
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
+        """Draw a slot by its probability, and then a cell if that slot stands for the vacancies."""
         slot_key, cell_key = jax.random.split(key)
         masses = lax.stop_gradient(normalize(self.table.log_masses, 1)[0])
         uniforms = jax.random.uniform(slot_key, component.shape, masses.dtype)
@@ -180,16 +227,22 @@ class TableEStep(EStep):
         return self._complete(cell_key, blank, component, slots[0])
 
     def fill_at_random(self, key: Array, hidden: tuple[Array, Array], component: Array) -> Array:
+        """Draw a slot from each row's posterior, and complete the row to match it."""
         slot_key, cell_key = jax.random.split(key)
         posterior = jnp.take_along_axis(hidden[1], component[None, None], axis=0)[0]
         return self._complete(cell_key, hidden[0], component, pick_in_rows(slot_key, posterior.T))
 
     def _complete(self, key: Array, block: Array, component: Array, slots: Array) -> Array:
-        """The rows in `slots`; past the last slot, a random unlisted way to fill `block`."""
+        """Return the cells `(rows, d)` that `slots` name, in the table of each row's `component`.
+
+        For the slot `m`, return a random unlisted cell that agrees with that row of `block`. It is
+        found by rejection: the missing entries are drawn uniformly until the row is not listed.
+        """
         m, sizes = self.table.rows.shape[1], np.array(self.table.sizes)[None]
         block = lax.stop_gradient(block)
 
         def retry(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            """Draw the open rows again, and keep open those that prove to be listed."""
             key, rows, is_open = state
             key, draw_key = jax.random.split(key)
             fresh = jax.random.randint(draw_key, block.shape, 0, sizes).astype(block.dtype)

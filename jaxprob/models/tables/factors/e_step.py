@@ -1,8 +1,17 @@
-"""Gaussians whose covariance is `loadings.T @ loadings + diag(noise)`, with no `(d, d)` matrix.
+"""The E-step of factor models, and the regression that their M-step (`model.py`) solves.
+
+A row is `x = mean + z @ loadings + e`, with standard normal factors `z` and a residual `e` whose
+variances are `noise`. So it is Gaussian, with the covariance `loadings.T @ loadings + diag(noise)`,
+but no `(d, d)` matrix is ever formed. Given a complete row, the factors are normal with
+
+    C = inverse(I + (loadings / noise) @ loadings.T)
+    E[z] = C @ (loadings / noise) @ (x - mean)
 
 The squared distance of a row is its scaled residual plus the size of its factors, at their
-posterior mean. Both terms are positive, so nothing cancels however small the noise, and an error
-in the factors counts only in second order.
+posterior mean. Both terms are positive, so nothing cancels however small the noise, and an error in
+the factors counts only in second order.
+
+There are `k` components, each with `rank` factors. Scores and responsibilities are `(k, rows)`.
 """
 
 from typing import NamedTuple
@@ -29,63 +38,75 @@ from jaxprob.protocol.e_step import EStep, Form, Hard
 
 
 class FactorStatistics(NamedTuple):
-    """Expectations of the factors `z` and of the residual `e` under the current model."""
+    """Sums over the rows of expectations under the current model, each times its responsibility."""
 
-    weight: Array  # (k,)
-    factors: Array  # (k, rank)
-    factor_products: Array  # (k, rank, rank)
-    residuals: Array  # (k, d)
-    cross: Array  # (k, rank, d): z times e
-    squares: Array  # (k, d)
+    weight: Array  # (k,): the responsibilities alone
+    factors: Array  # (k, rank): E[z]
+    factor_products: Array  # (k, rank, rank): E[outer(z, z)]
+    residuals: Array  # (k, d): E[e]
+    cross: Array  # (k, rank, d): E[outer(z, e)]
+    squares: Array  # (k, d): E[e**2]
 
 
 class Posterior(NamedTuple):
-    factors: Array  # (k, rank, rows)
-    residuals: Array  # (k, d, rows), zero for missing values
-    observed: Array | None  # (d, rows)
-    covariance: Array | None  # (k, rank, rank, rows), if it differs by row
+    """What each row of a block says of its factors and its residual."""
+
+    factors: Array  # (k, rank, rows): E[z]
+    residuals: Array  # (k, d, rows): E[e], which is zero for missing values
+    observed: Array | None  # (d, rows): ones where observed, if rows may have missing values
+    covariance: Array | None  # (k, rank, rank, rows): C, if missing values make it differ by row
 
 
 class FactorEStep(EStep):
-    """For means `(k, d)`, loadings `(k, rank, d)` and noise variances `(k, d)`."""
+    """The direct E-step, for means `(k, d)`, loadings `(k, rank, d)` and noise `(k, d)`."""
 
     def __init__(self, mean: Array, loadings: Array, noise: Array, form: Form, hard: Hard) -> None:
-        self.mean, self.loadings, self.noise, self.form, self.hard = (
-            mean,
-            loadings,
-            noise,
-            form,
-            hard,
-        )
+        """Factorise the posterior covariance that all complete rows share: `C = root.T @ root`.
+
+        `scaled` is the loadings in standard deviations of the noise, and `scale` is one over those.
+        """
+        self.mean, self.loadings, self.noise = mean, loadings, noise
+        self.form, self.hard = form, hard
         k, rank, d = loadings.shape
         self.scale = lax.rsqrt(noise)
         self.scaled = loadings * self.scale[:, None]
         identity = jnp.broadcast_to(jnp.eye(rank, dtype=mean.dtype), (k, rank, rank))
-        # Whitens the precision of the factors of a complete row.
+        # The factors' precision is the Gram matrix of `[scaled, I]`, and `root` whitens it.
         self.root = gram_precision_cholesky(jnp.concatenate([self.scaled, identity], axis=2))
         self.row_cost = k * (3 * d + (4 * rank * rank if form.missing else 2 * rank))
 
     def infer(self, block: Block) -> tuple[Array, Posterior]:
+        """Find each row's posterior, and score its observed entries at `z = E[z]`.
+
+            log p(x) = -(sum(e**2 / noise) + sum(z**2) + sum(log(2 pi noise)) - log det C) / 2
+
+        With `hard.missing`, a missing value counts as observed at its conditional mean, so the row
+        has the `C` of a complete one.
+        """
         deviations, observed, covariance = block.values.T[None] - self.mean[..., None], None, None
         log_det = log_determinant(self.root) + (jnp.log(self.noise) + LOG_TWO_PI).sum(1)
         log_det = log_det[:, None]
         if self.form.missing:
             filled, observed = split_missing(block.values.T)
             deviations = (filled[None] - self.mean[..., None]) * observed[None]
-            factors, own_covariance, own_log_det = self._solve_rows(deviations, observed)
+            factors, row_covariance, row_log_det = self._solve_rows(deviations, observed)
             if not self.hard.missing:
-                covariance = own_covariance
-                log_det = own_log_det + matmul(jnp.log(self.noise) + LOG_TWO_PI, observed)
+                covariance = row_covariance
+                log_det = row_log_det + matmul(jnp.log(self.noise) + LOG_TWO_PI, observed)
         else:
-            reader = matmul(self.root, self.scaled) * self.scale[:, None]
-            factors = matmul(self.root.mT, matmul(reader, deviations))
+            projection = matmul(self.root, self.scaled) * self.scale[:, None]
+            factors = matmul(self.root.mT, matmul(projection, deviations))
         residuals = deviations - matmul(self.loadings.mT, factors)
         residuals = residuals if observed is None else residuals * observed[None]
         squared = ((residuals * self.scale[..., None]) ** 2).sum(1) + (factors**2).sum(1)
         return -0.5 * (squared + log_det), Posterior(factors, residuals, observed, covariance)
 
     def _solve_rows(self, deviations: Array, observed: Array) -> tuple[Array, Array, Array]:
-        """Each row's factors, their covariance, and the log-determinant of their precision."""
+        """Find the posterior of each row's factors from its observed columns alone.
+
+        `deviations` `(k, d, rows)` is zero where `observed` `(d, rows)` is. Return `E[z]`
+        `(k, rank, rows)`, `C` `(k, rank, rank, rows)` and `-log det C` `(k, rows)`.
+        """
         k, rank, _ = self.loadings.shape
         pairs = self.scaled.swapaxes(0, 1)[:, None] * self.scaled.swapaxes(0, 1)[None]
         precision = einsum("ijkd,dr->ijkr", pairs, observed).reshape(rank, rank, -1)
@@ -102,45 +123,66 @@ class FactorEStep(EStep):
         )
 
     def statistics(self, hidden: Posterior, responsibilities: Array) -> FactorStatistics:
-        """A missing value's residual is pure noise, which is independent of the factors."""
+        """Sum the posterior moments of `z` and `e` under the responsibilities.
+
+            E[outer(z, z)] = outer(E[z], E[z]) + C
+            E[outer(z, e)] = outer(E[z], E[e]) - C @ loadings
+            E[e**2] = E[e]**2 + diagonal(loadings.T @ C @ loadings)
+
+        A missing value's residual is pure noise: it is independent of the factors, and its
+        `E[e**2]` is `noise`.
+        """
         factors, residuals, observed, covariance = hidden
         weights, weight = responsibilities[:, None], responsibilities.sum(1)
+        # With a last factor of 1, the same two products also give the sums of `e` and of `z`.
         weighted = jnp.concatenate([factors * weights, weights], axis=1)
         cross = einsum("kir,kdr->kid", weighted, residuals)
         squares = (residuals * residuals * weights).sum(2)
         if covariance is None or observed is None:
-            doubt, pulled, own_squares = self.posterior_terms(weight)
-            squares += own_squares
+            summed_covariance, covariance_loadings, residual_variances = self.posterior_terms(
+                weight
+            )
+            squares += residual_variances
         else:
             covariance = covariance * weights[:, None]
-            doubt = covariance.sum(3)
+            summed_covariance = covariance.sum(3)
             by_column = einsum("kijr,dr->kijd", covariance, observed)
-            pulled = (by_column * self.loadings[:, None]).sum(2)
-            squares += jnp.maximum((pulled * self.loadings).sum(1), 0)
+            covariance_loadings = (by_column * self.loadings[:, None]).sum(2)
+            squares += jnp.maximum((covariance_loadings * self.loadings).sum(1), 0)
             squares += self.noise * matmul(responsibilities, 1 - observed.T)
         products = einsum("kir,kjr->kij", weighted, factors)
         return FactorStatistics(
-            weight,
-            products[:, -1],
-            products[:, :-1] + doubt,
-            cross[:, -1],
-            cross[:, :-1] - pulled,
-            squares,
+            weight=weight,
+            factors=products[:, -1],
+            factor_products=products[:, :-1] + summed_covariance,
+            residuals=cross[:, -1],
+            cross=cross[:, :-1] - covariance_loadings,
+            squares=squares,
         )
 
     def posterior_terms(self, weight: Array) -> tuple[Array, Array, Array]:
-        """What the factors' posterior covariance adds to the statistics of complete rows."""
+        """Return the terms in `C` of `statistics`, for complete rows of this total `weight` `(k,)`.
+
+        They are `weight` times `C`, `C @ loadings` and `diagonal(loadings.T @ C @ loadings)`.
+        """
         whitened, scaled = matmul(self.root, self.loadings), weight[:, None, None] * self.root.mT
         squares = weight[:, None] * (whitened**2).sum(1)
         return matmul(scaled, self.root), matmul(scaled, whitened), squares
 
     def _rows_from(self, factors: Array, responsibilities: Array) -> Array:
-        """`(rows, d)` from factors `(k, rank, rows)`, averaged over the components."""
+        """Return `mean + z @ loadings` `(rows, d)`, averaged over the components.
+
+        `factors` holds `z`, as `(k, rank, rows)`.
+        """
         offsets = einsum("kir,kid->rd", factors * responsibilities[:, None], self.loadings)
         return matmul(responsibilities.T, self.mean) + offsets
 
     def _draw_given(self, key: Array, component: Array, mean: Array, root: Array | None) -> Array:
-        """Rows whose factors have `mean` `(k, rank, rows)` and `root` `(rows, rank, rank)`."""
+        """Draw rows `(rows, d)` from each one's `component`, with normal factors and fresh noise.
+
+        The factors have the `mean` `(k, rank, rows)`. `root` `(rows, rank, rank)` is the Cholesky
+        root of their covariance, or `None` for the identity.
+        """
         (k, rank, d), dtype = self.loadings.shape, self.mean.dtype
         normal = jax.random.normal(key, (len(component), rank + d), dtype)
         deviations = normal[:, :rank] if root is None else (root * normal[:, None, :rank]).sum(2)
@@ -155,6 +197,10 @@ class FactorEStep(EStep):
         return self._rows_from(hidden.factors, responsibilities)
 
     def fill_at_random(self, key: Array, hidden: Posterior, component: Array) -> Array:
+        """Draw the factors from each row's posterior, and then a row from them.
+
+        The diagonal of `C` is raised by a few roundings, so that it has a Cholesky root.
+        """
         assert hidden.covariance is not None
         covariance = hidden.covariance[component, :, :, jnp.arange(len(component))]
         rank = covariance.shape[-1]
@@ -167,13 +213,22 @@ class FactorEStep(EStep):
 def regress(
     statistics: FactorStatistics, mean: Array, loadings: Array
 ) -> tuple[Array, Array, Array]:
-    """The M-step's means and loadings, and the mean squared residual `(k, d)`. Weights must be 1.
+    """Return the M-step's means and loadings, and the noise `(k, d)` before any constraint.
 
-    The factors' own mean and covariance are refitted too, and folded into the loadings. This
-    parameter expansion spares EM its crawl when the noise is small.
+    `statistics` must hold means over the rows, and not sums. The residual `e` is regressed on the
+    factors `z`. The factors' own mean and covariance are refitted too, and folded into the result,
+    so that the factors are standard again. With `L` for the Cholesky root of `Cov(z)`:
+
+        change = inverse(L) @ Cov(z, e)
+        mean = mean + E[e] + E[z] @ loadings
+        loadings = L.T @ loadings + change
+        noise = Var(e) - sum(change**2, over the factors)
+
+    This parameter expansion spares EM its crawl when the noise is small.
     """
     covariance = statistics.factor_products - outer(statistics.factors, statistics.factors)
     rank = covariance.shape[-1]
+    # The margin keeps the covariance positive definite, in spite of that subtraction's rounding.
     margin = 4 * rank * jnp.finfo(mean.dtype).eps
     is_diagonal = jnp.eye(rank, dtype=bool)[None]
     covariance += jnp.where(is_diagonal, margin * statistics.factor_products, 0)

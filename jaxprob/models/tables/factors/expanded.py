@@ -1,7 +1,12 @@
 """The E-step of factor models on complete rows, multiplied out about one common centre.
 
-All components then share two wide matrix products, and no array holds a residual for each. It
-cancels when the noise is small beside the loadings, or beside the distance from that centre.
+`model.py` chooses it when a pass allows an expanded form. It gives the same results as `e_step.py`,
+whose notation it uses: `z` for the factors, `e` for the residual, and `C = root.T @ root` for the
+factors' posterior covariance. The means of the `k` components lie at `offset` from the centre, and
+a *raw* sum is one about that centre.
+
+All components share two wide matrix products, and no array holds a residual for each. The terms
+cancel when the noise is small beside the loadings, or beside the distance from the centre.
 """
 
 from typing import NamedTuple
@@ -19,36 +24,52 @@ from jaxprob.protocol.e_step import Form, Hard
 
 
 class _Hidden(NamedTuple):
-    x: Array  # (rows, d), about the centre
-    squares: Array
-    whitened: Array  # (k, rank, rows): the factors' means, in their posterior deviations
+    """What `infer` keeps of a block."""
+
+    x: Array  # (rows, d): the rows, about the centre
+    squares: Array  # (rows, d): x**2
+    whitened: Array  # (k, rank, rows): E[z] in posterior deviations, so E[z] = root.T @ whitened
 
 
 class ExpandedFactorEStep(FactorEStep):
-    """For scores and statistics alone."""
+    """An E-step that gives scores and statistics alone. It cannot fill in missing values."""
 
     def __init__(self, mean: Array, loadings: Array, noise: Array, form: Form, hard: Hard) -> None:
+        """Gather all that is linear in a row into `projections` `(k, rank + 1, d)`.
+
+        The first `rank` of them give `whitened`, and the last gives the cross term
+        `x @ (offset / noise)`. `origins` holds their values at each component's mean.
+        """
         super().__init__(mean, loadings, noise, form, hard)
         k, rank, d = loadings.shape
         self.center = common_center(mean, noise)
         self.offset = mean - self.center[None]
-        reader = matmul(self.root, self.scaled) * self.scale[:, None]
-        self.readers = jnp.concatenate([reader, (self.offset / noise)[:, None]], axis=1)
-        self.origins = einsum("kid,kd->ki", self.readers, self.offset)
+        projection = matmul(self.root, self.scaled) * self.scale[:, None]
+        self.projections = jnp.concatenate([projection, (self.offset / noise)[:, None]], axis=1)
+        self.origins = einsum("kid,kd->ki", self.projections, self.offset)
         magnification = (self.offset**2 + (loadings**2).sum(1)) / noise + 1
         self.cancellation = jnp.sqrt((magnification**2).mean(1)).max()
         self.row_cost = 2 * d + 3 * k * (rank + 1)
 
     def infer(self, block: Block) -> tuple[Array, _Hidden]:  # type: ignore[override]
+        """Score the rows by Woodbury's identity, with the first sum multiplied out.
+
+        squared distance = sum((x - offset)**2 / noise) - sum(whitened**2)
+        """
         x = block.values - self.center[None]
-        squares, read = x * x, einsum("kid,rd->kir", self.readers, x)
-        whitened = read[:, :-1] - self.origins[:, :-1, None]
-        unexplained = einsum("kd,rd->kr", 1 / self.noise, squares) - 2 * read[:, -1]
+        squares, projected = x * x, einsum("kid,rd->kir", self.projections, x)
+        whitened = projected[:, :-1] - self.origins[:, :-1, None]
+        unexplained = einsum("kd,rd->kr", 1 / self.noise, squares) - 2 * projected[:, -1]
         log_det = log_determinant(self.root) + (jnp.log(self.noise) + LOG_TWO_PI).sum(1)
         constant = (self.origins[:, -1] + log_det)[:, None]
         return -0.5 * (unexplained - (whitened**2).sum(1) + constant), _Hidden(x, squares, whitened)
 
     def statistics(self, hidden: _Hidden, responsibilities: Array) -> tuple[Array, ...]:  # type: ignore[override]
+        """Return raw sums under the responsibilities, in which `u` is `[whitened, 1]`.
+
+        They are those of `outer(u, u)` `(k, rank + 1, rank + 1)`, of `outer(u, x)`
+        `(k, rank + 1, d)` and of `x**2` `(k, d)`.
+        """
         x, squares, whitened = hidden
         extended = jnp.pad(whitened, ((0, 0), (0, 1), (0, 0)), constant_values=1)
         weighted = extended * responsibilities[:, None]
@@ -56,22 +77,24 @@ class ExpandedFactorEStep(FactorEStep):
         return products, einsum("kir,rd->kid", weighted, x), matmul(responsibilities, squares)
 
     def finish(self, statistics: tuple[Array, ...]) -> FactorStatistics:
+        """Turn the raw sums into the moments of `z` and `e` that the direct E-step gives."""
         products, raw_cross, raw_squares = statistics
         weight, back = products[:, -1, -1], self.root.mT
-        # First about each mean, with the factors in their own units; then as residuals.
+        # Move the sums to each component's mean, and turn `whitened` back into `E[z]`.
         centred = raw_cross - outer(products[:, -1], self.offset)
         first, cross = centred[:, -1], matmul(back, centred[:, :-1])
         factors = einsum("kij,kj->ki", back, products[:, -1, :-1])
         factor_products = matmul(matmul(back, products[:, :-1, :-1]), self.root)
+        # Then replace the row by its residual, `e = x - mean - z @ loadings`.
         residual_cross = cross - matmul(factor_products, self.loadings)
         squares = raw_squares - self.offset * (raw_cross[:, -1] + first)
         squares -= (self.loadings * (cross + residual_cross)).sum(1)
-        doubt, pulled, own_squares = self.posterior_terms(weight)
+        summed_covariance, covariance_loadings, residual_variances = self.posterior_terms(weight)
         return FactorStatistics(
-            weight,
-            factors,
-            factor_products + doubt,
-            first - einsum("ki,kid->kd", factors, self.loadings),
-            residual_cross - pulled,
-            jnp.maximum(squares, rounding_of(raw_squares)) + own_squares,
+            weight=weight,
+            factors=factors,
+            factor_products=factor_products + summed_covariance,
+            residuals=first - einsum("ki,kid->kd", factors, self.loadings),
+            cross=residual_cross - covariance_loadings,
+            squares=jnp.maximum(squares, rounding_of(raw_squares)) + residual_variances,
         )

@@ -1,4 +1,10 @@
-"""The `ppca` and `factor_analyzer` families: their starts, and their solvers for complete rows."""
+"""The `ppca` and `factor_analyzer` families: their starts, and their solvers for complete rows.
+
+Both fit a `FactorAnalyzer` (`model.py`). In a mixture, or with missing values, they use ordinary EM
+from `block_start`. A lone model of complete rows needs only their mean and covariance, so
+`fitting/pipeline.py` asks `own_solver` for a faster way. That works on a *root* of the covariance:
+any matrix for which it is `root.T @ root`. A *stacked* model has a first axis of components.
+"""
 
 import dataclasses
 from functools import partial
@@ -28,9 +34,10 @@ from jaxprob.runtime.errors import one_of, whole_number
 from jaxprob.runtime.programs import program
 from jaxprob.runtime.types import Flag
 
-# The most rows or columns, whichever are fewer, that are factorised whole.
+# The families' own solvers factorise the whole covariance, or the rows if those are fewer than the
+# columns. Above this size they leave the fit to ordinary EM.
 _LARGEST_SUMMARY = 1024
-# A start adds this share of the pooled variances to each group's noise.
+# The start of a mixture adds this share of all the rows' variances to those of each group.
 _START_SHRINKAGE = 0.02
 
 
@@ -39,27 +46,33 @@ class _Summary(NamedTuple):
 
     mean: Array  # (1, d)
     root: Array  # (about min(n, d), d)
-    weight: Array
+    weight: Array  # (): the total weight of the rows
 
     @classmethod
     def of(cls, whitening: Whitening) -> "_Summary":
+        """Summarise rows by their whitening, whose inverse is a root of their covariance."""
         return cls(whitening.mean[None], whitening.backward.T, whitening.weight)
 
     @classmethod
     def of_few_rows(cls, rows: Rows) -> "_Summary":
-        """With no more rows than columns, the centred rows are the smaller root."""
+        """Summarise no more rows than columns. The centred rows are then the smaller root."""
         block = rows.head()
         x, weights = block.values, block.weights
         mean = group_means(x, weights[None])
         return cls(mean, (x - mean) * jnp.sqrt(weights / weights.sum())[:, None], weights.sum())
 
     def expect(self, model: FactorAnalyzer) -> tuple[Array, FactorStatistics]:
-        """The log-likelihood and the sufficient statistics, for a stacked model with this mean."""
+        """Return the total log-likelihood, and the statistics for a weight of 1.
+
+        `model` is a stack of one, whose mean must be that of the data. The rows of the root,
+        scaled, have the same second moments as the centred data, so the E-step runs on them in its
+        place.
+        """
         e_step = dataclasses.replace(model, mean=jnp.zeros_like(model.mean)).block_e_step()
         size = len(self.root)
         scores, hidden = e_step.infer(Block(self.root * size**0.5))
         statistics = e_step.statistics(hidden, jnp.full_like(scores, 1 / size))
-        # Each row of the root stands for itself and its mirror image.
+        # Each row of the root stands for itself and its mirror image, so the first moments are 0.
         statistics = statistics._replace(
             factors=0 * statistics.factors, residuals=0 * statistics.residuals
         )
@@ -68,11 +81,13 @@ class _Summary(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
+    """The options and the start that `ppca` and `factor_analyzer` share."""
+
     rank: int
     tied: bool = False
     prior: float = 0.0
 
-    _isotropic: ClassVar[bool]
+    _isotropic: ClassVar[bool]  # whether all columns have the same noise
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rank", whole_number("rank", self.rank, 1))
@@ -83,6 +98,7 @@ class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
         return Support.of_table(MEASUREMENTS)
 
     def _require_width(self, d: int) -> None:
+        """Raise unless there are fewer factors than the `d` columns."""
         if self.rank >= d:
             raise ValueError(
                 f"rank = {self.rank} must be less than the {d} column(s) of x: with as many "
@@ -92,20 +108,28 @@ class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
     def _model(
         self, mean: Array, loadings: Array, noise: Array, weights: Array
     ) -> tuple[FactorAnalyzer, Diagnostics]:
+        """Build a stacked model with this family's options, and share and floor its noise.
+
+        `weights` `(k,)` are the components' shares of the rows.
+        """
         model = FactorAnalyzer(mean, loadings, noise, self._isotropic, self.tied)
         return model.with_constrained_noise(weights)
 
     def block_start(self, key: Array, sample: Sample) -> FactorAnalyzer:
+        """Start each component from the mean and the leading directions of its group of rows."""
         x, weights = sample.values, ratio(sample.weights, sample.weights.sum())
         self._require_width(x.shape[1])
         mean, all_rows = group_means(x, weights), weights.sum(0)
         pooled = column_variances(x, all_rows)
 
         def of_group(group: tuple[Array, Array]) -> tuple[Array, Array]:
+            """Return one group's loadings and noise, from its mean `(d,)` and weights `(rows,)`."""
             shares = ratio(group[1], group[1].sum())
             deviations, observed = split_missing(x - group[0][None])
             seen = (shares[:, None] * observed).sum(0, keepdims=True)
             root = deviations * jnp.sqrt(ratio(shares[:, None] * observed, seen))
+            # This keeps the covariance from being singular. The sum of the squared shares is one
+            # over the group's effective number of rows, so a small group gets more.
             spare = pooled * (_START_SHRINKAGE * (len(weights) > 1) + (shares**2).sum())
             root, spare = lax.stop_gradient((root, spare))
             return start_from_root(key, sample.restart, root, spare, self.rank, self._isotropic)
@@ -134,6 +158,7 @@ class ppca(_FactorFamily, HasSolver):
     _isotropic = True
 
     def own_solver(self, key: Array, rows: Rows) -> Solver | None:
+        """Return the closed form, or `None` under a prior or if the data is too large for it."""
         self._require_width(rows.width)
         is_tall = rows.shards is not None or len(rows) > rows.width
         if self.has_prior_rows or (rows.width if is_tall else len(rows)) > _LARGEST_SUMMARY:
@@ -142,6 +167,12 @@ class ppca(_FactorFamily, HasSolver):
 
     @program
     def _principal_axes(self, data: Whitening | Rows) -> tuple[Any, ...]:
+        """Return the best model, its log-likelihood, its objective and its diagnostics.
+
+        The noise is the mean of the covariance's eigenvalues after the first `rank`. The loadings
+        are the leading eigenvectors, times `sqrt(eigenvalue - noise)`. `data` is the rows
+        themselves if they are few, and otherwise their whitening.
+        """
         summary = _Summary.of_few_rows(data) if isinstance(data, Rows) else _Summary.of(data)
         rank, d = self.rank, summary.root.shape[1]
         _, roots, axes = svd(jnp.pad(summary.root, ((0, max(rank - len(summary.root), 0)), (0, 0))))
@@ -175,7 +206,10 @@ class factor_analyzer(_FactorFamily, HasSolver):
     _isotropic = False
 
     def own_solver(self, key: Array, rows: Rows) -> Solver | None:
-        """EM on a root of the covariance, so that the rows are not read again."""
+        """Return EM on a root of the covariance, so that the rows are not read again.
+
+        Return `None` under a prior, with too many columns, or with no more rows than columns.
+        """
         self._require_width(rows.width)
         if self.has_prior_rows or rows.width > min(len(rows) - 1, _LARGEST_SUMMARY):
             return None
@@ -185,20 +219,32 @@ class factor_analyzer(_FactorFamily, HasSolver):
 
     @program
     def _start_from_covariance(
-        self, key: Array, found: Whitening, restart: Array
+        self, key: Array, whitening: Whitening, restart: Array
     ) -> FactorAnalyzer:
-        mean, root, weight = _Summary.of(found)
-        spare = (root**2).sum(0) * found.squared_weight
+        """Return the start with the number `restart`, from the whitening of all the rows."""
+        mean, root, weight = _Summary.of(whitening)
+        spare = (root**2).sum(0) * whitening.squared_weight
         loadings, noise = start_from_root(key, restart, root, spare, self.rank, False)
         return unstack(self._model(mean, loadings[None], noise[None], weight[None])[0])
 
 
 def _step(whitening: Whitening, model: FactorAnalyzer, _: Flag) -> Step:
+    """Take one step of EM on the rows that `whitening` summarises.
+
+    It is always at full precision, so it ignores the flag that asks for that.
+    """
     total, statistics = _Summary.of(whitening).expect(stack(model))
     following, diagnostics = stack(model).block_m_step(statistics)
-    # On many columns the likelihood's rounding exceeds the tolerance, and can hide a gain. EM
-    # gains at least what its bound does, and that follows from the moves without cancelling.
+    # On many columns the likelihood's rounding exceeds the tolerance, and can hide a gain. But EM
+    # gains at least as much as its lower bound does. That gain follows from the moves of the noise
+    # and the loadings, with nothing to cancel, so the stopping rule is told of it.
     moves = relative_deviance(following.noise[0], model.noise)
     moves += (statistics.cross[0] ** 2).sum(0) / model.noise
-    step = Step(total, total, whitening.weight, unstack(following), diagnostics)
+    step = Step(
+        objective=total,
+        log_likelihood=total,
+        weight=whitening.weight,
+        following=unstack(following),
+        diagnostics=diagnostics,
+    )
     return step._replace(least_gain=whitening.weight * moves.sum() / 2)

@@ -1,4 +1,9 @@
-"""The model that factor analysis and probabilistic PCA share."""
+"""The model that factor analysis and probabilistic PCA share.
+
+`families.py` starts it, and `e_step.py` has its statistics, in terms of the factors `z` and the
+residual `e`. The E-step, the M-step and the methods that serve them take a *stacked* model, whose
+arrays have a first axis of `k` components, as `protocol/model.py` describes.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -33,8 +38,10 @@ from jaxprob.runtime.programs import program
 
 
 class _Loadings(Domain):
+    """The domain of loadings: any real numbers, of which a rotation makes some redundant."""
+
     def free_count(self, values: Array) -> int:
-        """Turning the factors changes nothing."""
+        """Count the entries, less the `rank (rank - 1) / 2` angles that only turn the factors."""
         k, rank, d = values.shape
         rank = min(rank, d)
         return k * (d * rank - rank * (rank - 1) // 2)
@@ -70,15 +77,18 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
         """`(d,)`: the share of each column's variance that is noise."""
         return self.noise / (self.noise + (self.loadings**2).sum(-2))
 
-    def _holding(self, mean: Array, loadings: Array, noise: Array) -> "FactorAnalyzer":
+    def with_arrays(self, mean: Array, loadings: Array, noise: Array) -> "FactorAnalyzer":
+        """Return a plain `FactorAnalyzer` with these arrays, and this one's options and prior."""
         options = self.isotropic, self.tied, self.prior, self.prior_rows
         return FactorAnalyzer(mean, loadings, noise, *options)
 
     def units(self) -> dict[str, Array]:
+        """Measure the mean and the loadings in each column's standard deviation."""
         deviations = jnp.sqrt(self.noise + (self.loadings**2).sum(0))
         return {"mean": deviations, "loadings": deviations[None]}
 
     def declared_fields(self) -> list[Declared]:
+        """Give the noise a domain that follows the options. An `anchor` is no parameter."""
         fields = [field for field in super().declared_fields() if field.name != "anchor"]
         return refined(fields, noise=_Noise(self))
 
@@ -93,12 +103,23 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
         return kind(self.mean, self.loadings, self.noise, form, hard)
 
     def block_m_step(self, statistics: FactorStatistics) -> tuple["FactorAnalyzer", Diagnostics]:
+        """Regress the rows on their expected factors, and constrain the noise that is left.
+
+            loadings = inverse(L) @ Cov(z, x), where L @ L.T = Cov(z)
+            mean = E[x]
+            noise = Var(x) - sum(loadings**2, over the factors)
+
+        The moments are averages under the responsibilities. `regress` finds these from the
+        residuals, which cancels less. The noise is then drawn toward any prior, shared as the
+        options ask, and floored. A component that saw no rows keeps its mean and loadings.
+        """
+
         def per_component(values: Array, like: Array) -> Array:
             return jnp.expand_dims(values, range(1, like.ndim))
 
         means = jax.tree.map(lambda a: ratio(a, per_component(statistics.weight, a)), statistics)
         mean, loadings, noise = regress(means, self.mean, self.loadings)
-        # After a long move, what is left of the squares may be only rounding.
+        # If the parameters move far, the regression cancels, and may leave only rounding.
         noise = jnp.maximum(noise, rounding_of(means.squares))
         is_empty, weights = has_vanished(statistics.weight), statistics.weight
         if prior := prior_of(self):
@@ -109,14 +130,16 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
         kept = jax.tree.map(
             lambda old, new: jnp.where(per_component(is_empty, old), old, new),
             self,
-            self._holding(mean, loadings, noise),
+            self.with_arrays(mean, loadings, noise),
         )
         following, diagnostics = kept.with_constrained_noise(weights)
         k, rank, d = self.loadings.shape
         # Ledermann's bound: past it there are more parameters than covariances.
-        is_unknown = (d - rank) ** 2 < d + rank and not (self.isotropic or (self.tied and k > 1))
+        is_unidentified = (d - rank) ** 2 < d + rank and not (
+            self.isotropic or (self.tied and k > 1)
+        )
         return following, diagnostics + Diagnostics(
-            flags=int(Status.OVERPARAMETERIZED) * is_unknown
+            flags=int(Status.OVERPARAMETERIZED) * is_unidentified
         )
 
     @property
@@ -124,12 +147,24 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
         return self.noise
 
     def with_constrained_noise(self, weights: Array) -> tuple["FactorAnalyzer", Diagnostics]:
-        """With the noise shared as the options ask, and on or above its floor."""
+        """Return the stack with its noise shared as the options ask, and on or above its floor.
+
+        `weights` `(k,)` are the components' shares of the rows, up to a factor. The diagnostics
+        count the variances on the floor.
+        """
         noise, floor = self._noise_and_floor(weights)
         lifted = jnp.broadcast_to(jnp.maximum(noise, floor), self.noise.shape)
-        return self._holding(self.mean, self.loadings, lifted), Diagnostics((noise <= floor).sum())
+        return self.with_arrays(self.mean, self.loadings, lifted), Diagnostics(
+            (noise <= floor).sum()
+        )
 
     def _noise_and_floor(self, weights: Array) -> tuple[Array, Array]:
+        """Return the noise, pooled as the options ask, and its floor. Both broadcast to `(k, d)`.
+
+        A tied noise is averaged over the components by their `weights` `(k,)`, and an isotropic one
+        over the columns. The floor is a small share of the column's whole variance, or the least
+        variance that floating point resolves in that column, whichever is more.
+        """
         eps, noise = jnp.finfo(self.noise.dtype).eps, self.noise
         shares = ratio(weights, weights.sum(), 1 / len(weights))[None]
         variances = jnp.maximum(noise, 0) + (self.loadings**2).sum(1)
@@ -148,7 +183,11 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
     def recentred_statistics(
         self, statistics: FactorStatistics, previous: "FactorAnalyzer"
     ) -> FactorStatistics:
-        """The M-step leaves the factors standard, and the residual centred and apart from them."""
+        """Return the statistics of rows that this model fits exactly, with the same weight.
+
+        The M-step leaves the factors standard, and the residual centred and uncorrelated with them.
+        The residual's squares are the noise, with the pull of any prior undone.
+        """
         weight = statistics.weight[:, None]
         squares = weight * self.noise
         if prior := prior_of(self):
@@ -160,12 +199,16 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
         )
 
     def aligned_with(self, reference: "FactorAnalyzer", sample: Sample | None) -> "FactorAnalyzer":
-        """Turn the factors as near as they go to those of `reference`, whatever the units."""
+        """Turn the factors as near as they go to those of `reference`, whatever the units.
+
+        This is the Procrustes rotation of the loadings, with each column standardised.
+        """
         variances = reference.noise + (reference.loadings**2).sum(0)
         turn = nearest_orthogonal(matmul(reference.loadings / variances[None], self.loadings.T))
-        return self._holding(self.mean, matmul(turn, self.loadings), self.noise)
+        return self.with_arrays(self.mean, matmul(turn, self.loadings), self.noise)
 
     def anchored_to(self, reference: "FactorAnalyzer") -> "AnchoredFactors":
+        """Attach `reference`, so that `rotate` gives the factors its order and signs."""
         anchor = FactorAnalyzer(reference.mean, reference.loadings, reference.noise)
         return AnchoredFactors(**held(self) | {"anchor": anchor})  # type: ignore[arg-type]
 
@@ -179,6 +222,11 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
         return jax.tree.map(lambda a: a[..., np.array(columns)] if np.ndim(a) else a, self)
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "FactorAnalyzer":
+        """Return the factor model of the columns `rest`, given the `values` of `columns`.
+
+        The values give the factors a normal posterior. Its mean moves the model's mean, and the
+        root of its covariance multiplies the loadings, so that the factors are standard again.
+        """
         known, others = as_stack(self.marginal(columns)), self.marginal(rest)
         values, observed = split_missing(jnp.asarray(values, float)[None])
         # A missing value becomes a column with no loadings, which then tells nothing.
@@ -186,9 +234,10 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
         e_step = FactorEStep(known.mean, loadings, known.noise, COMPLETE, SOFT)
         factors = e_step.infer(Block(values))[1].factors[0, :, 0]
         mean = others.mean + matmul(factors, others.loadings)
-        return others._holding(mean, matmul(e_step.root[0], others.loadings), others.noise)
+        return others.with_arrays(mean, matmul(e_step.root[0], others.loadings), others.noise)
 
     def factors_of(self, block: Array, missing: bool) -> Array:
+        """Return the posterior means of the factors, `(k, rows, rank)`."""
         return self.block_e_step(Form(missing)).infer(Block(block))[1].factors.mT
 
     def factor_map(self) -> tuple[Array, Array]:
@@ -198,6 +247,10 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
         return Tails.normal((row - self.mean) / jnp.sqrt(diagonal(self.covariance_matrix())))
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        """Yield the mean, the standardised loadings, the communalities and the noise.
+
+        If the summary has an oblique rotation, its loadings take the place of the model's own.
+        """
         columns = at.columns(self)
         yield at.table("mean", self.mean, columns)
         variances = self.noise + (self.loadings**2).sum(-2)
@@ -214,13 +267,14 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
 
 
 class _Noise(Variances):
-    """Equal in all components if it is tied, and in all columns if it is isotropic."""
+    """The domain of the noise: equal in all components if tied, and in all columns if isotropic."""
 
     def __init__(self, model: FactorAnalyzer) -> None:
         super().__init__((model.noise.ndim - 1) * model.tied)
         self.model = model
 
     def _distinct(self, values: Array) -> Array:
+        """Return only the first column of an isotropic noise, since the others repeat it."""
         return values[..., :1] if self.model.isotropic else values
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
@@ -228,7 +282,11 @@ class _Noise(Variances):
         return jnp.broadcast_to(moved, values.shape)
 
     def add(self, values: Array, change: Array) -> Array:
-        # A Heywood case stops just above the floor, since its likelihood is bounded.
+        """Add `change`, but lower no variance below twice its floor.
+
+        A column whose noise tends to zero, a Heywood case, has a bounded likelihood. So
+        acceleration stops it just above the floor, on which it would count as collapsed.
+        """
         shares = jnp.full(len(values), 1 / len(values), values.dtype)
         return add_to_positive(values, change, 2 * self.model._noise_and_floor(shares)[1])
 
@@ -243,4 +301,4 @@ class AnchoredFactors(FactorAnalyzer, Adjusted):
     anchor: Any = constant("real", default=None)  # the original model
 
     def plain_form(self) -> FactorAnalyzer:
-        return self._holding(self.mean, self.loadings, self.noise)
+        return self.with_arrays(self.mean, self.loadings, self.noise)

@@ -1,4 +1,15 @@
-"""Rotations to factors that may correlate."""
+"""The verb `oblique`, which rotates a factor model to factors that may correlate.
+
+It works on standardised `loadings` `(rank, d)`, after varimax (`rotation.py`). The new factors are
+`axes @ z`, for the independent ones `z` and a matrix `axes` `(rank, rank)` whose rows have length
+1. Then
+
+    factor_correlations = axes @ axes.T
+    structure = axes @ loadings
+    pattern = inverse(axes).T @ loadings
+
+`summaries/summary.py` and `plot/matrices.py` show the result.
+"""
 
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
@@ -23,7 +34,10 @@ from jaxprob.protocol.verb import verb
 from jaxprob.runtime.errors import one_of
 from jaxprob.runtime.programs import program
 
-_MOST_STEPS, _PROMAX_POWER = 20_000, 4
+# Oblimin stops after this many steps, if it has not converged by then.
+_MOST_STEPS = 20_000
+# Promax aims at the varimax loadings raised to this power, as R's `promax` does by default.
+_PROMAX_POWER = 4
 
 
 @pytree
@@ -88,7 +102,13 @@ def oblique(model: Model, method: Literal["oblimin", "promax"] = "oblimin") -> O
 
 @program
 def _oblique(loadings: Array, noise: Array, method: str) -> tuple[Array, Array, Array, Array]:
+    """Return the pattern, the factor correlations, the structure and the axes.
+
+    `loadings` `(..., rank, d)` and `noise` `(..., d)` are the model's own, with any leading axes.
+    """
+
     def of_one(loadings: Array, noise: Array) -> tuple[Array, ...]:
+        """Rotate one component. The strongest factor comes first, and patterns sum above 0."""
         loadings = loadings * jax.lax.rsqrt(noise + (loadings**2).sum(0))[None]
         axes = (_oblimin if method == "oblimin" else _promax)(loadings)
         pattern, structure = matmul(_dual(axes), loadings), matmul(axes, loadings)
@@ -99,12 +119,12 @@ def _oblique(loadings: Array, noise: Array, method: str) -> tuple[Array, Array, 
         )
         return pattern, matmul(axes, axes.T), structure, axes
 
-    each = jnp.vectorize(of_one, signature="(r,d),(d)->(r,d),(r,r),(r,d),(r,r)")
-    return each(loadings, noise)
+    of_all = jnp.vectorize(of_one, signature="(r,d),(d)->(r,d),(r,r),(r,d),(r,r)")
+    return of_all(loadings, noise)
 
 
 def _dual(rows: Array) -> Array:
-    """`inverse(rows @ rows.T) @ rows`."""
+    """Return `inverse(rows @ rows.T) @ rows`, the transpose of the pseudo-inverse of `rows`."""
     factor = gram_precision_cholesky(rows[None])[0]
     return matmul(factor.T, matmul(factor, rows))
 
@@ -114,20 +134,32 @@ def _of_length_one(rows: Array) -> Array:
 
 
 def _promax(varimax: Array) -> Array:
+    """Return the axes whose pattern is nearest to a power of the `varimax` loadings, up to scale.
+
+    The power shrinks small loadings toward zero. Least squares gives the matrix that maps the
+    loadings to that target, and the axes are its dual.
+    """
     target = varimax * abs(varimax) ** (_PROMAX_POWER - 1)
     return _of_length_one(_dual(_of_length_one(matmul(target, _dual(varimax).T))))
 
 
 class _Point(NamedTuple):
-    axes: Array  # a row of length 1 for each factor
-    criterion: Array
-    gradient: Array  # along those spheres
+    """One iterate of oblimin."""
+
+    axes: Array  # (rank, rank): a row of length 1 for each factor
+    criterion: Array  # (): the quartimin criterion there
+    gradient: Array  # (rank, rank): its gradient, less what would change the rows' lengths
 
 
 def _oblimin(loadings: Array) -> Array:
-    """Jennrich's gradient projection. Gradients judge a step where rounding hides its gain."""
+    """Return the axes that minimise the quartimin criterion, by Jennrich's gradient projection.
+
+    The criterion sums `pattern[i]**2 * pattern[j]**2 / 4` over the columns and all `i != j`. It is
+    small when each column loads on one factor. `size` is its scale, which sets the tolerances.
+    """
 
     def at(axes: Array) -> _Point:
+        """Evaluate the criterion and its projected gradient at `axes`."""
         dual = _dual(axes)
         pattern = matmul(dual, loadings)
         others = (pattern**2).sum(0, keepdims=True) - pattern**2
@@ -136,6 +168,11 @@ def _oblimin(loadings: Array) -> Array:
         return _Point(axes, (pattern**2 * others).sum() / 4, gradient)
 
     def step(state: tuple[Array, _Point, Array]) -> tuple[Array, _Point, Array]:
+        """Try one step down the gradient, and raise the rate if it is kept or halve it if not.
+
+        Rounding can hide a step's gain. So it is kept if the criterion rose by no more than
+        rounding, and the gradient has not turned back.
+        """
         count, now, rate = state
         trial = at(_of_length_one(now.axes - rate * now.gradient))
         is_kept = trial.criterion <= now.criterion + rounding_of(size)
@@ -143,6 +180,7 @@ def _oblimin(loadings: Array) -> Array:
         return count + 1, choose(is_kept, trial, now), rate * jnp.where(is_kept, 1.25, 0.5)
 
     def goes_on(state: tuple[Array, _Point, Array]) -> Array:
+        """Continue until the gradient is only rounding, or the rate or the steps run out."""
         is_steep = abs(state[1].gradient).max() > rounding_of(size) / 8
         return (state[0] < _MOST_STEPS) & is_steep & (state[2] * size > 1e-4)
 

@@ -1,4 +1,10 @@
-"""Settling the rotation that a factor model leaves free."""
+"""The verb `rotate`, which settles the rotation that a factor model leaves free.
+
+For any orthogonal matrix `turn` `(rank, rank)`, the loadings `turn @ loadings` give the same
+distribution. Each method here chooses one, for a single component's loadings `(rank, d)` and noise
+`(d,)`. `oblique.py` and `summaries/summary.py` call `rotate`, and `sklearn/decomposition.py` calls
+`orthogonal` and `orthomax`.
+"""
 
 from typing import Any, Literal
 
@@ -24,6 +30,7 @@ from jaxprob.protocol.verb import verb
 from jaxprob.runtime.errors import one_of
 from jaxprob.runtime.programs import program
 
+# `orthomax` stops after this many steps, if it has not converged by then.
 _MOST_STEPS = 1000
 
 
@@ -45,10 +52,10 @@ def rotate(model: Any, method: Literal["orthogonal", "triangular", "varimax"] = 
     """
     one_of("method", method, ("orthogonal", "triangular", "varimax"))
     titles, model = titles_of(model), checked_model(model)
-    found = list(filter(_is_factor_model, jax.tree.leaves(model, _is_factor_model)))
-    if not found:
+    factor_models = list(filter(_is_factor_model, jax.tree.leaves(model, _is_factor_model)))
+    if not factor_models:
         raise TypeError(f"rotate needs factor loadings, and this {type(model).__name__} has none")
-    for rotated in found:
+    for rotated in factor_models:
         rank, d = rotated.loadings.shape[-2:]
         if rank > d:
             raise ValueError(f"{rank} factors of {d} column(s) have no unique rotation")
@@ -61,10 +68,16 @@ def _is_factor_model(node: Any) -> bool:
 
 @program
 def _rotate(model: Any, method: str) -> Any:
+    """Rotate every component of every factor model within `model`."""
     turn = {"orthogonal": orthogonal, "triangular": _triangular, "varimax": _varimax}[method]
     turn = jnp.vectorize(turn, signature="(r,d),(d)->(r,d)")
 
     def turned(node: Any) -> Any:
+        """Rotate `node` if it is a factor model, and otherwise return it as it is.
+
+        A refit that is anchored to an original then takes the order and signs of that one's rotated
+        factors. The triangular form fixes those by itself.
+        """
         if not _is_factor_model(node):
             return node
         loadings = turn(node.loadings, node.noise)
@@ -73,13 +86,16 @@ def _rotate(model: Any, method: str) -> Any:
             loadings = match(
                 loadings, turn(node.anchor.loadings, node.anchor.noise), node.anchor.noise
             )
-        return node._holding(node.mean, loadings, node.noise)
+        return node.with_arrays(node.mean, loadings, node.noise)
 
     return jax.tree.map(turned, model, is_leaf=_is_factor_model)
 
 
 def _matched(loadings: Array, reference: Array, noise: Array) -> Array:
-    """With the factors in the order and signs that bring them nearest to `reference`."""
+    """Return `loadings` with the factors in the order and signs that are nearest to `reference`.
+
+    `noise` is the reference's. It serves to standardise the columns, so their units do not matter.
+    """
     deviations = jnp.sqrt(noise + (reference**2).sum(0))[None]
     overlaps = matmul(reference / deviations, (loadings / deviations).T)
     order = cheapest_pairing(-abs(jax.lax.stop_gradient(overlaps)))
@@ -88,18 +104,27 @@ def _matched(loadings: Array, reference: Array, noise: Array) -> Array:
 
 @program
 def orthogonal(loadings: Array, _: Array | None = None) -> Array:
-    """Turned to be orthogonal, longest first, each with its largest entry positive."""
+    """Rotate the loadings to be orthogonal, longest first, each with its largest entry positive.
+
+    The second argument is the noise that the other methods take, and is not used.
+    """
     turned = matmul(_principal_axes(loadings), loadings)
     return turned * leading_signs(turned)
 
 
 @jax.custom_jvp
 def _principal_axes(loadings: Array) -> Array:
+    """Return the rotation `(rank, rank)` that makes the loadings orthogonal, longest first."""
     return svd(loadings)[0].T
 
 
 @_principal_axes.defjvp
 def _principal_axes_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Differentiate the axes as the eigenvectors of `loadings @ loadings.T`.
+
+    Each pair turns by the change of its overlap, over the gap between its eigenvalues. A pair with
+    no gap does not turn.
+    """
     axes = _principal_axes(*primals)
     turned, change = matmul(axes, primals[0]), matmul(axes, tangents[0])
     overlaps, lengths = matmul(change, turned.T), (turned**2).sum(1)
@@ -109,11 +134,13 @@ def _principal_axes_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[
 
 @jax.custom_jvp
 def _triangular_axes(square: Array) -> Array:
+    """Return the rotation that makes `square` upper-triangular: the `Q.T` of its QR factors."""
     return gram_schmidt(square.T)[1]
 
 
 @_triangular_axes.defjvp
 def _triangular_axes_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Differentiate the rotation, which must turn so as to keep the lower triangle at zero."""
     axes = _triangular_axes(*primals)
     inverse = gram_precision_cholesky(primals[0].T[None])[0].T
     lower = jnp.tril(matmul(matmul(axes, tangents[0]), inverse), -1)
@@ -121,11 +148,17 @@ def _triangular_axes_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple
 
 
 def _triangular(loadings: Array, _: Array) -> Array:
+    """Rotate the loadings so that those of the first `rank` columns are upper-triangular."""
     rank = len(loadings)
     return jnp.triu(matmul(_triangular_axes(loadings[:, :rank]), loadings))
 
 
 def _varimax(loadings: Array, noise: Array) -> Array:
+    """Return the varimax loadings, with Kaiser's normalisation.
+
+    That is, the rotation is found with each column's loadings scaled to length 1. The factors are
+    then ordered by strength, and signed to have positive sums, on the scale of correlations.
+    """
     common = (loadings**2).sum(0, keepdims=True)
     scale = jnp.sqrt(common + noise[None])
     # Starting from the principal axes, the result does not depend on how the loadings came.
@@ -137,12 +170,17 @@ def _varimax(loadings: Array, noise: Array) -> Array:
 
 @program
 def orthomax(loadings: Array, evenness: Array | float) -> Array:
-    """The rotation `(rank, rank)` of varimax, at an `evenness` of 1, or of quartimax, at 0."""
+    """Return the rotation `(rank, rank)` of varimax, at an `evenness` of 1, or of quartimax, at 0.
+
+    For the rotated loadings `L`, it maximises the sum over the factors of
+    `sum(L**4) - evenness * sum(L**2)**2 / d`.
+    """
     identity = jnp.eye(len(loadings), dtype=loadings.dtype)
     # Fourth powers must not overflow.
     loadings = ratio(loadings, abs(loadings).max())
 
     def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        """Move to the rotation that is nearest to the gradient, and note how far that was."""
         count, turn, _ = state
         now = matmul(turn, loadings)
         gradient = matmul(now**3 - evenness * now * (now**2).mean(1, keepdims=True), loadings.T)
@@ -153,7 +191,7 @@ def orthomax(loadings: Array, evenness: Array | float) -> Array:
     def goes_on(state: tuple[Array, Array, Array]) -> Array:
         return (state[0] < _MOST_STEPS) & (state[2] > 16 * jnp.finfo(loadings.dtype).eps)
 
-    # A little off the axes, which can be a stationary point.
+    # Start a little away from the identity, which can be a stationary point.
     skew = jnp.tri(len(identity), dtype=identity.dtype) / 16
     start = jnp.int32(0), nearest_orthogonal(identity + skew - skew.T), jnp.ones((), skew.dtype)
     return loops.while_loop(goes_on, step, start)[1]

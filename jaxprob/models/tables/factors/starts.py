@@ -1,4 +1,8 @@
-"""Starting loadings and noise, from the leading directions of one group's rows."""
+"""Starting loadings and noise for `families.py`, from the leading directions of one group's rows.
+
+The group's covariance is given by a *root* `(m, d)`, as `root.T @ root`. That may be its centred
+and weighted rows, so a wide table needs no `(d, d)` matrix.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -15,23 +19,34 @@ from jaxprob.numerics.algebra.linalg import (
 from jaxprob.numerics.execution import loops
 from jaxprob.numerics.functions.logspace import ratio
 
-# Up to this width, the noise starts from what the other columns leave unexplained.
+# Up to this many columns, the noise starts from what the other columns leave unexplained, which
+# takes a `(d, d)` factorisation. On more, it starts at half of each variance.
 _WIDEST_REGRESSION = 256
-_POWER_STEPS, _SPARE_DIRECTIONS = 6, 8
-# EM cannot move a loading away from zero.
+# The steps of subspace iteration that find the leading directions.
+_POWER_STEPS = 6
+# The iteration follows this many more directions than are wanted, which speeds its convergence.
+_SPARE_DIRECTIONS = 8
+# A factor starts with at least this variance, in units of the noise, since EM cannot move a loading
+# away from zero.
 _LEAST_STRENGTH = 0.01
 
 
 def start_from_root(
     key: Array, restart: Array, root: Array, spare: Array, rank: int, isotropic: bool
 ) -> tuple[Array, Array]:
-    """Loadings `(rank, d)` and noise `(d,)` for the covariance `root.T @ root + diag(spare)`.
+    """Return loadings `(rank, d)` and noise `(d,)` that fit `root.T @ root + diag(spare)`.
 
-    The first restart does not depend on the columns' units. Later ones scatter the noise.
+    It guesses the share of each column's variance that is noise, and takes the best loadings for
+    that guess. In units of the noise, those are the leading eigenvectors of the covariance, times
+    `sqrt(eigenvalue - 1)`. If the noise is `isotropic`, it is the mean of the other eigenvalues.
+
+    Otherwise the first `restart` does not depend on the columns' units, and later ones scatter the
+    noise at random.
     """
     d = root.shape[1]
     count = min(rank + _SPARE_DIRECTIONS, d)
     draws = jax.random.uniform(jax.random.fold_in(key, restart), (count + 1, d), root.dtype)
+    # Work on standardised columns. An isotropic model must scale them all alike.
     variances = (root**2).sum(0) + spare
     if isotropic:
         variances = jnp.full(d, variances.mean())
@@ -40,25 +55,32 @@ def start_from_root(
         root * jnp.sqrt(precisions)[None],
         jnp.where(precisions > 0, spare * precisions, 1),
     )
-    shares = jnp.full(d, 0.5, root.dtype)
+    noise_shares = jnp.full(d, 0.5, root.dtype)
     if not isotropic and d <= _WIDEST_REGRESSION:
+        # One over the diagonal of the inverse is what regression on the other columns leaves.
         ridge = spare + 8 * d * jnp.finfo(root.dtype).eps
         factor = precision_cholesky((matmul(root.T, root) + diagonal_matrix(ridge))[None])[0]
-        shares = (1 - rank / (2 * d)) / (factor**2).sum(0)
+        noise_shares = (1 - rank / (2 * d)) / (factor**2).sum(0)
     if not isotropic:
-        shares = jnp.where(restart == 0, shares, jnp.sqrt(shares) * (0.01 + draws[-1] ** 2))
+        noise_shares = jnp.where(
+            restart == 0, noise_shares, jnp.sqrt(noise_shares) * (0.01 + draws[-1] ** 2)
+        )
 
-    strengths, axes = _leading(root * lax.rsqrt(shares)[None], draws[:-1] - 0.5, rank)
+    strengths, axes = _leading(root * lax.rsqrt(noise_shares)[None], draws[:-1] - 0.5, rank)
     if isotropic:
+        # The shares were 0.5, so `0.5 * strengths` are eigenvalues of the standardised covariance.
         unexplained = jnp.maximum(1 - 0.5 * strengths.sum() / d, spare.mean()) * d / (d - rank)
-        shares, strengths = jnp.full(d, unexplained), ratio(0.5 * strengths, unexplained)
+        noise_shares, strengths = jnp.full(d, unexplained), ratio(0.5 * strengths, unexplained)
     loadings = jnp.sqrt(jnp.maximum(strengths - 1, _LEAST_STRENGTH))[:, None] * axes
-    loadings *= jnp.sqrt(shares)[None]
-    return loadings * leading_signs(loadings) * jnp.sqrt(variances)[None], shares * variances
+    loadings *= jnp.sqrt(noise_shares)[None]
+    return loadings * leading_signs(loadings) * jnp.sqrt(variances)[None], noise_shares * variances
 
 
 def _leading(root: Array, guess: Array, rank: int) -> tuple[Array, Array]:
-    """The top eigenvalues and eigenvectors of `root.T @ root`, by subspace iteration."""
+    """Return the top `rank` eigenvalues of `root.T @ root`, and their eigenvectors `(rank, d)`.
+
+    They are found by subspace iteration, from the directions in the rows of `guess`.
+    """
 
     def sharpen(_: Array, basis: Array) -> Array:
         return gram_schmidt(matmul(matmul(basis, root.T), root))[1]

@@ -1,10 +1,15 @@
-"""Gaussian conditioning on a different set of missing values in every row.
+"""Gaussian conditioning on a different set of missing values in every row, for `missing.py`.
 
-With precision `P`, and deviations `v` that are zero in the missing columns `m`, those have
-conditional mean `-inverse(P[m, m]) (P v)[m]` and covariance `inverse(P[m, m])`. Only that small
-block is inverted. Rows are sorted by their number of missing values and cut into tiles, and each
-tile is solved at the least of a few widths that holds its missing values, so one program serves
-every pattern.
+Take a precision matrix `P`, and deviations `v` that are zero in the missing columns `m`. The
+missing values then have the conditional mean `-inverse(P[m, m]) (P v)[m]` and the conditional
+covariance `inverse(P[m, m])`. So only that small submatrix is inverted.
+
+Compiled code needs fixed shapes, and `m` differs by row. So the rows are sorted by their number of
+missing values, and cut into *tiles* of equally many rows. Each tile is solved at the least of a few
+fixed *widths* that holds the missing values of all its rows, and one program serves every pattern.
+
+In shapes, `k` counts the components, `d` the columns and `tile` the rows of a tile. `places` counts
+the sorted rows, with the padding that fills the last tile.
 """
 
 from collections.abc import Callable
@@ -22,14 +27,19 @@ from jaxprob.numerics.execution.blocks import block_size
 from jaxprob.numerics.execution.branching import max_over_batch
 from jaxprob.numerics.execution.platform import is_on_cpu
 
-# Enough tiles to a block that the few rows with many missing values do not set the cost of all.
+# A block is cut into about this many tiles or more, so that the few rows with many missing values
+# do not set the cost of all.
 _TILES = 8
-# The most values of a tile at full width. An accelerator waits for the host at each choice of a
-# width, so its tiles are as few as its memory allows.
-_CPU_TILE, _ACCELERATOR_TILE = 2**24, 2**28
-# Each is compiled, and its cost grows as the cube.
+# The most values, `tile * k * d * d`, that a tile may need on a CPU when it is solved at full
+# width.
+_CPU_TILE = 2**24
+# The same bound on an accelerator. That waits for the host at each choice of a width, so its tiles
+# are as large as its memory allows.
+_ACCELERATOR_TILE = 2**28
+# The widths at which a tile can be solved, besides `d`. Each is a branch to compile, so they are
+# few. A solve costs the cube of its width, so the common small ones lie close together.
 _WIDTHS = (0, 2, 4, 6, 8, 11, 16, *(2**power for power in range(5, 12)))
-# A block with no more rows times cubed columns is one tile, which is solved at its full width.
+# If `rows * d**3` is at most this, the block is one unsorted tile, which is solved at full width.
 # Sorting it would take longer to compile than it saves.
 _LITTLE_WORK = 2**17
 
@@ -37,12 +47,13 @@ _LITTLE_WORK = 2**17
 class Tiling(NamedTuple):
     """The rows of a block in order of their number of missing values, padded to whole tiles."""
 
-    order: Array | None  # (places,): the row at each, or past the last row; `None` if unsorted
-    place: Array | None  # (rows,): the inverse of `order`
-    is_missing: Array  # (tiles, d, tile)
+    # (places,): the row at each place. Padding has numbers past the last row. `None` if unsorted.
+    order: Array | None
+    place: Array | None  # (rows,): the place of each row, or `None` if unsorted
+    is_missing: Array  # (tiles, d, tile): the flags of the sorted rows
 
     def sort(self, array: Array) -> Array:
-        """Rearrange the last axis, of rows; the padding is zero."""
+        """Rearrange `(..., rows)` as `(..., places)`, with zeros for the padding."""
         if self.order is None:
             return array
         return jnp.take(array, self.order, axis=-1, mode="fill", fill_value=0)
@@ -52,7 +63,7 @@ class Tiling(NamedTuple):
         return array if self.place is None else jnp.take(array, self.place, axis=-1, mode="clip")
 
     def split(self, array: Array) -> Array:
-        """Sorted `(..., places)` as `(tiles, ..., tile)`."""
+        """Cut a sorted array `(..., places)` into `(tiles, ..., tile)`."""
         return jnp.moveaxis(array.reshape(*array.shape[:-1], len(self.is_missing), -1), -2, 0)
 
     def join(self, array: Array) -> Array:
@@ -61,10 +72,14 @@ class Tiling(NamedTuple):
 
 
 def tile_rows(is_missing: Array, k: int) -> Tiling:
-    """Plan the work on the missing values `(rows, d)` for `k` components."""
+    """Sort a block's rows by their flags `is_missing` `(rows, d)`, and cut them into tiles.
+
+    A tile has a `_TILES`-th of the rows, or fewer if its solves for `k` components would take too
+    much memory. A small block is left unsorted, as one tile.
+    """
     rows, d = is_missing.shape
     if rows * d**3 <= _LITTLE_WORK:
-        return Tiling(None, None, is_missing.T[None])
+        return Tiling(order=None, place=None, is_missing=is_missing.T[None])
     if is_on_cpu():
         most = min(block_size(k * d * d // 16 + 1) // (2 * _TILES), _CPU_TILE // (k * d * d))
     else:
@@ -73,23 +88,28 @@ def tile_rows(is_missing: Array, k: int) -> Tiling:
     padded = jnp.pad(is_missing, ((0, -rows % tile), (0, 0)))
     order = jnp.argsort(padded.sum(1, dtype=jnp.int32)).astype(jnp.int32)
     place = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=jnp.int32))
-    return Tiling(order, place[:rows], padded[order].reshape(-1, tile, d).mT)
+    return Tiling(order=order, place=place[:rows], is_missing=padded[order].reshape(-1, tile, d).mT)
 
 
 def conditional_means(precision: Array, tiling: Tiling, pull: Array) -> tuple[Array, Array]:
-    """The missing values' conditional means `(k, d, places)`, and `log det P[m, m]` `(k, places)`.
+    """Return the missing values' conditional means, and `log det P[m, m]` `(k, places)`.
 
-    `pull` is `P v`, in sorted order. Observed entries get zero.
+    `precision` is `P` `(k, d, d)`, and `pull` is `P v` `(k, d, places)`. The means have the shape
+    of `pull`, and are zero in the observed entries.
     """
     k = len(precision)
 
     def solve(width: int, is_missing: Array, pull: Array) -> tuple[Array, Array]:
+        """Return both results for one tile, from its flags `(d, tile)` and its `pull`."""
         if width == 0:
             return jnp.zeros_like(pull), jnp.zeros_like(pull[:, 0])
-        columns, blocks = _gather_blocks(precision, is_missing, width)
+        columns, submatrices = _gather_submatrices(precision, is_missing, width)
         vectors = jnp.take_along_axis(pull, columns[None], axis=1, mode="fill", fill_value=0)
-        solution, _, log_det = solve_many(blocks, jnp.moveaxis(vectors, 0, -1).reshape(width, -1))
+        solution, _, log_det = solve_many(
+            submatrices, jnp.moveaxis(vectors, 0, -1).reshape(width, -1)
+        )
         solution = jnp.moveaxis(solution.reshape(width, -1, k), -1, 0)
+        # A row's n-th missing column takes the n-th entry of its solution.
         slot = jnp.maximum(jnp.cumsum(is_missing, 0) - 1, 0)
         means = jnp.take_along_axis(solution, slot[None], axis=1, mode="clip")
         return jnp.where(is_missing[None], -means, 0), log_det.reshape(-1, k).T
@@ -102,14 +122,21 @@ def conditional_means(precision: Array, tiling: Tiling, pull: Array) -> tuple[Ar
 
 
 def conditional_covariance_sum(precision: Array, tiling: Tiling, weights: Array) -> Array:
-    """The missing values' conditional covariances, summed under sorted `weights` `(k, places)`."""
+    """Return `(k, d, d)`: the sum of the rows' conditional covariances, under `weights`.
+
+    The `weights` `(k, places)` are in sorted order. Each row adds `inverse(P[m, m])` to the entries
+    `[m, m]` of the sum.
+    """
     k, d, _ = precision.shape
 
     def add(width: int, is_missing: Array, weights: Array, total: Array) -> Array:
+        """Add one tile's terms to `total` `(d, d, k)`. Those of unused slots are dropped."""
         if width == 0:
             return total
-        columns, blocks = _gather_blocks(precision, is_missing, width)
-        inverse = solve_many(blocks, jnp.zeros_like(blocks[0]))[1].reshape(width, width, -1, k)
+        columns, submatrices = _gather_submatrices(precision, is_missing, width)
+        inverse = solve_many(submatrices, jnp.zeros_like(submatrices[0]))[1].reshape(
+            width, width, -1, k
+        )
         terms, is_used = inverse * weights.T[None, None], columns < d
         cells = jnp.where(
             is_used[:, None] & is_used[None], columns[:, None] * d + columns[None], d * d
@@ -129,7 +156,11 @@ def conditional_covariance_sum(precision: Array, tiling: Tiling, weights: Array)
 def _at_least_width(
     function: Callable[..., Any], tiling: Tiling, is_missing: Array, *args: Array
 ) -> Any:
-    """Call `function(width, is_missing, *args)`, at the least static width that serves all rows."""
+    """Call `function(width, is_missing, *args)` at the least width that holds a tile's gaps.
+
+    `is_missing` `(d, tile)` has the tile's flags. The width is a Python integer, so each is a
+    branch of a switch. An unsorted block compiles only the full width `d`.
+    """
     d = len(is_missing)
     if tiling.order is None:
         return function(d, is_missing, *args)
@@ -139,18 +170,20 @@ def _at_least_width(
     return loops.switch(max_over_batch(tier), branches, is_missing, *args)
 
 
-def _gather_blocks(precision: Array, is_missing: Array, width: int) -> tuple[Array, Array]:
-    """Each row's missing columns `(width, tile)`, and `P[m, m]` as `(width, width, tile * k)`.
+def _gather_submatrices(precision: Array, is_missing: Array, width: int) -> tuple[Array, Array]:
+    """Return each row's missing columns `(width, tile)`, and `P[m, m]` `(width, width, tile * k)`.
 
-    Spare slots have column `d`, and hold the identity.
+    A row with fewer than `width` missing values has unused slots. Their column is `d`, and their
+    share of the submatrix is the identity, which changes neither a solution nor a determinant.
     """
     d = len(is_missing)
     slots = jnp.arange(width)[:, None, None]
+    # The index of the n-th missing column, from 0, is the number of running counts up to n.
     columns = (jnp.cumsum(is_missing, 0)[None] <= slots).sum(1)
-    # Looking the identity up is faster than choosing it afterwards.
+    # `P` is extended by an identity, since looking that up is faster than choosing it afterwards.
     is_spare = jnp.diag(jnp.arange(d + width) >= d)[..., None]
     table = jnp.pad(jnp.moveaxis(precision, 0, -1), ((0, width), (0, width), (0, 0))) + is_spare
     places = jnp.where(columns < d, columns, d + slots[:, 0])
     cells = places[:, None] * (d + width) + places[None]
-    blocks = table.reshape(-1, len(precision)).at[cells].get(mode="promise_in_bounds")
-    return columns, blocks.reshape(width, width, -1)
+    submatrices = table.reshape(-1, len(precision)).at[cells].get(mode="promise_in_bounds")
+    return columns, submatrices.reshape(width, width, -1)

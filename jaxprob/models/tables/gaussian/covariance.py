@@ -1,6 +1,11 @@
-"""Full, diagonal and spherical covariances, as the Gaussian and Student's t share them.
+"""Full, diagonal and spherical covariances: their M-step, their start and their conditionals.
 
-Stacked over `k` components, a covariance is `(k, d, d)`, `(k, d)` or `(k,)`.
+The Gaussian (`model.py`) and Student's t (`student_t.py`) share this code, and the models in
+`models/sequences/linear_gaussian/` use it for their noise. Arrays are *stacked*, with a first axis
+of `k` components. So a mean is `(k, d)`, and a covariance is `(k, d, d)`, `(k, d)` or `(k,)`.
+
+The *floor* is the least variance that floating point can resolve in a column
+(`numerics/constraints/floors.py`). A *tied* covariance is one that all components share.
 """
 
 from collections.abc import Callable
@@ -34,10 +39,11 @@ from jaxprob.protocol.e_step import SOFT, Form, Hard
 from jaxprob.protocol.results.fit import Diagnostics
 
 STRUCTURES = ("spherical", "diag", "full")
+"""The kinds of covariance. The index of each is the number of axes that one such covariance has."""
 
-# With fewer components, the direct form is about as fast.
+# The guarded form needs this many components. With fewer, the direct form is about as fast.
 _FEWEST_GUARDED = 4
-# With fewer columns, the general expanded forms are as fast as those for a shared covariance.
+# The forms of `shared.py` need this many columns. With fewer, the general ones are as fast.
 _FEWEST_SHARED_COLUMNS = 12
 # A start borrows this share of an average component's weight from the pooled variances, which
 # keeps it positive definite with no further guard.
@@ -47,8 +53,8 @@ _START_SHRINKAGE = 0.02
 class Ellipsoids(NamedTuple):
     """Stacked means and covariances."""
 
-    mean: Array
-    covariance: Array
+    mean: Array  # (k, d)
+    covariance: Array  # (k, d, d) if full, (k, d) if diagonal, and (k,) if spherical
 
     @property
     def is_full(self) -> bool:
@@ -56,26 +62,28 @@ class Ellipsoids(NamedTuple):
 
     @property
     def variances(self) -> Array:
-        """`(k, d)`."""
+        """The variance of each column, `(k, d)`, whatever the kind of covariance."""
         if self.is_full:
             return diagonal(self.covariance)
         return jnp.broadcast_to(self.covariance.reshape(len(self.mean), -1), self.mean.shape)
 
     @property
     def matrices(self) -> Array:
-        """`(k, d, d)`."""
+        """The covariances as matrices `(k, d, d)`, whatever their kind."""
         return self.covariance if self.is_full else diagonal_matrix(self.variances)
 
     @property
     def constant_columns(self) -> Array:
-        """`(d,)`: which columns the M-step has put on the floor in every component."""
+        """Flags `(d,)` of the columns that the M-step has put on the floor in every component."""
         mean, variances = lax.stop_gradient((self.mean, self.variances))
         return (abs(variances / variance_floor(mean**2) - 1) < 1e-3).all(0)
 
     def quadratic(self, form: Form, hard: Hard = SOFT, tied: bool = False) -> QuadraticForm:
         """Return the quadratic form that serves an E-step of that `form` best.
 
-        With `hard.missing`, a missing value is set to its mode and then treated as observed.
+        `form` says whether blocks may hold NaN, and whether an expanded or a guarded form is
+        allowed (see `quadratic.py`). Those are used only where they are faster than the direct
+        form. With `hard.missing`, a missing value is set to its mode and then treated as observed.
         """
         (k, d), (missing, expanded, guarded, *_) = self.mean.shape, form
         if self.is_full and missing:
@@ -91,6 +99,7 @@ class Ellipsoids(NamedTuple):
             direct = partial(DiagonalForm, self.mean, self.variances, missing, hard.missing)
             expand = partial(ExpandedDiagonalForm, variances=self.variances, missing=missing)
             pays = k > 1 and not (missing and hard.missing)
+        # In a search the stack holds several runs, and a covariance is tied only within each.
         groups = max(form.lanes, 1)
         if expanded and not missing and k > groups and d >= _FEWEST_SHARED_COLUMNS:
             if self.covariance.ndim == 1:
@@ -103,6 +112,7 @@ class Ellipsoids(NamedTuple):
         return expand(self.mean) if pays and expanded else direct()
 
     def marginal(self, columns: tuple[int, ...]) -> "Ellipsoids":
+        """Return the means and covariances of those `columns` alone."""
         covariance = self.covariance
         for axis in range(1, covariance.ndim):
             covariance = jnp.take(covariance, np.array(columns), axis)
@@ -111,7 +121,14 @@ class Ellipsoids(NamedTuple):
     def condition(
         self, given: tuple[int, ...], values: Array, rest: tuple[int, ...]
     ) -> "Ellipsoids":
-        """The Gaussian conditional of `rest`, given `values` `(1, given)`, which may hold NaN."""
+        """Return the Gaussians of the columns `rest`, when the columns `given` have these `values`.
+
+        `values` is `(1, len(given))`, and may hold NaN. With `C` for the covariance, and `g` and
+        `r` for the two sets of columns:
+
+            mean = mean[r] + C[r, g] inverse(C[g, g]) (values - mean[g])
+            covariance = C[r, r] - C[r, g] inverse(C[g, g]) C[g, r]
+        """
         others = self.marginal(rest)
         if not self.is_full:
             return others
@@ -129,12 +146,22 @@ class Ellipsoids(NamedTuple):
     def m_step(
         self, moments: Moments, tied: bool, structure: Structure | None = None
     ) -> tuple["Ellipsoids", Diagnostics]:
-        """The M-step, under the floors."""
+        """Return the next means and covariances, from `moments` about the present means.
+
+            mean = mean + first / weight
+            covariance = (second - outer(first, first) / weight) / share
+
+        If `tied`, the scatter and `share` are each summed over the components first. With a
+        `structure`, the result is then fitted to that. Variances stay on or above the floor, and
+        correlation matrices stay clear of singular. The diagnostics count where either bound acted.
+        """
         mean, covariance, floored, floor = self._estimate(moments, tied)
         if structure is not None:
             weights = moments.share.max(1)
             if not self.is_full:
-                # A missing value counts at its current variance, as EM has it.
+                # A structure takes one weight for all of a component's columns. So each column is
+                # made up to that weight with its missing values, whose expected squared deviation
+                # is the current variance.
                 seen = ratio(moments.share, weights[:, None])
                 covariance = seen * covariance + (1 - seen) * self.covariance
             covariance, floored = structure.nearest(covariance, weights, self.covariance, floor)
@@ -146,21 +173,29 @@ class Ellipsoids(NamedTuple):
         )
 
     def _estimate(self, moments: Moments, tied: bool) -> tuple[Array, ...]:
-        """Means, covariances (one, if `tied`), how many the floor holds up, and that floor."""
+        """Apply the formulas of `m_step`, and keep each variance on or above the floor.
+
+        Return the means, the covariances, the number of variances on the floor, and the floor
+        `(1, d)` or `(1, 1)`. If `tied`, the covariances have a first axis of length 1. Whatever saw
+        no rows keeps its present value.
+        """
         share, weight, first, second = moments
         shift = ratio(first, weight)
         mean = self.mean + shift
-        # After a long move, what is left of the second moment may be only rounding.
+        # If the mean moves far, the subtraction below cancels, and may leave only rounding.
         rounding = rounding_of(first * shift)
         scatter = jnp.maximum(
             (diagonal(second) if self.is_full else second) - first * shift, rounding
         )
+        # The floor follows the size of a column's values, over all the components.
         mean_square = ratio((scatter + weight * mean**2).sum(0), weight.sum(0))[None]
-        # In a column of zeros, missing values bring in the floor itself, which is no scale.
+        # In a column of zeros, missing values add their variance, which is the floor, to the mean
+        # square. That says nothing of the column's scale, and must not lower the floor.
         is_zero = self.constant_columns & (mean == 0).all(0) & (mean_square[0] <= self.variances[0])
         mean_square = jnp.where(is_zero[None], 0, mean_square)
 
         def average(sums: Array, share: Array, previous: Array) -> Array:
+            """Divide `sums` by `share`, pooled if tied. Where nothing was seen, keep `previous`."""
             if tied:
                 sums, share, previous = sums.sum(0)[None], share.sum(0)[None], previous[:1]
             return ratio(sums, share, previous)
@@ -184,14 +219,19 @@ class Ellipsoids(NamedTuple):
 
 
 class Groups(NamedTuple):
+    """The moments of the `k` groups of rows that components start from."""
+
     mean: Array  # (k, d)
-    observed: Array  # (k, d): the weight of the entries
-    scatter: Array  # (k, d, d) or (k, d)
-    variances: Array  # (d,), pooled
+    observed: Array  # (k, d): the weight of each column's observed entries
+    scatter: Array  # (k, d, d) or (k, d): weighted products of deviations, which are 0 if missing
+    variances: Array  # (d,): those within the groups, pooled
 
 
 def within_groups(x: Array, weights: Array, is_full: bool) -> Groups:
-    """The moments of `x` in each group, under `weights` `(k, rows)`."""
+    """Return the moments of `x` `(rows, d)` in each group, under `weights` `(k, rows)`.
+
+    The scatter is a matrix if `is_full`, and otherwise only its diagonal.
+    """
     mean, observed = group_means(x, weights), matmul(weights, split_missing(x)[1])
 
     def scatter_of(group: tuple[Array, Array]) -> Array:
@@ -204,11 +244,15 @@ def within_groups(x: Array, weights: Array, is_full: bool) -> Groups:
     total = column_variances(x, weights.sum(0))
     # Groups that are each constant in a column would start on the floor, and never leave it.
     pooled = jnp.where(within > jnp.finfo(x.dtype).eps ** 2 * total, within, total)
-    return Groups(mean, observed, scatter, pooled)
+    return Groups(mean=mean, observed=observed, scatter=scatter, variances=pooled)
 
 
 def start(x: Array, weights: Array, structure: str, tied: bool) -> Ellipsoids:
-    """Each group's mean and covariance under `weights` `(k, rows)`, kept away from singular."""
+    """Return each group's mean and covariance under `weights` `(k, rows)`, kept away from singular.
+
+    `structure` is one of `STRUCTURES`. Each group gets a little extra weight, which is spread with
+    the pooled variances. Its missing values count at those variances too.
+    """
     (k, _), d, is_full = weights.shape, x.shape[1], structure == "full"
     weights = ratio(weights, weights.sum())
     mean, observed, scatter, pooled = within_groups(x, weights, is_full)
@@ -219,6 +263,9 @@ def start(x: Array, weights: Array, structure: str, tied: bool) -> Ellipsoids:
     borrowed = (share - observed) * pooled[None]
     second = scatter + (diagonal_matrix(borrowed) if is_full else borrowed)
     share = share if is_full else jnp.broadcast_to(share, mean.shape)
+    # The M-step does the tying and the floors. This covariance only tells it the kind, by its
+    # shape.
     shell = Ellipsoids(mean, jnp.ones((k, *(d,) * STRUCTURES.index(structure)), x.dtype))
-    covariance = shell._estimate(Moments(share, share, jnp.zeros_like(mean), second), tied)[1]
+    moments = Moments(share=share, weight=share, first=jnp.zeros_like(mean), second=second)
+    covariance = shell._estimate(moments, tied)[1]
     return Ellipsoids(mean, jnp.broadcast_to(covariance, shell.covariance.shape))

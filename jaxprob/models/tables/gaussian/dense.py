@@ -1,4 +1,9 @@
-"""Forms that subtract each component's mean first, so that nothing cancels."""
+"""The direct quadratic forms, which subtract each component's mean first, so that nothing cancels.
+
+`quadratic.py` defines their methods, and `covariance.py` chooses when to use them. They are the
+reference that the faster forms must agree with. `fitting/solvers/nearest.py` also measures
+distances for k-means with `DiagonalForm`. There are `k` components and `d` columns.
+"""
 
 from typing import Any
 
@@ -18,14 +23,18 @@ from jaxprob.numerics.execution import loops
 from jaxprob.numerics.execution.batching import map_components
 from jaxprob.numerics.execution.platform import is_on_cpu
 
-# Up to this width, a matrix for each row costs less than a product for each component.
+# Up to this many columns, drawing with a gathered matrix for each row costs less than a matrix
+# product for each component. Blocks this narrow are also transposed once before they are measured.
 _NARROW = 8
-# And up to this, the triangular product is faster written out, as one fused kernel.
+# Up to this many columns, the triangular product is faster written out, as one fused kernel.
 _WRITTEN_OUT = 4
 
 
 class FullForm(QuadraticForm):
-    """Full covariances, on complete rows."""
+    """Full covariances `(k, d, d)`, on complete rows.
+
+    `factor` is the lower-triangular matrix that whitens each covariance.
+    """
 
     def __init__(self, mean: Array, covariance: Array) -> None:
         self.mean, self.covariance = mean, covariance
@@ -33,6 +42,10 @@ class FullForm(QuadraticForm):
         self.row_cost = 3 * mean.size
 
     def measure(self, block: Array) -> Distances:
+        """Return the distances `|factor @ (x - mean)|**2`.
+
+        The deviations `x - mean` `(k, d, rows)` are kept as `hidden`, for `moments`.
+        """
         d = block.shape[1]
         # A narrow block is transposed once, or each kernel that reads it would stride across rows.
         columns = lax.optimization_barrier(block.T) if d <= _NARROW else block.T
@@ -49,11 +62,20 @@ class FullForm(QuadraticForm):
         return Distances(squared, log_det, block.shape[1], deviations)
 
     def moments(self, hidden: Array, weights: Array, responsibilities: Array) -> Moments:
+        """Sum the deviations `hidden` `(k, d, rows)`, and their outer products, under `weights`."""
         weighted = hidden * weights[:, None]
-        totals = responsibilities.sum(1, keepdims=True), weights.sum(1, keepdims=True)
-        return Moments(*totals, weighted.sum(2), einsum("kir,kjr->kij", weighted, hidden))
+        return Moments(
+            share=responsibilities.sum(1, keepdims=True),
+            weight=weights.sum(1, keepdims=True),
+            first=weighted.sum(2),
+            second=einsum("kir,kjr->kij", weighted, hidden),
+        )
 
     def noise(self, key: Array, component: Array) -> Array:
+        """Multiply standard normal rows by the Cholesky root of each row's component.
+
+        Wide rows loop over the components, so that no array holds a `(d, d)` matrix for each row.
+        """
         k, d = self.mean.shape
         roots = square_root(self.covariance, self.factor)
         normal = jax.random.normal(key, (len(component), d), self.mean.dtype)
@@ -67,7 +89,11 @@ class FullForm(QuadraticForm):
 
 
 class DiagonalForm(QuadraticForm):
-    """Diagonal covariances."""
+    """Diagonal covariances, given as `variances` `(k, d)`.
+
+    `missing` says that blocks may hold NaN. A missing value is then left out of every sum, which
+    integrates it out. If `hard` is set too, it counts as observed at the component's mean.
+    """
 
     def __init__(self, mean: Array, variances: Array, missing: bool, hard: bool) -> None:
         self.mean, self.variances = mean, variances
@@ -75,11 +101,17 @@ class DiagonalForm(QuadraticForm):
         self.row_cost = 4 * sum(mean.shape) + (0 if is_on_cpu() else 2 * mean.size)
 
     def _deviations(self, block: Array, mean: Array) -> Array:
-        return (jnp.where(jnp.isnan(block), mean[None], block) if self.missing else block) - mean[
-            None
-        ]
+        """Return `block - mean` `(rows, d)` for one component, with zeros for missing values."""
+        filled = jnp.where(jnp.isnan(block), mean[None], block) if self.missing else block
+        return filled - mean[None]
 
     def measure(self, block: Array) -> Distances:
+        """Return the distances `sum((x - mean)**2 / variances)`.
+
+        A CPU takes the components in turn, to stay in cache. So `hidden` is just the block, and
+        `moments` finds the deviations again.
+        """
+
         def distances(component: tuple[Array, Array]) -> Array:
             mean, scale = component
             return ((self._deviations(block, mean) * scale[None]) ** 2).sum(1)
@@ -92,6 +124,11 @@ class DiagonalForm(QuadraticForm):
         return Distances(squared, matmul(logs, observed.T), observed.sum(1)[None], block)
 
     def moments(self, hidden: Array, weights: Array, responsibilities: Array) -> Moments:
+        """Sum the deviations of the block `hidden`, and their squares, under `weights`.
+
+        Every field is `(k, d)`, since each column counts only the rows in which it is observed.
+        """
+
         def of_component(component: tuple[Array, Array]) -> tuple[Array, Array]:
             mean, row_weights = component
             deviations = self._deviations(hidden, mean)
@@ -110,6 +147,7 @@ class DiagonalForm(QuadraticForm):
         return scale * jax.random.normal(key, scale.shape, scale.dtype)
 
     def missing_means(self, hidden: Array, responsibilities: Array) -> Array:
+        """Average the components' means, since the other columns tell nothing."""
         return matmul(responsibilities.T, self.mean)
 
     def missing_noise(self, key: Array, hidden: Array, component: Array) -> Array:

@@ -1,7 +1,13 @@
-"""Forms expanded into features that all components share, so that each step is one product.
+"""Quadratic forms that multiply the square out, so that each step is one matrix product.
 
-The expansion is about one common centre, and cancels when a component lies many of its own
-standard deviations from there. `cancellation` says how much, before any row is touched.
+`quadratic.py` defines their methods, and `covariance.py` chooses when to use them. A distance is
+linear in a few *features* of the row, such as its entries and their squares. All `k` components
+share those features, and the moments are sums of them too.
+
+The features are taken about one common `center` `(d,)`, from which the means lie at `offset`
+`(k, d)`. A *raw* moment is one about that centre. The terms cancel when a component lies many of
+its own standard deviations from there. The attribute `cancellations` `(k,)` says by what factor
+that magnifies rounding, before any row is touched, and `cancellation` is the worst of them.
 """
 
 from typing import Any
@@ -26,27 +32,43 @@ from jaxprob.numerics.execution.blocks import long_sum
 from jaxprob.numerics.execution.platform import is_on_cpu
 from jaxprob.numerics.functions.logspace import ratio
 
-# Narrow rows are bound by elementwise work, which is fastest in blocks that fit a CPU's cache.
+# The least `row_cost` that a full form claims on a CPU, which keeps its blocks small. The time of
+# narrow rows goes on elementwise work, which is fastest in blocks that fit the cache.
 _LEAST_ROW_COST = 512
 # Up to this width, features are made a column at a time, since a row would not fill a vector.
 _NARROW = 16
 
 
 def cancellations_of(offset: Array, variances: Array, precisions: Array) -> Array:
-    """Return `(k,)`: the factor on rounding of components that lie `offset` from the centre."""
+    """Return `(k,)`: the factor by which an expansion magnifies each component's rounding.
+
+    It is the root mean square over the columns of `precisions * (offset**2 + variances)`, which is
+    the size of the terms that cancel. All three are `(k, d)`, and `precisions` is the diagonal of
+    the inverse covariance.
+    """
     magnification = precisions * (offset**2 + variances)
     return jnp.sqrt((magnification**2).mean(1))
 
 
 def _least_second(weight: Array, first: Array, raw_second: Array) -> Array:
-    """A second moment below this may be rounding alone, and must not send a variance to zero."""
+    """Return the least second moment about the mean that the raw sums can resolve.
+
+    The M-step subtracts `first**2 / weight` from it. A remainder below the rounding of `raw_second`
+    may be rounding alone, and must not send a variance to zero.
+    """
     return first * ratio(first, weight) + rounding_of(raw_second)
 
 
 class ExpandedFullForm(QuadraticForm):
-    """The features are the products of all pairs from `[x, 1]`."""
+    """Full covariances, on complete rows. The features are the products of pairs from `[x, 1]`.
+
+    With `z = [x - center, 1]`, a distance is `z @ quadratic @ z`. That matrix is symmetric, so only
+    the pairs `(left, right)` of its upper triangle are kept, and those off the diagonal count twice
+    in `coefficients` `(k, features)`.
+    """
 
     def __init__(self, mean: Array, covariance: Array) -> None:
+        """Find the coefficients, from the `affine` map that takes `z` to the whitened deviation."""
         k, d = mean.shape
         self.mean, self.center = mean, common_center(mean, diagonal(covariance))
         self.offset = mean - self.center[None]
@@ -63,6 +85,7 @@ class ExpandedFullForm(QuadraticForm):
         self.row_cost = max(len(self.left) + 4 * k, _LEAST_ROW_COST * is_on_cpu())
 
     def measure(self, block: Array) -> Distances:
+        """Return the distances `coefficients @ features`, and keep `features` for `moments`."""
         x = jnp.pad(block.T - self.center[:, None], ((0, 1), (0, 0)), constant_values=1)
         features = x[self.left] * x[self.right]
         return Distances(matmul(self.coefficients, features), self.log_det, len(x) - 1, features)
@@ -70,6 +93,7 @@ class ExpandedFullForm(QuadraticForm):
     def moments(
         self, hidden: Array, weights: Array, responsibilities: Array
     ) -> tuple[Array, Array]:
+        """Return the summed responsibilities `(k, 1)`, and the features' sums `(features, k)`."""
         share = responsibilities.sum(1, keepdims=True)
         if len(weights) == 1:
             # A product with a vector adds in one long run, which drifts.
@@ -77,11 +101,12 @@ class ExpandedFullForm(QuadraticForm):
         return share, einsum("fr,kr->fk", hidden, weights)
 
     def finish(self, statistics: tuple[Array, Array]) -> Moments:
+        """Unpack the features' sums into raw moments, and move those to each component's mean."""
         share, packed = statistics
         d = len(self.center)
         position = np.zeros((d + 1, d + 1), np.int32)
         position[self.left, self.right] = position[self.right, self.left] = range(len(self.left))
-        raw = packed.T[:, position]
+        raw = packed.T[:, position]  # (k, d + 1, d + 1): the weighted sum of outer(z, z)
         weight, raw_first, raw_second = raw[:, d, d:], raw[:, d, :d], raw[:, :d, :d]
         first = raw_first - weight * self.offset
         second = raw_second - outer(raw_first, self.offset) - outer(self.offset, first)
@@ -90,7 +115,11 @@ class ExpandedFullForm(QuadraticForm):
 
 
 class ExpandedDiagonalForm(QuadraticForm):
-    """The features are `x` and its square, and flags of what is observed if any is missing."""
+    """Diagonal covariances. The features are `x - center` and its square.
+
+    With `x` about the centre, a distance is `sum((x**2 - 2 x offset + offset**2) / variances)`. If
+    blocks may have `missing` values, flags of the observed entries select the terms that count.
+    """
 
     def __init__(self, mean: Array, variances: Array, missing: bool) -> None:
         k, d = mean.shape
@@ -104,6 +133,7 @@ class ExpandedDiagonalForm(QuadraticForm):
         self.row_cost, self.is_narrow = 3 * d + 2 * k, d <= _NARROW
 
     def measure(self, block: Array) -> Distances:
+        """Return the distances, and keep the features `(rows, 2 d)` and any flags `(rows, d)`."""
         x, observed = block - self.center[None], None
         if self.missing:
             x, observed = split_missing(x)
@@ -122,6 +152,10 @@ class ExpandedDiagonalForm(QuadraticForm):
         return Distances(squared, over_columns(self.logs), dims, (features, observed))
 
     def moments(self, hidden: Any, weights: Array, responsibilities: Array) -> tuple[Array, ...]:
+        """Return the sums of the responsibilities, of the weights and of the weighted features.
+
+        The first two are `(k, 1)`, or with missing values `(k, d)`. The last is `(k, 2 d)`.
+        """
         features, observed = hidden
 
         def over_rows(terms: Array) -> Array:
@@ -130,6 +164,7 @@ class ExpandedDiagonalForm(QuadraticForm):
         return over_rows(responsibilities), over_rows(weights), matmul(weights, features)
 
     def finish(self, statistics: tuple[Array, ...]) -> Moments:
+        """Move the raw moments from the common centre to each component's mean."""
         share, weight = (jnp.broadcast_to(total, self.mean.shape) for total in statistics[:2])
         raw_first, raw_second = jnp.split(statistics[2], 2, axis=1)
         first = raw_first - weight * self.offset

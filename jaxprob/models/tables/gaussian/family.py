@@ -1,4 +1,12 @@
-"""The `gaussian` family, and the form of it in which all structures share their programs."""
+"""The `gaussian` family, and the form of it in which all structures share their programs.
+
+The family makes a `Gaussian` (`model.py`) for each group of rows in a `Sample`. A *code* is one of
+mclust's names for what the components' covariances share, such as `"VEV"` (`structures.py`).
+
+Each code would compile programs of its own. So when `select` compares several, it asks
+`sharing_programs_with` for `_any_structure`. That family holds every covariance as a full matrix
+and takes the code as an input, so that one program serves all.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -25,8 +33,10 @@ from jaxprob.protocol.support import MEASUREMENTS, Support
 from jaxprob.runtime.errors import numeric_option, one_of
 from jaxprob.runtime.numeric_options import is_number
 
-# With fewer structures or more columns, each is quicker in its own programs.
-_FEWEST_SHARING, _WIDEST_SHARING = 3, 8
+# Programs are shared only among this many structures or more. Fewer are quicker in their own.
+_FEWEST_SHARING = 3
+# Programs are shared only up to this many columns. On more, each structure is quicker in its own.
+_WIDEST_SHARING = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +59,8 @@ class gaussian(ShrinkingFamily[Gaussian], SharesPrograms):
     covariance: str = "full"
     tied: bool = False
     prior: Any = False
-    # Otherwise a prior of one row would equal `True`.
+    # Whether `prior` is a number of rows. As `1 == True` in Python, a family with a prior of one
+    # row would otherwise equal one with the weak prior.
     _is_pooled: bool = dataclasses.field(default=False, init=False)
 
     def __post_init__(self) -> None:
@@ -69,6 +80,7 @@ class gaussian(ShrinkingFamily[Gaussian], SharesPrograms):
 
     @property
     def _code(self) -> str:
+        """The three-letter code that the options `covariance` and `tied` amount to."""
         codes = (code for code, options in PLAIN.items() if options == (self.covariance, self.tied))
         return next(codes, self.covariance)
 
@@ -76,6 +88,7 @@ class gaussian(ShrinkingFamily[Gaussian], SharesPrograms):
         return Support.of_table(MEASUREMENTS)
 
     def block_start(self, key: Array, sample: Sample) -> Gaussian:
+        """Start each component from its group's mean and covariance, and give it any prior."""
         kind, tied, structure = _options(self._code)
         mean, covariance = covariances.start(sample.values, sample.weights, kind, tied)
         pooled = partial(
@@ -86,23 +99,32 @@ class gaussian(ShrinkingFamily[Gaussian], SharesPrograms):
         return _in_structure(Gaussian(mean, covariance, tied, structure, **prior), sample)
 
     def sharing_programs_with(self, others: Sequence[Family], width: int) -> Family:
-        kin = {
+        """Return this family as an `_any_structure`, if enough of the `others` can share programs.
+
+        They must be Gaussians with the same `prior`. A prior of some number of rows is never
+        shared.
+        """
+        codes = {
             other._code for other in others if type(other) is gaussian and other.prior is self.prior
         }
-        if self._is_pooled or len(kin) < _FEWEST_SHARING or width > _WIDEST_SHARING:
+        if self._is_pooled or len(codes) < _FEWEST_SHARING or width > _WIDEST_SHARING:
             return self
         return _any_structure(np.array(Structure.of(self._code), working_dtype()), self.prior)
 
 
 def _options(code: str) -> tuple[str, bool, str | None]:
-    """The kind of covariance, and a `Gaussian`'s `tied` and `structure`."""
+    """Return the kind of covariance of `code`, and a `Gaussian`'s `tied` and `structure`."""
     return (
         (*PLAIN[code], None) if code in PLAIN else ("diag" if "I" in code else "full", False, code)
     )
 
 
 def _weak_prior(sample: Sample) -> Array:
-    """The variances of the data, for a component that takes one part in `k` of its volume."""
+    """Return the target `(k, d)` of `prior=True`: the data's variances, divided by `k**(2 / d)`.
+
+    That is the spread of a component that fills one `k`-th of the data's volume. Groups with no
+    rows do not count toward `k`, and get zeros, which mean no prior.
+    """
     x, overall = sample.values, sample.weights.sum(0)
     variances = column_variances(x, overall)
     is_used = sample.weights.any(1)[:, None]
@@ -110,10 +132,11 @@ def _weak_prior(sample: Sample) -> Array:
 
 
 def _in_structure(model: Gaussian, sample: Sample) -> Any:
+    """Fit the covariances of a stacked start to its structure, if it has one."""
     if (structure := model._structure) is None:
         return model
     covariance, floor = model.covariance, variance_floor(model.mean**2)
-    return model._holding(
+    return model.with_ellipsoids(
         model.mean, structure.nearest(covariance, sample.weights.sum(1), covariance, floor)[0]
     )
 
@@ -122,14 +145,19 @@ def _in_structure(model: Gaussian, sample: Sample) -> Any:
 class _AnyStructure(Gaussian, Adjusted):
     """Full covariances, whose structure is an input to programs."""
 
-    letters: Any = constant("real", 3, default=None)
+    letters: Any = constant("real", 3, default=None)  # the `Structure`, as three numbers
 
     @property
     def _structure(self) -> Structure:
+        """The structure that `letters` gives. Each component holds a copy of it."""
         return Structure(*self.letters.reshape(-1, 3)[0])
 
     def plain_form(self) -> Gaussian:
-        """Of concrete components."""
+        """Return the `Gaussian` components that the family of this code would have given.
+
+        The full matrices are cut down to the code's own kind of covariance. The arrays must be
+        concrete, and have a first axis of components.
+        """
         kind, tied, structure = _options("".join("IEV"[int(letter)] for letter in self._structure))
         variances = np.diagonal(self.covariance, axis1=-2, axis2=-1)
         covariance: Any = {"spherical": variances[..., 0], "diag": variances}.get(
@@ -144,8 +172,10 @@ class _AnyStructure(Gaussian, Adjusted):
 
 @dataclasses.dataclass(frozen=True)
 class _any_structure(Family[_AnyStructure], HasPriorOption):
-    letters: Any
-    prior: bool
+    """The family of `_AnyStructure` models, which stands in for a `gaussian` during `select`."""
+
+    letters: Any  # (3,): the `Structure`. As a numeric option, it is an input to programs.
+    prior: bool  # whether the components get the weak prior
 
     numeric_options = ("letters",)
     has_shrinkable_covariance = True
@@ -158,6 +188,7 @@ class _any_structure(Family[_AnyStructure], HasPriorOption):
         return Support.of_table(MEASUREMENTS)
 
     def block_start(self, key: Array, sample: Sample) -> _AnyStructure:
+        """Start from full covariances, and fit them to the structure."""
         plain = gaussian(prior=self.prior).block_start(key, sample)
         letters = jnp.broadcast_to(self.letters, (len(plain.mean), 3))
         model = _AnyStructure(plain.mean, plain.covariance, prior=plain.prior, letters=letters)

@@ -1,8 +1,14 @@
-"""An expanded form that stays accurate when components lie far from the common centre.
+"""An expanded quadratic form that stays accurate when components lie far from the common centre.
 
-The expansion cancels only for a row that is *close* to such a component, as seen from the centre.
-A row that is close to one alone is expanded again about that one's mean. A component is left to
-the direct form only in blocks where it shares close rows, or when it is nearly singular.
+`quadratic.py` defines its methods, and `covariance.py` chooses when to use it. The expansion of
+`expanded.py` gives a far component's distances a large absolute error. That matters only for a row
+that is *close* to the component, so that its distance is small beside the error. So each pair of a
+row and a component is measured in one of three ways:
+
+- by the *common* expansion, if the row is not close to the component;
+- by a *local* expansion about the component's mean, if the row is close to no other;
+- by the *direct* form of `dense.py`, for all the block's rows, if the component shares a close row
+  with another, or is nearly singular and has any close row.
 """
 
 import copy
@@ -22,32 +28,42 @@ from jaxprob.numerics.execution.branching import max_over_batch
 from jaxprob.protocol.e_step import NEGLIGIBLE_CANCELLATION
 
 Expanded = ExpandedFullForm | ExpandedDiagonalForm
-# For up to one component in so many, the direct form costs less than a second expansion.
+# If no more than one component in this many would need the local expansion, the direct form takes
+# them too, since that costs less.
 _FEW = 6
 
 
 class _Hidden(NamedTuple):
-    block: Array
+    """What `GuardedForm.measure` keeps of a block."""
+
+    block: Array  # (rows, d)
     common: Any  # the features about the common centre
-    local: Any  # and about the mean of each row's close component
-    is_local: Array  # (k, rows)
-    is_direct: Array  # (k,)
+    local: Any  # the features about the mean of each row's close component
+    is_local: Array  # (k, rows): which pairs the local expansion measured
+    is_direct: Array  # (k,): which components the direct form measured
 
 
 class GuardedForm(QuadraticForm):
-    """From one covariance's forms: `common` has the true means, and `local` has means of zero."""
+    """Three forms of the same covariances, each used where it is accurate.
+
+    `common` and `direct` have the true means. `local` has means of zero, since it is given rows
+    from which a mean has already been subtracted.
+    """
 
     def __init__(self, common: Expanded, local: Expanded, direct: FullForm | DiagonalForm) -> None:
         self.common, self.local, self.direct = common, local, direct
         self.mean, self.row_cost = common.mean, common.row_cost
 
     def measure(self, block: Array) -> Distances:
-        found, (k, d) = self.common.measure(block), self.mean.shape
+        """Measure all pairs by the common expansion, and then measure the close ones again."""
+        rough, (k, d) = self.common.measure(block), self.mean.shape
+        # A distance of at least `excess * d` dwarfs its error, and needs no second look.
         excess = self.common.cancellations[:, None] / NEGLIGIBLE_CANCELLATION
-        is_close = (excess > 1) & ~(found.squared >= excess * d)
+        is_close = (excess > 1) & ~(rough.squared >= excess * d)
         closeness = is_close.astype(block.dtype)
         # For each component, the most components that one of its close rows is close to.
         crowding = (closeness * closeness.sum(0, keepdims=True)).max(1)
+        # A nearly singular component cancels even when it is expanded about its own mean.
         is_singular = ~(self.local.cancellations <= NEGLIGIBLE_CANCELLATION)
         is_direct = (crowding > 0) & ((crowding > 1) | is_singular)
         is_direct |= (crowding > 0) & (_FEW * ((crowding > 0) & ~is_direct).sum() <= k)
@@ -55,6 +71,7 @@ class GuardedForm(QuadraticForm):
         has_local = ((crowding > 0) & ~is_direct).any()
 
         def expand_locally() -> tuple[Array, Any]:
+            """Measure each row about the mean of its close component. Return its features too."""
             numbers = jnp.arange(k, dtype=block.dtype)[:, None]
             nearest = jnp.where(is_local, numbers, 0).max(0).astype(jnp.int32)
             again = self.local.measure(block - self.mean[nearest])
@@ -62,34 +79,46 @@ class GuardedForm(QuadraticForm):
 
         squared, local = _if(has_local, expand_locally)
         direct = self._directly(is_direct, lambda form, _: form.measure(block).squared)
-        squared = jnp.where(is_direct[:, None], direct, jnp.where(is_local, squared, found.squared))
-        hidden = _Hidden(block, found.hidden, local, is_local, is_direct)
-        return found._replace(squared=squared, hidden=hidden)
+        squared = jnp.where(is_direct[:, None], direct, jnp.where(is_local, squared, rough.squared))
+        hidden = _Hidden(
+            block=block, common=rough.hidden, local=local, is_local=is_local, is_direct=is_direct
+        )
+        return rough._replace(squared=squared, hidden=hidden)
 
     def moments(self, hidden: _Hidden, weights: Array, responsibilities: Array) -> Any:
-        def by(form: Expanded, features: Any, is_own: Array) -> Any:
-            local = [jnp.where(is_own, each, 0) for each in (weights, responsibilities)]
+        """Return the sums of the common, the local and the direct form, for `finish` to add.
+
+        Each form sums only the pairs that it measured, and is skipped if it has none.
+        """
+
+        def expanded(form: Expanded, features: Any, is_measured: Array) -> Any:
+            local = [jnp.where(is_measured, each, 0) for each in (weights, responsibilities)]
             return _if(~(local[1].max() <= 0), lambda: form.moments(features, *local))
 
         def directly(form: QuadraticForm, index: Array) -> Moments:
-            is_own = hidden.is_direct[index]
+            is_measured = hidden.is_direct[index]
             local = (
-                jnp.where(is_own, each[index], 0)[None] for each in (weights, responsibilities)
+                jnp.where(is_measured, each[index], 0)[None] for each in (weights, responsibilities)
             )
             return form.moments(form.measure(hidden.block).hidden, *local)
 
         return (
-            by(self.common, hidden.common, ~hidden.is_local & ~hidden.is_direct[:, None]),
-            by(self.local, hidden.local, hidden.is_local),
+            expanded(self.common, hidden.common, ~hidden.is_local & ~hidden.is_direct[:, None]),
+            expanded(self.local, hidden.local, hidden.is_local),
             self._directly(hidden.is_direct, directly),
         )
 
     def finish(self, statistics: Any) -> Moments:
-        parts = self.common.finish(statistics[0]), self.local.finish(statistics[1]), statistics[2]
-        return jax.tree.map(lambda *terms: sum(terms), *parts)
+        """Move the sums of all three forms to the components' means, and add them."""
+        moments = self.common.finish(statistics[0]), self.local.finish(statistics[1]), statistics[2]
+        return jax.tree.map(lambda *terms: sum(terms), *moments)
 
     def _directly(self, is_wanted: Array, work: Callable[[QuadraticForm, Array], Any]) -> Any:
-        """Stack `work` on the direct form of each wanted component, and zeros for the rest."""
+        """Stack `work(form, index)` over the components, with zeros for those that are not wanted.
+
+        `form` is a copy of the direct form whose arrays are cut down to the one component `index`.
+        The components go in turn, so those that `is_wanted` `(k,)` leaves out cost nothing.
+        """
 
         def of_component(index: Array) -> Any:
             form = copy.copy(self.direct)
@@ -101,6 +130,9 @@ class GuardedForm(QuadraticForm):
 
 
 def _if(condition: Array, work: Callable[[], Any]) -> Any:
-    """`work()`, or zeros. Under `vmap` all do the work if any needs it, so mask the result."""
+    """Return `work()` if `condition` holds, and otherwise zeros of the same shapes.
+
+    Under `vmap` all elements do the work if any needs it, so the caller must mask the result.
+    """
     work = jax.jit(work)
     return loops.cond(max_over_batch(condition), work, lambda: zeros_like_result(work))

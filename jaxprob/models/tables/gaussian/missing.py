@@ -1,4 +1,12 @@
-"""Full covariances on rows with missing values, which are integrated out exactly."""
+"""The quadratic form for full covariances on rows with missing values, which it integrates out.
+
+`quadratic.py` defines its methods, and `covariance.py` chooses when to use it. Each missing value
+is replaced by its conditional mean under each component. The distance of the filled row is then
+exactly that of the observed entries under their marginal distribution.
+
+`conditioning.py` does the solves, on rows that a `Tiling` has sorted by their number of missing
+values. An axis called `places` holds the rows in that order, and some padding.
+"""
 
 from typing import NamedTuple
 
@@ -25,12 +33,20 @@ from jaxprob.numerics.algebra.linalg import (
 
 
 class _Filled(NamedTuple):
-    tiling: Tiling
-    deviations: Array  # (k, d, places), in standard deviations; conditional means if missing
+    """What `MissingForm.measure` keeps of a block."""
+
+    tiling: Tiling  # the order of the rows, and which values they lack
+    # (k, d, places): x - mean in standard deviations, with conditional means for missing values
+    deviations: Array
 
 
 class MissingForm(QuadraticForm):
-    """Works on correlations, so that the columns' units do not reach the small solves."""
+    """Full covariances `(k, d, d)`, on rows that may hold NaN.
+
+    It works on correlations, so that the columns' units do not reach the small solves. `scale`
+    holds the standard deviations, and `factor` and `precision` belong to the correlation matrix.
+    With `hard`, a missing value counts as observed at its conditional mean.
+    """
 
     def __init__(self, mean: Array, covariance: Array, hard: bool) -> None:
         self.mean, self.hard = mean, hard
@@ -41,11 +57,21 @@ class MissingForm(QuadraticForm):
         self.row_cost = 3 * mean.size
 
     def _fill(self, tiling: Tiling, deviations: Array) -> tuple[Array, Array]:
+        """Replace the missing entries of `deviations` `(k, d, places)` by their conditional means.
+
+        Also return `log det precision[m, m]` `(k, places)`, for each row's missing columns `m`.
+        """
         known = jnp.where(tiling.join(tiling.is_missing)[None], 0, deviations)
         means, log_det = conditional_means(self.precision, tiling, matmul(self.precision, known))
         return known + means, log_det
 
     def measure(self, block: Array) -> Distances:
+        """Return the filled rows' distances, and the observed columns' log-determinants.
+
+        For observed columns `o` and missing ones `m`, those follow from
+
+            log det covariance[o, o] = log det covariance + log det inverse(covariance)[m, m]
+        """
         is_missing = jnp.isnan(block)
         tiling = tile_rows(is_missing, len(self.mean))
         x = tiling.sort(jnp.where(is_missing, 0, block).T)
@@ -63,6 +89,10 @@ class MissingForm(QuadraticForm):
         return Distances(squared, jnp.where(dims > 0, log_det, 0), dims, hidden)
 
     def moments(self, hidden: _Filled, weights: Array, responsibilities: Array) -> Moments:
+        """Sum the filled deviations, and add the missing values' conditional covariances.
+
+        The sums are in standard deviations, until `finish` restores the units of the data.
+        """
         tiling, deviations = hidden
         weighted = deviations * tiling.sort(weights)[:, None]
         second = einsum("kir,kjr->kij", weighted, deviations)
@@ -80,6 +110,10 @@ class MissingForm(QuadraticForm):
         )
 
     def _average(self, tiling: Tiling, deviations: Array, responsibilities: Array) -> Array:
+        """Average `deviations` `(k, d, places)` over the components.
+
+        The result is `(rows, d)`, in the units of the data and the original order of the rows.
+        """
         weighted = deviations * self.scale[..., None] * tiling.sort(responsibilities)[:, None]
         return tiling.restore(weighted.sum(0)).T
 
@@ -87,7 +121,10 @@ class MissingForm(QuadraticForm):
         return matmul(responsibilities.T, self.mean) + self._average(*hidden, responsibilities)
 
     def missing_noise(self, key: Array, hidden: _Filled, component: Array) -> Array:
-        # What a whole draw leaves unexplained by its observed part has the conditional covariance.
+        """Draw whole rows, and subtract what their observed entries predict of the missing ones.
+
+        The remainder has the conditional covariance, which so needs no factorisation of its own.
+        """
         normal = jax.random.normal(key, (self.mean.shape[1], len(component)), self.mean.dtype)
         normal = hidden.tiling.sort(normal)
         draws = einsum("kij,jr->kir", square_root(self.correlation, self.factor), normal)

@@ -1,4 +1,9 @@
-"""The multivariate normal distribution."""
+"""The multivariate normal distribution, and the product of two of its densities.
+
+`family.py` starts these models. The arithmetic of their E-step is in the quadratic forms
+(`quadratic.py`), and that of their M-step in `covariance.py`. The methods named `block_...` take a
+*stacked* model, whose arrays have a first axis of `k` components, as `protocol/model.py` describes.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -64,9 +69,11 @@ class Gaussian(ShrinkingModel):
 
     @property
     def _structure(self) -> Structure | None:
+        """The parsed form of the code `structure`, if there is one."""
         return None if self.structure is None else Structure.of(self.structure)
 
-    def _holding(self, mean: Array, covariance: Array) -> Self:
+    def with_ellipsoids(self, mean: Array, covariance: Array) -> Self:
+        """Return a copy with this mean and covariance, and the same options and prior."""
         return dataclasses.replace(self, mean=mean, covariance=covariance)
 
     @property
@@ -74,9 +81,11 @@ class Gaussian(ShrinkingModel):
         return Ellipsoids(self.mean, self.covariance)
 
     def declared_fields(self) -> list[Declared]:
+        """Give the mean and the covariance domains that suit the kind, tie and structure."""
         mean, (spread, axes) = normal_domains(
             self.mean, self.covariance, self.tied, self._structure
         )
+        # A code with an I is diagonal, and any other is full, whatever shape the array has.
         axes = ("d",) * (2 - ("I" in self.structure)) if self.structure else axes
         return refined(
             super().declared_fields(), mean=mean, covariance=(spread, axes), **prior_domain(self)
@@ -92,10 +101,18 @@ class Gaussian(ShrinkingModel):
         return _GaussianEStep(self._ellipsoids.quadratic(form, hard, self.tied))
 
     def block_m_step(self, statistics: Moments) -> tuple[Self, Diagnostics]:
+        """Set each component to the weighted mean and covariance of the rows.
+
+            mean = mean + first / weight
+            covariance = (second - outer(first, first) / weight) / share
+
+        A prior first adds `prior_rows * prior` to `second`, and `prior_rows` to `share`.
+        `Ellipsoids.m_step` applies any tie or structure, and the floors.
+        """
         if prior := prior_of(self):
             statistics = prior.added_to(statistics)
         ellipsoids, diagnostics = self._ellipsoids.m_step(statistics, self.tied, self._structure)
-        return self._holding(*ellipsoids), diagnostics
+        return self.with_ellipsoids(*ellipsoids), diagnostics
 
     @property
     def shrinkable_covariance(self) -> Array:
@@ -114,15 +131,16 @@ class Gaussian(ShrinkingModel):
         return Gaussian(*unstack(as_stack(self)._ellipsoids.marginal(columns)), self.tied)
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "Gaussian":
-        found = as_stack(self)._ellipsoids.condition(
+        conditional = as_stack(self)._ellipsoids.condition(
             columns, jnp.asarray(values, float)[None], rest
         )
-        return Gaussian(*unstack(found), self.tied)
+        return Gaussian(*unstack(conditional), self.tied)
 
     def log_tails(self, row: Array) -> Tails:
         return Tails.normal((row - self.mean) / jnp.sqrt(diagonal(self.covariance_matrix())))
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        """Yield the mean, and the covariance or the variances."""
         columns = at.columns(self)
         yield at.table("mean", self.mean, columns)
         is_full = self.covariance.ndim > self.mean.ndim
@@ -130,14 +148,29 @@ class Gaussian(ShrinkingModel):
 
 
 class _GaussianEStep(EStep):
+    """The E-step of `k` Gaussians, whose arithmetic the quadratic form `form` does."""
+
     def __init__(self, form: QuadraticForm) -> None:
         self.form, self.row_cost, self.cancellation = form, form.row_cost, form.cancellation
 
     def infer(self, block: Block) -> tuple[Array, Any]:
+        """Score each row's `dims` observed entries, which lie at the distance `squared`.
+
+        log p(x) = -(squared + log det covariance + dims * log(2 pi)) / 2
+        """
         squared, log_det, dims, hidden = self.form.measure(block.values)
         return -0.5 * (squared + (log_det + dims * LOG_TWO_PI)), hidden
 
     def statistics(self, hidden: Any, responsibilities: Array) -> Any:
+        """Return the form's sums over a block, which `finish` turns into `Moments`.
+
+            share = weight = sum(r)
+            first = sum(r * E[x - mean])
+            second = sum(r * E[outer(x - mean, x - mean)])
+
+        Here `r` is a row's responsibility, and the expectations are over its missing values. A
+        diagonal form leaves those out instead.
+        """
         return self.form.moments(hidden, responsibilities, responsibilities)
 
     def finish(self, statistics: Any) -> Moments:
@@ -150,6 +183,7 @@ class _GaussianEStep(EStep):
         return self.form.missing_means(hidden, responsibilities)
 
     def fill_at_random(self, key: Array, hidden: Any, component: Array) -> Array:
+        """Add noise with the conditional covariance to each `component`'s conditional means."""
         mean = self.form.mean
         responsibilities = jax.nn.one_hot(component, len(mean), dtype=mean.dtype, axis=0)
         return self.fill(hidden, responsibilities) + self.form.missing_noise(key, hidden, component)
@@ -181,6 +215,14 @@ def multiply(first: Gaussian, second: Gaussian) -> tuple[Gaussian, Array]:
 
 @program
 def _multiply(first: Gaussian, second: Gaussian) -> tuple[Gaussian, Array]:
+    """Return the normalised product of `N(a, A)` and `N(b, B)`, and the log of its scale.
+
+        mean = a + A inverse(A + B) (b - a)
+        covariance = A inverse(A + B) B
+        log_scale = log N(b; a, A + B)
+
+    In this form only the sum of the covariances is factorised.
+    """
     a, b = stack(first)._ellipsoids, stack(second)._ellipsoids
     if a.is_full or b.is_full:
         total = a.matrices + b.matrices

@@ -1,4 +1,15 @@
-"""A prior on covariances: each component gets so many more rows, spread as a fixed target is."""
+"""A prior on covariances, which adds imaginary rows to each component in the M-step.
+
+The imaginary rows lie about the component's own mean, and their covariance is the prior's *target*.
+So they draw the component's covariance toward the target, and leave its mean alone:
+
+    covariance = (scatter + rows * target) / (weight + rows)
+
+A user asks for this with a family's option `prior`. The search adds one of its own through
+`TakesPrior`, to keep components from collapsing. Gaussians, t's, factor models, regressions and the
+models in `models/sequences/linear_gaussian/` all use this file. A *stack* is a model whose arrays
+have a first axis of `k` components.
+"""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
@@ -26,45 +37,58 @@ from jaxprob.runtime.numeric_options import is_number
 
 
 class Prior(NamedTuple):
-    target: Array  # (k, d), or (k, d, d)
-    rows: Array  # (k,)
+    """The imaginary rows of a stack of `k` components."""
+
+    target: Array  # (k, d) or (k, d, d): their variances, or their covariance
+    rows: Array  # (k,): how many there are
 
     def _target_like(self, spread: Array) -> Array:
+        """Return the target, as diagonal matrices if it holds variances and `spread` is full."""
         return diagonal_matrix(self.target) if spread.ndim > self.target.ndim else self.target
 
     def rows_for(self, weights: Array) -> Array:
-        """Shaped as `weights` `(k, ...)`. A component that saw nothing is left as it is."""
+        """Return the number of imaginary rows, in the shape of the real rows' `weights` `(k, ...)`.
+
+        Where the weight is zero there are none, so a component that saw nothing is left as it is.
+        """
         rows = jnp.expand_dims(self.rows, range(1, weights.ndim))
         return jnp.where(has_vanished(weights), 0, rows)
 
     def added_to(self, moments: Moments) -> Moments:
+        """Add the imaginary rows to `share` and `second`, which set only the covariance."""
         rows = self.rows_for(moments.share.max(1, keepdims=True))
         scatter = self._target_like(moments.second)
         scatter *= jnp.expand_dims(rows, range(2, scatter.ndim))
         return moments._replace(share=moments.share + rows, second=moments.second + scatter)
 
     def shrunk(self, variances: Array, weights: Array) -> Array:
-        """Estimates `(k, d)` from so many rows, `(k, d)` or `(k, 1)`."""
+        """Average estimated `variances` `(k, d)` with the target, each by its number of rows.
+
+        `weights` is that of the real rows behind the estimates, `(k, d)` or `(k, 1)`.
+        """
         rows = self.rows_for(weights)
         return ratio(weights * variances + rows * self.target, weights + rows, variances)
 
     def log_density(self, spread: Array) -> Array:
-        """That of its rows under these stacked covariances, up to a constant."""
+        """Return the log-likelihood of the imaginary rows under the stacked covariances `spread`.
+
+        Up to a constant, that is `-rows / 2 * (log det spread + trace(inverse(spread) @ target))`.
+        """
         if spread.ndim == 3:
             factor = factor_of(spread)
             terms = matmul(factor, self._target_like(spread)) * factor
-            each = log_determinant(factor) + terms.sum((1, 2))
+            costs = log_determinant(factor) + terms.sum((1, 2))
         else:
             variances = Ellipsoids(self.target, spread).variances
-            each = (jnp.log(variances) + self.target / variances).sum(1)
-        return -(self.rows * each).sum() / 2
+            costs = (jnp.log(variances) + self.target / variances).sum(1)
+        return -(self.rows * costs).sum() / 2
 
 
 class ShrinkingModel(Model, TakesPrior):
     """A model with the fields `prior` and `prior_rows`, which a `ShrinkingFamily` fills."""
 
-    prior: Any
-    prior_rows: Any
+    prior: Any  # the target, or `None` for no prior
+    prior_rows: Any  # the number of imaginary rows, or `None` for one
 
     @property
     def covariance_prior(self) -> tuple[Array | None, Array | None]:
@@ -84,7 +108,10 @@ def by_column(spread: Array, mean: Array) -> Array:
 
 
 def prior_of(model: Any) -> Prior | None:
-    """From a stack with the fields `prior` and `prior_rows`. With no rows given, it has one."""
+    """Return the `Prior` of a stacked `ShrinkingModel`, or `None` if it has none.
+
+    Without `prior_rows`, each component has one imaginary row, or none if its target is all zeros.
+    """
     if model.prior is None:
         return None
     if model.prior_rows is not None:
@@ -94,38 +121,48 @@ def prior_of(model: Any) -> Prior | None:
 
 
 def prior_domain(model: Any) -> dict[str, Any]:
-    """For `refined`, if the `prior` of a model with a `mean` is a matrix."""
+    """Return the keywords for `refined` that declare a model's `prior` as `(d, d)`, if it is so.
+
+    By default that field is declared as variances `(d,)`. The model must have a `mean`.
+    """
     is_matrix = model.prior is not None and model.prior.ndim > model.mean.ndim
     return {"prior": (Fixed(Domain()), ("d", "d"))} if is_matrix else {}
 
 
 def pooled_covariance(x: Array, weights: Array, is_full: bool) -> Array:
-    """Return the covariance `(d, d)`, or the variances `(d,)`, within the groups `(k, rows)`."""
+    """Return the covariance `(d, d)`, or the variances `(d,)`, of `x` within its groups.
+
+    This is the target of a user's prior. `weights` `(k, rows)` gives the groups. A full target
+    leaves out the correlations that chance would give so many rows.
+    """
     groups = within_groups(x, ratio(weights, weights.sum()), is_full)
     if not is_full:
         return groups.variances
-    counts, is_apart = groups.observed.sum(0), 1 - jnp.eye(x.shape[1], dtype=x.dtype)
+    counts, is_off_diagonal = groups.observed.sum(0), 1 - jnp.eye(x.shape[1], dtype=x.dtype)
     is_constant = has_vanished(counts * groups.variances)
     scales = jnp.where(is_constant, 0, jnp.where(is_constant, 1, counts) ** -0.5)
-    between = is_apart * groups.scatter.sum(0) * outer(scales, scales)
-    return without_chance_correlations(between + jnp.diag(groups.variances), weights.sum())
+    covariances = is_off_diagonal * groups.scatter.sum(0) * outer(scales, scales)
+    return without_chance_correlations(covariances + jnp.diag(groups.variances), weights.sum())
 
 
 class ShrinkingFamily(Family[M], HasPriorOption):
     """A family with the option `prior`, whose models have the fields `prior` and `prior_rows`.
 
-    Each start would find its own target, in its own groups. A fit sets `_target` to the first's.
+    Each start would find its own target, in its own groups, and their objectives could not be
+    compared. So `fitting/starts.py` sets `_target` to that of the first start.
     """
 
-    prior: Any
-    _target: Array | None = None
+    prior: Any  # the number of imaginary rows; `gaussian` also takes `True`, for a weak prior
+    _target: Array | None = None  # (d,) or (d, d), if all starts are to share it
     numeric_options: ClassVar[tuple[str, ...]] = ("prior", "_target")
 
     def check_prior_option(self) -> None:
+        """Raise unless `prior` is a valid number of rows, and store it as a numeric option."""
         vars(self)["prior"] = numeric_option("prior", self.prior)
 
     @property
     def has_prior_rows(self) -> bool:
+        """Whether the user gave `prior` as a number of rows, which may be traced."""
         return is_number(self.prior)
 
     @property
@@ -133,7 +170,11 @@ class ShrinkingFamily(Family[M], HasPriorOption):
         return self.has_prior_rows or self.prior is True
 
     def prior_of_a_start(self, target: Callable[[], Array], count: int) -> dict[str, Array]:
-        """For a stack of `count` models. `target()` is that of this start's groups."""
+        """Return the fields `prior` and `prior_rows` for a stack of `count` components, if any.
+
+        `target()` finds the target from this start's groups. It is called only if `_target` is
+        unset.
+        """
         if not self.has_prior_rows:
             return {}
         shared = target() if self._target is None else self._target

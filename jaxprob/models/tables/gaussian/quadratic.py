@@ -1,4 +1,18 @@
-"""What every quadratic form provides."""
+"""The interface of a quadratic form, which does the arithmetic of a Gaussian or a t's E-step.
+
+A *quadratic form* holds the means and covariances of `k` components. It measures the squared
+Mahalanobis distance of each row from each mean, and sums weighted moments of the rows. Its `block`
+is a plain array `(rows, d)`, with NaN for missing values. `Ellipsoids.quadratic`, in
+`covariance.py`, chooses among these implementations, which agree but for rounding:
+
+- `dense.py` subtracts each component's mean from the rows. These are the *direct* forms.
+- `missing.py` does so for full covariances on rows with missing values.
+- `expanded.py` multiplies the square out, which is faster but can cancel.
+- `shared.py` does so for tied and spherical covariances.
+- `guarded.py` multiplies it out only where that does not cancel.
+
+The models in `models/sequences/linear_gaussian/` also keep their statistics as `Moments`.
+"""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -9,28 +23,35 @@ from jaxprob.numerics.algebra.linalg import outer
 
 
 class Distances(NamedTuple):
-    """Over each row's observed entries. The arrays broadcast to `(k, rows)`."""
+    """What a form measures of each row, over its observed entries.
 
-    squared: Array
-    log_det: Array
-    dims: Array | int
-    hidden: Any
+    The first three fields broadcast to `(k, rows)`.
+    """
+
+    squared: Array  # (x - mean) @ inverse(covariance) @ (x - mean)
+    log_det: Array  # the log-determinant of the covariance
+    dims: Array | int  # how many entries were measured
+    hidden: Any  # the form's own working values, which its other methods take back
 
 
 class Moments(NamedTuple):
-    """Sums about the current means.
+    """The sufficient statistics of `k` Gaussians: sums over the rows, about the current means.
+
+    A row has a responsibility `r` and a weight `w`. They are equal for a Gaussian, and a t gives
+    outliers a `w` below `r`. With a full covariance, `second` also holds `r` times the conditional
+    covariance of each row's missing values.
 
     `share` and `weight` are `(k, 1)` for a full form. A diagonal one leaves missing values out, so
     there they are `(k, d)`.
     """
 
-    share: Array
-    weight: Array
-    first: Array  # (k, d)
-    second: Array  # (k, d, d) or (k, d)
+    share: Array  # sum of r, by which the M-step divides the scatter
+    weight: Array  # sum of w, by which it divides `first`
+    first: Array  # (k, d): sum of w (x - mean)
+    second: Array  # (k, d, d): sum of w outer(x - mean, x - mean); or its diagonal (k, d)
 
     def about(self, shift: Array) -> "Moments":
-        """The same sums about means that have moved by `shift`."""
+        """Return the same sums, taken about means that have moved by `shift` `(k, d)`."""
         first = self.first - self.weight * shift
         if self.second.ndim == first.ndim:
             return self._replace(first=first, second=self.second - (self.first + first) * shift)
@@ -41,29 +62,43 @@ class Moments(NamedTuple):
 class QuadraticForm(ABC):
     """`k` means and covariances, made ready for blocks `(rows, d)`."""
 
-    mean: Array
-    row_cost: int
-    cancellation: Array | None = None
+    mean: Array  # (k, d)
+    row_cost: int  # about how many working values a row takes, which sets the size of a block
+    cancellation: Array | None = None  # the factor by which an expanded form magnifies rounding
 
     @abstractmethod
-    def measure(self, block: Array) -> Distances: ...
+    def measure(self, block: Array) -> Distances:
+        """Return the distance of each row of `block` `(rows, d)` from each component."""
 
     @abstractmethod
     def moments(self, hidden: Any, weights: Array, responsibilities: Array) -> Any:
-        """Sums under `weights` `(k, rows)`; conditional covariances go by `responsibilities`."""
+        """Return sums over one block, in any layout that adds over blocks and that `finish` takes.
+
+        `hidden` comes from `measure`. `weights` and `responsibilities` are the `w` and `r` of
+        `Moments`, each `(k, rows)`.
+        """
 
     def finish(self, statistics: Any) -> Moments:
-        """The total of `moments` over all blocks, about the means."""
+        """Convert the total of `moments` over all blocks to `Moments` about the means."""
         return statistics
 
     def noise(self, key: Array, component: Array) -> Array:
-        """Centred normal draws `(rows, d)` with the covariance of each row's `component`."""
+        """Draw centred normal rows `(rows, d)`, with the covariance of each row's `component`.
+
+        Only the direct forms can draw.
+        """
         raise NotImplementedError
 
     def missing_means(self, hidden: Any, responsibilities: Array) -> Array:
-        """`(rows, d)`: the missing values' conditional means, averaged over the components."""
+        """Return `(rows, d)`: the missing values' conditional means, averaged over the components.
+
+        Callers use only the missing entries. Only the forms that take missing values have this.
+        """
         raise NotImplementedError
 
     def missing_noise(self, key: Array, hidden: Any, component: Array) -> Array:
-        """As `noise`, with the conditional covariance of each row's missing values."""
+        """Draw centred rows `(rows, d)`, with the conditional covariance of the missing values.
+
+        Each row takes that of its `component`. Callers use only the missing entries.
+        """
         raise NotImplementedError

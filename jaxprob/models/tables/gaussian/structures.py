@@ -1,7 +1,13 @@
-"""Covariances as volume, shape and orientation, each equal, varying or the identity.
+"""Covariances whose volume, shape and orientation are each equal, varying or the identity.
 
-mclust names them by three letters. One M-step serves all: in turn it rotates any shared axes, and
-sets the shapes and then the volumes. No turn lowers the objective.
+A covariance is `volume * axes.T @ diag(shape) @ axes`. The rows of `axes` are orthonormal, and the
+entries of `shape` have a product of 1. R's mclust names a structure by three letters, which say for
+the volume, the shape and the orientation whether it is Equal in all `k` components, Varying, or the
+Identity.
+
+One M-step, `Structure.nearest`, serves all. In turn it rotates any shared axes, and sets the shapes
+and then the volumes. No turn lowers the objective. `covariance.py` calls it in the M-step,
+`family.py` for a start, and `domains.py` after a step of acceleration.
 """
 
 from typing import Any, NamedTuple
@@ -24,7 +30,6 @@ from jaxprob.numerics.constraints.floors import rounding_of
 from jaxprob.numerics.execution import loops
 from jaxprob.numerics.functions.logspace import has_vanished, ratio
 
-# These have a closed form: the kind of covariance, and whether it is tied.
 PLAIN = {
     "EII": ("spherical", True),
     "VII": ("spherical", False),
@@ -33,16 +38,25 @@ PLAIN = {
     "EEE": ("full", True),
     "VVV": ("full", False),
 }
+"""The codes that are ordinary options: the kind of covariance of each, and whether it is tied."""
+
 ITERATED = "VEI", "EVI", "VEE", "EVE", "VVE", "EEV", "VEV", "EVV"
-IDENTITY, EQUAL, VARYING = range(3)
-# Of shapes and volumes, for diagonal covariances.
+"""The other codes, whose M-step is `Structure.nearest`."""
+
+# The letters are held as numbers, so that they can be inputs to a program.
+IDENTITY = 0  # I: a spherical shape, or axes along the columns
+EQUAL = 1  # E: the same in all components
+VARYING = 2  # V: each component has its own
+
+# How many times an M-step of diagonal covariances sets the shapes and then the volumes.
 _TURNS = 4
-# Rotating a variance that is on the floor can leave it a little above.
+# A variance within this factor of the floor counts as collapsed, since rotating one that is on the
+# floor can leave it a little above.
 _NEAR = 4
 
 
 class Structure(NamedTuple):
-    """Each is one of the three constants, and may be traced."""
+    """The three letters of a code. Each is `IDENTITY`, `EQUAL` or `VARYING`, and may be traced."""
 
     volume: Any
     shape: Any
@@ -50,18 +64,30 @@ class Structure(NamedTuple):
 
     @classmethod
     def of(cls, code: str) -> "Structure":
+        """Return the structure that a code such as `"VEV"` names."""
         return cls(*map("IEV".index, code))
 
     def parameter_count(self, k: int, d: int) -> int:
+        """Count the free parameters of `k` covariances of `d` columns, for concrete letters.
+
+        A volume has 1, a shape `d - 1` and an orientation `d (d - 1) / 2`. Each counts 0, 1 or `k`
+        times, by its letter.
+        """
         sizes = 1, d - 1, d * (d - 1) // 2
         return sum((0, 1, k)[letter] * size for letter, size in zip(self, sizes, strict=True))
 
     def nearest(
         self, samples: Array, weights: Array, current: Array, floor: Array | float = 0.0
     ) -> tuple[Array, Array]:
-        """The likeliest covariances for sample covariances of these `weights`, on from `current`.
+        """Return the likeliest covariances of this structure, and how many have collapsed.
 
-        All are `(k, d, d)`, or `(k, d)` if diagonal. Also gives how many have collapsed.
+        `samples` are the components' sample covariances, and `weights` `(k,)` their shares of the
+        rows. The result, `samples` and `current` are all `(k, d, d)`, or `(k, d)` if diagonal. A
+        fixed number of turns, which begin from `current`, lower
+
+            sum(weights * (log det covariance + trace(inverse(covariance) @ samples)))
+
+        A sample's variance counts as at least `floor`, which broadcasts to `(k, d)`.
         """
         weights = ratio(weights, weights.sum(), 1 / len(weights))[:, None]
         floor = jnp.zeros_like(samples.reshape(len(samples), -1)[:, : samples.shape[1]]) + floor
@@ -70,12 +96,25 @@ class Structure(NamedTuple):
             for _ in range(_TURNS):
                 variances, volumes = self._variances(spreads, weights, volumes)
             return variances, self._collapsed(samples <= _NEAR * floor, weights)
+        return self._nearest_full(samples, weights, current, floor)
+
+    def _nearest_full(
+        self, samples: Array, weights: Array, current: Array, floor: Array
+    ) -> tuple[Array, Array]:
+        """Do the work of `nearest` for matrices `(k, d, d)`, whose axes must be found too.
+
+        `weights` `(k, 1)` sum to 1, and `floor` is `(k, d)`. Axes that the components share have no
+        closed form, so sweeps of Jacobi rotations improve them. `along` holds the samples in the
+        coordinates of the present axes.
+        """
 
         def least(axes: Array) -> Array:
+            """Return `(k, d)`: the least variance that can be resolved along each of the axes."""
             noise = jnp.maximum(rounding_of(diagonal(samples)), floor)
             return (axes**2 * noise[:, None]).sum(2)
 
         def turn(state: tuple[Array, ...], partners: Array) -> tuple[tuple[Array, ...], None]:
+            """Rotate each shared axis with its partner, and then refit the shapes and volumes."""
             axes, along, variances, volumes = state
             pulls = weights * (1 / variances[:, partners] - 1 / variances)
             angles = jacobi.best_angles(along, partners, pulls, True) * (self.orientation == EQUAL)
@@ -94,13 +133,21 @@ class Structure(NamedTuple):
         )
 
     def _axes(self, samples: Array, current: Array, weights: Array) -> Array:
-        """Each sample's own, or those that the current covariances share."""
+        """Return the axes to begin from, as rows `(k, d, d)`.
+
+        They are each sample's principal axes if the orientation varies, those of the pooled
+        `current` covariances if it is equal, and otherwise the identity.
+        """
         pooled = (weights[..., None] * current).sum(0, keepdims=True)
         matrices = jnp.where(self.orientation == VARYING, samples, pooled)
         return jacobi.principal_axes(matrices, self.orientation != IDENTITY)
 
     def _variances(self, spreads: Array, weights: Array, volumes: Array) -> tuple[Array, Array]:
-        """Along fixed axes, on which the samples have the variances `spreads` `(k, d)`."""
+        """Fit the shapes for these `volumes` `(k, 1)`, and then the volumes for those shapes.
+
+        `spreads` `(k, d)` are the samples' variances along fixed axes, and `weights` `(k, 1)` sum
+        to 1. Return the fitted variances `(k, d)` along the axes, and the new volumes.
+        """
         pooled = (weights * spreads / volumes).sum(0, keepdims=True)
         shapes = jnp.where(self.shape == VARYING, spreads, pooled)
         shapes = jnp.where(self.shape == IDENTITY, 1, shapes / _geometric_mean(shapes))
@@ -109,7 +156,13 @@ class Structure(NamedTuple):
         return volumes * shapes, volumes
 
     def _collapsed(self, is_flat: Array, weights: Array) -> Array:
-        """A flat axis does no harm if what it would shrink is shared with a sound component."""
+        """Count the collapses. `is_flat` `(k, d)` flags the axes on which a sample has no spread.
+
+        A flat axis does no harm if what it would shrink is shared with a sound component. So a
+        component collapses alone if it has its own shape and any flat axis, or its own volume and
+        only flat axes. One more is counted if an axis is flat in every component that has rows;
+        with a spherical shape, only if all axes are.
+        """
         is_seen = ~has_vanished(weights)
         is_alone = jnp.where(
             self.shape == VARYING, is_flat.any(1), (self.volume == VARYING) & is_flat.all(1)
@@ -119,13 +172,18 @@ class Structure(NamedTuple):
         return (is_alone & is_seen[:, 0]).sum() + is_shared
 
     def constrain(self, free: Free, covariances: Array, batch: tuple[int, ...]) -> Array:
-        """Moved by as many free parameters as the structure has."""
+        """Move `covariances`, whose leading axes are `batch`, by the structure's free parameters.
+
+        The volume and the shape move in logarithms, and the axes turn by the exponential of a skew
+        matrix. The result keeps the structure, and free parameters of zero change nothing.
+        """
         d, is_full = covariances.shape[-1], covariances.ndim == len(batch) + 2
         flat = covariances.reshape(-1, *covariances.shape[len(batch) :])
 
         def moves(name: str, size: int) -> Array:
-            found = free(name, (*(batch if getattr(self, name) == VARYING else ()), size))
-            return jnp.broadcast_to(found, (*batch, size)).reshape(len(flat), size)
+            """Return the steps `(k, size)` of the letter `name`, shared unless it varies."""
+            steps = free(name, (*(batch if getattr(self, name) == VARYING else ()), size))
+            return jnp.broadcast_to(steps, (*batch, size)).reshape(len(flat), size)
 
         shape = moves("shape", d - 1)
         logs = jnp.concatenate([shape, -shape.sum(1, keepdims=True)], 1) + moves("volume", 1)
@@ -144,10 +202,12 @@ class Structure(NamedTuple):
 
 
 def _geometric_mean(values: Array) -> Array:
+    """Return `(k, 1)` from `(k, d)`. It takes logarithms of ratios, so units cost no digits."""
     largest = lax.stop_gradient(values.max(1, keepdims=True))
     return largest * jnp.exp(jnp.log(values / largest).mean(1, keepdims=True))
 
 
 def _assembled(axes: Array, variances: Array) -> Array:
+    """Return the symmetric matrices `(k, d, d)` that have these `variances` along these `axes`."""
     matrices = matmul(matmul(axes.mT, diagonal_matrix(variances)), axes)
     return (matrices + matrices.mT) / 2

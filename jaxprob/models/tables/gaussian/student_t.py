@@ -1,4 +1,16 @@
-"""The multivariate Student's t distribution: a Gaussian whose precision has a gamma factor `u`."""
+"""The multivariate Student's t distribution, its E-step and its family.
+
+A t is a Gaussian whose precision has a hidden factor `u` in each row:
+
+    u ~ Gamma(shape=df / 2, rate=df / 2)
+    x ~ Normal(mean, scale / u)
+
+Given a row, `u` is gamma again, with the shape `(df + dims) / 2` and the rate `(df + squared) / 2`.
+Here `dims` counts the row's observed entries, and `squared` is their squared Mahalanobis distance.
+So EM is that of a Gaussian in which each row has the weight `E[u]`, and it reuses `covariance.py`
+and the forms of `quadratic.py`. The methods named `block_...` take a *stacked* model, whose arrays
+have a first axis of `k` components.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -47,11 +59,16 @@ from jaxprob.protocol.support import MEASUREMENTS, Support
 from jaxprob.runtime.errors import numeric_option, one_of
 from jaxprob.runtime.tracing import certainly
 
+# The least and the greatest degrees of freedom that fitting gives. On normal data they would
+# otherwise grow without end.
 _DF_RANGE = (0.25, 1000.0)
+# The degrees of freedom of a start, if they are to be fitted.
 _START_DF = 10.0
 
 
 class _DegreesOfFreedom(Variances):
+    """The domain of `df`: positive numbers, which acceleration does not move out of `_DF_RANGE`."""
+
     rule = "positive and finite"
 
     def add(self, values: Array, change: Array) -> Array:
@@ -62,10 +79,12 @@ _DEGREES_OF_FREEDOM = _DegreesOfFreedom()
 
 
 class _Statistics(NamedTuple):
-    moments: Any  # weighted by E[u]
-    share: Array
-    precision: Array  # E[u]
-    dispersion: Array  # E[u - 1 - log u]
+    """Sums over the rows for `k` components, in which `r` is a row's responsibility."""
+
+    moments: Any  # the `Moments` of a Gaussian, once finished, under the weights r E[u]
+    share: Array  # (k,): sum of r
+    precision: Array  # (k,): sum of r E[u]
+    dispersion: Array  # (k,): sum of r E[u - 1 - log u]
 
 
 @pytree
@@ -114,8 +133,16 @@ class StudentT(ShrinkingModel):
         return _StudentEStep(self, form, hard)
 
     def block_m_step(self, statistics: _Statistics) -> tuple["StudentT", Diagnostics]:
-        # Letting the mean of u differ from 1, then folding it into the scale, keeps the fixed
-        # points and takes far fewer steps (parameter-expanded EM). A prior would move them.
+        """Take a Gaussian's M-step under the weights `w = r E[u]`, and solve for `df`.
+
+            mean = sum(w x) / sum(w)
+            scale = sum(w outer(x - mean, x - mean)) / (a sum(r))
+            log(df / 2) - digamma(df / 2) = sum(r E[u / a - 1 - log(u / a)]) / sum(r)
+
+        Plain EM has `a = 1`. Here the `expansion` `a` is the fitted mean of `u`, `sum(w) / sum(r)`,
+        which is pooled if the scale is tied. This parameter-expanded EM keeps the fixed points and
+        takes far fewer steps. Under a prior it would move them, so there `a` is 1.
+        """
         precision = expansion = ratio(statistics.precision, statistics.share, 1.0)
         if self.tied:
             pooled = (self.df * statistics.precision).sum() / (self.df * statistics.share).sum()
@@ -128,6 +155,7 @@ class StudentT(ShrinkingModel):
         df = self.df
         if not self.fixed_df:
             dispersion = ratio(statistics.dispersion, statistics.share, log_minus_digamma(df / 2))
+            # This turns the mean of `u - 1 - log u` into the same mean for `u / expansion`.
             dispersion += relative_deviance(precision, expansion) - relative_deviance(
                 precision, 1.0
             )
@@ -150,10 +178,16 @@ class StudentT(ShrinkingModel):
         return as_stack(self)._ellipsoids.matrices[0] * jnp.where(df > 2, df / (df - 2), jnp.nan)
 
     def marginal(self, columns: Columns) -> "StudentT":
-        found = unstack(as_stack(self)._ellipsoids.marginal(columns))
-        return StudentT(*found, self.df, self.tied, self.fixed_df)
+        ellipsoids = unstack(as_stack(self)._ellipsoids.marginal(columns))
+        return StudentT(*ellipsoids, self.df, self.tied, self.fixed_df)
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "StudentT":
+        """Return the t of the columns `rest`, which has the mean of the Gaussian conditional.
+
+        If the given `values` have `dims` observed entries at the distance `squared`, `df` grows by
+        `dims`, and the Gaussian's conditional scale is multiplied by
+        `(df + squared) / (df + dims)`.
+        """
         marginal = self.marginal(columns)
         block = one_row(marginal, values)
         known = as_stack(marginal).block_e_step(INCOMPLETE).infer(block)[1]
@@ -174,7 +208,11 @@ class StudentT(ShrinkingModel):
 
 
 class _StudentEStep(EStep):
-    """A constant column does not share the factor `u`, whose fit it would drive to infinity."""
+    """The E-step of `k` t's, whose distances and moments a Gaussian's quadratic form finds.
+
+    A constant column does not share the factor `u`, whose fit it would drive to infinity. It is
+    scored as a Gaussian's would be, and does not count in `dims`.
+    """
 
     def __init__(self, model: StudentT, form: Form, hard: Hard) -> None:
         ellipsoids, df = model._ellipsoids, model.df
@@ -184,31 +222,44 @@ class _StudentEStep(EStep):
         self.skips_missing = form.missing and not hard.missing
 
     def infer(self, block: Block) -> tuple[Array, Distances]:
+        """Score the rows, and keep their `Distances`, which give the posterior of `u`.
+
+        log p(x) = lgamma((df + dims) / 2) - lgamma(df / 2) - dims / 2 * log(df pi)
+                   - log det scale / 2 - (df + dims) / 2 * log(1 + squared / df)
+        """
         x = block.values
-        found, is_constant = self.form.measure(x), self.is_constant[None]
+        distances, is_constant = self.form.measure(x), self.is_constant[None]
         is_constant = is_constant & ~jnp.isnan(x) if self.skips_missing else is_constant
-        dims = found.dims - is_constant.sum(1, dtype=x.dtype)[None]
-        log_volume = (found.log_det + found.dims * LOG_TWO_PI) / 2
-        found = found._replace(squared=jnp.maximum(found.squared, 0), dims=dims)
+        dims = distances.dims - is_constant.sum(1, dtype=x.dtype)[None]
+        log_volume = (distances.log_det + distances.dims * LOG_TWO_PI) / 2
+        distances = distances._replace(squared=jnp.maximum(distances.squared, 0), dims=dims)
         constant = log_gamma_ratio(self.df / 2, dims / 2) - log_volume
-        return constant - (self.df + dims) / 2 * jnp.log1p(found.squared / self.df), found
+        return constant - (self.df + dims) / 2 * jnp.log1p(distances.squared / self.df), distances
 
     def statistics(self, hidden: Distances, responsibilities: Array) -> _Statistics:
+        """Sum a Gaussian's moments under the weights `r E[u]`, and what `df` needs of `u`.
+
+            E[u] = shape / rate, with shape = df + dims and rate = df + squared
+            E[log u] = log E[u] + digamma(shape / 2) - log(shape / 2)
+
+        The rate is capped, so that a distance that has overflowed leaves the sums finite.
+        """
         shape = self.df + hidden.dims
         rate = jnp.minimum(self.df + hidden.squared, 1 / jnp.finfo(shape.dtype).eps ** 4)
         weights = responsibilities * (shape / rate)
         dispersion = relative_deviance(shape, rate) + log_minus_digamma(shape / 2)
         return _Statistics(
-            self.form.moments(hidden.hidden, weights, responsibilities),
-            responsibilities.sum(1),
-            weights.sum(1),
-            (responsibilities * dispersion).sum(1),
+            moments=self.form.moments(hidden.hidden, weights, responsibilities),
+            share=responsibilities.sum(1),
+            precision=weights.sum(1),
+            dispersion=(responsibilities * dispersion).sum(1),
         )
 
     def finish(self, statistics: _Statistics) -> _Statistics:
         return statistics._replace(moments=self.form.finish(statistics.moments))
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
+        """Draw `mean + noise / sqrt(u)`, from Gaussian noise and the prior of `u`."""
         normal_key, gamma_key = jax.random.split(key)
         df = self.df[component]
         noise = self.form.noise(normal_key, component)
@@ -218,6 +269,7 @@ class _StudentEStep(EStep):
         return self.form.missing_means(hidden.hidden, responsibilities)
 
     def fill_at_random(self, key: Array, hidden: Distances, component: Array) -> Array:
+        """Draw `u` from its posterior, and then the missing values from the Gaussian given `u`."""
         normal_key, gamma_key = jax.random.split(key)
         responsibilities = jax.nn.one_hot(component, len(self.df), dtype=self.df.dtype, axis=0)
         shape, rate = (
@@ -229,7 +281,7 @@ class _StudentEStep(EStep):
 
 
 def _stretch(key: Array, shape: Array, rate: Array) -> Array:
-    """`1 / sqrt(u)`, for `u` from `Gamma(shape / 2, rate / 2)`."""
+    """Draw `1 / sqrt(u)`, where `u` is gamma with the shape `shape / 2` and the rate `rate / 2`."""
     gamma = jax.random.gamma(
         varying_like(key, shape), varying_like(shape / 2, key), dtype=shape.dtype
     )
@@ -272,9 +324,11 @@ class student_t(ShrinkingFamily[StudentT]):
 
     @staticmethod
     def start_features(block: Block, weights: Array) -> Array:
+        """Return standardised columns with the outliers pulled in, so that they seed no group."""
         return standardize(clip_outliers(block.values, weights), weights)
 
     def block_start(self, key: Array, sample: Sample) -> StudentT:
+        """Start as a Gaussian does, but on rows whose outliers have been pulled in."""
         x = clip_outliers(sample.values, sample.weights.sum(0))
         ellipsoids = covariances.start(x, sample.weights, self.scale, self.tied)
         df = jnp.full(len(sample.weights), _START_DF if self.df is None else self.df, x.dtype)

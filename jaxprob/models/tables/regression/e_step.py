@@ -1,4 +1,10 @@
-"""The E-steps of stacked regressions. Their statistics are those of a step of Newton's method."""
+"""The E-steps of regressions, whose statistics are those of a step of Newton's method.
+
+`model.py` builds them, and takes the step. There are `k` components, `d` responses and `p`
+covariates, and scores and responsibilities are `(k, rows)`. A row's *predictors* are a 1, for the
+intercept, and then its covariates. An *offset* is a covariate whose coefficient is fixed at 1, so
+the statistics leave it out. `responses.py` has the distribution of each kind of response.
+"""
 
 from typing import Any, NamedTuple
 
@@ -19,20 +25,30 @@ from jaxprob.protocol.parameters.predictors import Linear, predictors, weighted_
 
 # Below this share of the rows, events measure the size of the data, and the rows do not.
 _RARE = 0.05
+# The logarithm of a multinomial's probability is kept above this, so that it does not underflow.
 _LEAST_LOG_SHARE = -60.0
 
 
 class Statistics(NamedTuple):
-    """Any offset is left out of the `p` covariates."""
+    """Weighted sums over the rows, for each response of each component.
 
-    gradient: Array  # (k, d, 1 + p)
-    gram: Array  # (k, d, 1 + p, 1 + p)
-    curvature: Array | None  # likewise, unless it is Gaussian
-    spread: Any  # (k, d, terms), as the response has them
-    events: Any  # (k, d, 2), likewise
+    `u` is a row's predictors, without any offset. `slope` and `bend` are what `Response.slopes`
+    gives.
+    """
+
+    gradient: Array  # (k, d, 1 + p): slope * u
+    gram: Array  # (k, d, 1 + p, 1 + p): outer(u, u), so its first entry is the total weight
+    curvature: Array | None  # (k, d, 1 + p, 1 + p): bend * outer(u, u); `None` if Gaussian
+    spread: Any  # (k, d, terms): `Response.spread_terms`, or `None` if there are none
+    events: Any  # (k, d, 2): `Response.events`, or `None` if there are none
 
     def rarity(self) -> tuple[Array, Array]:
-        """`(d,)` each: a factor of at most 1 on each row's information; and which never vary."""
+        """Return how rare each response's events are `(d,)`, and flags of those that never vary.
+
+        The rarity is 1 if the rarer kind of event makes up at least `_RARE` of the weight, and
+        falls in proportion below that. It is the factor by which a row tells less than usual. A
+        response never varies if it was observed and one kind never occurred; its rarity is then 1.
+        """
         weight = self.gram[..., 0, 0].sum(0)
         rarer = weight if self.events is None else self.events.sum(0).min(1)
         is_constant = has_vanished(rarer)
@@ -41,20 +57,28 @@ class Statistics(NamedTuple):
 
 
 def without_offset(array: Any, offset: int | None, axis: int) -> Any:
-    """The covariates, or their coefficients, that are fitted."""
+    """Drop the entry `offset`, if any, along `axis` of the covariates or of their coefficients."""
     if offset is None:
         return array
     return jnp.take(array, np.delete(np.arange(array.shape[axis]), offset), axis)
 
 
 class _Hidden(NamedTuple):
-    y: Array  # (1, d, rows), with a stand-in for each missing value
-    observed: Array
-    covariates: Array
-    predicted: Array  # (k, d, rows)
+    """What `infer` keeps of a block."""
+
+    y: Array  # (1, d, rows) or (k, d, rows): the responses, with a stand-in for each missing one
+    observed: Array  # (1, d, rows): ones where a response is observed
+    covariates: Array  # (rows, p), with any offset
+    predicted: Array  # (k, d, rows): the linear predictors
 
 
 class IndependentEStep(EStep):
+    """The E-step of responses that are independent given the covariates.
+
+    `linear` holds the intercepts `(k, d)` and the coefficients `(k, p, d)`, with the offset's.
+    `spread` holds the variances or dispersions `(k, d)`, or is `None`.
+    """
+
     def __init__(
         self, response: Response, linear: Linear, spread: Any, offset: int | None, form: Form
     ) -> None:
@@ -64,50 +88,74 @@ class IndependentEStep(EStep):
 
     @property
     def _spreads(self) -> Array | None:
+        """The spread as `(k, d, 1)`, to broadcast over the rows."""
         return None if self.spread is None else self.spread[..., None]
 
     def _hidden(self, block: Block) -> _Hidden:
+        """Find the linear predictors, and give each missing response a harmless stand-in.
+
+        A stand-in is masked later, but it must score finitely, since 0 times NaN or inf is NaN. A
+        Gaussian's is its prediction, a gamma's is 1, and that of a count or a level is 0.
+        """
         y, observed = split_missing(block.values.T[None])
         predicted = self.linear.at(block.row_covariates, self.form.whitened)
         if (domain := self.response.support.values.domain) != "real":
-            # A position that is missing as a whole comes as a zero, and has no weight.
+            # An HMM also hands over a zero, with no weight, for a position that is wholly missing.
             y = jnp.where(y == 0, DOMAINS[domain].stand_in, y)
         elif self.response.support.values.kind == "real" and self.form.missing:
             y = jnp.where(observed > 0, y, lax.stop_gradient(predicted))
-        return _Hidden(y, observed, block.row_covariates, predicted)
+        return _Hidden(y=y, observed=observed, covariates=block.row_covariates, predicted=predicted)
 
     def infer(self, block: Block) -> tuple[Array, _Hidden]:
+        """Score each row by the sum of the log-densities of its observed responses."""
         hidden = self._hidden(block)
         scores = self.response.log_prob(hidden.y, hidden.predicted, self._spreads)
         return (scores * hidden.observed).sum(1), hidden
 
     def statistics(self, hidden: _Hidden, responsibilities: Array) -> Statistics:
+        """Sum what Newton's step needs, over the rows in which each response is observed.
+
+            gradient = sum(r * slope * u)
+            gram = sum(r * outer(u, u))
+            curvature = sum(r * bend * outer(u, u))
+
+        Here `r` is a row's responsibility and `u` its predictors. `slope` is the derivative of its
+        log-density in the linear predictor, and `bend` is minus the second derivative.
+        """
         y, observed, covariates, predicted = hidden
         columns = predictors(without_offset(covariates, self.offset, 1))
         weights = responsibilities[:, None] * (observed if self.form.missing else 1)
 
         def totals(terms: tuple[Array, ...]) -> Array | None:
-            each = [jnp.broadcast_to((weights * a).sum(2), predicted.shape[:2]) for a in terms]
-            return jnp.stack(each, 2) if terms else None
+            """Return the weighted sums `(k, d, len(terms))`, or `None` if there are no terms."""
+            sums = [
+                jnp.broadcast_to((weights * term).sum(2), predicted.shape[:2]) for term in terms
+            ]
+            return jnp.stack(sums, 2) if terms else None
 
         slopes, bends = self.response.slopes(y, predicted, self._spreads)
         gradient = einsum("kdr,ir->kdi", weights * slopes, columns)
         return Statistics(
-            gradient,
-            jnp.broadcast_to(weighted_gram(weights, columns), outer(gradient, gradient).shape),
-            None if bends is None else weighted_gram(weights * bends, columns),
-            totals(self.response.spread_terms(y, predicted, self._spreads)),
-            totals(self.response.events(y)),
+            gradient=gradient,
+            gram=jnp.broadcast_to(weighted_gram(weights, columns), outer(gradient, gradient).shape),
+            curvature=None if bends is None else weighted_gram(weights * bends, columns),
+            spread=totals(self.response.spread_terms(y, predicted, self._spreads)),
+            events=totals(self.response.events(y)),
         )
 
     def draw(self, key: Array, component: Array, covariates: Any = None) -> Array:
+        """Draw the responses at each row's `covariates`.
+
+        The rows' distributions form one stack of plain models, with a component for each row.
+        """
         rows = jnp.arange(len(component))
         predicted = self.linear.at(by_row(covariates))[component, :, rows]
         spread = None if self.spread is None else self.spread[component]
-        each = self.response.distribution(predicted, spread).block_e_step(INCOMPLETE)
-        return each.sampler(None)(key, rows, None)
+        e_step = self.response.distribution(predicted, spread).block_e_step(INCOMPLETE)
+        return e_step.sampler(None)(key, rows, None)
 
     def fill(self, hidden: _Hidden, responsibilities: Array) -> Array:
+        """Return the expected responses `(rows, d)`, or for binary ones the likelier level."""
         mean = (responsibilities[:, None] * self.response.mean(hidden.predicted)).sum(0).T
         return (
             (mean > 0.5).astype(mean.dtype)
@@ -120,26 +168,41 @@ class IndependentEStep(EStep):
 
 
 class MultinomialEStep(IndependentEStep):
-    """Its statistics are a gate's, in which each row weighs as much as its total."""
+    """The E-step of counts with a given total, whose probabilities are the predictors' softmax.
+
+    That is also the model of a mixture's `Gate` (`models/class_priors.py`). So its statistics are a
+    gate's, in which each row weighs as much as its total.
+    """
 
     def _odds(self, hidden: _Hidden) -> Array:
-        """Of each level, against all those that are observed."""
+        """Return `(k, d, rows)`: each column's probability, over that of the observed columns.
+
+        In a row with nothing observed, it is over that of the likeliest column.
+        """
         total = normalize(jnp.where(hidden.observed > 0, hidden.predicted, -jnp.inf), 1)[1]
         total = jnp.where(hidden.observed.any(1), total, hidden.predicted.max(1))
         return jnp.exp(jnp.clip(hidden.predicted - total[:, None], _LEAST_LOG_SHARE, 60))
 
     def infer(self, block: Block) -> tuple[Array, _Hidden]:
+        """Score each row as a multinomial over its observed columns."""
         hidden = self._hidden(block)
         return multinomial_log_prob(hidden.y, self._odds(hidden) * hidden.observed, 1), hidden
 
     def statistics(self, hidden: _Hidden, responsibilities: Array) -> Any:
+        """Return the weighted counts `(k, d)`, and the `GateStatistics` of Newton's step.
+
+        The gradient of each column is `sum(r * (y - total * probability) * u)`, for a row's
+        responsibility `r` and predictors `u`.
+        """
         counts, shares = responsibilities[:, None] * hidden.y, self._odds(hidden) * hidden.observed
         covariates = without_offset(hidden.covariates, self.offset, 1)
         return counts.sum(2), gate_statistics(shares, counts, covariates)
 
     def fill(self, hidden: _Hidden, responsibilities: Array) -> Array:
+        """Return the expected counts, which are the observed total times the odds."""
         return einsum("kr,kdr->rd", responsibilities * hidden.y.sum(1), self._odds(hidden))
 
     def fill_at_random(self, key: Array, hidden: _Hidden, component: Array) -> Array:
+        """Draw the missing counts, given each row's observed total and its `component`."""
         odds = self._odds(hidden)[component, :, jnp.arange(len(component))]
         return unseen_counts(key, hidden.y[0].sum(0), odds)

@@ -1,4 +1,9 @@
-"""The family of regressions, and their starts."""
+"""The `regression` family, and the start of its models (`model.py`).
+
+A start has two stages. k-means groups the rows by `start_features`, and `block_start` then fits one
+regression to each of the `k` groups, from their weights `(k, rows)`. By then a fit has centred and
+whitened the covariates. An *offset* is a covariate whose coefficient is fixed at 1.
+"""
 
 import dataclasses
 from typing import Any
@@ -21,8 +26,11 @@ from jaxprob.protocol.parameters.predictors import Linear, predictors, weighted_
 from jaxprob.protocol.support import Support
 from jaxprob.runtime.errors import one_of
 
-# A start's group takes on this share of all the rows, so that it is not separated or collinear.
-_START_SMOOTHING, _START_STEPS = 0.05, 3
+# A start adds all the rows to each group, with this share of the group's own weight in total, so
+# that the group is not separated or collinear.
+_START_SMOOTHING = 0.05
+# The Newton steps that a start takes, from a model with no slopes.
+_START_STEPS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,10 +75,16 @@ class regression(ShrinkingFamily[Regression]):
         return Support.of_covariates(None, self.offset)
 
     def _offsets(self, block: Block) -> Any:
+        """Return the offset of each row `(rows, 1)`, or 0 if there is none."""
         return 0.0 if self.offset is None else block.row_covariates[:, self.offset, None]
 
     def start_features(self, block: Block, weights: Array) -> Array:
-        """Each row's pull on one line through all: its residual, and that times each covariate."""
+        """Return features for k-means, `(rows, d + d * p)`: how each row pulls on one common line.
+
+        That line is the least-squares fit to all rows. The features are a row's residuals from it,
+        and those times each covariate, which `tanh` bounds. So rows that want a different intercept
+        or different slopes fall into different groups.
+        """
         y = RESPONSES[self.response].straightened(block.values, self._offsets(block))
         y = standardize(y, weights)
         columns = predictors(without_offset(block.row_covariates, self.offset, 1))
@@ -82,8 +96,11 @@ class regression(ShrinkingFamily[Regression]):
         features = jnp.concatenate([residuals, 2 * pulls.reshape(len(y), -1)], 1)
         return features - column_means(features, weights)[None]
 
-    def _level(self, sample: Sample, weights: Array) -> Regression:
-        """With no slopes."""
+    def _without_slopes(self, sample: Sample, weights: Array) -> Regression:
+        """Return a stack with no slopes, whose intercepts give each group's mean response.
+
+        With a log link and an offset, that is the mean for each unit of exposure. Any spread is 1.
+        """
         response, count = RESPONSES[self.response], sample.block.row_covariates.shape[1]
         intercept = response.link(group_means(sample.values, weights))
         if self.response == "multinomial":
@@ -94,13 +111,15 @@ class regression(ShrinkingFamily[Regression]):
         slopes = jnp.zeros((len(weights), count, intercept.shape[1]), intercept.dtype)
         spread = {response.spread: jnp.ones_like(intercept)} if response.spread else {}
         model = Regression(intercept, slopes, response=self.response, offset=self.offset, **spread)
-        return model._holding(Linear(intercept, without_offset(slopes, self.offset, 1)))
+        return model.with_fitted(Linear(intercept, without_offset(slopes, self.offset, 1)))
 
     def block_start(self, key: Array, sample: Sample) -> Regression:
+        """Fit a regression to each group, by a few safeguarded Newton steps from no slopes."""
         covariates = without_offset(sample.block.row_covariates, self.offset, 1)
         overall = sample.weights.sum(0, keepdims=True)
         shares = ratio(sample.weights.sum(1, keepdims=True), overall.sum(), 1.0)
         weights = sample.weights + _START_SMOOTHING * jnp.maximum(shares, 0.01) * overall
+        # No row's covariates lie further from their centre, which bounds what a step can do.
         radius = jnp.sqrt(jnp.where(overall[0] > 0, (covariates**2).sum(1), 0).max() + 1e-12)
 
         def statistics(model: Regression, weights: Array) -> tuple[Array, ...]:
@@ -108,15 +127,18 @@ class regression(ShrinkingFamily[Regression]):
             return e_step.statistics(e_step.infer(sample.block)[1], weights)
 
         def step(_: Array, model: Regression) -> Regression:
-            return model.block_m_step(statistics(model, weights))[0].with_safe_step(model, radius)[
-                0
-            ]
+            following = model.block_m_step(statistics(model, weights))[0]
+            return following.with_safe_step(model, radius)[0]
 
         def pooled() -> Array:
-            """About each group's own line, which the other rows do not pull."""
-            found = statistics(model, sample.weights)
-            observed = found[1][..., 0, 0]
-            return ratio((observed * model.block_m_step(found)[0]._spread).sum(0), observed.sum(0))
+            """Return the target `(d,)` of a prior: the groups' spreads, averaged by their weights.
 
-        model = loops.fori_loop(0, _START_STEPS, step, self._level(sample, weights))
+            It takes one more step without the smoothing, so that each spread is about the group's
+            own line, which the other rows do not pull.
+            """
+            sums = statistics(model, sample.weights)
+            observed = sums[1][..., 0, 0]
+            return ratio((observed * model.block_m_step(sums)[0]._spread).sum(0), observed.sum(0))
+
+        model = loops.fori_loop(0, _START_STEPS, step, self._without_slopes(sample, weights))
         return model.with_parameters(self.prior_of_a_start(pooled, len(weights)))

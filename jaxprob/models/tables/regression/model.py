@@ -1,4 +1,14 @@
-"""Responses that are linear in the covariates, through a link."""
+"""The model of a regression: responses that are linear in the covariates, through a link.
+
+`family.py` starts it, `e_step.py` has its statistics, and `responses.py` has what differs between
+the kinds of response. The M-step is one step of Newton's method, which is exact only for Gaussian
+responses. For the others, `fitting/loop/em.py` then calls `with_safe_step`.
+
+There are `d` responses and `p` covariates. The E-step, the M-step and the methods that serve them
+take a *stacked* model, whose arrays have a first axis of `k` components. The *spread* is the
+variance or the dispersion. An *offset* is a covariate whose coefficient is fixed at 1. A `Linear`
+pairs an intercept with coefficients, and its `table` `(..., d, 1 + p)` joins the two.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -40,12 +50,14 @@ from jaxprob.runtime.errors import one_of, whole_number
 
 
 def checked_offset(offset: Any) -> int | None:
+    """Return the option `offset` as an index or `None`, or raise if it is neither."""
     if isinstance(offset, str):
         raise ValueError(f"offset is the position of a column of the covariates, not {offset!r}")
     return None if offset is None else whole_number("offset", offset, 0)
 
 
 def response_support(response: str, offset: int | None, width: int | None = None) -> Support:
+    """Return the support of `width` responses of that kind, which also names their `offset`."""
     return dataclasses.replace(RESPONSES[response].support.with_shape(width=width), offset=offset)
 
 
@@ -79,6 +91,7 @@ class Regression(ShrinkingModel, LinearInCovariates):
     prior_rows: Any = constant("nonnegative", default=None)
 
     def __post_init__(self) -> None:
+        """Check the options, and that the model has just the spread that its response needs."""
         super().__post_init__()
         one_of("response", self.response, RESPONSES)
         object.__setattr__(self, "offset", checked_offset(self.offset))
@@ -98,11 +111,12 @@ class Regression(ShrinkingModel, LinearInCovariates):
 
     @property
     def _spread(self) -> Any:
+        """The variance or the dispersion `(..., d)`, or `None` if the response has neither."""
         return self.dispersion if self.variance is None else self.variance
 
     @property
     def _has_reference(self) -> bool:
-        """Whether the first column's predictor is fixed at zero."""
+        """Whether the first column's predictor is fixed at zero, as a multinomial's is."""
         return self.response == "multinomial"
 
     @property
@@ -111,16 +125,24 @@ class Regression(ShrinkingModel, LinearInCovariates):
 
     @property
     def _fitted(self) -> Linear:
-        """Without any offset."""
+        """The intercept and the coefficients that fitting moves, which leave out any offset's."""
         return Linear(self.intercept, without_offset(self.coefficients, self.offset, -2))
 
-    def _holding(self, fitted: Any, **changes: Any) -> "Regression":
-        """With another `_fitted`."""
+    def with_fitted(self, fitted: Any, **changes: Any) -> "Regression":
+        """Return a copy with the intercept and coefficients of `fitted`, and any other `changes`.
+
+        `fitted` is a `Linear` or a `Gate` that leaves out any offset. The offset's row of ones is
+        put back, with a zero in a multinomial's first column.
+        """
         slopes = fitted.coefficients
         if self.offset is not None:
             ones = jnp.ones_like(fitted.intercept).at[..., : int(self._has_reference)].set(0)
-            parts = slopes[..., : self.offset, :], ones[..., None, :], slopes[..., self.offset :, :]
-            slopes = jnp.concatenate(parts, -2)
+            pieces = (
+                slopes[..., : self.offset, :],
+                ones[..., None, :],
+                slopes[..., self.offset :, :],
+            )
+            slopes = jnp.concatenate(pieces, -2)
         return self.with_parameters(
             {"intercept": fitted.intercept, "coefficients": slopes} | changes
         )
@@ -134,13 +156,22 @@ class Regression(ShrinkingModel, LinearInCovariates):
         self.covariate_support().require_offsets(self.coefficients.shape[-2])
 
     def units(self) -> dict[str, Array]:
-        """The covariates of a fit have unit covariance."""
+        """Measure a Gaussian's or a gamma's coefficients by the root of its spread.
+
+        That also suits the slopes, because the covariates of a fit have unit covariance.
+        """
         if self.response not in ("gaussian", "gamma"):
             return {}
         deviations = jnp.sqrt(self._spread)
         return {"intercept": deviations, "coefficients": deviations[None]}
 
     def row_information(self) -> dict[str, Array]:
+        """Return about how much one row tells of the coefficients of counts and levels.
+
+        It is the curvature at the intercept, or for a multinomial a column's typical share. It is
+        kept away from zero, so that the steps of a rare response still count. `units` serves the
+        others.
+        """
         if self.response in ("gaussian", "gamma"):
             return {}
         if self._has_reference:
@@ -158,7 +189,7 @@ class Regression(ShrinkingModel, LinearInCovariates):
 
     def in_covariate_basis(self, basis: Basis, undo: bool) -> "Regression":
         intercept, slopes = self._linear.in_basis(basis, undo)
-        return self._holding(Linear(intercept, without_offset(slopes, self.offset, -2)))
+        return self.with_fitted(Linear(intercept, without_offset(slopes, self.offset, -2)))
 
     def shifted_by(self, offsets: Array | None) -> "Regression":
         return self.with_parameters({"intercept": plus_offset(self.intercept, offsets)})
@@ -171,18 +202,33 @@ class Regression(ShrinkingModel, LinearInCovariates):
         return kind(self._response, self._linear, self._spread, self.offset, form)
 
     def block_m_step(self, statistics: Any) -> tuple["Regression", Diagnostics]:
+        """Take one Newton step in the coefficients, and update the spread.
+
+            table = table + inverse(curvature) @ gradient
+
+        For Gaussian responses the curvature is `gram`, and the step is exact. A multinomial steps
+        in all its columns together, as a mixture's `Gate` does.
+        """
         if self._has_reference:
             gate, diagnostics = Gate(*self._fitted).m_step(*statistics)
             is_constant = has_vanished(statistics[0].sum(0)).any()
             flags = Diagnostics(flags=int(Status.CONSTANT_RESPONSE) * is_constant)
-            return self._holding(gate), diagnostics + flags
+            return self.with_fitted(gate), diagnostics + flags
         if statistics.curvature is None:
             return self._least_squares(statistics)
+        return self._newton_m_step(statistics)
+
+    def _newton_m_step(self, statistics: Statistics) -> tuple["Regression", Diagnostics]:
+        """Take the M-step of independent responses that are not Gaussian.
+
+        Each response takes its own Newton step. Any dispersion comes from `Response.next_spread`,
+        under any prior. A response that never varies is reported as that, and not as separated.
+        """
         rarity, is_constant = statistics.rarity()
-        found = newton_step(
+        newton = newton_step(
             statistics.gradient, statistics.gram, statistics.curvature, rarity[None]
         )
-        found = found._replace(is_separated=found.is_separated & ~is_constant[None])
+        newton = newton._replace(is_separated=newton.is_separated & ~is_constant[None])
         flags = Diagnostics(flags=int(Status.CONSTANT_RESPONSE) * is_constant.any())
         dispersion, weight = self.dispersion, statistics.gram[..., 0, :1]
         if dispersion is not None:
@@ -193,48 +239,76 @@ class Regression(ShrinkingModel, LinearInCovariates):
             following = self._response.next_spread(dispersion, means, relative)
             dispersion = jnp.where(has_vanished(weight[..., 0]), dispersion, following)
         if self.response == "gamma":
+            # A dispersion this small is only rounding, and counts as being on the floor.
             flags += Diagnostics((dispersion < (32 * jnp.finfo(weight.dtype).eps) ** 2).sum())
-        moved = self._holding(Linear.of(self._fitted.table + found.step), dispersion=dispersion)
-        return moved, diagnose(found) + flags
+        moved = self.with_fitted(Linear.of(self._fitted.table + newton.step), dispersion=dispersion)
+        return moved, diagnose(newton) + flags
 
     def _least_squares(self, statistics: Statistics) -> tuple["Regression", Diagnostics]:
-        found = newton_step(statistics.gradient, statistics.gram)
-        moved = self._holding(Linear.of(self._fitted.table + found.step))
+        """Take the M-step of Gaussian responses, which is weighted least squares.
+
+            table = table + inverse(gram) @ gradient
+            variance = sum(r * residual**2) / sum(r)
+
+        The residuals are those about the new coefficients, and `r` is a row's responsibility. The
+        variance is then drawn toward any prior, and floored. One that saw no rows keeps its value.
+        """
+        newton = newton_step(statistics.gradient, statistics.gram)
+        moved = self.with_fitted(Linear.of(self._fitted.table + newton.step))
         weight = statistics.gram[..., 0, 0]
-        left = moved.recentred_statistics(statistics, self).spread[..., 0]
-        variance = ratio(jnp.maximum(left, rounding_of(statistics.spread[..., 0])), weight)
+        residual_squares = moved.recentred_statistics(statistics, self).spread[..., 0]
+        variance = ratio(
+            jnp.maximum(residual_squares, rounding_of(statistics.spread[..., 0])), weight
+        )
         variance = prior.shrunk(variance, weight) if (prior := prior_of(self)) else variance
         floor = 16 * variance_floor(ratio(statistics.spread[..., 1], weight))
         is_seen = ~has_vanished(weight)
         floored = Diagnostics(((variance <= floor) & is_seen).sum())
         variance = jnp.where(is_seen, jnp.maximum(variance, floor), self.variance)
-        return moved.with_parameters({"variance": variance}), diagnose(found) + floored
+        return moved.with_parameters({"variance": variance}), diagnose(newton) + floored
 
     @property
     def shrinkable_covariance(self) -> Array | None:
         return self._spread if self._response.can_collapse else None
 
     def weight_of_positions(self, statistics: Any) -> Array | None:
+        """Return the weight of the rows times the rarity of the rarest response, if it has events.
+
+        The tolerance is for each unit of this weight, so rare events make it stricter.
+        """
         if self._has_reference or statistics.events is None:
             return None
         return statistics.gram[..., 0, 0].sum(0).max() * statistics.rarity()[0].min()
 
     def with_safe_step(self, previous: "Regression", radius: Array) -> tuple["Regression", Any]:
+        """Shorten the Newton step from `previous` until it must gain, and return its reach too.
+
+        The *reach* is the most that the whole step changes a linear predictor, for covariates
+        within `radius` of their centre. The fit does not stop while that is large. Least squares is
+        exact, so a Gaussian's step is left alone.
+        """
         if self.variance is not None:
             return self, 0.0
         if self._has_reference:
             gate, reach = Gate(*self._fitted).safeguarded(Gate(*previous._fitted), radius)
-            return self._holding(gate), reach
+            return self.with_fitted(gate), reach
         step = self._fitted.table - previous._fitted.table
         low, high = Linear.of(step).bounds(radius)
         reach = jnp.maximum(-low, high)
         table = previous._fitted.table + step * safe_share(reach)[..., None]
         if self.dispersion is not None:
-            # On its way up from near zero, a dispersion gains little at first.
+            # On its way up from near zero, a dispersion gains little at first. Its growth counts as
+            # reach, so that the fit does not stop there.
             reach = jnp.maximum(reach, jnp.log(self.dispersion / previous.dispersion))
-        return self._holding(Linear.of(table)), reach.max()
+        return self.with_fitted(Linear.of(table)), reach.max()
 
     def recentred_statistics(self, statistics: Any, previous: "Regression") -> Any:
+        """Move the statistics from the coefficients of `previous` to this model's.
+
+        The gradient falls by `curvature @ step`. That is exact for least squares, whose sum of
+        squared residuals is moved too. A negative binomial's slope in its dispersion is moved in
+        the same way, by its second derivative.
+        """
         if self._has_reference:
             gate, before = Gate(*self._fitted), Gate(*previous._fitted)
             return statistics[0], gate.recentred(statistics[1], before)
@@ -249,11 +323,13 @@ class Regression(ShrinkingModel, LinearInCovariates):
         return statistics._replace(gradient=gradient - fall, spread=spread)
 
     def marginal(self, columns: Columns) -> "Regression":
+        """Keep those responses. A multinomial must keep its first column, as the first."""
         if self._has_reference and columns[0] != 0:
             raise ValueError("a multinomial regression's log-odds need its first column: keep that")
         return jax.tree.map(lambda a: a[..., np.array(columns)] if np.ndim(a) else a, self)
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        """Yield one table of the intercepts and coefficients, and then any spread."""
         columns = at.columns(self)
         covariates = ["intercept", *at.names.of_covariates(self.coefficients.shape[-2])]
         yield at.table("coefficient", self._linear.table, columns, covariates)
@@ -262,12 +338,16 @@ class Regression(ShrinkingModel, LinearInCovariates):
 
 
 class _Effects(Domain):
-    """An intercept or coefficients, of which a first column and an offset's row may be fixed."""
+    """The domain of an intercept or of coefficients, some of whose entries are fixed.
+
+    With `has_reference`, the first column stays at zero. The row `offset`, if any, stays at 1.
+    """
 
     def __init__(self, has_reference: bool, offset: int | None) -> None:
         self.first, self.offset = int(has_reference), offset
 
     def _free(self, values: Any) -> tuple[Any, ...]:
+        """Return the index that selects the entries of `values` that are not fixed."""
         if self.offset is None:
             return ..., slice(self.first, None)
         return ..., np.delete(np.arange(values.shape[-2]), self.offset), slice(self.first, None)

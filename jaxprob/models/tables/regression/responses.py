@@ -1,6 +1,9 @@
-"""The distribution of a response, entry by entry, given its linear predictor.
+"""The distribution of a regression's response, entry by entry, given its linear predictor.
 
-`spread` is a model's variance or dispersion, if it has one.
+`model.py`, `e_step.py` and `family.py` look a `Response` up in `RESPONSES`. In its methods, `y` is
+the response, and `predicted` is the linear predictor: the mean, its logarithm or the log-odds.
+`spread` is the model's variance or dispersion, or `None` if it has neither. The three broadcast
+together, and in the E-step of `k` components to `(k, d, rows)`.
 """
 
 from typing import Any, NamedTuple
@@ -24,12 +27,15 @@ from jaxprob.numerics.functions.special import (
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.support import COUNTS, MEASUREMENTS, NO_EXPOSURE, Support, ValueSet
 
-# A rate stays within the exponential of this, so that sums of them are finite.
+# The logarithm of a rate is kept within plus or minus this, so that sums of rates are finite.
 _LARGEST_LOG_RATE = 60.0
+# The least and the greatest dispersion that fitting gives a negative binomial. Counts that vary no
+# more than a Poisson's would otherwise send it to zero.
 _DISPERSIONS = 1e-10, 1e8
 
 
 def _rates(predicted: Array) -> Array:
+    """Return `exp(predicted)`, kept finite. It is exactly 0 where an offset says "no exposure"."""
     rates = jnp.exp(jnp.clip(predicted, -_LARGEST_LOG_RATE, _LARGEST_LOG_RATE))
     return jnp.where(predicted < NO_EXPOSURE / 2, 0, rates)
 
@@ -42,47 +48,72 @@ class RelativePrior(NamedTuple):
 
 
 class Response:
-    """The Gaussian, from which the others differ."""
+    """The Gaussian response. It is also the base class, whose methods the others override."""
 
-    support = Support.of_table(MEASUREMENTS)
-    spread: str | None = "variance"  # the field that holds it
+    support = Support.of_table(MEASUREMENTS)  # the values that `y` may hold
+    spread: str | None = "variance"  # the field of `Regression` that holds the spread, if any
     can_collapse = True  # whether a spread near zero gives an unbounded likelihood
 
     def mean(self, predicted: Array) -> Array:
+        """Return the expected response, by the inverse of the link."""
         return predicted
 
     def log_prob(self, y: Array, predicted: Array, spread: Any) -> Array:
         return -(((y - predicted) * lax.rsqrt(spread)) ** 2 + (jnp.log(spread) + LOG_TWO_PI)) / 2
 
     def slopes(self, y: Array, predicted: Array, spread: Any) -> tuple[Array, Array | None]:
-        """The first derivative in the predictor, and but for least squares minus the second."""
+        """Return the derivative of `log_prob` in the predictor, and minus its second derivative.
+
+        Both may leave out a factor that is the same in all rows, since that changes no Newton step.
+        A Gaussian leaves out its variance, and gives `None` for the second, which asks for least
+        squares.
+        """
         return y - predicted, None
 
     def spread_terms(self, y: Array, predicted: Array, spread: Any) -> tuple[Array, ...]:
-        """What `next_spread` needs the sums of."""
+        """Return the terms whose weighted sums the M-step of the spread needs.
+
+        A Gaussian's are the squared residual, and `y**2`, which sets the floor of the variance.
+        """
         return (y - predicted) ** 2, y * y
 
     def next_spread(self, spread: Array, means: Array, prior: RelativePrior | None) -> Array:
-        """Return the next dispersion `(k, d)`, from the `means` of the `spread_terms`."""
+        """Return the next dispersion `(k, d)`, from the `means` `(k, d, terms)` of `spread_terms`.
+
+        Only responses with a dispersion have this. `Regression` finds a Gaussian's variance itself.
+        """
         raise NotImplementedError
 
     def events(self, y: Array) -> tuple[Array, ...]:
-        """What may be so rare that its number, and not that of the rows, measures the data."""
+        """Return how many events of two kinds each entry holds, or nothing if none can be rare.
+
+        When one kind is rare, its number measures the size of the data better than that of the rows
+        does. `Statistics.rarity` takes the rarer kind.
+        """
         return ()
 
     def distribution(self, predicted: Array, spread: Any) -> Model:
+        """Return the model without covariates that the response follows at these predictors."""
         return Gaussian(predicted, spread)
 
     def straightened(self, y: Array, offset: Array | float) -> Array:
-        """On a scale where the noise is about the same at every mean, for seeding."""
+        """Return `y` without its `offset`, on a scale where its noise depends little on its mean.
+
+        A start groups the rows by their residuals on this scale.
+        """
         return y - offset
 
     def link(self, mean: Array) -> Array:
-        """Of a mean that may lie on the edge of its range, for a start."""
+        """Return the predictor that gives about this `mean`, for a start.
+
+        It stays finite for a mean on the edge of its range, such as a count's mean of 0.
+        """
         return mean
 
 
 class _Poisson(Response):
+    """Counts, with a log link. The responses below derive from it, and override what differs."""
+
     support = Support.of_table(COUNTS)
     spread: str | None = None
     can_collapse = False
@@ -100,19 +131,24 @@ class _Poisson(Response):
         return ()
 
     def events(self, y: Array) -> tuple[Array, ...]:
+        """Give the counts as both kinds, since only they can be rare."""
         return y, y
 
     def distribution(self, predicted: Array, spread: Any) -> Model:
         return Poisson(_rates(predicted))
 
     def straightened(self, y: Array, offset: Array | float) -> Array:
+        """Return the root of the count for each unit of exposure, or NaN with no exposure."""
         return jnp.sqrt(ratio(y + 3 / 8, _rates(jnp.asarray(offset, y.dtype)), jnp.nan))
 
     def link(self, mean: Array) -> Array:
+        """Return `log(mean)`, with the mean raised by up to 0.001 so that 0 has a logarithm."""
         return jnp.log(mean + 1e-3 * jnp.where(mean > 0, jnp.minimum(mean, 1), 1))
 
 
 class _Bernoulli(_Poisson):
+    """Zeros and ones, with a logit link."""
+
     support = Support.of_levels(2)
 
     def mean(self, predicted: Array) -> Array:
@@ -122,6 +158,7 @@ class _Bernoulli(_Poisson):
         return jax.nn.log_sigmoid((2 * y - 1) * predicted)
 
     def slopes(self, y: Array, predicted: Array, spread: Any) -> tuple[Array, Array]:
+        """Return `y - p` and `p (1 - p)`, in forms that keep their digits when `p` is near 1."""
         residuals = (2 * y - 1) * jax.nn.sigmoid((1 - 2 * y) * predicted)
         return residuals, jax.nn.sigmoid(predicted) * jax.nn.sigmoid(-predicted)
 
@@ -139,18 +176,21 @@ class _Bernoulli(_Poisson):
 
 
 class _NegativeBinomial(_Poisson):
+    """Counts with a log link, whose variance is `mean + spread * mean**2`."""
+
     spread = "dispersion"
 
     def log_prob(self, y: Array, predicted: Array, spread: Any) -> Array:
         return densities.negative_binomial_log_prob(y, _rates(predicted), 1 / spread)
 
     def slopes(self, y: Array, predicted: Array, spread: Any) -> tuple[Array, Array]:
+        """Return the score `(y - mean) / (1 + spread * mean)`, and the observed curvature."""
         mean = _rates(predicted)
         share = 1 / (1 + spread * mean)
         return (y - mean) * share, (mean * share) * ((1 + spread * y) * share)
 
     def spread_terms(self, y: Array, predicted: Array, spread: Any) -> tuple[Array, ...]:
-        """The first derivative in its logarithm, and the second."""
+        """Return the first and second derivatives of `log_prob` in the log of the dispersion."""
         zero, one = jnp.zeros_like(spread), jnp.ones_like(spread)
 
         def score(step: Array) -> Array:
@@ -159,7 +199,12 @@ class _NegativeBinomial(_Poisson):
         return jax.jvp(lambda step: jax.jvp(score, (step,), (one,))[1], (zero,), (one,))
 
     def next_spread(self, spread: Array, means: Array, prior: RelativePrior | None) -> Array:
-        """By a step of Newton's method, which is cut to a factor of about 3."""
+        """Take a Newton step in the log of the dispersion, damped to a factor of at most e.
+
+            step = slope / (max(bend, 0) + abs(slope))
+
+        `slope` is the mean first derivative, and `bend` is minus the second. There is no prior.
+        """
         slope, bend = means[..., 0], -means[..., 1]
         step = ratio(slope, jnp.maximum(bend, 0) + lax.stop_gradient(abs(slope)))
         return jnp.clip(spread * jnp.exp(step), *_DISPERSIONS)
@@ -170,6 +215,8 @@ class _NegativeBinomial(_Poisson):
 
 
 class _Gamma(_Poisson):
+    """Positive measurements with a log link, whose variance is `spread * mean**2`."""
+
     support, spread = Support.of_table("positive"), "dispersion"
     can_collapse = True
 
@@ -177,18 +224,21 @@ class _Gamma(_Poisson):
         return densities.gamma_log_prob(y, 1 / spread, _rates(predicted) * spread)
 
     def slopes(self, y: Array, predicted: Array, spread: Any) -> tuple[Array, Array]:
-        """In units of the shape, which changes no step."""
+        """Return `y / mean - 1` and `y / mean`. Both leave out the factor `1 / spread`."""
         quotient = y / _rates(predicted)
         return quotient - 1, quotient
 
     def spread_terms(self, y: Array, predicted: Array, spread: Any) -> tuple[Array, ...]:
+        """Return the deviance `u - 1 - log u`, at `u = y / mean`."""
         return (relative_deviance(y, _rates(predicted)),)
 
     def next_spread(self, spread: Array, means: Array, prior: RelativePrior | None) -> Array:
-        """Solve for the dispersion `1 / shape`, from the mean deviance.
+        """Solve `log(shape) - digamma(shape) = mean deviance`, and return `1 / shape`.
 
-        A prior charges the dispersion as it would a variance: `log(dispersion) + target /
-        dispersion`, halved, for each imaginary row.
+        A prior charges the dispersion as it would a variance:
+        `log(dispersion) + target / dispersion`, halved, for each imaginary row. That adds
+        `half / shape` on the left and `half * target` on the right, where `half` is half the
+        prior's share.
         """
         half, target = (0.0, 0.0) if prior is None else (prior.share / 2, prior.target)
         least = (16 * jnp.finfo(spread.dtype).eps) ** 2
@@ -206,7 +256,7 @@ class _Gamma(_Poisson):
 
 
 class _Multinomial(_Poisson):
-    """Its columns depend on each other, so it has an E-step of its own."""
+    """Counts with a given total. Its columns depend on each other, so it has its own E-step."""
 
     support = Support.of_table(ValueSet("count", has_total=True))
 
@@ -214,6 +264,7 @@ class _Multinomial(_Poisson):
         return Multinomial(jax.nn.softmax(predicted))
 
     def straightened(self, y: Array, offset: Array | float) -> Array:
+        """Return each count's share of its row's total, or NaN in a row with no counts."""
         return ratio(y, jnp.nansum(y, 1, keepdims=True), jnp.nan)
 
 
@@ -225,3 +276,4 @@ RESPONSES: dict[str, Response] = {
     "negative_binomial": _NegativeBinomial(),
     "gamma": _Gamma(),
 }
+"""The response for each value of the option `response`."""

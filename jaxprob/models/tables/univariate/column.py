@@ -1,7 +1,17 @@
-"""One column of one component: its statistics and its M-step. Every parameter is a scalar."""
+"""One column of one component of a `Univariate` model: its statistics and its M-step.
 
+`model.py` maps these over the columns, and `family.py` uses `Column.settled` for a start. Every
+parameter is a scalar here. An *exact* family has its own statistics and a closed-form estimate. Any
+other takes one Newton step in each M-step, from derivatives of its log-density.
+
+Derivatives are taken in *steps*: a vector with an entry for each parameter, in the order of their
+sorted names. A step moves its parameter as `Domain.move` does: it adds to a real number or an
+angle, to the logarithm of a positive number, or to the log-odds of one between 0 and 1.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,88 +32,126 @@ from jaxprob.numerics.execution.branching import choose
 from jaxprob.protocol.support import Support
 
 Parameters = dict[str, Array]
-# Newton's step takes at least this share of the expected curvature, which also serves at a kink.
+"""The values of a family's parameters, by name."""
+
+# Newton's step takes at least this share of the expected curvature. That also serves a density with
+# a kink, whose second derivatives show no curvature there.
 _LEAST_CURVATURE = 0.8
-# Below this, a parameter that has no units no longer moves the density.
+# With less information than this, a parameter that has no units no longer moves the density. So it
+# is added to the information of each such parameter.
 _LEAST_INFORMATION = 1e-9
 
 
-class Density(Protocol):
-    """What its columns and models use of a `univariate` family."""
+class Density(ABC):
+    """What columns and models use of a `univariate` family, which derives from this class.
 
-    _constraints: tuple[tuple[str, str], ...]
-    _support_name: str
-    _is_exact: bool
-    _log_prob: Callable[[Parameters, Array], Array]
-    _statistics: Callable[[Array], Any]
-    _estimate: Callable[[Any], Parameters]
+    `family.py` imports them, so they cannot import the family itself.
+    """
 
-    def optional_function(self, name: str) -> Callable[..., Array]: ...
+    constraints: tuple[tuple[str, str], ...]  # each parameter's name and domain, sorted by name
+    _support_name: str  # the values that the data may hold, such as "positive" or "count"
+    is_exact: bool  # whether `estimate` gives the maximum of the likelihood
+    log_prob: Callable[[Parameters, Array], Array]  # the log-density of one entry
+    statistics: Callable[[Array], Any]  # the statistics of one entry
+    estimate: Callable[[Any], Parameters]  # the parameters, from the means of those statistics
 
-    def data_support(self) -> Support: ...
+    @abstractmethod
+    def optional_function(self, name: str) -> Callable[..., Array]:
+        """Return the function `"sample"`, `"mean"` or `"variance"`, or raise if it has none."""
 
-    def log_tails(self, parameters: Parameters, row: Array) -> Any: ...
+    @abstractmethod
+    def data_support(self) -> Support:
+        """Return the support of a table of any width."""
+
+    @abstractmethod
+    def log_tails(self, parameters: Parameters, row: Array) -> Any:
+        """Return the `Tails` at `row` `(d,)`, under parameters that are `(d,)` too."""
 
 
 class Derivatives(NamedTuple):
-    """Of the log-density, in steps along each parameter's domain."""
+    """The statistics of a family that is not exact: derivatives of its log-density in the steps."""
 
-    gradient: Array
-    curvature: Array  # minus the Hessian
-    squares: Array  # of the gradient
+    gradient: Array  # (parameters,)
+    curvature: Array  # (parameters, parameters): minus the Hessian
+    squares: Array  # (parameters,): gradient**2, whose mean shows whether the rows differ at all
 
 
 class Column(NamedTuple):
+    """A family, with the scalar parameters of one column of one component."""
+
     family: Density
     parameters: Parameters
 
     @property
     def _zeros(self) -> Array:
+        """The steps `(parameters,)` that leave the parameters where they are."""
         return jnp.zeros_like(jnp.stack(list(self.parameters.values())))
 
     @property
     def _is_real(self) -> Array:
-        return jnp.array([constraint == "real" for _, constraint in self.family._constraints])
+        """Flags `(parameters,)` of the unconstrained parameters, whose steps have units."""
+        return jnp.array([constraint == "real" for _, constraint in self.family.constraints])
 
     def _moved(self, steps: Array) -> Parameters:
         return {
             name: DOMAINS[constraint].move(self.parameters[name], steps[index])
-            for index, (name, constraint) in enumerate(self.family._constraints)
+            for index, (name, constraint) in enumerate(self.family.constraints)
         }
 
     def _log_prob(self, steps: Array, x: Array) -> Array:
-        return self.family._log_prob(self._moved(steps), x)
+        """Return the log-density of the entry `x`, once the parameters have moved by `steps`."""
+        return self.family.log_prob(self._moved(steps), x)
 
     def information(self) -> Information:
-        """With a ridge at the size of its rounding."""
+        """Return the Fisher information of one entry, in steps. It has no gradient.
+
+        A ridge at the size of its rounding keeps it positive definite. A real parameter has units,
+        so no fixed amount suits it: it gets 1 only if it has no information at all.
+        """
         fixed = Column(self.family, lax.stop_gradient(self.parameters))
-        found = fisher_information(fixed._log_prob, self._zeros, self.family.data_support())
-        sizes = diagonal(found.matrix)
+        fisher = fisher_information(fixed._log_prob, self._zeros, self.family.data_support())
+        sizes = diagonal(fisher.matrix)
         least = jnp.where(self._is_real, sizes == 0, _LEAST_INFORMATION)
-        return found._replace(matrix=found.matrix + diagonal_matrix(rounding_of(sizes) / 4 + least))
+        return fisher._replace(
+            matrix=fisher.matrix + diagonal_matrix(rounding_of(sizes) / 4 + least)
+        )
 
     def statistics(self, x: Array) -> Any:
-        if self.family._is_exact:
-            return self.family._statistics(x)
-        both = jax.jacfwd(lambda steps: (jax.jacfwd(self._log_prob)(steps, x),) * 2, has_aux=True)
-        hessian, gradient = both(self._zeros)
-        found = Derivatives(gradient, *lax.stop_gradient((-hessian, gradient**2)))
+        """Return an exact family's statistics of the entry `x`, or else its `Derivatives`."""
+        if self.family.is_exact:
+            return self.family.statistics(x)
+        hessian_and_gradient = jax.jacfwd(
+            lambda steps: (jax.jacfwd(self._log_prob)(steps, x),) * 2, has_aux=True
+        )
+        hessian, gradient = hessian_and_gradient(self._zeros)
+        derivatives = Derivatives(gradient, *lax.stop_gradient((-hessian, gradient**2)))
         # A row that this component cannot have made has no weight, but would spread its NaN.
-        return jax.tree.map(lambda leaf: jnp.where(jnp.isfinite(leaf), leaf, 0), found)
+        return jax.tree.map(lambda leaf: jnp.where(jnp.isfinite(leaf), leaf, 0), derivatives)
 
     def m_step(self, means: Any) -> tuple[Parameters, Array]:
-        """Also gives whether it has collapsed."""
-        if self.family._is_exact:
-            return self.settled(self.family._estimate(means))
-        found = self.information()
-        following, has_failed = self.settled(self._moved(self._newton_step(means, found.matrix)))
+        """Return the next parameters from the `means` of `statistics`, and whether they collapsed.
+
+        An exact family gives `estimate(means)`, and any other takes a Newton step. A continuous
+        density has collapsed onto a point if it is too narrow to resolve, and all its rows have the
+        same gradient. It then keeps its parameters.
+        """
+        if self.family.is_exact:
+            return self.settled(self.family.estimate(means))
+        fisher = self.information()
+        following, has_failed = self.settled(self._moved(self._newton_step(means, fisher.matrix)))
         scatter = means.squares - means.gradient**2
-        is_point = found.is_narrow & (scatter <= 8 * rounding_of(means.squares)).all()
+        is_point = fisher.is_narrow & (scatter <= 8 * rounding_of(means.squares)).all()
         is_point &= self.family.data_support().values.kind != "count"
         return choose(is_point, self.parameters, following), has_failed | is_point
 
     def _newton_step(self, means: Derivatives, information: Array) -> Array:
-        """No parameter moves by more than a factor of e, a radian or its standard deviation."""
+        """Return the steps `inverse(curvature) @ gradient`, with two safeguards.
+
+        The curvature is whitened by the Fisher `information`, and each eigenvalue is replaced by
+        its size, or by `_LEAST_CURVATURE` if that is more. So the step always leads uphill. It is
+        then shortened until no parameter moves by more than a factor of e, a radian or its standard
+        deviation.
+        """
         scale = lax.rsqrt(diagonal(information))
         factor = factor_of(information * outer(scale, scale)) * scale[None]
         curvature = matmul(matmul(factor, lax.stop_gradient(means.curvature)), factor.T)
@@ -116,9 +164,13 @@ class Column(NamedTuple):
         return step / jnp.maximum(reach, 1)
 
     def settled(self, estimates: Parameters) -> tuple[Parameters, Array]:
-        """`estimates` within their bounds, or for NaN these parameters; and any collapse."""
+        """Return `estimates` clipped into their domains, and whether they show a collapse.
+
+        If any is not finite, this column's own parameters are returned instead. That counts as a
+        collapse, and so does a positive or unit parameter near underflow or overflow.
+        """
         following, is_on_bound = {}, jnp.bool_(False)
-        for name, constraint in self.family._constraints:
+        for name, constraint in self.family.constraints:
             value = jnp.asarray(estimates[name], self._zeros.dtype)
             following[name] = DOMAINS[constraint].clip(value)
             if constraint in ("positive", "unit"):

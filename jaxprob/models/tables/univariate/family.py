@@ -1,4 +1,12 @@
-"""A family from a few functions of one number."""
+"""The `univariate` family, which a user builds from a few functions of one number.
+
+`shipped.py` builds the package's own in the same way. The models are `Univariate` (`model.py`), and
+`Density` (`column.py`) describes the attributes that they read here.
+
+A family is part of the key of every compiled program that uses it. So two families are equal if
+their options are, and their functions compute the same thing, even if those are different Python
+objects.
+"""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -9,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.models.tables.univariate.column import Column, Parameters
+from jaxprob.models.tables.univariate.column import Column, Density, Parameters
 from jaxprob.models.tables.univariate.model import Univariate
 from jaxprob.numerics.algebra.linalg import einsum
 from jaxprob.numerics.columns import column_means, standardize
@@ -22,9 +30,11 @@ from jaxprob.protocol.family import Family
 from jaxprob.protocol.support import Support
 from jaxprob.runtime.errors import NotDefined, one_of
 
+# The domains that a parameter may have: those of one number that a free step can move within.
 _CONSTRAINTS = "real", "positive", "unit", "angle"
 # A density of angles is integrated by Gauss-Legendre quadrature on this many nodes.
 _NODES = 96
+# For each optional function, how the error begins when a verb needs it and the family lacks it.
 _NEEDED_FOR = {
     "sample": "sample, and impute with a key, need",
     "mean": "mean, covariance, and impute without a key, need",
@@ -32,7 +42,7 @@ _NEEDED_FOR = {
 }
 
 
-class univariate(Family[Univariate]):
+class univariate(Family[Univariate], Density):
     """A family of independent columns, from functions of one entry. Its models are `Univariate`.
 
     The functions are traced by JAX, on scalars. `p` is a dict of the parameters.
@@ -75,6 +85,7 @@ class univariate(Family[Univariate]):
         mean: Callable[[Parameters], Array] | None = None,
         variance: Callable[[Parameters], Array] | None = None,
     ) -> None:
+        """Check the arguments, and trace the functions once to check and to identify them."""
         if not isinstance(name, str) or not name:
             raise TypeError(f"name must be text, not {name!r}")
         is_named = isinstance(parameters, Mapping) and all(isinstance(a, str) for a in parameters)
@@ -84,16 +95,16 @@ class univariate(Family[Univariate]):
             one_of(f"the constraint of {parameter!r}", constraint, _CONSTRAINTS)
         one_of("support", support, (*_CONSTRAINTS, "nonnegative", "count"))
         one_of("exact", exact, (False, True))
-        self._name, self._support_name, self._is_exact = name, support, exact
-        self._constraints = tuple(sorted(parameters.items()))
-        self._log_prob, self._statistics, self._estimate = log_prob, statistics, estimate
+        self._name, self._support_name, self.is_exact = name, support, exact
+        self.constraints = tuple(sorted(parameters.items()))
+        self.log_prob, self.statistics, self.estimate = log_prob, statistics, estimate
         given: dict[str, Any] = {"sample": sample, "mean": mean, "variance": variance}
         self._extras = {role: function for role, function in given.items() if function is not None}
-        self._identity = name, support, exact, self._constraints, *self._extras, self._fingerprint()
+        self._identity = name, support, exact, self.constraints, *self._extras, self._fingerprint()
 
     @property
     def name(self) -> str:
-        """As it was given."""
+        """The name that the family was given."""
         return self._name
 
     def __repr__(self) -> str:
@@ -106,24 +117,29 @@ class univariate(Family[Univariate]):
         return isinstance(other, univariate) and self._identity == other._identity
 
     def _fingerprint(self) -> str:
-        """Of what the functions compute, so that the same ones made again compile nothing."""
+        """Return a hash of what the functions compute, so that equal ones share compiled programs.
+
+        It is the hash of the text of one program that calls them all, which is lowered but never
+        compiled.
+        """
 
         def everything(p: Parameters, x: Array, key: Array) -> Any:
-            statistics = self._statistics(x)
-            estimates = self._estimate(statistics)
+            """Call the user's functions on scalars, and raise if a result has the wrong form."""
+            statistics = self.statistics(x)
+            estimates = self.estimate(statistics)
             if not isinstance(estimates, Mapping) or estimates.keys() != p.keys():
                 raise ValueError(f"estimate must give a dict with the keys {list(p)}")
-            found = {"log_prob": self._log_prob(p, x), "estimate": dict(estimates)} | {
+            results = {"log_prob": self.log_prob(p, x), "estimate": dict(estimates)} | {
                 name: function(key, p) if name == "sample" else function(p)
                 for name, function in self._extras.items()
             }
-            for name, value in found.items():
+            for name, value in results.items():
                 if value is None or any(map(jnp.ndim, jax.tree.leaves(value))):
                     raise ValueError(f"{name} must give scalars, since it is given scalars")
-            return found, statistics
+            return results, statistics
 
         scalar = jax.ShapeDtypeStruct((), working_dtype())
-        p = {name: scalar for name, _ in self._constraints}
+        p = {name: scalar for name, _ in self.constraints}
         with jax.core.eval_context():
             lowered = jax.jit(everything).lower(p, scalar, jax.eval_shape(jax.random.key, 0))
         return hashlib.sha256(lowered.as_text().encode()).hexdigest()
@@ -139,7 +155,11 @@ class univariate(Family[Univariate]):
         return Support.of_table(self._support_name)
 
     def start_features(self, block: Block, weights: Array) -> Array:
-        """In coordinates in which all components are about as wide."""
+        """Return features for k-means, in coordinates in which all components are about as wide.
+
+        Angles become points on a circle. Counts and other values that may be zero become
+        logarithms, after a small shift. The rest are mapped from their domain to the whole line.
+        """
         x = block.values
         if self._support_name == "angle":
             points = 2**0.5 * jnp.concatenate([jnp.cos(x), jnp.sin(x)], 1)
@@ -150,25 +170,36 @@ class univariate(Family[Univariate]):
         return standardize(DOMAINS[self._support_name].to_line(x), weights)
 
     def start(self, key: Array, x: Array, weights: Array) -> Univariate:
+        """Start each column of `x` `(n, d)` at the family's `estimate`, under `weights` `(n,)`."""
+
         def of_column(values: Array) -> Parameters:
+            """Return the estimate from one column's observed `values` `(n,)`.
+
+            If that is not finite, each parameter falls back to the middle of its domain: 0, 1 or
+            0.5.
+            """
             counted = jnp.where(jnp.isnan(values), 0, weights)
             values = jnp.where(
                 counted > 0, values, DOMAINS[self.data_support().values.domain].stand_in
             )
             means = jax.tree.map(
                 lambda terms: einsum("r,r...->...", counted / counted.sum(), terms.astype(x.dtype)),
-                jax.vmap(self._statistics)(values),
+                jax.vmap(self.statistics)(values),
             )
-            anywhere = {
+            fallback = {
                 name: DOMAINS[constraint].from_line(jnp.zeros((), x.dtype))
-                for name, constraint in self._constraints
+                for name, constraint in self.constraints
             }
-            return Column(self, anywhere).settled(self._estimate(means))[0]
+            return Column(self, fallback).settled(self.estimate(means))[0]
 
         return Univariate(jax.vmap(of_column, 1)(x), self)
 
     def log_tails(self, parameters: Parameters, row: Array) -> Tails:
-        """Return the tails at `row` `(d,)`. A user gives none, but a circle can be integrated over."""
+        """Return the tails at `row` `(d,)` of a density of angles, by quadrature, or else raise.
+
+        A user gives no distribution function, and only a circle is bounded enough to integrate
+        over.
+        """
         if self._support_name != "angle":
             raise NotDefined(f"residuals need a distribution function, which {self} lacks")
         # The arcs run from -pi and to pi, as angles are usually wrapped.
@@ -176,9 +207,10 @@ class univariate(Family[Univariate]):
         nodes, weights = (
             jnp.asarray(a, row.dtype) for a in np.polynomial.legendre.leggauss(_NODES)
         )
-        density = jax.vmap(self._log_prob)
+        density = jax.vmap(self.log_prob)
 
         def log_integral(low: Array, high: Array) -> Array:
+            """Return the log of each column's probability between the angles `low` and `high`."""
             half = (high - low) / 2
             logs = jax.vmap(lambda node: density(parameters, low + half * (1 + node)))(nodes)
             return safe_log(half * (weights[:, None] * jnp.exp(logs)).sum(0))

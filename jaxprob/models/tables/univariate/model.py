@@ -1,4 +1,10 @@
-"""The model of any `univariate` family."""
+"""The model of any `univariate` family (`family.py`).
+
+It uses the protocol that a user's model does: `log_density`, `statistics` and `m_step` take one
+component and one row `(d,)`, and `protocol/row_e_step.py` maps them over both. Each of them in turn
+maps a `Column` (`column.py`) over the columns. That file also defines *exact* families, and the
+*steps* in which parameters move. A *stack* has a first axis of `k` components.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -41,9 +47,10 @@ class Univariate(Model, Alignable):
     family: Density = static()
 
     def __post_init__(self) -> None:
-        if not hasattr(self.family, "_constraints"):
+        """Check the family and the parameters' names, and hold those as arrays in sorted order."""
+        if not isinstance(self.family, Density):
             raise TypeError(f"family must come from univariate, and not be {self.family!r}")
-        names = [name for name, _ in self.family._constraints]
+        names = [name for name, _ in self.family.constraints]
         if not isinstance(self.parameters, Mapping) or sorted(self.parameters) != names:
             raise ValueError(f"the parameters of {self.family} are a dict with the keys {names}")
 
@@ -55,23 +62,33 @@ class Univariate(Model, Alignable):
         object.__setattr__(self, "parameters", arrays)
 
     def _each_column(self, function: Callable[..., Any], *arrays: Any) -> Any:
+        """Map `function(column, *entries)` over the columns, the first axis of `arrays`."""
+
         def of_column(parameters: Parameters, *entries: Any) -> Any:
             return function(Column(self.family, parameters), *entries)
 
         return jax.vmap(of_column)(self.parameters, *arrays)
 
     def _observed(self, row: Array) -> tuple[Array, Array]:
+        """Return `row` with a valid stand-in for each missing value, and flags of the rest."""
         stand_in = DOMAINS[self.data_support().values.domain].stand_in
         return jnp.where(jnp.isnan(row), stand_in, row), ~jnp.isnan(row)
 
     def log_density(self, row: Array) -> Array:
+        """Sum the family's log-density over the observed entries."""
         x, is_observed = self._observed(row)
-        return jnp.where(is_observed, jax.vmap(self.family._log_prob)(self.parameters, x), 0).sum()
+        return jnp.where(is_observed, jax.vmap(self.family.log_prob)(self.parameters, x), 0).sum()
 
     def statistics(self, row: Array) -> tuple[Array, Any]:
+        """Return flags `(d,)` of the observed entries, and the `Column.statistics` of each entry.
+
+        Those are the family's own statistics if it is exact, and otherwise the gradient and
+        curvature of its log-density. They are zero for a missing entry.
+        """
+
         def of_entry(column: Column, x: Array, is_observed: Array) -> tuple[Array, Any]:
-            found = column.statistics(x)
-            return is_observed, jax.tree.map(lambda leaf: jnp.where(is_observed, leaf, 0), found)
+            terms = column.statistics(x)
+            return is_observed, jax.tree.map(lambda leaf: jnp.where(is_observed, leaf, 0), terms)
 
         return self._each_column(of_entry, *self._observed(row))
 
@@ -79,6 +96,16 @@ class Univariate(Model, Alignable):
         return self._checked_m_step(means, weight)[0]
 
     def _checked_m_step(self, means: Any, weight: Array) -> tuple["Univariate", Array]:
+        """Take the M-step of each column, and count the columns that have collapsed.
+
+            parameters = estimate(mean statistics)              if the family is exact
+            steps = inverse(mean curvature) @ mean gradient     otherwise
+
+        `means` are over all rows, so each column's are divided by the share of rows that observe
+        it. A column that none observes keeps its parameters. This replaces the check of `Model`,
+        which would drop the step of every column if one collapsed.
+        """
+
         def of_column(column: Column, share: Array, sums: Any) -> tuple[Parameters, Array]:
             following, has_collapsed = column.m_step(jax.tree.map(lambda a: ratio(a, share), sums))
             is_seen = ~has_vanished(share)
@@ -88,6 +115,7 @@ class Univariate(Model, Alignable):
         return self.with_parameters(parameters), has_collapsed.sum()
 
     def draw(self, key: Array) -> Array:
+        """Draw each column by the family's `sample`, with a key of its own."""
         sample = self.family.optional_function("sample")
         return jax.vmap(sample)(
             jax.random.split(key, len(self.declared_fields()[0].values)), self.parameters
@@ -106,15 +134,18 @@ class Univariate(Model, Alignable):
         return self.marginal(rest)
 
     def impute(self, row: Array, key: Array | None) -> Array:
+        """Return the means, or a draw. The columns are independent, so the row tells nothing."""
         return self.mean_vector() if key is None else self.draw(key)
 
     def units(self) -> dict[str, Array]:
+        """Measure each real parameter by one over the root of its Fisher information."""
         scales = jax.lax.rsqrt(diagonal(self._each_column(Column.information).matrix))
         pairs = zip(self.declared_fields(), scales.T, strict=True)
         return {field.name: scale for field, scale in pairs if field.domain is DOMAINS["real"]}
 
     def declared_fields(self) -> list[Declared]:
-        pairs = self.family._constraints
+        """Declare each entry of the dict `parameters` as a field `(d,)` of its own."""
+        pairs = self.family.constraints
         return [
             Declared(name, self.parameters[name], DOMAINS[kind], ("d",)) for name, kind in pairs
         ]
@@ -128,6 +159,7 @@ class Univariate(Model, Alignable):
         )
 
     def standardized_change(self, change: "Univariate") -> "Univariate":
+        """Turn a stack's `change` into steps, times a root of the Fisher information."""
         information = jax.vmap(lambda component: component._each_column(Column.information))(
             self
         ).matrix
@@ -135,22 +167,26 @@ class Univariate(Model, Alignable):
         steps = [
             change.parameters[field.name] / field.domain.slope(field.values) for field in declared
         ]
-        found = einsum("kdij,ikd->jkd", cholesky(information), jnp.stack(steps))
-        return self.with_parameters(dict(zip(self.parameters, found, strict=True)))
+        standardized = einsum("kdij,ikd->jkd", cholesky(information), jnp.stack(steps))
+        return self.with_parameters(dict(zip(self.parameters, standardized, strict=True)))
 
     def recentred_statistics(self, statistics: Any, previous: "Univariate") -> Any:
-        weight, (observed, found) = statistics
-        if not isinstance(found, Derivatives):
+        """Lower a stack's summed gradients by `curvature @ steps`, for the steps from `previous`.
+
+        An exact family's statistics do not depend on the parameters, and stay as they are.
+        """
+        weight, (observed, sums) = statistics
+        if not isinstance(sums, Derivatives):
             return statistics
         steps = [
             field.domain.steps_between(previous.parameters[field.name], field.values)
             for field in self.declared_fields()
         ]
-        gradient = found.gradient - einsum("kdij,jkd->kdi", found.curvature, jnp.stack(steps))
-        return weight, (observed, found._replace(gradient=gradient))
+        gradient = sums.gradient - einsum("kdij,jkd->kdi", sums.curvature, jnp.stack(steps))
+        return weight, (observed, sums._replace(gradient=gradient))
 
     def aligned_with(self, reference: "Univariate", sample: Sample | None) -> "Univariate":
-        """Angles take the turn that is nearest to the reference's."""
+        """Add whole turns to each angle, so that it lies nearest to that of `reference`."""
         parameters = dict(self.parameters)
         for field in reference.declared_fields():
             if field.domain is DOMAINS["angle"]:

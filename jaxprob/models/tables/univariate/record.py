@@ -1,4 +1,8 @@
-"""How a file names a `univariate` family, and how that name is found again."""
+"""How a file names a `univariate` family, and how that name is found again.
+
+`storage.py` uses this for models, and `frames/record.py` for schemas. A file holds no code. So a
+user's family is only described there, and whoever loads the file must pass the family in.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,13 +17,18 @@ class UnknownFamily(ValueError):
 
 
 def describe_univariate(family: univariate) -> dict[str, Any]:
+    """Return the record of `family` for a file.
+
+    A shipped family needs only its name. A user's also has its support and its parameters' domains.
+    """
     if family.name in SHIPPED and family == SHIPPED[family.name]():
         return {"name": family.name}
-    parameters = dict(family._constraints)
+    parameters = dict(family.constraints)
     return {"name": family.name, "support": family._support_name, "parameters": parameters}
 
 
 def find_univariate(node: dict[str, Any], families: Iterable[Family]) -> univariate:
+    """Return the family that the record `node` describes: a shipped one, or one of `families`."""
     if "parameters" not in node:
         return SHIPPED[node["name"]]()
     wanted = (
@@ -29,12 +38,13 @@ def find_univariate(node: dict[str, Any], families: Iterable[Family]) -> univari
     return only_one({each for each in candidates if describe_univariate(each) == node}, wanted)
 
 
-def only_one(found: set[Any], wanted: str) -> Any:
-    if len(found) > 1:
+def only_one(matches: set[Any], wanted: str) -> Any:
+    """Return the one member of `matches`, or raise `UnknownFamily` about the `wanted` one."""
+    if len(matches) > 1:
         raise UnknownFamily(f"several of families= could be {wanted}: pass only the right one")
-    if not found:
+    if not matches:
         raise UnknownFamily(
             f"the file holds a model of your own, {wanted}: pass its family, as "
             "load(path, families=[...])"
         )
-    return found.pop()
+    return matches.pop()

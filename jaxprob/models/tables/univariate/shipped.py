@@ -1,4 +1,11 @@
-"""Five families that `univariate` makes."""
+"""The five families that the package itself builds with `univariate` (`family.py`).
+
+As in any such family, `p` is a dict of scalar parameters, and `m` holds the weighted means of the
+family's `statistics`. Only the exponential's `estimate` is the maximum of the likelihood. The
+others give a start, from which each M-step takes a Newton step (`column.py`).
+
+Unlike a user's family, each also has a distribution function, as the logarithms of its two tails.
+"""
 
 import functools
 from collections.abc import Callable
@@ -23,12 +30,14 @@ from jaxprob.numerics.random.draws import poisson_offsets, von_mises_offset
 
 
 class _shipped(univariate):
-    """Its name alone identifies it, in programs, files and pickles."""
+    """A family of the package, whose name alone identifies it in programs, files and pickles."""
 
     def _fingerprint(self) -> str:
+        """Skip the tracing that identifies a user's functions, since the name is enough."""
         return "shipped"
 
     def __reduce__(self) -> Any:
+        """Pickle the family as a call of its maker, since lambdas cannot be pickled."""
         return SHIPPED[self.name], ()
 
     def log_tails(self, parameters: Parameters, row: Array) -> Tails:
@@ -36,7 +45,7 @@ class _shipped(univariate):
 
 
 def _variance(m: Any) -> Array:
-    """From the means of `x` and of its square, and no less than their rounding."""
+    """Return the variance from the means `m` of `x` and `x**2`, and no less than its rounding."""
     return jnp.maximum(m[1] - m[0] ** 2, 16 * jnp.finfo(m[1].dtype).eps * m[1])
 
 
@@ -69,7 +78,7 @@ def gamma() -> univariate:
     """
 
     def estimate(m: Any) -> Parameters:
-        # Thom's approximation, which squares nothing.
+        """Return Thom's approximation, from the means of `x` and `log x`. It squares no value."""
         gap = jnp.maximum(jnp.log(m[0]) - m[1], 16 * jnp.finfo(m[0].dtype).eps * (1 + abs(m[1])))
         shape = (1 + jnp.sqrt(1 + 4 * gap / 3)) / (4 * gap)
         return {"shape": shape, "scale": m[0] / shape}
@@ -97,6 +106,7 @@ def beta() -> univariate:
     """
 
     def estimate(m: Any) -> Parameters:
+        """Match the mean and the variance, with `a + b` at least 0.1."""
         total = jnp.maximum(m[0] * (1 - m[0]) / _variance(m) - 1, 0.1)
         return {"a": m[0] * total, "b": (1 - m[0]) * total}
 
@@ -124,11 +134,13 @@ def von_mises() -> univariate:
     """
 
     def estimate(m: Any) -> Parameters:
+        """Take the mean point's direction, and approximate the concentration from its length."""
         length = jnp.clip(jnp.hypot(*m), 1e-3, 1 - 1e-6)
         concentration = length * (2 - length**2) / (1 - length**2)
         return {"location": jnp.arctan2(*m), "concentration": concentration}
 
     def mean(p: Parameters) -> Array:
+        """Return `E[exp(1j x)]`, the mean point in the complex plane."""
         length = lax.bessel_i1e(p["concentration"]) / lax.bessel_i0e(p["concentration"])
         return length * jnp.exp(1j * p["location"])
 
@@ -157,11 +169,13 @@ def negative_binomial() -> univariate:
     """
 
     def estimate(m: Any) -> Parameters:
-        # From the Poisson limit, where the likelihood is flat, there would be no way back.
+        """Match the mean and the variance, but with a variance of at least 1.25 times the mean."""
+        # A start at the Poisson limit, where the likelihood is flat, would never leave it.
         mean = m[0] + 1e-6
         return {"mean": mean, "size": mean**2 / jnp.maximum(_variance(m) - mean, mean / 4)}
 
     def sample(key: Array, p: Parameters) -> Array:
+        """Draw a Poisson count whose rate is itself drawn from a gamma."""
         first, second = jax.random.split(key)
         rate = p["mean"] * (jax.random.gamma(first, p["size"]) / p["size"])
         return jnp.floor(rate) + poisson_offsets(second, rate)
@@ -197,10 +211,12 @@ def _von_mises_tails(x: Array, location: Array, concentration: Array) -> Tails:
 
 
 def _negative_binomial_tails(x: Array, mean: Array, size: Array) -> Tails:
+    """Return the tails, from `P(X < n) = P(B < size / (size + mean))` for `B ~ Beta(size, n)`."""
     log_odds, share = jnp.log(size) - safe_log(mean), size / (size + mean)
     return Tails.of_counts(x, lambda n: beta_log_tails(size, n, log_odds, share * (n - mean)))
 
 
+# The tails of each family by its name. They take the values, and the parameters by keyword.
 _TAILS: dict[str, Callable[..., Tails]] = {
     "exponential": _exponential_tails,
     "gamma": _gamma_tails,
@@ -212,3 +228,4 @@ _TAILS: dict[str, Callable[..., Tails]] = {
 SHIPPED: dict[str, Callable[[], univariate]] = {
     family.__name__: family for family in (exponential, gamma, beta, von_mises, negative_binomial)
 }
+"""The function that makes each shipped family, by the family's name."""
