@@ -19,6 +19,7 @@ from jaxprob.models.tables.discrete.bernoulli import bernoulli
 from jaxprob.models.tables.gaussian.family import gaussian
 from jaxprob.models.wrappers.mixture.family import mixture
 from jaxprob.protocol.family import Family
+from jaxprob.protocol.support import Support
 from jaxprob.protocol.titles import is_null
 from jaxprob.runtime.errors import DataWarning, warn, whole_number
 from jaxprob.sklearn.base import key_from
@@ -132,9 +133,8 @@ class MixtureClassifier(ClassifierMixin, MixtureEstimator):
 
     @property
     def _takes_sparse(self) -> bool:
-        return isinstance(self.family, Family) and getattr(
-            self.family.data_support(), "may_be_sparse", False
-        )
+        support = self.family.data_support() if isinstance(self.family, Family) else None
+        return isinstance(support, Support) and support.shape.may_be_sparse
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit to the rows `X` `(n, d)` and their labels `y` `(n,)`."""

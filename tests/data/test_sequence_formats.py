@@ -158,3 +158,11 @@ def test_memory_follows_the_total_length():
     program = jax.jit(jax.grad(lambda chain: jp.log_prob(chain, x).sum())).lower(chain).compile()
     assert program.memory_analysis().temp_size_in_bytes < 30e6
     assert_close(program(chain).transition * chain.transition, counts, 1e-4)
+
+
+@pytest.mark.exhaustive
+def test_a_state_before_only_missing_values_is_never_left_however_the_sequences_are_held():
+    short = [[0, 1], [1, 0]] * 100 + [[0, 2, -1]]
+    for x in short, [*short, [0, 1] * 5000]:
+        with pytest.warns(jp.DataWarning, match=r"\b2\b"):
+            jp.fit(KEY, jp.markov_chain(3), x)

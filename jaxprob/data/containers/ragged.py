@@ -191,9 +191,9 @@ class RaggedRows(Rows):
         function: Callable[[Block], _Result],
         size: int,
         missing: bool = True,
-        parts: int = 8,
+        fewest_blocks: int = 8,
     ) -> _Result:
-        """Return the sum of `function(block)`, a rung at a time. `parts` has no effect here."""
+        """Return the sum of `function(block)`, a rung at a time. `fewest_blocks` is ignored."""
 
         def of_block(rung: RaggedRows, members: Array, is_new: Array) -> _Result:
             is_counted = is_new & (members < self.capacity)

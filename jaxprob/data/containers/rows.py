@@ -351,12 +351,12 @@ class Rows:
         function: Callable[[Block], _Result],
         size: int,
         missing: bool = True,
-        parts: int = 8,
+        fewest_blocks: int = 8,
     ) -> _Result:
         """Return the sum of `function(block)` over blocks of at most `size` rows, on all devices.
 
         `function` gets what `unpack` gives, and must weigh each row by `block.weights`: padding,
-        and rows that an earlier block held, have zeros there. `parts` is the `fewest_blocks` of
+        and rows that an earlier block held, have zeros there. `fewest_blocks` is as in
         `block_size`. More blocks skip more padding, and fewer run faster.
         """
 
@@ -364,7 +364,7 @@ class Rows:
             return function(self.unpack(arrays, is_new, missing))
 
         return self.add_up(
-            sum_blocks(of_block, self.arrays, self.block_size(size, parts), self.count)
+            sum_blocks(of_block, self.arrays, self.block_size(size, fewest_blocks), self.count)
         )
 
     def map(self, function: Callable[[Block, Array], Any], size: int, missing: bool = True) -> Any:

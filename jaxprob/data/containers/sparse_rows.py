@@ -143,10 +143,12 @@ class SparseRows(Rows):
         function: Callable[[Block], _Result],
         size: int,
         missing: bool = True,
-        parts: int = 8,
+        fewest_blocks: int = 8,
     ) -> _Result:
         """Sum as `Rows.total` does, over `Sparse` blocks, whose entries stay in the pool."""
-        return Rows.total(dataclasses.replace(self, window=0), function, size, missing, parts)
+        return Rows.total(
+            dataclasses.replace(self, window=0), function, size, missing, fewest_blocks
+        )
 
     def map_exactly(
         self, function: Callable[[Block, Array], Any], plan: int | DrawPlan, missing: bool = True

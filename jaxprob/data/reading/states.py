@@ -85,13 +85,13 @@ def note_departures(is_left: np.ndarray, states: Any, weights: np.ndarray | None
     """Set `is_left[state]`, in place, for each observed state that its sequence goes on from.
 
     `states` is `(n, length)` or `Packed`, and sequences whose `weights` `(n, 1)` are zero are
-    ignored. In an array, a sequence goes on if any later position is observed. In a pool, it goes
-    on from every position but its last.
+    ignored. A sequence goes on from a position if any later one is observed.
     """
     if isinstance(states, Packed):
         pool, lengths = np.asarray(states.pool)[: states.lengths.sum()], states.lengths
-        is_followed = pool >= 0
-        is_followed[np.cumsum(lengths)[lengths > 0] - 1] = False
+        seen_so_far = np.r_[0, np.cumsum(pool >= 0)]
+        seen_by_the_end = np.repeat(seen_so_far[np.cumsum(lengths)], lengths)
+        is_followed = (pool >= 0) & (seen_so_far[1:] < seen_by_the_end)
         if weights is not None:
             is_followed &= np.repeat(weights[:, 0] > 0, lengths)
         is_left[pool[is_followed].astype(int)] = True

@@ -16,15 +16,11 @@ import numpy as np
 from jax import Array
 
 from jaxprob.data.checking.angles import require_radians
+from jaxprob.data.checking.chunks import Validation
 from jaxprob.data.containers.rows import Rows
 from jaxprob.data.layouts import layout_of
 from jaxprob.data.reading.chunker import Chunker
-from jaxprob.data.reading.loading import (
-    Validation,
-    require_enough_rows,
-    require_labelled_weight,
-    reweigh,
-)
+from jaxprob.data.reading.loading import require_enough_rows, require_labelled_weight, reweigh
 from jaxprob.fitting import options
 from jaxprob.fitting.loop.driver import outside_traces
 from jaxprob.fitting.loop.em import safeguarded

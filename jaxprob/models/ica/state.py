@@ -88,7 +88,7 @@ class Separation(NamedTuple):
 
         # The size is just off a power of two, at which the sources' rows would share cache lines.
         size = block_size(2 * rows.width + 4 * len(self.turn)) * 125 // 64
-        totals = rows.total(of_block, size, parts=2)
+        totals = rows.total(of_block, size, fewest_blocks=2)
         return jax.tree.map(lambda total: total / self.whitening.weight, totals)
 
     def among_live(self, matrix: Array, on_diagonal: float = 0.0) -> Array:

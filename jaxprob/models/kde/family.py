@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxprob.data.containers.counts import effective_size
 from jaxprob.data.containers.padding import with_padded_rows
 from jaxprob.data.containers.rows import Rows
-from jaxprob.data.subsets.resampling import effective_size
 from jaxprob.data.transforms.whitening import whiten
 from jaxprob.models.kde.kernels import KERNELS
 from jaxprob.models.kde.model import KDE, METHOD, PaddedKDE
