@@ -5,8 +5,26 @@ fields have the same names in both, so `vars(prior)` gives the changes that put 
 HMM's transitions are a class prior too, with a mixture for each state, and a regression on levels
 uses a `Gate`.
 
-A prior is *stacked* as models are: its arrays have a first axis of `m` mixtures, each of `k`
-classes. There are `p` covariates.
+`ConstantWeights` holds `weights` `(..., k)`, and `ConstantLogits` their `logits`. A `Gate` is a
+multinomial logistic regression on `p` covariates. Its `intercept` `(..., k)` and `coefficients`
+`(..., p, k)` give the log-odds of each class against class 0, whose own are zeros. Its
+`linear.table` `(..., k, 1 + p)` joins the two. A prior is *stacked* as models are: its arrays have
+a first axis of `m` mixtures, each of `k` classes. The three share these methods:
+
+- `shape` gives any leading axes and then `k`, and `covariates` describes those that it reads.
+- `log_weights` gives the log-probabilities `(m, k, rows)` that the E-step adds to the components'
+  scores, with a last axis of 1 if they are constant. It also gives any `work` that `statistics` can
+  reuse. If the covariates `(rows, p)` are `whitened`, their products need no extra precision.
+- `statistics` sums over a block what `m_step` needs beside the `counts` `(m, k)`, which are the
+  total weight that each class took. `m_step` gives the next prior, and its diagnostics.
+- `recentred` converts statistics to a later prior, since online EM averages them over steps.
+- `typical_weights` gives about the share `(m, k)` of each class, without looking at any row. The
+  acceleration of EM weighs changes by it, since a class learns only from its share of the rows.
+- `draw` gives a random class for each row, from the prior that `mixture` `(rows,)` indexes.
+- `selected` keeps the `classes` with some indices, in a prior that is not stacked. It serves to
+  reorder components, or to drop spare ones that have no weight.
+
+`LogOdds` is the `Domain` of the arrays of its `gate`, which tells the engine how they may move.
 """
 
 import dataclasses
@@ -115,7 +133,10 @@ class ConstantWeights(ClassPrior):
         return type(self)(weights), Diagnostics()
 
     def draw(self, key: Array, mixture: Array, covariates: Any) -> Array:
-        """Pick a class from every mixture with the row's one uniform, and keep that of its own."""
+        """Draw a class `(rows,)` for each row, from the weights that `mixture` indexes.
+
+        Every mixture picks a class with the row's one uniform, and the row keeps its own mixture's.
+        """
         uniforms = jax.random.uniform(key, mixture.shape, self.weights.dtype)
         choices = jax.vmap(pick, (0, None))(lax.stop_gradient(self.weights), uniforms)
         return jnp.take_along_axis(choices, mixture[None], axis=0)[0]
@@ -142,6 +163,7 @@ class ConstantLogits(ClassPrior):
         return jax.nn.log_softmax(self.logits)[..., None], None
 
     def m_step(self, counts: Array, statistics: Any) -> tuple[Self, Diagnostics]:
+        """Take the M-step of the weights that the logits give, and hold the result as logits."""
         following, diagnostics = ConstantWeights(self.typical_weights).m_step(counts, statistics)
         return type(self)(safe_log(following.weights)), diagnostics
 
@@ -209,6 +231,8 @@ class Gate(ClassPrior):
         """Return the gate that gives `weights` `(m, k)` whatever the covariates are.
 
         `covariates` is their number. The slopes on them are zero.
+
+        A mixture's start uses this. A weight of zero gets finite log-odds, which can be subtracted.
         """
         logs = jnp.maximum(safe_log(weights), _NEVER)
         odds = logs - logs[:, :1]
@@ -224,25 +248,38 @@ class Gate(ClassPrior):
 
     @property
     def row_cost(self) -> int:  # type: ignore[override]
+        """About how many numbers `gate_statistics` holds for each row, which sizes the blocks."""
         count, p, k = self.coefficients.shape
         return count * k * k + (p + 1) ** 2
 
     @property
     def typical_weights(self) -> Array:
-        """The average of equal weights and of the gate's weights at covariates of zero."""
+        """Rough shares `(m, k)` of the classes, by which acceleration weighs changes to them.
+
+        They average equal weights with the gate's weights at covariates of zero, which during a fit
+        is their mean. So a class that is rare there, but may be common elsewhere, still counts.
+        """
         return (normalize(self.intercept, -1)[0] + 1 / self.shape[-1]) / 2
 
     def covariates(self) -> Support:
         return Support.of_covariates(self.coefficients.shape[-2])
 
     def log_weights(self, covariates: Array, whitened: bool) -> tuple[Array, tuple[Array, Array]]:
-        """Take the log-softmax of the log-odds. The work is the softmax, and the covariates."""
+        """Take the log-softmax of the log-odds. The work is the softmax, and the covariates.
+
+        A row that is a sequence goes by the covariates of its first position.
+        """
         covariates = by_row(covariates)
         odds = self.linear.at(covariates, whitened)
         weights, total = normalize(odds, 1)
         return odds - total[:, None], (weights, covariates)
 
     def statistics(self, work: Any, posterior: Array, weights: Array) -> GateStatistics:
+        """Return the gradient and the curvature for Newton's step, summed over a block.
+
+        `work` holds the gate's probabilities and the covariates. `posterior` `(m, k, rows)` is each
+        row's posterior over the classes, and `weights` `(m, rows)` its weight in each mixture.
+        """
         return gate_statistics(work[0], posterior * weights[:, None], work[1])
 
     def m_step(self, counts: Array, statistics: GateStatistics) -> tuple["Gate", Diagnostics]:
@@ -253,6 +290,7 @@ class Gate(ClassPrior):
         """
         if self.shape[1] == 1:
             return self, Diagnostics()
+        # Newton's step compares the curvature with the covariates' Gram matrix, for each class.
         grams = jnp.repeat(statistics.gram[:, None], self.shape[1] - 1, 1)
         # A class that has faded away has no curvature, which is no sign of separation.
         is_present = counts >= jnp.minimum(_FADED_SHARE * counts.sum(1, keepdims=True), 0.5)
@@ -285,6 +323,7 @@ class Gate(ClassPrior):
         return statistics._replace(gradient=statistics.gradient - fall)
 
     def draw(self, key: Array, mixture: Array, covariates: Array) -> Array:
+        """Draw a class `(rows,)` for each row, at its `covariates`, which are not whitened."""
         weights = self.log_weights(covariates, False)[1][0]
         return pick_in_rows(key, jnp.take_along_axis(weights, mixture[None, None], axis=0)[0].T)
 
@@ -301,24 +340,33 @@ class LogOdds(Domain):
         self.gate = gate
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
-        """Add a free parameter to the entry of each class but the first."""
+        """Return `values` moved by unconstrained parameters, for gradient methods and errors.
+
+        `free(name, shape)` supplies those: one for the entry of each class but the first, which
+        stays at zero. Log-odds have their own scale, so `unit` is ignored.
+        """
         return jnp.asarray(values).at[..., 1:].add(free(name, values[..., 1:].shape))
 
     def standardize(self, values: Array, change: Array) -> Array:
         """Measure `change` by the information of a softmax at the gate's typical weights.
 
-        A shift that all classes share changes nothing, so the weighted mean is taken off. What is
-        left is scaled by the square root of each class's weight.
+        `change` is a difference in the gate's array `values`, and acceleration compares steps by
+        the result. A shift that all classes share changes nothing, so the weighted mean is taken
+        off. What is left is scaled by the square root of each class's weight.
         """
         weights = jnp.expand_dims(self.gate.typical_weights, range(1, values.ndim - 1))
         return (change - (weights * change).sum(-1, keepdims=True)) * jnp.sqrt(weights)
 
     def free_count(self, values: Array) -> int:
+        """Count the free parameters in `values`: all its entries but those of class 0."""
         return values.size - values.size // values.shape[-1]
 
 
 def _block_diagonal(blocks: Array) -> Array:
-    """Set `blocks` `(m, classes, size, size)` along the diagonals of `m` square matrices."""
+    """Set `blocks` `(m, classes, size, size)` along the diagonals of `m` square matrices.
+
+    The result is laid out as a gate's curvature is, with the parameters of each class in turn.
+    """
     count, classes, size, _ = blocks.shape
     is_diagonal = jnp.eye(classes, dtype=blocks.dtype)[None, :, None, :, None]
     return (blocks[:, :, :, None] * is_diagonal).reshape(count, classes * size, classes * size)

@@ -1,8 +1,12 @@
 """Rows of data with all that comes with them, as the engine hands them to a model.
 
-An E-step gets a `Block`, a family's start gets a `Sample`, and a model with covariates gets a
-`Basis`. The code in `data/` makes all three. A *row* is one example: a line of a table, or a whole
-sequence. A *part* is a named part of a product's data, or the whole of any other data.
+An E-step gets a `Block`: the `values` of some rows, with any `covariates`, `weights`, `labels` of
+whole rows, and `states`, which label the positions of sequences. A family's start gets a `Sample`:
+a `block`, with `weights` `(k, rows)` for each of `k` components. A model with covariates gets a
+`Basis`, which whitens them.
+
+A *row* is one example: a line of a table, or a whole sequence. A *wrapper* is a model that holds
+others: a mixture, an HMM, or a product, whose data is a dict of named *parts*.
 """
 
 import dataclasses
@@ -46,7 +50,10 @@ class Block(NamedTuple):
 
     @property
     def parts(self) -> "Block":
-        """The block with only the fields that may have an entry for each position of a sequence."""
+        """The block with only the fields that may have an entry for each position of a sequence.
+
+        The weights and the labels, which have one number for each row, are left out.
+        """
         return Block(self.values, self.covariates, self.states)
 
     @property
@@ -60,16 +67,20 @@ class Block(NamedTuple):
 
 
 def by_row(covariates: Array) -> Array:
-    """Return `(rows, p)` as it is, or the first position of each row of `(rows, length, p)`."""
+    """Return `(rows, p)` as it is, or the first position of each row of `(rows, length, p)`.
+
+    Code that needs one vector for each row, as a mixture's gate does, can then take sequences too.
+    """
     return covariates[:, 0] if covariates.ndim > 2 else covariates
 
 
 def covariates_of(*wanted: Support | None) -> Support | None:
     """Return one `Support` of covariates that serves several models, or `None` if none takes any.
 
-    A wrapper calls this with the `covariate_support` of each thing that it holds. The result has
-    the offsets of them all, and is by position if any of them is. It raises if they differ in their
-    number of covariates.
+    A wrapper calls this with the `covariate_support` of each thing that it holds, since all read
+    the same covariates. The result has the offsets of them all, which are the covariates whose
+    coefficient is fixed at 1. It asks for covariates at each position of a sequence if any of them
+    does. This raises if they differ in their number of covariates.
     """
     some = [support for support in wanted if support is not None]
     if len({support.columns for support in some} - {None}) > 1:

@@ -1,9 +1,20 @@
 """What only some models and families can do. A class gains a capability by deriving from it.
 
-Solvers and verbs ask `isinstance(model, SomeCapability)`, and call its methods if the answer is
-yes. So the engine never names a particular model, and a user's model is treated as a built-in one
-is. A wrapper need not hand a capability on: `map_models(..., only=SomeCapability)` reaches every
-model inside it. "Stacked" and "leading axes" are as in `model.py`.
+Solvers and *verbs* (the public functions) ask `isinstance(model, SomeCapability)`, and call its
+methods if the answer is yes, so a user's model can take part as a built-in one does. A wrapper,
+such as a mixture, need not hand a capability on: `map_models(..., only=SomeCapability)` reaches
+every model inside it. A *stacked* model has a first axis of `k` components on each array, and `...`
+in a shape stands for any leading axes of components.
+
+Some terms recur:
+
+- The *search* runs EM from many starts. Its *prior* adds some imaginary rows of a given covariance
+  to each component's M-step, so that none collapses on a few real rows.
+- A start gives each component a *group* of the rows of a `Sample`. `select`, which compares
+  families, may pad the `k` components with spare ones to a number of *slots*, to share programs.
+- A fit whitens the covariates. A `Basis` holds that change of coordinates.
+- An `Adjusted` model is a temporary form that a verb works with, and that users never see.
+- In the methods of models of series, `x` is one sequence `(length, d)`, with NaN for gaps.
 """
 
 from abc import ABC, abstractmethod
@@ -44,7 +55,11 @@ class LinearInCovariates(ABC):
         """Return the same model for covariates in `basis`, or with `undo` for the user's own."""
 
     def at_covariates(self, covariates: Array) -> "Model":
-        """Return the model without covariates that this one is at one row `(p,)` of them."""
+        """Return the model without covariates that this one is at one row `(p,)` of them.
+
+        A regression gives the distribution of its response there, and a gated mixture one with
+        constant weights. A model may override this, for the verbs that need such a model.
+        """
         raise NotDefined(
             f"this needs the method `at_covariates`, which {type(self).__name__} lacks"
         )
@@ -52,8 +67,9 @@ class LinearInCovariates(ABC):
     def with_safe_step(self, previous: Self, radius: Array) -> tuple[Self, Array | float]:
         """Shorten the Newton step from `previous` to this model until it must raise the objective.
 
-        Also return the most that the whole step changes a prediction, for covariates within
-        `radius` of their centre. An exact M-step needs neither, so by default nothing changes.
+        Also return the most that the whole step changes a prediction, for whitened covariates
+        within `radius` of zero. EM calls this after each M-step, and does not stop while that
+        figure is large. An exact M-step needs neither, so by default nothing changes.
         """
         return self, 0.0
 
@@ -80,7 +96,11 @@ class TakesPrior(ABC):
 
     @abstractmethod
     def with_covariance_prior(self, target: Array | None, rows: Array | None) -> Self:
-        """Return a copy with these as its `covariance_prior`."""
+        """Return a copy whose M-step adds `rows` imaginary rows that have the covariance `target`.
+
+        `target` is shaped as `shrinkable_covariance`, and `rows` has a weight for each covariance
+        in it. `None` for both removes the prior.
+        """
 
 
 class Alignable(ABC):
@@ -96,13 +116,19 @@ class Alignable(ABC):
     def aligned_with(self, reference: Self, sample: Sample | None) -> Self:
         """Return the same distribution, in the form that is nearest to `reference`.
 
-        Neither model is stacked, and nor are the weights of `sample`, whose rows show which
-        components correspond. Without a sample, components keep their order.
+        Whatever is arbitrary, such as the order of components or a rotation, is chosen to match.
+        The bootstrap needs this to compare the parameters of its refits. Neither model is stacked,
+        and nor are the weights of `sample`, whose rows show which components correspond. Without a
+        sample, components keep their order.
         """
 
 
 def aligned(model: _Model, reference: _Model, sample: Sample | None) -> _Model:
-    """Return `model` aligned with `reference` if it is `Alignable`, and otherwise as it is."""
+    """Return `model` aligned with `reference` if it is `Alignable`, and otherwise as it is.
+
+    Aligning makes what is arbitrary, such as the order of components, match the reference. The rows
+    of any `sample` show which components correspond.
+    """
     if isinstance(model, Alignable):
         return model.aligned_with(reference, sample)  # type: ignore[arg-type]
     return model
@@ -113,11 +139,18 @@ class HasFactors(ABC):
 
     @abstractmethod
     def factors_of(self, block: Array, missing: bool) -> Array:
-        """Return the factors `(k, rows, rank)` of a `block` `(rows, d)`, under a stack of `k`."""
+        """Return the factors `(k, rows, rank)` of a `block` `(rows, d)`, under a stack of `k`.
+
+        They are the latent coordinates of each row, which the verb `transform` gives. `missing`
+        says whether the block may hold NaN.
+        """
 
     @abstractmethod
     def factor_map(self) -> tuple[Array, Array]:
-        """Return the mean `(..., d)` and the matrix `(..., rank, d)` that map factors to rows."""
+        """Return the mean `(..., d)` and the matrix `(..., rank, d)` that map factors to rows.
+
+        The verb `reconstruct` rebuilds a row as `mean + factors @ matrix`.
+        """
 
 
 class Anchorable(ABC):
@@ -125,7 +158,11 @@ class Anchorable(ABC):
 
     @abstractmethod
     def anchored_to(self, reference: Self) -> "Model":
-        """Return an `Adjusted` form of this model, which makes that choice as `reference` does."""
+        """Return an `Adjusted` form of this model, which settles free choices as `reference` does.
+
+        For example, `rotate` then gives its factors the order and the signs of the reference's, so
+        that the results for nearby models can be compared entry by entry.
+        """
 
 
 class Adjusted(ABC):
@@ -133,7 +170,7 @@ class Adjusted(ABC):
 
     @abstractmethod
     def plain_form(self) -> "Model":
-        """Return the ordinary model that this one stands for."""
+        """Return the ordinary model that this temporary form stands for, to hand to the user."""
 
 
 class HoldsRows(ABC):
@@ -141,7 +178,11 @@ class HoldsRows(ABC):
 
     @abstractmethod
     def with_padded_rows(self) -> Self:
-        """Return the same distribution with its rows padded as data is, to share programs."""
+        """Return the same distribution, with the rows that it holds padded as data is.
+
+        A model such as a KDE keeps the rows that it was fitted to. Once padded, models of similar
+        numbers of rows have the same shapes, and so share compiled programs.
+        """
 
 
 # Those of models of sequences follow. `x` is always one sequence `(length, d)`, with NaN for gaps.
@@ -155,7 +196,11 @@ class HasFirstState(ABC):
 
     @abstractmethod
     def first_state_fields(self) -> tuple[str, ...]:
-        """Name the fields that hold that distribution."""
+        """Name the fields that hold the distribution of the state in which a sequence begins.
+
+        A fit may widen that distribution. `verbs/uncertainty/simulation.py` estimates these fields
+        anew before it simulates sequences.
+        """
 
 
 class HasStart(ABC):
@@ -163,7 +208,11 @@ class HasStart(ABC):
 
     @abstractmethod
     def given_first_states(self) -> Self:
-        """Return the `Adjusted` form that takes observed first states as given."""
+        """Return the `Adjusted` form that takes observed first states as given.
+
+        A chain can then be conditioned on a first state to which its own start gives probability
+        zero.
+        """
 
 
 class WhitensLags(ABC):
@@ -171,7 +220,12 @@ class WhitensLags(ABC):
 
     @abstractmethod
     def in_whitened_form(self, measured: Self) -> "Model":
-        """Return the `Adjusted` form whose coefficients move in the whitening of `measured`."""
+        """Return the `Adjusted` form whose coefficients move in the whitening of `measured`.
+
+        The model regresses a series on its earlier values, and its field `whitening` makes those
+        uncorrelated. `measured` is the same model after a few steps of EM on the data. The standard
+        errors differentiate this form, since float32 cannot tell neighbouring raw lags apart.
+        """
 
 
 class HasResiduals(ABC):
@@ -183,7 +237,11 @@ class HasResiduals(ABC):
 
     @abstractmethod
     def standardized_residuals(self, x: Array) -> Array:
-        """Return `(length, d)`: each value's error of prediction, as a standard normal score."""
+        """Return `(length, d)`: each value's error of prediction, as a standard normal score.
+
+        A value is predicted from the positions before it. `markov.residuals` gives these to the
+        user.
+        """
 
 
 class Forecasts(ABC):
@@ -191,12 +249,18 @@ class Forecasts(ABC):
 
     @abstractmethod
     def predictions(self, x: Array) -> "Forecast":
-        """Return the distribution of each position of `x`, given the positions before it."""
+        """Return the distribution of each position of `x`, given the positions before it.
+
+        `markov.forecast` appends missing positions to `x`, and keeps the predictions of those.
+        """
 
     @property
     @abstractmethod
     def entries_of_a_prediction(self) -> int:
-        """The size of the largest array that `predictions` holds for one position."""
+        """The size of the largest array that `predictions` holds for one position.
+
+        `markov.forecast` judges the size of a forecast by it.
+        """
 
 
 class HasContinuousStates(ABC):
@@ -204,11 +268,11 @@ class HasContinuousStates(ABC):
 
     @abstractmethod
     def filtered_states(self, x: Array) -> "GaussianMarginals":
-        """Return the distribution of the state at each position, given `x` up to there."""
+        """Return the normal distribution of each position's hidden state, given `x` up to there."""
 
     @abstractmethod
     def smoothed_states(self, x: Array) -> "GaussianMarginals":
-        """Return the distribution of the state at each position, given all of `x`."""
+        """Return the normal distribution of each position's hidden state, given all of `x`."""
 
 
 # The rest are capabilities of families.
@@ -230,11 +294,18 @@ class HasGroups(ABC):
 
     @abstractmethod
     def groupable_rows(self, sample: Sample) -> "Groupable":
-        """Return whatever has a class in `sample`, rows or positions, with features for k-means."""
+        """Return what a start splits into groups, with the features by which k-means does so.
+
+        A mixture gives the rows of `sample`, and an HMM the positions of its sequences.
+        """
 
     @abstractmethod
     def start_from_members(self, key: Array, rows: "Groupable", members: Array) -> "Model":
-        """Return one model, from the weights `(1, slots, rows)` of the rows in each group."""
+        """Return a first model, not stacked, with a component that is started from each group.
+
+        `rows` comes from `groupable_rows`, and `members` `(1, slots, rows)` is the weight of each
+        row in each group. The search calls this with groups of its own choosing.
+        """
 
 
 class HasSolver(ABC):
@@ -242,7 +313,10 @@ class HasSolver(ABC):
 
     @abstractmethod
     def own_solver(self, key: Array, rows: "Rows") -> "Solver | None":
-        """Return a faster solver than EM for these rows, or `None`."""
+        """Return a faster solver than EM for these complete `rows`, or `None` to leave them to EM.
+
+        A closed form is an example. `key` serves any random choices that the solver makes.
+        """
 
 
 class HasPriorOption:
@@ -255,7 +329,7 @@ class HasPriorOption:
 
     @property
     def has_shrinkable_covariance(self) -> bool:
-        """Whether its models have something that a prior can act on."""
+        """Whether the family's models have a covariance or variances that a prior can act on."""
         return True
 
 
@@ -275,7 +349,9 @@ class SharesPrograms(ABC):
 
     @abstractmethod
     def sharing_programs_with(self, others: Sequence["Family"], width: int) -> "Family":
-        """Return that form of the family, if the `others` on `width` columns repay it.
+        """Return a form of this family whose options are inputs to programs, and not part of them.
 
-        Its models are `Adjusted`.
+        `select` then compiles once for this family and the `others` that it compares. If that would
+        not pay on data of `width` columns, the family is returned as it is. The models of the
+        shared form are `Adjusted`.
         """

@@ -13,6 +13,12 @@ components. Scores and responsibilities are `(k, rows)`. One pass of EM, which
 For the outermost model the responsibilities are the weights of the rows. A mixture or an HMM wraps
 the E-step of its components, and multiplies those weights by its posterior. The verbs in `verbs/`
 use the same object to score, draw, impute and classify.
+
+A *score* is a log-density. A `Form` says which implementation of the E-step to build, and a `Hard`
+what hard EM maximises over. An E-step states the numbers that it holds while it works on a row:
+`row_cost`, and `entry_cost` more for each entry of the row. Blocks are sized by those. The
+*classes* are the components of a mixture or the hidden states of an HMM, whose E-steps derive from
+`ClassEStep`. A *search* runs EM from many starts at once, as the `lanes` of one stack.
 """
 
 from abc import ABC, abstractmethod
@@ -55,7 +61,10 @@ class Form(NamedTuple):
 
     @property
     def is_rough(self) -> bool:
-        """Whether the pass only ranks the runs of a search, and so may ignore rare underflow."""
+        """Whether the pass only ranks the runs of a search, and so may ignore rare underflow.
+
+        An HMM then takes a cheaper form of its forward-backward recursion.
+        """
         return self.lanes > 0
 
 
@@ -218,8 +227,10 @@ class EStep(ABC):
     def unrolled(self, key: Array, recipes: Array, given: Array | None = None) -> Array:
         """Return sequences `(rows, length, d)` from the recipes that `sampler` drew for them.
 
-        `protocol/parts.py` calls this for each part whose support has `lags`. The E-step of such a
-        part must override it if it is to be drawn from, which `LaggedEStep` does.
+        A position of a series with `lags` depends on those before it. So `sampler` draws only its
+        *recipe*, such as the component that it comes from, and this draws the values in order.
+        `protocol/parts.py` calls it. The E-step of such a series must override it if it is to be
+        drawn from, which `LaggedEStep` does.
 
         Args:
             key: a JAX random key, for all the sequences.
@@ -267,7 +278,7 @@ class EStep(ABC):
         raise self._lacks("fill_at_random", "drawing missing values")
 
     def classify(self, block: Block) -> tuple[Array, Array]:
-        """Return the posterior over the classes, and the scores `(rows,)`, for a stack of one.
+        """Return the posterior over the classes, and log-densities `(rows,)`, for a stack of one.
 
         The posterior is `(rows, classes)`, or `(rows, length, classes)` if each position has a
         class. The verb `posterior` and the search call this. A subclass must override it if its
@@ -282,8 +293,10 @@ class EStep(ABC):
         """Return the likeliest classes, and the scores `(rows,)`, for a stack of one.
 
         The classes are `(rows,)`, or `(rows, length)` for the likeliest path of hidden states. They
-        are -1 where there is no answer. `predict` calls this. A subclass must override it if its
-        model has a `Model.class_count`.
+        are -1 where there is no answer. A mixture's score is the log-density of the row, over all
+        its classes. An HMM's is the joint log-density of Viterbi's path and the sequence. `predict`
+        calls this, and uses the scores to warn of impossible rows. A subclass must override it if
+        its model has a `Model.class_count`.
 
         Args:
             block: the rows, as in `infer`.
@@ -302,6 +315,7 @@ class EStep(ABC):
         return block.weights
 
     def _lacks(self, method: str, purpose: str) -> NotDefined:
+        """Return the error for an optional `method` that `purpose` needs and the class lacks."""
         return NotDefined(
             f"{purpose} needs the method `{method}`, which {type(self).__name__} lacks"
         )
@@ -314,5 +328,10 @@ class ClassEStep(EStep):
     """
 
     def sampler(self, length: int | None) -> Sampler:
+        """Return a function that draws rows as that of `class_sampler` does, but drops the classes.
+
+        It takes a key, the index in the stack `(rows,)` of each row's model, and any covariates.
+        `length` is that of the sequences to draw, or `None` for single rows.
+        """
         draw = self.class_sampler(length)
         return lambda *arguments: draw(*arguments)[0]

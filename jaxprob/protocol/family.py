@@ -4,6 +4,10 @@ A family has the two levels that `model.py` describes. At the row level it defin
 makes one component. At the block level it defines `block_start`, which makes a *stack*: a model
 whose arrays have a first axis of `k` components. Each default is derived from the other level.
 `fitting/starts.py` asks for the starts, and a wrapper such as `mixture` asks its inner family.
+
+A start is made from a `Sample`: some rows of the data, with `weights` `(k, rows)` that give each
+component its *group* of them. A *restart* is one of the several starts that a fit may try. A
+`Support` describes the data that a family takes. A `product` is the family of data in named parts.
 """
 
 from collections.abc import Callable
@@ -40,7 +44,11 @@ _LEAST_SHARE = 1e-3
 
 
 def _usual_features(block: Block, weights: Array) -> Array:
-    """Return features for k-means: standardised columns, or summaries of sequences or documents."""
+    """Return the features `(rows, f)` by which k-means groups a block's rows for a start.
+
+    They are the standardised columns of a table, or summaries of sequences or of sparse documents.
+    `weights` is `(rows,)`. This is the default of `Family.start_features`.
+    """
     if is_sparse(block.values):
         return profile_features(block.values, weights)
     if block.values.ndim > 2:
@@ -116,6 +124,8 @@ class Family(HasOptions, Generic[M]):
             raise NotDefined(f"fitting needs the method `start`, which {self} does not define")
         x, is_present = without_blank_rows(sample.values, self.data_support())
         weights = sample.weights * is_present[None]
+        # Each of several groups borrows from all the rows, in proportion to its share of the
+        # weight, so that it does not collapse if it has only a few distinct ones.
         overall = weights.sum(0, keepdims=True)
         shares = jnp.maximum(ratio(weights.sum(1, keepdims=True), overall.sum()), _LEAST_SHARE)
         weights += _START_SMOOTHING * (len(weights) > 1) * shares * overall

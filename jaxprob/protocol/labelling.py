@@ -1,7 +1,20 @@
 """A model's parameters with a name for each entry, as `summary` lists them.
 
 `Model.summary_arrays` gets a `Place`, and yields the `NamedArray`s that the place's methods make.
-`summaries/summary.py` calls it on concrete values for the table, and on traced ones for the errors.
+`summaries/summary.py` calls it on concrete values for the table, and on traced ones for the
+standard errors. There are three records:
+
+- `Names` holds what the user's data calls its `columns` (by the part of a product), the `levels` of
+  each categorical column, the `classes` of its labels, and its `covariates`. Whatever has no name
+  goes by its number.
+- A `Place` says where a model lies among the mixtures, HMMs and products that *wrap* it. It holds
+  the `names`, the product's `part` that the model explains, and in `classes` a list of class names
+  for each mixture or HMM around it, outermost first. The `values` that its methods take have a
+  leading axis for each of those lists, written `...`, and `parameter` is their title in the table.
+- A `NamedArray` is one parameter, as `values` `(components, entries)`. Each entry has a *pair of
+  names*, `(name, by)`. The first is usually a column, and the second a level, a covariate or
+  another column. One that does not apply is `None`. The `constraint` is the range, such as
+  `"positive"`, within which the summary keeps the confidence intervals.
 """
 
 import itertools
@@ -62,9 +75,9 @@ class NamedArray(NamedTuple):
         return self._replace(constraint=constraint)
 
     def as_covariances(self, rows: Any, columns: Any) -> "NamedArray":
-        """Mark the entries as those of matrices at these `rows` and `columns`.
+        """Return a copy whose entries are a covariance's, at the indices `rows` and `columns`.
 
-        The ones on the diagonal are variances, so their intervals stay positive.
+        The ones on the diagonal are variances, so their confidence intervals stay positive.
         """
         kinds = np.where(np.equal(rows, columns), "positive", "real")
         return self._replace(constraint=tuple(kinds.ravel().tolist()))
@@ -90,7 +103,7 @@ class Place(NamedTuple):
         return self.names.of_columns(self.part, model.data_support().columns or 1)
 
     def levels(self, model: Any) -> list[list[Any]]:
-        """Name the levels of each column of a `model` of levels."""
+        """Return a list of the names of its levels for each column of a categorical `model`."""
         columns = self.columns(model)
         counts = np.broadcast_to(model.data_support().values.levels, len(columns))
         return list(map(self.names.of_levels, columns, counts))
@@ -104,7 +117,11 @@ class Place(NamedTuple):
         return self._replace(classes=(*self.classes, classes))
 
     def array(self, parameter: str, values: AnyArray, entries: list[tuple[Any, Any]]) -> NamedArray:
-        """Name `values` `(..., entries)` by one pair of names for each entry."""
+        """Return the `NamedArray` of `values` `(..., entries)`, given `(name, by)` for each entry.
+
+        The leading axes are flattened into one of components. A component is named by its class, by
+        a path such as `"0 / 1"` inside nested wrappers, or by `None` if no wrapper has classes.
+        """
         components = [
             " / ".join(map(str, path)) if len(path) > 1 else path[0] if path else None
             for path in itertools.product(*self.classes)
@@ -115,11 +132,18 @@ class Place(NamedTuple):
     def table(
         self, parameter: str, values: AnyArray, names: Any = (None,), by: Any = (None,)
     ) -> NamedArray:
-        """Name `values` `(..., names, by)`. Leave out the names of an axis that it lacks."""
+        """Return the `NamedArray` of `values` `(..., names, by)`, given the names along both axes.
+
+        Leave out `by` for a vector, and `names` too for a scalar.
+        """
         return self.array(parameter, values, list(itertools.product(names, by)))
 
     def spread(self, parameter: str, values: AnyArray, columns: list[Any]) -> NamedArray:
-        """Name a covariance that is full, diagonal or spherical. A full one gives one triangle."""
+        """Return the `NamedArray` of a covariance of the `columns`, with variances marked positive.
+
+        `values` is full `(..., d, d)`, diagonal `(..., d)` or spherical `(...)`. A full one is
+        symmetric, so only its upper triangle is listed.
+        """
         axes = values.ndim - len(self.classes)
         if axes < 2:
             return self.table(parameter, values, columns if axes else [None]).within("positive")
@@ -128,7 +152,12 @@ class Place(NamedTuple):
         return self.array(parameter, values[..., one, other], entries).as_covariances(one, other)
 
     def of_field(self, field: Declared, columns: list[Any]) -> NamedArray:
-        """Name a declared `field` by its own name, and number all its axes but the `columns`."""
+        """Return the `NamedArray` of any declared `field`, for the default `Model.summary_arrays`.
+
+        Its title is the field's name, and its constraint is the field's domain. An axis called
+        `"d"` is named by `columns`, and the others are numbered. The first axis gives each entry's
+        `name`, and the rest its `by`, as a tuple if there are several.
+        """
         shape = field.values.shape[len(self.classes) :]
         axes: list[Any] = [
             columns if axis == "d" else range(size)
@@ -142,5 +171,9 @@ class Place(NamedTuple):
 
 
 def by_step(names: list[Any], steps: int | None) -> list[Any]:
-    """Repeat `names` for each step of a chain that changes with time. `None` means one step."""
+    """Return names such as `"a at 0"` for a chain that has other parameters at each of its `steps`.
+
+    All the `names` of one step come before those of the next. `steps` is `None` if the chain does
+    not change with time, and the names are then left as they are.
+    """
     return names if steps is None else [f"{name} at {t}" for t in range(steps) for name in names]

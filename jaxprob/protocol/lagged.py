@@ -3,6 +3,15 @@
 Alone or in a mixture, such a model gets whole sequences `(rows, length, d)`. As the emission of an
 HMM it gets single positions in any order, each with its earlier values beside it. `Positions` gives
 both the same form, so a `LaggedEStep` is written once for the two.
+
+`Positions` lays out the `n` positions of a block one after another: their `values` `(n, d)`, the
+`earlier` ones `(n, lags, d)` with the latest first, and `is_scored` `(rows, positions of a row)`. A
+position is *scored* if it and its `lags` earlier ones have nothing missing. The others hold
+*stand-ins*, which are harmless values, and count for nothing.
+
+A `LaggedEStep` holds a `model` that is a stack of `k` components, and the `support` that describes
+its data. A subclass scores, sums and draws single positions. The base builds from those the methods
+of `EStep`, in which a row is a whole sequence, or a single position under an HMM.
 """
 
 from abc import abstractmethod
@@ -44,7 +53,11 @@ class Positions(NamedTuple):
 
     @classmethod
     def of(cls, values: Array, support: Support) -> "Positions":
-        """Lay out the `values` of a block or a sample, for a model with this `support`."""
+        """Lay out the `values` of a block or a sample, for a model with this `support`.
+
+        They are whole sequences, or an HMM's single positions with their earlier values beside
+        them.
+        """
         lags = support.shape.lags or 0
         # The last column marks where a sequence begins, which is not needed here.
         windows = as_windows(values, lags)[..., :-1]
@@ -54,7 +67,10 @@ class Positions(NamedTuple):
         return cls(windows[:, 0], windows[:, 1:], is_scored)
 
     def weights(self, of_rows: Array) -> Array:
-        """Return `(k, n)`: the weight `(k, rows)` of each scored position's row, and else zero."""
+        """Return `(k, n)`: each scored position gets its row's weight in `of_rows` `(k, rows)`.
+
+        The other positions get zero.
+        """
         return (of_rows[..., None] * self.is_scored[None]).reshape(len(of_rows), -1)
 
 
@@ -69,6 +85,7 @@ class LaggedEStep(EStep):
     """
 
     def __init__(self, model: Any) -> None:
+        """Hold the stack, and estimate how many numbers a row needs, which sizes the blocks."""
         self.model, self.support = model, model.data_support()
         components = len(jax.tree.leaves(model)[0])
         self.entry_cost = 4 * components * (1 + self.support.shape.lags)
@@ -80,24 +97,38 @@ class LaggedEStep(EStep):
 
     @abstractmethod
     def position_statistics(self, positions: Positions, weights: Array) -> Any:
-        """Return sums over the positions under `weights` `(k, n)`, each with a first axis `k`."""
+        """Return the sums of sufficient statistics that the model's M-step takes, as any pytree.
+
+        `weights` `(k, n)` is the weight that each component takes from each position. Each array of
+        the result has a first axis `k`.
+        """
 
     def draw_next(self, key: Array, component: Array, earlier: Array) -> Array:
         """Draw a position `(n, d)` of each `component` `(n,)`, after `earlier` `(n, lags, d)`."""
         raise NotDefined(f"drawing needs the method `draw_next`, which {type(self).__name__} lacks")
 
     def infer(self, block: Block) -> tuple[Array, Positions]:
+        """Return log-densities `(k, rows)`, summed over each row's scored positions, and those.
+
+        The `Positions` are what `statistics` later gets as `hidden`.
+        """
         positions = Positions.of(block.values, self.support)
         scores = self.score_positions(positions).reshape(-1, *positions.is_scored.shape)
         return long_sum(jnp.where(positions.is_scored[None], scores, 0)), positions
 
     def statistics(self, hidden: Positions, responsibilities: Array) -> Any:
+        """Sum over the positions from `infer`, under their rows' `responsibilities` `(k, rows)`."""
         return self.position_statistics(hidden, hidden.weights(responsibilities))
 
     def sampler(self, length: int | None) -> Sampler:
-        """Return a sampler of recipes. Here a recipe is only the component of its position."""
+        """Return a function that gives *recipes*, from which `unrolled` later draws the values.
+
+        A position cannot be drawn before those that precede it, so its recipe only records which
+        component it comes from. `length` is that of the sequences, or `None` for single positions.
+        """
 
         def recipes(key: Array, component: Array, covariates: Array | None) -> Array:
+            """Repeat each row's `component` as `(rows, length, 1)`, or else as `(rows, 1)`."""
             if length is None:
                 return component[:, None]
             return jnp.broadcast_to(component[:, None, None], (len(component), length, 1))
@@ -105,11 +136,17 @@ class LaggedEStep(EStep):
         return recipes
 
     def unrolled(self, key: Array, recipes: Array, given: Array | None = None) -> Array:
-        """Draw the positions in turn. Before a sequence begins, its values count as stand-ins."""
+        """Draw sequences `(rows, length, d)`, one position after another.
+
+        `recipes` `(rows, length, 1)` holds the component of each position. Any `given` has the
+        shape of the result, and its entries are kept unless they are NaN. The values before a
+        sequence begins are stand-ins.
+        """
         (rows, length, _), lags = recipes.shape, self.support.shape.lags
         first = jnp.full((rows, lags, self.support.columns), _stand_in(self.support), float)
 
         def step(earlier: Array, position: tuple[Array, Any]) -> tuple[Array, Array]:
+            """Draw the next position, and push it onto the `earlier` values `(rows, lags, d)`."""
             position_key, (recipe, known) = position
             drawn = self.draw_next(position_key, recipe[:, 0], earlier).astype(earlier.dtype)
             drawn = drawn if known is None else jnp.where(jnp.isnan(known), drawn, known)

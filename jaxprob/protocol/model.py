@@ -1,7 +1,8 @@
 """`Model`, the base of every model, and the functions that walk through nested models.
 
-The solvers in `fitting/` and the verbs in `verbs/` reach a model only through these methods and
-those of its base `Parametric`. The methods come at two levels:
+The solvers in `fitting/` and the *verbs* (the public functions) work on a model through these
+methods, those of its base `Parametric`, and any `capabilities.py` that it has. The methods come at
+two levels:
 
 - At the *row level*, a model is one component, and sees one row `(d,)`. A model written there
   defines `log_density`, `statistics` and `m_step`.
@@ -16,6 +17,12 @@ A *wrapper* is a model that holds other models, as a mixture, a product or an HM
 of an inner model have one more leading axis for each mixture or HMM around it. A method that takes
 "any leading axes" works on such a model, on a stacked one, and on one with no leading axes at all.
 A *part* is a named part of a product's data, or the whole of any other data.
+
+An `EStep` (`e_step.py`) works on blocks for a stack. Its `infer` gives the scores `(k, rows)`,
+which are log-densities, and the `hidden` values that its other methods take. Built with
+`INCOMPLETE`, it accepts NaN. `declared_fields` lists a model's fields as
+`(name, values, domain, axes)`, and the domain of a field that holds a model is a `Submodel`. A
+`Support` describes the data that a model takes.
 """
 
 import dataclasses
@@ -92,6 +99,9 @@ class Model(Parametric, KeepsTitles):
     def __post_init__(self) -> None:
         """Check that no argument is lacking, turn lists into arrays, and spread each `strength`.
 
+        A `strength` is a number that fitting uses, such as a pseudocount. Each component gets a
+        copy, so that it can be stacked and sliced along with the parameters.
+
         The dataclass calls this when a model is built, but not when JAX unflattens one. It checks
         no shapes or values: `checked_model` does that when a verb receives the model. A subclass
         may override it to fill in defaults, and should then call this one.
@@ -106,9 +116,10 @@ class Model(Parametric, KeepsTitles):
     def _for_each_component(self, name: str, strength: Any) -> Any:
         """Return the `strength` field called `name` as it is held, with a copy per component.
 
-        A Python number is checked first, and zero becomes `None`. A scalar is then repeated over
-        the leading axes of the model's first field, so that it can be stacked and sliced along with
-        the parameters. Any other array is left as it is, for `check_shapes` to judge.
+        Such a field is a number that fitting uses, such as a pseudocount. A Python number is
+        checked first, and zero becomes `None`. A scalar is then repeated over the leading axes of
+        the model's first field, so that it can be stacked and sliced along with the parameters. Any
+        other array is left as it is, for `check_shapes` to judge.
         """
         if not isinstance(strength, jax.Array | np.ndarray | np.float32 | None):
             strength = non_negative(name, strength) or None
@@ -210,7 +221,7 @@ class Model(Parametric, KeepsTitles):
         )
 
     def impute(self, row: Array, key: Array | None) -> Array:
-        """Return a row `(d,)` with a guess for each missing value. Only those are used.
+        """Return a row `(d,)` with a guess for each missing value. Its other entries are ignored.
 
         The model is one component. A model at the row level that sets `takes_missing` may override
         this, for the verb `impute`. A model at the block level defines `EStep.fill` and
@@ -285,9 +296,9 @@ class Model(Parametric, KeepsTitles):
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         """Return the `EStep` that scores blocks of rows under the `k` components of this stack.
 
-        The model is stacked. Every pass over the data calls this once, before its loop over the
-        blocks, so work on the parameters alone belongs here. A model at the block level must
-        override it, and give both arguments defaults. The default maps the row methods.
+        The model is stacked. A pass over the data calls this before its loop over the blocks, so
+        work on the parameters alone belongs here. A model at the block level must override it, and
+        give both arguments defaults. The default maps the row methods.
 
         Args:
             form: which implementation to build. If `form.missing`, blocks may hold NaN. The other
@@ -323,7 +334,11 @@ class Model(Parametric, KeepsTitles):
         require_method(self, "m_step", "EM")
 
         def of_component(component: Self, weight: Array, sums: Any) -> tuple[Self, Array]:
-            """Return the next component, and its count of collapses, from its weight and sums."""
+            """Return the next component, and its count of collapses, from its weight and sums.
+
+            `weight` and `sums` are its totals over the rows, from `RowEStep.statistics`. A
+            component that got no weight stays as it is, and does not count as collapsed.
+            """
             is_seen = ~has_vanished(weight)
             means = jax.tree.map(lambda total: ratio(total, weight), sums)
             following, floored = component._checked_m_step(means, weight)
@@ -433,7 +448,8 @@ class Model(Parametric, KeepsTitles):
         """Return a copy with `function(inner, its share of by_part)` for each model that it holds.
 
         It goes one level down, and takes any leading axes. `shifted_by` and `protocol/parts.py`
-        call it. Only a product overrides it, since no other wrapper divides the data.
+        call it. Here each inner model sees all the data, so its share is the whole of `by_part`. A
+        product overrides this, to give each part its own entry.
 
         Args:
             function: gives the new inner model.
@@ -454,7 +470,8 @@ class Model(Parametric, KeepsTitles):
         By default each declared field is listed under its own name.
 
         Args:
-            at: the `Place` of the model among its wrappers, whose methods make what is yielded.
+            at: the `Place` of the model among its wrappers, which knows the names of the columns
+                and the classes. Its methods make the `NamedArray`s, one for each parameter.
         """
         return map(partial(at.of_field, columns=at.columns(self)), self.declared_fields())
 
@@ -463,12 +480,19 @@ M = TypeVar("M", bound=Model)
 
 
 def plus_offset(location: Array, offset: Array | None) -> Array:
-    """Add `offset` `(d,)`, if there is one, to a `location` `(..., d)`. It serves `shifted_by`."""
+    """Add `offset` `(d,)`, if there is one, to a `location` `(..., d)`, such as a mean.
+
+    Models use it in `shifted_by`, to follow data to whose columns a fit has added a constant.
+    """
     return location if offset is None else location + jnp.broadcast_to(offset, location.shape)
 
 
 def _inner_stacks(model: Model) -> dict[str, Model]:
-    """Return the models that a stacked wrapper holds, by field, each flattened into one stack."""
+    """Return the models that a stacked wrapper holds, by field, each flattened into one stack.
+
+    The components `(m, k)` of `m` mixtures become a stack of `m * k`. The defaults of the block
+    level can then hand their questions on to the inner models.
+    """
     return {
         name: domain.stack_of(values)
         for name, values, domain, _ in model.declared_fields()
@@ -482,7 +506,10 @@ def _by_name(statistics: Any) -> Mapping[str, Any]:
 
 
 def _lists_as_arrays(value: object) -> Any:
-    """Turn a list or a tuple into an array of floats, also inside dicts. Leave all else alone."""
+    """Turn a list or a tuple into an array of floats, also inside dicts. Leave all else alone.
+
+    Users can then build a model from lists, whose entries JAX would take for separate leaves.
+    """
     if isinstance(value, dict):
         return {name: _lists_as_arrays(part) for name, part in value.items()}
     if isinstance(value, list | tuple):
@@ -493,16 +520,21 @@ def _lists_as_arrays(value: object) -> Any:
 def as_stack(model: M) -> M:
     """Return one component as a stack of one.
 
-    Its leaves are made arrays first, since a model that was built by hand may hold Python's
-    numbers.
+    The methods of the block level can then be called on it. Its leaves are made arrays first, since
+    a model that was built by hand may hold Python's numbers.
     """
     return stack(jax.tree.map(jnp.asarray, model))
 
 
 def one_row(model: Model, row: Values) -> Block:
-    """Return the `Block` that holds only `row`, in the types that the E-step of `model` takes."""
+    """Return the `Block` that holds only `row`, in the types that the E-step of `model` takes.
+
+    `row` is `(d,)`, or for a product a dict of those. A method of the row level calls this to reach
+    the block level.
+    """
 
     def as_part(support: Support, part: ArrayLike) -> Array:
+        """Return one part as `(1, d)`: floats, unless it has too many levels for floats to hold."""
         return jnp.asarray(part, None if support.values.needs_integers else float)[None]
 
     return Block(jax.tree.map(as_part, jax.tree.map(jnp.asarray, model).data_support(), row))
@@ -521,6 +553,7 @@ def map_models(function: Callable[..., Any], tree: Any, *others: Any, only: Any 
     """
 
     def visit(node: object, *likes: Any) -> Any:
+        """Recurse into an inner model, with its counterparts `likes`. Leave other leaves alone."""
         return map_models(function, node, *likes, only=only) if isinstance(node, Model) else node
 
     def is_leaf(node: object) -> bool:
@@ -538,6 +571,7 @@ def models_in(tree: Any, only: Any) -> list[Any]:
     found: list[Any] = []
 
     def note(model: Model) -> Model:
+        """Record a model that `map_models` has reached, and leave it in place."""
         found.append(model)
         return model
 
@@ -548,8 +582,9 @@ def models_in(tree: Any, only: Any) -> list[Any]:
 def require_linear_in_covariates(model: M) -> M:
     """Return `model`, or raise if it reads covariates and cannot follow their change of basis.
 
-    A fit would leave such a model's coefficients in its own units, and so give wrong ones. A
-    wrapper passes, since callers check its inner models too, by `map_models`.
+    A fit whitens the covariates, and converts the coefficients back by the methods of
+    `LinearInCovariates`. Without those it would return coefficients in the wrong units. A wrapper
+    passes, since callers check its inner models too, by `map_models`.
     """
     if model.covariate_support() is None or isinstance(model, LinearInCovariates):
         return model

@@ -4,6 +4,9 @@ A *part* is a named part of a product's data, or the whole of any other data. A 
 that holds others: a mixture, a product or an HMM. The innermost model of a part keeps a leading
 axis for each mixture or HMM around it. `fitting/shrinkage.py` gives each such model its prior, and
 `verbs/sampling.py` finishes its draws here.
+
+A model is *stacked* if its arrays have a first axis of components. A field whose domain is a
+`Submodel` holds an inner model.
 """
 
 from collections.abc import Callable
@@ -33,6 +36,7 @@ def map_parts(function: Callable[[Any, Any], Model], model: M, by_part: list[Any
     """
 
     def visit(inner: Any, entry: Any) -> Any:
+        """Go down through a wrapper with its share `entry` of `by_part`, or replace a part."""
         if any(isinstance(field.domain, Submodel) for field in inner.declared_fields()):
             return inner.map_submodels(visit, entry)
         return inner if entry is None else function(inner, entry)
@@ -43,13 +47,17 @@ def map_parts(function: Callable[[Any, Any], Model], model: M, by_part: list[Any
 def with_lags_unrolled(key: Array, model: Model, drawn: Values, given: Values = None) -> Values:
     """Turn the recipes in `drawn` into sequences, in each part whose support has `lags`.
 
-    `drawn` comes from the sampler of `model`, which is not stacked. `given` may hold values for
-    each such part, as `EStep.unrolled` takes them, and has `None` for the other parts.
+    A position of such a part, as of an autoregression, depends on the values before it. So the
+    sampler of `model`, which is not stacked, draws only a *recipe* for each position, such as the
+    component that it comes from. The values are drawn here, in order. `given` may hold
+    `(rows, length, d)` for each such part, whose entries are kept unless they are NaN. It has
+    `None` for the other parts.
     """
     parts, structure = jax.tree.flatten(drawn)
     known = [None] * len(parts) if given is None else jax.tree.leaves(given, lambda a: a is None)
     for place, inner in enumerate(part_models(model)):
         if inner.data_support().shape.lags is not None:
+            # Recipes index the components of all the wrappers as one stack.
             components = merge_axes(stack(inner), 1 + len(inner.declared_fields()[0].batch))
             # The samplers fold small numbers into the same key, so a large one cannot clash.
             own_key = jax.random.fold_in(key, np.uint32(2**30 + place))

@@ -1,7 +1,15 @@
 """The E-step of a model that is written at the row level, and helpers for such models.
 
 A model at the row level sees one component and one row `(d,)`. `RowEStep` maps its methods over a
-stack of `k` components and a block of rows, and is the default of `Model.block_e_step`.
+stack of `k` components, which it holds as `models`, and a block of rows. It is the default of
+`Model.block_e_step`. `support` describes the data, and `has_missing` says whether blocks may hold
+NaN. The methods are those of `EStep`:
+
+- `infer` gives the log-densities `(k, rows)`, and as `hidden` just the block's values `(rows, d)`.
+- `statistics` sums over the rows for the M-step. `responsibilities` `(k, rows)` is the weight that
+  each component takes from each row.
+- `draw` gives random rows, each from the component that `component` `(rows,)` indexes.
+- `fill` and `fill_at_random` give rows `(rows, d)` from which `impute` takes the missing entries.
 
 Angles cannot be averaged as numbers. So wherever means are mixed, values are held as *points*: an
 angle becomes the complex number `exp(1j x)`, and any other value stays as it is.
@@ -25,6 +33,9 @@ def defines(model_class: type, method: str) -> bool:
     """Return whether the class or one of its bases overrides the protocol's default of `method`.
 
     The default is one definition among the bases, so an override is a second.
+
+    The engine learns from this at which level a model is written, and which optional methods it
+    has.
     """
     return sum(method in vars(base) for base in model_class.__mro__) > 1
 
@@ -41,9 +52,10 @@ def require_method(model: object, method: str, purpose: str) -> None:
 
 
 def mean_points(model: Any) -> Array:
-    """Return the `mean_vector` of one component as points, after checking its shape.
+    """Return the `mean_vector` `(d,)` of one component as points, after checking its shape.
 
-    A product's mean is passed on unchecked, since it is made of the points of its parts.
+    Mixtures average these, and `fill` takes them as guesses. A product, whose support is a dict,
+    has its mean passed on unchecked, since that is made of the points of its parts.
     """
     support, mean = model.data_support(), model.mean_vector()
     if isinstance(support, dict):
@@ -86,16 +98,21 @@ class RowEStep(EStep):
     """
 
     def __init__(self, models: Any, has_missing: bool) -> None:
+        """Hold the stack, and estimate from its size how many numbers a row needs in a block."""
         self.models, self.support, self.has_missing = models, models.data_support(), has_missing
         self.row_cost = 8 * sum(leaf.size for leaf in jax.tree.leaves(models))
 
     def _present(self, block: Array) -> tuple[Array, Array]:
-        """Return the rows with stand-ins for those that are wholly missing, and which are not."""
+        """Return the rows `(rows, d)`, and flags `(rows,)` for those that are not wholly missing.
+
+        The others hold a finite stand-in, so that the model's methods need not deal with them.
+        """
         if self.has_missing:
             return without_blank_rows(block, self.support)
         return block, jnp.ones(len(block), bool)
 
     def infer(self, block: Block) -> tuple[Array, Array]:
+        """Map `log_density` over the components and the rows. A wholly missing row scores zero."""
         rows, is_present = self._present(block.values)
         scores = jax.vmap(lambda model: jax.vmap(model.log_density)(rows))(self.models)
         if scores.ndim != 2:
@@ -108,6 +125,8 @@ class RowEStep(EStep):
 
         # Statistics that do not depend on the component are found once, and summed by a product.
         def of_component(model: Any, weights: Array) -> tuple[Array, Any]:
+            """Return one component's total weight and its sums, under its `weights` `(rows,)`."""
+
             def total(terms: Array) -> Array:
                 return einsum("r,r...->...", weights, terms.astype(weights.dtype))
 
@@ -117,7 +136,10 @@ class RowEStep(EStep):
         return jax.vmap(of_component)(self.models, responsibilities * is_present[None])
 
     def _chosen(self, key: Array, component: Array) -> tuple[Any, Array]:
-        """Return the component `component[i]` and a key for each row `i`, along a first axis."""
+        """Return the component `component[i]` and a key for each row `i`, along a first axis.
+
+        A row method that draws can then be mapped over both.
+        """
         models = jax.tree.map(lambda array: array[component], self.models)
         return models, jax.random.split(key, len(component))
 

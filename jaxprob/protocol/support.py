@@ -2,6 +2,14 @@
 
 Every model and family describes its data with a `Support`, or for a product with a dict of them.
 The code in `data/` reads, checks and pads the user's arrays by that description alone.
+
+A `Support` holds a `ValueSet` as `values`, and a `RowShape` as `shape`. The values have a `kind`:
+real measurements within a `domain`, counts, or *levels*, which are the codes 0, 1, ... of
+categories. A row is one line of a table of `width` columns, or a whole sequence, which has an
+`order` above 0 and `depth` columns at each position. A size of `None` is left for the data to
+decide. `complete_for` names whatever forbids missing values, for the error, and is empty if they
+are allowed. An *offset* is a covariate that enters a regression with a fixed coefficient of 1, such
+as the log of an exposure. `offsets` holds the positions of those.
 """
 
 import dataclasses
@@ -52,7 +60,11 @@ class ValueSet:
 
     @classmethod
     def named(cls, name: str) -> "ValueSet":
-        """Return the set with one of the names that a model's attribute `support` may have."""
+        """Return the set called `name`: `"count"`, or a domain such as `"positive"`.
+
+        These are the names that a model's attribute `support` may have. Domains of matrices are
+        refused.
+        """
         one_of("support", name, ("count", *(known for known in DOMAINS if DOMAINS[known].axes < 2)))
         return cls("count", domain="nonnegative") if name == "count" else cls("real", domain=name)
 
@@ -147,7 +159,12 @@ class Support:
         has_whole_rows: bool = False,
         complete_for: str = "",
     ) -> "Support":
-        """Describe a table `(n, columns)`. `values` may be a name, such as `"positive"`."""
+        """Describe a table `(n, columns)`. `values` may be a name, such as `"positive"`.
+
+        `may_be_sparse` lets the model take sparse matrices as they are. With `has_whole_rows`, a
+        row may be missing only as a whole. `complete_for` names whatever forbids missing values
+        altogether.
+        """
         shape = RowShape(width=columns, may_be_sparse=may_be_sparse)
         return cls(_value_set(values), shape, complete_for, has_whole_rows)
 
@@ -181,7 +198,10 @@ class Support:
 
     @property
     def is_chain_of_levels(self) -> bool:
-        """Whether a row is a sequence `(length,)` of observed states, with no axis of columns."""
+        """Whether a row is a sequence `(length,)` of observed states, with no axis of columns.
+
+        That is the data of a discrete Markov chain, and not that of an HMM or of a numeric series.
+        """
         shape = self.shape
         is_plain = bool(shape.order) and not (shape.is_emitted or shape.is_series)
         return is_plain and self.values.kind == "level"
@@ -195,7 +215,11 @@ class Support:
         return dataclasses.replace(self, shape=dataclasses.replace(self.shape, **changes))
 
     def emitted(self) -> "Support":
-        """Return the support of an HMM whose states emit rows of this support."""
+        """Return the support of an HMM whose states emit rows of this support.
+
+        Its rows are sequences of any length, with these columns at each position. They are dense,
+        and may have missing values.
+        """
         return dataclasses.replace(self, complete_for="").with_shape(
             width=None, order=1, depth=self.columns, is_emitted=True, may_be_sparse=False
         )
@@ -222,6 +246,7 @@ Supports: TypeAlias = Support | dict[str, "Supports"]
 
 
 def _value_set(values: str | ValueSet) -> ValueSet:
+    """Return `values` as a `ValueSet`, if it was given as a name such as `"count"`."""
     return values if isinstance(values, ValueSet) else ValueSet.named(values)
 
 

@@ -4,6 +4,9 @@ They lie beside the model's fields, as static data. `checked_model` takes them o
 never shape a compiled program, and a verb that returns a model puts them on again with `titled`.
 `@verb` compares them with the columns of the frames that a verb is given. The readers in `data/`
 share the functions that recognise frames and their columns.
+
+`Titles` is a dict of tuples of names. Its keys say whose columns they are: `"x"`, `"covariates"`,
+or for a named part of a product's data the likes of `"x['size']"`.
 """
 
 import copy
@@ -35,7 +38,7 @@ class KeepsTitles:
 
 
 def is_null(value: object) -> bool:
-    """Return whether `value` is `None`, NaN, or pandas' `NA` or `NaT`."""
+    """Return whether a cell of a frame is empty: `None`, NaN, or pandas' `NA` or `NaT`."""
     is_itself = value == value  # `NA` gives `NA`, which is neither true nor false
     return value is None or not (is_itself is True or is_itself is np.True_)
 
@@ -51,7 +54,10 @@ def every_column(x: Any) -> list[Any]:
 
 
 def column_names(x: Any) -> list[Any]:
-    """Return `every_column`, but for those with no header and no value, as spreadsheets leave."""
+    """Return the column names of a table, without any column that has no header and no value.
+
+    Spreadsheets leave such columns behind. Anything that is not a frame gives an empty list.
+    """
     return [
         name
         for name in every_column(x)
@@ -94,6 +100,7 @@ def titles_of(model: Any) -> Titles:
 
 
 def _own_titles(holder: object) -> Titles:
+    """Return the titles that `holder` itself carries, which are none unless it is a model."""
     return dict(holder._titles) if isinstance(holder, KeepsTitles) else {}
 
 

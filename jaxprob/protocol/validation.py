@@ -1,6 +1,8 @@
 """Checks on the models and the families that users pass, and may have built by hand.
 
-Verbs call these on entry, and go on with what they return.
+The public functions call these on entry, and go on with what they return. A *family* says what to
+fit, as `gaussian()` does, and a *model* holds parameters. A model's *titles* are the names of the
+columns that it was fitted to. They are static data, so they would make programs compile anew.
 """
 
 from typing import Any
@@ -35,6 +37,7 @@ def checked_model(model: M) -> M:
     Its shapes are always checked, and its values unless they are traced. The result is in the
     working precision, its probabilities sum to 1, and it has no titles (see `titles.py`).
     """
+    # JAX takes an object of a class that it does not know for one leaf.
     if jax.tree_util.all_leaves([require_model(model)]):
         raise TypeError(f"the class {type(model).__name__} needs the decorator @jaxprob.pytree")
     model = jax.tree.map(_cast, model)
@@ -74,7 +77,11 @@ def checked_em_family(family: Family[M]) -> Family[M]:
 
 
 def checked_origin(origin: Family[M] | M, restarts: int | None) -> Family[M] | M:
-    """Check what a fit starts from: an EM family, or a model with an M-step and only one start."""
+    """Check what a fit starts from: an EM family, or a model with an M-step and only one start.
+
+    Return the family, or the checked model. `restarts` is the number of starts that the user asked
+    for, or `None`.
+    """
     if not isinstance(origin, Model):
         return checked_em_family(origin)
     if not (defines(type(origin), "m_step") or defines(type(origin), "block_m_step")):
@@ -87,7 +94,8 @@ def checked_origin(origin: Family[M] | M, restarts: int | None) -> Family[M] | M
 def _cast(leaf: Any) -> Any:
     """Return one leaf of a model as an array in the working precision, with no weak type.
 
-    A JAX array stays one, unless it is replicated over several devices. All else becomes NumPy's.
+    Models of one shape then share compiled programs, however they were built. A JAX array stays
+    one, unless it is replicated over several devices. All else becomes NumPy's.
     """
     dtype = working_dtype()
     # A copy on each device of a mesh would tie every program that takes it to that mesh.

@@ -1,4 +1,8 @@
-"""What every public function does on entry. Such a function is a *verb*, and has `@verb`."""
+"""The decorator `@verb`, which holds what the public functions, or *verbs*, share on entry.
+
+A model that was fitted to a data frame remembers the names of its columns, as its *titles*
+(`titles.py`). A verb refuses a frame with other columns, since it would match them by position.
+"""
 
 import contextlib
 import functools
@@ -32,7 +36,7 @@ def verb(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
 
     @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        """Check `progress` and the columns of any frames, and call the function unguarded."""
+        """Check `progress` and the columns of any frames, and run the verb under its settings."""
         require_static("progress", kwargs.get("progress"))
         if takes_data:
             _require_fitted_columns(dict(zip(names, args, strict=False)) | kwargs)
@@ -48,7 +52,11 @@ def verb(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
 
 @contextlib.contextmanager
 def guards_lifted() -> Iterator[None]:
-    """Turn off JAX's strict promotion and its checks of NaN, inf and transfers, in this thread."""
+    """Turn off JAX's strict promotion and its checks of NaN, inf and transfers, in this thread.
+
+    Users may set those for their own code. The package marks missing values with NaN and impossible
+    ones with -inf, multiplies floats by flags, and moves arrays between host and device.
+    """
     with (
         jax.numpy_dtype_promotion("standard"),
         jax.debug_nans(False),

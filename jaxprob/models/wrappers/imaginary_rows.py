@@ -8,6 +8,11 @@ the cost, and `kept_rows.py` keeps the probes in a model that still needs them a
 
 An argument called `part` is the innermost model of one part of the data (`protocol/parts.py`). Its
 arrays have a leading axis for each mixture or HMM around it, and `...` in a shape stands for those.
+
+`ImaginaryRows` holds the `probes` `(probes, d)`, their `usual_scores` `(probes,)`, which are their
+best log-densities under the first start, and `rows` `(...)`, their total weight in each component.
+Its `bend` says how soon the cost levels off. `_WithSums` stands in for a `part` during one M-step,
+and adds the probes' statistics, its `sums`, to those of the data.
 """
 
 from typing import Any, NamedTuple
@@ -49,7 +54,10 @@ class ImaginaryRows(NamedTuple):
     bend: Array  # (): the cost is levelled off to `log(1 + bend * cost) / bend`
 
     def cost(self, part: Model) -> Array:
-        """Return what each component of `part` loses on the probes, in nats, before any bending."""
+        """Return what each component `(...)` of `part` pays for the probes, before any levelling.
+
+        That is `rows` times the nats by which it scores the average probe below the usual scores.
+        """
         losses = mean_losses(part, self.probes, self.usual_scores)
         return jnp.where(self.rows > 0, self.rows * losses, 0)
 
@@ -65,7 +73,10 @@ class ImaginaryRows(NamedTuple):
         return _WithSums(part, split_axis(sums, rows.shape))
 
     def only_if(self, is_needed: Flag) -> "ImaginaryRows":
-        """Return this prior if it is needed, and otherwise missing probes of no weight."""
+        """Return this prior if it is needed, and otherwise missing probes of no weight.
+
+        `is_needed` may be traced, so both results have the same structure.
+        """
         zeros = jax.tree.map(namespace().zeros_like, self)
         return select(is_needed, self, zeros._replace(probes=zeros.probes + np.nan))
 
@@ -80,6 +91,7 @@ def probes_of(values: Array, support: Support, sample: Sample) -> Array:
     """
     weights, values = sample.weights[0], by_row(values)
     values = jnp.where(values == 0, jnp.nan, values) if support.values.may_be_zero else values
+    # Rows are picked at even steps of their cumulative weight, so each then counts the same.
     levels = (jnp.arange(_SLICED_ROWS, dtype=weights.dtype) + 0.5) / _SLICED_ROWS
     # Missing values are sorted last, past the slices.
     ordered = jnp.sort(values[pick(weights, levels)], axis=0)
@@ -114,7 +126,10 @@ def scores_of(part: Model, probes: Array) -> Array:
 
 
 def mean_losses(part: Model, probes: Array, usual_scores: Array) -> Array:
-    """Return `(...)`: how many nats below `usual_scores` each component puts the average probe."""
+    """Return `(...)`: how many nats below `usual_scores` each component puts the average probe.
+
+    A probe's loss is capped, so that an impossible one stays finite. A mean gain counts as zero.
+    """
     scores = scores_of(part, probes)
     losses = jnp.fmin(jnp.broadcast_to(usual_scores, scores.shape) - scores, _WORST_LOSS)
     return jnp.maximum(losses.mean(-1), 0)

@@ -1,17 +1,22 @@
 """Keeping imaginary rows in a mixture or an HMM, so that later EM goes on under them.
 
+*Imaginary rows*, or *probes*, are made-up rows that every component must also explain, so that none
+collapses on a few real ones. They are the prior under which the search among starts runs.
+
 A Gaussian keeps the search's prior in fields of its own. A gamma or a user's model has no such
 fields, so the mixture or the HMM around it keeps the prior, in `imaginary_rows`. That is `None`, or
-a dict with an entry for each part that has a prior. The key is the part's place among the
-`part_models`, as text, and the entry is a dict of these arrays:
+a dict with an entry for each part of the data that has a prior. The key is the part's place among
+the `part_models`, as text, and the entry is a dict of these arrays:
 
     probes        (probes, d), with zeros for missing values
     is_present    (probes, d), as ones and zeros
-    usual_scores  (probes,)
-    rows, bend    (), which all the components share
+    usual_scores  (probes,), the log-densities below which a component pays for the probes
+    rows          (), the total weight of the probes in each component
+    bend          (), by which a cost is levelled off to `log(1 + bend * cost) / bend`
 
-`ImaginaryRows` says what they mean. They are plain dicts of finite numbers so that the model can be
-saved, stacked and extrapolated like any other.
+They are plain dicts of finite numbers so that the model can be saved, stacked and extrapolated like
+any other. `KeepsImaginaryRows` is the base of mixtures and HMMs, and `_inner` is their components.
+A *stacked* one is `m` models at once, with a first axis `m` on every array, these among them.
 """
 
 from collections.abc import Mapping
@@ -44,11 +49,17 @@ class KeepsImaginaryRows(Model):
         raise NotImplementedError
 
     def declared_fields(self) -> list[Declared]:
-        """Leave out `imaginary_rows`, which is no array. `check_shapes` checks it instead."""
+        """List the fields that the engine checks, counts and moves, without `imaginary_rows`.
+
+        That field is no array, so `check_shapes` checks it instead.
+        """
         return [field for field in super().declared_fields() if field.name != "imaginary_rows"]
 
     def check_shapes(self, batch: tuple[int, ...]) -> None:
-        """Check the fields, and that any `imaginary_rows` suit this model's parts and widths."""
+        """Check the fields, and that any `imaginary_rows` suit this model's parts and widths.
+
+        `batch` is the leading axes that every array must have: `()` for a model as users hold it.
+        """
         super().check_shapes(batch)
         if (kept := self.imaginary_rows) is None:
             return
@@ -67,7 +78,10 @@ class KeepsImaginaryRows(Model):
         return merge_axes(jax.vmap(_under_rows)(self._inner, self.imaginary_rows)[0], 2)
 
     def prior_log_density(self) -> Array | float:
-        """Take what the imaginary rows cost the components off the inner models' own priors."""
+        """Return what priors add to the log-likelihood in EM's objective, for the whole stack.
+
+        That is the inner models' own term, less what the imaginary rows cost the components.
+        """
         if self.imaginary_rows is None:
             return super().prior_log_density()
         costs = jax.vmap(lambda *own: _under_rows(*own)[1])(self._inner, self.imaginary_rows)
@@ -121,12 +135,12 @@ def _as_arrays(prior: ImaginaryRows) -> dict[str, Array]:
         "probes": xp.where(is_present, prior.probes, 0),
         "is_present": is_present.astype(prior.probes.dtype),
         "usual_scores": prior.usual_scores,
-        "rows": prior.rows.max(),
+        "rows": prior.rows.max(),  # the same in all components, but zero in spare ones
         "bend": prior.bend,
     }
 
 
 def without_imaginary_rows(model: M) -> M:
-    """Return `model` with no imaginary rows, at any depth."""
+    """Return `model` with no imaginary rows at any depth, so that EM fits it without them."""
     none = {"imaginary_rows": None}
     return map_models(lambda part: part.with_parameters(none), model, only=KeepsImaginaryRows)

@@ -3,6 +3,19 @@
 The data is a dict, and so are the supports, the statistics and the draws. Nearly every method calls
 the same method of each part's model, and gathers the results by name. Scores add. In a stacked
 product, the model of every part has the stack's axis.
+
+`Product` is the model, `_ProductEStep` its E-step, and `product` its family, which makes the
+starts. Each holds its like for every part, in `parts`. The methods override those of `protocol/`:
+
+- `data_support` and `covariate_support` describe the data. All parts read the same covariates.
+- `block_e_step` prepares a *stack* of `k` components for blocks of rows. `form` says whether they
+  may hold NaN, and which arithmetic to use. `hard` says what hard EM maximises over.
+- `infer` gives the log-densities, or *scores*, `(k, rows)`, and the `hidden` values that the other
+  methods of the E-step need. `statistics` sums over a block under the `responsibilities`
+  `(k, rows)`. `finish` converts the total for `block_m_step`, which gives the next stack.
+- `sampler` gives a function that draws each row from the component that `component` `(rows,)`
+  indexes. `fill` guesses the missing values of a block, and `fill_at_random` draws them.
+- `mean_vector`, `covariance_matrix`, `marginal`, `condition` and `log_tails` see one component.
 """
 
 import dataclasses
@@ -44,7 +57,11 @@ def _keys_for(key: Array, parts: Parts) -> dict[str, Array]:
 
 
 def _part_of(sample: Sample, name: str) -> Sample:
-    """Return `sample` with the values, and any `source`, of the part `name` alone."""
+    """Return `sample` with the values, and any `source`, of the part `name` alone.
+
+    A sample holds the weighted rows from which a model is started or aligned. Its `source` holds
+    all the rows of the data, for a model that keeps them.
+    """
     source = sample.source and sample.source[name]
     return sample._replace(block=sample.block.part(name), source=source)
 
@@ -64,15 +81,20 @@ class Product(Model, Alignable):
     parts: Parts = submodel()
 
     def declared_fields(self) -> list[Declared]:
-        """Declare each part as a field of its own name, which holds a model and adds no axis."""
+        """Declare each part as a field of its own name, which holds a model and adds no axis.
+
+        The engine checks, counts and moves a model's parameters by this list.
+        """
         if not isinstance(self.parts, Mapping) or not self.parts:
             raise TypeError("parts must be a dict of models, with at least one")
         return [Declared(name, part, Submodel(0), ()) for name, part in self.parts.items()]
 
     def with_parameters(self, parameters: Parts) -> "Product":
+        """Return a copy in which the parts that `parameters` names have those new models."""
         return Product(self.parts | parameters)
 
     def map_submodels(self, function: Callable[[Model, Any], Model], by_part: Parts) -> "Product":
+        """Return a copy with `function(model, its entry of by_part)` as the model of each part."""
         return Product({name: function(part, by_part[name]) for name, part in self.parts.items()})
 
     def data_support(self) -> Parts:
@@ -90,6 +112,12 @@ class Product(Model, Alignable):
         return Product(parts), _total(diagnostics for _, diagnostics in updates.values())
 
     def aligned_with(self, reference: "Product", sample: Sample | None) -> "Product":
+        """Make what is arbitrary in each part, such as an order of classes, match `reference`.
+
+        The bootstrap can then compare the two. The rows of any `sample` show which classes
+        correspond.
+        """
+
         def align(name: str, part: Model) -> Model:
             return aligned(part, reference.parts[name], sample and _part_of(sample, name))
 
@@ -109,7 +137,11 @@ class Product(Model, Alignable):
         return Product({name: self.parts[name].marginal(kept) for name, kept in columns.items()})
 
     def condition(self, columns: Parts, values: Values, rest: Parts) -> "Product":
-        """Keep the parts that `rest` names, each conditioned on its own known columns, if any."""
+        """Return the model of the columns `rest`, given the `values` of the known `columns`.
+
+        Each argument is a dict by part. Only the parts that `rest` names are kept, and since they
+        are independent, each is conditioned only on its own known columns.
+        """
 
         def remainder(name: str) -> Model:
             if name in columns:
@@ -119,9 +151,11 @@ class Product(Model, Alignable):
         return Product({name: remainder(name) for name in rest})
 
     def log_tails(self, row: Any) -> Any:
+        """Return the log-probabilities below and above each entry of each part, for residuals."""
         return {name: part.log_tails(row[name]) for name, part in self.parts.items()}
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        """Yield each part's named parameters for `summary`, with its name in the place `at`."""
         for name, part in self.parts.items():
             yield from part.summary_arrays(at._replace(part=name))
 
@@ -133,6 +167,11 @@ class _ProductEStep(EStep):
     """
 
     def __init__(self, models: dict[str, Model], form: Form, hard: Hard) -> None:
+        """Build each part's E-step, and combine the figures by which a pass is planned.
+
+        `row_cost` and `entry_cost` say how many numbers a row and each of its entries need, and
+        size the blocks. `cancellation` is the factor by which a fast form magnifies rounding.
+        """
         self.parts = parts = {
             name: model.block_e_step(form, hard) for name, model in models.items()
         }
@@ -154,7 +193,10 @@ class _ProductEStep(EStep):
         return {name: part.finish(statistics[name]) for name, part in self.parts.items()}
 
     def sampler(self, length: int | None) -> Sampler:
-        """Return a sampler that draws every part from the same components, with a key for each."""
+        """Return a sampler that draws every part from the same components, with a key for each.
+
+        `length` is that of any sequences to draw, or `None` for single rows.
+        """
         samplers = {name: part.sampler(length) for name, part in self.parts.items()}
 
         def draw(key: Array, component: Array, covariates: Array | None) -> Parts:
@@ -192,6 +234,7 @@ class product(Family[Product]):
     _parts: tuple[tuple[str, Family], ...]  # in order of name, as a tuple so that it is hashable
 
     def __init__(self, /, **parts: Family) -> None:
+        """Check that EM fits each family, and hold them in order of name, as a hashable tuple."""
         if not parts:
             raise ValueError("a product needs at least one part, as in product(size=gaussian())")
         named = tuple((name, checked_em_family(parts[name])) for name in sorted(parts))
@@ -209,13 +252,21 @@ class product(Family[Product]):
         return {name: part.data_support() for name, part in self._parts}
 
     def component_count(self) -> int:
+        """Return the most components that any part has, since a fit needs a row for each."""
         return max(part.component_count() for _, part in self._parts)
 
     def keeps_all_rows(self, values: Parts, count: int) -> Parts:
+        """Return, by part, whether its model would hold all `count` rows, as a KDE does.
+
+        `values` holds some of the rows, of which only the shapes matter.
+        """
         return {name: part.keeps_all_rows(values[name], count) for name, part in self._parts}
 
     def start_features(self, block: Block, weights: Array) -> Array:
-        """Return the features `(rows, f)` of all the parts side by side."""
+        """Return the features `(rows, f)` of all the parts side by side, under `weights` `(rows,)`.
+
+        A mixture or an HMM runs k-means on them, to find the groups that its components start from.
+        """
         features = [part.start_features(block.part(name), weights) for name, part in self._parts]
         return jnp.concatenate(features, 1)
 
@@ -223,7 +274,10 @@ class product(Family[Product]):
         return covariates_of(*(part.covariate_support() for _, part in self._parts))
 
     def block_start(self, key: Array, sample: Sample) -> Product:
-        """Start each part from its own values, under the same weights."""
+        """Return a stack of `k` first models, one for each row of `sample.weights` `(k, rows)`.
+
+        Each part is started from its own values, under the same weights.
+        """
         keys = _keys_for(key, self.parts)
         return Product(
             {

@@ -1,9 +1,20 @@
 """A model's declared fields, joined with their values.
 
 `fields.py` puts a domain and axes in the metadata of each field of the dataclass. This file reads
-them back as `Declared` records, from which `parametric.py` derives a model's checks, moves and
-count. A field's *leading axes* are those before its declared ones: the axis of a stack of
-components, and one for each mixture or HMM around the model.
+them back as `Declared` records of `name`, `values`, `domain` and `axes`, from which `parametric.py`
+derives a model's checks, moves and count. The `domain` is the field's constraint, and its
+`summed_axes` counts the last axes over which probabilities sum to 1. A field's *leading axes* are
+those before its declared ones: the axis of a stack of components, and one for each mixture or HMM
+around the model.
+
+`Submodel` is the domain of a field whose `values` are an inner model, to which the wrapper adds
+`leading_axes` axes: 1 in a mixture, and 0 in a product. It hands each question on to that model:
+
+- `check` raises for invalid values, and `free_count` counts the free parameters.
+- `constrain` moves the values by unconstrained parameters, which `free(name, shape)` supplies, for
+  gradient methods and standard errors.
+- `add` applies a `change`, and `standardize` measures it in standard errors, for the acceleration
+  of EM. A change has the structure of the model, and holds differences.
 """
 
 import dataclasses
@@ -39,7 +50,10 @@ class Declared(NamedTuple):
         return self.values.shape[: self.values.ndim - len(self.axes)]
 
     def check_values(self) -> None:
-        """Raise if the values lie outside the domain. An error names a table's rows as such."""
+        """Raise if the values lie outside the domain.
+
+        If the field holds several distributions, the error speaks of "each row of" the field.
+        """
         is_by_rows = 0 < self.domain.summed_axes < len(self.axes)
         self.domain.check("each row of " * is_by_rows + self.name, self.values)
 
@@ -78,13 +92,17 @@ class Submodel(Domain):
         self.leading_axes = leading_axes
 
     def stack_of(self, model: Any) -> Any:
-        """Flatten the inner `model` of stacked wrappers into one stack: `(m, k)` to `(m * k,)`."""
+        """Flatten the inner `model` of stacked wrappers into one stack: `(m, k)` to `(m * k,)`.
+
+        Its methods for a stack take exactly one leading axis.
+        """
         return merge_axes(model, 1 + self.leading_axes)
 
     def check(self, name: str, values: Any) -> None:
         values.check_values()
 
     def constrain(self, free: Free, name: str, values: Any, unit: Array | float) -> Any:
+        """Move the inner model in its own units, with `name` before its parameters' names."""
         return values.moved_by_free(within(free, name))
 
     def add(self, values: Any, change: Any) -> Any:
@@ -110,6 +128,7 @@ def split_axis(tree: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _shaped_like(tree: Any, like: Any) -> Any:
+    """Reshape each array of `tree` as its match in `like`, which undoes `Submodel.stack_of`."""
     return jax.tree.map(lambda array, other: array.reshape(other.shape), tree, like)
 
 
@@ -139,6 +158,7 @@ def refined(fields: list[Declared], **changes: Domain | tuple[Domain, Axes]) -> 
     """
 
     def refine(field: Declared) -> Declared:
+        """Return `field` with the domain, and any axes, that `changes` gives under its name."""
         change = changes.get(field.name, field.domain)
         domain, axes = change if isinstance(change, tuple) else (change, field.axes)
         return field._replace(domain=domain, axes=axes)

@@ -29,6 +29,7 @@ class _Required:
     """The default of an argument that must be given, though one before it need not be."""
 
     def __repr__(self) -> str:
+        """Return the word that a model's signature shows as the default of a required argument."""
         return "required"
 
 
@@ -78,7 +79,11 @@ def strength() -> Any:
 
 
 def _as_number(_: object, held: Any) -> Any:
-    """Show a `strength` as one float if its copies can be read and are equal, and else as it is."""
+    """Return what a `strength` field reads as, from the copies for each component that it holds.
+
+    That is one float if they are concrete and equal, and 0.0 for `None`. All else is shown as it
+    is.
+    """
     if held is None:
         return 0.0
     if isinstance(held, jax.core.Tracer) or not isinstance(
@@ -97,6 +102,7 @@ def probabilities(domain: Domain, *axes: str | int, of_logits: Callable[[Any], A
     """
 
     def shown(model: Any, held: Any) -> Any:
+        """Return the probabilities that are `held`, or else those that the model's logits give."""
         return of_logits(model) if held is None and model.logits is not None else held
 
     metadata = {"domain": domain, "axes": axes, "shown": shown, "has_logits": True}
@@ -104,23 +110,35 @@ def probabilities(domain: Domain, *axes: str | int, of_logits: Callable[[Any], A
 
 
 def logits_of(domain: Domain, *axes: str | int, default: None, kw_only: bool) -> Any:
-    """Declare the field `logits`, which stands in for the model's `probabilities`."""
+    """Declare the field `logits`, which a model may hold in place of its `probabilities`.
+
+    Logits keep scores exact where the probabilities would round to 0 or 1. `default` and `kw_only`
+    go to `dataclasses.field`. Type checkers need to see them in the call.
+    """
     return dataclasses.field(
         default=default, kw_only=kw_only, metadata={"domain": domain, "axes": axes}
     )
 
 
 def kept_prior(*, default: None, kw_only: bool) -> Any:
-    """Declare a field for dicts of constants that a fit may leave in a model.
+    """Declare the field in which a mixture or an HMM keeps the search's prior, as imaginary rows.
 
-    The model checks them itself: see `models/wrappers/kept_rows.py`.
+    Those are made-up rows that every component must also explain, so that none collapses in later
+    EM. The field holds `None`, or a dict of arrays for each part of the data. Fitting neither
+    counts nor moves them, and the model checks them itself (`models/wrappers/kept_rows.py`). This
+    is not `Fit.kept_prior`, in which a result holds the search's prior apart from its model.
+
+    The arguments go to `dataclasses.field`. Type checkers need to see them in the call.
     """
     metadata = {"domain": Fixed(DOMAINS["real"]), "axes": ()}
     return dataclasses.field(default=default, kw_only=kw_only, metadata=metadata)
 
 
 def shown_as(show: Callable[[Any, Any], Any]) -> Any:
-    """Declare a field that reads as `show(its owner, the value that it holds)`."""
+    """Declare a field that reads as `show(its owner, the value that it holds)`.
+
+    `Fit.model` is declared in this way, so that it can include a prior that is held apart.
+    """
     return dataclasses.field(metadata={"shown": show})
 
 
@@ -132,7 +150,8 @@ def submodel(*axes: str, default: Any = dataclasses.MISSING) -> Any:
 def settle_arguments(model: Any) -> None:
     """Raise if a new model lacks a `REQUIRED` argument, or has both probabilities and logits.
 
-    If it has logits, its field of probabilities is set to `None`, in place.
+    `REQUIRED` is the default of an argument that must be given although it follows an optional one.
+    If the model has logits, its field of probabilities is set to `None`, in place.
     """
     values, kind = vars(model), type(model).__name__
     for field in dataclasses.fields(model):

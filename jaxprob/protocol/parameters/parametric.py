@@ -7,6 +7,10 @@ A model is *stacked* if each of its arrays has a first axis of `k` components. A
 "any leading axes" also works on a model with none, and on the components inside a mixture. A
 *change* is a pytree with the structure of a model, whose arrays hold differences and not
 parameters.
+
+`declared_fields` lists the fields as `(name, values, domain, axes)`. A field that holds an inner
+model has the domain `Submodel`, and one that fitting leaves alone has `Fixed`. *Acceleration*
+extrapolates the steps of EM, and so must measure and apply changes.
 """
 
 from collections.abc import Callable, Mapping
@@ -181,7 +185,9 @@ def count_parameters(model: Parametric, batch_axes: int = 0) -> float:
 def with_constants(model: _Model, source: _Model) -> _Model:
     """Return `model` with all that fitting leaves alone, such as a prior, taken from `source`.
 
-    This reaches into inner models. A `Derived` field follows the parameters, so it is not taken.
+    Both have the same structure, and inner models are treated alike. A `Derived` field follows the
+    parameters, so it stays that of `model`. `fitting/implicit.py` uses this to differentiate a
+    fit's parameters apart from its constants.
     """
     others = values_of(source)
     return source.with_parameters(

@@ -1,8 +1,11 @@
 """Linear predictors, which regressions and the gates of mixtures and HMMs share.
 
-A predictor of `m` outputs from `p` covariates has an intercept `(..., m)` and coefficients
-`(..., p, m)`. A fit works on covariates that are *whitened*, which means in their `Basis`, and
-converts the predictor to the user's units at the end.
+A `Linear` is a predictor of `m` outputs from `p` covariates, with an `intercept` `(..., m)` and
+`coefficients` `(..., p, m)`. Its `table` `(..., m, 1 + p)` joins the two, for Newton's method.
+
+A fit works on covariates that are *whitened*, and converts the predictor to the user's units at the
+end. A `Basis` defines them as `(covariates - center) @ matrix`, and its `inverse` undoes the
+`matrix`. A *gate* is the regression by which the probabilities of classes follow the covariates.
 """
 
 from typing import NamedTuple
@@ -74,22 +77,29 @@ class Linear(NamedTuple):
             return Linear(self.at(basis.center), _turned(basis.inverse, self.coefficients))
         coefficients = _turned(basis.matrix, self.coefficients)
         chosen = _best_rounding(*lax.stop_gradient((self, basis)))
+        # This has the value of `chosen`, and the gradient of the exact conversion.
         coefficients = chosen + (coefficients - lax.stop_gradient(coefficients))
         return Linear(Linear(self.intercept, coefficients).at(-basis.center), coefficients)
 
     def bounds(self, radius: Array) -> tuple[Array, Array]:
-        """Return the least and the greatest `(..., m)` of each output, within `radius` of zero."""
+        """Return the least and the greatest `(..., m)` of each output, within `radius` of zero.
+
+        The covariates range over the ball of that radius. Applied to a Newton step, this bounds how
+        far the step can move a prediction, so that a step that is too long can be shortened.
+        """
         spread = radius * jnp.sqrt((self.coefficients**2).sum(-2))
         return self.intercept - spread, self.intercept + spread
 
 
 def _turned(matrix: Array, coefficients: Array) -> Array:
-    """Return `matrix @ coefficients`, for `(p, p)` and `(..., p, m)`."""
+    """Return `matrix @ coefficients`, for `(p, p)` and `(..., p, m)`, to change their basis."""
     return einsum("ij,...jm->...im", matrix, coefficients)
 
 
 def _best_rounding(whitened: Linear, basis: Basis) -> Array:
     """Return coefficients `(..., p, m)` in the user's units, whose intercept also rounds well.
+
+    `whitened` is the fitted predictor, for covariates in `basis`.
 
     Far from the covariates' zero, an intercept is so large that its rounding shifts every
     prediction. Coefficients a few roundings away predict as well, and each needs another intercept.
@@ -126,6 +136,7 @@ def _best_rounding(whitened: Linear, basis: Basis) -> Array:
         return count + 1, jnp.where(is_better[..., None, :], trial, best), jnp.fmin(error, least)
 
     def goes_on(state: tuple[Array, Array, Array]) -> Array:
+        """Return whether nudges are left, and some output's error still exceeds its rounding."""
         return (state[0] < _ROUNDINGS) & (state[2] > resolution + 2 * eps * abs(level)).any()
 
     start = jnp.int32(0), nearest, jnp.full_like(level, jnp.inf)
@@ -147,6 +158,10 @@ def weighted_gram(weights: Array, columns: Array) -> Array:
 
 
 def diagnose(newton: Newton) -> Diagnostics:
-    """Return the `Diagnostics` of a Newton step: any flags `COLLINEAR` and `SEPARATED`."""
+    """Return the `Diagnostics` of a Newton step, from which a fit warns the user.
+
+    `COLLINEAR` is set if the covariates of any of its regressions are collinear. `SEPARATED` is set
+    if any likelihood is flat along some direction, as when the covariates separate the responses.
+    """
     flags = int(Status.COLLINEAR) * newton.is_collinear.any()
     return Diagnostics(flags=flags + int(Status.SEPARATED) * newton.is_separated.any())

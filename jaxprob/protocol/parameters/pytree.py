@@ -1,8 +1,9 @@
 """Frozen dataclasses that JAX can look inside, as every model and most results are.
 
 A field that is declared `static` becomes part of the pytree's structure, and all others are its
-children. The children are the values that the object holds, which may differ from what its
-attributes show (see `fields.py`).
+children. The children are the values that the object *holds*, in `vars(node)`. Its attributes may
+*show* something else, such as probabilities where it holds logits (see `fields.py`). A model's
+`_titles`, the names of the columns that it was fitted to, are static too.
 """
 
 import dataclasses
@@ -60,6 +61,7 @@ def pytree(cls: _Class) -> _Class:
         return [values[name] for name in arrays], tuple(statics)
 
     def flatten_with_keys(node: object) -> tuple[list[Any], tuple[Any, ...]]:
+        """Flatten as `flatten` does, but pair each child with its field's name, for JAX's paths."""
         children, values = flatten(node)
         return list(zip(keys, children, strict=True)), values
 

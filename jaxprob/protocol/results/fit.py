@@ -4,6 +4,15 @@ Each M-step reports `Diagnostics`. `fitting/loop/state.py` turns the last of the
 `fitting/reporting.py` turns the status into warnings. A value is *concrete* if it is not traced.
 The *floor* is the least variance that a component may have, which is set by the rounding of its
 data.
+
+A `Status` is a set of bits, of which each names one fault. A `Fit` may be a batch of fits, as under
+`vmap`, and its arrays then have leading axes. `restarts` counts the starts that it tried, and
+`restarts_at_best` those that reached its optimum.
+
+The search among starts may end under a prior that keeps components from collapsing. Whether it does
+is unknown under a trace, so a `Fit` holds the model without it, and the prior's fields apart in
+`kept_prior`, as zeros if it was not needed (`kept_prior.py`). Reading `Fit.model` joins the two if
+the prior is concrete and not zero.
 """
 
 import copy
@@ -138,6 +147,7 @@ class Diagnostics(NamedTuple):
     flags: Any = 0
 
     def __add__(self, other: "Diagnostics") -> "Diagnostics":  # type: ignore[override]
+        """Join the diagnostics of two M-steps: add their counts, and unite their flags."""
         return Diagnostics(
             floored=self.floored + other.floored,
             empty=self.empty + other.empty,
@@ -146,7 +156,12 @@ class Diagnostics(NamedTuple):
 
 
 def status_of(converged: Any, diagnostics: Diagnostics, objective: Any) -> Any:
-    """Return the bits of `Fit.status` at the end of a run, from NumPy or JAX scalars."""
+    """Return the bits of `Fit.status` at the end of a run, from NumPy or JAX scalars.
+
+    `converged` says whether the stopping rule was met. `diagnostics` come from the last M-step, and
+    count its floored variances and its empty components. `objective` is the last value of what the
+    run maximised.
+    """
     status = (
         int(Status.NOT_CONVERGED) * ~converged
         + int(Status.ON_FLOOR) * (diagnostics.floored > 0)
@@ -233,6 +248,7 @@ class Fit(Generic[M]):
     kept_prior: Any = dataclasses.field(default=None, init=False)
 
     def __post_init__(self) -> None:
+        """Store an empty `kept_prior` on the instance, where flattening the pytree looks for it."""
         vars(self)["kept_prior"] = None
 
     @property
@@ -244,14 +260,19 @@ class Fit(Generic[M]):
     def _optimum(self) -> M:
         """The model whose objective the fit maximised, for a verb that goes on from it.
 
-        It differs from `model` only under a trace, where it has a prior that may turn out to be 0.
+        The bootstrap and the standard errors take it. It differs from `model` only if the prior is
+        not concrete, and then includes that prior, which may turn out to be zero.
         """
         if not self.kept_prior or is_surely_unused(self.kept_prior):
             return self._plain_model
         return with_fields(self._plain_model, self.kept_prior)
 
     def _shaped_as_model(self, like_optimum: M) -> M:
-        """Take a model that is shaped as `_optimum`, and drop the fields that `model` lacks."""
+        """Empty the prior's fields in `like_optimum`, unless `Fit.model` includes them too.
+
+        Standard errors and refits are found from `_optimum`, which under a trace has the prior.
+        This gives them the structure of the model that the user sees.
+        """
         if not self.kept_prior or is_surely_used(self.kept_prior):
             return like_optimum
         return with_fields(like_optimum, dict.fromkeys(self.kept_prior))
@@ -272,13 +293,19 @@ class Fit(Generic[M]):
         return explain(np.bitwise_or.reduce(np.asarray(self.status), axis=None))
 
     def _replace(self, **changes: Any) -> Self:
-        """Return a copy with other fields. A new `model` is whole, so it ends the `kept_prior`."""
+        """Return a copy with new values for some fields.
+
+        A new `model` is taken to hold any prior that it needs, so the old `kept_prior` is dropped.
+        """
         changed = copy.copy(self)
         vars(changed).update({"kept_prior": None} if "model" in changes else {}, **changes)
         return changed
 
     def _figures(self) -> dict[str, Any]:
-        """Return the figures that are printed above the model, by name."""
+        """Return the figures that `repr` prints above the model, by name.
+
+        One concrete fit has its log-likelihood rounded, and shows its restarts if it had several.
+        """
         total = self.log_likelihood
         is_one = is_readable(total) and not total.ndim
         figures = {
@@ -301,7 +328,10 @@ class Fit(Generic[M]):
         return text + _NO_AGREEMENT * self._is_unconfirmed()
 
     def _is_unconfirmed(self) -> bool:
-        """Return whether this is one concrete fit, whose optimum only one of its starts reached."""
+        """Return whether this is one concrete fit, whose optimum only one of its starts reached.
+
+        It must have tried several. `repr` then notes that a better optimum may exist.
+        """
         counts = np.asarray(self.restarts) if is_readable(self.restarts) else np.ones(())
         return counts.ndim == 0 and int(counts) > 1 and int(self.restarts_at_best) == 1
 
@@ -325,6 +355,7 @@ class Statistics:
     sums: Any
 
     def __add__(self, other: "Statistics") -> "Statistics":
+        """Return the statistics of both sets of rows. Both must be taken under one model."""
         return jax.tree.map(operator.add, self, other)
 
     def __radd__(self, other: int) -> "Statistics":

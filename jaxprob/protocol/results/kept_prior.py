@@ -1,9 +1,13 @@
 """Holding a search's prior beside a model, so that every `Fit` of a family has one structure.
 
-A model holds the search's prior only if it would collapse without it. Under `jit` or `vmap` that is
-not known while the structure of the result is being fixed. So a `Fit` always holds the two apart: a
-model without the prior, and a `KeptPrior` that is all zeros if none was needed. `Fit.model` joins
-them again once it can see that the prior is in use. `protocol/results/fit.py` is the only caller.
+The *search* runs EM from many starts, under a prior that keeps components from collapsing. The
+final model holds that prior only if it would collapse without it. Under `jit` or `vmap` that is not
+known while the structure of the result is being fixed. So a `Fit` holds the two apart: a model
+without the prior, and a `KeptPrior` that is all zeros if none was needed. `fitting/priors.py`
+splits them, and `Fit.model` joins them again once it can see that the prior is in use.
+
+A `KeptPrior` maps the paths of a model's fields, such as `".components.prior_rows"`, to their
+values. An array *can be read* if it is not traced, and this process can see all its entries.
 """
 
 from collections.abc import Mapping
@@ -32,6 +36,7 @@ def with_fields(model: _Model, fields: KeptPrior) -> _Model:
     """Return `model` with the values that `fields` names. A value of `None` empties its field."""
 
     def is_field(path: Any, _: object) -> bool:
+        """Stop at each field that `fields` names, even if it holds `None` or a whole dict."""
         return keystr(path) in fields
 
     return jax.tree.map_with_path(

@@ -3,6 +3,10 @@
 A solver's *iterate* is whatever it carries from step to step: for EM, just the model. The driver
 takes an iterate from `Solver.init`, and calls `Solver.step` until the stopping rule in
 `fitting/loop/state.py` ends the run.
+
+A `Step` reports on an iterate: its `objective`, which is the log-likelihood plus any prior, the
+`following` iterate, and the `Diagnostics` that become the fit's status. `Solver.finalise` turns the
+`Fit` of the last iterate into the one that the user gets.
 """
 
 from collections.abc import Callable

@@ -1,12 +1,26 @@
 """What every mixture does, given its class prior, its components and any class of noise.
 
 The models in `model.py` derive from `MixtureBase`. A mixture has `k` *components*, which are one
-model whose arrays have a leading axis `k`. Its *classes* are those, and perhaps one more of noise.
-Its *prior* is a `ClassPrior` (`models/class_priors.py`), which gives the weights of the classes.
+model whose arrays have a leading axis `k`. Its *classes* are those, and perhaps a last one of
+*noise*, which takes the outliers. That is uniform over the `Box` between the fields `low` and
+`high`, which are `None` if there is no noise. Its *prior* is a `ClassPrior`
+(`models/class_priors.py`), which gives the weights of the classes: constants, or a *gate*, which is
+a regression on covariates. It may also keep *imaginary rows*, which stop its components from
+collapsing (`wrappers/kept_rows.py`).
 
 A *stacked* mixture is `m` mixtures at once, so its components have the leading axes `(m, k)`. They
 are flattened into one stack of `m * k` for the inner model's E-step and M-step. That model cannot
 tell such a stack from any other, which is why mixtures nest.
+
+Most methods override those of `Model` (`protocol/model.py`):
+
+- `data_support`, `covariate_support` and `class_count` describe what data and labels it takes.
+- `declared_fields` lists the fields that the engine checks, counts and moves. `check_shapes` takes
+  the leading axes `batch` that every array must have.
+- `block_e_step` prepares a stack for blocks of rows. `form.missing` says whether they may hold NaN,
+  and `hard` what hard EM maximises over. `block_m_step` gives the next stack and its diagnostics,
+  from the `MixtureStatistics`: the `counts` `(m, classes)`, which are the weight that each class
+  took, and the sums of the `prior` and of the `components`.
 """
 
 from collections.abc import Callable, Iterator
@@ -71,7 +85,11 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
         return merge_axes(self.components, 2)
 
     def _with_stacks(self, prior: ClassPrior, components: Model) -> Self:
-        """Return a stacked copy with this class prior, and these `m * k` flattened components."""
+        """Return a stacked copy with this class prior, and these `m * k` flattened components.
+
+        The M-step builds its result with this. The prior's fields have the names of the mixture's
+        own.
+        """
         changes = dict(vars(prior))
         changes["components"] = split_axis(components, (prior.shape[0], self._component_count))
         if self.has_noise_class:
@@ -105,6 +123,7 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
             Box(self.data_support(), self.low, self.high).check(batch)
 
     def check_values(self) -> None:
+        """Raise unless each array lies within its domain, and any `high` is at least its `low`."""
         super().check_values()
         if self.has_noise_class:
             Box(self.data_support(), self.low, self.high).check_values()
@@ -122,6 +141,7 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
         """Wrap the E-step of the flattened components in any noise, and then in the class prior."""
         inner = self.component_stack.block_e_step(form, hard)
         if self.has_noise_class:
+            # Hard EM may treat missing values as observed. The noise must then score them too.
             skips_missing = form.missing and not hard.missing
             inner = WithUniform(inner, self.noise_box, self.class_count(), skips_missing)
         return MixtureEStep(self._prior, inner, form, hard)
@@ -143,7 +163,11 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
         return self._with_stacks(prior, components), of_components + of_prior + empty
 
     def shifted_by(self, offsets: Values) -> Self:
-        """Shift the components, and the bounds of any noise."""
+        """Return the mixture of rows with `offsets` added: a `(d,)`, or a dict of those.
+
+        The components and the bounds of any noise move. A fit uses this to centre columns that lie
+        far from zero, and to undo that.
+        """
         shifted = super().shifted_by(offsets)
         if not self.has_noise_class:
             return shifted
@@ -151,20 +175,32 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
         return shifted.with_parameters({"low": low, "high": high})
 
     def row_information(self) -> dict[str, Array]:
-        """Return the weights `(m, k)`, since a component learns only from its share of the rows."""
+        """Return the weights `(m, k)`, since a component learns only from its share of the rows.
+
+        Acceleration scales the changes in each component by the square root of its weight.
+        """
         return {"components": self._prior.typical_weights[:, : self._component_count]}
 
     def recentred_statistics(
         self, statistics: MixtureStatistics, previous: Self
     ) -> MixtureStatistics:
+        """Convert the `statistics` that moved `previous` here, as if taken under this mixture.
+
+        Online EM needs that, to average them over steps. The prior converts its own, and the base
+        class has the components convert theirs.
+        """
         prior = self._prior.recentred(statistics.prior, previous._prior)
         return super().recentred_statistics(statistics._replace(prior=prior), previous)
 
     def free_parameter_count(self) -> float:
-        """Count the volume of each mixture's noise as one more parameter, as mclust does."""
+        """Return the number of free parameters in all `m` mixtures, for criteria such as BIC.
+
+        The volume of each mixture's noise counts as one more parameter, as it does in mclust.
+        """
         return super().free_parameter_count() + self.has_noise_class * self._prior.shape[0]
 
     def marginal(self, columns: Any) -> Self:
+        """Return the mixture over `columns` alone: a tuple of indices, or for a product a dict."""
         return self.map_to_columns(columns, lambda component: component.marginal(columns))
 
     def map_to_columns(self, columns: Any, function: Callable[[Model], Model]) -> Self:
@@ -179,6 +215,11 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
         return self.with_parameters(changes)
 
     def aligned_with(self, reference: Self, sample: Sample | None) -> Self:
+        """Return the same mixture with its components ordered as those of `reference` are.
+
+        The bootstrap can then compare their parameters. The rows of `sample` show which components
+        correspond. Without a sample, the order is kept.
+        """
         return self.paired_with(reference, sample)[1]
 
     def paired_with(self, reference: Self, sample: Sample | None) -> tuple[Array, Self]:
@@ -191,6 +232,7 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
         """
 
         def align(component: Model, other: Model, weights: Any) -> Model:
+            """Align one component with its partner `other`, under that one's row `weights`."""
             return aligned(component, other, sample and sample.for_components(weights))
 
         model, weights, order = self, None, jnp.arange(self._component_count)
@@ -199,6 +241,7 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
                 mixture.lone_e_step(INCOMPLETE).classify(sample.block)[0].T[: self._component_count]
                 for mixture in (self, reference)
             )
+            # Both posteriors are (k, rows), so their product is the weight that each pair shares.
             weights = wanted * sample.weights[None]
             order = cheapest_pairing(-matmul(weights, own.T))
             model = self.with_classes(
@@ -216,7 +259,11 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
         return self.with_parameters(vars(self._prior.selected(classes)) | {"components": chosen})
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
-        """Yield the class prior, for all the classes, and then the parameters of the components."""
+        """Yield the class prior, for all the classes, and then the parameters of the components.
+
+        `summary` lists them. `at` is the mixture's place among any wrappers, and knows the names.
+        `at.within` gives the place of arrays that have one more leading axis, of those classes.
+        """
         clusters = at.class_names(self.class_count())[: self._component_count]
         yield from self._summary_of_weights(
             at.within([*clusters, *["noise"] * self.has_noise_class])
@@ -224,7 +271,10 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
         yield from self.components.summary_arrays(at.within(clusters))
 
     def _summary_of_weights(self, at: Place) -> Iterator[NamedArray]:
-        """Yield the parameters of the class prior. `at` already has the axis of the classes."""
+        """Yield the parameters of the class prior with a name for each entry, for `summary`.
+
+        Each subclass defines this. `at` names the entries, and already has the axis of the classes.
+        """
         raise NotImplementedError
 
 

@@ -3,6 +3,17 @@
 `MixtureBase.block_e_step` builds it. To its caller, each mixture is one component of a stack, so
 scores and responsibilities are `(mixtures, rows)`. The `inner` E-step sees all the classes of all
 the mixtures as one stack, in which class `c` of mixture `m` has the index `m * classes + c`.
+
+A *score* is a log-density, and a *responsibility* is the weight that a mixture takes from a row.
+`prior` is the `ClassPrior`, which gives the weights of the classes. The methods override those of
+`EStep` (`protocol/e_step.py`):
+
+- `infer` scores a block. Its `hidden` holds the `posterior` `(mixtures, classes, rows)`, and what
+  the prior and the inner E-step keep for their own statistics.
+- `statistics` sums over a block, for the M-step, and `finish` converts the total of all blocks.
+- `classify` and `likeliest_classes` serve the verbs `posterior` and `predict`, on a stack of one.
+- `class_sampler` serves `sample`. `fill` and `fill_at_random` give rows from which `impute` takes
+  the missing entries. `component` `(rows,)` indexes the mixture that each row comes from.
 """
 
 import copy
@@ -42,12 +53,22 @@ class MixtureEStep(ClassEStep):
     spreads: Array | None = None  # (mixtures,): the bounds of annealing, which `tempered` sets
 
     def __init__(self, prior: ClassPrior, inner: EStep, form: Form, hard: Hard) -> None:
+        """Hold the two halves of the mixtures, and the figures by which a pass is planned.
+
+        `form` says which arithmetic to use, and `hard` whether rows go wholly to one class. The
+        costs count the numbers that a row and each of its entries need, and size the blocks.
+        `cancellation` is the factor by which the inner E-step's fast form magnifies rounding.
+        """
         self.prior, self.inner, self.form, self.hard = prior, inner, form, hard
         self.mixtures, self.classes = prior.shape
         self.row_cost = inner.row_cost + prior.row_cost + self.mixtures * self.classes
         self.entry_cost, self.cancellation = inner.entry_cost, inner.cancellation
 
     def tempered(self, spreads: Array) -> "MixtureEStep":
+        """Return a copy for annealing, whose `infer` shares each row more evenly among the classes.
+
+        `spreads` `(mixtures,)` bounds the standard deviation of a row's scores over the classes.
+        """
         annealed = copy.copy(self)
         annealed.spreads = spreads
         return annealed
@@ -68,7 +89,7 @@ class MixtureEStep(ClassEStep):
         if labels is not None:
             labels = labels[None, None]
             joint = jnp.where((labels < 0) | (labels == classes), joint, -jnp.inf)
-        if self.spreads is not None:
+        if self.spreads is not None:  # annealing, which flattens the posterior
             joint = _narrowed(joint, self.spreads)
         if self.hard.components:
             best, total = first_max(joint, 1)
@@ -81,21 +102,29 @@ class MixtureEStep(ClassEStep):
         return total, _Hidden(posterior, work, hidden)
 
     def classify(self, block: Block) -> tuple[Array, Array]:
+        """Return the posterior `(rows, classes)`, and the scores `(rows,)`."""
         scores, hidden = self.infer(block)
         return hidden.posterior[0].T, scores[0]
 
     def likeliest_classes(self, block: Block) -> tuple[Array, Array]:
-        """Take the first class with the greatest posterior, or -1 if the posterior is NaN."""
+        """Return each row's likeliest class, and its score over all the classes, both `(rows,)`.
+
+        A tie goes to the first class, and a posterior of NaN gives -1.
+        """
         scores, hidden = self.infer(block)
         index, probability = first_max(hidden.posterior[0], 0)
         return jnp.where(probability > 0, index, -1), scores[0]
 
     def _class_responsibilities(self, hidden: _Hidden, responsibilities: Array) -> Array:
-        """Share `responsibilities` `(mixtures, rows)` out as `(mixtures * classes, rows)`."""
+        """Share `responsibilities` `(mixtures, rows)` among the classes, by the posterior.
+
+        The result `(mixtures * classes, rows)` is the responsibilities of the inner E-step.
+        """
         shares = hidden.posterior * responsibilities[:, None]
         return shares.reshape(self.mixtures * self.classes, -1)
 
     def statistics(self, hidden: _Hidden, responsibilities: Array) -> MixtureStatistics:
+        """Return the weight that each class took, and the sums of the prior and the components."""
         of_classes = self._class_responsibilities(hidden, responsibilities)
         return MixtureStatistics(
             counts=of_classes.sum(1).reshape(self.mixtures, self.classes),
@@ -107,6 +136,10 @@ class MixtureEStep(ClassEStep):
         return statistics._replace(components=self.inner.finish(statistics.components))
 
     def class_sampler(self, length: int | None) -> ClassSampler:
+        """Return a function of a key, `component` and covariates, which draws rows and classes.
+
+        `length` is that of any sequences to draw, or `None` for single rows.
+        """
         return partial(self._draw, self.inner.sampler(length))
 
     def _draw(

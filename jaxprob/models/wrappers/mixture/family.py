@@ -5,6 +5,15 @@ the inner family start a component from each group. The groups come as `members`
 `(mixtures, slots, rows)`: the weight of each row in each group. `slots` is `k`, unless `select` has
 added spare components (`padded.py`). `mixtures` is 1, unless this mixture is itself the component
 of another. An HMM starts its emissions through `start_from_groups` too.
+
+`mixture` holds the inner `family`, and its number `k` of components. With `gating`, the weights of
+the classes follow the covariates, by a regression that is called a *gate*. With `noise` there is
+one more class, the last, which is uniform over the range of the data and takes the outliers.
+
+Its methods override those of `Family` (`protocol/family.py`). The two supports describe the data
+and the covariates that it takes, and `class_count` how many classes a label can name. A `Sample`
+holds the rows of a start, with `weights` `(mixtures, rows)`. A `Groupable` adds the *features* by
+which k-means groups them.
 """
 
 import dataclasses
@@ -86,20 +95,28 @@ class mixture(Family[Any], HasGroups):
         return self.k + self.noise
 
     def needs_column_ranges(self) -> bool:
+        """Return whether a start needs each column's range in all the data, to bound the noise."""
         return self.noise
 
     def component_count(self) -> int:
+        """Count the components, with those of nested mixtures. A fit needs a row for each."""
         return self.k * self.family.component_count()
 
     def keeps_all_rows(self, values: Values, count: int) -> Any:
+        """Return whether the components would hold all `count` rows of the data, as a KDE does.
+
+        `values` holds some of the rows, of which only the shapes matter.
+        """
         return self.family.keeps_all_rows(values, count)
 
     @property
     def start_features(self) -> Callable[..., Array]:  # type: ignore[override]
+        """The inner family's function from a block and its weights to features `(rows, f)`."""
         return self.family.start_features
 
     @property
     def group_counts(self) -> tuple[int, int]:
+        """The pair `(k, slots)`, which are equal since this family has no spare components."""
         return self.k, self.k
 
     def groupable_rows(self, sample: Sample) -> Groupable:
@@ -127,6 +144,11 @@ class mixture(Family[Any], HasGroups):
         return self.start_from_members(key, rows, rows.groups(key, *self.group_counts))
 
     def start_from_members(self, key: Array, rows: Groupable, members: Array) -> Model:
+        """Return one first mixture, not stacked, from the groups `members` `(1, slots, rows)`.
+
+        The search calls this with groups of its own choosing. `k` goes in as an array, so that
+        padded mixtures with the same slots share the compiled program.
+        """
         options = np.int32(self.k), self.gating, self.noise
         return compiled_start(_from_groups, self.family, key, rows.sample, members, *options)
 
@@ -140,6 +162,7 @@ def _dense_weights(features: Callable[..., Array], sample: Sample, k: Integer) -
     """
 
     def of_mixture(weights: Array) -> Array:
+        """Return one mixture's `weights` `(rows,)`, with zeros for its rows of noise."""
         is_noise = isolated_rows(features(sample.block, weights), weights)
         if sample.labels is not None:
             is_noise = jnp.where(sample.labels < 0, is_noise, sample.labels == k)

@@ -1,7 +1,16 @@
 """The mixtures that users see. They differ in their class prior, and in having noise.
 
-Each class declares its fields, and `base.py` does the fitting. Moments and conditioning need
-constant weights, so only `Mixture` has them, and a `GatedMixture` becomes one at given covariates.
+Each class declares its fields, and `base.py` does the fitting. The `components` are one model whose
+arrays have a leading axis `k`. The *classes* are those, and perhaps a last one of *noise*, which is
+uniform over the `noise_box` between `low` and `high`. `_prior` wraps the fields that give the
+probabilities of the classes as a `ClassPrior` (`models/class_priors.py`), for `base.py`.
+
+A `Mixture` holds constant `weights`, or their `logits`, and a `NoisyMixture` adds the noise. A
+`GatedMixture` holds a *gate*: the `intercept` `(classes,)` and the `coefficients` `(p, classes)` of
+the log-odds of each class against class 0, on `p` covariates.
+
+Moments and conditioning need constant weights, so only `Mixture` has them, and a `GatedMixture`
+becomes one at given covariates. They see one mixture, with no leading axes, and rows `(d,)`.
 """
 
 from collections.abc import Iterator
@@ -69,10 +78,11 @@ class Mixture(MixtureBase):
         return self.with_parameters({"weights": weights, "logits": None})
 
     def mean_vector(self) -> Array:
+        """Return the mean `(d,)` of a row. For angles that is `E[exp(1j x)]`."""
         return self._average(self._class_means())
 
     def covariance_matrix(self) -> Array:
-        """Average each class's covariance plus the outer product of its mean's offset."""
+        """Return the covariance `(d, d)` of a row: that within classes plus that between them."""
         within = jax.vmap(lambda component: component.covariance_matrix())(self.components)
         if self.has_noise_class:
             within = jnp.concatenate([within, self.noise_box.covariance()[None]])
@@ -80,7 +90,11 @@ class Mixture(MixtureBase):
         return self._average(within + outer(offsets, offsets))
 
     def condition(self, columns: Any, values: Values, rest: Any) -> Self:
-        """Condition each component, and take the posterior given `values` as the new weights."""
+        """Return the mixture over the columns `rest`, given the `values` of the known `columns`.
+
+        Each component is conditioned, and the posterior given `values` becomes the weights. The
+        columns are tuples of indices. Components that are products take a dict for each argument.
+        """
         known = self.marginal(columns)
         posterior = as_stack(known).block_e_step(INCOMPLETE).classify(one_row(known, values))[0][0]
         others = self.map_to_columns(
@@ -101,12 +115,16 @@ class Mixture(MixtureBase):
         return (weights * jnp.where(weights > 0, of_classes, 0)).sum(0)
 
     def log_tails(self, row: Any) -> Any:
-        """Mix the tails of the components. A class of noise has none, so the base class raises."""
+        """Return the log-probabilities `(d,)` below and above each entry of `row`, for residuals.
+
+        They mix those of the components. A class of noise has none, so the base class then raises.
+        """
         if self.has_noise_class:
             return super().log_tails(row)
         return mixed(self.weights, jax.vmap(lambda one: one.log_tails(row))(self.components))
 
     def _summary_of_weights(self, at: Place) -> Iterator[NamedArray]:
+        """Yield the weights for `summary`, named by `at`, with intervals kept between 0 and 1."""
         yield at.table("weight", self.weights).within("unit")
 
 
@@ -160,11 +178,18 @@ class GatedMixture(MixtureBase, LinearInCovariates):
         return Gate(self.intercept, self.coefficients)
 
     def declared_fields(self) -> list[Declared]:
-        """Give the gate's arrays the domain `LogOdds`, in which class 0 stays at zero."""
+        """Give the gate's arrays the domain `LogOdds`, in which class 0 stays at zero.
+
+        The engine moves and counts parameters by these domains, so it leaves class 0 out of both.
+        """
         log_odds = LogOdds(self._prior)
         return refined(super().declared_fields(), intercept=log_odds, coefficients=log_odds)
 
     def in_covariate_basis(self, basis: Basis, undo: bool) -> Self:
+        """Convert the gate to the whitened covariates of `basis`, or with `undo` to the user's own.
+
+        A fit works on whitened ones. The caller converts any coefficients of the components.
+        """
         return self.with_parameters(self._prior.linear.in_basis(basis, undo)._asdict())
 
     def at_covariates(self, covariates: Array) -> Mixture:
@@ -175,10 +200,17 @@ class GatedMixture(MixtureBase, LinearInCovariates):
         return Mixture(weights, self.components)
 
     def with_safe_step(self, previous: Self, radius: Array) -> tuple[Self, Array]:
+        """Shorten the gate's Newton step from `previous` until it is sure to raise the objective.
+
+        Also return the most that the whole step changes any log-odds, for whitened covariates
+        within `radius` of zero. EM calls this after each M-step, and goes on while that figure is
+        large.
+        """
         gate, reach = self._prior.safeguarded(previous._prior, radius)
         return self.with_parameters(vars(gate)), reach
 
     def _summary_of_weights(self, at: Place) -> Iterator[NamedArray]:
+        """Yield the gate's intercepts and then its coefficients for `summary`, named by `at`."""
         yield at.table("log-odds", self.intercept, ["intercept"])
         covariates = at.names.of_covariates(self.coefficients.shape[-2])
         yield at.table("log-odds", self.coefficients.mT, covariates)

@@ -4,6 +4,19 @@
 the components in `WithUniform`, so that the noise looks like one more component. Counts and levels
 are uniform over the `high - low + 1` whole numbers between their bounds. A product has a box for
 each part, so the functions here are mapped over the parts.
+
+A `Box` holds the `supports` that describe the data, and the bounds `low` and `high` `(..., d)`.
+
+`WithUniform` holds the `inner` E-step of `mixtures * k` components, and acts as that of
+`mixtures * classes`, where `classes = k + 1` and each mixture's noise comes last. Its methods
+override those of `EStep` (`protocol/e_step.py`):
+
+- `infer` gives the log-densities `(mixtures * classes, rows)`, and the inner E-step's `hidden`.
+- `statistics` sums over a block under `responsibilities` of that shape, and `finish` converts the
+  total for the M-step. The noise has no statistics, so both give only the components'.
+- `draw` gives random rows, each from the class that `component` `(rows,)` indexes.
+- `fill` and `fill_at_random` give rows from which `impute` takes the missing entries: the best
+  guesses, or draws from the classes `component`.
 """
 
 import math
@@ -44,12 +57,17 @@ class Box(NamedTuple):
         jax.tree.map(check_part, *self)
 
     def check_values(self) -> None:
+        """Raise unless `high` is at least `low` in every column of every part."""
         jax.tree.map(lambda a, b: require("high", b, b >= a, "at least low"), self.low, self.high)
 
     def marginal(self, columns: Any) -> "Box":
-        """Return the box of `columns`, which are as in `Model.marginal`. It has no supports."""
+        """Return the box of some `columns`: a tuple of indices, or for a product a dict of those.
+
+        Callers take only its bounds, so its `supports` are `None`.
+        """
 
         def cut(bound: Any, chosen: Any) -> Any:
+            """Return the `chosen` columns of one bound, dropping any part that is not chosen."""
             if isinstance(chosen, dict):
                 return {name: cut(bound[name], part) for name, part in chosen.items()}
             return bound[..., jnp.array(chosen)]
@@ -125,6 +143,10 @@ class WithUniform(EStep):
     """
 
     def __init__(self, inner: EStep, box: Box, classes: int, skips_missing: bool) -> None:
+        """Hold the arguments, and take over the inner E-step's figures of memory and rounding.
+
+        With `skips_missing`, the noise integrates missing values out, as the components then do.
+        """
         self.inner, self.box, self.classes, self.skips_missing = inner, box, classes, skips_missing
         self.row_cost, self.entry_cost = inner.row_cost, inner.entry_cost
         self.cancellation = inner.cancellation
@@ -140,7 +162,7 @@ class WithUniform(EStep):
             # A constant column gets the density of a normal on the floor, as the components do.
             least = jnp.sqrt(math.tau * variance_floor(high**2))
             logs = jnp.log(jnp.maximum(high - low + (support.values.kind != "real"), least))
-            if self.skips_missing:
+            if self.skips_missing:  # a missing value is integrated out, so its column adds nothing
                 return matmul(logs, (~is_missing(part)).T.astype(logs.dtype))
             return jnp.repeat(logs.sum(1, keepdims=True), len(part), 1)
 
@@ -193,6 +215,7 @@ class WithUniform(EStep):
         rest = of_components.sum(0)[:, None]
 
         def merge(support: Support, low: Array, high: Array, guess: Array) -> Array:
+            """Mix one part's `guess`, which has the share `rest`, with the middle of each box."""
             # A uniform favours no level and no angle, so the components' guess stands.
             if support.values.kind == "level" or support.values.domain == "angle":
                 return guess

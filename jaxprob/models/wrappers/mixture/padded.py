@@ -2,6 +2,12 @@
 
 `verbs/selection/shared_programs.py` pads the candidates of `select` to the same number of *slots*.
 A slot is a place for a component in the arrays, whether it is used or spare.
+
+`padded_mixture` is the family, of `k` components in `slots`. Its models are `Padded`: a `mixture`,
+and `is_used` `(slots,)`, with ones and then zeros for the spare components. A weight of zero stays
+zero under EM, so only diagnostics and priors need `is_used`. The other methods hand the engine's
+questions (`protocol/model.py`) on to the mixture: what data it takes, how many classes it has with
+the spare ones, and its E-step for blocks of rows. `statistics` are the sums from that E-step.
 """
 
 import dataclasses
@@ -49,20 +55,26 @@ class Padded(Model, Adjusted):
         return self.mixture.block_e_step(form, hard)
 
     def block_m_step(self, statistics: Any) -> tuple["Padded", Diagnostics]:
-        """Take the mixture's M-step, but do not count the spare components as empty."""
+        """Take the mixture's M-step, but do not count the spare components as empty.
+
+        The mixture's diagnostics count every component of no weight, so the spare ones are
+        subtracted.
+        """
         following, diagnostics = self.mixture.block_m_step(statistics)
         spare = Diagnostics(empty=-(self.is_used == 0).sum())
         return Padded(following, self.is_used), diagnostics + spare
 
     def prior_log_density(self) -> Array:
-        """Add up the priors of the components that are in use."""
+        """Return what the priors of the components in use add to EM's objective, as a scalar."""
         of_each = jax.vmap(lambda component: jnp.asarray(stack(component).prior_log_density()))
         return jnp.where(self.is_used.ravel() > 0, of_each(self.mixture.component_stack), 0).sum()
 
     def weight_of_positions(self, statistics: Any) -> Array | None:
+        """Return the weight of all positions of sequences, which scales `tol`, or else `None`."""
         return self.mixture.weight_of_positions(statistics)
 
     def recentred_statistics(self, statistics: Any, previous: "Padded") -> Any:
+        """Convert `statistics` taken under `previous` to this model, for online EM to average."""
         return self.mixture.recentred_statistics(statistics, previous.mixture)
 
     def plain_form(self) -> MixtureBase:
@@ -83,8 +95,14 @@ class padded_mixture(mixture):
 
     @property
     def group_counts(self) -> tuple[int, int]:
+        """How many groups a start splits the rows into, and how many slots its arrays have."""
         return self.k, self.slots
 
     def start_from_members(self, key: Array, rows: Groupable, members: Array) -> Padded:
+        """Start a mixture with a component for each slot, and mark the first `k` as used.
+
+        `members` `(1, slots, rows)` is the weight that each component takes from each of the
+        `rows`.
+        """
         is_used = (np.arange(self.slots) < self.k).astype(working_dtype())
         return Padded(cast(MixtureBase, super().start_from_members(key, rows, members)), is_used)
