@@ -2,11 +2,19 @@
 
 Mixtures, HMMs and k-means call this for their starts, as does `fitting/search/groups.py`. `members`
 are the weights that groups take from rows, and *slots* are the places for groups, of which `k` are
-in use. `__init__.py` says more of those, and of the leading axis `mixtures`.
+in use. The leading axis `mixtures` counts the mixtures that are started from one sample at once,
+each with its own weights on the rows.
 
-Every start is k-means on some *view* of the features (`views.py`), and its number, `restart`,
-decides its `Kind`. A start is *refined* if it is seeded greedily and takes several of Lloyd's
-steps. Refining leads most seedings to one place, so later starts often go without.
+A `Groupable` holds what is grouped: the `sample`, with any labels and the number of the start, and
+its rows' `weights` and centred `features`. An HMM's rows are positions of sequences. It also has
+`run_features`, which describe the *run* of a few consecutive positions around each.
+
+Every fresh start is k-means on some *view* of the features, such as a whitened one or one column
+(`views.py`). Its number, `restart`, decides its `Kind`: the view, and whether it is refined. A
+start is *refined* if it is seeded greedily and takes several of Lloyd's steps. Refining leads most
+seedings to one place, so later starts often go without. *Swaps* then carry centres from one cluster
+to another, as Lloyd's steps cannot (`swaps.py`). The private functions take the features, the
+weights and any labels together, as `arrays`, and `Points.of` prepares one mixture's for k-means.
 """
 
 from collections.abc import Callable
@@ -68,7 +76,11 @@ _CYCLE = [
 
 
 def kind_of(restart: Integer) -> Kind:
-    """Return the kind of the start with this number: one of `_OPENING`, and later of `_CYCLE`."""
+    """Return the kind of the start with this number: one of `_OPENING`, and later of `_CYCLE`.
+
+    Those list pairs of a view and whether to refine. The first starts try four views, all refined,
+    and the later ones go round the cycle.
+    """
     xp, later = namespace(restart), restart - len(_OPENING)
     place = xp.where(later < 0, restart, len(_OPENING) + later % len(_CYCLE))
     view, is_refined = xp.asarray(_OPENING + _CYCLE, np.int32)[place]
@@ -99,7 +111,11 @@ class Groupable(NamedTuple):
         return select(restart % 2 == 1, self.run_features, self.features)
 
     def for_restart(self, restart: Integer) -> "Groupable":
-        """Return the same rows, with the sample marked as that of the start with this number."""
+        """Return the same rows, with the sample marked as that of the start with this number.
+
+        That number chooses the kind of grouping, and varies the draws of the components' own
+        starts.
+        """
         return self._replace(sample=self.sample._replace(restart=restart))
 
     def groups(self, key: Array, k: int, slots: int) -> Array:
@@ -125,14 +141,17 @@ def group_rows(
     fix the groups of their rows, and are negative for the others. `kind` overrides that of
     `restart`.
 
-    It takes a view of the features, seeds and refines the groups, and perhaps improves them by
-    swaps. Each step is a program of its own, which all families share, unless NumPy takes it.
+    `Placement` decides whether NumPy or programs do the work, and takes the rows' padding off for
+    NumPy. The function takes a view of the features, seeds and refines the groups, and perhaps
+    improves them by swaps. Each step is a program of its own, which all families share, unless
+    NumPy takes it.
     """
     if slots == 1:
         return on_host(weights)[:, None]
     key, placement = key_words(key), Placement.of(weights, features, slots)
     features, weights = placement.placed(features, axis=1), placement.placed(weights)
     view, is_refined = kind or kind_of(restart)
+    # The last argument says that this is an early start, whose one column is the first.
     features = viewed(key, features, weights, restart, view, restart < len(_OPENING))
     # A refined start on all the features is *thorough*: it tries swaps, or else several seedings.
     is_thorough, has_swaps = is_refined & (view <= int(View.FLATTEST)), k >= _FEWEST_SWAPPED
@@ -153,13 +172,17 @@ _Arrays = tuple[Any, Any, Any]
 def features_of(embed: Embedding, block: Block, weights: Array) -> Array:
     """Return the features `(mixtures, rows, f)` that `embed` gives `block` under each of `weights`.
 
-    `weights` is `(mixtures, rows)`.
+    `weights` is `(mixtures, rows)`. `embed(block, weights)` gives the numbers `(rows, f)` that
+    k-means sees of each row, and is usually a family's `start_features`.
     """
     return lax.map(partial(embed, block), weights)
 
 
 def centred_values(block: Block, weights: Array) -> Array:
-    """Return the block's values less their weighted means. It is the plainest `Embedding`."""
+    """Return the block's values `(rows, d)` less their means under `weights` `(rows,)`.
+
+    These are the plainest features for k-means. An HMM centres those of its positions in this way.
+    """
     return block.values - column_means(block.values, weights)[None]
 
 
@@ -181,6 +204,7 @@ def _seeded(
     uniforms = seeding_draws(key, restart, is_refined, len(features), k, slots)
 
     def split(mixture: Integer) -> Array:
+        """Return the members `(slots, rows)` of the mixture with this number."""
         points = Points.of(features[mixture], weights[mixture], labels, slots)
         return partition(points, uniforms[mixture], k, seedings, is_refined)
 
@@ -193,6 +217,7 @@ def _improved(arrays: _Arrays, members: Array, k: Integer) -> Array:
     (features, weights, labels), members = without_gradient((arrays, members))
 
     def swapped(mixture: Integer) -> Array:
+        """Return the members `(slots, rows)` of the mixture with this number, after swaps."""
         points = Points.of(features[mixture], weights[mixture], labels, members.shape[1])
         return improve(points, members[mixture], k)
 

@@ -1,10 +1,21 @@
 """Lloyd's steps on a small sample, with missing values, weights and partial labels.
 
-A step gives each row to its nearest centre, and moves each centre to the mean of its rows. `Points`
-holds the rows for this and for the other files of the folder. `group` `(rows,)` is the number of
-each row's group, and `members` `(k, rows)` is the weight that each group takes from each row.
+The components of a model start from the groups that k-means finds. A step gives each row to its
+nearest centre, and moves each centre to the mean of its rows. `group` `(rows,)` is the number of
+each row's group, and `members` `(k, rows)` is the weight that each group takes from each row. A
+`Clustering` holds the `centers` `(k, features)`, the `group`, and the `inertia`, which is the
+weighted sum of squared distances to the centres.
 
-Like the rest of this folder, it runs in NumPy or inside a program (`placement.py`).
+`Points` holds the rows for this and for the other files of the folder:
+
+- `values` `(features, rows)` has zeros for what is missing. `observed` has ones where a value is
+  there, and is `None` if it is known that all are.
+- `norms` and `weights` `(rows,)` are the rows' squared lengths and their weights.
+- `labels` `(rows,)` is the group that a row must be in, or negative. `emphasis` `(rows,)` is a
+  factor by which labelled rows pull harder on the centres. Both are `None` without labels.
+
+The code runs in NumPy or inside a program (`placement.py`), and `namespace()` gives NumPy or
+`jax.numpy` to suit.
 """
 
 from typing import Any, NamedTuple
@@ -35,7 +46,8 @@ class Clustering(NamedTuple):
     def beats(self, other: "Clustering") -> Any:
         """Return whether this clustering is tighter than `other` by more than rounding.
 
-        Equal partitions differ by rounding alone, which must not decide their order.
+        Equal partitions differ by rounding alone, which must not decide their order. An infinite
+        inertia marks a clustering that has no rows yet, which any other beats.
         """
         return (self.inertia < 0.9999 * other.inertia) | (other.inertia == np.inf)
 
@@ -64,6 +76,7 @@ class Points(NamedTuple):
             emphasis = xp.where(labels >= 0, share, 1)
         values, observed = features.T, None
         if is_numpy(values) and len(values) <= _NARROW:
+            # Float64 keeps the distances between close rows from cancelling.
             values = np.ascontiguousarray(values, np.float64)
         if not certainly(~(is_nan := xp.isnan(values)).any()):
             values, observed = xp.where(is_nan, 0, values), (~is_nan).astype(values.dtype)
@@ -79,6 +92,7 @@ class Points(NamedTuple):
             if observed is not None:
                 squares = [each * seen[None] for each, seen in zip(squares, observed, strict=True)]
             return sum(squares[1:], squares[0])
+        # Otherwise the square is expanded, as `|x|**2 - 2 c.x + |c|**2`.
         squares = centers**2
         squared = matmul(-2 * centers, values)
         squared += self.norms[None]
@@ -103,14 +117,18 @@ class Points(NamedTuple):
         return (group[None] == namespace().arange(k)[:, None]) * self.weights[None]
 
     def deviations(self, centers: Any, group: Any) -> Any:
-        """Return `(rows, features)`: each row less its group's centre, or zero where missing."""
+        """Return `(rows, features)`: each row less its group's centre, or zero where missing.
+
+        The groups' scatters and longest axes are found from these.
+        """
         differences = self.values.T - centers[group]
         return differences if self.observed is None else differences * self.observed.T
 
     def along(self, axes: Any, centers: Any) -> Any:
         """Return `(k, rows)`: each row's offset from each of `centers`, times that centre's axis.
 
-        `axes` and `centers` are `(k, features)`. Missing features add nothing.
+        `axes` and `centers` are `(k, features)`. Missing features add nothing. Moves judge from
+        these coordinates whether a group is skewed or flat along its axis.
         """
         offsets = axes * centers
         if self.observed is None:
@@ -126,7 +144,10 @@ class Points(NamedTuple):
         xp = namespace()
 
         def refine(state: tuple[Any, Clustering]) -> tuple[Any, Clustering]:
-            """Take one step, and leave no steps to go if every row kept its group."""
+            """Take one step, and leave no steps to go if every row kept its group.
+
+            The state is the number of steps that are left, and the clustering so far.
+            """
             steps_left, now = state
             distances = self.distances(now.centers)
             group = first_max(xp.where(is_used[:, None], -distances, -np.inf), 0)[0]
@@ -141,7 +162,10 @@ class Points(NamedTuple):
         return while_loop(lambda state: state[0] > 0, refine, first)[1]
 
     def unassigned(self, centers: Any) -> Clustering:
-        """Return a clustering with these `centers` and no rows, which any other beats."""
+        """Return a clustering with these `centers` and no rows, which any other beats.
+
+        It is the first state of a loop that keeps the best so far.
+        """
         xp = namespace()
         group = xp.full(len(self.weights), -1, np.int32)
         return Clustering(centers, group, xp.full((), np.inf, centers.dtype))
@@ -150,8 +174,9 @@ class Points(NamedTuple):
 def _stress_class_differences(features: Any, weights: Any, labels: Any, k: int) -> Any:
     """Stretch the features that vary little within a labelled class, so others cannot mislead.
 
-    Each is divided by the root of `within / total + _LEAST_WITHIN_SHARE`, where those are its
-    variances within the classes and over all the rows.
+    `features` is `(rows, f)` and centred, and a label below 0 marks an unlabelled row. Each feature
+    is divided by the root of `within / total + _LEAST_WITHIN_SHARE`, where those are its variances
+    within the classes and over all the rows.
     """
     members = (labels[None] == namespace().arange(k)[:, None]) * weights[None]
     # A label past the groups is that of the noise, whose rows have no weight here.

@@ -2,13 +2,25 @@
 
 The search (`fitting/search/groups.py`) takes a fitted model's `members`, the weight that each of
 its groups takes from each sampled row, and starts a new run from the groups after a move. The
-model's components fill the first `k` *slots* (see `__init__.py`).
+model's components fill the first `k` *slots*, the places for groups in an array. `features` are the
+numbers that k-means sees of each row, `points` holds them with the rows' weights (`lloyd.py`), and
+`centers` `(slots, f)` are the groups' means. A leading axis of length 1 stands for the one mixture.
 
 At one *place*, a move *drops* a group, whose rows go to the others, and *divides* another group,
 one half of which takes the slot that came free. It chooses by a group's *need*, which is what the
 rows would lose without it, and by its *promise*, which is how strongly it seems to hold two
-clusters. A move's `number` decides its kind and its random draws. Most moves act at one place, but
-with many groups a *greedy* move may go on to several.
+clusters. A move's `number` decides its kind and its random draws. An *ordinary* move acts at one
+place. With many groups, a *greedy* move leaves little to chance, and may go on to further places
+while some group is *outstanding*, with far more promise than the median one.
+
+- A `_Choice` says what to do at one place. Its `drop` picks a group that is unneeded, one that is
+  mergeable with its neighbour, or any. Its `sign` measures promise by a group's shape or length
+  along its longest axis, or by its whole scatter. Its `split` divides by k-means on some view of
+  the features (`views.py`), or by *carving* out a tight ball.
+- A `_Plan` holds the members after the drop, the slots `dropped` and `divided`, and the weights and
+  centred features of the group to divide.
+- A `_Moving` is a move under way: how many `places` it has tried, whether it `has_stopped`, its
+  `members`, and `is_kept` `(slots,)`, which flags the groups that it has left alone.
 """
 
 import enum
@@ -112,7 +124,11 @@ class _Choice(NamedTuple):
 
     @classmethod
     def ordinary(cls, number: Integer) -> "_Choice":
-        """Return the choice of the ordinary move with this `number`, from `_CYCLE`."""
+        """Return the choice of the ordinary move with this `number`, from `_CYCLE`.
+
+        The cycle lists mixes of a drop, a sign and a split, so that successive moves differ in
+        kind.
+        """
         drop, sign, split = namespace().asarray(_CYCLE, np.int32)[number % len(_CYCLE)]
         return cls(number, is_greedy=np.False_, drop=drop, sign=sign, split=split)
 
@@ -151,8 +167,8 @@ def regrouped(
 ) -> tuple[Array, Array]:
     """Make the move with this `number`, from the groups `members` `(1, slots, rows)`.
 
-    Return the new members, and flags `(slots,)` for the groups that were neither dropped nor
-    divided.
+    `rows` holds the sample's features. Return the new members, and flags `(slots,)` for the groups
+    that were neither dropped nor divided.
 
     With fewer than `_MANY_GROUPS`, every move is ordinary. With more, each four moves are three
     greedy ones, at up to `k // _GROUPS_FOR_A_PLACE`, 1 and 2 places, and then an ordinary one.
@@ -167,6 +183,7 @@ def regrouped(
     )
 
     def after(choice: _Choice, now: _Moving) -> _Moving:
+        """Return the move `now` after one more place, at which it does as `choice` says."""
         own_features = placement.placed(rows.features_for(choice.number), axis=1)
         return _after_one_place(key, own_features, k, choice, now)
 
@@ -175,6 +192,7 @@ def regrouped(
         return placement.padded(ended.members), ended.is_kept
     most, is_greedy = k // _GROUPS_FOR_A_PLACE, number % 4 < 3
     places = xp.asarray([most, 1, 2, 1])[number % 4]
+    # Greedy moves judge promise by shape or by scatter, and more often by scatter in wide data.
     is_by_scatter = (number % 2 == 0) & ((number % 8 < 4) | (features.shape[-1] > _WIDE))
     sign = xp.where(is_by_scatter, np.int32(_Sign.SCATTER), np.int32(_Sign.SHAPE))
 
@@ -199,9 +217,11 @@ def _after_one_place(key: Array, features: Array, k: int, choice: _Choice, now: 
     if certainly(stops):
         return stopped
     number, slots = choice.number, len(now.is_kept)
+    # Two slots would do for the halves, but with few groups a fresh start's programs serve.
     slots = slots if slots <= _MOST_SHARED_SLOTS else 2
     kind = select(choice.split == int(_Split.FLATTEST), _FLATTEST, kind_of(number))
     kind = select(choice.split == int(_Split.SCALED), _SCALED, kind)
+    # The first way is k-means into 2 groups, with no labels.
     ways: list[Callable[[], Array]] = [
         partial(group_rows, key, plan.features, plan.weights, None, number, 2, slots, kind),
         partial(_carved, key, plan.features, plan.weights, number, slots),
@@ -215,7 +235,8 @@ def regrouped_around(features: Array, members: Array, k: int, shares: Array) -> 
     """Drop the least needed group, and make a new one from these `shares` `(rows,)` of the rows.
 
     A row gives that share of its weight to the new group. `fitting/search/worst_rows.py` moves a
-    component to the worst rows in this way. It returns what `regrouped` does.
+    component to the worst rows in this way. Return the new members `(1, slots, rows)`, and flags
+    `(slots,)` that are false only for the new group's slot.
     """
     placement = Placement.of(members, features, members.shape[1])
     arrays = placement.placed(features, axis=1), placement.placed(members), placement.placed(shares)
@@ -225,7 +246,12 @@ def regrouped_around(features: Array, members: Array, k: int, shares: Array) -> 
 
 @numpy_or_program
 def _around(features: Array, members: Array, shares: Array, k: Integer) -> tuple[Array, Array]:
-    """Do the work of `regrouped_around`, on arrays that have been placed."""
+    """Share out the least needed group, and give its slot these `shares` `(rows,)` of the rows.
+
+    This is the work of `regrouped_around`, in NumPy or as a program. The other groups keep the rest
+    of each row's weight. Return the members `(1, slots, rows)`, and flags `(slots,)` for all slots
+    but that one.
+    """
     xp, features, members = namespace(), features[0], members[0]
     slot, weights = xp.arange(len(members)), members.sum(0)
     dropped = xp.where(slot < k, _needs(members), np.inf).argmin()
@@ -249,9 +275,11 @@ def _needs(members: Array) -> Array:
 def _merging_losses(points: Points, centers: Array, members: Array, needs: Array) -> Array:
     """Return `(slots,)`: how far from normal each group would be, joined to its closest neighbour.
 
-    By `needs`, either half of a large cluster is much needed, although the other half could grow
-    to take its rows. The two show themselves by looking like one group when they are joined.
-    No loss is above the group's need, so that a small group of no use can still be dropped.
+    By `needs`, either half of a large cluster is much needed, although the other half could grow to
+    take its rows. The two show themselves by looking like one group when they are joined. The
+    measure is `_departures`, along the line between their centres, and it replaces the need when a
+    move drops a mergeable group. No loss is above the group's need, so that a small group of no use
+    can still be dropped.
     """
     xp, sizes, shares = namespace(), members.sum(1), ratio(members, points.weights[None])
     norms = (centers**2).sum(1)
@@ -279,7 +307,11 @@ def _departures(points: Points, members: Array, axes: Array) -> Array:
 
 
 def shapes_along(points: Points, members: Array, axes: Array) -> tuple[Array, Array]:
-    """Return the skewness and the kurtosis `(slots,)` of each group along its own axis."""
+    """Return the skewness and the kurtosis `(slots,)` of each group along its own axis.
+
+    `members` is `(slots, rows)`, and `axes` `(slots, f)` may have any lengths, since each group's
+    coordinates are scaled to a variance of 1. A group that holds two clusters is skewed or flat.
+    """
     sizes, along = members.sum(1), points.along(axes, points.means(members, 0.0))
     along *= (ratio(sizes, (members * along**2).sum(1)) ** 0.5)[:, None]
     cubes = members * along**2 * along
@@ -291,7 +323,9 @@ def _inherited(
 ) -> Array:
     """Return `(slots, rows)`: the weight that each group takes over from the `dropped` one.
 
-    A row goes to the groups that have some share of it, or else to the one with the nearest centre.
+    `is_left` `(slots,)` flags the groups that remain. A row goes to them in proportion to their
+    shares of it. If they have next to none, the tiny term in `nearness` decides, which favours the
+    nearest centres.
     """
     xp = namespace()
     distances = xp.where(is_left[:, None], points.distances(centers), np.inf)
@@ -321,6 +355,7 @@ def _plan(
 
         `draw` is 0 for the group to drop, and 1 for the group to divide.
         """
+        # The offset keeps these hashed numbers apart from the key's other uses.
         numbers = np.uint32(2**30) + ((number * 2 + draw) * k + slot).astype(np.uint32)
         noise = -xp.log(-xp.log(hashed_uniforms(key, numbers).astype(weights.dtype)))
         return noise * xp.where(is_greedy, _GREEDY_LUCK, 1)
@@ -330,6 +365,7 @@ def _plan(
     is_redrawn, own_needs = choice.drop == int(_Drop.ANY), _needs(members)
     merged: Callable[[], Array] = partial(_merging_losses, points, centers, members, own_needs)
     needs = switch(choice.drop == int(_Drop.MERGEABLE), [lambda: own_needs, merged])
+    # `spareness` and `appeal` are noisy log-odds of being dropped and of being divided.
     spareness = luck(0) - 2 * safe_log(needs, -80.0) * ~is_redrawn
     dropped = xp.argmax(xp.where(is_used & is_kept, spareness, -np.inf))
 
@@ -357,12 +393,13 @@ def _promise(points: Points, centers: Array, members: Array, sign: Integer) -> A
     own_rows = points.members(group, len(members))
 
     def along_longest_axes() -> Array:
-        """Return the promise by `_Sign.SHAPE` or by `_Sign.LENGTH`."""
+        """Return how far from normal each group is along its longest axis, or its scatter there."""
         axes = longest_axes(points, centers, group, own_rows)
         ways: list[Any] = [partial(_departures, points, members, axes), lambda: (axes**2).sum(1)]
         return switch(sign == int(_Sign.LENGTH), ways)
 
     def scatters() -> Array:
+        """Return each group's weighted sum of squared deviations, over all the features."""
         return matmul(own_rows, (points.deviations(centers, group) ** 2).sum(1))
 
     return switch(sign == int(_Sign.SCATTER), [along_longest_axes, scatters])
@@ -375,7 +412,7 @@ def _carved(key: Array, features: Array, weights: Array, number: Integer, slots:
     Slot 1 gets the ball that most exceeds a normal's share of the rows, and slot 0 the rest.
     k-means never finds a small, tight cluster that lies within a wide one.
 
-    The group's `features` `(1, rows, f)` are sphered, and a Gaussian kernel of one random width is
+    The group's `features` `(1, rows, f)` are whitened, and a Gaussian kernel of one random width is
     laid on each of `_BALLS` rows. The weight under each is compared with what a standard normal
     would put there. Their square roots are compared, since those have about equal noise.
     """
@@ -386,12 +423,14 @@ def _carved(key: Array, features: Array, weights: Array, number: Integer, slots:
     centers = z[pick(weights, (xp.arange(_BALLS, dtype=z.dtype) + offset) / _BALLS)]
     # The kernel holds between a thousandth and a tenth of a normal, at its centre.
     kept = (1e-3 * 100**scale) ** (2 / width)
+    # `kept` is `variance / (1 + variance)` for the kernel, and `width` is the number of features.
     variance, norms = kept / (1 - kept), (centers**2).sum(1)
     squared = norms[:, None] - 2 * matmul(centers, z.T) + (z**2).sum(1)[None]
     observed = matmul(xp.exp(-squared / (2 * variance)), weights)
     expected = weights.sum() * kept ** (width / 2) * xp.exp(-norms / (2 + 2 * variance))
     # Each centre is a row, and counts itself.
     best = xp.argmax(observed**0.5 - (expected + weights.max()) ** 0.5)
+    # The ball has about the radius at which a draw from the kernel lies.
     is_inside = squared[best] < variance * (width + 1)
     return (weights[None] * (is_inside[None] == xp.arange(slots)[:, None]))[None]
 
@@ -400,7 +439,8 @@ def _carved(key: Array, features: Array, weights: Array, number: Integer, slots:
 def _divided(plan: _Plan, halves: Array, is_kept: Array) -> tuple[Array, Array]:
     """Put the two `halves` in the slots of the divided and the dropped group.
 
-    Return the members `(1, slots, rows)`, and `is_kept` with those two slots cleared.
+    `halves` `(1, slots, rows)` has their weights in its first two slots. Return the members
+    `(1, slots, rows)`, and `is_kept` with those two slots cleared.
     """
     xp = namespace()
     slot = xp.arange(len(plan.members))

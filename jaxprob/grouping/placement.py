@@ -1,8 +1,12 @@
 """Where a sample is grouped: in NumPy if it is small, and otherwise by compiled programs.
 
 k-means on a few hundred rows takes under a millisecond. Compiling it takes seconds, and a program
-must work through all of its padding. So the functions of this folder are written for both NumPy
-and JAX. Each public one passes its arrays through `Placement`, and they then run where those lie.
+must work through all of its padding. So this folder, but for `isolation.py`, is written for both
+NumPy and JAX. Fresh starts, moves and the test of separation pass their arrays through a
+`Placement`, and the work then runs where those lie.
+
+A `Placement` holds the sample's `capacity`, which is its rows with their padding, and `used`: how
+many rows NumPy takes, up to the last that has weight, or `None` if programs do the work.
 """
 
 from typing import Any, NamedTuple
@@ -29,7 +33,9 @@ class Placement(NamedTuple):
     def of(cls, weights: Any, features: Any, slots: int) -> "Placement":
         """Choose for a sample with `weights` `(..., rows)`, which goes into `slots` groups.
 
-        Only shapes decide, so that another number of rows never needs a new program.
+        Programs take it under a trace, if the `features` must stay on their device, or if it is
+        large. Its size is judged with the padding, so that samples of one capacity all go the same
+        way.
         """
         capacity = weights.shape[-1]
         if is_tracing() or not is_near_host(features) or capacity * slots > _MOST_NUMPY_ENTRIES:

@@ -4,6 +4,11 @@ A *seeding* chooses the first centres, each from a row that is drawn in proporti
 distance from the earlier ones. A *greedy* seeding draws several *candidates* for each centre, and
 keeps the one that leaves the rows closest. `fresh.py` calls this. Arrays have room for `most`
 groups, of which the first `k` are used.
+
+`points` holds the rows (`lloyd.py`): their `values` `(features, rows)`, `weights` and any `labels`.
+Its method `refined` takes Lloyd's steps from some centres, and `members` turns each row's group
+into the weights `(most, rows)` that the groups take from the rows. A *partition* is the grouping of
+one mixture: the *tightest* of up to `SEEDINGS` seedings, by the sum of squared distances.
 """
 
 import math
@@ -29,8 +34,8 @@ def seeding_draws(
     """Return the uniforms `(partitions, SEEDINGS, most, candidates)` that seed `k` groups.
 
     There is one partition for each mixture. Each uniform is hashed from its position and from
-    `restart`, since JAX's own generator is slow to compile. The draws that `k` groups use do not
-    depend on `most`.
+    `restart`, the number of the start, since JAX's own generator is slow to compile. The draws that
+    `k` groups use do not depend on `most`.
     """
     # Greedy k-means++ tries `2 + floor(log k)` rows for each centre. The shape has room for `most`.
     xp, shape = namespace(), (partitions * SEEDINGS, most, 2 + int(math.log(most)))
@@ -56,6 +61,7 @@ def partition(points: Points, uniforms: Any, k: Any, seedings: Any, is_refined: 
     nothing = points.unassigned(xp.zeros((most, len(points.values)), points.values.dtype))
 
     def try_seeding(index: Any, best: Clustering) -> Clustering:
+        """Seed with the draws numbered `index`, refine, and keep the tighter of that and `best`."""
         tried = points.refined(_seed(points, uniforms[index], k, is_refined), is_used, steps)
         return select(tried.beats(best), tried, best)
 
@@ -99,6 +105,10 @@ def _seed(points: Points, uniforms: Any, k: Any, use_class_means: Any) -> Any:
 
 
 def _draw_rows(odds: Any, uniforms: Any) -> Any:
-    """Draw rows by the inverse CDF, so that a weighted row is drawn as its copies would be."""
+    """Draw rows by the inverse CDF, so that a weighted row is drawn as its copies would be.
+
+    `odds` `(rows,)` are in proportion to the probabilities. The result has the number of a row for
+    each of the `uniforms`, and never that of a row with odds of zero, unless all are zero.
+    """
     bounds = odds.cumsum()
     return ((bounds[None] >= uniforms[:, None] * bounds[-1]) & (odds[None] > 0)).argmax(1)

@@ -1,7 +1,8 @@
 """Telling whether k-means has found groups so well separated that no other grouping can compete.
 
 `fitting/search/groups.py` asks, so that the search can stop after its first start. A group's
-*scatter* is its weighted sum of squared deviations. `__init__.py` defines members and slots.
+*scatter* is its weighted sum of squared deviations. `members` `(1, slots, rows)` is the weight that
+each group takes from each row, and the first `k` slots are in use.
 """
 
 from typing import Any
@@ -33,7 +34,8 @@ def are_well_separated(rows: Groupable, members: Any, k: int) -> Flag:
     """Return whether each of the `k` groups is one cluster, which lies far from all the others.
 
     `members` `(1, slots, rows)` come from k-means on the features of `rows`. The answer is no if a
-    feature is constant, since it takes a search to tell that floor from a collapse.
+    feature is constant, since it takes a search to tell the floored variance of such a feature from
+    a component's collapse.
     """
     placement = Placement.of(members, rows.features, members.shape[1])
     # An HMM pads the features of single positions with zeros, and those of its runs it does not.
@@ -43,10 +45,15 @@ def are_well_separated(rows: Groupable, members: Any, k: int) -> Flag:
 
 @numpy_or_program
 def _are_well_separated(features: Array, unpadded: Array, members: Array, k: Integer) -> Flag:
-    """Test the groups against the three constants above, and test that every feature varies.
+    """Return whether the groups pass four tests.
 
-    `features` `(1, rows, f)` are those that k-means saw. `unpadded` are the ones in which to look
-    for a constant feature: for an HMM those of its runs, and otherwise the same.
+    The cheapest merge of two groups must add far more scatter than the best split of one would take
+    away. No group may look bimodal along its longest axis, by Sarle's coefficient, and none may be
+    much smaller than the average. Every feature must vary.
+
+    `features` `(1, rows, f)` are the centred ones that k-means saw. `unpadded` are the ones in
+    which to look for a constant feature: for an HMM those of its runs of positions, and otherwise
+    the same.
     """
     xp, members = namespace(), members[0]
     sizes, weights, is_used = members.sum(1), members.sum(0), xp.arange(len(members)) < k

@@ -8,6 +8,11 @@ Arrays of centres have `most` slots for the groups' *own* centres, of which `k` 
 the slots for the spare ones. A group's *scatter* is its weighted sum of squared deviations, and the
 *inertia* is the total of those. `moves.py` and `separation.py` also measure groups with the
 functions here.
+
+`points` holds the rows (`lloyd.py`), `group` `(rows,)` is the number of each row's group, and
+`members` is the weight that each group takes from each row. The loop's state is a `_Search`: the
+`best` clustering so far, the `trial` centres to refine next, the `halves` that have been taken, the
+`failures` of rounds in a row, and whether another round `is_promising`.
 """
 
 import math
@@ -56,6 +61,7 @@ def improve(points: Points, members: Any, k: Any) -> Any:
     that has labelled rows is never dropped, and the others are *free*.
     """
     xp, most = namespace(), len(members)
+    # A round splits one group in `_TURNS`, and needs a spare centre for each split.
     slot = xp.arange(most + -(-most // _TURNS))
     is_own, is_spare = slot < k, (slot >= most) & (slot < most + -(-k // _TURNS))
     is_free = points.labels is None or points.members(points.labels, len(slot)).sum(1) == 0
@@ -127,6 +133,7 @@ def _drop(centers: Any, costs: Any, is_own: Any, is_spare: Any) -> Any:
     is_dropped = (_ranks(costs) < is_spare.sum()) & (costs < np.inf)
     is_vacant, is_left = is_own & is_dropped, is_spare & ~is_dropped
     earlier = xp.tri(len(centers), k=-1, dtype=bool)
+    # The free slots and the surviving spares are each numbered from 0, and paired by number.
     vacancy, claim = ((earlier & flags[None]).sum(1) for flags in (is_vacant, is_left))
     pairs = is_left[None] & (vacancy[:, None] == claim[None])
     return xp.where(is_vacant[:, None], centers[pairs.argmax(1)], centers)
@@ -136,8 +143,8 @@ def longest_axes(points: Points, centers: Any, group: Any, members: Any) -> Any:
     """Return each group's first principal axis, whose squared length is the scatter along it.
 
     The result is `(groups, features)`, like `centers`. `group` `(rows,)` gives each row's one
-    group, and `members` `(groups, rows)` the weights. All the axes are found together by the power
-    method.
+    group, and `members` `(groups, rows)` the weights. A group is best split across this axis. All
+    the axes are found together by the power method.
     """
     deviations = points.deviations(centers, group)
     xp, tiny = namespace(), np.finfo(members.dtype).tiny
@@ -156,10 +163,11 @@ def longest_axes(points: Points, centers: Any, group: Any, members: Any) -> Any:
 def merging_costs(centers: Any, sizes: Any, is_used: Any, is_free: Any) -> Any:
     """Return, for each group, the least rise in inertia from merging it into another (Ward's cost).
 
-    Merging groups of weights `a` and `b` costs `a b / (a + b)` times the squared distance between
-    their centres. A group may merge only into a larger one, or into one that is not free, so a
-    close pair makes only one of its two groups cheap. The cost is infinite if there is no such
-    group in use.
+    `sizes` are the groups' weights, and `is_free` flags those that may be dropped, having no
+    labelled rows. Merging groups of weights `a` and `b` costs `a b / (a + b)` times the squared
+    distance between their centres. A group may merge only into a larger one, or into one that is
+    not free, so a close pair makes only one of its two groups cheap. The cost is infinite if there
+    is no such group in use.
     """
     xp = namespace()
     norms, order = (centers**2).sum(1), _ranks(xp.where(is_free, sizes, np.inf))

@@ -3,6 +3,16 @@
 `fresh.py` chooses a view for each start. Features are centred, and have a leading axis for the
 mixtures that are started at once (see `__init__.py`). To *sphere* them is to whiten them, so that
 their covariance is the identity.
+
+`features` are `(mixtures, rows, f)`, `weights` are `(mixtures, rows)`, and `restart` is the number
+of the start. The members of `View` are, in their order:
+
+- `SCALED`: the features as the family gives them.
+- `SPHERED`: whitened, since correlation can hide groups.
+- `FLATTEST`: sphered, and stretched where the kurtosis is low, for groups that lie side by side.
+- `COLUMN`: one feature alone, which is the first if the start `is_early`, and else a random one.
+- `RADIUS`: the root of the distance from the centre, for groups that differ in spread.
+- `NOISE`: a random number, which gives random groups.
 """
 
 import enum
@@ -98,6 +108,7 @@ def _stretch_flat_directions(sphered: Any, weights: Any) -> Any:
     excess = matmul(sphered.T * shares[None], sphered)
     # No kurtosis is below -2, and no eigenvalue is above the norm, so the factors lie from 0 to 2.
     factor = xp.eye(width, dtype=excess.dtype) - excess / xp.maximum(xp.linalg.norm(excess), 2)
+    # The fourth power of `factor` is applied, which widens the gap between the directions.
     factor = matmul(factor, factor)
     return matmul(sphered, matmul(factor, factor))
 

@@ -18,7 +18,10 @@ def is_missing(block: Array) -> Array:
 
 
 def split_missing(x: Array) -> tuple[Array, Array]:
-    """Return `x` with zeros in place of NaN, and an array with 1 where `x` is observed, else 0."""
+    """Return `x` with zeros in place of NaN, and an array with 1 where `x` is observed, else 0.
+
+    Sums over the observed entries alone can then be written as plain products.
+    """
     xp = namespace_of(x)
     is_nan = xp.isnan(x)
     return xp.where(is_nan, 0, x), (~is_nan).astype(x.dtype)
@@ -54,7 +57,8 @@ def column_variances(x: Array, weights: Array) -> Array:
 def column_ranges(weights: Array, x: Array) -> Array:
     """Return `(2, d)`: each column's least and greatest observed value in the rows with weight.
 
-    A column that has no such value gets `inf` and `-inf`.
+    A column that has no such value gets `inf` and `-inf`. A mixture with noise spreads that noise
+    over these ranges.
     """
     is_seen, x = (weights[:, None] > 0) & ~is_missing(x), x.astype(weights.dtype)
     return jnp.stack(
@@ -65,9 +69,10 @@ def column_ranges(weights: Array, x: Array) -> Array:
 def common_center(points: Array, variances: Array | None = None) -> Array:
     """Return a centre `(d,)` for the `points` `(k, d)`, to subtract before squares are expanded.
 
-    It is their mean, weighted by the inverses of any `variances` `(k, d)`, since narrow components
-    lose the most digits by being far from it. It has no gradient, and it is rounded to the same
-    value wherever it is used.
+    The points are the means of components, whose E-step writes `(x - mean)**2` as products that
+    cancel far from the origin. The centre is their mean, weighted by the inverses of any
+    `variances` `(k, d)`, since narrow components lose the most digits by being far from it. It has
+    no gradient, and it is rounded to the same value wherever it is used.
     """
     shares = jnp.ones_like(points) if variances is None else variances.min(0)[None] / variances
     center = (points * shares).sum(0) / shares.sum(0)
@@ -78,7 +83,8 @@ def common_center(points: Array, variances: Array | None = None) -> Array:
 def standardize(x: Array, weights: Array) -> Array:
     """Return `x` with each column scaled to a weighted mean of 0 and a variance of 1.
 
-    A column that is constant to within rounding becomes 0. Missing values stay NaN.
+    A column that is constant to within rounding becomes 0. Missing values stay NaN. k-means needs
+    this, so that no column outweighs the others by its units.
     """
     mean = group_means(x, weights[None])
     deviation = jnp.sqrt(column_means((x - mean) ** 2, weights))[None]
@@ -89,10 +95,12 @@ def standardize(x: Array, weights: Array) -> Array:
 def clip_outliers(x: Array, weights: Array) -> Array:
     """Clip each column to its weighted 10% and 90% quantiles, widened by half their distance.
 
-    A column in which those two quantiles are equal is left as it is.
+    A column in which those two quantiles are equal is left as it is. Student's t starts from the
+    clipped values, so that a few far rows do not decide its start.
     """
     order = jnp.argsort(x, axis=0)
     ranked = jnp.take_along_axis(x, order, axis=0)
+    # `below` is the weight up to each rank. A quantile is where that reaches its share.
     below = jnp.cumsum(jnp.where(jnp.isnan(ranked), 0, weights[order]), axis=0)
     low, high = (
         jnp.take_along_axis(ranked, jnp.argmax(below >= share * below[-1:], 0)[None], axis=0)

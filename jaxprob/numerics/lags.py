@@ -3,6 +3,7 @@
 A row is one sequence, and NaN marks both its gaps and the padding after its end. The *window* of a
 position is its own `d` values followed by those of the `lags` positions before it. It is *complete*
 if it has no NaN, and a model with lags scores only the positions whose windows are complete. A
+*marked* window has one more column, which flags the first complete window of its sequence. A
 *recipe* is all that is needed to draw one position once the earlier ones are known.
 
 Windows serve `protocol/lagged.py`, autoregressions and HMMs, and recipes serve the drawing of
@@ -87,14 +88,20 @@ def recipe_of(added: Array, level: Array, start: Array, slopes: Array) -> Array:
 def unrolled(recipes: Array, d: int, given: Array | None = None) -> Array:
     """Make the sequences `(rows, length, d)` from the `recipe_of` each position.
 
-    Where `given`, of the same shape as the result, is not NaN, the sequence takes its value.
+    A recipe joins the noise and drift `added`, the `level`, the values before the first position,
+    and the `slopes` on the earlier values less that level. Where `given`, of the same shape as the
+    result, is not NaN, the sequence takes its value.
     """
     rows, length, size = recipes.shape
     # A recipe has `2 d + inputs + inputs * d` entries, where `inputs` is `lags * d`.
     inputs = (size - 2 * d) // (1 + d)
 
     def step(past: Array, position: tuple[Array, Array | None]) -> tuple[Array, Array]:
-        """Make one position `(rows, d)`, and push it onto `past`, which has the latest first."""
+        """Make one position `(rows, d)`, and push it onto `past`, which has the latest first.
+
+        `past` `(rows, lags * d)` holds the values of the earlier positions, and `position` is this
+        one's recipe and any given values.
+        """
         recipe, known = position
         added, level, _, slopes = jnp.split(recipe, [d, 2 * d, 2 * d + inputs], 1)
         earlier = past - jnp.tile(level, inputs // d)
@@ -110,7 +117,9 @@ def unrolled(recipes: Array, d: int, given: Array | None = None) -> Array:
 def held_through_gaps(x: Array) -> Array:
     """Return `x` with each position that has any NaN replaced by the last complete one before it.
 
-    Positions before the first complete one take its values. A sequence with none becomes zeros.
+    Positions before the first complete one take its values. A sequence with none becomes zeros. An
+    HMM whose transitions depend on covariates fills their gaps in this way, since a transition
+    needs them at every position.
     """
     is_known = ~jnp.isnan(x).any(2)
 

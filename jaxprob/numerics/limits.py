@@ -23,7 +23,10 @@ MOST_SEEDED_COMPONENTS = 2**13
 
 
 def require_size(what: str, entries: int, limit: int, advice: str) -> None:
-    """Raise if `what` would hold more than `limit` entries. The message ends with `advice`."""
+    """Raise if the array that `what` names would hold more than `limit` entries.
+
+    `entries` is its size, and `advice` ends the message by telling the user what to do instead.
+    """
     if entries > limit:
         raise ValueError(
             f"{what} would hold {entries:,} entries ({4 * entries / 1e9:,.1f} GB in float32), and "

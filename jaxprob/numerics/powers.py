@@ -14,5 +14,8 @@ def power_of_two_below(limit: float) -> int:
 
 
 def power_of_four(count: int) -> int:
-    """Return the least power of four that is at least `count`."""
+    """Return the least power of four that is at least `count`.
+
+    These steps are coarser than powers of two, so still fewer programs are compiled.
+    """
     return 4 ** math.ceil(max(count - 1, 0).bit_length() / 2)

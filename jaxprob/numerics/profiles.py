@@ -3,6 +3,10 @@
 A row's *profile* is its counts divided by their total. The families of counts and flags in
 `models/tables/discrete/` call `profile_features`, and `protocol/family.py` does for sparse rows.
 Those come as `Pairs` (`numerics/algebra/sparse.py`), and are never made dense.
+
+The features of wide rows are coordinates along `_AXES` principal axes `(_AXES, d)`, which the power
+method finds. `as_counts` gives the two products that this takes: `times(axes)` is `axes @ x.T`, and
+`summed(weights)` is `weights @ x`.
 """
 
 from typing import Any
@@ -34,6 +38,7 @@ def profile_features(values: Array | Pairs, weights: Array) -> Array:
     axes are found, since their noise would fill them. A missing count is taken as zero.
     """
     counts = split_missing(values.entries[..., 1] if isinstance(values, Pairs) else values)[0]
+    # `shares` are the rows' weights, scaled to sum to 1.
     profiles, shares = ratio(counts, counts.sum(1, keepdims=True)), ratio(weights, weights.sum())
 
     def centred(features: Array) -> Array:
@@ -55,7 +60,11 @@ def profile_features(values: Array | Pairs, weights: Array) -> Array:
     damping = (with_counts(profiles).summed(shares[None]) + _RARE / length) ** -0.25
 
     def projected(axes: Array) -> Array:
-        """Return centred coordinates `(_AXES, rows)` along `axes`, once those are orthonormal."""
+        """Make `axes` orthonormal, and return the rows' centred coordinates `(_AXES, rows)`.
+
+        The inverse Cholesky root of their Gram matrix makes them so. The ridge keeps that finite
+        when the rows span fewer directions than there are axes.
+        """
         gram = matmul(axes, axes.T)
         ridge = 64 * jnp.finfo(gram.dtype).eps * gram.trace() + jnp.finfo(gram.dtype).tiny ** 0.5
         axes = matmul(factor_of(gram + ridge * jnp.eye(_AXES)), axes)

@@ -29,6 +29,7 @@ def write_archive(path: FilePath, header: dict[str, Any], arrays: Mapping[str, A
     path = Path(path).resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
+    # `item` turns NumPy's scalars, which JSON cannot write, into Python's.
     text = json.dumps(header, default=lambda value: value.item())
     prefix = f".jaxprob-{zlib.crc32(os.fsencode(path.name)):08x}-"
     draft = path.with_name(prefix + uuid.uuid4().hex)

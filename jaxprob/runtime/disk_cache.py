@@ -121,7 +121,10 @@ _say_once = functools.cache(logging.getLogger("jaxprob").warning)
 
 
 def _make_room(folder: Path, size: int) -> None:
-    """Remove the files that were used longest ago, until `size` more bytes fit."""
+    """Remove the files that were used longest ago, until `size` more bytes fit.
+
+    All the files together, with the new one, may take at most `MOST_BYTES`.
+    """
     files = []
     for path in folder.glob("*" + _SUFFIX):
         with contextlib.suppress(FileNotFoundError):

@@ -1,8 +1,8 @@
 """The package's warnings and exceptions, and the checks on the options that users pass.
 
-Families and verbs call the checks before they compile anything. Each takes the option's `name` for
-its message. Most options must be *static*, that is, known while tracing, since they shape a
-program.
+Families and verbs call the checks before they compile anything. Those that serve several options
+take the option's `name` for their message. Most options must be *static*, that is, known while
+tracing, since they shape a program.
 """
 
 import inspect
@@ -121,7 +121,10 @@ def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
 
 
 def level_counts(levels: Any) -> int | tuple[int, ...]:
-    """Return the option `levels`, checked: one count for all columns, or a tuple of counts."""
+    """Return the option `levels`, checked: one count for all columns, or a tuple of counts.
+
+    `levels` is how many values each column of a categorical family can take.
+    """
     require_static("levels", levels)
     if np.ndim(levels) == 0:
         return whole_number("levels", levels, 1)

@@ -3,6 +3,15 @@
 `programs.py` calls `executable` for each program that it does not have in memory. That names the
 program (`program_keys.py`) and looks for it on disk (`disk_cache.py`). Failing that, it traces,
 compiles and stores it.
+
+An `Executable` holds the `compiled` code, which returns a flat list of arrays, and the structure of
+the `results`, which that list is put into. A `Compiling` holds the `future` of one that another
+thread is compiling. `shapes` are the types of a program's inputs or results, and a `key` is its
+name on disk, with the `objects` of its call.
+
+A program is *brief* if its arrays are so small that it takes longer to compile than to run, and
+*tiny* if they are smaller still. `levels` are LLVM's levels of optimisation on a CPU, for a tiny
+program and for any other brief one.
 """
 
 import concurrent.futures
@@ -63,7 +72,11 @@ class Executable(NamedTuple):
 
 
 def _in_format(value: Any, wanted: Any) -> Any:
-    """Return `value`, copied if it is a device array with another layout than `wanted` has."""
+    """Return `value`, copied if it is a device array with another layout than `wanted` has.
+
+    `wanted` is the format that the compiled code takes for this input, and a layout is the order of
+    an array's axes in memory.
+    """
     layout = value.format.layout if isinstance(value, jax.Array) else wanted.layout  # type: ignore[attr-defined]
     return value if wanted.layout in (None, layout) else jax.device_put(value, wanted)
 
@@ -133,7 +146,11 @@ def executable(
 
 
 def compilation_count() -> int:
-    """Return how many programs this process has had to compile, since no cache held them."""
+    """Return how many programs this process has had to compile, since no cache held them.
+
+    A fit compares it before and after a stage. If that had to compile, it compiles its last stage
+    ahead of time.
+    """
     return _compilations
 
 
@@ -166,9 +183,11 @@ def _lowered(
     level = levels[largest > _LARGEST_TINY_ARRAY]
     is_brief = device.platform == "cpu" and largest <= _LARGEST_BRIEF_ARRAY
     lowered, entries = traced.lower(), count_entries(traced.out_info)
+    # A process that loads such a program from disk must first set LAPACK up.
     calls_lapack = "@lapack_" in lowered.as_text()
 
     def compiled() -> Executable:
+        """Compile the lowered program. This is the slow step, which another thread may take."""
         code = lowered.compile(_quick_compilation(level) if is_brief else None)
         return Executable(
             compiled=code,
@@ -184,7 +203,9 @@ def _lowered(
 def measure(jaxpr: core.Jaxpr) -> tuple[int, int]:
     """Return how many operations `jaxpr` has, and the entries of the largest array that any uses.
 
-    Both count the jaxprs inside it, such as the bodies of loops.
+    Both count the jaxprs inside it, such as the bodies of loops. The first bounds the cache in
+    memory, and the second decides how far a program is optimised, and how many resamples are fitted
+    at once.
     """
     variables = [each for equation in jaxpr.eqns for each in (*equation.invars, *equation.outvars)]
     largest = max((getattr(variable.aval, "size", 0) for variable in variables), default=0)
@@ -241,13 +262,20 @@ def _serialized(program: Executable, key: ProgramKey) -> bytes | None:
 
 
 def _loaded(content: bytes, key: ProgramKey, device: Any) -> Executable:
-    """Undo `_serialized`, with the names and other objects of this process's call."""
+    """Undo `_serialized`, with the names and other objects of this process's call.
+
+    `content` is the pickled program. Each object that came in with the call was written as its
+    place in `key.objects`, and each string that quotes such names as a tuple of places and encoded
+    text.
+    """
 
     def text_of(piece: int | bytes) -> str:
+        """Return one piece of a string: text that was encoded, or the name at that place."""
         return piece.decode() if isinstance(piece, bytes) else str(key.objects[piece])
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, written: int | tuple[int | bytes, ...]) -> object:
+            """Return the call's object at the place `written`, or join a string from its pieces."""
             if isinstance(written, int):
                 return key.objects[written]
             return "".join(map(text_of, written))

@@ -4,6 +4,10 @@ A family is one hashable leaf to JAX, so each value of an option would compile a
 *numeric option*, such as the strength of a prior, is spared that. On its way into a program
 (`programs.py`) a family is *opened*: it is wrapped in a pytree node whose children are those
 options, its *numbers*. Inside the program the node comes back as the family, with traced numbers.
+
+A family is a `HasOptions`, whose attributes are its options, and whose `numeric_options` names the
+numeric ones. Other options may hold inner families, as a mixture's does. `_Opened` is the node, and
+`_flatten` and `_unflatten` are its rules as a pytree.
 """
 
 import copy
@@ -32,7 +36,8 @@ class HasOptions:
 def is_number(option: object) -> bool:
     """Return whether this value of a numeric option is an input to programs.
 
-    `None`, a flag and Python's `0.0` are not. They change the program, as other options do.
+    `None`, a flag and Python's `0.0` are not. They change the program, as other options do. A
+    strength of 0, say, means that the program has no prior to compute.
     """
     return not (
         option is None or isinstance(option, bool) or (type(option) is float and not option)
@@ -52,6 +57,7 @@ def map_families(function: Callable[[Any], Any], family: Any) -> Any:
     """Return `family` with `function` applied to each of `families_in(family)`, in that order."""
 
     def visit(leaf: object) -> Any:
+        """Map an inner family and those inside it, and leave any other option as it is."""
         return map_families(function, leaf) if isinstance(leaf, HasOptions) else leaf
 
     family = function(family)
@@ -81,6 +87,7 @@ class _Opened:
     """A node whose children are a family's numbers. JAX puts it together as the family itself."""
 
     def __init__(self, family: HasOptions) -> None:
+        """Wrap `family`, so that JAX flattens it into its numbers, and not as one leaf."""
         self.family = family
 
 
@@ -94,6 +101,7 @@ def _flatten(node: _Opened) -> tuple[list[Any], Any]:
     names = []
 
     def emptied(family: HasOptions) -> HasOptions:
+        """Move one family's own numbers into `numbers`, note their names, and leave `None`."""
         own = dict(_numbers(family))
         numbers.extend(own.values())
         names.append(tuple(own))
@@ -103,10 +111,15 @@ def _flatten(node: _Opened) -> tuple[list[Any], Any]:
 
 
 def _unflatten(static: tuple[HasOptions, tuple[tuple[str, ...], ...]], children: Any) -> Any:
-    """Return the family itself, and no `_Opened`, with the `children` as its numbers."""
+    """Return the family itself, and no `_Opened`, with the `children` as its numbers.
+
+    `static` comes from `_flatten`: the emptied family, and the names of each inner family's
+    numbers.
+    """
     numbers, names = iter(children), iter(static[1])
 
     def filled(family: HasOptions) -> HasOptions:
+        """Give one family the next of the `numbers`, one for each name that it had emptied."""
         own = {name: next(numbers) for name in next(names)}
         return family.with_options(**own) if own else family
 
@@ -133,7 +146,9 @@ def opened(leaf: Any) -> Any:
 def numbers_of(origin: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     """Return the numbers of a family or the arrays of a model, and a function that undoes that.
 
-    The function takes a list of new values, and returns `origin` with those in their places.
+    `origin` is what a fit starts from, and a traced fit passes these values apart from it, so that
+    it can be differentiated in them. The function takes a list of new values, and returns `origin`
+    with those in their places.
     """
     if isinstance(origin, HasOptions) and not has_numbers(origin):
         return [], lambda _: origin

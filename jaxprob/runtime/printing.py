@@ -1,7 +1,8 @@
 """Short printed forms of models and results, and progress bars.
 
 `summarise` is the `repr` of every model, and `outline` that of a `Fit`. The bars, and the notices
-of compilation, show only if a verb was asked for its progress.
+of compilation, show only if a verb was asked for its progress. Otherwise a `_NoBar` stands in for
+tqdm's bar, so that callers need not ask.
 """
 
 import contextlib
@@ -23,13 +24,17 @@ _MOST_PARTS_SHOWN = 6
 
 
 def outline(title: str, entries: Iterable[tuple[str, Any]]) -> str:
-    """Return the `title`, with an indented line under it for each name and value in `entries`."""
+    """Return the `title`, with an indented line under it for each name and value in `entries`.
+
+    Each value is abridged by `_describe`, and the lines of a nested outline are indented further.
+    """
     lines = [title, *(f"{name}: {_describe(value)}" for name, value in entries)]
     return "\n".join(lines).replace("\n", "\n  ")
 
 
 def summarise(node: Any) -> str:
     """Return the `outline` of a dataclass, without `None`s and static options at their defaults."""
+    # The stored value decides whether a field is shown, and the attribute is what is printed.
     fields = [(field, vars(node)[field.name]) for field in dataclasses.fields(node) if field.repr]
     entries = [
         (field.name, getattr(node, field.name))
@@ -78,9 +83,11 @@ class _NoBar(contextlib.nullcontext):
     n = 0  # tqdm's count of the steps so far
 
     def __enter__(self) -> Self:
+        """Give the bar itself to a `with` statement, as tqdm does."""
         return self
 
     def __getattr__(self, name: str) -> Any:
+        """Answer any of tqdm's methods, such as `update`, with a function that does nothing."""
         return lambda *_, **__: None
 
 

@@ -4,7 +4,13 @@
 program: what is called, the code, the machine and JAX's settings. Only the package's own code has a
 name, since a user's may read or call anything.
 
-A *verb* is a public function. `protocol/verb.py` runs each inside `settings_read_once`.
+A `ProgramKey` holds the `name`, which is a digest, the `objects` that were met in the call, and the
+`versions` of the libraries. A call that holds a user's code raises `_Unnamed` while it is
+described, and its program is not kept on disk.
+
+A *verb* is a public function. `protocol/verb.py` runs verbs inside `settings_read_once`. There a
+`_SeenByVerb` holds JAX's settings and the digest of the source, since reading them for every
+program would take longer than a small program runs.
 """
 
 import contextlib
@@ -54,6 +60,7 @@ class _SeenByVerb:
     """What one call of a verb reads once, because reading it takes longer than a program runs."""
 
     def __init__(self) -> None:
+        """Read JAX's settings as the verb begins. The source is read only when it is needed."""
         self.settings = _settings_now()
 
     @functools.cached_property
@@ -98,12 +105,19 @@ def program_key(call: object, device: Any) -> ProgramKey | None:
 
 
 def is_still_valid(key: ProgramKey) -> bool:
-    """Return whether `key` still describes the code in memory, after a trace has imported more."""
+    """Return whether `key` still describes the code in memory, after a trace has imported more.
+
+    A program is written to disk only if so. Modules are imported at their first use, perhaps after
+    their files have been edited or upgraded.
+    """
     return source_digest() is not None and key.versions == _versions()
 
 
 def jax_settings() -> str:
-    """Return the settings of JAX that may shape a program, as they were when the verb began."""
+    """Return the settings of JAX that may shape a program, as they were when the verb began.
+
+    They are part of the key of a program in memory. Outside a verb they are read afresh.
+    """
     return (_seen_by_verb.get() or _SeenByVerb()).settings
 
 
@@ -125,7 +139,9 @@ def _settings_now() -> str:
 def _described(value: Any, objects: list[object]) -> object:
     """Return `value` as nested lists of plain values, whose `repr` is the same in every process.
 
-    Each object that is met is appended to `objects`. A user's own object raises `_Unnamed`.
+    `program_key` hashes that text. An object is described by the name of its class or function, and
+    by its `_contents`. Each object that is met is appended to `objects`. A user's own object raises
+    `_Unnamed`.
     """
     if isinstance(value, types.FunctionType):
         # A function may close over itself, so one that was met before is described by its place.
@@ -171,7 +187,11 @@ def _contents(value: Any) -> Any:
 
 
 def _is_key_dtype(value: Any) -> bool:
-    """Return whether `value` is the dtype of the keys of one of JAX's own random generators."""
+    """Return whether `value` is the dtype of the keys of one of JAX's own random generators.
+
+    Such a dtype is no NumPy dtype, but its text is the same in every process, and so can describe
+    it.
+    """
     return _library_of(type(value)) == "jax" and getattr(value, "name", "") in _KEY_DTYPES
 
 
@@ -193,6 +213,7 @@ def _name_of(named: type | types.FunctionType) -> str:
 
 
 def _library_of(named: type) -> str:
+    """Return the top-level package, such as `"jax"`, that the class `named` comes from."""
     return named.__module__.partition(".")[0]
 
 

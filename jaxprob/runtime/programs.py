@@ -1,13 +1,18 @@
 """Compiled programs: when one is made, and how many are kept in memory.
 
 A *program* is a function that is marked `@program`, compiled for one set of shapes and static
-options. The package uses that in place of `jax.jit`. Its *inputs* are the arrays and floats among
-the arguments, and the numeric options of families (`numeric_options.py`). `executables.py` compiles
-it, or finds it on disk.
+options. The package uses that in place of `jax.jit` for most of its work. A program's *inputs* are
+the arrays and floats among the arguments, and the numeric options of families
+(`numeric_options.py`). `executables.py` compiles it, or finds it on disk.
 
 Outside a trace, Python runs between programs, and a branch that is not taken is never compiled.
 Under a trace, the same code becomes part of the caller's program, and under the caller's `vmap` it
 takes a large batch in groups.
+
+`_bound` finds the program for a call in `_programs`, the cache in memory, or makes it. It returns a
+`BoundProgram`, whose `run()` gives the results. The `leaves` of a call are its flattened arguments,
+and `structure` puts them together again. A program's *operations* are the equations of its jaxpr,
+which stand for the memory that its code takes.
 """
 
 import contextlib
@@ -83,6 +88,7 @@ def program(
 
     @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        """Find or compile the program for these arguments, and run it on their arrays."""
         return _bound(function, effort, args, kwargs).run()
 
     return call
@@ -91,12 +97,14 @@ def program(
 def numpy_or_program(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """Wrap `function` to run in NumPy if all its arrays are NumPy's, and otherwise as a `program`.
 
-    It must take its arithmetic from `namespace()`. A random key must come as its `key_words`.
+    Small work on the host then compiles nothing. The function must take its arithmetic from
+    `namespace()`. A random key must come as its `key_words`.
     """
     compiled = program(function)
 
     @functools.wraps(function)
     def call(*args: Any) -> _Result:
+        """Run the program under a trace or on any JAX array, and otherwise the plain function."""
         if is_tracing() or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(args)):
             return compiled(*args)
         # JAX lets NaN and infinities pass in silence too.
@@ -128,7 +136,11 @@ class BoundProgram(NamedTuple):
 
 
 def bound(function: Callable[..., Any], *args: Any) -> BoundProgram:
-    """Compile `program(function)` for these arguments, without running it."""
+    """Compile `program(function)` for these arguments, without running it.
+
+    `data/containers/portions.py` binds a program to each core's share of the rows, and then runs
+    them in threads.
+    """
     return _bound(function, _USUAL_EFFORT, args, {})
 
 
@@ -141,6 +153,7 @@ def _bound(function: Any, effort: int, args: Any, kwargs: Any) -> BoundProgram:
     """
     leaves, structure = jax.tree.flatten((args, kwargs))
     if any(map(has_numbers, leaves)):
+        # A family is one static leaf, until it is opened to show its numeric options.
         leaves, structure = jax.tree.flatten(jax.tree.map(opened, (args, kwargs)))
     inputs = [leaf for leaf in leaves if isinstance(leaf, _INPUTS)]
     is_outermost = not is_tracing()
@@ -150,6 +163,7 @@ def _bound(function: Any, effort: int, args: Any, kwargs: Any) -> BoundProgram:
     platform = platform_of(inputs)
     placed = _placements(inputs) if is_outermost else None
     is_optimized = not jax.config.read("jax_disable_most_optimizations")
+    # These are LLVM's levels of optimisation for tiny arrays, and for other small ones.
     levels = (effort, _USUAL_EFFORT) if is_optimized else (0, 0)
     # An estimator changes the precision inside its verb, after the other settings were read.
     setting = working_dtype(), placed, None if placed is None else jax_settings()
@@ -164,6 +178,7 @@ def _bound(function: Any, effort: int, args: Any, kwargs: Any) -> BoundProgram:
         flat = tracing_for(platform)(with_bounded_vmap(flat) if is_in_users_trace else flat)
         compiled = _keep(key, _new_program(flat, inputs, placed, levels, (call, platform)))
     if isinstance(compiled, Compiling) and _is_rehearsing.get():
+        # A rehearsal only sets the compilation going, and does not wait for it.
         zeros = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), compiled.shapes)
         return BoundProgram(lambda: zeros, compiled.result_entries)
     return BoundProgram(functools.partial(compiled.run, *inputs), compiled.result_entries)
@@ -186,9 +201,10 @@ def _new_program(
 ) -> _Program:
     """Make the program of `flat`, which is a function of the `inputs` alone.
 
-    `placed` is what `_placements` gave, or `None` inside a trace. Without it, or if the user has
-    disabled `jit`, the program is left to `jax.jit`. Otherwise it is compiled for its one device,
-    or read from disk under a name that is made from `call`.
+    `placed` holds the one sharding that the inputs are committed to, if any. It is `None` inside a
+    trace or on several devices. Then, or if the user has disabled `jit`, the program is left to
+    `jax.jit`. Otherwise it is compiled for its one device, or read from disk under a name that is
+    made from `call`. `levels` are LLVM's levels of optimisation for it on a CPU.
     """
     if placed is None or jax.config.values["jax_disable_jit"]:
         run = jax.jit(flat)
@@ -227,7 +243,10 @@ def _on_automatic_axes(function: Callable[..., Any], mesh: Any, inputs: list[Any
 
 
 def _signature(leaf: object) -> Hashable:
-    """Return what a program depends on in one argument: an input's type, or a static value."""
+    """Return what a program depends on in one argument: an input's type, or a static value.
+
+    These make up its key in the cache. A Python float is an input, so its value is left out.
+    """
     if isinstance(leaf, _INPUTS):
         if isinstance(leaf, float) and not isinstance(leaf, np.generic):
             return float
@@ -248,6 +267,7 @@ def _of_inputs(function: Callable[..., Any], structure: Any, leaves: list[Any]) 
         remaining = iter(inputs)
         leaves = [next(remaining) if leaf is None else leaf for leaf in static]
         args, kwargs = jax.tree.unflatten(structure, leaves)
+        # Programs that this one calls can then tell that the trace is not a user's.
         token = _is_inside_program.set(True)
         try:
             return function(*args, **kwargs)
@@ -259,7 +279,10 @@ def _of_inputs(function: Callable[..., Any], structure: Any, leaves: list[Any]) 
 
 
 def _keep(key: Hashable, new: _Program) -> _Program:
-    """Store and return the `new` program, and drop the oldest ones past `_MOST_OPERATIONS`."""
+    """Store and return the `new` program, and drop the least recently used past the limit.
+
+    Compiled code takes memory maps, and a process that runs out of those is aborted.
+    """
     with _lock:
         _programs[key] = new
         total = sum(kept.operations for kept in _programs.values())

@@ -22,6 +22,7 @@ def public_names() -> tuple[list[str], dict[str, list[str]]]:
     """Return the public submodules, and the public names of each other module.
 
     They are read from `__init__.pyi` through the package's loader, which also serves a zip archive.
+    `jaxprob/__init__.py` gives them to the lazy loader, which imports each at its first use.
     """
     submodules: list[str] = []
     names_by_module: dict[str, list[str]] = {}
@@ -36,8 +37,9 @@ def public_names() -> tuple[list[str], dict[str, list[str]]]:
 def source_digest() -> str | None:
     """Return a hash of the source of every module that this process has imported or will import.
 
-    It is None if the files cannot vouch for that code: they have changed since `import jaxprob`,
-    or the package was installed without them, as in a zip archive.
+    The name of a program on disk includes it, so that edited code never loads an old program. It is
+    None if the files cannot vouch for that code: they have changed since `import jaxprob`, or the
+    package was installed without them, as in a zip archive.
     """
     try:
         digest = _digest_of_files()

@@ -3,11 +3,16 @@
 *On the host* means in ordinary Python, outside `jit`, `vmap`, `grad` and the package's own
 programs. There values are known, or *concrete*: Python branches on them, NumPy does small sums, and
 a bad one raises. *Under a trace*, the same calls become part of the caller's program. Code that
-serves both, such as the loops in `fitting/` and `grouping/`, uses the functions here, and does not
-ask which it is in.
+serves both, such as the loops in `fitting/` and `grouping/`, writes its branches and loops with the
+functions here. It asks which it is in only where the two must do different work.
 
 `is_tracing()` asks whether a trace is under way, and `is_traced(x)` whether `x` depends on it. A
 concrete array can be used inside a trace, so the two may differ.
+
+A *flag* is a truth value that may be traced. A concrete array is *readable* if this process can see
+all its entries, and *off the host* if it lies on one accelerator or extra CPU device. NumPy works
+on a readable array, which is then *near the host*, unless it is off the host and also large or
+committed to its device.
 """
 
 import functools
@@ -38,7 +43,10 @@ def is_traced(tree: Any) -> bool:
 
 
 def is_readable(value: object) -> bool:
-    """Return whether `value` is a concrete array, all of whose entries this process can see."""
+    """Return whether `value` is a concrete array, all of whose entries this process can see.
+
+    An array that is split over several hosts is not, so it can be neither printed nor checked.
+    """
     if isinstance(value, jax.Array):
         is_traced = isinstance(value, jax.core.Tracer)
         return not is_traced and (value.is_fully_addressable or value.is_fully_replicated)
@@ -73,7 +81,10 @@ def is_near_host(value: object) -> bool:
 
 
 def in_place(array: Any) -> Any:
-    """Return `array` as NumPy's if it `is_near_host`, and otherwise as it is."""
+    """Return `array` as NumPy's if it `is_near_host`, and otherwise as it is.
+
+    Checks on the result then compile nothing for a small array, and do not fetch a large one.
+    """
     return np.asarray(array) if is_near_host(array) else array
 
 
@@ -87,12 +98,18 @@ def namespace(*values: object) -> Any:
 
 
 def certainly(flag: Flag) -> bool:
-    """Return whether `flag` is known to be true. A traced flag is not."""
+    """Return whether `flag` is known to be true. A traced flag is not.
+
+    Code that serves both the host and a trace takes a shortcut only if this holds.
+    """
     return not isinstance(flag, jax.core.Tracer) and bool(flag)
 
 
 def possibly(flag: Flag) -> bool:
-    """Return whether `flag` is true, or is traced and so may turn out true at run time."""
+    """Return whether `flag` is true, or is traced and so may turn out true at run time.
+
+    Code that serves both the host and a trace skips work only if this is false.
+    """
     return is_traced(flag) or bool(flag)
 
 
@@ -111,7 +128,11 @@ def if_concrete(function: Callable[..., _Result], *values: Any) -> _Result | Non
 
 
 def at_once(function: Callable[..., _Result], *values: Any) -> _Result:
-    """Return `function(*values)`, computed now if the values are concrete, even inside a trace."""
+    """Return `function(*values)`, computed now if the values are concrete, even inside a trace.
+
+    A check on concrete data can then still raise, or decide a Python branch, under a caller's
+    `jit`.
+    """
     if is_traced(values):
         return function(*values)
     with jax.core.eval_context():
@@ -130,12 +151,19 @@ def require_concrete(values: object, reason: str, error: type[Exception] = Value
 
 
 def without_gradient(tree: _Result) -> _Result:
-    """Return `tree` with `stop_gradient` on its traced arrays. Other leaves stay as they are."""
+    """Return `tree` with `stop_gradient` on its traced arrays. Other leaves stay as they are.
+
+    A concrete array has no gradient anyway, and NumPy's would be turned into JAX's.
+    """
     return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
 
 
 def shared_by_batch(index: Any) -> Any:
-    """Return `index`, or under `vmap` the largest of the batch, so that all take one branch."""
+    """Return `index`, or under `vmap` the largest of the batch, so that all take one branch.
+
+    `index` numbers the branches of a `switch`, in which a later branch also serves for an earlier
+    one.
+    """
     return max_over_batch(index) if is_traced(index) else index
 
 
@@ -191,6 +219,7 @@ def repeat(
         return jax.tree.map(lambda new, like: jnp.asarray(new, like.dtype), turn(old), old)
 
     def any_goes_on(now: _Result) -> Array:
+        """Return whether the loop goes on, which under `vmap` it does if any element does."""
         return max_over_batch(jnp.asarray(goes_on(now)))
 
     return loops.while_loop(any_goes_on, with_same_types, jax.tree.map(jnp.asarray, state))
@@ -199,7 +228,11 @@ def repeat(
 def while_loop(
     goes_on: Callable[[_Result], Flag], turn: Callable[[_Result], _Result], state: _Result
 ) -> _Result:
-    """Loop as `repeat` does, but under `vmap` leave each batch element at its own last state."""
+    """Replace `state` by `turn(state)` for as long as `goes_on(state)`, and return the last one.
+
+    This is a loop in Python on the host. Unlike `repeat`, under `vmap` it leaves each batch element
+    at its own last state.
+    """
     return loops.while_loop(goes_on, turn, state) if is_tracing() else repeat(turn, state, goes_on)
 
 
@@ -215,7 +248,8 @@ def for_loop(count: Any, turn: Callable[[Any, _Result], _Result], state: _Result
 def placeholder(function: Callable[[], _Result], on_the_host: Any = None) -> _Result:
     """Return a stand-in for `function()`, for the first state of a loop that will not read it.
 
-    A trace needs the shapes, and gets zeros. On the host, `function` is not called at all.
+    A trace needs the shapes, and gets zeros. On the host, `function` is not called at all, and the
+    stand-in is `on_the_host`.
     """
     return zeros_like_result(function) if is_tracing() else on_the_host
 
@@ -229,19 +263,28 @@ def stacked(function: Callable[[Any], _Result], count: int) -> _Result:
 
 
 def stacked_trees(trees: Sequence[_Result]) -> _Result:
-    """Stack the corresponding arrays of several pytrees on a new first axis."""
+    """Stack the corresponding arrays of several pytrees on a new first axis.
+
+    Outside a trace the arrays are fetched and stacked by NumPy, which compiles nothing.
+    """
     xp = namespace()
     return jax.tree.map(lambda *each: xp.asarray(each), *on_host(trees))
 
 
 def take(tree: _Result, index: Any) -> _Result:
-    """Index the first axis of every array in `tree`. Outside a trace the results are NumPy's."""
+    """Index the first axis of every array in `tree`. Outside a trace the results are NumPy's.
+
+    The search picks some of its runs in this way, from a pytree that has a leading axis of them.
+    """
     xp = namespace()
     return jax.tree.map(lambda array: xp.asarray(array)[index], tree)
 
 
 def joined(first: _Result, second: _Result) -> _Result:
-    """Concatenate the corresponding arrays of two pytrees along their first axis."""
+    """Concatenate the corresponding arrays of two pytrees along their first axis.
+
+    The search adds runs to those that it holds in this way. Outside a trace NumPy does the work.
+    """
     xp = namespace()
     return jax.tree.map(lambda *both: xp.concatenate(both), first, second)
 

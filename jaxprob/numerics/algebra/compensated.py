@@ -34,6 +34,7 @@ def compensated_dot(left: Array, right: Array, axis: int) -> Array:
     unit = jnp.maximum(4 * limits.eps * size, limits.tiny)
     whole = jnp.round(heads / unit) * unit
     total = whole.sum(axis) + (heads - whole + tails).sum(axis)
+    # The last term is zero, and carries the gradient.
     return total + (plain - lax.stop_gradient(plain))
 
 
@@ -45,7 +46,10 @@ def _power_of_two(sizes: Array) -> Array:
 
 
 def _leading_bits(values: Array, axis: int, bits: int) -> Array:
-    """Round `values` to a grid that gives the largest along `axis` at most `bits` bits."""
+    """Round `values` to a grid that gives the largest along `axis` at most `bits` bits.
+
+    The results are the heads of `compensated_affine`, whose products on such a grid add exactly.
+    """
     values = lax.stop_gradient(values)
     spacing = _power_of_two(abs(values).max(axis, keepdims=True, initial=0)) * 2.0 ** (1 - bits)
     return jnp.round(values / spacing) * spacing
@@ -65,6 +69,7 @@ def compensated_affine(rows: Array, matrix: Array, constant: Array, units: Array
     """
     units = _power_of_two(units)
     rows, matrix = rows / units[..., None, :], matrix * units[..., None]
+    # Heads get so few bits that a sum of `p` products of two of them fits in the precision.
     bits = (jnp.finfo(matrix.dtype).nmant + 1 - (matrix.shape[-2] - 1).bit_length()) // 2
     row_heads, matrix_heads = _leading_bits(rows, -1, bits), _leading_bits(matrix, -2, bits)
     exact = matmul(row_heads, matrix_heads) + constant[..., None, :]

@@ -6,7 +6,14 @@ so nothing is subtracted and rare exits keep their accuracy. A state with no exi
 of a closed class: a *root*. Roots are never removed.
 
 `markov/structure.py`, `markov/passage.py` and `models/sequences/hmm/stationary.py` find long-run
-probabilities and hitting times from the `Reduction` that this leaves.
+probabilities and hitting times from the `Reduction` that this leaves. States are removed in the
+order of their numbers. The reduction's arrays have a row for each state, from the chain as it stood
+at that state's turn:
+
+- `exits` `(states, states)` is where it goes when it leaves, among the states still there.
+- `entries` `(states, states)` is the probability of coming to it from each of those.
+- `leaving` `(states,)` is its probability of leaving in one step, or 1 for a root.
+- `is_root` `(states,)` flags the roots.
 """
 
 from typing import NamedTuple
@@ -27,7 +34,10 @@ class Reduction(NamedTuple):
     is_root: Array  # (states,)
 
     def stationary(self) -> Array:
-        """Return the long-run probabilities `(states,)` of a chain that has one root."""
+        """Return the long-run probabilities `(states,)` of a chain that has one root.
+
+        All the probability begins on the root, and the removed states are put back, the last first.
+        """
 
         def restore(probs: Array, state: Array) -> tuple[Array, None]:
             """Put a removed `state` back, with the probability `inflow / leaving`.
@@ -42,13 +52,18 @@ class Reduction(NamedTuple):
         return loops.scan(restore, start, jnp.arange(len(start)), reverse=True)[0]
 
     def destinations(self) -> Array:
-        """Return `(states, states)`: from each state, the chance of ending in each root's class."""
+        """Return `(states, states)`: from each state, the chance of ending in each root's class.
+
+        Each root ends in itself, and `_back_substitute` gives any other state the mean over its
+        exits. The columns of the states that are not roots are zero.
+        """
         return self._back_substitute(jnp.diag(self.is_root).astype(self.leaving.dtype))
 
     def total(self, rewards: Array) -> Array:
         """Return, from each state, the expected total of `rewards` over the visits before a root.
 
-        `rewards` `(states,)` is what one visit to each state earns.
+        `rewards` `(states,)` is what one visit to each state earns. With rewards of 1, the total is
+        the expected number of steps to reach a root.
         """
 
         def pass_on(rewards: Array, state: Array) -> tuple[Array, Array]:
@@ -59,9 +74,14 @@ class Reduction(NamedTuple):
         return self._back_substitute(loops.scan(pass_on, rewards, jnp.arange(len(rewards)))[1])
 
     def _back_substitute(self, values: Array) -> Array:
-        """Add to each state's `values` the mean of those of its exits, from the last state back."""
+        """Add to each state's `values` the mean of those of its exits, from the last state back.
+
+        `values` `(states, ...)` is what each state gathers until it leaves for one that was still
+        there at its turn. The result is what it gathers all the way to a root.
+        """
 
         def restore(values: Array, state: Array) -> tuple[Array, None]:
+            """Complete the value of `state`, whose exits have theirs complete already."""
             return values.at[state].add(matmul(self.exits[state], values)), None
 
         return loops.scan(restore, values, jnp.arange(len(values)), reverse=True)[0]
@@ -72,7 +92,10 @@ def reduce_chain(transition: Array) -> Reduction:
     states = jnp.arange(len(transition))
 
     def eliminate(now: tuple[Array, Array], state: Array) -> tuple[tuple[Array, Array], Reduction]:
-        """Remove `state` unless it is a root, and give its row of the `Reduction`."""
+        """Remove `state` unless it is a root, and give its row of the `Reduction`.
+
+        `now` is the transitions so far, and flags for the states that are still there.
+        """
         matrix, is_there = now
         is_other = is_there & (states != state)
         exits = jnp.where(is_other, matrix[state], 0)

@@ -48,6 +48,7 @@ def best_angles(matrices: Array, partners: Array, pulls: Array, is_shared: Array
     variances = diagonal(matrices)
     is_pair = (partners[:, None] == jnp.arange(len(partners))[None])[None]
     cross = jnp.where(is_pair, matrices + matrices.mT, 0).sum(2)
+    # The weighted sum is `sine * sin(2 angle) + cosine * cos(2 angle)`, up to a scale and a shift.
     sine, cosine = (
         jnp.where(is_shared, (pulls * term).sum(0, keepdims=True), pulls * term)
         for term in (cross, variances - variances[:, partners])
@@ -64,8 +65,10 @@ def turned(axes: Array, matrices: Array, partners: Array, angles: Array) -> tupl
     cosine, sine = jnp.cos(angles)[..., None], jnp.sin(angles)[..., None]
 
     def rows(array: Array) -> Array:
+        """Rotate each row of `array` `(k, d, d)` with its partner's row, by that row's angle."""
         return cosine * array + sine * array[:, partners]
 
+    # A symmetric matrix is turned on both sides: its rows first, and then its columns.
     return rows(axes), rows(rows(matrices).mT)
 
 
@@ -76,7 +79,12 @@ def principal_axes(matrices: Array, may_turn: Array | bool = True) -> Array:
     """
 
     def turn(state: tuple[Array, Array], partners: Array) -> tuple[tuple[Array, Array], None]:
-        angles = best_angles(state[1], partners, falling(partners), False) * may_turn
+        """Take one round, in which each matrix turns by its own angles.
+
+        The state is the axes so far `(k, d, d)`, as rows, and the matrices along those axes. The
+        pulls put the larger variance of each pair first, which also clears their covariance.
+        """
+        angles = best_angles(state[1], partners, falling(partners), is_shared=False) * may_turn
         return turned(*state, partners, angles), None
 
     d = matrices.shape[-1]

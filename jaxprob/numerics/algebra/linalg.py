@@ -1,15 +1,15 @@
-"""Every matrix product and factorisation in the package.
+"""The matrix products and factorisations that the package's traced code uses.
 
-All products go through `matmul` or `einsum`, which ask for the highest precision. By default JAX
-multiplies float32 matrices in TF32 on GPUs and in bfloat16 on TPUs, which keep only two or three
-digits. That is too few for a likelihood, so no other code should use `@` on JAX's arrays.
+Products of JAX's arrays go through `matmul` or `einsum`, which ask for the highest precision. By
+default JAX multiplies float32 matrices in TF32 on GPUs and in bfloat16 on TPUs, which keep only two
+or three digits. That is too few for a likelihood, so no other code should use `@` on JAX's arrays.
 
 A *factor*, or precision Cholesky, of a positive definite matrix `A` is the lower-triangular `W`
 with `W @ A @ W.T = I`. It is the inverse of the Cholesky root, so it *whitens* by a product, with
 no triangular solve, and the inverse of `A` is `W.T @ W`.
 
-On a CPU no batched LAPACK call is ever made, even under `vmap`, because jaxlib 0.10 can deadlock on
-two concurrent batched solves.
+On a CPU the functions here make no batched LAPACK call, even under `vmap`, because jaxlib 0.10 can
+deadlock on two concurrent batched solves.
 """
 
 import functools
@@ -96,7 +96,11 @@ def _whiten_in_numpy(matrices: np.ndarray) -> np.ndarray:
 
 @jax.custom_jvp
 def _whiten(matrices: Array) -> Array:
-    """Return the factors of JAX's `matrices`, by the quickest method for their size and device."""
+    """Return the factors of JAX's `matrices`, by the quickest method for their size and device.
+
+    Small matrices are eliminated across the whole batch. Larger ones go to the library, which on a
+    CPU gets them one at a time.
+    """
     if matrices.shape[-1] <= (ELEMENTWISE_SIZE if is_on_cpu() else _UNROLLED_SIZE):
         return _whiten_by_elimination(matrices)
     return lax.platform_dependent(
@@ -124,7 +128,10 @@ def log_determinant(factor: Array) -> Array:
 
 
 def square_root(matrices: Array, factor: Array) -> Array:
-    """Return the Cholesky roots `L` of `matrices`, given their `factor`, as `L = A @ W.T`."""
+    """Return the Cholesky roots `L` of `matrices`, given their `factor`, as `L = A @ W.T`.
+
+    This spares a second factorisation to a caller that needs the root too, as for drawing noise.
+    """
     return jnp.tril(matmul(matrices, factor.mT))
 
 
@@ -160,7 +167,10 @@ def _whiten_by_elimination(matrices: Array) -> Array:
     index = jnp.arange(size)[None, :, None]
 
     def eliminate(j: Any, work: Array) -> Array:
-        """Clear column `j` below its pivot, and divide row `j` by the root of the pivot."""
+        """Clear column `j` below its pivot, and divide row `j` by the root of the pivot.
+
+        `work` `(k, d, 2 d)` is `[A | I]` so far. A pivot that is not positive becomes NaN.
+        """
         row = lax.dynamic_slice_in_dim(work, j, 1, axis=1)
         column = lax.dynamic_slice_in_dim(work, j, 1, axis=2)
         pivot = lax.dynamic_slice_in_dim(row, j, 1, axis=2)
@@ -184,7 +194,8 @@ def _in_turn_on_cpu(factorize: Callable[[Array], Any]) -> Callable[[Array], Any]
 def _orthonormalize(rows: Array) -> tuple[Array, Array]:
     """Return `lower` and orthonormal `basis` rows with `rows = lower @ basis`, by QR.
 
-    The signs are chosen so that the diagonal of the triangle `lower` is not negative.
+    The signs are chosen so that the diagonal of the triangle `lower` is not negative. This is the
+    work of `gram_schmidt`, for one matrix `rows` `(m, d)`.
     """
     basis, upper = jnp.linalg.qr(rows.T)
     signs = jnp.where(diagonal(upper) < 0, -1, 1).astype(rows.dtype)
@@ -210,7 +221,10 @@ gram_schmidt = _in_turn_on_cpu(_orthonormalize)
 
 @jax.custom_jvp
 def nearest_orthogonal(matrix: Array) -> Array:
-    """Return the orthogonal matrix nearest to one square `matrix`, which is its polar factor."""
+    """Return the orthogonal matrix nearest to one square `matrix`, which is its polar factor.
+
+    ICA keeps its rotation orthogonal with it, and factor models rotate their loadings with it.
+    """
     left, _, right = svd(matrix)
     return matmul(left, right)
 
@@ -230,7 +244,10 @@ def _nearest_orthogonal_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tu
 
 @jax.custom_jvp
 def log_volume(columns: Array) -> Array:
-    """Return the log-volume that the `columns` of one matrix `A` span: `logdet(A.T A) / 2`."""
+    """Return the log-volume that the `columns` of one matrix `A` span: `logdet(A.T A) / 2`.
+
+    ICA's log-likelihood needs it for the change of variables, also where `A` is not square.
+    """
     return jnp.log(diagonal(gram_schmidt(columns.T)[0])).sum()
 
 
@@ -262,6 +279,7 @@ def exponential(matrices: Array) -> Array:
     """Return the exponentials of `matrices` `(..., d, d)` of norms up to about 20, by products.
 
     Five terms of the series give the exponential of `matrices / 256`, which is squared eight times.
+    Free parameters move an orientation, or ICA's unmixing matrix, by such an exponential.
     """
     identity, small = _identity(matrices.shape).astype(matrices.dtype), matrices / 256
     # The result is kept as its difference from the identity, which squaring would round away.
@@ -285,10 +303,10 @@ def leading_signs(rows: Array) -> Array:
 def solve_many(matrices: Array, vectors: Array) -> tuple[Array, Array, Array]:
     """Return the solutions, inverses and log-determinants of many positive definite systems.
 
-    The batch is the last axis, so that each step works across it entry by entry. `matrices` and
-    their inverses are `(m, m, batch)`, `vectors` and the solutions are `(m, batch)`, and the
-    log-determinants are `(batch,)`. Small systems take the sweep operator, and others their
-    factors.
+    Rows with missing values each have such a system, in Gaussians and factor models. The batch is
+    the last axis, so that each step works across it entry by entry. `matrices` and their inverses
+    are `(m, m, batch)`, `vectors` and the solutions are `(m, batch)`, and the log-determinants are
+    `(batch,)`. Small systems take the sweep operator, and others their factors.
     """
     size = len(matrices)
     if size > ELEMENTWISE_SIZE:
@@ -306,7 +324,11 @@ def solve_many(matrices: Array, vectors: Array) -> tuple[Array, Array, Array]:
         return row, row / pivot, pivot[0]
 
     def sweep(state: tuple[Array, ...], j: Array) -> tuple[tuple[Array, ...], Array]:
-        """Sweep all the systems on their pivot `j`, and give that pivot for the determinant."""
+        """Sweep all the systems on their pivot `j`, and give that pivot for the determinant.
+
+        The state is the matrices and the vectors so far, and the `pivot_row` of `j`, in which
+        `shares` is the row divided by its pivot.
+        """
         work, vector, row, shares, pivot = state
         is_kept = (index != j).astype(work.dtype)
         work = work * (is_kept[:, None] * is_kept[None]) - row[:, None] * shares[None]

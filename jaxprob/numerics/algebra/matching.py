@@ -14,6 +14,6 @@ def cheapest_pairing(costs: Array) -> Array:
     # Imported here, since it adds a fifth to the time that importing the package takes.
     from optax.assignment import hungarian_algorithm
 
-    # The algorithm would never end on a NaN.
+    # The algorithm would never end on a NaN. `on_invariant` lets its loops run inside `shard_map`.
     rows, columns = on_invariant(hungarian_algorithm, jnp.where(jnp.isfinite(costs), costs, 0))
     return columns[jnp.argsort(rows)].astype(jnp.int32)

@@ -3,6 +3,10 @@
 A scatter-add, or a product with a vector, adds its terms one after another and rounds each time.
 Over many like terms the errors all lean one way, so the total *drifts*. The sums here add in short
 runs, or in integers. They give the statistics of discrete families, of chains and of k-means.
+
+`_add` is the plain scatter-add. `_add_in_units` counts each term in a small common *unit*, and adds
+the whole numbers of those exactly, as integers. A run has `_RUN` terms, or up to `_LONG_RUN` if it
+is added in units.
 """
 
 import jax
@@ -60,6 +64,7 @@ def scatter_sum(terms: Array, index: Array, size: int, repeats: int | None = Non
         return tables.sum(0) if copies <= _RUN else long_sum(jnp.moveaxis(tables, 0, -1))
     if count <= _LONG_RUN:
         return _add_in_units(terms, index, size)
+    # Still more terms go a long run at a time. Zeros fill up the last run.
     spare = -count % _LONG_RUN
     runs = (
         jnp.pad(terms, ((0, spare), (0, 0))).reshape(-1, _LONG_RUN, terms.shape[1]),
@@ -68,6 +73,7 @@ def scatter_sum(terms: Array, index: Array, size: int, repeats: int | None = Non
     zeros = jnp.zeros((size, terms.shape[1]), terms.dtype)
 
     def add(total: Array, run: tuple[Array, Array]) -> tuple[Array, None]:
+        """Add to the `total` one long run, which is its terms and their indices."""
         return total + _add_in_units(*run, size), None
 
     return loops.scan(add, zeros, runs)[0]

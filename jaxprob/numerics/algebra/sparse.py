@@ -1,13 +1,25 @@
 """Blocks of counts, dense or sparse, and the two products that their families need.
 
-For rows `x` `(rows, width)`, an E-step needs `table @ x.T` for its scores and `weights @ x` for its
-statistics. `as_counts` gives a `Dense` or a `Sparse`, which both have those two products. The
-families in `models/tables/discrete/` use them, and `data/reading/compressed.py` makes the pools.
+For rows `x` `(rows, width)`, an E-step needs `table @ x.T` for its log-likelihoods, where `table`
+`(k, width)` holds, say, each component's log-rates. It needs `weights @ x` for its statistics.
+`as_counts` gives a `Dense` or a `Sparse`, which both have those two products, as `times` and
+`summed`. A *gap* is a missing entry, which they count as zero. With `of_gaps` they replace `x` by
+ones at its gaps and zeros elsewhere, so that a family can correct for those. The families in
+`models/tables/discrete/` use them, and `data/reading/compressed.py` makes the pools.
 
-Sparse rows lie in a *pool* of short *segments* of equal size, each within one row. A block holds
-only the numbers of its rows, so any rows make one, and its products take time in proportion to
-their entries. A product loops over the block's segments, and one *turn* of that loop takes as many
-as fit in cache. A *gap* is a missing entry, which is stored, while a zero is not.
+Sparse rows lie in a `Pool` of short *segments* of equal size, each within one row. Its first three
+arrays are `starts` `(rows + 1,)`, the first segment of each row, and the `columns` and `counts`
+`(segments, size)` of the stored entries. A gap is stored, as NaN or -1, while a zero is not. The
+pool also has each row's total and its sum of log-factorials, which are terms of the Poisson and
+multinomial densities. A `Sparse` block holds only the pool and the `numbers` of its rows in it, so
+any rows make one, and its products take time in proportion to their entries. `Pairs` are the sparse
+rows of a sample, which hold their own `entries`: pairs of a column and its count.
+
+A product loops over the block's segments, and one *turn* of that loop takes as many as fit in
+cache. `_Turns` cuts them up. The loop's length is known only at run time, which reverse mode cannot
+differentiate. So the product is a JAX primitive, `_product_p`, whose rules end this file. Its
+operands are a `dense` factor with `k` columns, and then the block's `numbers`, `starts`, `columns`
+and `counts`. It gives `x @ dense`, or if `transposed` `x.T @ dense`.
 """
 
 import dataclasses
@@ -71,7 +83,11 @@ class Sparse:
         return self.pool.log_factorials[self.numbers]
 
     def _product(self, dense: Array, transposed: bool, of_gaps: bool) -> Array:
-        """Return `dense @ x` if `transposed`, and else `dense @ x.T`, through the primitive."""
+        """Return `dense @ x` if `transposed`, and else `dense @ x.T`, through the primitive.
+
+        The primitive takes and gives arrays with `k` last, so both are transposed here. `_product`
+        in this module is its implementation.
+        """
         arrays = self.numbers, *lax.stop_gradient(self.pool[:3])
         options = {"width": self.width, "of_gaps": of_gaps, "on_cpu": is_on_cpu()}
         product = _product_p.bind(dense.T, *arrays, transposed=transposed, **options)
@@ -82,14 +98,14 @@ class Sparse:
 
         With `of_gaps`, `x` is replaced by ones at its missing entries and zeros elsewhere.
         """
-        return self._product(table, False, of_gaps)
+        return self._product(table, transposed=False, of_gaps=of_gaps)
 
     def summed(self, weights: Array, of_gaps: bool = False) -> Array:
         """Return `weights @ x` `(k, width)` for `weights` `(k, rows)`. A gap counts as zero.
 
-        `of_gaps` has the same meaning as in `times`.
+        With `of_gaps`, `x` is replaced by ones at its missing entries and zeros elsewhere.
         """
-        return self._product(weights, True, of_gaps)
+        return self._product(weights, transposed=True, of_gaps=of_gaps)
 
     def entry_sums(self, function: Callable[[Array, Array, Array], Array], table: Array) -> Array:
         """Return `(m, rows)`: the sum of `function` over the stored entries of each row.
@@ -98,7 +114,8 @@ class Sparse:
         `(segments, size, 1)` as the pool holds them, the `values` `(segments, size, k)` that
         `table` `(k, width)` has in their columns, and the places `(segments,)` of their rows in
         this block. It must give 0 for a count of 0. The sum is slower than `times`, and has no
-        gradient.
+        gradient. Families score rows again with it where the plain product would lose too many
+        digits.
         """
         starts, columns, counts, table = lax.stop_gradient((*self.pool[:3], table.T))
         turns = _Turns(self.numbers, starts, columns, counts, table.shape[1], is_on_cpu())
@@ -109,6 +126,7 @@ class Sparse:
             return rows, function(values[..., None], table[where], rows).sum(1)
 
         def turn(index: Array, total: Array) -> Array:
+            """Add the sums of the segments of turn `index` to the `total` `(rows, m)`, by row."""
             rows, sums = terms(index)
             return total.at[rows].add(sums, indices_are_sorted=True, **_INSIDE)
 
@@ -120,7 +138,8 @@ class Sparse:
         """Return the columns and the counts `(rows, n)` of the first entries of each row.
 
         `n` is `count`, rounded up to whole segments. A shorter row ends in counts of zero, and a
-        missing count is NaN.
+        missing count is NaN. A sample copies wide rows out of the pool in this way, to make
+        `Pairs`.
         """
         first, end = self.pool.starts[self.numbers], self.pool.starts[self.numbers + 1]
         size = self.pool.columns.shape[1]
@@ -182,14 +201,16 @@ def is_sparse_matrix(x: object) -> bool:
 
 
 def is_sparse(values: object) -> bool:
+    """Return whether a block's `values` are sparse rows, in a pool or as `Pairs`."""
     return isinstance(values, Sparse | Pairs)
 
 
 def stand_in(values: Any) -> Any:
     """Return an array whose rows are missing or invalid just where those of `values` are.
 
-    For `Sparse` rows it is one column `(rows, 1)`, so that checks written for dense rows serve them
-    too. Any other `values` are returned as they are.
+    For `Sparse` rows it is one column `(rows, 1)`, which is NaN for a row that is all missing, -2
+    for an invalid one, and otherwise 0. Checks written for dense rows then serve them too. Any
+    other `values` are returned as they are.
     """
     return values.pool.stand_ins[values.numbers, None] if isinstance(values, Sparse) else values
 
@@ -251,6 +272,14 @@ class _Turns:
         values: int,
         on_cpu: bool,
     ) -> None:
+        """Plan the turns over the rows `numbers` of the pool with these three arrays.
+
+        The rows' segments are counted end to end, and a segment's number in that count is its
+        *place*. `ends` `(rows,)` is the place just past each row, and adding a row's entry of
+        `shifts` to a place gives that segment's index in the pool. There are `count` turns of
+        `size` segments. Each stored entry needs `values` entries of intermediate arrays, and
+        `on_cpu` chooses the budget for those.
+        """
         first = starts[numbers]
         lengths = starts[numbers + 1] - first
         self.columns, self.counts = columns, counts
@@ -258,13 +287,17 @@ class _Turns:
         self.shifts = first - (self.ends - lengths)
         budget = _CPU_TURN_VALUES if on_cpu else _ACCELERATOR_TURN_VALUES
         most = max(budget // (values * columns.shape[1]), 1)
+        # A turn costs its whole size, so it is also kept to a few segments for each row.
         self.size = min(most, len(columns), 4 * len(numbers) + 256)
         self.count = -(-self.ends[-1] // self.size)
 
     def entries(self, index: Array) -> tuple[Array, Array, Array]:
         """Return the segments of turn `index`: their rows `(size,)`, columns and counts.
 
-        Rows are numbered within the block. Segments past the last one get counts of zero.
+        The columns and the counts have a row for each of the turn's `size` segments. A segment's
+        *place* counts the block's segments end to end. `ends` is the place just past each row, and
+        `shifts` takes a row's places to its segments in the pool. Rows are numbered within the
+        block. Segments past the last one get counts of zero.
         """
         size, ends = self.size, self.ends
         places = index * size + jnp.arange(size, dtype=jnp.int32)
@@ -313,6 +346,7 @@ def _product(
             terms = values * dense.at[rows].get(**_INSIDE)[:, None]
             return total.at[where].add(terms, **_INSIDE)
         if where.shape[1] <= _VECTOR:
+            # The sum over a short segment is written out, one entry after another.
             each = zip(*lax.optimization_barrier((values.swapaxes(0, 1), where.T)), strict=True)
             terms = reduce(add, (count * dense.at[column].get(**_INSIDE) for count, column in each))
             terms = lax.optimization_barrier(terms)
@@ -335,20 +369,29 @@ mlir.register_lowering(_product_p, mlir.lower_fun(_product, multiple_results=Fal
 def _product_shape(
     dense: Any, numbers: Any, *_: Any, width: int, transposed: bool, **__: Any
 ) -> Any:
+    """Tell JAX the type of the product: `(rows, k)`, or `(width, k)` if it is `transposed`."""
     return jax.core.ShapedArray(
         (width if transposed else numbers.shape[0], dense.shape[1]), dense.dtype
     )
 
 
 def _product_jvp(change: Array, _: Array, *rows: Array, **options: Any) -> Array:
-    """Return the product with the `change` in the dense factor. The pool has no tangent."""
+    """Return the product with the `change` in the dense factor. The pool has no tangent.
+
+    This is the primitive's forward derivative, since it is linear in that factor. The unused
+    argument is the factor itself, and `rows` are the four arrays of the block.
+    """
     return _product_p.bind(change, *rows, **options)
 
 
 def _product_transpose(
     cotangent: Any, _: Any, *rows: Array, transposed: bool, **options: Any
 ) -> list[Any]:
-    """Return the dense factor's cotangent, by the other product, and none for the pool's arrays."""
+    """Return the dense factor's cotangent, by the other product, and none for the pool's arrays.
+
+    This is the primitive's rule for reverse mode. The unused argument stands for the dense factor,
+    and `rows` are the four arrays of the block.
+    """
     pulled = _product_p.bind(
         ad.instantiate_zeros(cotangent), *rows, transposed=not transposed, **options
     )
@@ -372,6 +415,7 @@ def _product_batched(_: Any, arrays: Any, axes: Any, **options: Any) -> tuple[Ar
         return _product_p.bind(wide, *arrays[1:], **options).reshape(-1, count, k), 1
 
     def of_element(element: dict[int, Array]) -> Array:
+        """Take one batch element's product. `element` has its batched operands, by position."""
         return _product_p.bind(*(element.get(i, a) for i, a in enumerate(arrays)), **options)
 
     return lax.map(of_element, mapped), 0

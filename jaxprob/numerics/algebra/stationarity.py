@@ -21,9 +21,9 @@ def stationary_mean(intercept: Array, coefficients: Array) -> tuple[Array, Array
     """Return the mean `(d,)` of an autoregression, and whether it has one.
 
     `coefficients` is `(order, d, d)`, with an order of at least 1, and the columns should have
-    similar units. The step is composed with itself until it spans `1 / eps` positions, which needs
-    no eigenvalues and so runs on any device. A root within about ten roundings of the unit circle
-    counts as on it.
+    similar units. The *step* is the affine map that predicts one position from those before it. It
+    is composed with itself until it spans `1 / eps` positions, which needs no eigenvalues and so
+    runs on any device. A root within about ten roundings of the unit circle counts as on it.
 
     The state is the latest value and the latest differences, and each power of the step is held as
     its difference from the identity. Both keep the digits of a root near 1.
@@ -31,6 +31,7 @@ def stationary_mean(intercept: Array, coefficients: Array) -> tuple[Array, Array
     (order, d, _), dtype = coefficients.shape, coefficients.dtype
     size = order * d
     terms = jnp.concatenate([coefficients, -jnp.eye(d, dtype=dtype)[None]])
+    # The latest value has the coefficient `sum(coefficients) - I`, whose terms nearly cancel.
     of_level = compensated_dot(terms, jnp.ones_like(terms), 0)
     of_differences = -lax.cumsum(coefficients, reverse=True)[1:]
     # The next difference is `intercept + difference @ state`. It is added to the latest value, and
@@ -45,7 +46,10 @@ def stationary_mean(intercept: Array, coefficients: Array) -> tuple[Array, Array
     )
 
     def doubled(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        """Compose the step with itself. One that explodes becomes zero, which forgets nothing."""
+        """Compose the step with itself. One that explodes becomes zero, which forgets nothing.
+
+        The state is the step, and whether it has stayed bounded so far.
+        """
         step, is_bounded = state
         step = 2 * step + matmul(step[:, :-1], step)
         is_bounded &= (abs(step[:, :-1]) < _EXPLODED).all()

@@ -36,14 +36,18 @@ def move_positive(free: Free, name: str, values: Array, shared_axes: int = 0) ->
 
 
 def move_distributions(free: Free, name: str, probs: Array) -> Array:
-    """Add free parameters to the logs of `probs`, and normalise the last axis. Zeros stay."""
+    """Add free parameters to the logs of `probs`, and normalise the last axis. Zeros stay.
+
+    This is the move of probabilities, such as a mixture's weights or a chain's transitions.
+    """
     return normalize(safe_log(probs) + free(name, probs.shape), -1)[0]
 
 
 def move_vectors(free: Free, name: str, vectors: Array, covariances: Array) -> Array:
     """Return `vectors + L @ free`, where `L` is the Cholesky root of their `covariances`.
 
-    So a free parameter of 1 is a move of one standard deviation.
+    So a free parameter of 1 is a move of one standard deviation. This is the move of a Gaussian's
+    mean.
     """
     return vectors + matmul(cholesky(covariances), free(name, vectors.shape)[..., None])[..., 0]
 
@@ -51,8 +55,9 @@ def move_vectors(free: Free, name: str, vectors: Array, covariances: Array) -> A
 def move_covariances(free: Free, name: str, covariances: Array, shared_axes: int = 0) -> Array:
     """Return `L F F.T L.T`, where `L` is the Cholesky root of `covariances` `(..., d, d)`.
 
-    `F` is lower triangular, and its `d (d + 1) / 2` free parameters are packed by rows. A parameter
-    `p` gives the entry `exp(p / 2)` on the diagonal, and `p / sqrt(d)` below it.
+    This is the move of covariances, which stay positive definite for any free parameters. `F` is
+    lower triangular, and its `d (d + 1) / 2` free parameters are packed by rows. A parameter `p`
+    gives the entry `exp(p / 2)` on the diagonal, and `p / sqrt(d)` below it.
     """
     *batch, d, _ = covariances.shape
     packed = _move(free, name, (*batch, d * (d + 1) // 2), shared_axes)

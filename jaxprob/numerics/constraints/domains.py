@@ -1,16 +1,30 @@
 """The sets that a parameter or a row can be confined to, and how to move within each.
 
 Each declared field of a model has a `Domain` (`protocol/parameters/fields.py`). From it,
-`protocol/parameters/parametric.py` derives what the engine needs of the model:
+`protocol/parameters/parametric.py` derives what the engine needs of the model. The base class is
+the real line, and the others override these methods, in which `values` is the field's array and
+`name` is the field's name:
 
-- `check` and `excludes` test values. Data is tested against the same domains.
-- `constrain` moves values by free parameters, for `unconstrain` (see `bijectors.py`).
-- `add` and `standardize` apply and measure a *change*, which is a difference in the values' own
-  units, for acceleration (see `changes.py`).
-- `free_count` counts parameters, for criteria such as BIC.
+- `excludes(values)` flags the entries that lie outside, for checks of data and of traced models.
+  `check(name, values)` raises for concrete values that do, and quotes the domain's `rule`.
+- `constrain(free, name, values, unit)` returns the values moved by the unconstrained parameters
+  that `free(name, shape)` gives, which leave them as they are at zero. Gradient fits and standard
+  errors work in those (see `bijectors.py`). A parameter of 1 makes a step of `unit`, except in
+  domains with a scale of their own, which ignore it.
+- `add(values, change)` and `standardize(values, change)` serve acceleration (see `changes.py`). A
+  *change* is a difference in the values' own units. `add` applies an extrapolated one without
+  leaving the domain, and `standardize` divides one by about the standard error of one row, so that
+  changes to different fields can be compared.
+- `free_count(values)` counts the free parameters in the array, for criteria such as BIC.
 
-A *step* is a distance along the *line*, the unconstrained coordinate of a domain, such as the
-logarithm of a positive number. Arrays may have any leading axes.
+The *line* is the unconstrained coordinate of a domain, such as the logarithm of a positive number,
+and a *step* is a distance along it. `to_line` and `from_line` go between values and their *places*
+on it. `move(values, steps)` takes steps, `steps_between` finds them, and `slope` is the derivative
+of a value in its step. Univariate families take Newton's steps along the line, and `clip` brings
+their estimates, and rounded draws, back inside the domain.
+
+Arrays may have any leading axes, such as one for the components. Values that are *tied* are equal
+along their first `shared_axes`, and so are moved and counted only once.
 """
 
 import math
@@ -112,21 +126,27 @@ class Fixed(Domain):
     """Values within `domain` that fitting does not estimate. They do not move or count."""
 
     def __init__(self, domain: Domain) -> None:
+        """Wrap the `domain` of a field that is checked, but is neither moved nor counted."""
         self.domain, self.summed_axes = domain, domain.summed_axes
 
     def check(self, name: str, values: np.ndarray) -> None:
+        """Check the values against the wrapped domain, as if they were estimated."""
         self.domain.check(name, values)
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
+        """Return `values` as they are. A field that is not estimated has no free parameters."""
         return values
 
     def add(self, values: Array, change: Array) -> Array:
+        """Ignore the `change`, since acceleration may not move a field that is not estimated."""
         return values
 
     def standardize(self, values: Array, change: Array) -> Array:
+        """Return zeros, so that a field that is not estimated adds nothing to a change's size."""
         return jnp.zeros_like(change)
 
     def free_count(self, values: Array) -> int:
+        """Return 0, since the field is given, or follows from the other fields."""
         return 0
 
 
@@ -138,7 +158,11 @@ class _Bounded(Domain):
     """A domain with a bound, which a change approaches along the line and so cannot cross."""
 
     def add(self, values: Array, change: Array) -> Array:
-        """Turn `change` into steps along the line, and take at most `_LONGEST_CHANGE` of each."""
+        """Turn `change` into steps along the line, and take at most `_LONGEST_CHANGE` of each.
+
+        Steps cannot cross the bound. They are limited because EM is slow to bring a value back from
+        near it.
+        """
         steps = ratio(change, self.slope(values))
         return self.move(values, jnp.clip(steps, -_LONGEST_CHANGE, _LONGEST_CHANGE))
 
@@ -150,13 +174,16 @@ class _Positive(_Bounded):
     rule = "positive"
 
     def excludes(self, values: Any) -> Any:
+        """Flag the values that are not positive, or are too small to be normal floats."""
         # Compiled code takes a subnormal number for zero.
         return values < np.finfo(values.dtype).tiny
 
     def clip(self, values: Array) -> Array:
+        """Raise `values` to at least the smallest positive normal float."""
         return jnp.maximum(values, jnp.finfo(values.dtype).tiny)
 
     def move(self, values: Array, steps: Array) -> Array:
+        """Add `steps` to the logarithms of the positive `values`."""
         return values * jnp.exp(steps)
 
     def to_line(self, values: Array) -> Array:
@@ -176,6 +203,7 @@ class NonNegative(_Positive):
     rule = "finite and at least 0"
 
     def excludes(self, values: Any) -> Any:
+        """Flag the negative values. Zero is inside, unlike for positive numbers."""
         return values < 0
 
     def clip(self, values: Array) -> Array:
@@ -190,9 +218,11 @@ class _Unit(_Bounded):
     stand_in = 0.5
 
     def excludes(self, values: Any) -> Any:
+        """Flag what is not strictly between 0 and 1. A subnormal number counts as 0."""
         return (values < np.finfo(values.dtype).tiny) | (values >= 1)
 
     def clip(self, values: Array) -> Array:
+        """Bring `values` strictly between 0 and 1, so that their log-odds are finite."""
         limits = jnp.finfo(values.dtype)
         return jnp.clip(values, limits.tiny, 1 - limits.eps)
 
@@ -202,16 +232,19 @@ class _Unit(_Bounded):
         return jnp.where(moved < 1, moved, values)
 
     def to_line(self, values: Array) -> Array:
+        """Return the log-odds of `values`, which lie between 0 and 1."""
         return jnp.log(values) - jnp.log1p(-values)
 
     def from_line(self, places: Array) -> Array:
+        """Return the numbers between 0 and 1 whose log-odds are `places`."""
         return jax.nn.sigmoid(places)
 
     def slope(self, values: Array) -> Array:
+        """Return the derivative of a number between 0 and 1 in its log-odds."""
         return values * (1 - values)
 
     def standardize(self, values: Array, change: Array) -> Array:
-        """Divide `change` by `sqrt(p (1 - p))`, the standard deviation of one flag."""
+        """Divide `change` by `sqrt(p (1 - p))`, the deviation of a 0 or 1 with the mean `p`."""
         return over_root(change, self.slope(values))
 
 
@@ -243,9 +276,10 @@ class _Direction(Domain):
         return is_off & (values == values)
 
     def move(self, values: Array, steps: Array) -> Array:
-        """Move by the part of `steps` that is tangent to the sphere, and project back onto it.
+        """Move unit vectors by the part of `steps` that is tangent to their sphere.
 
-        The projection is stereographic, so it reaches all but the opposite point.
+        The result is projected back onto the sphere stereographically, so a move can reach all but
+        the opposite point.
         """
         values = values / jnp.linalg.norm(values, axis=-1, keepdims=True)
         tangent = steps - values * (steps * values).sum(-1, keepdims=True)
@@ -253,6 +287,7 @@ class _Direction(Domain):
         return ((1 - bend) * values + tangent) / (1 + bend)
 
     def free_count(self, values: Array) -> int:
+        """Count one less than its entries for each vector, since its length is fixed at 1."""
         return values.size - values.size // values.shape[-1]
 
 
@@ -267,6 +302,10 @@ class Distributions(Domain):
     stand_in = 0.5
 
     def __init__(self, axes: int = 1, least: float = 0.0) -> None:
+        """Describe probabilities that sum to 1 over their last `axes`.
+
+        `add` takes none of them further below `least`, before it normalises them again.
+        """
         self.axes = self.summed_axes = axes
         self.least = least
 
@@ -275,15 +314,23 @@ class Distributions(Domain):
         return values.reshape(*values.shape[: -self.axes], -1)
 
     def excludes(self, values: Any) -> Any:
+        """Flag negative probabilities, and all those whose last axis does not sum to about 1."""
         return (values < 0) | (abs(values.sum(-1, keepdims=True) - 1) > _TOTAL_TOLERANCE)
 
     def check(self, name: str, values: Any) -> None:
+        """Raise unless each distribution, over its last `axes`, is at least 0 and sums to 1."""
         require_distributions(name, self._flat(values))
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
+        """Add free parameters to the log-probabilities, and normalise each distribution again."""
         return move_distributions(free, name, self._flat(values)).reshape(values.shape)
 
     def add(self, values: Array, change: Array) -> Array:
+        """Add `change` to the probabilities, and normalise each distribution again.
+
+        Before that, each keeps a set share of itself, and falls no further below `self.least`.
+        `_flat` merges the axes of one distribution into the last.
+        """
         moved = add_to_distributions(self._flat(values), self._flat(change), self.least)
         return moved.reshape(values.shape)
 
@@ -292,6 +339,7 @@ class Distributions(Domain):
         return over_root(change, values)
 
     def free_count(self, values: Array) -> int:
+        """Count one less than its entries for each distribution, since they sum to 1."""
         return values.size - math.prod(values.shape[: -self.axes])
 
 
@@ -301,14 +349,22 @@ class FlagLogits(Domain):
     rule = "a number"
 
     def check(self, name: str, values: np.ndarray) -> None:
+        """Refuse only NaN. An infinite logit is valid: its flag is always 0, or always 1."""
         require(name, values, np.ones_like(values, bool), self.rule, may_be_infinite=True)
 
     def add(self, values: Array, change: Array) -> Array:
-        """Add `change`, clipped to `_LONGEST_CHANGE`. NaN, as between two infinities, adds 0."""
+        """Add `change` to the logits, clipped to `_LONGEST_CHANGE`.
+
+        EM is slow to bring a probability back from near 0 or 1, so one change may not go far. A
+        change of NaN, which is the difference of two infinite logits, adds nothing.
+        """
         return values + jnp.clip(jnp.nan_to_num(change), -_LONGEST_CHANGE, _LONGEST_CHANGE)
 
     def standardize(self, values: Array, change: Array) -> Array:
-        """Multiply `change` by `sqrt(p (1 - p))`, the root of one flag's information."""
+        """Multiply `change` by `sqrt(p (1 - p))`, where `p` is the sigmoid of the logits `values`.
+
+        That is the root of the information that one observed 0 or 1 gives about its logit.
+        """
         return change * jnp.sqrt(jax.nn.sigmoid(values) * jax.nn.sigmoid(-values))
 
 
@@ -319,6 +375,7 @@ class Logits(FlagLogits):
     rule = "a number or -inf, in a vector that is not all -inf"
 
     def check(self, name: str, values: np.ndarray) -> None:
+        """Refuse logits that give no distribution: NaN, `inf`, or a vector that is all `-inf`."""
         is_valid = (values < np.inf) & (values > -np.inf).any(-1, keepdims=True)
         require(name, values, is_valid, self.rule, may_be_infinite=True)
 
@@ -327,6 +384,7 @@ class Logits(FlagLogits):
         return change * jnp.sqrt(jax.nn.softmax(values))
 
     def free_count(self, values: Array) -> int:
+        """Count one less than its entries for each vector, since only their differences matter."""
         return values.size - math.prod(values.shape[:-1])
 
 
@@ -337,19 +395,25 @@ class Variances(_Positive):
     """
 
     def __init__(self, shared_axes: int = 0, columns: int = 1) -> None:
+        """Describe variances that are tied along `shared_axes`, and each serve some `columns`."""
         self.shared_axes, self.columns = shared_axes, columns
 
     def check(self, name: str, values: np.ndarray) -> None:
         require(name, values, values > 0, self.rule)
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
+        """Multiply the variances by the exponentials of free parameters, which tied ones share."""
         return move_positive(free, name, values, self.shared_axes)
 
     def add(self, values: Array, change: Array) -> Array:
+        """Add `change` to the variances, but leave each at least a set share of itself."""
         return add_to_positive(values, change)
 
     def standardize(self, values: Array, change: Array) -> Array:
-        """Divide `change` by the standard error of one row, `variance * sqrt(2 / columns)`."""
+        """Divide `change` by the standard error of one row, `variance * sqrt(2 / columns)`.
+
+        `columns` is how many columns share one variance, each of which adds to its information.
+        """
         return change / values * (self.columns / 2) ** 0.5
 
     def free_count(self, values: Array) -> int:
@@ -366,12 +430,14 @@ class Covariances(Domain):
     axes = 2
 
     def __init__(self, shared_axes: int = 0) -> None:
+        """Describe covariance matrices that are tied along their first `shared_axes`."""
         self.shared_axes = shared_axes
 
     def check(self, name: str, values: np.ndarray) -> None:
         require_covariances(name, values)
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
+        """Multiply each Cholesky root by a free triangle, so the matrix stays positive definite."""
         return move_covariances(free, name, values, self.shared_axes)
 
     def standardize(self, values: Array, change: Array) -> Array:
@@ -380,6 +446,7 @@ class Covariances(Domain):
         return change / outer(deviations, deviations)
 
     def free_count(self, values: Array) -> int:
+        """Count `d (d + 1) / 2` for each symmetric matrix `(d, d)`, and tied ones only once."""
         return math.prod(values.shape[self.shared_axes : -1]) * (values.shape[-1] + 1) // 2
 
 

@@ -26,12 +26,20 @@ _HARMLESS_ROW_LOSS = 1e-4
 
 
 def is_costly(loss: Array, rows: Array) -> Array:
-    """Tell whether a `loss` of log-likelihood to rounding matters, on rows of this total weight."""
+    """Tell whether a `loss` of log-likelihood to rounding matters, on rows of this total weight.
+
+    It does if it exceeds a fixed allowance in nats, plus a little for each row. The fit's status
+    then reports the rounding.
+    """
     return loss > _HARMLESS_LOSS + _HARMLESS_ROW_LOSS * rows
 
 
 def rounding_of(total: Array) -> Array:
-    """Return how far rounding alone may have put off the sum `total`, or any difference from it."""
+    """Return how far rounding alone may have put off the sum `total`, or any difference from it.
+
+    `SUM_ROUNDING` is the relative error of a sum over a block, in machine epsilons. Callers take a
+    variance or a gain below the result for rounding.
+    """
     return SUM_ROUNDING * jnp.finfo(total.dtype).eps * total
 
 
@@ -64,7 +72,11 @@ def guard_correlations(covariances: Array) -> tuple[Array, Array]:
     identity = jnp.eye(size, dtype=covariances.dtype)[None]
 
     def has_failed(state: tuple[Array, Array]) -> Array:
-        """Return whether any matrix has yet to be factorised, and can be shifted further."""
+        """Return whether any matrix has yet to be factorised, and can be shifted further.
+
+        The state is each matrix's shift `(k,)`, and the bound `(k,)` on its least eigenvalue, which
+        is 0 before the first try and NaN after a failure.
+        """
         shift, least = state
         return jnp.any(~(least > 0) & (shift < size))
 
@@ -77,5 +89,6 @@ def guard_correlations(covariances: Array) -> tuple[Array, Array]:
 
     untried = jnp.zeros(len(covariances), covariances.dtype)
     shift, least = loops.while_loop(has_failed, shift_further, (untried + margin / 8, untried))
+    # The unshifted matrix has the bound `least - shift`, which the lift raises to `shift`.
     lift = jnp.maximum(2 * shift - least, 0)
     return covariances + diagonal_matrix(lift[:, None] * variances), lift > 0

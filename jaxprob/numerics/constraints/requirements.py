@@ -19,7 +19,11 @@ PRECISION_ADVICE = "a model that was fitted in float64 may need jax_enable_x64 t
 def require_shape(
     name: str, array: Array | np.ndarray, batch: tuple[int, ...], *axes: int | str
 ) -> None:
-    """Raise unless `array` has shape `(*batch, *axes)`. A named axis may have any positive size."""
+    """Raise unless `array` has shape `(*batch, *axes)`. A named axis may have any positive size.
+
+    `batch` is the leading axes, such as one for the components. An axis given as a string, such as
+    `"d"`, is a named one. The message calls the array `name`.
+    """
     wanted = (*batch, *axes)
     if array.ndim != len(wanted) or any(
         size == 0 if isinstance(want, str) else size != want
@@ -57,6 +61,7 @@ def require_covariances(name: str, matrices: np.ndarray) -> None:
     """Raise unless the last two axes hold symmetric positive definite matrices."""
     variances = np.diagonal(matrices, axis1=-2, axis2=-1).astype(float)
     require(f"the diagonal of {name}", variances, variances > 0, "positive")
+    # The tests are made on the correlations, so that the columns' units do not matter.
     correlations = matrices / np.sqrt(variances[..., None] * variances[..., None, :])
     is_symmetric = abs(correlations - correlations.swapaxes(-1, -2)) < 0.01
     require(name, matrices, is_symmetric, "finite and symmetric")

@@ -1,9 +1,10 @@
 """Working through the batch elements of a `vmap` a group at a time.
 
 A *batch element* is one index along the mapped axis, and a *group* is as many of them as are
-vectorised together. A loop over the groups keeps working memory within the cache or the device.
-`fitting/pipeline.py` runs fits through `vmap_in_groups`, `bounded_vmap.py` builds on the helpers
-here, and some Gaussian models take their components through `map_components`.
+vectorised together. Under a `vmap`, `is_batched` flags the arrays among the arguments that have the
+batch as their first axis. A loop over the groups keeps working memory within the cache or the
+device. `fitting/pipeline.py` runs fits through `vmap_in_groups`, `bounded_vmap.py` builds on the
+helpers here, and some Gaussian models take their components through `map_components`.
 """
 
 from collections.abc import Callable, Sequence
@@ -57,15 +58,19 @@ def map_batch_in_groups(
 
 
 def is_on_mesh(tree: Any) -> bool:
-    """Return whether any array in `tree` lies on a mesh of several devices."""
+    """Return whether any array in `tree` lies on a mesh of several devices.
+
+    A loop over a batch that is spread over devices would gather it, so such work is not grouped.
+    """
     return any(jax.typeof(array).sharding.mesh.size > 1 for array in jax.tree.leaves(tree))
 
 
 def map_components(function: Callable[[Any], Any], components: Any, entries: int) -> Any:
     """Stack `function` of each of the `components`, a pytree with a leading axis of them.
 
-    One call holds about `entries` working values. A CPU takes the components in turn, to stay in
-    cache. An accelerator takes them together, if they are within its budget for a block of rows.
+    The intermediate arrays of one call hold about `entries` values. A CPU takes the components in
+    turn, to stay in cache. An accelerator takes them together, if they are within its budget for a
+    block of rows.
     """
     is_together = not is_on_cpu() and count_rows(components) <= block_size(entries)
     return jax.vmap(function)(components) if is_together else lax.map(function, components)
@@ -87,6 +92,7 @@ def vmap_in_groups(function: Callable[..., Any], entries: int, *args: Any) -> An
 
     @grouped.def_vmap
     def _(elements: int, is_batched: list[Any], *args: Any) -> tuple[Any, Any]:
+        """Run a batch of so many `elements` in groups, and mark every result as batched."""
         results = map_batch_in_groups(function, args, is_batched, elements, most)
         return results, jax.tree.map(lambda _: True, results)
 

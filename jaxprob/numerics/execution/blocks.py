@@ -2,12 +2,17 @@
 
 A *block* is a run of consecutive rows that is worked on at once. A row's *cost* is how many
 *working values*, or entries of intermediate arrays, it needs. The first half of this file chooses
-the size of a block, and the second half has the loops. `data/containers/rows.py` runs every pass
+the size of a block, and the second half has the loops. `data/containers/rows.py` runs its passes
 over the data through them, and samplers and KDE use them too.
 
 Blocks are sliced from the data where it lies, and the last is moved back to end on the last row, so
 it may overlap the one before. Padded data has a fixed *capacity* and a run-time `count`. The rows
 past the count are padding, and blocks of padding alone are skipped.
+
+A platform's `_Budget` bounds a block by its working `values` and its `most_rows`, and gives the
+`fewest_rows` that are worth a turn of the loop. In the loops, `tree` is a pytree of arrays that
+share their first axis, of rows. `_walk` calls `visit(state, block_index, first_row)` for each
+block, and `_slice` cuts a block out of `tree`.
 """
 
 from collections.abc import Callable
@@ -61,6 +66,7 @@ _ZERO = np.int32(0)
 
 
 def _budget() -> _Budget:
+    """Return the bounds on a block for the platform that is being traced for."""
     return _CPU_BUDGET if is_on_cpu() else _ACCELERATOR_BUDGET
 
 
@@ -80,8 +86,9 @@ class DrawPlan(NamedTuple):
 def draw_plan(row_cost: int, most: int, stretch: float = 1) -> DrawPlan:
     """Return the plan for drawing rows that cost `row_cost`, at most `most` of them at once.
 
-    The size of a block is the same on every platform, and so the draws are too. An accelerator
-    takes several blocks at once. `stretch` multiplies the usual number of rows.
+    A `DrawPlan` is the rows of a block, which has its own random key, and how many blocks are drawn
+    at once. The size of a block is the same on every platform, and so the draws are too. An
+    accelerator takes several blocks at once. `stretch` multiplies the usual number of rows.
     """
     usual = _fitting_rows(row_cost, _DRAW_VALUES, _MOST_DRAWN_ROWS)
     size = max(min(int(usual * stretch), most), 1)
@@ -91,7 +98,8 @@ def draw_plan(row_cost: int, most: int, stretch: float = 1) -> DrawPlan:
 def _fitting_rows(row_cost: int, values: int, most: int) -> int:
     """Return the largest power of two of rows that fits in `values` working values, up to `most`.
 
-    Costly rows get up to `_FEWEST_ROWS` all the same, as far as `_LARGEST_BLOCK` allows.
+    Fewer than `_FEWEST_ROWS` make poor matrix products, so costly rows get that many all the same,
+    as long as the block stays within `_LARGEST_BLOCK` working values.
     """
     fitting = power_of_two_below(values // row_cost)
     return min(max(fitting, min(_FEWEST_ROWS, _LARGEST_BLOCK // row_cost), 1), most)
@@ -112,7 +120,9 @@ def portion_block_size(most: int, width: int) -> int:
     """Return the rows of a block that one core has to itself, and should hold in its own cache.
 
     A *portion* is one core's share of the rows (`data/containers/portions.py`). `most` is the size
-    of the block that all cores would share, and `width` is the entries of a row.
+    of the block that all cores would share, and `width` is the entries of a row. The result is a
+    fraction of `most`, held between a least and a greatest number of entries, and raised to
+    `_FEWEST_PORTION_ROWS` if `most` allows.
     """
     fewest = power_of_two_below(_FEWEST_PORTION_ENTRIES // width)
     fitting = power_of_two_below(_MOST_PORTION_ENTRIES // width)
@@ -122,7 +132,8 @@ def portion_block_size(most: int, width: int) -> int:
 def chunk_size(width: int) -> int:
     """Return how many rows of `width` entries a stream sends to the device at once.
 
-    That is a power of two, and usually many blocks.
+    A *stream* is data that is read a chunk at a time in every pass. The chunk is a power of two,
+    and usually many blocks.
     """
     budget = _budget()
     return min(power_of_two_below(budget.values // width), 32 * budget.most_rows)
@@ -147,7 +158,8 @@ def count_rows(tree: Any) -> int:
 def zeros_like_result(function: Callable[..., Any], *args: Any) -> Any:
     """Return zeros shaped as `function(*args)`, which is traced and not run.
 
-    Pass a jitted function if it will be called too, so that it is traced only once.
+    Pass a jitted function if it will be called too, so that it is traced only once. The zeros begin
+    a loop's running total, or stand for a branch that is not taken.
     """
     return jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(function, *args))
 
@@ -155,8 +167,8 @@ def zeros_like_result(function: Callable[..., Any], *args: Any) -> Any:
 def _even_size(rows: int, size: int) -> int:
     """Return a block size of at most `size` that spreads the `rows` evenly over the fewest blocks.
 
-    The last block then overlaps the one before it by little. The size is a multiple of a round
-    unit.
+    The last block then overlaps the one before it by little. The size is rounded up to a multiple
+    of a round `unit`, as far as `size` and `rows` allow.
     """
     blocks = -(-rows // size)
     # An accelerator splits a long product into equal parts, and copies factors that need padding.
@@ -172,6 +184,7 @@ def _walk(visit: Callable[[Any, Array, Array], Any], state: Any, used: Any, size
     """
 
     def turn(index: Array, state: Any) -> Any:
+        """Visit block `index`, whose start is moved back if it would run past the rows used."""
         return visit(state, index, lax.max(lax.min(index * size, jnp.int32(used - size)), _ZERO))
 
     if not isinstance(used, int):
@@ -204,6 +217,7 @@ def fold_blocks(
     size, used = _even_size(rows, size), rows if count is None else count
 
     def visit(state: Any, index: Any, start: Any) -> Any:
+        """Step on block `index`, which begins at the row `start`, and number its new rows."""
         numbers = start + jnp.arange(size, dtype=jnp.int32)
         is_new = (numbers >= index * size) & (numbers < used)
         return step(state, _slice(tree, start, size), jnp.where(is_new, numbers, -1))
@@ -214,11 +228,12 @@ def fold_blocks(
 def sum_blocks(
     function: Callable[[Any, Array], Any], tree: Any, size: int, count: Array | None = None
 ) -> Any:
-    """Return the sum of `function(block, is_new)` over the blocks of `tree`, which is any pytree.
+    """Return the sum of `function(block, is_new)` over the blocks of the rows of `tree`.
 
     `is_new` flags the rows of a block that are neither padding nor in an earlier block, and
-    `function` must ignore the others. `size` and `count` are as in `fold_blocks`. The sum is
-    compensated, so its error does not grow with the number of blocks.
+    `function` must ignore the others. A block has at most `size` rows, and `count` is the number of
+    rows that are not padding. The sum is compensated, so its error does not grow with the number of
+    blocks.
     """
     rows = count_rows(tree)
     if rows <= size:
@@ -249,8 +264,9 @@ def map_blocks(
     """Return the results of `function(block, block_index)`, joined to make `rows` rows.
 
     `tree` holds the inputs, and may be `None`, as it is for plain draws. `plan` is the size of a
-    block, or a `DrawPlan`. With a `count`, only the blocks that cover that many rows are computed,
-    and the later rows of the result are zeros.
+    block, or a `DrawPlan`, which also says how many blocks to compute `together`. With a `count`,
+    only the blocks that cover that many rows are computed, and the later rows of the result are
+    zeros.
     """
     size, together = plan if isinstance(plan, DrawPlan) else (plan, 1)
     first, used = jnp.int32(0), rows if count is None else count

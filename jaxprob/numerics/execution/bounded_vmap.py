@@ -5,7 +5,11 @@ by their number. A function wrapped here reads how much the whole batch would ta
 reaches it, and if that is too much, loops over groups of batch elements instead. Memory is counted
 in *working values*, the entries of intermediate arrays (`working_memory.py`).
 
-`runtime/programs.py` wraps every program that is called inside a user's trace.
+`runtime/programs.py` wraps the programs that a user's trace calls. The helpers work on a *flat*
+function, which takes arrays and returns a list of them. A *batch element* is one index along the
+mapped axis, and `is_batched` flags the arguments that have that axis, as their first.
+`_call_bounded` gives the function a rule for `vmap`, in which `_batched` chooses between the whole
+batch and groups. `_sparse_jvp` is its rule for derivatives.
 """
 
 import itertools
@@ -49,6 +53,7 @@ def with_bounded_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
 
         # What a user's function closes over becomes an argument, since it may be traced too.
         def flat(*arrays: Array) -> list[Array]:
+            """Run the traced function on its `count` constants, followed by its arguments."""
             return jax.core.eval_jaxpr(jaxpr, arrays[:count], *arrays[count:])
 
         arrays = [*closed.consts, *jax.tree.leaves(args)]
@@ -74,6 +79,7 @@ def _call_bounded(function: _Flat, budget: int, arrays: Sequence[Array]) -> list
 
     @batchable.def_vmap
     def _(elements: int, is_batched: list[bool], *batch: Array) -> tuple[list[Array], list[bool]]:
+        """Return the results for a `batch` of so many `elements`, and which have a batch axis."""
         batched, are_batched = _batched(function, budget, elements, is_batched, batch)
         # The call is wrapped again for any further `vmap` around this one.
         return _call_bounded(batched, budget, batch), are_batched
@@ -103,7 +109,9 @@ def _batched(
 ) -> tuple[_Flat, list[bool]]:
     """Return `function` for this `batch`, and which of its results then have a batch axis.
 
-    The arrays that `is_batched` marks have a leading axis of `elements`.
+    The arrays that `is_batched` marks have a leading axis of `elements`. The function that comes
+    back is a plain `vmap` if that adds at most about `budget` working values, and otherwise a loop
+    over groups that each do.
     """
     in_axes = [0 if flag else None for flag in is_batched]
     are_batched: list[bool] = []
@@ -142,12 +150,16 @@ def _batched(
 
 
 def _noting_batched(arrays: list[Array], flags: list[bool]) -> list[Array]:
-    """Return `arrays`, and set `flags` to say which of them the enclosing `vmap` has batched."""
+    """Return `arrays`, and set `flags` to say which of them the enclosing `vmap` has batched.
+
+    JAX tells that only to a rule for `vmap`, so the arrays are passed to an identity that has one.
+    """
     flags[:] = [False] * len(arrays)
     probe = jax.custom_batching.custom_vmap(lambda *same: list(same))
 
     @probe.def_vmap
     def _(_: int, is_batched: list[bool], *same: Array) -> tuple[list[Array], list[bool]]:
+        """Copy JAX's `is_batched` into `flags`, and pass the arrays on unchanged."""
         flags[:] = is_batched
         return list(same), is_batched
 
@@ -180,11 +192,16 @@ def _sparse_jvp(
 
 
 def _noting_moving(arrays: list[Array], flags: list[bool]) -> list[Array]:
-    """Return `arrays`, and set `flags` to say which of them the enclosing `jvp` gives a tangent."""
+    """Return `arrays`, and set `flags` to say which of them the enclosing `jvp` gives a tangent.
+
+    JAX tells that only to a rule for derivatives, so the arrays are passed to an identity that has
+    one. `_sparse_jvp` keeps the tangents of the others symbolic.
+    """
     flags[:] = [False] * len(arrays)
     probe = jax.custom_jvp(lambda *same: list(same))
 
     def note(same: Sequence[Array], tangents: Sequence[Any]) -> tuple[list[Array], list[Any]]:
+        """Note which `tangents` are not symbolic zeros, and pass everything on unchanged."""
         flags[:] = [not isinstance(tangent, SymbolicZero) for tangent in tangents]
         return list(same), list(tangents)
 

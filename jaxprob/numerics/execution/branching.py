@@ -22,7 +22,11 @@ def max_over_batch(value: Array) -> Array:
 
 @max_over_batch.def_vmap
 def _reduce_batch(elements: int, is_batched: list[bool], value: Array) -> tuple[Array, bool]:
-    """Reduce over this `vmap`'s axis, and then over that of any `vmap` around it."""
+    """Reduce over this `vmap`'s axis, and then over that of any `vmap` around it.
+
+    This is the rule of `max_over_batch` for `vmap`. The `False` tells JAX that the result has no
+    batch axis.
+    """
     return max_over_batch(value.max(0) if is_batched[0] else value), False
 
 
@@ -34,7 +38,8 @@ def choose(condition: Array, if_true: Any, if_false: Any) -> Any:
 def nan_unless(is_valid: Array, tree: Any) -> Any:
     """Return `tree` with NaN, or -1 in integers, wherever `is_valid` is false.
 
-    `is_valid` is a scalar, or has a flag for each row along the arrays' leading axes.
+    `is_valid` is a scalar, or has a flag for each row along the arrays' leading axes. Compiled code
+    cannot raise, so this is how it marks the results of bad input.
     """
 
     def mark(array: Array) -> Array:

@@ -3,7 +3,11 @@
 There the type of a value says which mesh axes it *varies* along, that is, differs from device to
 device. A loop's state must have from the start the type that a turn of the loop gives it, and all
 branches must agree. The functions here cast values to make that so. Elsewhere they do what their
-namesakes in `jax.lax` do, and the rest of the package calls them in place of those.
+namesakes in `jax.lax` do, and other code calls them in place of those, except for the loops of
+`algebra/sparse.py`.
+
+`_with_settled_type` finds the type that a loop's state needs, and gives a `cast` to it, which
+changes no value.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,7 +36,10 @@ def _cast_to_varying(tree: Any, axes: frozenset[Any]) -> Any:
 
 
 def varying_like(tree: Any, other: Any) -> Any:
-    """Return `tree`, typed as varying along every mesh axis that `other` varies along."""
+    """Return `tree`, typed as varying along every mesh axis that `other` varies along.
+
+    Operations such as `jax.random.gamma` need their arguments to agree in this.
+    """
     return _cast_to_varying(tree, _varying_axes(other))
 
 
@@ -63,10 +70,12 @@ def scan(step: Callable[..., Any], state: Any, inputs: Any = None, **options: An
     """Run `lax.scan`, with a state whose type is settled first. `options` are passed on."""
 
     def first_turn(state: Any) -> Any:
+        """Return the state after a step on zeros that are typed as one slice of `inputs`."""
         first = jax.tree.map(lambda a: varying_like(jnp.zeros(a.shape[1:], a.dtype), a), inputs)
         return step(state, first)[0]
 
     def turn(state: Any, current: Any) -> Any:
+        """Take a step on the `current` slice of `inputs`, and cast the state to its type."""
         state, output = step(state, current)
         return cast(state), output
 
@@ -93,6 +102,7 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], *args: Any) -> An
     axes = _varying_axes((index, [jax.eval_shape(branch, *args) for branch in branches]))
 
     def cast(branch: Callable[..., Any], *args: Any) -> Any:
+        """Call `branch`, and type its results as varying along the `axes` that all must share."""
         return _cast_to_varying(branch(*args), axes)
 
     return lax.switch(index, [partial(cast, branch) for branch in branches], *args)

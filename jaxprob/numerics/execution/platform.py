@@ -45,7 +45,10 @@ def visible_core_count() -> int:
 
 @functools.cache
 def core_count() -> int:
-    """Return how many cores this process can keep busy, within any quota of its container."""
+    """Return how many cores this process can keep busy, within any quota of its container.
+
+    A pass over large data on a CPU is shared among at most this many threads.
+    """
     try:
         # Only large data needs the count, so a small fit is spared this slow import.
         import joblib
@@ -56,6 +59,7 @@ def core_count() -> int:
 
 
 def is_on_cpu() -> bool:
+    """Return whether the program being traced will run on a CPU, or else JAX's default is one."""
     return platform_of() == "cpu"
 
 

@@ -1,6 +1,7 @@
 """Estimates of the memory that traced code needs, counted in entries of arrays.
 
 `bounded_vmap.py` compares the peaks with its budget, to decide whether to take a batch in groups.
+Other code uses `count_entries` for the size of a model, a block or a program's results.
 """
 
 from collections import defaultdict
@@ -24,6 +25,7 @@ def peak_entries(jaxpr: core.Jaxpr, known: dict[int, int] | None = None) -> int:
     known = {} if known is None else known
     if id(jaxpr) in known:
         return known[id(jaxpr)]
+    # An array is alive from the step that makes it to the last step that reads it.
     last_uses = {
         id(variable): step
         for step, variables in enumerate([*(each.invars for each in jaxpr.eqns), jaxpr.outvars])

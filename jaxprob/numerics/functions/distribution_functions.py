@@ -6,8 +6,15 @@ The series and continued fractions behind JAX's incomplete gamma and beta functi
 to converge at large parameters, and their results underflow. Here the smaller tail is the density
 at the point, its *height*, in a form that does not cancel, times an integral of the density
 relative to that height (`quadrature.py`). The gamma is integrated over `log x` and the beta over
-its log-odds, where both densities are log-concave. Every function works entry by entry, and has
-gradients in all its arguments.
+its log-odds, where both densities are log-concave. The public functions work entry by entry, and
+have gradients in all their arguments. They return `LogTails`: the log-probabilities below the
+point, and above it.
+
+`log_falling_integral(fall, longest)` takes that integral, where `fall(distance)` is how far the
+log-density has dropped at a distance from the point into the tail. `is_lower` says that the lower
+tail is the one to integrate, and `excess` is a multiple of the point's distance above the mean.
+`_log_peak` is the greatest log-density of a gamma's `log x`, `_deviance` is how far below that a
+point lies, and `_exp_remainder(u)` is `exp(u) - 1 - u`.
 """
 
 import math
@@ -26,6 +33,7 @@ LogTails = tuple[Array, Array]
 def gamma_log_tails(shape: Array, x: Array, scale: Array | float = 1.0) -> LogTails:
     """Return the tails at `x`, which is at least 0, of the gamma with that shape and scale."""
     shape, x, scale = jnp.broadcast_arrays(shape, x, scale)
+    # A point at 0 gets a harmless stand-in, and its empty lower tail is put in at the end.
     is_zero = x == 0
     x = jnp.where(is_zero, scale, x)
     standard = x / scale
@@ -54,6 +62,7 @@ def beta_log_tails(a: Array, b: Array, log_odds: Array, excess: Array) -> LogTai
     is_end, is_zero = jnp.isinf(log_odds), log_odds < 0
     log_odds, total = jnp.where(is_end, 0, log_odds), a + b
     log_x, log_rest = jax.nn.log_sigmoid(log_odds), jax.nn.log_sigmoid(-log_odds)
+    # The height is the peak density of the log-odds, by Stirling's formula, less two deviances.
     log_height = _log_peak(jnp.minimum(a, b)) + (
         stirling_remainder(total)
         - stirling_remainder(jnp.maximum(a, b))
@@ -137,7 +146,10 @@ def _deviance(shape: Array, excess: Array, log_ratio: Array) -> Array:
 
 
 def _largest_exponent(x: Array) -> float:
-    """Return a number whose exponential is just within the range of the type of `x`."""
+    """Return a number whose exponential is just within the range of the type of `x`.
+
+    Exponents are capped at it, so that a far tail cannot overflow.
+    """
     return math.log(jnp.finfo(x.dtype).max) - 1
 
 

@@ -21,6 +21,7 @@ def safe_log(x: Array, at_zero: float = -jnp.inf) -> Array:
 
 @jax.custom_jvp
 def _log(x: Array) -> Array:
+    """Return `log(x)`, with a rule for its derivatives that stays finite for a tiny `x`."""
     return jnp.log(x)
 
 
@@ -36,7 +37,10 @@ def _log_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arra
 
 
 def has_vanished(x: Array) -> Array:
-    """Flag where the non-negative `x` is zero, or too near underflow to keep its digits."""
+    """Flag where the non-negative `x` is zero, or too near underflow to keep its digits.
+
+    Callers treat a weight or a variance that is so small as zero, and do not divide by it.
+    """
     limits = jnp.finfo(x.dtype)
     return x < limits.tiny / limits.eps
 
@@ -51,7 +55,9 @@ def levelled_off(cost: Array, bend: Array) -> tuple[Array, Array]:
     """Return `log(1 + bend * cost) / bend`, and its slope in `cost`.
 
     That is about `cost` while it is small, and grows only as its logarithm past `1 / bend`. With no
-    bend it is the `cost` itself. The search charges for its prior in this way.
+    bend it is the `cost` itself. The search for the best start charges for its prior in this way:
+    `cost` is the nats that the prior takes from a component, and the slope scales the prior's
+    weight in the next M-step.
     """
     divisor = jnp.where(bend > 0, bend, 1)
     return jnp.where(bend > 0, jnp.log1p(divisor * cost) / divisor, cost), 1 / (1 + bend * cost)
@@ -60,7 +66,9 @@ def levelled_off(cost: Array, bend: Array) -> tuple[Array, Array]:
 def normalize(scores: Array, axis: int) -> tuple[Array, Array]:
     """Return the softmax of `scores` along `axis`, and their log-sum-exp, which drops that axis.
 
-    Where every score is `-inf`, the softmax is uniform and the log-sum-exp is `-inf`.
+    The scores are unnormalised log-probabilities. Given the joint ones of classes and rows, the
+    results are the responsibilities and the rows' log-likelihoods. Where every score is `-inf`, the
+    softmax is uniform and the log-sum-exp is `-inf`.
     """
     bounded = jnp.maximum(scores, jnp.finfo(scores.dtype).min)
     peak = lax.stop_gradient(scores.max(axis, keepdims=True))
@@ -72,10 +80,11 @@ def normalize(scores: Array, axis: int) -> tuple[Array, Array]:
 def first_max(scores: Array, axis: int) -> tuple[Array, Array]:
     """Return the int32 index of the first maximum of `scores` along `axis`, and that maximum.
 
-    Two vectorised reductions are several times faster than `argmax` on a CPU. The first finds the
-    maximum. XLA may compute the scores anew for the second and round them differently, so that none
-    equals the maximum. So the second finds the least shortfall from the maximum, after the last
-    bits of each shortfall have been replaced by its index.
+    Callers find each row's likeliest class or nearest centre with it. Two vectorised reductions are
+    several times faster than `argmax` on a CPU. The first finds the maximum. XLA may compute the
+    scores anew for the second and round them differently, so that none equals the maximum. So the
+    second finds the least shortfall from the maximum, after the last bits of each shortfall have
+    been replaced by its index.
     """
     if is_numpy(scores):
         return scores.argmax(axis).astype(np.int32), scores.max(axis)

@@ -31,10 +31,14 @@ def log_falling_integral(fall: Callable[[Array], Array], longest: Array) -> Arra
     distance. So its cost and its relative error are the same for a peak of any width.
     """
     limits = jnp.finfo(longest.dtype)
+    # After a fall of this many nats, the integrand is well below the precision.
     negligible = 3 - math.log(limits.eps)
 
     def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        """Halve the bracket on the log of the distance at which the integrand is negligible."""
+        """Halve the bracket on the log of the distance at which the integrand is negligible.
+
+        `ends` is the bracket's lower and upper end, for each entry.
+        """
         low, high = ends
         middle = (low + high) / 2
         is_short = lax.stop_gradient(fall(jnp.minimum(jnp.exp(middle), longest))) < negligible
@@ -42,6 +46,7 @@ def log_falling_integral(fall: Callable[[Array], Array], longest: Array) -> Arra
 
     widest = jnp.full(longest.shape, -math.log(limits.tiny) - 4, longest.dtype)
     log_reach = loops.fori_loop(0, _BISECTIONS[limits.bits], halve, (-widest, widest))[1]
+    # A node's place, from 0 to 1, maps to the distance `_EVEN_DISTANCE * expm1(span * place)`.
     span = jnp.log1p(jnp.minimum(jnp.exp(log_reach), longest) / _EVEN_DISTANCE)
 
     def add_node(total: Array, node: tuple[Array, Array]) -> tuple[Array, None]:

@@ -1,8 +1,10 @@
 """Gamma and Bessel functions, arranged so that large arguments do not cancel in float32.
 
 The densities and M-steps of the Poisson, gamma, t and von Mises families are written in these
-terms. Most functions switch to a series where the direct formula would cancel. Each branch gets a
-harmless input where it is not taken, so that it cannot spoil the gradient.
+terms. The *Stirling remainder* is `lgamma(x)` less Stirling's approximation, so a density that is
+written with it has no large terms to cancel. Most functions switch to a series where the direct
+formula would cancel, which for an asymptotic series is from `_series_from(x)` up. Each branch gets
+a harmless input where it is not taken, so that it cannot spoil the gradient.
 """
 
 import math
@@ -35,7 +37,8 @@ def stirling_remainder(x: Array) -> Array:
 def stirling_remainder_of_count(x: Array) -> Array:
     """Return `stirling_remainder(x)` for whole `x` of at least 1.
 
-    In float32 it takes no logarithm, since the few values below the series' range are constants.
+    The Poisson density needs it for the factorial of each count. In float32 it takes no logarithm,
+    since the few values below the series' range are constants.
     """
     if x.dtype != jnp.float32:
         return stirling_remainder(x)
@@ -53,13 +56,21 @@ def _stirling_series(x: Array) -> Array:
 
 
 def log_gamma_ratio(x: Array, shift: Array) -> Array:
-    """Return `lgamma(x + shift) - lgamma(x) - shift log x`, which tends to 0 as `x` grows."""
+    """Return `lgamma(x + shift) - lgamma(x) - shift log x`, which tends to 0 as `x` grows.
+
+    The log-density of Student's t exceeds a normal's at its peak by this, with half the degrees of
+    freedom as `x` and half the dimension as `shift`.
+    """
     leading = (x + shift - 0.5) * jnp.log1p(shift / x) - shift
     return leading + (stirling_remainder(x + shift) - stirling_remainder(x))
 
 
 def log_minus_digamma(x: Array) -> Array:
-    """Return `log x - digamma(x)`, which lies between `1 / (2 x)` and `1 / x`."""
+    """Return `log x - digamma(x)`, which lies between `1 / (2 x)` and `1 / x`.
+
+    The likelihood equations for a gamma's shape, and for half the degrees of freedom of a t, set
+    this equal to a mean deviance.
+    """
     is_large = x >= _series_from(x)
     small, large = jnp.where(is_large, 1, x), jnp.where(is_large, x, 1)
     t = (1 / large) ** 2
@@ -68,17 +79,25 @@ def log_minus_digamma(x: Array) -> Array:
 
 
 def invert_log_minus_digamma(target: Array, extra: Array | float = 0.0) -> Array:
-    """Solve `log_minus_digamma(x) + extra / x = target`, for a positive `target`."""
+    """Solve `log_minus_digamma(x) + extra / x = target`, for a positive `target`.
+
+    The solution `x` is the M-step for a gamma regression's shape, or for half the degrees of
+    freedom of a t. `extra` is the term that a prior adds.
+    """
 
     # `x * log_minus_digamma(x)` only moves between 1/2 and 1, so this contracts quickly.
     def refine(_: Array, x: Array) -> Array:
+        """Take a fixed-point step: multiply the equation by `x`, and divide it by `target`."""
         return (x * log_minus_digamma(x) + extra) / target
 
     return loops.fori_loop(0, 20, refine, (0.5 + extra) / target)
 
 
 def log_scaled_bessel(x: Array) -> Array:
-    """Return `log I0(x) - x`, in a form whose derivatives also stay accurate for large `x`."""
+    """Return `log I0(x) - x`, in a form whose derivatives also stay accurate for large `x`.
+
+    `I0` is the modified Bessel function, which normalises a von Mises density of concentration `x`.
+    """
     is_large = x >= (20 if x.dtype == jnp.float32 else 1000)
     small, large = jnp.where(is_large, 1, x), jnp.where(is_large, x, 1)
     t = 1 / large
@@ -90,8 +109,9 @@ def log_scaled_bessel(x: Array) -> Array:
 def relative_deviance(value: Array, target: Array | float, excess: Array | None = None) -> Array:
     """Return `u - 1 - log u` at `u = value / target`, accurately also where `u` is near 1.
 
-    There it takes a series in `v = (u - 1) / (u + 1)`. `excess` is `value - target`, if the caller
-    knows that to more digits.
+    This is half the deviance of a gamma, in which the Poisson, gamma and t families write their
+    densities or M-steps. Near 1 it takes a series in `v = (u - 1) / (u + 1)`. `excess` is
+    `value - target`, if the caller knows that to more digits.
     """
     v = (value - target if excess is None else excess) / (value + target)
     is_near = jnp.abs(v) < (0.2 if v.dtype == jnp.float32 else 0.02)

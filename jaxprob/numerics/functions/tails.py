@@ -1,6 +1,9 @@
 """A distribution function by both its tails, which is what `Model.log_tails` returns.
 
 `markov.residuals` turns the nearer tail into a normal score, so that stays accurate far out.
+
+A `Tails` has four arrays `(d,)` for the columns of one row `x`: `below`, `up_to`, `above` and
+`down_to` are the logarithms of `P(X < x)`, `P(X <= x)`, `P(X > x)` and `P(X >= x)`.
 """
 
 from collections.abc import Callable
@@ -58,6 +61,7 @@ class Tails(NamedTuple):
 
         `sides(n)` gives the logarithms of `P(X < n)` and `P(X >= n)`, for `n` of at least 1.
         """
+        # `sides` is taken at `x` and at `x + 1`. A count of 0 has nothing below it.
         (below, up_to), (down_to, above) = jax.vmap(sides)(jnp.stack([jnp.maximum(x, 1), x + 1]))
         return cls(
             below=jnp.where(x > 0, below, -jnp.inf),

@@ -32,6 +32,7 @@ def least_squares(apply: Callable[[Array], Array], wanted: Array) -> Array:
     residual, and the length that the residual had before the last cycle.
     """
     eps, size = jnp.finfo(wanted.dtype).eps, min(len(wanted), _MOST_DIRECTIONS)
+    # The system is solved at a scale of 1, so that the norms neither overflow nor underflow.
     unit = abs(wanted).max()
     wanted = ratio(wanted, unit)
     enough = _SOLVED * eps * jnp.linalg.norm(wanted)
@@ -43,7 +44,11 @@ def least_squares(apply: Callable[[Array], Array], wanted: Array) -> Array:
         return (count < _MOST_CYCLES) & (left > enough) & (left < 0.9 * before)
 
     def cycle(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        """Take one cycle of GMRES from the current residual."""
+        """Take one cycle of GMRES from the current residual.
+
+        The residual is `length` times the first vector of the basis. So `step`, the least-squares
+        solution in that basis, needs only the first row of the singular vectors `left`.
+        """
         count, solution, residual, _ = state
         length = jnp.linalg.norm(residual)
         basis, projected = _arnoldi(apply, residual / length, size, enough / length)
@@ -70,13 +75,22 @@ def _arnoldi(
     eps = jnp.finfo(first.dtype).eps
 
     def goes_on(state: tuple[Array, ...]) -> Array:
+        """Return whether the basis has room, and still leaves a residual above `enough`.
+
+        The state is the number of directions that have been added, the basis, `projected`, and the
+        vector `normal` `(size + 1,)`, from which that residual is read.
+        """
         count, _, _, normal = state
         # `normal` starts with a 1 and is at right angles to the columns of `projected` so far. So
         # the least residual that those columns can leave is one over its length.
         return (count < size) & (jnp.linalg.norm(normal) * enough < 1)
 
     def extend(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        """Add the next direction to the basis, by Gram-Schmidt taken twice for accuracy."""
+        """Add the next direction to the basis, by Gram-Schmidt taken twice for accuracy.
+
+        The state is the number of directions so far, the basis, `projected` and `normal`. The new
+        entry of `normal` puts it at right angles to the new column of `projected`.
+        """
         count, basis, projected, normal = state
         vector, column = apply(basis[count]), jnp.zeros_like(normal)
         for _ in range(2):

@@ -3,6 +3,10 @@
 `fitting/acceleration/quasi_newton.py` and `models/ica/likelihood.py` keep a `Curvature` from step
 to step. It holds *pairs*: a move of the parameters, and the *fall* of the gradient over that move.
 
+The arrays `moves` and `falls` `(pairs, size)` form a ring, in which `slot` is the place of the
+oldest pair. `inverse` `(pairs, pairs)` is the inverse of the triangle of the products of each move
+with its own fall and the later ones. A pair has no effect if its row and column there are zero.
+
 Inner products take only the slice `measured` of each vector, and the other entries are carried
 along. So a caller can hold a vector in two sets of units, end to end, and get the step in both.
 """
@@ -44,6 +48,7 @@ class Curvature(NamedTuple):
         The inverse triangle loses the oldest pair's row and column, and gains a column for the new
         pair, so nothing is factorised.
         """
+        # The pair is stored at the scale at which its move times its fall is 1.
         scale = matmul(move[measured], fall[measured]) ** -0.5
         is_slot = jnp.arange(len(self.moves)) == self.slot
         inverse = jnp.where(is_slot[:, None] | is_slot[None], 0, self.inverse)
@@ -56,7 +61,10 @@ class Curvature(NamedTuple):
         )
 
     def forget_if(self, condition: Array) -> "Curvature":
-        """Return the memory with no pair in effect if `condition` holds, and otherwise as it is."""
+        """Return the memory with no pair in effect if `condition` holds, and otherwise as it is.
+
+        A caller forgets when the pairs no longer describe its objective.
+        """
         return self._replace(inverse=jnp.where(condition, 0, self.inverse))
 
     def step(

@@ -1,7 +1,9 @@
 """Newton's step for an M-step with no closed form, from statistics that add over rows.
 
 Regressions (`models/tables/regression/`) and gates (`models/class_priors.py`) take it. `size` is
-the number of coefficients, the first of which is the intercept.
+the number of coefficients, the first of which is the intercept. The result, a `Newton`, holds the
+step and two flags for the fit's status: whether the predictors are collinear, and whether the rows
+are separated.
 
 A step's *reach* is the most by which it moves any row's linear predictor. Over that distance the
 curvature of a logistic, softmax or Poisson likelihood grows by at most the factor `exp(reach)`,
@@ -40,13 +42,15 @@ class Newton(NamedTuple):
 def _inverse(matrices: Array) -> tuple[Array, Array]:
     """Return the inverses of `matrices` `(..., size, size)` plus a ridge, and that ridge.
 
-    The ridge `(..., size)` is as large as the rounding of the diagonal, so a singular matrix has an
-    inverse too. The first entry of a matrix, which is the intercept's, measures the weight of its
-    rows. If that has vanished, the result is zero.
+    The matrices are the Gram matrices or curvatures that `newton_step` solves with. The ridge
+    `(..., size)` is as large as the rounding of the diagonal, so a singular matrix has an inverse
+    too. The first entry of a matrix, which is the intercept's, measures the weight of its rows. If
+    that has vanished, the result is zero.
     """
     is_empty = has_vanished(matrices[..., :1, 0])
     sizes = jnp.where(is_empty, 1, diagonal(matrices) + matrices[..., :1, 0])
     ridge, scale = rounding_of(sizes) / 2, lax.rsqrt(sizes)
+    # The matrices are factorised at a scale near 1, and `factor.mT @ factor` is the inverse.
     factor = factor_of((matrices + diagonal_matrix(ridge)) * outer(scale, scale))
     factor = factor * scale[..., None, :]
     return matmul(factor.mT, factor) * ~is_empty[..., None], ridge

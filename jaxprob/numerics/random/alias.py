@@ -24,7 +24,10 @@ _TOTAL = np.uint32(2**BITS)
 
 
 def to_units(weights: Array) -> Array:
-    """Return uint32 shares of `weights` `(m,)` that sum to exactly `2**31`. A zero stays zero."""
+    """Return uint32 shares of `weights` `(m,)` that sum to exactly `2**31`. A zero stays zero.
+
+    Each share is that index's probability, counted in units.
+    """
     weights = lax.stop_gradient(weights)
     probs = weights / weights.max()
     probs = probs / probs.sum()
@@ -79,12 +82,13 @@ def alias_tables(probs: Array) -> Array:
 def _count_at_most(ordered: Array, queries: Array) -> Array:
     """Return how many of the sorted entries `ordered` are at most each query, by binary search.
 
-    The length of `ordered` is a power of two. The count stops one short of it, so it is a valid
-    index.
+    `alias_cells` finds in this way which cell lies at a place along a running sum. The length of
+    `ordered` is a power of two. The count stops one short of it, so it is a valid index.
     """
     steps = len(ordered).bit_length() - 1
 
     def narrow(step: Array, count: Array) -> Array:
+        """Set the next bit of `count`, highest first, if so many entries are at most the query."""
         further = count + (len(ordered) >> 1 + step).astype(jnp.uint32)
         return jnp.where(
             ordered.at[further - 1].get(mode="promise_in_bounds") <= queries, further, count
@@ -96,8 +100,9 @@ def _count_at_most(ordered: Array, queries: Array) -> Array:
 def alias_draw(cells: Array, table: Array | int, bits: Array) -> Array:
     """Return an index for each random uint32 in `bits`, from the row `table` of `cells`.
 
-    `cells` is `(tables, m)`, and `table` broadcasts with `bits`. The low bits of a word choose the
-    cell, and its high bits are compared with that cell's threshold.
+    `cells` is `(tables, m)`, and `table` broadcasts with `bits`. A cell packs its threshold in its
+    high bits and its alias in the low ones. The low bits of a word choose the cell, and its high
+    bits are compared with that cell's threshold.
     """
     size = cells.shape[1]
     mask, index_bits = np.uint32(size - 1), size.bit_length() - 1

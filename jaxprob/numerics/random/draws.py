@@ -49,12 +49,17 @@ def shared_out(key: Array, totals: Array, weights: Array) -> Array:
 def von_mises_offset(key: Array, concentration: Array) -> Array:
     """Draw one angle from the von Mises distribution about 0, by rejection from a wrapped Cauchy.
 
-    The test is written in half-angles, in which nothing cancels at a high `concentration`.
+    The family adds its location to this angle. `width` is the squared scale of the Cauchy, which is
+    that of the tangent of half the angle. The test is written in half-angles, in which nothing
+    cancels at a high `concentration`.
     """
     width = 1 / (2 * concentration + jnp.hypot(2 * concentration, 1))
 
     def propose(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        """Return the next key, a proposed angle, and whether that angle is rejected."""
+        """Return the next key, a proposed angle, and whether that angle is rejected.
+
+        The state has the same three entries. It begins as rejected, with a stand-in for the angle.
+        """
         key, trial_key = jax.random.split(state[0])
         place, height = jax.random.uniform(trial_key, (2,), width.dtype)
         half = jnp.arctan(jnp.sqrt(width) * jnp.tan(math.pi * (place - 0.5)))
@@ -87,7 +92,10 @@ def pick_in_rows(key: Array, weights: Array) -> Array:
 
 
 def open_uniforms(bits: Array) -> Array:
-    """Return uniforms strictly between 0 and 1, from unsigned `bits` as wide as the floats."""
+    """Return uniforms strictly between 0 and 1, from unsigned `bits` as wide as the floats.
+
+    An inverse distribution function or a logarithm then stays finite on every draw.
+    """
     limits = jnp.finfo(f"float{8 * bits.dtype.itemsize}")
     uniforms = (bits.astype(limits.dtype) + 0.5) * 2.0**-limits.bits
     return namespace_of(bits).minimum(uniforms, 1 - limits.epsneg)
@@ -96,8 +104,9 @@ def open_uniforms(bits: Array) -> Array:
 def random_words(key: Array, shape: tuple[int, ...]) -> Array:
     """Return random uint32 of this `shape`, which must hold fewer than `2**32`.
 
-    They come from Threefry-2x32, as JAX's own do, and the constants are that cipher's. JAX runs the
-    rounds as a loop over memory on a CPU. Written out, they fuse into one kernel.
+    Alias tables draw from these words. They come from Threefry-2x32, as JAX's own do, and the
+    constants are that cipher's. JAX runs the rounds as a loop over memory on a CPU. Written out,
+    they fuse into one kernel.
     """
     first, second = jax.random.bits(key, (2,), jnp.uint32)
     schedule = first, second, first ^ second ^ np.uint32(0x1BD11BDA)
@@ -113,7 +122,8 @@ def random_words(key: Array, shape: tuple[int, ...]) -> Array:
 def key_words(key: Any) -> Any:
     """Return the uint32 words of a random `key`, or `key` itself if it is those already.
 
-    On the host they are NumPy's. `hashed_uniforms` takes them in place of the key.
+    Outside a trace the words of a typed key are returned as NumPy's. `hashed_uniforms` takes them
+    in place of the key.
     """
     if is_numpy(key) or key.dtype == np.uint32:
         return key
@@ -128,6 +138,7 @@ def hashed_uniforms(key: Array, numbers: Array) -> Array:
     random enough to pick a sample, and quick to compile.
     """
     words = key_words(key)
+    # `scramble` leaves 0 as it is, so the constant keeps a key of zeros from hashing 0 to 0.
     return open_uniforms(
         scramble(scramble(numbers + (words[0] ^ np.uint32(0x9E3779B9))) + words[-1])
     )
