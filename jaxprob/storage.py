@@ -4,6 +4,11 @@ A file is an `.npz` archive of numbered arrays with a JSON header (`runtime/arch
 describes the model as a tree of *nodes*, each of which is a model, a dict or the name of an array.
 `_describe` makes that tree, and `_rebuild` reads it. `frames/record.py` does the same for schemas.
 The format is described in `docs/saving.md`.
+
+A model's *options* are its fields that the header holds as plain values. Its *titles* are the names
+of the columns that it was fitted to. `_MODELS` has the package's model classes by name. `families`
+are those that the user passed to `load`, with any inside them, and supply the classes and
+univariate families that are the user's own.
 """
 
 import dataclasses
@@ -110,8 +115,9 @@ def save(path: FilePath, model: Model | Fit | Schema) -> None:
 def _describe(node: object, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     """Return the header's node for a model, a dict or an array, and add its arrays to `arrays`.
 
-    A model's static fields go into the node as options, and so does a strength that is one number
-    or `None`. Its other fields become nodes in turn, unless they are `None`.
+    A model's static fields go into the node as options, and so does a strength, such as a
+    pseudocount, that is one number or `None`. Its other fields become nodes in turn, unless they
+    are `None`.
     """
     if isinstance(node, Mapping):
         return {"parts": [[name, _describe(part, arrays)] for name, part in node.items()]}
@@ -135,6 +141,7 @@ def _describe(node: object, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
             "is_strength" in field.metadata and np.ndim(value) == 0
         ):
             described["options"][field.name] = _describe_option(field.name, value)
+        # `vars` gives the field as it is held, which may differ from how the attribute shows it.
         elif vars(node)[field.name] is not None:
             described["fields"][field.name] = _describe(value, arrays)
     return described

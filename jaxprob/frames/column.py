@@ -1,9 +1,13 @@
 """One column of a frame: what kind it is, and how its values become numbers and back.
 
 `frames/inspection.py` makes a `Column` for each column of a frame, and `frames/schema.py` encodes
-and decodes rows through them. A column's *kind* decides which family models it. Flags and
-categories have *levels*, which are their distinct values, and the *code* of a level is its position
-among them. The code -1 is a missing value. A `series` is one column of a narwhals frame.
+and decodes rows through them. A `Column` holds a `name`, a `kind` and `levels`. The *kind* decides
+which family models it: it is one of `KINDS` (measurement, count, flag or category), or the name of
+a univariate family.
+
+Flags and categories have *levels*, which are their distinct values, and the *code* of a level is
+its position among them. The code -1 is a missing value. Any other column has empty `levels`. A
+`series` is one column of a narwhals frame.
 """
 
 import dataclasses
@@ -88,7 +92,8 @@ class Column:
         """Return `series` as `(n,)` codes if the column has levels, and otherwise as floats.
 
         A missing value is -1 among codes and NaN among floats. An infinity raises, and so does a
-        count that is negative or not whole. `unknown` and `nulls` are passed to `codes`.
+        count that is negative or not whole. A value that is no level raises too, unless it is among
+        `nulls` or `unknown` is `"missing"`, and then it counts as missing.
         """
         if self.levels:
             return self.codes(as_list(series), unknown, nulls)
@@ -126,7 +131,11 @@ class Column:
             ) from None
 
     def decode(self, values: np.ndarray) -> Any:
-        """Undo `encode`: return an array of numbers, or a list of levels with `None` for a gap."""
+        """Undo `encode` for `values` `(n,)`, such as a model's draws, to put them in a frame.
+
+        A column with levels gives a list of them, with `None` for -1 or NaN. Any other gives an
+        array of 64-bit floats or integers.
+        """
         if not self.levels:
             return values.astype(float if values.dtype.kind == "f" else int)
         codes = np.nan_to_num(values, nan=-1).astype(int)
@@ -138,10 +147,11 @@ class Column:
     def fill(self, series: nw.Series[Any], values: np.ndarray) -> nw.Series[Any]:
         """Return `series` with its nulls filled from `values` `(n,)`, which are encoded.
 
-        Only the missing rows are read from `values`, which may be float32, so the other rows keep
-        every digit. A column of integers stays one if all that fills it is whole, and otherwise
-        becomes floats.
+        `Schema.impute` passes the model's imputed column. Only the missing rows are read from
+        `values`, which may be float32, so the other rows keep every digit. A column of integers
+        stays one if all that fills it is whole, and otherwise becomes floats.
         """
+        # An unseen level does not raise here. It is no null, so it is not filled either.
         codes = self.encode(series, "missing")
         missing = np.flatnonzero(
             [value is None for value in as_list(series)] if self.levels else np.isnan(codes)

@@ -3,6 +3,10 @@
 A column of numbers or booleans is one covariate. A column of text has dummy coding: each level
 after its first gives a covariate that is 1 in the rows of that level, and the first is the
 baseline.
+
+A `Column` (`frames/column.py`) holds a column's `name`, and for text its `levels`, which are its
+distinct values. Its `encode` gives floats with NaN for a null, or the positions of levels with -1
+for a null.
 """
 
 from typing import Any

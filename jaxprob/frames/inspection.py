@@ -4,6 +4,11 @@ A column may have a *role*: the label, a covariate, the state of a chain, or the
 *long* frame, whose rows are positions of sequences. Each other column gets a *kind*
 (`frames/proposal.py`), and the columns of one kind form one *part* of a product. The files that
 need narwhals, which is optional, are imported inside the functions.
+
+A `Column` (`frames/column.py`) records one column's name, kind and levels, which are its distinct
+values. A `Timeline` (`frames/timeline.py`) names the columns of ids and times. Once `schema` has
+wrapped it, `frame` is a narwhals frame. `SHIPPED` maps the names of the package's univariate
+families to their constructors.
 """
 
 from collections.abc import Mapping
@@ -111,6 +116,7 @@ def schema(
     kinds = (
         dict.fromkeys(names, kinds) if isinstance(kinds, str | univariate) else dict(kinds or {})
     )
+    # A lone column may be a whole table that was read with the wrong separator.
     if len(frame.columns) == 1 and frame.columns[0] not in kinds:
         require_split(frame.columns[0])
     require_columns(frame, [*kinds, *([] if label is None else [label])])
@@ -178,7 +184,10 @@ def _describe_columns(
 
 
 def _as_family(kind: Any) -> Family:
-    """Return the univariate family that `kind` is, or the package's own that it names."""
+    """Return the univariate family that `kind` is, or the package's own that it names.
+
+    `kind` is one of the user's choices in `kinds=`, which then models that column.
+    """
     if isinstance(kind, Family) and not isinstance(kind, univariate):
         raise TypeError(f"a kind must be a univariate family: pass {kind} as measurements=")
     return SHIPPED[kind]() if isinstance(kind, str) else kind

@@ -54,7 +54,11 @@ def propose_kinds(columns: list[nw.Series[Any]]) -> dict[Any, str]:
 
 
 def _expected_outside(x: np.ndarray) -> float:
-    """Return how many of `len(x)` Poisson counts with the mean of `x` should miss its range."""
+    """Return how many of `len(x)` Poisson counts with the mean of `x` should miss its range.
+
+    A result well above 2 means that the values `x` end too sharply to be counts, so `propose_kinds`
+    takes them for a scale.
+    """
     rate, values = x.mean(), range(int(x.min()), int(x.max()) + 1)
     return len(x) * (
         1 - sum(math.exp(-rate) * rate**count / math.factorial(count) for count in values)
@@ -137,7 +141,7 @@ def spelled_alike(values: Iterable[Any]) -> tuple[str, str] | None:
     """Return the first two texts among `values` that may be spellings of one, or `None`.
 
     They differ only in case, surrounding spaces, a final full stop or the Unicode form of a
-    character.
+    character. The callers warn of such a pair among a category's levels or a long frame's ids.
     """
     spellings: dict[str, str] = {}
     for text in (value for value in values if isinstance(value, str)):

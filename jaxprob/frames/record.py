@@ -3,6 +3,11 @@
 Each `describe` function returns dicts and lists that JSON can hold, and its `rebuild` function
 takes that *node* back. `families` are those that the user passed to `load`, among which a
 univariate family of the user's own is found. The format is described in `docs/saving.md`.
+
+A `Schema` holds a `family`, which is a product of named parts or one Markov chain. It also holds a
+`Column` (a name, a kind and any levels) for each modelled column, covariate and label, any
+`Timeline` (the columns of ids and times, and the step), and as `_backend` the name of the frame's
+library. `_FAMILIES` has the other families that can be saved, by name.
 """
 
 import dataclasses
@@ -66,6 +71,7 @@ def rebuild_schema(node: dict[str, Any], families: list[Family]) -> Schema:
     from jaxprob.frames.timeline import Timeline
 
     def column(record: dict[str, Any]) -> Column:
+        """Undo `_describe_column`. JSON has turned the tuple of levels into a list."""
         return Column(record["name"], record["kind"], tuple(record["levels"]))
 
     parts = {name: _rebuild_family(part, families) for name, part in node.get("parts", {}).items()}
@@ -90,6 +96,7 @@ def _require_plain(what: str, values: Iterable[Any]) -> None:
 
 
 def _describe_column(column: Any) -> dict[str, Any]:
+    """Return the node of a `Column`, or raise if JSON cannot hold its name or a level."""
     _require_plain(f"column {column.name!r}", (column.name, *column.levels))
     return {"name": column.name, "kind": column.kind, "levels": column.levels}
 

@@ -1,13 +1,22 @@
 """`Schema`, which turns a frame into the data of a family, and results back into frames.
 
-`frames/inspection.py` makes one, and `frames/record.py` saves it. Each column has a *kind*, such as
-`"count"`, and the columns of one kind form the *part* of the product that has that name. Flags and
-categories have *levels*, which the data holds as *codes* from 0, with -1 for a missing value
-(`frames/column.py`). In a *long* frame each row is one position of a sequence, and a `Placement`
-says which (`frames/timeline.py`).
+`frames/inspection.py` makes one, and `frames/record.py` saves it. Each `Column`
+(`frames/column.py`) has a `name` and a *kind*, such as `"count"`, and the columns of one kind form
+the *part* of the product that has that name. Flags and categories have *levels*, which the data
+holds as *codes* from 0, with -1 for a missing value.
 
-Public methods take the user's own frame, and `wrap` makes it a narwhals one. The files that need
-narwhals, which is optional, are imported inside the methods.
+A schema's `family` is that product, or for a *chain* the `markov_chain` of one column of observed
+states. `_columns` are those that the family models. `_covariates` and any `_label`, which is the
+column of classes, are kept out of it. `_backend` names the frame's library.
+
+A *long* frame has a row for each position of a sequence. Its schema has a `_timeline`, which names
+the columns of ids and times, and gives a `Placement` for each frame (`frames/timeline.py`). That
+can `split` an array of rows into a list of sequences, and `join` such a list back into the frame's
+order.
+
+Public methods take the user's own frame, and `wrap` makes it a narwhals one. `unknown` says whether
+an unseen level or an absent column raises or counts as missing. The files that need narwhals, which
+is optional, are imported inside the methods.
 """
 
 import dataclasses
@@ -87,6 +96,7 @@ class Schema:
 
     @property
     def _label_column(self) -> "Column":
+        """The `Column` of classes. Raise if the schema was made without one."""
         if self._label is None:
             raise ValueError(
                 "this schema has no labels: name their column, as schema(frame, label=)"
@@ -97,6 +107,7 @@ class Schema:
         """List the columns, one to a line, each with its kind or role and its first levels."""
 
         def line(column: "Column") -> tuple[Any, str]:
+            """Return a column's name, and its role or kind with any first eight levels."""
             role = "label" if column is self._label else "state" if self._is_chain else column.kind
             levels = f"  {list(column.levels[:8])}" * (column.kind == "category")
             rest = f" and {len(column.levels) - 8} more" * (len(column.levels) > 8)
@@ -261,6 +272,7 @@ class Schema:
 
         data, known = self.encode(frame, unknown=unknown), None
         if wanted := model.covariate_support():
+            # An HMM takes covariates at each position, and a gate over sequences one row for each.
             known = self.covariates(
                 frame, per="position" if wanted.shape.is_emitted else "sequence"
             )
@@ -278,14 +290,22 @@ class Schema:
         return frame.with_columns(filled).to_native()
 
     def locate(self, *names: Any) -> dict[str, list[int]]:
-        """Return the positions of these columns in their parts, as `marginal` takes them."""
+        """Return the positions of these columns in their parts, as `marginal` takes them.
+
+        The result maps the name of each part to the positions in it, in the order of `names`.
+        """
         parts, located = self.parts, dict[str, list[int]]()
         for column in map(self._find, names):
             located.setdefault(column.kind, []).append(parts[column.kind].index(column.name))
         return located
 
     def given(self, values: Mapping[Any, Any]) -> tuple[dict[str, list[int]], dict[str, list[Any]]]:
-        """Return the `columns` and `values` of `condition`, from a dict such as `{"sex": "f"}`."""
+        """Return the `columns` and `values` of `condition`, from a dict such as `{"sex": "f"}`.
+
+        `condition` is the verb that fixes some columns of a model. Both results are dicts by part:
+        the first has the positions of the named columns, and the second their values, with levels
+        as codes.
+        """
         encoded: dict[str, list[Any]] = {}
         for column in map(self._find, values):
             value = values[column.name]
@@ -294,9 +314,10 @@ class Schema:
         return self.locate(*values), encoded
 
     def _joined(self, data: Any, join: Callable[[Any], np.ndarray]) -> dict[str, np.ndarray]:
-        """Return sequences as a table `(rows, d)` for each part, which `join` makes from a list.
+        """Return the sequences in `data` as one table `(rows, d)` for each part, to put in a frame.
 
-        A chain's data has no parts, so it becomes the one column of a part `"category"`.
+        `join` makes one array from a part's list of sequences. A chain's data has no parts, so it
+        becomes the one column of a part `"category"`.
         """
         if self._is_chain:
             return {"category": join(data)[:, None]}
@@ -318,6 +339,7 @@ class Schema:
                 )
 
     def _find(self, name: Any) -> "Column":
+        """Return the modelled `Column` of this `name`, for `locate` and `given`, or raise."""
         for column in self._columns:
             if column.name == name:
                 return column
@@ -336,10 +358,12 @@ class Schema:
 
 
 def _map_parts(function: Callable[[Any], np.ndarray], results: Any) -> Any:
-    """Apply `function` to each part of `results`, which holds an entry for every sequence.
+    """Apply `function` to each part of `results`, for `Schema.to_rows`.
 
-    The parts are the values of a dict, or the fields of `GaussianMarginals`. A list of either, with
-    one for each sequence, is first turned inside out.
+    `results` has an entry for every sequence, and `function` turns one part's entries into an array
+    with a row for each of the frame's. The parts are the values of a dict, or the fields of
+    `GaussianMarginals`. A list of dicts or of marginals, with one for each sequence, first becomes
+    one of those with lists inside.
     """
     is_listed = isinstance(results, list) and len(results) > 0
     if is_listed and isinstance(results[0], Mapping):

@@ -1,14 +1,23 @@
 """The rows of a long frame as positions of sequences.
 
 A *long* frame has a row for each position, with the id of its sequence and its time, in any order.
-A `Schema` (`frames/schema.py`) keeps a `Timeline`, which names those two columns. For each frame it
-gives a `Placement`, which moves arrays between the frame's rows and lists of sequences. A *blank*
-row is empty in every column, and has no position.
+A *blank* row is empty in every column, and has no position. A *step* is the time from one position
+to the next. If the user gives one, a gap of several steps leaves positions with no row.
+
+A `Schema` (`frames/schema.py`) keeps a `Timeline`. Its `sequence` and `time` name those two
+columns, or are `None`. Its `step` is a float (in seconds for dates), months as text such as
+`"3mo"`, or else `"any"` or `None`, under which each row is one step after the last.
+
+The timeline gives a `Placement` for each frame, which moves arrays between the frame's rows and
+lists of sequences. It holds the sequences' sorted `ids` and their `lengths`, and `is_blank` for
+each row. Each row that is not blank has the index of its `sequence`, and its `place` among the
+positions of all the sequences end to end.
 
 Once the rows are sorted by id and time, each array here of `(rows - 1,)` describes the pairs of
 neighbours. `is_within` says whether both are of one sequence, `gaps` has the time between them, and
-`months` has that time in calendar months, or is `None` without dates. A *step* is the time from one
-position to the next. If the user gives one, a gap of several steps leaves positions with no row.
+`months` has that time in calendar months, or is `None` without dates. `Times` (`frames/times.py`)
+holds the times as numeric `ticks` of length `unit`, any `dates` on the local clock, and the
+`rounding` error that a gap may have.
 """
 
 import dataclasses
@@ -86,6 +95,7 @@ class Placement(NamedTuple):
         return whole
 
     def _require_count(self, results: Any) -> None:
+        """Raise unless the user's `results` have one entry for each sequence."""
         if len(results) != len(self.ids):
             raise ValueError(
                 f"the frame has {len(self.ids)} sequence(s), and the results are for {len(results)}"
@@ -191,6 +201,7 @@ class Timeline:
                 "those between them missing values, or step='any' to accept this",
                 DataWarning,
             )
+        # `strides` counts the positions from each sorted row to the next, so their sums place them.
         places = np.concatenate([[0], np.cumsum(strides)]).astype(int)
         ends = places[np.append(~is_within, True)] + 1
         place = np.empty_like(places)
@@ -242,7 +253,8 @@ class Timeline:
 def _is_whole(ratios: np.ndarray, rounding: Any) -> np.ndarray:
     """Return whether each of the `ratios` is a whole number from 1, but for its `rounding`.
 
-    The tolerance stops at a quarter, so that a coarse rounding does not let every number pass.
+    A ratio is a gap in units of a step, and `rounding` is its possible error. The tolerance stops
+    at a quarter, so that a coarse rounding does not let every number pass.
     """
     tolerance = np.minimum(_ROUNDING * ratios + rounding, 0.25)
     return (abs(ratios - np.round(ratios)) <= tolerance) & (ratios > 0.5)
@@ -255,6 +267,8 @@ def _first_hole(
 
     The times are on a grid if every gap is a whole multiple of the shortest, and nearly all are the
     shortest. The grid may be one of months. `rounding` is the error that a gap may have.
+    `Timeline.place` warns of such a hole, since without a step its two rows would pass for
+    neighbours.
     """
     if not is_within.any():
         return None

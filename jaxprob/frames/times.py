@@ -3,6 +3,11 @@
 `frames/timeline.py` uses these to order the rows of a long frame and to find its gaps. A *step* is
 the time from one position of a sequence to the next. Months differ in length, so a step of months
 is kept apart from one of seconds. A `series` is one column of a narwhals frame.
+
+`Times` holds a column as numeric `ticks` `(rows,)`, each of length `unit`, which is in seconds for
+dates and durations. `rounding` is how far float error may move a difference of ticks. `dates` has
+any dates as the local clock shows them, and `is_duration` says that differences are durations and
+not bare numbers.
 """
 
 import datetime
@@ -103,7 +108,10 @@ class Times(NamedTuple):
 
     @property
     def months(self) -> np.ndarray | None:
-        """The month `(rows,)` of each date, counted from 1970; `None` without dates."""
+        """The month `(rows,)` of each date, counted from 1970, or `None` without dates.
+
+        The timeline takes their differences to measure gaps when a step is some months.
+        """
         return None if self.dates is None else self.dates.astype("M8[M]").astype(np.int64)
 
 
@@ -117,6 +125,7 @@ def read_times(series: nw.Series[Any]) -> Times:
         return Times(series.cast(nw.Int64).to_numpy())
     if series.dtype.is_numeric():
         values = series.cast(nw.Float64).to_numpy()
+        # Each of two times may be off by the spacing of the column's floats at their largest.
         size = abs(values).max().astype(np.float32 if series.dtype == nw.Float32 else float)
         return Times(values, rounding=2 * float(np.spacing(size)))
     if series.dtype == nw.Enum:
@@ -156,6 +165,7 @@ def _times_of_dates(local: np.ndarray, instants: np.ndarray | None = None) -> Ti
         local = local.astype("M8[D]")
     is_daily = instants is None or np.ptp((local - local.astype("M8[D]")).astype(np.int64)) == 0
     values = local if is_daily or instants is None else instants
+    # This is the length in seconds of one unit of the dtype.
     tick = np.ones((), values.dtype.str.replace("M8", "m8")) / np.timedelta64(1, "s")
     dates = local if local.dtype.kind == "M" else None
     return Times(values.astype(np.int64), unit=float(tick), dates=dates, is_duration=True)
@@ -180,6 +190,7 @@ def _formats(example: str) -> list[str]:
     """
     if not (found := _DATE.fullmatch(example)):
         return []
+    # The groups are up to three fields with their separators, then any time, seconds and AM or PM.
     first, between, second, before_last, last, clock, seconds, half = found.groups("")
     year = "%Y" if 4 in (len(first), len(last or second)) else "%y"
     if first.isalpha() or second.isalpha():

@@ -34,7 +34,11 @@ def as_floats(series: nw.Series[Any]) -> np.ndarray:
 
 
 def in_order(levels: set[Any]) -> tuple[Any, ...]:
-    """Sort `levels` of any mix of types: first the numbers by value, then the rest as text."""
+    """Sort `levels` of any mix of types: first the numbers by value, then the rest as text.
+
+    The order depends only on the values, so the codes of levels and the order of sequences do not
+    change with the order of the rows.
+    """
     return tuple(
         sorted(levels, key=lambda v: (0, v) if isinstance(v, numbers.Real) else (1, str(v)))
     )
@@ -63,7 +67,10 @@ def is_missing(series: nw.Series[Any]) -> np.ndarray:
 
 
 def blank_rows(frame: Any) -> np.ndarray:
-    """Return `(n,)`: whether each row of a narwhals `frame` is missing in every column."""
+    """Return `(n,)`: whether each row of a narwhals `frame` is missing in every column.
+
+    Such a row has no place in a sequence, and may lack its covariates.
+    """
     is_blank = np.ones(len(frame), bool)
     for name in frame.columns:
         is_blank &= is_missing(frame.get_column(name))

@@ -6,7 +6,14 @@ The draws go through in *blocks*. Each block's sums are merged into a `Tally`
 
 The pytree that the user's `g` returns is flattened into a vector of *values*. A draw's *partners*
 are itself and any antithetic twin. A *control* is a quantity with a known mean of zero, on which
-the values are regressed to lower their variance.
+the values are regressed to lower their variance. `_Functions` holds the user's `g` and `sampler`,
+and any `antithetic`, `control` and `log_weight`, as `estimate` describes them.
+
+The result is an `Estimate`: a named tuple of `value`, `standard_error`, `lower`, `upper` and
+`effective_sample_size`, with three more attributes outside the tuple. Its `_Doubts` decide the
+warnings: `is_noisy` says that some value has the relative error of under 20 draws, and
+`heavy_shape` is a *Pareto k* that is clearly above 1/2, or else 0. That k is the shape of a tail,
+whose variance is infinite above 1/2.
 """
 
 from collections.abc import Callable
@@ -73,10 +80,12 @@ class Estimate(_Fields):
     value_pareto_k: Any = None
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
+        """Give JAX the five fields and then the three attributes, so that `jit` keeps all."""
         return (*self, self.log_value, self.pareto_k, self.value_pareto_k), None
 
     @classmethod
     def tree_unflatten(cls, _: None, children: Any) -> "Estimate":
+        """Rebuild an estimate from its five fields, followed by its three other attributes."""
         result = cls(*children[:-3])
         result.log_value, result.pareto_k, result.value_pareto_k = children[-3:]
         return result
@@ -183,6 +192,7 @@ def _warn_of_weights(result: Estimate, doubts: _Doubts, n: int, self_normalize: 
 
 
 def _floats(tree: Any) -> Any:
+    """Cast each leaf to the working float type, so that booleans and integers can be averaged."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, working_dtype()), tree)
 
 
@@ -213,6 +223,7 @@ def _estimate(
 ) -> tuple[Estimate, _Doubts]:
     """Add up `n` draws block by block, and return the estimate with any reasons to doubt it."""
     one_draw = jax.eval_shape(functions.sampler, key)
+    # `template` is zeros `(values,)`, and `unravel` gives such a vector the form of `g`'s result.
     template, unravel = ravel_pytree(_floats(zeros_like_result(functions.g, one_draw)))
     row_cost = 8 * (template.size + sum(leaf.size for leaf in jax.tree.leaves(one_draw)))
     plan, is_weighted = draw_plan(row_cost, n), functions.log_weight is not None
@@ -258,6 +269,7 @@ def _estimate(
         return tally, jnp.where(is_counted[None], _log_sizes(values, log_weights), -jnp.inf)
 
     def add(state: _Progress, _: None) -> tuple[_Progress, None]:
+        """Merge the next block's draws into the tally and any maxima, as one step of the scan."""
         tally, log_sizes = summarise(state.block)
         maxima = state.maxima and state.maxima.add(state.block, log_sizes)
         return _Progress(state.tally.merge(tally), maxima, state.block + 1), None
@@ -266,6 +278,7 @@ def _estimate(
     maxima = Maxima.empty(template.size + 1, n, size, working_dtype()) if is_weighted else None
     start = _Progress(zeros_like_result(summarise, first)[0].emptied(), maxima, first)
     tally, maxima, _ = loops.scan(jax.checkpoint(add, prevent_cse=False), start, length=blocks)[0]
+    # The estimate and its error, both in units of `exp(log_unit)`, come from the totals.
     mean, deviation, log_unit = _adjust(tally, float(n), self_normalize)
     # The unit is applied as two square roots, since it alone may be out of range.
     root = jnp.exp(log_unit / 2)
@@ -300,7 +313,7 @@ def _log_sizes(values: Array, log_weights: Array) -> Array:
     """Return the logarithms `(values + 1, draws)` of each weighted value's size, and the weight's.
 
     `values` is `(partners, values, draws)`, and `log_weights` lacks the middle axis. The larger of
-    the partners counts.
+    the partners counts. `Maxima` keeps the largest of these, to fit the shape of each one's tail.
     """
     sizes = abs(jnp.concatenate([values, jnp.ones_like(log_weights[:, None])], axis=1))
     # Where the target has no density, `g` need not be defined.
@@ -313,8 +326,9 @@ def _tail_shapes(
 ) -> tuple[Array, Array]:
     """Return the Pareto k `(count + 1,)` of each weighted value and last of the weights.
 
-    Also return `_Doubts.heavy_shape`: the largest k that matters and lies above 1/2 by more than
-    its standard error, or else 0. Without weights `maxima` is `None`, and every k is `-inf`.
+    `count` is the number of values, and `n` that of the draws. Also return `_Doubts.heavy_shape`:
+    the largest k that matters and lies above 1/2 by more than its standard error, or else 0.
+    Without weights `maxima` is `None`, and every k is `-inf`.
     """
     if maxima is None:
         return jnp.full(count + 1, -jnp.inf, working_dtype()), jnp.zeros((), working_dtype())
@@ -332,7 +346,9 @@ def _adjust(tally: Tally, n: float, self_normalize: bool) -> tuple[Array, Array,
 
     The true figures are the first two times `exp(log_unit)`. The best linear fit of any controls is
     taken off the mean and off the variance, and `self_normalize` divides both results by the mean
-    weight. The tally's companions are the controls, and last the weight.
+    weight. The tally's companions are the controls, and last the weight. Its `squares`, `cross` and
+    `companion_cross` are sums of products of deviations: of each value with itself, of values with
+    companions, and among companions.
     """
     mean, others = tally.totals / n, tally.companion_totals / n
     squares, cross, inner = tally.squares, tally.cross, tally.companion_cross

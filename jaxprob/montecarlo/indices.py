@@ -3,6 +3,11 @@
 Probabilities are held as whole *units* of 2**-31, so their sums are exact and one of zero is never
 drawn (`numerics/random/alias.py`). Traced probabilities cannot raise, so a table that was built
 from invalid ones draws -1.
+
+An `AliasTable` holds `_cells`, each of which packs a threshold and an alias, so that a draw is one
+look-up. A `CdfTable` holds `_bounds` `(k,)`, the cumulative probabilities in units, so that a draw
+is a binary search. Both hold `_is_valid`, and `nan_unless` turns their indices into -1 where that
+is false.
 """
 
 from typing import Any, Literal
@@ -148,6 +153,7 @@ def _draw(key: Array, table: AliasTable | CdfTable, n: int) -> Array:
     plan = draw_plan(1, n, stretch=8)
 
     def draw(_: None, index: Array) -> Array:
+        """Return the draws of the block at `index`. `map_blocks` has no inputs to pass first."""
         return table._draw(random_words(jax.random.fold_in(key, index), (min(plan.size, n),)))
 
     return map_blocks(draw, None, n, plan)

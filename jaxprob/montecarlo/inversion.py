@@ -51,13 +51,14 @@ def invert(
 
     @jax.jit
     def quantile(u: Any) -> Array:
+        """Solve `cdf(x) = level` between `lower` and `upper`, for each level in `u`."""
         return for_each_level(lambda level: root(lambda x: cdf(x) - level, lower, upper), u)
 
     return verb(lambda u: quantile(jnp.asarray(read_array(u, "u"), working_dtype())))
 
 
 def for_each_level(function: Callable[[Array], Array], u: Array) -> Array:
-    """Map `function` over `u`, with NaN outside [0, 1]."""
+    """Apply the scalar quantile `function` to each level in `u`, with NaN outside [0, 1]."""
     return jnp.where((u >= 0) & (u <= 1), jax.vmap(function)(u.ravel()).reshape(u.shape), jnp.nan)
 
 
@@ -79,6 +80,7 @@ def root(rising: Callable[[Array], Array], lower: Any, upper: Any) -> Array:
         return jnp.where(bits < 0, bits ^ jnp.iinfo(integer).max, bits)
 
     def to_float(rank: Array) -> Array:
+        """Return the float that has this `rank` in the order of all floats."""
         return lax.bitcast_convert_type(mirror(rank), limits.dtype)
 
     def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:

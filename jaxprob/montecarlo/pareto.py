@@ -6,6 +6,10 @@ The largest values of almost any distribution follow a generalised Pareto distri
 `montecarlo/expectation.py` keeps a `Maxima` while its draws go through in blocks. A *series* is one
 quantity over all the draws: the size of a weighted value, or the weight. An *excess* is the amount
 by which a value in the tail lies above the tail's threshold.
+
+A `Maxima` holds only `logs` `(groups, series, bins)`: the largest logarithm that each *bin* has
+seen. Blocks go to the groups in turn, and a block's draws go to its group's bins in turn. The
+maxima of bins have a tail of the same shape as single draws, and keeping them needs no sorting.
 """
 
 import math
@@ -48,7 +52,11 @@ class Maxima(NamedTuple):
 
     @classmethod
     def empty(cls, series: int, n: int, block: int, dtype: jnp.dtype) -> "Maxima":
-        """Return the record before any of `n` draws, which will come `block` at a time."""
+        """Return the record of that many `series` before any draw, with every bin at `-inf`.
+
+        There will be `n` draws, `block` at a time. A group has no more bins than a block has draws,
+        so short blocks get several groups, which together make up the wanted number of bins.
+        """
         wanted = min(max(_MOST_ENTRIES // series, _FEWEST_BINS), _MOST_BINS, n)
         bins = min(block, wanted)
         return cls(jnp.full((-(-wanted // bins), series, bins), -jnp.inf, dtype))
@@ -74,10 +82,11 @@ class Maxima(NamedTuple):
 
 
 def _shape_of_tail(logs: Array) -> tuple[Array, Array]:
-    """Return the shape of a tail from its falling `logs`, and how many values it rests on.
+    """Return the Pareto k of one series' tail, and how many values exceed the tail's threshold.
 
-    The least positive value is the threshold. The shape is `-inf` if too few values exceed it, as
-    when all are equal.
+    `logs` are the logarithms of its largest values, in falling order. The least of those values
+    that is above zero is the threshold. The shape is `-inf` if too few exceed it, as when all are
+    equal.
     """
     logs = jnp.maximum(logs, jnp.finfo(logs.dtype).min)
     threshold = logs.min(where=logs > jnp.finfo(logs.dtype).min, initial=logs[0])
@@ -93,13 +102,16 @@ def _shape_of_tail(logs: Array) -> tuple[Array, Array]:
 
 
 def _generalised_pareto_shape(excess: Array, count: Array) -> Array:
-    """Fit the first `count` of the falling `excess`, by the method of Zhang and Stephens (2009).
+    """Return the Pareto k of the falling `excess`, whose entries past the first `count` are zero.
 
-    Given `rate`, which is the shape over the scale, the likeliest shape is the mean of
-    `log1p(rate * excess)`. The method averages a grid of rates, weighted by their likelihoods.
+    The method is that of Zhang and Stephens (2009). Given `rate`, which is the shape over the
+    scale, the likeliest shape is the mean of `log1p(rate * excess)`. The method averages a grid of
+    rates, weighted by their likelihoods, and takes the shape at that average.
     """
     limits, count = jnp.finfo(excess.dtype), jnp.maximum(count, 1)
     excess = ratio(excess, excess[0])
+    # The grid of rates starts just above -1, the least that the largest excess allows, and is
+    # scaled by the lower quartile.
     quartile = jnp.maximum(excess[(0.75 * count).astype(jnp.int32)], limits.tiny**0.5)
     spread = jnp.sqrt(_GRID / (jnp.arange(_GRID, dtype=excess.dtype) + 0.5)) - 1
     rates = spread / (3 * quartile) - 1

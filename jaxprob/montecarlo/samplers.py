@@ -1,7 +1,9 @@
 """Draws from a user's own functions: `inverse_transform` and `ancestral`, in `jaxprob.montecarlo`.
 
-A call compiles once for each function object. Draws are made a *block* at a time, to bound the
+A new function object compiles a new program. Draws are made a *block* at a time, to bound the
 working memory (`numerics/execution/blocks.py`), and each block folds its index into the key.
+`map_blocks` calls `draw(None, index)` for each block, which returns `size` draws, and joins the
+results into `n`.
 """
 
 from collections.abc import Callable

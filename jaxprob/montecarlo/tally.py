@@ -7,6 +7,13 @@ weight itself. A draw's *partners* are itself and any antithetic twin, and they 
 
 Each quantity is held in a *unit* of its own, near its largest size, so that it can be squared
 whatever its scale. Its true sum is `sums * exp(log_unit)`.
+
+A `Tally` has the number of `draws`, and for the values and then the companions their `log_unit`,
+their `sums`, and what rounding has `lost` from those. A *scatter* is a sum of products of
+deviations from the means. `squares` `(values,)` is each value's own, and `all_cross` is that of
+every quantity with each companion. `is_binary` marks the values that have been only 0 or 1, and
+`is_zero` the quantities that have been only 0. `estimate` takes its mean from the sums, and its
+standard error and its regression on the controls from the scatters.
 """
 
 import math
@@ -65,10 +72,12 @@ class Tally(NamedTuple):
             terms = jnp.where((logs == -jnp.inf) | (is_negligible & ~jnp.isfinite(terms)), 0, terms)
             log_sizes = logs + jnp.clip(jnp.log(abs(terms)), -reach, reach)
             log_size = log_sizes.max((0, 2), where=terms != 0, initial=limits.min)
+        # A quantity of only zeros has no size, so it takes its unit from the largest weight.
         is_zero = (terms == 0).all((0, 2))
         log_unit = log_unit_of(
             jnp.where(is_zero, jnp.maximum(logs.max(), limits.min / 2), log_size)
         )
+        # One factor applies both the weight and the unit. The partners are then averaged.
         factors = jnp.exp(jnp.minimum(logs - log_unit[None, :, None], 1.2 * reach))
         terms = (terms * factors).mean(0)
         count, sums = is_counted.sum(dtype=values.dtype), long_sum(terms)
@@ -91,14 +100,18 @@ class Tally(NamedTuple):
         )
 
     def emptied(self) -> "Tally":
-        """Turn a tally whose arrays are all zeros into that of no draws, which a merge ignores."""
+        """Turn a tally whose arrays are all zeros into that of no draws, which a merge ignores.
+
+        The scan over the blocks starts from this. Its units are the lowest, so that any block's
+        win, and its flags become true, since no draw has yet contradicted them.
+        """
         lowest = jnp.finfo(self.log_unit.dtype).min / 2
         return self._replace(
             log_unit=self.log_unit + lowest, is_binary=~self.is_binary, is_zero=~self.is_zero
         )
 
     def _in_unit(self, log_unit: Array) -> "Tally":
-        """Return the same tally in other units, whose logarithms are `log_unit`."""
+        """Return the same tally in the units `exp(log_unit)`, so that two can be added."""
         factor = jnp.exp(jnp.minimum(self.log_unit - log_unit, _LARGEST_LOG_FACTOR))
         size = len(self.squares)
         return self._replace(
@@ -156,5 +169,9 @@ class Tally(NamedTuple):
         return self.all_cross[len(self.squares) :]
 
     def effective_size(self, n: float) -> Array:
-        """Return `sum(w)**2 / sum(w**2)` for `n` draws, as `n / (1 + var(w) / mean(w)**2)`."""
+        """Return `sum(w)**2 / sum(w**2)` for `n` draws, as `n / (1 + var(w) / mean(w)**2)`.
+
+        This is the effective sample size of the importance weights `w`, which are the last
+        companion. Without weights it is `n`.
+        """
         return n / (1 + self.all_cross[-1, -1] / n / (self.sums[-1] / n) ** 2)

@@ -2,6 +2,9 @@
 
 The models are Gaussians, Student's t and their mixtures, which may be nested. The last class of a
 `NoisyMixture` is uniform between its `low` and `high`.
+
+`_tail(model, x, side)` is the probability below `x` for a `side` of 1, and above it for -1. Both
+public functions rest on it.
 """
 
 from typing import Any
@@ -84,6 +87,7 @@ def _tail(model: Any, x: Array, side: Array | int) -> Array:
 
 @program
 def _cdf(model: Model, x: Array) -> Array:
+    """Return `P(X <= x)` for each entry of `x`. This is the compiled part of `cdf`."""
     return jax.vmap(_tail, (None, 0, None))(model, x.ravel(), 1).reshape(x.shape)
 
 
@@ -92,6 +96,7 @@ def _quantile(model: Model, u: Array) -> Array:
     """Solve `cdf(x) = u` for each `u` by bisection. The levels 0 and 1 give -inf and inf."""
 
     def solve(level: Array) -> Array:
+        """Return the quantile at one `level`, as the root of a function that rises with `x`."""
         # Working from the nearer tail keeps the digits that lie just under 1.
         side, probability = jnp.where(level > 0.5, -1, 1), jnp.where(level > 0.5, 1 - level, level)
         x = root(lambda x: side * (_tail(model, x, side) - probability), -jnp.inf, jnp.inf)

@@ -1,6 +1,7 @@
 """Pictures of models and results. They need the `plot` extra.
 
-Each function draws on the matplotlib axes `ax`, by default the current ones, and returns them.
+Each function draws on the matplotlib axes `ax`, by default the current ones, and returns them. Only
+`residuals` differs: it takes a pair of axes, by default on a new figure.
 """
 
 from jaxprob.plot.classification import classes, profiles

@@ -46,7 +46,10 @@ def shortened(name: Any, most: int = _LONGEST_NAME) -> str:
 
 
 def shortened_apart(names: Iterable[Any], most: int = _LONGEST_NAME) -> list[str]:
-    """Shorten each name, but wrap in full any that would then look like a different one."""
+    """Return each of the `names` in at most `most` letters, with its middle cut out if need be.
+
+    Different names that would then look the same are kept whole, and wrapped over several lines.
+    """
     texts = list(map(str, names))
     looks = Counter(shortened(text, most) for text in set(texts))
     return [
@@ -84,12 +87,19 @@ def add_legend(ax: Axes, **options: Any) -> None:
 
 
 def class_style(index: int) -> dict[str, Any]:
-    """Return the colour and the marker of a class. Past the ten colours, the markers differ."""
+    """Return matplotlib's colour and marker for the class or line that has this `index`.
+
+    The ten colours repeat, and each further ten take the next shape of marker.
+    """
     return {"color": f"C{index % 10}", "marker": _MARKERS[index // 10 % len(_MARKERS)]}
 
 
 def as_table(values: Any, name: str) -> np.ndarray:
-    """Return `values` as floats `(rows, columns)`. A vector is one column; errors say `name`."""
+    """Return a picture's argument `values` as floats `(rows, columns)`.
+
+    A vector becomes one column. An empty array or any other shape raises, and the error calls the
+    argument `name`.
+    """
     array = np.asarray(read_array(values, name), float)
     if array.ndim not in (1, 2) or not array.size:
         raise ValueError(f"{name} must have shape (rows, columns) or (rows,), not {array.shape}")

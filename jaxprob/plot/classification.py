@@ -3,6 +3,11 @@
 The *classes* are a mixture's components or an HMM's states. A *part* is a named part of a product's
 data, and is `None` for any other model. A model's *titles* are the names of the columns that it was
 fitted to, under a path such as `"x"` or `"x['size']"` (`protocol/titles.py`).
+
+A `labelling.Names` holds the names of the columns by part, of the levels by column, of the classes
+and of the covariates. Its `of_` methods give numbers where it has no names. A model's
+`data_support()` describes its data, as a dict for a product: `shape.width` counts the columns, and
+`values` has their kind, their range and their numbers of levels.
 """
 
 import itertools
@@ -88,6 +93,7 @@ def profiles(
     # An HMM or a gate has no weights, so its classes count alike. Any class of noise is left out.
     has_weights = isinstance(checked, Mixture)
     shares = np.asarray(checked.weights if has_weights else np.ones(k), float)[:k]
+    # Try a row for each level first, and fall back on mean levels if that makes too many.
     for by_level in True, False:
         by_part = (
             _profile_rows(parts[part], part, known, shares / shares.sum(), by_level)
@@ -212,6 +218,7 @@ def classes(
         raise TypeError("plot.classes draws rows: for a sequence, use plot.states")
     shares = np.asarray(posterior(model, x, covariates=covariates))
     table, titles, part, index = _two_columns(model.data_support(), x, columns, kept)
+    # A regression is drawn against a covariate, unless the user chose two columns.
     lines = regression_in(model, part) if columns is None or len(index) == 1 else None
     if lines is not None:
         known, across, name = covariate_axis(covariates, against, kept.get("covariates"))
@@ -228,6 +235,7 @@ def classes(
     for number, label in enumerate(labels):
         is_member, style = is_shown & (likeliest == number), class_style(number)
         style |= {"color": "0.5"} if is_noisy and number == k - 1 else {}
+        # `doubt` is the probability that a row is not of its likeliest class.
         sizes = 10 + 240 * doubt[is_member]
         ax.scatter(
             table[is_member, 0],

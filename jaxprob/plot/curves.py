@@ -73,6 +73,7 @@ def sources(
     if rate is not None and not rate > 0:
         raise ValueError(f"rate must be above 0, not {rate!r}")
     low, high, ax = np.fmin.reduce(table), np.fmax.reduce(table), axes_or_current(ax)
+    # Each signal fills 90% of a strip of height 1, and the strips go downwards.
     scaled = 0.9 * (table - (low + high) / 2) / np.where(high > low, high - low, 1)
     offsets = -np.arange(len(labels))
     ax.plot(np.arange(len(table)) / (rate or 1), scaled + offsets, linewidth=0.6)
@@ -88,6 +89,9 @@ def marginals(found: Any, names: Names = None, *, ax: Axes | None = None) -> Axe
 
     Each state gets a line. For a Gaussian chain, each column gets its mean, in a band of two
     standard deviations.
+
+    `found` is that result: the states' probabilities `(length, states)`, or `GaussianMarginals`.
+    `names` label the lines.
 
     >>> rain = jp.MarkovChain([1.0, 0.0], [[0.75, 0.25], [0.5, 0.5]])
     >>> len(jp.plot.marginals(jp.markov.marginals(rain, 7), names=["dry", "wet"]).lines)
@@ -130,6 +134,7 @@ def estimate(
     """
     runs = [found] if isinstance(found, Estimate) else found
     bands = [(require_kind(run, Estimate, "estimate").value, run.lower, run.upper) for run in runs]
+    # `stacked` is `(runs, 3)` or `(1, 3, m)`: the value, and the two ends of its interval.
     stacked = np.asarray(bands) if bands and not isinstance(bands[0][0], dict) else np.empty(0)
     if stacked.ndim not in (2, 3) or (stacked.ndim == 3 and len(stacked) > 1):
         raise ValueError("plot.estimate takes one estimate of a vector, or several of a number")
@@ -147,7 +152,10 @@ def estimate(
 
 
 def _band(ax: Axes, places: np.ndarray, lower: np.ndarray, upper: np.ndarray, colour: Any) -> None:
-    """Shade between `lower` and `upper`. A lone place would have no area, so it gets a line."""
+    """Shade an interval from `lower` to `upper`, over the `places` along the horizontal axis.
+
+    A lone place would have no area, so it gets a vertical line.
+    """
     if len(places) == 1:
         ax.vlines(places, lower, upper, color=colour)
     else:

@@ -2,7 +2,10 @@
 
 `density` first reduces any model to a plain one of the columns to draw. It fixes any covariates and
 turns an HMM into a mixture (`plot/regressions.py`), takes one *part* of a product, and then takes a
-marginal. A model's *titles* are the names of the columns that it was fitted to.
+marginal. A model's *titles* are the names of the columns that it was fitted to. Its
+`data_support()` describes its data, as a dict for a product: `shape.width` counts the columns, and
+`shape.order` is 0 for a table. A `NoisyMixture` has one more class than components, which is
+uniform *noise* between its `low` and `high`.
 """
 
 from collections.abc import Iterator, Mapping
@@ -162,7 +165,12 @@ def _draw_density(ax: Axes | None, model: Model, rows: np.ndarray) -> Axes:
 def _draw_regressions(
     ax: Axes, lines: Regression, x: Any, titles: Any, column: Any, axis: tuple[np.ndarray, int, Any]
 ) -> Axes:
-    """Draw one column of `x` and its regressions, along the `axis` that `covariate_axis` gave."""
+    """Draw one column of `x` as points against a covariate, with a line for each regression.
+
+    `lines` is the `Regression`, with a leading axis of any classes. `column` is the response's name
+    or position, or `None` for the first, and `titles` name the columns if `x` does not. `axis`
+    holds the covariates `(n, p)`, and the position and the name of the one that goes across.
+    """
     table, (known, across, name) = as_table(x, "x"), axis
     if len(known) != len(table):
         raise ValueError(f"x has {len(table)} row(s), and covariates has {len(known)}")
@@ -196,14 +204,20 @@ def _chosen_part(model: Model, x: Any, columns: Any) -> str | None:
 
 
 def _end_to_end(x: Any) -> tuple[Any, list[int]]:
-    """Return an HMM's sequences as one table, and their lengths. A lone frame keeps its names."""
+    """Return an HMM's sequences as one table, and their lengths. A lone frame keeps its names.
+
+    The table is drawn beneath the density, and the lengths set the expected share of each state.
+    """
     sequences = as_sequences(x)
     table, _, lengths = side_by_side(sequences)
     return (sequences[0] if len(sequences) == 1 else table), lengths
 
 
 def _is_measured(support: Any) -> bool:
-    """Return whether `support` is one table of real numbers, and no product or sequence."""
+    """Return whether `support` is one table of real numbers, and no product or sequence.
+
+    Only such a model has a density that `density` can draw.
+    """
     return (
         isinstance(support, Support) and support.values.kind == "real" and not support.shape.order
     )
@@ -223,6 +237,7 @@ def _components(model: Model, weight: float = 1.0) -> Iterator[tuple[float, Mode
     """Yield the weight and the model of each innermost component of a mixture, but for noise.
 
     `weight` is that of `model` in any mixture around it. A model that is no mixture yields nothing.
+    Each component gets a dashed curve or an ellipse of its own.
     """
     if isinstance(model, Mixture):
         count = len(model.weights) - isinstance(model, NoisyMixture)

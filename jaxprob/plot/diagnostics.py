@@ -88,6 +88,7 @@ def residuals(
         fewest = min(fewest, len(ranked))
     axes[0].axline((0, 0), slope=1, color="0.4", lw=0.8, zorder=0)
     axes[0].set(xlabel="normal quantile", ylabel="residual")
+    # The autocorrelation of `n` independent values has a standard error of `1 / sqrt(n)`.
     axes[1].axhspan(-1.96 / fewest**0.5, 1.96 / fewest**0.5, color="0.9", zorder=0)
     axes[1].axhline(0, color="0.4", lw=0.8)
     axes[1].set(xlabel="lag", ylabel="autocorrelation")
@@ -100,7 +101,8 @@ def residuals(
 def _draw_quantiles(ax: Axes, ranked: np.ndarray, name: str, style: dict[str, Any]) -> None:
     """Draw the sorted residuals `ranked` against the standard normal's quantiles.
 
-    The points that are shown lie evenly along the normal's axis, so that all of the tails show.
+    `name` is the column's entry in the legend, and `style` its colour and marker. The points that
+    are shown lie evenly along the normal's axis, so that all of the tails show.
     """
     quantiles = ndtri((np.arange(len(ranked)) + 0.5) / len(ranked))
     shown = np.unique(
@@ -158,6 +160,7 @@ def stationary(
     model = require_kind(model, GatedHMM, "stationary")
     titles = titles_of(model).get("covariates")
     table, index, name = covariate_axis(covariate_table(model, covariates), against, titles)
+    # Each row of `grid` has the covariates' means, but for the one that runs over its range.
     grid = np.tile(np.nanmean(table, 0), (_GRID, 1))
     grid[:, index] = np.linspace(np.nanmin(table[:, index]), np.nanmax(table[:, index]), _GRID)
     shares, ax = np.asarray(stationary_probabilities(model, covariates=grid)), axes_or_current(ax)

@@ -1,4 +1,9 @@
-"""Arrays drawn as shades: `plot.images`, `plot.loadings` and `plot.transition`."""
+"""Arrays drawn as shades: `plot.images`, `plot.loadings` and `plot.transition`.
+
+`at_covariates` (`plot/regressions.py`) gives the plain model that one with covariates becomes at
+their mean, and leaves any other as it is. A model's *titles* are the names of the columns that it
+was fitted to.
+"""
 
 import itertools
 import math
@@ -94,7 +99,8 @@ def loadings(
 ) -> Axes:
     """Draw the correlation of each column with each factor or source. `names` are the columns'.
 
-    For the result of `oblique`, it draws the pattern.
+    For the result of `oblique`, it draws the pattern, which is the coefficient of each correlated
+    factor in each standardised column.
 
     >>> model = jp.FactorAnalyzer([0.0, 0.0], [[3.0, 0.0]], [16.0, 1.0])
     >>> jp.plot.loadings(model).images[0].get_array().round(2).tolist()
@@ -126,6 +132,7 @@ def _correlations(model: Model) -> tuple[np.ndarray, str]:
         (model,) = model.parts.values()
     noise: Any
     if isinstance(model, ICA):
+        # `_root` is the mixing matrix for sources of variance 1.
         matrix, noise, noun = np.asarray(model._root, float), 0.0, "source"
     else:
         model = require_kind(model, FactorAnalyzer, "loadings")
@@ -156,6 +163,7 @@ def transition(
         model = at_covariates(model, covariates)
     model = any_chain(model) if isinstance(model, HMM) else model
     chain = require_kind(model, MarkovChain, "transition")
+    # `order` is how many earlier states a step depends on. Each such past gets a row.
     states, order, steps = chain.chain_sizes
     if steps is not None:
         raise ValueError(

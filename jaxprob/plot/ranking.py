@@ -1,8 +1,12 @@
-"""`plot.selection`: the scores that `select` gave its families.
+"""`plot.selection`: how the families that `select` compared rank under its criterion.
 
-A family's *size* is its number of components, of states or of factors, and its *structure* is all
-its other options. Families of one structure form a *line* across the sizes. A `Candidate` is one
-row of `Selection.table`, which is ranked with the lowest score, and so the best, first.
+A family's *size* is its number of components, of states or of factors, and `_SIZES` names that
+option for each kind of family. Its *structure* is all its other options. Families of one structure
+form a *line* across the sizes. `as_call` writes a family as one would type it.
+
+A `Candidate` is one row of `Selection.table`. It has a family's `name`, its `score`, which is the
+value of the criterion, such as the BIC, and the `status` of its fit, which is zero unless something
+went wrong. The table is ranked with the lowest score, and so the best, first.
 """
 
 import dataclasses
@@ -114,12 +118,19 @@ def _add_line_legend(ax: Axes, labels: list[str]) -> None:
 
 
 def _is_drawn(row: Candidate) -> bool:
-    """Return whether a score belongs on its line. A variance on the floor would inflate the fit."""
+    """Return whether a candidate gets a point on its line.
+
+    It does not if its score is not finite, or if its fit has a variance on the floor, which
+    inflates the likelihood.
+    """
     return bool(np.isfinite(row.score)) and Status.ON_FLOOR not in row.status
 
 
 def _line_labels(families: list[Any]) -> list[str]:
-    """Return a different label for each line's family: its structure, or else its whole call."""
+    """Return the legend's label for each line, given the lines' `families` at size 1.
+
+    A label is the brief name of the structure. Lines that would share one get their whole calls.
+    """
     briefs = list(map(_structure, families))
     return [
         brief if briefs.count(brief) == 1 else _call_of_any_size(family)
@@ -128,7 +139,10 @@ def _line_labels(families: list[Any]) -> list[str]:
 
 
 def _call_of_any_size(family: Any) -> str:
-    """Return the call that makes a family of size 1, with the size's name in place of the 1."""
+    """Return the call that makes a family of size 1, with the size's name in place of the 1.
+
+    An example is `mixture(poisson(), k)`. It labels a line whose brief name is not unique.
+    """
     if type(family) not in _SIZES:
         return as_call(family)
     inner = f"{as_call(family.family)}, " if isinstance(family, mixture | hmm) else ""
@@ -136,7 +150,11 @@ def _call_of_any_size(family: Any) -> str:
 
 
 def _structure(family: Any) -> str:
-    """Return a brief name for a family, without its size."""
+    """Return a brief name for a family without its size, such as `"diag, tied"`, for a legend.
+
+    A mixture or an HMM is named for its inner family, and a Gaussian for its covariance and any
+    prior, with the prior's strength if that was given as a number. The options that are set follow.
+    """
     if type(family) not in _SIZES:
         return as_call(family)
     inner = family.family if isinstance(family, mixture | hmm) else None
@@ -158,7 +176,11 @@ def _structure(family: Any) -> str:
 
 
 def _draw_line(ax: Axes, rows: dict[int, Candidate], name: str, style: dict[str, Any]) -> None:
-    """Draw the scores of one structure's `rows` by size, with hollow markers for a bad status."""
+    """Draw the scores of one structure's `rows` by size, with hollow markers for a bad status.
+
+    `rows` maps each size to its candidate. `name` goes in the legend, and `style` has the colour
+    and the marker. A candidate that is not drawn leaves a gap.
+    """
     sizes = np.array(sorted(rows))
     scores = np.array([rows[k].score if _is_drawn(rows[k]) else np.nan for k in sizes])
     ax.plot(sizes, scores, markersize=4, linewidth=1, label=name, **style)

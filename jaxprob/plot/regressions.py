@@ -39,7 +39,11 @@ _GRID = 64
 
 
 def regression_in(model: Any, part: Any = None) -> Regression | None:
-    """Return the regression of a lone model, its classes or its states, or of their `part`."""
+    """Return the `Regression` inside `model`, whose lines can be drawn, or `None` if it has none.
+
+    It may be the model itself, a mixture's components or an HMM's emissions, or the `part` of any
+    of those that is a product. One from a mixture or an HMM has a leading axis of classes.
+    """
     inner = model.emissions if isinstance(model, HMMBase) else model
     inner = inner.components if isinstance(inner, MixtureBase) else inner
     inner = inner.parts.get(part) if isinstance(inner, Product) else inner
@@ -51,6 +55,7 @@ def _covariate_sequences(model: HMMBase, covariates: Any) -> list[np.ndarray]:
 
     One table `(n, p)` is one sequence, and one row `(p,)` is a sequence of one position.
     """
+    # `count` is `p`, the number of covariates that the model takes.
     count = data_support(model, Block(None, covariates)).covariates.columns
     listed = as_list(covariates)
     if listed is None or all(np.shape(row) == (count,) for row in listed):
@@ -76,13 +81,17 @@ def covariate_table(model: Model, covariates: Any) -> Any:
     """
     if covariates is None or not isinstance(model, HMMBase):
         return covariates
+    # Covariates that have names, and are no column of sequences, are one table already.
     if names_of(None, {}, None, covariates).covariates and as_list(covariates) is None:
         return covariates
     return np.concatenate(_covariate_sequences(model, covariates))
 
 
 def known_covariates(model: Model, covariates: Any) -> Array | None:
-    """Return the validated rows `(n, p)` that have covariates; `None` if the model takes none."""
+    """Return the covariates as a validated table `(n, p)`, or `None` if the model takes none.
+
+    An HMM's sequences go end to end, without the positions that lack a covariate.
+    """
     if covariates is not None and isinstance(model, HMMBase):
         table = np.concatenate(_covariate_sequences(model, covariates))
         covariates = table[~np.isnan(table).any(1)]
@@ -90,7 +99,11 @@ def known_covariates(model: Model, covariates: Any) -> Array | None:
 
 
 def at_covariates(model: Model, covariates: ArrayLike | None) -> Model:
-    """Return the plain model at the mean of the covariates. A gate gives its mean weights."""
+    """Return the plain model at the mean of the `covariates`, for a picture that needs one model.
+
+    A model that takes none comes back as it is. A gated mixture gets the mean of its weights over
+    the rows, and not its weights at the mean row.
+    """
     if (rows := known_covariates(model, covariates)) is None:
         return model
     plain: Any = model_at(model, np.nanmean(np.asarray(rows, float), 0).astype(rows.dtype))
@@ -122,6 +135,7 @@ def as_mixture(model: HMMBase, covariates: Any, lengths: list[int] | None) -> Mi
         chain, known = HMM(plain.initial, plain.transition, silent), []
     else:
         return Mixture(stationary(plain), plain.emissions)
+    # Sequences with nothing observed give each state's expected share at every position.
     blanks = [np.full((length, 1), np.nan) for length in lengths]
     shares = np.concatenate(posterior(chain, blanks, covariates=known or None), dtype=float)
     shares = shares[~np.isnan(np.concatenate(known)).any(1)] if known else shares
@@ -133,7 +147,8 @@ def covariate_axis(
 ) -> tuple[np.ndarray, int, Any]:
     """Return the covariates `(n, p)`, and the position and the name of the one that is `chosen`.
 
-    The names are those of a frame or a series, or else those that a model has `kept`.
+    That one goes along a picture's horizontal axis, and `chosen` is its name or its position. The
+    names are those of a frame or a series, or else those that a model has `kept`.
     """
     table = as_table(covariates, "covariates")
     names = names_of(None, {}, None, covariates).covariates or list(kept or ())
@@ -153,6 +168,7 @@ def draw_lines(ax: Axes, models: Regression, column: int, table: np.ndarray, ind
     """
     grid = np.tile(np.nanmean(table, 0), (_GRID, 1))
     grid[:, index] = np.linspace(np.nanmin(table[:, index]), np.nanmax(table[:, index]), _GRID)
+    # All the leading axes become one, so that a single `vmap` reaches every regression.
     stacked = jax.tree.map(
         lambda leaf: leaf.reshape(-1, *leaf.shape[models.intercept.ndim - 1 :]), models
     )

@@ -54,6 +54,7 @@ def states(
     table, titles, lengths = side_by_side(sequences)
     if isinstance(path, HMMBase):
         path, count = _likeliest_path(path, sequences, covariates), path.class_count()
+    # The paths of several sequences go end to end, as their values do.
     path = np.concatenate(list(path)) if as_list(path) or _is_array_of_sequences(x) else path
     codes = np.nan_to_num(as_table(path, "path"), nan=-1)
     if codes.shape != (len(table), 1) or (codes % 1).any() or (codes < -1).any():
@@ -70,6 +71,7 @@ def states(
     order = np.argsort(times, kind="stable")
     times, table, codes = times[order], table[order], codes[order]
     if time is None:
+        # A white line parts each sequence from the next.
         for edge in np.cumsum(lengths)[:-1]:
             ax.axvline(edge - 0.5, color="white", linewidth=2, zorder=3)
     elif (np.diff(order) < 0).any() and len(lengths) > 1:
@@ -87,7 +89,7 @@ def states(
 
 
 def _likeliest_path(model: HMMBase, sequences: Any, covariates: ArrayLike | None) -> Any:
-    """Return the Viterbi path of each of the `sequences`, which `as_sequences` gave."""
+    """Return the Viterbi path of each of the `sequences`: a list, or a dict of lists by part."""
     # A schema gives a dict even of one part, whose model may stand alone.
     if (
         isinstance(sequences, dict)
@@ -150,6 +152,7 @@ def _shade(ax: Axes, times: np.ndarray, codes: np.ndarray, labels: list[str]) ->
     around = np.concatenate([times[:1] - reach[0], times, times[-1:] + reach[1]])
     edges = (around[1:] + around[:-1]) / 2
     changes = np.concatenate([[0], np.flatnonzero(np.diff(codes)) + 1, [len(codes)]])
+    # `changes` has the first position of each stretch, and `spans` its left edge and its width.
     spans = np.column_stack([edges[changes[:-1]], np.diff(edges[changes])])
     style: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "alpha": 0.3, "linewidth": 0}
     limits = ax.get_ylim()

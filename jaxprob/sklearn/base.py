@@ -1,8 +1,12 @@
 """What the estimators share: scikit-learn's conventions for data, precision and warnings.
 
-Every class in `jaxprob.sklearn` derives from `Estimator`. In those files `X` is what the user
-passed, and `x` is the same once `_read` has validated it. As in scikit-learn, float32 data is
-fitted in float32 and any other in float64, so JAX is always called inside `in_precision_of`.
+Every estimator in `jaxprob.sklearn` derives from `Estimator`, and has its fitted jaxprob model as
+`model_`. A subclass says with `_takes_missing` whether `X` may hold NaN, and with `_takes_sparse`
+whether it may be a sparse matrix.
+
+Throughout that package `X` is what the user passed, and `x` is the same once `_read` has validated
+it. As in scikit-learn, float32 data is fitted in float32 and any other in float64, so models are
+fitted and applied inside `in_precision_of`.
 """
 
 from collections.abc import Callable, Collection
@@ -36,6 +40,7 @@ def key_from(random_state: Any) -> jax.Array:
 
 @program
 def _seeded_key(seed: np.int32) -> jax.Array:
+    """Make the key inside a compiled program, which every `seed` shares."""
     return jax.random.key(seed)
 
 
@@ -63,7 +68,10 @@ def read_weights(sample_weight: ArrayLike | None, x: np.ndarray) -> np.ndarray |
 
 
 def total_weight(weights: np.ndarray | None, x: np.ndarray) -> float:
-    """Return the sum of the `weights` in float64, or without any the number of rows of `x`."""
+    """Return the sum of the `weights` in float64, or without any the number of rows of `x`.
+
+    It converts between totals over the data and figures for one row.
+    """
     return x.shape[0] if weights is None else float(weights.sum(dtype=float))
 
 
@@ -82,9 +90,11 @@ class Estimator(BaseEstimator):
 
     @property
     def _takes_sparse(self) -> bool:
+        """Whether `X` may be sparse. It may not, unless a subclass overrides this."""
         return False
 
     def __sklearn_tags__(self) -> Any:
+        """Tell scikit-learn whether NaN and sparse `X` are taken, and that dtypes are kept."""
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan, tags.input_tags.sparse = self._takes_missing, self._takes_sparse
         if tags.transformer_tags is not None:
@@ -143,7 +153,7 @@ class Estimator(BaseEstimator):
         say why a variance sits on the floor.
         """
         self.n_iter_, self.converged_ = int(fit.steps), bool(fit.converged)
-        warn_about(fit.status, False, partial(floor_cause, rows))
+        warn_about(fit.status, wanted_convergence=False, floor_cause=partial(floor_cause, rows))
         if not self.converged_:
             message = f"{type(self).__name__} did not converge: raise max_iter or tol"
             warn(message, ConvergenceWarning)

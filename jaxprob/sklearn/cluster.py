@@ -1,4 +1,12 @@
-"""scikit-learn's `KMeans`, over `jaxprob.kmeans`. `sklearn/base.py` has the shared conventions."""
+"""scikit-learn's `KMeans`, over `jaxprob.kmeans`.
+
+The estimator's parameters and fitted attributes are scikit-learn's. The *inertia* is the weighted
+sum of the squared distances from the rows to their nearest centres. Distances leave out any NaN.
+
+`sklearn/base.py` has the shared methods. `_read` validates the user's `X` and returns it as `x`,
+`_supports` refuses an unknown value of a parameter, and `_apply(verb, X)` returns `verb(model_, x)`
+as NumPy, where `model_` is the fitted jaxprob model.
+"""
 
 import dataclasses
 from typing import Any, Self
@@ -55,7 +63,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
     def fit(
         self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> Self:
-        """Fit to the rows `X` `(n, d)`."""
+        """Fit to the rows `X` `(n, d)`, and keep the start that ends with the least inertia."""
         self._supports("algorithm", ("lloyd", "elkan"))
         k, x = whole_number("n_clusters", self.n_clusters, 1), self._read(X, fitting=True)
         if k > len(x):
@@ -109,15 +117,20 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
 
     @property
     def model_(self) -> Mixture:
-        """The mixture of equal spherical Gaussians at the centres, which has the same classes."""
+        """The mixture of equal spherical Gaussians at the centres, which has the same classes.
+
+        It lets jaxprob's verbs take the clustering. The components share `_variance`, which is the
+        fit's inertia for one row and one column.
+        """
         check_is_fitted(self)
         ones = np.ones_like(self.cluster_centers_[:, 0])
         return Mixture(
-            ones / len(ones), Gaussian(self.cluster_centers_, ones * self._variance, True)
+            ones / len(ones), Gaussian(self.cluster_centers_, ones * self._variance, tied=True)
         )
 
     @property
     def _n_features_out(self) -> int:
+        """The number of columns of `transform`, which `get_feature_names_out` names."""
         return len(self.cluster_centers_)
 
     def predict(self, X: ArrayLike) -> np.ndarray:

@@ -5,6 +5,11 @@ still those of `models/ica/fastica.py`. Their state is a `Separation`: a whiteni
 an orthogonal *turn* `(k, k)` from the white rows to the sources. A *contrast* measures how far a
 source is from Gaussian, and a step needs its first two derivatives. *Deflation* makes the sources
 orthogonal one after another, and not all at once.
+
+`Tabulated` stands in for a contrast that the user wrote in NumPy, which compiled code cannot call.
+Its `derivatives` `(2, _POINTS)` are the first and the second, at sources that are evenly spaced in
+`arcsinh` from `-_REACH` to `_REACH`. A `Whitening` has the rows' `mean`, the matrix `forward` that
+whitens them, its inverse `backward`, and `is_live` for each direction in which they vary.
 """
 
 from collections.abc import Callable
@@ -60,7 +65,8 @@ class Tabulated(NamedTuple):
     def __call__(self, y: Array, sums: Sums) -> tuple[Array, Array]:
         """Return the first derivative at sources `y` `(k, rows)`, and the second's totals `(k,)`.
 
-        Both are interpolated linearly in the table. `sums` holds the weights of the rows.
+        Both are interpolated linearly in the table. `sums.totals` adds over the rows with their
+        weights. FastICA's step calls this as it would one of the package's contrasts.
         """
         place = jnp.clip((jnp.arcsinh(y) / _REACH + 1) * (_POINTS // 2), 0, _POINTS - 2)
         index, share = place.astype(jnp.int32), (place % 1)[None]
@@ -72,8 +78,9 @@ class Tabulated(NamedTuple):
 def principal_whitening(mixing: np.ndarray) -> np.ndarray:
     """Return `(k, d)`: the whitening along the principal axes, with scikit-learn's signs.
 
-    It is for rows whose covariance is `mixing @ mixing.T`, where `mixing` is `(d, k)`. An axis of
-    no variance gives a row of zeros.
+    scikit-learn's `whitening_` and `w_init` refer to this whitening. It is for rows whose
+    covariance is `mixing @ mixing.T`, where `mixing` is `(d, k)`. An axis of no variance gives a
+    row of zeros.
     """
     axes, deviations, _ = np.linalg.svd(mixing, full_matrices=False)
     return (np.where(axes[0] < 0, -axes, axes) / np.where(deviations > 0, deviations, np.inf)).T
@@ -105,6 +112,7 @@ def custom_solver(
         identity: Any = np.eye(size, dtype=working_dtype())
         same = {"forward": identity, "backward": identity, "is_live": identity.any(0)}
         whitening = whitening._replace(mean=0 * identity[0], **same)
+    # Only the `size` directions of most variance are kept.
     whitening = program(Whitening.keep)(whitening, size)
     if start is None:
         start = _noise(key, size)
@@ -139,7 +147,12 @@ def _begin(whitening: Whitening, start: Any, deflation: bool) -> Separation:
 def _step(
     rows: Rows, contrast: str | Tabulated, deflation: bool, state: Separation, _: Flag
 ) -> Step:
-    """Take one fixed-point step from `state`. The last argument, for full precision, is unused."""
+    """Take one fixed-point step of FastICA from `state`, in one pass over the `rows`.
+
+    The `Step` holds the objective and the next state. `contrast` is the name of one of the
+    package's, or a table. The solver's loop passes a last flag that asks for full precision, which
+    is unused.
+    """
     function: Any = fastica.CONTRASTS[contrast] if isinstance(contrast, str) else contrast
     return fastica.step(state, rows, function, deflation)
 

@@ -1,7 +1,12 @@
 """scikit-learn's `FastICA` and `FactorAnalysis`, over `jaxprob.ica` and `jaxprob.factor_analyzer`.
 
-`sklearn/base.py` has the shared conventions, and `sklearn/custom_ica.py` the options of `FastICA`
-that `jaxprob.ica` lacks.
+Their parameters and fitted attributes are scikit-learn's, so `components_` `(n_components, d)` is
+the unmixing matrix or the loadings. Their base `_Decomposition` runs the fit, in `_solve`.
+`sklearn/custom_ica.py` has the options of `FastICA` that `jaxprob.ica` lacks.
+
+`sklearn/base.py` has the shared methods. `_read` validates the user's `X` and returns it as `x`,
+`_supports` refuses an unknown value of a parameter, and `_apply(verb, X)` returns `verb(model_, x)`
+as NumPy, where `model_` is the fitted jaxprob model.
 """
 
 import dataclasses
@@ -60,6 +65,7 @@ class _Decomposition(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
 
     @property
     def _n_features_out(self) -> int:
+        """The number of columns of `transform`, which `get_feature_names_out` names."""
         return len(self.components_)
 
     def _count(self, least: int = 1) -> int | None:
@@ -77,8 +83,9 @@ class _Decomposition(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
     ) -> Fit:
         """Fit `family` to `x`, record how that went, and return the `Fit` with NumPy arrays.
 
-        If `run` is given, `run(key, rows, settings)` takes the place of the family's own fit. The
-        family then only says how to load the rows.
+        Recording sets `n_iter_` and `converged_`, and gives any warnings. If `run` is given,
+        `run(key, rows, settings)` takes the place of the family's own fit. The family then only
+        says how to load the rows.
         """
         with in_precision_of(x):
             settings = options.settings(whole_number("max_iter", self.max_iter, 1), tol)
@@ -127,7 +134,7 @@ class FastICA(_Decomposition):
     def fit(
         self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> Self:
-        """Fit to the rows `X` `(n, d)`."""
+        """Fit the unmixing matrix to the rows `X` `(n, d)`, and set scikit-learn's attributes."""
         self._supports("algorithm", ("parallel", "deflation"))
         self._supports("whiten", ("unit-variance", "arbitrary-variance", False))
         self._supports("whiten_solver", ("svd", "eigh"))
@@ -137,7 +144,10 @@ class FastICA(_Decomposition):
         deflation, contrast = self.algorithm == "deflation", self._contrast()
 
         def run(key: Array, rows: Any, settings: Any) -> Fit:
-            """Fit with the options that `jaxprob.ica` lacks."""
+            """Fit the loaded `rows` with a NumPy contrast, a `w_init` or no whitening.
+
+            `jaxprob.ica` lacks those options. `settings` has the tolerance and the most steps.
+            """
             chosen = contrast if isinstance(contrast, str) else Tabulated.of(contrast)
             make = partial(
                 custom_solver, key, count, chosen, deflation, self.w_init, not self.whiten
@@ -151,6 +161,7 @@ class FastICA(_Decomposition):
         length = total_weight(weights, x) ** 0.5
         if self.whiten:
             self.whitening_ = principal_whitening(model.mixing) / length
+        # Under "arbitrary-variance" the sources keep that length of 1 too.
         unit = 1 / length if self.whiten == "arbitrary-variance" else 1
         self.mean_ = model.mean
         self.components_, self.mixing_ = model.unmixing * unit, model.mixing / unit
@@ -182,7 +193,9 @@ class FastICA(_Decomposition):
     def _contrast(self) -> Any:
         """Return the name of the package's contrast for `fun`, or else a NumPy function.
 
-        The function is in scikit-learn's form. `"logcosh"` needs one too if its `alpha` is not 1.
+        A contrast measures how far a source is from Gaussian. The function is in scikit-learn's
+        form, and returns the contrast's first two derivatives. `"logcosh"` needs one too if its
+        `alpha` is not 1.
         """
         if callable(self.fun):
             return partial(self.fun, **(self.fun_args or {}))
@@ -238,12 +251,14 @@ class FactorAnalysis(_Decomposition):
     def fit(
         self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> Self:
-        """Fit to the rows `X` `(n, d)`."""
+        """Fit the loadings and the noise to the rows `X` `(n, d)`, by EM."""
         self._supports("svd_method", ("randomized", "lapack"))
         self._supports("rotation", (None, *_ORTHOMAX_WEIGHTS))
         x = self._read(X, fitting=True)
         weights, d = read_weights(sample_weight, x), x.shape[1]
         count = d if (given := self._count(least=0)) is None else min(given, d)
+        # `d - 1` factors can give any covariance, so any further ones stay zero. With none, the
+        # model is a diagonal Gaussian.
         rank, tol = min(count, d - 1), non_negative("tol", self.tol)
         family = factor_analyzer(rank) if rank else gaussian("diag")
         start = None if self.noise_variance_init is None else self._start(x, weights, rank)
@@ -279,8 +294,9 @@ class FactorAnalysis(_Decomposition):
         require_shape("sample_weight", shares, (), len(x))
         mean: Any = np.ma.filled(np.ma.average(np.ma.masked_invalid(x), 0, shares), 0)
         scaled = np.nan_to_num(x - mean) * np.sqrt(abs(shares)[:, None] / abs(shares).sum() / noise)
+        # Rows of zeros ensure that there are `rank` axes, however few the real rows are.
         _, values, axes = np.linalg.svd(np.pad(scaled, ((0, rank), (0, 0))), full_matrices=False)
-        # EM never moves a factor of zeros.
+        # EM never moves a factor of zeros, so each has a length of at least 0.1.
         lengths = np.sqrt(np.maximum(values[:rank, None] ** 2 - 1, 0.01))
         return FactorAnalyzer(mean, lengths * axes[:rank] * np.sqrt(noise), noise)
 
@@ -298,6 +314,7 @@ class FactorAnalysis(_Decomposition):
 
     def transform(self, X: ArrayLike) -> np.ndarray:
         """Return `(n, n_components)`: the posterior means of the factors."""
+        # With `n_components=0` the model still has one factor, which is cut off here.
         return self._apply(transform, X)[:, : len(self.components_)]
 
     def get_covariance(self) -> np.ndarray:

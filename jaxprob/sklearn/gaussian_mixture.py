@@ -1,7 +1,13 @@
 """scikit-learn's `GaussianMixture`: its starts, its `reg_covar` and its attributes.
 
-`sklearn/mixture_base.py` runs EM, and calls `_start` here for the model that each restart begins
-at. A *warm* fit goes on from the last one. In scikit-learn's shapes, the covariances are
+`sklearn/mixture_base.py` runs EM in `_fit_mixture`, and asks three methods that are overridden
+here. `_restarts` gives the number of runs. `_searches` says whether the *usual* start is the best
+model that the search of `jaxprob.fit` finds, as by default, or a plain initialisation. `_start`
+gives the model that one run begins at, from `usual()`, which makes that start, the rows `x`, their
+`weights` and NumPy's generator `random`. A *warm* fit goes on from the last one.
+
+`_Ridged` is a stack of `k` Gaussians whose M-step adds `ridge` `(k,)`, which is `reg_covar`, to the
+variances. The estimator's parameters and attributes are scikit-learn's, whose covariances are
 `(k, d, d)` if full, `(d, d)` if tied, `(k, d)` if diagonal and `(k,)` if spherical.
 """
 
@@ -43,7 +49,11 @@ class _Ridged(Gaussian):
     ridge: Any = constant("real", default=None)
 
     def block_m_step(self, sums: Moments) -> tuple["_Ridged", Diagnostics]:
-        """Take the plain M-step, then add the ridge to the diagonal of whatever form it has."""
+        """Take the Gaussian M-step from the rows' weighted moments `sums`, then add the ridge.
+
+        The ridge goes on the diagonal of a full, diagonal or spherical covariance. The
+        `Diagnostics` count the variances that sit on the floor, of which the fit would warn.
+        """
         plain, diagnostics = Gaussian.block_m_step(self, sums)
         extra: Array = self.ridge
         if plain.covariance.ndim > 1:
@@ -94,17 +104,19 @@ class GaussianMixture(DensityMixture):
     def fit(
         self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> Self:
-        """Fit to the rows `X` `(n, d)`."""
+        """Fit to the rows `X` `(n, d)` by EM, and set scikit-learn's attributes from the model."""
         self._supports("covariance_type", _FAMILIES)
         self._supports("init_params", ("kmeans", "k-means++", "random", "random_from_data"))
         k = whole_number("n_components", self.n_components, 1)
         x = self._read(X, fitting=not self._is_warm(), least_rows=2)
+        # A warm fit stays in float64 if the last one was.
         x = x.astype(np.result_type(x, *self._fitted_arrays)) if self._is_warm() else x
         model = self._fit_mixture(mixture(_FAMILIES[self.covariance_type], k), x, sample_weight)
         covariances = model.components.covariance
         self.weights_, self.means_ = model.weights, model.components.mean
         self.covariances_ = covariances[0] if self.covariance_type == "tied" else covariances
         if covariances.ndim == 3:
+            # scikit-learn's factor is upper triangular, and times its transpose is the precision.
             factor = np.triu(np.linalg.inv(np.linalg.cholesky(self.covariances_)).mT)
             self.precisions_cholesky_, self.precisions_ = factor, factor @ factor.mT
         else:
@@ -146,10 +158,15 @@ class GaussianMixture(DensityMixture):
         return bool(self.warm_start) and hasattr(self, "converged_")
 
     def _restarts(self) -> int:
+        """Return how many runs of EM to make. A warm fit has only one start, so it gets one."""
         return 1 if self._is_warm() else super()._restarts()
 
     def _searches(self) -> bool:
-        """Search only if the user has also left `init_params` and all the start's arrays alone."""
+        """Return whether the usual start comes from the search of `jaxprob.fit`.
+
+        The base class requires that `n_init` is unset, and `max_iter` and `tol` are above 0. Here
+        the user must also have left `init_params` and the start's three arrays at their defaults.
+        """
         given = self.weights_init, self.means_init, self.precisions_init
         is_usual = self.init_params == "kmeans" and all(array is None for array in given)
         return is_usual and super()._searches()

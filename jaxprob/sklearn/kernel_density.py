@@ -1,4 +1,13 @@
-"""scikit-learn's `KernelDensity`, over `jaxprob.KDE`. `sklearn/base.py` has the conventions."""
+"""scikit-learn's `KernelDensity`, over `jaxprob.KDE`.
+
+The estimator's parameters are scikit-learn's. A `KDE` holds its `points`, their `weights`, the
+kernel's covariance as `bandwidth`, and the name of the `kernel`. `_MetricKDE` is one whose
+distances are not Euclidean, and adds the `metric`: Minkowski's power, or `"haversine"`.
+
+`sklearn/base.py` has the shared methods. `_read` validates the user's `X` and returns it as `x`,
+`_supports` refuses an unknown value of a parameter, and `_apply(verb, X)` returns `verb(model_, x)`
+as NumPy, where `model_` is the fitted jaxprob model.
+"""
 
 import dataclasses
 from typing import Any, Self
@@ -41,10 +50,17 @@ class _MetricKDE(KDE):
 
     @property
     def _sum(self) -> KernelSum:
+        """The `KernelSum` by which a `KDE` scores rows, here with this model's metric.
+
+        The `None` is its `count`, and says that none of the points is padding.
+        """
         return KernelSum(self.points, self.weights, self.bandwidth, self.kernel, None, self.metric)
 
     def with_padded_rows(self) -> Self:
-        """Return the model unpadded, since the padded form of a `KDE` would lose the metric."""
+        """Return the model unpadded, since the padded form of a `KDE` would lose the metric.
+
+        A plain `KDE` pads its points here, so that models of similar sizes share compiled programs.
+        """
         return self
 
 

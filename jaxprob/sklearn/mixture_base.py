@@ -4,6 +4,12 @@
 runs plain EM from each start, with no acceleration, so that `tol` and `max_iter` count
 scikit-learn's kind of step. By default the one start is the model that the *search* of
 `jaxprob.fit` finds. With a number as `n_init`, each restart has a fresh start.
+
+`MixtureEstimator` does the fitting. Its subclasses hold `tol`, `max_iter`, `n_init`, `random_state`
+and `verbose`, and may override `_start`, `_restarts` and `_searches`. `DensityMixture` adds the
+methods of scikit-learn's `GaussianMixture` that use a fit. They read `model_`, the fitted
+`Mixture`, mostly through `_apply(verb, X)` (`sklearn/base.py`), which validates `X` and returns the
+verb's result on it as NumPy.
 """
 
 from collections.abc import Callable
@@ -53,10 +59,15 @@ class MixtureEstimator(Estimator):
     """
 
     def _start(self, usual: Starter, x: np.ndarray, weights: Any, random: Any) -> Mixture:
-        """Return the model that one restart begins at. An override may change the `usual()` one."""
+        """Return the model that one restart begins at, which here is the one that `usual()` makes.
+
+        An override may change or replace it, using the rows `x`, their `weights` or `None`, and
+        NumPy's generator `random`.
+        """
         return usual()
 
     def _restarts(self) -> int:
+        """Return how many runs of EM to make: `n_init`, or by default one."""
         return 1 if self.n_init is None else whole_number("n_init", self.n_init, 1)
 
     def _searches(self) -> bool:
@@ -74,9 +85,10 @@ class MixtureEstimator(Estimator):
     ) -> Mixture:
         """Fit the mixture `family` to `x`, and return the best restart's model with NumPy arrays.
 
-        `labels` `(n,)` are codes of classes, with -1 for none. It also sets `n_iter_`,
-        `converged_`, `lower_bound_` and `lower_bounds_`, of which the last two are objectives for a
-        row of unit weight. With a `max_iter` of 0 it returns the first start.
+        `labels` `(n,)` are codes of classes, with -1 for none, and `unlabelled_weight` multiplies
+        the weights of the rows that have none. It also sets `n_iter_`, `converged_`, `lower_bound_`
+        and `lower_bounds_`, of which the last two are the objective over the rows' total weight, at
+        the end and after each step. With a `max_iter` of 0 it returns the first start.
         """
         weights, random = read_weights(sample_weight, x), check_random_state(self.random_state)
         steps = whole_number("max_iter", self.max_iter, 0)
@@ -100,10 +112,12 @@ class MixtureEstimator(Estimator):
                     is_decided and family.component_count() == family.class_count()
                 ):
                     return starts(key, family, rows)
+                # A `tol` of `None` is the default one, and `restarts` of `None` asks for a search.
                 search = options.settings(steps, None, None, bool(self.verbose))
                 return lambda _: fit_data(key, family, rows, search).model
 
             def init(restart: np.int32) -> Mixture:
+                """Return the validated first model of the restart with this number."""
                 return checked_model(self._start(lambda: usual()(restart), x, weights, random))
 
             if not steps:
@@ -165,6 +179,7 @@ class DensityMixture(DensityMixin, MixtureEstimator):
         counts = random.multinomial(whole_number("n_samples", n_samples, 1), shares / shares.sum())
 
         def draw(index: int, count: int) -> np.ndarray:
+            """Return `count` rows drawn from the component at `index`, with a fresh key."""
             component = jax.tree.map(lambda array: array[index], model.components)
             return np.asarray(sample(key_from(random), component, count))
 

@@ -1,6 +1,14 @@
 """Mixture estimators that scikit-learn lacks: of flags, for classifying, and for imputing.
 
-Each chooses a family, and `sklearn/mixture_base.py` fits it.
+`BernoulliMixture` finds latent classes of binary rows, with `alpha` as a pseudocount.
+`MixtureClassifier` gives each class `n_components` components of its `family`, and also learns from
+rows without a label. `MixtureImputer` fills each NaN from a mixture of its `family`, given the rest
+of the row. A `family` of `None` means Gaussians.
+
+Each chooses a family, and `_fit_mixture` (`sklearn/mixture_base.py`) fits it by EM, to give the
+`Mixture` that is kept as `model_`. From `sklearn/base.py`, `_read` validates the user's `X`, which
+may be a sparse matrix if `_takes_sparse` is true, and `_apply(verb, X)` returns the verb's result
+for `model_` on it as NumPy.
 """
 
 import dataclasses
@@ -70,7 +78,12 @@ class BernoulliMixture(DensityMixture):
         return True
 
     def _read(self, X: Any, fitting: bool = False, least_rows: int = 1) -> Any:
-        """Validate `X`, and turn it into flags by the threshold `binarize`. NaN stays NaN."""
+        """Validate `X`, and turn it into flags by the threshold `binarize`. NaN stays NaN.
+
+        Values above the threshold become 1, and with `None` the data is left as it is. `fitting`
+        says whether to record the columns or to check them, and `least_rows` is the fewest rows
+        allowed.
+        """
         x: Any = super()._read(X, fitting, least_rows)
         if self.binarize is None:
             return x
@@ -133,6 +146,7 @@ class MixtureClassifier(ClassifierMixin, MixtureEstimator):
 
     @property
     def _takes_sparse(self) -> bool:
+        """Whether `X` may be sparse, which it may if the chosen `family` takes sparse rows."""
         support = self.family.data_support() if isinstance(self.family, Family) else None
         return isinstance(support, Support) and support.shape.may_be_sparse
 
@@ -146,6 +160,7 @@ class MixtureClassifier(ClassifierMixin, MixtureEstimator):
         if len(classes) < 2:
             raise ValueError(f"y names {len(classes)} class, and two are needed; -1 means no label")
         labels[is_known] = np.searchsorted(classes, known)
+        # A class with several components is a mixture of its own, inside the mixture of classes.
         one_class = _components(self.family, self.n_components)
         family = mixture(one_class if one_class.k > 1 else one_class.family, len(classes))
         self.model_ = self._fit_mixture(family, x, sample_weight, labels, self.unlabelled_weight)
@@ -236,6 +251,9 @@ class MixtureImputer(OneToOneFeatureMixin, TransformerMixin, MixtureEstimator):
         return self
 
     def transform(self, X: ArrayLike) -> np.ndarray:
-        """Return `X` `(n, d)` with each NaN filled in."""
+        """Return `X` `(n, d)` with each NaN filled in.
+
+        A value is its mean given the rest of its row, or with `sample_posterior` a draw.
+        """
         key = key_from(self.random_state) if self.sample_posterior else None
         return self._apply(partial(impute, key=key), X)

@@ -1,7 +1,13 @@
 """scikit-learn's `MultinomialNB`: naive Bayes for counts.
 
 It fits and predicts in NumPy and SciPy alone. Its `model_` is the same classifier as a `Mixture`,
-for the verbs. `sklearn/base.py` has the shared conventions.
+for the verbs. `_read` (`sklearn/base.py`) validates the user's `X`, and keeps a sparse matrix
+sparse since `_takes_sparse` is true.
+
+The parameters and attributes are scikit-learn's. `feature_count_` `(classes, d)` and `class_count_`
+`(classes,)` are the weighted totals so far, and `feature_log_prob_` and `class_log_prior_` the
+estimates from them. `fit` and `partial_fit` both go through `_add`, which adds one batch to those
+totals.
 """
 
 import dataclasses
@@ -52,6 +58,7 @@ class MultinomialNB(ClassifierMixin, Estimator):
         return True
 
     def __sklearn_tags__(self) -> Any:
+        """Tell scikit-learn's checks that `X` must not be negative, and to expect low accuracy."""
         tags = super().__sklearn_tags__()
         tags.input_tags.positive_only = tags.classifier_tags.poor_score = True
         return tags
@@ -78,8 +85,9 @@ class MultinomialNB(ClassifierMixin, Estimator):
     def _add(self, X: Any, y: Any, classes: Any, sample_weight: Any, is_first: bool) -> Self:
         """Add a batch's totals to those so far, or start from them, and estimate the model again.
 
-        With every label known, the totals are one product of matrices. NumPy or SciPy takes it, in
-        float64, which needs no compiling and lets a count or a weight be any number.
+        `is_first` says to start afresh. `classes` lists them all, or is `None` to take those in
+        `y`. With every label known, the totals are one product of matrices. NumPy or SciPy takes
+        it, in float64, which needs no compiling and lets a count or a weight be any number.
         """
         if y is None:
             raise ValueError("MultinomialNB requires y to be passed, but the target y is None")
@@ -150,7 +158,11 @@ class MultinomialNB(ClassifierMixin, Estimator):
 
 
 def _memberships(y: np.ndarray, classes: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    """Return `(n, classes)`: each row's weight in the column of its class, and 0 in the others."""
+    """Return `(n, classes)`: each row's weight in the column of its class, and 0 in the others.
+
+    The counts `(n, d)`, transposed, times this matrix give each class's totals. A row whose label
+    is not among the `classes` gets only zeros, with a warning.
+    """
     if len(unknown := np.setdiff1d(y, classes)):
         message = f"y holds {unknown.tolist()[0]!r}, which is not among the classes"
         warn(f"{message}, so those rows are left out", DataWarning)

@@ -1,10 +1,14 @@
 """A summary as tables of text, for a terminal and for a notebook.
 
 `Summary` (`summaries/summary.py`) makes a `Table` with `statistics_table`, `estimates_table` or
-`parameter_table`, and prints it with `table_as_text` or `table_as_html`. A `NamedArray`
-(`protocol/labelling.py`) holds one parameter's values `(components, entries)`. Each entry has two
-names: `name`, which is usually a column, and `by`, such as a level or a covariate. Either may be
-`None`.
+`parameter_table`, and prints it with `table_as_text` or `table_as_html`. A `Table` has a `header`,
+which may be empty, and `rows` of text, each with a name first and then numbers.
+
+A `NamedArray` (`protocol/labelling.py`) holds one parameter's `values` `(components, entries)`. It
+also has the names of the `parameter`, of its `components` and of any `part` of a product, and the
+`constraint` on its range. Each of its `entries` has two names: `name`, which is usually a column,
+and `by`, such as a level or a covariate. Either may be `None`. A *record* is a dict of one entry's
+names, estimate, standard error, Wald test and interval.
 """
 
 import html
@@ -70,9 +74,10 @@ def _p_value(value: float) -> str:
 
 
 def estimates_table(title: str, records: list[dict[str, Any]], level: float) -> Table:
-    """Return a row for each of `Summary.parameters`, with its interval and any test.
+    """Return a table with a row for each of the `records`, which are those of one class.
 
-    An entry without a test leaves z and p blank. If none has one, those columns are left out.
+    `title` heads the names, and `level` is the coverage of the intervals. An entry without a test
+    leaves z and p blank. If none has one, those columns are left out.
     """
     has_tests = not all(math.isnan(record["z"]) for record in records)
     has_parts = len({record["part"] for record in records} - {None}) > 1
@@ -103,6 +108,7 @@ def statistics_table(statistics: dict[str, Any]) -> Table:
     """
 
     def cell(name: str, value: float) -> str:
+        """Format the `value` of the statistic called `name`."""
         is_total = name in ("log_likelihood", "aic", "bic", "icl", "g_squared", "chi_squared")
         return _p_value(value) if name == "p_value" else _number(value, 2 if is_total else None)
 
@@ -121,6 +127,7 @@ def parameter_table(array: NamedArray, errors: np.ndarray | None) -> tuple[Table
     component is instead a matrix of `name` against `by`, if its entries fill at least half of that.
     Any `errors`, which are shaped as the values, follow their estimates in brackets.
     """
+    # Probabilities and correlations are at most 1 in size, and get three fixed decimals.
     is_share = array.constraint == "unit" or array.parameter in (
         "standardised loading",
         "factor correlation",
@@ -128,6 +135,7 @@ def parameter_table(array: NamedArray, errors: np.ndarray | None) -> tuple[Table
     decimals = 3 if is_share else 1 if array.parameter == "class size" else None
 
     def cell(component: int, entry: int) -> str:
+        """Format the estimate at these two indices, with any standard error in brackets."""
         estimate = _number(array.values[component, entry], decimals)
         return (
             estimate
@@ -176,7 +184,10 @@ def _width(text: str) -> int:
 
 
 def _shortened(text: str) -> str:
-    """Cut the middle out of `text` if it is longer than `_LONGEST_NAME`."""
+    """Cut the middle out of `text` if it is longer than `_LONGEST_NAME`.
+
+    A terminal's table does this to each cell, so that one long name cannot widen it much.
+    """
     half = _LONGEST_NAME // 2
     return text if len(text) <= _LONGEST_NAME else f"{text[: half - 1]}…{text[-half:]}"
 
@@ -212,6 +223,7 @@ def table_as_html(table: Table) -> str:
     """Return `table` as HTML, with its text escaped and its names aligned to the left."""
 
     def row(cells: list[str], tag: str) -> str:
+        """Return one row of `cells` as HTML. `tag` is "th" for the header, and otherwise "td"."""
         first = f'<{tag} style="text-align: left">{escaped(cells[0])}</{tag}>'
         return f"<tr>{first}{''.join(f'<{tag}>{escaped(text)}</{tag}>' for text in cells[1:])}</tr>"
 

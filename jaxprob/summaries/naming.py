@@ -3,6 +3,9 @@
 `summaries/summary.py`, `plot/classification.py` and `plot/regressions.py` call it. A model's
 *titles* are the names of the columns that it was fitted to, under a *path* such as `"x"`,
 `"x['size']"` or `"covariates"` (`protocol/titles.py`).
+
+The result is a `Names`. Its four fields are the names of the columns by part of a product (under
+`None` for any other model), the levels by column, the classes, and the covariates.
 """
 
 from typing import Any

@@ -1,6 +1,9 @@
 """Measures of how well a model fits its data, for `summary` in `summaries/summary.py`.
 
-Each function returns some entries of `Summary.statistics`, which `docs/summaries.md` defines.
+The dicts returned here are entries of `Summary.statistics`, which `docs/summaries.md` defines.
+`Data` holds the user's `x`, `weights`, `labels` and `covariates` as they were given, and `Rows` is
+the same data once it is checked and loaded. Loaded data has a `Support` and a layout for each part
+of a product, or just one of each, which say what values and shapes it holds.
 """
 
 import math
@@ -34,6 +37,7 @@ class Data(NamedTuple):
 
     @property
     def block(self) -> Block:
+        """The same four arguments as a `Block`, which is the form that `load_rows` takes."""
         return Block(self.x, self.covariates, weights=self.weights, labels=self.labels)
 
 
@@ -50,6 +54,7 @@ def fit_statistics(model: Model, data: Data, missing: bool) -> dict[str, Any]:
     weights = np.ones(len(rows)) if rows.weights is None else np.asarray(rows.weights, float)
     weights, counts = weights.ravel()[: len(rows)], count_data(rows)
     figures: dict[str, Any] = {"rows": int(counts.positions)}
+    # An `order` above 0 means that the data is sequences.
     if any(support.shape.order for support in rows.supports):
         figures |= {"sequences": int(counts.rows), "positions": int(counts.positions)}
     figures |= {} if data.weights is None else {"total_weight": float(counts.observations)}
@@ -95,12 +100,14 @@ def _deviance(model: Model, data: Data, rows: Rows, weights: np.ndarray) -> dict
     is empty.
     """
     table = rows.patterns()
+    # `table` has the codes `(n, columns)` of the levels, with -1 for a missing value.
     weights = np.where((table < 0).all(1), 0, weights)
     if (table[weights > 0] < 0).any():
         return {}
     _, first, pattern = np.unique(table, axis=0, return_index=True, return_inverse=True)
     seen, scores = np.bincount(pattern, weights), np.asarray(log_prob(model, data.x), float)[first]
     statistic = 2 * seen[seen > 0] @ (np.log(seen[seen > 0] / seen.sum()) - scores[seen > 0])
+    # The table has a cell for every combination of the levels of all the parts' columns.
     sizes = (
         np.resize(a.values.levels, d) for a, d in zip(rows.supports, rows.lengths, strict=True)
     )
@@ -120,6 +127,7 @@ def _factor_indices(model: FactorAnalyzer, data: Data, total: float, n: float) -
     has a bad status.
     """
     rank, d = model.loadings.shape
+    # The unrestricted Gaussian has `d (d + 3) / 2` parameters.
     freedom = d * (d + 3) // 2 - parameter_count(model)
     count = n - 1 - (2 * d + 5) / 6 - 2 * rank / 3  # the number of rows, as Bartlett corrects it
     if freedom <= 0 or n <= d or count <= 0:

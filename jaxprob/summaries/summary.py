@@ -1,9 +1,15 @@
 """`jaxprob.summary`, and the `Summary` that it returns.
 
-A model lists its own parameters, as one `NamedArray` for each (`protocol/labelling.py`), with
-values `(components, entries)`. This file adds their names (`summaries/naming.py`), their standard
-errors and the statistics of the fit (`summaries/statistics.py`). `summaries/layout.py` prints the
-tables. An `Oblique` is a factor model with a rotation that lets its factors correlate.
+A model lists its own parameters through `summary_arrays`, as one `NamedArray` for each
+(`protocol/labelling.py`), with values `(components, entries)`. The `Place` that it is given carries
+the `Names` of columns, levels, classes and covariates (`summaries/naming.py`). This file adds the
+standard errors, and the statistics of the fit (`summaries/statistics.py`), where `Data` holds the
+user's `x`, weights, labels and covariates. An `Oblique`, here called `rotated`, is a factor model
+with a rotation that lets its factors correlate.
+
+A `Summary` holds the `statistics` by name, and `_arrays`, which pairs each named array with its
+standard errors or `None`. It also has a `_title`, the `_notes` that go under the tables, and the
+`_level` of its intervals. `summaries/layout.py` prints the tables.
 """
 
 import dataclasses
@@ -134,12 +140,14 @@ class Summary:
         return tables, [*notes, *(note for _, note in compact if note)]
 
     def __repr__(self) -> str:
+        """Return the title, the tables and the notes as text for a terminal."""
         tables, notes = self._laid_out()
         return "\n\n".join(
             [self._title, *map(layout.table_as_text, tables), "\n".join(notes)]
         ).strip()
 
     def _repr_html_(self) -> str:
+        """Return the summary for a notebook. The `div`'s classes keep MathJax off the names."""
         tables, notes = self._laid_out()
         title, *rest = (f"<p>{layout.escaped(text)}</p>" for text in (self._title, *notes))
         body = "".join([title, *map(layout.table_as_html, tables), *rest])
@@ -194,6 +202,7 @@ def summary(
         statistics = _statistics_without_data(model, fit)
     else:
         data = _encoded(model, Data(x, weights, labels, covariates), schema, fit)
+        # This raises unless weights, labels and the like are given just where the fit had them.
         Provenance.of(None, data.block).require_as_made(fit)
         statistics = fit_statistics(model, data, missing)
         if method and "parameters" in statistics:
@@ -209,7 +218,11 @@ def summary(
 
 
 def _has_chain(model: Model) -> bool:
-    """Return whether some part of the model's data is sequences with no axis of columns."""
+    """Return whether some part of the model's data is the sequences of a chain of levels.
+
+    Such sequences have an `order` but no `depth`, which is an axis of columns. A frame of them has
+    a column for each position, so `summary` must not name parameters after its columns.
+    """
     supports = jax.tree.leaves(model.data_support())
     return any(support.shape.order and not support.shape.depth for support in supports)
 
@@ -231,7 +244,11 @@ def _statistics_without_data(model: Model, fit: Fit | None) -> dict[str, Any]:
 
 
 def _notes_on(errors: list[np.ndarray], arrays: list[NamedArray]) -> list[str]:
-    """Return the note that explains an error of NaN, or no note if every error is known."""
+    """Return the note that explains an error of NaN, or no note if every error is known.
+
+    `errors` has the standard errors of each of the `arrays`. Loadings that are not yet rotated are
+    not identified, so the note says how to get theirs.
+    """
     unknown = {
         a.parameter for a, error in zip(arrays, errors, strict=True) if np.isnan(error).any()
     }
@@ -248,6 +265,7 @@ def _encoded(model: Model, data: Data, schema: Schema | None, fit: Fit | None) -
     if schema is None or not hasattr(data.x, "columns"):
         return data
     x, (frame, weights, labels, covariates) = schema.encode(data.x), data
+    # A schema gives a dict even of one part, whose model may stand alone.
     if isinstance(x, Mapping) and len(x) == 1 and not isinstance(model.data_support(), Mapping):
         (x,) = x.values()
     if (
@@ -259,6 +277,7 @@ def _encoded(model: Model, data: Data, schema: Schema | None, fit: Fit | None) -
     ):
         labels = schema.labels(frame)
     if covariates is None and (wanted := model.covariate_support()):
+        # An HMM takes covariates at each position, and a gate over sequences one row for each.
         covariates = schema.covariates(
             frame, per="position" if wanted.shape.is_emitted else "sequence"
         )
@@ -270,8 +289,9 @@ def _errors(
 ) -> list[np.ndarray] | None:
     """Return the standard errors of each named array, or `None` if there are too many parameters.
 
-    They come from the delta method, applied to `_entries`. The warning about errors that cannot be
-    found is silenced, since the summary has a note for those.
+    They come from the delta method, applied to `_entries`, which gives those arrays' values as a
+    function of the model. `method` is as in `standard_errors`. The warning about errors that cannot
+    be found is silenced, since the summary has a note for those.
     """
     if free_count(model) > MOST_PARAMETERS:
         return None
@@ -300,7 +320,8 @@ def _rotation_of(model: Model) -> str | None:
 
     A model does not record how it was rotated, so each method is tried. It matches if it moves no
     loading by more than 1% of its column's largest. Nothing is tried unless there are several
-    factors, and no more of them than columns.
+    factors, and no more of them than columns. The standard errors of the loadings are then taken
+    under that rotation.
     """
 
     def loadings(fitted: Model) -> list[np.ndarray]:

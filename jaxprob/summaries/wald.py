@@ -19,8 +19,9 @@ _CORRELATIONS = "correlation", "direction"
 def wald(array: NamedArray, errors: np.ndarray | None, level: float) -> dict[str, np.ndarray]:
     """Return each entry's estimate, error, z, p and interval, all shaped as the values.
 
-    An interval is symmetric in the log-odds of a probability, the logarithm of a positive
-    parameter, or Fisher's transform of a correlation, so it stays within their bounds.
+    `errors` are the standard errors, or `None`, and `level` is the intervals' coverage. An interval
+    is symmetric in the log-odds of a probability, the logarithm of a positive parameter, or
+    Fisher's transform of a correlation, so it stays within their bounds.
 
     Probabilities and positive parameters get a z and a p of NaN. Zero is the edge of their range,
     where an estimate over its error is not normal. Without an error, all but the estimate is NaN.

@@ -4,6 +4,12 @@
 (`testing/subject.py`). The *entries* of a row are all its numbers, over every part and position. An
 integral over some of them is taken by importance sampling from `testing/proposals.py`, with the
 others missing, which the model integrates out itself.
+
+A subject's `start` is the family's first model, and its `fit` is EM from there. Its `scores` are
+the rows' log-densities under a model, and `like_first_row(x)` is the subject of other rows `x`. An
+`Integral` holds the positions of its `entries` in a row, the proposal's `values`
+`(draws, entries)`, and their importance `weights` `(draws,)`, which are the model's density over
+the proposal's.
 """
 
 import math
@@ -69,6 +75,7 @@ def _integrals(subject: Subject, model: Model) -> Iterator[Integral]:
     sizes = [part[0].size for part in parts]
     can_be_alone = np.repeat([not support.has_whole_rows for support in subject.supports], sizes)
     choices = [[entry] for entry in np.flatnonzero(can_be_alone)[:_MOST_ALONE]]
+    # A short row is also taken whole, unless it is one entry that has been chosen already.
     if sum(sizes) <= _MOST_ENTRIES and [0] * sum(sizes) not in choices:
         choices.append(list(range(sum(sizes))))
 
@@ -77,6 +84,7 @@ def _integrals(subject: Subject, model: Model) -> Iterator[Integral]:
         pairs = zip(parts, subject.supports, strict=True)
         proposals = [propose(rng, flat(part), support, _DRAWS) for part, support in pairs]
         values, logs = (np.hstack(pieces) for pieces in zip(*proposals, strict=True))
+        # The other entries become missing, and the flat draws go back into the form of the data.
         shown = np.where(np.isin(range(sum(sizes)), entries), values, np.nan)
         pieces = zip(np.split(shown, np.cumsum(sizes)[:-1], 1), parts, strict=True)
         x = jax.tree.unflatten(structure, [a.reshape(-1, *b.shape[1:]) for a, b in pieces])
@@ -94,6 +102,7 @@ def _integrals(subject: Subject, model: Model) -> Iterator[Integral]:
 def density_is_normalised(subject: Subject) -> None:
     """Raise unless the density of the start integrates to 1, in each of its `_integrals`."""
     for integral in _integrals(subject, subject.start):
+        # The mean of the constant 1 must be 1, and that target has no variance.
         integral.assert_mean(1, 1, 0, "the total mass")
 
 
@@ -111,6 +120,7 @@ def sampler_follows_density(subject: Subject) -> None:
         drawn = sample(subject.key, model, _DRAWS, length=length, covariates=covariates)
     except NotDefined:
         return
+    # The draws become floats, in the shape that the subject's rows have.
     drawn = jax.tree.map(lambda a, b: np.reshape(a, (-1, *b.shape[1:])) * 1.0, drawn, subject.x)
     draws = np.hstack([flat(np.asarray(part)) for part in jax.tree.leaves(drawn)])
     for integral in _integrals(subject, model):

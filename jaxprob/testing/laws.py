@@ -1,8 +1,14 @@
 """`jaxprob.testing.check_family`, and the laws that need no integral.
 
-A *law* is something that holds for every EM family. Each is a function of a `Subject`, which is the
-family with its rows, its start and its fit (`testing/subject.py`), and raises if it is broken.
-`_LAWS`, at the end, states them all in words. Two of them are in `testing/integrals.py`.
+A *law* is something that holds for every EM family. Each is a function of a `Subject`
+(`testing/subject.py`), and raises if it is broken. `_LAWS`, at the end, states them all in words.
+Two of them are in `testing/integrals.py`.
+
+A subject holds the `family`, its rows `x` and any `covariates`. Its `start` is the family's first
+model, and its `fit` is the result of `STEPS` steps of EM from there. `scores(model)` gives the
+log-density of each row, and `e_step` and `em` run those verbs on the rows. `take` gives the subject
+of some of the rows, and `like_first_row` that of other data, with the first row's covariates
+throughout.
 """
 
 import copy
@@ -66,6 +72,7 @@ def check_family(family: Family, x: DataLike, *, covariates: ArrayLike | None = 
         part = np.asarray(read_array(part, "x"))
         is_missing = (part == -1) & minus_one_is_missing(support, part.dtype)
         part = np.where(is_missing, np.nan, part.astype(float))
+        # An HMM's data has an axis of positions between its rows and its columns.
         return part[..., None] if part.ndim == 1 + support.shape.is_emitted else part
 
     key = jax.random.key(0)
@@ -85,10 +92,11 @@ def check_family(family: Family, x: DataLike, *, covariates: ArrayLike | None = 
 
 
 def _by_plain_likelihood(family: Family) -> Family:
-    """Return `family` with the first states of its sequences fitted freely, unless it has a rule.
+    """Return `family` with `initial="free"` in each family of sequences that leaves it unset.
 
-    By default such a family adds imaginary sequences, which hold its first states off the maximum
-    of the likelihood. The laws are about that maximum.
+    The option says how the distribution of the first state is fitted. By default such a family adds
+    imaginary sequences, which hold that distribution off the maximum of the likelihood. The laws
+    are about that maximum.
     """
     if isinstance(family, product):
         return product(**{name: _by_plain_likelihood(part) for name, part in family.parts.items()})
@@ -100,6 +108,7 @@ def _by_plain_likelihood(family: Family) -> Family:
 
 
 def _assert_close(actual: Any, expected: Any, tolerance: float = 1e-4) -> None:
+    """Raise unless two pytrees agree within `tolerance`, which is both relative and absolute."""
     chex.assert_trees_all_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
@@ -114,6 +123,7 @@ def _assert_same_step(subject: Subject, actual: Any, expected: Any) -> None:
 
 
 def _start_scores(subject: Subject) -> None:
+    """Check that the family's first model gives every row a finite log-density."""
     chex.assert_tree_all_finite(subject.scores(subject.start))
 
 
@@ -140,6 +150,7 @@ def _missing_values_integrate_out(subject: Subject) -> None:
     blank = subject.like_first_row(jax.tree.map(lambda part: part * np.nan, subject.x))
     _assert_close(blank.scores(subject.start), np.zeros(len(subject)), 1e-6)
     support = subject.supports[0]
+    # The last axis holds columns in a table and in an HMM's data.
     has_columns = not isinstance(subject.x, dict) and (
         support.shape.is_emitted or not support.shape.order
     )
@@ -190,6 +201,7 @@ def _m_step_maximises(subject: Subject) -> None:
         )
 
     def on_host(vector: np.ndarray) -> Any:
+        """Return `loss` and its gradient at `vector` as NumPy's float64, which SciPy needs."""
         return jax.tree.map(np.float64, loss(vector.astype(working_dtype())))
 
     start, bounds = np.zeros(len(origin)), [(-1, 1)] * len(origin)
@@ -217,13 +229,16 @@ def _transformations_agree(subject: Subject) -> None:
     expected = few.scores(subject.fit.model)
 
     def scores(model: Model, x: DataLike, covariates: Any) -> jax.Array:
+        """Return the rows' log-densities. chex's variants wrap this and place its arguments."""
         return log_prob(model, x, covariates=covariates)
 
     class Variants(chex.TestCase):
         @chex.variants(with_jit=True, with_device=True, without_device=True)
         def test_scores(self) -> None:
+            """Compare one variant's scores with the plain ones. chex makes a test of each."""
             _assert_close(self.variant(scores)(subject.fit.model, few.x, few.covariates), expected)
 
+    # chex's variants exist only as test methods. `debug` runs them, and lets a failure raise.
     unittest.defaultTestLoader.loadTestsFromTestCase(Variants).debug()
 
 

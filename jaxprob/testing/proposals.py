@@ -3,6 +3,11 @@
 These are the proposals of the importance sampling in `testing/integrals.py`. The *entries* of a row
 are its columns, or those of all its positions. `x` is always the real rows `(n, entries)`, which
 show where the density lies, and `uniforms` is `(draws, entries)`, between 0 and 1.
+
+A `Proposal` holds the drawn `values` and their `log_densities`, both `(draws, entries)`. The latter
+add over a row's entries to its log-density. A `Support` says what a row may hold: its `values.kind`
+is real, count or level, its `values.domain` is the range of real values, and its `shape.depth` is
+the number of columns at each position of a sequence.
 """
 
 import math
@@ -35,7 +40,8 @@ def propose(rng: np.random.Generator, x: np.ndarray, support: Support, draws: in
     uniforms = rng.permuted(np.tile((np.arange(draws)[:, None] + 0.5) / draws, entries), axis=0)
     if not (support.values.may_be_zero and support.values.kind == "real"):
         return _from_uniforms(uniforms, x, support)
-    # A hurdle has mass at zero, which half of the draws take.
+    # A hurdle has mass at zero beside its density. Half of the draws are zero, and the other
+    # half follow the rows that are not.
     is_zero = uniforms < 0.5
     values, logs = _from_uniforms(2 * uniforms % 1, np.where(x == 0, np.nan, x), support)
     return Proposal(np.where(is_zero, 0, values), np.where(is_zero, 0, logs) - math.log(2))
@@ -89,6 +95,7 @@ def _student_about(uniforms: np.ndarray, x: np.ndarray, support: Support) -> Pro
     from_line: Any = special.expit if name == "unit" else np.exp
     if is_plain := name == "real" and not is_count:
         to_line = from_line = np.positive
+    # A count stands for the middle of its unit interval, which also keeps 0 off the log's pole.
     places = np.ma.masked_invalid(to_line(x + is_count / 2))
     scale = np.maximum(places.std(0).filled(1), 0.5 / (1 + np.nanmax(x, 0)) if is_count else 1e-30)
     law = stats.t(_TAILS, places.mean(0).filled(0), scale)

@@ -2,6 +2,10 @@
 
 `check_family` makes one `Subject`, and hands it to each law in `testing/laws.py` and
 `testing/integrals.py`. Its methods call the public verbs on its own rows.
+
+A `Subject` holds the `family` under test, its rows `x` as NumPy floats (a dict of those for a
+product), any `covariates`, and a random `key`. Its `start` is the family's first model on those
+rows, and its `fit` is EM from there. Each is computed once, on first use.
 """
 
 import dataclasses
@@ -33,6 +37,7 @@ class Subject:
     key: jax.Array  # for the start, and for draws from the fitted model
 
     def __len__(self) -> int:
+        """Return the number of rows."""
         return len(jax.tree.leaves(self.x)[0])
 
     @property
@@ -62,7 +67,10 @@ class Subject:
         return Subject(self.family, x, covariates, self.key)
 
     def like_first_row(self, x: DataLike) -> "Subject":
-        """Return a subject of the other rows `x`, which all get the covariates of the first row."""
+        """Return a subject of the other rows `x`, which all get the covariates of the first row.
+
+        Laws use it for rows that they make up or alter, which have no covariates of their own.
+        """
         first = self.take(np.zeros(len(jax.tree.leaves(x)[0]), int))
         return dataclasses.replace(first, x=x)
 
@@ -71,10 +79,11 @@ class Subject:
         return np.asarray(log_prob(model, self.x, covariates=self.covariates), float)
 
     def e_step(self, model: Model, weights: np.ndarray | None = None) -> Statistics:
+        """Return the statistics of the rows under `model`, with any `weights` `(n,)`."""
         return e_step(model, self.x, **self.options(weights))
 
     def em(self, model: Model) -> Fit:
-        """Return the fit after exactly `STEPS` steps of EM from `model`."""
+        """Return the fit after exactly `STEPS` steps of EM from `model`, with no early stop."""
         return em(model, self.x, **self.options(), max_steps=STEPS, tol=0)
 
 
