@@ -66,7 +66,11 @@ def homogeneous_chain(chain: Model, *, any_order: bool = False) -> MarkovChain:
 
 
 def checked_length(chain: MarkovChain | GaussianChain, length: int) -> int:
-    """Return `length`, or raise if a distribution for each of so many positions is too large."""
+    """Return `length`, or raise if a distribution for each of so many positions is too large.
+
+    One position takes as many entries as the first state's
+    probabilities, or as its covariance.
+    """
     length = whole_number("length", length, 1)
     entries = (
         chain.initial.size if isinstance(chain, MarkovChain) else chain.initial_covariance.size
@@ -113,7 +117,10 @@ def load_evidence(chain: MarkovChain | GaussianChain, evidence: Any, length: int
 
 
 def _placed(values: Any, positions: np.ndarray, length: int) -> Any:
-    """Return one sequence `(1, length, ...)` with `values` at `positions`, and NaN elsewhere."""
+    """Return one sequence `(1, length, ...)` with `values` at `positions`, and NaN elsewhere.
+
+    Traced values need JAX's functional update, and concrete ones stay in NumPy.
+    """
     xp = namespace(values)
     x = xp.full((1, length, *values.shape[1:]), np.nan, working_dtype())
     if xp is not np:
@@ -123,7 +130,10 @@ def _placed(values: Any, positions: np.ndarray, length: int) -> Any:
 
 
 def _read_states(chain: MarkovChain | GaussianChain, values: Any) -> Any:
-    """Return the user's states as an array. Those of a discrete chain become their codes."""
+    """Return the user's states as an array. Those of a discrete chain become their codes.
+
+    A state's code is its number from 0, which the user may have given by its name.
+    """
     if isinstance(chain, GaussianChain):
         return read_array(values, "evidence")
     return code_states(unwrap(values, "evidence"), chain.data_support(), "evidence")

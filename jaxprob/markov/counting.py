@@ -4,6 +4,9 @@ Only users call them. A transition counts only if it is observed *whole*: the st
 and the `order` states before that. The chain's `Layout`
 (`models/sequences/discrete_chain/layout.py`), which is also called its `chain_sizes`, does the
 counting.
+
+The programs get the data as `Rows`. Traced rows cannot raise, so `rows.unless_invalid` fills a
+result with NaN, or with -1 in integers, if they prove to hold an invalid value.
 """
 
 import jax.numpy as jnp
@@ -79,7 +82,11 @@ def _standard_errors(chain: MarkovChain, rows: Rows) -> Array:
     """
 
     def count(block: Block) -> tuple[Array, AnyArray]:
-        """Count a block's moves by weight and by squared weight, and its fractional weights."""
+        """Count a block's moves by weight and by squared weight, and its fractional weights.
+
+        The moves are `(2, ...)`, with a table for each power. The second result is how many weights
+        are not whole numbers. If any is not, they are all sampling weights.
+        """
         x, weights = block.values, block.weights
         powers = jnp.stack([weights, weights**2])
         return chain.chain_sizes.count_weighted(as_codes(x), powers)[1], fractional_weights(weights)

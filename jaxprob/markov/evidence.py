@@ -7,6 +7,8 @@ length at the end.
 
 A program cannot raise. It returns a flag that says whether the evidence is possible, and if not it
 fills its paths with NaN, or with -1 for discrete states.
+
+`given_start` lets a discrete chain take an observed first state that its `initial` rules out.
 """
 
 from functools import partial
@@ -126,7 +128,11 @@ def _drawn_paths(
 
 
 def _decoded_evidence(model: MarkovChain | GaussianChain, rows: Rows) -> tuple[Array, Array]:
-    """Return the sequence in `rows`, and whether it is valid and has a probability above zero."""
+    """Return the sequence in `rows`, and whether it is valid and has a probability above zero.
+
+    Decoding turns the stored values into floats, with NaN where nothing is known. Any valid
+    evidence is possible under a Gaussian chain.
+    """
     decoded = rows.decode(rows.parts)
     block, is_possible = decoded.values, rows.valid_rows(decoded)[0]
     if isinstance(model, MarkovChain):

@@ -7,6 +7,10 @@ The *parts* are the arrays of the data, in a `Block`: the values and any covaria
 came as a list of sequences is `Packed`, with its sequences end to end in its `pool`.
 `verbs/positions.py` gives results the form that the data came in. They come with *scores* `(n,)`,
 which are -inf for a sequence that the model could not have made, and lead to a warning.
+
+`given` is the user's data before it is read, and `missing` is the option that allows gaps in it. A
+model that is `HasContinuousStates` or `Forecasts`, such as a state-space model, has methods for one
+sequence, which `along_sequences` applies to each.
 """
 
 from functools import partial
@@ -145,6 +149,7 @@ def forecast(
 
 
 def _checked_hmm(model: Any, caller: str) -> HMMBase:
+    """Return the checked `model`, or raise in the name of the verb `caller` if it is no HMM."""
     if not isinstance(model := checked_model(model), HMMBase):
         raise TypeError(f"markov.{caller} needs an HMM, not a {type(model).__name__}")
     return model
@@ -162,7 +167,8 @@ def _with_future(model: HMMBase, given: Block, steps: int, missing: bool) -> Blo
     values, covariates = jax.tree.leaves(parts.values)[0], parts.covariates
     positions = values.size // jax.tree.leaves(supports.values)[0].columns
     if covariates is not None and covariates.size > positions * supports.covariates.columns:
-        return read_emitted(model, parts._replace(values=extended(parts.values)), True)
+        # The new positions are missing, whatever the user's option says of the data.
+        return read_emitted(model, parts._replace(values=extended(parts.values)), missing=True)
     if isinstance(model, GatedHMM):
         raise ValueError(
             f"the transitions follow the covariates, so pass those of the {steps} position(s) to "
@@ -172,7 +178,11 @@ def _with_future(model: HMMBase, given: Block, steps: int, missing: bool) -> Blo
 
 
 def _entries_per_position(model: Model) -> int:
-    """Return the size of the largest array that a forecast holds for each position."""
+    """Return the size of the largest array that a forecast holds for each position.
+
+    `_extended` refuses a forecast that would be too large by it. An HMM holds a probability for
+    each state, and a plain chain one for each combination of its last `order` states.
+    """
     if isinstance(model, Forecasts):
         return model.entries_of_a_prediction
     return model.class_count() or discrete_chain(model).initial.size
@@ -207,6 +217,7 @@ def _chain_states(chain: MarkovChain, support: Support, x: Any, extended: Any) -
     """
 
     def work(values: Any, _: int) -> tuple[Any, Any]:
+        """Smooth one padded array of sequences. The number of its group is not needed."""
         return _smoothed(chain, load_rows(chain, Block(values)))
 
     if (listed := sequences.as_list(x)) is not None:
@@ -222,9 +233,12 @@ def _smoothed(chain: MarkovChain, rows: Rows) -> tuple[Array, Array]:
 
     The scores that come with them are only flags: 0 for a possible sequence, and -inf for an
     impossible one, whose probabilities are NaN.
+
+    The positions that `forecast` has appended are missing, so their probabilities are the forecast.
     """
 
     def of_block(block: Block, _: Array) -> tuple[Array, Array]:
+        """Smooth a block of sequences. An impossible one comes out as zeros throughout."""
         probs = jax.vmap(partial(recursions.smooth, chain.recursion_arrays))(as_codes(block.values))
         is_possible = probs[:, -1].sum(1) > 0
         return nan_unless(is_possible, probs), jnp.where(is_possible, 0, -jnp.inf)

@@ -7,6 +7,10 @@ covariances in a `GaussianMarginals`. *Evidence* is what is known of the sequenc
 A discrete chain of any order is a first-order chain over *contexts*, which are its last `order`
 states as the digits of one number. `recursions.Chain` holds it so: `initial` is `(contexts,)`, and
 `table` is `(contexts, states)`, with a leading axis of steps unless the chain is homogeneous.
+
+`Chain.advance` takes the contexts' probabilities one step on, and `by_position` turns
+those of successive contexts into each position's probabilities of the states. `to_one` rescales
+rows to sum to 1, so that rounding does not compound.
 """
 
 from typing import Any
@@ -77,7 +81,11 @@ def marginals(chain: MarkovChain | GaussianChain, length: int, evidence: Any = N
 
 @program
 def _unconditional(model: MarkovChain | GaussianChain, length: int) -> Any:
-    """Return the first `length` marginals when there is no evidence, by stepping forward."""
+    """Return the first `length` marginals when there is no evidence, by stepping forward.
+
+    An accelerator takes a small homogeneous chain by repeated squaring, which needs far fewer
+    turns.
+    """
     if isinstance(model, GaussianChain):
         return GaussianMarginals(*kalman.moments(model.dynamics, length))
     chain = model.recursion_arrays
@@ -107,6 +115,7 @@ def _contexts_by_squaring(chain: recursions.Chain, table: Array, steps: int) -> 
     positions = jnp.arange(steps + 1, dtype=jnp.int32)[:, None]
 
     def apply_bit(state: tuple[Array, Array], bit: Array) -> tuple[tuple[Array, Array], None]:
+        """Apply the `power` to the rows of `probs` whose number has this `bit`, and square it."""
         probs, power = state
         probs = jnp.where(positions >> bit & 1 > 0, matmul(probs, power), probs)
         return (probs, to_one(matmul(power, power))), None
@@ -168,7 +177,11 @@ def distribution_at(chain: MarkovChain | GaussianChain, position: Any) -> Any:
 
 @program
 def _row(marginals: Any, position: Array, is_valid: Array) -> Any:
-    """Return the entry of `marginals` at `position`, or NaN unless that `is_valid`."""
+    """Return the entry of `marginals` at `position`, or NaN unless that `is_valid`.
+
+    `distribution_at` uses this for a chain that changes with time, whose positions are all
+    computed.
+    """
     return nan_unless(is_valid, jax.tree.map(lambda array: array[position], marginals))
 
 
@@ -194,6 +207,7 @@ def _at_position_by_squaring(
         """
 
         def step(state: tuple[Any, Any], digit: tuple[Array, Array]) -> tuple[Any, None]:
+            """Apply `power` if this bit is set, and square it if a higher one is set."""
             now, power = state
             return (
                 choose(digit[0], apply(now, power), now),

@@ -104,6 +104,7 @@ def _arrivals(chain: MarkovChain, is_target: Array, length: int) -> Array:
     transition = to_one(chain.transition)
 
     def step(probs: Array, _: None) -> tuple[Array, Array]:
+        """Output the mass of `probs` on the targets, and take the rest one step on."""
         return matmul(jnp.where(is_target, 0, probs), transition), probs.sum(where=is_target)
 
     return loops.scan(step, chain.initial, length=length)[1]

@@ -6,6 +6,9 @@ of `T` positions and `k` states, and its log-likelihoods `(T, k)` are called *sc
 The recursions are those of `models/sequences/hmm/recursions.py`. They may cut a long sequence into
 *pieces* that run side by side, each in a *lane*. One *turn* of their loop takes one position of
 every lane (`models/sequences/hmm/lanes.py`).
+
+`initial` `(k,)` is the distribution of the first state, and `transition` is `(k, k)`, or
+`(T - 1, k, k)` with a matrix for each move.
 """
 
 from typing import Any, NamedTuple
@@ -117,6 +120,7 @@ def _in_lanes(transition: Array, scores: Array, may_cut: bool) -> tuple[Lanes, A
     spare = lanes.pieces * lanes.turns - length
 
     def laid_out(array: Array) -> Array:
+        """Cut `(positions, ...)` into consecutive pieces, as `(turns, ..., lanes)`."""
         return jnp.moveaxis(array.reshape(lanes.pieces, lanes.turns, *array.shape[1:]), 0, -1)
 
     if transition.ndim == 3 or lanes.pieces > 1:
@@ -149,6 +153,7 @@ def _viterbi(initial: Array, transition: Array, scores: Array) -> Array:
     """
     initial, transition, scores = jax.lax.stop_gradient((initial, transition, scores))
     lanes, transition, scores = _in_lanes(transition, scores, may_cut=not is_on_cpu())
+    # A move leaves each position but the last, and all the lanes are pieces of 1 sequence.
     path, terms = recursions.walk(
         initial, transition, scores, lanes.positions < lanes.length - 1, 1
     )

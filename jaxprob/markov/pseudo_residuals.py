@@ -7,6 +7,9 @@ residuals (`HasResiduals`), and this file works out those of an HMM.
 `Tails` (`numerics/functions/tails.py`) holds the logarithms of `P(X < x)`, `P(X <= x)`, `P(X > x)`
 and `P(X >= x)`. A *part* is one named array of a product's data, or the only array of any other
 model.
+
+The fields of `Tails` are `below`, `up_to`, `above` and `down_to`, in that order. A sequence's
+*score* is its log-density, and one of -inf leads to a warning.
 """
 
 import math
@@ -74,11 +77,14 @@ def residuals(
     if isinstance(model, HMMBase):
 
         def work(parts: Block, group: int) -> tuple[Any, Array]:
+            """Return the residuals and scores of one `group` of sequences of similar length."""
             return _residuals_of_hmm(
                 model, load_emitted(model, parts, missing), key, np.uint32(group)
             )
 
-        return warn_if_impossible(*for_each_entry(model, given, work, True, missing))
+        return warn_if_impossible(
+            *for_each_entry(model, given, work, keeps_lengths=True, missing=missing)
+        )
     if not isinstance(model, HasResiduals):
         raise TypeError(
             "markov.residuals needs an HMM, a StateSpace, an Autoregression or a GaussianChain, "
@@ -126,7 +132,11 @@ def _residuals_of_hmm(model: Any, rows: Rows, key: Array | None, group: Any) -> 
         places = iter(range(len(rows.supports)))
 
         def of_part(_: Support, part: Array, sides: Tails) -> Array:
-            """Turn one part's tails into normal scores, with NaN for its missing values."""
+            """Turn one part's tails into normal scores, with NaN for its missing values.
+
+            `share` is how far through a discrete value's probability to go: half, or a uniform draw
+            whose key differs by group, device, block and part. `places` counts the parts.
+            """
             share: Any = 0.5
             if key is not None:
                 seeds = group, rows.first_row + index, next(places)
@@ -143,6 +153,8 @@ def _uniforms(key: Array, shape: tuple[int, ...]) -> Array:
 
     Each depends only on the key and its own row, position and column, so padding the sequences
     changes none.
+
+    They place the residuals of discrete values within their stretches of probability.
     """
     rows, length, d = shape
     keys = jax.vmap(partial(jax.random.fold_in, key))(jnp.arange(rows))

@@ -74,6 +74,7 @@ def along_sequences(
     support = data_support(model, Block(x), missing).values
 
     def work(values: Any, _: int) -> tuple[Any, Any]:
+        """Apply `function` to one padded array of sequences, whatever its group's number."""
         rows = load_rows(model, Block(values))
         # `by_length` expects the rows' log-densities too, which nothing here needs.
         return _for_each_sequence(model, rows, function), np.zeros(len(rows))

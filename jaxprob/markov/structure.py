@@ -208,6 +208,7 @@ def _reachable(edges: Array) -> Array:
     size = len(edges)
 
     def extend(_: Array, reach: Array) -> Array:
+        """Square the 0-or-1 matrix `reach`, which then covers paths of twice the length."""
         return jnp.minimum(matmul(reach, reach), 1)
 
     reach = (edges | jnp.eye(size, dtype=bool)).astype(jnp.float32)
@@ -233,6 +234,7 @@ def _periods(inner: Array, together: Array, labels: Array) -> Array:
     depth = loops.while_loop(lambda state: (state[0] < 0).any(), spread, start)[0]
 
     def column_gcds(matrix: Array) -> Array:
+        """Return the greatest common divisor of each column, in which zeros do not count."""
         return loops.scan(lambda gcd, row: (jnp.gcd(gcd, row), None), matrix[0] * 0, matrix)[0]
 
     into_each = column_gcds(jnp.where(inner, depth[:, None] + 1 - depth[None], 0))

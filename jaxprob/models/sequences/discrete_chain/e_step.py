@@ -3,6 +3,19 @@
 A block holds sequences `(rows, length)`, in which -1 is missing once they are codes. Missing values
 after the last observed one are padding, and do not need `form.missing`. A *context* is the last
 `order` states, as one number (`layout.py`).
+
+`ChainEStep` holds the `chains`, as a `recursions.Chain` with `initial` `(k, contexts)` and `table`
+`(k, contexts, states)`, and their `layout`, which codes and counts sequences. `layout.steps` is
+`None` if all steps share a table, and otherwise `table` has that many after its first axis.
+`form.missing` says that sequences may have gaps, and `hard.missing` that EM fills those with the
+likeliest states and does not sum over them.
+
+A pass over the data calls `infer` on each block, for the log-densities `(k, rows)` and a second
+result, `hidden`, which `statistics`, `fill` and `fill_at_random` get back. Their `responsibilities`
+`(k, rows)` are the weight that each model takes from each row, and `component` `(rows,)` names one
+model for each row. The blocks' statistics are added up for the M-step. `impute` calls `fill`, or
+with a key `fill_at_random`, and `sample` asks `sampler(length)` for a function of
+`(key, component, covariates)`.
 """
 
 from functools import partial
@@ -41,6 +54,7 @@ class ChainEStep(EStep):
     """
 
     def __init__(self, chains: Chain, layout: Layout, form: Form, hard: Hard) -> None:
+        """Keep the stack, and set the working memory for each position, which sizes the blocks."""
         self.chains, self.layout, self.form, self.hard = chains, layout, form, hard
         k, contexts = chains.initial.shape
         self.row_cost = 0
@@ -79,6 +93,7 @@ class ChainEStep(EStep):
         layout, k = self.layout, len(chains.initial)
 
         def entries(probs: Array, codes: Array) -> Array:
+            """Return each chain's `log probs` at `codes`, or 0 at the code of a missing state."""
             return jnp.take(
                 safe_log(probs.reshape(k, -1)), codes, axis=1, mode="fill", fill_value=0
             )
@@ -88,6 +103,7 @@ class ChainEStep(EStep):
             return first
         if layout.steps is None:
             return first + long_sum(entries(chains.table, codes))
+        # With a table for each step, each step is an independent column whose levels are cells.
         tables = chains.table.reshape(k, layout.steps, -1)[:, : codes.shape[1]]
         return first + LevelEStep(tables.mT, COMPLETE, SOFT).infer(Block(codes))[0]
 
@@ -117,6 +133,7 @@ class ChainEStep(EStep):
         return self.chains.initial * gradient.initial, self.chains.table * gradient.table
 
     def sampler(self, length: int | None) -> Sampler:
+        """Return `_draw` with alias tables, from which each state is drawn in constant time."""
         tables = alias_tables(self.chains.initial), alias_tables(self.chains.table)
         return partial(self._draw, tables, length or 0)
 
@@ -131,6 +148,8 @@ class ChainEStep(EStep):
         """Draw sequences `(rows, length)`, each from the chain that `component` `(rows,)` names.
 
         `tables` holds the alias tables of the first contexts and of the transitions.
+
+        The last argument is the covariates, which a chain ignores.
         """
         chains = self.chains
         contexts, steps = chains.initial.shape[1], self.layout.steps
@@ -142,7 +161,8 @@ class ChainEStep(EStep):
         def step(context: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
             """Draw the next state, and output the oldest state of the context that it follows.
 
-            So the first context needs no special case, and the last `order` draws go unused.
+            The first context then needs no special case, and the last `order` draws go unused.
+            `inputs` holds the number of the step, and a random word for each row.
             """
             turn, words = inputs
             table = component if steps is None else component * steps + jnp.minimum(turn, steps - 1)
@@ -170,6 +190,7 @@ class ChainEStep(EStep):
         """
 
         def path(chain: Chain, row: Array) -> Array:
+            """Draw one row's states in turn, weighted by the likelihood of what is `ahead`."""
             ahead = recursions.backward_pass(chain, row)
             uniforms = jax.random.uniform(
                 jax.random.fold_in(key, lax.axis_index("rows")), ahead.shape[:1], ahead.dtype

@@ -1,8 +1,16 @@
 """The family `markov_chain`: its fit by counting, and its start for EM.
 
-A lone chain on complete sequences is fitted in one pass, by `own_solver`. In a mixture, or with
-values missing inside a sequence, `fitting/` takes `block_start` and runs EM. `layout.py` does the
-counting, and defines contexts, codes and cells.
+A lone chain on complete sequences is fitted in one pass, by `own_solver`. A mixture, or values
+missing inside a sequence, make `fitting/` take `block_start` and run EM.
+
+The family holds the user's options: the number of `states` and any `names` for them; the `order`,
+or how many states the next depends on; whether it is `homogeneous`, with one table for all steps; a
+`pseudocount` for every count; and the rules for states that are never left (`unseen`) or never
+first (`initial`). `model.estimate` turns counts into chains under those.
+
+A *context* is the last `order` states. A transition is a context and the next state, and its *code*
+is its index among the *cells* of the flattened table. A `Layout` holds the tables' sizes, and
+counts first contexts and transitions that are observed *whole*, with no state missing.
 """
 
 import dataclasses
@@ -77,6 +85,7 @@ class markov_chain(Family[MarkovChain], HasSolver):
     numeric_options = ("pseudocount",)
 
     def __post_init__(self) -> None:
+        """Check the options, and refuse tables that are too large even for a single step."""
         object.__setattr__(self, "states", whole_number("states", self.states, 1))
         object.__setattr__(self, "order", whole_number("order", self.order, 1, MOST_ORDER))
         object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
@@ -87,7 +96,7 @@ class markov_chain(Family[MarkovChain], HasSolver):
         self.chain_sizes(self.order + 1)
 
     def chain_sizes(self, length: int, k: int = 1) -> Layout:
-        """Return the tables' sizes for sequences of this `length`. Raise if `k` are too large."""
+        """Return the `Layout` for sequences of `length`. Raise if `k` such chains are too large."""
         layout = Layout(
             self.states, self.order, None if self.homogeneous else max(length - self.order, 0)
         )
@@ -97,6 +106,12 @@ class markov_chain(Family[MarkovChain], HasSolver):
         return layout
 
     def data_support(self) -> Support:
+        """Describe the data for `data/` to read and check: sequences of `states` levels.
+
+        `is_by_position` forbids padding their length, since each step then has its own table.
+        `expects_departures` asks for a warning of a state that is never left, unless an option has
+        said what becomes of one.
+        """
         shape = RowShape(
             order=self.order,
             is_by_position=not self.homogeneous,
@@ -105,7 +120,10 @@ class markov_chain(Family[MarkovChain], HasSolver):
         return Support(ValueSet("level", self.states, self.names), shape)
 
     def own_solver(self, key: Array, rows: Rows) -> Solver:
-        """Return the closed form: with nothing missing, counting is the whole fit."""
+        """Return the closed form: with nothing missing, counting is the whole fit.
+
+        `closed_form` wraps the finished model as a solver, so that it is reported as any fit is.
+        """
         return closed_form(*self._count(rows))
 
     @reduces_rows
@@ -118,6 +136,7 @@ class markov_chain(Family[MarkovChain], HasSolver):
         layout = self.chain_sizes(rows.lengths[0])
 
         def count(block: Block) -> tuple[Array, Array]:
+            """Return a block's weighted counts of first contexts and transitions, for one chain."""
             x, weights = block.values, block.weights
             return layout.count_weighted(as_codes(x), weights[None])
 
@@ -156,15 +175,25 @@ class markov_chain(Family[MarkovChain], HasSolver):
 
         The family's pseudocount and its rule for first states take effect only from the first
         M-step.
+
+        `sample.weights` `(k, rows)` is the weight that each of the `k` groups takes from each
+        sequence of `sample.values`. Nothing here is random, so `key` is not used.
         """
         layout = self.chain_sizes(sample.values.shape[1], len(sample.weights))
 
         def count(arrays: tuple[Array, Array], is_new: Array) -> tuple[Array, Array]:
+            """Return each group's counts in a block of sequences, whose weights are `(rows, k)`.
+
+            Blocks may overlap, and `is_new` flags the rows that no earlier one has counted.
+            """
             x, weights = arrays
             return layout.count_weighted(as_codes(x), (weights * is_new[:, None]).T)
 
         def smoothed(counts: Array) -> Array:
-            """Return each group's frequencies, drawn towards those of all rows and the uniform."""
+            """Return each group's frequencies, drawn towards those of all rows and the uniform.
+
+            `counts` has the groups first and the outcomes last. EM could never leave a zero.
+            """
             overall = frequencies(counts.sum(0, keepdims=True))
             overall = (1 - _START_SMOOTHING) * overall + _START_SMOOTHING / counts.shape[-1]
             estimated = ratio(counts, counts.sum(-1, keepdims=True), overall)

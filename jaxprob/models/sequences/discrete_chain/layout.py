@@ -7,6 +7,10 @@ value. Only what is observed *whole*, with no missing state, is counted.
 A *context* is the last `order` states. Its *code* is the number that has those states as its digits
 in base `states`, oldest first. A transition is a context and the next state, and its code is its
 *cell* in the flattened table `(contexts, states)`.
+
+A `Layout` holds the number of `states`, the `order`, and `steps`: how many steps have a table of
+their own, or `None` if all share one. A table has `cells = contexts * states` entries. The counts
+are the sufficient statistics of a chain.
 """
 
 from typing import NamedTuple
@@ -64,18 +68,23 @@ class Layout(NamedTuple):
         return self.codes(x, self.order + 1)
 
     def shaped(self, flat: Array) -> Array:
-        """Return `(..., all cells)` as `(..., contexts, states)`, after any axis of steps."""
+        """Reshape flat counts to a table `(..., contexts, states)`, after any axis of `steps`."""
         steps = () if self.steps is None else (self.steps,)
         return flat.reshape(*flat.shape[:-1], *steps, self.cells // self.states, self.states)
 
     def tally(self, codes: Array) -> Array:
-        """Return how often each cell occurs among `codes`, as integers `(cells,)`."""
+        """Return how often each cell occurs among `codes`, as integers `(cells,)`.
+
+        A code past the last cell stands for a transition with a missing state, and is dropped.
+        """
         return jnp.zeros(self.cells, jnp.int32).at[codes].add(1, mode="drop")
 
     def count_rows(self, rows: Rows) -> tuple[Array, Array]:
-        """Return the `count_whole` of all the `rows`, over every device. They have no weights.
+        """Return int32 counts of first contexts and of transitions in all the unweighted `rows`.
 
-        Ragged rows go a block at a time, and there a weight of zero marks a row to leave out.
+        `count_whole` counts each device's share, and the shares are added. Ragged rows, which
+        differ in length, are padded a block at a time, and there a weight of zero marks a row to
+        leave out.
         """
         if not isinstance(rows, RaggedRows):
             return rows.add_up(self.count_whole(rows.values, rows.count))
@@ -151,6 +160,7 @@ class Layout(NamedTuple):
         else:
 
             def add_row(table: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
+                """Add one long row, tallied exactly in integers and then weighted for all `k`."""
                 row_codes, row_weights = row
                 return table + row_weights[:, None] * self.tally(row_codes)[None], None
 
@@ -160,5 +170,9 @@ class Layout(NamedTuple):
         return initial, self.shaped(table)
 
     def tallies_rows(self, x: Array) -> bool:
-        """Return whether a table for each row of `x` would be about as small as the row itself."""
+        """Return whether a table for each row of `x` would be about as small as the row itself.
+
+        If so, `count_weighted` tallies each row once and weights the tallies, and does not scatter
+        `k` weights for every transition.
+        """
         return self.steps is None and self.cells <= 4 * x.shape[1]

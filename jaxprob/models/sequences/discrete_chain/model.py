@@ -4,6 +4,16 @@
 row of the data is a sequence, so its "columns" are positions. A *context* is the last `order`
 states, as one number (`layout.py`). A chain is *homogeneous* if all its steps share one table. In
 fitting it is *stacked*, with a leading axis of `k` chains (`protocol/model.py`).
+
+A chain holds `initial`, with an axis for each of its first `order` states, and `transition`, with
+those axes and one for the next state, after an axis of steps unless it is homogeneous. The fields
+`pseudocount`, `unseen` and `initial_rule` are options of the M-step, `estimate`, and `names` are
+those of the states. Conditioning uses the subclass `_GivenStart`, whose `_is_start_given` allows an
+observed first state that `initial` rules out.
+
+`summary_arrays` yields the tables that `summary` prints. Its `Place` `at` knows the names of
+columns and classes: `at.table(title, values, row names, column names)` labels an array, and
+`within("unit")` keeps its confidence intervals between 0 and 1.
 """
 
 import itertools
@@ -69,6 +79,7 @@ class MarkovChain(Model, HasStart, HasFirstState):
     _is_start_given: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
+        """Check the options and the names. The verbs check the arrays when they get the chain."""
         super().__post_init__()
         one_of("unseen", self.unseen, UNSEEN)
         one_of("initial_rule", self.initial_rule, (None, "free"))
@@ -97,7 +108,11 @@ class MarkovChain(Model, HasStart, HasFirstState):
         )
 
     def declared_fields(self) -> list[Declared]:
-        """Give the fields an axis for each past state, and `transition` any axis of steps."""
+        """Declare the arrays' axes and constraints, by which they are checked, counted and moved.
+
+        Both get an axis for each past state, and `transition` any axis of steps. `initial` sums to
+        1 over all its `order` axes together, and `transition` over its last.
+        """
         past = ("states",) * whole_number("order", self.order, 1)
         steps = self.transition.shape[self.initial.ndim - self.order : -self.order - 1][:1]
         axes: Axes = (*steps, *past, "states")
@@ -105,17 +120,28 @@ class MarkovChain(Model, HasStart, HasFirstState):
         return refined(super().declared_fields(), initial=initial, transition=transition)
 
     def first_state_fields(self) -> tuple[str, ...]:
+        """Name the first state's fields, which simulation refits if `initial_rule` is `None`."""
         return ("initial",)
 
     def given_first_states(self) -> "MarkovChain":
+        """Return a copy that can be conditioned on first states which `initial` rules out."""
         return _GivenStart(**vars(self))
 
     def data_support(self) -> Support:
+        """Describe the data for `data/` to read and check: sequences of the chain's states.
+
+        Their `width` is the greatest length that the tables reach, or `None` for any length.
+        """
         states, order, steps = self.chain_sizes
         shape = RowShape(width=None if steps is None else steps + order, order=order)
         return Support(ValueSet("level", states, self.names), shape)
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        """Return the E-step that scores, counts, draws and fills sequences under this stack.
+
+        `form` says whether they may have gaps, and `hard` whether those take their likeliest
+        states.
+        """
         return ChainEStep(self.recursion_arrays, self.chain_sizes, form, hard)
 
     def block_m_step(self, statistics: tuple[Array, Array]) -> tuple["MarkovChain", Diagnostics]:
@@ -129,18 +155,26 @@ class MarkovChain(Model, HasStart, HasFirstState):
         return self.with_parameters(changes), Diagnostics()
 
     def prior_log_density(self) -> Array | float:
-        """Return `pseudocount * sum(log p)`, without the zeros that `unseen="stay"` can make."""
+        """Return `pseudocount * sum(log p)`, without the zeros that `unseen="stay"` can make.
+
+        The fit adds this to the log-likelihood, so that the smoothed M-step maximises its
+        objective.
+        """
         is_counted = self.transition > 0 if self.unseen == "stay" else True
         of_moves = log_prior(self.transition, self.pseudocount, is_counted)
-        return log_prior(self.initial, self.pseudocount, True) + of_moves
+        return log_prior(self.initial, self.pseudocount, is_valid=True) + of_moves
 
     def mean_vector(self) -> Array:
+        """Refuse the verbs `mean` and `covariance`, since no one answer holds for all positions."""
         raise ValueError("the moments of a chain depend on the position: use markov.marginals")
 
     covariance_matrix = mean_vector
 
     def marginal(self, columns: Columns) -> "MarkovChain":
-        """Return the chain over those positions. A given start stays so if position 0 is kept."""
+        """Return the chain over the positions `columns`, for the verb `marginal`.
+
+        This conditions on nothing. A `_GivenStart` stays one if position 0 is kept.
+        """
         chain = self.condition((), jnp.zeros(0), columns)
         return chain.given_first_states() if self._is_start_given and columns[0] == 0 else chain
 
@@ -169,6 +203,10 @@ class MarkovChain(Model, HasStart, HasFirstState):
         )
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        """Yield the tables of `initial` and `transition`, with a row for each context.
+
+        States take the chain's own names, or else those of the data's levels, or else numbers.
+        """
         count, order, steps = self.chain_sizes
         states = self.names or next(iter(at.names.levels.values()), ()) or range(count)
         states = states if len(states) == count else range(count)
@@ -187,6 +225,7 @@ class _GivenStart(MarkovChain, Adjusted):
     _is_start_given = True
 
     def plain_form(self) -> MarkovChain:
+        """Return the ordinary chain with the same fields, which a verb may hand to the user."""
         return MarkovChain(**vars(self))
 
 
@@ -257,7 +296,11 @@ def _at_positions(chain: Chain, x: Array, positions: np.ndarray) -> tuple[Array,
     def step(
         state: tuple[Array, Array], matrix: Array, inputs: tuple[Array, Array]
     ) -> tuple[Any, None]:
-        """Multiply in one more table. At a kept position, store the span and begin the next."""
+        """Multiply in one more table. At a kept position, store the span and begin the next.
+
+        `state` holds the product since the last kept position, and the spans so far. `inputs` holds
+        the row of `ahead` and the slot of the position that this step enters.
+        """
         (since_kept, spans), (likelihoods, slot) = state, inputs
         product = matmul(since_kept, frequencies(matrix * likelihoods[None]))
         spans = spans.at[slot].set(product, mode="drop")

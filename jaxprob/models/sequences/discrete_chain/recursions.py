@@ -7,6 +7,12 @@ are *padding*.
 A chain of order `r` is a first-order chain over *contexts*: its last `r` states, as the digits of
 one number in base `states`, oldest first. So there are `states**r` contexts, and a sequence has
 `steps = length - r` transitions between its `steps + 1` contexts.
+
+A `Chain` holds `initial` `(contexts,)`, the `order`, and `table` `(contexts, states)`, which has a
+leading axis of steps unless the chain is `homogeneous`. The passes are made of its methods:
+`start(x)` is `initial` without the contexts that `x` rules out, `advance` takes probabilities one
+step on, `allows(state)` flags the contexts that agree with an observation, and `scan` loops over
+the transitions and hands each its table, `matrix`.
 """
 
 import math
@@ -68,6 +74,7 @@ class Chain:
         count = len(jax.tree.leaves(inputs)[0])
 
         def visit(carry: Any, turn: tuple[Any, Any]) -> Any:
+            """Call `step` on one `turn`: its own table, or `None` if shared, and its input."""
             return step(carry, self.table if self.homogeneous else turn[0], turn[1])
 
         inputs = (None if self.homogeneous else self.table[:count], inputs)
@@ -133,12 +140,16 @@ class Chain:
 
 
 def before_padding(is_observed: Array) -> Array:
-    """Return flags for the positions, along the last axis, up to the last observed one."""
+    """Return flags for the positions, along the last axis, up to the last observed one.
+
+    A gap before that position is summed over, while the padding after it must add no counts.
+    """
     position = lax.broadcasted_iota(jnp.int32, is_observed.shape, is_observed.ndim - 1)
     return position <= jnp.where(is_observed, position, -1).max(-1, keepdims=True)
 
 
 def _normalized(probs: Array) -> Array:
+    """Scale `probs` to sum to 1 on the last axis, or give zeros if the evidence is impossible."""
     return ratio(probs, probs.sum(-1, keepdims=True))
 
 
@@ -162,6 +173,10 @@ def log_likelihood(chain: Chain, x: Array) -> Array:
         return joint * ratio(jnp.ones_like(scale), scale), jnp.log(scale)
 
     def step(probs: Array, matrix: Array, seen: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Advance the filtered `probs` by one position, and output its log-probability.
+
+        `seen` holds the state there, or -1, and whether it is before the padding, which is skipped.
+        """
         state, is_counted = seen
         later, log_scale = rescaled(chain.advance(probs, matrix) * chain.allows(state))
         return jnp.where(is_counted, later, probs), jnp.where(is_counted, log_scale, 0)
@@ -177,9 +192,16 @@ def backward_pass(chain: Chain, x: Array, best_until: Array | None = None) -> Ar
     Each row has its own scale, and includes the evidence on that context's newest state. With the
     flags `best_until` `(length,)`, it is the probability of the best path, and not of all paths,
     through the flagged positions.
+
+    `smooth` multiplies the result by the forward pass, and `walk` chooses a path by it.
     """
 
     def step(later: Array, matrix: Array, seen: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Step back over one transition, and output `later` with that position's evidence in it.
+
+        `later` `(contexts,)` is the likelihood of what follows the position. `seen` holds the state
+        there, or -1, and a flag that is false where the pass starts afresh from ones.
+        """
         state, is_counted = seen
         later = later * chain.allows(state)
         terms = matrix.reshape(chain.states, -1, chain.states) * later.reshape(1, -1, chain.states)
@@ -196,6 +218,7 @@ def smooth(chain: Chain, x: Array) -> Array:
     """Return each position's probabilities `(length, states)` given `x`, or zeros if impossible."""
 
     def step(probs: Array, matrix: Array, state: Array) -> tuple[Array, Array]:
+        """Filter one position: advance `probs`, and condition them on its observed `state`."""
         probs = _normalized(chain.advance(probs, matrix) * chain.allows(state))
         return probs, probs
 
@@ -216,6 +239,7 @@ def walk(
     """
 
     def step(context: Array, matrix: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Choose the state after `context`, from (a row of `ahead`, the input of `choose`)."""
         later = inputs[0].reshape(-1, chain.states)
         state = choose(matrix[context] * later[context % len(later)], inputs[1]).astype(jnp.int32)
         return chain.shift(context, state), state
@@ -226,7 +250,11 @@ def walk(
 
 
 def viterbi(chain: Chain, x: Array, until: Array) -> Array:
-    """Return `x` with the likeliest states in the gaps that `until` flags. Other gaps stay -1."""
+    """Return `x` with the likeliest states in the gaps that `until` flags. Other gaps stay -1.
+
+    `until` is `(length,)`. Hard EM and `markov.most_likely_path` call this. The argmax needs no
+    inputs, so `walk` gets a column of `ahead` only for its length.
+    """
     ahead = backward_pass(chain, x, until)
     path = walk(chain, x, ahead, lambda weights, _: weights.argmax(), ahead[:, 0])[: len(x)]
     return jnp.where(x >= 0, x, jnp.where(until, path, -1))

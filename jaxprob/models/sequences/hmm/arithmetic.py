@@ -9,6 +9,20 @@ A *vector* is `(..., states, lanes)`. A lane is a sequence or a piece of one, an
 position of every lane (`lanes.py`). A `transition` is `(from, to)`. One that varies with the
 position is `(turns, from, to, lanes)`, for the move out of each position, and at a single turn it
 is `(from, to, lanes)`.
+
+The recursions need these methods, which are described here as they act on probabilities:
+
+    from_logs, to_logs   convert log-probabilities to the stored form, and back
+    times, over          multiply two vectors, and divide one by a total
+    total, scale         sum over the states, or give a cheaper size to rescale by: (..., 1, lanes)
+    emit                 weight a vector by each state's likelihood of the observed position
+    carry                take a vector across one transition, forwards or in reverse
+    probabilities        convert a stored posterior to plain probabilities
+    transitions          add up the expected counts of moves, for the M-step
+
+`Scaled` is the faster. Its `emit` adds a tiny `leak` to every state, so that underflow loses no
+path, and `recursions.smooth` turns to logarithms if a total falls below `least`, where the leaks
+may matter. `Greatest` serves Viterbi's recursion.
 """
 
 import functools
@@ -27,7 +41,10 @@ _FUSED_STATES = 6
 
 
 def _states(vectors: Array) -> list[Array]:
-    """Split `(..., states, lanes)` into one array `(..., 1, lanes)` for each state."""
+    """Split `(..., states, lanes)` into one array `(..., 1, lanes)` for each state.
+
+    A few such slices can be combined by plain arithmetic, which fuses into the recursion's loop.
+    """
     return [vectors[..., i : i + 1, :] for i in range(vectors.shape[-2])]
 
 
@@ -47,7 +64,10 @@ def sum_over_states(terms: Array) -> Array:
 
 
 def peak(scores: Array) -> Array:
-    """Return the maximum `(..., 1, lanes)` over the states, with no gradient."""
+    """Return the maximum `(..., 1, lanes)` over the states, with no gradient.
+
+    Callers subtract it from logarithms before taking exponentials, so that those stay in range.
+    """
     return _reduce(jnp.maximum, jnp.max, lax.stop_gradient(scores))
 
 
@@ -82,6 +102,7 @@ class Logarithmic(_Transitions):
     """Holds log-probabilities. Nothing underflows, but each transition takes an exponential."""
 
     def __init__(self, transition: Array) -> None:
+        """Keep the `transition`, and its logarithm as `matrix`, with -inf for a forbidden move."""
         super().__init__(transition)
         self.matrix = safe_log(transition)
 
@@ -138,6 +159,7 @@ class Greatest(Logarithmic):
     """Holds log-probabilities, and takes maxima in place of sums, as Viterbi's recursion does."""
 
     def total(self, vector: Array) -> Array:
+        """Return the maximum over the states, so that `carry` scores only the best path."""
         return _reduce(jnp.maximum, jnp.max, vector)
 
 

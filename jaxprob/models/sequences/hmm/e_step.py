@@ -14,6 +14,17 @@ components, whose E-step is `inner`. The work has three stages:
 A *lane* is a sequence or a piece of one, side by side with others, and a *turn* is one position of
 every lane (`lanes.py`). It is not the lane of the search, which `Form.lanes` counts. A position is
 *live* up to the last observed or labelled one of its sequence; the rest is padding.
+
+`HMMEStep` holds `initial` `(models, states)` and `transition` `(models, from, to)`. `form.missing`
+says that single entries may be NaN, and `hard.components` that EM takes only Viterbi's path. Stage
+1 gives a `_Scored`: the `lanes`, the `values`, each sequence's `last` live position, and the
+`scores` `(turns, models, states, lanes)`, which are the emissions' log-densities. `infer` hands
+that on in a `Hidden`, with the `smoothed` result of stage 2.
+
+`responsibilities` `(models, rows)` is the weight that each model takes from each sequence, and
+`component` `(rows,)` names one model for each. `impute` calls `fill`, or with a key
+`fill_at_random`. An HMM's *classes* are its states, and a block's `states` are the user's labels
+for them.
 """
 
 import functools
@@ -71,7 +82,10 @@ class _Scored(NamedTuple):
 
     @property
     def is_live(self) -> Array:
-        """Whether each position `(turns, lanes)` comes before the padding."""
+        """Whether each position `(turns, lanes)` comes before the padding.
+
+        Only live positions add to the log-likelihood and to the counts.
+        """
         return self.lanes.positions <= self.last
 
     @property
@@ -80,7 +94,10 @@ class _Scored(NamedTuple):
         return self.lanes.positions < self.last
 
     def total(self, terms: Array) -> Array:
-        """Sum `terms` `(turns, models, lanes)` over live positions, to give `(models, rows)`."""
+        """Sum `terms` `(turns, models, lanes)` over live positions, to give `(models, rows)`.
+
+        The terms are each position's share of a log-likelihood, or of the score of a path.
+        """
         return jax.vmap(self.lanes.sum, 1)(jnp.where(self.is_live[:, None], terms, 0))
 
 
@@ -126,12 +143,15 @@ def with_windows(block: Block, supports: Any) -> Block:
 
 
 def as_positions(block: Any) -> Any:
-    """Merge the two leading axes of each array, so that every position becomes a row."""
+    """Merge the two leading axes of each array, so that every position becomes a row.
+
+    The emissions' E-step takes a table `(positions, columns)`, and knows nothing of sequences.
+    """
     return jax.tree.map(lambda part: part.reshape(-1, part.shape[-1]), block)
 
 
 def _zero_filled(block: Any) -> Any:
-    """Return the arrays of `block` with zeros for their missing entries."""
+    """Return the arrays of `block` with zeros for missing entries, so that NaN cannot spread."""
     return jax.tree.map(lambda part: jnp.where(is_missing(part), 0, part), block)
 
 
@@ -153,7 +173,10 @@ def with_covariates_filled(block: Block) -> Block:
 
 
 def _if_possible(results: Array, scores: Array) -> tuple[Array, Array]:
-    """Return `results` and `scores` `(rows,)`, with NaN or -1 in the results of impossible rows."""
+    """Return `results` and `scores` `(rows,)`, with NaN or -1 in the results of impossible rows.
+
+    The scores are log-densities of sequences, and -inf marks one that the model cannot produce.
+    """
     return nan_unless(scores > -jnp.inf, results), scores
 
 
@@ -185,6 +208,9 @@ class HMMEStep(ClassEStep):
         """Take `initial` `(models, states)`, `transition` `(models, from, to)` and their emissions.
 
         `emissions` is one stack of `models * states` components.
+
+        `row_cost` and `entry_cost` are the working memory of a sequence and of each of its entries,
+        which size the blocks. `cancellation` is how far the emissions' form magnifies rounding.
         """
         self.supports = emissions.data_support()
         parts = jax.tree.leaves(self.supports)
@@ -204,11 +230,17 @@ class HMMEStep(ClassEStep):
         return over_models(function, (self.initial, scored.transition), (scored.scores,))
 
     def _transitions(self, block: Block, lanes: Lanes) -> tuple[Array, Any]:
-        """Return the `transition` and the `covariates` of a `_Scored`. Gates override this."""
+        """Return the transitions for `block`, and the covariates that they depend on.
+
+        Here they are the fixed matrices and `None`. `gated.py` gives a matrix for each position.
+        """
         return self.transition, None
 
     def _turns_at_once(self, lanes: Lanes) -> int:
-        """Return how many turns the emissions take at once: about as many as fill their block."""
+        """Return how many turns the emissions take at once: about as many as fill their block.
+
+        A CPU with many lanes takes one turn, since the scores then need no transposing.
+        """
         count = lanes.rows * lanes.pieces
         most = max(self.inner.block_rows(self.columns) // count, 1)
         return 1 if count >= _MANY_LANES and is_on_cpu() else most
@@ -241,7 +273,7 @@ class HMMEStep(ClassEStep):
         is_known = is_observed = observed_positions(telling)
 
         def score(turns: tuple[Block, Array], _: Array) -> Array:
-            """Return the scores `(turns, models, states, lanes)` of some (values, is_observed)."""
+            """Score some `turns`, the pair (values, is_observed), as `_Scored.scores` has it."""
             densities = self._infer_emissions(turns[0])[0].reshape(models, states, *turns[1].shape)
             return jnp.where(turns[1][:, None, None], jnp.moveaxis(densities, 2, 0), 0)
 
@@ -274,12 +306,21 @@ class HMMEStep(ClassEStep):
         return totals, Hidden(block, scored, is_possible=totals > -jnp.inf, smoothed=smoothed)
 
     def _over_all_paths(self, scored: _Scored) -> recursions.Smoothed:
-        """Run forward-backward. A pass that only ranks starts skips the check of its accuracy."""
+        """Run forward-backward for each model, which gives the posterior of soft EM.
+
+        A pass that only ranks a search's starts is `form.is_rough`. Such a pass keeps to scaled
+        probabilities, and does not fall back on logarithms where those may have underflowed.
+        """
         smooth = recursions.smooth_roughly if self.form.is_rough else recursions.smooth
         return self._for_each_model(partial(smooth, pieces=scored.lanes.pieces), scored)
 
     def _along_best_path(self, scored: _Scored) -> recursions.Smoothed:
-        """Return Viterbi's path in the form of a posterior, with one-hot vectors for its states."""
+        """Return Viterbi's path in the form of a posterior, with one-hot vectors for its states.
+
+        Hard EM can then count with the same code as soft EM. A move's posterior is
+        `earlier[i] * later[j]`, so those are the states at a position and at the next. `log_scales`
+        holds terms that add up to the joint log-density of path and sequence.
+        """
         paths, terms = self._paths(scored, None)
         chosen = jax.nn.one_hot(paths, self.initial.shape[1], dtype=terms.dtype, axis=2)
         later = recursions.following(chosen, scored.lanes.rows)
@@ -310,7 +351,10 @@ class HMMEStep(ClassEStep):
         weights = lanes.spread(jnp.where(hidden.is_possible, responsibilities, 0))[None]
 
         def of_turns(turns: tuple[Any, ...], is_new: Array) -> tuple[Array, Any]:
-            """Return the occupancy and the emissions' statistics of those turns that are new."""
+            """Return the occupancy and the emissions' statistics of those turns that are new.
+
+            Groups of turns may overlap, and `is_new` flags the turns that no earlier one counted.
+            """
             values, is_observed, is_live, posterior = turns
             posterior = posterior * (weights * (is_live & is_new[:, None])[:, None])[:, :, None]
             emitting = self._by_component(posterior * is_observed[:, None, None])
@@ -330,26 +374,42 @@ class HMMEStep(ClassEStep):
         )
 
     def _by_component(self, weights: Array) -> Array:
-        """Return `(turns, models, states, lanes)` as the emissions' `(components, positions)`."""
+        """Return `(turns, models, states, lanes)` as the emissions' `(components, positions)`.
+
+        The states' posterior `weights` thereby become the responsibilities that `inner` takes.
+        """
         return jnp.moveaxis(weights, 0, 2).reshape(self.initial.size, -1)
 
     def finish(self, statistics: HMMStatistics) -> HMMStatistics:
+        """Let the emissions convert their total over all blocks to the form their M-step takes."""
         return statistics._replace(emissions=self.inner.finish(statistics.emissions))
 
     def classify(self, block: Block) -> tuple[Array, Array]:
-        """Return a lone model's posterior `(rows, length, states)`, and the log-likelihoods."""
+        """Return a lone model's posterior `(rows, length, states)`, and the log-likelihoods.
+
+        The verb `posterior` and the search call this, on a stack of one.
+        """
         totals, hidden = self.infer(block)
         return _if_possible(hidden.scored.lanes.restore(hidden.posterior[:, 0].mT), totals[0])
 
     def likeliest_classes(self, block: Block) -> tuple[Array, Array]:
+        """Return Viterbi's paths `(rows, length)` for `predict`, and their joint log-densities."""
         return self.paths(block)
 
     def class_weights(self, block: Block) -> Array:
-        """Return `(rows, length)`: its sequence's weight at each observed position, and else 0."""
+        """Return `(rows, length)`: its sequence's weight at each observed position, and else 0.
+
+        `verbs/classes.py` weighs the posterior of the states by it, so that gaps and padding do not
+        count.
+        """
         return block.weights[:, None] * observed_positions(block.values)
 
     def filtered(self, block: Block) -> tuple[Array, Array]:
-        """Return what `classify` does, with each state's probability given only the data so far."""
+        """Return a lone model's filtered states `(rows, length, states)`, and the log-likelihoods.
+
+        Each position's probabilities are given only the data up to it, as `markov.filter`,
+        forecasts and residuals need. An impossible sequence gives NaN.
+        """
         scored = self._scored(block, may_cut=True)
         forward = partial(recursions.filter_states, pieces=scored.lanes.pieces)
         filtered, terms = self._for_each_model(forward, scored)
@@ -367,9 +427,11 @@ class HMMEStep(ClassEStep):
         return _if_possible(scored.lanes.restore(paths[:, 0]), scored.total(terms)[0])
 
     def _paths(self, scored: _Scored, key: Array | None) -> tuple[Array, Array]:
-        """Return the paths and the terms of `recursions.walk`, both `(turns, models, lanes)`.
+        """Return each model's paths, and terms that add up to their scores, by `recursions.walk`.
 
-        The noise for a draw is made by sequence and position, so it does not depend on the pieces.
+        Both are `(turns, models, lanes)`. The paths are Viterbi's if `key` is `None`, and otherwise
+        draws from the posterior. Their Gumbel noise is made by sequence and position, so it does
+        not depend on the pieces.
         """
         scores, lanes, noise = scored.scores, scored.lanes, None
         if key is not None:
@@ -386,6 +448,7 @@ class HMMEStep(ClassEStep):
         weights = lanes.spread(responsibilities)[None, :, None]
 
         def guess(inferred: Any, posterior: Array, _: Array) -> Values:
+            """Fill some turns, from what the emissions `inferred` there and the states' weights."""
             return self.inner.fill(inferred, self._by_component(posterior * weights))
 
         return self._fill_by_turns(
@@ -399,6 +462,7 @@ class HMMEStep(ClassEStep):
         paths = jnp.take_along_axis(self._paths(scored, path_key)[0], component[None, None], 1)
 
         def draw(inferred: Any, states: Array, index: Array) -> Values:
+            """Draw the gaps of the group of turns with this `index`, from their drawn `states`."""
             own_key = jax.random.fold_in(inner_key, index)
             return self.inner.fill_at_random(own_key, inferred, states.ravel())
 
@@ -419,6 +483,7 @@ class HMMEStep(ClassEStep):
         """
 
         def of_turns(turns: tuple[Block, Array], index: Array) -> Values:
+            """Fill one group of `turns`, the pair (values, known), in the shape of its values."""
             guess = fill(self._infer_emissions(turns[0])[1], turns[1], index)
             guess = jax.tree.map(lambda new, old: new.reshape(old.shape), guess, turns[0].values)
             if turns[0].covariates is None:
@@ -429,6 +494,10 @@ class HMMEStep(ClassEStep):
         return jax.tree.map(scored.lanes.restore, filled)
 
     def class_sampler(self, length: int | None) -> ClassSampler:
+        """Return the function by which `sample` draws sequences of `length`, with their states.
+
+        That function takes `(key, component, covariates)`. The emissions draw single positions.
+        """
         return partial(self._draw, self.inner.sampler(None), length or 0)
 
     def _draw_paths(self, key: Array, component: Array, covariates: Any, length: int) -> Array:
@@ -441,6 +510,7 @@ class HMMEStep(ClassEStep):
         tables, states = alias_tables(lax.stop_gradient(rows)), self.initial.shape[1]
 
         def step(previous: Array, bits: Array) -> tuple[Array, Array]:
+            """Draw each row's next state from a random word, by its `previous` state's table."""
             state = alias_draw(tables, component * (states + 1) + previous, bits)
             return state, state
 

@@ -7,6 +7,13 @@ and the search through `HasGroups`, whose "rows" are here the sampled positions.
 
 A *run* is a few consecutive positions. Starts take turns to group single positions and whole runs,
 which finds regimes that single positions do not show.
+
+`hmm` holds the `family` of the emissions, the number of `states`, a `pseudocount` for the chain's
+counts, the rule `initial` for its first state, and `gating`, which makes the transitions depend on
+covariates. A `Sample` holds a `block` of sequences, their `weights` `(models, rows)` in each model
+of the stack to start, and the number of the `restart`. A `Groupable` holds sampled positions with
+their features. Its `groups` runs k-means on those, and gives the `members`
+`(models, states, positions)`: the weight of each position in each state's group.
 """
 
 import dataclasses
@@ -101,25 +108,36 @@ class hmm(Family[Any], HasGroups):
         whole_number("states", self.states, 1, MOST_SEEDED_COMPONENTS)
 
     def data_support(self) -> Any:
+        """Describe the data for `data/` to read: sequences of the rows that the emissions take."""
         return jax.tree.map(Support.emitted, self.family.data_support())
 
     def covariate_support(self) -> Support | None:
+        """Describe the covariates by position that emissions and gates share, or return `None`."""
         of_gate = Support.of_covariates() if self.gating else None
         return jax.tree.map(
             Support.emitted, covariates_of(self.family.covariate_support(), of_gate)
         )
 
     def _emitted(self, block: Block) -> Block:
-        """Return the fields of `block` that this family reads, with windows in parts with lags."""
+        """Return the values, the labels of states and any covariates that this family reads.
+
+        Emissions with lags, such as an autoregression, get the earlier values beside each position,
+        so that positions can be picked out of their sequences.
+        """
         return with_windows(
             emitted(block, self.covariate_support() is not None), self.data_support()
         )
 
     def class_count(self) -> int:
+        """Return the number of states, against which the labels of positions are checked."""
         return self.states
 
     def keeps_all_rows(self, values: Values, count: int) -> Any:
-        """Return the emissions' answer for empty tables with the columns of a position."""
+        """Return whether the emissions' model would hold every position, as a KDE does.
+
+        The fit then gives all the data to the start. The emissions' family is asked with empty
+        tables that have the columns of one position of `values`.
+        """
         rows = jax.tree.map(lambda part: np.empty((0, part.shape[-1])), values)
         return self.family.keeps_all_rows(rows, 0)
 
@@ -147,6 +165,7 @@ class hmm(Family[Any], HasGroups):
 
     @property
     def group_counts(self) -> tuple[int, int]:
+        """The groups that a start needs, and its slots for them, of which none is spare."""
         return self.states, self.states
 
     def groupable_rows(self, sample: Sample) -> Groupable:
@@ -158,6 +177,7 @@ class hmm(Family[Any], HasGroups):
         return positions.for_restart(sample.restart)
 
     def block_start(self, key: Array, sample: Sample) -> HMMBase:
+        """Return a stack of first HMMs, by grouping sampled positions into one group per state."""
         positions = self.groupable_rows(sample)
         return self._from_groups(key, positions, positions.groups(key, *self.group_counts))
 
@@ -170,6 +190,10 @@ class hmm(Family[Any], HasGroups):
         return self.start_from_members(key, positions, positions.groups(key, *self.group_counts))
 
     def start_from_members(self, key: Array, rows: Groupable, members: Array) -> HMMBase:
+        """Return one HMM, not stacked, with a state for each group of the positions `rows`.
+
+        `lone_start` passes the `members` that k-means found, and the search passes its own.
+        """
         return compiled_start(self._from_groups, key, rows, members)
 
     def _from_groups(self, key: Array, positions: Groupable, members: Array) -> HMMBase:

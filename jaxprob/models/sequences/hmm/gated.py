@@ -10,6 +10,13 @@ each row is reordered on the way to one. The M-step is one Newton step for each 
 
 The rest is as in `model.py` and `e_step.py`. Stacked arrays have a leading axis of `models`. A
 *lane* is a sequence or a piece of one, and a *turn* is one position of every lane (`lanes.py`).
+
+The model holds `initial`, `emissions`, `intercept` `(..., from, to)` and `coefficients`
+`(..., p, from, to)`. `_Moves` is the *domain* of the last two: the object by which a field's
+`values` are checked, counted and moved. `_GatedEStep` gives the recursions a matrix for each
+position, and sums the gradient and the curvature of each gate. Its `linear` is the log-odds as a
+`Linear` predictor, and `hidden` is what its base's `infer` found of a block: the `scored` positions
+with their transitions and covariates, and the `smoothed` result of forward-backward.
 """
 
 from collections.abc import Iterator
@@ -56,6 +63,8 @@ def _staying_first(table: Any, undo: bool = False) -> Any:
     """Return `table` `(..., from, to)` with each row's diagonal entry moved to the front.
 
     The other entries keep their order, and `undo` moves it back.
+
+    A `Gate` needs that order, since its reference is class 0.
     """
     states = np.arange(table.shape[-1])
     order = np.argsort(states[None] != states[:, None], 1, kind="stable")
@@ -89,6 +98,7 @@ class GatedHMM(HMMBase, LinearInCovariates):
     imaginary_rows: Any = kept_prior(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        """Refuse a stationary start, since there is no one transition matrix to give it."""
         super().__post_init__()
         one_of("initial_rule", self.initial_rule, (None, "free"))
 
@@ -111,18 +121,28 @@ class GatedHMM(HMMBase, LinearInCovariates):
 
     @property
     def _usual_transition(self) -> Array:
-        """The transitions at covariates of zero, which during a fit is their centre."""
+        """The transitions at covariates of zero, which during a fit is their centre.
+
+        They stand in for a fixed matrix when the states' shares or the size of a change are
+        guessed.
+        """
         return normalize(self.intercept, -1)[0]
 
     def declared_fields(self) -> list[Declared]:
+        """Give the log-odds the domain `_Moves`, so their diagonals stay zero and uncounted."""
         domain = _Moves(self)
         return refined(super().declared_fields(), intercept=domain, coefficients=domain)
 
     def covariate_support(self) -> Support | None:
+        """Describe the `p` covariates at each position, and raise if the emissions take others."""
         of_gate = Support.of_covariates(self.coefficients.shape[-3]).emitted()
         return covariates_of(of_gate, super().covariate_support())
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> HMMEStep:
+        """Return the E-step that scores, counts, draws and fills sequences under this stack.
+
+        `form` says whether values may be missing, and `hard` whether EM takes only Viterbi's path.
+        """
         return _GatedEStep(self, form, hard)
 
     def _next_transitions(
@@ -133,6 +153,9 @@ class GatedHMM(HMMBase, LinearInCovariates):
         The step adds `inverse(curvature) @ gradient` to a gate's intercepts and slopes.
         `statistics.transition` is what `_gate_statistics` gives, with a leading axis of models. The
         step may overshoot, so `fitting/loop/em.py` shortens it afterwards by `with_safe_step`.
+
+        `first` `(models, states)` holds the counts of first states, of which only the shape is
+        used.
         """
         counts, sums = merge_axes(statistics.transition, 2)
         gate = Gate(*merge_axes(tuple(vars(self._gate).values()), 2))
@@ -141,24 +164,41 @@ class GatedHMM(HMMBase, LinearInCovariates):
         return self._with_gate(Gate(*tables)), diagnostics
 
     def recentred_statistics(self, statistics: HMMStatistics, previous: Self) -> HMMStatistics:
-        """Recentre the emissions' sums, and move each gate's gradient by `-curvature @ step`."""
+        """Recentre the emissions' sums, and move each gate's gradient by `-curvature @ step`.
+
+        `fit_online` averages statistics over steps, so those that were taken under `previous` are
+        restated as if taken under this model. The step is the change in the gate between the two.
+        """
         counts, sums = statistics.transition
         recentre = jax.vmap(lambda now, before, sums: now._gate.recentred(sums, before._gate))
         moved = statistics._replace(transition=(counts, recentre(self, previous, sums)))
         return super().recentred_statistics(moved, previous)
 
     def _in_order(self, order: Array) -> dict[str, Array]:
+        """Return the log-odds by name, with the old state `order[i]` renumbered as `i`.
+
+        The bootstrap renumbers the states of a refit to match those of the first fit.
+        """
         tables = {"intercept": self.intercept, "coefficients": self.coefficients}
         return {name: table[..., order[:, None], order[None]] for name, table in tables.items()}
 
     def row_information(self) -> dict[str, Array]:
-        """Give the intercept and the coefficients the information that `transition` would have."""
+        """Return how much one position tells of each field, by which acceleration weighs changes.
+
+        The log-odds out of a state are informed by its share `(models, states)` of the positions,
+        as a plain HMM's `transition` is. The coefficients repeat that along their axis of
+        covariates.
+        """
         information = super().row_information()
         shares = information.pop("transition")
         return information | {"intercept": shares, "coefficients": shares[:, None]}
 
     def in_covariate_basis(self, basis: Basis, undo: bool) -> Self:
-        """Return the model in that basis, or back from it, with its diagonals exactly zero."""
+        """Return the same model for covariates in `basis`, or with `undo` for the user's own.
+
+        A fit works on centred and whitened covariates, which `basis` describes. The diagonals are
+        set to exactly zero afterwards, whatever the conversion has rounded.
+        """
         intercept, slopes = self._linear.in_basis(basis, undo)
         is_move = 1 - jnp.broadcast_to(
             jnp.eye(self.class_count(), dtype=slopes.dtype), intercept.shape
@@ -167,15 +207,25 @@ class GatedHMM(HMMBase, LinearInCovariates):
         return self.with_parameters({"intercept": intercept * is_move, "coefficients": slopes})
 
     def at_covariates(self, covariates: Array) -> HMM:
+        """Return the plain HMM with the transitions at one row `(p,)` of covariates."""
         transition = normalize(self._linear.at(covariates), -1)[0]
         return HMM(self.initial, transition, self.emissions, initial_rule=self.initial_rule)
 
     def with_safe_step(self, previous: Self, radius: Array) -> tuple[Self, Array]:
+        """Shorten the Newton step from `previous` to this model until it must raise the objective.
+
+        The second result is the most that the whole step changes any log-odds, for covariates
+        within `radius` of their centre.
+        """
         gate, reach = self._gate.safeguarded(previous._gate, radius)
         return self._with_gate(gate), reach
 
     def _summary_of_transitions(self, at: Place, states: list[Any]) -> Iterator[NamedArray]:
-        """Yield a table of log-odds, with a column for each move between two different states."""
+        """Yield a table of log-odds, with a column for each move between two different states.
+
+        `summary` prints it, with a row for the intercept and for each covariate. `at` knows the
+        covariates' names and labels the array, and `states` holds the names of the states.
+        """
         origin, end = np.nonzero(~np.eye(len(states), dtype=bool))
         moves = [f"{states[a]} to {states[b]}" for a, b in zip(origin, end, strict=True)]
         covariates = ["intercept", *at.names.of_covariates(self.coefficients.shape[-3])]
@@ -189,14 +239,20 @@ class _Moves(Domain):
     """The domain of log-odds `(..., from, to)`, whose diagonal stays at zero."""
 
     def __init__(self, model: GatedHMM) -> None:
+        """Keep the `model`, by whose usual transitions `standardize` weighs a change."""
         self.model = model
 
     def check(self, name: str, values: np.ndarray) -> None:
+        """Raise, naming the field, unless its `values` are finite with zeros on the diagonal."""
         is_move = ~np.eye(values.shape[-1], dtype=bool)
         require(name, values, is_move | (values == 0), "finite, and 0 on its diagonal")
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
-        """Return `values` plus a free parameter for each entry off the diagonal."""
+        """Return `values` plus a free parameter for each entry off the diagonal.
+
+        `free(name, shape)` supplies the unconstrained parameters of the field `name`, in which
+        `fit_gradient` and the standard errors work. Log-odds have no units, so `unit` is ignored.
+        """
         steps = free(name, (*values.shape[:-1], values.shape[-1] - 1))
         steps = jnp.concatenate([jnp.zeros_like(values[..., :1]), steps], -1)
         return values + _staying_first(steps, undo=True)
@@ -206,12 +262,15 @@ class _Moves(Domain):
 
         The mean is weighted by the usual transitions, since a shift of a whole row changes no
         probability. The small constant keeps a change to a rare move from counting as nothing.
+
+        Acceleration measures by this a `change` to the intercept or the coefficients, `values`.
         """
         shares = self.model._usual_transition
         shares = shares if shares.ndim == values.ndim else shares[..., None, :, :]
         return (change - (shares * change).sum(-1, keepdims=True)) * jnp.sqrt(shares + 1e-4)
 
     def free_count(self, values: Array) -> int:
+        """Count the entries off the diagonal, which are the parameters that BIC and AIC count."""
         return values.size - values.size // values.shape[-1]
 
 
@@ -222,6 +281,11 @@ class _GatedEStep(HMMEStep):
     """
 
     def __init__(self, model: GatedHMM, form: Form, hard: Hard) -> None:
+        """Prepare a stacked `model`, and count its matrices in the cost that sizes a block.
+
+        The base takes `intercept` in place of a transition, for its size alone. `gate_cost` is the
+        working memory that the gates' sums need for one position.
+        """
         super().__init__(model.initial, model.intercept, model.emission_stack, form, hard)
         self.linear, self.gate_cost = model._linear, Gate(*merge_axes(model._linear, 2)).row_cost
         self.entry_cost += -(-model.intercept.size // self.columns)
@@ -267,6 +331,7 @@ class _GatedEStep(HMMEStep):
             """Add one model's `_gate_sums`, a few turns at a time, and convert the total."""
 
             def of_turns(arrays: tuple[Any, ...], is_new: Array) -> Any:
+                """Return the sums of some turns. `is_new` flags those not yet counted."""
                 moves, earlier, later, weights, covariates = arrays
                 pairs = recursions.pair_posteriors(
                     moves, earlier, later, smoothed.is_exact, self.hard
@@ -285,11 +350,14 @@ class _GatedEStep(HMMEStep):
         """Return paths `(rows, length)`, with each move drawn at the covariates of its end.
 
         `covariates` is `(rows, length, p)`, and `component` `(rows,)` names each row's model.
+
+        `sample` draws these from the prior, and then the emissions along them.
         """
         rows, first_key = jnp.arange(len(component)), jax.random.fold_in(key, length)
         first = pick_in_rows(first_key, self.initial[component])
 
         def step(state: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+            """Draw each row's next state. `inputs` is the position, and its covariates."""
             moves = self._moves(inputs[1].T[None])[component, 0, state, :, rows]
             state = pick_in_rows(jax.random.fold_in(key, inputs[0]), moves).astype(state.dtype)
             return state, state

@@ -9,6 +9,9 @@ equal length, which `pieces.py` joins again. Lanes are numbered piece by piece: 
 `piece * rows + row` holds the positions from `piece * turns` on of sequence `row`.
 
 `e_step.py`, `gated.py` and `markov/plain.py` lay their data out with `Lanes`.
+
+`Lanes` holds the number of sequences, `rows`, their padded `length`, and the `pieces` of each.
+There are `pieces * rows` lanes, of `turns` positions each.
 """
 
 import math
@@ -68,7 +71,10 @@ class Lanes(NamedTuple):
 
     @property
     def positions(self) -> Array:
-        """The place of each entry in its own sequence, `(turns, lanes)`."""
+        """The place of each entry in its own sequence, `(turns, lanes)`.
+
+        Callers compare it with a sequence's last position, to mask the padding.
+        """
         shape = self.turns, self.pieces, self.rows
         turn, piece = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (0, 1))
         return (piece * self.turns + turn).reshape(self.turns, -1)

@@ -6,6 +6,21 @@
 In fitting, a model is *stacked* (`protocol/model.py`): `initial` is `(models, states)`, and the
 arrays of `emissions` begin with those two axes. A row of the data is a whole sequence, and each of
 its *positions* is a row for the emissions.
+
+An `HMM` holds `initial`, `transition` `(..., from, to)`, the model `emissions`, and a `pseudocount`
+that the M-step adds to its counts. Under the `initial_rule` `"free"`, `initial` follows the counts
+of first states. `None` adds one imaginary sequence that starts as the states are occupied, and
+`"stationary"` ties `initial` to the transitions. `imaginary_rows` is any prior that a search has
+put on the emissions, which the base `KeepsImaginaryRows` applies.
+
+The E-step's `statistics` hold expected counts: `initial` of first states, `transition` of moves,
+and `occupancy` `(models, states)` of positions, beside the statistics of the `emissions`. `HMMBase`
+leaves four methods on the transitions to its subclasses, since a `GatedHMM` has no one matrix.
+
+`summary_arrays` yields the tables that `summary` prints. Its `Place` `at` knows the names of
+columns and classes: `at.table(title, values, row names, column names)` labels an array.
+`at.within(states)` is the place of arrays with an axis of states, and a table's `within("unit")`
+keeps its confidence intervals between 0 and 1.
 """
 
 from collections.abc import Iterator
@@ -61,7 +76,7 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
 
     @property
     def _usual_transition(self) -> Array:
-        """A transition matrix `(..., from, to)` that is typical of the model."""
+        """A typical transition matrix `(..., from, to)`, from which `_occupancy` is guessed."""
         raise NotImplementedError
 
     def _next_transitions(
@@ -75,11 +90,15 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
         raise NotImplementedError
 
     def _in_order(self, order: Array) -> dict[str, Array]:
-        """Return the fields of a lone model's transitions, with the states in this `order`."""
+        """Return the fields of a lone model's transitions, with the states in this `order`.
+
+        `aligned_with` renumbers the states by it: the old state `order[i]` becomes state `i`.
+        """
         raise NotImplementedError
 
     @property
     def _inner(self) -> Model:
+        """The model on which `KeepsImaginaryRows` puts its prior."""
         return self.emissions
 
     @property
@@ -93,10 +112,13 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
 
         It is the chain's distribution, averaged over `_USUAL_LENGTH` positions, from a start that
         is halfway between `initial` and the uniform.
+
+        Those shares stand in for the data's in `row_information`, the prior and `aligned_with`.
         """
         transition = self._usual_transition
 
         def add(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            """Add the distribution `now` to the running `average`, and take it one step on."""
             now, average = state
             return matmul(now, transition), average + now / _USUAL_LENGTH
 
@@ -104,25 +126,37 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
         return loops.fori_loop(0, _USUAL_LENGTH, add, (start, 0 * start))[1][..., 0, :]
 
     def check_shapes(self, batch: tuple[int, ...]) -> None:
-        """Raise for bad shapes, for emissions of sequences, or for unequal covariate counts."""
+        """Raise for bad shapes, for emissions of sequences, or for unequal covariate counts.
+
+        `batch` holds the sizes of any leading axes. `covariate_support` is called only because it
+        raises if the gates and the emissions take different numbers of covariates.
+        """
         super().check_shapes(batch)
         require_rows(self.emissions)
         self.covariate_support()
 
     def data_support(self) -> Any:
+        """Describe the data for `data/` to read: sequences of the rows that the emissions take."""
         return jax.tree.map(Support.emitted, self.emissions.data_support())
 
     def covariate_support(self) -> Support | None:
+        """Describe the emissions' covariates, as one row for each position, or return `None`."""
         return jax.tree.map(Support.emitted, self.emissions.covariate_support())
 
     def class_count(self) -> int:
+        """Return the number of states, which are the classes that labels and `predict` name."""
         return self.initial.shape[-1]
 
     def first_state_fields(self) -> tuple[str, ...]:
+        """Name the first state's fields, which simulation refits if `initial_rule` is `None`."""
         return ("initial",)
 
     def _with_pseudocount(self, counts: Array, old: Array) -> Array:
-        """Return `counts` plus the pseudocount, and zero wherever the probability `old` is zero."""
+        """Return `counts` plus the pseudocount, and zero wherever the probability `old` is zero.
+
+        Both have the models first. The zeros keep a forbidden start or move forbidden in the
+        M-step.
+        """
         extra = jnp.reshape(self.pseudocount, (-1, *(1,) * (old.ndim - 1)))
         return jnp.where(old > 0, counts + extra, 0)
 
@@ -153,6 +187,7 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
         return following.with_parameters(changes), diagnostics
 
     def weight_of_positions(self, statistics: HMMStatistics) -> Array:
+        """Return the positions' total weight, for each unit of which `tol` bounds the gain."""
         return statistics.occupancy.sum()
 
     def prior_log_density(self) -> Array | float:
@@ -173,6 +208,9 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
 
         A state's transitions and emissions are informed by its share of the positions, and
         `initial` by one position in `_USUAL_LENGTH`.
+
+        Acceleration multiplies a change to a field by the root of its entry `(models, states)`, so
+        that a rare state's noisy parameters do not dominate the size of a step.
         """
         shares = self._occupancy
         first = jnp.full_like(shares, 1 / _USUAL_LENGTH)
@@ -183,6 +221,9 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
 
         Each HMM is treated as a mixture of its emissions, and states are paired by the sampled
         positions that they share. Without a sample they keep their order.
+
+        The bootstrap aligns each refit so, to compare its parameters with the first fit's. Neither
+        model is stacked, and `sample` holds sequences of the data.
         """
         if sample is not None:
             block = emitted(sample.block, self.emissions.covariate_support() is not None)
@@ -201,6 +242,7 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
         return self.with_parameters({"emissions": emissions, "imaginary_rows": None})
 
     def mean_vector(self) -> Array:
+        """Refuse the verbs `mean` and `covariance`, since no one answer holds for all positions."""
         raise ValueError(
             "the moments of an HMM depend on the position: take those of "
             "Mixture(markov.stationary(model), model.emissions)"
@@ -249,9 +291,11 @@ class HMM(HMMBase):
 
     @property
     def _usual_transition(self) -> Array:
+        """The matrix from which the states' usual shares are guessed: here, the only one."""
         return self.transition
 
     def _in_order(self, order: Array) -> dict[str, Array]:
+        """Return `transition` by name, with the old state `order[i]` renumbered as `i`."""
         return {"transition": self.transition[order][:, order]}
 
     def with_tied_initial(self) -> "HMM":
@@ -267,6 +311,10 @@ class HMM(HMMBase):
         return super().declared_fields()
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> HMMEStep:
+        """Return the E-step that scores, counts, draws and fills sequences under this stack.
+
+        `form` says whether values may be missing, and `hard` whether EM takes only Viterbi's path.
+        """
         return HMMEStep(self.initial, self.transition, self.emission_stack, form, hard)
 
     def _next_transitions(
@@ -288,16 +336,26 @@ class HMM(HMMBase):
         return self.with_parameters({"transition": transition}).with_tied_initial(), diagnostics
 
     def prior_log_density(self) -> Array | float:
-        """Add `pseudocount * log p` for each `p` of `initial` and `transition` that is not zero."""
+        """Add `pseudocount * log p` for each `p` of `initial` and `transition` that is not zero.
+
+        The fit adds the result to the log-likelihood, so that the smoothed M-step maximises its
+        objective. The base class gives the terms of the emissions and of the rule `None`.
+        """
         if not is_number(self.pseudocount):
             return super().prior_log_density()
         logs = safe_log(self.initial, 0).sum(1) + safe_log(self.transition, 0).sum((1, 2))
         return super().prior_log_density() + (self.pseudocount * logs).sum()
 
     def moved_by(self, change: "HMM") -> "HMM":
+        """Add an accelerated step's `change` to each array, and tie a stationary start again."""
         return super().moved_by(change).with_tied_initial()
 
     def moved_by_free(self, free: Free) -> "HMM":
+        """Move the model by unconstrained parameters, and tie a stationary start again.
+
+        `free(name, shape)` supplies those of each field, for `fit_gradient` and the standard
+        errors.
+        """
         return super().moved_by_free(free).with_tied_initial()
 
     def _summary_of_transitions(self, at: Place, states: list[Any]) -> Iterator[NamedArray]:

@@ -26,6 +26,8 @@ def messages(ops: Logarithmic, maps: Array, start: Array, reverse: bool = False)
     `(states, states, lanes)`, and a piece turns a message into `out[i] = total over j of (maps[i,
     j] + message[j])`. The total is `ops.total`: a log-sum-exp, or a maximum. `maps` and `start` are
     logarithms, and need be right only up to a constant for each lane.
+
+    `recursions.py` starts each piece's forward or backward pass from its message.
     """
 
     def compose(outer: Array, inner: Array) -> Array:
@@ -45,9 +47,10 @@ def entering_states(maps: Array, start: Array) -> Array:
     """
 
     def compose(outer: Array, inner: Array) -> Array:
+        """Return the table of states that looks up `inner` first, and its result in `outer`."""
         return jnp.take_along_axis(outer, inner, 0, mode="promise_in_bounds")
 
-    return _entering(compose, maps, start[None], 0, False)[0]
+    return _entering(compose, maps, start[None], 0, reverse=False)[0]
 
 
 def _entering(
@@ -67,6 +70,7 @@ def _entering(
     if is_on_cpu():
 
         def through_piece(entering: Array, piece: Array) -> tuple[Array, Array]:
+            """Carry what is `entering` through one piece's map, and output what entered it."""
             return compose(piece, entering), entering
 
         in_turn = jnp.moveaxis(maps.reshape(*maps.shape[:-1], -1, rows), -2, 0)

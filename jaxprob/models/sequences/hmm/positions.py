@@ -42,6 +42,9 @@ def sample_positions(sample: Sample, states: int) -> Positions:
     The runs are spread evenly over the usable positions, so padding changes nothing. Each position
     takes the weights of its sequence, and the sample's `size` is converted from sequences to
     positions.
+
+    The result holds the new `Sample`, each position's index `sequence * length + position`, and
+    flags for the positions whose next row is the next position of the same sequence.
     """
     values, labels = sample.block._replace(states=None), sample.block.states
     is_usable = observed_positions(sample.values) & (sample.weights.sum(0) > 0)[:, None]
@@ -77,6 +80,8 @@ def _spread(count: int, among: Array) -> Array:
 
     If `among` is at most `count`, they are simply 0, 1, 2 and so on. The product `numbers * among`
     is formed in two terms, since it could overflow int32.
+
+    `sample_positions` chooses its runs by them.
     """
     numbers = jnp.arange(count, dtype=jnp.int32)
     spread = numbers * (among // count) + numbers * (among % count) // count
@@ -87,6 +92,8 @@ def _place(running_count: Array, numbers: Array) -> Array:
     """Return the index of each true flag that `numbers` names, where 0 names the first.
 
     `running_count` is the cumulative sum of the flags. A number beyond them gives the last index.
+
+    `sample_positions` finds by it where the n-th usable or labelled position lies.
     """
     places = jnp.searchsorted(running_count, numbers, side="right")
     return jnp.minimum(places, len(running_count) - 1)

@@ -10,6 +10,16 @@ arguments:
     scores       (turns, states, lanes): the log-density of each position under each state
     emissions    the scores less their peak over the states, as `ops` stores probabilities
     ops          an arithmetic of `arithmetic.py`, which holds the transition
+
+`ops` stores probabilities as they are (`Scaled`) or as logarithms. Its `carry` takes a vector
+`(states, lanes)` across a transition, `emit` weights it by an emission, `total` sums it over the
+states, and `times` and `over` multiply and divide. `ops.moves` is a transition that varies, or
+`None` for a fixed one, and `ops.at(move)` is the arithmetic of one turn. `peak` is the maximum over
+the states, and `less` is a subtraction that keeps -inf.
+
+Forward-backward gives a `Smoothed`. Its `log_scales` add up to the log-likelihood, its `posterior`
+is that of the states, and `earlier[i] * transition[i, j] * later[j]` is that of a move. Those two
+factors are logarithms if `is_exact` is true or `None`, and otherwise probabilities.
 """
 
 from functools import partial
@@ -69,6 +79,7 @@ def smooth(
     """
 
     def exact() -> Smoothed:
+        """Run the pass in logarithms, which are slower but cannot underflow."""
         return _smooth(Logarithmic(transition), initial, scores, pieces, is_last)[0]
 
     if scores.size * len(initial) < _FEWEST_SCALED:
@@ -83,6 +94,8 @@ def smooth_roughly(initial: Array, transition: Array, scores: Array, pieces: int
     """Smooth by scaled probabilities alone, which take a fraction of the kernels of logarithms.
 
     A path that needs a transition of under about 1e-17 then scores too well, but stays finite.
+
+    The search uses this to rank starts, where so rare an error does no harm.
     """
     smoothed = _smooth(Scaled(transition), initial, scores, pieces, None)[0]
     return smoothed._replace(is_exact=jnp.zeros(1, bool))
@@ -107,6 +120,8 @@ def _smooth(
         """Step back one position, from `later`: the next position's `future` times its emission.
 
         A turn is fastest as one kernel, so its result is normalised only by the turn after it.
+
+        `inputs` holds this turn's emission, its move if that varies, and its slice of `is_last`.
         """
         emission, move, has_ended = inputs
         future = ops.over(ops.at(move).carry(later, reverse=True), ops.total(later))
@@ -177,6 +192,8 @@ def _transfers(ops: Arithmetic, emissions: Array) -> Array:
 
     It is right up to a constant for each lane. This is the forward recursion, run from every first
     state at once.
+
+    `_ends` joins the pieces of a sequence by these matrices.
     """
 
     def step(
@@ -229,12 +246,15 @@ def pair_posteriors(
     It is `earlier[i] * moves[i, j] * later[j]`, where `moves` is a transition that varies, and
     `earlier`, `later` and `is_exact` are the fields of a `Smoothed`. With `hard.components` the two
     factors are one-hot, and their product is the answer.
+
+    `gated.py` needs each move apart, since each has covariates of its own.
     """
     earlier, later = earlier[:, :, None], later[:, None]
     if hard.components:
         return earlier * later
 
     def exact() -> Array:
+        """Return the product when the two factors are held as logarithms."""
         return jnp.exp(earlier + safe_log(moves) + later)
 
     return (
@@ -254,9 +274,14 @@ def following(array: Array, rows: int) -> Array:
 
 
 def _add_transitions(ops: Arithmetic, earlier: Array, later: Array, weights: Array) -> Array:
-    """Return `ops.transitions` `(from, to)`, summed a few turns at a time to bound the memory."""
+    """Return the expected counts of moves `(from, to)`, a few turns at a time to bound memory.
+
+    They are the sum of `weights * earlier[i] * transition[i, j] * later[j]` over turns and lanes,
+    where `weights` is `(turns, lanes)` and the factors are those of a `Smoothed`.
+    """
 
     def of_turns(turns: tuple[Array, ...], is_new: Array) -> Array:
+        """Count some turns. Groups may overlap, and `is_new` flags the turns not yet counted."""
         earlier, later, weights = turns
         return ops.transitions(earlier, later, weights * is_new[:, None])
 
@@ -352,7 +377,10 @@ def _scores_ahead(ops: Logarithmic, scores: Array, is_followed: Array, rows: int
     _, states, lanes = scores.shape
 
     def back(later: Array, inputs: tuple[Any, ...]) -> tuple[Array, Array]:
-        """Step back one position. `later` is `(cases, states, lanes)`; case 0 is the output."""
+        """Step back one position. `later` is `(cases, states, lanes)`; case 0 is the output.
+
+        There is a case for each state that might follow a piece, or just one once that is known.
+        """
         emission, has_next, move = inputs
         future = ops.at(move).carry(later, reverse=True)
         future = less(future, peak(later).max(0, keepdims=True))

@@ -2,6 +2,11 @@
 
 `model.py` uses it for `initial_rule="stationary"`. `markov/structure.py` also calls
 `stationary_of`.
+
+`StationaryWeights` takes the place of `ConstantWeights`, whose M-step only normalises counts. Its
+`weights` `(models * states, states)` are the rows of the current transition matrices of a stack.
+`reduce_chain` eliminates a chain's states one by one, and records each one's probability of
+`leaving` for those that remain. The state that is left at the end is the *root*.
 """
 
 from typing import Self
@@ -36,6 +41,8 @@ class StationaryWeights(ConstantWeights):
         """Return the next rows, from the `counts` of moves, which have the shape of `weights`.
 
         Here `statistics` `(models, states)` holds the counts of first states.
+
+        Each model's matrix maximises the likelihood of its moves and of its first states together.
         """
         matrices = split_axis((counts, self.weights), statistics.shape)
         best = jax.vmap(_best_transition)(statistics, *matrices)

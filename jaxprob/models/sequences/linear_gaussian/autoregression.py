@@ -7,6 +7,25 @@ The arithmetic is that of a `LagRegression`, whose `p = order * d` inputs are th
 side by side, the latest first. `lag_regression.py` explains its *whitening*, the map that
 decorrelates those inputs, and its *turn*, a further set of slopes on the whitened inputs. Forecasts
 and the filling of gaps go through the Kalman filter, by `linear_system`.
+
+The model is `x[t] = intercept + sum_j coefficients[j] @ x[t - 1 - j]`, plus normal noise of
+covariance `noise`, on `d` columns. A position is *scored* if it and the `order` before it are
+complete, or the `given` before it if that option is set. Fitting also derives `center`, a point
+near the data; `start`, the mean of the values before a first scored position; and `whitening`. A
+*lone* model is not stacked. The standard errors use the subclass `_WhitenedAutoregression`, which
+keeps a `turn` apart from the coefficients, since derivatives in those lose too many digits.
+
+The E-step's `statistics.pairs` are the weighted moments of (whitened lags, residual), and their
+`share` is the weight of the scored positions. Acceleration measures a `change`, which holds a
+difference for each array of the model, by `standardized_change`. `moved_by_free` gives
+`fit_gradient` and the standard errors a valid model for any unconstrained parameters, which
+`free(name, shape)` supplies, and zeros give the same model. `fit_online` averages statistics over
+steps, so `recentred_statistics` restates those that were taken under `previous` as if taken under
+its successor, this model.
+
+`summary_arrays` yields the tables that `summary` prints. Its `Place` `at` knows the names of
+columns and classes: `at.table(title, values, row names, column names)` labels an array, and
+`at.spread` a covariance.
 """
 
 from collections.abc import Iterator
@@ -65,7 +84,10 @@ _NEAR = 3.0
 
 
 def checked_given(given: Any, order: int) -> int | None:
-    """Return the option `given`. Raise unless it is `None` or a whole number from `order` up."""
+    """Return the option `given`. Raise unless it is `None` or a whole number from `order` up.
+
+    `given` is how many complete positions must precede one that is scored.
+    """
     return None if given is None else whole_number("given", given, order)
 
 
@@ -122,6 +144,7 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
 
     @property
     def order(self) -> int:
+        """How many earlier positions each value depends on."""
         return self.coefficients.shape[-3]
 
     @property
@@ -140,7 +163,7 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
         return coefficients.mT.reshape(*batch, order * d, d)
 
     def _as_coefficients(self, slopes: Array) -> Array:
-        """Undo `_as_slopes`."""
+        """Return slopes `(..., order * d, d)` as a matrix for each lag, `(..., order, d, d)`."""
         return slopes.reshape(self.coefficients.shape).mT
 
     @property
@@ -157,23 +180,37 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
 
     @property
     def _drift(self) -> Array:
-        """The prediction less `center`, `(..., d)`, when all the earlier values equal `center`."""
+        """The prediction less `center`, `(..., d)`, when all the earlier values equal `center`.
+
+        This is the intercept of the series less `center`, in which forecasts keep their digits.
+        """
         center = lax.stop_gradient(self.center)
         return self.lag_regression.drift(jnp.tile(center, self.order), center)
 
     def _holding_regression(self, regression: LagRegression) -> "Autoregression":
-        """Return a copy with the intercept, the slopes and the noise of `regression`."""
+        """Return a copy with the intercept, the slopes and the noise of `regression`.
+
+        Any turn is first folded into the intercept and the slopes.
+        """
         intercept, slopes, noise, *_ = regression.folded()
         return self.with_parameters(
             {"intercept": intercept, "coefficients": self._as_coefficients(slopes), "noise": noise}
         )
 
     def in_whitened_form(self, measured: "Autoregression") -> "Autoregression":
+        """Return the same model in the form for derivatives, with a turn of zero.
+
+        `measured` is a copy that has taken steps of EM on the data, and lends its whitening.
+        """
         fields = held(self) | {"whitening": measured.whitening}
         return _WhitenedAutoregression(**fields, turn=jnp.zeros_like(self._slopes))
 
     def declared_fields(self) -> list[Declared]:
-        """Fix the sizes of the axes that depend on the order, which may be 0."""
+        """Declare the arrays' axes and constraints, by which they are checked, counted and moved.
+
+        The axes that depend on the order get explicit sizes, since the order may be 0. `start` and
+        `whitening` are derived, so they are neither counted nor moved.
+        """
         order = self.coefficients.shape[self.intercept.ndim - 1 :][:1]
         return refined(
             super().declared_fields(),
@@ -183,14 +220,20 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
         )
 
     def check_shapes(self, batch: tuple[int, ...]) -> None:
+        """Raise unless the arrays have the leading axes `batch`, and `given` is not too few."""
         super().check_shapes(batch)
         checked_given(self.given, self.order)
 
     def data_support(self) -> Support:
+        """Describe the data for `data/` to read: real series, with the lags that scoring needs."""
         d = self.intercept.shape[-1]
         return Support.of_series(REALS, d, lags=self.given_positions)
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        """Return the E-step that scores, sums, draws and fills sequences under this stack.
+
+        `form` may allow its faster arithmetic. Nothing is hidden, so `hard` EM is no different.
+        """
         return AutoregressionEStep(self, form)
 
     def block_m_step(self, statistics: Statistics) -> tuple["Autoregression", Diagnostics]:
@@ -216,9 +259,11 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
 
     @property
     def shrinkable_covariance(self) -> Array:
+        """The covariance on which a search puts its prior, to keep a component from collapsing."""
         return self.noise
 
     def weight_of_positions(self, statistics: Statistics) -> Array:
+        """Return the scored positions' weight, for each unit of which `tol` bounds the gain."""
         return statistics.pairs.share.sum()
 
     def recentred_statistics(
@@ -232,6 +277,9 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
         """Return a lone model's residuals over the noise's deviations, `(rows, positions, d)`.
 
         `values` holds sequences, or an HMM's windows. A position that is not scored gives NaN.
+
+        An HMM's *window* is one position with its earlier values beside it, and counts as a
+        sequence of length 1.
         """
         positions = AutoregressionEStep(as_stack(self)).positions(values)
         residuals = positions.residuals.reshape(*positions.is_scored.shape, -1)
@@ -239,7 +287,11 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
         return jnp.where(positions.is_scored[..., None], residuals, jnp.nan) / deviations
 
     def standardized_change(self, change: "Autoregression") -> "Autoregression":
-        """Measure `change` by its effect on predictions, since the lags are correlated."""
+        """Measure `change` by its effect on predictions, since the lags are correlated.
+
+        The result is free of units: the intercept's part is the change of the prediction at the
+        lags' mean, and the coefficients' part is that of the slopes on the whitened lags.
+        """
         shift, slopes = self.lag_regression.standardized(change.intercept, change._slopes)
         shift, noise = standardized_normal(self.noise, shift, change.noise)
         standardized = Autoregression(
@@ -282,6 +334,9 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
 
         It is found as a shift from `center`, in units near the noise's deviations. Those are powers
         of two, so that scaling by them rounds nothing.
+
+        Draws begin there, and so do forecasts and the filling of gaps if the first values are
+        missing.
         """
         if not self.order:
             return self.intercept, jnp.bool_(True)
@@ -305,6 +360,7 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
         return jnp.where(is_stationary & ~is_far, mean[None], self.start)
 
     def mean_vector(self) -> Array:
+        """Refuse the verbs `mean` and `covariance`, since no one answer holds for all positions."""
         raise ValueError("the moments of a series depend on the position: use markov.forecast")
 
     covariance_matrix = mean_vector
@@ -313,17 +369,27 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
         raise ValueError("some columns of an Autoregression are no autoregression: fit them anew")
 
     def predictions(self, x: Array) -> Forecast:
+        """Return the normal forecast of each position of `x` `(length, d)` from those before it.
+
+        `markov.forecast` appends missing positions to `x`, and keeps their predictions.
+        """
         return self.linear_system.predictions(x)
 
     @property
     def entries_of_a_prediction(self) -> int:
+        """The size of a position's state covariance, by which huge forecasts are refused."""
         return (max(self.order, 1) * self.intercept.shape[-1]) ** 2
 
     def standardized_residuals(self, x: Array) -> Array:
+        """Return `markov.residuals` of one sequence `(length, d)`: errors in units of the noise."""
         return self._standardized_residuals(x[None])[0]
 
     def log_tails(self, row: Array) -> Tails:
-        """Return the tails of one position of an HMM, whose `row` is a window of the series."""
+        """Return the log-probabilities `(d,)` below and above one position's values in this regime.
+
+        `markov.residuals` mixes them over the states of an HMM. `row` is the position's *window*:
+        its values, and then the earlier ones.
+        """
         return Tails.normal(self._standardized_residuals(row[None])[0, 0])
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
@@ -346,6 +412,7 @@ class _WhitenedAutoregression(Autoregression, Adjusted):
 
     @property
     def lag_regression(self) -> LagRegression:
+        """The model as a regression on its lags, with the `turn` beside its slopes."""
         return super().lag_regression._replace(turn=self.turn)
 
     def _holding_regression(self, regression: LagRegression) -> Autoregression:
@@ -353,8 +420,10 @@ class _WhitenedAutoregression(Autoregression, Adjusted):
         return self.with_parameters({"turn": regression.turn})
 
     def declared_fields(self) -> list[Declared]:
+        """Return the fields of the ordinary model, since `turn` is no parameter of its own."""
         return self.plain_form().declared_fields()
 
     def plain_form(self) -> Autoregression:
+        """Return the ordinary model, with the turn folded into its intercept and coefficients."""
         fields = {name: value for name, value in held(self).items() if name != "turn"}
         return Autoregression(**fields)._holding_regression(self.lag_regression)

@@ -4,6 +4,19 @@ A block holds sequences `(rows, length, d)`. Under an HMM each row is instead th
 position: its values, those before it, and a flag for a sequence's first (`marked_windows` in
 `numerics/lags.py`). A position is *scored* if its window is complete. Nothing is hidden, so the
 E-step only sums residuals, against the whitened lags that `lag_regression.py` explains.
+
+`AutoregressionEStep` holds the stacked `model`, the inverse Cholesky `factor` `(k, d, d)` of its
+noise, and its `regression` on the lags. This is a `LagRegression`, or under `form.expanded` a
+faster `CentredRegression`, which leaves the whitening to `finish`. A block's `n` positions are held
+as `Positions`: the `earlier` values, the `residuals` `(k, n, d)`, and the flags `is_scored` and
+`is_first`.
+
+A pass over the data calls `infer` on each block, for the log-densities `(k, rows)` and a second
+result, `hidden`, which `statistics`, `fill` and `fill_at_random` get back. Their `responsibilities`
+`(k, rows)` are the weight that each model takes from each row, and `component` `(rows,)` names one
+model for each row. The blocks' statistics are added up for the M-step. `impute` calls `fill`, or
+with a key `fill_at_random`, and `sample` asks `sampler(length)` for a function of
+`(key, component, covariates)`. Here `hidden` is the pair (values, `Positions`).
 """
 
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -57,6 +70,10 @@ class AutoregressionEStep(EStep):
     """
 
     def __init__(self, model: "Autoregression", form: Form = COMPLETE) -> None:
+        """Choose the form of the regression, and set the working memory that sizes the blocks.
+
+        `cancellation` tells the fit by what factor the faster form magnifies rounding.
+        """
         (k, d), self.model, self.factor = model.intercept.shape, model, factor_of(model.noise)
         self.regression: LagRegression | CentredRegression = model.lag_regression
         if form.expanded and model.order:
@@ -111,7 +128,10 @@ class AutoregressionEStep(EStep):
         )
 
     def finish(self, statistics: Statistics) -> Statistics:
-        """Whiten the sums of the lags, if the expanded form has only centred them."""
+        """Whiten the sums of the lags, if the expanded form has only centred them.
+
+        A pass calls this once, on its total over the blocks, so the M-step gets the same from both.
+        """
         if isinstance(self.regression, LagRegression):
             return statistics
         return statistics._replace(pairs=self.regression.finish(statistics.pairs))
@@ -146,7 +166,11 @@ class AutoregressionEStep(EStep):
         return draw
 
     def unrolled(self, key: Array, recipes: Array, given: Array | None = None) -> Array:
-        """Make the sequences. The recipes already hold the noise, so `key` is not needed."""
+        """Make sequences `(rows, length, d)` from the `recipes` that `sampler` drew for them.
+
+        A recipe holds one position's coefficients and its drawn noise, so `key` is not needed. The
+        sequences take the values of `given`, of the same shape, wherever that is not NaN.
+        """
         return unrolled(recipes, self.factor.shape[1], given)
 
     def _smoother(self, hidden: Any) -> EStep:
@@ -162,7 +186,9 @@ class AutoregressionEStep(EStep):
         return StateSpaceEStep(jax.vmap(lambda each: each.linear_system)(self.model), INCOMPLETE)
 
     def fill(self, hidden: Any, responsibilities: Array) -> Array:
+        """Return the sequences with Kalman's smoothed means in their gaps, averaged over models."""
         return self._smoother(hidden).fill(hidden, responsibilities)
 
     def fill_at_random(self, key: Array, hidden: Any, component: Array) -> Array:
+        """Return the sequences with a joint draw of their gaps, each under its `component`."""
         return self._smoother(hidden).fill_at_random(key, hidden, component)

@@ -7,6 +7,10 @@ Alone or in a mixture, the family gets sequences `(rows, length, d)`. Under an H
 positions as *windows* `(rows, (1 + given_positions) * d + 1)`: a position's values, those before
 it, and a flag for a sequence's first (`numerics/lags.py`). A start turns both into a table of
 windows.
+
+The family holds the `order`, or number of lags, and `given`: how many complete positions must
+precede one that is scored, if that is more than the order. A start's `sample.weights` `(k, rows)`
+is the weight that each of `k` *groups* takes from each row, and each group starts one component.
 """
 
 import dataclasses
@@ -57,6 +61,7 @@ class autoregression(Family[Autoregression], HasPriorOption, HasLags):
     given: int | None = None
 
     def __post_init__(self) -> None:
+        """Raise unless `order` is a whole number, and `given` is `None` or at least as large."""
         object.__setattr__(self, "order", whole_number("order", self.order, 0))
         object.__setattr__(self, "given", checked_given(self.given, self.order))
 
@@ -66,9 +71,14 @@ class autoregression(Family[Autoregression], HasPriorOption, HasLags):
         return self.order if self.given is None else self.given
 
     def conditioned_on_lags(self, lags: int) -> "autoregression":
+        """Return the same family, scoring only the positions that follow `lags` complete ones.
+
+        `select` thereby compares different orders on the same positions.
+        """
         return autoregression(self.order, None if lags == self.order else lags)
 
     def data_support(self) -> Support:
+        """Describe the data for `data/` to read: real series, with the lags that scoring needs."""
         return Support.of_series(REALS, lags=self.given_positions)
 
     def _table(self, values: Array, weights: Array) -> tuple[Array, Array, int]:
@@ -100,6 +110,7 @@ class autoregression(Family[Autoregression], HasPriorOption, HasLags):
         )
 
         def step(_: Array, model: Autoregression) -> Autoregression:
+            """Take one step of EM. The first finds the whitening, and the next solves in it."""
             e_step = model.block_e_step()
             return model.block_m_step(e_step.statistics(e_step.infer(Block(table))[1], weights))[0]
 

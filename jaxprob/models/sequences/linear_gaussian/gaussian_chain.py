@@ -8,6 +8,31 @@ follows. A *homogeneous* chain has one step for all moves; otherwise `transition
 `noise` have an axis of `steps`. In fitting the model is *stacked*, with a leading axis of `k`
 components. Each step is a `LagRegression`, and `lag_regression.py` explains its *whitening*, its
 *turn* and its statistics, the *pairs*.
+
+A move is `x[t + 1] = transition @ x[t] + offset`, plus normal noise of covariance `noise`, and
+`x[0]` has `initial_mean` and `initial_covariance`. The `initial_rule` `None` adds an imaginary
+first state to a fit of few sequences, and `"free"` does not. A search may set `prior` and
+`prior_rows`: the covariances and the numbers of imaginary rows that keep the first state and each
+step from collapsing. `whitening` is the affine map that gives the states a mean of zero and unit
+covariance. The standard errors use the subclass `_WhitenedChain`, which keeps a `turn`, further
+slopes on the whitened states, apart from `transition`.
+
+The E-step's `statistics` are two `Moments`, each with a total weight `share`, a weighted sum
+`first` and a sum of products `second`. One is of the first states less `initial_mean`, with leading
+axes `(k, 1)`. The other is the pairs, of (whitened state, residual of the next), with
+`(k, steps or 1)`. The family `gaussian_chain` holds the options `homogeneous` and `initial`, the
+rule. Its start gets `sample.weights` `(k, rows)`, the weight that each of `k` *groups* takes from
+each sequence.
+
+Acceleration measures a `change`, which holds a difference for each array of the model, by
+`standardized_change`. `moved_by_free` gives `fit_gradient` and the standard errors a valid model
+for any unconstrained parameters, which `free(name, shape)` supplies, and zeros give the same model.
+`fit_online` averages statistics over steps, so `recentred_statistics` restates those that were
+taken under `previous` as if taken under its successor, this model.
+
+`summary_arrays` yields the tables that `summary` prints. Its `Place` `at` knows the names of
+columns and classes: `at.table(title, values, row names, column names)` labels an array, and
+`at.spread` a covariance.
 """
 
 import dataclasses
@@ -67,7 +92,7 @@ from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import REALS, RowShape, Support
 from jaxprob.runtime.errors import one_of
 
-# Each group of a start borrows this share of the weight from a chain that is common to all.
+# Each group of a start borrows this share of the groups' mean weight from a chain common to all.
 _START_SHRINKAGE = 0.02
 # The common chain is fitted to all the groups if they hold over this many times `d + 1` moves.
 _ENOUGH_MOVES = 5
@@ -108,6 +133,7 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
     whitening: Any = whitening_field()
 
     def __post_init__(self) -> None:
+        """Check the options, and give a chain with no `whitening` of its shape a blank of zeros."""
         super().__post_init__()
         one_of("initial_rule", self.initial_rule, (None, "free"))
         if (self.prior is None) != (self.prior_rows is None):
@@ -138,15 +164,23 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
         return jax.tree.map(lambda array: array[:, None], tree) if self._is_homogeneous else tree
 
     def _holding_regression(self, regression: LagRegression) -> "GaussianChain":
-        """Return a copy with the offset, the transition and the noise of `regression`."""
+        """Return a copy with the offset, the transition and the noise of `regression`.
+
+        Any turn is first folded into the offset and the transition.
+        """
         offset, slopes, noise, *_ = regression.folded()
         return self.with_parameters({"offset": offset, "transition": slopes.mT, "noise": noise})
 
     def in_whitened_form(self, measured: "GaussianChain") -> "GaussianChain":
+        """Return the same chain in the form for derivatives, with a turn of zero.
+
+        `measured` is a copy that has taken steps of EM on the data, and lends its whitening.
+        """
         fields = held(self) | {"whitening": measured.whitening}
         return _WhitenedChain(**fields, turn=jnp.zeros_like(self.transition))
 
     def first_state_fields(self) -> tuple[str, ...]:
+        """Name the first state's fields, which simulation refits if `initial_rule` is `None`."""
         return "initial_mean", "initial_covariance"
 
     @property
@@ -156,7 +190,11 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
         return Dynamics(self.initial_mean, self.initial_covariance, steps)
 
     def declared_fields(self) -> list[Declared]:
-        """Give the fields of the steps any axis of steps, and size the prior's axis to match."""
+        """Declare the arrays' axes and constraints, by which they are checked, counted and moved.
+
+        `steps` is the size of the axis of steps as a tuple, which is empty for a homogeneous chain.
+        The prior's axis `"covariances"` has an entry for the first state and one for each step.
+        """
         steps = self.transition.shape[self.initial_mean.ndim - 1 : -2][:1]
         fields = refined(
             super().declared_fields(), whitening=(WHITENING, np.shape(self.whitening)[-2:])
@@ -164,6 +202,7 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
         sizes = {"covariances": 1 + (steps[0] if steps else 1)}
 
         def with_steps(field: Declared) -> Declared:
+            """Put any axis of steps before a step's field, or else size the prior's axis."""
             if field.name in ("transition", "offset", "noise", "whitening"):
                 return field._replace(axes=(*steps, *field.axes))
             return field._replace(axes=tuple(sizes.get(str(axis), axis) for axis in field.axes))
@@ -172,28 +211,42 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
 
     @property
     def shrinkable_covariance(self) -> Array:
-        """The covariances `(..., 1 + steps, d, d)` of the first state, and then of each step."""
+        """The covariances `(..., 1 + steps, d, d)` of the first state, and then of each step.
+
+        A search puts its prior on these, to keep a component from collapsing.
+        """
         noise = self.noise[..., None, :, :] if self._is_homogeneous else self.noise
         return jnp.concatenate([self.initial_covariance[..., None, :, :], noise], -3)
 
     def _prior_on(self, covariances: slice) -> Prior | None:
-        """Return a stack's prior on a slice of `shrinkable_covariance`, or `None` if it has none.
+        """Return a stack's imaginary rows for some of its `covariances`, or `None` for no prior.
 
-        The axes of components and of covariances are made one.
+        Entry 0 of that slice is the first state, and the later ones are the steps. The axes of
+        components and of covariances are made one, as the M-step has them.
         """
         if self.prior is None:
             return None
         return merge_axes(Prior(self.prior[:, covariances], self.prior_rows[:, covariances]), 2)
 
     def prior_log_density(self) -> Array | float:
+        """Return what the imaginary rows of any prior add to the objective, for the whole stack."""
         prior = self._prior_on(slice(None))
         return prior.log_density(merge_axes(self.shrinkable_covariance, 2)) if prior else 0.0
 
     def data_support(self) -> Support:
+        """Describe the data for `data/` to read: real sequences of `depth` columns.
+
+        Their `width` is the greatest length that the steps reach, or `None` for any length.
+        """
         length = None if self._is_homogeneous else self.offset.shape[-2] + 1
         return Support(REALS, RowShape(width=length, order=1, depth=self.offset.shape[-1]))
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        """Return the E-step that scores, sums, draws and fills sequences under this stack.
+
+        `form` says whether they may have gaps, and `hard` whether EM treats its guesses for those
+        as observed. `is_fitted` flags the whitenings that were measured on data, and not guessed.
+        """
         steps, is_fitted = self._with_axis_of_steps(
             (self.lag_regression, is_measured(self.whitening))
         )
@@ -220,7 +273,7 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
         if prior := self._prior_on(slice(1)):
             first = prior.added_to(first)
         initial, of_first = Ellipsoids(self.initial_mean, self.initial_covariance).m_step(
-            first, False
+            first, tied=False
         )
         regression, _, of_steps = steps.m_step(pairs, self._prior_on(slice(1, None)))
         regression = jax.tree.map(
@@ -237,6 +290,8 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
         """Return the moments of all the states that a move leaves, about `initial_mean`.
 
         They are the inputs of a homogeneous stack's `pairs`, with the `whitening` undone.
+
+        The imaginary first state is spread as these are.
         """
         d, (mean, root) = self.offset.shape[1], Spread.of(whitening)
         whitened = pairs._replace(first=pairs.first[:, :d], second=pairs.second[:, :d, :d])
@@ -248,7 +303,11 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
     def recentred_statistics(
         self, statistics: tuple[Moments, Moments], previous: "GaussianChain"
     ) -> tuple[Moments, Moments]:
-        """Move the first states' sums to the new mean, and reset the pairs as an M-step does."""
+        """Move the first states' sums to the new mean, and reset the pairs as an M-step does.
+
+        After an M-step the inputs are white, and the residuals have the covariance `noise` and are
+        uncorrelated with them. `white_moments` gives such sums, with the same total weight.
+        """
         first, pairs = statistics
         noise = self._with_axis_of_steps(self.noise)
         pairs = white_moments(pairs.share, noise.shape[-1], noise)
@@ -289,6 +348,7 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
         return moved.with_parameters(changes)
 
     def mean_vector(self) -> Array:
+        """Refuse the verbs `mean` and `covariance`, since no one answer holds for all positions."""
         raise ValueError("the moments of a chain depend on the position: use markov.marginals")
 
     covariance_matrix = mean_vector
@@ -297,10 +357,20 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
         raise ValueError("for a GaussianChain, use markov.marginals, with evidence, or impute")
 
     def standardized_residuals(self, x: Array) -> Array:
+        """Return `markov.residuals` of one sequence `(length, d)`, with NaN at its gaps.
+
+        Each is the error of Kalman's prediction from the earlier positions, over its standard
+        deviation. The filter takes no sensor, since the states themselves are observed.
+        """
         gains, filtered = kalman.filtered(self.dynamics, None, x)
         return (x - filtered.predicted) / jnp.sqrt(diagonal(gains.predicted))
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        """Yield a table for each parameter, whose rows repeat for each step if there are several.
+
+        `places` gives the row and column of each entry of `noise`, so that the confidence intervals
+        of its variances stay positive.
+        """
         columns, steps = at.columns(self), None if self._is_homogeneous else self.offset.shape[-2]
         later = by_step(columns, steps)
         yield at.table("initial mean", self.initial_mean, columns)
@@ -323,10 +393,12 @@ class _WhitenedChain(GaussianChain, Adjusted):
 
     @property
     def lag_regression(self) -> LagRegression:
+        """The steps as regressions on the state before, with the `turn` beside their slopes."""
         return super().lag_regression._replace(turn=self.turn)
 
     @property
     def dynamics(self) -> Dynamics:
+        """The parameters as `kalman.py` takes them, which needs the turn folded in."""
         return self.plain_form().dynamics
 
     def _holding_regression(self, regression: LagRegression) -> GaussianChain:
@@ -334,9 +406,11 @@ class _WhitenedChain(GaussianChain, Adjusted):
         return self.with_parameters({"turn": regression.turn})
 
     def declared_fields(self) -> list[Declared]:
+        """Return the fields of the ordinary chain, since `turn` is no parameter of its own."""
         return self.plain_form().declared_fields()
 
     def plain_form(self) -> GaussianChain:
+        """Return the ordinary chain, with the turn folded into its offset and transition."""
         fields = {name: value for name, value in held(self).items() if name != "turn"}
         return GaussianChain(**fields)._holding_regression(self.lag_regression)
 
@@ -367,6 +441,10 @@ class gaussian_chain(Family[GaussianChain], HasPriorOption):
         one_of("initial", self.initial, (None, "free"))
 
     def data_support(self) -> Support:
+        """Describe the data for `data/` to read: real sequences, of any number of columns.
+
+        `is_by_position` forbids padding their length, since each step then has its own parameters.
+        """
         return Support(REALS, RowShape(order=1, is_by_position=not self.homogeneous))
 
     def start_features(self, block: Block, weights: Array) -> Array:
@@ -392,13 +470,17 @@ class gaussian_chain(Family[GaussianChain], HasPriorOption):
         common = self._without_memory(sample.values, overall)
         mean, spread = common.initial_mean, common.initial_covariance
 
-        # Only whole steps count here, so a partly missing state takes its sequence's means.
+        # Only wholly observed moves count here, so a partial state takes its sequence's means.
         is_missing, levels = jnp.isnan(sample.values), jnp.nanmean(sample.values, 1, keepdims=True)
         levels = jnp.where(jnp.isnan(levels), mean[None], levels)
         filled = jnp.where(is_missing & ~is_missing.all(2, keepdims=True), levels, sample.values)
 
         def pooled_step(_: Array, chain: GaussianChain) -> GaussianChain:
-            """Take a step of EM on all the rows, but keep the wide first state."""
+            """Take a step of EM on all the rows, but keep the wide first state.
+
+            `chain` is a stack of one, and `overall` `(1, rows)` is each sequence's weight in all
+            groups.
+            """
             following = chain.block_m_step(chain.block_e_step().statistics(filled, overall))[0]
             return dataclasses.replace(following, initial_mean=mean, initial_covariance=spread)
 
@@ -410,10 +492,21 @@ class gaussian_chain(Family[GaussianChain], HasPriorOption):
         chains = jax.tree.map(lambda array: jnp.repeat(array, k, 0), common)
 
         def shrunk(moments: Moments, inputs: int, noise: Array) -> Moments:
-            """Add a little weight of the moments that the common chain itself expects."""
+            """Return the groups' `moments`, plus a few imaginary rows that follow the common chain.
+
+            `moments.share` `(k, steps or 1, 1)` is the weight that each group has at each step, and
+            the imaginary rows weigh `_START_SHRINKAGE` times its mean over groups and steps.
+            `white_moments` gives their sums, for vectors of mean zero in two uncorrelated parts:
+            `inputs` entries of unit covariance, and then a residual of covariance `noise`
+            `(1, steps or 1, d, d)`.
+
+            A move's inputs are the `d` entries of the whitened state that it leaves. A first state
+            has none, and its residual is its deviation from `initial_mean`.
+            """
             extra = _START_SHRINKAGE * moments.share.mean((0, 1), keepdims=True)
             return jax.tree.map(jnp.add, moments, white_moments(extra, inputs, noise))
 
+        # `infer` would only hand the values on, so `statistics` can take them directly.
         first, pairs = chains.block_e_step().statistics(filled, sample.weights)
         noise = common._with_axis_of_steps(common.noise)
         return chains.block_m_step((shrunk(first, 0, spread[:, None]), shrunk(pairs, d, noise)))[0]
@@ -425,7 +518,7 @@ class gaussian_chain(Family[GaussianChain], HasPriorOption):
         """
         _, length, d = x.shape
         table, weights = x.reshape(-1, d), jnp.repeat(weights, length, 1)
-        mean, variances = covariances.start(table, weights, "diag", False)
+        mean, variances = covariances.start(table, weights, "diag", tied=False)
         steps, spread = (1,) if self.homogeneous else (1, length - 1), diagonal_matrix(variances)
         noise = jnp.broadcast_to(spread, (*steps, d, d))
         offset = jnp.broadcast_to(mean, (*steps, d))

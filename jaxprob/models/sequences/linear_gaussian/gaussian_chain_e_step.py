@@ -6,6 +6,20 @@ full. A *step* is the parameters that a move follows: a homogeneous chain has on
 
 A step's statistics are its *pairs*: the `Moments` of (whitened previous state, residual), as
 `lag_regression.py` explains. The functions here take one chain, and the class maps them over `k`.
+
+A `Chain` holds one chain twice. Its `dynamics`, for the Kalman filter, are the first state's `mean`
+and `covariance` and the `steps`. Its own `steps` are regressions of a state on the one before, with
+a leading axis of steps, whose residuals keep their digits beside a trend. `GaussianChainEStep`
+holds stacks of the two, as `chains` and `steps`. `form.missing` says that sequences may have gaps,
+and `hard.missing` that EM treats the conditional means of those as observed. `form.expanded` allows
+a faster `CentredRegression`, which leaves the whitening to `finish`.
+
+A pass over the data calls `infer` on each block, for the log-densities `(k, rows)` and a second
+result, `hidden`, which `statistics`, `fill` and `fill_at_random` get back. Their `responsibilities`
+`(k, rows)` are the weight that each model takes from each row, and `component` `(rows,)` names one
+model for each row. The blocks' statistics are added up for the M-step. `impute` calls `fill`, or
+with a key `fill_at_random`, and `sample` asks `sampler(length)` for a function of
+`(key, component, covariates)`. Here `hidden` is just `x`.
 """
 
 from typing import Any, NamedTuple
@@ -39,6 +53,7 @@ class Chain(NamedTuple):
 
     @property
     def is_homogeneous(self) -> bool:
+        """Whether one step serves all moves, so that its matrix has no axis of steps."""
         return self.dynamics.steps.matrix.ndim == 2
 
     def by_step(self, array: Array) -> Array:
@@ -48,7 +63,10 @@ class Chain(NamedTuple):
         return array.swapaxes(0, 1)
 
     def first_steps(self, tree: Any, count: int) -> Any:
-        """Cut arrays with an axis of steps to those that `count` moves use."""
+        """Cut arrays with an axis of steps to those that `count` moves use.
+
+        A chain that changes with time may have more steps than a block's sequences have moves.
+        """
         return tree if self.is_homogeneous else jax.tree.map(lambda array: array[:count], tree)
 
     def residuals(self, x: Array) -> Array:
@@ -61,6 +79,8 @@ def _whole(x: Array) -> tuple[Array, Array, Array]:
     """Return `x` with zeros for NaN, and flags for the whole first states and the whole moves.
 
     The flags are `(rows,)` and `(rows, length - 1)`.
+
+    Callers compute on all positions, and then mask the results by these flags.
     """
     is_whole = ~jnp.isnan(x).any(2)
     return jnp.nan_to_num(x), is_whole[:, 0], is_whole[:, :-1] & is_whole[:, 1:]
@@ -84,13 +104,15 @@ def _score(chain: Chain, x: Array) -> Array:
 
 
 def _score_at_gaps(chain: Dynamics, x: Array) -> Array:
-    """Return the log-density `(rows,)` of the positions that `_score` leaves out.
+    """Return the log-density `(rows,)` of what is observed outside whole first states and moves.
 
-    The filter gives each of them, given all that is observed before it. It could score the others
-    too, but beside a trend its predictions lose digits.
+    `_score` covers the rest. The filter scores each of these positions, given all that is observed
+    before it. The filter could score the others too, but beside a trend its predictions lose
+    digits.
     """
 
     def of_sequence(row: Array, is_left_out: Array) -> Array:
+        """Filter one `row`, and add up the log-densities where `is_left_out` `(length,)`."""
         gains = kalman.gains_of(chain, None, split_missing(row)[1])
         return kalman.follow(chain, None, gains, row, is_left_out).log_density
 
@@ -106,6 +128,8 @@ def _uncertainty_of_pairs(
     The residual is `x[t + 1] - x[t] @ slopes` less a constant. So the result is linear in
     `earlier = Cov(x[t])`, `lagged = Cov(x[t], x[t + 1])` and `later = Cov(x[t + 1])`, which may
     therefore be weighted sums over moves. Each is `(steps, d, d)`.
+
+    The E-step adds this to the products of the filled values, to make those an expectation.
     """
     factor, slopes = steps.whitening[..., 1:], steps.slopes
     cross = lagged - matmul(earlier, slopes)
@@ -147,7 +171,10 @@ def sufficient_statistics(
 
 
 def _smooth(chain: Dynamics, x: Array) -> tuple[Array, Array, Array]:
-    """Return `kalman.smooth` of each row of `x`."""
+    """Return `x` with conditional means in its gaps, and the covariances of its states.
+
+    Those are of each state `(rows, length, d, d)`, and of each with the next.
+    """
     return jax.vmap(kalman.smooth, (None, 0))(chain, x)
 
 
@@ -171,6 +198,9 @@ class GaussianChainEStep(EStep):
 
         `steps` has the leading axes `(k, steps or 1)`. So has `is_fitted`, which flags the
         whitenings that a fit has measured.
+
+        `cancellation` tells the fit by what factor the faster form magnifies rounding, and the
+        costs are the working memory that sizes the blocks.
         """
         self.chains, self.form, self.hard = chains, form, hard
         self.steps: LagRegression | CentredRegression = steps
@@ -188,6 +218,7 @@ class GaussianChainEStep(EStep):
         x = block.values
 
         def score(chain: Chain) -> Array:
+            """Score whole moves by their residuals, and filter or first fill any gaps."""
             dynamics = chain.dynamics
             if self.form.missing and not self.hard.missing:
                 return _score(chain, x) + _score_at_gaps(dynamics, x)
@@ -203,13 +234,17 @@ class GaussianChainEStep(EStep):
         """
 
         def of_chain(chain: Chain, weights: Array) -> tuple[Moments, Moments]:
+            """Return one chain's moments. `spread` is the covariances of the filled values."""
             x, spread = _completed(chain.dynamics, hidden) if self.form.missing else (hidden, None)
             return sufficient_statistics(chain, x, weights, None if self.hard.missing else spread)
 
         return jax.vmap(of_chain)(Chain(self.chains, self.steps), responsibilities)
 
     def finish(self, statistics: tuple[Moments, Moments]) -> tuple[Moments, Moments]:
-        """Whiten the sums of the previous states, if the expanded form has only centred them."""
+        """Whiten the sums of the previous states, if the expanded form has only centred them.
+
+        A pass calls this once, on its total over the blocks, so the M-step gets the same from both.
+        """
         if isinstance(self.steps, LagRegression):
             return statistics
         return statistics[0], self.steps.finish(statistics[1])
@@ -223,6 +258,7 @@ class GaussianChainEStep(EStep):
 
     def sampler(self, length: int | None) -> Sampler:
         def draw(key: Array, component: Array, covariates: Array | None = None) -> Array:
+            """Draw `(rows, length, d)` from every chain, and keep each row's own `component`."""
             rows = len(component)
             return self._simulate(key, rows, length or 0)[component, jnp.arange(rows)]
 

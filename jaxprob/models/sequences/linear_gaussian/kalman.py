@@ -7,6 +7,19 @@ missing value, and `seen` holds 1.0 for each observed entry and 0.0 for the othe
 A *surprise* is an observation less its prediction: the innovation. Covariances depend only on which
 entries are seen, so they take a pass of their own (`gains_of`), which sequences without gaps share.
 The means then `follow`.
+
+A `chain` is a `Dynamics`: the `mean` and `covariance` of the first state, and the `steps`. A `Step`
+is `next = matrix @ previous + offset`, plus noise of covariance `noise`. One step serves all moves,
+unless its arrays have a leading axis of steps. A `Sensor` observes `loadings @ state`, plus its own
+`noise`. The two passes give these, for each position:
+
+    Gains.predicted, filtered   the state's covariance, before and after seeing the position
+    Gains.gain                  Kalman's gain, from a surprise to the correction of the state
+    Gains.whitening             the inverse Cholesky factor of the surprise's covariance `S`
+    Gains.log_volume            `log det(2 pi S)`
+    Gains.back                  the smoother's gain, from a change here to the state before
+    Filtered.predicted          the state's mean, before seeing the position
+    Filtered.corrections        what seeing it adds to that mean
 """
 
 from collections.abc import Callable
@@ -63,18 +76,23 @@ class Dynamics(NamedTuple):
         count, is_shared = len(jax.tree.leaves(inputs)[0]), self.steps.matrix.ndim == 2
 
         def first(array: Array) -> Array:
+            """Return the first `count` steps of `array`, with a step of zeros after its last."""
             return jnp.concatenate([array, jnp.zeros((1, *array.shape[1:]), array.dtype)])[:count]
 
         steps = None if is_shared else jax.tree.map(first, self.steps)
 
         def body(carry: Any, turn: tuple[Any, Any]) -> Any:
+            """Call `visit` on one `turn`: its own step, or `None` if shared, and its input."""
             return visit(carry, self.steps if is_shared else turn[0], turn[1])
 
         return loops.scan(body, carry, (steps, inputs), reverse=reverse)
 
 
 def prepend(first: Any, rest: Any) -> Any:
-    """Return the arrays of `rest` with those of `first` put in front, along the leading axis."""
+    """Return the arrays of `rest` with those of `first` put in front, along the leading axis.
+
+    A scan over the moves gives every position but the first, which this supplies.
+    """
     return jax.tree.map(lambda one, others: jnp.concatenate([one[None], others]), first, rest)
 
 
@@ -120,6 +138,8 @@ def masked_factor(covariance: Array, seen: Array) -> Array:
     """Return the inverse Cholesky factor of the entries of `covariance` that are `seen`.
 
     It keeps the shape `(d, d)`, with zeros in the other rows and columns.
+
+    The filter whitens a surprise by it, so missing entries drop out with no change of shape.
     """
     is_seen = outer(seen, seen) > 0
     return factor_of(jnp.where(is_seen, covariance, 0) + diagonal_matrix(1 - seen)) * is_seen
@@ -173,7 +193,11 @@ def _gains(chain: Dynamics, sensor: Sensor | None, seen: Array, may_settle: bool
         return _observed(predicted, sensor, seen, jnp.where(jnp.isfinite(back), back, 0))
 
     def visit(state: tuple[Gains, Array], step: Step, inputs: tuple[Array, Array]) -> Any:
-        """Find or copy a position's gains, and note whether they have settled within rounding."""
+        """Find or copy a position's gains, and note whether they have settled within rounding.
+
+        `state` holds the gains `before`, and whether those had settled. `inputs` holds the entries
+        that are `seen` here, and whether they are the same as at the position before.
+        """
         (before, is_settled), (seen, is_alike) = state, inputs
         work = partial(following, before, step, seen)
         now = loops.cond(is_settled & is_alike, lambda: before, work) if may_settle else work()
@@ -199,7 +223,11 @@ def gains_of(chain: Dynamics, sensor: Sensor | None, seen: Array) -> Gains:
 
 @gains_of.defjvp
 def _gains_jvp(primals: Any, tangents: Any) -> Any:
-    """Differentiate the full recursion: derivatives may not have settled when the values have."""
+    """Differentiate the full recursion: derivatives may not have settled when the values have.
+
+    This is the rule for the derivatives of `gains_of`, whose arguments `(chain, sensor, seen)` are
+    the `primals`. The flags `seen` have no derivative.
+    """
     every = partial(_gains, seen=primals[2], may_settle=False)
     return jax.jvp(every, primals[:2], tangents[:2])
 
@@ -248,6 +276,7 @@ def smoothed_means(gains: Gains, means: Filtered) -> Array:
     """
 
     def visit(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Output a position's change, and carry it `back`. `later` came from the next position."""
         back, correction = inputs
         change = later + correction
         return matmul(change, back.T), change
@@ -273,6 +302,10 @@ def smoothed_covariances(gains: Gains, weights: Array) -> tuple[Array, Array, Ar
         return jnp.where(weights[:, None, None] > 0, weights[:, None, None] * matrices, 0)
 
     def visit(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Output `later`, which the later positions add to this state's filtered covariance.
+
+        `update` is what this position itself added, and the two are carried `back` together.
+        """
         back, update = inputs
         return matmul(matmul(back, later + update), back.T), later
 
@@ -300,6 +333,7 @@ def simulate(chain: Dynamics, normal: Array) -> Array:
     first = chain.mean + matmul(cholesky(chain.covariance), normal[0])
 
     def visit(state: Array, step: Step, draw: Array) -> tuple[Array, Array]:
+        """Make the next state from a standard normal `draw`. Here `step.noise` is a root."""
         state = matmul(step.matrix, state) + step.offset + matmul(step.noise, draw)
         return state, state
 

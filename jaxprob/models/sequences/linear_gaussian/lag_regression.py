@@ -9,11 +9,23 @@ The earlier values of a trending or integrated series are nearly collinear, so t
 equations are singular in float32. A model therefore keeps a *whitening* `(p, 1 + p)`: the affine
 map `whitening[:, 0] + whitening[:, 1:] @ inputs`, which makes the inputs *white*, with a mean of
 zero and unit covariance. The M-step solves for a correction to the coefficients, and renews the
-whitening from the same sums, so it costs no pass of its own. Scores do not depend on it.
+whitening from the same sums, so it costs no pass of its own. Predictions need it only for a turn.
 
 A model that was built by hand holds a *blank* whitening of zeros, and each step of EM resolves
 about three more digits of the inputs. A *turn* is a further set of slopes on the whitened inputs,
 in which derivatives and free parameters are taken (`verbs/uncertainty/whitened_form.py`).
+
+The file has four records, whose arrays may have leading axes:
+
+- `LagRegression` is `outputs = intercept + inputs @ slopes`, plus normal noise of covariance
+  `noise`. It also holds the `whitening`, and any `turn` `(p, d)`.
+- `Spread` is a whitening's inverse: the inputs are `mean + root @ z`, where `z` is white.
+- `_Inputs` is what an M-step learns of the inputs: the `factor` from the old whitened coordinates
+  to white ones, which of those hold more than rounding (`is_resolved`), the next `whitening`, and
+  its `spread`.
+- `CentredRegression` gives the E-steps a faster form of a `regression`, for inputs that are far
+  from collinear. It only centres them, at `spread.mean`, where the prediction is `level + drift`,
+  and its `finish` whitens the sums afterwards.
 """
 
 import dataclasses
@@ -72,8 +84,8 @@ def whitening_field() -> Any:
 def held_or_blank(whitening: Any, intercept: Any, inputs: int) -> Any:
     """Return `whitening` if it suits a model with this `intercept`, and otherwise zeros.
 
-    A model has none if it was built by hand, or saved before it had the field. It has one of the
-    wrong shape after `dataclasses.replace` has changed its order.
+    A model has none if it was built by hand, or loaded from a file that lacks it. It has one of
+    the wrong shape after `dataclasses.replace` has changed its order.
     """
     shape = (*intercept.shape[:-1], inputs, 1 + inputs)
     if whitening is not None and jnp.shape(whitening) == shape:
@@ -87,7 +99,10 @@ def is_measured(whitening: Array) -> Array:
 
 
 def measured_or(whitening: Array, center: Array, factor: Array) -> Array:
-    """Return `whitening`, or where it is blank the guess `factor @ (inputs - center)`."""
+    """Return `whitening`, or where it is blank the guess `factor @ (inputs - center)`.
+
+    The guess lets a model that was never fitted take its first step. No gradient passes through.
+    """
     guess = jnp.concatenate([-matmul(factor, center[..., None]), factor], -1)
     return lax.stop_gradient(jnp.where(is_measured(whitening)[..., None, None], whitening, guess))
 
@@ -100,12 +115,16 @@ class Spread(NamedTuple):
 
     @classmethod
     def of(cls, whitening: Array) -> "Spread":
-        """Invert `whitening` `(..., p, 1 + p)` by forward substitution."""
+        """Invert `whitening` `(..., p, 1 + p)` by forward substitution.
+
+        The result is the mean of the inputs, and the Cholesky root of their covariance.
+        """
         p, factor = whitening.shape[-2], whitening[..., 1:]
         identity = jnp.broadcast_to(jnp.eye(p, dtype=factor.dtype), factor.shape)
         targets = jnp.concatenate([-whitening[..., :1], identity], -1)
 
         def solve_row(j: Array, solved: Array) -> Array:
+            """Solve row `j` of `factor @ solved = targets`, from the rows before it."""
             known = einsum("...i,...ij->...j", factor[..., j, :], solved)
             return solved.at[..., j, :].set((targets[..., j, :] - known) / factor[..., j, j, None])
 
@@ -137,7 +156,10 @@ class LagRegression(NamedTuple):
 
     @property
     def _input_units(self) -> Array:
-        """A rough scale `(..., p)` for each input: the deviation of its column's noise."""
+        """A rough scale `(..., p)` for each input: the deviation of its column's noise.
+
+        `compensated_affine` needs such scales, to split all its columns' digits on one grid.
+        """
         p, d = self.slopes.shape[-2:]
         return jnp.tile(self._deviations, p // d)
 
@@ -160,7 +182,11 @@ class LagRegression(NamedTuple):
         return compensated_affine(inputs, matrix, constant, self._input_units)
 
     def drift(self, inputs: Array, output: Array) -> Array:
-        """Return how far the prediction from one row of `inputs` `(..., p)` lies from `output`."""
+        """Return how far the prediction from one row of `inputs` `(..., p)` lies from `output`.
+
+        The difference `(..., d)` is formed by a compensated sum, so it is accurate even far from
+        zero.
+        """
         return -self.residuals(inputs[..., None, :], output[..., None, :])[..., 0, :]
 
     def standardized(self, intercept: Array, slopes: Array) -> tuple[Array, Array]:
@@ -169,6 +195,8 @@ class LagRegression(NamedTuple):
         Return the change at the inputs' mean `(..., d)`, in the units of the outputs, and the
         change of the slopes on the whitened inputs `(..., p, d)`, in standard deviations of the
         noise.
+
+        Acceleration sizes its steps by these, which unlike the raw slopes are about uncorrelated.
         """
         mean, root = Spread.of(self.whitening)
         shift = intercept + einsum("...p,...pd->...d", mean, slopes)
@@ -179,6 +207,8 @@ class LagRegression(NamedTuple):
 
         The prediction at the inputs' mean stays as it is, and estimates of the entries of `free`
         are about uncorrelated.
+
+        The models' `moved_by_free` calls this with the unconstrained parameters of their slopes.
         """
         turn = free * self._deviations[..., None, :]
         return self._replace(turn=turn if self.turn is None else self.turn + turn)
@@ -323,6 +353,9 @@ def _adjusted(slopes: Array, error: Array, spread: Spread) -> tuple[Array, Array
         """Move, for each output, the one slope that most lowers the squared `error`.
 
         Each candidate move is the exact minimum along that slope, rounded to what floats can hold.
+
+        `pull` is half the gradient of that square in the slopes, and `gains` is what each move
+        saves.
         """
         slopes, error = state
         pull = matmul(spread.root, error)
@@ -339,7 +372,8 @@ def white_moments(share: Array, inputs: int, noise: Array) -> Moments:
     """Return the pairs that an M-step leaves: white inputs, and residuals uncorrelated with them.
 
     `share` `(..., 1)` is their total weight, `inputs` is `p`, and `noise` `(..., d, d)` is the
-    residuals' covariance.
+    residuals' covariance. Those are the moments that a model expects of its own data. `fit_online`
+    resets its running statistics to them, and a Gaussian chain's start adds a little of them.
     """
     size = inputs + noise.shape[-1]
     second = jnp.broadcast_to(jnp.eye(size, dtype=noise.dtype), (*noise.shape[:-2], size, size))
@@ -348,7 +382,10 @@ def white_moments(share: Array, inputs: int, noise: Array) -> Moments:
 
 
 def weighted_moments(vectors: Array, weights: Array) -> Moments:
-    """Sum `vectors` `(..., n, f)` and their products, under `weights` `(..., n)`."""
+    """Sum `vectors` `(..., n, f)` and their products, under `weights` `(..., n)`.
+
+    The `Moments` hold the total weight twice, as `share` and as `weight`, and then those two sums.
+    """
     weighted, share = (vectors * weights[..., None]).mT, long_sum(weights)[..., None]
     return Moments(share, share, long_sum(weighted), matmul(weighted, vectors))
 
@@ -367,6 +404,11 @@ class CentredRegression(NamedTuple):
 
     @classmethod
     def of(cls, regression: LagRegression) -> "CentredRegression":
+        """Return the faster form of `regression`, with its prediction at the inputs' mean.
+
+        That prediction is split into a rounded `level` and the remainder `drift`, so that
+        subtracting it from the outputs loses no digits.
+        """
         spread = Spread.of(regression.whitening)
         origin = jnp.zeros_like(regression.intercept)
         level = lax.stop_gradient(regression.drift(spread.mean, origin))
@@ -396,7 +438,11 @@ class CentredRegression(NamedTuple):
         return (outputs - self.level[..., None, :]) - expected
 
     def finish(self, pairs: Moments) -> Moments:
-        """Convert the moments of (centred input, residual) to those of the whitened input."""
+        """Convert the moments of (centred input, residual) to those of the whitened input.
+
+        The E-step calls this once, on its total, so that the M-step gets the same pairs from both
+        forms.
+        """
         p, d = self.regression.slopes.shape[-2:]
         identity = jnp.broadcast_to(jnp.eye(p + d, dtype=pairs.first.dtype), pairs.second.shape)
         matrix = identity.at[..., :p, :p].set(self.regression.whitening[..., 1:])
@@ -406,7 +452,11 @@ class CentredRegression(NamedTuple):
 
 
 def transformed(moments: Moments, matrix: Array, shift: Array) -> Moments:
-    """Return the moments of `matrix @ vector + shift`, from those of the vectors."""
+    """Return the moments of `matrix @ vector + shift`, from those of the vectors.
+
+    `moments` holds the weight `share`, the weighted sum `first` and the sum of products `second`.
+    Callers whiten sums by this, or undo a whitening.
+    """
     first = matmul(matrix, moments.first[..., None])[..., 0]
     second = matmul(matmul(matrix, moments.second), matrix.mT)
     return moments._replace(first=first, second=second).about(-shift)

@@ -1,13 +1,16 @@
 """Steps that the M-steps of the linear-Gaussian models are made of.
 
 `state_space.py` solves its two regressions with `regress`, and `lag_regression.py` shares
-`estimated_noise`. The last two functions serve the models' first states and their acceleration.
+`estimated_noise`. The other functions serve `fit_online`, first states and acceleration.
 
 Each regression has `p` inputs and `d` outputs, for a stack of `k` models. Its statistics are
 *pairs*: the `Moments` of the vector (input, residual under the current model). Those hold the total
 weight `(k, 1)` as both `share` and `weight`, the weighted sum `first` `(k, p + d)`, and the
 weighted sum of products `second`. The M-step regresses the residuals, and not the outputs, so it
 finds a small correction and keeps the digits that the model already has.
+
+`Ellipsoids(mean, covariance).m_step` is the M-step of a Gaussian, which keeps variances above a
+*floor* that depends on the size of the mean, and counts in its diagnostics where it did so.
 """
 
 from typing import NamedTuple
@@ -58,6 +61,8 @@ def regress(
         noise: the current noise, whose shape says whether it is diagonal.
         level: `(k, d)`, a point near the outputs, which sets the floor of the noise.
         prior: imaginary rows to add to the noise, if any.
+
+    The `Correction` also holds the residuals' mean as `shift`, and the inputs' mean as `center`.
     """
     (k, p), share = center.shape, pairs.share
     means = ratio(pairs.first, share)
@@ -67,7 +72,9 @@ def regress(
         unit = jnp.broadcast_to(jnp.eye(p, dtype=means.dtype), (k, p, p))
         inputs = Moments(share, share, pairs.first[:, :p], pairs.second[:, :p, :p])
         # A Gaussian's M-step gives the inputs' covariance under floors, so it can be inverted.
-        factor = precision_cholesky(Ellipsoids(center, unit).m_step(inputs, False)[0].covariance)
+        factor = precision_cholesky(
+            Ellipsoids(center, unit).m_step(inputs, tied=False)[0].covariance
+        )
         explained = matmul(factor, scatter[:, :p, p:])
         slope = ratio(matmul(explained.mT, factor), share[..., None])
         left -= ratio(matmul(explained.mT, explained), share[..., None])
@@ -96,7 +103,7 @@ def estimated_noise(
     shares = pairs.share if noise.ndim == 3 else jnp.broadcast_to(pairs.share, level.shape)
     sums = Moments(shares, shares, 0 * level, left if noise.ndim == 3 else diagonal(left))
     following, diagnostics = Ellipsoids(level, noise).m_step(
-        prior.added_to(sums) if prior else sums, False
+        prior.added_to(sums) if prior else sums, tied=False
     )
     return following.covariance, diagnostics
 
@@ -106,6 +113,8 @@ def refitted(pairs: Moments, shift: Array, noise: Array) -> Moments:
 
     The residuals then have a mean of zero and the covariance `noise` `(..., d, d)`, and are
     uncorrelated with the inputs. `shift` `(..., p)` is how far the inputs' centre moved.
+
+    `fit_online` averages a state-space model's statistics over steps, and so needs them restated.
     """
     p, d = shift.shape[-1], noise.shape[-1]
     inputs = Moments(*pairs[:2], pairs.first[..., :p], pairs.second[..., :p, :p]).about(shift)
@@ -120,6 +129,8 @@ def with_imaginary_start(first: Moments, states: Moments) -> Moments:
 
     Both are sums about the same point. The imaginary state has a weight of 1 beside a single
     sequence, which falls in a straight line to 0 at `_ENOUGH_SEQUENCES * (d + 1)` sequences.
+
+    A few sequences alone would give the first state a singular covariance.
     """
     d = first.first.shape[1]
     enough = _ENOUGH_SEQUENCES * (d + 1)
@@ -136,6 +147,8 @@ def standardized_normal(covariance: Array, shift: Array, stretch: Array) -> tupl
     """Return a `shift` of a normal's mean and a `stretch` of its `covariance`, free of units.
 
     They are measured as `Model.standardized_change` measures those of a Gaussian.
+
+    Acceleration compares the sizes of its steps in these terms.
     """
     location, (spread, _) = normal_domains(shift, covariance, tied=False)
     return location.standardize(shift, shift), spread.standardize(covariance, stretch)

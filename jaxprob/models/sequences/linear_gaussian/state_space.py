@@ -4,6 +4,23 @@
 verbs of `markov/` reach it through its capabilities, which take one sequence `(length, d)`. It has
 `m` hidden states `z` and `d` observed columns `x`. In fitting it is *stacked*, with a leading axis
 of `k` components (`protocol/model.py`).
+
+The model is `z[t] = transition @ z[t - 1] + e` and `x[t] = loadings @ z[t] + mean + u`. The noise
+`e` has `transition_covariance`, `u` has the covariance `noise`, which may be held as a diagonal,
+and `z[0]` has `initial_mean` and `initial_covariance`. The `initial_rule` `None` adds an imaginary
+first state to a fit of few sequences, and `"free"` does not. A search may set a `prior` on `noise`.
+`linear_system.filter(x)` runs Kalman's filter, and gives the `gains`, with the states' `predicted`
+and `filtered` covariances, and then the `predicted` means with each position's `corrections`.
+
+The E-step's `statistics` are three `Moments`, or weighted sums and sums of products with a total
+weight `share`: `first` of the first state, `moves` of (state, residual of the next), and `emitted`
+of (state, residual of its observation). The family `state_space` holds the number of `states`,
+whether `noise` is `"full"` or `"diag"`, and the rule `initial`. Its start gets `sample.weights`
+`(k, rows)`, the weight that each of `k` *groups* takes from each sequence.
+
+`summary_arrays` yields the tables that `summary` prints. Its `Place` `at` knows the names of
+columns and classes: `at.table(title, values, row names, column names)` labels an array, and
+`at.spread` a covariance.
 """
 
 import dataclasses
@@ -118,13 +135,19 @@ class StateSpace(
         return System(chain, Sensor(self.loadings, self._noise_matrix), self.mean)
 
     def first_state_fields(self) -> tuple[str, ...]:
+        """Name the first state's fields, which simulation refits if `initial_rule` is `None`."""
         return "initial_mean", "initial_covariance"
 
     def declared_fields(self) -> list[Declared]:
-        """Give each mean and covariance a normal's domain, and the prior the shape of `noise`."""
-        first, (spread, _) = normal_domains(self.initial_mean, self.initial_covariance, False)
-        moves = normal_domains(self.initial_mean, self.transition_covariance, False)[1][0]
-        mean, (noise, axes) = normal_domains(self.mean, self.noise, False)
+        """Give each mean and covariance a normal's domain, and the prior the shape of `noise`.
+
+        A *domain* checks, counts and moves a field. `normal_domains` gives that of a mean, which
+        moves in units of its covariance, and then that of the covariance with the names of its
+        axes.
+        """
+        first, (spread, _) = normal_domains(self.initial_mean, self.initial_covariance, tied=False)
+        moves = normal_domains(self.initial_mean, self.transition_covariance, tied=False)[1][0]
+        mean, (noise, axes) = normal_domains(self.mean, self.noise, tied=False)
         states = {
             "initial_mean": first,
             "initial_covariance": spread,
@@ -136,12 +159,16 @@ class StateSpace(
 
     @property
     def shrinkable_covariance(self) -> Array:
+        """The covariance on which a search puts its prior, to keep a component from collapsing."""
         return self.noise
 
     def units(self) -> dict[str, Array]:
         """Return the units of the two matrices: an output's noise over the spread of a state.
 
         The states need not be stationary, so their spread is taken as that which a few steps give.
+
+        Free parameters and accelerated steps are measured in these units, entry by entry, so that
+        they suit data of any scale. The model is not stacked.
         """
         covariance = self.transition_covariance
         for _ in range(8):
@@ -154,18 +181,31 @@ class StateSpace(
         }
 
     def row_information(self) -> dict[str, Array]:
-        """Count by positions, of which one in 256 is taken to tell of the first state."""
+        """Return `(k,)` for the first state's fields: how much one position tells of them.
+
+        Acceleration multiplies a change to a field by the root of this, which is 1 for the others.
+        Only a sequence's first position informs these two, and one in 256 is taken to be a first.
+        """
         share = jnp.full(len(self.mean), 1 / 256, self.mean.dtype)
         return {"initial_mean": share, "initial_covariance": share}
 
     def free_parameter_count(self) -> float:
-        """Leave out `states**2` for each model, since any change of the states' basis is free."""
+        """Leave out `states**2` for each model, since any change of the states' basis is free.
+
+        Such a change leaves the distribution of the data as it is, so BIC and AIC must not count
+        it.
+        """
         return super().free_parameter_count() - self.transition.size
 
     def data_support(self) -> Support:
+        """Describe the data for `data/` to read and check: real series of `d` columns."""
         return Support.of_series(REALS, self.mean.shape[-1])
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        """Return the E-step that filters and smooths sequences under this stack.
+
+        `form` says whether they may have gaps. The states are integrated out even under `hard` EM.
+        """
         return StateSpaceEStep(self.linear_system, form)
 
     def block_m_step(self, statistics: Statistics) -> tuple["StateSpace", Diagnostics]:
@@ -187,7 +227,7 @@ class StateSpace(
             states = emitted._replace(first=emitted.first[:, :m], second=emitted.second[:, :m, :m])
             first = with_imaginary_start(first, states.about(self.initial_mean))
         initial, of_first = Ellipsoids(self.initial_mean, self.initial_covariance).m_step(
-            first, False
+            first, tied=False
         )
         # The states have no offset, so their regression goes through the origin.
         moves = moves._replace(first=0 * moves.first)
@@ -208,10 +248,17 @@ class StateSpace(
         return following, of_first + step.diagnostics + seen.diagnostics
 
     def weight_of_positions(self, statistics: Statistics) -> Array:
+        """Return the observed positions' weight, for each unit of which `tol` bounds the gain."""
         return statistics.emitted.share.sum()
 
     def recentred_statistics(self, statistics: Statistics, previous: "StateSpace") -> Statistics:
-        """Move the first states' sums to the new mean, and reset the residuals' moments."""
+        """Move the first states' sums to the new mean, and reset the residuals' moments.
+
+        `fit_online` averages statistics over steps, so those that were taken under `previous` are
+        restated as if taken under this model, which their M-step gave. `refitted` keeps the states'
+        own sums, unshifted, and makes the residuals uncorrelated with them, with the new
+        covariance.
+        """
         still = jnp.zeros_like(self.initial_mean)
         return Statistics(
             first=statistics.first.about(self.initial_mean - previous.initial_mean),
@@ -224,6 +271,8 @@ class StateSpace(
 
         The change of basis solves `theirs @ to_basis = ours` by least squares, for the two models'
         observability matrices. The rows of `sample` are not read, but without one nothing changes.
+
+        The bootstrap aligns each refit so, to compare its parameters with the first fit's.
         """
 
         def observability(model: StateSpace) -> Array:
@@ -260,6 +309,7 @@ class StateSpace(
         )
 
     def mean_vector(self) -> Array:
+        """Refuse the verbs `mean` and `covariance`, since no one answer holds for all positions."""
         raise ValueError("the moments of a series depend on the position: use markov.forecast")
 
     covariance_matrix = mean_vector
@@ -268,22 +318,33 @@ class StateSpace(
         raise ValueError("to leave columns of a StateSpace out, pass them as missing values")
 
     def filtered_states(self, x: Array) -> GaussianMarginals:
+        """Return each state's mean and covariance given `x` up to there, for `markov.filter`."""
         gains, filtered = self.linear_system.filter(x)
         return GaussianMarginals(filtered.predicted + filtered.corrections, gains.filtered)
 
     def smoothed_states(self, x: Array) -> GaussianMarginals:
+        """Return each state's mean and covariance given all of `x`, for `markov.smooth`.
+
+        The weights of 1 ask for plain covariances, and not for sums over several sequences.
+        """
         gains, filtered = self.linear_system.filter(x)
         covariances = kalman.smoothed_covariances(gains, jnp.ones_like(x[:, 0]))[0]
         return GaussianMarginals(kalman.smoothed_means(gains, filtered), covariances)
 
     def predictions(self, x: Array) -> Forecast:
+        """Return the normal forecast of each state and value of `x` from the positions before it.
+
+        `markov.forecast` appends missing positions to `x`, and keeps their predictions.
+        """
         return self.linear_system.predictions(x)
 
     @property
     def entries_of_a_prediction(self) -> int:
+        """The size of a position's largest covariance, by which huge forecasts are refused."""
         return max(self.loadings.shape) ** 2
 
     def standardized_residuals(self, x: Array) -> Array:
+        """Return `markov.residuals` of `x`: each error of prediction, over its own deviation."""
         mean, covariance = self.predictions(x).observed
         return (x - mean) / jnp.sqrt(diagonal(covariance))
 
@@ -303,6 +364,8 @@ def _least_squares(gram: Array, cross: Array, ridge: float) -> Array:
     """Solve `gram @ result = cross`, with each diagonal entry raised by the share `ridge`.
 
     A further `ridge**2` of the trace keeps a zero on the diagonal from making `gram` singular.
+
+    These are the normal equations of the start's regressions, and of the alignment of two bases.
     """
     factor = factor_of(gram + ridge * diagonal_matrix(diagonal(gram) + ridge * gram.trace()))
     return matmul(factor.T, matmul(factor, cross))
@@ -330,6 +393,7 @@ class state_space(Family[StateSpace], HasPriorOption):
     initial: str | None = None
 
     def __post_init__(self) -> None:
+        """Check the options, and refuse so many states that even one model would be too large."""
         object.__setattr__(self, "states", whole_number("states", self.states, 1))
         self._require_size(1)
         one_of("noise", self.noise, ("full", "diag"))
@@ -342,6 +406,7 @@ class state_space(Family[StateSpace], HasPriorOption):
         require_size("the matrices of the states", entries, MOST_PARAMETERS, "use fewer states")
 
     def data_support(self) -> Support:
+        """Describe the data for `data/` to read and check: real series, of any width."""
         return Support.of_series(REALS)
 
     def block_start(self, key: Array, sample: Sample) -> StateSpace:
@@ -383,13 +448,19 @@ class state_space(Family[StateSpace], HasPriorOption):
             return jnp.nan_to_num(jnp.concatenate(copies, 2)).reshape(len(weights), -1)
 
         def products(left: Array, right: Array) -> Array:
+            """Return the weighted mean of `outer(left, right)` over the positions, their rows."""
             return matmul(left.T * weights[None], right)
 
         def whitening(rows: Array) -> Array:
+            """Return the inverse Cholesky factor of the second moments of `rows`, with a ridge."""
             return factor_of(products(rows, rows) + _RIDGE * jnp.eye(rows.shape[1], dtype=x.dtype))
 
         def fitted(outputs: Array) -> tuple[Array, Array]:
-            """Regress `outputs` on the states `z`, and return the slopes and a widened noise."""
+            """Regress `outputs` on the states `z`, and return the slopes and a widened noise.
+
+            The noise is the residuals' covariance, with its diagonal raised to keep it from
+            singular.
+            """
             slope = _least_squares(spread, products(z, outputs), _RIDGE**2)
             errors = outputs - matmul(z, slope)
             left = products(errors, errors)

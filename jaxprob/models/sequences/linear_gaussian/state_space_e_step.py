@@ -8,6 +8,20 @@ A block is `(rows, length, d)`, with NaN for missing values. Positions after the
 are padding, and the others are *live*. Any other missing value is a *gap*. Without gaps all
 sequences share their covariances, which are then found once for a block. Inside the E-step, arrays
 have the positions first, as the passes take them.
+
+A `System` holds the `chain` of the states, the `sensor`, with its `loadings` `(d, m)` and `noise`,
+and the `mean`, so that `x = loadings @ z + mean`, plus that noise. Its filter gives the `Gains`,
+which are the covariances and gains at each position, and a `Filtered`, with the means and the
+log-density. `StateSpaceEStep` holds a stack of `systems`, and whether blocks may have gaps. Its
+`Statistics` are the `Moments` (total weight, weighted sum, and sum of products) of the first state,
+of (state, residual of the next), and of (state, residual of its observation).
+
+A pass over the data calls `infer` on each block, for the log-densities `(k, rows)` and a second
+result, `hidden`, which `statistics`, `fill` and `fill_at_random` get back. Their `responsibilities`
+`(k, rows)` are the weight that each model takes from each row, and `component` `(rows,)` names one
+model for each row. The blocks' statistics are added up for the M-step. `impute` calls `fill`, or
+with a key `fill_at_random`, and `sample` asks `sampler(length)` for a function of
+`(key, component, covariates)`. Here `hidden` is the tuple (values, `Gains`, `Filtered`).
 """
 
 from functools import partial
@@ -124,6 +138,8 @@ def _with_error(spread: Array, loadings: Array, rest: Array | float) -> Array:
     """Return the covariance `(m + d, m + d)` of `(z, e - loadings @ z)`.
 
     `spread` is the covariance of `z`, and `rest` that of `e`, which is independent of `z`.
+
+    The second part is an observation's residual, up to a constant, as `_uncertainty` needs it.
     """
     cross = -matmul(spread, loadings.T)
     return jnp.block([[spread, cross], [cross.T, rest - matmul(loadings, cross)]])
@@ -163,6 +179,10 @@ class StateSpaceEStep(EStep):
     """Filters to score sequences, and smooths for their statistics."""
 
     def __init__(self, systems: System, form: Form) -> None:
+        """Keep the stack, and set the working memory for each entry, which sizes the blocks.
+
+        Gaps cost more, since each sequence then has covariances of its own at every position.
+        """
         self.systems, self.has_gaps = systems, form.missing
         k, d, m = systems.sensor.loadings.shape
         position_cost = 3 * (m + d) ** 2 if form.missing else m + d
@@ -186,6 +206,7 @@ class StateSpaceEStep(EStep):
         axes: Any = Filtered(predicted=1, corrections=1, log_density=0)  # type: ignore[arg-type]
 
         def of_model(system: System) -> tuple[Gains, Filtered]:
+            """Filter all the rows under one model. They share its gains unless there are gaps."""
             if self.has_gaps:
                 return jax.vmap(system.filter, 1, (1, axes))(x)
             gains = kalman.gains_of(system.chain, system.sensor, jnp.ones_like(x[:, 0]))
@@ -196,6 +217,7 @@ class StateSpaceEStep(EStep):
         return filtered.log_density, (block.values, gains, filtered)
 
     def statistics(self, hidden: Any, responsibilities: Array) -> Statistics:
+        """Return each model's `Statistics` for a block, by smoothing what `infer` has filtered."""
         x, gains, filtered = hidden
         of_model = partial(self._statistics, x.swapaxes(0, 1))
         return self._each_model(
@@ -227,6 +249,8 @@ class StateSpaceEStep(EStep):
 
             `later` is the next position's state, and `emitting` and `moving` are the weights. A
             missing entry's residual is its expectation, given those that are seen beside it.
+
+            Groups of positions may overlap, and `is_new` flags those that no earlier one counted.
             """
             x, z, later, emitting, moving = arrays
             is_seen, signal = ~jnp.isnan(x), einsum("trm,dm->trd", z, loadings)
@@ -255,6 +279,7 @@ class StateSpaceEStep(EStep):
 
     def sampler(self, length: int | None) -> Sampler:
         def draw(system: System, key: Array) -> Array:
+            """Draw one sequence `(length, d)` from its own model, and add the `mean` back."""
             return system.draw(key, length or 0) + system.mean[None]
 
         return lambda key, component, _: jax.vmap(draw)(*self._chosen(key, component))
@@ -265,4 +290,5 @@ class StateSpaceEStep(EStep):
         return einsum("kr,krtd->rtd", responsibilities, means)
 
     def fill_at_random(self, key: Array, hidden: Any, component: Array) -> Array:
+        """Return each sequence with a joint draw of its gaps, under its `component`."""
         return jax.vmap(System.fill_at_random)(*self._chosen(key, component), hidden[0])
