@@ -2,6 +2,11 @@
 
 `pipeline.py`, `given_starts.py` and `search/release.py` call `converge`. On very large data the
 winner first takes its *early steps* on a large subsample, where they are cheaper.
+
+A `Problem` (`problem.py`) holds the data and the settings of one fit, and `Subsamples` holds the
+rows drawn for its early stages. A `Shrinkage` (`shrinkage.py`) is a prior that keeps components
+from collapsing, and the *floor* is the least variance that an M-step allows. A solver that
+`is_small` takes many steps in one compiled loop, and any other takes them one by one on a CPU.
 """
 
 import dataclasses
@@ -32,9 +37,10 @@ _NATS_LEFT_FOR_A_PARAMETER = 0.003
 def converge(
     problem: Problem, rows: Subsamples, model: Model, shrinkage: Shrinkage | None = None
 ) -> tuple[Fit, Any]:
-    """Run accelerated EM on all the rows from `model`, under `shrinkage` if it is given.
+    """Run EM to convergence on all the rows from `model`, under `shrinkage` if it is given.
 
-    Returns the fit, and how many of its variances sit on the floor.
+    The steps are accelerated where the settings allow it. Returns the fit, and how many of its
+    variances sit on the floor, by which `search/release.py` tells whether it has collapsed.
     """
     settings = problem.settings.once()
     if rows.for_early_steps is not None:
@@ -52,8 +58,9 @@ def run_on_subsample(
 ) -> Fit:
     """Return the best run on a subsample, from the models that `init` gives for each restart.
 
-    `brief` are settings from `for_subsample`. The result retreats a little toward its start, since
-    the subsample may lack a level, or show a variance of zero, that the data does not.
+    `brief` are settings from `for_subsample`, with few steps and a loose tolerance. The result
+    moves back toward its start by the small share `RETREAT` of the way, since the subsample may
+    lack a level, or show a variance of zero, that the data does not.
     """
     # Step by step, this shares all its programs but the E-step with the fit to all the rows.
     solver = em_solver(init, rows, shrinkage=shrinkage)._replace(is_small=False, scoring=None)
@@ -65,7 +72,9 @@ def _after_early_steps(
 ) -> Model:
     """Return `model` after a few steps on a large subsample, `rows`.
 
-    It has at most an eighth of the data, and a step on it costs that much less than a full one.
+    It has at most an eighth of the data, and a step on it costs that much less than a full one. The
+    steps stop once about `_NATS_LEFT_FOR_A_PARAMETER` for each entry of the model is left to gain,
+    since any more would only fit the subsample's noise.
     """
     xp, settings = namespace(), problem.settings
     entries = sum(leaf.size for leaf in jax.tree.leaves(model))

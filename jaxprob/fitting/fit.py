@@ -3,6 +3,10 @@
 These check their options and load the data. `pipeline.py` does the fitting, `provenance.py` records
 the names of the columns, and `reporting.py` gives the warnings. Other verbs that fit, such as
 `select` and `bootstrap`, load their data by `rows_for_start` too.
+
+A *family* says what kind of model to fit, and a *start* is the first model of a run of EM. `given`
+is the user's data as it came, in a `Block`, and `Rows` is that data once it is validated and
+padded. A fit works with its covariates whitened, in a `basis`.
 """
 
 from typing import Any
@@ -162,6 +166,7 @@ def _require_room(family: Family, rows: Rows) -> None:
         count = len(rows)
 
         def start(arrays: Block) -> Model:
+            """Make the first start from the stored `arrays`, less their padding rows."""
             unpadded = rows.holding(jax.tree.map(lambda array: array[:count], arrays))
             return first_start(jax.random.key(0), family, unpadded)
 
@@ -193,13 +198,17 @@ def init(
 def first_start(key: Array, family: Family[M], rows: Rows) -> M:
     """Return start number 0 of `family` on `rows`, in the user's units.
 
-    Under a trace it is one program, and no gradient passes through it to the rows.
+    `init` returns this model, and `fit_gradient` begins from it. Under a trace it is one program,
+    and no gradient passes through it to the rows.
     """
     return (_traced_first_start if is_tracing() else _first_start)(key, family, rows)
 
 
 def _first_start(key: Array, family: Family[M], rows: Rows) -> M:
-    """Make the start with the covariates whitened, as a fit does, and convert it back."""
+    """Make start number 0 with the covariates whitened, as a fit does, and convert it back.
+
+    The start is NaN if traced `rows` turn out to be invalid.
+    """
     fixed = in_own_basis(family, without_gradient(rows))
     return rows.unless_invalid(out_of(fixed.basis, starts(key, family, fixed)(np.int32(0))))
 

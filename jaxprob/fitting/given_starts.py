@@ -1,6 +1,11 @@
 """A fit that does not search: from a model, from one start, or from as many as `restarts` says.
 
 `pipeline.py` takes this way when its plan has no search. No prior is added to the user's own.
+
+A *start* is the first model of a run. A `Problem` (`problem.py`) holds the family, the data, the
+settings and the plan of the fit. Its `Subsamples` hold the rows that the starts are made from
+(`for_starts`), and those that they are compared on (`for_trials`). A solver that `is_small` takes
+its steps in one compiled loop, and `prepared` adds acceleration to it.
 """
 
 from collections.abc import Callable
@@ -34,5 +39,7 @@ def run_on_all_rows(problem: Problem, init: Callable[[Any], Model]) -> Fit:
     # A model with no classes seldom needs acceleration. If its steps are taken one by one, the
     # acceleration is compiled only when it is needed.
     is_lone = settings.accelerate and problem.family.class_count() is None
-    solver = solver._replace(is_small=solver.is_small and settings.takes_loop(not is_lone))
+    solver = solver._replace(
+        is_small=solver.is_small and settings.takes_loop(by_default=not is_lone)
+    )
     return run(prepared(solver, settings), settings, problem.checkpoint)

@@ -11,6 +11,9 @@ fixed number of steps need not be at one, so there the steps are differentiated 
 - The *constants* of a model are the arrays that EM leaves alone, such as a prior or a fixed `df`.
   They come from the start, which is how the numbers reach the fixed point.
 - The *motion* is the tangent of the fitted model, and the *drift* is that of its constants.
+- `with_constants(model, source)` gives `model` with the constants of `source`.
+- A `_Method` holds what is static: how to rebuild the origin from its numbers, `hard`, and the
+  count of any fixed steps. `hard` says what the E-step maximises over in place of summing.
 """
 
 from collections.abc import Callable
@@ -86,12 +89,14 @@ def _attach_jvp(method: _Method, primals: Any, tangents: Any) -> Any:
     inputs, changes = primals[2:], tangents[2:]  # each is a pair: the numbers and the rows
 
     def start(numbers: list[Any], rows: Rows) -> Model:
+        """Return the model that EM began from, as a function of the numbers and the rows."""
         origin = method.origin_from(numbers)
         if isinstance(origin, Model):
             return origin
         return _first_start(key, origin, rows.compact(traced_too=True))
 
     def replayed(numbers: list[Any], rows: Rows) -> Model:
+        """Repeat the whole fit from its start, by its counted steps, in a differentiable form."""
         return _steps(start(numbers, rows), rows, method.hard, method.counted_steps)
 
     def constants(numbers: list[Any], rows: Rows) -> Model:
@@ -114,9 +119,10 @@ def _attach_jvp(method: _Method, primals: Any, tangents: Any) -> Any:
 
 
 def _has_constants(model: Model) -> bool:
-    """Return whether `model` has any constants.
+    """Return whether `model` has any constants. If not, the derivative need not make the start.
 
-    It takes them from a copy made of NumPy arrays, and looks for NumPy arrays in the result.
+    The test copies the constants of an all-NumPy twin into an all-JAX one, and looks for NumPy
+    arrays in the result.
     """
     blank = jax.tree.map(lambda leaf: np.broadcast_to(np.float32(0), leaf.shape), model)
     leaves = jax.tree.leaves(with_constants(jax.tree.map(jnp.asarray, model), blank))
@@ -161,12 +167,14 @@ def _scales(model: Model) -> Array:
     """Return a factor for each entry of the flat `model` that makes its changes about unitless.
 
     It is the mean size of the entry, in standard errors, over four changes of random signs. An
-    entry for which that is 0 or not finite gets 1.
+    entry for which that is 0 or not finite gets 1. `_motion` multiplies its system by these, so
+    that no parameter swamps the others in the solve.
     """
     flat, unravel = ravel_pytree(stack(model))
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (4, len(flat))).astype(flat.dtype)
 
     def standardized(change: Any) -> Array:
+        """Return a flat `change` to the model in standard errors, as a flat array too."""
         return ravel_pytree(stack(model).standardized_change(unravel(change)))[0]
 
     scales = abs(jax.vmap(standardized)(signs)).mean(0)
@@ -175,7 +183,7 @@ def _scales(model: Model) -> Array:
 
 @reduces_rows
 def _first_start(key: Array, family: Any, rows: Rows) -> Model:
-    """Make the start of the fit again, so that it can be differentiated."""
+    """Make start number 0 of `family` again from the fit's `key`, in order to differentiate it."""
     return starts(key, family, rows)(np.int32(0))
 
 
@@ -188,17 +196,21 @@ def _steps(model: Model, rows: Rows, hard: Hard, count: int) -> Model:
 
     @jax.checkpoint
     def step(current: Model, _: None) -> tuple[Model, None]:
-        return em_step(rows, hard, current, np.True_).following, None
+        return em_step(rows, hard, current, needs_full_precision=np.True_).following, None
 
     return loops.scan(step, model, length=count)[0]
 
 
 @reduces_rows
 def _step(model: Model, rows: Rows, hard: Hard) -> Model:
-    """Return the model after one bare E-step and M-step, with no safeguard on its length."""
+    """Return the model after one bare E-step and M-step, with no safeguard on its length.
+
+    This is the map `step` whose fixed point `_motion` differentiates.
+    """
     return unstack(stack(model).block_m_step(expect(model, rows, hard)[0].sums)[0])
 
 
 @reduces_rows
 def _log_likelihood(model: Model, rows: Rows) -> Array:
+    """Return the total log-likelihood of `rows`. Its tangent is that of `Fit.log_likelihood`."""
     return expect(model, rows)[0].log_likelihood

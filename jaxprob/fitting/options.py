@@ -2,6 +2,12 @@
 
 The verbs that fit call `settings`, `tolerance` and `hardness` on the user's arguments. The stages
 of `pipeline.py` and the loop of `loop/driver.py` read the result.
+
+A `Tolerance` has two bounds on the gain that may be left when a fit stops: `relative`, in nats for
+each unit of weight, and `nats`, for all the data. `Settings` holds those as `tol` and `nats`,
+beside the limits on steps and restarts and the other options. A *search* chooses the starts of a
+mixture or an HMM when the user gives no `restarts`, and `effort` multiplies the work that it may
+do. The *host* is Python outside any trace, and `certainly` is false of a traced flag.
 """
 
 import dataclasses
@@ -38,11 +44,15 @@ class Tolerance(NamedTuple):
     nats: Any  # in nats for all the data. It is infinite if the user gave a `tol`
 
     def of(self, weight: Number) -> Number:
-        """Return the tolerance in nats, for data of this total `weight`."""
+        """Return the tighter of the two bounds, in nats, for data of this total `weight`."""
         return namespace().minimum(self.relative * weight, self.nats)
 
     def is_absolute(self, weight: Number) -> Flag:
-        """Return whether data of this total `weight` is so large that `nats` is the tighter."""
+        """Return whether data of this total `weight` is so large that `nats` is the tighter.
+
+        Small gains may then hide a long climb, so the stopping rule and the acceleration wait
+        longer before they trust them.
+        """
         return self.relative * weight > self.nats
 
 
@@ -68,14 +78,22 @@ class Settings:
 
     @property
     def tolerance(self) -> Tolerance:
+        """The two bounds of the stopping rule, as the driver and the acceleration take them."""
         return Tolerance(self.tol, self.nats)
 
     def once(self) -> "Settings":
-        """Return these settings for a single start, with no search."""
+        """Return these settings for a single start, with no search.
+
+        They serve a run that goes on from one given model, such as the winner of a search.
+        """
         return dataclasses.replace(self, restarts=np.int32(1), has_restarts=False, searches=False)
 
     def takes_loop(self, by_default: bool) -> bool:
-        """Return whether a stage should compile its steps on small data as one loop."""
+        """Return whether a stage should compile its steps on small data as one loop.
+
+        Such a loop is fast, but slow to compile. `select` decides by setting `loops_steps`, and
+        otherwise the stage's own choice, `by_default`, holds.
+        """
         return by_default if self.loops_steps is None else self.loops_steps
 
     @property
@@ -85,7 +103,10 @@ class Settings:
 
     @property
     def needs_host(self) -> bool:
-        """Whether Python must have control between the steps, to show or to save them."""
+        """Whether Python must have control between the steps, to show or to save them.
+
+        Such a fit cannot become one program inside a caller's trace.
+        """
         return self.progress or self.checkpoint is not None
 
 

@@ -1,8 +1,15 @@
 """The whole fit of checked data, stage by stage. `_run_stages` is the place to start reading.
 
-Every verb that fits a family in batch calls `fit_data`: those of `fit.py`, `select`, `bootstrap`,
-and the estimators. The *origin* of a fit is its family, or the model that it goes on from. The
-*host* is Python outside any trace. `search/__init__.py` defines the words of the search.
+Every verb that fits a family in batch calls `fit_data`: `fit`, `em`, `fit_stream`, `select`,
+`bootstrap` and others, as do the estimators. The *origin* of a fit is its family, or the model that
+it goes on from. The *host* is Python outside any trace. `hard` says what the E-step maximises over
+in place of summing, and `settings` holds the other checked options.
+
+A fit runs in *working units*, with its covariates whitened and far columns centred (`units.py`). A
+*search* (`search/`) chooses the starts of a mixture or an HMM. A search races several runs side by
+side, as the *lanes* of one program, under a prior that keeps components from collapsing. Its
+*moves* make new starts from the best optimum so far, by dropping one component and splitting
+another. A family's *own solver* replaces EM, as FastICA or the closed form of PPCA does.
 """
 
 import dataclasses
@@ -139,6 +146,7 @@ def _fit_traced(
     numbers, origin_from = numbers_of(origin)
 
     def solution(key: Any, numbers: Any, rows: Rows, settings: Settings) -> Fit:
+        """Run one fit. The origin comes as its `numbers`, so that `vmap` can batch them."""
         return _stages_on_traced_rows(key, origin_from(numbers), rows, settings, hard)
 
     key, numbers, fixed, settings = without_gradient((key, numbers, rows, settings))
@@ -161,6 +169,7 @@ def _stages_on_traced_rows(
     """
 
     def solution(rows: Rows) -> Fit:
+        """Run the stages on this view of the rows: as they came, or marked as complete."""
         return unless_invalid(_run_stages(key, origin, rows, settings, hard), rows)
 
     if rows.traced_missing is None or not isinstance(origin, HasSolver):

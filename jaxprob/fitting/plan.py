@@ -4,6 +4,14 @@
 On large data the starts are *tried* on a small subsample. On very large data the winner then takes
 its *early steps* on a larger one, before it sees all the rows. The *width* of data is the number of
 entries in a row.
+
+A `Plan` holds the choices. Its `trial_rows` and `early_rows` are the sizes of those two subsamples,
+or 0 for none. If it `takes_excerpts`, the starts are tried on stretches of long sequences instead.
+The *origin* is the family, or the model that the fit goes on from. A *search* (`search/`) chooses
+the starts in place of `restarts`, under a prior of *imaginary rows* that keeps components from
+collapsing (`shrinkage.py`). A family that `HasGroups`, which is a mixture or an HMM, makes each
+start from a split of the rows into *groups*, and its field `family` is that of one component. A
+part of the data `is_emitted` if it is the observations of an HMM.
 """
 
 import dataclasses
@@ -101,7 +109,11 @@ def make_plan(origin: Family | Model, data: Data, settings: Settings, hard: Hard
 
 
 def will_search(family: Family, settings: Settings) -> bool:
-    """Return whether a search chooses the starts of this fit."""
+    """Return whether a search chooses the starts of this fit.
+
+    The options must allow a search, and the family must be fitted by EM and have several hidden
+    classes.
+    """
     return settings.searches and family.is_fitted_by_em and _hides_classes(family)
 
 
@@ -137,6 +149,8 @@ def _is_settled_by_groups(family: Family) -> bool:
 
     A component with classes of its own still has optima to choose from. With covariates, k-means
     sees too little of the model.
+
+    A settled family needs only its first start, if the groups of that start are clear-cut.
     """
     if not isinstance(family, HasGroups) or family.covariate_support():
         return False
@@ -150,7 +164,7 @@ def _trial_rows(family: Family, data: Data, settings: Settings) -> int:
     that of the sample which the starts are made from.
     """
     components = family.component_count()
-    # A subsample would cut packed sequences short.
+    # A subsample would cut packed sequences short. Data has a `window` if its rows lie end to end.
     if components == 1 or data.window:
         return 0
     rows = _ROWS_FOR_A_COLUMN * data.width

@@ -2,6 +2,11 @@
 
 `plan.py` asks whether a search should add its prior (`shrinkage.py`). The M-step in `loop/em.py`
 takes that prior off again after each step, and `pipeline.py` sets it apart in the final `Fit`.
+
+A prior takes one of two forms. A model that `TakesPrior` has fields for one on its covariance, and
+its family `HasPriorOption`. Any other model of measurements can be wrapped with *imaginary rows*,
+which are made-up rows that each component must explain too. `families_in` yields a family and all
+those inside it.
 """
 
 from typing import Any

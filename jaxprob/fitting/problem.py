@@ -2,6 +2,11 @@
 
 `pipeline.py` makes a `Problem` and its `Subsamples`, and hands them to `given_starts.py`, `search/`
 and `convergence.py`. `plan.py` has chosen the sizes of the subsamples.
+
+A `Problem` holds the key, the family, all the data, the settings and the plan. `Subsamples` holds
+three sets of rows. The starts are made from `for_starts`, and are run and compared on `for_trials`,
+which may be all the data, or *excerpts* of long sequences. On very large data the winner then takes
+its first steps on `for_early_steps`.
 """
 
 import dataclasses
@@ -50,7 +55,11 @@ class Subsamples(NamedTuple):
 
 
 def draw_subsamples(problem: Problem) -> Subsamples:
-    """Draw the rows that the plan asks for. All come from the same two passes over the data."""
+    """Draw the rows that the plan asks for. Nested subsamples share two passes over the data.
+
+    `completed` adds to the starts' sample what they must know of all the rows, such as the ranges
+    of the columns.
+    """
     key, family, data, plan = problem.key, problem.family, problem.data, problem.plan
     if plan.takes_excerpts or not plan.trial_rows:
         rows = excerpts(key, data) if plan.takes_excerpts else data

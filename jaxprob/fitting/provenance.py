@@ -1,7 +1,12 @@
 """What a `Fit` remembers of its data: the names of the columns, and what came with them.
 
-The verbs that fit call `Provenance.record` on their result. Those that judge a fit, such as
-`summary` and `standard_errors`, call `require_as_made` on the data that they are given.
+The verbs that return a `Fit` call `Provenance.record` on their result. Those that judge a fit, such
+as `summary` and `standard_errors`, call `require_as_made` on the data that they are given.
+
+A `Provenance` describes the data of one call. Its `titles` are the names of the columns of any data
+frames, by the path of each part. Its `made_with` names the *extras* that were given, out of
+weights, labels and covariates. The *origin* is the verb's family, or the model that it goes on
+from. `unlabelled_weight` is the user's factor on the weight of rows that have no label.
 """
 
 import math
@@ -49,6 +54,8 @@ class Provenance(NamedTuple):
         """Describe the batches that `chunker` has read.
 
         If `origin` is a model, this raises unless their columns are those that it was fitted to.
+        The chunker has noted the names of their columns in `titles`, and which extras they held in
+        `names`.
         """
         titles = {path: tuple(map(str, names)) for path, names in chunker.titles.items()}
         require_titles(titles_of(origin), titles)
@@ -96,7 +103,8 @@ def _reweighs(unlabelled_weight: Any) -> bool:
 def _has_too_many_classes(model: Model, axes: int) -> bool:
     """Return whether a mixture of levels has as many parameters as there are patterns, or more.
 
-    A pattern is one possible row. `axes` counts the leading axes of a batch of models, or is 0.
+    A pattern is one possible row. `axes` counts the leading axes of a batch of models, or is 0. The
+    frequencies of the patterns cannot identify such a model, so `record` flags its fit.
     """
     patterns = pattern_count(model.data_support())
     is_finite = patterns < math.inf and (model.class_count() or 1) > 1

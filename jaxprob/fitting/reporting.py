@@ -1,7 +1,8 @@
 """What a concrete fit's status means for the user, with any cause that the data shows.
 
-The verbs that fit call `report` on their result. A sequence is *impossible* if a model with hidden
-states gives it probability zero. EM keeps a model's zeros, so that is an error and not a warning.
+`fit` and the other verbs that fit a family in batch call `report` on their result. A sequence is
+*impossible* if a model with hidden states gives it probability zero. EM keeps a model's zeros, so
+that is an error and not a warning. A row's *score* is its log-density.
 """
 
 from functools import partial
@@ -23,7 +24,11 @@ from jaxprob.runtime.tracing import is_readable, is_tracing
 
 
 def report(fit: Fit, settings: Settings, data: Data) -> None:
-    """Warn of each flag in the status of `fit`, or raise if an impossible sequence is the cause."""
+    """Warn of each flag in the status of `fit`, or raise if an impossible sequence is the cause.
+
+    A run that used up its steps is warned of only if `settings` asked for convergence. If a
+    variance is on the floor, `floor_cause` reads `data` for a column that explains it.
+    """
     if is_readable(fit.status) and Status.NOT_FINITE in Status(int(fit.status)):
         _refuse_impossible_sequences(fit.model, data)
     warn_about(fit.status, settings.wants_convergence, partial(floor_cause, data))
@@ -46,7 +51,11 @@ def require_possible_start(origin: Family | Model, data: Data) -> None:
 
 
 def log_density(e_step: EStep, block: Block) -> Array:
-    """Return the log-densities `(rows,)` of a `block`, from the E-step of a single model."""
+    """Return the log-densities `(rows,)` of a `block`, from the E-step of a single model.
+
+    This file and the verb `log_prob` hand it to `for_each_row`. `infer` gives the scores first,
+    with an axis for a stack of one model.
+    """
     return e_step.infer(block)[0][0]
 
 

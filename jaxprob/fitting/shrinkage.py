@@ -23,6 +23,12 @@ The model that a solver steps holds no prior. A `Shrinkage` is bound to the step
 A *part* here is the innermost model of one part of the data, with leading axes for the components
 of the wrappers around it (`protocol/parts.py`). `slots` counts the components of the outermost
 wrapper, with any spare ones that `select` has added.
+
+A `Shrinkage` lists a prior for each part, or `None`. A `CovariancePrior` holds the `target`, its
+log-determinant, the weight `rows` of the imaginary rows, and the `bend`. `ImaginaryRows` holds
+made-up rows, the *probes*, and charges a component for scoring them below their `usual_scores`,
+which are log-densities. `used` is 1 for each real component and 0 for a spare one. The *floor* is
+the least variance that an M-step allows.
 """
 
 import math
@@ -83,7 +89,10 @@ class CovariancePrior(NamedTuple):
 
     @property
     def is_full(self) -> bool:
-        """Whether it acts on full covariances, and not on the variances of independent columns."""
+        """Whether it acts on full covariances, and not on the variances of independent columns.
+
+        A full `target` `(..., d, d)` has two more axes than `rows` `(...)`, and variances have one.
+        """
         return self.target.ndim == self.rows.ndim + 2
 
     def cost(self, part: Any) -> Array:
@@ -108,7 +117,10 @@ class CovariancePrior(NamedTuple):
         return part.with_covariance_prior(self.target, rows)
 
     def only_if(self, is_needed: Flag) -> "CovariancePrior":
-        """Return this prior if it is needed, and otherwise one of zeros, which has no effect."""
+        """Return this prior if it is needed, and otherwise one of zeros, which has no effect.
+
+        Zeros keep the structure of the model the same either way, which a traced flag requires.
+        """
         return select(is_needed, self, jax.tree.map(namespace().zeros_like, self))
 
 
@@ -120,11 +132,15 @@ Shrinkage = list[PartPrior | None]
 
 
 def under_shrinkage(model: M, shrinkage: Shrinkage) -> tuple[M, Array]:
-    """Return `model` with the priors for its next M-step, and what they cost it now, in nats."""
+    """Return `model` with the priors for its next M-step, and what they cost it now, in nats.
+
+    The M-step of `loop/em.py` refits that model, and takes the cost off the objective.
+    """
     charges: list[Any] = []
 
     def shrunk(part: Model, prior: PartPrior) -> Model:
         """Note the levelled cost of `part`, and scale its imaginary rows by that curve's slope."""
+        # A tiny share of a covariance's cost never levels off, so that no variance reaches zero.
         cost, unbent = prior.cost(part), _UNBENT_SHARE * isinstance(prior, CovariancePrior)
         levelled, slope = levelled_off(cost, prior.bend)
         charges.append(((1 - unbent) * levelled + unbent * cost).sum())
@@ -209,7 +225,8 @@ def _usual_scores_and_rows(
 
     The baseline of a probe is its best score under any `used` component of `part`. The probes count
     as `1 + _SPARE_ROWS` rows, or fewer if that is needed to keep the cost of an average component
-    at `levelling / _USUAL_COSTS_TO_LEVEL_OFF` nats.
+    at `levelling / _USUAL_COSTS_TO_LEVEL_OFF` nats. `levelling` is the cost, in nats, at which the
+    charge begins to level off.
     """
     scores = jnp.where(used[..., None] > 0, scores_of(part, probes), -jnp.inf)
     usual_scores = scores.max(tuple(range(used.ndim)))
@@ -221,7 +238,8 @@ def _usual_scores_and_rows(
 def _pooled(covariance: Array, used: Array, size: Number) -> Array:
     """Return the mean `covariance` of the `used` components, repeated for every component.
 
-    A full matrix loses the correlations that chance alone would give in `size` rows.
+    A full matrix loses the correlations that chance alone would give in `size` rows. The result is
+    the target of the search's prior.
     """
     shares = jnp.expand_dims(used / used.sum(), range(used.ndim, covariance.ndim))
     pooled = (shares * covariance).sum(tuple(range(used.ndim)))

@@ -4,7 +4,10 @@ A *start* is the first model of a run. The family makes it from a `Sample` of a 
 and from the number of the restart. `problem.py` draws that sample for a fit, and `fit.py` (for
 `init`) and `implicit.py` make the first start again from the same key.
 
-The *target* of a user's prior on a covariance is the covariance that it draws components toward.
+The *target* of a user's prior on a covariance is the covariance that it draws components toward. A
+family holds the size of that prior in its option `prior`, and any fixed target in `_target`. A
+*part* is one named array of a product's data, or the only array of any other model. `data` may come
+in several *chunks*, if it is a stream.
 """
 
 import functools
@@ -64,7 +67,8 @@ def _has_target(family: Family) -> bool:
 def _targets(start: Model) -> list[Array]:
     """Return the target of each part of `start` that has a prior of some number of rows.
 
-    All the components of a part share one target, so the first component's is taken.
+    All the components of a part share one target, so the first component's is taken. `with_targets`
+    fixes these in the family, so that all its starts share them.
     """
     priors: list[Any] = [
         part.covariance_prior for part in part_models(start) if isinstance(part, TakesPrior)
@@ -101,10 +105,14 @@ def completed(sample: Sample, family: Family, data: Data) -> Sample:
 
 @reduces_rows
 def _ranges(rows: Rows) -> Values:
-    """Return `(2, d)` for each part: the least and greatest of each column, over all devices."""
+    """Return `(2, d)` for each part: the least and greatest of each column, over all devices.
+
+    `completed` gives these to a family whose start must cover every row, and not just the sample.
+    """
     block = rows.head()
 
     def of_part(part: Array) -> Array:
+        """Return the ranges `(2, d)` of one part's rows that have weight, on all devices."""
         ends = column_ranges(block.weights, part)
         if rows.shards is None:
             return ends
@@ -116,7 +124,10 @@ def _ranges(rows: Rows) -> Values:
 
 @program
 def _widest(*ranges: Any) -> Any:
-    """Return the ranges that cover both of two results of `_ranges`."""
+    """Return the ranges that cover those of two chunks, each a result of `_ranges`.
+
+    Each array is `(2, d)`: the least value of each column of a part, and then the greatest.
+    """
 
     def widen(first: Array, second: Array) -> Array:
         return jnp.stack([jnp.minimum(first[0], second[0]), jnp.maximum(first[1], second[1])])

@@ -5,6 +5,11 @@ from zero (`data/transforms/centering.py`). The rows stay as they are in memory,
 as they are read: converted data carries a `basis` and `centers`, each of which may be `None`.
 
 `pipeline.py` converts before its first stage and after its last, as does `solvers/online.py`.
+
+Those are the *working units*. The *origin* of a fit is its family, or the model that it goes on
+from. `into` and `out_of` convert a model to a basis of the covariates and back. The status
+`ROUNDED` tells the user that the model scores noticeably worse in their units than it did in the
+fit.
 """
 
 from functools import partial
@@ -39,7 +44,10 @@ def in_working_units(origin: Any, data: _Data) -> tuple[Any, _Data]:
 
 
 def in_units_of(converted: Data, data: _Data) -> _Data:
-    """Return further `data` in the working units that were chosen for `converted`."""
+    """Return further `data` in the working units that were chosen for `converted`.
+
+    Online EM uses it to put every later chunk in the units of the first.
+    """
     return with_centers(with_basis(data, converted.basis), converted.centers)
 
 
@@ -70,6 +78,7 @@ def in_users_units(fit: Fit[M], data: Data) -> Fit[M]:
         statistics = raw.sum(partial(expect, fixed))[0]
         return _rescored(*kept, Rescored(statistics.log_likelihood, statistics.weight))
 
+    # The extra pass is taken only if a column was shifted, or the basis magnifies rounding.
     may_differ = any_of((part != 0).any() for part in jax.tree.leaves(on_host(data.centers)))
     if data.basis is not None:
         may_differ |= magnifies_rounding(data.basis)
@@ -82,7 +91,10 @@ def in_users_units(fit: Fit[M], data: Data) -> Fit[M]:
 
 @light_program
 def _shifted(model: M, centers: Values, sign: float) -> M:
-    """Return the model of rows to which `sign * centers` has been added."""
+    """Return the model of rows to which `sign * centers` has been added.
+
+    A `sign` of -1 takes a model to working units, and 1 takes it back.
+    """
     return model.shifted_by(jax.tree.map(lambda center: sign * center, centers))
 
 
@@ -91,7 +103,8 @@ def _rescored(total: Array, status: Array, rescored: Rescored) -> tuple[Array, A
     """Return the likelihood and the status of a fit whose converted model has been `rescored`.
 
     `total` and `status` are those in working units. The status gains `ROUNDED` if the loss from
-    `total`, with its uncertainty, is enough to matter. A `total` of NaN stays NaN.
+    `total`, with its uncertainty, is enough to matter. A `total` of NaN stays NaN. The uncertainty
+    is how far the rounding of the covariates themselves may have moved the likelihood.
     """
     is_worse = is_costly(total - rescored.log_likelihood + rescored.uncertainty, rescored.weight)
     flag = jnp.where(is_worse, int(Status.ROUNDED), 0).astype(status.dtype)

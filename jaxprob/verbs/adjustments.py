@@ -3,7 +3,8 @@
 Each function here reaches the models inside any mixture or product, and leaves alone those that
 have no such form. A temporary form is an instance of `Adjusted` (`protocol/capabilities.py`).
 `given_start` serves conditioning (`verbs/columns.py`, `verbs/imputation.py` and `markov/`), and
-`anchored` serves `verbs/uncertainty/`. A verb that returns a model calls `unadjusted` on it.
+`anchored` serves `verbs/uncertainty/`. A verb calls `unadjusted` before such a form could reach the
+user.
 """
 
 from typing import Any

@@ -3,6 +3,9 @@
 A *class* is a component of a mixture, which a whole row belongs to, or a state of an HMM, which one
 position of a sequence belongs to. `verbs/selection/select.py` and `summaries/statistics.py` put
 these figures in their tables.
+
+A `Classification` holds the `sizes`, which are the expected weight in each class, and the `doubt`,
+which is the mean entropy of a row's or a position's posterior, in nats.
 """
 
 import math
@@ -29,7 +32,8 @@ class Classification(NamedTuple):
     def entropy(self, classes: int) -> float:
         """Return the relative entropy `1 - doubt / log(classes)`, or NaN for a single class.
 
-        It is 1 if the class of every row is certain, and 0 if every posterior is uniform.
+        `classes` counts the model's real classes, without any spare ones. The result is 1 if the
+        class of every row is certain, and 0 if every posterior is uniform.
         """
         return 1 - self.doubt / math.log(classes) if classes > 1 else math.nan
 
@@ -52,6 +56,7 @@ def _totals(model: Model, rows: Rows) -> tuple[Array, Array]:
     e_step = model.lone_e_step(Form(missing=rows.may_have_missing))
 
     def of_block(block: Block) -> tuple[Array, Array]:
+        """Return the two sums over one block, in which each position of an HMM counts as a row."""
         posterior, weights = e_step.classify(block)[0], e_step.class_weights(block)
         posterior = jnp.nan_to_num(posterior).reshape(weights.size, -1)
         weighted = posterior * weights.reshape(-1, 1)

@@ -5,8 +5,9 @@ methods of the same names. This file reads the user's choice of columns and chec
 
 The data of a product is a dict of named *parts*, so its `support` is a dict of `Support`
 (`protocol/support.py`). A *choice* of columns has the same structure: `_Indices` for a plain model,
-and for a product a dict of choices, with only the parts that are chosen. The columns of a chain are
-its positions. *Titles* are the names of the columns of the frame that a model was fitted to.
+and for a product a dict of choices, with only the parts that are chosen. `_Indices.values` is the
+tuple of the chosen columns. The columns of a chain are its positions. *Titles* are the names of the
+columns of the frame that a model was fitted to.
 """
 
 import dataclasses
@@ -161,7 +162,10 @@ def condition(
 
 
 def _as_row(support: Support, values: Any) -> Any:
-    """Return the given `values` of one part as a single row `(1, columns)`, or raise."""
+    """Return the given `values` of one part as a single row `(1, columns)`, or raise.
+
+    `condition` loads that row as data for the model of the given columns.
+    """
     if values.size != support.shape.width:
         raise ValueError(
             f"values must hold one number for each of the {support.shape.width} column(s), not "
@@ -243,7 +247,10 @@ def _resolve_indices(width: int, columns: Any) -> _Indices:
 
 
 def _complement(support: Any, chosen: Any) -> Any:
-    """Return the choice of all the columns that `chosen` leaves out, or `None` if none is left."""
+    """Return the choice of all the columns that `chosen` leaves out, or `None` if none is left.
+
+    These are the columns whose model `condition` returns.
+    """
     if isinstance(support, Support):
         others = sorted(set(range(support.shape.width or 0)) - set(chosen.values))
         return _Indices(tuple(others)) if others else None

@@ -6,8 +6,12 @@ that the data came in.
 
 A *part* is one named array of a product's data, or the only array of any other model. A row's
 *score* is the log-density of its observed entries. Rows are filled in *blocks*, each with a key of
-its own. Sequences of very different lengths are first split into *groups* of similar length
-(`verbs/positions.py`).
+its own. A list of sequences that keeps its lengths may first be split into *groups* of similar
+length (`verbs/positions.py`).
+
+An E-step's `infer` gives the scores, and what is `hidden` behind them. From that, `fill` makes the
+best guesses, and `fill_at_random` draws them. Both take the model as a stack of one, so that each
+row's `component` is 0, with a responsibility of 1.
 """
 
 from typing import Any
@@ -79,7 +83,9 @@ def impute(
         group_key = jax.random.fold_in(key, group) if key is not None and group else key
         return _filled(model, parts, group_key, missing)
 
-    return warn_if_impossible(*for_each_entry(model, given, fill, not forecast, missing))
+    return warn_if_impossible(
+        *for_each_entry(model, given, fill, keeps_lengths=not forecast, missing=missing)
+    )
 
 
 def _filled(model: Model, given: Block, key: Array | None, missing: bool) -> tuple[Any, Array]:
@@ -100,6 +106,7 @@ def _filled(model: Model, given: Block, key: Array | None, missing: bool) -> tup
         Levels and counts that the working floats would round come back as NumPy's float64, except
         for levels that came as integers.
         """
+        # Loading may have lengthened an HMM's sequences, so those positions are cut off again.
         if support.shape.is_emitted and result.size > original.size:
             result = rearranged(lambda array: array[:, : original.shape[original.ndim > 1]], result)
         result = (

@@ -7,6 +7,9 @@ factors. Users call them, and so does `sklearn/decomposition.py`.
 A `rotation` `(..., rank, rank)` comes from `oblique`. It turns the model's independent factors `z`
 into the correlated factors `rotation @ z`, which the user then sees. It is `None` for a plain
 model.
+
+A model's `factor_map` gives the mean `(..., d)` and the matrices `(..., rank, d)` that take factors
+to rows, where `...` is any axes of components.
 """
 
 import math
@@ -102,6 +105,7 @@ def _transform(model: Model, rotation: Array | None, rows: Rows) -> Array:
     components = merge_axes(stack(_with_factors(model)), len(_latent_shape(model)))
 
     def encode(block: Block, _: Array) -> Array:
+        """Return the factors `(rows, ..., rank)` of one block. Its index is not needed."""
         z = components.factors_of(*jax.tree.leaves(block.values), missing).swapaxes(0, 1)
         z = z.reshape(-1, *_latent_shape(model))
         return z if rotation is None else einsum("...ij,n...j->n...i", rotation, z)

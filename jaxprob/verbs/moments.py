@@ -2,6 +2,9 @@
 
 The data of a product is a dict of named *parts*. Its model gives one vector or matrix for all the
 parts side by side, and this file cuts that into a dict with the same names.
+
+A *moment* here is either of the two. A model with covariates has one for each row of them, which is
+that of the ordinary model that `model_at` gives there.
 """
 
 from collections.abc import Callable
@@ -84,7 +87,10 @@ def _covariance(model: Model) -> Any:
 
 
 def _spans(model: Model) -> Any:
-    """Return, for each part, the slice of columns that it takes when all parts lie side by side."""
+    """Return, for each part, the slice of columns that it takes when all parts lie side by side.
+
+    `_mean` and `_covariance` cut the model's one vector or matrix by these slices.
+    """
     supports, structure = jax.tree.flatten(model.data_support())
     edges = np.cumsum([0, *(support.shape.width for support in supports)]).tolist()
     return jax.tree.unflatten(structure, map(slice, edges, edges[1:]))

@@ -11,6 +11,8 @@ The callers are `verbs/scoring.py`, `verbs/imputation.py` and `markov/`.
   of similar length (`Census`, in `data/reading/packing.py`). Otherwise all are in group 0.
 - The *scores* `(n,)` are the log-densities of the rows, by which callers warn of impossible ones.
 - `given` is the user's data before it is read, and `missing` is the option that allows gaps in it.
+- A `work(parts, group)` takes the padded parts and the number of their group, and gives results
+  `(n, length, ...)`, and the scores. A `function(e_step, block)` gives the same pair for one block.
 """
 
 from collections.abc import Callable
@@ -60,6 +62,7 @@ def by_length(parts: Any, work: Work) -> tuple[Any, Any]:
     and cut to its own length. Scores that are traced cannot be read, and are given as 0.
     """
     lengths = jax.tree.leaves(parts)[0].lengths
+    # A rung is a band of similar lengths. Unless the lengths are very uneven, all go in group 0.
     groups = Census.rungs_of(lengths) * Census().add(lengths).is_uneven
     by_sequence: list[Any] = [None] * len(lengths)
     scores = np.zeros(len(lengths))
@@ -85,7 +88,10 @@ def read_emitted(model: Model, given: Block, missing: bool) -> Block:
 
 
 def is_listed(parts: Block) -> bool:
-    """Return whether every part came as a list of sequences."""
+    """Return whether every part came as a list of sequences.
+
+    The results then go back to the user as lists too.
+    """
     return all(isinstance(part, Packed) for part in jax.tree.leaves(parts))
 
 
@@ -140,9 +146,14 @@ def for_each_class(
 def for_each_state(
     model: Model, parts: Block, function: PerBlock, missing: bool
 ) -> tuple[Any, Any]:
-    """Do as `for_each_class` does for an HMM, on `parts` that `read_emitted` has already read."""
+    """Apply `function(e_step, block)` to an HMM's sequences, and return its results and the scores.
+
+    The results are by position, in the form that the data came in. `parts` come from
+    `read_emitted`, so a caller that has read the data already need not read it again.
+    """
 
     def work(x: Block, _: int) -> tuple[Any, Any]:
+        """Load the padded sequences of one group, and apply `function` to their blocks."""
         return for_each_row(model, load_emitted(model, x, missing), function)
 
     return over_sequences(model, parts, work)
@@ -163,6 +174,7 @@ def for_each_entry(
         results, scores = over_sequences(model, parts, work)
         return jax.tree.map(_with_axes_of, parts.values, results), scores
     support = supports.values
+    # The `order` of a support is 0 for a table, and above 0 for sequences.
     is_chain = isinstance(support, Support) and support.shape.order
     if keeps_lengths and is_chain and (listed := as_list(given.values)):
         return by_length(Block(pack(listed, support, "x")), work)
@@ -183,6 +195,7 @@ def draw_states(key: Array, model: Model, given: Block, missing: bool) -> tuple[
     """
 
     def work(x: Block, group: int) -> tuple[Any, Any]:
+        """Load the sequences of one `group`, and draw their paths under that group's key."""
         return _draw(key, np.uint32(group), model, load_emitted(model, x, missing, pad=False))
 
     return over_sequences(model, read_emitted(model, given, missing), work)
@@ -199,6 +212,7 @@ def _draw(key: Array, group: Any, model: Model, rows: Rows) -> Any:
     key = jax.random.fold_in(key, group)
 
     def draw(block: Block, index: Array) -> Any:
+        """Return the paths and the scores of the block with this `index`."""
         block_key = jax.random.fold_in(key, rows.first_row + index)
         return e_step.paths(block, block_key)
 

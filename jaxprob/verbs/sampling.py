@@ -1,8 +1,8 @@
 """The verb `sample`, which draws whole rows for users, `sklearn/`, `plot/` and `testing/`.
 
 Rows are drawn in *blocks*, each with a key of its own, so the draws depend on the size of a block.
-Outside a trace the output has a *capacity* of at least `n` rows, one of a few sizes, so that a new
-`n` rarely compiles anything. It is then cut to `n`.
+Outside a trace, and without covariates, the output has a *capacity* of at least `n` rows, one of a
+few sizes, so that a new `n` rarely compiles anything. It is then cut to `n`.
 
 A *part* is one named array of a product's data, or the only array of any other model. Its `Support`
 (`protocol/support.py`) says what it holds. A multinomial part is drawn in two steps: the model
@@ -120,10 +120,13 @@ def _draw_exactly(
 ) -> tuple[Any, Array | None]:
     """Choose a capacity for `n` rows of `width` entries, call `_sample`, and cut its result to `n`.
 
-    `wanted` and the result are as in `_sample`.
+    `wanted` holds the length of any sequences, and whether to return the classes too. The result is
+    the rows, and their components or states, or `None`.
     """
     # Draws depend on the size of a block, so its bound depends on `n` alone, traced or not.
     most = power_of_four(n)
+    # The three sizes that `_sample` takes are that bound, the capacity, and any count of rows that
+    # are needed.
     if covariates is not None:
         drawn = _sample(key, model, wanted, n, n, None, covariates)
     elif is_tracing():
@@ -158,7 +161,10 @@ def _is_total(totals: AnyArray) -> AnyArray:
 
 
 def _checked_totals(total: ArrayLike) -> AnyArray:
-    """Return `total` as floats. A bad one is refused, or if it is traced becomes NaN."""
+    """Return the user's `total`, which each multinomial row shares out, as floats.
+
+    A total that is not a whole number in range is refused, or if it is traced becomes NaN.
+    """
     totals = in_place(read_array(total, "total"))
     is_valid = _is_total(totals)
     if is_readable(totals):

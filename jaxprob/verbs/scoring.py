@@ -2,7 +2,8 @@
 
 Users call them, as do `sklearn/`, `plot/`, `summaries/` and `testing/`. A row's *score* is its
 log-density. It is -inf if the model could not have made the row, and NaN if the arithmetic failed.
-The other verbs that infer something from a row check its score with `warn_if_impossible`.
+`posterior`, `predict`, `impute` and some verbs of `markov/` check the scores with
+`warn_if_impossible`. A *class* is a component of a mixture, or a state of an HMM.
 
 The functions that are applied to each block of rows are defined at the top level, because compiled
 programs are cached by the function that they are given.
@@ -69,7 +70,10 @@ def posterior(
 
 
 def _posterior(e_step: EStep, block: Block) -> tuple[Array, Array]:
-    """Return the probabilities of the classes for a block of rows, and the rows' scores."""
+    """Return the probabilities of the classes for a block of rows, and the rows' scores `(rows,)`.
+
+    The probabilities are `(rows, classes)`, or for an HMM `(rows, length, classes)`.
+    """
     return e_step.classify(block)
 
 
@@ -91,7 +95,10 @@ def predict(
 
 
 def _likeliest(e_step: EStep, block: Block) -> tuple[Array, Array]:
-    """Return the likeliest classes for a block of rows, and the rows' scores."""
+    """Return the likeliest classes for a block of rows, and the rows' scores.
+
+    The classes are `(rows,)`, or for an HMM the likeliest paths `(rows, length)`.
+    """
     return e_step.likeliest_classes(block)
 
 

@@ -17,6 +17,15 @@ of the result takes one step of EM, and `_extrapolate` then chooses the model to
 - The *reach* of a trial is how far it lies beyond EM's step, in lengths of that step. The *radius*
   of the trust region bounds the reach.
 - On a long table, a `Spectrum` (`scoring.py`) gives the curvature that L-BFGS starts from.
+
+An `_Iterate` is the solver's state between passes, and holds the trial, a `_Pace` (whether the run
+is quick, with its last objective and gain), any spectrum with its age, and a `_Memory`. The memory
+holds the best `_Point` (a flat model, its objective, and EM's step from it), the radius, the pairs
+of L-BFGS, and the trial's reach and flags. `_Measures` compares the trial with the best point, by
+its `gradient`, the `move` between the two, and the `fall` of the gradient over that move. Its
+`products` are the inner products of those three, in that order, and of the model's rounding. Its
+`slope` is `gradient . move`, and its `bend` is `move . fall`. A `_Verdict` says whether the trial
+is kept, and whether it is *sound*: it adds no floored variance or empty component.
 """
 
 import functools
@@ -149,7 +158,10 @@ class _Measures(NamedTuple):
 
     @property
     def squared_gradient(self) -> Array:
-        """The squared length of the trial's gradient."""
+        """The squared length of the trial's gradient.
+
+        EM's step from there is expected to gain half of this, for each unit of weight.
+        """
         return self.products[0, 0]
 
 
@@ -170,10 +182,12 @@ def accelerated(solver: Solver, tolerance: Tolerance, share: float = 0.0) -> Sol
     """
 
     def init(start: Any) -> _Iterate:
+        """Begin the restart with the number `start`. Keep its first model if it is to retreat."""
         begun = _begin(solver.init(start), solver.scoring)
         return begun._replace(start=begun.trial if share else None)
 
     def finalise(fit: Fit) -> Fit:
+        """Take the model out of the last `_Iterate`, and move it back by any `share`."""
         model = retreat(fit.model.trial, fit.model.start, share) if share else fit.model.trial
         return solver.finalise(fit._replace(model=model))
 
@@ -229,14 +243,18 @@ def retreat(model: Model, start: Model, share: float) -> Model:
     """Return `model + share * (start - model)`, brought within the model's constraints.
 
     An entry of `model` that is not finite, such as the logarithm of a zero, takes that of `start`.
+    The fit to a subsample retreats so, to lose any probability or variance of zero that suits the
+    subsample alone.
     """
 
     def blend(fitted: Array, other: Array) -> Array:
+        """Move one array of the model toward `other`, the same array of the start."""
         return jnp.where(
             jnp.isfinite(fitted), fitted + share * change_between(other, fitted), other
         )
 
     blended = stack(jax.tree.map(blend, model, start))
+    # A move of zero changes nothing, but brings the model within its constraints.
     return unstack(blended.moved_by(jax.tree.map(jnp.zeros_like, blended)))
 
 
@@ -284,6 +302,8 @@ def _rescored(scoring: Scoring, last: _Scored, model: Model, step: Step, is_quic
     """Return `last` one step older, or once it has served its period, a new spectrum at `model`.
 
     `step` is that of EM from `model`. Steps that are still quick do not count toward the period.
+    `last` holds the spectrum in use and its age. The period is how many steps one must serve to
+    repay its cost.
     """
     age = last.age + ~is_quick
     is_due = age > scoring.period(len(last.spectrum.shares))
@@ -303,7 +323,7 @@ def _next_pace(now: _Iterate, step: Step, tolerance: Tolerance, has_spectrum: bo
 
     It is quick while each gain is at most `QUICK_RATIO` times the last. A gain so small that it
     might be a plateau's ends that too, so that `_extrapolate` gets to estimate the gain that is
-    left. From the host this runs in NumPy.
+    left. From the host this runs in NumPy. `has_spectrum` says that the data is a long table.
     """
     last = on_host(now.pace)
     if not possibly(last.is_quick):
@@ -323,13 +343,21 @@ def _next_pace(now: _Iterate, step: Step, tolerance: Tolerance, has_spectrum: bo
 
 
 def _has_stopped(old: Any, new: Any) -> Any:
-    """Return whether the array `new` differs from `old` only by its largest entry's rounding."""
+    """Return whether the array `new` differs from `old` only by its largest entry's rounding.
+
+    `_next_pace` asks this of each array across one step of EM, to tell a true fixed point from a
+    plateau. Infinite entries pass if they are equal.
+    """
     rounding = _STILL * np.finfo(new.dtype).eps * abs(new).max(initial=0, where=abs(new) < np.inf)
     return ((abs(new - old) <= rounding) | (new == old)).all()
 
 
 def change_between(new: Array, old: Array) -> Array:
-    """Return `new - old`, or 0 where either is infinite, as the logarithm of a zero is."""
+    """Return `new - old`, or 0 where either is infinite, as the logarithm of a zero is.
+
+    An entry such as the logarithm of a probability of 0 then takes no part in an extrapolation, and
+    gives no NaN.
+    """
     return jnp.where(jnp.isinf(new) | jnp.isinf(old), 0, new - old)
 
 
@@ -354,6 +382,7 @@ def _extrapolate(
     tol = tolerance.of(step.weight) / step.weight
 
     def as_vector(change: Array) -> Array:
+        """Return a flat `change` followed by the same change in the trial's standard errors."""
         standardized = stack(model).standardized_change(unravel(change))
         return jnp.concatenate([change, ravel_pytree(standardized)[0]])
 

@@ -9,6 +9,10 @@ Fisher's scoring, and the gain that is left.
 every few steps. As there, `size` counts the entries of the model, and a *vector* `(2 * size,)` is a
 flat change to the model followed by the same change in standard errors. In those units, a row with
 nothing hidden has an information of 1 in every direction.
+
+A `Scoring` holds the `data` of a fit. A `Spectrum` holds the principal `directions` of the pulls,
+as vectors, and the `shares` of that full information which the rows hold along each. EM's step
+along a direction is about that share of the way to the top.
 """
 
 from typing import NamedTuple
@@ -77,7 +81,11 @@ class Scoring(NamedTuple):
         return cls(data) if is_table(data.layouts) and data.known_size >= _FEWEST_ROWS else None
 
     def suits(self, entries: int) -> bool:
-        """Return whether a model with this many `entries` is small enough for a spectrum."""
+        """Return whether a model with this many `entries` is small enough for a spectrum.
+
+        The cost of the scatter grows with the square of that number. A larger model is accelerated
+        by L-BFGS alone.
+        """
         return entries <= _MOST_ENTRIES
 
     def period(self, entries: int) -> int:
@@ -121,6 +129,7 @@ def _scatter(model: Model, statistics: Statistics, rows: Rows) -> tuple[Array, A
         return jnp.where(jnp.isfinite(vector) & (row.weights > 0), vector, 0)
 
     def of_block(chosen: Array, is_counted: Array) -> tuple[Array, Array]:
+        """Return the scatter and the weight of the rows numbered `chosen`, where `is_counted`."""
         block = rows.unpack(jax.tree.map(lambda array: array[chosen], rows.arrays), is_counted)
         pulls = jax.vmap(pull)(block)
         return matmul(pulls.T, pulls[:, pulls.shape[1] // 2 :]), block.weights.sum()

@@ -3,6 +3,12 @@
 `fitting/pipeline.py` or `driver.py` makes one `Checkpoint` for a fit. The loops of the driver and
 of the search then go through its `repeat`. A fit resumes by running again from the top, with each
 of those loops taking up the state that it had last saved.
+
+Each outermost loop is a *stage*, and may have one inner loop inside its turns. A loop replaces its
+`state` by `turn(state)` for as long as `goes_on(state)`. A `Checkpoint` holds the `path` of the
+file, or `None` to save nothing, and the `identity` of the fit, which is a digest of its arguments
+and data. Its `arrays` are the leaves of the states that have been recorded, and `due` is the time
+from which the next write may be made.
 """
 
 import dataclasses
@@ -137,13 +143,18 @@ class Checkpoint:
         return arrays
 
     def _another_fit_error(self) -> ValueError:
+        """Return the error for a file whose identity or shapes are not those of this fit."""
         return ValueError(
             f"{self.path} is the checkpoint of another fit: its key, family, data or options "
             "differ; delete it, or choose another path"
         )
 
     def _write(self, path: Path) -> None:
-        """Write all the recorded states, and put off the next write by a multiple of that time."""
+        """Write all the recorded states, from the first process only.
+
+        The next write is put off by `_WORK_TO_A_WRITE` times as long as this one took, so that
+        saving takes a small share of the fit's time.
+        """
         began = time.monotonic()
         if jax.process_index() == 0:
             header = {"format": _FORMAT, "version": _VERSION, "identity": self.identity}
@@ -157,10 +168,12 @@ def _checksum(rows: Rows) -> Array:
     """Return `(arrays, 2)`: 64 bits for each array of `rows`, from every entry and its place.
 
     Each 32-bit word of an array is hashed with its row and column, and the hashes are added. Two
-    salts give the two halves. Being a sum, the result adds over the devices.
+    salts give the two halves. Being a sum, the result adds over the devices. The checksum goes into
+    the fit's identity, so that a file is not resumed on other data.
     """
 
     def of_array(array: Array) -> Array:
+        """Return the two 32-bit sums `(2,)` of one array. Narrow entries are widened first."""
         array = array if array.dtype.itemsize >= 4 else array.astype(jnp.int32)
         words = lax.bitcast_convert_type(array, jnp.uint32).reshape(len(array), -1)
         row, column = (lax.broadcasted_iota(jnp.uint32, words.shape, axis) for axis in (0, 1))
@@ -174,7 +187,8 @@ def _checksum(rows: Rows) -> Array:
 def _fingerprint(*arguments: Any) -> str:
     """Return a digest of pytrees of arrays, keys, families and numbers, the same in any process.
 
-    An array gives its bytes. The structure and any other leaf give their `repr`.
+    An array gives its bytes. The structure and any other leaf give their `repr`. This digest is the
+    identity of a fit.
     """
 
     def described(value: object) -> bytes:

@@ -1,11 +1,18 @@
 """Running any `Solver`: from the host on concrete data, or in a `while_loop` under a trace.
 
 Both take the same steps under the same stopping rule (`state.py`). From the host, Python has
-control several times a second, which is what lets Ctrl-C, progress bars and checkpoints work. The
-steps that one compiled call takes in between are a *burst*.
+control between compiled calls, which is what lets Ctrl-C, progress bars and checkpoints work. The
+steps that one such call takes are a *burst*.
 
-The stages of an EM fit call `run` or `best_run`. A fit that is one solver from end to end, such as
-k-means or `fit_gradient`, calls `solve`. An *iterate* is a solver's own state, such as a model.
+The stages of an EM fit, apart from the races of a search, call `run` or `best_run`. A fit that is
+one solver from end to end, such as k-means or `fit_gradient`, calls `solve`. An *iterate* is a
+solver's own state, such as a model.
+
+A `Solver` (`protocol/results/solver.py`) has `init`, which makes the first iterate of a restart,
+`step`, which scores an iterate and gives the next in a `Step`, and `finalise`, which turns the best
+iterate into the user's model. A solver `is_small` if a step is so short that a burst should hold
+many. A `Run` is one restart so far: its iterate, the `state` of its stopping rule, and its
+`history` of objectives. `Best` holds the best finished run, and counts the restarts.
 """
 
 import contextlib
@@ -91,9 +98,11 @@ def best_run(solver: Solver, settings: Settings, checkpoint: Checkpoint | None =
     count = 1 if has_one_start else settings.restarts
 
     def begin(number: Integer) -> Run:
+        """Return the restart with this `number`, before its first step."""
         history = namespace().zeros(settings.history + 1, working_dtype())
         return Run(iterate=solver.init(number), state=SolverState.begin(), history=history)
 
+    # The bar has a known length only if the run will take all of its steps.
     total = None if settings.wants_convergence else if_concrete(int, settings.max_steps)
     with progress_bar(settings.progress, total=total, unit=" steps", leave=None) as bar:
         first = begin(none)
@@ -105,10 +114,11 @@ def best_run(solver: Solver, settings: Settings, checkpoint: Checkpoint | None =
             """Run the next restart to its end, and compare it with the `best` so far."""
             is_first = certainly(best.restarts == 0)
             if settings.progress and not is_first:
-                bar.set_description(f"start {best.restarts + 1} of {count}", False)
+                bar.set_description(f"start {best.restarts + 1} of {count}", refresh=False)
                 bar.reset()
             return best.including(finish(first if is_first else begin(best.restarts)), settings.tol)
 
+        # A traced loop needs a first state of the right shapes. The first restart replaces it.
         unread = placeholder(partial(finish, first), first)
         nothing = Best(run=unread, restarts=none, restarts_at_best=none)
         return checkpoint.repeat(take_restart, nothing, lambda best: best.restarts < count)
@@ -150,6 +160,7 @@ def _take_step(
     with np.errstate(invalid="ignore", over="ignore"):
         figures = on_host(now._replace(following=None, current=None, statistics=None))
         state = state.advance(figures, tol, max_steps)
+    # A step that searches or extrapolates names, as `current`, the iterate that it reports on.
     current = iterate if now.current is None else now.current
     return select(state.is_done, current, now.following), state
 
@@ -166,9 +177,11 @@ def _take_steps(
     tol, max_steps, burst = limits
 
     def goes_on(run: Run) -> Array:
+        """Return whether the run has not ended, and the burst has steps left."""
         return ~run.state.is_done & (run.state.steps - state.steps < burst)
 
     def take(run: Run) -> Run:
+        """Take one step, and record its objective at its place within the burst."""
         iterate, later = _take_step(step, run.iterate, run.state, tol, max_steps)
         slot = run.state.steps - state.steps
         history = run.history.at[slot].set(later.objective, wrap_negative_indices=False)
@@ -180,7 +193,10 @@ def _take_steps(
 
 @reduces_rows
 def _solve_traced(make: Callable[[Rows], Solver], rows: Rows, settings: Settings) -> Fit:
-    """Do the work of `solve` as one program, inside the caller's trace."""
+    """Do the work of `solve` as one program, inside the caller's trace.
+
+    `make(rows)` gives the solver. The fit is NaN if the rows turn out to be invalid.
+    """
     return unless_invalid(run(prepared(make(rows), settings), settings), rows)
 
 
@@ -226,7 +242,10 @@ def _run_to_end(
 
 
 def _is_off_host(step: StepFunction) -> bool:
-    """Return whether the rows bound to `step` lie on a device that the host must wait for."""
+    """Return whether the rows bound to `step` lie on a device that the host must wait for.
+
+    If so, even long steps go in bursts, since the device stands idle while the host reads a result.
+    """
     bound = jax.tree.leaves(step, lambda node: isinstance(node, Rows))
     return any(isinstance(leaf, Rows) and leaf.is_off_host for leaf in bound)
 

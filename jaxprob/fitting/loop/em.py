@@ -1,8 +1,14 @@
 """Expectation maximisation as a `Solver`, for `driver.py` to run.
 
-`em_step` joins the E-step (`passes.py`) to the M-step, `maximise`. The search and online EM call
-`maximise` and `safeguarded` themselves. The *objective* is the log-likelihood, plus the log-density
-of the model's own priors, less the cost of any `Shrinkage` (`fitting/shrinkage.py`).
+`em_step` joins the E-step (`passes.py`) to the M-step, `maximise`. The search calls `maximise` and
+`safeguarded` itself, and online EM calls `safeguarded`. The *objective* is the log-likelihood, plus
+the log-density of the model's own priors, less the cost of any `Shrinkage`
+(`fitting/shrinkage.py`).
+
+`hard` says what the E-step maximises over in place of summing, and is `SOFT` for EM proper. A pass
+that `needs_full_precision` may not take a faster form of the E-step whose rounding is noticeable. A
+`Step` tells the driver the objective of a model, and the model that follows it. The coefficients of
+a model that is `LinearInCovariates` may be refitted by a step of Newton's, which can overshoot.
 """
 
 from collections.abc import Callable
@@ -38,6 +44,7 @@ def em_solver(
     """Return EM from the models that `init` gives, under the prior `shrinkage` if there is one."""
 
     def finalise(fit: Fit) -> Fit:
+        """Give a hard fit the ordinary log-likelihood of its model. A soft fit has that already."""
         if hard == SOFT:
             return fit
         # Hard EM maximises another objective, so the likelihood takes a pass of its own.
@@ -87,13 +94,15 @@ def em_step(
 def safeguarded(following: M, model: M, basis: Basis) -> tuple[M, Array]:
     """Return `following`, with each Newton step from `model` shortened until it is sure to gain.
 
-    Also return a `Step.least_gain`. It is infinite while any full step is long, and otherwise 0,
-    since a coefficient that rests on few rows can be far from its optimum while the gains look
-    small. `basis` bounds the covariates, and so how far a step can move a prediction.
+    Also return a `Step.least_gain`, which keeps the run from converging. This gain is infinite
+    while any full step is long, and otherwise 0, since a coefficient that rests on few rows can be
+    far from its optimum while the gains look small. `basis` bounds the covariates, and so how far a
+    step can move a prediction.
     """
     reaches = []
 
     def cut(new: LinearInCovariates, old: LinearInCovariates) -> LinearInCovariates:
+        """Shorten one inner model's step, and note the most that all of it moves a prediction."""
         new, reach = new.with_safe_step(old, basis.radius)
         reaches.append(reach)
         return new

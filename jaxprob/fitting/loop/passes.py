@@ -1,6 +1,8 @@
 """One pass over the rows, by the fastest form of the E-step that is accurate enough.
 
-Solvers call `expect`, and the verbs that give a result for each row call `for_each_row`.
+The solvers of EM, k-means and gradient descent call `expect`, which sums over the rows. `log_prob`,
+`posterior`, `predict` and others call `for_each_row`, which gives a result for each row. `impute`
+and `transform` have programs of their own.
 
 A `Form` (`protocol/e_step.py`) names an implementation of a model's E-step. The *direct* form
 subtracts each component's mean first. The *expanded* form multiplies the squares out, which is
@@ -9,6 +11,10 @@ faster, but magnifies rounding by a factor that the model computes, its *cancell
 expanded form at a factor above `NEGLIGIBLE_CANCELLATION`.
 
 A *stack* holds several models along the first axis of each array, and all of them see every row.
+`model.lone_e_step(form, hard)` builds the E-step of one model, as a stack of one. `hard` says what
+it maximises over in place of summing. Its `infer` gives the *scores* `(k, rows)` of a block, which
+are log-densities, and what is `hidden` behind them. `Statistics` holds a log-likelihood, the weight
+of the rows, and the `sums` that an M-step takes.
 """
 
 from collections.abc import Callable
@@ -40,7 +46,9 @@ ROUGH_CANCELLATION = 2.0**14
 class HasEStep(Protocol):
     """A model that is not stacked, or the centres of k-means."""
 
-    def lone_e_step(self, form: Form, hard: Hard) -> EStep: ...
+    def lone_e_step(self, form: Form, hard: Hard) -> EStep:
+        """Return the E-step in that `form`, as a stack of one. A pass needs nothing else."""
+        ...
 
 
 def expect(
@@ -55,7 +63,11 @@ def expect(
 
 
 def log_likelihood(model: HasEStep, data: Data, hard: Hard = SOFT) -> Any:
-    """Return the total log-likelihood. It reuses the compiled E-step."""
+    """Return the weighted total of the log-likelihoods of all the chunks of `data`.
+
+    `select` scores widened models by it. The pass takes the whole E-step, whose program a fit has
+    compiled already, and drops the sums.
+    """
     return on_host(data.sum(lambda rows: expect(model, rows, hard)[0].log_likelihood))
 
 
@@ -107,7 +119,8 @@ def expanded_if_accurate(
     """Inside a program, return `work(e_step, form)` for an E-step that `prepare` builds.
 
     It takes the expanded form if the model has one that magnifies rounding by at most `limit`.
-    Otherwise it takes the `direct` form. The program holds both, and chooses as it runs.
+    Otherwise it takes the `direct` form. The program holds both, and chooses as it runs. The search
+    uses this to step its runs, and to classify its sample.
     """
     expanded = direct._replace(expanded=True)
     fast = prepare(expanded)
@@ -119,7 +132,10 @@ def expanded_if_accurate(
 
 @light_program
 def _cancellation(model: HasEStep, form: Form, hard: Hard) -> Array | None:
-    """Return the factor by which `form` magnifies rounding, or `None` if it is not expanded."""
+    """Return the factor by which `form` magnifies rounding, or `None` if it is not expanded.
+
+    `_in_best_form` compares it with a limit, to choose between the expanded and the guarded form.
+    """
     return model.lone_e_step(form, hard).cancellation
 
 
@@ -141,6 +157,7 @@ def statistics_of_stack(e_step: EStep, rows: Rows, form: Form) -> Statistics:
         weights, (scores, hidden) = block.weights, e_step.infer(block)
 
         def total_of(own_scores: Array) -> Array:
+            """Return the weighted total of one model's scores `(rows,)`."""
             # A row of no weight may be impossible, and `0 * -inf` would be NaN.
             return (
                 weights * jnp.where(jnp.isinf(own_scores) & (weights == 0), 0, own_scores)
@@ -159,7 +176,7 @@ def statistics_of_stack(e_step: EStep, rows: Rows, form: Form) -> Statistics:
 def _each_row(
     model: HasEStep, rows: Rows, function: Callable[[EStep, Block], Any], form: Form
 ) -> Any:
-    """Do the work of `for_each_row` as one program, in that `form` of the E-step."""
+    """Return `function(e_step, block)` for all the blocks, joined, in that `form` of the E-step."""
     e_step = model.lone_e_step(form, SOFT)
     size = e_step.block_rows(rows.width)
     return rows.map(lambda block, _: function(e_step, block), size, form.missing)

@@ -1,10 +1,17 @@
 """The state of one restart: the stopping rule, and how two restarts compare.
 
-`driver.py` carries these records through its loops. All of it is scalar arithmetic that NumPy does
-on the host and JAX does inside a program, which is why flags are combined by `&`, `|` and `~`.
+`driver.py` carries these records through its loops. NumPy does their arithmetic on the host, and
+JAX does it inside a program, which is why flags are combined by `&`, `|` and `~`.
 
 A pass has *low precision* if it took a fast form of the E-step whose rounding is noticeable
 (`passes.py`). The *floor* is the least variance that an M-step allows.
+
+A `SolverState` is what the stopping rule remembers of one restart: its count of steps, its last
+objective, the highest objective so far (its *record*), and its `diagnostics`, which count the
+floored variances and the empty components. A restart `is_finishing` once the end is so near that
+every further pass needs full precision. A `Run` adds the solver's *iterate*, such as a model, and
+the history of the objective. `Best` holds the best finished run, the number of restarts, and how
+many of them reached its optimum. A `Step` is what the solver reports of one pass.
 """
 
 from typing import Any, NamedTuple
@@ -124,6 +131,7 @@ class SolverState(NamedTuple):
         """
 
         def ranks(state: SolverState) -> tuple[Any, ...]:
+            """Return the keys that come before the objective, in their order. Higher is better."""
             floored, empty, _ = state.diagnostics
             return abs(state.objective) < np.inf, -floored, -empty
 
@@ -137,6 +145,7 @@ class SolverState(NamedTuple):
 
         Their objectives must agree to within `_SAME_OPTIMUM` tolerances and some rounding, and they
         must have as many floored variances and empty components. `tol` is for each unit of weight.
+        `Best` counts such runs for `Fit.restarts_at_best`.
         """
         margin = _SAME_OPTIMUM * tol * abs(self.weight) + 4 * _TIE * abs(self.objective)
         pairs = zip(self.diagnostics, other.diagnostics, strict=True)

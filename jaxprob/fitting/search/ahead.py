@@ -2,6 +2,9 @@
 
 `fitting/pipeline.py` calls this. Inside a `rehearsal` (`runtime/programs.py`), a new program is
 handed to another thread to compile, and its call returns zeros at once.
+
+The last stage is EM from the search's winner, on all the rows, and perhaps first on a large
+subsample (`for_early_steps`). The first start has the winner's shapes, and so stands in for it.
 """
 
 import numpy as np
@@ -28,6 +31,7 @@ def compile_last_stage(search: Search) -> None:
         return
     with rehearsal():
         if search.groups is not None and problem.plan.takes_prior:
+            # `release.py` will classify the sampled rows, to see whether the groups have changed.
             search.groups.members(model, search.rows.for_starts)
         for rows in filter(None, (search.rows.for_early_steps, problem.data)):
-            em_step(rows, problem.hard, model, np.False_)
+            em_step(rows, problem.hard, model, needs_full_precision=np.False_)

@@ -2,7 +2,17 @@
 
 `setup.py` calls `budget_for`, and `rounds.py` asks `Budget.is_spent` after each round. *Work* is a
 rough count of operations, in which one entry of the model costs 1 for each row of a pass. A
-*position* is a row of a table, or one step of a sequence. `__init__.py` defines the other words.
+*position* is a row of a table, or one step of a sequence.
+
+A *run* is EM from one start. Each *round* of a search makes `race_size` starts and *races* them,
+with `lanes` runs stepping side by side in one program. The *leader* is the best optimum so far, and
+a *fresh* start is one that is not made from it. If the search ran on a subsample, the leader's
+close *rivals* take a few steps on all the rows, to settle the winner.
+
+A `Budget` holds those sizes, and the `affordable_steps` of a single run that make up the allowed
+work. The user's `effort` multiplies its limits. The `Standings` count the `runs`, their `steps`,
+and the `stale_runs` since the leader was first reached. They call a problem *easy* if its very
+first run soon reached the optimum that still leads.
 """
 
 import dataclasses
@@ -88,12 +98,19 @@ class Budget:
 
     @property
     def steps_of_a_rival(self) -> int:
-        """How many steps on all the rows each rival of a subsample's leader takes. It may be 0."""
+        """How many steps on all the rows each rival of a subsample's leader takes. It may be 0.
+
+        Each rival may do `_WORK_OF_A_RIVAL`, up to a fixed number of steps.
+        """
         return min(int(_WORK_OF_A_RIVAL / self.work_of_a_full_pass), _MOST_STEPS_OF_A_RIVAL)
 
     @property
     def steps_of_a_run(self) -> int:
-        """The most steps that one run may take."""
+        """The most steps that one run of a race may take.
+
+        A run gets a quarter of the affordable steps, within the limits `_STEPS_OF_A_RUN`, so that
+        one slow run cannot use up the search.
+        """
         return int(np.clip(self.affordable_steps / 4, *_STEPS_OF_A_RUN))
 
     def is_spent(self, standings: Standings, settings: Settings) -> Flag:

@@ -8,7 +8,9 @@ it. So the group with the fewest constant columns always keeps the whole imagina
 others keep only the share of it that predicts best.
 
 `release.py` calls `typical_squares`, for `kept_shrinkage` in `fitting/shrinkage.py`. `slots` counts
-the groups, of which some may be spare and hold no rows.
+the groups, of which some may be spare and hold no rows. A *group* is the rows of one component, the
+*floor* is the least variance that an M-step allows, and a *part* is one named array of a product's
+data, or the only array of any other model.
 """
 
 from typing import Any
@@ -119,6 +121,7 @@ def _best_shares(x: Array, members: Array, group: Array) -> Array:
         shares = jnp.where(takes_share, share, 1)
 
         def in_group(j: Array) -> Array:
+            """Return the log-densities `(rows,)` of all the rows under group `j` as it stands."""
             variances = (totals[j] + shares[j]) / (counts[j] + 1)
             return scores(split_missing((x - means[j][None]) ** 2)[0], variances[None])
 

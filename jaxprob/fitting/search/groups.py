@@ -4,8 +4,12 @@ Groups are held as *members* `(1, slots, rows)`: the weight that each component 
 sampled row. `slots` counts the `k` components, and any spare ones that `select` has added. For an
 HMM the rows are the positions of its sequences. `grouping/` finds the groups.
 
-The search makes all its starts through `Groups`, and `verbs/selection/` uses it to widen thin
-components.
+The search of a mixture or an HMM makes its starts through `Groups`, and `verbs/selection/` uses it
+to start narrow components again. `Groups` holds the family, the sample, and as `rows` the sampled
+rows with their features. A *start* is the first model of a run of EM. A *fresh* one has groups from
+k-means, and a *move* makes new groups from those of a fitted model, by dropping one and splitting
+another. Each of the two kinds is numbered through the search, and a start's `number` sets its
+random choices.
 """
 
 import jax
@@ -38,6 +42,7 @@ class Groups:
     """A family, with the sample of `data` that its starts are made from."""
 
     def __init__(self, key: Array, family: HasGroups, sample: Sample, data: Data) -> None:
+        """Find the features of the `sample`, and the form of E-step that suits `data`."""
         self.key, self.family, self.sample, self.data = key, family, sample, data
         self.words = key_words(key)  # the key in a form that NumPy can draw from too
         self.rows = family.groupable_rows(sample)  # whatever has a class, with its features
@@ -49,7 +54,7 @@ class Groups:
         """Whether labels leave nothing to search for.
 
         That is so if every sampled row with weight has a label, and no component is itself a
-        mixture.
+        mixture. The search then ends after its first round.
         """
         labels, weights = on_host((self.rows.sample.labels, self.rows.sample.weights))
         if labels is None or self.family.family.component_count() > 1:
@@ -61,6 +66,7 @@ class Groups:
 
         It agrees if each component takes `_CLEAR_CUT_OVERLAP` of its own group's weight. With
         labels the answer is no, since k-means does not see what they do to the likelihood.
+        Clear-cut groups let the search take their start as the winner, with no race.
         """
         if self.rows.sample.labels is not None:
             return np.False_
@@ -86,7 +92,8 @@ class Groups:
     def start(self, members: Array, number: Integer, values: Values = None) -> Model:
         """Return the start with that `number`, which has a component made from each group.
 
-        `values` may replace those of the sampled rows.
+        `values` may replace those of the sampled rows. `select` passes them with repeated values
+        spread out, to get wider components.
         """
         rows = self.rows.for_restart(number)
         if values is not None:
@@ -95,14 +102,20 @@ class Groups:
         return self.family.start_from_members(self.key, rows, members)
 
     def start_beside(self, old: Model, is_kept: AnyArray, members: Array, number: Integer) -> Model:
-        """Return a `start` in which the components that `is_kept` flags stay as in `old`."""
+        """Return a `start` in which the components that `is_kept` flags stay as in `old`.
+
+        After a move, the components that it left alone so keep their fitted parameters. `is_kept`
+        is `(slots,)`, and `members` and `number` are as in `start`.
+        """
         start = self.start(members, number)
         return start if certainly(~on_host(is_kept).any()) else with_components(start, old, is_kept)
 
     def members(self, model: Model, sample: Sample | None = None) -> Array:
         """Return the weight `(1, slots, rows)` that each component takes from each sampled row.
 
-        `sample` may give other values for the same rows.
+        These are the groups of a fitted `model`, from which a move begins. `sample` may give other
+        values for the same rows, such as the true ones where the search has spread rounded values
+        out.
         """
         known = (sample or self.sample).block, self.rows.sample.weights, self.rows.places
         return _members(model, *known, self.form, self.slots)
@@ -120,6 +133,7 @@ def _members(
     """
 
     def classified(e_step: EStep, _: Form) -> Array:
+        """Return the posteriors `(rows, classes)`, or `(rows, length, classes)` for an HMM."""
         return e_step.classify(block)[0]
 
     if count_entries(block.values) > SMALL_ENTRIES:
@@ -145,6 +159,7 @@ def with_components(model: Model, other: Model, flags: AnyArray) -> Model:
         return model.with_parameters({field.name: with_components(field.values, theirs, flags)})
 
     def chosen(ours: Array, new: Array) -> Array:
+        """Merge one array `(slots, ...)` of the components: `new` where flagged, else `ours`."""
         return jnp.where(jnp.expand_dims(flags, range(1, new.ndim)), new, ours)
 
     return model.with_parameters({field.name: jax.tree.map(chosen, field.values, theirs)})

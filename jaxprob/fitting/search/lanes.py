@@ -9,8 +9,20 @@ only a sum of two models, so it adds little to a step. A trial that lowers the o
 
 `race.py` calls `after_burst`. A run's *trial* is the model that its next pass scores. An *annealed*
 run first takes steps in which each row is shared more evenly among the components than its scores
-say (`EStep.tempered`). `__init__.py` defines the other words of the search, and
-`fitting/loop/passes.py` the forms of an E-step.
+say (`EStep.tempered`).
+
+- `Runs` holds the state of each run. Its `model` is EM's step from its best trial, and its count of
+  `steps` is negative while it is annealed. A run *is due* while it has steps left in this *burst*,
+  the few steps between two comparisons of the runs.
+- The *objective* of a run pays a share of the cost of the search's prior (`fitting/shrinkage.py`),
+  and its *merit* pays all of it. The `record` is the best merit so far.
+- A run's *pace* is about the gain of a recent step, and it has *settled* once that is within the
+  tolerance. The run *is quick* while its gains have fallen fast all along.
+- A run's *faults* are its empty components and its variances on the *floor*, the least allowed.
+- A `Course` holds the data and the `Rules`: the prior, the tolerance, the most steps, and the
+  `slack`, which is how many nats behind the record a run may hope to end and still go on.
+- The *direct* form of an E-step subtracts the means first. The *expanded* form is faster, but
+  magnifies rounding by a factor, its *cancellation* (`fitting/loop/passes.py`).
 """
 
 from functools import partial
@@ -90,7 +102,10 @@ class Runs(NamedTuple):
 
     @classmethod
     def begin(cls, starts: Model, is_annealed: AnyArray) -> "Runs":
-        """Return the runs from a stack of `starts`, before their first step."""
+        """Return the runs from a stack of `starts`, before their first step.
+
+        `is_annealed` `(runs,)` flags those that begin with `ANNEALING_STEPS` tempered steps.
+        """
         xp = namespace()
         zeros, none = (xp.zeros(len(is_annealed), kind) for kind in (working_dtype(), np.int32))
         yes = none == 0
@@ -168,13 +183,16 @@ def _expect(lanes: Runs, rows: Rows, hard: Hard, anneals: bool) -> Statistics:
     direct = Form(has_missing, whitened=rows.basis is not None, lanes=len(lanes.steps))
 
     def prepared(form: Form) -> EStep:
+        """Build one E-step for the trials of all the lanes, tempered for any that anneal."""
         e_step = lanes.trial.block_e_step(form, hard)
         return e_step.tempered(_spreads(lanes.steps)) if anneals else e_step
 
     def statistics(e_step: EStep, form: Form) -> Statistics:
+        """Sum an E-step of that `form` over the rows."""
         return statistics_of_stack(e_step, rows, form)
 
     def in_form(form: Form) -> Statistics:
+        """Take the whole pass in this one `form`, with no test of its rounding."""
         return statistics(prepared(form), form)
 
     def in_fastest_form() -> Statistics:
@@ -196,7 +214,8 @@ def _allowed_cancellation(lanes: Runs) -> Array:
     """Return the factor on rounding at which a pass still shows the gain of the slowest lane.
 
     It is the least `pace / (_PACE_TO_ROUNDING * eps * weight)` of the lanes that are due, kept
-    between `NEGLIGIBLE_CANCELLATION` and `ROUGH_CANCELLATION`.
+    between `NEGLIGIBLE_CANCELLATION` and `ROUGH_CANCELLATION`. `_expect` takes the expanded form up
+    to this factor.
     """
     rounding = _PACE_TO_ROUNDING * jnp.finfo(lanes.pace.dtype).eps * lanes.weight
     allowed = (lanes.pace / rounding).min(initial=ROUGH_CANCELLATION, where=lanes.is_due)
@@ -207,7 +226,8 @@ def _spreads(steps: Array) -> Array:
     """Return `(lanes,)`: the bound on the spread of a row's scores, at these counts of `steps`.
 
     It goes from `_FIRST_SPREAD` toward `_LAST_SPREAD` while the count is negative, and is then
-    infinite.
+    infinite. The spread is the standard deviation of the row's log-densities over the components. A
+    low bound shares the row almost evenly, which is how a run is annealed.
     """
     share_left = -steps.astype(working_dtype()) / ANNEALING_STEPS
     return jnp.where(

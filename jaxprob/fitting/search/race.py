@@ -1,9 +1,18 @@
 """A race among some starts: all take a burst of steps, the worst are dropped, and so on.
 
 There may be more runs than lanes. Each turn then gives the lanes to runs that are still due their
-burst. Runs are compared only when none is due, so the result does not depend on the lanes' number.
+burst. Runs are compared only when none is due, so the lanes' number changes the result only by
+rounding.
 
-`rounds.py` calls `race` once in each round. `__init__.py` defines the words of the search.
+`rounds.py` calls `race` once in each round.
+
+A *run* is EM from one start, and the *lanes* are the runs that step side by side in one program
+(`lanes.py`). A *burst* is a few steps, and a run *is due* until it has taken its own. A run's
+*merit* is its log-likelihood less the cost of the search's prior, and the *record* is the best
+merit so far. Its *pace* is about the gain of a recent step, and its *faults* are its empty
+components and its variances on the floor. An *annealed* run has a negative count of steps until its
+first ordinary one. The `course` holds the data and the rules, and a `_Race` holds the runs and the
+record.
 """
 
 from typing import Any, NamedTuple

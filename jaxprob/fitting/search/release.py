@@ -7,7 +7,17 @@ prior that keeps each component from collapsing (`kept_shrinkage`).
 If the first run is sound and the search ended in a near tie, the second run is a plain one from the
 runner-up instead, and the higher of the two wins.
 
-`fitting/pipeline.py` calls `release`. `__init__.py` defines the words of the search.
+`fitting/pipeline.py` calls `release`.
+
+- The `Search` holds the fit's problem, its sampled rows and its prior, which is a `Shrinkage`. Its
+  `row_weight` is the weight of a typical row. Its runs may have seen rounded values spread out by
+  noise, so the *true* rows are those without that.
+- A `Finalist` is the winner or the runner-up: a model, how many of its variances sat on the *floor*
+  (the least that an M-step allows), and how many runs reached it.
+- *Members* `(1, slots, rows)` are the weights that each component takes from each sampled row.
+  `slots` counts the `k` components, and any spare ones that `select` has added.
+- An `_Outcome` is one run's fit, with its floored variances, its members and its prior. A
+  `_Release` holds the best `plain` outcome, the `last` one, and whether the prior `is_released`.
 """
 
 from typing import Any, NamedTuple
@@ -119,7 +129,9 @@ def release(search: Search, finalists: Finalists) -> Fit:
     if certainly(done.is_released):
         fit, shrinkage = done.plain.fit, search.rules.shrinkage
         assert shrinkage is not None
-        return fit._replace(model=holding_shrinkage(fit.model, on_host(shrinkage), np.False_))
+        return fit._replace(
+            model=holding_shrinkage(fit.model, on_host(shrinkage), is_needed=np.False_)
+        )
     held = done.last.fit._replace(status=done.last.fit.status | int(Status.WEAK_PRIOR))
     fit, _, _, shrinkage = select(done.is_released, done.plain, done.last._replace(fit=held))
     return fit._replace(model=holding_shrinkage(fit.model, on_host(shrinkage), ~done.is_released))
@@ -130,8 +142,8 @@ def _run(
 ) -> _Outcome:
     """Run EM on all the rows from `start`: plainly, or under the prior that `winner` would keep.
 
-    `was_floored` says that the plain run ended on the floor, so that this prior needs its extra
-    row.
+    `was_floored` says that the plain run ended on the floor, so that this prior needs one more
+    imaginary row, which gives a spread to the directions that have none.
     """
     shrinkage = None
     # In a trace both runs are one program, so there a plain run has a prior of no rows.
@@ -150,13 +162,19 @@ def _run(
 
 
 def _members(search: Search, model: Model) -> AnyArray:
-    """Return the weight `(1, slots, rows)` that each component takes from the true sampled rows."""
+    """Return the weight `(1, slots, rows)` that each component takes from the true sampled rows.
+
+    `release` compares these before and after a run, to see whether the components kept their rows.
+    """
     assert search.groups is not None
     return on_host(search.groups.members(model, search.rows.for_starts))
 
 
 def _fewest_rows(search: Search, outcome: _Outcome) -> AnyArray:
-    """Return about how many typical rows the smallest component of an `outcome` has."""
+    """Return about how many typical rows the smallest component of an `outcome` has.
+
+    A tiny component gains by chance, so `release` refuses a runner-up that wins by one.
+    """
     assert search.groups is not None
     sizes = outcome.members[0, : search.groups.k].sum(-1)
     return sizes.min() * on_host(search.rows.for_starts.unit) / search.row_weight
@@ -177,11 +195,13 @@ def _typical_squares(
     ]
 
     def zeros() -> list[Any]:
+        """Return zeros in the shapes of the result, for a prior that needs no extra row."""
         shapes = [(slots, part.data_support().shape.width) for part in parts]
         pairs = zip(shapes, has_means, strict=True)
         return [np.zeros(shape, working_dtype()) if flag else None for shape, flag in pairs]
 
     def measured() -> list[Any]:
+        """Measure the squares on the true sampled rows, in the groups of `winner`."""
         values = search.problem.family.groupable_rows(search.rows.for_starts).sample.values
         pairs = zip(jax.tree.leaves(values), has_means, strict=True)
         wanted = [part if flag else None for part, flag in pairs]

@@ -1,10 +1,19 @@
 """The rounds of a search. Each makes some starts, races them, and updates the standings.
 
-The first round races fresh starts of different kinds. Later rounds try to improve on the leader:
-at least half of their starts are *moves*, which drop a component that is little needed and split
-another. Runs are ranked by their *merit*: the log-likelihood, less the whole cost of the prior.
+The first round races fresh starts of different kinds. Later rounds try to improve on the leader: in
+a mixture or an HMM, half or more of their starts are *moves*, which drop a component that is little
+needed and split another. Runs are ranked by their *merit*: the log-likelihood, less the whole cost
+of the prior.
 
-`fitting/pipeline.py` calls `race_and_improve`. `__init__.py` defines the other words of the search.
+`fitting/pipeline.py` calls `race_and_improve`.
+
+A *run* is EM from one start, and a *race* steps several runs and drops those that lag. A *fresh*
+start comes from k-means on a sample of the rows, and the *leader* is the best optimum so far. An
+*annealed* run first takes steps in which each row is shared more evenly among the components. The
+`Search` (`setup.py`) holds the rules and the budget, and its `groups` make the starts from
+*members*, the weights of the sampled rows in each component. The `Standings` hold the best few
+optima. `_Entries` says of each start of a round whether it is fresh, its number among those of its
+kind, and whether it is annealed.
 """
 
 from typing import Any, NamedTuple
@@ -58,11 +67,13 @@ def race_and_improve(search: Search) -> Standings:
         if settings.progress:
             bar.set_postfix(objective=f"{new.best.merit[0]:.8g}", refresh=False)
             bar.update(int(new.runs) - bar.n)
+        # One round is enough if labels have decided every row's class.
         is_over = now.is_over | search.is_decided | budget.is_spent(new, settings)
         return _Progress(
             rounds=now.rounds + 1, standings=select(now.is_over, old, new), is_over=is_over
         )
 
+    # A first start whose groups are clear-cut wins at once, and no round is taken.
     standings = Standings.before_any_race(search.first_start, search.is_clear_cut)
     first = _Progress(
         rounds=np.int32(0), standings=standings, is_over=np.False_ | search.is_clear_cut
@@ -102,6 +113,7 @@ def _starts(search: Search, entries: _Entries, standings: Standings) -> Model:
     if groups is None or groups.k == 1 or certainly(entries.is_fresh.all()):
 
         def fresh(place: Integer) -> Model:
+            """Make the fresh start at this `place` of the round. Number 0 has been made already."""
             number = entries.number[place]
             return search.first_start if certainly(number == 0) else search.fresh_start(number)
 

@@ -2,7 +2,17 @@
 
 `fitting/pipeline.py` calls `prepare_search`, and hands the `Search` to each later stage. A
 component could collapse on a value that rounding has repeated, so the search runs on a copy of the
-rows in which such values are *spread out* by noise. `__init__.py` defines the other words of the
+rows in which such values are *spread out* by noise.
+
+A search *races* several *runs* of EM, each from its own start. A *fresh* start comes from k-means
+on a sample of the rows. `groups` makes those starts for a mixture or an HMM, and is `None` for any
+other family, such as a product of mixtures. The model has `k` components, in `slots` that include
+any spare ones of `select`. An *annealed* run first shares each row more evenly among the
+components.
+
+The prior is a `Shrinkage`, which gives each component some imaginary rows of `row_weight`, the
+weight of a typical row. The `Rules` say how runs step and stop. Their *slack* is how many nats
+behind the best a run may hope to end and still go on. The `Budget` sizes the races, and ends the
 search.
 """
 
@@ -94,6 +104,7 @@ def _with_rounding_spread(problem: Problem, rows: Subsamples) -> tuple[Sample, D
     """Return the sample for the starts, the rows for the runs, and whether any value was rounded.
 
     In both, rounded values are spread out by uniform noise. Only a search under a prior does that.
+    `widths` holds the width of that noise for the columns of each part.
     """
     key, sample, data = problem.key, rows.for_starts, rows.for_trials
     widths = []

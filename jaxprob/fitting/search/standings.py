@@ -1,7 +1,18 @@
 """What a search knows after each race: the best few optima, and how often each was reached.
 
 `rounds.py` updates the `Standings`, `budget.py` reads them to end the search, and `winner.py` picks
-from them. `__init__.py` defines the words of the search.
+from them.
+
+A *race* steps several *runs* of EM, each from its own start, and drops those that lag. A run's
+*merit* is its log-likelihood less the whole cost of the search's prior, and its *objective* pays
+only a share of that cost. Its *pace* is about the gain of a recent step, and it has *settled* if it
+stopped for want of gain. Its *faults* are its empty components and its variances on the floor. A
+*fresh* start comes from k-means, and not from a change to the leader.
+
+`Optima` holds where some runs ended, and how many ended at each place. The `Standings` keep the
+`PLACES` best as `best`, with the *leader* first. They count the runs, the steps, and the
+`stale_runs` since the leader was first reached. The problem `is_easy` if the very first run soon
+reached the optimum that still leads.
 """
 
 from typing import Any, NamedTuple
@@ -84,7 +95,10 @@ class Standings(NamedTuple):
 
     @property
     def record(self) -> Number:
-        """The merit that a run must reach to lead. Any run may beat a leader that has faults."""
+        """The merit that a run must reach to lead. Any run may beat a leader that has faults.
+
+        The next race drops the runs that have no hope of coming near it.
+        """
         return namespace().where(self.best.faults[0] > 0, -np.inf, self.best.merit[0])
 
     def including(
@@ -124,7 +138,11 @@ class Standings(NamedTuple):
 
 
 def _as_optima(ended: Runs, is_fresh: AnyArray) -> Optima:
-    """Return where the runs of a race `ended`, with each counted as one run."""
+    """Return where the runs of a race `ended`, with each counted as one run.
+
+    The standings can then merge them with the optima that they hold. `is_fresh` has a flag for each
+    run.
+    """
     return Optima(
         model=ended.model,
         merit=ended.merit,

@@ -5,7 +5,18 @@ Other optima then come close to it. In that case they are all checked on all the
 further rivals: the first start, and the leader with a component moved to the rows that score worst.
 Of very many rows, a large subsample is enough for that check if no rows score badly.
 
-`fitting/pipeline.py` calls `pick_winner`. `__init__.py` defines the words of the search.
+`fitting/pipeline.py` calls `pick_winner`.
+
+The standings hold the best few `Optima` that the search's runs of EM reached, with the *leader*
+first. They rank by *merit*, which is the log-likelihood less the cost of the search's prior. The
+steps paid only a share of that cost, and the rest is the `spared_cost`, which is larger for a
+narrower fit. *Faults* are empty components and variances on the *floor*, the least that an M-step
+allows. The *slack* is the gap in nats within which two optima may change places.
+
+A `Finalist` is a model, with its count of floored variances and of the runs that reached it.
+`_Rivals` holds a stack of them, flags for those worth trying, and the rows to try them on. `_Check`
+holds the best rival so far, and its log-likelihood. `groups` goes between a model and the weights
+of the sampled rows in its components (`groups.py`).
 """
 
 import dataclasses
@@ -73,6 +84,7 @@ def pick_winner(search: Search, standings: Standings) -> Finalists:
     is_close = (best.merit > best.merit[0] - search.rules.slack) & (best.faults == best.faults[0])
 
     def finalist(place: Integer) -> Finalist:
+        """Return the optimum at this `place` of the standings, where 0 is the leader."""
         return take(_as_finalists(best), place)
 
     if search.problem.plan.tries_on_subsample:

@@ -5,6 +5,11 @@ One pass draws a new sample, in which a row's odds grow steeply with how badly i
 *shortfall* is how many nats it scores below the mean of the rows.
 
 `winner.py` calls `moved_to_worst_rows`, to make a rival for the leader of a subsample.
+
+A row's *score* is its log-density under the model. `_Surprise` holds the model, the `form` of its
+E-step, and the mean and the standard `deviation` of the scores. `boosted_sample` calls its `boosts`
+on each block of the data, to draw the new sample. `groups` (`groups.py`) makes a start from the
+weights of the sampled rows in each component.
 """
 
 from typing import NamedTuple
@@ -43,12 +48,20 @@ class _Surprise(NamedTuple):
     deviation: Array  # their standard deviation
 
     def shortfalls(self, block: Block) -> Array:
-        """Return `(rows,)`: how many nats each row scores below the mean, if it is below."""
+        """Return `(rows,)`: how many nats each row scores below the mean, if it is below.
+
+        A row above the mean gets 0. One that is impossible, or scores NaN, counts as
+        `_MOST_DEVIATIONS` deviations below.
+        """
         scores = self.model.lone_e_step(self.form).infer(block)[0][0]
         return jnp.fmin(jnp.maximum(self.mean - scores, 0), _MOST_DEVIATIONS * self.deviation)
 
     def boosts(self, rows: Rows, block: Block) -> Array:
-        """Return the factor `(rows,)` on each row's odds: `1 + (shortfall / (2 deviation))**4`."""
+        """Return the factor `(rows,)` on each row's odds: `1 + (shortfall / (2 deviation))**4`.
+
+        Only `block` is read. Every `Booster` is also given `rows`, the chunk that the block comes
+        from.
+        """
         return 1 + ratio(self.shortfalls(block), 2 * self.deviation) ** 4
 
 
@@ -74,7 +87,10 @@ def moved_to_worst_rows(groups: Groups, model: Model, data: Data) -> tuple[Model
 
 @program
 def _score_moments(model: Model, form: Form, sample: Sample) -> tuple[Array, Array]:
-    """Return the weighted mean and standard deviation of the scores of the sampled rows."""
+    """Return the weighted mean and standard deviation of the scores of the sampled rows.
+
+    Shortfalls are measured from that mean. Rows whose score is not finite are left out.
+    """
     scores = model.lone_e_step(form).infer(sample.block)[0][0]
     weights = jnp.where(jnp.isfinite(scores), sample.weights[0], 0)
     scores = jnp.where(weights > 0, scores, 0)

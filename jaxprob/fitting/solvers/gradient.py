@@ -3,6 +3,11 @@
 These *free parameters* measure a move away from some model, so zeros give that model and any values
 give a valid one (`Model.moved_by_free`). `unconstrain` hands them to users, and to
 `verbs/jacobian.py`. `fit_gradient` is a `Solver` under the usual driver, whose step is one update.
+
+A `_Plan` holds what stays the same through a fit: the key, the `model` that zeros stand for, the
+optimiser, the size of a minibatch, and the number of `steps`. An `_Iterate` holds the parameters,
+the optimiser's state, the count of updates, and the last estimate of the *objective*, which is the
+log-likelihood with any prior. The *origin* is the family, or the model to go on from.
 """
 
 from collections.abc import Callable
@@ -81,7 +86,10 @@ def unconstrain(model: M) -> tuple[Parameters, Callable[[Parameters], M]]:
 
 @program
 def _zeros(model: Model) -> Parameters:
-    """Return the free parameters of `model`, as zeros, by noting each one that it asks for."""
+    """Return the free parameters of `model`, as zeros, by noting each one that it asks for.
+
+    `moved_by_free` calls its argument with the name and the shape of each array that it needs.
+    """
     zeros: Parameters = {}
     model.moved_by_free(
         lambda name, shape: zeros.setdefault(name, jnp.zeros(shape, working_dtype()))
@@ -212,9 +220,10 @@ def _solver(plan: _Plan, rows: Rows) -> Solver:
     """
 
     def finalise(fit: Fit) -> Fit:
+        """Turn the last iterate, `fit.model`, into a model, and score it on all the rows."""
         model = _build(plan.model, fit.model.parameters)
         total = on_host(expect(model, rows)[0].log_likelihood)
-        status = status_of(np.False_, Diagnostics(), total)
+        status = status_of(converged=np.False_, diagnostics=Diagnostics(), objective=total)
         return fit._replace(model=model, log_likelihood=total, status=status)
 
     step = Partial(_step, plan, rows, _total_weight(rows))
@@ -223,6 +232,7 @@ def _solver(plan: _Plan, rows: Rows) -> Solver:
 
 @program
 def _total_weight(rows: Rows) -> Array:
+    """Return the weight of all the rows. The loss is divided by it, so one rate suits any size."""
     return rows.head().weights.sum()
 
 
@@ -245,6 +255,8 @@ def _minibatch(plan: _Plan, rows: Rows, number: Array) -> tuple[Rows, Array]:
     all, and its remaining places get no weight.
     """
     size, places = plan.batch_size, jnp.arange(plan.batch_size)
+    # The start uses this key too. Starts fold in their own numbers from 0 up, and a start's
+    # components -1, so numbers from -2 down keep the minibatches apart from those.
     drawn = jax.random.randint(jax.random.fold_in(plan.key, -2 - number), (size,), 0, rows.size)
     chosen = jnp.where(size < rows.size, drawn, places)
     is_used = (places[:, None] < rows.size).astype(working_dtype())
@@ -256,7 +268,7 @@ def _step(plan: _Plan, rows: Rows, weight: Array, now: _Iterate, _: Flag) -> Ste
 
     The step reports the objective that the previous update estimated. The driver records each
     report as the objective after the step before, so `Fit.history` gets one estimate for each
-    update.
+    update. The last argument is the driver's request for full precision, which every pass here has.
     """
     import optax
 

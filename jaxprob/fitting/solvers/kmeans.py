@@ -4,6 +4,12 @@
 `Centers`, whose E-step and M-step are in `nearest.py`. The *inertia* is the weighted total of the
 squared distances to the nearest centres, and the objective is its negative. The k-means that makes
 the starts of mixtures is in `grouping/`, and gives this one its seeds.
+
+`Centers` holds the centres, a fixed point among the rows (the *middle*), and the rows' *scatter*
+about it, all in terms of a `unit` that keeps squares within range. The *expanded* E-step multiplies
+squared distances out about the middle, which is faster but rounds more. A pass may take it at a
+noticeable rounding unless it `needs_full_precision`. The *seeds* are the first centres of a
+restart, and are found in a `Sample` of the rows.
 """
 
 import dataclasses
@@ -112,6 +118,7 @@ def kmeans(
     if start is not None:
         start = read_array(start, "start").astype(working_dtype())
         require_shape("start", start, (), k, rows.width)
+        # `require` refuses what is not finite by itself, so `True` adds no further rule.
         if_concrete(lambda centers: require("start", np.asarray(centers), True, "finite"), start)
     fit = solve(Partial(_solver, checked_key(key), start, k), rows, settings)
     warn_about(fit.status, settings.wants_convergence)
@@ -133,7 +140,10 @@ def kmeans(
 
 @verb
 def nearest_centers(centers: Any, x: DataLike) -> Array:
-    """Return `(n,)`: the index of the nearest of `centers` `(k, d)` to each row of `x`."""
+    """Return `(n,)`: the index of the nearest of `centers` `(k, d)` to each row of `x`.
+
+    The estimator in `sklearn/cluster.py` uses it to label new rows.
+    """
     rows = load_rows(Support.of_table(REALS, centers.shape[1]), Block(x))
     return for_each_row(_begin(centers.astype(working_dtype()), rows), rows, _nearest)
 
@@ -143,6 +153,7 @@ def _solver(key: Array, start: Any, k: int, rows: Rows) -> Solver:
     sample = subsample(key, rows, k) if start is None else None
 
     def init(restart: Integer) -> Centers:
+        """Return the first iterate of the restart with this number."""
         centers = start if sample is None else _seeds(key, sample._replace(restart=restart), k)
         return _begin(centers, rows)
 
@@ -173,7 +184,10 @@ def _centred(block: Block, weights: Array) -> Array:
 
 @program
 def _means(values: Array, members: Array) -> Array:
-    """Return the means `(k, d)` of the groups whose rows have the weights `(1, k, rows)`."""
+    """Return the seeds `(k, d)`: the mean of each group of the sampled `values` `(rows, d)`.
+
+    `members` `(1, k, rows)` is the weight of each row in each group.
+    """
     return group_means(values, members[0])
 
 
@@ -198,6 +212,7 @@ def _begin(centers: Array, rows: Rows) -> Centers:
     middle = ratio(totals, counts, centers.mean(0))[None] / unit
 
     def scatter(block: Block) -> Array:
+        """Return the weighted total of a block's squared distances from the middle."""
         return matmul(block.weights, (split_missing(block.values / unit - middle)[0] ** 2).sum(1))
 
     total = rows.total(scatter, block_size(2 * rows.width))
@@ -243,5 +258,8 @@ def _move(centers: Centers, statistics: Statistics) -> Step:
 
 
 def _nearest(e_step: EStep, block: Block) -> Array:
-    """Return `(rows,)`: the index of each row's nearest centre."""
+    """Return `(rows,)`: the index of each row's nearest centre.
+
+    `for_each_row` applies this to each block, to make the labels of `kmeans`.
+    """
     return e_step.infer(block)[1].nearest

@@ -4,6 +4,21 @@
 minus its squared distance to the nearest of the `k` centres, over the columns that it has. The
 direct E-step subtracts each centre from each row. The expanded one multiplies the square out into
 one matrix product, which is faster but can cancel.
+
+`Centers` holds the `centers` `(k, d)` and the `variance` of a column within a cluster. The record
+also holds a fixed point among the rows, the `middle`, and the rows' weighted total of squared
+distances from that, their `scatter`. All are in terms of a `unit`, by which the rows are divided.
+The *inertia* is the weighted total of the squared distances to the nearest centres.
+
+A pass calls three methods of an E-step, whose `state` is the `Centers`:
+
+- `infer(block)` gives the scores `(1, rows)`, and an `_Assigned`: each row's nearest centre, its
+  deviations (from that centre, or if expanded from the middle), and which values are observed.
+- `statistics` totals the last two for each centre, over one block.
+- `finish` takes those totals `(k, d)` over all the blocks, and gives the `CenterStatistics` of the
+  M-step: the `counts` of observed values, and the `shifts`, which total their deviations from the
+  centre. Its `omissions` is above 0 if the scores left the scatter out, which `kmeans.py` then adds
+  back.
 """
 
 import dataclasses
@@ -44,6 +59,7 @@ class Centers:
     is_weighted: bool = static()  # if not, every weight is 0 or 1
 
     def lone_e_step(self, form: Form, hard: Hard = SOFT) -> EStep:
+        """Return the E-step that `form` asks for. k-means is always hard, so it ignores `hard`."""
         return (_ExpandedEStep if form.expanded else _DirectEStep)(self, form.missing)
 
     def m_step(self, statistics: CenterStatistics, inertia: Array) -> tuple["Centers", Diagnostics]:
@@ -70,6 +86,11 @@ class _CenterEStep(EStep):
     """What the two E-steps share. `missing` says whether the rows may hold NaN."""
 
     def __init__(self, state: Centers, missing: bool) -> None:
+        """Keep the centres, and whether the rows may hold NaN.
+
+        `row_cost` is about how many numbers a row needs while it is worked on, and sizes the
+        blocks.
+        """
         self.state, self.missing = state, missing
         self.row_cost = 2 * sum(state.centers.shape)
 
@@ -83,6 +104,7 @@ class _CenterEStep(EStep):
         nearest = jnp.where(weights[:, 0] > 0, hidden.nearest, k)
 
         def by_center(terms: Array) -> Array:
+            """Return the weighted totals `(k, ...)` of `terms` `(rows, ...)` for each centre."""
             terms = terms * weights if self.state.is_weighted else terms
             return scatter_sum(terms, nearest, k)
 
@@ -101,6 +123,7 @@ class _DirectEStep(_CenterEStep):
         return score[None], _Assigned(nearest, *split_missing(x - centers[nearest]))
 
     def finish(self, sums: tuple[Array, Array]) -> CenterStatistics:
+        """Return the totals unchanged, since they are about each centre already."""
         counts, shifts = sums
         return CenterStatistics(
             counts=counts, shifts=shifts, omissions=jnp.zeros_like(self.state.scatter)
@@ -116,12 +139,21 @@ class _ExpandedEStep(_CenterEStep):
     """
 
     def __init__(self, state: Centers, missing: bool) -> None:
+        """Measure the centres from the middle, as `offsets`, and find the `cancellation`.
+
+        The cancellation is the factor by which expanding magnifies rounding. A pass reads it to
+        decide whether this E-step is accurate enough.
+        """
         super().__init__(state, missing)
         self.offsets = state.centers - state.middle
         self.cancellation = (self.offsets**2).mean(1).max() / state.variance
 
     def infer(self, block: Block) -> tuple[Array, _Assigned]:
-        """Return `2 x.c - |c|^2` `(1, rows)` for each row's nearest centre, and that centre."""
+        """Return `2 x.c - |c|^2` `(1, rows)` for each row's nearest centre, and that centre.
+
+        Both `x` and `c` are measured from the middle. The score is minus the squared distance
+        without its term `|x|^2`, which is the same for every centre.
+        """
         x, halves = block.values * (1 / self.state.unit) - self.state.middle, self.offsets**2 / 2
         # Otherwise the compiler centres the rows once for each use.
         x = lax.optimization_barrier(x)

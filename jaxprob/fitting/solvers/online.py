@@ -4,6 +4,10 @@
 into *chunks* of `_MINIBATCHES` minibatches. The first chunk that has weight is the *opening*: it is
 fitted in batch, and fixes the working units (`fitting/units.py`). Each later chunk is one call of
 `_learn`. A *stacked* model has a leading axis on each array, here of length 1.
+
+A `_State` holds the stacked model, the running `average` of a minibatch's statistics, and the count
+and the total `weight` of the minibatches so far. A minibatch's *score* is its log-likelihood under
+the model that met it. The *origin* is the family, or the model to go on from.
 """
 
 import dataclasses
@@ -191,7 +195,11 @@ def _opening(key: Array, origin: Any, rows: Rows, settings: options.Settings) ->
 
 
 def _require_lengths(model: Model, rows: Rows) -> None:
-    """Raise if a later chunk has sequences that are longer than `model` can score."""
+    """Raise if a later chunk has sequences that are longer than `model` can score.
+
+    A chain with parameters for each position has a fixed number of them, and cannot grow after the
+    opening.
+    """
     parts = zip(jax.tree.leaves(model.data_support()), rows.lengths, strict=False)
     for support, length in parts:
         layout_of(support).require_length(length)

@@ -3,6 +3,9 @@
 Each criterion is a penalty on the number of parameters, less twice a log-likelihood. Users and
 `sklearn/` call the verbs. `verbs/selection/select.py` and `summaries/statistics.py` have loaded
 their rows already, and call `penalty` and `total_score`.
+
+A `criterion` is `"aic"`, `"bic"` or `"icl"`. `given` is the user's data before it is read, and
+`missing` is the option that allows gaps in it.
 """
 
 import math
@@ -98,7 +101,10 @@ def icl(
 
 
 def require_parameters(model: Model) -> None:
-    """Refuse a model whose size cannot be counted."""
+    """Refuse a model whose size cannot be counted, such as a `KDE`.
+
+    The criteria and the standard errors both need a definite number of parameters.
+    """
     if math.isnan(parameter_count(model)):
         raise ValueError(
             f"a {type(model).__name__} has no count of parameters: compare it by held-out "
@@ -124,7 +130,7 @@ def _score(criterion: str, model: Model, given: Block, missing: bool) -> Array:
     model = checked_model(model)
     require_parameters(model)
     rows = load_rows(model, given, by_row=False, missing=missing)
-    total = total_score(model, rows, criterion == "icl")
+    total = total_score(model, rows, classified=criterion == "icl")
     return jax.device_put(penalty(criterion, parameter_count(model), rows) - 2 * total)
 
 

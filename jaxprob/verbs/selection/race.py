@@ -4,11 +4,15 @@ A *candidate* is one of the families that are compared, and its *place* is its i
 *search* (`fitting/search/`) looks for the best optimum in several *races*, each of which runs a few
 starts side by side.
 
-Every candidate is first fitted from one start, as with `restarts=1`. The best of them then get a
-whole search, and those that a search might still carry to the front get a single race. The rest
-keep their first fit. Scores are on the scale of BIC: twice the negative log-likelihood, and a
-penalty. The *leader* has the best score so far, and the *reach* is the most by which a search is
-expected to lower a score.
+A candidate that has nothing to search for is fitted just once. Any other is first fitted from one
+start, as with `restarts=1`. The best of them then get a whole search, and those that a search might
+still carry to the front get a single race. The rest keep their first fit. Scores are on the scale
+of BIC: twice the negative log-likelihood, and a penalty. The *leader* has the best score so far,
+and the *reach* is the most by which a search is expected to lower a score.
+
+A `Depth` is one of those three amounts of search. A `Trial` is one fit of one candidate, with its
+rank and its status. A trial `is_clear_cut` if its groups lay so far apart that a whole search took
+only one start. Up to `CONTENDERS` of the best candidates get a whole search.
 """
 
 import enum

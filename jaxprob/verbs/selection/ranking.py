@@ -5,6 +5,9 @@ there. Its variance may even sit on the *floor*, the least that a fit allows. Su
 *suspects*. The fit is ranked by the likelihood that it has once they are *widened*, that is,
 started again from their own rows (`verbs/selection/spurious.py`). A search may have ended under a
 weak prior that holds such variances up; a *plain* fit is one that has no prior.
+
+A `Rank` holds a `score`, of which lower is better. A rank `is_inflated` if the floor has raised the
+likelihood in a way that widening could not take out of that score.
 """
 
 import math
@@ -61,12 +64,13 @@ def ranked_fit(
     # A prior keeps a component on a repeated value off the floor, but its gain is still spurious.
     suspects = find_suspects(groups, model, members, is_floored or took_prior)
     total = float(fit.log_likelihood)
+    # A floored fit has all its components suspect, `are_all`, unless a column is constant.
     if took_prior and not suspects.are_all:
         # Some column is constant in all the rows, which inflates every plain fit alike. The prior
         # has taken that column off the floor in this fit. So that it compares with the others, it
         # is ranked by the likelihood of a plain start from its own groups.
         all_components = suspects._replace(flags=np.arange(groups.slots) < groups.k)
         plain_total = log_likelihood(widened(groups, model, members, all_components), rows)
-        return fit, Rank(True, 2 * (total - float(plain_total)))
+        return fit, Rank(is_inflated=True, score=2 * (total - float(plain_total)))
     gain = spurious_gain(groups, model, members, suspects, total)
     return fit, Rank(is_floored and not suspects.are_all, 2 * float(gain))

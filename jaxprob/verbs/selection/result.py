@@ -1,6 +1,9 @@
 """What `select` returns, and how it prints.
 
 `verbs/selection/select.py` builds these records, and `plot/ranking.py` draws them.
+
+A `Selection` holds the `table`, with a `Candidate` row for each family that was compared, and the
+`families` and their `fits`. All three are in ranked order, with the winner first.
 """
 
 import dataclasses

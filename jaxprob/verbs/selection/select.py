@@ -8,6 +8,11 @@ inflated. All three are in `verbs/selection/`.
 
 Users call `select`. `verbs/uncertainty/likelihood_ratio.py` also uses `on_same_positions`, and
 `plot/ranking.py` uses `as_call`.
+
+A `_Comparison` holds the checked arguments, with a name, a family and settings for each candidate,
+and the loaded rows for each kind of data. An `_Entry` is what a trial leaves for the result: its
+row of the table, which is a `Candidate`, its family, and its fit. Padding gives a mixture *spare*
+components of no weight. `CONTENDERS` is the most candidates that get a whole search.
 """
 
 import dataclasses
@@ -186,6 +191,7 @@ def _ranked_entries(comparison: _Comparison, progress: bool) -> list[_Entry]:
     count, data = len(comparison.families), comparison.data
 
     def trial(place: int, depth: Depth) -> Trial[_Entry]:
+        """Make one trial for `race_candidates`, and show its candidate on the progress bar."""
         bar.set_postfix_str(comparison.names[place])
         result = _trial(comparison, place, depth, may_search=place in searching)
         # The bar counts only the first trial of each candidate, and those all come first.
@@ -265,6 +271,7 @@ def on_same_positions(families: list[Family]) -> list[Family]:
         )
 
     def conditioned(inner: Family) -> Family:
+        """Make an autoregression take the `most` first positions as given. Leave others alone."""
         return inner.conditioned_on_lags(most) if isinstance(inner, HasLags) else inner
 
     return [map_families(conditioned, family) for family in families]
@@ -431,10 +438,12 @@ def _held_out_total(key: Array, fit_to: Callable[[Rows], Fit], rows: Rows, folds
     weights = (fold_of_row >= 0) * (1 if rows.weights is None else np.asarray(rows.weights))
 
     def only(is_kept: np.ndarray) -> Rows:
+        """Return the rows with zero weight wherever `is_kept` `(capacity, 1)` is false."""
         kept = (weights * is_kept).astype(working_dtype())
         return dataclasses.replace(rows, weights=jax.device_put(kept))
 
     def total(fold: int) -> float:
+        """Fit to all the other folds, and return the log-likelihood of this `fold`."""
         model = fit_to(only(fold_of_row != fold)).model
         return float(total_score(with_padded_rows(model), only(fold_of_row == fold)))
 

@@ -13,6 +13,8 @@ cluster keeps most of its gain when it is *widened* so, and a spurious one does 
 - A component is *thin* if it has too few rows for its parameters.
 - A fit `is_floored` if a variance sits on the floor, the least allowed, or would without a prior.
 - A *part* is one named array of a product's data, or the only array of any other model.
+- `Suspects` holds `flags` `(slots,)` for the components that may be spurious, and the sampled
+  `values` to widen them from. Its `are_all` says that a floor has put all of them in doubt.
 """
 
 from typing import NamedTuple
@@ -75,6 +77,7 @@ def find_suspects(groups: Groups, model: Model, members: Array, is_floored: Flag
     thin = Suspects(flags, values, namespace().bool_(False))
 
     def on_floor() -> Suspects:
+        """Add the suspects that a floored fit has beside the thin ones, but no spare component."""
         suspects = _with_floored_suspects(thin, supports, members, is_floored)
         return suspects._replace(flags=on_host(suspects.flags) & is_used)
 
@@ -86,6 +89,7 @@ def _independent_rows(groups: Groups) -> Number:
 
     The subsample's own figure is scaled down for rows in which nothing is observed, and for
     weighted data to its effective size. For a stream or for sharded rows it is taken as it is.
+    `find_suspects` shares this number out among the components, to see which are thin.
     """
     data, size = groups.data, on_host(groups.rows.sample.size)
     if not isinstance(data, Rows) or data.shards:
@@ -98,7 +102,10 @@ def _independent_rows(groups: Groups) -> Number:
 
 
 def widened(groups: Groups, model: Model, members: Array, suspects: Suspects) -> Model:
-    """Return `model` with each suspect started again from its rows."""
+    """Return `model` with each suspect started again from its rows.
+
+    `ranking.py` scores this model, to see how much of the fit's likelihood survives.
+    """
     start = groups.start(members, np.int32(0), suspects.values)
     return with_components(model, start, suspects.flags)
 
@@ -113,6 +120,7 @@ def spurious_gain(
     xp, is_any = namespace(), suspects.flags.any()
 
     def loss() -> Number:
+        """Score the widened model. Under `vmap` this may run with no suspects, and then gives 0."""
         wide = widened(groups, model, members, suspects)
         widened_total = log_likelihood(wide, groups.data)
         return xp.where(is_any, xp.fmax(total - widened_total, 0), 0)
@@ -126,10 +134,12 @@ _effective_size = program(effective_size)
 def _component_entries(model: Model) -> int:
     """Return the size of the arrays of one component of a mixture or an HMM.
 
-    Fields that fitting leaves fixed, such as a prior, are not counted.
+    Fields that fitting leaves fixed, such as a prior, are not counted. `find_suspects` judges by
+    this number how many rows a component needs.
     """
 
     def entries(inner: Model) -> int:
+        """Count the entries for one component in `inner`, and in any models inside it."""
         return sum(
             entries(values) if isinstance(domain, Submodel) else values.size // len(values)
             for _, values, domain, _ in inner.declared_fields()
@@ -143,7 +153,8 @@ def _parameters_per_column(entries: float, columns: int) -> float:
     """Return about how many parameters a component with so many `entries` has for each column.
 
     With `columns + 1` entries or more to a column, it is taken to hold a mean and a full covariance
-    matrix. That matrix is symmetric, so `(columns - 1) / 2` entries to a column are only copies.
+    matrix. That matrix is symmetric, so `(columns - 1) / 2` entries to a column are only copies. A
+    component is thin if it has too few rows for this number.
     """
     per_column = entries / columns
     return per_column if per_column < columns + 1 else per_column - (columns - 1) / 2
@@ -205,6 +216,8 @@ def _repeats_and_gaps(x: Array, weights: Array) -> tuple[Array, Array]:
 
     The first says whether those rows all share one value in the column. The second is the distance
     from their least value to the nearest different value in any row, or infinity if there is none.
+    A component on such a repeated value is suspect, and the distance says how far to spread that
+    value out.
     """
     is_seen = (weights[:, None] > 0) & ~jnp.isnan(x)
     low, high = x.min(0, initial=jnp.inf, where=is_seen), x.max(0, initial=-jnp.inf, where=is_seen)
@@ -213,6 +226,10 @@ def _repeats_and_gaps(x: Array, weights: Array) -> tuple[Array, Array]:
 
 
 def _components(model: Model) -> Model:
-    """Return the components of a mixture or the emissions of an HMM, from inside any wrappers."""
+    """Return the components of a mixture or the emissions of an HMM, from inside any wrappers.
+
+    The model has one field that holds other models. If that field has no axis of components, the
+    model is only a wrapper, and this looks inside it.
+    """
     (field,) = (field for field in model.declared_fields() if isinstance(field.domain, Submodel))
     return field.values if field.axes else _components(field.values)

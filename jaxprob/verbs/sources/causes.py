@@ -8,6 +8,11 @@ The data is read in blocks and never rewritten. A `Whitening` (`data/transforms/
 a row to white coordinates `z`, which have unit covariance. A column, or a residual, is then held as
 a *direction*: a vector `v` `(d,)` whose value in a row is `v @ z`. The dot product of two
 directions is their covariance, so a regression is a projection of one on the other.
+
+A whitening's `forward` takes a centred row to `z`, and the rows of its `backward` are the
+directions of the columns. *Negentropy* is how far a variable's entropy lies below a Gaussian's, and
+is estimated from the means of two *contrast* functions. A `CausalOrder` holds the `order` of the
+columns, causes first, their direct `effects`, and the same for any bootstrap `resamples`.
 """
 
 from typing import Any
@@ -129,7 +134,10 @@ def causal_order(
 def _search_and_resample(
     key: Array, rows: Rows, bootstrap: int, batch_size: int | None
 ) -> CausalOrder:
-    """Return the causal order of `rows`, with that of each of `bootstrap` resamples inside it."""
+    """Return the causal order of `rows`, with that of each of `bootstrap` resamples inside it.
+
+    `batch_size` resamples are searched at once, or by default as many as suit the platform.
+    """
     whole = _search(rows)
     resamples = map_resamples(_search, key, rows, bootstrap, batch_size) if bootstrap else None
     return CausalOrder(whole.order, whole.effects, whole.status, resamples)

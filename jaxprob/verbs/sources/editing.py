@@ -37,6 +37,7 @@ from jaxprob.verbs.sources.measures import match_correlations
 
 
 def _checked_ica(model: Model, caller: str) -> ICA:
+    """Return the checked `model`, or raise in the name of the verb `caller` unless it is an ICA."""
     checked = checked_model(model)
     if not isinstance(checked, ICA):
         raise TypeError(f"{caller} takes an ICA model, not a {type(model).__name__}")
@@ -78,6 +79,7 @@ def _remove_sources(model: ICA, rows: Rows, is_removed: Array) -> Array:
     unmixing = jnp.where(is_removed[:, None], model.unmixing, 0)
 
     def clean(block: Block, _: Array) -> Array:
+        """Find the removed sources of one block, mix them back into rows, and subtract those."""
         x = block.values
         return x - matmul(matmul(x - model.mean[None], unmixing.T), model.mixing.T)
 
@@ -119,6 +121,7 @@ def source_stability(
     root = whiten(rows).backward
 
     def refit(key: Array) -> Array:
+        """Fit `family` from this `key`, and return how well `(k,)` each source comes back."""
         return _agreement(root, model, fit_data(key, family, rows, settings).model)
 
     if is_tracing():
@@ -128,7 +131,11 @@ def source_stability(
 
 @program
 def _keys(key: Array, count: int) -> list[Array]:
-    """Split `key` into a list of `count` keys, in a single program."""
+    """Split `key` into a list of `count` keys, in a single program.
+
+    `source_stability` gives one to each refit. Indexing an array of keys from the host would
+    compile further programs.
+    """
     return list(jax.random.split(key, count))
 
 

@@ -6,6 +6,10 @@
 
 A column is *standardised* to a weighted mean of 0 and a variance of 1. A row's *share* is its
 weight divided by the total weight, so a sum of terms times shares is a mean.
+
+A *separation* is a set of sources, or the matrix that gives them. A `Match` pairs each column of a
+reference with its own source, by their `order`, their `signs` and their `correlations`. Each verb
+loads its data, and a private program of the same name does the arithmetic.
 """
 
 from collections.abc import Callable
@@ -60,6 +64,7 @@ def _expect_standardized(rows: Rows, function: Callable[[Array, Array], Any]) ->
         """Sum `of_block` over the rows, less the rough mean and in units of about their size."""
 
         def of_centred(block: Block) -> Any:
+            """Call `of_block` on one block's centred columns `(d, rows)` and its shares."""
             z = (block.values - mean[None]) / unit[None]
             return of_block(z.T, block.weights[None] / weight)
 
@@ -89,6 +94,7 @@ def excess_kurtosis(
 
 @reduces_rows
 def _excess_kurtosis(rows: Rows) -> Array:
+    """Return `(d,)`: the mean fourth power of each standardised column, less a Gaussian's 3."""
     return _expect_standardized(rows, lambda z, shares: (z**4 * shares).sum(1)) - 3
 
 
@@ -109,6 +115,11 @@ def negentropy(x: DataLike, *, weights: ArrayLike | None = None, missing: bool =
 
 @reduces_rows
 def _negentropy(rows: Rows) -> Array:
+    """Return `(d,)`: about how many nats less entropy each column has than a Gaussian.
+
+    The estimate comes from the means of an even and an odd function of the standardised column,
+    which `contrast_sums` adds up.
+    """
     return negentropy_from(*_expect_standardized(rows, contrast_sums))
 
 
@@ -133,6 +144,11 @@ def amari_distance(unmixing: Any, mixing: Any) -> Array:
 
 @program
 def _amari_distance(unmixing: Array, mixing: Array) -> Array:
+    """Return how far `unmixing @ mixing` `(k, k)` is from a scaled permutation, from 0 to 1.
+
+    Each row and each column of the absolute product spills what it holds beside its largest entry,
+    as a share of that entry. The total is divided by the most that it can be.
+    """
     sizes, k = jnp.abs(matmul(unmixing, mixing)), len(unmixing)
     spills = [(sizes.sum(axis) / sizes.max(axis) - 1).sum() for axis in (0, 1)]
     return (spills[0] + spills[1]) / (2 * k * max(k - 1, 1))
@@ -187,6 +203,7 @@ def _match_sources(both: Rows, references: int) -> Match:
     """Match the first `references` columns of `both` with the rest, which are the sources."""
 
     def products(z: Array, shares: Array) -> Array:
+        """Return one block's part of the correlations `(references, sources)`."""
         return einsum("ir,jr->ij", z[:references] * shares, z[references:])
 
     return match_correlations(_expect_standardized(both, products))

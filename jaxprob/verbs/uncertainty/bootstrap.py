@@ -9,6 +9,13 @@ components and factors come in the same order. Only users call it.
 Weights that are all whole stand for so many *copies* of their rows. If any is not whole they are
 *sampling weights*, and a row with any weight is one copy. A fit's *history* is its objective after
 each step.
+
+A `Bootstrap` holds the first `fit`, and the refits as one `Fit` with a leading axis, `resamples`. A
+refit is *unusable* if its status says that it is not finite, or that its data was invalid. `of` is
+the user's function from a model to the quantities of interest. The *origin* is the family to fit,
+or the model to go on from. A `_Problem` holds what every refit needs: the first fit's model, the
+settings, and a sample of rows by which components are paired. Its `family` is `None` unless EM does
+not fit it, and each refit must then begin afresh.
 """
 
 import dataclasses
@@ -96,6 +103,7 @@ class Bootstrap:
         """
 
         def value_of(model: Model) -> Any:
+            """Return `of(model)` for one refit. The names of columns are taken off both models."""
             assert of is not None
             model, reference = titled(model, {}), titled(self.fit.model, {})
             return unadjusted(of(anchored(model, reference)))
@@ -140,7 +148,10 @@ def _where_usable(values: Any, status: Array) -> Any:
 
 @program
 def _quantiles(values: Any, share: float) -> Any:
-    """Return the quantile at `share` of each array along its first axis, ignoring NaN."""
+    """Return the quantile at `share` of each array along its first axis, ignoring NaN.
+
+    `Bootstrap.interval` takes each of its two ends so, over the resamples.
+    """
     return jax.tree.map(partial(jnp.nanquantile, q=share, axis=0), values)
 
 
@@ -149,6 +160,7 @@ def _deviation(values: Array) -> Array:
     """Return the standard deviation of `values` `(resamples, ...)` along that axis, ignoring NaN.
 
     The values are divided by a unit of about their size, so that their squares stay within range.
+    This is the bootstrap's standard error.
     """
     unit = unit_of(jnp.nanmax(abs(values), axis=0))
     # One of the values is subtracted, so that the mean's rounding is small beside their spread.
@@ -329,6 +341,10 @@ def _copies(rows: Rows) -> np.ndarray:
 
 
 def _total_copies(rows: Rows) -> int:
+    """Return how many independent rows the data stands for.
+
+    The count decides whether there are enough to resample, and how large a parametric resample is.
+    """
     return int(_copies(rows).sum())
 
 
@@ -409,6 +425,8 @@ def _refit_all(
         refitted = fit_data(key, family or model, drawn, settings, hard)
         return refitted._replace(model=aligned(refitted.model, model, sample))
 
+    # The fits use this key too. Starts fold in their own numbers from 0 up, and a start's
+    # components -1, so -2 keeps the resamples apart from those.
     draws_key = jax.random.fold_in(key, np.int32(-2))
     if not is_parametric:
         return map_resamples(refit, draws_key, rows, count, batch_size)

@@ -6,6 +6,10 @@ form one vector of `size` entries. A row's *score* is the gradient of its log-de
 to them.
 
 `verbs/uncertainty/standard_errors.py` is the caller, and `summaries/summary.py` uses `free_count`.
+
+`model.moved_by_free(free)` calls `free(name, shape)` for each array of free parameters that it
+needs. `Information` holds the totals from which their covariance follows: the gradient, minus the
+Hessian, and the sums of the scores' outer products.
 """
 
 from collections.abc import Callable
@@ -45,6 +49,7 @@ class Information(NamedTuple):
 
 
 def free_count(model: Model) -> int:
+    """Return `size`, the number of free parameters, which may include redundant ones."""
     return len(_row_for_each_free(model))
 
 
@@ -58,6 +63,7 @@ def _row_for_each_free(model: Model) -> Array:
     shapes: dict[str, Array] = {}
 
     def note(name: str, shape: tuple[int, ...]) -> Array:
+        """Record one array of free parameters that the model asks for, and give it zeros."""
         return shapes.setdefault(name, jnp.zeros(shape, working_dtype()))
 
     jax.eval_shape(lambda abstract: abstract.moved_by_free(note), model)
@@ -73,6 +79,7 @@ def moved(model: Model, vector: Array) -> Model:
     taken: dict[str, Array] = {}
 
     def free(name: str, shape: tuple[int, ...]) -> Array:
+        """Give the array called `name` the next entries of `vector`, or those that it has had."""
         start, size = sum(entry.size for entry in taken.values()), jnp.empty(shape).size
         return taken.setdefault(name, vector[start : start + size].reshape(shape))
 
@@ -111,6 +118,7 @@ def information(model: Model, rows: Rows, size: int) -> Information:
         weights = block.weights
 
         def total(vector: Array) -> tuple[Array, Array]:
+            """Return the block's log-likelihood at these free parameters, and that of each row."""
             e_step = moved(model, vector).lone_e_step(form, SOFT)
             log_densities = jnp.where(weights > 0, e_step.infer(block)[0][0], 0)
             return (weights * log_densities).sum(), log_densities
@@ -131,6 +139,7 @@ def information(model: Model, rows: Rows, size: int) -> Information:
         )
 
     def prior(vector: Array) -> Array:
+        """Return the log-density of the model's own priors at these free parameters."""
         return jnp.asarray(stack(moved(model, vector)).prior_log_density(), vector.dtype)
 
     cost = model.lone_e_step(form).cost(rows.width) * min(size, _DIRECTIONS) + size

@@ -4,6 +4,9 @@ The statistic is twice the log-likelihood that the larger family gains. Between 
 chi-squared distribution, so it is simulated, by the parametric bootstrap: both families are
 refitted to data that is drawn from the *null* model, which is the fit of the smaller one. Only
 users call it.
+
+A `_Problem` holds what every simulation needs: the key, the null model, the larger family and the
+settings of a fit.
 """
 
 from typing import Any, NamedTuple
@@ -125,7 +128,11 @@ def likelihood_ratio_test(
 
 
 def _warn_of_troubles(status: np.ndarray) -> None:
-    """Warn if the `status` `(resamples,)` of any simulation may have distorted the p-value."""
+    """Warn if the `status` `(resamples,)` of any simulation may have distorted the p-value.
+
+    A simulation that failed, or whose fit collapsed on the variance floor, tends to count as
+    gaining more than the real data did.
+    """
     troubles = status & _DISTORTING
     if troubles.any():
         reasons = explain(np.bitwise_or.reduce(troubles))
@@ -134,6 +141,10 @@ def _warn_of_troubles(status: np.ndarray) -> None:
 
 
 def _has_lags(family: Family) -> bool:
+    """Return whether any part of `family` is an autoregression, even one of order 0.
+
+    If both families have one, they are made to score the same positions of each sequence.
+    """
     return any(support.shape.lags is not None for support in jax.tree.leaves(family.data_support()))
 
 
@@ -163,6 +174,8 @@ def _simulate(problem: _Problem, data: list[Rows], count: int, batch_size: int |
 
         The smaller fit goes on from the null model, and the larger family is fitted afresh.
         """
+        # The real fits use this key too. Starts fold in their own numbers from 0 up, and a start's
+        # components -1, so numbers from -2 down keep the simulations apart from those.
         draw_key, fit_key = jax.random.split(jax.random.fold_in(key, -2 - number))
         for_null = draw(draw_key)
         for_larger = data[1].holding(Block(for_null.values, data[1].covariates))

@@ -49,10 +49,12 @@ def _with_observed_first_states(model: Model, rows: Rows) -> Model:
     """
 
     def freed(inner: Any) -> Model:
+        """Make a model that widens its first state refit it by plain maximum likelihood instead."""
         is_widened = inner.initial_rule is None
         return inner.with_parameters({"initial_rule": "free"}) if is_widened else inner
 
     def with_first_state(inner: Any, other: Any) -> Model:
+        """Give a model that widens its first state that of `other`, its copy after the step."""
         names = inner.first_state_fields() if inner.initial_rule is None else ()
         return inner.with_parameters({name: vars(other)[name] for name in names})
 
@@ -131,7 +133,11 @@ def simulator(model: Model, rows: Rows) -> Callable[[Array], Rows]:
 
 
 def _as_plain_rows(rows: Rows) -> Rows:
-    """Return the fields of `rows` in the base class, to hold drawn arrays that are all dense."""
+    """Return the fields of `rows` in the base class, to hold drawn arrays that are all dense.
+
+    The real rows may be sparse, or packed end to end with a `window`. `simulator` puts each drawn
+    data set in this template, which keeps their supports and flags.
+    """
     fields = {field.name: getattr(rows, field.name) for field in dataclasses.fields(Rows)}
     return dataclasses.replace(Rows(**fields), window=0)
 
@@ -146,6 +152,7 @@ def _with_openings(
     """
 
     def opening(support: Support, old: Array) -> Array | None:
+        """Return one part's openings, with NaN where it is to be drawn, or `None` without lags."""
         lags = support.shape.lags
         return None if lags is None else opening_of(old, lags, donors)
 
@@ -162,6 +169,7 @@ def _with_totals(keys: Iterator[Array], model: Model, drawn: Values, observed: V
     """
 
     def with_counts(support: Support, new: Array, old: Array) -> Array:
+        """Share each row's total in the real part `old` out by the drawn probabilities `new`."""
         if not support.values.has_total:
             return new
         return shared_out(next(keys), jnp.nansum(old, -1), jnp.where(is_missing(old), 0, new))

@@ -12,6 +12,12 @@ A row's *score* is the gradient of its log-density with respect to them. There a
 Covariates are centred and whitened throughout, and a `basis` converts a model back to the user's
 units (`data/transforms/basis.py`). Users call the verb, and `summaries/summary.py` calls
 `errors_by`.
+
+`totals` is an `Information`: the gradient, the `observed` information, the products of the scores,
+and the weight and the number of the rows. A `_Covariance` is that of the free parameters, each
+multiplied by its `scale`, with flags for those off every boundary and the projection on the flat
+directions. `of` is the user's function from a model to the quantities of interest. A function
+`delta(model, basis, covariance)` is `_delta` with one such `of` bound to it.
 """
 
 from collections.abc import Callable
@@ -147,7 +153,8 @@ def _errors(delta: Callable[..., Any], method: str, size: int, *inputs: Any) -> 
     """Call `_errors_in_steps`, which under a trace becomes a single program.
 
     Its steps hand on matrices `(size, size)`. Only as one program can they take the batch of a
-    `vmap` in the same groups, and so never hold those matrices for all of it.
+    `vmap` in the same groups, and so never hold those matrices for all of it. `inputs` are the
+    model, the rows and the basis.
     """
     if not is_tracing():
         return _errors_in_steps(delta, method, size, *inputs)
@@ -160,7 +167,11 @@ def _errors(delta: Callable[..., Any], method: str, size: int, *inputs: Any) -> 
 def _errors_in_steps(
     delta: Callable[..., Any], method: str, size: int, model: Model, rows: Rows, basis: Basis | None
 ) -> Any:
-    """Find the information in `size` free parameters, their covariance, and then the errors."""
+    """Find the information in `size` free parameters, their covariance, and then the errors.
+
+    `model` and `rows` have whitened covariates, and `delta` converts back by `basis`. The errors
+    are NaN if traced rows turn out to be invalid.
+    """
     covariance = _covariance(information(model, rows, size), method)
     return rows.unless_invalid(delta(model, basis, covariance))
 
@@ -269,6 +280,7 @@ def _delta(model: Model, basis: Basis | None, covariance: _Covariance, of: Any) 
         return jax.tree.map(lambda array: jnp.asarray(array, float), result)
 
     def gradients(base: Model) -> Array:
+        """Return the gradients `(quantities, size)` in the free parameters, at the model `base`."""
         return along_each(lambda vector: ravel_pytree(quantities(base, vector))[0], size).T
 
     size = len(covariance.scale)

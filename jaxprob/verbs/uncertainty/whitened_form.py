@@ -48,6 +48,7 @@ def without_whitening(model: Model) -> Model:
     """
 
     def dropped(inner: Any) -> Any:
+        """Return a shallow copy of one inner model, whose `whitening` is `None`."""
         vars(inner := copy.copy(inner))["whitening"] = None
         return inner
 
@@ -55,5 +56,8 @@ def without_whitening(model: Model) -> Model:
 
 
 def with_blank_whitening(model: Model) -> Model:
-    """Undo `without_whitening`, with zeros, as building a model anew does."""
+    """Undo `without_whitening`, with zeros, as building a model anew does.
+
+    The standard errors then have the structure of the model that they describe.
+    """
     return map_models(lambda inner: inner.with_parameters({}), model, only=WhitensLags)
