@@ -11,7 +11,17 @@ The squared distance of a row is its scaled residual plus the size of its factor
 posterior mean. Both terms are positive, so nothing cancels however small the noise, and an error in
 the factors counts only in second order.
 
-There are `k` components, each with `rank` factors. Scores and responsibilities are `(k, rows)`.
+There are `k` components, each with `rank` factors. `FactorEStep` holds their `mean` `(k, d)`,
+`loadings` `(k, rank, d)` and `noise` `(k, d)`. It also holds `scale = 1 / sqrt(noise)`,
+`scaled = loadings * scale`, and a `root` with `C = root.T @ root`.
+
+Its `infer` gives the log-densities `(k, rows)` of a block of rows, and a `Posterior` that the other
+methods take back as `hidden`. That has each row's `E[z]` and `E[e]`, and with missing values the
+flags `observed` and the row's own `C`. `statistics` sums the moments of `z` and `e` under the
+`responsibilities` `(k, rows)`, as `FactorStatistics`: `weight`, `factors` (`z`), `factor_products`
+(`outer(z, z)`), `residuals` (`e`), `cross` (`outer(z, e)`) and `squares` (`e**2`). The methods that
+draw and fill rows serve `sample` and `impute`, and their `component` `(rows,)` indexes each row's
+component.
 """
 
 from typing import NamedTuple
@@ -63,7 +73,9 @@ class FactorEStep(EStep):
     def __init__(self, mean: Array, loadings: Array, noise: Array, form: Form, hard: Hard) -> None:
         """Factorise the posterior covariance that all complete rows share: `C = root.T @ root`.
 
-        `scaled` is the loadings in standard deviations of the noise, and `scale` is one over those.
+        `form.missing` says that blocks may hold NaN, and `hard.missing` that those count as
+        observed at their conditional means. `row_cost`, the working values of a row, sets the size
+        of a block.
         """
         self.mean, self.loadings, self.noise = mean, loadings, noise
         self.form, self.hard = form, hard
@@ -161,9 +173,11 @@ class FactorEStep(EStep):
         )
 
     def posterior_terms(self, weight: Array) -> tuple[Array, Array, Array]:
-        """Return the terms in `C` of `statistics`, for complete rows of this total `weight` `(k,)`.
+        """Return what the factors' uncertainty adds to the statistics of complete rows.
 
-        They are `weight` times `C`, `C @ loadings` and `diagonal(loadings.T @ C @ loadings)`.
+        All such rows have the same `C`, so only their total `weight` `(k,)` matters. The results
+        are that times `C`, `C @ loadings` and `diagonal(loadings.T @ C @ loadings)`. They are added
+        to `factor_products`, taken from `cross`, and added to `squares`, in that order.
         """
         whitened, scaled = matmul(self.root, self.loadings), weight[:, None, None] * self.root.mT
         squares = weight[:, None] * (whitened**2).sum(1)
@@ -172,7 +186,8 @@ class FactorEStep(EStep):
     def _rows_from(self, factors: Array, responsibilities: Array) -> Array:
         """Return `mean + z @ loadings` `(rows, d)`, averaged over the components.
 
-        `factors` holds `z`, as `(k, rank, rows)`.
+        `factors` holds `z`, as `(k, rank, rows)`, and `responsibilities` `(k, rows)` weighs the
+        components. Drawing and filling rows both end with this.
         """
         offsets = einsum("kir,kid->rd", factors * responsibilities[:, None], self.loadings)
         return matmul(responsibilities.T, self.mean) + offsets
@@ -191,15 +206,22 @@ class FactorEStep(EStep):
         return self._rows_from(mean + deviations.T[None], responsibilities) + noise
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
+        """Draw rows `(rows, d)`, from standard normal factors and fresh noise."""
         return self._draw_given(key, component, jnp.zeros((1, 1, 1), self.mean.dtype), None)
 
     def fill(self, hidden: Posterior, responsibilities: Array) -> Array:
+        """Return each row's expectation given `E[z]`, averaged over the components.
+
+        The result is `(rows, d)`. `impute` uses only its missing entries, which are conditional
+        means.
+        """
         return self._rows_from(hidden.factors, responsibilities)
 
     def fill_at_random(self, key: Array, hidden: Posterior, component: Array) -> Array:
         """Draw the factors from each row's posterior, and then a row from them.
 
-        The diagonal of `C` is raised by a few roundings, so that it has a Cholesky root.
+        The result is `(rows, d)`, of which `impute` uses only the missing entries. The diagonal of
+        `C` is raised by a few roundings, so that it has a Cholesky root.
         """
         assert hidden.covariance is not None
         covariance = hidden.covariance[component, :, :, jnp.arange(len(component))]

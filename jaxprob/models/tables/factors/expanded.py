@@ -1,12 +1,19 @@
 """The E-step of factor models on complete rows, multiplied out about one common centre.
 
-`model.py` chooses it when a pass allows an expanded form. It gives the same results as `e_step.py`,
-whose notation it uses: `z` for the factors, `e` for the residual, and `C = root.T @ root` for the
-factors' posterior covariance. The means of the `k` components lie at `offset` from the centre, and
-a *raw* sum is one about that centre.
+A row is `mean + z @ loadings + e`, with `rank` standard normal factors `z`, and a residual `e`
+whose variances are `noise`. Given a row, the factors have the covariance `C = root.T @ root`.
+`ExpandedFactorEStep` takes that `root` from its base in `e_step.py`, and gives the same results.
+
+The rows `x` are taken about a `center`, from which the means of the `k` components lie at `offset`.
+A *raw* sum is one about that centre. `infer` gives a block's log-densities `(k, rows)`, and keeps
+as `hidden` the rows, their squares, and `whitened` `(k, rank, rows)`, for which
+`E[z] = root.T @ whitened`. `statistics` takes raw sums of those under the `responsibilities`
+`(k, rows)`, and `finish` converts their total for the M-step.
 
 All components share two wide matrix products, and no array holds a residual for each. The terms
 cancel when the noise is small beside the loadings, or beside the distance from the centre.
+`cancellation` is the factor by which that magnifies rounding, and a pass takes the direct E-step if
+it is too large. `model.py` chooses this one when a pass allows an expanded form.
 """
 
 from typing import NamedTuple
@@ -38,7 +45,9 @@ class ExpandedFactorEStep(FactorEStep):
         """Gather all that is linear in a row into `projections` `(k, rank + 1, d)`.
 
         The first `rank` of them give `whitened`, and the last gives the cross term
-        `x @ (offset / noise)`. `origins` holds their values at each component's mean.
+        `x @ (offset / noise)`. `origins` holds their values at each component's mean. `scaled` is
+        the loadings in standard deviations of the noise, and `scale` is one over those. `form` and
+        `hard` concern only missing values, and go to the base class.
         """
         super().__init__(mean, loadings, noise, form, hard)
         k, rank, d = loadings.shape
@@ -54,7 +63,10 @@ class ExpandedFactorEStep(FactorEStep):
     def infer(self, block: Block) -> tuple[Array, _Hidden]:  # type: ignore[override]
         """Score the rows by Woodbury's identity, with the first sum multiplied out.
 
-        squared distance = sum((x - offset)**2 / noise) - sum(whitened**2)
+            squared distance = sum((x - offset)**2 / noise) - sum(whitened**2)
+
+        The last of a row's linear `projections` gives `x @ (offset / noise)`. The others give
+        `whitened`, once their values at the component's mean, `origins`, are subtracted.
         """
         x = block.values - self.center[None]
         squares, projected = x * x, einsum("kid,rd->kir", self.projections, x)
@@ -77,7 +89,12 @@ class ExpandedFactorEStep(FactorEStep):
         return products, einsum("kir,rd->kid", weighted, x), matmul(responsibilities, squares)
 
     def finish(self, statistics: tuple[Array, ...]) -> FactorStatistics:
-        """Turn the raw sums into the moments of `z` and `e` that the direct E-step gives."""
+        """Turn the raw sums into the summed moments of `z` and `e` that the M-step takes.
+
+        `statistics` holds the sums of `outer(u, u)`, `outer(u, x)` and `x**2`, for
+        `u = [whitened, 1]`. Those treat `z` as known, so `posterior_terms` supplies what `C` adds.
+        The sum of `e**2` stays above the rounding of the raw squares.
+        """
         products, raw_cross, raw_squares = statistics
         weight, back = products[:, -1, -1], self.root.mT
         # Move the sums to each component's mean, and turn `whitened` back into `E[z]`.

@@ -1,9 +1,17 @@
 """The `ppca` and `factor_analyzer` families: their starts, and their solvers for complete rows.
 
-Both fit a `FactorAnalyzer` (`model.py`). In a mixture, or with missing values, they use ordinary EM
-from `block_start`. A lone model of complete rows needs only their mean and covariance, so
-`fitting/pipeline.py` asks `own_solver` for a faster way. That works on a *root* of the covariance:
-any matrix for which it is `root.T @ root`. A *stacked* model has a first axis of components.
+Both fit a `FactorAnalyzer` (`model.py`), whose rows are `mean + z @ loadings + e`, with `rank`
+factors `z` and a residual `e` of variances `noise`. Their base `_FactorFamily` holds the options.
+The noise is the same in all columns if the class is `_isotropic`, as `ppca` is, and in all of a
+mixture's components if it is `tied`. `prior` is a number of imaginary rows that draw it toward the
+pooled variances. A *stacked* model has a first axis of `k` components.
+
+In a mixture, or with missing values, they use ordinary EM from `block_start`. A lone model of
+complete rows needs only their mean and covariance, so `fitting/pipeline.py` asks `own_solver` for a
+faster `Solver`, and falls back on EM if it gets `None`. Those solvers work on a `_Summary`: the
+rows' `mean`, their total `weight`, and a *root* of their covariance, which is any matrix for which
+that is `root.T @ root`. It usually comes from the rows' `Whitening`, whose matrix `backward` maps
+white rows back to the data.
 """
 
 import dataclasses
@@ -55,7 +63,10 @@ class _Summary(NamedTuple):
 
     @classmethod
     def of_few_rows(cls, rows: Rows) -> "_Summary":
-        """Summarise no more rows than columns. The centred rows are then the smaller root."""
+        """Summarise data that has no more rows than columns, without a `(d, d)` matrix.
+
+        The root is the centred rows, each times the root of its share of the weight.
+        """
         block = rows.head()
         x, weights = block.values, block.weights
         mean = group_means(x, weights[None])
@@ -64,9 +75,9 @@ class _Summary(NamedTuple):
     def expect(self, model: FactorAnalyzer) -> tuple[Array, FactorStatistics]:
         """Return the total log-likelihood, and the statistics for a weight of 1.
 
-        `model` is a stack of one, whose mean must be that of the data. The rows of the root,
-        scaled, have the same second moments as the centred data, so the E-step runs on them in its
-        place.
+        This is the E-step of the families' own solvers. `model` is a stack of one, whose mean must
+        be that of the data. The rows of the root, scaled, have the same second moments as the
+        centred data, so the E-step runs on them in its place.
         """
         e_step = dataclasses.replace(model, mean=jnp.zeros_like(model.mean)).block_e_step()
         size = len(self.root)
@@ -95,6 +106,7 @@ class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
         one_of("tied", self.tied, (False, True))
 
     def data_support(self) -> Support:
+        """Describe the data that the family takes: a table of real numbers, of any width."""
         return Support.of_table(MEASUREMENTS)
 
     def _require_width(self, d: int) -> None:
@@ -108,22 +120,32 @@ class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
     def _model(
         self, mean: Array, loadings: Array, noise: Array, weights: Array
     ) -> tuple[FactorAnalyzer, Diagnostics]:
-        """Build a stacked model with this family's options, and share and floor its noise.
+        """Return a stacked model of these arrays and this family's options, and its diagnostics.
 
-        `weights` `(k,)` are the components' shares of the rows.
+        The noise is averaged as the options ask, and raised to the least variance that can be
+        resolved. The diagnostics count where it was raised. `weights` `(k,)` are the components'
+        shares of the rows, by which a tied noise is averaged.
         """
         model = FactorAnalyzer(mean, loadings, noise, self._isotropic, self.tied)
         return model.with_constrained_noise(weights)
 
     def block_start(self, key: Array, sample: Sample) -> FactorAnalyzer:
-        """Start each component from the mean and the leading directions of its group of rows."""
+        """Return the first stack of EM, from each group's mean and leading directions.
+
+        `sample` holds the rows, the `weights` `(k, rows)` of the groups, and the number of the
+        restart. The target of any prior is the columns' variances, pooled within the groups.
+        """
         x, weights = sample.values, ratio(sample.weights, sample.weights.sum())
         self._require_width(x.shape[1])
         mean, all_rows = group_means(x, weights), weights.sum(0)
         pooled = column_variances(x, all_rows)
 
         def of_group(group: tuple[Array, Array]) -> tuple[Array, Array]:
-            """Return one group's loadings and noise, from its mean `(d,)` and weights `(rows,)`."""
+            """Return one group's loadings and noise, from its mean `(d,)` and weights `(rows,)`.
+
+            Each column of the root is scaled by the share `seen` of the weight that observes it, so
+            that missing values do not lower its variance.
+            """
             shares = ratio(group[1], group[1].sum())
             deviations, observed = split_missing(x - group[0][None])
             seen = (shares[:, None] * observed).sum(0, keepdims=True)
@@ -135,6 +157,7 @@ class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
             return start_from_root(key, sample.restart, root, spare, self.rank, self._isotropic)
 
         loadings, noise = lax.map(of_group, (mean, weights))
+        # `False` asks for the pooled variances, and not for a full matrix.
         prior = self.prior_of_a_start(partial(pooled_covariance, x, weights, False), len(mean))
         return self._model(mean, loadings, noise, weights.sum(1))[0].with_parameters(prior)
 
@@ -158,7 +181,12 @@ class ppca(_FactorFamily, HasSolver):
     _isotropic = True
 
     def own_solver(self, key: Array, rows: Rows) -> Solver | None:
-        """Return the closed form, or `None` under a prior or if the data is too large for it."""
+        """Return a solver that holds the closed-form fit to the complete `rows`, or else `None`.
+
+        There is no closed form under a prior, and it is too slow if both the rows and the columns
+        are many. Tall or sharded data is summarised by its whitening, and wide data by the rows
+        themselves.
+        """
         self._require_width(rows.width)
         is_tall = rows.shards is not None or len(rows) > rows.width
         if self.has_prior_rows or (rows.width if is_tall else len(rows)) > _LARGEST_SUMMARY:
@@ -175,6 +203,7 @@ class ppca(_FactorFamily, HasSolver):
         """
         summary = _Summary.of_few_rows(data) if isinstance(data, Rows) else _Summary.of(data)
         rank, d = self.rank, summary.root.shape[1]
+        # Rows of zeros give the decomposition at least `rank` axes. `roots**2` are the eigenvalues.
         _, roots, axes = svd(jnp.pad(summary.root, ((0, max(rank - len(summary.root), 0)), (0, 0))))
         noise = (roots[rank:] ** 2).sum() / (d - rank)
         lengths = jnp.sqrt(jnp.maximum(roots[:rank] ** 2 - noise, 0))[:, None]
@@ -208,7 +237,8 @@ class factor_analyzer(_FactorFamily, HasSolver):
     def own_solver(self, key: Array, rows: Rows) -> Solver | None:
         """Return EM on a root of the covariance, so that the rows are not read again.
 
-        Return `None` under a prior, with too many columns, or with no more rows than columns.
+        The solver's `init` gives the start of each restart, and `_step` is its step. Return `None`
+        under a prior, with too many columns, or with no more rows than columns.
         """
         self._require_width(rows.width)
         if self.has_prior_rows or rows.width > min(len(rows) - 1, _LARGEST_SUMMARY):
@@ -221,17 +251,23 @@ class factor_analyzer(_FactorFamily, HasSolver):
     def _start_from_covariance(
         self, key: Array, whitening: Whitening, restart: Array
     ) -> FactorAnalyzer:
-        """Return the start with the number `restart`, from the whitening of all the rows."""
+        """Return the start with the number `restart`, from the whitening of all the rows.
+
+        `squared_weight` is one over the effective number of rows. That share of each variance is
+        added as `spare`, to keep the covariance from being singular. The model is not stacked.
+        """
         mean, root, weight = _Summary.of(whitening)
         spare = (root**2).sum(0) * whitening.squared_weight
-        loadings, noise = start_from_root(key, restart, root, spare, self.rank, False)
+        loadings, noise = start_from_root(key, restart, root, spare, self.rank, isotropic=False)
         return unstack(self._model(mean, loadings[None], noise[None], weight[None])[0])
 
 
 def _step(whitening: Whitening, model: FactorAnalyzer, _: Flag) -> Step:
-    """Take one step of EM on the rows that `whitening` summarises.
+    """Take one step of EM from `model`, on the rows that `whitening` summarises.
 
-    It is always at full precision, so it ignores the flag that asks for that.
+    The `Step` has the log-likelihood of `model`, the model that follows it, and a `least_gain` that
+    keeps the run going while it exceeds the tolerance. The last argument asks for full precision,
+    which this step always has.
     """
     total, statistics = _Summary.of(whitening).expect(stack(model))
     following, diagnostics = stack(model).block_m_step(statistics)

@@ -1,8 +1,23 @@
 """The model that factor analysis and probabilistic PCA share.
 
-`families.py` starts it, and `e_step.py` has its statistics, in terms of the factors `z` and the
-residual `e`. The E-step, the M-step and the methods that serve them take a *stacked* model, whose
-arrays have a first axis of `k` components, as `protocol/model.py` describes.
+A `FactorAnalyzer` has rows `mean + z @ loadings + e`, with `loadings` `(rank, d)`, standard normal
+factors `z`, and a residual `e` of variances `noise` `(d,)`. Fitting makes the noise equal in all
+columns if it is `isotropic`, and in all of a mixture's components if it is `tied`. It keeps the
+noise on or above a *floor*, the least variance that can be resolved. `prior` and `prior_rows` are
+the variances and the number of any imaginary rows that draw the noise toward them.
+
+`families.py` starts it, and `e_step.py` has its `FactorStatistics`, which are the weighted sums of
+the moments of `z` and `e`. The E-step, the M-step and the methods that serve them take a *stacked*
+model, whose arrays have a first axis of `k` components (`protocol/model.py`). The methods behind
+the verbs `mean`, `covariance`, `marginal` and `condition` take one component.
+
+`_Loadings` and `_Noise` are *domains*, which say how a parameter's `values` are counted and moved.
+`free_count` counts the free parameters of a stack, for criteria such as BIC. `constrain` moves the
+values by any real numbers that `free(name, shape)` supplies, for gradient methods and standard
+errors. `add` applies a `change` that acceleration of EM proposes.
+
+`AnchoredFactors` is a temporary form of the model, which also holds an original fit as its
+`anchor`. The verbs of uncertainty use it so that `rotate` orders and signs all refits alike.
 """
 
 from collections.abc import Iterator
@@ -83,22 +98,41 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
         return FactorAnalyzer(mean, loadings, noise, *options)
 
     def units(self) -> dict[str, Array]:
-        """Measure the mean and the loadings in each column's standard deviation."""
+        """Return the natural step of the mean and the loadings: each column's standard deviation.
+
+        Gradient methods, standard errors and acceleration move in these steps, so that they suit
+        data in any units. The model is one component.
+        """
         deviations = jnp.sqrt(self.noise + (self.loadings**2).sum(0))
         return {"mean": deviations, "loadings": deviations[None]}
 
     def declared_fields(self) -> list[Declared]:
-        """Give the noise a domain that follows the options. An `anchor` is no parameter."""
+        """List the model's arrays, each with the names of its axes and its domain.
+
+        The noise gets a domain that follows the options. Any `anchor` is no parameter, and is left
+        out.
+        """
         fields = [field for field in super().declared_fields() if field.name != "anchor"]
         return refined(fields, noise=_Noise(self))
 
     def data_support(self) -> Support:
+        """Describe the data that the model takes: a table of real numbers, as wide as the mean."""
         return Support.of_table(MEASUREMENTS, self.mean.shape[-1])
 
     def shifted_by(self, offsets: Array | None) -> "FactorAnalyzer":
+        """Return the model of rows to which `offsets` `(d,)`, if any, have been added.
+
+        A fit centres columns that lie far from zero, and moves the model to match by this.
+        """
         return self.with_parameters({"mean": plus_offset(self.mean, offsets)})
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> FactorEStep:
+        """Return the E-step of this stack, which scores blocks of rows and sums their statistics.
+
+        The faster E-step, which multiplies squares out, serves if `form` allows that and promises
+        complete rows. `hard` says whether missing values are set to their modes, and not integrated
+        out.
+        """
         kind = ExpandedFactorEStep if form.expanded and not form.missing else FactorEStep
         return kind(self.mean, self.loadings, self.noise, form, hard)
 
@@ -115,6 +149,7 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
         """
 
         def per_component(values: Array, like: Array) -> Array:
+            """Give `values` `(k,)` trailing axes, to broadcast against the stacked array `like`."""
             return jnp.expand_dims(values, range(1, like.ndim))
 
         means = jax.tree.map(lambda a: ratio(a, per_component(statistics.weight, a)), statistics)
@@ -144,6 +179,7 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
 
     @property
     def shrinkable_covariance(self) -> Array:
+        """The variances that a prior acts on, which are those of the noise alone."""
         return self.noise
 
     def with_constrained_noise(self, weights: Array) -> tuple["FactorAnalyzer", Diagnostics]:
@@ -183,10 +219,12 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
     def recentred_statistics(
         self, statistics: FactorStatistics, previous: "FactorAnalyzer"
     ) -> FactorStatistics:
-        """Return the statistics of rows that this model fits exactly, with the same weight.
+        """Return the statistics that gave this stack, as if they had been taken under it.
 
-        The M-step leaves the factors standard, and the residual centred and uncorrelated with them.
-        The residual's squares are the noise, with the pull of any prior undone.
+        Online EM needs this, since it averages statistics from different steps. They are those of
+        rows of the same weight that this model fits exactly, so `previous` is not needed. The
+        M-step leaves the factors standard, and the residual centred and uncorrelated with them. The
+        residual's squares are the noise, with the pull of any prior undone.
         """
         weight = statistics.weight[:, None]
         squares = weight * self.noise
@@ -199,9 +237,11 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
         )
 
     def aligned_with(self, reference: "FactorAnalyzer", sample: Sample | None) -> "FactorAnalyzer":
-        """Turn the factors as near as they go to those of `reference`, whatever the units.
+        """Return the same distribution, with its factors turned nearest to those of `reference`.
 
-        This is the Procrustes rotation of the loadings, with each column standardised.
+        The bootstrap aligns each refit with the first fit, so that their loadings can be compared.
+        This is the Procrustes rotation, with each column standardised so that units do not matter.
+        It needs no `sample` of rows.
         """
         variances = reference.noise + (reference.loadings**2).sum(0)
         turn = nearest_orthogonal(matmul(reference.loadings / variances[None], self.loadings.T))
@@ -219,6 +259,7 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
         return matmul(self.loadings.T, self.loadings) + jnp.diag(self.noise)
 
     def marginal(self, columns: Columns) -> "FactorAnalyzer":
+        """Return the model of the `columns` with these indices, the last axis of each array."""
         return jax.tree.map(lambda a: a[..., np.array(columns)] if np.ndim(a) else a, self)
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "FactorAnalyzer":
@@ -237,19 +278,29 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
         return others.with_arrays(mean, matmul(e_step.root[0], others.loadings), others.noise)
 
     def factors_of(self, block: Array, missing: bool) -> Array:
-        """Return the posterior means of the factors, `(k, rows, rank)`."""
+        """Return the factors' posterior means `(k, rows, rank)` under a stack, for `transform`.
+
+        `block` is `(rows, d)`, and `missing` says whether it may hold NaN.
+        """
         return self.block_e_step(Form(missing)).infer(Block(block))[1].factors.mT
 
     def factor_map(self) -> tuple[Array, Array]:
+        """Return the mean and the matrix by which `reconstruct` maps factors back to rows."""
         return self.mean, self.loadings
 
     def log_tails(self, row: Array) -> Tails:
+        """Return the log-probabilities `(d,)` below and above each entry of `row`, taken alone.
+
+        `markov.residuals` uses them to check an HMM that emits this model.
+        """
         return Tails.normal((row - self.mean) / jnp.sqrt(diagonal(self.covariance_matrix())))
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
-        """Yield the mean, the standardised loadings, the communalities and the noise.
+        """Yield the tables of `summary`: mean, standardised loadings, communalities and noise.
 
-        If the summary has an oblique rotation, its loadings take the place of the model's own.
+        A communality is the share of a column's variance that the factors explain. `at` labels each
+        entry with its names, and `within` keeps a confidence interval in that range. If the user
+        gave an oblique rotation, `at.oblique`, its loadings take the place of the model's own.
         """
         columns = at.columns(self)
         yield at.table("mean", self.mean, columns)
@@ -270,6 +321,7 @@ class _Noise(Variances):
     """The domain of the noise: equal in all components if tied, and in all columns if isotropic."""
 
     def __init__(self, model: FactorAnalyzer) -> None:
+        """Keep `model` for its options and its floor. A tied noise shares all its leading axes."""
         super().__init__((model.noise.ndim - 1) * model.tied)
         self.model = model
 
@@ -278,6 +330,11 @@ class _Noise(Variances):
         return values[..., :1] if self.model.isotropic else values
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
+        """Multiply the noise by the exponentials of its free parameters, which keeps it positive.
+
+        An isotropic noise has one for all its columns. The move is relative, so it needs no `unit`,
+        the step that other domains take for a free parameter of 1.
+        """
         moved = super().constrain(free, name, self._distinct(values), unit)
         return jnp.broadcast_to(moved, values.shape)
 
@@ -291,6 +348,7 @@ class _Noise(Variances):
         return add_to_positive(values, change, 2 * self.model._noise_and_floor(shares)[1])
 
     def free_count(self, values: Array) -> int:
+        """Count the distinct variances: a tie leaves one component, and isotropy one column."""
         return super().free_count(self._distinct(values))
 
 
@@ -301,4 +359,5 @@ class AnchoredFactors(FactorAnalyzer, Adjusted):
     anchor: Any = constant("real", default=None)  # the original model
 
     def plain_form(self) -> FactorAnalyzer:
+        """Return the ordinary `FactorAnalyzer` without the anchor, which is what users see."""
         return self.with_arrays(self.mean, self.loadings, self.noise)

@@ -8,7 +8,9 @@ It works on standardised `loadings` `(rank, d)`, after varimax (`rotation.py`). 
     structure = axes @ loadings
     pattern = inverse(axes).T @ loadings
 
-`summaries/summary.py` and `plot/matrices.py` show the result.
+The `structure` holds each factor's correlation with each column, and the `pattern` its coefficient
+in each column. `_dual(axes)` is `inverse(axes).T`. `Oblique` is the record of these results, which
+`summaries/summary.py` and `plot/matrices.py` show.
 """
 
 from collections.abc import Iterator
@@ -68,7 +70,11 @@ class Oblique:
     def summary_arrays(
         self, at: Place, columns: list[Any], factors: list[str]
     ) -> Iterator[NamedArray]:
-        """Yield what a summary lists in place of the model's own loadings."""
+        """Yield the tables that `summary` lists in place of the model's own loadings.
+
+        They are the pattern, and the correlation of each pair of factors, if there are any pairs.
+        `columns` and `factors` are lists of names, with which `at` labels the entries.
+        """
         yield at.table("standardised loading", self.pattern.mT, columns, factors)
         one, other = np.triu_indices(len(factors), 1)
         if pairs := [(factors[a], factors[b]) for a, b in zip(one, other, strict=True)]:
@@ -104,11 +110,16 @@ def oblique(model: Model, method: Literal["oblimin", "promax"] = "oblimin") -> O
 def _oblique(loadings: Array, noise: Array, method: str) -> tuple[Array, Array, Array, Array]:
     """Return the pattern, the factor correlations, the structure and the axes.
 
-    `loadings` `(..., rank, d)` and `noise` `(..., d)` are the model's own, with any leading axes.
+    `loadings` `(..., rank, d)` and `noise` `(..., d)` are the model's own after varimax, with any
+    leading axes. `method` is `"oblimin"` or `"promax"`.
     """
 
     def of_one(loadings: Array, noise: Array) -> tuple[Array, ...]:
-        """Rotate one component. The strongest factor comes first, and patterns sum above 0."""
+        """Standardise one component's loadings by its columns' deviations, and rotate them.
+
+        The factors are then ordered by the variance that each explains, greatest first, and signed
+        so that no row of the pattern has a negative sum.
+        """
         loadings = loadings * jax.lax.rsqrt(noise + (loadings**2).sum(0))[None]
         axes = (_oblimin if method == "oblimin" else _promax)(loadings)
         pattern, structure = matmul(_dual(axes), loadings), matmul(axes, loadings)
@@ -124,12 +135,17 @@ def _oblique(loadings: Array, noise: Array, method: str) -> tuple[Array, Array, 
 
 
 def _dual(rows: Array) -> Array:
-    """Return `inverse(rows @ rows.T) @ rows`, the transpose of the pseudo-inverse of `rows`."""
+    """Return `inverse(rows @ rows.T) @ rows`, the transpose of the pseudo-inverse of `rows`.
+
+    A square matrix gives its inverse, transposed. So this takes the axes to the matrix that makes
+    the pattern, and back.
+    """
     factor = gram_precision_cholesky(rows[None])[0]
     return matmul(factor.T, matmul(factor, rows))
 
 
 def _of_length_one(rows: Array) -> Array:
+    """Scale each row to length 1, as axes must be for their factors to have unit variance."""
     return rows / jnp.linalg.norm(rows, axis=1, keepdims=True)
 
 
@@ -159,7 +175,10 @@ def _oblimin(loadings: Array) -> Array:
     """
 
     def at(axes: Array) -> _Point:
-        """Evaluate the criterion and its projected gradient at `axes`."""
+        """Return the iterate at `axes`: those, the criterion there, and its gradient in them.
+
+        The gradient leaves out the part that would change the lengths of the axes.
+        """
         dual = _dual(axes)
         pattern = matmul(dual, loadings)
         others = (pattern**2).sum(0, keepdims=True) - pattern**2
@@ -170,8 +189,9 @@ def _oblimin(loadings: Array) -> Array:
     def step(state: tuple[Array, _Point, Array]) -> tuple[Array, _Point, Array]:
         """Try one step down the gradient, and raise the rate if it is kept or halve it if not.
 
-        Rounding can hide a step's gain. So it is kept if the criterion rose by no more than
-        rounding, and the gradient has not turned back.
+        The state is the number of steps, the present iterate and the rate. Rounding can hide a
+        step's gain. So it is kept if the criterion rose by no more than rounding, and the gradient
+        has not turned back.
         """
         count, now, rate = state
         trial = at(_of_length_one(now.axes - rate * now.gradient))
@@ -180,7 +200,10 @@ def _oblimin(loadings: Array) -> Array:
         return count + 1, choose(is_kept, trial, now), rate * jnp.where(is_kept, 1.25, 0.5)
 
     def goes_on(state: tuple[Array, _Point, Array]) -> Array:
-        """Continue until the gradient is only rounding, or the rate or the steps run out."""
+        """Continue until the gradient is only rounding, or the rate or the steps run out.
+
+        The state is the number of steps, the present iterate and the rate.
+        """
         is_steep = abs(state[1].gradient).max() > rounding_of(size) / 8
         return (state[0] < _MOST_STEPS) & is_steep & (state[2] * size > 1e-4)
 

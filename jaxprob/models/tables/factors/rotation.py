@@ -63,20 +63,22 @@ def rotate(model: Any, method: Literal["orthogonal", "triangular", "varimax"] = 
 
 
 def _is_factor_model(node: Any) -> bool:
+    """Tell whether `node` is a factor model, at which a walk through a pytree should stop."""
     return isinstance(node, FactorAnalyzer)
 
 
 @program
 def _rotate(model: Any, method: str) -> Any:
-    """Rotate every component of every factor model within `model`."""
+    """Return `model` with every component of every factor model in it rotated by `method`."""
     turn = {"orthogonal": orthogonal, "triangular": _triangular, "varimax": _varimax}[method]
     turn = jnp.vectorize(turn, signature="(r,d),(d)->(r,d)")
 
     def turned(node: Any) -> Any:
         """Rotate `node` if it is a factor model, and otherwise return it as it is.
 
-        A refit that is anchored to an original then takes the order and signs of that one's rotated
-        factors. The triangular form fixes those by itself.
+        An `AnchoredFactors` is a refit that holds the original fit as its `anchor`. It then takes
+        the order and signs of that one's rotated factors, so that the two can be compared. The
+        triangular form fixes those by itself.
         """
         if not _is_factor_model(node):
             return node
@@ -94,7 +96,8 @@ def _rotate(model: Any, method: str) -> Any:
 def _matched(loadings: Array, reference: Array, noise: Array) -> Array:
     """Return `loadings` with the factors in the order and signs that are nearest to `reference`.
 
-    `noise` is the reference's. It serves to standardise the columns, so their units do not matter.
+    `rotate` uses this to make a refit's factors comparable with the original's. `noise` is the
+    reference's. It serves to standardise the columns, so their units do not matter.
     """
     deviations = jnp.sqrt(noise + (reference**2).sum(0))[None]
     overlaps = matmul(reference / deviations, (loadings / deviations).T)
@@ -122,8 +125,9 @@ def _principal_axes(loadings: Array) -> Array:
 def _principal_axes_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     """Differentiate the axes as the eigenvectors of `loadings @ loadings.T`.
 
-    Each pair turns by the change of its overlap, over the gap between its eigenvalues. A pair with
-    no gap does not turn.
+    The axes are the rotation that makes the loadings orthogonal, and the SVD that finds them has no
+    derivative of its own. Each pair turns by the change of its inner product, over the gap between
+    its eigenvalues. A pair with no gap does not turn.
     """
     axes = _principal_axes(*primals)
     turned, change = matmul(axes, primals[0]), matmul(axes, tangents[0])
@@ -134,13 +138,21 @@ def _principal_axes_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[
 
 @jax.custom_jvp
 def _triangular_axes(square: Array) -> Array:
-    """Return the rotation that makes `square` upper-triangular: the `Q.T` of its QR factors."""
+    """Return the rotation that makes `square` upper-triangular: the `Q.T` of its QR factors.
+
+    The method `"triangular"` passes the loadings `(rank, rank)` of the first `rank` columns.
+    """
     return gram_schmidt(square.T)[1]
 
 
 @_triangular_axes.defjvp
 def _triangular_axes_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """Differentiate the rotation, which must turn so as to keep the lower triangle at zero."""
+    """Differentiate the rotation `axes` for which `axes @ square` is an upper triangle `R`.
+
+    The QR factorisation that finds it has no derivative of its own. The axes turn by the skew
+    matrix that cancels the lower triangle of `axes @ tangent @ inverse(R)`, so that the product
+    stays triangular.
+    """
     axes = _triangular_axes(*primals)
     inverse = gram_precision_cholesky(primals[0].T[None])[0].T
     lower = jnp.tril(matmul(matmul(axes, tangents[0]), inverse), -1)
@@ -148,7 +160,11 @@ def _triangular_axes_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple
 
 
 def _triangular(loadings: Array, _: Array) -> Array:
-    """Rotate the loadings so that those of the first `rank` columns are upper-triangular."""
+    """Rotate the loadings so that those of the first `rank` columns are upper-triangular.
+
+    This is the method `"triangular"` of `rotate`. The second argument is the noise, and is not
+    used.
+    """
     rank = len(loadings)
     return jnp.triu(matmul(_triangular_axes(loadings[:, :rank]), loadings))
 
@@ -156,8 +172,9 @@ def _triangular(loadings: Array, _: Array) -> Array:
 def _varimax(loadings: Array, noise: Array) -> Array:
     """Return the varimax loadings, with Kaiser's normalisation.
 
-    That is, the rotation is found with each column's loadings scaled to length 1. The factors are
-    then ordered by strength, and signed to have positive sums, on the scale of correlations.
+    Kaiser's rule is to find the rotation with each column's loadings scaled to length 1. The
+    factors are then ordered by their sums of squared loadings, and signed to have positive sums, on
+    the scale of correlations. `common` is the variance that the factors give each column.
     """
     common = (loadings**2).sum(0, keepdims=True)
     scale = jnp.sqrt(common + noise[None])
@@ -180,7 +197,10 @@ def orthomax(loadings: Array, evenness: Array | float) -> Array:
     loadings = ratio(loadings, abs(loadings).max())
 
     def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        """Move to the rotation that is nearest to the gradient, and note how far that was."""
+        """Move to the rotation that is nearest to the criterion's gradient.
+
+        The state is the number of steps, the rotation, and the most that an entry of it last moved.
+        """
         count, turn, _ = state
         now = matmul(turn, loadings)
         gradient = matmul(now**3 - evenness * now * (now**2).mean(1, keepdims=True), loadings.T)
@@ -189,6 +209,7 @@ def orthomax(loadings: Array, evenness: Array | float) -> Array:
         return count + 1, moved, jnp.abs(moved - turn).max()
 
     def goes_on(state: tuple[Array, Array, Array]) -> Array:
+        """Continue while steps are left, and the last moved the rotation by more than rounding."""
         return (state[0] < _MOST_STEPS) & (state[2] > 16 * jnp.finfo(loadings.dtype).eps)
 
     # Start a little away from the identity, which can be a stationary point.

@@ -1,7 +1,8 @@
 """Starting loadings and noise for `families.py`, from the leading directions of one group's rows.
 
-The group's covariance is given by a *root* `(m, d)`, as `root.T @ root`. That may be its centred
-and weighted rows, so a wide table needs no `(d, d)` matrix.
+A factor model has the covariance `loadings.T @ loadings + diag(noise)`, with `rank` rows of
+loadings. The group's covariance is given by a *root* `(m, d)`, as `root.T @ root`. That may be its
+centred and weighted rows, so a wide table needs no `(d, d)` matrix.
 """
 
 import jax
@@ -36,12 +37,14 @@ def start_from_root(
 ) -> tuple[Array, Array]:
     """Return loadings `(rank, d)` and noise `(d,)` that fit `root.T @ root + diag(spare)`.
 
+    `spare` `(d,)` is a little extra variance, which keeps the covariance from being singular.
+    `restart` is the number of this start, which is folded into `key`.
+
     It guesses the share of each column's variance that is noise, and takes the best loadings for
     that guess. In units of the noise, those are the leading eigenvectors of the covariance, times
     `sqrt(eigenvalue - 1)`. If the noise is `isotropic`, it is the mean of the other eigenvalues.
-
-    Otherwise the first `restart` does not depend on the columns' units, and later ones scatter the
-    noise at random.
+    Otherwise the guess of restart 0 does not depend on the columns' units, and later ones scatter
+    it at random.
     """
     d = root.shape[1]
     count = min(rank + _SPARE_DIRECTIONS, d)
@@ -79,10 +82,13 @@ def start_from_root(
 def _leading(root: Array, guess: Array, rank: int) -> tuple[Array, Array]:
     """Return the top `rank` eigenvalues of `root.T @ root`, and their eigenvectors `(rank, d)`.
 
-    They are found by subspace iteration, from the directions in the rows of `guess`.
+    They are found by subspace iteration, from the directions in the rows of `guess`, which are at
+    least `rank`. A small eigenproblem within that subspace then separates them. Its matrix is
+    negated, so that the largest come first.
     """
 
     def sharpen(_: Array, basis: Array) -> Array:
+        """Multiply the rows of `basis` by the covariance, and make them orthonormal again."""
         return gram_schmidt(matmul(matmul(basis, root.T), root))[1]
 
     basis = loops.fori_loop(0, _POWER_STEPS, sharpen, guess)

@@ -8,6 +8,11 @@ Compiled code needs fixed shapes, and `m` differs by row. So the rows are sorted
 missing values, and cut into *tiles* of equally many rows. Each tile is solved at the least of a few
 fixed *widths* that holds the missing values of all its rows, and one program serves every pattern.
 
+A `Tiling` records that sorting: its `order` gives the row at each *place*, its `place` gives the
+place of each row, and `is_missing` `(tiles, d, tile)` flags the sorted rows' missing values. A
+small block is left unsorted, and then the first two are `None`. A row uses one *slot* of the width
+for each missing value, and leaves the others unused.
+
 In shapes, `k` counts the components, `d` the columns and `tile` the rows of a tile. `places` counts
 the sorted rows, with the padding that fills the last tile.
 """
@@ -53,21 +58,21 @@ class Tiling(NamedTuple):
     is_missing: Array  # (tiles, d, tile): the flags of the sorted rows
 
     def sort(self, array: Array) -> Array:
-        """Rearrange `(..., rows)` as `(..., places)`, with zeros for the padding."""
+        """Put the rows of `(..., rows)` in sorted order, as `(..., places)`. Padding is zero."""
         if self.order is None:
             return array
         return jnp.take(array, self.order, axis=-1, mode="fill", fill_value=0)
 
     def restore(self, array: Array) -> Array:
-        """Undo `sort`."""
+        """Put a sorted array `(..., places)` back in the block's order, as `(..., rows)`."""
         return array if self.place is None else jnp.take(array, self.place, axis=-1, mode="clip")
 
     def split(self, array: Array) -> Array:
-        """Cut a sorted array `(..., places)` into `(tiles, ..., tile)`."""
+        """Cut a sorted array `(..., places)` into `(tiles, ..., tile)`, for a loop over tiles."""
         return jnp.moveaxis(array.reshape(*array.shape[:-1], len(self.is_missing), -1), -2, 0)
 
     def join(self, array: Array) -> Array:
-        """Undo `split`."""
+        """Join an array of tiles `(tiles, ..., tile)` into one sorted array `(..., places)`."""
         return jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], -1)
 
 
@@ -80,6 +85,7 @@ def tile_rows(is_missing: Array, k: int) -> Tiling:
     rows, d = is_missing.shape
     if rows * d**3 <= _LITTLE_WORK:
         return Tiling(order=None, place=None, is_missing=is_missing.T[None])
+    # `most` bounds the rows of a tile, each of which takes `k * d * d` values at full width.
     if is_on_cpu():
         most = min(block_size(k * d * d // 16 + 1) // (2 * _TILES), _CPU_TILE // (k * d * d))
     else:
@@ -96,11 +102,17 @@ def conditional_means(precision: Array, tiling: Tiling, pull: Array) -> tuple[Ar
 
     `precision` is `P` `(k, d, d)`, and `pull` is `P v` `(k, d, places)`. The means have the shape
     of `pull`, and are zero in the observed entries.
+
+    The E-step fills the rows with the means. The determinant turns that of the whole covariance
+    into that of a row's observed columns.
     """
     k = len(precision)
 
     def solve(width: int, is_missing: Array, pull: Array) -> tuple[Array, Array]:
-        """Return both results for one tile, from its flags `(d, tile)` and its `pull`."""
+        """Return the means `(k, d, tile)` and the log-determinants `(k, tile)` of one tile.
+
+        `is_missing` `(d, tile)` and `pull` `(k, d, tile)` are the tile's own.
+        """
         if width == 0:
             return jnp.zeros_like(pull), jnp.zeros_like(pull[:, 0])
         columns, submatrices = _gather_submatrices(precision, is_missing, width)
@@ -114,6 +126,7 @@ def conditional_means(precision: Array, tiling: Tiling, pull: Array) -> tuple[Ar
         means = jnp.take_along_axis(solution, slot[None], axis=1, mode="clip")
         return jnp.where(is_missing[None], -means, 0), log_det.reshape(-1, k).T
 
+    # A gradient solves each tile again, so that it need not keep the submatrices of them all.
     solve_tile = jax.checkpoint(
         lambda tile: _at_least_width(solve, tiling, *tile), prevent_cse=False
     )
@@ -126,14 +139,22 @@ def conditional_covariance_sum(precision: Array, tiling: Tiling, weights: Array)
 
     The `weights` `(k, places)` are in sorted order. Each row adds `inverse(P[m, m])` to the entries
     `[m, m]` of the sum.
+
+    The M-step needs this, since the scatter of the filled rows alone understates the covariance.
     """
     k, d, _ = precision.shape
 
     def add(width: int, is_missing: Array, weights: Array, total: Array) -> Array:
-        """Add one tile's terms to `total` `(d, d, k)`. Those of unused slots are dropped."""
+        """Add one tile's weighted covariances to `total` `(d, d, k)`.
+
+        `is_missing` `(d, tile)` and `weights` `(k, tile)` are the tile's own. `cells` numbers the
+        entry of the flattened sum that each term goes to. The terms of unused slots get the number
+        `d * d`, which `scatter_sum` drops.
+        """
         if width == 0:
             return total
         columns, submatrices = _gather_submatrices(precision, is_missing, width)
+        # Only the inverses are wanted, so the right-hand sides are zeros.
         inverse = solve_many(submatrices, jnp.zeros_like(submatrices[0]))[1].reshape(
             width, width, -1, k
         )
@@ -145,6 +166,7 @@ def conditional_covariance_sum(precision: Array, tiling: Tiling, weights: Array)
         return total + scatter_sum(*by_row, d * d, columns.shape[1]).reshape(d, d, k)
 
     def add_tile(total: Array, tile: tuple[Array, Array]) -> tuple[Array, None]:
+        """Add to the running `total` one `tile`, which is its flags and its rows' weights."""
         return _at_least_width(add, tiling, *tile, total), None
 
     zero = jnp.zeros((d, d, k), precision.dtype)
@@ -156,15 +178,18 @@ def conditional_covariance_sum(precision: Array, tiling: Tiling, weights: Array)
 def _at_least_width(
     function: Callable[..., Any], tiling: Tiling, is_missing: Array, *args: Array
 ) -> Any:
-    """Call `function(width, is_missing, *args)` at the least width that holds a tile's gaps.
+    """Return `function(width, is_missing, *args)`, at the narrowest width that serves one tile.
 
-    `is_missing` `(d, tile)` has the tile's flags. The width is a Python integer, so each is a
-    branch of a switch. An unsorted block compiles only the full width `d`.
+    `is_missing` `(d, tile)` has the tile's flags, and the width must hold the missing values of
+    each row. It is a Python integer, so each choice is a branch of a switch. Under `vmap` the whole
+    batch takes the widest that any element needs. An unsorted block compiles only the full width
+    `d`.
     """
     d = len(is_missing)
     if tiling.order is None:
         return function(d, is_missing, *args)
     widths = [*(width for width in _WIDTHS if width < d), d]
+    # The number of widths that are too narrow is the index of the first that is not.
     tier = (is_missing.sum(0).max() > jnp.array(widths)).sum()
     branches = [partial(function, width) for width in widths]
     return loops.switch(max_over_batch(tier), branches, is_missing, *args)

@@ -4,8 +4,16 @@ The Gaussian (`model.py`) and Student's t (`student_t.py`) share this code, and 
 `models/sequences/linear_gaussian/` use it for their noise. Arrays are *stacked*, with a first axis
 of `k` components. So a mean is `(k, d)`, and a covariance is `(k, d, d)`, `(k, d)` or `(k,)`.
 
+`Ellipsoids` is the pair of a stack's `mean` and `covariance`. The E-step measures rows by one of
+its *quadratic forms* (`quadratic.py`), and gives the M-step `Moments`. Those are sums over the
+rows: `share` of the responsibilities, `weight` of the rows' weights (the same, but for a t),
+`first` of the weighted deviations from the present mean, and `second` of their weighted products.
+The *scatter* is the last of these, taken about the new mean.
+
 The *floor* is the least variance that floating point can resolve in a column
-(`numerics/constraints/floors.py`). A *tied* covariance is one that all components share.
+(`numerics/constraints/floors.py`). A *tied* covariance is one that all components share. A
+`Structure` (`structures.py`) makes them share only some of their volume, shape and orientation.
+`ratio(a, b, otherwise)` is `a / b`, or `otherwise`, by default 0, where `b` is zero.
 """
 
 from collections.abc import Callable
@@ -58,6 +66,7 @@ class Ellipsoids(NamedTuple):
 
     @property
     def is_full(self) -> bool:
+        """Whether the covariances are matrices, and not diagonal or spherical variances."""
         return self.covariance.ndim == 3
 
     @property
@@ -74,16 +83,24 @@ class Ellipsoids(NamedTuple):
 
     @property
     def constant_columns(self) -> Array:
-        """Flags `(d,)` of the columns that the M-step has put on the floor in every component."""
+        """Flags `(d,)` of the columns whose variance is on the floor in every component.
+
+        The M-step puts a column there if the data never varies in it. A t leaves such columns out
+        when it weighs a row, and the M-step keeps the floor of a column of zeros from sinking.
+        """
         mean, variances = lax.stop_gradient((self.mean, self.variances))
         return (abs(variances / variance_floor(mean**2) - 1) < 1e-3).all(0)
 
     def quadratic(self, form: Form, hard: Hard = SOFT, tied: bool = False) -> QuadraticForm:
-        """Return the quadratic form that serves an E-step of that `form` best.
+        """Return the quadratic form that measures rows fastest, of those that `form` allows.
 
-        `form` says whether blocks may hold NaN, and whether an expanded or a guarded form is
-        allowed (see `quadratic.py`). Those are used only where they are faster than the direct
-        form. With `hard.missing`, a missing value is set to its mode and then treated as observed.
+        A *direct* form subtracts each mean from the rows. An *expanded* one multiplies the square
+        out, which can cancel, and a *guarded* one does so only where it does not cancel. The last
+        two are used only if `form` allows them and they pay.
+
+        `form.missing` says that blocks may hold NaN. With `hard.missing`, a missing value is set to
+        its mode and then treated as observed. `tied` lets the components share the work on their
+        covariance.
         """
         (k, d), (missing, expanded, guarded, *_) = self.mean.shape, form
         if self.is_full and missing:
@@ -112,7 +129,7 @@ class Ellipsoids(NamedTuple):
         return expand(self.mean) if pays and expanded else direct()
 
     def marginal(self, columns: tuple[int, ...]) -> "Ellipsoids":
-        """Return the means and covariances of those `columns` alone."""
+        """Return the means and covariances of the columns with these indices, in that order."""
         covariance = self.covariance
         for axis in range(1, covariance.ndim):
             covariance = jnp.take(covariance, np.array(columns), axis)
@@ -173,11 +190,15 @@ class Ellipsoids(NamedTuple):
         )
 
     def _estimate(self, moments: Moments, tied: bool) -> tuple[Array, ...]:
-        """Apply the formulas of `m_step`, and keep each variance on or above the floor.
+        """Return the means and covariances that fit `moments`, before any structure is imposed.
 
-        Return the means, the covariances, the number of variances on the floor, and the floor
-        `(1, d)` or `(1, 1)`. If `tied`, the covariances have a first axis of length 1. Whatever saw
-        no rows keeps its present value.
+        The mean moves by `first / weight`, and the covariance is the scatter over `share`. If
+        `tied`, both of those are summed over the components first, and the covariances have a first
+        axis of length 1. Whatever saw no rows keeps its present value, and no variance falls below
+        the floor.
+
+        The results are the means, the covariances, the number of variances on the floor, and the
+        floor `(1, d)`, or `(1, 1)` if spherical. `m_step` and `start` both use this.
         """
         share, weight, first, second = moments
         shift = ratio(first, weight)
@@ -201,6 +222,7 @@ class Ellipsoids(NamedTuple):
             return ratio(sums, share, previous)
 
         previous = self.variances
+        # A spherical covariance pools its columns.
         if self.covariance.ndim == 1:
             scatter, share, previous, mean_square = (
                 array.mean(1, keepdims=True) for array in (scatter, share, previous, mean_square)
@@ -230,11 +252,15 @@ class Groups(NamedTuple):
 def within_groups(x: Array, weights: Array, is_full: bool) -> Groups:
     """Return the moments of `x` `(rows, d)` in each group, under `weights` `(k, rows)`.
 
-    The scatter is a matrix if `is_full`, and otherwise only its diagonal.
+    Starts and the targets of priors are made from these. Each group has a `mean`, the weight
+    `observed` in each column, and a `scatter` to which missing values add nothing. That is a matrix
+    if `is_full`, and otherwise only its diagonal. `variances` `(d,)` are those within the groups,
+    pooled.
     """
     mean, observed = group_means(x, weights), matmul(weights, split_missing(x)[1])
 
     def scatter_of(group: tuple[Array, Array]) -> Array:
+        """Return the scatter of one `group`, which is its mean `(d,)` and its weights `(rows,)`."""
         deviations = split_missing(x - group[0][None])[0]
         weighted = deviations * group[1][:, None]
         return matmul(weighted.T, deviations) if is_full else (weighted * deviations).sum(0)
@@ -248,10 +274,12 @@ def within_groups(x: Array, weights: Array, is_full: bool) -> Groups:
 
 
 def start(x: Array, weights: Array, structure: str, tied: bool) -> Ellipsoids:
-    """Return each group's mean and covariance under `weights` `(k, rows)`, kept away from singular.
+    """Return the means and covariances from which EM starts, one for each group of rows.
 
-    `structure` is one of `STRUCTURES`. Each group gets a little extra weight, which is spread with
-    the pooled variances. Its missing values count at those variances too.
+    `x` is `(rows, d)`, and `weights` `(k, rows)` gives the groups. `structure` is `"full"`,
+    `"diag"` or `"spherical"`. Each group gets a little `extra` weight, which is spread with the
+    variances pooled over the groups, so that no covariance starts singular. A group's missing
+    values count at those variances too.
     """
     (k, _), d, is_full = weights.shape, x.shape[1], structure == "full"
     weights = ratio(weights, weights.sum())

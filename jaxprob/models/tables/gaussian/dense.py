@@ -1,8 +1,26 @@
 """The direct quadratic forms, which subtract each component's mean first, so that nothing cancels.
 
-`quadratic.py` defines their methods, and `covariance.py` chooses when to use them. They are the
-reference that the faster forms must agree with. `fitting/solvers/nearest.py` also measures
-distances for k-means with `DiagonalForm`. There are `k` components and `d` columns.
+A quadratic form (`quadratic.py`) does the arithmetic of the E-step of `k` Gaussians or t's on `d`
+columns. It holds their means `(k, d)`, and a `row_cost` of working values for each row, which sets
+the size of a block. Its methods are these:
+
+- `measure` takes a block `(rows, d)`. It returns `Distances`: the squared Mahalanobis distances
+  `(k, rows)`, the covariances' log-determinants, the number of entries measured, and the working
+  values `hidden`, which the other methods take back.
+- `moments` returns the M-step's `Moments`: the totals of the `responsibilities` and of the
+  `weights`, and the weighted sums of the deviations and of their products. Both arguments are
+  `(k, rows)`, and they differ only for a t, which weighs outliers down.
+- `noise` draws centred normal rows, for `sample`. `component` `(rows,)` says whose covariance each
+  has.
+- `missing_means` and `missing_noise` give `impute` the conditional means of missing values, and
+  centred draws about those. Both are `(rows, d)`, and only the missing entries are used.
+
+`FullForm` holds full covariances, with the lower-triangular `factor` that whitens each.
+`DiagonalForm` holds `variances` `(k, d)`, and takes NaN if `missing` is set. It then leaves those
+values out of its sums (`skips_missing`), unless hard EM counts them as observed at the mean.
+
+`covariance.py` chooses when to use them. They are the reference that the faster forms must agree
+with. `fitting/solvers/nearest.py` also measures distances for k-means with `DiagonalForm`.
 """
 
 from typing import Any
@@ -83,6 +101,7 @@ class FullForm(QuadraticForm):
             return (roots[component] * normal[:, None]).sum(2)
 
         def color(index: Array, result: Array) -> Array:
+            """Give the rows of component `index` its covariance, and keep the rest of `result`."""
             return jnp.where((component == index)[:, None], matmul(normal, roots[index].T), result)
 
         return loops.fori_loop(0, k, color, normal)
@@ -96,6 +115,10 @@ class DiagonalForm(QuadraticForm):
     """
 
     def __init__(self, mean: Array, variances: Array, missing: bool, hard: bool) -> None:
+        """Keep the parameters. `hard` asks to count each missing value as observed at the mean.
+
+        An accelerator works on all the components at once, so there a row costs more.
+        """
         self.mean, self.variances = mean, variances
         self.missing, self.skips_missing = missing, missing and not hard
         self.row_cost = 4 * sum(mean.shape) + (0 if is_on_cpu() else 2 * mean.size)
@@ -113,6 +136,7 @@ class DiagonalForm(QuadraticForm):
         """
 
         def distances(component: tuple[Array, Array]) -> Array:
+            """Return `(rows,)` for one `component`: its mean, and `1 / sqrt(variances)`."""
             mean, scale = component
             return ((self._deviations(block, mean) * scale[None]) ** 2).sum(1)
 
@@ -130,11 +154,13 @@ class DiagonalForm(QuadraticForm):
         """
 
         def of_component(component: tuple[Array, Array]) -> tuple[Array, Array]:
+            """Return the two sums `(d,)` of one `component`: its mean, and its rows' weights."""
             mean, row_weights = component
             deviations = self._deviations(hidden, mean)
             return matmul(row_weights, deviations), matmul(row_weights, deviations**2)
 
         def column_totals(row_weights: Array) -> Array:
+            """Total `row_weights` `(k, rows)` over the rows that count in each column."""
             if self.skips_missing:
                 return matmul(row_weights, (~jnp.isnan(hidden)).astype(hidden.dtype))
             return jnp.broadcast_to(row_weights.sum(1, keepdims=True), self.mean.shape)
@@ -147,8 +173,12 @@ class DiagonalForm(QuadraticForm):
         return scale * jax.random.normal(key, scale.shape, scale.dtype)
 
     def missing_means(self, hidden: Array, responsibilities: Array) -> Array:
-        """Average the components' means, since the other columns tell nothing."""
+        """Return the components' means, averaged by each row's `responsibilities` `(k, rows)`.
+
+        Within a component the columns are independent, so the observed ones do not move its mean.
+        """
         return matmul(responsibilities.T, self.mean)
 
     def missing_noise(self, key: Array, hidden: Array, component: Array) -> Array:
+        """Draw plain noise, since a row's observed columns tell nothing of its missing ones."""
         return self.noise(key, component)

@@ -1,14 +1,24 @@
 """The domains of a mean and of its covariance, which is full, diagonal or spherical.
 
-A `Domain` (`numerics/constraints/domains.py`) says how a parameter is checked, counted and moved.
-Its `constrain` moves the values by free parameters, for `unconstrain`. Acceleration uses `add` to
-apply a change within the constraints, and `standardize` to measure a change in the standard errors
-of one row.
+A `Domain` (`numerics/constraints/domains.py`) says how the `values` of the parameter called `name`
+are checked, counted and moved:
 
-A mean is measured by its covariance, so these domains are built for each model, in its
-`declared_fields`. `model.py`, `student_t.py` and the models in `models/sequences/linear_gaussian/`
-do that. Here `rank` is the number of axes of one covariance: 2 if full, 1 if diagonal, and 0 if
-spherical.
+- `check` raises if a user's values are not valid.
+- `constrain` returns the values moved by *free parameters*, which may be any real numbers, so that
+  gradient methods and standard errors need no constraints. `free(name, shape)` supplies an array of
+  them, and zeros change nothing. `unit` is the step that a free parameter of 1 stands for. The
+  domains here have a scale of their own, and ignore it.
+- `add` applies a `change`, a difference in the values' own units, within the constraints.
+  `standardize` measures one in the standard errors of one row. Acceleration of EM uses both.
+- `free_count` counts the free parameters of a stack of components, for criteria such as BIC.
+
+`_Location` is the domain of a mean. It holds the model's `covariance`, whose `rank` is its number
+of axes: 2 if full, 1 if diagonal, and 0 if spherical. `_Whitened` is the domain of full
+covariances. `_Structured` wraps the `plain` domain of covariances that share a volume, a shape or
+an orientation, as their `Structure` says, and reads their sizes and floors from the model's `mean`.
+
+These domains hold a model's own arrays, so they are built for each model, in its `declared_fields`.
+`model.py`, `student_t.py` and the models in `models/sequences/linear_gaussian/` do that.
 """
 
 import functools
@@ -30,7 +40,9 @@ def normal_domains(
 ) -> tuple[Domain, tuple[Domain, Axes]]:
     """Return the domain of `mean` `(..., d)`, and the domain of `covariance` with its axes' names.
 
-    The shapes tell the kind of covariance. If `tied`, it is the same along all the leading axes.
+    The shapes tell the kind of covariance. If `tied`, it is the same along all the leading axes,
+    which are then its `shared_axes`. A spherical variance is told how many columns it serves, since
+    each of them adds to what a row tells of it.
     """
     rank = min(max(covariance.ndim - mean.ndim + 1, 0), 2)
     location, shared_axes = _Location(covariance, rank), (mean.ndim - 1) * tied
@@ -50,7 +62,10 @@ class _Location(Domain):
 
     @functools.cached_property
     def whitening(self) -> Array:
-        """The inverse Cholesky factor of a full covariance. `_Whitened` shares it."""
+        """The matrix `W` with `W @ covariance @ W.T = I`, for a full covariance.
+
+        Changes in the mean and in the covariance are both measured by it, so it is found only once.
+        """
         return factor_of(self.covariance)
 
     @property
@@ -59,13 +74,17 @@ class _Location(Domain):
         return self.covariance if self.rank else self.covariance[..., None]
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
-        """Move the mean by the covariance's root times the free parameters."""
+        """Return the means `values` plus the covariance's root times their free parameters.
+
+        `free(name, shape)` gives those, one for each entry. So a free parameter of 1 moves the mean
+        by one standard deviation, whatever the data's units, and `unit` is not needed.
+        """
         if self.rank == 2:
             return move_vectors(free, name, values, self.covariance)
         return values + jnp.sqrt(self._variances) * free(name, values.shape)
 
     def standardize(self, values: Array, change: Array) -> Array:
-        """Whiten `change`, so that its length is a Mahalanobis distance."""
+        """Whiten a `change` in the mean, so that its length is a Mahalanobis distance."""
         if self.rank == 2:
             return (self.whitening * change[..., None, :]).sum(-1)
         return change * lax.rsqrt(self._variances)
@@ -75,11 +94,18 @@ class _Whitened(Covariances):
     """Full covariances, whose changes are measured along their own axes."""
 
     def __init__(self, location: _Location, shared_axes: int) -> None:
+        """Keep the mean's domain `location`, for its whitening of these covariances.
+
+        The covariances are tied, and so move together, along their first `shared_axes`.
+        """
         super().__init__(shared_axes)
         self.location = location
 
     def standardize(self, values: Array, change: Array) -> Array:
-        """Return `W @ change @ W.T / sqrt(2)`, whose squared size is that of Fisher's metric."""
+        """Return `W @ change @ W.T / sqrt(2)`, where `W` whitens the present covariance.
+
+        Its sum of squares is the squared length of `change` in the Fisher information of one row.
+        """
         whitening = self.location.whitening
         return matmul(matmul(whitening, change), whitening.mT) * 0.5**0.5
 
@@ -97,10 +123,17 @@ class _Structured(Domain):
         self.plain.check(name, values)
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
+        """Move the volumes, shapes and axes of the covariances, so that they keep the structure.
+
+        The structure names its own three sets of free parameters, so `name` is not used.
+        """
         return self.structure.constrain(free, values, self.mean.shape[:-1])
 
     def add(self, values: Array, change: Array) -> Array:
-        """Add `change` to stacked covariances, and bring the sum back into the structure."""
+        """Add `change` to stacked covariances, and return the structure's nearest to the sum.
+
+        All the components count equally in that, and the search for it begins from `values`.
+        """
         # A straight line leaves the structure, and could score better than any model in it.
         equal, floor = jnp.ones_like(self.mean[:, 0]), variance_floor(self.mean**2)
         return self.structure.nearest(self.plain.add(values, change), equal, values, floor)[0]

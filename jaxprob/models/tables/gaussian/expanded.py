@@ -1,13 +1,27 @@
 """Quadratic forms that multiply the square out, so that each step is one matrix product.
 
-`quadratic.py` defines their methods, and `covariance.py` chooses when to use them. A distance is
-linear in a few *features* of the row, such as its entries and their squares. All `k` components
-share those features, and the moments are sums of them too.
+A quadratic form (`quadratic.py`) does the arithmetic of the E-step of `k` Gaussians or t's on `d`
+columns, and `covariance.py` chooses when to use these. It has three steps:
+
+- `measure` takes a block `(rows, d)`. It returns `Distances`: the squared Mahalanobis distances
+  `(k, rows)`, the covariances' log-determinants, the number of entries measured, and the working
+  values `hidden`.
+- `moments` takes `hidden` back, and sums over the block. Its `responsibilities` and `weights` are
+  `(k, rows)`, and differ only for a t, which weighs outliers down.
+- `finish` turns the total of those sums into the M-step's `Moments`: the total responsibility
+  `share`, the total `weight`, and the weighted sums `first` and `second` of the deviations from
+  each component's mean and of their products.
+
+A distance is linear in a few *features* of the row, with the component's `coefficients`. All the
+components share those features, and the moments are sums of them too. `ExpandedFullForm` takes the
+products of the pairs `(left, right)` of entries of `z = [x - center, 1]`. `ExpandedDiagonalForm`
+takes the entries of `x - center` and their squares, and allows missing values.
 
 The features are taken about one common `center` `(d,)`, from which the means lie at `offset`
 `(k, d)`. A *raw* moment is one about that centre. The terms cancel when a component lies many of
 its own standard deviations from there. The attribute `cancellations` `(k,)` says by what factor
-that magnifies rounding, before any row is touched, and `cancellation` is the worst of them.
+that magnifies rounding, before any row is touched. A pass takes another form if the worst of them,
+`cancellation`, is too large. `row_cost` counts a row's working values, and sets a block's size.
 """
 
 from typing import Any
@@ -68,7 +82,11 @@ class ExpandedFullForm(QuadraticForm):
     """
 
     def __init__(self, mean: Array, covariance: Array) -> None:
-        """Find the coefficients, from the `affine` map that takes `z` to the whitened deviation."""
+        """Find the coefficients, from the `affine` map that takes `z` to the whitened deviation.
+
+        A distance is `z @ quadratic @ z`. That matrix is symmetric, so only its upper triangle is
+        kept, and the entries off the diagonal count twice.
+        """
         k, d = mean.shape
         self.mean, self.center = mean, common_center(mean, diagonal(covariance))
         self.offset = mean - self.center[None]
@@ -93,7 +111,10 @@ class ExpandedFullForm(QuadraticForm):
     def moments(
         self, hidden: Array, weights: Array, responsibilities: Array
     ) -> tuple[Array, Array]:
-        """Return the summed responsibilities `(k, 1)`, and the features' sums `(features, k)`."""
+        """Return the summed responsibilities `(k, 1)`, and the features' sums `(features, k)`.
+
+        `hidden` is the features `(features, rows)`, which are summed under `weights`.
+        """
         share = responsibilities.sum(1, keepdims=True)
         if len(weights) == 1:
             # A product with a vector adds in one long run, which drifts.
@@ -101,7 +122,12 @@ class ExpandedFullForm(QuadraticForm):
         return share, einsum("fr,kr->fk", hidden, weights)
 
     def finish(self, statistics: tuple[Array, Array]) -> Moments:
-        """Unpack the features' sums into raw moments, and move those to each component's mean."""
+        """Unpack the features' sums into raw moments, and move those to each component's mean.
+
+        `position` gives the feature that holds each pair of entries of `z`. Any square that
+        rounding has left too small is raised, so that the M-step cannot take it for a variance of
+        zero.
+        """
         share, packed = statistics
         d = len(self.center)
         position = np.zeros((d + 1, d + 1), np.int32)
@@ -122,6 +148,12 @@ class ExpandedDiagonalForm(QuadraticForm):
     """
 
     def __init__(self, mean: Array, variances: Array, missing: bool) -> None:
+        """Find the terms of a distance that need no rows. `missing` says that blocks may hold NaN.
+
+        With `x` about the centre, a distance is `sum((x**2 - 2 x offset + offset**2) / variances)`.
+        `coefficients` `(k, 2 d)` gives the first two terms. The `constants` of the third, and the
+        `logs` of the variances, are kept by column, since a row counts only those that it observes.
+        """
         k, d = mean.shape
         self.mean, self.center, self.missing = mean, common_center(mean, variances), missing
         self.offset = mean - self.center[None]
@@ -133,10 +165,15 @@ class ExpandedDiagonalForm(QuadraticForm):
         self.row_cost, self.is_narrow = 3 * d + 2 * k, d <= _NARROW
 
     def measure(self, block: Array) -> Distances:
-        """Return the distances, and keep the features `(rows, 2 d)` and any flags `(rows, d)`."""
+        """Return the distances over each row's observed entries.
+
+        `hidden` is the features `(rows, 2 d)`, with the flags `observed` `(rows, d)` if values may
+        be missing, and otherwise `None`.
+        """
         x, observed = block - self.center[None], None
         if self.missing:
             x, observed = split_missing(x)
+        # Both ways give `[x, x**2]`. Narrow rows would not fill a vector, so they go by columns.
         if self.is_narrow:
             columns = lax.optimization_barrier(x.T)[None]
             is_square = np.array([False, True])[:, None, None]
@@ -145,6 +182,7 @@ class ExpandedDiagonalForm(QuadraticForm):
             features = jnp.concatenate([x, x * x], axis=1)
 
         def over_columns(terms: Array) -> Array:
+            """Sum `terms` `(k, d)` over each row's observed columns: `(k, rows)`, or `(k, 1)`."""
             return terms.sum(1, keepdims=True) if observed is None else matmul(terms, observed.T)
 
         squared = matmul(self.coefficients, features.T) + over_columns(self.constants)
@@ -159,12 +197,18 @@ class ExpandedDiagonalForm(QuadraticForm):
         features, observed = hidden
 
         def over_rows(terms: Array) -> Array:
+            """Sum `terms` `(k, rows)` over the rows that observe each column, or over all."""
             return terms.sum(1, keepdims=True) if observed is None else matmul(terms, observed)
 
         return over_rows(responsibilities), over_rows(weights), matmul(weights, features)
 
     def finish(self, statistics: tuple[Array, ...]) -> Moments:
-        """Move the raw moments from the common centre to each component's mean."""
+        """Move the raw moments from the common centre to each component's mean.
+
+        `statistics` holds the totals of the responsibilities, the weights and the weighted
+        features. Any square that rounding has left too small is raised, so that no variance falls
+        to zero by it.
+        """
         share, weight = (jnp.broadcast_to(total, self.mean.shape) for total in statistics[:2])
         raw_first, raw_second = jnp.split(statistics[2], 2, axis=1)
         first = raw_first - weight * self.offset

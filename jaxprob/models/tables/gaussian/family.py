@@ -1,11 +1,20 @@
 """The `gaussian` family, and the form of it in which all structures share their programs.
 
-The family makes a `Gaussian` (`model.py`) for each group of rows in a `Sample`. A *code* is one of
-mclust's names for what the components' covariances share, such as `"VEV"` (`structures.py`).
+A family says what to fit. Its `data_support` describes the data that it takes, so that the user's
+arrays can be read and checked: here a table of real numbers, of any width. Its `block_start` makes
+the first model of EM from a `Sample`, which holds rows `values` `(rows, d)` and the `weights`
+`(k, rows)` of `k` groups of them. That model is a *stacked* `Gaussian` (`model.py`), whose arrays
+have a first axis with a component for each group.
+
+A *code* is one of mclust's names for what the components' covariances share, such as `"VEV"`, and a
+`Structure` holds its letters as numbers (`structures.py`). The `PLAIN` codes amount to a *kind* of
+covariance (full, diagonal or spherical) that is tied or not. The `ITERATED` ones need an M-step of
+their own. A *prior* adds imaginary rows of a *target* covariance to each component (`prior.py`).
+The option `prior` is their number, or `True` for the *weak* prior of one row.
 
 Each code would compile programs of its own. So when `select` compares several, it asks
-`sharing_programs_with` for `_any_structure`. That family holds every covariance as a full matrix
-and takes the code as an input, so that one program serves all.
+`sharing_programs_with` for `_any_structure`. That family's `_AnyStructure` models hold every
+covariance as a full matrix, and the code as the array `letters`, so that one program serves all.
 """
 
 import dataclasses
@@ -64,6 +73,11 @@ class gaussian(ShrinkingFamily[Gaussian], SharesPrograms):
     _is_pooled: bool = dataclasses.field(default=False, init=False)
 
     def __post_init__(self) -> None:
+        """Check the options, and store `prior` as a flag or as a positive number of rows.
+
+        A prior of 0 rows becomes `False`. `_is_pooled` marks a number, since `1 == True` would
+        otherwise make a prior of one row equal to the weak one.
+        """
         one_of("covariance", self.covariance, (*covariances.STRUCTURES, *PLAIN, *ITERATED))
         one_of("tied", self.tied, (False, True))
         is_flag = isinstance(self.prior, bool | np.bool_)
@@ -75,6 +89,7 @@ class gaussian(ShrinkingFamily[Gaussian], SharesPrograms):
             raise ValueError(f"{self.covariance!r} says what is shared: leave tied out")
 
     def __repr__(self) -> str:
+        """Show the options, but `prior` only if there is one."""
         prior = f", prior={self.prior!r}" * (self.prior is not False)
         return f"gaussian(covariance={self.covariance!r}, tied={self.tied}{prior})"
 
@@ -88,7 +103,11 @@ class gaussian(ShrinkingFamily[Gaussian], SharesPrograms):
         return Support.of_table(MEASUREMENTS)
 
     def block_start(self, key: Array, sample: Sample) -> Gaussian:
-        """Start each component from its group's mean and covariance, and give it any prior."""
+        """Start each component from its group's mean and covariance, and give it any prior.
+
+        A prior of some number of rows takes the covariance pooled within the groups as its target.
+        `sample.unit` turns the weights into rows of the data for that. Nothing here is random.
+        """
         kind, tied, structure = _options(self._code)
         mean, covariance = covariances.start(sample.values, sample.weights, kind, tied)
         pooled = partial(
@@ -99,10 +118,11 @@ class gaussian(ShrinkingFamily[Gaussian], SharesPrograms):
         return _in_structure(Gaussian(mean, covariance, tied, structure, **prior), sample)
 
     def sharing_programs_with(self, others: Sequence[Family], width: int) -> Family:
-        """Return this family as an `_any_structure`, if enough of the `others` can share programs.
+        """Return this family as an `_any_structure` if that saves time, and otherwise as it is.
 
-        They must be Gaussians with the same `prior`. A prior of some number of rows is never
-        shared.
+        `others` are the families that `select` compares, on data of `width` columns. Sharing pays
+        on narrow data, if those that are Gaussians with the same `prior` have enough different
+        codes. A family whose prior is a number of rows (`_is_pooled`) never shares.
         """
         codes = {
             other._code for other in others if type(other) is gaussian and other.prior is self.prior
@@ -113,7 +133,10 @@ class gaussian(ShrinkingFamily[Gaussian], SharesPrograms):
 
 
 def _options(code: str) -> tuple[str, bool, str | None]:
-    """Return the kind of covariance of `code`, and a `Gaussian`'s `tied` and `structure`."""
+    """Return the kind of covariance of `code`, and a `Gaussian`'s `tied` and `structure`.
+
+    Only an iterated code gives a `structure`. It is diagonal if any of its letters is an I.
+    """
     return (
         (*PLAIN[code], None) if code in PLAIN else ("diag" if "I" in code else "full", False, code)
     )
@@ -132,7 +155,10 @@ def _weak_prior(sample: Sample) -> Array:
 
 
 def _in_structure(model: Gaussian, sample: Sample) -> Any:
-    """Fit the covariances of a stacked start to its structure, if it has one."""
+    """Return a stacked start with the nearest covariances that obey its structure, if it has one.
+
+    EM is only sure to gain from a model that obeys it. Each component counts by its group's weight.
+    """
     if (structure := model._structure) is None:
         return model
     covariance, floor = model.covariance, variance_floor(model.mean**2)
@@ -149,14 +175,15 @@ class _AnyStructure(Gaussian, Adjusted):
 
     @property
     def _structure(self) -> Structure:
-        """The structure that `letters` gives. Each component holds a copy of it."""
+        """The `Structure` that the M-step imposes, from the first component's copy of `letters`."""
         return Structure(*self.letters.reshape(-1, 3)[0])
 
     def plain_form(self) -> Gaussian:
         """Return the `Gaussian` components that the family of this code would have given.
 
-        The full matrices are cut down to the code's own kind of covariance. The arrays must be
-        concrete, and have a first axis of components.
+        `select` returns those to the user. The full matrices, and any full target of a prior, are
+        cut down to the code's own kind of covariance. The arrays must be concrete, and have a first
+        axis of components.
         """
         kind, tied, structure = _options("".join("IEV"[int(letter)] for letter in self._structure))
         variances = np.diagonal(self.covariance, axis1=-2, axis2=-1)
@@ -182,6 +209,7 @@ class _any_structure(Family[_AnyStructure], HasPriorOption):
 
     @property
     def has_given_prior(self) -> bool:
+        """Whether the user asked for the weak prior. The search then adds no prior of its own."""
         return self.prior
 
     def data_support(self) -> Support:

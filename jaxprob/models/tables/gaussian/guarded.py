@@ -1,14 +1,23 @@
 """An expanded quadratic form that stays accurate when components lie far from the common centre.
 
-`quadratic.py` defines its methods, and `covariance.py` chooses when to use it. The expansion of
-`expanded.py` gives a far component's distances a large absolute error. That matters only for a row
-that is *close* to the component, so that its distance is small beside the error. So each pair of a
-row and a component is measured in one of three ways:
+A quadratic form (`quadratic.py`) does the arithmetic of the E-step of `k` Gaussians or t's. Its
+`measure` gives the squared Mahalanobis distances `(k, rows)` of a block `(rows, d)`, and keeps
+working values as `hidden`. From those, `moments` sums over the block under `weights` and
+`responsibilities` `(k, rows)`, and `finish` turns the total into the M-step's `Moments`.
+`covariance.py` chooses when to use this one.
 
-- by the *common* expansion, if the row is not close to the component;
-- by a *local* expansion about the component's mean, if the row is close to no other;
-- by the *direct* form of `dense.py`, for all the block's rows, if the component shares a close row
-  with another, or is nearly singular and has any close row.
+`expanded.py` multiplies the square out about one centre, into *features* of the row that all the
+components share. That gives a far component's distances a large absolute error: its `cancellations`
+is the factor by which rounding grows. The error matters only for a row that is *close* to the
+component, so that its distance is small beside the error. So `GuardedForm` holds three forms of the
+same covariances, and measures each pair of a row and a component by one:
+
+- by the `common` expansion, if the row is not close to the component;
+- by the `local` expansion, if the row is close to no other. That form has means of zero, and is
+  given each row less the mean of its close component;
+- by the `direct` form of `dense.py`, for all the block's rows, if the component shares a close row
+  with another, or is nearly singular and has any close row. It also takes the components of the
+  second case, if those are few.
 """
 
 import copy
@@ -55,7 +64,11 @@ class GuardedForm(QuadraticForm):
         self.mean, self.row_cost = common.mean, common.row_cost
 
     def measure(self, block: Array) -> Distances:
-        """Measure all pairs by the common expansion, and then measure the close ones again."""
+        """Measure all pairs by the common expansion, and then measure the close ones again.
+
+        `hidden` keeps the block, the features of both expansions, and which form measured what:
+        `is_local` `(k, rows)` flags pairs, and `is_direct` `(k,)` whole components.
+        """
         rough, (k, d) = self.common.measure(block), self.mean.shape
         # A distance of at least `excess * d` dwarfs its error, and needs no second look.
         excess = self.common.cancellations[:, None] / NEGLIGIBLE_CANCELLATION
@@ -66,12 +79,17 @@ class GuardedForm(QuadraticForm):
         # A nearly singular component cancels even when it is expanded about its own mean.
         is_singular = ~(self.local.cancellations <= NEGLIGIBLE_CANCELLATION)
         is_direct = (crowding > 0) & ((crowding > 1) | is_singular)
+        # If few components are left for the local expansion, measuring them directly costs less.
         is_direct |= (crowding > 0) & (_FEW * ((crowding > 0) & ~is_direct).sum() <= k)
         is_local = is_close & ~is_direct[:, None]
         has_local = ((crowding > 0) & ~is_direct).any()
 
         def expand_locally() -> tuple[Array, Any]:
-            """Measure each row about the mean of its close component. Return its features too."""
+            """Measure each row about the mean of its close component. Return its features too.
+
+            A row has at most one flag in `is_local`. The distances `(k, rows)` are valid only where
+            that is set.
+            """
             numbers = jnp.arange(k, dtype=block.dtype)[:, None]
             nearest = jnp.where(is_local, numbers, 0).max(0).astype(jnp.int32)
             again = self.local.measure(block - self.mean[nearest])
@@ -92,10 +110,19 @@ class GuardedForm(QuadraticForm):
         """
 
         def expanded(form: Expanded, features: Any, is_measured: Array) -> Any:
+            """Return one expansion's sums over the pairs that `is_measured` `(k, rows)` flags.
+
+            `features` is what that `form` kept of the block. The sums are zeros, found with no
+            work, if none of those pairs has any responsibility.
+            """
             local = [jnp.where(is_measured, each, 0) for each in (weights, responsibilities)]
             return _if(~(local[1].max() <= 0), lambda: form.moments(features, *local))
 
         def directly(form: QuadraticForm, index: Array) -> Moments:
+            """Return the moments of component `index`, from a direct `form` of it alone.
+
+            They are zero unless the direct form measured that component.
+            """
             is_measured = hidden.is_direct[index]
             local = (
                 jnp.where(is_measured, each[index], 0)[None] for each in (weights, responsibilities)
@@ -109,7 +136,10 @@ class GuardedForm(QuadraticForm):
         )
 
     def finish(self, statistics: Any) -> Moments:
-        """Move the sums of all three forms to the components' means, and add them."""
+        """Add the totals of the common, the local and the direct form, which `statistics` holds.
+
+        Each expansion first turns its own into `Moments` about the components' means.
+        """
         moments = self.common.finish(statistics[0]), self.local.finish(statistics[1]), statistics[2]
         return jax.tree.map(lambda *terms: sum(terms), *moments)
 
@@ -121,6 +151,7 @@ class GuardedForm(QuadraticForm):
         """
 
         def of_component(index: Array) -> Any:
+            """Return `work` for the component `index`, or zeros, without its axis of length 1."""
             form = copy.copy(self.direct)
             for name, value in vars(form).items():
                 setattr(form, name, value[index][None] if isinstance(value, Array) else value)
@@ -132,7 +163,8 @@ class GuardedForm(QuadraticForm):
 def _if(condition: Array, work: Callable[[], Any]) -> Any:
     """Return `work()` if `condition` holds, and otherwise zeros of the same shapes.
 
-    Under `vmap` all elements do the work if any needs it, so the caller must mask the result.
+    This lets the guarded form skip whichever of its forms a block does not need. Under `vmap` all
+    elements do the work if any needs it, so the caller must mask the result.
     """
     work = jax.jit(work)
     return loops.cond(max_over_batch(condition), work, lambda: zeros_like_result(work))

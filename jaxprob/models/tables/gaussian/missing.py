@@ -1,11 +1,23 @@
 """The quadratic form for full covariances on rows with missing values, which it integrates out.
 
-`quadratic.py` defines its methods, and `covariance.py` chooses when to use it. Each missing value
-is replaced by its conditional mean under each component. The distance of the filled row is then
-exactly that of the observed entries under their marginal distribution.
+A quadratic form (`quadratic.py`) does the arithmetic of the E-step of `k` Gaussians or t's, and
+`covariance.py` chooses when to use this one. Its `measure` gives the `Distances` of a block
+`(rows, d)`: the squared Mahalanobis distances `(k, rows)`, the log-determinants, the number of
+entries measured, and the working values `hidden`. From those, `moments` and `finish` give the
+M-step its `Moments`, under `responsibilities` and `weights` `(k, rows)` that differ only for a t.
+`missing_means` and `missing_noise` serve `impute`, which uses only the missing entries of their
+results `(rows, d)`.
+
+`MissingForm` replaces each missing value by its conditional mean under each component. The distance
+of the filled row is then exactly that of the observed entries under their marginal distribution.
+With `hard`, the filled value counts as observed instead. The form works on correlations, so that
+the columns' units do not reach its solves. `scale` `(k, d)` holds the standard deviations, `factor`
+whitens the correlation matrix, and `precision` is that matrix's inverse.
 
 `conditioning.py` does the solves, on rows that a `Tiling` has sorted by their number of missing
-values. An axis called `places` holds the rows in that order, and some padding.
+values. Its `sort` gives an axis of `places`, which holds the rows in that order and some padding,
+and its `restore` undoes that. `hidden` is the tiling, with the filled `deviations` `(k, d, places)`
+of the rows from each mean, in standard deviations.
 """
 
 from typing import NamedTuple
@@ -49,6 +61,10 @@ class MissingForm(QuadraticForm):
     """
 
     def __init__(self, mean: Array, covariance: Array, hard: bool) -> None:
+        """Split each covariance `(k, d, d)` into scales and correlations, and invert the latter.
+
+        `row_cost` is about how many working values a row takes, which sets the size of a block.
+        """
         self.mean, self.hard = mean, hard
         self.scale = jnp.sqrt(diagonal(covariance))
         self.correlation = covariance / outer(self.scale, self.scale)
@@ -104,26 +120,34 @@ class MissingForm(QuadraticForm):
         return Moments(*totals, weighted.sum(2), second)
 
     def finish(self, statistics: Moments) -> Moments:
+        """Convert the summed deviations and their products from standard deviations to units.
+
+        The M-step takes them in the units of the data.
+        """
         scale = self.scale
         return statistics._replace(
             first=statistics.first * scale, second=statistics.second * outer(scale, scale)
         )
 
     def _average(self, tiling: Tiling, deviations: Array, responsibilities: Array) -> Array:
-        """Average `deviations` `(k, d, places)` over the components.
+        """Average `deviations` `(k, d, places)` over the components, by their `responsibilities`.
 
-        The result is `(rows, d)`, in the units of the data and the original order of the rows.
+        Those are `(k, rows)`. The result is `(rows, d)`, in the units of the data and the original
+        order of the rows.
         """
         weighted = deviations * self.scale[..., None] * tiling.sort(responsibilities)[:, None]
         return tiling.restore(weighted.sum(0)).T
 
     def missing_means(self, hidden: _Filled, responsibilities: Array) -> Array:
+        """Return the filled rows, averaged over the components by their `responsibilities`."""
         return matmul(responsibilities.T, self.mean) + self._average(*hidden, responsibilities)
 
     def missing_noise(self, key: Array, hidden: _Filled, component: Array) -> Array:
-        """Draw whole rows, and subtract what their observed entries predict of the missing ones.
+        """Draw centred noise with the conditional covariance of each row's missing values.
 
-        The remainder has the conditional covariance, which so needs no factorisation of its own.
+        `component` `(rows,)` says whose covariance each row takes. Whole rows are drawn, and what
+        their observed entries predict of the missing ones is subtracted. The remainder has the
+        conditional covariance, which so needs no factorisation of its own.
         """
         normal = jax.random.normal(key, (self.mean.shape[1], len(component)), self.mean.dtype)
         normal = hidden.tiling.sort(normal)

@@ -1,8 +1,21 @@
 """The multivariate normal distribution, and the product of two of its densities.
 
-`family.py` starts these models. The arithmetic of their E-step is in the quadratic forms
-(`quadratic.py`), and that of their M-step in `covariance.py`. The methods named `block_...` take a
-*stacked* model, whose arrays have a first axis of `k` components, as `protocol/model.py` describes.
+A `Gaussian` holds a `mean` `(d,)` and a `covariance` that is full, diagonal or spherical. In a
+mixture, `tied` gives all the components one covariance, and a `structure` makes them share some of
+its volume, shape and orientation. `prior` and `prior_rows` are the covariance and the number of any
+imaginary rows that the M-step adds. `family.py` starts these models.
+
+EM takes a *stacked* model, whose arrays have a first axis of `k` components (`protocol/model.py`).
+`block_e_step` builds a `_GaussianEStep`, which leaves its arithmetic to a *quadratic form*
+(`quadratic.py`). Its `infer` gives the log-densities `(k, rows)` of a block of rows, and working
+values `hidden` that its other methods take back. `statistics` sums over the block under the
+`responsibilities` `(k, rows)`, and `finish` turns the total into `Moments` for `block_m_step`.
+Those are the sums of the responsibilities (`share` and `weight`), of the weighted deviations from
+the present mean (`first`), and of their products (`second`).
+
+`Ellipsoids` (`covariance.py`) is the bare pair of stacked means and covariances, which does the
+M-step and the conditioning. The methods behind the verbs `mean`, `covariance`, `marginal` and
+`condition` take one component, and so make it a stack of one for that.
 """
 
 import dataclasses
@@ -62,6 +75,11 @@ class Gaussian(ShrinkingModel):
     prior_rows: Any = constant("nonnegative", default=None)
 
     def __post_init__(self) -> None:
+        """Turn lists into arrays, and refuse an unknown `structure` or one that is also `tied`.
+
+        A code such as `"EEE"`, which only means a tied full covariance, is not accepted as a
+        structure.
+        """
         super().__post_init__()
         one_of("structure", self.structure, (None, *ITERATED))
         if self.tied and self.structure:
@@ -69,7 +87,7 @@ class Gaussian(ShrinkingModel):
 
     @property
     def _structure(self) -> Structure | None:
-        """The parsed form of the code `structure`, if there is one."""
+        """The letters of the code `structure`, such as `"VEV"`, as a `Structure`, or `None`."""
         return None if self.structure is None else Structure.of(self.structure)
 
     def with_ellipsoids(self, mean: Array, covariance: Array) -> Self:
@@ -81,7 +99,11 @@ class Gaussian(ShrinkingModel):
         return Ellipsoids(self.mean, self.covariance)
 
     def declared_fields(self) -> list[Declared]:
-        """Give the mean and the covariance domains that suit the kind, tie and structure."""
+        """List the model's arrays, each with the names of its axes and its domain.
+
+        A domain says how an array is checked, counted and moved. The defaults are replaced by ones
+        that suit this model's kind of covariance, tie and structure, and a prior that is a matrix.
+        """
         mean, (spread, axes) = normal_domains(
             self.mean, self.covariance, self.tied, self._structure
         )
@@ -92,12 +114,22 @@ class Gaussian(ShrinkingModel):
         )
 
     def data_support(self) -> Support:
+        """Describe the data that the model takes: a table of real numbers, as wide as the mean."""
         return Support.of_table(MEASUREMENTS, self.mean.shape[-1])
 
     def shifted_by(self, offsets: Array | None) -> Self:
+        """Return the model of rows to which `offsets` `(d,)`, if any, have been added.
+
+        A fit centres columns that lie far from zero, and moves the model to match by this.
+        """
         return self.with_parameters({"mean": plus_offset(self.mean, offsets)})
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        """Return the E-step of this stack, with the fastest quadratic form that `form` allows.
+
+        `form` says whether blocks may hold NaN, and whether squares may be multiplied out. `hard`
+        says whether missing values are set to their modes, and not integrated out.
+        """
         return _GaussianEStep(self._ellipsoids.quadratic(form, hard, self.tied))
 
     def block_m_step(self, statistics: Moments) -> tuple[Self, Diagnostics]:
@@ -116,31 +148,49 @@ class Gaussian(ShrinkingModel):
 
     @property
     def shrinkable_covariance(self) -> Array:
+        """The covariance that a prior acts on. A spherical one is repeated for each column."""
         return by_column(self.covariance, self.mean)
 
     def recentred_statistics(self, statistics: Moments, previous: "Gaussian") -> Moments:
+        """Move `statistics` from the means of the stack `previous` to this stack's means.
+
+        Online EM needs this, since it averages moments that were taken at different steps.
+        """
         return statistics.about(self.mean - previous.mean)
 
     def mean_vector(self) -> Array:
         return jnp.asarray(self.mean)
 
     def covariance_matrix(self) -> Array:
+        """Return the covariance as a matrix `(d, d)`, even if it is held as variances."""
         return as_stack(self)._ellipsoids.matrices[0]
 
     def marginal(self, columns: Columns) -> "Gaussian":
+        """Return the Gaussian of the `columns` with these indices, with no structure or prior."""
         return Gaussian(*unstack(as_stack(self)._ellipsoids.marginal(columns)), self.tied)
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "Gaussian":
+        """Return the Gaussian of the columns `rest`, given the `values` of `columns`.
+
+        Both sets of columns are tuples of indices. A value of NaN counts as not given.
+        """
         conditional = as_stack(self)._ellipsoids.condition(
             columns, jnp.asarray(values, float)[None], rest
         )
         return Gaussian(*unstack(conditional), self.tied)
 
     def log_tails(self, row: Array) -> Tails:
+        """Return the log-probabilities `(d,)` below and above each entry of `row`, taken alone.
+
+        `markov.residuals` uses them to check an HMM that emits this model.
+        """
         return Tails.normal((row - self.mean) / jnp.sqrt(diagonal(self.covariance_matrix())))
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
-        """Yield the mean, and the covariance or the variances."""
+        """Yield the tables that `summary` lists: the mean, and the covariance or the variances.
+
+        `at` knows the names of the columns and of any components, and labels each entry with them.
+        """
         columns = at.columns(self)
         yield at.table("mean", self.mean, columns)
         is_full = self.covariance.ndim > self.mean.ndim
@@ -151,6 +201,11 @@ class _GaussianEStep(EStep):
     """The E-step of `k` Gaussians, whose arithmetic the quadratic form `form` does."""
 
     def __init__(self, form: QuadraticForm) -> None:
+        """Keep the quadratic form, and pass on the two figures by which a pass is planned.
+
+        `row_cost`, the working values of a row, sets the size of a block. `cancellation` is the
+        factor by which the form magnifies rounding, or `None` if a pass need not check that.
+        """
         self.form, self.row_cost, self.cancellation = form, form.row_cost, form.cancellation
 
     def infer(self, block: Block) -> tuple[Array, Any]:
@@ -174,16 +229,26 @@ class _GaussianEStep(EStep):
         return self.form.moments(hidden, responsibilities, responsibilities)
 
     def finish(self, statistics: Any) -> Moments:
+        """Turn the total of all the blocks' sums, in the form's own layout, into `Moments`."""
         return self.form.finish(statistics)
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
+        """Draw rows `(rows, d)`, each from the Gaussian that `component` `(rows,)` indexes."""
         return self.form.mean[component] + self.form.noise(key, component)
 
     def fill(self, hidden: Any, responsibilities: Array) -> Array:
+        """Return `(rows, d)`: the missing values' conditional means, averaged over the components.
+
+        `impute` uses only the entries that are missing.
+        """
         return self.form.missing_means(hidden, responsibilities)
 
     def fill_at_random(self, key: Array, hidden: Any, component: Array) -> Array:
-        """Add noise with the conditional covariance to each `component`'s conditional means."""
+        """Return `(rows, d)`, with a draw of each row's missing values given its observed ones.
+
+        `component` `(rows,)` indexes the Gaussian that fills each row. The draw is its conditional
+        mean, plus noise with its conditional covariance. `impute` uses only the missing entries.
+        """
         mean = self.form.mean
         responsibilities = jax.nn.one_hot(component, len(mean), dtype=mean.dtype, axis=0)
         return self.fill(hidden, responsibilities) + self.form.missing_noise(key, hidden, component)

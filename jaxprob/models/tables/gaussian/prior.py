@@ -5,10 +5,17 @@ So they draw the component's covariance toward the target, and leave its mean al
 
     covariance = (scatter + rows * target) / (weight + rows)
 
-A user asks for this with a family's option `prior`. The search adds one of its own through
-`TakesPrior`, to keep components from collapsing. Gaussians, t's, factor models, regressions and the
-models in `models/sequences/linear_gaussian/` all use this file. A *stack* is a model whose arrays
-have a first axis of `k` components.
+A user asks for this with a family's option `prior`. The *search*, which races many starts of a fit,
+adds one of its own through `TakesPrior`, to keep components from collapsing. Gaussians, t's, factor
+models, regressions and the models in `models/sequences/linear_gaussian/` all use this file. A
+*stack* is a model whose arrays have a first axis of `k` components.
+
+- `Prior` holds a stack's `target`, as variances `(k, d)` or matrices `(k, d, d)`, and its numbers
+  of `rows` `(k,)`. It does the arithmetic.
+- `ShrinkingModel` is the base of the models. They keep the target in the field `prior`, and the
+  number in `prior_rows`. Their `shrinkable_covariance` is what the prior acts on, if anything.
+- `ShrinkingFamily` is the base of their families, whose option `prior` is the number of rows. The
+  target is then found from the data, and `_target` holds it if all starts are to share one.
 """
 
 from collections.abc import Callable
@@ -43,7 +50,10 @@ class Prior(NamedTuple):
     rows: Array  # (k,): how many there are
 
     def _target_like(self, spread: Array) -> Array:
-        """Return the target, as diagonal matrices if it holds variances and `spread` is full."""
+        """Return the target in a shape that combines with the stacked covariances `spread`.
+
+        Variances become diagonal matrices if `spread` is full, and otherwise nothing changes.
+        """
         return diagonal_matrix(self.target) if spread.ndim > self.target.ndim else self.target
 
     def rows_for(self, weights: Array) -> Array:
@@ -55,7 +65,11 @@ class Prior(NamedTuple):
         return jnp.where(has_vanished(weights), 0, rows)
 
     def added_to(self, moments: Moments) -> Moments:
-        """Add the imaginary rows to `share` and `second`, which set only the covariance."""
+        """Return the statistics of a Gaussian's M-step, with the imaginary rows added.
+
+        `second` is the real rows' summed products of deviations, and `share` is the weight by which
+        the M-step divides those. The sums that set the mean are left alone.
+        """
         rows = self.rows_for(moments.share.max(1, keepdims=True))
         scatter = self._target_like(moments.second)
         scatter *= jnp.expand_dims(rows, range(2, scatter.ndim))
@@ -65,6 +79,8 @@ class Prior(NamedTuple):
         """Average estimated `variances` `(k, d)` with the target, each by its number of rows.
 
         `weights` is that of the real rows behind the estimates, `(k, d)` or `(k, 1)`.
+
+        Factor models and regressions apply their prior in this way, after an M-step without it.
         """
         rows = self.rows_for(weights)
         return ratio(weights * variances + rows * self.target, weights + rows, variances)
@@ -73,6 +89,9 @@ class Prior(NamedTuple):
         """Return the log-likelihood of the imaginary rows under the stacked covariances `spread`.
 
         Up to a constant, that is `-rows / 2 * (log det spread + trace(inverse(spread) @ target))`.
+
+        The result is one total for the stack. It joins the objective, which the M-step then never
+        lowers.
         """
         if spread.ndim == 3:
             factor = factor_of(spread)
@@ -92,18 +111,25 @@ class ShrinkingModel(Model, TakesPrior):
 
     @property
     def covariance_prior(self) -> tuple[Array | None, Array | None]:
+        """The target, or `None` for no prior, and the number of rows, or `None` for one."""
         return self.prior, self.prior_rows
 
     def with_covariance_prior(self, target: Array | None, rows: Array | None) -> Self:
+        """Return a copy with this prior. The search puts its own on, and takes it off, by this."""
         return self.with_parameters({"prior": target, "prior_rows": rows})
 
     def prior_log_density(self) -> Array | float:
+        """Return what a stack's prior adds to the log-likelihood in EM's objective, or 0."""
         prior, spread = prior_of(self), self.shrinkable_covariance
         return 0.0 if prior is None or spread is None else prior.log_density(spread)
 
 
 def by_column(spread: Array, mean: Array) -> Array:
-    """Return a covariance or a scale as it is, or a spherical one repeated for each column."""
+    """Return a covariance or a t's scale in the form that a prior acts on.
+
+    A full or diagonal `spread` is returned as it is. A spherical one has fewer axes than `mean`
+    `(..., d)`, and is repeated for each column.
+    """
     return jnp.broadcast_to(spread[..., None], mean.shape) if spread.ndim < mean.ndim else spread
 
 
@@ -121,9 +147,11 @@ def prior_of(model: Any) -> Prior | None:
 
 
 def prior_domain(model: Any) -> dict[str, Any]:
-    """Return the keywords for `refined` that declare a model's `prior` as `(d, d)`, if it is so.
+    """Return the change to a model's declared fields that a target of full matrices needs.
 
-    By default that field is declared as variances `(d,)`. The model must have a `mean`.
+    The field `prior` is declared as variances `(d,)`, so a matrix would fail its checks. The result
+    then gives it the axes `(d, d)` and any real values, which fitting leaves fixed. Otherwise it is
+    empty. `declared_fields` passes it to `refined` as keywords. The model must have a `mean`.
     """
     is_matrix = model.prior is not None and model.prior.ndim > model.mean.ndim
     return {"prior": (Fixed(Domain()), ("d", "d"))} if is_matrix else {}
@@ -132,8 +160,11 @@ def prior_domain(model: Any) -> dict[str, Any]:
 def pooled_covariance(x: Array, weights: Array, is_full: bool) -> Array:
     """Return the covariance `(d, d)`, or the variances `(d,)`, of `x` within its groups.
 
-    This is the target of a user's prior. `weights` `(k, rows)` gives the groups. A full target
-    leaves out the correlations that chance would give so many rows.
+    This is the target of a prior that the user gives as a number of rows. `weights` `(k, rows)`
+    gives the groups. If `is_full`, their total must be the number of rows in the data, since the
+    correlations are shrunk by as much as chance would give so many rows. Columns may have missing
+    values, so each sum of products is divided by the geometric mean of its two columns' observed
+    weights.
     """
     groups = within_groups(x, ratio(weights, weights.sum()), is_full)
     if not is_full:
@@ -157,16 +188,23 @@ class ShrinkingFamily(Family[M], HasPriorOption):
     numeric_options: ClassVar[tuple[str, ...]] = ("prior", "_target")
 
     def check_prior_option(self) -> None:
-        """Raise unless `prior` is a valid number of rows, and store it as a numeric option."""
+        """Raise unless `prior` is a number of at least 0, and store it as a float or a tracer.
+
+        Families call this as they are built. They are frozen, so it writes through `vars`.
+        """
         vars(self)["prior"] = numeric_option("prior", self.prior)
 
     @property
     def has_prior_rows(self) -> bool:
-        """Whether the user gave `prior` as a number of rows, which may be traced."""
+        """Whether `prior` is a number of rows, which may be traced, and not a flag or 0.0."""
         return is_number(self.prior)
 
     @property
     def has_given_prior(self) -> bool:
+        """Whether the user asked for a prior. The search then adds none of its own.
+
+        `True` asks for the weak prior that only `gaussian` offers.
+        """
         return self.has_prior_rows or self.prior is True
 
     def prior_of_a_start(self, target: Callable[[], Array], count: int) -> dict[str, Array]:

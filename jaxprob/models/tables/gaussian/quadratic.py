@@ -1,9 +1,17 @@
 """The interface of a quadratic form, which does the arithmetic of a Gaussian or a t's E-step.
 
-A *quadratic form* holds the means and covariances of `k` components. It measures the squared
-Mahalanobis distance of each row from each mean, and sums weighted moments of the rows. Its `block`
-is a plain array `(rows, d)`, with NaN for missing values. `Ellipsoids.quadratic`, in
-`covariance.py`, chooses among these implementations, which agree but for rounding:
+A *quadratic form* holds the means and covariances of `k` components. Its `block` is a plain array
+`(rows, d)`, with NaN for missing values. `measure` gives `Distances`: each row's squared
+Mahalanobis distance from each mean, the log-determinant and the number of entries that go with it,
+and working values `hidden` that the other methods take back.
+
+`moments` and `finish` then give the M-step its `Moments`, which are sums over the rows. A row has a
+responsibility `r` and a weight `w`, which are equal but for a t. `share` sums `r`, `weight` sums
+`w`, `first` sums `w (x - mean)`, and `second` sums `w` times the products of those deviations. The
+other methods serve `sample` and `impute`, where `component` `(rows,)` indexes each row's component.
+
+`Ellipsoids.quadratic`, in `covariance.py`, chooses among these implementations. They give the same
+distances and the same M-step, but for rounding:
 
 - `dense.py` subtracts each component's mean from the rows. These are the *direct* forms.
 - `missing.py` does so for full covariances on rows with missing values.
@@ -51,7 +59,10 @@ class Moments(NamedTuple):
     second: Array  # (k, d, d): sum of w outer(x - mean, x - mean); or its diagonal (k, d)
 
     def about(self, shift: Array) -> "Moments":
-        """Return the same sums, taken about means that have moved by `shift` `(k, d)`."""
+        """Return the same sums, taken about means that have moved by `shift` `(k, d)`.
+
+        Online EM needs this to average sums from different steps. `second` may be full or diagonal.
+        """
         first = self.first - self.weight * shift
         if self.second.ndim == first.ndim:
             return self._replace(first=first, second=self.second - (self.first + first) * shift)
@@ -79,20 +90,24 @@ class QuadraticForm(ABC):
         """
 
     def finish(self, statistics: Any) -> Moments:
-        """Convert the total of `moments` over all blocks to `Moments` about the means."""
+        """Convert the total of `moments` over all blocks to `Moments` about the means.
+
+        The default serves the forms whose sums are `Moments` already.
+        """
         return statistics
 
     def noise(self, key: Array, component: Array) -> Array:
         """Draw centred normal rows `(rows, d)`, with the covariance of each row's `component`.
 
-        Only the direct forms can draw.
+        Only the forms of `dense.py` can draw.
         """
         raise NotImplementedError
 
     def missing_means(self, hidden: Any, responsibilities: Array) -> Array:
         """Return `(rows, d)`: the missing values' conditional means, averaged over the components.
 
-        Callers use only the missing entries. Only the forms that take missing values have this.
+        `responsibilities` `(k, rows)` weighs them. Callers use only the missing entries. Only
+        `DiagonalForm` and `MissingForm` have this.
         """
         raise NotImplementedError
 

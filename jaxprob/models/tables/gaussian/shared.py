@@ -1,10 +1,25 @@
 """Expanded quadratic forms for covariances with few free entries: tied ones, and spherical ones.
 
-`quadratic.py` defines their methods, and `covariance.py` chooses when to use them. As in
-`expanded.py`, the rows are taken about a common `center`, the `k` means lie at `offset` from it,
-and a *raw* moment is one about that centre. The general forms there give every component its own
-coefficient for each square or pair of columns. These need only the columns themselves, and one
-quadratic term for each row.
+A quadratic form (`quadratic.py`) does the arithmetic of the E-step of `k` Gaussians or t's on `d`
+columns, and `covariance.py` chooses when to use these. It has three steps:
+
+- `measure` takes a block `(rows, d)`. It returns `Distances`: the squared Mahalanobis distances
+  `(k, rows)`, the log-determinants, the number `d`, and the working values `hidden`.
+- `moments` takes `hidden` back, and sums over the block. Its `responsibilities` and `weights` are
+  `(k, rows)`, and differ only for a t, which weighs outliers down.
+- `finish` turns the total of those sums into the M-step's `Moments`: the total responsibility
+  `share`, the total `weight`, and the weighted sums `first` and `second` of the deviations from
+  each component's mean and of their products.
+
+As in `expanded.py`, the square is multiplied out. The rows `x` are taken about a common `center`,
+the means lie at `offset` from it, and a *raw* moment is one about that centre. `cancellation` is
+the factor by which that magnifies rounding, and a pass takes another form if it is too large.
+`row_cost` counts a row's working values. The general forms give every component its own coefficient
+for each square or pair of columns, and these need only one quadratic term for each row.
+
+`TiedForm` cuts the components into `groups` equal stretches of `members`, each with one full or
+diagonal covariance. A search steps several runs side by side, and each run is a group. Any other
+model is one group. `SphericalForm` has one variance for each component.
 
 Their M-step pools the scatter, over the components if the covariance is tied and over the columns
 if it is spherical. So they find only that pooled scatter, and `finish` shares it out. The `Moments`
@@ -51,6 +66,9 @@ class TiedForm(QuadraticForm):
         With its inverse `P`, a distance is `x @ P @ x + coefficients @ x + constants`, where
         `coefficients = -2 P @ offset` and `constants = offset @ P @ offset`. `direct` is the direct
         form of the same components, which supplies gradients.
+
+        A model that was built by hand may hold unequal copies. `cancellation` is then infinite, so
+        that another form serves.
         """
         (k, d), self.is_full, self.direct = mean.shape, covariance.ndim == 3, direct
         copies = covariance.reshape(groups, k // groups, *covariance.shape[1:])
@@ -85,7 +103,9 @@ class TiedForm(QuadraticForm):
     def measure(self, block: Array) -> Distances:
         """Return the distances, and keep the centred rows `(rows, d)`.
 
-        The quadratic term `x @ P @ x` is found once for each group, and not for each component.
+        A distance is `x @ P @ x + coefficients @ x + constants`, for the inverse covariance `P`.
+        The first term, `lengths`, is found once for each group and not for each component, from the
+        whitening `factor` of a full covariance or the `precisions` of a diagonal one.
         """
         x, (groups, members, d) = block - self.center[None], self.offset.shape
         if self.is_full:
@@ -105,7 +125,8 @@ class TiedForm(QuadraticForm):
     def moments(self, hidden: Array, weights: Array, responsibilities: Array) -> tuple[Array, ...]:
         """Return the summed responsibilities and weights `(k,)`, and the raw moments.
 
-        The first moments are `(k, d)`. The second are pooled: `(groups, d, d)` or `(groups, d)`.
+        `hidden` is the centred rows `(rows, d)`. The first moments are `(k, d)`. The second are
+        pooled over each group's components: `(groups, d, d)` or `(groups, d)`.
         """
         group_weights = weights.reshape(*self.offset.shape[:2], -1).sum(1)
         if self.is_full:
@@ -144,6 +165,7 @@ class SphericalForm(QuadraticForm):
     """Each component has one `variance` `(k,)`. The features are `x` and its squared length."""
 
     def __init__(self, mean: Array, variance: Array) -> None:
+        """Find the centre and the terms that need no rows, from each `variance` `(k,)`."""
         (k, d), variance = mean.shape, variance[:, None]
         variances = jnp.broadcast_to(variance, mean.shape)
         self.mean, self.center = mean, common_center(mean, variances)
@@ -165,7 +187,8 @@ class SphericalForm(QuadraticForm):
     def moments(self, hidden: Any, weights: Array, responsibilities: Array) -> tuple[Array, ...]:
         """Return the raw first moments `(k, d)`, and three totals `(k, 1)`.
 
-        The totals are of the responsibilities, the weights and the weighted squared lengths.
+        `hidden` is the centred rows and their squared lengths. The totals are of the
+        responsibilities, the weights and the weighted squared lengths.
         """
         x, lengths = hidden
         totals = responsibilities, weights, weights * lengths[None]
@@ -174,7 +197,9 @@ class SphericalForm(QuadraticForm):
     def finish(self, statistics: tuple[Array, ...]) -> Moments:
         """Share each component's scatter about its sample mean evenly among the columns.
 
-        Each `second` also gets the term in `first` that the M-step will subtract again.
+        `statistics` holds the raw first moments, and the totals of the responsibilities, the
+        weights and the weighted squared lengths. Each `second` also gets the term in `first` that
+        the M-step will subtract again. The scatter stays above the rounding of the raw sum.
         """
         raw_first, share, weight, lengths = statistics
         first = raw_first - weight * self.offset
@@ -187,10 +212,16 @@ class SphericalForm(QuadraticForm):
 
 @jax.custom_jvp
 def _with_gradient_of(values: Any, equal_values: Any) -> Any:
-    """Return `values`, with the gradient of `equal_values`. Those are computed only for that."""
+    """Return `values`, with the derivatives of `equal_values`, which must be equal to them.
+
+    `TiedForm` reads one copy of a covariance, and takes the derivatives in all the copies from the
+    direct form by this. Unless a derivative is taken, `equal_values` is unused and is compiled
+    away.
+    """
     return values
 
 
 @_with_gradient_of.defjvp
 def _with_gradient_of_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    """Pair the first argument of `_with_gradient_of` with the tangent of its second."""
     return _with_gradient_of(*primals), tangents[1]

@@ -5,9 +5,14 @@ entries of `shape` have a product of 1. R's mclust names a structure by three le
 the volume, the shape and the orientation whether it is Equal in all `k` components, Varying, or the
 Identity.
 
-One M-step, `Structure.nearest`, serves all. In turn it rotates any shared axes, and sets the shapes
-and then the volumes. No turn lowers the objective. `covariance.py` calls it in the M-step,
-`family.py` for a start, and `domains.py` after a step of acceleration.
+A `Structure` holds those letters as the numbers `volume`, `shape` and `orientation`, which may be
+traced, so that one program can serve all codes. Its `nearest` is the M-step. That takes the
+components' sample covariances `samples`, and their shares `weights` of the rows. In turn it rotates
+any shared axes, and sets the shapes and then the volumes. No turn lowers the likelihood. The
+*floor* is the least variance that floating point can resolve.
+
+`covariance.py` calls `nearest` in the M-step, `family.py` for a start, and `domains.py` after a
+step of acceleration.
 """
 
 from typing import Any, NamedTuple
@@ -90,6 +95,7 @@ class Structure(NamedTuple):
         A sample's variance counts as at least `floor`, which broadcasts to `(k, d)`.
         """
         weights = ratio(weights, weights.sum(), 1 / len(weights))[:, None]
+        # The zeros only broadcast the floor to `(k, d)`.
         floor = jnp.zeros_like(samples.reshape(len(samples), -1)[:, : samples.shape[1]]) + floor
         if samples.ndim == 2:
             spreads, volumes = jnp.maximum(samples, floor), _geometric_mean(current)
@@ -101,23 +107,35 @@ class Structure(NamedTuple):
     def _nearest_full(
         self, samples: Array, weights: Array, current: Array, floor: Array
     ) -> tuple[Array, Array]:
-        """Do the work of `nearest` for matrices `(k, d, d)`, whose axes must be found too.
+        """Return the likeliest full covariances of this structure, and how many have collapsed.
 
+        `samples` and the `current` covariances, from which the turns begin, are `(k, d, d)`.
         `weights` `(k, 1)` sum to 1, and `floor` is `(k, d)`. Axes that the components share have no
         closed form, so sweeps of Jacobi rotations improve them. `along` holds the samples in the
         coordinates of the present axes.
         """
 
         def least(axes: Array) -> Array:
-            """Return `(k, d)`: the least variance that can be resolved along each of the axes."""
+            """Return `(k, d)`: the least variance that can be resolved along each of the `axes`.
+
+            Each column adds its floor, or its rounding if that is more, by its share in the axis.
+            """
             noise = jnp.maximum(rounding_of(diagonal(samples)), floor)
             return (axes**2 * noise[:, None]).sum(2)
 
         def turn(state: tuple[Array, ...], partners: Array) -> tuple[tuple[Array, ...], None]:
-            """Rotate each shared axis with its partner, and then refit the shapes and volumes."""
+            """Rotate each shared axis with its partner, and then refit the shapes and volumes.
+
+            The state is the axes, the samples along them, the fitted variances `(k, d)` and the
+            volumes `(k, 1)`. `partners` `(d,)` pairs off the axes for this round. The `pulls` make
+            each pair's angle lower `sum(weights * diagonal(along) / variances)` as far as it can.
+            Axes turn only if the orientation is equal, since the others are final from the start.
+            """
             axes, along, variances, volumes = state
             pulls = weights * (1 / variances[:, partners] - 1 / variances)
-            angles = jacobi.best_angles(along, partners, pulls, True) * (self.orientation == EQUAL)
+            angles = jacobi.best_angles(along, partners, pulls, is_shared=True) * (
+                self.orientation == EQUAL
+            )
             axes, along = jacobi.turned(axes, along, partners, angles)
             spreads = jnp.maximum(diagonal(along), least(axes))
             return (axes, along, *self._variances(spreads, weights, volumes)), None
@@ -133,10 +151,11 @@ class Structure(NamedTuple):
         )
 
     def _axes(self, samples: Array, current: Array, weights: Array) -> Array:
-        """Return the axes to begin from, as rows `(k, d, d)`.
+        """Return the axes `(k, d, d)`, as rows, from which the turns of the M-step begin.
 
-        They are each sample's principal axes if the orientation varies, those of the pooled
-        `current` covariances if it is equal, and otherwise the identity.
+        A varying orientation takes each sample's principal axes, and the identity takes the
+        columns. An equal one takes those of the `current` covariances, averaged by `weights`
+        `(k, 1)`.
         """
         pooled = (weights[..., None] * current).sum(0, keepdims=True)
         matrices = jnp.where(self.orientation == VARYING, samples, pooled)
@@ -156,7 +175,10 @@ class Structure(NamedTuple):
         return volumes * shapes, volumes
 
     def _collapsed(self, is_flat: Array, weights: Array) -> Array:
-        """Count the collapses. `is_flat` `(k, d)` flags the axes on which a sample has no spread.
+        """Count the covariances that have collapsed onto the floor, for the fit's diagnostics.
+
+        `is_flat` `(k, d)` flags the axes on which a sample has no spread. A component whose entry
+        of `weights` `(k, 1)` is zero has no rows, and does not count.
 
         A flat axis does no harm if what it would shrink is shared with a sound component. So a
         component collapses alone if it has its own shape and any flat axis, or its own volume and
@@ -176,16 +198,23 @@ class Structure(NamedTuple):
 
         The volume and the shape move in logarithms, and the axes turn by the exponential of a skew
         matrix. The result keeps the structure, and free parameters of zero change nothing.
+
+        Gradient methods and standard errors work in those parameters, which may be any real
+        numbers. `free(name, shape)` supplies an array of them. The letters must be concrete.
         """
         d, is_full = covariances.shape[-1], covariances.ndim == len(batch) + 2
         flat = covariances.reshape(-1, *covariances.shape[len(batch) :])
 
         def moves(name: str, size: int) -> Array:
-            """Return the steps `(k, size)` of the letter `name`, shared unless it varies."""
+            """Return the free parameters `(k, size)` of the volume, the shape or the orientation.
+
+            `name` says which. All the components get the same ones, unless its letter is V.
+            """
             steps = free(name, (*(batch if getattr(self, name) == VARYING else ()), size))
             return jnp.broadcast_to(steps, (*batch, size)).reshape(len(flat), size)
 
         shape = moves("shape", d - 1)
+        # The last entry makes the shape's logarithms sum to zero, so that it keeps its volume.
         logs = jnp.concatenate([shape, -shape.sum(1, keepdims=True)], 1) + moves("volume", 1)
         if not is_full:
             return covariances * jnp.exp(logs).reshape(covariances.shape)
@@ -202,7 +231,10 @@ class Structure(NamedTuple):
 
 
 def _geometric_mean(values: Array) -> Array:
-    """Return `(k, 1)` from `(k, d)`. It takes logarithms of ratios, so units cost no digits."""
+    """Return the geometric mean `(k, 1)` of each row of variances `(k, d)`, which is its volume.
+
+    The logarithms are of ratios to the largest, so that the data's units cost no digits.
+    """
     largest = lax.stop_gradient(values.max(1, keepdims=True))
     return largest * jnp.exp(jnp.log(values / largest).mean(1, keepdims=True))
 

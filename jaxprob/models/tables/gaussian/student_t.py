@@ -7,9 +7,19 @@ A t is a Gaussian whose precision has a hidden factor `u` in each row:
 
 Given a row, `u` is gamma again, with the shape `(df + dims) / 2` and the rate `(df + squared) / 2`.
 Here `dims` counts the row's observed entries, and `squared` is their squared Mahalanobis distance.
-So EM is that of a Gaussian in which each row has the weight `E[u]`, and it reuses `covariance.py`
-and the forms of `quadratic.py`. The methods named `block_...` take a *stacked* model, whose arrays
-have a first axis of `k` components.
+So EM is that of a Gaussian in which each row has the weight `E[u]`. It reuses a Gaussian's
+`Ellipsoids` (`covariance.py`), the bare pair of means and scale matrices, for the M-step and for
+conditioning. Their *quadratic form* (`quadratic.py`) finds the distances and the weighted moments.
+
+`StudentT` is the model. EM takes it *stacked*, with a first axis of `k` components on each array.
+The methods behind the verbs `mean`, `covariance`, `marginal` and `condition` take one component.
+`student_t` is the family, which holds the user's options and makes the first model of a fit.
+
+`_StudentEStep.infer` gives the log-densities `(k, rows)` of a block of rows, and their `Distances`.
+Its other methods take those back as `hidden`, with the form's own working values in
+`hidden.hidden`. `statistics` sums over the block, under the responsibilities `r` `(k, rows)`. Its
+`_Statistics` hold the form's `moments`, and the sums of `r` (`share`), of `r E[u]` (`precision`)
+and of `r E[u - 1 - log u]` (`dispersion`).
 """
 
 import dataclasses
@@ -72,6 +82,10 @@ class _DegreesOfFreedom(Variances):
     rule = "positive and finite"
 
     def add(self, values: Array, change: Array) -> Array:
+        """Return the `df` `values` plus a `change` that acceleration of EM proposes.
+
+        The result is not moved out of `_DF_RANGE`, the bounds that the M-step keeps too.
+        """
         return jnp.minimum(add_to_positive(values, change, _DF_RANGE[0]), _DF_RANGE[1])
 
 
@@ -117,6 +131,12 @@ class StudentT(ShrinkingModel):
         return Ellipsoids(self.mean, self.scale)
 
     def declared_fields(self) -> list[Declared]:
+        """List the model's arrays, each with the names of its axes and its domain.
+
+        A domain says how an array is checked, counted and moved. The defaults are replaced by ones
+        that suit this model's kind of scale, its tie and its prior. A fixed `df` does not move or
+        count.
+        """
         mean, scale = normal_domains(self.mean, self.scale, self.tied)
         df = Fixed(_DEGREES_OF_FREEDOM) if self.fixed_df else _DEGREES_OF_FREEDOM
         return refined(
@@ -124,12 +144,22 @@ class StudentT(ShrinkingModel):
         )
 
     def data_support(self) -> Support:
+        """Describe the data that the model takes: a table of real numbers, as wide as the mean."""
         return Support.of_table(MEASUREMENTS, self.mean.shape[-1])
 
     def shifted_by(self, offsets: Array | None) -> "StudentT":
+        """Return the model of rows to which `offsets` `(d,)`, if any, have been added.
+
+        A fit centres columns that lie far from zero, and moves the model to match by this.
+        """
         return self.with_parameters({"mean": plus_offset(self.mean, offsets)})
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        """Return the E-step of this stack, which scores blocks of rows and sums their statistics.
+
+        `form` says whether blocks may hold NaN, and whether squares may be multiplied out. `hard`
+        says whether missing values are set to their modes, and not integrated out.
+        """
         return _StudentEStep(self, form, hard)
 
     def block_m_step(self, statistics: _Statistics) -> tuple["StudentT", Diagnostics]:
@@ -159,34 +189,44 @@ class StudentT(ShrinkingModel):
             dispersion += relative_deviance(precision, expansion) - relative_deviance(
                 precision, 1.0
             )
+            # The equation is solved for `df / 2`. The bound stands for the greatest `df`.
             half = invert_log_minus_digamma(jnp.maximum(dispersion, 0.5 / _DF_RANGE[1]))
             df = jnp.clip(2 * half, *_DF_RANGE)
         return dataclasses.replace(self, mean=mean, scale=scale, df=df), diagnostics
 
     @property
     def shrinkable_covariance(self) -> Array:
+        """The scale, on which a prior acts. A spherical one is repeated for each column."""
         return by_column(self.scale, self.mean)
 
     def recentred_statistics(self, statistics: _Statistics, previous: "StudentT") -> _Statistics:
+        """Move the moments from the means of the stack `previous` to this stack's means.
+
+        Online EM needs this, since it averages statistics that were taken at different steps.
+        """
         return statistics._replace(moments=statistics.moments.about(self.mean - previous.mean))
 
     def mean_vector(self) -> Array:
+        """Return the mean `(d,)`, or NaN if `df` is at most 1, where a t has none."""
         return jnp.where(self.df > 1, self.mean, jnp.nan)
 
     def covariance_matrix(self) -> Array:
+        """Return `scale * df / (df - 2)` as a matrix `(d, d)`, or NaN if `df` is at most 2."""
         df = jnp.asarray(self.df)
         return as_stack(self)._ellipsoids.matrices[0] * jnp.where(df > 2, df / (df - 2), jnp.nan)
 
     def marginal(self, columns: Columns) -> "StudentT":
+        """Return the t of the `columns` with these indices, with the same `df` and no prior."""
         ellipsoids = unstack(as_stack(self)._ellipsoids.marginal(columns))
         return StudentT(*ellipsoids, self.df, self.tied, self.fixed_df)
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "StudentT":
         """Return the t of the columns `rest`, which has the mean of the Gaussian conditional.
 
-        If the given `values` have `dims` observed entries at the distance `squared`, `df` grows by
-        `dims`, and the Gaussian's conditional scale is multiplied by
-        `(df + squared) / (df + dims)`.
+        `columns` and `rest` are tuples of indices, and `values` are those of `columns`. If they
+        have `dims` observed entries at the distance `squared`, `df` grows by `dims`, and the
+        Gaussian's conditional scale is multiplied by `(df + squared) / (df + dims)`. The E-step of
+        the given columns' marginal finds those two numbers.
         """
         marginal = self.marginal(columns)
         block = one_row(marginal, values)
@@ -197,10 +237,19 @@ class StudentT(ShrinkingModel):
         return StudentT(mean, scale, df, fixed_df=self.fixed_df)
 
     def log_tails(self, row: Array) -> Tails:
+        """Return the log-probabilities `(d,)` below and above each entry of `row`, taken alone.
+
+        `markov.residuals` uses them to check an HMM that emits this model.
+        """
         z = (row - self.mean) / jnp.sqrt(as_stack(self)._ellipsoids.variances[0])
         return Tails.continuous(*student_log_tails(self.df, z))
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        """Yield the tables that `summary` lists: the mean, the scale and `df`.
+
+        `at` knows the names of the columns and of any components, and labels each entry with them.
+        `within` keeps a confidence interval in that range.
+        """
         columns = at.columns(self)
         yield at.table("mean", self.mean, columns)
         yield at.spread("scale", self.scale, columns)
@@ -215,6 +264,13 @@ class _StudentEStep(EStep):
     """
 
     def __init__(self, model: StudentT, form: Form, hard: Hard) -> None:
+        """Build the quadratic form of the stack `model`, and flag its constant columns.
+
+        `form` says whether blocks may hold NaN, and which quadratic forms are allowed. Missing
+        values are left out of `dims`, unless `hard.missing` counts them as observed. A pass sizes
+        its blocks by `row_cost`, and learns from `cancellation` by what factor the form magnifies
+        rounding.
+        """
         ellipsoids, df = model._ellipsoids, model.df
         self.form, self.df = ellipsoids.quadratic(form, hard, model.tied), df[:, None]
         self.row_cost, self.cancellation = self.form.row_cost + 4 * len(df), self.form.cancellation
@@ -224,8 +280,12 @@ class _StudentEStep(EStep):
     def infer(self, block: Block) -> tuple[Array, Distances]:
         """Score the rows, and keep their `Distances`, which give the posterior of `u`.
 
-        log p(x) = lgamma((df + dims) / 2) - lgamma(df / 2) - dims / 2 * log(df pi)
-                   - log det scale / 2 - (df + dims) / 2 * log(1 + squared / df)
+            log p(x) = lgamma((df + dims) / 2) - lgamma(df / 2) - dims / 2 * log(df pi)
+                       - log det scale / 2 - (df + dims) / 2 * log(1 + squared / df)
+
+        A column that never varies would drive the fit of `u` to infinity. So it does not count in
+        `dims`, and adds only a Gaussian's normalising constant. `log_gamma_ratio` gives the two
+        gamma terms, less `dims / 2 * log(df / 2)`.
         """
         x = block.values
         distances, is_constant = self.form.measure(x), self.is_constant[None]
@@ -256,20 +316,33 @@ class _StudentEStep(EStep):
         )
 
     def finish(self, statistics: _Statistics) -> _Statistics:
+        """Turn the total `moments`, in the form's own layout, into sums about each mean."""
         return statistics._replace(moments=self.form.finish(statistics.moments))
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
-        """Draw `mean + noise / sqrt(u)`, from Gaussian noise and the prior of `u`."""
+        """Draw rows `mean + noise / sqrt(u)`, from Gaussian noise and the prior of `u`.
+
+        `component` `(rows,)` indexes the t that each row comes from. `_stretch` draws
+        `1 / sqrt(u)`.
+        """
         normal_key, gamma_key = jax.random.split(key)
         df = self.df[component]
         noise = self.form.noise(normal_key, component)
         return self.form.mean[component] + noise * _stretch(gamma_key, df, df)
 
     def fill(self, hidden: Distances, responsibilities: Array) -> Array:
+        """Return `(rows, d)`: the missing values' conditional means, averaged over the components.
+
+        They are a Gaussian's, whatever `u` is. `impute` uses only the entries that are missing.
+        """
         return self.form.missing_means(hidden.hidden, responsibilities)
 
     def fill_at_random(self, key: Array, hidden: Distances, component: Array) -> Array:
-        """Draw `u` from its posterior, and then the missing values from the Gaussian given `u`."""
+        """Draw `u` from its posterior, and then the missing values from the Gaussian given `u`.
+
+        `component` `(rows,)` indexes the t that fills each row, and `_stretch` draws `1 / sqrt(u)`.
+        The result is `(rows, d)`, of which `impute` uses only the missing entries.
+        """
         normal_key, gamma_key = jax.random.split(key)
         responsibilities = jax.nn.one_hot(component, len(self.df), dtype=self.df.dtype, axis=0)
         shape, rate = (
@@ -281,7 +354,11 @@ class _StudentEStep(EStep):
 
 
 def _stretch(key: Array, shape: Array, rate: Array) -> Array:
-    """Draw `1 / sqrt(u)`, where `u` is gamma with the shape `shape / 2` and the rate `rate / 2`."""
+    """Draw `1 / sqrt(u)`, where `u` is gamma with the shape `shape / 2` and the rate `rate / 2`.
+
+    Gaussian noise times this is a t's. Under `shard_map`, the key and the shape must be typed as
+    varying over the same devices, which `varying_like` sees to.
+    """
     gamma = jax.random.gamma(
         varying_like(key, shape), varying_like(shape / 2, key), dtype=shape.dtype
     )
@@ -311,6 +388,7 @@ class student_t(ShrinkingFamily[StudentT]):
     numeric_options = ("df", *ShrinkingFamily.numeric_options)
 
     def __post_init__(self) -> None:
+        """Check the options, and store `df` and `prior` as floats, or as they are traced."""
         self.check_prior_option()
         if self.df is not None:
             object.__setattr__(self, "df", numeric_option("df", self.df))
@@ -320,15 +398,24 @@ class student_t(ShrinkingFamily[StudentT]):
         one_of("tied", self.tied, (False, True))
 
     def data_support(self) -> Support:
+        """Describe the data that the family takes: a table of real numbers, of any width."""
         return Support.of_table(MEASUREMENTS)
 
     @staticmethod
     def start_features(block: Block, weights: Array) -> Array:
-        """Return standardised columns with the outliers pulled in, so that they seed no group."""
+        """Return the features `(rows, d)` by which k-means groups a block's rows for a start.
+
+        They are the columns, standardised under the rows' `weights` `(rows,)`. Outliers are clipped
+        first, so that none seeds a group of its own.
+        """
         return standardize(clip_outliers(block.values, weights), weights)
 
     def block_start(self, key: Array, sample: Sample) -> StudentT:
-        """Start as a Gaussian does, but on rows whose outliers have been pulled in."""
+        """Return the first stack of EM, with a t for each group of `sample.weights` `(k, rows)`.
+
+        Each has the mean and covariance of its group, after outliers have been clipped. Any prior
+        draws the scales toward the covariance pooled within the groups.
+        """
         x = clip_outliers(sample.values, sample.weights.sum(0))
         ellipsoids = covariances.start(x, sample.weights, self.scale, self.tied)
         df = jnp.full(len(sample.weights), _START_DF if self.df is None else self.df, x.dtype)

@@ -1,9 +1,21 @@
 """The E-steps of regressions, whose statistics are those of a step of Newton's method.
 
 `model.py` builds them, and takes the step. There are `k` components, `d` responses and `p`
-covariates, and scores and responsibilities are `(k, rows)`. A row's *predictors* are a 1, for the
-intercept, and then its covariates. An *offset* is a covariate whose coefficient is fixed at 1, so
-the statistics leave it out. `responses.py` has the distribution of each kind of response.
+covariates. A row's *predictors* are a 1, for the intercept, and then its covariates. A *linear
+predictor* is their sum under the coefficients. An *offset* is a covariate whose coefficient is
+fixed at 1, so the statistics leave it out, and `offset` is its index or `None`.
+
+`IndependentEStep` serves responses that are independent given the covariates. It holds the
+intercepts and coefficients as `linear`, any variances or dispersions as `spread` `(k, d)`, and a
+`response` (`responses.py`) with the distribution of one entry. `MultinomialEStep` serves counts
+whose probabilities are the softmax of the linear predictors. Both have these methods:
+
+- `infer` gives the log-densities `(k, rows)` of a block of rows, and the values `hidden` that the
+  others take back. Those are the responses `y`, flags of the `observed` ones and the linear
+  predictors `predicted`, which all broadcast to `(k, d, rows)`, and the `covariates` `(rows, p)`.
+- `statistics` sums over the block for the M-step, under the `responsibilities` `(k, rows)`.
+- `draw` serves `sample`. `fill` and `fill_at_random` serve `impute`, which uses only the missing
+  entries. All give `(rows, d)`, and `component` `(rows,)` indexes each row's component.
 """
 
 from typing import Any, NamedTuple
@@ -45,9 +57,12 @@ class Statistics(NamedTuple):
     def rarity(self) -> tuple[Array, Array]:
         """Return how rare each response's events are `(d,)`, and flags of those that never vary.
 
-        The rarity is 1 if the rarer kind of event makes up at least `_RARE` of the weight, and
-        falls in proportion below that. It is the factor by which a row tells less than usual. A
-        response never varies if it was observed and one kind never occurred; its rarity is then 1.
+        `events` `(k, d, 2)` counts two kinds of event, such as ones and zeros, and the first entry
+        of `gram` is the weight of the rows. The rarity is 1 if the rarer kind makes up at least
+        `_RARE` of that weight, or if no events are counted, and falls in proportion below that. It
+        is the factor by which a row tells less than usual, so Newton's safeguards and the fit's
+        tolerance are scaled by it. A response never varies if it was observed and one kind never
+        occurred; its rarity is then 1.
         """
         weight = self.gram[..., 0, 0].sum(0)
         rarer = weight if self.events is None else self.events.sum(0).min(1)
@@ -82,6 +97,11 @@ class IndependentEStep(EStep):
     def __init__(
         self, response: Response, linear: Linear, spread: Any, offset: int | None, form: Form
     ) -> None:
+        """Keep a stack's parameters, and the `form` that says what its blocks are like.
+
+        `form.missing` says that responses may be NaN, and `form.whitened` that the covariates are
+        centred and whitened. `row_cost`, the working values of a row, sets the size of a block.
+        """
         self.response, self.linear, self.spread = response, linear, spread
         self.offset, self.form = offset, form
         self.row_cost = linear.coefficients.size + 6 * linear.intercept.size
@@ -127,7 +147,11 @@ class IndependentEStep(EStep):
         weights = responsibilities[:, None] * (observed if self.form.missing else 1)
 
         def totals(terms: tuple[Array, ...]) -> Array | None:
-            """Return the weighted sums `(k, d, len(terms))`, or `None` if there are no terms."""
+            """Return the weighted sums `(k, d, len(terms))`, or `None` if there are no terms.
+
+            Each term has a value for each response of each row. They are those from which the
+            M-step fits the spread, or the counts of events by which it judges how rare those are.
+            """
             sums = [
                 jnp.broadcast_to((weights * term).sum(2), predicted.shape[:2]) for term in terms
             ]
@@ -146,7 +170,8 @@ class IndependentEStep(EStep):
     def draw(self, key: Array, component: Array, covariates: Any = None) -> Array:
         """Draw the responses at each row's `covariates`.
 
-        The rows' distributions form one stack of plain models, with a component for each row.
+        The rows' distributions form one stack of models without covariates, such as Poissons, with
+        a component for each row. That stack's own sampler then draws each row from its component.
         """
         rows = jnp.arange(len(component))
         predicted = self.linear.at(by_row(covariates))[component, :, rows]
@@ -155,7 +180,10 @@ class IndependentEStep(EStep):
         return e_step.sampler(None)(key, rows, None)
 
     def fill(self, hidden: _Hidden, responsibilities: Array) -> Array:
-        """Return the expected responses `(rows, d)`, or for binary ones the likelier level."""
+        """Return the expected responses, averaged over the components by their responsibilities.
+
+        A binary response gets the likelier of 0 and 1 instead.
+        """
         mean = (responsibilities[:, None] * self.response.mean(hidden.predicted)).sum(0).T
         return (
             (mean > 0.5).astype(mean.dtype)
@@ -164,6 +192,7 @@ class IndependentEStep(EStep):
         )
 
     def fill_at_random(self, key: Array, hidden: _Hidden, component: Array) -> Array:
+        """Draw whole rows afresh, since within a component the observed responses tell no more."""
         return self.draw(key, component, hidden.covariates)
 
 
@@ -175,31 +204,37 @@ class MultinomialEStep(IndependentEStep):
     """
 
     def _odds(self, hidden: _Hidden) -> Array:
-        """Return `(k, d, rows)`: each column's probability, over that of the observed columns.
+        """Return `(k, d, rows)`: each column's probability, over the total of the observed columns.
 
-        In a row with nothing observed, it is over that of the likeliest column.
+        So an observed column gets its probability among those, and a missing one its expected count
+        for each observed count. A row with nothing observed divides by its likeliest column's
+        probability. The logarithms are clipped, so that nothing underflows or overflows.
         """
         total = normalize(jnp.where(hidden.observed > 0, hidden.predicted, -jnp.inf), 1)[1]
         total = jnp.where(hidden.observed.any(1), total, hidden.predicted.max(1))
         return jnp.exp(jnp.clip(hidden.predicted - total[:, None], _LEAST_LOG_SHARE, 60))
 
     def infer(self, block: Block) -> tuple[Array, _Hidden]:
-        """Score each row as a multinomial over its observed columns."""
+        """Score each row as a multinomial over its observed columns, given their total count."""
         hidden = self._hidden(block)
         return multinomial_log_prob(hidden.y, self._odds(hidden) * hidden.observed, 1), hidden
 
     def statistics(self, hidden: _Hidden, responsibilities: Array) -> Any:
-        """Return the weighted counts `(k, d)`, and the `GateStatistics` of Newton's step.
+        """Return the weighted counts `(k, d)`, and the gradient and curvature of Newton's step.
 
-        The gradient of each column is `sum(r * (y - total * probability) * u)`, for a row's
-        responsibility `r` and predictors `u`.
+        The model is that of a mixture's `Gate`, a softmax regression, so the latter are
+        `GateStatistics`. The gradient of each column is `sum(r * (y - total * probability) * u)`,
+        for a row's responsibility `r`, observed `total` and predictors `u`.
         """
         counts, shares = responsibilities[:, None] * hidden.y, self._odds(hidden) * hidden.observed
         covariates = without_offset(hidden.covariates, self.offset, 1)
         return counts.sum(2), gate_statistics(shares, counts, covariates)
 
     def fill(self, hidden: _Hidden, responsibilities: Array) -> Array:
-        """Return the expected counts, which are the observed total times the odds."""
+        """Return the expected counts of the missing entries, averaged over the components.
+
+        Each is the row's observed total, times its probability over that of the observed columns.
+        """
         return einsum("kr,kdr->rd", responsibilities * hidden.y.sum(1), self._odds(hidden))
 
     def fill_at_random(self, key: Array, hidden: _Hidden, component: Array) -> Array:

@@ -1,8 +1,15 @@
 """The `regression` family, and the start of its models (`model.py`).
 
+The family holds the user's options. `response` names the distribution of the `d` responses, and
+`RESPONSES` has the formulas of each. Its *spread* is its variance or dispersion, if it has one.
+`prior` is a number of imaginary rows that draw the spread toward a pooled one. `offset` is the
+index of an *offset*, one of the `p` covariates whose coefficient is fixed at 1. A `Support`
+describes an array that a fit takes, so that the user's data can be read and checked.
+
 A start has two stages. k-means groups the rows by `start_features`, and `block_start` then fits one
-regression to each of the `k` groups, from their weights `(k, rows)`. By then a fit has centred and
-whitened the covariates. An *offset* is a covariate whose coefficient is fixed at 1.
+regression to each of the `k` groups. Its `Sample` holds a `block` of responses `values` `(rows, d)`
+and covariates, and the groups' `weights` `(k, rows)`. Its result is a *stack*, whose arrays have a
+first axis of `k` components. By then a fit has centred and whitened the covariates.
 """
 
 import dataclasses
@@ -66,24 +73,33 @@ class regression(ShrinkingFamily[Regression]):
 
     @property
     def has_shrinkable_covariance(self) -> bool:
+        """Whether the response has a spread that can collapse to zero, and so may take a prior.
+
+        A Gaussian's variance and a gamma's dispersion can, since the likelihood then grows
+        unboundedly.
+        """
         return RESPONSES[self.response].can_collapse
 
     def data_support(self) -> Support:
+        """Describe the responses: any number of columns, with the values that their kind allows."""
         return response_support(self.response, self.offset)
 
     def covariate_support(self) -> Support:
+        """Describe the covariates: any number of complete columns, of which one may be `offset`."""
         return Support.of_covariates(None, self.offset)
 
     def _offsets(self, block: Block) -> Any:
-        """Return the offset of each row `(rows, 1)`, or 0 if there is none."""
+        """Return each row's value `(rows, 1)` of the offset covariate, or 0 if there is none."""
         return 0.0 if self.offset is None else block.row_covariates[:, self.offset, None]
 
     def start_features(self, block: Block, weights: Array) -> Array:
         """Return features for k-means, `(rows, d + d * p)`: how each row pulls on one common line.
 
-        That line is the least-squares fit to all rows. The features are a row's residuals from it,
-        and those times each covariate, which `tanh` bounds. So rows that want a different intercept
-        or different slopes fall into different groups.
+        That line is the least-squares fit to all rows, under their `weights` `(rows,)`. The
+        responses are first `straightened`, to a scale on which their noise is about even. The
+        features are a row's residuals from the line, and those times each covariate, which `tanh`
+        bounds. So rows that want a different intercept or different slopes fall into different
+        groups.
         """
         y = RESPONSES[self.response].straightened(block.values, self._offsets(block))
         y = standardize(y, weights)
@@ -99,7 +115,10 @@ class regression(ShrinkingFamily[Regression]):
     def _without_slopes(self, sample: Sample, weights: Array) -> Regression:
         """Return a stack with no slopes, whose intercepts give each group's mean response.
 
-        With a log link and an offset, that is the mean for each unit of exposure. Any spread is 1.
+        The Newton steps of a start begin here. `weights` `(k, rows)` gives the groups. With a log
+        link and an offset, the mean is that for each unit of exposure. A multinomial's intercepts
+        are taken against its first column. Any spread is 1, and `with_fitted` sets any offset's
+        coefficient to 1.
         """
         response, count = RESPONSES[self.response], sample.block.row_covariates.shape[1]
         intercept = response.link(group_means(sample.values, weights))
@@ -114,7 +133,11 @@ class regression(ShrinkingFamily[Regression]):
         return model.with_fitted(Linear(intercept, without_offset(slopes, self.offset, 1)))
 
     def block_start(self, key: Array, sample: Sample) -> Regression:
-        """Fit a regression to each group, by a few safeguarded Newton steps from no slopes."""
+        """Fit a regression to each group, by a few safeguarded Newton steps from no slopes.
+
+        Each group also borrows a little weight from all the rows, so that it is not separated or
+        collinear.
+        """
         covariates = without_offset(sample.block.row_covariates, self.offset, 1)
         overall = sample.weights.sum(0, keepdims=True)
         shares = ratio(sample.weights.sum(1, keepdims=True), overall.sum(), 1.0)
@@ -123,10 +146,12 @@ class regression(ShrinkingFamily[Regression]):
         radius = jnp.sqrt(jnp.where(overall[0] > 0, (covariates**2).sum(1), 0).max() + 1e-12)
 
         def statistics(model: Regression, weights: Array) -> tuple[Array, ...]:
+            """Return the E-step's sums over the sample under `model`, for `weights` `(k, rows)`."""
             e_step = model.block_e_step(Form(missing=True, whitened=True))
             return e_step.statistics(e_step.infer(sample.block)[1], weights)
 
         def step(_: Array, model: Regression) -> Regression:
+            """Take one M-step on the smoothed groups, shortened until it is sure to gain."""
             following = model.block_m_step(statistics(model, weights))[0]
             return following.with_safe_step(model, radius)[0]
 
@@ -137,6 +162,7 @@ class regression(ShrinkingFamily[Regression]):
             own line, which the other rows do not pull.
             """
             sums = statistics(model, sample.weights)
+            # The first entry of the Gram matrix is the weight `(k, d)` of the observed responses.
             observed = sums[1][..., 0, 0]
             return ratio((observed * model.block_m_step(sums)[0]._spread).sum(0), observed.sum(0))
 

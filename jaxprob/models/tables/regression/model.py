@@ -1,13 +1,25 @@
 """The model of a regression: responses that are linear in the covariates, through a link.
 
-`family.py` starts it, `e_step.py` has its statistics, and `responses.py` has what differs between
-the kinds of response. The M-step is one step of Newton's method, which is exact only for Gaussian
-responses. For the others, `fitting/loop/em.py` then calls `with_safe_step`.
+A `Regression` of `d` responses on `p` covariates holds an `intercept` `(d,)` and `coefficients`
+`(p, d)`. A `Linear` pairs those two, and its `table` `(..., d, 1 + p)` joins them. The option
+`response` names the distribution, and `_response` has its formulas (`responses.py`). The *spread*
+is the `variance` or the `dispersion`, if there is one, and a `prior` adds imaginary rows to its
+M-step. An *offset* is a covariate whose coefficient is fixed at 1, and `offset` is its index.
+`_fitted` is the `Linear` without it, and `with_fitted` puts it back. A multinomial has a
+*reference*, its first column, whose predictor is fixed at zero. It borrows its arithmetic from a
+mixture's `Gate`, which is the same softmax regression.
 
-There are `d` responses and `p` covariates. The E-step, the M-step and the methods that serve them
-take a *stacked* model, whose arrays have a first axis of `k` components. The *spread* is the
-variance or the dispersion. An *offset* is a covariate whose coefficient is fixed at 1. A `Linear`
-pairs an intercept with coefficients, and its `table` `(..., d, 1 + p)` joins the two.
+`family.py` starts the model. The E-step, the M-step and the methods that serve them take a
+*stacked* model, whose arrays have a first axis of `k` components. The M-step is one step of
+Newton's method, which is exact only for Gaussian responses. For the others, `fitting/loop/em.py`
+then shortens it by `with_safe_step`. Its `Statistics` (`e_step.py`) are weighted sums for each
+response: the `gradient` in the table, the `gram` matrix of the predictors `[1, covariates]`, whose
+first entry is the weight, the `curvature`, the terms that fit the `spread`, and counts of `events`.
+A multinomial's are the pair of its weighted counts and a gate's statistics.
+
+A `Support` describes an array that the model takes, so that the user's data can be read and
+checked. `_Effects` is the *domain* of the intercept or of the coefficients, which says how their
+`values` are checked, counted and moved.
 """
 
 import dataclasses
@@ -57,7 +69,10 @@ def checked_offset(offset: Any) -> int | None:
 
 
 def response_support(response: str, offset: int | None, width: int | None = None) -> Support:
-    """Return the support of `width` responses of that kind, which also names their `offset`."""
+    """Describe `width` columns of that kind of `response`, or any number if `width` is `None`.
+
+    The description also records which covariate is their `offset`.
+    """
     return dataclasses.replace(RESPONSES[response].support.with_shape(width=width), offset=offset)
 
 
@@ -148,17 +163,27 @@ class Regression(ShrinkingModel, LinearInCovariates):
         )
 
     def declared_fields(self) -> list[Declared]:
+        """List the model's arrays, each with the names of its axes and its domain.
+
+        The intercept and the coefficients get domains that hold any reference and any offset fixed.
+        """
         intercept, slopes = (_Effects(self._has_reference, row) for row in (None, self.offset))
         return refined(super().declared_fields(), intercept=intercept, coefficients=slopes)
 
     def check_shapes(self, batch: tuple[int, ...]) -> None:
+        """Raise unless the arrays have the leading axes `batch` and then their declared ones.
+
+        Any `offset` must also be the index of one of the `p` covariates.
+        """
         super().check_shapes(batch)
         self.covariate_support().require_offsets(self.coefficients.shape[-2])
 
     def units(self) -> dict[str, Array]:
-        """Measure a Gaussian's or a gamma's coefficients by the root of its spread.
+        """Return the natural step of a Gaussian's or a gamma's coefficients: its spread's root.
 
-        That also suits the slopes, because the covariates of a fit have unit covariance.
+        Gradient methods, standard errors and acceleration move in these steps. They suit the slopes
+        as well as the intercept, because the covariates of a fit have unit covariance. The other
+        responses keep steps of 1. The model is one component.
         """
         if self.response not in ("gaussian", "gamma"):
             return {}
@@ -166,11 +191,12 @@ class Regression(ShrinkingModel, LinearInCovariates):
         return {"intercept": deviations, "coefficients": deviations[None]}
 
     def row_information(self) -> dict[str, Array]:
-        """Return about how much one row tells of the coefficients of counts and levels.
+        """Return about the Fisher information of one row in a stack's coefficients, by field.
 
-        It is the curvature at the intercept, or for a multinomial a column's typical share. It is
-        kept away from zero, so that the steps of a rare response still count. `units` serves the
-        others.
+        Acceleration multiplies a step by its root, to measure that in standard errors. It is the
+        curvature of the log-density at the intercept, or for a multinomial a column's typical
+        share. It is kept away from zero, so that the steps of a rare response still count.
+        Gaussians and gammas give none, since `units` scales their steps.
         """
         if self.response in ("gaussian", "gamma"):
             return {}
@@ -182,22 +208,43 @@ class Regression(ShrinkingModel, LinearInCovariates):
         return {"intercept": variance + 0.02, "coefficients": variance[:, None] + 0.02}
 
     def data_support(self) -> Support:
+        """Describe the responses: `d` columns, with the values that their kind allows."""
         return response_support(self.response, self.offset, self.intercept.shape[-1])
 
     def covariate_support(self) -> Support:
+        """Describe the covariates: `p` complete columns, of which one may be an offset."""
         return Support.of_covariates(self.coefficients.shape[-2], self.offset)
 
     def in_covariate_basis(self, basis: Basis, undo: bool) -> "Regression":
+        """Return the same model for covariates in `basis`, or with `undo` for the user's own.
+
+        A fit works in that basis, in which the covariates are centred and whitened, and converts
+        back at its end. An offset's coefficient is set to exactly 1 again.
+        """
         intercept, slopes = self._linear.in_basis(basis, undo)
         return self.with_fitted(Linear(intercept, without_offset(slopes, self.offset, -2)))
 
     def shifted_by(self, offsets: Array | None) -> "Regression":
+        """Return the model of responses to which `offsets` `(d,)`, if any, have been added.
+
+        A fit centres Gaussian responses that lie far from zero, and moves the model to match by
+        this. These shifts have nothing to do with the covariate `offset`.
+        """
         return self.with_parameters({"intercept": plus_offset(self.intercept, offsets)})
 
     def at_covariates(self, covariates: Array) -> Model:
+        """Return the plain model, such as a `Poisson`, at one row `(p,)` of `covariates`.
+
+        Verbs such as `mean` work on that model.
+        """
         return self._response.distribution(self._linear.at(covariates), self._spread)
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        """Return the E-step of this stack, which scores blocks of rows and sums their statistics.
+
+        `form` says whether responses may be NaN, and whether the covariates are whitened. Missing
+        responses are always left out, so the options `hard` of hard EM are ignored.
+        """
         kind = MultinomialEStep if self._has_reference else IndependentEStep
         return kind(self._response, self._linear, self._spread, self.offset, form)
 
@@ -221,8 +268,11 @@ class Regression(ShrinkingModel, LinearInCovariates):
     def _newton_m_step(self, statistics: Statistics) -> tuple["Regression", Diagnostics]:
         """Take the M-step of independent responses that are not Gaussian.
 
-        Each response takes its own Newton step. Any dispersion comes from `Response.next_spread`,
-        under any prior. A response that never varies is reported as that, and not as separated.
+        Each response takes its own Newton step, whose bounds on the curvature are lowered by the
+        `rarity` of its events. Any dispersion comes from `Response.next_spread`, which takes a
+        prior as its target and its imaginary rows for each real one. The diagnostics report
+        collinear covariates and separated responses. A response that never varies is reported as
+        that, and not as separated.
         """
         rarity, is_constant = statistics.rarity()
         newton = newton_step(
@@ -256,6 +306,7 @@ class Regression(ShrinkingModel, LinearInCovariates):
         newton = newton_step(statistics.gradient, statistics.gram)
         moved = self.with_fitted(Linear.of(self._fitted.table + newton.step))
         weight = statistics.gram[..., 0, 0]
+        # The two terms of `spread` are the sums of the squared residuals and of `y**2`.
         residual_squares = moved.recentred_statistics(statistics, self).spread[..., 0]
         variance = ratio(
             jnp.maximum(residual_squares, rounding_of(statistics.spread[..., 0])), weight
@@ -269,12 +320,19 @@ class Regression(ShrinkingModel, LinearInCovariates):
 
     @property
     def shrinkable_covariance(self) -> Array | None:
+        """The spread on which a prior acts: a Gaussian's or a gamma's, and otherwise `None`.
+
+        Only those two can collapse toward zero with a likelihood that grows without bound.
+        """
         return self._spread if self._response.can_collapse else None
 
     def weight_of_positions(self, statistics: Any) -> Array | None:
-        """Return the weight of the rows times the rarity of the rarest response, if it has events.
+        """Return the size of the data, for each unit of which a fit's tolerance bounds the gain.
 
-        The tolerance is for each unit of this weight, so rare events make it stricter.
+        The size is the weight of the rows times the least `rarity`, a factor that is below 1 for a
+        response whose events are rare. So rare events make the tolerance stricter. Gaussians,
+        gammas and multinomials count no events and give `None`, which means the plain weight of the
+        rows.
         """
         if self._has_reference or statistics.events is None:
             return None
@@ -305,9 +363,10 @@ class Regression(ShrinkingModel, LinearInCovariates):
     def recentred_statistics(self, statistics: Any, previous: "Regression") -> Any:
         """Move the statistics from the coefficients of `previous` to this model's.
 
-        The gradient falls by `curvature @ step`. That is exact for least squares, whose sum of
-        squared residuals is moved too. A negative binomial's slope in its dispersion is moved in
-        the same way, by its second derivative.
+        Online EM needs this, since it averages statistics from different steps. The gradient falls
+        by `curvature @ step`. That is exact for least squares, whose sum of squared residuals, the
+        first term of `spread`, is moved too. A negative binomial's terms are the first and second
+        derivatives in its log-dispersion, and the second moves the first in the same way.
         """
         if self._has_reference:
             gate, before = Gate(*self._fitted), Gate(*previous._fitted)
@@ -323,13 +382,20 @@ class Regression(ShrinkingModel, LinearInCovariates):
         return statistics._replace(gradient=gradient - fall, spread=spread)
 
     def marginal(self, columns: Columns) -> "Regression":
-        """Keep those responses. A multinomial must keep its first column, as the first."""
+        """Return the regression of the responses with the indices `columns`, on all covariates.
+
+        A multinomial must keep its reference column, as the first.
+        """
         if self._has_reference and columns[0] != 0:
             raise ValueError("a multinomial regression's log-odds need its first column: keep that")
         return jax.tree.map(lambda a: a[..., np.array(columns)] if np.ndim(a) else a, self)
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
-        """Yield one table of the intercepts and coefficients, and then any spread."""
+        """Yield the tables of `summary`: one of the intercepts and coefficients, and any spread.
+
+        `at` knows the names of the responses, the covariates and any components, and labels each
+        entry.
+        """
         columns = at.columns(self)
         covariates = ["intercept", *at.names.of_covariates(self.coefficients.shape[-2])]
         yield at.table("coefficient", self._linear.table, columns, covariates)
@@ -344,23 +410,38 @@ class _Effects(Domain):
     """
 
     def __init__(self, has_reference: bool, offset: int | None) -> None:
+        """Note what is fixed: the first column if `has_reference`, and any row `offset`.
+
+        `first` is the index of the first column that is free.
+        """
         self.first, self.offset = int(has_reference), offset
 
     def _free(self, values: Any) -> tuple[Any, ...]:
-        """Return the index that selects the entries of `values` that are not fixed."""
+        """Return the index that selects the entries of `values` that are not fixed.
+
+        The index skips any offset's row, and the columns before `first`, which is 1 if there is a
+        reference.
+        """
         if self.offset is None:
             return ..., slice(self.first, None)
         return ..., np.delete(np.arange(values.shape[-2]), self.offset), slice(self.first, None)
 
     def check(self, name: str, values: np.ndarray) -> None:
+        """Raise unless the field `name` is finite, and any offset's row is 1 but in a reference."""
         super().check(name, values)
         if self.offset is not None:
             row = values[..., self.offset, self.first :]
             require("the coefficient of the offset", row, row == 1, "1")
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
+        """Add `unit` times a free parameter to each entry of `values` that is not fixed.
+
+        `free(name, shape)` supplies those parameters, in which gradient methods and standard errors
+        work. `unit` is the natural step of each response's coefficients.
+        """
         index, values = self._free(values), jnp.asarray(values)
         return values.at[index].add(unit * free(name, values[index].shape))
 
     def free_count(self, values: Array) -> int:
+        """Count the entries that are not fixed, for criteria such as BIC. Only shapes are read."""
         return np.broadcast_to(False, values.shape)[self._free(values)].size

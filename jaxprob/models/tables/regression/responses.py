@@ -4,6 +4,23 @@
 the response, and `predicted` is the linear predictor: the mean, its logarithm or the log-odds.
 `spread` is the model's variance or dispersion, or `None` if it has neither. The three broadcast
 together, and in the E-step of `k` components to `(k, d, rows)`.
+
+`Response` itself is the Gaussian. `_Poisson`, `_NegativeBinomial` and `_Gamma` have a log link, so
+their mean is `_rates(predicted)`, a bounded exponential. `_Bernoulli` has a logit link, and
+`_Multinomial` a softmax over the columns. They override these methods:
+
+- `mean` and `log_prob` give the expected response and the log-density of `y`.
+- `slopes` gives the derivative of `log_prob` in the predictor, and minus its second derivative, for
+  the Newton step in the coefficients.
+- `spread_terms` gives what the E-step must sum to fit the spread, and `next_spread` fits a
+  dispersion from the `means` `(k, d, terms)` of those.
+- `events` counts two kinds of event in each entry. If one kind is rare, the rows tell less than
+  their number suggests, and the fit tightens its tolerance. An empty result skips that.
+- `distribution` gives the model without covariates that the response follows at `predicted`, for
+  drawing rows and for verbs such as `mean`.
+- `straightened` puts `y` `(rows, d)` on a scale on which a start can fit a line by least squares,
+  to group the rows. Its `offset` is a known term of each row's predictor, such as a log-exposure.
+- `link` gives the predictor for a group's mean response, which is the intercept of its start.
 """
 
 from typing import Any, NamedTuple
@@ -35,7 +52,11 @@ _DISPERSIONS = 1e-10, 1e8
 
 
 def _rates(predicted: Array) -> Array:
-    """Return `exp(predicted)`, kept finite. It is exactly 0 where an offset says "no exposure"."""
+    """Return the mean `exp(predicted)` of a log link, kept finite.
+
+    The mean is exactly 0 for a row with no exposure, whose offset of `-inf` is stored as
+    `NO_EXPOSURE`.
+    """
     rates = jnp.exp(jnp.clip(predicted, -_LARGEST_LOG_RATE, _LARGEST_LOG_RATE))
     return jnp.where(predicted < NO_EXPOSURE / 2, 0, rates)
 
@@ -55,10 +76,11 @@ class Response:
     can_collapse = True  # whether a spread near zero gives an unbounded likelihood
 
     def mean(self, predicted: Array) -> Array:
-        """Return the expected response, by the inverse of the link."""
+        """Return the expected response, which for a Gaussian is the predictor itself."""
         return predicted
 
     def log_prob(self, y: Array, predicted: Array, spread: Any) -> Array:
+        """Return the normal log-density of `y`, with the mean `predicted` and variance `spread`."""
         return -(((y - predicted) * lax.rsqrt(spread)) ** 2 + (jnp.log(spread) + LOG_TWO_PI)) / 2
 
     def slopes(self, y: Array, predicted: Array, spread: Any) -> tuple[Array, Array | None]:
@@ -125,20 +147,26 @@ class _Poisson(Response):
         return poisson_log_prob(y, _rates(predicted))
 
     def slopes(self, y: Array, predicted: Array, spread: Any) -> tuple[Array, Array]:
+        """Return `y - rate` and `rate`, the derivative and the curvature in the log of the rate."""
         return y - _rates(predicted), _rates(predicted)
 
     def spread_terms(self, y: Array, predicted: Array, spread: Any) -> tuple[Array, ...]:
+        """Return no terms, since a Poisson has no spread to fit."""
         return ()
 
     def events(self, y: Array) -> tuple[Array, ...]:
-        """Give the counts as both kinds, since only they can be rare."""
+        """Give the counts as both kinds of event, since a Poisson has only one kind to be rare."""
         return y, y
 
     def distribution(self, predicted: Array, spread: Any) -> Model:
         return Poisson(_rates(predicted))
 
     def straightened(self, y: Array, offset: Array | float) -> Array:
-        """Return the root of the count for each unit of exposure, or NaN with no exposure."""
+        """Return the root of the count for each unit of exposure, or NaN with no exposure.
+
+        The root evens out a Poisson's variance, and Anscombe's 3/8 helps it to do so for small
+        counts.
+        """
         return jnp.sqrt(ratio(y + 3 / 8, _rates(jnp.asarray(offset, y.dtype)), jnp.nan))
 
     def link(self, mean: Array) -> Array:
@@ -155,6 +183,7 @@ class _Bernoulli(_Poisson):
         return jax.nn.sigmoid(predicted)
 
     def log_prob(self, y: Array, predicted: Array, spread: Any) -> Array:
+        """Return `log p` for a 1 and `log(1 - p)` for a 0, where `p = sigmoid(predicted)`."""
         return jax.nn.log_sigmoid((2 * y - 1) * predicted)
 
     def slopes(self, y: Array, predicted: Array, spread: Any) -> tuple[Array, Array]:
@@ -163,15 +192,24 @@ class _Bernoulli(_Poisson):
         return residuals, jax.nn.sigmoid(predicted) * jax.nn.sigmoid(-predicted)
 
     def events(self, y: Array) -> tuple[Array, ...]:
+        """Count the ones and the zeros, since either may be rare."""
         return y, 1 - y
 
     def distribution(self, predicted: Array, spread: Any) -> Model:
         return Bernoulli(logits=predicted)
 
     def straightened(self, y: Array, offset: Array | float) -> Array:
+        """Return the zeros and ones as they are, since any other scale would only rename the two.
+
+        The `offset` is ignored, because a single flag has no finite log-odds to subtract it from.
+        """
         return y
 
     def link(self, mean: Array) -> Array:
+        """Return the log-odds of `mean`, kept finite at 0 and at 1.
+
+        The base class gives `log(mean)`, with the mean raised by up to 0.001.
+        """
         return super().link(mean) - jnp.log(1 + 1e-3 - mean)
 
 
@@ -181,19 +219,27 @@ class _NegativeBinomial(_Poisson):
     spread = "dispersion"
 
     def log_prob(self, y: Array, predicted: Array, spread: Any) -> Array:
+        """Return the log-probability of `y`, whose variance is `mean + spread * mean**2`."""
         return densities.negative_binomial_log_prob(y, _rates(predicted), 1 / spread)
 
     def slopes(self, y: Array, predicted: Array, spread: Any) -> tuple[Array, Array]:
-        """Return the score `(y - mean) / (1 + spread * mean)`, and the observed curvature."""
+        """Return the derivative `(y - mean) / (1 + spread * mean)`, and the curvature at `y`.
+
+        The curvature is minus the exact second derivative, and not its expectation.
+        """
         mean = _rates(predicted)
         share = 1 / (1 + spread * mean)
         return (y - mean) * share, (mean * share) * ((1 + spread * y) * share)
 
     def spread_terms(self, y: Array, predicted: Array, spread: Any) -> tuple[Array, ...]:
-        """Return the first and second derivatives of `log_prob` in the log of the dispersion."""
+        """Return the first and second derivatives of `log_prob` in the log of the dispersion.
+
+        The M-step takes a Newton step by their means. Two nested `jvp`s give both, entry by entry.
+        """
         zero, one = jnp.zeros_like(spread), jnp.ones_like(spread)
 
         def score(step: Array) -> Array:
+            """Return the log-probabilities, after `step` is added to the log of the dispersion."""
             return self.log_prob(y, predicted, spread * jnp.exp(step))
 
         return jax.jvp(lambda step: jax.jvp(score, (step,), (one,))[1], (zero,), (one,))
@@ -210,6 +256,7 @@ class _NegativeBinomial(_Poisson):
         return jnp.clip(spread * jnp.exp(step), *_DISPERSIONS)
 
     def distribution(self, predicted: Array, spread: Any) -> Model:
+        """Return the negative binomial of this mean, whose `size` is one over the dispersion."""
         parameters = {"mean": _rates(predicted), "size": 1 / spread}
         return Univariate(parameters, shipped.negative_binomial())
 
@@ -221,6 +268,7 @@ class _Gamma(_Poisson):
     can_collapse = True
 
     def log_prob(self, y: Array, predicted: Array, spread: Any) -> Array:
+        """Return the log-density of a gamma of shape `1 / spread` and scale `mean * spread`."""
         return densities.gamma_log_prob(y, 1 / spread, _rates(predicted) * spread)
 
     def slopes(self, y: Array, predicted: Array, spread: Any) -> tuple[Array, Array]:
@@ -229,29 +277,33 @@ class _Gamma(_Poisson):
         return quotient - 1, quotient
 
     def spread_terms(self, y: Array, predicted: Array, spread: Any) -> tuple[Array, ...]:
-        """Return the deviance `u - 1 - log u`, at `u = y / mean`."""
+        """Return the deviance `u - 1 - log u` at `u = y / mean`, whose mean sets the dispersion."""
         return (relative_deviance(y, _rates(predicted)),)
 
     def next_spread(self, spread: Array, means: Array, prior: RelativePrior | None) -> Array:
         """Solve `log(shape) - digamma(shape) = mean deviance`, and return `1 / shape`.
 
-        A prior charges the dispersion as it would a variance:
-        `log(dispersion) + target / dispersion`, halved, for each imaginary row. That adds
-        `half / shape` on the left and `half * target` on the right, where `half` is half the
-        prior's share.
+        The mean deviance, of `u - 1 - log u` at `u = y / mean`, is the one term of `means`. A
+        `prior` has `share` imaginary rows for each real one, whose dispersion is `target`. It
+        charges the dispersion as it would a variance: `log(dispersion) + target / dispersion`,
+        halved, for each imaginary row. That adds `half / shape` on the left and `half * target` on
+        the right, where `half` is `share / 2`.
         """
         half, target = (0.0, 0.0) if prior is None else (prior.share / 2, prior.target)
         least = (16 * jnp.finfo(spread.dtype).eps) ** 2
         return 1 / invert_log_minus_digamma(jnp.maximum(means[..., 0] + half * target, least), half)
 
     def events(self, y: Array) -> tuple[Array, ...]:
+        """Count no events, since every positive measurement tells as much as another."""
         return ()
 
     def distribution(self, predicted: Array, spread: Any) -> Model:
+        """Return the gamma of this mean, whose shape is one over the dispersion."""
         parameters = {"shape": 1 / spread, "scale": _rates(predicted) * spread}
         return Univariate(parameters, shipped.gamma())
 
     def straightened(self, y: Array, offset: Array | float) -> Array:
+        """Return `log(y)` less the offset. A gamma's logarithm has one variance at every mean."""
         return jnp.log(y) - offset
 
 
