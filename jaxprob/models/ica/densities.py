@@ -1,4 +1,4 @@
-"""The two densities of a source, each at its natural scale.
+"""The two densities that a source of ICA may have, each at its natural scale.
 
 The heavy-tailed one is `1 / (pi cosh z)`. The light-tailed one is an even mixture of unit normals
 at -1 and +1, which is proportional to `exp(-z**2 / 2) cosh z`.
@@ -32,15 +32,19 @@ def log_density(light: Array, log_cosh: Array, square: Array) -> Array:
 
 
 def needs_light_tails(slope: Array, square: Array, product: Array) -> Array:
-    """Return whether separating a source is unstable under the heavy-tailed density.
+    """Return whether each source should take the light-tailed density, as in extended Infomax.
 
-    The arguments are the means of `tanh'(z)`, `z**2` and `z tanh z`, in that order.
+    The arguments are the means of `tanh'(z)`, `z**2` and `z tanh z`, in that order. If the test
+    holds, the true separation is not a stable maximum of the heavy-tailed likelihood.
     """
     return slope * square < product
 
 
 def deviation(light: Array) -> Array:
-    """Return the standard deviation of the density that each entry of `light` names."""
+    """Return the standard deviation of the density that each entry of `light` names.
+
+    Neither is 1, so it converts between a density's natural scale and a source of unit variance.
+    """
     return jnp.where(light > 0, LIGHT_DEVIATION, HEAVY_DEVIATION)
 
 

@@ -1,7 +1,8 @@
 """How far a standardised variable `z` is from Gaussian, by its negentropy.
 
 This is Hyvärinen's (1998) maximum-entropy approximation. It uses the means of two *contrasts*: the
-even one `log cosh z`, and the odd one `z exp(-z**2 / 2)`. The verbs in `verbs/sources/` call it.
+even one `log cosh z`, and the odd one `z exp(-z**2 / 2)`. The verbs in `verbs/sources/` call it,
+and the densities of ICA's sources use `log_cosh` too.
 """
 
 import jax.numpy as jnp
@@ -23,9 +24,11 @@ def log_cosh(z: Array) -> Array:
 
 
 def contrast_sums(z: Array, shares: Array) -> tuple[Array, Array]:
-    """Return the sums of the even and the odd contrast over the last axis, weighted by `shares`.
+    """Return the sums of the even and the odd contrast over the last axis, which is the rows.
 
-    Each contrast has its mean under a standard normal taken off. The sums add over blocks of rows.
+    `shares` is each row's share of the weight of all the data, so the sums of all the blocks add up
+    to the means that `negentropy_from` takes. Each contrast has its mean under a standard normal
+    taken off.
     """
     even, odd = log_cosh(z) - _GAUSSIAN_LOG_COSH, z * jnp.exp(-0.5 * z * z)
     return (even * shares).sum(-1), (odd * shares).sum(-1)

@@ -3,6 +3,12 @@
 Each method whitens the rows once, and then looks for the square matrix that turns white rows into
 independent sources. The iterate is a `Separation` (`state.py`). `fitting/loop/driver.py` runs the
 solver, and `finalise.py` makes the model.
+
+The options of `ica` are the number of sources, `components`, and the `method`. FastICA also takes a
+`contrast` and `deflation`, the likelihood takes `extended`, and the kurtosis takes an `optimizer`.
+A `Solver` is the three functions that the driver calls: `init` for the first iterate of a restart,
+`step` for each pass over the rows, and `finalise` for the user's `Fit`. A `Separation` holds the
+`whitening`, the matrix `turn` from white rows to sources, and the method's memory.
 """
 
 import dataclasses
@@ -94,15 +100,19 @@ class ica(Family[ICA], HasSolver):
                 raise ValueError(f"{option} is an option of method={method!r}, not {self.method!r}")
 
     def data_support(self) -> Support:
+        """Describe the data that it takes: real columns of any number, with no missing value."""
         return SUPPORT
 
     def default_tolerance(self) -> float:
+        """Return the default of a fit's `tol`, which bounds a different residual in each method."""
         return _TOLERANCES[self.method]
 
     def own_solver(self, key: Array, rows: Rows) -> Solver:
-        """Whiten the rows, and return the solver of the chosen method.
+        """Whiten the rows, and return the solver that `fit` runs in place of EM.
 
-        It raises if there are more sources than columns, or no more rows than sources.
+        `key` seeds the random starts. `is_small` lets the driver put several short steps into one
+        compiled call. This raises if there are more sources than columns, or no more rows than
+        sources.
         """
         count = self.components or rows.width
         if count > rows.width:
@@ -128,7 +138,12 @@ class ica(Family[ICA], HasSolver):
 
     @program
     def _begin(self, key: Array, whitening: Whitening, restart: Array) -> Separation:
-        """Return the first iterate of a restart: a random rotation of the white directions."""
+        """Return the first iterate of the restart with this number: a random rotation.
+
+        Only the leading `components` directions are kept. The rotation is random noise made
+        orthonormal, and leaves alone any directions past the rank of the data. The method then adds
+        its memory.
+        """
         count = self.components or len(whitening.mean)
         noise = jax.random.normal(jax.random.fold_in(key, restart), (count, count))
         state = Separation(whitening.keep(count), noise)

@@ -1,13 +1,21 @@
 """FastICA: Hyvärinen's fixed-point iteration.
 
+The rows are whitened once to `k` directions, and a matrix `turn` `(k, k)` maps them to the sources
+`y`. The `state` is a `Separation` (`state.py`), which holds that `whitening`, the `turn`, and the
+method's `memory`. A source is *live* unless it lies past the rank of the data, and `among_live`
+clears the other entries of a matrix.
+
 A *contrast* is a function whose mean shows how far a source is from Gaussian, and `g` is its
 derivative. For white rows `z` and a source `y = w @ z`, the plain iteration is
 
     w <- E[g(y) z] - E[g'(y)] w
 
 for each row `w` of `turn`, after which the rows are made orthonormal again. Here the step is also
-damped if it swings back and forth. `family.py` calls `begin` and `step`, and `state.py` defines
-`turn` and live sources.
+damped if it swings back and forth, so the `Memory` is the last `move` and each source's `damping`,
+the share of a full step that it takes. `family.py` calls `begin` and `step`.
+
+Each contrast is coded as a function of one block's sources `y` `(k, rows)`, and of `sums`, whose
+methods add terms over those rows under their weights.
 """
 
 from collections.abc import Callable
@@ -73,13 +81,19 @@ def begin(state: Separation) -> Separation:
 
 
 def step(state: Separation, rows: Rows, contrast: Contrast, deflation: bool) -> Step:
-    """Take one pass over the rows, and one step of the iteration."""
+    """Take one pass over the rows, and return the `Step` with the next iterate and its residual.
+
+    With `deflation`, each source is fitted in the space that the earlier ones leave.
+    """
     return _step_from_moments(state, *_moments(state, rows, contrast), deflation)
 
 
 @adds_rows
 def _moments(state: Separation, rows: Rows, contrast: Contrast) -> tuple[Array, Array]:
-    """Return the means over the rows of `g(y[i]) y[j]` `(k, k)` and of `g'(y)` `(k,)`."""
+    """Return the means over the rows of `g(y[i]) y[j]` `(k, k)` and of `g'(y)` `(k,)`.
+
+    They are all that one step of the iteration needs of the data.
+    """
 
     def of_block(y: Array, sums: Sums) -> tuple[Array, Array]:
         slope, curvature = contrast(y, sums)
@@ -90,7 +104,7 @@ def _moments(state: Separation, rows: Rows, contrast: Contrast) -> tuple[Array, 
 
 @program
 def _step_from_moments(state: Separation, cross: Array, curvature: Array, deflation: bool) -> Step:
-    """Return the step of the iteration, from the `cross` and the `curvature` that `_moments` gives.
+    """Return the iteration's step, from `cross = E[g(y[i]) y[j]]` and `curvature = E[g'(y)]`.
 
     In terms of the sources, the plain iteration multiplies `turn` by `cross - diag(curvature)`. The
     diagonal of that matrix holds the *strengths*, whose sizes add up to the objective. Each row's

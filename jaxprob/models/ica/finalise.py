@@ -1,7 +1,14 @@
 """From a method's last iterate to an `ICA` model, with sources in a fixed order, sign and scale.
 
-This is the `Solver.finalise` of `family.py` and of `sklearn/custom_ica.py`. `state.py` defines
-`turn`, and live and absent sources.
+This is the `Solver.finalise` of `family.py` and of `sklearn/custom_ica.py`. The iterate is a
+`Separation` (`state.py`): the `whitening` of the rows, and the matrix `turn` that maps white rows
+to sources. A source is *live* if the data varies along it, and *absent* if it lies past their rank.
+Each source has a heavy-tailed density or a `light` one (`densities.py`), and `Shapes` (`shapes.py`)
+holds the means that choose between them.
+
+Three bits of a fit's `Status` are set here. `EMPTY_COMPONENT` says that a source is absent.
+`UNIDENTIFIED` says that two or more look Gaussian, and so cannot be told apart. `LIGHT_TAILS` says
+that one needs the light-tailed density, which `extended=False` forbade.
 """
 
 import jax.numpy as jnp

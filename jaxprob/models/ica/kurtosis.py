@@ -1,7 +1,12 @@
-"""Gradient ascent on the sizes of the sources' excess kurtoses, over orthogonal matrices.
+"""ICA by gradient ascent on the sizes of the sources' excess kurtoses.
 
-The steps come from an optax optimiser, whose state is the iterate's memory. `family.py` calls
-`begin` and `step`, and `state.py` defines `turn` and live sources.
+The rows are whitened once to `k` directions, and a matrix `turn` `(k, k)` maps them to the sources
+`y`. The `state` is a `Separation` (`state.py`), which holds that `whitening`, the `turn`, and the
+method's `memory`. A source is *live* unless it lies past the rank of the data, and `among_live`
+clears the other entries of a matrix.
+
+`turn` stays orthogonal. Its steps come from an optax `optimizer`, or from a default one if that is
+`None`, and the optimiser's state is the memory. `family.py` calls `begin` and `step`.
 """
 
 from typing import Any
@@ -21,6 +26,7 @@ _LEAST_CURVATURE = 0.05
 
 
 def _default_optimizer() -> Any:
+    """Return gradient descent with a little momentum, for when the user gives no optimiser."""
     # optax is imported here, since it adds a fifth to the time that importing the package takes.
     import optax
 
@@ -35,13 +41,16 @@ def begin(state: Separation, optimizer: Any) -> Separation:
 
 
 def step(state: Separation, rows: Rows, optimizer: Any) -> Step:
-    """Take one pass over the rows, and one step of the optimiser."""
+    """Take one pass over the rows, and return the `Step` with the next iterate and its residual."""
     return _step_from_moments(state, _moments(state, rows), optimizer)
 
 
 @adds_rows
 def _moments(state: Separation, rows: Rows) -> Array:
-    """Return the means `(k, k)` over the rows of `y[i]**3 * y[j]`, for the sources `y`."""
+    """Return the means `(k, k)` over the rows of `y[i]**3 * y[j]`, for the sources `y`.
+
+    The diagonal gives the kurtoses, and the other entries their gradients.
+    """
     return state.expect(rows, lambda y, sums: sums.products(y**3, y))
 
 
@@ -49,10 +58,10 @@ def _moments(state: Separation, rows: Rows) -> Array:
 def _step_from_moments(state: Separation, cross: Array, optimizer: Any) -> Step:
     """Return the step that raises the sum of the sizes of the excess kurtoses.
 
-    `cross` comes from `_moments`. The optimiser's parameters are the angles by which to turn each
-    pair of sources, and they begin from zero at each step. Each angle's gradient is divided by its
-    curvature, so that one learning rate suits all data. The residual is the largest of those
-    ratios.
+    `cross` `(k, k)` is the mean of `y[i]**3 * y[j]`. The optimiser's parameters are the angles by
+    which to turn each pair of sources, and they begin from zero at each step. Each angle's gradient
+    is divided by an estimate of its curvature, so that one learning rate suits all data. The
+    residual, which tests convergence, is the largest of those ratios.
     """
     optimizer = optimizer or _default_optimizer()
     kurtoses = jnp.where(state.whitening.is_live, diagonal(cross) - 3, 0)

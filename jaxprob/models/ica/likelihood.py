@@ -1,12 +1,22 @@
-"""Maximum likelihood by L-BFGS on relative changes, preconditioned with a sparse Hessian.
+"""ICA by maximum likelihood: L-BFGS on relative changes, preconditioned by a sparse Hessian.
 
 The method is that of Ablin, Cardoso and Gramfort (2018), "Faster independent component analysis by
-preconditioning with Hessian approximations".
+preconditioning with Hessian approximations". `family.py` calls `begin` and `step`.
+
+The rows are whitened once to `k` directions, and a matrix `turn` `(k, k)` maps them to the sources
+`y`. The `state` is a `Separation` (`state.py`), which holds that `whitening`, the `turn`, and the
+method's `memory`. A source is *live* unless it lies past the rank of the data, and `among_live`
+clears the other entries of a matrix.
 
 The *loss* is minus the mean log-likelihood of a white row. A *relative* move `(k, k)` takes `turn`
 to `turn + move @ turn`, and gradients are taken with respect to that move. `turn` need not stay
-orthogonal, so each source `y` finds the natural scale of its density (`densities.py`). `family.py`
-calls `begin` and `step`, and `state.py` defines `turn` and live sources.
+orthogonal, so each source finds the natural scale of its density (`densities.py`).
+
+The `Memory` has the `loss` and `gradient` at `turn`, the `direction` to try next, the `curvature`
+that L-BFGS has learnt, flags `light` of the sources whose density is light-tailed, and a count of
+each one's `switches` of density. One pass over the rows gives the `_Means` that either density
+needs: `log_cosh` of `y`, the `slope` `tanh'(y)`, the `pull` `tanh(y[i]) y[j]`, the `bend`
+`tanh'(y[i]) y[j]**2`, and the `second` moments `y[i] y[j]`, along with the `log_volume` of `turn`.
 """
 
 from functools import partial
@@ -93,6 +103,7 @@ def _measure(state: Separation, rows: Rows) -> _Means:
     """Take one pass over the rows, and return the `_Means` at `state.turn`."""
 
     def means(y: Array, sums: Sums) -> tuple[Array, ...]:
+        """Return one block's weighted sums for `log_cosh`, `slope`, `pull` and `bend`."""
         tanh = jnp.tanh(y)
         # This is `log cosh y = |y| - log(1 + |tanh y|)`, which reuses the tanh.
         slope, logs = 1 - tanh * tanh, sums.totals(abs(y)) - sums.logs(1 + abs(tanh))
@@ -167,9 +178,10 @@ def _line_search(state: Separation, rows: Rows) -> tuple[Array, Array, _Means]:
 def step(state: Separation, rows: Rows, extended: bool) -> Step:
     """Move along the remembered direction, and find the direction of the next step.
 
-    With `extended`, each source first switches to the density that suits it. L-BFGS learns from the
-    move if the curvature along it is positive. It forgets all it has learnt if a density changed or
-    the line search failed. The residual is the largest entry of the relative gradient.
+    With `extended`, each source then switches to the density that suits it, a limited number of
+    times. L-BFGS learns from the move if the curvature along it is positive. It forgets all it has
+    learnt if a density changed or the line search failed. The `Step` reports the point that the
+    line search reached, and its residual is the largest entry of the relative gradient there.
     """
     old = state.memory
     move, turn, means = _line_search(state, rows)
@@ -183,6 +195,7 @@ def step(state: Separation, rows: Rows, extended: bool) -> Step:
     learnt = old.curvature.learn(move.ravel(), change.ravel())
     curvature = choose((move * change).sum() > 0, learnt, old.curvature)
     curvature = curvature.forget_if((light != old.light).any() | (move == 0).all())
+    # The derivative of the score is `tanh'` for heavy tails, and `1 - tanh'` for light ones.
     bend = jnp.where(light[:, None] > 0, squares[None] - means.bend, means.bend)
     ascent = curvature.step(gradient.ravel(), partial(_inverse_hessian_times, bend))
     direction = -state.among_live(ascent.reshape(bend.shape))
@@ -191,6 +204,7 @@ def step(state: Separation, rows: Rows, extended: bool) -> Step:
     state = Separation(
         state.whitening, turn, Memory(loss, gradient, direction, curvature, light, switches)
     )
+    # The whitening's change of volume turns this into the log-likelihood of the user's rows.
     objective = -loss - log_stretch(state.whitening.backward)
     return state.step_to(state, objective, state.beyond_rounding(gradient))._replace(current=state)
 
@@ -198,8 +212,9 @@ def step(state: Separation, rows: Rows, extended: bool) -> Step:
 def _inverse_hessian_times(bend: Array, vector: Array) -> Array:
     """Divide a flattened `(k, k)` `vector` by the Hessian that independent sources would have.
 
-    That Hessian couples entry `ij` only with entry `ji`, by the block
-    `[[bend[i, j], 1], [1, bend[j, i]]]`, where `bend` is the mean of `score'(y[i]) y[j]**2`. Each
+    L-BFGS takes this as its preconditioner. That Hessian couples entry `ij` only with entry `ji`,
+    by the block `[[bend[i, j], 1], [1, bend[j, i]]]`. Here `bend` is the mean of
+    `score'(y[i]) y[j]**2`, and the score is minus the derivative of a source's log-density. Each
     block is lifted until its least eigenvalue is `_LEAST_CURVATURE` or more. An entry on the
     diagonal stands alone, with the curvature `bend[i, i] + 1`.
     """

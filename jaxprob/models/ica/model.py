@@ -1,8 +1,14 @@
 """The model `ICA`: rows that are linear mixtures of independent sources.
 
-It is not fitted by EM (see `family.py`), so its E-step only scores and draws rows. A source is
-*absent* if its row of `unmixing` and its column of `mixing` are zero. A fit under a trace leaves
-such sources past the rank of the data.
+The `k` sources of a row `x` are `unmixing @ (x - mean)`, and `mixing` `(d, k)` maps them back. Each
+has a scale in `scales` `(k,)`, and a flag in `light` `(k,)` that chooses a light-tailed density
+over a heavy-tailed one (`densities.py`). A source is *absent* if its row of `unmixing` and its
+column of `mixing` are zero. A fit under a trace leaves such sources past the rank of the data.
+
+The model is not fitted by EM (see `family.py`), so its E-step `_SourceEStep` only scores and draws
+rows. That holds a `model` which is a *stack*: its arrays have a further first axis of several
+models, and in its `einsum`s that axis is `k`. The moments and `marginal` serve the verbs, and take
+one model.
 """
 
 from collections.abc import Iterator
@@ -69,6 +75,7 @@ class ICA(Model, Alignable, HasFactors):
     light: Any = constant("real", "k", default=None)
 
     def __post_init__(self) -> None:
+        """Fill in the defaults: a scale of 1 and heavy tails for every source."""
         super().__post_init__()
         for name, default in (("scales", 1.0), ("light", 0.0)):
             if getattr(self, name) is None:
@@ -88,16 +95,20 @@ class ICA(Model, Alignable, HasFactors):
         require("unmixing @ mixing", product, is_close, "the identity")
 
     def data_support(self) -> Support:
+        """Describe the data that it takes: `d` real columns, with no missing value."""
         return Support.of_table(REALS, self.mean.shape[-1], complete_for=SUPPORT.complete_for)
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        """Return the object that scores and draws rows under this stack. No option affects it."""
         return _SourceEStep(self)
 
     def moved_by_free(self, free: Free) -> "ICA":
-        """Move the mean along the sources, and multiply `unmixing` by the exponential of a matrix.
+        """Return the model moved by unconstrained parameters, which gradient fits work in.
 
-        The sources so mix only among themselves, and the span of `mixing` stays. `mixing` is
-        multiplied by the inverse, and absent sources stay absent.
+        `free(name, shape)` gives those. The mean moves along the sources, and `unmixing` is
+        multiplied by the exponential of a matrix. The sources so mix only among themselves, and the
+        span of `mixing` stays. `mixing` is multiplied by the inverse, and absent sources stay
+        absent.
         """
         shift = matmul(self.mixing, free("mean", self.scales.shape)[..., None])[..., 0]
         is_present = (self.unmixing != 0).any(-1)
@@ -110,7 +121,8 @@ class ICA(Model, Alignable, HasFactors):
     def aligned_with(self, reference: "ICA", sample: Sample | None) -> "ICA":
         """Reorder the sources and flip their signs, to match those of `reference`.
 
-        Sources are paired by the sizes of the entries of `unmixing @ reference.mixing`.
+        The distribution stays the same, and the bootstrap can then compare its refits. Sources are
+        paired by the sizes of the entries of `unmixing @ reference.mixing`, so `sample` is unused.
         """
         overlaps = matmul(self.unmixing, reference.mixing).T
         order = cheapest_pairing(-abs(overlaps))
@@ -123,7 +135,7 @@ class ICA(Model, Alignable, HasFactors):
 
     @property
     def _root(self) -> Array:
-        """A square root `(d, k)` of the covariance: `mixing`, times each source's deviation."""
+        """A root `(d, k)` of the covariance: `mixing`, times each source's standard deviation."""
         return self.mixing * (self.scales * densities.deviation(self.light))[None]
 
     def covariance_matrix(self) -> Array:
@@ -133,12 +145,25 @@ class ICA(Model, Alignable, HasFactors):
         raise ValueError("some columns of an ICA model are no ICA model: draw them with sample")
 
     def factors_of(self, block: Array, missing: bool) -> Array:
+        """Return the sources `(models, rows, k)` of a `block` `(rows, d)`, under a stack.
+
+        The verb `transform` calls this. ICA takes no missing values, so it ignores the flag
+        `missing`.
+        """
         return matmul(block[None] - self.mean[:, None], self.unmixing.mT)
 
     def factor_map(self) -> tuple[Array, Array]:
+        """Return the mean and the matrix `(..., k, d)` by which `reconstruct` makes rows.
+
+        `rearranged` transposes by NumPy where it can, so that nothing is compiled.
+        """
         return self.mean, rearranged(lambda mixing: mixing.mT, self.mixing)
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        """Yield the mean and the mixing matrix for `summary`.
+
+        `at` knows the user's names of the columns, which label the entries. Sources are numbered.
+        """
         columns = at.columns(self)
         yield at.table("mean", self.mean, columns)
         sources = [f"source {index}" for index in range(self.mixing.shape[-1])]
@@ -148,8 +173,9 @@ class ICA(Model, Alignable, HasFactors):
 def log_stretch(mixing: Array) -> Array:
     """Return the log of the factor by which one `mixing` `(d, k)` stretches volumes of sources.
 
-    That is `log det(mixing.T @ mixing) / 2`, over the sources that are present. An absent source is
-    given a unit vector along an extra axis, so that it adds nothing.
+    The log-density of a row is that of its sources, less this. It is
+    `log det(mixing.T @ mixing) / 2`, over the sources that are present. An absent source is given a
+    unit vector along an extra axis, so that it adds nothing.
     """
     is_absent = (mixing == 0).all(0)
     units = jnp.ones_like(mixing[:, :1])
@@ -165,11 +191,16 @@ class _SourceEStep(EStep):
     """Scores and draws rows under a stack of ICA models. It has no statistics."""
 
     def __init__(self, model: ICA) -> None:
+        """Keep the stack, and set `row_cost`: the numbers that a row needs, which sizes a block."""
         self.model = model
         self.row_cost = 2 * (model.mean.size + model.scales.size)
 
     def infer(self, block: Block) -> tuple[Array, None]:
-        """Add the log-densities of the sources that are present, and subtract the `log_stretch`."""
+        """Return the log-densities `(models, rows)` of a block, and nothing for any statistics.
+
+        Each is the sum over the present sources `z`, taken at a scale of 1, less the log of the
+        factor by which the scaled `mixing` stretches volumes.
+        """
         model = self.model
         unmixing, is_present = model.unmixing / model.scales[..., None], model.unmixing.any(2)
         z = einsum("kid,krd->kir", unmixing, block.values[None] - model.mean[:, None])
@@ -178,7 +209,10 @@ class _SourceEStep(EStep):
         return jnp.where(is_present[..., None], logs, 0).sum(1) - stretch[:, None], None
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
-        """Draw each row's sources, and mix them by the matrix of its own model in the stack."""
+        """Draw `(rows, d)`, each row from the model in the stack that its `component` names.
+
+        The sources are drawn and then mixed. No covariates are used.
+        """
         model = self.model
         sources = densities.draw(key, model.light[component]) * model.scales[component]
         shares = jax.nn.one_hot(component, len(model.mean), dtype=sources.dtype)

@@ -1,7 +1,14 @@
 """The shape of each source's distribution, and whether it can be told from a Gaussian.
 
-`finalise.py` orders the sources and sets the status by these, and `verbs/sources/causes.py` makes
-the same test of identification. `state.py` defines `turn` and live sources.
+`finalise.py` orders the sources of an ICA fit and sets its status by these, and
+`verbs/sources/causes.py` makes the same test of identification. A `state` is a `Separation`
+(`state.py`), whose matrix `turn` maps whitened rows to the sources `y`. A source is *live* unless
+it lies past the rank of the data.
+
+`Shapes` holds means `(k,)` over the rows, for sources of unit variance: the `second`, `third` and
+`fourth` powers, the `slope` `tanh'(y)`, the `product` `y tanh y`, and `log cosh` at the scale of
+each of the two densities of `densities.py`. A *surprise* is a squared statistic over its variance
+for one Gaussian row.
 """
 
 from typing import NamedTuple
@@ -41,6 +48,7 @@ class Shapes(NamedTuple):
         """
 
         def means(y: Array, sums: Sums) -> Shapes:
+            """Return one block's weighted sums of the terms, in the order of the fields."""
             tanh = jnp.tanh(y)
             terms = [y**2, y**3, y**4, 1 - tanh * tanh, tanh * y]
             for deviation in (HEAVY_DEVIATION, LIGHT_DEVIATION):
@@ -56,16 +64,17 @@ class Shapes(NamedTuple):
 
     @property
     def stabilities(self) -> Array:
-        """A measure `(k,)` that is negative where heavy tails cannot separate a source.
+        """`E[tanh'(y)] E[y**2] - E[y tanh y]` for each source, which is zero for a Gaussian.
 
-        It is zero for a Gaussian.
+        It is negative for a light-tailed source, which the heavy-tailed density cannot separate.
         """
         return self.slope * self.second - self.product
 
     def are_unidentified(self, state: Separation) -> Array:
         """Return whether two or more live sources are within sampling error of Gaussian.
 
-        A source is so only if its skewness, its kurtosis and its stability all are.
+        Any rotation of those would fit as well, so the fit warns of it. A source counts as Gaussian
+        only if its skewness, its kurtosis and its `stabilities`, a statistic of its tails, all do.
         """
         surprise = jnp.maximum(
             self.third**2 / _SKEW_VARIANCE, self.kurtoses**2 / _KURTOSIS_VARIANCE
@@ -74,7 +83,11 @@ class Shapes(NamedTuple):
         return (~_is_significant(surprise, state) & state.whitening.is_live).sum() >= 2
 
     def have_light_tails(self, state: Separation) -> Array:
-        """Return whether any live source has a stability that is negative beyond sampling error."""
+        """Return whether any live source has light tails, beyond sampling error.
+
+        Negative `stabilities` show those. A fit warns of them if it had only the heavy-tailed
+        density.
+        """
         surprise = jnp.minimum(self.stabilities, 0) ** 2 / _STABILITY_VARIANCE
         return (_is_significant(surprise, state) & state.whitening.is_live).any()
 

@@ -3,6 +3,14 @@
 The rows are whitened to `k` directions with a unit covariance. A matrix `turn` `(k, k)` then maps
 white rows to sources, and is what a method improves. A direction is *live* if the data varies along
 it. The others are *absent*: they lie past the rank of the data, and their sources are zero.
+
+A `Separation` is the iterate: the `whitening`, the `turn`, and the method's `memory`. The whitening
+has the `mean`, the maps `forward` `(k, d)` and `backward` `(d, k)` to white rows and back, the
+flags `is_live`, and the rows' total `weight`.
+
+`Sums` adds up terms `(k, rows)` over one block, under its `weights` `(rows,)`. A row of no weight,
+such as padding, is given sources of zero. So unless the data `is_weighted`, the weights are all 0
+or 1, and can be left out of any sum whose terms *vanish with the sources*: are zero where they are.
 """
 
 import math
@@ -36,6 +44,7 @@ class Sums(NamedTuple):
     is_weighted: bool  # whether they may be other than 0 and 1
 
     def _weigh(self, terms: Array) -> Array:
+        """Multiply `terms` that vanish with the sources by the weights, unless that is needless."""
         return terms * self.weights[None] if self.is_weighted else terms
 
     def totals(self, terms: Array) -> Array:
@@ -81,6 +90,7 @@ class Separation(NamedTuple):
         mean, unmixing = self.whitening.mean, matmul(self.turn, self.whitening.forward)
 
         def of_block(block: Block) -> Any:
+            """Return `function` of one block's sources, which are zero for rows of no weight."""
             x, weights = block.values, block.weights
             centred = jnp.where(weights[:, None] > 0, x - mean[None], 0)
             sums = Sums(weights, rows.weights is not None)
@@ -101,10 +111,12 @@ class Separation(NamedTuple):
         return jnp.where(outer(is_live, is_live), matrix, on_diagonal * identity)
 
     def beyond_rounding(self, angles: Array) -> Array:
-        """Return the largest size among `angles`, less what rounding explains, and at least 0.
+        """Return the residual that tests convergence: the largest of `angles`, less its rounding.
 
-        The unmixing matrix is rounded, and the whitening of ill-conditioned data magnifies that
-        error. Without this allowance, a residual might never fall below the tolerance.
+        `angles` are a step's turns of the sources, or a gradient in those. The result is a size,
+        and at least 0. The unmixing matrix is rounded, and the whitening of ill-conditioned data
+        magnifies that error. Without this allowance, a residual might never fall below the
+        tolerance.
         """
         deviations = norm(self.whitening.backward, 1).T
         magnification = jnp.sqrt(((self.whitening.forward * deviations) ** 2).sum(1).max())
@@ -112,9 +124,11 @@ class Separation(NamedTuple):
         return jnp.maximum(jnp.abs(angles).max() - rounding, 0)
 
     def step_to(self, following: "Separation", objective: Array, residual: Array) -> Step:
-        """Return the `Step` to `following`, given the mean `objective` of a row at this iterate.
+        """Return the `Step` that tells the fit's driver of this pass, and of the next iterate.
 
-        The total objective also stands in for the log-likelihood. The tolerance bounds `residual`.
+        `following` is that iterate. `objective` is the mean over the rows of what the method
+        maximises, and its total also stands in for the log-likelihood. The run stops once
+        `residual` is within the tolerance.
         """
         total, weight = objective * self.whitening.weight, self.whitening.weight
         return Step(

@@ -1,7 +1,14 @@
 """The `kde` family, whose fit keeps the rows as its points and chooses a bandwidth.
 
-A bandwidth is the covariance `(d, d)` of the kernel. It is given, or comes from a *rule*, so the
-fit is a closed form and takes no steps of EM.
+A bandwidth is the covariance `(d, d)` of the kernel. The option `bandwidth` gives it, or gives
+standard deviations, or names a *rule*: `"scott"`, `"silverman"`, or `"loo"`, which searches for the
+multiple of Scott's with the best leave-one-out likelihood. The option `covariance` may make a
+rule's bandwidth diagonal or spherical. The fit takes no steps of EM, and reaches the driver as a
+*closed form*: a solver whose one step only reports the model.
+
+Scoring the points takes time of order `n**2`. So the fit's result is an `_UnscoredFit`, a `Fit`
+whose `log_likelihood` and `history` are properties, and are worked out only when they are read. It
+is a pytree of its other fields, and keeps the `_length` of the history as static data.
 """
 
 import dataclasses
@@ -92,19 +99,28 @@ class kde(Family[KDE], HasSolver):
         object.__setattr__(self, "bandwidth", tuple(nested) if given.ndim else nested)
 
     def data_support(self) -> Support:
+        """Describe the data that it takes: complete real rows, as wide as any given bandwidth."""
         width = len(self.bandwidth) if isinstance(self.bandwidth, tuple) else None
         return Support.of_table(REALS, width, complete_for=METHOD)
 
     def keeps_all_rows(self, block: Array, count: int) -> bool:
+        """Say that the model holds every row, so that a fit must have them all on one device.
+
+        The answer depends on neither the sample `block` nor the `count` of rows.
+        """
         return True
 
     def own_solver(self, key: Array, rows: Rows) -> Solver:
-        """Estimate the bandwidth, and return a closed form whose `Fit` is scored only if asked."""
+        """Estimate the bandwidth, and return the closed form that `fit` runs in place of EM.
+
+        Nothing is random, so `key` is unused. The driver's objective and `floored` set the status.
+        """
         points, weights, bandwidth, objective, floored = self._estimate(rows)
         points, weights = rows.without_padding((points, weights))
         model = KDE(points, bandwidth, weights, self.kernel)
 
         def finalise(fit: Fit) -> Fit:
+            """Keep the driver's status, but replace its figures by ones that are found if read."""
             return _UnscoredFit(model, fit.steps, fit.converged, fit.status, len(fit.history))
 
         solver = closed_form(model, objective, objective, Diagnostics(floored))
@@ -114,10 +130,10 @@ class kde(Family[KDE], HasSolver):
     def _estimate(self, rows: Rows) -> tuple[Array, ...]:
         """Return the padded points, their weights, the bandwidth, an objective, and a flag.
 
-        The flag says whether the bandwidth sits on a floor. For `"loo"`, the narrowest width that
-        is tried counts as a floor too, and the objective is the leave-one-out likelihood. Otherwise
-        the sum of the bandwidth stands in for the objective, so that the status shows if it is not
-        finite.
+        The flag says whether the bandwidth sits on a *floor*, the least that the data's precision
+        allows. For `"loo"`, the narrowest width that is tried counts as a floor too, and the
+        objective is the leave-one-out likelihood. Otherwise the sum of the bandwidth's entries
+        stands in for the objective, so that the status shows if it is not finite.
         """
         block = rows.head()
         points, weights = block.values, block.weights
@@ -142,7 +158,8 @@ class kde(Family[KDE], HasSolver):
         Scott's. The option `covariance` may then keep only the variances, or only their mean.
         """
         whitening, size = whiten(rows), effective_size(rows)
-        # A constant column adds no dimension.
+        # `backward` is a square root of the data's covariance. A constant column has a row of zeros
+        # there, and adds no dimension.
         d = jnp.maximum(whitening.backward.any(1).sum(dtype=size.dtype), 1)
         count = size * ((d + 2) / 4 if self.bandwidth == "silverman" else 1)
         covariance = ratio(matmul(whitening.backward, whitening.backward.T), 1 - 1 / size)
@@ -157,6 +174,7 @@ class kde(Family[KDE], HasSolver):
         floored, lifted = (variances <= floor).any(), diagonal_matrix(jnp.maximum(variances, floor))
         if self.covariance != "full":
             return lifted, floored
+        # Put the floored variances on the diagonal, and keep collinear columns positive definite.
         guarded, is_lifted = guard_correlations(jnp.where(lifted > 0, lifted, matrix)[None])
         return guarded[0], floored | is_lifted[0]
 
@@ -165,8 +183,8 @@ def _cross_validate(model: KDE) -> tuple[KDE, Array, Array]:
     """Scale the bandwidth to the best leave-one-out likelihood.
 
     Return the scaled model, that likelihood, and whether the width is as narrow as the first of
-    `_OCTAVES`. One loop tries all those widths, and then ever smaller steps to each side of the
-    best.
+    `_OCTAVES`. An *octave* is the power of two that multiplies the kernel's width. One loop tries
+    the whole numbers in `_OCTAVES`, and then ever smaller steps to each side of the best.
     """
 
     def scaled(octave: Array) -> KDE:
@@ -189,7 +207,10 @@ def _cross_validate(model: KDE) -> tuple[KDE, Array, Array]:
 
 
 def _weighted_total(model: KDE, scores: Array) -> Array:
-    """Return the weighted sum of the points' `scores` `(n,)`. One of no weight may score -inf."""
+    """Return a log-likelihood: the weighted sum of the points' log-densities `scores` `(n,)`.
+
+    A point of no weight adds nothing, even if it scores -inf.
+    """
     return long_sum(jnp.where(model.weights == 0, 0, scores) * model.weights)
 
 
@@ -212,29 +233,40 @@ class _UnscoredFit(Fit):
     def __init__(
         self, model: KDE, steps: AnyArray, converged: Flag, status: Integer, length: int
     ) -> None:
+        """Set the fields through `vars`, since a `Fit` is frozen. `length` is the history's."""
         vars(self).update(model=model, steps=steps, converged=converged, status=status)
         vars(self)["_length"] = length
 
     @property
     @verb
     def log_likelihood(self) -> Array:
+        """The total log-likelihood of the model's own points, worked out at each reading.
+
+        The model is padded, and loses its column names, so that neither compiles a new program.
+        """
         return _own_likelihood(with_padded_rows(titled(self.model, {})))
 
     @property
     @verb
     def history(self) -> Array:
+        """The log-likelihood, repeated for each step of the history that the driver kept."""
         return rearranged(
             lambda total: total[..., None].repeat(vars(self)["_length"], -1), self.log_likelihood
         )
 
     def _figures(self) -> dict[str, Any]:
-        """Print no figures, so that printing the fit does not score it."""
+        """Return no figures for `Fit` to print above the model, so that printing scores nothing."""
         return {}
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
+        """Return the leaves and the static data for JAX, without scoring anything.
+
+        `made_with` records whether weights, labels or covariates came with the data.
+        """
         statics = vars(self)["_length"], self.made_with
         return (self.model, self.steps, self.converged, self.status), statics
 
     @classmethod
     def tree_unflatten(cls, statics: Any, children: tuple[Any, Any, Any, Any]) -> "_UnscoredFit":
+        """Rebuild the fit. `statics` is the length of the history, and the field `made_with`."""
         return cls(*children, statics[0])._replace(made_with=statics[1])

@@ -3,6 +3,11 @@
 A kernel's *profile* is its height as a function of the distance `r` from its centre, before it is
 normalised. Distances are in the kernel's own units, in which a bounded kernel ends at `r = 1`. A
 KDE's bandwidth is a covariance, so `sums.py` rescales distances by `Kernel.variance`.
+
+A `Kernel` holds its `profile`, as a function of `r**2`, and whether it `is_bounded`. If not, that
+function gives the profile's logarithm. `log_moment(m)` is the log of the integral of `r**m` times
+the profile, from which its variance and its normalising constant follow. `KERNELS` has them by
+name.
 """
 
 import math
@@ -19,14 +24,18 @@ _TABLE = 4097
 
 
 def _root(squared: Array) -> Array:
-    """Return the square root, with a gradient of zero at zero instead of an infinite one."""
+    """Return the square root, with a gradient of zero at zero instead of an infinite one.
+
+    The profiles get squared distances, which are zero where a query lies on a point.
+    """
     return jnp.where(squared > 0, jnp.sqrt(jnp.where(squared > 0, squared, 1)), 0)
 
 
 def _log_cosine_moment(power: int) -> float:
     """Return the log of the integral of `r**power * cos(pi r / 2)` from 0 to 1.
 
-    It sums the series that integrating by parts gives, which has no large terms.
+    That is the cosine kernel's `log_moment`. It sums the series that integrating by parts gives,
+    which has no large terms.
     """
     terms = np.cumprod(
         [-((math.pi / 2) ** 2) / (n * (n + 1)) for n in range(power + 1, power + 40, 2)]
@@ -54,7 +63,11 @@ class Kernel(NamedTuple):
         return math.exp(self.log_moment(d + 1) - self.log_moment(d - 1)) / d
 
     def log_volume(self, d: int) -> float:
-        """Return the log of the integral of the profile, once it is scaled to a unit covariance."""
+        """Return the log of the constant that normalises the kernel in `d` dimensions.
+
+        That is the integral of the profile, once it is scaled to a unit covariance. `log_sphere` is
+        the log of the area of the unit sphere.
+        """
         log_sphere = math.log(2) + d / 2 * math.log(math.pi) - math.lgamma(d / 2)
         return log_sphere + self.log_moment(d - 1) - d / 2 * math.log(self.variance(d))
 

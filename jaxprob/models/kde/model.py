@@ -1,7 +1,13 @@
 """The model `KDE`: a density made of one kernel on each point.
 
-`sums.py` does its scoring. It is not fitted by EM (see `family.py`), so its E-step only scores and
-draws rows.
+It holds the `points` `(n, d)`, their `weights` `(n,)` on any scale, the name of the `kernel`, and
+the `bandwidth` `(d, d)`, which is the kernel's covariance. Its `_sum` is the `KernelSum`
+(`sums.py`) that scores rows. The moments, `marginal` and `condition` serve the verbs. A `PaddedKDE`
+has further points of no weight after the first `count`, so that models of about the same size share
+compiled programs.
+
+A KDE is not fitted by EM (see `family.py`), so its E-step `_PointEStep` only scores and draws rows.
+That holds a `model` which is a *stack*: its arrays have a further first axis of `k` models.
 """
 
 from collections.abc import Iterator
@@ -60,6 +66,7 @@ class KDE(Model, HoldsRows):
     kernel: str = static(default="gaussian")
 
     def __post_init__(self) -> None:
+        """Check the kernel's name, and give the points equal weights if they have none."""
         super().__post_init__()
         one_of("kernel", self.kernel, KERNELS)
         if self.weights is None:
@@ -71,19 +78,23 @@ class KDE(Model, HoldsRows):
         return KernelSum(self.points, self.weights, self.bandwidth, self.kernel)
 
     def check_values(self) -> None:
+        """Raise unless each array is within its domain, and some point has weight."""
         super().check_values()
         require("the sum of weights", self.weights.sum(-1), self.weights.sum(-1) > 0, "positive")
 
     def data_support(self) -> Support:
+        """Describe the data that it takes: `d` real columns, with no missing value."""
         return Support.of_table(REALS, self.points.shape[-1], complete_for=METHOD)
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        """Return the object that scores and draws rows under this stack. No option affects it."""
         return _PointEStep(self)
 
     def with_padded_rows(self) -> "KDE":
-        """Return a `PaddedKDE`, with points of no weight up to a capacity that data would get.
+        """Return the same density as a `PaddedKDE`, so that a new size seldom compiles anything.
 
-        A batch of models is returned as it is.
+        The points are padded to a *capacity*, one of the few sizes that data is padded to. A batch
+        of models is returned as it is.
         """
         if self.weights.ndim > 1:
             return self
@@ -113,16 +124,20 @@ class KDE(Model, HoldsRows):
         return matmul(deviations.T * shares[None], deviations) + self.bandwidth
 
     def marginal(self, columns: Columns) -> "KDE":
+        """Return the KDE of `columns` alone, or raise unless the kernel is Gaussian."""
         if self.kernel != "gaussian":
             raise ValueError("only a Gaussian kernel keeps its form in fewer columns: fit to those")
         index = np.array(columns)
         return KDE(self.points[:, index], self.bandwidth[index][:, index], self.weights)
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "KDE":
-        """Condition each Gaussian kernel on `values`, as for a mixture with one shared covariance.
+        """Return the KDE of the columns `rest`, given that `columns` hold `values`.
 
-        Each point's weight is multiplied by its kernel's density at `values`, and the point moves
-        by the regression of `rest` on `columns`. The bandwidth becomes the covariance that is left.
+        The kernel must be Gaussian, and each is conditioned as in a mixture with one shared
+        covariance. Each point's weight is multiplied by its kernel's density at `values`, and the
+        point moves by the regression of `rest` on `columns`. The bandwidth becomes the covariance
+        that is left. `factor` whitens the known columns, and `surprises` are the whitened offsets
+        from the points.
         """
         known, others = self.marginal(columns), self.marginal(rest)
         factor = precision_cholesky(jnp.asarray(known.bandwidth)[None])[0]
@@ -133,6 +148,10 @@ class KDE(Model, HoldsRows):
         return KDE(points, others.bandwidth - matmul(gain.T, gain), weights)
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        """Yield one triangle of the bandwidth for `summary`, which does not list the points.
+
+        `at` knows the user's names of the columns, which label the entries.
+        """
         yield at.spread("bandwidth", self.bandwidth, at.columns(self))
 
 
@@ -144,6 +163,7 @@ class PaddedKDE(KDE):
 
     @property
     def _sum(self) -> KernelSum:
+        """The `KernelSum` of this model, which skips the padding past `count`."""
         return KernelSum(self.points, self.weights, self.bandwidth, self.kernel, self.count)
 
 
@@ -151,16 +171,18 @@ class _PointEStep(EStep):
     """Scores and draws rows under a stack of KDEs. It has no statistics."""
 
     def __init__(self, model: KDE) -> None:
+        """Keep the stack, and set `row_cost`: the numbers that a row needs, which sizes a block."""
         self.model, self.row_cost = model, 4 * model.bandwidth.shape[-1]
 
     def infer(self, block: Block) -> tuple[Array, None]:
+        """Return the log-densities `(k, rows)` of a block, and nothing for any statistics."""
         return lax.map(lambda model: model._sum.log_density(block.values), self.model), None
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
-        """Pick a point by its weight, and add noise from the kernel.
+        """Draw `(rows, d)`: pick a point by its weight, and add noise from the kernel.
 
-        Every model of the stack makes each row from the same random numbers, and the row then keeps
-        the draw of its own `component`.
+        Every model of the stack makes each row from the same random numbers. The row then keeps the
+        draw of the model that `component` `(rows,)` names. No covariates are used.
         """
         model, (own_key, noise_key) = self.model, jax.random.split(key)
         d, dtype = model.points.shape[-1], model.points.dtype
@@ -194,4 +216,5 @@ def leave_one_out(model: KDE) -> Array:
 
 @program
 def _leave_one_out(model: KDE) -> Array:
+    """Return each point's log-density under the points that differ from it, in one program."""
     return model._sum.leave_one_out()

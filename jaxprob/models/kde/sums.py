@@ -6,6 +6,13 @@ which is a block of queries against a chunk of points, so memory does not grow w
 The *direct* form subtracts each point from each query, and nothing cancels. The *expanded* form of
 a Gaussian kernel writes `|q - p|**2` as `|q|**2 - 2 q @ p + |p|**2`. That makes a tile one matrix
 product, but its terms can cancel.
+
+A `KernelSum` holds one estimate. It measures distances in the *kernel's own units*, in which a
+bounded kernel ends at 1. The map to those is split into a `shear`, which leaves the kernel's
+columns uncorrelated, and `scales` for the columns. It keeps the sheared `points`, the same ones as
+`given`, and `weights` that sum to 1. Any points past `count` are padding, and a chunk has `span` of
+them. `kernel.profile` gives the height at a squared distance, or its logarithm if the kernel is not
+bounded, and `log_volume` normalises the sum.
 """
 
 import functools
@@ -75,7 +82,12 @@ class KernelSum:
         count: Array | None = None,
         metric: float | str = 2,
     ) -> None:
-        """Factor the bandwidth, shear the points, and find the constant that normalises the sum."""
+        """Factor the bandwidth, shear the points, and find the constant that normalises the sum.
+
+        `points` is `(n, d)`, `weights` `(n,)`, and `bandwidth` `(d, d)` the covariance of the named
+        `kernel`. `metric` is Minkowski's power, or `"haversine"`. The scales are kept apart from
+        the shear, and applied after each difference is taken, so that the points keep their digits.
+        """
         d, factor = len(bandwidth), precision_cholesky(bandwidth[None])[0]
         self.kernel, self.count, self.metric = KERNELS[kernel], count, metric
         self.may_expand = kernel == "gaussian" and metric == 2
@@ -104,6 +116,7 @@ class KernelSum:
             return (_other_distances(queries, points, self.metric) * self.scales[0]) ** 2
 
         def add(total: Array, group: tuple[Array, ...]) -> tuple[Array, None]:
+            """Add the squared differences in one `group` of columns: queries, points and scales."""
             for query, point, scale in zip(*group, strict=True):
                 total += ((query[:, None] - point[None]) * scale) ** 2
             return total, None
@@ -125,7 +138,7 @@ class KernelSum:
         """
         queries = self._sheared(queries)
         if not self.may_expand or len(queries) * len(self.points) < _PAIRS_WORTH_EXPANDING:
-            return self._direct_log_density(queries, False, count)
+            return self._direct_log_density(queries, leave_out=False, count=count)
         middle = lax.stop_gradient(matmul(self.weights, self.points))[None]
         points = (self.points - middle) * self.scales[None]
         points = jnp.column_stack([points, (points**2).sum(1), jnp.ones_like(self.weights)])
@@ -142,10 +155,15 @@ class KernelSum:
             left = jnp.column_stack([2 * scaled, -jnp.ones_like(norms), -norms])
 
             def add(total: Array, chunk: tuple[Array, Array], numbers: Array) -> Array:
+                """Add the weighted kernels of a `chunk` of points and weights to each query's sum.
+
+                `numbers` is -1 for padding, and for points that an earlier chunk held.
+                """
                 terms = jnp.exp(einsum("qd,nd->qn", left, chunk[0]))
                 return total + matmul(terms, jnp.where(numbers >= 0, chunk[1], 0))
 
             zeros = jnp.zeros_like(norms)
+            # Under `vmap`, `max_over_batch` has all the batch take one branch, so only that runs.
             total = loops.cond(
                 max_over_batch(~(norms <= _LARGEST_NORM).all()),
                 lambda: zeros,
@@ -161,13 +179,20 @@ class KernelSum:
 
     @property
     def _queries_at_once(self) -> int:
-        """The queries in a tile. Few points leave room for more, by a power of two."""
+        """The number of queries in a tile.
+
+        If a chunk has fewer points than the platform's tile, the queries are doubled as often as
+        the tile still has room.
+        """
         size, span = tile()
         return size << max(span // min(len(self.points), self.span), 1).bit_length() - 1
 
     def leave_one_out(self) -> Array:
-        """Return the log-density `(n,)` of each point, under the points that differ from it."""
-        return self._direct_log_density(self.points, True, self.count)
+        """Return the log-density `(n,)` of each point, under the points that differ from it.
+
+        Cross-validation chooses a bandwidth by these, and the verb `leave_one_out` returns them.
+        """
+        return self._direct_log_density(self.points, leave_out=True, count=self.count)
 
     def _direct_log_density(
         self, queries: Array, leave_out: bool, count: Array | None = None
@@ -224,8 +249,9 @@ class KernelSum:
 def _other_distances(queries: Array, points: Array, metric: float | str) -> Array:
     """Return the distances `(queries, points)` by a `metric` that is not Euclid's.
 
-    The arguments are `(d, queries)` and `(d, points)`. For `"haversine"` they hold a latitude and a
-    longitude in radians, and the distance is the angle along a great circle.
+    The arguments are `(d, queries)` and `(d, points)`. A number as the metric is Minkowski's power.
+    For `"haversine"` they hold a latitude and a longitude in radians, and the distance is the angle
+    along a great circle.
     """
     differences = queries[:, :, None] - points[:, None]
     if metric != "haversine":
@@ -238,7 +264,8 @@ def _other_distances(queries: Array, points: Array, metric: float | str) -> Arra
 def _differ(queries: Array, points: Array) -> Array:
     """Return `(queries, points)`: whether each pair differs in any column.
 
-    The arguments are `(d, queries)` and `(d, points)`. A few columns are written out one by one.
+    Leave-one-out scores use this to skip every copy of a point. The arguments are `(d, queries)`
+    and `(d, points)`. A few columns are written out one by one, so that they fuse.
     """
     if len(points) > _COLUMNS_AT_ONCE:
         return (queries[:, :, None] != points[:, None]).any(0)

@@ -8,8 +8,20 @@ There are two cases, each with its own E-step:
 - A base of counts has zeros of its own, so whether a zero is extra is hidden. Each entry then has
   its own weight in the base's statistics, and the base is run one column at a time.
 
-The E-steps and the methods that serve the M-step take a *stack*: a model whose arrays have a first
-axis of `k` components. Scores and responsibilities are `(k, rows)`.
+The model `ZeroInflated` holds `zeros` `(d,)` and `base`, and the family `zero_inflated` holds the
+base's `family`. Both pass to the base the questions of what data and covariates they take (their
+`Support`). The moments, `marginal`, `condition` and `log_tails` get one component, and serve the
+verbs. The E-steps and the methods that serve the M-step get a *stack*: a model whose arrays have a
+first axis of `k` components. `_by_column` splits a stack into one for each column, for `vmap`.
+
+`_HurdleEStep` and its subclass `_CountEStep` hold the `model`, the base's E-step `inner`, and the
+logs `log_extra` and `log_kept` `(k, d, 1)` of `zeros` and `1 - zeros`. For a block, `infer` gives
+the *scores*, which are log-densities `(k, rows)`, and a `_Hidden` that the other methods take. That
+has the `block`, the probability `extra` that each entry is an extra zero, and what the `base`
+inferred. `statistics` weighs it by the responsibilities `(k, rows)`, and gives `_Statistics`: the
+weights `(k, d)` of the extra `zeros` and of the `observed` entries, and the statistics of the
+`base`. After a pass, `finish` turns their total into what the M-step takes. `component` `(rows,)`
+names the one that each row is drawn from.
 """
 
 import dataclasses
@@ -79,8 +91,8 @@ class ZeroInflated(Model, Alignable):
     def check_shapes(self, batch: tuple[int, ...]) -> None:
         """Raise unless the shapes agree, and each column of the base can have its own zeros.
 
-        Several columns need a base whose columns are independent, or a hurdle whose base takes rows
-        that are partly missing.
+        `batch` is the leading axes that every array must have. Several columns need a base whose
+        columns are independent, or a hurdle whose base takes rows that are partly missing.
         """
         super().check_shapes(batch)
         width, support = self.zeros.shape[-1], self.data_support()
@@ -98,18 +110,23 @@ class ZeroInflated(Model, Alignable):
             )
 
     def data_support(self) -> Support:
+        """Describe the data that it takes: that of the base, with zeros allowed."""
         return _with_zeros(self.base)
 
     def covariate_support(self) -> Support | None:
         return self.base.covariate_support()
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        """Return the E-step of a hurdle or of counts. The base always takes its direct form."""
+        """Return the stack's E-step, for a hurdle or for counts. `hard` EM changes nothing here.
+
+        `form` says whether values may be missing. Its requests for faster arithmetic that rounds
+        more, `expanded` and `guarded`, are not passed on to the base.
+        """
         kind = _HurdleEStep if self._is_hurdle else _CountEStep
         return kind(self, form._replace(expanded=False, guarded=False))
 
     def block_m_step(self, statistics: _Statistics) -> tuple["ZeroInflated", Diagnostics]:
-        """Set `zeros = extra zeros / observed entries`, within the floors, and step the base.
+        """Set `zeros = extra zeros / observed entries`, short of 0 and 1, and step the base.
 
         A base of counts takes its M-step one column at a time, and their diagnostics are combined.
         """
@@ -128,7 +145,11 @@ class ZeroInflated(Model, Alignable):
         return ZeroInflated(zeros, _joined(columns, self.base)), diagnostics
 
     def weight_of_positions(self, statistics: _Statistics) -> Array | None:
-        """Return the least of the weights that a base of counts gives for its columns, if any."""
+        """Return the size of the data that scales the tolerance, or `None` for the rows' weight.
+
+        A regression with rare events gives a smaller size, for a stricter tolerance. A base of
+        counts is asked for each column, and the least answer is taken.
+        """
         if self._is_hurdle:
             return None
         by_column = jax.vmap(type(self.base).weight_of_positions)(
@@ -139,7 +160,11 @@ class ZeroInflated(Model, Alignable):
     def recentred_statistics(
         self, statistics: _Statistics, previous: "ZeroInflated"
     ) -> _Statistics:
-        """Have the base recentre its statistics, one column at a time if it is of counts."""
+        """Return `statistics`, which were found under `previous`, as if found under this stack.
+
+        Online EM needs this to average them over steps. Only the base's statistics are converted,
+        one column at a time if it is of counts.
+        """
         if self._is_hurdle:
             return super().recentred_statistics(statistics, previous)
         by_column = _by_column(self.base), _swapped(statistics.base), _by_column(previous.base)
@@ -148,7 +173,11 @@ class ZeroInflated(Model, Alignable):
         )
 
     def aligned_with(self, reference: "ZeroInflated", sample: Sample | None) -> "ZeroInflated":
-        """Align the base with that of `reference`, on the sample as the base sees it."""
+        """Return the same distribution, with the base's arbitrary choices made as in `reference`.
+
+        The bootstrap needs this to compare its refits. Such a choice is an order of components,
+        which the rows of `sample` reveal. The base gets those rows as it sees them in a fit.
+        """
         sample = sample and sample._replace(block=_seen_by_base(sample.block, self._is_hurdle))
         return ZeroInflated(self.zeros, aligned(self.base, reference.base, sample))
 
@@ -169,12 +198,20 @@ class ZeroInflated(Model, Alignable):
         return ZeroInflated(self.zeros[np.array(columns)], self.base.marginal(columns))
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "ZeroInflated":
-        """Condition the base on the `values` as it sees them. The extra zeros are independent."""
+        """Return the model of the columns `rest`, given that `columns` hold `values`.
+
+        Only the base is conditioned, since the extra zeros are independent. To a hurdle's base, a
+        zero among the `values` is missing.
+        """
         values = _seen_by_base(Block(jnp.asarray(values, float)), self._is_hurdle).values
         return ZeroInflated(self.zeros[np.array(rest)], self.base.condition(columns, values, rest))
 
     def log_tails(self, row: Array) -> Tails:
-        """Return the base's tails, with the extra zeros added to each tail that holds zero."""
+        """Return the log-probabilities below and above each entry of `row`, for residuals.
+
+        The four tails are of `X < x`, `X <= x`, `X > x` and `X >= x`. Each is the base's times
+        `1 - zeros`, plus `zeros` if it holds zero.
+        """
         extra, kept = safe_log(self.zeros), jnp.log1p(-self.zeros)
         has_zero = row > 0, row >= 0, row < 0, row <= 0
         pairs = zip(self.base.log_tails(row), has_zero, strict=True)
@@ -183,6 +220,10 @@ class ZeroInflated(Model, Alignable):
         )
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        """Yield `zeros` for `summary`, with intervals between 0 and 1, and then the base's arrays.
+
+        `at` knows the user's names of the columns, which label the entries.
+        """
         yield at.table("extra zeros", self.zeros, at.columns(self)).within("unit")
         yield from self.base.summary_arrays(at)
 
@@ -207,13 +248,19 @@ def _with_zeros(base: Family | Model) -> Support:
 
 
 def _seen_by_base(block: Block, is_hurdle: bool) -> Block:
-    """Return `block` as the base sees it: with no labels, and for a hurdle with zeros missing."""
+    """Return `block` as the base sees it: with no labels, and for a hurdle with zeros missing.
+
+    Labels name the classes of a model around this one, and not any of the base's.
+    """
     values = jnp.where(block.values == 0, jnp.nan, block.values) if is_hurdle else block.values
     return block._replace(values=values, labels=None)
 
 
 def _column_axes(model: Model) -> dict[str, int]:
-    """Return the axis of the columns in each of the model's fields, counted from the end."""
+    """Return the axis of the columns in each of the model's fields, counted from the end.
+
+    A declared field has named `axes`, among which `"d"` is the columns. `_by_column` splits on it.
+    """
     return {
         field.name: field.axes.index("d") - len(field.axes) for field in model.declared_fields()
     }
@@ -244,7 +291,10 @@ def _swapped(statistics: Any) -> Any:
 
 
 def _joined(columns: Model, like: Model) -> Model:
-    """Undo `_by_column`. `like` is a stack of the original shape."""
+    """Undo `_by_column`: join the stacks of one column each, so that `(d, k, 1)` becomes `(k, d)`.
+
+    `columns` holds them along a first axis, and `like` is a stack of the original shape.
+    """
     if like.data_support().shape.width == 1:
         return unstack(columns)
     axes = _column_axes(like)
@@ -268,6 +318,11 @@ class _HurdleEStep(EStep):
     """The E-step of a hurdle. `inner` is that of the base, to which zeros are missing values."""
 
     def __init__(self, model: ZeroInflated, form: Form) -> None:
+        """Build `inner` to take missing values, since it is shown the zeros as such.
+
+        The log of 0 is held as the finite `IMPOSSIBLE`. `row_cost` is about how many numbers a row
+        needs at once, and sets the size of a block.
+        """
         self.model, self.form = model, form
         self.inner = model.base.block_e_step(form._replace(missing=True))
         self.row_cost = self.inner.row_cost + 4 * model.zeros.size
@@ -287,7 +342,7 @@ class _HurdleEStep(EStep):
         That term is `log(zeros)` for a zero, and `log(1 - zeros)` for any other observed value.
         """
         x = block.values.T[None]
-        scores, hidden = self.inner.infer(_seen_by_base(block, True))
+        scores, hidden = self.inner.infer(_seen_by_base(block, is_hurdle=True))
         scores += self._total(x, self.log_extra, self.log_kept)
         return possible(scores), _Hidden(block, (x == 0).astype(scores.dtype), hidden)
 
@@ -309,11 +364,14 @@ class _HurdleEStep(EStep):
         return statistics._replace(base=self.inner.finish(statistics.base))
 
     def _thinned(self, key: Array, values: Array, component: Array) -> Array:
-        """Set each of the `values` `(rows, d)` to zero, with its `component`'s probability."""
+        """Put extra zeros into drawn `values` `(rows, d)`, by the `zeros` of each `component`."""
         return jnp.where(jax.random.bernoulli(key, self.model.zeros[component]), 0, values)
 
     def sampler(self, length: int | None) -> Sampler:
-        """Draw from the base, and then put in the extra zeros."""
+        """Return a function that draws rows from the base, and then puts in the extra zeros.
+
+        `length` is that of any sequences to draw, and is passed on to the base.
+        """
         inner = self.model.base.block_e_step(self.form).sampler(length)
 
         def draw(key: Array, component: Array, covariates: Array | None) -> Array:
@@ -323,14 +381,14 @@ class _HurdleEStep(EStep):
         return draw
 
     def _inferred(self, hidden: _Hidden) -> Any:
-        """Return what `inner` infers from all the columns together, which filling in needs.
+        """Return what `inner` infers from all the columns together, which imputation needs.
 
         It is found again, because for counts `hidden.base` is split by column.
         """
         return self.inner.infer(_seen_by_base(hidden.block, self.model._is_hurdle))[1]
 
     def fill(self, hidden: _Hidden, responsibilities: Array) -> Array:
-        """Return `1 - zeros` times the base's expected entries, averaged over the components.
+        """Impute by `1 - zeros` times the base's expected entries, averaged over the components.
 
         `zeros` differs by component, so the base's guesses are found for each component `alone`.
         """
@@ -343,7 +401,7 @@ class _HurdleEStep(EStep):
         return einsum("kr,kd,krd->rd", responsibilities, 1 - self.model.zeros, means)
 
     def fill_at_random(self, key: Array, hidden: _Hidden, component: Array) -> Array:
-        """Have the base draw the missing values, and then put in the extra zeros."""
+        """Impute by having the base draw the missing values, and then put in the extra zeros."""
         first, second = jax.random.split(key)
         values = self.inner.fill_at_random(second, self._inferred(hidden), component)
         return self._thinned(first, values, component)
@@ -374,11 +432,13 @@ class _CountEStep(_HurdleEStep):
         """
 
         def infer(e_step: EStep, column: Array) -> tuple[Array, Any]:
+            """Score one `column` `(rows,)` under the base's model of it, with any covariates."""
             return e_step.infer(block._replace(values=column[:, None], labels=None))
 
         x = block.values.T[None]
         scores, hidden = self._each_column(infer, x[0])
         kept = self.log_kept + scores.swapaxes(0, 1)
+        # `either` is `log p(0)`. It is used only where `x` is zero.
         either = jnp.logaddexp(self.log_extra, jnp.where(x == 0, kept, 0))
         extra = jnp.where(x == 0, jnp.exp(self.log_extra - either), 0)
         return possible(self._total(x, either, kept)), _Hidden(block, extra, hidden)
@@ -409,6 +469,7 @@ class zero_inflated(Family[ZeroInflated]):
     family: Family
 
     def __post_init__(self) -> None:
+        """Raise unless `family` is fitted by EM, and takes data that can have extra zeros."""
         _with_zeros(checked_em_family(self.family))
 
     @property
@@ -417,32 +478,39 @@ class zero_inflated(Family[ZeroInflated]):
         return self.family.data_support().values.kind == "real"
 
     def data_support(self) -> Support:
+        """Describe the data that it takes: that of the inner family, with zeros allowed."""
         return _with_zeros(self.family)
 
     def covariate_support(self) -> Support | None:
         return self.family.covariate_support()
 
     def component_count(self) -> int:
+        """Return the components of any mixture inside, since a fit needs a row for each."""
         return self.family.component_count()
 
     def needs_column_ranges(self) -> bool:
+        """Return whether the inner family's start needs each column's least and greatest value."""
         return self.family.needs_column_ranges()
 
     def start_features(self, block: Block, weights: Array) -> Array:
-        """Return the family's features with the zeros left out, and centred flags of the zeros.
+        """Return the features by which k-means groups the rows, to start a mixture.
 
-        Among counts, extra zeros would otherwise make a group of their own. The flags count for
-        half there, and in full for a hurdle.
+        They are the inner family's features, and flags of the zeros, centred under the rows'
+        `weights`. The family is shown the zeros as missing even among counts, where extra zeros
+        would otherwise make a group of their own. The flags count for half there, and in full for a
+        hurdle.
         """
-        features = self.family.start_features(_seen_by_base(block, True), weights)
+        features = self.family.start_features(_seen_by_base(block, is_hurdle=True), weights)
         flags = jnp.where(jnp.isnan(block.values), jnp.nan, block.values == 0)
         flags = (flags - column_means(flags, weights)[None]) * (1.0 if self._is_hurdle else 0.5)
         return jnp.concatenate([features, flags], 1)
 
     def block_start(self, key: Array, sample: Sample) -> ZeroInflated:
-        """Start the base as its family does, and `zeros` from each group's share of zeros.
+        """Return a first stack: the family's own start, and each group's share of zeros.
 
-        For counts, half of those zeros are taken to be extra.
+        `sample.weights` `(k, rows)` gives each component's group of rows. For counts, half of their
+        zeros are taken to be extra. The result is kept away from 0 and 1, which EM is slow to
+        leave.
         """
         flags = jnp.where(jnp.isnan(sample.values), jnp.nan, sample.values == 0)
         shares = group_means(flags.astype(sample.values.dtype), sample.weights)

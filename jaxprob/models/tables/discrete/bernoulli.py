@@ -2,7 +2,23 @@
 
 A binary column is a column of two levels, so most of the arithmetic is that of `levels.py`. As
 there, a *table* of probabilities or counts is `(k, 2, d)`, for `k` components: first the zeros, and
-then the ones. Scores and responsibilities are `(k, rows)`. `sparse.py` explains sparse rows.
+then the ones.
+
+The model `Bernoulli` holds the probabilities of a one, `probs` `(d,)`, or else their `logits`, and
+a `pseudocount` that smooths its fit. The methods named `block_...` and `prior_log_density` get a
+stack of `k` components. The moments, `marginal`, `condition` and `log_tails` get one component, and
+serve the verbs. `Probabilities` is the *domain* of `probs`, which checks and moves the `values` of
+such a parameter. The family `bernoulli` says what data it takes, and starts a fit.
+
+For a block of rows, an E-step's `infer` gives the *scores*, which are log-probabilities
+`(k, rows)`, and what is `hidden`, which `statistics` weighs by the responsibilities `(k, rows)`.
+
+- `_BinaryEStep` is the *direct* form, and holds the tables `probs` and `logs`. A *gap*, or missing
+  value, is left out, unless hard EM `fills_missing` ones with the likelier level. On sparse rows,
+  `times(table)` is `table @ x.T`, and with `of_gaps` the same for flags of the gaps.
+- `_LogOddsEStep` is the *expanded* form, which is faster but rounds more. A column's *usual* level
+  is the likelier on average over the components, and the other is *rare*. A row is scored as the
+  `baseline` of the all-usual row, plus the `log_odds` of each *departure* to a rare level.
 """
 
 import dataclasses
@@ -48,21 +64,30 @@ class Probabilities(Domain):
     rule = "between 0 and 1"
 
     def excludes(self, values: Any) -> Any:
+        """Flag the `values` that lie outside the domain."""
         return (values < 0) | (values > 1)
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
-        """Add the free parameters to the log-odds."""
+        """Return `values` moved by unconstrained parameters, which gradient fits work in.
+
+        `free(name, shape)` gives those for the field `name`, and they are added to the log-odds.
+        `unit` is a scale for parameters that have units, and is ignored.
+        """
         odds = safe_log(values) - safe_log(1 - values) + free(name, values.shape)
         # Rounding must not make a possible level impossible.
         return jnp.minimum(jax.nn.sigmoid(odds), jnp.maximum(values, 1 - levels.PROBABILITY_FLOOR))
 
     def add(self, values: Array, change: Array) -> Array:
-        """Add `change`, but stop short of the end of the range that it moves toward."""
+        """Add a `change` that accelerated EM has extrapolated, but stop short of 0 and of 1."""
         lower = add_to_positive(values, change, levels.PROBABILITY_FLOOR)
         higher = 1 - add_to_positive(1 - values, -change, levels.PROBABILITY_FLOOR)
         return jnp.where(change > 0, higher, lower)
 
     def standardize(self, values: Array, change: Array) -> Array:
+        """Return a `change` in the probabilities, over the standard deviation of one flag.
+
+        Accelerated EM measures the length of its steps in these units.
+        """
         return over_root(change, values * (1 - values))
 
 
@@ -90,7 +115,7 @@ class Bernoulli(Model):
 
     @property
     def _logs(self) -> Array | None:
-        """The logarithms of `_table` if the model holds logits, and otherwise `None`."""
+        """The log-probabilities of 0 and 1, on axis 1, from the logits. `None` if it has none."""
         if self.logits is None:
             return None
         return jax.nn.log_sigmoid(jnp.stack([-self.logits, self.logits], axis=1))
@@ -102,21 +127,30 @@ class Bernoulli(Model):
         return jnp.stack([1 - self.probs, self.probs], axis=1) if logs is None else jnp.exp(logs)
 
     def data_support(self) -> Support:
+        """Describe the data that it takes: `d` columns of two levels, dense or sparse.
+
+        The first declared field is `probs` or `logits`, whichever the model holds.
+        """
         return Support.of_table(
             ValueSet("level", 2), self.declared_fields()[0].values.shape[-1], may_be_sparse=True
         )
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        """Return an E-step for dense or sparse rows. The expanded one needs complete rows."""
+        """Return the E-step of this stack, for dense or sparse rows.
+
+        `form` says whether values may be missing, and whether the expanded form is wanted. That
+        form serves only dense, complete rows. `hard` says whether hard EM fills in missing values.
+        """
         direct = _BinaryEStep(self._table, form, hard, self._logs)
         is_expanded = form.expanded and not form.missing
         dense = _LogOddsEStep(self._table, self._logs) if is_expanded else direct
         return EitherLayout(dense, direct.score_sparse, direct.count_sparse)
 
     def block_m_step(self, statistics: Array) -> tuple["Bernoulli", Diagnostics]:
-        """Set `probs = (ones + pseudocount) / (zeros + ones + 2 * pseudocount)`, within the floors.
+        """Set `probs = (ones + pseudocount) / (zeros + ones + 2 * pseudocount)`, short of 0 and 1.
 
-        `statistics` is the table of weighted counts. A model that holds logits gets new logits.
+        `statistics` is the table of weighted counts. A model that holds logits gets new logits. The
+        result is the next stack, and empty diagnostics.
         """
         table = levels.estimate(statistics, self.pseudocount, _BOTH_LEVELS, self._table)
         if self.logits is not None:
@@ -126,6 +160,10 @@ class Bernoulli(Model):
         return self.with_parameters({"probs": probs}), Diagnostics()
 
     def prior_log_density(self) -> Array | float:
+        """Return `pseudocount * sum(log p)`, over both levels of each column and component.
+
+        Fits add this to the log-likelihood, so that the smoothed M-step maximises their objective.
+        """
         return levels.log_prior(self._table, self.pseudocount, _BOTH_LEVELS)
 
     def mean_vector(self) -> Array:
@@ -135,17 +173,24 @@ class Bernoulli(Model):
         return jnp.diag(self.probs * (1 - self.probs))
 
     def marginal(self, columns: Columns) -> "Bernoulli":
+        """Return the model of `columns`, by slicing `probs` or `logits`, whichever it holds."""
         name, values, *_ = self.declared_fields()[0]
         return self.with_parameters({name: values[np.array(columns)]})
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "Bernoulli":
+        """Return the model of `rest` given the `values` of `columns`, which are independent."""
         return self.marginal(rest)
 
     def log_tails(self, row: Array) -> Tails:
+        """Return the log-probabilities below and above each entry of `row`, for residuals."""
         logs: Any = safe_log(self._table) if self.logits is None else self._logs
         return Tails.of_levels(logs, row)
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        """Yield the probabilities for `summary`, with intervals that keep between 0 and 1.
+
+        `at` knows the user's names. Each entry is labelled by its column, and by its level 1.
+        """
         pairs = zip(at.columns(self), at.levels(self), strict=True)
         entries = [(column, levels[1]) for column, levels in pairs]
         yield at.array("probability", self.probs, entries).within("unit")
@@ -164,7 +209,7 @@ class _BinaryEStep(levels.LevelEStep):
         def total(of_zeros: Array, of_ones: Array, of_gaps: Array) -> Array:
             """Return `(k, rows)`: each row's sum of a term `(k, d)` for each zero, one and gap."""
             scores = of_zeros.sum(1, keepdims=True) + rows.times(of_ones - of_zeros)
-            return scores + rows.times(of_gaps - of_zeros, True) if self.missing else scores
+            return scores + rows.times(of_gaps - of_zeros, of_gaps=True) if self.missing else scores
 
         # Adding the huge logarithm of an impossible zero and subtracting it again would wipe out
         # the other terms. So it counts as 0 here, and a second sum counts each row's such zeros.
@@ -177,7 +222,11 @@ class _BinaryEStep(levels.LevelEStep):
         return jnp.where(is_broken, -jnp.inf, scores)
 
     def count_sparse(self, rows: Sparse, responsibilities: Array) -> Array:
-        """Return the table of weighted counts. The zeros are the observed entries less the ones."""
+        """Return the table of weighted counts of sparse rows, for the M-step.
+
+        The zeros are the `exposure`, which is the weight of the observed entries, less the ones.
+        Under hard EM, the weight `filled` of the gaps goes to each component's likelier level.
+        """
         ones, exposure = totals_and_exposure(rows, responsibilities, self.missing)
         counts = jnp.stack([exposure - ones, ones], 1)
         if not self.fills_missing:
@@ -186,7 +235,10 @@ class _BinaryEStep(levels.LevelEStep):
         return counts + filled[:, None] * levels.indicators(self.probs.argmax(1), 2)
 
     def sampler(self, length: int | None) -> Sampler:
+        """Return the function that draws rows. `length` is for sequences, and is unused."""
+
         def draw(key: Array, component: Array, _: Array | None) -> Array:
+            """Draw `(rows, d)`, each from its `component` `(rows,)`, ignoring any covariates."""
             return jax.random.bernoulli(key, self.probs[component, 1]).astype(jnp.int32)
 
         return draw
@@ -201,10 +253,12 @@ class _LogOddsEStep(EStep):
     """
 
     def __init__(self, table: Array, logs: Array | None) -> None:
-        """Take the `table` of probabilities, and its `logs` if the model holds those more exactly.
+        """Find the `baseline` `(k, 1)` and the `log_odds` `(k, d)` of a `table` of probabilities.
 
-        `cancellation` compares the size of the baseline with that of a typical score, which is the
-        entropy. It is infinite if any probability is zero, so that the direct E-step is used.
+        `logs` are its logarithms, if the model holds those more exactly. `cancellation` is the
+        factor by which this form magnifies rounding, and a pass takes the direct form if it is
+        large. It compares the size of the baseline with that of a typical score, which is the
+        entropy, and is infinite if any probability is zero. `row_cost` sets the size of a block.
         """
         k, _, d = table.shape
         self.is_one_usual = table[:, 1].mean(0, keepdims=True) > 0.5
@@ -221,6 +275,7 @@ class _LogOddsEStep(EStep):
         return jnp.where(self.is_one_usual, ones, zeros), jnp.where(self.is_one_usual, zeros, ones)
 
     def infer(self, block: Block) -> tuple[Array, Array]:
+        """Score complete rows, and keep as hidden the flags `(rows, d)` of their departures."""
         departures = jnp.abs(block.values - self.is_one_usual)
         return matmul(self.log_odds, departures.T) + self.baseline, departures
 
@@ -229,7 +284,11 @@ class _LogOddsEStep(EStep):
         return responsibilities.sum(1, keepdims=True), matmul(responsibilities, hidden)
 
     def finish(self, statistics: tuple[Array, Array]) -> Array:
-        """Turn those sums into the table of weighted counts."""
+        """Return the table of weighted counts that the M-step takes, once a pass is over.
+
+        `statistics` is the total responsibility `(k, 1)`, and the weight `(k, d)` of the rare
+        levels.
+        """
         total, rare = statistics
         return jnp.stack(self._by_rarity(total - rare, rare), axis=1)
 
@@ -250,24 +309,34 @@ class bernoulli(Family[Bernoulli]):
     numeric_options = ("pseudocount",)
 
     def __post_init__(self) -> None:
+        """Check that `pseudocount` is not negative, and hold it as a float. It may be traced."""
         object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
 
     def data_support(self) -> Support:
+        """Describe the data that it takes: any number of columns of two levels, dense or sparse."""
         return Support.of_table(ValueSet("level", 2), may_be_sparse=True)
 
     def start_features(self, block: Block, weights: Array) -> Array:
-        """Return the centred columns, or the profiles of sparse rows."""
+        """Return the features by which k-means groups the rows, to start a mixture.
+
+        They are the columns, centred under the rows' `weights`. Sparse rows give features of their
+        *profiles*, which are their entries over their total.
+        """
         if is_sparse(block.values):
             return profile_features(block.values, weights)
         # The factor puts 0 and 1 as far apart as two levels of a categorical column are.
         return 2**0.5 * (block.values - column_means(block.values, weights)[None])
 
     def block_start(self, key: Array, sample: Sample) -> Bernoulli:
-        """Start from each group's frequencies, drawn toward those of all rows."""
+        """Return a first stack, from the frequencies of ones in each component's group of rows.
+
+        `sample.weights` `(k, rows)` gives the groups. Their frequencies are drawn toward those of
+        all rows, since EM never leaves a zero.
+        """
         if not is_sparse(sample.values):
             table = levels.start(sample.values, sample.weights, _BOTH_LEVELS)
             return Bernoulli(table[:, 1], self.pseudocount)
-        ones, exposure = totals_and_exposure(as_counts(sample.values), sample.weights, True)
+        ones, exposure = totals_and_exposure(as_counts(sample.values), sample.weights, missing=True)
         # Dense rows are also drawn toward a half. That would let the many rare columns of sparse
         # rows outweigh the rest, so they are drawn toward the overall rate of ones.
         rate = (ones.sum() + 1) / (exposure.sum() + 2)

@@ -1,9 +1,18 @@
 """Independent columns of unordered levels: the model, its domains and its family.
 
-The arithmetic is in `levels.py`. A model holds its probabilities as `(..., d, levels)`, and that
-file takes them as `(k, levels, d)` for `k` components, so they are transposed on the way. Columns
-may differ in their number of levels. The array is then as wide as the most, and the rest of a row
-is padding.
+The model `Categorical` holds `probs` `(..., d, levels)`, or else `logits`, and a `pseudocount` that
+smooths its fit. Columns may differ in their number of levels, which the option `levels` then lists.
+The array is as wide as the most, and the rest of a row is *padding*. The arithmetic is in
+`levels.py`, which takes `(k, levels, d)`, so the arrays are transposed on the way.
+
+The methods named `block_...` and `prior_log_density` get a stack of `k` components. The moments,
+`marginal`, `condition` and `log_tails` get one component, and serve the verbs. The moments treat
+the codes 0, 1, 2, ... of the levels as numbers.
+
+A *domain* checks, moves and counts the `values` of one parameter, whose `name` is for errors and
+look-up. `_Levels` is that of `probs`, and `_LevelLogits` that of `logits`. They know the padding
+from `model._is_level`, which flags the entries that are real levels. The family `categorical`
+starts a fit.
 """
 
 from collections.abc import Iterator
@@ -64,6 +73,7 @@ class Categorical(Model):
     pseudocount: Any = strength()
 
     def __post_init__(self) -> None:
+        """Check `levels`, and hold it as a tuple, or as `None` if it is one number for all."""
         super().__post_init__()
         if self.levels is not None:
             counts = level_counts(self.levels)
@@ -91,28 +101,41 @@ class Categorical(Model):
         return jax.nn.log_softmax(jnp.where(self._is_level, self.logits, -jnp.inf))
 
     def declared_fields(self) -> list[Declared]:
-        """Give both arrays domains that ignore the padding, and the sizes that `levels` fixes."""
+        """List the fields with their domains and axes, from which checks and moves are derived.
+
+        `probs` and `logits` get domains that ignore the padding, and any sizes that `levels` fixes.
+        """
         axes = (len(self.levels), max(self.levels)) if self.levels else ("d", "levels")
         domains = {"probs": (_Levels(self), axes), "logits": (_LevelLogits(self), axes)}
         return refined(super().declared_fields(), **domains)
 
     def data_support(self) -> Support:
+        """Describe the data that it takes: `d` columns, each with its number of levels."""
         return Support.of_levels(self.levels or self._shape[-1], self._shape[-2])
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        """Return the E-step that scores and counts rows under this stack.
+
+        `form` says whether values may be missing, and `hard` whether hard EM fills them in. Logits
+        give their logarithms directly, so that extreme ones do not underflow.
+        """
         return LevelEStep(self.probs.mT, form, hard, None if self.logits is None else self._logs.mT)
 
     def block_m_step(self, statistics: Array) -> tuple["Categorical", Diagnostics]:
         """Set `probs = (counts + pseudocount) / sum(counts + pseudocount)`, in each column.
 
-        `statistics` holds the weighted counts `(k, levels, d)`. No level falls below the floor. A
-        model that holds logits gets new logits.
+        `statistics` holds the weighted counts `(k, levels, d)`. No level falls to zero. A model
+        that holds logits gets new logits. The result is the next stack, and empty diagnostics.
         """
         probs = estimate(statistics, self.pseudocount, self._is_valid, self.probs.mT).mT
         changes = {"probs": probs} if self.logits is None else {"logits": safe_log(probs)}
         return self.with_parameters(changes), Diagnostics()
 
     def prior_log_density(self) -> Array | float:
+        """Return `pseudocount * sum(log(probs))`, over the real levels of all the components.
+
+        Fits add this to the log-likelihood, so that the smoothed M-step maximises their objective.
+        """
         return log_prior(self.probs.mT, self.pseudocount, self._is_valid)
 
     def mean_vector(self) -> Array:
@@ -122,13 +145,17 @@ class Categorical(Model):
         return jnp.diag((self.probs * (self._codes - self.mean_vector()[:, None]) ** 2).sum(1))
 
     def marginal(self, columns: Columns) -> "Categorical":
-        """Keep those columns, and drop the padding that none of them needs."""
+        """Return the model of `columns`, without the padding that none of them needs.
+
+        The first declared field is `probs` or `logits`, whichever the model holds.
+        """
         name, values, *_ = self.declared_fields()[0]
         levels = self.levels and tuple(self.levels[column] for column in columns)
         kept = values[np.array(columns), : max(levels) if levels else None]
         return self.with_parameters({name: kept, "levels": levels})
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "Categorical":
+        """Return the model of `rest` given the `values` of `columns`, which are independent."""
         return self.marginal(rest)
 
     @property
@@ -137,10 +164,15 @@ class Categorical(Model):
         return jnp.arange(self.probs.shape[-1], dtype=float)[None]
 
     def log_tails(self, row: Array) -> Tails:
+        """Return the log-probabilities below and above each code of `row`, for residuals."""
         return Tails.of_levels(safe_log(self.probs) if self.logits is None else self._logs, row)
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
-        """Yield the probability of each level of each column, without the padding."""
+        """Yield the probabilities for `summary`, without the padding.
+
+        `at` knows the user's names, which label each entry by its column and its level. Intervals
+        keep between 0 and 1.
+        """
         columns, levels = at.columns(self), at.levels(self)
         counts = np.array(list(map(len, levels)))
         column, level = np.nonzero(np.arange(self.probs.shape[-1]) < counts[:, None])
@@ -152,18 +184,25 @@ class _Levels(Distributions):
     """The distributions of columns that may have fewer levels than the array."""
 
     def __init__(self, model: Categorical) -> None:
+        """Keep `model` for its padding, and stop accelerated steps at the M-step's floor."""
         super().__init__(least=PROBABILITY_FLOOR)
         self.model = model
 
     def check(self, name: str, values: Any) -> None:
+        """Raise unless each column's `values` are a distribution, with zeros in the padding."""
         super().check(name, values)
         require(name, values, self.model._is_level | (values == 0), "0 past the last level")
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
+        """Return `values` moved by unconstrained parameters, which gradient fits work in.
+
+        The base class adds `free(name, shape)` to the logarithms and normalises them, ignoring the
+        scale `unit`. A zero stays zero there, so the padding is set to zero first.
+        """
         return super().constrain(free, name, jnp.where(self.model._is_level, values, 0), unit)
 
     def free_count(self, values: Array) -> int:
-        """Count one parameter fewer than its levels for each column."""
+        """Count the free parameters, as BIC needs: one fewer than its levels for each column."""
         return int((self.model._is_level.sum(-1) - 1).sum())
 
 
@@ -171,6 +210,7 @@ class _LevelLogits(Logits):
     """The domain of logits. Those past a column's last level are ignored, and are not counted."""
 
     def __init__(self, model: Categorical) -> None:
+        """Count the free parameters as for probabilities, so that the padding is left out."""
         self.free_count = _Levels(model).free_count  # type: ignore[method-assign]
 
 
@@ -187,12 +227,17 @@ class categorical(LevelFamily[Categorical]):
     """
 
     def __post_init__(self) -> None:
+        """Check the options, and refuse at once so many `levels` that no table could hold them."""
         super().__post_init__()
         levels = level_counts(self.levels)
         require_table(levels, np.size(levels))
 
     def block_start(self, key: Array, sample: Sample) -> Categorical:
-        """Start from each group's frequencies, drawn toward those of all rows."""
+        """Return a first stack, from the frequencies of the levels in each component's group.
+
+        `sample.weights` `(k, rows)` gives the groups of rows. Their frequencies are drawn toward
+        those of all rows, since EM never leaves a zero.
+        """
         levels = level_counts(self.levels)
         probs = start(sample.values, sample.weights, valid_levels(levels, sample.values.shape[1]))
         return Categorical(

@@ -1,9 +1,18 @@
 """The general distribution over rows of levels: the model and its family.
 
-A *cell* is one possible row. The model *lists* some cells in `m` *slots*, each with its own
-probability, and gives one shared probability to each of the unlisted cells, or *vacancies*.
-`table.py` has the arithmetic and the E-step, which take a *stack* of tables: one whose arrays have
-a first axis of `k` components. The methods named `block_...` get such a stack too.
+A *cell* is one possible row of `d` levels. The model `JointTable` *lists* some cells in `m`
+*slots*: `rows` `(m, d)`, with -1 in an unused slot, and their `log_probs` `(m,)`. Each of the
+unlisted cells, or *vacancies*, has the one log-probability `log_unlisted`. `levels` is the number
+of levels, for all columns or for each, and `pseudocount` is what fitting adds to every cell's
+count. A slot's *mass* is its probability, and that of the vacancies is their total.
+
+A *stack* is a model whose arrays have a first axis of `k` components. `_table` gives one as a
+`Table` (`table.py`), which has the arithmetic. The methods that fit and count get a stack. The
+moments, `marginal` and `condition` get one component, and serve the verbs, so they make a stack of
+one and undo it. Accelerated EM measures and applies a `change`, which has the form of a model but
+holds differences of the arrays.
+
+The family `joint_table` has the options `levels` and `pseudocount`. It chooses the cells to list.
 """
 
 import math
@@ -69,6 +78,7 @@ class JointTable(Model):
     pseudocount: Any = strength()
 
     def __post_init__(self) -> None:
+        """Check `levels`, and hold it as a number or a tuple, which can be hashed."""
         super().__post_init__()
         object.__setattr__(self, "levels", level_counts(self.levels))
 
@@ -87,6 +97,11 @@ class JointTable(Model):
         return Table(self.rows, self.log_probs, self.log_unlisted, self._sizes)
 
     def declared_fields(self) -> list[Declared]:
+        """List the fields with their domains and axes, from which checks and moves are derived.
+
+        `rows` is never fitted, and must be as wide as `levels` if that has a number for each
+        column.
+        """
         width = len(self.levels) if isinstance(self.levels, tuple) else "d"
         return refined(super().declared_fields(), rows=(Fixed(Domain()), ("m", width)))
 
@@ -108,13 +123,18 @@ class JointTable(Model):
         """
         is_used, log_cells = self.rows[..., 0] >= 0, sum(map(math.log, self._sizes))
         with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
+            # `unlisted` is the share of all the cells that are vacancies.
             unlisted = xp.maximum(1 - is_used.sum(-1) * math.exp(-log_cells), 0)
             mass = xp.exp(self.log_unlisted + log_cells + xp.log(unlisted))
             listed = xp.where(is_used, xp.exp(self.log_probs), 0)
         return xp.concatenate([listed, mass[..., None]], axis=-1)
 
     def with_normalized_probabilities(self) -> "JointTable":
-        """Divide the probabilities by their total, unless that is 1 to within rounding."""
+        """Divide the probabilities by their total, unless that is 1 to within rounding.
+
+        Verbs call this on the models they receive, since users type probabilities to a few
+        decimals. `excess_of` gives the divisor, or `None` if none is needed.
+        """
         xp = namespace(self)
         table = jax.tree.map(xp.asarray, self)
         # The logarithms of wide rows are large, and round coarsely.
@@ -125,16 +145,22 @@ class JointTable(Model):
         return self._with_table(Table(self.rows, *logs, self._sizes))
 
     def data_support(self) -> Support:
+        """Describe the data that it takes: `d` columns of levels that floats hold exactly."""
         return _held_in_floats(Support.of_levels(self.levels, self.rows.shape[-1]))
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        """Return the E-step that scores and counts rows under this stack.
+
+        `form` says whether values may be missing, and `hard` whether hard EM fills them in.
+        """
         return TableEStep(self._table, form, hard)
 
     def block_m_step(self, statistics: tuple[Array, Array]) -> tuple["JointTable", Diagnostics]:
         """Set each cell's probability in proportion to its expected count plus `pseudocount`.
 
         `statistics` holds the counts of the slots `(k, m)`, and that of all vacancies together
-        `(k,)`, which they share evenly. A table with no counts keeps its probabilities.
+        `(k,)`, which they share evenly. A table with no counts keeps its probabilities. The result
+        is the next stack, and empty diagnostics.
         """
         table, (listed, unlisted) = self._table, statistics
         extra = jnp.zeros_like(unlisted) + self.pseudocount
@@ -153,11 +179,12 @@ class JointTable(Model):
     def _with_table(self, table: Table) -> "JointTable":
         """Return the model of `table`, which may have fewer columns, with this pseudocount."""
         levels = self.levels if isinstance(self.levels, int) else table.sizes
+        # The attribute shows one number, while `vars` has the copy that each component holds.
         pseudocount = vars(self)["pseudocount"]
         return JointTable(table.rows, table.log_probs, table.log_unlisted, levels, pseudocount)
 
     def prior_log_density(self) -> Array | float:
-        """Return the term that makes the smoothed estimate a maximum.
+        """Return what fits add to the log-likelihood, so that the smoothed M-step is optimal.
 
         Up to a constant, it is `pseudocount * sum(log p)` over all cells. With `q = p * cells`, it
         is taken as `-pseudocount * sum(q - 1 - log q)`. That is zero for the uniform table, so it
@@ -169,6 +196,7 @@ class JointTable(Model):
         table = self._table
 
         def deviance(log_probs: Array) -> Array:
+            """Return `q - 1 - log q`, where `q` is a cell's probability over the uniform one."""
             log_ratio = log_probs + table.log_cells
             return jnp.expm1(log_ratio) - log_ratio
 
@@ -179,7 +207,11 @@ class JointTable(Model):
         return -(self.pseudocount * jnp.where(self.pseudocount == 0, 0, total)).sum()
 
     def standardized_change(self, change: "JointTable") -> "JointTable":
-        """Scale each log-probability's change by the root of its mass: Fisher's metric."""
+        """Return `change` in standard errors of one row, by which acceleration measures steps.
+
+        Each log-probability's change is multiplied by the root of its mass, as in Fisher's metric.
+        All the other arrays of the result are zeros.
+        """
         roots = jnp.sqrt(self._masses(jnp))
         logs = change.log_probs * roots[:, :-1], change.log_unlisted * roots[:, -1]
         zeros = jax.tree.map(jnp.zeros_like, self)
@@ -191,9 +223,11 @@ class JointTable(Model):
         return self.moved_by_free(lambda name, _: jnp.clip(moves[name], -1, 1))
 
     def moved_by_free(self, free: Free) -> "JointTable":
-        """Add the free parameters to the log-probabilities, and normalise them again.
+        """Return the model moved by unconstrained parameters, which gradient fits work in.
 
-        Any leading axes are flattened into one stack for that, and then restored.
+        `free(name, shape)` gives those of each field. They are added to the log-probabilities,
+        which are then normalised again. Any leading axes are flattened into one stack for that, and
+        restored.
         """
         listed = self.log_probs + free("log_probs", self.log_probs.shape)
         unlisted = self.log_unlisted + free("log_unlisted", self.log_unlisted.shape)
@@ -203,7 +237,7 @@ class JointTable(Model):
         return jax.tree.map(lambda new, old: new.reshape(old.shape), stacked, self)
 
     def free_parameter_count(self) -> float:
-        """Count `cells - 1` for each table of the stack; inf from `2**100` cells up."""
+        """Count `cells - 1` for each table of the stack, for BIC; inf from `2**100` cells up."""
         cells = math.prod(self._sizes)
         return len(self.rows) * (float(cells) - 1) if cells < 2**100 else math.inf
 
@@ -214,10 +248,15 @@ class JointTable(Model):
         return as_stack(self)._moments()[1][0]
 
     def marginal(self, columns: Columns) -> "JointTable":
+        """Return the table of `columns` alone, by summing over the other columns."""
         return unstack(self._with_table(as_stack(self)._table.project(columns)))
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "JointTable":
-        """Keep the cells that agree with `values`, and normalise. If none can occur, be uniform."""
+        """Return the table of the columns `rest`, given that `columns` hold `values`.
+
+        The cells that agree with `values` are kept and normalised. If none of them can occur, the
+        result is uniform.
+        """
         evidence = jnp.full(self.rows.shape[-1], jnp.nan, float).at[np.array(columns)].set(values)
         table = as_stack(self)._table.project(rest, evidence)
         return unstack(self._with_table(table.normalized(table.uniform())))
@@ -238,10 +277,19 @@ class JointTable(Model):
         return mean, uniform[..., None] * scatter + listed
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        """Yield the probability of each slot for `summary`, with intervals between 0 and 1.
+
+        `at` knows the user's names of the levels, which label each slot by its cell.
+        """
         yield at.table("probability", self.probs, self._cell_names(at.levels(self))).within("unit")
 
     def _cell_names(self, levels: list[list[Any]]) -> list[Any]:
-        """Name each listed row by the names of its `levels`. Traced rows are only numbered."""
+        """Return a label for each slot in a summary: the names of its levels, joined by commas.
+
+        `levels` has the names of each column's levels. The components are taken to list the same
+        cells, so the first one's are read. Rows that are not NumPy's, such as traced ones, are only
+        numbered.
+        """
         if not isinstance(self.rows, np.ndarray):
             return list(range(self.rows.shape[-2]))
         rows = self.rows.reshape(-1, *self.rows.shape[-2:])[0].astype(int)
@@ -254,7 +302,10 @@ class JointTable(Model):
 
 
 def _held_in_floats(support: Support) -> Support:
-    """Return `support`, or raise if a column has more levels than floats can hold exactly."""
+    """Return the description of the data, `support`, if floats can hold all its levels exactly.
+
+    Otherwise raise, since a table keeps its listed `rows` as floats.
+    """
     if support.values.needs_integers:
         raise ValueError(
             f"a joint table lists its rows in {working_dtype()}, so a column can have at most "
@@ -265,6 +316,7 @@ def _held_in_floats(support: Support) -> Support:
 
 
 def _column_sizes(levels: int | tuple[int, ...], d: int) -> tuple[int, ...]:
+    """Return the number of levels of each of `d` columns."""
     return levels if isinstance(levels, tuple) else (levels,) * d
 
 
@@ -284,18 +336,25 @@ class joint_table(LevelFamily[JointTable]):
     """
 
     def data_support(self) -> Support:
+        """Describe the data that it takes: columns of `levels`, which floats must hold exactly."""
         return _held_in_floats(super().data_support())
 
     def keeps_all_rows(self, block: Array, count: int) -> bool:
         """Return whether the table lists the data's `count` rows, because its cells are too many.
 
-        The start then gets all of those rows, as `Sample.source`.
+        `block` is some of the data, and gives only the number of columns. If the answer is yes, the
+        start gets all of the rows, as `Sample.source`.
         """
         sizes = _column_sizes(level_counts(self.levels), block.shape[1])
         return math.prod(sizes) > max(_SMALL_TABLE, count)
 
     def block_start(self, key: Array, sample: Sample) -> JointTable:
-        """List the cells, and give each group's table the probabilities of independent columns.
+        """Return a first stack, whose listed cells have the probabilities of independent columns.
+
+        `sample.weights` `(k, rows)` gives each component's group of rows, whose frequencies are
+        used. `sample.source` is `None` if every cell can be listed. Otherwise it holds all `n` rows
+        of the data, and the distinct ones are listed, with each missing value as its column's
+        commonest level.
 
         A tenth of the probability is spread evenly over the listed cells, since EM never leaves a
         zero. One M-step, as if each component had `n / k` rows, then applies the pseudocount.
@@ -333,4 +392,5 @@ class joint_table(LevelFamily[JointTable]):
 
 @program
 def _probabilities(log_probs: Array) -> Array:
+    """Return `exp(log_probs)` for the property `probs`, by one of the package's cached programs."""
     return jnp.exp(log_probs)

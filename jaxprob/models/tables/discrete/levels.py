@@ -6,6 +6,15 @@ A *level* is one of the codes 0, 1, 2, ... that a column may hold. `joint_table.
 Probabilities and counts are `(k, levels, d)`, for `k` components and `d` columns. Columns may
 differ in their number of levels, and `is_valid` `(1, levels, d)` then flags those that exist. A
 `block` is an array `(rows, d)`: floats with NaN for a missing value, or int32 with -1.
+
+`LevelFamily` is the base of the families `categorical` and `joint_table`. Its options are `levels`,
+one number for all columns or one for each, and a `pseudocount` to add to each count.
+
+`LevelEStep` holds `probs` and their `logs`. For a block, `infer` gives the *scores*, which are
+log-probabilities `(k, rows)`, and as `hidden` the block itself, which the other methods take.
+Responsibilities are `(k, rows)`, and `component` `(rows,)` names the one that each row is drawn
+from. A missing value is left out, unless hard EM `fills_missing` ones with the component's
+likeliest level. If it `has_few` levels, 32 at most, it multiplies by their one-hot *indicators*.
 """
 
 import dataclasses
@@ -63,7 +72,10 @@ def indicators(block: Array, levels: int) -> Array:
 
 
 def require_table(levels: int | tuple[int, ...], d: int) -> None:
-    """Refuse so many `levels` in each of `d` columns if their table would be too large to fit."""
+    """Raise if one component's table of probabilities would exceed the limit on a model's size.
+
+    The table is the greatest of `levels` by `d` columns.
+    """
     advice = "number the levels 0, 1, 2 and so on, or merge rare ones"
     require_size("the table of levels", int(np.max(levels)) * d, MOST_PARAMETERS, advice)
 
@@ -89,7 +101,10 @@ def count_levels(block: Array, weights: Array, levels: int) -> Array:
 
 
 def _cells(block: Array, levels: int) -> Array:
-    """Return each entry's index in a flat table `(levels, d)`; just past its end if missing."""
+    """Return `(rows, d)`: each entry's index in the flattened table `(levels, d)`.
+
+    A missing entry gets the index just past the end, which a scatter drops and a look-up skips.
+    """
     codes, d = as_codes(block), block.shape[1]
     places = codes * d + jnp.arange(d, dtype=jnp.int32)[None]
     return jnp.where((codes >= 0) & (codes < levels), places, levels * d)
@@ -111,8 +126,9 @@ def estimate(counts: Array, pseudocount: Any, is_valid: np.ndarray, previous: Ar
 def log_prior(probs: Array, pseudocount: Any, is_valid: Any) -> Array | float:
     """Return `sum(pseudocount * log(probs))`, over the entries that `is_valid` flags.
 
-    With this term in the objective, the smoothed estimate is its maximum. `probs` may have any
-    shape after its first axis of components.
+    Fits add this to the log-likelihood, so that the smoothed estimate maximises their objective.
+    `pseudocount` is a number or `(k,)`, and `is_number` is false for a plain 0.0, which adds
+    nothing. `probs` may have any shape after its first axis of components.
     """
     if not is_number(pseudocount):
         return 0.0
@@ -132,16 +148,21 @@ def embed(block: Array, weights: Array, levels: int) -> Array:
 
 
 def start(block: Array, weights: Array, is_valid: np.ndarray) -> Array:
-    """Return starting probabilities for the groups that `weights` `(k, rows)` gives."""
+    """Return starting probabilities for the groups of rows that `weights` `(k, rows)` gives.
+
+    Each group's frequencies are drawn toward those of all rows, and those toward equal shares.
+    """
     counts = count_levels(block, weights, is_valid.shape[1])
     uniform = jnp.asarray(is_valid / is_valid.sum(1, keepdims=True), counts.dtype)
     return smoothed(counts, is_valid, uniform)
 
 
 def smoothed(counts: Array, is_valid: np.ndarray, usual: Array) -> Array:
-    """Return each group's frequencies, drawn toward those of all rows: EM never leaves a zero.
+    """Return starting probabilities: each group's frequencies, drawn toward those of all rows.
 
-    Those of all rows are first drawn toward the distribution `usual`, in the same way.
+    The frequencies of all rows are first drawn toward the distribution `usual`, in the same way. So
+    no level starts at zero, which EM would never leave. `estimate` turns `counts` into frequencies,
+    and gives its last argument for a column that has none.
     """
     overall = estimate(counts.sum(0, keepdims=True), 0.0, is_valid, usual)
     overall = (1 - _START_SMOOTHING) * overall + _START_SMOOTHING * usual
@@ -159,13 +180,19 @@ class LevelFamily(Family[M]):
     numeric_options = ("pseudocount",)
 
     def __post_init__(self) -> None:
+        """Check the options, and hold `levels` as a number or a tuple, which can be hashed."""
         object.__setattr__(self, "levels", level_counts(self.levels))
         object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
 
     def data_support(self) -> Support:
+        """Describe the data that it takes: a table whose columns have so many `levels`."""
         return Support.of_levels(level_counts(self.levels))
 
     def start_features(self, block: Block, weights: Array) -> Array:
+        """Return the features by which k-means groups the rows, to start a mixture.
+
+        They are the indicators of the levels, centred under the rows' `weights` `(rows,)`.
+        """
         return embed(block.values, weights, int(np.max(self.levels)))
 
 
@@ -177,7 +204,12 @@ class LevelEStep(EStep):
     """
 
     def __init__(self, probs: Array, form: Form, hard: Hard, logs: Array | None = None) -> None:
-        """Take `probs` `(k, levels, d)`, and their `logs` if the model holds those more exactly."""
+        """Take `probs` `(k, levels, d)`, and their `logs` if the model holds those more exactly.
+
+        `form` says whether values may be missing, and `hard` whether hard EM fills them in. The log
+        of zero is held as the finite `IMPOSSIBLE`, so that it can be multiplied by zero. `row_cost`
+        is about how many numbers a row needs at once, and sets the size of a block.
+        """
         (k, self.levels, d), self.probs = probs.shape, probs
         self.logs = safe_log(probs, IMPOSSIBLE) if logs is None else jnp.maximum(logs, IMPOSSIBLE)
         self.missing, self.fills_missing = form.missing, form.missing and hard.missing
@@ -198,10 +230,14 @@ class LevelEStep(EStep):
             scores = entries.get(mode="fill", fill_value=0).sum(1).T
         if self.fills_missing:
             scores += matmul(self.logs.max(1), is_missing(x).T.astype(logs.dtype))
+        # A log of zero is held as a huge finite number, which `possible` turns back into -inf.
         return possible(scores), x
 
     def statistics(self, hidden: Array, responsibilities: Array) -> Array:
-        """Return the counts `(k, levels, d)`: the summed responsibilities of each level's rows."""
+        """Return the counts `(k, levels, d)`: the summed responsibilities of each level's rows.
+
+        The M-step normalises their total over all the blocks.
+        """
         counts = count_levels(hidden, responsibilities, self.levels)
         if not self.fills_missing:
             return counts
@@ -209,22 +245,29 @@ class LevelEStep(EStep):
         return counts + missing[:, None] * indicators(self.probs.argmax(1), self.levels)
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
+        """Draw levels `(rows, d)`, each row from its `component`. No covariates are used."""
         return self.sampler(None)(key, component, None)
 
     def sampler(self, length: int | None) -> Sampler:
-        """Draw few levels from their running sums, and many from alias tables built once."""
+        """Return a function that draws levels `(rows, d)` from a key, `component` and covariates.
+
+        Few levels are drawn by inverting their running sums. Many are drawn by the alias method,
+        whose tables are built here once, and not for each block. `length` is for sequences, and is
+        unused.
+        """
         if self.has_few:
             return lambda key, component, _: pick_in_rows(key, self.probs.mT[component])
         cells, d = alias_tables(self.probs.mT), self.probs.shape[2]
 
         def draw(key: Array, component: Array, covariates: Array | None = None) -> Array:
+            """Draw each entry from the alias table of its row's component and its column."""
             tables = component[:, None] * d + jnp.arange(d, dtype=jnp.int32)[None]
             return alias_draw(cells, tables, random_words(key, tables.shape))
 
         return draw
 
     def fill(self, hidden: Array, responsibilities: Array) -> Array:
-        """Return each entry's likeliest level `(rows, d)`, under the row's mixture of components.
+        """Impute `(rows, d)`: each entry's likeliest level, under the row's mixture of components.
 
         With many levels the columns go in turn, and those with no missing value are skipped.
         """
@@ -239,14 +282,16 @@ class LevelEStep(EStep):
         ).T
 
     def fill_at_random(self, key: Array, hidden: Array, component: Array) -> Array:
+        """Impute by drawing whole rows. The columns are independent, so `hidden` tells nothing."""
         return self.draw(key, component)
 
 
 def _likeliest_levels(probs: Array, is_wanted: Array, responsibilities: Array) -> Array:
     """Return the level `(rows,)` of one column that maximises `responsibilities.T @ probs`.
 
-    `probs` is `(k, levels)`. The loop takes `_LEVELS_AT_ONCE` at a time, up to the last level that
-    has any probability. Unless `is_wanted`, it takes no turn, and the result is zeros.
+    Imputation fills that in. `probs` is `(k, levels)`. To bound the memory, the loop takes a
+    stretch of levels at a time, up to the last level that has any probability. `is_wanted` says
+    whether the column has a missing value. If not, the loop takes no turn, and the result is zeros.
     """
     levels, size = probs.shape[1], min(probs.shape[1], _LEVELS_AT_ONCE)
 

@@ -1,9 +1,22 @@
 """Rows of counts whose total is given, such as the words of a document.
 
-In the E-step and the methods named `block_...`, the probabilities are `(k, d)` for `k` components,
-and scores and responsibilities are `(k, rows)`. A row with missing entries is a multinomial over
-the others. Its *total* is theirs, and its *mass* is their probability, by which `probs` is divided.
-`sparse.py` explains sparse rows.
+The model `Multinomial` holds `probs` `(d,)`, which sum to 1, and a `pseudocount` that smooths its
+fit. The methods named `block_...` and `prior_log_density` get a stack of `k` components, with
+`probs` `(k, d)`. The moments, `marginal`, `condition`, `draw` and `log_tails` get one component,
+and serve the verbs. The moments are those of a row whose total is 1. The family `multinomial` says
+what data it takes, and starts a fit.
+
+A row with missing entries is a multinomial over the others. Its *total* is theirs, and its *mass*
+is their probability, by which `probs` is divided.
+
+`_MultinomialEStep` holds `probs` `(k, d)` and their `logs`. For a block of rows, `infer` gives the
+*scores*, which are log-probabilities `(k, rows)`, and the triple `hidden` that its other methods
+take: the rows, their totals `(rows,)`, and their mass `(k, rows)`. The mass is ones `(k, 1)` unless
+values may be `missing`. Responsibilities are `(k, rows)`, and `component` `(rows,)` names the one
+that each row is drawn from.
+
+`as_counts` gives dense or sparse rows `x` the products `times(table)`, which is `table @ x.T`, and
+`summed(weights)`, which is `weights @ x`. With `of_gaps`, flags of the missing entries replace `x`.
 
 `models/tables/regression/e_step.py` also uses `multinomial_log_prob` and `unseen_counts`.
 """
@@ -68,24 +81,31 @@ class Multinomial(Model):
     pseudocount: Any = strength()
 
     def data_support(self) -> Support:
+        """Describe the data that it takes: `d` columns of counts with a given total."""
         return Support.of_table(
             ValueSet("count", has_total=True), self.probs.shape[-1], may_be_sparse=True
         )
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        """Return the stack's E-step. It has one form, and ignores the options of `hard` EM."""
         return _MultinomialEStep(self.probs, form.missing)
 
     def block_m_step(self, statistics: Array) -> tuple["Multinomial", Diagnostics]:
-        """Set `probs = (counts + pseudocount) / sum(counts + pseudocount)`, or the floor if more.
+        """Return the next stack, with `probs` in proportion to `counts + pseudocount`.
 
-        `statistics` holds the expected counts `(k, d)`. A component with none keeps its `probs`.
+        `statistics` holds the expected counts `(k, d)`. A component with none keeps its `probs`. A
+        tiny floor keeps the score of an unseen column finite. The diagnostics are empty.
         """
         counts = statistics + jnp.reshape(self.pseudocount, (-1, 1))
         probs = jnp.maximum(ratio(counts, counts.sum(1, keepdims=True), self.probs), _FLOOR)
         return self.with_parameters({"probs": probs}), Diagnostics()
 
     def prior_log_density(self) -> Array | float:
-        return levels.log_prior(self.probs, self.pseudocount, True)
+        """Return `pseudocount * sum(log(probs))`, over all the columns and components.
+
+        Fits add this to the log-likelihood, so that the smoothed M-step maximises their objective.
+        """
+        return levels.log_prior(self.probs, self.pseudocount, is_valid=True)
 
     def mean_vector(self) -> Array:
         return jnp.asarray(self.probs)
@@ -99,6 +119,10 @@ class Multinomial(Model):
         return self.with_parameters({"probs": ratio(probs, probs.sum(), 1 / len(columns))})
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "Multinomial":
+        """Return the model of `rest`, given the `values` of `columns`.
+
+        Those change only the total that is left, which is given, so this is the marginal.
+        """
         return self.marginal(rest)
 
     def draw(self, key: Array) -> Array:
@@ -106,7 +130,10 @@ class Multinomial(Model):
         return jax.random.multinomial(key, 1, jnp.asarray(self.probs))
 
     def log_tails(self, row: Array) -> Tails:
-        """Return the tails of each count, which is binomial given the row's total."""
+        """Return the log-probabilities below and above each count of `row`, for residuals.
+
+        Each count is binomial, given the total of the row's observed counts.
+        """
         probs = self.probs * ~jnp.isnan(row)
         total, probs = jnp.nansum(row), probs / probs.sum()
         # Only the largest probability can be so near 1 that subtracting it from 1 loses the rest.
@@ -114,7 +141,11 @@ class Multinomial(Model):
         rest = jnp.where(is_largest, jnp.where(is_largest, 0, probs).sum(), 1 - probs)
 
         def sides(n: Array) -> LogTails:
-            """Return the logs of `P(X < n)` and `P(X >= n)`, which are the tails of a beta."""
+            """Return the logs of `P(X < n)` and `P(X >= n)` for each column's count `X`.
+
+            They are the tails of `Beta(total - n + 1, n)` at `rest`. For accuracy, that point is
+            passed as its log-odds, and as its scaled distance from the beta's mean.
+            """
             others = jnp.maximum(total - n + 1, 1)
             log_odds = jnp.where(n > total, jnp.inf, safe_log(rest) - safe_log(probs))
             return beta_log_tails(others, n, log_odds, n * rest - others * probs)
@@ -122,6 +153,10 @@ class Multinomial(Model):
         return Tails.of_counts(row, sides)
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        """Yield `probs` for `summary`, with intervals that keep between 0 and 1.
+
+        `at` knows the user's names of the columns, which label the entries.
+        """
         yield at.table("probability", self.probs, at.columns(self)).within("unit")
 
 
@@ -156,6 +191,10 @@ class _MultinomialEStep(EStep):
     """
 
     def __init__(self, probs: Array, missing: bool) -> None:
+        """Take the logs of `probs`, with the finite `IMPOSSIBLE` for log 0, which products allow.
+
+        `row_cost` is about how many numbers a row needs at once, and sets the size of a block.
+        """
         self.probs, self.missing, self.logs = probs, missing, safe_log(probs, IMPOSSIBLE)
         self.row_cost = 4 * sum(probs.shape)
 
@@ -179,21 +218,25 @@ class _MultinomialEStep(EStep):
         return possible(scores), (rows, totals, mass)
 
     def _entry_by_entry(self, rows: Sparse, mass: Array) -> Array:
-        """Score sparse rows as Poisson counts given their total, in which nothing cancels.
+        """Score sparse rows slowly but without cancelling, for when large counts would round.
 
-        `mass` `(k, rows)` or `(k, 1)` is the probability of the columns that are observed.
+        Each count is scored as a Poisson at the rate `probs * scales`, where `scales` is
+        `total / mass`, and the Poisson score of the total is taken off. `stored` sums the scores of
+        the positive counts, and `unstored` sums `probs` over the counts of zero.
         """
         totals = rows.totals
+        # `mass` was found as if `probs` summed to exactly 1, so their rounding is added back.
         scales = ratio(totals[None], mass + (self.probs.sum(1, keepdims=True) - 1))
 
         def score(counts: Array, probs: Array, places: Array) -> Array:
+            """Score stored `counts`, given their columns' `probs` and the indices of their rows."""
             return poisson_log_prob(counts, probs * scales.T[places][:, None])
 
         stored, unstored = sums_over_entries(rows, self.probs, score)
         return stored - scales * unstored - poisson_log_prob(totals, totals)[None]
 
     def _of_dense(self, values: Array) -> tuple[Array, tuple[Any, Array, Array]]:
-        """Do the work of `infer` for dense rows `(rows, d)`.
+        """Return the scores and the `hidden` of dense rows `(rows, d)`, for `infer`.
 
         One product gives `rough` scores, whose differences between components are right. Each row
         is then scored exactly under its best component, and the others are placed relative to that.
@@ -221,15 +264,19 @@ class _MultinomialEStep(EStep):
         return counts + self.probs * rows.summed(weights, of_gaps=True)
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
-        """Return each row's probabilities. `verbs/sampling.py` shares out a total by them."""
+        """Return the probabilities `(rows, d)` of each row's `component`, in place of a draw.
+
+        The totals are not known here. `verbs/sampling.py` draws the counts, from these and the
+        totals.
+        """
         return self.probs[component]
 
     def fill(self, hidden: tuple[Any, Array, Array], responsibilities: Array) -> Array:
-        """Return the expected counts `total * probs / mass`, averaged over the components."""
+        """Impute by the expected counts `total * probs / mass`, averaged over the components."""
         return matmul((responsibilities * ratio(hidden[1][None], hidden[2])).T, self.probs)
 
     def fill_at_random(self, key: Array, hidden: tuple[Any, Array, Array], component: Array) -> Any:
-        """Draw the missing counts, given each row's observed total and its `component`."""
+        """Impute by drawing the missing counts, given each row's observed total and `component`."""
         mass = jnp.take_along_axis(hidden[2], component[None], 0).T
         return unseen_counts(key, hidden[1], ratio(self.probs[component], mass))
 
@@ -252,19 +299,26 @@ class multinomial(Family[Multinomial]):
     numeric_options = ("pseudocount",)
 
     def __post_init__(self) -> None:
+        """Check that `pseudocount` is not negative, and hold it as a float. It may be traced."""
         object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
 
     def data_support(self) -> Support:
+        """Describe the data that it takes: any number of columns of counts with a given total."""
         return Support.of_table(ValueSet("count", has_total=True), may_be_sparse=True)
 
     @staticmethod
     def start_features(block: Block, weights: Array) -> Array:
+        """Return the features by which k-means groups the rows, to start a mixture.
+
+        They come from the rows' *profiles*, which are their counts over their total.
+        """
         return profile_features(block.values, weights)
 
     def block_start(self, key: Array, sample: Sample) -> Multinomial:
-        """Start from each group's frequencies, drawn toward those of all rows.
+        """Return a first stack: each group's frequencies, drawn toward those of all rows.
 
-        Those are first drawn toward equal shares in the same way, since EM never leaves a zero.
+        `sample.weights` `(k, rows)` gives each component's group. The frequencies of all rows are
+        first drawn toward equal shares in the same way, since EM never leaves a zero.
         """
         counts = as_counts(sample.values).summed(sample.weights)
         probs: Any = 1 / counts.shape[1]

@@ -1,12 +1,24 @@
 """Independent columns of Poisson counts: the model, its E-steps and its family.
 
-In the E-steps and the methods named `block_...`, the rates are `(k, d)` for `k` components, and
-scores and responsibilities are `(k, rows)`. A column's *exposure* is the total weight of the rows
-in which it is observed. `sparse.py` explains sparse rows.
+The model `Poisson` holds `rates` `(d,)`. Its methods named `block_...` get a stack of `k`
+components, with rates `(k, d)`. Those that serve the verbs get one component: the moments of a row,
+the `marginal` of some `columns`, and the model of the `rest` on `condition` that `columns` hold
+`values`. The family `poisson` says what data it takes, and starts a fit.
+
+An E-step holds `rates` `(k, d)`. For a block of rows, `infer` gives the *scores*, which are
+log-probabilities `(k, rows)`, and the pair `hidden` that its other methods take: the counts with
+zeros for missing ones, and flags of the observed ones, both `(rows, d)`. Responsibilities are
+`(k, rows)`, and `component` `(rows,)` names the one that each row is drawn from. A column's
+*exposure* is the total weight of the rows in which it is observed. A missing count is left out,
+unless hard EM `fills_missing` ones with the component's `modes`. `_PoissonEStep` is the *direct*
+form. `_LogRatioEStep` is the *expanded* one, which is faster but rounds more.
+
+Sparse rows have the products `times(table)`, which is `table @ x.T`, and with `of_gaps` the same
+for flags of the missing entries (see `sparse.py`).
 
 The usual formula `x log(rate) - rate - log(x!)` cancels for large counts. So `poisson_log_prob`
-takes the score of `x` at the rate `x`, and subtracts a deviance. `multinomial.py`,
-`models/tables/regression/` and `models/tables/univariate/` use it too.
+takes the score of `x` at the rate `x` (`_log_saturated`), and subtracts a `_deviance`.
+`multinomial.py`, `models/tables/regression/` and `models/tables/univariate/` use it too.
 """
 
 import dataclasses
@@ -59,9 +71,17 @@ class _Rates(NonNegative):
     """The domain of rates. A count's variance is its rate, so changes are measured by the root."""
 
     def add(self, values: Array, change: Array) -> Array:
+        """Return the rates `values` plus an extrapolated `change`, for accelerated EM.
+
+        A rate keeps at least a quarter of its value, and is not taken below the floor of fitting.
+        """
         return add_to_positive(values, change, _RATE_FLOOR)
 
     def standardize(self, values: Array, change: Array) -> Array:
+        """Return a `change` in the rates `values`, over the standard deviation of one count.
+
+        Accelerated EM measures the length of its steps in these units.
+        """
         return over_root(change, values)
 
 
@@ -79,18 +99,24 @@ class Poisson(Model):
     rates: Array = parameter(_Rates(), "d")
 
     def data_support(self) -> Support:
+        """Describe the data that it takes: `d` columns of counts, dense or sparse."""
         return Support.of_table(COUNTS, self.rates.shape[-1], may_be_sparse=True)
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        """Return an E-step for dense or sparse rows. The expanded one needs several components."""
+        """Return the E-step of this stack, for dense or sparse rows.
+
+        `form` says whether values may be missing, and whether the expanded form is wanted. That
+        form serves only several components, and not `hard.missing`, which fills in missing counts.
+        """
         is_expanded = form.expanded and len(self.rates) > 1 and not (form.missing and hard.missing)
         dense = (_LogRatioEStep if is_expanded else _PoissonEStep)(self.rates, form, hard)
         return EitherLayout(dense, dense.score_sparse, dense.count_sparse)
 
     def block_m_step(self, statistics: tuple[Array, Array]) -> tuple["Poisson", Diagnostics]:
-        """Set `rates = totals / exposure`, or the floor if that is more.
+        """Return the next stack, with `rates = totals / exposure`, and empty diagnostics.
 
-        A rate with no exposure keeps its value.
+        `statistics` is the weighted totals of the counts and their exposure, each `(k, d)`. A rate
+        with no exposure keeps its value. A tiny floor keeps the score of any count finite.
         """
         return Poisson(jnp.maximum(ratio(*statistics, self.rates), _RATE_FLOOR)), Diagnostics()
 
@@ -104,9 +130,11 @@ class Poisson(Model):
         return Poisson(self.rates[np.array(columns)])
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "Poisson":
+        """Return the model of `rest`. The columns are independent, so `values` tell nothing."""
         return self.marginal(rest)
 
     def log_tails(self, row: Array) -> Tails:
+        """Return the log-probabilities below and above each count of `row`, for residuals."""
         # Fewer than `n` events have happened if the wait for the `n`th is longer than the rate.
         return Tails.of_counts(row, lambda n: gamma_log_tails(n, self.rates)[::-1])
 
@@ -144,6 +172,10 @@ class _PoissonEStep(EStep):
     """
 
     def __init__(self, rates: Array, form: Form, hard: Hard) -> None:
+        """Note whether counts may be `missing`, and whether hard EM then fills in the modes.
+
+        `row_cost` is about how many numbers a row needs at once, and sets the size of a block.
+        """
         self.rates, self.modes = rates, jnp.floor(rates)
         self.missing, self.fills_missing = form.missing, form.missing and hard.missing
         self.row_cost = 4 * sum(rates.shape)
@@ -164,7 +196,7 @@ class _PoissonEStep(EStep):
     def statistics(
         self, hidden: tuple[Array, Array], responsibilities: Array
     ) -> tuple[Array, Array]:
-        """Return `totals = sum(r * x)` and `exposure = sum(r)`, each `(k, d)`.
+        """Return `totals = sum(r * x)` and `exposure = sum(r)`, each `(k, d)`, for the M-step.
 
         The sums run over the rows in which a column is observed or filled, and `r` is a row's
         responsibility.
@@ -188,6 +220,7 @@ class _PoissonEStep(EStep):
         scores += rows.times(self.rates, of_gaps=True) if self.missing else 0
 
         def exact() -> Array:
+            """Sum the scores of the positive counts, less the rates of the counts that are zero."""
             stored, unstored = sums_over_entries(
                 rows, self.rates, lambda counts, rates, _: poisson_log_prob(counts, rates)
             )
@@ -199,7 +232,10 @@ class _PoissonEStep(EStep):
         return scores
 
     def count_sparse(self, rows: Sparse, responsibilities: Array) -> tuple[Array, Array]:
-        """Return the totals and the exposure of sparse rows, as `statistics` does of dense ones."""
+        """Return the weighted totals and the exposure `(k, d)` of sparse rows, for the M-step.
+
+        `filled` is the weight of the missing counts that hard EM sets to their modes.
+        """
         totals, exposure = totals_and_exposure(rows, responsibilities, self.missing)
         filled = (responsibilities.sum(1, keepdims=True) - exposure) * self.fills_missing
         return totals + filled * self.modes, exposure + filled
@@ -216,9 +252,14 @@ class _PoissonEStep(EStep):
         return jnp.where((whole < 2.0**31) & (counts >= 0), counts, -1)
 
     def fill(self, hidden: tuple[Array, Array], responsibilities: Array) -> Array:
+        """Impute `(rows, d)` by the expected counts: the rates, averaged over the components."""
         return matmul(responsibilities.T, self.rates)
 
     def fill_at_random(self, key: Array, hidden: tuple[Array, Array], component: Array) -> Array:
+        """Impute `(rows, d)` by a draw at the rates of each row's `component`, as floats.
+
+        `poisson_offsets` gives a draw less the whole part of its rate.
+        """
         rates = lax.stop_gradient(self.rates)[component]
         return jnp.floor(rates) + poisson_offsets(key, rates)
 
@@ -232,10 +273,15 @@ class _LogRatioEStep(_PoissonEStep):
     """
 
     def __init__(self, rates: Array, form: Form, hard: Hard) -> None:
-        """Find `logs = log(rates / center)` and `excess = rates - center`.
+        """Prepare to score each row once at `center`, and each component relative to that.
 
-        `cancellation` is the mean size of a column's terms, in the worst component. It is infinite
-        if any rate is zero, so that the direct E-step is used.
+        `center` `(1, d)` is an average of the components' rates. A component's score differs from
+        it by `x @ logs - sum(excess)`, with `logs = log(rates / center)` and
+        `excess = rates - center`.
+
+        `cancellation` is the factor by which this magnifies rounding: the mean size of a column's
+        terms, in the worst component. A pass takes the direct form if it is large. It is infinite
+        if any rate is zero.
         """
         super().__init__(rates, form, hard)
         positive = jnp.where(rates == 0, 1, rates)
@@ -248,7 +294,11 @@ class _LogRatioEStep(_PoissonEStep):
         self.cancellation = jnp.where((rates == 0).any(), jnp.inf, size)
 
     def infer(self, block: Block) -> tuple[Array, tuple[Array, Array]]:
-        """Score dense rows as the `baseline` at the centre, plus each component's difference."""
+        """Score dense rows at the average rates `center`, and add each component's difference.
+
+        That difference is `x @ log(rates / center) - sum(rates - center)`, over the observed
+        columns. `self.logs` and `self.excess` `(k, d)` hold those two terms.
+        """
         x, observed = split_missing(block.values)
         baseline = _log_saturated(x, is_whole=True) - observed * _deviance(x, self.center)
         excess = self.excess.sum(1, keepdims=True)
@@ -265,18 +315,29 @@ class poisson(Family[Poisson]):
     """
 
     def data_support(self) -> Support:
+        """Describe the data that it takes: any number of columns of counts, dense or sparse."""
         return Support.of_table(COUNTS, may_be_sparse=True)
 
     def start_features(self, block: Block, weights: Array) -> Array:
-        """Return standardised square roots of the counts, or the profiles of sparse rows."""
+        """Return the features by which k-means groups the rows, to start a mixture.
+
+        They are the square roots of the counts, standardised under the rows' `weights`. Sparse rows
+        give features of their *profiles*, which are their counts over their total.
+        """
         if is_sparse(block.values):
             return profile_features(block.values, weights)
         # The square root of a count has about the same noise at every rate.
         return standardize(jnp.sqrt(block.values + 3 / 8), weights)
 
     def block_start(self, key: Array, sample: Sample) -> Poisson:
-        """Start each component at its group's mean counts, kept away from zero."""
-        totals, exposure = totals_and_exposure(as_counts(sample.values), sample.weights, True)
+        """Return a first stack, with each component at the mean counts of its group of rows.
+
+        `sample.weights` `(k, rows)` gives the groups. An empty one takes the `overall` means. Rates
+        are kept away from zero, from which EM would hardly move them.
+        """
+        totals, exposure = totals_and_exposure(
+            as_counts(sample.values), sample.weights, missing=True
+        )
         overall = ratio(totals.sum(0), exposure.sum(0), 1.0)[None]
         means = ratio(totals, exposure, overall)
         return Poisson(jnp.maximum(means, _START_SMOOTHING * jnp.minimum(overall, 1) + _RATE_FLOOR))

@@ -3,6 +3,9 @@
 The list has `m` *slots*, each with a row of `d` levels. A row of -1 marks an unused slot. Rows are
 found by a binary search on their hashes, which needs no `(m, rows)` comparison and has fixed
 shapes.
+
+A `RowIndex` holds the list `rows` `(m, d)`, the two halves `high` and `low` `(m,)` of their hashes
+in sorted order, and the `slots` `(m,)` that the sorted hashes came from.
 """
 
 from typing import NamedTuple
@@ -64,6 +67,9 @@ class RowIndex(NamedTuple):
 
 
 def merge_repeats(rows: Array) -> tuple[Array, Array]:
-    """Return `rows` with every repeat marked unused, and the first slot `(m,)` of each row."""
+    """Return `rows` `(m, d)` with every repeat marked unused, and the first slot `(m,)` of each.
+
+    A table must list each row once, also when it is made from data or has lost some columns.
+    """
     first = RowIndex.of(rows).find(rows)
     return jnp.where((first == jnp.arange(len(rows)))[:, None], rows, -1), first

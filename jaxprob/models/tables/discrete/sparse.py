@@ -2,10 +2,18 @@
 
 A sparse block is a `Sparse` (`numerics/algebra/sparse.py`), which stores only the entries that are
 not zero. It has two products: `rows.times(table)` is `table @ x.T`, and `rows.summed(weights)` is
-`weights @ x`. With `of_gaps=True`, flags of the missing entries take the place of `x`. Scores and
-responsibilities are `(k, rows)`, for `k` components.
+`weights @ x`. With `of_gaps=True`, flags of the missing entries take the place of `x`. *Scores* are
+log-probabilities. They and the responsibilities are `(k, rows)`, for `k` components.
 
-`levels.py` and `models/tables/zero_inflated.py` also use `IMPOSSIBLE` and `possible`.
+`EitherLayout` is the E-step of the Poisson and Bernoulli models. It hands dense blocks to the
+E-step `dense`, and sparse ones to the functions `score` and `count`. A pass calls `infer` on each
+block, for its scores and for what is `hidden`, which the other methods take. It adds up the
+`statistics` of the blocks, and `finish` turns that total into what the M-step takes. Whatever comes
+from sparse rows is wrapped in `_OfSparse`, so that the next method can tell. Drawing (`sampler`)
+and imputation (`fill`, `fill_at_random`) serve only dense rows.
+
+`levels.py` and `models/tables/zero_inflated.py` also use `IMPOSSIBLE` and `possible`. That constant
+is -1e30, and stands for log 0 in products, where 0 * -inf would be NaN.
 """
 
 from collections.abc import Callable
@@ -29,17 +37,18 @@ _TOTAL_FOR_A_NAT = 10.0
 
 
 def possible(scores: Array) -> Array:
-    """Return `scores` with -inf in place of each sum that includes `IMPOSSIBLE`."""
+    """Return `scores` with -inf restored in each sum that has `IMPOSSIBLE` among its terms."""
     return jnp.where(scores < IMPOSSIBLE / 2, -jnp.inf, scores)
 
 
 def rescored_if_coarse(scores: Array, rows: Sparse, exact: Callable[[], Array]) -> Array:
     """Return the `scores` `(k, rows)` of sparse counts, or `exact()` if rounding shows in them.
 
-    Products of counts and logarithms round by about a millionth of a row's total. That is nothing
-    beside the score of a document, but a few counts in the millions would lose all their digits.
-    One such row in float32 sends the whole block to `exact`. The gradient stays that of `scores`,
-    whose formula is the same.
+    `scores` come from products of counts and logarithms, which round by about a millionth of a
+    row's total count. That is nothing beside the score of a document, but a few counts in the
+    millions would lose all their digits. So a row is *coarse* if its total is large, and also far
+    above the size of its best score. One such row in float32 sends the whole block to `exact`,
+    which finds the same scores slowly and without cancelling. The gradient stays that of `scores`.
     """
     fixed = lax.stop_gradient(scores)
     allowed = jnp.maximum(_TOTAL_FOR_A_NAT * abs(fixed).min(0), _HARMLESS_TOTAL)
@@ -51,13 +60,17 @@ def rescored_if_coarse(scores: Array, rows: Sparse, exact: Callable[[], Array]) 
 def sums_over_entries(
     rows: Sparse, rates: Array, score: Callable[[Array, Array, Array], Array]
 ) -> tuple[Array, Array]:
-    """Return two sums `(k, rows)` over the columns of each row, under the `rates` `(k, width)`.
+    """Return the two sums `(k, rows)` from which sparse counts are scored without cancelling.
 
-    The first is the sum of `score(counts, rates, places)` over the row's positive counts, with the
-    arguments that `Sparse.entry_sums` describes. The second is the sum of the rates where its count
-    is zero. That is the total of all rates, less those of the stored entries. So that this does not
+    The first is the sum of `score(counts, rates, places)` over the row's positive counts. That
+    function gets the stored `counts` `(segments, size, 1)`, the `rates` `(segments, size, k)` of
+    their columns, and the index `(segments,)` of each segment's row. A *segment* is a run of one
+    row's entries.
+
+    The second is the sum of the `rates` `(k, width)` over the columns in which the row's count is
+    zero. That is the total of all rates, less those of the stored entries. So that this does not
     cancel, each rate is split into a multiple of a coarse unit, whose sums are exact, and a small
-    remainder.
+    remainder. The unit is the spacing of the floats at about the total of all rates.
     """
     rates = lax.stop_gradient(rates)
     limits = jnp.finfo(rates.dtype)
@@ -97,10 +110,16 @@ class EitherLayout(EStep):
     def __init__(
         self, dense: EStep, score: Callable[[Sparse], Array], count: Callable[[Sparse, Array], Any]
     ) -> None:
+        """Take the `dense` E-step, and adopt its memory for a row and its factor on rounding.
+
+        `score(rows)` gives the scores of sparse rows. `count(rows, responsibilities)` gives their
+        statistics, already in the form that the M-step takes.
+        """
         self.dense, self.score, self.count = dense, score, count
         self.row_cost, self.cancellation = dense.row_cost, dense.cancellation
 
     def infer(self, block: Block) -> tuple[Array, Any]:
+        """Return the scores, and as hidden the sparse rows or whatever the dense E-step keeps."""
         if not is_sparse(block.values):
             return self.dense.infer(block)
         rows = as_counts(block.values)
@@ -112,24 +131,29 @@ class EitherLayout(EStep):
         return self.dense.statistics(hidden, responsibilities)
 
     def finish(self, statistics: Any) -> Any:
+        """Unwrap the totals of sparse rows, which need no more work, or finish dense ones."""
         is_finished = isinstance(statistics, _OfSparse)
         return statistics.value if is_finished else self.dense.finish(statistics)
 
     def sampler(self, length: int | None) -> Sampler:
+        """Return the function that draws rows. `length` is for sequences, and unused by tables."""
         return self.dense.sampler(length)
 
     def fill(self, hidden: Any, responsibilities: Array) -> Values:
+        """Return dense rows with the best guess for each missing value, over all components."""
         return self.dense.fill(hidden, responsibilities)
 
     def fill_at_random(self, key: Array, hidden: Any, component: Array) -> Values:
+        """Return dense rows with missing values drawn from each one's `component` `(rows,)`."""
         return self.dense.fill_at_random(key, hidden, component)
 
 
 def totals_and_exposure(rows: Any, weights: Array, missing: bool) -> tuple[Array, Array]:
     """Return the weighted sum of each column, and the weight of its observed entries.
 
-    Both are `(k, d)`. `rows` is `Sparse` or `Dense`, and `weights` is `(k, rows)`. Unless `missing`
-    is set, every entry is taken to be observed.
+    Both are `(k, d)`. Their ratio is the mean that a Poisson or Bernoulli start or M-step needs.
+    `rows` is a `Sparse`, or a `Dense` with the same products, and `weights` is `(k, rows)`. Unless
+    `missing` is set, every entry is taken to be observed.
     """
     totals, exposure = rows.summed(weights), weights.sum(1, keepdims=True)
     if missing:

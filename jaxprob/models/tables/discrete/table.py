@@ -1,12 +1,22 @@
 """The arithmetic and the E-step of the joint tables of `joint_table.py`.
 
-A *cell* is one possible row of `d` levels. There may be far too many to store, so a table *lists*
-some of them in `m` *slots*, each with its own probability. A slot whose row is -1 is unused. All
-the unlisted cells, or *vacancies*, have one and the same probability. Probabilities and numbers of
-cells are kept as logarithms, since wide rows would overflow them.
+A *cell* is one possible row of `d` levels, and `sizes` has the number of levels of each column.
+There may be far too many cells to store, so a table *lists* some of them in `m` *slots*, each with
+its own probability. A slot whose row is -1 is unused. All the unlisted cells, or *vacancies*, have
+one and the same probability. Probabilities and numbers of cells are kept as logarithms, since those
+of wide rows would underflow and overflow.
 
-Tables are stacked over `k` components. A `block` is an array `(rows, d)`, with NaN for missing
-values, and scores and responsibilities are `(k, rows)`.
+A `Table` is a stack of `k` tables, one for each component. It holds the listed cells `rows`
+`(k, m, d)`, their `log_probs` `(k, m)`, the log-probability `log_unlisted` `(k,)` of any one
+vacancy, and `sizes`.
+
+`TableEStep` does the work of such a `table` on blocks of data `(rows, d)`, which have NaN for
+missing values only if `form.missing`. Its hidden variable is the slot that holds a row, where the
+index `m` stands for all the vacancies. `infer` gives the *scores*, which are log-probabilities
+`(k, rows)`, and the pair `hidden` that the other methods take. That pair is the data and its slots
+`(k, rows)`, or with `form.missing` the data and a posterior over the slots `(k, m + 1, rows)`.
+Responsibilities `(k, rows)` weigh each row in each component, and `component` `(rows,)` names the
+table that each row is drawn from.
 """
 
 import math
@@ -27,10 +37,11 @@ from jaxprob.protocol.e_step import EStep, Form, Hard
 
 
 def _log_vacancies(sizes: tuple[int, ...], is_free: Array, listed: Array) -> Array:
-    """Return the log of the number of ways to fill some columns, less the `listed` ways `(...)`.
+    """Return the log of the number of vacancies among the cells that match some known entries.
 
-    `is_free` `(..., d)` flags those columns, and `sizes` has the number of levels of every column.
-    The result is -inf if all the ways are listed.
+    `is_free` `(..., d)` flags the columns that are not known, and so may hold any level. The count
+    is the number of ways to fill those, less the number `listed` `(...)` of matching cells that
+    have a slot. The result is -inf if all of them have one.
     """
     choices = jnp.where(is_free, np.array(sizes, listed.dtype, ndmin=is_free.ndim), 1)
     cells = choices.prod(-1)
@@ -70,7 +81,10 @@ class Table(NamedTuple):
         return jnp.concatenate([listed, (self.log_unlisted + self.log_vacancies)[:, None]], axis=1)
 
     def normalized(self, otherwise: "Table") -> "Table":
-        """Scale each table to sum to 1. One that sums to 0 is taken from `otherwise`."""
+        """Scale each table to sum to 1, as the M-step and conditioning need.
+
+        A table that sums to 0 takes the probabilities of `otherwise`, which lists the same cells.
+        """
         total = normalize(self.log_masses, 1)[1]
         is_empty = total == -jnp.inf
         return self._replace(
@@ -81,17 +95,20 @@ class Table(NamedTuple):
         )
 
     def uniform(self) -> "Table":
-        """Return tables that list the same cells, and make every cell equally likely."""
+        """Return tables that list the same cells, and make every cell equally likely.
+
+        A model falls back on these when it is conditioned on values that cannot occur.
+        """
         return self._replace(
             log_probs=jnp.where(self.is_used, -self.log_cells, -jnp.inf).astype(self.rows.dtype),
             log_unlisted=jnp.full_like(self.log_unlisted, -self.log_cells),
         )
 
     def project(self, columns: tuple[int, ...], evidence: Array | None = None) -> "Table":
-        """Return the tables of `columns` alone, by summing over the other columns.
+        """Return the marginal tables of `columns`, by summing over the other columns.
 
-        `evidence` `(d,)` fixes some of those others, and is NaN elsewhere. Only the cells that
-        agree with it are summed, and the result is not normalised again.
+        To condition, pass `evidence` `(d,)`, which fixes some of those others and is NaN elsewhere.
+        Only the cells that agree with it are summed, and the result is not normalised again.
         """
         m, d = self.rows.shape[1:]
         evidence = jnp.full(d, jnp.nan, self.rows.dtype) if evidence is None else evidence
@@ -105,9 +122,12 @@ class Table(NamedTuple):
 
             Rows that have become equal are merged into the first of their slots. That slot gets the
             sum of their probabilities, and of those of the unlisted cells that also project to it.
+
+            `agrees` `(m,)` flags the slots that match the evidence. The others become unused.
             """
             rows, first = merge_repeats(jnp.where(agrees[:, None], rows[:, np.array(columns)], -1))
             log_probs = jnp.where(agrees, log_probs, -jnp.inf)
+            # `total` is a log-sum-exp over the slots that share a `first` slot.
             lowest = jnp.finfo(log_probs.dtype).min
             peak = jnp.maximum(jax.ops.segment_max(lax.stop_gradient(log_probs), first, m), lowest)
             total = peak + safe_log(jax.ops.segment_sum(jnp.exp(log_probs - peak[first]), first, m))
@@ -117,6 +137,7 @@ class Table(NamedTuple):
             return rows, jnp.where(rows[:, 0] >= 0, merged, -jnp.inf)
 
         rows, log_probs = jax.vmap(merge)(self.rows, self.log_probs, self.log_unlisted, agrees)
+        # A vacancy of the result stands for one vacancy for each way to fill the summed columns.
         log_ways = _log_vacancies(self.sizes, is_free, jnp.zeros((), rows.dtype))
         sizes = tuple(self.sizes[column] for column in columns)
         log_unlisted = self.log_unlisted + log_ways
@@ -124,7 +145,10 @@ class Table(NamedTuple):
 
 
 def _agreement(rows: Array, block: Array) -> Array:
-    """Return flags `(k, m, rows)`: whether a listed cell matches a row's observed entries."""
+    """Return flags `(k, m, rows)`: whether a listed cell matches a row's observed entries.
+
+    `rows` `(k, m, d)` are the listed cells, and `block` is the data. An unused slot matches none.
+    """
     matches = (rows[:, :, None] == block[None, None]) | jnp.isnan(block)[None, None]
     return matches.all(3) & (rows[..., :1] >= 0)
 
@@ -137,13 +161,21 @@ class TableEStep(EStep):
     """
 
     def __init__(self, table: Table, form: Form, hard: Hard) -> None:
+        """Index each table's cells by their hashes, so that complete rows can be looked up.
+
+        `hard.missing` asks for the likeliest completion of a row, in place of the sum over them.
+        `row_cost` is about how many numbers a row needs at once, and sets the size of a block.
+        """
         k, m, d = table.rows.shape
         self.table, self.form, self.hard = table, form, hard
         self.index = jax.vmap(RowIndex.of)(table.rows)
         self.row_cost = 4 * k * d + (k * m * (4 + d // 4) + max(table.sizes)) * form.missing
 
     def _find(self, block: Array) -> Array:
-        """Return the slot `(k, rows)` of each complete row in each table, or `m` if unlisted."""
+        """Return the slot `(k, rows)` of each complete row in each table, or `m` if unlisted.
+
+        `self.index` holds each table's sorted hashes, so no row is compared with every listed cell.
+        """
         return jax.vmap(RowIndex.find, (0, None))(self.index, block)
 
     def infer(self, block: Block) -> tuple[Array, tuple[Array, Array]]:
@@ -163,6 +195,7 @@ class TableEStep(EStep):
         listed = agrees.sum(1, dtype=x.dtype)
         vacancies = _log_vacancies(table.sizes, jnp.isnan(x)[None], listed)
         if self.hard.missing:
+            # The likeliest cell is a single one, so the count of vacancies is capped at 1.
             vacancies = jnp.minimum(vacancies, 0)
         unlisted = (table.log_unlisted[:, None] + vacancies)[:, None]
         options = jnp.concatenate(
@@ -196,7 +229,7 @@ class TableEStep(EStep):
         return counts[:, :-1], counts[:, -1]
 
     def fill(self, hidden: tuple[Array, Array], responsibilities: Array) -> Array:
-        """Return `(rows, d)`: each column's likeliest level by itself, given the observed ones.
+        """Impute `(rows, d)`: each column's likeliest level by itself, given the observed ones.
 
         The vacancies are too many to visit. But they are a uniform table, which favours no level,
         less the listed cells. So it is enough to add up each listed cell's `excess` over one
@@ -210,7 +243,11 @@ class TableEStep(EStep):
         most = max(table.sizes)
 
         def likeliest(column: tuple[Array, Array]) -> Array:
-            """Return a column's best level `(rows,)`, from its listed levels and its size."""
+            """Return one column's level `(rows,)` that has the greatest total `excess`.
+
+            `column` is the level `(k, m)` that each listed cell has there, and its number of
+            levels.
+            """
             levels = column[0].ravel().astype(jnp.int32)
             totals = jax.ops.segment_sum(excess.reshape(len(levels), -1), levels, most)
             return jnp.where(jnp.arange(most)[:, None] < column[1], totals, -jnp.inf).argmax(0)
@@ -218,7 +255,11 @@ class TableEStep(EStep):
         return lax.map(likeliest, (jnp.moveaxis(table.rows, 2, 0), jnp.array(table.sizes))).T
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
-        """Draw a slot by its probability, and then a cell if that slot stands for the vacancies."""
+        """Draw rows `(rows, d)`, each from the table of its `component`. No covariates are used.
+
+        A slot is picked by its probability. `_complete` gives its cell, or for `m` a random
+        vacancy.
+        """
         slot_key, cell_key = jax.random.split(key)
         masses = lax.stop_gradient(normalize(self.table.log_masses, 1)[0])
         uniforms = jax.random.uniform(slot_key, component.shape, masses.dtype)
@@ -227,7 +268,10 @@ class TableEStep(EStep):
         return self._complete(cell_key, blank, component, slots[0])
 
     def fill_at_random(self, key: Array, hidden: tuple[Array, Array], component: Array) -> Array:
-        """Draw a slot from each row's posterior, and complete the row to match it."""
+        """Impute by a draw: pick a slot from each row's posterior under its `component`.
+
+        `_complete` gives that slot's cell, or for `m` a random vacancy that matches the row.
+        """
         slot_key, cell_key = jax.random.split(key)
         posterior = jnp.take_along_axis(hidden[1], component[None, None], axis=0)[0]
         return self._complete(cell_key, hidden[0], component, pick_in_rows(slot_key, posterior.T))
@@ -242,7 +286,11 @@ class TableEStep(EStep):
         block = lax.stop_gradient(block)
 
         def retry(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            """Draw the open rows again, and keep open those that prove to be listed."""
+            """Draw the open rows again, and keep open those that prove to be listed.
+
+            The state is a key, the cells so far, and flags `(rows,)` of the *open* rows, which
+            still need a vacancy.
+            """
             key, rows, is_open = state
             key, draw_key = jax.random.split(key)
             fresh = jax.random.randint(draw_key, block.shape, 0, sizes).astype(block.dtype)

@@ -7,6 +7,12 @@ other takes one Newton step in each M-step, from derivatives of its log-density.
 Derivatives are taken in *steps*: a vector with an entry for each parameter, in the order of their
 sorted names. A step moves its parameter as `Domain.move` does: it adds to a real number or an
 angle, to the logarithm of a positive number, or to the log-odds of one between 0 and 1.
+
+A `Column` holds the `family`, which is a `Density`, and a dict of `parameters`. The family's
+`constraints` pair each name with its domain, and its functions are `log_prob`, `statistics` and
+`estimate`. Newton's step works from the `Derivatives` of an entry's log-density: the `gradient`,
+the `curvature`, which is minus the Hessian, and the `squares` of the gradient. A column has
+*collapsed* if its estimate degenerates, which the fit then reports in its status.
 """
 
 from abc import ABC, abstractmethod
@@ -57,15 +63,18 @@ class Density(ABC):
 
     @abstractmethod
     def optional_function(self, name: str) -> Callable[..., Array]:
-        """Return the function `"sample"`, `"mean"` or `"variance"`, or raise if it has none."""
+        """Return the user's function `"sample"`, `"mean"` or `"variance"`, or raise if lacking."""
 
     @abstractmethod
     def data_support(self) -> Support:
-        """Return the support of a table of any width."""
+        """Describe the data that the family takes: a table of any width, and its allowed values."""
 
     @abstractmethod
     def log_tails(self, parameters: Parameters, row: Array) -> Any:
-        """Return the `Tails` at `row` `(d,)`, under parameters that are `(d,)` too."""
+        """Return the log-probabilities below and above each entry of `row` `(d,)`, as `Tails`.
+
+        The `parameters` are `(d,)` too. The residuals of an HMM are made from these.
+        """
 
 
 class Derivatives(NamedTuple):
@@ -93,6 +102,7 @@ class Column(NamedTuple):
         return jnp.array([constraint == "real" for _, constraint in self.family.constraints])
 
     def _moved(self, steps: Array) -> Parameters:
+        """Return the parameters after each has moved by its entry of `steps`, within its domain."""
         return {
             name: DOMAINS[constraint].move(self.parameters[name], steps[index])
             for index, (name, constraint) in enumerate(self.family.constraints)
@@ -103,10 +113,11 @@ class Column(NamedTuple):
         return self.family.log_prob(self._moved(steps), x)
 
     def information(self) -> Information:
-        """Return the Fisher information of one entry, in steps. It has no gradient.
+        """Return the Fisher information of one entry, which gives the steps their natural scale.
 
         A ridge at the size of its rounding keeps it positive definite. A real parameter has units,
-        so no fixed amount suits it: it gets 1 only if it has no information at all.
+        so no fixed amount suits it: it gets 1 only if it has no information at all. No gradient
+        passes through the result.
         """
         fixed = Column(self.family, lax.stop_gradient(self.parameters))
         fisher = fisher_information(fixed._log_prob, self._zeros, self.family.data_support())
@@ -120,6 +131,7 @@ class Column(NamedTuple):
         """Return an exact family's statistics of the entry `x`, or else its `Derivatives`."""
         if self.family.is_exact:
             return self.family.statistics(x)
+        # The gradient is returned twice: once to be differentiated again, and once to be kept.
         hessian_and_gradient = jax.jacfwd(
             lambda steps: (jax.jacfwd(self._log_prob)(steps, x),) * 2, has_aux=True
         )
@@ -139,6 +151,7 @@ class Column(NamedTuple):
             return self.settled(self.family.estimate(means))
         fisher = self.information()
         following, has_failed = self.settled(self._moved(self._newton_step(means, fisher.matrix)))
+        # `scatter` is the variance of the rows' gradients.
         scatter = means.squares - means.gradient**2
         is_point = fisher.is_narrow & (scatter <= 8 * rounding_of(means.squares)).all()
         is_point &= self.family.data_support().values.kind != "count"
@@ -152,6 +165,7 @@ class Column(NamedTuple):
         then shortened until no parameter moves by more than a factor of e, a radian or its standard
         deviation.
         """
+        # `factor` whitens the information, which is first scaled to a unit diagonal.
         scale = lax.rsqrt(diagonal(information))
         factor = factor_of(information * outer(scale, scale)) * scale[None]
         curvature = matmul(matmul(factor, lax.stop_gradient(means.curvature)), factor.T)

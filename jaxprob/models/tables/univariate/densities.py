@@ -19,9 +19,12 @@ from jaxprob.numerics.functions.special import (
 
 
 def _gamma_log_prob_of_log(x: Array, mean: Array, shape: Array) -> Array:
-    """Return the log-density of `log x`, where `x` is gamma with this `mean` and `shape`."""
-    # `x / mean` must not underflow. So a tiny `x` is raised, and its logarithm is made up for
-    # apart.
+    """Return the log-density of `log x`, where `x` is gamma with this `mean` and `shape`.
+
+    It is the part that the gamma and the beta share. Subtracting `log x` gives the density of `x`.
+    """
+    # `x / mean` must not underflow. So a tiny `x` is raised to `held`, and the difference between
+    # their logarithms is added back.
     held = jnp.maximum(x, mean * jnp.finfo(x.dtype).tiny ** 0.75)
     deviance = relative_deviance(held, mean) + jnp.where(held > x, jnp.log(held) - jnp.log(x), 0)
     return (jnp.log(shape) - LOG_TWO_PI) / 2 - stirling_remainder(shape) - shape * deviance
@@ -47,7 +50,11 @@ def beta_log_prob(x: Array, a: Array, b: Array) -> Array:
 
 
 def von_mises_log_prob(x: Array, location: Array, concentration: Array) -> Array:
-    """Return `concentration * cos(x - location) - log(2 pi I0(concentration))`."""
+    """Return the log-density of the angle `x` under a von Mises distribution.
+
+    It is `concentration * cos(x - location) - log(2 pi I0(concentration))`. `log_scaled_bessel` is
+    `log I0` less its argument, which makes up for the 1 that the chord takes from the cosine.
+    """
     # The squared chord is `2 - 2 cos(x - location)`. In this form no two angles are subtracted,
     # which would lose digits if they were whole turns apart.
     chord = (jnp.cos(x) - jnp.cos(location)) ** 2 + (jnp.sin(x) - jnp.sin(location)) ** 2

@@ -1,11 +1,14 @@
 """The `univariate` family, which a user builds from a few functions of one number.
 
-`shipped.py` builds the package's own in the same way. The models are `Univariate` (`model.py`), and
-`Density` (`column.py`) describes the attributes that they read here.
+`shipped.py` builds the package's own in the same way. The models are `Univariate` (`model.py`),
+whose columns are independent. With `p` for a dict of one column's parameters, the family holds
+`log_prob(p, x)`, `statistics(x)`, and `estimate(means)`, which gives `p` from the means of those
+statistics. `_extras` has any of the optional `sample`, `mean` and `variance`. `constraints` pairs
+each parameter's name with its domain, and `_support_name` is the domain of the data.
 
-A family is part of the key of every compiled program that uses it. So two families are equal if
-their options are, and their functions compute the same thing, even if those are different Python
-objects.
+A family is part of the key of every compiled program that uses it. So it is hashed and compared by
+its `_identity`: two families are equal if their options are, and their functions trace to the same
+program, even if those are different Python objects.
 """
 
 import hashlib
@@ -85,7 +88,11 @@ class univariate(Family[Univariate], Density):
         mean: Callable[[Parameters], Array] | None = None,
         variance: Callable[[Parameters], Array] | None = None,
     ) -> None:
-        """Check the arguments, and trace the functions once to check and to identify them."""
+        """Check the arguments, and trace the functions once to check and to identify them.
+
+        `parameters` maps each name to its domain. `exact` says whether `estimate` maximises the
+        likelihood. If not, it gives only a start, and each M-step is a Newton step.
+        """
         if not isinstance(name, str) or not name:
             raise TypeError(f"name must be text, not {name!r}")
         is_named = isinstance(parameters, Mapping) and all(isinstance(a, str) for a in parameters)
@@ -108,6 +115,7 @@ class univariate(Family[Univariate], Density):
         return self._name
 
     def __repr__(self) -> str:
+        """Show the family as a call of its name, such as `gamma()`."""
         return f"{self.name}()"
 
     def __hash__(self) -> int:
@@ -145,6 +153,7 @@ class univariate(Family[Univariate], Density):
         return hashlib.sha256(lowered.as_text().encode()).hexdigest()
 
     def optional_function(self, name: str) -> Callable[..., Array]:
+        """Return the function `name` of `_extras`, or raise an error that says who needs it."""
         if name not in self._extras:
             raise NotDefined(
                 f"{_NEEDED_FOR[name]} a function that {self} lacks: pass {name}= to univariate"
@@ -152,13 +161,15 @@ class univariate(Family[Univariate], Density):
         return self._extras[name]
 
     def data_support(self) -> Support:
+        """Describe the data that it takes: a table of any width, of values in its support."""
         return Support.of_table(self._support_name)
 
     def start_features(self, block: Block, weights: Array) -> Array:
-        """Return features for k-means, in coordinates in which all components are about as wide.
+        """Return the features by which k-means groups the weighted rows, to start a mixture.
 
-        Angles become points on a circle. Counts and other values that may be zero become
-        logarithms, after a small shift. The rest are mapped from their domain to the whole line.
+        They are coordinates in which all components are about as wide. Angles become points on a
+        circle. Counts and other values that may be zero become logarithms, after a small shift. The
+        rest are mapped from their domain to the whole line.
         """
         x = block.values
         if self._support_name == "angle":
@@ -170,7 +181,10 @@ class univariate(Family[Univariate], Density):
         return standardize(DOMAINS[self._support_name].to_line(x), weights)
 
     def start(self, key: Array, x: Array, weights: Array) -> Univariate:
-        """Start each column of `x` `(n, d)` at the family's `estimate`, under `weights` `(n,)`."""
+        """Return one first component: each column of `x` `(n, d)` at the family's `estimate`.
+
+        `weights` `(n,)` picks out the component's group of rows. The start needs no random `key`.
+        """
 
         def of_column(values: Array) -> Parameters:
             """Return the estimate from one column's observed `values` `(n,)`.
@@ -179,6 +193,7 @@ class univariate(Family[Univariate], Density):
             0.5.
             """
             counted = jnp.where(jnp.isnan(values), 0, weights)
+            # Entries of no weight get a harmless value, so that their statistics are finite.
             values = jnp.where(
                 counted > 0, values, DOMAINS[self.data_support().values.domain].stand_in
             )
@@ -195,10 +210,11 @@ class univariate(Family[Univariate], Density):
         return Univariate(jax.vmap(of_column, 1)(x), self)
 
     def log_tails(self, parameters: Parameters, row: Array) -> Tails:
-        """Return the tails at `row` `(d,)` of a density of angles, by quadrature, or else raise.
+        """Return the log-probabilities below and above each angle of `row` `(d,)`, for residuals.
 
-        A user gives no distribution function, and only a circle is bounded enough to integrate
-        over.
+        A user gives no distribution function, so the density under `parameters` `(d,)` is
+        integrated by Gauss-Legendre quadrature. That is done only for angles, and any other support
+        raises.
         """
         if self._support_name != "angle":
             raise NotDefined(f"residuals need a distribution function, which {self} lacks")

@@ -6,6 +6,10 @@ family need not. A rough one serves.
 The integral runs over *places*: the data's values mapped to the whole line, such as the logarithms
 of positive ones. The density may be anywhere and of any width. So a grid first zooms in on its
 mode, and the nodes then lie at geometrically growing distances on both sides.
+
+A `_Plan` has the first `grid` of 33 places, the number of `zooms`, and the `offsets` of the nodes
+from the mode. The result is an `Information`: the `matrix`, and a flag `is_narrow` for a density
+whose width the working precision barely resolves.
 """
 
 from collections.abc import Callable
@@ -42,10 +46,10 @@ _PLANS = {
 
 
 def _plan(support: Support, dtype: np.dtype) -> _Plan:
-    """Return the plan for data of this `support`.
+    """Return where to seek the mode and put the nodes, for data of this `support`.
 
-    Domains that are not in `_PLANS` have logarithms or log-odds as their places. Their grid spans
-    nearly all that the precision holds.
+    Real numbers and angles are their own places, and have fixed plans in `_PLANS`. Other domains
+    have logarithms or log-odds as places, and a grid that spans nearly all that `dtype` holds.
     """
     reach, zooms = (80, 4) if dtype == np.float32 else (680, 5)
     logs = _Plan(np.linspace(-reach, reach, 33), zooms, np.geomspace(1e-5, 40, 40))
@@ -76,6 +80,7 @@ def fisher_information(
         return log_prob(steps, points) + jnp.log(domain.slope(x))
 
     def finite(values: Array, otherwise: float) -> Array:
+        """Replace the NaN and infinities that places far from the mode give by `otherwise`."""
         return jnp.where(jnp.isfinite(values), values, otherwise)
 
     def zoom(_: Array, grid: Array) -> Array:

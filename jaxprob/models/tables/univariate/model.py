@@ -1,9 +1,15 @@
-"""The model of any `univariate` family (`family.py`).
+"""The model of any `univariate` family (`family.py`): independent columns of one density.
 
-It uses the protocol that a user's model does: `log_density`, `statistics` and `m_step` take one
-component and one row `(d,)`, and `protocol/row_e_step.py` maps them over both. Each of them in turn
-maps a `Column` (`column.py`) over the columns. That file also defines *exact* families, and the
-*steps* in which parameters move. A *stack* has a first axis of `k` components.
+`Univariate` holds `parameters`, a dict of arrays `(d,)`, and the `family`, whose functions take the
+scalar parameters of one column. `family.constraints` pairs each name with its *domain*, such as
+`"positive"`. Parameters move in unconstrained *steps*, such as those of a positive one's logarithm.
+An *exact* family has a closed-form M-step, and any other takes a Newton step.
+
+The model uses the protocol that a user's does. `log_density`, `statistics` and `m_step` take one
+component and one row `(d,)`, and `protocol/row_e_step.py` maps them over both. `_each_column` in
+turn maps a `Column` (`column.py`), which is the family with one column's parameters. The draws, the
+moments, `marginal`, `condition` and `log_tails` also take one component, and serve the verbs. They
+raise if the family lacks a function that they need. A *stack* has a first axis of `k` components.
 """
 
 from collections.abc import Callable, Mapping
@@ -55,6 +61,7 @@ class Univariate(Model, Alignable):
             raise ValueError(f"the parameters of {self.family} are a dict with the keys {names}")
 
         def as_array(value: Any) -> Any:
+            """Keep an array as it is, and turn a number or a list into an array of floats."""
             is_array = isinstance(value, Array | np.ndarray)
             return value if is_array else namespace(value).array(value, float, ndmin=1)
 
@@ -70,7 +77,10 @@ class Univariate(Model, Alignable):
         return jax.vmap(of_column)(self.parameters, *arrays)
 
     def _observed(self, row: Array) -> tuple[Array, Array]:
-        """Return `row` with a valid stand-in for each missing value, and flags of the rest."""
+        """Return `row` with a valid stand-in for each missing value, and flags of those observed.
+
+        The family's functions then never see NaN, and the caller masks their results by the flags.
+        """
         stand_in = DOMAINS[self.data_support().values.domain].stand_in
         return jnp.where(jnp.isnan(row), stand_in, row), ~jnp.isnan(row)
 
@@ -87,12 +97,17 @@ class Univariate(Model, Alignable):
         """
 
         def of_entry(column: Column, x: Array, is_observed: Array) -> tuple[Array, Any]:
+            """Return the flag of one entry `x`, and its statistics, or zeros if it is missing."""
             terms = column.statistics(x)
             return is_observed, jax.tree.map(lambda leaf: jnp.where(is_observed, leaf, 0), terms)
 
         return self._each_column(of_entry, *self._observed(row))
 
     def m_step(self, means: Any, weight: Array) -> "Univariate":
+        """Return the next component, from the weighted `means` of `statistics` over the rows.
+
+        `weight` is the total weight of those rows. The count of collapsed columns is dropped.
+        """
         return self._checked_m_step(means, weight)[0]
 
     def _checked_m_step(self, means: Any, weight: Array) -> tuple["Univariate", Array]:
@@ -101,12 +116,15 @@ class Univariate(Model, Alignable):
             parameters = estimate(mean statistics)              if the family is exact
             steps = inverse(mean curvature) @ mean gradient     otherwise
 
-        `means` are over all rows, so each column's are divided by the share of rows that observe
-        it. A column that none observes keeps its parameters. This replaces the check of `Model`,
-        which would drop the step of every column if one collapsed.
+        `means` is a pair: the `share` `(d,)` of the rows that observe each column, and the
+        statistics averaged over all rows, which are divided by that share. The rows' total `weight`
+        is unused. A column that no row observes keeps its parameters. A column has *collapsed* if
+        its estimate is not finite, or its density has shrunk to a point or a bound. This replaces
+        the check of `Model`, which would drop the step of every column if one collapsed.
         """
 
         def of_column(column: Column, share: Array, sums: Any) -> tuple[Parameters, Array]:
+            """Return one column's next parameters, and whether it has collapsed."""
             following, has_collapsed = column.m_step(jax.tree.map(lambda a: ratio(a, share), sums))
             is_seen = ~has_vanished(share)
             return choose(is_seen, following, column.parameters), has_collapsed & is_seen
@@ -131,35 +149,53 @@ class Univariate(Model, Alignable):
         return jax.tree.map(lambda array: array[np.array(columns)], self)
 
     def condition(self, columns: tuple[int, ...], values: Array, rest: tuple[int, ...]) -> Model:
+        """Return the model of `rest` given the `values` of `columns`, which are independent."""
         return self.marginal(rest)
 
     def impute(self, row: Array, key: Array | None) -> Array:
-        """Return the means, or a draw. The columns are independent, so the row tells nothing."""
+        """Return a guess `(d,)` for the missing values of `row`: the means, or with a `key` a draw.
+
+        The columns are independent, so the row tells nothing.
+        """
         return self.mean_vector() if key is None else self.draw(key)
 
     def units(self) -> dict[str, Array]:
-        """Measure each real parameter by one over the root of its Fisher information."""
+        """Return a natural scale `(d,)` for each unconstrained real parameter, by its name.
+
+        It is one over the root of its Fisher information. Gradient fits and standard errors move
+        the parameter in this unit, so that they suit data of any scale.
+        """
         scales = jax.lax.rsqrt(diagonal(self._each_column(Column.information).matrix))
         pairs = zip(self.declared_fields(), scales.T, strict=True)
         return {field.name: scale for field, scale in pairs if field.domain is DOMAINS["real"]}
 
     def declared_fields(self) -> list[Declared]:
-        """Declare each entry of the dict `parameters` as a field `(d,)` of its own."""
+        """Declare each entry of the dict `parameters` as a field `(d,)` with its own domain.
+
+        The base class derives the model's checks, moves and count of parameters from this list.
+        """
         pairs = self.family.constraints
         return [
             Declared(name, self.parameters[name], DOMAINS[kind], ("d",)) for name, kind in pairs
         ]
 
     def with_parameters(self, parameters: Parameters) -> "Univariate":
+        """Return the model of this family with these `parameters`, which must be all of them."""
         return Univariate(parameters, self.family)
 
     def data_support(self) -> Support:
+        """Describe the data that it takes: `d` columns of the values that the family allows."""
         return Support.of_table(
             self.family._support_name, self.declared_fields()[0].values.shape[-1]
         )
 
     def standardized_change(self, change: "Univariate") -> "Univariate":
-        """Turn a stack's `change` into steps, times a root of the Fisher information."""
+        """Return `change` in standard errors of one row, by which acceleration measures steps.
+
+        `change` has the form of this stack, but holds differences of the parameters. Dividing by
+        each domain's `slope` turns them into steps, which are multiplied by a root of the Fisher
+        information.
+        """
         information = jax.vmap(lambda component: component._each_column(Column.information))(
             self
         ).matrix
@@ -171,9 +207,12 @@ class Univariate(Model, Alignable):
         return self.with_parameters(dict(zip(self.parameters, standardized, strict=True)))
 
     def recentred_statistics(self, statistics: Any, previous: "Univariate") -> Any:
-        """Lower a stack's summed gradients by `curvature @ steps`, for the steps from `previous`.
+        """Return `statistics`, which were found under `previous`, as if found under this stack.
 
-        An exact family's statistics do not depend on the parameters, and stay as they are.
+        Online EM needs this to average them over steps. They hold each component's total weight,
+        the weight that observes each column, and the `sums`. If those are derivatives, the
+        gradients fall by `curvature @ steps`, for the steps from `previous`. An exact family's
+        statistics do not depend on the parameters, and stay as they are.
         """
         weight, (observed, sums) = statistics
         if not isinstance(sums, Derivatives):
@@ -186,7 +225,11 @@ class Univariate(Model, Alignable):
         return weight, (observed, sums._replace(gradient=gradient))
 
     def aligned_with(self, reference: "Univariate", sample: Sample | None) -> "Univariate":
-        """Add whole turns to each angle, so that it lies nearest to that of `reference`."""
+        """Add whole turns to each angle, so that it lies nearest to that of `reference`.
+
+        The distribution stays the same, and the bootstrap can then compare its refits. The rows in
+        `sample` are not needed.
+        """
         parameters = dict(self.parameters)
         for field in reference.declared_fields():
             if field.domain is DOMAINS["angle"]:
@@ -195,4 +238,5 @@ class Univariate(Model, Alignable):
         return self.with_parameters(parameters)
 
     def log_tails(self, row: Array) -> Tails:
+        """Return the log-probabilities below and above each entry of `row`, for residuals."""
         return self.family.log_tails(self.parameters, row)

@@ -2,6 +2,9 @@
 
 `storage.py` uses this for models, and `frames/record.py` for schemas. A file holds no code. So a
 user's family is only described there, and whoever loads the file must pass the family in.
+
+The *record* of a family is a dict with its `name`. That is enough for one that is *shipped*, that
+is, built by the package itself and listed in `SHIPPED`.
 """
 
 from collections.abc import Iterable
@@ -39,7 +42,11 @@ def find_univariate(node: dict[str, Any], families: Iterable[Family]) -> univari
 
 
 def only_one(matches: set[Any], wanted: str) -> Any:
-    """Return the one member of `matches`, or raise `UnknownFamily` about the `wanted` one."""
+    """Return the one family or class that `matches` what a file describes, or else raise.
+
+    The matches come from those that the user passed to `load`. `wanted` is the description, for the
+    error.
+    """
     if len(matches) > 1:
         raise UnknownFamily(f"several of families= could be {wanted}: pass only the right one")
     if not matches:

@@ -4,7 +4,12 @@ As in any such family, `p` is a dict of scalar parameters, and `m` holds the wei
 family's `statistics`. Only the exponential's `estimate` is the maximum of the likelihood. The
 others give a start, from which each M-step takes a Newton step (`column.py`).
 
-Unlike a user's family, each also has a distribution function, as the logarithms of its two tails.
+Each is a `_shipped`, whose name alone identifies it. `SHIPPED` maps the name to the function that
+makes the family.
+
+Unlike a user's family, each also has a distribution function, which the residuals of an HMM need.
+The functions `_..._tails` take values `x` `(d,)` and the family's parameters `(d,)`, and give
+`Tails`: the log-probabilities below and above each value. `_TAILS` holds them by the family's name.
 """
 
 import functools
@@ -33,7 +38,10 @@ class _shipped(univariate):
     """A family of the package, whose name alone identifies it in programs, files and pickles."""
 
     def _fingerprint(self) -> str:
-        """Skip the tracing that identifies a user's functions, since the name is enough."""
+        """Return a constant in place of the hash of the traced functions, which takes time to find.
+
+        Families are compared by that hash and by their name, and here the name is enough.
+        """
         return "shipped"
 
     def __reduce__(self) -> Any:
@@ -41,11 +49,15 @@ class _shipped(univariate):
         return SHIPPED[self.name], ()
 
     def log_tails(self, parameters: Parameters, row: Array) -> Tails:
+        """Return the tails at `row` `(d,)`, from this family's own distribution function."""
         return _TAILS[self.name](row, **parameters)
 
 
 def _variance(m: Any) -> Array:
-    """Return the variance from the means `m` of `x` and `x**2`, and no less than its rounding."""
+    """Return the variance from the means `m` of `x` and `x**2`, and no less than its rounding.
+
+    The beta and the negative binomial start by matching it.
+    """
     return jnp.maximum(m[1] - m[0] ** 2, 16 * jnp.finfo(m[1].dtype).eps * m[1])
 
 
@@ -134,7 +146,10 @@ def von_mises() -> univariate:
     """
 
     def estimate(m: Any) -> Parameters:
-        """Take the mean point's direction, and approximate the concentration from its length."""
+        """Take the mean point's direction, and approximate the concentration from its length.
+
+        `m` holds the means of `sin x` and `cos x`.
+        """
         length = jnp.clip(jnp.hypot(*m), 1e-3, 1 - 1e-6)
         concentration = length * (2 - length**2) / (1 - length**2)
         return {"location": jnp.arctan2(*m), "concentration": concentration}
@@ -203,6 +218,10 @@ def _gamma_tails(x: Array, shape: Array, scale: Array) -> Tails:
 
 
 def _beta_tails(x: Array, a: Array, b: Array) -> Tails:
+    """Return the tails of `Beta(a, b)` at `x`.
+
+    For accuracy, `x` is passed as its log-odds, and as `a + b` times its distance from the mean.
+    """
     return Tails.continuous(*beta_log_tails(a, b, special.logit(x), b * x - a * (1 - x)))
 
 
@@ -211,7 +230,11 @@ def _von_mises_tails(x: Array, location: Array, concentration: Array) -> Tails:
 
 
 def _negative_binomial_tails(x: Array, mean: Array, size: Array) -> Tails:
-    """Return the tails, from `P(X < n) = P(B < size / (size + mean))` for `B ~ Beta(size, n)`."""
+    """Return the tails, from `P(X < n) = P(B < size / (size + mean))` for `B ~ Beta(size, n)`.
+
+    For accuracy, that point is passed as its log-odds, and as `size + n` times its distance from
+    the mean of `B`. `of_counts` makes all the tails from `P(X < n)` and `P(X >= n)`.
+    """
     log_odds, share = jnp.log(size) - safe_log(mean), size / (size + mean)
     return Tails.of_counts(x, lambda n: beta_log_tails(size, n, log_odds, share * (n - mean)))
 
