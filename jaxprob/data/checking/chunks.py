@@ -1,9 +1,18 @@
-"""Running all the checks on the chunks of one pass over the data, in their order.
+"""Running the checks of loading on the chunks of one pass over the data, in their order.
 
 `load_rows` (`data/reading/loading.py`) has one chunk to check. `data/containers/stream.py` and
 `fitting/solvers/online.py` have many. Each array is scanned once for its *flags*, the bits that say
 what each column holds (`data/checking/scanning.py`). The errors and warnings that follow from those
 are in `data/checking/validation.py`.
+
+A chunk is `Inputs`: its `arrays` with their names and supports. The first of them are the *parts*,
+which are all but the weights and the labels of whole rows. A `Scanned` is an array with its flags,
+and a part's *layout* handles what differs between tables and sequences.
+
+`Validation` gathers over the chunks the `count` of rows, whether any `has_missing` values to infer,
+and by name the `flags` and the `tallies`. A tally is what a layout notes for a final warning, such
+as which states a chain has left. `for_start` says that a family will be fitted to the data from
+nothing, which must then also hold enough to estimate from.
 """
 
 from typing import Any
@@ -85,7 +94,11 @@ class Validation:
             self.tallies[part.name] = layout_of(part.support).tally(so_far, part, weights)
 
     def conclude(self) -> None:
-        """Refuse, or warn of, what only the flags of all the chunks together show."""
+        """Refuse, or warn of, what only the flags of all the chunks together show.
+
+        Examples are weights that are all zero, and a column with nothing observed. Call it after
+        the last `check`, whose scanned arrays `last` holds.
+        """
         # A traced array has no entry in `flags`, and may hold the observations that others lack.
         if self.for_start and len(self.flags) >= len(self.last):
             validation.require_observations(self.last, self.flags)

@@ -34,9 +34,12 @@ def floor_cause(data: Data) -> str | None:
 
 
 def _cause(name: str, spans: np.ndarray) -> str | None:
-    """Describe the columns of the part `name` whose `spans` `(d,)` are too small to square.
+    """Describe the columns of the array `name` whose `spans` `(d,)` put a variance on the floor.
 
-    If there are none, describe those that are constant, or else return `None`.
+    A span is a column's greatest value less its least. However small the data, the floor allows no
+    variance below `tiny / eps` (`numerics/constraints/floors.py`). So a span is too small if it is
+    less than 100 times the square root of that least variance. If no column is so narrow, describe
+    those that are constant, or else return `None`.
     """
     limits = np.finfo(working_dtype())
     is_tiny = (spans > 0) & (spans < 100 * np.sqrt(limits.tiny / limits.eps))

@@ -4,6 +4,10 @@
 `Support.offset` names their column of the covariates, and the covariates' `Support.offsets` lists
 all such. The flags of the scan (`data/checking/scanning.py`) show whether a column needs a closer
 look, so ordinary data is not read again.
+
+A `Scanned` is one array of the chunk: its `name`, its `support`, the data as `given`, the `array`
+of its entries, and `flags` for each column. An *exposure* is how much time or population a count
+was taken over.
 """
 
 from typing import Any
@@ -31,7 +35,9 @@ _LARGEST_USUAL = 60
 def require_logarithms(parts: list[Scanned]) -> None:
     """Refuse, or warn of, an offset under a log link that looks like the exposure itself.
 
-    Very negative offsets are left alone, since people write them for an exposure of about zero.
+    Logarithms span little, so a wide span is refused, and a lesser one or a large value draws a
+    warning. Very negative offsets are left alone, since people write them for an exposure of about
+    zero.
     """
     covariates: Any = next((part for part in parts if part.support.offsets), None)
     if not covariates or not is_readable(covariates.flags) or not is_readable(covariates.array):
@@ -54,7 +60,11 @@ def require_logarithms(parts: list[Scanned]) -> None:
 
 
 def _has_log_link(support: Support) -> bool:
-    """Return whether a regression of such responses is linear in the logarithm of their mean."""
+    """Return whether a regression of such responses is linear in the logarithm of their mean.
+
+    That is so for counts with no given total, and for positive measurements. Only then is an offset
+    the logarithm of an exposure.
+    """
     return (
         support.values.kind == "count" and not support.values.has_total
     ) or support.values.domain == "positive"

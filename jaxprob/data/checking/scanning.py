@@ -2,7 +2,16 @@
 
 The result is a byte of *flags* for each column, made of the bits below. Flags combine by bitwise
 or, over blocks, devices and chunks. `data/checking/chunks.py` scans every array as it is loaded.
-All the checks start from the flags, and read the data again only if those show a reason to.
+Its checks start from the flags, and most read the data again only if those show a reason to. The
+bits say that a column holds an `INVALID` value, a `MISSING` one, one that is missing as
+`MINUS_ONE`, a `ZERO`, a `ONE` or any `OTHER`. Two more mark a covariate of -inf or a large one, if
+any covariate is an *offset*, whose coefficient is fixed at 1.
+
+A `Scanned` holds an array's `name`, its `support`, which says what it may hold, and its `flags`
+`(d,)`. `given` is the data, which may be `Packed` sequences or `Pooled` sparse rows, and `array`
+holds its entries. `used` counts the rows that are not padding, or is `None` for all, and `shards`
+says how they are split among devices. *Stored* values may be integers, with -1 for missing.
+*Levels* are the codes of categories.
 """
 
 from collections.abc import Callable
@@ -117,6 +126,7 @@ class Scanned(NamedTuple):
             return part._replace(flags=part.union(_flags, 1) | ZERO)
         if isinstance(given, Packed):
             part = part._replace(array=rearranged(lambda pool: pool[None], given.pool), used=None)
+        # Sequences are reshaped to a line for each position. The 0 leaves a table as it is.
         columns = part.array.shape[-1] if part.array.ndim == 3 else int(support.shape.order > 0)
         return part._replace(flags=part.union(_flags, columns))
 
@@ -142,7 +152,11 @@ class Scanned(NamedTuple):
 
 
 def _comparable(values: AnyArray, support: Support) -> AnyArray:
-    """Return stored `values` as working floats, or as int32 if floats would round their levels."""
+    """Return stored `values` as working floats, or as int32 if floats would round their levels.
+
+    `is_invalid` takes signed integers for levels, so other stored integers must become floats
+    first.
+    """
     is_exact = support.values.needs_integers and values.dtype.kind in "iu"
     return values.astype(np.int32 if is_exact else working_dtype())
 
@@ -167,6 +181,7 @@ def is_invalid_as_stored(block: AnyArray, support: Support) -> AnyArray:
     That marker becomes NaN first, if the support restricts the domain or takes only whole rows.
     """
     x = _comparable(block, support)
+    # Elsewhere `is_invalid` judges -1 rightly as it is, so it need not be replaced.
     is_choosy = support.values.domain != "real" or support.has_whole_rows
     if is_choosy and minus_one_is_missing(support, block.dtype):
         x = block.__array_namespace__().where(x == -1, np.nan, x)
@@ -182,9 +197,15 @@ def _compiled_union(
     used: Array | np.int32 | None,
     shards: Shards | None,
 ) -> Array:
-    """Do the work of `Scanned.union` on the device, over the first `used` rows or over all."""
+    """Return the bitwise or of `find(support, block)` over the blocks of `array`, on the device.
+
+    It takes the first `used` rows, or all if that is `None`. If `columns` is not 0, the array is
+    first reshaped to `(-1, columns)`. `Scanned.union` calls this for data that NumPy should not
+    take.
+    """
 
     def add(found: Array, block: Array, _: Array) -> Array:
+        """Add a block's bits to those `found`. Seeing a row twice does no harm."""
         return found | find(support, block)
 
     def look(local: Array) -> Array:
@@ -199,4 +220,5 @@ def _compiled_union(
             found if shards is None else jnp.bitwise_or.reduce(lax.all_gather(found, shards.axes))
         )
 
+    # Each device takes its own rows (`True`), and all give the same whole result (`False`).
     return (look if shards is None else shards.run(look, True, False))(lax.stop_gradient(array))

@@ -3,6 +3,12 @@
 `data/checking/chunks.py` calls these functions in order. They work from the *flags* `(d,)` of an
 array, whose bits say what each column holds (`data/checking/scanning.py`). `titles` are the names
 of the columns, if the data came as a frame.
+
+The bits are `INVALID`, `MISSING`, `MINUS_ONE` for a missing value that is written so, and `ZERO`,
+`ONE` and `OTHER` for the observed values. A `part` is a `Scanned`: one array's `name`, its `flags`,
+the data as `given`, the `array` of its entries, and its `support`, which says what it may hold.
+There *levels* are the codes of categories, `shape.order` is nonzero for sequences, and
+`complete_for` names whatever forbids missing values.
 """
 
 from typing import Any
@@ -38,7 +44,11 @@ def is_usable(support: Support, flags: AnyArray) -> Flag:
 
 
 def require_observations(parts: list[Scanned], flags: dict[str, np.ndarray]) -> None:
-    """Refuse to fit data in which no row says anything, given the `flags` of each part by name."""
+    """Refuse to fit data in which no row says anything, given the `flags` of each part by name.
+
+    Any observed value or label will do, except a zero in data whose row totals are given
+    (`has_total`), since a multinomial's row of zeros is certain under every model.
+    """
     for part in parts:
         telling = ONE | OTHER if part.support.values.has_total else ZERO | ONE | OTHER
         if part.name not in ("covariates", "weights") and (flags[part.name] & telling).any():
@@ -49,7 +59,10 @@ def require_observations(parts: list[Scanned], flags: dict[str, np.ndarray]) -> 
 
 
 def _require_room_for_lags(part: Scanned, lags: int) -> None:
-    """Refuse an autoregression's `lags` if no sequence outlasts them, or their windows are huge."""
+    """Refuse an autoregression's `lags` if no sequence outlasts them, or their windows are huge.
+
+    A position is scored only after `lags` earlier ones, and its window holds it with those.
+    """
     length, columns = part.given.shape[1], part.given.shape[-1]
     if length <= lags:
         raise ValueError(
@@ -82,7 +95,11 @@ def report(part: Scanned, for_start: bool, titles: list[Any]) -> None:
 
 
 def _warn_of_minus_one(part: Scanned) -> None:
-    """Warn if -1, which is read as missing, was probably meant as a class or as a measurement."""
+    """Warn if -1, which is read as missing, was probably meant as a class or as a measurement.
+
+    The first is so if labels or binary data hold only -1 and 1. The second is so if integer
+    measurements that may be negative hold a -1.
+    """
     name, values, seen = part.name, part.support.values, np.bitwise_or.reduce(part.flags)
     is_binary = name == "labels" or values.levels == 2
     if is_binary and seen == MISSING | MINUS_ONE | ONE:
@@ -110,6 +127,8 @@ def raise_on_invalid(part: Scanned, first_row: int, titles: list[Any]) -> None:
     column = int((flags & INVALID).argmax())
     levels = int(np.broadcast_to(support.values.levels, len(flags))[column])
     support = support.with_values(levels=levels)
+    # Each shard is flattened to a line for each observation, so that an index there gives a row and
+    # a position. Packed and sparse data then translate it to the user's own.
     for shard in array.addressable_shards:
         values = np.asarray(shard.data)
         values = values.reshape(-1, len(flags))

@@ -4,6 +4,9 @@ The criteria and `select` (`verbs/selection`), the bootstrap, summaries and the 
 ask here, so that they agree. Padding, rows of zero weight and rows with nothing observed
 (`data/containers/evidence.py`) never count. Whole weights stand for *copies* of their rows. If any
 weight is fractional, they are all *sampling weights*, and each row is one independent draw.
+
+An *observation*, or *position*, is a line of a table or one step of a sequence. Padding rows are
+there only to fix the arrays' shapes: `capacity` counts the rows with them, and `size` without.
 """
 
 from typing import Any, NamedTuple
@@ -37,11 +40,13 @@ class Counts(NamedTuple):
 def count_data(rows: Rows) -> Counts:
     """Return the `Counts` of `rows`, in one pass.
 
-    A row has as many positions as the part in which most are observed, and a labelled row has at
-    least one.
+    They are the total weight of the observed positions, their number, and the number of rows that
+    have any. A row has as many positions as the part in which most are observed, and a labelled row
+    has at least one.
     """
 
     def count(block: Block) -> Counts:
+        """Return the `Counts` of one block. `by_row` `(rows,)` is each row's observed positions."""
         weights, labels = block.weights, block.labels
         by_row = jnp.zeros_like(weights) if labels is None else (labels >= 0).astype(weights.dtype)
         for layout, part in zip(rows.layouts, evidence_in(block, rows.supports), strict=False):
@@ -54,7 +59,10 @@ def count_data(rows: Rows) -> Counts:
 
 
 def observation_count(rows: Rows) -> Array | int:
-    """Return the total weight of the observations. A complete, unweighted table needs no pass."""
+    """Return the total weight of the observations. A complete, unweighted table needs no pass.
+
+    This is the `n` in the penalty of BIC.
+    """
     if rows.weights is None and not (rows.may_hold_gaps or rows.may_be_empty()):
         return len(rows)
     return on_host(count_data(rows).observations)
@@ -79,7 +87,11 @@ def counted_weights(rows: Rows) -> Array:
 
 
 def counted_weights_on_host(rows: Rows) -> np.ndarray:
-    """Return `(n,)`: the `counted_weights` of concrete rows, as float64 and without the padding."""
+    """Return `(n,)`: the `counted_weights` of concrete rows, as float64 and without the padding.
+
+    A row with nothing observed has 0. `select` and the bootstrap find the rows that count from
+    these.
+    """
     weights = at_once(counted_weights, rows) if rows.may_be_empty() else rows.weights
     if weights is None:
         return np.ones(len(rows))
@@ -102,7 +114,9 @@ def copies_of(weights: AnyArray) -> AnyArray:
 def effective_size(rows: Rows) -> Array:
     """Return how many independent rows these stand for, leaving out those with nothing observed.
 
-    Whole weights are copies, and so add up. For sampling weights it is Kish's effective size.
+    Whole weights are copies, and so add up. For sampling weights `w` it is Kish's effective size,
+    `sum(w) ** 2 / sum(w ** 2)`. A resample gives the `original_size` of its source. A KDE's
+    bandwidth and the bootstrap's tolerance depend on this.
     """
     if rows.original_size is not None:
         return rows.original_size
@@ -123,6 +137,10 @@ class RowWeights(NamedTuple):
 def row_weights(data: Data, unit: Number) -> RowWeights:
     """Return the `RowWeights` of `data`, in one pass if it has weights.
 
+    The search's prior is worth some number of rows, and so needs the weight of one. `typical` is
+    `sum(w ** 2) / sum(w)` for the weights `w`. `of_one_copy` is 1 if they are whole, and else the
+    typical weight.
+
     `unit` is any weight of about the right size. The weights are divided by it, so that their
     squares neither overflow nor vanish.
     """
@@ -135,7 +153,11 @@ def row_weights(data: Data, unit: Number) -> RowWeights:
 
 @reduces_rows
 def _weight_sums(rows: Rows, unit: Number) -> tuple[Array, Array, Array]:
-    """Return the sums of `w / unit` and its square, and the number of fractional weights `w`."""
+    """Return the sums of `w / unit` and its square, and the number of fractional weights `w`.
+
+    `row_weights` finds the typical weight from these, and whether the weights are copies. `unit`
+    keeps the squares within range.
+    """
 
     def of_block(block: Block) -> tuple[Array, Array, Any]:
         scaled = block.weights / unit

@@ -3,6 +3,11 @@
 A *stored* array may hold narrow integers, with -1 for a missing value, and is in the user's units.
 `Rows.decode` (`data/containers/rows.py`) converts one block at a time with the functions here, so
 no converted copy of all the data is made. `Rows.compact` goes the other way, from floats to bytes.
+
+A *part* is one array of the data, and its `Support` says what it may hold, such as *levels*, the
+codes of categories. The *working* floats are float32, or float64 if that is enabled. A fit may
+choose `centers` for measurements that lie far from zero, and a `Basis` that whitens the covariates,
+so that rounding does less harm.
 """
 
 import jax
@@ -30,6 +35,7 @@ def decode_part(support: Support, part: Array, may_have_missing: bool) -> Array:
     `NO_EXPOSURE`. Levels that floats would round come back as int32 instead, with -1 if missing.
     """
     if support.values.needs_integers:
+        # Only NaN differs from itself.
         return jnp.where(part == part, part, -1).astype(jnp.int32)
     floats = part.astype(working_dtype())
     floats = jnp.where(floats == -jnp.inf, NO_EXPOSURE, floats) if support.offsets else floats
@@ -70,4 +76,5 @@ def compact_part(support: Support, part: Array, traced_too: bool) -> Array:
 
 @program
 def _as_bytes(levels: Array) -> Array:
+    """Return `levels` as int8, with -1 in place of NaN. Each must be at most 127."""
     return jnp.where(jnp.isnan(levels), -1, levels).astype(jnp.int8)

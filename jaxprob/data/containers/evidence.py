@@ -7,6 +7,11 @@ number of rows in a criterion, a tolerance or a resample.
 
 `Rows.unpack` (`data/containers/rows.py`) uses this to take the weight from rows with no *evidence*,
 and `data/containers/counts.py` to count the rest. Blocks here are decoded, so NaN is missing.
+
+A *part* is one array of a block, and `supports` describes each part in order, beginning with those
+of the values. `has_total` marks data whose row totals are given, as a multinomial's are. `offset`
+is the covariate that holds the log of a count's exposure, and `is_emitted` marks the sequences of
+an HMM.
 """
 
 import functools
@@ -32,7 +37,7 @@ def may_be_certain(support: Support) -> bool:
 
 
 def evidence_in(block: Block, supports: Sequence[Support]) -> list[Array]:
-    """Return an array for each part of the values, which is missing just where that says nothing.
+    """Return an array for each part of the values, with NaN just where the part says nothing.
 
     Each has the rows and positions of its part. Its last axis may be shortened to one entry.
     """
@@ -43,7 +48,8 @@ def evidence_in(block: Block, supports: Sequence[Support]) -> list[Array]:
 def _evidence(part: Any, support: Support, covariates: Any) -> Array:
     """Return `part` with NaN where it is certain. A row with a total shrinks to one entry.
 
-    That entry is NaN unless the total is positive. Any other sparse row shrinks to its `stand_in`.
+    That entry is NaN unless the total is positive. Any other sparse row shrinks to its `stand_in`,
+    one entry that is NaN if the whole row is missing.
     """
     if support.values.has_total:
         has_total = part.totals > 0 if isinstance(part, Sparse) else (part > 0).any(-1)
@@ -76,6 +82,7 @@ def with_empty_positions_missing(block: Block, supports: Sequence[Support]) -> B
         if support.shape.is_emitted:
             shape = evidence.shape[:2]
             is_empty[shape] = is_empty.get(shape, True) & is_missing(evidence).all(2, keepdims=True)
+    # Only parts that may be certain need it, since the others are NaN there already.
     blanked = (
         jnp.where(is_empty[part.shape[:2]], jnp.nan, part)
         if support.shape.is_emitted and may_be_certain(support)

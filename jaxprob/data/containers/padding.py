@@ -1,4 +1,4 @@
-"""Padding rows to one of a few *capacities*, so that a new number of rows compiles nothing.
+"""Padding rows to one of a few *capacities*, so that most new sizes compile nothing.
 
 The capacities form a ladder, whose rungs `docs/limits.md` lists. `data/reading` pads the user's
 arrays to them. `verbs/sampling.py` and `models/kde` use the same ladder for the rows that they draw
@@ -35,7 +35,8 @@ _Model = TypeVar("_Model")
 def capacity_for(count: int, width: int) -> int:
     """Return the rows of the lowest rung that holds `count` rows of `width` entries.
 
-    Padding never takes the number past what an int32 holds.
+    Low rungs are four times apart, and higher ones twice. The highest have three more between each
+    pair of those, to waste less memory. Padding never takes the number past what an int32 holds.
     """
     rows = min(power_of_two_below(SMALL_ENTRIES // width), _FIRST_ROWS)
     while rows < count:
@@ -73,7 +74,10 @@ def padded(
 
 @program
 def padded_on_device(array: Array, capacity: int, dtype: np.dtype, fill: int | None) -> Array:
-    """Do what `padded` does, for an array that should stay on its device."""
+    """Return `array` as `dtype`, lengthened to `capacity` rows without leaving its device.
+
+    The new rows hold `fill`, or if that is `None` copies of the first row, as in `padded`.
+    """
     spare = capacity - len(array), *array.shape[1:]
     filling = jnp.broadcast_to(array[:1] if fill is None else fill, spare)
     return jnp.concatenate([array.astype(dtype), filling.astype(dtype)])

@@ -4,6 +4,10 @@ XLA spreads a kernel over the cores only if it is too large to stay in their cac
 runs the whole loop instead, in small blocks, from a thread of its own. A portion is a `Rows` that
 views a stretch of the whole's memory. The costliest passes use this through `adds_rows`, such as
 the E-step in `fitting/loop/passes.py`.
+
+The *capacity* of `Rows` counts them with their padding, `count` those in use (`None` if there is no
+padding to skip), and `width` the entries of a row. A `BoundProgram` is a compiled function with its
+arguments, ready to `run`.
 """
 
 import concurrent.futures
@@ -51,6 +55,7 @@ def adds_rows(function: _Function) -> _Function:
         place, rows = next(pair for pair in enumerate(args) if isinstance(pair[1], Rows))
 
         def program_for(portion: Rows) -> BoundProgram:
+            """Bind `function` to `args`, with this `portion` in the place of all the rows."""
             return bound(function, *args[:place], portion, *args[place + 1 :])
 
         if not (portions := _portions(rows)):
@@ -91,14 +96,18 @@ def _threads() -> concurrent.futures.Executor:
 def _finished(enable_x64: bool, program: BoundProgram) -> Any:
     """Run `program`, wait for it, and return its results in NumPy.
 
-    JAX's settings belong to a thread, so the caller's precision and lifted guards are set again.
+    JAX's settings belong to a thread, so two of the caller's are set again in this one: whether
+    float64 is enabled, and the lifting of JAX's optional checks on NaN, promotion and transfers.
     """
     with jax.enable_x64(enable_x64), guards_lifted():
         return jax.tree.map(np.asarray, program.run())
 
 
 def _device_of(rows: Rows) -> Any:
-    """Return the sharding of the device that the rows are committed to, or `None`."""
+    """Return the sharding of the device that the rows are committed to, or `None`.
+
+    Portions and their total are put there, so that they stay where the user put the data.
+    """
     first = jax.tree.leaves(rows.arrays)[0]
     return first.sharding if isinstance(first, jax.Array) and first.committed else None
 
@@ -107,7 +116,8 @@ def _portions(rows: Rows, most: int | None = None) -> list[Rows]:
     """Cut `rows` into at most `most` views, and no more than there are cores.
 
     The views have equal capacity, so that they share one program, and hold about equally many of
-    the rows in use. The list is empty if threads would not be faster.
+    the rows in use. The list is empty if threads would not be faster or cannot be used: for small,
+    packed, unpadded, traced or sharded rows, or off a CPU.
     """
     worthwhile = rows.capacity * rows.width // _FEWEST_ENTRIES
     if worthwhile < 2 or isinstance(rows, RaggedRows) or rows.count is None or is_tracing():
@@ -119,6 +129,7 @@ def _portions(rows: Rows, most: int | None = None) -> list[Rows]:
     # Each view must begin at an address that XLA takes without a copy, so at a multiple of `step`
     # rows.
     step = ALIGNMENT // math.gcd(ALIGNMENT, *(each[0].nbytes for each in jax.tree.leaves(arrays)))
+    # The number of views is a power of two that cuts the capacity into whole steps.
     count = math.gcd(power_of_two_below(most), rows.capacity // step)
     if count < 2 or rows.capacity % step:
         return []

@@ -4,6 +4,17 @@
 waste much. In place of its values, a row then holds a *span*: its start and its length in the pool.
 A pass sorts the sequences into *rungs* of similar length (`data/reading/packing.py`), and pads each
 block only to the longest of its rung. Models get ordinary blocks, and see no difference.
+
+`RaggedRows` adds three fields. For each *part*, which is one array of the data, `pools` has its
+pool `(total, ...)` or `None` if it is not packed, and `longest` has its greatest length or 0. Each
+of the `rungs` gives its greatest `length`, and the `most` sequences that it can have. The inherited
+`window` is how many positions of each sequence `decode` fetches: a rung's length in a pass, and
+otherwise as many as the sample for a start should hold.
+
+The overrides keep the meanings that they have in `data/containers/rows.py`. `total` adds, and `map`
+joins, the results of a `function` on blocks that have about as many positions as `size` average
+rows. `missing=False` promises that no value is missing. The *capacity* counts the rows with their
+padding, and `self.size` those in use.
 """
 
 import dataclasses
@@ -53,11 +64,13 @@ class RaggedRows(Rows):
         """
         parts, structure = jax.tree.flatten(rows.parts)
         packed = [part if isinstance(part, Packed) else None for part in parts]
+        # A row is as long as its longest packed part.
         lengths = np.max([part.lengths for part in packed if part is not None], axis=0)
         whole = census or Census().add(lengths[: len(rows)])
         rungs = whole.rungs
 
         def spans(part: Array | Packed) -> Array:
+            """Return the starts and lengths `(capacity, 2)` of a packed part. Keep any other."""
             if not isinstance(part, Packed):
                 return part
             return jax.device_put(np.column_stack([part.starts, part.lengths]).astype(np.int32))
@@ -90,39 +103,55 @@ class RaggedRows(Rows):
 
     @property
     def _columns(self) -> int:
+        """The entries of one observation: a position of each packed part, and a row of others."""
         parts = self._with_pools(self.parts)
         return sum(math.prod((part if pool is None else pool).shape[1:]) for part, pool in parts)
 
     @property
     def lengths(self) -> list[int]:
+        """The greatest length of each part if it is packed, and otherwise its second axis."""
         return [
             longest or plain for longest, plain in zip(self.longest, super().lengths, strict=True)
         ]
 
     @property
     def is_large(self) -> bool:
+        """Whether a pass is long enough to repay the compiling of a faster form, which it is.
+
+        Sequences are packed only if they would be large once padded.
+        """
         return True
 
     @property
     def contents(self) -> Any:
+        """The arrays of the rows, and the pools, from which a checkpoint recognises the data."""
         return self.arrays, self.pools
 
     def _observations(self, place: int, kept: slice | np.ndarray) -> np.ndarray | None:
-        """Return a packed part's whole pool, whichever rows are `kept`, or `None` if unreadable."""
+        """Return a packed part's whole pool, whichever rows are `kept`, or `None` if unreadable.
+
+        `Rows.tables` asks this for the part with the index `place`, to read its columns in NumPy. A
+        traced pool is unreadable. A part that is not packed gives just its rows `kept`.
+        """
         if (pool := self.pools[place]) is None:
             return super()._observations(place, kept)
         return np.asarray(pool) if is_readable(pool) else None
 
     def compact(self, traced_too: bool = False) -> Rows:
-        """Return these rows unchanged, since spans are not levels and would not fit in bytes."""
+        """Return these rows unchanged, since spans are not levels and would not fit in bytes.
+
+        Plain `Rows` store large arrays of categories as int8 here, to make each pass read less.
+        """
         return self
 
     def drawn(self, chosen: Array, weights: Array) -> Rows:
         """Return the rows numbered `chosen` `(m,)`, their weights times `weights` `(m, 1)`.
 
-        A rung has room only for so many sequences, and repeats could overflow it. So a row that is
-        drawn again adds its weight to its first draw, and gets the length -1, which no rung takes.
+        The gradient solver makes its minibatches with this. A rung has room only for so many
+        sequences, and repeats could overflow it. So a row that is drawn again adds its weight to
+        its first draw, and gets the length -1, which no rung takes.
         """
+        # For each draw, this is the index of the first draw of the same row.
         first = (chosen[:, None] == chosen[None]).argmax(1)
         taken = super().drawn(chosen, weights)
         is_first = (first == jnp.arange(len(chosen)))[:, None]
@@ -135,7 +164,11 @@ class RaggedRows(Rows):
         return taken.holding(block._replace(weights=merged, labels=taken.labels))
 
     def decode(self, stored: Block, missing: bool = True) -> Block:
-        """Fetch the first `window` positions of each sequence from its pool, and decode them."""
+        """Fetch the first `window` positions of each sequence from its pool, and decode them.
+
+        `stored` is some rows of the parts, with spans for the packed ones. The result is what a
+        model gets: padded floats, with NaN for missing values.
+        """
 
         def gather(spans: Array, pool: Array | None, longest: int, support: Support) -> Array:
             """Return `(rows, positions, ...)` for `spans` `(rows, 2)`, missing past each one's end.
@@ -162,12 +195,13 @@ class RaggedRows(Rows):
         """Sort the rows in use into rungs by their longest part, and yield four things for each.
 
         1. A copy of these rows whose `window` is the rung's length.
-        2. The numbers of the rung's rows, in an array of fixed size that the capacity fills up.
+        2. The numbers of the rung's rows, padded to a fixed size with a number past the last row.
         3. How many of those are real.
         4. The rows of a block, such that it has about as many positions as `size` average rows.
         """
         spans = (part[:, 1] for part, pool in self._with_pools(self.parts) if pool is not None)
         lengths, here = functools.reduce(jnp.maximum, spans), count_rows(self.values)
+        # Padding gets the length -1, which no rung takes. `below` is the length of the rung before.
         lengths, below = jnp.where(jnp.arange(here) < self.size, lengths, -1), -1
         mean = max(len(pool) for pool in self.pools if pool is not None) / here
         for length, most in self.rungs:
@@ -193,9 +227,17 @@ class RaggedRows(Rows):
         missing: bool = True,
         fewest_blocks: int = 8,
     ) -> _Result:
-        """Return the sum of `function(block)`, a rung at a time. `fewest_blocks` is ignored."""
+        """Return the sum of `function(block)`, a rung at a time. `fewest_blocks` is ignored.
+
+        `function` must weigh each row by `block.weights`, which are zero for padding and for rows
+        that an earlier block held.
+        """
 
         def of_block(rung: RaggedRows, members: Array, is_new: Array) -> _Result:
+            """Apply `function` to the rows numbered `members`, padded to the `rung`'s length.
+
+            A row has weight only if it is real and `is_new`, so that no earlier block held it.
+            """
             is_counted = is_new & (members < self.capacity)
             return function(rung.unpack(self._take(self.arrays, members), is_counted, missing))
 
@@ -217,6 +259,7 @@ class RaggedRows(Rows):
         """
 
         def of_block(rung: RaggedRows, members: Array, index: Array) -> Any:
+            """Apply `function` to the rows numbered `members`, padded to the `rung`'s length."""
             return rung.on_block(function, missing, self._take(self.parts, members), index)
 
         numbers, results = [], []
@@ -227,6 +270,7 @@ class RaggedRows(Rows):
             )
 
         def in_order(*by_rung: Array) -> Array:
+            """Put each rung's results at their rows' `numbers`, and drop those of its padding."""
             blank = jnp.zeros((self.capacity, *by_rung[0].shape[1:]), by_rung[0].dtype)
             return blank.at[jnp.concatenate(numbers)].set(jnp.concatenate(by_rung), mode="drop")
 

@@ -1,7 +1,7 @@
 """Decorators that compile a function of `Rows`, so that it also serves sharded rows.
 
-Solvers and verbs put them on each function that walks over the rows. If the rows are split among
-devices (`data/containers/shards.py`), each device runs the function on its own shard. The decorated
+Solvers and verbs put them on functions that walk over the rows. If the rows are split among devices
+(`data/containers/shards.py`), each device runs the function on its own shard. The decorated
 function takes its arguments by position, and the first `Rows` among them is the one that is split.
 """
 
@@ -38,7 +38,11 @@ def maps_rows(function: _Function) -> _Function:
 
 
 def _over_rows(function: Any, gives_rows: bool) -> Any:
-    """Wrap `function` for `maps_rows` if it `gives_rows`, and otherwise for `reduces_rows`."""
+    """Wrap `function` for `maps_rows` if it `gives_rows`, and otherwise for `reduces_rows`.
+
+    The wrapper is compiled, and runs `function` on each device's shard if the rows are sharded. Its
+    result has an entry for each row if it `gives_rows`, and is otherwise totals.
+    """
 
     @program
     @functools.wraps(function)
@@ -56,10 +60,12 @@ def _over_rows(function: Any, gives_rows: bool) -> Any:
         shared = {index: leaf for index, leaf in enumerate(leaves) if is_traced(leaf)}
 
         def on_device(arrays: Block, shared: dict[int, Array]) -> Any:
+            """Rebuild the arguments from one device's `arrays` and the `shared` traced leaves."""
             local = [shared.get(index, leaf) for index, leaf in enumerate(leaves)]
             before, shell, after = jax.tree.unflatten(structure, local)
             return function(*before, shell.holding(arrays), *after)
 
+        # Of the two arguments, the arrays are split by rows and the shared values are not.
         return rows.shards.run(on_device, (True, False), gives_rows)(rows.arrays, shared)
 
     @functools.wraps(function)

@@ -1,16 +1,30 @@
 """`Rows`: a chunk of validated data on the device, and the ways to walk over it in blocks.
 
-`load_rows` (`data/reading/loading.py`) makes it, and every solver and verb takes it. A function
-that is compiled by `data/containers/row_programs.py` calls `total` to add something over the
-blocks, or `map` to get a result for each row.
+`load_rows` (`data/reading/loading.py`) makes it for solvers and verbs. A function that is compiled
+by `data/containers/row_programs.py` calls `total` to add something over the blocks, or `map` to get
+a result for each row.
+
+A *row* is a line of a table, or a whole sequence, and an *observation* is a line, or one position
+of a sequence. The *parts* are the arrays of the `values` (a dict of them for a product model), the
+`covariates` and the `states`, which are the labels of hidden states. Each has a `Support` in
+`supports`, which says what it may hold, and a *layout*, which says how it lies in its array. Rows
+may also have `weights` and class `labels`. A `Block` is a record of those five fields.
 
 The arrays are *stored* in the user's units, perhaps as narrow integers, and are padded to a
-*capacity* of rows. Each block is *decoded* as it is read (`data/containers/decoding.py`). The
-*parts* are the arrays of the values, the covariates and the labels of hidden states, in that order.
-`data/__init__.py` defines the other words.
+*capacity* of rows, so that other numbers of rows share compiled programs. The first `count` rows
+are in use, or all if that is `None`. Each block is *decoded* as it is read
+(`data/containers/decoding.py`), which applies any `centers` and `basis` that a fit has chosen for
+its units. Subclasses keep uneven sequences or sparse entries end to end in *pools*.
 
-Several methods take `missing`. A caller passes `False` if it knows that no value is missing, as in
-one branch of a trace, and the work of looking for missing values is then left out.
+`shards` says how the rows are split among devices, or is `None`. Inside a program `is_one_shard`
+then says that the arrays hold only this device's rows. A *portion* (`is_portion`) is the stretch of
+the rows that one core of a CPU works on.
+
+Concrete data is refused if invalid, and has `None` as `is_valid`. Traced data cannot be refused, so
+it carries that flag, and `traced_missing` for whether it has values to infer. `may_have_missing` is
+false if it is known to have none. Several methods take `missing`. A caller passes `False` if it
+knows that no value is missing, as in one branch of a trace, and the work of looking for missing
+values is then left out.
 """
 
 import dataclasses
@@ -103,12 +117,19 @@ class Rows:
 
     @property
     def known_size(self) -> int:
-        """The number of rows in use as a Python integer, or the capacity if that is traced."""
+        """The number of rows in use as a Python integer, or the capacity if that is traced.
+
+        A fit plans its work by this, such as whether a subsample would repay its cost.
+        """
         return len(self) if is_readable(self.count) else self.capacity
 
     @property
     def positions(self) -> int:
-        """About how many observations the rows in use hold, with gaps and sequences' padding."""
+        """About how many observations the rows in use hold, with gaps and sequences' padding.
+
+        A fit takes this as the amount of data when it budgets its search. `width // _columns` is
+        the entries of a row over those of an observation, and so the observations in a row.
+        """
         return self.known_size * max(self.width // self._columns, 1)
 
     @property
@@ -129,7 +150,10 @@ class Rows:
 
     @property
     def density(self) -> float:
-        """The share of the entries that are stored, which is below 1 only for sparse rows."""
+        """The share of the entries that are stored, which is below 1 only for sparse rows.
+
+        A search scales its estimate of the work on a row by this.
+        """
         return 1
 
     @property
@@ -139,12 +163,19 @@ class Rows:
 
     @property
     def is_small(self) -> bool:
-        """Whether a pass takes about as long as a call from Python."""
+        """Whether a pass takes about as long as a call from Python.
+
+        EM then takes many steps in one compiled loop, since the calls would cost as much as the
+        work. Rows are small if they are not sharded, and have at most `SMALL_ENTRIES` entries.
+        """
         return self.shards is None and not self.is_large
 
     @property
     def is_off_host(self) -> bool:
-        """Whether the rows lie on one device that the host must wait for, such as a GPU."""
+        """Whether the rows lie on one device that the host must wait for, such as a GPU.
+
+        Each wait is costly, so a fit then does more of its work in one call.
+        """
         return is_off_host(jax.tree.leaves(self.values)[0])
 
     @property
@@ -154,12 +185,20 @@ class Rows:
 
     @property
     def may_hold_gaps(self) -> bool:
-        """Whether a block may hold NaN, for missing values or as the padding of its rows."""
+        """Whether a block may hold NaN, for missing values or as the padding of its rows.
+
+        Only sequences are padded so, after their ends. If this is false, there is nothing to impute
+        or to leave out of a count.
+        """
         return self.may_have_missing or not is_table(self.layouts)
 
     @property
     def first_row(self) -> Array | int:
-        """The number, among all the rows, of this shard's first row. Ask only inside a program."""
+        """The number, among all the rows, of this shard's first row. Ask only inside a program.
+
+        It is 0 if the rows are not sharded. Random draws add it to their row numbers, so that they
+        do not depend on the sharding.
+        """
         if self.shards is None:
             return 0
         return lax.axis_index(self.shards.axes) * count_rows(self.values)
@@ -176,14 +215,18 @@ class Rows:
 
     @property
     def contents(self) -> object:
-        """Every array that holds data, any pools included, for a checkpoint to tell it by."""
+        """Every array that holds data, with any pools of a subclass.
+
+        A checkpoint takes their checksums, to tell whether a fit is resumed on the same data.
+        """
         return self.arrays
 
     def tables(self) -> Iterator[tuple[str, Support, np.ndarray]]:
         """Yield the name, the support and the stored observations `(n, d)` of each part, in NumPy.
 
         Padding and rows of zero weight are left out, except from a pool of packed sequences. A part
-        that is traced, sparse or held by another process is skipped.
+        that is traced, sparse or held by another process is skipped. The check on angles and the
+        diagnosis of a floored variance read the columns in this way.
         """
         kept: slice | np.ndarray = slice(self.known_size)
         if is_readable(self.weights):
@@ -194,20 +237,29 @@ class Rows:
                 yield name, support, values.reshape(-1, values.shape[-1])
 
     def _observations(self, place: int, kept: slice | np.ndarray) -> np.ndarray | None:
-        """Return the rows `kept` of the part with the index `place`, or `None` if unreadable."""
+        """Return the rows `kept` of the part with the index `place`, or `None` if unreadable.
+
+        `tables` calls this, and `kept` is a slice or an array of row numbers. An array is
+        unreadable if it is traced, or partly held by another process.
+        """
         part = jax.tree.leaves(self.parts)[place]
         return np.asarray(part)[kept] if is_readable(part) else None
 
     def patterns(self) -> np.ndarray:
         """Return the rows in use as one NumPy table, in which equal rows stay equal.
 
-        It serves to count the different rows of concrete levels. A missing value is -1 in it.
+        The table is `(n, columns)`, with the values of all the parts side by side and -1 for a
+        missing one. The G-squared test of a summary counts its different rows, which are codes of
+        categories.
         """
         parts = [np.asarray(part)[: len(self)] for part in jax.tree.leaves(self.values)]
         return np.nan_to_num(np.hstack(parts), nan=-1)
 
     def drawn(self, chosen: Array, weights: Array) -> "Rows":
-        """Return the rows numbered `chosen` `(m,)`, their weights times `weights` `(m, 1)`."""
+        """Return the rows numbered `chosen` `(m,)`, their weights times `weights` `(m, 1)`.
+
+        The gradient solver makes its minibatches with this. Numbers may repeat.
+        """
         arrays = jax.tree.map(lambda array: array[chosen], self.arrays)
         weights = weights if arrays.weights is None else arrays.weights * weights
         return self.holding(arrays._replace(weights=weights))
@@ -219,9 +271,10 @@ class Rows:
     def as_complete(self) -> "Rows":
         """Return rows that were loaded with `missing=False` as ordinary complete rows.
 
-        Concrete rows have passed the check, so their supports forget the option, and they share the
-        programs of any complete data. In traced rows a missing value shows in `is_valid`, so the
-        E-step for missing values need not be compiled.
+        Concrete rows have passed the check, so their supports forget the option, which
+        `complete_for` records as `NO_MISSING`, and they share the programs of any complete data. In
+        traced rows a missing value shows in `is_valid`, so the E-step for missing values need not
+        be compiled.
         """
         if self.is_valid is None:
             supports = (
@@ -238,7 +291,11 @@ class Rows:
         return dataclasses.replace(self, traced_missing=None, may_have_missing=False)
 
     def trimmed(self, capacity: int) -> "Rows":
-        """Return the rows with their padding cut to `capacity`, if they are a table that fits."""
+        """Return the rows with their padding cut to `capacity`, if they are a table that fits.
+
+        Other rows come back unchanged. `select` does this before it fits many candidates to a few
+        rows, on which most of the work would go to padding.
+        """
         fits = self.count is not None and len(self) <= capacity < self.capacity
         if not (fits and is_table(self.layouts)):
             return self
@@ -254,7 +311,10 @@ class Rows:
         yield self
 
     def sum(self, function: Callable[["Rows"], _Result]) -> _Result:
-        """Return the total of `function` over the chunks, of which there is one. See `Stream`."""
+        """Return the total of `function` over the chunks, of which there is one.
+
+        A `Stream` has the same method for its many chunks, so a solver can take either.
+        """
         return function(self)
 
     def add_up(self, tree: _Result) -> _Result:
@@ -312,7 +372,9 @@ class Rows:
         """Return whether a row may have nothing observed.
 
         That can happen if values are missing, if every part holds sequences, which may be empty, or
-        if a row may be certain under every model (`data/containers/evidence.py`).
+        if a row may be certain under every model (`data/containers/evidence.py`), as a
+        multinomial's row of zeros is. If it cannot happen, callers need not look for such rows to
+        take their weight away.
         """
         return (
             (missing and self.may_have_missing)
@@ -328,7 +390,11 @@ class Rows:
         return has_evidence(decoded, self.supports)
 
     def head(self, most: int | None = None) -> Block:
-        """Return the first `most` rows on this device, or all, as one block with weights."""
+        """Return the first `most` rows on this device, or all, as one block with weights.
+
+        The block is decoded, and its padding has the weight zero. Starts use this to see small data
+        whole.
+        """
         arrays = jax.tree.map(lambda array: array[:most], self.arrays)
         return self.unpack(arrays, jnp.arange(count_rows(arrays)) < self.size)
 
@@ -337,7 +403,8 @@ class Rows:
 
         A loop skips only blocks that are wholly padding, so padded rows get smaller blocks: large
         data is cut into at least `fewest_blocks`. A portion's blocks also fit one core's cache. The
-        layout of the values may ask for larger blocks again.
+        layout of an HMM's sequences asks for larger blocks again, since its recursions gain from
+        them.
         """
         if self.count is None:
             return most
@@ -361,6 +428,7 @@ class Rows:
         """
 
         def of_block(arrays: Block, is_new: Array) -> _Result:
+            """Decode a block and apply `function`. `is_new` is false for padding and repeats."""
             return function(self.unpack(arrays, is_new, missing))
 
         return self.add_up(
@@ -380,7 +448,8 @@ class Rows:
     ) -> Any:
         """Do as `map` does, in blocks of exactly the size that `plan` gives.
 
-        Random draws need this, since each block takes its key from its index.
+        `plan` is a number of rows, or a `DrawPlan`, which also says how many blocks to compute at
+        once. Random draws need an exact size, since each block takes its key from its index.
         """
         of_block = functools.partial(self.on_block, function, missing)
         return map_blocks(of_block, self.parts, count_rows(self.values), plan, self.count)
@@ -390,18 +459,27 @@ class Rows:
     ) -> Any:
         """Decode the stored `parts` of one block, and return `function(block, index)`.
 
-        Traced data cannot be refused, so the result of an invalid row is NaN, or -1 in integers.
+        This is what `map` does for each block, whose number is `index`. Traced data cannot be
+        refused, so the result of an invalid row is NaN, or -1 in integers.
         """
         block = self.decode(parts, missing)
         result = function(block, index)
         return result if self.is_valid is None else nan_unless(self.valid_rows(block), result)
 
     def unless_invalid(self, tree: _Result) -> _Result:
-        """Return `tree`, filled with NaN or -1 if these are traced rows that prove invalid."""
+        """Return `tree`, filled with NaN or -1 if these are traced rows that prove invalid.
+
+        A caller passes its result through this, since a trace cannot raise an error. Floats become
+        NaN, and integers -1.
+        """
         return tree if self.is_valid is None else nan_unless(self.is_valid, tree)
 
     def valid_rows(self, block: Block) -> Array:
-        """Return `(rows,)`: whether each row of a block from `decode` has no invalid entry."""
+        """Return `(rows,)`: whether each row of a block from `decode` has no invalid entry.
+
+        `on_block` blanks the results of the others. A sparse part is judged by its `stand_in`, a
+        single column that is invalid just where the row is.
+        """
         by_entry = map(is_invalid, map(stand_in, jax.tree.leaves(block)), self.supports)
         flags = (is_bad.reshape(len(is_bad), -1).any(1) for is_bad in by_entry)
         return ~functools.reduce(operator.or_, flags)

@@ -2,6 +2,9 @@
 
 `data/reading/storing.py` finds from the user's arrays how they are split, and keeps that in
 `Rows.shards`. `data/containers/row_programs.py` then runs each program on every shard.
+
+`Shards` holds JAX's `mesh` of devices, and the names of the mesh's `axes` that the rows are split
+along.
 """
 
 import dataclasses
@@ -18,7 +21,10 @@ from jaxprob.runtime.tracing import is_traced
 
 
 def chosen_device(arrays: Sequence[Any]) -> Any:
-    """Return the sharding of the first array that its owner has put on one device, or `None`."""
+    """Return the sharding of the first array that the user has put on one device, or `None`.
+
+    The loaded data goes to that device, and not to the default one.
+    """
     concrete = (array for array in arrays if isinstance(array, Array) and not is_traced(array))
     placed = (array for array in concrete if array.committed and len(array.devices()) == 1)
     return next((array.sharding for array in placed), None)
@@ -63,9 +69,11 @@ class Shards:
     def place(self, array: Any) -> Array:
         """Return `array` with its rows split in this way.
 
-        Under a trace that can be asked only along explicit axes. Otherwise the compiler decides.
+        Loading uses this so that all the arrays of the data are split alike. Under a trace JAX
+        takes such a request only for the mesh's explicit axes. Along others the array comes back as
+        it is, and the compiler decides.
         """
-        sharding = NamedSharding(self.mesh, self.spec(True))
+        sharding = NamedSharding(self.mesh, self.spec(is_split=True))
         if is_traced(array) or not isinstance(self.mesh, jax.sharding.Mesh):
             is_explicit = set(self.axes) <= set(self.mesh.explicit_axes)
             return jax.sharding.reshard(array, sharding) if is_explicit else array

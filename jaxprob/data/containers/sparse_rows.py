@@ -5,6 +5,15 @@ holds its number in the pool. A pass over the data leaves the entries there, and
 `Sparse` block of those numbers. A sample outlives the pass and is merged with those of other
 chunks, so its rows must *stand alone*: they are copied out of the pool, as dense rows or as `Pairs`
 of a column and a count.
+
+`SparseRows` adds two fields. For each *part*, which is one array of the data, `pools` has its pool
+or `None` if it is dense, and `widths` has its number of columns or 0. If the inherited `window` is
+not 0, `decode` gives rows that stand alone, and cuts wide ones to about so many entries.
+
+The overrides keep the meanings that they have in `data/containers/rows.py`. `total` adds, and
+`map_exactly` joins, the results of a `function` on blocks of rows, and `missing=False` promises
+that no value is missing. The *capacity* counts the rows with their padding, and `count` those in
+use, or is `None` if all are.
 """
 
 import dataclasses
@@ -74,41 +83,57 @@ class SparseRows(Rows):
 
     @property
     def width(self) -> int:
-        """The number of entries that are stored for an average row."""
+        """The number of entries that are stored for an average row.
+
+        Blocks and samples are sized by this. The inherited width counts the dense parts and the row
+        numbers, and each pool adds its entries over its number of rows.
+        """
         pools = (pool for pool in self.pools if pool is not None)
         return super().width + sum(pool.counts.size // len(pool.totals) for pool in pools)
 
     @property
     def _columns(self) -> int:
-        """The whole `width`, so that each row counts as one observation."""
+        """The entries of one observation, which is the whole `width`, since each row is one."""
         return self.width
 
     @property
     def lengths(self) -> list[int]:
+        """The second axis that each part would have if it were dense."""
         return [wide or plain for wide, plain in zip(self.widths, super().lengths, strict=True)]
 
     @property
     def density(self) -> float:
+        """The share of a row's columns that are stored, by which a search estimates its work."""
         return min(self.width / sum(self.lengths), 1)
 
     @property
     def contents(self) -> Any:
+        """The arrays of the rows, and the pools, from which a checkpoint recognises the data."""
         return self.arrays, self.pools
 
     def _observations(self, place: int, kept: slice | np.ndarray) -> np.ndarray | None:
+        """Return the rows `kept` of the part with the index `place` in NumPy, or `None` if sparse.
+
+        `Rows.tables` reads the columns of each part with this, and skips a part that gives `None`.
+        """
         return None if self.widths[place] else super()._observations(place, kept)
 
     def compact(self, traced_too: bool = False) -> Rows:
-        """Return these rows unchanged, since row numbers would not fit in bytes."""
+        """Return these rows unchanged, since row numbers would not fit in bytes.
+
+        Plain `Rows` store large arrays of categories as int8 here, to make each pass read less.
+        """
         return self
 
     def decode(self, stored: Block, missing: bool = True) -> Block:
         """Decode the dense parts as usual, and turn each sparse part's numbers into its rows.
 
-        Those stand alone if there is a `window`, and are otherwise a `Sparse` view of the pool.
+        `stored` is some rows of the parts, and the result is what a model gets for them. Sparse
+        rows stand alone if there is a `window`, and are otherwise a `Sparse` view of the pool.
         """
 
         def rows_of(decoded: Array, numbers: Array, pool: Pool | None, width: int) -> Any:
+            """Return a dense part as `decoded`, or the rows `numbers` `(rows, 1)` of a `pool`."""
             if pool is None:
                 return decoded
             rows = Sparse(numbers[:, 0], pool, width)
@@ -119,11 +144,19 @@ class SparseRows(Rows):
         return jax.tree.unflatten(structure, parts)
 
     def _has_evidence(self, stored: Block, decoded: Block) -> Array:
-        """Ask the pools, which know each row's total. Rows that stand alone cost more to make."""
+        """Return `(rows,)`: whether anything is observed in each row, or else it loses its weight.
+
+        The `decoded` block may have rows that stand alone, which cost more to make. So the `stored`
+        one is decoded again as a view of the pools, which know each row's total.
+        """
         return has_evidence(dataclasses.replace(self, window=0).decode(stored), self.supports)
 
     def patterns(self) -> np.ndarray:
-        """Return a table whose rows are equal just where these are, without making them dense."""
+        """Return a table whose rows are equal just where these are, without making them dense.
+
+        The G-squared test of a summary counts its different rows. A sparse part, which must hold
+        zeros and ones, gives the two columns of `_flag_patterns`. A missing value is -1.
+        """
         parts = zip(jax.tree.leaves(self.values), self.pools, strict=False)
         tables = [part if pool is None else _flag_patterns(pool) for part, pool in parts]
         return np.nan_to_num(np.hstack([np.asarray(a)[: len(self)] for a in tables]), nan=-1)
@@ -145,7 +178,10 @@ class SparseRows(Rows):
         missing: bool = True,
         fewest_blocks: int = 8,
     ) -> _Result:
-        """Sum as `Rows.total` does, over `Sparse` blocks, whose entries stay in the pool."""
+        """Return the sum of `function` over `Sparse` blocks, whose entries stay in the pool.
+
+        `size` and `fewest_blocks` have no effect, since `block_size` here ignores them.
+        """
         return Rows.total(
             dataclasses.replace(self, window=0), function, size, missing, fewest_blocks
         )
@@ -153,7 +189,10 @@ class SparseRows(Rows):
     def map_exactly(
         self, function: Callable[[Block, Array], Any], plan: int | DrawPlan, missing: bool = True
     ) -> Any:
-        """Map as `Rows.map_exactly` does, over `Sparse` blocks, whose entries stay in the pool."""
+        """Join `function(block, block_index)` over `Sparse` blocks of the size that `plan` gives.
+
+        A `window` of 0 leaves their entries in the pool.
+        """
         return Rows.map_exactly(dataclasses.replace(self, window=0), function, plan, missing)
 
 
@@ -161,8 +200,10 @@ def _flag_patterns(pool: Pool) -> np.ndarray:
     """Return two columns that stand for each row of sparse zeros and ones.
 
     The first numbers the row's pattern of ones, and is -1 if the whole row is missing. The second
-    is -1 if any entry is missing.
+    is -1 if any entry is missing. The table is `(rows, 2)`, and lets `patterns` compare rows
+    without making them dense.
     """
+    # The pool counts its starts in segments of equal size, and these count entries.
     starts = np.asarray(pool.starts, int) * pool.columns.shape[1]
     columns, flags = np.asarray(pool.columns).ravel(), np.asarray(pool.counts).ravel()
     numbers: dict[bytes, int] = {}

@@ -1,9 +1,15 @@
 """`Stream`: data that is too large to hold, and so is read again for every pass.
 
 `fit_stream` (`fitting/fit.py`) makes one from the user's *batches*, which may have any sizes.
-`data/reading/chunker.py` cuts those into *chunks* of one shape, each of which becomes `Rows`. The
-two classes share `chunks`, `sum` and the attributes that describe their size, so solvers take
-either as `Data`. `data/containers/rows.py` explains those attributes.
+`data/reading/chunker.py` cuts those into *chunks* of one shape, each of which becomes `Rows`.
+`Stream` and `Rows` share `chunks`, `sum` and the attributes that describe their size, so solvers
+take either as `Data`.
+
+A stream's `size` is its number of rows, each a line of a table or a whole sequence. `width` is the
+entries of an average row, `capacity` the rows that it would be padded to in memory, and
+`chunk_rows` those of a chunk. Its `chunker` holds the `supports`, which describe each array, and a
+`census` of the lengths of its sequences. A fit may set a `basis` for the covariates, `centers` for
+the values and a `transform`, which every chunk then gets.
 """
 
 import dataclasses
@@ -44,7 +50,9 @@ class Stream:
         """Read the batches twice: to learn their shapes, and then to validate them as chunks.
 
         `batches` is a collection, or a function that returns a fresh iterator. `progress` shows a
-        bar for each slow pass. The other arguments are those of `load_rows`.
+        bar for each slow pass. `owner` is the family or model that says what the data may be.
+        `unlabelled_weight` multiplies the weight of each row with no label, and `missing=False`
+        makes a missing value an error.
         """
         if isinstance(batches, Iterator):
             raise TypeError(
@@ -76,22 +84,31 @@ class Stream:
 
     @property
     def layouts(self) -> list[Layout]:
+        """The `Layout` of each array, the weights included, which tells tables from sequences."""
         return list(map(layout_of, self.chunker.supports.values()))
 
     @property
     def known_size(self) -> int:
+        """The number of rows, by which a fit plans its work. A stream always knows it."""
         return self.size
 
     @property
     def positions(self) -> int:
-        """The number of positions in all the sequences, or for a table the number of rows."""
+        """The number of positions in all the sequences, or for a table the number of rows.
+
+        A fit takes this as the amount of data when it budgets its search.
+        """
         return self.chunker.census.total or self.size
 
     def __len__(self) -> int:
         return self.size
 
     def _read(self) -> Iterator[Inputs]:
-        """Yield the chunks of one pass. Raise at its end if the number of rows has changed."""
+        """Yield the chunks of one pass. Raise at its end if the number of rows has changed.
+
+        Each is `Inputs`: padded arrays on the device, of whose rows `used` are real. They are not
+        yet validated or assembled into `Rows`.
+        """
         count, style = 0, {"unit": " rows", "unit_scale": True, "leave": False, "delay": 1}
         with progress_bar(self.progress, total=self.size, **style) as bar:
             for chunk in self.chunker.chunks(self.batches, self.chunk_rows):
@@ -120,6 +137,7 @@ class Stream:
         """
 
         def add(total: Any, term: Any) -> Any:
+            """Fetch `term` as float64, and add it to `total`, which is `None` at first."""
             term = jax.tree.map(lambda array: np.asarray(array, float), term)
             return term if total is None else jax.tree.map(np.add, total, term)
 

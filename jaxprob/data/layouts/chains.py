@@ -2,8 +2,18 @@
 
 They are `(n, length)` for the states of a discrete chain, and `(n, length, d)` for measurements.
 Shorter ones are padded with missing values, or else all are `Packed` end to end
-(`data/reading/packing.py`). `layout_of` chooses this layout, and `data/layouts/base.py` says what
-each method is for. `RowShape` (`protocol/support.py`) explains `order`, `depth` and `lags`.
+(`data/reading/packing.py`). `Packed` has the entries in a `pool`, and the `lengths`.
+
+`Chains` answers for such a part, one array of the data, what `data/layouts/base.py` asks of any
+layout. Loading calls `read`, `titles` and `with_all_axes` on the user's data, which errors call
+`name`, and pads the rows to a `capacity` so that other numbers of them share programs. Validation
+calls `place`, `needs_inference`, `tally` and `warn_of`. It passes the parts of a chunk as
+`Scanned`: the data as `given`, the `array` that holds its entries, and flags for what that holds.
+
+The layout's `support.shape` says what the model takes. `order` is how many states a transition
+depends on, or 1 for measurements, and `depth` is the columns at each position. `lags` is how many
+earlier positions an autoregression reads. `width` is the greatest length that the model reaches, or
+`None` for any. `is_series` marks a model whose data is often one long sequence.
 """
 
 import math
@@ -94,12 +104,15 @@ class Chains(Layout):
         return array
 
     def place(self, row: int, observation: int) -> str:
+        """Return the words with which an error says where a value lies."""
         return f"sequence {row}, position {observation}"
 
     def observations(self, part: Array) -> Array:
         """Return `(rows, length, columns)`. With `lags`, each position holds its whole window.
 
-        A window with any gap is all NaN, so only the positions that are scored count as observed.
+        Counts of the data take a `part` of a block in this form, whatever its layout. A position's
+        window is itself and the `lags` before it. A window with any gap is all NaN, so only the
+        positions that are scored count as observed.
         """
         part = part.reshape(*part.shape[:2], -1)
         return (
@@ -109,9 +122,14 @@ class Chains(Layout):
         )
 
     def columns(self, shape: tuple[int, ...]) -> int:
+        """Return the entries at one position of a row of this `shape`, `(length, ...)`.
+
+        `Rows.positions` divides the entries of a row by this, to count its observations.
+        """
         return math.prod(shape[1:])
 
     def entries(self, length: int | None) -> int:
+        """Return the entries of a sequence of this `length`, by which `sample` sizes its work."""
         return (length or 0) * (self.support.shape.depth or 1)
 
     def capacity(self, count: int, width: int) -> int:
@@ -130,17 +148,20 @@ class Chains(Layout):
         )
 
     def require_length(self, length: int) -> None:
+        """Raise if the chain has parameters for each position, and they end before `length`."""
         require_length(self.support, length)
 
     @classmethod
     def needs_inference(cls, parts: list[Scanned]) -> Flag:
         """Return whether any sequence has a gap, or is shorter than the chain's order.
 
-        What is missing after the end of a sequence does not count. A pool has no such padding, so
-        its flags tell. An array that may have a gap is scanned again, by `_has_inner_missing`.
+        If not, models can take their faster E-step for complete data. What is missing after the end
+        of a sequence does not count. A pool has no such padding, so its flags tell. An array that
+        may have a gap is scanned again, by `_has_inner_missing`.
         """
 
         def of_part(part: Scanned) -> Flag:
+            """Return whether one part has a gap or a short sequence. Empty ones do not count."""
             order = part.support.shape.order
             if isinstance(part.given, Packed):
                 lengths = part.given.lengths
@@ -155,7 +176,10 @@ class Chains(Layout):
     ) -> np.ndarray | None:
         """Return `(states,)`: whether the data has left each state so far.
 
-        It is `None` if the support wants no such warning, or if the data cannot be read here.
+        This adds one chunk's `part` to `so_far`, the result for the chunks before or `None`, and
+        ignores rows whose `weights` are zero. A state that is never left has no transitions to
+        estimate from, which `warn_of` reports. The result is `None` if the support wants no such
+        warning, or if the data cannot be read here.
         """
         held = jax.tree.leaves([part.array, weights])
         if not self.support.shape.expects_departures or not all(map(is_readable, held)):
@@ -165,7 +189,11 @@ class Chains(Layout):
         return is_left
 
     def warn_of(self, tally: np.ndarray, part: Scanned) -> None:
-        """Warn of states that are never left, unless the rows are too short for any transition."""
+        """Warn of states that are never left, unless the rows are too short for any transition.
+
+        `tally` `(states,)` flags the states that the data has left, and `part` is from the last
+        chunk. Rows that are too short get a warning of their own.
+        """
         if part.given.shape[1] > self.support.shape.order:
             warn_of_unleft(tally, self.support, part.name)
 
@@ -174,7 +202,8 @@ def _has_inner_missing(support: Support, block: AnyArray) -> Integer:
     """Return 1 if a stored `block` `(rows, length, ...)` lacks more than its padding, and else 0.
 
     That is so if an observed position follows a blank one, if a position is only partly missing, or
-    if a sequence begins but ends before it has the `order` states that a transition needs.
+    if a sequence begins but ends before it has the `order` states that a transition needs. The
+    result is a uint8, which `Scanned.union` combines over the blocks by bitwise or.
     """
     x, order = block.astype(working_dtype()), support.shape.order
     is_missing = (x != x) | ((x == -1) & minus_one_is_missing(support, block.dtype))

@@ -3,8 +3,15 @@
 The *responses* are the parts of the values. They share their positions with each other, with any
 covariates, and with any labels of the states, and all of those parts have this layout. Each is a
 padded array, or else all are `Packed` end to end (`data/reading/packing.py`).
-`data/reading/arrays.py` calls `aligned` to make them alike, and `data/layouts/base.py` says what
-each method is for.
+`data/reading/arrays.py` calls `aligned` to make them alike. `Packed` has the entries in a `pool`,
+and the `lengths`. A *part* is one array of the data, and its `Support` says what it may hold. It is
+*stored* as floats or integers, with NaN or -1 for a missing value.
+
+`Emissions` answers for such a part what `data/layouts/base.py` asks of any layout. Loading calls
+`read`, `with_all_axes` and `lengthened` on the user's data. Its `name` is what errors call it, and
+also marks the "covariates" and the "labels". Validation calls `needs_inference` and
+`are_consistent` with all such `parts` of a chunk, each as a `Scanned`: its `name`, its `support`,
+the data as `given`, and whether it `has_missing` values. Their answers are traced if the data is.
 """
 
 import functools
@@ -69,7 +76,11 @@ class Emissions(Chains):
         return as_complete(array, self.support, name)
 
     def with_all_axes(self, array: Any, name: str) -> Any:
-        """Return `(n, length, d)`: a vector is one sequence, and a 2-D array has one column."""
+        """Return `(n, length, d)`: a vector is one sequence, and a 2-D array has one column.
+
+        Raise if `array` is empty, or lacks the `depth` columns that the model takes. A pool is
+        checked as one long sequence.
+        """
         if isinstance(array, Packed):
             return Packed(self.with_all_axes(array.pool[None], name)[0], array.lengths)
         shape = array.shape
@@ -96,6 +107,7 @@ class Emissions(Chains):
         if isinstance(array, Packed):
             return array
         n, length, _ = array.shape
+        # `rung` is the length that small data gets. The padded length is a multiple of `step`.
         rung = max(power_of_two(length), _SHORT * (n <= FEW_SEQUENCES))
         step = rung if n * rung <= CHEAP_ENTRIES else max(power_of_two(length) // 16, 1)
         if length == 1 or length % step == 0:
@@ -115,6 +127,7 @@ class Emissions(Chains):
         """Return whether any position has some of its responses missing, but not all.
 
         A position that is wholly missing only gets no weight, so the emissions need not infer it.
+        If the answer is no, they can take their faster E-step for complete data.
         """
         may_have_gaps = any(
             possibly(part.has_missing) for part in parts if part.name != "covariates"
@@ -123,19 +136,30 @@ class Emissions(Chains):
 
     @classmethod
     def are_consistent(cls, parts: list[Scanned], first_row: int) -> Flag:
-        """Return whether every observed position has its covariates. Others may lack them."""
+        """Return whether every observed position has its covariates. Others may lack them.
+
+        Concrete data that fails raises an error, which numbers the sequences from `first_row`.
+        """
         for part in parts:
             if part.name == "covariates" and possibly(part.has_missing):
                 return _has_covariates(_responses(parts), part.given, first_row)
         return True
 
     def least_block(self, rows: int) -> int:
-        """Return all `rows`: recursions gain more from a wide block than its padding costs them."""
+        """Return the fewest sequences that a block should have, which is all the `rows` on offer.
+
+        `Rows.block_size` makes blocks small so as to skip padding, and offers a share of the padded
+        rows as a lower limit. An HMM's recursions gain more from a wide block than its padding
+        costs them.
+        """
         return rows
 
 
 def is_emitted(support: Any) -> bool:
-    """Return whether every `Support` in the pytree `support` is that of an HMM's sequences."""
+    """Return whether every `Support` in the pytree `support` is that of an HMM's sequences.
+
+    Such parts share their positions, and so must be `aligned` once they are read.
+    """
     return all(part.shape.is_emitted for part in jax.tree.leaves(support))
 
 
@@ -145,14 +169,20 @@ def state_support(states: int) -> Support:
 
 
 def lengths_of(array: np.ndarray | Packed) -> np.ndarray:
-    """Return the lengths `(n,)` of sequences as `Emissions.read` gives them, with any padding."""
+    """Return the lengths `(n,)` of sequences as `Emissions.read` gives them, with any padding.
+
+    Every row of an array has its full length, and a vector is one sequence.
+    """
     if isinstance(array, Packed):
         return array.lengths
     return np.full(*array.shape[:2]) if array.ndim > 1 else np.array([array.size])
 
 
 def _is_one_table(array: Any) -> bool:
-    """Return whether `array` is 2-D with several rows, as one sequence `(length, p)` is."""
+    """Return whether `array` is 2-D with several rows, as one sequence `(length, p)` is.
+
+    `aligned` asks this of covariates that come beside a single sequence of responses.
+    """
     return not isinstance(array, Packed) and array.ndim == 2 and len(array) > 1
 
 
@@ -194,7 +224,8 @@ def _responses(parts: list[Scanned]) -> list[tuple[Any, Support]]:
 def _is_partly_missing(parts: list[tuple[Any, Support]]) -> Any:
     """Return whether any position lacks some of the entries of the responses `parts`, but not all.
 
-    NumPy answers for small data on the host, and a compiled program for the rest.
+    NumPy answers for small data on the host, and a compiled program for the rest. `parts` pairs
+    each array with its support. Only at such a position must the emissions infer missing values.
     """
     arrays, supports = [array for array, _ in parts], [support for _, support in parts]
     if sum(array.shape[-1] for array in arrays) <= 1:
@@ -243,14 +274,21 @@ def _has_covariates(parts: list[tuple[Any, Support]], covariates: Any, first_row
 
 
 def _count_missing(array: AnyArray, support: Support) -> AnyArray:
-    """Count the missing entries along the last axis of a stored `array`."""
+    """Count the missing entries along the last axis of a stored `array`.
+
+    A position is wholly missing if this is its number of columns, and complete if it is 0.
+    """
     x = array.astype(working_dtype())
     is_marker = (x == -1) & minus_one_is_missing(support, array.dtype)
     return ((x != x) | is_marker).sum(-1, dtype=jnp.int32)
 
 
 def _partial_flag(arrays: list[Any], supports: list[Support]) -> Flag:
-    """Return whether any position lacks some of its entries in `arrays`, but not all of them."""
+    """Return whether any position lacks some of its entries in `arrays`, but not all of them.
+
+    `arrays` are the responses, which differ only in their last axis. This is the test of
+    `_is_partly_missing`, in a form that both NumPy and a compiled program can run.
+    """
     missing = functools.reduce(operator.add, map(_count_missing, arrays, supports))
     return ((missing > 0) & (missing < sum(array.shape[-1] for array in arrays))).any()
 

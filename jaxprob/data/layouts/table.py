@@ -1,7 +1,12 @@
 """The layout of a table `(n, d)`, in which each row is one observation.
 
-`layout_of` chooses it for every part that holds no sequences, and for weights and labels.
-`data/layouts/base.py` says what each method is for.
+`layout_of` chooses it for every part (one array of the data) that holds no sequences, and for
+weights and labels. `Table` answers for such a part what `data/layouts/base.py` asks of any layout.
+Loading calls `read`, `titles` and `with_all_axes` on the user's data, which errors call `name`.
+Validation calls `place` and `needs_inference`.
+
+The layout's `support` says what the model takes: `shape.width` is the number of columns, or `None`
+for any, and a non-empty `complete_for` forbids missing values.
 """
 
 from typing import Any
@@ -22,12 +27,17 @@ class Table(Layout):
     may_end_early = False
 
     def read(self, x: DataLike, name: str) -> Any:
-        """Read `x` as an array, or as `Compressed` if it is sparse and the model takes that."""
+        """Read `x` as an array, or as `Compressed` if it is sparse and the model takes that.
+
+        `Compressed` wraps a sparse matrix in a standard format. One that is wrapped already is
+        kept.
+        """
         if self.support.shape.may_be_sparse and is_sparse_matrix(x):
             return Compressed.of(x, name)
         return x if isinstance(x, Compressed) else read_array(x, name)
 
     def titles(self, x: DataLike) -> list[Any]:
+        """Return the names of the columns if `x` is a frame, for messages, or an empty list."""
         return column_names(x)
 
     def with_all_axes(self, array: AnyArray, name: str) -> AnyArray:
@@ -50,19 +60,33 @@ class Table(Layout):
         return array
 
     def place(self, row: int, observation: int) -> str:
+        """Return the words with which an error says where a value lies. The row alone tells."""
         return f"row {row}"
 
     def observations(self, part: Array) -> Array:
+        """Return `(rows, 1, columns)`, so that a table is counted as sequences of one position.
+
+        Sparse rows give their `stand_in`, one column that is NaN if the whole row is missing.
+        """
         return stand_in(part)[:, None]
 
     def entries(self, length: int | None) -> int:
+        """Return the entries of a row that `sample` draws. `length` matters only to sequences."""
         return self.support.shape.width or 1
 
     @classmethod
     def needs_inference(cls, parts: list[Scanned]) -> Flag:
-        """Return whether any value is missing, in the parts that allow missing values."""
+        """Return whether any value is missing, in the parts that allow missing values.
+
+        `parts` are the scanned tables of one chunk. If none lacks a value, models can take their
+        faster E-step for complete data.
+        """
         return any_of(part.has_missing for part in parts if not part.support.complete_for)
 
     @property
     def has_patterns(self) -> bool:
+        """Whether the table holds categories, so that only finitely many different rows can occur.
+
+        A summary can then test the model against the count of each.
+        """
         return self.support.values.kind == "level"

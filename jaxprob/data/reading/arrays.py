@@ -7,6 +7,13 @@ hidden states. Its layout (`data/layouts`) reads it.
 
 A part is *emitted* if it holds the sequences of an HMM. Such parts share their positions, so after
 they are read they are *aligned*: their lengths are compared, and they are packed or padded alike.
+
+A `Support` says what a part may hold, such as *levels*, the codes of categories. A product model's
+values, and their supports, are dicts. A `Block` is a record of the values, the covariates and the
+labels of states, and here holds the user's objects, the arrays read from them, or their supports.
+The *owner* is the family, model or bare `Support` that the data is read for, and `name` is what
+messages call the data. `Packed` sequences lie end to end, with no padding. The *working* floats are
+float32, or float64 if that is enabled.
 """
 
 from collections.abc import Callable
@@ -74,12 +81,19 @@ def read_values(support: Supports, x: DataLike, name: str = "x") -> Values:
 
 
 def read_unaligned(supports: Block, given: Block, name: str = "x") -> Block:
-    """Read emitted parts without aligning them. A list of sequences comes back `Packed`."""
+    """Read emitted parts without aligning them. A list of sequences comes back `Packed`.
+
+    Verbs that give a result for each position use this, since aligning may pad the sequences and so
+    lose their own lengths.
+    """
     return _read_fields(_read_emitted, supports, given, name)
 
 
 def aligned(parts: Block | Values, name: str) -> Any:
-    """Return a `Block` or dict of emitted `parts` aligned, as `emissions.aligned` describes."""
+    """Return a `Block` or dict of emitted `parts`, all packed or all padded.
+
+    Raise if they disagree in their number of sequences or in their lengths.
+    """
     arrays, structure = jax.tree.flatten(parts)
     return jax.tree.unflatten(structure, emissions.aligned(arrays, part_names(parts, name)))
 
@@ -96,7 +110,7 @@ def part_names(parts: Block | Values, name: str) -> list[str]:
 
 
 def _read_emitted(support: Supports, x: DataLike, name: str) -> Values:
-    """Read `x` as `read_values` does, but leave its parts unaligned."""
+    """Read the emitted values `x` as one array, or for a product a dict, without aligning them."""
     if isinstance(support, Support):
         return layout_of(support).read(x, name)
     return _read_each(_read_emitted, support, x, name)
@@ -170,6 +184,7 @@ def stored_dtype(array: AnyArray, support: Support, name: str) -> np.dtype:
         # Checked before the cast, which would wrap a bad value round into a good one.
         low, high, most = int(array.min()), int(array.max()), int(np.max(support.values.levels))
         if low >= -1 and high < most:
+            # This is the narrowest signed type that holds every level, and -1 for a missing one.
             return np.min_scalar_type(-max(most, 1))
         if low > -(2**31) and high < 2**31:
             return np.dtype(np.int32)
@@ -180,6 +195,7 @@ def _require_inside_once_rounded(array: np.ndarray, support: Support, name: str)
     """Raise if rounding to the working floats takes a valid value out of its domain.
 
     A proportion of 1 - 1e-9 is valid, and would otherwise be refused with the claim that it is 1.
+    Only positive values and proportions are at risk, in a dtype wider than the working floats.
     """
     if (
         support.values.domain not in ("positive", "unit")
@@ -200,7 +216,11 @@ def _require_inside_once_rounded(array: np.ndarray, support: Support, name: str)
 
 
 def extremes(array: np.ndarray) -> np.ndarray:
-    """Return `(2, d)`: the least and greatest value of each column, in up to 1,024 of the rows."""
+    """Return `(2, d)`: the least and greatest value of each column, in up to 1,024 of the rows.
+
+    A stream keeps these over its batches, to judge whether float32 can tell a column's values
+    apart.
+    """
     table = array.reshape(-1, array.shape[-1])
     rows = table[:: len(table) // 1024 + 1].astype(float)
     return np.stack([np.fmin.reduce(rows), np.fmax.reduce(rows)])

@@ -53,7 +53,10 @@ def _is_table(batches: Any, owner: Owner) -> bool:
 
 
 def _takes_one_column(owner: Owner) -> bool:
-    """Return whether `owner` takes a table of any width, so that a vector passes as one column."""
+    """Return whether `owner` takes a table of any width, so that a vector passes as one column.
+
+    Only then could the rows of a table be mistaken for batches without an error.
+    """
     support = owner if isinstance(owner, Support) else owner.data_support()
     return isinstance(support, Support) and not support.shape.order and support.shape.width is None
 
@@ -63,8 +66,9 @@ def read_batches(
 ) -> Iterator[Inputs]:
     """Yield each batch that has rows, as `Inputs` on the host whose arrays have all their axes.
 
-    `batches` is an iterable, a function that returns one, or a single batch. Nothing is padded or
-    sent to the device yet. An error names its batch, and only the first pass gives a warning.
+    `batches` is an iterable, a function that returns one, or a single batch. `missing=False`
+    forbids missing values. Nothing is padded or sent to the device yet. An error names its batch,
+    and only the first pass warns of batches that look like the rows of one table.
     """
     if callable(batches):
         batches = batches()

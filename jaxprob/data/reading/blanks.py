@@ -31,6 +31,7 @@ def with_blank_rows_filled(parts: list[tuple[Any, Support, str]]) -> list[Any]:
     is_blank = blank_rows(parts)
 
     def filled(array: np.ndarray, _: Support, name: str) -> np.ndarray:
+        """Return one array, filled in if it is the covariates or the weights."""
         if name not in _REQUIRED or is_blank.all():
             return array
         filling = 0 if name == "weights" else np.nan_to_num(array[~is_blank]).mean(0)
@@ -40,12 +41,19 @@ def with_blank_rows_filled(parts: list[tuple[Any, Support, str]]) -> list[Any]:
 
 
 def _is_local(array: Any) -> bool:
-    """Return whether `array` is NumPy's, or is concrete and lies on one device."""
+    """Return whether `array` is NumPy's, or is concrete and lies on one device.
+
+    Only such arrays are brought to the host to have their blank rows filled in.
+    """
     return isinstance(array, np.ndarray) or (is_readable(array) and len(array.devices()) == 1)
 
 
 def _lacks_first(array: Any) -> bool:
-    """Return whether the first column has a NaN: a quick test that any blank row passes."""
+    """Return whether the first column has a NaN: a quick test that any blank row passes.
+
+    `array` is the covariates or the weights. Without such a NaN, the search for blank rows is
+    skipped.
+    """
     first = in_place(array)[:, 0]
     return bool((first != first).any())
 

@@ -6,7 +6,15 @@ one pass, so its chunker learns the shapes as it goes.
 
 Arrays go by the names that messages give them, such as "x", "covariates" and "weights". While a
 chunk is being filled, each has a *room* on the host, and a *piece* is the rows of one batch that go
-into it. `support.shape.order` is nonzero just for sequences.
+into it. Each array has a `Support`, which says what it may hold, and whose `shape.order` is nonzero
+just for sequences. A batch and a chunk are both `Inputs`: lists of arrays, names and supports. The
+*parts* come first in those, and are all the arrays but the weights and the labels of whole rows.
+
+A `Chunker` keeps by name the `shapes` of the longest row so far, the `supports` and the `titles` of
+the columns. In the first pass, while it `is_learning`, it also adds up the `sparse_sizes` (entries,
+rows) of sparse arrays, and takes a `census` of the lengths of sequences. If those are uneven, the
+sequences stay `Packed` end to end in a pool. Chunks hold the *working* floats, float32 unless
+float64 is enabled.
 """
 
 from collections.abc import Iterator
@@ -42,7 +50,10 @@ class Chunker:
     """
 
     def __init__(self, owner: Owner, missing: bool) -> None:
-        """Begin knowing nothing of the data for `owner`. `missing` is the user's option."""
+        """Begin knowing nothing of the data for `owner`, the family or model that will take it.
+
+        `missing=False` makes a missing value an error.
+        """
         self.owner, self.missing = owner, missing
         self.is_learning = True  # whether this is the first pass, in which sizes are counted
         # These dicts are keyed by the name of an array.
@@ -61,9 +72,13 @@ class Chunker:
 
     @property
     def width(self) -> int:
-        """The number of entries in an average row of a chunk, over all its arrays."""
+        """The number of entries in an average row of a chunk, over all its arrays.
+
+        A stream chooses the rows of a chunk from this.
+        """
 
         def entries(name: str) -> int:
+            """Return the entries in a row of one array. Packed sequences have their mean length."""
             if name in self.sparse_sizes:
                 return self._stored_mean(name)
             first, *rest = self.shapes[name]
@@ -73,14 +88,18 @@ class Chunker:
         return sum(map(entries, self.shapes))
 
     def _stored_mean(self, name: str) -> int:
-        """Return the mean number of entries in a row of the sparse array `name`: at least 1."""
+        """Return the mean number of entries in a row of the sparse array `name`: at least 1.
+
+        All the chunks lay out their entries by this one figure, so that they share programs.
+        """
         return max(self.sparse_sizes[name][0] // self.sparse_sizes[name][1], 1)
 
     def learn(self, batch: Inputs) -> None:
         """Note the shapes and names in `batch`, and raise if they conflict with earlier batches.
 
-        Only the length of sequences may differ. On the first pass it also counts sparse entries and
-        lengths, and watches the precision.
+        Only the length of sequences may differ. The first pass also counts the entries of sparse
+        arrays and the lengths of sequences. It warns, too, if converting to float32 would merge the
+        different values of a column, as it does those of timestamps.
         """
         self.names |= set(batch.names)
         for array, support, name in batch.each():
@@ -100,8 +119,11 @@ class Chunker:
                 self.sparse_sizes[name] = entries + array.size, rows + len(array)
             elif self.is_learning:
                 self._watch_precision(pool_or_array(array), support, name)
+        # `structure` is the pytree of the parts. The labels of hidden states are a part that only
+        # some batches may have, so the structure with the most parts is kept.
         if self.structure is None or batch.structure.num_leaves > self.structure.num_leaves:
             self.structure = batch.structure
+        # Every chunk has weights, even if no batch does, so that its padding can weigh zero.
         self.shapes["weights"], self.supports["weights"] = (1,), Support.of_table(WEIGHTS, 1)
         if self.is_learning and (lengths := _lengths(batch)) is not None:
             self.census.add(lengths)
@@ -109,8 +131,10 @@ class Chunker:
     def _watch_precision(self, array: np.ndarray, support: Support, name: str) -> None:
         """Warn, once for each name, if the working floats blur the values of a column.
 
-        A batch that has enough rows is judged at once. The extremes of all the batches are kept
-        too, and `conclude` judges those, which serves a stream of tiny batches.
+        That happens if a column spans only a few steps between floats of its size. A batch that has
+        enough rows is judged at once. Each column's least and greatest values over all the batches
+        are kept too, in `extremes`, which is `None` after a warning, and `conclude` judges those,
+        which serves a stream of tiny batches.
         """
         is_converted = array.dtype != working_dtype() and support.values.kind in ("real", "count")
         if not is_converted or (known := self.extremes.get(name, extremes(array))) is None:
@@ -126,6 +150,7 @@ class Chunker:
         A batch may be split between chunks, and a chunk may hold many batches. A chunk of packed
         sequences ends early once it has enough positions, which bounds its memory.
         """
+        # `chunk` has the rooms by name, which so far hold `filled` rows and so many `positions`.
         chunk: dict[str, Any] = {}
         filled, positions = 0, 0
         for batch in read_batches(self.owner, batches, self.missing, self.is_learning):
@@ -155,7 +180,9 @@ class Chunker:
         """Conclude the `checks` of all the chunks, with what only the batches themselves showed.
 
         The chunks hold floats, so `checks` saw neither the integer -1 among measurements, nor the
-        digits that the conversion lost.
+        digits that the conversion lost. `held_minus_one` has the flags for the first, and
+        `extremes` each column's range for the second. `checks` then gives its final errors and
+        warnings.
         """
         for name, flags in self.held_minus_one.items():
             checks.flags[name] |= flags
@@ -208,6 +235,7 @@ class Chunker:
         """Pad the rooms in `chunk` from `used` rows to `size`, and send them to the device."""
 
         def sent(name: str, room: Any) -> Any:
+            """Return one array on the device. Tables repeat their first row, and weights get 0."""
             if self.supports[name].shape.order:
                 return self._sent_sequences(name, chunk, size)
             if isinstance(room, list):
@@ -253,11 +281,18 @@ class Chunker:
 
 
 def _dtype(support: Support) -> np.dtype:
-    """Return the dtype in which a chunk holds data with this support."""
+    """Return the dtype in which a chunk holds data with this support.
+
+    That is the working floats, or int32 for codes of categories so large that floats would round
+    them.
+    """
     return np.dtype(np.int32) if support.values.needs_integers else working_dtype()
 
 
 def _lengths(batch: Inputs) -> np.ndarray | None:
-    """Return `(n,)`: the length of each row's longest part, or `None` if none holds sequences."""
+    """Return `(n,)`: the length of each row's longest part, or `None` if none holds sequences.
+
+    The census counts these, and they decide when a chunk of packed sequences is full.
+    """
     parts = [Packed.of(array).lengths for array, support, _ in batch.each() if support.shape.order]
     return np.max(parts, axis=0) if parts else None

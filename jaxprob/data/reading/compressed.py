@@ -5,6 +5,14 @@
 (`numerics/algebra/sparse.py`) holds the stored entries of all the rows in *segments* of one size.
 Each segment lies within one row, and zeros fill up a row's last one. A pool also holds a *stand-in*
 for each row: 0, or NaN if the whole row is missing, or -2 if it is invalid.
+
+`Compressed` holds the `matrix`, as SciPy's CSR or a traced `BCOO`, and any `device` that the user
+put it on. It has the `shape`, `len` and slices of the dense array, so that loading can treat the
+two alike. `Pooled` holds the `pool`, the `shape` with any padding rows, and the `mean` entries of a
+row. A pool has `starts`, the first segment of each row, and the entries' `columns` and `counts`
+`(segments, size)`. Its `totals` and `log_factorials` are sums over each row, which Poisson and
+multinomial densities need. A *capacity* is a padded size that similar data shares, so that it
+compiles nothing new.
 """
 
 import dataclasses
@@ -53,7 +61,10 @@ class Compressed:
 
     @classmethod
     def joined(cls, pieces: list[Any]) -> "Compressed":
-        """Stack the rows of `pieces`, each of which is a NumPy array or `Compressed`."""
+        """Stack the rows of `pieces`, each of which is a NumPy array or `Compressed`.
+
+        A stream makes one chunk from the pieces of several batches with this.
+        """
         from scipy import sparse
 
         matrices = [sparse.csr_array(_matrix_or_array(piece)) for piece in pieces]
@@ -79,7 +90,11 @@ class Compressed:
         return Compressed(self.matrix[rows])
 
     def dense(self) -> Any:
-        """Return the array `(n, d)` that this stands for, on the matrix's own device."""
+        """Return the array `(n, d)` that this stands for, on the matrix's own device.
+
+        This serves verbs that cannot take sparse rows. Raise if the array would be too large to
+        index.
+        """
         entries = self.shape[0] * self.shape[1]
         require_size("the dense rows that this verb needs", entries, MOST_ENTRIES, "pass fewer")
         dense = self.matrix.todense()
@@ -117,7 +132,10 @@ class Pooled:
         return self.shape[0]
 
     def place(self, index: int) -> tuple[int, int]:
-        """Return the row and the column of the entry at `index` in the flattened pool."""
+        """Return the row and the column of the entry at `index` in the flattened pool.
+
+        An error uses these to say where a bad value lies.
+        """
         columns = np.asarray(self.pool.columns)
         row = np.searchsorted(self.pool.starts, index // columns.shape[1], "right") - 1
         return int(row), int(columns.flat[index])
@@ -143,6 +161,7 @@ def _pool(matrix: Any, capacity: int, size: int) -> Pool:
     segments = capacity_for(max(int(starts[-1]), 1), size)
     columns, counts = (aligned_zeros((segments * size,), kind) for kind in (np.int32, dtype))
     totals, log_factorials, stand_ins = np.zeros((3, capacity), dtype)
+    # These rows cut the matrix into pieces of about `_ENTRIES_AT_ONCE` entries.
     edges = np.searchsorted(matrix.indptr, range(_ENTRIES_AT_ONCE, matrix.nnz, _ENTRIES_AT_ONCE))
     for first, end in zip([0, *edges], [*edges, n], strict=True):
         piece = matrix[first:end].copy()
@@ -152,6 +171,7 @@ def _pool(matrix: Any, capacity: int, size: int) -> Pool:
         places = np.arange(piece.nnz) + (size * starts[first:end] - piece.indptr[:-1])[rows]
         with np.errstate(over="ignore", invalid="ignore"):
             columns[places], counts[places] = piece.indices, piece.data
+            # NaN and -1 are missing. Only the counts above 1 have a log-factorial that is not zero.
             is_seen = piece.data >= 0
             seen = np.where(is_seen, piece.data, 0).astype(float)
             several = np.flatnonzero(seen > 1)
@@ -174,7 +194,9 @@ def _traced_pool(
 ) -> Pool:
     """Lay out the entries of a plain `BCOO` in segments of `size`, as `_pool` does on the host.
 
-    `is_bad` flags invalid values `(entries, 1)`, whose rows get the stand-in for an invalid row.
+    The matrix has this `shape`, with `values` `(entries,)` at the rows and columns `indices`
+    `(entries, 2)`. `is_bad` flags invalid values `(entries, 1)`, whose rows get the stand-in for an
+    invalid row.
     """
     (n, width), count, is_boolean = shape, len(values), values.dtype == bool
     values = lax.stop_gradient(values).astype(working_dtype())
@@ -184,6 +206,7 @@ def _traced_pool(
     is_first = (number == 0) | (rows != jnp.roll(rows, 1)) | (columns != jnp.roll(columns, 1))
     values = jax.ops.segment_sum(values, lax.cummax(jnp.where(is_first, number, 0)), count)
     values = jnp.minimum(values, 1) if is_boolean else values
+    # `offsets` has each row's first entry among the sorted ones, and `starts` its first segment.
     offsets = jnp.searchsorted(rows, jnp.arange(n + 1, dtype=jnp.int32)).astype(jnp.int32)
     starts = jnp.pad(jnp.cumsum(-(-jnp.diff(offsets) // size), dtype=jnp.int32), (1, 0))
     # The shape must be fixed, so there is room for every row to end in a part-filled segment. An
@@ -192,9 +215,11 @@ def _traced_pool(
     places = jnp.where(rows < n, number + (size * starts - offsets)[rows], room)
 
     def laid_out(array: Array) -> Array:
+        """Put a value for each entry at its place in the segments, with zeros elsewhere."""
         return jnp.zeros(room, array.dtype).at[places].set(array, mode="drop").reshape(-1, size)
 
     def by_row(terms: Array) -> Array:
+        """Return `(n,)`: the sum of the entries' `terms` in each row."""
         return jax.ops.segment_sum(terms.astype(values.dtype), rows, n, indices_are_sorted=True)
 
     seen = jnp.where(values >= 0, values, 0)

@@ -72,7 +72,10 @@ def _is_pandas(x: object) -> bool:
 
 
 def unmasked(x: Any, name: str) -> Any:
-    """Put NaN for the masked entries of an array, or of a list of rows. Leave other `x` alone."""
+    """Put NaN for the masked entries of an array, or of a list of rows. Leave other `x` alone.
+
+    `np.asarray` would drop the mask, and read whatever lies under it as data.
+    """
     if isinstance(x, list | tuple) and any(isinstance(row, np.ma.MaskedArray) for row in x):
         return [unmasked(row, name) for row in x]
     if not isinstance(x, np.ma.MaskedArray):
@@ -82,9 +85,10 @@ def unmasked(x: Any, name: str) -> Any:
 
 
 def require_plain_columns(x: Any, name: str) -> None:
-    """Raise if `x` has a column of dates or durations, or is a file that was not split.
+    """Raise if `x` has a column of dates or durations, or was read with the wrong separator.
 
-    This is asked before any conversion, which would turn dates into numbers without a word.
+    The second shows as a single column whose name is a whole header. This is asked before any
+    conversion, which would turn dates into numbers without a word.
     """
     names = every_column(x)
     if len(names) == 1:
@@ -135,6 +139,7 @@ def _from_frame(frame: Any, name: str) -> np.ndarray:
     Frames have nulls of their own. So their integers become floats, in which a measurement of -1
     stays a number and does not mean missing.
     """
+    # `column_names` leaves out the empty columns that spreadsheets leave behind.
     if (kept := column_names(frame)) != every_column(frame):
         frame = frame[kept] if _is_pandas(frame) else frame.select(kept)
     require_plain_columns(frame, name)

@@ -4,6 +4,13 @@
 one for each batch of a stream. Each later step returns a copy with other arrays, and `as_rows` ends
 the way. The *parts* are the values, or each array of a product's values, then any covariates, and
 then any labels of hidden states.
+
+`Inputs` has parallel lists of `arrays`, their `names` in messages, and their `supports`, which say
+what each may hold. The parts come first, and the pytree `structure` puts them back into a `Block`.
+Any weights and labels of rows follow. `titles` has the names of each part's columns, and once the
+rows are padded `used` counts the real ones. An array may also be `Packed` sequences, which lie end
+to end, or a sparse matrix: `Compressed` on the host, and `Pooled` on the device. The *owner* is the
+family, model or bare `Support` that the data is read for.
 """
 
 import dataclasses
@@ -70,6 +77,7 @@ class Inputs(NamedTuple):
         titles = {part: layout.titles(original) for part, layout, original in titled}
         if labels is not None and classes is None:
             raise ValueError("labels name the components of a mixture: use mixture(family, k)")
+        # These have one number for each row, and are no parts.
         extras = {
             "weights": (weights, Support.of_table(WEIGHTS, 1)),
             "labels": (labels, Support.of_levels(classes or 0, 1)),
@@ -88,7 +96,10 @@ class Inputs(NamedTuple):
         return list(zip(self.arrays, self.supports, self.names, strict=True))
 
     def unpacked(self) -> "Inputs":
-        """Return a copy in which packed sequences are padded, and sparse matrices are dense."""
+        """Return a copy in which packed sequences are padded, and sparse matrices are dense.
+
+        Loading does this for sharded data, and for callers that need plain arrays.
+        """
         return self._replace(arrays=list(map(unpacked, self.arrays)))
 
     def shaped(self, convert: Callable[[Any], Any] = np.asarray) -> "Inputs":
@@ -114,8 +125,9 @@ class Inputs(NamedTuple):
     def without_blank_rows(self) -> "Inputs":
         """Drop the rows that hold nothing at all, if the first part has no NaN in any other row.
 
-        Otherwise, or if every row is blank, nothing is dropped, so that an error still numbers the
-        rows as the user does.
+        This lets a model that takes no missing values read a spreadsheet with empty lines. If
+        another row has a NaN, or if every row is blank, nothing is dropped, so that an error still
+        numbers the rows as the user does.
         """
         shaped = self.shaped()
         is_blank = blank_rows(shaped.each())
@@ -135,15 +147,20 @@ def _once_read(support: Support) -> Support:
 
 
 def _child(node: Any, step: Any) -> Any:
-    """Follow one `step` of a pytree's path from `node`: a dict's key, or a `Block`'s field."""
+    """Follow one `step` of a pytree's path from `node`: a dict's key, or a `Block`'s field.
+
+    `Inputs.read` walks the path of a part with this to reach the user's own object for it, since
+    flattening would take a list apart.
+    """
     return node[step.key] if isinstance(step, jax.tree_util.DictKey) else getattr(node, step.name)
 
 
 def as_rows(chunk: Inputs, has_missing: Any, is_valid: Any = True) -> Rows:
     """Assemble a `chunk` that is on the device into `Rows`, `RaggedRows` or `SparseRows`.
 
-    `has_missing` and `is_valid` are what `Validation` (`data/checking/chunks.py`) found. The rows
-    keep either flag as an array if it is traced.
+    It is the second if a part is `Packed`, and the third if one is `Pooled`. `has_missing`, whether
+    models have values to infer, and `is_valid` are what `Validation` (`data/checking/chunks.py`)
+    found. The rows keep either flag as an array if it is traced.
     """
     part_count = chunk.structure.num_leaves
     named = dict(zip(chunk.names[part_count:], chunk.arrays[part_count:], strict=True))

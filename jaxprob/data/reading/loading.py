@@ -9,6 +9,10 @@ It takes four steps:
 
 Solvers then ask here whether the rows that are left with weight are enough for their components. A
 stream takes the same steps a chunk at a time (`data/containers/stream.py`).
+
+`Rows` are padded to a `capacity`, and the first `count` are in use, or all if that is `None`. Their
+`labels` give the class of each row, or -1 or NaN for none, while `states` label the positions of
+sequences. `unlabelled_weight` lets a few labelled rows count for more against many unlabelled ones.
 """
 
 import dataclasses
@@ -86,7 +90,7 @@ def reweigh(rows: Rows, factor: Any) -> Rows:
 
 @program
 def _reweighed(rows: Rows, factor: Array) -> Array:
-    """Return the weights `(capacity, 1)` that `reweigh` gives, which are zero in the padding."""
+    """Return the weights `(capacity, 1)`, times `factor` if unlabelled, and 0 in the padding."""
     assert rows.labels is not None
     weights = jnp.where(rows.labels >= 0, 1, factor).astype(working_dtype())
     if rows.count is not None:

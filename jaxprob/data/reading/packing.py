@@ -4,6 +4,13 @@ The array that holds them all is the *pool*. `data/reading/sequences.py` packs e
 sequences as it reads it. The layouts then take a `Census` of the lengths, and keep the sequences
 packed only if those are uneven. `data/containers/ragged.py` walks over them in *rungs*, which are
 groups of sequences of similar length.
+
+`Packed` holds the `pool` `(total, ...)` and the `lengths` `(n,)`. It stands for the padded array
+`(n, longest, ...)`, and has that array's `shape`, `len` and slices, so that loading can treat the
+two alike. Its `longest` is 0, or for a chunk of a stream the greatest length in the whole stream.
+
+The rungs end at the lengths 16, 64, 256 and so on. A `Census` holds for each rung the `counts` of
+its sequences and the `longest` among them, and the `total` of all the lengths.
 """
 
 import dataclasses
@@ -49,6 +56,7 @@ class Packed:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape `(n, longest, ...)` of the padded array, whose length is at least 1."""
         return len(self), self.longest or max(int(self.lengths.max()), 1), *self.pool.shape[1:]
 
     @property
@@ -57,22 +65,30 @@ class Packed:
 
     @property
     def size(self) -> int:
+        """The number of entries in the pool, and not in the padded array."""
         return self.pool.size
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, rows: slice) -> "Packed":
+        """Return the consecutive sequences `rows`, a slice that must give its start."""
         first = self.lengths[: rows.start].sum()
         return Packed(self.pool[first : first + self.lengths[rows].sum()], self.lengths[rows])
 
     def place(self, index: int) -> tuple[int, int]:
-        """Return the number of the sequence that holds `pool[index]`, and its position in that."""
+        """Return the number of the sequence that holds `pool[index]`, and its position in that.
+
+        An error uses these to say where a bad value lies.
+        """
         row = int(np.searchsorted(self.starts, index, "right")) - 1
         return row, int(index - self.starts[row])
 
     def take(self, rows: np.ndarray) -> "Packed":
-        """Return the sequences with the numbers `rows`, in that order, in a pool of their own."""
+        """Return the sequences with the numbers `rows`, in that order, in a pool of their own.
+
+        Verbs that give a result for each position take out one rung at a time in this way.
+        """
         lengths = self.lengths[rows]
         shifts = self.starts[rows] - (np.cumsum(lengths) - lengths)
         return Packed(self.pool[np.arange(lengths.sum()) + np.repeat(shifts, lengths)], lengths)
@@ -138,7 +154,10 @@ class Census:
 
     @property
     def mean(self) -> int:
-        """The mean length, rounded up, and at least 1."""
+        """The mean length, rounded up, and at least 1.
+
+        It sizes a stream's chunks, and how much of each sequence goes into the sample for a start.
+        """
         return max(-(-self.total // int(self.counts.sum())), 1)
 
     @property
@@ -149,6 +168,10 @@ class Census:
 
     @property
     def rungs(self) -> tuple[Rung, ...]:
-        """The rungs that have any sequence, shortest first."""
+        """The rungs that have any sequence, shortest first.
+
+        Each has its greatest length, and its number of sequences rounded up to a power of two, so
+        that similar data shares compiled programs.
+        """
         pairs = zip(self.longest.tolist(), self.counts.tolist(), strict=True)
         return tuple(Rung(max(length, 1), power_of_two(n)) for length, n in pairs if n)

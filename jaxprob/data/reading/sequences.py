@@ -4,6 +4,10 @@
 `Packed` end to end (`data/reading/packing.py`), and may then be `unpacked` into one padded array. A
 *gap* is a missing value within a sequence, as opposed to the padding after its end. The verbs that
 draw or forecast sequences get their length from `resolve_length`.
+
+`Packed` has the entries in a `pool`, and the `lengths`. `name` is what an error calls the data. A
+`Support` says what the model takes: `shape.order` is nonzero for sequences, `shape.width` is the
+greatest length that the model reaches or `None`, and a non-empty `complete_for` forbids gaps.
 """
 
 import math

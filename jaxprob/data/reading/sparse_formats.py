@@ -77,6 +77,7 @@ def _entries(matrix: Any) -> tuple[AnyArray, AnyArray, AnyArray]:
     values = xp.asarray(matrix.data)
 
     def wide(index: AnyArray) -> AnyArray:
+        """Return `index` in the default integers, so that arithmetic on it cannot wrap."""
         return xp.asarray(index).astype(int)
 
     if isinstance(matrix, sparse.COO):

@@ -3,6 +3,10 @@
 `data/reading/sequences.py` codes text with `code_states`. `data/layouts/chains.py` notes the
 departures from each state while data is validated, since a state that is never left has no
 transitions to estimate from. The chain's model and family check their `names` here.
+
+A chain's `Support` has its number of states as `values.levels`, and any names for them as
+`values.names`. `name` is what a message calls the data. `Packed` sequences lie end to end in a
+`pool`, with their `lengths` beside it.
 """
 
 from typing import Any
@@ -51,6 +55,7 @@ def code_states(array: AnyArray, support: Support, name: str) -> AnyArray:
     values = array.astype(str if array.dtype.kind == "S" else object).ravel().tolist()
     code_of: dict[Any, Any] = {state: code for code, state in enumerate(support.values.names or ())}
     others = {value for value in set(values) if value not in code_of}
+    # Nulls, -1 and the texts of `NO_LABEL` are missing. `words` are the other unnamed values.
     missing = {value for value in others if is_null(value) or value in NO_LABEL}
     words = sorted(map(str, others - missing))
     if all(map(_is_number, words)) and not (
@@ -89,6 +94,7 @@ def note_departures(is_left: np.ndarray, states: Any, weights: np.ndarray | None
     """
     if isinstance(states, Packed):
         pool, lengths = np.asarray(states.pool)[: states.lengths.sum()], states.lengths
+        # A position is followed if more have been observed by the end of its sequence than by it.
         seen_so_far = np.r_[0, np.cumsum(pool >= 0)]
         seen_by_the_end = np.repeat(seen_so_far[np.cumsum(lengths)], lengths)
         is_followed = (pool >= 0) & (seen_so_far[1:] < seen_by_the_end)
@@ -105,6 +111,7 @@ def note_departures(is_left: np.ndarray, states: Any, weights: np.ndarray | None
             return
         some = np.asarray(states[block])
         is_seen = some >= 0
+        # Accumulating from the end tells whether any later position is observed.
         is_followed = np.logical_or.accumulate(is_seen[:, :0:-1], 1)[:, ::-1] & is_seen[:, :-1]
         if weights is not None:
             is_followed &= weights[block[0]] > 0
@@ -112,7 +119,10 @@ def note_departures(is_left: np.ndarray, states: Any, weights: np.ndarray | None
 
 
 def warn_of_unleft(is_left: np.ndarray, support: Support, name: str) -> None:
-    """Warn if any state is not flagged in `is_left` `(states,)`, and name up to ten such."""
+    """Warn if any state is not flagged in `is_left` `(states,)`, and name up to ten such.
+
+    The flags say which states the data goes on from. The others have no transitions to estimate.
+    """
     if is_left.all():
         return
     states = [

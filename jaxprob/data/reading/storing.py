@@ -3,6 +3,10 @@
 This is the second step of `load_rows` (`data/reading/loading.py`). Where it can, it pads the rows
 to a *capacity* (`data/containers/padding.py`), so that data of other sizes shares its programs. An
 array may also be `Packed` sequences, or a `Compressed` sparse matrix, which becomes `Pooled`.
+
+`Inputs` holds the `arrays`, with their `names` in messages and their `supports`, which say what
+each may hold. A support's *layout* handles what differs between tables and sequences. `Shards` says
+how the user has split the rows among devices.
 """
 
 import functools
@@ -49,11 +53,16 @@ def stored_on_device(inputs: Inputs, pad: bool, may_pack: bool) -> Inputs:
 
 
 def _is_too_large_to_copy(array: Array) -> bool:
+    """Return whether a JAX `array` should go without padding, which would copy it whole."""
     return array.size > (_MOST_COPIED_OFF_HOST if is_off_host(array) else _MOST_COPIED_ON_HOST)
 
 
 def capacity_of(supports: Iterable[Support], count: int, width: int) -> int:
-    """Return the capacity for `count` rows of `width` entries: the least that any part asks for."""
+    """Return the capacity for `count` rows of `width` entries: the least that any part asks for.
+
+    The parts are the arrays with these `supports`. A few long sequences ask for less padding than a
+    table does, and their weights and labels must follow them.
+    """
     return min(layout_of(support).capacity(count, width) for support in supports)
 
 

@@ -2,6 +2,9 @@
 
 A sample of whole rows saves nothing if the data is a few long sequences. So `fitting/problem.py`
 asks for these in its place, when `fitting/plan.py` has chosen that.
+
+An HMM's data is *emitted* sequences. A `Block` holds their `values`, any covariates, and any
+`states`, which are the known labels of positions. NaN, or -1 in integers, is missing.
 """
 
 import dataclasses
@@ -30,6 +33,7 @@ def excerpts(key: Array, data: Data) -> Rows:
     They are cut from a subsample of the sequences, and spread evenly over its weight. Their own
     weights make them stand for as many positions as `data` has.
     """
+    # The sample has the size that a start of one component would get.
     sample = subsample(key, data, 1)
     like = next(data.chunks())
     # The excerpts have one length, so they need none of the fields of `RaggedRows`.
@@ -42,15 +46,19 @@ def excerpts(key: Array, data: Data) -> Rows:
 def _stretches(parts: Block, weights: Array, copies: float) -> Block:
     """Cut the sequences `parts` `(rows, length, d)` into stretches, and choose some by weight.
 
-    `weights` is `(rows,)`. The choice is systematic: it takes the stretches at evenly spaced points
-    of the cumulative odds. A chosen one weighs its weight over its odds, scaled so that the mean is
-    `copies`. The result has those weights as `(count, 1)`, which is how `Rows` stores them.
+    `weights` is `(rows,)`, and `copies` is how many positions of the data each position of the
+    excerpts stands for. A stretch's odds are its share of the weight, plus any share of the
+    labelled weight, or 0 if it is empty. The choice is systematic: it takes the stretches at evenly
+    spaced points of the cumulative odds. A chosen one weighs its weight over its odds, scaled so
+    that the mean is `copies`. The result has those weights as `(count, 1)`, which is how `Rows`
+    stores them.
     """
     whole = jax.tree.leaves(parts)[0].shape[1]
     length = min(whole, _LONGEST)
     pieces, count = -(-whole // length), EXCERPT_POSITIONS // length
 
     def cut(part: Array) -> Array:
+        """Return `(rows * pieces, length, d)`, with each last stretch padded as missing."""
         blank = jnp.nan if jnp.issubdtype(part.dtype, jnp.floating) else -1
         part = jnp.pad(part, ((0, 0), (0, pieces * length - whole), (0, 0)), constant_values=blank)
         return part.reshape(-1, length, part.shape[2])

@@ -3,6 +3,9 @@
 No data is copied, and all resamples have one shape, so several can be fitted at once under `vmap`.
 `verbs/uncertainty` and `verbs/sources/causes.py` call this file. `data/containers/counts.py` says
 which rows count, and when weights stand for *copies* of their rows.
+
+A row *counts* if it has weight and something observed, and is not padding. `capacity` is the number
+of rows with their padding, and `width` the entries of one.
 """
 
 import dataclasses
@@ -73,6 +76,7 @@ def map_resamples(
     resample = resampler(rows.require_one_device("a bootstrap"))
 
     def of_number(number: Array) -> Any:
+        """Apply `function` to the resample with this `number`, which has its own key."""
         return function(resample(jax.random.fold_in(key, number)))
 
     return map_batches(of_number, rows, count, batch_size)
@@ -83,8 +87,9 @@ def map_batches(
 ) -> Any:
     """Apply `function` to each number below `count`, `batch_size` at once, and stack the results.
 
-    Each call works on data of the size of `rows`. By default a batch is as large as the limits on
-    its data and on its largest working array allow. `function` is traced to measure that array.
+    A number stands for one resample or simulated data set. Each call works on data of the size of
+    `rows`. By default a batch is as large as the limits on its data and on its largest working
+    array allow. `function` is traced to measure that array.
     """
     of_number = jax.jit(function)
     if batch_size is None:

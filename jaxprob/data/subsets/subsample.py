@@ -9,8 +9,18 @@
 
 The winner of a place weighs the total odds of that place over its own boost, which leaves weighted
 sums unbiased. So far rows, and those with a rare column, level or label, are likelier to win and
-weigh less for it, and none is missed. A row's random number depends only on `i` and the key, so the
-sample is the same however the rows are cut into blocks, batches or shards.
+weigh less for it, and so are seldom missed. A row's random number depends only on `i` and the key,
+and not on how the rows are cut into blocks, batches or shards.
+
+A `_Reservoir` holds, for each place, its winner's `priority` (odds over an exponential draw, of
+which the highest wins), `boost` and `row`, and the total `odds` of all who competed. A `Booster`
+gives the boosts. The usual one, `_Rarity`, holds a `_Summary` of sums over all the data, and the
+*anchors*: points near the columns' means, about which the moments are taken.
+
+The result is a `Sample`: a decoded `block` of rows, their `weights` `(1, rows)` scaled to a
+greatest of 1, and the `unit` that scales them back. A *part* is one array of a block, *levels* are
+the codes of categories, and a *cell* is one level of one column. `Data` is `Rows` in memory, or a
+stream of *chunks*, each of which is `Rows`.
 """
 
 import dataclasses
@@ -70,11 +80,18 @@ class Booster(Protocol):
     """A pytree that says which rows a sample should favour."""
 
     def boosts(self, rows: Rows, block: Block) -> Number:
-        """Return `(rows,)`: the factor, of at least 1, on each row's odds of being drawn."""
+        """Return `(rows,)`: the factor, of at least 1, on each row's odds of being drawn.
+
+        `block` is decoded from the chunk `rows`, which describes its parts.
+        """
 
 
 def boosted_sample(key: Array, data: Data, components: int, booster: Booster) -> Sample:
-    """Return a sample of the usual size that favours the rows of `booster`. It takes one pass."""
+    """Return a sample of the usual size that favours the rows of `booster`. It takes one pass.
+
+    The size is that for a start of so many `components`. `subsample` favours rare rows in this way,
+    and a search those that its model explains worst.
+    """
     size = sample_size(data, components)
     return _as_sample(_winners(_reservoir(key, data, booster, size)[0], size), data)
 
@@ -84,8 +101,9 @@ def nested_samples(
 ) -> tuple[Sample, list[Rows]]:
     """Return a sample for a start, and from the same two passes a subsample of each of `sizes`.
 
-    Each subsample is `Rows` whose weights add up to about the weight of all the data. The places
-    are filled once, for the largest of `sizes`, and then folded together for the smaller ones.
+    A fit runs its trials and its early steps on the subsamples. Each is `Rows` whose weights add up
+    to about the weight of all the data. The places are filled once, for the largest of `sizes`, and
+    then folded together for the smaller ones.
     """
     kept, like = _reservoir(key, data, _rarity(data, components), max(sizes))
     sample = _as_sample(_winners(kept, sample_size(data, components)), data)
@@ -98,7 +116,10 @@ def nested_samples(
 
 
 def as_rows(arrays: Block, like: Rows) -> Rows:
-    """Return `arrays`, which were decoded from rows `like` these, as unsharded rows themselves."""
+    """Return `arrays`, which were decoded from rows `like` these, as unsharded rows themselves.
+
+    They keep the supports of `like`, and its basis and centres are not applied to them again.
+    """
     rows = dataclasses.replace(like.holding(arrays), is_valid=None, is_one_shard=False)
     # They are centred and in the basis already, and only its radius still matters.
     basis = like.basis and _identity_basis(like.basis)
@@ -107,13 +128,17 @@ def as_rows(arrays: Block, like: Rows) -> Rows:
 
 @program
 def _identity_basis(basis: Basis) -> Basis:
-    """Return a basis that changes nothing, with the size and the radius of `basis`."""
+    """Return a basis that changes nothing, with the size and the radius of `basis`.
+
+    It serves rows whose covariates are whitened already. EM still needs the radius, a bound on
+    their size, to limit its steps in the coefficients.
+    """
     identity = jnp.eye(len(basis.center), dtype=basis.center.dtype)
     return Basis(center=0 * basis.center, matrix=identity, inverse=identity, radius=basis.radius)
 
 
 def _as_sample(drawn: tuple[Block, Array, Array], data: Data) -> Sample:
-    """Wrap what `_winners` or `_all_rows` gave as a `Sample` that stands for `data`."""
+    """Wrap the block, weights and unit that were `drawn` as a `Sample` that stands for `data`."""
     block, weights, unit = drawn
     size = working_dtype().type(len(data))
     return Sample(block=block, weights=weights, restart=np.int32(0), size=size, unit=unit)
@@ -124,6 +149,7 @@ def _rarity(data: Data, components: int) -> "_Rarity":
     anchors: list[Array] = []
 
     def summarise(rows: Rows) -> _Summary:
+        """Return the sums of one chunk. Any labels name one of the `components`."""
         # The first chunk sets the anchors, so that the moments of all the chunks add up.
         anchors[:] = anchors or _anchors(rows)
         return _summarise(rows, anchors, 0 if rows.labels is None else components)
@@ -132,10 +158,14 @@ def _rarity(data: Data, components: int) -> "_Rarity":
 
 
 def _reservoir(key: Array, data: Data, booster: Booster, size: int) -> tuple["_Reservoir", Rows]:
-    """Let all the rows compete for `size` places. Return the winners, and the last chunk."""
+    """Let all the rows compete for `size` places. Return the winners, and the last chunk.
+
+    The chunk serves as a pattern, from which `as_rows` makes the winners into `Rows`.
+    """
     kept, first_row = None, 0
     for rows in data.chunks():
         new = _compete(key, rows, np.uint32(first_row % 2**32), booster, size)
+        # Waiting keeps the host from reading chunks faster than the device can use them.
         kept = new if kept is None else jax.block_until_ready(_merge(kept, new))
         first_row += len(rows)
     assert kept is not None
@@ -145,8 +175,9 @@ def _reservoir(key: Array, data: Data, booster: Booster, size: int) -> tuple["_R
 def sample_size(data: Data, components: int) -> int:
     """Return the number of places in the sample: a power of two, or the capacity of `data`.
 
-    Rows that lie in a pool are padded to `data.window` entries in the sample, so fewer are taken. A
-    start weighs every row for each component, so too many `components` are refused here.
+    It is usually 4,096, and more for many `components`. Packed sequences and sparse rows are padded
+    to `data.window` entries in the sample, so fewer are taken. A start weighs every row for each
+    component, so too many `components` are refused here.
     """
     most = min(_MOST_ROWS, max(_ROWS_BY_COMPONENTS // components, _ROWS_FOR_MANY))
     wanted = min(_ROWS_TO_A_COMPONENT * components, most) // (8 if data.window else 1)
@@ -165,7 +196,10 @@ def sample_size(data: Data, components: int) -> int:
 
 @program
 def _all_rows(rows: Rows, size: int) -> tuple[Block, Array, Array]:
-    """Return the first `size` rows, which hold all the data, in the form that `_winners` gives."""
+    """Return the first `size` rows, which hold all the data, as the makings of a `Sample`.
+
+    Those are the block, its weights `(1, rows)` divided by the largest, and that largest weight.
+    """
     block = rows.head(size)
     unit = block.weights.max()
     return block._replace(weights=None), (block.weights / unit)[None], unit
@@ -190,7 +224,8 @@ def _cells(rows: Rows, block: Block) -> list[tuple[Array, int]]:
     """List, for each table of over two levels, its entries' cells `(rows, d)` and their number.
 
     A *cell* is one level of one column, and has the number `level + levels * column`. A missing
-    entry gets -1.
+    entry gets -1. The weight in each cell shows which levels are rare. A table with too many cells
+    is left out.
     """
     found = []
     for part, support in zip(jax.tree.leaves(block.parts), rows.supports, strict=True):
@@ -209,8 +244,9 @@ def _cells(rows: Rows, block: Block) -> list[tuple[Array, int]]:
 def _anchors(rows: Rows) -> list[Array]:
     """Return a point `(1, d)` near each of the `_measured_parts`, about which moments are taken.
 
-    It is the mean of the first rows, averaged over any devices. About zero, the variance of a
-    column that lies far from zero would cancel.
+    Those parts are the dense tables in which a row can lie far from the mean. The point is the mean
+    of the first rows, averaged over any devices. About zero, the variance of a column that lies far
+    from zero would cancel.
     """
     block = rows.head(_ANCHOR_ROWS)
     weights = block.weights
@@ -253,6 +289,7 @@ class _Rarity(NamedTuple):
         boost: Any = 1.0
         parts, labels = _measured_parts(rows, block), block.labels
         for part, anchor, moments in zip(parts, anchors, summary.moments, strict=True):
+            # These are the mean and the mean square `(1, d)` about the anchor.
             shift, square = ratio(moments[1:, None], moments[:1, None])
             variance = jnp.maximum(square - shift**2, jnp.finfo(square.dtype).eps * square)
             x, observed = split_missing(part - anchor - shift)
@@ -270,7 +307,11 @@ class _Rarity(NamedTuple):
 
 @adds_rows
 def _summarise(rows: Rows, anchors: list[Array], classes: int) -> _Summary:
-    """Return the `_Summary` of one chunk, whose labels, if it has any, name so many `classes`."""
+    """Return the `_Summary` of one chunk, whose labels, if it has any, name so many `classes`.
+
+    It has the weighted sums of the powers 0, 1 and 2 of each measured column less its anchor, and
+    the weight in each cell, in all the rows and in each class.
+    """
 
     def of_block(block: Block) -> _Summary:
         weights, labels, moments = block.weights, block.labels, []
@@ -296,15 +337,26 @@ class _Reservoir(NamedTuple):
     odds: Array  # (size,): the total odds of all the rows that competed for the place
 
     def merge(self, later: "_Reservoir") -> "_Reservoir":
-        """Keep the higher priority in each place, or on a tie this one, and add up the odds."""
+        """Keep the higher priority in each place, or on a tie this one, and add up the odds.
+
+        The result is the reservoir that the rows of both would have filled together.
+        """
         winners = _select(later.priority > self.priority, later, self)
         return winners._replace(odds=self.odds + later.odds)
 
     def folded(self, size: int) -> "_Reservoir":
-        """Return `size` places, for which this reservoir's place `i` competes as `i % size`."""
+        """Return `size` places, for which this reservoir's place `i` competes as `i % size`.
+
+        Each keeps the winner of the highest priority, and the total of the odds. So a large
+        reservoir gives smaller samples with no further pass.
+        """
         count = -(-len(self.priority) // size)
 
         def lay_out(array: Array) -> Array:
+            """Return `(count, size, ...)`, with each place's rivals along the first axis.
+
+            The padding has a priority of zero, and so beats no row.
+            """
             padding = [(0, count * size - len(array)), *[(0, 0)] * (array.ndim - 1)]
             return jnp.pad(array, padding).reshape(count, size, *array.shape[1:])
 
@@ -334,7 +386,8 @@ _merge = program(_Reservoir.merge)
 def _compete(key: Array, rows: Rows, first_row: Any, booster: Booster, size: int) -> _Reservoir:
     """Let the rows of one chunk compete for `size` places, and return the winners, decoded.
 
-    `first_row` is the number, as a uint32, that the chunk's first row has among all the rows.
+    `booster` gives their boosts. `first_row` is the number, as a uint32, that the chunk's first row
+    has among all the rows.
     """
     first_row += jnp.asarray(rows.first_row).astype(jnp.uint32)
 
@@ -360,7 +413,8 @@ def _compete(key: Array, rows: Rows, first_row: Any, booster: Booster, size: int
     empty = _Reservoir(priority=zeros, boost=zeros + 1, row=jnp.zeros(size, jnp.int32), odds=zeros)
     block_rows = max(rows.block_size(block_size(4 * rows.width)), size)
     kept = fold_blocks(visit, empty, rows.arrays, block_rows, rows.count)
-    block = rows.unpack(jax.tree.map(lambda array: array[kept.row], rows.arrays), True)
+    # The pass kept only the winners' numbers, so their rows are fetched and decoded now.
+    block = rows.unpack(jax.tree.map(lambda array: array[kept.row], rows.arrays), is_counted=True)
     kept = kept._replace(row=block._replace(weights=None))
     return kept if rows.shards is None else kept.across(rows.shards.axes)
 
@@ -378,7 +432,11 @@ def _winners(kept: _Reservoir, size: int) -> tuple[Block, Array, Array]:
 
 @program
 def _arrays(kept: _Reservoir, size: int) -> Block:
-    """Return the winners of `size` places as `Rows` stores them: weights and labels `(size, 1)`."""
+    """Return the winners of `size` places as `Rows` stores them: weights and labels `(size, 1)`.
+
+    Unlike those of `_winners`, the weights keep the data's own scale, so that a fit can run on
+    these rows in place of all.
+    """
     kept = kept.folded(size)
     labels = None if kept.row.labels is None else kept.row.labels[:, None]
     return kept.row._replace(weights=(kept.odds / kept.boost)[:, None], labels=labels)

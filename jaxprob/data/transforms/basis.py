@@ -5,6 +5,10 @@ A `Basis` (`protocol/blocks.py`) gives `p` covariates the coordinates
 block. `fitting/units.py` and the standard errors find one here, and move models `into` it and
 `out_of` it. An *offset* is a covariate whose coefficient is fixed at 1, and a covariate is
 *redundant* if it is constant or the earlier ones explain it.
+
+A basis also has the `inverse` of its matrix, and a `radius` that bounds the length of any row's
+coordinates, by which EM limits its steps. `is_offset` `(p,)` flags the offsets. `Data` is `Rows` in
+memory, or a `Stream` of them. The *owner* is the family or model that will take it.
 """
 
 import copy
@@ -51,10 +55,12 @@ def in_own_basis(owner: Family | Model, data: _Data) -> _Data:
 
 
 def bases_of(owner: Family | Model, data: Data) -> tuple[Basis | None, Basis | None]:
-    """Return the basis of `in_own_basis`, and one that keeps the redundant covariates.
+    """Return a basis that zeroes the redundant covariates, and one that keeps them.
 
-    Both are `None` if `owner` takes no covariates, and only the first has its radius. The three
-    passes find the mean, the covariance, and the sizes of the covariates once they are whitened.
+    A fit works in the first. The standard errors go back through the second, which shows the
+    coefficients that the data leaves undecided. Both are `None` if `owner` takes no covariates, and
+    only the first has its radius. The three passes find the mean, the covariance, and the sizes of
+    the covariates once they are whitened.
     """
     if (support := owner.covariate_support()) is None:
         return None, None
@@ -71,7 +77,8 @@ def magnifies_rounding(basis: Basis) -> Any:
     """Return whether rounding a model's coefficients in the user's units may show in its scores.
 
     A whitened coordinate has a size of about 1, but in those units it is a sum of terms that
-    cancel. The test is on the total size of those terms, for covariates of their usual size.
+    cancel. The test is on the total size of those terms, for covariates of their usual size. If it
+    holds, a fit scores its model again after converting it back.
     """
     center, matrix, inverse, _ = jax.tree.map(abs, on_host(basis))
     sizes = center + inverse.max(0)
@@ -89,11 +96,13 @@ def with_basis(data: Any, basis: Basis | None) -> Any:
 
 def into(basis: Basis | None, origin: _Origin) -> _Origin:
     """Convert a model to take covariates in `basis`. A family, or no basis, changes nothing."""
+    # The flag is `undo`.
     return _converted(origin, basis, False) if basis and isinstance(origin, Model) else origin
 
 
 def out_of(basis: Basis | None, model: _Origin) -> _Origin:
     """Convert a model that takes covariates in `basis` back to the user's own, undoing `into`."""
+    # The flag is `undo`.
     return _converted(model, basis, True) if basis else model
 
 
@@ -114,6 +123,7 @@ def _total(rows: Rows, function: Any) -> Any:
     """
 
     def of_block(block: Block) -> Any:
+        """Flatten a block's covariates to lines, blank the unusable ones, and apply `function`."""
         covariates = lax.stop_gradient(block.covariates)
         covariates = covariates.reshape(len(covariates), -1, covariates.shape[-1])
         is_known = ~jnp.isnan(covariates).any(2)
@@ -129,7 +139,11 @@ def _total(rows: Rows, function: Any) -> Any:
 
 @reduces_rows
 def _sums(rows: Rows) -> tuple[Array, Array, Array]:
-    """Return the total weight, and weighted sums `(p,)` of the covariates and of their sizes."""
+    """Return the total weight, and weighted sums `(p,)` of the covariates and of their sizes.
+
+    Sizes are absolute values. This is the first pass of `bases_of`, which gives each covariate's
+    mean and scale.
+    """
 
     def sums(covariates: Array, weights: Array) -> tuple[Array, Array, Array]:
         return weights.sum(), matmul(weights, covariates), matmul(weights, abs(covariates))
@@ -139,7 +153,11 @@ def _sums(rows: Rows) -> tuple[Array, Array, Array]:
 
 @light_program
 def _center_and_unit(sums: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-    """Return, from `_sums`, each covariate's mean and a unit in which it can safely be squared."""
+    """Return, from `_sums`, each covariate's mean and a unit in which it can safely be squared.
+
+    `sums` is the total weight, and the weighted sums `(p,)` of the covariates and of their absolute
+    values. The unit is near the mean absolute value, so squares in it neither overflow nor vanish.
+    """
     return sums[1] / sums[0], unit_of(sums[2] / sums[0])
 
 
@@ -148,6 +166,8 @@ def _products(rows: Rows, center: Array, unit: Array) -> Array:
     """Return the weighted sum of `outer(z, z)`, where `z` is `[1, (covariates - center) / unit]`.
 
     It is `(1 + p, 1 + p)`. Its first row holds the total weight, and the sums of the deviations.
+    `_whitening` finds the covariance from it. `center` `(p,)` is a first mean, and `unit` `(p,)`
+    keeps the squares within range.
     """
 
     def products(covariates: Array, weights: Array) -> Array:
@@ -163,9 +183,13 @@ def _products(rows: Rows, center: Array, unit: Array) -> Array:
 def _whitening(center: Array, unit: Array, products: Array, is_offset: Any) -> Basis:
     """Return the basis that whitens covariates with these `_products`, as yet with no radius.
 
-    It standardises each column, and then applies the inverse Cholesky factor of the correlations.
-    So a coordinate is what the earlier covariates leave unexplained of its own. A constant or
-    collinear column comes out near zero, which the M-step reports. `is_offset` is `(p,)`.
+    `products` is the weighted sum of `outer(z, z)` for `z = [1, (covariates - center) / unit]`,
+    where `center` is a first mean that is corrected here.
+
+    The basis standardises each column, and then applies the inverse Cholesky factor of the
+    correlations. So a coordinate is what the earlier covariates leave unexplained of its own. A
+    constant or collinear column comes out near zero, which the M-step reports. `is_offset` is
+    `(p,)`.
     """
     shift, squares = products[0, 1:] / products[0, 0], products[1:, 1:] / products[0, 0]
     covariance, center = squares - outer(shift, shift), center + shift * unit
@@ -179,6 +203,7 @@ def _whitening(center: Array, unit: Array, products: Array, is_offset: Any) -> B
     margin = rounding_of(jnp.ones_like(scale)) * len(scale) ** 0.5
     correlation += jnp.diag(jnp.where(is_constant, 1, margin))
     factor = factor_of(correlation)
+    # A constant column is divided by its own size, which leaves its rounding near zero.
     scale = jnp.where(is_constant, abs(center) + (center == 0), scale * unit)
     scale = jnp.where(is_offset, 1, scale)
     inverse = square_root(correlation, factor).T * scale[None]
@@ -195,8 +220,9 @@ def _powers(rows: Rows, is_offset: Any) -> tuple[Array, Array, Array]:
     """Return three sums over `rows`, which have a basis, leaving out the offsets.
 
     They are the total weight, the weighted squares `(p,)` of the whitened covariates `z`, and the
-    sum of `(|z| / _ORDER) ** _ORDER`. In the last, each row with weight counts at least once, so
-    that the radius bounds even a light one.
+    sum of `(|z| / _ORDER) ** _ORDER`. The squares show which covariates are redundant, and the last
+    sum gives the radius, as a norm of high order that bounds the largest `|z|`. In that sum, each
+    row with weight counts at least once, so that the radius bounds even a light one.
     """
 
     def powers(covariates: Array, weights: Array) -> tuple[Array, Array, Array]:
@@ -210,7 +236,12 @@ def _powers(rows: Rows, is_offset: Any) -> tuple[Array, Array, Array]:
 
 @light_program
 def _completed(basis: Basis, powers: tuple[Array, Array, Array], is_offset: Any) -> Basis:
-    """Return `basis` with its redundant coordinates zeroed and its radius set, from `_powers`."""
+    """Return `basis` with its redundant coordinates zeroed and its radius set, from `_powers`.
+
+    `powers` is the total weight, the weighted squares `(p,)` of the whitened covariates `z`, and
+    the sum of `(|z| / _ORDER) ** _ORDER`. A coordinate is redundant if its variance came out far
+    below 1. The root of the last sum gives a bound on the largest `|z|`.
+    """
     return basis._replace(
         matrix=basis.matrix * ((powers[1] >= _REDUNDANT * powers[0]) | is_offset)[None],
         radius=_ORDER * jnp.minimum(powers[2], 1e38) ** (1 / _ORDER),

@@ -4,6 +4,11 @@ In float32 a mean near 10,000 moves only in steps of 0.001. Near a flat optimum 
 shorter than that, so they round to nothing and the fit stops early. A fit therefore subtracts a
 centre from each such column as it reads the rows, and adds it to the model at the end.
 `fitting/units.py` does both. This file only finds the centres, which `Rows.decode` subtracts.
+
+A *part* is one array of the values, and `supports` describes each. A part *has a location* if
+adding a constant to a column only moves its model. The `centers` have the structure of the values,
+with `(d,)` or `None` for each part. The *probes* are a few evenly spaced observations, which decide
+whether a column lies far from zero.
 """
 
 import copy
@@ -66,7 +71,10 @@ def with_centers(data: Any, centers: Values) -> Any:
 
 @reduces_rows
 def _far_centers(supports: Supports, rows: Rows) -> Values:
-    """Return a centre `(d,)` for each part that has a location, and `None` for the others."""
+    """Return a centre `(d,)` for each part that has a location, and `None` for the others.
+
+    A column's centre is a value that most of its probes lie close to, or 0 if there is none.
+    """
     here = count_rows(rows.values)
     used = here if rows.count is None else rows.count
     chosen = _evenly_spaced(min(_PROBES, here), used)
@@ -89,7 +97,11 @@ def _far_centers(supports: Supports, rows: Rows) -> Values:
 
 
 def _evenly_spaced(count: int, total: Any) -> Array:
-    """Return `count` indices below `total`. The odd stride keeps them off a short period."""
+    """Return `count` indices below `total`. The odd stride keeps them off a short period.
+
+    They choose the probes. An even stride could meet only one kind of row in data whose rows
+    alternate.
+    """
     steps = np.arange(count, dtype=np.int32)
     return steps * (total // count | 1) % jnp.asarray(total, np.int32)
 
@@ -97,8 +109,10 @@ def _evenly_spaced(count: int, total: Any) -> Array:
 def _crowded_value(probes: Array) -> Array:
     """Return, for each column of `probes` `(n, d)`, a value that most of them lie close to, or 0.
 
-    Counting neighbours needs no sort, and a few outliers or codes such as -999 do not sway it. A
-    column that only repeats one value is left alone, so that its floor keeps its meaning.
+    A probe's neighbours differ from it by less than a small share of its size, so only a column far
+    from zero has a crowd of them. Counting them needs no sort, and a few outliers or codes such as
+    -999 do not sway it. A column that only repeats one value is left alone, since the floor on its
+    variance is relative to its size, which would become zero.
     """
     distances = abs(probes[:, None] - probes[None])
     is_neighbour = distances < _NEIGHBOURHOOD * abs(probes)[:, None]
@@ -113,6 +127,7 @@ def _count_harmed(centers: Values, rows: Rows) -> Values:
     """Count the values in each column that would lose digits if their centre were subtracted.
 
     Those are the values that lie much nearer to zero than to the centre, unless they are whole.
+    `centered` leaves a column alone if it has any.
     """
 
     def of_block(block: Block) -> Values:

@@ -9,6 +9,10 @@ That one value is spread out too, about as far as the nearer of the others lie f
 
 `fitting/search/setup.py` finds the `Widths` from a sample, and then *dithers* its rows with them. A
 *probe* is one of a few values that stand for a column, and its *ties* are the values equal to it.
+
+A *part* is one array of the values. Its `Widths` has three arrays `(d,)`: the `step` between the
+values of a rounded column or 0, the value of a point `mass` or NaN, and `of_mass`, the width over
+which that is spread or 0. `widths` lists these by part, with `None` for a part that is left alone.
 """
 
 import copy
@@ -66,7 +70,8 @@ class Widths(NamedTuple):
 def dithering_widths(supports: Supports, sample: Sample) -> list[Widths | None]:
     """Return the `Widths` of each part of the data that `sample` comes from.
 
-    A part gets `None` unless its model has a location, since noise could leave any other's support.
+    A part gets `None` unless its model has a location, and so takes any real number. Noise could
+    give any other a value that it does not allow, such as a negative one.
     """
     pairs = zip(jax.tree.leaves(supports), jax.tree.leaves(sample.values), strict=True)
     return [
@@ -121,7 +126,8 @@ def _point_mass(probes: Array, ties: Array) -> tuple[Array, Array, Array]:
     """Return `(d,)` three times: whether each column has a point mass, its value, and its width.
 
     `probes` and `ties` are `(_PROBES, d)`. The probe with the most ties is a point mass if those
-    are many, and the other probes have hardly any.
+    are many, and the other probes have hardly any. Its width is the harmonic mean of their
+    distances from it.
     """
     most_ties = ties.max(0, keepdims=True)
     mass = probes.max(0, initial=-np.inf, where=ties == most_ties)
@@ -136,7 +142,11 @@ def _point_mass(probes: Array, ties: Array) -> tuple[Array, Array, Array]:
 
 
 def _first_observations(x: Array) -> Array:
-    """Return the first rows of `x` that hold any value. Rows of NaN may follow them."""
+    """Return the first rows of `x` that hold any value. Rows of NaN may follow them.
+
+    `x` `(positions, d)` holds sequences end to end, and this drops their padding. Under a trace the
+    result needs a fixed size, which the rows of NaN fill up.
+    """
     is_observed, size = (x == x).any(1), min(len(x), _MOST_OBSERVATIONS)
     if is_numpy(x):
         return x[is_observed] if is_observed.any() else x
@@ -168,6 +178,7 @@ def dithered(key: Array, data: Data, widths: list[Any]) -> Data:
     moved = _dithered_arrays(key, data.holding(data.arrays), widths)
     parts, structure = jax.tree.flatten(data.values)
     pools = list(data.pools) if isinstance(data, RaggedRows) else [None] * len(parts)
+    # Packed sequences keep their values in a pool, so the result replaces that and not the part.
     for place, array in enumerate(moved):
         if array is not None:
             (parts if pools[place] is None else pools)[place] = array
@@ -179,7 +190,8 @@ def dithered(key: Array, data: Data, widths: list[Any]) -> Data:
 def _dithered_arrays(key: Array, rows: Rows, widths: list[Any]) -> list[Array | None]:
     """Return, for each part of the values, its stored array or its pool as dithered floats.
 
-    A part that has no `Widths` gets `None`.
+    A part that has no `Widths` gets `None`. A pool holds packed sequences end to end. `dithered`
+    puts the results back into the rows.
     """
 
     def of_part(place: int, support: Support, part: Array, own: Widths | None) -> Array | None:

@@ -3,6 +3,9 @@
 The cube of a temperature in kelvin tells what its square does not only in its last few digits. The
 rounding of such a covariate is noise in every prediction, which no fit can take out.
 `fitting/units.py` measures it at the end of a fit, to decide on the status `ROUNDED`.
+
+`Rescored` holds the `log_likelihood` of the rows, their total `weight`, and `last_bit`: the nats
+that are lost if each covariate has one bit fewer.
 """
 
 from typing import NamedTuple
@@ -33,7 +36,9 @@ class Rescored(NamedTuple):
     def uncertainty(self) -> Array:
         """How far the log-likelihood may be from that of the covariates before their rounding.
 
-        Noise in the predictions that costs `loss` on average has the variance `2 * loss`.
+        `loss` is what that rounding costs on average, which is a fixed share of the cost of one
+        more bit. Noise in the predictions that costs so much gives the log-likelihood a variance of
+        `2 * loss`. The result is the loss plus a few of those standard deviations.
         """
         loss = jnp.maximum(self.last_bit, 0) / _LAST_BIT_FACTOR
         return loss + _DEVIATIONS * jnp.sqrt(2 * loss)
@@ -55,6 +60,10 @@ def score_with_last_bit(model: Model, rows: Rows) -> Rescored:
         shorter = lax.reduce_precision(block.covariates, limits.nexp, limits.nmant - 1)
 
         def scores(sign: Array) -> Array:
+            """Return the rows' weighted log-densities, with the covariates moved by `sign`.
+
+            A `sign` of 0 leaves them, 1 drops their last bit, and -1 makes the opposite change.
+            """
             covariates = block.covariates + sign * (shorter - block.covariates)
             found = e_step.infer(block._replace(covariates=covariates))[0][0]
             return jnp.where(block.weights > 0, block.weights * found, 0)

@@ -6,6 +6,16 @@ directions down to the rounding of the data itself.
 
 ICA, the factor models and the KDE call `whiten`. A direction is *absent* if the rows vary along it
 no more than their rounding would make them, and is otherwise *live*.
+
+A `Whitening` gives white coordinates `z = (x - mean) @ forward.T`, and `backward` undoes that.
+`is_live` flags its `k` directions, of which the absent ones come last and are zero in both
+matrices. It also has the rows' total `weight`, and `squared_weight`, the sum of their squared
+shares of that.
+
+A `_Pass` is the estimate after `number` measurements. Its coordinates are
+`forward @ ((x - mean) / unit)`, where `unit` `(d,)` is about the size of each column and keeps
+squares within range. It holds the inverse `backward` too, the `covariance` in those coordinates,
+and whether it `is_settled`, and so needs no further pass.
 """
 
 from typing import NamedTuple
@@ -57,7 +67,11 @@ class Whitening(NamedTuple):
     squared_weight: Array  # the sum of `(w / weight) ** 2` over the rows' weights `w`
 
     def keep(self, count: int) -> "Whitening":
-        """Return the whitening of the `count` directions of most variance in the data's units."""
+        """Return the whitening of the `count` directions of most variance in the data's units.
+
+        ICA reduces the data with this when it wants fewer sources than columns. The right singular
+        vectors of `backward` turn the white coordinates to the principal axes.
+        """
         size = len(self.forward)
         if count == size:
             return self
@@ -85,7 +99,8 @@ class _Pass(NamedTuple):
 def mean_of(rows: Rows) -> tuple[Array, Array, Array]:
     """Return the weighted means `(d,)` of the rows and of their absolute values, and the weight.
 
-    The mean is right only to within the rounding of a sum. Call this inside a program.
+    The mean is right only to within the rounding of a sum. Call this inside a program. The absolute
+    values give each column's scale, from which callers choose its unit.
     """
 
     def sums(block: Block) -> tuple[Array, Array, Array]:
@@ -109,6 +124,7 @@ def whiten(rows: Rows) -> Whitening:
     identity = jnp.eye(rows.width, dtype=weight.dtype)
 
     def measure(state: _Pass) -> tuple[_Pass, Array]:
+        """Take one pass, and return the next estimate with the rows' `squared_weight`."""
         shift, second, squared_weight = _moments(rows, state, unit, weight, identity)
         return _refined(state, shift, second, unit, size, identity), squared_weight
 
@@ -120,6 +136,7 @@ def whiten(rows: Rows) -> Whitening:
         backward=identity,
         covariance=identity,
     )
+    # The carry is what `measure` returns. `weight` only holds the place of its second entry.
     end, squared_weight = loops.while_loop(
         lambda carry: ~carry[0].is_settled & (carry[0].number < _MOST_PASSES),
         lambda carry: measure(carry[0]),
