@@ -110,6 +110,8 @@ def test_each_row_scores_as_the_float64_formula(name, form):
 
 
 @every_form
+# The few labels of a short part may happen to be of class 1 alone, which rightly warns.
+@pytest.mark.filterwarnings("ignore:labels holds only -1 and")
 @settings(max_examples=5)
 @given(cut=st.integers(20, ROWS - 20))
 def test_statistics_of_two_parts_add_to_the_whole_whatever_their_padding(name, form, cut):

@@ -72,8 +72,8 @@ class Packed:
         return len(self.lengths)
 
     def __getitem__(self, rows: slice) -> "Packed":
-        """Return the consecutive sequences `rows`, a slice that must give its start."""
-        first = self.lengths[: rows.start].sum()
+        """Return the consecutive sequences `rows`, with their stretch of the pool."""
+        first = self.lengths[: rows.start or 0].sum()
         return Packed(self.pool[first : first + self.lengths[rows].sum()], self.lengths[rows])
 
     def place(self, index: int) -> tuple[int, int]:
